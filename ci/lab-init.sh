@@ -1,0 +1,67 @@
+#!/busybox sh
+# Process 1 of the VM that lab.py boots. If a step fails, the kernel panics and QEMU exits.
+# Debian's static busybox prefers its own commands to those on PATH.
+set -eu
+
+enter_root() {
+    /busybox mkdir -p /proc /host /changes /new
+    # The shell starts those commands through /proc/self/exe.
+    /busybox mount -t proc proc /proc
+    for module in /modules/*; do
+        insmod "$module"
+    done
+
+    share=trans=virtio,version=9p2000.L,msize=512000
+    # Without the cache, every look-up of a path is a trip to the host.
+    mount -t 9p -o "$share,ro,cache=loose" host /host
+    mount -t tmpfs -o mode=755 changes /changes
+    mkdir /changes/upper /changes/work
+    mount -t overlay -o lowerdir=/host,upperdir=/changes/upper,workdir=/changes/work root /new
+
+    mount -t proc proc /new/proc
+    mount -t sysfs sysfs /new/sys
+    mount -t cgroup2 cgroup2 /new/sys/fs/cgroup
+    mount -t bpf bpf /new/sys/fs/bpf
+    mount -t devtmpfs devtmpfs /new/dev
+    mount -t tmpfs -o mode=755 run /new/run
+    mkdir -p /new/dev/pts /new/dev/shm /new/run/lab/job
+    mount -t devpts devpts /new/dev/pts
+    mount -t tmpfs shm /new/dev/shm
+    mount -t 9p -o "$share" job /new/run/lab/job
+    ln -s /proc/self/fd /new/dev/fd
+    ln -s fd/0 /new/dev/stdin
+    ln -s fd/1 /new/dev/stdout
+    ln -s fd/2 /new/dev/stderr
+
+    # A mere chroot would forbid user namespaces and pivot_root.
+    cp /busybox /init /new/run/lab
+    exec switch_root /new /run/lab/busybox sh /run/lab/init run_job
+}
+
+run_job() {
+    /sbin/modprobe -a kvm-amd tun veth
+    ip link set lo up
+
+    # Through pipes, as a command that reopens /dev/stdout would truncate a file.
+    cd /run/lab
+    mkfifo stdout stderr
+    cat stdout >job/stdout &
+    stdout_relay=$!
+    cat stderr >job/stderr &
+    stderr_relay=$!
+    status=0
+    sh job/command </dev/null >stdout 2>stderr || status=$?
+
+    # Whatever the command left running would hold the pipes open.
+    for process in /proc/[0-9]*; do
+        case ${process#/proc/} in
+            1 | "$stdout_relay" | "$stderr_relay") ;;
+            *) kill -KILL "${process#/proc/}" 2>/dev/null || true ;;
+        esac
+    done
+    wait "$stdout_relay" "$stderr_relay"
+    echo "$status" >job/status
+    poweroff -f
+}
+
+"${1:-enter_root}"

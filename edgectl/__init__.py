@@ -1,0 +1,1 @@
+"""The edgectl toolchain. Its only public module is `edgectl.testing`."""

@@ -1,0 +1,127 @@
+"""Turns a chain into images, one for each group."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+
+from edgectl import daemon, model, symbols, toolchain
+from edgectl.chain import Chain, Stage
+from edgectl.errors import Mistake, printable
+from edgectl.toolchain import ToolError
+
+PLATFORM = "x86_64-sandbox"
+
+
+@dataclass(frozen=True)
+class Image:
+    elf: bytes
+    lines: bytes  # for backtraces
+
+
+def images(chain: Chain) -> list[Image]:
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        try:
+            objects = [[_compile(pool, chain, stage) for stage in group] for group in chain.groups]
+            libraries = _libraries(pool)
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return [_link(chain, index, stages, libraries) for index, stages in enumerate(objects)]
+
+
+def _libraries(pool: ThreadPoolExecutor) -> list[Path]:
+    jobs: list[Callable[[], Path]] = toolchain.library_jobs("sandbox")
+    built_before = toolchain.entry("libraries")
+    results = pool.map(lambda job: job(), jobs)
+    if built_before.exists():
+        return list(results)
+    label = "compiling the runtime and C library (first build only)"
+    with click.progressbar(results, len(jobs), label, file=click.get_text_stream("stderr")) as bar:
+        paths = list(bar)
+    built_before.touch()
+    return paths
+
+
+def _from_here(chain: Chain, output: str) -> str:
+    """The compiler's output, with paths that are right from where the user is."""
+    folder = "" if chain.folder == Path() else f"{chain.folder}/"
+    return re.sub(r"(?m)(^|^In file included from )\./", lambda found: found[1] + folder, output)
+
+
+def _compile(pool: ThreadPoolExecutor, chain: Chain, stage: Stage) -> list[Path]:
+    if stage.built_in:
+        return list(pool.map(toolchain.compile_own, stage.sources))
+    flags = [f"-I./{folder}" for folder in stage.include]
+    flags += [f"-D{name}={literal}" for name, literal in stage.define.items()]
+    try:
+        compiled = list(
+            pool.map(lambda file: toolchain.compile_tenant(chain.folder, file, flags), stage.sources)
+        )
+    except ToolError as error:
+        cause = f"stage `{stage.name}` does not compile"
+        raise Mistake(cause, where=stage.where, fix=_from_here(chain, str(error))) from None
+    for _, warnings in compiled:
+        if warnings:
+            click.echo(printable(_from_here(chain, warnings)), err=True)
+    return [path for path, _ in compiled]
+
+
+def _private_objects(index: int, stage: Stage, objects: list[Path], folder: Path) -> list[str]:
+    contents = [path.read_bytes() for path in objects]
+    names = set().union(*map(symbols.defined, contents))
+    if b"fwp_stage_on_message" not in names:
+        fix = "End one of its files with `FWP_STAGE(.on_message = on_message);`."
+        raise Mistake(f"stage `{stage.name}` has no FWP_STAGE", where=stage.where, fix=fix)
+    files = [f"stage{index}-{number}.o" for number in range(len(contents))]
+    for file, elf in zip(files, contents, strict=True):
+        (folder / file).write_bytes(symbols.with_prefix(elf, names, b"stage%d." % index))
+    return files
+
+
+def _link(chain: Chain, index: int, objects: list[list[Path]], libraries: list[Path]) -> Image:
+    group = chain.groups[index]
+    kinds = [stage.takes for stage in group] + [group[-1].gives]
+    glue = toolchain.render(
+        "glue.c.j2",
+        stages=len(group),
+        kinds=[model.KINDS.index(kind) + 1 for kind in kinds],
+        shared=chain.file.instance == "shared",
+        last=index == len(chain.groups) - 1,
+    )
+    path = toolchain.entry(glue, [[path.name for path in paths] for paths in objects])
+    lines = path.with_suffix(".json")
+
+    def make(out: Path) -> None:
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            (folder / "image.ld").write_text(toolchain.render("sandbox.ld.j2"))
+            command: list[str | Path] = ["ld.lld", "-static", "--gc-sections", "-T", "image.ld"]
+            for number, (stage, paths) in enumerate(zip(group, objects, strict=True)):
+                command += _private_objects(number, stage, paths, folder)
+            command += [*libraries, toolchain.compile_text(glue), "--nmagic"]
+            toolchain.zig(*command, "-o", "debug.elf", cwd=folder)
+            toolchain.cached(lines, lambda to: to.write_bytes(daemon.output("lines", folder / "debug.elf")))
+            toolchain.zig(*command, "--strip-all", "-o", out, cwd=folder)
+
+    try:
+        return Image(toolchain.cached(path, make).read_bytes(), lines.read_bytes())
+    except ToolError as error:
+        raise _link_mistake(group, str(error)) from None
+
+
+def _link_mistake(group: list[Stage], output: str) -> Mistake:
+    blamed = re.search(r"stage(\d+)-\d+\.o", output)
+    stage = group[int(blamed[1])] if blamed else group[-1]
+    details = [line for line in output.splitlines() if line and not line.startswith(">>>  ")]
+    fix = re.sub(r"ld\.lld: error: |stage\d+\.", "", "\n".join(details))
+    if "undefined" in output:
+        fix += (
+            "\nAdd the file that defines it to `source`. A stage cannot call another stage, and has"
+            "\nno files, sockets or threads: only fwp.h and the part of the C library that needs none."
+        )
+    return Mistake(f"stage `{stage.name}` does not link", where=stage.where, fix=fix)

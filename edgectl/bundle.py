@@ -1,0 +1,132 @@
+"""Seals a chain and its images into a bundle: an OCI image layout in a tar file."""
+
+import hashlib
+import io
+import json
+import os
+import tarfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from edgectl import build, places, toolchain, units
+from edgectl.chain import Chain
+
+FORMAT = 1
+_TYPE = "application/vnd.edgectl"
+_OCI_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
+_IDLE_TIMEOUT = 30 * units.SECOND
+
+
+@dataclass(frozen=True)
+class Bundle:
+    digest: str
+    content: bytes
+
+    def write(self, path: Path | None, check: Callable[[Path], object] | None = None) -> Path:
+        """Writes all of it or nothing: to `path`, or else to the cache under its digest."""
+        if path is None:
+            path = places.cache() / "bundles" / f"{self.digest.replace(':', '-')}.bundle"
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with places.writing(path) as temporary:
+            with temporary.open("wb") as file:
+                file.write(self.content)
+                file.flush()
+                os.fsync(file.fileno())
+            if check:
+                check(temporary)
+        return path
+
+
+def _json(value: object) -> bytes:
+    return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
+
+
+def _listen(word: str) -> dict[str, object]:
+    protocol, _, port = word.partition("/")
+    return {"protocol": protocol, "port": int(port)} if port else {"protocol": protocol}
+
+
+def _manifest(chain: Chain, images: list[dict[str, Any]]) -> dict[str, object]:
+    file = chain.file
+    groups = [
+        {
+            "name": group[0].group,
+            "memory": file.memory,
+            "stages": [
+                {key: getattr(stage, key) for key in ("name", "takes", "gives", "socket", "settings")}
+                for stage in group
+            ],
+            "images": platforms,
+        }
+        for group, platforms in zip(chain.groups, images, strict=True)
+    ]
+    return {
+        "format": FORMAT,
+        "abi": toolchain.ABI["VERSION"],
+        "name": file.name,
+        "tenant": file.tenant,
+        "addresses": file.address,
+        "listen": [_listen(word) for word in file.listen],
+        "instance": file.instance,
+        "isolation": None if file.isolation == "auto" else file.isolation,
+        "cpu_limit_ns": file.cpu_limit,
+        "idle_timeout_ns": file.idle_timeout or (None if file.instance == "shared" else _IDLE_TIMEOUT),
+        "pool": {"warm": min(file.pool.warm, file.pool.max), "max": file.pool.max},
+        "max_clients": file.max_clients,
+        "groups": groups,
+    }
+
+
+class Layout:
+    """Collects blobs, then closes over them with a manifest."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, bytes] = {}
+        self._layers: list[dict[str, Any]] = []
+
+    def _blob(self, media_type: str, content: bytes) -> dict[str, Any]:
+        digest = hashlib.sha256(content).hexdigest()
+        self._files[f"blobs/sha256/{digest}"] = content
+        return {"mediaType": media_type, "digest": f"sha256:{digest}", "size": len(content)}
+
+    def layer(self, kind: str, content: bytes) -> str:
+        self._layers.append(self._blob(f"{_TYPE}.{kind}", content))
+        return str(self._layers[-1]["digest"])
+
+    def close(self, manifest: dict[str, object]) -> Bundle:
+        artifact = {
+            "schemaVersion": 2,
+            "mediaType": _OCI_MANIFEST,
+            "artifactType": f"{_TYPE}.bundle",
+            "config": self._blob(f"{_TYPE}.manifest+json", _json(manifest)),
+            "layers": self._layers,
+        }
+        descriptor = self._blob(_OCI_MANIFEST, _json(artifact))
+        files = {
+            "oci-layout": _json({"imageLayoutVersion": "1.0.0"}),
+            "index.json": _json({"schemaVersion": 2, "manifests": [descriptor]}),
+            **dict(sorted(self._files.items())),
+        }
+        content = io.BytesIO()
+        with tarfile.open(fileobj=content, mode="w", format=tarfile.USTAR_FORMAT) as archive:
+            for name, data in files.items():
+                member = tarfile.TarInfo(name)
+                member.size = len(data)
+                archive.addfile(member, io.BytesIO(data))
+        return Bundle(descriptor["digest"], content.getvalue())
+
+
+def seal(chain: Chain) -> Bundle:
+    layout = Layout()
+    images = [
+        {
+            build.PLATFORM: {
+                "image": layout.layer("image+elf", image.elf),
+                "lines": layout.layer("lines+json", image.lines),
+            }
+        }
+        for image in build.images(chain)
+    ]
+    return layout.close(_manifest(chain, images))

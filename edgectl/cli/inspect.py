@@ -1,0 +1,58 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from edgectl import daemon, units
+from edgectl.cli.shared import PATH, is_bundle, json_option, print_groups, print_json, print_table
+
+
+def bundle_for(path: Path) -> Path:
+    """The bundle itself, or else the one that the chain builds."""
+    if is_bundle(path):
+        return path
+    from edgectl import bundle, chain  # slow to import, and not needed for a bundle
+
+    return bundle.seal(chain.load(path)).write(None)
+
+
+def describe(bundle: Path) -> dict[str, Any]:
+    answer = daemon.ask("inspect", "--", bundle)
+    manifest: dict[str, Any] = answer["manifest"]
+    for group, size in zip(manifest["groups"], answer["image_sizes"], strict=True):
+        group["image_size"] = size
+    listen = ["/".join(map(str, filter(None, (x["protocol"], x.get("port"))))) for x in manifest["listen"]]
+    isolation = manifest["isolation"] or "auto"
+    return {**manifest, "digest": answer["digest"], "listen": listen, "isolation": isolation}
+
+
+@click.command("inspect")
+@click.argument("path", metavar="BUNDLE|CHAIN", type=PATH)
+@json_option
+def command(path: Path, as_json: bool) -> None:
+    """Verify a bundle, and show what is in it.
+
+    Example: edgectl inspect counter.bundle
+    """
+    found = describe(bundle_for(path))
+    if as_json:
+        print_json(found)
+        return
+    idle = found["idle_timeout_ns"]
+    print_table(
+        [
+            ["chain", f"{found['tenant']}/{found['name']}"],
+            ["digest", found["digest"]],
+            ["format", f"{found['format']} (guest interface {found['abi']})"],
+            ["listen", ", ".join(found["listen"])],
+            ["address", ", ".join(found["addresses"]) or "none"],
+            ["instance", found["instance"]],
+            ["isolation", found["isolation"]],
+            ["cpu_limit", units.show_duration(found["cpu_limit_ns"])],
+            ["idle_timeout", units.show_duration(idle) if idle else "none"],
+            ["pool", "warm {warm}, max {max}".format_map(found["pool"])],
+            ["max_clients", found["max_clients"]],
+        ]
+    )
+    click.echo()
+    print_groups(found["groups"], "image_size", "memory")

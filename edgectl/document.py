@@ -1,0 +1,143 @@
+"""Reads a YAML file into text, lists and maps, and remembers the line of each.
+
+No value is given a type here, so `no`, `010` and `1.10` stay what the user sees.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypeAlias
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from edgectl.errors import Mistake, shown
+
+MAX_BYTES = 128 << 10
+MAX_DEPTH = 16
+MAX_VALUES = 20_000  # with every alias expanded
+
+Value: TypeAlias = "str | list[Value] | dict[str, Value]"
+Key: TypeAlias = tuple[str | int, ...]
+
+
+class Quoted(str):
+    """Text that the user put in quotes."""
+
+
+class Document:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lines: dict[Key, int] = {}
+        self._anchors: dict[str, tuple[Value, int, int]] = {}
+        self._count = self._deepest = 0
+        try:
+            with path.open("rb") as file:
+                data = file.read(MAX_BYTES + 1)
+        except OSError as error:
+            fix = "Check the path. `edgectl init NAME` writes a chain to start from."
+            raise Mistake(f"cannot read it: {error.strerror}", where=str(path), fix=fix) from None
+        if len(data) > MAX_BYTES:
+            raise self._at(1, "the file is larger than 128 KiB", "Is it really a chain.yaml?")
+        try:
+            self.value = self._read(YAML(typ="safe", pure=True).parse(data))
+        except MarkedYAMLError as error:
+            fix = "Indent with spaces, and put quotes around a value that has `: ` or `#` in it."
+            context = f" ({error.context})" if error.context else ""
+            raise self._at(error.problem_mark.line + 1, f"{error.problem}{context}", fix) from None
+        except (YAMLError, AssertionError, ValueError, OverflowError) as error:
+            line = data.count(b"\n", 0, getattr(error, "position", 0)) + 1
+            cause = f"this is not YAML text: {str(error).splitlines()[0]}"
+            raise self._at(line, cause, "Save the file as UTF-8.") from None
+
+    def where(self, key: Key) -> str:
+        """`file:line` of the value with this key, or else of the nearest that holds it."""
+        known = (_folded(key[:length]) for length in range(len(key), -1, -1))
+        return f"{self.path}:{next((self._lines[k] for k in known if k in self._lines), 1)}"
+
+    def _at(self, line: int, cause: str, fix: str) -> Mistake:
+        return Mistake(cause, where=f"{self.path}:{line}", fix=fix)
+
+    def _read(self, stream: Iterator[events.Event]) -> Value:
+        value = None
+        for event in stream:
+            if isinstance(event, events.NodeEvent) and not _is_null(event):
+                if value is not None:
+                    fix = "Give each chain its own file."
+                    raise self._at(_line(event), "a second document starts here", fix)
+                self._lines[()] = _line(event)
+                value = self._node(event, stream, ())
+        if value is None:
+            raise self._at(1, "the file is empty", "A chain needs `name`, `listen` and `stages`.")
+        return value
+
+    def _node(self, event: events.Event, stream: Iterator[events.Event], key: Key) -> Value:
+        assert isinstance(event, events.NodeEvent)
+        line, count_before, deepest_before = _line(event), self._count, self._deepest
+        self._deepest = 0
+        value: Value
+        if isinstance(event, events.AliasEvent):
+            if event.anchor not in self._anchors:
+                cause = f"the alias {shown(event.anchor)} has no finished anchor before it"
+                raise self._at(line, cause, "Put quotes around text that starts with `*`.")
+            value, count, depth = self._anchors[event.anchor]
+            self._grow(line, count, len(key) + depth)
+        else:
+            self._grow(line, 1, len(key))
+            value = self._content(event, stream, key)
+            if event.anchor:
+                size = (self._count - count_before, self._deepest - len(key))
+                self._anchors[event.anchor] = (value, *size)
+        self._deepest = max(self._deepest, deepest_before)
+        return value
+
+    def _grow(self, line: int, count: int, depth: int) -> None:
+        self._count += count
+        self._deepest = max(self._deepest, depth)
+        if depth > MAX_DEPTH:
+            raise self._at(line, f"values are nested more than {MAX_DEPTH} deep", "Flatten them.")
+        if self._count > MAX_VALUES:
+            cause = f"there are more than {MAX_VALUES} values, counting what aliases repeat"
+            raise self._at(line, cause, "Move bulk data into a stage's source.")
+
+    def _content(self, event: events.Event, stream: Iterator[events.Event], key: Key) -> Value:
+        tag = getattr(event, "tag", None)
+        if tag and tag != "tag:yaml.org,2002:str":
+            fix = "Put quotes around text that starts with `!`."
+            raise self._at(_line(event), f"the tag {shown(tag)} is not supported", fix)
+        if _is_null(event):
+            name = next((part for part in reversed(key) if isinstance(part, str)), "this")
+            where, fix = self.where(key), "Give it one, or remove the line."
+            raise Mistake(f"{shown(name)} has an empty value", where=where, fix=fix)
+        if isinstance(event, events.ScalarEvent):
+            self._count += len(event.value) // 64  # or aliases could repeat long text for free
+            return Quoted(event.value) if event.style or tag else str(event.value)
+        if isinstance(event, events.SequenceStartEvent):
+            items: list[Value] = []
+            while not isinstance(item := next(stream), events.SequenceEndEvent):
+                self._lines[_folded((*key, len(items)))] = _line(item)
+                items.append(self._node(item, stream, (*key, len(items))))
+            return items
+        entries: dict[str, Value] = {}
+        while not isinstance(name_event := next(stream), events.MappingEndEvent):
+            line = _line(name_event)
+            if not isinstance(name_event, events.ScalarEvent) or name_event.value == "<<":
+                raise self._at(line, "a key must be a plain word", "Write the keys out.")
+            name = name_event.value
+            if name in entries:
+                raise self._at(line, f"{shown(name)} is given twice", "Remove one of the two.")
+            self._lines[_folded((*key, name))] = line
+            entries[name] = self._node(next(stream), stream, (*key, name))
+        return entries
+
+
+def _folded(key: Key) -> Key:
+    return tuple(part.lower() if isinstance(part, str) else part for part in key)
+
+
+def _line(event: events.Event) -> int:
+    return int(event.start_mark.line) + 1
+
+
+def _is_null(event: events.Event) -> bool:
+    plain = isinstance(event, events.ScalarEvent) and not event.style and not event.tag
+    return plain and getattr(event, "value", None) in ("", "~", "null", "Null", "NULL")

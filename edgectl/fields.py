@@ -1,0 +1,173 @@
+"""The kinds of value that chain.yaml holds. A ValueError's second line is its fix."""
+
+import ipaddress
+import re
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, WithJsonSchema
+
+from edgectl import units
+from edgectl.document import Quoted
+from edgectl.errors import shown, suggest
+
+MAX_LIST = 64
+NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
+_TEXT: dict[str, Any] = {"type": "string"}
+_SCALAR: dict[str, Any] = {"type": ["string", "number", "boolean"]}
+
+
+def not_yet(what: str) -> ValueError:
+    return ValueError(f"{what} is not supported by this version of edgectl\nRemove it.")
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str):
+        kind = "list" if isinstance(value, list) else "map"
+        raise ValueError(f"it must be a single value, not a {kind}\nCheck the indentation.")
+    if re.search("[\0\ud800-\udfff]", value):
+        raise ValueError("it holds a zero byte or a broken character\nRemove that.")
+    return str(value)
+
+
+def name(value: object) -> str:
+    if not re.fullmatch(NAME, word := text(value).strip()):
+        fix = "Use up to 63 letters, digits, `-`, `_` and `.`, and start with a letter or digit."
+        raise ValueError(f"{shown(value)} is not a valid name\n{fix}")
+    return word
+
+
+def keyword(*choices: str, later: tuple[str, ...] = ()) -> BeforeValidator:
+    def read(value: object) -> str:
+        word = re.sub(r"[_\s]", "-", text(value).strip().lower())
+        if word in later:
+            raise ValueError(f"{shown(word)} is not supported yet\n{suggest('', choices)}")
+        if word not in choices:
+            raise ValueError(f"{shown(value)} is not known\n{suggest(word, choices)}")
+        return word
+
+    return BeforeValidator(read)
+
+
+def bounded(
+    read: Callable[[object], int], low: int, high: int, show: Callable[[int], str] = str
+) -> BeforeValidator:
+    def check(value: object) -> int:
+        if not low <= (number := read(value)) <= high:
+            limits = f"Choose from {show(low)} to {show(high)}."
+            raise ValueError(f"{shown(value)} is out of range\n{limits}")
+        return number
+
+    return BeforeValidator(check)
+
+
+def _one_or_more(value: object) -> object:
+    items = value if isinstance(value, list) else [value]
+    if not 1 <= len(items) <= MAX_LIST:
+        raise ValueError(f"it has {len(items)} entries\nGive it 1 to {MAX_LIST}.")
+    return items
+
+
+def _address(value: object) -> str:
+    try:
+        address = ipaddress.ip_address(text(value).strip())
+    except ValueError:
+        fix = "Write it like `198.18.0.10` or `2001:db8::10`, without a prefix length or a port."
+        raise ValueError(f"{shown(value)} is not an IP address\n{fix}") from None
+    odd = isinstance(address, ipaddress.IPv6Address) and (address.ipv4_mapped or address.scope_id)
+    if address.is_multicast or address.is_unspecified or odd:
+        raise ValueError(f"{shown(value)} cannot be a service's address\nUse a plain unicast one.")
+    return str(address)
+
+
+def _listen(value: object) -> str:
+    word = re.sub(r"\s*/\s*", "/", text(value).strip().lower())
+    match = re.fullmatch(r"(udp|tcp)/([0-9]{1,9})", word)
+    if word == "icmp":
+        return word
+    if not match:
+        raise ValueError(f"{shown(value)} cannot be read\nWrite it like `udp/7000` or `icmp`.")
+    if match[1] == "tcp":
+        raise ValueError("TCP is not supported yet\nListen on `udp/PORT` or `icmp`.")
+    if not 1 <= int(match[2]) <= 65535:
+        raise ValueError(f"{match[2]} is not a port\nChoose from 1 to 65535.")
+    return f"udp/{int(match[2])}"
+
+
+def c_literal(value: str) -> str:
+    """A number or a string in C, and never anything else."""
+    if not isinstance(value, Quoted):
+        if match := re.fullmatch(r"(-?)0*([0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?[uUlLf]{0,3})", value):
+            return f"(-{match[2]})" if match[1] else match[2]
+        if re.fullmatch(r"0[xX][0-9a-fA-F]+[uUlL]{0,3}", value):
+            return value
+        if value.lower() in ("true", "false"):
+            return str(int(value.lower() == "true"))
+    inner = text(value)
+    if re.fullmatch(r'"[^"]*"', inner):  # quoted as for C already
+        inner = inner[1:-1]
+    return '"' + "".join(f"\\{byte:03o}" for byte in inner.encode()) + '"'
+
+
+def _defines(value: object) -> dict[str, str]:
+    if isinstance(value, dict):
+        pairs = list(value.items())
+    else:
+        words = map(text, value if isinstance(value, list) else [value])
+        pairs = [(*word.split("=", 1), "1")[:2] for word in words]
+    for macro, body in pairs:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,127}", macro):
+            raise ValueError(f"{shown(macro)} is not a C identifier\nUse letters, digits and `_`.")
+        if len(text(body)) > 4096:
+            raise ValueError(f"{shown(macro)} is longer than 4096 characters\nMove it to `with:`.")
+    return {macro: c_literal(body) for macro, body in pairs}
+
+
+def _flatten(prefix: str, value: object) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict) and prefix and [key.lower() for key in value] == ["secret"]:
+        raise not_yet("`{secret: NAME}`")
+    if isinstance(value, dict | list):
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _flatten(f"{prefix}{text(str(key))}.", inner)
+    else:
+        yield prefix[:-1], text(value)
+
+
+def _settings(value: object) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise ValueError("it must be a map\nWrite it like `with: {limit: 10}`.")
+    settings: dict[str, str] = {}
+    size = 0
+    for key, inner in _flatten("", value):
+        if key in settings:
+            raise ValueError(f"{shown(key)} is given twice\nRemove one of the two.")
+        settings[key] = inner
+        size += len(key) + len(inner)
+        if size > 64 << 10:
+            raise ValueError("it is larger than 64 KiB\nMove bulk data into the stage's source.")
+    return settings
+
+
+def _list_of(item: dict[str, Any]) -> WithJsonSchema:
+    items = {"type": "array", "items": item, "minItems": 1, "maxItems": MAX_LIST}
+    return WithJsonSchema({"anyOf": [item, items]})
+
+
+_MANY = BeforeValidator(_one_or_more)
+AS_TEXT = WithJsonSchema(_TEXT)
+AS_AMOUNT = WithJsonSchema({"type": ["string", "integer"]})
+
+Name = Annotated[
+    str, BeforeValidator(name), WithJsonSchema({"type": "string", "pattern": f"^{NAME}$"})
+]
+Paths = Annotated[list[Annotated[str, BeforeValidator(text)]], _MANY, _list_of(_TEXT)]
+Addresses = Annotated[list[Annotated[str, BeforeValidator(_address)]], _MANY, _list_of(_TEXT)]
+Listens = Annotated[list[Annotated[str, BeforeValidator(_listen)]], _MANY, _list_of(_TEXT)]
+Defines = Annotated[
+    dict[str, str],
+    BeforeValidator(_defines),
+    WithJsonSchema(
+        {"type": ["object", "array", "string"], "additionalProperties": _SCALAR, "items": _TEXT}
+    ),
+]
+Settings = Annotated[dict[str, str], BeforeValidator(_settings), WithJsonSchema({"type": "object"})]

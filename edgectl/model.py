@@ -1,0 +1,139 @@
+"""chain.yaml as a typed model, from which its JSON Schema also comes."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import PydanticCustomError
+
+from edgectl import fields, units
+from edgectl.document import Document
+from edgectl.errors import Mistake, shown, suggest
+from edgectl.fields import AS_AMOUNT, AS_TEXT, bounded, keyword
+
+MAX_STAGES = 16
+MAX_POOL = 16_384
+KINDS = ("packet", "datagram", "stream", "request")
+
+
+def _key_error(key: str, message: str) -> PydanticCustomError:
+    return PydanticCustomError("key", "{message}", {"key": key, "message": message})
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+    example: ClassVar[str]
+    later: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fold_keys(cls, value: object) -> object:
+        if not isinstance(value, dict):
+            raise ValueError(f"it must be a map of keys\nWrite it like `{cls.example}`.")
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        folded = {}
+        for key, inner in value.items():
+            word = key.strip().lower()
+            if word in cls.later:
+                raise _key_error(key, str(fields.not_yet(f"`{word}`")))
+            if word not in known:
+                raise _key_error(key, f"unknown key {shown(key)}\n{suggest(word, known)}")
+            if word in folded:
+                raise _key_error(key, f"`{word}` is given twice\nRemove one of the two.")
+            folded[word] = inner
+        return folded
+
+
+class Pool(Section):
+    example = "pool: {warm: 64, max: 4096}"
+
+    warm: Annotated[int, bounded(units.count, 0, MAX_POOL), AS_AMOUNT] = Field(
+        64, description="Instances kept ready ahead."
+    )
+    max: Annotated[int, bounded(units.count, 1, MAX_POOL), AS_AMOUNT] = Field(
+        4096, description="Instances in sandboxes at once."
+    )
+
+
+class Stage(Section):
+    example = "- use: udp"
+
+    use: fields.Name | None = Field(None, description="A built-in stage.")
+    source: fields.Paths | None = Field(None, description="C files, or globs.")
+    include: fields.Paths = Field([], description="Folders to search for headers.")
+    define: fields.Defines = Field({}, description="Macros, each a number or a string.")
+    gives: Annotated[
+        Literal["packet", "datagram", "stream", "request"] | None, keyword(*KINDS)
+    ] = Field(None, description="The kind of message it gives, if not the kind it takes.")
+    group: fields.Name = Field("main", description="A new sandbox starts where this changes.")
+    settings: fields.Settings = Field({}, alias="with", description="Data read at run time.")
+
+
+class ChainFile(Section):
+    """An edgectl chain."""
+
+    model_config = ConfigDict(title="chain.yaml")
+    example = "name: counter"
+    later = ("match", "deadline", "backends")
+
+    name: fields.Name = Field(description="Unique within its tenant.")
+    tenant: fields.Name = "default"
+    address: fields.Addresses = Field([], description="Service addresses, for --interface.")
+    listen: fields.Listens = Field(description="udp/PORT or icmp.")
+    instance: Annotated[
+        Literal["per-client", "per-flow", "shared"], keyword("per-client", "per-flow", "shared")
+    ] = Field("per-client", description="Who gets an instance of their own.")
+    isolation: Annotated[
+        Literal["auto", "process", "kvm"],
+        keyword("auto", "process", "kvm", later=("firecracker", "unikraft")),
+    ] = "auto"
+    cpu_limit: Annotated[
+        int,
+        bounded(units.duration_ns, units.MILLISECOND, 60 * units.SECOND, units.show_duration),
+        AS_TEXT,
+    ] = Field(units.SECOND, description="How long a group may run without yielding.")
+    idle_timeout: Annotated[
+        int | None,
+        bounded(units.duration_ns, units.MILLISECOND, 7 * units.DAY, units.show_duration),
+        AS_TEXT,
+    ] = Field(None, description="How long an instance outlasts its traffic.")
+    memory: Annotated[int, bounded(units.size_bytes, 0, 1 << 30, units.show_size), AS_AMOUNT] = (
+        Field(64 << 10, description="The heap of each group.")
+    )
+    pool: Pool = Pool.model_construct()
+    max_clients: Annotated[int, bounded(units.count, 1, 10**7), AS_AMOUNT] = 100_000
+    stages: list[Stage] = Field(min_length=1, max_length=MAX_STAGES)
+
+
+def parse(document: Document) -> ChainFile:
+    try:
+        return ChainFile.model_validate(document.value)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+    key, context = error["loc"], error.get("ctx", {})
+    field = next((f"`{part}`" for part in reversed(key) if isinstance(part, str)), "the file")
+    if error["type"] == "key":
+        key, message = (*key, context["key"]), context["message"]
+    elif error["type"] == "value_error":
+        message = f"{field}: {context['error']}"
+    elif error["type"] == "missing":
+        message = f"{field} is missing\nA chain needs `name`, `listen` and `stages`."
+    else:
+        message = f"{field} must be a list of 1 to {MAX_STAGES}\nStart each like `- use: udp`."
+    cause, _, fix = message.partition("\n")
+    raise Mistake(cause, where=document.where(key), fix=fix)
+
+
+class _AsTyped(GenerateJsonSchema):
+    """The model's defaults and its None are not values that a user could write."""
+
+    def default_schema(self, schema: Any) -> JsonSchemaValue:
+        return self.generate_inner(schema["schema"])
+
+    def nullable_schema(self, schema: Any) -> JsonSchemaValue:
+        return self.generate_inner(schema["schema"])
+
+
+def json_schema() -> dict[str, Any]:
+    schema = ChainFile.model_json_schema(schema_generator=_AsTyped)
+    return {"$schema": _AsTyped.schema_dialect, **schema}

@@ -1,0 +1,37 @@
+"""Where edgectl's own files are."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import platformdirs
+
+LIBS = Path(__file__).with_name("libs").resolve()
+TEMPLATES = Path(__file__).with_name("templates").resolve()
+
+
+def _in_home(name: str, otherwise: Path) -> Path:
+    home = os.environ.get("EDGECTL_HOME")
+    return Path(home).absolute() / name if home else otherwise
+
+
+def cache() -> Path:
+    return _in_home("cache", platformdirs.user_cache_path("edgectl"))
+
+
+def runtime() -> Path:
+    """Not XDG_RUNTIME_DIR, which one of a user's shells may have and another not."""
+    return _in_home("run", platformdirs.user_state_path("edgectl") / "run")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[Path]:
+    """Gives a temporary name, which becomes `path` only if the block succeeds."""
+    temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        yield temporary
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,178 @@
+"""Compiles guest code with the clang and the C library that `ziglang` carries, through a cache.
+
+Its output depends on nothing of this machine: no path, no date and no environment variable.
+"""
+
+import functools
+import hashlib
+import importlib.metadata
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import jinja2
+
+from edgectl import places
+from edgectl.errors import Mistake
+from edgectl.places import LIBS
+
+_ZIGLANG = importlib.metadata.distribution("ziglang")
+ZIG = Path(str(_ZIGLANG.locate_file("ziglang/zig")))
+_LIB = ZIG.parent / "lib"
+_MUSL = _LIB / "libc/musl"
+_TARGET = "x86_64-linux-musl"
+_TIMEOUT = 300
+
+C_FLAGS = [
+    *f"--target={_TARGET} -march=x86-64 -std=gnu17 -O2 -g1 -fPIE -nostdinc".split(),
+    *"-ffunction-sections -fdata-sections -fno-asynchronous-unwind-tables -fvisibility=hidden".split(),
+    # For backtraces, and so that a mistake faults instead of being optimised away.
+    *"-fno-omit-frame-pointer -fno-optimize-sibling-calls -fno-delete-null-pointer-checks".split(),
+    *"-fno-stack-protector -fdebug-compilation-dir=. -fno-color-diagnostics".split(),
+    f"-ffile-prefix-map={LIBS}=<edgectl>",
+    f"-ffile-prefix-map={LIBS}/stages=<built-in>",
+    f"-ffile-prefix-map={_LIB}=<libc>",
+    f"-I{LIBS}/include",
+    f"-isystem{_LIB}/libc/include/{_TARGET}",
+    f"-isystem{_LIB}/libc/include/generic-musl",
+    f"-isystem{_LIB}/include",
+]
+RUNTIME_FLAGS = [f"-I{LIBS}/runtime", "-fno-builtin-malloc"]
+MUSL_FLAGS = [
+    "-D_XOPEN_SOURCE=700",
+    "-ffreestanding",
+    *(f"-isystem{_MUSL}/{part}" for part in ("arch/x86_64", "arch/generic", "src/include")),
+    f"-isystem{_MUSL}/src/internal",
+]
+# The rest of the C library is in Zig: lib/c.zig and lib/compiler_rt.zig.
+_MUSL_SOURCES = {
+    "stdio": "vfprintf vsnprintf snprintf vsprintf sprintf printf vprintf fprintf puts fputs fwrite"
+    " __towrite __overflow putc_unlocked vfscanf vsscanf sscanf __toread __uflow",
+    "internal": "floatscan intscan shgetc",
+    "stdlib": "strtod atof",
+    "math": "__fpclassifyl __signbitl scalbn scalbnl atan2 atan2f pow pow_data powf powf_data"
+    " exp_data exp2f_data ldexp expm1 sinh __expo2 __math_divzero __math_divzerof __math_invalid"
+    " __math_invalidf __math_oflow __math_oflowf __math_uflow __math_uflowf __math_xflow __math_xflowf",
+}
+
+ABI = {
+    name: int(value, 0)
+    for name, value in re.findall(
+        r"^#define ABI_(\w+) (\w+)", (LIBS / "runtime/abi.h").read_text(), re.MULTILINE
+    )
+}
+
+
+class ToolError(Exception):
+    """A compiler or the linker refused, with this output."""
+
+
+def render(template: str, **values: object) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(places.TEMPLATES),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    return environment.get_template(template).render(abi=ABI, **values)
+
+
+def zig(*arguments: str | Path, cwd: Path | None = None) -> subprocess.CompletedProcess[bytes]:
+    try:
+        done = subprocess.run(
+            [ZIG, *arguments],
+            cwd=cwd,
+            env={"SOURCE_DATE_EPOCH": "0"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_TIMEOUT,
+        )
+    except subprocess.TimeoutExpired:
+        raise Mistake(f"the compiler did not finish in {_TIMEOUT} seconds") from None
+    if done.returncode:
+        raise ToolError(done.stderr.decode(errors="replace").strip())
+    return done
+
+
+@functools.cache
+def _own_digest() -> bytes:
+    """Changes with anything of edgectl's own that goes into an image."""
+    files = [*LIBS.rglob("*.[chS]"), *places.TEMPLATES.glob("*.j2"), *Path(__file__).parent.glob("*.py")]
+    contents = [path.read_bytes() for path in sorted(files)]
+    return hashlib.sha256(repr([_ZIGLANG.version, contents]).encode()).digest()
+
+
+def entry(*key: object) -> Path:
+    """The cache's file for this key, which may not exist yet."""
+    folder = places.cache() / "objects"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / hashlib.sha256(_own_digest() + repr(key).encode()).hexdigest()
+
+
+def cached(path: Path, make: Callable[[Path], object]) -> Path:
+    if not path.exists():
+        with places.writing(path) as temporary:
+            make(temporary)
+    return path
+
+
+def compile_own(source: Path | str, flags: Sequence[str] = ()) -> Path:
+    """Compiles a file of edgectl's or of the C library's."""
+    arguments = [*flags, *C_FLAGS, "-c", source]
+    return cached(entry(source, flags), lambda out: zig("clang", *arguments, "-o", out))
+
+
+def compile_text(text: str) -> Path:
+    """Compiles generated code."""
+
+    def make(out: Path) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "glue.c").write_text(text)
+            zig("clang", *C_FLAGS, *RUNTIME_FLAGS, "-g0", "-c", "glue.c", "-o", out, cwd=Path(folder))
+
+    return cached(entry(text), make)
+
+
+def compile_tenant(folder: Path, source: str, flags: Sequence[str]) -> tuple[Path, str]:
+    """Returns the object file and the compiler's warnings."""
+    # A large frame must touch the stack's guard, not step over it.
+    arguments = [*C_FLAGS, "-fstack-clash-protection", "-Wall", "-Wno-pointer-sign", *flags]
+    arguments += ["-x", "c", f"./{source}"]
+    expanded = zig("clang", *arguments, "-E", cwd=folder).stdout
+    path = entry(source, hashlib.sha256(expanded).digest())
+    warnings = path.with_suffix(".txt")
+
+    def make(out: Path) -> None:
+        warnings.write_bytes(zig("clang", *arguments, "-c", "-o", out, cwd=folder).stderr)
+
+    return cached(path, make), warnings.read_text(errors="replace").strip()
+
+
+def _compile_zig(name: str, *flags: str) -> Path:
+    def make(out: Path) -> None:
+        options = f"-target {_TARGET} -mcpu x86_64 -O ReleaseFast -fPIC -fstrip -fsingle-threaded"
+        options += " -ffunction-sections -fdata-sections -fno-omit-frame-pointer"
+        with tempfile.TemporaryDirectory() as folder:
+            caches = ["--cache-dir", folder, "--global-cache-dir", folder]
+            zig("build-obj", _LIB / name, *options.split(), *flags, *caches, f"-femit-bin={out}")
+
+    return cached(entry(name), make)
+
+
+def library_jobs(platform: str) -> list[Callable[[], Path]]:
+    """Jobs that give the runtime and the C library. The linker keeps only what is used."""
+    job = functools.partial
+    own = [*LIBS.glob("runtime/*.c"), *LIBS.glob("libc/*.c"), *LIBS.glob(f"platform/{platform}/*.c")]
+    musl = [f"{part}/{name}.c" for part, names in _MUSL_SOURCES.items() for name in names.split()]
+    return [
+        job(_compile_zig, "compiler_rt.zig", "-fno-builtin"),
+        job(_compile_zig, "c.zig", "-lc"),
+        *(job(compile_own, source, own_flags(source)) for source in sorted(own)),
+        *(job(compile_own, _MUSL / "src" / source, [*MUSL_FLAGS, "-w"]) for source in musl),
+    ]
+
+
+def own_flags(source: Path) -> list[str]:
+    return RUNTIME_FLAGS + (MUSL_FLAGS if source.name == "streams.c" else [])

@@ -1,0 +1,131 @@
+//! A chain that is ready to serve: its bundle checked, its init run and its snapshots taken.
+
+use crate::bundle::Bundle;
+use crate::counters::Counters;
+use crate::log::printable;
+use crate::manifest::{Kind, Listen, Manifest, Sharing};
+use crate::lines::Lines;
+use anyhow::{Context, Result, bail, ensure};
+use pool::{Crash, InitError, Isolation, Setup, Template};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::{sync::Arc, time::Duration};
+use switch::{Dropped, FlowKey};
+
+/// How long a flow outlasts its traffic in an instance that never ends.
+const FLOW_TIMEOUT_NS: u64 = 30_000_000_000;
+
+pub struct Chain {
+    pub digest: String,
+    pub manifest: Manifest,
+    pub isolation: Isolation,
+    pub templates: Arc<[Template]>,
+    lines: Vec<Lines>,
+    /// Instances on all workers.
+    pub(crate) live: AtomicUsize,
+    /// One for each worker.
+    pub(crate) counters: Vec<Counters>,
+}
+
+pub struct Options {
+    /// What `auto` stands for, if the operator chose.
+    pub isolation: Option<Isolation>,
+    /// Whether the host's sockets do the first stage's work.
+    pub sockets: bool,
+    pub workers: usize,
+}
+
+pub fn auto_isolation() -> Isolation {
+    static CHOICE: std::sync::OnceLock<Isolation> = std::sync::OnceLock::new();
+    *CHOICE.get_or_init(|| Template::probe(Isolation::Kvm).map_or(Isolation::Process, |()| Isolation::Kvm))
+}
+
+pub fn check_fits_sockets(manifest: &Manifest) -> Result<()> {
+    let name = &manifest.name;
+    let advice = "so it needs a network interface of its own.\nRun it with --interface NAME.";
+    ensure!(!manifest.listen.contains(&Listen::Icmp), "chain {name} listens for icmp, {advice}");
+    for (index, stage) in manifest.stages().enumerate() {
+        let replaced = index == 0 && stage.socket.as_deref() == Some("udp");
+        ensure!(replaced || stage.takes != Kind::Packet, "stage {} of chain {name} takes raw packets, {advice}", stage.name);
+    }
+    Ok(())
+}
+
+impl Chain {
+    /// `log` gets the stage and the text of each line that init logs.
+    pub fn load(bundle: Bundle, options: &Options, mut log: impl FnMut(&Manifest, &str, &[u8])) -> Result<Self> {
+        let Bundle { digest, manifest, programs } = bundle;
+        let isolation = manifest.isolation.or(options.isolation).unwrap_or_else(auto_isolation);
+        let mut templates = Vec::new();
+        for (index, (group, program)) in manifest.groups.iter().zip(&programs).enumerate() {
+            let setup = Setup {
+                heap_size: group.memory,
+                skip: u32::from(options.sockets && index == 0),
+                settings: &group.settings(),
+                cpu_limit: Duration::from_nanos(manifest.cpu_limit_ns),
+            };
+            let mut said = String::new();
+            let template = Template::new(isolation, &program.image, &setup, |stage, text| {
+                log(&manifest, stage_name(&manifest, index, stage), text);
+                said = format!("\nIts last words: {}", printable(text));
+            });
+            let name = &manifest.name;
+            templates.push(match template {
+                Err(InitError::Crashed(crash)) => {
+                    let stage = stage_name(&manifest, index, crash.stage);
+                    let backtrace = program.lines.backtrace(&crash.frames);
+                    let backtrace: String = backtrace.iter().map(|line| format!("\n    {}", printable(line.as_bytes()))).collect();
+                    bail!("chain {name}: in its init, stage {stage} {}{backtrace}{said}", crash.fault)
+                }
+                Err(InitError::Sandbox(error)) => {
+                    bail!("chain {name}: isolation {isolation} does not work here: {error}\n`edgectl doctor` says what does.")
+                }
+                other => other.with_context(|| format!("chain {name}: group {}", group.name))?,
+            });
+        }
+        let lines = programs.into_iter().map(|program| program.lines).collect();
+        let counters = (0..options.workers).map(|_| Counters::default()).collect();
+        Ok(Self { digest, manifest, isolation, templates: templates.into(), lines, live: AtomicUsize::new(0), counters })
+    }
+
+    pub fn backtrace(&self, group: usize, crash: &Crash) -> Vec<String> {
+        self.lines[group].backtrace(&crash.frames)
+    }
+
+    pub(crate) fn is_shared(&self) -> bool {
+        self.manifest.instance == Sharing::Shared
+    }
+
+    pub(crate) fn max_instances(&self) -> usize {
+        if self.is_shared() { 1 } else { self.manifest.pool.max.min(self.manifest.max_clients) }
+    }
+
+    pub(crate) fn flow_timeout_ns(&self) -> u64 {
+        self.manifest.idle_timeout_ns.unwrap_or(FLOW_TIMEOUT_NS)
+    }
+
+    /// Flows with the same client key meet the same instance.
+    pub(crate) fn client_key(&self, flow: &FlowKey) -> FlowKey {
+        match self.manifest.instance {
+            Sharing::PerFlow => *flow,
+            Sharing::PerClient => FlowKey { client: flow.client, vlans: flow.vlans, ..FlowKey::default() },
+            Sharing::Shared => FlowKey::default(),
+        }
+    }
+
+    /// Counts one more instance, unless that would pass a limit.
+    pub(crate) fn admit(&self) -> Result<(), Dropped> {
+        // A shared instance has one key, so a second exists only while the first is finishing.
+        let limit = if self.is_shared() { 2 } else { self.max_instances() };
+        match self.live.fetch_update(Relaxed, Relaxed, |live| (live < limit).then_some(live + 1)) {
+            Ok(_) => Ok(()),
+            Err(_) if self.manifest.max_clients <= self.manifest.pool.max => Err(Dropped::MaxClients),
+            Err(_) => Err(Dropped::PoolMax),
+        }
+    }
+}
+
+/// `stage` is the guest's own word.
+pub fn stage_name(manifest: &Manifest, group: usize, stage: u32) -> &str {
+    let group = &manifest.groups[group];
+    group.stages.get(stage as usize).map_or(&group.name, |stage| &stage.name)
+}

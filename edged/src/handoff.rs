@@ -1,0 +1,105 @@
+//! Passes a packet to the worker that owns its instance, through a ring for each pair of workers.
+
+use crate::service::unpack;
+use mma::abi::Header;
+use mma::{Consumer, Producer};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst, fence};
+use std::io;
+use switch::{Arrival, Dropped};
+
+/// Wakes a worker that sleeps.
+pub struct Bell {
+    pub fd: EventFd,
+    asleep: AtomicBool,
+}
+
+impl Bell {
+    pub fn ring(&self) {
+        let _ = self.fd.write(1);
+    }
+}
+
+pub struct Handoff {
+    pub bell: Arc<Bell>,
+    /// By worker. The entry for this one is never used.
+    outgoing: Vec<Outgoing>,
+    incoming: Vec<Consumer>,
+}
+
+struct Outgoing {
+    ring: Producer,
+    bell: Arc<Bell>,
+    unpublished: bool,
+}
+
+impl Handoff {
+    pub fn connect(workers: usize) -> io::Result<Vec<Self>> {
+        // About 2 MiB into each worker, and never too little for the longest packet.
+        let slots = (32_768 / workers).next_power_of_two().max(4096);
+        let mut all = Vec::new();
+        for _ in 0..workers {
+            let fd = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+            let bell = Arc::new(Bell { fd, asleep: AtomicBool::new(false) });
+            all.push(Self { bell, outgoing: Vec::new(), incoming: Vec::new() });
+        }
+        for from in 0..workers {
+            for to in 0..workers {
+                let (ring, consumer) = mma::channel(slots)?;
+                let bell = all[to].bell.clone();
+                all[from].outgoing.push(Outgoing { ring, bell, unpublished: false });
+                all[to].incoming.push(consumer);
+            }
+        }
+        Ok(all)
+    }
+
+    pub fn send(&mut self, worker: usize, arrival: &Arrival, data: &[u8]) -> Result<(), Dropped> {
+        let to = &mut self.outgoing[worker];
+        if !std::mem::replace(&mut to.unpublished, true) {
+            let _ = to.ring.sync();
+        }
+        to.ring.push(Header::default(), &[bytemuck::bytes_of(arrival), data]).map_err(|_| Dropped::HandoffFull)
+    }
+
+    pub fn flush(&mut self) {
+        for to in self.outgoing.iter_mut().filter(|to| to.unpublished) {
+            to.unpublished = false;
+            to.ring.publish();
+            // With the fence in `set_asleep`: either the sleeper sees the packet, or this sees it asleep.
+            fence(SeqCst);
+            if to.bell.asleep.load(SeqCst) {
+                to.bell.ring();
+            }
+        }
+    }
+
+    /// Takes a batch from each of the other workers, and returns whether there was anything.
+    pub fn receive(&mut self, scratch: &mut [u8], mut sink: impl FnMut(&Arrival, &[u8])) -> bool {
+        const BATCH: usize = 64;
+        let mut any = false;
+        for ring in &mut self.incoming {
+            let _ = ring.sync();
+            if ring.is_empty() {
+                continue;
+            }
+            for _ in 0..BATCH {
+                let Ok(Some(message)) = ring.peek() else { break };
+                let (arrival, data) = unpack(message.read(scratch));
+                sink(&arrival, data);
+                ring.pop();
+            }
+            ring.release();
+            any = true;
+        }
+        any
+    }
+
+    /// Returns whether the worker may sleep, because nothing is waiting for it.
+    pub fn set_asleep(&mut self, asleep: bool) -> bool {
+        self.bell.asleep.store(asleep, SeqCst);
+        fence(SeqCst);
+        self.incoming.iter_mut().all(|ring| ring.sync().is_ok() && ring.is_empty())
+    }
+}

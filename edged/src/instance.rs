@@ -1,0 +1,166 @@
+//! The sandboxes of one instance, and how messages are moved through them until they are at rest.
+
+use crate::manifest::MAX_STAGES;
+use mma::abi::{self, Header};
+use mma::{Emptied, Message, Producer};
+use pool::{Fault, Outcome, Sandboxes};
+use std::time::Duration;
+
+pub const NEVER: u64 = u64::MAX;
+/// A guest is preempted at the first tick after this.
+const SLICE: Duration = Duration::from_micros(250);
+
+#[derive(Clone, Copy)]
+struct Group {
+    /// Processor time since it last yielded or finished a message.
+    busy: Duration,
+    wake_ns: u64,
+    preempted: bool,
+    exited: bool,
+}
+
+pub struct Pipeline {
+    pub sandboxes: Sandboxes,
+    groups: [Group; MAX_STAGES],
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Progress {
+    /// It has nothing to do until a packet or a timer comes.
+    Idle,
+    /// It has more to do, and has had its turn.
+    Busy { preempted: bool },
+    /// Two groups waited for room in each other's inboxes, so one message was dropped.
+    Unjammed,
+    Crashed(usize, Fault),
+}
+
+impl Pipeline {
+    /// `seed` gives each group its entropy.
+    pub fn start(mut sandboxes: Sandboxes, mut seed: impl FnMut() -> [u8; abi::SEED_SIZE]) -> Self {
+        for sandbox in &mut sandboxes {
+            // The inbox is empty, so this fits.
+            let _ = sandbox.mailbox().inbox.push(Header::new(abi::EVENT_START, 0), &[&seed()]);
+        }
+        let group = Group { busy: Duration::ZERO, wake_ns: NEVER, preempted: false, exited: false };
+        Self { sandboxes, groups: [group; MAX_STAGES] }
+    }
+
+    fn groups(&self) -> &[Group] {
+        &self.groups[..self.sandboxes.len()]
+    }
+
+    /// The first group's inbox.
+    pub fn entrance(&mut self) -> &mut Producer {
+        &mut self.sandboxes[0].mailbox().inbox
+    }
+
+    pub fn has_exited(&self) -> bool {
+        self.groups().iter().any(|group| group.exited)
+    }
+
+    pub fn wake_ns(&self) -> u64 {
+        self.groups().iter().map(|group| group.wake_ns).min().unwrap_or(NEVER)
+    }
+
+    /// Tells each group whose time has come, and returns whether there was one.
+    pub fn fire_timers(&mut self, now_ns: u64) -> bool {
+        let mut fired = false;
+        for (group, sandbox) in self.groups.iter_mut().zip(&mut self.sandboxes) {
+            if group.wake_ns <= now_ns {
+                let told = sandbox.mailbox().inbox.push(Header::new(abi::EVENT_TIMER, 0), &[]);
+                group.wake_ns = if told.is_ok() { NEVER } else { now_ns + SLICE.as_nanos() as u64 };
+                fired = true;
+            }
+        }
+        fired
+    }
+
+    /// Gives the instance one turn, long enough for a message to go through every group and back.
+    /// `host` gets the group and the message for whatever leaves the chain, and for logs.
+    pub fn advance(&mut self, cpu_limit: Duration, host: &mut dyn FnMut(usize, &Message)) -> Progress {
+        let count = self.sandboxes.len();
+        let mut had_slice = [false; MAX_STAGES];
+        for index in (0..count).chain((0..count - 1).rev()) {
+            let ran = if had_slice[index] { Ok(()) } else { self.step(index, cpu_limit, host) };
+            if let Err(fault) = ran {
+                return Progress::Crashed(index, fault);
+            }
+            had_slice[index] = self.groups[index].preempted;
+        }
+        if (0..count).any(|index| self.can_run(index)) {
+            return Progress::Busy { preempted: had_slice.contains(&true) };
+        }
+        // Nothing can run, so whatever is still in an outbox either fits now or never will.
+        let Some(index) = (0..count).find(|&index| !self.sandboxes[index].mailbox().outbox.is_empty()) else {
+            return Progress::Idle;
+        };
+        for index in index..count {
+            if let Err(fault) = self.empty_outbox(index, host) {
+                return Progress::Crashed(index, fault);
+            }
+        }
+        let outbox_is_empty = self.sandboxes[index].mailbox().outbox.is_empty();
+        if outbox_is_empty || (0..count).any(|index| self.can_run(index)) {
+            return Progress::Busy { preempted: false };
+        }
+        self.sandboxes[index].mailbox().outbox.pop();
+        Progress::Unjammed
+    }
+
+    /// A group whose output is held up gets no more input, which holds up the one before it.
+    fn can_run(&mut self, index: usize) -> bool {
+        let (group, mailbox) = (self.groups[index], self.sandboxes[index].mailbox());
+        !group.exited && (group.preempted || (!mailbox.inbox.is_empty() && mailbox.outbox.is_empty()))
+    }
+
+    fn step(&mut self, index: usize, cpu_limit: Duration, host: &mut dyn FnMut(usize, &Message)) -> Result<(), Fault> {
+        self.empty_outbox(index, host)?;
+        if !self.can_run(index) {
+            return Ok(());
+        }
+        let (group, sandbox) = (&mut self.groups[index], &mut self.sandboxes[index]);
+        let resumed = group.preempted;
+        sandbox.mailbox().inbox.publish();
+        let outcome = sandbox.run(SLICE);
+        let mailbox = sandbox.mailbox();
+        let synced = mailbox.outbox.sync().and_then(|()| mailbox.inbox.sync());
+        group.preempted = matches!(outcome, Outcome::Preempted(_));
+        group.busy = match outcome {
+            Outcome::Preempted(time) if synced == Ok(false) => group.busy + time,
+            _ => Duration::ZERO,
+        };
+        // What a guest sent before it crashed still goes out: its last log line above all.
+        let emptied = self.empty_outbox(index, host);
+        if let Outcome::Faulted(fault) = outcome {
+            return Err(fault);
+        }
+        let consumed = synced?;
+        emptied?;
+        let group = self.groups[index];
+        match outcome {
+            _ if group.busy > cpu_limit => return Err(Fault::CpuLimit),
+            Outcome::Yielded if !consumed && !resumed && !group.exited => return Err(Fault::Stalled),
+            Outcome::Yielded => self.sandboxes[index].mailbox().rewind_if_empty(),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn empty_outbox(&mut self, index: usize, host: &mut dyn FnMut(usize, &Message)) -> Result<Emptied, Fault> {
+        let (before, rest) = self.sandboxes.split_at_mut(index);
+        let (sandbox, after) = rest.split_at_mut(1);
+        let previous = before.last_mut().map(|sandbox| &mut sandbox.mailbox().inbox);
+        let next = after.first_mut().map(|sandbox| &mut sandbox.mailbox().inbox);
+        let group = &mut self.groups[index];
+        Ok(sandbox[0].mailbox().empty_outbox(previous, next, |message| match message.header.event {
+            abi::EVENT_EXIT => group.exited = true,
+            abi::EVENT_TIMER => {
+                let mut time = [0; 8];
+                message.read(&mut time);
+                group.wake_ns = u64::from_le_bytes(time);
+            }
+            _ => host(index, message),
+        })?)
+    }
+}

@@ -1,0 +1,180 @@
+//! The log. A worker drops a fixed-size note into a queue; other threads make text of it.
+
+use crate::chain::{Chain, stage_name};
+use crate::manifest::Manifest;
+use crossbeam_queue::ArrayQueue;
+use mma::abi::MAX_LOG;
+use pool::Crash;
+use serde::Serialize;
+use std::collections::VecDeque;
+use std::io::Write;
+use std::net::IpAddr;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, Thread};
+use std::time::{Duration, SystemTime};
+
+/// Records that `edgectl logs` can still get.
+const KEPT: usize = 10_000;
+const QUEUED: usize = 2048;
+
+pub struct Note {
+    pub chain: usize,
+    pub group: usize,
+    pub client: Option<IpAddr>,
+    pub event: Event,
+}
+
+#[expect(clippy::large_enum_variant, reason = "a worker may not allocate")]
+pub enum Event {
+    Line { stage: u32, len: usize, text: [u8; MAX_LOG] },
+    Crash(Crash),
+}
+
+#[derive(Clone, Serialize)]
+pub struct Record {
+    pub sequence: u64,
+    time: String,
+    level: &'static str,
+    tenant: String,
+    chain: String,
+    stage: Option<String>,
+    client: Option<IpAddr>,
+    message: String,
+    backtrace: Vec<String>,
+    /// All of the above, as a person reads it.
+    text: String,
+}
+
+/// Text from a guest or a bundle, with nothing left that a terminal would act on.
+pub fn printable(bytes: &[u8]) -> String {
+    let mut text = String::new();
+    for character in String::from_utf8_lossy(bytes).trim_end_matches(['\r', '\n']).chars() {
+        let reorders = matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if character.is_control() || reorders {
+            text.extend(character.escape_default());
+        } else {
+            text.push(character);
+        }
+    }
+    text
+}
+
+#[derive(Default)]
+pub struct Log {
+    records: Mutex<VecDeque<Record>>,
+    added: Condvar,
+}
+
+pub struct Entry<'a> {
+    pub level: &'static str,
+    pub manifest: &'a Manifest,
+    pub stage: Option<&'a str>,
+    pub client: Option<IpAddr>,
+}
+
+impl Log {
+    fn records(&self) -> MutexGuard<'_, VecDeque<Record>> {
+        self.records.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn add(&self, entry: Entry, message: &[u8], backtrace: &[String]) {
+        let Entry { level, manifest, stage, client } = entry;
+        let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
+        let (tenant, chain, message) = (manifest.tenant.clone(), manifest.name.clone(), printable(message));
+        let backtrace: Vec<_> = backtrace.iter().map(|line| printable(line.as_bytes())).collect();
+        let mut text = format!("{time} {level} {tenant}/{chain}");
+        text.extend(stage.map(|stage| format!(" stage {stage}")));
+        text.extend(client.map(|client| format!(" client {client}")));
+        text += &format!(": {message}");
+        text.extend(backtrace.iter().map(|line| format!("\n    {line}")));
+
+        let mut records = self.records();
+        let sequence = records.back().map_or(1, |last| last.sequence + 1);
+        if records.len() == KEPT {
+            records.pop_front();
+        }
+        let stage = stage.map(str::to_owned);
+        records.push_back(Record { sequence, time, level, tenant, chain, stage, client, message, backtrace, text });
+        self.added.notify_all();
+    }
+
+    /// The records after the one with this number, waiting up to `patience` for there to be any.
+    pub fn after(&self, sequence: u64, patience: Duration) -> Vec<Record> {
+        let none_yet = |records: &mut VecDeque<Record>| records.back().is_none_or(|last| last.sequence <= sequence);
+        let (records, _) = self.added.wait_timeout_while(self.records(), patience, none_yet).unwrap_or_else(PoisonError::into_inner);
+        records.range(records.partition_point(|record| record.sequence <= sequence)..).cloned().collect()
+    }
+
+    /// Has a thread to itself, so that a reader who stops holds up nothing else.
+    pub fn print_forever(&self) {
+        let mut printed = 0;
+        loop {
+            for record in self.after(printed, Duration::from_secs(3600)) {
+                let _ = writeln!(std::io::stderr(), "{}", record.text);
+                printed = record.sequence;
+            }
+        }
+    }
+
+    fn add_note(&self, chain: &Chain, note: &Note) {
+        let entry = |level, stage| {
+            let stage = Some(stage_name(&chain.manifest, note.group, stage));
+            Entry { level, manifest: &chain.manifest, stage, client: note.client }
+        };
+        match &note.event {
+            Event::Line { stage, len, text } => self.add(entry("info", *stage), &text[..*len], &[]),
+            Event::Crash(crash) => {
+                let message = format!("crashed: it {}", crash.fault);
+                self.add(entry("error", crash.stage), message.as_bytes(), &chain.backtrace(note.group, crash));
+            }
+        }
+    }
+}
+
+/// The workers' end of the log.
+#[derive(Clone)]
+pub struct Notes {
+    queue: Arc<ArrayQueue<Note>>,
+    reader: Thread,
+}
+
+impl Notes {
+    pub fn start(log: Arc<Log>, chains: Arc<[Arc<Chain>]>) -> std::io::Result<Self> {
+        let queue = Arc::new(ArrayQueue::<Note>::new(QUEUED));
+        let notes = queue.clone();
+        let reader = thread::Builder::new().name("log".into()).spawn(move || {
+            loop {
+                match notes.pop() {
+                    Some(note) => log.add_note(&chains[note.chain], &note),
+                    None => thread::park(),
+                }
+            }
+        })?;
+        Ok(Self { queue, reader: reader.thread().clone() })
+    }
+
+    /// Returns whether there was room.
+    pub fn push(&self, note: Note) -> bool {
+        let pushed = self.queue.push(note).is_ok();
+        self.reader.unpark();
+        pushed
+    }
+}
+
+/// Allows 100 notes a second, in bursts of up to 500.
+#[derive(Default)]
+pub struct RateLimit {
+    paid_until_ns: u64,
+}
+
+impl RateLimit {
+    pub fn allow(&mut self, now_ns: u64) -> bool {
+        const COST_NS: u64 = 10_000_000;
+        let until = self.paid_until_ns.max(now_ns) + COST_NS;
+        let allowed = until <= now_ns + 500 * COST_NS;
+        if allowed {
+            self.paid_until_ns = until;
+        }
+        allowed
+    }
+}

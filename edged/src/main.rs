@@ -1,0 +1,82 @@
+//! `edged`'s command line. It is `edgectl`'s to use, and is not a public interface.
+
+use anyhow::Result;
+use clap::Parser;
+use edged::bundle::Bundle;
+use edged::chain::{Chain, Options, check_fits_sockets};
+use edged::host::{Host, Mode};
+use edged::lines::Lines;
+use pool::{Isolation, Template};
+use serde_json::{Value, json};
+use std::{net::IpAddr, path::PathBuf, process::ExitCode};
+use strum::VariantArray;
+
+#[global_allocator]
+static ALLOCATOR: edged::allocations::Counting = edged::allocations::Counting;
+
+/// The edgectl host daemon. Use it through `edgectl`.
+#[derive(Parser)]
+#[command(version)]
+enum Command {
+    /// Serve bundles until SIGINT or SIGTERM
+    Run {
+        #[arg(required = true)]
+        bundles: Vec<PathBuf>,
+        #[arg(long)]
+        runtime_folder: PathBuf,
+        #[arg(long)]
+        isolation: Option<Isolation>,
+        #[arg(long, value_parser = clap::value_parser!(u16).range(1..=256))]
+        workers: Option<u16>,
+        #[arg(long, default_value = "127.0.0.1")]
+        bind: IpAddr,
+        #[arg(long)]
+        interface: Option<String>,
+    },
+    /// Check a bundle, and describe it
+    Inspect { bundle: PathBuf },
+    /// Run a bundle's init, and describe its snapshots
+    Snapshot { bundle: PathBuf },
+    /// Try each isolation, and give the reason if it fails
+    Probe,
+    /// Give the source lines of an image that has DWARF
+    Lines { image: PathBuf },
+}
+
+fn snapshot(mut bundle: Bundle) -> Result<Value> {
+    // The machine that builds need not be able to run the isolation that the chain asks for.
+    bundle.manifest.isolation = None;
+    let isolation = Template::probe(Isolation::Process).is_ok().then_some(Isolation::Process);
+    let options = Options { isolation, sockets: check_fits_sockets(&bundle.manifest).is_ok(), workers: 0 };
+    let chain = Chain::load(bundle, &options, |_, _, _| {})?;
+    Ok(chain.templates.iter().map(Template::snapshot_size).collect())
+}
+
+fn execute(command: Command) -> Result<()> {
+    let answer = match command {
+        Command::Run { bundles, runtime_folder, isolation, workers, bind, interface } => {
+            let mode = interface.map_or(Mode::Sockets(bind), Mode::Packets);
+            return Host { bundles, mode, isolation, workers: workers.map(usize::from), runtime_folder }.serve();
+        }
+        Command::Inspect { bundle } => {
+            let Bundle { digest, manifest, programs } = Bundle::open(&bundle)?;
+            let sizes: Vec<_> = programs.iter().map(|program| program.image_size).collect();
+            json!({"digest": digest, "manifest": manifest, "image_sizes": sizes})
+        }
+        Command::Snapshot { bundle } => snapshot(Bundle::open(&bundle)?)?,
+        Command::Probe => {
+            let problem = |isolation| Template::probe(isolation).err().map(|error| error.to_string());
+            Isolation::VARIANTS.iter().map(|&isolation| (isolation.to_string(), problem(isolation))).collect()
+        }
+        Command::Lines { image } => json!(Lines::of_elf(&image)?),
+    };
+    println!("{answer}");
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    let Err(error) = execute(Command::parse()) else { return ExitCode::SUCCESS };
+    let lines: Vec<_> = format!("{error:#}").lines().map(|line| edged::printable(line.as_bytes())).collect();
+    eprintln!("error: {}", lines.join("\n"));
+    ExitCode::FAILURE
+}

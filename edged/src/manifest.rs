@@ -1,0 +1,161 @@
+//! What a bundle says about its chain. A bundle may come from anywhere, so all that the toolchain
+//! checked is checked again here.
+
+use anyhow::{Result, ensure};
+use pool::Isolation;
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, HashSet};
+use std::{fmt, net::IpAddr};
+
+pub const FORMAT: u64 = 1;
+pub const MAX_STAGES: usize = 16;
+const MAX_MEMORY: u32 = 1 << 30;
+const MAX_POOL: usize = 16_384;
+const MAX_CLIENTS: usize = 10_000_000;
+const MAX_LIST: usize = 64;
+const MILLISECOND: u64 = 1_000_000;
+const MAX_CPU_LIMIT_NS: u64 = 60_000 * MILLISECOND;
+const MAX_IDLE_NS: u64 = 7 * 24 * 3_600_000 * MILLISECOND;
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Manifest {
+    pub format: u64,
+    pub abi: u64,
+    pub name: String,
+    pub tenant: String,
+    pub addresses: Vec<IpAddr>,
+    pub listen: Vec<Listen>,
+    pub instance: Sharing,
+    /// None is `auto`.
+    pub isolation: Option<Isolation>,
+    pub cpu_limit_ns: u64,
+    /// With none, a shared instance never ends.
+    pub idle_timeout_ns: Option<u64>,
+    pub pool: Pool,
+    pub max_clients: usize,
+    pub groups: Vec<Group>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Deserialize, Serialize)]
+#[serde(tag = "protocol", rename_all = "lowercase", deny_unknown_fields)]
+pub enum Listen {
+    Udp { port: u16 },
+    Icmp,
+}
+
+impl fmt::Display for Listen {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Udp { port } => write!(f, "udp/{port}"),
+            Self::Icmp => write!(f, "icmp"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Sharing {
+    PerClient,
+    PerFlow,
+    Shared,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Pool {
+    pub warm: usize,
+    pub max: usize,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Group {
+    pub name: String,
+    pub memory: u32,
+    pub stages: Vec<Stage>,
+    /// By platform.
+    pub images: BTreeMap<String, Blobs>,
+}
+
+/// Digests.
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Blobs {
+    pub image: String,
+    pub lines: String,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Stage {
+    pub name: String,
+    pub takes: Kind,
+    pub gives: Kind,
+    /// The kind of socket that can do its work.
+    pub socket: Option<String>,
+    pub settings: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Packet,
+    Datagram,
+    Stream,
+    Request,
+}
+
+fn check_name(what: &str, name: &str) -> Result<()> {
+    let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+    ensure!(plain && (1..=63).contains(&name.len()), "the {what}'s name is not 1 to 63 letters, digits, '-', '_' or '.'");
+    Ok(())
+}
+
+impl Manifest {
+    pub fn stages(&self) -> impl Iterator<Item = &Stage> {
+        self.groups.iter().flat_map(|group| &group.stages)
+    }
+
+    pub fn check(&self) -> Result<()> {
+        check_name("chain", &self.name)?;
+        check_name("tenant", &self.tenant)?;
+        let usable = |address: &IpAddr| !address.is_multicast() && !address.is_unspecified() && address.to_canonical() == *address;
+        ensure!(self.addresses.len() <= MAX_LIST && self.addresses.iter().all(usable), "`addresses` is out of range");
+        let distinct: HashSet<_> = self.listen.iter().filter(|&&listen| listen != Listen::Udp { port: 0 }).collect();
+        ensure!((1..=MAX_LIST).contains(&self.listen.len()) && distinct.len() == self.listen.len(), "`listen` is out of range");
+        ensure!((MILLISECOND..=MAX_CPU_LIMIT_NS).contains(&self.cpu_limit_ns), "`cpu_limit` is out of range");
+        let idle_fits = self.idle_timeout_ns.map_or(self.instance == Sharing::Shared, |idle| (MILLISECOND..=MAX_IDLE_NS).contains(&idle));
+        ensure!(idle_fits, "`idle_timeout` is out of range");
+        ensure!((1..=MAX_POOL).contains(&self.pool.max) && self.pool.warm <= self.pool.max, "`pool` is out of range");
+        ensure!((1..=MAX_CLIENTS).contains(&self.max_clients), "`max_clients` is out of range");
+        ensure!((1..=MAX_STAGES).contains(&self.stages().count()), "it does not have 1 to {MAX_STAGES} stages");
+        for group in &self.groups {
+            check_name("group", &group.name)?;
+            ensure!(!group.stages.is_empty(), "a group has no stages");
+            ensure!(group.memory <= MAX_MEMORY, "`memory` is out of range");
+        }
+        let mut arriving = Kind::Packet;
+        for stage in self.stages() {
+            check_name("stage", &stage.name)?;
+            ensure!(stage.takes == arriving, "stage {} does not fit the one before it", stage.name);
+            arriving = stage.gives;
+            let has_zero = stage.settings.iter().any(|(name, value)| name.contains('\0') || value.contains('\0'));
+            ensure!(!has_zero, "a setting of stage {} has a zero byte", stage.name);
+        }
+        Ok(())
+    }
+}
+
+impl Group {
+    /// As `abi.h` describes them.
+    pub fn settings(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        for (index, stage) in (0..).zip(&self.stages) {
+            for (name, value) in &stage.settings {
+                bytes.extend([&[index], name.as_bytes(), b"\0", value.as_bytes(), b"\0"].concat());
+            }
+        }
+        bytes
+    }
+}

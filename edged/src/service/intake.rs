@@ -1,0 +1,175 @@
+//! A packet's way in: to its flow, its instance and the first group's inbox.
+
+use super::{Agenda, Instance, Service};
+use crate::counters::Count;
+use crate::instance::Pipeline;
+use mma::Full;
+use mma::abi::{self, Header};
+use rand::RngExt;
+use std::hash::BuildHasher;
+use switch::{Arrival, Dropped, FlowKey, Flows};
+
+/// The most packets that pass from an instance that has ended to its successor.
+const MAX_SALVAGE: usize = 64;
+
+/// Splits what a backlog or another worker passed on.
+pub fn unpack(bytes: &[u8]) -> (Arrival, &[u8]) {
+    let (arrival, data) = bytes.split_at(size_of::<Arrival>());
+    (bytemuck::pod_read_unaligned(arrival), data)
+}
+
+impl Service {
+    pub fn arrive(&mut self, arrival: &Arrival, data: &[u8], agenda: &mut Agenda) {
+        self.counters().add(Count::MessagesIn, 1);
+        self.counters().add(Count::BytesIn, data.len());
+        let taken = self.find_or_admit(&arrival.key).and_then(|(id, flow)| {
+            let may_start = self.backlog.popped == self.backlog.pushed;
+            let is_held = self.instances[id as usize].held_until > self.backlog.popped;
+            if !is_held && self.has_sandboxes(id, may_start, agenda) {
+                return self.deliver(id, flow, arrival, data, agenda);
+            }
+            let held = self.hold(arrival, data);
+            match held {
+                Ok(()) => self.instances[id as usize].held_until = self.backlog.pushed,
+                Err(_) if !is_held => self.remove(id, agenda),
+                Err(_) => {}
+            }
+            held
+        });
+        if let Err(reason) = taken {
+            self.counters().drop(reason);
+        }
+    }
+
+    fn hold(&mut self, arrival: &Arrival, data: &[u8]) -> Result<(), Dropped> {
+        let tail = &mut self.backlog.tail;
+        let _ = tail.sync();
+        tail.push(Header::default(), &[bytemuck::bytes_of(arrival), data]).map_err(|Full| Dropped::BacklogFull)?;
+        tail.publish();
+        self.backlog.pushed += 1;
+        Ok(())
+    }
+
+    pub(super) fn replay_backlog(&mut self, agenda: &mut Agenda, scratch: &mut [u8]) {
+        if self.backlog.popped == self.backlog.pushed {
+            return;
+        }
+        let _ = self.backlog.head.sync();
+        while let Ok(Some(message)) = self.backlog.head.peek() {
+            let (arrival, data) = unpack(message.read(scratch));
+            let delivered = match self.find_or_admit(&arrival.key) {
+                Ok((id, flow)) if self.has_sandboxes(id, true, agenda) => self.deliver(id, flow, &arrival, data, agenda),
+                Ok((id, _)) => {
+                    let held_until = &mut self.instances[id as usize].held_until;
+                    *held_until = (*held_until).max(self.backlog.popped + 1);
+                    return self.backlog.head.release();
+                }
+                Err(reason) => Err(reason),
+            };
+            if let Err(reason) = delivered {
+                self.counters().drop(reason);
+            }
+            self.backlog.head.pop();
+            self.backlog.popped += 1;
+        }
+        self.backlog.head.rewind();
+        self.backlog.tail.rewind();
+    }
+
+    /// Returns the packet's instance, and its flow if it has one yet.
+    fn find_or_admit(&mut self, key: &FlowKey) -> Result<(u32, Option<u32>), Dropped> {
+        if let Some(flow) = self.flows.find(key) {
+            return Ok((self.flows[flow].instance, Some(flow)));
+        }
+        let client = self.chain.client_key(key);
+        let hash = self.hasher.hash_one(client);
+        if let Some(&id) = self.by_client.find(hash, |&id| self.instances[id as usize].client == client) {
+            return Ok((id, None));
+        }
+        self.chain.admit()?;
+        let id = self.instances.insert(Instance {
+            client,
+            flows: Flows::default(),
+            pipeline: None,
+            last_seen_ns: 0,
+            held_until: 0,
+            delivered: 0,
+            queued: false,
+            closing: false,
+        }) as u32;
+        self.by_client.insert_unique(hash, id, |&id| self.hasher.hash_one(self.instances[id as usize].client));
+        self.waiting += 1;
+        Ok((id, None))
+    }
+
+    /// Starts the instance if it has not started, it is its turn, and sandboxes are ready.
+    fn has_sandboxes(&mut self, id: u32, may_start: bool, agenda: &mut Agenda) -> bool {
+        if self.instances[id as usize].pipeline.is_some() {
+            return true;
+        }
+        let Some(sandboxes) = may_start.then(|| self.pool.take()).flatten() else { return false };
+        self.instances[id as usize].pipeline = Some(Pipeline::start(sandboxes, || agenda.entropy.random()));
+        self.waiting -= 1;
+        self.counters().add(Count::Started, 1);
+        true
+    }
+
+    fn deliver(&mut self, id: u32, flow: Option<u32>, arrival: &Arrival, data: &[u8], agenda: &mut Agenda) -> Result<(), Dropped> {
+        self.enqueue(id, agenda);
+        let instance = &mut self.instances[id as usize];
+        let inbox = instance.pipeline.as_mut().ok_or(Dropped::InstanceEnded)?.entrance();
+        let mut push = |event, conn, body: &[u8]| inbox.push(Header::new(event, conn), &[body]).map_err(|Full| Dropped::RingFull);
+        instance.last_seen_ns = agenda.now_ns;
+        let flow = match flow {
+            Some(flow) => flow,
+            None => {
+                if let (false, Some(oldest)) = (self.flows.has_room(&instance.flows), instance.flows.oldest()) {
+                    push(abi::EVENT_CLOSE, self.flows[oldest].conn, &[])?;
+                    self.flows.remove(&mut instance.flows, oldest);
+                }
+                let conn = self.flows.next_conn(&instance.flows, id);
+                push(abi::EVENT_OPEN, conn, bytemuck::bytes_of(&arrival.key.peer()))?;
+                self.flows.add(&mut instance.flows, id, conn, arrival.key)
+            }
+        };
+        self.flows.touch(&mut instance.flows, flow, arrival.route, agenda.now_ns);
+        push(abi::EVENT_DATA, self.flows[flow].conn, data)?;
+        instance.delivered += 1;
+        Ok(())
+    }
+
+    /// Passes the packets that an ending instance never began on to the client's next one.
+    ///
+    /// They are read back from the guest's inbox, so it may have changed them; but only into what
+    /// the client could have sent itself. A shared instance has many clients, so it passes none on.
+    pub(super) fn salvage(&mut self, id: u32, crashed_on_first: bool, scratch: &mut [u8]) {
+        let instance = &mut self.instances[id as usize];
+        let Some(pipeline) = &mut instance.pipeline else { return };
+        let mut unread = pipeline.entrance().unconsumed();
+        let is_packet = |header: &Header| (header.event, header.direction) == (abi::EVENT_DATA, abi::FORWARD);
+        // Each instance uses up at least one packet, or a chain that ends at once would never rest.
+        let mut skip = crashed_on_first || {
+            let (mut again, mut count) = (pipeline.entrance().unconsumed(), 0);
+            while let Ok(Some(message)) = again.peek() {
+                count += usize::from(is_packet(&message.header));
+                again.pop();
+            }
+            count >= instance.delivered
+        };
+        let mut allowance = if self.chain.is_shared() { 0 } else { MAX_SALVAGE.min(instance.delivered.saturating_sub(1)) };
+        while let Ok(Some(message)) = unread.peek() {
+            if is_packet(&message.header) && !std::mem::take(&mut skip) {
+                let flow = self.flows.find_conn(id, message.header.conn).filter(|_| allowance > 0);
+                allowance = allowance.saturating_sub(1);
+                let held = flow.ok_or(Dropped::InstanceEnded).and_then(|flow| {
+                    let (key, route) = (self.flows[flow].key, self.flows[flow].route);
+                    self.hold(&Arrival { chain: self.index as u32, route, key, padding: 0 }, message.read(scratch))
+                });
+                if let Err(reason) = held {
+                    self.counters().drop(reason);
+                }
+            }
+            unread.pop();
+        }
+    }
+}

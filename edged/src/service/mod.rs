@@ -1,0 +1,191 @@
+//! One chain on one worker: its instances, their flows, and its share of the warm pool.
+
+mod intake;
+mod turn;
+
+pub use intake::unpack;
+
+use crate::chain::Chain;
+use crate::counters::{Count, Counters};
+use crate::instance::{NEVER, Pipeline};
+use crate::log::{Notes, RateLimit};
+use hashbrown::{DefaultHashBuilder, HashTable};
+use mma::{Consumer, Producer, abi};
+use pool::WarmPool;
+use priority_queue::PriorityQueue;
+use rand::rngs::StdRng;
+use slab::Slab;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::Ordering::Relaxed;
+use std::{cmp::Reverse, collections::VecDeque, io, sync::Arc};
+use switch::{FlowKey, FlowTable, Flows};
+
+/// 1 MiB of packets may wait for sandboxes to be made.
+const BACKLOG_SLOTS: usize = 16_384;
+/// Flows beyond each instance's first.
+const SPARE_FLOWS: usize = abi::SHARED_CONNS;
+
+/// An instance, as its worker names it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Handle {
+    pub chain: usize,
+    pub instance: u32,
+}
+
+impl Handle {
+    /// Stands for the chain's pool in the timers.
+    pub const POOL: u32 = u32::MAX;
+}
+
+/// What the services of one worker have in common.
+pub struct Agenda {
+    pub now_ns: u64,
+    /// Instances with work to do. Those that were preempted wait behind all the others.
+    pub runnable: VecDeque<Handle>,
+    pub preempted: VecDeque<Handle>,
+    pub timers: PriorityQueue<Handle, Reverse<u64>, DefaultHashBuilder>,
+    pub entropy: StdRng,
+    pub notes: Notes,
+}
+
+impl Agenda {
+    fn set_timer(&mut self, handle: Handle, due_ns: u64) {
+        if due_ns == NEVER {
+            self.timers.remove(&handle);
+        } else {
+            self.timers.push(handle, Reverse(due_ns));
+        }
+    }
+}
+
+struct Instance {
+    client: FlowKey,
+    flows: Flows,
+    /// None while it waits for sandboxes.
+    pipeline: Option<Pipeline>,
+    last_seen_ns: u64,
+    /// The number in the backlog of its last packet there. Later ones queue behind it.
+    held_until: u64,
+    delivered: usize,
+    queued: bool,
+    /// It takes no more packets, and ends once it has nothing left to do.
+    closing: bool,
+}
+
+pub struct Service {
+    chain: Arc<Chain>,
+    index: usize,
+    worker: usize,
+    instances: Slab<Instance>,
+    by_client: HashTable<u32>,
+    hasher: RandomState,
+    flows: FlowTable,
+    pool: WarmPool,
+    warm: usize,
+    /// Instances without sandboxes.
+    waiting: usize,
+    backlog: Backlog,
+    line_limit: RateLimit,
+    crash_limit: RateLimit,
+}
+
+/// Packets whose instances have no sandboxes yet, each after its `Arrival`.
+struct Backlog {
+    tail: Producer,
+    head: Consumer,
+    pushed: u64,
+    popped: u64,
+}
+
+impl Service {
+    /// The most instances that one worker can have of this chain.
+    pub fn capacity(chain: &Chain) -> usize {
+        chain.max_instances() + 1
+    }
+
+    pub fn new(chain: Arc<Chain>, index: usize, worker: usize, pool: WarmPool) -> io::Result<Self> {
+        let capacity = Self::capacity(&chain);
+        let per_instance = if chain.is_shared() { abi::SHARED_CONNS } else { abi::CLIENT_CONNS };
+        let (tail, head) = mma::channel(BACKLOG_SLOTS)?;
+        let service = Self {
+            chain,
+            index,
+            worker,
+            instances: Slab::with_capacity(capacity),
+            by_client: HashTable::with_capacity(2 * capacity + 2),
+            hasher: RandomState::new(),
+            flows: FlowTable::new(capacity, per_instance, SPARE_FLOWS),
+            warm: pool.ready(),
+            pool,
+            waiting: 0,
+            backlog: Backlog { tail, head, pushed: 0, popped: 0 },
+            line_limit: RateLimit::default(),
+            crash_limit: RateLimit::default(),
+        };
+        service.counters().add(Count::Created, service.warm * service.chain.templates.len());
+        service.publish_levels();
+        Ok(service)
+    }
+
+    fn counters(&self) -> &Counters {
+        &self.chain.counters[self.worker]
+    }
+
+    fn handle(&self, instance: u32) -> Handle {
+        Handle { chain: self.index, instance }
+    }
+
+    fn enqueue(&mut self, id: u32, agenda: &mut Agenda) {
+        if !std::mem::replace(&mut self.instances[id as usize].queued, true) {
+            agenda.runnable.push_back(self.handle(id));
+        }
+    }
+
+    /// Has the client's next packet start a fresh instance.
+    fn detach(&mut self, id: u32) {
+        let instance = &mut self.instances[id as usize];
+        if !std::mem::replace(&mut instance.closing, true) {
+            self.flows.detach(&instance.flows);
+            if let Ok(entry) = self.by_client.find_entry(self.hasher.hash_one(instance.client), |&other| other == id) {
+                entry.remove();
+            }
+        }
+    }
+
+    /// The instance must not be in a run queue.
+    fn remove(&mut self, id: u32, agenda: &mut Agenda) {
+        self.detach(id);
+        let mut instance = self.instances.remove(id as usize);
+        while let Some(flow) = instance.flows.oldest() {
+            self.flows.remove(&mut instance.flows, flow);
+        }
+        match instance.pipeline {
+            Some(pipeline) => self.pool.give_back(pipeline.sandboxes),
+            None => self.waiting -= 1,
+        }
+        agenda.set_timer(self.handle(id), NEVER);
+        self.chain.live.fetch_sub(1, Relaxed);
+    }
+
+    /// Does a little of what no client is waiting for, and returns whether there is more of it.
+    pub fn tend(&mut self, agenda: &mut Agenda, scratch: &mut [u8]) -> bool {
+        self.pool.reset_one();
+        let created = self.pool.collect();
+        self.counters().add(Count::Created, created * self.chain.templates.len());
+        self.replay_backlog(agenda, scratch);
+        let room = self.chain.max_instances().saturating_sub(self.chain.live.load(Relaxed));
+        let due_ns = self.pool.steer(self.waiting + self.warm.min(room), agenda.now_ns);
+        agenda.set_timer(self.handle(Handle::POOL), due_ns.unwrap_or(NEVER));
+        self.publish_levels();
+        self.pool.needs_reset()
+    }
+
+    pub fn has_new_sandboxes(&self) -> bool {
+        self.pool.has_new()
+    }
+
+    fn publish_levels(&self) {
+        self.counters().set(Count::Warm, self.pool.ready());
+        self.counters().set(Count::Sandboxes, (self.pool.ready() + self.instances.len() - self.waiting) * self.chain.templates.len());
+    }
+}

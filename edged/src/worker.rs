@@ -1,0 +1,215 @@
+//! A worker: one thread on one core, which owns its instances and runs their sandboxes.
+//!
+//! All its memory is reserved before the loop starts.
+
+use crate::chain::Chain;
+use crate::counters::Counters;
+use crate::handoff::Handoff;
+use crate::log::Notes;
+use crate::service::{Agenda, Handle, Service};
+use anyhow::Result;
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::unistd::Pid;
+use pool::{Tick, clock};
+use priority_queue::PriorityQueue;
+use rand::SeedableRng;
+use rand::rngs::{StdRng, SysRng};
+use std::collections::VecDeque;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use switch::{Arrival, Gateway};
+
+/// After a packet, a worker polls for this long before it sleeps.
+const POLL_NS: u64 = 2_000_000;
+/// A round of turns is cut short after this, to look for new packets.
+const ROUND_NS: u64 = 500_000;
+const BELL: u64 = u64::MAX;
+
+/// What all workers share. They write to nothing in it but their own counters.
+pub struct Common {
+    pub chains: Arc<[Arc<Chain>]>,
+    /// For drops that belong to no chain.
+    pub counters: Vec<Counters>,
+    pub hasher: RandomState,
+    pub stop: AtomicBool,
+}
+
+impl Common {
+    pub fn shared_owner(&self, chain: usize) -> usize {
+        chain % self.counters.len()
+    }
+
+    fn owner(&self, arrival: &Arrival) -> usize {
+        let (chain, workers) = (&self.chains[arrival.chain as usize], self.counters.len());
+        if chain.is_shared() || workers == 1 {
+            return self.shared_owner(arrival.chain as usize);
+        }
+        (self.hasher.hash_one((arrival.chain, chain.client_key(&arrival.key))) % workers as u64) as usize
+    }
+}
+
+pub struct Worker {
+    index: usize,
+    common: Arc<Common>,
+    gateway: Box<dyn Gateway>,
+    handoff: Handoff,
+    epoll: Epoll,
+    services: Services,
+    agenda: Agenda,
+    scratch: Vec<u8>,
+}
+
+/// Remembers which were used, so that a round's cost does not depend on how many are idle.
+struct Services {
+    all: Vec<Service>,
+    touched: VecDeque<usize>,
+    is_touched: Vec<bool>,
+}
+
+impl Services {
+    fn get(&mut self, chain: usize) -> &mut Service {
+        if !std::mem::replace(&mut self.is_touched[chain], true) {
+            self.touched.push_back(chain);
+        }
+        &mut self.all[chain]
+    }
+}
+
+impl Worker {
+    pub fn new(index: usize, common: Arc<Common>, gateway: Box<dyn Gateway>, handoff: Handoff, all: Vec<Service>, notes: Notes) -> Result<Self> {
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        epoll.add(&handoff.bell.fd, EpollEvent::new(EpollFlags::EPOLLIN, BELL))?;
+        for (token, fd) in (0..).zip(gateway.fds()) {
+            epoll.add(fd, EpollEvent::new(EpollFlags::EPOLLIN, token))?;
+        }
+        let capacity: usize = common.chains.iter().map(|chain| Service::capacity(chain) + 1).sum();
+        let agenda = Agenda {
+            now_ns: clock::now_ns(),
+            runnable: VecDeque::with_capacity(capacity),
+            preempted: VecDeque::with_capacity(capacity),
+            // At most half full, its hash table never grows.
+            timers: PriorityQueue::with_capacity_and_default_hasher(2 * capacity + 2),
+            entropy: StdRng::try_from_rng(&mut SysRng)?,
+            notes,
+        };
+        let services = Services { touched: VecDeque::with_capacity(all.len()), is_touched: vec![false; all.len()], all };
+        Ok(Self { index, common, gateway, handoff, epoll, services, agenda, scratch: vec![0; mma::abi::MAX_LEN] })
+    }
+
+    pub fn serve(&mut self, cpu: usize) -> Result<()> {
+        let mut cpus = CpuSet::new();
+        cpus.set(cpu)?;
+        sched_setaffinity(Pid::from_raw(0), &cpus)?;
+        let mut tick = Tick::new()?;
+        let mut poll_until_ns = 0;
+        crate::allocations::watch_this_thread(true);
+        while !self.common.stop.load(Relaxed) {
+            let may_sleep = self.agenda.now_ns >= poll_until_ns && !self.has_work();
+            if self.receive(may_sleep, &mut tick)? {
+                poll_until_ns = self.agenda.now_ns + POLL_NS;
+            }
+            self.fire_timers();
+            self.take_turns(&mut tick)?;
+            self.tend();
+        }
+        crate::allocations::watch_this_thread(false);
+        Ok(())
+    }
+
+    fn has_work(&self) -> bool {
+        !(self.agenda.runnable.is_empty() && self.agenda.preempted.is_empty() && self.services.touched.is_empty())
+    }
+
+    fn time_to_next_timer(&self) -> EpollTimeout {
+        self.agenda.timers.peek().map_or(EpollTimeout::NONE, |(_, due)| {
+            let milliseconds = due.0.saturating_sub(clock::now_ns()).div_ceil(1_000_000);
+            EpollTimeout::try_from(milliseconds).unwrap_or(EpollTimeout::MAX)
+        })
+    }
+
+    /// Moves a batch into inboxes, and returns whether any packet was for a chain.
+    fn receive(&mut self, may_sleep: bool, tick: &mut Tick) -> Result<bool> {
+        let mut timeout = EpollTimeout::ZERO;
+        if may_sleep && self.handoff.set_asleep(true) {
+            tick.stop()?;
+            timeout = self.time_to_next_timer();
+        }
+        let mut events = [EpollEvent::empty(); 16];
+        let count = self.epoll.wait(&mut events, timeout).unwrap_or(0);
+        if may_sleep {
+            self.handoff.set_asleep(false);
+        }
+        self.agenda.now_ns = clock::now_ns();
+
+        let Self { index, common, gateway, handoff, services, agenda, scratch, .. } = self;
+        let mut any = false;
+        for event in &events[..count] {
+            if event.data() == BELL {
+                let _ = handoff.bell.fd.read();
+                for chain in 0..common.chains.len() {
+                    if services.all[chain].has_new_sandboxes() {
+                        services.get(chain);
+                    }
+                }
+                continue;
+            }
+            gateway.receive(event.data() as usize, agenda.now_ns, &mut |received| match received {
+                Ok((arrival, data)) => {
+                    any = true;
+                    let (chain, owner) = (arrival.chain as usize, common.owner(arrival));
+                    if owner == *index {
+                        services.get(chain).arrive(arrival, data, agenda);
+                    } else if let Err(reason) = handoff.send(owner, arrival, data) {
+                        common.chains[chain].counters[*index].drop(reason);
+                    }
+                }
+                Err(reason) => common.counters[*index].drop(reason),
+            });
+        }
+        handoff.flush();
+        any |= handoff.receive(scratch, |arrival, data| services.get(arrival.chain as usize).arrive(arrival, data, agenda));
+        Ok(any)
+    }
+
+    fn fire_timers(&mut self) {
+        let now_ns = self.agenda.now_ns;
+        while let Some((handle, _)) = self.agenda.timers.pop_if(|_, due| due.0 <= now_ns) {
+            let service = self.services.get(handle.chain);
+            if handle.instance != Handle::POOL {
+                service.wake(handle.instance, &mut self.agenda);
+            }
+        }
+    }
+
+    /// Gives a turn to each instance that is waiting for one, then to one that was preempted.
+    fn take_turns(&mut self, tick: &mut Tick) -> Result<()> {
+        let end_ns = self.agenda.now_ns + ROUND_NS;
+        for _ in 0..self.agenda.runnable.len() {
+            let Some(handle) = self.agenda.runnable.pop_front() else { break };
+            self.turn(handle, tick)?;
+            if self.agenda.now_ns > end_ns {
+                break;
+            }
+        }
+        self.agenda.preempted.pop_front().map_or(Ok(()), |handle| self.turn(handle, tick))
+    }
+
+    fn turn(&mut self, handle: Handle, tick: &mut Tick) -> Result<()> {
+        tick.start()?;
+        self.services.get(handle.chain).run(handle.instance, &mut *self.gateway, &mut self.agenda, &mut self.scratch);
+        self.agenda.now_ns = clock::now_ns();
+        Ok(())
+    }
+
+    fn tend(&mut self) {
+        for _ in 0..self.services.touched.len() {
+            let Some(chain) = self.services.touched.pop_front() else { break };
+            self.services.is_touched[chain] = false;
+            if self.services.all[chain].tend(&mut self.agenda, &mut self.scratch) {
+                self.services.get(chain);
+            }
+        }
+    }
+}

@@ -1,0 +1,95 @@
+/* What musl's formatting code needs around it. stdout and stderr are one stream, into the log. */
+#include "runtime.h"
+#include "stdio_impl.h"
+#include <errno.h>
+#include <string.h>
+#include <wchar.h>
+
+static char line[ABI_MAX_LOG];
+static size_t line_len;
+
+static void add(const unsigned char *text, size_t len)
+{
+    for (size_t i = 0; i < len; i++) {
+        if (text[i] != '\n' && line_len < sizeof line)
+            line[line_len++] = (char)text[i];
+        if (text[i] == '\n') {
+            rt_log(line, line_len);
+            line_len = 0;
+        }
+    }
+}
+
+static size_t write_log(FILE *stream, const unsigned char *text, size_t len)
+{
+    add(stream->wbase, (size_t)(stream->wpos - stream->wbase));
+    add(text, len);
+    stream->wpos = stream->wbase = stream->buf;
+    stream->wend = stream->buf + stream->buf_size;
+    return len;
+}
+
+#undef stdout
+#undef stderr
+FILE __stdout_FILE = {.flags = F_NORD, .write = write_log, .lock = -1, .lbf = EOF};
+extern FILE __stderr_FILE __attribute__((alias("__stdout_FILE")));
+FILE *const stdout = &__stdout_FILE, *const stderr = &__stdout_FILE;
+
+int fputc(int c, FILE *stream)
+{
+    unsigned char byte = (unsigned char)c;
+    return fwrite(&byte, 1, 1, stream) ? byte : EOF;
+}
+
+int putchar(int c)
+{
+    return fputc(c, stdout);
+}
+
+int fflush(FILE *stream)
+{
+    (void)stream;
+    if (line_len)
+        add((const unsigned char *)"\n", 1);
+    return 0;
+}
+
+/* There is one thread, so no stream is ever locked, and one locale, in which text is ASCII. */
+
+int __lockfile(FILE *stream)
+{
+    (void)stream;
+    return 0;
+}
+
+void __unlockfile(FILE *stream)
+{
+    (void)stream;
+}
+
+int wctomb(char *out, wchar_t wide)
+{
+    *out = (char)wide;
+    return (unsigned)wide < 128 ? 1 : (errno = EILSEQ, -1);
+}
+
+size_t mbrtowc(wchar_t *out, const char *text, size_t len, mbstate_t *state)
+{
+    (void)len, (void)state;
+    *out = *text;
+    return (unsigned char)*text < 128 ? *text != 0 : (errno = EILSEQ, (size_t)-1);
+}
+
+int mbsinit(const mbstate_t *state)
+{
+    (void)state;
+    return 1;
+}
+
+char *strerror(int number)
+{
+    return number == ENOMEM   ? "Out of memory"
+           : number == ERANGE ? "Result out of range"
+           : number == EINVAL ? "Invalid argument"
+                              : "Unknown error";
+}

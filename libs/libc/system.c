@@ -1,0 +1,56 @@
+/* The parts of the C library that would ask an operating system. */
+#include "runtime.h"
+#include <assert.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <time.h>
+
+int *__errno_location(void)
+{
+    static int number;
+    return &number;
+}
+
+/* The name that musl uses inside. */
+int *___errno_location(void) __attribute__((alias("__errno_location")));
+
+void abort(void)
+{
+    rt_crash("abort was called");
+}
+
+void exit(int status)
+{
+    if (status)
+        rt_crash("exit was called with a failing status");
+    fwp_exit();
+}
+
+void __assert_fail(const char *expression, const char *file, int line, const char *function)
+{
+    fwp_log("%s:%d: %s: assertion failed: %s", file, line, function, expression);
+    __builtin_trap();
+}
+
+time_t time(time_t *out)
+{
+    time_t now = (time_t)(fwp_wall_ns() / 1000000000);
+    return out ? *out = now : now;
+}
+
+/* Until srand asks for a repeatable sequence, no two instances may share one. */
+static bool repeatable;
+static unsigned rand_state;
+
+void srand(unsigned seed)
+{
+    repeatable = true;
+    rand_state = seed;
+}
+
+int rand(void)
+{
+    if (!repeatable)
+        fwp_random(&rand_state, sizeof rand_state);
+    return rand_r(&rand_state);
+}

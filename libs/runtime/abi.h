@@ -1,0 +1,101 @@
+/* The binary interface between host and guest. This is its one definition: Rust and Python read the
+ * ABI_ numbers from here, and C and Rust both assert their structures against them. */
+#ifndef ABI_H
+#define ABI_H
+
+#include <fwp.h>
+
+#define ABI_VERSION 1
+
+/* Addresses in a sandbox. Everything not named here is unmapped. */
+#define ABI_PAGE 0x1000
+#define ABI_YIELD 0x401000 /* the host's trampoline: jump here to yield */
+#define ABI_IMAGE 0x403000 /* code, entered at its first byte; then constants */
+#define ABI_IMAGE_END 0x10000000
+#define ABI_STACK 0x20000000 /* writable from here on; the gap below guards the stack */
+#define ABI_CONTROL 0x20100000
+#define ABI_INBOX 0x20100200 /* shares a page with the control block: one less to reset */
+#define ABI_OUTBOX 0x20140200
+#define ABI_FAULT_STACK 0x20181000
+#define ABI_DATA 0x20190000 /* globals; then settings and the heap */
+#define ABI_DATA_END 0x24190000
+
+/* A ring is a pool of slots. A message fills consecutive ones: header, then bytes. */
+#define ABI_SLOT 64
+#define ABI_RING_SLOTS 4096
+#define ABI_MAX_LEN 65600
+#define ABI_MAX_LOG 512
+
+/* Connections open at once: in a client's own instance, and in a shared one. */
+#define ABI_CLIENT_CONNS 256
+#define ABI_SHARED_CONNS 16384
+
+#define ABI_EVENT_DATA 1
+#define ABI_EVENT_OPEN 2  /* struct fwp_peer */
+#define ABI_EVENT_CLOSE 3 /* toward the client it asks; away from it, it tells */
+#define ABI_EVENT_INIT 4  /* in: struct abi_init, then settings */
+#define ABI_EVENT_START 5 /* in: ABI_SEED_SIZE bytes of entropy */
+#define ABI_EVENT_TIMER 6 /* out: when to wake, 64 bits, all ones for never; in: it is time */
+#define ABI_EVENT_LOG 7   /* out: text; conn is the stage */
+#define ABI_EVENT_EXIT 8  /* out */
+#define ABI_EVENT_PAD 9   /* the next message is in the ring's first slot */
+
+#define ABI_FORWARD 0
+#define ABI_REPLY 1
+#define ABI_PACKET 1
+#define ABI_DATAGRAM 2
+
+#define ABI_SEED_SIZE 32
+#define ABI_HEADER_SIZE 12
+#define ABI_PEER_SIZE 38
+#define ABI_INIT_SIZE 8
+#define ABI_CLOCK_SIZE 24
+
+/* Offsets in the control block. */
+#define ABI_INBOX_HEAD 0
+#define ABI_OUTBOX_TAIL 4
+#define ABI_CLOCK 8
+#define ABI_INBOX_TAIL 64
+#define ABI_OUTBOX_HEAD 68
+#define ABI_STAGE 72
+
+struct abi_header {
+    uint8_t kind, event, direction, more;
+    uint32_t conn, len;
+};
+
+/* Each setting follows as a byte for the stage, then name and value, each ending in a zero. */
+struct abi_init {
+    uint32_t heap_size;
+    uint32_t skip; /* leading stages whose work the host's sockets do */
+};
+
+struct abi_clock {
+    uint64_t now_ns, wall_ns; /* when the host entered the guest */
+    uint64_t ns_per_tick;     /* of the processor's counter, times 2^32 */
+};
+
+/* Ring indices count slots, and wrap at 2^32. */
+struct abi_control {
+    _Atomic uint32_t inbox_head, outbox_tail; /* the host writes this line */
+    struct abi_clock clock;
+    _Alignas(64) _Atomic uint32_t inbox_tail; /* the guest writes this one */
+    _Atomic uint32_t outbox_head;
+    volatile uint32_t stage; /* the one that is running, to name it in a crash report */
+};
+
+_Static_assert(sizeof(struct abi_header) == ABI_HEADER_SIZE, "");
+_Static_assert(sizeof(struct fwp_peer) == ABI_PEER_SIZE, "");
+_Static_assert(sizeof(struct abi_init) == ABI_INIT_SIZE, "");
+_Static_assert(sizeof(struct abi_clock) == ABI_CLOCK_SIZE, "");
+_Static_assert(offsetof(struct abi_control, inbox_head) == ABI_INBOX_HEAD, "");
+_Static_assert(offsetof(struct abi_control, outbox_tail) == ABI_OUTBOX_TAIL, "");
+_Static_assert(offsetof(struct abi_control, clock) == ABI_CLOCK, "");
+_Static_assert(offsetof(struct abi_control, inbox_tail) == ABI_INBOX_TAIL, "");
+_Static_assert(offsetof(struct abi_control, outbox_head) == ABI_OUTBOX_HEAD, "");
+_Static_assert(offsetof(struct abi_control, stage) == ABI_STAGE, "");
+_Static_assert(ABI_MAX_LEN == FWP_MAX_LEN, "");
+_Static_assert(ABI_FORWARD == FWP_FORWARD && ABI_REPLY == FWP_REPLY, "");
+_Static_assert(ABI_PACKET == FWP_PACKET && ABI_DATAGRAM == FWP_DATAGRAM, "");
+
+#endif

@@ -1,0 +1,79 @@
+/* The guest's ends of its two rings. The host may rewind an empty ring between entries, so every
+ * index is read from the control block. */
+#include "runtime.h"
+#include <stdatomic.h>
+#include <string.h>
+
+/* Slots that data and logs leave free, so that a timer, a close or an exit always fits. */
+#define RESERVE 64
+
+static struct abi_header *taken;
+
+static uint32_t slots_for(uint32_t len)
+{
+    return (ABI_HEADER_SIZE + len + ABI_SLOT - 1) / ABI_SLOT;
+}
+
+static struct abi_header *slot(uint8_t *ring, uint32_t index)
+{
+    return (void *)(ring + index % ABI_RING_SLOTS * ABI_SLOT);
+}
+
+static uint32_t load(_Atomic uint32_t *index)
+{
+    return atomic_load_explicit(index, memory_order_acquire);
+}
+
+static void store(_Atomic uint32_t *index, uint32_t value)
+{
+    atomic_store_explicit(index, value, memory_order_release);
+}
+
+uint32_t rt_inbox_end(void)
+{
+    return load(&rt_control.inbox_head);
+}
+
+struct abi_header *rt_inbox_next(uint32_t end)
+{
+    uint32_t tail = load(&rt_control.inbox_tail);
+    if (tail != end && slot(rt_inbox, tail)->event == ABI_EVENT_PAD) {
+        tail += ABI_RING_SLOTS - tail % ABI_RING_SLOTS;
+        store(&rt_control.inbox_tail, tail);
+    }
+    return taken = tail == end ? NULL : slot(rt_inbox, tail);
+}
+
+void rt_inbox_release(void)
+{
+    if (taken)
+        store(&rt_control.inbox_tail, load(&rt_control.inbox_tail) + slots_for(taken->len));
+    taken = NULL;
+}
+
+/* Whether the longest message fits, even if it has to skip the ring's end. */
+bool rt_outbox_has_room(void)
+{
+    uint32_t used = load(&rt_control.outbox_head) - load(&rt_control.outbox_tail);
+    return used + 2 * slots_for(ABI_MAX_LEN) + RESERVE <= ABI_RING_SLOTS;
+}
+
+int rt_outbox_put(struct abi_header header, const void *data)
+{
+    uint32_t head = load(&rt_control.outbox_head);
+    uint32_t need = slots_for(header.len), to_end = ABI_RING_SLOTS - head % ABI_RING_SLOTS;
+    uint32_t pad = need > to_end ? to_end : 0;
+    uint32_t reserve = header.event == ABI_EVENT_TIMER || header.event == ABI_EVENT_EXIT ? 0
+                       : header.event == ABI_EVENT_CLOSE ? RESERVE / 2
+                                                         : RESERVE;
+    if (head - load(&rt_control.outbox_tail) + pad + need + reserve > ABI_RING_SLOTS)
+        return FWP_FULL;
+    if (pad)
+        *slot(rt_outbox, head) = (struct abi_header){.event = ABI_EVENT_PAD};
+    struct abi_header *to = slot(rt_outbox, head + pad);
+    *to = header;
+    if (header.len)
+        memcpy(to + 1, data, header.len);
+    store(&rt_control.outbox_head, head + pad + need);
+    return FWP_OK;
+}

@@ -1,0 +1,106 @@
+/* IP headers and checksums, for the built-in stages that take packets. */
+#ifndef INET_H
+#define INET_H
+
+#include <fwp.h>
+#include <string.h>
+
+enum {
+    INET_ICMP = 1,
+    INET_UDP = 17,
+    INET_ICMP6 = 58,
+    INET_MAX_HEADER = 40, /* that inet_write_header makes */
+};
+
+static inline uint16_t inet_get16(const uint8_t *at)
+{
+    return (uint16_t)(at[0] << 8 | at[1]);
+}
+
+static inline void inet_put16(uint8_t *at, size_t value)
+{
+    at[0] = (uint8_t)(value >> 8);
+    at[1] = (uint8_t)value;
+}
+
+/* Only the last part of a sum may have an odd length. */
+static inline uint32_t inet_sum(uint32_t sum, const uint8_t *data, size_t len)
+{
+    for (size_t i = 0; i + 1 < len; i += 2)
+        sum += inet_get16(data + i);
+    return len % 2 ? sum + ((uint32_t)data[len - 1] << 8) : sum;
+}
+
+static inline uint16_t inet_checksum(uint32_t sum)
+{
+    while (sum >> 16)
+        sum = (sum & 0xffff) + (sum >> 16);
+    return (uint16_t)~sum;
+}
+
+static inline uint32_t inet_pseudo_sum(const struct fwp_peer *peer, size_t len)
+{
+    size_t size = peer->ip_version == 4 ? 4 : 16;
+    uint32_t sum = inet_sum(peer->protocol + (uint32_t)len, peer->address, size);
+    return inet_sum(sum, peer->local_address, size);
+}
+
+/* Moves msg past its IP headers, if they lead to at least eight bytes of this protocol. */
+static inline bool inet_strip(struct fwp_msg *msg, uint8_t protocol)
+{
+    const uint8_t *ip = msg->data;
+    if (msg->len < 28)
+        return false;
+    bool v4 = ip[0] >> 4 == 4;
+    size_t start = v4 ? (ip[0] & 15u) * 4 : 40;
+    size_t end = v4 ? inet_get16(ip + 2) : 40u + inet_get16(ip + 4);
+    uint8_t next = ip[v4 ? 9 : 6];
+    /* Hop-by-hop, routing and destination options. */
+    while (!v4 && (next == 0 || next == 43 || next == 60) && start + 8 <= msg->len) {
+        next = ip[start];
+        start += 8 + ip[start + 1] * 8u;
+    }
+    if (next != protocol || end > msg->len || start + 8 > end)
+        return false;
+    msg->data += start;
+    msg->len = end - start;
+    return true;
+}
+
+static inline size_t inet_header_size(const struct fwp_peer *peer)
+{
+    return peer->ip_version == 4 ? 20 : 40;
+}
+
+static inline size_t inet_max_payload(const struct fwp_peer *peer)
+{
+    return peer->ip_version == 4 ? 65535 - 20 : 65535;
+}
+
+/* Turns msg, a transport payload with room for an IP header before it, into a reply to peer. */
+static inline void inet_write_header(struct fwp_msg *msg, const struct fwp_peer *peer)
+{
+    size_t size = inet_header_size(peer);
+    uint8_t *ip = memset(msg->data - size, 0, size);
+    if (peer->ip_version == 4) {
+        ip[0] = 0x45;
+        inet_put16(ip + 2, size + msg->len);
+        ip[8] = 64;
+        ip[9] = peer->protocol;
+        memcpy(ip + 12, peer->local_address, 4);
+        memcpy(ip + 16, peer->address, 4);
+        inet_put16(ip + 10, inet_checksum(inet_sum(0, ip, size)));
+    } else {
+        ip[0] = 0x60;
+        inet_put16(ip + 4, msg->len);
+        ip[6] = peer->protocol;
+        ip[7] = 64;
+        memcpy(ip + 8, peer->local_address, 16);
+        memcpy(ip + 24, peer->address, 16);
+    }
+    msg->data = ip;
+    msg->len += size;
+    msg->direction = FWP_REPLY;
+}
+
+#endif

@@ -1,0 +1,42 @@
+#include "../inet.h"
+
+enum {
+    UDP_HEADER = 8,
+};
+
+/* The gateway has checked the checksum, and has put fragments together. */
+static void on_message(struct fwp_msg *msg)
+{
+    if (!inet_strip(msg, INET_UDP))
+        return;
+    size_t len = inet_get16(msg->data + 4);
+    if (len < UDP_HEADER || len > msg->len)
+        return;
+    msg->data += UDP_HEADER;
+    msg->len = len - UDP_HEADER;
+    fwp_forward(msg);
+}
+
+static void on_reply(struct fwp_msg *msg)
+{
+    const struct fwp_peer *peer = fwp_peer(msg->conn);
+    size_t len = UDP_HEADER + msg->len;
+    if (len > inet_max_payload(peer)) {
+        fwp_log("dropped a reply of %zu bytes, which is too long for a datagram", msg->len);
+        return;
+    }
+    uint8_t packet[INET_MAX_HEADER + len], *udp = packet + INET_MAX_HEADER;
+    inet_put16(udp, peer->local_port);
+    inet_put16(udp + 2, peer->port);
+    inet_put16(udp + 4, len);
+    inet_put16(udp + 6, 0);
+    memcpy(udp + UDP_HEADER, msg->data, msg->len);
+    uint16_t checksum = inet_checksum(inet_sum(inet_pseudo_sum(peer, len), udp, len));
+    inet_put16(udp + 6, checksum ? checksum : 0xffff); /* 0 would mean "none" */
+    msg->data = udp;
+    msg->len = len;
+    inet_write_header(msg, peer);
+    fwp_forward(msg);
+}
+
+FWP_STAGE(.on_message = on_message, .on_reply = on_reply);

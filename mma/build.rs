@@ -1,0 +1,20 @@
+//! Turns the numbers in the guest's `abi.h` into Rust constants.
+
+use std::{env, error::Error, fmt::Write, fs, path::Path};
+
+const HEADER: &str = "../libs/runtime/abi.h";
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed={HEADER}");
+    let mut constants = String::new();
+    for line in fs::read_to_string(HEADER)?.lines() {
+        let mut words = line.strip_prefix("#define ABI_").unwrap_or("").split_whitespace();
+        if let (Some(name), Some(value)) = (words.next(), words.next()) {
+            let is_field = name.starts_with("EVENT_")
+                || matches!(name, "FORWARD" | "REPLY" | "PACKET" | "DATAGRAM");
+            let kind = if is_field { "u8" } else { "usize" };
+            writeln!(constants, "pub const {name}: {kind} = {value};")?;
+        }
+    }
+    Ok(fs::write(Path::new(&env::var("OUT_DIR")?).join("abi.rs"), constants)?)
+}

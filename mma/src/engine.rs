@@ -1,0 +1,94 @@
+//! Moves a batch out of one group's outbox: to a neighbour's inbox, or to the host.
+
+use crate::abi::{self, Header};
+use crate::{Consumer, Corrupt, Message, Producer, Ring};
+use memmap2::MmapRaw;
+use std::sync::Arc;
+
+/// The host's ends of one sandbox's rings.
+pub struct Mailbox {
+    pub inbox: Producer,
+    pub outbox: Consumer,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Emptied {
+    Wholly,
+    /// The next message waits for room in a neighbour's inbox.
+    Blocked,
+}
+
+enum Destination {
+    Previous,
+    Next,
+    Host,
+}
+
+/// A group can reach only its neighbours, so none can be bypassed, and it cannot send what only
+/// the host may say.
+fn destination(header: &Header) -> Result<Destination, Corrupt> {
+    let len = header.len as usize;
+    match (header.event, header.direction) {
+        (abi::EVENT_DATA | abi::EVENT_CLOSE, abi::REPLY) => Ok(Destination::Previous),
+        (abi::EVENT_DATA | abi::EVENT_CLOSE, abi::FORWARD) => Ok(Destination::Next),
+        (abi::EVENT_OPEN, abi::FORWARD) if len == abi::PEER_SIZE => Ok(Destination::Next),
+        (abi::EVENT_TIMER, _) if len == size_of::<u64>() => Ok(Destination::Host),
+        (abi::EVENT_LOG | abi::EVENT_EXIT, _) => Ok(Destination::Host),
+        _ => Err(Corrupt::Event),
+    }
+}
+
+impl Mailbox {
+    /// `memory` is the host's view of a guest's memory from `abi::STACK` on.
+    pub fn new(memory: &Arc<MmapRaw>) -> Self {
+        let ring = |head, tail, start| {
+            let control = abi::CONTROL - abi::STACK;
+            let start = start - abi::STACK;
+            Ring::new(memory.clone(), control + head, control + tail, start, abi::RING_SLOTS)
+        };
+        Self {
+            inbox: Producer::new(ring(abi::INBOX_HEAD, abi::INBOX_TAIL, abi::INBOX)),
+            outbox: Consumer::new(ring(abi::OUTBOX_HEAD, abi::OUTBOX_TAIL, abi::OUTBOX)),
+        }
+    }
+
+    /// Copies messages to the neighbours' inboxes. `host` gets the rest, among them whatever goes
+    /// toward a neighbour that does not exist. Publishing the inboxes is left to the caller.
+    pub fn empty_outbox(
+        &mut self,
+        mut previous: Option<&mut Producer>,
+        mut next: Option<&mut Producer>,
+        mut host: impl FnMut(&Message),
+    ) -> Result<Emptied, Corrupt> {
+        let mut emptied = Emptied::Wholly;
+        while let Some(message) = self.outbox.peek()? {
+            let inbox = match destination(&message.header)? {
+                Destination::Previous => previous.as_deref_mut(),
+                Destination::Next => next.as_deref_mut(),
+                Destination::Host => None,
+            };
+            match inbox.map(|inbox| inbox.copy(&message)) {
+                None => host(&message),
+                Some(Ok(())) => {}
+                Some(Err(_)) => {
+                    emptied = Emptied::Blocked;
+                    break;
+                }
+            }
+            self.outbox.pop();
+        }
+        self.outbox.release();
+        Ok(emptied)
+    }
+
+    /// Sends empty rings back to their first slots, so that light traffic touches one page of each.
+    /// The guest must have yielded.
+    pub fn rewind_if_empty(&mut self) {
+        if self.inbox.is_empty() {
+            self.inbox.rewind();
+        }
+        if self.outbox.is_empty() {
+            self.outbox.rewind();
+        }
+    }
+}

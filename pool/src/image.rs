@@ -1,0 +1,63 @@
+//! A group's image, checked. The kernel never sees the tenant's ELF file, only these bytes.
+
+use crate::arch;
+use mma::abi;
+use object::LittleEndian as LE;
+use object::elf::{self, FileHeader64};
+use object::read::elf::{FileHeader, ProgramHeader};
+
+#[derive(Debug, thiserror::Error)]
+pub enum ImageError {
+    #[error("it is not a 64-bit ELF file ({0})")]
+    Format(#[from] object::Error),
+    #[error("it was built for another processor")]
+    Processor,
+    #[error("its segments are not code, constants and globals at their fixed addresses")]
+    Layout,
+}
+
+pub struct Image {
+    /// Read and execute, at `abi::IMAGE`.
+    pub(crate) code: Vec<u8>,
+    /// Read only, from the page after the code.
+    pub(crate) constants: Vec<u8>,
+    /// The start of the writable memory at `abi::DATA`; the rest of `globals_size` is zero.
+    pub(crate) globals: Vec<u8>,
+    pub(crate) globals_size: usize,
+}
+
+impl Image {
+    pub fn parse(file: &[u8]) -> Result<Self, ImageError> {
+        let header = FileHeader64::<LE>::parse(file)?;
+        if header.e_machine(LE) != arch::ELF_MACHINE {
+            return Err(ImageError::Processor);
+        }
+        let all = header.program_headers(LE, file)?;
+        let mut segments = all.iter().filter(|segment| segment.p_type(LE) == elf::PT_LOAD);
+        let mut next = |flags, start: usize, limit: usize| {
+            let segment = segments.next().ok_or(ImageError::Layout)?;
+            let bytes = segment.data(LE, file).map_err(|()| ImageError::Layout)?;
+            let size = segment.p_memsz(LE) as usize;
+            let fits = segment.p_flags(LE) == flags
+                && segment.p_vaddr(LE) as usize == start
+                && (bytes.len()..=limit - start).contains(&size);
+            if fits { Ok((bytes.to_vec(), size)) } else { Err(ImageError::Layout) }
+        };
+        let (code, _) = next(elf::PF_R | elf::PF_X, abi::IMAGE, abi::IMAGE_END)?;
+        let code_end = abi::IMAGE + code.len().next_multiple_of(abi::PAGE);
+        let (constants, _) = next(elf::PF_R, code_end, abi::IMAGE_END)?;
+        let (globals, globals_size) = next(elf::PF_R | elf::PF_W, abi::DATA, abi::DATA_END)?;
+        if code.is_empty() || segments.next().is_some() {
+            return Err(ImageError::Layout);
+        }
+        Ok(Self { code, constants, globals, globals_size })
+    }
+
+    pub(crate) fn code_end(&self) -> usize {
+        abi::IMAGE + self.code.len().next_multiple_of(abi::PAGE)
+    }
+
+    pub(crate) fn constants_end(&self) -> usize {
+        self.code_end() + self.constants.len().next_multiple_of(abi::PAGE)
+    }
+}

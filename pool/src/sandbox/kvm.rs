@@ -1,0 +1,143 @@
+//! `kvm`: a virtual machine with one processor and no devices. The guest runs in user mode, and
+//! yields by writing to a page that has no memory behind it.
+
+use super::{Crash, Error, Fault, Outcome, Sandbox, Step};
+use crate::arch::{self, kvm as machine};
+use crate::memory::Memory;
+use crate::{Image, clock};
+use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, KVM_MEM_READONLY, kvm_userspace_memory_region};
+use kvm_ioctls::{Kvm, VcpuExit, VcpuFd};
+use memmap2::{MmapOptions, MmapRaw};
+use mma::{Mailbox, abi};
+use nix::time::ClockId;
+use std::fs::File;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// What all the machines of one group have in common.
+pub struct Model {
+    kvm: Kvm,
+    cpuid: CpuId,
+    program: Arc<MmapRaw>,
+    tables: File,
+}
+
+impl Model {
+    pub(crate) fn new(image: &Image, memory_size: usize) -> Result<Self, Error> {
+        let kvm = Kvm::new().step("open /dev/kvm")?;
+        let cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).step("read KVM's CPU features")?;
+        let program = arch::sealed_file(&machine::program(image, &cpuid)).step("store the image")?;
+        let program = MmapOptions::new().map_raw_read_only(&program).step("map the image")?;
+        let tables = arch::sealed_file(&machine::tables(image, memory_size)).step("store page tables")?;
+        Ok(Self { kvm, cpuid, program: Arc::new(program), tables })
+    }
+}
+
+#[derive(PartialEq)]
+enum State {
+    Yielded,
+    Preempted,
+    Faulted { instruction: u64 },
+}
+
+pub struct Machine {
+    /// It keeps the virtual machine alive, and is dropped before the memory below.
+    vcpu: VcpuFd,
+    pub(crate) memory: Memory,
+    _mappings: (Arc<MmapRaw>, MmapRaw),
+    state: State,
+}
+
+impl Machine {
+    pub(crate) fn new(model: &Model, memory: Memory) -> Result<Self, Error> {
+        let vm = loop {
+            match model.kvm.create_vm() {
+                Err(error) if error.errno() == libc::EINTR => {}
+                vm => break vm.step("create a virtual machine")?,
+            }
+        };
+        // SAFETY: the file is sealed. The copy is private, so no two machines can share a write.
+        let tables: MmapRaw = unsafe { MmapOptions::new().map_copy(&model.tables) }.step("map page tables")?.into();
+        let regions = [
+            (arch::PROGRAM, &*model.program, KVM_MEM_READONLY),
+            (abi::STACK, &*memory.map, 0),
+            (machine::TABLES, &tables, 0),
+        ];
+        for (slot, (address, map, flags)) in (0..).zip(regions) {
+            let region = kvm_userspace_memory_region {
+                slot,
+                flags,
+                guest_phys_addr: address as u64,
+                memory_size: map.len() as u64,
+                userspace_addr: map.as_ptr() as u64,
+            };
+            // SAFETY: the regions do not overlap, and `Machine` keeps each mapping alive.
+            unsafe { vm.set_user_memory_region(region) }.step("give a virtual machine its memory")?;
+        }
+        let mut vcpu = vm.create_vcpu(0).step("create a virtual processor")?;
+        machine::configure(&mut vcpu, &model.cpuid).step("set up a virtual processor")?;
+        let mut machine = Self { vcpu, memory, _mappings: (model.program.clone(), tables), state: State::Preempted };
+        // Only the host's trampoline runs here. It touches the pages that a client will need.
+        match machine.run(Duration::MAX) {
+            Outcome::Yielded => Ok(machine),
+            outcome => Err(std::io::Error::other(format!("{outcome:?}"))).step("enter a virtual machine"),
+        }
+    }
+
+    fn fail(&mut self, (fault, instruction): (Fault, u64)) -> Outcome {
+        self.state = State::Faulted { instruction };
+        Outcome::Faulted(fault)
+    }
+}
+
+impl Sandbox for Machine {
+    fn mailbox(&mut self) -> &mut Mailbox {
+        &mut self.memory.mailbox
+    }
+
+    fn run(&mut self, budget: Duration) -> Outcome {
+        let start = Instant::now();
+        let cpu_time = || clock::read(ClockId::CLOCK_THREAD_CPUTIME_ID);
+        let cpu_before = match self.state {
+            State::Yielded => {
+                self.memory.set_clock();
+                None
+            }
+            // Only a guest that was preempted before is worth the system calls that time it.
+            State::Preempted => Some(cpu_time()),
+            State::Faulted { .. } => return Outcome::Faulted(Fault::Lost),
+        };
+        loop {
+            match self.vcpu.run().map(|exit| matches!(exit, VcpuExit::MmioWrite(..))) {
+                Ok(true) if machine::has_yielded(&mut self.vcpu) => {
+                    self.state = State::Yielded;
+                    return Outcome::Yielded;
+                }
+                Ok(_) => {
+                    let fault = machine::fault(&mut self.vcpu, &self.memory);
+                    return self.fail(fault);
+                }
+                Err(error) if error.errno() != libc::EINTR => return self.fail((Fault::Lost, 0)),
+                Err(_) if start.elapsed() < budget => {}
+                Err(_) => {
+                    self.state = State::Preempted;
+                    return Outcome::Preempted(cpu_before.map_or(Duration::ZERO, |before| cpu_time() - before));
+                }
+            }
+        }
+    }
+
+    fn autopsy(&mut self, fault: Fault) -> Crash {
+        let (current, frame) = machine::position(&mut self.vcpu);
+        let frames = match self.state {
+            State::Yielded => Default::default(),
+            State::Preempted => self.memory.backtrace(current, frame),
+            State::Faulted { instruction } => self.memory.backtrace(instruction, frame),
+        };
+        Crash { fault, stage: self.memory.stage(), frames }
+    }
+
+    fn recycle(&mut self) -> bool {
+        self.state == State::Yielded && self.memory.reset().is_ok()
+    }
+}

@@ -1,0 +1,121 @@
+//! Starts a sandbox's process, at a cost that does not grow with the daemon.
+//!
+//! The child borrows the daemon's memory and descriptors until it executes the host's loader. That
+//! is also how the seccomp listener that it makes ends up with the daemon.
+
+use super::{Error, Step};
+use crate::arch;
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::sched::{self, CloneFlags, CpuSet};
+use nix::sys::resource::{Resource, setrlimit};
+use nix::sys::signal::{self, SigSet};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid, waitpid};
+use nix::sys::prctl;
+use nix::unistd::{self, Pid};
+use std::convert::Infallible;
+use std::fs::File;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::sync::{Mutex, PoisonError};
+use std::ptr;
+
+pub struct Child {
+    pub pid: Pid,
+    pub listener: OwnedFd,
+}
+
+impl Child {
+    /// Does not reap, so the pid stays this child's until it is dropped.
+    pub fn has_ended(&self) -> bool {
+        let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+        waitid(Id::Pid(self.pid), flags) != Ok(WaitStatus::StillAlive)
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        let _ = signal::kill(self.pid, signal::SIGKILL);
+        while waitpid(self.pid, None) == Err(Errno::EINTR) {}
+    }
+}
+
+/// Low descriptors, claimed by the first sandbox, through which each child gets its program and its
+/// memory. A child's own table then needs no room for the daemon's thousands.
+static HATCH: Mutex<Option<[OwnedFd; 2]>> = Mutex::new(None);
+
+pub fn spawn(program: &File, memory: &File, cpu: Option<usize>) -> Result<Child, Error> {
+    let mut hatch = HATCH.lock().unwrap_or_else(PoisonError::into_inner);
+    let [low_program, low_memory] = match &mut *hatch {
+        Some(hatch) => hatch,
+        empty => {
+            let claim = || program.try_clone().map(OwnedFd::from).step("claim a descriptor");
+            empty.insert([claim()?, claim()?])
+        }
+    };
+    unistd::dup3(program, low_program, OFlag::O_CLOEXEC).step("pass the program")?;
+    unistd::dup3(memory, low_memory, OFlag::O_CLOEXEC).step("pass the memory")?;
+
+    let (mut listener, mut failure) = (None, None);
+    let fds = (low_program.as_raw_fd(), low_memory.as_raw_fd());
+    let child = Box::new(|| {
+        let Err(error) = become_sandbox(fds, cpu, &mut listener);
+        failure = Some(error);
+        1
+    });
+    let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK | CloneFlags::CLONE_FILES;
+    let mut stack = vec![0; 64 << 10];
+    // SAFETY: this thread is suspended until the child has executed or ended, and the child only
+    // makes system calls.
+    let pid = unsafe { sched::clone(child, &mut stack, flags, Some(libc::SIGCHLD)) };
+    let _ = unistd::dup3(program, low_memory, OFlag::O_CLOEXEC); // lets go of the memory
+    let pid = pid.step("start a process")?;
+
+    // SAFETY: the child made this descriptor in the table that it shared with this process.
+    let child = listener.map(|fd| Child { pid, listener: unsafe { OwnedFd::from_raw_fd(fd) } });
+    match (child, failure) {
+        (Some(child), None) => Ok(child),
+        (child, failure) => {
+            if child.is_none() {
+                let _ = waitpid(pid, None);
+            }
+            failure.map_or(Err(Errno::ECHILD).step("start a process"), Err)
+        }
+    }
+}
+
+fn become_sandbox(
+    (program, memory): (RawFd, RawFd),
+    cpu: Option<usize>,
+    listener: &mut Option<RawFd>,
+) -> Result<Infallible, Error> {
+    let mut blocked = SigSet::all();
+    arch::process::SIGNALS.iter().for_each(|&signal| blocked.remove(signal));
+    blocked.thread_set_mask().step("block signals")?;
+    // Should the daemon die before this, the first yield finds no listener and the process ends.
+    prctl::set_pdeathsig(signal::SIGKILL).step("tie a process to the daemon")?;
+    prctl::set_no_new_privs().step("give up privileges")?;
+    unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0)).step("leave the terminal's group")?;
+    setrlimit(Resource::RLIMIT_CORE, 0, 0).step("turn core files off")?;
+    if let Some(cpu) = cpu {
+        let mut cpus = CpuSet::new();
+        cpus.set(cpu).and_then(|()| sched::sched_setaffinity(Pid::from_raw(0), &cpus)).step("pin a process")?;
+    }
+
+    let filter = arch::process::NOTIFY_FILTER;
+    let filter = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_ptr().cast_mut() };
+    let arguments = [c"edgectl-sandbox".as_ptr(), ptr::null()];
+    // SAFETY: every pointer is to a live value of the type that the call takes. Descriptors are
+    // only changed once the table is the child's own.
+    unsafe {
+        let (mode, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);
+        let fd = libc::syscall(libc::SYS_seccomp, mode, flags, &filter);
+        *listener = Some(Errno::result(fd).step("install a seccomp filter with a listener")? as RawFd);
+        let first_unwanted = program.max(memory) + 1;
+        let closed = libc::syscall(libc::SYS_close_range, first_unwanted, u32::MAX, libc::CLOSE_RANGE_UNSHARE);
+        Errno::result(closed).step("close descriptors (this needs Linux 5.9)")?;
+        Errno::result(libc::dup2(memory, arch::process::MEMORY_FD)).step("pass the memory")?;
+        let no_environment = &arguments[1];
+        libc::syscall(libc::SYS_execveat, program, c"".as_ptr(), &arguments, no_environment, libc::AT_EMPTY_PATH);
+    }
+    Err(Errno::last()).step("execute the loader from memory (see the vm.memfd_noexec setting)")
+}

@@ -1,0 +1,48 @@
+//! The periodic signal that brings a thread back from a guest that does not yield.
+//!
+//! It is periodic, because arming a timer for each run would cost more than a short run does, and
+//! because a signal that comes just before the thread enters a guest is then followed by another.
+
+use nix::sys::signal::{self, SaFlags, SigAction, SigEvent, SigHandler, SigSet, SigevNotify};
+use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
+use nix::{time::ClockId, unistd::gettid};
+use std::time::Duration;
+
+const SIGNAL: signal::Signal = signal::SIGALRM;
+const PERIOD: Duration = Duration::from_millis(1);
+
+/// Belongs to the thread that made it. `Sandbox::run` relies on it running.
+pub struct Tick {
+    timer: Timer,
+    running: bool,
+}
+
+extern "C" fn interrupt(_: libc::c_int) {}
+
+impl Tick {
+    pub fn new() -> nix::Result<Self> {
+        let action = SigAction::new(SigHandler::Handler(interrupt), SaFlags::empty(), SigSet::empty());
+        // SAFETY: the handler does nothing.
+        unsafe { signal::sigaction(SIGNAL, &action) }?;
+        SigSet::from(SIGNAL).thread_unblock()?;
+        let notify = SigevNotify::SigevThreadId { signal: SIGNAL, thread_id: gettid().as_raw(), si_value: 0 };
+        Ok(Self { timer: Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(notify))?, running: false })
+    }
+
+    pub fn start(&mut self) -> nix::Result<()> {
+        self.set(true)
+    }
+
+    pub fn stop(&mut self) -> nix::Result<()> {
+        self.set(false)
+    }
+
+    fn set(&mut self, running: bool) -> nix::Result<()> {
+        if running != self.running {
+            let period = if running { PERIOD } else { Duration::ZERO };
+            self.timer.set(Expiration::Interval(period.into()), TimerSetTimeFlags::empty())?;
+            self.running = running;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,105 @@
+# The host's code in every sandbox. It is copied to {code}, and finds its constants at {data}.
+#
+# A guest may jump to any byte of it. All that matters is that a yield only counts from the one
+# instruction marked below, because what follows that instruction wipes the processor's state.
+
+.macro trampoline name, is_process
+.globl \name\()_start, \name\()_resume, \name\()_features, \name\()_boot, \name\()_end
+\name\()_start:
+.if \is_process
+    xor edi, edi                        # no fault
+\name\()_report:
+    mov eax, {yield_number}
+    syscall                             # the yield
+.else
+    mov byte ptr [{doorbell}], al       # the yield
+.endif
+\name\()_resume:
+    mov esp, {stack_top}
+\name\()_stepped:                       # a trap flag that the guest left set fires here
+    mov ebx, 0                          # the host puts the processor's features here
+\name\()_features:
+    xor eax, eax
+    xor ecx, ecx
+    xor edx, edx
+    test ebx, {has_pkru}
+    jz 1f
+    wrpkru                              # before any access to memory, which it may forbid
+1:  push 0x202
+    popfq
+    mov ds, eax
+    mov es, eax
+    mov fs, eax
+    mov gs, eax
+    test ebx, {has_fsgsbase}
+    jz 2f
+    wrfsbase rax
+    wrgsbase rax
+2:  mov eax, {xsave_mask}
+    dec edx
+    xrstor64 [{data}]                   # its header says that every part is in its initial state
+    .irp register, eax, ebx, edx, esi, edi, ebp, r8d, r9d, r10d, r11d, r12d, r13d, r14d, r15d
+    xor \register, \register
+    .endr
+    push rax                            # where a call would have left its return address
+    jmp \name\()_start + {image} - {code}
+
+\name\()_boot:
+.if \is_process
+    # Makes the host's list of system calls. The last one installs the filter that forbids them.
+    mov ebx, {calls}
+3:  mov rax, [rbx]
+    mov rdi, [rbx + 8]
+    mov rsi, [rbx + 16]
+    mov rdx, [rbx + 24]
+    mov r10, [rbx + 32]
+    mov r8, [rbx + 40]
+    mov r9, [rbx + 48]
+    add ebx, 56
+    syscall
+    test rax, rax
+    js \name\()_die
+    cmp qword ptr [rbx], 0
+    jne 3b
+.endif
+    # Takes the first page faults now, so that no client waits for them.
+    mov ebx, {touches}
+4:  mov eax, [rbx]
+    add ebx, 4
+    test eax, eax
+    jz \name\()_start
+    mov cl, [rax]
+    cmp eax, {stack}
+    jb 4b
+    mov [rax], cl
+    jmp 4b
+
+.if \is_process
+\name\()_die:
+    hlt
+.globl \name\()_handler
+\name\()_handler:                       # edi: signal, rsi: siginfo_t, rdx: ucontext_t
+    mov r10, [rdx + {saved_rbp}]
+    mov rdx, [rdx + {saved_rip}]
+    mov rsi, [rsi + {fault_address}]
+    lea rax, [rip + \name\()_stepped]
+    cmp rdx, rax
+    jne \name\()_report
+    # The trap belongs to the last client, and so do the registers that the kernel saved.
+    mov edi, {fault_stack}
+    mov ecx, {fault_stack_size}
+    xor eax, eax
+    rep stosb
+    jmp \name\()_resume
+.else
+.globl \name\()_vectors
+\name\()_vectors:                       # all that ever runs in ring 0: one halt for each exception
+    .fill 32, 1, 0xf4
+.endif
+\name\()_end:
+.endm
+
+.pushsection .rodata.trampoline, "a"
+trampoline edged_process, 1
+trampoline edged_kvm, 0
+.popsection

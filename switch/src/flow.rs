@@ -1,0 +1,216 @@
+//! The flows of one chain on one worker. All its memory is reserved at the start.
+
+use crate::Route;
+use bytemuck::{Pod, Zeroable};
+use hashbrown::HashTable;
+use mma::abi::Peer;
+use slab::Slab;
+use std::hash::{BuildHasher, Hash, Hasher, RandomState};
+use std::net::{IpAddr, Ipv6Addr};
+
+/// IPv4 addresses are held in their IPv6-mapped form. For ping, the identifier is the client's port.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct FlowKey {
+    pub client: [u8; 16],
+    pub service: [u8; 16],
+    pub client_port: u16,
+    pub service_port: u16,
+    pub vlans: [u16; 2],
+    pub protocol: u16,
+}
+
+impl Hash for FlowKey {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write(bytemuck::bytes_of(self));
+    }
+}
+
+impl FlowKey {
+    pub fn octets(address: IpAddr) -> [u8; 16] {
+        match address {
+            IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+            IpAddr::V6(address) => address.octets(),
+        }
+    }
+
+    pub fn client_address(&self) -> IpAddr {
+        Ipv6Addr::from(self.client).to_canonical()
+    }
+
+    pub fn service_address(&self) -> IpAddr {
+        Ipv6Addr::from(self.service).to_canonical()
+    }
+
+    pub fn peer(&self) -> Peer {
+        let v4 = self.client_address().is_ipv4();
+        let for_guest = |mut address: [u8; 16]| {
+            if v4 {
+                address.copy_within(12.., 0);
+                address[4..].fill(0);
+            }
+            address
+        };
+        Peer {
+            address: for_guest(self.client),
+            local_address: for_guest(self.service),
+            port: self.client_port,
+            local_port: self.service_port,
+            ip_version: if v4 { 4 } else { 6 },
+            protocol: self.protocol as u8,
+        }
+    }
+}
+
+pub struct Flow {
+    pub key: FlowKey,
+    pub route: Route,
+    pub instance: u32,
+    /// The name that its instance knows it by.
+    pub conn: u32,
+    pub last_seen_ns: u64,
+    /// Its instance has closed it, and only has to be told that this is done.
+    pub closed: bool,
+    older: Option<u32>,
+    newer: Option<u32>,
+}
+
+/// One instance's flows, in the order in which they last had traffic.
+#[derive(Default)]
+pub struct Flows {
+    oldest: Option<u32>,
+    newest: Option<u32>,
+    len: usize,
+    last_conn: u32,
+}
+
+impl Flows {
+    pub fn oldest(&self) -> Option<u32> {
+        self.oldest
+    }
+}
+
+pub struct FlowTable {
+    flows: Slab<Flow>,
+    by_key: HashTable<u32>,
+    by_conn: HashTable<u32>,
+    hasher: RandomState,
+    per_instance: usize,
+    /// Every instance is sure of one flow. Any more come out of these, so that one client's many
+    /// ports can never displace another client.
+    spare: usize,
+}
+
+impl std::ops::Index<u32> for FlowTable {
+    type Output = Flow;
+
+    fn index(&self, id: u32) -> &Flow {
+        &self.flows[id as usize]
+    }
+}
+
+impl FlowTable {
+    pub fn new(instances: usize, per_instance: usize, spare: usize) -> Self {
+        let capacity = instances + spare;
+        // A table that is at most half full clears its tombstones in place and never grows.
+        let index = || HashTable::with_capacity(2 * capacity + 2);
+        let (flows, hasher) = (Slab::with_capacity(capacity), RandomState::new());
+        Self { flows, by_key: index(), by_conn: index(), hasher, per_instance, spare }
+    }
+
+    pub fn find(&self, key: &FlowKey) -> Option<u32> {
+        self.by_key.find(self.hasher.hash_one(key), |&id| self[id].key == *key).copied()
+    }
+
+    /// An instance has no way to name another's flow.
+    pub fn find_conn(&self, instance: u32, conn: u32) -> Option<u32> {
+        let is_it = |&id: &u32| (self[id].instance, self[id].conn) == (instance, conn);
+        self.by_conn.find(self.hasher.hash_one((instance, conn)), is_it).copied()
+    }
+
+    /// If not, remove the instance's oldest flow before adding one.
+    pub fn has_room(&self, list: &Flows) -> bool {
+        list.len == 0 || (list.len < self.per_instance && self.spare > 0)
+    }
+
+    /// The `conn` that the instance's next flow will have.
+    pub fn next_conn(&self, list: &Flows, instance: u32) -> u32 {
+        let mut conn = list.last_conn.wrapping_add(1);
+        while conn == 0 || self.find_conn(instance, conn).is_some() {
+            conn = conn.wrapping_add(1);
+        }
+        conn
+    }
+
+    pub fn add(&mut self, list: &mut Flows, instance: u32, conn: u32, key: FlowKey) -> u32 {
+        self.spare -= usize::from(list.len > 0);
+        list.len += 1;
+        list.last_conn = conn;
+        let route = Route::default();
+        let flow = Flow { key, route, instance, conn, last_seen_ns: 0, closed: false, older: None, newer: None };
+        let id = self.flows.insert(flow) as u32;
+        let (flows, hasher) = (&self.flows, &self.hasher);
+        let key_hash = |&id: &u32| hasher.hash_one(flows[id as usize].key);
+        let conn_hash = |&id: &u32| hasher.hash_one((flows[id as usize].instance, flows[id as usize].conn));
+        self.by_key.insert_unique(key_hash(&id), id, key_hash);
+        self.by_conn.insert_unique(conn_hash(&id), id, conn_hash);
+        self.link(list, id, list.newest, None);
+        id
+    }
+
+    pub fn touch(&mut self, list: &mut Flows, id: u32, route: Route, now_ns: u64) {
+        let flow = &mut self.flows[id as usize];
+        (flow.route, flow.last_seen_ns) = (route, now_ns);
+        self.unlink(list, id);
+        self.link(list, id, list.newest, None);
+    }
+
+    /// Makes a flow the oldest, and has its next packet start a new one.
+    pub fn close(&mut self, list: &mut Flows, id: u32) {
+        self.forget_key(id);
+        self.flows[id as usize].closed = true;
+        self.unlink(list, id);
+        self.link(list, id, None, list.oldest);
+    }
+
+    /// Has packets no longer find these flows. Replies still do.
+    pub fn detach(&mut self, list: &Flows) {
+        let mut next = list.oldest;
+        while let Some(id) = next {
+            self.forget_key(id);
+            next = self[id].newer;
+        }
+    }
+
+    pub fn remove(&mut self, list: &mut Flows, id: u32) {
+        self.forget_key(id);
+        let hash = self.hasher.hash_one((self[id].instance, self[id].conn));
+        if let Ok(entry) = self.by_conn.find_entry(hash, |&other| other == id) {
+            entry.remove();
+        }
+        self.unlink(list, id);
+        self.flows.remove(id as usize);
+        list.len -= 1;
+        self.spare += usize::from(list.len > 0);
+    }
+
+    fn forget_key(&mut self, id: u32) {
+        if let Ok(entry) = self.by_key.find_entry(self.hasher.hash_one(self[id].key), |&other| other == id) {
+            entry.remove();
+        }
+    }
+
+    fn join(&mut self, list: &mut Flows, older: Option<u32>, newer: Option<u32>) {
+        *older.map_or(&mut list.oldest, |id| &mut self.flows[id as usize].newer) = newer;
+        *newer.map_or(&mut list.newest, |id| &mut self.flows[id as usize].older) = older;
+    }
+
+    fn link(&mut self, list: &mut Flows, id: u32, older: Option<u32>, newer: Option<u32>) {
+        self.join(list, older, Some(id));
+        self.join(list, Some(id), newer);
+    }
+
+    fn unlink(&mut self, list: &mut Flows, id: u32) {
+        self.join(list, self[id].older, self[id].newer);
+    }
+}

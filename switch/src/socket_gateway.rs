@@ -1,0 +1,127 @@
+//! Socket mode: the kernel does UDP, and instances get datagrams.
+
+use crate::wire::UDP;
+use crate::{Arrival, Batch, Dropped, FlowKey, Gateway, Route, Sink};
+use libc::{in_pktinfo, in6_pktinfo, sockaddr_in, sockaddr_in6};
+use nix::sys::socket::{setsockopt, sockopt};
+use socket2::{Domain, MsgHdr, SockAddr, Socket, Type};
+use std::io::{self, IoSlice};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV6};
+use std::os::fd::{AsFd, BorrowedFd};
+
+/// The kernel cuts this down to what its settings allow.
+pub(crate) const SOCKET_BUFFER: usize = 4 << 20;
+
+struct Listener {
+    socket: Socket,
+    address: SocketAddr,
+    chain: u32,
+}
+
+#[derive(Default)]
+pub struct SocketGateway {
+    listeners: Vec<Listener>,
+    batch: Batch,
+}
+
+fn bind(address: SocketAddr, shared: bool) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
+    socket.set_reuse_port(shared)?;
+    socket.set_recv_buffer_size(SOCKET_BUFFER)?;
+    socket.set_send_buffer_size(SOCKET_BUFFER)?;
+    // On a wildcard address, a reply has to come from the address that the client used.
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+        setsockopt(&socket, sockopt::Ipv6RecvPacketInfo, &true)?;
+    } else {
+        setsockopt(&socket, sockopt::Ipv4PacketInfo, &true)?;
+    }
+    socket.bind(&address.into())?;
+    Ok(socket)
+}
+
+impl SocketGateway {
+    /// Gives each worker's gateway its own socket on this address.
+    pub fn listen(gateways: &mut [Self], address: SocketAddr, chain: u32) -> io::Result<()> {
+        // Shared sockets would quietly join those of another host of the same user.
+        drop(bind(address, false)?);
+        let shared = gateways.len() > 1;
+        for gateway in gateways {
+            gateway.listeners.push(Listener { socket: bind(address, shared)?, address, chain });
+        }
+        Ok(())
+    }
+}
+
+#[repr(C)]
+struct Control<T> {
+    header: libc::cmsghdr,
+    value: T,
+}
+
+fn send_from<T>(socket: &Socket, to: SocketAddr, (level, kind, value): (i32, i32, T), data: &[u8]) -> io::Result<usize> {
+    // SAFETY: `T` is a C structure of integers, as the header is, so zero is valid.
+    let mut control: Control<T> = unsafe { std::mem::zeroed() };
+    control.header.cmsg_len = (size_of::<libc::cmsghdr>() + size_of::<T>()) as _;
+    (control.header.cmsg_level, control.header.cmsg_type, control.value) = (level, kind, value);
+    // SAFETY: the length covers the header and the value, which have no gap between them.
+    let control = unsafe { std::slice::from_raw_parts((&raw const control).cast(), control.header.cmsg_len as _) };
+    let (to, data) = (SockAddr::from(to), [IoSlice::new(data)]);
+    socket.sendmsg(&MsgHdr::new().with_addr(&to).with_buffers(&data).with_control(control), 0)
+}
+
+impl Gateway for SocketGateway {
+    fn fds(&self) -> Vec<BorrowedFd<'_>> {
+        self.listeners.iter().map(|listener| listener.socket.as_fd()).collect()
+    }
+
+    fn receive(&mut self, index: usize, _: u64, sink: Sink) {
+        let listener = &self.listeners[index];
+        let mapped = |address: libc::in_addr| Ipv4Addr::from_bits(u32::from_be(address.s_addr)).to_ipv6_mapped().octets();
+        for received in self.batch.receive(listener.socket.as_fd()) {
+            // SAFETY: these are the structures that the kernel gives for each family.
+            let (client, port, scope, service) = unsafe {
+                if listener.address.is_ipv6() {
+                    let from = received.name::<sockaddr_in6>();
+                    let to = received.control::<in6_pktinfo>().map(|info| info.ipi6_addr.s6_addr);
+                    (from.sin6_addr.s6_addr, from.sin6_port, from.sin6_scope_id, to)
+                } else {
+                    let from = received.name::<sockaddr_in>();
+                    let to = received.control::<in_pktinfo>().map(|info| mapped(info.ipi_spec_dst));
+                    (mapped(from.sin_addr), from.sin_port, 0, to)
+                }
+            };
+            let key = FlowKey {
+                client,
+                service: service.unwrap_or(FlowKey::octets(listener.address.ip())),
+                client_port: u16::from_be(port),
+                service_port: listener.address.port(),
+                vlans: [0; 2],
+                protocol: UDP.into(),
+            };
+            let route = Route { socket: index as u32, scope, ..Route::default() };
+            sink(Ok((&Arrival { chain: listener.chain, route, key, padding: 0 }, received.data)));
+        }
+    }
+
+    fn send(&mut self, key: &FlowKey, route: &Route, data: &[u8]) -> Result<(), Dropped> {
+        let listener = &self.listeners[route.socket as usize];
+        let sent = if listener.address.is_ipv6() {
+            let to = SocketAddrV6::new(key.client.into(), key.client_port, 0, route.scope);
+            let from = in6_pktinfo { ipi6_addr: libc::in6_addr { s6_addr: key.service }, ipi6_ifindex: 0 };
+            send_from(&listener.socket, to.into(), (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, from), data)
+        } else {
+            let to = SocketAddr::new(key.client_address(), key.client_port);
+            let address = libc::in_addr { s_addr: bytemuck::pod_read_unaligned(&key.service[12..]) };
+            let from = in_pktinfo { ipi_ifindex: 0, ipi_spec_dst: address, ipi_addr: address };
+            send_from(&listener.socket, to, (libc::IPPROTO_IP, libc::IP_PKTINFO, from), data)
+        };
+        sent.map(drop).map_err(|error| Dropped::from(&error))
+    }
+}
+
+impl From<&io::Error> for Dropped {
+    fn from(error: &io::Error) -> Self {
+        if error.raw_os_error() == Some(libc::EMSGSIZE) { Self::TooLarge } else { Self::SendFailed }
+    }
+}

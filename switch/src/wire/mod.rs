@@ -1,0 +1,67 @@
+//! Frames and packets. Lengths are checked in the `parse` functions, and nothing panics after.
+
+pub mod ethernet;
+pub mod ip;
+pub mod neighbour;
+pub mod reassembly;
+
+pub const IPV4: u16 = 0x0800;
+pub const ARP: u16 = 0x0806;
+pub const VLAN: u16 = 0x8100;
+pub const IPV6: u16 = 0x86dd;
+pub const OUTER_VLAN: u16 = 0x88a8;
+
+pub const ICMP: u8 = 1;
+pub const UDP: u8 = 17;
+pub const ICMP6: u8 = 58;
+
+/// The Internet checksum's sum. Only the last part added may have an odd length.
+pub fn sum(start: u32, bytes: &[u8]) -> u32 {
+    let (pairs, odd) = bytes.as_chunks();
+    let even: u32 = pairs.iter().map(|&pair| u32::from(u16::from_be_bytes(pair))).sum();
+    start + even + odd.first().map_or(0, |&byte| u32::from(byte) << 8)
+}
+
+pub fn checksum(sum: u32) -> u16 {
+    let folded = (sum & 0xffff) + (sum >> 16);
+    !((folded + (folded >> 16)) as u16)
+}
+
+fn get16<const N: usize>(header: &[u8; N], at: usize) -> u16 {
+    u16::from_be_bytes([header[at], header[at + 1]])
+}
+
+fn get<const M: usize, const N: usize>(header: &[u8; N], at: usize) -> [u8; M] {
+    std::array::from_fn(|n| header[at + n])
+}
+
+/// A header being built.
+pub struct Bytes<const N: usize> {
+    bytes: [u8; N],
+    len: usize,
+}
+
+impl<const N: usize> Bytes<N> {
+    fn of(parts: &[&[u8]]) -> Self {
+        let mut built = Self { bytes: [0; N], len: 0 };
+        parts.iter().for_each(|part| built.add(part));
+        built
+    }
+
+    fn add(&mut self, part: &[u8]) {
+        self.bytes[self.len..][..part.len()].copy_from_slice(part);
+        self.len += part.len();
+    }
+
+    fn put16(&mut self, at: usize, value: u16) {
+        self.bytes[at..at + 2].copy_from_slice(&value.to_be_bytes());
+    }
+}
+
+impl<const N: usize> std::ops::Deref for Bytes<N> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+}

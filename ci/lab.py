@@ -72,7 +72,7 @@ def command_script(command: list[str]) -> bytes:
     words = ["/usr/bin/env", "-i", *(f"{name}={text}" for name, text in variables.items())]
     # env would take a program with "=" in its path for one more variable.
     words += ["/bin/sh", "-c", 'exec "$@"', "lab", *command]
-    return os.fsencode(f"cd {shlex.quote(os.getcwd())} && exec {shlex.join(words)}\n")
+    return os.fsencode(f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(words)}\n")
 
 
 def write_initramfs(scratch: Path, release: str) -> None:

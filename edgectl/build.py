@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -41,7 +42,7 @@ def _libraries(pool: ThreadPoolExecutor) -> list[Path]:
     if built_before.exists():
         return list(results)
     label = "compiling the runtime and C library (first build only)"
-    with click.progressbar(results, len(jobs), label, file=click.get_text_stream("stderr")) as bar:
+    with click.progressbar(results, len(jobs), label, file=sys.stderr) as bar:
         paths = list(bar)
     built_before.touch()
     return paths
@@ -60,7 +61,9 @@ def _compile(pool: ThreadPoolExecutor, chain: Chain, stage: Stage) -> list[Path]
     flags += [f"-D{name}={literal}" for name, literal in stage.define.items()]
     try:
         compiled = list(
-            pool.map(lambda file: toolchain.compile_tenant(chain.folder, file, flags), stage.sources)
+            pool.map(
+                lambda file: toolchain.compile_tenant(chain.folder, file, flags), stage.sources
+            )
         )
     except ToolError as error:
         cause = f"stage `{stage.name}` does not compile"
@@ -105,7 +108,9 @@ def _link(chain: Chain, index: int, objects: list[list[Path]], libraries: list[P
                 command += _private_objects(number, stage, paths, folder)
             command += [*libraries, toolchain.compile_text(glue), "--nmagic"]
             toolchain.zig(*command, "-o", "debug.elf", cwd=folder)
-            toolchain.cached(lines, lambda to: to.write_bytes(daemon.output("lines", folder / "debug.elf")))
+            toolchain.cached(
+                lines, lambda to: to.write_bytes(daemon.output("lines", folder / "debug.elf"))
+            )
             toolchain.zig(*command, "--strip-all", "-o", out, cwd=folder)
 
     try:
@@ -122,6 +127,6 @@ def _link_mistake(group: list[Stage], output: str) -> Mistake:
     if "undefined" in output:
         fix += (
             "\nAdd the file that defines it to `source`. A stage cannot call another stage, and has"
-            "\nno files, sockets or threads: only fwp.h and the part of the C library that needs none."
+            "\nno files, sockets or threads: only fwp.h and part of the C library."
         )
     return Mistake(f"stage `{stage.name}` does not link", where=stage.where, fix=fix)

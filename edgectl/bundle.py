@@ -55,7 +55,10 @@ def _manifest(chain: Chain, images: list[dict[str, Any]]) -> dict[str, object]:
             "name": group[0].group,
             "memory": file.memory,
             "stages": [
-                {key: getattr(stage, key) for key in ("name", "takes", "gives", "socket", "settings")}
+                {
+                    key: getattr(stage, key)
+                    for key in ("name", "takes", "gives", "socket", "settings")
+                }
                 for stage in group
             ],
             "images": platforms,
@@ -72,7 +75,8 @@ def _manifest(chain: Chain, images: list[dict[str, Any]]) -> dict[str, object]:
         "instance": file.instance,
         "isolation": None if file.isolation == "auto" else file.isolation,
         "cpu_limit_ns": file.cpu_limit,
-        "idle_timeout_ns": file.idle_timeout or (None if file.instance == "shared" else _IDLE_TIMEOUT),
+        "idle_timeout_ns": file.idle_timeout
+        or (None if file.instance == "shared" else _IDLE_TIMEOUT),
         "pool": {"warm": min(file.pool.warm, file.pool.max), "max": file.pool.max},
         "max_clients": file.max_clients,
         "groups": groups,

@@ -109,7 +109,9 @@ class _Loader:
             raise self.mistake(key, cause, fix)
         sources = sorted(map(str, folder.glob("*.c")))
         gives, where = declared.get("gives", arriving), self.document.where(key)
-        return Stage(name, where, arriving, gives, entry.group, sources, True, declared.get("socket"))
+        return Stage(
+            name, where, arriving, gives, entry.group, sources, True, declared.get("socket")
+        )
 
     def own(self, key: Key, entry: model.Stage, arriving: str) -> Stage:
         sources: dict[str, None] = {}

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, WithJsonSchema
 
-from edgectl import units
 from edgectl.document import Quoted
 from edgectl.errors import shown, suggest
 

@@ -62,9 +62,9 @@ class Stage(Section):
     source: fields.Paths | None = Field(None, description="C files, or globs.")
     include: fields.Paths = Field([], description="Folders to search for headers.")
     define: fields.Defines = Field({}, description="Macros, each a number or a string.")
-    gives: Annotated[
-        Literal["packet", "datagram", "stream", "request"] | None, keyword(*KINDS)
-    ] = Field(None, description="The kind of message it gives, if not the kind it takes.")
+    gives: Annotated[Literal["packet", "datagram", "stream", "request"] | None, keyword(*KINDS)] = (
+        Field(None, description="The kind of message it gives, if not the kind it takes.")
+    )
     group: fields.Name = Field("main", description="A new sandbox starts where this changes.")
     settings: fields.Settings = Field({}, alias="with", description="Data read at run time.")
 

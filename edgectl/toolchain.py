@@ -26,11 +26,16 @@ _TARGET = "x86_64-linux-musl"
 _TIMEOUT = 300
 
 C_FLAGS = [
-    *f"--target={_TARGET} -march=x86-64 -std=gnu17 -O2 -g1 -fPIE -nostdinc".split(),
-    *"-ffunction-sections -fdata-sections -fno-asynchronous-unwind-tables -fvisibility=hidden".split(),
+    *f"--target={_TARGET} -march=x86-64 -std=gnu17 -O2 -g -fPIE -nostdinc".split(),
+    *[
+        "-ffunction-sections",
+        "-fdata-sections",
+        "-fno-asynchronous-unwind-tables",
+        "-fvisibility=hidden",
+    ],
     # For backtraces, and so that a mistake faults instead of being optimised away.
-    *"-fno-omit-frame-pointer -fno-optimize-sibling-calls -fno-delete-null-pointer-checks".split(),
-    *"-fno-stack-protector -fdebug-compilation-dir=. -fno-color-diagnostics".split(),
+    *["-fno-omit-frame-pointer", "-fno-optimize-sibling-calls", "-fno-delete-null-pointer-checks"],
+    *["-fno-stack-protector", "-fdebug-compilation-dir=.", "-fno-color-diagnostics"],
     f"-ffile-prefix-map={LIBS}=<edgectl>",
     f"-ffile-prefix-map={LIBS}/stages=<built-in>",
     f"-ffile-prefix-map={_LIB}=<libc>",
@@ -54,7 +59,8 @@ _MUSL_SOURCES = {
     "stdlib": "strtod atof",
     "math": "__fpclassifyl __signbitl scalbn scalbnl atan2 atan2f pow pow_data powf powf_data"
     " exp_data exp2f_data ldexp expm1 sinh __expo2 __math_divzero __math_divzerof __math_invalid"
-    " __math_invalidf __math_oflow __math_oflowf __math_uflow __math_uflowf __math_xflow __math_xflowf",
+    " __math_invalidf __math_oflow __math_oflowf __math_uflow __math_uflowf __math_xflow"
+    " __math_xflowf",
 }
 
 ABI = {
@@ -99,7 +105,11 @@ def zig(*arguments: str | Path, cwd: Path | None = None) -> subprocess.Completed
 @functools.cache
 def _own_digest() -> bytes:
     """Changes with anything of edgectl's own that goes into an image."""
-    files = [*LIBS.rglob("*.[chS]"), *places.TEMPLATES.glob("*.j2"), *Path(__file__).parent.glob("*.py")]
+    files = [
+        *LIBS.rglob("*.[chS]"),
+        *places.TEMPLATES.glob("*.j2"),
+        *Path(__file__).parent.glob("*.py"),
+    ]
     contents = [path.read_bytes() for path in sorted(files)]
     return hashlib.sha256(repr([_ZIGLANG.version, contents]).encode()).digest()
 
@@ -130,7 +140,17 @@ def compile_text(text: str) -> Path:
     def make(out: Path) -> None:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "glue.c").write_text(text)
-            zig("clang", *C_FLAGS, *RUNTIME_FLAGS, "-g0", "-c", "glue.c", "-o", out, cwd=Path(folder))
+            zig(
+                "clang",
+                *C_FLAGS,
+                *RUNTIME_FLAGS,
+                "-g0",
+                "-c",
+                "glue.c",
+                "-o",
+                out,
+                cwd=Path(folder),
+            )
 
     return cached(entry(text), make)
 
@@ -164,7 +184,11 @@ def _compile_zig(name: str, *flags: str) -> Path:
 def library_jobs(platform: str) -> list[Callable[[], Path]]:
     """Jobs that give the runtime and the C library. The linker keeps only what is used."""
     job = functools.partial
-    own = [*LIBS.glob("runtime/*.c"), *LIBS.glob("libc/*.c"), *LIBS.glob(f"platform/{platform}/*.c")]
+    own = [
+        *LIBS.glob("runtime/*.c"),
+        *LIBS.glob("libc/*.c"),
+        *LIBS.glob(f"platform/{platform}/*.c"),
+    ]
     musl = [f"{part}/{name}.c" for part, names in _MUSL_SOURCES.items() for name in names.split()]
     return [
         job(_compile_zig, "compiler_rt.zig", "-fno-builtin"),

@@ -56,7 +56,7 @@ def command(as_json: bool) -> None:
     if as_json:
         print_json({"checks": checks, "auto": auto})
     else:
-        rows = []
+        rows: list[list[str]] = []
         for name, (problem, fix) in found.items():
             rows += [[name, "no", problem], ["", "", fix]] if problem else [[name, "ok", ""]]
         print_table(rows)

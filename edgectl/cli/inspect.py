@@ -21,7 +21,9 @@ def describe(bundle: Path) -> dict[str, Any]:
     manifest: dict[str, Any] = answer["manifest"]
     for group, size in zip(manifest["groups"], answer["image_sizes"], strict=True):
         group["image_size"] = size
-    listen = ["/".join(map(str, filter(None, (x["protocol"], x.get("port"))))) for x in manifest["listen"]]
+    listen = [
+        "/".join(map(str, filter(None, (x["protocol"], x.get("port"))))) for x in manifest["listen"]
+    ]
     isolation = manifest["isolation"] or "auto"
     return {**manifest, "digest": answer["digest"], "listen": listen, "isolation": isolation}
 

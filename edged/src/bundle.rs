@@ -55,7 +55,8 @@ impl<'a> Files<'a> {
         const BLOCK: usize = 512;
         let mut files = HashMap::new();
         let mut end = 0_usize;
-        let is_padding = |gap: Option<&[u8]>| gap.is_some_and(|gap| gap.iter().all(|&byte| byte == 0));
+        let is_padding =
+            |gap: Option<&[u8]>| gap.is_some_and(|gap| gap.iter().all(|&byte| byte == 0));
         for (count, entry) in tar::Archive::new(bytes).entries()?.enumerate() {
             ensure!(count < MAX_FILES, "it has more than {MAX_FILES} files");
             let entry = entry.ok().context("it is not a whole tar file")?;
@@ -63,7 +64,10 @@ impl<'a> Files<'a> {
             ensure!(is_padding(bytes.get(end..end.next_multiple_of(BLOCK))), "it has stray bytes");
             end = start.saturating_add(entry.size() as usize);
             let contents = bytes.get(start..end).context("it is cut short")?;
-            files.insert(entry.path()?.to_string_lossy().trim_start_matches("./").to_owned(), contents);
+            files.insert(
+                entry.path()?.to_string_lossy().trim_start_matches("./").to_owned(),
+                contents,
+            );
         }
         ensure!(bytes.len() >= end + 2 * BLOCK, "it is cut short");
         ensure!(is_padding(bytes.get(end..)), "it has stray bytes");
@@ -77,7 +81,8 @@ impl<'a> Files<'a> {
     fn blob(&self, descriptor: &Descriptor) -> Result<&'a [u8]> {
         let bytes = self.get(&format!("blobs/{}", descriptor.digest.replace(':', "/")))?;
         let hex: String = Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect();
-        let matches = descriptor.digest == format!("sha256:{hex}") && descriptor.size == bytes.len();
+        let matches =
+            descriptor.digest == format!("sha256:{hex}") && descriptor.size == bytes.len();
         ensure!(matches, "blob {:?} does not match its digest", descriptor.digest);
         Ok(bytes)
     }
@@ -97,9 +102,13 @@ impl Bundle {
             file.take(MAX_SIZE).read_to_end(&mut bytes)?;
             Ok(bytes)
         };
-        let bytes = read().with_context(|| format!("{}: cannot read the bundle", path.display()))?;
+        let bytes =
+            read().with_context(|| format!("{}: cannot read the bundle", path.display()))?;
         Self::parse(&bytes).map_err(|error| {
-            anyhow::anyhow!("{}: this bundle cannot be used: {error:#}\nMake it again with `edgectl build`.", path.display())
+            anyhow::anyhow!(
+                "{}: this bundle cannot be used: {error:#}\nMake it again with `edgectl build`.",
+                path.display()
+            )
         })
     }
 
@@ -129,12 +138,18 @@ impl Bundle {
         manifest.check()?;
 
         let platform = format!("{}-sandbox", std::env::consts::ARCH);
-        let layer = |digest| layers.get(digest).with_context(|| format!("it has no layer {digest:?}"));
+        let layer =
+            |digest| layers.get(digest).with_context(|| format!("it has no layer {digest:?}"));
         let programs = manifest.groups.iter().map(|group| {
-            let blobs = group.images.get(&platform).with_context(|| format!("it has no image for {platform}"))?;
+            let blobs = group
+                .images
+                .get(&platform)
+                .with_context(|| format!("it has no image for {platform}"))?;
             let file = layer(&blobs.image)?;
-            let image = Image::parse(file).with_context(|| format!("the image of group {} is refused", group.name))?;
-            let lines = serde_json::from_slice(layer(&blobs.lines)?).context("its source lines are not valid")?;
+            let image = Image::parse(file)
+                .with_context(|| format!("the image of group {} is refused", group.name))?;
+            let lines = serde_json::from_slice(layer(&blobs.lines)?)
+                .context("its source lines are not valid")?;
             Ok(Program { image, image_size: file.len(), lines })
         });
         Ok(Self { digest, programs: programs.collect::<Result<_>>()?, manifest })

@@ -2,9 +2,9 @@
 
 use crate::bundle::Bundle;
 use crate::counters::Counters;
+use crate::lines::Lines;
 use crate::log::printable;
 use crate::manifest::{Kind, Listen, Manifest, Sharing};
-use crate::lines::Lines;
 use anyhow::{Context, Result, bail, ensure};
 use pool::{Crash, InitError, Isolation, Setup, Template};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -36,7 +36,9 @@ pub struct Options {
 
 pub fn auto_isolation() -> Isolation {
     static CHOICE: std::sync::OnceLock<Isolation> = std::sync::OnceLock::new();
-    *CHOICE.get_or_init(|| Template::probe(Isolation::Kvm).map_or(Isolation::Process, |()| Isolation::Kvm))
+    *CHOICE.get_or_init(|| {
+        Template::probe(Isolation::Kvm).map_or(Isolation::Process, |()| Isolation::Kvm)
+    })
 }
 
 pub fn check_fits_sockets(manifest: &Manifest) -> Result<()> {
@@ -45,14 +47,22 @@ pub fn check_fits_sockets(manifest: &Manifest) -> Result<()> {
     ensure!(!manifest.listen.contains(&Listen::Icmp), "chain {name} listens for icmp, {advice}");
     for (index, stage) in manifest.stages().enumerate() {
         let replaced = index == 0 && stage.socket.as_deref() == Some("udp");
-        ensure!(replaced || stage.takes != Kind::Packet, "stage {} of chain {name} takes raw packets, {advice}", stage.name);
+        ensure!(
+            replaced || stage.takes != Kind::Packet,
+            "stage {} of chain {name} takes raw packets, {advice}",
+            stage.name
+        );
     }
     Ok(())
 }
 
 impl Chain {
     /// `log` gets the stage and the text of each line that init logs.
-    pub fn load(bundle: Bundle, options: &Options, mut log: impl FnMut(&Manifest, &str, &[u8])) -> Result<Self> {
+    pub fn load(
+        bundle: Bundle,
+        options: &Options,
+        mut log: impl FnMut(&Manifest, &str, &[u8]),
+    ) -> Result<Self> {
         let Bundle { digest, manifest, programs } = bundle;
         let isolation = manifest.isolation.or(options.isolation).unwrap_or_else(auto_isolation);
         let mut templates = Vec::new();
@@ -84,7 +94,15 @@ impl Chain {
         }
         let lines = programs.into_iter().map(|program| program.lines).collect();
         let counters = (0..options.workers).map(|_| Counters::default()).collect();
-        Ok(Self { digest, manifest, isolation, templates: templates.into(), lines, live: AtomicUsize::new(0), counters })
+        Ok(Self {
+            digest,
+            manifest,
+            isolation,
+            templates: templates.into(),
+            lines,
+            live: AtomicUsize::new(0),
+            counters,
+        })
     }
 
     pub fn backtrace(&self, group: usize, crash: &Crash) -> Vec<String> {
@@ -107,7 +125,9 @@ impl Chain {
     pub(crate) fn client_key(&self, flow: &FlowKey) -> FlowKey {
         match self.manifest.instance {
             Sharing::PerFlow => *flow,
-            Sharing::PerClient => FlowKey { client: flow.client, vlans: flow.vlans, ..FlowKey::default() },
+            Sharing::PerClient => {
+                FlowKey { client: flow.client, vlans: flow.vlans, ..FlowKey::default() }
+            }
             Sharing::Shared => FlowKey::default(),
         }
     }
@@ -118,7 +138,9 @@ impl Chain {
         let limit = if self.is_shared() { 2 } else { self.max_instances() };
         match self.live.fetch_update(Relaxed, Relaxed, |live| (live < limit).then_some(live + 1)) {
             Ok(_) => Ok(()),
-            Err(_) if self.manifest.max_clients <= self.manifest.pool.max => Err(Dropped::MaxClients),
+            Err(_) if self.manifest.max_clients <= self.manifest.pool.max => {
+                Err(Dropped::MaxClients)
+            }
             Err(_) => Err(Dropped::PoolMax),
         }
     }

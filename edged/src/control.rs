@@ -50,7 +50,8 @@ impl Drop for Seat {
 
 pub fn serve(server: &Server, mode: &Mode, common: &Common, log: &Log) {
     for request in server.incoming_requests() {
-        let after = request.url().strip_prefix("/v1/logs?after=").and_then(|number| number.parse().ok());
+        let after =
+            request.url().strip_prefix("/v1/logs?after=").and_then(|number| number.parse().ok());
         let (code, body) = match after {
             Some(after) => (200, json!(log.after(after, Duration::ZERO))),
             None if request.url() == "/v1/status" => (200, status(mode, common)),

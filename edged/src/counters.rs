@@ -49,9 +49,18 @@ impl Counters {
     }
 }
 
-fn totals<T: Copy + Into<&'static str>>(names: &[T], workers: &[Counters], part: fn(&Counters) -> &[AtomicU64]) -> Map<String, Value> {
-    let total = |index: usize| workers.iter().map(|worker| part(worker)[index].load(Relaxed)).sum::<u64>();
-    names.iter().enumerate().map(|(index, &name)| (name.into().to_owned(), total(index).into())).collect()
+fn totals<T: Copy + Into<&'static str>>(
+    names: &[T],
+    workers: &[Counters],
+    part: fn(&Counters) -> &[AtomicU64],
+) -> Map<String, Value> {
+    let total =
+        |index: usize| workers.iter().map(|worker| part(worker)[index].load(Relaxed)).sum::<u64>();
+    names
+        .iter()
+        .enumerate()
+        .map(|(index, &name)| (name.into().to_owned(), total(index).into()))
+        .collect()
 }
 
 pub fn total_counts(workers: &[Counters]) -> Map<String, Value> {

@@ -4,9 +4,9 @@ use crate::service::unpack;
 use mma::abi::Header;
 use mma::{Consumer, Producer};
 use nix::sys::eventfd::{EfdFlags, EventFd};
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst, fence};
-use std::io;
 use switch::{Arrival, Dropped};
 
 /// Wakes a worker that sleeps.
@@ -60,7 +60,9 @@ impl Handoff {
         if !std::mem::replace(&mut to.unpublished, true) {
             let _ = to.ring.sync();
         }
-        to.ring.push(Header::default(), &[bytemuck::bytes_of(arrival), data]).map_err(|_| Dropped::HandoffFull)
+        to.ring
+            .push(Header::default(), &[bytemuck::bytes_of(arrival), data])
+            .map_err(|_| Dropped::HandoffFull)
     }
 
     pub fn flush(&mut self) {

@@ -34,7 +34,10 @@ pub struct Host {
 }
 
 /// A thread that stops the host if it fails.
-fn spawn(name: &str, body: impl FnOnce() -> Result<()> + Send + 'static) -> Result<JoinHandle<Result<()>>> {
+fn spawn(
+    name: &str,
+    body: impl FnOnce() -> Result<()> + Send + 'static,
+) -> Result<JoinHandle<Result<()>>> {
     Ok(thread::Builder::new().name(name.into()).spawn(|| {
         body().inspect_err(|_| {
             let _ = signal::kill(Pid::this(), signal::SIGTERM);
@@ -54,7 +57,9 @@ struct Crew {
 
 impl Crew {
     fn stop(self) -> Result<()> {
-        let join = |thread: JoinHandle<Result<()>>| thread.join().unwrap_or_else(|_| Err(anyhow!("a thread panicked")));
+        let join = |thread: JoinHandle<Result<()>>| {
+            thread.join().unwrap_or_else(|_| Err(anyhow!("a thread panicked")))
+        };
         self.common.stop.store(true, SeqCst);
         self.bells.iter().for_each(|bell| bell.ring());
         let mut results: Vec<_> = self.workers.into_iter().map(join).collect();
@@ -65,8 +70,14 @@ impl Crew {
     }
 
     /// Starts a worker's keeper, which first fills the worker's pools and sends back its services.
-    fn start_keeper(&mut self, worker: usize, cpu: usize, log: Arc<Log>) -> Result<mpsc::Receiver<Vec<Service>>> {
-        let (common, bell, stop) = (self.common.clone(), self.bells[worker].clone(), self.stop_keepers.clone());
+    fn start_keeper(
+        &mut self,
+        worker: usize,
+        cpu: usize,
+        log: Arc<Log>,
+    ) -> Result<mpsc::Receiver<Vec<Service>>> {
+        let (common, bell, stop) =
+            (self.common.clone(), self.bells[worker].clone(), self.stop_keepers.clone());
         let (sender, receiver) = mpsc::channel();
         self.keepers.push(spawn("keeper", move || {
             let mut keeper = Keeper::new(cpu);
@@ -104,10 +115,12 @@ fn warm_share(common: &Common, index: usize, worker: usize) -> usize {
 
 fn check_memory(chains: &[Arc<Chain>]) -> Result<()> {
     let needed = |chain: &Arc<Chain>| {
-        let snapshots: usize = chain.templates.iter().map(|template| template.snapshot_size()).sum();
+        let snapshots: usize =
+            chain.templates.iter().map(|template| template.snapshot_size()).sum();
         (snapshots * chain.manifest.pool.warm.min(chain.max_instances())) as u64
     };
-    let (needed, total) = (chains.iter().map(needed).sum::<u64>(), nix::sys::sysinfo::sysinfo()?.ram_total());
+    let (needed, total) =
+        (chains.iter().map(needed).sum::<u64>(), nix::sys::sysinfo::sysinfo()?.ram_total());
     ensure!(
         needed <= total / 2,
         "the warm pools would take {} MiB, over half of this machine's memory.\nLower `pool.warm`, or make init fill less memory.",
@@ -118,55 +131,96 @@ fn check_memory(chains: &[Arc<Chain>]) -> Result<()> {
 
 impl Host {
     pub fn serve(self) -> Result<()> {
-        let endings: SigSet = [signal::SIGINT, signal::SIGTERM, signal::SIGHUP].into_iter().collect();
+        let endings: SigSet =
+            [signal::SIGINT, signal::SIGTERM, signal::SIGHUP].into_iter().collect();
         endings.thread_block()?;
         // Each sandbox takes two descriptors.
         let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
         let allowed = sched_getaffinity(Pid::from_raw(0))?;
-        let cpus: Vec<_> = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect();
+        let cpus: Vec<_> =
+            (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect();
         let workers = self.workers.unwrap_or(thread::available_parallelism()?.get());
         // The first process sandbox claims low descriptors, so it has to come before the sockets.
         let _ = pool::Template::probe(Isolation::Process);
 
-        let bundles = self.bundles.iter().map(|path| Bundle::open(path)).collect::<Result<Vec<_>>>()?;
+        let bundles =
+            self.bundles.iter().map(|path| Bundle::open(path)).collect::<Result<Vec<_>>>()?;
         let manifests: Vec<_> = bundles.iter().map(|bundle| &bundle.manifest).collect();
         let gateways = gateways::open(&self.mode, &manifests, workers)?;
-        let seat = Seat::take(&self.runtime_folder)
-            .with_context(|| format!("cannot use {} (EDGECTL_HOME chooses another place)", self.runtime_folder.display()))?;
+        let seat = Seat::take(&self.runtime_folder).with_context(|| {
+            format!(
+                "cannot use {} (EDGECTL_HOME chooses another place)",
+                self.runtime_folder.display()
+            )
+        })?;
         if seat.is_none() {
-            eprintln!("note: `edgectl status` and `logs` show another host that is running; give this one its own EDGECTL_HOME");
+            eprintln!(
+                "note: `edgectl status` and `logs` show another host that is running; give this one its own EDGECTL_HOME"
+            );
         }
 
         let log = Arc::new(Log::default());
-        let options = Options { isolation: self.isolation, sockets: matches!(self.mode, Mode::Sockets(_)), workers };
+        let options = Options {
+            isolation: self.isolation,
+            sockets: matches!(self.mode, Mode::Sockets(_)),
+            workers,
+        };
         let chains = bundles.into_iter().map(|bundle| {
             Chain::load(bundle, &options, |manifest, stage, text| {
-                log.add(Entry { level: "info", manifest, stage: Some(stage), client: None }, text, &[]);
+                log.add(
+                    Entry { level: "info", manifest, stage: Some(stage), client: None },
+                    text,
+                    &[],
+                );
             })
         });
         let chains: Arc<[_]> = chains.map(|chain| chain.map(Arc::new)).collect::<Result<_>>()?;
         check_memory(&chains)?;
         let notes = Notes::start(log.clone(), chains.clone())?;
         let counters = (0..workers).map(|_| Counters::default()).collect();
-        let common = Arc::new(Common { chains, counters, hasher: RandomState::new(), stop: AtomicBool::new(false) });
+        let common = Arc::new(Common {
+            chains,
+            counters,
+            hasher: RandomState::new(),
+            stop: AtomicBool::new(false),
+        });
 
         let handoffs = Handoff::connect(workers)?;
         let bells = handoffs.iter().map(|handoff| handoff.bell.clone()).collect();
-        let mut crew = Crew { common: common.clone(), bells, workers: Vec::new(), keepers: Vec::new(), stop_keepers: Arc::default() };
+        let mut crew = Crew {
+            common: common.clone(),
+            bells,
+            workers: Vec::new(),
+            keepers: Vec::new(),
+            stop_keepers: Arc::default(),
+        };
         let cpu = |worker: usize| cpus[worker % cpus.len()];
         let served = (|| {
-            let filling = (0..workers).map(|worker| crew.start_keeper(worker, cpu(worker), log.clone()));
+            let filling =
+                (0..workers).map(|worker| crew.start_keeper(worker, cpu(worker), log.clone()));
             let filling = filling.collect::<Result<Vec<_>>>()?;
-            for (index, ((gateway, handoff), services)) in gateways.into_iter().zip(handoffs).zip(filling).enumerate() {
-                let mut worker = Worker::new(index, common.clone(), gateway, handoff, services.recv()?, notes.clone())?;
+            for (index, ((gateway, handoff), services)) in
+                gateways.into_iter().zip(handoffs).zip(filling).enumerate()
+            {
+                let mut worker = Worker::new(
+                    index,
+                    common.clone(),
+                    gateway,
+                    handoff,
+                    services.recv()?,
+                    notes.clone(),
+                )?;
                 let cpu = cpu(index);
                 crew.workers.push(spawn("worker", move || worker.serve(cpu))?);
             }
             let ready = ready_line(&self.mode, &common);
             if let Some(seat) = &seat {
-                let (server, log) = (seat.listen().context("cannot open the control socket")?, log.clone());
-                thread::Builder::new().name("control".into()).spawn(move || control::serve(&server, &self.mode, &common, &log))?;
+                let (server, log) =
+                    (seat.listen().context("cannot open the control socket")?, log.clone());
+                thread::Builder::new()
+                    .name("control".into())
+                    .spawn(move || control::serve(&server, &self.mode, &common, &log))?;
             }
             thread::Builder::new().name("printer".into()).spawn(move || log.print_forever())?;
             let _ = writeln!(std::io::stdout(), "{ready}");
@@ -182,7 +236,10 @@ fn ready_line(mode: &Mode, common: &Common) -> String {
         let manifest = &chain.manifest;
         let listen = join(manifest.listen.iter().map(ToString::to_string).collect());
         let addresses = join(mode.addresses(manifest).iter().map(ToString::to_string).collect());
-        format!("{}/{} on {listen} at {addresses} (isolation: {})", manifest.tenant, manifest.name, chain.isolation)
+        format!(
+            "{}/{} on {listen} at {addresses} (isolation: {})",
+            manifest.tenant, manifest.name, chain.isolation
+        )
     });
     format!("ready: {}", chains.collect::<Vec<_>>().join("; "))
 }

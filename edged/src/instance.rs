@@ -29,7 +29,9 @@ pub enum Progress {
     /// It has nothing to do until a packet or a timer comes.
     Idle,
     /// It has more to do, and has had its turn.
-    Busy { preempted: bool },
+    Busy {
+        preempted: bool,
+    },
     /// Two groups waited for room in each other's inboxes, so one message was dropped.
     Unjammed,
     Crashed(usize, Fault),
@@ -78,7 +80,11 @@ impl Pipeline {
 
     /// Gives the instance one turn, long enough for a message to go through every group and back.
     /// `host` gets the group and the message for whatever leaves the chain, and for logs.
-    pub fn advance(&mut self, cpu_limit: Duration, host: &mut dyn FnMut(usize, &Message)) -> Progress {
+    pub fn advance(
+        &mut self,
+        cpu_limit: Duration,
+        host: &mut dyn FnMut(usize, &Message),
+    ) -> Progress {
         let count = self.sandboxes.len();
         let mut had_slice = [false; MAX_STAGES];
         for index in (0..count).chain((0..count - 1).rev()) {
@@ -92,7 +98,9 @@ impl Pipeline {
             return Progress::Busy { preempted: had_slice.contains(&true) };
         }
         // Nothing can run, so whatever is still in an outbox either fits now or never will.
-        let Some(index) = (0..count).find(|&index| !self.sandboxes[index].mailbox().outbox.is_empty()) else {
+        let Some(index) =
+            (0..count).find(|&index| !self.sandboxes[index].mailbox().outbox.is_empty())
+        else {
             return Progress::Idle;
         };
         for index in index..count {
@@ -111,10 +119,16 @@ impl Pipeline {
     /// A group whose output is held up gets no more input, which holds up the one before it.
     fn can_run(&mut self, index: usize) -> bool {
         let (group, mailbox) = (self.groups[index], self.sandboxes[index].mailbox());
-        !group.exited && (group.preempted || (!mailbox.inbox.is_empty() && mailbox.outbox.is_empty()))
+        !group.exited
+            && (group.preempted || (!mailbox.inbox.is_empty() && mailbox.outbox.is_empty()))
     }
 
-    fn step(&mut self, index: usize, cpu_limit: Duration, host: &mut dyn FnMut(usize, &Message)) -> Result<(), Fault> {
+    fn step(
+        &mut self,
+        index: usize,
+        cpu_limit: Duration,
+        host: &mut dyn FnMut(usize, &Message),
+    ) -> Result<(), Fault> {
         self.empty_outbox(index, host)?;
         if !self.can_run(index) {
             return Ok(());
@@ -140,27 +154,35 @@ impl Pipeline {
         let group = self.groups[index];
         match outcome {
             _ if group.busy > cpu_limit => return Err(Fault::CpuLimit),
-            Outcome::Yielded if !consumed && !resumed && !group.exited => return Err(Fault::Stalled),
+            Outcome::Yielded if !consumed && !resumed && !group.exited => {
+                return Err(Fault::Stalled);
+            }
             Outcome::Yielded => self.sandboxes[index].mailbox().rewind_if_empty(),
             _ => {}
         }
         Ok(())
     }
 
-    fn empty_outbox(&mut self, index: usize, host: &mut dyn FnMut(usize, &Message)) -> Result<Emptied, Fault> {
+    fn empty_outbox(
+        &mut self,
+        index: usize,
+        host: &mut dyn FnMut(usize, &Message),
+    ) -> Result<Emptied, Fault> {
         let (before, rest) = self.sandboxes.split_at_mut(index);
         let (sandbox, after) = rest.split_at_mut(1);
         let previous = before.last_mut().map(|sandbox| &mut sandbox.mailbox().inbox);
         let next = after.first_mut().map(|sandbox| &mut sandbox.mailbox().inbox);
         let group = &mut self.groups[index];
-        Ok(sandbox[0].mailbox().empty_outbox(previous, next, |message| match message.header.event {
-            abi::EVENT_EXIT => group.exited = true,
-            abi::EVENT_TIMER => {
-                let mut time = [0; 8];
-                message.read(&mut time);
-                group.wake_ns = u64::from_le_bytes(time);
+        Ok(sandbox[0].mailbox().empty_outbox(previous, next, |message| {
+            match message.header.event {
+                abi::EVENT_EXIT => group.exited = true,
+                abi::EVENT_TIMER => {
+                    let mut time = [0; 8];
+                    message.read(&mut time);
+                    group.wake_ns = u64::from_le_bytes(time);
+                }
+                _ => host(index, message),
             }
-            _ => host(index, message),
         })?)
     }
 }

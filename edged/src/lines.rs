@@ -55,9 +55,16 @@ impl Lines {
             if places.is_empty() && depth == 0 {
                 lines.push(format!("{address:#x}"));
             }
-            let places = places.iter().take(MAX_INLINED).filter_map(|&index| self.places.get(index));
-            let is_machinery = |place: &&String| place.contains(" at <edgectl>/") || place.starts_with("fwp_stage_");
-            lines.extend(places.filter(|place| !is_machinery(place)).map(|place| place.chars().take(256).collect()));
+            let places =
+                places.iter().take(MAX_INLINED).filter_map(|&index| self.places.get(index));
+            let is_machinery = |place: &&String| {
+                place.contains(" at <edgectl>/") || place.starts_with("fwp_stage_")
+            };
+            lines.extend(
+                places
+                    .filter(|place| !is_machinery(place))
+                    .map(|place| place.chars().take(256).collect()),
+            );
         }
         lines
     }

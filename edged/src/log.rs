@@ -80,7 +80,8 @@ impl Log {
     pub fn add(&self, entry: Entry, message: &[u8], backtrace: &[String]) {
         let Entry { level, manifest, stage, client } = entry;
         let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
-        let (tenant, chain, message) = (manifest.tenant.clone(), manifest.name.clone(), printable(message));
+        let (tenant, chain, message) =
+            (manifest.tenant.clone(), manifest.name.clone(), printable(message));
         let backtrace: Vec<_> = backtrace.iter().map(|line| printable(line.as_bytes())).collect();
         let mut text = format!("{time} {level} {tenant}/{chain}");
         text.extend(stage.map(|stage| format!(" stage {stage}")));
@@ -94,15 +95,34 @@ impl Log {
             records.pop_front();
         }
         let stage = stage.map(str::to_owned);
-        records.push_back(Record { sequence, time, level, tenant, chain, stage, client, message, backtrace, text });
+        records.push_back(Record {
+            sequence,
+            time,
+            level,
+            tenant,
+            chain,
+            stage,
+            client,
+            message,
+            backtrace,
+            text,
+        });
         self.added.notify_all();
     }
 
     /// The records after the one with this number, waiting up to `patience` for there to be any.
     pub fn after(&self, sequence: u64, patience: Duration) -> Vec<Record> {
-        let none_yet = |records: &mut VecDeque<Record>| records.back().is_none_or(|last| last.sequence <= sequence);
-        let (records, _) = self.added.wait_timeout_while(self.records(), patience, none_yet).unwrap_or_else(PoisonError::into_inner);
-        records.range(records.partition_point(|record| record.sequence <= sequence)..).cloned().collect()
+        let none_yet = |records: &mut VecDeque<Record>| {
+            records.back().is_none_or(|last| last.sequence <= sequence)
+        };
+        let (records, _) = self
+            .added
+            .wait_timeout_while(self.records(), patience, none_yet)
+            .unwrap_or_else(PoisonError::into_inner);
+        records
+            .range(records.partition_point(|record| record.sequence <= sequence)..)
+            .cloned()
+            .collect()
     }
 
     /// Has a thread to itself, so that a reader who stops holds up nothing else.
@@ -125,7 +145,11 @@ impl Log {
             Event::Line { stage, len, text } => self.add(entry("info", *stage), &text[..*len], &[]),
             Event::Crash(crash) => {
                 let message = format!("crashed: it {}", crash.fault);
-                self.add(entry("error", crash.stage), message.as_bytes(), &chain.backtrace(note.group, crash));
+                self.add(
+                    entry("error", crash.stage),
+                    message.as_bytes(),
+                    &chain.backtrace(note.group, crash),
+                );
             }
         }
     }

@@ -47,7 +47,8 @@ fn snapshot(mut bundle: Bundle) -> Result<Value> {
     // The machine that builds need not be able to run the isolation that the chain asks for.
     bundle.manifest.isolation = None;
     let isolation = Template::probe(Isolation::Process).is_ok().then_some(Isolation::Process);
-    let options = Options { isolation, sockets: check_fits_sockets(&bundle.manifest).is_ok(), workers: 0 };
+    let options =
+        Options { isolation, sockets: check_fits_sockets(&bundle.manifest).is_ok(), workers: 0 };
     let chain = Chain::load(bundle, &options, |_, _, _| {})?;
     Ok(chain.templates.iter().map(Template::snapshot_size).collect())
 }
@@ -56,7 +57,14 @@ fn execute(command: Command) -> Result<()> {
     let answer = match command {
         Command::Run { bundles, runtime_folder, isolation, workers, bind, interface } => {
             let mode = interface.map_or(Mode::Sockets(bind), Mode::Packets);
-            return Host { bundles, mode, isolation, workers: workers.map(usize::from), runtime_folder }.serve();
+            return Host {
+                bundles,
+                mode,
+                isolation,
+                workers: workers.map(usize::from),
+                runtime_folder,
+            }
+            .serve();
         }
         Command::Inspect { bundle } => {
             let Bundle { digest, manifest, programs } = Bundle::open(&bundle)?;
@@ -65,8 +73,12 @@ fn execute(command: Command) -> Result<()> {
         }
         Command::Snapshot { bundle } => snapshot(Bundle::open(&bundle)?)?,
         Command::Probe => {
-            let problem = |isolation| Template::probe(isolation).err().map(|error| error.to_string());
-            Isolation::VARIANTS.iter().map(|&isolation| (isolation.to_string(), problem(isolation))).collect()
+            let problem =
+                |isolation| Template::probe(isolation).err().map(|error| error.to_string());
+            Isolation::VARIANTS
+                .iter()
+                .map(|&isolation| (isolation.to_string(), problem(isolation)))
+                .collect()
         }
         Command::Lines { image } => json!(Lines::of_elf(&image)?),
     };
@@ -76,7 +88,8 @@ fn execute(command: Command) -> Result<()> {
 
 fn main() -> ExitCode {
     let Err(error) = execute(Command::parse()) else { return ExitCode::SUCCESS };
-    let lines: Vec<_> = format!("{error:#}").lines().map(|line| edged::printable(line.as_bytes())).collect();
+    let lines: Vec<_> =
+        format!("{error:#}").lines().map(|line| edged::printable(line.as_bytes())).collect();
     eprintln!("error: {}", lines.join("\n"));
     ExitCode::FAILURE
 }

@@ -108,7 +108,10 @@ pub enum Kind {
 
 fn check_name(what: &str, name: &str) -> Result<()> {
     let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-    ensure!(plain && (1..=63).contains(&name.len()), "the {what}'s name is not 1 to 63 letters, digits, '-', '_' or '.'");
+    ensure!(
+        plain && (1..=63).contains(&name.len()),
+        "the {what}'s name is not 1 to 63 letters, digits, '-', '_' or '.'"
+    );
     Ok(())
 }
 
@@ -120,16 +123,38 @@ impl Manifest {
     pub fn check(&self) -> Result<()> {
         check_name("chain", &self.name)?;
         check_name("tenant", &self.tenant)?;
-        let usable = |address: &IpAddr| !address.is_multicast() && !address.is_unspecified() && address.to_canonical() == *address;
-        ensure!(self.addresses.len() <= MAX_LIST && self.addresses.iter().all(usable), "`addresses` is out of range");
-        let distinct: HashSet<_> = self.listen.iter().filter(|&&listen| listen != Listen::Udp { port: 0 }).collect();
-        ensure!((1..=MAX_LIST).contains(&self.listen.len()) && distinct.len() == self.listen.len(), "`listen` is out of range");
-        ensure!((MILLISECOND..=MAX_CPU_LIMIT_NS).contains(&self.cpu_limit_ns), "`cpu_limit` is out of range");
-        let idle_fits = self.idle_timeout_ns.map_or(self.instance == Sharing::Shared, |idle| (MILLISECOND..=MAX_IDLE_NS).contains(&idle));
+        let usable = |address: &IpAddr| {
+            !address.is_multicast()
+                && !address.is_unspecified()
+                && address.to_canonical() == *address
+        };
+        ensure!(
+            self.addresses.len() <= MAX_LIST && self.addresses.iter().all(usable),
+            "`addresses` is out of range"
+        );
+        let distinct: HashSet<_> =
+            self.listen.iter().filter(|&&listen| listen != Listen::Udp { port: 0 }).collect();
+        ensure!(
+            (1..=MAX_LIST).contains(&self.listen.len()) && distinct.len() == self.listen.len(),
+            "`listen` is out of range"
+        );
+        ensure!(
+            (MILLISECOND..=MAX_CPU_LIMIT_NS).contains(&self.cpu_limit_ns),
+            "`cpu_limit` is out of range"
+        );
+        let idle_fits = self.idle_timeout_ns.map_or(self.instance == Sharing::Shared, |idle| {
+            (MILLISECOND..=MAX_IDLE_NS).contains(&idle)
+        });
         ensure!(idle_fits, "`idle_timeout` is out of range");
-        ensure!((1..=MAX_POOL).contains(&self.pool.max) && self.pool.warm <= self.pool.max, "`pool` is out of range");
+        ensure!(
+            (1..=MAX_POOL).contains(&self.pool.max) && self.pool.warm <= self.pool.max,
+            "`pool` is out of range"
+        );
         ensure!((1..=MAX_CLIENTS).contains(&self.max_clients), "`max_clients` is out of range");
-        ensure!((1..=MAX_STAGES).contains(&self.stages().count()), "it does not have 1 to {MAX_STAGES} stages");
+        ensure!(
+            (1..=MAX_STAGES).contains(&self.stages().count()),
+            "it does not have 1 to {MAX_STAGES} stages"
+        );
         for group in &self.groups {
             check_name("group", &group.name)?;
             ensure!(!group.stages.is_empty(), "a group has no stages");
@@ -140,7 +165,10 @@ impl Manifest {
             check_name("stage", &stage.name)?;
             ensure!(stage.takes == arriving, "stage {} does not fit the one before it", stage.name);
             arriving = stage.gives;
-            let has_zero = stage.settings.iter().any(|(name, value)| name.contains('\0') || value.contains('\0'));
+            let has_zero = stage
+                .settings
+                .iter()
+                .any(|(name, value)| name.contains('\0') || value.contains('\0'));
             ensure!(!has_zero, "a setting of stage {} has a zero byte", stage.name);
         }
         Ok(())

@@ -46,7 +46,8 @@ impl Common {
         if chain.is_shared() || workers == 1 {
             return self.shared_owner(arrival.chain as usize);
         }
-        (self.hasher.hash_one((arrival.chain, chain.client_key(&arrival.key))) % workers as u64) as usize
+        (self.hasher.hash_one((arrival.chain, chain.client_key(&arrival.key))) % workers as u64)
+            as usize
     }
 }
 
@@ -78,7 +79,14 @@ impl Services {
 }
 
 impl Worker {
-    pub fn new(index: usize, common: Arc<Common>, gateway: Box<dyn Gateway>, handoff: Handoff, all: Vec<Service>, notes: Notes) -> Result<Self> {
+    pub fn new(
+        index: usize,
+        common: Arc<Common>,
+        gateway: Box<dyn Gateway>,
+        handoff: Handoff,
+        all: Vec<Service>,
+        notes: Notes,
+    ) -> Result<Self> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         epoll.add(&handoff.bell.fd, EpollEvent::new(EpollFlags::EPOLLIN, BELL))?;
         for (token, fd) in (0..).zip(gateway.fds()) {
@@ -94,8 +102,21 @@ impl Worker {
             entropy: StdRng::try_from_rng(&mut SysRng)?,
             notes,
         };
-        let services = Services { touched: VecDeque::with_capacity(all.len()), is_touched: vec![false; all.len()], all };
-        Ok(Self { index, common, gateway, handoff, epoll, services, agenda, scratch: vec![0; mma::abi::MAX_LEN] })
+        let services = Services {
+            touched: VecDeque::with_capacity(all.len()),
+            is_touched: vec![false; all.len()],
+            all,
+        };
+        Ok(Self {
+            index,
+            common,
+            gateway,
+            handoff,
+            epoll,
+            services,
+            agenda,
+            scratch: vec![0; mma::abi::MAX_LEN],
+        })
     }
 
     pub fn serve(&mut self, cpu: usize) -> Result<()> {
@@ -119,7 +140,9 @@ impl Worker {
     }
 
     fn has_work(&self) -> bool {
-        !(self.agenda.runnable.is_empty() && self.agenda.preempted.is_empty() && self.services.touched.is_empty())
+        !(self.agenda.runnable.is_empty()
+            && self.agenda.preempted.is_empty()
+            && self.services.touched.is_empty())
     }
 
     fn time_to_next_timer(&self) -> EpollTimeout {
@@ -169,7 +192,9 @@ impl Worker {
             });
         }
         handoff.flush();
-        any |= handoff.receive(scratch, |arrival, data| services.get(arrival.chain as usize).arrive(arrival, data, agenda));
+        any |= handoff.receive(scratch, |arrival, data| {
+            services.get(arrival.chain as usize).arrive(arrival, data, agenda)
+        });
         Ok(any)
     }
 
@@ -198,7 +223,12 @@ impl Worker {
 
     fn turn(&mut self, handle: Handle, tick: &mut Tick) -> Result<()> {
         tick.start()?;
-        self.services.get(handle.chain).run(handle.instance, &mut *self.gateway, &mut self.agenda, &mut self.scratch);
+        self.services.get(handle.chain).run(
+            handle.instance,
+            &mut *self.gateway,
+            &mut self.agenda,
+            &mut self.scratch,
+        );
         self.agenda.now_ns = clock::now_ns();
         Ok(())
     }

@@ -15,7 +15,7 @@
 
 /* ---- Messages ---- */
 
-#define FWP_MAX_LEN 65600 /* bytes in one message */
+#define FWP_MAX_LEN 66000 /* bytes in one message */
 
 enum fwp_kind {
     FWP_PACKET = 1, /* a whole IPv4 or IPv6 packet, from its IP header on */
@@ -114,8 +114,8 @@ _Noreturn void fwp_exit(void);
  * Write FWP_STAGE(.on_message = handler, ...); once, in one of its files. Any hook may be unset. */
 
 struct fwp_stage {
-    void (*on_init)(void);  /* once, before the snapshot; there is no client yet */
-    void (*on_start)(void); /* a client's instance begins */
+    void (*on_init)(void);                   /* once, before the snapshot; there is no client yet */
+    void (*on_start)(void);                  /* a client's instance begins */
     void (*on_message)(struct fwp_msg *msg); /* FWP_FORWARD; unset passes it on */
     void (*on_reply)(struct fwp_msg *msg);   /* FWP_REPLY; unset passes it on */
     void (*on_timer)(void);
@@ -133,10 +133,10 @@ struct fwp_stage {
             fwp_stage_.hook arguments;                                                             \
     }
 #define FWP_MESSAGE_HOOK_(hook)                                                                    \
-    void fwp_stage_##hook(struct fwp_msg *msg);                                                     \
-    void fwp_stage_##hook(struct fwp_msg *msg)                                                      \
+    void fwp_stage_##hook(struct fwp_msg *msg);                                                    \
+    void fwp_stage_##hook(struct fwp_msg *msg)                                                     \
     {                                                                                              \
-        fwp_stage_.hook ? fwp_stage_.hook(msg) : (void)fwp_forward(msg);                \
+        fwp_stage_.hook ? fwp_stage_.hook(msg) : (void)fwp_forward(msg);                           \
     }
 #define FWP_STAGE(...)                                                                             \
     static const struct fwp_stage fwp_stage_ = {__VA_ARGS__};                                      \

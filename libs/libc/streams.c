@@ -31,7 +31,9 @@ static size_t write_log(FILE *stream, const unsigned char *text, size_t len)
 
 #undef stdout
 #undef stderr
-FILE __stdout_FILE = {.flags = F_NORD, .write = write_log, .lock = -1, .lbf = EOF};
+static unsigned char no_buffer[1]; /* musl flushes only a stream whose buffer has an address */
+FILE __stdout_FILE = {
+    .flags = F_NORD, .buf = no_buffer, .write = write_log, .lock = -1, .lbf = EOF};
 extern FILE __stderr_FILE __attribute__((alias("__stdout_FILE")));
 FILE *const stdout = &__stdout_FILE, *const stderr = &__stdout_FILE;
 

@@ -23,7 +23,7 @@
 /* A ring is a pool of slots. A message fills consecutive ones: header, then bytes. */
 #define ABI_SLOT 64
 #define ABI_RING_SLOTS 4096
-#define ABI_MAX_LEN 65600
+#define ABI_MAX_LEN 66000
 #define ABI_MAX_LOG 512
 
 /* Connections open at once: in a client's own instance, and in a shared one. */

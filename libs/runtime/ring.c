@@ -4,7 +4,8 @@
 #include <stdatomic.h>
 #include <string.h>
 
-/* Slots that data and logs leave free, so that a timer, a close or an exit always fits. */
+/* Slots that data leaves free for a log line or a close, and they in turn for a timer or an exit.
+ */
 #define RESERVE 64
 
 static struct abi_header *taken;
@@ -63,9 +64,8 @@ int rt_outbox_put(struct abi_header header, const void *data)
     uint32_t head = load(&rt_control.outbox_head);
     uint32_t need = slots_for(header.len), to_end = ABI_RING_SLOTS - head % ABI_RING_SLOTS;
     uint32_t pad = need > to_end ? to_end : 0;
-    uint32_t reserve = header.event == ABI_EVENT_TIMER || header.event == ABI_EVENT_EXIT ? 0
-                       : header.event == ABI_EVENT_CLOSE ? RESERVE / 2
-                                                         : RESERVE;
+    bool must_fit = header.event == ABI_EVENT_TIMER || header.event == ABI_EVENT_EXIT;
+    uint32_t reserve = must_fit ? 0 : header.event == ABI_EVENT_DATA ? RESERVE : RESERVE / 4;
     if (head - load(&rt_control.outbox_tail) + pad + need + reserve > ABI_RING_SLOTS)
         return FWP_FULL;
     if (pad)

@@ -28,11 +28,11 @@ enum hook {
 };
 
 struct conn {
-    uint32_t id;       /* 0 when free */
-    uint16_t next;     /* in its bucket or the free list: an index plus one */
-    uint16_t refused;  /* a bit for each stage that is owed on_drain */
+    uint32_t id;      /* 0 when free */
+    uint16_t next;    /* in its bucket or the free list: an index plus one */
+    uint16_t refused; /* a bit for each stage that is owed on_drain */
     struct fwp_peer peer;
-    void *context[];   /* one for each stage */
+    void *context[]; /* one for each stage */
 };
 
 #define CONN_SIZE(stages) (sizeof(struct conn) + (stages) * sizeof(void *))

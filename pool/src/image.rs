@@ -53,6 +53,11 @@ impl Image {
         Ok(Self { code, constants, globals, globals_size })
     }
 
+    /// For trials of the host's own.
+    pub(crate) fn of_code(code: Vec<u8>) -> Self {
+        Self { code, constants: vec![0], globals: Vec::new(), globals_size: 0 }
+    }
+
     pub(crate) fn code_end(&self) -> usize {
         abi::IMAGE + self.code.len().next_multiple_of(abi::PAGE)
     }

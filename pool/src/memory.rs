@@ -22,7 +22,8 @@ const MAX_RESET_PAGES: usize = 256;
 
 /// Every guest touches these, so they are there before the first client: the top of the stack, and
 /// the first page of each ring.
-pub(crate) const HOT_PAGES: [usize; 3] = [abi::CONTROL - PAGE, abi::CONTROL, abi::OUTBOX / PAGE * PAGE];
+pub(crate) const HOT_PAGES: [usize; 3] =
+    [abi::CONTROL - PAGE, abi::CONTROL, abi::OUTBOX / PAGE * PAGE];
 
 pub(crate) struct Memory {
     pub file: File,

@@ -48,7 +48,8 @@ impl Template {
         setup: &Setup,
         mut log: impl FnMut(u32, &[u8]),
     ) -> Result<Self, InitError> {
-        let mut template = Self::before_init(isolation, image, setup.settings.len() + setup.heap_size as usize)?;
+        let mut template =
+            Self::before_init(isolation, image, setup.settings.len() + setup.heap_size as usize)?;
         let memory = template.memory()?;
         let snapshot = match &template.mould {
             Mould::Process(program) => {
@@ -82,7 +83,7 @@ impl Template {
 
     /// Finds out whether an isolation works here, by entering a sandbox.
     pub fn probe(isolation: Isolation) -> Result<(), Error> {
-        let image = Image { code: vec![0], constants: vec![0], globals: vec![], globals_size: 0 };
+        let image = Image::of_code(vec![0]);
         Self::before_init(isolation, &image, 0)?.sandbox(None).map(drop)
     }
 
@@ -103,7 +104,11 @@ impl Template {
     }
 }
 
-fn init(sandbox: &mut dyn Sandbox, setup: &Setup, log: &mut dyn FnMut(u32, &[u8])) -> Result<(), InitError> {
+fn init(
+    sandbox: &mut dyn Sandbox,
+    setup: &Setup,
+    log: &mut dyn FnMut(u32, &[u8]),
+) -> Result<(), InitError> {
     let fields = abi::Init { heap_size: setup.heap_size, skip: setup.skip };
     let inbox = &mut sandbox.mailbox().inbox;
     inbox
@@ -130,5 +135,6 @@ fn init(sandbox: &mut dyn Sandbox, setup: &Setup, log: &mut dyn FnMut(u32, &[u8]
             }
         })
     });
-    ran.and(logged.map(drop).map_err(Fault::from)).map_err(|fault| InitError::Crashed(Box::new(sandbox.autopsy(fault))))
+    ran.and(logged.map(drop).map_err(Fault::from))
+        .map_err(|fault| InitError::Crashed(Box::new(sandbox.autopsy(fault))))
 }

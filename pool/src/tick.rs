@@ -21,12 +21,20 @@ extern "C" fn interrupt(_: libc::c_int) {}
 
 impl Tick {
     pub fn new() -> nix::Result<Self> {
-        let action = SigAction::new(SigHandler::Handler(interrupt), SaFlags::empty(), SigSet::empty());
+        let action =
+            SigAction::new(SigHandler::Handler(interrupt), SaFlags::empty(), SigSet::empty());
         // SAFETY: the handler does nothing.
         unsafe { signal::sigaction(SIGNAL, &action) }?;
         SigSet::from(SIGNAL).thread_unblock()?;
-        let notify = SigevNotify::SigevThreadId { signal: SIGNAL, thread_id: gettid().as_raw(), si_value: 0 };
-        Ok(Self { timer: Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(notify))?, running: false })
+        let notify = SigevNotify::SigevThreadId {
+            signal: SIGNAL,
+            thread_id: gettid().as_raw(),
+            si_value: 0,
+        };
+        Ok(Self {
+            timer: Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(notify))?,
+            running: false,
+        })
     }
 
     pub fn start(&mut self) -> nix::Result<()> {

@@ -128,7 +128,12 @@ impl Keeper {
 
     /// Adds a pool of at most `capacity` sandbox sets, with `warm` of them ready. Call this on the
     /// thread that will call `run`.
-    pub fn pool(&mut self, templates: Arc<[Template]>, warm: usize, capacity: usize) -> Result<WarmPool, Error> {
+    pub fn pool(
+        &mut self,
+        templates: Arc<[Template]>,
+        warm: usize,
+        capacity: usize,
+    ) -> Result<WarmPool, Error> {
         let supply = Arc::new(Supply {
             templates,
             orders: AtomicUsize::new(0),
@@ -142,7 +147,15 @@ impl Keeper {
         }
         self.supplies.push(supply.clone());
         let used = Vec::with_capacity(capacity);
-        Ok(WarmPool { supply, keeper: thread::current(), ready, used, expected: 0, low_water: 0, linger_until: None })
+        Ok(WarmPool {
+            supply,
+            keeper: thread::current(),
+            ready,
+            used,
+            expected: 0,
+            low_water: 0,
+            linger_until: None,
+        })
     }
 
     fn make(&self, supply: &Supply) -> Result<Sandboxes, Error> {

@@ -22,12 +22,22 @@ pub struct AfPacket {
 fn set_option<T>(socket: &Socket, option: i32, value: T) -> io::Result<()> {
     // SAFETY: the pointer and the size describe `value`.
     let result = unsafe {
-        libc::setsockopt(socket.as_raw_fd(), libc::SOL_PACKET, option, (&raw const value).cast(), size_of::<T>() as u32)
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_PACKET,
+            option,
+            (&raw const value).cast(),
+            size_of::<T>() as u32,
+        )
     };
     Ok(Errno::result(result).map(drop)?)
 }
 
-fn ask(socket: &Socket, interface: &str, request: libc::c_ulong) -> io::Result<libc::__c_anonymous_ifr_ifru> {
+fn ask(
+    socket: &Socket,
+    interface: &str,
+    request: libc::c_ulong,
+) -> io::Result<libc::__c_anonymous_ifr_ifru> {
     // SAFETY: zero is valid for this C structure.
     let mut question: libc::ifreq = unsafe { std::mem::zeroed() };
     question.ifr_name.iter_mut().zip(interface.bytes()).for_each(|(to, byte)| *to = byte as _);
@@ -49,14 +59,21 @@ impl AfPacket {
                 let (fd, mut size) = (port.socket.as_raw_fd(), size_of::<u32>() as u32);
                 // SAFETY: the pointer and the size describe `fanout`.
                 Errno::result(unsafe {
-                    libc::getsockopt(fd, libc::SOL_PACKET, libc::PACKET_FANOUT, (&raw mut fanout).cast(), &mut size)
+                    libc::getsockopt(
+                        fd,
+                        libc::SOL_PACKET,
+                        libc::PACKET_FANOUT,
+                        (&raw mut fanout).cast(),
+                        &mut size,
+                    )
                 })?;
             }
             ports.push(port);
         }
         // Until it joined the others, each socket got its own copy of every frame.
         for port in &ports {
-            while port.socket.recv(&mut [std::mem::MaybeUninit::uninit(); OFFLOAD_HEADER]).is_ok() {}
+            while port.socket.recv(&mut [std::mem::MaybeUninit::uninit(); OFFLOAD_HEADER]).is_ok() {
+            }
         }
         Ok(ports)
     }
@@ -65,7 +82,10 @@ impl AfPacket {
         let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
         // SAFETY: each request fills in the field that is read.
         let (hardware, mtu) = unsafe {
-            (ask(&socket, interface, libc::SIOCGIFHWADDR)?.ifru_hwaddr, ask(&socket, interface, libc::SIOCGIFMTU)?.ifru_mtu)
+            (
+                ask(&socket, interface, libc::SIOCGIFHWADDR)?.ifru_hwaddr,
+                ask(&socket, interface, libc::SIOCGIFMTU)?.ifru_mtu,
+            )
         };
         if hardware.sa_family != libc::ARPHRD_ETHER {
             return Err(io::Error::other("it is not an Ethernet interface"));
@@ -76,7 +96,12 @@ impl AfPacket {
         set_option(&socket, libc::PACKET_AUXDATA, 1)?;
         set_option(&socket, libc::PACKET_IGNORE_OUTGOING, 1)?;
         // Neighbour solicitations go to multicast addresses.
-        let multicast = libc::packet_mreq { mr_ifindex: index, mr_type: libc::PACKET_MR_ALLMULTI as u16, mr_alen: 0, mr_address: [0; 8] };
+        let multicast = libc::packet_mreq {
+            mr_ifindex: index,
+            mr_type: libc::PACKET_MR_ALLMULTI as u16,
+            mr_alen: 0,
+            mr_address: [0; 8],
+        };
         set_option(&socket, libc::PACKET_ADD_MEMBERSHIP, multicast)?;
 
         // SAFETY: zero is valid for this C structure.
@@ -85,8 +110,18 @@ impl AfPacket {
         address.sll_protocol = (libc::ETH_P_ALL as u16).to_be();
         address.sll_ifindex = index;
         // SAFETY: the pointer and the size describe `address`.
-        Errno::result(unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), size_of_val(&address) as u32) })?;
-        Ok(Self { socket, mac: std::array::from_fn(|n| hardware.sa_data[n] as u8), mtu: mtu as usize })
+        Errno::result(unsafe {
+            libc::bind(
+                socket.as_raw_fd(),
+                (&raw const address).cast(),
+                size_of_val(&address) as u32,
+            )
+        })?;
+        Ok(Self {
+            socket,
+            mac: std::array::from_fn(|n| hardware.sa_data[n] as u8),
+            mtu: mtu as usize,
+        })
     }
 }
 
@@ -114,8 +149,13 @@ impl Port for AfPacket {
     fn receive(&self, batch: &mut Batch, mut sink: impl FnMut(Frame)) {
         for received in batch.receive(self.socket.as_fd()) {
             // SAFETY: these are the structures that a packet socket gives.
-            let (from, extra) = unsafe { (received.name::<libc::sockaddr_ll>(), received.control::<libc::tpacket_auxdata>()) };
-            let Some((offload, bytes)) = received.data.split_first_chunk_mut::<OFFLOAD_HEADER>() else { continue };
+            let (from, extra) = unsafe {
+                (received.name::<libc::sockaddr_ll>(), received.control::<libc::tpacket_auxdata>())
+            };
+            let Some((offload, bytes)) = received.data.split_first_chunk_mut::<OFFLOAD_HEADER>()
+            else {
+                continue;
+            };
             if from.sll_pkttype == libc::PACKET_OUTGOING {
                 continue;
             }
@@ -123,10 +163,12 @@ impl Port for AfPacket {
                 let field = |at: usize| u16::from_ne_bytes([offload[at], offload[at + 1]]).into();
                 finish_checksum(bytes, field(6), field(8));
             }
-            let tag = extra.filter(|extra| extra.tp_status & libc::TP_STATUS_VLAN_VALID != 0).map(|extra| {
-                let kind = if extra.tp_vlan_tpid == 0 { VLAN } else { extra.tp_vlan_tpid };
-                (u32::from(kind) << 16 | u32::from(extra.tp_vlan_tci)).to_be_bytes()
-            });
+            let tag = extra.filter(|extra| extra.tp_status & libc::TP_STATUS_VLAN_VALID != 0).map(
+                |extra| {
+                    let kind = if extra.tp_vlan_tpid == 0 { VLAN } else { extra.tp_vlan_tpid };
+                    (u32::from(kind) << 16 | u32::from(extra.tp_vlan_tci)).to_be_bytes()
+                },
+            );
             let several_in_one = offload[1] != 0;
             sink(Frame { bytes, tag, too_large: received.truncated || several_in_one });
         }

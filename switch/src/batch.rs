@@ -37,7 +37,10 @@ impl Default for Batch {
         // SAFETY: these are C structures, for which zero is valid.
         let mut parts: Box<Parts> = Box::new(unsafe { mem::zeroed() });
         let mut data = vec![0; PACKETS * BUFFER];
-        parts.vectors = array::from_fn(|n| iovec { iov_base: data.as_mut_ptr().wrapping_add(n * BUFFER).cast(), iov_len: BUFFER });
+        parts.vectors = array::from_fn(|n| iovec {
+            iov_base: data.as_mut_ptr().wrapping_add(n * BUFFER).cast(),
+            iov_len: BUFFER,
+        });
         Self { data, parts }
     }
 }
@@ -49,12 +52,20 @@ impl Batch {
         for (n, header) in headers.iter_mut().enumerate() {
             let header = &mut header.msg_hdr;
             (header.msg_iov, header.msg_iovlen) = (&raw mut vectors[n], 1);
-            (header.msg_name, header.msg_namelen) = ((&raw mut names[n]).cast(), size_of::<sockaddr_storage>() as _);
-            (header.msg_control, header.msg_controllen) = ((&raw mut controls[n]).cast(), size_of::<Control>() as _);
+            (header.msg_name, header.msg_namelen) =
+                ((&raw mut names[n]).cast(), size_of::<sockaddr_storage>() as _);
+            (header.msg_control, header.msg_controllen) =
+                ((&raw mut controls[n]).cast(), size_of::<Control>() as _);
         }
         // SAFETY: every pointer in the headers leads to a buffer of the stated size.
         let count = unsafe {
-            libc::recvmmsg(socket.as_raw_fd(), headers.as_mut_ptr(), PACKETS as u32, libc::MSG_DONTWAIT as _, ptr::null_mut())
+            libc::recvmmsg(
+                socket.as_raw_fd(),
+                headers.as_mut_ptr(),
+                PACKETS as u32,
+                libc::MSG_DONTWAIT as _,
+                ptr::null_mut(),
+            )
         };
         let buffers = self.data.chunks_exact_mut(BUFFER).take(count.max(0) as usize);
         buffers.enumerate().map(|(n, buffer)| Received {

@@ -147,11 +147,21 @@ impl FlowTable {
         list.len += 1;
         list.last_conn = conn;
         let route = Route::default();
-        let flow = Flow { key, route, instance, conn, last_seen_ns: 0, closed: false, older: None, newer: None };
+        let flow = Flow {
+            key,
+            route,
+            instance,
+            conn,
+            last_seen_ns: 0,
+            closed: false,
+            older: None,
+            newer: None,
+        };
         let id = self.flows.insert(flow) as u32;
         let (flows, hasher) = (&self.flows, &self.hasher);
         let key_hash = |&id: &u32| hasher.hash_one(flows[id as usize].key);
-        let conn_hash = |&id: &u32| hasher.hash_one((flows[id as usize].instance, flows[id as usize].conn));
+        let conn_hash =
+            |&id: &u32| hasher.hash_one((flows[id as usize].instance, flows[id as usize].conn));
         self.by_key.insert_unique(key_hash(&id), id, key_hash);
         self.by_conn.insert_unique(conn_hash(&id), id, conn_hash);
         self.link(list, id, list.newest, None);
@@ -195,7 +205,9 @@ impl FlowTable {
     }
 
     fn forget_key(&mut self, id: u32) {
-        if let Ok(entry) = self.by_key.find_entry(self.hasher.hash_one(self[id].key), |&other| other == id) {
+        if let Ok(entry) =
+            self.by_key.find_entry(self.hasher.hash_one(self[id].key), |&other| other == id)
+        {
             entry.remove();
         }
     }

@@ -35,7 +35,9 @@ pub struct Arrival {
 }
 
 /// Why a message went no further. `docs/commands.md` explains each.
-#[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr, strum::VariantArray, strum::EnumCount)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, strum::IntoStaticStr, strum::VariantArray, strum::EnumCount,
+)]
 #[strum(serialize_all = "snake_case")]
 pub enum Dropped {
     Malformed,

@@ -54,7 +54,13 @@ impl<P: Port> PacketGateway<P> {
 }
 
 impl Intake {
-    fn take(&mut self, port: &impl Port, frame: &Frame, now_ns: u64, sink: Sink) -> Result<(), Dropped> {
+    fn take(
+        &mut self,
+        port: &impl Port,
+        frame: &Frame,
+        now_ns: u64,
+        sink: Sink,
+    ) -> Result<(), Dropped> {
         let mac = port.mac();
         let link = Ethernet::parse(frame.bytes, frame.tag)?;
         if link.destination != mac && link.destination[0] & 1 == 0 {
@@ -62,7 +68,8 @@ impl Intake {
         }
         let is_ours = |address| self.addresses.contains(&address);
         if link.kind == ARP {
-            let answer = neighbour::answer_arp(link.payload, mac, is_ours).ok_or(Dropped::Unclaimed)?;
+            let answer =
+                neighbour::answer_arp(link.payload, mac, is_ours).ok_or(Dropped::Unclaimed)?;
             return port.send([&ethernet::header(&link.route, mac, ARP), &answer, &[]]);
         }
         if !matches!(link.kind, IPV4 | IPV6) {
@@ -83,11 +90,16 @@ impl Intake {
             return Err(Dropped::TooLarge);
         }
         // A reply to such a source would reach many hosts, or none.
-        if ip.source.is_multicast() || ip.source.is_unspecified() || ip.source == Ipv4Addr::BROADCAST {
+        if ip.source.is_multicast()
+            || ip.source.is_unspecified()
+            || ip.source == Ipv4Addr::BROADCAST
+        {
             return Err(Dropped::Malformed);
         }
         if let Some(fragment) = ip.fragment {
-            let Some(whole) = self.reassembly.add(&ip, fragment, link.vlans, now_ns)? else { return Ok(()) };
+            let Some(whole) = self.reassembly.add(&ip, fragment, link.vlans, now_ns)? else {
+                return Ok(());
+            };
             (ip, packet) = Ip::parse(whole)?;
         }
         let (protocol, client_port, service_port) = match ip.transport()? {
@@ -102,7 +114,14 @@ impl Intake {
             return Err(Dropped::Checksum);
         }
         let (client, service) = (FlowKey::octets(ip.source), FlowKey::octets(ip.destination));
-        let key = FlowKey { client, service, client_port, service_port, vlans: link.vlans, protocol: ip.protocol.into() };
+        let key = FlowKey {
+            client,
+            service,
+            client_port,
+            service_port,
+            vlans: link.vlans,
+            protocol: ip.protocol.into(),
+        };
         sink(Ok((&Arrival { chain, route: link.route, key, padding: 0 }, packet)));
         Ok(())
     }
@@ -139,7 +158,8 @@ impl<P: Port> Gateway for PacketGateway<P> {
         }
         self.sent += 1;
         let id = self.hasher.hash_one(self.sent) as u32;
-        let link = ethernet::header(route, self.port.mac(), if ip.source.is_ipv4() { IPV4 } else { IPV6 });
+        let link =
+            ethernet::header(route, self.port.mac(), if ip.source.is_ipv4() { IPV4 } else { IPV6 });
         let header = ip.header(id as u16);
         if header.len() + ip.payload.len() <= self.port.mtu() {
             return self.port.send([&link, &header, ip.payload]);
@@ -147,7 +167,8 @@ impl<P: Port> Gateway for PacketGateway<P> {
         let overhead = if ip.source.is_ipv4() { 20 } else { 48 };
         let step = (self.port.mtu().saturating_sub(overhead) & !7).max(8);
         for (n, payload) in ip.payload.chunks(step).enumerate() {
-            let fragment = Some(Fragment { id, offset: n * step, more: (n + 1) * step < ip.payload.len() });
+            let fragment =
+                Some(Fragment { id, offset: n * step, more: (n + 1) * step < ip.payload.len() });
             self.port.send([&link, &Ip { fragment, payload, ..ip }.header(0), payload])?;
         }
         Ok(())

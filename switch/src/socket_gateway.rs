@@ -59,13 +59,20 @@ struct Control<T> {
     value: T,
 }
 
-fn send_from<T>(socket: &Socket, to: SocketAddr, (level, kind, value): (i32, i32, T), data: &[u8]) -> io::Result<usize> {
+fn send_from<T>(
+    socket: &Socket,
+    to: SocketAddr,
+    (level, kind, value): (i32, i32, T),
+    data: &[u8],
+) -> io::Result<usize> {
     // SAFETY: `T` is a C structure of integers, as the header is, so zero is valid.
     let mut control: Control<T> = unsafe { std::mem::zeroed() };
     control.header.cmsg_len = (size_of::<libc::cmsghdr>() + size_of::<T>()) as _;
     (control.header.cmsg_level, control.header.cmsg_type, control.value) = (level, kind, value);
     // SAFETY: the length covers the header and the value, which have no gap between them.
-    let control = unsafe { std::slice::from_raw_parts((&raw const control).cast(), control.header.cmsg_len as _) };
+    let control = unsafe {
+        std::slice::from_raw_parts((&raw const control).cast(), control.header.cmsg_len as _)
+    };
     let (to, data) = (SockAddr::from(to), [IoSlice::new(data)]);
     socket.sendmsg(&MsgHdr::new().with_addr(&to).with_buffers(&data).with_control(control), 0)
 }
@@ -77,7 +84,9 @@ impl Gateway for SocketGateway {
 
     fn receive(&mut self, index: usize, _: u64, sink: Sink) {
         let listener = &self.listeners[index];
-        let mapped = |address: libc::in_addr| Ipv4Addr::from_bits(u32::from_be(address.s_addr)).to_ipv6_mapped().octets();
+        let mapped = |address: libc::in_addr| {
+            Ipv4Addr::from_bits(u32::from_be(address.s_addr)).to_ipv6_mapped().octets()
+        };
         for received in self.batch.receive(listener.socket.as_fd()) {
             // SAFETY: these are the structures that the kernel gives for each family.
             let (client, port, scope, service) = unsafe {
@@ -108,11 +117,18 @@ impl Gateway for SocketGateway {
         let listener = &self.listeners[route.socket as usize];
         let sent = if listener.address.is_ipv6() {
             let to = SocketAddrV6::new(key.client.into(), key.client_port, 0, route.scope);
-            let from = in6_pktinfo { ipi6_addr: libc::in6_addr { s6_addr: key.service }, ipi6_ifindex: 0 };
-            send_from(&listener.socket, to.into(), (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, from), data)
+            let from =
+                in6_pktinfo { ipi6_addr: libc::in6_addr { s6_addr: key.service }, ipi6_ifindex: 0 };
+            send_from(
+                &listener.socket,
+                to.into(),
+                (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, from),
+                data,
+            )
         } else {
             let to = SocketAddr::new(key.client_address(), key.client_port);
-            let address = libc::in_addr { s_addr: bytemuck::pod_read_unaligned(&key.service[12..]) };
+            let address =
+                libc::in_addr { s_addr: bytemuck::pod_read_unaligned(&key.service[12..]) };
             let from = in_pktinfo { ipi_ifindex: 0, ipi_spec_dst: address, ipi_addr: address };
             send_from(&listener.socket, to, (libc::IPPROTO_IP, libc::IP_PKTINFO, from), data)
         };

@@ -12,6 +12,8 @@ use switch::{Arrival, Dropped, FlowKey, Flows};
 /// The most packets that pass from an instance that has ended to its successor.
 const MAX_SALVAGE: usize = 64;
 
+const _: () = assert!(size_of::<Arrival>() + 40 + u16::MAX as usize <= abi::MAX_LEN);
+
 /// Splits what a backlog or another worker passed on.
 pub fn unpack(bytes: &[u8]) -> (Arrival, &[u8]) {
     let (arrival, data) = bytes.split_at(size_of::<Arrival>());
@@ -44,7 +46,8 @@ impl Service {
     fn hold(&mut self, arrival: &Arrival, data: &[u8]) -> Result<(), Dropped> {
         let tail = &mut self.backlog.tail;
         let _ = tail.sync();
-        tail.push(Header::default(), &[bytemuck::bytes_of(arrival), data]).map_err(|Full| Dropped::BacklogFull)?;
+        tail.push(Header::default(), &[bytemuck::bytes_of(arrival), data])
+            .map_err(|Full| Dropped::BacklogFull)?;
         tail.publish();
         self.backlog.pushed += 1;
         Ok(())
@@ -58,7 +61,9 @@ impl Service {
         while let Ok(Some(message)) = self.backlog.head.peek() {
             let (arrival, data) = unpack(message.read(scratch));
             let delivered = match self.find_or_admit(&arrival.key) {
-                Ok((id, flow)) if self.has_sandboxes(id, true, agenda) => self.deliver(id, flow, &arrival, data, agenda),
+                Ok((id, flow)) if self.has_sandboxes(id, true, agenda) => {
+                    self.deliver(id, flow, &arrival, data, agenda)
+                }
                 Ok((id, _)) => {
                     let held_until = &mut self.instances[id as usize].held_until;
                     *held_until = (*held_until).max(self.backlog.popped + 1);
@@ -83,7 +88,9 @@ impl Service {
         }
         let client = self.chain.client_key(key);
         let hash = self.hasher.hash_one(client);
-        if let Some(&id) = self.by_client.find(hash, |&id| self.instances[id as usize].client == client) {
+        if let Some(&id) =
+            self.by_client.find(hash, |&id| self.instances[id as usize].client == client)
+        {
             return Ok((id, None));
         }
         self.chain.admit()?;
@@ -97,7 +104,9 @@ impl Service {
             queued: false,
             closing: false,
         }) as u32;
-        self.by_client.insert_unique(hash, id, |&id| self.hasher.hash_one(self.instances[id as usize].client));
+        self.by_client.insert_unique(hash, id, |&id| {
+            self.hasher.hash_one(self.instances[id as usize].client)
+        });
         self.waiting += 1;
         Ok((id, None))
     }
@@ -108,22 +117,34 @@ impl Service {
             return true;
         }
         let Some(sandboxes) = may_start.then(|| self.pool.take()).flatten() else { return false };
-        self.instances[id as usize].pipeline = Some(Pipeline::start(sandboxes, || agenda.entropy.random()));
+        self.instances[id as usize].pipeline =
+            Some(Pipeline::start(sandboxes, || agenda.entropy.random()));
         self.waiting -= 1;
         self.counters().add(Count::Started, 1);
         true
     }
 
-    fn deliver(&mut self, id: u32, flow: Option<u32>, arrival: &Arrival, data: &[u8], agenda: &mut Agenda) -> Result<(), Dropped> {
+    fn deliver(
+        &mut self,
+        id: u32,
+        flow: Option<u32>,
+        arrival: &Arrival,
+        data: &[u8],
+        agenda: &mut Agenda,
+    ) -> Result<(), Dropped> {
         self.enqueue(id, agenda);
         let instance = &mut self.instances[id as usize];
         let inbox = instance.pipeline.as_mut().ok_or(Dropped::InstanceEnded)?.entrance();
-        let mut push = |event, conn, body: &[u8]| inbox.push(Header::new(event, conn), &[body]).map_err(|Full| Dropped::RingFull);
+        let mut push = |event, conn, body: &[u8]| {
+            inbox.push(Header::new(event, conn), &[body]).map_err(|Full| Dropped::RingFull)
+        };
         instance.last_seen_ns = agenda.now_ns;
         let flow = match flow {
             Some(flow) => flow,
             None => {
-                if let (false, Some(oldest)) = (self.flows.has_room(&instance.flows), instance.flows.oldest()) {
+                if let (false, Some(oldest)) =
+                    (self.flows.has_room(&instance.flows), instance.flows.oldest())
+                {
                     push(abi::EVENT_CLOSE, self.flows[oldest].conn, &[])?;
                     self.flows.remove(&mut instance.flows, oldest);
                 }
@@ -146,7 +167,8 @@ impl Service {
         let instance = &mut self.instances[id as usize];
         let Some(pipeline) = &mut instance.pipeline else { return };
         let mut unread = pipeline.entrance().unconsumed();
-        let is_packet = |header: &Header| (header.event, header.direction) == (abi::EVENT_DATA, abi::FORWARD);
+        let is_packet =
+            |header: &Header| (header.event, header.direction) == (abi::EVENT_DATA, abi::FORWARD);
         // Each instance uses up at least one packet, or a chain that ends at once would never rest.
         let mut skip = crashed_on_first || {
             let (mut again, mut count) = (pipeline.entrance().unconsumed(), 0);
@@ -156,14 +178,21 @@ impl Service {
             }
             count >= instance.delivered
         };
-        let mut allowance = if self.chain.is_shared() { 0 } else { MAX_SALVAGE.min(instance.delivered.saturating_sub(1)) };
+        let mut allowance = if self.chain.is_shared() {
+            0
+        } else {
+            MAX_SALVAGE.min(instance.delivered.saturating_sub(1))
+        };
         while let Ok(Some(message)) = unread.peek() {
             if is_packet(&message.header) && !std::mem::take(&mut skip) {
                 let flow = self.flows.find_conn(id, message.header.conn).filter(|_| allowance > 0);
                 allowance = allowance.saturating_sub(1);
                 let held = flow.ok_or(Dropped::InstanceEnded).and_then(|flow| {
                     let (key, route) = (self.flows[flow].key, self.flows[flow].route);
-                    self.hold(&Arrival { chain: self.index as u32, route, key, padding: 0 }, message.read(scratch))
+                    self.hold(
+                        &Arrival { chain: self.index as u32, route, key, padding: 0 },
+                        message.read(scratch),
+                    )
                 });
                 if let Err(reason) = held {
                     self.counters().drop(reason);

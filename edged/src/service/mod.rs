@@ -146,7 +146,10 @@ impl Service {
         let instance = &mut self.instances[id as usize];
         if !std::mem::replace(&mut instance.closing, true) {
             self.flows.detach(&instance.flows);
-            if let Ok(entry) = self.by_client.find_entry(self.hasher.hash_one(instance.client), |&other| other == id) {
+            if let Ok(entry) = self
+                .by_client
+                .find_entry(self.hasher.hash_one(instance.client), |&other| other == id)
+            {
                 entry.remove();
             }
         }
@@ -186,6 +189,9 @@ impl Service {
 
     fn publish_levels(&self) {
         self.counters().set(Count::Warm, self.pool.ready());
-        self.counters().set(Count::Sandboxes, (self.pool.ready() + self.instances.len() - self.waiting) * self.chain.templates.len());
+        self.counters().set(
+            Count::Sandboxes,
+            (self.pool.ready() + self.instances.len() - self.waiting) * self.chain.templates.len(),
+        );
     }
 }

@@ -12,7 +12,13 @@ use switch::{Dropped, Gateway};
 
 impl Service {
     /// Runs an instance that was just taken from a run queue.
-    pub fn run(&mut self, id: u32, gateway: &mut dyn Gateway, agenda: &mut Agenda, scratch: &mut [u8]) {
+    pub fn run(
+        &mut self,
+        id: u32,
+        gateway: &mut dyn Gateway,
+        agenda: &mut Agenda,
+        scratch: &mut [u8],
+    ) {
         let (progress, finished) = self.advance(id, gateway, agenda, scratch);
         self.instances[id as usize].queued = false;
         if finished {
@@ -40,48 +46,77 @@ impl Service {
     }
 
     /// Also returns whether the instance has asked to end.
-    fn advance(&mut self, id: u32, gateway: &mut dyn Gateway, agenda: &Agenda, scratch: &mut [u8]) -> (Progress, bool) {
+    fn advance(
+        &mut self,
+        id: u32,
+        gateway: &mut dyn Gateway,
+        agenda: &Agenda,
+        scratch: &mut [u8],
+    ) -> (Progress, bool) {
         let (chain, instance) = (&*self.chain, &mut self.instances[id as usize]);
         let Some(pipeline) = &mut instance.pipeline else { return (Progress::Idle, true) };
         let counters = &chain.counters[self.worker];
         let mut closed_only_flow = false;
         pipeline.fire_timers(agenda.now_ns);
-        let progress = pipeline.advance(Duration::from_nanos(chain.manifest.cpu_limit_ns), &mut |group, message| {
-            let header = message.header;
-            let own_flow = || self.flows.find_conn(id, header.conn).filter(|&flow| !self.flows[flow].closed);
-            let done = match (header.event, header.direction) {
-                (abi::EVENT_DATA, abi::REPLY) => own_flow().ok_or(Dropped::NoFlow).and_then(|flow| {
-                    gateway.send(&self.flows[flow].key, &self.flows[flow].route, message.read(scratch))?;
-                    counters.add(Count::MessagesOut, 1);
-                    counters.add(Count::BytesOut, header.len as usize);
-                    Ok(())
-                }),
-                (abi::EVENT_DATA, _) => Err(Dropped::ChainEnd),
-                (abi::EVENT_CLOSE, abi::REPLY) => {
-                    if let Some(flow) = own_flow() {
-                        self.flows.close(&mut instance.flows, flow);
-                        closed_only_flow = chain.manifest.instance == Sharing::PerFlow;
+        let progress = pipeline.advance(
+            Duration::from_nanos(chain.manifest.cpu_limit_ns),
+            &mut |group, message| {
+                let header = message.header;
+                let own_flow = || {
+                    self.flows.find_conn(id, header.conn).filter(|&flow| !self.flows[flow].closed)
+                };
+                let done = match (header.event, header.direction) {
+                    (abi::EVENT_DATA, abi::REPLY) => {
+                        own_flow().ok_or(Dropped::NoFlow).and_then(|flow| {
+                            gateway.send(
+                                &self.flows[flow].key,
+                                &self.flows[flow].route,
+                                message.read(scratch),
+                            )?;
+                            counters.add(Count::MessagesOut, 1);
+                            counters.add(Count::BytesOut, header.len as usize);
+                            Ok(())
+                        })
                     }
-                    Ok(())
+                    (abi::EVENT_DATA, _) => Err(Dropped::ChainEnd),
+                    (abi::EVENT_CLOSE, abi::REPLY) => {
+                        if let Some(flow) = own_flow() {
+                            self.flows.close(&mut instance.flows, flow);
+                            closed_only_flow = chain.manifest.instance == Sharing::PerFlow;
+                        }
+                        Ok(())
+                    }
+                    (abi::EVENT_LOG, _) if self.line_limit.allow(agenda.now_ns) => {
+                        let mut text = [0; abi::MAX_LOG];
+                        let len = message.read(&mut text).len();
+                        let client = (!chain.is_shared()).then(|| instance.client.client_address());
+                        let note = Note {
+                            chain: self.index,
+                            group,
+                            client,
+                            event: Event::Line { stage: header.conn, len, text },
+                        };
+                        agenda.notes.push(note).then_some(()).ok_or(Dropped::LogLimit)
+                    }
+                    (abi::EVENT_LOG, _) => Err(Dropped::LogLimit),
+                    _ => Ok(()),
+                };
+                if let Err(reason) = done {
+                    counters.drop(reason);
                 }
-                (abi::EVENT_LOG, _) if self.line_limit.allow(agenda.now_ns) => {
-                    let mut text = [0; abi::MAX_LOG];
-                    let len = message.read(&mut text).len();
-                    let client = (!chain.is_shared()).then(|| instance.client.client_address());
-                    let note = Note { chain: self.index, group, client, event: Event::Line { stage: header.conn, len, text } };
-                    agenda.notes.push(note).then_some(()).ok_or(Dropped::LogLimit)
-                }
-                (abi::EVENT_LOG, _) => Err(Dropped::LogLimit),
-                _ => Ok(()),
-            };
-            if let Err(reason) = done {
-                counters.drop(reason);
-            }
-        });
+            },
+        );
         (progress, closed_only_flow || pipeline.has_exited())
     }
 
-    fn crash(&mut self, id: u32, group: usize, fault: Fault, agenda: &mut Agenda, scratch: &mut [u8]) {
+    fn crash(
+        &mut self,
+        id: u32,
+        group: usize,
+        fault: Fault,
+        agenda: &mut Agenda,
+        scratch: &mut [u8],
+    ) {
         self.salvage(id, group == 0, scratch);
         let instance = &mut self.instances[id as usize];
         let client = (!self.chain.is_shared()).then(|| instance.client.client_address());
@@ -105,7 +140,10 @@ impl Service {
     }
 
     fn idle_end_ns(&self, id: u32) -> u64 {
-        self.chain.manifest.idle_timeout_ns.map_or(NEVER, |idle| self.instances[id as usize].last_seen_ns + idle)
+        self.chain
+            .manifest
+            .idle_timeout_ns
+            .map_or(NEVER, |idle| self.instances[id as usize].last_seen_ns + idle)
     }
 
     /// An instance that is at work may outlast its idle timeout, but only by enough to finish.
@@ -135,10 +173,18 @@ impl Service {
         if agenda.now_ns >= self.idle_end_ns(id) {
             return self.end(id, Count::Expired, agenda);
         }
-        while let Some(flow) = self.instances[id as usize].flows.oldest().filter(|&flow| self.flow_end_ns(flow) <= agenda.now_ns) {
+        while let Some(flow) = self.instances[id as usize]
+            .flows
+            .oldest()
+            .filter(|&flow| self.flow_end_ns(flow) <= agenda.now_ns)
+        {
             let instance = &mut self.instances[id as usize];
             let close = Header::new(abi::EVENT_CLOSE, self.flows[flow].conn);
-            if instance.pipeline.as_mut().is_none_or(|pipeline| pipeline.entrance().push(close, &[]).is_err()) {
+            if instance
+                .pipeline
+                .as_mut()
+                .is_none_or(|pipeline| pipeline.entrance().push(close, &[]).is_err())
+            {
                 break;
             }
             self.flows.remove(&mut instance.flows, flow);

@@ -11,7 +11,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use mma::{Mailbox, abi};
 use nix::time::ClockId;
 use std::fs::File;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 /// What all the machines of one group have in common.
@@ -24,11 +24,39 @@ pub struct Model {
 
 impl Model {
     pub(crate) fn new(image: &Image, memory_size: usize) -> Result<Self, Error> {
+        static FEATURES: OnceLock<u32> = OnceLock::new();
+        let features = match FEATURES.get() {
+            Some(&features) => features,
+            None => Self::find_features()?,
+        };
+        Self::with_features(image, memory_size, *FEATURES.get_or_init(|| features))
+    }
+
+    fn find_features() -> Result<u32, Error> {
+        let (image, memory_size) = (Image::of_code(machine::trial_code()), abi::DATA - abi::STACK);
+        for features in machine::FEATURE_SETS {
+            let memory =
+                Memory::new(memory_size, Arc::default()).step("make a sandbox's memory")?;
+            let model = Self::with_features(&image, memory_size, features)?;
+            if Machine::new(&model, memory)?.run(Duration::MAX) == Outcome::Yielded {
+                return Ok(features);
+            }
+        }
+        Err(std::io::Error::other("the trampoline faults")).step("enter a virtual machine")
+    }
+
+    fn with_features(image: &Image, memory_size: usize, features: u32) -> Result<Self, Error> {
         let kvm = Kvm::new().step("open /dev/kvm")?;
-        let cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).step("read KVM's CPU features")?;
-        let program = arch::sealed_file(&machine::program(image, &cpuid)).step("store the image")?;
-        let program = MmapOptions::new().map_raw_read_only(&program).step("map the image")?;
-        let tables = arch::sealed_file(&machine::tables(image, memory_size)).step("store page tables")?;
+        let cpuid =
+            kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).step("read KVM's CPU features")?;
+        let program =
+            arch::sealed_file(&machine::program(image, features)).step("store the image")?;
+        let program = MmapOptions::new()
+            .offset(abi::PAGE as u64)
+            .map_raw_read_only(&program)
+            .step("map the image")?;
+        let tables =
+            arch::sealed_file(&machine::tables(image, memory_size)).step("store page tables")?;
         Ok(Self { kvm, cpuid, program: Arc::new(program), tables })
     }
 }
@@ -57,9 +85,10 @@ impl Machine {
             }
         };
         // SAFETY: the file is sealed. The copy is private, so no two machines can share a write.
-        let tables: MmapRaw = unsafe { MmapOptions::new().map_copy(&model.tables) }.step("map page tables")?.into();
+        let tables: MmapRaw =
+            unsafe { MmapOptions::new().map_copy(&model.tables) }.step("map page tables")?.into();
         let regions = [
-            (arch::PROGRAM, &*model.program, KVM_MEM_READONLY),
+            (abi::YIELD, &*model.program, KVM_MEM_READONLY),
             (abi::STACK, &*memory.map, 0),
             (machine::TABLES, &tables, 0),
         ];
@@ -72,15 +101,23 @@ impl Machine {
                 userspace_addr: map.as_ptr() as u64,
             };
             // SAFETY: the regions do not overlap, and `Machine` keeps each mapping alive.
-            unsafe { vm.set_user_memory_region(region) }.step("give a virtual machine its memory")?;
+            unsafe { vm.set_user_memory_region(region) }
+                .step("give a virtual machine its memory")?;
         }
         let mut vcpu = vm.create_vcpu(0).step("create a virtual processor")?;
         machine::configure(&mut vcpu, &model.cpuid).step("set up a virtual processor")?;
-        let mut machine = Self { vcpu, memory, _mappings: (model.program.clone(), tables), state: State::Preempted };
+        let mut machine = Self {
+            vcpu,
+            memory,
+            _mappings: (model.program.clone(), tables),
+            state: State::Preempted,
+        };
         // Only the host's trampoline runs here. It touches the pages that a client will need.
         match machine.run(Duration::MAX) {
             Outcome::Yielded => Ok(machine),
-            outcome => Err(std::io::Error::other(format!("{outcome:?}"))).step("enter a virtual machine"),
+            outcome => {
+                Err(std::io::Error::other(format!("{outcome:?}"))).step("enter a virtual machine")
+            }
         }
     }
 
@@ -121,7 +158,9 @@ impl Sandbox for Machine {
                 Err(_) if start.elapsed() < budget => {}
                 Err(_) => {
                     self.state = State::Preempted;
-                    return Outcome::Preempted(cpu_before.map_or(Duration::ZERO, |before| cpu_time() - before));
+                    return Outcome::Preempted(
+                        cpu_before.map_or(Duration::ZERO, |before| cpu_time() - before),
+                    );
                 }
             }
         }

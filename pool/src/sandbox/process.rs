@@ -21,7 +21,10 @@ enum State {
     /// Blocked in the notification with this id.
     Yielded(u64),
     Stopped,
-    Faulted { instruction: u64, frame: u64 },
+    Faulted {
+        instruction: u64,
+        frame: u64,
+    },
 }
 
 pub struct Process {
@@ -35,19 +38,27 @@ impl Process {
     pub(crate) fn new(program: &File, memory: Memory, cpu: Option<usize>) -> Result<Self, Error> {
         let child = spawn::spawn(program, &memory.file, cpu)?;
         // SAFETY: the request takes a number. Without it a run is only slower.
-        unsafe { libc::ioctl(child.listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
+        unsafe {
+            libc::ioctl(
+                child.listener.as_raw_fd(),
+                libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS,
+                SYNC_WAKE_UP,
+            )
+        };
         let mut process = Self { child, memory, state: State::Stopped };
         let mut tick = Tick::new().step("make a timer")?;
         tick.start().step("start a timer")?;
         match process.wait(Instant::now() + PATIENCE) {
             Some(Outcome::Yielded) => Ok(process),
-            _ => Err(std::io::Error::other("it ended, or never got ready")).step("lock down a process"),
+            _ => Err(std::io::Error::other("it ended, or never got ready"))
+                .step("lock down a process"),
         }
     }
 
     fn ioctl<T>(&self, request: libc::Ioctl, argument: &mut T) -> nix::Result<()> {
         // SAFETY: both callers pass the structure that their request takes.
-        Errno::result(unsafe { libc::ioctl(self.child.listener.as_raw_fd(), request, argument) }).map(drop)
+        Errno::result(unsafe { libc::ioctl(self.child.listener.as_raw_fd(), request, argument) })
+            .map(drop)
     }
 
     /// Waits for the trampoline to report, until the first tick past `deadline`.
@@ -62,7 +73,8 @@ impl Process {
                         self.state = State::Yielded(notice.id);
                         return Some(Outcome::Yielded);
                     }
-                    let (fault, instruction) = arch::process::fault(signal as i32, address, instruction);
+                    let (fault, instruction) =
+                        arch::process::fault(signal as i32, address, instruction);
                     self.state = State::Faulted { instruction, frame };
                     return Some(Outcome::Faulted(fault));
                 }
@@ -122,7 +134,9 @@ impl Sandbox for Process {
         self.state = State::Stopped;
         self.wait(deadline).unwrap_or_else(|| {
             self.signal(Signal::SIGSTOP);
-            Outcome::Preempted(cpu_before.map_or(Duration::ZERO, |before| self.cpu_time().saturating_sub(before)))
+            Outcome::Preempted(
+                cpu_before.map_or(Duration::ZERO, |before| self.cpu_time().saturating_sub(before)),
+            )
         })
     }
 

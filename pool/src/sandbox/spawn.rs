@@ -8,16 +8,16 @@ use crate::arch;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::sched::{self, CloneFlags, CpuSet};
+use nix::sys::prctl;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{self, SigSet};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid, waitpid};
-use nix::sys::prctl;
 use nix::unistd::{self, Pid};
 use std::convert::Infallible;
 use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
-use std::sync::{Mutex, PoisonError};
 use std::ptr;
+use std::sync::{Mutex, PoisonError};
 
 pub struct Child {
     pub pid: Pid,
@@ -98,7 +98,9 @@ fn become_sandbox(
     setrlimit(Resource::RLIMIT_CORE, 0, 0).step("turn core files off")?;
     if let Some(cpu) = cpu {
         let mut cpus = CpuSet::new();
-        cpus.set(cpu).and_then(|()| sched::sched_setaffinity(Pid::from_raw(0), &cpus)).step("pin a process")?;
+        cpus.set(cpu)
+            .and_then(|()| sched::sched_setaffinity(Pid::from_raw(0), &cpus))
+            .step("pin a process")?;
     }
 
     let filter = arch::process::NOTIFY_FILTER;
@@ -109,13 +111,26 @@ fn become_sandbox(
     unsafe {
         let (mode, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);
         let fd = libc::syscall(libc::SYS_seccomp, mode, flags, &filter);
-        *listener = Some(Errno::result(fd).step("install a seccomp filter with a listener")? as RawFd);
+        *listener =
+            Some(Errno::result(fd).step("install a seccomp filter with a listener")? as RawFd);
         let first_unwanted = program.max(memory) + 1;
-        let closed = libc::syscall(libc::SYS_close_range, first_unwanted, u32::MAX, libc::CLOSE_RANGE_UNSHARE);
+        let closed = libc::syscall(
+            libc::SYS_close_range,
+            first_unwanted,
+            u32::MAX,
+            libc::CLOSE_RANGE_UNSHARE,
+        );
         Errno::result(closed).step("close descriptors (this needs Linux 5.9)")?;
         Errno::result(libc::dup2(memory, arch::process::MEMORY_FD)).step("pass the memory")?;
         let no_environment = &arguments[1];
-        libc::syscall(libc::SYS_execveat, program, c"".as_ptr(), &arguments, no_environment, libc::AT_EMPTY_PATH);
+        libc::syscall(
+            libc::SYS_execveat,
+            program,
+            c"".as_ptr(),
+            &arguments,
+            no_environment,
+            libc::AT_EMPTY_PATH,
+        );
     }
     Err(Errno::last()).step("execute the loader from memory (see the vm.memfd_noexec setting)")
 }

@@ -1,11 +1,14 @@
 //! A virtual processor that starts in 64-bit user mode, with addresses mapped one to one.
 //!
-//! The guest cannot see its page tables and has no way into ring 0 but an exception, which halts.
+//! The guest cannot see its page tables and has no way into ring 0 but an exception or a system
+//! call, and both halt.
 
 use super::{DOORBELL, HAS_FSGSBASE, HAS_PKRU, SETUP, Trampoline};
 use crate::memory::Memory;
 use crate::{Fault, Image};
-use kvm_bindings::{CpuId, kvm_cpuid_entry2, kvm_dtable, kvm_regs, kvm_segment, kvm_xcrs};
+use kvm_bindings::{
+    CpuId, Msrs, kvm_cpuid_entry2, kvm_dtable, kvm_msr_entry, kvm_regs, kvm_segment, kvm_xcrs,
+};
 use kvm_ioctls::{SyncReg, VcpuFd};
 use mma::abi::{self, PAGE};
 
@@ -17,6 +20,8 @@ const TSS: usize = SETUP + 0x80;
 const IDT: usize = SETUP + 0x100;
 const TSS_SIZE: usize = 104;
 const EXCEPTIONS: usize = 32;
+/// Its halt comes after those of the exceptions.
+const SYSTEM_CALL: u64 = EXCEPTIONS as u64;
 
 const KERNEL_CODE: u16 = 0x10;
 const USER_DATA: u16 = 0x2b;
@@ -39,17 +44,23 @@ fn trampoline() -> Trampoline {
 
 fn leaf(cpuid: &CpuId, function: u32) -> kvm_cpuid_entry2 {
     let mut entries = cpuid.as_slice().iter();
-    entries.find(|entry| entry.function == function && entry.index == 0).copied().unwrap_or_default()
+    entries
+        .find(|entry| entry.function == function && entry.index == 0)
+        .copied()
+        .unwrap_or_default()
 }
 
-fn has_fsgsbase(cpuid: &CpuId) -> bool {
-    leaf(cpuid, 7).ebx & 1 != 0
+/// What the trampoline might have to wipe, the most first. A software hypervisor lets a guest use
+/// state that it does not list, so only a trial can tell.
+pub const FEATURE_SETS: [u32; 4] = [HAS_PKRU | HAS_FSGSBASE, HAS_FSGSBASE, HAS_PKRU, 0];
+
+/// Code that yields at once.
+pub fn trial_code() -> Vec<u8> {
+    [&[0xb8][..], &(abi::YIELD as u32).to_le_bytes(), &[0xff, 0xe0]].concat() // mov eax; jmp rax
 }
 
-pub fn program(image: &Image, cpuid: &CpuId) -> Vec<u8> {
+pub fn program(image: &Image, features: u32) -> Vec<u8> {
     let trampoline = trampoline();
-    let features = u32::from(has_fsgsbase(cpuid)) * HAS_FSGSBASE;
-    let _ = HAS_PKRU;
     let mut program = trampoline.program(image, features);
     // The table holds only what an exception loads, already marked as accessed.
     program.put(GDT + KERNEL_CODE as usize, &[0x00af_9b00_0000_ffff_u64]);
@@ -58,7 +69,10 @@ pub fn program(image: &Image, cpuid: &CpuId) -> Vec<u8> {
     for vector in 0..EXCEPTIONS {
         const INTERRUPT_GATE: u16 = 0x8e00;
         let halt = trampoline.address(&edged_kvm_vectors) + vector as u64;
-        program.put(IDT + vector * 16, &[halt as u16, KERNEL_CODE, INTERRUPT_GATE, (halt >> 16) as u16]);
+        program.put(
+            IDT + vector * 16,
+            &[halt as u16, KERNEL_CODE, INTERRUPT_GATE, (halt >> 16) as u16],
+        );
     }
     program.0
 }
@@ -94,21 +108,47 @@ pub fn tables(image: &Image, memory_size: usize) -> Vec<u8> {
 
 pub fn configure(vcpu: &mut VcpuFd, cpuid: &CpuId) -> Result<(), kvm_ioctls::Error> {
     vcpu.set_cpuid2(cpuid)?;
-    let user = kvm_segment { limit: u32::MAX, present: 1, dpl: 3, s: 1, g: 1, ..Default::default() };
+    let user =
+        kvm_segment { limit: u32::MAX, present: 1, dpl: 3, s: 1, g: 1, ..Default::default() };
     let null = kvm_segment { unusable: 1, ..Default::default() };
-    let table = |base: usize, size: usize| kvm_dtable { base: base as u64, limit: size as u16 - 1, padding: [0; 3] };
+    let table = |base: usize, size: usize| kvm_dtable {
+        base: base as u64,
+        limit: size as u16 - 1,
+        padding: [0; 3],
+    };
     let mut system = vcpu.get_sregs()?;
     system.cs = kvm_segment { selector: USER_CODE, type_: 11, l: 1, ..user };
     system.ss = kvm_segment { selector: USER_DATA, type_: 3, db: 1, ..user };
     [system.ds, system.es, system.fs, system.gs, system.ldt] = [null; 5];
-    system.tr = kvm_segment { base: TSS as u64, limit: TSS_SIZE as u32 - 1, type_: 11, present: 1, ..Default::default() };
+    system.tr = kvm_segment {
+        base: TSS as u64,
+        limit: TSS_SIZE as u32 - 1,
+        type_: 11,
+        present: 1,
+        ..Default::default()
+    };
     system.gdt = table(GDT, KERNEL_CODE as usize + 8);
     system.idt = table(IDT, EXCEPTIONS * 16);
     system.cr0 = 0x8001_0033; // PG, WP, NE, ET, MP, PE
     system.cr3 = TABLES as u64;
-    system.cr4 = 0x4_0620 | u64::from(has_fsgsbase(cpuid)) << 16; // OSXSAVE, OSXMMEXCPT, OSFXSR, PAE
-    system.efer = 0xd00; // NXE, LMA, LME; without SCE, a system call is an illegal instruction
+    let (fsgsbase, keys) = (leaf(cpuid, 7).ebx & 1, leaf(cpuid, 7).ecx >> 3 & 1);
+    system.cr4 = u64::from(keys << 22 | fsgsbase << 16 | 0x4_0620); // OSXSAVE, OSXMMEXCPT, OSFXSR, PAE
+    system.efer = 0xd01; // NXE, LMA, LME, SCE
     vcpu.set_sregs(&system)?;
+
+    let halt = trampoline().address(&edged_kvm_vectors) + SYSTEM_CALL;
+    // STAR, LSTAR, CSTAR and FMASK.
+    let entries = [
+        (0xc000_0081, u64::from(KERNEL_CODE) << 32),
+        (0xc000_0082, halt),
+        (0xc000_0083, halt),
+        (0xc000_0084, 0x4_7700),
+    ];
+    let entries = entries.map(|(index, data)| kvm_msr_entry { index, data, reserved: 0 });
+    let invalid = || kvm_ioctls::Error::new(libc::EINVAL);
+    if vcpu.set_msrs(&Msrs::from_entries(&entries).map_err(|_| invalid())?)? != entries.len() {
+        return Err(invalid());
+    }
 
     let mut extended = kvm_xcrs { nr_xcrs: 1, ..Default::default() };
     extended.xcrs[0].value = u64::from(leaf(cpuid, 0xd).eax & 7); // x87, SSE, AVX
@@ -137,12 +177,17 @@ pub fn position(vcpu: &mut VcpuFd) -> (u64, u64) {
 /// Why the guest left other than by a yield, and the instruction that is to blame.
 pub fn fault(vcpu: &mut VcpuFd, memory: &Memory) -> (Fault, u64) {
     let state = vcpu.sync_regs_mut();
-    let vector = state.regs.rip.wrapping_sub(trampoline().address(&edged_kvm_vectors) + 1);
-    if vector >= EXCEPTIONS as u64 {
+    let halts = trampoline().address(&edged_kvm_vectors);
+    let vector = state.regs.rip.wrapping_sub(halts + 1);
+    if vector > SYSTEM_CALL {
         return (Fault::Protection, state.regs.rip);
     }
     // An exception pushes five words, the instruction pointer last.
     let instruction = memory.read(abi::DATA - 5 * 8).unwrap_or(0);
+    // A software hypervisor takes a system call to its halt in user mode, where that faults.
+    if vector == SYSTEM_CALL || instruction == halts + SYSTEM_CALL {
+        return (Fault::SystemCall, state.regs.rcx.saturating_sub(1));
+    }
     let fault = match vector {
         0 | 16 | 19 => Fault::Arithmetic,
         14 => Fault::at_address(state.sregs.cr2),

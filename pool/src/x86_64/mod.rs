@@ -16,7 +16,7 @@ use std::io::{self, Write};
 
 pub const ELF_MACHINE: object::elf::Machine = object::elf::EM_X86_64;
 
-pub const PROGRAM: usize = abi::YIELD - PAGE;
+const PROGRAM: usize = abi::YIELD - PAGE;
 const DOORBELL: usize = PROGRAM;
 /// Starts with an XSAVE area. The processor ignores the part after its header.
 const DATA: usize = abi::YIELD + PAGE;
@@ -67,7 +67,8 @@ impl Trampoline {
     fn program(&self, image: &Image, features: u32) -> Program {
         let mut program = Program(vec![0; image.constants_end() - PROGRAM]);
         // SAFETY: the two labels enclose bytes in the daemon's constants.
-        let code = unsafe { std::slice::from_raw_parts(self.start, self.end.addr() - self.start.addr()) };
+        let code =
+            unsafe { std::slice::from_raw_parts(self.start, self.end.addr() - self.start.addr()) };
         program.put(abi::YIELD, code);
         program.put(self.address(self.features) as usize - 4, &[features]);
         const MXCSR: (usize, u32) = (24, 0x1f80);

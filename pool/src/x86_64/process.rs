@@ -3,7 +3,7 @@
 
 use super::{HAS_FSGSBASE, HAS_PKRU, PROGRAM, Program, SETUP, Trampoline};
 use crate::{Fault, Image};
-use libc::{sock_filter, c_int};
+use libc::{c_int, sock_filter};
 use mma::abi::{self, PAGE};
 use nix::sys::signal::Signal::{self, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP, SIGXCPU};
 use std::mem::offset_of;
@@ -34,7 +34,12 @@ unsafe extern "C" {
 }
 
 const fn load(offset: usize) -> sock_filter {
-    sock_filter { code: (libc::BPF_LD | libc::BPF_W | libc::BPF_ABS) as u16, jt: 0, jf: 0, k: offset as u32 }
+    sock_filter {
+        code: (libc::BPF_LD | libc::BPF_W | libc::BPF_ABS) as u16,
+        jt: 0,
+        jf: 0,
+        k: offset as u32,
+    }
 }
 
 const fn unless_equal(k: u32, skip: u8) -> sock_filter {
@@ -68,7 +73,9 @@ fn strict_filter(resume: u32) -> [u64; 10] {
         verdict(libc::SECCOMP_RET_ALLOW),
         verdict(libc::SECCOMP_RET_TRAP),
     ]
-    .map(|f| u64::from(f.code) | u64::from(f.jt) << 16 | u64::from(f.jf) << 24 | u64::from(f.k) << 32)
+    .map(|f| {
+        u64::from(f.code) | u64::from(f.jt) << 16 | u64::from(f.jf) << 24 | u64::from(f.k) << 32
+    })
 }
 
 fn features() -> u32 {
@@ -136,7 +143,8 @@ fn put_elf_header(program: &mut Program, image: &Image, entry: u64) {
     for (range, executable) in ranges {
         let flags = libc::PF_R | if executable { libc::PF_X } else { 0 };
         at = program.put(at, &[libc::PT_LOAD, flags]);
-        at = program.put(at, &[range.start - PROGRAM, range.start, 0, range.len(), range.len(), PAGE]);
+        at = program
+            .put(at, &[range.start - PROGRAM, range.start, 0, range.len(), range.len(), PAGE]);
     }
     // Without this, older kernels make all that is readable executable.
     program.put(at, &[libc::PT_GNU_STACK, libc::PF_R | libc::PF_W]);

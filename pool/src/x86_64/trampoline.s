@@ -93,8 +93,8 @@
     jmp \name\()_resume
 .else
 .globl \name\()_vectors
-\name\()_vectors:                       # all that ever runs in ring 0: one halt for each exception
-    .fill 32, 1, 0xf4
+\name\()_vectors:                       # all that ever runs in ring 0: a halt for each way in
+    .fill 33, 1, 0xf4
 .endif
 \name\()_end:
 .endm

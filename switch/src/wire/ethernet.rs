@@ -17,7 +17,8 @@ impl<'a> Ethernet<'a> {
     pub fn parse(frame: &'a [u8], stripped: Option<[u8; 4]>) -> Result<Self, Dropped> {
         let (addresses, mut rest) = frame.split_first_chunk::<12>().ok_or(Dropped::Malformed)?;
         let route = Route { mac: get(addresses, 6), ..Route::default() };
-        let mut parsed = Self { destination: get(addresses, 0), route, vlans: [0; 2], kind: 0, payload: &[] };
+        let mut parsed =
+            Self { destination: get(addresses, 0), route, vlans: [0; 2], kind: 0, payload: &[] };
         if let Some(tag) = stripped {
             parsed.add_tag(&tag)?;
         }

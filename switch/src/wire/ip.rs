@@ -45,7 +45,8 @@ impl<'a> Ip<'a> {
     fn parse_v4(bytes: &'a [u8]) -> Result<(Self, &'a [u8]), Dropped> {
         let fixed = bytes.first_chunk::<20>().ok_or(Malformed)?;
         let packet = bytes.get(..get16(fixed, 2).into()).ok_or(Malformed)?;
-        let (header, payload) = packet.split_at_checked(usize::from(fixed[0] & 15) * 4).ok_or(Malformed)?;
+        let (header, payload) =
+            packet.split_at_checked(usize::from(fixed[0] & 15) * 4).ok_or(Malformed)?;
         if header.len() < fixed.len() {
             return Err(Malformed);
         }
@@ -53,7 +54,11 @@ impl<'a> Ip<'a> {
             return Err(Checksum);
         }
         let field = get16(fixed, 6);
-        let fragment = Fragment { id: get16(fixed, 4).into(), offset: usize::from(field & 0x1fff) * 8, more: field & 0x2000 != 0 };
+        let fragment = Fragment {
+            id: get16(fixed, 4).into(),
+            offset: usize::from(field & 0x1fff) * 8,
+            more: field & 0x2000 != 0,
+        };
         let ip = Self {
             source: get::<4, _>(fixed, 12).into(),
             destination: get::<4, _>(fixed, 16).into(),
@@ -98,14 +103,21 @@ impl<'a> Ip<'a> {
                 let mut header = Bytes::of(&[&start, &source.octets(), &destination.octets()]);
                 header.put16(2, len.saturating_add(20));
                 header.put16(4, self.fragment.map_or(id, |fragment| fragment.id as u16));
-                header.put16(6, self.fragment.map_or(0, |f| (f.offset / 8) as u16 | u16::from(f.more) << 13));
+                header.put16(
+                    6,
+                    self.fragment.map_or(0, |f| (f.offset / 8) as u16 | u16::from(f.more) << 13),
+                );
                 header.put16(10, checksum(sum(0, &header)));
                 header
             }
             (source, destination) => {
                 let next = self.fragment.map_or(self.protocol, |_| FRAGMENT_HEADER);
                 let [source, destination] = [source, destination].map(crate::FlowKey::octets);
-                let mut header = Bytes::of(&[&[0x60, 0, 0, 0, 0, 0, next, self.hop_limit], &source, &destination]);
+                let mut header = Bytes::of(&[
+                    &[0x60, 0, 0, 0, 0, 0, next, self.hop_limit],
+                    &source,
+                    &destination,
+                ]);
                 if let Some(Fragment { id, offset, more }) = self.fragment {
                     header.add(&[self.protocol, 0]);
                     header.add(&(offset as u16 | u16::from(more)).to_be_bytes());
@@ -123,7 +135,10 @@ impl<'a> Ip<'a> {
             IpAddr::V4(address) => sum(start, &address.octets()),
             IpAddr::V6(address) => sum(start, &address.octets()),
         };
-        let pseudo = add(add(u32::from(self.protocol) + self.payload.len() as u32, self.source), self.destination);
+        let pseudo = add(
+            add(u32::from(self.protocol) + self.payload.len() as u32, self.source),
+            self.destination,
+        );
         checksum(sum(if self.protocol == ICMP { 0 } else { pseudo }, self.payload))
     }
 
@@ -136,7 +151,9 @@ impl<'a> Ip<'a> {
         let header = self.payload.first_chunk::<8>().ok_or(Malformed)?;
         match (self.source.is_ipv4(), self.protocol, header[0]) {
             (_, UDP, _) if usize::from(get16(header, 4)) != self.payload.len() => Err(Malformed),
-            (_, UDP, _) => Ok(Transport::Udp { source: get16(header, 0), destination: get16(header, 2) }),
+            (_, UDP, _) => {
+                Ok(Transport::Udp { source: get16(header, 0), destination: get16(header, 2) })
+            }
             (true, ICMP, 8) | (false, ICMP6, 128) => Ok(Transport::EchoRequest(get16(header, 4))),
             (true, ICMP, 0) | (false, ICMP6, 129) => Ok(Transport::EchoReply(get16(header, 4))),
             _ => Err(Unclaimed),

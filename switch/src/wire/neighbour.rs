@@ -11,7 +11,11 @@ const ARP_START: [u8; 7] = [0, 1, 8, 0, 6, 4, 0];
 const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 const ALL_NODES_MAC: [u8; 6] = [0x33, 0x33, 0, 0, 0, 1];
 
-pub fn answer_arp(payload: &[u8], mac: [u8; 6], is_ours: impl Fn(IpAddr) -> bool) -> Option<Bytes<28>> {
+pub fn answer_arp(
+    payload: &[u8],
+    mac: [u8; 6],
+    is_ours: impl Fn(IpAddr) -> bool,
+) -> Option<Bytes<28>> {
     let request = payload.first_chunk::<28>()?;
     let target = get::<4, _>(request, 24);
     (request[..7] == ARP_START && request[7] == 1 && is_ours(target.into()))
@@ -19,12 +23,20 @@ pub fn answer_arp(payload: &[u8], mac: [u8; 6], is_ours: impl Fn(IpAddr) -> bool
 }
 
 /// Returns the advertisement, and where its frame goes if not to the asker.
-pub fn answer_solicitation(ip: &Ip, mac: [u8; 6], is_ours: impl Fn(IpAddr) -> bool) -> Option<(Bytes<72>, Option<[u8; 6]>)> {
+pub fn answer_solicitation(
+    ip: &Ip,
+    mac: [u8; 6],
+    is_ours: impl Fn(IpAddr) -> bool,
+) -> Option<(Bytes<72>, Option<[u8; 6]>)> {
     let request = ip.payload.first_chunk::<24>()?;
     let target = get::<16, _>(request, 8);
-    let is_solicitation = ip.source.is_ipv6() && ip.protocol == ICMP6 && ip.fragment.is_none() && request[..2] == [135, 0];
+    let is_solicitation = ip.source.is_ipv6()
+        && ip.protocol == ICMP6
+        && ip.fragment.is_none()
+        && request[..2] == [135, 0];
     // A hop limit of 255 shows that it comes from this link.
-    if !(is_solicitation && ip.hop_limit == 255 && is_ours(target.into()) && ip.has_good_checksum()) {
+    if !(is_solicitation && ip.hop_limit == 255 && is_ours(target.into()) && ip.has_good_checksum())
+    {
         return None;
     }
     // A node without an address is checking that this one is free; everyone is told that it is not.

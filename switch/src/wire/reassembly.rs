@@ -24,7 +24,8 @@ struct Partial {
     seen: [u64; 128],
 }
 
-const UNUSED: Partial = Partial { key: None, since_ns: 0, received: 0, furthest: 0, len: None, seen: [0; 128] };
+const UNUSED: Partial =
+    Partial { key: None, since_ns: 0, received: 0, furthest: 0, len: None, seen: [0; 128] };
 
 pub struct Reassembly {
     partials: Vec<Partial>,
@@ -33,7 +34,10 @@ pub struct Reassembly {
 
 impl Default for Reassembly {
     fn default() -> Self {
-        Self { partials: vec![UNUSED; PACKETS], buffers: vec![0; PACKETS * (HEADROOM + MAX_PAYLOAD)] }
+        Self {
+            partials: vec![UNUSED; PACKETS],
+            buffers: vec![0; PACKETS * (HEADROOM + MAX_PAYLOAD)],
+        }
     }
 }
 
@@ -58,14 +62,22 @@ impl Partial {
 
 impl Reassembly {
     /// Returns the whole packet, once there is one. An error stands for one packet that was lost.
-    pub fn add(&mut self, ip: &Ip, fragment: Fragment, vlans: [u16; 2], now_ns: u64) -> Result<Option<&[u8]>, Dropped> {
+    pub fn add(
+        &mut self,
+        ip: &Ip,
+        fragment: Fragment,
+        vlans: [u16; 2],
+        now_ns: u64,
+    ) -> Result<Option<&[u8]>, Dropped> {
         let end = fragment.offset + ip.payload.len();
         let limit = if ip.source.is_ipv4() { MAX_PAYLOAD - 20 } else { MAX_PAYLOAD };
         if end > limit || (fragment.more && !end.is_multiple_of(8)) {
             return Err(Dropped::Fragment);
         }
         let key = Some((ip.source, ip.destination, ip.protocol, fragment.id, vlans));
-        let is_it = |partial: &Partial| partial.key == key && now_ns.saturating_sub(partial.since_ns) < TIMEOUT_NS;
+        let is_it = |partial: &Partial| {
+            partial.key == key && now_ns.saturating_sub(partial.since_ns) < TIMEOUT_NS
+        };
         let mut displaced = false;
         let index = self.partials.iter().position(is_it).unwrap_or_else(|| {
             let age = |&n: &usize| self.partials[n].key.map(|_| self.partials[n].since_ns);
@@ -79,14 +91,16 @@ impl Reassembly {
             partial.key = None;
             return Err(Dropped::Fragment);
         }
-        let buffer = &mut self.buffers[index * (HEADROOM + MAX_PAYLOAD)..][..HEADROOM + MAX_PAYLOAD];
+        let buffer =
+            &mut self.buffers[index * (HEADROOM + MAX_PAYLOAD)..][..HEADROOM + MAX_PAYLOAD];
         buffer[HEADROOM + fragment.offset..HEADROOM + end].copy_from_slice(ip.payload);
         if partial.len != Some(partial.received) {
             return if displaced { Err(Dropped::Fragment) } else { Ok(None) };
         }
         partial.key = None;
         let packet = &mut buffer[..HEADROOM + partial.received];
-        let header = Ip { fragment: None, payload: &packet[HEADROOM..], ..*ip }.header(fragment.id as u16);
+        let header =
+            Ip { fragment: None, payload: &packet[HEADROOM..], ..*ip }.header(fragment.id as u16);
         let packet = &mut packet[HEADROOM - header.len()..];
         packet[..header.len()].copy_from_slice(&header);
         Ok(Some(packet))

@@ -1,0 +1,88 @@
+import functools
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from support import ISOLATIONS, STAGES, Link, need
+
+from edgectl import daemon
+from edgectl.places import LIBS
+
+
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        if "EDGECTL_HOME" not in os.environ:
+            patch.setenv("EDGECTL_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+@functools.cache
+def problems():
+    return daemon.ask("probe")
+
+
+@pytest.fixture(params=ISOLATIONS)
+def isolation(request):
+    problem = problems()[request.param]
+    absent = request.param == "kvm" and not os.path.exists("/dev/kvm")  # noqa: PTH110
+    need(not problem, f"{request.param}: {problem}", obtainable=not absent)
+    return request.param
+
+
+@pytest.fixture
+def chain(tmp_path):
+    """Writes a chain.yaml. A stage is a built-in's name, a file in stages/, or a whole entry."""
+    count = iter(range(100))
+
+    def entry(stage):
+        if isinstance(stage, str):
+            stage = {"source": stage} if stage.endswith(".c") else {"use": stage}
+        if "source" in stage:
+            include = [str(LIBS / "runtime"), str(LIBS / "stages")]
+            stage = {**stage, "source": str(STAGES / stage["source"]), "include": include}
+        return stage
+
+    def write(*stages, **keys):
+        keys = {"name": "test", "listen": "udp/7000", "pool": {"warm": 2}, **keys}
+        path = tmp_path / f"chain{next(count)}.yaml"
+        path.write_text(json.dumps({**keys, "stages": [entry(stage) for stage in stages]}))
+        return path
+
+    return write
+
+
+@pytest.fixture
+def start(serve, chain, isolation):
+    """Serves `udp` and then these stages, under each isolation."""
+
+    def start(*stages, workers=2, **keys):
+        return serve(chain("udp", *stages, **keys), isolation=isolation, workers=workers)
+
+    return start
+
+
+@pytest.fixture
+def edgectl(tmp_path):
+    """Runs the command as a user would, and checks its exit status."""
+
+    def run(*arguments, status=0, home=None, prefix=(), cwd=tmp_path):
+        env = {**os.environ, "EDGECTL_HOME": str(home)} if home else None
+        command = [*prefix, sys.executable, "-m", "edgectl", *map(str, arguments)]
+        done = subprocess.run(
+            command, capture_output=True, text=True, cwd=cwd, env=env, timeout=300
+        )
+        assert "Traceback" not in done.stderr
+        assert done.returncode == status, done.stderr
+        return done.stderr if status else done.stdout
+
+    return run
+
+
+@pytest.fixture
+def link():
+    need(os.geteuid() == 0, "network namespaces need root")
+    with Link() as link:
+        yield link

@@ -1,0 +1,99 @@
+import ctypes
+import os
+import secrets
+import socket
+import subprocess
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from edgectl.testing import Client
+
+ROOT = Path(__file__).parent.parent
+STAGES = ROOT / "tests/stages"
+ISOLATIONS = ["process", "kvm"]
+SERVICE = {4: "198.18.0.10", 6: "2001:db8::10"}
+
+
+def need(condition, reason, obtainable=True):
+    """Skips without `condition`; but in CI, lacking what it could have had is a failure."""
+    if not condition:
+        (pytest.fail if obtainable and os.environ.get("CI") else pytest.skip)(reason)
+
+
+def eventually(condition, timeout=20):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.01)
+    return result
+
+
+def row(host, index=0):
+    return host.status()["chains"][index]
+
+
+def assert_silent(client, timeout=0.2):
+    with pytest.raises(TimeoutError):
+        client.receive(timeout)
+
+
+def children(pid):
+    found = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, text=True)
+    return [int(word) for word in found.stdout.split()]
+
+
+def line_of(file, comment):
+    """`file:line` of the line in a test stage that ends with this comment."""
+    lines = (STAGES / file).read_text().splitlines()
+    return f"{file}:{next(n for n, text in enumerate(lines, 1) if f'/* {comment} */' in text)}"
+
+
+class Link(ExitStack):
+    """Two network namespaces joined by a veth pair, with its default offloads."""
+
+    def __init__(self):
+        super().__init__()
+        self.edge, self.clients = (f"edgectl-{secrets.token_hex(4)}" for _ in range(2))
+        for name in (self.edge, self.clients):
+            subprocess.run(["ip", "netns", "add", name], check=True)
+            self.callback(subprocess.run, ["ip", "netns", "delete", name], check=True)
+        self.ip(f"link add near type veth peer name far netns {self.edge}")
+        self.ip("link set far up", self.edge)
+        self.ip("link set near up")
+        for n in (1, 2):
+            self.ip(f"address add 198.18.0.{n}/24 dev near")
+            self.ip(f"address add 2001:db8::{n}/64 dev near nodad")
+        self.serving = {"options": ["--interface", "far"], "prefix": self.prefix(self.edge)}
+
+    def prefix(self, namespace=None):
+        return ["ip", "netns", "exec", namespace or self.clients]
+
+    def ip(self, command, namespace=None):
+        subprocess.run(["ip", "-n", namespace or self.clients, *command.split()], check=True)
+
+    def socket(self, *arguments):
+        """A socket on the clients' side."""
+        setns = ctypes.CDLL(None).setns
+        with (
+            Path("/proc/thread-self/ns/net").open() as home,
+            Path("/run/netns", self.clients).open() as there,
+        ):
+            assert setns(there.fileno(), 0) == 0
+            try:
+                return self.enter_context(socket.socket(*arguments))
+            finally:
+                setns(home.fileno(), 0)
+
+    def client(self, version=4, number=1, port=7000):
+        sock = self.socket(socket.AF_INET if version == 4 else socket.AF_INET6, socket.SOCK_DGRAM)
+        sock.bind((f"198.18.0.{number}" if version == 4 else f"2001:db8::{number}", 0))
+        sock.connect((SERVICE[version], port))
+        return Client(sock)
+
+    def raw(self):
+        sock = self.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)
+        sock.bind(("near", 3))  # every protocol
+        return sock

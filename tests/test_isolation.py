@@ -1,0 +1,246 @@
+"""One misbehaving stage for each promise in docs/security.md."""
+
+import os
+import random
+import struct
+from pathlib import Path
+
+import pytest
+from support import assert_silent, children, eventually, line_of, need, row
+
+from edgectl.testing import HostError
+from edgectl.toolchain import ABI
+
+
+def crash(host, command):
+    """Sends a command that must cost its sender the instance, and nobody else anything."""
+    attacker, bystander = host.client(), host.client()
+    assert (attacker.request(b"hi"), bystander.request(b"hi")) == (b"1", b"1")
+    attacker.send(command.encode())
+    record = host.wait_for_log(f"client {attacker.address}: crashed")
+    assert bystander.request(b"hi") == b"2"
+    assert attacker.request(b"hi") == b"1"
+    return record
+
+
+def test_a_system_call_ends_the_instance(start):
+    host = start("syscalls.c")
+    getpid, write, mmap, exit_group, the_yield = "27", "1", "9", "e7", "0fffed6e"
+    for number in (getpid, write, mmap, exit_group, the_yield):
+        record = crash(host, f"syscall {number}")
+        assert "system call" in record["message"]
+        assert (record["chain"], record["stage"]) == ("test", "syscalls")
+        assert record["backtrace"][0].endswith(line_of("syscalls.c", "the system call"))
+    for command in ("int80 14", "vsyscall", "port", "privileged"):
+        crash(host, command)
+
+
+@pytest.mark.parametrize("isolation", ["process"], indirect=True)
+def test_the_trampoline_makes_no_other_system_call(start):
+    assert "system call" in crash(start("syscalls.c"), "trampoline 27")["message"]
+
+
+def test_code_and_constants_are_read_only(start):
+    host = start("memory.c")
+    record = crash(host, "write-code")
+    assert "memory access" in record["message"]
+    innermost, caller = record["backtrace"]
+    assert innermost.startswith("store at ")
+    assert innermost.endswith(line_of("memory.c", "the store"))
+    assert caller.endswith(line_of("memory.c", "the caller"))
+    for command in ("write-constant", f"write {ABI['YIELD']:x}", f"write {ABI['IMAGE'] - 1:x}"):
+        assert "memory access" in crash(host, command)["message"]
+
+
+def test_data_is_not_executable(start):
+    host = start("memory.c")
+    for place in ("global", "constant", "stack", "heap", "message"):
+        assert "memory access" in crash(host, f"run-{place}")["message"]
+
+
+def test_nothing_outside_its_memory_can_be_read(start):
+    host = start("memory.c")
+    assert host.client().request(b"read %x" % ABI["DATA"]) == b"1"
+    maps = Path(f"/proc/{host.process.pid}/maps").read_text().splitlines()
+    daemon = [int(line.split("-")[0], 16) for line in maps if line.endswith(("[heap]", "[stack]"))]
+    near = [0, ABI["YIELD"] - 1, ABI["IMAGE_END"], ABI["STACK"] - 1, ABI["DATA"] + (1 << 20)]
+    for address in [*near, *daemon, 0x7FFF_FFFF_E000, 0xFFFF_FFFF_8100_0000, 1 << 62]:
+        crash(host, f"read {address:x}")
+
+
+def test_the_stack_has_a_guard(start):
+    host = start("memory.c")
+    assert "overflowed its stack" in crash(host, "recurse")["message"]
+    assert "overflowed its stack" in crash(host, "leap 1f000000")["message"]
+
+
+@pytest.mark.parametrize("isolation", ["process"], indirect=True)
+def test_a_process_has_nothing_but_its_image_and_memory(start):
+    need(os.geteuid() == 0, "only root may look into a sandbox")
+    host = start("echo")
+    proc = Path(f"/proc/{children(host.process.pid)[0]}")
+    lines = [line.split() for line in (proc / "maps").read_text().splitlines()]
+    assert [(words[1], words[5]) for words in lines if words[-1] != "[vsyscall]"] == [
+        ("r-xp", "/memfd:edgectl-sandbox"),
+        ("r--p", "/memfd:edgectl-sandbox"),
+        ("r-xp", "/memfd:edgectl-sandbox"),
+        ("r--p", "/memfd:edgectl-sandbox"),
+        ("rw-s", "/memfd:edgectl-memory"),
+    ]
+    assert list((proc / "fd").iterdir()) == []
+    assert "CapPrm:\t0000000000000000" in (proc / "status").read_text()
+
+
+@pytest.mark.parametrize("groups", [["main"], ["own"]])
+def test_a_damaged_ring_ends_the_instance(start, groups):
+    host = start({"source": "rings.c", "group": groups[0]})
+    host_only = [ABI["EVENT_INIT"], ABI["EVENT_START"], ABI["EVENT_OPEN"], 0, 200]
+    commands = ["head 1001", "head ffffffff", "tail 100", "tail ffffffff"]
+    commands += ["length 1000", "length ffffffff", *(f"event {event:x}" for event in host_only)]
+    for command in commands:
+        assert "damaged its rings" in crash(host, command)["message"]
+    assert "without taking its messages" in crash(host, "stall")["message"]
+
+
+def test_random_scribbles_harm_no_one_else(start):
+    host = start({"source": "rings.c", "group": "own"}, cpu_limit="100ms", idle_timeout="10s")
+    bystander = host.client()
+    for seed in range(1, 101):
+        host.client().send(b"scribble %x" % seed)
+        assert bystander.request(b"hi") == b"%d" % seed
+    eventually(lambda: row(host)["crashed"] > 20)
+
+
+def test_an_instance_can_send_only_on_its_own_flows(start):
+    host = start("rings.c", workers=1)
+    victim, attacker = host.client(), host.client()
+    victims = [victim, *(host.client(address=victim.address) for _ in range(3))]
+    for each in victims:
+        each.request(b"hi")
+    assert attacker.request(b"others 100") == b"1"
+    assert row(host)["drops"]["no_flow"] == 0xFF
+    for each in victims:
+        assert_silent(each, 0.05)
+
+
+def test_an_endless_loop_is_preempted_and_then_ended(start):
+    host = start("spin.c", workers=1, cpu_limit="2s")
+    spinner, other = host.client(), host.client()
+    assert spinner.request(b"spin") == b"spinning"
+    assert [other.request(b"hi") for _ in range(20)] == [b"%d" % n for n in range(1, 21)]
+    assert row(host)["crashed"] == 0, "the others were only served after the loop had ended"
+    record = host.wait_for_log("cpu_limit", timeout=60)
+    assert record["stage"] == "spin"
+    assert record["backtrace"][0].endswith(line_of("spin.c", "the loop"))
+    assert spinner.request(b"hi") == b"1"
+
+
+def test_work_within_the_limit_survives_preemption(start):
+    host = start("spin.c", workers=1, cpu_limit="200ms")
+    client = host.client()
+    for _ in range(8):  # together they pass the limit, which is for each message
+        client.send(b"work 32")
+    assert [client.receive() for _ in range(8)] == [b"done"] * 8
+    assert row(host)["preemptions"] > 8
+
+
+def test_an_endless_loop_in_init_is_ended(start):
+    with pytest.raises(HostError, match="in its init, stage spin ran past its cpu_limit") as error:
+        start({"source": "spin.c", "with": {"in_init": 1}}, cpu_limit="50ms")
+    assert line_of("spin.c", "the loop") in str(error.value)
+
+
+CPU_FLAGS = Path("/proc/cpuinfo").read_text().split()
+DIRTY_FLAGS = 0x240ED7  # ID, alignment check, direction and all the arithmetic flags
+TRAP_FLAG = 0x100
+
+
+def command(letter, *arguments):
+    return struct.pack(f"<8s{len(arguments)}Q", letter, *arguments)
+
+
+@pytest.fixture
+def marker(start, isolation):
+    """A host with one sandbox, and a way for a client to leave it with every register dirty."""
+    settings = {"pkru": int("ospke" in CPU_FLAGS), "avx": int("avx" in CPU_FLAGS)}
+    host = start({"source": "marks.c", "with": settings}, workers=1, pool={"warm": 1, "max": 1})
+
+    def leave(client, flags=DIRTY_FLAGS):
+        the_yield = ABI["YIELD"] + (7 if isolation == "process" else 0)
+        selector = 0x2B if isolation == "process" else 3
+        assert client.request(command(b"x", the_yield, flags, selector)) == b"leaving"
+        eventually(lambda: row(host)["instances"] == 0)
+
+    return host, leave
+
+
+def test_no_mark_in_memory_reaches_the_next_client(marker):
+    host, leave = marker
+    rng = random.Random(1)
+    in_use = [ABI["CONTROL"] + 0x800, ABI["OUTBOX"] + 0x800, ABI["CONTROL"] - 0xFF8]
+    areas = [
+        (ABI["STACK"], ABI["CONTROL"] - 0x4000),
+        (ABI["INBOX"] + 0x1000, ABI["OUTBOX"]),
+        (ABI["OUTBOX"] + 0x1000, ABI["FAULT_STACK"]),
+        (ABI["FAULT_STACK"], ABI["DATA"]),
+        (ABI["DATA"] + 0x2000, ABI["DATA"] + 0x14000),
+    ]
+    for _ in range(3):  # each round dirties pages that the last reset did not know of
+        places = in_use + [rng.randrange(*area, 8) for area in areas for _ in range(10)]
+        first, second = host.client(), host.client()
+        assert first.request(command(b"m", *places)) == b"marked"
+        assert int(first.request(command(b"l", *places))) >= 50
+        leave(first)
+        assert second.request(command(b"l", *places)) == b"0"
+        leave(second)
+    assert row(host)["created"] == 1, "the sandbox was replaced, so no reset was tested"
+
+
+def test_no_mark_in_a_register_reaches_the_next_client(marker):
+    host, leave = marker
+    first = host.client()
+    fresh = first.request(command(b"r"))
+    leave(first)
+    assert host.client().request(command(b"r")).hex(" ", -8) == fresh.hex(" ", -8)
+    assert row(host)["created"] == 1, "the sandbox was replaced, so no reset was tested"
+
+
+@pytest.mark.parametrize("isolation", ["process"], indirect=True)
+def test_a_trap_flag_does_not_reach_the_next_client(marker):
+    host, leave = marker
+    first, second = host.client(), host.client()
+    fresh = first.request(command(b"r"))
+    leave(first, DIRTY_FLAGS | TRAP_FLAG)
+    assert second.request(command(b"r")) == fresh
+    fault_stack = range(ABI["FAULT_STACK"], ABI["DATA"], ABI["PAGE"])
+    assert second.request(command(b"l", *fault_stack)) == b"0"
+    assert (row(host)["created"], row(host)["crashed"]) == (1, 0)
+
+
+def test_a_sandbox_with_too_much_to_reset_is_replaced(marker):
+    host, leave = marker
+    first, second = host.client(), host.client()
+    pages = list(range(ABI["STACK"], ABI["CONTROL"] - 0x4000, ABI["PAGE"]))
+    for half in (pages[::2], pages[1::2], [ABI["INBOX"] + n * ABI["PAGE"] for n in range(1, 20)]):
+        assert first.request(command(b"m", *half)) == b"marked"
+    leave(first)
+    assert second.request(command(b"l", *pages[::2])) == b"0"
+    assert row(host)["created"] == 2
+
+
+def test_instances_share_no_random_state(start):
+    host = start("api.c", workers=1, pool={"warm": 1, "max": 1})
+    draws = []
+    for _ in range(10):
+        client = host.client()
+        draws += [client.request(b"random"), client.request(b"random")]
+        client.request(b"exit")
+        eventually(lambda: row(host)["instances"] == 0)
+    for part in (slice(0, 8), slice(64, 72), slice(96, 100), slice(100, 104)):
+        assert len({draw[part] for draw in draws}) == 20
+    assert row(host)["created"] == 1
+
+
+def test_init_may_not_take_random_bytes(start):
+    with pytest.raises(HostError, match="every client would share them"):
+        start({"source": "api.c", "with": {"init_random": 1}})

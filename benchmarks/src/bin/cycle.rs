@@ -1,0 +1,63 @@
+//! Times a start, one message and a reset, going round a set of sandboxes with the daemon's code.
+//!
+//! Prints the mean nanoseconds for a cycle. The chain must answer its first datagram with "1\n".
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use edged::bundle::Bundle;
+use edged::chain::{Chain, Options};
+use edged::instance::{Pipeline, Progress};
+use mma::abi::{self, Header};
+use pool::{Isolation, Sandboxes, Tick};
+use std::collections::VecDeque;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+#[derive(Parser)]
+struct Arguments {
+    bundle: PathBuf,
+    isolation: Isolation,
+    sandboxes: usize,
+    cycles: u32,
+}
+
+fn cycle(sandboxes: Sandboxes) -> Result<Sandboxes> {
+    let mut pipeline = Pipeline::start(sandboxes, || [7; abi::SEED_SIZE]);
+    let inbox = pipeline.entrance();
+    let opened = inbox.push(Header::new(abi::EVENT_OPEN, 1), &[&[0; abi::PEER_SIZE]]);
+    ensure!(opened.and(inbox.push(Header::new(abi::EVENT_DATA, 1), &[b"hi"])).is_ok());
+    let mut answered = false;
+    loop {
+        match pipeline.advance(Duration::from_secs(1), &mut |_, reply| {
+            answered = reply.read(&mut [0; 8]) == b"1\n"
+        }) {
+            Progress::Idle => break,
+            progress => ensure!(matches!(progress, Progress::Busy { .. }), "{progress:?}"),
+        }
+    }
+    ensure!(answered, "the instance did not answer as a fresh one");
+    ensure!(pipeline.sandboxes.iter_mut().all(|sandbox| sandbox.recycle()), "a reset failed");
+    Ok(pipeline.sandboxes)
+}
+
+fn main() -> Result<()> {
+    let arguments = Arguments::parse();
+    let options = Options { isolation: Some(arguments.isolation), sockets: true, workers: 0 };
+    let chain = Chain::load(Bundle::open(&arguments.bundle)?, &options, |_, _, _| {})?;
+    let make = |_| chain.templates.iter().map(|template| template.sandbox(None)).collect();
+    let mut all: VecDeque<Sandboxes> =
+        (0..arguments.sandboxes).map(make).collect::<Result<_, _>>()?;
+    let mut tick = Tick::new()?;
+    tick.start()?;
+    let mut go_round = |cycles: u32| -> Result<Duration> {
+        let start = Instant::now();
+        for _ in 0..cycles {
+            let next = all.pop_front().context("no sandboxes")?;
+            all.push_back(cycle(next)?);
+        }
+        Ok(start.elapsed() / cycles)
+    };
+    go_round(arguments.sandboxes as u32)?;
+    println!("{}", go_round(arguments.cycles)?.as_nanos());
+    Ok(())
+}

@@ -1,0 +1,62 @@
+"""Compiles all of the project's C, generated code included, with warnings as errors."""
+
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from edgectl import toolchain
+from edgectl.places import LIBS
+
+ROOT = Path(__file__).resolve().parent.parent
+WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Wstrict-prototypes", "-Wundef", "-Werror"]
+
+Command = list[str | Path]
+
+
+def guest(source: Path, *flags: str) -> Command:
+    return [toolchain.ZIG, "clang", *flags, *toolchain.C_FLAGS, source]
+
+
+def generated(folder: Path) -> Iterator[Command]:
+    starter = folder / "starter.c"
+    starter.write_text(toolchain.render("init/stage.c.j2"))
+    yield guest(starter)
+    for stages, shared in itertools.product((1, 3), (False, True)):
+        glue = folder / f"glue-{stages}-{shared}.c"
+        values = {"stages": stages, "kinds": [1] * (stages + 1), "shared": shared, "last": shared}
+        glue.write_text(toolchain.render("glue.c.j2", **values))
+        yield guest(glue, *toolchain.RUNTIME_FLAGS)
+
+
+def commands(folder: Path) -> Iterator[Command]:
+    # The installed copy of libs/, since that is where the toolchain's flags look for headers.
+    for source in sorted(LIBS.glob("**/*.c")):
+        is_stage = source.is_relative_to(LIBS / "stages")
+        yield guest(source, *([] if is_stage else toolchain.own_flags(source)))
+    for source in sorted(ROOT.glob("chains/**/*.c")):
+        yield guest(source)
+    for source in sorted(ROOT.glob("tests/stages/**/*.c")):
+        yield guest(source, f"-I{LIBS}/runtime", f"-I{LIBS}/stages")
+    for source in sorted(ROOT.glob("benchmarks/peers/**/*.c")):
+        yield ["cc", "-O2", source]
+    yield from generated(folder)
+
+
+def compiles(command: Command) -> bool:
+    return subprocess.run([*command, *WARNINGS, "-S", "-o", os.devnull]).returncode == 0
+
+
+def main() -> int:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = list(pool.map(compiles, commands(Path(folder))))
+    print(f"{sum(results)} of {len(results)} C files compile without a warning")
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -94,7 +94,9 @@ class _Loader:
             problem = "is not supported yet" if name in _LATER.split() else "does not exist"
             word = "" if name in _LATER.split() else name
             cause = f"the built-in stage `{name}` {problem}"
-            raise self.mistake((*key, "use"), cause, suggest(word, built_in_stages()))
+            own = f"For a stage of your own, write `source: {entry.use}`."
+            fix = own if name.endswith(".c") else suggest(word, built_in_stages())
+            raise self.mistake((*key, "use"), cause, fix)
         for extra in sorted(entry.model_fields_set & {"include", "define", "gives"}):
             cause = f"`{extra}` is only for a `source` stage"
             raise self.mistake((*key, extra), cause, "Remove it.")
@@ -139,7 +141,7 @@ class _Loader:
 
     def relative(self, path: str) -> str:
         path = path.replace("\\", "/")
-        return os.path.relpath(path, self.folder) if path.startswith("/") else path
+        return os.path.relpath(path, self.folder.resolve()) if path.startswith("/") else path
 
     def find(self, key: Key, pattern: str) -> list[str]:
         pattern = self.relative(pattern)
@@ -147,6 +149,8 @@ class _Loader:
         if not os.path.lexists(self.folder / pattern):
             matches = glob.iglob(pattern, root_dir=self.folder, recursive=True)  # noqa: PTH207
             found = sorted(itertools.islice(matches, MAX_SOURCES + 1))
+        if len(found) > MAX_SOURCES:
+            raise self.mistake(key, f"it matches over {MAX_SOURCES} files", "Narrow the glob.")
         if not found:
             nearby = sorted(path.name for path in self.folder.glob("*.c"))[:8]
             fix = f"Paths are relative to {self.document.path}. "

@@ -3,6 +3,7 @@
 No value is given a type here, so `no`, `010` and `1.10` stay what the user sees.
 """
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
@@ -41,11 +42,12 @@ class Document:
         try:
             self.value = self._read(YAML(typ="safe", pure=True).parse(data))
         except MarkedYAMLError as error:
-            fix = "Indent with spaces, and put quotes around a value that has `: ` or `#` in it."
-            context = f" ({error.context})" if error.context else ""
-            raise self._at(error.problem_mark.line + 1, f"{error.problem}{context}", fix) from None
+            raise self._syntax(error, data) from None
         except (YAMLError, AssertionError, ValueError, OverflowError) as error:
-            line = data.count(b"\n", 0, getattr(error, "position", 0)) + 1
+            position = getattr(error, "position", 0)
+            if getattr(error, "encoding", "") == "unicode":  # it counts characters, not bytes
+                position = len(data.decode(errors="replace")[:position].encode())
+            line = data.count(b"\n", 0, position) + 1
             cause = f"this is not YAML text: {str(error).splitlines()[0]}"
             raise self._at(line, cause, "Save the file as UTF-8.") from None
 
@@ -56,6 +58,30 @@ class Document:
 
     def _at(self, line: int, cause: str, fix: str) -> Mistake:
         return Mistake(cause, where=f"{self.path}:{line}", fix=fix)
+
+    def _syntax(self, error: MarkedYAMLError, data: bytes) -> Mistake:
+        if pasted := re.search(rb"(?m)^ *-?([\w-]+:)?\xc2\xa0", data):
+            line = data.count(b"\n", 0, pasted.start()) + 1
+            return self._at(line, "this line has a no-break space", "Type a plain space instead.")
+        mark, context = error.problem_mark, error.context or ""
+        cause = f"{error.problem} ({context})" if context else str(error.problem)
+        fix = "Indent with spaces, and put quotes around a value with `: `, `#` or `*` in it."
+        if "character '\\t'" in cause:
+            cause, fix = "YAML does not allow a tab here", "Use spaces."
+        elif "double-quoted" in context:
+            fix = "Inside double quotes `\\` starts an escape. Use single quotes."
+        elif re.search("a quoted scalar|flow (sequence|mapping)", context):
+            mark, fix = error.context_mark, "Close the quote or bracket that opens on this line."
+        elif "simple key" in context:
+            mark, fix = error.context_mark, "Write `key: value`, with a space after the colon."
+        return self._at(mark.line + 1, cause, fix)
+
+    def _text(self, event: events.ScalarEvent) -> str:
+        self._count += len(event.value) // 64  # or aliases could repeat long text for free
+        try:  # JSON escapes a character past U+FFFF in two halves
+            return str(event.value).encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeError:
+            raise self._at(_line(event), "an escape gives half a character", "Remove it.") from None
 
     def _read(self, stream: Iterator[events.Event]) -> Value:
         value = None
@@ -109,8 +135,7 @@ class Document:
             where, fix = self.where(key), "Give it one, or remove the line."
             raise Mistake(f"{shown(name)} has an empty value", where=where, fix=fix)
         if isinstance(event, events.ScalarEvent):
-            self._count += len(event.value) // 64  # or aliases could repeat long text for free
-            return Quoted(event.value) if event.style or tag else str(event.value)
+            return Quoted(self._text(event)) if event.style or tag else self._text(event)
         if isinstance(event, events.SequenceStartEvent):
             items: list[Value] = []
             while not isinstance(item := next(stream), events.SequenceEndEvent):
@@ -122,7 +147,7 @@ class Document:
             line = _line(name_event)
             if not isinstance(name_event, events.ScalarEvent) or name_event.value == "<<":
                 raise self._at(line, "a key must be a plain word", "Write the keys out.")
-            name = name_event.value
+            name = self._text(name_event)
             if name in entries:
                 raise self._at(line, f"{shown(name)} is given twice", "Remove one of the two.")
             self._lines[_folded((*key, name))] = line

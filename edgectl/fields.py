@@ -12,6 +12,12 @@ from edgectl.errors import shown, suggest
 
 MAX_LIST = 64
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
+_NUMBER = re.compile(
+    r"""(-?) (?: 0(?=[0-9]) )*+  # leading zeros go, or C would read 010 as octal
+    ( (?: [0-9]+ | 0x[0-9a-f]+ ) u?l{0,2}
+    | (?: [0-9]*\.[0-9]+ (?: e[-+]?[0-9]+ )? | [0-9]+ e[-+]?[0-9]+ ) [fl]? )""",
+    re.VERBOSE | re.IGNORECASE | re.ASCII,
+)
 _TEXT: dict[str, Any] = {"type": "string"}
 _SCALAR: dict[str, Any] = {"type": ["string", "number", "boolean"]}
 
@@ -24,8 +30,8 @@ def text(value: object) -> str:
     if not isinstance(value, str):
         kind = "list" if isinstance(value, list) else "map"
         raise ValueError(f"it must be a single value, not a {kind}\nCheck the indentation.")
-    if re.search("[\0\ud800-\udfff]", value):
-        raise ValueError("it holds a zero byte or a broken character\nRemove that.")
+    if "\0" in value:
+        raise ValueError("it holds a zero byte\nRemove that.")
     return str(value)
 
 
@@ -96,10 +102,8 @@ def _listen(value: object) -> str:
 def c_literal(value: str) -> str:
     """A number or a string in C, and never anything else."""
     if not isinstance(value, Quoted):
-        if match := re.fullmatch(r"(-?)0*([0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?[uUlLf]{0,3})", value):
+        if match := _NUMBER.fullmatch(value):
             return f"(-{match[2]})" if match[1] else match[2]
-        if re.fullmatch(r"0[xX][0-9a-fA-F]+[uUlL]{0,3}", value):
-            return value
         if value.lower() in ("true", "false"):
             return str(int(value.lower() == "true"))
     inner = text(value)
@@ -114,12 +118,16 @@ def _defines(value: object) -> dict[str, str]:
     else:
         words = map(text, value if isinstance(value, list) else [value])
         pairs = [(*word.split("=", 1), "1")[:2] for word in words]
+    defines: dict[str, str] = {}
     for macro, body in pairs:
+        if macro in defines:
+            raise ValueError(f"{shown(macro)} is given twice\nRemove one of the two.")
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,127}", macro):
             raise ValueError(f"{shown(macro)} is not a C identifier\nUse letters, digits and `_`.")
         if len(text(body)) > 4096:
             raise ValueError(f"{shown(macro)} is longer than 4096 characters\nMove it to `with:`.")
-    return {macro: c_literal(body) for macro, body in pairs}
+        defines[macro] = c_literal(body)
+    return defines
 
 
 def _flatten(prefix: str, value: object) -> Iterator[tuple[str, str]]:

@@ -38,7 +38,7 @@ _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}([,\s][0-9]{3}){1,4}")
 
 def _amount(value: object, units: dict[str, int], example: str) -> Decimal:
     if not isinstance(value, str):
-        raise ValueError(f"it must be a single value, such as {example}")
+        raise ValueError(f"it must be a single value\nWrite it like {example}.")
     text = value.strip().lower()
     if _THOUSANDS.fullmatch(text):
         text = re.sub(r"\D", "", text)
@@ -46,6 +46,8 @@ def _amount(value: object, units: dict[str, int], example: str) -> Decimal:
     if not match or match[2] not in units:
         problem = "has no unit" if match and not match[2] else "cannot be read"
         raise ValueError(f"{shown(value)} {problem}\nWrite it like {example}.")
+    if "." in match[1] and not match[2]:  # `65.536` may mean thousands
+        raise ValueError(f"{shown(value)} is not a whole number\nWrite it like {example}.")
     return Decimal(match[1].replace("_", "")) * units[match[2]]
 
 
@@ -63,7 +65,7 @@ def size_bytes(value: object) -> int:
 
 def count(value: object) -> int:
     amount = _amount(value, _COUNTS, "`4096`")
-    if amount != int(amount) or re.fullmatch(r"\d+\.\d{3}", str(value)):
+    if amount != int(amount):
         raise ValueError(f"{shown(value)} is not a whole number\nWrite it like `4096`.")
     return int(amount)
 

@@ -5,8 +5,8 @@ import click
 
 from edgectl import bundle, chain, daemon
 from edgectl.cli.inspect import describe
-from edgectl.cli.shared import PATH, json_option, print_groups, print_json
-from edgectl.errors import Mistake
+from edgectl.cli.shared import PATH, json_option, not_a_bundle, print_groups, print_json
+from edgectl.errors import Mistake, printable
 
 
 @click.command("build")
@@ -18,14 +18,14 @@ def command(path: Path, output: Path | None, as_json: bool) -> None:
 
     Example: edgectl build chains/counter.yaml -o counter.bundle
     """
-    loaded = chain.load(path)
+    loaded = chain.load(not_a_bundle(path))
     if output and (problem := _unfit(output)):
         raise Mistake(problem, where=str(output), fix="Give -o a file such as NAME.bundle.")
     report: dict[str, Any] = {}
 
     def snapshot(file: Path) -> None:
         report.update(describe(file))
-        for group, size in zip(report["groups"], daemon.ask("snapshot", file), strict=True):
+        for group, size in zip(report["groups"], daemon.ask("snapshot", "--", file), strict=True):
             group["snapshot_size"] = size
 
     report["path"] = str(bundle.seal(loaded).write(output, snapshot))
@@ -33,7 +33,7 @@ def command(path: Path, output: Path | None, as_json: bool) -> None:
         print_json(report)
         return
     print_groups(report["groups"], "image_size", "snapshot_size")
-    click.echo(f"digest: {report['digest']}\nbundle: {report['path']}")
+    click.echo(printable(f"digest: {report['digest']}\nbundle: {report['path']}"))
 
 
 def _unfit(output: Path) -> str | None:

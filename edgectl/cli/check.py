@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from edgectl import chain
-from edgectl.cli.shared import PATH, json_option, print_json
+from edgectl.cli.shared import PATH, json_option, not_a_bundle, print_json
 from edgectl.errors import printable
 
 
@@ -15,7 +15,7 @@ def command(path: Path, as_json: bool) -> None:
 
     Example: edgectl check chains/counter.yaml
     """
-    loaded = chain.load(path)
+    loaded = chain.load(not_a_bundle(path))
     groups = [[stage.name for stage in group] for group in loaded.groups]
     if as_json:
         print_json({"tenant": loaded.file.tenant, "name": loaded.file.name, "groups": groups})

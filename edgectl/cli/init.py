@@ -27,8 +27,8 @@ def command(folder: Path) -> None:
         f"test_{re.sub(r'[.-]', '_', name)}.py": toolchain.render("init/test.py.j2"),
         "chain.schema.json": json.dumps(model.json_schema(), indent=2) + "\n",
     }
-    for path in (folder / file for file in files):
-        if path.exists():
+    for path in (folder, *(folder / file for file in files)):
+        if path.exists() and not (path == folder and path.is_dir()):
             raise Mistake("it already exists", where=str(path), fix="Choose another name.")
     folder.mkdir(parents=True, exist_ok=True)
     for file, text in files.items():

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from edgectl import units
+from edgectl.errors import Mistake
 
 PATH = click.Path(path_type=Path, readable=False)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -39,3 +40,10 @@ def is_bundle(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(512)
     return path.suffix in (".bundle", ".tar") or b"\0\0\0\0" in start or not start
+
+
+def not_a_bundle(path: Path) -> Path:
+    if is_bundle(path):
+        fix = "Give a chain.yaml here. A bundle is for `edgectl inspect` and `edgectl run`."
+        raise Mistake("this is not a chain's file", where=str(path), fix=fix)
+    return path

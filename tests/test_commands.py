@@ -1,0 +1,148 @@
+"""The commands that need no running host."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+from support import ROOT
+
+from edgectl import daemon
+from edgectl.cli import main
+
+COUNTER = str(ROOT / "chains/counter.yaml")
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """Like `edgectl`, but in this process. Any exception but an exit fails the test."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result.stderr if status else result.stdout
+
+    return run
+
+
+def test_what_init_writes_passes_its_own_test(cli, tmp_path):
+    names = ["hello", "no", "010", "my-app", "1.10", "null"]
+    for name in names:
+        assert f"edgectl run {name}" in cli("init", name)
+        assert json.loads(cli("check", name, "--json"))["name"] == name
+    command = [sys.executable, "-m", "pytest", "-q", *names]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert f"{len(names)} passed" in done.stdout
+
+
+def test_init_fills_an_existing_folder_but_overwrites_nothing(cli, tmp_path):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/app.c").write_text("mine")
+    assert cli("init", "app", status=1).startswith("app/app.c: error: it already exists")
+    assert [path.read_text() for path in (tmp_path / "app").iterdir()] == ["mine"]
+    (tmp_path / "app/app.c").rename(tmp_path / "app/mine.c")
+    cli("init", "app")
+    assert (tmp_path / "app/chain.schema.json").read_text() == cli("schema")
+
+
+def test_check(cli):
+    assert cli("check", COUNTER) == f"{COUNTER}: ok: default/counter: udp > counter\n"
+    found = json.loads(cli("check", COUNTER, "--json"))
+    assert found == {"tenant": "default", "name": "counter", "groups": [["udp", "counter"]]}
+
+
+def test_a_mistake_goes_to_standard_error_without_a_traceback(edgectl, tmp_path):
+    (tmp_path / "a.yaml").write_text("name: a\nlistne: udp/7000\n")
+    for command in ("check", "build", "inspect", "run"):
+        said = edgectl(command, "a.yaml", status=1)
+        assert said == "a.yaml:2: error: unknown key `listne`\nDid you mean `listen`?\n"
+
+
+def test_build_and_inspect_agree(cli, tmp_path):
+    (tmp_path / "-out").mkdir()
+    built = json.loads(cli("build", COUNTER, "-o", "-out/a.bundle", "--json"))
+    assert built.pop("path") == "-out/a.bundle"
+    assert built["groups"][0].pop("snapshot_size") > 0
+    assert built["listen"] == ["udp/7000"]
+    for path in ("./-out/a.bundle", COUNTER):
+        assert json.loads(cli("inspect", path, "--json")) == built
+    for text in (cli("inspect", "./-out/a.bundle"), cli("build", COUNTER)):
+        assert built["digest"] in text
+        assert "udp > counter" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["init", "a b"], "`a b` is not a valid name"),
+        (["init", "file"], "file: error: it already exists"),
+        (["init", "file/app"], "file/app: error: Not a directory"),
+        (["check", "absent.yaml"], "absent.yaml: error: cannot read it"),
+        (["check", "."], "chain.yaml: error: cannot read it"),
+        (["check", "\x1b[2J"], r"\x1b[2J: error"),
+        (["check", "a" * 300], "File name too long"),
+        (["check", "a.bundle"], "edgectl inspect"),
+        (["build", "a.bundle"], "edgectl inspect"),
+        (["build", COUNTER, "-o", "absent/a.bundle"], "its folder does not exist"),
+        (["build", COUNTER, "-o", "."], "not a plain file"),
+        (["build", COUNTER, "-o", "chain.yaml"], "name of a source file"),
+        (["build", COUNTER, "-o", "/proc/a.bundle"], "/proc/a.bundle: error"),
+        (["inspect", "absent.bundle"], "absent.bundle: cannot read the bundle"),
+    ],
+)
+def test_a_wrong_path_exits_1_and_writes_nothing(cli, tmp_path, arguments, said):
+    (tmp_path / "file").write_text("text")
+    assert said in cli(*arguments, status=1)
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ([], "Commands:"),
+        (["chek"], "'check'"),
+        (["check"], "Missing argument"),
+        (["check", COUNTER, "--jsno"], "--json"),
+        (["init", "a", "b"], "extra argument"),
+        (["run", COUNTER, "--workers", "0"], "--workers"),
+        (["run", COUNTER, "--isolation", "none"], "process"),
+        (["run", COUNTER, "--bind", "here"], "--bind"),
+        (["run", COUNTER, "--bind", "127.0.0.1", "--interface", "lo"], "not both"),
+    ],
+)
+def test_a_usage_error_exits_2(cli, arguments, said):
+    assert said in cli(*arguments, status=2)
+
+
+@pytest.mark.parametrize("name", main.list_commands(None))
+def test_each_command_has_help_with_an_example(cli, name):
+    assert f"\n  {name} " in cli("--help")
+    assert f"Example: edgectl {name}" in cli(name, "--help")
+
+
+def test_an_unwritable_home_is_named(cli, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()  # unlike a folder's permissions, this stops root too
+    monkeypatch.setenv("EDGECTL_HOME", "file/home")
+    said = cli("build", COUNTER, status=1)
+    assert said.startswith(f"{tmp_path}/file/home/")
+    assert "EDGECTL_HOME" in said
+    assert ": ok: " in cli("check", COUNTER)
+
+
+def test_doctor_agrees_with_the_daemon(cli):
+    found = json.loads(cli("doctor", "--json"))
+    assert found["checks"]["compiler"] == {"ok": True, "problem": None, "fix": None}
+    assert found["auto"] == ("process" if daemon.ask("probe")["kvm"] else "kvm")
+    assert f"`isolation: auto` is {found['auto']} here" in cli("doctor")
+
+
+def test_doctor_gives_a_fix_for_what_is_missing(cli, monkeypatch):
+    problems = daemon.ask("probe") | {"kvm": "no device"}
+    monkeypatch.setattr(daemon, "ask", lambda _: problems)
+    found = json.loads(cli("doctor", "--json"))
+    assert (found["auto"], found["checks"]["kvm"]["problem"]) == ("process", "no device")
+    assert found["checks"]["kvm"]["fix"] in cli("doctor")
+    problems.update(dict.fromkeys(problems, "forbidden"))
+    cli("doctor", status=1)

@@ -42,7 +42,7 @@ def first_reply(rig: Rig, isolations: list[str], scale: float) -> None:
 def cycle(rig: Rig, isolations: list[str], scale: float) -> None:
     """Start, one message and reset over 64 sandboxes, against fork with 8 page faults."""
     bundle = rig.folder / "counter.bundle"
-    output(sys.executable, "-m", "edgectl", "build", ROOT / "chains/counter.yaml", "-o", bundle)
+    output(sys.executable, "-Pm", "edgectl", "build", ROOT / "chains/counter.yaml", "-o", bundle)
     commands: dict[str, list[str | Path | int]] = {
         "fork": [rig.folder / "fork_cycle", int(4000 * scale)]
     }
@@ -74,7 +74,7 @@ def density(rig: Rig, isolations: list[str], scale: float) -> None:
     """4,000 live instances: the memory of each, and the first and last clients' first replies."""
     count, edge = int(4000 * scale), int(200 * scale)
     chain = rig.counter(idle_timeout="10min", pool={"warm": count, "max": count})
-    output(sys.executable, "-m", "edgectl", "build", chain)
+    output(sys.executable, "-Pm", "edgectl", "build", chain)
     for name in isolations:
         before = used_kib()
         with rig.host(chain, name) as host:
@@ -119,7 +119,7 @@ BENCHMARKS: dict[str, Callable[[Rig, list[str], float], None]] = {
 def main(names: tuple[str, ...], isolations: tuple[str, ...], scale: float) -> None:
     if os.geteuid():
         raise click.ClickException("network namespaces need root")
-    checks = json.loads(output(sys.executable, "-m", "edgectl", "doctor", "--json"))["checks"]
+    checks = json.loads(output(sys.executable, "-Pm", "edgectl", "doctor", "--json"))["checks"]
     chosen = list(isolations) or [name for name in ("process", "kvm") if checks[name]["ok"]]
     with Rig() as rig:
         for name in names or BENCHMARKS:

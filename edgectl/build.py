@@ -1,4 +1,4 @@
-"""Turns a chain into images, one for each group."""
+"""Turns a chain into images."""
 
 import os
 import re
@@ -11,32 +11,44 @@ from pathlib import Path
 
 import click
 
-from edgectl import daemon, model, symbols, toolchain
+from edgectl import daemon, model, platforms, symbols, toolchain
 from edgectl.chain import Chain, Stage
 from edgectl.errors import Mistake, printable
+from edgectl.platforms import Platform
 from edgectl.toolchain import ToolError
 
-PLATFORM = "x86_64-sandbox"
+_LINK_FLAGS = [
+    *("-static", "--gc-sections", "-T", "image.ld", "-z", "norelro"),
+    # Or the lines of functions that were left out would claim the lowest addresses.
+    *("-z", "dead-reloc-in-nonalloc=.debug_*=0xffffff0000000000"),
+]
 
 
 @dataclass(frozen=True)
 class Image:
+    platform: Platform
     elf: bytes
     lines: bytes  # for backtraces
 
 
-def images(chain: Chain) -> list[Image]:
+def images(chain: Chain) -> list[list[Image]]:
+    """For each group, its image for each platform."""
+    wanted = platforms.for_isolation(chain.file.isolation)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         try:
             objects = [[_compile(pool, chain, stage) for stage in group] for group in chain.groups]
             libraries = _libraries(pool)
+            links = [
+                [pool.submit(_link, chain, index, stages, libraries, each) for each in wanted]
+                for index, stages in enumerate(objects)
+            ]
+            return [[link.result() for link in group] for group in links]
         finally:
             pool.shutdown(cancel_futures=True)
-    return [_link(chain, index, stages, libraries) for index, stages in enumerate(objects)]
 
 
 def _libraries(pool: ThreadPoolExecutor) -> list[Path]:
-    jobs: list[Callable[[], Path]] = toolchain.library_jobs("sandbox")
+    jobs: list[Callable[[], Path]] = toolchain.library_jobs()
     built_before = toolchain.entry("libraries")
     results = pool.map(lambda job: job(), jobs)
     if built_before.exists():
@@ -86,7 +98,9 @@ def _private_objects(index: int, stage: Stage, objects: list[Path], folder: Path
     return files
 
 
-def _link(chain: Chain, index: int, objects: list[list[Path]], libraries: list[Path]) -> Image:
+def _link(
+    chain: Chain, index: int, objects: list[list[Path]], libraries: list[Path], platform: Platform
+) -> Image:
     group = chain.groups[index]
     kinds = [stage.takes for stage in group] + [group[-1].gives]
     glue = toolchain.render(
@@ -96,17 +110,22 @@ def _link(chain: Chain, index: int, objects: list[list[Path]], libraries: list[P
         shared=chain.file.instance == "shared",
         last=index == len(chain.groups) - 1,
     )
-    path = toolchain.entry(glue, [[path.name for path in paths] for paths in objects])
+    path = toolchain.entry(
+        platform.name, glue, [[path.name for path in paths] for paths in objects]
+    )
     lines = path.with_suffix(".json")
 
     def make(out: Path) -> None:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            (folder / "image.ld").write_text(toolchain.render("sandbox.ld.j2"))
-            command: list[str | Path] = ["ld.lld", "-static", "--gc-sections", "-T", "image.ld"]
+            (folder / "image.ld").write_text(
+                toolchain.render("image.ld.j2", platform=platform.name)
+            )
+            command: list[str | Path] = ["ld.lld", *_LINK_FLAGS, *platform.link_flags]
             for number, (stage, paths) in enumerate(zip(group, objects, strict=True)):
                 command += _private_objects(number, stage, paths, folder)
-            command += [*libraries, toolchain.compile_text(glue), "--nmagic"]
+            command += [*libraries, *toolchain.compile_platform(platform.folders)]
+            command.append(toolchain.compile_text(glue))
             toolchain.zig(*command, "-o", "debug.elf", cwd=folder)
             toolchain.cached(
                 lines, lambda to: to.write_bytes(daemon.output("lines", folder / "debug.elf"))
@@ -114,7 +133,7 @@ def _link(chain: Chain, index: int, objects: list[list[Path]], libraries: list[P
             toolchain.zig(*command, "--strip-all", "-o", out, cwd=folder)
 
     try:
-        return Image(toolchain.cached(path, make).read_bytes(), lines.read_bytes())
+        return Image(platform, toolchain.cached(path, make).read_bytes(), lines.read_bytes())
     except ToolError as error:
         raise _link_mistake(group, str(error)) from None
 

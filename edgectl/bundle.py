@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgectl import build, places, toolchain, units
+from edgectl import build, places, platforms, toolchain, units
 from edgectl.chain import Chain
 
 FORMAT = 1
@@ -124,13 +124,16 @@ class Layout:
 
 def seal(chain: Chain) -> Bundle:
     layout = Layout()
-    images = [
-        {
-            build.PLATFORM: {
-                "image": layout.layer("image+elf", image.elf),
-                "lines": layout.layer("lines+json", image.lines),
-            }
+
+    def add(image: build.Image) -> dict[str, object]:
+        return {
+            "image": layout.layer(image.platform.media_type, image.platform.pack(image.elf)),
+            "lines": layout.layer("lines+json", image.lines),
+            "footprint": platforms.footprint(image.elf) if image.platform.name != "sandbox" else 0,
         }
-        for image in build.images(chain)
+
+    images = [
+        {f"x86_64-{image.platform.name}": add(image) for image in group}
+        for group in build.images(chain)
     ]
     return layout.close(_manifest(chain, images))

@@ -84,8 +84,8 @@ class ChainFile(Section):
         Literal["per-client", "per-flow", "shared"], keyword("per-client", "per-flow", "shared")
     ] = Field("per-client", description="Who gets an instance of their own.")
     isolation: Annotated[
-        Literal["auto", "process", "kvm"],
-        keyword("auto", "process", "kvm", later=("firecracker", "unikraft")),
+        Literal["auto", "process", "kvm", "firecracker", "unikraft"],
+        keyword("auto", "process", "kvm", "firecracker", "unikraft"),
     ] = "auto"
     cpu_limit: Annotated[
         int,

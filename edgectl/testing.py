@@ -76,7 +76,7 @@ class Host:
         places.cache().mkdir(parents=True, exist_ok=True)
         (self.home / "cache").symlink_to(places.cache())
 
-        command = [*prefix, sys.executable, "-m", "edgectl", "run", "--isolation", isolation]
+        command = [*prefix, sys.executable, "-Pm", "edgectl", "run", "--isolation", isolation]
         command += ["--workers", str(workers)] if workers else []
         command += [] if {"--bind", "--interface"} & {*options} else ["--bind", self.address]
         with (self.home / "stderr").open("wb") as stderr:

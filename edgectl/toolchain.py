@@ -181,14 +181,10 @@ def _compile_zig(name: str, *flags: str) -> Path:
     return cached(entry(name), make)
 
 
-def library_jobs(platform: str) -> list[Callable[[], Path]]:
+def library_jobs() -> list[Callable[[], Path]]:
     """Jobs that give the runtime and the C library. The linker keeps only what is used."""
     job = functools.partial
-    own = [
-        *LIBS.glob("runtime/*.c"),
-        *LIBS.glob("libc/*.c"),
-        *LIBS.glob(f"platform/{platform}/*.c"),
-    ]
+    own = [*LIBS.glob("runtime/*.c"), *LIBS.glob("libc/*.c")]
     musl = [f"{part}/{name}.c" for part, names in _MUSL_SOURCES.items() for name in names.split()]
     return [
         job(_compile_zig, "compiler_rt.zig", "-fno-builtin"),
@@ -196,6 +192,11 @@ def library_jobs(platform: str) -> list[Callable[[], Path]]:
         *(job(compile_own, source, own_flags(source)) for source in sorted(own)),
         *(job(compile_own, _MUSL / "src" / source, [*MUSL_FLAGS, "-w"]) for source in musl),
     ]
+
+
+def compile_platform(folders: Sequence[str]) -> list[Path]:
+    sources = (path for name in folders for path in sorted(LIBS.glob(f"platform/{name}/*.[cS]")))
+    return [compile_own(source, RUNTIME_FLAGS) for source in sources]
 
 
 def own_flags(source: Path) -> list[str]:

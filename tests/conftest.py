@@ -1,11 +1,13 @@
 import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from support import ISOLATIONS, STAGES, Link, need
+from support import ISOLATIONS, STAGES, STAND_IN, Link, need
 
 from edgectl import daemon
 from edgectl.places import LIBS
@@ -20,16 +22,36 @@ def home(tmp_path_factory):
 
 
 @functools.cache
-def problems():
+def machine():
     return daemon.ask("probe")
+
+
+def pytest_report_header():
+    found = machine()
+    firecracker = found["firecracker"]["using"] or "absent, so a stand-in runs its guests in QEMU"
+    return [f"firecracker: {firecracker}", f"unikraft: {found['unikraft']['using'] or 'absent'}"]
+
+
+@pytest.fixture
+def stand_in(monkeypatch, tmp_path):
+    """Has hosts use the stand-in for Firecracker, and gives the folder that steers it."""
+    need(shutil.which("qemu-system-x86_64"), "the stand-in for Firecracker needs QEMU")
+    need(os.access("/dev/net/tun", os.W_OK), "a microVM needs /dev/net/tun")
+    for name, value in {**STAND_IN, "STAND_IN": str(tmp_path)}.items():
+        monkeypatch.setenv(name, value)
+    return tmp_path
 
 
 @pytest.fixture(params=ISOLATIONS)
 def isolation(request):
-    problem = problems()[request.param]
-    absent = request.param == "kvm" and not os.path.exists("/dev/kvm")  # noqa: PTH110
-    need(not problem, f"{request.param}: {problem}", obtainable=not absent)
-    return request.param
+    name = request.param
+    problem = machine()[name]["problem"]
+    if problem and name == "firecracker":
+        request.getfixturevalue("stand_in")
+    else:
+        obtainable = name == "process" or (name == "kvm" and Path("/dev/kvm").exists())
+        need(not problem, f"{name}: {problem}".splitlines()[0], obtainable)
+    return name
 
 
 @pytest.fixture
@@ -70,7 +92,7 @@ def edgectl(tmp_path):
 
     def run(*arguments, status=0, home=None, prefix=(), cwd=tmp_path):
         env = {**os.environ, "EDGECTL_HOME": str(home)} if home else None
-        command = [*prefix, sys.executable, "-m", "edgectl", *map(str, arguments)]
+        command = [*prefix, sys.executable, "-Pm", "edgectl", *map(str, arguments)]
         done = subprocess.run(
             command, capture_output=True, text=True, cwd=cwd, env=env, timeout=300
         )

@@ -13,7 +13,10 @@ from edgectl.testing import Client
 
 ROOT = Path(__file__).parent.parent
 STAGES = ROOT / "tests/stages"
-ISOLATIONS = ["process", "kvm"]
+ISOLATIONS = ["process", "kvm", "firecracker", "unikraft"]
+REUSED = ISOLATIONS[:2]
+MICRO_VMS = ISOLATIONS[2:]
+STAND_IN = {"EDGECTL_FIRECRACKER": str(ROOT / "tests/stand_in/firecracker"), "EDGECTL_JAILER": ""}
 SERVICE = {4: "198.18.0.10", 6: "2001:db8::10"}
 
 
@@ -21,6 +24,11 @@ def need(condition, reason, obtainable=True):
     """Skips without `condition`; but in CI, lacking what it could have had is a failure."""
     if not condition:
         (pytest.fail if obtainable and os.environ.get("CI") else pytest.skip)(reason)
+
+
+def under(*isolations):
+    """Marks a test that applies only to these."""
+    return pytest.mark.parametrize("isolation", isolations, indirect=True)
 
 
 def eventually(condition, timeout=20):
@@ -33,6 +41,15 @@ def eventually(condition, timeout=20):
 
 def row(host, index=0):
     return host.status()["chains"][index]
+
+
+def spin(host, client):
+    """Sets spin.c looping. A microVM's reply would leave only when its handler ends."""
+    before = row(host)["messages_in"]
+    client.send(b"spin")
+    if row(host)["isolation"] in REUSED:
+        assert client.receive() == b"spinning"
+    eventually(lambda: row(host)["messages_in"] > before)
 
 
 def assert_silent(client, timeout=0.2):

@@ -7,6 +7,7 @@ import random
 import shutil
 import struct
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,9 @@ from support import ROOT
 from edgectl import build, bundle, daemon, places, toolchain
 from edgectl.chain import load
 from edgectl.errors import Mistake
+
+
+SANDBOX = "x86_64-sandbox"
 
 
 def stage(body="", before="", hook="on_message"):
@@ -124,8 +128,7 @@ def test_a_stage_cannot_call_another(project):
 
 def test_an_image_holds_only_what_it_uses(project):
     def image(source):
-        (only,) = build.images(load(project({"a.c": source})))
-        return only
+        return build.images(load(project({"a.c": source})))[0][0]
 
     unused = 'const char *unused(void) { return "never used"; }'
     plain = image(stage(before=unused))
@@ -156,8 +159,8 @@ def test_the_c_library_links(project):
     before = "".join(f"#include <{name}.h>\n" for name in headers)
     before += f"void *all[] = {{{', '.join(LIBRARY.split())}}};"
     source = "#define _GNU_SOURCE\n" + stage("fwp_reply(msg, all, sizeof all);", before)
-    (image,) = build.images(load(project({"a.c": source})))
-    assert b"vfscanf" in image.lines
+    (images,) = build.images(load(project({"a.c": source})))
+    assert [b"vfscanf" in image.lines for image in images] == [True] * 3
 
 
 def test_only_what_changed_is_compiled_again(project, monkeypatch):
@@ -199,7 +202,8 @@ def test_a_failed_build_leaves_nothing_and_keeps_the_old_file(project, edgectl, 
 
 @pytest.fixture(scope="module")
 def counter():
-    return seal(ROOT / "chains/counter.yaml")
+    chain = load(ROOT / "chains/counter.yaml")
+    return bundle.seal(replace(chain, file=chain.file.model_copy(update={"isolation": "process"})))
 
 
 def unpack(content):
@@ -251,9 +255,10 @@ def resealed(group=(), first_stage=(), patch=(0, b""), lines=None, **keys):
         manifest, image, own_lines = parts(content)
         offset, data = patch
         layout, only = bundle.Layout(), manifest["groups"][0]
-        only["images"][build.PLATFORM] = {
+        only["images"][SANDBOX] = {
             "image": layout.layer("image+elf", image[:offset] + data + image[offset + len(data) :]),
             "lines": layout.layer("lines+json", lines or own_lines),
+            "footprint": 0,
         }
         only["stages"][0].update(first_stage)
         only.update(group)
@@ -267,7 +272,7 @@ def test_resealing_alone_changes_nothing(counter):
 
 
 CODE, GLOBALS = 64, 64 + 2 * 56  # offsets of program headers
-ABSENT = {"image": "sha256:0", "lines": "sha256:0"}
+ABSENT = {"image": "sha256:0", "lines": "sha256:0", "footprint": 0}
 BY_BOTH = {
     "empty": (lambda _: b"", "damaged"),
     "truncated": (lambda content: content[: len(content) // 2], "cut short"),
@@ -291,10 +296,11 @@ BAD = BY_BOTH | {
     "never idle": (resealed(idle_timeout_ns=None), "`idle_timeout`"),
     "huge pool": (resealed(pool={"warm": 10**9, "max": 10**9}), "`pool`"),
     "huge heap": (resealed(group={"memory": 2**31}), "`memory`"),
+    "huge microVM": (resealed(group={"images": {"a": ABSENT | {"footprint": 2**40}}}), "footprint"),
     "no groups": (resealed(groups=[]), "1 to 16 stages"),
     "misfit": (resealed(first_stage={"gives": "stream"}), "does not fit"),
     "zero byte": (resealed(first_stage={"settings": {"a": "\0"}}), "zero byte"),
-    "no layer": (resealed(group={"images": {build.PLATFORM: ABSENT}}), "no layer"),
+    "no layer": (resealed(group={"images": {SANDBOX: ABSENT}}), "no layer"),
     "other platform": (resealed(group={"images": {"z80-sandbox": ABSENT}}), "no image for"),
     "other processor": (resealed(patch=(18, b"\xb7")), "another processor"),
     "not ELF": (resealed(patch=(0, b"#!")), "not a 64-bit ELF"),
@@ -310,7 +316,7 @@ def test_a_bad_bundle_is_refused_by_name(counter, tmp_path, kind):
     change, cause = BAD[kind]
     path = tmp_path / "bad.bundle"
     path.write_bytes(change(counter.content))
-    for job in (["inspect"], ["run", "--runtime-folder", tmp_path, "--bind", "127.0.0.1"]):
+    for job in (["inspect"], ["run", "--runtime-folder", tmp_path, "--cache", tmp_path]):
         with pytest.raises(Mistake) as caught:
             daemon.output(*job, path)
         assert f"{path}: this bundle cannot be used" in caught.value.message

@@ -133,16 +133,16 @@ def test_an_unwritable_home_is_named(cli, tmp_path, monkeypatch):
 
 def test_doctor_agrees_with_the_daemon(cli):
     found = json.loads(cli("doctor", "--json"))
-    assert found["checks"]["compiler"] == {"ok": True, "problem": None, "fix": None}
-    assert found["auto"] == ("process" if daemon.ask("probe")["kvm"] else "kvm")
+    assert found["checks"]["compiler"] == {"ok": True, "problem": None, "fix": None, "using": ""}
+    assert found["auto"] == ("process" if daemon.ask("probe")["kvm"]["problem"] else "kvm")
     assert f"`isolation: auto` is {found['auto']} here" in cli("doctor")
 
 
 def test_doctor_gives_a_fix_for_what_is_missing(cli, monkeypatch):
-    problems = daemon.ask("probe") | {"kvm": "no device"}
+    problems = daemon.ask("probe") | {"kvm": {"problem": "no device", "using": ""}}
     monkeypatch.setattr(daemon, "ask", lambda _: problems)
     found = json.loads(cli("doctor", "--json"))
     assert (found["auto"], found["checks"]["kvm"]["problem"]) == ("process", "no device")
     assert found["checks"]["kvm"]["fix"] in cli("doctor")
-    problems.update(dict.fromkeys(problems, "forbidden"))
+    problems.update(dict.fromkeys(problems, problems["kvm"]))
     cli("doctor", status=1)

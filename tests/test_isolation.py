@@ -6,7 +6,18 @@ import struct
 from pathlib import Path
 
 import pytest
-from support import assert_silent, children, eventually, line_of, need, row
+from support import (
+    MICRO_VMS,
+    REUSED,
+    assert_silent,
+    children,
+    eventually,
+    line_of,
+    need,
+    row,
+    spin,
+    under,
+)
 
 from edgectl.testing import HostError
 from edgectl.toolchain import ABI
@@ -23,6 +34,7 @@ def crash(host, command):
     return record
 
 
+@under(*REUSED, "firecracker")
 def test_a_system_call_ends_the_instance(start):
     host = start("syscalls.c")
     getpid, write, mmap, exit_group, the_yield = "27", "1", "9", "e7", "0fffed6e"
@@ -35,11 +47,12 @@ def test_a_system_call_ends_the_instance(start):
         crash(host, command)
 
 
-@pytest.mark.parametrize("isolation", ["process"], indirect=True)
+@under("process")
 def test_the_trampoline_makes_no_other_system_call(start):
     assert "system call" in crash(start("syscalls.c"), "trampoline 27")["message"]
 
 
+@under(*REUSED, "firecracker")
 def test_code_and_constants_are_read_only(start):
     host = start("memory.c")
     record = crash(host, "write-code")
@@ -58,6 +71,7 @@ def test_data_is_not_executable(start):
         assert "memory access" in crash(host, f"run-{place}")["message"]
 
 
+@under(*REUSED, "firecracker")
 def test_nothing_outside_its_memory_can_be_read(start):
     host = start("memory.c")
     assert host.client().request(b"read %x" % ABI["DATA"]) == b"1"
@@ -74,7 +88,7 @@ def test_the_stack_has_a_guard(start):
     assert "overflowed its stack" in crash(host, "leap 1f000000")["message"]
 
 
-@pytest.mark.parametrize("isolation", ["process"], indirect=True)
+@under("process")
 def test_a_process_has_nothing_but_its_image_and_memory(start):
     need(os.geteuid() == 0, "only root may look into a sandbox")
     host = start("echo")
@@ -126,7 +140,7 @@ def test_an_instance_can_send_only_on_its_own_flows(start):
 def test_an_endless_loop_is_preempted_and_then_ended(start):
     host = start("spin.c", workers=1, cpu_limit="2s")
     spinner, other = host.client(), host.client()
-    assert spinner.request(b"spin") == b"spinning"
+    spin(host, spinner)
     assert [other.request(b"hi") for _ in range(20)] == [b"%d" % n for n in range(1, 21)]
     assert row(host)["crashed"] == 0, "the others were only served after the loop had ended"
     record = host.wait_for_log("cpu_limit", timeout=60)
@@ -135,6 +149,7 @@ def test_an_endless_loop_is_preempted_and_then_ended(start):
     assert spinner.request(b"hi") == b"1"
 
 
+@under(*REUSED)
 def test_work_within_the_limit_survives_preemption(start):
     host = start("spin.c", workers=1, cpu_limit="200ms")
     client = host.client()
@@ -174,6 +189,7 @@ def marker(start, isolation):
     return host, leave
 
 
+@under(*REUSED)
 def test_no_mark_in_memory_reaches_the_next_client(marker):
     host, leave = marker
     rng = random.Random(1)
@@ -196,6 +212,7 @@ def test_no_mark_in_memory_reaches_the_next_client(marker):
     assert row(host)["created"] == 1, "the sandbox was replaced, so no reset was tested"
 
 
+@under(*REUSED)
 def test_no_mark_in_a_register_reaches_the_next_client(marker):
     host, leave = marker
     first = host.client()
@@ -205,7 +222,7 @@ def test_no_mark_in_a_register_reaches_the_next_client(marker):
     assert row(host)["created"] == 1, "the sandbox was replaced, so no reset was tested"
 
 
-@pytest.mark.parametrize("isolation", ["process"], indirect=True)
+@under("process")
 def test_a_trap_flag_does_not_reach_the_next_client(marker):
     host, leave = marker
     first, second = host.client(), host.client()
@@ -217,6 +234,7 @@ def test_a_trap_flag_does_not_reach_the_next_client(marker):
     assert (row(host)["created"], row(host)["crashed"]) == (1, 0)
 
 
+@under(*REUSED)
 def test_a_sandbox_with_too_much_to_reset_is_replaced(marker):
     host, leave = marker
     first, second = host.client(), host.client()
@@ -228,7 +246,7 @@ def test_a_sandbox_with_too_much_to_reset_is_replaced(marker):
     assert row(host)["created"] == 2
 
 
-def test_instances_share_no_random_state(start):
+def test_instances_share_no_random_state(start, isolation):
     host = start("api.c", workers=1, pool={"warm": 1, "max": 1})
     draws = []
     for _ in range(10):
@@ -238,7 +256,7 @@ def test_instances_share_no_random_state(start):
         eventually(lambda: row(host)["instances"] == 0)
     for part in (slice(0, 8), slice(64, 72), slice(96, 100), slice(100, 104)):
         assert len({draw[part] for draw in draws}) == 20
-    assert row(host)["created"] == 1
+    assert (row(host)["created"] == 1) == (isolation in REUSED)
 
 
 def test_init_may_not_take_random_bytes(start):

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import ROOT, assert_silent, children, eventually, row
+from support import ROOT, assert_silent, children, eventually, row, spin, under
 
 from edgectl.testing import Client, HostError
 
@@ -108,7 +108,7 @@ def test_past_a_limit_a_newcomer_is_refused_and_counted(start, limit, reason):
 def test_a_full_inbox_is_a_counted_drop(start):
     host = start("spin.c", cpu_limit="30s")
     client = host.client()
-    assert client.request(b"spin") == b"spinning"
+    spin(host, client)
     for sent in range(1, 9):
         client.send(bytes(60_000))
         eventually(lambda: row(host)["messages_in"] == 1 + sent)  # noqa: B023
@@ -166,9 +166,9 @@ def is_alive(pid):
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_nothing_outlives_the_daemon(serve, chain, isolation, edgectl, ending):
     host = serve(chain("udp", "spin.c", cpu_limit="30s"), isolation=isolation)
-    assert host.client().request(b"spin") == b"spinning"
+    spin(host, host.client())
     sandboxes = children(host.process.pid)
-    assert bool(sandboxes) == (isolation == "process")
+    assert bool(sandboxes) == (isolation != "kvm")
     host.process.send_signal(ending)
     assert host.process.wait(30) == (-ending if ending == signal.SIGKILL else 0)
     eventually(lambda: not any(map(is_alive, sandboxes)))
@@ -176,7 +176,7 @@ def test_nothing_outlives_the_daemon(serve, chain, isolation, edgectl, ending):
     assert "no host is running" in edgectl("status", home=host.home, status=1)
 
 
-@pytest.mark.parametrize("isolation", ["process"], indirect=True)
+@under("process")
 def test_a_sandbox_that_someone_else_stops_or_kills(start):
     host = start("api.c", workers=1, pool={"warm": 1, "max": 1})
     client = host.client()

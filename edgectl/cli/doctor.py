@@ -1,6 +1,7 @@
 import os
 import socket
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -14,6 +15,19 @@ def _kvm_fix() -> str:
     if not os.access("/dev/kvm", os.R_OK | os.W_OK):
         return "Get access to /dev/kvm: usually `sudo usermod -aG kvm $USER`, then log in again."
     return "See `dmesg` for what KVM objects to."
+
+
+def _micro_vm_fix() -> str:
+    if not os.access("/dev/kvm", os.R_OK | os.W_OK):
+        return _kvm_fix()
+    return "Run as root, or allow user namespaces and give this user /dev/net/tun."
+
+
+def _check(problem: str | None, fix: str, using: str = "") -> dict[str, Any]:
+    """A problem that knows its own fix has it after its first line."""
+    cause, _, own_fix = (problem or "").partition("\n")
+    fix = own_fix or fix
+    return {"ok": not problem, "problem": cause or None, "fix": problem and fix, "using": using}
 
 
 def _compiler_problem() -> str | None:
@@ -41,24 +55,23 @@ def command(as_json: bool) -> None:
 
     Example: edgectl doctor
     """
-    isolations = daemon.ask("probe")
-    found = {
-        "compiler": (_compiler_problem(), "Install edgectl again with pip."),
-        "process": (isolations["process"], "Use Linux 5.9 or later, with seccomp allowed."),
-        "kvm": (isolations["kvm"], _kvm_fix()),
-        "packet mode": (_packet_problem(), "--interface needs root or CAP_NET_RAW."),
-    }
+    probed = daemon.ask("probe")
     checks = {
-        name: {"ok": not problem, "problem": problem, "fix": problem and fix}
-        for name, (problem, fix) in found.items()
+        "compiler": _check(_compiler_problem(), "Install edgectl again with pip."),
+        "process": _check(fix="Use Linux 5.9 or later, with seccomp allowed.", **probed["process"]),
+        "kvm": _check(fix=_kvm_fix(), **probed["kvm"]),
+        "firecracker": _check(fix=_micro_vm_fix(), **probed["firecracker"]),
+        "unikraft": _check(fix=_micro_vm_fix(), **probed["unikraft"]),
+        "packet mode": _check(_packet_problem(), "--interface needs root or CAP_NET_RAW."),
     }
     auto = next((name for name in ("kvm", "process") if checks[name]["ok"]), None)
     if as_json:
         print_json({"checks": checks, "auto": auto})
     else:
         rows: list[list[str]] = []
-        for name, (problem, fix) in found.items():
-            rows += [[name, "no", problem], ["", "", fix]] if problem else [[name, "ok", ""]]
+        for name, check in checks.items():
+            rows.append([name, "ok" if check["ok"] else "no", check["problem"] or check["using"]])
+            rows += [["", "", line] for line in (check["fix"] or "").splitlines()]
         print_table(rows)
         click.echo(f"\n`isolation: auto` is {auto} here." if auto else "\nNo isolation works here.")
     if not (auto and checks["compiler"]["ok"]):

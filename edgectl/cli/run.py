@@ -15,7 +15,7 @@ from edgectl.cli.shared import PATH
 @click.argument("paths", metavar="CHAIN|BUNDLE...", nargs=-1, required=True, type=PATH)
 @click.option(
     "--isolation",
-    type=click.Choice(["auto", "process", "kvm"], case_sensitive=False),
+    type=click.Choice(["auto", "process", "kvm", "firecracker", "unikraft"], case_sensitive=False),
     default="auto",
     help="For the chains whose own isolation is auto.",
 )
@@ -44,6 +44,7 @@ def command(
         signal.signal(ending, lambda *_: sys.exit(0))
     options = {
         "runtime-folder": places.runtime(),
+        "cache": places.cache(),
         "isolation": None if isolation == "auto" else isolation,
         "workers": workers,
         "bind": bind,

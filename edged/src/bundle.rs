@@ -4,7 +4,7 @@ use crate::lines::Lines;
 use crate::manifest::{FORMAT, Manifest};
 use anyhow::{Context, Result, bail, ensure};
 use mma::abi;
-use pool::Image;
+use pool::{Image, Isolation};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -25,6 +25,15 @@ pub struct Bundle {
 pub struct Program {
     pub image: Image,
     pub image_size: usize,
+    pub lines: Lines,
+    /// Its images for the isolations that boot one.
+    pub micro_vms: Vec<MicroVmProgram>,
+}
+
+pub struct MicroVmProgram {
+    pub isolation: Isolation,
+    pub image: Vec<u8>,
+    pub footprint: usize,
     pub lines: Lines,
 }
 
@@ -148,9 +157,24 @@ impl Bundle {
             let file = layer(&blobs.image)?;
             let image = Image::parse(file)
                 .with_context(|| format!("the image of group {} is refused", group.name))?;
-            let lines = serde_json::from_slice(layer(&blobs.lines)?)
-                .context("its source lines are not valid")?;
-            Ok(Program { image, image_size: file.len(), lines })
+            let lines = |digest| {
+                serde_json::from_slice(layer(digest)?).context("its source lines are not valid")
+            };
+            let mut micro_vms = Vec::new();
+            for isolation in [Isolation::Firecracker, Isolation::Unikraft] {
+                if let Some(blobs) =
+                    group.images.get(&format!("{}-{isolation}", std::env::consts::ARCH))
+                {
+                    let (image, footprint) = (layer(&blobs.image)?.to_vec(), blobs.footprint);
+                    micro_vms.push(MicroVmProgram {
+                        isolation,
+                        image,
+                        footprint,
+                        lines: lines(&blobs.lines)?,
+                    });
+                }
+            }
+            Ok(Program { image, image_size: file.len(), lines: lines(&blobs.lines)?, micro_vms })
         });
         Ok(Self { digest, programs: programs.collect::<Result<_>>()?, manifest })
     }

@@ -6,9 +6,10 @@ use crate::lines::Lines;
 use crate::log::printable;
 use crate::manifest::{Kind, Listen, Manifest, Sharing};
 use anyhow::{Context, Result, bail, ensure};
+use pool::microvm::Guest;
 use pool::{Crash, InitError, Isolation, Setup, Template};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 use switch::{Dropped, FlowKey};
 
 /// How long a flow outlasts its traffic in an instance that never ends.
@@ -32,12 +33,14 @@ pub struct Options {
     /// Whether the host's sockets do the first stage's work.
     pub sockets: bool,
     pub workers: usize,
+    /// Where microVMs' snapshots are kept.
+    pub cache: PathBuf,
 }
 
 pub fn auto_isolation() -> Isolation {
     static CHOICE: std::sync::OnceLock<Isolation> = std::sync::OnceLock::new();
     *CHOICE.get_or_init(|| {
-        Template::probe(Isolation::Kvm).map_or(Isolation::Process, |()| Isolation::Kvm)
+        Template::probe(Isolation::Kvm).map_or(Isolation::Process, |_| Isolation::Kvm)
     })
 }
 
@@ -65,8 +68,8 @@ impl Chain {
     ) -> Result<Self> {
         let Bundle { digest, manifest, programs } = bundle;
         let isolation = manifest.isolation.or(options.isolation).unwrap_or_else(auto_isolation);
-        let mut templates = Vec::new();
-        for (index, (group, program)) in manifest.groups.iter().zip(&programs).enumerate() {
+        let (mut templates, mut lines) = (Vec::new(), Vec::new());
+        for (index, (group, program)) in manifest.groups.iter().zip(programs).enumerate() {
             let setup = Setup {
                 heap_size: group.memory,
                 skip: u32::from(options.sockets && index == 0),
@@ -74,25 +77,38 @@ impl Chain {
                 cpu_limit: Duration::from_nanos(manifest.cpu_limit_ns),
             };
             let mut said = String::new();
-            let template = Template::new(isolation, &program.image, &setup, |stage, text| {
+            let log = |stage, text: &[u8]| {
                 log(&manifest, stage_name(&manifest, index, stage), text);
                 said = format!("\nIts last words: {}", printable(text));
-            });
+            };
+            let template = if isolation.is_micro_vm() {
+                let program =
+                    program.micro_vms.into_iter().find(|each| each.isolation == isolation);
+                let program = program.with_context(|| {
+                    format!("chain {}: its bundle has no image for {isolation}", manifest.name)
+                })?;
+                lines.push(program.lines);
+                let guest =
+                    Guest { isolation, image: &program.image, footprint: program.footprint };
+                Template::of_micro_vm(&guest, &setup, &options.cache, log)
+            } else {
+                lines.push(program.lines);
+                Template::new(isolation, &program.image, &setup, log)
+            };
             let name = &manifest.name;
             templates.push(match template {
                 Err(InitError::Crashed(crash)) => {
                     let stage = stage_name(&manifest, index, crash.stage);
-                    let backtrace = program.lines.backtrace(&crash.frames);
+                    let backtrace = lines[index].backtrace(&crash.frames);
                     let backtrace: String = backtrace.iter().map(|line| format!("\n    {}", printable(line.as_bytes()))).collect();
                     bail!("chain {name}: in its init, stage {stage} {}{backtrace}{said}", crash.fault)
                 }
-                Err(InitError::Sandbox(error)) => {
+                Err(error @ (InitError::Sandbox(_) | InitError::Tools(_))) => {
                     bail!("chain {name}: isolation {isolation} does not work here: {error}\n`edgectl doctor` says what does.")
                 }
                 other => other.with_context(|| format!("chain {name}: group {}", group.name))?,
             });
         }
-        let lines = programs.into_iter().map(|program| program.lines).collect();
         let counters = (0..options.workers).map(|_| Counters::default()).collect();
         Ok(Self {
             digest,

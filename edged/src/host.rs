@@ -16,6 +16,7 @@ use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{self, SigSet};
 use nix::unistd::Pid;
+use pool::microvm::Tools;
 use pool::{Isolation, Keeper};
 use std::hash::RandomState;
 use std::io::Write;
@@ -23,6 +24,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
+use strum::VariantArray;
 
 pub struct Host {
     pub bundles: Vec<PathBuf>,
@@ -31,6 +33,7 @@ pub struct Host {
     pub workers: Option<usize>,
     /// Where the control socket goes.
     pub runtime_folder: PathBuf,
+    pub cache: PathBuf,
 }
 
 /// A thread that stops the host if it fails.
@@ -119,8 +122,10 @@ fn check_memory(chains: &[Arc<Chain>]) -> Result<()> {
             chain.templates.iter().map(|template| template.snapshot_size()).sum();
         (snapshots * chain.manifest.pool.warm.min(chain.max_instances())) as u64
     };
-    let (needed, total) =
-        (chains.iter().map(needed).sum::<u64>(), nix::sys::sysinfo::sysinfo()?.ram_total());
+    let (needed, total) = (
+        chains.iter().filter(|chain| !chain.isolation.is_micro_vm()).map(needed).sum::<u64>(),
+        nix::sys::sysinfo::sysinfo()?.ram_total(),
+    );
     ensure!(
         needed <= total / 2,
         "the warm pools would take {} MiB, over half of this machine's memory.\nLower `pool.warm`, or make init fill less memory.",
@@ -134,7 +139,7 @@ impl Host {
         let endings: SigSet =
             [signal::SIGINT, signal::SIGTERM, signal::SIGHUP].into_iter().collect();
         endings.thread_block()?;
-        // Each sandbox takes two descriptors.
+        // Each sandbox takes two or three descriptors.
         let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
         let allowed = sched_getaffinity(Pid::from_raw(0))?;
@@ -164,6 +169,7 @@ impl Host {
         let options = Options {
             isolation: self.isolation,
             sockets: matches!(self.mode, Mode::Sockets(_)),
+            cache: self.cache,
             workers,
         };
         let chains = bundles.into_iter().map(|bundle| {
@@ -177,6 +183,11 @@ impl Host {
         });
         let chains: Arc<[_]> = chains.map(|chain| chain.map(Arc::new)).collect::<Result<_>>()?;
         check_memory(&chains)?;
+        for &isolation in Isolation::VARIANTS.iter().filter(|isolation| isolation.is_micro_vm()) {
+            if chains.iter().any(|chain| chain.isolation == isolation) {
+                eprintln!("note: using {}", Tools::find(isolation)?.summary);
+            }
+        }
         let notes = Notes::start(log.clone(), chains.clone())?;
         let counters = (0..workers).map(|_| Counters::default()).collect();
         let common = Arc::new(Common {

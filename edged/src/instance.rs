@@ -3,8 +3,9 @@
 use crate::manifest::MAX_STAGES;
 use mma::abi::{self, Header};
 use mma::{Emptied, Message, Producer};
-use pool::{Fault, Outcome, Sandboxes};
-use std::time::Duration;
+use pool::sandbox::{INTERRUPT_GRACE, longest_wait};
+use pool::{Fault, Outcome, Sandbox, Sandboxes, clock};
+use std::{os::fd::BorrowedFd, time::Duration};
 
 pub const NEVER: u64 = u64::MAX;
 /// A guest is preempted at the first tick after this.
@@ -16,7 +17,36 @@ struct Group {
     busy: Duration,
     wake_ns: u64,
     preempted: bool,
+    /// When a microVM's turn began, and when it was asked to fault.
+    pending_since_ns: Option<u64>,
+    interrupted_ns: Option<u64>,
     exited: bool,
+}
+
+impl Group {
+    fn is_unfinished(&self) -> bool {
+        self.preempted || self.pending_since_ns.is_some()
+    }
+
+    /// Accounts for a microVM that is still at its turn.
+    fn wait_for(
+        &mut self,
+        sandbox: &mut dyn Sandbox,
+        used: Duration,
+        cpu_limit: Duration,
+    ) -> Result<(), Fault> {
+        let now_ns = clock::now_ns();
+        let since = |then_ns: u64| Duration::from_nanos(now_ns - then_ns);
+        self.busy += used;
+        let waited = since(*self.pending_since_ns.get_or_insert(now_ns));
+        match self.interrupted_ns {
+            None if self.busy <= cpu_limit && waited <= longest_wait(cpu_limit) => {}
+            None if sandbox.interrupt() => self.interrupted_ns = Some(now_ns),
+            Some(then_ns) if since(then_ns) < INTERRUPT_GRACE => {}
+            _ => return Err(Fault::CpuLimit),
+        }
+        Ok(())
+    }
 }
 
 pub struct Pipeline {
@@ -32,6 +62,8 @@ pub enum Progress {
     Busy {
         preempted: bool,
     },
+    /// It waits for a microVM.
+    Pending,
     /// Two groups waited for room in each other's inboxes, so one message was dropped.
     Unjammed,
     Crashed(usize, Fault),
@@ -44,7 +76,14 @@ impl Pipeline {
             // The inbox is empty, so this fits.
             let _ = sandbox.mailbox().inbox.push(Header::new(abi::EVENT_START, 0), &[&seed()]);
         }
-        let group = Group { busy: Duration::ZERO, wake_ns: NEVER, preempted: false, exited: false };
+        let group = Group {
+            busy: Duration::ZERO,
+            wake_ns: NEVER,
+            preempted: false,
+            pending_since_ns: None,
+            interrupted_ns: None,
+            exited: false,
+        };
         Self { sandboxes, groups: [group; MAX_STAGES] }
     }
 
@@ -55,6 +94,16 @@ impl Pipeline {
     /// The first group's inbox.
     pub fn entrance(&mut self) -> &mut Producer {
         &mut self.sandboxes[0].mailbox().inbox
+    }
+
+    /// What to wait for after `Progress::Pending`.
+    pub fn pending_fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let pending = self
+            .groups
+            .iter()
+            .zip(&self.sandboxes)
+            .filter(|(group, _)| group.pending_since_ns.is_some());
+        pending.flat_map(|(_, sandbox)| sandbox.fds()).flatten()
     }
 
     pub fn has_exited(&self) -> bool {
@@ -92,10 +141,14 @@ impl Pipeline {
             if let Err(fault) = ran {
                 return Progress::Crashed(index, fault);
             }
-            had_slice[index] = self.groups[index].preempted;
+            had_slice[index] = self.groups[index].is_unfinished();
         }
-        if (0..count).any(|index| self.can_run(index)) {
-            return Progress::Busy { preempted: had_slice.contains(&true) };
+        let is_pending = |group: &Group| group.pending_since_ns.is_some();
+        if (0..count).any(|index| !is_pending(&self.groups[index]) && self.can_run(index)) {
+            return Progress::Busy { preempted: self.groups().iter().any(|group| group.preempted) };
+        }
+        if self.groups().iter().any(is_pending) {
+            return Progress::Pending;
         }
         // Nothing can run, so whatever is still in an outbox either fits now or never will.
         let Some(index) =
@@ -120,7 +173,7 @@ impl Pipeline {
     fn can_run(&mut self, index: usize) -> bool {
         let (group, mailbox) = (self.groups[index], self.sandboxes[index].mailbox());
         !group.exited
-            && (group.preempted || (!mailbox.inbox.is_empty() && mailbox.outbox.is_empty()))
+            && (group.is_unfinished() || (!mailbox.inbox.is_empty() && mailbox.outbox.is_empty()))
     }
 
     fn step(
@@ -137,6 +190,10 @@ impl Pipeline {
         let resumed = group.preempted;
         sandbox.mailbox().inbox.publish();
         let outcome = sandbox.run(SLICE);
+        if let Outcome::Pending(used) = outcome {
+            return group.wait_for(&mut **sandbox, used, cpu_limit);
+        }
+        group.pending_since_ns = None;
         let mailbox = sandbox.mailbox();
         let synced = mailbox.outbox.sync().and_then(|()| mailbox.inbox.sync());
         group.preempted = matches!(outcome, Outcome::Preempted(_));
@@ -153,7 +210,9 @@ impl Pipeline {
         emptied?;
         let group = self.groups[index];
         match outcome {
-            _ if group.busy > cpu_limit => return Err(Fault::CpuLimit),
+            _ if group.busy > cpu_limit || group.interrupted_ns.is_some() => {
+                return Err(Fault::CpuLimit);
+            }
             Outcome::Yielded if !consumed && !resumed && !group.exited => {
                 return Err(Fault::Stalled);
             }

@@ -21,7 +21,7 @@ impl Lines {
         let dwarf = addr2line::Loader::new(path).map_err(failed)?;
         let mut lines = Self::default();
         let mut indices = HashMap::new();
-        let code = (mma::abi::IMAGE as u64, mma::abi::IMAGE_END as u64);
+        let code = (0, mma::abi::IMAGE_END as u64);
         for (address, len, _) in dwarf.find_location_range(code.0, code.1).map_err(failed)? {
             let mut frames = dwarf.find_frames(address).map_err(failed)?;
             let mut places = Vec::new();

@@ -25,6 +25,8 @@ enum Command {
         #[arg(long)]
         runtime_folder: PathBuf,
         #[arg(long)]
+        cache: PathBuf,
+        #[arg(long)]
         isolation: Option<Isolation>,
         #[arg(long, value_parser = clap::value_parser!(u16).range(1..=256))]
         workers: Option<u16>,
@@ -39,6 +41,15 @@ enum Command {
     Snapshot { bundle: PathBuf },
     /// Try each isolation, and give the reason if it fails
     Probe,
+    /// Become one microVM's Firecracker
+    Launch {
+        firecracker: PathBuf,
+        scratch: PathBuf,
+        #[arg(long)]
+        jailer: Option<PathBuf>,
+        #[arg(long)]
+        snapshot: Option<PathBuf>,
+    },
     /// Give the source lines of an image that has DWARF
     Lines { image: PathBuf },
 }
@@ -47,15 +58,19 @@ fn snapshot(mut bundle: Bundle) -> Result<Value> {
     // The machine that builds need not be able to run the isolation that the chain asks for.
     bundle.manifest.isolation = None;
     let isolation = Template::probe(Isolation::Process).is_ok().then_some(Isolation::Process);
-    let options =
-        Options { isolation, sockets: check_fits_sockets(&bundle.manifest).is_ok(), workers: 0 };
+    let options = Options {
+        isolation,
+        sockets: check_fits_sockets(&bundle.manifest).is_ok(),
+        workers: 0,
+        cache: PathBuf::new(),
+    };
     let chain = Chain::load(bundle, &options, |_, _, _| {})?;
     Ok(chain.templates.iter().map(Template::snapshot_size).collect())
 }
 
 fn execute(command: Command) -> Result<()> {
     let answer = match command {
-        Command::Run { bundles, runtime_folder, isolation, workers, bind, interface } => {
+        Command::Run { bundles, runtime_folder, cache, isolation, workers, bind, interface } => {
             let mode = interface.map_or(Mode::Sockets(bind), Mode::Packets);
             return Host {
                 bundles,
@@ -63,6 +78,7 @@ fn execute(command: Command) -> Result<()> {
                 isolation,
                 workers: workers.map(usize::from),
                 runtime_folder,
+                cache,
             }
             .serve();
         }
@@ -73,12 +89,22 @@ fn execute(command: Command) -> Result<()> {
         }
         Command::Snapshot { bundle } => snapshot(Bundle::open(&bundle)?)?,
         Command::Probe => {
-            let problem =
-                |isolation| Template::probe(isolation).err().map(|error| error.to_string());
+            let problem = |isolation| match Template::probe(isolation) {
+                Ok(using) => json!({"problem": null, "using": using}),
+                Err(error) => json!({"problem": error.to_string(), "using": ""}),
+            };
             Isolation::VARIANTS
                 .iter()
                 .map(|&isolation| (isolation.to_string(), problem(isolation)))
                 .collect()
+        }
+        Command::Launch { firecracker, scratch, jailer, snapshot } => {
+            match pool::microvm::launch(
+                &firecracker,
+                jailer.as_deref(),
+                &scratch,
+                snapshot.as_deref(),
+            )? {}
         }
         Command::Lines { image } => json!(Lines::of_elf(&image)?),
     };

@@ -10,6 +10,7 @@ use std::{fmt, net::IpAddr};
 pub const FORMAT: u64 = 1;
 pub const MAX_STAGES: usize = 16;
 const MAX_MEMORY: u32 = 1 << 30;
+const MAX_FOOTPRINT: usize = 384 << 20;
 const MAX_POOL: usize = 16_384;
 const MAX_CLIENTS: usize = 10_000_000;
 const MAX_LIST: usize = 64;
@@ -78,12 +79,14 @@ pub struct Group {
     pub images: BTreeMap<String, Blobs>,
 }
 
-/// Digests.
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Blobs {
+    /// Digests.
     pub image: String,
     pub lines: String,
+    /// The memory that a microVM needs to load the image.
+    pub footprint: usize,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -158,6 +161,10 @@ impl Manifest {
         for group in &self.groups {
             check_name("group", &group.name)?;
             ensure!(!group.stages.is_empty(), "a group has no stages");
+            ensure!(
+                group.images.values().all(|blobs| blobs.footprint <= MAX_FOOTPRINT),
+                "`footprint` is out of range"
+            );
             ensure!(group.memory <= MAX_MEMORY, "`memory` is out of range");
         }
         let mut arriving = Kind::Packet;

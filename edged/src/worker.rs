@@ -56,7 +56,6 @@ pub struct Worker {
     common: Arc<Common>,
     gateway: Box<dyn Gateway>,
     handoff: Handoff,
-    epoll: Epoll,
     services: Services,
     agenda: Agenda,
     scratch: Vec<u8>,
@@ -101,6 +100,8 @@ impl Worker {
             timers: PriorityQueue::with_capacity_and_default_hasher(2 * capacity + 2),
             entropy: StdRng::try_from_rng(&mut SysRng)?,
             notes,
+            epoll,
+            make_way: false,
         };
         let services = Services {
             touched: VecDeque::with_capacity(all.len()),
@@ -112,7 +113,6 @@ impl Worker {
             common,
             gateway,
             handoff,
-            epoll,
             services,
             agenda,
             scratch: vec![0; mma::abi::MAX_LEN],
@@ -134,6 +134,9 @@ impl Worker {
             self.fire_timers();
             self.take_turns(&mut tick)?;
             self.tend();
+            if std::mem::take(&mut self.agenda.make_way) {
+                poll_until_ns = 0;
+            }
         }
         crate::allocations::watch_this_thread(false);
         Ok(())
@@ -160,7 +163,7 @@ impl Worker {
             timeout = self.time_to_next_timer();
         }
         let mut events = [EpollEvent::empty(); 16];
-        let count = self.epoll.wait(&mut events, timeout).unwrap_or(0);
+        let count = self.agenda.epoll.wait(&mut events, timeout).unwrap_or(0);
         if may_sleep {
             self.handoff.set_asleep(false);
         }
@@ -176,6 +179,10 @@ impl Worker {
                         services.get(chain);
                     }
                 }
+                continue;
+            }
+            if let Some(handle) = Handle::of_token(event.data()) {
+                services.get(handle.chain).nudge(handle.instance, agenda);
                 continue;
             }
             gateway.receive(event.data() as usize, agenda.now_ns, &mut |received| match received {

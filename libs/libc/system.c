@@ -29,7 +29,7 @@ void exit(int status)
 void __assert_fail(const char *expression, const char *file, int line, const char *function)
 {
     fwp_log("%s:%d: %s: assertion failed: %s", file, line, function, expression);
-    __builtin_trap();
+    platform_abort();
 }
 
 time_t time(time_t *out)

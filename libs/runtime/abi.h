@@ -3,8 +3,6 @@
 #ifndef ABI_H
 #define ABI_H
 
-#include <fwp.h>
-
 #define ABI_VERSION 1
 
 /* Addresses in a sandbox. Everything not named here is unmapped. */
@@ -59,6 +57,32 @@
 #define ABI_OUTBOX_HEAD 68
 #define ABI_STAGE 72
 
+/* A microVM shares no memory with the host. Each side has its own copy of the rings, and they take
+ * turns to send the slots that they filled, as UDP datagrams on a link with nothing else on it. */
+#define ABI_LINK_HOST 0xc6130001 /* 198.19.0.1; a MAC address is 02:00 and then the IP address */
+#define ABI_LINK_GUEST 0xc6130002
+#define ABI_LINK_PORT 7777
+#define ABI_LINK_SLOTS 22  /* in one datagram */
+#define ABI_LINK_WINDOW 24 /* datagrams before the sender waits for ABI_LINK_GO_ON */
+#define ABI_LINK_SIZE 48
+#define ABI_LINK_FRAMES 16 /* in a backtrace */
+
+#define ABI_LINK_MORE 1  /* slots, and more follow */
+#define ABI_LINK_PAUSE 2 /* slots, and more follow after ABI_LINK_GO_ON */
+#define ABI_LINK_LAST 3  /* slots, and the turn passes */
+#define ABI_LINK_GO_ON 4
+#define ABI_LINK_PING 5  /* answered in kind, with the 64-bit address of the program */
+#define ABI_LINK_PROBE 6 /* asks a guest that is still running for ABI_LINK_FAULT */
+#define ABI_LINK_FAULT 7 /* 64 bits each: the cause, an address, a backtrace */
+
+/* The cause is the processor's exception, or one of these. */
+#define ABI_CAUSE_ABORT 6
+#define ABI_CAUSE_SYSTEM_CALL 32
+#define ABI_CAUSE_PROBE 33
+
+#ifndef __ASSEMBLER__
+#include <fwp.h>
+
 struct abi_header {
     uint8_t kind, event, direction, more;
     uint32_t conn, len;
@@ -75,6 +99,13 @@ struct abi_clock {
     uint64_t ns_per_tick;     /* of the processor's counter, times 2^32 */
 };
 
+/* Starts every datagram on the link. The indices and the stage are the sender's. */
+struct abi_link {
+    uint32_t type, first_slot;
+    uint32_t inbox_head, inbox_tail, outbox_head, stage;
+    struct abi_clock clock;
+};
+
 /* Ring indices count slots, and wrap at 2^32. */
 struct abi_control {
     _Atomic uint32_t inbox_head, outbox_tail; /* the host writes this line */
@@ -87,6 +118,7 @@ struct abi_control {
 _Static_assert(sizeof(struct abi_header) == ABI_HEADER_SIZE, "");
 _Static_assert(sizeof(struct fwp_peer) == ABI_PEER_SIZE, "");
 _Static_assert(sizeof(struct abi_init) == ABI_INIT_SIZE, "");
+_Static_assert(sizeof(struct abi_link) == ABI_LINK_SIZE, "");
 _Static_assert(sizeof(struct abi_clock) == ABI_CLOCK_SIZE, "");
 _Static_assert(offsetof(struct abi_control, inbox_head) == ABI_INBOX_HEAD, "");
 _Static_assert(offsetof(struct abi_control, outbox_tail) == ABI_OUTBOX_TAIL, "");
@@ -97,5 +129,6 @@ _Static_assert(offsetof(struct abi_control, stage) == ABI_STAGE, "");
 _Static_assert(ABI_MAX_LEN == FWP_MAX_LEN, "");
 _Static_assert(ABI_FORWARD == FWP_FORWARD && ABI_REPLY == FWP_REPLY, "");
 _Static_assert(ABI_PACKET == FWP_PACKET && ABI_DATAGRAM == FWP_DATAGRAM, "");
+#endif
 
 #endif

@@ -107,13 +107,14 @@ void fwp_exit(void)
 void rt_crash(const char *why)
 {
     rt_log(why, strlen(why));
-    __builtin_trap();
+    platform_abort();
 }
 
 static void init(const struct abi_init *init, size_t len)
 {
     first_stage = init->skip;
-    rt_heap_init(rt_settings_keep(rt_heap, init + 1, len - sizeof *init), init->heap_size);
+    uint8_t *heap = platform_heap(len + init->heap_size + 16);
+    rt_heap_init(rt_settings_keep(heap, init + 1, len - sizeof *init), init->heap_size);
     hook_all(HOOK_INIT, 0);
 }
 

@@ -8,13 +8,15 @@
 
 /* ---- The platform ---- */
 
-/* These sit at addresses that the platform's linker script gives. */
 extern struct abi_control rt_control;
-extern uint8_t rt_inbox[], rt_outbox[], rt_heap[];
+extern uint8_t rt_inbox[], rt_outbox[];
 
 /* Give the processor back. The next entry is a new call of rt_run, on an empty stack. */
 _Noreturn void platform_yield(void);
+_Noreturn void platform_abort(void);
 uint64_t platform_ticks(void);
+/* Memory for the settings and the heap; called once. */
+uint8_t *platform_heap(size_t size);
 
 /* ---- The glue ---- */
 

@@ -48,7 +48,20 @@ pub struct Clock {
     pub ns_per_tick: u64,
 }
 
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Link {
+    pub kind: u32,
+    pub first_slot: u32,
+    pub inbox_head: u32,
+    pub inbox_tail: u32,
+    pub outbox_head: u32,
+    pub stage: u32,
+    pub clock: Clock,
+}
+
 const _: () = {
+    assert!(size_of::<Link>() == LINK_SIZE);
     assert!(size_of::<Header>() == HEADER_SIZE);
     assert!(size_of::<Peer>() == PEER_SIZE);
     assert!(size_of::<Init>() == INIT_SIZE);

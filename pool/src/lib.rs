@@ -3,6 +3,7 @@
 pub mod clock;
 mod image;
 mod memory;
+pub mod microvm;
 pub mod sandbox;
 mod snapshot;
 mod template;

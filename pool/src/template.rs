@@ -1,13 +1,15 @@
 //! Runs a group's init once, and then makes any number of sandboxes that start from the result.
 
 use crate::memory::Memory;
+use crate::microvm::{Guest, Original, ToolsError};
 use crate::sandbox::kvm::{Machine, Model};
 use crate::sandbox::process::Process;
-use crate::sandbox::{Error, Step};
+use crate::sandbox::{Error, INTERRUPT_GRACE, Step, longest_wait};
 use crate::snapshot::Snapshot;
 use crate::{Crash, Fault, Image, Isolation, Outcome, Sandbox, Tick, arch};
 use mma::abi::{self, Header};
-use std::{fs::File, sync::Arc, time::Duration};
+use std::time::{Duration, Instant};
+use std::{fs::File, path::Path, sync::Arc};
 
 /// What a group's init is given.
 pub struct Setup<'a> {
@@ -23,6 +25,8 @@ pub struct Setup<'a> {
 pub enum InitError {
     #[error(transparent)]
     Sandbox(#[from] Error),
+    #[error(transparent)]
+    Tools(#[from] ToolsError),
     #[error("its settings are larger than 64 KiB")]
     Settings,
     #[error("init {}", .0.fault)]
@@ -34,15 +38,70 @@ enum Mould {
     Kvm(Model),
 }
 
-pub struct Template {
+pub struct Template(Origin);
+
+enum Origin {
+    Local(Local),
+    MicroVm(Original),
+}
+
+/// For the isolations whose memory the host maps.
+struct Local {
     mould: Mould,
     memory_size: usize,
     snapshot: Arc<Snapshot>,
 }
 
 impl Template {
-    /// `log` gets the stage and the text of each line that init logs.
+    /// For `process` and `kvm`. `log` gets the stage and the text of each line that init logs.
     pub fn new(
+        isolation: Isolation,
+        image: &Image,
+        setup: &Setup,
+        log: impl FnMut(u32, &[u8]),
+    ) -> Result<Self, InitError> {
+        Ok(Self(Origin::Local(Local::new(isolation, image, setup, log)?)))
+    }
+
+    /// The program that calls this must answer its subcommand `launch` with `microvm::launch`.
+    pub fn of_micro_vm(
+        guest: &Guest,
+        setup: &Setup,
+        cache: &Path,
+        mut log: impl FnMut(u32, &[u8]),
+    ) -> Result<Self, InitError> {
+        Ok(Self(Origin::MicroVm(Original::new(guest, setup, cache, &mut log)?)))
+    }
+
+    /// Finds out whether an isolation works here, by making a sandbox. Returns what it would use.
+    pub fn probe(isolation: Isolation) -> Result<String, InitError> {
+        if isolation.is_micro_vm() {
+            let tools = crate::microvm::Tools::find(isolation)?;
+            crate::microvm::probe(&tools)?;
+            return Ok(tools.summary.clone());
+        }
+        Local::before_init(isolation, &Image::of_code(vec![0]), 0)?.sandbox(None)?;
+        Ok(String::new())
+    }
+
+    /// A sandbox that holds the snapshot, for the worker on `cpu`. The calling thread must outlive it.
+    pub fn sandbox(&self, cpu: Option<usize>) -> Result<Box<dyn Sandbox>, Error> {
+        match &self.0 {
+            Origin::Local(local) => local.sandbox(cpu),
+            Origin::MicroVm(original) => original.restore(),
+        }
+    }
+
+    pub fn snapshot_size(&self) -> usize {
+        match &self.0 {
+            Origin::Local(local) => local.snapshot.size(),
+            Origin::MicroVm(original) => original.size(),
+        }
+    }
+}
+
+impl Local {
+    fn new(
         isolation: Isolation,
         image: &Image,
         setup: &Setup,
@@ -76,35 +135,24 @@ impl Template {
                 let program = arch::process::program(image, memory_size);
                 Mould::Process(arch::sealed_file(&program).step("store the image")?)
             }
-            Isolation::Kvm => Mould::Kvm(Model::new(image, memory_size)?),
+            _ => Mould::Kvm(Model::new(image, memory_size)?),
         };
         Ok(Self { mould, memory_size, snapshot: Arc::new(Snapshot::of_globals(&image.globals)) })
-    }
-
-    /// Finds out whether an isolation works here, by entering a sandbox.
-    pub fn probe(isolation: Isolation) -> Result<(), Error> {
-        let image = Image::of_code(vec![0]);
-        Self::before_init(isolation, &image, 0)?.sandbox(None).map(drop)
     }
 
     fn memory(&self) -> Result<Memory, Error> {
         Memory::new(self.memory_size, self.snapshot.clone()).step("make a sandbox's memory")
     }
 
-    /// A sandbox that holds the snapshot, for the worker on `cpu`. The calling thread must outlive it.
-    pub fn sandbox(&self, cpu: Option<usize>) -> Result<Box<dyn Sandbox>, Error> {
+    fn sandbox(&self, cpu: Option<usize>) -> Result<Box<dyn Sandbox>, Error> {
         Ok(match &self.mould {
             Mould::Process(program) => Box::new(Process::new(program, self.memory()?, cpu)?),
             Mould::Kvm(model) => Box::new(Machine::new(model, self.memory()?)?),
         })
     }
-
-    pub fn snapshot_size(&self) -> usize {
-        self.snapshot.size()
-    }
 }
 
-fn init(
+pub(crate) fn init(
     sandbox: &mut dyn Sandbox,
     setup: &Setup,
     log: &mut dyn FnMut(u32, &[u8]),
@@ -118,13 +166,20 @@ fn init(
 
     let mut tick = Tick::new().step("make a timer")?;
     tick.start().step("start a timer")?;
-    let mut used = Duration::ZERO;
+    let (mut used, start, mut interrupted) = (Duration::ZERO, Instant::now(), None);
     let ran = loop {
         match sandbox.run(Duration::from_millis(5)) {
             Outcome::Yielded => break Ok(()),
             Outcome::Faulted(fault) => break Err(fault),
-            Outcome::Preempted(_) if used > setup.cpu_limit => break Err(Fault::CpuLimit),
-            Outcome::Preempted(time) => used += time,
+            Outcome::Preempted(time) | Outcome::Pending(time) => used += time,
+        }
+        sandbox.wait(Duration::from_millis(5));
+        if used > setup.cpu_limit || start.elapsed() > longest_wait(setup.cpu_limit) {
+            match interrupted {
+                None if sandbox.interrupt() => interrupted = Some(Instant::now()),
+                Some(at) if at.elapsed() < INTERRUPT_GRACE => {}
+                _ => break Err(Fault::CpuLimit),
+            }
         }
     };
     let mailbox = sandbox.mailbox();

@@ -17,6 +17,9 @@ pub type Sandboxes = Box<[Box<dyn Sandbox>]>;
 /// Sandboxes beyond the warm ones go once they have been unused for this long.
 const LINGER_NS: u64 = 2_000_000_000;
 
+/// Destroying a virtual machine is mostly waiting for the kernel, so many go at once.
+const MAX_DESTROYERS: usize = 32;
+
 struct Supply {
     templates: Arc<[Template]>,
     /// Ordered and not yet in `made`.
@@ -115,6 +118,15 @@ impl WarmPool {
     }
 }
 
+impl Drop for WarmPool {
+    fn drop(&mut self) {
+        self.collect();
+        while let Some(sandboxes) = self.ready.pop().or_else(|| self.used.pop()) {
+            self.destroy(sandboxes);
+        }
+    }
+}
+
 /// Makes and destroys the sandboxes of one worker.
 pub struct Keeper {
     cpu: usize,
@@ -165,35 +177,57 @@ impl Keeper {
         Ok(sandboxes)
     }
 
-    /// Serves the pools in turn until `stop` is set and the thread is unparked. After each try at
-    /// an order, `report` gets the pool's index and the result.
+    /// Serves the pools in turn until `stop` is set, the thread is unparked and all that was spent
+    /// is destroyed. After each try at an order, `report` gets the pool's index and the result.
     pub fn run(&self, stop: &AtomicBool, mut report: impl FnMut(usize, Result<(), Error>)) {
-        while !stop.load(SeqCst) {
-            let (mut busy, mut failed) = (false, false);
-            for (index, supply) in self.supplies.iter().enumerate() {
-                let room = supply.existing.load(Relaxed) < supply.made.capacity();
-                let mut made = false;
-                if room && supply.orders.load(SeqCst) > 0 {
-                    let result = self.make(supply).map(|sandboxes| {
-                        supply.orders.fetch_sub(1, SeqCst);
-                        let _ = supply.made.push(sandboxes);
-                    });
-                    made = result.is_ok();
-                    failed |= !made;
-                    report(index, result);
+        let destroyers = AtomicUsize::new(0);
+        thread::scope(|scope| {
+            loop {
+                let stopping = stop.load(SeqCst);
+                let spent: usize = self.supplies.iter().map(|supply| supply.spent.len()).sum();
+                if stopping && spent == 0 {
+                    return;
                 }
-                // Destroying is the slower of the two, and no client waits for it.
-                if !made && let Some(sandboxes) = supply.spent.pop() {
-                    drop(sandboxes);
-                    supply.existing.fetch_sub(1, Relaxed);
-                    busy = true;
+                for _ in destroyers.load(SeqCst)..spent.min(MAX_DESTROYERS) {
+                    let (keeper, destroyers) = (thread::current(), &destroyers);
+                    destroyers.fetch_add(1, SeqCst);
+                    let destroy = move || {
+                        self.destroy_spent(&keeper);
+                        destroyers.fetch_sub(1, SeqCst);
+                        keeper.unpark();
+                    };
+                    if thread::Builder::new().spawn_scoped(scope, destroy.clone()).is_err() {
+                        destroy();
+                    }
                 }
-                busy |= made;
+                let (mut made, mut failed) = (false, false);
+                for (index, supply) in self.supplies.iter().enumerate() {
+                    let room = supply.existing.load(SeqCst) < supply.made.capacity();
+                    if room && supply.orders.load(SeqCst) > 0 && !stopping {
+                        let result = self.make(supply).map(|sandboxes| {
+                            supply.orders.fetch_sub(1, SeqCst);
+                            let _ = supply.made.push(sandboxes);
+                        });
+                        *(if result.is_ok() { &mut made } else { &mut failed }) = true;
+                        report(index, result);
+                    }
+                }
+                // Making a sandbox may have used up an unpark, so look again after any try.
+                match (made, failed) {
+                    (true, _) => {}
+                    (false, true) => thread::sleep(Duration::from_millis(200)),
+                    (false, false) => thread::park(),
+                }
             }
-            match (busy, failed) {
-                (true, _) => {}
-                (false, true) => thread::sleep(Duration::from_millis(200)),
-                (false, false) => thread::park(),
+        });
+    }
+
+    fn destroy_spent(&self, keeper: &Thread) {
+        for supply in &self.supplies {
+            while let Some(sandboxes) = supply.spent.pop() {
+                drop(sandboxes);
+                supply.existing.fetch_sub(1, SeqCst);
+                keeper.unpark();
             }
         }
     }

@@ -42,7 +42,12 @@ fn cycle(sandboxes: Sandboxes) -> Result<Sandboxes> {
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
-    let options = Options { isolation: Some(arguments.isolation), sockets: true, workers: 0 };
+    let options = Options {
+        isolation: Some(arguments.isolation),
+        sockets: true,
+        workers: 0,
+        cache: PathBuf::new(),
+    };
     let chain = Chain::load(Bundle::open(&arguments.bundle)?, &options, |_, _, _| {})?;
     let make = |_| chain.templates.iter().map(|template| template.sandbox(None)).collect();
     let mut all: VecDeque<Sandboxes> =

@@ -11,6 +11,7 @@ use switch::{Arrival, Dropped, FlowKey, Flows};
 
 /// The most packets that pass from an instance that has ended to its successor.
 const MAX_SALVAGE: usize = 64;
+const ROTATE_EVERY_NS: u64 = 5_000_000;
 
 const _: () = assert!(size_of::<Arrival>() + 40 + u16::MAX as usize <= abi::MAX_LEN);
 
@@ -30,17 +31,28 @@ impl Service {
             if !is_held && self.has_sandboxes(id, may_start, agenda) {
                 return self.deliver(id, flow, arrival, data, agenda);
             }
-            let held = self.hold(arrival, data);
-            match held {
-                Ok(()) => self.instances[id as usize].held_until = self.backlog.pushed,
-                Err(_) if !is_held => self.remove(id, agenda),
-                Err(_) => {}
-            }
-            held
+            self.hold_for(id, arrival, data, agenda)
         });
         if let Err(reason) = taken {
             self.counters().drop(reason);
         }
+    }
+
+    fn hold_for(
+        &mut self,
+        id: u32,
+        arrival: &Arrival,
+        data: &[u8],
+        agenda: &mut Agenda,
+    ) -> Result<(), Dropped> {
+        let held = self.hold(arrival, data);
+        let instance = &mut self.instances[id as usize];
+        match held {
+            Ok(()) => instance.held_until = self.backlog.pushed,
+            Err(_) if instance.held_until <= self.backlog.popped => self.remove(id, agenda),
+            Err(_) => {}
+        }
+        held
     }
 
     fn hold(&mut self, arrival: &Arrival, data: &[u8]) -> Result<(), Dropped> {
@@ -53,32 +65,45 @@ impl Service {
         Ok(())
     }
 
+    /// Starts waiting instances in the order in which they came, as far as there are sandboxes.
     pub(super) fn replay_backlog(&mut self, agenda: &mut Agenda, scratch: &mut [u8]) {
         if self.backlog.popped == self.backlog.pushed {
             return;
         }
         let _ = self.backlog.head.sync();
-        while let Ok(Some(message)) = self.backlog.head.peek() {
+        let (first, end) = (self.backlog.popped, self.backlog.pushed);
+        let mut rotating = false;
+        while self.backlog.popped < end {
+            let Ok(Some(message)) = self.backlog.head.peek() else { break };
             let (arrival, data) = unpack(message.read(scratch));
-            let delivered = match self.find_or_admit(&arrival.key) {
-                Ok((id, flow)) if self.has_sandboxes(id, true, agenda) => {
-                    self.deliver(id, flow, &arrival, data, agenda)
-                }
-                Ok((id, _)) => {
+            let found = self.find_or_admit(&arrival.key);
+            let stuck = found.is_ok_and(|(id, _)| !self.has_sandboxes(id, !rotating, agenda));
+            if let (true, false, Ok((id, _))) = (stuck, rotating, found) {
+                // Those that did start must not wait behind the rest for their later packets. So go
+                // round the whole backlog, but not for each of many quick sandboxes.
+                rotating = self.backlog.popped > first && agenda.now_ns >= self.backlog.rotate_ns;
+                if !rotating {
                     let held_until = &mut self.instances[id as usize].held_until;
                     *held_until = (*held_until).max(self.backlog.popped + 1);
-                    return self.backlog.head.release();
+                    break;
                 }
-                Err(reason) => Err(reason),
-            };
-            if let Err(reason) = delivered {
-                self.counters().drop(reason);
+                self.backlog.rotate_ns = agenda.now_ns + ROTATE_EVERY_NS;
             }
             self.backlog.head.pop();
+            self.backlog.head.release();
             self.backlog.popped += 1;
+            let taken = found.and_then(|(id, flow)| match stuck {
+                true => self.hold_for(id, &arrival, data, agenda),
+                false => self.deliver(id, flow, &arrival, data, agenda),
+            });
+            if let Err(reason) = taken {
+                self.counters().drop(reason);
+            }
         }
-        self.backlog.head.rewind();
-        self.backlog.tail.rewind();
+        if self.backlog.popped == self.backlog.pushed {
+            self.backlog.head.rewind();
+            self.backlog.tail.rewind();
+        }
     }
 
     /// Returns the packet's instance, and its flow if it has one yet.

@@ -11,11 +11,13 @@ use crate::instance::{NEVER, Pipeline};
 use crate::log::{Notes, RateLimit};
 use hashbrown::{DefaultHashBuilder, HashTable};
 use mma::{Consumer, Producer, abi};
+use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use pool::WarmPool;
 use priority_queue::PriorityQueue;
 use rand::rngs::StdRng;
 use slab::Slab;
 use std::hash::{BuildHasher, RandomState};
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{cmp::Reverse, collections::VecDeque, io, sync::Arc};
 use switch::{FlowKey, FlowTable, Flows};
@@ -35,6 +37,15 @@ pub struct Handle {
 impl Handle {
     /// Stands for the chain's pool in the timers.
     pub const POOL: u32 = u32::MAX;
+
+    /// Its name in epoll, where the numbers below 2^32 are the gateway's.
+    fn token(self) -> u64 {
+        (self.chain as u64 + 1) << 32 | u64::from(self.instance)
+    }
+
+    pub fn of_token(token: u64) -> Option<Self> {
+        Some(Self { chain: (token >> 32).checked_sub(1)? as usize, instance: token as u32 })
+    }
 }
 
 /// What the services of one worker have in common.
@@ -46,9 +57,20 @@ pub struct Agenda {
     pub timers: PriorityQueue<Handle, Reverse<u64>, DefaultHashBuilder>,
     pub entropy: StdRng,
     pub notes: Notes,
+    pub epoll: Epoll,
+    /// A microVM was given work in this round, and may need this core.
+    pub make_way: bool,
 }
 
 impl Agenda {
+    /// Asks for one event. If that fails, the instance's timer still brings it back.
+    fn watch(&mut self, fd: BorrowedFd, handle: Handle) {
+        let mut event =
+            EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT, handle.token());
+        let _ = self.epoll.modify(fd, &mut event).or_else(|_| self.epoll.add(fd, event));
+        self.make_way = true;
+    }
+
     fn set_timer(&mut self, handle: Handle, due_ns: u64) {
         if due_ns == NEVER {
             self.timers.remove(&handle);
@@ -95,6 +117,16 @@ struct Backlog {
     head: Consumer,
     pushed: u64,
     popped: u64,
+    /// When it may next be gone through from end to end.
+    rotate_ns: u64,
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        for pipeline in self.instances.drain().filter_map(|instance| instance.pipeline) {
+            self.pool.destroy(pipeline.sandboxes);
+        }
+    }
 }
 
 impl Service {
@@ -118,7 +150,7 @@ impl Service {
             warm: pool.ready(),
             pool,
             waiting: 0,
-            backlog: Backlog { tail, head, pushed: 0, popped: 0 },
+            backlog: Backlog { tail, head, pushed: 0, popped: 0, rotate_ns: 0 },
             line_limit: RateLimit::default(),
             crash_limit: RateLimit::default(),
         };

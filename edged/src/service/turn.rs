@@ -2,13 +2,16 @@
 
 use super::{Agenda, Service};
 use crate::counters::Count;
-use crate::instance::{NEVER, Progress};
+use crate::instance::{NEVER, Pipeline, Progress};
 use crate::log::{Event, Note};
 use crate::manifest::Sharing;
 use mma::abi::{self, Header};
 use pool::Fault;
 use std::time::Duration;
 use switch::{Dropped, Gateway};
+
+/// How often a microVM that has not answered is held to its `cpu_limit`.
+const PENDING_CHECK_NS: u64 = 20_000_000;
 
 impl Service {
     /// Runs an instance that was just taken from a run queue.
@@ -32,6 +35,14 @@ impl Service {
             }
             Progress::Idle => self.arm(id, agenda),
             _ if agenda.now_ns >= self.hard_end_ns(id) => self.end(id, Count::Expired, agenda),
+            Progress::Pending => {
+                let (handle, pipeline) = (self.handle(id), &self.instances[id as usize].pipeline);
+                pipeline
+                    .iter()
+                    .flat_map(Pipeline::pending_fds)
+                    .for_each(|fd| agenda.watch(fd, handle));
+                agenda.set_timer(handle, agenda.now_ns + PENDING_CHECK_NS);
+            }
             Progress::Busy { preempted: true } => {
                 self.counters().add(Count::Preemptions, 1);
                 self.instances[id as usize].queued = true;
@@ -165,10 +176,21 @@ impl Service {
         agenda.set_timer(self.handle(id), self.idle_end_ns(id).min(flow_end).min(wake));
     }
 
+    /// A microVM has something to say. The event may have outlived its instance.
+    pub fn nudge(&mut self, id: u32, agenda: &mut Agenda) {
+        if self.instances.get(id as usize).is_some_and(|instance| instance.pipeline.is_some()) {
+            self.enqueue(id, agenda);
+        }
+    }
+
     /// Acts on an instance's timer. One that is in a run queue sets it anew when it comes to rest.
     pub fn wake(&mut self, id: u32, agenda: &mut Agenda) {
         if self.instances[id as usize].queued {
             return;
+        }
+        let pipeline = self.instances[id as usize].pipeline.as_ref();
+        if pipeline.is_some_and(|pipeline| pipeline.pending_fds().next().is_some()) {
+            return self.enqueue(id, agenda);
         }
         if agenda.now_ns >= self.idle_end_ns(id) {
             return self.end(id, Count::Expired, agenda);

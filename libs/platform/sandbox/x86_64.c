@@ -13,6 +13,19 @@ void platform_yield(void)
     __builtin_unreachable();
 }
 
+void platform_abort(void)
+{
+    __builtin_trap();
+}
+
+/* The host sized the memory for it. */
+uint8_t *platform_heap(size_t size)
+{
+    extern uint8_t rt_heap[];
+    (void)size;
+    return rt_heap;
+}
+
 uint64_t platform_ticks(void)
 {
     return __builtin_ia32_rdtsc();

@@ -5,7 +5,8 @@ pub(crate) mod process;
 mod spawn;
 
 use mma::{Corrupt, Mailbox};
-use std::{io, time::Duration};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use std::{io, os::fd::BorrowedFd, time::Duration};
 
 #[derive(
     Clone,
@@ -23,6 +24,22 @@ use std::{io, time::Duration};
 pub enum Isolation {
     Process,
     Kvm,
+    Firecracker,
+    Unikraft,
+}
+
+impl Isolation {
+    pub fn is_micro_vm(self) -> bool {
+        matches!(self, Self::Firecracker | Self::Unikraft)
+    }
+}
+
+/// How long a guest gets to answer `Sandbox::interrupt`.
+pub const INTERRUPT_GRACE: Duration = Duration::from_millis(200);
+
+/// A microVM can fail to yield without using the processor, so the wall clock bounds it too.
+pub fn longest_wait(cpu_limit: Duration) -> Duration {
+    cpu_limit * 16 + Duration::from_secs(10)
 }
 
 pub trait Sandbox: Send {
@@ -31,6 +48,24 @@ pub trait Sandbox: Send {
     /// Lets the guest work on its inbox, or go on from where it was preempted. The calling thread's
     /// `Tick` must be running: the first tick past `budget` preempts.
     fn run(&mut self, budget: Duration) -> Outcome;
+
+    /// After `Outcome::Pending`, run it again when one of these is readable.
+    fn fds(&self) -> Option<[BorrowedFd<'_>; 2]> {
+        None
+    }
+
+    /// Blocks until then, or for `timeout`.
+    fn wait(&self, timeout: Duration) {
+        if let Some(fds) = self.fds() {
+            let timeout = PollTimeout::try_from(timeout).unwrap_or(PollTimeout::MAX);
+            let _ = poll(&mut fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)), timeout);
+        }
+    }
+
+    /// Asks a guest that is pending to fault, so that it tells where it is. Returns whether it may.
+    fn interrupt(&mut self) -> bool {
+        false
+    }
 
     /// Says where the guest is, for a report on `fault`. The sandbox can only be dropped after this.
     fn autopsy(&mut self, fault: Fault) -> Crash;
@@ -44,6 +79,8 @@ pub enum Outcome {
     Yielded,
     /// It has live registers. The time is what it used of the processor, as far as that is known.
     Preempted(Duration),
+    /// It runs on by itself. The time is what it has used since the last call.
+    Pending(Duration),
     Faulted(Fault),
 }
 
@@ -67,6 +104,8 @@ pub enum Fault {
     Ring(#[from] Corrupt),
     #[error("yielded without taking its messages")]
     Stalled,
+    #[error("flooded its link to the host")]
+    Flood,
     #[error("lost its sandbox, which was killed or could not be entered")]
     Lost,
 }
@@ -79,7 +118,7 @@ impl Fault {
 }
 
 /// Code addresses, innermost first, then zeros.
-pub type Frames = [u64; 16];
+pub type Frames = [u64; mma::abi::LINK_FRAMES];
 
 /// Apart from the fault, this is the guest's own word.
 #[derive(Clone, Copy, Debug)]

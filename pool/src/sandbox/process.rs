@@ -48,7 +48,7 @@ impl Process {
         let mut process = Self { child, memory, state: State::Stopped };
         let mut tick = Tick::new().step("make a timer")?;
         tick.start().step("start a timer")?;
-        match process.wait(Instant::now() + PATIENCE) {
+        match process.await_report(Instant::now() + PATIENCE) {
             Some(Outcome::Yielded) => Ok(process),
             _ => Err(std::io::Error::other("it ended, or never got ready"))
                 .step("lock down a process"),
@@ -62,7 +62,7 @@ impl Process {
     }
 
     /// Waits for the trampoline to report, until the first tick past `deadline`.
-    fn wait(&mut self, deadline: Instant) -> Option<Outcome> {
+    fn await_report(&mut self, deadline: Instant) -> Option<Outcome> {
         loop {
             // SAFETY: the structure is all integers, and the kernel wants it zeroed.
             let mut notice: libc::seccomp_notif = unsafe { std::mem::zeroed() };
@@ -88,7 +88,7 @@ impl Process {
     }
 
     fn signal(&self, signal: Signal) {
-        // This fails only if the process has ended, which `wait` finds out.
+        // This fails only if the process has ended, which `await_report` finds out.
         let _ = signal::kill(self.child.pid, signal);
     }
 
@@ -117,7 +117,7 @@ impl Sandbox for Process {
                         // Someone stopped or froze the process, so it makes the same yield anew.
                         Err(_) => {
                             self.signal(Signal::SIGCONT);
-                            if self.wait(deadline + budget) != Some(Outcome::Yielded) {
+                            if self.await_report(deadline + budget) != Some(Outcome::Yielded) {
                                 return Outcome::Faulted(Fault::Lost);
                             }
                         }
@@ -132,7 +132,7 @@ impl Sandbox for Process {
             }
         }
         self.state = State::Stopped;
-        self.wait(deadline).unwrap_or_else(|| {
+        self.await_report(deadline).unwrap_or_else(|| {
             self.signal(Signal::SIGSTOP);
             Outcome::Preempted(
                 cpu_before.map_or(Duration::ZERO, |before| self.cpu_time().saturating_sub(before)),
@@ -145,7 +145,7 @@ impl Sandbox for Process {
             // The trampoline's handler reports the registers before any more of the guest runs.
             self.signal(arch::process::PROBE);
             self.signal(Signal::SIGCONT);
-            self.wait(Instant::now() + Duration::from_millis(5));
+            self.await_report(Instant::now() + Duration::from_millis(5));
         }
         let frames = match self.state {
             State::Faulted { instruction, frame } => self.memory.backtrace(instruction, frame),

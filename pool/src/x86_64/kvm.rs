@@ -188,11 +188,5 @@ pub fn fault(vcpu: &mut VcpuFd, memory: &Memory) -> (Fault, u64) {
     if vector == SYSTEM_CALL || instruction == halts + SYSTEM_CALL {
         return (Fault::SystemCall, state.regs.rcx.saturating_sub(1));
     }
-    let fault = match vector {
-        0 | 16 | 19 => Fault::Arithmetic,
-        14 => Fault::at_address(state.sregs.cr2),
-        1 | 3 | 6 => Fault::Instruction,
-        _ => Fault::Protection,
-    };
-    (fault, instruction)
+    (super::fault_of_cause(vector, state.sregs.cr2), instruction)
 }

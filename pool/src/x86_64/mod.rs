@@ -6,8 +6,8 @@
 pub mod kvm;
 pub mod process;
 
-use crate::Image;
 use crate::memory::HOT_PAGES;
+use crate::{Fault, Image};
 use mma::abi::{self, PAGE};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -117,4 +117,36 @@ pub fn sealed_file(contents: &[u8]) -> io::Result<File> {
 pub fn ticks() -> u64 {
     // SAFETY: every x86-64 processor has the instruction.
     unsafe { std::arch::x86_64::_rdtsc() }
+}
+
+/// `cause` is an exception's vector, or one of those that `abi.h` adds.
+pub fn fault_of_cause(cause: u64, address: u64) -> Fault {
+    match cause as usize {
+        0 | 16 | 19 => Fault::Arithmetic,
+        14 => Fault::at_address(address),
+        1 | 3 | 6 => Fault::Instruction,
+        abi::CAUSE_SYSTEM_CALL => Fault::SystemCall,
+        abi::CAUSE_PROBE => Fault::CpuLimit,
+        _ => Fault::Protection,
+    }
+}
+
+/// What Unikraft's console says of a crash, and the instruction once it has said that too.
+pub fn unikraft_crash(console: &[u8]) -> Option<(Fault, Option<u64>)> {
+    fn after<'a>(text: &'a [u8], words: &str) -> Option<&'a [u8]> {
+        let at = text.windows(words.len()).position(|window| window == words.as_bytes())?;
+        Some(&text[at + words.len()..])
+    }
+    let number = |text: &[u8], radix| {
+        let end = text.iter().position(|&byte| !char::from(byte).is_digit(radix))?;
+        u64::from_str_radix(str::from_utf8(&text[..end]).ok()?, radix).ok()
+    };
+    let report = after(console, "CRIT:")?;
+    let address = after(report, "page fault at 0x").and_then(|text| number(text, 16));
+    let trap = after(report, "Unhandled Trap ").and_then(|text| number(text, 10));
+    let fault = address.map_or(fault_of_cause(trap.unwrap_or(13), 0), Fault::Memory);
+    let instruction = after(report, "RIP: ").and_then(|text| {
+        number(text.get(..).filter(|text| text.get(4) != Some(&b':')).or(text.get(5..))?, 16)
+    });
+    Some((fault, instruction))
 }

@@ -1,0 +1,219 @@
+/* All that runs in ring 0: the way from the PVH boot protocol to user mode, a halt, and handing
+ * exceptions back up. A software hypervisor emulates each of these instructions, slowly and without
+ * SSE, so the driver and everything else is in ring 3. */
+#include "abi.h"
+#include "machine.h"
+
+#define KERNEL_CODE 0x10
+#define KERNEL_DATA 0x18
+#define USER_DATA 0x2b
+#define USER_CODE 0x33
+#define TASK 0x40
+#define SAVED_RIP (KERNEL_STACK - 40)
+
+.intel_syntax noprefix
+
+.section .note.pvh, "a", @note
+    .balign 4
+    .long 4, 8, 18                      /* XEN_ELFNOTE_PHYS32_ENTRY */
+    .asciz "Xen"
+    .quad ABI_IMAGE
+
+.macro write_msr index, low, high=0
+    mov ecx, \index
+    mov eax, \low
+    mov edx, \high
+    wrmsr
+.endm
+
+.macro write_port port, value
+    mov al, \value
+    out \port, al
+.endm
+
+.section .entry, "ax"
+.code32
+.globl platform_entry
+platform_entry:
+start:
+    mov esi, [ebx + 24]                 /* the command line */
+    mov dword ptr [0xfee000f0], 0x1ff   /* the local APIC only passes on the PIC's interrupts */
+    mov dword ptr [0xfee00350], 0x700
+    lgdt [gdt_pointer]
+    mov eax, 0x620                      /* OSXMMEXCPT, OSFXSR, PAE */
+    mov cr4, eax
+    mov eax, offset boot_tables
+    mov cr3, eax
+    write_msr 0xc0000080, 0x901         /* EFER: NXE, LME, SCE */
+    mov eax, 0x80010033                 /* PG, WP, NE, ET, MP, PE */
+    mov cr0, eax
+    .byte 0xea                          /* a far jump */
+    .long long_mode
+    .word KERNEL_CODE
+
+.code64
+long_mode:
+    mov eax, KERNEL_DATA
+    mov ss, eax
+    mov esp, KERNEL_STACK
+    lidt [idt_pointer]
+    mov eax, TASK
+    ltr ax
+    write_msr 0xc0000081, 0, KERNEL_CODE
+    write_msr 0xc0000082, "offset system_call"
+    write_msr 0xc0000084, 0x47700
+    /* Vectors from 32 on, with an automatic end of interrupt, and every line but the timer's. */
+    write_port 0x20, 0x11
+    write_port 0x21, 32
+    write_port 0x21, 4
+    write_port 0x21, 3
+    write_port 0xa0, 0x11
+    write_port 0xa1, 40
+    write_port 0xa1, 2
+    write_port 0xa1, 3
+    write_port 0x21, 0x1b
+    write_port 0xa1, 0x01
+    mov edi, esi
+    mov eax, offset map_and_switch
+    mov ebx, offset constants_end + ABI_PAGE
+    mov ecx, 2                          /* no interrupts yet */
+
+to_user:                                /* at rax, with the stack at rbx and the flags in rcx */
+    push USER_DATA
+    push rbx
+    push rcx
+    push USER_CODE
+    push rax
+    iretq
+
+map_and_switch:                         /* in ring 3 */
+    call map_memory
+    mov edi, eax
+switch:
+    hlt
+
+.globl machine_wait
+machine_wait:                           /* in ring 3 */
+    hlt
+    ret
+
+system_call:
+    ud2
+
+.macro compare_queue
+    push rax
+    movzx eax, word ptr [net_receive + ABI_PAGE + 2]
+    cmp ax, [net_taken]
+    pop rax
+.endm
+
+protection_fault:
+    cmp qword ptr [SAVED_RIP], offset machine_wait
+    jne 2f
+    compare_queue
+    jne 1f
+    sti
+    hlt
+    cli
+1:  add rsp, 8
+    inc qword ptr [rsp]
+    iretq
+2:  cmp qword ptr [SAVED_RIP], offset switch
+    jne exceptions + 13 * 8
+    mov eax, TOP_TABLE
+    mov cr3, rax
+    mov eax, offset machine_start
+    mov ebx, ABI_CONTROL - 8
+    mov ecx, 0x202
+    jmp to_user
+
+interrupt:
+    cmp byte ptr [link_running], 0
+    je 1f
+    compare_queue
+    je 1f
+    mov edi, ABI_CAUSE_PROBE
+    jmp report
+1:  iretq
+
+.balign 8
+exceptions:
+.set vector, 0
+.rept 32
+    .byte 0x6a, vector, 0x5f, 0xe9      /* push, pop rdi, jump: eight bytes */
+    .long report - . - 4
+    .set vector, vector + 1
+.endr
+
+report:                                 /* calls link_fault */
+    mov rsi, cr2
+    mov rdx, [SAVED_RIP]
+    cmp rdx, offset system_call
+    jne 1f
+    mov edi, ABI_CAUSE_SYSTEM_CALL
+    lea rdx, [rcx - 1]
+1:  mov r8, rbp
+    mov eax, offset fault_in_user
+    mov ebx, ABI_DATA - 8
+    mov ecx, 0x202
+    mov byte ptr [link_running], 0
+    jmp to_user
+fault_in_user:
+    mov rcx, r8
+    jmp link_fault
+
+.globl platform_yield
+platform_yield:
+    mov esp, ABI_CONTROL - 8
+    xor ebp, ebp
+    jmp link_yield
+
+/* Here, because the assembler can only split an address that it knows. */
+.macro gate handler, stack
+    .word (ABI_IMAGE + \handler - start) & 0xffff, KERNEL_CODE, 0x8e00 + \stack, ABI_IMAGE >> 16
+    .quad 0
+.endm
+
+.balign 16
+gdt:
+    .quad 0, 0, 0x00af9b000000ffff, 0x00cf93000000ffff, 0, 0x00cff3000000ffff, 0x00affb000000ffff, 0
+    .word 103, (ABI_IMAGE + task - start) & 0xffff, 0x8900 + (ABI_IMAGE >> 16), 0
+    .quad 0
+idt:
+.set vector, 0
+.rept 32
+    .if vector == 13
+    gate protection_fault, 1
+    .else
+    gate (exceptions+vector*8), 1
+    .endif
+    .set vector, vector + 1
+.endr
+.rept 16
+    gate interrupt, 0
+.endr
+task:
+    .long 0
+    .quad KERNEL_STACK, 0, 0, 0, KERNEL_STACK, 0, 0, 0, 0, 0, 0, 0
+    .word 0, 104
+gdt_pointer:
+    .word idt - gdt - 1
+    .long gdt
+idt_pointer:
+    .word task - idt - 1
+    .quad idt
+
+/* Until map_memory has run: the first 2 GiB, one to one, open to everything. */
+.section .rodata.boot_tables, "a"
+.balign ABI_PAGE
+boot_tables:
+    .quad 1f + 0x27
+.balign ABI_PAGE
+1:  .quad 2f + 0x27, 2f + ABI_PAGE + 0x27
+.balign ABI_PAGE
+2:
+.set page, 0
+.rept 1024
+    .quad page << 21 | 0xe7
+    .set page, page + 1
+.endr

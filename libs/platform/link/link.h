@@ -1,0 +1,29 @@
+/* What the microVM platforms have in common: the guest's end of the link that abi.h describes. */
+#ifndef LINK_H
+#define LINK_H
+
+#include "runtime.h"
+
+struct datagram {
+    struct abi_link link;
+    uint8_t body[ABI_LINK_SLOTS * ABI_SLOT];
+};
+
+/* The platform provides these. wire_receive waits for a datagram, and returns its length. */
+size_t wire_receive(struct datagram *datagram);
+void wire_send(const struct datagram *datagram, size_t len);
+extern uintptr_t link_program, link_stack; /* where they start */
+
+/* Whether the runtime has the turn, so that the host would only send a probe. */
+extern volatile bool link_running;
+
+/* Call these on an empty stack. */
+_Noreturn void link_serve(void);
+_Noreturn void link_yield(void);
+
+/* Sends what the outbox holds, then the fault. Call it on a stack that has room. */
+_Noreturn void link_fault(uint64_t cause, uint64_t address, uint64_t instruction, uint64_t frame);
+
+#define LINK_STACK_SIZE (ABI_CONTROL - ABI_STACK)
+
+#endif

@@ -1,0 +1,115 @@
+/* A static PIE for Unikraft's binary-compatibility kernel, which loads it but does not relocate it.
+ * Its only system calls are for one UDP socket, its stack and its heap. */
+#include "../link/link.h"
+#include <elf.h>
+#include <netinet/in.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+
+/* The stack's guard. Stages are compiled to touch every page of a large frame. */
+#define GUARD (16 * ABI_PAGE)
+
+struct abi_control rt_control;
+_Alignas(ABI_SLOT) uint8_t rt_inbox[ABI_RING_SLOTS * ABI_SLOT],
+    rt_outbox[ABI_RING_SLOTS * ABI_SLOT];
+uintptr_t link_program, link_stack;
+
+static long udp;
+static struct sockaddr_in host;
+
+static long call(long number, long a, long b, long c, long d, long e, long f)
+{
+    register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;
+    __asm__ volatile("syscall"
+                     : "+a"(number)
+                     : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9)
+                     : "rcx", "r11", "memory");
+    return number;
+}
+
+static long check(long result, const char *complaint)
+{
+    if (result < 0) {
+        call(SYS_write, 1, (long)complaint, (long)__builtin_strlen(complaint), 0, 0, 0);
+        __builtin_trap();
+    }
+    return result;
+}
+
+static uintptr_t map(uintptr_t at, size_t size, int protection)
+{
+    long flags = MAP_PRIVATE | MAP_ANONYMOUS | (at ? MAP_FIXED : 0);
+    long mapped = call(SYS_mmap, (long)at, (long)size, protection, flags, -1, 0);
+    return (uintptr_t)check(mapped, "edgectl: the kernel gave no memory\n");
+}
+
+size_t wire_receive(struct datagram *datagram)
+{
+    long len;
+    do {
+        socklen_t size = sizeof host;
+        len =
+            call(SYS_recvfrom, udp, (long)datagram, sizeof *datagram, 0, (long)&host, (long)&size);
+    } while (len < 0);
+    return (size_t)len;
+}
+
+void wire_send(const struct datagram *datagram, size_t len)
+{
+    while (call(SYS_sendto, udp, (long)datagram, (long)len, 0, (long)&host, sizeof host) < 0)
+        call(SYS_sched_yield, 0, 0, 0, 0, 0, 0);
+}
+
+/* With a guard page after it. */
+uint8_t *platform_heap(size_t size)
+{
+    size = (size + ABI_PAGE - 1) & -(size_t)ABI_PAGE;
+    return (uint8_t *)map(map(0, size + ABI_PAGE, PROT_NONE), size, PROT_READ | PROT_WRITE);
+}
+
+_Noreturn static void on_empty_stack(void (*function)(void))
+{
+    __asm__ volatile("mov %1, %%rsp; xor %%ebp, %%ebp; call *%0"
+                     :
+                     : "a"(function), "c"(link_stack + LINK_STACK_SIZE));
+    __builtin_unreachable();
+}
+
+void platform_yield(void)
+{
+    on_empty_stack(link_yield);
+}
+
+/* The program runs in ring 0, where a read-only page only is so with CR0.WP, and not every version
+ * of the kernel sets that. */
+static void enforce_read_only(void)
+{
+    uint64_t value;
+    __asm__("mov %%cs, %0" : "=r"(value));
+    if (value % 4 == 0)
+        __asm__ volatile("mov %%cr0, %0; or $0x10000, %0; mov %0, %%cr0" : "=r"(value));
+}
+
+__attribute__((used)) _Noreturn static void start(void)
+{
+    __attribute__((visibility("hidden"))) extern char __ehdr_start[];
+    __attribute__((visibility("hidden"))) extern const Elf64_Rela relocations[], relocations_end[];
+    link_program = (uintptr_t)__ehdr_start;
+    for (const Elf64_Rela *each = relocations; each < relocations_end; each++)
+        *(volatile uintptr_t *)(link_program + each->r_offset) =
+            link_program + (uintptr_t)each->r_addend;
+    enforce_read_only();
+
+    uintptr_t guard = map(0, GUARD + LINK_STACK_SIZE, PROT_NONE);
+    link_stack = map(guard + GUARD, LINK_STACK_SIZE, PROT_READ | PROT_WRITE);
+    struct sockaddr_in address = {.sin_family = AF_INET,
+                                  .sin_port = __builtin_bswap16(ABI_LINK_PORT)};
+    udp = check(call(SYS_socket, AF_INET, SOCK_DGRAM, 0, 0, 0, 0), "edgectl: no UDP socket\n");
+    check(call(SYS_bind, udp, (long)&address, sizeof address, 0, 0, 0), "edgectl: cannot bind\n");
+    on_empty_stack(link_serve);
+}
+
+__attribute__((naked, section(".entry"))) void platform_entry(void)
+{
+    __asm__("and $-16, %rsp; call start");
+}

@@ -1,0 +1,156 @@
+//! Runs in a new process, gives it a world of its own, and then becomes Firecracker or its jailer.
+//!
+//! The tap is alone in an unnamed network namespace without addresses, and the files are on a
+//! private tmpfs. So a guest has nothing to reach, and all of it goes when the process does.
+
+use crate::sandbox::{Error, Step};
+use nix::errno::Errno;
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::signal::SigSet;
+use nix::sys::socket::{self, AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType};
+use nix::unistd::{Pid, getegid, geteuid, setpgid};
+use std::convert::Infallible;
+use std::fs::{self, File};
+use std::io::IoSlice;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+pub const TAP: &str = "link";
+pub const API_SOCKET: &str = "api";
+/// With the process's id added, a user that nothing else on the machine is.
+const FIRST_JAIL_USER: u32 = 0x7000_0000;
+const NOTHING: Option<&str> = None;
+
+/// Standard input is a socket to the daemon, which gets the tap's socket and the folder through it.
+pub fn launch(
+    firecracker: &Path,
+    jailer: Option<&Path>,
+    scratch: &Path,
+    snapshot: Option<&Path>,
+) -> Result<Infallible, Error> {
+    SigSet::empty().thread_set_mask().step("unblock signals")?;
+    setpgid(Pid::from_raw(0), Pid::from_raw(0)).step("leave the terminal's group")?;
+    enter_namespaces()?;
+    let id = std::process::id();
+    let user = jailer.map_or(geteuid().as_raw(), |_| FIRST_JAIL_USER + id);
+    let link = make_tap(user)?;
+
+    mount(Some("edgectl"), scratch, Some("tmpfs"), MsFlags::MS_NOSUID, Some("mode=700"))
+        .step("mount a tmpfs")?;
+    // Where the jailer will put the root.
+    let program = fs::canonicalize(firecracker).step("find Firecracker")?;
+    let root = scratch.join(program.file_name().unwrap_or_default()).join("edgectl/root");
+    fs::create_dir_all(root.join("snapshot")).step("make Firecracker's folder")?;
+    if let Some(snapshot) = snapshot {
+        mount(Some(snapshot), &root.join("snapshot"), NOTHING, MsFlags::MS_BIND, NOTHING)
+            .step("share the snapshot")?;
+    }
+    let folder = File::open(&root).step("open Firecracker's folder")?;
+    let fds = [link.as_raw_fd(), folder.as_raw_fd()];
+    let rights = [ControlMessage::ScmRights(&fds)];
+    die_with_daemon().step("tie Firecracker to the daemon")?;
+    socket::sendmsg::<()>(0, &[IoSlice::new(&[0])], &rights, MsgFlags::empty(), None)
+        .step("reach the daemon")?;
+
+    let mut command = Command::new(jailer.unwrap_or(firecracker));
+    if jailer.is_some() {
+        let user = user.to_string();
+        command.args(["--id", "edgectl", "--uid", &user, "--gid", &user]);
+        command.arg("--exec-file").arg(&program).arg("--chroot-base-dir").arg(scratch).arg("--");
+    }
+    Err(command.args(["--api-sock", API_SOCKET, "--level", "Error"]).current_dir(root).exec())
+        .step("execute Firecracker")
+}
+
+fn enter_namespaces() -> Result<(), Error> {
+    let (user, group) = (geteuid(), getegid());
+    if !user.is_root() {
+        let step = "make a user namespace, which a microVM needs without root";
+        unshare(CloneFlags::CLONE_NEWUSER).step(step)?;
+        fs::write("/proc/self/setgroups", "deny").step(step)?;
+        fs::write("/proc/self/uid_map", format!("{user} {user} 1")).step(step)?;
+        fs::write("/proc/self/gid_map", format!("{group} {group} 1")).step(step)?;
+    }
+    unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS).step("make namespaces")?;
+    mount(NOTHING, "/", NOTHING, MsFlags::MS_REC | MsFlags::MS_SLAVE, NOTHING)
+        .step("make mounts private")
+}
+
+/// Has the kernel kill this process when the other end of standard input closes. Unlike a
+/// parent-death signal, that survives the jailer's change of user.
+fn die_with_daemon() -> nix::Result<()> {
+    const F_SETSIG: libc::c_int = 10;
+    let settings = [
+        (libc::F_SETOWN, std::process::id() as i32),
+        (F_SETSIG, libc::SIGKILL),
+        (libc::F_SETFL, libc::O_ASYNC),
+    ];
+    // SAFETY: each of these commands takes a number.
+    settings.into_iter().try_for_each(|(command, value)| {
+        Errno::result(unsafe { libc::fcntl(0, command, value) }).map(drop)
+    })
+}
+
+/// Makes the tap for `user` to open, and returns a packet socket on it.
+fn make_tap(user: u32) -> Result<OwnedFd, Error> {
+    // The file is missing only where there is no IPv6 to turn off.
+    let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
+    let tun =
+        File::options().read(true).write(true).open("/dev/net/tun").step("open /dev/net/tun")?;
+    let link = socket::socket(
+        AddressFamily::Packet,
+        SockType::Raw,
+        SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC,
+        None,
+    );
+    let link = link.step("open a packet socket")?;
+    let with_flags = |fd: RawFd, request: libc::Ioctl, flags: libc::c_int| {
+        // SAFETY: zero is valid for this C structure.
+        let mut interface: libc::ifreq = unsafe { std::mem::zeroed() };
+        interface.ifr_name.iter_mut().zip(TAP.bytes()).for_each(|(to, byte)| *to = byte as _);
+        interface.ifr_ifru.ifru_flags = flags as _;
+        // SAFETY: both requests that are used take an `ifreq`.
+        Errno::result(unsafe { libc::ioctl(fd, request, &mut interface) })
+    };
+    with_flags(
+        tun.as_raw_fd(),
+        libc::TUNSETIFF,
+        libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR,
+    )
+    .step("make a tap")?;
+    for (request, value) in [(libc::TUNSETOWNER, user), (libc::TUNSETPERSIST, 1)] {
+        // SAFETY: both requests take a number.
+        Errno::result(unsafe { libc::ioctl(tun.as_raw_fd(), request, libc::c_ulong::from(value)) })
+            .step("hand a tap over")?;
+    }
+    with_flags(link.as_raw_fd(), libc::SIOCSIFFLAGS, libc::IFF_UP | libc::IFF_NOARP)
+        .step("bring a tap up")?;
+
+    // SAFETY: zero is valid for this C structure.
+    let mut address: libc::sockaddr_ll = unsafe { std::mem::zeroed() };
+    address.sll_family = libc::AF_PACKET as u16;
+    address.sll_protocol = (libc::ETH_P_ALL as u16).to_be();
+    address.sll_ifindex = nix::net::if_::if_nametoindex(TAP).step("find the tap")? as i32;
+    // SAFETY: each pointer and size describe a live value.
+    unsafe {
+        // Or frames would be dropped until the kernel has noticed that Firecracker opened the tap.
+        let bypassed = libc::setsockopt(
+            link.as_raw_fd(),
+            libc::SOL_PACKET,
+            libc::PACKET_QDISC_BYPASS,
+            (&1_i32 as *const i32).cast(),
+            4,
+        );
+        Errno::result(bypassed).step("set up the tap's socket")?;
+        Errno::result(libc::bind(
+            link.as_raw_fd(),
+            (&raw const address).cast(),
+            size_of_val(&address) as u32,
+        ))
+        .step("bind to the tap")?;
+    }
+    Ok(link)
+}

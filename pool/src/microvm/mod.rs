@@ -1,0 +1,151 @@
+//! `firecracker` and `unikraft`: a Firecracker microVM, restored from a snapshot for one client.
+
+mod launcher;
+mod link;
+mod machine;
+mod store;
+mod tools;
+mod vmm;
+
+pub use launcher::launch;
+pub use tools::{Tools, ToolsError};
+
+use crate::sandbox::{Error, Step};
+use crate::template::{InitError, Setup, init};
+use crate::{Isolation, Sandbox};
+use machine::MicroVm;
+use mma::abi;
+use serde_json::json;
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
+use std::{fs, sync::Arc};
+use store::Stored;
+use vmm::Vmm;
+
+/// With less, a burst of datagrams runs Unikraft's kernel out of memory.
+const UNIKRAFT_MEMORY: usize = 16 << 20;
+
+/// A group's image for a microVM. Only Firecracker and the guest's kernel parse it.
+pub struct Guest<'a> {
+    pub isolation: Isolation,
+    /// A unikernel, or a root file system for Unikraft.
+    pub image: &'a [u8],
+    /// The memory that it says it takes when loaded.
+    pub footprint: usize,
+}
+
+/// A snapshot of a microVM whose init has run.
+pub(crate) struct Original {
+    tools: Arc<Tools>,
+    scratch: PathBuf,
+    stored: Stored,
+    /// Where the guest's program is loaded.
+    program: u64,
+}
+
+impl Original {
+    /// Uses the snapshot in `cache` if it is whole and a clone of it answers; or else boots the guest.
+    pub fn new(
+        guest: &Guest,
+        setup: &Setup,
+        cache: &Path,
+        log: &mut dyn FnMut(u32, &[u8]),
+    ) -> Result<Self, InitError> {
+        let tools = Tools::find(guest.isolation)?;
+        let numbers = [guest.footprint, setup.heap_size as usize, setup.skip as usize];
+        let key =
+            [tools.identity.as_bytes(), guest.image, setup.settings, bytemuck::bytes_of(&numbers)];
+        let stored = Stored::open(cache, &key).step("use the cache")?;
+        let _only_one_boots = stored.lock().step("lock the snapshot in the cache")?;
+        let mut original = Self { scratch: stored.scratch(), tools, stored, program: 0 };
+        if let Some(program) = original.stored.verify() {
+            original.program = program;
+            if original.restore().is_ok() {
+                return Ok(original);
+            }
+        }
+        original.program = original.boot(guest, setup, log)?;
+        Ok(original)
+    }
+
+    fn boot(
+        &self,
+        guest: &Guest,
+        setup: &Setup,
+        log: &mut dyn FnMut(u32, &[u8]),
+    ) -> Result<u64, InitError> {
+        let (mut vmm, link) = Vmm::start(&self.tools, &self.scratch, None)?;
+        let heap = setup.heap_size as usize + setup.settings.len() + abi::PAGE;
+        let page_tables = (guest.footprint + heap) / 256 + 64 * abi::PAGE;
+        let mut memory = guest.footprint + heap + page_tables;
+        let mut source =
+            json!({"kernel_image_path": "kernel", "boot_args": format!("heap={heap:#x}")});
+        if let Some(kernel) = &self.tools.kernel {
+            let [host, guest_address] =
+                [abi::LINK_HOST, abi::LINK_GUEST].map(|bits| Ipv4Addr::from_bits(bits as u32));
+            // `ramfs=2` mounts a root only if the kernel has none built in.
+            source["boot_args"] = json!(format!(
+                r#"kernel netdev.ip={guest_address}/24:{host} vfs.fstab=[ "initrd0:/:extract::ramfs=2:" ] -- /program"#
+            ));
+            source["initrd_path"] = json!("root");
+            // The file system is there twice: packed and unpacked.
+            memory += UNIKRAFT_MEMORY + kernel.len() + 2 * guest.image.len();
+            vmm.give("root", guest.image)?;
+        }
+        vmm.give("kernel", self.tools.kernel.as_deref().unwrap_or(guest.image))?;
+        let mac = link::mac(abi::LINK_GUEST).map(|byte| format!("{byte:02x}")).join(":");
+        vmm.ask(
+            "PUT",
+            "/machine-config",
+            json!({"vcpu_count": 1, "mem_size_mib": memory.div_ceil(1 << 20)}),
+        )?;
+        vmm.ask("PUT", "/boot-source", source)?;
+        vmm.ask(
+            "PUT",
+            "/network-interfaces/link",
+            json!({"iface_id": "link", "host_dev_name": launcher::TAP, "guest_mac": mac}),
+        )?;
+        vmm.ask("PUT", "/actions", json!({"action_type": "InstanceStart"}))?;
+
+        let mut machine = MicroVm::new(vmm, link, 0)?;
+        let program = machine.await_boot()?;
+        init(&mut machine, setup, log)?;
+        let vmm = &mut machine.vmm;
+        vmm.ask("PATCH", "/vm", json!({"state": "Paused"}))?;
+        vmm.ask(
+            "PUT",
+            "/snapshot/create",
+            json!({"snapshot_path": "state", "mem_file_path": "memory"}),
+        )?;
+        let take = |name| fs::read(vmm.file(name)).step("read the snapshot");
+        self.stored
+            .save(&take("state")?, &take("memory")?, program)
+            .step("write the snapshot to the cache")?;
+        Ok(program)
+    }
+
+    /// Every clone maps the one memory file, and copies only the pages that it writes.
+    pub fn restore(&self) -> Result<Box<dyn Sandbox>, Error> {
+        let (mut vmm, link) = Vmm::start(&self.tools, &self.scratch, Some(self.stored.folder()))?;
+        let memory = json!({"backend_type": "File", "backend_path": "snapshot/memory"});
+        vmm.ask(
+            "PUT",
+            "/snapshot/load",
+            json!({"snapshot_path": "snapshot/state", "mem_backend": memory, "resume_vm": true}),
+        )?;
+        vmm.hang_up();
+        let mut machine = MicroVm::new(vmm, link, self.program)?;
+        machine.warm_up()?;
+        Ok(Box::new(machine))
+    }
+
+    pub fn size(&self) -> usize {
+        self.stored.size()
+    }
+}
+
+/// Finds out whether Firecracker starts here.
+pub fn probe(tools: &Tools) -> Result<(), Error> {
+    fs::File::options().read(true).write(true).open("/dev/kvm").step("open /dev/kvm")?;
+    Vmm::start(tools, Path::new("/dev/shm"), None).map(drop)
+}

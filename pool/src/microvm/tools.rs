@@ -1,0 +1,190 @@
+//! Finds the programs that the operator installed, and checks their versions.
+
+use crate::Isolation;
+use sha2::{Digest, Sha256};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+use std::{env, fs};
+
+/// The first with the PVH boot protocol.
+const OLDEST_FIRECRACKER: [u32; 2] = [1, 12];
+/// The first that boots on such a Firecracker.
+const OLDEST_UNIKRAFT: [u32; 2] = [0, 18];
+const PROGRAM_FOLDERS: [&str; 2] = ["/usr/local/bin", "/usr/bin"];
+const KERNELS: [&str; 2] = ["/usr/local/share/unikraft/kernel", "/usr/share/unikraft/kernel"];
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum ToolsError {
+    #[error(
+        "{0}\nInstall firecracker and jailer 1.12 or later, from github.com/firecracker-microvm/firecracker/releases, \
+         on PATH; or set EDGECTL_FIRECRACKER."
+    )]
+    Firecracker(String),
+    #[error(
+        "{0}\nUse the jailer of the same release; EDGECTL_JAILER names it, and set empty does without."
+    )]
+    Jailer(String),
+    #[error(
+        "{0}\nGet Unikraft's binary-compatibility kernel with `kraft pkg pull -w base unikraft.org/base:latest --plat fc \
+         --arch x86_64`, and copy it to /usr/local/share/unikraft/kernel; or set EDGECTL_UNIKRAFT_KERNEL."
+    )]
+    Kernel(String),
+    #[error(
+        "this machine's KVM is PVM, a software hypervisor that cannot run Unikraft's kernel\n\
+         Use `isolation: firecracker`, which runs on it, or a machine with hardware virtualisation."
+    )]
+    SoftwareKvm,
+}
+
+pub struct Tools {
+    pub(super) firecracker: PathBuf,
+    pub(super) jailer: Option<PathBuf>,
+    pub(super) kernel: Option<Vec<u8>>,
+    /// All about this machine that a snapshot depends on.
+    pub(super) identity: String,
+    /// Versions, and whether the jailer is used, for the operator to read.
+    pub summary: String,
+}
+
+fn find_program(variable: &str, name: &str, beside: Option<&Path>) -> Option<PathBuf> {
+    if let Some(chosen) = env::var_os(variable) {
+        return (!chosen.is_empty()).then(|| std::path::absolute(&chosen).unwrap_or(chosen.into()));
+    }
+    let path = env::var_os("PATH").unwrap_or_default();
+    let folders = beside
+        .map(PathBuf::from)
+        .into_iter()
+        .chain(env::split_paths(&path))
+        .chain(PROGRAM_FOLDERS.map(PathBuf::from));
+    folders.map(|folder| folder.join(name)).find(|path| path.is_absolute() && path.is_file())
+}
+
+/// The version in a line such as "Firecracker v1.16.1".
+fn version_of(program: &Path, name: &str) -> Result<String, String> {
+    let failed = |error| format!("cannot run {}: {error}", program.display());
+    let mut command = Command::new(program);
+    let mut child = command
+        .arg("--version")
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .map_err(failed)?;
+    let start = Instant::now();
+    while child.try_wait().map_err(failed)?.is_none() {
+        if start.elapsed() > super::vmm::patience() {
+            let _ = child.kill();
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    let output = child.wait_with_output().map_err(failed)?.stdout;
+    let output = String::from_utf8_lossy(&output);
+    let version =
+        output.lines().next().and_then(|line| line.strip_prefix(name)?.strip_prefix(" v"));
+    version
+        .map(str::to_owned)
+        .ok_or_else(|| format!("{} does not say that it is {name}", program.display()))
+}
+
+fn is_at_least(version: &str, oldest: [u32; 2]) -> bool {
+    version.split('.').take(2).map(|part| part.parse().unwrap_or(0)).ge(oldest)
+}
+
+fn find_kernel() -> Result<(Vec<u8>, String), String> {
+    let usual = || KERNELS.map(PathBuf::from).into_iter().find(|path| path.is_file());
+    let path = env::var_os("EDGECTL_UNIKRAFT_KERNEL")
+        .map(PathBuf::from)
+        .or_else(usual)
+        .ok_or("Unikraft's kernel was not found")?;
+    let kernel =
+        fs::read(&path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+    let text = String::from_utf8_lossy(&kernel);
+    if !kernel.starts_with(b"\x7fELF") || !text.contains(".uk_") {
+        return Err(format!("{} is not a Unikraft kernel", path.display()));
+    }
+    // As in "Powered by Unikraft Helene (0.18.0)". A kernel may be built without that banner.
+    let version =
+        text.split_once("Powered by Unikraft").and_then(|(_, rest)| rest.split(['(', ')']).nth(1));
+    let version = version
+        .filter(|version| version.len() < 40 && version.starts_with(|c: char| c.is_ascii_digit()));
+    if let Some(old) = version.filter(|version| !is_at_least(version, OLDEST_UNIKRAFT)) {
+        return Err(format!("{} is Unikraft {old}, and 0.18 or later is needed", path.display()));
+    }
+    let version = version.unwrap_or("of unknown version").to_owned();
+    Ok((kernel, version))
+}
+
+impl Tools {
+    pub fn find(isolation: Isolation) -> Result<Arc<Self>, ToolsError> {
+        static FOUND: [OnceLock<Result<Arc<Tools>, ToolsError>>; 2] =
+            [const { OnceLock::new() }; 2];
+        let unikraft = isolation == Isolation::Unikraft;
+        FOUND[usize::from(unikraft)].get_or_init(|| Self::search(unikraft).map(Arc::new)).clone()
+    }
+
+    fn search(unikraft: bool) -> Result<Self, ToolsError> {
+        let kernel = unikraft.then(find_kernel).transpose();
+        let hypervisors = ["kvm_pvm", "kvm_intel", "kvm_amd"]
+            .map(|name| Path::new("/sys/module").join(name).exists());
+        // A kernel that the operator named is judged first, so that a mistake in it shows anywhere.
+        let named_badly = kernel.is_err() && env::var_os("EDGECTL_UNIKRAFT_KERNEL").is_some();
+        let is_pvm = hypervisors == [true, false, false] && Path::new("/dev/kvm").exists();
+        if unikraft && is_pvm && !named_badly {
+            return Err(ToolsError::SoftwareKvm);
+        }
+        let kernel = kernel.map_err(ToolsError::Kernel)?;
+
+        let firecracker = find_program("EDGECTL_FIRECRACKER", "firecracker", None);
+        let firecracker = firecracker
+            .ok_or_else(|| ToolsError::Firecracker("firecracker was not found".into()))?;
+        let version = version_of(&firecracker, "Firecracker").map_err(ToolsError::Firecracker)?;
+        if !is_at_least(&version, OLDEST_FIRECRACKER) {
+            return Err(ToolsError::Firecracker(format!(
+                "{} is version {version}",
+                firecracker.display()
+            )));
+        }
+        let is_root = nix::unistd::geteuid().is_root();
+        let jailer =
+            find_program("EDGECTL_JAILER", "jailer", firecracker.parent()).filter(|_| is_root);
+        if let Some(jailer) = &jailer {
+            let own = version_of(jailer, "Jailer").map_err(ToolsError::Jailer)?;
+            if own != version {
+                return Err(ToolsError::Jailer(format!(
+                    "{} is version {own}, and Firecracker is {version}",
+                    jailer.display()
+                )));
+            }
+        }
+
+        let jail = match (&jailer, is_root) {
+            (Some(_), _) => "in its jailer",
+            (None, true) => "WITHOUT its jailer, which is not installed or is turned off",
+            (None, false) => "WITHOUT its jailer, which needs root",
+        };
+        let guest =
+            kernel.as_ref().map_or(String::new(), |(_, version)| format!("Unikraft {version} on "));
+        let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        let fields = ["vendor_id", "cpu family", "model", "stepping", "microcode", "flags"];
+        let cpu = cpuinfo
+            .lines()
+            .take_while(|line| !line.is_empty())
+            .filter(|line| fields.iter().any(|field| line.starts_with(field)));
+        let kernel = kernel.map(|(kernel, _)| kernel);
+        let identity = format!(
+            "{version} {firecracker:?} {:?} {:?} {hypervisors:?} {:?}",
+            kernel.as_ref().map(Sha256::digest),
+            fs::read_to_string("/proc/sys/kernel/osrelease").ok(),
+            cpu.collect::<Vec<_>>()
+        );
+        Ok(Self {
+            firecracker,
+            jailer,
+            kernel,
+            identity,
+            summary: format!("{guest}Firecracker {version}, {jail}"),
+        })
+    }
+}

@@ -1,0 +1,224 @@
+//! One Firecracker process: its start, its API, its console and its end.
+
+use super::launcher::API_SOCKET;
+use super::link::Link;
+use super::tools::Tools;
+use crate::sandbox::{Error, Step};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::socket::{self, ControlMessageOwned, MsgFlags};
+use nix::time::ClockId;
+use nix::unistd::Pid;
+use std::fs::{self, Permissions};
+use std::io::{self, ErrorKind, IoSliceMut, PipeReader, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
+
+const CONSOLE_KEPT: usize = 2048;
+
+/// How long Firecracker or a guest gets for one step of starting.
+pub fn patience() -> Duration {
+    let seconds = std::env::var("EDGECTL_MICROVM_TIMEOUT")
+        .ok()
+        .and_then(|seconds| seconds.parse::<u16>().ok());
+    Duration::from_secs(seconds.unwrap_or(20).max(1).into())
+}
+
+pub struct Vmm {
+    child: Child,
+    /// Firecracker is killed when this closes.
+    lifeline: UnixStream,
+    console: PipeReader,
+    /// The end of what it and its guest have printed.
+    printed: Vec<u8>,
+    folder: Option<OwnedFd>,
+    api: Option<UnixStream>,
+}
+
+impl Drop for Vmm {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+impl Vmm {
+    pub fn start(
+        tools: &Tools,
+        scratch: &Path,
+        snapshot: Option<&Path>,
+    ) -> Result<(Self, Link), Error> {
+        let spawn = || {
+            let ((lifeline, stdin), (console, stdout)) = (UnixStream::pair()?, io::pipe()?);
+            fcntl(&console, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+            lifeline.set_read_timeout(Some(patience()))?;
+            let mut command = Command::new("/proc/self/exe");
+            command.arg("launch").arg(&tools.firecracker).arg(scratch);
+            for (option, path) in [("--jailer", tools.jailer.as_deref()), ("--snapshot", snapshot)]
+            {
+                command.args(path.iter().flat_map(|path| [option.as_ref(), path.as_os_str()]));
+            }
+            let child = command
+                .stdin(OwnedFd::from(stdin))
+                .stderr(stdout.try_clone()?)
+                .stdout(stdout)
+                .spawn()?;
+            io::Result::Ok(Self {
+                child,
+                lifeline,
+                console,
+                printed: Vec::with_capacity(2 * CONSOLE_KEPT),
+                folder: None,
+                api: None,
+            })
+        };
+        let mut vmm = spawn().step("start a process for Firecracker")?;
+        let link = vmm.connect().map_err(|error| vmm.explain(error)).step("start Firecracker")?;
+        Ok((vmm, link))
+    }
+
+    fn connect(&mut self) -> io::Result<Link> {
+        let (mut byte, mut control) = ([0], nix::cmsg_space!([RawFd; 2]));
+        let mut parts = [IoSliceMut::new(&mut byte)];
+        let message = socket::recvmsg::<()>(
+            self.lifeline.as_raw_fd(),
+            &mut parts,
+            Some(&mut control),
+            MsgFlags::MSG_CMSG_CLOEXEC,
+        )?;
+        let Some(ControlMessageOwned::ScmRights(fds)) = message.cmsgs()?.next() else {
+            return Err(ErrorKind::UnexpectedEof.into());
+        };
+        // SAFETY: the kernel has just made these descriptors for this process.
+        let mut fds = fds.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) });
+        let link = Link::new(fds.next().ok_or(ErrorKind::UnexpectedEof)?);
+        self.folder = fds.next();
+
+        let (start, patience) = (Instant::now(), patience());
+        let api = loop {
+            match UnixStream::connect(self.file(API_SOCKET)) {
+                Ok(api) => break api,
+                Err(_) if !self.read_console() => return Err(ErrorKind::UnexpectedEof.into()),
+                Err(_) if start.elapsed() > patience => return Err(ErrorKind::TimedOut.into()),
+                Err(_) => std::thread::sleep(Duration::from_micros(200) + start.elapsed() / 16),
+            }
+        };
+        api.set_read_timeout(Some(patience))?;
+        self.api = Some(api);
+        Ok(link)
+    }
+
+    /// The daemon's way to a file in Firecracker's folder.
+    pub fn file(&self, name: &str) -> PathBuf {
+        format!("/proc/self/fd/{}/{name}", self.folder.as_ref().map_or(-1, AsRawFd::as_raw_fd))
+            .into()
+    }
+
+    pub fn give(&self, name: &str, contents: &[u8]) -> Result<(), Error> {
+        let path = self.file(name);
+        fs::write(&path, contents)
+            .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o444)))
+            .step("give Firecracker a file")
+    }
+
+    pub fn ask(
+        &mut self,
+        method: &str,
+        route: &'static str,
+        body: serde_json::Value,
+    ) -> Result<(), Error> {
+        let answered = self
+            .api
+            .as_ref()
+            .ok_or(ErrorKind::NotConnected.into())
+            .and_then(|api| request(api, method, route, &body.to_string()));
+        answered
+            .map_err(|error| io::Error::other(format!("{route}: {}", self.explain(error))))
+            .step("get Firecracker to do a request")
+    }
+
+    /// Closes what only starting needs.
+    pub fn hang_up(&mut self) {
+        (self.api, self.folder) = (None, None);
+    }
+
+    pub fn console_fd(&self) -> BorrowedFd<'_> {
+        self.console.as_fd()
+    }
+
+    pub fn printed(&self) -> &[u8] {
+        &self.printed
+    }
+
+    /// Takes some of what was printed, and returns whether Firecracker is still there.
+    pub fn read_console(&mut self) -> bool {
+        let mut text = [0; CONSOLE_KEPT];
+        match self.console.read(&mut text) {
+            Ok(0) => return false,
+            Ok(len) => {
+                self.printed.drain(..self.printed.len().saturating_sub(CONSOLE_KEPT));
+                self.printed.extend(&text[..len]);
+            }
+            Err(_) => {}
+        }
+        true
+    }
+
+    /// The error in plain words, with the end of the console.
+    pub fn explain(&mut self, error: io::Error) -> io::Error {
+        const PIPE_SIZE: usize = 64 << 10;
+        (0..PIPE_SIZE / CONSOLE_KEPT).for_each(|_| _ = self.read_console());
+        let cause = match error.kind() {
+            ErrorKind::TimedOut | ErrorKind::WouldBlock => {
+                format!("no answer in {} seconds", patience().as_secs())
+            }
+            ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
+                "it ended".to_owned()
+            }
+            _ => error.to_string(),
+        };
+        let printed = String::from_utf8_lossy(&self.printed);
+        let lines: Vec<_> = printed.lines().filter(|line| !line.trim().is_empty()).collect();
+        let end = if lines.is_empty() {
+            "(nothing)".into()
+        } else {
+            lines[lines.len().saturating_sub(12)..].join("\n    ")
+        };
+        io::Error::other(format!("{cause}\nThe end of its console:\n    {end}"))
+    }
+
+    pub fn cpu_time(&self) -> Duration {
+        ClockId::pid_cpu_clock_id(Pid::from_raw(self.child.id() as i32))
+            .map_or(Duration::ZERO, crate::clock::read)
+    }
+}
+
+/// One exchange on a connection that stays open. Success has no body.
+fn request(mut api: &UnixStream, method: &str, route: &str, body: &str) -> io::Result<()> {
+    let len = body.len();
+    api.write_all(format!("{method} {route} HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: {len}\r\n\r\n{body}").as_bytes())?;
+    let (mut answer, mut filled) = ([0; 4096], 0);
+    loop {
+        match api.read(&mut answer[filled..]) {
+            Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+            Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+            len => filled += len?,
+        }
+        let mut headers = [httparse::EMPTY_HEADER; 16];
+        let mut response = httparse::Response::new(&mut headers);
+        let httparse::Status::Complete(start) =
+            response.parse(&answer[..filled]).map_err(io::Error::other)?
+        else {
+            continue;
+        };
+        if response.code == Some(204) {
+            return Ok(());
+        }
+        if let Ok(fault) = serde_json::from_slice::<serde_json::Value>(&answer[start..filled]) {
+            return Err(io::Error::other(fault["fault_message"].as_str().unwrap_or("it refused")));
+        }
+    }
+}

@@ -62,6 +62,13 @@ def children(pid):
     return [int(word) for word in found.stdout.split()]
 
 
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
+    except OSError:
+        return False
+
+
 def line_of(file, comment):
     """`file:line` of the line in a test stage that ends with this comment."""
     lines = (STAGES / file).read_text().splitlines()

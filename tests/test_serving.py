@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import ROOT, assert_silent, children, eventually, row, spin, under
+from support import ROOT, assert_silent, children, eventually, is_alive, row, spin, under
 
 from edgectl.testing import Client, HostError
 
@@ -154,13 +154,6 @@ def test_replies_come_from_the_address_that_was_asked(serve, chain, link, bind, 
     sock = link.socket(socket.AF_INET6 if ":" in target else socket.AF_INET, socket.SOCK_DGRAM)
     sock.connect((target, 7000))
     assert Client(sock).request(b"hi") == b"hi"
-
-
-def is_alive(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
-    except OSError:
-        return False
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

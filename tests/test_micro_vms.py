@@ -1,0 +1,232 @@
+"""The snapshot pool of `firecracker` and `unikraft`, and what goes wrong with it."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import MICRO_VMS, children, eventually, is_alive, need, row, under
+
+from edgectl import places
+from edgectl.testing import HostError
+
+
+@pytest.fixture
+def snapshots(tmp_path, monkeypatch):
+    """Gives the test a cache with the compiled objects but no snapshots."""
+    (tmp_path / "home/cache/snapshots").mkdir(parents=True)
+    (places.cache() / "objects").mkdir(parents=True, exist_ok=True)
+    (tmp_path / "home/cache/objects").symlink_to(places.cache() / "objects")
+    monkeypatch.setenv("EDGECTL_HOME", str(tmp_path / "home"))
+    return tmp_path / "home/cache/snapshots"
+
+
+@pytest.fixture
+def run(serve, chain, stand_in, snapshots, monkeypatch):
+    """Serves from the stand-in, and checks afterwards that none of its processes is left."""
+    hosts = []
+
+    def run(isolation="firecracker", **keys):
+        hosts.append(serve(chain("udp", "api.c", isolation=isolation, **keys), workers=1))
+        return hosts[-1]
+
+    def is_ours(environment):
+        try:
+            return f"STAND_IN={stand_in}\0".encode() in environment.read_bytes()
+        except OSError:
+            return False
+
+    yield run
+    for host in hosts:
+        host.close()
+    eventually(lambda: not any(map(is_ours, Path("/proc").glob("[0-9]*/environ"))))
+
+
+def script(path, text):
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+@under(*MICRO_VMS)
+def test_a_clone_serves_one_client_and_the_pool_refills(start):
+    host = start("api.c", workers=1, pool={"warm": 2})
+    first = set(children(host.process.pid))
+    assert len(first) == 2
+    assert [host.client().request(b"exit") for _ in range(2)] == [b"1", b"1"]
+    eventually(lambda: not any(map(is_alive, first)), timeout=60)
+    eventually(lambda: (row(host)["warm"], row(host)["created"]) == (2, 4), timeout=60)
+    assert host.client().request(b"hi") == b"1"
+
+
+@under(*MICRO_VMS)
+def test_a_clone_s_tap_is_alone_in_a_network_without_addresses(start):
+    need(os.geteuid() == 0, "only root may look into a sandbox")
+    host = start("echo", workers=1, pool={"warm": 2})
+    pids = [host.process.pid, *children(host.process.pid)]
+    assert len({Path(f"/proc/{pid}/ns/net").readlink() for pid in pids}) == 3
+    for pid in pids[1:]:
+        shown = subprocess.check_output(["nsenter", "-t", str(pid), "-n", "ip", "-j", "address"])
+        up = [(x["ifname"], x["addr_info"]) for x in json.loads(shown) if "UP" in x["flags"]]
+        assert up == [("link", [])]
+
+
+@under("firecracker")
+def test_a_stage_that_drives_the_device_itself_harms_only_its_instance(start):
+    host = start("wire.c")
+    bystander = host.client()
+    assert bystander.request(b"hi") == b"1"
+    for command, said in (("flood", "flooded its link"), ("slot", "damaged its rings")):
+        attacker = host.client()
+        attacker.send(command.encode())
+        assert said in host.wait_for_log(f"{attacker.address}: crashed", timeout=30)["message"]
+    assert bystander.request(b"hi") == b"2"
+
+
+@under(*MICRO_VMS)
+def test_real_clones_are_jailed_filtered_and_share_their_memory_file(start, edgectl):
+    using = json.loads(edgectl("doctor", "--json"))["checks"]["firecracker"]["using"]
+    need("in its jailer" in using, "Firecracker and its jailer are not usable", obtainable=False)
+    clones = [Path(f"/proc/{pid}") for pid in children(start("echo", workers=1).process.pid)]
+    assert len({0, *(clone.stat().st_uid for clone in clones)}) == 3
+    for clone in clones:
+        assert not (clone / "root/etc").exists()
+        threads = [task for task in clone.glob("task/*") if "kvm" not in (task / "comm").read_text()]
+        assert all("Seccomp:\t2" in (task / "status").read_text() for task in threads)
+    lines = [line.split() for clone in clones for line in (clone / "maps").read_text().splitlines()]
+    first, second = (words[1:5] for words in lines if words[-1].endswith("/memory"))
+    assert first == second
+    assert first[0] == "rw-p"
+
+
+@under(*MICRO_VMS)
+def test_a_stale_snapshot_is_taken_again(start, snapshots):
+    def serve_once():
+        with start({"source": "api.c", "with": {"init_log": "booted"}}, pool={"warm": 1}) as host:
+            assert host.client().request(b"hi") == b"1"
+            return [record["message"] for record in host.logs()]
+
+    assert [serve_once(), serve_once()] == [["booted"], []]
+    for name in ("memory", "state"):
+        (file,) = snapshots.glob(f"*/{name}")
+        half = file.read_bytes()[: file.stat().st_size // 2]
+        file.unlink()
+        file.write_bytes(half)
+        assert serve_once() == ["booted"]
+
+
+def test_a_snapshot_is_not_used_for_other_settings_or_another_firecracker(
+    run, stand_in, monkeypatch
+):
+    def boots(**keys):
+        run(pool={"warm": 0}, **keys).close()
+        return (stand_in / "requests").read_text().count("/actions")
+
+    assert [boots(), boots(), boots(memory="1M")] == [1, 1, 2]
+    text = '[ "$1" = --version ] && echo Firecracker v1.17.0 || exec %s "$@"'
+    newer = script(stand_in / "newer", text % os.environ["EDGECTL_FIRECRACKER"])
+    monkeypatch.setenv("EDGECTL_FIRECRACKER", newer)
+    assert boots() == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (None, "cannot run .*/program: No such file"),
+        ("echo hello", "does not say that it is Firecracker"),
+        ("exec sleep 60", "does not say that it is Firecracker"),
+        ("echo Firecracker v1.4.0", "is version 1.4.0\nInstall firecracker and jailer 1.12"),
+        ('[ "$1" = --version ] && echo Firecracker v1.16.1 || echo oops', "(?s)it ended.*oops"),
+    ],
+)
+def test_a_missing_or_wrong_firecracker(run, stand_in, monkeypatch, text, said):
+    path = stand_in / "program"
+    monkeypatch.setenv("EDGECTL_FIRECRACKER", script(path, text) if text else str(path))
+    monkeypatch.setenv("EDGECTL_MICROVM_TIMEOUT", "5")
+    with pytest.raises(HostError, match=said):
+        run()
+
+
+def test_a_jailer_of_another_version(run, stand_in, monkeypatch):
+    need(os.geteuid() == 0, "the jailer needs root")
+    monkeypatch.setenv("EDGECTL_JAILER", script(stand_in / "jailer", "echo Jailer v1.13.0"))
+    with pytest.raises(HostError, match=r"is version 1\.13\.0, and Firecracker is 1\.16\.1"):
+        run()
+
+
+def test_the_host_says_that_it_has_no_jailer(run, capsys):
+    run(pool={"warm": 0}).close()
+    assert "WITHOUT its jailer" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (None, "cannot read .*/kernel"),
+        (b"\x7fELF Linux", "is not a Unikraft kernel"),
+        (b"\x7fELF .uk_ Powered by Unikraft Telesto (0.16.3)", "is Unikraft 0.16.3, and 0.18"),
+    ],
+)
+def test_a_missing_or_wrong_kernel(run, stand_in, monkeypatch, content, said):
+    if content:
+        (stand_in / "kernel").write_bytes(content)
+    monkeypatch.setenv("EDGECTL_UNIKRAFT_KERNEL", str(stand_in / "kernel"))
+    with pytest.raises(HostError, match=f"(?s){said}.*kraft pkg pull"):
+        run("unikraft")
+
+
+def test_a_guest_that_never_gets_ready(run, stand_in, monkeypatch):
+    (stand_in / "fault").write_text("hang")
+    monkeypatch.setenv("EDGECTL_MICROVM_TIMEOUT", "8")
+    with pytest.raises(HostError, match=r"(?s)ready: no answer in 8 seconds.*guest's last words"):
+        run()
+
+
+def test_a_firecracker_that_dies_in_a_restore(run, stand_in):
+    host = run(pool={"warm": 0})
+    (stand_in / "fault").write_text("die /snapshot/load")
+    client = host.client()
+    client.send(b"hi")
+    message = host.wait_for_log("new clients have to wait", timeout=30)["message"]
+    assert "/snapshot/load: it ended" in message
+    assert "the monitor's last words" in message
+    with pytest.raises(HostError, match=r"(?s)/snapshot/load: it ended.*last words"):
+        run(pool={"warm": 1})
+    (stand_in / "fault").unlink()
+    assert client.receive(30) == b"1"
+
+
+def test_a_firecracker_that_dies_while_it_serves(run):
+    host = run(pool={"warm": 0})
+    client = host.client()
+    assert client.request(b"hi", 30) == b"1"
+    (clone,) = children(host.process.pid)
+    os.kill(clone, signal.SIGKILL)
+    eventually(lambda: not is_alive(clone))
+    client.send(b"hi")
+    host.wait_for_log("lost its sandbox")
+    assert client.request(b"hi", 30) == b"1"
+
+
+def test_a_full_disk(run, snapshots):
+    need(os.geteuid() == 0, "mounting needs root")
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16k", "small", snapshots], check=True)
+    try:
+        with pytest.raises(HostError, match="write the snapshot to the cache: No space left"):
+            run()
+        assert [path for path in snapshots.rglob("*") if not path.is_dir()] == []
+    finally:
+        subprocess.run(["umount", snapshots], check=True)
+
+
+def test_killing_the_daemon_leaves_no_process_tap_or_file(run, snapshots):
+    host = run()
+    assert host.client().request(b"hi") == b"1"
+    host.process.kill()
+    host.process.wait()
+    files = sorted(path.name for path in snapshots.rglob("*") if not path.is_dir())
+    assert files == ["memory", "seal", "state"]
+    assert not Path("/sys/class/net/link").exists()
+    assert str(snapshots) not in Path("/proc/mounts").read_text()

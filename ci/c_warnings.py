@@ -28,7 +28,8 @@ def generated(folder: Path) -> Iterator[Command]:
     yield guest(starter)
     for stages, shared in itertools.product((1, 3), (False, True)):
         glue = folder / f"glue-{stages}-{shared}.c"
-        values = {"stages": stages, "kinds": [1] * (stages + 1), "shared": shared, "last": shared}
+        values = {"stages": stages, "kinds": [(1, 1)] * (stages + 1)}
+        values |= dict.fromkeys(("shared", "last", "streams"), shared)
         glue.write_text(toolchain.render("glue.c.j2", **values))
         yield guest(glue, *toolchain.RUNTIME_FLAGS)
 

@@ -68,6 +68,7 @@ def boot_module_files(release: str) -> list[Path]:
 
 def command_script(command: list[str]) -> bytes:
     variables = {"HOME": "/root", "LANG": "C.UTF-8", "PATH": os.environ.get("PATH", os.defpath)}
+    variables |= {"EDGECTL_TEST_TIMEOUT": "60", "EDGECTL_MICROVM_TIMEOUT": "60"}
     variables |= {name: text for name, text in os.environ.items() if name.startswith("EDGECTL_")}
     words = ["/usr/bin/env", "-i", *(f"{name}={text}" for name, text in variables.items())]
     # env would take a program with "=" in its path for one more variable.

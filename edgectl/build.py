@@ -1,5 +1,6 @@
 """Turns a chain into images."""
 
+import functools
 import os
 import re
 import sys
@@ -12,7 +13,8 @@ from pathlib import Path
 import click
 
 from edgectl import daemon, model, platforms, symbols, toolchain
-from edgectl.chain import Chain, Stage
+from edgectl.chain import Chain
+from edgectl.stages import Stage
 from edgectl.errors import Mistake, printable
 from edgectl.platforms import Platform
 from edgectl.toolchain import ToolError
@@ -67,8 +69,10 @@ def _from_here(chain: Chain, output: str) -> str:
 
 
 def _compile(pool: ThreadPoolExecutor, chain: Chain, stage: Stage) -> list[Path]:
-    if stage.built_in:
-        return list(pool.map(toolchain.compile_own, stage.sources))
+    if stage.declared:
+        own = stage.hook("flags") or []
+        jobs = [functools.partial(toolchain.compile_own, each, own) for each in stage.sources]
+        return list(pool.map(lambda job: job(), jobs + (stage.hook("jobs") or [])))
     flags = [f"-I./{folder}" for folder in stage.include]
     flags += [f"-D{name}={literal}" for name, literal in stage.define.items()]
     try:
@@ -106,8 +110,9 @@ def _link(
     glue = toolchain.render(
         "glue.c.j2",
         stages=len(group),
-        kinds=[model.KINDS.index(kind) + 1 for kind in kinds],
-        shared=chain.file.instance == "shared",
+        kinds=[[model.KINDS.index(kind) + 1 for kind in pair] for pair in kinds],
+        streams=chain.file.has_streams,
+        shared=chain.file.sharing == "shared",
         last=index == len(chain.groups) - 1,
     )
     path = toolchain.entry(
@@ -125,6 +130,8 @@ def _link(
             for number, (stage, paths) in enumerate(zip(group, objects, strict=True)):
                 command += _private_objects(number, stage, paths, folder)
             command += [*libraries, *toolchain.compile_platform(platform.folders)]
+            if any(stage.declared.get("rust") for stage in group):
+                command += toolchain.rust_library()
             command.append(toolchain.compile_text(glue))
             toolchain.zig(*command, "-o", "debug.elf", cwd=folder)
             toolchain.cached(

@@ -10,13 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgectl import build, places, platforms, toolchain, units
+from edgectl import build, model, places, platforms, toolchain, units
 from edgectl.chain import Chain
+from edgectl.stages import Stage
 
 FORMAT = 1
 _TYPE = "application/vnd.edgectl"
 _OCI_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 _IDLE_TIMEOUT = 30 * units.SECOND
+_CONNECTION_TIMEOUT = 600 * units.SECOND
 
 
 @dataclass(frozen=True)
@@ -48,19 +50,35 @@ def _listen(word: str) -> dict[str, object]:
     return {"protocol": protocol, "port": int(port)} if port else {"protocol": protocol}
 
 
+def _stage(stage: Stage) -> dict[str, object]:
+    track = stage.socket != "udp"
+    return {
+        "name": stage.name,
+        "takes": stage.takes[track],
+        "gives": stage.gives[track],
+        "socket": stage.socket,
+        "settings": stage.settings,
+        "secrets": stage.secrets,
+    }
+
+
+def _backend(backend: model.Backend) -> dict[str, object]:
+    return {
+        "host": backend.url[0],
+        "port": backend.url[1],
+        "max_connections": backend.max_connections,
+        "connect_timeout_ns": backend.connect_timeout,
+    }
+
+
 def _manifest(chain: Chain, images: list[dict[str, Any]]) -> dict[str, object]:
     file = chain.file
+    limits = [each.settings.get("max_connections") for each in chain.stages if each.socket == "tcp"]
     groups = [
         {
             "name": group[0].group,
-            "memory": file.memory,
-            "stages": [
-                {
-                    key: getattr(stage, key)
-                    for key in ("name", "takes", "gives", "socket", "settings")
-                }
-                for stage in group
-            ],
+            "memory": group[0].memory,
+            "stages": [_stage(stage) for stage in group],
             "images": platforms,
         }
         for group, platforms in zip(chain.groups, images, strict=True)
@@ -72,11 +90,14 @@ def _manifest(chain: Chain, images: list[dict[str, Any]]) -> dict[str, object]:
         "tenant": file.tenant,
         "addresses": file.address,
         "listen": [_listen(word) for word in file.listen],
-        "instance": file.instance,
+        "instance": file.sharing,
         "isolation": None if file.isolation == "auto" else file.isolation,
         "cpu_limit_ns": file.cpu_limit,
         "idle_timeout_ns": file.idle_timeout
-        or (None if file.instance == "shared" else _IDLE_TIMEOUT),
+        or (None if file.sharing == "shared" else _IDLE_TIMEOUT),
+        "connection_timeout_ns": file.idle_timeout or _CONNECTION_TIMEOUT,
+        "max_connections": min(map(int, filter(None, limits)), default=toolchain.ABI["SHARED_CONNS"]),
+        "backends": {name: _backend(each) for name, each in file.backends.items()},
         "pool": {"warm": min(file.pool.warm, file.pool.max), "max": file.pool.max},
         "max_clients": file.max_clients,
         "groups": groups,

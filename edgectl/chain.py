@@ -4,33 +4,19 @@ import glob
 import itertools
 import os
 import re
-import tomllib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-from edgectl import model
+from edgectl import fields, model, stages, units
 from edgectl.document import Document, Key
 from edgectl.errors import Mistake, shown, suggest
 from edgectl.places import LIBS
+from edgectl.stages import Stage
 
 MAX_SOURCES = 512  # in one stage
 MAX_SETTINGS = 64 << 10  # bytes in one group
-_LATER = "tcp tls http static proxy memcached infer firewall monitor ratelimit caplets"
-
-
-@dataclass(frozen=True)
-class Stage:
-    name: str
-    where: str
-    takes: str
-    gives: str
-    group: str
-    sources: list[str]  # a tenant's are relative to the chain's folder
-    built_in: bool = False
-    socket: str | None = None  # the kind of socket that can do its work
-    include: list[str] = field(default_factory=list)
-    define: dict[str, str] = field(default_factory=dict)
-    settings: dict[str, str] = field(default_factory=dict)
+_LATER = ("firewall", "monitor", "ratelimit", "caplets")
+_BEFORE = {"datagram": "udp", "stream": "tcp", "request": "http"}
 
 
 @dataclass(frozen=True)
@@ -39,9 +25,9 @@ class Chain:
     file: model.ChainFile
     groups: list[list[Stage]]
 
-
-def built_in_stages() -> list[str]:
-    return sorted(path.parent.name for path in LIBS.glob("stages/*/stage.toml"))
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for group in self.groups for stage in group]
 
 
 def load(path: Path) -> Chain:
@@ -69,53 +55,83 @@ class _Loader:
                 if value in values[:index]:
                     raise self.mistake((name, index), f"`{value}` is given twice", "Remove one.")
 
-        stages: list[Stage] = []
+        found: list[Stage] = []
         for index, entry in enumerate(self.file.stages):
-            key, arriving = ("stages", index), stages[-1].gives if stages else "packet"
+            key = ("stages", index)
             if (entry.use is None) == (entry.source is None):
                 fix = "Give each stage its own `- use: NAME` or `- source: FILE.c`."
                 raise self.mistake(key, "a stage needs exactly one of `use` and `source`", fix)
-            stages.append((self.built_in if entry.use else self.own)(key, entry, arriving))
-        if stages[0].socket == "udp" and "icmp" in self.file.listen:
+            stage = (self.built_in if entry.use else self.own)(key, entry)
+            for name, value in list(stage.settings.items()):
+                if value.startswith(fields.SECRET):
+                    stage.secrets[name] = stage.settings.pop(name)[1:]
+            self.fit(stage, found[-1].gives if found else ("packet", "packet"), entry.gives)
+            found.append(stage)
+        if found[0].socket and self.file.listens_for("icmp"):
             fix = "Put `- use: ping` first, or remove `icmp`."
             raise self.mistake(("listen",), "the first stage would drop all `icmp` traffic", fix)
 
-        groups = [list(group) for _, group in itertools.groupby(stages, lambda s: s.group)]
+        groups = [list(group) for _, group in itertools.groupby(found, lambda s: s.group)]
+        chain = Chain(self.folder, self.file, groups)
         for group in groups:
+            for stage in group:
+                stage.memory = self.memory(group)
+                stage.hook("prepare", chain)
             pairs = (pair for stage in group for pair in stage.settings.items())
             if sum(len("".join(pair).encode()) + 3 for pair in pairs) > MAX_SETTINGS:
                 cause = f"the settings of group `{group[0].group}` are larger than 64 KiB"
                 raise Mistake(cause, where=group[0].where, fix="Move bulk data into a source file.")
-        return Chain(self.folder, self.file, groups)
+        return chain
 
-    def built_in(self, key: Key, entry: model.Stage, arriving: str) -> Stage:
+    def memory(self, group: list[Stage]) -> int:
+        if self.file.memory is not None:
+            return self.file.memory
+        for_streams = (64 if self.file.sharing == "shared" else 8) << 20
+        own = (units.size_bytes(stage.declared.get("memory", "64KiB")) for stage in group)
+        return max(for_streams * self.file.has_streams, *own)
+
+    def fit(self, stage: Stage, arriving: tuple[str, str], gives: str | None) -> None:
+        """Follows UDP and TCP apart, since `udp` and `tcp` let each other's traffic through."""
+        listened = [name for name in ("udp", "tcp") if self.file.listens_for(name)]
+        if stage.socket and listened and stage.socket not in listened:
+            cause = f"`{stage.name}` would get nothing, since `listen` has no {stage.socket} port"
+            raise self.mistake(stage.key, cause, f"Use `{listened[0]}`, or change `listen`.")
+
+        def after(protocol: str, kind: str) -> str:
+            takes = stage.declared.get("takes", [kind])
+            if len(listened) == 2 and stage.socket not in (None, protocol):
+                return kind
+            if kind not in takes:
+                cause = f"`{stage.name}` takes {' or '.join(takes)} messages, not {kind}"
+                source = protocol if kind == "packet" and protocol in listened else ""
+                before = source if len(takes) > 1 else _BEFORE.get(takes[0])
+                is_missing = before and (kind == "packet" or takes[0] == "request")
+                fix = f"Put `- use: {before}` before it." if is_missing else "Check the order."
+                raise self.mistake(stage.key, cause, fix)
+            return str(gives or stage.declared.get("gives", kind))
+
+        protocols = listened * 2 or ["udp", "udp"]
+        stage.takes = arriving
+        stage.gives = (after(protocols[0], arriving[0]), after(protocols[1], arriving[1]))
+
+    def built_in(self, key: Key, entry: model.Stage) -> Stage:
         name = str(entry.use).lower()
-        if name not in built_in_stages():
-            problem = "is not supported yet" if name in _LATER.split() else "does not exist"
-            word = "" if name in _LATER.split() else name
+        if name not in stages.names():
+            problem = "is not supported yet" if name in _LATER else "does not exist"
             cause = f"the built-in stage `{name}` {problem}"
             own = f"For a stage of your own, write `source: {entry.use}`."
-            fix = own if name.endswith(".c") else suggest(word, built_in_stages())
+            word = "" if name in _LATER else name
+            fix = own if name.endswith(".c") else suggest(word, stages.names())
             raise self.mistake((*key, "use"), cause, fix)
         for extra in sorted(entry.model_fields_set & {"include", "define", "gives"}):
             cause = f"`{extra}` is only for a `source` stage"
             raise self.mistake((*key, extra), cause, "Remove it.")
-        folder = LIBS / "stages" / name
-        declared = tomllib.loads((folder / "stage.toml").read_text())
-        for setting in entry.settings:
-            cause = f"`{name}` has no setting {shown(setting)}"
-            raise self.mistake((*key, "with", setting), cause, "Remove it.")
-        if arriving not in declared["takes"]:
-            cause = f"`{name}` takes {' or '.join(declared['takes'])} messages, not {arriving}"
-            fix = "Put `- use: udp` before it." if arriving == "packet" else "Check the order."
-            raise self.mistake(key, cause, fix)
-        sources = sorted(map(str, folder.glob("*.c")))
-        gives, where = declared.get("gives", arriving), self.document.where(key)
-        return Stage(
-            name, where, arriving, gives, entry.group, sources, True, declared.get("socket")
-        )
+        sources = sorted(map(str, LIBS.glob(f"stages/{name}/*.c")))
+        stage = Stage(self.document, key, name, entry.group, sources, stages.declaration(name), settings=entry.settings)
+        stages.check_settings(stage)
+        return stage
 
-    def own(self, key: Key, entry: model.Stage, arriving: str) -> Stage:
+    def own(self, key: Key, entry: model.Stage) -> Stage:
         sources: dict[str, None] = {}
         for index, pattern in enumerate(entry.source or []):
             sources |= dict.fromkeys(self.find((*key, "source", index), pattern))
@@ -128,15 +144,14 @@ class _Loader:
                 raise self.mistake((*key, "include", index), f"no folder {shown(path)}", fix)
         name = re.sub(r"[^A-Za-z0-9_.-]", "_", Path(next(iter(sources))).stem)[:63]
         return Stage(
+            self.document,
+            key,
             name,
-            self.document.where(key),
-            arriving,
-            entry.gives or arriving,
             entry.group,
             list(sources),
             include=include,
             define=entry.define,
-            settings=entry.settings,
+            settings=dict(entry.settings),
         )
 
     def relative(self, path: str) -> str:

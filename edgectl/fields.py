@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, WithJsonSchema
@@ -12,6 +12,7 @@ from edgectl.errors import shown, suggest
 
 MAX_LIST = 64
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
+SECRET = "\0"  # starts a setting's value that is the name of a secret
 _NUMBER = re.compile(
     r"""(-?) (?: 0(?=[0-9]) )*+  # leading zeros go, or C would read 010 as octal
     ( (?: [0-9]+ | 0x[0-9a-f]+ ) u?l{0,2}
@@ -42,28 +43,27 @@ def name(value: object) -> str:
     return word
 
 
-def keyword(*choices: str, later: tuple[str, ...] = ()) -> BeforeValidator:
-    def read(value: object) -> str:
-        word = re.sub(r"[_\s]", "-", text(value).strip().lower())
-        if word in later:
-            raise ValueError(f"{shown(word)} is not supported yet\n{suggest('', choices)}")
-        if word not in choices:
-            raise ValueError(f"{shown(value)} is not known\n{suggest(word, choices)}")
-        return word
+def choice(value: object, choices: Sequence[str]) -> str:
+    word = re.sub(r"[_\s]", "-", text(value).strip().lower())
+    if word not in choices:
+        raise ValueError(f"{shown(value)} is not known\n{suggest(word, choices)}")
+    return word
 
-    return BeforeValidator(read)
+
+def keyword(*choices: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: choice(value, choices))
+
+
+def within(value: object, number: int, low: int, high: int, show: Callable[[int], str]) -> int:
+    if not low <= number <= high:
+        raise ValueError(f"{shown(value)} is out of range\nChoose from {show(low)} to {show(high)}.")
+    return number
 
 
 def bounded(
     read: Callable[[object], int], low: int, high: int, show: Callable[[int], str] = str
 ) -> BeforeValidator:
-    def check(value: object) -> int:
-        if not low <= (number := read(value)) <= high:
-            limits = f"Choose from {show(low)} to {show(high)}."
-            raise ValueError(f"{shown(value)} is out of range\n{limits}")
-        return number
-
-    return BeforeValidator(check)
+    return BeforeValidator(lambda value: within(value, read(value), low, high, show))
 
 
 def _one_or_more(value: object) -> object:
@@ -91,12 +91,19 @@ def _listen(value: object) -> str:
     if word == "icmp":
         return word
     if not match:
-        raise ValueError(f"{shown(value)} cannot be read\nWrite it like `udp/7000` or `icmp`.")
-    if match[1] == "tcp":
-        raise ValueError("TCP is not supported yet\nListen on `udp/PORT` or `icmp`.")
+        raise ValueError(f"{shown(value)} cannot be read\nWrite `tcp/443`, `udp/7000` or `icmp`.")
     if not 1 <= int(match[2]) <= 65535:
         raise ValueError(f"{match[2]} is not a port\nChoose from 1 to 65535.")
-    return f"udp/{int(match[2])}"
+    return f"{match[1]}/{int(match[2])}"
+
+
+def _url(value: object) -> tuple[str, int]:
+    pattern = r"(?:tcp://)?(?:\[([0-9a-f:.]{2,45})\]|([a-z0-9_.-]{1,253})):([0-9]{1,5})/?"
+    match = re.fullmatch(pattern, text(value).strip().lower())
+    if not match or not 1 <= int(match[3]) <= 65535:
+        fix = "Write it like `tcp://127.0.0.1:8080`, `tcp://[::1]:80` or `tcp://origin.example:80`."
+        raise ValueError(f"{shown(value)} is not a TCP host and port\n{fix}")
+    return match[1] or match[2], int(match[3])
 
 
 def c_literal(value: str) -> str:
@@ -132,8 +139,8 @@ def _defines(value: object) -> dict[str, str]:
 
 def _flatten(prefix: str, value: object) -> Iterator[tuple[str, str]]:
     if isinstance(value, dict) and prefix and [key.lower() for key in value] == ["secret"]:
-        raise not_yet("`{secret: NAME}`")
-    if isinstance(value, dict | list):
+        yield prefix[:-1], SECRET + name(*value.values())
+    elif isinstance(value, dict | list):
         for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _flatten(f"{prefix}{text(str(key))}.", inner)
     else:
@@ -170,6 +177,7 @@ Name = Annotated[
 Paths = Annotated[list[Annotated[str, BeforeValidator(text)]], _MANY, _list_of(_TEXT)]
 Addresses = Annotated[list[Annotated[str, BeforeValidator(_address)]], _MANY, _list_of(_TEXT)]
 Listens = Annotated[list[Annotated[str, BeforeValidator(_listen)]], _MANY, _list_of(_TEXT)]
+Url = Annotated[tuple[str, int], BeforeValidator(_url), AS_TEXT]
 Defines = Annotated[
     dict[str, str],
     BeforeValidator(_defines),

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import PydanticCustomError
 
@@ -55,6 +55,30 @@ class Pool(Section):
     )
 
 
+class Backend(Section):
+    example = "origin: tcp://127.0.0.1:8080"
+
+    url: fields.Url
+    max_connections: Annotated[int, bounded(units.count, 1, 10**6), AS_AMOUNT] = Field(
+        1024, description="From all of the chain's instances."
+    )
+    connect_timeout: Annotated[
+        int,
+        bounded(units.duration_ns, units.MILLISECOND, 60 * units.SECOND, units.show_duration),
+        AS_TEXT,
+    ] = 5 * units.SECOND
+
+
+def _backends(value: object) -> object:
+    if not isinstance(value, dict) or len(value) > fields.MAX_LIST:
+        fix = f"Write it like `backends: {{{Backend.example}}}`."
+        raise ValueError(f"it must be a map of up to {fields.MAX_LIST} names\n{fix}")
+    return {
+        fields.name(name): {"url": each} if isinstance(each, str) else each
+        for name, each in value.items()
+    }
+
+
 class Stage(Section):
     example = "- use: udp"
 
@@ -74,15 +98,15 @@ class ChainFile(Section):
 
     model_config = ConfigDict(title="chain.yaml")
     example = "name: counter"
-    later = ("match", "deadline", "backends")
+    later = ("match", "deadline")
 
     name: fields.Name = Field(description="Unique within its tenant.")
     tenant: fields.Name = "default"
     address: fields.Addresses = Field([], description="Service addresses, for --interface.")
-    listen: fields.Listens = Field(description="udp/PORT or icmp.")
+    listen: fields.Listens = Field(description="tcp/PORT, udp/PORT or icmp.")
     instance: Annotated[
-        Literal["per-client", "per-flow", "shared"], keyword("per-client", "per-flow", "shared")
-    ] = Field("per-client", description="Who gets an instance of their own.")
+        Literal["per-client", "per-flow", "shared"] | None, keyword("per-client", "per-flow", "shared")
+    ] = Field(None, description="Who gets an instance of their own.")
     isolation: Annotated[
         Literal["auto", "process", "kvm", "firecracker", "unikraft"],
         keyword("auto", "process", "kvm", "firecracker", "unikraft"),
@@ -97,12 +121,27 @@ class ChainFile(Section):
         bounded(units.duration_ns, units.MILLISECOND, 7 * units.DAY, units.show_duration),
         AS_TEXT,
     ] = Field(None, description="How long an instance outlasts its traffic.")
-    memory: Annotated[int, bounded(units.size_bytes, 0, 1 << 30, units.show_size), AS_AMOUNT] = (
-        Field(64 << 10, description="The heap of each group.")
+    memory: Annotated[int | None, bounded(units.size_bytes, 0, 1 << 30, units.show_size), AS_AMOUNT] = (
+        Field(None, description="The heap of each group.")
     )
     pool: Pool = Pool.model_construct()
     max_clients: Annotated[int, bounded(units.count, 1, 10**7), AS_AMOUNT] = 100_000
+    backends: Annotated[
+        dict[str, Backend], BeforeValidator(_backends, json_schema_input_type=dict[str, str | Backend])
+    ] = Field({}, description="All that an instance may connect to.")
     stages: list[Stage] = Field(min_length=1, max_length=MAX_STAGES)
+
+    def listens_for(self, protocol: str) -> bool:
+        return any(word.startswith(protocol) for word in self.listen)
+
+    @property
+    def sharing(self) -> str:
+        only_tcp = self.listens_for("tcp") and not self.listens_for("udp")
+        return self.instance or ("per-flow" if only_tcp else "per-client")
+
+    @property
+    def has_streams(self) -> bool:
+        return self.listens_for("tcp") or bool(self.backends)
 
 
 def parse(document: Document) -> ChainFile:
@@ -117,7 +156,8 @@ def parse(document: Document) -> ChainFile:
     elif error["type"] == "value_error":
         message = f"{field}: {context['error']}"
     elif error["type"] == "missing":
-        message = f"{field} is missing\nA chain needs `name`, `listen` and `stages`."
+        needs = "A backend needs it." if key[1:] else "A chain needs `name`, `listen` and `stages`."
+        message = f"{field} is missing\n{needs}"
     else:
         message = f"{field} must be a list of 1 to {MAX_STAGES}\nStart each like `- use: udp`."
     cause, _, fix = message.partition("\n")

@@ -28,6 +28,9 @@ from edgectl import daemon, places
 
 __all__ = ["Client", "Host", "HostError", "serve"]
 
+# Seconds to wait for a reply or a log record, unless a test says otherwise.
+_TIMEOUT = float(os.environ.get("EDGECTL_TEST_TIMEOUT", "5"))
+
 
 class HostError(Exception):
     """The host did not start, or did not stop cleanly. The message is what it printed."""
@@ -36,7 +39,7 @@ class HostError(Exception):
 class Client:
     """A UDP socket with a source address of its own. `timeout` is in seconds."""
 
-    def __init__(self, sock: socket.socket, timeout: float = 5) -> None:
+    def __init__(self, sock: socket.socket, timeout: float = _TIMEOUT) -> None:
         self.socket = sock
         self.address: str = sock.getsockname()[0]
         self.timeout = timeout
@@ -67,7 +70,7 @@ class Host:
         workers: int | None = None,
         options: Sequence[str] = (),
         prefix: Sequence[str] = (),
-        timeout: float = 120,
+        timeout: float = 24 * _TIMEOUT,
     ) -> None:
         self.address = f"127.{secrets.randbelow(127) + 128}.{secrets.randbelow(256)}.1"
         self._sources = itertools.count(int(ipaddress.ip_address("127.1.0.1")))
@@ -103,13 +106,22 @@ class Host:
 
         With an earlier client's `address`, it is that same client on another port of its own.
         """
+        return Client(self._socket("udp", port, address))
+
+    def connect(self, port: int | None = None, *, address: str | None = None) -> socket.socket:
+        """The same for TCP: a connected socket, which times out like a `Client`."""
+        return self._socket("tcp", port, address)
+
+    def _socket(self, protocol: str, port: int | None, address: str | None) -> socket.socket:
         if port is None:
             words = (word for chain in self.status()["chains"] for word in chain["listen"])
-            port = next(int(word[4:]) for word in words if word.startswith("udp/"))
-        sock = self._stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+            port = next(int(word[4:]) for word in words if word.startswith(protocol))
+        kind = socket.SOCK_STREAM if protocol == "tcp" else socket.SOCK_DGRAM
+        sock = self._stack.enter_context(socket.socket(type=kind))
+        sock.settimeout(_TIMEOUT)
         sock.bind((address or str(ipaddress.ip_address(next(self._sources))), 0))
         sock.connect((self.address, port))
-        return Client(sock)
+        return sock
 
     def status(self) -> dict[str, Any]:
         """What `edgectl status --json` prints."""
@@ -119,7 +131,7 @@ class Host:
         """What `edgectl logs --json` prints."""
         return list(daemon.get(self.home / "run", "/v1/logs?after=0"))
 
-    def wait_for_log(self, text: str, timeout: float = 5) -> dict[str, Any]:
+    def wait_for_log(self, text: str, timeout: float = _TIMEOUT) -> dict[str, Any]:
         """The first record that holds `text`. Raises TimeoutError if none comes."""
         deadline = time.monotonic() + timeout
         while not (found := [record for record in self.logs() if text in record["text"]]):

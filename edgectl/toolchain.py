@@ -16,7 +16,7 @@ import jinja2
 
 from edgectl import places
 from edgectl.errors import Mistake
-from edgectl.places import LIBS
+from edgectl.places import LIBS, VENDOR
 
 _ZIGLANG = importlib.metadata.distribution("ziglang")
 ZIG = Path(str(_ZIGLANG.locate_file("ziglang/zig")))
@@ -39,6 +39,7 @@ C_FLAGS = [
     f"-ffile-prefix-map={LIBS}=<edgectl>",
     f"-ffile-prefix-map={LIBS}/stages=<built-in>",
     f"-ffile-prefix-map={_LIB}=<libc>",
+    f"-ffile-prefix-map={VENDOR}=<vendor>",
     f"-I{LIBS}/include",
     f"-isystem{_LIB}/libc/include/{_TARGET}",
     f"-isystem{_LIB}/libc/include/generic-musl",
@@ -108,10 +109,12 @@ def _own_digest() -> bytes:
     files = [
         *LIBS.rglob("*.[chS]"),
         *places.TEMPLATES.glob("*.j2"),
-        *Path(__file__).parent.glob("*.py"),
+        *Path(__file__).parent.rglob("*.py"),
     ]
     contents = [path.read_bytes() for path in sorted(files)]
-    return hashlib.sha256(repr([_ZIGLANG.version, contents]).encode()).digest()
+    library = (VENDOR / "libguest.a").stat()
+    parts = [_ZIGLANG.version, contents, library.st_size, library.st_mtime_ns]
+    return hashlib.sha256(repr(parts).encode()).digest()
 
 
 def entry(*key: object) -> Path:
@@ -134,25 +137,28 @@ def compile_own(source: Path | str, flags: Sequence[str] = ()) -> Path:
     return cached(entry(source, flags), lambda out: zig("clang", *arguments, "-o", out))
 
 
-def compile_text(text: str) -> Path:
-    """Compiles generated code."""
+def compile_text(text: str, flags: Sequence[str] = (), data: bytes = b"") -> Path:
+    """Compiles generated code, which finds `data` in the file of that name."""
 
     def make(out: Path) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "glue.c").write_text(text)
-            zig(
-                "clang",
-                *C_FLAGS,
-                *RUNTIME_FLAGS,
-                "-g0",
-                "-c",
-                "glue.c",
-                "-o",
-                out,
-                cwd=Path(folder),
-            )
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            (folder / "generated.c").write_text(text)
+            (folder / "data").write_bytes(data)
+            options = [*C_FLAGS, *RUNTIME_FLAGS, "-g0", *flags]
+            zig("clang", *options, "-c", "generated.c", "-o", out, cwd=folder)
 
-    return cached(entry(text), make)
+    return cached(entry(text, flags, hashlib.sha256(data).digest()), make)
+
+
+def compile_data(symbol: str, data: bytes) -> Path:
+    """An object file that has these bytes as a constant."""
+    lines = f".section .rodata.data; .balign 8; .globl {symbol}; .hidden {symbol}; {symbol}:"
+    return compile_text(f'__asm__("{lines} .incbin \\"data\\"");', data=data)
+
+
+def rust_library() -> list[Path]:
+    return [compile_own(LIBS / "rust/system.c", RUNTIME_FLAGS), VENDOR / "libguest.a"]
 
 
 def compile_tenant(folder: Path, source: str, flags: Sequence[str]) -> tuple[Path, str]:

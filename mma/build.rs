@@ -11,7 +11,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         let mut words = line.strip_prefix("#define ABI_").unwrap_or("").split_whitespace();
         if let (Some(name), Some(value)) = (words.next(), words.next()) {
             let is_field = name.starts_with("EVENT_")
-                || matches!(name, "FORWARD" | "REPLY" | "PACKET" | "DATAGRAM");
+                || matches!(name, "FORWARD" | "REPLY" | "PACKET" | "DATAGRAM" | "STREAM");
             let kind = if is_field { "u8" } else { "usize" };
             writeln!(constants, "pub const {name}: {kind} = {value};")?;
         }

@@ -2,12 +2,13 @@ import functools
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import ISOLATIONS, STAGES, STAND_IN, Link, need
+from support import ISOLATIONS, ROOT, SERVICE, STAGES, STAND_IN, Link, need
 
 from edgectl import daemon
 from edgectl.places import LIBS
@@ -108,3 +109,40 @@ def link():
     need(os.geteuid() == 0, "network namespaces need root")
     with Link() as link:
         yield link
+
+
+@pytest.fixture(params=["sockets", "packets"])
+def mode(request):
+    return request.param
+
+
+@pytest.fixture
+def edge(request, serve, chain, isolation, mode):
+    """Serves a chain's file, or `tcp` and then these stages, in each mode and isolation.
+
+    For clients, the host gets `dial`, `target` and a command `prefix`. `socket` is for a backend.
+    """
+
+    def start(*stages, workers=2, **keys):
+        keys = {"listen": "tcp/7000", "address": list(SERVICE.values()), **keys}
+        path = stages[0] if isinstance(stages[0], Path) else chain("tcp", *stages, **keys)
+        host = serve(path, isolation=isolation, workers=workers, **(link.serving if link else {}))
+        host.dial = (link or host).connect
+        host.target, host.prefix = (SERVICE[4], link.prefix()) if link else (host.address, [])
+        return host
+
+    link = request.getfixturevalue("link") if mode == "packets" else None
+    start.socket = (lambda: link.socket(namespace=link.edge)) if link else socket.socket
+    return start
+
+
+@pytest.fixture
+def example(tmp_path):
+    """A copy of a chain in chains/, with a small pool, since microVMs take a while to make."""
+
+    def copy(name):
+        path = shutil.copytree(ROOT / "chains", tmp_path / "chains", dirs_exist_ok=True) / name
+        path.write_text(path.read_text() + "pool: {warm: 2}\n")
+        return path
+
+    return copy

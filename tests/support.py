@@ -1,9 +1,11 @@
 import ctypes
 import os
 import secrets
+import shutil
 import socket
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -17,6 +19,7 @@ ISOLATIONS = ["process", "kvm", "firecracker", "unikraft"]
 REUSED = ISOLATIONS[:2]
 MICRO_VMS = ISOLATIONS[2:]
 STAND_IN = {"EDGECTL_FIRECRACKER": str(ROOT / "tests/stand_in/firecracker"), "EDGECTL_JAILER": ""}
+TIMEOUT = float(os.environ.get("EDGECTL_TEST_TIMEOUT", "5"))
 SERVICE = {4: "198.18.0.10", 6: "2001:db8::10"}
 
 
@@ -32,7 +35,7 @@ def under(*isolations):
 
 
 def eventually(condition, timeout=20):
-    deadline = time.monotonic() + timeout
+    deadline = time.monotonic() + timeout * TIMEOUT / 5
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never came true"
         time.sleep(0.01)
@@ -55,6 +58,38 @@ def spin(host, client):
 def assert_silent(client, timeout=0.2):
     with pytest.raises(TimeoutError):
         client.receive(timeout)
+
+
+def read(sock, count=None):
+    """That many bytes of a stream, or all of it."""
+    data = bytearray()
+    while len(data) != count and (part := sock.recv(count - len(data) if count else 1 << 20)):
+        data += part
+    return bytes(data)
+
+
+def exchange(sock, data):
+    """Sends all of it and half-closes, while reading all that comes back."""
+
+    def send():
+        sock.sendall(data)
+        sock.shutdown(socket.SHUT_WR)
+
+    with ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(send)
+        answer = read(sock)
+        sending.result()
+    return answer
+
+
+def tool(*command, status=0, input=b""):
+    """Runs a program that is not ours, and returns all that it printed."""
+    need(all(shutil.which(word) for word in command[:1]), f"{command[0]} is not installed")
+    done = subprocess.run(
+        list(map(str, command)), input=input, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=40 * TIMEOUT
+    )
+    assert status is None or done.returncode == status, done.stdout
+    return done.stdout.decode(errors="replace")
 
 
 def children(pid):
@@ -86,6 +121,7 @@ class Link(ExitStack):
             self.callback(subprocess.run, ["ip", "netns", "delete", name], check=True)
         self.ip(f"link add near type veth peer name far netns {self.edge}")
         self.ip("link set far up", self.edge)
+        self.ip("link set lo up", self.edge)
         self.ip("link set near up")
         for n in (1, 2):
             self.ip(f"address add 198.18.0.{n}/24 dev near")
@@ -98,12 +134,15 @@ class Link(ExitStack):
     def ip(self, command, namespace=None):
         subprocess.run(["ip", "-n", namespace or self.clients, *command.split()], check=True)
 
-    def socket(self, *arguments):
-        """A socket on the clients' side."""
+    def run(self, command):
+        subprocess.run([*self.prefix(), *command.split()], check=True)
+
+    def socket(self, *arguments, namespace=None):
+        """A socket on the clients' side, unless told otherwise."""
         setns = ctypes.CDLL(None).setns
         with (
             Path("/proc/thread-self/ns/net").open() as home,
-            Path("/run/netns", self.clients).open() as there,
+            Path("/run/netns", namespace or self.clients).open() as there,
         ):
             assert setns(there.fileno(), 0) == 0
             try:
@@ -116,6 +155,13 @@ class Link(ExitStack):
         sock.bind((f"198.18.0.{number}" if version == 4 else f"2001:db8::{number}", 0))
         sock.connect((SERVICE[version], port))
         return Client(sock)
+
+    def connect(self, port=7000, version=4, number=1):
+        sock = self.socket(socket.AF_INET if version == 4 else socket.AF_INET6)
+        sock.settimeout(4 * TIMEOUT)
+        sock.bind((f"198.18.0.{number}" if version == 4 else f"2001:db8::{number}", 0))
+        sock.connect((SERVICE[version], port))
+        return sock
 
     def raw(self):
         sock = self.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)

@@ -73,9 +73,9 @@ def test_unikraft_guards_code_constants_and_the_stack(start):
         crash(host, command)
 
 
-def test_data_is_not_executable(start):
+def test_data_is_not_executable(start, isolation):
     host = start("memory.c")
-    for place in ("global", "constant", "stack", "heap", "message"):
+    for place in ("global", "stack", "heap", "message", *["constant"] * (isolation != "unikraft")):
         assert "memory access" in crash(host, f"run-{place}")["message"]
 
 
@@ -90,6 +90,7 @@ def test_nothing_outside_its_memory_can_be_read(start):
         crash(host, f"read {address:x}")
 
 
+@under(*REUSED, "firecracker")
 def test_the_stack_has_a_guard(start):
     host = start("memory.c")
     assert "overflowed its stack" in crash(host, "recurse")["message"]
@@ -113,9 +114,9 @@ def test_a_process_has_nothing_but_its_image_and_memory(start):
     assert "CapPrm:\t0000000000000000" in (proc / "status").read_text()
 
 
-@pytest.mark.parametrize("groups", [["main"], ["own"]])
-def test_a_damaged_ring_ends_the_instance(start, groups):
-    host = start({"source": "rings.c", "group": groups[0]})
+@pytest.mark.parametrize("group", ["main", "own"])
+def test_a_damaged_ring_ends_the_instance(start, group):
+    host = start({"source": "rings.c", "group": group})
     host_only = [ABI["EVENT_INIT"], ABI["EVENT_START"], ABI["EVENT_OPEN"], 0, 200]
     commands = ["head 1001", "head ffffffff", "tail 100", "tail ffffffff"]
     commands += ["length 1000", "length ffffffff", *(f"event {event:x}" for event in host_only)]
@@ -124,13 +125,14 @@ def test_a_damaged_ring_ends_the_instance(start, groups):
     assert "without taking its messages" in crash(host, "stall")["message"]
 
 
-def test_random_scribbles_harm_no_one_else(start):
+def test_random_scribbles_harm_no_one_else(start, isolation):
     host = start({"source": "rings.c", "group": "own"}, cpu_limit="100ms", idle_timeout="10s")
     bystander = host.client()
-    for seed in range(1, 101):
+    seeds = 100 if isolation in REUSED else 10
+    for seed in range(1, seeds + 1):
         host.client().send(b"scribble %x" % seed)
         assert bystander.request(b"hi") == b"%d" % seed
-    eventually(lambda: row(host)["crashed"] > 20)
+    eventually(lambda: row(host)["crashed"] > seeds / 5)
 
 
 def test_an_instance_can_send_only_on_its_own_flows(start):

@@ -19,7 +19,7 @@ def slot(event, conn=0, body=b""):
 
 
 def datagram(kind, *slots):
-    header = struct.pack("<6I3Q", ABI[f"LINK_{kind}"], 0, len(slots), 0, 0, 0, 1, 1, 1)
+    header = struct.pack("<3I20x3Q", ABI[f"LINK_{kind}"], 0, len(slots), 1, 1, 1)
     return header + b"".join(slots)
 
 

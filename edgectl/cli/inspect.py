@@ -7,13 +7,15 @@ from edgectl import daemon, units
 from edgectl.cli.shared import PATH, is_bundle, json_option, print_groups, print_json, print_table
 
 
-def bundle_for(path: Path) -> Path:
-    """The bundle itself, or else the one that the chain builds."""
+def bundle_for(path: Path) -> tuple[Path, dict[str, Path]]:
+    """The bundle itself; or else the one that the chain builds, with the files of its secrets."""
     if is_bundle(path):
-        return path
+        return path, {}
     from edgectl import bundle, chain  # slow to import, and not needed for a bundle
 
-    return bundle.seal(chain.load(path)).write(None)
+    loaded = chain.load(path)
+    files = {name: file for stage in loaded.stages for name, file in stage.secret_files.items()}
+    return bundle.seal(loaded).write(None), files
 
 
 def describe(bundle: Path) -> dict[str, Any]:
@@ -25,6 +27,8 @@ def describe(bundle: Path) -> dict[str, Any]:
         "/".join(map(str, filter(None, (x["protocol"], x.get("port"))))) for x in manifest["listen"]
     ]
     isolation = manifest["isolation"] or "auto"
+    stages = (stage for group in manifest["groups"] for stage in group["stages"])
+    manifest["secrets"] = sorted({name for stage in stages for name in stage["secrets"].values()})
     return {**manifest, "digest": answer["digest"], "listen": listen, "isolation": isolation}
 
 
@@ -36,7 +40,7 @@ def command(path: Path, as_json: bool) -> None:
 
     Example: edgectl inspect counter.bundle
     """
-    found = describe(bundle_for(path))
+    found = describe(bundle_for(path)[0])
     if as_json:
         print_json(found)
         return
@@ -54,6 +58,8 @@ def command(path: Path, as_json: bool) -> None:
             ["idle_timeout", units.show_duration(idle) if idle else "none"],
             ["pool", "warm {warm}, max {max}".format_map(found["pool"])],
             ["max_clients", found["max_clients"]],
+            ["backends", ", ".join(f"{n} ({it['host']} port {it['port']})" for n, it in found["backends"].items()) or "none"],
+            ["secrets", ", ".join(found["secrets"]) or "none"],
         ]
     )
     click.echo()

@@ -4,13 +4,13 @@ use crate::bundle::Bundle;
 use crate::counters::Counters;
 use crate::lines::Lines;
 use crate::log::printable;
-use crate::manifest::{Kind, Listen, Manifest, Sharing};
+use crate::manifest::{Kind, Listen, Manifest, Secrets, Sharing};
 use anyhow::{Context, Result, bail, ensure};
 use pool::microvm::Guest;
 use pool::{Crash, InitError, Isolation, Setup, Template};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{path::PathBuf, sync::Arc, time::Duration};
-use switch::{Dropped, FlowKey};
+use switch::{Backend, Dropped, FlowKey};
 
 /// How long a flow outlasts its traffic in an instance that never ends.
 const FLOW_TIMEOUT_NS: u64 = 30_000_000_000;
@@ -20,6 +20,7 @@ pub struct Chain {
     pub manifest: Manifest,
     pub isolation: Isolation,
     pub templates: Arc<[Template]>,
+    pub backends: Vec<Arc<Backend>>,
     lines: Vec<Lines>,
     /// Instances on all workers.
     pub(crate) live: AtomicUsize,
@@ -30,7 +31,7 @@ pub struct Chain {
 pub struct Options {
     /// What `auto` stands for, if the operator chose.
     pub isolation: Option<Isolation>,
-    /// Whether the host's sockets do the first stage's work.
+    /// Whether the host's sockets do the work of leading `udp` and `tcp` stages.
     pub sockets: bool,
     pub workers: usize,
     /// Where microVMs' snapshots are kept.
@@ -48,13 +49,8 @@ pub fn check_fits_sockets(manifest: &Manifest) -> Result<()> {
     let name = &manifest.name;
     let advice = "so it needs a network interface of its own.\nRun it with --interface NAME.";
     ensure!(!manifest.listen.contains(&Listen::Icmp), "chain {name} listens for icmp, {advice}");
-    for (index, stage) in manifest.stages().enumerate() {
-        let replaced = index == 0 && stage.socket.as_deref() == Some("udp");
-        ensure!(
-            replaced || stage.takes != Kind::Packet,
-            "stage {} of chain {name} takes raw packets, {advice}",
-            stage.name
-        );
+    for stage in manifest.stages().skip_while(|stage| stage.socket.is_some()) {
+        ensure!(stage.takes != Kind::Packet, "stage {} of chain {name} takes raw packets, {advice}", stage.name);
     }
     Ok(())
 }
@@ -64,16 +60,21 @@ impl Chain {
     pub fn load(
         bundle: Bundle,
         options: &Options,
+        secrets: &Secrets,
         mut log: impl FnMut(&Manifest, &str, &[u8]),
     ) -> Result<Self> {
         let Bundle { digest, manifest, programs } = bundle;
         let isolation = manifest.isolation.or(options.isolation).unwrap_or_else(auto_isolation);
         let (mut templates, mut lines) = (Vec::new(), Vec::new());
+        let mut to_skip = manifest.stages().take_while(|stage| options.sockets && stage.socket.is_some()).count();
         for (index, (group, program)) in manifest.groups.iter().zip(programs).enumerate() {
+            let skip = to_skip.min(group.stages.len());
+            to_skip -= skip;
             let setup = Setup {
                 heap_size: group.memory,
-                skip: u32::from(options.sockets && index == 0),
-                settings: &group.settings(),
+                skip: skip as u32,
+                settings: &group.settings(secrets),
+                has_secret: group.stages.iter().any(|stage| !stage.secrets.is_empty()),
                 cpu_limit: Duration::from_nanos(manifest.cpu_limit_ns),
             };
             let mut said = String::new();
@@ -110,7 +111,11 @@ impl Chain {
             });
         }
         let counters = (0..options.workers).map(|_| Counters::default()).collect();
+        let backends = manifest.backends.iter().map(|(name, it)| {
+            Arc::new(Backend::new(name.clone(), it.host.clone(), it.port, it.max_connections, it.connect_timeout_ns))
+        });
         Ok(Self {
+            backends: backends.collect(),
             digest,
             manifest,
             isolation,
@@ -133,8 +138,13 @@ impl Chain {
         if self.is_shared() { 1 } else { self.manifest.pool.max.min(self.manifest.max_clients) }
     }
 
-    pub(crate) fn flow_timeout_ns(&self) -> u64 {
-        self.manifest.idle_timeout_ns.unwrap_or(FLOW_TIMEOUT_NS)
+    pub(crate) fn flow_timeout_ns(&self, flow: &FlowKey) -> u64 {
+        let other = self.manifest.idle_timeout_ns.unwrap_or(FLOW_TIMEOUT_NS);
+        if flow.is_tcp() { self.manifest.connection_timeout_ns } else { other }
+    }
+
+    pub(crate) fn has_streams(&self) -> bool {
+        !self.backends.is_empty() || self.manifest.listen.iter().any(|listen| matches!(listen, Listen::Tcp { .. }))
     }
 
     /// Flows with the same client key meet the same instance.

@@ -44,6 +44,7 @@ fn claims(mode: &Mode, chains: &[&Manifest]) -> Result<HashMap<Claim, u32>> {
         {
             let claim = match listen {
                 Listen::Udp { port } => Claim { address, protocol: wire::UDP, port },
+                Listen::Tcp { port } => Claim { address, protocol: wire::TCP, port },
                 Listen::Icmp => Claim { address, protocol: wire::ICMP, port: 0 },
             };
             if let Some(other) = claims.insert(claim, index).map(|other| chains[other as usize]) {
@@ -65,7 +66,7 @@ pub fn open(mode: &Mode, chains: &[&Manifest], workers: usize) -> Result<Vec<Box
             let mut gateways: Vec<_> = (0..workers).map(|_| SocketGateway::default()).collect();
             for (claim, chain) in claims {
                 let address = SocketAddr::new(claim.address, claim.port);
-                SocketGateway::listen(&mut gateways, address, chain).map_err(|error| {
+                SocketGateway::listen(&mut gateways, address, claim.protocol, chain).map_err(|error| {
                     anyhow!(
                         "chain {} cannot listen on {address}: {error}{}",
                         chains[chain as usize].name,
@@ -90,7 +91,7 @@ pub fn open(mode: &Mode, chains: &[&Manifest], workers: usize) -> Result<Vec<Box
 fn bind_advice(error: &io::Error) -> &'static str {
     match error.kind() {
         ErrorKind::AddrInUse => {
-            "\nStop the program that has the port (`ss -ulpn` shows it), or change `listen`."
+            "\nStop the program that has the port (`ss -tulpn` shows it), or change `listen`."
         }
         ErrorKind::PermissionDenied => {
             "\nA port below 1024 needs root or CAP_NET_BIND_SERVICE; or choose a higher one."

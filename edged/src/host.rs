@@ -9,6 +9,7 @@ use crate::counters::Counters;
 use crate::gateways;
 use crate::handoff::{Bell, Handoff};
 use crate::log::{Entry, Log, Notes};
+use crate::manifest::Secrets;
 use crate::service::Service;
 use crate::worker::{Common, Worker};
 use anyhow::{Context, Result, anyhow, ensure};
@@ -28,6 +29,8 @@ use strum::VariantArray;
 
 pub struct Host {
     pub bundles: Vec<PathBuf>,
+    /// For each bundle.
+    pub secrets: Vec<Secrets>,
     pub mode: Mode,
     pub isolation: Option<Isolation>,
     pub workers: Option<usize>,
@@ -172,8 +175,9 @@ impl Host {
             cache: self.cache,
             workers,
         };
-        let chains = bundles.into_iter().map(|bundle| {
-            Chain::load(bundle, &options, |manifest, stage, text| {
+        let chains = bundles.into_iter().zip(self.secrets.into_iter().chain(std::iter::repeat(Secrets::new())));
+        let chains = chains.map(|(bundle, secrets)| {
+            Chain::load(bundle, &options, &secrets, |manifest, stage, text| {
                 log.add(
                     Entry { level: "info", manifest, stage: Some(stage), client: None },
                     text,
@@ -183,6 +187,7 @@ impl Host {
         });
         let chains: Arc<[_]> = chains.map(|chain| chain.map(Arc::new)).collect::<Result<_>>()?;
         check_memory(&chains)?;
+        crate::resolver::start(chains.clone(), log.clone())?;
         for &isolation in Isolation::VARIANTS.iter().filter(|isolation| isolation.is_micro_vm()) {
             if chains.iter().any(|chain| chain.isolation == isolation) {
                 eprintln!("note: using {}", Tools::find(isolation)?.summary);

@@ -21,7 +21,13 @@ struct Group {
     pending_since_ns: Option<u64>,
     interrupted_ns: Option<u64>,
     exited: bool,
+    /// It is to run although its output is held up; and it took nothing when it last did.
+    forced: bool,
+    stuck: bool,
 }
+
+/// Gets whatever leaves the chain and logs, with the group that sent it and that group's inbox.
+pub type Host<'a> = &'a mut dyn FnMut(usize, &Message, &mut Producer);
 
 impl Group {
     fn is_unfinished(&self) -> bool {
@@ -82,7 +88,7 @@ impl Pipeline {
             preempted: false,
             pending_since_ns: None,
             interrupted_ns: None,
-            exited: false,
+            exited: false, forced: false, stuck: false,
         };
         Self { sandboxes, groups: [group; MAX_STAGES] }
     }
@@ -91,9 +97,8 @@ impl Pipeline {
         &self.groups[..self.sandboxes.len()]
     }
 
-    /// The first group's inbox.
-    pub fn entrance(&mut self) -> &mut Producer {
-        &mut self.sandboxes[0].mailbox().inbox
+    pub fn inbox(&mut self, group: usize) -> &mut Producer {
+        &mut self.sandboxes[group].mailbox().inbox
     }
 
     /// What to wait for after `Progress::Pending`.
@@ -128,11 +133,10 @@ impl Pipeline {
     }
 
     /// Gives the instance one turn, long enough for a message to go through every group and back.
-    /// `host` gets the group and the message for whatever leaves the chain, and for logs.
     pub fn advance(
         &mut self,
         cpu_limit: Duration,
-        host: &mut dyn FnMut(usize, &Message),
+        host: Host,
     ) -> Progress {
         let count = self.sandboxes.len();
         let mut had_slice = [false; MAX_STAGES];
@@ -165,22 +169,43 @@ impl Pipeline {
         if outbox_is_empty || (0..count).any(|index| self.can_run(index)) {
             return Progress::Busy { preempted: false };
         }
-        self.sandboxes[index].mailbox().outbox.pop();
+        self.unjam(index)
+    }
+
+    /// Groups wait for room in each other's inboxes. They can always take what comes on a stream;
+    /// if that does not help, a packet or a datagram is dropped.
+    fn unjam(&mut self, blocked: usize) -> Progress {
+        let mut forced = false;
+        for (group, sandbox) in self.groups.iter_mut().zip(&mut self.sandboxes) {
+            group.forced = !group.stuck && !group.exited && !sandbox.mailbox().inbox.is_empty();
+            forced |= group.forced;
+        }
+        if forced {
+            return Progress::Busy { preempted: false };
+        }
+        self.groups.iter_mut().for_each(|group| group.stuck = false);
+        let has_exited = self.has_exited();
+        let outbox = &mut self.sandboxes[blocked].mailbox().outbox;
+        let may_be_lost = |header: Header| header.event == abi::EVENT_DATA && header.kind < abi::STREAM;
+        if !outbox.peek().is_ok_and(|next| has_exited || next.is_some_and(|next| may_be_lost(next.header))) {
+            return Progress::Crashed(blocked, Fault::Stalled);
+        }
+        outbox.pop();
         Progress::Unjammed
     }
 
     /// A group whose output is held up gets no more input, which holds up the one before it.
     fn can_run(&mut self, index: usize) -> bool {
         let (group, mailbox) = (self.groups[index], self.sandboxes[index].mailbox());
-        !group.exited
-            && (group.is_unfinished() || (!mailbox.inbox.is_empty() && mailbox.outbox.is_empty()))
+        let has_input = !mailbox.inbox.is_empty() && (mailbox.outbox.is_empty() || group.forced);
+        group.is_unfinished() || (has_input && !group.exited)
     }
 
     fn step(
         &mut self,
         index: usize,
         cpu_limit: Duration,
-        host: &mut dyn FnMut(usize, &Message),
+        host: Host,
     ) -> Result<(), Fault> {
         self.empty_outbox(index, host)?;
         if !self.can_run(index) {
@@ -208,12 +233,17 @@ impl Pipeline {
         }
         let consumed = synced?;
         emptied?;
-        let group = self.groups[index];
+        let group = &mut self.groups[index];
+        let forced = std::mem::take(&mut group.forced);
+        group.stuck = forced && !consumed;
+        if forced && consumed {
+            group.wake_ns = 0; // it may have had no room to ask
+        }
         match outcome {
             _ if group.busy > cpu_limit || group.interrupted_ns.is_some() => {
                 return Err(Fault::CpuLimit);
             }
-            Outcome::Yielded if !consumed && !resumed && !group.exited => {
+            Outcome::Yielded if !consumed && !resumed && !forced && !group.exited => {
                 return Err(Fault::Stalled);
             }
             Outcome::Yielded => self.sandboxes[index].mailbox().rewind_if_empty(),
@@ -225,22 +255,22 @@ impl Pipeline {
     fn empty_outbox(
         &mut self,
         index: usize,
-        host: &mut dyn FnMut(usize, &Message),
+        host: Host,
     ) -> Result<Emptied, Fault> {
         let (before, rest) = self.sandboxes.split_at_mut(index);
         let (sandbox, after) = rest.split_at_mut(1);
         let previous = before.last_mut().map(|sandbox| &mut sandbox.mailbox().inbox);
         let next = after.first_mut().map(|sandbox| &mut sandbox.mailbox().inbox);
         let group = &mut self.groups[index];
-        Ok(sandbox[0].mailbox().empty_outbox(previous, next, |message| {
+        Ok(sandbox[0].mailbox().empty_outbox(previous, next, |message, inbox| {
             match message.header.event {
-                abi::EVENT_EXIT => group.exited = true,
+                abi::EVENT_EXIT if message.header.more == 0 => group.exited = true,
                 abi::EVENT_TIMER => {
                     let mut time = [0; 8];
                     message.read(&mut time);
                     group.wake_ns = u64::from_le_bytes(time);
                 }
-                _ => host(index, message),
+                _ => host(index, message, inbox),
             }
         })?)
     }

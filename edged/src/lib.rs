@@ -12,6 +12,7 @@ pub mod instance;
 pub mod lines;
 mod log;
 pub mod manifest;
+mod resolver;
 mod service;
 mod worker;
 

@@ -4,6 +4,7 @@ use crate::chain::{Chain, stage_name};
 use crate::manifest::Manifest;
 use crossbeam_queue::ArrayQueue;
 use mma::abi::MAX_LOG;
+use nix::errno::Errno;
 use pool::Crash;
 use serde::Serialize;
 use std::collections::VecDeque;
@@ -28,6 +29,8 @@ pub struct Note {
 pub enum Event {
     Line { stage: u32, len: usize, text: [u8; MAX_LOG] },
     Crash(Crash),
+    /// A connection to this one of the chain's backends, or to an unknown one, was not made.
+    NotConnected(Option<usize>, Errno),
 }
 
 #[derive(Clone, Serialize)]
@@ -143,6 +146,17 @@ impl Log {
         };
         match &note.event {
             Event::Line { stage, len, text } => self.add(entry("info", *stage), &text[..*len], &[]),
+            Event::NotConnected(backend, error) => {
+                let cause = match *error {
+                    Errno::EUSERS => "there are too many connections already",
+                    Errno::EDESTADDRREQ => "its name has not been resolved",
+                    other => other.desc(),
+                };
+                let message = backend.map_or("it asked for a backend that the chain does not declare".into(), |index| {
+                    format!("cannot connect to backend {}: {cause}", chain.backends[index].name)
+                });
+                self.add(entry("error", u32::MAX), message.as_bytes(), &[]);
+            }
             Event::Crash(crash) => {
                 let message = format!("crashed: it {}", crash.fault);
                 self.add(

@@ -8,6 +8,7 @@ use edged::host::{Host, Mode};
 use edged::lines::Lines;
 use pool::{Isolation, Template};
 use serde_json::{Value, json};
+use std::{fs::File, io::BufReader, os::fd::FromRawFd};
 use std::{net::IpAddr, path::PathBuf, process::ExitCode};
 use strum::VariantArray;
 
@@ -26,6 +27,9 @@ enum Command {
         runtime_folder: PathBuf,
         #[arg(long)]
         cache: PathBuf,
+        /// A descriptor that holds JSON: for each bundle, its secrets by name
+        #[arg(long)]
+        secrets: Option<i32>,
         #[arg(long)]
         isolation: Option<Isolation>,
         #[arg(long, value_parser = clap::value_parser!(u16).range(1..=256))]
@@ -49,6 +53,8 @@ enum Command {
         jailer: Option<PathBuf>,
         #[arg(long)]
         snapshot: Option<PathBuf>,
+        #[arg(long)]
+        within: Vec<PathBuf>,
     },
     /// Give the source lines of an image that has DWARF
     Lines { image: PathBuf },
@@ -64,16 +70,20 @@ fn snapshot(mut bundle: Bundle) -> Result<Value> {
         workers: 0,
         cache: PathBuf::new(),
     };
-    let chain = Chain::load(bundle, &options, |_, _, _| {})?;
+    let chain = Chain::load(bundle, &options, &Default::default(), |_, _, _| {})?;
     Ok(chain.templates.iter().map(Template::snapshot_size).collect())
 }
 
 fn execute(command: Command) -> Result<()> {
     let answer = match command {
-        Command::Run { bundles, runtime_folder, cache, isolation, workers, bind, interface } => {
+        Command::Run { bundles, runtime_folder, cache, secrets, isolation, workers, bind, interface } => {
+            // SAFETY: `edgectl` left the descriptor open for this alone.
+            let secrets = secrets.map(|fd| BufReader::new(unsafe { File::from_raw_fd(fd) }));
+            let secrets = secrets.map_or(Ok(Vec::new()), serde_json::from_reader)?;
             let mode = interface.map_or(Mode::Sockets(bind), Mode::Packets);
             return Host {
                 bundles,
+                secrets,
                 mode,
                 isolation,
                 workers: workers.map(usize::from),
@@ -98,13 +108,12 @@ fn execute(command: Command) -> Result<()> {
                 .map(|&isolation| (isolation.to_string(), problem(isolation)))
                 .collect()
         }
-        Command::Launch { firecracker, scratch, jailer, snapshot } => {
+        Command::Launch { firecracker, scratch, jailer, snapshot, within } => {
             match pool::microvm::launch(
                 &firecracker,
                 jailer.as_deref(),
                 &scratch,
-                snapshot.as_deref(),
-            )? {}
+                snapshot.as_deref(), &within)? {}
         }
         Command::Lines { image } => json!(Lines::of_elf(&image)?),
     };

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, HashSet};
 use std::{fmt, net::IpAddr};
 
+/// One chain's, by name.
+pub type Secrets = BTreeMap<String, String>;
+
 pub const FORMAT: u64 = 1;
 pub const MAX_STAGES: usize = 16;
 const MAX_MEMORY: u32 = 1 << 30;
@@ -33,6 +36,11 @@ pub struct Manifest {
     pub cpu_limit_ns: u64,
     /// With none, a shared instance never ends.
     pub idle_timeout_ns: Option<u64>,
+    /// The same for a TCP connection, and an instance that has one.
+    pub connection_timeout_ns: u64,
+    /// From clients, in one instance.
+    pub max_connections: usize,
+    pub backends: BTreeMap<String, Backend>,
     pub pool: Pool,
     pub max_clients: usize,
     pub groups: Vec<Group>,
@@ -42,6 +50,7 @@ pub struct Manifest {
 #[serde(tag = "protocol", rename_all = "lowercase", deny_unknown_fields)]
 pub enum Listen {
     Udp { port: u16 },
+    Tcp { port: u16 },
     Icmp,
 }
 
@@ -49,6 +58,7 @@ impl fmt::Display for Listen {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Udp { port } => write!(f, "udp/{port}"),
+            Self::Tcp { port } => write!(f, "tcp/{port}"),
             Self::Icmp => write!(f, "icmp"),
         }
     }
@@ -60,6 +70,15 @@ pub enum Sharing {
     PerClient,
     PerFlow,
     Shared,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Backend {
+    pub host: String,
+    pub port: u16,
+    pub max_connections: usize,
+    pub connect_timeout_ns: u64,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -98,6 +117,8 @@ pub struct Stage {
     /// The kind of socket that can do its work.
     pub socket: Option<String>,
     pub settings: BTreeMap<String, String>,
+    /// More settings, each with the name of the secret that is its value.
+    pub secrets: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
@@ -112,7 +133,7 @@ pub enum Kind {
 fn check_name(what: &str, name: &str) -> Result<()> {
     let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
     ensure!(
-        plain && (1..=63).contains(&name.len()),
+        plain && !name.trim_matches('.').is_empty() && (1..=63).contains(&name.len()),
         "the {what}'s name is not 1 to 63 letters, digits, '-', '_' or '.'"
     );
     Ok(())
@@ -136,7 +157,7 @@ impl Manifest {
             "`addresses` is out of range"
         );
         let distinct: HashSet<_> =
-            self.listen.iter().filter(|&&listen| listen != Listen::Udp { port: 0 }).collect();
+            self.listen.iter().filter(|listen| !matches!(listen, Listen::Udp { port: 0 } | Listen::Tcp { port: 0 })).collect();
         ensure!(
             (1..=MAX_LIST).contains(&self.listen.len()) && distinct.len() == self.listen.len(),
             "`listen` is out of range"
@@ -148,7 +169,14 @@ impl Manifest {
         let idle_fits = self.idle_timeout_ns.map_or(self.instance == Sharing::Shared, |idle| {
             (MILLISECOND..=MAX_IDLE_NS).contains(&idle)
         });
-        ensure!(idle_fits, "`idle_timeout` is out of range");
+        ensure!(idle_fits && (MILLISECOND..=MAX_IDLE_NS).contains(&self.connection_timeout_ns), "`idle_timeout` is out of range");
+        ensure!((1..=mma::abi::SHARED_CONNS).contains(&self.max_connections), "`max_connections` is out of range");
+        for (name, backend) in &self.backends {
+            check_name("backend", name)?;
+            let plain = backend.host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte));
+            let fits = plain && backend.host.len() < 256 && backend.connect_timeout_ns <= MAX_CPU_LIMIT_NS;
+            ensure!(fits && self.backends.len() <= MAX_LIST, "`backends` is out of range");
+        }
         ensure!(
             (1..=MAX_POOL).contains(&self.pool.max) && self.pool.warm <= self.pool.max,
             "`pool` is out of range"
@@ -167,14 +195,17 @@ impl Manifest {
             );
             ensure!(group.memory <= MAX_MEMORY, "`memory` is out of range");
         }
-        let mut arriving = Kind::Packet;
+        let mut arriving = [Kind::Packet; 2];
         for stage in self.stages() {
             check_name("stage", &stage.name)?;
-            ensure!(stage.takes == arriving, "stage {} does not fit the one before it", stage.name);
-            arriving = stage.gives;
+            // `udp` and `tcp` let each other's traffic through, so either kind may come after both.
+            let beside = stage.socket.is_some() && stage.takes == Kind::Packet;
+            ensure!(beside || arriving.contains(&stage.takes), "stage {} does not fit the one before it", stage.name);
+            arriving = [if beside { arriving[1] } else { stage.gives }, stage.gives];
+            stage.secrets.values().try_for_each(|name| check_name("secret", name))?;
             let has_zero = stage
                 .settings
-                .iter()
+                .iter().chain(&stage.secrets)
                 .any(|(name, value)| name.contains('\0') || value.contains('\0'));
             ensure!(!has_zero, "a setting of stage {} has a zero byte", stage.name);
         }
@@ -183,11 +214,13 @@ impl Manifest {
 }
 
 impl Group {
-    /// As `abi.h` describes them.
-    pub fn settings(&self) -> Vec<u8> {
+    /// As `abi.h` describes them. A secret that is not given is empty.
+    pub fn settings(&self, secrets: &Secrets) -> Vec<u8> {
         let mut bytes = Vec::new();
         for (index, stage) in (0..).zip(&self.stages) {
-            for (name, value) in &stage.settings {
+            let plain = stage.settings.iter().map(|(name, value)| (name, value.as_str()));
+            let secret = stage.secrets.iter().map(|(name, secret)| (name, secrets.get(secret).map_or("", String::as_str)));
+            for (name, value) in plain.chain(secret) {
                 bytes.extend([&[index], name.as_bytes(), b"\0", value.as_bytes(), b"\0"].concat());
             }
         }

@@ -6,6 +6,7 @@ use crate::chain::Chain;
 use crate::counters::Counters;
 use crate::handoff::Handoff;
 use crate::log::Notes;
+use crate::manifest::Sharing;
 use crate::service::{Agenda, Handle, Service};
 use anyhow::Result;
 use nix::sched::{CpuSet, sched_setaffinity};
@@ -19,12 +20,14 @@ use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use switch::{Arrival, Gateway};
+use switch::{Arrival, Gateway, stream::Streams};
 
 /// After a packet, a worker polls for this long before it sleeps.
 const POLL_NS: u64 = 2_000_000;
 /// A round of turns is cut short after this, to look for new packets.
 const ROUND_NS: u64 = 500_000;
+/// Sockets to clients and backends, on one worker.
+const MAX_STREAMS: usize = 32_768;
 const BELL: u64 = u64::MAX;
 
 /// What all workers share. They write to nothing in it but their own counters.
@@ -41,10 +44,13 @@ impl Common {
         chain % self.counters.len()
     }
 
-    fn owner(&self, arrival: &Arrival) -> usize {
+    fn owner(&self, arrival: &Arrival, receiver: usize) -> usize {
         let (chain, workers) = (&self.chains[arrival.chain as usize], self.counters.len());
         if chain.is_shared() || workers == 1 {
             return self.shared_owner(arrival.chain as usize);
+        }
+        if arrival.role == Arrival::ACCEPTED && chain.manifest.instance == Sharing::PerFlow {
+            return receiver;
         }
         (self.hasher.hash_one((arrival.chain, chain.client_key(&arrival.key))) % workers as u64)
             as usize
@@ -86,7 +92,8 @@ impl Worker {
         all: Vec<Service>,
         notes: Notes,
     ) -> Result<Self> {
-        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        let epoll = Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
+        let has_streams = common.chains.iter().any(|chain| chain.has_streams());
         epoll.add(&handoff.bell.fd, EpollEvent::new(EpollFlags::EPOLLIN, BELL))?;
         for (token, fd) in (0..).zip(gateway.fds()) {
             epoll.add(fd, EpollEvent::new(EpollFlags::EPOLLIN, token))?;
@@ -100,6 +107,8 @@ impl Worker {
             timers: PriorityQueue::with_capacity_and_default_hasher(2 * capacity + 2),
             entropy: StdRng::try_from_rng(&mut SysRng)?,
             notes,
+            streams: Streams::new(if has_streams { MAX_STREAMS } else { 1 }, epoll.clone())?,
+            resets: Vec::with_capacity(1024),
             epoll,
             make_way: false,
         };
@@ -132,7 +141,10 @@ impl Worker {
                 poll_until_ns = self.agenda.now_ns + POLL_NS;
             }
             self.fire_timers();
+            self.feed_streams();
             self.take_turns(&mut tick)?;
+            self.feed_streams();
+            self.send_resets();
             self.tend();
             if std::mem::take(&mut self.agenda.make_way) {
                 poll_until_ns = 0;
@@ -145,12 +157,14 @@ impl Worker {
     fn has_work(&self) -> bool {
         !(self.agenda.runnable.is_empty()
             && self.agenda.preempted.is_empty()
+            && self.agenda.streams.stirred() + self.agenda.resets.len() == 0
             && self.services.touched.is_empty())
     }
 
     fn time_to_next_timer(&self) -> EpollTimeout {
-        self.agenda.timers.peek().map_or(EpollTimeout::NONE, |(_, due)| {
-            let milliseconds = due.0.saturating_sub(clock::now_ns()).div_ceil(1_000_000);
+        let due = [self.agenda.timers.peek().map(|(_, due)| due.0), self.agenda.streams.next_deadline_ns()];
+        due.into_iter().flatten().min().map_or(EpollTimeout::NONE, |due| {
+            let milliseconds = due.saturating_sub(clock::now_ns()).div_ceil(1_000_000);
             EpollTimeout::try_from(milliseconds).unwrap_or(EpollTimeout::MAX)
         })
     }
@@ -162,7 +176,7 @@ impl Worker {
             tick.stop()?;
             timeout = self.time_to_next_timer();
         }
-        let mut events = [EpollEvent::empty(); 16];
+        let mut events = [EpollEvent::empty(); 64];
         let count = self.agenda.epoll.wait(&mut events, timeout).unwrap_or(0);
         if may_sleep {
             self.handoff.set_asleep(false);
@@ -181,6 +195,11 @@ impl Worker {
                 }
                 continue;
             }
+            if let Some(stream) = Streams::of_token(event.data()) {
+                agenda.streams.notice(stream, event.events(), agenda.now_ns);
+                any = true;
+                continue;
+            }
             if let Some(handle) = Handle::of_token(event.data()) {
                 services.get(handle.chain).nudge(handle.instance, agenda);
                 continue;
@@ -188,11 +207,12 @@ impl Worker {
             gateway.receive(event.data() as usize, agenda.now_ns, &mut |received| match received {
                 Ok((arrival, data)) => {
                     any = true;
-                    let (chain, owner) = (arrival.chain as usize, common.owner(arrival));
+                    let (chain, owner) = (arrival.chain as usize, common.owner(arrival, *index));
                     if owner == *index {
                         services.get(chain).arrive(arrival, data, agenda);
                     } else if let Err(reason) = handoff.send(owner, arrival, data) {
                         common.chains[chain].counters[*index].drop(reason);
+                        arrival.refuse();
                     }
                 }
                 Err(reason) => common.counters[*index].drop(reason),
@@ -205,8 +225,22 @@ impl Worker {
         Ok(any)
     }
 
+    fn feed_streams(&mut self) {
+        for _ in 0..self.agenda.streams.stirred() {
+            if let Some((stream, owner)) = self.agenda.streams.next_stirred(&mut self.scratch) {
+                self.services.get(owner.chain).feed(stream, owner.flow, &mut self.agenda, &mut self.scratch);
+            }
+        }
+    }
+
+    fn send_resets(&mut self) {
+        self.agenda.resets.drain(..).for_each(|reset| self.gateway.reset(&reset));
+        self.gateway.flush(&mut |reason| self.common.counters[self.index].drop(reason));
+    }
+
     fn fire_timers(&mut self) {
         let now_ns = self.agenda.now_ns;
+        self.agenda.streams.expire(now_ns);
         while let Some((handle, _)) = self.agenda.timers.pop_if(|_, due| due.0 <= now_ns) {
             let service = self.services.get(handle.chain);
             if handle.instance != Handle::POOL {

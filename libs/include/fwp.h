@@ -41,13 +41,13 @@ struct fwp_msg {
     bool more;         /* the next message on this connection continues this one */
 };
 
-/* What a call returns. A send is all or nothing. When the next stage is in the same group, the
- * result is that of the last send which that stage made in turn. */
+/* What a call returns. A send is all or nothing. For a packet or a datagram whose next stage is in
+ * the same group, the result is that of the last send which that stage made in turn. */
 enum fwp_result {
     FWP_OK = 0,
     FWP_FULL = -1,    /* no room now; on_drain follows */
     FWP_TOO_BIG = -2, /* longer than FWP_MAX_LEN, or than the protocol allows */
-    FWP_NO_CONN = -3, /* the connection is not open */
+    FWP_NO_CONN = -3, /* the connection is not open, or has ended in this direction */
 };
 
 /* Pass msg on in its direction, without a copy: the next stage may change its bytes. msg may also
@@ -61,13 +61,14 @@ int fwp_reply(const struct fwp_msg *msg, const void *data, size_t len);
 int fwp_send(uint32_t conn, enum fwp_direction direction, const void *data, size_t len);
 
 /* ---- Connections ----
- * A connection is one flow of the client: for UDP a pair of addresses and ports, for ping a pair of
- * addresses and an identifier. It opens with its first packet. */
+ * A connection is one flow of the client: for TCP and UDP a pair of addresses and ports, for ping a
+ * pair of addresses and an identifier. It opens with its first packet. */
 
 struct fwp_peer {
     uint8_t address[16];       /* the client's; IPv4 is in the first four bytes */
     uint8_t local_address[16]; /* the one that the client sent to */
     uint16_t port, local_port; /* in host byte order */
+    uint16_t mtu;              /* of the link, with --interface; or 0 */
     uint8_t ip_version;        /* 4 or 6 */
     uint8_t protocol;          /* IP protocol number */
 };
@@ -79,8 +80,65 @@ const struct fwp_peer *fwp_peer(uint32_t conn);
 int fwp_set_context(uint32_t conn, void *context);
 void *fwp_context(uint32_t conn);
 
-/* End a connection after what was already sent. on_close follows, in every stage. */
+/* End a connection after what was already sent, and take no more from it. on_close follows in every
+ * stage; for a stream, once the other end has closed too. */
 int fwp_close(uint32_t conn);
+
+/* End a connection now, dropping what has not left. The other end of a stream gets a reset. */
+int fwp_abort(uint32_t conn);
+
+/* In on_open: keep the connection from the later stages, until fwp_open or this stage's first send
+ * to them. They can read its facts, which are FWP_PAIRS or NULL. */
+void fwp_hold_open(void);
+int fwp_open(uint32_t conn, const char *const *facts);
+const char *fwp_fact(uint32_t conn, const char *name); /* or NULL */
+
+/* Names and values in turn: FWP_PAIRS("Content-Type", "text/plain"). */
+#define FWP_PAIRS(...) ((const char *const[]){__VA_ARGS__, NULL})
+
+/* ---- Streams and requests ----
+ * These are never lost. What the next stage cannot take yet waits on the heap, and a stage whose
+ * handler left something waiting gets no more from that side until it has gone. So a stage that only
+ * reacts need not look at results; FWP_FULL comes only when 192 KiB are waiting. */
+
+/* Whether something that this stage sent that way is waiting. If so, on_drain follows. */
+bool fwp_is_blocked(uint32_t conn, enum fwp_direction direction);
+
+/* Stop, and go on, taking the messages that travel that way. */
+int fwp_pause(uint32_t conn, enum fwp_direction direction);
+int fwp_resume(uint32_t conn, enum fwp_direction direction);
+
+/* Pause, and get msg again first after fwp_resume. Move its data and len past what was used. */
+int fwp_keep(const struct fwp_msg *msg);
+
+/* Say that no more will be sent that way: a half-close. The next stage's on_end follows. */
+int fwp_end(uint32_t conn, enum fwp_direction direction);
+
+/* Open a stream to one of the chain's `backends`, for this stage alone. Send on it with FWP_FORWARD
+ * at once; its answers go to on_reply, and a failure is an on_close. Returns 0 if no more fit. */
+uint32_t fwp_connect(const char *backend);
+
+/* ---- HTTP, after the `http` stage ----
+ * A request is one message; or, if its body is over 48 KiB, several, all but the last with `more`
+ * set. The next comes when this one is answered. One that passes the last stage gets a 404. */
+
+struct fwp_request {
+    const char *method;
+    const char *path;  /* with its %-escapes decoded */
+    const char *query; /* as it was sent, without the "?"; or "" */
+    const uint8_t *body;
+    size_t body_len; /* of this message's part */
+};
+
+struct fwp_request fwp_request(const struct fwp_msg *msg);
+const char *fwp_header(const struct fwp_msg *msg, const char *name); /* in any case; or NULL */
+
+/* Answer in one message. headers is FWP_PAIRS or NULL; `http` adds the framing and the date. */
+int fwp_respond(uint32_t conn, int status, const char *const *headers, const void *body, size_t len);
+
+/* Or in parts. length is the whole body's, or -1 if that is not known yet. */
+int fwp_respond_start(uint32_t conn, int status, const char *const *headers, int64_t length);
+int fwp_respond_part(uint32_t conn, const void *data, size_t len, bool more);
 
 /* ---- Time and chance ---- */
 
@@ -106,6 +164,9 @@ const char *fwp_setting(const char *name);
 /* One line for `edgectl logs`, cut at 512 bytes. printf and puts go there too. */
 void fwp_log(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
+/* Log this, and crash. In on_init, it stops the build or the host. */
+_Noreturn void fwp_fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
 /* End this instance cleanly. What was sent is delivered; the client's next packet gets a fresh one.
  */
 _Noreturn void fwp_exit(void);
@@ -121,6 +182,8 @@ struct fwp_stage {
     void (*on_timer)(void);
     void (*on_open)(uint32_t conn);  /* before its first message */
     void (*on_drain)(uint32_t conn); /* there is room again after FWP_FULL */
+    /* A stream has ended that way. Unset passes it on, and past the last stage it turns round. */
+    void (*on_end)(uint32_t conn, enum fwp_direction direction);
     void (*on_close)(uint32_t conn); /* closed, idle or displaced; not run when the instance ends */
 };
 
@@ -138,12 +201,19 @@ struct fwp_stage {
     {                                                                                              \
         fwp_stage_.hook ? fwp_stage_.hook(msg) : (void)fwp_forward(msg);                           \
     }
+#define FWP_END_HOOK_(hook) \
+    void fwp_stage_##hook(uint32_t conn, enum fwp_direction direction); \
+    void fwp_stage_##hook(uint32_t conn, enum fwp_direction direction) \
+    { \
+        fwp_stage_.hook ? fwp_stage_.hook(conn, direction) : (void)fwp_end(conn, direction); \
+    }
 #define FWP_STAGE(...)                                                                             \
     static const struct fwp_stage fwp_stage_ = {__VA_ARGS__};                                      \
     FWP_HOOK_(on_init, (void), ())                                                                 \
     FWP_HOOK_(on_start, (void), ())                                                                \
     FWP_MESSAGE_HOOK_(on_message)                                                                  \
     FWP_MESSAGE_HOOK_(on_reply)                                                                    \
+    FWP_END_HOOK_(on_end) \
     FWP_HOOK_(on_timer, (void), ())                                                                \
     FWP_HOOK_(on_open, (uint32_t conn), (conn))                                                    \
     FWP_HOOK_(on_drain, (uint32_t conn), (conn))                                                   \

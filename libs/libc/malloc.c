@@ -82,7 +82,9 @@ static void release(struct block *block)
 static struct block *take_hole(uint32_t size)
 {
     for (int class = class_of(size); class < 32; class++) {
-        for (struct hole *hole = holes[class]; hole; hole = hole->next) {
+        /* Holes of its own class may be too small, and a long search would not be worth it. */
+        int tries = 16;
+        for (struct hole *hole = holes[class]; hole && tries--; hole = hole->next) {
             struct block *block = &hole->block;
             if (block->size < size)
                 continue;

@@ -29,23 +29,35 @@
 #define ABI_SHARED_CONNS 16384
 
 #define ABI_EVENT_DATA 1
-#define ABI_EVENT_OPEN 2  /* struct fwp_peer */
-#define ABI_EVENT_CLOSE 3 /* toward the client it asks; away from it, it tells */
+#define ABI_EVENT_OPEN 2  /* struct fwp_peer, then facts; for a backend, its name */
+#define ABI_EVENT_CLOSE 3 /* toward the client it asks; away from it, it tells. `more`: a reset */
 #define ABI_EVENT_INIT 4  /* in: struct abi_init, then settings */
 #define ABI_EVENT_START 5 /* in: ABI_SEED_SIZE bytes of entropy */
 #define ABI_EVENT_TIMER 6 /* out: when to wake, 64 bits, all ones for never; in: it is time */
 #define ABI_EVENT_LOG 7   /* out: text; conn is the stage */
-#define ABI_EVENT_EXIT 8  /* out */
+#define ABI_EVENT_EXIT 8  /* out; `more`: once its streams have closed */
 #define ABI_EVENT_PAD 9   /* the next message is in the ring's first slot */
+#define ABI_EVENT_END 10 /* no more of this stream comes this way */
+#define ABI_EVENT_CREDIT 11 /* 32 bits: so much of what went the other way has been taken */
+
+/* A stream's message costs its length plus ABI_SLOT. One may cross a ring only while those that have
+ * not been credited cost less than this. */
+#define ABI_WINDOW 0x10000
+
+/* Marks the number, below ABI_BACKEND_CONNS, that a group gave a connection to a backend. Its
+ * messages pass straight between that group and the host. */
+#define ABI_BACKEND 0x80000000
+#define ABI_BACKEND_CONNS 0x1000000
 
 #define ABI_FORWARD 0
 #define ABI_REPLY 1
 #define ABI_PACKET 1
 #define ABI_DATAGRAM 2
+#define ABI_STREAM 3
 
 #define ABI_SEED_SIZE 32
 #define ABI_HEADER_SIZE 12
-#define ABI_PEER_SIZE 38
+#define ABI_PEER_SIZE 40
 #define ABI_INIT_SIZE 8
 #define ABI_CLOCK_SIZE 24
 
@@ -64,7 +76,7 @@
 #define ABI_LINK_PORT 7777
 #define ABI_LINK_SLOTS 22  /* in one datagram */
 #define ABI_LINK_WINDOW 24 /* datagrams before the sender waits for ABI_LINK_GO_ON */
-#define ABI_LINK_SIZE 48
+#define ABI_LINK_SIZE 56
 #define ABI_LINK_FRAMES 16 /* in a backtrace */
 
 #define ABI_LINK_MORE 1  /* slots, and more follow */
@@ -102,7 +114,7 @@ struct abi_clock {
 /* Starts every datagram on the link. The indices and the stage are the sender's. */
 struct abi_link {
     uint32_t type, first_slot;
-    uint32_t inbox_head, inbox_tail, outbox_head, stage;
+    uint32_t inbox_head, inbox_tail, outbox_head, outbox_tail, stage, unused;
     struct abi_clock clock;
 };
 
@@ -129,6 +141,7 @@ _Static_assert(offsetof(struct abi_control, stage) == ABI_STAGE, "");
 _Static_assert(ABI_MAX_LEN == FWP_MAX_LEN, "");
 _Static_assert(ABI_FORWARD == FWP_FORWARD && ABI_REPLY == FWP_REPLY, "");
 _Static_assert(ABI_PACKET == FWP_PACKET && ABI_DATAGRAM == FWP_DATAGRAM, "");
+_Static_assert(ABI_STREAM == FWP_STREAM, "");
 #endif
 
 #endif

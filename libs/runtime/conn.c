@@ -25,11 +25,11 @@ struct conn *rt_conn(uint32_t id)
     return link ? entry(link) : NULL;
 }
 
-bool rt_conn_add(uint32_t id, const struct fwp_peer *peer)
+struct conn *rt_conn_add(uint32_t id, const struct fwp_peer *peer)
 {
     uint16_t *link = find(id);
     if (*link || (!free_list && used == glue_max_conns))
-        return false;
+        return NULL;
     *link = free_list ? free_list : ++used;
     struct conn *conn = entry(*link);
     if (free_list)
@@ -37,7 +37,16 @@ bool rt_conn_add(uint32_t id, const struct fwp_peer *peer)
     memset(conn, 0, CONN_SIZE(glue_stages));
     conn->id = id;
     conn->peer = *peer;
-    return true;
+    return conn;
+}
+
+struct conn *rt_conn_after(struct conn *conn)
+{
+    size_t link = conn ? (size_t)((uint8_t *)conn - glue_conns) / CONN_SIZE(glue_stages) + 1 : 0;
+    while (++link <= used)
+        if (entry((uint16_t)link)->id)
+            return entry((uint16_t)link);
+    return NULL;
 }
 
 void rt_conn_remove(uint32_t id)
@@ -53,6 +62,11 @@ void rt_conn_refused(struct conn *conn)
     if (rt_control.stage == glue_stages)
         return;
     conn->refused |= (uint16_t)(1u << rt_control.stage);
+    rt_conn_retry_soon();
+}
+
+void rt_conn_retry_soon(void)
+{
     any_refused = true;
     rt_wake_soon();
 }
@@ -62,8 +76,9 @@ void rt_conn_drain(void)
     if (!any_refused)
         return;
     any_refused = false;
-    for (uint16_t link = 1; link <= used; link++) {
-        struct conn *conn = entry(link);
+    for (struct conn *conn = NULL; (conn = rt_conn_after(conn));) {
+        if (glue_streams && conn->stream)
+            glue_streams->stir(conn);
         uint16_t owed = conn->refused;
         conn->refused = 0;
         for (uint32_t stage = 0; owed >> stage; stage++)
@@ -91,4 +106,18 @@ void *fwp_context(uint32_t id)
 {
     struct conn *conn = rt_conn(id);
     return conn ? conn->context[rt_control.stage] : NULL;
+}
+
+const char *fwp_fact(uint32_t id, const char *name)
+{
+    struct conn *conn = rt_conn(id);
+    if (!conn || !conn->facts)
+        return NULL;
+    for (const char *at = conn->facts; at < conn->facts + conn->facts_len;) {
+        const char *value = at + strlen(at) + 1;
+        if (!strcmp(at, name))
+            return value;
+        at = value + strlen(value) + 1;
+    }
+    return NULL;
 }

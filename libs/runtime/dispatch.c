@@ -5,77 +5,164 @@
 bool rt_started;
 static uint32_t first_stage;
 
+/* A stage that has called fwp_exit is never run again. While its streams drain, the call returns to
+ * whoever ran its handler, because the stages before it are still needed. */
+static uint16_t exited;
+static void **landing;
+
+static void run(uint32_t stage, struct fwp_msg *msg, enum hook hook, uint32_t conn)
+{
+    uint32_t caller = rt_control.stage;
+    void *here[5], **outer = landing;
+    rt_control.stage = stage;
+    landing = here;
+    if (exited >> stage & 1)
+        fwp_close(conn);
+    else if (!__builtin_setjmp(here))
+        msg ? glue_message(stage, msg) : glue_hook(stage, hook, conn);
+    landing = outer;
+    rt_control.stage = caller;
+}
+
 void rt_hook(uint32_t stage, enum hook hook, uint32_t conn)
 {
-    rt_control.stage = stage;
-    glue_hook(stage, hook, conn);
+    run(stage, NULL, hook, conn);
 }
 
-static void hook_all(enum hook hook, uint32_t conn)
+void rt_message(uint32_t stage, struct fwp_msg *msg)
+{
+    run(stage, msg, 0, msg->conn);
+}
+
+static void hook_all(enum hook hook)
 {
     for (uint32_t stage = first_stage; stage < glue_stages; stage++)
-        rt_hook(stage, hook, conn);
+        rt_hook(stage, hook, 0);
 }
 
-static bool in_group(uint32_t stage)
+/* ---- Opening and closing ---- */
+
+static bool held;
+
+void fwp_hold_open(void)
 {
-    return stage >= first_stage && stage < glue_stages;
+    held = true;
 }
 
-/* Edge n lies between stages n - 1 and n. */
-static uint32_t stage_past(uint32_t edge, uint8_t direction)
+void rt_open_rest(struct conn *conn)
 {
-    return direction == FWP_FORWARD ? edge : edge - 1;
+    for (uint32_t stage = conn->opened; stage < conn->last; stage++) {
+        conn->opened++;
+        held = false;
+        rt_hook(stage, HOOK_OPEN, conn->id);
+        if (held || conn->opened != stage + 1)
+            return;
+    }
+    if (glue_last_group || conn->passed_on)
+        return;
+    conn->passed_on = true;
+    uint8_t body[sizeof conn->peer + conn->facts_len];
+    memcpy(body, &conn->peer, sizeof conn->peer);
+    if (conn->facts)
+        memcpy(body + sizeof conn->peer, conn->facts, conn->facts_len);
+    struct abi_header header = {.event = ABI_EVENT_OPEN, .conn = conn->id, .len = sizeof body};
+    if (rt_outbox_put(header, body) != FWP_OK)
+        rt_crash("too many connections opened at once");
 }
 
-static uint32_t edge_out(uint8_t direction)
+bool rt_ask_close(struct conn *conn, bool broken)
 {
-    return rt_control.stage + (direction == FWP_FORWARD);
+    uint8_t direction = rt_is_backend(conn->id) ? FWP_FORWARD : FWP_REPLY;
+    struct abi_header header = {0, ABI_EVENT_CLOSE, direction, broken, conn->id, 0};
+    return rt_outbox_put(header, NULL) == FWP_OK;
 }
+
+void rt_finish(struct conn *conn, bool broken)
+{
+    if (conn->passed_on && !rt_is_backend(conn->id))
+        rt_outbox_put((struct abi_header){0, ABI_EVENT_CLOSE, FWP_FORWARD, broken, conn->id, 0}, NULL);
+    for (uint32_t stage = conn->first; stage < conn->opened; stage++)
+        rt_hook(stage, HOOK_CLOSE, conn->id);
+}
+
+int fwp_close(uint32_t id)
+{
+    struct conn *conn = rt_conn(id);
+    if (!conn)
+        return FWP_NO_CONN;
+    if (conn->stream && rt_kind(conn, rt_control.stage) >= FWP_STREAM)
+        return glue_streams->close(conn);
+    if (rt_ask_close(conn, false))
+        return FWP_OK;
+    rt_conn_refused(conn);
+    return FWP_FULL;
+}
+
+void fwp_exit(void)
+{
+    if (!rt_started)
+        rt_crash("fwp_exit was called in on_init, where there is no instance to end");
+    bool draining = false;
+    for (struct conn *conn = NULL; (conn = rt_conn_after(conn));)
+        if (conn->stream && rt_kind(conn, rt_control.stage) >= FWP_STREAM)
+            draining |= fwp_close(conn->id) == FWP_OK;
+    rt_outbox_put((struct abi_header){.event = ABI_EVENT_EXIT, .more = draining}, NULL);
+    if (draining) {
+        exited |= (uint16_t)(1u << rt_control.stage);
+        __builtin_longjmp(landing, 1);
+    }
+    rt_inbox_release();
+    platform_yield();
+}
+
+/* ---- Sending ---- */
 
 /* What the last send returned: a stage learns how its own fared further along the group. */
 static int last_result;
 
-static int cross(uint32_t edge, struct fwp_msg msg)
+static int cross(struct conn *conn, uint32_t edge, struct fwp_msg msg, bool may_change)
 {
-    struct conn *conn = rt_conn(msg.conn);
-    if (msg.len > FWP_MAX_LEN)
-        return FWP_TOO_BIG;
-    if (!conn)
-        return FWP_NO_CONN;
-
-    int result;
-    uint32_t from = rt_control.stage, to = stage_past(edge, msg.direction);
-    msg.kind = glue_kinds[edge];
-    if (in_group(to)) {
-        rt_control.stage = to;
-        last_result = FWP_OK;
-        glue_message(to, &msg);
-        result = last_result;
-        rt_control.stage = from;
-    } else {
+    msg.kind = rt_kind(conn, edge);
+    if (!rt_stays(conn, edge, msg.direction)) {
         struct abi_header header = {msg.kind, ABI_EVENT_DATA, msg.direction,
                                     msg.more, msg.conn,       (uint32_t)msg.len};
-        result = rt_outbox_put(header, msg.data);
+        return rt_outbox_put(header, msg.data);
     }
+    uint8_t copy[may_change ? 1 : msg.len + 1]; /* a stage may change what it is given */
+    if (!may_change)
+        msg.data = memcpy(copy, msg.data, msg.len);
+    last_result = FWP_OK;
+    rt_message(edge - (msg.direction == FWP_REPLY), &msg);
+    return last_result;
+}
+
+static int send(const struct fwp_msg *msg, bool may_change)
+{
+    struct conn *conn = rt_conn(msg->conn);
+    uint32_t edge = rt_edge_out(msg->direction);
+    if (msg->len > FWP_MAX_LEN)
+        return last_result = FWP_TOO_BIG;
+    if (!conn)
+        return last_result = FWP_NO_CONN;
+    if (msg->direction == FWP_FORWARD && edge == conn->opened)
+        rt_open_rest(conn);
+    if (conn->stream && rt_kind(conn, edge) >= FWP_STREAM)
+        return last_result = glue_streams->send(conn, msg, may_change);
+    int result = cross(conn, edge, *msg, may_change);
     if (result == FWP_FULL)
         rt_conn_refused(conn);
-    return result;
+    return last_result = result;
 }
 
 int fwp_forward(struct fwp_msg *msg)
 {
-    return last_result = cross(edge_out(msg->direction), *msg);
+    return send(msg, true);
 }
 
 int fwp_send(uint32_t conn, enum fwp_direction direction, const void *data, size_t len)
 {
     struct fwp_msg msg = {(uint8_t *)data, len, conn, .direction = (uint8_t)direction};
-    if (len > FWP_MAX_LEN || !in_group(stage_past(edge_out(msg.direction), msg.direction)))
-        return fwp_forward(&msg);
-    uint8_t copy[len + 1]; /* a stage may change what it is given, and data may be constant */
-    msg.data = memcpy(copy, data, len);
-    return fwp_forward(&msg);
+    return send(&msg, false);
 }
 
 int fwp_reply(const struct fwp_msg *msg, const void *data, size_t len)
@@ -83,26 +170,13 @@ int fwp_reply(const struct fwp_msg *msg, const void *data, size_t len)
     return fwp_send(msg->conn, msg->direction == FWP_FORWARD ? FWP_REPLY : FWP_FORWARD, data, len);
 }
 
-int fwp_close(uint32_t conn)
+int fwp_respond_part(uint32_t conn, const void *data, size_t len, bool more)
 {
-    struct conn *open = rt_conn(conn);
-    if (!open)
-        return FWP_NO_CONN;
-    struct abi_header header = {.event = ABI_EVENT_CLOSE, .direction = FWP_REPLY, .conn = conn};
-    int result = rt_outbox_put(header, NULL);
-    if (result == FWP_FULL)
-        rt_conn_refused(open);
-    return result;
+    struct fwp_msg msg = {(uint8_t *)data, len, conn, .direction = FWP_REPLY, .more = more};
+    return send(&msg, false);
 }
 
-void fwp_exit(void)
-{
-    if (!rt_started)
-        rt_crash("fwp_exit was called in on_init, where there is no instance to end");
-    rt_inbox_release();
-    rt_outbox_put((struct abi_header){.event = ABI_EVENT_EXIT}, NULL);
-    platform_yield();
-}
+/* ---- The host's messages ---- */
 
 void rt_crash(const char *why)
 {
@@ -115,63 +189,101 @@ static void init(const struct abi_init *init, size_t len)
     first_stage = init->skip;
     uint8_t *heap = platform_heap(len + init->heap_size + 16);
     rt_heap_init(rt_settings_keep(heap, init + 1, len - sizeof *init), init->heap_size);
-    hook_all(HOOK_INIT, 0);
+    hook_all(HOOK_INIT);
 }
 
-static void handle(struct abi_header *header)
+static void open_conn(struct abi_header *header)
 {
-    void *body = header + 1;
-    switch (header->event) {
-    case ABI_EVENT_DATA: {
-        struct fwp_msg msg = {body, header->len, header->conn, .direction = header->direction,
-                              .more = header->more};
-        uint32_t edge = msg.direction == FWP_FORWARD ? first_stage : glue_stages;
-        rt_control.stage = glue_stages; /* no stage sent this, so none is owed on_drain */
-        cross(edge, msg);
-        break;
+    struct conn *conn = rt_conn_add(header->conn, (void *)(header + 1));
+    if (!conn) {
+        rt_ask_close(&(struct conn){.id = header->conn}, true);
+        return;
     }
+    conn->first = conn->opened = (uint8_t)first_stage;
+    conn->last = (uint8_t)glue_stages;
+    if (glue_streams && conn->peer.protocol == 6) {
+        conn->facts = (char *)(header + 1) + sizeof conn->peer;
+        conn->facts_len = header->len - (uint32_t)sizeof conn->peer;
+        glue_streams->open(conn);
+    }
+    if (conn->id)
+        rt_open_rest(conn);
+}
+
+static uint32_t edge_in(const struct conn *conn, const struct abi_header *header)
+{
+    return header->direction == FWP_FORWARD ? conn->first : conn->last;
+}
+
+static bool is_on_stream(const struct conn *conn, const struct abi_header *header)
+{
+    return conn->stream && rt_kind(conn, edge_in(conn, header)) >= FWP_STREAM;
+}
+
+static void handle_on(struct conn *conn, struct abi_header *header)
+{
+    bool is_close = header->event == ABI_EVENT_CLOSE;
+    if (is_close && header->direction == FWP_REPLY && !rt_is_backend(conn->id)) {
+        rt_outbox_put(*header, NULL);
+    } else if (is_on_stream(conn, header) || (is_close && conn->stream)) {
+        glue_streams->receive(conn, header);
+    } else if (is_close) {
+        rt_finish(conn, header->more);
+        rt_conn_remove(conn->id);
+    } else if (header->event == ABI_EVENT_DATA) {
+        struct fwp_msg msg = {(uint8_t *)(header + 1), header->len, conn->id,
+                              .direction = header->direction, .more = header->more};
+        cross(conn, edge_in(conn, header), msg, true);
+    }
+}
+
+/* Returns false, having done nothing, if the outbox has too little room for what might follow. What
+ * comes on a stream needs none: that way two groups never wait for each other. */
+static bool handle(struct abi_header *header)
+{
+    struct conn *conn = rt_conn(header->conn);
+    bool is_data = header->event == ABI_EVENT_DATA;
+    bool is_notice = header->event == ABI_EVENT_OPEN || header->event == ABI_EVENT_CLOSE;
+    if (is_notice && !rt_outbox_has_room(header->len))
+        return false;
+    if (is_data && conn && !is_on_stream(conn, header) && !rt_outbox_has_room(ABI_MAX_LEN))
+        return false;
+    switch (header->event) {
     case ABI_EVENT_OPEN:
-        if (!rt_conn_add(header->conn, body))
-            break;
-        if (!glue_last_group)
-            rt_outbox_put(*header, body);
-        hook_all(HOOK_OPEN, header->conn);
-        break;
-    case ABI_EVENT_CLOSE:
-        if (header->direction == FWP_REPLY || !glue_last_group)
-            rt_outbox_put(*header, NULL);
-        if (header->direction == FWP_FORWARD && rt_conn(header->conn)) {
-            hook_all(HOOK_CLOSE, header->conn);
-            rt_conn_remove(header->conn);
-        }
+        open_conn(header);
         break;
     case ABI_EVENT_INIT:
-        init(body, header->len);
+        init((void *)(header + 1), header->len);
         break;
     case ABI_EVENT_START:
         rt_started = true;
-        rt_random_seed(body);
+        rt_random_seed(header + 1);
         rt_timers_start();
-        hook_all(HOOK_START, 0);
+        hook_all(HOOK_START);
         break;
     case ABI_EVENT_TIMER:
         rt_conn_drain();
         rt_timers_fire();
         break;
+    default:
+        if (conn)
+            handle_on(conn, header);
     }
+    if (glue_streams)
+        glue_streams->pump();
+    return true;
 }
 
-/* Handles only what was there on entry, and stops while a handler can still send its longest
- * message. The host empties the outbox and enters again for the rest. */
+/* Handles only what was there on entry. The host empties the outbox and enters again for the rest.
+ */
 void rt_run(void)
 {
     rt_time_enter();
+    rt_control.stage = glue_stages;
     uint32_t end = rt_inbox_end();
     struct abi_header *header;
-    while (rt_outbox_has_room() && (header = rt_inbox_next(end))) {
-        handle(header);
+    while ((header = rt_inbox_next(end)) && handle(header))
         rt_inbox_release();
-    }
     rt_timers_report();
     platform_yield();
 }

@@ -9,13 +9,27 @@ void rt_log(const char *text, size_t len)
     rt_outbox_put(header, text);
 }
 
-void fwp_log(const char *format, ...)
+static void log_formatted(const char *format, va_list arguments)
 {
     char line[ABI_MAX_LOG + 1];
-    va_list arguments;
-    va_start(arguments, format);
     int len = vsnprintf(line, sizeof line, format, arguments);
-    va_end(arguments);
     if (len >= 0)
         rt_log(line, (size_t)len);
+}
+
+void fwp_log(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    log_formatted(format, arguments);
+    va_end(arguments);
+}
+
+void fwp_fail(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    log_formatted(format, arguments);
+    va_end(arguments);
+    platform_abort();
 }

@@ -52,11 +52,11 @@ void rt_inbox_release(void)
     taken = NULL;
 }
 
-/* Whether the longest message fits, even if it has to skip the ring's end. */
-bool rt_outbox_has_room(void)
+/* Whether such a message fits, even if it has to skip the ring's end. */
+bool rt_outbox_has_room(uint32_t len)
 {
     uint32_t used = load(&rt_control.outbox_head) - load(&rt_control.outbox_tail);
-    return used + 2 * slots_for(ABI_MAX_LEN) + RESERVE <= ABI_RING_SLOTS;
+    return used + 2 * slots_for(len) + (len == ABI_MAX_LEN ? RESERVE : RESERVE / 4) <= ABI_RING_SLOTS;
 }
 
 int rt_outbox_put(struct abi_header header, const void *data)

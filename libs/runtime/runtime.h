@@ -27,6 +27,8 @@ enum hook {
     HOOK_OPEN,
     HOOK_DRAIN,
     HOOK_CLOSE,
+    HOOK_END_FORWARD,
+    HOOK_END_REPLY,
 };
 
 struct conn {
@@ -34,6 +36,12 @@ struct conn {
     uint16_t next;    /* in its bucket or the free list: an index plus one */
     uint16_t refused; /* a bit for each stage that is owed on_drain */
     struct fwp_peer peer;
+    uint8_t first, last;   /* the edges where it enters and leaves: edge n is before stage n */
+    uint8_t opened;        /* the first stage that has not seen it */
+    bool passed_on;        /* the next group has */
+    uint32_t facts_len;
+    char *facts;           /* names and values, each ending in a zero */
+    struct stream *stream; /* or NULL */
     void *context[]; /* one for each stage */
 };
 
@@ -41,7 +49,8 @@ struct conn {
 
 extern const uint32_t glue_stages, glue_max_conns;
 extern const bool glue_last_group;
-extern const uint8_t glue_kinds[]; /* what each stage takes, then what the last gives */
+extern const uint8_t glue_kinds[][2]; /* on each edge: for other protocols, and for TCP */
+extern const struct stream_calls *const glue_streams; /* NULL leaves them out of the image */
 extern uint64_t glue_timers[];
 extern uint16_t glue_buckets[];
 extern uint8_t glue_conns[];
@@ -55,20 +64,59 @@ void glue_message(uint32_t stage, struct fwp_msg *msg);
 _Noreturn void rt_run(void);
 _Noreturn void rt_crash(const char *why);
 void rt_hook(uint32_t stage, enum hook hook, uint32_t conn);
+void rt_message(uint32_t stage, struct fwp_msg *msg);
+void rt_open_rest(struct conn *conn);
+void rt_finish(struct conn *conn, bool broken);
+bool rt_ask_close(struct conn *conn, bool broken);
 extern bool rt_started;
+
+static inline bool rt_is_backend(uint32_t conn)
+{
+    return conn & ABI_BACKEND;
+}
+
+static inline uint8_t rt_kind(const struct conn *conn, uint32_t edge)
+{
+    return rt_is_backend(conn->id) ? FWP_STREAM : glue_kinds[edge][conn->peer.protocol == 6];
+}
+
+/* The edge over which the running stage sends that way. */
+static inline uint32_t rt_edge_out(uint8_t direction)
+{
+    return rt_control.stage + (direction == FWP_FORWARD);
+}
+
+/* Whether a stage of this group lies beyond the edge. */
+static inline bool rt_stays(const struct conn *conn, uint32_t edge, uint8_t direction)
+{
+    return edge != (direction == FWP_FORWARD ? conn->last : conn->first);
+}
+
+/* stream.c */
+struct stream_calls {
+    void (*open)(struct conn *conn);
+    int (*send)(struct conn *conn, const struct fwp_msg *msg, bool may_change);
+    void (*receive)(struct conn *conn, struct abi_header *header);
+    int (*close)(struct conn *conn);
+    void (*stir)(struct conn *conn);
+    void (*pump)(void);
+};
+extern const struct stream_calls rt_stream_calls;
 
 /* ring.c */
 uint32_t rt_inbox_end(void);
-struct abi_header *rt_inbox_next(uint32_t end);
+struct abi_header *rt_inbox_next(uint32_t end); /* the same again until it is released */
 void rt_inbox_release(void);
-bool rt_outbox_has_room(void);
+bool rt_outbox_has_room(uint32_t len);
 int rt_outbox_put(struct abi_header header, const void *data);
 
 /* conn.c */
 struct conn *rt_conn(uint32_t id);
-bool rt_conn_add(uint32_t id, const struct fwp_peer *peer);
+struct conn *rt_conn_add(uint32_t id, const struct fwp_peer *peer);
+struct conn *rt_conn_after(struct conn *conn); /* NULL starts and ends the list */
 void rt_conn_remove(uint32_t id);
 void rt_conn_refused(struct conn *conn);
+void rt_conn_retry_soon(void);
 void rt_conn_drain(void);
 
 /* time.c */
@@ -77,6 +125,9 @@ void rt_timers_start(void);
 void rt_timers_fire(void);
 void rt_timers_report(void);
 void rt_wake_soon(void);
+
+/* request.c: copies FWP_PAIRS, each with its zero, if `to` is not NULL. Returns their length. */
+size_t rt_pack(char *to, const char *const *pairs);
 
 /* random.c, settings.c, log.c, malloc.c */
 void rt_random_seed(const void *seed);

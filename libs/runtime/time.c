@@ -78,7 +78,8 @@ void rt_timers_report(void)
             next = glue_timers[stage];
     wake_soon = false;
     if (rt_started && next != asked) {
-        asked = next;
-        rt_outbox_put((struct abi_header){.event = ABI_EVENT_TIMER, .len = sizeof next}, &next);
+        struct abi_header header = {.event = ABI_EVENT_TIMER, .len = sizeof next};
+        if (rt_outbox_put(header, &next) == FWP_OK)
+            asked = next;
     }
 }

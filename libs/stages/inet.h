@@ -7,6 +7,7 @@
 
 enum {
     INET_ICMP = 1,
+    INET_TCP = 6,
     INET_UDP = 17,
     INET_ICMP6 = 58,
     INET_MAX_HEADER = 40, /* that inet_write_header makes */
@@ -26,7 +27,16 @@ static inline void inet_put16(uint8_t *at, size_t value)
 /* Only the last part of a sum may have an odd length. */
 static inline uint32_t inet_sum(uint32_t sum, const uint8_t *data, size_t len)
 {
-    for (size_t i = 0; i + 1 < len; i += 2)
+    /* Wide words in the processor's own byte order give the same sum, once it is folded. */
+    uint64_t wide = 0;
+    size_t i = 0;
+    for (uint32_t word; i + 4 <= len; i += 4)
+        memcpy(&word, data + i, 4), wide += word;
+    while (wide >> 16)
+        wide = (wide & 0xffff) + (wide >> 16);
+    uint16_t folded = (uint16_t)wide;
+    sum += inet_get16((const uint8_t *)&folded);
+    if (i + 2 <= len)
         sum += inet_get16(data + i);
     return len % 2 ? sum + ((uint32_t)data[len - 1] << 8) : sum;
 }

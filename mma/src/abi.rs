@@ -20,6 +20,10 @@ impl Header {
     pub fn new(event: u8, conn: u32) -> Self {
         Self { event, conn, ..Self::default() }
     }
+
+    pub fn is_backend(&self) -> bool {
+        self.conn as usize & BACKEND != 0
+    }
 }
 
 #[repr(C)]
@@ -29,6 +33,7 @@ pub struct Peer {
     pub local_address: [u8; 16],
     pub port: u16,
     pub local_port: u16,
+    pub mtu: u16,
     pub ip_version: u8,
     pub protocol: u8,
 }
@@ -56,7 +61,9 @@ pub struct Link {
     pub inbox_head: u32,
     pub inbox_tail: u32,
     pub outbox_head: u32,
+    pub outbox_tail: u32,
     pub stage: u32,
+    pub unused: u32,
     pub clock: Clock,
 }
 

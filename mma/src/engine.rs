@@ -27,11 +27,15 @@ enum Destination {
 /// A group can reach only its neighbours, so none can be bypassed, and it cannot send what only
 /// the host may say.
 fn destination(header: &Header) -> Result<Destination, Corrupt> {
+    use abi::{EVENT_CLOSE as CLOSE, EVENT_CREDIT as CREDIT, EVENT_DATA as DATA};
+    use abi::{EVENT_END as END, EVENT_OPEN as OPEN};
     let len = header.len as usize;
     match (header.event, header.direction) {
-        (abi::EVENT_DATA | abi::EVENT_CLOSE, abi::REPLY) => Ok(Destination::Previous),
-        (abi::EVENT_DATA | abi::EVENT_CLOSE, abi::FORWARD) => Ok(Destination::Next),
-        (abi::EVENT_OPEN, abi::FORWARD) if len == abi::PEER_SIZE => Ok(Destination::Next),
+        (CREDIT, _) if len != size_of::<u32>() => Err(Corrupt::Event),
+        (DATA | END | CREDIT | CLOSE | OPEN, abi::FORWARD) if header.is_backend() => Ok(Destination::Host),
+        (DATA | END | CREDIT | CLOSE, abi::REPLY) if !header.is_backend() => Ok(Destination::Previous),
+        (DATA | END | CREDIT | CLOSE, abi::FORWARD) => Ok(Destination::Next),
+        (OPEN, abi::FORWARD) if len >= abi::PEER_SIZE => Ok(Destination::Next),
         (abi::EVENT_TIMER, _) if len == size_of::<u64>() => Ok(Destination::Host),
         (abi::EVENT_LOG | abi::EVENT_EXIT, _) => Ok(Destination::Host),
         _ => Err(Corrupt::Event),
@@ -53,12 +57,13 @@ impl Mailbox {
     }
 
     /// Copies messages to the neighbours' inboxes. `host` gets the rest, among them whatever goes
-    /// toward a neighbour that does not exist. Publishing the inboxes is left to the caller.
+    /// toward a neighbour that does not exist, with this group's inbox for an answer. Publishing the
+    /// inboxes is left to the caller.
     pub fn empty_outbox(
         &mut self,
         mut previous: Option<&mut Producer>,
         mut next: Option<&mut Producer>,
-        mut host: impl FnMut(&Message),
+        mut host: impl FnMut(&Message, &mut Producer),
     ) -> Result<Emptied, Corrupt> {
         let mut emptied = Emptied::Wholly;
         while let Some(message) = self.outbox.peek()? {
@@ -68,7 +73,7 @@ impl Mailbox {
                 Destination::Host => None,
             };
             match inbox.map(|inbox| inbox.copy(&message)) {
-                None => host(&message),
+                None => host(&message, &mut self.inbox),
                 Some(Ok(())) => {}
                 Some(Err(_)) => {
                     emptied = Emptied::Blocked;

@@ -120,6 +120,14 @@ impl Producer {
         Ok(consumed > 0)
     }
 
+    /// The longest data that fits now.
+    pub fn room(&self) -> usize {
+        let free = (self.ring.slots - self.head.wrapping_sub(self.tail)).saturating_sub(RESERVE);
+        let to_end = self.ring.slots_to_end(self.head);
+        let slots = free.min(to_end).max(free.saturating_sub(to_end));
+        (slots as usize * SLOT).saturating_sub(HEADER_SIZE).min(MAX_LEN)
+    }
+
     /// Adds one message made of `parts`. The consumer sees it after `publish`.
     pub fn push(&mut self, header: Header, parts: &[&[u8]]) -> Result<(), Full> {
         let mut to = self.claim(header, parts.iter().map(|part| part.len()).sum())?;

@@ -18,6 +18,8 @@ pub struct Setup<'a> {
     pub skip: u32,
     /// Encoded as `abi.h` describes.
     pub settings: &'a [u8],
+    /// Then the snapshot must not reach a disk.
+    pub has_secret: bool,
     pub cpu_limit: Duration,
 }
 
@@ -184,7 +186,7 @@ pub(crate) fn init(
     };
     let mailbox = sandbox.mailbox();
     let logged = mailbox.outbox.sync().and_then(|()| {
-        mailbox.empty_outbox(None, None, |message| {
+        mailbox.empty_outbox(None, None, |message, _| {
             if message.header.event == abi::EVENT_LOG {
                 log(message.header.conn, message.read(&mut [0; abi::MAX_LOG]));
             }

@@ -1,22 +1,27 @@
 //! A port on any Ethernet interface, through a packet socket.
 
+use crate::gather::Gather;
 use crate::socket_gateway::SOCKET_BUFFER;
 use crate::wire::{self, VLAN};
 use crate::{Batch, Dropped, Frame, Port};
 use nix::errno::Errno;
 use nix::net::if_::if_nametoindex;
 use socket2::{Domain, Socket, Type};
-use std::io::{self, IoSlice};
+use std::{cell::RefCell, io};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 /// Each frame comes after a `virtio_net_hdr`, which says what the sender left to the hardware.
 const OFFLOAD_HEADER: usize = 10;
 const NEEDS_CHECKSUM: u8 = 1;
+const SEGMENTS_V4: u8 = 1;
+const SEGMENTS_V6: u8 = 4;
+const WITH_ECN: u8 = 0x80;
 
 pub struct AfPacket {
     socket: Socket,
     mac: [u8; 6],
     mtu: usize,
+    outgoing: RefCell<Gather>,
 }
 
 fn set_option<T>(socket: &Socket, option: i32, value: T) -> io::Result<()> {
@@ -121,6 +126,7 @@ impl AfPacket {
             socket,
             mac: std::array::from_fn(|n| hardware.sa_data[n] as u8),
             mtu: mtu as usize,
+            outgoing: RefCell::default(),
         })
     }
 }
@@ -169,13 +175,18 @@ impl Port for AfPacket {
                     (u32::from(kind) << 16 | u32::from(extra.tp_vlan_tci)).to_be_bytes()
                 },
             );
-            let several_in_one = offload[1] != 0;
+            let several_in_one = !matches!(offload[1] & !WITH_ECN, 0 | SEGMENTS_V4 | SEGMENTS_V6);
             sink(Frame { bytes, tag, too_large: received.truncated || several_in_one });
         }
     }
 
     fn send(&self, parts: [&[u8]; 3]) -> Result<(), Dropped> {
-        let parts = [&[0; OFFLOAD_HEADER], parts[0], parts[1], parts[2]].map(IoSlice::new);
-        self.socket.send_vectored(&parts).map(drop).map_err(|error| Dropped::from(&error))
+        let parts = [&[0; OFFLOAD_HEADER], parts[0], parts[1], parts[2]];
+        self.outgoing.borrow_mut().add(self.socket.as_fd(), &[], &[], &parts);
+        Ok(())
+    }
+
+    fn flush(&self, failed: &mut dyn FnMut(Dropped)) {
+        self.outgoing.borrow_mut().flush(failed);
     }
 }

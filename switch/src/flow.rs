@@ -3,7 +3,7 @@
 use crate::Route;
 use bytemuck::{Pod, Zeroable};
 use hashbrown::HashTable;
-use mma::abi::Peer;
+use mma::abi::{BACKEND, Peer};
 use slab::Slab;
 use std::hash::{BuildHasher, Hash, Hasher, RandomState};
 use std::net::{IpAddr, Ipv6Addr};
@@ -42,7 +42,11 @@ impl FlowKey {
         Ipv6Addr::from(self.service).to_canonical()
     }
 
-    pub fn peer(&self) -> Peer {
+    pub fn is_tcp(&self) -> bool {
+        self.protocol == crate::wire::TCP.into()
+    }
+
+    pub fn peer(&self, route: &Route) -> Peer {
         let v4 = self.client_address().is_ipv4();
         let for_guest = |mut address: [u8; 16]| {
             if v4 {
@@ -56,6 +60,7 @@ impl FlowKey {
             local_address: for_guest(self.service),
             port: self.client_port,
             local_port: self.service_port,
+            mtu: route.mtu.min(u16::MAX.into()) as u16,
             ip_version: if v4 { 4 } else { 6 },
             protocol: self.protocol as u8,
         }
@@ -71,6 +76,11 @@ pub struct Flow {
     pub last_seen_ns: u64,
     /// Its instance has closed it, and only has to be told that this is done.
     pub closed: bool,
+    pub broken: bool,
+    /// Its socket, if the host does its TCP.
+    pub stream: Option<u32>,
+    /// If not, the next sequence number that the client expects, for a reset.
+    pub sequence: Option<u32>,
     older: Option<u32>,
     newer: Option<u32>,
 }
@@ -82,6 +92,8 @@ pub struct Flows {
     newest: Option<u32>,
     len: usize,
     last_conn: u32,
+    /// How many are TCP.
+    pub connections: usize,
 }
 
 impl Flows {
@@ -106,6 +118,12 @@ impl std::ops::Index<u32> for FlowTable {
 
     fn index(&self, id: u32) -> &Flow {
         &self.flows[id as usize]
+    }
+}
+
+impl std::ops::IndexMut<u32> for FlowTable {
+    fn index_mut(&mut self, id: u32) -> &mut Flow {
+        &mut self.flows[id as usize]
     }
 }
 
@@ -135,9 +153,10 @@ impl FlowTable {
 
     /// The `conn` that the instance's next flow will have.
     pub fn next_conn(&self, list: &Flows, instance: u32) -> u32 {
-        let mut conn = list.last_conn.wrapping_add(1);
+        let after = |conn: u32| conn.wrapping_add(1) % BACKEND as u32;
+        let mut conn = after(list.last_conn);
         while conn == 0 || self.find_conn(instance, conn).is_some() {
-            conn = conn.wrapping_add(1);
+            conn = after(conn);
         }
         conn
     }
@@ -145,7 +164,10 @@ impl FlowTable {
     pub fn add(&mut self, list: &mut Flows, instance: u32, conn: u32, key: FlowKey) -> u32 {
         self.spare -= usize::from(list.len > 0);
         list.len += 1;
-        list.last_conn = conn;
+        list.connections += usize::from(key.is_tcp());
+        if conn < BACKEND as u32 {
+            list.last_conn = conn;
+        }
         let route = Route::default();
         let flow = Flow {
             key,
@@ -154,6 +176,9 @@ impl FlowTable {
             conn,
             last_seen_ns: 0,
             closed: false,
+            broken: false,
+            stream: None,
+            sequence: None,
             older: None,
             newer: None,
         };
@@ -162,7 +187,9 @@ impl FlowTable {
         let key_hash = |&id: &u32| hasher.hash_one(flows[id as usize].key);
         let conn_hash =
             |&id: &u32| hasher.hash_one((flows[id as usize].instance, flows[id as usize].conn));
-        self.by_key.insert_unique(key_hash(&id), id, key_hash);
+        if conn < BACKEND as u32 {
+            self.by_key.insert_unique(key_hash(&id), id, key_hash);
+        }
         self.by_conn.insert_unique(conn_hash(&id), id, conn_hash);
         self.link(list, id, list.newest, None);
         id
@@ -183,11 +210,18 @@ impl FlowTable {
         self.link(list, id, None, list.oldest);
     }
 
-    /// Has packets no longer find these flows. Replies still do.
+    /// From the oldest on.
+    pub fn iter(&self, list: &Flows) -> impl Iterator<Item = u32> {
+        std::iter::successors(list.oldest, |&id| self[id].newer)
+    }
+
+    /// Has packets no longer find these flows, TCP connections aside. Replies still do.
     pub fn detach(&mut self, list: &Flows) {
         let mut next = list.oldest;
         while let Some(id) = next {
-            self.forget_key(id);
+            if !self[id].key.is_tcp() {
+                self.forget_key(id);
+            }
             next = self[id].newer;
         }
     }
@@ -199,7 +233,7 @@ impl FlowTable {
             entry.remove();
         }
         self.unlink(list, id);
-        self.flows.remove(id as usize);
+        list.connections -= usize::from(self.flows.remove(id as usize).key.is_tcp());
         list.len -= 1;
         self.spare += usize::from(list.len > 0);
     }

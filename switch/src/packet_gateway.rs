@@ -3,8 +3,8 @@
 use crate::wire::ethernet::{self, Ethernet};
 use crate::wire::ip::{Fragment, Ip, Transport};
 use crate::wire::reassembly::Reassembly;
-use crate::wire::{ARP, ICMP, IPV4, IPV6, UDP, neighbour};
-use crate::{Arrival, Batch, Claim, Dropped, FlowKey, Gateway, Route, Sink};
+use crate::wire::{ARP, ICMP, IPV4, IPV6, TCP, UDP, neighbour, tcp};
+use crate::{Arrival, Batch, Claim, Dropped, FlowKey, Gateway, Reset, Route, Sink};
 use hashbrown::{HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv4Addr};
@@ -14,7 +14,8 @@ pub struct Frame<'a> {
     pub bytes: &'a [u8],
     /// The outer VLAN tag, if it was taken out of the bytes.
     pub tag: Option<[u8; 4]>,
-    /// It is cut short, or is several packets that the sender left to the hardware to split.
+    /// It is cut short, or is several datagrams that the sender left to the hardware to split. Such
+    /// a run of TCP segments is simply a long segment.
     pub too_large: bool,
 }
 
@@ -24,8 +25,9 @@ pub trait Port: Send {
     fn mac(&self) -> [u8; 6];
     fn mtu(&self) -> usize;
     fn receive(&self, batch: &mut Batch, sink: impl FnMut(Frame));
-    /// Sends the parts as one frame.
+    /// Sends the parts as one frame, by the next `flush` at the latest.
     fn send(&self, parts: [&[u8]; 3]) -> Result<(), Dropped>;
+    fn flush(&self, _failed: &mut dyn FnMut(Dropped)) {}
 }
 
 pub struct PacketGateway<P> {
@@ -102,9 +104,22 @@ impl Intake {
             };
             (ip, packet) = Ip::parse(whole)?;
         }
+        let (mut role, mut sequence, mut client) = (Arrival::OPENS, 0, ip.source);
         let (protocol, client_port, service_port) = match ip.transport()? {
             _ if ip.fragment.is_some() => return Err(Dropped::Fragment),
             Transport::Udp { source, destination } => (UDP, source, destination),
+            Transport::Tcp(segment) => {
+                (role, sequence) = match segment.flags & (tcp::SYN | tcp::ACK | tcp::RST | tcp::FIN) {
+                    tcp::SYN => (Arrival::OPENS, segment.next),
+                    flags if flags & (tcp::ACK | tcp::RST) == tcp::ACK => (Arrival::CONTINUES, segment.acknowledged),
+                    _ => (Arrival::COMPLAINS, 0),
+                };
+                (TCP, segment.source, segment.destination)
+            }
+            Transport::Error { client: concerned, protocol, source, destination } => {
+                (role, client) = (Arrival::COMPLAINS, concerned);
+                (protocol, destination, source)
+            }
             Transport::EchoRequest(id) => (ICMP, id, 0),
             Transport::EchoReply(_) => return Err(Dropped::Unclaimed),
         };
@@ -113,28 +128,33 @@ impl Intake {
         if !ip.has_good_checksum() {
             return Err(Dropped::Checksum);
         }
-        let (client, service) = (FlowKey::octets(ip.source), FlowKey::octets(ip.destination));
+        let (client, service) = (FlowKey::octets(client), FlowKey::octets(ip.destination));
         let key = FlowKey {
             client,
             service,
             client_port,
             service_port,
             vlans: link.vlans,
-            protocol: ip.protocol.into(),
+            protocol: if protocol == ICMP { ip.protocol } else { protocol }.into(),
         };
-        sink(Ok((&Arrival { chain, route: link.route, key, padding: 0 }, packet)));
+        let route = Route { mtu: port.mtu() as u32, ..link.route };
+        sink(Ok((&Arrival { chain, route, sequence, key, role }, packet)));
         Ok(())
     }
 }
 
-fn is_reply_on(key: &FlowKey, ip: &Ip) -> bool {
-    let transport = match key.protocol as u8 {
-        UDP => Transport::Udp { source: key.service_port, destination: key.client_port },
-        _ => Transport::EchoReply(key.client_port),
+/// For TCP, returns the sequence number that follows.
+fn check_reply(key: &FlowKey, ip: &Ip) -> Result<Option<u32>, Dropped> {
+    let (ports, next) = match ip.transport() {
+        Ok(Transport::Udp { source, destination }) => ((source, destination), None),
+        Ok(Transport::Tcp(segment)) => ((segment.source, segment.destination), Some(segment.next)),
+        Ok(Transport::EchoReply(id)) => ((0, id), None),
+        _ => return Err(Dropped::Forged),
     };
-    (ip.source, ip.destination) == (key.service_address(), key.client_address())
-        && ip.fragment.is_none()
-        && ip.transport() == Ok(transport)
+    let is_own = (ip.source, ip.destination) == (key.service_address(), key.client_address())
+        && (u16::from(ip.protocol), ports) == (key.protocol, (key.service_port, key.client_port))
+        && ip.fragment.is_none();
+    if is_own { Ok(next) } else { Err(Dropped::Forged) }
 }
 
 impl<P: Port> Gateway for PacketGateway<P> {
@@ -148,14 +168,27 @@ impl<P: Port> Gateway for PacketGateway<P> {
                 sink(Err(reason));
             }
         });
+        self.port.flush(&mut |reason| sink(Err(reason)));
     }
 
-    /// The IP header that leaves is the gateway's own, so options such as a source route never do.
-    fn send(&mut self, key: &FlowKey, route: &Route, data: &[u8]) -> Result<(), Dropped> {
+    fn send(&mut self, key: &FlowKey, route: &Route, data: &[u8]) -> Result<Option<u32>, Dropped> {
         let (ip, _) = Ip::parse(data)?;
-        if !is_reply_on(key, &ip) {
-            return Err(Dropped::Forged);
-        }
+        let next = check_reply(key, &ip)?;
+        self.transmit(route, ip).map(|()| next)
+    }
+
+    fn flush(&mut self, failed: &mut dyn FnMut(Dropped)) {
+        self.port.flush(failed);
+    }
+
+    fn reset(&mut self, reset: &Reset) {
+        let _ = tcp::reset(reset, |ip| self.transmit(&reset.route, *ip));
+    }
+}
+
+impl<P: Port> PacketGateway<P> {
+    /// The IP header that leaves is the gateway's own, so options such as a source route never do.
+    fn transmit(&mut self, route: &Route, ip: Ip) -> Result<(), Dropped> {
         self.sent += 1;
         let id = self.hasher.hash_one(self.sent) as u32;
         let link =

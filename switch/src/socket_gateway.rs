@@ -1,13 +1,14 @@
-//! Socket mode: the kernel does UDP, and instances get datagrams.
+//! Socket mode: the kernel does UDP and TCP, and instances get datagrams and streams.
 
-use crate::wire::UDP;
+use crate::gather::Gather;
+use crate::wire::{TCP, UDP};
 use crate::{Arrival, Batch, Dropped, FlowKey, Gateway, Route, Sink};
 use libc::{in_pktinfo, in6_pktinfo, sockaddr_in, sockaddr_in6};
 use nix::sys::socket::{setsockopt, sockopt};
-use socket2::{Domain, MsgHdr, SockAddr, Socket, Type};
-use std::io::{self, IoSlice};
+use socket2::{Domain, SockAddr, Socket, Type};
+use std::{fs::File, io};
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV6};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, IntoRawFd};
 
 /// The kernel cuts this down to what its settings allow.
 pub(crate) const SOCKET_BUFFER: usize = 4 << 20;
@@ -15,6 +16,7 @@ pub(crate) const SOCKET_BUFFER: usize = 4 << 20;
 struct Listener {
     socket: Socket,
     address: SocketAddr,
+    protocol: u8,
     chain: u32,
 }
 
@@ -22,9 +24,25 @@ struct Listener {
 pub struct SocketGateway {
     listeners: Vec<Listener>,
     batch: Batch,
+    outgoing: Gather,
+    /// Given up for a moment to turn a client away when there are no more descriptors.
+    spare: Option<File>,
 }
 
-fn bind(address: SocketAddr, shared: bool) -> io::Result<Socket> {
+fn bind_tcp(address: SocketAddr, shared: bool) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    socket.set_reuse_port(shared)?;
+    socket.set_reuse_address(true)?;
+    socket.set_tcp_nodelay(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.bind(&address.into())?;
+    socket.listen(i32::MAX)?;
+    Ok(socket)
+}
+
+fn bind_udp(address: SocketAddr, shared: bool) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
     socket.set_reuse_port(shared)?;
     socket.set_recv_buffer_size(SOCKET_BUFFER)?;
@@ -42,14 +60,49 @@ fn bind(address: SocketAddr, shared: bool) -> io::Result<Socket> {
 
 impl SocketGateway {
     /// Gives each worker's gateway its own socket on this address.
-    pub fn listen(gateways: &mut [Self], address: SocketAddr, chain: u32) -> io::Result<()> {
+    pub fn listen(gateways: &mut [Self], address: SocketAddr, protocol: u8, chain: u32) -> io::Result<()> {
+        let bind = if protocol == TCP { bind_tcp } else { bind_udp };
         // Shared sockets would quietly join those of another host of the same user.
         drop(bind(address, false)?);
         let shared = gateways.len() > 1;
         for gateway in gateways {
-            gateway.listeners.push(Listener { socket: bind(address, shared)?, address, chain });
+            gateway.listeners.push(Listener { socket: bind(address, shared)?, address, protocol, chain });
+            gateway.spare = Some(File::open("/")?);
         }
         Ok(())
+    }
+
+    fn accept(&mut self, index: usize, sink: Sink) {
+        const BATCH: usize = 16;
+        let listener = &self.listeners[index];
+        for _ in 0..BATCH {
+            let (socket, from) = match listener.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) {
+                Ok(accepted) => accepted,
+                Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+                    self.spare = None;
+                    if let Ok((socket, _)) = listener.socket.accept() {
+                        crate::stream::reset(&socket);
+                        sink(Err(Dropped::MaxConnections));
+                    }
+                    self.spare = File::open("/").ok();
+                    return;
+                }
+                Err(_) => return,
+            };
+            let is_wildcard = listener.address.ip().is_unspecified();
+            let to = is_wildcard.then(|| socket.local_addr().ok()?.as_socket()).flatten();
+            let (Some(from), to) = (from.as_socket(), to.unwrap_or(listener.address)) else { continue };
+            let key = FlowKey {
+                client: FlowKey::octets(from.ip()),
+                service: FlowKey::octets(to.ip()),
+                client_port: from.port(),
+                service_port: to.port(),
+                vlans: [0; 2],
+                protocol: TCP.into(),
+            };
+            let route = Route { socket: socket.into_raw_fd() as u32, ..Route::default() };
+            sink(Ok((&Arrival { chain: listener.chain, route, sequence: 0, key, role: Arrival::ACCEPTED }, &[])));
+        }
     }
 }
 
@@ -60,11 +113,12 @@ struct Control<T> {
 }
 
 fn send_from<T>(
+    outgoing: &mut Gather,
     socket: &Socket,
     to: SocketAddr,
     (level, kind, value): (i32, i32, T),
     data: &[u8],
-) -> io::Result<usize> {
+) {
     // SAFETY: `T` is a C structure of integers, as the header is, so zero is valid.
     let mut control: Control<T> = unsafe { std::mem::zeroed() };
     control.header.cmsg_len = (size_of::<libc::cmsghdr>() + size_of::<T>()) as _;
@@ -73,8 +127,10 @@ fn send_from<T>(
     let control = unsafe {
         std::slice::from_raw_parts((&raw const control).cast(), control.header.cmsg_len as _)
     };
-    let (to, data) = (SockAddr::from(to), [IoSlice::new(data)]);
-    socket.sendmsg(&MsgHdr::new().with_addr(&to).with_buffers(&data).with_control(control), 0)
+    let to = SockAddr::from(to);
+    // SAFETY: the address is that long.
+    let to = unsafe { std::slice::from_raw_parts(to.as_ptr().cast(), to.len() as usize) };
+    outgoing.add(socket.as_fd(), control, to, &[data]);
 }
 
 impl Gateway for SocketGateway {
@@ -84,6 +140,9 @@ impl Gateway for SocketGateway {
 
     fn receive(&mut self, index: usize, _: u64, sink: Sink) {
         let listener = &self.listeners[index];
+        if listener.protocol == TCP {
+            return self.accept(index, sink);
+        }
         let mapped = |address: libc::in_addr| {
             Ipv4Addr::from_bits(u32::from_be(address.s_addr)).to_ipv6_mapped().octets()
         };
@@ -109,18 +168,17 @@ impl Gateway for SocketGateway {
                 protocol: UDP.into(),
             };
             let route = Route { socket: index as u32, scope, ..Route::default() };
-            sink(Ok((&Arrival { chain: listener.chain, route, key, padding: 0 }, received.data)));
+            sink(Ok((&Arrival { chain: listener.chain, route, sequence: 0, key, role: Arrival::OPENS }, received.data)));
         }
     }
 
-    fn send(&mut self, key: &FlowKey, route: &Route, data: &[u8]) -> Result<(), Dropped> {
+    fn send(&mut self, key: &FlowKey, route: &Route, data: &[u8]) -> Result<Option<u32>, Dropped> {
         let listener = &self.listeners[route.socket as usize];
-        let sent = if listener.address.is_ipv6() {
+        if listener.address.is_ipv6() {
             let to = SocketAddrV6::new(key.client.into(), key.client_port, 0, route.scope);
             let from =
                 in6_pktinfo { ipi6_addr: libc::in6_addr { s6_addr: key.service }, ipi6_ifindex: 0 };
-            send_from(
-                &listener.socket,
+            send_from(&mut self.outgoing, &listener.socket,
                 to.into(),
                 (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, from),
                 data,
@@ -130,14 +188,12 @@ impl Gateway for SocketGateway {
             let address =
                 libc::in_addr { s_addr: bytemuck::pod_read_unaligned(&key.service[12..]) };
             let from = in_pktinfo { ipi_ifindex: 0, ipi_spec_dst: address, ipi_addr: address };
-            send_from(&listener.socket, to, (libc::IPPROTO_IP, libc::IP_PKTINFO, from), data)
-        };
-        sent.map(drop).map_err(|error| Dropped::from(&error))
+            send_from(&mut self.outgoing, &listener.socket, to, (libc::IPPROTO_IP, libc::IP_PKTINFO, from), data)
+        }
+        Ok(None)
     }
-}
 
-impl From<&io::Error> for Dropped {
-    fn from(error: &io::Error) -> Self {
-        if error.raw_os_error() == Some(libc::EMSGSIZE) { Self::TooLarge } else { Self::SendFailed }
+    fn flush(&mut self, failed: &mut dyn FnMut(Dropped)) {
+        self.outgoing.flush(failed);
     }
 }

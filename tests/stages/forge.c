@@ -1,9 +1,11 @@
-/* Sits before `udp`, and changes one byte of each reply: the one that the reply's text names. */
+/* Changes one byte of each reply packet: the one that its setting or else the reply's text names. */
 #include <inet.h>
+#include <stdlib.h>
 
 static void on_reply(struct fwp_msg *msg)
 {
-    uint8_t *ip = msg->data, offset = ip[msg->len - 1];
+    const char *fixed = fwp_setting("offset");
+    uint8_t *ip = msg->data, offset = fixed ? (uint8_t)atoi(fixed) : ip[msg->len - 1];
     if (offset)
         ip[offset] ^= 1;
     if (ip[0] >> 4 == 4) {

@@ -23,12 +23,12 @@ struct Arguments {
 
 fn cycle(sandboxes: Sandboxes) -> Result<Sandboxes> {
     let mut pipeline = Pipeline::start(sandboxes, || [7; abi::SEED_SIZE]);
-    let inbox = pipeline.entrance();
+    let inbox = pipeline.inbox(0);
     let opened = inbox.push(Header::new(abi::EVENT_OPEN, 1), &[&[0; abi::PEER_SIZE]]);
     ensure!(opened.and(inbox.push(Header::new(abi::EVENT_DATA, 1), &[b"hi"])).is_ok());
     let mut answered = false;
     loop {
-        match pipeline.advance(Duration::from_secs(1), &mut |_, reply| {
+        match pipeline.advance(Duration::from_secs(1), &mut |_, reply, _| {
             answered = reply.read(&mut [0; 8]) == b"1\n"
         }) {
             Progress::Idle => break,
@@ -48,7 +48,7 @@ fn main() -> Result<()> {
         workers: 0,
         cache: PathBuf::new(),
     };
-    let chain = Chain::load(Bundle::open(&arguments.bundle)?, &options, |_, _, _| {})?;
+    let chain = Chain::load(Bundle::open(&arguments.bundle)?, &options, &Default::default(), |_, _, _| {})?;
     let make = |_| chain.templates.iter().map(|template| template.sandbox(None)).collect();
     let mut all: VecDeque<Sandboxes> =
         (0..arguments.sandboxes).map(make).collect::<Result<_, _>>()?;

@@ -3,11 +3,12 @@
 use super::{Agenda, Instance, Service};
 use crate::counters::Count;
 use crate::instance::Pipeline;
+use crate::manifest::Sharing;
 use mma::Full;
 use mma::abi::{self, Header};
 use rand::RngExt;
 use std::hash::BuildHasher;
-use switch::{Arrival, Dropped, FlowKey, Flows};
+use switch::{Arrival, Dropped, Flows, stream::Owner};
 
 /// The most packets that pass from an instance that has ended to its successor.
 const MAX_SALVAGE: usize = 64;
@@ -23,9 +24,9 @@ pub fn unpack(bytes: &[u8]) -> (Arrival, &[u8]) {
 
 impl Service {
     pub fn arrive(&mut self, arrival: &Arrival, data: &[u8], agenda: &mut Agenda) {
-        self.counters().add(Count::MessagesIn, 1);
+        self.counters().add(Count::MessagesIn, usize::from(arrival.role != Arrival::ACCEPTED));
         self.counters().add(Count::BytesIn, data.len());
-        let taken = self.find_or_admit(&arrival.key).and_then(|(id, flow)| {
+        let taken = self.find_or_admit(arrival).and_then(|(id, flow)| {
             let may_start = self.backlog.popped == self.backlog.pushed;
             let is_held = self.instances[id as usize].held_until > self.backlog.popped;
             if !is_held && self.has_sandboxes(id, may_start, agenda) {
@@ -33,9 +34,14 @@ impl Service {
             }
             self.hold_for(id, arrival, data, agenda)
         });
-        if let Err(reason) = taken {
-            self.counters().drop(reason);
-        }
+        taken.unwrap_or_else(|reason| self.refuse(arrival, reason, agenda));
+    }
+
+    fn refuse(&self, arrival: &Arrival, reason: Dropped, agenda: &mut Agenda) {
+        self.counters().drop(reason);
+        let reset = arrival.refuse();
+        // A packet that only found no room will come again.
+        agenda.reset(reset.filter(|_| !matches!(reason, Dropped::RingFull | Dropped::BacklogFull)));
     }
 
     fn hold_for(
@@ -76,7 +82,7 @@ impl Service {
         while self.backlog.popped < end {
             let Ok(Some(message)) = self.backlog.head.peek() else { break };
             let (arrival, data) = unpack(message.read(scratch));
-            let found = self.find_or_admit(&arrival.key);
+            let found = self.find_or_admit(&arrival);
             let stuck = found.is_ok_and(|(id, _)| !self.has_sandboxes(id, !rotating, agenda));
             if let (true, false, Ok((id, _))) = (stuck, rotating, found) {
                 // Those that did start must not wait behind the rest for their later packets. So go
@@ -96,9 +102,7 @@ impl Service {
                 true => self.hold_for(id, &arrival, data, agenda),
                 false => self.deliver(id, flow, &arrival, data, agenda),
             });
-            if let Err(reason) = taken {
-                self.counters().drop(reason);
-            }
+taken.unwrap_or_else(|reason| self.refuse(&arrival, reason, agenda));
         }
         if self.backlog.popped == self.backlog.pushed {
             self.backlog.head.rewind();
@@ -107,16 +111,20 @@ impl Service {
     }
 
     /// Returns the packet's instance, and its flow if it has one yet.
-    fn find_or_admit(&mut self, key: &FlowKey) -> Result<(u32, Option<u32>), Dropped> {
-        if let Some(flow) = self.flows.find(key) {
-            return Ok((self.flows[flow].instance, Some(flow)));
+    fn find_or_admit(&mut self, arrival: &Arrival) -> Result<(u32, Option<u32>), Dropped> {
+        match (self.flows.find(&arrival.key), arrival.role) {
+            (_, Arrival::ACCEPTED) | (None, Arrival::OPENS) => {}
+            (Some(flow), _) => return Ok((self.flows[flow].instance, Some(flow))),
+            (None, _) => return Err(Dropped::NoFlow),
         }
-        let client = self.chain.client_key(key);
+        let client = self.chain.client_key(&arrival.key);
         let hash = self.hasher.hash_one(client);
-        if let Some(&id) =
-            self.by_client.find(hash, |&id| self.instances[id as usize].client == client)
-        {
-            return Ok((id, None));
+        if let Some(&id) = self.by_client.find(hash, |&id| self.instances[id as usize].client == client) {
+            // The same ports again, before the instance has been told that they were closed.
+            if self.chain.manifest.instance != Sharing::PerFlow || self.instances[id as usize].delivered == 0 {
+                return Ok((id, None));
+            }
+            self.detach(id);
         }
         self.chain.admit()?;
         let id = self.instances.insert(Instance {
@@ -128,6 +136,7 @@ impl Service {
             delivered: 0,
             queued: false,
             closing: false,
+            starved: false,
         }) as u32;
         self.by_client.insert_unique(hash, id, |&id| {
             self.hasher.hash_one(self.instances[id as usize].client)
@@ -158,45 +167,59 @@ impl Service {
         agenda: &mut Agenda,
     ) -> Result<(), Dropped> {
         self.enqueue(id, agenda);
+        let flow = flow.map_or_else(|| self.open(id, arrival, agenda), Ok)?;
         let instance = &mut self.instances[id as usize];
-        let inbox = instance.pipeline.as_mut().ok_or(Dropped::InstanceEnded)?.entrance();
-        let mut push = |event, conn, body: &[u8]| {
-            inbox.push(Header::new(event, conn), &[body]).map_err(|Full| Dropped::RingFull)
-        };
-        instance.last_seen_ns = agenda.now_ns;
-        let flow = match flow {
-            Some(flow) => flow,
-            None => {
-                if let (false, Some(oldest)) =
-                    (self.flows.has_room(&instance.flows), instance.flows.oldest())
-                {
-                    push(abi::EVENT_CLOSE, self.flows[oldest].conn, &[])?;
-                    self.flows.remove(&mut instance.flows, oldest);
-                }
-                let conn = self.flows.next_conn(&instance.flows, id);
-                push(abi::EVENT_OPEN, conn, bytemuck::bytes_of(&arrival.key.peer()))?;
-                self.flows.add(&mut instance.flows, id, conn, arrival.key)
-            }
-        };
-        self.flows.touch(&mut instance.flows, flow, arrival.route, agenda.now_ns);
-        push(abi::EVENT_DATA, self.flows[flow].conn, data)?;
+        // An ICMP error comes from elsewhere on the path, and says nothing of the client.
+        if arrival.role != Arrival::COMPLAINS {
+            instance.last_seen_ns = agenda.now_ns;
+            self.flows.touch(&mut instance.flows, flow, arrival.route, agenda.now_ns);
+        }
+        if let Some(socket) = arrival.socket() {
+            self.flows[flow].stream = Some(agenda.streams.adopt(socket, Owner { chain: self.index, flow }));
+        } else {
+            let inbox = instance.pipeline.as_mut().ok_or(Dropped::InstanceEnded)?.inbox(0);
+            inbox.push(Header::new(abi::EVENT_DATA, self.flows[flow].conn), &[data]).map_err(|Full| Dropped::RingFull)?;
+        }
         instance.delivered += 1;
         Ok(())
+    }
+
+    /// The instance's least recently used flow makes room if need be, unless it is a TCP connection.
+    fn open(&mut self, id: u32, arrival: &Arrival, agenda: &mut Agenda) -> Result<u32, Dropped> {
+        self.retire_due(id, agenda);
+        let instance = &mut self.instances[id as usize];
+        instance.last_seen_ns = agenda.now_ns;
+        let is_at_limit = instance.flows.connections >= self.chain.manifest.max_connections
+            || (arrival.role == Arrival::ACCEPTED && !agenda.streams.has_room());
+        let has_room = self.flows.has_room(&instance.flows);
+        let displaced = instance.flows.oldest().filter(|&oldest| !has_room && !self.flows[oldest].key.is_tcp());
+        if (arrival.key.is_tcp() && is_at_limit) || (!has_room && displaced.is_none()) {
+            return Err(Dropped::MaxConnections);
+        }
+        if displaced.is_some_and(|oldest| !self.retire(id, oldest, agenda)) {
+            return Err(Dropped::RingFull);
+        }
+        let instance = &mut self.instances[id as usize];
+        let inbox = instance.pipeline.as_mut().ok_or(Dropped::InstanceEnded)?.inbox(0);
+        let (conn, peer) = (self.flows.next_conn(&instance.flows, id), arrival.key.peer(&arrival.route));
+        inbox.push(Header::new(abi::EVENT_OPEN, conn), &[bytemuck::bytes_of(&peer)]).map_err(|Full| Dropped::RingFull)?;
+        Ok(self.flows.add(&mut instance.flows, id, conn, arrival.key))
     }
 
     /// Passes the packets that an ending instance never began on to the client's next one.
     ///
     /// They are read back from the guest's inbox, so it may have changed them; but only into what
-    /// the client could have sent itself. A shared instance has many clients, so it passes none on.
+    /// the client could have sent itself. A shared instance has many clients, so it passes none on;
+    /// and a TCP connection cannot go on in another instance.
     pub(super) fn salvage(&mut self, id: u32, crashed_on_first: bool, scratch: &mut [u8]) {
         let instance = &mut self.instances[id as usize];
         let Some(pipeline) = &mut instance.pipeline else { return };
-        let mut unread = pipeline.entrance().unconsumed();
+        let mut unread = pipeline.inbox(0).unconsumed();
         let is_packet =
             |header: &Header| (header.event, header.direction) == (abi::EVENT_DATA, abi::FORWARD);
         // Each instance uses up at least one packet, or a chain that ends at once would never rest.
         let mut skip = crashed_on_first || {
-            let (mut again, mut count) = (pipeline.entrance().unconsumed(), 0);
+            let (mut again, mut count) = (pipeline.inbox(0).unconsumed(), 0);
             while let Ok(Some(message)) = again.peek() {
                 count += usize::from(is_packet(&message.header));
                 again.pop();
@@ -210,12 +233,12 @@ impl Service {
         };
         while let Ok(Some(message)) = unread.peek() {
             if is_packet(&message.header) && !std::mem::take(&mut skip) {
-                let flow = self.flows.find_conn(id, message.header.conn).filter(|_| allowance > 0);
+                let flow = self.flows.find_conn(id, message.header.conn).filter(|&flow| allowance > 0 && !self.flows[flow].key.is_tcp());
                 allowance = allowance.saturating_sub(1);
                 let held = flow.ok_or(Dropped::InstanceEnded).and_then(|flow| {
                     let (key, route) = (self.flows[flow].key, self.flows[flow].route);
                     self.hold(
-                        &Arrival { chain: self.index as u32, route, key, padding: 0 },
+                        &Arrival { chain: self.index as u32, route, key, ..Arrival::default() },
                         message.read(scratch),
                     )
                 });

@@ -1,6 +1,8 @@
 //! One chain on one worker: its instances, their flows, and its share of the warm pool.
 
+mod flows;
 mod intake;
+mod outlet;
 mod turn;
 
 pub use intake::unpack;
@@ -20,7 +22,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{cmp::Reverse, collections::VecDeque, io, sync::Arc};
-use switch::{FlowKey, FlowTable, Flows};
+use switch::{FlowKey, FlowTable, Flows, Reset, stream::Streams};
 
 /// 1 MiB of packets may wait for sandboxes to be made.
 const BACKLOG_SLOTS: usize = 16_384;
@@ -38,7 +40,7 @@ impl Handle {
     /// Stands for the chain's pool in the timers.
     pub const POOL: u32 = u32::MAX;
 
-    /// Its name in epoll, where the numbers below 2^32 are the gateway's.
+    /// Its name in epoll, where the numbers below 2^32 are the gateway's and the streams'.
     fn token(self) -> u64 {
         (self.chain as u64 + 1) << 32 | u64::from(self.instance)
     }
@@ -57,7 +59,10 @@ pub struct Agenda {
     pub timers: PriorityQueue<Handle, Reverse<u64>, DefaultHashBuilder>,
     pub entropy: StdRng,
     pub notes: Notes,
-    pub epoll: Epoll,
+    pub epoll: Arc<Epoll>,
+    pub streams: Streams,
+    /// For the gateway to send. Past its capacity they are left out: the client's next packet gets one.
+    pub resets: Vec<Reset>,
     /// A microVM was given work in this round, and may need this core.
     pub make_way: bool,
 }
@@ -69,6 +74,10 @@ impl Agenda {
             EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT, handle.token());
         let _ = self.epoll.modify(fd, &mut event).or_else(|_| self.epoll.add(fd, event));
         self.make_way = true;
+    }
+
+    pub fn reset(&mut self, reset: Option<Reset>) {
+        self.resets.extend(reset.filter(|_| self.resets.len() < self.resets.capacity()));
     }
 
     fn set_timer(&mut self, handle: Handle, due_ns: u64) {
@@ -90,8 +99,10 @@ struct Instance {
     held_until: u64,
     delivered: usize,
     queued: bool,
-    /// It takes no more packets, and ends once it has nothing left to do.
+    /// It takes no more flows, and ends once it has no TCP connection and nothing left to do.
     closing: bool,
+    /// A stream found no room in its inbox.
+    starved: bool,
 }
 
 pub struct Service {
@@ -192,6 +203,7 @@ impl Service {
         self.detach(id);
         let mut instance = self.instances.remove(id as usize);
         while let Some(flow) = instance.flows.oldest() {
+            flows::close(&mut self.flows, &mut instance.flows, flow, true, agenda);
             self.flows.remove(&mut instance.flows, flow);
         }
         match instance.pipeline {

@@ -1,11 +1,10 @@
 //! An instance's turn on the processor, its timers, and its end.
 
+use super::outlet::Outlet;
 use super::{Agenda, Service};
 use crate::counters::Count;
 use crate::instance::{NEVER, Pipeline, Progress};
 use crate::log::{Event, Note};
-use crate::manifest::Sharing;
-use mma::abi::{self, Header};
 use pool::Fault;
 use std::time::Duration;
 use switch::{Dropped, Gateway};
@@ -22,17 +21,24 @@ impl Service {
         agenda: &mut Agenda,
         scratch: &mut [u8],
     ) {
+        self.retire_due(id, agenda);
         let (progress, finished) = self.advance(id, gateway, agenda, scratch);
         self.instances[id as usize].queued = false;
         if finished {
             self.detach(id);
         }
+        let instance = &mut self.instances[id as usize];
+        if std::mem::take(&mut instance.starved) {
+            let streams = self.flows.iter(&instance.flows).filter_map(|flow| self.flows[flow].stream);
+            streams.for_each(|stream| agenda.streams.stir(stream));
+        }
         match progress {
             Progress::Crashed(group, fault) => self.crash(id, group, fault, agenda, scratch),
-            Progress::Idle if self.instances[id as usize].closing => {
+            Progress::Idle if self.is_over(id) => {
                 self.salvage(id, false, scratch);
                 self.end(id, Count::Exited, agenda);
             }
+            Progress::Idle if self.flow_end_ns(id) == 0 => self.enqueue(id, agenda),
             Progress::Idle => self.arm(id, agenda),
             _ if agenda.now_ns >= self.hard_end_ns(id) => self.end(id, Count::Expired, agenda),
             Progress::Pending => {
@@ -56,68 +62,38 @@ impl Service {
         }
     }
 
+    fn is_over(&self, id: u32) -> bool {
+        let instance = &self.instances[id as usize];
+        let is_drained = |pipeline: &Pipeline| instance.flows.connections == 0 && pipeline.wake_ns() > 0;
+        instance.closing && instance.pipeline.as_ref().is_none_or(|pipeline| pipeline.has_exited() || is_drained(pipeline))
+    }
+
     /// Also returns whether the instance has asked to end.
-    fn advance(
-        &mut self,
-        id: u32,
-        gateway: &mut dyn Gateway,
-        agenda: &Agenda,
-        scratch: &mut [u8],
-    ) -> (Progress, bool) {
-        let (chain, instance) = (&*self.chain, &mut self.instances[id as usize]);
+    fn advance(&mut self, id: u32, gateway: &mut dyn Gateway, agenda: &mut Agenda, scratch: &mut [u8]) -> (Progress, bool) {
+        let (handle, chain) = (self.handle(id), &*self.chain);
+        let instance = &mut self.instances[id as usize];
         let Some(pipeline) = &mut instance.pipeline else { return (Progress::Idle, true) };
         let counters = &chain.counters[self.worker];
-        let mut closed_only_flow = false;
         pipeline.fire_timers(agenda.now_ns);
-        let progress = pipeline.advance(
-            Duration::from_nanos(chain.manifest.cpu_limit_ns),
-            &mut |group, message| {
-                let header = message.header;
-                let own_flow = || {
-                    self.flows.find_conn(id, header.conn).filter(|&flow| !self.flows[flow].closed)
-                };
-                let done = match (header.event, header.direction) {
-                    (abi::EVENT_DATA, abi::REPLY) => {
-                        own_flow().ok_or(Dropped::NoFlow).and_then(|flow| {
-                            gateway.send(
-                                &self.flows[flow].key,
-                                &self.flows[flow].route,
-                                message.read(scratch),
-                            )?;
-                            counters.add(Count::MessagesOut, 1);
-                            counters.add(Count::BytesOut, header.len as usize);
-                            Ok(())
-                        })
-                    }
-                    (abi::EVENT_DATA, _) => Err(Dropped::ChainEnd),
-                    (abi::EVENT_CLOSE, abi::REPLY) => {
-                        if let Some(flow) = own_flow() {
-                            self.flows.close(&mut instance.flows, flow);
-                            closed_only_flow = chain.manifest.instance == Sharing::PerFlow;
-                        }
-                        Ok(())
-                    }
-                    (abi::EVENT_LOG, _) if self.line_limit.allow(agenda.now_ns) => {
-                        let mut text = [0; abi::MAX_LOG];
-                        let len = message.read(&mut text).len();
-                        let client = (!chain.is_shared()).then(|| instance.client.client_address());
-                        let note = Note {
-                            chain: self.index,
-                            group,
-                            client,
-                            event: Event::Line { stage: header.conn, len, text },
-                        };
-                        agenda.notes.push(note).then_some(()).ok_or(Dropped::LogLimit)
-                    }
-                    (abi::EVENT_LOG, _) => Err(Dropped::LogLimit),
-                    _ => Ok(()),
-                };
-                if let Err(reason) = done {
-                    counters.drop(reason);
-                }
-            },
-        );
-        (progress, closed_only_flow || pipeline.has_exited())
+        let mut outlet = Outlet {
+            chain,
+            counters,
+            handle,
+            client: (!chain.is_shared()).then(|| instance.client.client_address()),
+            table: &mut self.flows,
+            flows: &mut instance.flows,
+            line_limit: &mut self.line_limit,
+            gateway,
+            agenda,
+            scratch,
+            is_done: false,
+        };
+        let cpu_limit = Duration::from_nanos(chain.manifest.cpu_limit_ns);
+        let progress = pipeline.advance(cpu_limit, &mut |group, message, inbox| {
+            outlet.take(group, message, inbox).unwrap_or_else(|reason| counters.drop(reason));
+        });
+        outlet.gateway.flush(&mut |reason| counters.drop(reason));
+        (progress, outlet.is_done || pipeline.has_exited())
     }
 
     fn crash(
@@ -151,10 +127,10 @@ impl Service {
     }
 
     fn idle_end_ns(&self, id: u32) -> u64 {
-        self.chain
-            .manifest
-            .idle_timeout_ns
-            .map_or(NEVER, |idle| self.instances[id as usize].last_seen_ns + idle)
+        let (instance, manifest) = (&self.instances[id as usize], &self.chain.manifest);
+        let is_connected = instance.flows.connections > 0;
+        let timeout = manifest.idle_timeout_ns.map(|idle| if is_connected { manifest.connection_timeout_ns } else { idle });
+        timeout.map_or(NEVER, |timeout| instance.last_seen_ns + timeout)
     }
 
     /// An instance that is at work may outlast its idle timeout, but only by enough to finish.
@@ -164,14 +140,9 @@ impl Service {
         self.idle_end_ns(id).saturating_add(grace * ALLOWANCE_FOR_SHARING_THE_CORE)
     }
 
-    fn flow_end_ns(&self, flow: u32) -> u64 {
-        let flow = &self.flows[flow];
-        if flow.closed { 0 } else { flow.last_seen_ns + self.chain.flow_timeout_ns() }
-    }
-
     fn arm(&mut self, id: u32, agenda: &mut Agenda) {
         let instance = &self.instances[id as usize];
-        let flow_end = instance.flows.oldest().map_or(NEVER, |flow| self.flow_end_ns(flow));
+        let flow_end = self.flow_end_ns(id);
         let wake = instance.pipeline.as_ref().map_or(NEVER, |pipeline| pipeline.wake_ns());
         agenda.set_timer(self.handle(id), self.idle_end_ns(id).min(flow_end).min(wake));
     }
@@ -194,22 +165,6 @@ impl Service {
         }
         if agenda.now_ns >= self.idle_end_ns(id) {
             return self.end(id, Count::Expired, agenda);
-        }
-        while let Some(flow) = self.instances[id as usize]
-            .flows
-            .oldest()
-            .filter(|&flow| self.flow_end_ns(flow) <= agenda.now_ns)
-        {
-            let instance = &mut self.instances[id as usize];
-            let close = Header::new(abi::EVENT_CLOSE, self.flows[flow].conn);
-            if instance
-                .pipeline
-                .as_mut()
-                .is_none_or(|pipeline| pipeline.entrance().push(close, &[]).is_err())
-            {
-                break;
-            }
-            self.flows.remove(&mut instance.flows, flow);
         }
         self.enqueue(id, agenda);
     }

@@ -60,7 +60,8 @@ void link_serve(void)
     } while (link->type != ABI_LINK_LAST);
     rt_control.inbox_head = link->inbox_head;
     rt_control.inbox_tail = link->inbox_tail;
-    rt_control.outbox_head = rt_control.outbox_tail = outbox_sent = link->outbox_head;
+    rt_control.outbox_head = outbox_sent = link->outbox_head;
+    rt_control.outbox_tail = link->outbox_tail;
     rt_control.clock = link->clock;
     link_running = true;
     rt_run();

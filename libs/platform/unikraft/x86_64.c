@@ -90,10 +90,23 @@ static void enforce_read_only(void)
         __asm__ volatile("mov %%cr0, %0; or $0x10000, %0; mov %0, %%cr0" : "=r"(value));
 }
 
+/* Not every version of the kernel takes away the right to execute that it loads them with. */
+static void remap_globals(void)
+{
+    __attribute__((visibility("hidden"))) extern char constants_end[], data_end[], bss_end[];
+    size_t len = (size_t)(data_end - constants_end);
+    void *copy = (void *)map(0, len, PROT_READ | PROT_WRITE);
+    __builtin_memcpy(copy, constants_end, len);
+    map((uintptr_t)constants_end, (size_t)(bss_end - constants_end), PROT_READ | PROT_WRITE);
+    __builtin_memcpy(constants_end, copy, len);
+    call(SYS_munmap, (long)copy, (long)len, 0, 0, 0, 0);
+}
+
 __attribute__((used)) _Noreturn static void start(void)
 {
     __attribute__((visibility("hidden"))) extern char __ehdr_start[];
     __attribute__((visibility("hidden"))) extern const Elf64_Rela relocations[], relocations_end[];
+    remap_globals();
     link_program = (uintptr_t)__ehdr_start;
     for (const Elf64_Rela *each = relocations; each < relocations_end; each++)
         *(volatile uintptr_t *)(link_program + each->r_offset) =

@@ -4,10 +4,16 @@ enum {
     UDP_HEADER = 8,
 };
 
+/* A `tcp` stage beside this one deals with those. */
+static bool passes(struct fwp_msg *msg)
+{
+    return fwp_peer(msg->conn)->protocol == INET_TCP && (fwp_forward(msg), true);
+}
+
 /* The gateway has checked the checksum, and has put fragments together. */
 static void on_message(struct fwp_msg *msg)
 {
-    if (!inet_strip(msg, INET_UDP))
+    if (passes(msg) || !inet_strip(msg, INET_UDP))
         return;
     size_t len = inet_get16(msg->data + 4);
     if (len < UDP_HEADER || len > msg->len)
@@ -19,6 +25,8 @@ static void on_message(struct fwp_msg *msg)
 
 static void on_reply(struct fwp_msg *msg)
 {
+    if (passes(msg))
+        return;
     const struct fwp_peer *peer = fwp_peer(msg->conn);
     size_t len = UDP_HEADER + msg->len;
     if (len > inet_max_payload(peer)) {

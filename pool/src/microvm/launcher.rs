@@ -6,7 +6,7 @@
 use crate::sandbox::{Error, Step};
 use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
-use nix::sched::{CloneFlags, unshare};
+use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::signal::SigSet;
 use nix::sys::socket::{self, AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType};
 use nix::unistd::{Pid, getegid, geteuid, setpgid};
@@ -15,7 +15,7 @@ use std::fs::{self, File};
 use std::io::IoSlice;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 pub const TAP: &str = "link";
@@ -24,32 +24,38 @@ pub const API_SOCKET: &str = "api";
 const FIRST_JAIL_USER: u32 = 0x7000_0000;
 const NOTHING: Option<&str> = None;
 
-/// Standard input is a socket to the daemon, which gets the tap's socket and the folder through it.
+/// Standard input is a socket to the daemon, which gets the tap's socket, the folder and the user
+/// and mount namespaces through it. `within` is those of an earlier launch, whose folder has the
+/// snapshot; or empty.
 pub fn launch(
     firecracker: &Path,
     jailer: Option<&Path>,
     scratch: &Path,
     snapshot: Option<&Path>,
+    within: &[PathBuf],
 ) -> Result<Infallible, Error> {
     SigSet::empty().thread_set_mask().step("unblock signals")?;
     setpgid(Pid::from_raw(0), Pid::from_raw(0)).step("leave the terminal's group")?;
-    enter_namespaces()?;
+    enter_namespaces(within)?;
+    let snapshot = snapshot.map(File::open).transpose().step("open the snapshot")?;
     let id = std::process::id();
     let user = jailer.map_or(geteuid().as_raw(), |_| FIRST_JAIL_USER + id);
     let link = make_tap(user)?;
 
     mount(Some("edgectl"), scratch, Some("tmpfs"), MsFlags::MS_NOSUID, Some("mode=700"))
         .step("mount a tmpfs")?;
-    // Where the jailer will put the root.
     let program = fs::canonicalize(firecracker).step("find Firecracker")?;
-    let root = scratch.join(program.file_name().unwrap_or_default()).join("edgectl/root");
+    let root = root(scratch, &program);
     fs::create_dir_all(root.join("snapshot")).step("make Firecracker's folder")?;
     if let Some(snapshot) = snapshot {
-        mount(Some(snapshot), &root.join("snapshot"), NOTHING, MsFlags::MS_BIND, NOTHING)
+        let from = format!("/proc/self/fd/{}", snapshot.as_raw_fd());
+        mount(Some(from.as_str()), &root.join("snapshot"), NOTHING, MsFlags::MS_BIND, NOTHING)
             .step("share the snapshot")?;
     }
     let folder = File::open(&root).step("open Firecracker's folder")?;
-    let fds = [link.as_raw_fd(), folder.as_raw_fd()];
+    let [users, mounts] = ["user", "mnt"].map(|name| File::open(format!("/proc/self/ns/{name}")));
+    let (users, mounts) = (users.step("open a namespace")?, mounts.step("open a namespace")?);
+    let fds = [link.as_raw_fd(), folder.as_raw_fd(), users.as_raw_fd(), mounts.as_raw_fd()];
     let rights = [ControlMessage::ScmRights(&fds)];
     die_with_daemon().step("tie Firecracker to the daemon")?;
     socket::sendmsg::<()>(0, &[IoSlice::new(&[0])], &rights, MsgFlags::empty(), None)
@@ -65,9 +71,19 @@ pub fn launch(
         .step("execute Firecracker")
 }
 
-fn enter_namespaces() -> Result<(), Error> {
+/// Firecracker's folder: where the jailer puts its root.
+pub fn root(scratch: &Path, firecracker: &Path) -> PathBuf {
+    let program = fs::canonicalize(firecracker).unwrap_or_default();
+    scratch.join(program.file_name().unwrap_or_default()).join("edgectl/root")
+}
+
+fn enter_namespaces(within: &[PathBuf]) -> Result<(), Error> {
     let (user, group) = (geteuid(), getegid());
-    if !user.is_root() {
+    if !within.is_empty() {
+        let step = "enter the namespaces that hold the snapshot";
+        let files: Result<Vec<_>, _> = within.iter().skip(user.is_root().into()).map(File::open).collect();
+        files.step(step)?.iter().try_for_each(|file| setns(file, CloneFlags::empty())).step(step)?;
+    } else if !user.is_root() {
         let step = "make a user namespace, which a microVM needs without root";
         unshare(CloneFlags::CLONE_NEWUSER).step(step)?;
         fs::write("/proc/self/setgroups", "deny").step(step)?;

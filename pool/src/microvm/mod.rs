@@ -18,7 +18,7 @@ use mma::abi;
 use serde_json::json;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
-use std::{fs, sync::Arc};
+use std::{fs, os::fd::OwnedFd, sync::Arc};
 use store::Stored;
 use vmm::Vmm;
 
@@ -38,43 +38,61 @@ pub struct Guest<'a> {
 pub(crate) struct Original {
     tools: Arc<Tools>,
     scratch: PathBuf,
-    stored: Stored,
+    /// Where a launch finds it.
+    snapshot: PathBuf,
+    /// For one that holds a secret: the namespaces of the tmpfs on which it was taken, and stays.
+    within: Vec<OwnedFd>,
+    size: usize,
     /// Where the guest's program is loaded.
     program: u64,
 }
 
 impl Original {
     /// Uses the snapshot in `cache` if it is whole and a clone of it answers; or else boots the guest.
-    pub fn new(
-        guest: &Guest,
-        setup: &Setup,
-        cache: &Path,
-        log: &mut dyn FnMut(u32, &[u8]),
-    ) -> Result<Self, InitError> {
-        let tools = Tools::find(guest.isolation)?;
+    pub fn new(guest: &Guest, setup: &Setup, cache: &Path, log: &mut dyn FnMut(u32, &[u8])) -> Result<Self, InitError> {
+        let (tools, scratch) = (Tools::find(guest.isolation)?, Stored::scratch(cache).step("use the cache")?);
+        let snapshot = launcher::root(&scratch, &tools.firecracker).join("snapshot");
+        let mut original = Self { tools, scratch, snapshot, within: Vec::new(), size: 0, program: 0 };
+        if setup.has_secret {
+            let mut machine = original.boot(guest, setup, log)?;
+            original.keep(&machine.vmm, &Stored::at(machine.vmm.file("snapshot")).step("keep the snapshot")?)?;
+            original.within = machine.vmm.place.split_off(1);
+            return Ok(original);
+        }
         let numbers = [guest.footprint, setup.heap_size as usize, setup.skip as usize];
-        let key =
-            [tools.identity.as_bytes(), guest.image, setup.settings, bytemuck::bytes_of(&numbers)];
-        let stored = Stored::open(cache, &key).step("use the cache")?;
+        let key = [original.tools.identity.as_bytes(), guest.image, setup.settings, bytemuck::bytes_of(&numbers)];
+        let stored = Stored::open(&original.scratch, &key).step("use the cache")?;
         let _only_one_boots = stored.lock().step("lock the snapshot in the cache")?;
-        let mut original = Self { scratch: stored.scratch(), tools, stored, program: 0 };
-        if let Some(program) = original.stored.verify() {
-            original.program = program;
+        original.snapshot = stored.folder().into();
+        if let Some(program) = stored.verify() {
+            (original.program, original.size) = (program, stored.size());
             if original.restore().is_ok() {
                 return Ok(original);
             }
         }
-        original.program = original.boot(guest, setup, log)?;
+        let machine = original.boot(guest, setup, log)?;
+        original.keep(&machine.vmm, &stored)?;
         Ok(original)
     }
 
+    fn keep(&mut self, vmm: &Vmm, stored: &Stored) -> Result<(), Error> {
+        let take = |name| {
+            let contents = fs::read(vmm.file(name)).and_then(|it| fs::remove_file(vmm.file(name)).map(|()| it));
+            contents.step("read the snapshot")
+        };
+        stored.save(&take("state")?, &take("memory")?, self.program).step("write the snapshot to the cache")?;
+        self.size = stored.size();
+        Ok(())
+    }
+
+    /// Leaves the snapshot in the folder of the paused machine.
     fn boot(
-        &self,
+        &mut self,
         guest: &Guest,
         setup: &Setup,
         log: &mut dyn FnMut(u32, &[u8]),
-    ) -> Result<u64, InitError> {
-        let (mut vmm, link) = Vmm::start(&self.tools, &self.scratch, None)?;
+    ) -> Result<MicroVm, InitError> {
+        let (mut vmm, link) = Vmm::start(&self.tools, &self.scratch, None, &[])?;
         let heap = setup.heap_size as usize + setup.settings.len() + abi::PAGE;
         let page_tables = (guest.footprint + heap) / 256 + 64 * abi::PAGE;
         let mut memory = guest.footprint + heap + page_tables;
@@ -108,7 +126,7 @@ impl Original {
         vmm.ask("PUT", "/actions", json!({"action_type": "InstanceStart"}))?;
 
         let mut machine = MicroVm::new(vmm, link, 0)?;
-        let program = machine.await_boot()?;
+        self.program = machine.await_boot()?;
         init(&mut machine, setup, log)?;
         let vmm = &mut machine.vmm;
         vmm.ask("PATCH", "/vm", json!({"state": "Paused"}))?;
@@ -117,16 +135,12 @@ impl Original {
             "/snapshot/create",
             json!({"snapshot_path": "state", "mem_file_path": "memory"}),
         )?;
-        let take = |name| fs::read(vmm.file(name)).step("read the snapshot");
-        self.stored
-            .save(&take("state")?, &take("memory")?, program)
-            .step("write the snapshot to the cache")?;
-        Ok(program)
+        Ok(machine)
     }
 
     /// Every clone maps the one memory file, and copies only the pages that it writes.
     pub fn restore(&self) -> Result<Box<dyn Sandbox>, Error> {
-        let (mut vmm, link) = Vmm::start(&self.tools, &self.scratch, Some(self.stored.folder()))?;
+        let (mut vmm, link) = Vmm::start(&self.tools, &self.scratch, Some(&self.snapshot), &self.within)?;
         let memory = json!({"backend_type": "File", "backend_path": "snapshot/memory"});
         vmm.ask(
             "PUT",
@@ -140,12 +154,12 @@ impl Original {
     }
 
     pub fn size(&self) -> usize {
-        self.stored.size()
+        self.size
     }
 }
 
 /// Finds out whether Firecracker starts here.
 pub fn probe(tools: &Tools) -> Result<(), Error> {
     fs::File::options().read(true).write(true).open("/dev/kvm").step("open /dev/kvm")?;
-    Vmm::start(tools, Path::new("/dev/shm"), None).map(drop)
+    Vmm::start(tools, Path::new("/dev/shm"), None, &[]).map(drop)
 }

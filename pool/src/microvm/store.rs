@@ -24,23 +24,26 @@ fn digest(parts: &[&[u8]]) -> String {
 }
 
 impl Stored {
-    pub fn open(cache: &Path, key: &[&[u8]]) -> io::Result<Self> {
+    /// An empty folder. Each Firecracker sees a file system of its own there.
+    pub fn scratch(cache: &Path) -> io::Result<PathBuf> {
         // A jailed Firecracker reads a snapshot as a user of its own, so the folder above keeps others out.
-        let all = cache.join("snapshots");
-        DirBuilder::new().recursive(true).mode(0o700).create(all.join("scratch"))?;
-        let folder = all.join(digest(&[&[FORMAT], key].concat()));
+        let scratch = cache.join("snapshots/scratch");
+        DirBuilder::new().recursive(true).mode(0o700).create(&scratch)?;
+        fs::canonicalize(scratch)
+    }
+
+    pub fn open(scratch: &Path, key: &[&[u8]]) -> io::Result<Self> {
+        Self::at(scratch.with_file_name(digest(&[&[FORMAT], key].concat())))
+    }
+
+    pub fn at(folder: PathBuf) -> io::Result<Self> {
         fs::create_dir_all(&folder)?;
         fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
-        Ok(Self { folder: fs::canonicalize(folder)? })
+        Ok(Self { folder })
     }
 
     pub fn folder(&self) -> &Path {
         &self.folder
-    }
-
-    /// An empty folder. Each Firecracker sees a file system of its own there.
-    pub fn scratch(&self) -> PathBuf {
-        self.folder.with_file_name("scratch")
     }
 
     pub fn lock(&self) -> io::Result<File> {

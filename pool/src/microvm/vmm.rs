@@ -34,7 +34,8 @@ pub struct Vmm {
     console: PipeReader,
     /// The end of what it and its guest have printed.
     printed: Vec<u8>,
-    folder: Option<OwnedFd>,
+    /// Its folder, then its user and mount namespaces. These keep its files after it has ended.
+    pub place: Vec<OwnedFd>,
     api: Option<UnixStream>,
 }
 
@@ -49,8 +50,7 @@ impl Vmm {
     pub fn start(
         tools: &Tools,
         scratch: &Path,
-        snapshot: Option<&Path>,
-    ) -> Result<(Self, Link), Error> {
+        snapshot: Option<&Path>, within: &[OwnedFd]) -> Result<(Self, Link), Error> {
         let spawn = || {
             let ((lifeline, stdin), (console, stdout)) = (UnixStream::pair()?, io::pipe()?);
             fcntl(&console, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
@@ -61,6 +61,7 @@ impl Vmm {
             {
                 command.args(path.iter().flat_map(|path| [option.as_ref(), path.as_os_str()]));
             }
+            command.args(within.iter().map(|fd| format!("--within=/proc/{}/fd/{}", std::process::id(), fd.as_raw_fd())));
             let child = command
                 .stdin(OwnedFd::from(stdin))
                 .stderr(stdout.try_clone()?)
@@ -71,7 +72,7 @@ impl Vmm {
                 lifeline,
                 console,
                 printed: Vec::with_capacity(2 * CONSOLE_KEPT),
-                folder: None,
+                place: Vec::new(),
                 api: None,
             })
         };
@@ -81,7 +82,7 @@ impl Vmm {
     }
 
     fn connect(&mut self) -> io::Result<Link> {
-        let (mut byte, mut control) = ([0], nix::cmsg_space!([RawFd; 2]));
+        let (mut byte, mut control) = ([0], nix::cmsg_space!([RawFd; 4]));
         let mut parts = [IoSliceMut::new(&mut byte)];
         let message = socket::recvmsg::<()>(
             self.lifeline.as_raw_fd(),
@@ -95,7 +96,7 @@ impl Vmm {
         // SAFETY: the kernel has just made these descriptors for this process.
         let mut fds = fds.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) });
         let link = Link::new(fds.next().ok_or(ErrorKind::UnexpectedEof)?);
-        self.folder = fds.next();
+        self.place = fds.collect();
 
         let (start, patience) = (Instant::now(), patience());
         let api = loop {
@@ -113,7 +114,7 @@ impl Vmm {
 
     /// The daemon's way to a file in Firecracker's folder.
     pub fn file(&self, name: &str) -> PathBuf {
-        format!("/proc/self/fd/{}/{name}", self.folder.as_ref().map_or(-1, AsRawFd::as_raw_fd))
+        format!("/proc/self/fd/{}/{name}", self.place.first().map_or(-1, AsRawFd::as_raw_fd))
             .into()
     }
 
@@ -142,7 +143,7 @@ impl Vmm {
 
     /// Closes what only starting needs.
     pub fn hang_up(&mut self) {
-        (self.api, self.folder) = (None, None);
+        (self.api, self.place) = (None, Vec::new());
     }
 
     pub fn console_fd(&self) -> BorrowedFd<'_> {

@@ -1,6 +1,7 @@
-//! IPv4 and IPv6 packets, and the first bytes of UDP and ICMP.
+//! IPv4 and IPv6 packets, and the first bytes of what they carry.
 
-use super::{Bytes, ICMP, ICMP6, UDP, checksum, get, get16, sum};
+use super::tcp::Tcp;
+use super::{Bytes, ICMP, ICMP6, TCP, UDP, checksum, get, get16, sum};
 use crate::Dropped::{self, Checksum, Malformed, Unclaimed};
 use std::net::{IpAddr, Ipv6Addr};
 
@@ -28,6 +29,9 @@ pub struct Ip<'a> {
 #[derive(Debug, PartialEq)]
 pub enum Transport {
     Udp { source: u16, destination: u16 },
+    Tcp(Tcp),
+    /// An ICMP error about a packet that went to this client, between these ports.
+    Error { client: IpAddr, protocol: u8, source: u16, destination: u16 },
     EchoRequest(u16),
     EchoReply(u16),
 }
@@ -147,6 +151,21 @@ impl<'a> Ip<'a> {
         if has_none { self.source.is_ipv4() } else { self.payload_checksum() == 0 }
     }
 
+    /// Only a header as the gateway makes them can be that of a packet that it sent.
+    fn quoted(&self) -> Option<Transport> {
+        let quote = self.payload.get(8..)?;
+        let (from, client, protocol, ports): (IpAddr, IpAddr, _, [u8; 4]) = if self.source.is_ipv4() {
+            let quote = quote.first_chunk::<28>().filter(|quote| quote[0] == 0x45 && get16(quote, 6) & 0x1fff == 0)?;
+            (get::<4, _>(quote, 12).into(), get::<4, _>(quote, 16).into(), quote[9], get(quote, 20))
+        } else {
+            let quote = quote.first_chunk::<48>()?;
+            (get::<16, _>(quote, 8).into(), get::<16, _>(quote, 24).into(), quote[6], get(quote, 40))
+        };
+        let error = Transport::Error { client, protocol, source: get16(&ports, 0), destination: get16(&ports, 2) };
+        let is_plain = client.to_canonical() == client && matches!(protocol, TCP | UDP);
+        (from == self.destination && is_plain).then_some(error)
+    }
+
     pub fn transport(&self) -> Result<Transport, Dropped> {
         let header = self.payload.first_chunk::<8>().ok_or(Malformed)?;
         match (self.source.is_ipv4(), self.protocol, header[0]) {
@@ -154,6 +173,8 @@ impl<'a> Ip<'a> {
             (_, UDP, _) => {
                 Ok(Transport::Udp { source: get16(header, 0), destination: get16(header, 2) })
             }
+            (_, TCP, _) => Tcp::parse(self.payload).map(Transport::Tcp),
+            (true, ICMP, 3 | 11 | 12) | (false, ICMP6, 1..=4) => self.quoted().ok_or(Unclaimed),
             (true, ICMP, 8) | (false, ICMP6, 128) => Ok(Transport::EchoRequest(get16(header, 4))),
             (true, ICMP, 0) | (false, ICMP6, 129) => Ok(Transport::EchoReply(get16(header, 4))),
             _ => Err(Unclaimed),

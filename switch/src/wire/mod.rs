@@ -4,6 +4,7 @@ pub mod ethernet;
 pub mod ip;
 pub mod neighbour;
 pub mod reassembly;
+pub mod tcp;
 
 pub const IPV4: u16 = 0x0800;
 pub const ARP: u16 = 0x0806;
@@ -12,14 +13,21 @@ pub const IPV6: u16 = 0x86dd;
 pub const OUTER_VLAN: u16 = 0x88a8;
 
 pub const ICMP: u8 = 1;
+pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
 pub const ICMP6: u8 = 58;
 
 /// The Internet checksum's sum. Only the last part added may have an odd length.
 pub fn sum(start: u32, bytes: &[u8]) -> u32 {
-    let (pairs, odd) = bytes.as_chunks();
-    let even: u32 = pairs.iter().map(|&pair| u32::from(u16::from_be_bytes(pair))).sum();
-    start + even + odd.first().map_or(0, |&byte| u32::from(byte) << 8)
+    // Wide words in the processor's own byte order give the same sum, once it is folded.
+    let (words, rest) = bytes.as_chunks();
+    let mut last = [0; 4];
+    last[..rest.len()].copy_from_slice(rest);
+    let mut wide: u64 = words.iter().chain([&last]).map(|&word| u64::from(u32::from_ne_bytes(word))).sum();
+    while wide >> 16 != 0 {
+        wide = (wide & 0xffff) + (wide >> 16);
+    }
+    start + u32::from(u16::from_be(wide as u16))
 }
 
 pub fn checksum(sum: u32) -> u16 {

@@ -1,0 +1,10 @@
+# A handler behind TLS. It has a group of its own, so that it cannot reach the key.
+name: hello
+address: [198.18.0.10, "2001:db8::10"]
+listen: tcp/8445
+stages:
+  - use: tcp
+  - use: tls
+  - use: http
+  - source: hello.c
+    group: app

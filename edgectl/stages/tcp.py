@@ -1,0 +1,35 @@
+"""Compiles lwIP with options made from the stage's settings."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+from edgectl import toolchain
+from edgectl.places import LIBS, VENDOR
+from edgectl.stages import Stage
+
+_SOURCES = ("def", "mem", "memp", "pbuf", "tcp", "tcp_in", "tcp_out")
+
+
+def options(window: int, send_buffer: int) -> list[str]:
+    """The flags for C that includes lwIP."""
+    text = toolchain.render(
+        "lwipopts.h.j2",
+        window=window,
+        scale=max(0, window.bit_length() - 16),
+        send_buffer=send_buffer,
+        segments=min(send_buffer // 128, 65_000),
+    )
+    folder = toolchain.entry("lwIP", text)
+    folder.mkdir(exist_ok=True)
+    toolchain.cached(folder / "lwipopts.h", lambda path: path.write_text(text))
+    return [f"-I{folder}", f"-ffile-prefix-map={folder}=<lwIP>", f"-I{LIBS}/stages/tcp", f"-isystem{VENDOR}/lwip/include"]
+
+
+def flags(stage: Stage) -> list[str]:
+    return options(int(stage.settings["window"]), int(stage.settings["send_buffer"]))
+
+
+def jobs(stage: Stage) -> list[Callable[[], Path]]:
+    sources = (VENDOR / f"lwip/core/{name}.c" for name in _SOURCES)
+    return [functools.partial(toolchain.compile_own, each, flags(stage)) for each in sources]

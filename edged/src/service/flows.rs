@@ -1,0 +1,108 @@
+//! A flow's life after its opening: feeding it from its socket, and closing it.
+
+use super::{Agenda, Service};
+use crate::counters::Count;
+use crate::instance::NEVER;
+use crate::log::{Event, Note};
+use crate::manifest::Sharing;
+use mma::abi::{self, Header};
+use std::sync::Arc;
+use switch::stream::Fed;
+use switch::{Flow, FlowTable, Flows, Reset};
+
+/// Each group numbers its own connections to backends, so the host adds the group.
+pub(super) fn host_conn(group: usize, header: &Header) -> u32 {
+    let own = header.conn % abi::BACKEND_CONNS as u32;
+    if header.is_backend() { (abi::BACKEND + group * abi::BACKEND_CONNS) as u32 + own } else { header.conn }
+}
+
+/// The group that a flow enters at, and a header for it.
+fn entrance(flow: &Flow, event: u8) -> (usize, Header) {
+    let Some(number) = (flow.conn as usize).checked_sub(abi::BACKEND) else {
+        return (0, Header::new(event, flow.conn));
+    };
+    let conn = (abi::BACKEND + number % abi::BACKEND_CONNS) as u32;
+    (number / abi::BACKEND_CONNS, Header { direction: abi::REPLY, ..Header::new(event, conn) })
+}
+
+/// Ends a flow on the network's side. It stays in the table until its instance has been told.
+pub(super) fn close(table: &mut FlowTable, list: &mut Flows, id: u32, broken: bool, agenda: &mut Agenda) {
+    let flow = &mut table[id];
+    if flow.closed {
+        return;
+    }
+    flow.broken = broken;
+    if let Some(stream) = flow.stream.take() {
+        agenda.streams.release(stream, broken, agenda.now_ns);
+    } else if broken {
+        agenda.reset(flow.sequence.map(|number| Reset { key: flow.key, route: flow.route, number, of_syn: false }));
+    }
+    table.close(list, id);
+}
+
+impl Service {
+    pub(super) fn flow_end_ns(&self, id: u32) -> u64 {
+        let oldest = self.instances[id as usize].flows.oldest().map(|flow| &self.flows[flow]);
+        oldest.map_or(NEVER, |flow| if flow.closed { 0 } else { flow.last_seen_ns + self.chain.flow_timeout_ns(&flow.key) })
+    }
+
+    /// Closes the flow, tells the instance and forgets it. Returns false if the inbox is full.
+    pub(super) fn retire(&mut self, id: u32, flow: u32, agenda: &mut Agenda) -> bool {
+        let instance = &mut self.instances[id as usize];
+        close(&mut self.flows, &mut instance.flows, flow, true, agenda);
+        let (group, header) = entrance(&self.flows[flow], abi::EVENT_CLOSE);
+        let header = Header { more: self.flows[flow].broken.into(), ..header };
+        if instance.pipeline.as_mut().is_none_or(|pipeline| pipeline.inbox(group).push(header, &[]).is_err()) {
+            return false;
+        }
+        self.flows.remove(&mut instance.flows, flow);
+        if self.chain.manifest.instance == Sharing::PerFlow && !header.is_backend() {
+            self.detach(id);
+        }
+        true
+    }
+
+    pub(super) fn retire_due(&mut self, id: u32, agenda: &mut Agenda) {
+        while self.flow_end_ns(id) <= agenda.now_ns {
+            let oldest = self.instances[id as usize].flows.oldest();
+            if !oldest.is_some_and(|flow| self.retire(id, flow, agenda)) {
+                break;
+            }
+        }
+    }
+
+    /// Passes on whatever a socket has for its instance.
+    pub fn feed(&mut self, stream: u32, flow: u32, agenda: &mut Agenda, scratch: &mut [u8]) {
+        let (id, route) = (self.flows[flow].instance, self.flows[flow].route);
+        let (group, header) = entrance(&self.flows[flow], abi::EVENT_DATA);
+        let instance = &mut self.instances[id as usize];
+        let Some(pipeline) = &mut instance.pipeline else { return };
+        let inbox = pipeline.inbox(group);
+        let fed = agenda.streams.feed(stream, inbox, header, scratch);
+        let has_work = !inbox.is_empty() || !matches!(fed, Fed::Open { .. });
+        match fed {
+            Fed::Open { moved, inbox_is_full } => {
+                instance.starved |= inbox_is_full;
+                instance.last_seen_ns = agenda.now_ns;
+                self.flows.touch(&mut instance.flows, flow, route, agenda.now_ns);
+                if moved > 0 && !header.is_backend() {
+                    self.counters().add(Count::MessagesIn, 1);
+                    self.counters().add(Count::BytesIn, moved);
+                }
+            }
+            Fed::Finished => close(&mut self.flows, &mut instance.flows, flow, false, agenda),
+            Fed::Failed { error, connecting } => {
+                if connecting && self.line_limit.allow(agenda.now_ns) {
+                    let is_it = |backend| agenda.streams.backend(stream).is_some_and(|it| Arc::ptr_eq(it, backend));
+                    let event = Event::NotConnected(self.chain.backends.iter().position(is_it), error);
+                    let client = (!self.chain.is_shared()).then(|| instance.client.client_address());
+                    agenda.notes.push(Note { chain: self.index, group, client, event });
+                }
+                close(&mut self.flows, &mut instance.flows, flow, true, agenda);
+            }
+        }
+        if has_work {
+            self.enqueue(id, agenda);
+        }
+    }
+}

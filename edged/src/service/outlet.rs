@@ -1,0 +1,100 @@
+//! What leaves an instance: to its own flows, to its chain's backends, or to the log.
+
+use super::flows::{close, host_conn};
+use super::{Agenda, Handle};
+use crate::chain::Chain;
+use crate::counters::{Count, Counters};
+use crate::log::{Event, Note, RateLimit};
+use mma::abi::{self, Header};
+use mma::{Message, Producer};
+use nix::errno::Errno;
+use std::net::IpAddr;
+use switch::stream::Owner;
+use switch::{Dropped, FlowKey, FlowTable, Flows, Gateway, Route, wire};
+
+pub(super) struct Outlet<'a> {
+    pub chain: &'a Chain,
+    pub counters: &'a Counters,
+    pub handle: Handle,
+    pub client: Option<IpAddr>,
+    pub table: &'a mut FlowTable,
+    pub flows: &'a mut Flows,
+    pub line_limit: &'a mut RateLimit,
+    pub gateway: &'a mut dyn Gateway,
+    pub agenda: &'a mut Agenda,
+    pub scratch: &'a mut [u8],
+    /// The instance is to end once its connections have.
+    pub is_done: bool,
+}
+
+impl Outlet<'_> {
+    pub fn take(&mut self, group: usize, message: &Message, inbox: &mut Producer) -> Result<(), Dropped> {
+        let header = message.header;
+        match header.event {
+            abi::EVENT_EXIT => self.is_done = true,
+            abi::EVENT_LOG => {
+                let mut text = [0; abi::MAX_LOG];
+                let len = message.read(&mut text).len();
+                return self.log(group, Event::Line { stage: header.conn, len, text });
+            }
+            abi::EVENT_OPEN if header.is_backend() => {
+                if let Err(event) = self.connect(group, message) {
+                    let failure = Header { direction: abi::REPLY, more: 1, ..Header::new(abi::EVENT_CLOSE, header.conn) };
+                    let _ = inbox.push(failure, &[]);
+                    return self.log(group, event);
+                }
+            }
+            _ if header.direction == abi::REPLY || header.is_backend() => return self.send(group, message),
+            abi::EVENT_DATA => return Err(Dropped::ChainEnd),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn log(&mut self, group: usize, event: Event) -> Result<(), Dropped> {
+        let note = Note { chain: self.handle.chain, group, client: self.client, event };
+        let logged = self.line_limit.allow(self.agenda.now_ns) && self.agenda.notes.push(note);
+        if logged { Ok(()) } else { Err(Dropped::LogLimit) }
+    }
+
+    #[expect(clippy::result_large_err, reason = "a worker may not allocate")]
+    fn connect(&mut self, group: usize, message: &Message) -> Result<(), Event> {
+        let (conn, name) = (host_conn(group, &message.header), message.read(self.scratch));
+        let index = self.chain.backends.iter().position(|backend| backend.name.as_bytes() == name);
+        let failed = |error| Event::NotConnected(index, error);
+        let backend = &self.chain.backends[index.ok_or(failed(Errno::EPERM))?];
+        if !self.table.has_room(self.flows) || self.table.find_conn(self.handle.instance, conn).is_some() {
+            return Err(failed(Errno::EUSERS));
+        }
+        let key = FlowKey { protocol: wire::TCP.into(), ..FlowKey::default() };
+        let flow = self.table.add(self.flows, self.handle.instance, conn, key);
+        self.table.touch(self.flows, flow, Route::default(), self.agenda.now_ns);
+        let stream = self.agenda.streams.connect(backend, Owner { chain: self.handle.chain, flow }, self.agenda.now_ns);
+        self.table[flow].stream = Some(stream.inspect_err(|_| self.table.remove(self.flows, flow)).map_err(failed)?);
+        Ok(())
+    }
+
+    fn send(&mut self, group: usize, message: &Message) -> Result<(), Dropped> {
+        let (header, is_data) = (message.header, message.header.event == abi::EVENT_DATA);
+        let own = self.table.find_conn(self.handle.instance, host_conn(group, &header));
+        let Some(id) = own.filter(|&flow| !self.table[flow].closed) else {
+            return if is_data { Err(Dropped::NoFlow) } else { Ok(()) };
+        };
+        let flow = &mut self.table[id];
+        match flow.stream {
+            _ if header.event == abi::EVENT_CLOSE => close(self.table, self.flows, id, header.more != 0, self.agenda),
+            Some(stream) => self.agenda.streams.take(stream, header.event, message.read(self.scratch)),
+            None if is_data => {
+                let next = self.gateway.send(&flow.key, &flow.route, message.read(self.scratch))?;
+                let is_past = |next: &u32| flow.sequence.is_none_or(|last| next.wrapping_sub(last) as i32 > 0);
+                flow.sequence = next.filter(is_past).or(flow.sequence);
+            }
+            None => {}
+        }
+        if is_data && !header.is_backend() {
+            self.counters.add(Count::MessagesOut, 1);
+            self.counters.add(Count::BytesOut, header.len as usize);
+        }
+        Ok(())
+    }
+}

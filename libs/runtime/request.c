@@ -1,0 +1,85 @@
+#include "request.h"
+#include "runtime.h"
+#include <string.h>
+#include <strings.h>
+
+size_t rt_pack(char *to, const char *const *pairs)
+{
+    size_t total = 0;
+    for (size_t n = 0; pairs && pairs[n & ~(size_t)1] && pairs[n | 1]; n++) {
+        size_t len = strlen(pairs[n]) + 1;
+        if (to)
+            memcpy(to + total, pairs[n], len);
+        total += len;
+    }
+    return total;
+}
+
+struct strings {
+    const char *at, *end;
+};
+
+static struct strings strings_of(const struct fwp_msg *msg)
+{
+    const char *start = (const char *)msg->data;
+    size_t len = msg->len < 2 ? 0 : msg->data[0] | (size_t)msg->data[1] << 8;
+    if (!len || 2 + len > msg->len || start[1 + len])
+        return (struct strings){start + msg->len, start + msg->len};
+    return (struct strings){start + 2, start + 2 + len};
+}
+
+static const char *next(struct strings *strings)
+{
+    const char *string = strings->at;
+    if (string == strings->end)
+        return "";
+    strings->at += strlen(string) + 1;
+    return string;
+}
+
+struct fwp_request fwp_request(const struct fwp_msg *msg)
+{
+    struct strings strings = strings_of(msg);
+    struct fwp_request request = {.body = (const uint8_t *)strings.end};
+    request.body_len = (size_t)(msg->data + msg->len - request.body);
+    request.method = next(&strings);
+    request.path = next(&strings);
+    request.query = next(&strings);
+    return request;
+}
+
+const char *fwp_header(const struct fwp_msg *msg, const char *name)
+{
+    struct strings strings = strings_of(msg);
+    next(&strings), next(&strings), next(&strings);
+    while (strings.at != strings.end) {
+        const char *found = next(&strings), *value = next(&strings);
+        if (!strcasecmp(found, name))
+            return value;
+    }
+    return NULL;
+}
+
+static int respond(uint32_t conn, int status, const char *const *headers, int64_t length, const void *body, size_t len)
+{
+    size_t headers_len = rt_pack(NULL, headers);
+    struct response_start start = {length, (uint32_t)status, (uint32_t)headers_len};
+    if (len > FWP_MAX_LEN || sizeof start + headers_len + len > FWP_MAX_LEN)
+        return FWP_TOO_BIG;
+    uint8_t data[sizeof start + headers_len + len];
+    memcpy(data, &start, sizeof start);
+    rt_pack((char *)data + sizeof start, headers);
+    if (len)
+        memcpy(data + sizeof start + headers_len, body, len);
+    return fwp_forward(&(struct fwp_msg){data, sizeof data, conn, .direction = FWP_REPLY, .more = !body});
+}
+
+int fwp_respond(uint32_t conn, int status, const char *const *headers, const void *body, size_t len)
+{
+    return respond(conn, status, headers, (int64_t)len, body ? body : "", len);
+}
+
+int fwp_respond_start(uint32_t conn, int status, const char *const *headers, int64_t length)
+{
+    return respond(conn, status, headers, length, NULL, 0);
+}

@@ -1,0 +1,17 @@
+/* How FWP_REQUEST messages are laid out, for the `http` stage and the calls in fwp.h.
+ *
+ * A request: the length of its strings in 16 bits; the method, path and query, then each header's
+ * name and value, each ending in a zero; then the body. Every part of a long one repeats the strings.
+ */
+#ifndef REQUEST_H
+#define REQUEST_H
+
+#include <stdint.h>
+
+/* Begins a response's first message. The headers follow, as in a request, and then the body. */
+struct response_start {
+    int64_t length; /* -1 if unknown */
+    uint32_t status, headers_len;
+};
+
+#endif

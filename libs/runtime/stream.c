@@ -1,0 +1,465 @@
+/* Flow control for streams and requests. Each edge of a connection has a lane each way, which holds
+ * what its receiver cannot take yet. A lane that leaves the group is held to ABI_WINDOW. */
+#include "request.h"
+#include "runtime.h"
+#include <stdlib.h>
+#include <string.h>
+
+#define MAX_WAITING (192 << 10)
+#define MIN_CHUNK 2000 /* so that many small sends share one */
+#define MAX_FACTS 600
+
+struct chunk {
+    struct chunk *next;
+    uint32_t start, end, size;
+    bool more;
+    uint8_t data[];
+};
+
+struct lane {
+    struct chunk *first, *last;
+    uint32_t waiting;   /* bytes in those */
+    uint32_t unsettled; /* the cost of what left over a ring and has not been credited */
+    uint32_t to_credit; /* and of what came in over one */
+    uint8_t held_by;    /* a bit for each of its receiver's own lanes that must empty first */
+    bool paused, busy, discarding, owes_drain;
+    bool ended, end_passed;
+};
+
+struct stream {
+    struct conn *next_stirred;
+    bool stirred;
+    bool aborted, abort_sent;
+    bool closed, broken; /* as the host told */
+    struct lane lanes[][2];
+};
+
+static struct conn *stirred;
+
+/* The message that a stage is handling. */
+static struct delivery {
+    struct conn *conn;
+    struct lane *lane;
+    uint32_t stage;
+    struct chunk *chunk; /* that it lies in, if it had to wait */
+} current;
+
+static struct lane *lane_at(struct conn *conn, uint32_t edge, uint8_t direction)
+{
+    return &conn->stream->lanes[edge][direction];
+}
+
+static void stir(struct conn *conn)
+{
+    if (!conn->stream->stirred) {
+        conn->stream->stirred = true;
+        conn->stream->next_stirred = stirred;
+        stirred = conn;
+    }
+}
+
+static void empty(struct lane *lane)
+{
+    for (struct chunk *chunk; (chunk = lane->first); free(chunk))
+        lane->first = chunk->next;
+    lane->waiting = 0;
+}
+
+static int abort_stream(struct conn *conn)
+{
+    conn->stream->aborted = true;
+    stir(conn);
+    return FWP_NO_CONN;
+}
+
+static struct chunk *new_chunk(const struct fwp_msg *msg, size_t size)
+{
+    struct chunk *chunk = malloc(sizeof *chunk + size);
+    if (chunk) {
+        *chunk = (struct chunk){NULL, 0, (uint32_t)msg->len, (uint32_t)size, msg->more};
+        memcpy(chunk->data, msg->data, msg->len);
+    }
+    return chunk;
+}
+
+static int enqueue(struct conn *conn, struct lane *lane, const struct fwp_msg *msg)
+{
+    struct chunk *last = lane->first ? lane->last : NULL;
+    bool joins = msg->kind == FWP_STREAM;
+    if (joins && last && last->size - last->end >= msg->len) {
+        memcpy(last->data + last->end, msg->data, msg->len);
+        last->end += (uint32_t)msg->len;
+    } else {
+        struct chunk *chunk = new_chunk(msg, joins && msg->len < MIN_CHUNK ? MIN_CHUNK : msg->len);
+        if (!chunk)
+            return abort_stream(conn);
+        lane->last = *(last ? &last->next : &lane->first) = chunk;
+    }
+    lane->waiting += (uint32_t)msg->len;
+    stir(conn);
+    return FWP_OK;
+}
+
+static bool put(struct conn *conn, uint8_t event, struct fwp_msg msg)
+{
+    struct abi_header header = {msg.kind, event, msg.direction, msg.more, conn->id, (uint32_t)msg.len};
+    if (rt_outbox_put(header, msg.data) == FWP_OK)
+        return true;
+    rt_conn_retry_soon();
+    return false;
+}
+
+static bool is_chain_end(const struct conn *conn, uint32_t edge, uint8_t direction)
+{
+    return glue_last_group && !rt_is_backend(conn->id) && edge == conn->last && direction == FWP_FORWARD;
+}
+
+static bool can_take(struct conn *conn, uint32_t edge, uint8_t direction)
+{
+    struct lane *lane = lane_at(conn, edge, direction);
+    if (!rt_stays(conn, edge, direction))
+        return lane->unsettled < ABI_WINDOW;
+    uint32_t stage = edge - (direction == FWP_REPLY);
+    if (!lane_at(conn, stage + 1, FWP_FORWARD)->first)
+        lane->held_by &= ~(1 << FWP_FORWARD);
+    if (!lane_at(conn, stage, FWP_REPLY)->first)
+        lane->held_by &= ~(1 << FWP_REPLY);
+    return !lane->paused && !lane->busy && !lane->held_by;
+}
+
+/* Hands on a message that can_take allowed, unless a ring is full. Frees the chunk if so. */
+static bool pass(struct conn *conn, uint32_t edge, struct fwp_msg msg, struct chunk *chunk)
+{
+    struct lane *lane = lane_at(conn, edge, msg.direction);
+    bool stays = rt_stays(conn, edge, msg.direction);
+    if (!stays && !put(conn, ABI_EVENT_DATA, msg))
+        return false;
+    if (chunk) {
+        lane->first = chunk->next;
+        lane->waiting -= (uint32_t)msg.len;
+    }
+    if (stays) {
+        struct delivery outer = current;
+        current = (struct delivery){conn, lane, edge - (msg.direction == FWP_REPLY), chunk};
+        lane->busy = true;
+        rt_message(current.stage, &msg);
+        lane->busy = false;
+        chunk = current.chunk;
+        current = outer;
+    } else {
+        lane->unsettled += (uint32_t)msg.len + ABI_SLOT;
+    }
+    free(chunk);
+    return true;
+}
+
+static int offer(struct conn *conn, uint32_t edge, struct fwp_msg msg, bool may_change)
+{
+    struct lane *lane = lane_at(conn, edge, msg.direction);
+    msg.kind = rt_kind(conn, edge);
+    if (lane->ended || conn->stream->aborted || conn->stream->broken)
+        return FWP_NO_CONN;
+    if (lane->discarding || (!msg.len && msg.kind == FWP_STREAM))
+        return FWP_OK;
+    if (is_chain_end(conn, edge, msg.direction)) {
+        struct response_start not_found = {.status = 404};
+        struct fwp_msg answer = {(uint8_t *)&not_found, sizeof not_found, conn->id, FWP_REQUEST, FWP_REPLY, false};
+        bool is_whole = msg.kind == FWP_REQUEST && !msg.more;
+        return is_whole ? enqueue(conn, lane_at(conn, edge, FWP_REPLY), &answer) : FWP_OK;
+    }
+    if (!lane->first && can_take(conn, edge, msg.direction)) {
+        bool copies = !may_change && rt_stays(conn, edge, msg.direction);
+        uint8_t copy[copies ? msg.len + 1 : 1];
+        if (copies)
+            msg.data = memcpy(copy, msg.data, msg.len);
+        if (pass(conn, edge, msg, NULL))
+            return FWP_OK;
+    }
+    return enqueue(conn, lane, &msg);
+}
+
+/* The running stage's lane, or NULL if it has none there. */
+static struct lane *own_lane(struct conn *conn, uint32_t edge, uint8_t direction)
+{
+    if (!conn || !conn->stream || direction > FWP_REPLY || rt_kind(conn, edge) < FWP_STREAM)
+        return NULL;
+    bool is_own = rt_control.stage >= conn->first && rt_control.stage < conn->opened;
+    return is_own && (edge == conn->last || !rt_is_backend(conn->id)) ? lane_at(conn, edge, direction) : NULL;
+}
+
+static struct lane *lane_out(struct conn *conn, uint8_t direction)
+{
+    return own_lane(conn, rt_edge_out(direction), direction);
+}
+
+static struct lane *lane_in(struct conn *conn, uint8_t direction)
+{
+    return own_lane(conn, rt_edge_out(!direction), direction);
+}
+
+static int send(struct conn *conn, const struct fwp_msg *msg, bool may_change)
+{
+    struct lane *lane = lane_out(conn, msg->direction);
+    if (!lane)
+        return FWP_NO_CONN;
+    /* A stage that makes a stream of packets has its own window, and cannot refuse what is in it. */
+    if (lane->waiting >= MAX_WAITING && rt_kind(conn, rt_control.stage) != FWP_PACKET) {
+        lane->owes_drain = true;
+        return FWP_FULL;
+    }
+    int result = offer(conn, rt_edge_out(msg->direction), *msg, may_change);
+    if (lane->first && current.conn == conn && current.stage == rt_control.stage)
+        current.lane->held_by |= 1 << msg->direction;
+    return result;
+}
+
+static bool pass_end(struct conn *conn, uint32_t edge, uint8_t direction)
+{
+    struct lane *lane = lane_at(conn, edge, direction);
+    if (lane->discarding)
+        return true;
+    if (is_chain_end(conn, edge, direction))
+        return lane_at(conn, edge, FWP_REPLY)->ended = true;
+    if (!rt_stays(conn, edge, direction))
+        return put(conn, ABI_EVENT_END, (struct fwp_msg){.direction = direction});
+    if (!can_take(conn, edge, direction))
+        return false;
+    bool forward = direction == FWP_FORWARD;
+    rt_hook(edge - !forward, forward ? HOOK_END_FORWARD : HOOK_END_REPLY, conn->id);
+    return true;
+}
+
+/* Moves what it can along one lane. Whatever that may have freed stirs the connection again. */
+static void pump_lane(struct conn *conn, uint32_t edge, uint8_t direction)
+{
+    struct lane *lane = lane_at(conn, edge, direction);
+    for (struct chunk *chunk; (chunk = lane->first); stir(conn)) {
+        struct fwp_msg msg = {chunk->data + chunk->start, chunk->end - chunk->start, conn->id,
+                              rt_kind(conn, edge), direction, chunk->more};
+        if (!can_take(conn, edge, direction) || !pass(conn, edge, msg, chunk))
+            return;
+    }
+    if (lane->to_credit >= ABI_WINDOW / 2) {
+        struct fwp_msg credit = {(uint8_t *)&lane->to_credit, 4, .direction = !direction};
+        if (put(conn, ABI_EVENT_CREDIT, credit))
+            lane->to_credit = 0;
+    }
+    if (lane->owes_drain) {
+        lane->owes_drain = false;
+        rt_hook(edge - (direction == FWP_FORWARD), HOOK_DRAIN, conn->id);
+        stir(conn);
+    } else if (lane->ended && !lane->end_passed && pass_end(conn, edge, direction)) {
+        lane->end_passed = true;
+        stir(conn);
+    }
+}
+
+static void finish(struct conn *conn)
+{
+    bool broken = conn->stream->broken;
+    conn->stream->broken = conn->stream->stirred = true; /* on_close can neither send nor stir */
+    rt_finish(conn, broken);
+    for (uint32_t edge = conn->first; edge <= conn->last; edge++) {
+        empty(lane_at(conn, edge, FWP_FORWARD));
+        empty(lane_at(conn, edge, FWP_REPLY));
+    }
+    free(conn->facts);
+    free(conn->stream);
+    rt_conn_remove(conn->id);
+}
+
+static void pump(void)
+{
+    for (struct conn *conn; (conn = stirred);) {
+        struct stream *stream = conn->stream;
+        stirred = stream->next_stirred;
+        stream->stirred = false;
+        if (stream->aborted && !stream->abort_sent && !(stream->abort_sent = rt_ask_close(conn, true)))
+            rt_conn_retry_soon();
+        /* After a clean close, what had already come in is still owed to the stages. */
+        uint8_t inward = rt_is_backend(conn->id) ? FWP_REPLY : FWP_FORWARD;
+        bool owes = false;
+        for (uint32_t edge = conn->first; edge <= conn->last && !stream->aborted && !stream->broken; edge++) {
+            pump_lane(conn, edge, FWP_FORWARD);
+            pump_lane(conn, edge, FWP_REPLY);
+            struct lane *lane = lane_at(conn, edge, inward);
+            owes |= lane->first || lane->ended != lane->end_passed;
+        }
+        if (stream->closed && !owes && !stream->stirred)
+            finish(conn);
+    }
+}
+
+static void receive(struct conn *conn, struct abi_header *header)
+{
+    uint8_t direction = header->direction;
+    uint32_t edge = direction == FWP_FORWARD ? conn->first : conn->last, credit;
+    stir(conn);
+    switch (header->event) {
+    case ABI_EVENT_DATA:
+        lane_at(conn, edge, direction)->to_credit += header->len + ABI_SLOT;
+        offer(conn, edge, (struct fwp_msg){(uint8_t *)(header + 1), header->len, conn->id, 0, direction, header->more}, true);
+        break;
+    case ABI_EVENT_END:
+        lane_at(conn, edge, direction)->ended = true;
+        break;
+    case ABI_EVENT_CREDIT:
+        memcpy(&credit, header + 1, sizeof credit);
+        lane_at(conn, edge, !direction)->unsettled -= credit;
+        break;
+    case ABI_EVENT_CLOSE:
+        conn->stream->closed = true;
+        conn->stream->broken = header->more;
+        /* Nothing more leaves that way, so nothing may wait for it to. */
+        edge = rt_is_backend(conn->id) ? conn->last : conn->first;
+        lane_at(conn, edge, !direction)->discarding = true;
+        empty(lane_at(conn, edge, !direction));
+        break;
+    }
+}
+
+static void open(struct conn *conn)
+{
+    const char *facts = conn->facts;
+    conn->stream = calloc(1, sizeof(struct stream) + (glue_stages + 1) * sizeof(struct lane[2]));
+    conn->facts = conn->stream && conn->facts_len ? calloc(1, conn->facts_len + 2) : NULL;
+    if (conn->facts)
+        memcpy(conn->facts, facts, conn->facts_len);
+    else
+        conn->facts_len = 0;
+    if (!conn->stream) {
+        rt_ask_close(conn, true);
+        rt_conn_remove(conn->id);
+    }
+}
+
+static int close(struct conn *conn)
+{
+    uint8_t outward = rt_is_backend(conn->id) ? FWP_FORWARD : FWP_REPLY;
+    struct lane *in = lane_in(conn, !outward);
+    if (!in)
+        return FWP_NO_CONN;
+    in->discarding = true;
+    empty(in);
+    fwp_end(conn->id, outward);
+    return FWP_OK;
+}
+
+const struct stream_calls rt_stream_calls = {open, send, receive, close, stir, pump};
+
+int fwp_abort(uint32_t id)
+{
+    struct conn *conn = rt_conn(id);
+    if (!conn || !conn->stream)
+        return fwp_close(id);
+    abort_stream(conn);
+    return FWP_OK;
+}
+
+int fwp_end(uint32_t id, enum fwp_direction direction)
+{
+    struct conn *conn = rt_conn(id);
+    struct lane *lane = lane_out(conn, direction);
+    if (!lane)
+        return FWP_NO_CONN;
+    if (direction == FWP_FORWARD && rt_edge_out(direction) == conn->opened)
+        rt_open_rest(conn);
+    lane->ended = true;
+    stir(conn);
+    return FWP_OK;
+}
+
+bool fwp_is_blocked(uint32_t id, enum fwp_direction direction)
+{
+    struct lane *lane = lane_out(rt_conn(id), direction);
+    return lane && lane->first && (lane->owes_drain = true);
+}
+
+static int set_paused(uint32_t id, uint8_t direction, bool paused)
+{
+    struct conn *conn = rt_conn(id);
+    struct lane *lane = lane_in(conn, direction);
+    if (!lane)
+        return FWP_NO_CONN;
+    if (lane->paused && !paused)
+        stir(conn);
+    lane->paused = paused;
+    return FWP_OK;
+}
+
+int fwp_pause(uint32_t id, enum fwp_direction direction)
+{
+    return set_paused(id, direction, true);
+}
+
+int fwp_resume(uint32_t id, enum fwp_direction direction)
+{
+    return set_paused(id, direction, false);
+}
+
+int fwp_keep(const struct fwp_msg *msg)
+{
+    struct conn *conn = rt_conn(msg->conn);
+    struct lane *lane = lane_in(conn, msg->direction);
+    if (!lane || lane->discarding)
+        return FWP_NO_CONN;
+    if (msg->len > FWP_MAX_LEN)
+        return FWP_TOO_BIG;
+    lane->paused = true;
+    /* The tail of a chunk stays where it is, or taking a long one bit by bit would be quadratic. */
+    struct chunk *chunk = current.lane == lane ? current.chunk : NULL;
+    if (chunk && msg->len <= chunk->end && msg->data + msg->len == chunk->data + chunk->end) {
+        chunk->start = chunk->end - (uint32_t)msg->len;
+        current.chunk = NULL;
+    } else if (!(chunk = new_chunk(msg, msg->len))) {
+        return abort_stream(conn);
+    }
+    if (!(chunk->next = lane->first))
+        lane->last = chunk;
+    lane->first = chunk;
+    lane->waiting += (uint32_t)msg->len;
+    return FWP_OK;
+}
+
+int fwp_open(uint32_t id, const char *const *facts)
+{
+    struct conn *conn = rt_conn(id);
+    if (!conn || conn->opened != rt_control.stage + 1)
+        return FWP_NO_CONN;
+    size_t len = conn->facts_len + rt_pack(NULL, facts);
+    if (len > MAX_FACTS || (len && !conn->stream))
+        return FWP_TOO_BIG;
+    if (len > conn->facts_len) {
+        char *all = realloc(conn->facts, len + 2);
+        if (!all)
+            return abort_stream(conn);
+        rt_pack(all + conn->facts_len, facts);
+        all[len] = all[len + 1] = 0;
+        conn->facts = all;
+        conn->facts_len = (uint32_t)len;
+    }
+    rt_open_rest(conn);
+    return FWP_OK;
+}
+
+uint32_t fwp_connect(const char *backend)
+{
+    static uint32_t count;
+    uint32_t id;
+    if (!glue_streams || !rt_started)
+        rt_crash("fwp_connect needs `backends` in chain.yaml, and cannot be called in on_init");
+    while (rt_conn(id = ABI_BACKEND | count++ % ABI_BACKEND_CONNS))
+        ;
+    uint32_t len = (uint32_t)strnlen(backend, 64);
+    struct conn *conn = rt_outbox_has_room(len) ? rt_conn_add(id, &(struct fwp_peer){.protocol = 6}) : NULL;
+    if (!conn)
+        return 0;
+    conn->first = (uint8_t)rt_control.stage;
+    conn->opened = conn->last = conn->first + 1;
+    conn->passed_on = true;
+    open(conn);
+    if (!conn->id)
+        return 0;
+    rt_outbox_put((struct abi_header){.event = ABI_EVENT_OPEN, .conn = id, .len = len}, backend);
+    return id;
+}

@@ -1,0 +1,89 @@
+//! Rust inside a guest, on the C library's heap. `guest.h` declares what it offers.
+
+#![no_std]
+
+extern crate alloc;
+
+mod http;
+mod tls;
+
+use alloc::vec::Vec;
+use core::alloc::{GlobalAlloc, Layout};
+use core::ffi::{c_char, c_void};
+
+unsafe extern "C" {
+    safe fn malloc(len: usize) -> *mut u8;
+    fn free(pointer: *mut c_void);
+    fn fwp_fail(format: *const c_char, ...) -> !;
+}
+
+/// Borrowed bytes, or ones that C is to `free`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Bytes {
+    data: *const u8,
+    len: usize,
+}
+
+impl Bytes {
+    const NONE: Self = Self { data: core::ptr::null(), len: 0 };
+
+    fn of(slice: &[u8]) -> Self {
+        Self { data: slice.as_ptr(), len: slice.len() }
+    }
+
+    fn give(bytes: Vec<u8>) -> Self {
+        if bytes.is_empty() { Self::NONE } else { Self::of(bytes.leak()) }
+    }
+
+    fn get(&self) -> &[u8] {
+        // SAFETY: only C makes the ones that are read, and it lends them for the call.
+        if self.len == 0 { &[] } else { unsafe { core::slice::from_raw_parts(self.data, self.len) } }
+    }
+}
+
+struct Heap;
+
+const MALLOC_ALIGNMENT: usize = 16;
+
+// SAFETY: `malloc` aligns to 16. For more, the block is larger and its start is noted before the
+// address that is handed out.
+unsafe impl GlobalAlloc for Heap {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        if layout.align() <= MALLOC_ALIGNMENT {
+            return malloc(layout.size());
+        }
+        let start = malloc(layout.size() + layout.align());
+        if start.is_null() {
+            return start;
+        }
+        let aligned = start.map_addr(|address| (address + 1).next_multiple_of(layout.align()));
+        // SAFETY: at least 16 bytes of the block lie before `aligned`.
+        unsafe { aligned.cast::<*mut u8>().sub(1).write(start) };
+        aligned
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        let is_plain = layout.align() <= MALLOC_ALIGNMENT;
+        // SAFETY: this undoes `alloc`.
+        unsafe { free(if is_plain { pointer } else { *pointer.cast::<*mut u8>().sub(1) }.cast()) }
+    }
+}
+
+#[global_allocator]
+static HEAP: Heap = Heap;
+
+#[panic_handler]
+fn panic(info: &core::panic::PanicInfo) -> ! {
+    // The message is left out: it would need memory, and could quote a key.
+    let (file, line) = info.location().map_or(("", 0), |at| (at.file(), at.line()));
+    // SAFETY: the arguments fit the format.
+    unsafe { fwp_fail(c"Rust gave up at %.*s:%u".as_ptr(), file.len() as i32, file.as_ptr(), line) }
+}
+
+/// The prebuilt `alloc` names these, though nothing unwinds.
+#[unsafe(no_mangle)]
+extern "C" fn rust_eh_personality() {}
+
+#[unsafe(no_mangle)]
+extern "C" fn _Unwind_Resume() {}

@@ -1,0 +1,248 @@
+//! A TLS server as functions from bytes to bytes. Nothing here calls back into a stage.
+
+use crate::Bytes;
+use alloc::{boxed::Box, sync::Arc, vec::Vec};
+use core::ffi::{CStr, c_char};
+use core::{cell::Cell, ptr, time::Duration};
+use rustls::client::verify_server_name;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::{
+    ClientHello, ParsedCertificate, ResolvesServerCert, UnbufferedServerConnection,
+    WebPkiClientVerifier,
+};
+use rustls::sign::CertifiedKey;
+use rustls::unbuffered::{ConnectionState, EncodeError, UnbufferedStatus};
+use rustls::{Error, RootCertStore, ServerConfig, time_provider::TimeProvider};
+
+unsafe extern "C" {
+    safe fn fwp_wall_ns() -> u64;
+}
+
+#[derive(Debug)]
+struct Clock;
+
+impl TimeProvider for Clock {
+    fn current_time(&self) -> Option<UnixTime> {
+        Some(UnixTime::since_unix_epoch(Duration::from_nanos(fwp_wall_ns())))
+    }
+}
+
+/// Without std, only the resolver is told the name. It leaves it here for the session at work.
+static SERVER_NAME: OneThread = OneThread(Cell::new(None));
+
+struct OneThread(Cell<Option<Vec<u8>>>);
+
+// SAFETY: a guest has one thread.
+unsafe impl Sync for OneThread {}
+
+#[derive(Debug)]
+struct Certificates(Vec<Arc<CertifiedKey>>);
+
+impl ResolvesServerCert for Certificates {
+    fn resolve(&self, hello: ClientHello) -> Option<Arc<CertifiedKey>> {
+        SERVER_NAME.0.set(hello.server_name().map(Vec::from));
+        let name = hello.server_name().and_then(|name| ServerName::try_from(name).ok());
+        let has_name = |each: &&Arc<CertifiedKey>| {
+            let parsed = each.end_entity_cert().and_then(ParsedCertificate::try_from).ok();
+            parsed.zip(name.as_ref()).is_some_and(|(it, name)| verify_server_name(&it, name).is_ok())
+        };
+        let schemes = hello.signature_schemes();
+        let mut usable = self.0.iter().filter(|each| each.key.choose_scheme(schemes).is_some());
+        let named = (self.0.len() > 1).then(|| usable.clone().find(has_name)).flatten();
+        named.or_else(|| usable.next()).cloned()
+    }
+}
+
+#[repr(C)]
+struct Settings {
+    pairs: *const [Bytes; 2],
+    count: usize,
+    alpn: Bytes,
+    client_ca: Bytes,
+    client_optional: bool,
+    only_1_3: bool,
+    /// Set to the pair that an error is about.
+    blamed: usize,
+}
+
+fn certificates(pem: &Bytes) -> Result<Vec<CertificateDer<'static>>, &'static CStr> {
+    let all: Result<_, _> = CertificateDer::pem_slice_iter(pem.get()).collect();
+    all.or(Err(c"a certificate is not valid PEM"))
+}
+
+fn configure(settings: &mut Settings) -> Result<ServerConfig, &'static CStr> {
+    #[expect(deprecated, reason = "it has no post-quantum key exchange, but works without std")]
+    let (provider, mut all) = (Arc::new(rustls::crypto::ring::default_provider()), Vec::new());
+    // SAFETY: C lends that many.
+    for [chain, key] in unsafe { core::slice::from_raw_parts(settings.pairs, settings.count) } {
+        settings.blamed = all.len();
+        let key = PrivateKeyDer::from_pem_slice(key.get())
+            .or(Err(c"the key is not a PEM private key without a passphrase"))?;
+        let key = provider.key_provider.load_private_key(key).or(Err(
+            c"the key is not ECDSA on P-256 or P-384, Ed25519, or RSA of 2048 to 4096 bits",
+        ))?;
+        let pair = CertifiedKey::new(certificates(chain)?, key);
+        pair.keys_match().map_err(|error| match error {
+            Error::InconsistentKeys(_) => c"the key does not match the certificate",
+            _ => c"the certificate is not a valid X.509 version 3 certificate",
+        })?;
+        all.push(Arc::new(pair));
+    }
+    let versions = [&rustls::version::TLS13, &rustls::version::TLS12];
+    let builder = ServerConfig::builder_with_details(provider.clone(), Arc::new(Clock))
+        .with_protocol_versions(&versions[..if settings.only_1_3 { 1 } else { 2 }])
+        .or(Err(c"no protocol version is left"))?;
+    let mut verifier = WebPkiClientVerifier::no_client_auth();
+    if settings.client_ca.len > 0 {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(certificates(&settings.client_ca)?);
+        let builder = WebPkiClientVerifier::builder_with_provider(Arc::new(roots), provider);
+        let builder = if settings.client_optional { builder.allow_unauthenticated() } else { builder };
+        verifier = builder.build().or(Err(c"`client_ca` holds no usable certificate"))?;
+    }
+    let mut config =
+        builder.with_client_cert_verifier(verifier).with_cert_resolver(Arc::new(Certificates(all)));
+    let protocols = settings.alpn.get().split(|&byte| byte == b',');
+    config.alpn_protocols = protocols.filter(|name| !name.is_empty()).map(Vec::from).collect();
+    // Resuming would need a secret that all instances share. That also rules out 0-RTT.
+    config.send_tls13_tickets = 0;
+    Ok(config)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rustls_configure(settings: &mut Settings, config: &mut *const Arc<ServerConfig>) -> *const c_char {
+    configure(settings).map_or_else(CStr::as_ptr, |made| {
+        *config = Box::leak(Box::new(Arc::new(made)));
+        ptr::null()
+    })
+}
+
+struct Session {
+    connection: UnbufferedServerConnection,
+    /// Records that are not whole yet.
+    incoming: Vec<u8>,
+    server_name: Option<Vec<u8>>,
+}
+
+#[repr(C)]
+struct Output {
+    to_client: Bytes,
+    plain: Bytes,
+    established: bool,
+    client_ended: bool,
+    failed: bool,
+}
+
+#[derive(Default)]
+struct Work<'a> {
+    send: &'a [u8],
+    end: bool,
+    to_client: Vec<u8>,
+    plain: Vec<u8>,
+    client_ended: bool,
+}
+
+const RECORD: usize = 16_384;
+/// More than a record adds to its contents.
+const OVERHEAD: usize = 64;
+
+/// Lets `write` fill up to `room` more bytes.
+fn append<E>(to: &mut Vec<u8>, room: usize, write: impl FnOnce(&mut [u8]) -> Result<usize, E>) -> Result<(), E> {
+    let start = to.len();
+    to.resize(start + room, 0);
+    let written = write(&mut to[start..]);
+    to.truncate(start + written.as_ref().unwrap_or(&0));
+    written.map(drop)
+}
+
+impl Session {
+    /// Returns whether there is more to do, or None on an error.
+    fn step(&mut self, used: &mut usize, work: &mut Work) -> Option<bool> {
+        let UnbufferedStatus { discard, state } = self.connection.process_tls_records(&mut self.incoming[*used..]);
+        *used += discard;
+        match state.ok()? {
+            ConnectionState::ReadTraffic(mut traffic) => {
+                while let Some(record) = traffic.next_record() {
+                    let record = record.ok()?;
+                    *used += record.discard;
+                    work.plain.extend(record.payload);
+                }
+            }
+            ConnectionState::EncodeTlsData(mut data) => {
+                let Err(EncodeError::InsufficientSize(size)) = data.encode(&mut []) else { return None };
+                append(&mut work.to_client, size.required_size, |to| data.encode(to)).ok()?;
+            }
+            ConnectionState::TransmitTlsData(data) => data.done(),
+            ConnectionState::PeerClosed => work.client_ended = true,
+            ConnectionState::WriteTraffic(mut traffic) => {
+                if !work.send.is_empty() {
+                    let room = work.send.len() + (work.send.len() / RECORD + 3) * OVERHEAD;
+                    append(&mut work.to_client, room, |to| traffic.encrypt(work.send, to)).ok()?;
+                }
+                if work.end {
+                    append(&mut work.to_client, 2 * OVERHEAD, |to| traffic.queue_close_notify(to)).ok()?;
+                }
+                return Some(false);
+            }
+            _ => return Some(false),
+        }
+        Some(true)
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rustls_open(config: &Arc<ServerConfig>) -> Option<Box<Session>> {
+    let connection = UnbufferedServerConnection::new(config.clone()).ok()?;
+    Some(Box::new(Session { connection, incoming: Vec::new(), server_name: None }))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rustls_close(_: Option<Box<Session>>) {}
+
+#[unsafe(no_mangle)]
+extern "C" fn rustls_work(session: &mut Session, received: Bytes, send: Bytes, end: bool) -> Output {
+    session.incoming.extend(received.get());
+    let (mut work, mut used) = (Work { send: send.get(), end, ..Work::default() }, 0);
+    let failed = loop {
+        match session.step(&mut used, &mut work) {
+            Some(true) => {}
+            Some(false) => break false,
+            None => break true,
+        }
+    };
+    // What is queued after an error ends in the alert.
+    while failed && session.connection.wants_write() && session.step(&mut used, &mut work).is_some() {}
+    session.server_name = SERVER_NAME.0.take().or(session.server_name.take());
+    session.incoming.drain(..used.min(session.incoming.len()));
+    if session.incoming.is_empty() {
+        session.incoming = Vec::new();
+    }
+    Output {
+        to_client: Bytes::give(work.to_client),
+        plain: Bytes::give(work.plain),
+        established: !failed && !session.connection.is_handshaking(),
+        client_ended: work.client_ended,
+        failed,
+    }
+}
+
+#[repr(C)]
+struct Facts {
+    server_name: Bytes,
+    alpn: Bytes,
+    client_certificate: Bytes,
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rustls_facts(session: &Session) -> Facts {
+    let connection = &session.connection;
+    let certificate = connection.peer_certificates().and_then(<[_]>::first);
+    let digest = certificate.map(|der| ring::digest::digest(&ring::digest::SHA256, der));
+    let hex = digest.iter().flat_map(|digest| digest.as_ref()).flat_map(|byte| [byte >> 4, byte & 15]);
+    Facts {
+        server_name: Bytes::give(session.server_name.clone().unwrap_or_default()),
+        alpn: Bytes::give(connection.alpn_protocol().unwrap_or_default().into()),
+        client_certificate: Bytes::give(hex.map(|digit| b"0123456789abcdef"[usize::from(digit)]).collect()),
+    }
+}

@@ -1,0 +1,205 @@
+/* Reads requests, one at a time on each connection: the next waits until this one is answered. */
+#include "http.h"
+#include "../../rust/guest.h"
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+
+static uint64_t max_body;
+
+bool buffer_add(struct connection *connection, struct buffer *buffer, const void *data, size_t len)
+{
+    if (buffer->len + len > buffer->size) {
+        size_t size = buffer->len + len > 2 * buffer->size ? buffer->len + len : 2 * buffer->size;
+        uint8_t *larger = realloc(buffer->data, size);
+        if (!larger) {
+            connection->reading = CLOSED;
+            fwp_abort(connection->conn);
+            return false;
+        }
+        *buffer = (struct buffer){larger, buffer->len, size};
+    }
+    if (len)
+        memcpy(buffer->data + buffer->len, data, len);
+    buffer->len += len;
+    return true;
+}
+
+static void drop(struct buffer *buffer)
+{
+    free(buffer->data);
+    *buffer = (struct buffer){0};
+}
+
+static void ask(struct connection *connection, bool more)
+{
+    struct buffer *request = &connection->request;
+    struct fwp_msg msg = {request->data, request->len, connection->conn, .more = more};
+    connection->asked = true;
+    if (more) {
+        /* As a copy, since the strings are needed again. */
+        uint8_t copy[request->len];
+        msg.data = memcpy(copy, request->data, request->len);
+        request->len = connection->strings_len;
+        if (fwp_forward(&msg) == FWP_FULL)
+            fwp_abort(connection->conn);
+        return;
+    }
+    connection->reading = WHOLE;
+    if (fwp_forward(&msg) == FWP_FULL)
+        fwp_abort(connection->conn);
+    drop(request);
+}
+
+static void take_head(struct connection *connection, const uint8_t *text, size_t len)
+{
+    int status = head_parse(connection, text, len);
+    connection->body_len = connection->trailers_len = 0;
+    if (status || connection->left > max_body)
+        response_refuse(connection, status ? status : 413);
+    else if (connection->reading == BODY && !connection->left)
+        ask(connection, false);
+    else if (connection->wants_continue)
+        fwp_send(connection->conn, FWP_REPLY, "HTTP/1.1 100 Continue\r\n\r\n", 25);
+}
+
+static void take_chunk_line(struct connection *connection, const uint8_t *text, size_t len)
+{
+    struct bytes line = {(const char *)text, len};
+    if (!isxdigit(*text) || !httparse_chunk_size(line, &connection->left))
+        response_refuse(connection, 400);
+    else if (connection->left > max_body - connection->body_len)
+        response_refuse(connection, 413);
+    else
+        connection->reading = connection->left ? CHUNK : TRAILERS;
+    connection->body_len += connection->left;
+}
+
+/* `line` has just been given the end of one. Returns whether what it holds is used up. */
+static bool take_line(struct connection *connection, const uint8_t *text, size_t len)
+{
+    if (len < 2 || text[len - 2] != '\r') {
+        response_refuse(connection, 400);
+    } else if (connection->reading == HEAD) {
+        if (len > 2 && memcmp(text + len - 3, "\n\r\n", 3))
+            return false;
+        if (len > 2)
+            take_head(connection, text, len);
+    } else if (connection->reading == CHUNK_LINE) {
+        take_chunk_line(connection, text, len);
+    } else if (connection->reading == CHUNK_END) {
+        connection->reading = CHUNK_LINE;
+        if (len != 2)
+            response_refuse(connection, 400);
+    } else if (len == 2) {
+        ask(connection, false);
+    } else if ((connection->trailers_len += len) > MAX_HEAD) {
+        response_refuse(connection, 431);
+    }
+    return true;
+}
+
+/* These two return how much they took. */
+static size_t read_line(struct connection *connection, const uint8_t *data, size_t len)
+{
+    struct buffer *line = &connection->line;
+    const uint8_t *end = memchr(data, '\n', len);
+    len = end ? (size_t)(end - data) + 1 : len;
+    if (line->len + len > MAX_HEAD)
+        response_refuse(connection, connection->reading == HEAD ? 431 : 400);
+    else if (buffer_add(connection, line, data, len) && end && take_line(connection, line->data, line->len))
+        drop(line);
+    return len;
+}
+
+static size_t read_body(struct connection *connection, const uint8_t *data, size_t len)
+{
+    size_t room = connection->strings_len + MAX_PART - connection->request.len;
+    if (!room) {
+        ask(connection, true);
+        return 0;
+    }
+    len = len < room ? len : room;
+    len = len < connection->left ? len : connection->left;
+    if (!buffer_add(connection, &connection->request, data, len) || (connection->left -= len))
+        return len;
+    if (connection->reading == CHUNK)
+        connection->reading = CHUNK_END;
+    else
+        ask(connection, false);
+    return len;
+}
+
+static void on_message(struct fwp_msg *msg)
+{
+    struct connection *connection = fwp_context(msg->conn);
+    while (connection && msg->len && connection->reading != CLOSED) {
+        enum reading reading = connection->reading;
+        if (reading == WHOLE || (reading == HEAD && fwp_is_blocked(msg->conn, FWP_REPLY))) {
+            fwp_keep(msg);
+            return;
+        }
+        size_t len = (reading == BODY || reading == CHUNK ? read_body : read_line)(connection, msg->data, msg->len);
+        msg->data += len;
+        msg->len -= len;
+    }
+}
+
+static void on_reply(struct fwp_msg *msg)
+{
+    struct connection *connection = fwp_context(msg->conn);
+    if (!connection || !connection->asked || connection->reading == CLOSED)
+        return;
+    /* After an early answer, the rest of the body might be answered too. */
+    connection->keeps_alive &= connection->reading == WHOLE;
+    if (!response_take(connection, msg) || connection->reading == CLOSED)
+        return;
+    connection->asked = false;
+    connection->reading = connection->keeps_alive && !connection->client_ended ? HEAD : CLOSED;
+    connection->reading == HEAD ? fwp_resume(msg->conn, FWP_FORWARD) : fwp_close(msg->conn);
+}
+
+static void on_drain(uint32_t conn)
+{
+    fwp_resume(conn, FWP_FORWARD);
+}
+
+static void on_end(uint32_t conn, enum fwp_direction direction)
+{
+    struct connection *connection = fwp_context(conn);
+    if (!connection)
+        return;
+    connection->client_ended = true;
+    if (direction == FWP_REPLY || connection->reading != WHOLE) {
+        connection->reading = CLOSED;
+        fwp_close(conn);
+    }
+}
+
+static void on_init(void)
+{
+    max_body = strtoull(fwp_setting("max_body"), NULL, 10);
+}
+
+static void on_open(uint32_t conn)
+{
+    struct connection *connection = calloc(1, sizeof *connection);
+    if (connection)
+        connection->conn = conn;
+    else
+        fwp_abort(conn);
+    fwp_set_context(conn, connection);
+}
+
+static void on_close(uint32_t conn)
+{
+    struct connection *connection = fwp_context(conn);
+    if (connection) {
+        drop(&connection->line);
+        drop(&connection->request);
+    }
+    free(connection);
+}
+
+FWP_STAGE(.on_init = on_init, .on_open = on_open, .on_message = on_message, .on_reply = on_reply,
+          .on_drain = on_drain, .on_end = on_end, .on_close = on_close);

@@ -1,0 +1,50 @@
+#ifndef HTTP_H
+#define HTTP_H
+
+#include <fwp.h>
+
+#define MAX_HEAD (16 << 10) /* and the most for a chunk's line, or for all trailers */
+#define MAX_PART (48 << 10)
+
+struct buffer {
+    uint8_t *data;
+    size_t len, size;
+};
+
+enum reading {
+    HEAD,
+    BODY,
+    CHUNK_LINE,
+    CHUNK,
+    CHUNK_END,
+    TRAILERS,
+    WHOLE, /* and not yet answered */
+    CLOSED,
+};
+
+struct connection {
+    uint32_t conn;
+    enum reading reading;
+    struct buffer line;    /* a head or a line that is not whole yet */
+    struct buffer request; /* its strings, then as much of its body as has not been passed on */
+    size_t strings_len, trailers_len;
+    uint64_t left, body_len; /* of the body or the chunk; of all chunks */
+    bool is_head, is_old, keeps_alive, wants_continue;
+    bool asked; /* the next stage has a request that it has not finished answering */
+    bool client_ended;
+
+    bool responding, is_chunked, has_body;
+    int64_t response_left; /* or -1 */
+};
+
+/* head.c. Fills in `request` and the framing. Returns 0, or the status to refuse it with. */
+int head_parse(struct connection *connection, const uint8_t *text, size_t len);
+
+/* response.c */
+void response_refuse(struct connection *connection, int status);
+bool response_take(struct connection *connection, struct fwp_msg *msg); /* whether it is over */
+
+/* http.c. On failure it aborts the connection. */
+bool buffer_add(struct connection *connection, struct buffer *buffer, const void *data, size_t len);
+
+#endif

@@ -1,0 +1,166 @@
+/* Writes responses. The stage that answers may be in another group, so none of it is trusted. */
+#include "../../runtime/request.h"
+#include "http.h"
+#include <ctype.h>
+#include <stdio.h>
+#include <string.h>
+#include <strings.h>
+
+#define MAX_FRAMING 256
+
+static const char *reason(unsigned status)
+{
+    static const struct {
+        unsigned status;
+        const char *text;
+    } known[] = {{200, "OK"}, {201, "Created"}, {204, "No Content"}, {206, "Partial Content"}, {301, "Moved Permanently"}, {302, "Found"}, {303, "See Other"}, {304, "Not Modified"}, {307, "Temporary Redirect"}, {308, "Permanent Redirect"}, {400, "Bad Request"}, {401, "Unauthorized"}, {403, "Forbidden"}, {404, "Not Found"}, {405, "Method Not Allowed"}, {412, "Precondition Failed"}, {416, "Requested Range Not Satisfiable"}, {417, "Expectation Failed"}, {429, "Too Many Requests"}, {431, "Request Header Fields Too Large"}, {500, "Internal Server Error"}, {501, "Not Implemented"}, {502, "Bad Gateway"}, {503, "Service Unavailable"}, {413, "Content Too Large"}};
+    for (size_t n = 0; n < sizeof known / sizeof *known; n++)
+        if (known[n].status == status)
+            return known[n].text;
+    return "";
+}
+
+static const char *date(void)
+{
+    static char text[40];
+    static uint64_t written;
+    uint64_t now = fwp_wall_ns() / 1000000000;
+    if (now == written)
+        return text;
+    written = now;
+    unsigned day = (unsigned)(now / 86400), second = now % 86400, weekday = day % 7;
+    unsigned year = 1970, month = 0;
+    for (;; month = (month + 1) % 12, year += !month) {
+        bool is_leap = year % 4 == 0 && (year % 100 || year % 400 == 0);
+        unsigned days = month == 1 ? 28 + is_leap : 31 - month % 7 % 2;
+        if (day < days)
+            break;
+        day -= days;
+    }
+    snprintf(text, sizeof text, "%.3s, %02u %.3s %u %02u:%02u:%02u GMT",
+             &"ThuFriSatSunMonTueWed"[weekday * 3], day + 1,
+             &"JanFebMarAprMayJunJulAugSepOctNovDec"[month * 3], year, second / 3600,
+             second / 60 % 60, second % 60);
+    return text;
+}
+
+static char *put(char *to, const char *text)
+{
+    size_t len = strlen(text);
+    return (char *)memcpy(to, text, len) + len;
+}
+
+static char *put_number(char *to, uint64_t number, unsigned base)
+{
+    if (number >= base)
+        to = put_number(to, number / base, base);
+    *to = "0123456789abcdef"[number % base];
+    return to + 1;
+}
+
+static char *put_start(char *to, struct connection *connection, unsigned status, int64_t length)
+{
+    bool may_have_body = status != 204 && status != 304;
+    connection->has_body = may_have_body && !connection->is_head;
+    connection->is_chunked = connection->has_body && length < 0 && !connection->is_old;
+    connection->keeps_alive &= length >= 0 || !connection->is_old;
+    connection->response_left = connection->has_body && length >= 0 ? length : -1;
+    to = put(put(put_number(put(to, "HTTP/1.1 "), status, 10), " "), reason(status));
+    to = put(put(to, "\r\nDate: "), date());
+    if (may_have_body && length >= 0)
+        to = put_number(put(to, "\r\nContent-Length: "), (uint64_t)length, 10);
+    if (connection->is_chunked)
+        to = put(to, "\r\nTransfer-Encoding: chunked");
+    if (!connection->keeps_alive)
+        to = put(to, "\r\nConnection: close");
+    else if (connection->is_old)
+        to = put(to, "\r\nConnection: keep-alive");
+    return put(to, "\r\n");
+}
+
+void response_refuse(struct connection *connection, int status)
+{
+    char text[MAX_FRAMING];
+    bool is_too_late = connection->responding;
+    connection->reading = CLOSED;
+    connection->keeps_alive = false;
+    if (is_too_late) {
+        fwp_abort(connection->conn);
+        return;
+    }
+    char *end = put(put_start(text, connection, (unsigned)status, 0), "\r\n");
+    fwp_send(connection->conn, FWP_REPLY, text, (size_t)(end - text));
+    fwp_close(connection->conn);
+}
+
+static bool is_allowed(const char *name, const char *value)
+{
+    for (const char *at = name; *at; at++)
+        if (!isalnum((uint8_t)*at) && !strchr("!#$%&'*+-.^_`|~", *at))
+            return false;
+    for (const char *at = value; *at; at++)
+        if (iscntrl((uint8_t)*at) && *at != '\t')
+            return false;
+    return *name && strcasecmp(name, "content-length") && strcasecmp(name, "transfer-encoding") &&
+           strcasecmp(name, "connection");
+}
+
+/* Moves msg on to its body. Returns NULL if it is not valid. */
+static char *put_head(char *to, struct connection *connection, struct fwp_msg *msg)
+{
+    struct response_start start;
+    if (msg->len < sizeof start)
+        return NULL;
+    memcpy(&start, msg->data, sizeof start);
+    if (start.headers_len > msg->len - sizeof start || start.status < 200 || start.status > 599)
+        return NULL;
+    const char *name = (const char *)msg->data + sizeof start, *end = name + start.headers_len;
+    if (name < end && end[-1])
+        return NULL;
+    to = put_start(to, connection, start.status, start.length);
+    for (const char *value; name < end; name = value + strlen(value) + 1) {
+        if ((value = name + strlen(name) + 1) == end || !is_allowed(name, value))
+            return NULL;
+        to = put(put(put(put(to, name), ": "), value), "\r\n");
+    }
+    msg->data += sizeof start + start.headers_len;
+    msg->len -= sizeof start + start.headers_len;
+    return put(to, "\r\n");
+}
+
+static bool fail(struct connection *connection, const char *why)
+{
+    fwp_log("a response was not sent: %s", why);
+    response_refuse(connection, 500);
+    return true;
+}
+
+bool response_take(struct connection *connection, struct fwp_msg *msg)
+{
+    /* At worst, a header of three bytes becomes five. */
+    size_t headers_room = connection->responding ? 0 : msg->len * 2 / 3;
+    char text[MAX_FRAMING + headers_room + msg->len], *to = text;
+    if (!connection->responding && !(to = put_head(to, connection, msg)))
+        return fail(connection, "its status or a header is not allowed");
+    if (connection->response_left >= 0) {
+        connection->response_left -= (int64_t)msg->len;
+        if (connection->response_left < 0 || (connection->response_left && !msg->more))
+            return fail(connection, "its body does not have the length that it announced");
+    }
+    if (connection->has_body && msg->len) {
+        if (connection->is_chunked)
+            to = put(put_number(to, msg->len, 16), "\r\n");
+        to = (char *)memcpy(to, msg->data, msg->len) + msg->len;
+        if (connection->is_chunked)
+            to = put(to, "\r\n");
+    }
+    if (connection->is_chunked && !msg->more)
+        to = put(to, "0\r\n\r\n");
+    connection->responding = msg->more;
+    for (char *at = text; at < to; at += FWP_MAX_LEN) {
+        size_t len = to - at < FWP_MAX_LEN ? (size_t)(to - at) : FWP_MAX_LEN;
+        if (fwp_forward(&(struct fwp_msg){(uint8_t *)at, len, msg->conn, .direction = FWP_REPLY}) == FWP_FULL)
+            fwp_abort(msg->conn);
+    }
+    return !msg->more;
+}

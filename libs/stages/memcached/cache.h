@@ -1,0 +1,43 @@
+#ifndef CACHE_H
+#define CACHE_H
+
+#include <fwp.h>
+
+#define MAX_KEY 250
+#define MAX_VALUE (1 << 20)
+
+struct item {
+    struct item *next; /* in its bucket */
+    struct item *older, *newer;
+    uint64_t cas;
+    uint32_t hash, flags, len;
+    uint32_t expires; /* in cache_now's seconds; or 0 */
+    uint32_t holders; /* the table, and whoever is still filling or sending it */
+    uint8_t key_len;
+    char data[]; /* the key, then the value and "\r\n" */
+};
+
+extern struct cache_totals {
+    uint64_t items, bytes, limit, stored, evictions;
+} cache_totals;
+
+static inline char *item_value(struct item *item)
+{
+    return item->data + item->key_len;
+}
+
+void cache_start(uint64_t limit);
+void cache_tick(void); /* reads the clock */
+uint32_t cache_now(void);
+uint32_t cache_expiry(int64_t exptime); /* from the protocol's form */
+
+/* The caller holds the new item. NULL if evicting cannot make room. */
+struct item *cache_make(const char *key, size_t key_len, size_t len);
+void cache_release(struct item *item);
+
+struct item *cache_find(const char *key, size_t key_len); /* valid until the next change */
+void cache_put(struct item *item);
+void cache_remove(struct item *item);
+void cache_flush(uint32_t at);
+
+#endif

@@ -1,0 +1,202 @@
+/* Cuts streams and datagrams into lines and values, and gathers the answers. */
+#include "../inet.h"
+#include "session.h"
+#include <stdlib.h>
+
+#define MAX_LINE (256 << 10) /* which a `get` of many keys needs */
+#define FRAME 8              /* before each datagram: request, number, count, zero */
+#define DATAGRAM 1400
+#define MAX_UDP_ANSWER (128 * (DATAGRAM - FRAME))
+#define BATCH (32 << 10)
+#define SLACK 4096 /* for what one command says without asking for room */
+
+uint64_t connections, total_connections;
+
+static uint8_t said[FRAME + MAX_UDP_ANSWER + SLACK];
+static size_t said_len;
+
+void say(const void *data, size_t len)
+{
+    memcpy(said + FRAME + said_len, data, len);
+    said_len += len;
+}
+
+static void send_said(struct session *session)
+{
+    struct fwp_msg msg = {said + FRAME, said_len, session->conn, .direction = FWP_REPLY};
+    said_len = 0;
+    if (msg.len)
+        fwp_forward(&msg);
+}
+
+size_t say_room(struct session *session)
+{
+    if (session->is_udp)
+        return said_len < MAX_UDP_ANSWER ? MAX_UDP_ANSWER - said_len : 0;
+    if (said_len >= BATCH)
+        send_said(session);
+    return fwp_is_blocked(session->conn, FWP_REPLY) ? 0 : BATCH - said_len;
+}
+
+static void drop_line(struct session *session)
+{
+    free(session->line);
+    session->line = NULL;
+    session->line_len = 0;
+}
+
+static void forget(struct session *session)
+{
+    drop_line(session);
+    cache_release(session->filling);
+    cache_release(session->sending);
+}
+
+static bool add_to_line(struct session *session, const void *data, size_t len)
+{
+    size_t total = session->line_len + len, size = 64;
+    while (size < total)
+        size *= 2;
+    char *line = total <= MAX_LINE ? realloc(session->line, size) : NULL;
+    if (!line) {
+        say("CLIENT_ERROR line too long\r\n", 28);
+        session->has_quit = true;
+        return false;
+    }
+    memcpy(line + session->line_len, data, len);
+    session->line = line;
+    session->line_len = total;
+    return true;
+}
+
+/* These two return how much they took. */
+static size_t take_line(struct session *session, const char *data, size_t len)
+{
+    const char *end = memchr(data, '\n', len);
+    struct word line = {data, end ? (size_t)(end - data) : len};
+    len = line.len + !!end;
+    if (session->line || !end) {
+        if (!add_to_line(session, line.data, line.len) || !end)
+            return len;
+        line = (struct word){session->line, session->line_len};
+    }
+    line.len -= line.len && line.data[line.len - 1] == '\r';
+    command_run(session, line);
+    if (!session->retrieving || command_retrieve(session))
+        drop_line(session);
+    else if (!session->line && add_to_line(session, session->keys.data, session->keys.len))
+        session->keys.data = session->line;
+    return len;
+}
+
+static size_t take_value(struct session *session, const char *data, size_t len)
+{
+    struct item *item = session->filling;
+    len = len < session->to_fill ? len : session->to_fill;
+    if (item)
+        memcpy(item_value(item) + item->len + 2 - session->to_fill, data, len);
+    if (!(session->to_fill -= len) && item)
+        command_store(session);
+    return len;
+}
+
+/* Moves msg past what it could deal with before the answers have to leave. */
+static void take(struct session *session, struct fwp_msg *msg)
+{
+    cache_tick();
+    while (msg->len && !session->has_quit && !session->retrieving && say_room(session)) {
+        size_t len = (session->to_fill ? take_value : take_line)(session, (const char *)msg->data, msg->len);
+        msg->data += len;
+        msg->len -= len;
+    }
+}
+
+static void take_datagram(struct fwp_msg *msg)
+{
+    /* A request has to fit one datagram. */
+    if (msg->len < FRAME || inet_get16(msg->data + 2) != 0 || inet_get16(msg->data + 4) != 1)
+        return;
+    struct session session = {.conn = msg->conn, .is_udp = true};
+    uint16_t request = inet_get16(msg->data);
+    msg->data += FRAME;
+    msg->len -= FRAME;
+    take(&session, msg);
+    forget(&session);
+    if (session.retrieving || (msg->len && !session.has_quit)) {
+        said_len = 0;
+        say("SERVER_ERROR too much for UDP\r\n", 31);
+    }
+    size_t part = DATAGRAM - FRAME, total = said_len, count = (total + part - 1) / part;
+    said_len = 0;
+    for (size_t n = 0; n < count; n++) {
+        uint8_t *frame = said + n * part; /* over the end of the part before, which has left */
+        inet_put16(frame, request);
+        inet_put16(frame + 2, n);
+        inet_put16(frame + 4, count);
+        inet_put16(frame + 6, 0);
+        size_t len = FRAME + (n + 1 < count ? part : total - n * part);
+        fwp_forward(&(struct fwp_msg){frame, len, session.conn, .direction = FWP_REPLY});
+    }
+}
+
+static void on_message(struct fwp_msg *msg)
+{
+    struct session *session = msg->kind == FWP_STREAM ? fwp_context(msg->conn) : NULL;
+    if (msg->kind == FWP_DATAGRAM)
+        take_datagram(msg);
+    if (!session)
+        return;
+    take(session, msg);
+    send_said(session);
+    if (session->has_quit)
+        fwp_close(msg->conn);
+    else if (msg->len)
+        fwp_keep(msg);
+    else if (session->retrieving)
+        fwp_pause(msg->conn, FWP_FORWARD);
+}
+
+static void on_drain(uint32_t conn)
+{
+    struct session *session = fwp_context(conn);
+    if (!session || session->has_quit)
+        return;
+    cache_tick();
+    if (session->retrieving && command_retrieve(session))
+        drop_line(session);
+    send_said(session);
+    if (!session->retrieving)
+        fwp_resume(conn, FWP_FORWARD);
+}
+
+static void on_start(void)
+{
+    cache_start(strtoull(fwp_setting("capacity"), NULL, 10));
+}
+
+static void on_open(uint32_t conn)
+{
+    if (fwp_peer(conn)->protocol != INET_TCP)
+        return;
+    struct session *session = calloc(1, sizeof *session);
+    if (!session) {
+        fwp_abort(conn);
+        return;
+    }
+    session->conn = conn;
+    fwp_set_context(conn, session);
+    connections++;
+    total_connections++;
+}
+
+static void on_close(uint32_t conn)
+{
+    struct session *session = fwp_context(conn);
+    if (session) {
+        forget(session);
+        free(session);
+        connections--;
+    }
+}
+
+FWP_STAGE(.on_start = on_start, .on_open = on_open, .on_message = on_message, .on_drain = on_drain, .on_close = on_close);

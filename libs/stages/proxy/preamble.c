@@ -1,0 +1,34 @@
+#include "../inet.h"
+#include "proxy.h"
+#include <stdio.h>
+
+static int put_address(char *to, const uint8_t *address, bool v4)
+{
+    int len = 0;
+    for (int n = 0; n < (v4 ? 4 : 8); n++)
+        len += v4 ? sprintf(to + len, "%c%u", n ? '.' : ' ', address[n])
+                  : sprintf(to + len, "%c%x", n ? ':' : ' ', inet_get16(address + 2 * n));
+    return len;
+}
+
+size_t preamble_write(uint8_t to[MAX_PREAMBLE], const struct fwp_peer *peer, char version)
+{
+    bool v4 = peer->ip_version == 4;
+    if (version == '1') {
+        char *text = (char *)to;
+        text += sprintf(text, "PROXY TCP%u", peer->ip_version);
+        text += put_address(text, peer->address, v4);
+        text += put_address(text, peer->local_address, v4);
+        text += sprintf(text, " %u %u\r\n", peer->port, peer->local_port);
+        return (size_t)(text - (char *)to);
+    }
+    size_t size = v4 ? 4 : 16;
+    memcpy(to, "\r\n\r\n\0\r\nQUIT\n\x21", 13); /* the signature; version 2, for a client */
+    to[13] = v4 ? 0x11 : 0x21;
+    inet_put16(to + 14, 2 * size + 4);
+    memcpy(to + 16, peer->address, size);
+    memcpy(to + 16 + size, peer->local_address, size);
+    inet_put16(to + 16 + 2 * size, peer->port);
+    inet_put16(to + 18 + 2 * size, peer->local_port);
+    return 20 + 2 * size;
+}

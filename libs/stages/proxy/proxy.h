@@ -1,0 +1,16 @@
+#ifndef PROXY_H
+#define PROXY_H
+
+#include <fwp.h>
+
+#define MAX_NAME 255
+#define MAX_PREAMBLE 112
+
+/* hello.c. Returns false if more of the stream is needed to tell. Otherwise `name` is the server
+ * that a ClientHello asks for, or empty. */
+bool hello_server_name(const uint8_t *data, size_t len, char name[MAX_NAME + 1]);
+
+/* preamble.c. Writes the PROXY protocol's header in version 1 or 2, and returns its length. */
+size_t preamble_write(uint8_t to[MAX_PREAMBLE], const struct fwp_peer *peer, char version);
+
+#endif

@@ -1,0 +1,200 @@
+#include "../inet.h"
+#include "wire.h"
+#include <stdlib.h>
+
+/* A client that asks for less would cost far more memory than it sends. */
+#define MIN_MSS 216
+
+static bool ticking;
+
+static bool needs_timer(const struct tcp_pcb *pcb)
+{
+    return pcb->unsent || pcb->unacked || pcb->ooseq ||
+           pcb->flags & (TF_ACK_DELAY | TF_ACK_NOW | TF_CLOSEPEND | TF_NAGLEMEMERR);
+}
+
+static void tick_for(const struct tcp_pcb *pcb)
+{
+    if (!ticking && needs_timer(pcb)) {
+        ticking = true;
+        fwp_set_timer(TCP_TMR_INTERVAL * 1000000ull);
+    }
+}
+
+static void on_timer(void)
+{
+    ticking = false;
+    tcp_tmr();
+    for (struct tcp_pcb *pcb = tcp_active_pcbs; pcb && !ticking; pcb = pcb->next)
+        tick_for(pcb);
+}
+
+static void flush(struct connection *connection)
+{
+    if (connection && connection->pcb) {
+        tcp_output(connection->pcb);
+        tick_for(connection->pcb);
+    }
+}
+
+static void open_window(struct connection *connection)
+{
+    while (connection->pcb && connection->unread && !fwp_is_blocked(connection->conn, FWP_FORWARD)) {
+        u16_t len = (u16_t)LWIP_MIN(connection->unread, UINT16_MAX);
+        connection->unread -= len;
+        tcp_recved(connection->pcb, len);
+    }
+}
+
+/* ---- lwIP's calls ---- */
+
+static err_t received(void *argument, struct tcp_pcb *pcb, struct pbuf *data, err_t error)
+{
+    (void)pcb, (void)error;
+    struct connection *connection = argument;
+    if (!data) {
+        fwp_end(connection->conn, FWP_FORWARD);
+        return ERR_OK;
+    }
+    for (struct pbuf *part = data; part; part = part->next) {
+        connection->unread += part->len;
+        fwp_forward(&(struct fwp_msg){part->payload, part->len, connection->conn, .direction = FWP_FORWARD});
+    }
+    pbuf_free(data);
+    open_window(connection);
+    return ERR_OK;
+}
+
+static err_t acknowledged(void *argument, struct tcp_pcb *pcb, u16_t len)
+{
+    (void)pcb, (void)len;
+    fwp_resume(((struct connection *)argument)->conn, FWP_REPLY);
+    return ERR_OK;
+}
+
+/* lwIP has freed its part. */
+static void ended(void *argument, err_t error)
+{
+    struct connection *connection = argument;
+    connection->pcb = NULL;
+    (error == ERR_CLSD ? fwp_close : fwp_abort)(connection->conn);
+}
+
+static err_t accepted(void *argument, struct tcp_pcb *pcb, err_t error)
+{
+    (void)argument;
+    if (error != ERR_OK)
+        return error;
+    struct connection *connection = fwp_context(pcb->remote_ip.addr);
+    pcb->cwnd = 10u * pcb->mss; /* RFC 6928 */
+    tcp_nagle_disable(pcb);
+    tcp_recv(pcb, received);
+    tcp_sent(pcb, acknowledged);
+    fwp_open(connection->conn, NULL);
+    return ERR_OK;
+}
+
+/* ---- The stage ---- */
+
+static void on_init(void)
+{
+    struct tcp_pcb *pcb = tcp_new();
+    if (!pcb || tcp_bind(pcb, IP_ADDR_ANY, WIRE_PORT) != ERR_OK || !(pcb = tcp_listen(pcb)))
+        fwp_fail("`memory` is too small for tcp");
+    tcp_accept(pcb, accepted);
+}
+
+static void on_open(uint32_t conn)
+{
+    const struct fwp_peer *peer = fwp_peer(conn);
+    if (peer->protocol != INET_UDP)
+        fwp_hold_open(); /* until the client has proved its address */
+    if (peer->protocol != INET_TCP)
+        return;
+    struct connection *connection = malloc(sizeof *connection);
+    if (connection)
+        *connection = (struct connection){.conn = conn, .mss = wire_mss(peer, peer->mtu)};
+    else
+        fwp_abort(conn);
+    fwp_set_context(conn, connection);
+}
+
+/* A `udp` stage beside this one deals with those. */
+static bool passes(struct fwp_msg *msg)
+{
+    return fwp_peer(msg->conn)->protocol == INET_UDP && (fwp_forward(msg), true);
+}
+
+static void on_message(struct fwp_msg *msg)
+{
+    struct connection *connection = fwp_context(msg->conn);
+    if (passes(msg) || !connection)
+        return;
+    bool is_new = !connection->pcb;
+    wire_input(connection, msg);
+    struct tcp_pcb *pcb = is_new ? tcp_active_pcbs : connection->pcb;
+    if (is_new && pcb && pcb->remote_ip.addr == msg->conn) {
+        connection->pcb = pcb;
+        pcb->mss = LWIP_MIN(LWIP_MAX(pcb->mss, MIN_MSS), connection->mss);
+        tcp_arg(pcb, connection);
+        tcp_err(pcb, ended);
+    } else if (is_new) {
+        fwp_close(msg->conn);
+    } else if (pcb && pcb->state == TIME_WAIT) {
+        tcp_abort(pcb); /* which sends nothing now; the gateway answers any stray */
+        ended(connection, ERR_CLSD);
+    }
+    if (connection->pcb)
+        tick_for(connection->pcb);
+}
+
+static void on_reply(struct fwp_msg *msg)
+{
+    struct connection *connection = fwp_context(msg->conn);
+    if (passes(msg) || !connection || !connection->pcb)
+        return;
+    struct tcp_pcb *pcb = connection->pcb;
+    while (msg->len) {
+        u16_t len = (u16_t)LWIP_MIN(msg->len, LWIP_MIN(pcb->snd_buf, 0x8000));
+        /* Half a segment now would only be followed by another half. */
+        if (len < msg->len && len > pcb->mss)
+            len -= len % pcb->mss;
+        if (!len || tcp_write(pcb, msg->data, len, TCP_WRITE_FLAG_COPY) != ERR_OK) {
+            /* With nothing to be acknowledged, no room will come: the heap is full. */
+            pcb->unsent || pcb->unacked ? fwp_keep(msg) : fwp_abort(msg->conn);
+            break;
+        }
+        msg->data += len;
+        msg->len -= len;
+    }
+    flush(connection);
+}
+
+static void on_end(uint32_t conn, enum fwp_direction direction)
+{
+    struct connection *connection = fwp_context(conn);
+    if (direction == FWP_REPLY && connection && connection->pcb)
+        tcp_shutdown(connection->pcb, 0, 1);
+    flush(connection);
+}
+
+static void on_drain(uint32_t conn)
+{
+    struct connection *connection = fwp_context(conn);
+    if (connection)
+        open_window(connection);
+    flush(connection);
+}
+
+static void on_close(uint32_t conn)
+{
+    struct connection *connection = fwp_context(conn);
+    if (connection && connection->pcb) {
+        tcp_err(connection->pcb, NULL);
+        tcp_abandon(connection->pcb, 0); /* the gateway sends the reset */
+    }
+    free(connection);
+}
+
+FWP_STAGE(.on_init = on_init, .on_open = on_open, .on_message = on_message, .on_reply = on_reply,
+          .on_end = on_end, .on_drain = on_drain, .on_timer = on_timer, .on_close = on_close);

@@ -1,0 +1,116 @@
+#include "wire.h"
+#include "../inet.h"
+#include <lwip/ip.h>
+
+enum {
+    HEADER = 20,
+    MIN_MTU = 552,
+};
+
+/* What lwIP's own IP layer would define. */
+struct ip_globals ip_data;
+const ip_addr_t ip_addr_any;
+static struct netif interface = {.ip_addr = {1}};
+struct netif *netif_default = &interface;
+
+struct netif *netif_get_by_index(u8_t index)
+{
+    (void)index;
+    return &interface;
+}
+
+u8_t ip4_addr_isbroadcast_u32(u32_t address, const struct netif *netif)
+{
+    (void)address, (void)netif;
+    return 0;
+}
+
+struct netif *ip4_route(const ip4_addr_t *destination)
+{
+    (void)destination;
+    return &interface;
+}
+
+void tcp_timer_needed(void)
+{
+}
+
+uint16_t wire_mss(const struct fwp_peer *peer, size_t mtu)
+{
+    size_t mss = LWIP_MAX(mtu, MIN_MTU) - inet_header_size(peer) - HEADER;
+    return (uint16_t)LWIP_MIN(mss, TCP_MSS);
+}
+
+/* The gateway has checked that the error quotes this connection's addresses and ports. */
+static void take_error(struct connection *connection, const struct fwp_msg *icmp, bool v4)
+{
+    bool is_too_big = v4 ? icmp->data[0] == 3 && icmp->data[1] == 4 : icmp->data[0] == 2;
+    size_t at = 8 + (v4 ? 20 : 40) + 4;
+    struct tcp_pcb *pcb = connection->pcb;
+    uint32_t number;
+    if (!is_too_big || !pcb || icmp->len < at + sizeof number)
+        return;
+    memcpy(&number, icmp->data + at, sizeof number);
+    uint16_t mss = wire_mss(fwp_peer(connection->conn), inet_get16(icmp->data + 6));
+    if (mss >= connection->mss || !TCP_SEQ_BETWEEN(lwip_ntohl(number), pcb->lastack, pcb->snd_nxt))
+        return;
+    connection->mss = mss;
+    pcb->mss = LWIP_MIN(pcb->mss, mss);
+    if (tcp_rexmit_rto_prepare(pcb) == ERR_OK)
+        tcp_output(pcb);
+}
+
+void wire_input(struct connection *connection, struct fwp_msg *msg)
+{
+    bool v4 = fwp_peer(connection->conn)->ip_version == 4;
+    if (inet_strip(msg, v4 ? INET_ICMP : INET_ICMP6))
+        return take_error(connection, msg, v4);
+    if (!inet_strip(msg, INET_TCP) || msg->len < HEADER || msg->len > UINT16_MAX)
+        return;
+    /* A copy, because lwIP keeps what comes out of order. */
+    struct pbuf *segment = pbuf_alloc(PBUF_RAW, (u16_t)msg->len, PBUF_RAM);
+    if (!segment)
+        return;
+    uint8_t *header = memcpy(segment->payload, msg->data, msg->len);
+    inet_put16(header, WIRE_PORT);
+    inet_put16(header + 2, WIRE_PORT);
+    ip_data.current_netif = ip_data.current_input_netif = &interface;
+    ip_data.current_iphdr_src.addr = connection->conn;
+    ip_data.current_iphdr_dest = interface.ip_addr;
+    tcp_input(segment, &interface);
+}
+
+/* A segment that was made before the path narrowed leaves as several. */
+err_t ip4_output_if(struct pbuf *segment, const ip4_addr_t *source, const ip4_addr_t *destination,
+                    u8_t ttl, u8_t tos, u8_t protocol, struct netif *netif)
+{
+    (void)source, (void)ttl, (void)tos, (void)protocol, (void)netif;
+    const struct fwp_peer *peer = fwp_peer(destination->addr);
+    const struct connection *connection = fwp_context(destination->addr);
+    if (!connection)
+        return ERR_OK;
+    const struct tcp_hdr *original = segment->payload;
+    size_t header_len = TCPH_HDRLEN_BYTES(original), at = header_len;
+    do {
+        size_t part = LWIP_MIN(segment->tot_len - at, connection->mss + HEADER - header_len);
+        size_t len = header_len + part;
+        _Alignas(4) uint8_t packet[INET_MAX_HEADER + len];
+        uint8_t *bytes = memcpy(packet + INET_MAX_HEADER, original, header_len);
+        pbuf_copy_partial(segment, bytes + header_len, (u16_t)part, (u16_t)at);
+        struct tcp_hdr *header = (void *)bytes;
+        header->src = lwip_htons(peer->local_port);
+        header->dest = lwip_htons(peer->port);
+        header->seqno = lwip_htonl(lwip_ntohl(original->seqno) + (u32_t)(at - header_len));
+        if ((at += part) < segment->tot_len)
+            TCPH_UNSET_FLAG(header, TCP_FIN | TCP_PSH);
+        if (TCPH_FLAGS(header) & TCP_SYN) /* whose first option is the MSS */
+            inet_put16(bytes + HEADER + 2, connection->mss);
+        header->chksum = 0;
+        header->chksum = lwip_htons(inet_checksum(inet_sum(inet_pseudo_sum(peer, len), bytes, len)));
+        struct fwp_msg msg = {.data = bytes, .len = len, .conn = connection->conn};
+        inet_write_header(&msg, peer);
+        if (fwp_forward(&msg) == FWP_FULL)
+            return ERR_MEM;
+    } while (at < segment->tot_len);
+    return ERR_OK;
+}

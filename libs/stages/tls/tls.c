@@ -1,0 +1,131 @@
+#include "../../rust/guest.h"
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MAX_CERTIFICATES 16
+
+struct connection {
+    void *session;
+    bool established, client_ended, failed;
+};
+
+static const void *config;
+
+static struct bytes setting(const char *format, size_t number)
+{
+    char name[40];
+    snprintf(name, sizeof name, format, number);
+    const char *value = fwp_setting(name);
+    return (struct bytes){value, value ? strlen(value) : 0};
+}
+
+static void on_init(void)
+{
+    struct rustls_pair pairs[MAX_CERTIFICATES];
+    struct rustls_settings settings = {
+        .pairs = pairs,
+        .alpn = setting("alpn", 0),
+        .client_ca = setting("client_ca", 0),
+        .client_optional = !strcmp(fwp_setting("client_cert"), "optional"),
+        .only_1_3 = !strcmp(fwp_setting("min_version"), "1.3"),
+    };
+    for (size_t n = 0; n < MAX_CERTIFICATES && setting("certificates.%zu.key", n).len; n++)
+        pairs[settings.count++] = (struct rustls_pair){setting("certificates.%zu.cert", n),
+                                                       setting("certificates.%zu.key", n)};
+    if (!settings.count)
+        return; /* a build has no secrets */
+    const char *problem = rustls_configure(&settings, &config);
+    if (problem)
+        fwp_fail("certificate %zu: %s", settings.blamed + 1, problem);
+}
+
+static void on_open(uint32_t conn)
+{
+    fwp_hold_open(); /* until the handshake is done */
+    struct connection *connection = calloc(1, sizeof *connection);
+    fwp_set_context(conn, connection);
+    if (!connection || !config || !(connection->session = rustls_open(config)))
+        fwp_abort(conn);
+}
+
+static void give(uint32_t conn, enum fwp_direction direction, struct bytes bytes)
+{
+    for (size_t at = 0; at < bytes.len; at += FWP_MAX_LEN) {
+        size_t len = bytes.len - at < FWP_MAX_LEN ? bytes.len - at : FWP_MAX_LEN;
+        struct fwp_msg msg = {(uint8_t *)bytes.data + at, len, conn, .direction = direction};
+        if (fwp_forward(&msg) == FWP_FULL)
+            fwp_abort(conn);
+    }
+    free((void *)bytes.data);
+}
+
+static void open_rest(uint32_t conn, const void *session)
+{
+    struct rustls_facts found = rustls_facts(session);
+    const struct bytes values[] = {found.server_name, found.alpn, found.client_certificate};
+    const char *names[] = {"server_name", "alpn", "client_certificate"}, *facts[7] = {0}, **next = facts;
+    char texts[3][256];
+    for (int n = 0; n < 3; n++) {
+        if (values[n].len) {
+            snprintf(texts[n], sizeof texts[n], "%.*s", (int)values[n].len, values[n].data);
+            *next++ = names[n];
+            *next++ = texts[n];
+        }
+        free((void *)values[n].data);
+    }
+    fwp_open(conn, facts);
+}
+
+static void work(uint32_t conn, struct bytes received, struct bytes send, bool end)
+{
+    struct connection *connection = fwp_context(conn);
+    if (!connection || !connection->session || connection->failed)
+        return;
+    struct rustls_output output = rustls_work(connection->session, received, send, end);
+    connection->failed = output.failed;
+    give(conn, FWP_REPLY, output.to_client);
+    if (output.established && !connection->established) {
+        connection->established = true;
+        open_rest(conn, connection->session);
+    }
+    if (!connection->established)
+        output.plain.len = 0;
+    give(conn, FWP_FORWARD, output.plain);
+    if (output.failed) {
+        fwp_close(conn);
+    } else if (output.client_ended) {
+        connection->client_ended = true;
+        connection->established ? fwp_end(conn, FWP_FORWARD) : fwp_close(conn);
+    }
+}
+
+static void on_message(struct fwp_msg *msg)
+{
+    struct bytes none = {0}, bytes = {(const char *)msg->data, msg->len};
+    const struct connection *connection = fwp_context(msg->conn);
+    if (msg->direction == FWP_REPLY)
+        work(msg->conn, none, bytes, false);
+    else if (connection && !connection->client_ended) /* or rustls would keep it all */
+        work(msg->conn, bytes, none, false);
+}
+
+/* Many clients end without close_notify, so the protocol inside has to notice a truncation. */
+static void on_end(uint32_t conn, enum fwp_direction direction)
+{
+    const struct connection *connection = fwp_context(conn);
+    if (direction == FWP_REPLY)
+        work(conn, (struct bytes){0}, (struct bytes){0}, true);
+    fwp_end(conn, connection && connection->established ? direction : FWP_REPLY);
+}
+
+static void on_close(uint32_t conn)
+{
+    struct connection *connection = fwp_context(conn);
+    if (connection)
+        rustls_close(connection->session);
+    free(connection);
+}
+
+FWP_STAGE(.on_init = on_init, .on_open = on_open, .on_message = on_message,
+          .on_reply = on_message, .on_end = on_end, .on_close = on_close);

@@ -1,0 +1,84 @@
+use memmap2::{MmapMut, MmapRaw};
+use mma::abi::{self, Header};
+use mma::{Consumer, Corrupt, Emptied, Mailbox, Producer, Ring, channel};
+use std::sync::Arc;
+
+/// A mailbox, and the guest's end of its outbox.
+fn sandbox() -> (Mailbox, Producer) {
+    let memory = Arc::new(MmapRaw::from(MmapMut::map_anon(abi::DATA - abi::STACK).unwrap()));
+    let control = abi::CONTROL - abi::STACK;
+    let (head, tail) = (control + abi::OUTBOX_HEAD, control + abi::OUTBOX_TAIL);
+    let outbox = Ring::new(memory.clone(), head, tail, abi::OUTBOX - abi::STACK, abi::RING_SLOTS);
+    (Mailbox::new(&memory), Producer::new(outbox))
+}
+
+fn drain((producer, consumer): &mut (Producer, Consumer)) -> Vec<(u32, Vec<u8>)> {
+    producer.publish();
+    consumer.sync().unwrap();
+    let mut all = Vec::new();
+    while let Some(message) = consumer.peek().unwrap() {
+        all.push((message.header.conn, message.read(&mut [0; 2000]).to_vec()));
+        consumer.pop();
+    }
+    consumer.release();
+    producer.sync().unwrap();
+    all
+}
+
+/// How many messages reach the previous group, the next one and the host.
+fn route(header: Header, len: usize, has_neighbours: bool) -> Result<[usize; 3], Corrupt> {
+    let (mut mailbox, mut guest) = sandbox();
+    let [mut previous, mut next] = [(); 2].map(|()| channel(128).unwrap());
+    guest.push(header, &[&vec![7; len]]).unwrap();
+    guest.publish();
+    mailbox.outbox.sync()?;
+    let mut to_host = 0;
+    let [before, after] = [&mut previous.0, &mut next.0].map(|to| has_neighbours.then_some(to));
+    assert_eq!(mailbox.empty_outbox(before, after, |_, _| to_host += 1)?, Emptied::Wholly);
+    Ok([drain(&mut previous).len(), drain(&mut next).len(), to_host])
+}
+
+#[test]
+fn a_guest_reaches_only_its_neighbours_and_says_only_what_it_may() {
+    for event in (0..12).filter(|&event| event != abi::EVENT_PAD) {
+        for (direction, len) in (0..3).flat_map(|n| [(n, 0), (n, 8), (n, abi::PEER_SIZE)]) {
+            let expected = match (event, direction, len) {
+                (abi::EVENT_DATA | abi::EVENT_CLOSE, abi::REPLY, _) => Ok([1, 0, 0]),
+                (abi::EVENT_DATA | abi::EVENT_CLOSE, abi::FORWARD, _) => Ok([0, 1, 0]),
+                (abi::EVENT_OPEN, abi::FORWARD, abi::PEER_SIZE) => Ok([0, 1, 0]),
+                (abi::EVENT_LOG | abi::EVENT_EXIT, ..) | (abi::EVENT_TIMER, _, 8) => Ok([0, 0, 1]),
+                _ => Err(Corrupt::Event),
+            };
+            let header = Header { direction, ..Header::new(event, 1) };
+            assert_eq!(route(header, len, true), expected, "{header:?}");
+            assert_eq!(route(header, len, false), expected.map(|_| [0, 0, 1]), "{header:?}");
+        }
+    }
+}
+
+#[test]
+fn a_full_neighbour_holds_messages_back_and_loses_none() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let (mut mailbox, mut guest) = sandbox();
+    let mut next = channel(256).unwrap();
+    let (mut sent, mut arrived) = (Vec::new(), Vec::new());
+    for round in 0.. {
+        guest.sync().unwrap();
+        while round < 200 {
+            let (conn, body) = (sent.len() as u32, vec![rng.u8(..); rng.usize(..2000)]);
+            if guest.push(Header::new(abi::EVENT_DATA, conn), &[&body]).is_err() {
+                break;
+            }
+            sent.push((conn, body));
+        }
+        guest.publish();
+        mailbox.outbox.sync().unwrap();
+        let emptied = mailbox.empty_outbox(None, Some(&mut next.0), |_, _| panic!("not the host's"));
+        arrived.extend(drain(&mut next));
+        if emptied.unwrap() == Emptied::Wholly {
+            assert!(round > 200);
+            break;
+        }
+    }
+    assert!(sent.len() > 2000 && arrived == sent);
+}

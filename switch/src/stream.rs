@@ -1,0 +1,402 @@
+//! The host's ends of TCP sockets, to clients in socket mode and to backends.
+//!
+//! Both ways are held to `abi::WINDOW`, so what a socket will not take yet always fits its spill.
+
+use crate::backend::{Backend, Ticket};
+use hashbrown::DefaultHashBuilder;
+use memmap2::{MmapMut, MmapOptions, UncheckedAdvice};
+use mma::Producer;
+use mma::abi::{self, Header};
+use nix::errno::Errno;
+use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
+use priority_queue::PriorityQueue;
+use slab::Slab;
+use socket2::{Domain, Socket, Type};
+use std::cmp::Reverse;
+use std::collections::VecDeque;
+use std::net::Shutdown;
+use std::os::fd::AsRawFd;
+use std::{io, ops::Range, sync::Arc, time::Duration};
+
+const SPILL: usize = (abi::WINDOW + abi::MAX_LEN).next_multiple_of(abi::PAGE);
+/// How long a socket whose instance has gone may take to send the rest and to be closed in turn.
+const LINGER_NS: u64 = 30_000_000_000;
+/// Marks a stream's number in epoll.
+const TOKEN: u64 = 1 << 31;
+
+/// The flow that a stream belongs to.
+#[derive(Clone, Copy)]
+pub struct Owner {
+    pub chain: usize,
+    pub flow: u32,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Fed {
+    /// `moved` is how much of the stream went into the inbox.
+    Open { moved: usize, inbox_is_full: bool },
+    /// Both ways have ended, and all that came is in the inbox.
+    Finished,
+    Failed { error: Errno, connecting: bool },
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Half {
+    #[default]
+    Open,
+    /// The end is known, and not yet passed on.
+    Ending,
+    Ended,
+}
+
+#[derive(Default)]
+struct State {
+    spilled: Range<usize>,
+    has_spilled: bool,
+    /// The cost of what the guest was given and has not credited; and the other way round.
+    given: usize,
+    taken: usize,
+    reading: Half,
+    writing: Half,
+    readable: bool,
+    hung_up: bool,
+    /// The number of the address that is being tried.
+    connecting: Option<usize>,
+    error: Option<Errno>,
+    stirred: bool,
+}
+
+struct Stream {
+    socket: Socket,
+    /// None while it lingers.
+    owner: Option<Owner>,
+    ticket: Option<Ticket>,
+    state: State,
+}
+
+pub struct Streams {
+    all: Slab<Stream>,
+    /// Only addresses: a part takes memory while its socket is behind.
+    spills: MmapMut,
+    capacity: usize,
+    epoll: Arc<Epoll>,
+    stirred: VecDeque<u32>,
+    deadlines: PriorityQueue<u32, Reverse<u64>, DefaultHashBuilder>,
+}
+
+fn errno(error: io::Error) -> Errno {
+    Errno::from_raw(error.raw_os_error().unwrap_or(libc::EIO))
+}
+
+/// Closes a socket so that its other end is told of a failure.
+pub fn reset(socket: &Socket) {
+    let _ = socket.set_linger(Some(Duration::ZERO));
+}
+
+fn dial(backend: &Backend, index: usize) -> Result<Socket, Errno> {
+    let address = backend.address(index).ok_or(Errno::EDESTADDRREQ)?;
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None).map_err(errno)?;
+    socket.set_tcp_nodelay(true).map_err(errno)?;
+    match socket.connect(&address.into()).map_err(errno) {
+        Ok(()) | Err(Errno::EINPROGRESS) => Ok(socket),
+        Err(error) => Err(error),
+    }
+}
+
+/// The first address from this one on that does not fail at once.
+fn dial_from(backend: &Backend, index: usize) -> Result<(Socket, usize), Errno> {
+    match dial(backend, index) {
+        Err(_) if backend.address(index + 1).is_some() => dial_from(backend, index + 1),
+        dialled => dialled.map(|socket| (socket, index)),
+    }
+}
+
+impl Stream {
+    fn event(&self, id: u32) -> EpollEvent {
+        let mut flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLRDHUP | EpollFlags::EPOLLET;
+        flags.set(EpollFlags::EPOLLOUT, self.state.has_spilled || self.ticket.is_some());
+        EpollEvent::new(flags, TOKEN | u64::from(id))
+    }
+
+    fn send(&mut self, data: &[u8]) -> usize {
+        match self.socket.send_with_flags(data, libc::MSG_NOSIGNAL).map_err(errno) {
+            Ok(len) => return len,
+            Err(Errno::EAGAIN | Errno::EINTR) => {}
+            Err(error) => self.state.error = self.state.error.or(Some(error)),
+        }
+        0
+    }
+
+    /// Returns how much was read; 0 if there is nothing now.
+    fn read(&mut self, buffer: &mut [u8]) -> usize {
+        let state = &mut self.state;
+        match nix::sys::socket::recv(self.socket.as_raw_fd(), buffer, nix::sys::socket::MsgFlags::empty()) {
+            Ok(0) => state.reading = Half::Ending,
+            Ok(len) => {
+                state.readable = len == buffer.len() || state.hung_up;
+                return len;
+            }
+            Err(Errno::EAGAIN) => state.readable = false,
+            Err(Errno::EINTR) => {}
+            Err(error) => state.error = Some(error),
+        }
+        0
+    }
+
+    fn may_read(&self) -> bool {
+        let state = &self.state;
+        state.readable && state.reading == Half::Open && state.connecting.is_none()
+    }
+}
+
+impl Streams {
+    pub fn new(capacity: usize, epoll: Arc<Epoll>) -> io::Result<Self> {
+        Ok(Self {
+            all: Slab::with_capacity(capacity),
+            spills: MmapOptions::new().len(capacity * SPILL).no_reserve_swap().map_anon()?,
+            capacity,
+            epoll,
+            stirred: VecDeque::with_capacity(capacity),
+            deadlines: PriorityQueue::with_capacity_and_default_hasher(2 * capacity + 2),
+        })
+    }
+
+    pub fn of_token(token: u64) -> Option<u32> {
+        (token >> 31 == 1).then_some((token ^ TOKEN) as u32)
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.all.len() < self.capacity
+    }
+
+    fn add(&mut self, socket: Socket, owner: Owner, ticket: Option<Ticket>, state: State) -> u32 {
+        let id = self.all.insert(Stream { socket, owner: Some(owner), ticket, state }) as u32;
+        self.watch(id);
+        id
+    }
+
+    fn watch(&mut self, id: u32) {
+        let stream = &mut self.all[id as usize];
+        stream.state.error = self.epoll.add(&stream.socket, stream.event(id)).err();
+        self.stir(id);
+    }
+
+    /// There must be room.
+    pub fn adopt(&mut self, socket: Socket, owner: Owner) -> u32 {
+        self.add(socket, owner, None, State { readable: true, ..State::default() })
+    }
+
+    pub fn connect(&mut self, backend: &Arc<Backend>, owner: Owner, now_ns: u64) -> Result<u32, Errno> {
+        let ticket = backend.ticket().filter(|_| self.has_room()).ok_or(Errno::EUSERS)?;
+        let (socket, index) = dial_from(backend, 0)?;
+        let id = self.add(socket, owner, Some(ticket), State { connecting: Some(index), ..State::default() });
+        self.deadlines.push(id, Reverse(now_ns + backend.connect_timeout_ns));
+        Ok(id)
+    }
+
+    fn connect_failed(&mut self, id: u32, error: Errno, now_ns: u64) {
+        let stream = &mut self.all[id as usize];
+        let (Some(Ticket(backend)), Some(index)) = (&stream.ticket, stream.state.connecting) else { return };
+        let Ok((socket, index)) = dial_from(backend, index + 1) else {
+            stream.state.error = Some(error);
+            return self.stir(id);
+        };
+        (stream.socket, stream.state.connecting) = (socket, Some(index));
+        self.deadlines.push(id, Reverse(now_ns + backend.connect_timeout_ns));
+        self.watch(id);
+    }
+
+    /// Has `next_stirred` give it.
+    pub fn stir(&mut self, id: u32) {
+        if !std::mem::replace(&mut self.all[id as usize].state.stirred, true) {
+            self.stirred.push_back(id);
+        }
+    }
+
+    /// An event may have outlived its stream, and then belongs to none or to the next.
+    pub fn notice(&mut self, id: u32, flags: EpollFlags, now_ns: u64) {
+        let Some(stream) = self.all.get_mut(id as usize) else { return };
+        if stream.state.connecting.is_some() {
+            match (stream.socket.peer_addr(), stream.socket.take_error()) {
+                (_, Ok(Some(error))) => return self.connect_failed(id, errno(error), now_ns),
+                (Err(_), _) => return,
+                _ => stream.state.connecting = None,
+            }
+            if stream.owner.is_some() {
+                self.deadlines.remove(&id);
+            }
+        }
+        let hung_up = flags.intersects(EpollFlags::EPOLLRDHUP | EpollFlags::EPOLLHUP | EpollFlags::EPOLLERR);
+        stream.state.hung_up |= hung_up;
+        stream.state.readable |= hung_up || flags.contains(EpollFlags::EPOLLIN);
+        if flags.contains(EpollFlags::EPOLLERR) && stream.state.reading != Half::Open {
+            stream.state.error = Some(Errno::ECONNRESET);
+        }
+        self.flush(id);
+        self.stir(id);
+    }
+
+    fn flush(&mut self, id: u32) {
+        let stream = &mut self.all[id as usize];
+        if stream.state.connecting.is_some() {
+            return;
+        }
+        if !stream.state.spilled.is_empty() {
+            stream.state.spilled.start += stream.send(&self.spills[id as usize * SPILL..][stream.state.spilled.clone()]);
+        }
+        if stream.state.spilled.is_empty() && stream.state.writing == Half::Ending {
+            stream.state.writing = Half::Ended;
+            let _ = stream.socket.shutdown(Shutdown::Write);
+        }
+    }
+
+    /// Acts on a guest's data, end or credit. `body` must be the host's own copy.
+    pub fn take(&mut self, id: u32, event: u8, body: &[u8]) {
+        let state = &mut self.all[id as usize].state;
+        match (event, body.try_into()) {
+            (abi::EVENT_CREDIT, Ok(credit)) => state.given = state.given.saturating_sub(u32::from_le_bytes(credit) as usize),
+            _ if state.writing != Half::Open || state.error.is_some() => return,
+            (abi::EVENT_END, _) => {
+                state.writing = Half::Ending;
+                self.flush(id);
+            }
+            _ if state.taken >= abi::WINDOW => state.error = Some(Errno::EPROTO),
+            _ => self.write(id, body),
+        }
+        self.stir(id);
+    }
+
+    fn write(&mut self, id: u32, mut data: &[u8]) {
+        let stream = &mut self.all[id as usize];
+        stream.state.taken += data.len() + abi::SLOT;
+        if stream.state.spilled.is_empty() {
+            stream.state.spilled = 0..0;
+            if stream.state.connecting.is_none() {
+                data = &data[stream.send(data)..];
+            }
+        }
+        if data.is_empty() {
+            return;
+        }
+        // Nothing is credited until the spill is empty, so this fits.
+        let spilled = &mut stream.state.spilled;
+        self.spills[id as usize * SPILL..][..SPILL][spilled.end..][..data.len()].copy_from_slice(data);
+        spilled.end += data.len();
+        if !std::mem::replace(&mut stream.state.has_spilled, true) {
+            let _ = self.epoll.modify(&stream.socket, &mut stream.event(id));
+        }
+    }
+
+    /// Gives the guest what the stream has for it. `header` has its number and direction.
+    pub fn feed(&mut self, id: u32, inbox: &mut Producer, header: Header, scratch: &mut [u8]) -> Fed {
+        let stream = &mut self.all[id as usize];
+        let (mut moved, mut inbox_is_full) = (0, false);
+        if stream.state.spilled.is_empty() && stream.state.taken >= abi::WINDOW / 2 {
+            let credit = (stream.state.taken as u32).to_le_bytes();
+            inbox_is_full = inbox.push(Header { event: abi::EVENT_CREDIT, ..header }, &[&credit]).is_err();
+            stream.state.taken *= usize::from(inbox_is_full);
+        }
+        while stream.may_read() && stream.state.given < abi::WINDOW && stream.state.error.is_none() {
+            let room = inbox.room().min(abi::WINDOW);
+            if room == 0 {
+                return Fed::Open { moved, inbox_is_full: true };
+            }
+            let len = stream.read(&mut scratch[..room]);
+            if len > 0 {
+                let _ = inbox.push(Header { event: abi::EVENT_DATA, ..header }, &[&scratch[..len]]);
+                stream.state.given += len + abi::SLOT;
+                moved += len;
+            }
+        }
+        let state = &mut stream.state;
+        if state.reading == Half::Ending {
+            match inbox.push(Header { event: abi::EVENT_END, ..header }, &[]) {
+                Ok(()) => state.reading = Half::Ended,
+                Err(_) => inbox_is_full = true,
+            }
+        }
+        match state.error {
+            Some(error) => Fed::Failed { error, connecting: state.connecting.is_some() },
+            None if (state.reading, state.writing) == (Half::Ended, Half::Ended) && moved == 0 => Fed::Finished,
+            None => {
+                if moved > 0 && state.reading == Half::Ended {
+                    self.stir(id);
+                }
+                Fed::Open { moved, inbox_is_full }
+            }
+        }
+    }
+
+    pub fn backend(&self, id: u32) -> Option<&Arc<Backend>> {
+        self.all[id as usize].ticket.as_ref().map(|ticket| &ticket.0)
+    }
+
+    /// Its flow is over. Unless that is `broken`, what was written still goes out.
+    pub fn release(&mut self, id: u32, broken: bool, now_ns: u64) {
+        let stream = &mut self.all[id as usize];
+        stream.owner = None;
+        if broken {
+            stream.state.error = Some(Errno::ECONNABORTED);
+        } else if stream.state.writing == Half::Open {
+            stream.state.writing = Half::Ending;
+            self.flush(id);
+        }
+        self.deadlines.push(id, Reverse(now_ns + LINGER_NS));
+        self.stir(id);
+    }
+
+    /// Closing with input unread would reset the connection, and could lose what was written.
+    fn linger(&mut self, id: u32, scratch: &mut [u8]) {
+        let stream = &mut self.all[id as usize];
+        if stream.may_read() && stream.state.error.is_none() {
+            stream.read(scratch);
+        }
+        let state = &stream.state;
+        if state.error.is_some() {
+            reset(&stream.socket);
+        } else if state.reading == Half::Open || state.writing != Half::Ended {
+            if stream.may_read() {
+                self.stir(id);
+            }
+            return;
+        }
+        if state.has_spilled {
+            // SAFETY: nothing refers to this part any more.
+            let _ = unsafe { self.spills.unchecked_advise_range(UncheckedAdvice::DontNeed, id as usize * SPILL, SPILL) };
+        }
+        self.deadlines.remove(&id);
+        self.all.remove(id as usize);
+    }
+
+    pub fn stirred(&self) -> usize {
+        self.stirred.len()
+    }
+
+    /// The next stream to feed; or None if the next was one that lingers, and has been seen to.
+    pub fn next_stirred(&mut self, scratch: &mut [u8]) -> Option<(u32, Owner)> {
+        let id = self.stirred.pop_front()?;
+        let stream = &mut self.all[id as usize];
+        stream.state.stirred = false;
+        let owner = stream.owner;
+        if owner.is_none() {
+            self.linger(id, scratch);
+        }
+        Some((id, owner?))
+    }
+
+    pub fn next_deadline_ns(&self) -> Option<u64> {
+        self.deadlines.peek().map(|(_, due)| due.0)
+    }
+
+    pub fn expire(&mut self, now_ns: u64) {
+        while let Some((id, _)) = self.deadlines.pop_if(|_, due| due.0 <= now_ns) {
+            let stream = &mut self.all[id as usize];
+            if stream.owner.is_some() {
+                self.connect_failed(id, Errno::ETIMEDOUT, now_ns);
+            } else {
+                stream.state.error = Some(Errno::ETIMEDOUT);
+                self.stir(id);
+            }
+        }
+    }
+}

@@ -1,0 +1,82 @@
+import http.client
+import json
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import helper, numpy_helper
+from support import ROOT, tool
+
+from edgectl import bundle
+from edgectl.chain import load
+from edgectl.errors import Mistake
+
+INFER = {"use": "infer", "with": {"model": "model.onnx"}}
+
+
+def post(sock, body):
+    connection = http.client.HTTPConnection("a")
+    connection.sock = sock
+    connection.request("POST", "/infer", body)
+    response = connection.getresponse()
+    return json.load(response) if response.status == 200 else response.read().decode()
+
+
+def assert_agrees(sock, model, shape):
+    session, rng = onnxruntime.InferenceSession(model), np.random.default_rng(1)
+    for _ in range(5):
+        pixels = rng.integers(0, 256, shape, np.uint8)
+        floats = (pixels / 255).astype("<f4")
+        (expected,) = session.run(None, {"image": floats})[0]
+        for body in (pixels, floats):
+            answer = post(sock, body.tobytes())
+            np.testing.assert_allclose(answer["scores"], expected, rtol=1e-3, atol=1e-6)
+            assert answer["class"] == expected.argmax()
+
+
+def save(folder, nodes, shape, outputs, weights=None):
+    tensors = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, axes) for name, axes in (("image", shape), ("scores", outputs))]
+    constants = [numpy_helper.from_array(value.astype("f"), name) for name, value in (weights or {}).items()]
+    graph = helper.make_graph(nodes, "a", tensors[:1], tensors[1:], constants)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    onnx.save(model, folder / "model.onnx")
+
+
+def test_the_example(serve, example, isolation):
+    host = serve(example("inference.yaml"), isolation=isolation)
+    said = tool("curl", "-sS", "--data-binary", f"@{ROOT}/chains/seven.bin", f"http://{host.address}:8081/infer")
+    assert json.loads(said)["class"] == 7
+    assert_agrees(host.connect(), ROOT / "chains/digits.onnx", (1, 1, 8, 8))
+    assert post(host.connect(), b"short").startswith("Send 64 bytes")
+
+
+def test_a_convolutional_model_with_a_large_input_and_any_batch_size(serve, chain, tmp_path):
+    rng = np.random.default_rng(1)
+    shapes = {"w": (8, 3, 3, 3), "scale": 8, "shift": 8, "mean": 8, "last": (8, 5)}
+    weights = {name: rng.normal(size=shape) for name, shape in shapes.items()} | {"variance": np.ones(8)}
+    nodes = [
+        helper.make_node("Conv", ["image", "w"], ["a"], pads=[1] * 4, name="*/ #error"),
+        helper.make_node("BatchNormalization", ["a", "scale", "shift", "mean", "variance"], ["b"]),
+        helper.make_node("Sigmoid", ["b"], ["c"]),
+        helper.make_node("MaxPool", ["c"], ["d"], kernel_shape=[2, 2], strides=[2, 2]),
+        helper.make_node("GlobalAveragePool", ["d"], ["e"]),
+        helper.make_node("Flatten", ["e"], ["f"]),
+        helper.make_node("MatMul", ["f", "last"], ["scores"]),
+    ]
+    save(tmp_path, nodes, ["n", 3, 96, 96], ["n", 5], weights)
+    host = serve(chain("tcp", "http", INFER, listen="tcp/7000"), isolation="process")
+    assert_agrees(host.connect(), tmp_path / "model.onnx", (1, 3, 96, 96))
+
+
+def test_models_that_cannot_be_compiled(chain, tmp_path):
+    path = chain("tcp", "http", INFER, listen="tcp/7000")
+    save(tmp_path, [helper.make_node("Frobnicate", ["image"], ["scores"])], [1, 4], [1, 4])
+    with pytest.raises(Mistake, match=r"chain0.yaml:1: .*cannot be compiled: .*Frobnicate"):
+        bundle.seal(load(path))
+    save(tmp_path, [helper.make_node("Relu", ["image"], ["scores"])], [1, "width"], [1, 4])
+    with pytest.raises(Mistake, match="not fixed"):
+        load(path)
+    (tmp_path / "model.onnx").write_text("text")
+    with pytest.raises(Mistake, match="not an ONNX file"):
+        load(path)

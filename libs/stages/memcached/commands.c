@@ -306,7 +306,7 @@ void command_run(struct session *session, struct word line)
         answer(session, "OK");
     else if (is(name, "stats") && given == 1)
         stats(session);
-    else if (is(name, "version") && given == 1)
+    else if (is(name, "version"))
         answer(session, "VERSION " VERSION);
     else if (is(name, "quit") && given == 1)
         session->has_quit = true;

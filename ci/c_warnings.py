@@ -11,6 +11,7 @@ from pathlib import Path
 
 from edgectl import toolchain
 from edgectl.places import LIBS
+from edgectl.stages import tcp
 
 ROOT = Path(__file__).resolve().parent.parent
 WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Wstrict-prototypes", "-Wundef", "-Werror"]
@@ -38,13 +39,16 @@ def commands(folder: Path) -> Iterator[Command]:
     # The installed copy of libs/, since that is where the toolchain's flags look for headers.
     for source in sorted(LIBS.glob("**/*.c")):
         is_stage = source.is_relative_to(LIBS / "stages")
-        yield guest(source, *([] if is_stage else toolchain.own_flags(source)))
+        yield guest(
+            source, *(tcp.options(1 << 16, 1 << 16) if is_stage else toolchain.own_flags(source))
+        )
     for source in sorted(ROOT.glob("chains/**/*.c")):
         yield guest(source)
     for source in sorted(ROOT.glob("tests/stages/**/*.c")):
         yield guest(source, f"-I{LIBS}/runtime", f"-I{LIBS}/stages")
     for source in sorted(ROOT.glob("benchmarks/peers/**/*.c")):
         yield ["cc", "-O2", source]
+    yield ["cc", "-O2", "-DINPUTS=1", "-DOUTPUTS=1", ROOT / "benchmarks/peers/fork_server.c"]
     yield from generated(folder)
 
 

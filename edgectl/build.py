@@ -14,9 +14,9 @@ import click
 
 from edgectl import daemon, model, platforms, symbols, toolchain
 from edgectl.chain import Chain
-from edgectl.stages import Stage
 from edgectl.errors import Mistake, printable
 from edgectl.platforms import Platform
+from edgectl.stages import Stage
 from edgectl.toolchain import ToolError
 
 _LINK_FLAGS = [

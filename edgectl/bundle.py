@@ -96,7 +96,9 @@ def _manifest(chain: Chain, images: list[dict[str, Any]]) -> dict[str, object]:
         "idle_timeout_ns": file.idle_timeout
         or (None if file.sharing == "shared" else _IDLE_TIMEOUT),
         "connection_timeout_ns": file.idle_timeout or _CONNECTION_TIMEOUT,
-        "max_connections": min(map(int, filter(None, limits)), default=toolchain.ABI["SHARED_CONNS"]),
+        "max_connections": min(
+            map(int, filter(None, limits)), default=toolchain.ABI["SHARED_CONNS"]
+        ),
         "backends": {name: _backend(each) for name, each in file.backends.items()},
         "pool": {"warm": min(file.pool.warm, file.pool.max), "max": file.pool.max},
         "max_clients": file.max_clients,

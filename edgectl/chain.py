@@ -127,7 +127,15 @@ class _Loader:
             cause = f"`{extra}` is only for a `source` stage"
             raise self.mistake((*key, extra), cause, "Remove it.")
         sources = sorted(map(str, LIBS.glob(f"stages/{name}/*.c")))
-        stage = Stage(self.document, key, name, entry.group, sources, stages.declaration(name), settings=entry.settings)
+        stage = Stage(
+            self.document,
+            key,
+            name,
+            entry.group,
+            sources,
+            stages.declaration(name),
+            settings=entry.settings,
+        )
         stages.check_settings(stage)
         return stage
 

@@ -56,7 +56,9 @@ def keyword(*choices: str) -> BeforeValidator:
 
 def within(value: object, number: int, low: int, high: int, show: Callable[[int], str]) -> int:
     if not low <= number <= high:
-        raise ValueError(f"{shown(value)} is out of range\nChoose from {show(low)} to {show(high)}.")
+        raise ValueError(
+            f"{shown(value)} is out of range\nChoose from {show(low)} to {show(high)}."
+        )
     return number
 
 

@@ -105,7 +105,8 @@ class ChainFile(Section):
     address: fields.Addresses = Field([], description="Service addresses, for --interface.")
     listen: fields.Listens = Field(description="tcp/PORT, udp/PORT or icmp.")
     instance: Annotated[
-        Literal["per-client", "per-flow", "shared"] | None, keyword("per-client", "per-flow", "shared")
+        Literal["per-client", "per-flow", "shared"] | None,
+        keyword("per-client", "per-flow", "shared"),
     ] = Field(None, description="Who gets an instance of their own.")
     isolation: Annotated[
         Literal["auto", "process", "kvm", "firecracker", "unikraft"],
@@ -121,13 +122,14 @@ class ChainFile(Section):
         bounded(units.duration_ns, units.MILLISECOND, 7 * units.DAY, units.show_duration),
         AS_TEXT,
     ] = Field(None, description="How long an instance outlasts its traffic.")
-    memory: Annotated[int | None, bounded(units.size_bytes, 0, 1 << 30, units.show_size), AS_AMOUNT] = (
-        Field(None, description="The heap of each group.")
-    )
+    memory: Annotated[
+        int | None, bounded(units.size_bytes, 0, 1 << 30, units.show_size), AS_AMOUNT
+    ] = Field(None, description="The heap of each group.")
     pool: Pool = Pool.model_construct()
     max_clients: Annotated[int, bounded(units.count, 1, 10**7), AS_AMOUNT] = 100_000
     backends: Annotated[
-        dict[str, Backend], BeforeValidator(_backends, json_schema_input_type=dict[str, str | Backend])
+        dict[str, Backend],
+        BeforeValidator(_backends, json_schema_input_type=dict[str, str | Backend]),
     ] = Field({}, description="All that an instance may connect to.")
     stages: list[Stage] = Field(min_length=1, max_length=MAX_STAGES)
 

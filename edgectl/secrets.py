@@ -50,7 +50,10 @@ def _local(wanted: Wanted, bind: Sequence[str]) -> dict[str, Path]:
     folder = places.runtime().parent / "certificates" / wanted.tenant / wanted.chain
     cert, key, now = folder / "cert.pem", folder / "key.pem", datetime.datetime.now(datetime.UTC)
     addresses = dict.fromkeys(["127.0.0.1", "::1", *wanted.addresses, *bind])
-    names = [x509.DNSName("localhost"), *(x509.IPAddress(ipaddress.ip_address(a)) for a in addresses)]
+    names = [
+        x509.DNSName("localhost"),
+        *(x509.IPAddress(ipaddress.ip_address(a)) for a in addresses),
+    ]
 
     def still_serves() -> bool:
         old = x509.load_pem_x509_certificate(cert.read_bytes())
@@ -61,13 +64,19 @@ def _local(wanted: Wanted, bind: Sequence[str]) -> dict[str, Path]:
         private = ec.generate_private_key(ec.SECP256R1())
         subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "localhost")])
         start, end = (now + datetime.timedelta(days=days) for days in (-1, _LOCAL_DAYS))
-        made = x509.CertificateBuilder(subject, subject, private.public_key(), x509.random_serial_number(), start, end)
+        made = x509.CertificateBuilder(
+            subject, subject, private.public_key(), x509.random_serial_number(), start, end
+        )
         made = made.add_extension(x509.SubjectAlternativeName(names), critical=False)
         pem = serialization.Encoding.PEM
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         cert.unlink(missing_ok=True)
         key.touch(mode=0o600)
-        key.write_bytes(private.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()))
+        key.write_bytes(
+            private.private_bytes(
+                pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+            )
+        )
         with places.writing(cert) as temporary:
             temporary.write_bytes(made.sign(private, hashes.SHA256()).public_bytes(pem))
     note = f"note: chain {wanted.chain} has no certificate, so it uses a self-signed one: {cert}"
@@ -81,13 +90,21 @@ def gather(chains: Sequence[Wanted], options: Sequence[str], bind: Sequence[str]
     for option in options:
         name, _, file = option.partition("=")
         if not file or ("/" not in name and len(tenants) > 1):
-            raise click.UsageError("Write --secret NAME=FILE; with several tenants, TENANT/NAME=FILE.")
+            raise click.UsageError(
+                "Write --secret NAME=FILE; with several tenants, TENANT/NAME=FILE."
+            )
         given[name if "/" in name else f"{chains[0].tenant}/{name}"] = Path(file)
-    for name in sorted(given.keys() - {f"{it.tenant}/{name}" for it in chains for name in it.names}):
-        raise Mistake(f"no chain uses the secret {shown(name)}", fix="`edgectl inspect` lists them.")
+    for name in sorted(
+        given.keys() - {f"{it.tenant}/{name}" for it in chains for name in it.names}
+    ):
+        raise Mistake(
+            f"no chain uses the secret {shown(name)}", fix="`edgectl inspect` lists them."
+        )
 
     def values(wanted: Wanted) -> dict[str, str]:
-        own = {name: given[key] for name in wanted.names if (key := f"{wanted.tenant}/{name}") in given}
+        own = {
+            name: given[key] for name in wanted.names if (key := f"{wanted.tenant}/{name}") in given
+        }
         is_local = LOCAL_KEY in wanted.names and LOCAL_KEY not in own
         files = (_local(wanted, bind) if is_local else {}) | wanted.files | own
         for name in wanted.names:

@@ -86,7 +86,11 @@ def tool(*command, status=0, input=b""):
     """Runs a program that is not ours, and returns all that it printed."""
     need(all(shutil.which(word) for word in command[:1]), f"{command[0]} is not installed")
     done = subprocess.run(
-        list(map(str, command)), input=input, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=40 * TIMEOUT
+        list(map(str, command)),
+        input=input,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        timeout=40 * TIMEOUT,
     )
     assert status is None or done.returncode == status, done.stdout
     return done.stdout.decode(errors="replace")

@@ -17,7 +17,6 @@ from edgectl import build, bundle, daemon, places, toolchain
 from edgectl.chain import load
 from edgectl.errors import Mistake
 
-
 SANDBOX = "x86_64-sandbox"
 
 

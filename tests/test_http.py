@@ -31,7 +31,10 @@ def statuses(answer):
 
 @pytest.fixture(params=["main", "own"])
 def handler(serve, chain, request):
-    stages = [{"use": "http", "with": {"max_body": "10M"}}, {"source": "handler.c", "group": request.param}]
+    stages = [
+        {"use": "http", "with": {"max_body": "10M"}},
+        {"source": "handler.c", "group": request.param},
+    ]
     return serve(chain("tcp", *stages, listen="tcp/7000"), isolation="process")
 
 
@@ -48,7 +51,10 @@ def test_requests_on_one_connection(handler):
     status, body, headers = fetch(sock, "GET", "/a%20b%3f?c%20=d", X_Note="e f")
     assert (status, body) == (200, b"GET /a b? c%20=d e f 0 0")
     assert abs(email.utils.parsedate_to_datetime(headers["Date"]).timestamp() - time.time()) < 5
-    assert email.utils.format_datetime(email.utils.parsedate_to_datetime(headers["Date"]), True) == headers["Date"]
+    assert (
+        email.utils.format_datetime(email.utils.parsedate_to_datetime(headers["Date"]), True)
+        == headers["Date"]
+    )
     assert fetch(sock, "GET", "http://a?b")[1] == b"GET / b - 0 0"
     for size in (1, 48 << 10, (48 << 10) + 1, len(LARGE)):
         data, expected = LARGE[:size], b"PUT /  - %d %d" % (size, sum(LARGE[:size]))
@@ -61,7 +67,10 @@ def test_requests_on_one_connection(handler):
 
 
 def test_pipelined_requests_are_answered_in_order_however_they_are_split(handler):
-    chunked = post("Transfer-Encoding: Chunked", "Expect: 100-continue") + b"2;a=b\r\n\1\2\r\n0\r\nA: b\r\n\r\n"
+    chunked = (
+        post("Transfer-Encoding: Chunked", "Expect: 100-continue")
+        + b"2;a=b\r\n\1\2\r\n0\r\nA: b\r\n\r\n"
+    )
     requests = b"\r\n" + get("/later") + chunked + get("/absent") + get("/parts", version="1.0")
     undated = re.compile(rb"Date: .*\n").sub
     whole = undated(b"", exchange(handler.connect(), requests + get("/unread")))
@@ -92,7 +101,10 @@ REFUSED = [
     (400, post("Content-Length: 1", "Transfer-Encoding: chunked")),
     (400, get("/", "Transfer-Encoding: chunked", version="1.0")),
     (501, post("Transfer-Encoding: gzip, chunked")),
-    *((400, CHUNKED + body) for body in (b"\r\n", b"z\r\n", b"1\na", b"1\r\nab\r\n", b"1;a\rb\r\n", b"f" * 17 + b"\r\n")),
+    *(
+        (400, CHUNKED + body)
+        for body in (b"\r\n", b"z\r\n", b"1\na", b"1\r\nab\r\n", b"1;a\rb\r\n", b"f" * 17 + b"\r\n")
+    ),
     (413, post("Content-Length: 10485761")),
     (413, CHUNKED + b"a00001\r\n"),
     (417, post("Expect: more")),
@@ -119,7 +131,14 @@ def test_what_is_refused_ends_the_connection_and_harms_no_other(handler):
 
 @pytest.fixture
 def site(tmp_path):
-    files = {"index.html": b"top", "a b/index.html": b"below", "é%.CSS": b"css", "empty": b"", "large": LARGE, ".git/config": b"a"}
+    files = {
+        "index.html": b"top",
+        "a b/index.html": b"below",
+        "é%.CSS": b"css",
+        "empty": b"",
+        "large": LARGE,
+        ".git/config": b"a",
+    }
     for name, content in files.items():
         (tmp_path / "site" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "site" / name).write_bytes(content)
@@ -141,11 +160,20 @@ def test_static_files(edge, site):
     assert int(headers["Content-Length"]) == len(LARGE)
     assert fetch(sock, "GET", "/large", If_None_Match=f'"a", W/{headers["ETag"]}')[:2] == (304, b"")
     assert fetch(sock, "GET", "/", If_None_Match=headers["ETag"])[0] == 200
-    for wanted, part in (("1-1", LARGE[1:2]), ("2900000-", LARGE[2900000:]), ("-5", LARGE[-5:]), ("2999999-9999999", LARGE[-1:])):
+    for wanted, part in (
+        ("1-1", LARGE[1:2]),
+        ("2900000-", LARGE[2900000:]),
+        ("-5", LARGE[-5:]),
+        ("2999999-9999999", LARGE[-1:]),
+    ):
         assert fetch(sock, "GET", "/large", Range=f"bytes={wanted}")[:2] == (206, part)
     assert fetch(sock, "GET", "/", Range="bytes=1-")[2]["Content-Range"] == "bytes 1-2/3"
     assert fetch(sock, "GET", "/", Range="bytes=3-")[0] == 416
-    for ignored in ({"Range": "bytes=0-0,2-2"}, {"Range": "bytes=2-1"}, {"Range": "bytes=1-", "If_Range": '"old"'}):
+    for ignored in (
+        {"Range": "bytes=0-0,2-2"},
+        {"Range": "bytes=2-1"},
+        {"Range": "bytes=1-", "If_Range": '"old"'},
+    ):
         assert fetch(sock, "GET", "/", **ignored)[:2] == (200, b"top")
 
 

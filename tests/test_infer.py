@@ -36,8 +36,13 @@ def assert_agrees(sock, model, shape):
 
 
 def save(folder, nodes, shape, outputs, weights=None):
-    tensors = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, axes) for name, axes in (("image", shape), ("scores", outputs))]
-    constants = [numpy_helper.from_array(value.astype("f"), name) for name, value in (weights or {}).items()]
+    tensors = [
+        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, axes)
+        for name, axes in (("image", shape), ("scores", outputs))
+    ]
+    constants = [
+        numpy_helper.from_array(value.astype("f"), name) for name, value in (weights or {}).items()
+    ]
     graph = helper.make_graph(nodes, "a", tensors[:1], tensors[1:], constants)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     onnx.save(model, folder / "model.onnx")
@@ -45,7 +50,13 @@ def save(folder, nodes, shape, outputs, weights=None):
 
 def test_the_example(serve, example, isolation):
     host = serve(example("inference.yaml"), isolation=isolation)
-    said = tool("curl", "-sS", "--data-binary", f"@{ROOT}/chains/seven.bin", f"http://{host.address}:8081/infer")
+    said = tool(
+        "curl",
+        "-sS",
+        "--data-binary",
+        f"@{ROOT}/chains/seven.bin",
+        f"http://{host.address}:8081/infer",
+    )
     assert json.loads(said)["class"] == 7
     assert_agrees(host.connect(), ROOT / "chains/digits.onnx", (1, 1, 8, 8))
     assert post(host.connect(), b"short").startswith("Send 64 bytes")
@@ -54,7 +65,9 @@ def test_the_example(serve, example, isolation):
 def test_a_convolutional_model_with_a_large_input_and_any_batch_size(serve, chain, tmp_path):
     rng = np.random.default_rng(1)
     shapes = {"w": (8, 3, 3, 3), "scale": 8, "shift": 8, "mean": 8, "last": (8, 5)}
-    weights = {name: rng.normal(size=shape) for name, shape in shapes.items()} | {"variance": np.ones(8)}
+    weights = {name: rng.normal(size=shape) for name, shape in shapes.items()} | {
+        "variance": np.ones(8)
+    }
     nodes = [
         helper.make_node("Conv", ["image", "w"], ["a"], pads=[1] * 4, name="*/ #error"),
         helper.make_node("BatchNormalization", ["a", "scale", "shift", "mean", "variance"], ["b"]),
@@ -67,6 +80,11 @@ def test_a_convolutional_model_with_a_large_input_and_any_batch_size(serve, chai
     save(tmp_path, nodes, ["n", 3, 96, 96], ["n", 5], weights)
     host = serve(chain("tcp", "http", INFER, listen="tcp/7000"), isolation="process")
     assert_agrees(host.connect(), tmp_path / "model.onnx", (1, 3, 96, 96))
+
+    host = serve(chain("tcp", "http", INFER, listen="tcp/7000", memory="600k"), isolation="process")
+    with pytest.raises(ConnectionResetError):
+        post(host.connect(), bytes(3 * 96 * 96))
+    host.wait_for_log("the model needs more `memory`")
 
 
 def test_models_that_cannot_be_compiled(chain, tmp_path):

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 from support import (
-    
     REUSED,
     assert_silent,
     children,

@@ -26,7 +26,9 @@ def frame(request=1, number=0, count=1):
 
 def test_the_example_passes_memccapable_and_shares_its_items_with_udp(edge, example, mode, request):
     host = edge(example("memcached.yaml"))
-    assert "All tests passed" in tool(*host.prefix, "memccapable", "-a", "-t", "60", "-h", host.target, "-p", "11211")
+    assert "All tests passed" in tool(
+        *host.prefix, "memccapable", "-a", "-t", "60", "-h", host.target, "-p", "11211"
+    )
     assert client(host.dial(11211)).set("a", "b")
     udp = request.getfixturevalue("link").client(port=11211) if mode == "packets" else host.client()
     assert udp.request(frame(7) + b"get a\r\n") == frame(7) + b"VALUE a 0 1\r\nb\r\nEND\r\n"
@@ -36,16 +38,23 @@ def test_it_agrees_with_a_dictionary(host):
     cache, model, rng = client(host.connect()), {}, random.Random(1)
     for _ in range(3000):
         key, value = f"k{rng.randrange(200)}", rng.randbytes(rng.choice([0, 5, 500, 5000]))
-        old, command = model.get(key), rng.choice(["set", "add", "replace", "append", "prepend", "delete", "cas"])
+        old, command = (
+            model.get(key),
+            rng.choice(["set", "add", "replace", "append", "prepend", "delete", "cas"]),
+        )
         if command == "delete":
             assert cache.delete(key) == (model.pop(key, None) is not None)
         elif command == "cas":
             found, token = cache.gets(key)
-            assert (found, cache.cas(key, value, token or 1), cache.cas(key, b"", token or 1)) == ((old, True, False) if token else (old, None, None))
+            assert (found, cache.cas(key, value, token or 1), cache.cas(key, b"", token or 1)) == (
+                (old, True, False) if token else (old, None, None)
+            )
             model |= {key: value} if token else {}
         elif getattr(cache, command)(key, value):
             assert command == "set" or (old is None) == (command == "add")
-            model[key] = {"append": (old or b"") + value, "prepend": value + (old or b"")}.get(command, value)
+            model[key] = {"append": (old or b"") + value, "prepend": value + (old or b"")}.get(
+                command, value
+            )
         else:
             assert (old is None) != (command == "add")
     assert cache.get_many([f"k{n}" for n in range(20_000)]) == model
@@ -55,8 +64,19 @@ def test_it_agrees_with_a_dictionary(host):
 def test_counters_expiry_and_flush(host):
     cache = client(host.connect())
     cache.set("n", 2**64 - 1)
-    assert [cache.incr("n", 11), cache.decr("n", 3), cache.decr("n", 9), cache.incr("absent", 1)] == [10, 7, 0, None]
-    for key, expire in (("past", -1), ("soon", 2), ("dated", int(time.time()) + 2), ("touched", 2), ("got", 2)):
+    assert [
+        cache.incr("n", 11),
+        cache.decr("n", 3),
+        cache.decr("n", 9),
+        cache.incr("absent", 1),
+    ] == [10, 7, 0, None]
+    for key, expire in (
+        ("past", -1),
+        ("soon", 2),
+        ("dated", int(time.time()) + 2),
+        ("touched", 2),
+        ("got", 2),
+    ):
         cache.set(key, "a", expire)
     assert cache.touch("touched", 100)
     assert exchange(host.connect(), b"gat 100 got past\r\n") == b"VALUE got 0 1\r\na\r\nEND\r\n"
@@ -100,7 +120,10 @@ def test_mistakes_get_the_protocol_s_errors(host):
         (b"get " + b"a" * 251 + b"\r\n", b"CLIENT_ERROR bad command line format\r\n"),
         (b"set a 0 0 -1\r\n", b"CLIENT_ERROR bad command line format\r\n"),
         (b"set a 0 0 1\r\nabc", b"CLIENT_ERROR bad data chunk\r\n"),
-        (b"set a 0 0 1 noreply\r\na\r\nincr a 1\n", b"CLIENT_ERROR cannot increment or decrement non-numeric value\r\n"),
+        (
+            b"set a 0 0 1 noreply\r\na\r\nincr a 1\n",
+            b"CLIENT_ERROR cannot increment or decrement non-numeric value\r\n",
+        ),
         (b"a" * 300_000, b"CLIENT_ERROR line too long\r\n"),
     ):
         assert exchange(host.connect(), request) == answer
@@ -109,7 +132,12 @@ def test_mistakes_get_the_protocol_s_errors(host):
 
 def test_datagrams(host):
     udp, cache = host.client(), client(host.connect())
-    for bad in (b"", frame()[:7], frame(count=2) + b"version\r\n", frame(number=1) + b"version\r\n"):
+    for bad in (
+        b"",
+        frame()[:7],
+        frame(count=2) + b"version\r\n",
+        frame(number=1) + b"version\r\n",
+    ):
         udp.send(bad)
     assert_silent(udp)
     for size in (1368, 1369, 1370, 1371, 50_000):

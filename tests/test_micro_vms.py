@@ -93,7 +93,9 @@ def test_real_clones_are_jailed_filtered_and_share_their_memory_file(start, edge
     assert len({0, *(clone.stat().st_uid for clone in clones)}) == 3
     for clone in clones:
         assert not (clone / "root/etc").exists()
-        threads = [task for task in clone.glob("task/*") if "kvm" not in (task / "comm").read_text()]
+        threads = [
+            task for task in clone.glob("task/*") if "kvm" not in (task / "comm").read_text()
+        ]
         assert all("Seccomp:\t2" in (task / "status").read_text() for task in threads)
     lines = [line.split() for clone in clones for line in (clone / "maps").read_text().splitlines()]
     first, second = (words[1:5] for words in lines if words[-1].endswith("/memory"))

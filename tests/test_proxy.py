@@ -38,7 +38,9 @@ def accept(listener):
 
 def test_both_ways_at_once_with_half_closes(edge, backend):
     listener, url = backend()
-    host = edge({"use": "proxy", "group": "own"}, backends={"a": url.replace("127.0.0.1", "localhost")})
+    host = edge(
+        {"use": "proxy", "group": "own"}, backends={"a": url.replace("127.0.0.1", "localhost")}
+    )
     client = host.dial()
     with accept(listener) as server, ThreadPoolExecutor(1) as pool:
         received = pool.submit(exchange, server, DATA[:1_000_000])
@@ -127,7 +129,12 @@ def test_the_server_name_chooses(edge, backend, stages):
     host = edge(*stages, {"use": "proxy", "with": settings}, backends=urls)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    for name, chosen in (("a.EXAMPLE", "exact"), ("b.example", "wild"), ("c.b.example", "rest"), (None, "rest")):
+    for name, chosen in (
+        ("a.EXAMPLE", "exact"),
+        ("b.example", "wild"),
+        ("c.b.example", "rest"),
+        (None, "rest"),
+    ):
         if stages:
             client, sent = context.wrap_socket(host.dial(), server_hostname=name), b"hi"
         else:

@@ -44,7 +44,10 @@ def test_ten_megabytes_through_loss_and_reordering(attach, link):
     with Link() as beyond:
         link.ip("link set near gso_max_segs 1")
         host = attach("echo", serving=beyond.serving)
-        ends = [link.socket(socket.AF_PACKET, socket.SOCK_RAW, 0, namespace=link.edge), beyond.raw()]
+        ends = [
+            link.socket(socket.AF_PACKET, socket.SOCK_RAW, 0, namespace=link.edge),
+            beyond.raw(),
+        ]
         ends[0].bind(("far", 3))
         beyond.ip("address flush dev near")
         stop, harmed = threading.Event(), []

@@ -24,7 +24,16 @@ KINDS = {"ecdsa": ["ec", "-pkeyopt", "ec_paramgen_curve:P-256"], "rsa": ["rsa:20
 def pair(tmp_path):
     def make(name, kind="ecdsa", *more):
         cert, key = tmp_path / f"{name}.crt", tmp_path / f"{name}.key"
-        command = ["openssl", "req", "-x509", "-nodes", "-subj", f"/CN={name}", "-newkey", *KINDS[kind]]
+        command = [
+            "openssl",
+            "req",
+            "-x509",
+            "-nodes",
+            "-subj",
+            f"/CN={name}",
+            "-newkey",
+            *KINDS[kind],
+        ]
         tool(*command, "-addext", f"subjectAltName=DNS:{name}", "-out", cert, "-keyout", key, *more)
         return {"cert": cert.name, "key": key.name}
 
@@ -69,7 +78,9 @@ def curl(host, port, path="/"):
 
 def test_the_https_example(edge, example, capsys):
     host = edge(example("https.yaml"))
-    assert [curl(host, 8443) for _ in range(2)] == [(ROOT / "chains/site/index.html").read_text()] * 2
+    assert [curl(host, 8443) for _ in range(2)] == [
+        (ROOT / "chains/site/index.html").read_text()
+    ] * 2
     eventually(lambda: row(host)["exited"] == row(host)["started"] == 2)
     assert local_certificate(host).with_name("key.pem").stat().st_mode & 0o077 == 0
     host.close()
@@ -95,27 +106,63 @@ def test_the_proxy_example(serve, example, isolation):
 def test_a_browser_gets_the_page(serve, example, tmp_path):
     host = serve(example("https.yaml"))
     quiet = "disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
-    flags = [*quiet.split(), "headless", "dump-dom", "ignore-certificate-errors", f"user-data-dir={tmp_path}/user"]
-    flags += [f"host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE {host.address}", *["no-sandbox"] * (os.geteuid() == 0)]
-    assert "yours alone</h1>" in tool("chromium", *(f"--{flag}" for flag in flags), f"https://{host.address}:8443/")
+    flags = [
+        *quiet.split(),
+        "headless",
+        "dump-dom",
+        "ignore-certificate-errors",
+        f"user-data-dir={tmp_path}/user",
+    ]
+    flags += [
+        f"host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE {host.address}",
+        *["no-sandbox"] * (os.geteuid() == 0),
+    ]
+    assert "yours alone</h1>" in tool(
+        "chromium", *(f"--{flag}" for flag in flags), f"https://{host.address}:8443/"
+    )
 
 
 def test_testssl_finds_only_modern_protocols_and_no_weakness(serve, example, tmp_path):
     host = serve(example("https.yaml"), isolation="process")
     checks = ["--protocols", "--std", "--heartbleed", "--ccs", "--crime", "--poodle"]
-    tool("testssl", "--nodns", "none", "--warnings", "off", "--jsonfile", tmp_path / "found", *checks, f"{host.address}:8443", status=None)
+    tool(
+        "testssl",
+        "--nodns",
+        "none",
+        "--warnings",
+        "off",
+        "--jsonfile",
+        tmp_path / "found",
+        *checks,
+        f"{host.address}:8443",
+        status=None,
+    )
     found = {each["id"]: each for each in json.loads((tmp_path / "found").read_text())}
-    offered = [name for name in found if name[:3] in ("SSL", "TLS") and found[name]["finding"].startswith("offered")]
+    offered = [
+        name
+        for name in found
+        if name[:3] in ("SSL", "TLS") and found[name]["finding"].startswith("offered")
+    ]
     assert offered == ["TLS1_2", "TLS1_3"]
     assert found["heartbleed"]["severity"] == "OK"
-    assert not [each for each in found.values() if each["severity"] in ("LOW", "MEDIUM", "HIGH", "CRITICAL")]
+    assert not [
+        each for each in found.values() if each["severity"] in ("LOW", "MEDIUM", "HIGH", "CRITICAL")
+    ]
     assert row(host)["crashed"] == 0
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_both_versions_with_each_kind_of_key(secure, pair, tmp_path, kind):
     host = secure(pair("a.example", kind))
-    client = ["openssl", "s_client", "-connect", f"{host.address}:7000", "-ign_eof", "-CAfile", tmp_path / "a.example.crt"]
+    client = [
+        "openssl",
+        "s_client",
+        "-connect",
+        f"{host.address}:7000",
+        "-ign_eof",
+        "-CAfile",
+        tmp_path / "a.example.crt",
+    ]
     for option, version in (("-tls1_2", "TLSv1.2"), ("-tls1_3", "TLSv1.3")):
         said = tool(*client, option, "-servername", "a.example", input=b"facts")
         for text in (f"New, {version}", "Verification: OK", "a.example - - closed"):
@@ -125,8 +172,14 @@ def test_both_versions_with_each_kind_of_key(secure, pair, tmp_path, kind):
 
 
 def test_the_name_chooses_a_certificate_and_alpn_a_protocol(secure, pair, tmp_path):
-    host = secure({"certificates": [pair("a.example"), pair("*.b.example", "rsa")], "alpn": ["h2", "b"]})
-    assert facts(shake(host, "x.b.example", tmp_path / "*.b.example.crt", ["c", "b"])) == ["x.b.example", "b", "-"]
+    host = secure(
+        {"certificates": [pair("a.example"), pair("*.b.example", "rsa")], "alpn": ["h2", "b"]}
+    )
+    assert facts(shake(host, "x.b.example", tmp_path / "*.b.example.crt", ["c", "b"])) == [
+        "x.b.example",
+        "b",
+        "-",
+    ]
     assert facts(shake(host, "a.example", tmp_path / "a.example.crt")) == ["a.example", "-", "-"]
     assert facts(shake(host)) == ["-"] * 3
     with pytest.raises(ssl.SSLError, match=r"(?i)no.application.protocol|\[SSL\] unknown"):
@@ -136,8 +189,18 @@ def test_the_name_chooses_a_certificate_and_alpn_a_protocol(secure, pair, tmp_pa
 @pytest.mark.parametrize("rule", ["required", "optional"])
 def test_client_certificates(secure, pair, tmp_path, rule):
     authority = pair("authority")
-    signed = ["-CA", tmp_path / "authority.crt", "-CAkey", tmp_path / "authority.key", "-addext", "basicConstraints=CA:FALSE"]
-    good, stranger = ([tmp_path / name for name in each.values()] for each in (pair("good", "ecdsa", *signed), pair("stranger")))
+    signed = [
+        "-CA",
+        tmp_path / "authority.crt",
+        "-CAkey",
+        tmp_path / "authority.key",
+        "-addext",
+        "basicConstraints=CA:FALSE",
+    ]
+    good, stranger = (
+        [tmp_path / name for name in each.values()]
+        for each in (pair("good", "ecdsa", *signed), pair("stranger"))
+    )
     host = secure({**pair("a.example"), "client_ca": authority["cert"], "client_cert": rule})
     digest = hashlib.sha256(ssl.PEM_cert_to_DER_cert(good[0].read_text())).hexdigest()
     assert facts(shake(host, own=good))[2] == digest
@@ -175,7 +238,17 @@ def test_handshakes_in_one_reused_sandbox_share_no_random(serve, chain):
 
 def test_keys_that_cannot_serve_are_refused_first(secure, pair, tmp_path):
     good, other = pair("a"), pair("b")
-    tool("openssl", "pkey", "-in", tmp_path / "a.key", "-aes128", "-passout", "pass:1234", "-out", tmp_path / "locked")
+    tool(
+        "openssl",
+        "pkey",
+        "-in",
+        tmp_path / "a.key",
+        "-aes128",
+        "-passout",
+        "pass:1234",
+        "-out",
+        tmp_path / "locked",
+    )
     for change, said in (
         ({"key": other["key"]}, "the key does not match the certificate"),
         ({"key": "locked"}, "without a passphrase"),
@@ -187,7 +260,9 @@ def test_keys_that_cannot_serve_are_refused_first(secure, pair, tmp_path):
             secure(good | change)
 
 
-def test_a_key_is_in_no_bundle_log_or_cache_and_only_in_its_group(serve, chain, pair, edgectl, tmp_path):
+def test_a_key_is_in_no_bundle_log_or_cache_and_only_in_its_group(
+    serve, chain, pair, edgectl, tmp_path
+):
     pair("a.example")
     key, cert = ((tmp_path / f"a.example.{part}").read_text() for part in ("key", "crt"))
     (tmp_path / "both.pem").write_text("\ufeff" + key + cert, newline="\r\n")
@@ -196,13 +271,22 @@ def test_a_key_is_in_no_bundle_log_or_cache_and_only_in_its_group(serve, chain, 
     edgectl("build", path, "-o", "a.bundle")
     assert "test.key1" in edgectl("inspect", "a.bundle")
     assert "needs the secret `test.key1`" in edgectl("run", "a.bundle", status=1)
-    host = serve(tmp_path / "a.bundle", isolation="process", workers=1, options=["--secret", f"test.key1={tmp_path}/both.pem"])
+    host = serve(
+        tmp_path / "a.bundle",
+        isolation="process",
+        workers=1,
+        options=["--secret", f"test.key1={tmp_path}/both.pem"],
+    )
     shake(host, "a.example", tmp_path / "a.example.crt").close()
     mark = key.splitlines()[2].encode()
     shown = edgectl("inspect", "a.bundle", "--json") + json.dumps([host.logs(), host.status()])
     assert mark not in shown.encode() + (tmp_path / "a.bundle").read_bytes()
     assert mark not in Path(f"/proc/{host.process.pid}/cmdline").read_bytes()
-    memories = [fd for fd in Path(f"/proc/{host.process.pid}/fd").iterdir() if "edgectl-memory" in str(fd.readlink())]
+    memories = [
+        fd
+        for fd in Path(f"/proc/{host.process.pid}/fd").iterdir()
+        if "edgectl-memory" in str(fd.readlink())
+    ]
     holds = [mark in fd.read_bytes() for fd in memories]
     assert holds.count(True) == holds.count(False) > 0
 

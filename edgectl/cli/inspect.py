@@ -58,7 +58,13 @@ def command(path: Path, as_json: bool) -> None:
             ["idle_timeout", units.show_duration(idle) if idle else "none"],
             ["pool", "warm {warm}, max {max}".format_map(found["pool"])],
             ["max_clients", found["max_clients"]],
-            ["backends", ", ".join(f"{n} ({it['host']} port {it['port']})" for n, it in found["backends"].items()) or "none"],
+            [
+                "backends",
+                ", ".join(
+                    f"{n} ({it['host']} port {it['port']})" for n, it in found["backends"].items()
+                )
+                or "none",
+            ],
             ["secrets", ", ".join(found["secrets"]) or "none"],
         ]
     )

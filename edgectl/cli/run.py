@@ -27,7 +27,13 @@ from edgectl.cli.shared import PATH
     help="Listen with ordinary sockets here.  [default: 127.0.0.1]",
 )
 @click.option("--interface", metavar="IF", help="Take raw packets from this interface instead.")
-@click.option("--secret", "secret_files", metavar="NAME=FILE", multiple=True, help="A secret that a chain names.")
+@click.option(
+    "--secret",
+    "secret_files",
+    metavar="NAME=FILE",
+    multiple=True,
+    help="A secret that a chain names.",
+)
 def command(
     paths: tuple[Path, ...],
     isolation: str,
@@ -49,9 +55,13 @@ def command(
         bundle, files = bundle_for(path)
         it = describe(bundle)
         bundles.append(str(bundle))
-        wanted.append(secrets.Wanted(it["tenant"], it["name"], it["secrets"], it["addresses"], files))
+        wanted.append(
+            secrets.Wanted(it["tenant"], it["name"], it["secrets"], it["addresses"], files)
+        )
     options = {
-        "secrets": secrets.gather(wanted, secret_files, [str(bind)] if bind and not bind.is_unspecified else []),
+        "secrets": secrets.gather(
+            wanted, secret_files, [str(bind)] if bind and not bind.is_unspecified else []
+        ),
         "runtime-folder": places.runtime(),
         "cache": places.cache(),
         "isolation": None if isolation == "auto" else isolation,

@@ -11,10 +11,14 @@ def prepare(stage: Stage, chain: Chain) -> None:
     by_name = any(name.startswith("sni.") for name in stage.settings)
     if not by_name and "backend" not in stage.settings:
         if len(backends) > 1:
-            raise stage.mistake("backend", "`proxy` needs `backend` or `sni`", suggest("", backends))
+            raise stage.mistake(
+                "backend", "`proxy` needs `backend` or `sni`", suggest("", backends)
+            )
         stage.settings["backend"] = backends[0]
     for name, value in stage.settings.items():
         if name != "proxy_protocol" and value not in backends:
-            raise stage.mistake(name, f"there is no backend {shown(value)}", suggest(value, backends))
+            raise stage.mistake(
+                name, f"there is no backend {shown(value)}", suggest(value, backends)
+            )
     if by_name and not any(each.is_built_in("tls") for each in chain.stages):
         stage.settings["reads_hello"] = "1"

@@ -55,7 +55,9 @@ def _files(stage: Stage) -> dict[bytes, Path]:
 def prepare(stage: Stage, chain: Chain) -> None:
     stage.packed = stage.path("root", folder=True)
     if not _files(stage):
-        raise stage.mistake("root", "`root` holds no files", "Names that start with `.` are left out.")
+        raise stage.mistake(
+            "root", "`root` holds no files", "Names that start with `.` are left out."
+        )
 
 
 def archive(stage: Stage) -> bytes:

@@ -23,7 +23,12 @@ def options(window: int, send_buffer: int) -> list[str]:
     folder = toolchain.entry("lwIP", text)
     folder.mkdir(exist_ok=True)
     toolchain.cached(folder / "lwipopts.h", lambda path: path.write_text(text))
-    return [f"-I{folder}", f"-ffile-prefix-map={folder}=<lwIP>", f"-I{LIBS}/stages/tcp", f"-isystem{VENDOR}/lwip/include"]
+    return [
+        f"-I{folder}",
+        f"-ffile-prefix-map={folder}=<lwIP>",
+        f"-I{LIBS}/stages/tcp",
+        f"-isystem{VENDOR}/lwip/include",
+    ]
 
 
 def flags(stage: Stage) -> list[str]:

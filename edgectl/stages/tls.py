@@ -21,7 +21,9 @@ def _certificates(stage: Stage, setting: str) -> str:
         found = x509.load_pem_x509_certificates(content)
     except ValueError:
         fix = "Convert one in DER with `openssl x509 -in FILE -out cert.pem`."
-        raise stage.mistake(setting, f"`{setting}` is not a file of PEM certificates", fix) from None
+        raise stage.mistake(
+            setting, f"`{setting}` is not a file of PEM certificates", fix
+        ) from None
     return b"".join(each.public_bytes(Encoding.PEM) for each in found).decode()
 
 

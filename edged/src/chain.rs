@@ -50,7 +50,11 @@ pub fn check_fits_sockets(manifest: &Manifest) -> Result<()> {
     let advice = "so it needs a network interface of its own.\nRun it with --interface NAME.";
     ensure!(!manifest.listen.contains(&Listen::Icmp), "chain {name} listens for icmp, {advice}");
     for stage in manifest.stages().skip_while(|stage| stage.socket.is_some()) {
-        ensure!(stage.takes != Kind::Packet, "stage {} of chain {name} takes raw packets, {advice}", stage.name);
+        ensure!(
+            stage.takes != Kind::Packet,
+            "stage {} of chain {name} takes raw packets, {advice}",
+            stage.name
+        );
     }
     Ok(())
 }
@@ -66,7 +70,8 @@ impl Chain {
         let Bundle { digest, manifest, programs } = bundle;
         let isolation = manifest.isolation.or(options.isolation).unwrap_or_else(auto_isolation);
         let (mut templates, mut lines) = (Vec::new(), Vec::new());
-        let mut to_skip = manifest.stages().take_while(|stage| options.sockets && stage.socket.is_some()).count();
+        let mut to_skip =
+            manifest.stages().take_while(|stage| options.sockets && stage.socket.is_some()).count();
         for (index, (group, program)) in manifest.groups.iter().zip(programs).enumerate() {
             let skip = to_skip.min(group.stages.len());
             to_skip -= skip;
@@ -112,7 +117,13 @@ impl Chain {
         }
         let counters = (0..options.workers).map(|_| Counters::default()).collect();
         let backends = manifest.backends.iter().map(|(name, it)| {
-            Arc::new(Backend::new(name.clone(), it.host.clone(), it.port, it.max_connections, it.connect_timeout_ns))
+            Arc::new(Backend::new(
+                name.clone(),
+                it.host.clone(),
+                it.port,
+                it.max_connections,
+                it.connect_timeout_ns,
+            ))
         });
         Ok(Self {
             backends: backends.collect(),
@@ -144,7 +155,8 @@ impl Chain {
     }
 
     pub(crate) fn has_streams(&self) -> bool {
-        !self.backends.is_empty() || self.manifest.listen.iter().any(|listen| matches!(listen, Listen::Tcp { .. }))
+        !self.backends.is_empty()
+            || self.manifest.listen.iter().any(|listen| matches!(listen, Listen::Tcp { .. }))
     }
 
     /// Flows with the same client key meet the same instance.

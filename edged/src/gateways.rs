@@ -66,13 +66,15 @@ pub fn open(mode: &Mode, chains: &[&Manifest], workers: usize) -> Result<Vec<Box
             let mut gateways: Vec<_> = (0..workers).map(|_| SocketGateway::default()).collect();
             for (claim, chain) in claims {
                 let address = SocketAddr::new(claim.address, claim.port);
-                SocketGateway::listen(&mut gateways, address, claim.protocol, chain).map_err(|error| {
-                    anyhow!(
-                        "chain {} cannot listen on {address}: {error}{}",
-                        chains[chain as usize].name,
-                        bind_advice(&error)
-                    )
-                })?;
+                SocketGateway::listen(&mut gateways, address, claim.protocol, chain).map_err(
+                    |error| {
+                        anyhow!(
+                            "chain {} cannot listen on {address}: {error}{}",
+                            chains[chain as usize].name,
+                            bind_advice(&error)
+                        )
+                    },
+                )?;
             }
             Ok(gateways.into_iter().map(|gateway| Box::new(gateway) as _).collect())
         }

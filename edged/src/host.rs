@@ -175,7 +175,9 @@ impl Host {
             cache: self.cache,
             workers,
         };
-        let chains = bundles.into_iter().zip(self.secrets.into_iter().chain(std::iter::repeat(Secrets::new())));
+        let chains = bundles
+            .into_iter()
+            .zip(self.secrets.into_iter().chain(std::iter::repeat(Secrets::new())));
         let chains = chains.map(|(bundle, secrets)| {
             Chain::load(bundle, &options, &secrets, |manifest, stage, text| {
                 log.add(

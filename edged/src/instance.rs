@@ -88,7 +88,9 @@ impl Pipeline {
             preempted: false,
             pending_since_ns: None,
             interrupted_ns: None,
-            exited: false, forced: false, stuck: false,
+            exited: false,
+            forced: false,
+            stuck: false,
         };
         Self { sandboxes, groups: [group; MAX_STAGES] }
     }
@@ -133,11 +135,7 @@ impl Pipeline {
     }
 
     /// Gives the instance one turn, long enough for a message to go through every group and back.
-    pub fn advance(
-        &mut self,
-        cpu_limit: Duration,
-        host: Host,
-    ) -> Progress {
+    pub fn advance(&mut self, cpu_limit: Duration, host: Host) -> Progress {
         let count = self.sandboxes.len();
         let mut had_slice = [false; MAX_STAGES];
         for index in (0..count).chain((0..count - 1).rev()) {
@@ -186,8 +184,12 @@ impl Pipeline {
         self.groups.iter_mut().for_each(|group| group.stuck = false);
         let has_exited = self.has_exited();
         let outbox = &mut self.sandboxes[blocked].mailbox().outbox;
-        let may_be_lost = |header: Header| header.event == abi::EVENT_DATA && header.kind < abi::STREAM;
-        if !outbox.peek().is_ok_and(|next| has_exited || next.is_some_and(|next| may_be_lost(next.header))) {
+        let may_be_lost =
+            |header: Header| header.event == abi::EVENT_DATA && header.kind < abi::STREAM;
+        if !outbox
+            .peek()
+            .is_ok_and(|next| has_exited || next.is_some_and(|next| may_be_lost(next.header)))
+        {
             return Progress::Crashed(blocked, Fault::Stalled);
         }
         outbox.pop();
@@ -201,12 +203,7 @@ impl Pipeline {
         group.is_unfinished() || (has_input && !group.exited)
     }
 
-    fn step(
-        &mut self,
-        index: usize,
-        cpu_limit: Duration,
-        host: Host,
-    ) -> Result<(), Fault> {
+    fn step(&mut self, index: usize, cpu_limit: Duration, host: Host) -> Result<(), Fault> {
         self.empty_outbox(index, host)?;
         if !self.can_run(index) {
             return Ok(());
@@ -252,11 +249,7 @@ impl Pipeline {
         Ok(())
     }
 
-    fn empty_outbox(
-        &mut self,
-        index: usize,
-        host: Host,
-    ) -> Result<Emptied, Fault> {
+    fn empty_outbox(&mut self, index: usize, host: Host) -> Result<Emptied, Fault> {
         let (before, rest) = self.sandboxes.split_at_mut(index);
         let (sandbox, after) = rest.split_at_mut(1);
         let previous = before.last_mut().map(|sandbox| &mut sandbox.mailbox().inbox);

@@ -27,7 +27,11 @@ pub struct Note {
 
 #[expect(clippy::large_enum_variant, reason = "a worker may not allocate")]
 pub enum Event {
-    Line { stage: u32, len: usize, text: [u8; MAX_LOG] },
+    Line {
+        stage: u32,
+        len: usize,
+        text: [u8; MAX_LOG],
+    },
     Crash(Crash),
     /// A connection to this one of the chain's backends, or to an unknown one, was not made.
     NotConnected(Option<usize>, Errno),
@@ -152,9 +156,12 @@ impl Log {
                     Errno::EDESTADDRREQ => "its name has not been resolved",
                     other => other.desc(),
                 };
-                let message = backend.map_or("it asked for a backend that the chain does not declare".into(), |index| {
-                    format!("cannot connect to backend {}: {cause}", chain.backends[index].name)
-                });
+                let message = backend.map_or(
+                    "it asked for a backend that the chain does not declare".into(),
+                    |index| {
+                        format!("cannot connect to backend {}: {cause}", chain.backends[index].name)
+                    },
+                );
                 self.add(entry("error", u32::MAX), message.as_bytes(), &[]);
             }
             Event::Crash(crash) => {

@@ -76,7 +76,16 @@ fn snapshot(mut bundle: Bundle) -> Result<Value> {
 
 fn execute(command: Command) -> Result<()> {
     let answer = match command {
-        Command::Run { bundles, runtime_folder, cache, secrets, isolation, workers, bind, interface } => {
+        Command::Run {
+            bundles,
+            runtime_folder,
+            cache,
+            secrets,
+            isolation,
+            workers,
+            bind,
+            interface,
+        } => {
             // SAFETY: `edgectl` left the descriptor open for this alone.
             let secrets = secrets.map(|fd| BufReader::new(unsafe { File::from_raw_fd(fd) }));
             let secrets = secrets.map_or(Ok(Vec::new()), serde_json::from_reader)?;
@@ -113,7 +122,9 @@ fn execute(command: Command) -> Result<()> {
                 &firecracker,
                 jailer.as_deref(),
                 &scratch,
-                snapshot.as_deref(), &within)? {}
+                snapshot.as_deref(),
+                &within,
+            )? {}
         }
         Command::Lines { image } => json!(Lines::of_elf(&image)?),
     };

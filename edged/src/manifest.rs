@@ -156,8 +156,11 @@ impl Manifest {
             self.addresses.len() <= MAX_LIST && self.addresses.iter().all(usable),
             "`addresses` is out of range"
         );
-        let distinct: HashSet<_> =
-            self.listen.iter().filter(|listen| !matches!(listen, Listen::Udp { port: 0 } | Listen::Tcp { port: 0 })).collect();
+        let distinct: HashSet<_> = self
+            .listen
+            .iter()
+            .filter(|listen| !matches!(listen, Listen::Udp { port: 0 } | Listen::Tcp { port: 0 }))
+            .collect();
         ensure!(
             (1..=MAX_LIST).contains(&self.listen.len()) && distinct.len() == self.listen.len(),
             "`listen` is out of range"
@@ -169,12 +172,22 @@ impl Manifest {
         let idle_fits = self.idle_timeout_ns.map_or(self.instance == Sharing::Shared, |idle| {
             (MILLISECOND..=MAX_IDLE_NS).contains(&idle)
         });
-        ensure!(idle_fits && (MILLISECOND..=MAX_IDLE_NS).contains(&self.connection_timeout_ns), "`idle_timeout` is out of range");
-        ensure!((1..=mma::abi::SHARED_CONNS).contains(&self.max_connections), "`max_connections` is out of range");
+        ensure!(
+            idle_fits && (MILLISECOND..=MAX_IDLE_NS).contains(&self.connection_timeout_ns),
+            "`idle_timeout` is out of range"
+        );
+        ensure!(
+            (1..=mma::abi::SHARED_CONNS).contains(&self.max_connections),
+            "`max_connections` is out of range"
+        );
         for (name, backend) in &self.backends {
             check_name("backend", name)?;
-            let plain = backend.host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte));
-            let fits = plain && backend.host.len() < 256 && backend.connect_timeout_ns <= MAX_CPU_LIMIT_NS;
+            let plain = backend
+                .host
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte));
+            let fits =
+                plain && backend.host.len() < 256 && backend.connect_timeout_ns <= MAX_CPU_LIMIT_NS;
             ensure!(fits && self.backends.len() <= MAX_LIST, "`backends` is out of range");
         }
         ensure!(
@@ -200,12 +213,17 @@ impl Manifest {
             check_name("stage", &stage.name)?;
             // `udp` and `tcp` let each other's traffic through, so either kind may come after both.
             let beside = stage.socket.is_some() && stage.takes == Kind::Packet;
-            ensure!(beside || arriving.contains(&stage.takes), "stage {} does not fit the one before it", stage.name);
+            ensure!(
+                beside || arriving.contains(&stage.takes),
+                "stage {} does not fit the one before it",
+                stage.name
+            );
             arriving = [if beside { arriving[1] } else { stage.gives }, stage.gives];
             stage.secrets.values().try_for_each(|name| check_name("secret", name))?;
             let has_zero = stage
                 .settings
-                .iter().chain(&stage.secrets)
+                .iter()
+                .chain(&stage.secrets)
                 .any(|(name, value)| name.contains('\0') || value.contains('\0'));
             ensure!(!has_zero, "a setting of stage {} has a zero byte", stage.name);
         }
@@ -219,7 +237,10 @@ impl Group {
         let mut bytes = Vec::new();
         for (index, stage) in (0..).zip(&self.stages) {
             let plain = stage.settings.iter().map(|(name, value)| (name, value.as_str()));
-            let secret = stage.secrets.iter().map(|(name, secret)| (name, secrets.get(secret).map_or("", String::as_str)));
+            let secret = stage
+                .secrets
+                .iter()
+                .map(|(name, secret)| (name, secrets.get(secret).map_or("", String::as_str)));
             for (name, value) in plain.chain(secret) {
                 bytes.extend([&[index], name.as_bytes(), b"\0", value.as_bytes(), b"\0"].concat());
             }

@@ -10,8 +10,10 @@ fn resolve_all(chains: &[Arc<Chain>], log: &Log) {
     for chain in chains {
         for backend in &chain.backends {
             if let Err(error) = backend.resolve() {
-                let entry = Entry { level: "error", manifest: &chain.manifest, stage: None, client: None };
-                let message = format!("backend {}: cannot resolve {}: {error}", backend.name, backend.host);
+                let entry =
+                    Entry { level: "error", manifest: &chain.manifest, stage: None, client: None };
+                let message =
+                    format!("backend {}: cannot resolve {}: {error}", backend.name, backend.host);
                 log.add(entry, message.as_bytes(), &[]);
             }
         }
@@ -21,7 +23,11 @@ fn resolve_all(chains: &[Arc<Chain>], log: &Log) {
 /// Returns after the first round.
 pub fn start(chains: Arc<[Arc<Chain>]>, log: Arc<Log>) -> io::Result<()> {
     resolve_all(&chains, &log);
-    if chains.iter().flat_map(|chain| &chain.backends).any(|backend| backend.host.parse::<IpAddr>().is_err()) {
+    if chains
+        .iter()
+        .flat_map(|chain| &chain.backends)
+        .any(|backend| backend.host.parse::<IpAddr>().is_err())
+    {
         thread::Builder::new().name("resolver".into()).spawn(move || {
             loop {
                 thread::sleep(EVERY);

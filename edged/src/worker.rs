@@ -162,7 +162,10 @@ impl Worker {
     }
 
     fn time_to_next_timer(&self) -> EpollTimeout {
-        let due = [self.agenda.timers.peek().map(|(_, due)| due.0), self.agenda.streams.next_deadline_ns()];
+        let due = [
+            self.agenda.timers.peek().map(|(_, due)| due.0),
+            self.agenda.streams.next_deadline_ns(),
+        ];
         due.into_iter().flatten().min().map_or(EpollTimeout::NONE, |due| {
             let milliseconds = due.saturating_sub(clock::now_ns()).div_ceil(1_000_000);
             EpollTimeout::try_from(milliseconds).unwrap_or(EpollTimeout::MAX)
@@ -228,7 +231,12 @@ impl Worker {
     fn feed_streams(&mut self) {
         for _ in 0..self.agenda.streams.stirred() {
             if let Some((stream, owner)) = self.agenda.streams.next_stirred(&mut self.scratch) {
-                self.services.get(owner.chain).feed(stream, owner.flow, &mut self.agenda, &mut self.scratch);
+                self.services.get(owner.chain).feed(
+                    stream,
+                    owner.flow,
+                    &mut self.agenda,
+                    &mut self.scratch,
+                );
             }
         }
     }

@@ -98,8 +98,8 @@ const char *fwp_fact(uint32_t conn, const char *name); /* or NULL */
 
 /* ---- Streams and requests ----
  * These are never lost. What the next stage cannot take yet waits on the heap, and a stage whose
- * handler left something waiting gets no more from that side until it has gone. So a stage that only
- * reacts need not look at results; FWP_FULL comes only when 192 KiB are waiting. */
+ * handler left something waiting gets no more from that side until it has gone. So a stage that
+ * only reacts need not look at results; FWP_FULL comes only when 192 KiB are waiting. */
 
 /* Whether something that this stage sent that way is waiting. If so, on_drain follows. */
 bool fwp_is_blocked(uint32_t conn, enum fwp_direction direction);
@@ -134,7 +134,8 @@ struct fwp_request fwp_request(const struct fwp_msg *msg);
 const char *fwp_header(const struct fwp_msg *msg, const char *name); /* in any case; or NULL */
 
 /* Answer in one message. headers is FWP_PAIRS or NULL; `http` adds the framing and the date. */
-int fwp_respond(uint32_t conn, int status, const char *const *headers, const void *body, size_t len);
+int fwp_respond(uint32_t conn, int status, const char *const *headers, const void *body,
+                size_t len);
 
 /* Or in parts. length is the whole body's, or -1 if that is not known yet. */
 int fwp_respond_start(uint32_t conn, int status, const char *const *headers, int64_t length);
@@ -201,11 +202,11 @@ struct fwp_stage {
     {                                                                                              \
         fwp_stage_.hook ? fwp_stage_.hook(msg) : (void)fwp_forward(msg);                           \
     }
-#define FWP_END_HOOK_(hook) \
-    void fwp_stage_##hook(uint32_t conn, enum fwp_direction direction); \
-    void fwp_stage_##hook(uint32_t conn, enum fwp_direction direction) \
-    { \
-        fwp_stage_.hook ? fwp_stage_.hook(conn, direction) : (void)fwp_end(conn, direction); \
+#define FWP_END_HOOK_(hook)                                                                        \
+    void fwp_stage_##hook(uint32_t conn, enum fwp_direction direction);                            \
+    void fwp_stage_##hook(uint32_t conn, enum fwp_direction direction)                             \
+    {                                                                                              \
+        fwp_stage_.hook ? fwp_stage_.hook(conn, direction) : (void)fwp_end(conn, direction);       \
     }
 #define FWP_STAGE(...)                                                                             \
     static const struct fwp_stage fwp_stage_ = {__VA_ARGS__};                                      \
@@ -213,7 +214,7 @@ struct fwp_stage {
     FWP_HOOK_(on_start, (void), ())                                                                \
     FWP_MESSAGE_HOOK_(on_message)                                                                  \
     FWP_MESSAGE_HOOK_(on_reply)                                                                    \
-    FWP_END_HOOK_(on_end) \
+    FWP_END_HOOK_(on_end)                                                                          \
     FWP_HOOK_(on_timer, (void), ())                                                                \
     FWP_HOOK_(on_open, (uint32_t conn), (conn))                                                    \
     FWP_HOOK_(on_drain, (uint32_t conn), (conn))                                                   \

@@ -29,19 +29,19 @@
 #define ABI_SHARED_CONNS 16384
 
 #define ABI_EVENT_DATA 1
-#define ABI_EVENT_OPEN 2  /* struct fwp_peer, then facts; for a backend, its name */
-#define ABI_EVENT_CLOSE 3 /* toward the client it asks; away from it, it tells. `more`: a reset */
-#define ABI_EVENT_INIT 4  /* in: struct abi_init, then settings */
-#define ABI_EVENT_START 5 /* in: ABI_SEED_SIZE bytes of entropy */
-#define ABI_EVENT_TIMER 6 /* out: when to wake, 64 bits, all ones for never; in: it is time */
-#define ABI_EVENT_LOG 7   /* out: text; conn is the stage */
-#define ABI_EVENT_EXIT 8  /* out; `more`: once its streams have closed */
-#define ABI_EVENT_PAD 9   /* the next message is in the ring's first slot */
-#define ABI_EVENT_END 10 /* no more of this stream comes this way */
+#define ABI_EVENT_OPEN 2    /* struct fwp_peer, then facts; for a backend, its name */
+#define ABI_EVENT_CLOSE 3   /* toward the client it asks; away from it, it tells. `more`: a reset */
+#define ABI_EVENT_INIT 4    /* in: struct abi_init, then settings */
+#define ABI_EVENT_START 5   /* in: ABI_SEED_SIZE bytes of entropy */
+#define ABI_EVENT_TIMER 6   /* out: when to wake, 64 bits, all ones for never; in: it is time */
+#define ABI_EVENT_LOG 7     /* out: text; conn is the stage */
+#define ABI_EVENT_EXIT 8    /* out; `more`: once its streams have closed */
+#define ABI_EVENT_PAD 9     /* the next message is in the ring's first slot */
+#define ABI_EVENT_END 10    /* no more of this stream comes this way */
 #define ABI_EVENT_CREDIT 11 /* 32 bits: so much of what went the other way has been taken */
 
-/* A stream's message costs its length plus ABI_SLOT. One may cross a ring only while those that have
- * not been credited cost less than this. */
+/* A stream's message costs its length plus ABI_SLOT. One may cross a ring only while those that
+ * have not been credited cost less than this. */
 #define ABI_WINDOW 0x10000
 
 /* Marks the number, below ABI_BACKEND_CONNS, that a group gave a connection to a backend. Its

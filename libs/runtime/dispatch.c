@@ -80,7 +80,8 @@ bool rt_ask_close(struct conn *conn, bool broken)
 void rt_finish(struct conn *conn, bool broken)
 {
     if (conn->passed_on && !rt_is_backend(conn->id))
-        rt_outbox_put((struct abi_header){0, ABI_EVENT_CLOSE, FWP_FORWARD, broken, conn->id, 0}, NULL);
+        rt_outbox_put((struct abi_header){0, ABI_EVENT_CLOSE, FWP_FORWARD, broken, conn->id, 0},
+                      NULL);
     for (uint32_t stage = conn->first; stage < conn->opened; stage++)
         rt_hook(stage, HOOK_CLOSE, conn->id);
 }

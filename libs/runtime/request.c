@@ -60,7 +60,8 @@ const char *fwp_header(const struct fwp_msg *msg, const char *name)
     return NULL;
 }
 
-static int respond(uint32_t conn, int status, const char *const *headers, int64_t length, const void *body, size_t len)
+static int respond(uint32_t conn, int status, const char *const *headers, int64_t length,
+                   const void *body, size_t len)
 {
     size_t headers_len = rt_pack(NULL, headers);
     struct response_start start = {length, (uint32_t)status, (uint32_t)headers_len};
@@ -71,7 +72,8 @@ static int respond(uint32_t conn, int status, const char *const *headers, int64_
     rt_pack((char *)data + sizeof start, headers);
     if (len)
         memcpy(data + sizeof start + headers_len, body, len);
-    return fwp_forward(&(struct fwp_msg){data, sizeof data, conn, .direction = FWP_REPLY, .more = !body});
+    return fwp_forward(
+        &(struct fwp_msg){data, sizeof data, conn, .direction = FWP_REPLY, .more = !body});
 }
 
 int fwp_respond(uint32_t conn, int status, const char *const *headers, const void *body, size_t len)

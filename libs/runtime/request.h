@@ -1,7 +1,8 @@
 /* How FWP_REQUEST messages are laid out, for the `http` stage and the calls in fwp.h.
  *
  * A request: the length of its strings in 16 bits; the method, path and query, then each header's
- * name and value, each ending in a zero; then the body. Every part of a long one repeats the strings.
+ * name and value, each ending in a zero; then the body. Every part of a long one repeats the
+ * strings.
  */
 #ifndef REQUEST_H
 #define REQUEST_H

@@ -56,7 +56,8 @@ void rt_inbox_release(void)
 bool rt_outbox_has_room(uint32_t len)
 {
     uint32_t used = load(&rt_control.outbox_head) - load(&rt_control.outbox_tail);
-    return used + 2 * slots_for(len) + (len == ABI_MAX_LEN ? RESERVE : RESERVE / 4) <= ABI_RING_SLOTS;
+    return used + 2 * slots_for(len) + (len == ABI_MAX_LEN ? RESERVE : RESERVE / 4) <=
+           ABI_RING_SLOTS;
 }
 
 int rt_outbox_put(struct abi_header header, const void *data)

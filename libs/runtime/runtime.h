@@ -36,13 +36,13 @@ struct conn {
     uint16_t next;    /* in its bucket or the free list: an index plus one */
     uint16_t refused; /* a bit for each stage that is owed on_drain */
     struct fwp_peer peer;
-    uint8_t first, last;   /* the edges where it enters and leaves: edge n is before stage n */
-    uint8_t opened;        /* the first stage that has not seen it */
-    bool passed_on;        /* the next group has */
+    uint8_t first, last; /* the edges where it enters and leaves: edge n is before stage n */
+    uint8_t opened;      /* the first stage that has not seen it */
+    bool passed_on;      /* the next group has */
     uint32_t facts_len;
     char *facts;           /* names and values, each ending in a zero */
     struct stream *stream; /* or NULL */
-    void *context[]; /* one for each stage */
+    void *context[];       /* one for each stage */
 };
 
 #define CONN_SIZE(stages) (sizeof(struct conn) + (stages) * sizeof(void *))

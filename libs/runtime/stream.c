@@ -102,7 +102,8 @@ static int enqueue(struct conn *conn, struct lane *lane, const struct fwp_msg *m
 
 static bool put(struct conn *conn, uint8_t event, struct fwp_msg msg)
 {
-    struct abi_header header = {msg.kind, event, msg.direction, msg.more, conn->id, (uint32_t)msg.len};
+    struct abi_header header = {msg.kind, event,    msg.direction,
+                                msg.more, conn->id, (uint32_t)msg.len};
     if (rt_outbox_put(header, msg.data) == FWP_OK)
         return true;
     rt_conn_retry_soon();
@@ -111,7 +112,8 @@ static bool put(struct conn *conn, uint8_t event, struct fwp_msg msg)
 
 static bool is_chain_end(const struct conn *conn, uint32_t edge, uint8_t direction)
 {
-    return glue_last_group && !rt_is_backend(conn->id) && edge == conn->last && direction == FWP_FORWARD;
+    return glue_last_group && !rt_is_backend(conn->id) && edge == conn->last &&
+           direction == FWP_FORWARD;
 }
 
 static bool can_take(struct conn *conn, uint32_t edge, uint8_t direction)
@@ -163,7 +165,8 @@ static int offer(struct conn *conn, uint32_t edge, struct fwp_msg msg, bool may_
         return FWP_OK;
     if (is_chain_end(conn, edge, msg.direction)) {
         struct response_start not_found = {.status = 404};
-        struct fwp_msg answer = {(uint8_t *)&not_found, sizeof not_found, conn->id, FWP_REQUEST, FWP_REPLY, false};
+        struct fwp_msg answer = {(uint8_t *)&not_found, sizeof not_found, conn->id,
+                                 FWP_REQUEST,           FWP_REPLY,        false};
         bool is_whole = msg.kind == FWP_REQUEST && !msg.more;
         return is_whole ? enqueue(conn, lane_at(conn, edge, FWP_REPLY), &answer) : FWP_OK;
     }
@@ -184,7 +187,9 @@ static struct lane *own_lane(struct conn *conn, uint32_t edge, uint8_t direction
     if (!conn || !conn->stream || direction > FWP_REPLY || rt_kind(conn, edge) < FWP_STREAM)
         return NULL;
     bool is_own = rt_control.stage >= conn->first && rt_control.stage < conn->opened;
-    return is_own && (edge == conn->last || !rt_is_backend(conn->id)) ? lane_at(conn, edge, direction) : NULL;
+    return is_own && (edge == conn->last || !rt_is_backend(conn->id))
+               ? lane_at(conn, edge, direction)
+               : NULL;
 }
 
 static struct lane *lane_out(struct conn *conn, uint8_t direction)
@@ -202,7 +207,8 @@ static int send(struct conn *conn, const struct fwp_msg *msg, bool may_change)
     struct lane *lane = lane_out(conn, msg->direction);
     if (!lane)
         return FWP_NO_CONN;
-    /* A stage that makes a stream of packets has its own window, and cannot refuse what is in it. */
+    /* A stage that makes a stream of packets has its own window, and cannot refuse what is in it.
+     */
     if (lane->waiting >= MAX_WAITING && rt_kind(conn, rt_control.stage) != FWP_PACKET) {
         lane->owes_drain = true;
         return FWP_FULL;
@@ -234,8 +240,12 @@ static void pump_lane(struct conn *conn, uint32_t edge, uint8_t direction)
 {
     struct lane *lane = lane_at(conn, edge, direction);
     for (struct chunk *chunk; (chunk = lane->first); stir(conn)) {
-        struct fwp_msg msg = {chunk->data + chunk->start, chunk->end - chunk->start, conn->id,
-                              rt_kind(conn, edge), direction, chunk->more};
+        struct fwp_msg msg = {chunk->data + chunk->start,
+                              chunk->end - chunk->start,
+                              conn->id,
+                              rt_kind(conn, edge),
+                              direction,
+                              chunk->more};
         if (!can_take(conn, edge, direction) || !pass(conn, edge, msg, chunk))
             return;
     }
@@ -274,12 +284,14 @@ static void pump(void)
         struct stream *stream = conn->stream;
         stirred = stream->next_stirred;
         stream->stirred = false;
-        if (stream->aborted && !stream->abort_sent && !(stream->abort_sent = rt_ask_close(conn, true)))
+        if (stream->aborted && !stream->abort_sent &&
+            !(stream->abort_sent = rt_ask_close(conn, true)))
             rt_conn_retry_soon();
         /* After a clean close, what had already come in is still owed to the stages. */
         uint8_t inward = rt_is_backend(conn->id) ? FWP_REPLY : FWP_FORWARD;
         bool owes = false;
-        for (uint32_t edge = conn->first; edge <= conn->last && !stream->aborted && !stream->broken; edge++) {
+        for (uint32_t edge = conn->first; edge <= conn->last && !stream->aborted && !stream->broken;
+             edge++) {
             pump_lane(conn, edge, FWP_FORWARD);
             pump_lane(conn, edge, FWP_REPLY);
             struct lane *lane = lane_at(conn, edge, inward);
@@ -298,7 +310,10 @@ static void receive(struct conn *conn, struct abi_header *header)
     switch (header->event) {
     case ABI_EVENT_DATA:
         lane_at(conn, edge, direction)->to_credit += header->len + ABI_SLOT;
-        offer(conn, edge, (struct fwp_msg){(uint8_t *)(header + 1), header->len, conn->id, 0, direction, header->more}, true);
+        offer(conn, edge,
+              (struct fwp_msg){(uint8_t *)(header + 1), header->len, conn->id, 0, direction,
+                               header->more},
+              true);
         break;
     case ABI_EVENT_END:
         lane_at(conn, edge, direction)->ended = true;
@@ -451,7 +466,8 @@ uint32_t fwp_connect(const char *backend)
     while (rt_conn(id = ABI_BACKEND | count++ % ABI_BACKEND_CONNS))
         ;
     uint32_t len = (uint32_t)strnlen(backend, 64);
-    struct conn *conn = rt_outbox_has_room(len) ? rt_conn_add(id, &(struct fwp_peer){.protocol = 6}) : NULL;
+    struct conn *conn =
+        rt_outbox_has_room(len) ? rt_conn_add(id, &(struct fwp_peer){.protocol = 6}) : NULL;
     if (!conn)
         return 0;
     conn->first = (uint8_t)rt_control.stage;

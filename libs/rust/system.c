@@ -3,8 +3,8 @@
 #include <stdarg.h>
 #include <string.h>
 
-/* Only ever `getrandom`. In init that is just to hedge ECDSA's nonces, which also draw on the key and
- * on fresh bytes for each signature. */
+/* Only ever `getrandom`. In init that is just to hedge ECDSA's nonces, which also draw on the key
+ * and on fresh bytes for each signature. */
 long syscall(long number, ...)
 {
     va_list arguments;

@@ -32,8 +32,12 @@ fn destination(header: &Header) -> Result<Destination, Corrupt> {
     let len = header.len as usize;
     match (header.event, header.direction) {
         (CREDIT, _) if len != size_of::<u32>() => Err(Corrupt::Event),
-        (DATA | END | CREDIT | CLOSE | OPEN, abi::FORWARD) if header.is_backend() => Ok(Destination::Host),
-        (DATA | END | CREDIT | CLOSE, abi::REPLY) if !header.is_backend() => Ok(Destination::Previous),
+        (DATA | END | CREDIT | CLOSE | OPEN, abi::FORWARD) if header.is_backend() => {
+            Ok(Destination::Host)
+        }
+        (DATA | END | CREDIT | CLOSE, abi::REPLY) if !header.is_backend() => {
+            Ok(Destination::Previous)
+        }
         (DATA | END | CREDIT | CLOSE, abi::FORWARD) => Ok(Destination::Next),
         (OPEN, abi::FORWARD) if len >= abi::PEER_SIZE => Ok(Destination::Next),
         (abi::EVENT_TIMER, _) if len == size_of::<u64>() => Ok(Destination::Host),

@@ -40,18 +40,29 @@ fn route(header: Header, len: usize, has_neighbours: bool) -> Result<[usize; 3],
 
 #[test]
 fn a_guest_reaches_only_its_neighbours_and_says_only_what_it_may() {
-    for event in (0..12).filter(|&event| event != abi::EVENT_PAD) {
-        for (direction, len) in (0..3).flat_map(|n| [(n, 0), (n, 8), (n, abi::PEER_SIZE)]) {
-            let expected = match (event, direction, len) {
-                (abi::EVENT_DATA | abi::EVENT_CLOSE, abi::REPLY, _) => Ok([1, 0, 0]),
-                (abi::EVENT_DATA | abi::EVENT_CLOSE, abi::FORWARD, _) => Ok([0, 1, 0]),
-                (abi::EVENT_OPEN, abi::FORWARD, abi::PEER_SIZE) => Ok([0, 1, 0]),
-                (abi::EVENT_LOG | abi::EVENT_EXIT, ..) | (abi::EVENT_TIMER, _, 8) => Ok([0, 0, 1]),
-                _ => Err(Corrupt::Event),
-            };
-            let header = Header { direction, ..Header::new(event, 1) };
-            assert_eq!(route(header, len, true), expected, "{header:?}");
-            assert_eq!(route(header, len, false), expected.map(|_| [0, 0, 1]), "{header:?}");
+    use abi::{EVENT_CLOSE, EVENT_CREDIT, EVENT_DATA, EVENT_END, EVENT_OPEN, FORWARD, REPLY};
+    let lengths = [0, 4, 8, abi::PEER_SIZE, abi::PEER_SIZE + 9];
+    for event in (0..14).filter(|&event| event != abi::EVENT_PAD) {
+        for (direction, len) in (0..3).flat_map(|n| lengths.map(|len| (n, len))) {
+            for is_backend in [false, true] {
+                let on_conn = matches!(
+                    (event, len),
+                    (EVENT_DATA | EVENT_CLOSE | EVENT_END, _) | (EVENT_CREDIT, 4)
+                );
+                let expected = match (event, direction, is_backend) {
+                    (abi::EVENT_LOG | abi::EVENT_EXIT, ..) => Ok([0, 0, 1]),
+                    (abi::EVENT_TIMER, ..) if len == 8 => Ok([0, 0, 1]),
+                    (_, FORWARD, true) if on_conn || event == EVENT_OPEN => Ok([0, 0, 1]),
+                    (_, REPLY, false) if on_conn => Ok([1, 0, 0]),
+                    (_, FORWARD, false) if on_conn => Ok([0, 1, 0]),
+                    (EVENT_OPEN, FORWARD, false) if len >= abi::PEER_SIZE => Ok([0, 1, 0]),
+                    _ => Err(Corrupt::Event),
+                };
+                let conn = if is_backend { abi::BACKEND as u32 | 1 } else { 1 };
+                let header = Header { direction, ..Header::new(event, conn) };
+                assert_eq!(route(header, len, true), expected, "{header:?}");
+                assert_eq!(route(header, len, false), expected.map(|_| [0, 0, 1]), "{header:?}");
+            }
         }
     }
 }
@@ -73,7 +84,8 @@ fn a_full_neighbour_holds_messages_back_and_loses_none() {
         }
         guest.publish();
         mailbox.outbox.sync().unwrap();
-        let emptied = mailbox.empty_outbox(None, Some(&mut next.0), |_, _| panic!("not the host's"));
+        let emptied =
+            mailbox.empty_outbox(None, Some(&mut next.0), |_, _| panic!("not the host's"));
         arrived.extend(drain(&mut next));
         if emptied.unwrap() == Emptied::Wholly {
             assert!(round > 200);

@@ -7,8 +7,8 @@ use crate::{Batch, Dropped, Frame, Port};
 use nix::errno::Errno;
 use nix::net::if_::if_nametoindex;
 use socket2::{Domain, Socket, Type};
-use std::{cell::RefCell, io};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::{cell::RefCell, io};
 
 /// Each frame comes after a `virtio_net_hdr`, which says what the sender left to the hardware.
 const OFFLOAD_HEADER: usize = 10;

@@ -30,7 +30,13 @@ impl Drop for Ticket {
 }
 
 impl Backend {
-    pub fn new(name: String, host: String, port: u16, max_connections: usize, connect_timeout_ns: u64) -> Self {
+    pub fn new(
+        name: String,
+        host: String,
+        port: u16,
+        max_connections: usize,
+        connect_timeout_ns: u64,
+    ) -> Self {
         let (addresses, connections) = Default::default();
         Self { name, host, port, max_connections, connect_timeout_ns, addresses, connections }
     }

@@ -53,7 +53,8 @@ impl Arrival {
 
     pub fn socket(&self) -> Option<Socket> {
         // SAFETY: see `ACCEPTED`.
-        (self.role == Self::ACCEPTED).then(|| unsafe { Socket::from_raw_fd(self.route.socket as i32) })
+        (self.role == Self::ACCEPTED)
+            .then(|| unsafe { Socket::from_raw_fd(self.route.socket as i32) })
     }
 
     /// Turns it away. Returns the reset to send for that, if one is due.

@@ -20,7 +20,13 @@ pub(crate) struct Gather {
 
 impl Default for Gather {
     fn default() -> Self {
-        Self { bytes: Vec::with_capacity(BYTES), lengths: Vec::with_capacity(MESSAGES), socket: -1, too_large: 0, failed: 0 }
+        Self {
+            bytes: Vec::with_capacity(BYTES),
+            lengths: Vec::with_capacity(MESSAGES),
+            socket: -1,
+            too_large: 0,
+            failed: 0,
+        }
     }
 }
 
@@ -28,7 +34,8 @@ impl Gather {
     /// The socket must stay open until the next `flush`.
     pub fn add(&mut self, socket: BorrowedFd, control: &[u8], address: &[u8], parts: &[&[u8]]) {
         let lengths = [control.len(), address.len(), parts.iter().map(|part| part.len()).sum()];
-        let is_full = self.lengths.len() == MESSAGES || self.bytes.len() + lengths.iter().sum::<usize>() > BYTES;
+        let is_full = self.lengths.len() == MESSAGES
+            || self.bytes.len() + lengths.iter().sum::<usize>() > BYTES;
         if is_full || socket.as_raw_fd() != self.socket {
             self.send();
         }
@@ -42,14 +49,17 @@ impl Gather {
             return;
         }
         // SAFETY: zero is valid for these C structures.
-        let (mut headers, mut vectors): ([mmsghdr; MESSAGES], [iovec; MESSAGES]) = unsafe { mem::zeroed() };
+        let (mut headers, mut vectors): ([mmsghdr; MESSAGES], [iovec; MESSAGES]) =
+            unsafe { mem::zeroed() };
         let mut at = self.bytes.as_mut_ptr();
         let mut next = |len: usize| {
             let start = if len == 0 { std::ptr::null_mut() } else { at.cast() };
             at = at.wrapping_add(len);
             start
         };
-        for ((header, vector), &[control, address, len]) in headers.iter_mut().zip(&mut vectors).zip(&self.lengths) {
+        for ((header, vector), &[control, address, len]) in
+            headers.iter_mut().zip(&mut vectors).zip(&self.lengths)
+        {
             let header = &mut header.msg_hdr;
             (header.msg_control, header.msg_controllen) = (next(control), control as _);
             (header.msg_name, header.msg_namelen) = (next(address), address as _);
@@ -59,7 +69,8 @@ impl Gather {
         let mut left = &mut headers[..self.lengths.len()];
         while !left.is_empty() {
             // SAFETY: every pointer in the headers leads to bytes of the stated length.
-            let sent = unsafe { libc::sendmmsg(self.socket, left.as_mut_ptr(), left.len() as u32, 0) };
+            let sent =
+                unsafe { libc::sendmmsg(self.socket, left.as_mut_ptr(), left.len() as u32, 0) };
             if sent < 1 {
                 let too_large = io::Error::last_os_error().raw_os_error() == Some(libc::EMSGSIZE);
                 *(if too_large { &mut self.too_large } else { &mut self.failed }) += 1;

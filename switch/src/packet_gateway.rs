@@ -109,9 +109,12 @@ impl Intake {
             _ if ip.fragment.is_some() => return Err(Dropped::Fragment),
             Transport::Udp { source, destination } => (UDP, source, destination),
             Transport::Tcp(segment) => {
-                (role, sequence) = match segment.flags & (tcp::SYN | tcp::ACK | tcp::RST | tcp::FIN) {
+                (role, sequence) = match segment.flags & (tcp::SYN | tcp::ACK | tcp::RST | tcp::FIN)
+                {
                     tcp::SYN => (Arrival::OPENS, segment.next),
-                    flags if flags & (tcp::ACK | tcp::RST) == tcp::ACK => (Arrival::CONTINUES, segment.acknowledged),
+                    flags if flags & (tcp::ACK | tcp::RST) == tcp::ACK => {
+                        (Arrival::CONTINUES, segment.acknowledged)
+                    }
                     _ => (Arrival::COMPLAINS, 0),
                 };
                 (TCP, segment.source, segment.destination)

@@ -6,9 +6,9 @@ use crate::{Arrival, Batch, Dropped, FlowKey, Gateway, Route, Sink};
 use libc::{in_pktinfo, in6_pktinfo, sockaddr_in, sockaddr_in6};
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, SockAddr, Socket, Type};
-use std::{fs::File, io};
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, BorrowedFd, IntoRawFd};
+use std::{fs::File, io};
 
 /// The kernel cuts this down to what its settings allow.
 pub(crate) const SOCKET_BUFFER: usize = 4 << 20;
@@ -60,13 +60,23 @@ fn bind_udp(address: SocketAddr, shared: bool) -> io::Result<Socket> {
 
 impl SocketGateway {
     /// Gives each worker's gateway its own socket on this address.
-    pub fn listen(gateways: &mut [Self], address: SocketAddr, protocol: u8, chain: u32) -> io::Result<()> {
+    pub fn listen(
+        gateways: &mut [Self],
+        address: SocketAddr,
+        protocol: u8,
+        chain: u32,
+    ) -> io::Result<()> {
         let bind = if protocol == TCP { bind_tcp } else { bind_udp };
         // Shared sockets would quietly join those of another host of the same user.
         drop(bind(address, false)?);
         let shared = gateways.len() > 1;
         for gateway in gateways {
-            gateway.listeners.push(Listener { socket: bind(address, shared)?, address, protocol, chain });
+            gateway.listeners.push(Listener {
+                socket: bind(address, shared)?,
+                address,
+                protocol,
+                chain,
+            });
             gateway.spare = Some(File::open("/")?);
         }
         Ok(())
@@ -76,7 +86,10 @@ impl SocketGateway {
         const BATCH: usize = 16;
         let listener = &self.listeners[index];
         for _ in 0..BATCH {
-            let (socket, from) = match listener.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) {
+            let (socket, from) = match listener
+                .socket
+                .accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)
+            {
                 Ok(accepted) => accepted,
                 Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
                     self.spare = None;
@@ -91,7 +104,9 @@ impl SocketGateway {
             };
             let is_wildcard = listener.address.ip().is_unspecified();
             let to = is_wildcard.then(|| socket.local_addr().ok()?.as_socket()).flatten();
-            let (Some(from), to) = (from.as_socket(), to.unwrap_or(listener.address)) else { continue };
+            let (Some(from), to) = (from.as_socket(), to.unwrap_or(listener.address)) else {
+                continue;
+            };
             let key = FlowKey {
                 client: FlowKey::octets(from.ip()),
                 service: FlowKey::octets(to.ip()),
@@ -101,7 +116,16 @@ impl SocketGateway {
                 protocol: TCP.into(),
             };
             let route = Route { socket: socket.into_raw_fd() as u32, ..Route::default() };
-            sink(Ok((&Arrival { chain: listener.chain, route, sequence: 0, key, role: Arrival::ACCEPTED }, &[])));
+            sink(Ok((
+                &Arrival {
+                    chain: listener.chain,
+                    route,
+                    sequence: 0,
+                    key,
+                    role: Arrival::ACCEPTED,
+                },
+                &[],
+            )));
         }
     }
 }
@@ -168,7 +192,10 @@ impl Gateway for SocketGateway {
                 protocol: UDP.into(),
             };
             let route = Route { socket: index as u32, scope, ..Route::default() };
-            sink(Ok((&Arrival { chain: listener.chain, route, sequence: 0, key, role: Arrival::OPENS }, received.data)));
+            sink(Ok((
+                &Arrival { chain: listener.chain, route, sequence: 0, key, role: Arrival::OPENS },
+                received.data,
+            )));
         }
     }
 
@@ -178,7 +205,9 @@ impl Gateway for SocketGateway {
             let to = SocketAddrV6::new(key.client.into(), key.client_port, 0, route.scope);
             let from =
                 in6_pktinfo { ipi6_addr: libc::in6_addr { s6_addr: key.service }, ipi6_ifindex: 0 };
-            send_from(&mut self.outgoing, &listener.socket,
+            send_from(
+                &mut self.outgoing,
+                &listener.socket,
                 to.into(),
                 (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, from),
                 data,
@@ -188,7 +217,13 @@ impl Gateway for SocketGateway {
             let address =
                 libc::in_addr { s_addr: bytemuck::pod_read_unaligned(&key.service[12..]) };
             let from = in_pktinfo { ipi_ifindex: 0, ipi_spec_dst: address, ipi_addr: address };
-            send_from(&mut self.outgoing, &listener.socket, to, (libc::IPPROTO_IP, libc::IP_PKTINFO, from), data)
+            send_from(
+                &mut self.outgoing,
+                &listener.socket,
+                to,
+                (libc::IPPROTO_IP, libc::IP_PKTINFO, from),
+                data,
+            )
         }
         Ok(None)
     }

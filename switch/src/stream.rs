@@ -34,10 +34,16 @@ pub struct Owner {
 #[derive(Debug, PartialEq)]
 pub enum Fed {
     /// `moved` is how much of the stream went into the inbox.
-    Open { moved: usize, inbox_is_full: bool },
+    Open {
+        moved: usize,
+        inbox_is_full: bool,
+    },
     /// Both ways have ended, and all that came is in the inbox.
     Finished,
-    Failed { error: Errno, connecting: bool },
+    Failed {
+        error: Errno,
+        connecting: bool,
+    },
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -95,7 +101,8 @@ pub fn reset(socket: &Socket) {
 
 fn dial(backend: &Backend, index: usize) -> Result<Socket, Errno> {
     let address = backend.address(index).ok_or(Errno::EDESTADDRREQ)?;
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None).map_err(errno)?;
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
+        .map_err(errno)?;
     socket.set_tcp_nodelay(true).map_err(errno)?;
     match socket.connect(&address.into()).map_err(errno) {
         Ok(()) | Err(Errno::EINPROGRESS) => Ok(socket),
@@ -130,7 +137,11 @@ impl Stream {
     /// Returns how much was read; 0 if there is nothing now.
     fn read(&mut self, buffer: &mut [u8]) -> usize {
         let state = &mut self.state;
-        match nix::sys::socket::recv(self.socket.as_raw_fd(), buffer, nix::sys::socket::MsgFlags::empty()) {
+        match nix::sys::socket::recv(
+            self.socket.as_raw_fd(),
+            buffer,
+            nix::sys::socket::MsgFlags::empty(),
+        ) {
             Ok(0) => state.reading = Half::Ending,
             Ok(len) => {
                 state.readable = len == buffer.len() || state.hung_up;
@@ -186,17 +197,29 @@ impl Streams {
         self.add(socket, owner, None, State { readable: true, ..State::default() })
     }
 
-    pub fn connect(&mut self, backend: &Arc<Backend>, owner: Owner, now_ns: u64) -> Result<u32, Errno> {
+    pub fn connect(
+        &mut self,
+        backend: &Arc<Backend>,
+        owner: Owner,
+        now_ns: u64,
+    ) -> Result<u32, Errno> {
         let ticket = backend.ticket().filter(|_| self.has_room()).ok_or(Errno::EUSERS)?;
         let (socket, index) = dial_from(backend, 0)?;
-        let id = self.add(socket, owner, Some(ticket), State { connecting: Some(index), ..State::default() });
+        let id = self.add(
+            socket,
+            owner,
+            Some(ticket),
+            State { connecting: Some(index), ..State::default() },
+        );
         self.deadlines.push(id, Reverse(now_ns + backend.connect_timeout_ns));
         Ok(id)
     }
 
     fn connect_failed(&mut self, id: u32, error: Errno, now_ns: u64) {
         let stream = &mut self.all[id as usize];
-        let (Some(Ticket(backend)), Some(index)) = (&stream.ticket, stream.state.connecting) else { return };
+        let (Some(Ticket(backend)), Some(index)) = (&stream.ticket, stream.state.connecting) else {
+            return;
+        };
         let Ok((socket, index)) = dial_from(backend, index + 1) else {
             stream.state.error = Some(error);
             return self.stir(id);
@@ -226,7 +249,8 @@ impl Streams {
                 self.deadlines.remove(&id);
             }
         }
-        let hung_up = flags.intersects(EpollFlags::EPOLLRDHUP | EpollFlags::EPOLLHUP | EpollFlags::EPOLLERR);
+        let hung_up =
+            flags.intersects(EpollFlags::EPOLLRDHUP | EpollFlags::EPOLLHUP | EpollFlags::EPOLLERR);
         stream.state.hung_up |= hung_up;
         stream.state.readable |= hung_up || flags.contains(EpollFlags::EPOLLIN);
         if flags.contains(EpollFlags::EPOLLERR) && stream.state.reading != Half::Open {
@@ -242,7 +266,8 @@ impl Streams {
             return;
         }
         if !stream.state.spilled.is_empty() {
-            stream.state.spilled.start += stream.send(&self.spills[id as usize * SPILL..][stream.state.spilled.clone()]);
+            stream.state.spilled.start +=
+                stream.send(&self.spills[id as usize * SPILL..][stream.state.spilled.clone()]);
         }
         if stream.state.spilled.is_empty() && stream.state.writing == Half::Ending {
             stream.state.writing = Half::Ended;
@@ -254,7 +279,9 @@ impl Streams {
     pub fn take(&mut self, id: u32, event: u8, body: &[u8]) {
         let state = &mut self.all[id as usize].state;
         match (event, body.try_into()) {
-            (abi::EVENT_CREDIT, Ok(credit)) => state.given = state.given.saturating_sub(u32::from_le_bytes(credit) as usize),
+            (abi::EVENT_CREDIT, Ok(credit)) => {
+                state.given = state.given.saturating_sub(u32::from_le_bytes(credit) as usize)
+            }
             _ if state.writing != Half::Open || state.error.is_some() => return,
             (abi::EVENT_END, _) => {
                 state.writing = Half::Ending;
@@ -280,7 +307,8 @@ impl Streams {
         }
         // Nothing is credited until the spill is empty, so this fits.
         let spilled = &mut stream.state.spilled;
-        self.spills[id as usize * SPILL..][..SPILL][spilled.end..][..data.len()].copy_from_slice(data);
+        self.spills[id as usize * SPILL..][..SPILL][spilled.end..][..data.len()]
+            .copy_from_slice(data);
         spilled.end += data.len();
         if !std::mem::replace(&mut stream.state.has_spilled, true) {
             let _ = self.epoll.modify(&stream.socket, &mut stream.event(id));
@@ -288,15 +316,23 @@ impl Streams {
     }
 
     /// Gives the guest what the stream has for it. `header` has its number and direction.
-    pub fn feed(&mut self, id: u32, inbox: &mut Producer, header: Header, scratch: &mut [u8]) -> Fed {
+    pub fn feed(
+        &mut self,
+        id: u32,
+        inbox: &mut Producer,
+        header: Header,
+        scratch: &mut [u8],
+    ) -> Fed {
         let stream = &mut self.all[id as usize];
         let (mut moved, mut inbox_is_full) = (0, false);
         if stream.state.spilled.is_empty() && stream.state.taken >= abi::WINDOW / 2 {
             let credit = (stream.state.taken as u32).to_le_bytes();
-            inbox_is_full = inbox.push(Header { event: abi::EVENT_CREDIT, ..header }, &[&credit]).is_err();
+            inbox_is_full =
+                inbox.push(Header { event: abi::EVENT_CREDIT, ..header }, &[&credit]).is_err();
             stream.state.taken *= usize::from(inbox_is_full);
         }
-        while stream.may_read() && stream.state.given < abi::WINDOW && stream.state.error.is_none() {
+        while stream.may_read() && stream.state.given < abi::WINDOW && stream.state.error.is_none()
+        {
             let room = inbox.room().min(abi::WINDOW);
             if room == 0 {
                 return Fed::Open { moved, inbox_is_full: true };
@@ -317,7 +353,9 @@ impl Streams {
         }
         match state.error {
             Some(error) => Fed::Failed { error, connecting: state.connecting.is_some() },
-            None if (state.reading, state.writing) == (Half::Ended, Half::Ended) && moved == 0 => Fed::Finished,
+            None if (state.reading, state.writing) == (Half::Ended, Half::Ended) && moved == 0 => {
+                Fed::Finished
+            }
             None => {
                 if moved > 0 && state.reading == Half::Ended {
                     self.stir(id);
@@ -362,7 +400,13 @@ impl Streams {
         }
         if state.has_spilled {
             // SAFETY: nothing refers to this part any more.
-            let _ = unsafe { self.spills.unchecked_advise_range(UncheckedAdvice::DontNeed, id as usize * SPILL, SPILL) };
+            let _ = unsafe {
+                self.spills.unchecked_advise_range(
+                    UncheckedAdvice::DontNeed,
+                    id as usize * SPILL,
+                    SPILL,
+                )
+            };
         }
         self.deadlines.remove(&id);
         self.all.remove(id as usize);

@@ -1,4 +1,5 @@
-/* Changes one byte of each reply packet: the one that its setting or else the reply's text names. */
+/* Changes one byte of each reply packet: the one that its setting or else the reply's text names.
+ */
 #include <inet.h>
 #include <stdlib.h>
 

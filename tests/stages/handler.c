@@ -16,7 +16,8 @@ static void on_message(struct fwp_msg *msg)
         fwp_respond(msg->conn, 403, NULL, NULL, 0);
     if (msg->more || !strcmp(path, "/early"))
         return;
-    int len = snprintf(text, sizeof text, "%.9s %.99s %.99s %.99s %lu %lu", request.method, path, request.query, note ? note : "-", received, sum);
+    int len = snprintf(text, sizeof text, "%.9s %.99s %.99s %.99s %lu %lu", request.method, path,
+                       request.query, note ? note : "-", received, sum);
     received = sum = 0;
     if (!strcmp(path, "/parts") || !strcmp(path, "/short")) {
         fwp_respond_start(msg->conn, 200, NULL, path[1] == 'p' ? -1 : 7);

@@ -70,4 +70,5 @@ static void on_close(uint32_t conn)
     closes++;
 }
 
-FWP_STAGE(.on_message = on_message, .on_drain = on_drain, .on_timer = on_timer, .on_open = on_open, .on_close = on_close);
+FWP_STAGE(.on_message = on_message, .on_drain = on_drain, .on_timer = on_timer, .on_open = on_open,
+          .on_close = on_close);

@@ -13,7 +13,11 @@ use switch::{Flow, FlowTable, Flows, Reset};
 /// Each group numbers its own connections to backends, so the host adds the group.
 pub(super) fn host_conn(group: usize, header: &Header) -> u32 {
     let own = header.conn % abi::BACKEND_CONNS as u32;
-    if header.is_backend() { (abi::BACKEND + group * abi::BACKEND_CONNS) as u32 + own } else { header.conn }
+    if header.is_backend() {
+        (abi::BACKEND + group * abi::BACKEND_CONNS) as u32 + own
+    } else {
+        header.conn
+    }
 }
 
 /// The group that a flow enters at, and a header for it.
@@ -26,7 +30,13 @@ fn entrance(flow: &Flow, event: u8) -> (usize, Header) {
 }
 
 /// Ends a flow on the network's side. It stays in the table until its instance has been told.
-pub(super) fn close(table: &mut FlowTable, list: &mut Flows, id: u32, broken: bool, agenda: &mut Agenda) {
+pub(super) fn close(
+    table: &mut FlowTable,
+    list: &mut Flows,
+    id: u32,
+    broken: bool,
+    agenda: &mut Agenda,
+) {
     let flow = &mut table[id];
     if flow.closed {
         return;
@@ -35,7 +45,12 @@ pub(super) fn close(table: &mut FlowTable, list: &mut Flows, id: u32, broken: bo
     if let Some(stream) = flow.stream.take() {
         agenda.streams.release(stream, broken, agenda.now_ns);
     } else if broken {
-        agenda.reset(flow.sequence.map(|number| Reset { key: flow.key, route: flow.route, number, of_syn: false }));
+        agenda.reset(flow.sequence.map(|number| Reset {
+            key: flow.key,
+            route: flow.route,
+            number,
+            of_syn: false,
+        }));
     }
     table.close(list, id);
 }
@@ -43,7 +58,9 @@ pub(super) fn close(table: &mut FlowTable, list: &mut Flows, id: u32, broken: bo
 impl Service {
     pub(super) fn flow_end_ns(&self, id: u32) -> u64 {
         let oldest = self.instances[id as usize].flows.oldest().map(|flow| &self.flows[flow]);
-        oldest.map_or(NEVER, |flow| if flow.closed { 0 } else { flow.last_seen_ns + self.chain.flow_timeout_ns(&flow.key) })
+        oldest.map_or(NEVER, |flow| {
+            if flow.closed { 0 } else { flow.last_seen_ns + self.chain.flow_timeout_ns(&flow.key) }
+        })
     }
 
     /// Closes the flow, tells the instance and forgets it. Returns false if the inbox is full.
@@ -52,7 +69,11 @@ impl Service {
         close(&mut self.flows, &mut instance.flows, flow, true, agenda);
         let (group, header) = entrance(&self.flows[flow], abi::EVENT_CLOSE);
         let header = Header { more: self.flows[flow].broken.into(), ..header };
-        if instance.pipeline.as_mut().is_none_or(|pipeline| pipeline.inbox(group).push(header, &[]).is_err()) {
+        if instance
+            .pipeline
+            .as_mut()
+            .is_none_or(|pipeline| pipeline.inbox(group).push(header, &[]).is_err())
+        {
             return false;
         }
         self.flows.remove(&mut instance.flows, flow);
@@ -93,9 +114,13 @@ impl Service {
             Fed::Finished => close(&mut self.flows, &mut instance.flows, flow, false, agenda),
             Fed::Failed { error, connecting } => {
                 if connecting && self.line_limit.allow(agenda.now_ns) {
-                    let is_it = |backend| agenda.streams.backend(stream).is_some_and(|it| Arc::ptr_eq(it, backend));
-                    let event = Event::NotConnected(self.chain.backends.iter().position(is_it), error);
-                    let client = (!self.chain.is_shared()).then(|| instance.client.client_address());
+                    let is_it = |backend| {
+                        agenda.streams.backend(stream).is_some_and(|it| Arc::ptr_eq(it, backend))
+                    };
+                    let event =
+                        Event::NotConnected(self.chain.backends.iter().position(is_it), error);
+                    let client =
+                        (!self.chain.is_shared()).then(|| instance.client.client_address());
                     agenda.notes.push(Note { chain: self.index, group, client, event });
                 }
                 close(&mut self.flows, &mut instance.flows, flow, true, agenda);

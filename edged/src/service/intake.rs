@@ -102,7 +102,7 @@ impl Service {
                 true => self.hold_for(id, &arrival, data, agenda),
                 false => self.deliver(id, flow, &arrival, data, agenda),
             });
-taken.unwrap_or_else(|reason| self.refuse(&arrival, reason, agenda));
+            taken.unwrap_or_else(|reason| self.refuse(&arrival, reason, agenda));
         }
         if self.backlog.popped == self.backlog.pushed {
             self.backlog.head.rewind();
@@ -119,9 +119,13 @@ taken.unwrap_or_else(|reason| self.refuse(&arrival, reason, agenda));
         }
         let client = self.chain.client_key(&arrival.key);
         let hash = self.hasher.hash_one(client);
-        if let Some(&id) = self.by_client.find(hash, |&id| self.instances[id as usize].client == client) {
+        if let Some(&id) =
+            self.by_client.find(hash, |&id| self.instances[id as usize].client == client)
+        {
             // The same ports again, before the instance has been told that they were closed.
-            if self.chain.manifest.instance != Sharing::PerFlow || self.instances[id as usize].delivered == 0 {
+            if self.chain.manifest.instance != Sharing::PerFlow
+                || self.instances[id as usize].delivered == 0
+            {
                 return Ok((id, None));
             }
             self.detach(id);
@@ -175,10 +179,13 @@ taken.unwrap_or_else(|reason| self.refuse(&arrival, reason, agenda));
             self.flows.touch(&mut instance.flows, flow, arrival.route, agenda.now_ns);
         }
         if let Some(socket) = arrival.socket() {
-            self.flows[flow].stream = Some(agenda.streams.adopt(socket, Owner { chain: self.index, flow }));
+            self.flows[flow].stream =
+                Some(agenda.streams.adopt(socket, Owner { chain: self.index, flow }));
         } else {
             let inbox = instance.pipeline.as_mut().ok_or(Dropped::InstanceEnded)?.inbox(0);
-            inbox.push(Header::new(abi::EVENT_DATA, self.flows[flow].conn), &[data]).map_err(|Full| Dropped::RingFull)?;
+            inbox
+                .push(Header::new(abi::EVENT_DATA, self.flows[flow].conn), &[data])
+                .map_err(|Full| Dropped::RingFull)?;
         }
         instance.delivered += 1;
         Ok(())
@@ -192,7 +199,8 @@ taken.unwrap_or_else(|reason| self.refuse(&arrival, reason, agenda));
         let is_at_limit = instance.flows.connections >= self.chain.manifest.max_connections
             || (arrival.role == Arrival::ACCEPTED && !agenda.streams.has_room());
         let has_room = self.flows.has_room(&instance.flows);
-        let displaced = instance.flows.oldest().filter(|&oldest| !has_room && !self.flows[oldest].key.is_tcp());
+        let displaced =
+            instance.flows.oldest().filter(|&oldest| !has_room && !self.flows[oldest].key.is_tcp());
         if (arrival.key.is_tcp() && is_at_limit) || (!has_room && displaced.is_none()) {
             return Err(Dropped::MaxConnections);
         }
@@ -201,8 +209,11 @@ taken.unwrap_or_else(|reason| self.refuse(&arrival, reason, agenda));
         }
         let instance = &mut self.instances[id as usize];
         let inbox = instance.pipeline.as_mut().ok_or(Dropped::InstanceEnded)?.inbox(0);
-        let (conn, peer) = (self.flows.next_conn(&instance.flows, id), arrival.key.peer(&arrival.route));
-        inbox.push(Header::new(abi::EVENT_OPEN, conn), &[bytemuck::bytes_of(&peer)]).map_err(|Full| Dropped::RingFull)?;
+        let (conn, peer) =
+            (self.flows.next_conn(&instance.flows, id), arrival.key.peer(&arrival.route));
+        inbox
+            .push(Header::new(abi::EVENT_OPEN, conn), &[bytemuck::bytes_of(&peer)])
+            .map_err(|Full| Dropped::RingFull)?;
         Ok(self.flows.add(&mut instance.flows, id, conn, arrival.key))
     }
 
@@ -233,7 +244,10 @@ taken.unwrap_or_else(|reason| self.refuse(&arrival, reason, agenda));
         };
         while let Ok(Some(message)) = unread.peek() {
             if is_packet(&message.header) && !std::mem::take(&mut skip) {
-                let flow = self.flows.find_conn(id, message.header.conn).filter(|&flow| allowance > 0 && !self.flows[flow].key.is_tcp());
+                let flow = self
+                    .flows
+                    .find_conn(id, message.header.conn)
+                    .filter(|&flow| allowance > 0 && !self.flows[flow].key.is_tcp());
                 allowance = allowance.saturating_sub(1);
                 let held = flow.ok_or(Dropped::InstanceEnded).and_then(|flow| {
                     let (key, route) = (self.flows[flow].key, self.flows[flow].route);

@@ -28,7 +28,12 @@ pub(super) struct Outlet<'a> {
 }
 
 impl Outlet<'_> {
-    pub fn take(&mut self, group: usize, message: &Message, inbox: &mut Producer) -> Result<(), Dropped> {
+    pub fn take(
+        &mut self,
+        group: usize,
+        message: &Message,
+        inbox: &mut Producer,
+    ) -> Result<(), Dropped> {
         let header = message.header;
         match header.event {
             abi::EVENT_EXIT => self.is_done = true,
@@ -39,12 +44,18 @@ impl Outlet<'_> {
             }
             abi::EVENT_OPEN if header.is_backend() => {
                 if let Err(event) = self.connect(group, message) {
-                    let failure = Header { direction: abi::REPLY, more: 1, ..Header::new(abi::EVENT_CLOSE, header.conn) };
+                    let failure = Header {
+                        direction: abi::REPLY,
+                        more: 1,
+                        ..Header::new(abi::EVENT_CLOSE, header.conn)
+                    };
                     let _ = inbox.push(failure, &[]);
                     return self.log(group, event);
                 }
             }
-            _ if header.direction == abi::REPLY || header.is_backend() => return self.send(group, message),
+            _ if header.direction == abi::REPLY || header.is_backend() => {
+                return self.send(group, message);
+            }
             abi::EVENT_DATA => return Err(Dropped::ChainEnd),
             _ => {}
         }
@@ -63,14 +74,21 @@ impl Outlet<'_> {
         let index = self.chain.backends.iter().position(|backend| backend.name.as_bytes() == name);
         let failed = |error| Event::NotConnected(index, error);
         let backend = &self.chain.backends[index.ok_or(failed(Errno::EPERM))?];
-        if !self.table.has_room(self.flows) || self.table.find_conn(self.handle.instance, conn).is_some() {
+        if !self.table.has_room(self.flows)
+            || self.table.find_conn(self.handle.instance, conn).is_some()
+        {
             return Err(failed(Errno::EUSERS));
         }
         let key = FlowKey { protocol: wire::TCP.into(), ..FlowKey::default() };
         let flow = self.table.add(self.flows, self.handle.instance, conn, key);
         self.table.touch(self.flows, flow, Route::default(), self.agenda.now_ns);
-        let stream = self.agenda.streams.connect(backend, Owner { chain: self.handle.chain, flow }, self.agenda.now_ns);
-        self.table[flow].stream = Some(stream.inspect_err(|_| self.table.remove(self.flows, flow)).map_err(failed)?);
+        let stream = self.agenda.streams.connect(
+            backend,
+            Owner { chain: self.handle.chain, flow },
+            self.agenda.now_ns,
+        );
+        self.table[flow].stream =
+            Some(stream.inspect_err(|_| self.table.remove(self.flows, flow)).map_err(failed)?);
         Ok(())
     }
 
@@ -82,11 +100,17 @@ impl Outlet<'_> {
         };
         let flow = &mut self.table[id];
         match flow.stream {
-            _ if header.event == abi::EVENT_CLOSE => close(self.table, self.flows, id, header.more != 0, self.agenda),
-            Some(stream) => self.agenda.streams.take(stream, header.event, message.read(self.scratch)),
+            _ if header.event == abi::EVENT_CLOSE => {
+                close(self.table, self.flows, id, header.more != 0, self.agenda)
+            }
+            Some(stream) => {
+                self.agenda.streams.take(stream, header.event, message.read(self.scratch))
+            }
             None if is_data => {
                 let next = self.gateway.send(&flow.key, &flow.route, message.read(self.scratch))?;
-                let is_past = |next: &u32| flow.sequence.is_none_or(|last| next.wrapping_sub(last) as i32 > 0);
+                let is_past = |next: &u32| {
+                    flow.sequence.is_none_or(|last| next.wrapping_sub(last) as i32 > 0)
+                };
                 flow.sequence = next.filter(is_past).or(flow.sequence);
             }
             None => {}

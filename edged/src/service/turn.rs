@@ -29,7 +29,8 @@ impl Service {
         }
         let instance = &mut self.instances[id as usize];
         if std::mem::take(&mut instance.starved) {
-            let streams = self.flows.iter(&instance.flows).filter_map(|flow| self.flows[flow].stream);
+            let streams =
+                self.flows.iter(&instance.flows).filter_map(|flow| self.flows[flow].stream);
             streams.for_each(|stream| agenda.streams.stir(stream));
         }
         match progress {
@@ -64,12 +65,23 @@ impl Service {
 
     fn is_over(&self, id: u32) -> bool {
         let instance = &self.instances[id as usize];
-        let is_drained = |pipeline: &Pipeline| instance.flows.connections == 0 && pipeline.wake_ns() > 0;
-        instance.closing && instance.pipeline.as_ref().is_none_or(|pipeline| pipeline.has_exited() || is_drained(pipeline))
+        let is_drained =
+            |pipeline: &Pipeline| instance.flows.connections == 0 && pipeline.wake_ns() > 0;
+        instance.closing
+            && instance
+                .pipeline
+                .as_ref()
+                .is_none_or(|pipeline| pipeline.has_exited() || is_drained(pipeline))
     }
 
     /// Also returns whether the instance has asked to end.
-    fn advance(&mut self, id: u32, gateway: &mut dyn Gateway, agenda: &mut Agenda, scratch: &mut [u8]) -> (Progress, bool) {
+    fn advance(
+        &mut self,
+        id: u32,
+        gateway: &mut dyn Gateway,
+        agenda: &mut Agenda,
+        scratch: &mut [u8],
+    ) -> (Progress, bool) {
         let (handle, chain) = (self.handle(id), &*self.chain);
         let instance = &mut self.instances[id as usize];
         let Some(pipeline) = &mut instance.pipeline else { return (Progress::Idle, true) };
@@ -129,7 +141,9 @@ impl Service {
     fn idle_end_ns(&self, id: u32) -> u64 {
         let (instance, manifest) = (&self.instances[id as usize], &self.chain.manifest);
         let is_connected = instance.flows.connections > 0;
-        let timeout = manifest.idle_timeout_ns.map(|idle| if is_connected { manifest.connection_timeout_ns } else { idle });
+        let timeout = manifest
+            .idle_timeout_ns
+            .map(|idle| if is_connected { manifest.connection_timeout_ns } else { idle });
         timeout.map_or(NEVER, |timeout| instance.last_seen_ns + timeout)
     }
 

@@ -45,7 +45,9 @@ impl ResolvesServerCert for Certificates {
         let name = hello.server_name().and_then(|name| ServerName::try_from(name).ok());
         let has_name = |each: &&Arc<CertifiedKey>| {
             let parsed = each.end_entity_cert().and_then(ParsedCertificate::try_from).ok();
-            parsed.zip(name.as_ref()).is_some_and(|(it, name)| verify_server_name(&it, name).is_ok())
+            parsed
+                .zip(name.as_ref())
+                .is_some_and(|(it, name)| verify_server_name(&it, name).is_ok())
         };
         let schemes = hello.signature_schemes();
         let mut usable = self.0.iter().filter(|each| each.key.choose_scheme(schemes).is_some());
@@ -98,7 +100,8 @@ fn configure(settings: &mut Settings) -> Result<ServerConfig, &'static CStr> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(certificates(&settings.client_ca)?);
         let builder = WebPkiClientVerifier::builder_with_provider(Arc::new(roots), provider);
-        let builder = if settings.client_optional { builder.allow_unauthenticated() } else { builder };
+        let builder =
+            if settings.client_optional { builder.allow_unauthenticated() } else { builder };
         verifier = builder.build().or(Err(c"`client_ca` holds no usable certificate"))?;
     }
     let mut config =
@@ -111,7 +114,10 @@ fn configure(settings: &mut Settings) -> Result<ServerConfig, &'static CStr> {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn rustls_configure(settings: &mut Settings, config: &mut *const Arc<ServerConfig>) -> *const c_char {
+extern "C" fn rustls_configure(
+    settings: &mut Settings,
+    config: &mut *const Arc<ServerConfig>,
+) -> *const c_char {
     configure(settings).map_or_else(CStr::as_ptr, |made| {
         *config = Box::leak(Box::new(Arc::new(made)));
         ptr::null()
@@ -148,7 +154,11 @@ const RECORD: usize = 16_384;
 const OVERHEAD: usize = 64;
 
 /// Lets `write` fill up to `room` more bytes.
-fn append<E>(to: &mut Vec<u8>, room: usize, write: impl FnOnce(&mut [u8]) -> Result<usize, E>) -> Result<(), E> {
+fn append<E>(
+    to: &mut Vec<u8>,
+    room: usize,
+    write: impl FnOnce(&mut [u8]) -> Result<usize, E>,
+) -> Result<(), E> {
     let start = to.len();
     to.resize(start + room, 0);
     let written = write(&mut to[start..]);
@@ -159,7 +169,8 @@ fn append<E>(to: &mut Vec<u8>, room: usize, write: impl FnOnce(&mut [u8]) -> Res
 impl Session {
     /// Returns whether there is more to do, or None on an error.
     fn step(&mut self, used: &mut usize, work: &mut Work) -> Option<bool> {
-        let UnbufferedStatus { discard, state } = self.connection.process_tls_records(&mut self.incoming[*used..]);
+        let UnbufferedStatus { discard, state } =
+            self.connection.process_tls_records(&mut self.incoming[*used..]);
         *used += discard;
         match state.ok()? {
             ConnectionState::ReadTraffic(mut traffic) => {
@@ -170,7 +181,9 @@ impl Session {
                 }
             }
             ConnectionState::EncodeTlsData(mut data) => {
-                let Err(EncodeError::InsufficientSize(size)) = data.encode(&mut []) else { return None };
+                let Err(EncodeError::InsufficientSize(size)) = data.encode(&mut []) else {
+                    return None;
+                };
                 append(&mut work.to_client, size.required_size, |to| data.encode(to)).ok()?;
             }
             ConnectionState::TransmitTlsData(data) => data.done(),
@@ -181,7 +194,8 @@ impl Session {
                     append(&mut work.to_client, room, |to| traffic.encrypt(work.send, to)).ok()?;
                 }
                 if work.end {
-                    append(&mut work.to_client, 2 * OVERHEAD, |to| traffic.queue_close_notify(to)).ok()?;
+                    append(&mut work.to_client, 2 * OVERHEAD, |to| traffic.queue_close_notify(to))
+                        .ok()?;
                 }
                 return Some(false);
             }
@@ -201,7 +215,12 @@ extern "C" fn rustls_open(config: &Arc<ServerConfig>) -> Option<Box<Session>> {
 extern "C" fn rustls_close(_: Option<Box<Session>>) {}
 
 #[unsafe(no_mangle)]
-extern "C" fn rustls_work(session: &mut Session, received: Bytes, send: Bytes, end: bool) -> Output {
+extern "C" fn rustls_work(
+    session: &mut Session,
+    received: Bytes,
+    send: Bytes,
+    end: bool,
+) -> Output {
     session.incoming.extend(received.get());
     let (mut work, mut used) = (Work { send: send.get(), end, ..Work::default() }, 0);
     let failed = loop {
@@ -212,7 +231,9 @@ extern "C" fn rustls_work(session: &mut Session, received: Bytes, send: Bytes, e
         }
     };
     // What is queued after an error ends in the alert.
-    while failed && session.connection.wants_write() && session.step(&mut used, &mut work).is_some() {}
+    while failed && session.connection.wants_write() && session.step(&mut used, &mut work).is_some()
+    {
+    }
     session.server_name = SERVER_NAME.0.take().or(session.server_name.take());
     session.incoming.drain(..used.min(session.incoming.len()));
     if session.incoming.is_empty() {
@@ -239,10 +260,13 @@ extern "C" fn rustls_facts(session: &Session) -> Facts {
     let connection = &session.connection;
     let certificate = connection.peer_certificates().and_then(<[_]>::first);
     let digest = certificate.map(|der| ring::digest::digest(&ring::digest::SHA256, der));
-    let hex = digest.iter().flat_map(|digest| digest.as_ref()).flat_map(|byte| [byte >> 4, byte & 15]);
+    let hex =
+        digest.iter().flat_map(|digest| digest.as_ref()).flat_map(|byte| [byte >> 4, byte & 15]);
     Facts {
         server_name: Bytes::give(session.server_name.clone().unwrap_or_default()),
         alpn: Bytes::give(connection.alpn_protocol().unwrap_or_default().into()),
-        client_certificate: Bytes::give(hex.map(|digit| b"0123456789abcdef"[usize::from(digit)]).collect()),
+        client_certificate: Bytes::give(
+            hex.map(|digit| b"0123456789abcdef"[usize::from(digit)]).collect(),
+        ),
     }
 }

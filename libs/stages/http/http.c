@@ -107,7 +107,8 @@ static size_t read_line(struct connection *connection, const uint8_t *data, size
     len = end ? (size_t)(end - data) + 1 : len;
     if (line->len + len > MAX_HEAD)
         response_refuse(connection, connection->reading == HEAD ? 431 : 400);
-    else if (buffer_add(connection, line, data, len) && end && take_line(connection, line->data, line->len))
+    else if (buffer_add(connection, line, data, len) && end &&
+             take_line(connection, line->data, line->len))
         drop(line);
     return len;
 }
@@ -139,7 +140,8 @@ static void on_message(struct fwp_msg *msg)
             fwp_keep(msg);
             return;
         }
-        size_t len = (reading == BODY || reading == CHUNK ? read_body : read_line)(connection, msg->data, msg->len);
+        size_t len = (reading == BODY || reading == CHUNK ? read_body : read_line)(
+            connection, msg->data, msg->len);
         msg->data += len;
         msg->len -= len;
     }

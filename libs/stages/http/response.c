@@ -13,7 +13,31 @@ static const char *reason(unsigned status)
     static const struct {
         unsigned status;
         const char *text;
-    } known[] = {{200, "OK"}, {201, "Created"}, {204, "No Content"}, {206, "Partial Content"}, {301, "Moved Permanently"}, {302, "Found"}, {303, "See Other"}, {304, "Not Modified"}, {307, "Temporary Redirect"}, {308, "Permanent Redirect"}, {400, "Bad Request"}, {401, "Unauthorized"}, {403, "Forbidden"}, {404, "Not Found"}, {405, "Method Not Allowed"}, {412, "Precondition Failed"}, {416, "Requested Range Not Satisfiable"}, {417, "Expectation Failed"}, {429, "Too Many Requests"}, {431, "Request Header Fields Too Large"}, {500, "Internal Server Error"}, {501, "Not Implemented"}, {502, "Bad Gateway"}, {503, "Service Unavailable"}, {413, "Content Too Large"}};
+    } known[] = {{200, "OK"},
+                 {201, "Created"},
+                 {204, "No Content"},
+                 {206, "Partial Content"},
+                 {301, "Moved Permanently"},
+                 {302, "Found"},
+                 {303, "See Other"},
+                 {304, "Not Modified"},
+                 {307, "Temporary Redirect"},
+                 {308, "Permanent Redirect"},
+                 {400, "Bad Request"},
+                 {401, "Unauthorized"},
+                 {403, "Forbidden"},
+                 {404, "Not Found"},
+                 {405, "Method Not Allowed"},
+                 {412, "Precondition Failed"},
+                 {416, "Requested Range Not Satisfiable"},
+                 {417, "Expectation Failed"},
+                 {429, "Too Many Requests"},
+                 {431, "Request Header Fields Too Large"},
+                 {500, "Internal Server Error"},
+                 {501, "Not Implemented"},
+                 {502, "Bad Gateway"},
+                 {503, "Service Unavailable"},
+                 {413, "Content Too Large"}};
     for (size_t n = 0; n < sizeof known / sizeof *known; n++)
         if (known[n].status == status)
             return known[n].text;
@@ -159,7 +183,8 @@ bool response_take(struct connection *connection, struct fwp_msg *msg)
     connection->responding = msg->more;
     for (char *at = text; at < to; at += FWP_MAX_LEN) {
         size_t len = to - at < FWP_MAX_LEN ? (size_t)(to - at) : FWP_MAX_LEN;
-        if (fwp_forward(&(struct fwp_msg){(uint8_t *)at, len, msg->conn, .direction = FWP_REPLY}) == FWP_FULL)
+        if (fwp_forward(&(struct fwp_msg){(uint8_t *)at, len, msg->conn, .direction = FWP_REPLY}) ==
+            FWP_FULL)
             fwp_abort(msg->conn);
     }
     return !msg->more;

@@ -14,6 +14,14 @@ struct upload {
     _Alignas(16) uint8_t body[];
 };
 
+void *model_malloc(size_t len)
+{
+    void *pointer = malloc(len);
+    if (!pointer)
+        fwp_fail("the model needs more `memory`");
+    return pointer;
+}
+
 static void on_init(void)
 {
     inputs = strtoul(fwp_setting("inputs"), NULL, 10);
@@ -41,7 +49,8 @@ static void classify(uint32_t conn, struct upload *upload)
     for (size_t n = 0; n < outputs; n++)
         to += sprintf(to, isfinite(scores[n]) ? "%.9g," : "null,", scores[n]);
     to += sprintf(to - 1, "]}\n") - 1;
-    fwp_respond(conn, 200, FWP_PAIRS("Content-Type", "application/json"), text, (size_t)(to - text));
+    fwp_respond(conn, 200, FWP_PAIRS("Content-Type", "application/json"), text,
+                (size_t)(to - text));
 }
 
 static void on_message(struct fwp_msg *msg)
@@ -71,7 +80,8 @@ static void on_message(struct fwp_msg *msg)
         classify(msg->conn, upload);
     } else {
         char text[128];
-        int len = sprintf(text, "Send %zu bytes, or as many little-endian 32-bit floats.\n", inputs);
+        int len =
+            sprintf(text, "Send %zu bytes, or as many little-endian 32-bit floats.\n", inputs);
         fwp_respond(msg->conn, 400, FWP_PAIRS("Content-Type", "text/plain"), text, (size_t)len);
     }
     on_close(msg->conn);

@@ -110,14 +110,18 @@ struct item *cache_make(const char *key, size_t key_len, size_t len)
     struct item *item;
     if (need + table > cache_totals.limit)
         return NULL;
-    while (cache_totals.bytes + table + need > cache_totals.limit || !(item = malloc(need - MALLOC_OVERHEAD))) {
+    while (cache_totals.bytes + table + need > cache_totals.limit ||
+           !(item = malloc(need - MALLOC_OVERHEAD))) {
         if (!oldest)
             return NULL;
         cache_totals.evictions += is_live(oldest);
         cache_remove(oldest);
     }
     cache_totals.bytes += need;
-    *item = (struct item){.hash = hash_of(key, key_len), .len = (uint32_t)len, .holders = 1, .key_len = (uint8_t)key_len};
+    *item = (struct item){.hash = hash_of(key, key_len),
+                          .len = (uint32_t)len,
+                          .holders = 1,
+                          .key_len = (uint8_t)key_len};
     memcpy(item->data, key, key_len);
     return item;
 }
@@ -126,7 +130,8 @@ struct item *cache_find(const char *key, size_t key_len)
 {
     uint32_t hash = hash_of(key, key_len);
     struct item *item = buckets[hash & (bucket_count - 1)];
-    while (item && (item->hash != hash || item->key_len != key_len || memcmp(item->data, key, key_len)))
+    while (item &&
+           (item->hash != hash || item->key_len != key_len || memcmp(item->data, key, key_len)))
         item = item->next;
     if (item && !is_live(item)) {
         cache_remove(item);

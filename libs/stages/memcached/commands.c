@@ -155,7 +155,8 @@ static void start_storing(struct session *session, enum storing storing, const s
     struct item *old = storing == SET ? cache_find(words[1].data, words[1].len) : NULL;
     if (old)
         cache_remove(old);
-    answer(session, len > MAX_VALUE ? "SERVER_ERROR object too large for cache" : "SERVER_ERROR out of memory storing object");
+    answer(session, len > MAX_VALUE ? "SERVER_ERROR object too large for cache"
+                                    : "SERVER_ERROR out of memory storing object");
 }
 
 /* Puts two parts in the place of `old`, with its flags and expiry. */
@@ -215,7 +216,9 @@ static void count(struct session *session, bool up, struct word key, struct word
         return answer(session, "NOT_FOUND");
     if (!read_number((struct word){item_value(item), item->len}, UINT64_MAX, &value))
         return answer(session, "CLIENT_ERROR cannot increment or decrement non-numeric value");
-    char text[21] = "", *start = write_number(text + 20, up ? value + by : value > by ? value - by : 0);
+    char text[21] = "", *start = write_number(text + 20, up           ? value + by
+                                                         : value > by ? value - by
+                                                                      : 0);
     bool stored = replace(item, (struct word){start, strlen(start)}, (struct word){"", 0});
     answer(session, stored ? start : "SERVER_ERROR out of memory");
 }
@@ -256,11 +259,23 @@ static void stats(struct session *session)
         const char *name;
         uint64_t value;
     } all[] = {
-        {"pid", 1}, {"uptime", cache_now()}, {"time", fwp_wall_ns() / 1000000000}, {"pointer_size", 8 * sizeof(void *)},
-        {"curr_connections", connections}, {"total_connections", total_connections},
-        {"cmd_get", gets}, {"cmd_set", sets}, {"cmd_flush", flushes}, {"cmd_touch", touches},
-        {"get_hits", hits}, {"get_misses", gets - hits}, {"limit_maxbytes", cache_totals.limit}, {"threads", 1},
-        {"bytes", cache_totals.bytes}, {"curr_items", cache_totals.items}, {"total_items", cache_totals.stored},
+        {"pid", 1},
+        {"uptime", cache_now()},
+        {"time", fwp_wall_ns() / 1000000000},
+        {"pointer_size", 8 * sizeof(void *)},
+        {"curr_connections", connections},
+        {"total_connections", total_connections},
+        {"cmd_get", gets},
+        {"cmd_set", sets},
+        {"cmd_flush", flushes},
+        {"cmd_touch", touches},
+        {"get_hits", hits},
+        {"get_misses", gets - hits},
+        {"limit_maxbytes", cache_totals.limit},
+        {"threads", 1},
+        {"bytes", cache_totals.bytes},
+        {"curr_items", cache_totals.items},
+        {"total_items", cache_totals.stored},
         {"evictions", cache_totals.evictions},
     };
     answer(session, "STAT version " VERSION);

@@ -105,7 +105,8 @@ static void take(struct session *session, struct fwp_msg *msg)
 {
     cache_tick();
     while (msg->len && !session->has_quit && !session->retrieving && say_room(session)) {
-        size_t len = (session->to_fill ? take_value : take_line)(session, (const char *)msg->data, msg->len);
+        size_t len =
+            (session->to_fill ? take_value : take_line)(session, (const char *)msg->data, msg->len);
         msg->data += len;
         msg->len -= len;
     }
@@ -199,4 +200,5 @@ static void on_close(uint32_t conn)
     }
 }
 
-FWP_STAGE(.on_start = on_start, .on_open = on_open, .on_message = on_message, .on_drain = on_drain, .on_close = on_close);
+FWP_STAGE(.on_start = on_start, .on_open = on_open, .on_message = on_message, .on_drain = on_drain,
+          .on_close = on_close);

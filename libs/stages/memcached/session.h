@@ -9,7 +9,14 @@ struct word {
 };
 
 /* What a storage command asks for, in the order of their names in commands.c. */
-enum storing { SET, ADD, REPLACE, APPEND, PREPEND, CAS };
+enum storing {
+    SET,
+    ADD,
+    REPLACE,
+    APPEND,
+    PREPEND,
+    CAS
+};
 
 /* A TCP connection, or one datagram. */
 struct session {

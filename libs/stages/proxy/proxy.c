@@ -41,7 +41,8 @@ static void dial(struct pair *pair, const char *name)
     fwp_set_context(conn, pair);
     uint8_t preamble[MAX_PREAMBLE];
     if (*protocol == 'v')
-        fwp_send(conn, FWP_FORWARD, preamble, preamble_write(preamble, fwp_peer(client), protocol[1]));
+        fwp_send(conn, FWP_FORWARD, preamble,
+                 preamble_write(preamble, fwp_peer(client), protocol[1]));
 }
 
 static void on_open(uint32_t conn)

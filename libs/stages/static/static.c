@@ -107,8 +107,9 @@ static void send_file(const struct fwp_msg *msg, const struct file *file, bool i
         sprintf(part, "bytes */%u", file->len);
     if (status == 304 || status == 416)
         first = end = 0;
-    const char *const *headers = FWP_PAIRS("Content-Type", text(file->type), "ETag", tag, "Accept-Ranges", "bytes",
-        status == 206 || status == 416 ? "Content-Range" : NULL, part);
+    const char *const *headers =
+        FWP_PAIRS("Content-Type", text(file->type), "ETag", tag, "Accept-Ranges", "bytes",
+                  status == 206 || status == 416 ? "Content-Range" : NULL, part);
     const uint8_t *content = (const uint8_t *)text(file->start);
     if (end - first <= PART) {
         fwp_respond(msg->conn, status, headers, content + first, end - first);

@@ -39,7 +39,8 @@ static void flush(struct connection *connection)
 
 static void open_window(struct connection *connection)
 {
-    while (connection->pcb && connection->unread && !fwp_is_blocked(connection->conn, FWP_FORWARD)) {
+    while (connection->pcb && connection->unread &&
+           !fwp_is_blocked(connection->conn, FWP_FORWARD)) {
         u16_t len = (u16_t)LWIP_MIN(connection->unread, UINT16_MAX);
         connection->unread -= len;
         tcp_recved(connection->pcb, len);
@@ -58,7 +59,8 @@ static err_t received(void *argument, struct tcp_pcb *pcb, struct pbuf *data, er
     }
     for (struct pbuf *part = data; part; part = part->next) {
         connection->unread += part->len;
-        fwp_forward(&(struct fwp_msg){part->payload, part->len, connection->conn, .direction = FWP_FORWARD});
+        fwp_forward(&(struct fwp_msg){part->payload, part->len, connection->conn,
+                                      .direction = FWP_FORWARD});
     }
     pbuf_free(data);
     open_window(connection);

@@ -106,7 +106,8 @@ err_t ip4_output_if(struct pbuf *segment, const ip4_addr_t *source, const ip4_ad
         if (TCPH_FLAGS(header) & TCP_SYN) /* whose first option is the MSS */
             inet_put16(bytes + HEADER + 2, connection->mss);
         header->chksum = 0;
-        header->chksum = lwip_htons(inet_checksum(inet_sum(inet_pseudo_sum(peer, len), bytes, len)));
+        header->chksum =
+            lwip_htons(inet_checksum(inet_sum(inet_pseudo_sum(peer, len), bytes, len)));
         struct fwp_msg msg = {.data = bytes, .len = len, .conn = connection->conn};
         inet_write_header(&msg, peer);
         if (fwp_forward(&msg) == FWP_FULL)

@@ -64,7 +64,8 @@ static void open_rest(uint32_t conn, const void *session)
 {
     struct rustls_facts found = rustls_facts(session);
     const struct bytes values[] = {found.server_name, found.alpn, found.client_certificate};
-    const char *names[] = {"server_name", "alpn", "client_certificate"}, *facts[7] = {0}, **next = facts;
+    const char *names[] = {"server_name", "alpn", "client_certificate"}, *facts[7] = {0},
+               **next = facts;
     char texts[3][256];
     for (int n = 0; n < 3; n++) {
         if (values[n].len) {
@@ -127,5 +128,5 @@ static void on_close(uint32_t conn)
     free(connection);
 }
 
-FWP_STAGE(.on_init = on_init, .on_open = on_open, .on_message = on_message,
-          .on_reply = on_message, .on_end = on_end, .on_close = on_close);
+FWP_STAGE(.on_init = on_init, .on_open = on_open, .on_message = on_message, .on_reply = on_message,
+          .on_end = on_end, .on_close = on_close);

@@ -81,8 +81,13 @@ fn enter_namespaces(within: &[PathBuf]) -> Result<(), Error> {
     let (user, group) = (geteuid(), getegid());
     if !within.is_empty() {
         let step = "enter the namespaces that hold the snapshot";
-        let files: Result<Vec<_>, _> = within.iter().skip(user.is_root().into()).map(File::open).collect();
-        files.step(step)?.iter().try_for_each(|file| setns(file, CloneFlags::empty())).step(step)?;
+        let files: Result<Vec<_>, _> =
+            within.iter().skip(user.is_root().into()).map(File::open).collect();
+        files
+            .step(step)?
+            .iter()
+            .try_for_each(|file| setns(file, CloneFlags::empty()))
+            .step(step)?;
     } else if !user.is_root() {
         let step = "make a user namespace, which a microVM needs without root";
         unshare(CloneFlags::CLONE_NEWUSER).step(step)?;

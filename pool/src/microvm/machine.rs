@@ -150,11 +150,16 @@ impl MicroVm {
             self.last_arp = Some(Instant::now());
             self.link.send_arp(true);
         }
-        let [inbox_head, inbox_tail, outbox_head, outbox_tail] = [abi::INBOX_HEAD, abi::INBOX_TAIL, abi::OUTBOX_HEAD, abi::OUTBOX_TAIL].map(|at| self.mirror.index(at));
+        let [inbox_head, inbox_tail, outbox_head, outbox_tail] =
+            [abi::INBOX_HEAD, abi::INBOX_TAIL, abi::OUTBOX_HEAD, abi::OUTBOX_TAIL]
+                .map(|at| self.mirror.index(at));
         let header = abi::Link {
             first_slot: inbox_tail,
             inbox_head,
-            inbox_tail, outbox_head, outbox_tail, ..Zeroable::zeroed()
+            inbox_tail,
+            outbox_head,
+            outbox_tail,
+            ..Zeroable::zeroed()
         };
         Turn { header, all_sent: false, next_outbox_slot: outbox_head, frames: 0 }
     }

@@ -49,18 +49,33 @@ pub(crate) struct Original {
 
 impl Original {
     /// Uses the snapshot in `cache` if it is whole and a clone of it answers; or else boots the guest.
-    pub fn new(guest: &Guest, setup: &Setup, cache: &Path, log: &mut dyn FnMut(u32, &[u8])) -> Result<Self, InitError> {
-        let (tools, scratch) = (Tools::find(guest.isolation)?, Stored::scratch(cache).step("use the cache")?);
+    pub fn new(
+        guest: &Guest,
+        setup: &Setup,
+        cache: &Path,
+        log: &mut dyn FnMut(u32, &[u8]),
+    ) -> Result<Self, InitError> {
+        let (tools, scratch) =
+            (Tools::find(guest.isolation)?, Stored::scratch(cache).step("use the cache")?);
         let snapshot = launcher::root(&scratch, &tools.firecracker).join("snapshot");
-        let mut original = Self { tools, scratch, snapshot, within: Vec::new(), size: 0, program: 0 };
+        let mut original =
+            Self { tools, scratch, snapshot, within: Vec::new(), size: 0, program: 0 };
         if setup.has_secret {
             let mut machine = original.boot(guest, setup, log)?;
-            original.keep(&machine.vmm, &Stored::at(machine.vmm.file("snapshot")).step("keep the snapshot")?)?;
+            original.keep(
+                &machine.vmm,
+                &Stored::at(machine.vmm.file("snapshot")).step("keep the snapshot")?,
+            )?;
             original.within = machine.vmm.place.split_off(1);
             return Ok(original);
         }
         let numbers = [guest.footprint, setup.heap_size as usize, setup.skip as usize];
-        let key = [original.tools.identity.as_bytes(), guest.image, setup.settings, bytemuck::bytes_of(&numbers)];
+        let key = [
+            original.tools.identity.as_bytes(),
+            guest.image,
+            setup.settings,
+            bytemuck::bytes_of(&numbers),
+        ];
         let stored = Stored::open(&original.scratch, &key).step("use the cache")?;
         let _only_one_boots = stored.lock().step("lock the snapshot in the cache")?;
         original.snapshot = stored.folder().into();
@@ -77,10 +92,13 @@ impl Original {
 
     fn keep(&mut self, vmm: &Vmm, stored: &Stored) -> Result<(), Error> {
         let take = |name| {
-            let contents = fs::read(vmm.file(name)).and_then(|it| fs::remove_file(vmm.file(name)).map(|()| it));
+            let contents = fs::read(vmm.file(name))
+                .and_then(|it| fs::remove_file(vmm.file(name)).map(|()| it));
             contents.step("read the snapshot")
         };
-        stored.save(&take("state")?, &take("memory")?, self.program).step("write the snapshot to the cache")?;
+        stored
+            .save(&take("state")?, &take("memory")?, self.program)
+            .step("write the snapshot to the cache")?;
         self.size = stored.size();
         Ok(())
     }
@@ -140,7 +158,8 @@ impl Original {
 
     /// Every clone maps the one memory file, and copies only the pages that it writes.
     pub fn restore(&self) -> Result<Box<dyn Sandbox>, Error> {
-        let (mut vmm, link) = Vmm::start(&self.tools, &self.scratch, Some(&self.snapshot), &self.within)?;
+        let (mut vmm, link) =
+            Vmm::start(&self.tools, &self.scratch, Some(&self.snapshot), &self.within)?;
         let memory = json!({"backend_type": "File", "backend_path": "snapshot/memory"});
         vmm.ask(
             "PUT",

@@ -50,7 +50,9 @@ impl Vmm {
     pub fn start(
         tools: &Tools,
         scratch: &Path,
-        snapshot: Option<&Path>, within: &[OwnedFd]) -> Result<(Self, Link), Error> {
+        snapshot: Option<&Path>,
+        within: &[OwnedFd],
+    ) -> Result<(Self, Link), Error> {
         let spawn = || {
             let ((lifeline, stdin), (console, stdout)) = (UnixStream::pair()?, io::pipe()?);
             fcntl(&console, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
@@ -61,7 +63,11 @@ impl Vmm {
             {
                 command.args(path.iter().flat_map(|path| [option.as_ref(), path.as_os_str()]));
             }
-            command.args(within.iter().map(|fd| format!("--within=/proc/{}/fd/{}", std::process::id(), fd.as_raw_fd())));
+            command.args(
+                within.iter().map(|fd| {
+                    format!("--within=/proc/{}/fd/{}", std::process::id(), fd.as_raw_fd())
+                }),
+            );
             let child = command
                 .stdin(OwnedFd::from(stdin))
                 .stderr(stdout.try_clone()?)
@@ -114,8 +120,7 @@ impl Vmm {
 
     /// The daemon's way to a file in Firecracker's folder.
     pub fn file(&self, name: &str) -> PathBuf {
-        format!("/proc/self/fd/{}/{name}", self.place.first().map_or(-1, AsRawFd::as_raw_fd))
-            .into()
+        format!("/proc/self/fd/{}/{name}", self.place.first().map_or(-1, AsRawFd::as_raw_fd)).into()
     }
 
     pub fn give(&self, name: &str, contents: &[u8]) -> Result<(), Error> {

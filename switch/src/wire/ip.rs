@@ -28,10 +28,18 @@ pub struct Ip<'a> {
 /// What the first bytes of a payload say. For ping, the identifier is the asker's port.
 #[derive(Debug, PartialEq)]
 pub enum Transport {
-    Udp { source: u16, destination: u16 },
+    Udp {
+        source: u16,
+        destination: u16,
+    },
     Tcp(Tcp),
     /// An ICMP error about a packet that went to this client, between these ports.
-    Error { client: IpAddr, protocol: u8, source: u16, destination: u16 },
+    Error {
+        client: IpAddr,
+        protocol: u8,
+        source: u16,
+        destination: u16,
+    },
     EchoRequest(u16),
     EchoReply(u16),
 }
@@ -154,14 +162,27 @@ impl<'a> Ip<'a> {
     /// Only a header as the gateway makes them can be that of a packet that it sent.
     fn quoted(&self) -> Option<Transport> {
         let quote = self.payload.get(8..)?;
-        let (from, client, protocol, ports): (IpAddr, IpAddr, _, [u8; 4]) = if self.source.is_ipv4() {
-            let quote = quote.first_chunk::<28>().filter(|quote| quote[0] == 0x45 && get16(quote, 6) & 0x1fff == 0)?;
+        let (from, client, protocol, ports): (IpAddr, IpAddr, _, [u8; 4]) = if self.source.is_ipv4()
+        {
+            let quote = quote
+                .first_chunk::<28>()
+                .filter(|quote| quote[0] == 0x45 && get16(quote, 6) & 0x1fff == 0)?;
             (get::<4, _>(quote, 12).into(), get::<4, _>(quote, 16).into(), quote[9], get(quote, 20))
         } else {
             let quote = quote.first_chunk::<48>()?;
-            (get::<16, _>(quote, 8).into(), get::<16, _>(quote, 24).into(), quote[6], get(quote, 40))
+            (
+                get::<16, _>(quote, 8).into(),
+                get::<16, _>(quote, 24).into(),
+                quote[6],
+                get(quote, 40),
+            )
         };
-        let error = Transport::Error { client, protocol, source: get16(&ports, 0), destination: get16(&ports, 2) };
+        let error = Transport::Error {
+            client,
+            protocol,
+            source: get16(&ports, 0),
+            destination: get16(&ports, 2),
+        };
         let is_plain = client.to_canonical() == client && matches!(protocol, TCP | UDP);
         (from == self.destination && is_plain).then_some(error)
     }

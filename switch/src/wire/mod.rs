@@ -23,7 +23,8 @@ pub fn sum(start: u32, bytes: &[u8]) -> u32 {
     let (words, rest) = bytes.as_chunks();
     let mut last = [0; 4];
     last[..rest.len()].copy_from_slice(rest);
-    let mut wide: u64 = words.iter().chain([&last]).map(|&word| u64::from(u32::from_ne_bytes(word))).sum();
+    let mut wide: u64 =
+        words.iter().chain([&last]).map(|&word| u64::from(u32::from_ne_bytes(word))).sum();
     while wide >> 16 != 0 {
         wide = (wide & 0xffff) + (wide >> 16);
     }

@@ -24,10 +24,17 @@ impl Tcp {
     pub fn parse(bytes: &[u8]) -> Result<Self, Dropped> {
         let header = bytes.first_chunk::<20>().ok_or(Malformed)?;
         let (header_len, flags) = (usize::from(header[12] >> 4) * 4, header[13]);
-        let len = bytes.len().checked_sub(header_len).filter(|_| header_len >= 20).ok_or(Malformed)?;
+        let len =
+            bytes.len().checked_sub(header_len).filter(|_| header_len >= 20).ok_or(Malformed)?;
         let [sequence, acknowledged] = [4, 8].map(|at| u32::from_be_bytes(get(header, at)));
         let next = sequence.wrapping_add(len as u32 + (flags & (SYN | FIN)).count_ones());
-        Ok(Self { source: get16(header, 0), destination: get16(header, 2), flags, next, acknowledged })
+        Ok(Self {
+            source: get16(header, 0),
+            destination: get16(header, 2),
+            flags,
+            next,
+            acknowledged,
+        })
     }
 }
 

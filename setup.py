@@ -20,7 +20,8 @@ def fill(vendor: Path) -> None:
     # No path of this machine goes into the library, and nothing that needs a thread's own storage.
     env = os.environ | {
         "CARGO_ENCODED_RUSTFLAGS": f"--remap-path-prefix={lwip.parent}=<crates>",
-        "CFLAGS": f"-fno-stack-protector -U_FORTIFY_SOURCE -ffile-prefix-map={lwip.parent}=<crates>",
+        "CFLAGS": "-fno-stack-protector -U_FORTIFY_SOURCE "
+        f"-ffile-prefix-map={lwip.parent}=<crates>",
     }
     command = ["cargo", "build", "--release", "--target-dir", str(target), *CRATE]
     subprocess.run(command, check=True, env=env)

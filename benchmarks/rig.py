@@ -1,20 +1,29 @@
 """What the benchmarks share: two cores, a veth pair between two namespaces, and native tools."""
 
+import functools
 import json
+import math
 import os
+import re
 import secrets
+import statistics
 import subprocess
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from ipaddress import IPv4Address
 from pathlib import Path
+from typing import Any
 
 from edgectl.testing import Host
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
 SERVICE = "198.18.0.10"
+
+Server = Callable[[], AbstractContextManager[object]]
+Tally = dict[str, float]
 
 
 def output(*command: str | Path | int) -> str:
@@ -32,7 +41,16 @@ class Rig(ExitStack):
             "cargo", "build", "-q", "--release", "--locked", "--manifest-path", HERE / "Cargo.toml"
         )
         for peer in HERE.glob("peers/*.c"):
-            output("cc", "-O2", "-Wall", "-Wextra", "-Werror", peer, "-o", self.folder / peer.stem)
+            output(
+                "cc",
+                "-O2",
+                peer,
+                "-o",
+                self.folder / peer.stem,
+                "-Wl,--as-needed,-z,now",
+                "-lssl",
+                "-lcrypto",
+            )
 
         edge, clients = (f"edgectl-{secrets.token_hex(4)}" for _ in range(2))
         for name in (edge, clients):
@@ -49,36 +67,137 @@ class Rig(ExitStack):
         ):
             output("ip", "-n", *command.split())
         cpus = sorted(os.sched_getaffinity(0))
-        self.server = ["ip", "netns", "exec", edge, "taskset", "-c", str(cpus[-1])]
+        self._cpu = cpus[-1]
+        self.server = ["ip", "netns", "exec", edge, "taskset", "-c", str(self._cpu)]
         self._client = ["ip", "netns", "exec", clients, "taskset", "-c", str(cpus[0])]
 
-    def counter(self, **keys: object) -> Path:
-        """The counter example's stages, with these keys."""
-        stages = [{"use": "udp"}, {"source": str(ROOT / "chains/counter.c")}]
-        chain = {"name": "counter", "address": SERVICE, "listen": "udp/7000", "stages": stages}
-        path = self.folder / "chain.yaml"
-        path.write_text(json.dumps(chain | keys))
+    def chain(self, *stages: object, name: str = "bench", **keys: object) -> Path:
+        """A stage is a built-in's name or a whole entry."""
+        entries = [{"use": stage} if isinstance(stage, str) else stage for stage in stages]
+        path = self.folder / f"{name}.yaml"
+        path.write_text(json.dumps({"name": name, "address": SERVICE, "stages": entries} | keys))
         return path
 
-    def host(self, chain: Path, isolation: str) -> Host:
-        return Host(chain, isolation=isolation, options=["--interface", "far"], prefix=self.server)
+    def counter(self, **keys: Any) -> Path:
+        """The counter example's stages, with these keys."""
+        return self.chain(
+            "udp", {"source": str(ROOT / "chains/counter.c")}, listen="udp/7000", **keys
+        )
 
     @contextmanager
-    def peer(self, mode: str) -> Iterator[None]:
+    def _address(self) -> Iterator[None]:
         output(*self._edge, "address", "add", f"{SERVICE}/24", "dev", "far")
         output(*self._edge, "route", "add", "198.19.0.0/16", "via", "198.18.0.1")
-        command = [*self.server, str(self.folder / "udp_server"), mode]
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
-            try:
-                assert server.stdout
-                server.stdout.readline()
-                yield
-            finally:
-                server.kill()
-                output(*self._edge, "address", "flush", "dev", "far")
+        try:
+            yield
+        finally:
+            output(*self._edge, "address", "flush", "dev", "far")
+
+    @contextmanager
+    def host(
+        self, chains: Path | list[Path], isolation: str, mode: str = "packets"
+    ) -> Iterator[Host]:
+        options = ["--interface", "far"] if mode == "packets" else ["--bind", SERVICE]
+        paths = [chains] if isinstance(chains, Path) else chains
+        with (
+            nullcontext() if mode == "packets" else self._address(),
+            Host(
+                *paths, isolation=isolation, options=options, prefix=self.server, timeout=600
+            ) as host,
+        ):
+            yield host
+
+    @contextmanager
+    def peers(self, *commands: Sequence[str | Path]) -> Iterator[None]:
+        """Runs servers that each open one socket."""
+        with self._address(), ExitStack() as stack:
+            for command in commands:
+                server = stack.enter_context(subprocess.Popen([*self.server, *command]))
+                stack.callback(server.kill)
+            deadline = time.monotonic() + 60
+            while len(output(*self.server, "ss", "-Hltun").splitlines()) < len(commands):
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"{commands[0][0]} did not start")
+                time.sleep(0.05)
+            yield
+
+    def servers(self, chains: Path | list[Path], isolations: list[str]) -> dict[str, Server]:
+        """edgectl under each isolation, in both gateway modes."""
+        return {
+            f"{isolation}, {mode}": functools.partial(self.host, chains, isolation, mode)
+            for isolation in isolations
+            for mode in ("sockets", "packets")
+        }
+
+    def generator(self, name: str, *arguments: object) -> list[str]:
+        return [
+            *self._client,
+            str(ROOT / "target/release" / name),
+            f"{SERVICE}:7000",
+            *map(str, arguments),
+        ]
 
     def load(self, clients: int, interval_us: int, first: int = 0) -> list[int | None]:
         """Each new client's first-reply time in nanoseconds, or None if it got none."""
-        source = str(IPv4Address("198.19.0.1") + first)
-        arguments = (f"{SERVICE}:7000", source, clients, interval_us, "1\n")
-        return list(json.loads(output(*self._client, ROOT / "target/release/load", *arguments)))
+        source = IPv4Address("198.19.0.1") + first
+        return list(
+            json.loads(output(*self.generator("load", source, clients, interval_us, "1\n")))
+        )
+
+    def tally(self, name: str, *arguments: object) -> Tally:
+        """What a generator reports, and how `busy` the server's core was meanwhile."""
+
+        def idle_seconds() -> float:
+            found = re.findall(
+                rf"cpu{self._cpu} \d+ \d+ \d+ (\d+) (\d+)", Path("/proc/stat").read_text()
+            )
+            return sum(map(int, found[0])) / os.sysconf("SC_CLK_TCK")
+
+        start, idle = time.monotonic(), idle_seconds()
+        report = json.loads(output(*self.generator(name, *arguments)))
+        report["busy"] = 1 - (idle_seconds() - idle) / (time.monotonic() - start)
+        return {key: math.inf if value is None else value for key, value in report.items()}
+
+
+def in_turns(
+    servers: Mapping[str, Server], measure: Callable[[], Tally], scale: float
+) -> dict[str, Tally]:
+    """The median of each figure over three rounds, in which the servers take turns."""
+    rounds: dict[str, list[Tally]] = {name: [] for name in servers}
+    for _ in range(3 if scale >= 1 else 1):
+        for name, server in servers.items():
+            with server():
+                rounds[name].append(measure())
+    return {
+        name: {key: statistics.median(each[key] for each in tallies) for key in tallies[0]}
+        for name, tallies in rounds.items()
+    }
+
+
+def show(tallies: dict[str, Tally], key: str = "rate") -> None:
+    """With each one's `key` as a multiple of the first server's."""
+    peer = next(iter(tallies))
+    for name, it in tallies.items():
+        print(
+            f"{name:18} {it['rate']:8.0f}/s  median {it['median']:7.0f} us  "
+            f"p99 {it['p99']:7.0f} us  lost {it['failed']:.0f}  "
+            f"server {it['busy']:4.0%} busy  generator {it['idle']:4.0%} idle  "
+            f"{key} {it[key]:.0f} is {it[key] / tallies[peer][key]:.2f} of {peer}'s",
+            flush=True,
+        )
+
+
+def percentile(latencies: Sequence[int | None], fraction: float) -> float:
+    """In microseconds. A request that was lost counts as endless."""
+    ordered = sorted(float("inf") if ns is None else ns / 1000 for ns in latencies)
+    return ordered[int(len(ordered) * fraction)]
+
+
+def used_kib(scale: float) -> int:
+    """The whole machine's memory in use, the kernel's included, once it has settled."""
+    time.sleep(3 * scale)
+    Path("/proc/sys/vm/stat_refresh").write_text("1")
+    fields = dict(re.findall(r"(\S+):\s+(\d+)", Path("/proc/meminfo").read_text()))
+    per_cpu_free = re.findall(r"count:\s+(\d+)", Path("/proc/zoneinfo").read_text())
+    not_used = sum(int(fields[name]) for name in ("MemFree", "Active(file)", "Inactive(file)"))
+    return int(fields["MemTotal"]) - not_used - 4 * sum(map(int, per_cpu_free))

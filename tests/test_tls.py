@@ -105,7 +105,8 @@ def test_the_proxy_example(serve, example, isolation):
 
 def test_a_browser_gets_the_page(serve, example, tmp_path):
     host = serve(example("https.yaml"))
-    quiet = "disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+    quiet = "disable-gpu disable-quic no-first-run disable-background-networking"
+    quiet += " disable-component-update disable-sync"
     flags = [
         *quiet.split(),
         "headless",

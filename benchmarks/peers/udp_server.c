@@ -17,8 +17,6 @@ int main(int argc, char **argv)
         return 1;
     }
     alarm(600);
-    puts("ready");
-    fflush(stdout);
     for (;;) {
         char text[64];
         socklen_t size = sizeof address;

@@ -48,7 +48,8 @@ fn main() -> Result<()> {
         workers: 0,
         cache: PathBuf::new(),
     };
-    let chain = Chain::load(Bundle::open(&arguments.bundle)?, &options, &Default::default(), |_, _, _| {})?;
+    let chain =
+        Chain::load(Bundle::open(&arguments.bundle)?, &options, &Default::default(), |_, _, _| {})?;
     let make = |_| chain.templates.iter().map(|template| template.sandbox(None)).collect();
     let mut all: VecDeque<Sandboxes> =
         (0..arguments.sandboxes).map(make).collect::<Result<_, _>>()?;

@@ -109,8 +109,8 @@ fn die_with_daemon() -> nix::Result<()> {
         (F_SETSIG, libc::SIGKILL),
         (libc::F_SETFL, libc::O_ASYNC),
     ];
-    // SAFETY: each of these commands takes a number.
     settings.into_iter().try_for_each(|(command, value)| {
+        // SAFETY: each of these commands takes a number.
         Errno::result(unsafe { libc::fcntl(0, command, value) }).map(drop)
     })
 }

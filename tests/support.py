@@ -84,7 +84,8 @@ def exchange(sock, data):
 
 def tool(*command, status=0, input=b""):
     """Runs a program that is not ours, and returns all that it printed."""
-    need(all(shutil.which(word) for word in command[:1]), f"{command[0]} is not installed")
+    program = command[4] if command[:3] == ("ip", "netns", "exec") else command[0]
+    need(shutil.which(program), f"{program} is not installed")
     done = subprocess.run(
         list(map(str, command)),
         input=input,

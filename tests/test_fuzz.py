@@ -1,0 +1,203 @@
+"""Runs the libFuzzer targets in fuzz/ under ASan and UBSan. Each says what its input means.
+
+FUZZ_RUNS sets the number of inputs for each target, and FUZZ_SEED the random seed.
+"""
+
+import os
+import shutil
+import struct
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+from support import ROOT, need
+
+from edgectl.places import VENDOR
+from edgectl.stages import static, tcp
+
+LIBS = ROOT / "libs"
+FUZZ = ROOT / "tests/fuzz"
+RUNS = int(os.environ.get("FUZZ_RUNS", "10000"))
+SEED = int(os.environ.get("FUZZ_SEED", "1"))
+FLAGS = [
+    *["-std=gnu17", "-O1", "-g", "-Wall", "-Werror", f"-I{LIBS}/include"],
+    *["-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"],
+]
+
+
+def many(byte, count):
+    """What the targets inflate to 1 + 256 * count of this byte."""
+    return byte + bytes([0xFF, count])
+
+
+def streams(*texts):
+    """Each byte by byte to a fast client, and in larger pieces to a slow one."""
+    return [cuts + text for text in texts for cuts in (bytes(8), b"\xff\1\2\x40\0\7\x80\3")]
+
+
+def head(line, *headers):
+    return "\r\n".join([f"{line} HTTP/1.1", "Host: a", *headers, "", ""]).encode()
+
+
+def http_seeds():
+    chunked = head("POST /?q", "Transfer-Encoding: chunked", "Expect: 100-continue")
+    raw = struct.pack("<qII", 2, 200, 4) + b"a\0b\0hi"
+    return streams(
+        head("GET /a%20b?c") + head("HEAD http://a/b") + head("OPTIONS *", "Connection: a, close"),
+        b"\r\nGET https://a?b HTTP/1.0\r\nConnection: keep-alive\r\n\r\n" + head("CONNECT a:1"),
+        head("POST /", "Content-Length: 2") + b"hi" + head("GET /"),
+        chunked + b"2;a=b\r\nhi\r\nA\r\n0123456789\r\n0\r\nA: b\r\n\r\n" + head("GET /"),
+        chunked + b"c801\r\n" + many(b"a", 200) + b"\r\n0\r\n\r\n",
+        b"GET /" + many(b"a", 63) + b" HTTP/1.0\r\n\r\n",
+        head("RAW /", f"Content-Length: {len(raw)}") + raw,
+    )
+
+
+def static_seeds():
+    ranges = ("0-0", "5-", "-5", "9-99", "10-", "100-39999", "0-9999999999999999999")
+    return [
+        *(head(f"GET {path}") for path in ("/", "/a%20%c3%a9?q", "/a%20%c3%a9/", "/%2e%2e/", "/0")),
+        *(head(f"GET {path}", f"Range: bytes={r}") for r in ranges for path in ("/", "/large")),
+        head("HEAD /large"),
+        head("PUT /"),
+        head("GET /", "If-None-Match: *"),
+        head("GET /", "Range: bytes=1-2", 'If-Range: "a"'),
+    ]
+
+
+def memcached_seeds():
+    large = b" 0 0 61441\r\n" + many(b"v", 240) + b"\r\n"
+    return [
+        b"id\0\0\0\1\0\0version\r\n",
+        *streams(
+            b"set a 1 0 2\r\n41\r\nincr a 1\r\ndecr a 50\r\ngets a b\r\ncas a 0 0 1 3\r\nx\r\n",
+            b"add a 0 9 1 noreply\r\nx\r\nappend a 0 0 1\r\ny\r\nprepend a 0 0 1\r\nz\r\nget a\n",
+            b"set a 0 0 0\r\n\r\nreplace a 0 0 1\r\nx\r\ngats 5 a\r\ntouch a -1\r\ndelete a 0\r\n",
+            b"flush_all 1\r\nverbosity 1\r\nstats\r\nset a 0 0 1048577\r\nquit\r\n",
+            b"set a" + large + b"get a a a\r\nset b" + large + b"append b" + large + b"quit\r\n",
+            b"".join(b"set %d 0 0 0\n\r\n" % n for n in range(66)),
+            b"get " + many(b"k", 255) * 5,
+        ),
+    ]
+
+
+def proxy_seeds():
+    def vector(size, data):
+        return len(data).to_bytes(size) + data
+
+    def hello(name, record_size=999):
+        names = b"\0\0" + vector(2, vector(2, b"\0" + vector(2, name)))
+        body = b"\3\3" + bytes(32) + vector(1, b"id") + vector(2, b"\x13\1") + vector(1, b"\0")
+        whole = b"\1" + vector(3, body + vector(2, b"\0\x17\0\0" + names))
+        parts = (whole[at : at + record_size] for at in range(0, len(whole), record_size))
+        return b"".join(b"\x16\3\1" + vector(2, part) for part in parts)
+
+    return streams(
+        hello(b"A.test") + b"more",
+        hello(b"x.b.test", 30),
+        hello(b"a." + b"b" * 253, 100),
+        hello(b"a" * 256),
+        b"\x16\3\1\x60\0" + many(b"\1", 100),
+    )
+
+
+def ip(version, protocol, payload, options=False):
+    """Without addresses or checksums, which are the gateway's to check."""
+    if version == 4:
+        size = 20 + 4 * options
+        header = struct.pack("!BxH5xB", 0x40 + size // 4, size + len(payload), protocol)
+        return header.ljust(size, b"\0") + payload
+    if options:
+        protocol, payload = 60, bytes([protocol]) + bytes(7) + payload
+    return struct.pack("!B3xHB33x", 0x60, len(payload), protocol) + payload
+
+
+def packets(version, protocol, payload):
+    return [bytes([version]) + ip(version, protocol, payload, options) for options in (False, True)]
+
+
+def udp_seeds():
+    datagram = struct.pack("!4H", 1, 2, 13, 0) + b"hello"
+    longest = b"\6" + struct.pack("!B3xHB33x4H", 0x60, 65534, 17, 1, 2, 65534, 0)
+    longest += many(b"a", 255) + bytes(245)
+    return [*packets(4, 17, datagram), *packets(6, 17, datagram), b"\4" + longest[1:], longest]
+
+
+def ping_seeds():
+    rest = bytes(7) + b"hello"
+    return [*packets(4, 1, b"\x08" + rest), *packets(6, 58, b"\x80" + rest)]
+
+
+def tcp_seeds():
+    fin, syn, rst, ack = 1, 2, 4, 16
+
+    def talks(version):
+        def segment(flags, number, acknowledged, data=b"", options=b"", window=9000):
+            size = 5 + len(options) // 4
+            header = struct.pack("!4xIIBBH4x", number, acknowledged, size << 4, flags, window)
+            return ip(version, 6, header + options + data)
+
+        error = struct.pack("!BB4xH", *((3, 4) if version == 4 else (2, 0)), 600)
+        too_big = ip(version, 1 if version == 4 else 58, error + segment(ack, 1, 0))
+        start = [segment(syn, 0, 0, options=b"\2\4\5\xb4\1\3\3\2"), segment(ack, 1, 1)]
+        for ticks, rest in (
+            (0, [segment(ack | fin, 1, 1, b"hi"), segment(ack, 4, 130)]),
+            (1, [segment(ack, 3, 1, b"cd"), segment(ack, 1, 1, b"ab"), segment(rst, 5, 0)]),
+            (9, [segment(ack, 1, 1, bytes(40)), too_big, segment(ack, 41, 500, window=0)]),
+            (0, [segment(ack, 1 + 190 * n, 1, bytes(190)) for n in range(4)]),
+        ):
+            yield bytes([version]) + b"".join(bytes([ticks, len(p)]) + p for p in start + rest)
+
+    return [*talks(4), *talks(6)]
+
+
+SEEDS = {
+    "http": http_seeds,
+    "static": static_seeds,
+    "memcached": memcached_seeds,
+    "proxy": proxy_seeds,
+    "udp": udp_seeds,
+    "ping": ping_seeds,
+    "tcp": tcp_seeds,
+}
+
+
+def packed_site(folder):
+    root = folder / "site"
+    (root / "a é").mkdir(parents=True)
+    for name, size in {"index.html": 10, "a é/index.html": 3, "0": 0, "large": 40_000}.items():
+        (root / name).write_bytes(bytes(n % 251 for n in range(size)))
+    numbers = ",".join(map(str, static.archive(SimpleNamespace(packed=root))))
+    source = folder / "packed.c"
+    source.write_text(f"_Alignas(8) const unsigned char packed[] = {{{numbers}}};")
+    return source
+
+
+def sources(target, folder):
+    own = sorted((LIBS / "stages" / target).glob("*.c"))
+    requests = [LIBS / "runtime/request.c", VENDOR / "libguest.a"]
+    match target:
+        case "http":
+            return [*own, *requests]
+        case "static":
+            return [*own, packed_site(folder), LIBS / "stages/http/head.c", *requests]
+        case "memcached":
+            return [LIBS / "stages/memcached/memcached.c"]
+        case "tcp":
+            lwip = (VENDOR / f"lwip/core/{name}.c" for name in tcp._SOURCES)
+            return [*own, *lwip, *tcp.options(16 << 10, 32 << 10)]
+    return own
+
+
+@pytest.mark.parametrize("target", SEEDS)
+def test_no_input_breaks_the_stage(target, tmp_path):
+    need(shutil.which("clang"), "fuzzing needs clang, with its libFuzzer and sanitizers")
+    program, corpus = tmp_path / target, tmp_path / "corpus"
+    files = [FUZZ / f"{target}.c", FUZZ / "fake.c", *sources(target, tmp_path)]
+    subprocess.run(["clang", *FLAGS, *files, "-o", program], check=True)
+    corpus.mkdir()
+    for number, seed in enumerate(SEEDS[target]()):
+        (corpus / str(number)).write_bytes(seed)
+    options = [f"-seed={SEED}", f"-runs={RUNS}", "-max_len=2048", "-timeout=20", "-reload=0"]
+    # On a failure it prints the report, and saves the input for `PROGRAM FILE` to run again.
+    subprocess.run([program, *options, f"-artifact_prefix={tmp_path}/", corpus], check=True)

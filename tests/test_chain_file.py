@@ -128,10 +128,10 @@ MISTAKES = [
     # Features that are not built.
     ("name: a\nmatch: {proto: tcp, port: 80}\n" + STAGES, 2, "not supported", "Remove"),
     (GOOD + "deadline: 10ms\n", 6, "not supported", "Remove"),
-    (GOOD + "backends: {origin: 'tcp://127.0.0.1:80'}\n", 6, "not supported", "Remove"),
-    (STAGES + "name: a\nlisten: tcp/443\n", 5, "not supported", "udp/PORT"),
-    (HEAD + "stages:\n  - use: tcp\n", 4, "not supported", "udp"),
-    (GOOD + "    with: {key: {secret: KEY}}\n", 6, "not supported", "Remove"),
+    (HEAD + "stages:\n  - use: firewall\n", 4, "not supported", "udp"),
+    # Stages that do not fit `listen`.
+    (STAGES + "name: a\nlisten: tcp/443\n", 2, "has no udp port", "listen"),
+    (HEAD + "stages:\n  - use: tcp\n", 4, "has no tcp port", "listen"),
     # Limits.
     (GOOD + "#" * (128 << 10), 1, "larger than 128 KiB", "chain.yaml"),
     (GOOD + "    with: " + "[" * 100_000, 6, "nested more than 16", "Flatten"),
@@ -184,7 +184,7 @@ def test_keywords_take_any_letter_case_and_names_keep_theirs():
     file, (udp, own) = loaded.file, loaded.groups[0]
     assert (file.name, file.listen, file.pool.max) == ("Ab", ["udp/7000"], 9)
     assert (file.instance, file.isolation, udp.name) == ("per-flow", "kvm", "udp")
-    assert (own.sources, own.gives, own.settings) == (["a.c"], "stream", {"Key": "Value"})
+    assert (own.sources, own.gives[0], own.settings) == (["a.c"], "stream", {"Key": "Value"})
 
 
 @pytest.mark.parametrize("word", ["53:53", "no", "1.10", "010", "1e3", "0x10", "2001-01-01"])

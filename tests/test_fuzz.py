@@ -198,6 +198,7 @@ def test_no_input_breaks_the_stage(target, tmp_path):
     corpus.mkdir()
     for number, seed in enumerate(SEEDS[target]()):
         (corpus / str(number)).write_bytes(seed)
-    options = [f"-seed={SEED}", f"-runs={RUNS}", "-max_len=2048", "-timeout=20", "-reload=0"]
+    runs = RUNS // 10 if target == "memcached" else RUNS  # its inputs run four times, and are large
+    options = [f"-seed={SEED}", f"-runs={runs}", "-max_len=2048", "-timeout=20", "-reload=0"]
     # On a failure it prints the report, and saves the input for `PROGRAM FILE` to run again.
     subprocess.run([program, *options, f"-artifact_prefix={tmp_path}/", corpus], check=True)

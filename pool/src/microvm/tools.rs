@@ -88,6 +88,12 @@ fn version_of(program: &Path, name: &str) -> Result<String, String> {
         .ok_or_else(|| format!("{} does not say that it is {name}", program.display()))
 }
 
+/// Such a program names its loader on its first page.
+fn is_dynamic(program: &Path) -> bool {
+    let bytes = fs::read(program).unwrap_or_default();
+    bytes.windows(4).take(mma::abi::PAGE).any(|name| name == b"/ld-")
+}
+
 fn is_at_least(version: &str, oldest: [u32; 2]) -> bool {
     version.split('.').take(2).map(|part| part.parse().unwrap_or(0)).ge(oldest)
 }
@@ -155,6 +161,12 @@ impl Tools {
                 return Err(ToolsError::Jailer(format!(
                     "{} is version {own}, and Firecracker is {version}",
                     jailer.display()
+                )));
+            }
+            if is_dynamic(&firecracker) {
+                return Err(ToolsError::Jailer(format!(
+                    "{} needs shared libraries, which a jail lacks; Firecracker's releases need none",
+                    firecracker.display()
                 )));
             }
         }

@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from support import MICRO_VMS, children, eventually, is_alive, need, row, under
+from support import MICRO_VMS, children, eventually, is_alive, need, row, tool, under
 
 from edgectl import places
 from edgectl.testing import HostError
@@ -138,7 +140,7 @@ def test_a_snapshot_is_not_used_for_other_settings_or_another_firecracker(
     [
         (None, "cannot run .*/program: No such file"),
         ("echo hello", "does not say that it is Firecracker"),
-        ("exec sleep 60", "does not say that it is Firecracker"),
+        ("sleep 8", "does not say that it is Firecracker"),
         ("echo Firecracker v1.4.0", "is version 1.4.0\nInstall firecracker and jailer 1.12"),
         ('[ "$1" = --version ] && echo Firecracker v1.16.1 || echo oops', "(?s)it ended.*oops"),
     ],
@@ -200,6 +202,50 @@ def test_a_firecracker_that_dies_in_a_restore(run, stand_in):
     assert client.receive(30) == b"1"
 
 
+def test_a_restore_that_hangs_holds_up_no_other_chain(serve, chain, stand_in):
+    slow = chain("udp", "echo", name="slow", isolation="firecracker", pool={"warm": 0})
+    quick = chain("udp", "echo", listen="udp/7001", isolation="process", pool={"warm": 0})
+    host = serve(slow, quick, workers=1)
+    (stand_in / "requests").unlink(missing_ok=True)
+    (stand_in / "fault").write_text("wait /snapshot/load")
+    waiting = host.client(7000)
+    waiting.send(b"hi")
+    eventually((stand_in / "requests").exists)
+    assert host.client(7001).request(b"hi") == b"hi"
+    (stand_in / "fault").unlink()
+    assert waiting.receive(30) == b"hi"
+
+
+def test_an_interrupt_ends_a_host_that_is_still_starting(chain, stand_in, snapshots):
+    (stand_in / "fault").write_text("hang")
+    path = chain("udp", "api.c", isolation="firecracker")
+    command = [sys.executable, "-Pm", "edgectl", "run", "--bind", "127.3.2.1", path]
+    with subprocess.Popen(command) as host:
+        eventually((stand_in / "requests").exists, timeout=60)
+        booting = children(host.pid)
+        host.send_signal(signal.SIGINT)
+        assert host.wait(10) == 0
+    eventually(lambda: not any(map(is_alive, booting)))
+
+
+@under("firecracker")
+def test_no_core_file_can_hold_a_key(serve, chain, isolation):
+    prefix = ["prlimit", "--core=unlimited"]
+    host = serve(chain("udp", "echo"), isolation=isolation, prefix=prefix)
+    for pid in (host.process.pid, *children(host.process.pid)):
+        assert re.search("core file size +0 +0 ", Path(f"/proc/{pid}/limits").read_text())
+
+
+def test_the_requests_that_boot_unikraft_fit_the_schema(run, stand_in, monkeypatch):
+    is_pvm = Path("/sys/module/kvm_pvm").exists() and Path("/dev/kvm").exists()
+    need(not is_pvm, "a host refuses Unikraft on PVM", obtainable=False)
+    (stand_in / "kernel").write_bytes(b"\x7fELF .uk_")
+    (stand_in / "fault").write_text("die /actions")
+    monkeypatch.setenv("EDGECTL_UNIKRAFT_KERNEL", str(stand_in / "kernel"))
+    with pytest.raises(HostError, match="/actions: it ended"):
+        run("unikraft")
+
+
 def test_a_firecracker_that_dies_while_it_serves(run):
     host = run(pool={"warm": 0})
     client = host.client()
@@ -226,9 +272,11 @@ def test_a_full_disk(run, snapshots):
 def test_killing_the_daemon_leaves_no_process_tap_or_file(run, snapshots):
     host = run()
     assert host.client().request(b"hi") == b"1"
+    networks = {str(Path(f"/proc/{n}/ns/net").stat().st_ino) for n in children(host.process.pid)}
+    assert networks
     host.process.kill()
     host.process.wait()
+    eventually(lambda: not any(name in tool("lsns", "-no", "ns") for name in networks))
     files = sorted(path.name for path in snapshots.rglob("*") if not path.is_dir())
     assert files == ["memory", "seal", "state"]
-    assert not Path("/sys/class/net/link").exists()
     assert str(snapshots) not in Path("/proc/mounts").read_text()

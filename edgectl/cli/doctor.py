@@ -24,9 +24,9 @@ def _micro_vm_fix() -> str:
 
 
 def _check(problem: str | None, fix: str, using: str = "") -> dict[str, Any]:
-    """A problem that knows its own fix has it after its first line."""
-    cause, _, own_fix = (problem or "").partition("\n")
-    fix = own_fix or fix
+    """After its first line, a problem may have its own fix, or the end of a console."""
+    cause, _, rest = (problem or "").partition("\n")
+    fix = f"{rest}\n{fix}" if rest.startswith("The end of its console") else rest or fix
     return {"ok": not problem, "problem": cause or None, "fix": problem and fix, "using": using}
 
 

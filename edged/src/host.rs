@@ -18,7 +18,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{self, SigSet};
 use nix::unistd::Pid;
 use pool::microvm::Tools;
-use pool::{Isolation, Keeper};
+use pool::{Isolation, Keeper, Template};
 use std::hash::RandomState;
 use std::io::Write;
 use std::path::PathBuf;
@@ -39,6 +39,27 @@ pub struct Host {
     pub cache: PathBuf,
 }
 
+/// Has the main thread stop the others.
+const STOP: signal::Signal = signal::SIGUSR1;
+/// Besides the snapshot, which all clones share.
+const MICRO_VM_SIZE: usize = 2 << 20;
+
+/// Until the flag that it returns is set, there is nothing to clean up, and a signal ends the host at once.
+fn await_endings() -> Result<Arc<AtomicBool>> {
+    let endings: SigSet = [signal::SIGINT, signal::SIGTERM, signal::SIGHUP].into_iter().collect();
+    (endings | STOP).thread_block()?;
+    let flag = Arc::new(AtomicBool::new(false));
+    let is_ready = flag.clone();
+    spawn("signals", move || {
+        endings.wait()?;
+        if !is_ready.load(SeqCst) {
+            std::process::exit(0);
+        }
+        Ok(signal::kill(Pid::this(), STOP)?)
+    })?;
+    Ok(flag)
+}
+
 /// A thread that stops the host if it fails.
 fn spawn(
     name: &str,
@@ -46,7 +67,7 @@ fn spawn(
 ) -> Result<JoinHandle<Result<()>>> {
     Ok(thread::Builder::new().name(name.into()).spawn(|| {
         body().inspect_err(|_| {
-            let _ = signal::kill(Pid::this(), signal::SIGTERM);
+            let _ = signal::kill(Pid::this(), STOP);
         })
     })?)
 }
@@ -95,13 +116,12 @@ impl Crew {
                 Ok(Service::new(chain.clone(), index, worker, pool)?)
             });
             let _ = sender.send(services.collect::<Result<_>>()?);
-            let mut failing = vec![false; common.chains.len()];
+            let failing: Vec<_> = common.chains.iter().map(|_| AtomicBool::new(false)).collect();
             keeper.run(&stop, |index, result| {
-                if let (Err(error), false) = (&result, failing[index]) {
+                if let (Err(error), false) = (&result, failing[index].swap(result.is_err(), SeqCst)) {
                     let entry = Entry { level: "error", manifest: &common.chains[index].manifest, stage: None, client: None };
                     log.add(entry, format!("new clients have to wait: {error}").as_bytes(), &[]);
                 }
-                failing[index] = result.is_err();
                 bell.ring();
             });
             Ok(())
@@ -121,14 +141,15 @@ fn warm_share(common: &Common, index: usize, worker: usize) -> usize {
 
 fn check_memory(chains: &[Arc<Chain>]) -> Result<()> {
     let needed = |chain: &Arc<Chain>| {
-        let snapshots: usize =
-            chain.templates.iter().map(|template| template.snapshot_size()).sum();
+        let size = |template: &Template| match chain.isolation.is_micro_vm() {
+            true => MICRO_VM_SIZE,
+            false => template.snapshot_size(),
+        };
+        let snapshots: usize = chain.templates.iter().map(size).sum();
         (snapshots * chain.manifest.pool.warm.min(chain.max_instances())) as u64
     };
-    let (needed, total) = (
-        chains.iter().filter(|chain| !chain.isolation.is_micro_vm()).map(needed).sum::<u64>(),
-        nix::sys::sysinfo::sysinfo()?.ram_total(),
-    );
+    let (needed, total) =
+        (chains.iter().map(needed).sum::<u64>(), nix::sys::sysinfo::sysinfo()?.ram_total());
     ensure!(
         needed <= total / 2,
         "the warm pools would take {} MiB, over half of this machine's memory.\nLower `pool.warm`, or make init fill less memory.",
@@ -139,9 +160,9 @@ fn check_memory(chains: &[Arc<Chain>]) -> Result<()> {
 
 impl Host {
     pub fn serve(self) -> Result<()> {
-        let endings: SigSet =
-            [signal::SIGINT, signal::SIGTERM, signal::SIGHUP].into_iter().collect();
-        endings.thread_block()?;
+        let is_ready = await_endings()?;
+        // A core file of this process or of a Firecracker would hold keys.
+        setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
         // Each sandbox takes two or three descriptors.
         let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
@@ -150,7 +171,7 @@ impl Host {
             (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect();
         let workers = self.workers.unwrap_or(thread::available_parallelism()?.get());
         // The first process sandbox claims low descriptors, so it has to come before the sockets.
-        let _ = pool::Template::probe(Isolation::Process);
+        let _ = Template::probe(Isolation::Process);
 
         let bundles =
             self.bundles.iter().map(|path| Bundle::open(path)).collect::<Result<Vec<_>>>()?;
@@ -232,6 +253,7 @@ impl Host {
                 let cpu = cpu(index);
                 crew.workers.push(spawn("worker", move || worker.serve(cpu))?);
             }
+            is_ready.store(true, SeqCst);
             let ready = ready_line(&self.mode, &common);
             if let Some(seat) = &seat {
                 let (server, log) =
@@ -242,7 +264,7 @@ impl Host {
             }
             thread::Builder::new().name("printer".into()).spawn(move || log.print_forever())?;
             let _ = writeln!(std::io::stdout(), "{ready}");
-            Ok(endings.wait().map(drop)?)
+            Ok(SigSet::from(STOP).wait().map(drop)?)
         })();
         crew.stop().and(served)
     }

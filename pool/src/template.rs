@@ -94,6 +94,10 @@ impl Template {
         }
     }
 
+    pub(crate) fn is_micro_vm(&self) -> bool {
+        matches!(self.0, Origin::MicroVm(_))
+    }
+
     pub fn snapshot_size(&self) -> usize {
         match &self.0 {
             Origin::Local(local) => local.snapshot.size(),

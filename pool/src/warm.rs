@@ -17,6 +17,8 @@ pub type Sandboxes = Box<[Box<dyn Sandbox>]>;
 /// Sandboxes beyond the warm ones go once they have been unused for this long.
 const LINGER_NS: u64 = 2_000_000_000;
 
+const RETRY_AFTER: Duration = Duration::from_millis(200);
+
 /// Destroying a virtual machine is mostly waiting for the kernel, so many go at once.
 const MAX_DESTROYERS: usize = 32;
 
@@ -28,6 +30,8 @@ struct Supply {
     spent: ArrayQueue<Sandboxes>,
     /// Made and not yet destroyed. The keeper holds it to the queues' size, so no push fails.
     existing: AtomicUsize,
+    /// A thread is making a microVM for it.
+    restoring: AtomicBool,
 }
 
 pub struct WarmPool {
@@ -127,6 +131,13 @@ impl Drop for WarmPool {
     }
 }
 
+/// Does the work on a thread of its own, if one can be had.
+fn aside<'a>(scope: &'a thread::Scope<'a, '_>, work: impl FnOnce() + Clone + Send + 'a) {
+    if thread::Builder::new().spawn_scoped(scope, work.clone()).is_err() {
+        work();
+    }
+}
+
 /// Makes and destroys the sandboxes of one worker.
 pub struct Keeper {
     cpu: usize,
@@ -152,6 +163,7 @@ impl Keeper {
             made: ArrayQueue::new(capacity),
             spent: ArrayQueue::new(capacity),
             existing: AtomicUsize::new(0),
+            restoring: AtomicBool::new(false),
         });
         let mut ready = Vec::with_capacity(capacity);
         for _ in 0..warm {
@@ -179,8 +191,17 @@ impl Keeper {
 
     /// Serves the pools in turn until `stop` is set, the thread is unparked and all that was spent
     /// is destroyed. After each try at an order, `report` gets the pool's index and the result.
-    pub fn run(&self, stop: &AtomicBool, mut report: impl FnMut(usize, Result<(), Error>)) {
+    pub fn run(&self, stop: &AtomicBool, report: impl Fn(usize, Result<(), Error>) + Sync) {
         let destroyers = AtomicUsize::new(0);
+        let fill = |index: usize, supply: &Supply| {
+            let result = self.make(supply).map(|sandboxes| {
+                supply.orders.fetch_sub(1, SeqCst);
+                let _ = supply.made.push(sandboxes);
+            });
+            let is_made = result.is_ok();
+            report(index, result);
+            is_made
+        };
         thread::scope(|scope| {
             loop {
                 let stopping = stop.load(SeqCst);
@@ -196,26 +217,33 @@ impl Keeper {
                         destroyers.fetch_sub(1, SeqCst);
                         keeper.unpark();
                     };
-                    if thread::Builder::new().spawn_scoped(scope, destroy.clone()).is_err() {
-                        destroy();
-                    }
+                    aside(scope, destroy);
                 }
                 let (mut made, mut failed) = (false, false);
                 for (index, supply) in self.supplies.iter().enumerate() {
-                    let room = supply.existing.load(SeqCst) < supply.made.capacity();
-                    if room && supply.orders.load(SeqCst) > 0 && !stopping {
-                        let result = self.make(supply).map(|sandboxes| {
-                            supply.orders.fetch_sub(1, SeqCst);
-                            let _ = supply.made.push(sandboxes);
-                        });
-                        *(if result.is_ok() { &mut made } else { &mut failed }) = true;
-                        report(index, result);
+                    let is_wanted = !(stopping || supply.restoring.load(SeqCst))
+                        && supply.existing.load(SeqCst) < supply.made.capacity()
+                        && supply.orders.load(SeqCst) > 0;
+                    if is_wanted && supply.templates.iter().any(Template::is_micro_vm) {
+                        // That waits for a guest, which must not hold up the other pools.
+                        let keeper = thread::current();
+                        supply.restoring.store(true, SeqCst);
+                        let restore = move || {
+                            if !fill(index, supply) {
+                                thread::sleep(RETRY_AFTER);
+                            }
+                            supply.restoring.store(false, SeqCst);
+                            keeper.unpark();
+                        };
+                        aside(scope, restore);
+                    } else if is_wanted {
+                        *(if fill(index, supply) { &mut made } else { &mut failed }) = true;
                     }
                 }
                 // Making a sandbox may have used up an unpark, so look again after any try.
                 match (made, failed) {
                     (true, _) => {}
-                    (false, true) => thread::sleep(Duration::from_millis(200)),
+                    (false, true) => thread::sleep(RETRY_AFTER),
                     (false, false) => thread::park(),
                 }
             }

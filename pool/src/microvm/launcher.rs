@@ -118,7 +118,10 @@ fn die_with_daemon() -> nix::Result<()> {
 /// Makes the tap for `user` to open, and returns a packet socket on it.
 fn make_tap(user: u32) -> Result<OwnedFd, Error> {
     // The file is missing only where there is no IPv6 to turn off.
-    let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
+    let switch = Path::new("/proc/sys/net/ipv6/conf/default/disable_ipv6");
+    if switch.exists() {
+        fs::write(switch, "1").step("turn IPv6 off for a tap, in /proc/sys")?;
+    }
     let tun =
         File::options().read(true).write(true).open("/dev/net/tun").step("open /dev/net/tun")?;
     let link = socket::socket(

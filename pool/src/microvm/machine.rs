@@ -130,7 +130,6 @@ impl MicroVm {
             }
         });
         self.program = answered.step("get the guest ready")?;
-        self.cpu_time = self.vmm.cpu_time();
         Ok(self.program)
     }
 
@@ -141,7 +140,6 @@ impl MicroVm {
             Outcome::Faulted(fault) => Err(io::Error::other(format!("it {fault}"))),
             _ => Ok(None),
         });
-        self.cpu_time = self.vmm.cpu_time();
         yielded.step("wake a restored guest")
     }
 
@@ -282,16 +280,14 @@ impl Sandbox for MicroVm {
     }
 
     fn run(&mut self, _: Duration) -> Outcome {
+        // An idle guest's timers take some time too, so only what it uses within a turn counts.
+        let before = self.turn.is_some().then_some(self.cpu_time);
         match self.advance() {
             Err(fault) => Outcome::Faulted(fault),
-            Ok(true) => {
-                self.cpu_time = self.vmm.cpu_time();
-                Outcome::Yielded
-            }
-            // This counts what a guest has used since it last claimed to yield.
+            Ok(true) => Outcome::Yielded,
             Ok(false) => {
-                let before = std::mem::replace(&mut self.cpu_time, self.vmm.cpu_time());
-                Outcome::Pending(self.cpu_time.saturating_sub(before))
+                self.cpu_time = self.vmm.cpu_time();
+                Outcome::Pending(self.cpu_time.saturating_sub(before.unwrap_or(self.cpu_time)))
             }
         }
     }

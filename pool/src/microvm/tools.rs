@@ -72,10 +72,12 @@ fn version_of(program: &Path, name: &str) -> Result<String, String> {
         .stderr(Stdio::null())
         .spawn()
         .map_err(failed)?;
-    let start = Instant::now();
+    let (start, unknown) =
+        (Instant::now(), format!("{} does not say that it is {name}", program.display()));
     while child.try_wait().map_err(failed)?.is_none() {
         if start.elapsed() > super::vmm::patience() {
-            let _ = child.kill();
+            let _ = child.kill().and_then(|()| child.wait());
+            return Err(unknown);
         }
         std::thread::sleep(Duration::from_millis(1));
     }
@@ -83,9 +85,7 @@ fn version_of(program: &Path, name: &str) -> Result<String, String> {
     let output = String::from_utf8_lossy(&output);
     let version =
         output.lines().next().and_then(|line| line.strip_prefix(name)?.strip_prefix(" v"));
-    version
-        .map(str::to_owned)
-        .ok_or_else(|| format!("{} does not say that it is {name}", program.display()))
+    version.map(str::to_owned).ok_or(unknown)
 }
 
 /// Such a program names its loader on its first page.

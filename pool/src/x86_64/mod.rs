@@ -150,3 +150,21 @@ pub fn unikraft_crash(console: &[u8]) -> Option<(Fault, Option<u64>)> {
     });
     Some((fault, instruction))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_crash_is_read_from_any_start_of_unikraft_s_report() {
+        let report = b"[0.1] CRIT: Cannot handle write page fault at 0x2a (ec: 0x2)\n\
+                       [0.1] CRIT: RIP: 0000000400101234 CS: 0008\n";
+        assert_eq!(unikraft_crash(report), Some((Fault::Memory(42), Some(0x4_0010_1234))));
+        for end in 0..report.len() {
+            let instruction = unikraft_crash(&report[..end]).and_then(|(_, it)| it);
+            assert!(matches!(instruction, None | Some(0x4_0010_1234)));
+        }
+        assert_eq!(unikraft_crash(b"CRIT: Unhandled Trap 0 ("), Some((Fault::Arithmetic, None)));
+        assert_eq!(unikraft_crash(b"Powered by Unikraft"), None);
+    }
+}

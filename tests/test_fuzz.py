@@ -140,13 +140,20 @@ def tcp_seeds():
         error = struct.pack("!BB4xH", *((3, 4) if version == 4 else (2, 0)), 600)
         too_big = ip(version, 1 if version == 4 else 58, error + segment(ack, 1, 0))
         start = [segment(syn, 0, 0, options=b"\2\4\5\xb4\1\3\3\2"), segment(ack, 1, 1)]
+        unsent, more = segment(ack, 1, 1, bytes(180)), segment(ack, 181, 1, b"a")
         for ticks, rest in (
+            # Whatever would make segments smaller, while a large one waits to be sent.
+            (0, [segment(ack, 1, 1, bytes(180), window=1), too_big, more]),
+            (0, [unsent, segment(ack, 181, 1, b"a", b"\2\4\0\x64")]),
             (0, [segment(ack | fin, 1, 1, b"hi"), segment(ack, 4, 130)]),
             (1, [segment(ack, 3, 1, b"cd"), segment(ack, 1, 1, b"ab"), segment(rst, 5, 0)]),
             (9, [segment(ack, 1, 1, bytes(40)), too_big, segment(ack, 41, 500, window=0)]),
             (0, [segment(ack, 1 + 190 * n, 1, bytes(190)) for n in range(4)]),
         ):
             yield bytes([version]) + b"".join(bytes([ticks, len(p)]) + p for p in start + rest)
+        shut = [segment(syn, 0, 0, window=0), segment(ack, 1, 1, b"ab", window=0)]
+        shut.append(segment(ack, 3, 1, b"c", window=100))
+        yield bytes([version]) + b"".join(bytes([0, len(p)]) + p for p in shut)
 
     return [*talks(4), *talks(6)]
 

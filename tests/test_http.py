@@ -113,6 +113,7 @@ REFUSED = [
     (431, CHUNKED + b"0\r\n" + b"A: b\r\n" * 3000),
     (501, get("a:1", method="CONNECT")),
     (403, get("/early", "Content-Length: 200000", method="POST") + bytes(200_000)),
+    (403, get("/early", "Content-Length: 50000", method="POST") + bytes(50_000)),
     (500, get("/header/a%0d%0aSet-Cookie:%20b?X")),
     (500, get("/header/1?Content-Length")),
 ]
@@ -194,9 +195,11 @@ def test_a_root_that_would_give_away_too_much(site, chain, tmp_path):
     with pytest.raises(Mistake, match="leads outside `root`"):
         load(path)
     (tmp_path / "site/link").unlink()
-    (tmp_path / "site/key").write_text("-----BEGIN EC PRIVATE KEY-----\n")
-    with pytest.raises(Mistake, match="holds a private key"):
-        bundle.seal(load(path))
+    (tmp_path / "site/link").symlink_to("link")
+    for form in ("%s\n", "\ufeff%s\r\n", "key: |\n  %s \n"):
+        (tmp_path / "site/key").write_text(form % "-----BEGIN EC PRIVATE KEY-----")
+        with pytest.raises(Mistake, match="holds a private key"):
+            bundle.seal(load(path))
 
 
 @under("process")

@@ -1,11 +1,12 @@
 import random
+import signal
 import struct
 import time
 
 import pytest
 from pymemcache.client.base import Client
 from pymemcache.exceptions import MemcacheServerError
-from support import assert_silent, exchange, read, row, tool
+from support import assert_silent, eventually, exchange, read, row, tool
 
 
 @pytest.fixture
@@ -149,3 +150,27 @@ def test_datagrams(host):
             assert udp.receive() == frame(9, n, count) + expected[n * 1392 :][:1392]
     assert udp.request(frame() + b"get a a a a\r\n")[8:].startswith(b"SERVER_ERROR")
     assert udp.request(frame() + b"set b 0 0 1\r\nc\r\n")[8:] == b"STORED\r\n"
+
+
+def test_the_largest_answers_are_whole_however_many_come_in_a_batch(host):
+    udp, cache = host.client(), client(host.connect())
+    cache.set("a", bytes(110_000))
+    cache.set("b", bytes(170_000))
+    host.process.send_signal(signal.SIGSTOP)
+    for key in (b"a", b"b", b"a"):
+        udp.send(frame() + b"get %s\r\n" % key)
+    host.process.send_signal(signal.SIGCONT)
+    eventually(lambda: row(host)["bytes_out"] > 220_000)
+    assert udp.receive()[:8] == frame(1, 0, 80)
+    eventually(lambda: row(host)["messages_out"] == 2 + 80 + 1 + 80, timeout=2)
+
+
+def test_an_idle_connection_does_not_keep_new_flows_out(serve, chain):
+    keys = {"listen": ["tcp/7000", "udp/7000"], "instance": "per-client"}
+    host = serve(chain("udp", "tcp", "memcached", **keys), isolation="process")
+    sock = host.connect()
+    assert client(sock).set("a", "b")
+    for _ in range(300):
+        udp = host.client(7000, address=sock.getsockname()[0])
+        assert b"VALUE" in udp.request(frame() + b"get a\r\n")
+    assert client(sock).get("a") == b"b"

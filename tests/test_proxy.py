@@ -6,7 +6,7 @@ import ssl
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 from support import TIMEOUT, eventually, exchange, read, row, under
@@ -75,6 +75,30 @@ def test_a_reset_is_passed_on_either_way(edge, backend):
         ends[side].close()
         with ends[1 - side] as other, pytest.raises(ConnectionResetError):
             other.recv(1)
+
+
+@under("process")
+def test_a_client_that_half_closes_and_then_goes_stops_its_backend(edge, backend):
+    listener, url = backend()
+    client = edge("proxy", backends={"a": url}).dial()
+    with accept(listener) as server:
+        client.shutdown(socket.SHUT_WR)
+        assert server.recv(1) == b""
+        client.close()
+        with pytest.raises(ConnectionError):
+            eventually(lambda: server.sendall(b"news"), timeout=5)
+
+
+@under("process")
+def test_backends_do_not_count_as_clients(edge, chain, backend):
+    listener, url = backend()
+    keys = {"listen": "tcp/7000", "address": "198.18.0.10", "instance": "shared"}
+    tcp = {"use": "tcp", "with": {"max_connections": 3}}
+    host = edge(chain(tcp, "proxy", backends={"a": url}, **keys))
+    with ExitStack() as servers:
+        for _ in range(3):
+            host.dial().sendall(b"a")
+            assert servers.enter_context(accept(listener)).recv(1) == b"a"
 
 
 @under("process")

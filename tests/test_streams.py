@@ -1,6 +1,7 @@
 """TCP and what fwp.h promises of streams, in both gateway modes."""
 
 import random
+import signal
 import socket
 import struct
 import time
@@ -138,3 +139,15 @@ def test_running_out_of_memory_fails_one_connection_and_is_logged(edge):
         ask(greedy, b"bulk 1000000", None)
     assert "raise `memory`" in host.wait_for_log("out of memory")["message"]
     assert ask(other, b"hi") == b"1"
+
+
+def test_connections_open_in_the_next_group_however_full_the_outbox_is(serve, chain):
+    stages = ("tcp", "crowd.c", {"source": "stream.c", "group": "own"})
+    path = chain(*stages, listen="tcp/7000", instance="shared", memory="16M")
+    host = serve(path, isolation="process", workers=1)
+    socks = [host.connect(7000) for _ in range(60)]
+    host.process.send_signal(signal.SIGSTOP)
+    for sock in socks:
+        sock.sendall(b"facts")
+    host.process.send_signal(signal.SIGCONT)
+    assert {read(sock) for sock in socks} == {bytes(60_000) + b"- - - "}

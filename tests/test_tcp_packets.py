@@ -1,5 +1,6 @@
 """What only lwIP and the gateway do, on links that are not perfect."""
 
+import ctypes
 import random
 import socket
 import struct
@@ -82,11 +83,12 @@ def test_ten_megabytes_through_loss_and_reordering(attach, link):
         host.close()
 
 
-def test_an_icmp_error_reaches_its_instance(attach, link):
-    """An IPv6 router, which may not fragment, stands before a client whose own link is narrow."""
+@pytest.mark.parametrize("before", [0, 300_000])
+def test_an_icmp_error_reaches_its_instance(attach, link, before):
+    """An IPv6 router, which may not fragment, narrows its link to the client after some bytes."""
     with Link() as last:
         last.ip(f"link set far netns {link.clients}", last.edge)
-        link.ip("link set far mtu 1300 up")
+        link.ip("link set far up")
         link.ip("address add 2001:db8:1::1/64 dev far nodad")
         last.ip("address flush dev near")
         last.ip("address add 2001:db8:1::2/64 dev near nodad")
@@ -96,8 +98,27 @@ def test_an_icmp_error_reaches_its_instance(attach, link):
         sock = last.socket(socket.AF_INET6)
         sock.settimeout(20)
         sock.connect((SERVICE[6], 7000))
-        sock.sendall(b"bulk 100000")
-        assert len(read(sock)) == 0x100000
+        if not before:
+            link.ip("link set far mtu 1300")
+        sock.sendall(b"bulk 1000000")
+        start = read(sock, before)
+        link.ip("link set far mtu 1300")
+        assert len(start + read(sock)) == 0x1000000
+
+
+def test_the_first_flight_has_ten_segments(attach, link):
+    attach("stream.c")
+    sock, raw = link.connect(), link.raw()
+    # The client's kernel now drops what comes, and so acknowledges nothing.
+    never = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))
+    sock.setsockopt(socket.SOL_SOCKET, 26, struct.pack("HP", 1, ctypes.addressof(never)))
+    sock.sendall(b"bulk 100000")
+    raw.settimeout(10)
+    numbers = []
+    while len(numbers) == len(set(numbers)):
+        if len(frame := raw.recv(2000)) > 1000:
+            numbers.append(frame[38:42])
+    assert len(set(numbers)) == 10
 
 
 def test_sequence_numbers_cannot_be_foretold(attach, link):

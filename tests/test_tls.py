@@ -254,6 +254,7 @@ def test_keys_that_cannot_serve_are_refused_first(secure, pair, tmp_path):
         ({"key": other["key"]}, "the key does not match the certificate"),
         ({"key": "locked"}, "without a passphrase"),
         ({"cert": "a.key"}, "not a file of PEM certificates"),
+        ({"client_cert": "required"}, "needs `client_ca`"),
         ({"key": "absent"}, "no file `absent`"),
         ({"key": {"secret": "mine"}}, "Add --secret default/mine=FILE"),
     ):

@@ -17,7 +17,7 @@ MAX_FILES = 20_000
 MAX_BYTES = 100 << 20
 MAX_DEPTH = 32
 _FILE = struct.Struct("<5I")
-_PRIVATE_KEY = re.compile(rb"(?m)^-----BEGIN [A-Z ]*PRIVATE KEY-----\r?$")
+_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----[ \t]*[\r\n]")
 # These differ between versions of Python, and a bundle must not.
 _TYPES = {
     **dict.fromkeys((".js", ".mjs"), "text/javascript"),
@@ -31,7 +31,7 @@ def _walk(stage: Stage, folder: Path, depth: int) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") and path.name != ".well-known":
             continue
-        if not path.resolve().is_relative_to(stage.packed.resolve()):
+        if not Path(os.path.realpath(path)).is_relative_to(stage.packed.resolve()):
             raise stage.mistake("root", f"{shown(str(path))} leads outside `root`", "Copy it in.")
         if depth > MAX_DEPTH:
             raise stage.mistake("root", f"`root` is over {MAX_DEPTH} deep", "Do its links loop?")

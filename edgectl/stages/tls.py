@@ -55,8 +55,9 @@ def prepare(stage: Stage, chain: Chain) -> None:
         stage.secrets |= {"certificates.0.cert": LOCAL_CERTIFICATE, "certificates.0.key": LOCAL_KEY}
     if "client_ca" in stage.settings:
         stage.settings["client_ca"] = _certificates(stage, "client_ca")
-    elif "client_ca" not in stage.secrets and stage.settings["client_cert"] == "optional":
+    elif "client_ca" not in stage.secrets and "client_cert" in stage.settings:
         raise stage.mistake("client_cert", "`client_cert` needs `client_ca`", "Add that.")
+    stage.settings.setdefault("client_cert", "required")
 
     protocols = [stage.settings.pop(name) for name in names if name.startswith("alpn")]
     for protocol in protocols:

@@ -60,14 +60,17 @@ void rt_open_rest(struct conn *conn)
     }
     if (glue_last_group || conn->passed_on)
         return;
-    conn->passed_on = true;
     uint8_t body[sizeof conn->peer + conn->facts_len];
     memcpy(body, &conn->peer, sizeof conn->peer);
     if (conn->facts)
         memcpy(body + sizeof conn->peer, conn->facts, conn->facts_len);
     struct abi_header header = {.event = ABI_EVENT_OPEN, .conn = conn->id, .len = sizeof body};
-    if (rt_outbox_put(header, body) != FWP_OK)
+    conn->passed_on = rt_outbox_put(header, body) == FWP_OK;
+    conn->owes_open = !conn->passed_on;
+    if (conn->owes_open && !conn->stream)
         rt_crash("too many connections opened at once");
+    if (conn->owes_open)
+        rt_conn_retry_soon();
 }
 
 bool rt_ask_close(struct conn *conn, bool broken)

@@ -64,7 +64,8 @@ static int respond(uint32_t conn, int status, const char *const *headers, int64_
                    const void *body, size_t len)
 {
     size_t headers_len = rt_pack(NULL, headers);
-    struct response_start start = {length, (uint32_t)status, (uint32_t)headers_len};
+    struct response_start start = {length, status > UINT16_MAX || status < 0 ? 0 : (uint16_t)status,
+                                   rt_is_mid_request(conn), (uint32_t)headers_len};
     if (len > FWP_MAX_LEN || sizeof start + headers_len + len > FWP_MAX_LEN)
         return FWP_TOO_BIG;
     uint8_t data[sizeof start + headers_len + len];

@@ -7,12 +7,18 @@
 #ifndef REQUEST_H
 #define REQUEST_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 /* Begins a response's first message. The headers follow, as in a request, and then the body. */
 struct response_start {
     int64_t length; /* -1 if unknown */
-    uint32_t status, headers_len;
+    uint16_t status;
+    uint16_t is_early; /* more parts of the request were to come */
+    uint32_t headers_len;
 };
+
+/* Whether the last request that a stage of this group got on the connection had `more` set. */
+bool rt_is_mid_request(uint32_t conn);
 
 #endif

@@ -39,6 +39,7 @@ struct conn {
     uint8_t first, last; /* the edges where it enters and leaves: edge n is before stage n */
     uint8_t opened;      /* the first stage that has not seen it */
     bool passed_on;      /* the next group has */
+    bool owes_open;      /* or would have, but the outbox was full */
     uint32_t facts_len;
     char *facts;           /* names and values, each ending in a zero */
     struct stream *stream; /* or NULL */

@@ -31,6 +31,7 @@ struct stream {
     bool stirred;
     bool aborted, abort_sent;
     bool closed, broken; /* as the host told */
+    bool mid_request;
     struct lane lanes[][2];
 };
 
@@ -104,7 +105,8 @@ static bool put(struct conn *conn, uint8_t event, struct fwp_msg msg)
 {
     struct abi_header header = {msg.kind, event,    msg.direction,
                                 msg.more, conn->id, (uint32_t)msg.len};
-    if (rt_outbox_put(header, msg.data) == FWP_OK)
+    bool is_too_soon = conn->owes_open && msg.direction == FWP_FORWARD;
+    if (!is_too_soon && rt_outbox_put(header, msg.data) == FWP_OK)
         return true;
     rt_conn_retry_soon();
     return false;
@@ -143,6 +145,8 @@ static bool pass(struct conn *conn, uint32_t edge, struct fwp_msg msg, struct ch
     if (stays) {
         struct delivery outer = current;
         current = (struct delivery){conn, lane, edge - (msg.direction == FWP_REPLY), chunk};
+        if (msg.kind == FWP_REQUEST && msg.direction == FWP_FORWARD)
+            conn->stream->mid_request = msg.more;
         lane->busy = true;
         rt_message(current.stage, &msg);
         lane->busy = false;
@@ -287,6 +291,8 @@ static void pump(void)
         if (stream->aborted && !stream->abort_sent &&
             !(stream->abort_sent = rt_ask_close(conn, true)))
             rt_conn_retry_soon();
+        if (conn->owes_open)
+            rt_open_rest(conn);
         /* After a clean close, what had already come in is still owed to the stages. */
         uint8_t inward = rt_is_backend(conn->id) ? FWP_REPLY : FWP_FORWARD;
         bool owes = false;
@@ -298,7 +304,7 @@ static void pump(void)
             owes |= lane->first || lane->ended != lane->end_passed;
         }
         if (stream->closed && !owes && !stream->stirred)
-            finish(conn);
+            rt_outbox_has_room(0) ? finish(conn) : rt_conn_retry_soon();
     }
 }
 
@@ -361,6 +367,12 @@ static int close(struct conn *conn)
 }
 
 const struct stream_calls rt_stream_calls = {open, send, receive, close, stir, pump};
+
+bool rt_is_mid_request(uint32_t id)
+{
+    struct conn *conn = rt_conn(id);
+    return conn && conn->stream && conn->stream->mid_request;
+}
 
 int fwp_abort(uint32_t id)
 {

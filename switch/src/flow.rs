@@ -85,20 +85,23 @@ pub struct Flow {
     newer: Option<u32>,
 }
 
-/// One instance's flows, in the order in which they last had traffic.
+/// One instance's flows, in the order in which they last had traffic. TCP connections time out
+/// later and are never displaced, so they are the second of two lists.
 #[derive(Default)]
 pub struct Flows {
-    oldest: Option<u32>,
-    newest: Option<u32>,
+    oldest: [Option<u32>; 2],
+    newest: [Option<u32>; 2],
     len: usize,
     last_conn: u32,
-    /// How many are TCP.
+    /// How many are TCP, and how many of those lead to backends.
     pub connections: usize,
+    pub backends: usize,
 }
 
 impl Flows {
-    pub fn oldest(&self) -> Option<u32> {
-        self.oldest
+    /// The oldest of each list.
+    pub fn oldest(&self) -> impl Iterator<Item = u32> + use<> {
+        self.oldest.into_iter().flatten()
     }
 }
 
@@ -165,6 +168,7 @@ impl FlowTable {
         self.spare -= usize::from(list.len > 0);
         list.len += 1;
         list.connections += usize::from(key.is_tcp());
+        list.backends += usize::from(conn >= BACKEND as u32);
         if conn < BACKEND as u32 {
             list.last_conn = conn;
         }
@@ -191,7 +195,7 @@ impl FlowTable {
             self.by_key.insert_unique(key_hash(&id), id, key_hash);
         }
         self.by_conn.insert_unique(conn_hash(&id), id, conn_hash);
-        self.link(list, id, list.newest, None);
+        self.link(list, id, list.newest[self.kind(id)], None);
         id
     }
 
@@ -199,7 +203,7 @@ impl FlowTable {
         let flow = &mut self.flows[id as usize];
         (flow.route, flow.last_seen_ns) = (route, now_ns);
         self.unlink(list, id);
-        self.link(list, id, list.newest, None);
+        self.link(list, id, list.newest[self.kind(id)], None);
     }
 
     /// Makes a flow the oldest, and has its next packet start a new one.
@@ -207,21 +211,18 @@ impl FlowTable {
         self.forget_key(id);
         self.flows[id as usize].closed = true;
         self.unlink(list, id);
-        self.link(list, id, None, list.oldest);
+        self.link(list, id, None, list.oldest[self.kind(id)]);
     }
 
-    /// From the oldest on.
-    pub fn iter(&self, list: &Flows) -> impl Iterator<Item = u32> {
-        std::iter::successors(list.oldest, |&id| self[id].newer)
+    pub fn connections(&self, list: &Flows) -> impl Iterator<Item = u32> {
+        std::iter::successors(list.oldest[1], |&id| self[id].newer)
     }
 
     /// Has packets no longer find these flows, TCP connections aside. Replies still do.
     pub fn detach(&mut self, list: &Flows) {
-        let mut next = list.oldest;
+        let mut next = list.oldest[0];
         while let Some(id) = next {
-            if !self[id].key.is_tcp() {
-                self.forget_key(id);
-            }
+            self.forget_key(id);
             next = self[id].newer;
         }
     }
@@ -233,6 +234,7 @@ impl FlowTable {
             entry.remove();
         }
         self.unlink(list, id);
+        list.backends -= usize::from(self[id].conn >= BACKEND as u32);
         list.connections -= usize::from(self.flows.remove(id as usize).key.is_tcp());
         list.len -= 1;
         self.spare += usize::from(list.len > 0);
@@ -246,17 +248,21 @@ impl FlowTable {
         }
     }
 
-    fn join(&mut self, list: &mut Flows, older: Option<u32>, newer: Option<u32>) {
-        *older.map_or(&mut list.oldest, |id| &mut self.flows[id as usize].newer) = newer;
-        *newer.map_or(&mut list.newest, |id| &mut self.flows[id as usize].older) = older;
+    fn kind(&self, id: u32) -> usize {
+        self[id].key.is_tcp().into()
+    }
+
+    fn join(&mut self, list: &mut Flows, kind: usize, older: Option<u32>, newer: Option<u32>) {
+        *older.map_or(&mut list.oldest[kind], |id| &mut self.flows[id as usize].newer) = newer;
+        *newer.map_or(&mut list.newest[kind], |id| &mut self.flows[id as usize].older) = older;
     }
 
     fn link(&mut self, list: &mut Flows, id: u32, older: Option<u32>, newer: Option<u32>) {
-        self.join(list, older, Some(id));
-        self.join(list, Some(id), newer);
+        self.join(list, self.kind(id), older, Some(id));
+        self.join(list, self.kind(id), Some(id), newer);
     }
 
     fn unlink(&mut self, list: &mut Flows, id: u32) {
-        self.join(list, self[id].older, self[id].newer);
+        self.join(list, self.kind(id), self[id].older, self[id].newer);
     }
 }

@@ -73,7 +73,7 @@ fn the_table_agrees_with_plain_lists() {
             }
         }
         for (n, flows) in model.iter().enumerate() {
-            assert_eq!(lists[n].oldest(), flows.first().map(|flow| flow.id));
+            assert_eq!(lists[n].oldest().next(), flows.first().map(|flow| flow.id));
             assert_eq!(table.find(&key(n, port)), find(flows, port).map(|at| flows[at].id));
             for flow in flows {
                 assert_eq!(table.find_conn(n as u32, flow.conn), Some(flow.id));

@@ -153,6 +153,11 @@ void *fwp_context(uint32_t conn)
     return fake.contexts[conn];
 }
 
+bool rt_is_mid_request(uint32_t conn)
+{
+    return false;
+}
+
 int fwp_close(uint32_t conn)
 {
     fake.closed |= conn == CLIENT;

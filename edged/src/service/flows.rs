@@ -56,11 +56,17 @@ pub(super) fn close(
 }
 
 impl Service {
-    pub(super) fn flow_end_ns(&self, id: u32) -> u64 {
-        let oldest = self.instances[id as usize].flows.oldest().map(|flow| &self.flows[flow]);
-        oldest.map_or(NEVER, |flow| {
+    /// When the instance's next flow is to end, and which that is.
+    fn next_to_end(&self, id: u32) -> Option<(u64, u32)> {
+        let end_ns = |flow: &Flow| {
             if flow.closed { 0 } else { flow.last_seen_ns + self.chain.flow_timeout_ns(&flow.key) }
-        })
+        };
+        let oldest = self.instances[id as usize].flows.oldest();
+        oldest.map(|flow| (end_ns(&self.flows[flow]), flow)).min()
+    }
+
+    pub(super) fn flow_end_ns(&self, id: u32) -> u64 {
+        self.next_to_end(id).map_or(NEVER, |(end_ns, _)| end_ns)
     }
 
     /// Closes the flow, tells the instance and forgets it. Returns false if the inbox is full.
@@ -84,9 +90,8 @@ impl Service {
     }
 
     pub(super) fn retire_due(&mut self, id: u32, agenda: &mut Agenda) {
-        while self.flow_end_ns(id) <= agenda.now_ns {
-            let oldest = self.instances[id as usize].flows.oldest();
-            if !oldest.is_some_and(|flow| self.retire(id, flow, agenda)) {
+        while let Some((end_ns, flow)) = self.next_to_end(id) {
+            if end_ns > agenda.now_ns || !self.retire(id, flow, agenda) {
                 break;
             }
         }

@@ -196,11 +196,12 @@ impl Service {
         self.retire_due(id, agenda);
         let instance = &mut self.instances[id as usize];
         instance.last_seen_ns = agenda.now_ns;
-        let is_at_limit = instance.flows.connections >= self.chain.manifest.max_connections
+        let is_at_limit = instance.flows.connections - instance.flows.backends
+            >= self.chain.manifest.max_connections
             || (arrival.role == Arrival::ACCEPTED && !agenda.streams.has_room());
         let has_room = self.flows.has_room(&instance.flows);
         let displaced =
-            instance.flows.oldest().filter(|&oldest| !has_room && !self.flows[oldest].key.is_tcp());
+            instance.flows.oldest().find(|&oldest| !has_room && !self.flows[oldest].key.is_tcp());
         if (arrival.key.is_tcp() && is_at_limit) || (!has_room && displaced.is_none()) {
             return Err(Dropped::MaxConnections);
         }

@@ -202,7 +202,7 @@ impl Service {
     fn remove(&mut self, id: u32, agenda: &mut Agenda) {
         self.detach(id);
         let mut instance = self.instances.remove(id as usize);
-        while let Some(flow) = instance.flows.oldest() {
+        while let Some(flow) = instance.flows.oldest().next() {
             flows::close(&mut self.flows, &mut instance.flows, flow, true, agenda);
             self.flows.remove(&mut instance.flows, flow);
         }

@@ -30,7 +30,7 @@ impl Service {
         let instance = &mut self.instances[id as usize];
         if std::mem::take(&mut instance.starved) {
             let streams =
-                self.flows.iter(&instance.flows).filter_map(|flow| self.flows[flow].stream);
+                self.flows.connections(&instance.flows).filter_map(|flow| self.flows[flow].stream);
             streams.for_each(|stream| agenda.streams.stir(stream));
         }
         match progress {

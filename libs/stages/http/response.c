@@ -141,6 +141,7 @@ static char *put_head(char *to, struct connection *connection, struct fwp_msg *m
     const char *name = (const char *)msg->data + sizeof start, *end = name + start.headers_len;
     if (name < end && end[-1])
         return NULL;
+    connection->keeps_alive &= !start.is_early;
     to = put_start(to, connection, start.status, start.length);
     for (const char *value; name < end; name = value + strlen(value) + 1) {
         if ((value = name + strlen(name) + 1) == end || !is_allowed(name, value))

@@ -6,7 +6,7 @@
 #define MAX_LINE (256 << 10) /* which a `get` of many keys needs */
 #define FRAME 8              /* before each datagram: request, number, count, zero */
 #define DATAGRAM 1400
-#define MAX_UDP_ANSWER (128 * (DATAGRAM - FRAME))
+#define MAX_UDP_ANSWER (80 * (DATAGRAM - FRAME)) /* a handler is sure of room for so many */
 #define BATCH (32 << 10)
 #define SLACK 4096 /* for what one command says without asking for room */
 

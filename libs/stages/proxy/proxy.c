@@ -108,7 +108,8 @@ static void on_end(uint32_t conn, enum fwp_direction direction)
     pair->conns[!direction] ? fwp_end(pair->conns[!direction], direction) : fwp_close(conn);
 }
 
-/* A side that goes without having ended was reset, and the other must not take that for an end. */
+/* A side that goes without having ended was reset, and the other must not take that for an end. So
+ * was a client that goes before its backend has ended, which might otherwise send for ever. */
 static void on_close(uint32_t conn)
 {
     struct pair *pair = fwp_context(conn);
@@ -117,7 +118,7 @@ static void on_close(uint32_t conn)
     int side = conn == pair->conns[FWP_FORWARD] ? FWP_FORWARD : FWP_REPLY;
     pair->conns[side] = 0;
     if (pair->conns[!side]) {
-        (pair->ended[side] ? fwp_close : fwp_abort)(pair->conns[!side]);
+        (pair->ended[side] && pair->ended[FWP_REPLY] ? fwp_close : fwp_abort)(pair->conns[!side]);
         return;
     }
     free(pair->hello);

@@ -88,7 +88,6 @@ static err_t accepted(void *argument, struct tcp_pcb *pcb, err_t error)
     if (error != ERR_OK)
         return error;
     struct connection *connection = fwp_context(pcb->remote_ip.addr);
-    pcb->cwnd = 10u * pcb->mss; /* RFC 6928 */
     tcp_nagle_disable(pcb);
     tcp_recv(pcb, received);
     tcp_sent(pcb, acknowledged);
@@ -132,12 +131,13 @@ static void on_message(struct fwp_msg *msg)
     struct connection *connection = fwp_context(msg->conn);
     if (passes(msg) || !connection)
         return;
-    bool is_new = !connection->pcb;
+    bool is_new = !connection->pcb, is_opening = !is_new && connection->pcb->state == SYN_RCVD;
     wire_input(connection, msg);
     struct tcp_pcb *pcb = is_new ? tcp_active_pcbs : connection->pcb;
     if (is_new && pcb && pcb->remote_ip.addr == msg->conn) {
         connection->pcb = pcb;
-        pcb->mss = LWIP_MIN(LWIP_MAX(pcb->mss, MIN_MSS), connection->mss);
+        connection->agreed = pcb->mss = LWIP_MIN(LWIP_MAX(pcb->mss, MIN_MSS), connection->mss);
+        pcb->snd_wnd_max = LWIP_MAX(pcb->snd_wnd_max, 2 * MIN_MSS); /* half of it bounds the MSS */
         tcp_arg(pcb, connection);
         tcp_err(pcb, ended);
     } else if (is_new) {
@@ -145,6 +145,9 @@ static void on_message(struct fwp_msg *msg)
     } else if (pcb && pcb->state == TIME_WAIT) {
         tcp_abort(pcb); /* which sends nothing now; the gateway answers any stray */
         ended(connection, ERR_CLSD);
+    } else if (is_opening && pcb && pcb->state != SYN_RCVD) {
+        pcb->cwnd = LWIP_MIN(10u * pcb->mss, LWIP_MAX(2u * pcb->mss, 14600)); /* RFC 6928 */
+        tcp_output(pcb);
     }
     if (connection->pcb)
         tick_for(connection->pcb);
@@ -156,6 +159,7 @@ static void on_reply(struct fwp_msg *msg)
     if (passes(msg) || !connection || !connection->pcb)
         return;
     struct tcp_pcb *pcb = connection->pcb;
+    pcb->mss = connection->agreed; /* lwIP heeds that option in any segment */
     while (msg->len) {
         u16_t len = (u16_t)LWIP_MIN(msg->len, LWIP_MIN(pcb->snd_buf, 0x8000));
         /* Half a segment now would only be followed by another half. */

@@ -55,7 +55,6 @@ static void take_error(struct connection *connection, const struct fwp_msg *icmp
     if (mss >= connection->mss || !TCP_SEQ_BETWEEN(lwip_ntohl(number), pcb->lastack, pcb->snd_nxt))
         return;
     connection->mss = mss;
-    pcb->mss = LWIP_MIN(pcb->mss, mss);
     if (tcp_rexmit_rto_prepare(pcb) == ERR_OK)
         tcp_output(pcb);
 }

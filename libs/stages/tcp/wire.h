@@ -15,6 +15,7 @@ struct connection {
     uint32_t conn;
     uint32_t unread; /* bytes passed on for which the window is still shut */
     uint16_t mss;    /* the most that the path carries */
+    uint16_t agreed; /* the MSS of the handshake. lwIP gives up if its own ever shrinks */
 };
 
 uint16_t wire_mss(const struct fwp_peer *peer, size_t mtu);

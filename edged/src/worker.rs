@@ -144,7 +144,7 @@ impl Worker {
             self.feed_streams();
             self.take_turns(&mut tick)?;
             self.feed_streams();
-            self.send_resets();
+            self.flush();
             self.tend();
             if std::mem::take(&mut self.agenda.make_way) {
                 poll_until_ns = 0;
@@ -241,7 +241,7 @@ impl Worker {
         }
     }
 
-    fn send_resets(&mut self) {
+    fn flush(&mut self) {
         self.agenda.resets.drain(..).for_each(|reset| self.gateway.reset(&reset));
         self.gateway.flush(&mut |reason| self.common.counters[self.index].drop(reason));
     }
@@ -267,6 +267,7 @@ impl Worker {
                 break;
             }
         }
+        self.flush();
         self.agenda.preempted.pop_front().map_or(Ok(()), |handle| self.turn(handle, tick))
     }
 

@@ -115,5 +115,9 @@ pub trait Gateway: Send {
     /// Sends what `send` has gathered, and tells of each message that could not go.
     fn flush(&mut self, failed: &mut dyn FnMut(Dropped));
 
+    /// An instance has had its turn. A gateway that can send several instances' messages in one call
+    /// waits for `flush`.
+    fn end_turn(&mut self, _failed: &mut dyn FnMut(Dropped)) {}
+
     fn reset(&mut self, _: &Reset) {}
 }

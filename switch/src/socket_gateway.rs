@@ -231,4 +231,8 @@ impl Gateway for SocketGateway {
     fn flush(&mut self, failed: &mut dyn FnMut(Dropped)) {
         self.outgoing.flush(failed);
     }
+
+    fn end_turn(&mut self, failed: &mut dyn FnMut(Dropped)) {
+        self.flush(failed);
+    }
 }

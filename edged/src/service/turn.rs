@@ -104,7 +104,7 @@ impl Service {
         let progress = pipeline.advance(cpu_limit, &mut |group, message, inbox| {
             outlet.take(group, message, inbox).unwrap_or_else(|reason| counters.drop(reason));
         });
-        outlet.gateway.flush(&mut |reason| counters.drop(reason));
+        outlet.gateway.end_turn(&mut |reason| counters.drop(reason));
         (progress, outlet.is_done || pipeline.has_exited())
     }
 

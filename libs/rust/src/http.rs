@@ -1,5 +1,6 @@
 use crate::Bytes;
-use httparse::{EMPTY_HEADER, Error, Request, Status};
+use core::mem::MaybeUninit;
+use httparse::{Error, Request, Status};
 
 const MAX_HEADERS: usize = 100;
 
@@ -14,9 +15,9 @@ struct Head {
 
 #[unsafe(no_mangle)]
 extern "C" fn httparse_head(text: Bytes, head: &mut Head) -> i32 {
-    let mut headers = [EMPTY_HEADER; MAX_HEADERS];
-    let mut request = Request::new(&mut headers);
-    match request.parse(text.get()) {
+    let mut headers = [MaybeUninit::uninit(); MAX_HEADERS];
+    let mut request = Request::new(&mut []);
+    match request.parse_with_uninit_headers(text.get(), &mut headers) {
         Ok(Status::Complete(len)) if len == text.len => {}
         Err(Error::TooManyHeaders) => return 431,
         _ => return 400,

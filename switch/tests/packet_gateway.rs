@@ -1,3 +1,5 @@
+#![cfg(test)]
+
 use fastrand::Rng;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::BorrowedFd;

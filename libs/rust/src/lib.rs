@@ -37,12 +37,11 @@ impl Bytes {
     }
 
     fn get(&self) -> &[u8] {
-        // SAFETY: only C makes the ones that are read, and it lends them for the call.
         if self.len == 0 {
-            &[]
-        } else {
-            unsafe { core::slice::from_raw_parts(self.data, self.len) }
+            return &[];
         }
+        // SAFETY: only C makes the ones that are read, and it lends them for the call.
+        unsafe { core::slice::from_raw_parts(self.data, self.len) }
     }
 }
 

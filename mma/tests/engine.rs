@@ -1,3 +1,5 @@
+#![cfg(test)]
+
 use memmap2::{MmapMut, MmapRaw};
 use mma::abi::{self, Header};
 use mma::{Consumer, Corrupt, Emptied, Mailbox, Producer, Ring, channel};
@@ -75,9 +77,9 @@ fn a_full_neighbour_holds_messages_back_and_loses_none() {
     let (mut sent, mut arrived) = (Vec::new(), Vec::new());
     for round in 0.. {
         guest.sync().unwrap();
-        while round < 200 {
+        loop {
             let (conn, body) = (sent.len() as u32, vec![rng.u8(..); rng.usize(..2000)]);
-            if guest.push(Header::new(abi::EVENT_DATA, conn), &[&body]).is_err() {
+            if round >= 200 || guest.push(Header::new(abi::EVENT_DATA, conn), &[&body]).is_err() {
                 break;
             }
             sent.push((conn, body));

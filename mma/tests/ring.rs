@@ -1,3 +1,5 @@
+#![cfg(test)]
+
 use fastrand::Rng;
 use memmap2::{MmapMut, MmapRaw};
 use mma::abi::{self, HEADER_SIZE, Header, MAX_LEN, SLOT};

@@ -1,3 +1,4 @@
+#![cfg(test)]
 #![cfg(target_arch = "x86_64")]
 
 use mma::abi::{DATA, DATA_END, IMAGE, IMAGE_END, PAGE};

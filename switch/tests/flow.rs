@@ -1,3 +1,5 @@
+#![cfg(test)]
+
 use fastrand::Rng;
 use switch::{FlowKey, FlowTable, Flows, Route};
 

@@ -27,7 +27,7 @@ def attach(serve, chain, isolation, link):
 def ping(link, *arguments):
     command = [*link.prefix(), "ping", "-c", "3", "-i", "0.05", "-w", "10", *arguments]
     output = subprocess.run(command, capture_output=True, text=True).stdout
-    assert " 3 received" in output
+    assert "icmp_seq=3 " in output
     assert not any(word in output for word in ("DUP", "wrong", "BAD"))
 
 

@@ -82,7 +82,7 @@ def start(serve, chain, isolation):
     """Serves `udp` and then these stages, under each isolation."""
 
     def start(*stages, workers=2, **keys):
-        return serve(chain("udp", *stages, **keys), isolation=isolation, workers=workers)
+        return serve(chain("udp", *stages, isolation=isolation, **keys), workers=workers)
 
     return start
 

@@ -1,9 +1,8 @@
 """The `memcached` stage beside the real one, over UDP: 135-byte values, 95% gets."""
 
-import functools
 from pathlib import Path
 
-from rig import SERVICE, Rig, Server, in_turns, show
+from rig import SERVICE, Rig, Server, Tally, in_turns, show
 
 
 def _real(rig: Rig, count: int) -> Server:
@@ -41,9 +40,20 @@ def tenants(rig: Rig, isolations: list[str], scale: float) -> None:
     with real():
         most = rig.tally("cache_load", count, 3 * scale)["rate"]
     servers = {"memcached": real} | rig.servers(chains(rig, count), isolations)
-    for part in (0.5, 0.9):
+    parts = (0.5, 0.9)
+
+    # Starting so many takes long, so each start serves both rates.
+    def measure() -> Tally:
+        tallies = {
+            part: rig.tally("cache_load", count, 3 * scale, "--rate", part * most) for part in parts
+        }
+        return {f"{part} {key}": tallies[part][key] for part in parts for key in tallies[part]}
+
+    both = in_turns(servers, measure, scale)
+    for part in parts:
         print(f"{part:.0%} of {most:.0f}/s:")
-        measure = functools.partial(
-            rig.tally, "cache_load", count, 3 * scale, "--rate", part * most
-        )
-        show(in_turns(servers, measure, scale), "p99")
+        show({name: _with_prefix(f"{part} ", tally) for name, tally in both.items()}, "p99")
+
+
+def _with_prefix(prefix: str, tally: Tally) -> Tally:
+    return {key.removeprefix(prefix): it for key, it in tally.items() if key.startswith(prefix)}

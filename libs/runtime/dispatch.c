@@ -2,6 +2,9 @@
 #include "runtime.h"
 #include <string.h>
 
+/* In one entry. Each costs a frame, and the host takes only so many. */
+#define MAX_CHECKPOINTS 256
+
 bool rt_started;
 static uint32_t first_stage;
 
@@ -286,8 +289,15 @@ void rt_run(void)
     rt_control.stage = glue_stages;
     uint32_t end = rt_inbox_end();
     struct abi_header *header;
-    while ((header = rt_inbox_next(end)) && handle(header))
-        rt_inbox_release();
+    for (uint32_t data = 0; (header = rt_inbox_next(end)); rt_inbox_release()) {
+        if (platform_checkpoint && header->event == ABI_EVENT_DATA && data++) {
+            if (data > MAX_CHECKPOINTS)
+                break;
+            platform_checkpoint();
+        }
+        if (!handle(header))
+            break;
+    }
     rt_timers_report();
     platform_yield();
 }

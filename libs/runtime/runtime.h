@@ -15,6 +15,8 @@ extern uint8_t rt_inbox[], rt_outbox[];
 _Noreturn void platform_yield(void);
 _Noreturn void platform_abort(void);
 uint64_t platform_ticks(void);
+/* Between two data messages, on a platform that cannot report the rings' state after a fault. */
+__attribute__((weak)) void platform_checkpoint(void);
 /* Memory for the settings and the heap; called once. */
 uint8_t *platform_heap(size_t size);
 

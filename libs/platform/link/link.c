@@ -2,7 +2,7 @@
 #include <string.h>
 
 volatile bool link_running;
-static uint32_t outbox_sent;
+static uint32_t outbox_sent, sent_in_turn;
 static struct datagram datagram;
 
 static void send(uint32_t type, uint32_t first_slot, size_t len)
@@ -35,16 +35,17 @@ static void send_outbox(uint32_t last_type)
     uint32_t left = rt_control.outbox_head - outbox_sent;
     if (left > ABI_RING_SLOTS)
         left = 0; /* the host will see the damaged index */
-    for (uint32_t count = 1;; count++) {
+    for (;;) {
         uint32_t first = outbox_sent, slots = left < ABI_LINK_SLOTS ? left : ABI_LINK_SLOTS;
         for (uint32_t n = 0; n < slots; n++, left--)
             memcpy(datagram.body + n * ABI_SLOT, slot(rt_outbox, outbox_sent++), ABI_SLOT);
-        bool pause = left && count % ABI_LINK_WINDOW == 0;
-        send(pause ? ABI_LINK_PAUSE : left ? ABI_LINK_MORE : last_type, first, slots * ABI_SLOT);
-        if (!left)
-            return;
+        uint32_t type = left ? ABI_LINK_MORE : last_type;
+        bool pause = type == ABI_LINK_MORE && ++sent_in_turn % ABI_LINK_WINDOW == 0;
+        send(pause ? ABI_LINK_PAUSE : type, first, slots * ABI_SLOT);
         while (pause && (receive(), datagram.link.type != ABI_LINK_GO_ON))
             ;
+        if (!left)
+            return;
     }
 }
 
@@ -63,8 +64,14 @@ void link_serve(void)
     rt_control.outbox_head = outbox_sent = link->outbox_head;
     rt_control.outbox_tail = link->outbox_tail;
     rt_control.clock = link->clock;
+    sent_in_turn = 0;
     link_running = true;
     rt_run();
+}
+
+void link_checkpoint(void)
+{
+    send_outbox(ABI_LINK_MORE);
 }
 
 void link_yield(void)

@@ -21,6 +21,9 @@ extern volatile bool link_running;
 _Noreturn void link_serve(void);
 _Noreturn void link_yield(void);
 
+/* Sends what the outbox holds, and keeps the turn. */
+void link_checkpoint(void);
+
 /* Sends what the outbox holds, then the fault. Call it on a stack that has room. */
 _Noreturn void link_fault(uint64_t cause, uint64_t address, uint64_t instruction, uint64_t frame);
 

@@ -80,6 +80,12 @@ void platform_yield(void)
     on_empty_stack(link_yield);
 }
 
+/* After a fault only the kernel runs, and the host is left with what it has been told. */
+void platform_checkpoint(void)
+{
+    link_checkpoint();
+}
+
 /* The program runs in ring 0, where a read-only page only is so with CR0.WP, and not every version
  * of the kernel sets that. */
 static void enforce_read_only(void)

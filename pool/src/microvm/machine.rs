@@ -14,7 +14,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// Far more than a full outbox takes, with stray frames between.
+/// Far more than a full outbox and the runtime's checkpoints take.
 const MAX_FRAMES_IN_TURN: usize = 4 * RING_SLOTS / abi::LINK_SLOTS;
 /// Well within the five minutes for which Unikraft's stack remembers an address.
 const ARP_EVERY: Duration = Duration::from_secs(60);
@@ -198,9 +198,12 @@ impl MicroVm {
                 abi::LINK_GO_ON if !turn.all_sent => self.send_window(turn)?,
                 kind @ (abi::LINK_MORE | abi::LINK_PAUSE | abi::LINK_LAST) if turn.all_sent => {
                     self.take_slots(turn, &header, body)?;
+                    if kind == abi::LINK_LAST || header.outbox_head == turn.next_outbox_slot {
+                        self.take_indices(turn, &header)?;
+                    }
                     match kind {
                         abi::LINK_PAUSE => self.send(abi::LINK_GO_ON).map_err(|_| Fault::Lost)?,
-                        abi::LINK_LAST => return self.take_indices(turn, &header).map(|()| true),
+                        abi::LINK_LAST => return Ok(true),
                         _ => {}
                     }
                 }
@@ -268,7 +271,10 @@ impl MicroVm {
         if self.receive(&mut turn)? {
             return Ok(true);
         }
-        self.check_console()?;
+        if let Err(fault) = self.check_console() {
+            let _ = self.receive(&mut turn); // what it sent just before
+            return Err(fault);
+        }
         self.turn = Some(turn);
         Ok(false)
     }

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from edgectl import toolchain
+from edgectl import plugins, toolchain
 from edgectl.places import LIBS
 from edgectl.stages import tcp
 
@@ -38,6 +38,9 @@ def generated(folder: Path) -> Iterator[Command]:
 def commands(folder: Path) -> Iterator[Command]:
     # The installed copy of libs/, since that is where the toolchain's flags look for headers.
     for source in sorted(LIBS.glob("**/*.c")):
+        if source.is_relative_to(LIBS / "lookup"):
+            yield [toolchain.ZIG, "clang", *plugins.FLAGS, source]
+            continue
         is_stage = source.is_relative_to(LIBS / "stages")
         yield guest(
             source, *(tcp.options(1 << 16, 1 << 16) if is_stage else toolchain.own_flags(source))

@@ -112,8 +112,9 @@ def _link(
         stages=len(group),
         kinds=[[model.KINDS.index(kind) + 1 for kind in pair] for pair in kinds],
         streams=chain.file.has_streams,
-        shared=chain.file.sharing == "shared",
-        last=index == len(chain.groups) - 1,
+        shared=chain.file.sharing == "shared" or bool(chain.file.match),
+        # The host itself tells each of a middlebox's groups of a connection.
+        last=index == len(chain.groups) - 1 or bool(chain.file.match),
     )
     path = toolchain.entry(
         platform.name, glue, [[path.name for path in paths] for paths in objects]

@@ -19,6 +19,7 @@ _TYPE = "application/vnd.edgectl"
 _OCI_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 _IDLE_TIMEOUT = 30 * units.SECOND
 _CONNECTION_TIMEOUT = 600 * units.SECOND
+_PASSING_TIMEOUT = 7440 * units.SECOND  # just over the two hours after which TCP sends keep-alives
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ def _stage(stage: Stage) -> dict[str, object]:
     track = stage.socket != "udp"
     return {
         "name": stage.name,
+        "built_in": bool(stage.declared),
         "takes": stage.takes[track],
         "gives": stage.gives[track],
         "socket": stage.socket,
@@ -68,6 +70,17 @@ def _backend(backend: model.Backend) -> dict[str, object]:
         "port": backend.url[1],
         "max_connections": backend.max_connections,
         "connect_timeout_ns": backend.connect_timeout,
+    }
+
+
+def _match(match: model.Match) -> dict[str, object]:
+    return {
+        "protocols": match.protocols,
+        "clients": list(map(str, match.client)),
+        "remotes": list(map(str, match.remote)),
+        "ports": match.port,
+        "client_ports": match.client_port,
+        "vlans": match.vlan,
     }
 
 
@@ -90,12 +103,14 @@ def _manifest(chain: Chain, images: list[dict[str, Any]]) -> dict[str, object]:
         "tenant": file.tenant,
         "addresses": file.address,
         "listen": [_listen(word) for word in file.listen],
+        "matches": [_match(each) for each in file.match],
         "instance": file.sharing,
         "isolation": None if file.isolation == "auto" else file.isolation,
         "cpu_limit_ns": file.cpu_limit,
         "idle_timeout_ns": file.idle_timeout
         or (None if file.sharing == "shared" else _IDLE_TIMEOUT),
-        "connection_timeout_ns": file.idle_timeout or _CONNECTION_TIMEOUT,
+        "connection_timeout_ns": file.idle_timeout
+        or (_PASSING_TIMEOUT if file.match else _CONNECTION_TIMEOUT),
         "max_connections": min(
             map(int, filter(None, limits)), default=toolchain.ABI["SHARED_CONNS"]
         ),

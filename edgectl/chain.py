@@ -15,7 +15,7 @@ from edgectl.stages import Stage
 
 MAX_SOURCES = 512  # in one stage
 MAX_SETTINGS = 64 << 10  # bytes in one group
-_LATER = ("firewall", "monitor", "ratelimit", "caplets")
+_LATER = ("caplets",)
 _BEFORE = {"datagram": "udp", "stream": "tcp", "request": "http"}
 
 
@@ -46,6 +46,18 @@ class _Loader:
         return Mistake(cause, where=self.document.where(key), fix=fix)
 
     def chain(self) -> Chain:
+        if bool(self.file.listen) == bool(self.file.match):
+            cause = (
+                "a chain cannot have both `listen` and `match`"
+                if self.file.match
+                else "`listen` is missing"
+            )
+            raise self.mistake(
+                ("match",), cause, "A service has `listen`, and a middlebox `match`."
+            )
+        if self.file.match and self.file.address:
+            fix = "Remove it. To match by address, write `match: {remote: ADDRESS}`."
+            raise self.mistake(("address",), "a middlebox has no `address`", fix)
         pool = self.file.pool
         if "warm" in pool.model_fields_set and pool.warm > pool.max:
             cause = f"`warm` ({pool.warm}) is more than `max` ({pool.max})"
@@ -66,6 +78,9 @@ class _Loader:
                 if value.startswith(fields.SECRET):
                     stage.secrets[name] = stage.settings.pop(name)[1:]
             self.fit(stage, found[-1].gives if found else ("packet", "packet"), entry.gives)
+            if self.file.match and stage.gives[0] != "packet":
+                cause = f"a middlebox passes on packets, but `{stage.name}` gives {stage.gives[0]}s"
+                raise self.mistake(key, cause, "For a service, use `listen` in place of `match`.")
             found.append(stage)
         if found[0].socket and self.file.listens_for("icmp"):
             fix = "Put `- use: ping` first, or remove `icmp`."

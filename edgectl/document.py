@@ -6,16 +6,15 @@ No value is given a type here, so `no`, `010` and `1.10` stay what the user sees
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from edgectl import units
 from edgectl.errors import Mistake, shown
 
-MAX_BYTES = 128 << 10
 MAX_DEPTH = 16
-MAX_VALUES = 20_000  # with every alias expanded
 
 Value: TypeAlias = "str | list[Value] | dict[str, Value]"
 Key: TypeAlias = tuple[str | int, ...]
@@ -25,20 +24,40 @@ class Quoted(str):
     """Text that the user put in quotes."""
 
 
+class Limits(NamedTuple):
+    size: int
+    values: int  # with every alias expanded
+    content: str  # what such a file should hold
+    too_much: str  # and what to do if it holds more
+
+
+CHAIN = Limits(
+    128 << 10,
+    20_000,
+    "A chain needs `name`, `stages`, and `listen` or `match`. `edgectl init NAME` writes one.",
+    "Move bulk data into a stage's source.",
+)
+
+
 class Document:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    """With `data`, `path` only says where that came from."""
+
+    def __init__(self, path: Path, limits: Limits = CHAIN, data: bytes | None = None) -> None:
+        self.path, self._limits, self._is_file = path, limits, data is None
         self._lines: dict[Key, int] = {}
         self._anchors: dict[str, tuple[Value, int, int]] = {}
         self._count = self._deepest = 0
         try:
-            with path.open("rb") as file:
-                data = file.read(MAX_BYTES + 1)
+            if data is None:
+                with path.open("rb") as file:
+                    data = file.read(limits.size + 1)
         except OSError as error:
-            fix = "Check the path. `edgectl init NAME` writes a chain to start from."
+            fix = f"Check the path. {limits.content}"
             raise Mistake(f"cannot read it: {error.strerror}", where=str(path), fix=fix) from None
-        if len(data) > MAX_BYTES:
-            raise self._at(1, "the file is larger than 128 KiB", "Is it really a chain.yaml?")
+        if len(data) > limits.size:
+            raise self._at(
+                1, f"the file is larger than {units.show_size(limits.size)}", limits.too_much
+            )
         try:
             self.value = self._read(YAML(typ="safe", pure=True).parse(data))
         except MarkedYAMLError as error:
@@ -54,10 +73,13 @@ class Document:
     def where(self, key: Key) -> str:
         """`file:line` of the value with this key, or else of the nearest that holds it."""
         known = (_folded(key[:length]) for length in range(len(key), -1, -1))
-        return f"{self.path}:{next((self._lines[k] for k in known if k in self._lines), 1)}"
+        return self._place(next((self._lines[k] for k in known if k in self._lines), 1))
+
+    def _place(self, line: int) -> str:
+        return f"{self.path}:{line}" if self._is_file else str(self.path)
 
     def _at(self, line: int, cause: str, fix: str) -> Mistake:
-        return Mistake(cause, where=f"{self.path}:{line}", fix=fix)
+        return Mistake(cause, where=self._place(line), fix=fix)
 
     def _syntax(self, error: MarkedYAMLError, data: bytes) -> Mistake:
         if pasted := re.search(rb"(?m)^ *-?([\w-]+:)?\xc2\xa0", data):
@@ -88,12 +110,12 @@ class Document:
         for event in stream:
             if isinstance(event, events.NodeEvent) and not _is_null(event):
                 if value is not None:
-                    fix = "Give each chain its own file."
+                    fix = "Give each its own file."
                     raise self._at(_line(event), "a second document starts here", fix)
                 self._lines[()] = _line(event)
                 value = self._node(event, stream, ())
         if value is None:
-            raise self._at(1, "the file is empty", "A chain needs `name`, `listen` and `stages`.")
+            raise self._at(1, "the file is empty", self._limits.content)
         return value
 
     def _node(self, event: events.Event, stream: Iterator[events.Event], key: Key) -> Value:
@@ -121,9 +143,11 @@ class Document:
         self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
             raise self._at(line, f"values are nested more than {MAX_DEPTH} deep", "Flatten them.")
-        if self._count > MAX_VALUES:
-            cause = f"there are more than {MAX_VALUES} values, counting what aliases repeat"
-            raise self._at(line, cause, "Move bulk data into a stage's source.")
+        if self._count > self._limits.values:
+            cause = (
+                f"there are more than {self._limits.values} values, counting what aliases repeat"
+            )
+            raise self._at(line, cause, self._limits.too_much)
 
     def _content(self, event: events.Event, stream: Iterator[events.Event], key: Key) -> Value:
         tag = getattr(event, "tag", None)

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
-from typing import IO, Any
+from typing import IO, Any, Self
 
 import click
 
@@ -13,6 +13,12 @@ class Mistake(click.ClickException):
     def __init__(self, cause: str, *, where: str = "", fix: str = "") -> None:
         lines = [f"{where}: error: {cause}" if where else f"error: {cause}", fix]
         super().__init__(printable("\n".join(filter(None, lines))))
+
+    @classmethod
+    def of(cls, error: ValueError | str, where: str) -> Self:
+        """From a message whose first line is the cause, and whose rest is the fix."""
+        cause, _, fix = str(error).partition("\n")
+        return cls(cause, where=where, fix=fix)
 
     def show(self, file: IO[Any] | None = None) -> None:
         click.echo(self.message, file=file, err=True)

@@ -68,7 +68,7 @@ def bounded(
     return BeforeValidator(lambda value: within(value, read(value), low, high, show))
 
 
-def _one_or_more(value: object) -> object:
+def one_or_more(value: object) -> object:
     items = value if isinstance(value, list) else [value]
     if not 1 <= len(items) <= MAX_LIST:
         raise ValueError(f"it has {len(items)} entries\nGive it 1 to {MAX_LIST}.")
@@ -149,19 +149,19 @@ def _flatten(prefix: str, value: object) -> Iterator[tuple[str, str]]:
         yield prefix[:-1], text(value)
 
 
-def _settings(value: object) -> dict[str, str]:
+def settings(value: object) -> dict[str, str]:
     if not isinstance(value, dict):
         raise ValueError("it must be a map\nWrite it like `with: {limit: 10}`.")
-    settings: dict[str, str] = {}
+    flat: dict[str, str] = {}
     size = 0
     for key, inner in _flatten("", value):
-        if key in settings:
+        if key in flat:
             raise ValueError(f"{shown(key)} is given twice\nRemove one of the two.")
-        settings[key] = inner
+        flat[key] = inner
         size += len(key) + len(inner)
         if size > 64 << 10:
             raise ValueError("it is larger than 64 KiB\nMove bulk data into the stage's source.")
-    return settings
+    return flat
 
 
 def _list_of(item: dict[str, Any]) -> WithJsonSchema:
@@ -169,7 +169,7 @@ def _list_of(item: dict[str, Any]) -> WithJsonSchema:
     return WithJsonSchema({"anyOf": [item, items]})
 
 
-_MANY = BeforeValidator(_one_or_more)
+_MANY = BeforeValidator(one_or_more)
 AS_TEXT = WithJsonSchema(_TEXT)
 AS_AMOUNT = WithJsonSchema({"type": ["string", "integer"]})
 
@@ -187,4 +187,4 @@ Defines = Annotated[
         {"type": ["object", "array", "string"], "additionalProperties": _SCALAR, "items": _TEXT}
     ),
 ]
-Settings = Annotated[dict[str, str], BeforeValidator(_settings), WithJsonSchema({"type": "object"})]
+Settings = Annotated[dict[str, str], BeforeValidator(settings), WithJsonSchema({"type": "object"})]

@@ -1,13 +1,14 @@
 """chain.yaml as a typed model, from which its JSON Schema also comes."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import PydanticCustomError
 
-from edgectl import fields, units
-from edgectl.document import Document
+from edgectl import fields, traffic, units
+from edgectl.document import CHAIN, Document
 from edgectl.errors import Mistake, shown, suggest
 from edgectl.fields import AS_AMOUNT, AS_TEXT, bounded, keyword
 
@@ -79,6 +80,52 @@ def _backends(value: object) -> object:
     }
 
 
+def _words(read: Callable[[object], object]) -> BeforeValidator:
+    return BeforeValidator(read, json_schema_input_type=str | int | list[str | int])
+
+
+class Match(Section):
+    example = "match: {proto: tcp, port: 80}"
+
+    proto: Annotated[list[traffic.Range], _words(traffic.protocols)] = []
+    client: Annotated[list[traffic.Prefix], _words(traffic.prefixes)] = Field(
+        [], description="Prefixes on the clients' side."
+    )
+    remote: Annotated[list[traffic.Prefix], _words(traffic.prefixes)] = Field(
+        [], description="Prefixes on the uplink's side."
+    )
+    port: Annotated[list[traffic.Range], _words(traffic.ports)] = Field(
+        [], description="At the remote end."
+    )
+    client_port: Annotated[list[traffic.Range], _words(traffic.ports)] = []
+    vlan: Annotated[list[traffic.Range], _words(traffic.vlans)] = Field(
+        [], description="The outer tag; 0 is none."
+    )
+
+    @property
+    def protocols(self) -> list[traffic.Range]:
+        return traffic.with_ports(self.proto) if self.port or self.client_port else self.proto
+
+    @model_validator(mode="after")
+    def _can_fit(self) -> Self:
+        if self.port or self.client_port:
+            traffic.with_ports(self.proto)
+        versions = [{it.version for it in end} for end in (self.client, self.remote) if end]
+        if len(versions) == 2 and not versions[0] & versions[1]:
+            raise ValueError("no packet has such a client and remote\nUse one IP version for both.")
+        return self
+
+
+def _matches(value: object) -> object:
+    if isinstance(value, str) and value.strip().lower() in ("all", "any"):
+        return [{}]
+    if isinstance(value, str):
+        raise ValueError(
+            f"{shown(value)} cannot be read\nWrite `match: all`, or `{Match.example}`."
+        )
+    return fields.one_or_more(value)
+
+
 class Stage(Section):
     example = "- use: udp"
 
@@ -98,12 +145,16 @@ class ChainFile(Section):
 
     model_config = ConfigDict(title="chain.yaml")
     example = "name: counter"
-    later = ("match", "deadline")
+    later = ("deadline",)
 
     name: fields.Name = Field(description="Unique within its tenant.")
     tenant: fields.Name = "default"
     address: fields.Addresses = Field([], description="Service addresses, for --interface.")
-    listen: fields.Listens = Field(description="tcp/PORT, udp/PORT or icmp.")
+    listen: fields.Listens = Field([], description="tcp/PORT, udp/PORT or icmp.")
+    match: Annotated[
+        list[Match],
+        BeforeValidator(_matches, json_schema_input_type=Literal["all"] | Match | list[Match]),
+    ] = Field([], description="In place of listen: the traffic that passes through a middlebox.")
     instance: Annotated[
         Literal["per-client", "per-flow", "shared"] | None,
         keyword("per-client", "per-flow", "shared"),
@@ -158,12 +209,15 @@ def parse(document: Document) -> ChainFile:
     elif error["type"] == "value_error":
         message = f"{field}: {context['error']}"
     elif error["type"] == "missing":
-        needs = "A backend needs it." if key[1:] else "A chain needs `name`, `listen` and `stages`."
+        needs = "A backend needs it." if key[1:] else CHAIN.content
         message = f"{field} is missing\n{needs}"
     else:
         message = f"{field} must be a list of 1 to {MAX_STAGES}\nStart each like `- use: udp`."
-    cause, _, fix = message.partition("\n")
-    raise Mistake(cause, where=document.where(key), fix=fix)
+    if key[:1] == ("match",) and document.where(key[:2]) == document.where(key[:1]):
+        key = (
+            (*key[:1], *key[2:]) if document.where(key) == document.where(key[:1]) else key
+        )  # not a list
+    raise Mistake.of(message, document.where(key))
 
 
 class _AsTyped(GenerateJsonSchema):

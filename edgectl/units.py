@@ -29,6 +29,7 @@ _SIZES = _table(
     (1 << 20, "m,mb,mi,mib"),
     (1 << 30, "g,gb,gi,gib"),
 )
+_RATES = _table((1, "bit,bps"), (1000, "kbit,kbps"), (10**6, "mbit,mbps"), (10**9, "gbit,gbps"))
 _COUNTS = _table((1, ""), (1000, "k"), (10**6, "m"))
 
 # A comma is only taken between thousands of a count or of bytes: `1,500s` could mean two things.
@@ -61,6 +62,22 @@ def duration_ns(value: object) -> int:
 
 def size_bytes(value: object) -> int:
     return int(_amount(value, _SIZES, "`64KiB` or `2 MiB`"))
+
+
+def rate_bits(value: str) -> int:
+    """A second. `Bps` could mean bytes, so it is refused."""
+    if "Bp" in value:
+        raise ValueError(f"{shown(value)} could be bits or bytes\nWrite it like `10Mbit`.")
+    rate = int(
+        _amount(
+            re.sub(r"(?i)(?<=bit)s?(/s(ec)?)?\s*$", "", value), _RATES, "`10Mbit` or `500 kbit/s`"
+        )
+    )
+    if not 1000 <= rate <= 10**12:
+        raise ValueError(
+            f"{shown(value)} is out of range\nChoose from 1kbit to 1000Gbit, or `none`."
+        )
+    return rate
 
 
 def count(value: object) -> int:

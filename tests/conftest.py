@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ISOLATIONS, ROOT, SERVICE, STAGES, STAND_IN, Link, need
+from frames import read_pcap, write_pcap
+from support import ISOLATIONS, ROOT, SERVICE, STAGES, STAND_IN, Link, Wire, need
 
 from edgectl import daemon
 from edgectl.places import LIBS
@@ -70,6 +71,7 @@ def chain(tmp_path):
 
     def write(*stages, **keys):
         keys = {"name": "test", "listen": "udp/7000", "pool": {"warm": 2}, **keys}
+        keys = {key: value for key, value in keys.items() if value is not None}
         path = tmp_path / f"chain{next(count)}.yaml"
         path.write_text(json.dumps({**keys, "stages": [entry(stage) for stage in stages]}))
         return path
@@ -146,3 +148,33 @@ def example(tmp_path):
         return path
 
     return copy
+
+
+@pytest.fixture
+def wire():
+    need(os.geteuid() == 0, "network namespaces need root")
+    with Wire() as wire:
+        yield wire
+
+
+@pytest.fixture
+def middlebox(chain):
+    """Writes a chain.yaml with `match` in place of `listen`."""
+    return lambda *stages, **keys: chain(*stages, **{"listen": None, "match": "all", **keys})
+
+
+@pytest.fixture
+def replay(edgectl, tmp_path):
+    """Gives the frames that come out of a replay of these, and keeps its `report` and `times`."""
+
+    def run(frames, *arguments, times=None, client="198.18.0.0/25,2001:db8:1::/48"):
+        sides = ["--client", client] if client else []
+        capture = write_pcap(tmp_path / "in.pcap", frames, times)
+        run.report = json.loads(
+            edgectl("replay", *arguments, capture, "-o", "out.pcap", "--json", *sides)
+        )
+        written = read_pcap(tmp_path / "out.pcap")
+        run.times = [time for time, _ in written]
+        return [frame for _, frame in written]
+
+    return run

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -142,18 +142,23 @@ class Link(ExitStack):
     def run(self, command):
         subprocess.run([*self.prefix(), *command.split()], check=True)
 
-    def socket(self, *arguments, namespace=None):
-        """A socket on the clients' side, unless told otherwise."""
+    @contextmanager
+    def inside(self, namespace):
         setns = ctypes.CDLL(None).setns
         with (
             Path("/proc/thread-self/ns/net").open() as home,
-            Path("/run/netns", namespace or self.clients).open() as there,
+            Path("/run/netns", namespace).open() as there,
         ):
             assert setns(there.fileno(), 0) == 0
             try:
-                return self.enter_context(socket.socket(*arguments))
+                yield
             finally:
                 setns(home.fileno(), 0)
+
+    def socket(self, *arguments, namespace=None):
+        """A socket on the clients' side, unless told otherwise."""
+        with self.inside(namespace or self.clients):
+            return self.enter_context(socket.socket(*arguments))
 
     def client(self, version=4, number=1, port=7000):
         sock = self.socket(socket.AF_INET if version == 4 else socket.AF_INET6, socket.SOCK_DGRAM)
@@ -168,7 +173,51 @@ class Link(ExitStack):
         sock.connect((SERVICE[version], port))
         return sock
 
-    def raw(self):
-        sock = self.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)
+    def raw(self, namespace=None):
+        sock = self.socket(socket.AF_PACKET, socket.SOCK_RAW, 0, namespace=namespace)
         sock.bind(("near", 3))  # every protocol
         return sock
+
+
+class Wire(Link):
+    """The same, and a third namespace beyond the edge's `up0`, with the addresses of `SERVICE`."""
+
+    def __init__(self):
+        super().__init__()
+        self.remote = f"edgectl-{secrets.token_hex(4)}"
+        subprocess.run(["ip", "netns", "add", self.remote], check=True)
+        self.callback(subprocess.run, ["ip", "netns", "delete", self.remote], check=True)
+        self.ip(f"link add near type veth peer name up0 netns {self.edge}", self.remote)
+        self.ip("link set up0 up", self.edge)
+        self.ip("link set near up", self.remote)
+        self.ip(f"address add {SERVICE[4]}/24 dev near", self.remote)
+        self.ip(f"address add {SERVICE[6]}/64 dev near nodad", self.remote)
+
+    def between(self, *options, kind=""):
+        """`serve`'s settings for a host between the two."""
+        options = ["--interface", f"{kind}far", "--uplink", f"{kind}up0", *map(str, options)]
+        return {"options": options, "prefix": self.prefix(self.edge)}
+
+    def server(self, port=7000, kind=socket.SOCK_DGRAM):
+        """A socket at the remote end, for both versions."""
+        sock = self.socket(socket.AF_INET6, kind, namespace=self.remote)
+        sock.settimeout(TIMEOUT)
+        sock.bind(("::", port))
+        if kind == socket.SOCK_STREAM:
+            sock.listen()
+        return sock
+
+
+def there_and_back(client, server, data=b"hi"):
+    client.send(data)
+    got, source = server.recvfrom(1 << 16)
+    server.sendto(got, source)
+    assert client.receive() == got
+    return got
+
+
+def is_dropped(host, client, reason="filtered", index=0):
+    """Sends a datagram, and waits until the chain has counted it."""
+    before = row(host, index)["drops"][reason]
+    client.send(b"hi")
+    return eventually(lambda: row(host, index)["drops"][reason] == before + 1)

@@ -18,6 +18,8 @@ from edgectl.fields import c_literal
 
 HEAD = "name: a\nlisten: udp/7000\n"
 STAGES = "stages:\n  - use: udp\n  - source: a.c\n"
+BOX = "name: a\nmatch: all\nstages:\n"
+RULES = BOX + "- use: firewall\n  with:\n    rules:\n"
 GOOD = HEAD + STAGES  # five lines, to which a case adds a sixth
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
@@ -126,9 +128,27 @@ MISTAKES = [
     (GOOD + "  - source: a.h\n", 6, "not a C file", "`include`"),
     (GOOD + "    include: inc\n", 6, "no folder `inc`", "relative to"),
     # Features that are not built.
-    ("name: a\nmatch: {proto: tcp, port: 80}\n" + STAGES, 2, "not supported", "Remove"),
+    ("name: a\nmatch: {proto: tcp, port: 80}\n" + STAGES, 4, "passes on packets", "`listen`"),
+    (GOOD + "match: all\n", 6, "both `listen` and `match`", "middlebox"),
+    ("name: a\nmatch:\n  proto: tcp\n  prot: 80\n" + STAGES, 4, "unknown key", "`proto`?"),
+    ("name: a\nmatch:\n- {}\n- port: 90-80\n" + STAGES, 4, "not a port", "range"),
+    ("name: a\nmatch:\n  client: 198.18.0.1/24\n" + STAGES, 3, "bits set", "198.18.0.0/24"),
+    ("name: a\nmatch: {proto: icmp, port: 1}\n" + STAGES, 2, "have ports", "own"),
+    (RULES + "    - {action: drop}\n    - {action: allow}\n", 8, "not known", "accept"),
+    (RULES + "    - action: drop\n      dport: 1\n", 8, "no such key", "`port`?"),
+    (RULES + "    - {port: 1}\n", 7, "a rule needs it", "action: accept"),
+    (RULES + "    - drop\n", 7, "no setting", "rules.*.**"),
+    (
+        RULES + "    - {action: drop, source: '::/0', destination: 0.0.0.0/0}\n",
+        7,
+        "no packet",
+        "one",
+    ),
+    (RULES + "    - {action: drop, port: &p [1,2,3,4,5,6,7,8,9]}\n" * 29, 35, "over 512", "ranges"),
+    (BOX + "- {use: ratelimit, with: {rate: 100}}\n", 4, "has no unit", "10Mbit"),
+    (BOX + "- {use: ratelimit, with: {rate: 1MBps}}\n", 4, "bits or bytes", "10Mbit"),
     (GOOD + "deadline: 10ms\n", 6, "not supported", "Remove"),
-    (HEAD + "stages:\n  - use: firewall\n", 4, "not supported", "udp"),
+    (HEAD + "stages:\n  - use: caplets\n", 4, "not supported", "udp"),
     # Stages that do not fit `listen`.
     (STAGES + "name: a\nlisten: tcp/443\n", 2, "has no udp port", "listen"),
     (HEAD + "stages:\n  - use: tcp\n", 4, "has no tcp port", "listen"),

@@ -1,6 +1,8 @@
 """Real clients, and hand-made frames, over veth."""
 
+import os
 import random
+import re
 import socket
 import struct
 import subprocess
@@ -113,7 +115,9 @@ def test_chatter_and_bad_frames_start_no_instance(attach, link):
     segmented.socket.setsockopt(socket.SOL_UDP, 103, 100)  # UDP_SEGMENT
     segmented.send(bytes(300))
     reasons = ("checksum", "malformed", "too_large")
-    eventually(lambda: [host.status()["drops"][reason] for reason in reasons] == [1, 1, 1])
+    # An earlier kernel does not give such a frame to a packet socket.
+    is_seen = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6, 2)
+    eventually(lambda: [host.status()["drops"][reason] for reason in reasons] == [1, 1, is_seen])
     assert host.status()["drops"]["unclaimed"] >= 4
     assert row(host)["started"] == 0
 

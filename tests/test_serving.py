@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import ROOT, assert_silent, children, eventually, is_alive, row, spin, under
+from support import TIMEOUT, ROOT, assert_silent, children, eventually, is_alive, row, spin, under
 
 from edgectl.testing import Client, HostError
 
@@ -72,7 +72,7 @@ def test_a_burst_grows_the_pool_and_it_shrinks_again(start):
         for client in clients:
             client.send(f"{client.address} {round_}".encode())
     for client in clients:
-        replies = [client.receive(30).decode() for _ in range(3)]
+        replies = [client.receive(6 * TIMEOUT).decode() for _ in range(3)]
         assert sorted(replies) == [f"{client.address} {round_}" for round_ in range(3)]
     assert row(host)["started"] == 64
     eventually(lambda: (row(host)["instances"], row(host)["sandboxes"]) == (0, 4))
@@ -87,7 +87,7 @@ def test_waiting_for_a_sandbox_keeps_a_client_s_packets_in_order(start):
         for client in clients:
             client.send(bytes([number]))
     for client in clients:
-        assert [client.receive(30)[0] for _ in range(20)] == list(range(20))
+        assert [client.receive(6 * TIMEOUT)[0] for _ in range(20)] == list(range(20))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,22 @@ import click
 
 from edgectl.errors import Mistake
 
-_COMMANDS = ["doctor", "init", "check", "build", "inspect", "run", "status", "logs", "schema"]
+_COMMANDS = [
+    "doctor",
+    "init",
+    "check",
+    "build",
+    "inspect",
+    "run",
+    "status",
+    "logs",
+    "client",
+    "plugin",
+    "flows",
+    "capture",
+    "replay",
+    "schema",
+]
 
 
 class _Commands(click.Group):

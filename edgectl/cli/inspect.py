@@ -32,6 +32,16 @@ def describe(bundle: Path) -> dict[str, Any]:
     return {**manifest, "digest": answer["digest"], "listen": listen, "isolation": isolation}
 
 
+def _match(lists: dict[str, list[Any]]) -> str:
+    def word(it: Any) -> str:
+        return it if isinstance(it, str) else "-".join(map(str, dict.fromkeys(it)))
+
+    return (
+        ", ".join(f"{name} {' '.join(map(word, items))}" for name, items in lists.items() if items)
+        or "all"
+    )
+
+
 @click.command("inspect")
 @click.argument("path", metavar="BUNDLE|CHAIN", type=PATH)
 @json_option
@@ -50,7 +60,9 @@ def command(path: Path, as_json: bool) -> None:
             ["chain", f"{found['tenant']}/{found['name']}"],
             ["digest", found["digest"]],
             ["format", f"{found['format']} (guest interface {found['abi']})"],
-            ["listen", ", ".join(found["listen"])],
+            ["match", "; ".join(map(_match, found["matches"]))]
+            if found["matches"]
+            else ["listen", ", ".join(found["listen"])],
             ["address", ", ".join(found["addresses"]) or "none"],
             ["instance", found["instance"]],
             ["isolation", found["isolation"]],

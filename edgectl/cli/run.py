@@ -3,11 +3,12 @@ import os
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
-from edgectl import daemon, places, secrets
-from edgectl.cli.inspect import bundle_for, describe
+from edgectl import daemon, places
+from edgectl.cli import hosting
 from edgectl.cli.shared import PATH
 
 
@@ -26,21 +27,21 @@ from edgectl.cli.shared import PATH
     type=ipaddress.ip_address,
     help="Listen with ordinary sockets here.  [default: 127.0.0.1]",
 )
-@click.option("--interface", metavar="IF", help="Take raw packets from this interface instead.")
 @click.option(
-    "--secret",
-    "secret_files",
-    metavar="NAME=FILE",
-    multiple=True,
-    help="A secret that a chain names.",
+    "--interface",
+    metavar="IF",
+    help="Take raw packets from it instead. Also packet:IF, xdp:IF, netmap:IF or valeN:PORT.",
 )
+@click.option("--uplink", metavar="IF", help="Pass traffic between --interface and this one.")
+@hosting.options
 def command(
     paths: tuple[Path, ...],
     isolation: str,
     workers: int | None,
     bind: ipaddress.IPv4Address | ipaddress.IPv6Address | None,
     interface: str | None,
-    secret_files: tuple[str, ...],
+    uplink: str | None,
+    **steering: Any,
 ) -> None:
     """Build if needed, and serve in the foreground until Ctrl-C.
 
@@ -48,28 +49,25 @@ def command(
     """
     if bind and interface is not None:
         raise click.UsageError("Give --bind or --interface, not both.")
+    if uplink is not None and interface is None:
+        raise click.UsageError("--uplink needs --interface, which is the clients' side.")
     for ending in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ending, lambda *_: sys.exit(0))
-    bundles, wanted = [], []
-    for path in paths:
-        bundle, files = bundle_for(path)
-        it = describe(bundle)
-        bundles.append(str(bundle))
-        wanted.append(
-            secrets.Wanted(it["tenant"], it["name"], it["secrets"], it["addresses"], files)
-        )
-    options = {
-        "secrets": secrets.gather(
-            wanted, secret_files, [str(bind)] if bind and not bind.is_unspecified else []
-        ),
-        "runtime-folder": places.runtime(),
-        "cache": places.cache(),
-        "isolation": None if isolation == "auto" else isolation,
-        "workers": workers,
-        "bind": bind,
-        "interface": interface,
-    }
-    arguments = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    xdp_filter = None
+    if interface is not None:
+        from edgectl import plugins  # slow to import, and not needed for sockets
+
+        xdp_filter = plugins.xdp_filter()
+    arguments = hosting.Hosting(**steering).arguments(
+        paths,
+        runtime_folder=places.runtime(),
+        isolation=None if isolation == "auto" else isolation,
+        workers=workers,
+        bind=bind,
+        interface=interface,
+        uplink=uplink,
+        xdp_filter=xdp_filter,
+    )
     # The daemon takes this process over, and finds a signal that came meanwhile still pending.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
-    os.execv(daemon.program(), ["edged", "run", *arguments, "--", *bundles])
+    os.execv(daemon.program(), ["edged", "run", *arguments])

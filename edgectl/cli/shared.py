@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from edgectl import units
-from edgectl.errors import Mistake
+from edgectl.errors import Mistake, shown, suggest
 
 PATH = click.Path(path_type=Path, readable=False)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -31,6 +31,33 @@ def print_groups(groups: list[dict[str, Any]], *sizes: str) -> None:
         stages = " > ".join(stage["name"] for stage in group["stages"])
         rows.append([group["name"], stages, *(units.show_size(group[size]) for size in sizes)])
     print_table(rows)
+
+
+def show_drops(drops: dict[str, int]) -> str:
+    return ", ".join(f"{reason} {count}" for reason, count in drops.items() if count) or "none"
+
+
+def pairs(
+    option: str, shape: str, words: Sequence[str], *, may_be_empty: bool = False
+) -> list[tuple[str, str]]:
+    parts = [word.partition("=") for word in words]
+    if not all(name and sign and (value or may_be_empty) for name, sign, value in parts):
+        raise click.UsageError(f"Write {option} {shape}.")
+    return [(name, value) for name, _, value in parts]
+
+
+def chain_index(name: str, chains: list[dict[str, Any]]) -> int:
+    """`name` is NAME or TENANT/NAME."""
+    full = [f"{chain['tenant']}/{chain['name']}" for chain in chains]
+    found = [it for it in full if name in (it, it.partition("/")[2])]
+    if len(found) > 1:
+        raise Mistake(f"several tenants have a chain {shown(name)}", fix=suggest("", found))
+    if not found:
+        raise Mistake(
+            f"there is no chain {shown(name)}",
+            fix=suggest(name, [it.removeprefix("default/") for it in full]),
+        )
+    return full.index(found[0])
 
 
 def is_bundle(path: Path) -> bool:

@@ -1,7 +1,7 @@
 import click
 
 from edgectl import daemon, places
-from edgectl.cli.shared import json_option, print_json, print_table
+from edgectl.cli.shared import json_option, print_json, print_table, show_drops
 
 _COLUMNS = {
     "ISOLATION": "isolation",
@@ -12,10 +12,6 @@ _COLUMNS = {
     "IN": "messages_in",
     "OUT": "messages_out",
 }
-
-
-def _drops(drops: dict[str, int]) -> str:
-    return ", ".join(f"{reason} {count}" for reason, count in drops.items() if count) or "none"
 
 
 @click.command("status")
@@ -31,8 +27,15 @@ def command(as_json: bool) -> None:
         return
     rows: list[list[object]] = [["CHAIN", "LISTEN", *_COLUMNS, "DROPS"]]
     for chain in status["chains"]:
-        name, listen = f"{chain['tenant']}/{chain['name']}", ",".join(chain["listen"])
-        rows.append([name, listen, *map(chain.get, _COLUMNS.values()), _drops(chain["drops"])])
+        name, listen = (
+            f"{chain['tenant']}/{chain['name']}",
+            ",".join(chain["listen"]) or "(middlebox)",
+        )
+        rows.append([name, listen, *map(chain.get, _COLUMNS.values()), show_drops(chain["drops"])])
     print_table(rows)
     click.echo(f"\npid {status['pid']}, workers {status['workers']}, ", nl=False)
-    click.echo(f"drops at the gateway: {_drops(status['drops'])}")
+    click.echo(f"drops at the gateway: {show_drops(status['drops'])}")
+    if status["ports"]:
+        click.echo(f"ports: {', '.join(status['ports'])}")
+    if status["plugin"]:
+        click.echo(f"plugin: {status['plugin']['name']}")

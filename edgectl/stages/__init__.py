@@ -2,6 +2,7 @@
 
 One that needs more of the build has a module of its name here, with any of:
     prepare(stage, chain)   checks its settings further, and changes them to what it reads
+    encode(stage)           the same for a subscriber's, if its declaration has `per_client`
     flags(stage)            more flags for compiling its sources
     jobs(stage)             jobs that give more object files
 """
@@ -38,6 +39,7 @@ class Stage:
     takes: tuple[str, str] = ("", "")  # on other connections, and on TCP ones
     gives: tuple[str, str] = ("", "")
     memory: int = 0  # its group's
+    settings_key: Key = ("with",)  # within `key`
 
     @property
     def where(self) -> str:
@@ -53,7 +55,9 @@ class Stage:
 
     def mistake(self, setting: str, cause: str, fix: str = "") -> Mistake:
         parts = (int(part) if part.isdecimal() else part for part in setting.split("."))
-        return Mistake(cause, where=self.document.where((*self.key, "with", *parts)), fix=fix)
+        return Mistake(
+            cause, where=self.document.where((*self.key, *self.settings_key, *parts)), fix=fix
+        )
 
     def path(self, setting: str, folder: bool = False) -> Path:
         """Takes out a setting that names a file or a folder."""
@@ -86,6 +90,8 @@ def _read(rule: dict[str, Any], value: str) -> str:
         return value
     if rule["kind"] == "word":
         return fields.choice(value, rule["choices"])
+    if rule["kind"] == "rate":
+        return "0" if value.strip().lower() == "none" else str(units.rate_bits(value))
     is_size = rule["kind"] == "size"
     read, show = (units.size_bytes, units.show_size) if is_size else (units.count, str)
     return str(fields.within(value, read(value), read(rule["low"]), read(rule["high"]), show))
@@ -101,6 +107,9 @@ def check_settings(stage: Stage) -> None:
         if not rule:
             known = list(dict.fromkeys(each.split(".")[0] for each in rules))
             fix = suggest(name, known) if known else "Remove it."
+            if (start := name.split(".")[0]) in known:
+                shapes = " or ".join(f"`{it}`" for it in rules if it.split(".")[0] == start)
+                fix = f"Its shape is {shapes}, with `*` for a list and `**` for the keys of a map."
             raise stage.mistake(typed, f"`{stage.name}` has no setting {shown(typed)}", fix)
         try:
             if name in checked:

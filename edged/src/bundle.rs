@@ -1,7 +1,7 @@
 //! Opens a bundle: an OCI image layout in a tar file. Nothing in it is written to a disk.
 
 use crate::lines::Lines;
-use crate::manifest::{FORMAT, Manifest};
+use crate::manifest::{FORMAT, MAX_STAGES, Manifest};
 use anyhow::{Context, Result, bail, ensure};
 use mma::abi;
 use pool::{Image, Isolation};
@@ -119,6 +119,30 @@ impl Bundle {
                 path.display()
             )
         })
+    }
+
+    /// Adds the groups of an operator's middlebox at the start or at the end.
+    pub fn require(&mut self, mut required: Self, at_start: bool) -> Result<()> {
+        let (name, own) = (&required.manifest.name, &mut self.manifest);
+        let is_plain = required.manifest.backends.is_empty()
+            && required.manifest.stages().all(|stage| stage.secrets.is_empty());
+        ensure!(
+            required.manifest.is_middlebox() && is_plain,
+            "chain {name} cannot be put around others.\nIt needs `match: all`, and no backends or secrets."
+        );
+        // An endpoint's traffic ends in its last stage.
+        if at_start || own.is_middlebox() {
+            required.manifest.groups.iter_mut().for_each(|group| group.is_required = true);
+            let at = if at_start { 0 } else { own.groups.len() };
+            own.groups.splice(at..at, required.manifest.groups);
+            self.programs.splice(at..at, required.programs);
+        }
+        ensure!(
+            own.groups.len() <= MAX_STAGES,
+            "with those of {name}, chain {} has over {MAX_STAGES} groups",
+            own.name
+        );
+        Ok(())
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {

@@ -10,7 +10,7 @@ use pool::microvm::Guest;
 use pool::{Crash, InitError, Isolation, Setup, Template};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{path::PathBuf, sync::Arc, time::Duration};
-use switch::{Backend, Dropped, FlowKey};
+use switch::{Backend, Dropped, Flow};
 
 /// How long a flow outlasts its traffic in an instance that never ends.
 const FLOW_TIMEOUT_NS: u64 = 30_000_000_000;
@@ -47,6 +47,10 @@ pub fn auto_isolation() -> Isolation {
 
 pub fn check_fits_sockets(manifest: &Manifest) -> Result<()> {
     let name = &manifest.name;
+    ensure!(
+        !manifest.is_middlebox(),
+        "chain {name} is a middlebox, so it needs two links.\nRun it with --interface NAME --uplink NAME."
+    );
     let advice = "so it needs a network interface of its own.\nRun it with --interface NAME.";
     ensure!(!manifest.listen.contains(&Listen::Icmp), "chain {name} listens for icmp, {advice}");
     for stage in manifest.stages().skip_while(|stage| stage.socket.is_some()) {
@@ -149,9 +153,9 @@ impl Chain {
         if self.is_shared() { 1 } else { self.manifest.pool.max.min(self.manifest.max_clients) }
     }
 
-    pub(crate) fn flow_timeout_ns(&self, flow: &FlowKey) -> u64 {
+    pub(crate) fn flow_timeout_ns(&self, flow: &Flow) -> u64 {
         let other = self.manifest.idle_timeout_ns.unwrap_or(FLOW_TIMEOUT_NS);
-        if flow.is_tcp() { self.manifest.connection_timeout_ns } else { other }
+        if flow.is_lasting() { self.manifest.connection_timeout_ns } else { other }
     }
 
     pub(crate) fn has_streams(&self) -> bool {
@@ -159,15 +163,12 @@ impl Chain {
             || self.manifest.listen.iter().any(|listen| matches!(listen, Listen::Tcp { .. }))
     }
 
-    /// Flows with the same client key meet the same instance.
-    pub(crate) fn client_key(&self, flow: &FlowKey) -> FlowKey {
-        match self.manifest.instance {
-            Sharing::PerFlow => *flow,
-            Sharing::PerClient => {
-                FlowKey { client: flow.client, vlans: flow.vlans, ..FlowKey::default() }
-            }
-            Sharing::Shared => FlowKey::default(),
-        }
+    /// How many groups, from the first, the host tells when a flow opens or closes. A middlebox's
+    /// do not pass that on, because a packet from the uplink would get to the last of them first.
+    pub(crate) fn entrances(&self) -> usize {
+        let groups = &self.manifest.groups;
+        let required = groups.iter().take_while(|group| group.is_required).count();
+        if self.manifest.is_middlebox() { groups.len() } else { required + 1 }
     }
 
     /// Counts one more instance, unless that would pass a limit.

@@ -1,18 +1,25 @@
-//! The local control socket, through which `edgectl status` and `edgectl logs` ask over HTTP.
+//! The local control socket, through which `edgectl` asks and steers over HTTP.
 
+use crate::capture::{self, Capture};
 use crate::counters::{total_counts, total_drops};
 use crate::gateways::Mode;
+use crate::handoff::Bell;
 use crate::log::Log;
+use crate::manifest::Group;
+use crate::steering::{Change, Editor};
 use crate::worker::Common;
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::io::{BufReader, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
-use tiny_http::{Response, Server};
+use tiny_http::{Request, Response, Server};
 
 /// The right to be a folder's host. The kernel gives it up however the daemon ends.
 pub struct Seat {
@@ -48,20 +55,102 @@ impl Drop for Seat {
     }
 }
 
-pub fn serve(server: &Server, mode: &Mode, common: &Common, log: &Log) {
-    for request in server.incoming_requests() {
-        let after =
-            request.url().strip_prefix("/v1/logs?after=").and_then(|number| number.parse().ok());
-        let (code, body) = match after {
-            Some(after) => (200, json!(log.after(after, Duration::ZERO))),
-            None if request.url() == "/v1/status" => (200, status(mode, common)),
-            None => (404, json!({"error": "no such route"})),
-        };
-        let _ = request.respond(Response::from_string(body.to_string()).with_status_code(code));
+const MAX_BODY: u64 = 256 << 20;
+
+pub struct Control {
+    pub mode: Mode,
+    pub ports: Vec<String>,
+    pub common: Arc<Common>,
+    pub log: Arc<Log>,
+    pub editor: Editor,
+    pub bells: Vec<Arc<Bell>>,
+    pub capture: Option<Capture>,
+}
+
+fn body<T: for<'a> Deserialize<'a>>(request: &mut Request) -> Result<T> {
+    serde_json::from_reader(BufReader::new(request.as_reader().take(MAX_BODY)))
+        .context("the request is not valid, or is over 256 MiB")
+}
+
+impl Control {
+    pub fn serve(mut self, server: &Server) {
+        for mut request in server.incoming_requests() {
+            let answer = match request.url() {
+                "/v1/capture" => match body::<capture::Wish>(&mut request) {
+                    Ok(wish) => {
+                        drop(self.capture.take());
+                        self.capture = Capture::start(
+                            wish,
+                            self.common.taps.clone(),
+                            self.ports.clone(),
+                            request,
+                        )
+                        .ok();
+                        continue;
+                    }
+                    Err(error) => Err(error),
+                },
+                _ => self.answer(&mut request),
+            };
+            let code = if answer.is_ok() { 200 } else { 400 };
+            let body = answer.unwrap_or_else(|error| json!({"error": format!("{error:#}")}));
+            let _ = request.respond(Response::from_string(body.to_string()).with_status_code(code));
+        }
+    }
+
+    fn answer(&mut self, request: &mut Request) -> Result<Value> {
+        let url = request.url().to_owned();
+        let (route, value) = url.split_once('=').unwrap_or((&url, ""));
+        Ok(match route {
+            "/v1/status" => {
+                let mut status = status(&self.mode, &self.common);
+                (status["ports"], status["plugin"]) =
+                    (json!(self.ports), self.editor.describe_plugin());
+                status
+            }
+            "/v1/logs?after" => json!(self.log.after(value.parse()?, Duration::ZERO)),
+            "/v1/flows" => self.common.tallies.list(&self.common.chains),
+            "/v1/clients?chain" => self.editor.list_clients(value.parse()?)?,
+            "/v1/map?number" => self.editor.list_map(value.parse()?)?,
+            "/v1/steering" => self.steer(body(request)?)?,
+            _ => bail!("no such route"),
+        })
+    }
+
+    /// Makes all of the changes or none, and returns once every worker follows them.
+    fn steer(&mut self, changes: Vec<Change>) -> Result<Value> {
+        let manifests: Vec<_> = self.common.chains.iter().map(|chain| &chain.manifest).collect();
+        let concerns_plugin =
+            changes.iter().any(|change| !matches!(change, Change::Clients { .. }));
+        let edited = self.editor.apply(changes, &manifests)?;
+        let in_kernel = concerns_plugin && edited.install_in_vale(&self.mode)?;
+        self.editor = edited;
+        self.common
+            .steering
+            .publish(self.editor.policy.clone(), || self.bells.iter().for_each(|bell| bell.ring()));
+        Ok(json!({"in_kernel": in_kernel}))
     }
 }
 
+/// Of a host that has finished.
+pub fn report(mode: &Mode, common: &Common, log: &Log) -> Value {
+    let status = status(mode, common);
+    json!({
+        "drops": status["drops"],
+        "chains": status["chains"],
+        "flows": common.tallies.list(&common.chains),
+        "logs": log.after(0, Duration::ZERO),
+    })
+}
+
 fn status(mode: &Mode, common: &Common) -> Value {
+    let group = |group: &Group| {
+        let stages = group
+            .stages
+            .iter()
+            .map(|stage| json!({"name": stage.name, "built_in": stage.built_in}));
+        json!({"name": group.name, "required": group.is_required, "stages": stages.collect::<Vec<_>>()})
+    };
     let chains = common.chains.iter().map(|chain| {
         let manifest = &chain.manifest;
         let mut row = json!({
@@ -72,6 +161,8 @@ fn status(mode: &Mode, common: &Common) -> Value {
             "instance": manifest.instance,
             "addresses": mode.addresses(manifest),
             "listen": manifest.listen.iter().map(ToString::to_string).collect::<Vec<_>>(),
+            "match": manifest.matches,
+            "groups": manifest.groups.iter().map(group).collect::<Vec<_>>(),
             "instances": chain.live.load(Relaxed),
             "drops": total_drops(&chain.counters),
         });
@@ -80,7 +171,8 @@ fn status(mode: &Mode, common: &Common) -> Value {
     });
     json!({
         "pid": std::process::id(),
-        "interface": if let Mode::Packets(interface) = mode { Some(interface) } else { None },
+        "interface": if let Mode::Packets { interface, .. } = mode { Some(interface) } else { None },
+    "uplink": if let Mode::Packets { uplink, .. } = mode { uplink.as_ref() } else { None },
         "workers": common.counters.len(),
         "packet_path_allocations": crate::allocations::count(),
         "drops": total_drops(&common.counters),

@@ -32,7 +32,7 @@ pub struct Counters {
 
 /// With one writer, this needs no locked instruction.
 fn bump(counter: &AtomicU64, by: usize) {
-    counter.store(counter.load(Relaxed) + by as u64, Relaxed);
+    counter.store(counter.load(Relaxed).wrapping_add(by as u64), Relaxed);
 }
 
 impl Counters {
@@ -45,7 +45,11 @@ impl Counters {
     }
 
     pub fn drop(&self, reason: Dropped) {
-        bump(&self.drops[reason as usize], 1);
+        self.drop_many(reason, 1);
+    }
+
+    pub fn drop_many(&self, reason: Dropped, count: usize) {
+        bump(&self.drops[reason as usize], count);
     }
 }
 
@@ -54,8 +58,9 @@ fn totals<T: Copy + Into<&'static str>>(
     workers: &[Counters],
     part: fn(&Counters) -> &[AtomicU64],
 ) -> Map<String, Value> {
-    let total =
-        |index: usize| workers.iter().map(|worker| part(worker)[index].load(Relaxed)).sum::<u64>();
+    let total = |index: usize| {
+        workers.iter().map(|worker| part(worker)[index].load(Relaxed)).fold(0, u64::wrapping_add)
+    };
     names
         .iter()
         .enumerate()

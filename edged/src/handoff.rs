@@ -79,15 +79,21 @@ impl Handoff {
 
     /// Takes a batch from each of the other workers, and returns whether there was anything.
     pub fn receive(&mut self, scratch: &mut [u8], mut sink: impl FnMut(&Arrival, &[u8])) -> bool {
-        const BATCH: usize = 64;
+        const BATCH: usize = 2 * switch::port::BATCH_FRAMES;
         let mut any = false;
         for ring in &mut self.incoming {
             let _ = ring.sync();
             if ring.is_empty() {
                 continue;
             }
+            let mut bytes = 0;
             for _ in 0..BATCH {
-                let Ok(Some(message)) = ring.peek() else { break };
+                let Some(message) =
+                    ring.peek().ok().flatten().filter(|_| bytes < switch::port::BATCH_BYTES)
+                else {
+                    break;
+                };
+                bytes += message.header.len as usize - size_of::<Arrival>();
                 let (arrival, data) = unpack(message.read(scratch));
                 sink(&arrival, data);
                 ring.pop();

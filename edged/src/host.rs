@@ -1,46 +1,49 @@
-//! Starts a host's threads, serves until told to stop, and cleans up.
+//! Starts a host, serves until told to stop, and cleans up.
 
 pub use crate::gateways::Mode;
 
 use crate::bundle::Bundle;
 use crate::chain::{Chain, Options};
-use crate::control::{self, Seat};
+use crate::control::{self, Control, Seat};
 use crate::counters::Counters;
+use crate::crew::{Crew, STOP, spawn};
 use crate::gateways;
-use crate::handoff::{Bell, Handoff};
 use crate::log::{Entry, Log, Notes};
 use crate::manifest::Secrets;
-use crate::service::Service;
-use crate::worker::{Common, Worker};
-use anyhow::{Context, Result, anyhow, ensure};
+use crate::steering::{Change, Editor, Steering};
+use crate::worker::{Common, Offline, Worker};
+use anyhow::{Context, Result, ensure};
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{self, SigSet};
 use nix::unistd::Pid;
 use pool::microvm::Tools;
-use pool::{Isolation, Keeper, Template};
-use std::hash::RandomState;
+use pool::{Isolation, Template};
+use serde_json::Value;
 use std::io::Write;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, mpsc};
-use std::thread::{self, JoinHandle};
+use std::thread;
 use strum::VariantArray;
+use switch::PacketGateway;
+use switch::port::Port;
+use switch::tap::Taps;
 
+#[derive(Default)]
 pub struct Host {
     pub bundles: Vec<PathBuf>,
     /// For each bundle.
     pub secrets: Vec<Secrets>,
-    pub mode: Mode,
+    /// The operator's bundles, which go around every chain.
+    pub before: Option<PathBuf>,
+    pub after: Option<PathBuf>,
+    /// The plugin, its maps and the subscribers to start with.
+    pub changes: Vec<Change>,
     pub isolation: Option<Isolation>,
-    pub workers: Option<usize>,
-    /// Where the control socket goes.
-    pub runtime_folder: PathBuf,
     pub cache: PathBuf,
 }
 
-/// Has the main thread stop the others.
-const STOP: signal::Signal = signal::SIGUSR1;
 /// Besides the snapshot, which all clones share.
 const MICRO_VM_SIZE: usize = 2 << 20;
 
@@ -58,85 +61,6 @@ fn await_endings() -> Result<Arc<AtomicBool>> {
         Ok(signal::kill(Pid::this(), STOP)?)
     })?;
     Ok(flag)
-}
-
-/// A thread that stops the host if it fails.
-fn spawn(
-    name: &str,
-    body: impl FnOnce() -> Result<()> + Send + 'static,
-) -> Result<JoinHandle<Result<()>>> {
-    Ok(thread::Builder::new().name(name.into()).spawn(|| {
-        body().inspect_err(|_| {
-            let _ = signal::kill(Pid::this(), STOP);
-        })
-    })?)
-}
-
-/// Runs the threads that must be stopped in order, and stops them however `serve` ends.
-struct Crew {
-    common: Arc<Common>,
-    bells: Vec<Arc<Bell>>,
-    workers: Vec<JoinHandle<Result<()>>>,
-    /// A sandbox's process ends with the keeper that made it, so they outlast the workers.
-    keepers: Vec<JoinHandle<Result<()>>>,
-    stop_keepers: Arc<AtomicBool>,
-}
-
-impl Crew {
-    fn stop(self) -> Result<()> {
-        let join = |thread: JoinHandle<Result<()>>| {
-            thread.join().unwrap_or_else(|_| Err(anyhow!("a thread panicked")))
-        };
-        self.common.stop.store(true, SeqCst);
-        self.bells.iter().for_each(|bell| bell.ring());
-        let mut results: Vec<_> = self.workers.into_iter().map(join).collect();
-        self.stop_keepers.store(true, SeqCst);
-        self.keepers.iter().for_each(|keeper| keeper.thread().unpark());
-        results.extend(self.keepers.into_iter().map(join));
-        results.into_iter().collect()
-    }
-
-    /// Starts a worker's keeper, which first fills the worker's pools and sends back its services.
-    fn start_keeper(
-        &mut self,
-        worker: usize,
-        cpu: usize,
-        log: Arc<Log>,
-    ) -> Result<mpsc::Receiver<Vec<Service>>> {
-        let (common, bell, stop) =
-            (self.common.clone(), self.bells[worker].clone(), self.stop_keepers.clone());
-        let (sender, receiver) = mpsc::channel();
-        self.keepers.push(spawn("keeper", move || {
-            let mut keeper = Keeper::new(cpu);
-            let services = common.chains.iter().enumerate().map(|(index, chain)| {
-                let warm = warm_share(&common, index, worker);
-                let pool = keeper.pool(chain.templates.clone(), warm, Service::capacity(chain)).map_err(|error| {
-                    anyhow!("chain {}: {error}\nLower `pool.warm`, or raise this user's limits (`ulimit -n -u`).", chain.manifest.name)
-                })?;
-                Ok(Service::new(chain.clone(), index, worker, pool)?)
-            });
-            let _ = sender.send(services.collect::<Result<_>>()?);
-            let failing: Vec<_> = common.chains.iter().map(|_| AtomicBool::new(false)).collect();
-            keeper.run(&stop, |index, result| {
-                if let (Err(error), false) = (&result, failing[index].swap(result.is_err(), SeqCst)) {
-                    let entry = Entry { level: "error", manifest: &common.chains[index].manifest, stage: None, client: None };
-                    log.add(entry, format!("new clients have to wait: {error}").as_bytes(), &[]);
-                }
-                bell.ring();
-            });
-            Ok(())
-        })?);
-        Ok(receiver)
-    }
-}
-
-fn warm_share(common: &Common, index: usize, worker: usize) -> usize {
-    let (chain, workers) = (&common.chains[index], common.counters.len());
-    let warm = chain.manifest.pool.warm.min(chain.max_instances());
-    if chain.is_shared() {
-        return warm * usize::from(common.shared_owner(index) == worker);
-    }
-    warm / workers + usize::from(worker < warm % workers)
 }
 
 fn check_memory(chains: &[Arc<Chain>]) -> Result<()> {
@@ -158,44 +82,45 @@ fn check_memory(chains: &[Arc<Chain>]) -> Result<()> {
     Ok(())
 }
 
+/// Sets the process up, and returns the processors that it may use.
+fn prepare() -> Result<Vec<usize>> {
+    // A core file of this process or of a Firecracker would hold keys.
+    setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
+    // Each sandbox takes two or three descriptors.
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+    // The first process sandbox claims low descriptors, so it has to come before the sockets.
+    let _ = Template::probe(Isolation::Process);
+    let allowed = sched_getaffinity(Pid::from_raw(0))?;
+    Ok((0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect())
+}
+
 impl Host {
-    pub fn serve(self) -> Result<()> {
-        let is_ready = await_endings()?;
-        // A core file of this process or of a Firecracker would hold keys.
-        setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
-        // Each sandbox takes two or three descriptors.
-        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
-        let allowed = sched_getaffinity(Pid::from_raw(0))?;
-        let cpus: Vec<_> =
-            (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect();
-        let workers = self.workers.unwrap_or(thread::available_parallelism()?.get());
-        // The first process sandbox claims low descriptors, so it has to come before the sockets.
-        let _ = Template::probe(Isolation::Process);
-
-        let bundles =
-            self.bundles.iter().map(|path| Bundle::open(path)).collect::<Result<Vec<_>>>()?;
-        let manifests: Vec<_> = bundles.iter().map(|bundle| &bundle.manifest).collect();
-        let gateways = gateways::open(&self.mode, &manifests, workers)?;
-        let seat = Seat::take(&self.runtime_folder).with_context(|| {
-            format!(
-                "cannot use {} (EDGECTL_HOME chooses another place)",
-                self.runtime_folder.display()
-            )
-        })?;
-        if seat.is_none() {
-            eprintln!(
-                "note: `edgectl status` and `logs` show another host that is running; give this one its own EDGECTL_HOME"
-            );
-        }
-
-        let log = Arc::new(Log::default());
-        let options = Options {
-            isolation: self.isolation,
-            sockets: matches!(self.mode, Mode::Sockets(_)),
-            cache: self.cache,
-            workers,
+    fn open_bundles(&self) -> Result<Vec<Bundle>> {
+        let open = |path: &PathBuf| {
+            let mut bundle = Bundle::open(path)?;
+            for (required, at_start) in [(&self.before, true), (&self.after, false)] {
+                required
+                    .iter()
+                    .try_for_each(|path| bundle.require(Bundle::open(path)?, at_start))?;
+            }
+            Ok(bundle)
         };
+        self.bundles.iter().map(open).collect()
+    }
+
+    /// Runs the chains' inits.
+    fn load(
+        self,
+        bundles: Vec<Bundle>,
+        sockets: bool,
+        workers: usize,
+        log: &Log,
+        taps: Arc<Taps>,
+    ) -> Result<(Arc<Common>, Editor)> {
+        let manifests: Vec<_> = bundles.iter().map(|bundle| &bundle.manifest).collect();
+        let editor = Editor::new(&manifests)?.apply(self.changes, &manifests)?;
+        let options = Options { isolation: self.isolation, sockets, cache: self.cache, workers };
         let chains = bundles
             .into_iter()
             .zip(self.secrets.into_iter().chain(std::iter::repeat(Secrets::new())));
@@ -210,30 +135,51 @@ impl Host {
         });
         let chains: Arc<[_]> = chains.map(|chain| chain.map(Arc::new)).collect::<Result<_>>()?;
         check_memory(&chains)?;
-        crate::resolver::start(chains.clone(), log.clone())?;
+        let common = Common {
+            chains,
+            counters: (0..workers).map(|_| Counters::default()).collect(),
+            hasher: Default::default(),
+            steering: Steering::new(editor.policy.clone()),
+            tallies: Arc::default(),
+            taps,
+            stop: AtomicBool::new(false),
+        };
+        Ok((Arc::new(common), editor))
+    }
+
+    /// `runtime_folder` is where the control socket goes.
+    pub fn serve(self, mode: Mode, workers: Option<usize>, runtime_folder: PathBuf) -> Result<()> {
+        let is_ready = await_endings()?;
+        let cpus = prepare()?;
+        let workers = workers.unwrap_or(thread::available_parallelism()?.get());
+        let (bundles, taps) = (self.open_bundles()?, Arc::default());
+        let manifests: Vec<_> = bundles.iter().map(|bundle| &bundle.manifest).collect();
+        let (gateways, ports) = gateways::open(&mode, &manifests, workers, &taps)?;
+        let seat = Seat::take(&runtime_folder).with_context(|| {
+            format!("cannot use {} (EDGECTL_HOME chooses another place)", runtime_folder.display())
+        })?;
+        if seat.is_none() {
+            eprintln!(
+                "note: `edgectl status` and `logs` show another host that is running; give this one its own EDGECTL_HOME"
+            );
+        }
+
+        let log = Arc::new(Log::default());
+        let (common, editor) =
+            self.load(bundles, matches!(mode, Mode::Sockets(_)), workers, &log, taps)?;
+        if editor.policy.plugin.is_some() && editor.install_in_vale(&mode)? {
+            eprintln!(
+                "note: the plugin also runs in the kernel, as the VALE switch's lookup function"
+            );
+        }
+        crate::resolver::start(common.chains.clone(), log.clone())?;
         for &isolation in Isolation::VARIANTS.iter().filter(|isolation| isolation.is_micro_vm()) {
-            if chains.iter().any(|chain| chain.isolation == isolation) {
+            if common.chains.iter().any(|chain| chain.isolation == isolation) {
                 eprintln!("note: using {}", Tools::find(isolation)?.summary);
             }
         }
-        let notes = Notes::start(log.clone(), chains.clone())?;
-        let counters = (0..workers).map(|_| Counters::default()).collect();
-        let common = Arc::new(Common {
-            chains,
-            counters,
-            hasher: RandomState::new(),
-            stop: AtomicBool::new(false),
-        });
-
-        let handoffs = Handoff::connect(workers)?;
-        let bells = handoffs.iter().map(|handoff| handoff.bell.clone()).collect();
-        let mut crew = Crew {
-            common: common.clone(),
-            bells,
-            workers: Vec::new(),
-            keepers: Vec::new(),
-            stop_keepers: Arc::default(),
-        };
+        let notes = Notes::start(log.clone(), common.tallies.clone(), common.chains.clone())?;
+        let (mut crew, handoffs) = Crew::new(common.clone())?;
         let cpu = |worker: usize| cpus[worker % cpus.len()];
         let served = (|| {
             let filling =
@@ -242,7 +188,7 @@ impl Host {
             for (index, ((gateway, handoff), services)) in
                 gateways.into_iter().zip(handoffs).zip(filling).enumerate()
             {
-                let mut worker = Worker::new(
+                let worker = Worker::new(
                     index,
                     common.clone(),
                     gateway,
@@ -250,17 +196,24 @@ impl Host {
                     services.recv()?,
                     notes.clone(),
                 )?;
-                let cpu = cpu(index);
-                crew.workers.push(spawn("worker", move || worker.serve(cpu))?);
+                crew.start_worker(worker, cpu(index))?;
             }
             is_ready.store(true, SeqCst);
-            let ready = ready_line(&self.mode, &common);
+            let ready = ready_line(&mode, &ports, &common);
             if let Some(seat) = &seat {
-                let (server, log) =
-                    (seat.listen().context("cannot open the control socket")?, log.clone());
+                let server = seat.listen().context("cannot open the control socket")?;
+                let control = Control {
+                    mode,
+                    ports,
+                    common,
+                    log: log.clone(),
+                    editor,
+                    bells: crew.bells.clone(),
+                    capture: None,
+                };
                 thread::Builder::new()
                     .name("control".into())
-                    .spawn(move || control::serve(&server, &self.mode, &common, &log))?;
+                    .spawn(move || control.serve(&server))?;
             }
             thread::Builder::new().name("printer".into()).spawn(move || log.print_forever())?;
             let _ = writeln!(std::io::stdout(), "{ready}");
@@ -268,18 +221,65 @@ impl Host {
         })();
         crew.stop().and(served)
     }
+
+    /// Lends `drive` one worker on these ports, the clients' and the uplink, and returns a report of
+    /// what it did. Nothing reaches a network, and microVMs give way to `auto`'s isolation.
+    pub fn offline(
+        self,
+        ports: [Box<dyn Port>; 2],
+        drive: impl FnOnce(&mut Offline) -> Result<()>,
+    ) -> Result<Value> {
+        let cpu = prepare()?[0];
+        let mut bundles = self.open_bundles()?;
+        for Bundle { manifest, .. } in &mut bundles {
+            manifest.backends.clear();
+            manifest.isolation.take_if(|isolation| isolation.is_micro_vm());
+        }
+        let manifests: Vec<_> = bundles.iter().map(|bundle| &bundle.manifest).collect();
+        let [clients, uplink] = ports;
+        let uplink = manifests.iter().any(|manifest| manifest.is_middlebox()).then_some(uplink);
+        let mode = Mode::Packets {
+            interface: String::new(),
+            uplink: Some(String::new()),
+            xdp_filter: Vec::new(),
+        };
+        let gateway =
+            Box::new(PacketGateway::new(clients, uplink, gateways::claims(&mode, &manifests)?));
+        let log = Arc::new(Log::default());
+        let (common, _editor) = self.load(bundles, false, 1, &log, Arc::default())?;
+        let notes = Notes::start(log.clone(), common.tallies.clone(), common.chains.clone())?;
+        let (mut crew, mut handoffs) = Crew::new(common.clone())?;
+        let driven = (|| {
+            let services = crew.start_keeper(0, cpu, log.clone())?.recv()?;
+            let worker = Worker::new(
+                0,
+                common.clone(),
+                gateway,
+                handoffs.remove(0),
+                services,
+                notes.clone(),
+            )?;
+            drive(&mut Offline::new(worker, cpu)?)
+        })();
+        crew.stop().and(driven)?;
+        notes.write_out();
+        Ok(control::report(&mode, &common, &log))
+    }
 }
 
-fn ready_line(mode: &Mode, common: &Common) -> String {
+fn ready_line(mode: &Mode, ports: &[String], common: &Common) -> String {
     let join = |items: Vec<String>| items.join(", ");
     let chains = common.chains.iter().map(|chain| {
         let manifest = &chain.manifest;
         let listen = join(manifest.listen.iter().map(ToString::to_string).collect());
         let addresses = join(mode.addresses(manifest).iter().map(ToString::to_string).collect());
-        format!(
-            "{}/{} on {listen} at {addresses} (isolation: {})",
-            manifest.tenant, manifest.name, chain.isolation
-        )
+        let place = if manifest.is_middlebox() {
+            "as a middlebox".into()
+        } else {
+            format!("on {listen} at {addresses}")
+        };
+        format!("{}/{} {place} (isolation: {})", manifest.tenant, manifest.name, chain.isolation)
     });
-    format!("ready: {}", chains.collect::<Vec<_>>().join("; "))
+    let ports = (!ports.is_empty()).then(|| format!("through {}", ports.join(" and ")));
+    format!("ready: {}", chains.chain(ports).collect::<Vec<_>>().join("; "))
 }

@@ -2,10 +2,10 @@
 
 use crate::manifest::MAX_STAGES;
 use mma::abi::{self, Header};
-use mma::{Emptied, Message, Producer};
+use mma::{Emptied, Full, Message, Producer};
 use pool::sandbox::{INTERRUPT_GRACE, longest_wait};
 use pool::{Fault, Outcome, Sandbox, Sandboxes, clock};
-use std::{os::fd::BorrowedFd, time::Duration};
+use std::{ops::Range, os::fd::BorrowedFd, time::Duration};
 
 pub const NEVER: u64 = u64::MAX;
 /// A guest is preempted at the first tick after this.
@@ -26,8 +26,16 @@ struct Group {
     stuck: bool,
 }
 
-/// Gets whatever leaves the chain and logs, with the group that sent it and that group's inbox.
-pub type Host<'a> = &'a mut dyn FnMut(usize, &Message, &mut Producer);
+/// The outside of a chain.
+pub trait Outside {
+    /// Gets whatever leaves the chain and logs, with the group that sent it and that group's inbox.
+    fn take(&mut self, group: usize, message: &Message, inbox: &mut Producer);
+
+    /// Sees a group's inbox before what is new in it is published.
+    fn watch(&mut self, _group: usize, _inbox: &Producer) {}
+}
+
+type Host<'a> = &'a mut dyn Outside;
 
 impl Group {
     fn is_unfinished(&self) -> bool {
@@ -76,11 +84,19 @@ pub enum Progress {
 }
 
 impl Pipeline {
-    /// `seed` gives each group its entropy.
-    pub fn start(mut sandboxes: Sandboxes, mut seed: impl FnMut() -> [u8; abi::SEED_SIZE]) -> Self {
-        for sandbox in &mut sandboxes {
-            // The inbox is empty, so this fits.
-            let _ = sandbox.mailbox().inbox.push(Header::new(abi::EVENT_START, 0), &[&seed()]);
+    /// `seed` gives each group its entropy. `settings` are a subscriber's, by group.
+    pub fn start(
+        mut sandboxes: Sandboxes,
+        settings: &[Vec<u8>],
+        mut seed: impl FnMut() -> [u8; abi::SEED_SIZE],
+    ) -> Self {
+        for (index, sandbox) in sandboxes.iter_mut().enumerate() {
+            // The inbox is empty, so these fit.
+            let inbox = &mut sandbox.mailbox().inbox;
+            if let Some(own) = settings.get(index).filter(|own| !own.is_empty()) {
+                let _ = inbox.push(Header::new(abi::EVENT_SETTINGS, 0), &[own]);
+            }
+            let _ = inbox.push(Header::new(abi::EVENT_START, 0), &[&seed()]);
         }
         let group = Group {
             busy: Duration::ZERO,
@@ -101,6 +117,21 @@ impl Pipeline {
 
     pub fn inbox(&mut self, group: usize) -> &mut Producer {
         &mut self.sandboxes[group].mailbox().inbox
+    }
+
+    /// Gives each of these groups the message that `body` has for it, or none of them any.
+    pub fn tell<'a>(
+        &mut self,
+        groups: Range<usize>,
+        header: Header,
+        body: impl Fn(usize) -> &'a [u8],
+    ) -> Result<(), Full> {
+        if groups.len() > 1
+            && groups.clone().any(|group| self.inbox(group).room() <= body(group).len())
+        {
+            return Err(Full);
+        }
+        groups.into_iter().try_for_each(|group| self.inbox(group).push(header, &[body(group)]))
     }
 
     /// What to wait for after `Progress::Pending`.
@@ -210,6 +241,7 @@ impl Pipeline {
         }
         let (group, sandbox) = (&mut self.groups[index], &mut self.sandboxes[index]);
         let resumed = group.preempted;
+        host.watch(index, &sandbox.mailbox().inbox);
         sandbox.mailbox().inbox.publish();
         let outcome = sandbox.run(SLICE);
         if let Outcome::Pending(used) = outcome {
@@ -263,7 +295,7 @@ impl Pipeline {
                     message.read(&mut time);
                     group.wake_ns = u64::from_le_bytes(time);
                 }
-                _ => host(index, message, inbox),
+                _ => host.take(index, message, inbox),
             }
         })?)
     }

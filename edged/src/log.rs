@@ -2,6 +2,7 @@
 
 use crate::chain::{Chain, stage_name};
 use crate::manifest::Manifest;
+use crate::tallies::{Tallies, Tally};
 use crossbeam_queue::ArrayQueue;
 use mma::abi::MAX_LOG;
 use nix::errno::Errno;
@@ -176,47 +177,79 @@ impl Log {
     }
 }
 
+struct Pending {
+    queue: ArrayQueue<Note>,
+    /// Held while a note is between the two.
+    log: Mutex<Arc<Log>>,
+    chains: Arc<[Arc<Chain>]>,
+}
+
+impl Pending {
+    fn write_out(&self) {
+        let log = self.log.lock().unwrap_or_else(PoisonError::into_inner);
+        std::iter::from_fn(|| self.queue.pop())
+            .take(QUEUED)
+            .for_each(|note| log.add_note(&self.chains[note.chain], &note));
+    }
+}
+
 /// The workers' end of the log.
 #[derive(Clone)]
 pub struct Notes {
-    queue: Arc<ArrayQueue<Note>>,
+    pending: Arc<Pending>,
+    tallies: Arc<Tallies>,
     reader: Thread,
 }
 
 impl Notes {
-    pub fn start(log: Arc<Log>, chains: Arc<[Arc<Chain>]>) -> std::io::Result<Self> {
-        let queue = Arc::new(ArrayQueue::<Note>::new(QUEUED));
-        let notes = queue.clone();
+    pub fn start(
+        log: Arc<Log>,
+        tallies: Arc<Tallies>,
+        chains: Arc<[Arc<Chain>]>,
+    ) -> std::io::Result<Self> {
+        let pending =
+            Arc::new(Pending { queue: ArrayQueue::new(QUEUED), log: Mutex::new(log), chains });
+        let (notes, counted) = (pending.clone(), tallies.clone());
         let reader = thread::Builder::new().name("log".into()).spawn(move || {
             loop {
-                match notes.pop() {
-                    Some(note) => log.add_note(&chains[note.chain], &note),
-                    None => thread::park(),
-                }
+                counted.add_up();
+                notes.write_out();
+                thread::park();
             }
         })?;
-        Ok(Self { queue, reader: reader.thread().clone() })
+        Ok(Self { pending, tallies, reader: reader.thread().clone() })
+    }
+
+    /// Blocks until all that was pushed is in the log.
+    pub fn write_out(&self) {
+        self.pending.write_out();
     }
 
     /// Returns whether there was room.
     pub fn push(&self, note: Note) -> bool {
-        let pushed = self.queue.push(note).is_ok();
+        let pushed = self.pending.queue.push(note).is_ok();
+        self.reader.unpark();
+        pushed
+    }
+
+    /// Likewise.
+    pub fn count(&self, tally: Tally) -> bool {
+        let pushed = self.tallies.queue.push(tally).is_ok();
         self.reader.unpark();
         pushed
     }
 }
 
-/// Allows 100 notes a second, in bursts of up to 500.
 #[derive(Default)]
-pub struct RateLimit {
+pub struct RateLimit<const EACH_SECOND: u64 = 100, const BURST: u64 = 500> {
     paid_until_ns: u64,
 }
 
-impl RateLimit {
+impl<const EACH_SECOND: u64, const BURST: u64> RateLimit<EACH_SECOND, BURST> {
     pub fn allow(&mut self, now_ns: u64) -> bool {
-        const COST_NS: u64 = 10_000_000;
-        let until = self.paid_until_ns.max(now_ns) + COST_NS;
-        let allowed = until <= now_ns + 500 * COST_NS;
+        let cost_ns = 1_000_000_000 / EACH_SECOND;
+        let until = self.paid_until_ns.max(now_ns) + cost_ns;
+        let allowed = until <= now_ns + BURST * cost_ns;
         if allowed {
             self.paid_until_ns = until;
         }

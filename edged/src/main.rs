@@ -7,6 +7,7 @@ use edged::chain::{Chain, Options, check_fits_sockets};
 use edged::host::{Host, Mode};
 use edged::lines::Lines;
 use pool::{Isolation, Template};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use std::{fs::File, io::BufReader, os::fd::FromRawFd};
 use std::{net::IpAddr, path::PathBuf, process::ExitCode};
@@ -15,30 +16,74 @@ use strum::VariantArray;
 #[global_allocator]
 static ALLOCATOR: edged::allocations::Counting = edged::allocations::Counting;
 
+#[derive(clap::Args)]
+struct Chains {
+    #[arg(required = true)]
+    bundles: Vec<PathBuf>,
+    #[arg(long)]
+    cache: PathBuf,
+    /// A descriptor that holds JSON: for each bundle, its secrets by name
+    #[arg(long)]
+    secrets: Option<i32>,
+    /// Another, with the plugin, its maps and the subscribers
+    #[arg(long)]
+    changes: Option<i32>,
+    #[arg(long)]
+    before: Option<PathBuf>,
+    #[arg(long)]
+    after: Option<PathBuf>,
+    #[arg(long)]
+    isolation: Option<Isolation>,
+}
+
+fn read_list<T: DeserializeOwned>(descriptor: Option<i32>) -> Result<Vec<T>> {
+    // SAFETY: `edgectl` left the descriptor open for this alone.
+    let file = descriptor.map(|fd| BufReader::new(unsafe { File::from_raw_fd(fd) }));
+    Ok(file.map_or(Ok(Vec::new()), serde_json::from_reader)?)
+}
+
+impl Chains {
+    fn host(self) -> Result<Host> {
+        let Self { bundles, cache, secrets, changes, before, after, isolation } = self;
+        let (secrets, changes) = (read_list(secrets)?, read_list(changes)?);
+        Ok(Host { bundles, secrets, before, after, changes, isolation, cache })
+    }
+}
+
 /// The edgectl host daemon. Use it through `edgectl`.
 #[derive(Parser)]
 #[command(version)]
 enum Command {
     /// Serve bundles until SIGINT or SIGTERM
     Run {
-        #[arg(required = true)]
-        bundles: Vec<PathBuf>,
+        #[command(flatten)]
+        chains: Chains,
         #[arg(long)]
         runtime_folder: PathBuf,
-        #[arg(long)]
-        cache: PathBuf,
-        /// A descriptor that holds JSON: for each bundle, its secrets by name
-        #[arg(long)]
-        secrets: Option<i32>,
-        #[arg(long)]
-        isolation: Option<Isolation>,
         #[arg(long, value_parser = clap::value_parser!(u16).range(1..=256))]
         workers: Option<u16>,
         #[arg(long, default_value = "127.0.0.1")]
         bind: IpAddr,
-        #[arg(long)]
+        #[arg(long, requires = "xdp_filter")]
         interface: Option<String>,
+        #[arg(long)]
+        uplink: Option<String>,
+        #[arg(long)]
+        xdp_filter: Option<PathBuf>,
     },
+    /// Run bundles on a capture file
+    Replay {
+        #[command(flatten)]
+        chains: Chains,
+        #[arg(long)]
+        input: PathBuf,
+        #[arg(long)]
+        output: PathBuf,
+        #[arg(long)]
+        client: Vec<ipnet::IpNet>,
+    },
+    /// Verify the compiled plugin on standard input
+    Verify,
     /// Check a bundle, and describe it
     Inspect { bundle: PathBuf },
     /// Run a bundle's init, and describe its snapshots
@@ -76,31 +121,19 @@ fn snapshot(mut bundle: Bundle) -> Result<Value> {
 
 fn execute(command: Command) -> Result<()> {
     let answer = match command {
-        Command::Run {
-            bundles,
-            runtime_folder,
-            cache,
-            secrets,
-            isolation,
-            workers,
-            bind,
-            interface,
-        } => {
-            // SAFETY: `edgectl` left the descriptor open for this alone.
-            let secrets = secrets.map(|fd| BufReader::new(unsafe { File::from_raw_fd(fd) }));
-            let secrets = secrets.map_or(Ok(Vec::new()), serde_json::from_reader)?;
-            let mode = interface.map_or(Mode::Sockets(bind), Mode::Packets);
-            return Host {
-                bundles,
-                secrets,
-                mode,
-                isolation,
-                workers: workers.map(usize::from),
-                runtime_folder,
-                cache,
-            }
-            .serve();
+        Command::Run { chains, runtime_folder, workers, bind, interface, uplink, xdp_filter } => {
+            let xdp_filter = xdp_filter.map_or(Ok(Vec::new()), std::fs::read)?;
+            let mode = interface.map_or(Mode::Sockets(bind), |interface| Mode::Packets {
+                interface,
+                uplink,
+                xdp_filter,
+            });
+            return chains.host()?.serve(mode, workers.map(usize::from), runtime_folder);
         }
+        Command::Replay { chains, input, output, client } => {
+            edged::replay::run(chains.host()?, &input, &output, client)?
+        }
+        Command::Verify => json!(edged::steering::verify_standard_input()?),
         Command::Inspect { bundle } => {
             let Bundle { digest, manifest, programs } = Bundle::open(&bundle)?;
             let sizes: Vec<_> = programs.iter().map(|program| program.image_size).collect();

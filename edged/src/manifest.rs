@@ -6,6 +6,8 @@ use pool::Isolation;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, HashSet};
 use std::{fmt, net::IpAddr};
+use switch::lookup::Match;
+pub use switch::lookup::Sharing;
 
 /// One chain's, by name.
 pub type Secrets = BTreeMap<String, String>;
@@ -30,6 +32,8 @@ pub struct Manifest {
     pub tenant: String,
     pub addresses: Vec<IpAddr>,
     pub listen: Vec<Listen>,
+    /// A middlebox has these instead of `listen`.
+    pub matches: Vec<Match>,
     pub instance: Sharing,
     /// None is `auto`.
     pub isolation: Option<Isolation>,
@@ -64,14 +68,6 @@ impl fmt::Display for Listen {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Sharing {
-    PerClient,
-    PerFlow,
-    Shared,
-}
-
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Backend {
@@ -96,6 +92,9 @@ pub struct Group {
     pub stages: Vec<Stage>,
     /// By platform.
     pub images: BTreeMap<String, Blobs>,
+    /// The operator added it.
+    #[serde(skip)]
+    pub is_required: bool,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -112,6 +111,7 @@ pub struct Blobs {
 #[serde(deny_unknown_fields)]
 pub struct Stage {
     pub name: String,
+    pub built_in: bool,
     pub takes: Kind,
     pub gives: Kind,
     /// The kind of socket that can do its work.
@@ -130,7 +130,7 @@ pub enum Kind {
     Request,
 }
 
-fn check_name(what: &str, name: &str) -> Result<()> {
+pub fn check_name(what: &str, name: &str) -> Result<()> {
     let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
     ensure!(
         plain && !name.trim_matches('.').is_empty() && (1..=63).contains(&name.len()),
@@ -142,6 +142,10 @@ fn check_name(what: &str, name: &str) -> Result<()> {
 impl Manifest {
     pub fn stages(&self) -> impl Iterator<Item = &Stage> {
         self.groups.iter().flat_map(|group| &group.stages)
+    }
+
+    pub fn is_middlebox(&self) -> bool {
+        !self.matches.is_empty()
     }
 
     pub fn check(&self) -> Result<()> {
@@ -162,8 +166,23 @@ impl Manifest {
             .filter(|listen| !matches!(listen, Listen::Udp { port: 0 } | Listen::Tcp { port: 0 }))
             .collect();
         ensure!(
-            (1..=MAX_LIST).contains(&self.listen.len()) && distinct.len() == self.listen.len(),
+            self.listen.len() <= MAX_LIST
+                && distinct.len() == self.listen.len()
+                && self.listen.is_empty() == self.is_middlebox(),
             "`listen` is out of range"
+        );
+        ensure!(
+            self.matches
+                .iter()
+                .map(Match::longest_list)
+                .chain([self.matches.len()])
+                .all(|len| len <= MAX_LIST),
+            "`match` is out of range"
+        );
+        ensure!(
+            !self.is_middlebox()
+                || self.stages().all(|stage| stage.gives == Kind::Packet && stage.socket.is_none()),
+            "a stage of a middlebox does not give packets"
         );
         ensure!(
             (MILLISECOND..=MAX_CPU_LIMIT_NS).contains(&self.cpu_limit_ns),
@@ -231,8 +250,13 @@ impl Manifest {
     }
 }
 
+/// One, as `abi.h` describes it.
+pub fn setting(stage: u8, name: &str, value: &str) -> Vec<u8> {
+    [&[stage], name.as_bytes(), b"\0", value.as_bytes(), b"\0"].concat()
+}
+
 impl Group {
-    /// As `abi.h` describes them. A secret that is not given is empty.
+    /// A secret that is not given is empty.
     pub fn settings(&self, secrets: &Secrets) -> Vec<u8> {
         let mut bytes = Vec::new();
         for (index, stage) in (0..).zip(&self.stages) {
@@ -242,7 +266,7 @@ impl Group {
                 .iter()
                 .map(|(name, secret)| (name, secrets.get(secret).map_or("", String::as_str)));
             for (name, value) in plain.chain(secret) {
-                bytes.extend([&[index], name.as_bytes(), b"\0", value.as_bytes(), b"\0"].concat());
+                bytes.extend(setting(index, name, value));
             }
         }
         bytes

@@ -54,6 +54,9 @@ enum fwp_result {
  * be one that the stage filled in itself; kind is then set for it. */
 int fwp_forward(struct fwp_msg *msg);
 
+/* Count msg as refused, in `edgectl status`, instead of passing it on. */
+void fwp_drop(const struct fwp_msg *msg);
+
 /* Send new bytes on msg's connection, back the way that msg came. */
 int fwp_reply(const struct fwp_msg *msg, const void *data, size_t len);
 
@@ -62,11 +65,14 @@ int fwp_send(uint32_t conn, enum fwp_direction direction, const void *data, size
 
 /* ---- Connections ----
  * A connection is one flow of the client: for TCP and UDP a pair of addresses and ports, for ping a
- * pair of addresses and an identifier. It opens with its first packet. */
+ * pair of addresses and an identifier. It opens with its first packet.
+ *
+ * In a middlebox that packet may come from either side. What the last stage forwards goes to the
+ * uplink, and what comes from there is a reply. A packet leaves only on its own connection. */
 
 struct fwp_peer {
     uint8_t address[16];       /* the client's; IPv4 is in the first four bytes */
-    uint8_t local_address[16]; /* the one that the client sent to */
+    uint8_t local_address[16]; /* the one that the client sent to; in a middlebox, the remote end */
     uint16_t port, local_port; /* in host byte order */
     uint16_t mtu;              /* of the link, with --interface; or 0 */
     uint8_t ip_version;        /* 4 or 6 */
@@ -79,6 +85,10 @@ const struct fwp_peer *fwp_peer(uint32_t conn);
 /* Each stage may keep one pointer with each connection. It starts as NULL. */
 int fwp_set_context(uint32_t conn, void *context);
 void *fwp_context(uint32_t conn);
+
+/* Add to what `edgectl flows` shows for a connection. Each call costs a message, so count in bulk.
+ */
+int fwp_count(uint32_t conn, enum fwp_direction direction, uint64_t messages, uint64_t bytes);
 
 /* End a connection after what was already sent, and take no more from it. on_close follows in every
  * stage; for a stream, once the other end has closed too. */
@@ -159,7 +169,8 @@ void fwp_random(void *buf, size_t len);
 /* ---- The instance ---- */
 
 /* A value under this stage's `with:` in chain.yaml, as text, or NULL. Nested values have dotted
- * names, and lists count from 0: "rules.0.port". */
+ * names, and lists count from 0: "rules.0.port". A subscriber's own "rules" take the place of all
+ * of the chain's; such a value lasts until the next on_settings. */
 const char *fwp_setting(const char *name);
 
 /* One line for `edgectl logs`, cut at 512 bytes. printf and puts go there too. */
@@ -186,6 +197,7 @@ struct fwp_stage {
     /* A stream has ended that way. Unset passes it on, and past the last stage it turns round. */
     void (*on_end)(uint32_t conn, enum fwp_direction direction);
     void (*on_close)(uint32_t conn); /* closed, idle or displaced; not run when the instance ends */
+    void (*on_settings)(void); /* a subscriber has its own, before on_start; or they have changed */
 };
 
 /* The rest is machinery: one function for each hook, which the compiler folds to a direct call. */
@@ -211,6 +223,7 @@ struct fwp_stage {
 #define FWP_STAGE(...)                                                                             \
     static const struct fwp_stage fwp_stage_ = {__VA_ARGS__};                                      \
     FWP_HOOK_(on_init, (void), ())                                                                 \
+    FWP_HOOK_(on_settings, (void), ())                                                             \
     FWP_HOOK_(on_start, (void), ())                                                                \
     FWP_MESSAGE_HOOK_(on_message)                                                                  \
     FWP_MESSAGE_HOOK_(on_reply)                                                                    \

@@ -39,6 +39,9 @@
 #define ABI_EVENT_PAD 9     /* the next message is in the ring's first slot */
 #define ABI_EVENT_END 10    /* no more of this stream comes this way */
 #define ABI_EVENT_CREDIT 11 /* 32 bits: so much of what went the other way has been taken */
+#define ABI_EVENT_SETTINGS 12 /* in: a subscriber's own, in place of any before */
+#define ABI_EVENT_COUNT 13    /* out: struct abi_count; conn is the stage */
+#define ABI_EVENT_DROPPED 14  /* out: conn is how many messages stages have refused */
 
 /* A stream's message costs its length plus ABI_SLOT. One may cross a ring only while those that
  * have not been credited cost less than this. */
@@ -60,6 +63,8 @@
 #define ABI_PEER_SIZE 40
 #define ABI_INIT_SIZE 8
 #define ABI_CLOCK_SIZE 24
+#define ABI_COUNT_SIZE 56
+#define ABI_MAX_SETTINGS 0x10000 /* bytes for one group */
 
 /* Offsets in the control block. */
 #define ABI_INBOX_HEAD 0
@@ -106,6 +111,11 @@ struct abi_init {
     uint32_t skip; /* leading stages whose work the host's sockets do */
 };
 
+struct abi_count {
+    struct fwp_peer peer;
+    uint64_t messages, bytes;
+};
+
 struct abi_clock {
     uint64_t now_ns, wall_ns; /* when the host entered the guest */
     uint64_t ns_per_tick;     /* of the processor's counter, times 2^32 */
@@ -130,6 +140,7 @@ struct abi_control {
 _Static_assert(sizeof(struct abi_header) == ABI_HEADER_SIZE, "");
 _Static_assert(sizeof(struct fwp_peer) == ABI_PEER_SIZE, "");
 _Static_assert(sizeof(struct abi_init) == ABI_INIT_SIZE, "");
+_Static_assert(sizeof(struct abi_count) == ABI_COUNT_SIZE, "");
 _Static_assert(sizeof(struct abi_link) == ABI_LINK_SIZE, "");
 _Static_assert(sizeof(struct abi_clock) == ABI_CLOCK_SIZE, "");
 _Static_assert(offsetof(struct abi_control, inbox_head) == ABI_INBOX_HEAD, "");

@@ -7,6 +7,7 @@
 
 bool rt_started;
 static uint32_t first_stage;
+static bool has_own_settings;
 
 /* A stage that has called fwp_exit is never run again. While its streams drain, the call returns to
  * whoever ran its handler, because the stages before it are still needed. */
@@ -266,7 +267,14 @@ static bool handle(struct abi_header *header)
         rt_started = true;
         rt_random_seed(header + 1);
         rt_timers_start();
+        if (has_own_settings)
+            hook_all(HOOK_SETTINGS);
         hook_all(HOOK_START);
+        break;
+    case ABI_EVENT_SETTINGS:
+        has_own_settings = true;
+        if (rt_settings_replace(header + 1, header->len) && rt_started)
+            hook_all(HOOK_SETTINGS);
         break;
     case ABI_EVENT_TIMER:
         rt_conn_drain();
@@ -298,6 +306,7 @@ void rt_run(void)
         if (!handle(header))
             break;
     }
+    rt_drops_report();
     rt_timers_report();
     platform_yield();
 }

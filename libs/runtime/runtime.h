@@ -26,6 +26,7 @@ enum hook {
     HOOK_INIT,
     HOOK_START,
     HOOK_TIMER,
+    HOOK_SETTINGS,
     HOOK_OPEN,
     HOOK_DRAIN,
     HOOK_CLOSE,
@@ -132,9 +133,11 @@ void rt_wake_soon(void);
 /* request.c: copies FWP_PAIRS, each with its zero, if `to` is not NULL. Returns their length. */
 size_t rt_pack(char *to, const char *const *pairs);
 
-/* random.c, settings.c, log.c, malloc.c */
+/* count.c, random.c, settings.c, log.c, malloc.c */
+void rt_drops_report(void);
 void rt_random_seed(const void *seed);
 uint8_t *rt_settings_keep(uint8_t *to, const void *settings, size_t len);
+bool rt_settings_replace(const void *settings, size_t len); /* whether they differ */
 void rt_log(const char *text, size_t len);
 void rt_heap_init(uint8_t *start, size_t size);
 

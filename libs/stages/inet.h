@@ -55,12 +55,12 @@ static inline uint32_t inet_pseudo_sum(const struct fwp_peer *peer, size_t len)
     return inet_sum(sum, peer->local_address, size);
 }
 
-/* Moves msg past its IP headers, if they lead to at least eight bytes of this protocol. */
-static inline bool inet_strip(struct fwp_msg *msg, uint8_t protocol)
+/* Moves msg past its IP headers, and returns the protocol that they lead to, or -1. */
+static inline int inet_unwrap(struct fwp_msg *msg)
 {
     const uint8_t *ip = msg->data;
-    if (msg->len < 28)
-        return false;
+    if (msg->len < 20)
+        return -1;
     bool v4 = ip[0] >> 4 == 4;
     size_t start = v4 ? (ip[0] & 15u) * 4 : 40;
     size_t end = v4 ? inet_get16(ip + 2) : 40u + inet_get16(ip + 4);
@@ -70,10 +70,20 @@ static inline bool inet_strip(struct fwp_msg *msg, uint8_t protocol)
         next = ip[start];
         start += 8 + ip[start + 1] * 8u;
     }
-    if (next != protocol || end > msg->len || start + 8 > end)
-        return false;
+    if (end > msg->len || start > end)
+        return -1;
     msg->data += start;
     msg->len = end - start;
+    return next;
+}
+
+/* The same, but only if they lead to at least eight bytes of this protocol. */
+static inline bool inet_strip(struct fwp_msg *msg, uint8_t protocol)
+{
+    struct fwp_msg inner = *msg;
+    if (inet_unwrap(&inner) != protocol || inner.len < 8)
+        return false;
+    *msg = inner;
     return true;
 }
 

@@ -27,7 +27,7 @@ impl Header {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Peer {
     pub address: [u8; 16],
     pub local_address: [u8; 16],
@@ -43,6 +43,14 @@ pub struct Peer {
 pub struct Init {
     pub heap_size: u32,
     pub skip: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Count {
+    pub peer: Peer,
+    pub messages: u64,
+    pub bytes: u64,
 }
 
 #[repr(C)]
@@ -71,6 +79,7 @@ const _: () = {
     assert!(size_of::<Link>() == LINK_SIZE);
     assert!(size_of::<Header>() == HEADER_SIZE);
     assert!(size_of::<Peer>() == PEER_SIZE);
+    assert!(size_of::<Count>() == COUNT_SIZE);
     assert!(size_of::<Init>() == INIT_SIZE);
     assert!(size_of::<Clock>() == CLOCK_SIZE);
     assert!(INBOX + RING_SLOTS * SLOT <= OUTBOX && OUTBOX + RING_SLOTS * SLOT <= FAULT_STACK);

@@ -41,7 +41,10 @@ fn destination(header: &Header) -> Result<Destination, Corrupt> {
         (DATA | END | CREDIT | CLOSE, abi::FORWARD) => Ok(Destination::Next),
         (OPEN, abi::FORWARD) if len >= abi::PEER_SIZE => Ok(Destination::Next),
         (abi::EVENT_TIMER, _) if len == size_of::<u64>() => Ok(Destination::Host),
-        (abi::EVENT_LOG | abi::EVENT_EXIT, _) => Ok(Destination::Host),
+        (abi::EVENT_COUNT, abi::FORWARD | abi::REPLY) if len == abi::COUNT_SIZE => {
+            Ok(Destination::Host)
+        }
+        (abi::EVENT_LOG | abi::EVENT_EXIT | abi::EVENT_DROPPED, _) => Ok(Destination::Host),
         _ => Err(Corrupt::Event),
     }
 }

@@ -96,12 +96,13 @@ impl Message<'_> {
 pub struct Producer {
     ring: Ring,
     head: u32,
+    published: u32,
     tail: u32,
 }
 
 impl Producer {
     pub fn new(ring: Ring) -> Self {
-        Self { ring, head: 0, tail: 0 }
+        Self { ring, head: 0, published: 0, tail: 0 }
     }
 
     /// Whether everything pushed had been consumed at the last `sync`.
@@ -173,13 +174,19 @@ impl Producer {
         slot.wrapping_add(HEADER_SIZE)
     }
 
-    pub fn publish(&self) {
+    /// Reads back what was pushed since the last `publish`.
+    pub fn unpublished(&self) -> Consumer {
+        Consumer { ring: self.ring.clone(), head: self.head, tail: self.published, peeked: 0 }
+    }
+
+    pub fn publish(&mut self) {
+        self.published = self.head;
         self.ring.index(self.ring.head).store(self.head, Ordering::Release);
     }
 
     /// Forgets all messages and starts again at the first slot. The consumer must be at rest.
     pub fn rewind(&mut self) {
-        (self.head, self.tail) = (0, 0);
+        (self.head, self.published, self.tail) = (0, 0, 0);
         self.ring.rewind();
     }
 

@@ -43,8 +43,8 @@ fn route(header: Header, len: usize, has_neighbours: bool) -> Result<[usize; 3],
 #[test]
 fn a_guest_reaches_only_its_neighbours_and_says_only_what_it_may() {
     use abi::{EVENT_CLOSE, EVENT_CREDIT, EVENT_DATA, EVENT_END, EVENT_OPEN, FORWARD, REPLY};
-    let lengths = [0, 4, 8, abi::PEER_SIZE, abi::PEER_SIZE + 9];
-    for event in (0..14).filter(|&event| event != abi::EVENT_PAD) {
+    let lengths = [0, 4, 8, abi::PEER_SIZE, abi::COUNT_SIZE];
+    for event in (0..17).filter(|&event| event != abi::EVENT_PAD) {
         for (direction, len) in (0..3).flat_map(|n| lengths.map(|len| (n, len))) {
             for is_backend in [false, true] {
                 let on_conn = matches!(
@@ -52,7 +52,10 @@ fn a_guest_reaches_only_its_neighbours_and_says_only_what_it_may() {
                     (EVENT_DATA | EVENT_CLOSE | EVENT_END, _) | (EVENT_CREDIT, 4)
                 );
                 let expected = match (event, direction, is_backend) {
-                    (abi::EVENT_LOG | abi::EVENT_EXIT, ..) => Ok([0, 0, 1]),
+                    (abi::EVENT_LOG | abi::EVENT_EXIT | abi::EVENT_DROPPED, ..) => Ok([0, 0, 1]),
+                    (abi::EVENT_COUNT, FORWARD | REPLY, _) if len == abi::COUNT_SIZE => {
+                        Ok([0, 0, 1])
+                    }
                     (abi::EVENT_TIMER, ..) if len == 8 => Ok([0, 0, 1]),
                     (_, FORWARD, true) if on_conn || event == EVENT_OPEN => Ok([0, 0, 1]),
                     (_, REPLY, false) if on_conn => Ok([1, 0, 0]),

@@ -4,14 +4,25 @@ use crate::arch;
 use mma::abi::Clock;
 use nix::time::ClockId;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 pub(crate) fn read(clock: ClockId) -> Duration {
     clock.now().map_or(Duration::ZERO, Duration::from)
 }
 
+static HELD_NS: AtomicU64 = AtomicU64::new(0);
+
+/// Stops both clocks, the guests' too, at this time since 1970.
+pub fn hold_at(ns: u64) {
+    HELD_NS.store(ns.max(1), Relaxed);
+}
+
 pub fn now_ns() -> u64 {
-    read(ClockId::CLOCK_MONOTONIC).as_nanos() as u64
+    match HELD_NS.load(Relaxed) {
+        0 => read(ClockId::CLOCK_MONOTONIC).as_nanos() as u64,
+        held => held,
+    }
 }
 
 /// Taking the first snapshot forces this, so no client waits for it.
@@ -29,6 +40,9 @@ static NS_PER_TICK: LazyLock<u64> = LazyLock::new(|| {
 });
 
 pub(crate) fn for_guest() -> Clock {
+    if let held @ 1.. = HELD_NS.load(Relaxed) {
+        return Clock { now_ns: held, wall_ns: held, ns_per_tick: 0 };
+    }
     let ns_per_tick = *NS_PER_TICK;
     let wall_ns = read(ClockId::CLOCK_REALTIME).as_nanos() as u64;
     Clock { now_ns: now_ns(), wall_ns, ns_per_tick }

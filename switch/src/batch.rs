@@ -10,7 +10,7 @@ const BUFFER: usize = 66 << 10;
 type Control = [u64; 8];
 
 /// Room for a batch of packets. Only the pages that packets have reached take memory.
-pub struct Batch {
+pub(crate) struct Batch {
     data: Vec<u8>,
     parts: Box<Parts>,
 }
@@ -27,7 +27,6 @@ unsafe impl Send for Batch {}
 
 pub(crate) struct Received<'a> {
     pub data: &'a mut [u8],
-    pub truncated: bool,
     name: &'a sockaddr_storage,
     control: &'a [u8],
 }
@@ -70,7 +69,6 @@ impl Batch {
         let buffers = self.data.chunks_exact_mut(BUFFER).take(count.max(0) as usize);
         buffers.enumerate().map(|(n, buffer)| Received {
             data: &mut buffer[..headers[n].msg_len as usize],
-            truncated: headers[n].msg_hdr.msg_flags & libc::MSG_TRUNC != 0,
             name: &names[n],
             control: &bytemuck::bytes_of(&controls[n])[..headers[n].msg_hdr.msg_controllen as _],
         })

@@ -1,11 +1,13 @@
 //! The flows of one chain on one worker. All its memory is reserved at the start.
 
 use crate::Route;
+use crate::wire::{TCP, tcp};
+use ahash::RandomState;
 use bytemuck::{Pod, Zeroable};
 use hashbrown::HashTable;
 use mma::abi::{BACKEND, Peer};
 use slab::Slab;
-use std::hash::{BuildHasher, Hash, Hasher, RandomState};
+use std::hash::{Hash, Hasher};
 use std::net::{IpAddr, Ipv6Addr};
 
 /// IPv4 addresses are held in their IPv6-mapped form. For ping, the identifier is the client's port.
@@ -17,6 +19,7 @@ pub struct FlowKey {
     pub client_port: u16,
     pub service_port: u16,
     pub vlans: [u16; 2],
+    /// The IP protocol number, and `THROUGH`.
     pub protocol: u16,
 }
 
@@ -27,6 +30,13 @@ impl Hash for FlowKey {
 }
 
 impl FlowKey {
+    /// Marks a flow that passes through a middlebox. Its service is the remote end.
+    pub const THROUGH: u16 = 0x100;
+
+    pub fn is_through(&self) -> bool {
+        self.protocol & Self::THROUGH != 0
+    }
+
     pub fn octets(address: IpAddr) -> [u8; 16] {
         match address {
             IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
@@ -42,8 +52,9 @@ impl FlowKey {
         Ipv6Addr::from(self.service).to_canonical()
     }
 
+    /// Whether it is a TCP connection that ends on this host.
     pub fn is_tcp(&self) -> bool {
-        self.protocol == crate::wire::TCP.into()
+        self.protocol == TCP.into()
     }
 
     pub fn peer(&self, route: &Route) -> Peer {
@@ -81,12 +92,24 @@ pub struct Flow {
     pub stream: Option<u32>,
     /// If not, the next sequence number that the client expects, for a reset.
     pub sequence: Option<u32>,
+    /// It is an open TCP connection, to this host or through it.
+    lasting: bool,
+    /// Of one that passes through: a bit for each way that packets have left, until it ends.
+    passed: u8,
+    /// Whether `find` gives it.
+    indexed: bool,
     older: Option<u32>,
     newer: Option<u32>,
 }
 
+impl Flow {
+    pub fn is_lasting(&self) -> bool {
+        self.lasting
+    }
+}
+
 /// One instance's flows, in the order in which they last had traffic. TCP connections time out
-/// later and are never displaced, so they are the second of two lists.
+/// later and are displaced last, if ever, so they are the second of two lists.
 #[derive(Default)]
 pub struct Flows {
     oldest: [Option<u32>; 2],
@@ -143,6 +166,12 @@ impl FlowTable {
         self.by_key.find(self.hasher.hash_one(key), |&id| self[id].key == *key).copied()
     }
 
+    /// The same, and quicker if `guess` is right.
+    pub fn find_near(&self, key: &FlowKey, guess: u32) -> Option<u32> {
+        let guessed = self.flows.get(guess as usize).is_some_and(|it| it.indexed && it.key == *key);
+        if guessed { Some(guess) } else { self.find(key) }
+    }
+
     /// An instance has no way to name another's flow.
     pub fn find_conn(&self, instance: u32, conn: u32) -> Option<u32> {
         let is_it = |&id: &u32| (self[id].instance, self[id].conn) == (instance, conn);
@@ -183,6 +212,9 @@ impl FlowTable {
             broken: false,
             stream: None,
             sequence: None,
+            lasting: key.is_tcp(),
+            passed: 0,
+            indexed: conn < BACKEND as u32,
             older: None,
             newer: None,
         };
@@ -201,9 +233,26 @@ impl FlowTable {
 
     pub fn touch(&mut self, list: &mut Flows, id: u32, route: Route, now_ns: u64) {
         let flow = &mut self.flows[id as usize];
-        (flow.route, flow.last_seen_ns) = (route, now_ns);
-        self.unlink(list, id);
-        self.link(list, id, list.newest[self.kind(id)], None);
+        flow.route.learn(route);
+        flow.last_seen_ns = now_ns;
+        if flow.newer.is_some() {
+            self.unlink(list, id);
+            self.link(list, id, list.newest[self.kind(id)], None);
+        }
+    }
+
+    /// Follows a TCP connection that passes through, by the flags of a packet that was let out.
+    pub fn follow(&mut self, list: &mut Flows, id: u32, direction: u8, flags: u8) {
+        let flow = &mut self[id];
+        let ends = flags & (tcp::FIN | tcp::RST) != 0;
+        flow.passed = if ends { 0 } else { flow.passed | 1 << direction };
+        let lasting = flow.passed == 3 && (flow.lasting || flags & tcp::SYN == 0);
+        if lasting != flow.lasting {
+            self.unlink(list, id);
+            self[id].lasting = lasting;
+            list.connections = if lasting { list.connections + 1 } else { list.connections - 1 };
+            self.link(list, id, list.newest[self.kind(id)], None);
+        }
     }
 
     /// Makes a flow the oldest, and has its next packet start a new one.
@@ -235,12 +284,13 @@ impl FlowTable {
         }
         self.unlink(list, id);
         list.backends -= usize::from(self[id].conn >= BACKEND as u32);
-        list.connections -= usize::from(self.flows.remove(id as usize).key.is_tcp());
+        list.connections -= usize::from(self.flows.remove(id as usize).lasting);
         list.len -= 1;
         self.spare += usize::from(list.len > 0);
     }
 
     fn forget_key(&mut self, id: u32) {
+        self[id].indexed = false;
         if let Ok(entry) =
             self.by_key.find_entry(self.hasher.hash_one(self[id].key), |&other| other == id)
         {
@@ -249,7 +299,7 @@ impl FlowTable {
     }
 
     fn kind(&self, id: u32) -> usize {
-        self[id].key.is_tcp().into()
+        self[id].lasting.into()
     }
 
     fn join(&mut self, list: &mut Flows, kind: usize, older: Option<u32>, newer: Option<u32>) {

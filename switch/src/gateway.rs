@@ -1,7 +1,9 @@
 //! What the two gateway modes have in common.
 
 use crate::FlowKey;
+use crate::lookup::ClientKey;
 use bytemuck::{Pod, Zeroable};
+use mma::abi::FORWARD;
 use socket2::Socket;
 use std::net::IpAddr;
 use std::os::fd::{BorrowedFd, FromRawFd};
@@ -23,33 +25,65 @@ pub struct Route {
     pub scope: u32,
     /// In packet mode, the link's.
     pub mtu: u32,
-    /// In packet mode, the next hop and its VLAN tags as they are on the wire.
-    pub mac: [u8; 6],
-    pub tags_len: u16,
+    /// In packet mode, the destination and source of a frame that goes each way, and its VLAN tags
+    /// as they are on the wire.
+    pub macs: [[u8; 12]; 2],
     pub tags: [u8; 8],
+    pub tags_len: u8,
+    /// Of a flow that passes through: a bit for each way that a frame has come. The other's `macs`
+    /// are a mirror image.
+    pub seen: u8,
+    /// Whether some of its packets came in fragments.
+    pub reassembled: u16,
+}
+
+impl Route {
+    pub fn learn(&mut self, mut latest: Self) {
+        for way in (0..2).filter(|way| (self.seen & !latest.seen) >> way & 1 != 0) {
+            latest.macs[way] = self.macs[way];
+        }
+        latest.seen |= self.seen;
+        latest.reassembled |= self.reassembled;
+        *self = latest;
+    }
+
+    /// Whether the flow's messages are whole IP packets.
+    pub fn has_packets(&self) -> bool {
+        self.mtu != 0
+    }
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Arrival {
+    /// From a gateway, the chain that listens for it, or `UNCLAIMED`. The lookup has the last word.
     pub chain: u32,
+    pub client: ClientKey,
     pub route: Route,
     /// For a TCP packet, the number that a reset of it would carry.
     pub sequence: u32,
     pub key: FlowKey,
-    pub role: u16,
+    pub role: u8,
+    /// `FORWARD`, unless it comes from the uplink.
+    pub direction: u8,
 }
 
 impl Arrival {
+    pub const UNCLAIMED: u32 = u32::MAX;
+
     /// A packet that starts a flow if it has none.
-    pub const OPENS: u16 = 0;
+    pub const OPENS: u8 = 0;
     /// A TCP packet that needs a flow, and is answered with a reset without one.
-    pub const CONTINUES: u16 = 1;
+    pub const CONTINUES: u8 = 1;
     /// A reset or an ICMP error, which needs a flow and is never answered.
-    pub const COMPLAINS: u16 = 2;
+    pub const COMPLAINS: u8 = 2;
     /// A new connection in socket mode. Its descriptor is `route.socket`, and whoever has the
     /// arrival owns that: it must end in exactly one call of `socket` or `refuse`.
-    pub const ACCEPTED: u16 = 3;
+    pub const ACCEPTED: u8 = 3;
+
+    pub fn new(chain: u32, key: FlowKey, route: Route, role: u8) -> Self {
+        Self { chain, key, route, role, direction: FORWARD, ..Zeroable::zeroed() }
+    }
 
     pub fn socket(&self) -> Option<Socket> {
         // SAFETY: see `ACCEPTED`.
@@ -97,20 +131,50 @@ pub enum Dropped {
     Forged,
     SendFailed,
     LogLimit,
+    Filtered,
+    Plugin,
+    PluginFault,
+    NoChain,
+    PortFull,
 }
 
-pub type Sink<'a> = &'a mut dyn FnMut(Result<(&Arrival, &[u8]), Dropped>);
+/// Where a gateway puts what it receives.
+pub trait Sink {
+    /// Returns false if the message is for no chain, and may pass on.
+    fn take(&mut self, arrival: &mut Arrival, data: &[u8]) -> bool;
+
+    /// Whether a chain might want a packet between these addresses, once it is whole.
+    fn may_want(&self, addresses: &FlowKey) -> bool;
+
+    /// Whether a frame that belongs to no flow may pass on.
+    fn lets_pass(&mut self, frame: [&[u8]; 2], direction: u8) -> bool;
+
+    fn count(&mut self, reason: Dropped, times: usize);
+}
+
+/// What a TCP packet that has left says of its connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Sent {
+    /// From an endpoint, the sequence number that follows it.
+    pub next: Option<u32>,
+    pub flags: u8,
+}
 
 /// One worker's way to the network. No method blocks or allocates, `fds` aside.
 pub trait Gateway: Send {
     fn fds(&self) -> Vec<BorrowedFd<'_>>;
 
     /// Takes one batch from the descriptor with this index in `fds`.
-    fn receive(&mut self, index: usize, now_ns: u64, sink: Sink);
+    fn receive(&mut self, index: usize, now_ns: u64, sink: &mut dyn Sink);
 
     /// Sends what a guest wrote, if it belongs to this flow. `data` must be the host's own copy.
-    /// For a TCP packet, returns the sequence number that follows it.
-    fn send(&mut self, key: &FlowKey, route: &Route, data: &[u8]) -> Result<Option<u32>, Dropped>;
+    fn send(
+        &mut self,
+        key: &FlowKey,
+        route: &Route,
+        direction: u8,
+        data: &[u8],
+    ) -> Result<Sent, Dropped>;
 
     /// Sends what `send` has gathered, and tells of each message that could not go.
     fn flush(&mut self, failed: &mut dyn FnMut(Dropped));

@@ -1,20 +1,22 @@
-//! Gateways, which turn the network's traffic into messages and back, and the flow table.
+//! Ports and gateways, which turn the network's traffic into messages and back; the lookup that
+//! steers them; and the flow table.
 
-mod af_packet;
 mod backend;
 mod batch;
 mod flow;
 mod gateway;
 mod gather;
+pub mod lookup;
 mod packet_gateway;
+pub mod plugin;
+pub mod port;
 mod socket_gateway;
 pub mod stream;
+pub mod tap;
 pub mod wire;
 
-pub use af_packet::AfPacket;
 pub use backend::Backend;
-pub use batch::Batch;
 pub use flow::{Flow, FlowKey, FlowTable, Flows};
-pub use gateway::{Arrival, Claim, Dropped, Gateway, Reset, Route, Sink};
-pub use packet_gateway::{Frame, PacketGateway, Port};
+pub use gateway::{Arrival, Claim, Dropped, Gateway, Reset, Route, Sent, Sink};
+pub use packet_gateway::PacketGateway;
 pub use socket_gateway::SocketGateway;

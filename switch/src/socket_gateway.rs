@@ -1,8 +1,9 @@
 //! Socket mode: the kernel does UDP and TCP, and instances get datagrams and streams.
 
+use crate::batch::Batch;
 use crate::gather::Gather;
 use crate::wire::{TCP, UDP};
-use crate::{Arrival, Batch, Dropped, FlowKey, Gateway, Route, Sink};
+use crate::{Arrival, Dropped, FlowKey, Gateway, Route, Sent, Sink};
 use libc::{in_pktinfo, in6_pktinfo, sockaddr_in, sockaddr_in6};
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, SockAddr, Socket, Type};
@@ -58,6 +59,14 @@ fn bind_udp(address: SocketAddr, shared: bool) -> io::Result<Socket> {
     Ok(socket)
 }
 
+/// A socket has nowhere to pass anything on to.
+fn offer(sink: &mut dyn Sink, mut arrival: Arrival, data: &[u8]) {
+    if !sink.take(&mut arrival, data) {
+        arrival.refuse();
+        sink.count(Dropped::Unclaimed, 1);
+    }
+}
+
 impl SocketGateway {
     /// Gives each worker's gateway its own socket on this address.
     pub fn listen(
@@ -82,7 +91,7 @@ impl SocketGateway {
         Ok(())
     }
 
-    fn accept(&mut self, index: usize, sink: Sink) {
+    fn accept(&mut self, index: usize, sink: &mut dyn Sink) {
         const BATCH: usize = 16;
         let listener = &self.listeners[index];
         for _ in 0..BATCH {
@@ -95,7 +104,7 @@ impl SocketGateway {
                     self.spare = None;
                     if let Ok((socket, _)) = listener.socket.accept() {
                         crate::stream::reset(&socket);
-                        sink(Err(Dropped::MaxConnections));
+                        sink.count(Dropped::MaxConnections, 1);
                     }
                     self.spare = File::open("/").ok();
                     return;
@@ -116,16 +125,7 @@ impl SocketGateway {
                 protocol: TCP.into(),
             };
             let route = Route { socket: socket.into_raw_fd() as u32, ..Route::default() };
-            sink(Ok((
-                &Arrival {
-                    chain: listener.chain,
-                    route,
-                    sequence: 0,
-                    key,
-                    role: Arrival::ACCEPTED,
-                },
-                &[],
-            )));
+            offer(sink, Arrival::new(listener.chain, key, route, Arrival::ACCEPTED), &[]);
         }
     }
 }
@@ -162,7 +162,7 @@ impl Gateway for SocketGateway {
         self.listeners.iter().map(|listener| listener.socket.as_fd()).collect()
     }
 
-    fn receive(&mut self, index: usize, _: u64, sink: Sink) {
+    fn receive(&mut self, index: usize, _: u64, sink: &mut dyn Sink) {
         let listener = &self.listeners[index];
         if listener.protocol == TCP {
             return self.accept(index, sink);
@@ -192,14 +192,11 @@ impl Gateway for SocketGateway {
                 protocol: UDP.into(),
             };
             let route = Route { socket: index as u32, scope, ..Route::default() };
-            sink(Ok((
-                &Arrival { chain: listener.chain, route, sequence: 0, key, role: Arrival::OPENS },
-                received.data,
-            )));
+            offer(sink, Arrival::new(listener.chain, key, route, Arrival::OPENS), received.data);
         }
     }
 
-    fn send(&mut self, key: &FlowKey, route: &Route, data: &[u8]) -> Result<Option<u32>, Dropped> {
+    fn send(&mut self, key: &FlowKey, route: &Route, _: u8, data: &[u8]) -> Result<Sent, Dropped> {
         let listener = &self.listeners[route.socket as usize];
         if listener.address.is_ipv6() {
             let to = SocketAddrV6::new(key.client.into(), key.client_port, 0, route.scope);
@@ -225,7 +222,7 @@ impl Gateway for SocketGateway {
                 data,
             )
         }
-        Ok(None)
+        Ok(Sent::default())
     }
 
     fn flush(&mut self, failed: &mut dyn FnMut(Dropped)) {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use edged::bundle::Bundle;
 use edged::chain::{Chain, Options};
-use edged::instance::{Pipeline, Progress};
+use edged::instance::{Outside, Pipeline, Progress};
 use mma::abi::{self, Header};
 use pool::{Isolation, Sandboxes, Tick};
 use std::collections::VecDeque;
@@ -21,21 +21,27 @@ struct Arguments {
     cycles: u32,
 }
 
+struct Answered(bool);
+
+impl Outside for Answered {
+    fn take(&mut self, _: usize, reply: &mma::Message, _: &mut mma::Producer) {
+        self.0 = reply.read(&mut [0; 8]) == b"1\n";
+    }
+}
+
 fn cycle(sandboxes: Sandboxes) -> Result<Sandboxes> {
-    let mut pipeline = Pipeline::start(sandboxes, || [7; abi::SEED_SIZE]);
+    let mut pipeline = Pipeline::start(sandboxes, &[], || [7; abi::SEED_SIZE]);
     let inbox = pipeline.inbox(0);
     let opened = inbox.push(Header::new(abi::EVENT_OPEN, 1), &[&[0; abi::PEER_SIZE]]);
     ensure!(opened.and(inbox.push(Header::new(abi::EVENT_DATA, 1), &[b"hi"])).is_ok());
-    let mut answered = false;
+    let mut answered = Answered(false);
     loop {
-        match pipeline.advance(Duration::from_secs(1), &mut |_, reply, _| {
-            answered = reply.read(&mut [0; 8]) == b"1\n"
-        }) {
+        match pipeline.advance(Duration::from_secs(1), &mut answered) {
             Progress::Idle => break,
             progress => ensure!(matches!(progress, Progress::Busy { .. }), "{progress:?}"),
         }
     }
-    ensure!(answered, "the instance did not answer as a fresh one");
+    ensure!(answered.0, "the instance did not answer as a fresh one");
     ensure!(pipeline.sandboxes.iter_mut().all(|sandbox| sandbox.recycle()), "a reset failed");
     Ok(pipeline.sandboxes)
 }

@@ -4,7 +4,6 @@ use super::{Agenda, Service};
 use crate::counters::Count;
 use crate::instance::NEVER;
 use crate::log::{Event, Note};
-use crate::manifest::Sharing;
 use mma::abi::{self, Header};
 use std::sync::Arc;
 use switch::stream::Fed;
@@ -59,7 +58,7 @@ impl Service {
     /// When the instance's next flow is to end, and which that is.
     fn next_to_end(&self, id: u32) -> Option<(u64, u32)> {
         let end_ns = |flow: &Flow| {
-            if flow.closed { 0 } else { flow.last_seen_ns + self.chain.flow_timeout_ns(&flow.key) }
+            if flow.closed { 0 } else { flow.last_seen_ns + self.chain.flow_timeout_ns(flow) }
         };
         let oldest = self.instances[id as usize].flows.oldest();
         oldest.map(|flow| (end_ns(&self.flows[flow]), flow)).min()
@@ -75,15 +74,16 @@ impl Service {
         close(&mut self.flows, &mut instance.flows, flow, true, agenda);
         let (group, header) = entrance(&self.flows[flow], abi::EVENT_CLOSE);
         let header = Header { more: self.flows[flow].broken.into(), ..header };
+        let groups = if header.is_backend() { group..group + 1 } else { 0..self.chain.entrances() };
         if instance
             .pipeline
             .as_mut()
-            .is_none_or(|pipeline| pipeline.inbox(group).push(header, &[]).is_err())
+            .is_none_or(|pipeline| pipeline.tell(groups, header, |_| &[]).is_err())
         {
             return false;
         }
         self.flows.remove(&mut instance.flows, flow);
-        if self.chain.manifest.instance == Sharing::PerFlow && !header.is_backend() {
+        if instance.client.is_flow() && !header.is_backend() {
             self.detach(id);
         }
         true
@@ -124,8 +124,7 @@ impl Service {
                     };
                     let event =
                         Event::NotConnected(self.chain.backends.iter().position(is_it), error);
-                    let client =
-                        (!self.chain.is_shared()).then(|| instance.client.client_address());
+                    let client = instance.address;
                     agenda.notes.push(Note { chain: self.index, group, client, event });
                 }
                 close(&mut self.flows, &mut instance.flows, flow, true, agenda);

@@ -1,13 +1,11 @@
 //! A packet's way in: to its flow, its instance and the first group's inbox.
 
-use super::{Agenda, Instance, Service};
+use super::{Agenda, Instance, Service, flows};
 use crate::counters::Count;
 use crate::instance::Pipeline;
-use crate::manifest::Sharing;
 use mma::Full;
 use mma::abi::{self, Header};
 use rand::RngExt;
-use std::hash::BuildHasher;
 use switch::{Arrival, Dropped, Flows, stream::Owner};
 
 /// The most packets that pass from an instance that has ended to its successor.
@@ -23,10 +21,12 @@ pub fn unpack(bytes: &[u8]) -> (Arrival, &[u8]) {
 }
 
 impl Service {
-    pub fn arrive(&mut self, arrival: &Arrival, data: &[u8], agenda: &mut Agenda) {
+    /// `guess` is where its flow was last time, if that is known.
+    pub fn arrive(&mut self, arrival: &Arrival, data: &[u8], guess: &mut u32, agenda: &mut Agenda) {
         self.counters().add(Count::MessagesIn, usize::from(arrival.role != Arrival::ACCEPTED));
         self.counters().add(Count::BytesIn, data.len());
-        let taken = self.find_or_admit(arrival).and_then(|(id, flow)| {
+        let taken = self.find_or_admit(arrival, *guess, agenda).and_then(|(id, flow)| {
+            *guess = flow.unwrap_or(*guess);
             let may_start = self.backlog.popped == self.backlog.pushed;
             let is_held = self.instances[id as usize].held_until > self.backlog.popped;
             if !is_held && self.has_sandboxes(id, may_start, agenda) {
@@ -82,7 +82,7 @@ impl Service {
         while self.backlog.popped < end {
             let Ok(Some(message)) = self.backlog.head.peek() else { break };
             let (arrival, data) = unpack(message.read(scratch));
-            let found = self.find_or_admit(&arrival);
+            let found = self.find_or_admit(&arrival, 0, agenda);
             let stuck = found.is_ok_and(|(id, _)| !self.has_sandboxes(id, !rotating, agenda));
             if let (true, false, Ok((id, _))) = (stuck, rotating, found) {
                 // Those that did start must not wait behind the rest for their later packets. So go
@@ -111,21 +111,34 @@ impl Service {
     }
 
     /// Returns the packet's instance, and its flow if it has one yet.
-    fn find_or_admit(&mut self, arrival: &Arrival) -> Result<(u32, Option<u32>), Dropped> {
-        match (self.flows.find(&arrival.key), arrival.role) {
-            (_, Arrival::ACCEPTED) | (None, Arrival::OPENS) => {}
-            (Some(flow), _) => return Ok((self.flows[flow].instance, Some(flow))),
-            (None, _) => return Err(Dropped::NoFlow),
+    fn find_or_admit(
+        &mut self,
+        arrival: &Arrival,
+        guess: u32,
+        agenda: &mut Agenda,
+    ) -> Result<(u32, Option<u32>), Dropped> {
+        let client = arrival.client;
+        if let Some(flow) =
+            self.flows.find_near(&arrival.key, guess).filter(|_| arrival.role != Arrival::ACCEPTED)
+        {
+            let id = self.flows[flow].instance;
+            let instance = &mut self.instances[id as usize];
+            if instance.client == client {
+                return Ok((id, Some(flow)));
+            }
+            // The lookup has given the flow to another client.
+            flows::close(&mut self.flows, &mut instance.flows, flow, true, agenda);
+            self.enqueue(id, agenda);
         }
-        let client = self.chain.client_key(&arrival.key);
+        if !matches!(arrival.role, Arrival::OPENS | Arrival::ACCEPTED) {
+            return Err(Dropped::NoFlow);
+        }
         let hash = self.hasher.hash_one(client);
         if let Some(&id) =
             self.by_client.find(hash, |&id| self.instances[id as usize].client == client)
         {
             // The same ports again, before the instance has been told that they were closed.
-            if self.chain.manifest.instance != Sharing::PerFlow
-                || self.instances[id as usize].delivered == 0
-            {
+            if !client.is_flow() || self.instances[id as usize].delivered == 0 {
                 return Ok((id, None));
             }
             self.detach(id);
@@ -133,6 +146,9 @@ impl Service {
         self.chain.admit()?;
         let id = self.instances.insert(Instance {
             client,
+            address: (!self.chain.is_shared()).then(|| arrival.key.client_address()),
+            revision: 0,
+            outdated: false,
             flows: Flows::default(),
             pipeline: None,
             last_seen_ns: 0,
@@ -155,8 +171,10 @@ impl Service {
             return true;
         }
         let Some(sandboxes) = may_start.then(|| self.pool.take()).flatten() else { return false };
-        self.instances[id as usize].pipeline =
-            Some(Pipeline::start(sandboxes, || agenda.entropy.random()));
+        let instance = &mut self.instances[id as usize];
+        let settings;
+        (instance.revision, settings) = super::settings::of(&self.subscribers, &instance.client);
+        instance.pipeline = Some(Pipeline::start(sandboxes, settings, || agenda.entropy.random()));
         self.waiting -= 1;
         self.counters().add(Count::Started, 1);
         true
@@ -182,16 +200,18 @@ impl Service {
             self.flows[flow].stream =
                 Some(agenda.streams.adopt(socket, Owner { chain: self.index, flow }));
         } else {
-            let inbox = instance.pipeline.as_mut().ok_or(Dropped::InstanceEnded)?.inbox(0);
-            inbox
-                .push(Header::new(abi::EVENT_DATA, self.flows[flow].conn), &[data])
-                .map_err(|Full| Dropped::RingFull)?;
+            let (pipeline, direction) =
+                (instance.pipeline.as_mut().ok_or(Dropped::InstanceEnded)?, arrival.direction);
+            let group = if direction == abi::FORWARD { 0 } else { pipeline.sandboxes.len() - 1 };
+            let header =
+                Header { direction, ..Header::new(abi::EVENT_DATA, self.flows[flow].conn) };
+            pipeline.inbox(group).push(header, &[data]).map_err(|Full| Dropped::RingFull)?;
         }
         instance.delivered += 1;
         Ok(())
     }
 
-    /// The instance's least recently used flow makes room if need be, unless it is a TCP connection.
+    /// The instance's least recently used flow makes room if need be, unless a TCP connection ends in it.
     fn open(&mut self, id: u32, arrival: &Arrival, agenda: &mut Agenda) -> Result<u32, Dropped> {
         self.retire_due(id, agenda);
         let instance = &mut self.instances[id as usize];
@@ -209,11 +229,13 @@ impl Service {
             return Err(Dropped::RingFull);
         }
         let instance = &mut self.instances[id as usize];
-        let inbox = instance.pipeline.as_mut().ok_or(Dropped::InstanceEnded)?.inbox(0);
+        let pipeline = instance.pipeline.as_mut().ok_or(Dropped::InstanceEnded)?;
         let (conn, peer) =
             (self.flows.next_conn(&instance.flows, id), arrival.key.peer(&arrival.route));
-        inbox
-            .push(Header::new(abi::EVENT_OPEN, conn), &[bytemuck::bytes_of(&peer)])
+        pipeline
+            .tell(0..self.chain.entrances(), Header::new(abi::EVENT_OPEN, conn), |_| {
+                bytemuck::bytes_of(&peer)
+            })
             .map_err(|Full| Dropped::RingFull)?;
         Ok(self.flows.add(&mut instance.flows, id, conn, arrival.key))
     }
@@ -222,7 +244,7 @@ impl Service {
     ///
     /// They are read back from the guest's inbox, so it may have changed them; but only into what
     /// the client could have sent itself. A shared instance has many clients, so it passes none on;
-    /// and a TCP connection cannot go on in another instance.
+    /// a TCP connection cannot go on in another instance; and a middlebox fails closed.
     pub(super) fn salvage(&mut self, id: u32, crashed_on_first: bool, scratch: &mut [u8]) {
         let instance = &mut self.instances[id as usize];
         let Some(pipeline) = &mut instance.pipeline else { return };
@@ -238,7 +260,8 @@ impl Service {
             }
             count >= instance.delivered
         };
-        let mut allowance = if self.chain.is_shared() {
+        let client = instance.client;
+        let mut allowance = if self.chain.is_shared() || self.chain.manifest.is_middlebox() {
             0
         } else {
             MAX_SALVAGE.min(instance.delivered.saturating_sub(1))
@@ -253,7 +276,10 @@ impl Service {
                 let held = flow.ok_or(Dropped::InstanceEnded).and_then(|flow| {
                     let (key, route) = (self.flows[flow].key, self.flows[flow].route);
                     self.hold(
-                        &Arrival { chain: self.index as u32, route, key, ..Arrival::default() },
+                        &Arrival {
+                            client,
+                            ..Arrival::new(self.index as u32, key, route, Arrival::OPENS)
+                        },
                         message.read(scratch),
                     )
                 });

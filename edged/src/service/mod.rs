@@ -3,6 +3,7 @@
 mod flows;
 mod intake;
 mod outlet;
+mod settings;
 mod turn;
 
 pub use intake::unpack;
@@ -11,6 +12,7 @@ use crate::chain::Chain;
 use crate::counters::{Count, Counters};
 use crate::instance::{NEVER, Pipeline};
 use crate::log::{Notes, RateLimit};
+use ahash::RandomState;
 use hashbrown::{DefaultHashBuilder, HashTable};
 use mma::{Consumer, Producer, abi};
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
@@ -18,16 +20,22 @@ use pool::WarmPool;
 use priority_queue::PriorityQueue;
 use rand::rngs::StdRng;
 use slab::Slab;
-use std::hash::{BuildHasher, RandomState};
+use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{cmp::Reverse, collections::VecDeque, io, sync::Arc};
-use switch::{FlowKey, FlowTable, Flows, Reset, stream::Streams};
+use switch::lookup::{ClientKey, Subscribers};
+use switch::{FlowTable, Flows, Reset, stream::Streams, tap::Tap};
 
 /// 1 MiB of packets may wait for sandboxes to be made.
 const BACKLOG_SLOTS: usize = 16_384;
 /// Flows beyond each instance's first.
 const SPARE_FLOWS: usize = abi::SHARED_CONNS;
+const SPARE_FLOWS_THROUGH: usize = 1 << 17;
+/// In one client's instance of a middlebox.
+const FLOWS_THROUGH: usize = 4096;
+
+type TallyLimit = RateLimit<100_000, 8192>;
 
 /// An instance, as its worker names it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -59,6 +67,7 @@ pub struct Agenda {
     pub timers: PriorityQueue<Handle, Reverse<u64>, DefaultHashBuilder>,
     pub entropy: StdRng,
     pub notes: Notes,
+    pub tap: Tap,
     pub epoll: Arc<Epoll>,
     pub streams: Streams,
     /// For the gateway to send. Past its capacity they are left out: the client's next packet gets one.
@@ -90,7 +99,12 @@ impl Agenda {
 }
 
 struct Instance {
-    client: FlowKey,
+    client: ClientKey,
+    /// Of its first flow, unless it is shared.
+    address: Option<IpAddr>,
+    /// Of the subscriber's settings that it has, or 0; and whether newer ones may be due.
+    revision: u32,
+    outdated: bool,
     flows: Flows,
     /// None while it waits for sandboxes.
     pipeline: Option<Pipeline>,
@@ -120,6 +134,8 @@ pub struct Service {
     backlog: Backlog,
     line_limit: RateLimit,
     crash_limit: RateLimit,
+    tally_limit: TallyLimit,
+    subscribers: Arc<Subscribers>,
 }
 
 /// Packets whose instances have no sandboxes yet, each after its `Arrival`.
@@ -146,9 +162,19 @@ impl Service {
         chain.max_instances() + 1
     }
 
-    pub fn new(chain: Arc<Chain>, index: usize, worker: usize, pool: WarmPool) -> io::Result<Self> {
+    pub fn new(
+        chain: Arc<Chain>,
+        index: usize,
+        worker: usize,
+        pool: WarmPool,
+        subscribers: Arc<Subscribers>,
+    ) -> io::Result<Self> {
         let capacity = Self::capacity(&chain);
-        let per_instance = if chain.is_shared() { abi::SHARED_CONNS } else { abi::CLIENT_CONNS };
+        let (per_instance, spare) = match (chain.is_shared(), chain.manifest.is_middlebox()) {
+            (true, _) => (abi::SHARED_CONNS, SPARE_FLOWS),
+            (false, true) => (FLOWS_THROUGH, SPARE_FLOWS_THROUGH),
+            (false, false) => (abi::CLIENT_CONNS, SPARE_FLOWS),
+        };
         let (tail, head) = mma::channel(BACKLOG_SLOTS)?;
         let service = Self {
             chain,
@@ -157,13 +183,15 @@ impl Service {
             instances: Slab::with_capacity(capacity),
             by_client: HashTable::with_capacity(2 * capacity + 2),
             hasher: RandomState::new(),
-            flows: FlowTable::new(capacity, per_instance, SPARE_FLOWS),
+            flows: FlowTable::new(capacity, per_instance, spare),
             warm: pool.ready(),
             pool,
             waiting: 0,
             backlog: Backlog { tail, head, pushed: 0, popped: 0, rotate_ns: 0 },
             line_limit: RateLimit::default(),
             crash_limit: RateLimit::default(),
+            tally_limit: RateLimit::default(),
+            subscribers,
         };
         service.counters().add(Count::Created, service.warm * service.chain.templates.len());
         service.publish_levels();
@@ -225,6 +253,18 @@ impl Service {
         agenda.set_timer(self.handle(Handle::POOL), due_ns.unwrap_or(NEVER));
         self.publish_levels();
         self.pool.needs_reset()
+    }
+
+    /// Whether an instance is waiting for sandboxes.
+    pub fn is_waiting(&self) -> bool {
+        self.waiting > 0
+    }
+
+    /// Forgets the messages that an instance which was taken from a run queue has not seen.
+    pub fn discard(&mut self, id: u32) {
+        let instance = &mut self.instances[id as usize];
+        instance.queued = false;
+        instance.pipeline.iter_mut().for_each(|pipeline| pipeline.inbox(0).rewind());
     }
 
     pub fn has_new_sandboxes(&self) -> bool {

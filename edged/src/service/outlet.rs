@@ -1,16 +1,19 @@
 //! What leaves an instance: to its own flows, to its chain's backends, or to the log.
 
 use super::flows::{close, host_conn};
-use super::{Agenda, Handle};
+use super::{Agenda, Handle, TallyLimit};
 use crate::chain::Chain;
 use crate::counters::{Count, Counters};
+use crate::instance::Outside;
 use crate::log::{Event, Note, RateLimit};
+use crate::tallies::Tally;
 use mma::abi::{self, Header};
 use mma::{Message, Producer};
 use nix::errno::Errno;
 use std::net::IpAddr;
 use switch::stream::Owner;
-use switch::{Dropped, FlowKey, FlowTable, Flows, Gateway, Route, wire};
+use switch::tap::Record;
+use switch::{Dropped, FlowKey, FlowTable, Flows, Gateway, Route, Sent, wire};
 
 pub(super) struct Outlet<'a> {
     pub chain: &'a Chain,
@@ -20,6 +23,9 @@ pub(super) struct Outlet<'a> {
     pub table: &'a mut FlowTable,
     pub flows: &'a mut Flows,
     pub line_limit: &'a mut RateLimit,
+    pub tally_limit: &'a mut TallyLimit,
+    /// The group before which a capture is taking place.
+    pub watched: Option<usize>,
     pub gateway: &'a mut dyn Gateway,
     pub agenda: &'a mut Agenda,
     pub scratch: &'a mut [u8],
@@ -27,8 +33,49 @@ pub(super) struct Outlet<'a> {
     pub is_done: bool,
 }
 
+impl Outside for Outlet<'_> {
+    fn take(&mut self, group: usize, message: &Message, inbox: &mut Producer) {
+        let edge = group + usize::from(message.header.direction == abi::FORWARD);
+        if self.watched == Some(edge) {
+            self.capture(message);
+        }
+        self.act_on(group, message, inbox).unwrap_or_else(|reason| self.counters.drop(reason));
+    }
+
+    fn watch(&mut self, group: usize, inbox: &Producer) {
+        let Some(edge) = self.watched else { return };
+        let mut new = inbox.unpublished();
+        while let Ok(Some(message)) = new.peek() {
+            if edge == group + usize::from(message.header.direction == abi::REPLY) {
+                self.capture(&message);
+            }
+            new.pop();
+        }
+    }
+}
+
 impl Outlet<'_> {
-    pub fn take(
+    fn capture(&mut self, message: &Message) {
+        let Header { event, kind, direction, conn, .. } = message.header;
+        let is_data =
+            event == abi::EVENT_DATA && !message.header.is_backend() && direction <= abi::REPLY;
+        let Some(flow) = self.table.find_conn(self.handle.instance, conn).filter(|_| is_data)
+        else {
+            return;
+        };
+        let (key, route) = (self.table[flow].key, &self.table[flow].route);
+        // The host's own messages have no kind.
+        let is_packet = kind == abi::PACKET || (kind == 0 && route.has_packets());
+        let link =
+            wire::ethernet::header(route, direction, wire::ethernet::kind_of(key.client_address()));
+        let record =
+            Record { key, direction, is_payload: (!is_packet).into(), ..Record::default() };
+        self.agenda
+            .tap
+            .copy(record, &[if is_packet { &link } else { &[] }, message.read(self.scratch)]);
+    }
+
+    fn act_on(
         &mut self,
         group: usize,
         message: &Message,
@@ -42,6 +89,20 @@ impl Outlet<'_> {
                 let len = message.read(&mut text).len();
                 return self.log(group, Event::Line { stage: header.conn, len, text });
             }
+            abi::EVENT_DROPPED => self.counters.drop_many(Dropped::Filtered, header.conn as usize),
+            abi::EVENT_COUNT => {
+                let count = bytemuck::pod_read_unaligned(message.read(self.scratch));
+                let tally = Tally {
+                    chain: self.handle.chain,
+                    group,
+                    stage: header.conn,
+                    direction: header.direction,
+                    count,
+                };
+                if !(self.tally_limit.allow(self.agenda.now_ns) && self.agenda.notes.count(tally)) {
+                    return Err(Dropped::LogLimit);
+                }
+            }
             abi::EVENT_OPEN if header.is_backend() => {
                 if let Err(event) = self.connect(group, message) {
                     let failure = Header {
@@ -54,6 +115,9 @@ impl Outlet<'_> {
                 }
             }
             _ if header.direction == abi::REPLY || header.is_backend() => {
+                return self.send(group, message);
+            }
+            abi::EVENT_DATA if self.chain.manifest.is_middlebox() => {
                 return self.send(group, message);
             }
             abi::EVENT_DATA => return Err(Dropped::ChainEnd),
@@ -107,11 +171,19 @@ impl Outlet<'_> {
                 self.agenda.streams.take(stream, header.event, message.read(self.scratch))
             }
             None if is_data => {
-                let next = self.gateway.send(&flow.key, &flow.route, message.read(self.scratch))?;
+                let Sent { next, flags } = self.gateway.send(
+                    &flow.key,
+                    &flow.route,
+                    header.direction,
+                    message.read(self.scratch),
+                )?;
                 let is_past = |next: &u32| {
                     flow.sequence.is_none_or(|last| next.wrapping_sub(last) as i32 > 0)
                 };
                 flow.sequence = next.filter(is_past).or(flow.sequence);
+                if flags != 0 {
+                    self.table.follow(self.flows, id, header.direction, flags);
+                }
             }
             None => {}
         }

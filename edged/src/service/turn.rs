@@ -22,6 +22,7 @@ impl Service {
         scratch: &mut [u8],
     ) {
         self.retire_due(id, agenda);
+        self.update_settings(id);
         let (progress, finished) = self.advance(id, gateway, agenda, scratch);
         self.instances[id as usize].queued = false;
         if finished {
@@ -39,7 +40,9 @@ impl Service {
                 self.salvage(id, false, scratch);
                 self.end(id, Count::Exited, agenda);
             }
-            Progress::Idle if self.flow_end_ns(id) == 0 => self.enqueue(id, agenda),
+            Progress::Idle if self.flow_end_ns(id) == 0 || self.instances[id as usize].outdated => {
+                self.enqueue(id, agenda)
+            }
             Progress::Idle => self.arm(id, agenda),
             _ if agenda.now_ns >= self.hard_end_ns(id) => self.end(id, Count::Expired, agenda),
             Progress::Pending => {
@@ -91,19 +94,19 @@ impl Service {
             chain,
             counters,
             handle,
-            client: (!chain.is_shared()).then(|| instance.client.client_address()),
+            client: instance.address,
             table: &mut self.flows,
             flows: &mut instance.flows,
             line_limit: &mut self.line_limit,
+            tally_limit: &mut self.tally_limit,
+            watched: agenda.tap.point().group_in(self.index),
             gateway,
             agenda,
             scratch,
             is_done: false,
         };
         let cpu_limit = Duration::from_nanos(chain.manifest.cpu_limit_ns);
-        let progress = pipeline.advance(cpu_limit, &mut |group, message, inbox| {
-            outlet.take(group, message, inbox).unwrap_or_else(|reason| counters.drop(reason));
-        });
+        let progress = pipeline.advance(cpu_limit, &mut outlet);
         outlet.gateway.end_turn(&mut |reason| counters.drop(reason));
         (progress, outlet.is_done || pipeline.has_exited())
     }
@@ -118,7 +121,7 @@ impl Service {
     ) {
         self.salvage(id, group == 0, scratch);
         let instance = &mut self.instances[id as usize];
-        let client = (!self.chain.is_shared()).then(|| instance.client.client_address());
+        let client = instance.address;
         if let Some(mut pipeline) = instance.pipeline.take() {
             self.waiting += 1;
             let logged = self.crash_limit.allow(agenda.now_ns) && {

@@ -1,11 +1,13 @@
 //! Ethernet headers, with up to two VLAN tags.
 
-use super::{Bytes, OUTER_VLAN, VLAN, get, get16};
+use super::ip::Ip;
+use super::{Bytes, IPV4, IPV6, OUTER_VLAN, VLAN, get, get16};
 use crate::{Dropped, Route};
+use std::net::IpAddr;
 
 pub struct Ethernet<'a> {
     pub destination: [u8; 6],
-    /// Back to the sender.
+    /// As for a frame that goes `FORWARD`.
     pub route: Route,
     pub vlans: [u16; 2],
     pub kind: u16,
@@ -16,7 +18,9 @@ impl<'a> Ethernet<'a> {
     /// `stripped` is the outer tag, if the port took it out of the frame.
     pub fn parse(frame: &'a [u8], stripped: Option<[u8; 4]>) -> Result<Self, Dropped> {
         let (addresses, mut rest) = frame.split_first_chunk::<12>().ok_or(Dropped::Malformed)?;
-        let route = Route { mac: get(addresses, 6), ..Route::default() };
+        let mut mirrored = *addresses;
+        mirrored.rotate_left(6);
+        let route = Route { macs: [*addresses, mirrored], ..Route::default() };
         let mut parsed =
             Self { destination: get(addresses, 0), route, vlans: [0; 2], kind: 0, payload: &[] };
         if let Some(tag) = stripped {
@@ -26,12 +30,25 @@ impl<'a> Ethernet<'a> {
             let (kind, payload) = rest.split_first_chunk::<2>().ok_or(Dropped::Malformed)?;
             (parsed.kind, parsed.payload) = (get16(kind, 0), payload);
             if !matches!(parsed.kind, VLAN | OUTER_VLAN) {
-                let from_a_group = route.mac[0] & 1 != 0;
+                let from_a_group = addresses[6] & 1 != 0;
                 return if from_a_group { Err(Dropped::Malformed) } else { Ok(parsed) };
             }
             let (tag, after) = rest.split_first_chunk().ok_or(Dropped::Malformed)?;
             parsed.add_tag(tag)?;
             rest = after;
+        }
+    }
+
+    /// The IP packet that it carries, if any.
+    pub fn ip(&self) -> Result<Option<(Ip<'a>, &'a [u8])>, Dropped> {
+        if !matches!(self.kind, IPV4 | IPV6) {
+            return Ok(None);
+        }
+        let parsed = Ip::parse(self.payload)?;
+        if kind_of(parsed.0.source) == self.kind {
+            Ok(Some(parsed))
+        } else {
+            Err(Dropped::Malformed)
         }
     }
 
@@ -44,6 +61,11 @@ impl<'a> Ethernet<'a> {
     }
 }
 
-pub fn header(route: &Route, from: [u8; 6], kind: u16) -> Bytes<22> {
-    Bytes::of(&[&route.mac, &from, &route.tags[..route.tags_len.into()], &kind.to_be_bytes()])
+pub fn header(route: &Route, direction: u8, kind: u16) -> Bytes<22> {
+    let tags = &route.tags[..route.tags_len.into()];
+    Bytes::of(&[&route.macs[usize::from(direction)], tags, &kind.to_be_bytes()])
+}
+
+pub fn kind_of(address: IpAddr) -> u16 {
+    if address.is_ipv4() { IPV4 } else { IPV6 }
 }

@@ -21,6 +21,8 @@ pub struct Ip<'a> {
     pub destination: IpAddr,
     pub protocol: u8,
     pub hop_limit: u8,
+    /// IPv4's type of service; or IPv6's traffic class and flow label.
+    pub class: u32,
     pub fragment: Option<Fragment>,
     pub payload: &'a [u8],
 }
@@ -45,6 +47,10 @@ pub enum Transport {
 }
 
 impl<'a> Ip<'a> {
+    pub fn new(source: IpAddr, destination: IpAddr, protocol: u8, payload: &'a [u8]) -> Self {
+        Self { source, destination, protocol, hop_limit: 64, class: 0, fragment: None, payload }
+    }
+
     /// Also returns the packet without any padding after it.
     pub fn parse(bytes: &'a [u8]) -> Result<(Self, &'a [u8]), Dropped> {
         match bytes.first().map(|byte| byte >> 4) {
@@ -76,6 +82,7 @@ impl<'a> Ip<'a> {
             destination: get::<4, _>(fixed, 16).into(),
             protocol: fixed[9],
             hop_limit: fixed[8],
+            class: fixed[1].into(),
             fragment: (fragment.more || fragment.offset > 0).then_some(fragment),
             payload,
         };
@@ -103,7 +110,8 @@ impl<'a> Ip<'a> {
             (protocol, payload) = (header[0], payload.get(len..).ok_or(Malformed)?);
         }
         let (source, destination) = (source.into(), destination.into());
-        Ok((Self { source, destination, protocol, hop_limit: fixed[7], fragment, payload }, packet))
+        let (hop_limit, class) = (fixed[7], u32::from_be_bytes(get(fixed, 0)) & 0xfff_ffff);
+        Ok((Self { source, destination, protocol, hop_limit, class, fragment, payload }, packet))
     }
 
     /// A header for this payload, without options. `id` is for an IPv4 packet that is whole.
@@ -111,7 +119,8 @@ impl<'a> Ip<'a> {
         let len = self.payload.len() as u16;
         match (self.source, self.destination) {
             (IpAddr::V4(source), IpAddr::V4(destination)) => {
-                let start = [0x45, 0, 0, 0, 0, 0, 0, 0, self.hop_limit, self.protocol, 0, 0];
+                let start =
+                    [0x45, self.class as u8, 0, 0, 0, 0, 0, 0, self.hop_limit, self.protocol, 0, 0];
                 let mut header = Bytes::of(&[&start, &source.octets(), &destination.octets()]);
                 header.put16(2, len.saturating_add(20));
                 header.put16(4, self.fragment.map_or(id, |fragment| fragment.id as u16));
@@ -126,7 +135,8 @@ impl<'a> Ip<'a> {
                 let next = self.fragment.map_or(self.protocol, |_| FRAGMENT_HEADER);
                 let [source, destination] = [source, destination].map(crate::FlowKey::octets);
                 let mut header = Bytes::of(&[
-                    &[0x60, 0, 0, 0, 0, 0, next, self.hop_limit],
+                    &(6 << 28 | self.class).to_be_bytes(),
+                    &[0, 0, next, self.hop_limit],
                     &source,
                     &destination,
                 ]);
@@ -141,17 +151,20 @@ impl<'a> Ip<'a> {
         }
     }
 
-    /// The checksum over the pseudo-header and the payload; 0 if the payload holds the right one.
-    pub fn payload_checksum(&self) -> u16 {
+    pub fn pseudo_sum(&self) -> u32 {
         let add = |start, address| match address {
             IpAddr::V4(address) => sum(start, &address.octets()),
             IpAddr::V6(address) => sum(start, &address.octets()),
         };
-        let pseudo = add(
+        add(
             add(u32::from(self.protocol) + self.payload.len() as u32, self.source),
             self.destination,
-        );
-        checksum(sum(if self.protocol == ICMP { 0 } else { pseudo }, self.payload))
+        )
+    }
+
+    /// The checksum over the pseudo-header and the payload; 0 if the payload holds the right one.
+    pub fn payload_checksum(&self) -> u16 {
+        checksum(sum(if self.protocol == ICMP { 0 } else { self.pseudo_sum() }, self.payload))
     }
 
     pub fn has_good_checksum(&self) -> bool {

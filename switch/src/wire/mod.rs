@@ -3,8 +3,12 @@
 pub mod ethernet;
 pub mod ip;
 pub mod neighbour;
+pub mod offload;
 pub mod reassembly;
 pub mod tcp;
+pub mod transit;
+
+use crate::FlowKey;
 
 pub const IPV4: u16 = 0x0800;
 pub const ARP: u16 = 0x0806;
@@ -44,6 +48,27 @@ fn get<const M: usize, const N: usize>(header: &[u8; N], at: usize) -> [u8; M] {
     std::array::from_fn(|n| header[at + n])
 }
 
+/// The headers of a packet of this flow with this payload, for what never was one. They have no
+/// checksum after IP's. `numbers` are TCP's sequence and acknowledgement.
+pub fn describe(key: &FlowKey, direction: u8, numbers: [u32; 2], payload: &[u8]) -> Bytes<68> {
+    let mut ends =
+        [(key.client_address(), key.client_port), (key.service_address(), key.service_port)];
+    ends.rotate_left(direction.into());
+    let (protocol, [(source, from), (destination, to)]) = (key.protocol as u8, ends);
+    let mut inner: Bytes<20> = Bytes::of(&[&from.to_be_bytes(), &to.to_be_bytes()]);
+    match protocol {
+        TCP => {
+            numbers.iter().for_each(|number| inner.add(&number.to_be_bytes()));
+            inner.add(&[5 << 4, tcp::ACK, 0xff, 0xff, 0, 0, 0, 0]);
+        }
+        UDP => inner.add(&(((payload.len() + 8) as u32) << 16).to_be_bytes()),
+        _ => inner = Bytes::of(&[&[0; 8]]),
+    }
+    static ZEROS: [u8; 65535] = [0; 65535];
+    let len = (inner.len() + payload.len()).min(ZEROS.len());
+    Bytes::of(&[&ip::Ip::new(source, destination, protocol, &ZEROS[..len]).header(0), &inner])
+}
+
 /// A header being built.
 pub struct Bytes<const N: usize> {
     bytes: [u8; N],
@@ -73,4 +98,8 @@ impl<const N: usize> std::ops::Deref for Bytes<N> {
     fn deref(&self) -> &[u8] {
         &self.bytes[..self.len]
     }
+}
+
+pub fn is_tcp(packet: &[u8]) -> bool {
+    ip::Ip::parse(packet).is_ok_and(|(ip, _)| ip.protocol == TCP)
 }

@@ -44,7 +44,7 @@ pub fn answer_solicitation(
     let flags = if probe { 0x20 } else { 0x60 }; // override, and solicited
     let mut body: Bytes<32> = Bytes::of(&[&[136, 0, 0, 0, flags, 0, 0, 0], &target, &[2, 1], &mac]);
     let destination = if probe { ALL_NODES.into() } else { ip.source };
-    let answer = Ip { source: target.into(), destination, payload: &body, ..*ip };
+    let answer = Ip { source: target.into(), destination, class: 0, payload: &body, ..*ip };
     let (header, checksum) = (answer.header(0), answer.payload_checksum());
     body.put16(2, checksum);
     Some((Bytes::of(&[&header, &body]), probe.then_some(ALL_NODES_MAC)))

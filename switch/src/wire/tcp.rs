@@ -8,7 +8,9 @@ use crate::Reset;
 pub const FIN: u8 = 1;
 pub const SYN: u8 = 2;
 pub const RST: u8 = 4;
+pub const PSH: u8 = 8;
 pub const ACK: u8 = 16;
+pub const CWR: u8 = 128;
 
 #[derive(Debug, PartialEq)]
 pub struct Tcp {
@@ -46,7 +48,7 @@ pub fn reset<T>(reset: &Reset, send: impl FnOnce(&Ip) -> T) -> T {
     segment[if reset.of_syn { 8..12 } else { 4..8 }].copy_from_slice(&reset.number.to_be_bytes());
     (segment[12], segment[13]) = (5 << 4, if reset.of_syn { RST | ACK } else { RST });
     let (source, destination) = (key.service_address(), key.client_address());
-    let ip = Ip { source, destination, protocol: TCP, hop_limit: 64, fragment: None, payload: &[] };
+    let ip = Ip::new(source, destination, TCP, &[]);
     let checksum = Ip { payload: &segment, ..ip }.payload_checksum();
     segment[16..18].copy_from_slice(&checksum.to_be_bytes());
     send(&Ip { payload: &segment, ..ip })

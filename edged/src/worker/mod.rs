@@ -2,12 +2,19 @@
 //!
 //! All its memory is reserved before the loop starts.
 
+mod dispatch;
+mod offline;
+
+pub use offline::Offline;
+
 use crate::chain::Chain;
 use crate::counters::Counters;
 use crate::handoff::Handoff;
 use crate::log::Notes;
-use crate::manifest::Sharing;
 use crate::service::{Agenda, Handle, Service};
+use crate::steering::Steering;
+use crate::tallies::Tallies;
+use ahash::RandomState;
 use anyhow::Result;
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
@@ -17,10 +24,10 @@ use priority_queue::PriorityQueue;
 use rand::SeedableRng;
 use rand::rngs::{StdRng, SysRng};
 use std::collections::VecDeque;
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use switch::{Arrival, Gateway, stream::Streams};
+use switch::lookup::Lookup;
+use switch::{Arrival, Gateway, stream::Streams, tap::Taps};
 
 /// After a packet, a worker polls for this long before it sleeps.
 const POLL_NS: u64 = 2_000_000;
@@ -36,6 +43,9 @@ pub struct Common {
     /// For drops that belong to no chain.
     pub counters: Vec<Counters>,
     pub hasher: RandomState,
+    pub steering: Steering,
+    pub tallies: Arc<Tallies>,
+    pub taps: Arc<Taps>,
     pub stop: AtomicBool,
 }
 
@@ -45,15 +55,17 @@ impl Common {
     }
 
     fn owner(&self, arrival: &Arrival, receiver: usize) -> usize {
-        let (chain, workers) = (&self.chains[arrival.chain as usize], self.counters.len());
-        if chain.is_shared() || workers == 1 {
+        let workers = self.counters.len();
+        if workers == 1 {
+            return 0;
+        }
+        if self.chains[arrival.chain as usize].is_shared() {
             return self.shared_owner(arrival.chain as usize);
         }
-        if arrival.role == Arrival::ACCEPTED && chain.manifest.instance == Sharing::PerFlow {
+        if arrival.role == Arrival::ACCEPTED && arrival.client.is_flow() {
             return receiver;
         }
-        (self.hasher.hash_one((arrival.chain, chain.client_key(&arrival.key))) % workers as u64)
-            as usize
+        (self.hasher.hash_one((arrival.chain, arrival.client)) % workers as u64) as usize
     }
 }
 
@@ -61,6 +73,7 @@ pub struct Worker {
     index: usize,
     common: Arc<Common>,
     gateway: Box<dyn Gateway>,
+    lookup: Lookup,
     handoff: Handoff,
     services: Services,
     agenda: Agenda,
@@ -81,6 +94,12 @@ impl Services {
         }
         &mut self.all[chain]
     }
+}
+
+fn pin_to(cpu: usize) -> nix::Result<()> {
+    let mut cpus = CpuSet::new();
+    cpus.set(cpu)?;
+    sched_setaffinity(Pid::from_raw(0), &cpus)
 }
 
 impl Worker {
@@ -107,6 +126,7 @@ impl Worker {
             timers: PriorityQueue::with_capacity_and_default_hasher(2 * capacity + 2),
             entropy: StdRng::try_from_rng(&mut SysRng)?,
             notes,
+            tap: common.taps.tap()?,
             streams: Streams::new(if has_streams { MAX_STREAMS } else { 1 }, epoll.clone())?,
             resets: Vec::with_capacity(1024),
             epoll,
@@ -119,6 +139,7 @@ impl Worker {
         };
         Ok(Self {
             index,
+            lookup: Lookup::new(common.steering.policy()),
             common,
             gateway,
             handoff,
@@ -129,9 +150,7 @@ impl Worker {
     }
 
     pub fn serve(&mut self, cpu: usize) -> Result<()> {
-        let mut cpus = CpuSet::new();
-        cpus.set(cpu)?;
-        sched_setaffinity(Pid::from_raw(0), &cpus)?;
+        pin_to(cpu)?;
         let mut tick = Tick::new()?;
         let mut poll_until_ns = 0;
         crate::allocations::watch_this_thread(true);
@@ -140,17 +159,22 @@ impl Worker {
             if self.receive(may_sleep, &mut tick)? {
                 poll_until_ns = self.agenda.now_ns + POLL_NS;
             }
-            self.fire_timers();
-            self.feed_streams();
-            self.take_turns(&mut tick)?;
-            self.feed_streams();
-            self.flush();
-            self.tend();
+            self.work(&mut tick)?;
             if std::mem::take(&mut self.agenda.make_way) {
                 poll_until_ns = 0;
             }
         }
         crate::allocations::watch_this_thread(false);
+        Ok(())
+    }
+
+    fn work(&mut self, tick: &mut Tick) -> Result<()> {
+        self.fire_timers();
+        self.feed_streams();
+        self.take_turns(tick)?;
+        self.feed_streams();
+        self.flush();
+        self.tend();
         Ok(())
     }
 
@@ -161,12 +185,16 @@ impl Worker {
             && self.services.touched.is_empty())
     }
 
-    fn time_to_next_timer(&self) -> EpollTimeout {
+    fn next_timer_ns(&self) -> Option<u64> {
         let due = [
             self.agenda.timers.peek().map(|(_, due)| due.0),
             self.agenda.streams.next_deadline_ns(),
         ];
-        due.into_iter().flatten().min().map_or(EpollTimeout::NONE, |due| {
+        due.into_iter().flatten().min()
+    }
+
+    fn time_to_next_timer(&self) -> EpollTimeout {
+        self.next_timer_ns().map_or(EpollTimeout::NONE, |due| {
             let milliseconds = due.saturating_sub(clock::now_ns()).div_ceil(1_000_000);
             EpollTimeout::try_from(milliseconds).unwrap_or(EpollTimeout::MAX)
         })
@@ -186,46 +214,46 @@ impl Worker {
         }
         self.agenda.now_ns = clock::now_ns();
 
-        let Self { index, common, gateway, handoff, services, agenda, scratch, .. } = self;
         let mut any = false;
         for event in &events[..count] {
             if event.data() == BELL {
-                let _ = handoff.bell.fd.read();
-                for chain in 0..common.chains.len() {
-                    if services.all[chain].has_new_sandboxes() {
-                        services.get(chain);
-                    }
-                }
-                continue;
-            }
-            if let Some(stream) = Streams::of_token(event.data()) {
-                agenda.streams.notice(stream, event.events(), agenda.now_ns);
+                self.answer_bell();
+            } else if let Some(stream) = Streams::of_token(event.data()) {
+                self.agenda.streams.notice(stream, event.events(), self.agenda.now_ns);
                 any = true;
-                continue;
+            } else if let Some(handle) = Handle::of_token(event.data()) {
+                self.services.get(handle.chain).nudge(handle.instance, &mut self.agenda);
+            } else {
+                any |= self.dispatch(event.data() as usize);
             }
-            if let Some(handle) = Handle::of_token(event.data()) {
-                services.get(handle.chain).nudge(handle.instance, agenda);
-                continue;
-            }
-            gateway.receive(event.data() as usize, agenda.now_ns, &mut |received| match received {
-                Ok((arrival, data)) => {
-                    any = true;
-                    let (chain, owner) = (arrival.chain as usize, common.owner(arrival, *index));
-                    if owner == *index {
-                        services.get(chain).arrive(arrival, data, agenda);
-                    } else if let Err(reason) = handoff.send(owner, arrival, data) {
-                        common.chains[chain].counters[*index].drop(reason);
-                        arrival.refuse();
-                    }
-                }
-                Err(reason) => common.counters[*index].drop(reason),
-            });
         }
-        handoff.flush();
-        any |= handoff.receive(scratch, |arrival, data| {
-            services.get(arrival.chain as usize).arrive(arrival, data, agenda)
+        self.handoff.flush();
+        any |= self.handoff.receive(&mut self.scratch, |arrival, data| {
+            self.services.get(arrival.chain as usize).arrive(
+                arrival,
+                data,
+                &mut 0,
+                &mut self.agenda,
+            )
         });
         Ok(any)
+    }
+
+    /// Another thread has made sandboxes, or a new policy.
+    fn answer_bell(&mut self) {
+        let _ = self.handoff.bell.fd.read();
+        let policy = self.common.steering.newer_than(self.lookup.policy());
+        for (chain, service) in self.services.all.iter_mut().enumerate() {
+            if let Some(policy) = &policy {
+                service.adopt(&policy.subscribers[chain], &mut self.agenda);
+            }
+            if service.has_new_sandboxes()
+                && !std::mem::replace(&mut self.services.is_touched[chain], true)
+            {
+                self.services.touched.push_back(chain);
+            }
+        }
+        policy.into_iter().for_each(|policy| self.lookup.adopt(policy));
     }
 
     fn feed_streams(&mut self) {

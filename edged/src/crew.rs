@@ -1,0 +1,108 @@
+//! A host's workers and their keepers.
+
+use crate::handoff::{Bell, Handoff};
+use crate::log::{Entry, Log};
+use crate::service::Service;
+use crate::worker::{Common, Worker};
+use anyhow::{Result, anyhow};
+use nix::sys::signal;
+use nix::unistd::Pid;
+use pool::Keeper;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+
+/// Has the main thread stop the others.
+pub const STOP: signal::Signal = signal::SIGUSR1;
+
+/// A thread that stops the host if it fails.
+pub fn spawn(
+    name: &str,
+    body: impl FnOnce() -> Result<()> + Send + 'static,
+) -> Result<JoinHandle<Result<()>>> {
+    Ok(thread::Builder::new().name(name.into()).spawn(|| {
+        body().inspect_err(|_| {
+            let _ = signal::kill(Pid::this(), STOP);
+        })
+    })?)
+}
+
+/// Runs the threads that must be stopped in order, and stops them however the host ends.
+pub struct Crew {
+    common: Arc<Common>,
+    pub bells: Vec<Arc<Bell>>,
+    workers: Vec<JoinHandle<Result<()>>>,
+    /// A sandbox's process ends with the keeper that made it, so they outlast the workers.
+    keepers: Vec<JoinHandle<Result<()>>>,
+    stop_keepers: Arc<AtomicBool>,
+}
+
+impl Crew {
+    /// Also returns each worker's end of the rings between them.
+    pub fn new(common: Arc<Common>) -> Result<(Self, Vec<Handoff>)> {
+        let handoffs = Handoff::connect(common.counters.len())?;
+        let bells = handoffs.iter().map(|handoff| handoff.bell.clone()).collect();
+        let (workers, keepers) = (Vec::new(), Vec::new());
+        Ok((Self { common, bells, workers, keepers, stop_keepers: Arc::default() }, handoffs))
+    }
+
+    pub fn start_worker(&mut self, mut worker: Worker, cpu: usize) -> Result<()> {
+        self.workers.push(spawn("worker", move || worker.serve(cpu))?);
+        Ok(())
+    }
+
+    pub fn stop(self) -> Result<()> {
+        let join = |thread: JoinHandle<Result<()>>| {
+            thread.join().unwrap_or_else(|_| Err(anyhow!("a thread panicked")))
+        };
+        self.common.stop.store(true, SeqCst);
+        self.bells.iter().for_each(|bell| bell.ring());
+        let mut results: Vec<_> = self.workers.into_iter().map(join).collect();
+        self.stop_keepers.store(true, SeqCst);
+        self.keepers.iter().for_each(|keeper| keeper.thread().unpark());
+        results.extend(self.keepers.into_iter().map(join));
+        results.into_iter().collect()
+    }
+
+    /// Starts a worker's keeper, which first fills the worker's pools and sends back its services.
+    pub fn start_keeper(
+        &mut self,
+        worker: usize,
+        cpu: usize,
+        log: Arc<Log>,
+    ) -> Result<mpsc::Receiver<Vec<Service>>> {
+        let (common, bell, stop) =
+            (self.common.clone(), self.bells[worker].clone(), self.stop_keepers.clone());
+        let (sender, receiver) = mpsc::channel();
+        self.keepers.push(spawn("keeper", move || {
+            let mut keeper = Keeper::new(cpu);
+            let services = common.chains.iter().enumerate().map(|(index, chain)| {
+                let warm = warm_share(&common, index, worker);
+                let pool = keeper.pool(chain.templates.clone(), warm, Service::capacity(chain)).map_err(|error| {
+                    anyhow!("chain {}: {error}\nLower `pool.warm`, or raise this user's limits (`ulimit -n -u`).", chain.manifest.name)
+                })?;
+                Ok(Service::new(chain.clone(), index, worker, pool, common.steering.policy().subscribers[index].clone())?)
+            });
+            let _ = sender.send(services.collect::<Result<_>>()?);
+            let failing: Vec<_> = common.chains.iter().map(|_| AtomicBool::new(false)).collect();
+            keeper.run(&stop, |index, result| {
+                if let (Err(error), false) = (&result, failing[index].swap(result.is_err(), SeqCst)) {
+                    let entry = Entry { level: "error", manifest: &common.chains[index].manifest, stage: None, client: None };
+                    log.add(entry, format!("new clients have to wait: {error}").as_bytes(), &[]);
+                }
+                bell.ring();
+            });
+            Ok(())
+        })?);
+        Ok(receiver)
+    }
+}
+
+fn warm_share(common: &Common, index: usize, worker: usize) -> usize {
+    let (chain, workers) = (&common.chains[index], common.counters.len());
+    let warm = chain.manifest.pool.warm.min(chain.max_instances());
+    if chain.is_shared() {
+        return warm * usize::from(common.shared_owner(index) == worker);
+    }
+    warm / workers + usize::from(worker < warm % workers)
+}

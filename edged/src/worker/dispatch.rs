@@ -1,0 +1,71 @@
+//! What a gateway has received: looked up, and given to its instance or to the worker that has it.
+
+use super::{Common, Services, Worker};
+use crate::handoff::Handoff;
+use crate::service::Agenda;
+use switch::lookup::{Lookup, Verdict};
+use switch::{Arrival, Dropped, FlowKey, Sink};
+
+struct Dispatch<'a> {
+    index: usize,
+    common: &'a Common,
+    lookup: &'a mut Lookup,
+    handoff: &'a mut Handoff,
+    services: &'a mut Services,
+    agenda: &'a mut Agenda,
+    any: bool,
+}
+
+impl Worker {
+    /// Takes a batch from one of the gateway's descriptors. Returns whether any of it is to go on.
+    pub(super) fn dispatch(&mut self, descriptor: usize) -> bool {
+        let Self { index, common, gateway, lookup, handoff, services, agenda, .. } = self;
+        let now_ns = agenda.now_ns;
+        let mut dispatch =
+            Dispatch { index: *index, common, lookup, handoff, services, agenda, any: false };
+        gateway.receive(descriptor, now_ns, &mut dispatch);
+        dispatch.any
+    }
+}
+
+impl Sink for Dispatch<'_> {
+    fn take(&mut self, arrival: &mut Arrival, data: &[u8]) -> bool {
+        let entry = self.lookup.find(arrival, data, self.agenda.now_ns);
+        match &entry.verdict {
+            Verdict::Chain(target) => {
+                (arrival.chain, arrival.client) = (target.chain, target.client)
+            }
+            Verdict::Pass => {
+                self.any |= arrival.key.is_through();
+                return false;
+            }
+            &Verdict::Drop(reason) => {
+                arrival.refuse();
+                self.count(reason, 1);
+                return true;
+            }
+        }
+        self.any = true;
+        let (chain, owner) = (arrival.chain as usize, self.common.owner(arrival, self.index));
+        if owner == self.index {
+            self.services.get(chain).arrive(arrival, data, &mut entry.guess, self.agenda);
+        } else if let Err(reason) = self.handoff.send(owner, arrival, data) {
+            self.common.chains[chain].counters[self.index].drop(reason);
+            arrival.refuse();
+        }
+        true
+    }
+
+    fn may_want(&self, addresses: &FlowKey) -> bool {
+        self.lookup.may_want(addresses)
+    }
+
+    fn lets_pass(&mut self, frame: [&[u8]; 2], direction: u8) -> bool {
+        let checked = self.lookup.check(&frame, direction, self.agenda.now_ns);
+        checked.inspect_err(|&reason| self.count(reason, 1)).is_ok()
+    }
+
+    fn count(&mut self, reason: Dropped, times: usize) {
+        self.common.counters[self.index].drop_many(reason, times);
+    }
+}

@@ -1,0 +1,70 @@
+//! A worker that its caller drives step by step, for a replay or a benchmark.
+
+use super::Worker;
+use crate::chain::Chain;
+use crate::service::Service;
+use anyhow::{Result, ensure};
+use pool::{Tick, clock};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// Longer than any `cpu_limit`.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+pub struct Offline {
+    worker: Worker,
+    tick: Tick,
+}
+
+impl Offline {
+    pub(crate) fn new(worker: Worker, cpu: usize) -> Result<Self> {
+        super::pin_to(cpu)?;
+        Ok(Self { worker, tick: Tick::new()? })
+    }
+
+    pub fn chains(&self) -> &[Arc<Chain>] {
+        &self.worker.common.chains
+    }
+
+    /// Moves a batch into inboxes: from the clients' port, which is 0, or from the uplink.
+    pub fn receive(&mut self, port: usize) {
+        self.worker.agenda.now_ns = clock::now_ns();
+        self.worker.dispatch(port);
+    }
+
+    /// Runs instances until none has anything to do at this time.
+    pub fn settle(&mut self) -> Result<()> {
+        let (worker, start) = (&mut self.worker, Instant::now());
+        worker.agenda.now_ns = clock::now_ns();
+        loop {
+            worker.work(&mut self.tick)?;
+            let is_due = worker.next_timer_ns().is_some_and(|due| due <= worker.agenda.now_ns);
+            if !is_due && !worker.has_work() {
+                if !worker.services.all.iter().any(Service::is_waiting) {
+                    return Ok(());
+                }
+                std::thread::sleep(Duration::from_micros(100));
+                worker.answer_bell();
+            }
+            ensure!(
+                start.elapsed() < PATIENCE,
+                "an instance never got a sandbox, or never came to rest"
+            );
+        }
+    }
+
+    pub fn next_timer_ns(&self) -> Option<u64> {
+        self.worker.next_timer_ns()
+    }
+
+    /// Empties the first inboxes that `receive` filled, with no sandbox entered. Returns how many.
+    pub fn discard(&mut self) -> usize {
+        let Worker { agenda, services, .. } = &mut self.worker;
+        let count = agenda.runnable.len();
+        agenda
+            .runnable
+            .drain(..)
+            .for_each(|handle| services.all[handle.chain].discard(handle.instance));
+        count
+    }
+}

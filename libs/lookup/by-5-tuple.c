@@ -1,0 +1,21 @@
+/* An instance for each flow. A remote port in `ports` gets that verdict, and any other the chain
+ * whose rules fit. */
+#include <edge_lookup.h>
+
+EDGE_HASH(ports, uint16_t, edge_verdict, 4096);
+
+struct flow {
+    edge_address client, remote;
+    uint16_t client_port, remote_port;
+    uint32_t protocol_and_vlans;
+};
+
+EDGE_LOOKUP(packet, client)
+{
+    uint32_t rest = packet->protocol | packet->vlans[0] << 8 | (uint32_t)packet->vlans[1] << 20;
+    struct flow flow = {packet->client, packet->remote, packet->client_port, packet->remote_port,
+                        rest};
+    edge_set_key(client, flow);
+    const edge_verdict *verdict = edge_find(ports, &flow.remote_port);
+    return verdict ? *verdict : EDGE_BY_RULES;
+}

@@ -1,0 +1,18 @@
+/* An instance for each link address on each VLAN, whichever IP addresses it uses. An address in
+ * `macs` gets that verdict, and any other the chain whose rules fit. */
+#include <edge_lookup.h>
+
+EDGE_HASH(macs, edge_mac, edge_verdict, 65536);
+
+struct station {
+    edge_mac mac;
+    uint16_t vlans[2];
+};
+
+EDGE_LOOKUP(packet, client)
+{
+    struct station station = {packet->client_mac, {packet->vlans[0], packet->vlans[1]}};
+    edge_set_key(client, station);
+    const edge_verdict *verdict = edge_find(macs, &station.mac);
+    return verdict ? *verdict : EDGE_BY_RULES;
+}

@@ -1,0 +1,18 @@
+/* The longest prefix in `prefixes` that holds the client's address gives the verdict. Prefixes with
+ * the same number share an instance; without one, the chain's `instance` decides. Others pass. */
+#include <edge_lookup.h>
+
+EDGE_PREFIXES(prefixes, edge_target, 262144);
+
+EDGE_LOOKUP(packet, client)
+{
+    if (!packet->ip_version)
+        return EDGE_BY_RULES;
+    edge_prefix address = {128, packet->client};
+    const edge_target *target = edge_find(prefixes, &address);
+    if (!target)
+        return EDGE_PASS;
+    if (target->number)
+        edge_set_key(client, target->number);
+    return target->verdict;
+}

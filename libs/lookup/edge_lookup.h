@@ -1,0 +1,182 @@
+/* The whole interface of a lookup plugin: one function that says where a packet goes.
+ *
+ *     EDGE_LOOKUP(packet, client)
+ *     {
+ *         return packet->remote_port == 23 ? EDGE_DROP : EDGE_BY_RULES;
+ *     }
+ *
+ * It is compiled to eBPF, and must be proven to keep to its memory and to end. So check each read
+ * of `data` against `data_end`, check what edge_find returns, and give each loop a constant bound.
+ */
+#ifndef EDGE_LOOKUP_H
+#define EDGE_LOOKUP_H
+
+#include "bpf.h"
+
+/* ---- The verdict ----
+ * One of these, or CHAIN_name for one of the host's chains: CHAIN_tenant_name also works, and any
+ * `-` or `.` in a name becomes `_`. It holds for the rest of the flow in this direction. */
+
+typedef uint32_t edge_verdict;
+
+#define EDGE_BY_RULES 0 /* the chain whose `listen` or `match` fits; if none, pass */
+#define EDGE_PASS 1     /* on to the other link, or to the host's own stack */
+#define EDGE_DROP 2
+#define EDGE_BROADCAST 3 /* to every other port of a VALE switch; on a host, the same as pass */
+
+#define EDGE_EVERY_PACKET 0x40000000 /* add this to be asked about the flow's next packet too */
+
+/* ---- The packet ---- */
+
+typedef struct {
+    uint8_t bytes[6];
+} edge_mac;
+
+struct edge_packet {
+    const uint8_t *data, *data_end; /* the Ethernet frame's first 256 bytes */
+    uint32_t len;                   /* of all of it */
+    /* The rest names the two ends, so it is the same in both directions. */
+    edge_address client, remote;
+    uint16_t client_port, remote_port; /* of TCP and UDP, in host byte order */
+    uint16_t vlans[2];                 /* the outer and the inner, or 0 */
+    edge_mac client_mac;
+    uint8_t ip_version; /* 4 or 6; 0 for anything else, and for neighbour discovery */
+    uint8_t protocol;
+    bool from_uplink;
+};
+
+/* ---- The client ----
+ * Packets with the same chain and key meet the same instance. Without a key, the chain's `instance`
+ * decides. Give a key no padding, and the same value in both directions. */
+
+#define EDGE_KEY_SIZE 40
+
+struct edge_client {
+    uint64_t key[EDGE_KEY_SIZE / 8];
+    bool has_key;
+};
+
+#define edge_set_key(client, value)                                                                \
+    do {                                                                                           \
+        __auto_type key_ = (value);                                                                \
+        _Static_assert(sizeof key_ <= EDGE_KEY_SIZE, "a key may have 40 bytes");                   \
+        *(client) = (struct edge_client){.has_key = true};                                         \
+        __builtin_memcpy((client)->key, &key_, sizeof key_);                                       \
+    } while (0)
+
+/* ---- Maps ----
+ * edge_find(map, &key) gives a pointer to the value, or NULL. A plugin may change a value,
+ * atomically with __sync_fetch_and_add; only `edgectl plugin` adds and removes keys. It reads and
+ * shows the types of this file and whole numbers as such, and any other type as hexadecimal bytes.
+ */
+
+typedef struct {
+    uint32_t length; /* 128, to look an address up */
+    edge_address address;
+} edge_prefix;
+
+/* A verdict with a number of the operator's choice, written CHAIN:NUMBER. */
+typedef struct {
+    edge_verdict verdict;
+    uint32_t number;
+} edge_target;
+
+#define EDGE_HASH(name, key, value, entries) EDGE_MAP_(1, name, key, value, entries, #key, #value)
+#define EDGE_ARRAY(name, value, entries)                                                           \
+    EDGE_MAP_(2, name, uint32_t, value, entries, "uint32_t", #value)
+#define EDGE_PREFIXES(name, value, entries)                                                        \
+    EDGE_MAP_(11, name, edge_prefix, value, entries, "edge_prefix", #value)
+
+#define edge_now_ns() (((uint64_t (*)(void))5)())
+
+/* The rest is machinery. The host puts this before the frame, as XDP's metadata. */
+struct edge_meta_ {
+    uint64_t key[EDGE_KEY_SIZE / 8];
+    uint8_t has_key, from_uplink, unused[2];
+    uint32_t len;
+    edge_address client;
+};
+
+EDGE_INLINE_ void edge_parse_(struct edge_packet *packet)
+{
+    const uint8_t *at = packet->data, *end = packet->data_end;
+    bool back = packet->from_uplink, has_ports = true;
+    if (at + 14 > end)
+        return;
+    edge_mac to = *(const edge_mac *)at, from = *(const edge_mac *)(at + 6);
+    packet->client_mac = back ? to : from;
+    uint16_t kind = edge_get16(at + 12);
+    at += 14;
+#pragma unroll
+    for (int n = 0; n < 2 && (kind == 0x8100 || kind == 0x88a8); n++, at += 4) {
+        if (at + 4 > end)
+            return;
+        packet->vlans[n] = edge_get16(at) & 0xfff;
+        kind = edge_get16(at + 2);
+    }
+    edge_address source, destination;
+    uint8_t protocol, version = kind == 0x800 ? 4 : 6;
+    if (kind == 0x800) {
+        if (at + 20 > end)
+            return;
+        source = edge_address4_(at + 12), destination = edge_address4_(at + 16);
+        protocol = at[9], has_ports = !(edge_get16(at + 6) & 0x3fff);
+        at += (at[0] & 15) * 4;
+    } else {
+        if (kind != 0x86dd || at + 40 > end)
+            return;
+        source = edge_address6_(at + 8), destination = edge_address6_(at + 24);
+        protocol = at[6];
+        at += 40;
+#pragma unroll
+        for (int n = 0; n < 4 && (protocol == 0 || protocol == 43 || protocol == 60); n++) {
+            if (at + 2 > end)
+                break;
+            protocol = at[0];
+            at += 8 + at[1] * 8;
+        }
+    }
+    packet->client = back ? destination : source;
+    packet->remote = back ? source : destination;
+    packet->ip_version = version, packet->protocol = protocol;
+    if (at + 4 > end || !has_ports)
+        return;
+    uint16_t first = edge_get16(at), second = edge_get16(at + 2);
+    if (protocol == 58 && first >> 8 >= 133 && first >> 8 <= 137)
+        packet->ip_version = 0;
+    if (protocol == 6 || protocol == 17) {
+        packet->client_port = back ? second : first;
+        packet->remote_port = back ? first : second;
+    }
+}
+
+#define EDGE_LOOKUP(packet, client)                                                                \
+    EDGE_INLINE_ edge_verdict edge_lookup_(const struct edge_packet *, struct edge_client *);      \
+    EDGE_PROGRAM_ edge_verdict edge_main_(struct xdp_md *context)                                  \
+    {                                                                                              \
+        return edge_enter_(context, edge_lookup_);                                                 \
+    }                                                                                              \
+    EDGE_INLINE_ edge_verdict edge_lookup_(const struct edge_packet *packet                        \
+                                           __attribute__((unused)),                                \
+                                           struct edge_client *client __attribute__((unused)))
+
+EDGE_INLINE_ edge_verdict edge_enter_(struct xdp_md *context,
+                                      edge_verdict lookup(const struct edge_packet *,
+                                                          struct edge_client *))
+{
+    struct edge_meta_ *meta = (void *)(uintptr_t)context->data_meta;
+    const uint8_t *data = (void *)(uintptr_t)context->data,
+                  *end = (void *)(uintptr_t)context->data_end;
+    if ((const uint8_t *)(meta + 1) > data || data + 14 > end)
+        return EDGE_DROP;
+    struct edge_packet packet = {data, end, meta->len, .from_uplink = meta->from_uplink};
+    struct edge_client client = {0};
+    edge_parse_(&packet);
+    meta->client = packet.client;
+    edge_verdict verdict = lookup(&packet, &client);
+    __builtin_memcpy(meta->key, client.key, EDGE_KEY_SIZE);
+    meta->has_key = client.has_key;
+    return verdict;
+}
+
+#endif

@@ -1,0 +1,28 @@
+/* Numbers for the operator. */
+#include "runtime.h"
+
+static uint32_t dropped;
+
+void fwp_drop(const struct fwp_msg *msg)
+{
+    (void)msg;
+    dropped++;
+}
+
+void rt_drops_report(void)
+{
+    struct abi_header header = {.event = ABI_EVENT_DROPPED, .conn = dropped};
+    if (dropped && rt_outbox_put(header, NULL) == FWP_OK)
+        dropped = 0;
+}
+
+int fwp_count(uint32_t id, enum fwp_direction direction, uint64_t messages, uint64_t bytes)
+{
+    const struct conn *conn = rt_conn(id);
+    if (!conn)
+        return FWP_NO_CONN;
+    struct abi_count count = {conn->peer, messages, bytes};
+    struct abi_header header = {0, ABI_EVENT_COUNT,  direction == FWP_REPLY,
+                                0, rt_control.stage, sizeof count};
+    return rt_outbox_put(header, &count);
+}

@@ -1,0 +1,155 @@
+//! Which chain and which of its instances a packet goes to, remembered for its flow.
+
+mod policy;
+mod rules;
+mod subscribers;
+
+pub use policy::{Policy, Rules, Sharing};
+pub use rules::Match;
+pub use subscribers::{Subscriber, Subscribers};
+
+use crate::plugin::{Action, View};
+use crate::{Arrival, Dropped, FlowKey};
+use ahash::RandomState;
+use bytemuck::{Pod, Zeroable};
+use hashbrown::HashTable;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+/// Verdicts that a worker remembers, one for each direction of a flow. The oldest makes room.
+const REMEMBERED: usize = 1 << 16;
+
+/// Flows of one chain with the same key meet the same instance.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+pub struct ClientKey {
+    bytes: [u8; 43],
+    origin: u8,
+    /// Or 0.
+    pub subscriber: u32,
+}
+
+impl ClientKey {
+    const FLOW: u8 = 1;
+    const CHOSEN: u8 = 2;
+
+    fn of(bytes: &[u8], origin: u8) -> Self {
+        let mut key = Self { origin, ..Self::zeroed() };
+        key.bytes[..bytes.len()].copy_from_slice(bytes);
+        key
+    }
+
+    /// Whether only one flow has it.
+    pub fn is_flow(&self) -> bool {
+        self.origin == Self::FLOW
+    }
+}
+
+impl Hash for ClientKey {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write(bytemuck::bytes_of(self));
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Target {
+    pub chain: u32,
+    pub client: ClientKey,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Verdict {
+    Chain(Target),
+    Pass,
+    Drop(Dropped),
+}
+
+/// A flow, the client's link address and a direction.
+type Key = [u8; 48];
+
+pub struct Entry {
+    key: Key,
+    pub verdict: Verdict,
+    /// For the worker to note where the flow is in its table.
+    pub guess: u32,
+}
+
+pub struct Lookup {
+    policy: Arc<Policy>,
+    entries: Vec<Entry>,
+    index: HashTable<u32>,
+    oldest: usize,
+    hasher: RandomState,
+    unremembered: Entry,
+}
+
+fn key_of(arrival: &Arrival) -> Key {
+    let mut key = [0; 48];
+    let protocol = arrival.key.protocol | u16::from(arrival.direction) << 15;
+    key[..42].copy_from_slice(bytemuck::bytes_of(&FlowKey { protocol, ..arrival.key }));
+    key[42..].copy_from_slice(&arrival.route.macs[0][6..]);
+    key
+}
+
+impl Lookup {
+    pub fn new(policy: Arc<Policy>) -> Self {
+        Self {
+            policy,
+            entries: Vec::with_capacity(REMEMBERED),
+            // At most half full, it never grows.
+            index: HashTable::with_capacity(2 * REMEMBERED + 2),
+            oldest: 0,
+            hasher: RandomState::new(),
+            unremembered: Entry { key: [0; 48], verdict: Verdict::Pass, guess: 0 },
+        }
+    }
+
+    pub fn policy(&self) -> &Arc<Policy> {
+        &self.policy
+    }
+
+    /// Whoever made the old one must still hold it, so that this frees nothing.
+    pub fn adopt(&mut self, policy: Arc<Policy>) {
+        self.entries.clear();
+        self.index.clear();
+        (self.policy, self.oldest) = (policy, 0);
+    }
+
+    pub fn find(&mut self, arrival: &Arrival, data: &[u8], now_ns: u64) -> &mut Entry {
+        let Self { entries, index, hasher, .. } = self;
+        let key = key_of(arrival);
+        let hash = hasher.hash_one(key);
+        if let Some(&at) = index.find(hash, |&at| entries[at as usize].key == key) {
+            return &mut entries[at as usize];
+        }
+        let (verdict, holds) = self.policy.decide(arrival, data, now_ns);
+        let entry = Entry { key, verdict, guess: 0 };
+        if !holds || arrival.role == Arrival::ACCEPTED {
+            self.unremembered = entry;
+            return &mut self.unremembered;
+        }
+        let mut at = entries.len();
+        if at < REMEMBERED {
+            entries.push(entry);
+        } else {
+            (at, self.oldest) = (self.oldest, (self.oldest + 1) % REMEMBERED);
+            let old = hasher.hash_one(std::mem::replace(&mut entries[at], entry).key);
+            let _ = index.find_entry(old, |&other| other as usize == at).map(|old| old.remove());
+        }
+        index.insert_unique(hash, at as u32, |&at| hasher.hash_one(entries[at as usize].key));
+        &mut entries[at]
+    }
+
+    pub fn may_want(&self, addresses: &FlowKey) -> bool {
+        self.policy.may_want(addresses)
+    }
+
+    /// For a frame of no flow, which no chain can take.
+    pub fn check(&self, frame: &[&[u8]], direction: u8, now_ns: u64) -> Result<(), Dropped> {
+        let Some(plugin) = &self.policy.plugin else { return Ok(()) };
+        match plugin.run(View::of(frame, direction), now_ns).ok_or(Dropped::PluginFault)?.action {
+            Action::Drop => Err(Dropped::Plugin),
+            _ => Ok(()),
+        }
+    }
+}

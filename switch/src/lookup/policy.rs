@@ -1,0 +1,115 @@
+//! All that decides where a flow goes. It is never changed: a new one takes its place.
+
+use super::{ClientKey, Match, Subscribers, Target, Verdict};
+use crate::plugin::{self, Plugin, View};
+use crate::wire::{self, TCP, UDP, ethernet};
+use crate::{Arrival, Dropped, FlowKey};
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Sharing {
+    PerClient,
+    PerFlow,
+    Shared,
+}
+
+/// What a lookup has to know of a chain.
+pub struct Rules {
+    pub sharing: Sharing,
+    /// Only a middlebox has any.
+    pub matches: Vec<Match>,
+    /// Those that an endpoint listens for.
+    pub protocols: Vec<u8>,
+    /// The lowest wins among chains that fit a flow equally well.
+    pub rank: usize,
+}
+
+#[derive(Clone)]
+pub struct Policy {
+    /// These two are by chain.
+    pub rules: Arc<[Rules]>,
+    pub subscribers: Vec<Arc<Subscribers>>,
+    pub plugin: Option<Plugin>,
+}
+
+impl Policy {
+    pub fn new(rules: Vec<Rules>) -> Self {
+        Self { subscribers: vec![Arc::default(); rules.len()], rules: rules.into(), plugin: None }
+    }
+
+    fn by_rules(&self, arrival: &Arrival) -> Option<u32> {
+        if !arrival.key.is_through() {
+            return Some(arrival.chain).filter(|&chain| chain != Arrival::UNCLAIMED);
+        }
+        let fits = (0..).zip(&*self.rules).filter_map(|(chain, rules)| {
+            let fit = rules.matches.iter().filter_map(|each| each.fit(&arrival.key)).max()?;
+            Some((fit, std::cmp::Reverse(rules.rank), chain))
+        });
+        fits.max().map(|(.., chain)| chain)
+    }
+
+    pub(super) fn may_want(&self, key: &FlowKey) -> bool {
+        let mut matches = self.rules.iter().flat_map(|rules| &rules.matches);
+        self.plugin.is_some() || matches.any(|each| each.fit_of_addresses(key).is_some())
+    }
+
+    /// Also returns whether the verdict holds for the rest of the flow.
+    pub(super) fn decide(&self, arrival: &Arrival, data: &[u8], now_ns: u64) -> (Verdict, bool) {
+        let Some(plugin) = &self.plugin else {
+            return (self.verdict(self.by_rules(arrival), arrival, None), true);
+        };
+        let Arrival { key, route, direction, .. } = arrival;
+        let link = ethernet::header(route, *direction, ethernet::kind_of(key.client_address()));
+        // An ICMP error has to go where its flow does, so the plugin is shown a packet of that.
+        let is_error = arrival.role == Arrival::COMPLAINS && !(key.is_tcp() && wire::is_tcp(data));
+        let data = if is_error { &[] } else { data };
+        let headers = wire::describe(key, *direction, [0; 2], data);
+        let headers = if route.has_packets() && !is_error { &[] } else { &*headers };
+        let Some(answer) = plugin.run(View::of(&[&link, headers, data], *direction), now_ns) else {
+            return (Verdict::Drop(Dropped::PluginFault), false);
+        };
+        let verdict = match answer.action {
+            plugin::Action::ByRules => self.verdict(self.by_rules(arrival), arrival, answer.key),
+            plugin::Action::Chain(chain) if self.takes(chain, key) => {
+                self.verdict(Some(chain), arrival, answer.key)
+            }
+            plugin::Action::Chain(_) => Verdict::Drop(Dropped::NoChain),
+            plugin::Action::Pass => Verdict::Pass,
+            plugin::Action::Drop => Verdict::Drop(Dropped::Plugin),
+        };
+        (verdict, !answer.every_packet && !is_error)
+    }
+
+    fn takes(&self, chain: u32, key: &FlowKey) -> bool {
+        self.rules.get(chain as usize).is_some_and(|rules| match key.protocol as u8 {
+            _ if key.is_through() => !rules.matches.is_empty(),
+            protocol @ (TCP | UDP) => rules.protocols.contains(&protocol),
+            _ => rules.protocols.contains(&wire::ICMP),
+        })
+    }
+
+    fn verdict(
+        &self,
+        chain: Option<u32>,
+        arrival: &Arrival,
+        chosen: Option<plugin::Key>,
+    ) -> Verdict {
+        let Some(chain) = chain else { return Verdict::Pass };
+        let key = &arrival.key;
+        let subscriber = self.subscribers[chain as usize].find(key.client_address());
+        let own = FlowKey { vlans: key.vlans, ..FlowKey::default() };
+        let mut client = match (self.rules[chain as usize].sharing, chosen) {
+            (Sharing::Shared, _) => {
+                return Verdict::Chain(Target { chain, client: ClientKey::of(&[], 0) });
+            }
+            (_, Some(chosen)) => ClientKey::of(&chosen, ClientKey::CHOSEN),
+            (Sharing::PerFlow, _) => ClientKey::of(bytemuck::bytes_of(key), ClientKey::FLOW),
+            _ if subscriber.is_some() => ClientKey::of(bytemuck::bytes_of(&own), 0),
+            _ => ClientKey::of(bytemuck::bytes_of(&FlowKey { client: key.client, ..own }), 0),
+        };
+        client.subscriber = subscriber.unwrap_or(0);
+        Verdict::Chain(Target { chain, client })
+    }
+}

@@ -1,0 +1,57 @@
+//! A port whose link is the program that holds it, such as a reader and writer of capture files.
+
+use super::{Frame, Link, Port};
+use crate::Dropped;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+/// Its clones are the same port. It allocates, and its descriptor is not for waiting on.
+#[derive(Clone)]
+pub struct Memory {
+    link: Link,
+    file: Arc<File>,
+    incoming: Arc<Mutex<Vec<Vec<u8>>>>,
+    sent: Arc<Mutex<Vec<Vec<u8>>>>,
+}
+
+fn lock<T>(frames: &Mutex<T>) -> MutexGuard<'_, T> {
+    frames.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Memory {
+    pub fn new(link: Link) -> io::Result<Self> {
+        let file =
+            File::from(std::os::fd::OwnedFd::from(nix::sys::eventfd::EventFd::new()?)).into();
+        Ok(Self { link, file, incoming: Arc::default(), sent: Arc::default() })
+    }
+
+    pub fn give(&self, frame: Vec<u8>) {
+        lock(&self.incoming).push(frame);
+    }
+
+    pub fn take_sent(&self) -> Vec<Vec<u8>> {
+        std::mem::take(&mut lock(&self.sent))
+    }
+}
+
+impl Port for Memory {
+    fn fds(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.file.as_fd()]
+    }
+
+    fn link(&self) -> Link {
+        self.link
+    }
+
+    fn receive(&self, _: usize, sink: &mut dyn FnMut(Frame)) -> usize {
+        lock(&self.incoming).drain(..).for_each(|frame| sink(Frame::whole(&frame)));
+        0
+    }
+
+    fn send(&self, parts: &[&[u8]]) -> Result<(), Dropped> {
+        lock(&self.sent).push(parts.concat());
+        Ok(())
+    }
+}

@@ -1,0 +1,104 @@
+//! Ways to an Ethernet link, behind one trait.
+
+mod af_packet;
+mod interface;
+mod memory;
+mod netmap;
+mod relay;
+mod xdp;
+
+pub use memory::Memory;
+
+use crate::{Claim, Dropped};
+use af_packet::AfPacket;
+use interface::Interface;
+use std::io;
+use std::os::fd::BorrowedFd;
+
+/// A batch ends after this many frames or bytes. The bytes fit any inbox.
+pub const BATCH_FRAMES: usize = 256;
+pub const BATCH_BYTES: usize = 96 << 10;
+/// An Ethernet header with two VLAN tags.
+const MAX_HEADER: usize = 22;
+
+pub struct Frame<'a> {
+    pub bytes: &'a [u8],
+    /// The outer VLAN tag, if it was taken out of the bytes.
+    pub tag: Option<[u8; 4]>,
+    pub truncated: bool,
+    /// The protocol and the size of the packets that the sender left to the hardware to cut it into.
+    pub segments: Option<(u8, usize)>,
+}
+
+impl<'a> Frame<'a> {
+    pub fn whole(bytes: &'a [u8]) -> Self {
+        Self { bytes, tag: None, truncated: false, segments: None }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Link {
+    /// With none, the port takes any address as its own.
+    pub mac: Option<[u8; 6]>,
+    pub mtu: usize,
+}
+
+/// One worker's share of a link. No method blocks or allocates, `fds` aside.
+pub trait Port: Send {
+    fn fds(&self) -> Vec<BorrowedFd<'_>>;
+    fn link(&self) -> Link;
+    /// Takes a batch from the descriptor with this index in `fds`; `sink` may send. Returns how many
+    /// frames were lost for want of room since the last call, as far as that is known.
+    fn receive(&self, index: usize, sink: &mut dyn FnMut(Frame)) -> usize;
+    /// Sends the parts as one frame, by the next `flush` at the latest.
+    fn send(&self, parts: &[&[u8]]) -> Result<(), Dropped>;
+    fn flush(&self, _failed: &mut dyn FnMut(Dropped)) {}
+}
+
+pub struct Options<'a> {
+    pub workers: usize,
+    /// Whether frames for other stations are wanted too.
+    pub promiscuous: bool,
+    pub claims: Vec<Claim>,
+    /// The compiled `libs/lookup/xdp.c`.
+    pub xdp_filter: &'a [u8],
+}
+
+/// A port for each worker, and the name of their kind.
+pub type Opened = (Vec<Box<dyn Port>>, &'static str);
+
+fn boxed<P: Port + 'static>(ports: Vec<P>, kind: &'static str) -> Opened {
+    (ports.into_iter().map(|port| Box::new(port) as _).collect(), kind)
+}
+
+/// `name` is an interface, with or without `packet:`, `xdp:` or `netmap:` before it, or a VALE port.
+pub fn open(name: &str, options: &Options) -> io::Result<Opened> {
+    let packet =
+        |interface: &Interface| Ok(boxed(AfPacket::open(interface, options)?, "AF_PACKET"));
+    match name.split_once(':') {
+        Some(("packet", name)) => packet(&Interface::find(name)?),
+        Some(("xdp", name)) => xdp::open(&Interface::find(name)?, options, false),
+        Some(("netmap", name)) => netmap::open(name, options),
+        Some((switch, _)) if switch.starts_with("vale") => netmap::open(name, options),
+        Some(_) => Err(io::Error::other(
+            "only packet:, xdp:, netmap: or a VALE switch may come before a name",
+        )),
+        None => {
+            // XDP without zero-copy is for virtual links, whose peers' VLAN tags it cannot see.
+            let interface = Interface::find(name)?;
+            xdp::open(&interface, options, true).or_else(|_| packet(&interface))
+        }
+    }
+}
+
+fn total(parts: &[&[u8]]) -> usize {
+    parts.iter().map(|part| part.len()).sum()
+}
+
+/// Writes the parts one after another. They must fit.
+fn join(parts: &[&[u8]], to: &mut [u8]) {
+    parts.iter().fold(0, |at, part| {
+        to[at..at + part.len()].copy_from_slice(part);
+        at + part.len()
+    });
+}

@@ -1,0 +1,202 @@
+/* Runs a lookup plugin as a VALE switch's lookup function. docs/switch.md shows its use.
+ *
+ * A frame from a link goes to one of the hosts, by a hash of its client's key, or past them all to
+ * the other link. A frame from a host goes to the link on that side. */
+#include <bsd_glue.h>
+
+#include <net/netmap.h>
+
+#include <netmap/netmap_kern.h>
+
+#include <netmap/netmap_bdg.h>
+
+#include <linux/filter.h>
+#include <linux/jhash.h>
+
+#define MAX_HOSTS 16
+#define SHOWN 256
+
+/* These two are as in edge_lookup.h. */
+enum {
+    PASS = 1,
+    DROP,
+    BROADCAST,
+    EVERY_PACKET = 1 << 30
+};
+
+struct meta {
+    u8 key[40], has_key, from_uplink, unused[2];
+    u32 len;
+    u8 client[16];
+};
+
+struct view {
+    u8 headroom[XDP_PACKET_HEADROOM - sizeof(struct meta)];
+    struct meta meta;
+    u8 data[SHOWN];
+    u8 tailroom[SKB_DATA_ALIGN(sizeof(struct skb_shared_info))];
+} __aligned(8);
+
+/* By side: the clients', then the uplink's. */
+static char *links[2], *hosts[2][MAX_HOSTS];
+static int host_count[2];
+module_param_named(clients, links[0], charp, 0444);
+MODULE_PARM_DESC(clients, "the port on the clients' side, such as vale0:eth1");
+module_param_named(uplink, links[1], charp, 0444);
+MODULE_PARM_DESC(uplink, "the port on the other side, if there is one");
+module_param_array_named(interfaces, hosts[0], charp, &host_count[0], 0444);
+MODULE_PARM_DESC(interfaces, "each host's --interface");
+module_param_array_named(uplinks, hosts[1], charp, &host_count[1], 0444);
+MODULE_PARM_DESC(uplinks, "each host's --uplink, in the same order");
+
+/* Where each port was last found. That changes whenever it is opened again. */
+static u8 link_hints[2], host_hints[2][MAX_HOSTS];
+static char bridge[NM_BDG_IFNAMSIZ + 1];
+static struct bpf_prog __rcu *program;
+static DEFINE_PER_CPU(struct view, views);
+static struct xdp_rxq_info queue;
+
+static bool is_named(const struct netmap_vp_adapter *port, const char *name)
+{
+    return port && name && !strcmp(port->up.name, name);
+}
+
+static u32 find_port(const struct nm_bridge *sw, const char *name, u8 *hint)
+{
+    u32 n = READ_ONCE(*hint);
+    if (is_named(sw->bdg_ports[n], name))
+        return n;
+    for (n = 0; n < sw->bdg_active_ports; n++) {
+        u32 index = sw->bdg_port_index[n];
+        if (is_named(sw->bdg_ports[index], name)) {
+            WRITE_ONCE(*hint, index);
+            return index;
+        }
+    }
+    return NM_BDG_NOPORT;
+}
+
+/* Without a plugin, all frames go to the first host. */
+static u32 ask(const u8 *frame, u32 len, int side, u32 *hash)
+{
+    u32 verdict = 0;
+    struct bpf_prog *current_program;
+    local_bh_disable();
+    rcu_read_lock();
+    current_program = rcu_dereference(program);
+    if (current_program) {
+        struct view *view = this_cpu_ptr(&views);
+        struct meta *meta = &view->meta;
+        struct xdp_buff buffer;
+        u32 shown = min_t(u32, len, SHOWN);
+        *meta = (struct meta){.from_uplink = side, .len = len};
+        memcpy(view->data, frame, shown);
+        xdp_init_buff(&buffer, sizeof *view, &queue);
+        xdp_prepare_buff(&buffer, view->headroom, XDP_PACKET_HEADROOM, shown, true);
+        buffer.data_meta = meta;
+        verdict = bpf_prog_run(current_program, &buffer) & ~EVERY_PACKET;
+        *hash = meta->has_key ? jhash(meta->key, sizeof meta->key, 0)
+                              : jhash(meta->client, sizeof meta->client, 0);
+    }
+    rcu_read_unlock();
+    local_bh_enable();
+    return verdict;
+}
+
+static u32 from_link(const struct nm_bridge *sw, const u8 *frame, u32 len, int side, u8 *ring)
+{
+    u32 hash = 0, host, port;
+    switch (ask(frame, len, side, &hash)) {
+    case DROP:
+        return NM_BDG_NOPORT;
+    case BROADCAST:
+        return NM_BDG_BROADCAST;
+    case PASS:
+        return find_port(sw, links[!side], &link_hints[!side]);
+    }
+    host = hash % host_count[0];
+    port = find_port(sw, hosts[side][host], &host_hints[side][host]);
+    if (port != NM_BDG_NOPORT)
+        *ring = (hash >> 16) % clamp_t(u32, sw->bdg_ports[port]->up.num_rx_rings, 1, 16);
+    return port;
+}
+
+static u32 lookup(struct nm_bdg_fwd *slot, u8 *ring, struct netmap_vp_adapter *from, void *unused)
+{
+    u32 len = slot->ft_len - slot->ft_offset;
+    int side, host;
+    if (len < ETH_HLEN || slot->ft_flags & NS_INDIRECT)
+        return NM_BDG_NOPORT;
+    for (side = 0; side < 2; side++) {
+        if (is_named(from, links[side]))
+            return from_link(from->na_bdg, (u8 *)slot->ft_buf + slot->ft_offset, len, side, ring);
+        for (host = 0; host < host_count[side]; host++)
+            if (is_named(from, hosts[side][host]))
+                return find_port(from->na_bdg, links[side], &link_hints[side]);
+    }
+    return NM_BDG_NOPORT;
+}
+
+static struct netmap_bdg_ops operations = {.lookup = lookup};
+
+static void install(struct bpf_prog *new)
+{
+    struct bpf_prog *old = rcu_replace_pointer(program, new, true);
+    synchronize_rcu();
+    if (old)
+        bpf_prog_put(old);
+}
+
+/* The writer names a program that the kernel has verified by one of its own descriptors; -1 is
+ * none. The kernel runs one setter at a time. */
+static int set_program(const char *text, const struct kernel_param *unused)
+{
+    struct bpf_prog *new = NULL;
+    int descriptor, error = kstrtoint(text, 10, &descriptor);
+    if (error || THIS_MODULE->state != MODULE_STATE_LIVE)
+        return -EINVAL;
+    /* The switch may have been made anew, which forgets its lookup function. */
+    error = netmap_bdg_regops(bridge, &operations, NULL, NULL);
+    if (error)
+        return -error;
+    if (descriptor >= 0)
+        new = bpf_prog_get_type_dev(descriptor, BPF_PROG_TYPE_XDP, false);
+    if (IS_ERR(new))
+        return PTR_ERR(new);
+    install(new);
+    return 0;
+}
+
+static const struct kernel_param_ops program_operations = {.set = set_program};
+module_param_cb(program, &program_operations, NULL, 0200);
+MODULE_PARM_DESC(program, "edgectl writes this when it loads a plugin");
+
+static int __init start(void)
+{
+    const char *colon = links[0] ? strchr(links[0], ':') : NULL;
+    int error;
+    if (!colon || colon - links[0] + 2 > sizeof bridge || !host_count[0] ||
+        host_count[1] != (links[1] ? host_count[0] : 0)) {
+        pr_err("edgectl_vale: give clients= and interfaces=; and with uplink=, as many uplinks=\n");
+        return -EINVAL;
+    }
+    memcpy(bridge, links[0], colon - links[0] + 1);
+    queue.dev = init_net.loopback_dev;
+    error = netmap_bdg_regops(bridge, &operations, NULL, NULL);
+    if (error)
+        pr_err("edgectl_vale: cannot take over %s (error %d); attach a port to it first\n", bridge,
+               error);
+    return -error;
+}
+
+static void __exit stop(void)
+{
+    netmap_bdg_regops(bridge, NULL, NULL, NULL);
+    install(NULL);
+}
+
+module_init(start);
+module_exit(stop);
+MODULE_DESCRIPTION("An edgectl lookup plugin as a VALE switch's lookup function");
+/* The kernel lets only such a module run eBPF programs. */
+MODULE_LICENSE("GPL");

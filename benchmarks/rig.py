@@ -64,6 +64,11 @@ class Rig(ExitStack):
             f"{clients} address add 198.18.0.1/24 dev near",
             f"{clients} route add local 198.19.0.0/16 dev lo",
             f"{edge} link set far up",
+            # A middlebox's uplink leads back to the generator, which also has a bare pair.
+            f"{clients} link add back up type veth peer name up0 netns {edge}",
+            f"{edge} link set up0 up",
+            f"{clients} link add loop0 up type veth peer name loop1",
+            f"{clients} link set loop1 up",
         ):
             output("ip", "-n", *command.split())
         cpus = sorted(os.sched_getaffinity(0))
@@ -75,7 +80,8 @@ class Rig(ExitStack):
         """A stage is a built-in's name or a whole entry."""
         entries = [{"use": stage} if isinstance(stage, str) else stage for stage in stages]
         path = self.folder / f"{name}.yaml"
-        path.write_text(json.dumps({"name": name, "address": SERVICE, "stages": entries} | keys))
+        keys = {"name": name, "address": SERVICE, "stages": entries} | keys
+        path.write_text(json.dumps({key: it for key, it in keys.items() if it is not None}))
         return path
 
     def counter(self, **keys: Any) -> Path:
@@ -133,7 +139,7 @@ class Rig(ExitStack):
         return [
             *self._client,
             str(ROOT / "target/release" / name),
-            f"{SERVICE}:7000",
+            *([] if name == "frame_load" else [f"{SERVICE}:7000"]),
             *map(str, arguments),
         ]
 

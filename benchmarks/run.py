@@ -9,6 +9,7 @@ import cache
 import click
 import instances
 import micro_vms
+import middlebox
 import web
 from rig import Rig, output
 
@@ -19,6 +20,8 @@ BENCHMARKS: dict[str, Callable[[Rig, list[str], float], None]] = {
         *(micro_vms.warm_pool, micro_vms.isolations),
         *(web.new_clients, web.keep_alive, web.idle_clients, web.inference),
         *(cache.memcached, cache.tenants),
+        *(middlebox.copying, middlebox.switch, middlebox.forwarding),
+        *(middlebox.lengths, middlebox.firewalls),
     )
 }
 

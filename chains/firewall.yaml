@@ -1,5 +1,5 @@
 # A personal firewall for each client, between two links:
-#   edgectl run chains/firewall.yaml --interface IF --uplink IF --clients firewall=chains/subscribers.yaml
+#   edgectl run chains/firewall.yaml --interface IF --uplink IF --clients firewall=chains/subscribers/firewall.yaml
 name: firewall
 match: all
 stages:

@@ -53,7 +53,7 @@ class _Loader:
                 else "`listen` is missing"
             )
             raise self.mistake(
-                ("match",), cause, "A service has `listen`, and a middlebox `match`."
+                ("match",), cause, "A service needs `listen`, and a middlebox `match`."
             )
         if self.file.match and self.file.address:
             fix = "Remove it. To match by address, write `match: {remote: ADDRESS}`."

@@ -35,7 +35,7 @@ CHAIN = Limits(
     128 << 10,
     20_000,
     "A chain needs `name`, `stages`, and `listen` or `match`. `edgectl init NAME` writes one.",
-    "Move bulk data into a stage's source.",
+    "Move bulk data out of chain.yaml, into a stage's source.",
 )
 
 

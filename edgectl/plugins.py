@@ -116,7 +116,7 @@ def build(word: str, chains: list[dict[str, Any]] | None) -> Plugin:
     verdict = json.loads(done.stdout)
     if refusal := verdict.get("Err"):
         file, line, text = refusal["line"] or (word, None, "")
-        where = f"{file.removeprefix('./')}:{line}" if line else word
+        where = f"{Path(file)}:{line}" if line else word
         fix = "\n".join(
             filter(None, [text.strip() and f"    {text.strip()}", _advice(refusal["reason"])])
         )

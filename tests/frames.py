@@ -67,9 +67,8 @@ def write_pcap(path, frames, times=None, link_type=1):
 def read_pcap(path):
     """Pairs of a time, as above, and a frame."""
     data, at, found = path.read_bytes(), 24, []
-    order = "<" if data[0] == 0xD4 else ">"
     while at < len(data):
-        seconds, microseconds, size, _ = struct.unpack_from(f"{order}4I", data, at)
+        seconds, microseconds, size, _ = struct.unpack_from("=4I", data, at)
         found.append((seconds - 10**9 + microseconds / 10**6, data[at + 16 : at + 16 + size]))
         at += 16 + size
     return found

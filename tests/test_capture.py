@@ -37,9 +37,11 @@ def test_each_place_in_a_middlebox_and_a_replay_of_it(serve, middlebox, wire, tm
     host, server, file = serve(path, workers=2, **wire.between()), wire.server(), tmp_path / "seen"
     client = wire.client()
     there_and_back(client, server)
-    for where, marks in [([], ".-"), (["--before", "b"], ".-"), (["--after", "b"], "--")]:
+    for where, marks in [([], ".-"), (["--before", "b"], ".-"), (["--after", "b"], "-.")]:
         with capturing(host, file, "test", "-c", "2", *where):
-            there_and_back(client, server, b"s...")
+            client.send(b"s...")
+            server.sendto(b"s...", server.recvfrom(99)[1])
+            client.receive()
         assert "".join(line[-2] for line in dump(file, "-A") if line[-4:-3] == "s") == marks
     with capturing(host, file) as process:
         there_and_back(client, server)

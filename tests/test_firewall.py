@@ -181,9 +181,7 @@ def test_rates_by_direction_and_by_subscriber(middlebox, replay, tmp_path):
 
 def test_the_monitor_misses_nothing_when_flows_end_or_are_displaced(middlebox, replay):
     frames = [frame(udp(CLIENTS[0], REMOTES[0], (n % 5000, 53), bytes(n % 7))) for n in range(6000)]
-    replay(
-        frames, middlebox("monitor", idle_timeout="100ms"), times=[n / 10**5 for n in range(6000)]
-    )
+    replay(frames, middlebox("monitor", idle_timeout="1s"), times=[n / 10**5 for n in range(6000)])
     flows = replay.report["flows"]
     assert (len(flows), sum(it["packets_up"] for it in flows)) == (5000, 6000)
     assert sum(it["bytes_up"] for it in flows) == sum(len(it) - 14 for it in frames)

@@ -158,7 +158,22 @@ def tcp_seeds():
     return [*talks(4), *talks(6)]
 
 
+def firewall_seeds():
+    def talk(version, index, protocol, *payloads):
+        each = (ip(version, protocol, payload, version == 6) for payload in payloads)
+        return bytes([version | index << 6]) + b"".join(bytes([len(p)]) + p for p in each)
+
+    segments = [bytes(12) + bytes([0x50, flags]) + bytes(6) for flags in (2, 18, 17, 4, 2)]
+    return [
+        *(talk(version, 0, 6, *segments) for version in (4, 6)),
+        *(talk(version, 1, 17, bytes(8), bytes(9)) for version in (4, 6)),
+        talk(4, 2, 1, *(bytes([kind]) + bytes(7) for kind in (8, 0, 3))),
+        talk(6, 3, 58, *(bytes([kind]) + bytes(7) for kind in (128, 129, 1))),
+    ]
+
+
 SEEDS = {
+    "firewall": firewall_seeds,
     "http": http_seeds,
     "static": static_seeds,
     "memcached": memcached_seeds,

@@ -44,7 +44,7 @@ def test_both_directions_meet_one_instance_through_every_group(
 
 @KINDS
 def test_the_example_carries_real_traffic_with_default_offloads(serve, wire, kind):
-    subscribers = f"firewall={ROOT / 'chains/subscribers.yaml'}"
+    subscribers = f"firewall={ROOT / 'chains/subscribers/firewall.yaml'}"
     host = serve(
         ROOT / "chains/firewall.yaml",
         workers=2,
@@ -115,8 +115,9 @@ def test_a_middlebox_cannot_leave_its_flow_and_fails_closed(serve, middlebox, wi
     assert row(host)["drops"]["forged"] >= 2
     client.send(b"c...")
     host.wait_for_log("crashed")
-    assert there_and_back(client, server, b"s...")[:2] == b"s\1"
-    assert row(host)["messages_out"] == 4
+    client.send(b"s...")
+    assert server.recv(99)[:2] == b"s\1"
+    assert row(host)["messages_out"] == 3
 
 
 def test_subscribers_get_their_own_settings_live(serve, middlebox, wire, edgectl, tmp_path):

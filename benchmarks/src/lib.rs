@@ -1,5 +1,7 @@
 //! What the load generators share.
 
+pub mod frames;
+
 use serde_json::json;
 use std::time::{Duration, Instant};
 

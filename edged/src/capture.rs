@@ -1,7 +1,6 @@
 //! Streams what the taps copy to whoever asked, as pcapng.
 
 use anyhow::Result;
-use pcap_file::DataLink;
 use pcap_file::pcapng::PcapNgWriter;
 use pcap_file::pcapng::blocks::enhanced_packet::{EnhancedPacketBlock, EnhancedPacketOption};
 use pcap_file::pcapng::blocks::interface_description::{
@@ -11,6 +10,7 @@ use pcap_file::pcapng::blocks::interface_statistics::{
     InterfaceStatisticsBlock, InterfaceStatisticsOption,
 };
 use pcap_file::pcapng::blocks::section_header::{SectionHeaderBlock, SectionHeaderOption};
+use pcap_file::{DataLink, Endianness};
 use serde::Deserialize;
 use std::collections::HashMap;
 use std::io::{BufWriter, Write};
@@ -76,7 +76,7 @@ impl Capture {
         let options = vec![SectionHeaderOption::UserApplication(APPLICATION.into())];
         let mut out = PcapNgWriter::with_section_header(
             out,
-            SectionHeaderBlock { options, ..Default::default() },
+            SectionHeaderBlock { options, endianness: Endianness::native(), ..Default::default() },
         )?;
         for name in names {
             let options = vec![

@@ -1,12 +1,15 @@
 #![cfg(test)]
 
+mod common;
+
+use common::{Last, mutate};
 use fastrand::Rng;
+use mma::abi::REPLY;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::os::fd::BorrowedFd;
-use std::sync::{Arc, Mutex};
+use switch::port::{Link, Memory};
 use switch::wire::ip::{Fragment, Ip};
 use switch::wire::{self, ICMP, ICMP6, UDP};
-use switch::{Arrival, Batch, Claim, Dropped, FlowKey, Frame, Gateway, PacketGateway, Port};
+use switch::{Arrival, Claim, Dropped, FlowKey, Gateway, PacketGateway};
 
 const MAC: [u8; 6] = [2, 0, 0, 0, 0, 0xe];
 const CLIENT_MAC: [u8; 6] = [2, 0, 0, 0, 0, 0xc];
@@ -22,39 +25,10 @@ const fn v6(last: u16) -> IpAddr {
     IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, last))
 }
 
-#[derive(Clone, Default)]
-struct FakePort {
-    incoming: Arc<Mutex<Vec<u8>>>,
-    sent: Arc<Mutex<Vec<Vec<u8>>>>,
-}
-
-impl Port for FakePort {
-    fn fd(&self) -> BorrowedFd<'_> {
-        unreachable!("nothing polls it")
-    }
-
-    fn mac(&self) -> [u8; 6] {
-        MAC
-    }
-
-    fn mtu(&self) -> usize {
-        MTU
-    }
-
-    fn receive(&self, _: &mut Batch, mut sink: impl FnMut(Frame)) {
-        sink(Frame { bytes: &self.incoming.lock().unwrap(), tag: None, too_large: false });
-    }
-
-    fn send(&self, parts: [&[u8]; 3]) -> Result<(), Dropped> {
-        self.sent.lock().unwrap().push(parts.concat());
-        Ok(())
-    }
-}
-
 /// Chain 0 has udp/7000 and chain 1 has icmp, on both service addresses.
 struct Rig {
-    gateway: PacketGateway<FakePort>,
-    port: FakePort,
+    gateway: PacketGateway,
+    port: Memory,
     now_ns: u64,
 }
 
@@ -64,18 +38,16 @@ impl Rig {
             [(UDP, 7000, 0), (ICMP, 0, 1)]
                 .map(|(protocol, port, chain)| (Claim { address, protocol, port }, chain))
         });
-        let port = FakePort::default();
-        Self { gateway: PacketGateway::new(port.clone(), claims), port, now_ns: 0 }
+        let port = Memory::new(Link { mac: Some(MAC), mtu: MTU }).unwrap();
+        Self { gateway: PacketGateway::new(Box::new(port.clone()), None, claims), port, now_ns: 0 }
     }
 
     fn arrive(&mut self, frame: &[u8]) -> Result<Option<(Arrival, Vec<u8>)>, Dropped> {
-        *self.port.incoming.lock().unwrap() = frame.to_vec();
+        self.port.give(frame.to_vec());
         self.now_ns += 1;
-        let mut result = Ok(None);
-        self.gateway.receive(0, self.now_ns, &mut |received| {
-            result = received.map(|(arrival, packet)| Some((*arrival, packet.to_vec())));
-        });
-        result
+        let mut last = Last(Ok(None));
+        self.gateway.receive(0, self.now_ns, &mut last);
+        last.0
     }
 
     /// The IP payload that the frame gives to a chain.
@@ -84,12 +56,12 @@ impl Rig {
     }
 
     fn sent(&self) -> Vec<Vec<u8>> {
-        std::mem::take(&mut self.port.sent.lock().unwrap())
+        self.port.take_sent()
     }
 }
 
 fn ip((source, destination): (IpAddr, IpAddr), protocol: u8, payload: &[u8]) -> Ip<'_> {
-    Ip { source, destination, protocol, hop_limit: 255, fragment: None, payload }
+    Ip { hop_limit: 255, ..Ip::new(source, destination, protocol, payload) }
 }
 
 /// Fills in the payload's checksum.
@@ -139,23 +111,6 @@ fn arp(operation: u8, target: u8) -> Vec<u8> {
 fn solicitation(source: IpAddr, target: IpAddr) -> Vec<u8> {
     let body = [&[135, 0, 0, 0, 0, 0, 0, 0], &FlowKey::octets(target)[..]].concat();
     frame(&packet((source, "ff02::1:ff00:10".parse().unwrap()), ICMP6, body))
-}
-
-/// Changes a few bytes, and mostly mends an IPv4 header's checksum so that the rest is reached.
-fn mutate(rng: &mut Rng, mut bytes: Vec<u8>, ip_at: usize) -> Vec<u8> {
-    for _ in 0..rng.usize(1..4) {
-        let at = rng.usize(..bytes.len());
-        bytes[at] = [rng.u8(..), bytes[at] ^ 1 << rng.u8(..8), 0, 0xff, 43, 44][rng.usize(..6)];
-    }
-    if bytes[ip_at] == 0x45 && rng.u8(..8) > 0 {
-        bytes[ip_at + 10..][..2].fill(0);
-        let checksum = wire::checksum(wire::sum(0, &bytes[ip_at..][..20]));
-        bytes[ip_at + 10..][..2].copy_from_slice(&checksum.to_be_bytes());
-    }
-    if rng.u8(..8) == 0 {
-        bytes.resize_with(rng.usize(..2 * bytes.len()), || rng.u8(..));
-    }
-    bytes
 }
 
 /// Source, destination, protocol and payload, read without the code under test.
@@ -318,7 +273,7 @@ fn a_reply_of_any_size_fits_the_link_and_reassembles() {
         let Arrival { key, route, .. } = rig.arrive(&request).unwrap().unwrap().0;
         for len in (MTU - 60..MTU).chain(2 * MTU - 120..2 * MTU).chain([0, 65507]) {
             let reply = udp((service, client), 7000, 5000, len);
-            rig.gateway.send(&key, &route, &reply).unwrap();
+            rig.gateway.send(&key, &route, REPLY, &reply).unwrap();
             let (sent, mut reassembly) = (rig.sent(), wire::reassembly::Reassembly::default());
             assert_eq!(sent.len() == 1, reply.len() <= MTU);
             let mut whole = None;
@@ -345,7 +300,10 @@ fn only_a_reply_on_its_own_flow_leaves_whatever_a_guest_writes() {
         ];
         for (request, reply, naming) in exchanges {
             let Arrival { key, route, .. } = rig.arrive(&frame(&request)).unwrap().unwrap().0;
-            assert_eq!(rig.gateway.send(&key, &route, &echo(back, true, 9)), Err(Dropped::Forged));
+            assert_eq!(
+                rig.gateway.send(&key, &route, REPLY, &echo(back, true, 9)),
+                Err(Dropped::Forged)
+            );
             let flow = |packet: &[u8]| {
                 let (source, destination, protocol, payload) = fields(packet);
                 let is_fragment = packet[0] >> 4 == 4 && packet[6..8] != [0, 0];
@@ -353,7 +311,8 @@ fn only_a_reply_on_its_own_flow_leaves_whatever_a_guest_writes() {
             };
             let mut left = 0;
             for _ in 0..20_000 {
-                let result = rig.gateway.send(&key, &route, &mutate(&mut rng, reply.clone(), 0));
+                let result =
+                    rig.gateway.send(&key, &route, REPLY, &mutate(&mut rng, reply.clone(), 0));
                 let sent = rig.sent();
                 assert_eq!(sent.len(), usize::from(result.is_ok()));
                 sent.iter().for_each(|frame| assert_eq!(flow(&frame[ETHERNET..]), flow(&reply)));

@@ -2,12 +2,12 @@
 
 use crate::capture::{APPLICATION, INBOUND, OUTBOUND};
 use anyhow::{Context, Result, bail, ensure};
-use pcap_file::DataLink;
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapReader, PcapTsResolution, PcapWriter};
 use pcap_file::pcapng::blocks::{
     enhanced_packet::EnhancedPacketOption, section_header::SectionHeaderOption,
 };
 use pcap_file::pcapng::{Block, PcapNgReader};
+use pcap_file::{DataLink, Endianness};
 use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Write};
 use std::path::Path;
@@ -105,6 +105,7 @@ impl Output {
         let header = PcapHeader {
             snaplen: MAX_FRAME,
             ts_resolution: PcapTsResolution::MicroSecond,
+            endianness: Endianness::native(),
             ..PcapHeader::default()
         };
         Ok(Self(PcapWriter::with_header(BufWriter::new(File::create(path)?), header)?))

@@ -1,4 +1,4 @@
-# Subscribers of firewall.yaml. Each has one instance for all of its prefixes.
+# Subscribers of ../firewall.yaml. Each has one instance for all of its prefixes.
 shop:
   prefixes: [198.18.0.16/28, "2001:db8:0:1::/64"]
   with:

@@ -174,7 +174,7 @@ class _Loader:
             list(sources),
             include=include,
             define=entry.define,
-            settings=dict(entry.settings),
+            settings={name: it for name, it in entry.settings.items() if it != fields.EMPTY},
         )
 
     def relative(self, path: str) -> str:

@@ -13,6 +13,7 @@ from edgectl.errors import shown, suggest
 MAX_LIST = 64
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
 SECRET = "\0"  # starts a setting's value that is the name of a secret
+EMPTY = SECRET  # and alone, it stands for an empty list or map
 _NUMBER = re.compile(
     r"""(-?) (?: 0(?=[0-9]) )*+  # leading zeros go, or C would read 010 as octal
     ( (?: [0-9]+ | 0x[0-9a-f]+ ) u?l{0,2}
@@ -142,6 +143,8 @@ def _defines(value: object) -> dict[str, str]:
 def _flatten(prefix: str, value: object) -> Iterator[tuple[str, str]]:
     if isinstance(value, dict) and prefix and [key.lower() for key in value] == ["secret"]:
         yield prefix[:-1], SECRET + name(*value.values())
+    elif prefix and value in ([], {}):
+        yield prefix[:-1], EMPTY
     elif isinstance(value, dict | list):
         for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _flatten(f"{prefix}{text(str(key))}.", inner)

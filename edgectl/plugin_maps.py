@@ -44,12 +44,15 @@ class Map:
             word: n for n, word in enumerate(short, FIRST_CHAIN) if short.count(word) == 1
         }
         self._numbers |= {word: number for number, word in self._names.items()}
+        self._numbers = {
+            word: n for word, n in self._numbers.items() if word not in {*short} & {*_VERDICTS}
+        }
 
     def _verdict(self, word: str) -> bytes:
         number = self._numbers.get(word, self._numbers.get(word.lower()))
         if number is None:
             raise ValueError(
-                f"{shown(word)} is neither a verdict nor one chain\n{suggest(word, self._numbers)}"
+                f"{shown(word)} does not name exactly one verdict or chain\n{suggest(word, self._numbers)}"
             )
         return struct.pack("<I", number)
 

@@ -1,8 +1,13 @@
 """Subscribers as operators write them, checked against a chain and put as its host takes them."""
 
+import collections
 import json
+from collections.abc import Iterable
+from ipaddress import ip_network
 from pathlib import Path
 from typing import Any
+
+import click
 
 from edgectl import fields, stages, traffic
 from edgectl.document import Document, Key, Limits
@@ -24,7 +29,9 @@ class _Encoder:
     def __init__(self, document: Document, chain: dict[str, Any]) -> None:
         self.document = document
         groups = (group for group in chain["groups"] if not group.get("required"))
-        self.stages = {it["name"]: it["built_in"] for group in groups for it in group["stages"]}
+        own = [stage for group in groups for stage in group["stages"]]
+        self.stages = {stage["name"]: stage["built_in"] for stage in own}
+        self.counts = collections.Counter(stage["name"] for stage in own)
         self.known: dict[str, dict[str, str]] = {}  # many subscribers have the same plan
 
     def mistake(self, key: Key, message: ValueError | str) -> Mistake:
@@ -46,11 +53,15 @@ class _Encoder:
         return folded
 
     def settings(self, key: Key, name: str, given: Any) -> dict[str, str]:
+        if self.counts[name] > 1:
+            raise self.mistake(
+                key, f"the chain has several `{name}` stages\nSet them in chain.yaml."
+            )
         try:
             settings = fields.settings(given)
         except ValueError as error:
             raise self.mistake(key, f"`{name}`: {error}") from None
-        if any(value.startswith(fields.SECRET) for value in settings.values()):
+        if any(it.startswith(fields.SECRET) and it != fields.EMPTY for it in settings.values()):
             raise self.mistake(
                 key, "a subscriber's setting cannot be a secret\nGive the value itself."
             )
@@ -71,11 +82,9 @@ class _Encoder:
                 )
             stages.check_settings(stage)
             stage.hook("encode")
-            settings = stage.settings
+            return stage.settings
         # An empty list also takes the place of the chain's.
-        return {
-            it.lower() if self.stages[name] else it: "" for it in given if given[it] in ([], {})
-        } | settings
+        return {key: value.replace(fields.EMPTY, "") for key, value in settings.items()}
 
     def client(self, name: str, value: object) -> dict[str, Any]:
         entry = self.folded((name,), value, ["prefixes", "with"], "unknown key")
@@ -99,6 +108,14 @@ class _Encoder:
         return {"name": name, "prefixes": prefixes, "settings": settings, "given": given}
 
 
+def _unmatched(prefixes: Iterable[str], matches: list[dict[str, Any]]) -> str | None:
+    """The first whose traffic would not reach the chain, unless a plugin sent it there."""
+    if not matches or not all(each["clients"] for each in matches):
+        return None
+    matched = [ip_network(prefix) for each in matches for prefix in each["clients"]]
+    return next((it for it in prefixes if not any(map(ip_network(it).overlaps, matched))), None)
+
+
 def change(
     document: Document, chains: list[dict[str, Any]], index: int, *, replace: bool = False
 ) -> dict[str, Any]:
@@ -116,4 +133,7 @@ def change(
                     (name, "prefixes"),
                     f"{shown(owners[prefix])} has `{prefix}` too\nTake it from one of them.",
                 )
+    if unmatched := _unmatched(owners, chains[index]["matches"]):
+        where = document.where((owners[unmatched], "prefixes"))
+        click.echo(f"{where}: warning: the chain's `match` leaves out {unmatched}", err=True)
     return {"clients": {"chain": index, "replace": replace, "remove": [], "set": clients}}

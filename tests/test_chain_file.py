@@ -137,6 +137,9 @@ MISTAKES = [
     (RULES + "    - {action: drop}\n    - {action: allow}\n", 8, "not known", "accept"),
     (RULES + "    - action: drop\n      dport: 1\n", 8, "no such key", "`port`?"),
     (RULES + "    - {port: 1}\n", 7, "a rule needs it", "action: accept"),
+    (RULES + "    - {action: accept, source: []}\n", 7, "it is empty", "remove it"),
+    (RULES + "    - {}\n", 7, "no setting", "rules.*.**"),
+    (BOX + "- {use: firewall, with: {rulez: []}}\n", 4, "no setting", "`rules`?"),
     (RULES + "    - drop\n", 7, "no setting", "rules.*.**"),
     (
         RULES + "    - {action: drop, source: '::/0', destination: 0.0.0.0/0}\n",

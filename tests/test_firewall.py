@@ -154,6 +154,28 @@ def test_state_lasts_as_long_as_its_flow(middlebox, replay):
     ]
 
 
+def test_nothing_slips_past_a_firewall_without_rules(middlebox, replay):
+    a, b, a6, b6 = CLIENTS[0], REMOTES[0], CLIENTS[3], REMOTES[3]
+    match = {"client": [a, a6], "vlan": 7}
+    path = middlebox({"use": "firewall", "with": {"rules": []}}, match=match)
+    plain = frame(udp(a, b), vlan=7)
+    solicitation, stuffed = (icmp(a6, b6, (0, 135), bytes(size)) for size in (28, 500))
+    frames = [
+        frame(solicitation[:7] + b"\xff" + solicitation[8:], vlan=7),
+        frame(stuffed[:7] + b"\xff" + stuffed[8:], vlan=7),
+        plain,
+        plain[:12] + b"\x81\0\0\0" + plain[12:],  # a tag with only a priority
+        frame(icmp(a, b, (3, 1), bytes(4) + udp(b, CLIENTS[1])), vlan=7),
+    ]
+    assert replay(frames, path) == frames[:1]
+
+
+def test_a_sweep_from_the_uplink_leaves_room_for_clients(middlebox, replay):
+    sweep = [frame(udp(REMOTES[0], f"198.18.0.{n}"), True) for n in range(1, 30)]
+    own = frame(udp(CLIENTS[0], REMOTES[0]))
+    assert replay([*sweep, own], middlebox("firewall", pool={"warm": 2, "max": 8})) == [own]
+
+
 def test_rates_by_direction_and_by_subscriber(middlebox, replay, tmp_path):
     (tmp_path / "clients.yaml").write_text(
         f"slow:\n  prefixes: {CLIENTS[1]}\n  with: {{ratelimit: {{rate: none, packets: 50}}}}"

@@ -153,7 +153,15 @@ def test_subscribers_get_their_own_settings_live(serve, middlebox, wire, edgectl
     assert is_dropped(host, first)
     client("set", "test", "home", "--with", "firewall.rules=[{action: accept, port: 7000}]")
     assert stamped(first) == b"\4xy"
+    # One that came from outside and is no longer allowed cannot be taken up from inside.
+    client("set", "test", "home", "--with", "firewall.rules=[{action: accept}]")
+    server.sendto(b"hi", ("::ffff:198.18.0.1", (third := wire.client()).socket.getsockname()[1]))
+    assert third.receive() == b"hi"
+    client("set", "test", "home", "--with", "Firewall.rules=[{action: accept, direction: out}]")
+    assert is_dropped(host, third)
     assert row(host)["started"] == started
+    for setting, message in [("firewall.rule=", "no setting"), ("firewall.rule=[]", "`rules`?")]:
+        assert message in client("set", "test", "home", "--with", setting, status=1)
 
     (tmp_path / "saved.json").write_text(client("list", "test", "--json"))
     assert "firewall.rules" in client("list", "test")

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import SERVICE, exchange, read, row, there_and_back, tool
+from support import SERVICE, eventually, exchange, read, row, there_and_back, tool
 
 pytestmark = pytest.mark.skipif(
     not Path("/dev/netmap").exists(), reason="the netmap module is not loaded"
@@ -54,6 +54,9 @@ def test_a_middlebox_between_two_cards(serve, middlebox, wire):
     server, listener = wire.server(), wire.server(kind=socket.SOCK_STREAM)
     for version, number in [(4, 1), (4, 2), (6, 1), (6, 2)]:
         assert there_and_back(wire.client(version, number), server, bytes(4000)) == bytes(4000)
+    wire.ip("link set up0 down", wire.edge)
+    wire.ip("link set up0 up", wire.edge)
+    eventually(lambda: "state UP" in tool(*wire.prefix(wire.remote), "ip", "link"))
     with ThreadPoolExecutor(1) as pool:
         received = pool.submit(lambda: read(wire.enter_context(listener.accept()[0]), 10**6))
         wire.connect().sendall(bytes(10**6))

@@ -7,7 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from frames import CLIENT_MAC, frame, icmp, udp
+from frames import CLIENT_MAC, frame, icmp, ip, udp
 from support import TIMEOUT, assert_silent, need, row, there_and_back
 
 from edgectl import daemon, plugins
@@ -95,6 +95,10 @@ def test_the_shipped_ones(middlebox, replay, tmp_path):
         untouched,
     ]
     assert [it["messages_in"] for it in replay.report["chains"]] == [4, 1]
+
+    datagram = udp("2001:db8:1::1", "2001:db8::9")[40:]
+    hidden = ip("2001:db8:1::1", "2001:db8::9", 60, b"\x11\x40" + bytes(518) + datagram)
+    assert stamps([frame(hidden)], "by-5-tuple", "ports", "53: drop") == []
 
     entries = f"198.18.0.64/26: test\n{A}: test:7\n{B}: default/test:7\n198.18.0.96/28: drop"
     frames = [stamp(it) for it in (A, B, C, "198.18.0.70", "198.18.0.71", "198.18.0.1")]

@@ -7,6 +7,9 @@ import click
 from edgectl import daemon, places, subscribers
 from edgectl.cli.shared import PATH, chain_index, json_option, pairs, print_json, print_table
 from edgectl.document import Document, Value
+from edgectl.errors import Mistake, shown
+
+_COVERS = {("ratelimit", "rate"): ("up", "down")}
 
 chain_argument = click.argument("chain", metavar="CHAIN")
 
@@ -40,16 +43,13 @@ def command() -> None:
     help="A list or a map is written as in YAML. An empty value goes back to the chain's.",
 )
 def set_one(chain: str, name: str, prefixes: tuple[str, ...], settings: tuple[str, ...]) -> None:
-    """Add a subscriber, or change one. What is not given stays as it was."""
+    """Add a subscriber, or change one. Prefixes replace those it had. What is not given stays."""
     chains, index = _find(chain)
     entry = _listed(index).get(name, {"with": {}}) | ({"prefixes": prefixes} if prefixes else {})
     stages = [stage["name"] for group in chains[index]["groups"] for stage in group["stages"]]
     for key, text in pairs("--with", "STAGE.NAME=VALUE", settings, may_be_empty=True):
-        stage = max(
-            (it for it in stages if key.startswith(f"{it}.")),
-            key=len,
-            default=key.partition(".")[0],
-        )
+        named = (it for it in stages if key.lower().startswith(f"{it.lower()}."))
+        stage = max(named, key=len, default=key.partition(".")[0])
         setting = key[len(stage) + 1 :]
         if not setting or "." in setting:
             raise click.UsageError(
@@ -61,10 +61,12 @@ def set_one(chain: str, name: str, prefixes: tuple[str, ...], settings: tuple[st
                 Path("--with"), subscribers.LIMITS, text.encode(errors="replace")
             ).value
         own = entry["with"].get(stage, {})
-        own = {it: own[it] for it in own if it.lower() != setting.lower()} | (
-            {setting: value} if text else {}
-        )
-        entry["with"][stage] = own
+        replaced = {setting.lower(), *_COVERS.get((stage, setting.lower()), ())}
+        kept = {it: own[it] for it in own if it.strip().lower() not in replaced}
+        if not text and kept == own:
+            fix = "`edgectl client list` shows those that it has."
+            raise Mistake(f"{shown(name)} has no setting {shown(key)} of its own", fix=fix)
+        entry["with"][stage] = kept | ({setting: value} if text else {})
     entry["with"] = {stage: own for stage, own in entry["with"].items() if own}
     document = Document(
         Path("edgectl client set"), subscribers.LIMITS, json.dumps({name: entry}).encode()

@@ -103,6 +103,9 @@ def check_settings(stage: Stage) -> None:
     patterns = {re.escape(n).replace(r"\*\*", ".+").replace(r"\*", r"\d+"): n for n in rules}
     for typed, value in stage.settings.items():
         name = typed.strip().lower()
+        if value == fields.EMPTY and any(it.startswith(f"{name}.*") for it in rules):
+            checked |= {name: ""} if stage.declared.get("per_client") else {}
+            continue
         rule = next((rules[patterns[it]] for it in patterns if re.fullmatch(it, name)), None)
         if not rule:
             known = list(dict.fromkeys(each.split(".")[0] for each in rules))
@@ -114,6 +117,8 @@ def check_settings(stage: Stage) -> None:
         try:
             if name in checked:
                 raise ValueError("it is given twice\nRemove one of the two.")
+            if value == fields.EMPTY:
+                raise ValueError("it is empty\nGive it a value, or remove it.")
             if value.startswith(fields.SECRET) and not rule.get("secret"):
                 raise ValueError("it cannot be a secret\nGive the value itself.")
             checked[name] = _read(rule, value)

@@ -171,10 +171,12 @@ impl Chain {
         if self.manifest.is_middlebox() { groups.len() } else { required + 1 }
     }
 
-    /// Counts one more instance, unless that would pass a limit.
-    pub(crate) fn admit(&self) -> Result<(), Dropped> {
+    /// Counts one more instance, unless that would pass a limit. `is_uninvited` if the uplink sent to an
+    /// address that may well have no client: those leave a quarter for the rest.
+    pub(crate) fn admit(&self, is_uninvited: bool) -> Result<(), Dropped> {
         // A shared instance has one key, so a second exists only while the first is finishing.
         let limit = if self.is_shared() { 2 } else { self.max_instances() };
+        let limit = if is_uninvited { limit - limit / 4 } else { limit };
         match self.live.fetch_update(Relaxed, Relaxed, |live| (live < limit).then_some(live + 1)) {
             Ok(_) => Ok(()),
             Err(_) if self.manifest.max_clients <= self.manifest.pool.max => {

@@ -161,7 +161,7 @@ fn status(mode: &Mode, common: &Common) -> Value {
             "instance": manifest.instance,
             "addresses": mode.addresses(manifest),
             "listen": manifest.listen.iter().map(ToString::to_string).collect::<Vec<_>>(),
-            "match": manifest.matches,
+            "matches": manifest.matches,
             "groups": manifest.groups.iter().map(group).collect::<Vec<_>>(),
             "instances": chain.live.load(Relaxed),
             "drops": total_drops(&chain.counters),

@@ -167,7 +167,7 @@ impl Host {
         let log = Arc::new(Log::default());
         let (common, editor) =
             self.load(bundles, matches!(mode, Mode::Sockets(_)), workers, &log, taps)?;
-        if editor.policy.plugin.is_some() && editor.install_in_vale(&mode)? {
+        if editor.start_in_vale(&mode)? {
             eprintln!(
                 "note: the plugin also runs in the kernel, as the VALE switch's lookup function"
             );

@@ -9,7 +9,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 const QUEUED: usize = 16_384;
-/// For each chain. Past it, the quarter that changed least lately goes.
+/// For each group of each chain. Past it, the quarter that changed least lately goes.
 const KEPT: usize = 65_536;
 
 /// Apart from the chain and the group, this is the guest's own word.
@@ -30,13 +30,13 @@ struct Sums {
 
 #[derive(Default)]
 struct Table {
-    flows: HashMap<(usize, u32, Peer), Sums>,
+    flows: HashMap<(u32, Peer), Sums>,
     changes: u64,
 }
 
 pub struct Tallies {
     pub queue: ArrayQueue<Tally>,
-    tables: Mutex<HashMap<usize, Table>>,
+    tables: Mutex<HashMap<(usize, usize), Table>>,
 }
 
 impl Default for Tallies {
@@ -46,14 +46,14 @@ impl Default for Tallies {
 }
 
 impl Table {
-    fn add(&mut self, Tally { group, stage, direction, count, .. }: Tally) {
+    fn add(&mut self, Tally { stage, direction, count, .. }: Tally) {
         if self.flows.len() >= KEPT {
             let mut times: Vec<_> = self.flows.values().map(|it| it.changed).collect();
             let cut = *times.select_nth_unstable(KEPT / 4).1;
             self.flows.retain(|_, it| it.changed > cut);
         }
         self.changes += 1;
-        let flow = self.flows.entry((group, stage, count.peer)).or_default();
+        let flow = self.flows.entry((stage, count.peer)).or_default();
         let [messages, bytes] = &mut flow.sums[usize::from(direction)];
         (*messages, *bytes) =
             (messages.saturating_add(count.messages), bytes.saturating_add(count.bytes));
@@ -62,10 +62,10 @@ impl Table {
 }
 
 impl Tallies {
-    fn added_up(&self) -> MutexGuard<'_, HashMap<usize, Table>> {
+    fn added_up(&self) -> MutexGuard<'_, HashMap<(usize, usize), Table>> {
         let mut tables = self.tables.lock().unwrap_or_else(PoisonError::into_inner);
         for tally in std::iter::from_fn(|| self.queue.pop()).take(QUEUED) {
-            tables.entry(tally.chain).or_default().add(tally);
+            tables.entry((tally.chain, tally.group)).or_default().add(tally);
         }
         tables
     }
@@ -76,10 +76,10 @@ impl Tallies {
 
     pub fn list(&self, chains: &[Arc<Chain>]) -> Value {
         let mut all = Vec::new();
-        for (&chain, table) in &*self.added_up() {
-            all.extend(table.flows.iter().map(|(&key, it)| (chain, key, it.sums)));
+        for (&place, table) in &*self.added_up() {
+            all.extend(table.flows.iter().map(|(&key, it)| (place, key, it.sums)));
         }
-        let rows = all.into_iter().map(|(chain, (group, stage, peer), [up, down])| {
+        let rows = all.into_iter().map(|((chain, group), (stage, peer), [up, down])| {
             let manifest = &chains[chain].manifest;
             let address = |bytes: [u8; 16]| match peer.ip_version {
                 4 => IpAddr::from([bytes[0], bytes[1], bytes[2], bytes[3]]),

@@ -22,7 +22,7 @@ typedef uint32_t edge_verdict;
 #define EDGE_BY_RULES 0 /* the chain whose `listen` or `match` fits; if none, pass */
 #define EDGE_PASS 1     /* on to the other link, or to the host's own stack */
 #define EDGE_DROP 2
-#define EDGE_BROADCAST 3 /* to every other port of a VALE switch; on a host, the same as pass */
+#define EDGE_BROADCAST 3 /* to all ports of a VALE switch that has no uplink; elsewhere, pass */
 
 #define EDGE_EVERY_PACKET 0x40000000 /* add this to be asked about the flow's next packet too */
 
@@ -33,7 +33,8 @@ typedef struct {
 } edge_mac;
 
 struct edge_packet {
-    const uint8_t *data, *data_end; /* the Ethernet frame's first 256 bytes */
+    const uint8_t *data, *data_end; /* the Ethernet frame's first 256 bytes, on a host without IPv6
+                                       extension headers */
     uint32_t len;                   /* of all of it */
     /* The rest names the two ends, so it is the same in both directions. */
     edge_address client, remote;
@@ -92,17 +93,18 @@ typedef struct {
 /* The rest is machinery. The host puts this before the frame, as XDP's metadata. */
 struct edge_meta_ {
     uint64_t key[EDGE_KEY_SIZE / 8];
-    uint8_t has_key, from_uplink, unused[2];
+    uint8_t has_key, from_uplink, in_kernel, unused;
     uint32_t len;
     edge_address client;
 };
 
-EDGE_INLINE_ void edge_parse_(struct edge_packet *packet)
+/* Returns whether the ports may be out of sight. */
+EDGE_INLINE_ bool edge_parse_(struct edge_packet *packet)
 {
     const uint8_t *at = packet->data, *end = packet->data_end;
     bool back = packet->from_uplink, has_ports = true;
     if (at + 14 > end)
-        return;
+        return false;
     edge_mac to = *(const edge_mac *)at, from = *(const edge_mac *)(at + 6);
     packet->client_mac = back ? to : from;
     uint16_t kind = edge_get16(at + 12);
@@ -110,21 +112,24 @@ EDGE_INLINE_ void edge_parse_(struct edge_packet *packet)
 #pragma unroll
     for (int n = 0; n < 2 && (kind == 0x8100 || kind == 0x88a8); n++, at += 4) {
         if (at + 4 > end)
-            return;
-        packet->vlans[n] = edge_get16(at) & 0xfff;
+            return false;
+        if (packet->vlans[0])
+            packet->vlans[1] = edge_get16(at) & 0xfff;
+        else
+            packet->vlans[0] = edge_get16(at) & 0xfff;
         kind = edge_get16(at + 2);
     }
     edge_address source, destination;
     uint8_t protocol, version = kind == 0x800 ? 4 : 6;
     if (kind == 0x800) {
         if (at + 20 > end)
-            return;
+            return false;
         source = edge_address4_(at + 12), destination = edge_address4_(at + 16);
         protocol = at[9], has_ports = !(edge_get16(at + 6) & 0x3fff);
         at += (at[0] & 15) * 4;
     } else {
         if (kind != 0x86dd || at + 40 > end)
-            return;
+            return false;
         source = edge_address6_(at + 8), destination = edge_address6_(at + 24);
         protocol = at[6];
         at += 40;
@@ -140,7 +145,7 @@ EDGE_INLINE_ void edge_parse_(struct edge_packet *packet)
     packet->remote = back ? source : destination;
     packet->ip_version = version, packet->protocol = protocol;
     if (at + 4 > end || !has_ports)
-        return;
+        return true;
     uint16_t first = edge_get16(at), second = edge_get16(at + 2);
     if (protocol == 58 && first >> 8 >= 133 && first >> 8 <= 137)
         packet->ip_version = 0;
@@ -148,6 +153,7 @@ EDGE_INLINE_ void edge_parse_(struct edge_packet *packet)
         packet->client_port = back ? second : first;
         packet->remote_port = back ? first : second;
     }
+    return protocol == 0 || protocol == 43 || protocol == 44 || protocol == 60;
 }
 
 #define EDGE_LOOKUP(packet, client)                                                                \
@@ -171,12 +177,15 @@ EDGE_INLINE_ edge_verdict edge_enter_(struct xdp_md *context,
         return EDGE_DROP;
     struct edge_packet packet = {data, end, meta->len, .from_uplink = meta->from_uplink};
     struct edge_client client = {0};
-    edge_parse_(&packet);
+    bool is_partial = edge_parse_(&packet);
     meta->client = packet.client;
     edge_verdict verdict = lookup(&packet, &client);
     __builtin_memcpy(meta->key, client.key, EDGE_KEY_SIZE);
     meta->has_key = client.has_key;
-    return verdict;
+    /* A host puts the packet together and asks again. */
+    edge_verdict plain = verdict & ~EDGE_EVERY_PACKET;
+    bool passes = plain == EDGE_PASS || plain == EDGE_BROADCAST;
+    return is_partial && passes && meta->in_kernel ? EDGE_BY_RULES : verdict;
 }
 
 #endif

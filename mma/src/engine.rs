@@ -9,6 +9,8 @@ use std::sync::Arc;
 pub struct Mailbox {
     pub inbox: Producer,
     pub outbox: Consumer,
+    /// Then only the host tells the next group of a connection.
+    pub is_middlebox: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -26,7 +28,7 @@ enum Destination {
 
 /// A group can reach only its neighbours, so none can be bypassed, and it cannot send what only
 /// the host may say.
-fn destination(header: &Header) -> Result<Destination, Corrupt> {
+fn destination(header: &Header, is_middlebox: bool) -> Result<Destination, Corrupt> {
     use abi::{EVENT_CLOSE as CLOSE, EVENT_CREDIT as CREDIT, EVENT_DATA as DATA};
     use abi::{EVENT_END as END, EVENT_OPEN as OPEN};
     let len = header.len as usize;
@@ -38,6 +40,7 @@ fn destination(header: &Header) -> Result<Destination, Corrupt> {
         (DATA | END | CREDIT | CLOSE, abi::REPLY) if !header.is_backend() => {
             Ok(Destination::Previous)
         }
+        (OPEN | CLOSE, abi::FORWARD) if is_middlebox => Ok(Destination::Host),
         (DATA | END | CREDIT | CLOSE, abi::FORWARD) => Ok(Destination::Next),
         (OPEN, abi::FORWARD) if len >= abi::PEER_SIZE => Ok(Destination::Next),
         (abi::EVENT_TIMER, _) if len == size_of::<u64>() => Ok(Destination::Host),
@@ -60,6 +63,7 @@ impl Mailbox {
         Self {
             inbox: Producer::new(ring(abi::INBOX_HEAD, abi::INBOX_TAIL, abi::INBOX)),
             outbox: Consumer::new(ring(abi::OUTBOX_HEAD, abi::OUTBOX_TAIL, abi::OUTBOX)),
+            is_middlebox: false,
         }
     }
 
@@ -74,7 +78,7 @@ impl Mailbox {
     ) -> Result<Emptied, Corrupt> {
         let mut emptied = Emptied::Wholly;
         while let Some(message) = self.outbox.peek()? {
-            let inbox = match destination(&message.header)? {
+            let inbox = match destination(&message.header, self.is_middlebox)? {
                 Destination::Previous => previous.as_deref_mut(),
                 Destination::Next => next.as_deref_mut(),
                 Destination::Host => None,

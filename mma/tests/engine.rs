@@ -73,6 +73,19 @@ fn a_guest_reaches_only_its_neighbours_and_says_only_what_it_may() {
 }
 
 #[test]
+fn a_middlebox_cannot_open_or_close_a_connection_in_the_next_group() {
+    let ((mut mailbox, mut guest), mut next) = (sandbox(), mma::channel(4096).unwrap());
+    mailbox.is_middlebox = true;
+    for event in [abi::EVENT_CLOSE, abi::EVENT_OPEN, abi::EVENT_DATA] {
+        guest.push(Header::new(event, event.into()), &[&[0; abi::PEER_SIZE]]).unwrap();
+    }
+    guest.publish();
+    mailbox.outbox.sync().unwrap();
+    mailbox.empty_outbox(None, Some(&mut next.0), |_, _| {}).unwrap();
+    assert_eq!(drain(&mut next), [(abi::EVENT_DATA.into(), vec![0; abi::PEER_SIZE])]);
+}
+
+#[test]
 fn a_full_neighbour_holds_messages_back_and_loses_none() {
     let mut rng = fastrand::Rng::with_seed(1);
     let (mut mailbox, mut guest) = sandbox();

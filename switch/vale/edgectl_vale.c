@@ -25,7 +25,7 @@ enum {
 };
 
 struct meta {
-    u8 key[40], has_key, from_uplink, unused[2];
+    u8 key[40], has_key, from_uplink, in_kernel, unused;
     u32 len;
     u8 client[16];
 };
@@ -89,7 +89,7 @@ static u32 ask(const u8 *frame, u32 len, int side, u32 *hash)
         struct meta *meta = &view->meta;
         struct xdp_buff buffer;
         u32 shown = min_t(u32, len, SHOWN);
-        *meta = (struct meta){.from_uplink = side, .len = len};
+        *meta = (struct meta){.from_uplink = side, .in_kernel = true, .len = len};
         memcpy(view->data, frame, shown);
         xdp_init_buff(&buffer, sizeof *view, &queue);
         xdp_prepare_buff(&buffer, view->headroom, XDP_PACKET_HEADROOM, shown, true);
@@ -110,7 +110,10 @@ static u32 from_link(const struct nm_bridge *sw, const u8 *frame, u32 len, int s
     case DROP:
         return NM_BDG_NOPORT;
     case BROADCAST:
-        return NM_BDG_BROADCAST;
+        /* With an uplink, each host would pass its copy on again. */
+        if (!links[1])
+            return NM_BDG_BROADCAST;
+        fallthrough;
     case PASS:
         return find_port(sw, links[!side], &link_hints[!side]);
     }

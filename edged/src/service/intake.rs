@@ -6,7 +6,7 @@ use crate::instance::Pipeline;
 use mma::Full;
 use mma::abi::{self, Header};
 use rand::RngExt;
-use switch::{Arrival, Dropped, Flows, stream::Owner};
+use switch::{Arrival, Dropped, Flow, Flows, stream::Owner};
 
 /// The most packets that pass from an instance that has ended to its successor.
 const MAX_SALVAGE: usize = 64;
@@ -143,7 +143,7 @@ impl Service {
             }
             self.detach(id);
         }
-        self.chain.admit()?;
+        self.chain.admit(arrival.direction == abi::REPLY && client.subscriber == 0)?;
         let id = self.instances.insert(Instance {
             client,
             address: (!self.chain.is_shared()).then(|| arrival.key.client_address()),
@@ -170,10 +170,15 @@ impl Service {
         if self.instances[id as usize].pipeline.is_some() {
             return true;
         }
-        let Some(sandboxes) = may_start.then(|| self.pool.take()).flatten() else { return false };
+        let Some(mut sandboxes) = may_start.then(|| self.pool.take()).flatten() else {
+            return false;
+        };
         let instance = &mut self.instances[id as usize];
         let settings;
         (instance.revision, settings) = super::settings::of(&self.subscribers, &instance.client);
+        for sandbox in &mut sandboxes {
+            sandbox.mailbox().is_middlebox = self.chain.manifest.is_middlebox();
+        }
         instance.pipeline = Some(Pipeline::start(sandboxes, settings, || agenda.entropy.random()));
         self.waiting -= 1;
         self.counters().add(Count::Started, 1);
@@ -220,8 +225,11 @@ impl Service {
             >= self.chain.manifest.max_connections
             || (arrival.role == Arrival::ACCEPTED && !agenda.streams.has_room());
         let has_room = self.flows.has_room(&instance.flows);
+        let may_go = |flow: &Flow| {
+            !flow.key.is_tcp() && (arrival.direction == abi::FORWARD || !flow.is_lasting())
+        };
         let displaced =
-            instance.flows.oldest().find(|&oldest| !has_room && !self.flows[oldest].key.is_tcp());
+            instance.flows.oldest().find(|&oldest| !has_room && may_go(&self.flows[oldest]));
         if (arrival.key.is_tcp() && is_at_limit) || (!has_room && displaced.is_none()) {
             return Err(Dropped::MaxConnections);
         }

@@ -35,7 +35,8 @@ const SPARE_FLOWS_THROUGH: usize = 1 << 17;
 /// In one client's instance of a middlebox.
 const FLOWS_THROUGH: usize = 4096;
 
-type TallyLimit = RateLimit<100_000, 8192>;
+/// By group, so that a tenant's cannot use up the operator's.
+type TallyLimit = [RateLimit<100_000, 8192>; crate::manifest::MAX_STAGES];
 
 /// An instance, as its worker names it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -190,7 +191,7 @@ impl Service {
             backlog: Backlog { tail, head, pushed: 0, popped: 0, rotate_ns: 0 },
             line_limit: RateLimit::default(),
             crash_limit: RateLimit::default(),
-            tally_limit: RateLimit::default(),
+            tally_limit: TallyLimit::default(),
             subscribers,
         };
         service.counters().add(Count::Created, service.warm * service.chain.templates.len());

@@ -99,7 +99,9 @@ impl Outlet<'_> {
                     direction: header.direction,
                     count,
                 };
-                if !(self.tally_limit.allow(self.agenda.now_ns) && self.agenda.notes.count(tally)) {
+                if !(self.tally_limit[group].allow(self.agenda.now_ns)
+                    && self.agenda.notes.count(tally))
+                {
                     return Err(Dropped::LogLimit);
                 }
             }

@@ -110,6 +110,14 @@ impl Editor {
             .collect())
     }
 
+    /// Returns whether a plugin was installed. Without one, a switch's only host clears the last.
+    pub fn start_in_vale(&self, mode: &Mode) -> Result<bool> {
+        let hosts =
+            std::fs::read_to_string(Path::new(VALE_MODULE).join("interfaces")).unwrap_or_default();
+        let has_plugin = self.policy.plugin.is_some();
+        Ok((has_plugin || !hosts.contains(',')) && self.install_in_vale(mode)? && has_plugin)
+    }
+
     /// Gives the VALE module a copy of the plugin and its maps, if it runs the switch that the host is
     /// on. Returns whether it does.
     pub fn install_in_vale(&self, mode: &Mode) -> Result<bool> {

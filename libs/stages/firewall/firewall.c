@@ -9,12 +9,13 @@ struct rule {
     uint8_t source[16], destination[16];
 };
 
-/* A connection's context: a bit for each direction in which it was opened, these, and above them
- * the edition of the rules that judged it. */
+/* A connection's context: a bit for each direction in which it was opened; the same again for one
+ * that later rules refused; and above them the edition of the rules that judged it. */
 enum {
     OPENED = 3,
-    ENDING = 4,
-    EDITION = 8
+    REVOKED = 3 << 2,
+    ENDING = 16,
+    EDITION = 32
 };
 enum {
     FIN = 1,
@@ -140,9 +141,11 @@ static bool admits(const struct fwp_msg *msg)
 {
     const struct fwp_peer *peer = fwp_peer(msg->conn);
     uintptr_t before = (uintptr_t)fwp_context(msg->conn), state = before % EDITION;
-    for (int way = 0; way < 2 && before - state != edition; way++)
-        if (before >> way & 1 && !may_open(peer, way))
-            before &= ~(1u << way), state &= ~(1u << way);
+    for (int way = 0; way < 2 && before / EDITION != edition / EDITION; way++) {
+        uintptr_t opened = 1u << way, either = opened | opened << 2;
+        if (state & either)
+            state = (state & ~either) | (may_open(peer, way) ? opened : opened << 2);
+    }
 
     enum role role = role_of(msg, peer);
     uintptr_t own = 1u << msg->direction;
@@ -152,8 +155,8 @@ static bool admits(const struct fwp_msg *msg)
                        : role == ANSWERS ? OPENED ^ own
                        : role == INVALID ? 0
                                          : OPENED;
-    if (!(state & needed) && (role == OPENS || role == ASKS || role == RESTARTS) &&
-        may_open(peer, msg->direction))
+    bool asks = role == ASKS || role == RESTARTS || (role == OPENS && !(state & REVOKED));
+    if (!(state & needed) && asks && may_open(peer, msg->direction))
         state |= own;
     if (role == ENDS && state & OPENED)
         state |= ENDING;

@@ -2,7 +2,7 @@
 
 use super::{ClientKey, Match, Subscribers, Target, Verdict};
 use crate::plugin::{self, Plugin, View};
-use crate::wire::{self, TCP, UDP, ethernet};
+use crate::wire::{self, TCP, UDP, ethernet, ip::Ip};
 use crate::{Arrival, Dropped, FlowKey};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
@@ -63,10 +63,23 @@ impl Policy {
         let Arrival { key, route, direction, .. } = arrival;
         let link = ethernet::header(route, *direction, ethernet::kind_of(key.client_address()));
         // An ICMP error has to go where its flow does, so the plugin is shown a packet of that.
-        let is_error = arrival.role == Arrival::COMPLAINS && !(key.is_tcp() && wire::is_tcp(data));
-        let data = if is_error { &[] } else { data };
-        let headers = wire::describe(key, *direction, [0; 2], data);
-        let headers = if route.has_packets() && !is_error { &[] } else { &*headers };
+        let ip = Ip::parse(data).ok().filter(|_| route.has_packets()).map(|(ip, _)| ip);
+        let is_error =
+            arrival.role == Arrival::COMPLAINS && ip.is_some_and(|ip| ip.protocol != TCP);
+        let (described, plain);
+        let (headers, data): (&[u8], &[u8]) = match ip.filter(|_| !is_error) {
+            // Extension headers could push the ports out of the plugin's sight.
+            Some(ip) if ip.source.is_ipv6() => {
+                plain = ip.header(0);
+                (&plain, ip.payload)
+            }
+            Some(_) => (&[], data),
+            None => {
+                let data = if is_error { &[] } else { data };
+                described = wire::describe(key, *direction, [0; 2], data);
+                (&described, data)
+            }
+        };
         let Some(answer) = plugin.run(View::of(&[&link, headers, data], *direction), now_ns) else {
             return (Verdict::Drop(Dropped::PluginFault), false);
         };

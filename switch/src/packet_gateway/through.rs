@@ -8,6 +8,7 @@ use crate::wire::offload;
 use crate::wire::reassembly::Reassembly;
 use crate::wire::transit::{self, Transit};
 use crate::{Arrival, Dropped, FlowKey, Route, Sent};
+use mma::abi::FORWARD;
 
 /// What every IPv6 path carries. Nothing further on may cut a fragment again.
 const IPV6_MTU: usize = 1280;
@@ -72,7 +73,15 @@ impl Intake<'_> {
         let role = if is_error { Arrival::COMPLAINS } else { Arrival::OPENS };
         let mut arrival = Arrival::new(Arrival::UNCLAIMED, key, link.route, role);
         arrival.direction = self.direction;
-        Ok(self.sink.take(&mut arrival, bytes))
+        if self.sink.take(&mut arrival, bytes) {
+            return Ok(true);
+        }
+        // A client must not get past its own chain by quoting another's address.
+        let sender = transit::addresses(&ip, self.direction, link.vlans);
+        if !is_error || self.direction != FORWARD || sender.client == key.client {
+            return Ok(false);
+        }
+        Ok(self.sink.take(&mut Arrival::new(Arrival::UNCLAIMED, sender, link.route, role), bytes))
     }
 
     fn pass(&self, link: &Ethernet, payload: &[u8]) -> Result<(), Dropped> {

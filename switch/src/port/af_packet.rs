@@ -39,6 +39,9 @@ impl AfPacket {
     pub fn open(interface: &Interface, options: &Options) -> io::Result<Vec<Self>> {
         let mut fanout = (libc::PACKET_FANOUT_HASH | libc::PACKET_FANOUT_FLAG_UNIQUEID) << 16;
         let mut ports = Vec::new();
+        if options.promiscuous {
+            interface.keep_apart();
+        }
         for _ in 0..options.workers {
             let port = Self::one(interface, options.promiscuous)?;
             if options.workers > 1 {

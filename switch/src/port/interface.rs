@@ -9,7 +9,9 @@ use std::os::fd::AsRawFd;
 
 const ETHTOOL_GFLAGS: u32 = 0x25;
 const ETHTOOL_SFLAGS: u32 = 0x26;
+const ETHTOOL_SGRO: u32 = 0x2c;
 const ETH_FLAG_RXVLAN: u32 = 1 << 8;
+const ETH_FLAG_LRO: u32 = 1 << 15;
 
 pub struct Interface {
     name: String,
@@ -83,13 +85,19 @@ impl Interface {
 
     /// Has the card leave VLAN tags in the frames, for a port that would not get them otherwise.
     pub fn keep_tags(&self) {
+        self.turn_off(ETH_FLAG_RXVLAN);
+    }
+
+    /// Has the card not join packets, since the gateway cannot split those of a tunnel again.
+    pub fn keep_apart(&self) {
+        self.turn_off(ETH_FLAG_LRO);
+        let _ = ask(&self.name, libc::SIOCETHTOOL, &mut [ETHTOOL_SGRO, 0]);
+    }
+
+    fn turn_off(&self, flag: u32) {
         let mut flags = [ETHTOOL_GFLAGS, 0];
         if ask(&self.name, libc::SIOCETHTOOL, &mut flags).is_ok() {
-            let _ = ask(
-                &self.name,
-                libc::SIOCETHTOOL,
-                &mut [ETHTOOL_SFLAGS, flags[1] & !ETH_FLAG_RXVLAN],
-            );
+            let _ = ask(&self.name, libc::SIOCETHTOOL, &mut [ETHTOOL_SFLAGS, flags[1] & !flag]);
         }
     }
 

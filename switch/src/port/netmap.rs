@@ -110,10 +110,14 @@ impl Ring {
         // SAFETY: the request and its body are what the kernel expects.
         Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), CONTROL, &mut request) })?;
         let memory = MmapOptions::new().len(body.memory_size as usize).map_raw(&file)?;
-        let before = if side == SENDING_ONLY { 0 } else { body.rings[0] + body.rings[2] };
+        // The table has a place for a ring to the host's stack even if there is none.
+        let before = if side == SENDING_ONLY { 0 } else { body.rings[0] + body.rings[2].max(1) };
         let at = body.offset as usize + RING_OFFSETS + 8 * usize::from(before + index);
         // SAFETY: the kernel has laid out the mapping so.
         let distance = unsafe { memory.as_ptr().add(at).cast::<isize>().read() };
+        if distance == 0 {
+            return Err(io::Error::other("netmap gave no ring"));
+        }
         let offset = (body.offset as usize).wrapping_add_signed(distance);
         Ok((
             Self { file, memory, offset, pending: Cell::new(false) },

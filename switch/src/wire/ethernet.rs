@@ -54,8 +54,9 @@ impl<'a> Ethernet<'a> {
 
     fn add_tag(&mut self, tag: &[u8; 4]) -> Result<(), Dropped> {
         let at = usize::from(self.route.tags_len);
-        *self.vlans.get_mut(at / 4).ok_or(Dropped::Malformed)? = get16(tag, 2) & 0xfff;
-        self.route.tags[at..at + 4].copy_from_slice(tag);
+        self.route.tags.get_mut(at..at + 4).ok_or(Dropped::Malformed)?.copy_from_slice(tag);
+        // A tag of 0 only gives a priority.
+        self.vlans[usize::from(self.vlans[0] != 0)] = get16(tag, 2) & 0xfff;
         self.route.tags_len += 4;
         Ok(())
     }

@@ -99,7 +99,3 @@ impl<const N: usize> std::ops::Deref for Bytes<N> {
         &self.bytes[..self.len]
     }
 }
-
-pub fn is_tcp(packet: &[u8]) -> bool {
-    ip::Ip::parse(packet).is_ok_and(|(ip, _)| ip.protocol == TCP)
-}

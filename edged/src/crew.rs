@@ -1,5 +1,6 @@
 //! A host's workers and their keepers.
 
+use crate::allocations::on_huge_pages;
 use crate::handoff::{Bell, Handoff};
 use crate::log::{Entry, Log};
 use crate::service::Service;
@@ -11,6 +12,9 @@ use pool::Keeper;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
+
+/// With no more than these, a middlebox may spend some 10 MiB on each worker to be quicker.
+const FEW_CHAINS: usize = 16;
 
 /// Has the main thread stop the others.
 pub const STOP: signal::Signal = signal::SIGUSR1;
@@ -81,7 +85,9 @@ impl Crew {
                 let pool = keeper.pool(chain.templates.clone(), warm, Service::capacity(chain)).map_err(|error| {
                     anyhow!("chain {}: {error}\nLower `pool.warm`, or raise this user's limits (`ulimit -n -u`).", chain.manifest.name)
                 })?;
-                Ok(Service::new(chain.clone(), index, worker, pool, common.steering.policy().subscribers[index].clone())?)
+                let subscribers = common.steering.policy().subscribers[index].clone();
+                let is_large = chain.manifest.is_middlebox() && common.chains.len() <= FEW_CHAINS;
+                Ok(on_huge_pages(is_large, || Service::new(chain.clone(), index, worker, pool, subscribers))?)
             });
             let _ = sender.send(services.collect::<Result<_>>()?);
             let failing: Vec<_> = common.chains.iter().map(|_| AtomicBool::new(false)).collect();

@@ -63,6 +63,7 @@ impl Group {
     }
 }
 
+#[repr(C)]
 pub struct Pipeline {
     pub sandboxes: Sandboxes,
     groups: [Group; MAX_STAGES],

@@ -33,15 +33,15 @@ typedef struct {
 } edge_mac;
 
 struct edge_packet {
-    const uint8_t *data, *data_end; /* the Ethernet frame's first 256 bytes, on a host without IPv6
-                                       extension headers */
+    const uint8_t *data, *data_end; /* the Ethernet frame's first 256 bytes */
     uint32_t len;                   /* of all of it */
-    /* The rest names the two ends, so it is the same in both directions. */
+    /* The rest names the flow's two ends, so it is the same in both directions, and for an ICMP
+     * error about the flow. */
     edge_address client, remote;
     uint16_t client_port, remote_port; /* of TCP and UDP, in host byte order */
     uint16_t vlans[2];                 /* the outer and the inner, or 0 */
     edge_mac client_mac;
-    uint8_t ip_version; /* 4 or 6; 0 for anything else, and for neighbour discovery */
+    uint8_t ip_version; /* 4 or 6; 0 for anything else, and for the link's own chatter */
     uint8_t protocol;
     bool from_uplink;
 };
@@ -93,68 +93,13 @@ typedef struct {
 /* The rest is machinery. The host puts this before the frame, as XDP's metadata. */
 struct edge_meta_ {
     uint64_t key[EDGE_KEY_SIZE / 8];
-    uint8_t has_key, from_uplink, in_kernel, unused;
+    uint8_t has_key, from_uplink, ip_version, protocol;
     uint32_t len;
-    edge_address client;
+    edge_address client, remote;
+    uint16_t client_port, remote_port, vlans[2];
+    edge_mac client_mac;
+    uint16_t unused;
 };
-
-/* Returns whether the ports may be out of sight. */
-EDGE_INLINE_ bool edge_parse_(struct edge_packet *packet)
-{
-    const uint8_t *at = packet->data, *end = packet->data_end;
-    bool back = packet->from_uplink, has_ports = true;
-    if (at + 14 > end)
-        return false;
-    edge_mac to = *(const edge_mac *)at, from = *(const edge_mac *)(at + 6);
-    packet->client_mac = back ? to : from;
-    uint16_t kind = edge_get16(at + 12);
-    at += 14;
-#pragma unroll
-    for (int n = 0; n < 2 && (kind == 0x8100 || kind == 0x88a8); n++, at += 4) {
-        if (at + 4 > end)
-            return false;
-        if (packet->vlans[0])
-            packet->vlans[1] = edge_get16(at) & 0xfff;
-        else
-            packet->vlans[0] = edge_get16(at) & 0xfff;
-        kind = edge_get16(at + 2);
-    }
-    edge_address source, destination;
-    uint8_t protocol, version = kind == 0x800 ? 4 : 6;
-    if (kind == 0x800) {
-        if (at + 20 > end)
-            return false;
-        source = edge_address4_(at + 12), destination = edge_address4_(at + 16);
-        protocol = at[9], has_ports = !(edge_get16(at + 6) & 0x3fff);
-        at += (at[0] & 15) * 4;
-    } else {
-        if (kind != 0x86dd || at + 40 > end)
-            return false;
-        source = edge_address6_(at + 8), destination = edge_address6_(at + 24);
-        protocol = at[6];
-        at += 40;
-#pragma unroll
-        for (int n = 0; n < 4 && (protocol == 0 || protocol == 43 || protocol == 60); n++) {
-            if (at + 2 > end)
-                break;
-            protocol = at[0];
-            at += 8 + at[1] * 8;
-        }
-    }
-    packet->client = back ? destination : source;
-    packet->remote = back ? source : destination;
-    packet->ip_version = version, packet->protocol = protocol;
-    if (at + 4 > end || !has_ports)
-        return true;
-    uint16_t first = edge_get16(at), second = edge_get16(at + 2);
-    if (protocol == 58 && first >> 8 >= 133 && first >> 8 <= 137)
-        packet->ip_version = 0;
-    if (protocol == 6 || protocol == 17) {
-        packet->client_port = back ? second : first;
-        packet->remote_port = back ? first : second;
-    }
-    return protocol == 0 || protocol == 43 || protocol == 44 || protocol == 60;
-}
 
 #define EDGE_LOOKUP(packet, client)                                                                \
     EDGE_INLINE_ edge_verdict edge_lookup_(const struct edge_packet *, struct edge_client *);      \
@@ -175,17 +120,23 @@ EDGE_INLINE_ edge_verdict edge_enter_(struct xdp_md *context,
                   *end = (void *)(uintptr_t)context->data_end;
     if ((const uint8_t *)(meta + 1) > data || data + 14 > end)
         return EDGE_DROP;
-    struct edge_packet packet = {data, end, meta->len, .from_uplink = meta->from_uplink};
+    struct edge_packet packet = {data,
+                                 end,
+                                 meta->len,
+                                 meta->client,
+                                 meta->remote,
+                                 meta->client_port,
+                                 meta->remote_port,
+                                 {meta->vlans[0], meta->vlans[1]},
+                                 meta->client_mac,
+                                 meta->ip_version,
+                                 meta->protocol,
+                                 meta->from_uplink};
     struct edge_client client = {0};
-    bool is_partial = edge_parse_(&packet);
-    meta->client = packet.client;
     edge_verdict verdict = lookup(&packet, &client);
     __builtin_memcpy(meta->key, client.key, EDGE_KEY_SIZE);
     meta->has_key = client.has_key;
-    /* A host puts the packet together and asks again. */
-    edge_verdict plain = verdict & ~EDGE_EVERY_PACKET;
-    bool passes = plain == EDGE_PASS || plain == EDGE_BROADCAST;
-    return is_partial && passes && meta->in_kernel ? EDGE_BY_RULES : verdict;
+    return verdict;
 }
 
 #endif

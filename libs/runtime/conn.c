@@ -21,8 +21,12 @@ static uint16_t *find(uint32_t id)
 
 struct conn *rt_conn(uint32_t id)
 {
+    /* Each stage asks for the same one several times. A free entry's id is 0, which none has. */
+    static struct conn *latest;
+    if (latest && latest->id == id && id)
+        return latest;
     uint16_t link = *find(id);
-    return link ? entry(link) : NULL;
+    return link ? latest = entry(link) : NULL;
 }
 
 struct conn *rt_conn_add(uint32_t id, const struct fwp_peer *peer)

@@ -29,7 +29,9 @@ pub struct Full;
 /// Where a ring lies in a mapping, as byte offsets.
 #[derive(Clone)]
 pub struct Ring {
-    memory: Arc<MmapRaw>,
+    _memory: Arc<MmapRaw>,
+    /// The mapping's address, which is nearer to hand here.
+    base: usize,
     head: usize,
     tail: usize,
     start: usize,
@@ -41,17 +43,24 @@ impl Ring {
         assert!(slots.is_power_of_two() && slots < 1 << 31);
         assert!(start + slots * SLOT <= memory.len() && head.max(tail) + 4 <= memory.len());
         assert!((head | tail | start).is_multiple_of(4));
-        Self { memory, head, tail, start, slots: slots as u32 }
+        Self {
+            base: memory.as_mut_ptr().expose_provenance(),
+            _memory: memory,
+            head,
+            tail,
+            start,
+            slots: slots as u32,
+        }
     }
 
     fn index(&self, offset: usize) -> &AtomicU32 {
         // SAFETY: `new` checked that both offsets are aligned and inside the mapping.
-        unsafe { AtomicU32::from_ptr(self.memory.as_mut_ptr().add(offset).cast()) }
+        unsafe { AtomicU32::from_ptr(ptr::with_exposed_provenance_mut(self.base + offset)) }
     }
 
     fn slot(&self, index: u32) -> *mut u8 {
         let offset = self.start + (index & (self.slots - 1)) as usize * SLOT;
-        self.memory.as_mut_ptr().wrapping_add(offset)
+        ptr::with_exposed_provenance_mut(self.base + offset)
     }
 
     fn slots_to_end(&self, index: u32) -> u32 {
@@ -108,6 +117,11 @@ impl Producer {
     /// Whether everything pushed had been consumed at the last `sync`.
     pub fn is_empty(&self) -> bool {
         self.head == self.tail
+    }
+
+    /// The address at which a message goes into a ring that was rewound.
+    pub fn first_slot(&self) -> usize {
+        self.ring.slot(0).addr()
     }
 
     /// Learns what was consumed, and returns whether anything was.

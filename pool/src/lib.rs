@@ -14,6 +14,7 @@ mod warm;
 #[path = "x86_64/mod.rs"]
 mod arch;
 
+pub use arch::prefetch;
 pub use image::{Image, ImageError};
 pub use sandbox::{Crash, Fault, Isolation, Outcome, Sandbox};
 pub use template::{InitError, Setup, Template};

@@ -25,9 +25,11 @@ enum {
 };
 
 struct meta {
-    u8 key[40], has_key, from_uplink, in_kernel, unused;
+    u8 key[40], has_key, from_uplink, ip_version, protocol;
     u32 len;
-    u8 client[16];
+    u8 addresses[2][16];
+    u16 ports[2], vlans[2];
+    u8 client_mac[6], unused[2];
 };
 
 struct view {
@@ -76,6 +78,52 @@ static u32 find_port(const struct nm_bridge *sw, const char *name, u8 *hint)
     return NM_BDG_NOPORT;
 }
 
+static u16 get16(const u8 *at)
+{
+    return at[0] << 8 | at[1];
+}
+
+/* Fills in what a host would. Returns false for what only a host can tell the flow of. */
+static bool parse(const u8 *at, const u8 *end, int side, struct meta *meta)
+{
+    u16 kind = get16(at + 12);
+    bool is_first = true;
+    int n;
+    memcpy(meta->client_mac, side ? at : at + 6, 6);
+    at += ETH_HLEN;
+    for (n = 0; n < 2 && (kind == ETH_P_8021Q || kind == ETH_P_8021AD) && at + 4 <= end;
+         n++, at += 4) {
+        meta->vlans[!!meta->vlans[0]] = get16(at) & 0xfff;
+        kind = get16(at + 2);
+    }
+    if (kind == ETH_P_IP && at + 20 <= end) {
+        for (n = 0; n < 2; n++) {
+            memset(meta->addresses[n ^ side] + 10, 0xff, 2);
+            memcpy(meta->addresses[n ^ side] + 12, at + 12 + 4 * n, 4);
+        }
+        meta->ip_version = 4, meta->protocol = at[9], is_first = !(get16(at + 6) & 0x3fff);
+        at += (at[0] & 15) * 4;
+    } else if (kind == ETH_P_IPV6 && at + 40 <= end) {
+        for (n = 0; n < 2; n++)
+            memcpy(meta->addresses[n ^ side], at + 8 + 16 * n, 16);
+        meta->ip_version = 6, meta->protocol = at[6];
+        for (at += 40;
+             (meta->protocol == 0 || meta->protocol == 43 || meta->protocol == 60) && at + 2 <= end;
+             at += 8 + at[1] * 8)
+            meta->protocol = at[0];
+    } else {
+        return true;
+    }
+    if (!is_first || meta->protocol == 44 || at + 4 > end)
+        return false;
+    if (meta->protocol == IPPROTO_ICMPV6 && at[0] >= 133 && at[0] <= 137)
+        meta->ip_version = 0;
+    for (n = 0; n < 2 && (meta->protocol == IPPROTO_TCP || meta->protocol == IPPROTO_UDP); n++)
+        meta->ports[n ^ side] = get16(at + 2 * n);
+    return !(meta->protocol == IPPROTO_ICMP && at[0] != 0 && at[0] != 8) &&
+           !(meta->protocol == IPPROTO_ICMPV6 && at[0] < 128);
+}
+
 /* Without a plugin, all frames go to the first host. */
 static u32 ask(const u8 *frame, u32 len, int side, u32 *hash)
 {
@@ -88,15 +136,19 @@ static u32 ask(const u8 *frame, u32 len, int side, u32 *hash)
         struct view *view = this_cpu_ptr(&views);
         struct meta *meta = &view->meta;
         struct xdp_buff buffer;
+        bool is_whole;
         u32 shown = min_t(u32, len, SHOWN);
-        *meta = (struct meta){.from_uplink = side, .in_kernel = true, .len = len};
+        *meta = (struct meta){.from_uplink = side, .len = len};
         memcpy(view->data, frame, shown);
+        is_whole = parse(view->data, view->data + shown, side, meta);
         xdp_init_buff(&buffer, sizeof *view, &queue);
         xdp_prepare_buff(&buffer, view->headroom, XDP_PACKET_HEADROOM, shown, true);
         buffer.data_meta = meta;
         verdict = bpf_prog_run(current_program, &buffer) & ~EVERY_PACKET;
+        if (!is_whole)
+            verdict = 0; /* a host will ask again */
         *hash = meta->has_key ? jhash(meta->key, sizeof meta->key, 0)
-                              : jhash(meta->client, sizeof meta->client, 0);
+                              : jhash(meta->addresses[0], sizeof meta->addresses[0], 0);
     }
     rcu_read_unlock();
     local_bh_enable();

@@ -15,6 +15,9 @@ use std::time::Instant;
 use switch::Dropped;
 use switch::port::{BATCH_FRAMES, Frame, Link, Memory, Port};
 
+#[global_allocator]
+static ALLOCATOR: edged::allocations::Counting = edged::allocations::Counting;
+
 const LEN: usize = 64;
 /// Frames before the order repeats.
 const ORDER: usize = 1 << 16;
@@ -66,19 +69,25 @@ impl Port for Endless {
 }
 
 fn main() -> Result<()> {
+    // A host has its own program verify a plugin.
+    if std::env::args().nth(1).as_deref() == Some("verify") {
+        println!("{}", serde_json::to_string(&edged::steering::verify_standard_input()?)?);
+        return Ok(());
+    }
     let Arguments { bundle, isolation, clients, seconds, alone, changes } = Arguments::parse();
     let mut order: Vec<_> = (0..ORDER).map(|n| n % clients).collect();
     fastrand::Rng::with_seed(1).shuffle(&mut order);
     let frames: Vec<_> =
         order.iter().flat_map(|&client| benchmarks::frames::from_client(client, LEN)).collect();
-    let (idle, sent) = (Memory::new(Link { mac: None, mtu: 1500 })?, Arc::<AtomicUsize>::default());
+    let sent = Arc::<AtomicUsize>::default();
     let port = || {
-        Box::new(Endless {
-            idle: idle.clone(),
+        let idle = Memory::new(Link { mac: None, mtu: 1500 })?;
+        anyhow::Ok(Box::new(Endless {
+            idle,
             frames: frames.clone(),
             next: Cell::new(0),
             sent: sent.clone(),
-        }) as _
+        }) as _)
     };
     let changes: Vec<Change> = changes.map_or(Ok(Vec::new()), |path| {
         anyhow::Ok(serde_json::from_slice(&std::fs::read(path)?)?)
@@ -86,7 +95,7 @@ fn main() -> Result<()> {
     let host =
         Host { bundles: vec![bundle], isolation: Some(isolation), changes, ..Host::default() };
     let (mut count, mut rate) = (0, 0.0);
-    let report = host.offline([port(), port()], |worker| {
+    let report = host.offline([port()?, port()?], |worker| {
         for _ in 0..ORDER / BATCH_FRAMES {
             worker.receive(0);
             worker.settle()?;

@@ -6,6 +6,7 @@ use crate::instance::Pipeline;
 use mma::Full;
 use mma::abi::{self, Header};
 use rand::RngExt;
+use switch::lookup::Hint;
 use switch::{Arrival, Dropped, Flow, Flows, stream::Owner};
 
 /// The most packets that pass from an instance that has ended to its successor.
@@ -21,12 +22,16 @@ pub fn unpack(bytes: &[u8]) -> (Arrival, &[u8]) {
 }
 
 impl Service {
-    /// `guess` is where its flow was last time, if that is known.
-    pub fn arrive(&mut self, arrival: &Arrival, data: &[u8], guess: &mut u32, agenda: &mut Agenda) {
+    pub fn arrive(&mut self, arrival: &Arrival, data: &[u8], hint: &mut Hint, agenda: &mut Agenda) {
+        for (address, lines) in hint.addresses.into_iter().zip([2, 1, 4, 4, 2]) {
+            (0..lines).for_each(|line| pool::prefetch(address + 64 * line));
+        }
         self.counters().add(Count::MessagesIn, usize::from(arrival.role != Arrival::ACCEPTED));
         self.counters().add(Count::BytesIn, data.len());
-        let taken = self.find_or_admit(arrival, *guess, agenda).and_then(|(id, flow)| {
-            *guess = flow.unwrap_or(*guess);
+        let taken = self.find_or_admit(arrival, hint.flow, agenda).and_then(|(id, flow)| {
+            if let Some(flow) = flow.filter(|&flow| flow != hint.flow || hint.addresses[0] == 0) {
+                *hint = self.hint(id, flow, arrival.direction);
+            }
             let may_start = self.backlog.popped == self.backlog.pushed;
             let is_held = self.instances[id as usize].held_until > self.backlog.popped;
             if !is_held && self.has_sandboxes(id, may_start, agenda) {
@@ -35,6 +40,20 @@ impl Service {
             self.hold_for(id, arrival, data, agenda)
         });
         taken.unwrap_or_else(|reason| self.refuse(arrival, reason, agenda));
+    }
+
+    /// Among many instances none of these is in the cache, and each leads to the next.
+    fn hint(&mut self, id: u32, flow: u32, direction: u8) -> Hint {
+        let instance = &mut self.instances[id as usize];
+        let mut addresses =
+            [0, 0, (&raw const *instance).addr(), (&raw const self.flows[flow]).addr(), 0];
+        if let Some(pipeline) = &mut instance.pipeline {
+            let group = if direction == abi::FORWARD { 0 } else { pipeline.sandboxes.len() - 1 };
+            addresses[1] = (&raw const pipeline.sandboxes[group]).addr();
+            let inbox = pipeline.inbox(group);
+            (addresses[0], addresses[4]) = (inbox.first_slot(), (&raw const *inbox).addr());
+        }
+        Hint { flow, addresses }
     }
 
     fn refuse(&self, arrival: &Arrival, reason: Dropped, agenda: &mut Agenda) {

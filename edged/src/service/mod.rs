@@ -99,6 +99,8 @@ impl Agenda {
     }
 }
 
+/// In this order, what each packet needs lies together at the start.
+#[repr(C)]
 struct Instance {
     client: ClientKey,
     /// Of its first flow, unless it is shared.
@@ -107,8 +109,6 @@ struct Instance {
     revision: u32,
     outdated: bool,
     flows: Flows,
-    /// None while it waits for sandboxes.
-    pipeline: Option<Pipeline>,
     last_seen_ns: u64,
     /// The number in the backlog of its last packet there. Later ones queue behind it.
     held_until: u64,
@@ -118,6 +118,8 @@ struct Instance {
     closing: bool,
     /// A stream found no room in its inbox.
     starved: bool,
+    /// None while it waits for sandboxes.
+    pipeline: Option<Pipeline>,
 }
 
 pub struct Service {

@@ -48,7 +48,7 @@ impl Sink for Dispatch<'_> {
         self.any = true;
         let (chain, owner) = (arrival.chain as usize, self.common.owner(arrival, self.index));
         if owner == self.index {
-            self.services.get(chain).arrive(arrival, data, &mut entry.guess, self.agenda);
+            self.services.get(chain).arrive(arrival, data, &mut entry.hint, self.agenda);
         } else if let Err(reason) = self.handoff.send(owner, arrival, data) {
             self.common.chains[chain].counters[self.index].drop(reason);
             arrival.refuse();

@@ -7,6 +7,7 @@ mod offline;
 
 pub use offline::Offline;
 
+use crate::allocations::on_huge_pages;
 use crate::chain::Chain;
 use crate::counters::Counters;
 use crate::handoff::Handoff;
@@ -26,7 +27,7 @@ use rand::rngs::{StdRng, SysRng};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use switch::lookup::Lookup;
+use switch::lookup::{Hint, Lookup};
 use switch::{Arrival, Gateway, stream::Streams, tap::Taps};
 
 /// After a packet, a worker polls for this long before it sleeps.
@@ -112,6 +113,7 @@ impl Worker {
         notes: Notes,
     ) -> Result<Self> {
         let epoll = Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
+        let has_middlebox = common.chains.iter().any(|chain| chain.manifest.is_middlebox());
         let has_streams = common.chains.iter().any(|chain| chain.has_streams());
         epoll.add(&handoff.bell.fd, EpollEvent::new(EpollFlags::EPOLLIN, BELL))?;
         for (token, fd) in (0..).zip(gateway.fds()) {
@@ -139,7 +141,7 @@ impl Worker {
         };
         Ok(Self {
             index,
-            lookup: Lookup::new(common.steering.policy()),
+            lookup: on_huge_pages(has_middlebox, || Lookup::new(common.steering.policy())),
             common,
             gateway,
             handoff,
@@ -232,7 +234,7 @@ impl Worker {
             self.services.get(arrival.chain as usize).arrive(
                 arrival,
                 data,
-                &mut 0,
+                &mut Hint::default(),
                 &mut self.agenda,
             )
         });

@@ -168,3 +168,11 @@ mod tests {
         assert_eq!(unikraft_crash(b"Powered by Unikraft"), None);
     }
 }
+
+/// Starts to fetch a line into the cache.
+#[inline]
+pub fn prefetch(address: usize) {
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+    // SAFETY: it never faults, whatever the address.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(address)) };
+}

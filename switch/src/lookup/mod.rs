@@ -70,14 +70,21 @@ type Key = [u8; 48];
 pub struct Entry {
     key: Key,
     pub verdict: Verdict,
-    /// For the worker to note where the flow is in its table.
-    pub guess: u32,
+    pub hint: Hint,
+}
+
+/// Where a worker last found the flow. It may be stale.
+#[derive(Clone, Copy, Default)]
+pub struct Hint {
+    pub flow: u32,
+    /// Of what a delivery touches, so that all of it can be fetched at once.
+    pub addresses: [usize; 5],
 }
 
 pub struct Lookup {
     policy: Arc<Policy>,
     entries: Vec<Entry>,
-    index: HashTable<u32>,
+    index: HashTable<u16>,
     oldest: usize,
     hasher: RandomState,
     unremembered: Entry,
@@ -100,7 +107,7 @@ impl Lookup {
             index: HashTable::with_capacity(2 * REMEMBERED + 2),
             oldest: 0,
             hasher: RandomState::new(),
-            unremembered: Entry { key: [0; 48], verdict: Verdict::Pass, guess: 0 },
+            unremembered: Entry { key: [0; 48], verdict: Verdict::Pass, hint: Hint::default() },
         }
     }
 
@@ -123,7 +130,7 @@ impl Lookup {
             return &mut entries[at as usize];
         }
         let (verdict, holds) = self.policy.decide(arrival, data, now_ns);
-        let entry = Entry { key, verdict, guess: 0 };
+        let entry = Entry { key, verdict, hint: Hint::default() };
         if !holds || arrival.role == Arrival::ACCEPTED {
             self.unremembered = entry;
             return &mut self.unremembered;
@@ -136,7 +143,7 @@ impl Lookup {
             let old = hasher.hash_one(std::mem::replace(&mut entries[at], entry).key);
             let _ = index.find_entry(old, |&other| other as usize == at).map(|old| old.remove());
         }
-        index.insert_unique(hash, at as u32, |&at| hasher.hash_one(entries[at as usize].key));
+        index.insert_unique(hash, at as u16, |&at| hasher.hash_one(entries[at as usize].key));
         &mut entries[at]
     }
 
@@ -147,7 +154,11 @@ impl Lookup {
     /// For a frame of no flow, which no chain can take.
     pub fn check(&self, frame: &[&[u8]], direction: u8, now_ns: u64) -> Result<(), Dropped> {
         let Some(plugin) = &self.policy.plugin else { return Ok(()) };
-        match plugin.run(View::of(frame, direction), now_ns).ok_or(Dropped::PluginFault)?.action {
+        match plugin
+            .run(View::of(frame, direction, None), now_ns)
+            .ok_or(Dropped::PluginFault)?
+            .action
+        {
             Action::Drop => Err(Dropped::Plugin),
             _ => Ok(()),
         }

@@ -2,7 +2,7 @@
 
 use super::{ClientKey, Match, Subscribers, Target, Verdict};
 use crate::plugin::{self, Plugin, View};
-use crate::wire::{self, TCP, UDP, ethernet, ip::Ip};
+use crate::wire::{self, TCP, UDP, ethernet};
 use crate::{Arrival, Dropped, FlowKey};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
@@ -62,25 +62,9 @@ impl Policy {
         };
         let Arrival { key, route, direction, .. } = arrival;
         let link = ethernet::header(route, *direction, ethernet::kind_of(key.client_address()));
-        // An ICMP error has to go where its flow does, so the plugin is shown a packet of that.
-        let ip = Ip::parse(data).ok().filter(|_| route.has_packets()).map(|(ip, _)| ip);
-        let is_error =
-            arrival.role == Arrival::COMPLAINS && ip.is_some_and(|ip| ip.protocol != TCP);
-        let (described, plain);
-        let (headers, data): (&[u8], &[u8]) = match ip.filter(|_| !is_error) {
-            // Extension headers could push the ports out of the plugin's sight.
-            Some(ip) if ip.source.is_ipv6() => {
-                plain = ip.header(0);
-                (&plain, ip.payload)
-            }
-            Some(_) => (&[], data),
-            None => {
-                let data = if is_error { &[] } else { data };
-                described = wire::describe(key, *direction, [0; 2], data);
-                (&described, data)
-            }
-        };
-        let Some(answer) = plugin.run(View::of(&[&link, headers, data], *direction), now_ns) else {
+        let made_up = wire::describe(key, *direction, [0; 2], data);
+        let parts = [&link[..], if route.has_packets() { &[][..] } else { &made_up[..] }, data];
+        let Some(answer) = plugin.run(View::of(&parts, *direction, Some(key)), now_ns) else {
             return (Verdict::Drop(Dropped::PluginFault), false);
         };
         let verdict = match answer.action {
@@ -92,7 +76,7 @@ impl Policy {
             plugin::Action::Pass => Verdict::Pass,
             plugin::Action::Drop => Verdict::Drop(Dropped::Plugin),
         };
-        (verdict, !answer.every_packet && !is_error)
+        (verdict, !answer.every_packet && arrival.role != Arrival::COMPLAINS)
     }
 
     fn takes(&self, chain: u32, key: &FlowKey) -> bool {

@@ -10,13 +10,12 @@ pub use map::{Map, MapError, Shape};
 pub use program::{Instruction, Program, ReadError};
 pub use verify::{Refusal, verify};
 
+use crate::FlowKey;
+use crate::wire::{TCP, UDP, ethernet::Ethernet};
+use bytemuck::{Pod, Zeroable};
 use std::sync::Arc;
 
-/// The layout of `struct edge_meta_`, which lies before the frame.
-const META: usize = 64;
-const HAS_KEY: usize = 40;
-const FROM_UPLINK: usize = 41;
-const LEN: usize = 44;
+const META: usize = size_of::<Meta>();
 /// How much of a frame a plugin sees.
 const SHOWN: usize = 256;
 
@@ -40,6 +39,22 @@ pub struct Answer {
     pub every_packet: bool,
 }
 
+/// `struct edge_meta_`, which lies before the frame.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Meta {
+    key: Key,
+    has_key: u8,
+    from_uplink: u8,
+    ip_version: u8,
+    protocol: u8,
+    len: u32,
+    addresses: [[u8; 16]; 2],
+    ports: [u16; 2],
+    vlans: [u16; 2],
+    client_mac: [u8; 8],
+}
+
 /// A plugin's own copy of the start of a frame.
 pub struct View {
     bytes: [u8; META + SHOWN],
@@ -47,16 +62,27 @@ pub struct View {
 }
 
 impl View {
-    pub fn of(parts: &[&[u8]], direction: u8) -> Self {
-        let mut view = Self { bytes: [0; _], len: META };
-        for part in parts {
+    /// The first part is the Ethernet header.
+    pub fn of(parts: &[&[u8]], direction: u8, flow: Option<&FlowKey>) -> Self {
+        let len = parts.iter().map(|part| part.len() as u32).sum();
+        let mut meta = Meta { len, from_uplink: direction, ..Meta::zeroed() };
+        if let Ok(link) = Ethernet::parse(parts[0], None) {
+            meta.vlans = link.vlans;
+            meta.client_mac[..6].copy_from_slice(&link.route.macs[usize::from(direction)][6..]);
+        }
+        if let Some(flow) = flow {
+            meta.ip_version = if flow.client_address().is_ipv4() { 4 } else { 6 };
+            (meta.protocol, meta.addresses) = (flow.protocol as u8, [flow.client, flow.service]);
+            if matches!(meta.protocol, TCP | UDP) {
+                meta.ports = [flow.client_port, flow.service_port];
+            }
+        }
+        let mut view = Self { bytes: [0; _], len: 0 };
+        for part in [bytemuck::bytes_of(&meta)].iter().chain(parts) {
             let part = &part[..part.len().min(view.bytes.len() - view.len)];
             view.bytes[view.len..][..part.len()].copy_from_slice(part);
             view.len += part.len();
         }
-        let len: usize = parts.iter().map(|part| part.len()).sum();
-        view.bytes[LEN..LEN + 4].copy_from_slice(&(len as u32).to_le_bytes());
-        view.bytes[FROM_UPLINK] = direction;
         view
     }
 }
@@ -95,7 +121,8 @@ impl Plugin {
             2 => Action::Drop,
             other => Action::Chain(other.wrapping_sub(FIRST_CHAIN)),
         };
-        let key = view.bytes.first_chunk().copied().filter(|_| view.bytes[HAS_KEY] != 0);
+        let meta: Meta = bytemuck::pod_read_unaligned(&view.bytes[..META]);
+        let key = (meta.has_key != 0).then_some(meta.key);
         Some(Answer { action, key, every_packet: result & EVERY_PACKET != 0 })
     }
 }

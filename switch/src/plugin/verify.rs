@@ -142,7 +142,9 @@ fn line_of(elf: &[u8], instruction: usize) -> Option<(String, u32, String)> {
     let own = lines.into_iter().filter(|line| {
         let is_before =
             line.section == SECTION && line.instruction_offset as usize / 8 <= instruction;
-        is_before && line.line_number > 0 && !line.file_name.ends_with("edge_lookup.h")
+        is_before
+            && line.line_number > 0
+            && !["/edge_lookup.h", "/bpf.h"].iter().any(|own| line.file_name.ends_with(own))
     });
     own.max_by_key(|line| line.instruction_offset)
         .map(|line| (line.file_name, line.line_number, line.source))

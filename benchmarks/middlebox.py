@@ -84,7 +84,8 @@ def _open_vswitch(rig: Rig) -> Iterator[None]:
         for command in (["ovsdb-server", f"--remote=punix:{folder}/db.sock"], ["ovs-vswitchd"]):
             daemon = stack.enter_context(subprocess.Popen([*prefix, *command, "-vconsole:off"]))
             stack.callback(daemon.terminate)
-        ports = "-- add-port br0 far -- set interface far ofport_request=1 -- add-port br0 up0 -- set interface up0 ofport_request=2"
+        port = "-- add-port br0 {0} -- set interface {0} ofport_request={1}"
+        ports = f"{port.format('far', 1)} {port.format('up0', 2)}"
         bridge = "add-br br0 -- set bridge br0 datapath_type=netdev fail_mode=secure"
         output(*prefix, "ovs-vsctl", "--retry", "--timeout=30", *bridge.split(), *ports.split())
         stack.callback(output, *prefix, "ovs-vsctl", "del-br", "br0")
@@ -148,7 +149,7 @@ def forwarding(rig: Rig, isolations: list[str], scale: float) -> None:
 
 
 def lengths(rig: Rig, isolations: list[str], scale: float) -> None:
-    """Chains of 1 to 6 firewalls, as one group and as a group each: between veths, and in memory."""
+    """Chains of 1 to 6 firewalls, as one group and a group each: between veths, and in memory."""
     paths = {
         f"{count} in {'a group each' if apart else 'one group'}": _middlebox(
             rig, *({**FIREWALL, "group": f"g{n * apart}"} for n in range(count))
@@ -165,7 +166,8 @@ def lengths(rig: Rig, isolations: list[str], scale: float) -> None:
         rates = _in_memory(rig, {name: [it, isolation, 1] for name, it in paths.items()}, scale / 2)
         for name, rate in rates.items():
             print(
-                f"{isolation}, in memory, {name:18} {rate / 1e6:5.2f} million/s  {rate / rates['1 in one group']:.2f}"
+                f"{isolation}, in memory, {name:18} {rate / 1e6:5.2f} million/s  "
+                f"{rate / rates['1 in one group']:.2f}"
             )
 
 
@@ -187,7 +189,8 @@ def firewalls(rig: Rig, isolations: list[str], scale: float) -> None:
         }
         for count, each in rounds.items():
             print(
-                f"{isolation}, {count:4} firewalls: median {added[count]:.1f} us more than a bare veth's {bare:.1f}, "
-                f"{added[count] / added[10]:.2f} of that with 10; "
-                f"p99 {statistics.median(it['p99'] for it in each):.0f} us, lost {sum(it['failed'] for it in each):.0f}"
+                f"{isolation}, {count:4} firewalls: median {added[count]:.1f} us more than "
+                f"a bare veth's {bare:.1f}, {added[count] / added[10]:.2f} of that with 10; "
+                f"p99 {statistics.median(it['p99'] for it in each):.0f} us, "
+                f"lost {sum(it['failed'] for it in each):.0f}"
             )

@@ -52,7 +52,7 @@ class Map:
         number = self._numbers.get(word, self._numbers.get(word.lower()))
         if number is None:
             raise ValueError(
-                f"{shown(word)} does not name exactly one verdict or chain\n{suggest(word, self._numbers)}"
+                f"{shown(word)} is not one verdict or chain\n{suggest(word, self._numbers)}"
             )
         return struct.pack("<I", number)
 

@@ -49,7 +49,7 @@ def as_nftables(rules, default):
             for key, field in {"port": "dport", "source_port": "sport"}.items():
                 if key in rule:
                     words.append(
-                        f"meta l4proto {{ 6, 17 }} th {field} {{ {', '.join(map(str, rule[key]))} }}"
+                        f"meta l4proto {{6,17}} th {field} {{{','.join(map(str, rule[key]))}}}"
                     )
             key, field = ("source", "saddr") if "source" in rule else ("destination", "daddr")
             for prefix in rule.get(key, [""]):

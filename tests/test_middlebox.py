@@ -196,7 +196,7 @@ def test_required_stages_surround_every_chain(serve, middlebox, chain, wire):
     there_and_back(wire.client(), wire.server())
     assert is_dropped(host, wire.client(port=7001))
     assert is_dropped(host, wire.client(port=7002))
-    # The tenant rewrites a port, to get a packet past the last firewall on a connection it accepted.
+    # The tenant rewrites a port, to get past the last firewall on a connection that it accepted.
     before = row(host)["drops"]["filtered"]
     wire.client().send(b"f\x17..")
     eventually(lambda: row(host)["drops"]["filtered"] == before + 1)

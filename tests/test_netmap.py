@@ -76,8 +76,10 @@ def test_a_service_behind_a_pipe_and_a_switch(serve, chain, middlebox, wire):
 
 @pytest.mark.skipif(not MODULE, reason="EDGECTL_TEST_VALE_MODULE does not name edgectl_vale.ko")
 def test_the_plugin_as_the_switch_s_lookup_function(serve, middlebox, wire, edgectl):
-    attach(wire, "vale0:far")
-    attach(wire, "vale0:up0")
+    # No host finishes the checksums of what passes in the kernel.
+    for namespace, name in [(wire.clients, "far"), (wire.remote, "up0")]:
+        tool(*wire.prefix(namespace), "ethtool", "-K", "near", "tx", "off")
+        attach(wire, f"vale0:{name}")
     parameters = (
         "clients=vale0:far uplink=vale0:up0 interfaces=vale0:a,vale0:b uplinks=vale0:c,vale0:d"
     )

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import TIMEOUT, ROOT, assert_silent, children, eventually, is_alive, row, spin, under
+from support import ROOT, TIMEOUT, assert_silent, children, eventually, is_alive, row, spin, under
 
 from edgectl.testing import Client, HostError
 

@@ -99,7 +99,8 @@ def _read(rule: dict[str, Any], value: str) -> str:
 
 def check_settings(stage: Stage) -> None:
     """Holds them to the declaration, where `*` is a list's index and `**` is any name."""
-    rules, checked = stage.declared.get("settings", {}), {}
+    rules = stage.declared.get("settings", {})
+    checked: dict[str, str] = {}
     patterns = {re.escape(n).replace(r"\*\*", ".+").replace(r"\*", r"\d+"): n for n in rules}
     for typed, value in stage.settings.items():
         name = typed.strip().lower()

@@ -49,7 +49,7 @@ fn packet([source, destination]: [IpAddr; 2], protocol: u8, payload: &[u8]) -> V
 }
 
 fn frame(packet: &[u8]) -> Vec<u8> {
-    [&MACS, if packet[0] >> 4 == 4 { &[8, 0][..] } else { &[0x86, 0xdd] }, packet].concat()
+    [&MACS[..], if packet[0] >> 4 == 4 { &[8, 0][..] } else { &[0x86, 0xdd] }, packet].concat()
 }
 
 /// For each version: TCP, UDP, ping, GRE, and an error about UDP.

@@ -115,7 +115,8 @@ impl Editor {
         let hosts =
             std::fs::read_to_string(Path::new(VALE_MODULE).join("interfaces")).unwrap_or_default();
         let has_plugin = self.policy.plugin.is_some();
-        Ok((has_plugin || !hosts.contains(',')) && self.install_in_vale(mode)? && has_plugin)
+        let is_on_it = (has_plugin || !hosts.contains(',')) && self.install_in_vale(mode)?;
+        Ok(is_on_it && has_plugin)
     }
 
     /// Gives the VALE module a copy of the plugin and its maps, if it runs the switch that the host is

@@ -131,6 +131,14 @@ def _load(rig: Rig, size: int, clients: int, seconds: float, *more: object) -> T
     return rig.tally("frame_load", "near", "back", size, clients, seconds, *more)
 
 
+def _best_load(rig: Rig, size: int, clients: int, seconds: float) -> Tally:
+    """Losses narrow the generator's window, so a server with small buffers does better flooded."""
+    windowed = _load(rig, size, clients, seconds)
+    rate = 1.5 * windowed["rate"]
+    flooded = rig.tally("frame_load", "near", "back", size, clients, seconds, "--rate", rate)
+    return max(windowed, flooded, key=lambda tally: tally["rate"])
+
+
 def forwarding(rig: Rig, isolations: list[str], scale: float) -> None:
     """From one veth through a firewall to another, beside Open vSwitch and the Linux bridge."""
     path = _middlebox(rig, FIREWALL, warm=100)
@@ -145,7 +153,7 @@ def forwarding(rig: Rig, isolations: list[str], scale: float) -> None:
             )
     for size, clients in ((64, 1), (1500, 1), (64, 100)):
         print(f"{size} bytes, {clients} clients")
-        show(in_turns(servers, functools.partial(_load, rig, size, clients, 2 * scale), scale))
+        show(in_turns(servers, functools.partial(_best_load, rig, size, clients, scale), scale))
 
 
 def lengths(rig: Rig, isolations: list[str], scale: float) -> None:

@@ -162,9 +162,21 @@ static int send(const struct fwp_msg *msg, bool may_change)
     return last_result = result;
 }
 
+/* The usual case is kept short: the next stage is in this group, and there are no streams to drain
+ * after an exit. */
 int fwp_forward(struct fwp_msg *msg)
 {
-    return send(msg, true);
+    struct conn *conn = glue_streams ? NULL : rt_conn(msg->conn);
+    uint32_t caller = rt_control.stage, edge = rt_edge_out(msg->direction);
+    if (!conn || msg->len > FWP_MAX_LEN || msg->direction > FWP_REPLY || edge >= conn->opened ||
+        !rt_stays(conn, edge, msg->direction))
+        return send(msg, true);
+    struct fwp_msg next = {msg->data,           msg->len,       msg->conn,
+                           rt_kind(conn, edge), msg->direction, msg->more};
+    last_result = FWP_OK;
+    glue_message(rt_control.stage = edge - msg->direction, &next);
+    rt_control.stage = caller;
+    return last_result;
 }
 
 int fwp_send(uint32_t conn, enum fwp_direction direction, const void *data, size_t len)

@@ -113,7 +113,7 @@ static enum role role_of_tcp(uint8_t flags)
  * ICMP error, the gateway sees to that. */
 static enum role role_of(const struct fwp_msg *msg, const struct fwp_peer *peer)
 {
-    struct fwp_msg inner = *msg;
+    struct fwp_msg inner = {.data = msg->data, .len = msg->len};
     int protocol = inet_unwrap(&inner);
     bool v4 = peer->ip_version == 4, is_icmp = protocol == (v4 ? INET_ICMP : INET_ICMP6);
     size_t least = protocol == INET_TCP ? 20 : protocol == INET_UDP || is_icmp ? 8 : 0;

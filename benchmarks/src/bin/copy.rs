@@ -53,9 +53,8 @@ fn main() -> Result<()> {
         }
         times[round % 2] += start.elapsed();
         // SAFETY: as above.
-        ensure!(
-            unsafe { target.add((BATCH - 1) * STRIDE + LEN - 1).read_volatile() } == round as u8
-        );
+        let last = unsafe { target.add((BATCH - 1) * STRIDE + LEN - 1).read_volatile() };
+        ensure!(last == round as u8);
     }
     println!("{:?}", times.map(|time| (ROUNDS * BATCH * LEN * 8) as f64 / time.as_nanos() as f64));
     Ok(())

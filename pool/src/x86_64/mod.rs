@@ -151,6 +151,14 @@ pub fn unikraft_crash(console: &[u8]) -> Option<(Fault, Option<u64>)> {
     Some((fault, instruction))
 }
 
+/// Starts to fetch a line into the cache.
+#[inline]
+pub fn prefetch(address: usize) {
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+    // SAFETY: it never faults, whatever the address.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(address)) };
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -167,12 +175,4 @@ mod tests {
         assert_eq!(unikraft_crash(b"CRIT: Unhandled Trap 0 ("), Some((Fault::Arithmetic, None)));
         assert_eq!(unikraft_crash(b"Powered by Unikraft"), None);
     }
-}
-
-/// Starts to fetch a line into the cache.
-#[inline]
-pub fn prefetch(address: usize) {
-    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-    // SAFETY: it never faults, whatever the address.
-    unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(address)) };
 }

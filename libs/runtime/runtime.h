@@ -58,6 +58,7 @@ extern const struct stream_calls *const glue_streams; /* NULL leaves them out of
 extern uint64_t glue_timers[];
 extern uint16_t glue_buckets[];
 extern uint8_t glue_conns[];
+extern char glue_own_settings[]; /* a subscriber's */
 
 void glue_hook(uint32_t stage, enum hook hook, uint32_t conn);
 void glue_message(uint32_t stage, struct fwp_msg *msg);

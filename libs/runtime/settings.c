@@ -1,6 +1,5 @@
 /* The chain's settings, and a subscriber's own, which come before them. */
 #include "runtime.h"
-#include <stdlib.h>
 #include <string.h>
 
 struct settings {
@@ -20,10 +19,7 @@ bool rt_settings_replace(const void *settings, size_t len)
 {
     if ((size_t)(own.end - own.start) == len && (!len || !memcmp(own.start, settings, len)))
         return false;
-    free(own.start);
-    own.start = malloc(len + 1);
-    if (!own.start)
-        rt_crash("the subscriber's settings do not fit; raise `memory`");
+    own.start = glue_own_settings;
     own.end = (char *)memcpy(own.start, settings, len) + len;
     return true;
 }

@@ -72,7 +72,8 @@ def command(
             raise Mistake("a host in socket mode has no link to capture", fix="Name a chain.")
         name = status["chains"][0]["name"]
     wish = {"edge": None if name is None else _edge(status, name, before, after), "count": count}
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for ending in (signal.SIGINT, signal.SIGTERM):  # a shell has a background job ignore the first
+        signal.signal(ending, signal.default_int_handler)
     packets, lost = 0, None
     with (
         daemon.request(places.runtime(), "/v1/capture", wish) as stream,

@@ -225,7 +225,7 @@ def test_socket_mode_refuses_packet_stages(serve, chain, stages):
         serve(chain(*stages))
 
 
-def test_missing_privilege(edgectl):
-    drop = ["setpriv", "--bounding-set=-net_raw"] if os.geteuid() == 0 else []
-    error = edgectl("run", ROOT / "chains/ping.yaml", "--interface", "lo", status=1, prefix=drop)
+def test_missing_privilege(edgectl, link):
+    drop = [*link.prefix(), "setpriv", "--bounding-set=-net_raw"]
+    error = edgectl("run", ROOT / "chains/ping.yaml", "--interface", "near", status=1, prefix=drop)
     assert "needs root or CAP_NET_RAW" in error

@@ -9,7 +9,18 @@ import time
 from pathlib import Path
 
 import pytest
-from support import ROOT, TIMEOUT, assert_silent, children, eventually, is_alive, row, spin, under
+from support import (
+    MICRO_VMS,
+    ROOT,
+    TIMEOUT,
+    assert_silent,
+    children,
+    eventually,
+    is_alive,
+    row,
+    spin,
+    under,
+)
 
 from edgectl.testing import Client, HostError
 
@@ -63,6 +74,13 @@ def test_idle_timeout(start):
         time.sleep(0.1)
     eventually(lambda: row(host)["expired"] == 1)
     assert client.request(b"hi") == b"1"
+
+
+@under(*MICRO_VMS)
+def test_a_reply_that_takes_longer_than_the_idle_timeout_still_leaves(start):
+    host = start("echo", idle_timeout="1ms", cpu_limit="5s")
+    for _ in range(3):
+        assert host.client().request(bytes(60_000)) == bytes(60_000)
 
 
 def test_a_burst_grows_the_pool_and_it_shrinks_again(start):

@@ -21,7 +21,11 @@ impl Service {
         agenda: &mut Agenda,
         scratch: &mut [u8],
     ) {
-        self.retire_due(id, agenda);
+        // A microVM that is slower than the idle timeout still has a reply to send on its flow.
+        let pipeline = self.instances[id as usize].pipeline.as_ref();
+        if pipeline.is_none_or(|pipeline| pipeline.pending_fds().next().is_none()) {
+            self.retire_due(id, agenda);
+        }
         self.update_settings(id);
         let (progress, finished) = self.advance(id, gateway, agenda, scratch);
         self.instances[id as usize].queued = false;

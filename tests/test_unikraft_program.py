@@ -51,9 +51,10 @@ def test_it_counts_on_a_real_unikraft_kernel(tmp_path):
             guest.request(datagram("LAST", slot("INIT", body=struct.pack("<II", 4096, 1))))
             opening = slot("START", body=bytes(32)), slot("OPEN", 7, bytes(ABI["PEER_SIZE"]))
             guest.send(datagram("LAST", *opening, slot("DATA", 7), slot("DATA", 7)))
-            while len(answer := guest.receive()) < ABI["LINK_SIZE"] + ABI["SLOT"]:
-                pass
+            slots = b""
+            while len(slots) < 2 * ABI["SLOT"]:  # the guest reports after each message
+                slots += guest.receive()[ABI["LINK_SIZE"] :]
         finally:
             monitor.kill()
-    replies = struct.iter_unpack("<4xII2s50x", answer[ABI["LINK_SIZE"] :])
+    replies = struct.iter_unpack("<4xII2s50x", slots)
     assert list(replies) == [(7, 2, b"1\n"), (7, 2, b"2\n")]

@@ -9,15 +9,29 @@ use bytemuck::Zeroable;
 use memmap2::{MmapMut, MmapRaw};
 use mma::abi::{self, RING_SLOTS, SLOT};
 use mma::{Corrupt, Mailbox};
+use nix::time::ClockId;
 use std::io::{self, ErrorKind};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 /// Far more than a full outbox and the runtime's checkpoints take.
 const MAX_FRAMES_IN_TURN: usize = 4 * RING_SLOTS / abi::LINK_SLOTS;
 /// Well within the five minutes for which Unikraft's stack remembers an address.
 const ARP_EVERY: Duration = Duration::from_secs(60);
+/// Enough for a clone to answer its client's first message.
+const HEAD_START: Duration = Duration::from_millis(2);
+
+/// When the latest clone to get a client has had its head start, in monotonic nanoseconds.
+static HEAD_START_ENDS: AtomicU64 = AtomicU64::new(0);
+
+/// Taking a clone orders the next. Started at once on the same processor, that would get whole time
+/// slices ahead of the first reply. This waits only once, so a stream of clients cannot stall it.
+pub fn yield_to_first_replies() {
+    let end = Duration::from_nanos(HEAD_START_ENDS.load(Relaxed));
+    std::thread::sleep(end.saturating_sub(clock::read(ClockId::CLOCK_MONOTONIC)));
+}
 
 /// The host's copy of the control block and the rings, at the addresses of `abi.h`.
 struct Mirror(Arc<MmapRaw>);
@@ -66,6 +80,8 @@ pub struct MicroVm {
     program: u64,
     cpu_time: Duration,
     last_arp: Option<Instant>,
+    /// Warmed up, and yet to get a client.
+    is_spare: bool,
     /// From its report of a fault.
     stage: u32,
     frames: Option<Frames>,
@@ -87,6 +103,7 @@ impl MicroVm {
             program,
             cpu_time,
             last_arp: None,
+            is_spare: false,
             stage,
             frames: None,
         })
@@ -140,10 +157,15 @@ impl MicroVm {
             Outcome::Faulted(fault) => Err(io::Error::other(format!("it {fault}"))),
             _ => Ok(None),
         });
+        self.is_spare = true;
         yielded.step("wake a restored guest")
     }
 
     fn begin(&mut self) -> Turn {
+        if std::mem::take(&mut self.is_spare) {
+            let end = clock::read(ClockId::CLOCK_MONOTONIC) + HEAD_START;
+            HEAD_START_ENDS.store(end.as_nanos() as u64, Relaxed);
+        }
         if self.last_arp.is_none_or(|last| last.elapsed() > ARP_EVERY) {
             self.last_arp = Some(Instant::now());
             self.link.send_arp(true);

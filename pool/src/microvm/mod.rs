@@ -158,6 +158,7 @@ impl Original {
 
     /// Every clone maps the one memory file, and copies only the pages that it writes.
     pub fn restore(&self) -> Result<Box<dyn Sandbox>, Error> {
+        machine::yield_to_first_replies();
         let (mut vmm, link) =
             Vmm::start(&self.tools, &self.scratch, Some(&self.snapshot), &self.within)?;
         let memory = json!({"backend_type": "File", "backend_path": "snapshot/memory"});

@@ -84,7 +84,7 @@ def idle(rig: Rig, isolations: list[str], scale: float) -> None:
     for name in isolations:
         with rig.host(rig.counter(idle_timeout="10min"), name) as host:
             rig.load(100, 5000)
-            time.sleep(1)
+            time.sleep(6)  # until they are parked, and the spares that this leaves have gone
             before, seconds = cpu_ns(host.process.pid), 10 * scale
             time.sleep(seconds)
             print(f"{name:12} {(cpu_ns(host.process.pid) - before) / seconds / 1e7:.4f}% of a core")

@@ -21,6 +21,7 @@ from edgectl.testing import Host
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
 SERVICE = "198.18.0.10"
+CROWD = IPv4Address("100.64.0.0")  # the first of four million clients
 
 Server = Callable[[], AbstractContextManager[object]]
 Tally = dict[str, float]
@@ -63,6 +64,7 @@ class Rig(ExitStack):
             f"{clients} link set near up",
             f"{clients} address add 198.18.0.1/24 dev near",
             f"{clients} route add local 198.19.0.0/16 dev lo",
+            f"{clients} route add local {CROWD}/10 dev lo",
             f"{edge} link set far up",
             # A middlebox's uplink leads back to the generator, which also has a bare pair.
             f"{clients} link add back up type veth peer name up0 netns {edge}",
@@ -94,6 +96,7 @@ class Rig(ExitStack):
     def _address(self) -> Iterator[None]:
         output(*self._edge, "address", "add", f"{SERVICE}/24", "dev", "far")
         output(*self._edge, "route", "add", "198.19.0.0/16", "via", "198.18.0.1")
+        output(*self._edge, "route", "add", f"{CROWD}/10", "via", "198.18.0.1")
         try:
             yield
         finally:
@@ -143,12 +146,12 @@ class Rig(ExitStack):
             *map(str, arguments),
         ]
 
-    def load(self, clients: int, interval_us: int, first: int = 0) -> list[int | None]:
-        """Each new client's first-reply time in nanoseconds, or None if it got none."""
-        source = IPv4Address("198.19.0.1") + first
-        return list(
-            json.loads(output(*self.generator("load", source, clients, interval_us, "1\n")))
-        )
+    def load(
+        self, clients: int, interval_us: int, first: int = 0, count: int = 1
+    ) -> list[int | None]:
+        """Each client's reply time in nanoseconds, or None if it was not told this `count`."""
+        command = self.generator("load", CROWD + 1 + first, clients, interval_us, f"{count}\n")
+        return list(json.loads(output(*command)))
 
     def tally(self, name: str, *arguments: object) -> Tally:
         """What a generator reports, and how `busy` the server's core was meanwhile."""

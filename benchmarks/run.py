@@ -7,6 +7,8 @@ from collections.abc import Callable
 
 import cache
 import click
+import crowds
+import deadlines
 import instances
 import micro_vms
 import middlebox
@@ -17,6 +19,8 @@ BENCHMARKS: dict[str, Callable[[Rig, list[str], float], None]] = {
     each.__name__.replace("_", "-"): each
     for each in (
         *(instances.first_reply, instances.cycle, instances.density, instances.idle),
+        *(deadlines.mixed, deadlines.loops, deadlines.decisions),
+        *(crowds.parked, crowds.churn, crowds.flood),
         *(micro_vms.warm_pool, micro_vms.isolations),
         *(web.new_clients, web.keep_alive, web.idle_clients, web.inference),
         *(cache.memcached, cache.tenants),

@@ -106,6 +106,7 @@ def _manifest(chain: Chain, images: list[dict[str, Any]]) -> dict[str, object]:
         "matches": [_match(each) for each in file.match],
         "instance": file.sharing,
         "isolation": None if file.isolation == "auto" else file.isolation,
+        "deadline_ns": file.deadline,
         "cpu_limit_ns": file.cpu_limit,
         "idle_timeout_ns": file.idle_timeout
         or (None if file.sharing == "shared" else _IDLE_TIMEOUT),

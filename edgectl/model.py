@@ -1,7 +1,7 @@
 """chain.yaml as a typed model, from which its JSON Schema also comes."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
@@ -24,7 +24,6 @@ def _key_error(key: str, message: str) -> PydanticCustomError:
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
     example: ClassVar[str]
-    later: ClassVar[tuple[str, ...]] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -35,14 +34,15 @@ class Section(BaseModel):
         folded = {}
         for key, inner in value.items():
             word = key.strip().lower()
-            if word in cls.later:
-                raise _key_error(key, str(fields.not_yet(f"`{word}`")))
             if word not in known:
                 raise _key_error(key, f"unknown key {shown(key)}\n{suggest(word, known)}")
             if word in folded:
                 raise _key_error(key, f"`{word}` is given twice\nRemove one of the two.")
             folded[word] = inner
         return folded
+
+
+Model = TypeVar("Model", bound=Section)
 
 
 class Pool(Section):
@@ -145,7 +145,6 @@ class ChainFile(Section):
 
     model_config = ConfigDict(title="chain.yaml")
     example = "name: counter"
-    later = ("deadline",)
 
     name: fields.Name = Field(description="Unique within its tenant.")
     tenant: fields.Name = "default"
@@ -163,6 +162,11 @@ class ChainFile(Section):
         Literal["auto", "process", "kvm", "firecracker", "unikraft"],
         keyword("auto", "process", "kvm", "firecracker", "unikraft"),
     ] = "auto"
+    deadline: Annotated[
+        int | None,
+        bounded(units.duration_ns, 1000, 60 * units.SECOND, units.show_duration),
+        AS_TEXT,
+    ] = Field(None, description="From a packet's arrival to its reply leaving.")
     cpu_limit: Annotated[
         int,
         bounded(units.duration_ns, units.MILLISECOND, 60 * units.SECOND, units.show_duration),
@@ -198,8 +202,12 @@ class ChainFile(Section):
 
 
 def parse(document: Document) -> ChainFile:
+    return validate(ChainFile, document)
+
+
+def validate(model: type[Model], document: Document) -> Model:
     try:
-        return ChainFile.model_validate(document.value)
+        return model.model_validate(document.value)
     except ValidationError as errors:
         error = errors.errors()[0]
     key, context = error["loc"], error.get("ctx", {})

@@ -95,5 +95,12 @@ def show_size(size: int) -> str:
 
 
 def show_duration(ns: int) -> str:
-    units = ((DAY, "d"), (3600 * SECOND, "h"), (SECOND, "s"), (MILLISECOND, "ms"), (1, "ns"))
+    units = (
+        (DAY, "d"),
+        (3600 * SECOND, "h"),
+        (SECOND, "s"),
+        (MILLISECOND, "ms"),
+        (1000, "us"),
+        (1, "ns"),
+    )
     return next(f"{ns // factor}{unit}" for factor, unit in units if ns % factor == 0)

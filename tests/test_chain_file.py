@@ -150,7 +150,7 @@ MISTAKES = [
     (RULES + "    - {action: drop, port: &p [1,2,3,4,5,6,7,8,9]}\n" * 29, 35, "over 512", "ranges"),
     (BOX + "- {use: ratelimit, with: {rate: 100}}\n", 4, "has no unit", "10Mbit"),
     (BOX + "- {use: ratelimit, with: {rate: 1MBps}}\n", 4, "bits or bytes", "10Mbit"),
-    (GOOD + "deadline: 10ms\n", 6, "not supported", "Remove"),
+    (GOOD + "deadline: 10\n", 6, "has no unit", "10 ms"),
     (HEAD + "stages:\n  - use: caplets\n", 4, "not supported", "udp"),
     # Stages that do not fit `listen`.
     (STAGES + "name: a\nlisten: tcp/443\n", 2, "has no udp port", "listen"),

@@ -173,7 +173,7 @@ def test_nothing_slips_past_a_firewall_without_rules(middlebox, replay):
 def test_a_sweep_from_the_uplink_leaves_room_for_clients(middlebox, replay):
     sweep = [frame(udp(REMOTES[0], f"198.18.0.{n}"), True) for n in range(1, 30)]
     own = frame(udp(CLIENTS[0], REMOTES[0]))
-    assert replay([*sweep, own], middlebox("firewall", pool={"warm": 2, "max": 8})) == [own]
+    assert replay([*sweep, own], middlebox("firewall", max_clients=8)) == [own]
 
 
 def test_rates_by_direction_and_by_subscriber(middlebox, replay, tmp_path):

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from support import (
     MICRO_VMS,
+    REUSED,
     ROOT,
     TIMEOUT,
     assert_silent,
@@ -111,7 +112,9 @@ def test_waiting_for_a_sandbox_keeps_a_client_s_packets_in_order(start):
 @pytest.mark.parametrize(
     ("limit", "reason"), [({"pool": {"max": 3}}, "pool_max"), ({"max_clients": 3}, "max_clients")]
 )
-def test_past_a_limit_a_newcomer_is_refused_and_counted(start, limit, reason):
+def test_past_a_limit_a_newcomer_is_refused_and_counted(start, isolation, limit, reason):
+    if reason == "pool_max" and isolation in REUSED:
+        pytest.skip("an idle instance is parked instead")
     host = start("api.c", **limit)
     *admitted, newcomer = (host.client() for _ in range(4))
     assert [client.request(b"hi") for client in admitted] == [b"1"] * 3

@@ -1,5 +1,6 @@
 //! What the load generators share.
 
+pub mod crowd;
 pub mod frames;
 
 use serde_json::json;

@@ -14,6 +14,7 @@ _COMMANDS = [
     "inspect",
     "run",
     "status",
+    "top",
     "logs",
     "client",
     "plugin",

@@ -12,6 +12,7 @@ import click
 from edgectl import places, secrets
 from edgectl.cli.inspect import bundle_for, describe
 from edgectl.cli.shared import PATH, chain_index, pairs
+from edgectl.errors import shown, suggest
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -30,6 +31,7 @@ _OPTIONS = [
         multiple=True,
         help="A secret that a chain names.",
     ),
+    click.option("--quotas", metavar="FILE", type=PATH, help="What each tenant may use."),
     click.option("--clients", metavar="CHAIN=FILE", multiple=True, help="A chain's subscribers."),
     click.option("--plugin", metavar="FILE|NAME", help="A lookup plugin."),
     map_option,
@@ -60,9 +62,26 @@ def plugin_changes(
     return [plugin.change(), *loads]
 
 
+def _descriptor(value: object) -> int:
+    descriptor = os.memfd_create("edgectl", 0)
+    os.pwrite(descriptor, json.dumps(value).encode(), 0)
+    return descriptor
+
+
+def _quotas(path: Path, chains: list[dict[str, Any]]) -> dict[str, Any]:
+    from edgectl import quotas  # slow to import
+
+    found, tenants = quotas.read(path), sorted({chain["tenant"] for chain in chains})
+    if strangers := [name for name in found["tenants"] if name not in tenants]:
+        note = f"note: {path} names tenant {shown(strangers[0])}, which has no chain here."
+        click.echo(f"{note} {suggest(strangers[0], tenants)}", err=True)
+    return found
+
+
 @dataclass(frozen=True)
 class Hosting:
     secret_files: tuple[str, ...]
+    quotas: Path | None
     clients: tuple[str, ...]
     plugin: str | None
     maps: tuple[str, ...]
@@ -90,13 +109,12 @@ class Hosting:
             for it, (_, files) in zip(chains, built, strict=True)
         ]
         bind = more.get("bind")
-        changes = os.memfd_create("edgectl-changes", 0)
-        os.pwrite(changes, json.dumps(self._changes(chains)).encode(), 0)
         more |= {
             "secrets": secrets.gather(
                 wanted, self.secret_files, [str(bind)] if bind and not bind.is_unspecified else []
             ),
-            "changes": changes,
+            "changes": _descriptor(self._changes(chains)),
+            "quotas": self.quotas and _descriptor(_quotas(self.quotas, chains)),
             "before": self.before and bundle_for(self.before)[0],
             "after": self.after and bundle_for(self.after)[0],
             "cache": places.cache(),

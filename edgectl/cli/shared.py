@@ -18,11 +18,14 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
-def print_table(rows: Sequence[Sequence[object]]) -> None:
+def table(rows: Sequence[Sequence[object]]) -> list[str]:
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (str(cell).ljust(width) for cell, width in zip(row, widths, strict=True))
-        click.echo("  ".join(cells).rstrip())
+    return ["  ".join(map(str.ljust, map(str, row), widths)).rstrip() for row in rows]
+
+
+def print_table(rows: Sequence[Sequence[object]]) -> None:
+    for line in table(rows):
+        click.echo(line)
 
 
 def print_groups(groups: list[dict[str, Any]], *sizes: str) -> None:
@@ -33,7 +36,7 @@ def print_groups(groups: list[dict[str, Any]], *sizes: str) -> None:
     print_table(rows)
 
 
-def show_drops(drops: dict[str, int]) -> str:
+def show_drops(drops: dict[str, float]) -> str:
     return ", ".join(f"{reason} {count}" for reason, count in drops.items() if count) or "none"
 
 

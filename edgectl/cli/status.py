@@ -6,6 +6,7 @@ from edgectl.cli.shared import json_option, print_json, print_table, show_drops
 _COLUMNS = {
     "ISOLATION": "isolation",
     "INSTANCES": "instances",
+    "PARKED": "parked",
     "WARM": "warm",
     "STARTED": "started",
     "CRASHED": "crashed",

@@ -4,13 +4,15 @@ use crate::bundle::Bundle;
 use crate::counters::Counters;
 use crate::lines::Lines;
 use crate::log::printable;
-use crate::manifest::{Kind, Listen, Manifest, Secrets, Sharing};
+use crate::manifest::{Group, Kind, Listen, Manifest, Secrets, Sharing};
+use crate::tenant::{Quota, Tenant, Tenants};
 use anyhow::{Context, Result, bail, ensure};
+use mma::abi::REPLY;
 use pool::microvm::Guest;
 use pool::{Crash, InitError, Isolation, Setup, Template};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{path::PathBuf, sync::Arc, time::Duration};
-use switch::{Backend, Dropped, Flow};
+use switch::{Arrival, Backend, Dropped, Flow};
 
 /// How long a flow outlasts its traffic in an instance that never ends.
 const FLOW_TIMEOUT_NS: u64 = 30_000_000_000;
@@ -18,10 +20,13 @@ const FLOW_TIMEOUT_NS: u64 = 30_000_000_000;
 pub struct Chain {
     pub digest: String,
     pub manifest: Manifest,
+    pub tenant: Arc<Tenant>,
     pub isolation: Isolation,
     pub templates: Arc<[Template]>,
     pub backends: Vec<Arc<Backend>>,
     lines: Vec<Lines>,
+    /// The memory of a spare instance.
+    pub(crate) spare_size: usize,
     /// Instances on all workers.
     pub(crate) live: AtomicUsize,
     /// One for each worker.
@@ -69,9 +74,11 @@ impl Chain {
         bundle: Bundle,
         options: &Options,
         secrets: &Secrets,
+        tenants: &mut Tenants,
         mut log: impl FnMut(&Manifest, &str, &[u8]),
     ) -> Result<Self> {
         let Bundle { digest, manifest, programs } = bundle;
+        let tenant = tenants.enrol(&manifest)?;
         let isolation = manifest.isolation.or(options.isolation).unwrap_or_else(auto_isolation);
         let (mut templates, mut lines) = (Vec::new(), Vec::new());
         let mut to_skip =
@@ -82,7 +89,7 @@ impl Chain {
             let setup = Setup {
                 heap_size: group.memory,
                 skip: skip as u32,
-                settings: &group.settings(secrets),
+                settings: group.settings(secrets),
                 has_secret: group.stages.iter().any(|stage| !stage.secrets.is_empty()),
                 cpu_limit: Duration::from_nanos(manifest.cpu_limit_ns),
             };
@@ -129,16 +136,26 @@ impl Chain {
                 it.connect_timeout_ns,
             ))
         });
-        Ok(Self {
+        let mut chain = Self {
+            spare_size: 0,
             backends: backends.collect(),
             digest,
             manifest,
+            tenant,
             isolation,
             templates: templates.into(),
             lines,
             live: AtomicUsize::new(0),
             counters,
-        })
+        };
+        chain.spare_size = chain.overhead() + chain.snapshots_size();
+        ensure!(
+            chain.tenant.has_room_for(chain.spare_size + chain.snapshots_size()),
+            "chain {}: one instance would take {} MiB, more than its tenant may use.\nRaise the quota `memory`, or make the chain smaller.",
+            chain.manifest.name,
+            (chain.spare_size + chain.snapshots_size()).div_ceil(1 << 20)
+        );
+        Ok(chain)
     }
 
     pub fn backtrace(&self, group: usize, crash: &Crash) -> Vec<String> {
@@ -149,8 +166,66 @@ impl Chain {
         self.manifest.instance == Sharing::Shared
     }
 
+    pub(crate) fn parks(&self) -> bool {
+        !self.is_shared() && !self.isolation.is_micro_vm()
+    }
+
     pub(crate) fn max_instances(&self) -> usize {
-        if self.is_shared() { 1 } else { self.manifest.pool.max.min(self.manifest.max_clients) }
+        match self.manifest.max_clients {
+            _ if self.is_shared() => 1,
+            clients if self.parks() => clients,
+            clients => clients.min(self.manifest.pool.max),
+        }
+    }
+
+    /// How many workers serve it. Each needs a sandbox of its own.
+    pub(crate) fn spread(&self) -> usize {
+        if self.is_shared() { 1 } else { self.counters.len().min(self.manifest.pool.max) }
+    }
+
+    /// How much of `total` falls to the worker that is at this place among them.
+    pub(crate) fn part_of(&self, total: usize, place: usize) -> usize {
+        let spread = self.spread();
+        if place < spread { total / spread + usize::from(place < total % spread) } else { 0 }
+    }
+
+    /// The most instances that such a worker has in sandboxes.
+    pub(crate) fn max_in_sandboxes(&self, place: usize) -> usize {
+        let own =
+            if self.parks() { self.part_of(self.manifest.pool.max, place) } else { usize::MAX };
+        own.min(self.max_instances())
+    }
+
+    /// What an instance's sandboxes take, besides the memory that the host sees their guests use.
+    /// It cannot see into a microVM, so that counts with all of its heap.
+    pub(crate) fn overhead(&self) -> usize {
+        let each = |group: &Group| match self.isolation {
+            Isolation::Process => 64 << 10,
+            Isolation::Kvm => 640 << 10,
+            _ => (2 << 20) + group.memory as usize,
+        };
+        self.manifest.groups.iter().map(each).sum()
+    }
+
+    /// A microVM's are files, which the kernel keeps in memory only while there is room.
+    pub(crate) fn snapshots_size(&self) -> usize {
+        let templates = self.templates.iter().filter(|_| !self.isolation.is_micro_vm());
+        templates.map(Template::snapshot_size).sum()
+    }
+
+    /// `pool.warm`, as far as the tenant could use them.
+    pub(crate) fn warm(&self) -> usize {
+        let Quota { instances, memory, .. } = self.tenant.quota;
+        let limits = [instances, memory.map(|memory| memory / 2 / self.spare_size)];
+        limits
+            .into_iter()
+            .flatten()
+            .fold(self.manifest.pool.warm.min(self.max_instances()), usize::min)
+    }
+
+    /// Whether the built-in `tcp` stage does its TCP, which goes on from a SYN cookie.
+    pub(crate) fn takes_cookies(&self) -> bool {
+        self.manifest.stages().any(|stage| stage.socket.as_deref() == Some("tcp"))
     }
 
     pub(crate) fn flow_timeout_ns(&self, flow: &Flow) -> u64 {
@@ -171,19 +246,27 @@ impl Chain {
         if self.manifest.is_middlebox() { groups.len() } else { required + 1 }
     }
 
-    /// Counts one more instance, unless that would pass a limit. `is_uninvited` if the uplink sent to an
-    /// address that may well have no client: those leave a quarter for the rest.
-    pub(crate) fn admit(&self, is_uninvited: bool) -> Result<(), Dropped> {
+    /// Counts one more instance, unless that would pass a limit. One for an address that the uplink
+    /// sent to, and which may well have no client, leaves a quarter for the rest.
+    pub(crate) fn admit(&self, arrival: &Arrival, now_ns: u64) -> Result<(), Dropped> {
         // A shared instance has one key, so a second exists only while the first is finishing.
         let limit = if self.is_shared() { 2 } else { self.max_instances() };
+        let is_uninvited = arrival.direction == REPLY && arrival.client.subscriber == 0;
         let limit = if is_uninvited { limit - limit / 4 } else { limit };
-        match self.live.fetch_update(Relaxed, Relaxed, |live| (live < limit).then_some(live + 1)) {
-            Ok(_) => Ok(()),
-            Err(_) if self.manifest.max_clients <= self.manifest.pool.max => {
-                Err(Dropped::MaxClients)
-            }
-            Err(_) => Err(Dropped::PoolMax),
-        }
+        let counted =
+            self.live.fetch_update(Relaxed, Relaxed, |live| (live < limit).then_some(live + 1));
+        counted.map_err(|_| match self.max_instances() == self.manifest.max_clients {
+            true => Dropped::MaxClients,
+            false => Dropped::PoolMax,
+        })?;
+        self.tenant.admit(arrival.key.client_address(), self.spare_size, now_ns).inspect_err(|_| {
+            self.live.fetch_sub(1, Relaxed);
+        })
+    }
+
+    pub(crate) fn release(&self) {
+        self.live.fetch_sub(1, Relaxed);
+        self.tenant.release();
     }
 }
 

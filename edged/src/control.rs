@@ -1,11 +1,10 @@
 //! The local control socket, through which `edgectl` asks and steers over HTTP.
 
 use crate::capture::{self, Capture};
-use crate::counters::{total_counts, total_drops};
 use crate::gateways::Mode;
 use crate::handoff::Bell;
 use crate::log::Log;
-use crate::manifest::Group;
+use crate::status::status;
 use crate::steering::{Change, Editor};
 use crate::worker::Common;
 use anyhow::{Context, Result, anyhow, bail};
@@ -17,7 +16,6 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use tiny_http::{Request, Response, Server};
 
@@ -130,52 +128,4 @@ impl Control {
             .publish(self.editor.policy.clone(), || self.bells.iter().for_each(|bell| bell.ring()));
         Ok(json!({"in_kernel": in_kernel}))
     }
-}
-
-/// Of a host that has finished.
-pub fn report(mode: &Mode, common: &Common, log: &Log) -> Value {
-    let status = status(mode, common);
-    json!({
-        "drops": status["drops"],
-        "chains": status["chains"],
-        "flows": common.tallies.list(&common.chains),
-        "logs": log.after(0, Duration::ZERO),
-    })
-}
-
-fn status(mode: &Mode, common: &Common) -> Value {
-    let group = |group: &Group| {
-        let stages = group
-            .stages
-            .iter()
-            .map(|stage| json!({"name": stage.name, "built_in": stage.built_in}));
-        json!({"name": group.name, "required": group.is_required, "stages": stages.collect::<Vec<_>>()})
-    };
-    let chains = common.chains.iter().map(|chain| {
-        let manifest = &chain.manifest;
-        let mut row = json!({
-            "tenant": manifest.tenant,
-            "name": manifest.name,
-            "digest": chain.digest,
-            "isolation": chain.isolation,
-            "instance": manifest.instance,
-            "addresses": mode.addresses(manifest),
-            "listen": manifest.listen.iter().map(ToString::to_string).collect::<Vec<_>>(),
-            "matches": manifest.matches,
-            "groups": manifest.groups.iter().map(group).collect::<Vec<_>>(),
-            "instances": chain.live.load(Relaxed),
-            "drops": total_drops(&chain.counters),
-        });
-        total_counts(&chain.counters).into_iter().for_each(|(name, count)| row[name] = count);
-        row
-    });
-    json!({
-        "pid": std::process::id(),
-        "interface": if let Mode::Packets { interface, .. } = mode { Some(interface) } else { None },
-    "uplink": if let Mode::Packets { uplink, .. } = mode { uplink.as_ref() } else { None },
-        "workers": common.counters.len(),
-        "packet_path_allocations": crate::allocations::count(),
-        "drops": total_drops(&common.counters),
-        "chains": chains.collect::<Vec<_>>(),
-    })
 }

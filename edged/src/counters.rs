@@ -1,6 +1,6 @@
 //! Numbers that one worker writes and the control socket reads.
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use strum::{EnumCount, VariantArray};
 use switch::Dropped;
@@ -8,19 +8,42 @@ use switch::Dropped;
 #[derive(Clone, Copy, strum::IntoStaticStr, VariantArray, EnumCount)]
 #[strum(serialize_all = "snake_case")]
 pub enum Count {
-    /// These two are levels; the rest only grow.
+    /// These four are levels; the rest only grow.
     Warm,
     Sandboxes,
+    Parked,
+    Memory,
     Created,
     Started,
     Exited,
     Expired,
     Crashed,
+    Evicted,
+    Woken,
+    SynCookies,
+    CpuNs,
     Preemptions,
+    Overruns,
+    DeadlinesMet,
+    DeadlinesMissed,
     MessagesIn,
     MessagesOut,
     BytesIn,
     BytesOut,
+}
+
+/// A histogram of latencies has two buckets for each power of two, from 4 µs to 69 s.
+const BUCKETS: usize = 48;
+const FIRST_POWER: u32 = 12;
+
+fn bucket_of(ns: u64) -> usize {
+    let ns = ns.max(1 << FIRST_POWER);
+    let power = ns.ilog2();
+    (2 * (power - FIRST_POWER) as usize + (ns >> (power - 1) & 1) as usize).min(BUCKETS - 1)
+}
+
+fn end_of(bucket: usize) -> u64 {
+    (3 + bucket as u64 % 2) << (FIRST_POWER - 1 + bucket as u32 / 2)
 }
 
 #[derive(Default)]
@@ -28,6 +51,7 @@ pub enum Count {
 pub struct Counters {
     counts: [AtomicU64; Count::COUNT],
     drops: [AtomicU64; Dropped::COUNT],
+    latencies: [[AtomicU64; 2]; BUCKETS / 2],
 }
 
 /// With one writer, this needs no locked instruction.
@@ -44,6 +68,10 @@ impl Counters {
         self.counts[count as usize].store(to as u64, Relaxed);
     }
 
+    pub fn time(&self, latency_ns: u64, messages: usize) {
+        bump(&self.latencies.as_flattened()[bucket_of(latency_ns)], messages);
+    }
+
     pub fn drop(&self, reason: Dropped) {
         self.drop_many(reason, 1);
     }
@@ -53,25 +81,35 @@ impl Counters {
     }
 }
 
-fn totals<T: Copy + Into<&'static str>>(
-    names: &[T],
-    workers: &[Counters],
-    part: fn(&Counters) -> &[AtomicU64],
-) -> Map<String, Value> {
-    let total = |index: usize| {
-        workers.iter().map(|worker| part(worker)[index].load(Relaxed)).fold(0, u64::wrapping_add)
+fn total(all: &[&Counters], counter: impl Fn(&Counters) -> &AtomicU64) -> u64 {
+    all.iter().map(|each| counter(each).load(Relaxed)).fold(0, u64::wrapping_add)
+}
+
+pub fn total_drops(all: &[&Counters]) -> Map<String, Value> {
+    let entry = |&reason: &Dropped| {
+        (<&str>::from(reason).into(), total(all, |it| &it.drops[reason as usize]).into())
     };
-    names
-        .iter()
-        .enumerate()
-        .map(|(index, &name)| (name.into().to_owned(), total(index).into()))
-        .collect()
+    Dropped::VARIANTS.iter().map(entry).collect()
 }
 
-pub fn total_counts(workers: &[Counters]) -> Map<String, Value> {
-    totals(Count::VARIANTS, workers, |worker| &worker.counts)
+/// Adds all that these count to a row of the status.
+pub fn fill(row: &mut Value, all: &[&Counters]) {
+    for &count in Count::VARIANTS {
+        row[<&str>::from(count)] = total(all, |it| &it.counts[count as usize]).into();
+    }
+    row["drops"] = total_drops(all).into();
+    let buckets =
+        (0..BUCKETS).map(|at| (end_of(at), total(all, |it| &it.latencies.as_flattened()[at])));
+    let used = buckets.filter(|&(_, count)| count > 0);
+    row["latency"] = used.map(|(end, count)| json!({"under_ns": end, "count": count})).collect();
 }
 
-pub fn total_drops(workers: &[Counters]) -> Map<String, Value> {
-    totals(Dropped::VARIANTS, workers, |worker| &worker.drops)
+#[test]
+fn a_latency_is_counted_under_the_first_end_above_it() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for ns in
+        (0..10_000).map(|_| rng.u64(..1 << 36) >> rng.u32(..36)).chain((0..BUCKETS - 1).map(end_of))
+    {
+        assert_eq!(Some(bucket_of(ns)), (0..BUCKETS).find(|&bucket| ns < end_of(bucket)));
+    }
 }

@@ -1,6 +1,7 @@
 //! A host's workers and their keepers.
 
 use crate::allocations::on_huge_pages;
+use crate::budget::Pressure;
 use crate::handoff::{Bell, Handoff};
 use crate::log::{Entry, Log};
 use crate::service::Service;
@@ -81,17 +82,22 @@ impl Crew {
         self.keepers.push(spawn("keeper", move || {
             let mut keeper = Keeper::new(cpu);
             let services = common.chains.iter().enumerate().map(|(index, chain)| {
-                let warm = warm_share(&common, index, worker);
-                let pool = keeper.pool(chain.templates.clone(), warm, Service::capacity(chain)).map_err(|error| {
+                let place = common.place(index, worker);
+                let (warm, most) = (chain.part_of(chain.warm(), place), chain.max_in_sandboxes(place));
+                let pool = keeper.pool(chain.templates.clone(), warm, most + 1).map_err(|error| {
                     anyhow!("chain {}: {error}\nLower `pool.warm`, or raise this user's limits (`ulimit -n -u`).", chain.manifest.name)
                 })?;
                 let subscribers = common.steering.policy().subscribers[index].clone();
                 let is_large = chain.manifest.is_middlebox() && common.chains.len() <= FEW_CHAINS;
-                Ok(on_huge_pages(is_large, || Service::new(chain.clone(), index, worker, pool, subscribers))?)
+                Ok(on_huge_pages(is_large, || Service::new(chain.clone(), index, worker, place, pool, subscribers))?)
             });
             let _ = sender.send(services.collect::<Result<_>>()?);
             let failing: Vec<_> = common.chains.iter().map(|_| AtomicBool::new(false)).collect();
-            keeper.run(&stop, |index, result| {
+            let may_forget = |index: usize| {
+                let chain = &common.chains[index];
+                chain.live.load(SeqCst) == 0 && chain.tenant.pressure() >= Pressure::Tight
+            };
+            keeper.run(&stop, may_forget, |index, result| {
                 if let (Err(error), false) = (&result, failing[index].swap(result.is_err(), SeqCst)) {
                     let entry = Entry { level: "error", manifest: &common.chains[index].manifest, stage: None, client: None };
                     log.add(entry, format!("new clients have to wait: {error}").as_bytes(), &[]);
@@ -102,13 +108,4 @@ impl Crew {
         })?);
         Ok(receiver)
     }
-}
-
-fn warm_share(common: &Common, index: usize, worker: usize) -> usize {
-    let (chain, workers) = (&common.chains[index], common.counters.len());
-    let warm = chain.manifest.pool.warm.min(chain.max_instances());
-    if chain.is_shared() {
-        return warm * usize::from(common.shared_owner(index) == worker);
-    }
-    warm / workers + usize::from(worker < warm % workers)
 }

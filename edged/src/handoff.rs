@@ -65,6 +65,11 @@ impl Handoff {
             .map_err(|_| Dropped::HandoffFull)
     }
 
+    /// This one's too.
+    pub fn ring_all(&self) {
+        self.outgoing.iter().for_each(|to| to.bell.ring());
+    }
+
     pub fn flush(&mut self) {
         for to in self.outgoing.iter_mut().filter(|to| to.unpublished) {
             to.unpublished = false;

@@ -4,13 +4,14 @@ pub use crate::gateways::Mode;
 
 use crate::bundle::Bundle;
 use crate::chain::{Chain, Options};
-use crate::control::{self, Control, Seat};
+use crate::control::{Control, Seat};
 use crate::counters::Counters;
 use crate::crew::{Crew, STOP, spawn};
 use crate::gateways;
 use crate::log::{Entry, Log, Notes};
 use crate::manifest::Secrets;
 use crate::steering::{Change, Editor, Steering};
+use crate::tenant::{Quotas, Tenants};
 use crate::worker::{Common, Offline, Worker};
 use anyhow::{Context, Result, ensure};
 use nix::sched::{CpuSet, sched_getaffinity};
@@ -40,12 +41,10 @@ pub struct Host {
     pub after: Option<PathBuf>,
     /// The plugin, its maps and the subscribers to start with.
     pub changes: Vec<Change>,
+    pub quotas: Quotas,
     pub isolation: Option<Isolation>,
     pub cache: PathBuf,
 }
-
-/// Besides the snapshot, which all clones share.
-const MICRO_VM_SIZE: usize = 2 << 20;
 
 /// Until the flag that it returns is set, there is nothing to clean up, and a signal ends the host at once.
 fn await_endings() -> Result<Arc<AtomicBool>> {
@@ -63,21 +62,13 @@ fn await_endings() -> Result<Arc<AtomicBool>> {
     Ok(flag)
 }
 
-fn check_memory(chains: &[Arc<Chain>]) -> Result<()> {
-    let needed = |chain: &Arc<Chain>| {
-        let size = |template: &Template| match chain.isolation.is_micro_vm() {
-            true => MICRO_VM_SIZE,
-            false => template.snapshot_size(),
-        };
-        let snapshots: usize = chain.templates.iter().map(size).sum();
-        (snapshots * chain.manifest.pool.warm.min(chain.max_instances())) as u64
-    };
-    let (needed, total) =
-        (chains.iter().map(needed).sum::<u64>(), nix::sys::sysinfo::sysinfo()?.ram_total());
+fn check_memory(chains: &[Arc<Chain>], limit: usize) -> Result<()> {
+    let needed: usize = chains.iter().map(|chain| chain.spare_size * chain.warm()).sum();
     ensure!(
-        needed <= total / 2,
-        "the warm pools would take {} MiB, over half of this machine's memory.\nLower `pool.warm`, or make init fill less memory.",
-        needed >> 20
+        needed <= limit - limit / 4,
+        "the warm pools would take {} MiB, over three quarters of the {} MiB of memory that this host may use.\nLower `pool.warm`, or make init fill less memory.",
+        needed >> 20,
+        limit >> 20
     );
     Ok(())
 }
@@ -124,8 +115,9 @@ impl Host {
         let chains = bundles
             .into_iter()
             .zip(self.secrets.into_iter().chain(std::iter::repeat(Secrets::new())));
+        let mut tenants = Tenants::new(self.quotas);
         let chains = chains.map(|(bundle, secrets)| {
-            Chain::load(bundle, &options, &secrets, |manifest, stage, text| {
+            Chain::load(bundle, &options, &secrets, &mut tenants, |manifest, stage, text| {
                 log.add(
                     Entry { level: "info", manifest, stage: Some(stage), client: None },
                     text,
@@ -134,9 +126,10 @@ impl Host {
             })
         });
         let chains: Arc<[_]> = chains.map(|chain| chain.map(Arc::new)).collect::<Result<_>>()?;
-        check_memory(&chains)?;
+        check_memory(&chains, tenants.memory.limit)?;
         let common = Common {
             chains,
+            tenants,
             counters: (0..workers).map(|_| Counters::default()).collect(),
             hasher: Default::default(),
             steering: Steering::new(editor.policy.clone()),
@@ -263,7 +256,7 @@ impl Host {
         })();
         crew.stop().and(driven)?;
         notes.write_out();
-        Ok(control::report(&mode, &common, &log))
+        Ok(crate::status::report(&mode, &common, &log))
     }
 }
 

@@ -1,6 +1,7 @@
 //! The edgectl host daemon: workers that join the gateway, the pool and the MMA.
 
 pub mod allocations;
+mod budget;
 pub mod bundle;
 mod capture;
 pub mod chain;
@@ -10,15 +11,17 @@ mod crew;
 mod gateways;
 mod handoff;
 pub mod host;
-pub mod instance;
 pub mod lines;
 mod log;
 pub mod manifest;
+mod rate;
 pub mod replay;
 mod resolver;
 mod service;
+mod status;
 pub mod steering;
 mod tallies;
+pub mod tenant;
 mod worker;
 
 pub use log::printable;

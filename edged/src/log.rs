@@ -239,20 +239,3 @@ impl Notes {
         pushed
     }
 }
-
-#[derive(Default)]
-pub struct RateLimit<const EACH_SECOND: u64 = 100, const BURST: u64 = 500> {
-    paid_until_ns: u64,
-}
-
-impl<const EACH_SECOND: u64, const BURST: u64> RateLimit<EACH_SECOND, BURST> {
-    pub fn allow(&mut self, now_ns: u64) -> bool {
-        let cost_ns = 1_000_000_000 / EACH_SECOND;
-        let until = self.paid_until_ns.max(now_ns) + cost_ns;
-        let allowed = until <= now_ns + BURST * cost_ns;
-        if allowed {
-            self.paid_until_ns = until;
-        }
-        allowed
-    }
-}

@@ -28,6 +28,9 @@ struct Chains {
     /// Another, with the plugin, its maps and the subscribers
     #[arg(long)]
     changes: Option<i32>,
+    /// Another, with the quotas
+    #[arg(long)]
+    quotas: Option<i32>,
     #[arg(long)]
     before: Option<PathBuf>,
     #[arg(long)]
@@ -36,17 +39,17 @@ struct Chains {
     isolation: Option<Isolation>,
 }
 
-fn read_list<T: DeserializeOwned>(descriptor: Option<i32>) -> Result<Vec<T>> {
+fn read<T: DeserializeOwned + Default>(descriptor: Option<i32>) -> Result<T> {
     // SAFETY: `edgectl` left the descriptor open for this alone.
     let file = descriptor.map(|fd| BufReader::new(unsafe { File::from_raw_fd(fd) }));
-    Ok(file.map_or(Ok(Vec::new()), serde_json::from_reader)?)
+    Ok(file.map_or(Ok(T::default()), serde_json::from_reader)?)
 }
 
 impl Chains {
     fn host(self) -> Result<Host> {
-        let Self { bundles, cache, secrets, changes, before, after, isolation } = self;
-        let (secrets, changes) = (read_list(secrets)?, read_list(changes)?);
-        Ok(Host { bundles, secrets, before, after, changes, isolation, cache })
+        let Self { bundles, cache, secrets, changes, quotas, before, after, isolation } = self;
+        let (secrets, changes, quotas) = (read(secrets)?, read(changes)?, read(quotas)?);
+        Ok(Host { bundles, secrets, before, after, changes, quotas, isolation, cache })
     }
 }
 
@@ -115,7 +118,8 @@ fn snapshot(mut bundle: Bundle) -> Result<Value> {
         workers: 0,
         cache: PathBuf::new(),
     };
-    let chain = Chain::load(bundle, &options, &Default::default(), |_, _, _| {})?;
+    let chain =
+        Chain::load(bundle, &options, &Default::default(), &mut Default::default(), |_, _, _| {})?;
     Ok(chain.templates.iter().map(Template::snapshot_size).collect())
 }
 

@@ -37,6 +37,7 @@ pub struct Manifest {
     pub instance: Sharing,
     /// None is `auto`.
     pub isolation: Option<Isolation>,
+    pub deadline_ns: Option<u64>,
     pub cpu_limit_ns: u64,
     /// With none, a shared instance never ends.
     pub idle_timeout_ns: Option<u64>,
@@ -187,6 +188,10 @@ impl Manifest {
         ensure!(
             (MILLISECOND..=MAX_CPU_LIMIT_NS).contains(&self.cpu_limit_ns),
             "`cpu_limit` is out of range"
+        );
+        ensure!(
+            self.deadline_ns.is_none_or(|deadline| (1000..=MAX_CPU_LIMIT_NS).contains(&deadline)),
+            "`deadline` is out of range"
         );
         let idle_fits = self.idle_timeout_ns.map_or(self.instance == Sharing::Shared, |idle| {
             (MILLISECOND..=MAX_IDLE_NS).contains(&idle)

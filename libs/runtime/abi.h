@@ -28,6 +28,8 @@
 #define ABI_CLIENT_CONNS 256
 #define ABI_SHARED_CONNS 16384
 
+/* `more` on a SYN says that the host has answered it already, with the number in its unused
+ * acknowledgement field. */
 #define ABI_EVENT_DATA 1
 #define ABI_EVENT_OPEN 2    /* struct fwp_peer, then facts; for a backend, its name */
 #define ABI_EVENT_CLOSE 3   /* toward the client it asks; away from it, it tells. `more`: a reset */

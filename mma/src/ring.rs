@@ -7,8 +7,11 @@
 use crate::abi::{EVENT_DATA, EVENT_PAD, HEADER_SIZE, Header, MAX_LEN, SLOT};
 use memmap2::{MmapMut, MmapRaw};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::Ordering;
 use std::{io, marker::PhantomData, ptr};
+
+#[cfg(test)]
+mod model;
 
 /// Slots that data leaves free, so that a connection's opening or closing still fits.
 const RESERVE: u32 = 64;
@@ -36,6 +39,8 @@ pub struct Ring {
     tail: usize,
     start: usize,
     slots: u32,
+    #[cfg(test)]
+    model: Arc<model::Model>,
 }
 
 impl Ring {
@@ -50,12 +55,15 @@ impl Ring {
             tail,
             start,
             slots: slots as u32,
+            #[cfg(test)]
+            model: Arc::new(model::Model::new(slots)),
         }
     }
 
-    fn index(&self, offset: usize) -> &AtomicU32 {
+    #[cfg(not(test))]
+    fn index(&self, offset: usize) -> &std::sync::atomic::AtomicU32 {
         // SAFETY: `new` checked that both offsets are aligned and inside the mapping.
-        unsafe { AtomicU32::from_ptr(ptr::with_exposed_provenance_mut(self.base + offset)) }
+        unsafe { &*ptr::with_exposed_provenance(self.base + offset) }
     }
 
     fn slot(&self, index: u32) -> *mut u8 {
@@ -107,11 +115,28 @@ pub struct Producer {
     head: u32,
     published: u32,
     tail: u32,
+    /// The position of the first slot, as of the last rewind.
+    origin: u32,
 }
 
 impl Producer {
     pub fn new(ring: Ring) -> Self {
-        Self { ring, head: 0, published: 0, tail: 0 }
+        Self { ring, head: 0, published: 0, tail: 0, origin: 0 }
+    }
+
+    /// The position after the last message. Positions count slots, and no rewind changes them.
+    pub fn pushed(&self) -> u32 {
+        self.origin.wrapping_add(self.head)
+    }
+
+    /// Slots that had not been consumed at the last `sync`.
+    pub fn used(&self) -> usize {
+        self.head.wrapping_sub(self.tail) as usize
+    }
+
+    /// Whether all before this position had been consumed by then.
+    pub fn has_passed(&self, position: u32) -> bool {
+        self.pushed().wrapping_sub(position) as usize >= self.used()
     }
 
     /// Whether everything pushed had been consumed at the last `sync`.
@@ -181,6 +206,8 @@ impl Producer {
     }
 
     fn put(&mut self, header: Header, slots: u32) -> *mut u8 {
+        #[cfg(test)]
+        self.ring.model.write(self.head, slots);
         let slot = self.ring.slot(self.head);
         // SAFETY: a slot is inside the mapping, aligned, and larger than a header.
         unsafe { slot.cast::<Header>().write_volatile(header) };
@@ -188,19 +215,26 @@ impl Producer {
         slot.wrapping_add(HEADER_SIZE)
     }
 
-    /// Reads back what was pushed since the last `publish`.
-    pub fn unpublished(&self) -> Consumer {
-        Consumer { ring: self.ring.clone(), head: self.head, tail: self.published, peeked: 0 }
+    pub fn publish(&mut self) {
+        self.publish_to(self.pushed());
     }
 
-    pub fn publish(&mut self) {
-        self.published = self.head;
-        self.ring.index(self.ring.head).store(self.head, Ordering::Release);
+    /// Publishes what is before a position that `pushed` gave. Returns the index that it had reached.
+    pub fn publish_to(&mut self, position: u32) -> u32 {
+        let (before, held_back) = (self.published, self.pushed().wrapping_sub(position));
+        self.published = self.head.wrapping_sub(held_back.min(self.head.wrapping_sub(before)));
+        self.ring.index(self.ring.head).store(self.published, Ordering::Release);
+        before
+    }
+
+    /// Reads back what was published since `publish_to` gave this index.
+    pub fn published_since(&self, index: u32) -> Consumer {
+        Consumer { ring: self.ring.clone(), head: self.published, tail: index, peeked: 0 }
     }
 
     /// Forgets all messages and starts again at the first slot. The consumer must be at rest.
     pub fn rewind(&mut self) {
-        (self.head, self.published, self.tail) = (0, 0, 0);
+        (self.origin, self.head, self.published, self.tail) = (self.pushed(), 0, 0, 0);
         self.ring.rewind();
     }
 
@@ -249,6 +283,8 @@ impl Consumer {
             if len > MAX_LEN || slots > to_end || slots > self.head.wrapping_sub(self.tail) {
                 return Err(Corrupt::Length);
             }
+            #[cfg(test)]
+            self.ring.model.read(self.tail, slots);
             if header.event != EVENT_PAD {
                 self.peeked = slots;
                 let body = slot.wrapping_add(HEADER_SIZE);

@@ -1,10 +1,15 @@
-//! Snapshots, the sandboxes that hold them, and the pool that keeps sandboxes ready.
+//! Snapshots, the sandboxes that hold them, the pool that keeps sandboxes ready, and the scheduler.
 
 pub mod clock;
 mod image;
+mod keeper;
+pub mod list;
 mod memory;
 pub mod microvm;
+pub mod pipeline;
 pub mod sandbox;
+pub mod scheduler;
+pub mod shelf;
 mod snapshot;
 mod template;
 mod tick;
@@ -16,7 +21,8 @@ mod arch;
 
 pub use arch::prefetch;
 pub use image::{Image, ImageError};
+pub use keeper::Keeper;
 pub use sandbox::{Crash, Fault, Isolation, Outcome, Sandbox};
 pub use template::{InitError, Setup, Template};
 pub use tick::Tick;
-pub use warm::{Keeper, Sandboxes, WarmPool};
+pub use warm::WarmPool;

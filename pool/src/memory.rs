@@ -5,7 +5,8 @@
 //! cover, whatever the guest claims.
 
 use crate::clock;
-use crate::sandbox::Frames;
+use crate::sandbox::{Frames, Keep};
+use crate::shelf::LINE;
 use crate::snapshot::Snapshot;
 use bytemuck::Pod;
 use memmap2::MmapRaw;
@@ -19,6 +20,8 @@ use std::{fs::File, io, sync::Arc};
 
 /// Past this, a reset would hold up the worker for longer than it saves, so the sandbox is replaced.
 const MAX_RESET_PAGES: usize = 256;
+/// And past this, its instance is not parked.
+const MAX_PARKED_PAGES: usize = 1024;
 
 /// Every guest touches these, so they are there before the first client: the top of the stack, and
 /// the first page of each ring.
@@ -30,9 +33,10 @@ pub(crate) struct Memory {
     pub map: Arc<MmapRaw>,
     pub mailbox: Mailbox,
     snapshot: Arc<Snapshot>,
-    /// The offsets of the file's pages, as of when it had `blocks` blocks.
+    /// Of the file's pages, when they were last counted.
+    pub size: usize,
+    /// Their offsets, if there are as many of these.
     pages: Vec<u32>,
-    blocks: i64,
 }
 
 impl Memory {
@@ -42,9 +46,10 @@ impl Memory {
         let map = Arc::new(MmapRaw::map_raw(&file)?);
         let mailbox = Mailbox::new(&map);
         let pages = Vec::with_capacity(MAX_RESET_PAGES);
-        let memory = Self { file, map, mailbox, snapshot, pages, blocks: 0 };
+        let mut memory = Self { file, map, mailbox, snapshot, size: 0, pages };
         let hot = HOT_PAGES.into_iter().map(|address| address - abi::STACK);
         memory.snapshot.offsets().chain(hot).for_each(|offset| memory.restore(offset));
+        memory.measure()?;
         Ok(memory)
     }
 
@@ -109,20 +114,59 @@ impl Memory {
         }
     }
 
-    /// Makes the memory equal the snapshot again. After an error it must not be used.
-    pub fn reset(&mut self) -> nix::Result<()> {
-        let blocks = fstat(&self.file)?.st_blocks;
-        if blocks != self.blocks {
-            if blocks as usize > MAX_RESET_PAGES * PAGE / 512 {
-                return Err(Errno::EFBIG);
-            }
+    pub fn measure(&mut self) -> nix::Result<usize> {
+        self.size = fstat(&self.file)?.st_blocks as usize * 512;
+        Ok(self.size)
+    }
+
+    /// Fails if there are too many to reset.
+    fn list_pages(&mut self) -> nix::Result<()> {
+        if self.measure()? > MAX_RESET_PAGES * PAGE {
+            return Err(Errno::EFBIG);
+        }
+        if self.size != self.pages.len() * PAGE {
             self.pages.clear();
             Self::each_page(&self.file, |offset| {
                 let room = self.pages.len() < MAX_RESET_PAGES;
                 room.then(|| self.pages.push(offset as u32)).ok_or(Errno::EFBIG)
             })?;
-            self.blocks = blocks;
         }
+        Ok(())
+    }
+
+    /// The stack and the rings are left out: nothing lives in those after a yield.
+    pub fn changes(&mut self, keep: Keep) -> nix::Result<()> {
+        let is_listed = self.list_pages().is_ok();
+        let mut compare = |offset: usize| {
+            if offset < abi::DATA - abi::STACK {
+                return Ok(());
+            }
+            let page = self.at::<[u8; PAGE]>(abi::STACK + offset).ok_or(Errno::EFAULT)?;
+            // SAFETY: `at` checked the bounds, and a guest that has yielded writes nothing.
+            let (page, before) =
+                (unsafe { &*page }, self.snapshot.page(offset).unwrap_or(&[0; PAGE]));
+            let lines =
+                (offset as u32..).step_by(LINE).zip(page.as_chunks().0).zip(before.as_chunks().0);
+            let mut changed = lines.filter(|((_, now), before)| now != before);
+            changed.all(|((at, line), _)| keep(at, line)).then_some(()).ok_or(Errno::ENOSPC)
+        };
+        match is_listed {
+            true => self.pages.iter().try_for_each(|&offset| compare(offset as usize)),
+            false if self.size <= MAX_PARKED_PAGES * PAGE => Self::each_page(&self.file, compare),
+            false => Err(Errno::EFBIG),
+        }
+    }
+
+    pub fn patch(&mut self, offset: u32, line: &[u8; LINE]) {
+        if let Some(at) = self.at::<[u8; LINE]>(abi::STACK + offset as usize) {
+            // SAFETY: `at` checked the bounds.
+            unsafe { at.write(*line) };
+        }
+    }
+
+    /// Makes the memory equal the snapshot again. After an error it must not be used.
+    pub fn reset(&mut self) -> nix::Result<()> {
+        self.list_pages()?;
         self.pages.iter().for_each(|&offset| self.restore(offset as usize));
         self.mailbox.inbox.rewind();
         self.mailbox.outbox.rewind();
@@ -165,6 +209,33 @@ mod tests {
             }
             memory.reset().unwrap();
             assert!(contents(&memory) == fresh);
+        }
+    }
+
+    #[test]
+    fn its_changes_make_another_sandbox_equal_to_it() {
+        let mut rng = fastrand::Rng::with_seed(2);
+        let snapshot = Arc::new(Snapshot::of_globals(&[7; 3 * PAGE]));
+        let [mut one, mut other] = [(); 2].map(|()| Memory::new(SIZE, snapshot.clone()).unwrap());
+        for round in 0..60 {
+            // The last rounds have too many pages for a reset.
+            let start = if round < 58 { abi::DATA - abi::STACK } else { 0 };
+            for _ in 0..if round < 58 { rng.usize(..4) } else { 2000 } {
+                one.file.write_all_at(&[rng.u8(..2)], rng.usize(start..SIZE) as u64).unwrap();
+            }
+            let mut lines = 0;
+            one.changes(&mut |offset, line| {
+                other.patch(offset, line);
+                lines += 1;
+                true
+            })
+            .unwrap();
+            assert!(round >= 58 || lines <= 3 * (round + 1));
+            assert!(
+                contents(&one)[abi::DATA - abi::STACK..]
+                    == contents(&other)[abi::DATA - abi::STACK..]
+            );
+            other.reset().unwrap();
         }
     }
 

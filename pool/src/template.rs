@@ -8,16 +8,19 @@ use crate::sandbox::{Error, INTERRUPT_GRACE, Step, longest_wait};
 use crate::snapshot::Snapshot;
 use crate::{Crash, Fault, Image, Isolation, Outcome, Sandbox, Tick, arch};
 use mma::abi::{self, Header};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
-use std::{fs::File, path::Path, sync::Arc};
+use std::{fs::File, io, path::Path};
 
 /// What a group's init is given.
-pub struct Setup<'a> {
+#[derive(Clone, Default)]
+pub struct Setup {
     pub heap_size: u32,
     /// Leading stages whose work the host's sockets do.
     pub skip: u32,
     /// Encoded as `abi.h` describes.
-    pub settings: &'a [u8],
+    pub settings: Vec<u8>,
     /// Then the snapshot must not reach a disk.
     pub has_secret: bool,
     pub cpu_limit: Duration,
@@ -51,7 +54,11 @@ enum Origin {
 struct Local {
     mould: Mould,
     memory_size: usize,
-    snapshot: Arc<Snapshot>,
+    /// The memory before init, and what it takes to run that again.
+    globals: Arc<Snapshot>,
+    setup: Setup,
+    snapshot: Mutex<Option<Arc<Snapshot>>>,
+    snapshot_size: AtomicUsize,
 }
 
 impl Template {
@@ -60,9 +67,11 @@ impl Template {
         isolation: Isolation,
         image: &Image,
         setup: &Setup,
-        log: impl FnMut(u32, &[u8]),
+        mut log: impl FnMut(u32, &[u8]),
     ) -> Result<Self, InitError> {
-        Ok(Self(Origin::Local(Local::new(isolation, image, setup, log)?)))
+        let local = Local::new(isolation, image, setup.clone())?;
+        local.take_snapshot(&mut log)?;
+        Ok(Self(Origin::Local(local)))
     }
 
     /// The program that calls this must answer its subcommand `launch` with `microvm::launch`.
@@ -82,14 +91,21 @@ impl Template {
             crate::microvm::probe(&tools)?;
             return Ok(tools.summary.clone());
         }
-        Local::before_init(isolation, &Image::of_code(vec![0]), 0)?.sandbox(None)?;
+        let local = Local::new(isolation, &Image::of_code(vec![0]), Setup::default())?;
+        local.sandbox(local.globals.clone(), None)?;
         Ok(String::new())
     }
 
     /// A sandbox that holds the snapshot, for the worker on `cpu`. The calling thread must outlive it.
     pub fn sandbox(&self, cpu: Option<usize>) -> Result<Box<dyn Sandbox>, Error> {
         match &self.0 {
-            Origin::Local(local) => local.sandbox(cpu),
+            Origin::Local(local) => {
+                let snapshot = local.snapshot().clone();
+                local.sandbox(
+                    snapshot.ok_or(io::ErrorKind::NotFound).step("find the snapshot")?,
+                    cpu,
+                )
+            }
             Origin::MicroVm(original) => original.restore(),
         }
     }
@@ -98,42 +114,42 @@ impl Template {
         matches!(self.0, Origin::MicroVm(_))
     }
 
+    /// 0 while it is forgotten.
     pub fn snapshot_size(&self) -> usize {
         match &self.0 {
-            Origin::Local(local) => local.snapshot.size(),
+            Origin::Local(local) => local.snapshot_size.load(Relaxed),
             Origin::MicroVm(original) => original.size(),
         }
+    }
+
+    /// Frees the snapshot, if no sandbox holds it and `is_unused` then says that no parked instance
+    /// builds on it. A microVM's is a file, which the kernel drops from its cache by itself.
+    pub(crate) fn forget(&self, is_unused: impl Fn() -> bool) {
+        if let Origin::Local(local) = &self.0
+            && local.snapshot().take_if(|it| Arc::strong_count(it) == 1 && is_unused()).is_some()
+        {
+            local.snapshot_size.store(0, Relaxed);
+        }
+    }
+
+    pub(crate) fn is_forgotten(&self) -> bool {
+        matches!(&self.0, Origin::Local(local) if local.snapshot().is_none())
+    }
+
+    /// Runs init again if the snapshot was forgotten.
+    pub(crate) fn recall(&self) -> Result<(), Error> {
+        let (Origin::Local(local), true) = (&self.0, self.is_forgotten()) else { return Ok(()) };
+        local
+            .take_snapshot(&mut |_, _| {})
+            .map_err(io::Error::other)
+            .step("take the snapshot again")
     }
 }
 
 impl Local {
-    fn new(
-        isolation: Isolation,
-        image: &Image,
-        setup: &Setup,
-        mut log: impl FnMut(u32, &[u8]),
-    ) -> Result<Self, InitError> {
-        let mut template =
-            Self::before_init(isolation, image, setup.settings.len() + setup.heap_size as usize)?;
-        let memory = template.memory()?;
-        let snapshot = match &template.mould {
-            Mould::Process(program) => {
-                let mut process = Process::new(program, memory, None)?;
-                init(&mut process, setup, &mut log)?;
-                process.memory.snapshot()
-            }
-            Mould::Kvm(model) => {
-                let mut machine = Machine::new(model, memory)?;
-                init(&mut machine, setup, &mut log)?;
-                machine.memory.snapshot()
-            }
-        };
-        template.snapshot = Arc::new(snapshot.step("take the snapshot")?);
-        Ok(template)
-    }
-
-    fn before_init(isolation: Isolation, image: &Image, extra: usize) -> Result<Self, Error> {
+    fn new(isolation: Isolation, image: &Image, setup: Setup) -> Result<Self, Error> {
         const HEAP_ALIGNMENT: usize = 16;
+        let extra = setup.settings.len() + setup.heap_size as usize;
         let end = abi::DATA + image.globals_size + extra + HEAP_ALIGNMENT;
         let memory_size = end.next_multiple_of(abi::PAGE) - abi::STACK;
         let mould = match isolation {
@@ -143,17 +159,54 @@ impl Local {
             }
             _ => Mould::Kvm(Model::new(image, memory_size)?),
         };
-        Ok(Self { mould, memory_size, snapshot: Arc::new(Snapshot::of_globals(&image.globals)) })
+        let globals = Arc::new(Snapshot::of_globals(&image.globals));
+        Ok(Self {
+            mould,
+            memory_size,
+            globals,
+            setup,
+            snapshot: Mutex::default(),
+            snapshot_size: 0.into(),
+        })
     }
 
-    fn memory(&self) -> Result<Memory, Error> {
-        Memory::new(self.memory_size, self.snapshot.clone()).step("make a sandbox's memory")
+    fn snapshot(&self) -> MutexGuard<'_, Option<Arc<Snapshot>>> {
+        self.snapshot.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn sandbox(&self, cpu: Option<usize>) -> Result<Box<dyn Sandbox>, Error> {
+    fn take_snapshot(&self, log: &mut dyn FnMut(u32, &[u8])) -> Result<(), InitError> {
+        let memory = self.memory(self.globals.clone())?;
+        let taken = match &self.mould {
+            Mould::Process(program) => {
+                let mut process = Process::new(program, memory, None)?;
+                init(&mut process, &self.setup, log)?;
+                process.memory.snapshot()
+            }
+            Mould::Kvm(model) => {
+                let mut machine = Machine::new(model, memory)?;
+                init(&mut machine, &self.setup, log)?;
+                machine.memory.snapshot()
+            }
+        };
+        // If another keeper was quicker, its snapshot may be in use already.
+        let (taken, mut snapshot) = (Arc::new(taken.step("take the snapshot")?), self.snapshot());
+        self.snapshot_size.store(snapshot.get_or_insert(taken).size(), Relaxed);
+        Ok(())
+    }
+
+    fn memory(&self, snapshot: Arc<Snapshot>) -> Result<Memory, Error> {
+        Memory::new(self.memory_size, snapshot).step("make a sandbox's memory")
+    }
+
+    fn sandbox(
+        &self,
+        snapshot: Arc<Snapshot>,
+        cpu: Option<usize>,
+    ) -> Result<Box<dyn Sandbox>, Error> {
+        let memory = self.memory(snapshot)?;
         Ok(match &self.mould {
-            Mould::Process(program) => Box::new(Process::new(program, self.memory()?, cpu)?),
-            Mould::Kvm(model) => Box::new(Machine::new(model, self.memory()?)?),
+            Mould::Process(program) => Box::new(Process::new(program, memory, cpu)?),
+            Mould::Kvm(model) => Box::new(Machine::new(model, memory)?),
         })
     }
 }
@@ -166,7 +219,7 @@ pub(crate) fn init(
     let fields = abi::Init { heap_size: setup.heap_size, skip: setup.skip };
     let inbox = &mut sandbox.mailbox().inbox;
     inbox
-        .push(Header::new(abi::EVENT_INIT, 0), &[bytemuck::bytes_of(&fields), setup.settings])
+        .push(Header::new(abi::EVENT_INIT, 0), &[bytemuck::bytes_of(&fields), &setup.settings])
         .map_err(|_| InitError::Settings)?;
     inbox.publish();
 

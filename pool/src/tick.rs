@@ -9,12 +9,13 @@ use nix::{time::ClockId, unistd::gettid};
 use std::time::Duration;
 
 const SIGNAL: signal::Signal = signal::SIGALRM;
-const PERIOD: Duration = Duration::from_millis(1);
 
 /// Belongs to the thread that made it. `Sandbox::run` relies on it running.
 pub struct Tick {
     timer: Timer,
     running: bool,
+    /// A change counts from the next start.
+    pub period: Duration,
 }
 
 extern "C" fn interrupt(_: libc::c_int) {}
@@ -34,6 +35,7 @@ impl Tick {
         Ok(Self {
             timer: Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(notify))?,
             running: false,
+            period: Duration::from_millis(1),
         })
     }
 
@@ -47,7 +49,7 @@ impl Tick {
 
     fn set(&mut self, running: bool) -> nix::Result<()> {
         if running != self.running {
-            let period = if running { PERIOD } else { Duration::ZERO };
+            let period = if running { self.period } else { Duration::ZERO };
             self.timer.set(Expiration::Interval(period.into()), TimerSetTimeFlags::empty())?;
             self.running = running;
         }

@@ -4,7 +4,7 @@ use libc::{cmsghdr, iovec, mmsghdr, sockaddr_storage};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::{array, mem, ptr};
 
-const PACKETS: usize = 32;
+pub(crate) const PACKETS: usize = 32;
 /// The longest IP packet, with its link headers.
 const BUFFER: usize = 66 << 10;
 type Control = [u64; 8];

@@ -1,10 +1,9 @@
 //! The flows of one chain on one worker. All its memory is reserved at the start.
 
-use crate::Route;
 use crate::wire::{TCP, tcp};
+use crate::{Index, Route};
 use ahash::RandomState;
 use bytemuck::{Pod, Zeroable};
-use hashbrown::HashTable;
 use mma::abi::{BACKEND, Peer};
 use slab::Slab;
 use std::hash::{Hash, Hasher};
@@ -92,6 +91,8 @@ pub struct Flow {
     pub stream: Option<u32>,
     /// If not, the next sequence number that the client expects, for a reset.
     pub sequence: Option<u32>,
+    /// It began with a SYN, and its client has not acknowledged the answer.
+    pub is_half_open: bool,
     /// It is an open TCP connection, to this host or through it.
     lasting: bool,
     /// Of one that passes through: a bit for each way that packets have left, until it ends.
@@ -130,8 +131,8 @@ impl Flows {
 
 pub struct FlowTable {
     flows: Slab<Flow>,
-    by_key: HashTable<u32>,
-    by_conn: HashTable<u32>,
+    by_key: Index,
+    by_conn: Index,
     hasher: RandomState,
     per_instance: usize,
     /// Every instance is sure of one flow. Any more come out of these, so that one client's many
@@ -156,14 +157,13 @@ impl std::ops::IndexMut<u32> for FlowTable {
 impl FlowTable {
     pub fn new(instances: usize, per_instance: usize, spare: usize) -> Self {
         let capacity = instances + spare;
-        // A table that is at most half full clears its tombstones in place and never grows.
-        let index = || HashTable::with_capacity(2 * capacity + 2);
+        let index = || Index::new(capacity);
         let (flows, hasher) = (Slab::with_capacity(capacity), RandomState::new());
         Self { flows, by_key: index(), by_conn: index(), hasher, per_instance, spare }
     }
 
     pub fn find(&self, key: &FlowKey) -> Option<u32> {
-        self.by_key.find(self.hasher.hash_one(key), |&id| self[id].key == *key).copied()
+        self.by_key.find(self.hasher.hash_one(key), |id| self[id].key == *key)
     }
 
     /// The same, and quicker if `guess` is right.
@@ -174,8 +174,8 @@ impl FlowTable {
 
     /// An instance has no way to name another's flow.
     pub fn find_conn(&self, instance: u32, conn: u32) -> Option<u32> {
-        let is_it = |&id: &u32| (self[id].instance, self[id].conn) == (instance, conn);
-        self.by_conn.find(self.hasher.hash_one((instance, conn)), is_it).copied()
+        let is_it = |id: u32| (self[id].instance, self[id].conn) == (instance, conn);
+        self.by_conn.find(self.hasher.hash_one((instance, conn)), is_it)
     }
 
     /// If not, remove the instance's oldest flow before adding one.
@@ -212,6 +212,7 @@ impl FlowTable {
             broken: false,
             stream: None,
             sequence: None,
+            is_half_open: false,
             lasting: key.is_tcp(),
             passed: 0,
             indexed: conn < BACKEND as u32,
@@ -219,14 +220,10 @@ impl FlowTable {
             newer: None,
         };
         let id = self.flows.insert(flow) as u32;
-        let (flows, hasher) = (&self.flows, &self.hasher);
-        let key_hash = |&id: &u32| hasher.hash_one(flows[id as usize].key);
-        let conn_hash =
-            |&id: &u32| hasher.hash_one((flows[id as usize].instance, flows[id as usize].conn));
         if conn < BACKEND as u32 {
-            self.by_key.insert_unique(key_hash(&id), id, key_hash);
+            self.by_key.insert(self.hasher.hash_one(key), id);
         }
-        self.by_conn.insert_unique(conn_hash(&id), id, conn_hash);
+        self.by_conn.insert(self.hasher.hash_one((instance, conn)), id);
         self.link(list, id, list.newest[self.kind(id)], None);
         id
     }
@@ -278,10 +275,7 @@ impl FlowTable {
 
     pub fn remove(&mut self, list: &mut Flows, id: u32) {
         self.forget_key(id);
-        let hash = self.hasher.hash_one((self[id].instance, self[id].conn));
-        if let Ok(entry) = self.by_conn.find_entry(hash, |&other| other == id) {
-            entry.remove();
-        }
+        self.by_conn.remove(id);
         self.unlink(list, id);
         list.backends -= usize::from(self[id].conn >= BACKEND as u32);
         list.connections -= usize::from(self.flows.remove(id as usize).lasting);
@@ -290,11 +284,8 @@ impl FlowTable {
     }
 
     fn forget_key(&mut self, id: u32) {
-        self[id].indexed = false;
-        if let Ok(entry) =
-            self.by_key.find_entry(self.hasher.hash_one(self[id].key), |&other| other == id)
-        {
-            entry.remove();
+        if std::mem::take(&mut self[id].indexed) {
+            self.by_key.remove(id);
         }
     }
 

@@ -56,6 +56,8 @@ impl Route {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Arrival {
+    /// When the gateway read it, which is what its deadline counts from.
+    pub time_ns: u64,
     /// From a gateway, the chain that listens for it, or `UNCLAIMED`. The lookup has the last word.
     pub chain: u32,
     pub client: ClientKey,
@@ -66,6 +68,7 @@ pub struct Arrival {
     pub role: u8,
     /// `FORWARD`, unless it comes from the uplink.
     pub direction: u8,
+    pub padding: u32,
 }
 
 impl Arrival {
@@ -80,6 +83,8 @@ impl Arrival {
     /// A new connection in socket mode. Its descriptor is `route.socket`, and whoever has the
     /// arrival owns that: it must end in exactly one call of `socket` or `refuse`.
     pub const ACCEPTED: u8 = 3;
+    /// A TCP packet that shows a SYN cookie, and so starts a flow in place of that SYN.
+    pub const PROVES: u8 = 4;
 
     pub fn new(chain: u32, key: FlowKey, route: Route, role: u8) -> Self {
         Self { chain, key, route, role, direction: FORWARD, ..Zeroable::zeroed() }
@@ -96,7 +101,8 @@ impl Arrival {
         self.socket().iter().for_each(crate::stream::reset);
         let (key, route, number) = (self.key, self.route, self.sequence);
         let reset = Reset { key, route, number, of_syn: self.role == Self::OPENS };
-        (key.is_tcp() && matches!(self.role, Self::OPENS | Self::CONTINUES)).then_some(reset)
+        (key.is_tcp() && matches!(self.role, Self::OPENS | Self::CONTINUES | Self::PROVES))
+            .then_some(reset)
     }
 }
 
@@ -136,6 +142,11 @@ pub enum Dropped {
     PluginFault,
     NoChain,
     PortFull,
+    Overload,
+    Memory,
+    InstanceQuota,
+    PacketQuota,
+    NewClientQuota,
 }
 
 /// Where a gateway puts what it receives.

@@ -1,7 +1,8 @@
 //! Socket mode: the kernel does UDP and TCP, and instances get datagrams and streams.
 
-use crate::batch::Batch;
+use crate::batch::{Batch, PACKETS};
 use crate::gather::Gather;
+use crate::port::{BATCH_BYTES, BATCH_FRAMES};
 use crate::wire::{TCP, UDP};
 use crate::{Arrival, Dropped, FlowKey, Gateway, Route, Sent, Sink};
 use libc::{in_pktinfo, in6_pktinfo, sockaddr_in, sockaddr_in6};
@@ -91,6 +92,40 @@ impl SocketGateway {
         Ok(())
     }
 
+    /// Returns how many datagrams one call gave, and adds their length to `bytes`.
+    fn read(&mut self, index: usize, bytes: &mut usize, sink: &mut dyn Sink) -> usize {
+        let (listener, mut count) = (&self.listeners[index], 0);
+        let mapped = |address: libc::in_addr| {
+            Ipv4Addr::from_bits(u32::from_be(address.s_addr)).to_ipv6_mapped().octets()
+        };
+        for received in self.batch.receive(listener.socket.as_fd()) {
+            (count, *bytes) = (count + 1, *bytes + received.data.len());
+            // SAFETY: these are the structures that the kernel gives for each family.
+            let (client, port, scope, service) = unsafe {
+                if listener.address.is_ipv6() {
+                    let from = received.name::<sockaddr_in6>();
+                    let to = received.control::<in6_pktinfo>().map(|info| info.ipi6_addr.s6_addr);
+                    (from.sin6_addr.s6_addr, from.sin6_port, from.sin6_scope_id, to)
+                } else {
+                    let from = received.name::<sockaddr_in>();
+                    let to = received.control::<in_pktinfo>().map(|info| mapped(info.ipi_spec_dst));
+                    (mapped(from.sin_addr), from.sin_port, 0, to)
+                }
+            };
+            let key = FlowKey {
+                client,
+                service: service.unwrap_or(FlowKey::octets(listener.address.ip())),
+                client_port: u16::from_be(port),
+                service_port: listener.address.port(),
+                vlans: [0; 2],
+                protocol: UDP.into(),
+            };
+            let route = Route { socket: index as u32, scope, ..Route::default() };
+            offer(sink, Arrival::new(listener.chain, key, route, Arrival::OPENS), received.data);
+        }
+        count
+    }
+
     fn accept(&mut self, index: usize, sink: &mut dyn Sink) {
         const BATCH: usize = 16;
         let listener = &self.listeners[index];
@@ -163,36 +198,16 @@ impl Gateway for SocketGateway {
     }
 
     fn receive(&mut self, index: usize, _: u64, sink: &mut dyn Sink) {
-        let listener = &self.listeners[index];
-        if listener.protocol == TCP {
+        if self.listeners[index].protocol == TCP {
             return self.accept(index, sink);
         }
-        let mapped = |address: libc::in_addr| {
-            Ipv4Addr::from_bits(u32::from_be(address.s_addr)).to_ipv6_mapped().octets()
-        };
-        for received in self.batch.receive(listener.socket.as_fd()) {
-            // SAFETY: these are the structures that the kernel gives for each family.
-            let (client, port, scope, service) = unsafe {
-                if listener.address.is_ipv6() {
-                    let from = received.name::<sockaddr_in6>();
-                    let to = received.control::<in6_pktinfo>().map(|info| info.ipi6_addr.s6_addr);
-                    (from.sin6_addr.s6_addr, from.sin6_port, from.sin6_scope_id, to)
-                } else {
-                    let from = received.name::<sockaddr_in>();
-                    let to = received.control::<in_pktinfo>().map(|info| mapped(info.ipi_spec_dst));
-                    (mapped(from.sin_addr), from.sin_port, 0, to)
-                }
-            };
-            let key = FlowKey {
-                client,
-                service: service.unwrap_or(FlowKey::octets(listener.address.ip())),
-                client_port: u16::from_be(port),
-                service_port: listener.address.port(),
-                vlans: [0; 2],
-                protocol: UDP.into(),
-            };
-            let route = Route { socket: index as u32, scope, ..Route::default() };
-            offer(sink, Arrival::new(listener.chain, key, route, Arrival::OPENS), received.data);
+        // A flood that is left in the socket would push out the rest.
+        let (mut count, mut bytes) = (0, 0);
+        while self.read(index, &mut bytes, sink) == PACKETS {
+            count += PACKETS;
+            if count >= BATCH_FRAMES || bytes >= BATCH_BYTES / 2 {
+                break;
+            }
         }
     }
 

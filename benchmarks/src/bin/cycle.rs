@@ -6,9 +6,9 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use edged::bundle::Bundle;
 use edged::chain::{Chain, Options};
-use edged::instance::{Outside, Pipeline, Progress};
 use mma::abi::{self, Header};
-use pool::{Isolation, Sandboxes, Tick};
+use pool::pipeline::{Outside, Pipeline, Progress};
+use pool::{Isolation, Tick};
 use std::collections::VecDeque;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -29,21 +29,21 @@ impl Outside for Answered {
     }
 }
 
-fn cycle(sandboxes: Sandboxes) -> Result<Sandboxes> {
-    let mut pipeline = Pipeline::start(sandboxes, &[], || [7; abi::SEED_SIZE]);
+fn cycle(mut pipeline: Pipeline) -> Result<Pipeline> {
+    pipeline.start(&[], || [7; abi::SEED_SIZE]);
     let inbox = pipeline.inbox(0);
     let opened = inbox.push(Header::new(abi::EVENT_OPEN, 1), &[&[0; abi::PEER_SIZE]]);
     ensure!(opened.and(inbox.push(Header::new(abi::EVENT_DATA, 1), &[b"hi"])).is_ok());
     let mut answered = Answered(false);
     loop {
-        match pipeline.advance(Duration::from_secs(1), &mut answered) {
+        match pipeline.advance(Duration::from_secs(1), None, &mut answered) {
             Progress::Idle => break,
             progress => ensure!(matches!(progress, Progress::Busy { .. }), "{progress:?}"),
         }
     }
     ensure!(answered.0, "the instance did not answer as a fresh one");
-    ensure!(pipeline.sandboxes.iter_mut().all(|sandbox| sandbox.recycle()), "a reset failed");
-    Ok(pipeline.sandboxes)
+    ensure!(pipeline.recycle(), "a reset failed");
+    Ok(pipeline)
 }
 
 fn main() -> Result<()> {
@@ -54,11 +54,15 @@ fn main() -> Result<()> {
         workers: 0,
         cache: PathBuf::new(),
     };
-    let chain =
-        Chain::load(Bundle::open(&arguments.bundle)?, &options, &Default::default(), |_, _, _| {})?;
-    let make = |_| chain.templates.iter().map(|template| template.sandbox(None)).collect();
-    let mut all: VecDeque<Sandboxes> =
-        (0..arguments.sandboxes).map(make).collect::<Result<_, _>>()?;
+    let chain = Chain::load(
+        Bundle::open(&arguments.bundle)?,
+        &options,
+        &Default::default(),
+        &mut Default::default(),
+        |_, _, _| {},
+    )?;
+    let make = |_| Pipeline::new(&chain.templates, None);
+    let mut all: VecDeque<_> = (0..arguments.sandboxes).map(make).collect::<Result<_, _>>()?;
     let mut tick = Tick::new()?;
     tick.start()?;
     let mut go_round = |cycles: u32| -> Result<Duration> {

@@ -4,14 +4,9 @@
 //! latencies in nanoseconds as JSON, in order, with null for a request that got no right answer.
 
 use anyhow::{Result, ensure};
+use benchmarks::crowd::Crowd;
 use clap::Parser;
-use nix::sys::socket::{
-    ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn, recvmsg, sendmsg, setsockopt,
-    sockopt,
-};
-use std::io::{IoSlice, IoSliceMut};
-use std::net::{Ipv4Addr, SocketAddrV4, UdpSocket};
-use std::os::fd::AsRawFd;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::time::{Duration, Instant};
 
 #[derive(Parser)]
@@ -27,45 +22,22 @@ struct Options {
 
 fn main() -> Result<()> {
     let options = Options::parse();
-    ensure!(options.clients <= 100_000, "too many clients");
-    let socket = UdpSocket::bind("0.0.0.0:0")?;
-    socket.set_nonblocking(true)?;
-    setsockopt(&socket, sockopt::Ipv4PacketInfo, &true)?;
-    let (fd, target) = (socket.as_raw_fd(), SockaddrIn::from(options.target));
+    ensure!(options.clients <= 1_000_000, "too many clients");
+    let mut crowd = Crowd::new()?;
 
     let mut sent = Vec::with_capacity(options.clients as usize);
     let mut latencies = vec![None; options.clients as usize];
     let (mut answered, mut due) = (0, Instant::now());
-    let mut control = nix::cmsg_space!(nix::libc::in_pktinfo);
     while answered < options.clients && due.elapsed() < Duration::from_secs(2) {
         if sent.len() < latencies.len() && Instant::now() >= due {
-            let source = nix::libc::in_addr {
-                s_addr: (options.first.to_bits() + sent.len() as u32).to_be(),
-            };
-            let from =
-                nix::libc::in_pktinfo { ipi_ifindex: 0, ipi_spec_dst: source, ipi_addr: source };
+            let source = options.first.to_bits() + sent.len() as u32;
             sent.push(Instant::now());
-            sendmsg(
-                fd,
-                &[IoSlice::new(b"hi")],
-                &[ControlMessage::Ipv4PacketInfo(&from)],
-                MsgFlags::empty(),
-                Some(&target),
-            )?;
+            crowd.send(source, options.target, b"hi")?;
             due += Duration::from_micros(options.interval_us);
         }
         let mut reply = [0; 64];
-        let mut parts = [IoSliceMut::new(&mut reply)];
-        let Ok(received) = recvmsg::<()>(fd, &mut parts, Some(&mut control), MsgFlags::empty())
-        else {
-            continue;
-        };
-        let (now, len) = (Instant::now(), received.bytes);
-        let Some(ControlMessageOwned::Ipv4PacketInfo(to)) = received.cmsgs()?.next() else {
-            continue;
-        };
-        let client =
-            u32::from_be(to.ipi_addr.s_addr).wrapping_sub(options.first.to_bits()) as usize;
+        let Some((source, len)) = crowd.receive(&mut reply) else { continue };
+        let (now, client) = (Instant::now(), source.wrapping_sub(options.first.to_bits()) as usize);
         if client < sent.len()
             && latencies[client].is_none()
             && &reply[..len] == options.expect.as_bytes()

@@ -1,10 +1,11 @@
 //! A flow's life after its opening: feeding it from its socket, and closing it.
 
+use super::parking::Claim;
 use super::{Agenda, Service};
 use crate::counters::Count;
-use crate::instance::NEVER;
 use crate::log::{Event, Note};
 use mma::abi::{self, Header};
+use pool::pipeline::NEVER;
 use std::sync::Arc;
 use switch::stream::Fed;
 use switch::{Flow, FlowTable, Flows, Reset};
@@ -101,24 +102,35 @@ impl Service {
     pub fn feed(&mut self, stream: u32, flow: u32, agenda: &mut Agenda, scratch: &mut [u8]) {
         let (id, route) = (self.flows[flow].instance, self.flows[flow].route);
         let (group, header) = entrance(&self.flows[flow], abi::EVENT_DATA);
+        let was_parked = self.instances[id as usize].parked.is_some();
+        let _ = self.house(id, Claim::Idle, agenda);
         let instance = &mut self.instances[id as usize];
-        let Some(pipeline) = &mut instance.pipeline else { return };
+        let Some(pipeline) = &mut instance.pipeline else {
+            instance.starved = true;
+            return self.enqueue(id, agenda);
+        };
         let inbox = pipeline.inbox(group);
         let fed = agenda.streams.feed(stream, inbox, header, scratch);
-        let has_work = !inbox.is_empty() || !matches!(fed, Fed::Open { .. });
+        let has_work = was_parked || !inbox.is_empty() || !matches!(fed, Fed::Open { .. });
         match fed {
             Fed::Open { moved, inbox_is_full } => {
                 instance.starved |= inbox_is_full;
                 instance.last_seen_ns = agenda.now_ns;
                 self.flows.touch(&mut instance.flows, flow, route, agenda.now_ns);
                 if moved > 0 && !header.is_backend() {
+                    agenda.stamps.add(
+                        &mut instance.held,
+                        &self.chain,
+                        agenda.now_ns,
+                        pipeline.inbox(0).pushed(),
+                    );
                     self.counters().add(Count::MessagesIn, 1);
                     self.counters().add(Count::BytesIn, moved);
                 }
             }
             Fed::Finished => close(&mut self.flows, &mut instance.flows, flow, false, agenda),
             Fed::Failed { error, connecting } => {
-                if connecting && self.line_limit.allow(agenda.now_ns) {
+                if connecting && self.log_limits.allow_line(&self.chain, agenda.now_ns) {
                     let is_it = |backend| {
                         agenda.streams.backend(stream).is_some_and(|it| Arc::ptr_eq(it, backend))
                     };

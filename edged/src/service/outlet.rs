@@ -1,15 +1,15 @@
 //! What leaves an instance: to its own flows, to its chain's backends, or to the log.
 
 use super::flows::{close, host_conn};
-use super::{Agenda, Handle, TallyLimit};
+use super::{Agenda, Handle, LogLimits};
 use crate::chain::Chain;
 use crate::counters::{Count, Counters};
-use crate::instance::Outside;
-use crate::log::{Event, Note, RateLimit};
+use crate::log::{Event, Note};
 use crate::tallies::Tally;
 use mma::abi::{self, Header};
 use mma::{Message, Producer};
 use nix::errno::Errno;
+use pool::pipeline::Outside;
 use std::net::IpAddr;
 use switch::stream::Owner;
 use switch::tap::Record;
@@ -22,8 +22,7 @@ pub(super) struct Outlet<'a> {
     pub client: Option<IpAddr>,
     pub table: &'a mut FlowTable,
     pub flows: &'a mut Flows,
-    pub line_limit: &'a mut RateLimit,
-    pub tally_limit: &'a mut TallyLimit,
+    pub limits: &'a LogLimits,
     /// The group before which a capture is taking place.
     pub watched: Option<usize>,
     pub gateway: &'a mut dyn Gateway,
@@ -42,9 +41,9 @@ impl Outside for Outlet<'_> {
         self.act_on(group, message, inbox).unwrap_or_else(|reason| self.counters.drop(reason));
     }
 
-    fn watch(&mut self, group: usize, inbox: &Producer) {
+    fn watch(&mut self, group: usize, inbox: &Producer, since: u32) {
         let Some(edge) = self.watched else { return };
-        let mut new = inbox.unpublished();
+        let mut new = inbox.published_since(since);
         while let Ok(Some(message)) = new.peek() {
             if edge == group + usize::from(message.header.direction == abi::REPLY) {
                 self.capture(&message);
@@ -99,7 +98,7 @@ impl Outlet<'_> {
                     direction: header.direction,
                     count,
                 };
-                if !(self.tally_limit[group].allow(self.agenda.now_ns)
+                if !(self.limits.tallies[group].allow(self.agenda.now_ns)
                     && self.agenda.notes.count(tally))
                 {
                     return Err(Dropped::LogLimit);
@@ -130,7 +129,8 @@ impl Outlet<'_> {
 
     fn log(&mut self, group: usize, event: Event) -> Result<(), Dropped> {
         let note = Note { chain: self.handle.chain, group, client: self.client, event };
-        let logged = self.line_limit.allow(self.agenda.now_ns) && self.agenda.notes.push(note);
+        let logged =
+            self.limits.allow_line(self.chain, self.agenda.now_ns) && self.agenda.notes.push(note);
         if logged { Ok(()) } else { Err(Dropped::LogLimit) }
     }
 

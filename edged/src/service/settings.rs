@@ -11,7 +11,8 @@ pub(super) fn of<'a>(subscribers: &'a Subscribers, client: &ClientKey) -> (u32, 
 }
 
 impl Service {
-    /// Whoever made the old ones must still hold them, so that this frees nothing.
+    /// Whoever made the old ones must still hold them, so that this frees nothing. A parked instance gets
+    /// the new ones when it wakes.
     pub fn adopt(&mut self, subscribers: &Arc<Subscribers>, agenda: &mut Agenda) {
         if Arc::ptr_eq(&self.subscribers, subscribers) {
             return;
@@ -39,7 +40,7 @@ impl Service {
         let (revision, settings) = of(&self.subscribers, &instance.client);
         let body = |group: usize| settings.get(group).map_or(&[][..], Vec::as_slice);
         if pipeline
-            .tell(0..pipeline.sandboxes.len(), Header::new(abi::EVENT_SETTINGS, 0), body)
+            .tell(0..self.chain.templates.len(), Header::new(abi::EVENT_SETTINGS, 0), body)
             .is_ok()
         {
             (instance.revision, instance.outdated) = (revision, false);

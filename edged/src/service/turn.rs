@@ -1,26 +1,55 @@
 //! An instance's turn on the processor, its timers, and its end.
 
 use super::outlet::Outlet;
-use super::{Agenda, Service};
+use super::parking::{Claim, Rest};
+use super::{Agenda, Handle, Service};
+use crate::budget::Pressure;
 use crate::counters::Count;
-use crate::instance::{NEVER, Pipeline, Progress};
 use crate::log::{Event, Note};
-use pool::Fault;
+use pool::pipeline::{NEVER, Pipeline, Progress};
+use pool::scheduler::{Class, Job};
+use pool::{Fault, clock};
 use std::time::Duration;
 use switch::{Dropped, Gateway};
 
 /// How often a microVM that has not answered is held to its `cpu_limit`.
 const PENDING_CHECK_NS: u64 = 20_000_000;
+/// An instance's memory is measured each time that it has run for this long.
+const MEASURE_EVERY_NS: u64 = 200_000;
 
 impl Service {
-    /// Runs an instance that was just taken from a run queue.
+    /// Runs an instance that was just taken from the scheduler, and charges its tenant for that.
     pub fn run(
         &mut self,
-        id: u32,
+        job: &Job<Handle>,
         gateway: &mut dyn Gateway,
         agenda: &mut Agenda,
         scratch: &mut [u8],
     ) {
+        let (id, start_ns) = (job.item.instance, agenda.now_ns);
+        self.begin_turn(job, start_ns);
+        let owed_ns = self.resting.owed_ns;
+        if self.house(id, Claim::Idle, agenda) == Ok(true) {
+            self.take_turn(job, gateway, agenda, scratch);
+        } else {
+            self.set_rest(id, Some(Rest::Wanting));
+            agenda.set_timer(job.item, self.idle_end_ns(id));
+        }
+        // Any that is new was part of this turn.
+        self.resting.owed_ns = if job.class == Class::Background { owed_ns } else { 0 };
+        let used_ns = agenda.now_ns - start_ns + owed_ns - self.resting.owed_ns;
+        self.counters().add(Count::CpuNs, used_ns as usize);
+        agenda.scheduler.charge(job, used_ns, agenda.now_ns);
+    }
+
+    fn take_turn(
+        &mut self,
+        job: &Job<Handle>,
+        gateway: &mut dyn Gateway,
+        agenda: &mut Agenda,
+        scratch: &mut [u8],
+    ) {
+        let (id, start_ns) = (job.item.instance, agenda.now_ns);
         // A microVM that is slower than the idle timeout still has a reply to send on its flow.
         let pipeline = self.instances[id as usize].pipeline.as_ref();
         if pipeline.is_none_or(|pipeline| pipeline.pending_fds().next().is_none()) {
@@ -28,6 +57,9 @@ impl Service {
         }
         self.update_settings(id);
         let (progress, finished) = self.advance(id, gateway, agenda, scratch);
+        agenda.now_ns = clock::now_ns();
+        self.settle(id, progress == Progress::Idle, agenda);
+        let is_too_large = self.has_outgrown_memory(id, agenda.now_ns - start_ns);
         self.instances[id as usize].queued = false;
         if finished {
             self.detach(id);
@@ -41,9 +73,10 @@ impl Service {
         match progress {
             Progress::Crashed(group, fault) => self.crash(id, group, fault, agenda, scratch),
             Progress::Idle if self.is_over(id) => {
-                self.salvage(id, false, scratch);
+                self.salvage(id, false, agenda.now_ns, scratch);
                 self.end(id, Count::Exited, agenda);
             }
+            _ if is_too_large => self.end(id, Count::Evicted, agenda),
             Progress::Idle if self.flow_end_ns(id) == 0 || self.instances[id as usize].outdated => {
                 self.enqueue(id, agenda)
             }
@@ -57,17 +90,31 @@ impl Service {
                     .for_each(|fd| agenda.watch(fd, handle));
                 agenda.set_timer(handle, agenda.now_ns + PENDING_CHECK_NS);
             }
-            Progress::Busy { preempted: true } => {
-                self.counters().add(Count::Preemptions, 1);
-                self.instances[id as usize].queued = true;
-                agenda.preempted.push_back(self.handle(id));
+            Progress::Busy { preempted } => {
+                self.counters().add(Count::Preemptions, preempted.into());
+                self.schedule(id, job.since_ns, preempted, agenda);
             }
-            Progress::Busy { .. } => self.enqueue(id, agenda),
             Progress::Unjammed => {
                 self.counters().drop(Dropped::RingFull);
                 self.enqueue(id, agenda);
             }
         }
+    }
+
+    fn has_outgrown_memory(&mut self, id: u32, used_ns: u64) -> bool {
+        let instance = &mut self.instances[id as usize];
+        instance.unmeasured_ns += used_ns;
+        let is_due = instance.unmeasured_ns >= MEASURE_EVERY_NS;
+        let Some(pipeline) = instance.pipeline.as_mut().filter(|_| is_due) else { return false };
+        let (before, size) = (instance.size, self.chain.overhead() + pipeline.measure());
+        instance.unmeasured_ns = 0;
+        self.resize(id, size);
+        self.publish_levels();
+        size > before && self.chain.tenant.pressure() == Pressure::FarOver
+    }
+
+    pub fn was_preempted(&self, id: u32) -> bool {
+        self.instances[id as usize].pipeline.as_ref().is_some_and(Pipeline::is_preempted)
     }
 
     fn is_over(&self, id: u32) -> bool {
@@ -94,6 +141,8 @@ impl Service {
         let Some(pipeline) = &mut instance.pipeline else { return (Progress::Idle, true) };
         let counters = &chain.counters[self.worker];
         pipeline.fire_timers(agenda.now_ns);
+        let is_batched = chain.manifest.deadline_ns.is_some() && !chain.isolation.is_micro_vm();
+        let batch_end = is_batched.then(|| agenda.stamps.batch_end(&instance.held)).flatten();
         let mut outlet = Outlet {
             chain,
             counters,
@@ -101,8 +150,7 @@ impl Service {
             client: instance.address,
             table: &mut self.flows,
             flows: &mut instance.flows,
-            line_limit: &mut self.line_limit,
-            tally_limit: &mut self.tally_limit,
+            limits: &self.log_limits,
             watched: agenda.tap.point().group_in(self.index),
             gateway,
             agenda,
@@ -110,7 +158,7 @@ impl Service {
             is_done: false,
         };
         let cpu_limit = Duration::from_nanos(chain.manifest.cpu_limit_ns);
-        let progress = pipeline.advance(cpu_limit, &mut outlet);
+        let progress = pipeline.advance(cpu_limit, batch_end, &mut outlet);
         outlet.gateway.end_turn(&mut |reason| counters.drop(reason));
         (progress, outlet.is_done || pipeline.has_exited())
     }
@@ -123,24 +171,24 @@ impl Service {
         agenda: &mut Agenda,
         scratch: &mut [u8],
     ) {
-        self.salvage(id, group == 0, scratch);
+        self.salvage(id, group == 0, agenda.now_ns, scratch);
         let instance = &mut self.instances[id as usize];
         let client = instance.address;
         if let Some(mut pipeline) = instance.pipeline.take() {
             self.waiting += 1;
-            let logged = self.crash_limit.allow(agenda.now_ns) && {
-                let event = Event::Crash(pipeline.sandboxes[group].autopsy(fault));
+            let logged = self.log_limits.allow_crash(&self.chain, agenda.now_ns) && {
+                let event = Event::Crash(pipeline.autopsy(group, fault));
                 agenda.notes.push(Note { chain: self.index, group, client, event })
             };
             if !logged {
                 self.counters().drop(Dropped::LogLimit);
             }
-            self.pool.destroy(pipeline.sandboxes);
+            self.pool.destroy(pipeline);
         }
         self.end(id, Count::Crashed, agenda);
     }
 
-    fn end(&mut self, id: u32, how: Count, agenda: &mut Agenda) {
+    pub(super) fn end(&mut self, id: u32, how: Count, agenda: &mut Agenda) {
         self.counters().add(how, 1);
         self.remove(id, agenda);
     }
@@ -166,6 +214,8 @@ impl Service {
         let flow_end = self.flow_end_ns(id);
         let wake = instance.pipeline.as_ref().map_or(NEVER, |pipeline| pipeline.wake_ns());
         agenda.set_timer(self.handle(id), self.idle_end_ns(id).min(flow_end).min(wake));
+        self.instances[id as usize].idle_since_ns = agenda.now_ns;
+        self.set_rest(id, Some(if self.chain.parks() { Rest::Idle } else { Rest::Kept }));
     }
 
     /// A microVM has something to say. The event may have outlived its instance.
@@ -175,12 +225,13 @@ impl Service {
         }
     }
 
-    /// Acts on an instance's timer. One that is in a run queue sets it anew when it comes to rest.
+    /// Acts on an instance's timer. One that is in the scheduler sets it anew when it comes to rest.
     pub fn wake(&mut self, id: u32, agenda: &mut Agenda) {
-        if self.instances[id as usize].queued {
+        let instance = &self.instances[id as usize];
+        if instance.queued && instance.rest != Some(Rest::Wanting) {
             return;
         }
-        let pipeline = self.instances[id as usize].pipeline.as_ref();
+        let pipeline = instance.pipeline.as_ref();
         if pipeline.is_some_and(|pipeline| pipeline.pending_fds().next().is_some()) {
             return self.enqueue(id, agenda);
         }

@@ -45,10 +45,10 @@ impl Sink for Dispatch<'_> {
                 return true;
             }
         }
-        self.any = true;
+        (self.any, arrival.time_ns) = (true, self.agenda.now_ns);
         let (chain, owner) = (arrival.chain as usize, self.common.owner(arrival, self.index));
         if owner == self.index {
-            self.services.get(chain).arrive(arrival, data, &mut entry.hint, self.agenda);
+            self.services.get(chain).arrive(*arrival, data, &mut entry.hint, self.agenda);
         } else if let Err(reason) = self.handoff.send(owner, arrival, data) {
             self.common.chains[chain].counters[self.index].drop(reason);
             arrival.refuse();

@@ -8,6 +8,7 @@ mod offline;
 pub use offline::Offline;
 
 use crate::allocations::on_huge_pages;
+use crate::budget::Pressure;
 use crate::chain::Chain;
 use crate::counters::Counters;
 use crate::handoff::Handoff;
@@ -15,32 +16,36 @@ use crate::log::Notes;
 use crate::service::{Agenda, Handle, Service};
 use crate::steering::Steering;
 use crate::tallies::Tallies;
+use crate::tenant::Tenants;
 use ahash::RandomState;
 use anyhow::Result;
 use nix::sched::{CpuSet, sched_setaffinity};
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::epoll::{EpollEvent, EpollFlags, EpollTimeout};
 use nix::unistd::Pid;
 use pool::{Tick, clock};
-use priority_queue::PriorityQueue;
-use rand::SeedableRng;
-use rand::rngs::{StdRng, SysRng};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 use switch::lookup::{Hint, Lookup};
 use switch::{Arrival, Gateway, stream::Streams, tap::Taps};
 
 /// After a packet, a worker polls for this long before it sleeps.
 const POLL_NS: u64 = 2_000_000;
-/// A round of turns is cut short after this, to look for new packets.
+/// A round of turns is cut short after this long or this many, to look for new packets.
 const ROUND_NS: u64 = 500_000;
-/// Sockets to clients and backends, on one worker.
-const MAX_STREAMS: usize = 32_768;
+const ROUND_TURNS: usize = 4096;
+/// If any chain has a deadline, rounds and ticks are this short.
+const BRISK_NS: u64 = 250_000;
+/// While memory is short, all workers are told so this often, and each frees so many instances a round.
+const SWEEP_EVERY_NS: u64 = 50_000_000;
+const FREED_IN_ROUND: usize = 16;
 const BELL: u64 = u64::MAX;
 
 /// What all workers share. They write to nothing in it but their own counters.
 pub struct Common {
     pub chains: Arc<[Arc<Chain>]>,
+    pub tenants: Tenants,
     /// For drops that belong to no chain.
     pub counters: Vec<Counters>,
     pub hasher: RandomState,
@@ -51,22 +56,22 @@ pub struct Common {
 }
 
 impl Common {
-    pub fn shared_owner(&self, chain: usize) -> usize {
-        chain % self.counters.len()
+    /// A worker's place among a chain's. They begin with a different worker for each chain.
+    pub fn place(&self, chain: usize, worker: usize) -> usize {
+        let workers = self.counters.len();
+        (worker + workers - chain % workers) % workers
     }
 
     fn owner(&self, arrival: &Arrival, receiver: usize) -> usize {
-        let workers = self.counters.len();
+        let (workers, chain) = (self.counters.len(), arrival.chain as usize);
         if workers == 1 {
             return 0;
         }
-        if self.chains[arrival.chain as usize].is_shared() {
-            return self.shared_owner(arrival.chain as usize);
-        }
-        if arrival.role == Arrival::ACCEPTED && arrival.client.is_flow() {
+        let spread = self.chains[chain].spread();
+        if arrival.role == Arrival::ACCEPTED && arrival.client.is_flow() && spread == workers {
             return receiver;
         }
-        (self.hasher.hash_one((arrival.chain, arrival.client)) % workers as u64) as usize
+        (chain + self.hasher.hash_one((arrival.chain, arrival.client)) as usize % spread) % workers
     }
 }
 
@@ -79,6 +84,9 @@ pub struct Worker {
     services: Services,
     agenda: Agenda,
     scratch: Vec<u8>,
+    round_ns: u64,
+    sweep_ns: u64,
+    over_since_ns: Option<u64>,
 }
 
 /// Remembers which were used, so that a round's cost does not depend on how many are idle.
@@ -112,28 +120,13 @@ impl Worker {
         all: Vec<Service>,
         notes: Notes,
     ) -> Result<Self> {
-        let epoll = Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
+        let agenda = Agenda::new(&common, notes)?;
         let has_middlebox = common.chains.iter().any(|chain| chain.manifest.is_middlebox());
-        let has_streams = common.chains.iter().any(|chain| chain.has_streams());
-        epoll.add(&handoff.bell.fd, EpollEvent::new(EpollFlags::EPOLLIN, BELL))?;
+        let has_deadline = common.chains.iter().any(|chain| chain.manifest.deadline_ns.is_some());
+        agenda.epoll.add(&handoff.bell.fd, EpollEvent::new(EpollFlags::EPOLLIN, BELL))?;
         for (token, fd) in (0..).zip(gateway.fds()) {
-            epoll.add(fd, EpollEvent::new(EpollFlags::EPOLLIN, token))?;
+            agenda.epoll.add(fd, EpollEvent::new(EpollFlags::EPOLLIN, token))?;
         }
-        let capacity: usize = common.chains.iter().map(|chain| Service::capacity(chain) + 1).sum();
-        let agenda = Agenda {
-            now_ns: clock::now_ns(),
-            runnable: VecDeque::with_capacity(capacity),
-            preempted: VecDeque::with_capacity(capacity),
-            // At most half full, its hash table never grows.
-            timers: PriorityQueue::with_capacity_and_default_hasher(2 * capacity + 2),
-            entropy: StdRng::try_from_rng(&mut SysRng)?,
-            notes,
-            tap: common.taps.tap()?,
-            streams: Streams::new(if has_streams { MAX_STREAMS } else { 1 }, epoll.clone())?,
-            resets: Vec::with_capacity(1024),
-            epoll,
-            make_way: false,
-        };
         let services = Services {
             touched: VecDeque::with_capacity(all.len()),
             is_touched: vec![false; all.len()],
@@ -148,12 +141,18 @@ impl Worker {
             services,
             agenda,
             scratch: vec![0; mma::abi::MAX_LEN],
+            round_ns: if has_deadline { BRISK_NS } else { ROUND_NS },
+            sweep_ns: 0,
+            over_since_ns: None,
         })
     }
 
     pub fn serve(&mut self, cpu: usize) -> Result<()> {
         pin_to(cpu)?;
         let mut tick = Tick::new()?;
+        if self.round_ns == BRISK_NS {
+            tick.period = Duration::from_nanos(BRISK_NS);
+        }
         let mut poll_until_ns = 0;
         crate::allocations::watch_this_thread(true);
         while !self.common.stop.load(Relaxed) {
@@ -177,14 +176,16 @@ impl Worker {
         self.feed_streams();
         self.flush();
         self.tend();
+        let pressure = std::mem::replace(&mut self.agenda.pressure, Pressure::None);
+        self.reclaim(pressure);
         Ok(())
     }
 
     fn has_work(&self) -> bool {
-        !(self.agenda.runnable.is_empty()
-            && self.agenda.preempted.is_empty()
-            && self.agenda.streams.stirred() + self.agenda.resets.len() == 0
-            && self.services.touched.is_empty())
+        !self.agenda.scheduler.is_empty()
+            || self.agenda.streams.stirred() > 0
+            || self.agenda.has_answers()
+            || !self.services.touched.is_empty()
     }
 
     fn next_timer_ns(&self) -> Option<u64> {
@@ -232,7 +233,7 @@ impl Worker {
         self.handoff.flush();
         any |= self.handoff.receive(&mut self.scratch, |arrival, data| {
             self.services.get(arrival.chain as usize).arrive(
-                arrival,
+                *arrival,
                 data,
                 &mut Hint::default(),
                 &mut self.agenda,
@@ -241,7 +242,7 @@ impl Worker {
         Ok(any)
     }
 
-    /// Another thread has made sandboxes, or a new policy.
+    /// Another thread has made sandboxes or a new policy, or is short of memory.
     fn answer_bell(&mut self) {
         let _ = self.handoff.bell.fd.read();
         let policy = self.common.steering.newer_than(self.lookup.policy());
@@ -249,8 +250,7 @@ impl Worker {
             if let Some(policy) = &policy {
                 service.adopt(&policy.subscribers[chain], &mut self.agenda);
             }
-            if service.has_new_sandboxes()
-                && !std::mem::replace(&mut self.services.is_touched[chain], true)
+            if service.has_news() && !std::mem::replace(&mut self.services.is_touched[chain], true)
             {
                 self.services.touched.push_back(chain);
             }
@@ -272,7 +272,7 @@ impl Worker {
     }
 
     fn flush(&mut self) {
-        self.agenda.resets.drain(..).for_each(|reset| self.gateway.reset(&reset));
+        self.agenda.send_answers(&mut *self.gateway);
         self.gateway.flush(&mut |reason| self.common.counters[self.index].drop(reason));
     }
 
@@ -287,30 +287,49 @@ impl Worker {
         }
     }
 
-    /// Gives a turn to each instance that is waiting for one, then to one that was preempted.
     fn take_turns(&mut self, tick: &mut Tick) -> Result<()> {
-        let end_ns = self.agenda.now_ns + ROUND_NS;
-        for _ in 0..self.agenda.runnable.len() {
-            let Some(handle) = self.agenda.runnable.pop_front() else { break };
-            self.turn(handle, tick)?;
+        let end_ns = self.agenda.now_ns + self.round_ns;
+        for turn in 0..ROUND_TURNS {
+            let Some(job) = self.agenda.scheduler.pop(self.agenda.now_ns) else { break };
+            if turn == 0 {
+                tick.start()?;
+                self.agenda.now_ns = clock::now_ns();
+            } else if self.services.all[job.item.chain].was_preempted(job.item.instance) {
+                self.flush(); // replies are not to wait for a whole slice
+                self.agenda.now_ns = clock::now_ns();
+            }
+            self.services.get(job.item.chain).run(
+                &job,
+                &mut *self.gateway,
+                &mut self.agenda,
+                &mut self.scratch,
+            );
             if self.agenda.now_ns > end_ns {
                 break;
             }
         }
-        self.flush();
-        self.agenda.preempted.pop_front().map_or(Ok(()), |handle| self.turn(handle, tick))
+        Ok(())
     }
 
-    fn turn(&mut self, handle: Handle, tick: &mut Tick) -> Result<()> {
-        tick.start()?;
-        self.services.get(handle.chain).run(
-            handle.instance,
-            &mut *self.gateway,
-            &mut self.agenda,
-            &mut self.scratch,
-        );
-        self.agenda.now_ns = clock::now_ns();
-        Ok(())
+    /// Has every worker give up its spares, and then frees idle instances while that is not enough.
+    fn reclaim(&mut self, pressure: Pressure) {
+        if pressure >= Pressure::Tight && self.agenda.now_ns >= self.sweep_ns {
+            self.sweep_ns = self.agenda.now_ns + SWEEP_EVERY_NS;
+            self.handoff.ring_all();
+        }
+        let (now_ns, host) = (self.agenda.now_ns, self.common.tenants.memory.pressure());
+        self.over_since_ns = (host >= Pressure::Over).then(|| self.over_since_ns.unwrap_or(now_ns));
+        // By then the other workers have parked what they can, and held tenants to their own quotas.
+        let has_waited =
+            self.over_since_ns.is_some_and(|since_ns| now_ns > since_ns + 2 * SWEEP_EVERY_NS);
+        let may_evict = has_waited || host >= Pressure::WellOver;
+        for _ in 0..if pressure >= Pressure::Over { FREED_IN_ROUND } else { 0 } {
+            let all = self.services.all.iter().enumerate();
+            let next = all
+                .filter_map(|(chain, service)| Some((service.next_to_give_way(may_evict)?, chain)));
+            let Some(((_, id), chain)) = next.min() else { break };
+            self.services.get(chain).give_way(id, &mut self.agenda);
+        }
     }
 
     fn tend(&mut self) {

@@ -60,11 +60,12 @@ impl Offline {
     /// Empties the first inboxes that `receive` filled, with no sandbox entered. Returns how many.
     pub fn discard(&mut self) -> usize {
         let Worker { agenda, services, .. } = &mut self.worker;
-        let count = agenda.runnable.len();
-        agenda
-            .runnable
-            .drain(..)
-            .for_each(|handle| services.all[handle.chain].discard(handle.instance));
+        let mut count = 0;
+        while let Some(job) = agenda.scheduler.pop(agenda.now_ns) {
+            services.all[job.item.chain].discard(&job, agenda);
+            agenda.scheduler.charge(&job, 0, agenda.now_ns);
+            count += 1;
+        }
         count
     }
 }

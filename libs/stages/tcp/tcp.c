@@ -138,6 +138,8 @@ static void on_message(struct fwp_msg *msg)
         connection->pcb = pcb;
         connection->agreed = pcb->mss = LWIP_MIN(LWIP_MAX(pcb->mss, MIN_MSS), connection->mss);
         pcb->snd_wnd_max = LWIP_MAX(pcb->snd_wnd_max, 2 * MIN_MSS); /* half of it bounds the MSS */
+        if (msg->more)
+            pcb->rcv_scale = 0; /* as the host's answer said */
         tcp_arg(pcb, connection);
         tcp_err(pcb, ended);
     } else if (is_new) {

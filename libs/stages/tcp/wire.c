@@ -35,6 +35,16 @@ void tcp_timer_needed(void)
 {
 }
 
+/* While lwIP takes a SYN that the host has answered with a cookie: that cookie. */
+static const uint32_t *cookie;
+
+uint32_t wire_first_number(void)
+{
+    uint32_t number;
+    fwp_random(&number, sizeof number);
+    return cookie ? lwip_ntohl(*cookie) : number;
+}
+
 uint16_t wire_mss(const struct fwp_peer *peer, size_t mtu)
 {
     size_t mss = LWIP_MAX(mtu, MIN_MTU) - inet_header_size(peer) - HEADER;
@@ -76,7 +86,10 @@ void wire_input(struct connection *connection, struct fwp_msg *msg)
     ip_data.current_netif = ip_data.current_input_netif = &interface;
     ip_data.current_iphdr_src.addr = connection->conn;
     ip_data.current_iphdr_dest = interface.ip_addr;
+    uint32_t number;
+    cookie = msg->more ? memcpy(&number, header + 8, sizeof number) : NULL;
     tcp_input(segment, &interface);
+    cookie = NULL;
 }
 
 /* A segment that was made before the path narrowed leaves as several. */
@@ -86,7 +99,7 @@ err_t ip4_output_if(struct pbuf *segment, const ip4_addr_t *source, const ip4_ad
     (void)source, (void)ttl, (void)tos, (void)protocol, (void)netif;
     const struct fwp_peer *peer = fwp_peer(destination->addr);
     const struct connection *connection = fwp_context(destination->addr);
-    if (!connection)
+    if (!connection || cookie)
         return ERR_OK;
     const struct tcp_hdr *original = segment->payload;
     size_t header_len = TCPH_HDRLEN_BYTES(original), at = header_len;

@@ -328,6 +328,10 @@ impl Sandbox for MicroVm {
         self.send(abi::LINK_PROBE).is_ok()
     }
 
+    fn favour(&mut self, is_favoured: bool) {
+        self.vmm.favour(is_favoured);
+    }
+
     fn autopsy(&mut self, fault: Fault) -> Crash {
         Crash { fault, stage: self.stage, frames: self.frames.unwrap_or_default() }
     }

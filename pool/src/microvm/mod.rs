@@ -73,7 +73,7 @@ impl Original {
         let key = [
             original.tools.identity.as_bytes(),
             guest.image,
-            setup.settings,
+            &setup.settings,
             bytemuck::bytes_of(&numbers),
         ];
         let stored = Stored::open(&original.scratch, &key).step("use the cache")?;

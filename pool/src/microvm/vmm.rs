@@ -15,6 +15,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
+use std::sync::OnceLock;
+use std::thread;
 use std::time::{Duration, Instant};
 
 const CONSOLE_KEPT: usize = 2048;
@@ -194,6 +196,23 @@ impl Vmm {
             lines[lines.len().saturating_sub(12)..].join("\n    ")
         };
         io::Error::other(format!("{cause}\nThe end of its console:\n    {end}"))
+    }
+
+    /// Gives all of its threads the daemon's priority, or the lowest. That is done only if it can be undone.
+    pub fn favour(&self, is_favoured: bool) {
+        // SAFETY: these calls take only numbers. With 0, they concern the calling thread alone.
+        let set = |which, who, nice| unsafe { libc::setpriority(which, who, nice) } == 0;
+        static USUAL: OnceLock<Option<i32>> = OnceLock::new();
+        let trial = move || {
+            // SAFETY: likewise.
+            let usual = unsafe { libc::getpriority(libc::PRIO_PROCESS, 0) };
+            [19, usual].iter().all(|&nice| set(libc::PRIO_PROCESS, 0, nice)).then_some(usual)
+        };
+        if let Some(usual) =
+            USUAL.get_or_init(|| thread::Builder::new().spawn(trial).ok()?.join().ok()?)
+        {
+            set(libc::PRIO_PGRP, self.child.id(), if is_favoured { *usual } else { 19 });
+        }
     }
 
     pub fn cpu_time(&self) -> Duration {

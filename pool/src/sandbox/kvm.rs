@@ -1,9 +1,10 @@
 //! `kvm`: a virtual machine with one processor and no devices. The guest runs in user mode, and
 //! yields by writing to a page that has no memory behind it.
 
-use super::{Crash, Error, Fault, Outcome, Sandbox, Step};
+use super::{Crash, Error, Fault, Keep, Outcome, Sandbox, Step};
 use crate::arch::{self, kvm as machine};
 use crate::memory::Memory;
+use crate::shelf::LINE;
 use crate::{Image, clock};
 use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, KVM_MEM_READONLY, kvm_userspace_memory_region};
 use kvm_ioctls::{Kvm, VcpuExit, VcpuFd};
@@ -178,5 +179,21 @@ impl Sandbox for Machine {
 
     fn recycle(&mut self) -> bool {
         self.state == State::Yielded && self.memory.reset().is_ok()
+    }
+
+    fn size(&self) -> usize {
+        self.memory.size
+    }
+
+    fn measure(&mut self) {
+        let _ = self.memory.measure();
+    }
+
+    fn changes(&mut self, keep: Keep) -> bool {
+        self.state == State::Yielded && self.memory.changes(keep).is_ok()
+    }
+
+    fn patch(&mut self, offset: u32, line: &[u8; LINE]) {
+        self.memory.patch(offset, line);
     }
 }

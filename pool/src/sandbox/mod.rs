@@ -4,6 +4,7 @@ pub(crate) mod kvm;
 pub(crate) mod process;
 mod spawn;
 
+use crate::shelf::LINE;
 use mma::{Corrupt, Mailbox};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use std::{io, os::fd::BorrowedFd, time::Duration};
@@ -42,6 +43,8 @@ pub fn longest_wait(cpu_limit: Duration) -> Duration {
     cpu_limit * 16 + Duration::from_secs(10)
 }
 
+pub type Keep<'a> = &'a mut dyn FnMut(u32, &[u8; LINE]) -> bool;
+
 pub trait Sandbox: Send {
     fn mailbox(&mut self) -> &mut Mailbox;
 
@@ -72,6 +75,26 @@ pub trait Sandbox: Send {
 
     /// Makes the sandbox equal to a new one. If it returns false, drop the sandbox.
     fn recycle(&mut self) -> bool;
+
+    /// Whether the host's scheduler is to treat a guest that runs by itself as usual, or as the least.
+    fn favour(&mut self, _is_favoured: bool) {}
+
+    /// The memory that the guest can write, as far as the host knows it to be in use.
+    fn size(&self) -> usize {
+        0
+    }
+
+    /// Brings `size` up to date.
+    fn measure(&mut self) {}
+
+    /// Gives `keep` each line of a yielded guest's memory that differs from the snapshot, with its
+    /// offset, for as long as that returns true. Returns whether it got all of them.
+    fn changes(&mut self, _keep: Keep) -> bool {
+        false
+    }
+
+    /// Writes a line that `changes` gave, of another sandbox of the same template.
+    fn patch(&mut self, _offset: u32, _line: &[u8; LINE]) {}
 }
 
 #[derive(Debug, PartialEq)]

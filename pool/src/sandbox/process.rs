@@ -2,8 +2,9 @@
 //! yield. A yield is a seccomp notification, which lets the two sides swap on one core.
 
 use super::spawn::{self, Child};
-use super::{Crash, Error, Fault, Outcome, Sandbox, Step};
+use super::{Crash, Error, Fault, Keep, Outcome, Sandbox, Step};
 use crate::memory::Memory;
+use crate::shelf::LINE;
 use crate::{Tick, arch, clock};
 use mma::Mailbox;
 use nix::errno::Errno;
@@ -156,5 +157,21 @@ impl Sandbox for Process {
 
     fn recycle(&mut self) -> bool {
         matches!(self.state, State::Yielded(_)) && self.memory.reset().is_ok()
+    }
+
+    fn size(&self) -> usize {
+        self.memory.size
+    }
+
+    fn measure(&mut self) {
+        let _ = self.memory.measure();
+    }
+
+    fn changes(&mut self, keep: Keep) -> bool {
+        matches!(self.state, State::Yielded(_)) && self.memory.changes(keep).is_ok()
+    }
+
+    fn patch(&mut self, offset: u32, line: &[u8; LINE]) {
+        self.memory.patch(offset, line);
     }
 }

@@ -1,5 +1,6 @@
 //! Frames and packets. Lengths are checked in the `parse` functions, and nothing panics after.
 
+pub mod cookie;
 pub mod ethernet;
 pub mod ip;
 pub mod neighbour;

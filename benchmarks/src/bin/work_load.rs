@@ -1,0 +1,84 @@
+//! Sends requests for `stages/work.c` in several streams, each a Poisson process from clients in a
+//! random order. A request is timed from when it was due. Prints each stream's outcome as JSON.
+
+use anyhow::{Result, ensure};
+use benchmarks::crowd::Crowd;
+use clap::Parser;
+use serde::Deserialize;
+use serde_json::json;
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::time::Instant;
+
+#[derive(Parser)]
+struct Options {
+    target: SocketAddrV4,
+    seconds: f64,
+    /// A JSON list
+    streams: String,
+}
+
+#[derive(Deserialize)]
+struct Stream {
+    port: u16,
+    first: Ipv4Addr,
+    /// With none, each request is from a new one.
+    clients: u32,
+    rate: f64,
+    steps: u32,
+    /// In seconds.
+    deadline: f64,
+    #[serde(skip)]
+    sent: u32,
+    #[serde(skip)]
+    due: f64,
+    #[serde(skip)]
+    latencies: Vec<f64>,
+}
+
+fn main() -> Result<()> {
+    let Options { target, seconds, streams } = Options::parse();
+    let mut streams: Vec<Stream> = serde_json::from_str(&streams)?;
+    ensure!(
+        seconds <= 60.0 && streams.iter().all(|it| it.rate * seconds < 3e6),
+        "too many requests"
+    );
+    let (mut crowd, mut rng) = (Crowd::new()?, fastrand::Rng::with_seed(1));
+    let end = seconds + streams.iter().map(|it| it.deadline).fold(0.0, f64::max);
+    let (start, mut lag) = (Instant::now(), 0f64);
+    while let Some(now) = Some(start.elapsed().as_secs_f64()).filter(|&now| now < end) {
+        for (index, stream) in
+            streams.iter_mut().enumerate().filter(|(_, it)| it.due < now.min(seconds))
+        {
+            let client = if stream.clients == 0 { stream.sent } else { rng.u32(..stream.clients) };
+            let request =
+                [stream.steps.into(), index as u64, stream.due.to_bits()].map(u64::to_le_bytes);
+            let target = SocketAddrV4::new(*target.ip(), stream.port);
+            crowd.send(stream.first.to_bits() + client, target, request.as_flattened())?;
+            lag = lag.max(now - stream.due);
+            (stream.sent, stream.due) =
+                (stream.sent + 1, stream.due - (1.0 - rng.f64()).ln() / stream.rate);
+        }
+        let mut reply = [[0; 8]; 3];
+        while crowd.receive(reply.as_flattened_mut()).is_some() {
+            let [_, index, due] = reply.map(u64::from_le_bytes);
+            streams[index as usize]
+                .latencies
+                .push(start.elapsed().as_secs_f64() - f64::from_bits(due));
+        }
+    }
+    let outcomes = streams.iter_mut().map(|Stream { latencies, sent, deadline, .. }| {
+        latencies.sort_by(f64::total_cmp);
+        let sent = f64::from(*sent);
+        let microseconds =
+            |fraction: f64| latencies.get((sent * fraction) as usize).map(|it| it * 1e6);
+        json!({
+            "rate": sent / seconds,
+            "met": latencies.partition_point(|it| it <= deadline) as f64 / sent,
+            "median": microseconds(0.5),
+            "p99": microseconds(0.99),
+            "lag": lag * 1e6,
+        })
+    });
+    println!("{}", json!(outcomes.collect::<Vec<_>>()));
+    Ok(())
+}

@@ -1,0 +1,152 @@
+//! What no client is waiting for: keeping spare sandboxes, and keeping within the memory budgets.
+
+use super::parking::Rest;
+use super::{Agenda, Handle, Service};
+use crate::budget::{Pressure, Usage};
+use crate::counters::Count;
+use pool::pipeline::NEVER;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// An instance is parked once it has been idle for the first of these. After the second, it is
+/// parked in preference to making a sandbox.
+const PARK_AFTER_NS: u64 = 1_000_000_000;
+const STALE_AFTER_NS: u64 = 50_000_000;
+/// So many waiting instances get sandboxes in a round, so that they cannot crowd out the rest.
+pub(super) const STARTS_IN_ROUND: usize = 8;
+/// How often a chain that is short of memory looks again.
+const RECHECK_NS: u64 = 200_000_000;
+/// The worker's own records of an instance and its first flow.
+const RECORD_SIZE: usize = 640;
+
+impl Service {
+    /// Does a little of it, and returns whether there is more.
+    pub fn tend(&mut self, agenda: &mut Agenda, scratch: &mut [u8]) -> bool {
+        self.at_tenant_s_cost(|service| service.look_after_pool(agenda, scratch))
+    }
+
+    fn look_after_pool(&mut self, agenda: &mut Agenda, scratch: &mut [u8]) -> bool {
+        self.pool.reset_one();
+        let created = self.pool.collect();
+        self.counters().add(Count::Created, created * self.chain.templates.len());
+        self.house_wanting(STARTS_IN_ROUND, agenda);
+        self.replay_backlogs(agenda, scratch);
+        self.publish_levels();
+
+        let pressure = self.chain.tenant.pressure();
+        agenda.pressure = agenda.pressure.max(pressure);
+        let is_short =
+            pressure >= Pressure::Tight || self.pool.spare() < self.warm_now().min(STARTS_IN_ROUND);
+        let park_after_ns = if is_short { STALE_AFTER_NS } else { PARK_AFTER_NS };
+        if self.idle_until_ns(park_after_ns) <= agenda.now_ns {
+            self.park_one(agenda);
+        }
+        let due_ns =
+            self.steer_pool(pressure, agenda.now_ns).min(self.idle_until_ns(park_after_ns));
+        agenda.set_timer(self.handle(Handle::POOL), due_ns);
+        self.publish_levels();
+        let may_house = self.pool.ready() + self.resting.count(Rest::Idle) > 0;
+        self.pool.needs_reset() || due_ns <= agenda.now_ns || (may_house && self.is_waiting())
+    }
+
+    /// Whether an instance is waiting for sandboxes.
+    pub fn is_waiting(&self) -> bool {
+        self.backlogs.iter().any(|backlog| !backlog.is_empty())
+            || self.resting.count(Rest::Wanting) > 0
+    }
+
+    /// Whether `tend` has something to do that came from another thread.
+    pub fn has_news(&self) -> bool {
+        self.pool.has_new() || self.chain.tenant.pressure() >= Pressure::Tight
+    }
+
+    /// When the first instance will have been idle for this long.
+    fn idle_until_ns(&self, time_ns: u64) -> u64 {
+        let first = self.resting.first(Rest::Idle);
+        first.map_or(NEVER, |id| self.instances[id as usize].idle_since_ns + time_ns)
+    }
+
+    fn housed(&self) -> usize {
+        self.instances.len() - self.waiting - self.resting.parked
+    }
+
+    /// The spares that anyone could come for.
+    fn warm_now(&self) -> usize {
+        let newcomers = self.chain.max_instances().saturating_sub(self.chain.live.load(Relaxed));
+        self.warm.min(newcomers + self.resting.parked)
+    }
+
+    /// Returns when it wants to be called again.
+    fn steer_pool(&mut self, pressure: Pressure, now_ns: u64) -> u64 {
+        let (mut needed, mut room) = (self.waiting, usize::MAX);
+        if self.chain.parks() {
+            // Most of those that wait will get the sandboxes of one that went before.
+            needed = (needed + usize::from(self.is_waiting())).min(2 * STARTS_IN_ROUND);
+            room = self.chain.max_in_sandboxes(self.place).saturating_sub(self.housed());
+        }
+        let target = room.min(needed + self.warm_now());
+        if pressure >= Pressure::Tight {
+            let excess = self.pool.ready().saturating_sub(self.instances.len().min(1));
+            if excess > 0 || self.instances.is_empty() {
+                self.pool.shed(excess);
+            }
+            let all_are_kept = self.housed() == self.resting.count(Rest::Kept);
+            let may_grow =
+                all_are_kept || pressure < Pressure::Full && self.resting.count(Rest::Idle) == 0;
+            self.pool.grow(target.min(needed).min(may_grow.into()));
+            return now_ns + RECHECK_NS;
+        }
+        let mut due_ns = self.pool.shrink(target, now_ns).unwrap_or(NEVER);
+        if self.pool.spare() < target && self.idle_until_ns(STALE_AFTER_NS) > now_ns {
+            let affordable =
+                self.pool.spare() + self.chain.tenant.room_for_spares() / self.chain.spare_size;
+            self.pool.grow(target.min(affordable.max(needed.min(1))));
+            if affordable < target {
+                due_ns = due_ns.min(now_ns + RECHECK_NS);
+            }
+        }
+        due_ns
+    }
+
+    pub(super) fn publish_levels(&mut self) {
+        let mut usage = Usage {
+            needed: self.size + self.instances.len() * RECORD_SIZE,
+            spare: self.pool.size() + self.pool.ready() * self.chain.overhead(),
+        };
+        if self.place == 0 {
+            let is_idle = self.chain.live.load(Relaxed) == 0;
+            *(if is_idle { &mut usage.spare } else { &mut usage.needed }) +=
+                self.chain.snapshots_size();
+        }
+        if usage != self.usage {
+            self.chain.tenant.account(std::mem::replace(&mut self.usage, usage), usage);
+        }
+        let (counters, groups) = (self.counters(), self.chain.templates.len());
+        counters.set(Count::Warm, self.pool.ready());
+        counters.set(Count::Sandboxes, (self.pool.ready() + self.housed()) * groups);
+        counters.set(Count::Parked, self.resting.parked);
+        counters.set(Count::Memory, usage.needed + usage.spare);
+    }
+
+    /// If memory is over its limit, the idle instance that is to give way, after what sorts it among
+    /// other chains'. One that can be parked comes first, because that loses nothing. Unless
+    /// `may_evict`, none is ended for the host's limit alone.
+    pub fn next_to_give_way(&self, may_evict: bool) -> Option<(impl Ord + use<>, u32)> {
+        let tenant = &self.chain.tenant;
+        let rests = [Rest::Idle, Rest::Kept, Rest::Stranger, Rest::Known];
+        let kinds = if may_evict || tenant.is_over_own_memory() { rests.len() } else { 1 };
+        let firsts = rests.into_iter().take(kinds).filter_map(|rest| self.resting.first(rest));
+        let ranked = firsts.map(|id| {
+            let it = &self.instances[id as usize];
+            let is_lost = it.rest != Some(Rest::Idle);
+            ((is_lost, !tenant.is_over_own_memory(), it.is_established, it.last_seen_ns), id)
+        });
+        (tenant.pressure() >= Pressure::Over).then(|| ranked.min())?
+    }
+
+    pub fn give_way(&mut self, id: u32, agenda: &mut Agenda) {
+        if !self.park_one(agenda) {
+            self.end(id, Count::Evicted, agenda);
+        }
+        self.publish_levels();
+    }
+}

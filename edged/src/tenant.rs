@@ -1,0 +1,206 @@
+//! The operator's quotas, and each tenant's use of them on all workers together.
+
+use crate::budget::{Budget, Pressure, Usage};
+use crate::manifest::Manifest;
+use crate::rate::RateLimit;
+use ahash::RandomState;
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::num::NonZero;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+use switch::Dropped;
+
+/// Sources are told apart by a keyed hash, and those that meet in one of these share its rate.
+const SOURCES: usize = 16_384;
+
+/// Rates are for each second. `docs/sharing.md` explains each.
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Quota {
+    pub cpu_share: Option<NonZero<u16>>,
+    pub memory: Option<usize>,
+    pub instances: Option<usize>,
+    pub packets: Option<u32>,
+    pub new_clients: Option<u32>,
+    pub new_clients_per_source: Option<u32>,
+    pub log_lines: Option<u32>,
+    pub min_deadline: Option<u64>,
+    pub max_cpu_limit: Option<u64>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Quotas {
+    /// For all tenants together.
+    pub memory: Option<usize>,
+    pub tenants: BTreeMap<String, Quota>,
+    /// For each that is not named.
+    pub default: Quota,
+}
+
+pub struct Tenant {
+    pub name: String,
+    pub index: u32,
+    pub quota: Quota,
+    /// Its own and the host's.
+    budgets: [Arc<Budget>; 2],
+    instances: AtomicUsize,
+    packets: Option<RateLimit>,
+    new_clients: Option<RateLimit>,
+    sources: Vec<RateLimit>,
+    hasher: RandomState,
+    log_lines: Option<RateLimit>,
+    crashes: Option<RateLimit>,
+}
+
+/// A second's worth may come at once.
+fn rate(each_second: u32) -> RateLimit {
+    RateLimit::new(each_second.into(), each_second.into())
+}
+
+impl Tenant {
+    pub fn cpu_share(&self) -> u32 {
+        self.quota.cpu_share.map_or(1, |share| share.get().into())
+    }
+
+    /// A packet that has no flow yet gets only what established ones leave.
+    pub fn allows_packet(&self, has_flow: bool, now_ns: u64) -> bool {
+        let allow = if has_flow { RateLimit::allow } else { RateLimit::allow_if_spare };
+        self.packets.as_ref().is_none_or(|limit| allow(limit, now_ns))
+    }
+
+    pub fn allows_line(&self, now_ns: u64) -> bool {
+        self.log_lines.as_ref().is_none_or(|limit| limit.allow(now_ns))
+    }
+
+    /// They have the same allowance again, so that chatter cannot hide one.
+    pub fn allows_crash(&self, now_ns: u64) -> bool {
+        self.crashes.as_ref().is_none_or(|limit| limit.allow(now_ns))
+    }
+
+    /// Counts one more instance, for a client at this address, unless that would pass a quota.
+    pub fn admit(&self, address: IpAddr, size: usize, now_ns: u64) -> Result<(), Dropped> {
+        if !self.has_room_for(size) {
+            return Err(Dropped::Memory);
+        }
+        let source = match address {
+            IpAddr::V4(address) => (4, u128::from(address.to_bits())),
+            IpAddr::V6(address) => (6, address.to_bits() >> 64),
+        };
+        let own = self.sources.get(self.hasher.hash_one(source) as usize % SOURCES);
+        if !own.into_iter().chain(&self.new_clients).all(|limit| limit.allow(now_ns)) {
+            return Err(Dropped::NewClientQuota);
+        }
+        let limit = self.quota.instances.unwrap_or(usize::MAX);
+        let counted = self
+            .instances
+            .fetch_update(Relaxed, Relaxed, |live| (live < limit).then_some(live + 1));
+        counted.map(drop).map_err(|_| Dropped::InstanceQuota)
+    }
+
+    pub fn release(&self) {
+        self.instances.fetch_sub(1, Relaxed);
+    }
+
+    /// Whether half of any quota that a newcomer draws on is used.
+    pub fn is_half_full(&self, now_ns: u64) -> bool {
+        self.new_clients.as_ref().is_some_and(|limit| limit.is_half_spent(now_ns))
+            || self.quota.instances.is_some_and(|limit| self.instances.load(Relaxed) >= limit / 2)
+            || self.budgets.iter().any(|budget| budget.used() >= budget.limit / 2)
+    }
+
+    pub fn account(&self, from: Usage, to: Usage) {
+        self.budgets.iter().for_each(|budget| budget.change(from, to));
+    }
+
+    pub fn pressure(&self) -> Pressure {
+        self.budgets[0].pressure().max(self.budgets[1].pressure())
+    }
+
+    pub fn has_room_for(&self, newcomer_size: usize) -> bool {
+        self.budgets.iter().all(|budget| budget.has_room_for(newcomer_size))
+    }
+
+    pub fn is_over_own_memory(&self) -> bool {
+        self.budgets[0].pressure() >= Pressure::Over
+    }
+
+    pub fn room_for_spares(&self) -> usize {
+        self.budgets[0].room_for_spares().min(self.budgets[1].room_for_spares())
+    }
+}
+
+pub struct Tenants {
+    quotas: Quotas,
+    pub memory: Arc<Budget>,
+    pub all: Vec<Arc<Tenant>>,
+}
+
+impl Default for Tenants {
+    fn default() -> Self {
+        Self::new(Quotas::default())
+    }
+}
+
+/// Of the machine, or of the control group at the top of a container.
+fn memory_here() -> usize {
+    let read = |path| std::fs::read_to_string(path).ok()?.trim().parse().ok();
+    let groups = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+    let machine = nix::sys::sysinfo::sysinfo().map_or(usize::MAX, |it| it.ram_total() as usize);
+    groups.into_iter().filter_map(read).fold(machine, usize::min)
+}
+
+impl Tenants {
+    pub fn new(quotas: Quotas) -> Self {
+        let here = memory_here();
+        let memory = Arc::new(Budget::new(quotas.memory.map_or(here / 4 * 3, |it| it.min(here))));
+        Self { quotas, memory, all: Vec::new() }
+    }
+
+    /// The chain's tenant, if the chain claims no more than that may.
+    pub fn enrol(&mut self, manifest: &Manifest) -> Result<Arc<Tenant>> {
+        let Manifest { name, tenant, .. } = manifest;
+        let quota = *self.quotas.tenants.get(tenant).unwrap_or(&self.quotas.default);
+        let shown = |ns| humantime::format_duration(Duration::from_nanos(ns));
+        let (shortest, longest) =
+            (quota.min_deadline.unwrap_or(0), quota.max_cpu_limit.unwrap_or(u64::MAX));
+        ensure!(
+            manifest.deadline_ns.is_none_or(|deadline| deadline >= shortest),
+            "chain {name}: its deadline is shorter than tenant {tenant} may claim.\nSet `deadline` to {} or more, or lower the quota `min_deadline`.",
+            shown(shortest)
+        );
+        ensure!(
+            manifest.cpu_limit_ns <= longest,
+            "chain {name}: its cpu_limit of {} is longer than tenant {tenant} may claim.\nSet `cpu_limit` to {} or less, or raise the quota `max_cpu_limit`.",
+            shown(manifest.cpu_limit_ns),
+            shown(longest)
+        );
+        if let Some(known) = self.all.iter().find(|known| known.name == *tenant) {
+            return Ok(known.clone());
+        }
+        let sources =
+            quota.new_clients_per_source.map(|each| (0..SOURCES).map(move |_| rate(each)));
+        let new = Arc::new(Tenant {
+            name: tenant.clone(),
+            index: self.all.len() as u32,
+            quota,
+            budgets: [
+                Arc::new(Budget::new(quota.memory.unwrap_or(usize::MAX))),
+                self.memory.clone(),
+            ],
+            instances: AtomicUsize::new(0),
+            packets: quota.packets.map(rate),
+            new_clients: quota.new_clients.map(rate),
+            sources: sources.into_iter().flatten().collect(),
+            hasher: RandomState::new(),
+            log_lines: quota.log_lines.map(rate),
+            crashes: quota.log_lines.map(rate),
+        });
+        self.all.push(new.clone());
+        Ok(new)
+    }
+}

@@ -1,0 +1,184 @@
+//! Where a worker keeps what its parked instances changed: lines of memory, in chains of blocks.
+
+use bytemuck::{Pod, Zeroable};
+use memmap2::{MmapMut, MmapOptions, UncheckedAdvice};
+use mma::Full;
+use std::io;
+
+pub const LINE: usize = 64;
+const LINES: usize = 7;
+/// Blocks in a section. An empty one goes back to the kernel.
+const SECTION: u32 = 256;
+const NONE: u32 = u32::MAX;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Block {
+    next: u32,
+    len: u32,
+    places: [Place; LINES],
+    lines: [[u8; LINE]; LINES],
+}
+
+/// A group, and an offset in its memory.
+pub type Place = [u32; 2];
+
+/// One instance's lines. Its blocks stay taken until it is given to `Shelf::clear`.
+pub struct Parcel {
+    first: u32,
+    blocks: u32,
+}
+
+impl Default for Parcel {
+    fn default() -> Self {
+        Self { first: NONE, blocks: 0 }
+    }
+}
+
+impl Parcel {
+    pub fn size(&self) -> usize {
+        self.blocks as usize * size_of::<Block>()
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Section {
+    /// Blocks that were given back, and how many were ever handed out.
+    free: u32,
+    touched: u32,
+    taken: u32,
+}
+
+const EMPTY: Section = Section { free: NONE, touched: 0, taken: 0 };
+
+pub struct Shelf {
+    memory: MmapMut,
+    sections: Vec<Section>,
+    most: usize,
+    with_room: Vec<u32>,
+}
+
+impl Shelf {
+    /// `size` is only addresses.
+    pub fn new(size: usize) -> io::Result<Self> {
+        let section_size = SECTION as usize * size_of::<Block>();
+        let most = size.div_ceil(section_size).clamp(1, (NONE / SECTION) as usize);
+        let memory = MmapOptions::new().len(most * section_size).no_reserve_swap().map_anon()?;
+        let _ = memory.advise(memmap2::Advice::NoHugePage);
+        Ok(Self {
+            memory,
+            sections: Vec::with_capacity(most),
+            most,
+            with_room: Vec::with_capacity(most),
+        })
+    }
+
+    fn block(&mut self, id: u32) -> &mut Block {
+        &mut bytemuck::cast_slice_mut(&mut self.memory)[id as usize]
+    }
+
+    fn take(&mut self) -> Result<u32, Full> {
+        if self.with_room.is_empty() && self.sections.len() < self.most {
+            self.with_room.push(self.sections.len() as u32);
+            self.sections.push(EMPTY);
+        }
+        let index = *self.with_room.last().ok_or(Full)?;
+        let mut section = self.sections[index as usize];
+        let mut id = section.free;
+        if id == NONE {
+            id = index * SECTION + section.touched;
+            section.touched += 1;
+        } else {
+            section.free = self.block(id).next;
+        }
+        section.taken += 1;
+        if section.taken == SECTION {
+            self.with_room.pop();
+        }
+        self.sections[index as usize] = section;
+        Ok(id)
+    }
+
+    pub fn add(
+        &mut self,
+        parcel: &mut Parcel,
+        place: Place,
+        line: &[u8; LINE],
+    ) -> Result<(), Full> {
+        if parcel.first == NONE || self.block(parcel.first).len as usize == LINES {
+            let id = self.take()?;
+            let block = self.block(id);
+            (block.next, block.len) = (parcel.first, 0);
+            (parcel.first, parcel.blocks) = (id, parcel.blocks + 1);
+        }
+        let block = self.block(parcel.first);
+        (block.places[block.len as usize], block.lines[block.len as usize]) = (place, *line);
+        block.len += 1;
+        Ok(())
+    }
+
+    /// Gives each line to `visit`, and the blocks back.
+    pub fn clear(&mut self, parcel: Parcel, mut visit: impl FnMut(Place, &[u8; LINE])) {
+        let mut id = parcel.first;
+        while id != NONE {
+            let (index, free) = (id / SECTION, self.sections[(id / SECTION) as usize].free);
+            let block = self.block(id);
+            (0..block.len as usize).for_each(|n| visit(block.places[n], &block.lines[n]));
+            let next = std::mem::replace(&mut block.next, free);
+            let section = &mut self.sections[index as usize];
+            if section.taken == SECTION {
+                self.with_room.push(index);
+            }
+            (section.free, section.taken) = (id, section.taken - 1);
+            // One that few clients go in and out of is not worth the page faults.
+            if section.taken == 0 && section.touched > SECTION / 2 {
+                *section = EMPTY;
+                let size = SECTION as usize * size_of::<Block>();
+                // SAFETY: nothing refers to the section's blocks, and any bytes are a valid one.
+                let _ = unsafe {
+                    self.memory.unchecked_advise_range(
+                        UncheckedAdvice::DontNeed,
+                        index as usize * size,
+                        size,
+                    )
+                };
+            }
+            id = next;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parcels_come_back_whole_and_a_full_shelf_loses_no_room() {
+        let (mut rng, mut shelf) = (fastrand::Rng::with_seed(1), Shelf::new(512 << 10).unwrap());
+        let mut parcels: Vec<(Parcel, Vec<(Place, [u8; LINE])>)> = Vec::new();
+        let mut refusals = 0;
+        for step in 0..20_000 {
+            if rng.usize(..10) < if step / 2000 % 2 == 0 { 7 } else { 2 } {
+                let (mut parcel, mut lines) = (Parcel::default(), Vec::new());
+                for n in 0..rng.u32(..40) {
+                    let line = ([step, n], [rng.u8(..); LINE]);
+                    if shelf.add(&mut parcel, line.0, &line.1).is_err() {
+                        let taken = parcels.iter().map(|(it, _)| it.size()).sum::<usize>();
+                        assert_eq!(taken + parcel.size(), 512 << 10);
+                        refusals += 1;
+                        break;
+                    }
+                    lines.push(line);
+                }
+                parcels.push((parcel, lines));
+            } else if !parcels.is_empty() {
+                let (parcel, lines) = parcels.swap_remove(rng.usize(..parcels.len()));
+                let mut back = Vec::new();
+                shelf.clear(parcel, |place, line| back.push((place, *line)));
+                back.sort();
+                assert_eq!(back, lines);
+            }
+        }
+        assert!(refusals > 0);
+    }
+}

@@ -171,6 +171,7 @@ def test_the_host_says_that_it_has_no_jailer(run, capsys):
         (None, "cannot read .*/kernel"),
         (b"\x7fELF Linux", "is not a Unikraft kernel"),
         (b"\x7fELF .uk_ Powered by Unikraft Telesto (0.16.3)", "is Unikraft 0.16.3, and 0.18"),
+        (b"\x7fELF .uk_ Unikraft crash\0Unikraft Telesto 0.16.3\0", "is Unikraft 0.16.3, and 0.18"),
     ],
 )
 def test_a_missing_or_wrong_kernel(run, stand_in, monkeypatch, content, said):

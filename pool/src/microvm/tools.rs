@@ -110,11 +110,12 @@ fn find_kernel() -> Result<(Vec<u8>, String), String> {
     if !kernel.starts_with(b"\x7fELF") || !text.contains(".uk_") {
         return Err(format!("{} is not a Unikraft kernel", path.display()));
     }
-    // As in "Powered by Unikraft Helene (0.18.0)". A kernel may be built without that banner.
-    let version =
-        text.split_once("Powered by Unikraft").and_then(|(_, rest)| rest.split(['(', ')']).nth(1));
-    let version = version
-        .filter(|version| version.len() < 40 && version.starts_with(|c: char| c.is_ascii_digit()));
+    // As in "Unikraft Helene 0.18.0", or the smallest banner's "Unikraft Helene (0.18.0)".
+    // A kernel may be built with neither.
+    let version = text.split("Unikraft ").skip(1).find_map(|rest| {
+        let word = rest.split(['\0', '\n']).next()?.split(' ').nth(1)?.trim_matches(['(', ')']);
+        (word.len() < 40 && word.split_once('.')?.0.parse::<u32>().is_ok()).then_some(word)
+    });
     if let Some(old) = version.filter(|version| !is_at_least(version, OLDEST_UNIKRAFT)) {
         return Err(format!("{} is Unikraft {old}, and 0.18 or later is needed", path.display()));
     }

@@ -63,16 +63,17 @@ def churn(rig: Rig, isolations: list[str], scale: float) -> None:
 
 
 def flood(rig: Rig, isolations: list[str], scale: float) -> None:
-    """200 established clients ask 2,000 times a second, while 200,000 new sources a second do."""
+    """200 established clients ask 2,000 times a second, while 100,000 new sources a second do."""
     kind = dataclasses.replace(LIGHT, clients=200, work=0, deadline=1)
 
     def measure() -> Tally:
-        sources = kind.stream(rig, 200_000, clients=0, first=str(CROWD + 100_000))
+        sources = kind.stream(rig, 100_000, clients=0, first=str(CROWD + 100_000))
         own, others = send(rig, 5 * scale, kind.stream(rig, 2000), sources)
         return own | {"flood": others["rate"], "served": others["rate"] * others["met"]}
 
     for name, it in in_turns(servers(rig, isolations, [kind]), measure, scale).items():
         print(
             f"{name:8} lost {1 - it['met']:6.2%}  median {it['median']:6.0f} us  "
-            f"p99 {it['p99']:6.0f} us  flood {it['flood']:.0f}/s, of which answered {it['served']:.0f}/s"
+            f"p99 {it['p99']:6.0f} us  flood {it['flood']:.0f}/s, of which answered {it['served']:.0f}/s  "
+            f"generator at most {it['lag']:.0f} us late"
         )

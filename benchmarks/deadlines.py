@@ -56,7 +56,7 @@ def send(rig: Rig, seconds: float, *streams: dict[str, object]) -> list[Tally]:
     ]
 
 
-def servers(rig: Rig, isolations: list[str], kinds: list[Kind]) -> dict[str, Server]:
+def servers(rig: Rig, isolations: list[str], kinds: list[Kind], *options: str) -> dict[str, Server]:
     """Each has met all of its clients already."""
 
     @contextmanager
@@ -68,7 +68,7 @@ def servers(rig: Rig, isolations: list[str], kinds: list[Kind]) -> dict[str, Ser
                 *([program, str(it.port), it.first, str(it.clients)] for it in kinds)
             )
         else:
-            server = rig.host([kind.chain(rig) for kind in kinds], name)
+            server = rig.host([kind.chain(rig) for kind in kinds], name, "packets", *options)
         with server as host:
             send(
                 rig, 0.5, *(it.stream(rig, 40 * it.clients, steps=0, deadline=0.05) for it in kinds)
@@ -89,7 +89,7 @@ def _mix(rig: Rig, load: float, scale: float) -> Tally:
 def _show(tallies: dict[str, Tally], load: float) -> None:
     for name, it in tallies.items():
         print(
-            f"load {load:4.0%}  {name:8} light met {it['met']:7.2%}  median {it['median']:6.0f} us  "
+            f"load {load:4.0%}  {name:12} light met {it['met']:7.2%}  median {it['median']:6.0f} us  "
             f"p99 {it['p99']:6.0f} us  heavy met {it['heavy']:7.2%}  "
             f"generator at most {it['lag']:.0f} us late",
             flush=True,
@@ -101,15 +101,19 @@ def mixed(rig: Rig, isolations: list[str], scale: float) -> None:
     from matplotlib.figure import Figure
 
     loads, results = (0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 1.0), []
+    # Linux gives each process a share, so this is how it divides the core between the tenants.
+    share = LIGHT.clients // HEAVY.clients
+    (quotas := rig.folder / "quotas.yaml").write_text(f"tenants: {{light: {{cpu_share: {share}}}}}")
+    weighted = servers(rig, isolations, [LIGHT, HEAVY], "--quotas", str(quotas))[isolations[0]]
+    each = servers(rig, isolations, [LIGHT, HEAVY]) | {f"{isolations[0]}, {share}:1": weighted}
     for load in loads:
-        measure = functools.partial(_mix, rig, load, scale)
-        results.append(in_turns(servers(rig, isolations, [LIGHT, HEAVY]), measure, scale))
+        results.append(in_turns(each, functools.partial(_mix, rig, load, scale), scale))
         _show(results[-1], load)
     figure = Figure(figsize=(9, 3.5), layout="constrained")
     titles = {"met": "Light: 40 µs of work, due in 10 ms", "heavy": "Heavy: 5 ms, due in 500 ms"}
     for axes, (key, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
         for name in results[0]:
-            met = [100 * each[name][key] for each in results]
+            met = [100 * it[name][key] for it in results]
             axes.plot([100 * load for load in loads], met, marker="o", label=name)
         axes.set(title=title, xlabel="The stages' own work, % of the core", ylim=(0, 104))
         axes.set_ylabel("Deadlines met, %")

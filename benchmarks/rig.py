@@ -104,14 +104,18 @@ class Rig(ExitStack):
 
     @contextmanager
     def host(
-        self, chains: Path | list[Path], isolation: str, mode: str = "packets"
+        self, chains: Path | list[Path], isolation: str, mode: str = "packets", *more: str
     ) -> Iterator[Host]:
         options = ["--interface", "far"] if mode == "packets" else ["--bind", SERVICE]
         paths = [chains] if isinstance(chains, Path) else chains
         with (
             nullcontext() if mode == "packets" else self._address(),
             Host(
-                *paths, isolation=isolation, options=options, prefix=self.server, timeout=600
+                *paths,
+                isolation=isolation,
+                options=[*options, *more],
+                prefix=self.server,
+                timeout=600,
             ) as host,
         ):
             yield host

@@ -40,7 +40,7 @@ static void serve(int fd, int forks)
 int main(int argc, char **argv)
 {
     if (argc < 4) {
-        uint32_t steps = 50000000;
+        uint32_t steps = 200000000;
         clock_t start = clock();
         work(&steps);
         return printf("%f\n", (double)steps * CLOCKS_PER_SEC / (clock() - start)) < 0;

@@ -39,6 +39,24 @@ impl Tick {
         })
     }
 
+    /// Has Linux run this thread as soon as a tick comes. It otherwise lets a guest's process go on
+    /// for milliseconds. The short slice needs Linux 6.12, and the priority `CAP_SYS_NICE`.
+    pub fn insist(&self) {
+        // SAFETY: the structure is all integers and states its size. 0 means the calling thread.
+        unsafe {
+            if libc::sched_getscheduler(0) != libc::SCHED_OTHER {
+                return;
+            }
+            let mut wish: libc::sched_attr = std::mem::zeroed();
+            wish.size = size_of_val(&wish) as u32;
+            wish.sched_nice = libc::getpriority(libc::PRIO_PROCESS, 0);
+            wish.sched_runtime = 100_000;
+            libc::syscall(libc::SYS_sched_setattr, 0, &wish, 0);
+            wish.sched_nice -= 10;
+            libc::syscall(libc::SYS_sched_setattr, 0, &wish, 0);
+        }
+    }
+
     pub fn start(&mut self) -> nix::Result<()> {
         self.set(true)
     }

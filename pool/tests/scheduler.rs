@@ -8,7 +8,7 @@ fn job(item: u32, tenant: u32, class: Class, since_ns: u64) -> Job<u32> {
     Job { item, tenant, class, since_ns }
 }
 
-/// With nothing charged, no tenant is ever in debt.
+/// Nothing is charged, and among several tenants no job gets so late that their shares would decide.
 #[test]
 fn it_chooses_as_a_sorted_list_would() {
     for seed in 0..40 {
@@ -17,9 +17,10 @@ fn it_chooses_as_a_sorted_list_would() {
         let mut scheduler = Scheduler::new(&[1, 5, 2], 300);
         let (mut sorted, mut now_ns) = (Vec::<(u64, u32, u32)>::new(), rng.u64(1 << 32..1 << 50));
         for item in 0..5000 {
-            now_ns += rng.u64(..2 * MS);
+            let most_late_ns = if tenants == 1 { 400 * MS } else { 5 * MS };
             let is_stale =
-                sorted.first().is_some_and(|first| first.0 * SLOT_NS + 400 * MS < now_ns);
+                sorted.first().is_some_and(|first| first.0 * SLOT_NS + most_late_ns < now_ns);
+            now_ns += if is_stale { 0 } else { rng.u64(..2 * MS) };
             if !is_stale && sorted.len() < 300 && rng.u8(..100) < 55 {
                 let (tenant, due_ns) = (rng.u32(..tenants), now_ns - 2 * MS + rng.u64(..spread));
                 scheduler.push(job(item, tenant, Class::Due(due_ns), 0), now_ns);
@@ -77,7 +78,7 @@ fn parts<const N: usize>(tenants: [Greed; N]) -> [f64; N] {
 }
 
 fn assert_near<const N: usize>(parts: [f64; N], expected: [f64; N]) {
-    assert!(parts.iter().zip(expected).all(|(part, it)| (part - it).abs() < 0.02), "{parts:?}");
+    assert!(parts.iter().zip(expected).all(|(part, it)| (part - it).abs() < 0.01), "{parts:?}");
 }
 
 #[test]
@@ -119,4 +120,30 @@ fn work_within_a_share_meets_its_deadline_beside_any_other_tenants() {
         assert!(left == 0 || now_ns < came_ns + 10 * MS);
     }
     assert!(requests > 1000);
+}
+
+/// One tenant always has work that is due in 10 ms. The other asks for 5 ms, due in 500, every 25.
+#[test]
+fn a_tenant_past_its_share_lets_others_work_in_its_spare_time() {
+    const SLICE: u64 = 250_000;
+    let mut scheduler = Scheduler::new(&[1, 1], 200);
+    let fresh = |tenant, left, now_ns| {
+        job(left, tenant, Class::Due(now_ns + [10, 500][tenant as usize] * MS), now_ns)
+    };
+    let mut finished = 0;
+    scheduler.push(fresh(0, 1, 0), 0);
+    for now_ns in (0..80_000).map(|turn| turn * SLICE) {
+        if now_ns % (25 * MS) == 0 {
+            scheduler.push(fresh(1, 20, now_ns), now_ns);
+        }
+        let (chosen, end_ns) = (scheduler.pop(now_ns).unwrap(), now_ns + SLICE);
+        match chosen {
+            Job { tenant: 0, .. } => scheduler.push(fresh(0, 1, end_ns), end_ns),
+            Job { item: 1, .. } => finished += 1,
+            _ => scheduler.push(Job { item: chosen.item - 1, ..chosen }, end_ns),
+        }
+        scheduler.charge(&chosen, SLICE, end_ns);
+        assert!(now_ns - chosen.since_ns <= [5, 100][chosen.tenant as usize] * MS, "{now_ns}");
+    }
+    assert_eq!(finished, 800);
 }

@@ -29,6 +29,8 @@ pub struct Backlog {
     head: Consumer,
     pushed: u64,
     popped: u64,
+    /// Whether an instance that has sandboxes has packets further back in it.
+    has_stragglers: bool,
     /// When it may next be gone through from end to end.
     rotate_ns: u64,
 }
@@ -36,7 +38,7 @@ pub struct Backlog {
 impl Backlog {
     pub fn new() -> io::Result<Self> {
         let (tail, head) = mma::channel(SLOTS)?;
-        Ok(Self { tail, head, pushed: 0, popped: 0, rotate_ns: 0 })
+        Ok(Self { tail, head, pushed: 0, popped: 0, has_stragglers: false, rotate_ns: 0 })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -105,7 +107,7 @@ impl Service {
     /// Starts waiting instances in the order in which they came, as far as there are sandboxes.
     fn replay(&mut self, kind: usize, agenda: &mut Agenda, scratch: &mut [u8]) {
         let _ = self.backlogs[kind].head.sync();
-        let (first, end) = (self.backlogs[kind].popped, self.backlogs[kind].pushed);
+        let end = self.backlogs[kind].pushed;
         let (mut rotating, mut moves) = (false, 0);
         while self.backlogs[kind].popped < end {
             let Ok(Some(message)) = self.backlogs[kind].head.peek() else { break };
@@ -120,7 +122,7 @@ impl Service {
             if let (Ok(false), false, Ok(id)) = (housed, rotating, found) {
                 // Those that did start must not wait behind the rest for their later packets. So go
                 // round the whole backlog, but not for each of many quick sandboxes.
-                rotating = self.backlogs[kind].popped > first
+                rotating = self.backlogs[kind].has_stragglers
                     && agenda.now_ns >= self.backlogs[kind].rotate_ns;
                 if !rotating {
                     if !self.is_held(id) {
@@ -131,10 +133,14 @@ impl Service {
                     break;
                 }
                 self.backlogs[kind].rotate_ns = agenda.now_ns + ROTATE_EVERY_NS;
+                self.backlogs[kind].has_stragglers = false;
             }
             self.backlogs[kind].pop();
             let taken = found.and_then(|id| match housed {
-                Ok(true) => self.deliver(id, flow, &arrival, data, agenda),
+                Ok(true) => {
+                    self.backlogs[kind].has_stragglers |= !rotating && self.is_held(id);
+                    self.deliver(id, flow, &arrival, data, agenda)
+                }
                 _ => self.hold_for(id, housed.map(|_| (&arrival, data)), agenda),
             });
             taken.unwrap_or_else(|reason| self.refuse(&arrival, reason, agenda));

@@ -87,7 +87,7 @@ impl Stamps {
 pub struct Pace {
     /// Its instances in the scheduler's foreground.
     queued: usize,
-    /// The last of those to run had waited for most of the deadline.
+    /// The last of those to run had waited for longer than the deadline.
     was_late: bool,
 }
 
@@ -116,7 +116,11 @@ impl Service {
         self.set_rest(id, None);
         let instance = &mut self.instances[id as usize];
         instance.queued = true;
-        let came_ns = instance.held.oldest.map_or(agenda.now_ns, |stamp| stamp.time_ns);
+        // A newcomer's wait for sandboxes does not put it ahead of other clients.
+        let came_ns = instance
+            .held
+            .oldest
+            .map_or(agenda.now_ns, |stamp| stamp.time_ns.max(instance.started_ns));
         let class = match self.chain.manifest.deadline_ns {
             _ if instance.overran => Class::Background,
             Some(deadline_ns) => Class::Due(came_ns + deadline_ns.min(HORIZON_NS)),
@@ -132,12 +136,13 @@ impl Service {
 
     pub(super) fn begin_turn(&mut self, job: &Job<Handle>, now_ns: u64) {
         self.pace.queued -= usize::from(job.class != Class::Background);
-        let instance = &self.instances[job.item.instance as usize];
+        let instance = &mut self.instances[job.item.instance as usize];
+        self.fresh -= usize::from(std::mem::take(&mut instance.is_fresh));
         if let (Class::Due(_), Some(deadline_ns), Some(pipeline)) =
             (job.class, self.chain.manifest.deadline_ns, &instance.pipeline)
         {
             let waited_ns = now_ns.saturating_sub(job.since_ns + pipeline.busy().as_nanos() as u64);
-            self.pace.was_late = waited_ns > deadline_ns / 3 * 2;
+            self.pace.was_late = waited_ns > deadline_ns;
         }
     }
 

@@ -64,6 +64,7 @@ struct Instance {
     pipeline: Option<Pipeline>,
     flows: Flows,
     held: Held,
+    started_ns: u64,
     last_seen_ns: u64,
     /// The number of its last packet in a backlog, and which of them that is.
     held_until: u64,
@@ -73,6 +74,8 @@ struct Instance {
     is_established: bool,
     /// It is in the scheduler, or is `Rest::Wanting`.
     queued: bool,
+    /// It has started, and has not had a turn.
+    is_fresh: bool,
     rest: Option<Rest>,
     /// It is in the background until it is next idle.
     overran: bool,
@@ -99,12 +102,14 @@ impl Instance {
             pipeline: None,
             flows: Flows::default(),
             held: Held::default(),
+            started_ns: 0,
             last_seen_ns: 0,
             held_until: 0,
             held_in: 0,
             delivered: 0,
             is_established: false,
             queued: false,
+            is_fresh: false,
             rest: None,
             overran: false,
             closing: false,
@@ -136,8 +141,9 @@ pub struct Service {
     flows: FlowTable,
     pool: WarmPool,
     warm: usize,
-    /// Instances that have not started.
+    /// Instances that have not started, and those that have but had no turn yet.
     waiting: usize,
+    fresh: usize,
     backlogs: [Backlog; 2],
     resting: Resting,
     pace: Pace,
@@ -197,6 +203,7 @@ impl Service {
             warm: pool.ready(),
             pool,
             waiting: 0,
+            fresh: 0,
             backlogs: [Backlog::new()?, Backlog::new()?],
             resting: Resting::new(capacity),
             pace: Pace::default(),

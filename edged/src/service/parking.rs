@@ -13,10 +13,20 @@ use switch::Dropped;
 const TRIES: usize = 2;
 /// So that a long time without any turn does not all fall on the next.
 const MAX_OWED_NS: u64 = 10_000_000;
+/// Further newcomers wait in the backlog, so that no client has more than these ahead of it.
+const MAX_FRESH: usize = 16;
+
+/// After how long an idle instance is parked, if its client is not established and if it is.
+pub type Patience = [u64; 2];
+pub const AT_LEISURE: Patience = [1_000_000_000; 2];
+/// After this, parking it is better than making a sandbox.
+pub const STALE: Patience = [5_000_000, 50_000_000];
 
 /// Where an instance is while it is not in the scheduler. Each list has the oldest first.
 #[derive(Clone, Copy, PartialEq, EnumCount)]
 pub enum Rest {
+    /// It is idle, and its client is not established; or is.
+    Passing,
     Idle,
     /// It is idle, and cannot be parked.
     Kept,
@@ -46,6 +56,10 @@ impl Resting {
 
     pub fn count(&self, rest: Rest) -> usize {
         self.lists[rest as usize].1
+    }
+
+    pub fn can_park(&self) -> bool {
+        self.count(Rest::Passing) + self.count(Rest::Idle) > 0
     }
 }
 
@@ -82,9 +96,19 @@ impl Service {
             self.size + size - std::mem::replace(&mut self.instances[id as usize].size, size);
     }
 
-    /// Parks the instance that has been idle for longest. Returns false if none is idle.
-    pub(super) fn park_one(&mut self, agenda: &mut Agenda) -> bool {
-        let Some(id) = self.resting.first(Rest::Idle) else { return false };
+    /// The idle instance that is the first to be due for parking, after when that is.
+    pub(super) fn next_to_park(&self, patience: Patience) -> Option<(u64, u32)> {
+        let due = |(rest, after_ns): (Rest, u64)| {
+            self.resting
+                .first(rest)
+                .map(|id| (self.instances[id as usize].idle_since_ns + after_ns, id))
+        };
+        [Rest::Passing, Rest::Idle].into_iter().zip(patience).filter_map(due).min()
+    }
+
+    /// Returns false if none is idle.
+    pub(super) fn park_one(&mut self, patience: Patience, agenda: &mut Agenda) -> bool {
+        let Some((_, id)) = self.next_to_park(patience) else { return false };
         let instance = &mut self.instances[id as usize];
         let Some(mut pipeline) = instance.pipeline.take() else { return false };
         instance.parked = pipeline.park(&mut agenda.shelf);
@@ -106,7 +130,7 @@ impl Service {
     fn obtain(&mut self, claim: Claim, agenda: &mut Agenda) -> Option<Pipeline> {
         for _ in 0..TRIES {
             let taken = self.pool.take();
-            if taken.is_some() || claim != Claim::Idle || !self.park_one(agenda) {
+            if taken.is_some() || claim != Claim::Idle || !self.park_one(STALE, agenda) {
                 return taken;
             }
         }
@@ -133,6 +157,7 @@ impl Service {
         let claim = if has_started { Claim::Idle } else { claim };
         let is_housed = !is_wanting
             && claim != Claim::Nothing
+            && (has_started || self.fresh < MAX_FRESH)
             && self.at_tenant_s_cost(|service| {
                 service
                     .obtain(claim, agenda)
@@ -160,7 +185,8 @@ impl Service {
             counters.add(Count::Woken, 1);
         } else {
             pipeline.start(settings, || agenda.entropy.random());
-            self.waiting -= 1;
+            (self.waiting, self.fresh) = (self.waiting - 1, self.fresh + 1);
+            (instance.is_fresh, instance.started_ns) = (true, agenda.now_ns);
             instance.revision = revision;
             counters.add(Count::Started, 1);
         }

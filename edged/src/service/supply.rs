@@ -1,16 +1,12 @@
 //! What no client is waiting for: keeping spare sandboxes, and keeping within the memory budgets.
 
-use super::parking::Rest;
+use super::parking::{AT_LEISURE, Patience, Rest, STALE};
 use super::{Agenda, Handle, Service};
 use crate::budget::{Pressure, Usage};
 use crate::counters::Count;
 use pool::pipeline::NEVER;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// An instance is parked once it has been idle for the first of these. After the second, it is
-/// parked in preference to making a sandbox.
-const PARK_AFTER_NS: u64 = 1_000_000_000;
-const STALE_AFTER_NS: u64 = 50_000_000;
 /// So many waiting instances get sandboxes in a round, so that they cannot crowd out the rest.
 pub(super) const STARTS_IN_ROUND: usize = 8;
 /// How often a chain that is short of memory looks again.
@@ -36,15 +32,14 @@ impl Service {
         agenda.pressure = agenda.pressure.max(pressure);
         let is_short =
             pressure >= Pressure::Tight || self.pool.spare() < self.warm_now().min(STARTS_IN_ROUND);
-        let park_after_ns = if is_short { STALE_AFTER_NS } else { PARK_AFTER_NS };
-        if self.idle_until_ns(park_after_ns) <= agenda.now_ns {
-            self.park_one(agenda);
+        let patience = if is_short { STALE } else { AT_LEISURE };
+        if self.idle_until_ns(patience) <= agenda.now_ns {
+            self.park_one(patience, agenda);
         }
-        let due_ns =
-            self.steer_pool(pressure, agenda.now_ns).min(self.idle_until_ns(park_after_ns));
+        let due_ns = self.steer_pool(pressure, agenda.now_ns).min(self.idle_until_ns(patience));
         agenda.set_timer(self.handle(Handle::POOL), due_ns);
         self.publish_levels();
-        let may_house = self.pool.ready() + self.resting.count(Rest::Idle) > 0;
+        let may_house = self.pool.ready() > 0 || self.resting.can_park();
         self.pool.needs_reset() || due_ns <= agenda.now_ns || (may_house && self.is_waiting())
     }
 
@@ -59,10 +54,8 @@ impl Service {
         self.pool.has_new() || self.chain.tenant.pressure() >= Pressure::Tight
     }
 
-    /// When the first instance will have been idle for this long.
-    fn idle_until_ns(&self, time_ns: u64) -> u64 {
-        let first = self.resting.first(Rest::Idle);
-        first.map_or(NEVER, |id| self.instances[id as usize].idle_since_ns + time_ns)
+    fn idle_until_ns(&self, patience: Patience) -> u64 {
+        self.next_to_park(patience).map_or(NEVER, |(due_ns, _)| due_ns)
     }
 
     fn housed(&self) -> usize {
@@ -90,13 +83,12 @@ impl Service {
                 self.pool.shed(excess);
             }
             let all_are_kept = self.housed() == self.resting.count(Rest::Kept);
-            let may_grow =
-                all_are_kept || pressure < Pressure::Full && self.resting.count(Rest::Idle) == 0;
+            let may_grow = all_are_kept || pressure < Pressure::Full && !self.resting.can_park();
             self.pool.grow(target.min(needed).min(may_grow.into()));
             return now_ns + RECHECK_NS;
         }
         let mut due_ns = self.pool.shrink(target, now_ns).unwrap_or(NEVER);
-        if self.pool.spare() < target && self.idle_until_ns(STALE_AFTER_NS) > now_ns {
+        if self.pool.spare() < target && self.idle_until_ns(STALE) > now_ns {
             let affordable =
                 self.pool.spare() + self.chain.tenant.room_for_spares() / self.chain.spare_size;
             self.pool.grow(target.min(affordable.max(needed.min(1))));
@@ -132,19 +124,19 @@ impl Service {
     /// `may_evict`, none is ended for the host's limit alone.
     pub fn next_to_give_way(&self, may_evict: bool) -> Option<(impl Ord + use<>, u32)> {
         let tenant = &self.chain.tenant;
-        let rests = [Rest::Idle, Rest::Kept, Rest::Stranger, Rest::Known];
-        let kinds = if may_evict || tenant.is_over_own_memory() { rests.len() } else { 1 };
+        let rests = [Rest::Passing, Rest::Idle, Rest::Kept, Rest::Stranger, Rest::Known];
+        let kinds = if may_evict || tenant.is_over_own_memory() { rests.len() } else { 2 };
         let firsts = rests.into_iter().take(kinds).filter_map(|rest| self.resting.first(rest));
         let ranked = firsts.map(|id| {
             let it = &self.instances[id as usize];
-            let is_lost = it.rest != Some(Rest::Idle);
+            let is_lost = !matches!(it.rest, Some(Rest::Passing | Rest::Idle));
             ((is_lost, !tenant.is_over_own_memory(), it.is_established, it.last_seen_ns), id)
         });
         (tenant.pressure() >= Pressure::Over).then(|| ranked.min())?
     }
 
     pub fn give_way(&mut self, id: u32, agenda: &mut Agenda) {
-        if !self.park_one(agenda) {
+        if !self.park_one(STALE, agenda) {
             self.end(id, Count::Evicted, agenda);
         }
         self.publish_levels();

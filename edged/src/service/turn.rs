@@ -214,8 +214,9 @@ impl Service {
         let flow_end = self.flow_end_ns(id);
         let wake = instance.pipeline.as_ref().map_or(NEVER, |pipeline| pipeline.wake_ns());
         agenda.set_timer(self.handle(id), self.idle_end_ns(id).min(flow_end).min(wake));
+        let rest = if instance.is_established { Rest::Idle } else { Rest::Passing };
         self.instances[id as usize].idle_since_ns = agenda.now_ns;
-        self.set_rest(id, Some(if self.chain.parks() { Rest::Idle } else { Rest::Kept }));
+        self.set_rest(id, Some(if self.chain.parks() { rest } else { Rest::Kept }));
     }
 
     /// A microVM has something to say. The event may have outlived its instance.

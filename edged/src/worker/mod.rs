@@ -22,7 +22,7 @@ use anyhow::Result;
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::epoll::{EpollEvent, EpollFlags, EpollTimeout};
 use nix::unistd::Pid;
-use pool::{Tick, clock};
+use pool::{Isolation, Tick, clock};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -35,8 +35,8 @@ const POLL_NS: u64 = 2_000_000;
 /// A round of turns is cut short after this long or this many, to look for new packets.
 const ROUND_NS: u64 = 500_000;
 const ROUND_TURNS: usize = 4096;
-/// If any chain has a deadline, rounds and ticks are this short.
-const BRISK_NS: u64 = 250_000;
+/// The tick's period is a tenth of the shortest deadline within these bounds, and no round is longer.
+const TICK_NS: (u64, u64) = (250_000, 1_000_000);
 /// While memory is short, all workers are told so this often, and each frees so many instances a round.
 const SWEEP_EVERY_NS: u64 = 50_000_000;
 const FREED_IN_ROUND: usize = 16;
@@ -84,7 +84,7 @@ pub struct Worker {
     services: Services,
     agenda: Agenda,
     scratch: Vec<u8>,
-    round_ns: u64,
+    tick_ns: u64,
     sweep_ns: u64,
     over_since_ns: Option<u64>,
 }
@@ -122,7 +122,7 @@ impl Worker {
     ) -> Result<Self> {
         let agenda = Agenda::new(&common, notes)?;
         let has_middlebox = common.chains.iter().any(|chain| chain.manifest.is_middlebox());
-        let has_deadline = common.chains.iter().any(|chain| chain.manifest.deadline_ns.is_some());
+        let shortest_ns = common.chains.iter().filter_map(|chain| chain.manifest.deadline_ns).min();
         agenda.epoll.add(&handoff.bell.fd, EpollEvent::new(EpollFlags::EPOLLIN, BELL))?;
         for (token, fd) in (0..).zip(gateway.fds()) {
             agenda.epoll.add(fd, EpollEvent::new(EpollFlags::EPOLLIN, token))?;
@@ -141,7 +141,7 @@ impl Worker {
             services,
             agenda,
             scratch: vec![0; mma::abi::MAX_LEN],
-            round_ns: if has_deadline { BRISK_NS } else { ROUND_NS },
+            tick_ns: (shortest_ns.unwrap_or(u64::MAX) / 10).clamp(TICK_NS.0, TICK_NS.1),
             sweep_ns: 0,
             over_since_ns: None,
         })
@@ -150,8 +150,12 @@ impl Worker {
     pub fn serve(&mut self, cpu: usize) -> Result<()> {
         pin_to(cpu)?;
         let mut tick = Tick::new()?;
-        if self.round_ns == BRISK_NS {
-            tick.period = Duration::from_nanos(BRISK_NS);
+        tick.period = Duration::from_nanos(self.tick_ns);
+        let chains = || self.common.chains.iter();
+        if chains().any(|chain| chain.manifest.deadline_ns.is_some())
+            && chains().any(|chain| chain.isolation == Isolation::Process)
+        {
+            tick.insist();
         }
         let mut poll_until_ns = 0;
         crate::allocations::watch_this_thread(true);
@@ -288,7 +292,7 @@ impl Worker {
     }
 
     fn take_turns(&mut self, tick: &mut Tick) -> Result<()> {
-        let end_ns = self.agenda.now_ns + self.round_ns;
+        let end_ns = self.agenda.now_ns + ROUND_NS.min(self.tick_ns);
         for turn in 0..ROUND_TURNS {
             let Some(job) = self.agenda.scheduler.pop(self.agenda.now_ns) else { break };
             if turn == 0 {

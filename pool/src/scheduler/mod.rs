@@ -3,6 +3,9 @@
 //! A tenant's work is ordered by deadline. Tenants are ordered by their first deadline, but never
 //! before the time at which their share would have paid for what they have used. So a deadline decides
 //! only when a tenant gets its share, and never how large that is.
+//!
+//! A tenant that is well past its share also yields to all others until half of its own time is gone.
+//! Otherwise they would wait until the last moment, and then need the core in one long piece.
 
 mod wheel;
 
@@ -15,10 +18,16 @@ use wheel::Wheel;
 /// Work without a deadline counts as due after this.
 pub const PATIENCE_NS: u64 = 100_000_000;
 /// While there is other work, the background gets one part in this many.
-pub const BACKGROUND_PARTS: u64 = 16;
+pub const BACKGROUND_PARTS: u64 = 32;
 
 /// The most of a wait that counts toward a tenant's share.
 const MAX_CREDIT_NS: u64 = 10_000_000;
+/// A tenant yields once its share needs longer than this to pay for what it has used.
+const TOLERATED_DEBT_NS: u64 = 10_000_000;
+
+/// The foreground's tenants are in two rings: by when they are due, or by when they stop yielding.
+const READY: usize = 0;
+const YIELDING: usize = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Class {
@@ -48,8 +57,8 @@ struct Tenant {
     /// It holds only in the era in which it was set.
     paid_until_ns: u64,
     era: u64,
-    /// Its place among the tenants with work in the foreground.
-    slot: Option<u64>,
+    /// Its ring and slot, if it has work in the foreground.
+    place: Option<(usize, u64)>,
 }
 
 impl Tenant {
@@ -69,7 +78,7 @@ pub struct Scheduler<T> {
     jobs: Slab<Job<T>>,
     links: Links,
     tenants: Vec<Tenant>,
-    foreground: Wheel,
+    foreground: [Wheel; 2],
     foreground_links: Links,
     /// Of the tenants in `foreground`.
     shares: u64,
@@ -88,7 +97,7 @@ impl<T: Copy> Scheduler<T> {
             jobs: Slab::with_capacity(capacity),
             links: Links::new(capacity),
             tenants: shares.iter().map(tenant).collect(),
-            foreground: Wheel::default(),
+            foreground: Default::default(),
             foreground_links: Links::new(shares.len()),
             shares: 0,
             era: 0,
@@ -121,7 +130,7 @@ impl<T: Copy> Scheduler<T> {
             }
         };
         let slot = slot.max(tenant.paid_until_ns(self.era) / SLOT_NS);
-        if tenant.slot.is_none_or(|placed| slot < placed) {
+        if tenant.place.is_none_or(|(ring, placed)| ring == YIELDING || slot < placed) {
             self.place(job.tenant, now_ns);
         }
     }
@@ -129,7 +138,12 @@ impl<T: Copy> Scheduler<T> {
     /// Each job that this returns must be `charge`d before the next call.
     pub fn pop(&mut self, now_ns: u64) -> Option<Job<T>> {
         let is_background_due = !self.background.is_empty() && now_ns >= self.background_due_ns;
-        let id = match self.foreground.first().filter(|_| !is_background_due) {
+        let is_over = |&(slot, _): &(u64, u32)| slot <= now_ns / SLOT_NS;
+        while let Some((_, index)) = self.foreground[YIELDING].first().filter(is_over) {
+            self.place(index, now_ns);
+        }
+        let id = match self.foreground.iter().find_map(Wheel::first).filter(|_| !is_background_due)
+        {
             Some((_, index)) => {
                 let tenant = &mut self.tenants[index as usize];
                 match tenant.first()? {
@@ -165,8 +179,12 @@ impl<T: Copy> Scheduler<T> {
         // Its share counts from when it wanted the core, so an idle tenant saves nothing up.
         let since_ns = job.since_ns.max(now_ns.saturating_sub(used_ns + MAX_CREDIT_NS));
         let from_ns = tenant.paid_until_ns(self.era).max(since_ns);
-        (tenant.paid_until_ns, tenant.era) =
-            (from_ns + used_ns * self.shares / tenant.share, self.era);
+        let mut paid_ns = from_ns + used_ns * self.shares / tenant.share;
+        if self.shares == tenant.share {
+            // The others have had all that they wanted. What remains lets them in at once next time.
+            paid_ns = paid_ns.min(now_ns + PATIENCE_NS + 2 * SLOT_NS);
+        }
+        (tenant.paid_until_ns, tenant.era) = (paid_ns, self.era);
         self.place(job.tenant, now_ns);
         self.era += u64::from(self.shares == 0);
     }
@@ -174,15 +192,22 @@ impl<T: Copy> Scheduler<T> {
     /// Puts a tenant behind those that are as urgent as it now is.
     fn place(&mut self, index: u32, now_ns: u64) {
         let tenant = &mut self.tenants[index as usize];
-        if let Some(slot) = tenant.slot.take() {
-            self.foreground.remove(&mut self.foreground_links, index, slot);
+        if let Some((ring, slot)) = tenant.place.take() {
+            self.foreground[ring].remove(&mut self.foreground_links, index, slot);
             self.shares -= tenant.share;
         }
-        if let Some((slot, _)) = tenant.first() {
-            let due_ns = (slot * SLOT_NS).max(tenant.paid_until_ns(self.era));
-            tenant.slot =
-                Some(self.foreground.insert(&mut self.foreground_links, index, due_ns, now_ns));
-            self.shares += tenant.share;
+        let Some((slot, id)) = tenant.first() else { return };
+        let (due_ns, paid_ns) = (slot * SLOT_NS, tenant.paid_until_ns(self.era));
+        let mut until_ns = paid_ns.saturating_sub(TOLERATED_DEBT_NS);
+        if until_ns > now_ns {
+            let half_ns = |id: u32| self.jobs[id as usize].since_ns.midpoint(due_ns);
+            until_ns = until_ns.min(id.map_or(0, half_ns)).min(now_ns + PATIENCE_NS);
         }
+        let yields = until_ns / SLOT_NS > now_ns / SLOT_NS;
+        let (ring, time_ns) =
+            if yields { (YIELDING, until_ns) } else { (READY, due_ns.max(paid_ns)) };
+        let slot = self.foreground[ring].insert(&mut self.foreground_links, index, time_ns, now_ns);
+        tenant.place = Some((ring, slot));
+        self.shares += tenant.share;
     }
 }

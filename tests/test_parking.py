@@ -1,6 +1,7 @@
 """An idle instance gives up its sandboxes, and comes back whole."""
 
 import random
+import socket
 import ssl
 import time
 from contextlib import suppress
@@ -76,6 +77,7 @@ def test_a_tls_transfer_is_parked_at_random_points(edge):
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     incoming, outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
     tls, sock, turns = context.wrap_bio(incoming, outgoing), host.dial(), []
+    sock.setsockopt(socket.SOL_TCP, socket.TCP_NODELAY, 1)
     with context.wrap_socket(host.dial()) as rival:
 
         def push_out():
@@ -102,4 +104,5 @@ def test_a_tls_transfer_is_parked_at_random_points(edge):
                 back += patiently(lambda: tls.read(1 << 16))
             assert back == data
     assert set(turns) == {b"x"}
-    assert (row(host)["woken"] > 100, row(host)["crashed"], row(host)["started"]) == (True, 0, 2)
+    assert row(host)["woken"] > 100
+    assert (row(host)["crashed"], row(host)["started"]) == (0, 2)

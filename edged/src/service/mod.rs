@@ -74,7 +74,7 @@ struct Instance {
     is_established: bool,
     /// It is in the scheduler, or is `Rest::Wanting`.
     queued: bool,
-    /// It has started, and has not had a turn.
+    /// It has had no turn in its present sandboxes.
     is_fresh: bool,
     rest: Option<Rest>,
     /// It is in the background until it is next idle.
@@ -141,7 +141,7 @@ pub struct Service {
     flows: FlowTable,
     pool: WarmPool,
     warm: usize,
-    /// Instances that have not started, and those that have but had no turn yet.
+    /// Instances that have not started, and those that are fresh.
     waiting: usize,
     fresh: usize,
     backlogs: [Backlog; 2],

@@ -13,7 +13,7 @@ use switch::Dropped;
 const TRIES: usize = 2;
 /// So that a long time without any turn does not all fall on the next.
 const MAX_OWED_NS: u64 = 10_000_000;
-/// Further newcomers wait in the backlog, so that no client has more than these ahead of it.
+/// Others wait in a backlog, so that a crowd needs few sandboxes and does not fill the scheduler.
 const MAX_FRESH: usize = 16;
 
 /// After how long an idle instance is parked, if its client is not established and if it is.
@@ -41,13 +41,21 @@ pub struct Resting {
     lists: [(List, usize); Rest::COUNT],
     links: Links,
     pub parked: usize,
+    /// One was woken soon after it went idle, so another sandbox would pay.
+    pub is_thrashing: bool,
     /// Time spent outside turns, as on resets and parking, that the tenant has not been charged.
     pub owed_ns: u64,
 }
 
 impl Resting {
     pub fn new(capacity: usize) -> Self {
-        Self { lists: Default::default(), links: Links::new(capacity), parked: 0, owed_ns: 0 }
+        Self {
+            lists: Default::default(),
+            links: Links::new(capacity),
+            parked: 0,
+            is_thrashing: false,
+            owed_ns: 0,
+        }
     }
 
     pub fn first(&self, rest: Rest) -> Option<u32> {
@@ -157,7 +165,7 @@ impl Service {
         let claim = if has_started { Claim::Idle } else { claim };
         let is_housed = !is_wanting
             && claim != Claim::Nothing
-            && (has_started || self.fresh < MAX_FRESH)
+            && (self.fresh < MAX_FRESH || instance.queued)
             && self.at_tenant_s_cost(|service| {
                 service
                     .obtain(claim, agenda)
@@ -181,16 +189,18 @@ impl Service {
         if let Some(parked) = instance.parked.take() {
             pipeline.resume(parked, &mut agenda.shelf);
             self.resting.parked -= 1;
+            self.resting.is_thrashing |= agenda.now_ns < instance.idle_since_ns + STALE[1];
             instance.outdated = instance.revision != revision;
             counters.add(Count::Woken, 1);
         } else {
             pipeline.start(settings, || agenda.entropy.random());
-            (self.waiting, self.fresh) = (self.waiting - 1, self.fresh + 1);
-            (instance.is_fresh, instance.started_ns) = (true, agenda.now_ns);
+            self.waiting -= 1;
+            instance.started_ns = agenda.now_ns;
             instance.revision = revision;
             counters.add(Count::Started, 1);
         }
-        instance.pipeline = Some(pipeline);
+        (instance.pipeline, instance.is_fresh) = (Some(pipeline), true);
+        self.fresh += 1;
         self.update_settings(id);
         self.publish_levels();
     }

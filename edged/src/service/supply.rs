@@ -91,7 +91,13 @@ impl Service {
         if self.pool.spare() < target && self.idle_until_ns(STALE) > now_ns {
             let affordable =
                 self.pool.spare() + self.chain.tenant.room_for_spares() / self.chain.spare_size;
-            self.pool.grow(target.min(affordable.max(needed.min(1))));
+            let mut wanted = target.min(affordable.max(needed.min(1)));
+            if self.resting.can_park() {
+                // Making one takes as long as dozens of parkings, and from the same core.
+                let pays = std::mem::take(&mut self.resting.is_thrashing) || !self.is_waiting();
+                wanted = wanted.min(self.pool.spare() + usize::from(pays));
+            }
+            self.pool.grow(wanted);
             if affordable < target {
                 due_ns = due_ns.min(now_ns + RECHECK_NS);
             }

@@ -27,9 +27,10 @@ impl Service {
         scratch: &mut [u8],
     ) {
         let (id, start_ns) = (job.item.instance, agenda.now_ns);
-        self.begin_turn(job, start_ns);
         let owed_ns = self.resting.owed_ns;
-        if self.house(id, Claim::Idle, agenda) == Ok(true) {
+        let is_housed = self.house(id, Claim::Idle, agenda) == Ok(true);
+        self.begin_turn(job, start_ns);
+        if is_housed {
             self.take_turn(job, gateway, agenda, scratch);
         } else {
             self.set_rest(id, Some(Rest::Wanting));

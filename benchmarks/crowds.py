@@ -74,6 +74,6 @@ def flood(rig: Rig, isolations: list[str], scale: float) -> None:
     for name, it in in_turns(servers(rig, isolations, [kind]), measure, scale).items():
         print(
             f"{name:8} lost {1 - it['met']:6.2%}  median {it['median']:6.0f} us  "
-            f"p99 {it['p99']:6.0f} us  flood {it['flood']:.0f}/s, of which answered {it['served']:.0f}/s  "
-            f"generator at most {it['lag']:.0f} us late"
+            f"p99 {it['p99']:6.0f} us  flood {it['flood']:.0f}/s, "
+            f"of which answered {it['served']:.0f}/s  generator at most {it['lag']:.0f} us late"
         )

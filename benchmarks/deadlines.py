@@ -63,7 +63,7 @@ def servers(rig: Rig, isolations: list[str], kinds: list[Kind], *options: str) -
     def warmed(name: str) -> Iterator[object]:
         server: AbstractContextManager[object]
         if name == "Linux":
-            program = rig.folder / "work_server"
+            program = str(rig.folder / "work_server")
             server = rig.peers(
                 *([program, str(it.port), it.first, str(it.clients)] for it in kinds)
             )
@@ -89,9 +89,9 @@ def _mix(rig: Rig, load: float, scale: float) -> Tally:
 def _show(tallies: dict[str, Tally], load: float) -> None:
     for name, it in tallies.items():
         print(
-            f"load {load:4.0%}  {name:12} light met {it['met']:7.2%}  median {it['median']:6.0f} us  "
-            f"p99 {it['p99']:6.0f} us  heavy met {it['heavy']:7.2%}  "
-            f"generator at most {it['lag']:.0f} us late",
+            f"load {load:4.0%}  {name:12} light met {it['met']:7.2%}  "
+            f"median {it['median']:6.0f} us  p99 {it['p99']:6.0f} us  "
+            f"heavy met {it['heavy']:7.2%}  generator at most {it['lag']:.0f} us late",
             flush=True,
         )
 
@@ -138,7 +138,7 @@ def loops(rig: Rig, isolations: list[str], scale: float) -> None:
 
 def decisions(rig: Rig, isolations: list[str], scale: float) -> None:
     """The scheduler's own time for a turn, with 10 and with 5,000 instances runnable."""
-    program = [*rig.server, ROOT / "target/release/decide"]
+    program = [*rig.server, str(ROOT / "target/release/decide")]
     rounds = [[float(output(*program, jobs)) for jobs in (10, 5000)] for _ in range(5)]
     few, many = map(statistics.median, zip(*rounds, strict=True))
     print(f"10: {few:.1f} ns  5,000: {many:.1f} ns  {many / few:.2f} times")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from edgectl import fields, units
 from edgectl.document import Document, Limits
@@ -68,7 +68,7 @@ class Quotas(Section):
 
     memory: Memory = None
     every_tenant: Quota = Quota.model_construct()
-    tenants: Annotated[dict[str, Quota], BeforeValidator(_by_name)] = {}
+    tenants: Annotated[dict[str, Quota], BeforeValidator(_by_name)] = Field(default_factory=dict)
 
 
 def read(path: Path) -> dict[str, Any]:

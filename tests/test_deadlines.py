@@ -161,7 +161,7 @@ def test_top(several, edgectl, monkeypatch):
     monkeypatch.setenv("EDGECTL_HOME", str(host.home))
     screen, terminal = pty.openpty()
     command = [sys.executable, "-Pm", "edgectl", "top", "--interval", "0.1"]
-    with subprocess.Popen(command, stdout=terminal) as top, open(screen, "rb", 0) as shown:
+    with subprocess.Popen(command, stdout=terminal) as top, os.fdopen(screen, "rb", 0) as shown:
         os.close(terminal)
         text = b""
         while text.count(b"\x1b[2J") < 3:

@@ -4,7 +4,9 @@
 
 /* A step is a tick of the time-stamp counter, since a shared machine's speed drifts by a tenth
  * within a minute. A longer gap than this was an interrupt or another's turn, and is not work. */
-enum { LONGEST_STEP = 1000 };
+enum {
+    LONGEST_STEP = 1000
+};
 
 static inline void work(const void *request)
 {

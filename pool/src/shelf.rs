@@ -155,7 +155,7 @@ mod tests {
     #[test]
     fn parcels_come_back_whole_and_a_full_shelf_loses_no_room() {
         let (mut rng, mut shelf) = (fastrand::Rng::with_seed(1), Shelf::new(512 << 10).unwrap());
-        let mut parcels: Vec<(Parcel, Vec<(Place, [u8; LINE])>)> = Vec::new();
+        let mut parcels: Vec<(Parcel, Vec<_>)> = Vec::new();
         let mut refusals = 0;
         for step in 0..20_000 {
             if rng.usize(..10) < if step / 2000 % 2 == 0 { 7 } else { 2 } {

@@ -44,23 +44,27 @@ fn main() -> Result<()> {
     );
     let (mut crowd, mut rng) = (Crowd::new()?, fastrand::Rng::with_seed(1));
     let end = seconds + streams.iter().map(|it| it.deadline).fold(0.0, f64::max);
+    let run = u64::from(std::process::id()); // an overloaded server still answers earlier runs
     let (start, mut lag) = (Instant::now(), 0f64);
     while let Some(now) = Some(start.elapsed().as_secs_f64()).filter(|&now| now < end) {
         for (index, stream) in
             streams.iter_mut().enumerate().filter(|(_, it)| it.due < now.min(seconds))
         {
             let client = if stream.clients == 0 { stream.sent } else { rng.u32(..stream.clients) };
-            let request =
-                [stream.steps.into(), index as u64, stream.due.to_bits()].map(u64::to_le_bytes);
+            let request = [stream.steps.into(), index as u64, stream.due.to_bits(), run]
+                .map(u64::to_le_bytes);
             let target = SocketAddrV4::new(*target.ip(), stream.port);
             crowd.send(stream.first.to_bits() + client, target, request.as_flattened())?;
             lag = lag.max(now - stream.due);
             (stream.sent, stream.due) =
                 (stream.sent + 1, stream.due - (1.0 - rng.f64()).ln() / stream.rate);
         }
-        let mut reply = [[0; 8]; 3];
+        let mut reply = [[0; 8]; 4];
         while crowd.receive(reply.as_flattened_mut()).is_some() {
-            let [_, index, due] = reply.map(u64::from_le_bytes);
+            let [_, index, due, of_run] = reply.map(u64::from_le_bytes);
+            if of_run != run {
+                continue;
+            }
             streams[index as usize]
                 .latencies
                 .push(start.elapsed().as_secs_f64() - f64::from_bits(due));

@@ -1,12 +1,13 @@
 """Very many clients: keeping them, taking new ones, and a flood of them."""
 
 import dataclasses
+import functools
 import itertools
 import sys
 import time
 
 from deadlines import LIGHT, send, servers
-from rig import CROWD, Rig, Tally, in_turns, output, percentile, used_kib
+from rig import CROWD, Rig, Server, Tally, in_turns, output, percentile, used_kib
 
 
 def parked(rig: Rig, isolations: list[str], scale: float) -> None:
@@ -37,7 +38,7 @@ def parked(rig: Rig, isolations: list[str], scale: float) -> None:
 
 
 def churn(rig: Rig, isolations: list[str], scale: float) -> None:
-    """The most new clients a second of whom 99% get an answer within 20 ms. They all stay."""
+    """The most new clients a second of whom 99% get an answer within 20 ms."""
 
     def measure() -> Tally:
         too_short, enough, firsts = 2, 512, itertools.count(1, 300_000)
@@ -52,10 +53,15 @@ def churn(rig: Rig, isolations: list[str], scale: float) -> None:
                 too_short = interval
         return {"rate": 1e6 / enough}
 
-    chain = rig.counter(max_clients=2_000_000)
-    peer = {"fork": lambda: rig.peers([rig.folder / "udp_server", "fork"])}
-    own = {name: it for name, it in rig.servers(chain, isolations).items() if "packets" in name}
-    tallies = in_turns({**peer, **own}, measure, scale)
+    # The peer's process ends with its reply. Our instances either end too, or are all kept.
+    chains = {
+        "leaving": rig.counter(name="leaving", idle_timeout="1ms"),
+        "staying": rig.counter(name="staying", max_clients=2_000_000),
+    }
+    each: dict[str, Server] = {"fork": lambda: rig.peers([rig.folder / "udp_server", "fork"])}
+    for name, (fate, chain) in itertools.product(isolations, chains.items()):
+        each[f"{name}, {fate}"] = functools.partial(rig.host, chain, name)
+    tallies = in_turns(each, measure, scale)
     for name, it in tallies.items():
         print(
             f"{name:18} {it['rate']:6.0f}/s  {it['rate'] / tallies['fork']['rate']:.1f} times fork"

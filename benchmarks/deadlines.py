@@ -78,6 +78,14 @@ def servers(rig: Rig, isolations: list[str], kinds: list[Kind], *options: str) -
     return {name: functools.partial(warmed, name) for name in ("Linux", *isolations)}
 
 
+def _contenders(rig: Rig, isolations: list[str], kinds: list[Kind]) -> dict[str, Server]:
+    """Linux gives each process a share. The last of these gives the tenants shares to match."""
+    share = LIGHT.clients // HEAVY.clients
+    (quotas := rig.folder / "quotas.yaml").write_text(f"tenants: {{light: {{cpu_share: {share}}}}}")
+    weighted = servers(rig, isolations, kinds, "--quotas", str(quotas))[isolations[0]]
+    return servers(rig, isolations, kinds) | {f"{isolations[0]}, {share}:1": weighted}
+
+
 def _mix(rig: Rig, load: float, scale: float) -> Tally:
     parts = ((LIGHT, 0.8), (HEAVY, 0.2))
     light, heavy = send(
@@ -101,11 +109,7 @@ def mixed(rig: Rig, isolations: list[str], scale: float) -> None:
     from matplotlib.figure import Figure
 
     loads, results = (0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 1.0), []
-    # Linux gives each process a share, so this is how it divides the core between the tenants.
-    share = LIGHT.clients // HEAVY.clients
-    (quotas := rig.folder / "quotas.yaml").write_text(f"tenants: {{light: {{cpu_share: {share}}}}}")
-    weighted = servers(rig, isolations, [LIGHT, HEAVY], "--quotas", str(quotas))[isolations[0]]
-    each = servers(rig, isolations, [LIGHT, HEAVY]) | {f"{isolations[0]}, {share}:1": weighted}
+    each = _contenders(rig, isolations, [LIGHT, HEAVY])
     for load in loads:
         results.append(in_turns(each, functools.partial(_mix, rig, load, scale), scale))
         _show(results[-1], load)
@@ -133,7 +137,7 @@ def loops(rig: Rig, isolations: list[str], scale: float) -> None:
         assert not any(it["met"] for it in after), "a loop did not last"
         return mix
 
-    _show(in_turns(servers(rig, isolations, [LIGHT, HEAVY, *LOOPS]), measure, scale), 0.7)
+    _show(in_turns(_contenders(rig, isolations, [LIGHT, HEAVY, *LOOPS]), measure, scale), 0.7)
 
 
 def decisions(rig: Rig, isolations: list[str], scale: float) -> None:

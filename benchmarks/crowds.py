@@ -23,13 +23,13 @@ def parked(rig: Rig, isolations: list[str], scale: float) -> None:
                 rig.load(1, 1000, first=3_000_000)  # resolves the address
                 lost = rig.load(total - first, interval, first).count(None)
                 time.sleep(1)
-                used = used_kib(scale) - before
+                used, counted = used_kib(scale) - before, host.status()["memory"]
                 woken = percentile(rig.load(sample, 1000, first, count=2), 0.5)
                 new = percentile(rig.load(sample, 1000, total), 0.5)
                 wrong = rig.load(total - first - sample, interval, first + sample, 2).count(None)
                 print(
                     f"{name:8} {total:9,} clients in {used / 1024:5.0f} MiB "
-                    f"(the host counts {host.status()['memory'] >> 20})  lost {lost}  "
+                    f"(the host counts {counted >> 20})  lost {lost}  "
                     f"not told 2 next time {wrong}  wake {woken:.1f} us  start {new:.1f} us  "
                     f"{woken / new:.2f} times",
                     flush=True,

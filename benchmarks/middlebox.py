@@ -48,12 +48,12 @@ def copying(rig: Rig, _isolations: list[str], _scale: float) -> None:
 
 def switch(rig: Rig, _isolations: list[str], scale: float) -> None:
     """Lookup, sorting and copying of 64-byte frames on one core, with no sandbox entered."""
-    path, many = _middlebox(rig, FIREWALL), max(2, int(4096 * scale))
+    paths = {n: _middlebox(rig, FIREWALL, warm=n) for n in (1, max(2, int(4096 * scale)))}
     changes = rig.folder / "plugin.json"
     changes.write_text(json.dumps([plugins.build("by-5-tuple", []).change()]))
     runs = {
         f"{count} instances, {name}": [path, "process", count, "--alone", *more]
-        for count in (1, many)
+        for count, path in paths.items()
         for name, more in {"built-in": [], "plugin": [f"--changes={changes}"]}.items()
     }
     rates = _in_memory(rig, runs, scale)

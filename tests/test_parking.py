@@ -28,6 +28,21 @@ def test_many_clients_keep_their_state_in_few_sandboxes(start, most):
     assert host.status()["packet_path_allocations"] == 0
 
 
+def test_clients_that_keep_coming_back_get_sandboxes_of_their_own(start):
+    host = start("api.c", workers=1)
+    clients = [host.client(7000) for _ in range(40)]
+
+    def none_was_woken():
+        before = row(host)["woken"]
+        for client in clients:
+            client.request(b"hi")
+            time.sleep(0.005)
+        return row(host)["woken"] == before and row(host)["parked"] == 0
+
+    eventually(none_was_woken, timeout=30)
+    assert row(host)["sandboxes"] >= len(clients)
+
+
 def test_a_chain_scales_to_zero_and_back(start):
     host = start("api.c", pool={"warm": 0})
     assert (client := host.client()).request(b"hi") == b"1"

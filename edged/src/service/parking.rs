@@ -19,8 +19,9 @@ const MAX_FRESH: usize = 16;
 /// After how long an idle instance is parked, if its client is not established and if it is.
 pub type Patience = [u64; 2];
 pub const AT_LEISURE: Patience = [1_000_000_000; 2];
-/// After this, parking it is better than making a sandbox.
-pub const STALE: Patience = [5_000_000, 50_000_000];
+/// After this, parking it is better than making a sandbox. A short time for established clients would
+/// trap a crowd of them: waking slows them down until they look idle.
+pub const STALE: Patience = [5_000_000, AT_LEISURE[1]];
 
 /// Where an instance is while it is not in the scheduler. Each list has the oldest first.
 #[derive(Clone, Copy, PartialEq, EnumCount)]

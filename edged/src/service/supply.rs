@@ -94,8 +94,9 @@ impl Service {
             let mut wanted = target.min(affordable.max(needed.min(1)));
             if self.resting.can_park() {
                 // Making one takes as long as dozens of parkings, and from the same core.
-                let pays = std::mem::take(&mut self.resting.is_thrashing) || !self.is_waiting();
-                wanted = wanted.min(self.pool.spare() + usize::from(pays));
+                let is_thrashing = std::mem::take(&mut self.resting.is_thrashing);
+                let more = if is_thrashing { STARTS_IN_ROUND } else { (!self.is_waiting()).into() };
+                wanted = wanted.min(self.pool.spare() + more);
             }
             self.pool.grow(wanted);
             if affordable < target {

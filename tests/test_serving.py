@@ -84,6 +84,12 @@ def test_a_reply_that_takes_longer_than_the_idle_timeout_still_leaves(start):
         assert host.client().request(bytes(60_000)) == bytes(60_000)
 
 
+def test_work_that_outlasts_the_idle_timeout_is_still_answered(start):
+    host = start("load.c", idle_timeout="5ms", cpu_limit="30s")
+    assert host.client().request(b"work 32", 6 * TIMEOUT) == b"1"
+    eventually(lambda: row(host)["expired"] == 1)
+
+
 def test_a_burst_grows_the_pool_and_it_shrinks_again(start):
     host = start("echo", pool={"warm": 4}, idle_timeout="1s")
     clients = [host.client(7000) for _ in range(64)]

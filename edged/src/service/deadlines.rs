@@ -35,6 +35,12 @@ pub struct Held {
     later: List,
 }
 
+impl Held {
+    pub fn since_ns(&self) -> Option<u64> {
+        self.oldest.map(|stamp| stamp.time_ns)
+    }
+}
+
 pub struct Stamps {
     all: Slab<Stamp>,
     links: Links,

@@ -90,9 +90,11 @@ impl Service {
         true
     }
 
+    /// Time counts only up to the oldest unfinished message, whose reply still needs its flow.
     pub(super) fn retire_due(&mut self, id: u32, agenda: &mut Agenda) {
+        let until_ns = self.instances[id as usize].held.since_ns().unwrap_or(agenda.now_ns);
         while let Some((end_ns, flow)) = self.next_to_end(id) {
-            if end_ns > agenda.now_ns || !self.retire(id, flow, agenda) {
+            if end_ns > until_ns || !self.retire(id, flow, agenda) {
                 break;
             }
         }

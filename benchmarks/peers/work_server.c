@@ -47,7 +47,8 @@ int main(int argc, char **argv)
     }
     for (int n = 0; n < atoi(argv[3]); n++) {
         int fd = listen_on(argv[1]);
-        struct sockaddr_in client = {AF_INET, htons(7999), {htonl(ntohl(inet_addr(argv[2])) + n)}};
+        struct sockaddr_in client = {.sin_family = AF_INET, .sin_port = htons(7999)};
+        client.sin_addr.s_addr = htonl(ntohl(inet_addr(argv[2])) + n);
         if (connect(fd, (struct sockaddr *)&client, sizeof client))
             return perror("connect"), 1;
         if (!fork())

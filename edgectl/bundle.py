@@ -1,22 +1,16 @@
 """Seals a chain and its images into a bundle: an OCI image layout in a tar file."""
 
-import hashlib
-import io
-import json
-import os
-import tarfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgectl import build, model, places, platforms, toolchain, units
+from edgectl import build, model, oci, places, platforms, toolchain, units
 from edgectl.chain import Chain
 from edgectl.stages import Stage
 
 FORMAT = 1
 _TYPE = "application/vnd.edgectl"
-_OCI_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 _IDLE_TIMEOUT = 30 * units.SECOND
 _CONNECTION_TIMEOUT = 600 * units.SECOND
 _PASSING_TIMEOUT = 7440 * units.SECOND  # just over the two hours after which TCP sends keep-alives
@@ -32,18 +26,11 @@ class Bundle:
         if path is None:
             path = places.cache() / "bundles" / f"{self.digest.replace(':', '-')}.bundle"
             path.parent.mkdir(parents=True, exist_ok=True)
-        with places.writing(path) as temporary:
-            with temporary.open("wb") as file:
-                file.write(self.content)
-                file.flush()
-                os.fsync(file.fileno())
+        with places.writing(path, durably=True) as temporary:
+            temporary.write_bytes(self.content)
             if check:
                 check(temporary)
         return path
-
-
-def _json(value: object) -> bytes:
-    return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
 
 
 def _listen(word: str) -> dict[str, object]:
@@ -126,13 +113,12 @@ class Layout:
     """Collects blobs, then closes over them with a manifest."""
 
     def __init__(self) -> None:
-        self._files: dict[str, bytes] = {}
+        self._blobs: dict[str, bytes] = {}
         self._layers: list[dict[str, Any]] = []
 
     def _blob(self, media_type: str, content: bytes) -> dict[str, Any]:
-        digest = hashlib.sha256(content).hexdigest()
-        self._files[f"blobs/sha256/{digest}"] = content
-        return {"mediaType": media_type, "digest": f"sha256:{digest}", "size": len(content)}
+        self._blobs[digest := oci.digest_of(content)] = content
+        return {"mediaType": media_type, "digest": digest, "size": len(content)}
 
     def layer(self, kind: str, content: bytes) -> str:
         self._layers.append(self._blob(f"{_TYPE}.{kind}", content))
@@ -141,24 +127,13 @@ class Layout:
     def close(self, manifest: dict[str, object]) -> Bundle:
         artifact = {
             "schemaVersion": 2,
-            "mediaType": _OCI_MANIFEST,
+            "mediaType": oci.MANIFEST,
             "artifactType": f"{_TYPE}.bundle",
-            "config": self._blob(f"{_TYPE}.manifest+json", _json(manifest)),
+            "config": self._blob(f"{_TYPE}.manifest+json", oci.encode(manifest)),
             "layers": self._layers,
         }
-        descriptor = self._blob(_OCI_MANIFEST, _json(artifact))
-        files = {
-            "oci-layout": _json({"imageLayoutVersion": "1.0.0"}),
-            "index.json": _json({"schemaVersion": 2, "manifests": [descriptor]}),
-            **dict(sorted(self._files.items())),
-        }
-        content = io.BytesIO()
-        with tarfile.open(fileobj=content, mode="w", format=tarfile.USTAR_FORMAT) as archive:
-            for name, data in files.items():
-                member = tarfile.TarInfo(name)
-                member.size = len(data)
-                archive.addfile(member, io.BytesIO(data))
-        return Bundle(descriptor["digest"], content.getvalue())
+        digest = self._blob(oci.MANIFEST, oci.encode(artifact))["digest"]
+        return Bundle(digest, oci.pack(digest, self._blobs))
 
 
 def seal(chain: Chain) -> Bundle:

@@ -24,16 +24,17 @@ class Chain:
     folder: Path
     file: model.ChainFile
     groups: list[list[Stage]]
+    for_deploy: bool
 
     @property
     def stages(self) -> list[Stage]:
         return [stage for group in self.groups for stage in group]
 
 
-def load(path: Path) -> Chain:
+def load(path: Path, *, for_deploy: bool = False) -> Chain:
     """`path` is a chain's file, or a folder with a chain.yaml."""
     document = Document(path / "chain.yaml" if path.is_dir() else path)
-    return _Loader(document).chain()
+    return _Loader(document).chain(for_deploy)
 
 
 class _Loader:
@@ -45,7 +46,7 @@ class _Loader:
     def mistake(self, key: Key, cause: str, fix: str) -> Mistake:
         return Mistake(cause, where=self.document.where(key), fix=fix)
 
-    def chain(self) -> Chain:
+    def chain(self, for_deploy: bool) -> Chain:
         if bool(self.file.listen) == bool(self.file.match):
             cause = (
                 "a chain cannot have both `listen` and `match`"
@@ -87,7 +88,7 @@ class _Loader:
             raise self.mistake(("listen",), "the first stage would drop all `icmp` traffic", fix)
 
         groups = [list(group) for _, group in itertools.groupby(found, lambda s: s.group)]
-        chain = Chain(self.folder, self.file, groups)
+        chain = Chain(self.folder, self.file, groups, for_deploy)
         for group in groups:
             for stage in group:
                 stage.memory = self.memory(group)

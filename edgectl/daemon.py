@@ -1,18 +1,13 @@
-"""Asks `edged`: the program for one-off jobs, or the running host through its control socket."""
+"""Runs `edged` for one-off jobs."""
 
 import functools
-import http.client
 import importlib.metadata
 import json
 import os
-import socket
 import subprocess
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from edgectl import places
 from edgectl.errors import Mistake
 
 
@@ -39,42 +34,27 @@ def ask(*arguments: str | Path) -> Any:
     return json.loads(output(*arguments))
 
 
-@contextmanager
-def request(
-    runtime_folder: Path, route: str, body: object = None
-) -> Iterator[http.client.HTTPResponse]:
-    with closing(http.client.HTTPConnection("localhost")) as connection:
-        try:
-            connection.sock = socket.socket(socket.AF_UNIX)
-            connection.sock.settimeout(10 if body is None else 120)
-            folder = os.open(runtime_folder, os.O_PATH)
-            try:  # by way of the descriptor, because a socket's path may be only 107 bytes long
-                connection.sock.connect(f"/proc/self/fd/{folder}/control.sock")
-            finally:
-                os.close(folder)
-            connection.request(
-                *(("GET", route) if body is None else ("POST", route, json.dumps(body)))
-            )
-            response = connection.getresponse()
-        except (FileNotFoundError, ConnectionError, http.client.HTTPException):
-            fix = "Start one with `edgectl run CHAIN`, as this user and with the same EDGECTL_HOME."
-            raise Mistake(f"no host is running at {runtime_folder}", fix=fix) from None
-        except OSError as error:
-            raise Mistake(f"cannot reach the host at {runtime_folder}: {error}") from None
-        with response:
-            if response.status != 200:
-                raise Mistake(json.load(response)["error"])
-            yield response
+def descriptor(value: object) -> int:
+    """A file of JSON in memory, for `edged` to inherit."""
+    made = os.memfd_create("edgectl", 0)
+    os.pwrite(made, json.dumps(value).encode(), 0)
+    return made
 
 
-def get(runtime_folder: Path, route: str, body: object = None) -> Any:
-    with request(runtime_folder, route, body) as response:
-        try:
-            return json.load(response)
-        except (OSError, http.client.HTTPException) as error:
-            raise Mistake(f"the host at {runtime_folder} stopped answering: {error}") from None
+def options(values: dict[str, Any]) -> list[str]:
+    return [f"--{name.replace('_', '-')}={it}" for name, it in values.items() if it is not None]
 
 
-def steer(changes: Sequence[object]) -> Any:
-    """Has the running host make all of them or none. They are in force when this returns."""
-    return get(places.runtime(), "/v1/steering", changes)
+def describe(bundle: Path) -> dict[str, Any]:
+    """Verifies a bundle. Returns its manifest, with what follows from that."""
+    answer = ask("inspect", "--", bundle)
+    manifest: dict[str, Any] = answer.pop("manifest")
+    for group, size in zip(manifest["groups"], answer.pop("image_sizes"), strict=True):
+        group["image_size"] = size
+    listen = [
+        "/".join(map(str, filter(None, (x["protocol"], x.get("port"))))) for x in manifest["listen"]
+    ]
+    isolation = manifest["isolation"] or "auto"
+    stages = (stage for group in manifest["groups"] for stage in group["stages"])
+    manifest["secrets"] = sorted({name for stage in stages for name in stage["secrets"].values()})
+    return {**manifest, **answer, "listen": listen, "isolation": isolation}

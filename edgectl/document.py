@@ -43,7 +43,7 @@ class Document:
     """With `data`, `path` only says where that came from."""
 
     def __init__(self, path: Path, limits: Limits = CHAIN, data: bytes | None = None) -> None:
-        self.path, self._limits, self._is_file = path, limits, data is None
+        self.path, self.limits, self._is_file = path, limits, data is None
         self._lines: dict[Key, int] = {}
         self._anchors: dict[str, tuple[Value, int, int]] = {}
         self._count = self._deepest = 0
@@ -115,7 +115,7 @@ class Document:
                 self._lines[()] = _line(event)
                 value = self._node(event, stream, ())
         if value is None:
-            raise self._at(1, "the file is empty", self._limits.content)
+            raise self._at(1, "the file is empty", self.limits.content)
         return value
 
     def _node(self, event: events.Event, stream: Iterator[events.Event], key: Key) -> Value:
@@ -143,11 +143,9 @@ class Document:
         self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
             raise self._at(line, f"values are nested more than {MAX_DEPTH} deep", "Flatten them.")
-        if self._count > self._limits.values:
-            cause = (
-                f"there are more than {self._limits.values} values, counting what aliases repeat"
-            )
-            raise self._at(line, cause, self._limits.too_much)
+        if self._count > self.limits.values:
+            cause = f"there are more than {self.limits.values} values, counting what aliases repeat"
+            raise self._at(line, cause, self.limits.too_much)
 
     def _content(self, event: events.Event, stream: Iterator[events.Event], key: Key) -> Value:
         tag = getattr(event, "tag", None)

@@ -100,7 +100,7 @@ def _listen(value: object) -> str:
     return f"{match[1]}/{int(match[2])}"
 
 
-def _url(value: object) -> tuple[str, int]:
+def url(value: object) -> tuple[str, int]:
     pattern = r"(?:tcp://)?(?:\[([0-9a-f:.]{2,45})\]|([a-z0-9_.-]{1,253})):([0-9]{1,5})/?"
     match = re.fullmatch(pattern, text(value).strip().lower())
     if not match or not 1 <= int(match[3]) <= 65535:
@@ -182,7 +182,7 @@ Name = Annotated[
 Paths = Annotated[list[Annotated[str, BeforeValidator(text)]], _MANY, _list_of(_TEXT)]
 Addresses = Annotated[list[Annotated[str, BeforeValidator(_address)]], _MANY, _list_of(_TEXT)]
 Listens = Annotated[list[Annotated[str, BeforeValidator(_listen)]], _MANY, _list_of(_TEXT)]
-Url = Annotated[tuple[str, int], BeforeValidator(_url), AS_TEXT]
+Url = Annotated[tuple[str, int], BeforeValidator(url), AS_TEXT]
 Defines = Annotated[
     dict[str, str],
     BeforeValidator(_defines),

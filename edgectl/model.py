@@ -8,7 +8,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import PydanticCustomError
 
 from edgectl import fields, traffic, units
-from edgectl.document import CHAIN, Document
+from edgectl.document import Document
 from edgectl.errors import Mistake, shown, suggest
 from edgectl.fields import AS_AMOUNT, AS_TEXT, bounded, keyword
 
@@ -207,7 +207,7 @@ def parse(document: Document) -> ChainFile:
 
 def validate(model: type[Model], document: Document) -> Model:
     try:
-        return model.model_validate(document.value)
+        return model.model_validate(document.value, context=document.path.parent)
     except ValidationError as errors:
         error = errors.errors()[0]
     key, context = error["loc"], error.get("ctx", {})
@@ -217,7 +217,7 @@ def validate(model: type[Model], document: Document) -> Model:
     elif error["type"] == "value_error":
         message = f"{field}: {context['error']}"
     elif error["type"] == "missing":
-        needs = "A backend needs it." if key[1:] else CHAIN.content
+        needs = "A backend needs it." if key[0] == "backends" else document.limits.content
         message = f"{field} is missing\n{needs}"
     else:
         message = f"{field} must be a list of 1 to {MAX_STAGES}\nStart each like `- use: udp`."

@@ -27,13 +27,31 @@ def runtime() -> Path:
     return _in_home("run", platformdirs.user_state_path("edgectl") / "run")
 
 
+def state() -> Path:
+    """What `edgectl serve` keeps."""
+    return runtime().with_name("state")
+
+
+def sync(path: Path) -> None:
+    """Has a file, or a folder's names, outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 @contextmanager
-def writing(path: Path) -> Iterator[Path]:
+def writing(path: Path, *, durably: bool = False) -> Iterator[Path]:
     """Gives a temporary name, which becomes `path` only if the block succeeds."""
     temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         yield temporary
+        if durably:
+            sync(temporary)
         temporary.replace(path)
+        if durably:
+            sync(path.parent)
     except OSError as error:
         if error.filename in (None, str(temporary)):  # a name that the user knows
             error.filename = str(path)

@@ -26,7 +26,7 @@ _MAPPED = 0xFFFF << 32
 
 
 class Map:
-    """`chains` are the host's, in its order."""
+    """`chains` are the host's."""
 
     def __init__(self, maps: list[dict[str, Any]], name: str, chains: list[dict[str, Any]]) -> None:
         names = [shape["name"] for shape in maps]
@@ -36,12 +36,11 @@ class Map:
             )
         self.shape = maps[names.index(name)]
         self._names = dict(enumerate(_VERDICTS))
-        self._names |= {
-            n: f"{it['tenant']}/{it['name']}" for n, it in enumerate(chains, FIRST_CHAIN)
-        }
+        numbered = {FIRST_CHAIN + it["number"]: it for it in chains}
+        self._names |= {n: f"{it['tenant']}/{it['name']}" for n, it in numbered.items()}
         short = [it["name"] for it in chains]
         self._numbers = {
-            word: n for n, word in enumerate(short, FIRST_CHAIN) if short.count(word) == 1
+            it["name"]: n for n, it in numbered.items() if short.count(it["name"]) == 1
         }
         self._numbers |= {word: number for number, word in self._names.items()}
         self._numbers = {

@@ -68,7 +68,8 @@ def _source(word: str) -> Path:
 def _chain_macros(chains: list[dict[str, Any]]) -> dict[str, int]:
     """Leaves out a name that could mean two chains."""
     meanings = collections.defaultdict(set)
-    for number, chain in enumerate(chains, FIRST_CHAIN):
+    for chain in chains:
+        number = FIRST_CHAIN + chain["number"]
         for name in (chain["name"], f"{chain['tenant']}_{chain['name']}"):
             meanings["CHAIN_" + re.sub(r"[-.]", "_", name)].add(number)
     return {macro: numbers.pop() for macro, numbers in meanings.items() if len(numbers) == 1}

@@ -2,15 +2,13 @@
 
 import datetime
 import ipaddress
-import json
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import click
 
-from edgectl import places
+from edgectl import daemon, places
 from edgectl.errors import Mistake, printable, shown
 
 LOCAL_CERTIFICATE, LOCAL_KEY = "local.cert", "local.key"
@@ -29,7 +27,7 @@ class Wanted:
     files: dict[str, Path]
 
 
-def _read(name: str, path: Path) -> str:
+def read(name: str, path: Path) -> str:
     with path.open(encoding="utf-8-sig", newline="") as file:
         try:
             value = file.read(MAX_SIZE + 1)
@@ -41,44 +39,53 @@ def _read(name: str, path: Path) -> str:
     return value
 
 
-def _local(wanted: Wanted, bind: Sequence[str]) -> dict[str, Path]:
-    """A self-signed certificate. It is kept, so that a client can be told to trust it."""
+def _addresses(more: Sequence[str]) -> list[ipaddress.IPv4Address | ipaddress.IPv6Address]:
+    return [ipaddress.ip_address(it) for it in dict.fromkeys(["127.0.0.1", "::1", *more])]
+
+
+def self_signed(addresses: Sequence[str]) -> dict[str, str]:
+    """A certificate for localhost and these, and its key."""
     from cryptography import x509  # slow to import
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
 
+    names = [x509.DNSName("localhost"), *map(x509.IPAddress, _addresses(addresses))]
+    private, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "localhost")])
+    start, end = (now + datetime.timedelta(days=days) for days in (-1, _LOCAL_DAYS))
+    made = x509.CertificateBuilder(
+        subject, subject, private.public_key(), x509.random_serial_number(), start, end
+    )
+    made = made.add_extension(x509.SubjectAlternativeName(names), critical=False)
+    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
+    return {
+        LOCAL_CERTIFICATE: made.sign(private, hashes.SHA256()).public_bytes(pem).decode(),
+        LOCAL_KEY: private.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain).decode(),
+    }
+
+
+def _local(wanted: Wanted, bind: Sequence[str]) -> dict[str, Path]:
+    """A self-signed certificate. It is kept, so that a client can be told to trust it."""
+    from cryptography import x509
+
     folder = places.runtime().parent / "certificates" / wanted.tenant / wanted.chain
-    cert, key, now = folder / "cert.pem", folder / "key.pem", datetime.datetime.now(datetime.UTC)
-    addresses = dict.fromkeys(["127.0.0.1", "::1", *wanted.addresses, *bind])
-    names = [
-        x509.DNSName("localhost"),
-        *(x509.IPAddress(ipaddress.ip_address(a)) for a in addresses),
-    ]
+    cert, key, addresses = folder / "cert.pem", folder / "key.pem", [*wanted.addresses, *bind]
 
     def still_serves() -> bool:
         old = x509.load_pem_x509_certificate(cert.read_bytes())
-        has = old.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-        return {*names} <= {*has} and old.not_valid_after_utc > now + datetime.timedelta(days=30)
+        names = old.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+        left = old.not_valid_after_utc - datetime.datetime.now(datetime.UTC)
+        has = names.get_values_for_type(x509.IPAddress)
+        return {*_addresses(addresses)} <= {*has} and left.days >= 30
 
     if not (cert.exists() and key.exists() and still_serves()):
-        private = ec.generate_private_key(ec.SECP256R1())
-        subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "localhost")])
-        start, end = (now + datetime.timedelta(days=days) for days in (-1, _LOCAL_DAYS))
-        made = x509.CertificateBuilder(
-            subject, subject, private.public_key(), x509.random_serial_number(), start, end
-        )
-        made = made.add_extension(x509.SubjectAlternativeName(names), critical=False)
-        pem = serialization.Encoding.PEM
+        made = self_signed(addresses)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         cert.unlink(missing_ok=True)
         key.touch(mode=0o600)
-        key.write_bytes(
-            private.private_bytes(
-                pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-            )
-        )
+        key.write_text(made[LOCAL_KEY])
         with places.writing(cert) as temporary:
-            temporary.write_bytes(made.sign(private, hashes.SHA256()).public_bytes(pem))
+            temporary.write_text(made[LOCAL_CERTIFICATE])
     note = f"note: chain {wanted.chain} has no certificate, so it uses a self-signed one: {cert}"
     click.echo(printable(note), err=True)
     return {LOCAL_CERTIFICATE: cert, LOCAL_KEY: key}
@@ -111,8 +118,6 @@ def gather(chains: Sequence[Wanted], options: Sequence[str], bind: Sequence[str]
             if name not in files:
                 cause = f"chain {wanted.chain} needs the secret {shown(name)}"
                 raise Mistake(cause, fix=f"Add --secret {wanted.tenant}/{name}=FILE.")
-        return {name: _read(name, files[name]) for name in wanted.names}
+        return {name: read(name, files[name]) for name in wanted.names}
 
-    descriptor = os.memfd_create("edgectl-secrets", 0)
-    os.pwrite(descriptor, json.dumps([values(each) for each in chains]).encode(), 0)
-    return descriptor
+    return daemon.descriptor([values(each) for each in chains])

@@ -116,11 +116,9 @@ def _unmatched(prefixes: Iterable[str], matches: list[dict[str, Any]]) -> str | 
     return next((it for it in prefixes if not any(map(ip_network(it).overlaps, matched))), None)
 
 
-def change(
-    document: Document, chains: list[dict[str, Any]], index: int, *, replace: bool = False
-) -> dict[str, Any]:
-    """The change that gives the chain with this index all of a file's subscribers."""
-    encoder = _Encoder(document, chains[index])
+def edit(document: Document, chain: dict[str, Any], *, replace: bool = False) -> dict[str, Any]:
+    """The edit that gives a chain all of a file's subscribers."""
+    encoder = _Encoder(document, chain)
     if not isinstance(document.value, dict):
         raise encoder.mistake((), f"it must be a map from names to subscribers\n{_EXAMPLE}")
     clients = []
@@ -133,7 +131,7 @@ def change(
                     (name, "prefixes"),
                     f"{shown(owners[prefix])} has `{prefix}` too\nTake it from one of them.",
                 )
-    if unmatched := _unmatched(owners, chains[index]["matches"]):
+    if unmatched := _unmatched(owners, chain["matches"]):
         where = document.where((owners[unmatched], "prefixes"))
         click.echo(f"{where}: warning: the chain's `match` leaves out {unmatched}", err=True)
-    return {"clients": {"chain": index, "replace": replace, "remove": [], "set": clients}}
+    return {"replace": replace, "remove": [], "set": clients}

@@ -24,7 +24,8 @@ from typing import Any, Self
 
 import pytest
 
-from edgectl import daemon, places
+from edgectl import places
+from edgectl.api import Api
 
 __all__ = ["Client", "Host", "HostError", "serve"]
 
@@ -125,11 +126,11 @@ class Host:
 
     def status(self) -> dict[str, Any]:
         """What `edgectl status --json` prints."""
-        return dict(daemon.get(self.home / "run", "/v1/status"))
+        return Api(self.home / "run").status()
 
     def logs(self) -> list[dict[str, Any]]:
         """What `edgectl logs --json` prints."""
-        return list(daemon.get(self.home / "run", "/v1/logs?after=0"))
+        return list(Api(self.home / "run").get("/v1/logs", after=0))
 
     def wait_for_log(self, text: str, timeout: float = _TIMEOUT) -> dict[str, Any]:
         """The first record that holds `text`. Raises TimeoutError if none comes."""

@@ -103,4 +103,6 @@ def show_duration(ns: int) -> str:
         (1000, "us"),
         (1, "ns"),
     )
-    return next(f"{ns // factor}{unit}" for factor, unit in units if ns % factor == 0)
+    return (
+        next(f"{ns // factor}{unit}" for factor, unit in units if ns % factor == 0) if ns else "0s"
+    )

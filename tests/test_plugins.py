@@ -10,7 +10,8 @@ import pytest
 from frames import CLIENT_MAC, frame, icmp, ip, udp
 from support import TIMEOUT, assert_silent, need, row, there_and_back
 
-from edgectl import daemon, plugins
+from edgectl import plugins
+from edgectl.api import Api
 from edgectl.errors import Mistake
 
 A, B, C, REMOTE = "198.18.0.65", "198.18.0.66", "198.18.0.99", "198.18.0.200"
@@ -163,7 +164,7 @@ def test_the_daemon_verifies_for_itself(serve, chain, plugin, tmp_path):
     for compiled in (bad, bad[:200], b""):
         change = plugins.Plugin("bad", compiled, 0, []).change()
         with pytest.raises(Mistake, match="plugin bad is refused"):
-            daemon.get(host.home / "run", "/v1/steering", [change])
+            Api(host.home / "run").steer([change])
     assert host.client().request(b"hi") == b"hi"
 
 

@@ -4,7 +4,6 @@ from typing import Any
 import click
 
 from edgectl import bundle, chain, daemon
-from edgectl.cli.inspect import describe
 from edgectl.cli.shared import PATH, json_option, not_a_bundle, print_groups, print_json
 from edgectl.errors import Mistake, printable
 
@@ -24,7 +23,7 @@ def command(path: Path, output: Path | None, as_json: bool) -> None:
     report: dict[str, Any] = {}
 
     def snapshot(file: Path) -> None:
-        report.update(describe(file))
+        report.update(daemon.describe(file))
         for group, size in zip(report["groups"], daemon.ask("snapshot", "--", file), strict=True):
             group["snapshot_size"] = size
 

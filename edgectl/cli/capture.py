@@ -8,26 +8,24 @@ from typing import IO, Any
 
 import click
 
-from edgectl import daemon, places
-from edgectl.cli.shared import chain_index
+from edgectl.api import Api
+from edgectl.cli import target
+from edgectl.cli.shared import full_name
 from edgectl.errors import Mistake, shown, suggest
 
 _STATISTICS, _PACKET = 5, 6
 
 
-def _edge(status: dict[str, Any], name: str, before: str | None, after: str | None) -> list[int]:
-    index = chain_index(name, status["chains"])
-    groups = status["chains"][index]["groups"]
+def _edge(chain: dict[str, Any], before: str | None, after: str | None) -> dict[str, Any]:
+    name, groups = chain["name"], chain["groups"]
     names = ["required/" * group["required"] + group["name"] for group in groups]
     word = before or after
     if word is not None and word not in names:
         raise Mistake(
             f"chain {name} has no group {shown(word)}", fix=suggest(word, dict.fromkeys(names))
         )
-    return [
-        index,
-        len(names) - names[::-1].index(after) if after else names.index(before) if before else 0,
-    ]
+    group = len(names) - names[::-1].index(after) if after else names.index(before or names[0])
+    return {"chain": full_name(chain), "group": group}
 
 
 def _blocks(stream: BufferedIOBase) -> Iterator[tuple[int, bytes]]:
@@ -53,8 +51,14 @@ def _blocks(stream: BufferedIOBase) -> Iterator[tuple[int, bytes]]:
     help="[default: standard output]",
 )
 @click.option("-c", "--count", type=click.IntRange(1, 10**18), help="Stop after this many packets.")
+@target.options
 def command(
-    name: str | None, before: str | None, after: str | None, output: IO[bytes], count: int | None
+    api: Api,
+    name: str | None,
+    before: str | None,
+    after: str | None,
+    output: IO[bytes],
+    count: int | None,
 ) -> None:
     """Write the running host's traffic as pcapng, until Ctrl-C.
 
@@ -66,17 +70,21 @@ def command(
         raise click.UsageError("Give a CHAIN, and --before or --after but not both.")
     if output.name in ("-", "<stdout>") and sys.stdout.isatty():
         raise click.UsageError("pcapng is not text. Add -o FILE, or pipe it into `tcpdump -nr -`.")
-    status = daemon.get(places.runtime(), "/v1/status")
-    if name is None and not status["ports"]:
-        if len(status["chains"]) > 1:
-            raise Mistake("a host in socket mode has no link to capture", fix="Name a chain.")
-        name = status["chains"][0]["name"]
-    wish = {"edge": None if name is None else _edge(status, name, before, after), "count": count}
+    if name is None and not (status := api.status()).get("ports"):
+        if len(status["chains"]) != 1:
+            raise Mistake(
+                "there is no link to capture here, as in socket mode", fix="Name a chain."
+            )
+        name = full_name(status["chains"][0])
+    wish: dict[str, Any] = {"count": count}
+    if name is not None:
+        api, chain = target.serving(api, name)
+        wish |= _edge(chain, before, after)
     for ending in (signal.SIGINT, signal.SIGTERM):  # a shell has a background job ignore the first
         signal.signal(ending, signal.default_int_handler)
     packets, lost = 0, None
     with (
-        daemon.request(places.runtime(), "/v1/capture", wish) as stream,
+        api.request("POST", "/v1/capture", wish) as stream,
         contextlib.suppress(KeyboardInterrupt),
     ):
         for kind, block in _blocks(stream):

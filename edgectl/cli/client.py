@@ -4,8 +4,10 @@ from typing import Any
 
 import click
 
-from edgectl import daemon, places, subscribers
-from edgectl.cli.shared import PATH, chain_index, json_option, pairs, print_json, print_table
+from edgectl import subscribers
+from edgectl.api import Api
+from edgectl.cli import target
+from edgectl.cli.shared import PATH, full_name, json_option, pairs, print_json, print_table
 from edgectl.document import Document, Value
 from edgectl.errors import Mistake, shown
 
@@ -14,13 +16,16 @@ _COVERS = {("ratelimit", "rate"): ("up", "down")}
 chain_argument = click.argument("chain", metavar="CHAIN")
 
 
-def _find(name: str) -> tuple[list[dict[str, Any]], int]:
-    chains = daemon.get(places.runtime(), "/v1/status")["chains"]
-    return chains, chain_index(name, chains)
+class _Clients:
+    def __init__(self, api: Api, name: str) -> None:
+        self._api, self.chain = target.serving(api, name)
+        self._route = f"/v1/chains/{full_name(self.chain)}/clients"
 
+    def listed(self) -> dict[str, Any]:
+        return {it.pop("name"): it for it in self._api.get(self._route)}
 
-def _listed(index: int) -> dict[str, Any]:
-    return {it.pop("name"): it for it in daemon.get(places.runtime(), f"/v1/clients?chain={index}")}
+    def edit(self, edit: dict[str, Any]) -> None:
+        self._api.call("PATCH", self._route, edit)
 
 
 @click.group("client")
@@ -42,11 +47,14 @@ def command() -> None:
     multiple=True,
     help="A list or a map is written as in YAML. An empty value goes back to the chain's.",
 )
-def set_one(chain: str, name: str, prefixes: tuple[str, ...], settings: tuple[str, ...]) -> None:
+@target.options
+def set_one(
+    api: Api, chain: str, name: str, prefixes: tuple[str, ...], settings: tuple[str, ...]
+) -> None:
     """Add a subscriber, or change one. Prefixes replace those it had. What is not given stays."""
-    chains, index = _find(chain)
-    entry = _listed(index).get(name, {"with": {}}) | ({"prefixes": prefixes} if prefixes else {})
-    stages = [stage["name"] for group in chains[index]["groups"] for stage in group["stages"]]
+    clients = _Clients(api, chain)
+    entry = clients.listed().get(name, {"with": {}}) | ({"prefixes": prefixes} if prefixes else {})
+    stages = [stage["name"] for group in clients.chain["groups"] for stage in group["stages"]]
     for key, text in pairs("--with", "STAGE.NAME=VALUE", settings, may_be_empty=True):
         named = (it for it in stages if key.lower().startswith(f"{it.lower()}."))
         stage = max(named, key=len, default=key.partition(".")[0])
@@ -71,45 +79,37 @@ def set_one(chain: str, name: str, prefixes: tuple[str, ...], settings: tuple[st
     document = Document(
         Path("edgectl client set"), subscribers.LIMITS, json.dumps({name: entry}).encode()
     )
-    daemon.steer([subscribers.change(document, chains, index)])
+    clients.edit(subscribers.edit(document, clients.chain))
 
 
 @command.command("load")
 @chain_argument
 @click.argument("file", type=PATH)
 @click.option("--replace", is_flag=True, help="Also remove the subscribers that are not in it.")
-def load(chain: str, file: Path, replace: bool) -> None:
+@target.options
+def load(api: Api, chain: str, file: Path, replace: bool) -> None:
     """Add or change all the subscribers in a YAML or JSON file, or none of them."""
-    change = subscribers.change(subscribers.read(file), *_find(chain), replace=replace)
-    daemon.steer([change])
-    click.echo(f"subscribers loaded: {len(change['clients']['set'])}")
+    document, clients = subscribers.read(file), _Clients(api, chain)
+    clients.edit(edit := subscribers.edit(document, clients.chain, replace=replace))
+    click.echo(f"subscribers loaded: {len(edit['set'])}")
 
 
 @command.command("remove")
 @chain_argument
 @click.argument("names", metavar="NAME...", nargs=-1, required=True)
-def remove(chain: str, names: tuple[str, ...]) -> None:
+@target.options
+def remove(api: Api, chain: str, names: tuple[str, ...]) -> None:
     """Give their addresses the chain's own settings again."""
-    daemon.steer(
-        [
-            {
-                "clients": {
-                    "chain": _find(chain)[1],
-                    "replace": False,
-                    "remove": list(set(names)),
-                    "set": [],
-                }
-            }
-        ]
-    )
+    _Clients(api, chain).edit({"replace": False, "remove": list(set(names)), "set": []})
 
 
 @command.command("list")
 @chain_argument
 @json_option
-def list_all(chain: str, as_json: bool) -> None:
+@target.options
+def list_all(api: Api, chain: str, as_json: bool) -> None:
     """Show the subscribers. The JSON is a file for `load`."""
-    listed = _listed(_find(chain)[1])
+    listed = _Clients(api, chain).listed()
     if as_json:
         print_json(listed)
         return

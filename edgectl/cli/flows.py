@@ -3,8 +3,10 @@ from typing import Any
 
 import click
 
-from edgectl import daemon, places, traffic
-from edgectl.cli.shared import chain_index, json_option, print_json, print_table
+from edgectl import traffic
+from edgectl.api import Api
+from edgectl.cli import target
+from edgectl.cli.shared import find_chain, json_option, print_json, print_table
 from edgectl.errors import Mistake
 
 _NAMES = {number: name for name, numbers in traffic.PROTOCOLS.items() for number in numbers}
@@ -22,15 +24,20 @@ def _end(flow: dict[str, Any], end: str) -> str:
 @click.argument("name", metavar="[CHAIN]", required=False)
 @click.option("--client", metavar="PREFIX", help="Only these clients' flows.")
 @json_option
-def command(name: str | None, client: str | None, as_json: bool) -> None:
+@target.options
+def command(api: Api, name: str | None, client: str | None, as_json: bool) -> None:
     """Show what `monitor` stages have counted, the largest flows first.
 
     Example: edgectl flows firewall --client 198.18.0.16/28
     """
-    flows = daemon.get(places.runtime(), "/v1/flows")
+    if api.is_pool:
+        answers, errors = target.on_each(api, lambda host: host.get("/v1/flows"))
+        flows = [it | {"host": host} for host, own in answers.items() for it in own]
+        target.warn_of(errors)
+    else:
+        flows = api.get("/v1/flows")
     if name is not None:
-        chains = daemon.get(places.runtime(), "/v1/status")["chains"]
-        chain = chains[chain_index(name, chains)]
+        chain = find_chain(name, api.get("/v1/chains") if api.is_pool else api.status()["chains"])
         flows = [
             it for it in flows if (it["tenant"], it["chain"]) == (chain["tenant"], chain["name"])
         ]

@@ -1,20 +1,19 @@
-"""What `run` and `replay` have in common: the chains, and how traffic is steered to them."""
+"""What `run`, `replay` and `serve` have in common: the host, and how it steers traffic."""
 
-import json
-import os
+import ipaddress
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
-from edgectl import places, secrets
-from edgectl.cli.inspect import bundle_for, describe
-from edgectl.cli.shared import PATH, chain_index, pairs
+from edgectl import daemon, places, secrets
+from edgectl.cli.inspect import bundle_for
+from edgectl.cli.shared import PATH, find_chain, full_name, pairs
 from edgectl.errors import shown, suggest
 
-Command = TypeVar("Command", bound=Callable[..., None])
+Command = Callable[..., None]
 
 map_option = click.option(
     "--map",
@@ -31,10 +30,12 @@ _OPTIONS = [
         multiple=True,
         help="A secret that a chain names.",
     ),
-    click.option("--quotas", metavar="FILE", type=PATH, help="What each tenant may use."),
     click.option("--clients", metavar="CHAIN=FILE", multiple=True, help="A chain's subscribers."),
     click.option("--plugin", metavar="FILE|NAME", help="A lookup plugin."),
     map_option,
+]
+_RULES = [
+    click.option("--quotas", metavar="FILE", type=PATH, help="What each tenant may use."),
     click.option(
         "--before", metavar="CHAIN", type=PATH, help="A middlebox to put before every chain."
     ),
@@ -42,13 +43,69 @@ _OPTIONS = [
         "--after", metavar="CHAIN", type=PATH, help="A middlebox to put after every middlebox."
     ),
 ]
+_PLACE = [
+    click.option(
+        "--isolation",
+        type=click.Choice(
+            ["auto", "process", "kvm", "firecracker", "unikraft"], case_sensitive=False
+        ),
+        help="For the chains whose own isolation is auto.",
+    ),
+    click.option("--workers", type=click.IntRange(1, 256), help="[default: one for each CPU]"),
+    click.option(
+        "--bind",
+        metavar="ADDRESS",
+        type=ipaddress.ip_address,
+        help="Listen with ordinary sockets here.  [default: 127.0.0.1]",
+    ),
+    click.option(
+        "--interface",
+        metavar="IF",
+        help="Take raw packets from it instead. Also packet:IF, xdp:IF, netmap:IF or valeN:PORT.",
+    ),
+    click.option("--uplink", metavar="IF", help="Pass traffic between --interface and this one."),
+]
 
 
-def options(command: Command) -> Command:
-    """Adds the options that are the fields of `Hosting`."""
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+def _adding(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def add(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return add
+
+
+options = _adding(*_OPTIONS, *_RULES)  # the fields of `Hosting`
+rule_options = _adding(*_RULES)
+place_options = _adding(*_PLACE)
+
+
+def place(
+    isolation: str | None,
+    workers: int | None,
+    bind: object,
+    interface: str | None,
+    uplink: str | None,
+) -> dict[str, Any]:
+    """`edged`'s options for those of `place_options`."""
+    if bind and interface is not None:
+        raise click.UsageError("Give --bind or --interface, not both.")
+    if uplink is not None and interface is None:
+        raise click.UsageError("--uplink needs --interface, which is the clients' side.")
+    xdp_filter = None
+    if interface is not None:
+        from edgectl import plugins  # slow to import, and not needed for sockets
+
+        xdp_filter = plugins.xdp_filter()
+    return {
+        "isolation": None if isolation == "auto" else isolation,
+        "workers": workers,
+        "bind": bind,
+        "interface": interface,
+        "uplink": uplink,
+        "xdp_filter": xdp_filter,
+    }
 
 
 def plugin_changes(
@@ -60,12 +117,6 @@ def plugin_changes(
     plugin = plugins.build(word, chains)
     loads = (plugin_maps.Map(plugin.maps, name, chains).load(Path(file)) for name, file in files)
     return [plugin.change(), *loads]
-
-
-def _descriptor(value: object) -> int:
-    descriptor = os.memfd_create("edgectl", 0)
-    os.pwrite(descriptor, json.dumps(value).encode(), 0)
-    return descriptor
 
 
 def _quotas(path: Path, chains: list[dict[str, Any]]) -> dict[str, Any]:
@@ -95,15 +146,17 @@ class Hosting:
         for name, file in pairs("--clients", "CHAIN=FILE", self.clients):
             from edgectl import subscribers
 
-            changes.append(
-                subscribers.change(subscribers.read(Path(file)), chains, chain_index(name, chains))
-            )
+            chain = find_chain(name, chains)
+            edit = subscribers.edit(subscribers.read(Path(file)), chain)
+            changes.append({"clients": {"chain": full_name(chain), "edit": edit}})
         return changes
 
     def arguments(self, paths: Sequence[Path], **more: Any) -> list[str]:
         """For `edged`, which must inherit our descriptors. `more` are further options."""
         built = [bundle_for(path) for path in paths]
-        chains = [describe(bundle) for bundle, _ in built]
+        chains: list[dict[str, Any]] = [
+            daemon.describe(it) | {"number": n} for n, (it, _) in enumerate(built)
+        ]
         wanted = [
             secrets.Wanted(it["tenant"], it["name"], it["secrets"], it["addresses"], files)
             for it, (_, files) in zip(chains, built, strict=True)
@@ -113,15 +166,10 @@ class Hosting:
             "secrets": secrets.gather(
                 wanted, self.secret_files, [str(bind)] if bind and not bind.is_unspecified else []
             ),
-            "changes": _descriptor(self._changes(chains)),
-            "quotas": self.quotas and _descriptor(_quotas(self.quotas, chains)),
+            "changes": daemon.descriptor(self._changes(chains)),
+            "quotas": self.quotas and daemon.descriptor(_quotas(self.quotas, chains)),
             "before": self.before and bundle_for(self.before)[0],
             "after": self.after and bundle_for(self.after)[0],
             "cache": places.cache(),
         }
-        given = [
-            f"--{name.replace('_', '-')}={value}"
-            for name, value in more.items()
-            if value is not None
-        ]
-        return [*given, "--", *(str(bundle) for bundle, _ in built)]
+        return [*daemon.options(more), "--", *(str(bundle) for bundle, _ in built)]

@@ -7,29 +7,15 @@ from edgectl import daemon, units
 from edgectl.cli.shared import PATH, is_bundle, json_option, print_groups, print_json, print_table
 
 
-def bundle_for(path: Path) -> tuple[Path, dict[str, Path]]:
+def bundle_for(path: Path, *, for_deploy: bool = False) -> tuple[Path, dict[str, Path]]:
     """The bundle itself; or else the one that the chain builds, with the files of its secrets."""
     if is_bundle(path):
         return path, {}
     from edgectl import bundle, chain  # slow to import, and not needed for a bundle
 
-    loaded = chain.load(path)
+    loaded = chain.load(path, for_deploy=for_deploy)
     files = {name: file for stage in loaded.stages for name, file in stage.secret_files.items()}
     return bundle.seal(loaded).write(None), files
-
-
-def describe(bundle: Path) -> dict[str, Any]:
-    answer = daemon.ask("inspect", "--", bundle)
-    manifest: dict[str, Any] = answer["manifest"]
-    for group, size in zip(manifest["groups"], answer["image_sizes"], strict=True):
-        group["image_size"] = size
-    listen = [
-        "/".join(map(str, filter(None, (x["protocol"], x.get("port"))))) for x in manifest["listen"]
-    ]
-    isolation = manifest["isolation"] or "auto"
-    stages = (stage for group in manifest["groups"] for stage in group["stages"])
-    manifest["secrets"] = sorted({name for stage in stages for name in stage["secrets"].values()})
-    return {**manifest, "digest": answer["digest"], "listen": listen, "isolation": isolation}
 
 
 def _match(lists: dict[str, list[Any]]) -> str:
@@ -50,7 +36,7 @@ def command(path: Path, as_json: bool) -> None:
 
     Example: edgectl inspect counter.bundle
     """
-    found = describe(bundle_for(path)[0])
+    found = daemon.describe(bundle_for(path)[0])
     if as_json:
         print_json(found)
         return

@@ -1,33 +1,57 @@
 import json
 import time
+from collections import defaultdict
+from typing import Any
 
 import click
 
-from edgectl import daemon, places
-from edgectl.cli.shared import json_option
-from edgectl.errors import Mistake, shown, suggest
+from edgectl.api import Api
+from edgectl.cli import target
+from edgectl.cli.shared import full_name, json_option
+from edgectl.errors import Mistake, printable, shown, suggest
+
+
+def _check_name(api: Api, name: str) -> None:
+    status = api.status()
+    chains = [*status["chains"], *status.get("deployments", [])]
+    known = {word: None for chain in chains for word in (chain["name"], full_name(chain))}
+    if name not in known:
+        raise Mistake(f"no chain {shown(name)} is running", fix=suggest(name, known) * bool(known))
 
 
 @click.command("logs")
 @click.argument("name", metavar="[CHAIN]", required=False)
 @click.option("-f", "--follow", is_flag=True, help="Keep printing new records.")
+@click.option("--audit", is_flag=True, help="Show who changed what instead.")
 @json_option
-def command(name: str | None, follow: bool, as_json: bool) -> None:
+@target.options
+def command(api: Api, name: str | None, follow: bool, audit: bool, as_json: bool) -> None:
     """Show what stages logged, and their crashes. CHAIN is NAME or TENANT/NAME.
 
     Example: edgectl logs counter --follow
     """
-    folder = places.runtime()
-    chains = daemon.get(folder, "/v1/status")["chains"]
-    known = [n for chain in chains for n in (chain["name"], f"{chain['tenant']}/{chain['name']}")]
-    if name is not None and name not in known:
-        raise Mistake(f"no chain {shown(name)} is running", fix=suggest(name, known))
-    after = 0
+    if name is not None and not audit:
+        _check_name(api, name)
+    after: dict[str | None, int] = defaultdict(int)
+    silent: dict[str, str] = {}
+
+    def fetch(host: Api) -> list[dict[str, Any]]:
+        records = list(host.get("/v1/audit" if audit else "/v1/logs", after=after[host.host]))
+        after[host.host] = max((it["sequence"] for it in records), default=after[host.host])
+        return records
+
     while True:
-        for record in daemon.get(folder, f"/v1/logs?after={after}"):
-            after = record["sequence"]
-            if name in (None, record["chain"], f"{record['tenant']}/{record['chain']}"):
-                click.echo(json.dumps(record) if as_json else record["text"])
+        if api.is_pool:
+            answers, errors = target.on_each(api, fetch)
+            target.warn_of({host: it for host, it in errors.items() if host not in silent})
+            found = (it | {"host": host} for host, own in answers.items() for it in own)
+            records, silent = sorted(found, key=lambda it: it["time"]), errors
+        else:
+            records = fetch(api)
+        for it in records:
+            if name in (None, it["chain"], f"{it['tenant']}/{it['chain']}"):
+                text = f"{it['host']} {it['text']}" if api.is_pool else it["text"]
+                click.echo(json.dumps(it) if as_json else printable(text))
         if not follow:
-            return
-        time.sleep(0.2)
+            raise SystemExit(bool(silent))
+        time.sleep(1 if api.is_pool else 0.2)

@@ -3,8 +3,9 @@ from typing import Any
 
 import click
 
-from edgectl import daemon, places, plugin_maps, plugins
-from edgectl.cli import hosting
+from edgectl import plugin_maps, plugins
+from edgectl.api import Api
+from edgectl.cli import hosting, target
 from edgectl.cli.shared import PATH, json_option, print_json, print_table
 from edgectl.errors import Mistake
 
@@ -12,15 +13,15 @@ plugin_argument = click.argument("word", metavar="FILE|NAME")
 map_argument = click.argument("name", metavar="MAP")
 
 
-def _status() -> dict[str, Any]:
-    status: dict[str, Any] = daemon.get(places.runtime(), "/v1/status")
-    if not status["plugin"]:
+def _status(api: Api) -> dict[str, Any]:
+    status = api.status()
+    if not status.get("plugin"):
         raise Mistake("no plugin is loaded", fix="Load one with `edgectl plugin load`.")
     return status
 
 
-def _map(name: str) -> plugin_maps.Map:
-    status = _status()
+def _map(api: Api, name: str) -> plugin_maps.Map:
+    status = _status(api)
     return plugin_maps.Map(status["plugin"]["maps"], name, status["chains"])
 
 
@@ -70,34 +71,37 @@ def check(word: str) -> None:
 @command.command("load")
 @plugin_argument
 @hosting.map_option
-def load(word: str, maps: tuple[str, ...]) -> None:
+@target.host_options
+def load(api: Api, word: str, maps: tuple[str, ...]) -> None:
     """Replace the plugin. Maps with the same name and shape keep their entries."""
-    chains = daemon.get(places.runtime(), "/v1/status")["chains"]
-    answer = daemon.steer(hosting.plugin_changes(word, maps, chains))
+    chains = api.status()["chains"]
+    answer = api.steer(hosting.plugin_changes(word, maps, chains))
     click.echo("loaded" + ", also as the VALE switch's lookup function" * answer["in_kernel"])
 
 
 @command.command("unload")
-def unload() -> None:
+@target.host_options
+def unload(api: Api) -> None:
     """Go back to the chains' own rules, and forget the maps."""
-    daemon.steer(["no_plugin"])
+    api.steer(["no_plugin"])
 
 
 @command.command("show")
 @click.argument("name", metavar="[MAP]", required=False)
 @json_option
-def show(name: str | None, as_json: bool) -> None:
+@target.host_options
+def show(api: Api, name: str | None, as_json: bool) -> None:
     """Show the plugin, or one map's entries. The JSON of those is a file for `fill`."""
     if name is None:
-        plugin = _status()["plugin"]
+        plugin = _status(api)["plugin"]
         if as_json:
             print_json(plugin)
         else:
             click.echo(f"{plugin['name']}: {plugin['instructions']} instructions")
             _print_maps(plugin["maps"])
         return
-    map_ = _map(name)
-    listed = daemon.get(places.runtime(), f"/v1/map?number={map_.shape['number']}")
+    map_ = _map(api, name)
+    listed = api.get("/v1/map", number=map_.shape["number"])
     entries = {map_.show("key", key): map_.show("value", value) for key, value in listed}
     if as_json:
         print_json(entries)
@@ -109,24 +113,27 @@ def show(name: str | None, as_json: bool) -> None:
 @map_argument
 @click.argument("key")
 @click.argument("value")
-def set_one(name: str, key: str, value: str) -> None:
+@target.host_options
+def set_one(api: Api, name: str, key: str, value: str) -> None:
     """Add or change one entry of a map."""
-    map_ = _map(name)
-    daemon.steer([map_.change(set=[[_read(map_, "key", key), _read(map_, "value", value)]])])
+    map_ = _map(api, name)
+    api.steer([map_.change(set=[[_read(map_, "key", key), _read(map_, "value", value)]])])
 
 
 @command.command("delete")
 @map_argument
 @click.argument("key")
-def delete(name: str, key: str) -> None:
+@target.host_options
+def delete(api: Api, name: str, key: str) -> None:
     """Remove one entry of a map. In an array, it becomes zero."""
-    map_ = _map(name)
-    daemon.steer([map_.change(remove=[_read(map_, "key", key)])])
+    map_ = _map(api, name)
+    api.steer([map_.change(remove=[_read(map_, "key", key)])])
 
 
 @command.command("fill")
 @map_argument
 @click.argument("file", type=PATH)
-def fill(name: str, file: Path) -> None:
+@target.host_options
+def fill(api: Api, name: str, file: Path) -> None:
     """Replace all of a map's entries with those of a YAML or JSON file."""
-    daemon.steer([_map(name).load(file)])
+    api.steer([_map(api, name).load(file)])

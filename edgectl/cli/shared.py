@@ -1,14 +1,14 @@
 """What several commands take or print."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
 from edgectl import units
-from edgectl.errors import Mistake, shown, suggest
+from edgectl.errors import Mistake, printable, shown, suggest
 
 PATH = click.Path(path_type=Path, readable=False)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -24,8 +24,7 @@ def table(rows: Sequence[Sequence[object]]) -> list[str]:
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:
-    for line in table(rows):
-        click.echo(line)
+    click.echo("\n".join(table(rows)))
 
 
 def print_groups(groups: list[dict[str, Any]], *sizes: str) -> None:
@@ -36,7 +35,7 @@ def print_groups(groups: list[dict[str, Any]], *sizes: str) -> None:
     print_table(rows)
 
 
-def show_drops(drops: dict[str, float]) -> str:
+def show_drops(drops: Mapping[str, float]) -> str:
     return ", ".join(f"{reason} {count}" for reason, count in drops.items() if count) or "none"
 
 
@@ -49,18 +48,36 @@ def pairs(
     return [(name, value) for name, _, value in parts]
 
 
-def chain_index(name: str, chains: list[dict[str, Any]]) -> int:
+def full_name(chain: dict[str, Any]) -> str:
+    return f"{chain['tenant']}/{chain['name']}"
+
+
+def find_chain(name: str, chains: list[dict[str, Any]]) -> dict[str, Any]:
     """`name` is NAME or TENANT/NAME."""
-    full = [f"{chain['tenant']}/{chain['name']}" for chain in chains]
+    full = list(map(full_name, chains))
     found = [it for it in full if name in (it, it.partition("/")[2])]
     if len(found) > 1:
         raise Mistake(f"several tenants have a chain {shown(name)}", fix=suggest("", found))
     if not found:
         raise Mistake(
             f"there is no chain {shown(name)}",
-            fix=suggest(name, [it.removeprefix("default/") for it in full]),
+            fix=suggest(name, [it.removeprefix("default/") for it in full]) if full else "",
         )
-    return full.index(found[0])
+    return chains[full.index(found[0])]
+
+
+def parsed(read: Callable[[Any], object]) -> Callable[..., object]:
+    """An option's callback, which reads its value, or each of them, as chain.yaml would."""
+
+    def callback(_: click.Context, __: click.Parameter, value: object) -> object:
+        try:
+            if isinstance(value, tuple):
+                return list(map(read, value))
+            return None if value is None else read(value)
+        except ValueError as error:
+            raise click.BadParameter(printable(str(error).replace("\n", ". "))) from None
+
+    return callback
 
 
 def is_bundle(path: Path) -> bool:

@@ -10,7 +10,9 @@ from typing import Any
 
 import click
 
-from edgectl import daemon, places, units
+from edgectl import units
+from edgectl.api import Api
+from edgectl.cli import target
 from edgectl.cli.shared import json_option, show_drops, table
 
 Row = dict[str, Any]
@@ -32,7 +34,7 @@ def _percentile(counts: Counter[int], fraction: float) -> int | None:
 
 def _change(before: Row, after: Row, seconds: float) -> Row:
     def rate(now: int, then: int) -> float:
-        return round((now - then) / seconds, 3)
+        return round(max(now - then, 0) / seconds, 3)
 
     old, new = (
         Counter({it["under_ns"]: it["count"] for it in row["latency"]}) for row in (before, after)
@@ -40,23 +42,30 @@ def _change(before: Row, after: Row, seconds: float) -> Row:
     return {
         **{key: after[key] for key in ("tenant", "name", *_LEVELS) if key in after},
         **{key: rate(after[key], before[key]) for key in _RATES},
-        "cpu": (after["cpu_ns"] - before["cpu_ns"]) / units.SECOND / seconds,
+        "cpu": max(after["cpu_ns"] - before["cpu_ns"], 0) / units.SECOND / seconds,
         "p50_ns": _percentile(new - old, 0.5),
         "p99_ns": _percentile(new - old, 0.99),
         "drops": {key: rate(it, before["drops"][key]) for key, it in after["drops"].items()},
     }
 
 
-def _samples(interval: float) -> Iterator[Row]:
+def _key(row: Row) -> tuple[str | None, str]:
+    return row.get("tenant"), row["name"]
+
+
+def _samples(api: Api, interval: float) -> Iterator[Row]:
     """What has happened in each interval. One in which the host was restarted is left out."""
-    before, then = daemon.get(places.runtime(), "/v1/status"), time.monotonic()
+    before, then = api.status(), time.monotonic()
     while True:
         time.sleep(interval)
-        after, now = daemon.get(places.runtime(), "/v1/status"), time.monotonic()
-        if before["pid"] == after["pid"]:
-            sample = {key: after[key] for key in ("workers", "memory", "memory_limit")}
+        after, now = api.status(), time.monotonic()
+        if before.get("pid") == after.get("pid"):
+            sample: Row = {
+                key: after[key] for key in ("workers", "memory", "memory_limit") if key in after
+            }
             for kind in ("tenants", "chains"):
-                pairs = zip(before[kind], after[kind], strict=True)
+                old = {_key(row): row for row in before[kind]}
+                pairs = ((old.get(_key(row), row), row) for row in after[kind])
                 sample[kind] = [_change(*pair, now - then) for pair in pairs]
             yield sample
         before, then = after, now
@@ -92,6 +101,8 @@ def _screen(sample: Row) -> list[str]:
         chains = by_tenant[tenant["name"]]
         rows += [_cells(tenant["name"], tenant)] if len(chains) > 1 else []
         rows += [_cells(f"{tenant['name']}/{chain['name']}", chain) for chain in chains]
+    if "workers" not in sample:  # a tenant sees only its own
+        return table(rows)
     used, limit = (units.show_size(sample[key]) for key in ("memory", "memory_limit"))
     return [f"workers {sample['workers']}, memory {used} of {limit}", "", *table(rows)]
 
@@ -111,14 +122,15 @@ def _screen(sample: Row) -> list[str]:
     help="Updates before it ends.  [default: endless on a terminal, else 1]",
 )
 @json_option
-def command(interval: float, count: int | None, as_json: bool) -> None:
+@target.host_options
+def command(api: Api, interval: float, count: int | None, as_json: bool) -> None:
     """Show each tenant's and chain's load, latency, deadlines and drops, live.
 
     Example: edgectl top
     """
     is_live = sys.stdout.isatty() and not as_json
     with suppress(KeyboardInterrupt):
-        for sample in itertools.islice(_samples(interval), count or (None if is_live else 1)):
+        for sample in itertools.islice(_samples(api, interval), count or (None if is_live else 1)):
             lines = [json.dumps(sample)] if as_json else _screen(sample)
             if is_live:
                 click.clear()

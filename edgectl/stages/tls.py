@@ -1,4 +1,6 @@
-"""Certificates go into the bundle. Keys become secrets, which only `run` reads."""
+"""Keys become secrets. Certificates go into the bundle, unless it is made for a deploy: a rollback
+keeps the current key, so it has to keep that key's certificate too.
+"""
 
 import re
 
@@ -33,11 +35,14 @@ def _pair(stage: Stage, chain: Chain, given: str, wanted: str) -> None:
             stage.secrets[wanted + part] = stage.secrets.pop(given + part)
         elif given + part not in stage.settings:
             raise stage.mistake(given, f"`{given}{part}` is missing", "Give both `cert` and `key`.")
-        elif part == "cert":
+        elif part == "cert" and not chain.for_deploy:
             stage.settings[wanted + part] = _certificates(stage, given + part)
         else:
-            number = 1 + sum(len(each.secret_files) for each in chain.stages)
-            name = stage.secrets[wanted + part] = f"{chain.file.name[:56]}.key{number}"
+            if part == "cert":
+                _certificates(stage, given + part)
+            before = (name for each in chain.stages for name in each.secret_files)
+            number = 1 + sum(name.rpartition(".")[2].startswith(part) for name in before)
+            name = stage.secrets[wanted + part] = f"{chain.file.name[:55]}.{part}{number}"
             stage.secret_files[name] = stage.path(given + part)
 
 

@@ -11,7 +11,6 @@ use pcap_file::pcapng::blocks::interface_statistics::{
 };
 use pcap_file::pcapng::blocks::section_header::{SectionHeaderBlock, SectionHeaderOption};
 use pcap_file::{DataLink, Endianness};
-use serde::Deserialize;
 use std::collections::HashMap;
 use std::io::{BufWriter, Write};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -29,11 +28,16 @@ pub const OUTBOUND: u32 = 2;
 const MAX_PAYLOAD: usize = 65_000;
 const MAX_STREAMS: usize = 1 << 20;
 
-#[derive(Deserialize)]
 pub struct Wish {
     /// A chain, and the group before which to look. Without them, the ports.
-    edge: Option<(usize, usize)>,
-    count: Option<u64>,
+    pub edge: Option<(usize, usize)>,
+    pub count: Option<u64>,
+}
+
+impl Wish {
+    fn point(&self) -> Point {
+        self.edge.map_or(Point::PORTS, |(chain, group)| Point::edge(chain, group))
+    }
 }
 
 /// The taps, until the capture is over.
@@ -60,7 +64,7 @@ impl Capture {
         request: Request,
     ) -> Result<Self> {
         taps.collect();
-        taps.watch(wish.edge.map_or(Point::PORTS, |(chain, group)| Point::edge(chain, group)));
+        taps.watch(wish.point());
         let hold: Hold = Arc::new(Mutex::new(Some(taps)));
         let (own, other) = (Self(hold.clone()), Self(hold));
         let names = if wish.edge.is_some() { vec!["chain".into()] } else { ports };
@@ -99,7 +103,7 @@ impl Capture {
                 .as_ref()
                 .map(|taps| taps.collect());
             let Some((records, newly_lost)) = collected else { break };
-            for (record, bytes) in records {
+            for (record, bytes) in records.into_iter().filter(|(it, _)| it.point == wish.point()) {
                 for frame in frames(&record, bytes, &mut streams).into_iter().take(left as usize) {
                     let way =
                         if record.port == u32::from(record.direction) { INBOUND } else { OUTBOUND };

@@ -5,19 +5,22 @@ use crate::counters::Counters;
 use crate::lines::Lines;
 use crate::log::printable;
 use crate::manifest::{Group, Kind, Listen, Manifest, Secrets, Sharing};
-use crate::tenant::{Quota, Tenant, Tenants};
+use crate::tenant::{Quota, Tenant};
+use ahash::RandomState;
 use anyhow::{Context, Result, bail, ensure};
 use mma::abi::REPLY;
 use pool::microvm::Guest;
 use pool::{Crash, InitError, Isolation, Setup, Template};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{path::PathBuf, sync::Arc, time::Duration};
-use switch::{Arrival, Backend, Dropped, Flow};
+use switch::{Arrival, Backend, Dropped, Flow, wire};
 
 /// How long a flow outlasts its traffic in an instance that never ends.
 const FLOW_TIMEOUT_NS: u64 = 30_000_000_000;
 
 pub struct Chain {
+    /// The same for all of its versions, and never another chain's.
+    pub number: u32,
     pub digest: String,
     pub manifest: Manifest,
     pub tenant: Arc<Tenant>,
@@ -68,17 +71,28 @@ pub fn check_fits_sockets(manifest: &Manifest) -> Result<()> {
     Ok(())
 }
 
+/// What an instance's sandboxes take, besides the memory that the host sees their guests use.
+/// It cannot see into a microVM, so that counts with all of its heap.
+pub fn overhead(manifest: &Manifest, isolation: Isolation) -> usize {
+    let each = |group: &Group| match isolation {
+        Isolation::Process => 64 << 10,
+        Isolation::Kvm => 640 << 10,
+        _ => (2 << 20) + group.memory as usize,
+    };
+    manifest.groups.iter().map(each).sum()
+}
+
 impl Chain {
     /// `log` gets the stage and the text of each line that init logs.
     pub fn load(
         bundle: Bundle,
         options: &Options,
         secrets: &Secrets,
-        tenants: &mut Tenants,
+        number: u32,
+        tenant: Arc<Tenant>,
         mut log: impl FnMut(&Manifest, &str, &[u8]),
     ) -> Result<Self> {
         let Bundle { digest, manifest, programs } = bundle;
-        let tenant = tenants.enrol(&manifest)?;
         let isolation = manifest.isolation.or(options.isolation).unwrap_or_else(auto_isolation);
         let (mut templates, mut lines) = (Vec::new(), Vec::new());
         let mut to_skip =
@@ -147,6 +161,7 @@ impl Chain {
             lines,
             live: AtomicUsize::new(0),
             counters,
+            number,
         };
         chain.spare_size = chain.overhead() + chain.snapshots_size();
         ensure!(
@@ -183,6 +198,33 @@ impl Chain {
         if self.is_shared() { 1 } else { self.counters.len().min(self.manifest.pool.max) }
     }
 
+    /// A worker's place among those. They begin with a different worker for each chain.
+    pub(crate) fn place(&self, worker: usize) -> usize {
+        let workers = self.counters.len();
+        (worker + workers - self.number as usize % workers) % workers
+    }
+
+    /// The worker that has the client's instance, in every version with the same `spread`.
+    pub(crate) fn owner(&self, arrival: &Arrival, receiver: usize, hasher: &RandomState) -> usize {
+        let (workers, spread) = (self.counters.len(), self.spread());
+        let is_own = arrival.role == Arrival::ACCEPTED && arrival.client.is_flow();
+        if workers == 1 || is_own && spread == workers {
+            return receiver;
+        }
+        (self.number as usize + hasher.hash_one((self.number, arrival.client)) as usize % spread)
+            % workers
+    }
+
+    pub(crate) fn listens_for(&self, Arrival { key, route, .. }: &Arrival) -> bool {
+        let listen = match key.protocol as u8 {
+            wire::UDP => Listen::Udp { port: key.service_port },
+            wire::TCP => Listen::Tcp { port: key.service_port },
+            _ => Listen::Icmp,
+        };
+        self.manifest.listen.contains(&listen)
+            && (!route.has_packets() || self.manifest.addresses.contains(&key.service_address()))
+    }
+
     /// How much of `total` falls to the worker that is at this place among them.
     pub(crate) fn part_of(&self, total: usize, place: usize) -> usize {
         let spread = self.spread();
@@ -196,15 +238,8 @@ impl Chain {
         own.min(self.max_instances())
     }
 
-    /// What an instance's sandboxes take, besides the memory that the host sees their guests use.
-    /// It cannot see into a microVM, so that counts with all of its heap.
     pub(crate) fn overhead(&self) -> usize {
-        let each = |group: &Group| match self.isolation {
-            Isolation::Process => 64 << 10,
-            Isolation::Kvm => 640 << 10,
-            _ => (2 << 20) + group.memory as usize,
-        };
-        self.manifest.groups.iter().map(each).sum()
+        overhead(&self.manifest, self.isolation)
     }
 
     /// A microVM's are files, which the kernel keeps in memory only while there is room.

@@ -1,13 +1,13 @@
 //! The local control socket, through which `edgectl` asks and steers over HTTP.
 
 use crate::capture::{self, Capture};
-use crate::gateways::Mode;
-use crate::handoff::Bell;
-use crate::log::Log;
-use crate::status::status;
-use crate::steering::{Change, Editor};
-use crate::worker::Common;
-use anyhow::{Context, Result, anyhow, bail};
+use crate::crew::Post;
+use crate::loader::Loader;
+use crate::manifest::Secrets;
+use crate::roster::Roster;
+use crate::steering::Change;
+use crate::{resolver, status};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
@@ -15,9 +15,10 @@ use std::io::{BufReader, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread;
 use std::time::Duration;
-use tiny_http::{Request, Response, Server};
+use tiny_http::{Method, Request, Response, Server};
 
 /// The right to be a folder's host. The kernel gives it up however the daemon ends.
 pub struct Seat {
@@ -55,14 +56,25 @@ impl Drop for Seat {
 
 const MAX_BODY: u64 = 256 << 20;
 
+const REAP_EVERY: Duration = Duration::from_millis(50);
+
 pub struct Control {
-    pub mode: Mode,
-    pub ports: Vec<String>,
-    pub common: Arc<Common>,
-    pub log: Arc<Log>,
-    pub editor: Editor,
-    pub bells: Vec<Arc<Bell>>,
-    pub capture: Option<Capture>,
+    pub loader: Loader,
+    pub posts: Vec<Post>,
+    pub roster: Mutex<Roster>,
+    /// Whether chains come and go by `edgectl serve`'s word.
+    pub is_managed: bool,
+    pub retired: Condvar,
+    pub capture: Mutex<Option<Capture>>,
+}
+
+#[derive(Deserialize)]
+struct Load {
+    bundle: PathBuf,
+    secrets: Secrets,
+    number: u32,
+    /// Only find out whether it would start.
+    is_trial: bool,
 }
 
 fn body<T: for<'a> Deserialize<'a>>(request: &mut Request) -> Result<T> {
@@ -71,61 +83,136 @@ fn body<T: for<'a> Deserialize<'a>>(request: &mut Request) -> Result<T> {
 }
 
 impl Control {
-    pub fn serve(mut self, server: &Server) {
-        for mut request in server.incoming_requests() {
-            let answer = match request.url() {
-                "/v1/capture" => match body::<capture::Wish>(&mut request) {
-                    Ok(wish) => {
-                        drop(self.capture.take());
-                        self.capture = Capture::start(
-                            wish,
-                            self.common.taps.clone(),
-                            self.ports.clone(),
-                            request,
-                        )
-                        .ok();
-                        continue;
-                    }
-                    Err(error) => Err(error),
-                },
-                _ => self.answer(&mut request),
-            };
-            let code = if answer.is_ok() { 200 } else { 400 };
-            let body = answer.unwrap_or_else(|error| json!({"error": format!("{error:#}")}));
-            let _ = request.respond(Response::from_string(body.to_string()).with_status_code(code));
+    pub fn roster(&self) -> MutexGuard<'_, Roster> {
+        self.roster.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn serve(self: &Arc<Self>, server: &Server) {
+        for request in server.incoming_requests() {
+            let control = self.clone();
+            // Without a thread, the request is dropped, which answers it with an error.
+            let _ =
+                thread::Builder::new().name("request".into()).spawn(move || control.take(request));
         }
     }
 
-    fn answer(&mut self, request: &mut Request) -> Result<Value> {
-        let url = request.url().to_owned();
-        let (route, value) = url.split_once('=').unwrap_or((&url, ""));
-        Ok(match route {
-            "/v1/status" => {
-                let mut status = status(&self.mode, &self.common);
-                (status["ports"], status["plugin"]) =
-                    (json!(self.ports), self.editor.describe_plugin());
-                status
-            }
-            "/v1/logs?after" => json!(self.log.after(value.parse()?, Duration::ZERO)),
-            "/v1/flows" => self.common.tallies.list(&self.common.chains),
-            "/v1/clients?chain" => self.editor.list_clients(value.parse()?)?,
-            "/v1/map?number" => self.editor.list_map(value.parse()?)?,
-            "/v1/steering" => self.steer(body(request)?)?,
-            _ => bail!("no such route"),
-        })
+    pub fn reap_forever(&self) -> Result<()> {
+        let mut roster = self.roster();
+        loop {
+            let patience = if roster.reap()? { REAP_EVERY } else { resolver::EVERY };
+            roster = self
+                .retired
+                .wait_timeout(roster, patience)
+                .unwrap_or_else(PoisonError::into_inner)
+                .0;
+        }
     }
 
-    /// Makes all of the changes or none, and returns once every worker follows them.
-    fn steer(&mut self, changes: Vec<Change>) -> Result<Value> {
-        let manifests: Vec<_> = self.common.chains.iter().map(|chain| &chain.manifest).collect();
-        let concerns_plugin =
-            changes.iter().any(|change| !matches!(change, Change::Clients { .. }));
-        let edited = self.editor.apply(changes, &manifests)?;
-        let in_kernel = concerns_plugin && edited.install_in_vale(&self.mode)?;
-        self.editor = edited;
-        self.common
-            .steering
-            .publish(self.editor.policy.clone(), || self.bells.iter().for_each(|bell| bell.ring()));
-        Ok(json!({"in_kernel": in_kernel}))
+    pub fn resolve_forever(&self) {
+        loop {
+            thread::sleep(resolver::EVERY);
+            let chains = self.roster().serving();
+            chains.iter().for_each(|chain| resolver::resolve(chain, &self.loader.log));
+        }
+    }
+
+    fn take(&self, mut request: Request) {
+        let answer = match request.url() {
+            "/v1/capture" => match self.wish(&mut request) {
+                Ok(wish) => {
+                    let (taps, ports) = {
+                        let roster = self.roster();
+                        (roster.common.taps.clone(), roster.gateways.ports.clone())
+                    };
+                    let mut capture = self.capture.lock().unwrap_or_else(PoisonError::into_inner);
+                    drop(capture.take());
+                    *capture = Capture::start(wish, taps, ports, request).ok();
+                    return;
+                }
+                Err(error) => Err(error),
+            },
+            _ => self.answer(&mut request),
+        };
+        let code = if answer.is_ok() { 200 } else { 400 };
+        let body =
+            answer.unwrap_or_else(|error| json!({"error": format!("{error:#}")}).to_string());
+        let _ = request.respond(Response::from_string(body).with_status_code(code));
+    }
+
+    fn wish(&self, request: &mut Request) -> Result<capture::Wish> {
+        #[derive(Deserialize)]
+        struct Named {
+            chain: Option<String>,
+            #[serde(default)]
+            group: u8,
+            count: Option<u64>,
+        }
+        let Named { chain, group, count } = body(request)?;
+        let number = chain.map(|name| self.roster().number_of(&name)).transpose()?;
+        Ok(capture::Wish { edge: number.map(|number| (number as usize, group.into())), count })
+    }
+
+    fn answer(&self, request: &mut Request) -> Result<String> {
+        let url = request.url().to_owned();
+        let (route, value) = url.split_once('=').unwrap_or((&url, ""));
+        let clients_of =
+            route.strip_prefix("/v1/chains/").and_then(|it| it.strip_suffix("/clients"));
+        let steer = |changes| Ok(json!({"in_kernel": self.roster().steer(changes, false)?}));
+        let answer = match (route, clients_of) {
+            ("/v1/status", _) => return Ok(status::status(&self.roster(), None)?),
+            ("/v1/status?tenant", _) => return Ok(status::status(&self.roster(), Some(value))?),
+            ("/v1/logs?after", _) => {
+                Ok(json!(self.loader.log.after(value.parse()?, Duration::ZERO)))
+            }
+            ("/v1/flows", _) => Ok(self.roster().flows()),
+            ("/v1/map?number", _) => self.roster().editor.list_map(value.parse()?),
+            ("/v1/steering", _) => steer(body(request)?),
+            (_, Some(name)) if *request.method() == Method::Get => self.roster().list_clients(name),
+            (_, Some(name)) => {
+                steer(vec![Change::Clients { chain: name.into(), edit: body(request)? }])
+            }
+            _ => self.manage(route, request),
+        };
+        Ok(answer?.to_string())
+    }
+
+    fn manage(&self, route: &str, request: &mut Request) -> Result<Value> {
+        ensure!(
+            self.is_managed,
+            "this host was started by `edgectl run`, and serves only the chains that it was given.\nFor this command, start one with `edgectl serve`."
+        );
+        match route {
+            "/load" => return self.load(body(request)?),
+            "/version" => return Ok(status::version(self.roster().version(body(request)?)?)),
+            "/switch" => self.roster().switch(&[body(request)?])?,
+            "/retire" => {
+                let (slot, drain_ns) = body(request)?;
+                self.roster().retire(slot, Duration::from_nanos(drain_ns))?;
+                self.retired.notify_one();
+            }
+            "/try" => {
+                let (name, edit): (String, _) = body(request)?;
+                self.roster().try_edit(&name, edit)?;
+            }
+            "/open" => self.roster().open()?,
+            _ => bail!("no such route"),
+        }
+        Ok(Value::Null)
+    }
+
+    /// Returns the version's slot.
+    fn load(&self, Load { bundle, secrets, number, is_trial }: Load) -> Result<Value> {
+        let bundle = self.loader.open(&bundle)?;
+        self.roster().check((number, &bundle.manifest))?;
+        let chain = Arc::new(self.loader.load(bundle, &secrets, number)?);
+        let others: Vec<_> =
+            self.roster().newest().filter(|it| it.number != number).cloned().collect();
+        self.loader.check_memory(others.iter().chain([&chain]).map(Arc::as_ref))?;
+        if is_trial {
+            return Ok(Value::Null);
+        }
+        let pools = self.loader.warm(&chain, &self.posts)?;
+        let tenants = self.loader.tenants().all.clone();
+        Ok(self.roster().add(chain, pools, &tenants)?.into())
     }
 }

@@ -1,6 +1,7 @@
 //! Numbers that one worker writes and the control socket reads.
 
-use serde_json::{Map, Value, json};
+use serde::ser::{Serialize, SerializeMap, Serializer};
+use serde_json::{Value, json};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use strum::{EnumCount, VariantArray};
 use switch::Dropped;
@@ -72,6 +73,17 @@ impl Counters {
         bump(&self.latencies.as_flattened()[bucket_of(latency_ns)], messages);
     }
 
+    /// Adds all of another's but its levels.
+    pub fn absorb(&self, other: &Self) {
+        fn growing(it: &Counters) -> impl Iterator<Item = &AtomicU64> {
+            let counts = &it.counts[Count::Created as usize..];
+            counts.iter().chain(&it.drops).chain(it.latencies.as_flattened())
+        }
+        growing(self)
+            .zip(growing(other))
+            .for_each(|(own, it)| bump(own, it.load(Relaxed) as usize));
+    }
+
     pub fn drop(&self, reason: Dropped) {
         self.drop_many(reason, 1);
     }
@@ -85,23 +97,39 @@ fn total(all: &[&Counters], counter: impl Fn(&Counters) -> &AtomicU64) -> u64 {
     all.iter().map(|each| counter(each).load(Relaxed)).fold(0, u64::wrapping_add)
 }
 
-pub fn total_drops(all: &[&Counters]) -> Map<String, Value> {
-    let entry = |&reason: &Dropped| {
-        (<&str>::from(reason).into(), total(all, |it| &it.drops[reason as usize]).into())
-    };
-    Dropped::VARIANTS.iter().map(entry).collect()
+pub fn count(all: &[&Counters], count: Count) -> u64 {
+    total(all, |it| &it.counts[count as usize])
 }
 
-/// Adds all that these count to a row of the status.
-pub fn fill(row: &mut Value, all: &[&Counters]) {
-    for &count in Count::VARIANTS {
-        row[<&str>::from(count)] = total(all, |it| &it.counts[count as usize]).into();
+pub struct Drops<'a>(pub &'a [&'a Counters]);
+
+impl Serialize for Drops<'_> {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        let entry = |&reason: &Dropped| {
+            (<&str>::from(reason), total(self.0, |it| &it.drops[reason as usize]))
+        };
+        to.collect_map(Dropped::VARIANTS.iter().map(entry))
     }
-    row["drops"] = total_drops(all).into();
-    let buckets =
-        (0..BUCKETS).map(|at| (end_of(at), total(all, |it| &it.latencies.as_flattened()[at])));
-    let used = buckets.filter(|&(_, count)| count > 0);
-    row["latency"] = used.map(|(end, count)| json!({"under_ns": end, "count": count})).collect();
+}
+
+/// All that these count together, as part of a row of the status.
+pub struct Totals<'a>(pub Vec<&'a Counters>);
+
+impl Serialize for Totals<'_> {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        let (mut row, all) = (to.serialize_map(None)?, &self.0);
+        for &each in Count::VARIANTS {
+            row.serialize_entry(<&str>::from(each), &count(all, each))?;
+        }
+        row.serialize_entry("drops", &Drops(all))?;
+        let buckets =
+            (0..BUCKETS).map(|at| (end_of(at), total(all, |it| &it.latencies.as_flattened()[at])));
+        let used = buckets.filter(|&(_, count)| count > 0);
+        let latency: Value =
+            used.map(|(end, count)| json!({"under_ns": end, "count": count})).collect();
+        row.serialize_entry("latency", &latency)?;
+        row.end()
+    }
 }
 
 #[test]

@@ -1,15 +1,16 @@
-//! Opens each worker's gateway, after checking that the chains' claims fit it and each other.
+//! Opens each worker's gateway, and keeps it listening for what the chains claim.
 
-use crate::chain::check_fits_sockets;
-use crate::manifest::{Listen, Manifest};
-use anyhow::{Result, anyhow, bail, ensure};
-use std::collections::HashMap;
+use crate::claims::Wanted;
+use crate::manifest::Manifest;
+use crate::worker::{Desk, Worker};
+use anyhow::{Result, anyhow, ensure};
+use std::collections::{HashMap, HashSet};
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use switch::port::{self, Port};
+use switch::port::{self, Filter, Port};
 use switch::tap::{Tapped, Taps};
-use switch::{Claim, Gateway, PacketGateway, SocketGateway, wire};
+use switch::{Claim, Gateway, Listener, MAX_LISTENERS, PacketGateway, Part, SocketGateway};
 
 pub enum Mode {
     Sockets(IpAddr),
@@ -25,106 +26,121 @@ impl Mode {
     }
 }
 
-pub fn claims(mode: &Mode, chains: &[&Manifest]) -> Result<HashMap<Claim, u32>> {
-    let (mut claims, mut names) = (HashMap::new(), HashMap::new());
-    for (index, chain) in (0..).zip(chains) {
-        let (tenant, name) = (&chain.tenant, &chain.name);
-        ensure!(
-            names.insert((tenant, name), ()).is_none(),
-            "tenant {tenant} has two chains named {name}.\nRename one of them."
-        );
-        match mode {
-            Mode::Sockets(_) => check_fits_sockets(chain)?,
-            Mode::Packets { uplink, .. } if chain.is_middlebox() => {
-                ensure!(
-                    uplink.is_some(),
-                    "chain {name} is a middlebox, so it needs a second link.\nAdd --uplink NAME."
-                );
-                continue;
-            }
-            Mode::Packets { .. } => {}
-        }
-        let addresses = mode.addresses(chain);
-        ensure!(
-            !addresses.is_empty(),
-            "chain {name} has no address, and --interface needs one.\nAdd `address:` to its chain.yaml."
-        );
-        for (&address, &listen) in addresses
-            .iter()
-            .flat_map(|address| chain.listen.iter().map(move |listen| (address, listen)))
-        {
-            let claim = match listen {
-                Listen::Udp { port } => Claim { address, protocol: wire::UDP, port },
-                Listen::Tcp { port } => Claim { address, protocol: wire::TCP, port },
-                Listen::Icmp => Claim { address, protocol: wire::ICMP, port: 0 },
-            };
-            if let Some(other) = claims.insert(claim, index).map(|other| chains[other as usize]) {
-                bail!(
-                    "chains {}/{} and {tenant}/{name} both claim {listen} on {address}.\nChange `listen` in one of them.",
-                    other.tenant,
-                    other.name
-                );
-            }
-        }
-    }
-    Ok(claims)
+pub struct Gateways {
+    pub mode: Mode,
+    /// Each link's name, with the kind of its ports.
+    pub ports: Vec<String>,
+    pub filter: Option<Arc<Filter>>,
+    /// With the index of its listeners.
+    claimed: HashMap<Claim, usize>,
 }
 
-/// One for each worker, and each link's name with the kind of its ports.
-type Opened = (Vec<Box<dyn Gateway>>, Vec<String>);
+impl Gateways {
+    pub fn new(mode: Mode) -> Self {
+        Self { mode, ports: Vec::new(), filter: None, claimed: HashMap::new() }
+    }
 
-pub fn open(mode: &Mode, chains: &[&Manifest], workers: usize, taps: &Arc<Taps>) -> Result<Opened> {
-    let claims = claims(mode, chains)?;
-    match mode {
-        Mode::Sockets(_) => {
-            let mut gateways: Vec<_> = (0..workers).map(|_| SocketGateway::default()).collect();
-            for (claim, chain) in claims {
-                let address = SocketAddr::new(claim.address, claim.port);
-                SocketGateway::listen(&mut gateways, address, claim.protocol, chain).map_err(
-                    |error| {
-                        anyhow!(
-                            "chain {} cannot listen on {address}: {error}{}",
-                            chains[chain as usize].name,
-                            bind_advice(&error)
-                        )
-                    },
-                )?;
+    /// One for each worker.
+    pub fn open(&mut self, workers: usize, taps: &Arc<Taps>) -> Result<Vec<Box<dyn Gateway>>> {
+        let Mode::Packets { interface, uplink, xdp_filter } = &self.mode else {
+            return (0..workers).map(|_| Ok(Box::new(SocketGateway::new()?) as _)).collect();
+        };
+        let bare = |name: &str| {
+            ["packet:", "xdp:", "netmap:"]
+                .iter()
+                .fold(name, |name, kind| name.trim_start_matches(kind))
+                .to_owned()
+        };
+        ensure!(
+            uplink.as_deref().map(bare) != Some(bare(interface)),
+            "--interface and --uplink are the same link"
+        );
+        let mut open = |name: &String, index: u8| -> Result<Vec<Box<dyn Port>>> {
+            let options = port::Options { workers, promiscuous: uplink.is_some(), xdp_filter };
+            let (ports, kind) = port::open(name, &options).map_err(|error| {
+                anyhow!("cannot use interface {name:?}: {error}{}", interface_advice(&error))
+            })?;
+            self.ports.push(format!("{} ({kind})", bare(name)));
+            if index == 0 {
+                self.filter = ports[0].filter();
             }
-            Ok((gateways.into_iter().map(|gateway| Box::new(gateway) as _).collect(), Vec::new()))
+            ports
+                .into_iter()
+                .map(|port| Ok(Box::new(Tapped { port, index, tap: taps.tap()? }) as _))
+                .collect()
+        };
+        let clients = open(interface, 0)?;
+        let mut uplinks = uplink.as_ref().map_or(Ok(Vec::new()), |name| open(name, 1))?.into_iter();
+        let gateway = |port| Box::new(PacketGateway::new(port, uplinks.next(), [])) as _;
+        Ok(clients.into_iter().map(gateway).collect())
+    }
+
+    /// Each worker's sockets for the claims that are new. Nothing reads them until `claim`.
+    pub fn bind(&self, wanted: &Wanted, workers: usize) -> Result<Vec<(Claim, Vec<Listener>)>> {
+        ensure!(wanted.len() < MAX_LISTENERS, "a host takes up to {MAX_LISTENERS} claims");
+        let is_new =
+            |claim| matches!(self.mode, Mode::Sockets(_)) && !self.claimed.contains_key(claim);
+        let bind = |(&claim, &(number, chain)): (&Claim, &(u32, &Manifest))| {
+            let listeners = Listener::bind(claim, number, workers).map_err(|error| {
+                let address = SocketAddr::new(claim.address, claim.port);
+                anyhow!(
+                    "chain {} cannot listen on {address}: {error}{}",
+                    chain.name,
+                    bind_advice(&error)
+                )
+            })?;
+            Ok((claim, listeners))
+        };
+        wanted.iter().filter(|(claim, _)| is_new(claim)).map(bind).collect()
+    }
+
+    /// Has the workers listen for these and nothing else.
+    pub fn claim(
+        &mut self,
+        wanted: &Wanted,
+        bound: Vec<(Claim, Vec<Listener>)>,
+        desks: &mut [Arc<Desk>],
+    ) -> Result<()> {
+        let mut parts: Vec<_> = desks.iter().map(|_| Vec::new()).collect();
+        let gone: Vec<_> =
+            self.claimed.extract_if(|claim, _| !wanted.contains_key(claim)).collect();
+        let mut filtered = Ok(());
+        if matches!(self.mode, Mode::Sockets(_)) {
+            for &(_, index) in &gone {
+                parts.iter_mut().for_each(|own| own.push(Part::Listener(index, None)));
+            }
+            let used: HashSet<_> = self.claimed.values().copied().collect();
+            for ((claim, listeners), index) in
+                bound.into_iter().zip((0..).filter(|it| !used.contains(it)))
+            {
+                self.claimed.insert(claim, index);
+                parts
+                    .iter_mut()
+                    .zip(listeners)
+                    .for_each(|(own, it)| own.push(Part::Listener(index, Some(it))));
+            }
+        } else {
+            let all = || wanted.iter().map(|(&claim, &(number, _))| (claim, number));
+            parts.iter_mut().for_each(|own| own.push(Part::Claims(all().collect())));
+            let new = wanted.keys().filter(|&&claim| self.claimed.insert(claim, 0).is_none());
+            for (claim, is_claimed) in
+                gone.iter().map(|(claim, _)| (claim, false)).chain(new.map(|it| (it, true)))
+            {
+                filtered =
+                    filtered.and(self.filter.iter().try_for_each(|it| it.set(claim, is_claimed)));
+            }
         }
-        Mode::Packets { interface, uplink, xdp_filter } => {
-            let bare = |name: &str| {
-                ["packet:", "xdp:", "netmap:"]
-                    .iter()
-                    .fold(name, |name, kind| name.trim_start_matches(kind))
-                    .to_owned()
-            };
-            ensure!(
-                uplink.as_deref().map(bare) != Some(bare(interface)),
-                "--interface and --uplink are the same link"
-            );
-            let mut names = Vec::new();
-            let mut open = |name: &String, index: u8| -> Result<Vec<Box<dyn Port>>> {
-                let claims =
-                    claims.keys().copied().filter(|claim| index == 0 && claim.port != 0).collect();
-                let options =
-                    port::Options { workers, promiscuous: uplink.is_some(), claims, xdp_filter };
-                let (ports, kind) = port::open(name, &options).map_err(|error| {
-                    anyhow!("cannot use interface {name:?}: {error}{}", interface_advice(&error))
-                })?;
-                names.push(format!("{} ({kind})", bare(name)));
-                ports
-                    .into_iter()
-                    .map(|port| Ok(Box::new(Tapped { port, index, tap: taps.tap()? }) as _))
-                    .collect()
-            };
-            let clients = open(interface, 0)?;
-            let mut uplinks =
-                uplink.as_ref().map_or(Ok(Vec::new()), |name| open(name, 1))?.into_iter();
-            let gateway =
-                |port| Box::new(PacketGateway::new(port, uplinks.next(), claims.clone())) as _;
-            Ok((clients.into_iter().map(gateway).collect(), names))
+        for (parts, result) in
+            Desk::order(desks, parts.into_iter().map(|own| (own, Ok(()))), Worker::refit)
+        {
+            for part in parts {
+                if let Part::Listener(_, Some(old)) = part {
+                    old.close();
+                }
+            }
+            result?;
         }
+        Ok(filtered?)
     }
 }
 

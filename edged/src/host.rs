@@ -3,16 +3,19 @@
 pub use crate::gateways::Mode;
 
 use crate::bundle::Bundle;
-use crate::chain::{Chain, Options};
+use crate::chain::{Chain, Options, auto_isolation};
 use crate::control::{Control, Seat};
 use crate::counters::Counters;
 use crate::crew::{Crew, STOP, spawn};
-use crate::gateways;
-use crate::log::{Entry, Log, Notes};
+use crate::gateways::Gateways;
+use crate::loader::Loader;
+use crate::log::Notes;
 use crate::manifest::Secrets;
-use crate::steering::{Change, Editor, Steering};
+use crate::roster::Roster;
+use crate::steering::Change;
 use crate::tenant::{Quotas, Tenants};
-use crate::worker::{Common, Offline, Worker};
+use crate::worker::{Common, Offline, Room, Worker};
+use crate::{claims, privileges, status};
 use anyhow::{Context, Result, ensure};
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -20,19 +23,24 @@ use nix::sys::signal::{self, SigSet};
 use nix::unistd::Pid;
 use pool::microvm::Tools;
 use pool::{Isolation, Template};
-use serde_json::Value;
-use std::io::Write;
-use std::path::PathBuf;
+use serde_json::{Value, json};
+use std::io::{Read, Write};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
+use std::time::{Duration, Instant};
 use strum::VariantArray;
-use switch::PacketGateway;
 use switch::port::Port;
 use switch::tap::Taps;
+use switch::{Gateway, PacketGateway};
+
+/// How long a host that takes over from one that was killed waits for that to be gone.
+const TAKEOVER: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Host {
+    /// With none, chains come and go through the control socket.
     pub bundles: Vec<PathBuf>,
     /// For each bundle.
     pub secrets: Vec<Secrets>,
@@ -62,17 +70,6 @@ fn await_endings() -> Result<Arc<AtomicBool>> {
     Ok(flag)
 }
 
-fn check_memory(chains: &[Arc<Chain>], limit: usize) -> Result<()> {
-    let needed: usize = chains.iter().map(|chain| chain.spare_size * chain.warm()).sum();
-    ensure!(
-        needed <= limit - limit / 4,
-        "the warm pools would take {} MiB, over three quarters of the {} MiB of memory that this host may use.\nLower `pool.warm`, or make init fill less memory.",
-        needed >> 20,
-        limit >> 20
-    );
-    Ok(())
-}
-
 /// Sets the process up, and returns the processors that it may use.
 fn prepare() -> Result<Vec<usize>> {
     // A core file of this process or of a Firecracker would hold keys.
@@ -86,130 +83,172 @@ fn prepare() -> Result<Vec<usize>> {
     Ok((0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect())
 }
 
+fn take_seat(folder: &Path, patience: Duration) -> Result<Option<Seat>> {
+    let end = Instant::now() + patience;
+    loop {
+        let seat = Seat::take(folder).with_context(|| {
+            format!("cannot use {} (EDGECTL_HOME chooses another place)", folder.display())
+        })?;
+        if seat.is_some() || Instant::now() >= end {
+            return Ok(seat);
+        }
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// A host whose workers have not started, and the chains that it is to start with.
+struct Assembly {
+    control: Arc<Control>,
+    crew: Crew,
+    workers: Vec<Worker>,
+    notes: Notes,
+    chains: Vec<Chain>,
+}
+
+/// Puts the chains and the changes in force together, before any traffic.
+fn begin(control: &Control, chains: Vec<Chain>, changes: Vec<Change>) -> Result<()> {
+    let (loader, mut roster) = (&control.loader, control.roster());
+    let add = |chain: Chain| {
+        let chain = Arc::new(chain);
+        roster.add(chain.clone(), loader.warm(&chain, &control.posts)?, &loader.tenants().all)
+    };
+    let slots = chains.into_iter().map(add).collect::<Result<Vec<_>>>()?;
+    if roster.steer(changes, true)? {
+        eprintln!("note: the plugin also runs in the kernel, as the VALE switch's lookup function");
+    }
+    roster.switch(&slots)?;
+    if control.is_managed { Ok(()) } else { roster.open() }
+}
+
 impl Host {
-    fn open_bundles(&self) -> Result<Vec<Bundle>> {
-        let open = |path: &PathBuf| {
-            let mut bundle = Bundle::open(path)?;
-            for (required, at_start) in [(&self.before, true), (&self.after, false)] {
-                required
-                    .iter()
-                    .try_for_each(|path| bundle.require(Bundle::open(path)?, at_start))?;
-            }
-            Ok(bundle)
-        };
-        self.bundles.iter().map(open).collect()
+    fn loader(&mut self, sockets: bool, workers: usize) -> Loader {
+        Loader {
+            options: Options {
+                isolation: self.isolation,
+                sockets,
+                cache: self.cache.clone(),
+                workers,
+            },
+            around: [self.before.take(), self.after.take()],
+            tenants: Tenants::new(std::mem::take(&mut self.quotas)).into(),
+            log: Arc::default(),
+        }
     }
 
-    /// Runs the chains' inits.
-    fn load(
-        self,
+    fn open_bundles(&self, loader: &Loader, mode: &Mode) -> Result<Vec<Bundle>> {
+        let bundles =
+            self.bundles.iter().map(|path| loader.open(path)).collect::<Result<Vec<_>>>()?;
+        let numbered: Vec<_> = (0..).zip(bundles.iter().map(|bundle| &bundle.manifest)).collect();
+        claims::gather(mode, &[], &numbered, false)?;
+        Ok(bundles)
+    }
+
+    /// Runs the chains' inits. There is one of `own` for each worker.
+    fn assemble(
+        &self,
+        loader: Loader,
         bundles: Vec<Bundle>,
-        sockets: bool,
-        workers: usize,
-        log: &Log,
-        taps: Arc<Taps>,
-    ) -> Result<(Arc<Common>, Editor)> {
-        let manifests: Vec<_> = bundles.iter().map(|bundle| &bundle.manifest).collect();
-        let editor = Editor::new(&manifests)?.apply(self.changes, &manifests)?;
-        let options = Options { isolation: self.isolation, sockets, cache: self.cache, workers };
-        let chains = bundles
-            .into_iter()
-            .zip(self.secrets.into_iter().chain(std::iter::repeat(Secrets::new())));
-        let mut tenants = Tenants::new(self.quotas);
-        let chains = chains.map(|(bundle, secrets)| {
-            Chain::load(bundle, &options, &secrets, &mut tenants, |manifest, stage, text| {
-                log.add(
-                    Entry { level: "info", manifest, stage: Some(stage), client: None },
-                    text,
-                    &[],
-                );
-            })
-        });
-        let chains: Arc<[_]> = chains.map(|chain| chain.map(Arc::new)).collect::<Result<_>>()?;
-        check_memory(&chains, tenants.memory.limit)?;
-        let common = Common {
-            chains,
-            tenants,
-            counters: (0..workers).map(|_| Counters::default()).collect(),
+        (gateways, own, taps): (Gateways, Vec<Box<dyn Gateway>>, Arc<Taps>),
+        cpus: &[usize],
+    ) -> Result<Assembly> {
+        let (none, is_managed) = (Secrets::new(), bundles.is_empty());
+        let load = |(bundle, number): (Bundle, u32)| {
+            loader.load(bundle, self.secrets.get(number as usize).unwrap_or(&none), number)
+        };
+        let chains = bundles.into_iter().zip(0..).map(load).collect::<Result<Vec<_>>>()?;
+        loader.check_memory(chains.iter())?;
+        let has_uplink = matches!(gateways.mode, Mode::Packets { uplink: Some(_), .. });
+        let common = Arc::new(Common {
+            room: if is_managed { Room::for_any(has_uplink) } else { Room::for_only(&chains) },
+            memory: loader.tenants().memory.clone(),
+            counters: own.iter().map(|_| Counters::default()).collect(),
             hasher: Default::default(),
-            steering: Steering::new(editor.policy.clone()),
             tallies: Arc::default(),
             taps,
             stop: AtomicBool::new(false),
-        };
-        Ok((Arc::new(common), editor))
+        });
+        let notes = Notes::start(loader.log.clone(), common.tallies.clone())?;
+        let (crew, workers) = Crew::new(common.clone(), own, cpus, &notes)?;
+        let mut roster = Roster::new(common, gateways, &crew.posts, notes.clone());
+        roster.is_discreet = is_managed;
+        let (posts, roster, (retired, capture)) =
+            (crew.posts.clone(), roster.into(), Default::default());
+        let control = Arc::new(Control { loader, posts, roster, is_managed, retired, capture });
+        Ok(Assembly { control, crew, workers, notes, chains })
     }
 
     /// `runtime_folder` is where the control socket goes.
-    pub fn serve(self, mode: Mode, workers: Option<usize>, runtime_folder: PathBuf) -> Result<()> {
-        let is_ready = await_endings()?;
+    pub fn serve(
+        mut self,
+        mode: Mode,
+        workers: Option<usize>,
+        runtime_folder: PathBuf,
+    ) -> Result<()> {
+        let is_managed = self.bundles.is_empty();
+        // Capabilities are each thread's own, so a host that gives them up starts none before that.
+        let early = (!is_managed).then(await_endings).transpose()?;
         let cpus = prepare()?;
         let workers = workers.unwrap_or(thread::available_parallelism()?.get());
-        let (bundles, taps) = (self.open_bundles()?, Arc::default());
-        let manifests: Vec<_> = bundles.iter().map(|bundle| &bundle.manifest).collect();
-        let (gateways, ports) = gateways::open(&mode, &manifests, workers, &taps)?;
-        let seat = Seat::take(&runtime_folder).with_context(|| {
-            format!("cannot use {} (EDGECTL_HOME chooses another place)", runtime_folder.display())
-        })?;
-        if seat.is_none() {
+        let loader = self.loader(matches!(mode, Mode::Sockets(_)), workers);
+        let bundles = self.open_bundles(&loader, &mode)?;
+        let seat = take_seat(&runtime_folder, TAKEOVER * is_managed.into())?;
+        let (mut gateways, taps) = (Gateways::new(mode), Arc::default());
+        let own = gateways.open(workers, &taps)?;
+        let mut kept = None;
+        if is_managed {
+            ensure!(seat.is_some(), "another host is running at {}", runtime_folder.display());
+            kept = privileges::give_up(&gateways)?;
+            // Its agent holds the other end, and a host that nobody steers must not keep the seat.
+            spawn("orphan", || {
+                let _ = std::io::stdin().read(&mut [0]);
+                std::process::exit(1)
+            })?;
+        } else if seat.is_none() {
             eprintln!(
                 "note: `edgectl status` and `logs` show another host that is running; give this one its own EDGECTL_HOME"
             );
         }
+        let is_ready = early.map_or_else(await_endings, Ok)?;
 
-        let log = Arc::new(Log::default());
-        let (common, editor) =
-            self.load(bundles, matches!(mode, Mode::Sockets(_)), workers, &log, taps)?;
-        if editor.start_in_vale(&mode)? {
-            eprintln!(
-                "note: the plugin also runs in the kernel, as the VALE switch's lookup function"
-            );
-        }
-        crate::resolver::start(common.chains.clone(), log.clone())?;
+        let Assembly { control, mut crew, workers, chains, .. } =
+            self.assemble(loader, bundles, (gateways, own, taps), &cpus)?;
         for &isolation in Isolation::VARIANTS.iter().filter(|isolation| isolation.is_micro_vm()) {
-            if common.chains.iter().any(|chain| chain.isolation == isolation) {
+            if chains.iter().any(|chain| chain.isolation == isolation) {
                 eprintln!("note: using {}", Tools::find(isolation)?.summary);
             }
         }
-        let notes = Notes::start(log.clone(), common.tallies.clone(), common.chains.clone())?;
-        let (mut crew, handoffs) = Crew::new(common.clone())?;
-        let cpu = |worker: usize| cpus[worker % cpus.len()];
         let served = (|| {
-            let filling =
-                (0..workers).map(|worker| crew.start_keeper(worker, cpu(worker), log.clone()));
-            let filling = filling.collect::<Result<Vec<_>>>()?;
-            for (index, ((gateway, handoff), services)) in
-                gateways.into_iter().zip(handoffs).zip(filling).enumerate()
-            {
-                let worker = Worker::new(
-                    index,
-                    common.clone(),
-                    gateway,
-                    handoff,
-                    services.recv()?,
-                    notes.clone(),
-                )?;
-                crew.start_worker(worker, cpu(index))?;
-            }
-            is_ready.store(true, SeqCst);
-            let ready = ready_line(&mode, &ports, &common);
-            if let Some(seat) = &seat {
-                let server = seat.listen().context("cannot open the control socket")?;
-                let control = Control {
-                    mode,
-                    ports,
-                    common,
-                    log: log.clone(),
-                    editor,
-                    bells: crew.bells.clone(),
-                    capture: None,
+            let server = seat
+                .as_ref()
+                .map(Seat::listen)
+                .transpose()
+                .context("cannot open the control socket")?;
+            crew.start(workers)?;
+            // This thread stays free to stop the host, should a worker fail while it has an order.
+            let own = control.clone();
+            spawn("control", move || {
+                begin(&own, chains, self.changes)?;
+                is_ready.store(true, SeqCst);
+                let aside = |name: &str, work: fn(&Control)| {
+                    let own = own.clone();
+                    thread::Builder::new().name(name.into()).spawn(move || work(&own))
                 };
-                thread::Builder::new()
-                    .name("control".into())
-                    .spawn(move || control.serve(&server))?;
+                aside("printer", |it| it.loader.log.print_forever(it.is_managed))?;
+                aside("resolver", Control::resolve_forever)?;
+                let ready = match is_managed {
+                    true => {
+                        let auto = own.loader.options.isolation.unwrap_or_else(auto_isolation);
+                        json!({"auto": auto, "keeps_privileges": kept}).to_string()
+                    }
+                    false => ready_line(&own.roster()),
+                };
+                let _ = writeln!(std::io::stdout(), "{ready}");
+                server.inspect(|server| own.serve(server));
+                Ok(())
+            })?;
+            if is_managed {
+                spawn("reaper", move || control.reap_forever())?;
             }
-            thread::Builder::new().name("printer".into()).spawn(move || log.print_forever())?;
-            let _ = writeln!(std::io::stdout(), "{ready}");
             Ok(SigSet::from(STOP).wait().map(drop)?)
         })();
         crew.stop().and(served)
@@ -218,51 +257,43 @@ impl Host {
     /// Lends `drive` one worker on these ports, the clients' and the uplink, and returns a report of
     /// what it did. Nothing reaches a network, and microVMs give way to `auto`'s isolation.
     pub fn offline(
-        self,
-        ports: [Box<dyn Port>; 2],
+        mut self,
+        [clients, uplink]: [Box<dyn Port>; 2],
         drive: impl FnOnce(&mut Offline) -> Result<()>,
     ) -> Result<Value> {
-        let cpu = prepare()?[0];
-        let mut bundles = self.open_bundles()?;
-        for Bundle { manifest, .. } in &mut bundles {
-            manifest.backends.clear();
-            manifest.isolation.take_if(|isolation| isolation.is_micro_vm());
-        }
-        let manifests: Vec<_> = bundles.iter().map(|bundle| &bundle.manifest).collect();
-        let [clients, uplink] = ports;
-        let uplink = manifests.iter().any(|manifest| manifest.is_middlebox()).then_some(uplink);
+        let (cpus, loader) = (prepare()?, self.loader(false, 1));
         let mode = Mode::Packets {
             interface: String::new(),
             uplink: Some(String::new()),
             xdp_filter: Vec::new(),
         };
-        let gateway =
-            Box::new(PacketGateway::new(clients, uplink, gateways::claims(&mode, &manifests)?));
-        let log = Arc::new(Log::default());
-        let (common, _editor) = self.load(bundles, false, 1, &log, Arc::default())?;
-        let notes = Notes::start(log.clone(), common.tallies.clone(), common.chains.clone())?;
-        let (mut crew, mut handoffs) = Crew::new(common.clone())?;
-        let driven = (|| {
-            let services = crew.start_keeper(0, cpu, log.clone())?.recv()?;
-            let worker = Worker::new(
-                0,
-                common.clone(),
-                gateway,
-                handoffs.remove(0),
-                services,
-                notes.clone(),
-            )?;
-            drive(&mut Offline::new(worker, cpu)?)
-        })();
+        let mut bundles = self.open_bundles(&loader, &mode)?;
+        for Bundle { manifest, .. } in &mut bundles {
+            manifest.backends.clear();
+            manifest.isolation.take_if(|isolation| isolation.is_micro_vm());
+        }
+        let uplink = bundles.iter().any(|bundle| bundle.manifest.is_middlebox()).then_some(uplink);
+        let own = vec![Box::new(PacketGateway::new(clients, uplink, [])) as _];
+        let Assembly { control, crew, mut workers, notes, chains } =
+            self.assemble(loader, bundles, (Gateways::new(mode), own, Arc::default()), &cpus)?;
+        let prepare = || begin(&control, chains, self.changes);
+        let driven =
+            Offline::new(workers.remove(0), cpus[0], prepare).and_then(|mut it| drive(&mut it));
         crew.stop().and(driven)?;
         notes.write_out();
-        Ok(crate::status::report(&mode, &common, &log))
+        let roster = control.roster();
+        let status: Value = serde_json::from_str(&status::status(&roster, None)?)?;
+        let logs = control.loader.log.after(0, Duration::ZERO);
+        Ok(
+            json!({"drops": status["drops"], "chains": status["chains"], "flows": roster.flows(), "logs": logs}),
+        )
     }
 }
 
-fn ready_line(mode: &Mode, ports: &[String], common: &Common) -> String {
+fn ready_line(roster: &Roster) -> String {
+    let Gateways { mode, ports, .. } = &roster.gateways;
     let join = |items: Vec<String>| items.join(", ");
-    let chains = common.chains.iter().map(|chain| {
+    let chains = roster.newest().map(|chain| {
         let manifest = &chain.manifest;
         let listen = join(manifest.listen.iter().map(ToString::to_string).collect());
         let addresses = join(mode.addresses(manifest).iter().map(ToString::to_string).collect());

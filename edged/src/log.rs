@@ -8,7 +8,7 @@ use mma::abi::MAX_LOG;
 use nix::errno::Errno;
 use pool::Crash;
 use serde::Serialize;
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::io::Write;
 use std::net::IpAddr;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -20,7 +20,7 @@ const KEPT: usize = 10_000;
 const QUEUED: usize = 2048;
 
 pub struct Note {
-    pub chain: usize,
+    pub slot: usize,
     pub group: usize,
     pub client: Option<IpAddr>,
     pub event: Event,
@@ -80,6 +80,12 @@ pub struct Entry<'a> {
     pub client: Option<IpAddr>,
 }
 
+impl<'a> Entry<'a> {
+    pub fn error(manifest: &'a Manifest) -> Self {
+        Self { level: "error", manifest, stage: None, client: None }
+    }
+}
+
 impl Log {
     fn records(&self) -> MutexGuard<'_, VecDeque<Record>> {
         self.records.lock().unwrap_or_else(PoisonError::into_inner)
@@ -134,12 +140,14 @@ impl Log {
     }
 
     /// Has a thread to itself, so that a reader who stops holds up nothing else.
-    pub fn print_forever(&self) {
+    pub fn print_forever(&self, as_json: bool) {
         let mut printed = 0;
         loop {
             for record in self.after(printed, Duration::from_secs(3600)) {
-                let _ = writeln!(std::io::stderr(), "{}", record.text);
                 printed = record.sequence;
+                let line =
+                    if as_json { serde_json::json!(record).to_string() } else { record.text };
+                let _ = std::io::stderr().write_all((line + "\n").as_bytes());
             }
         }
     }
@@ -179,17 +187,18 @@ impl Log {
 
 struct Pending {
     queue: ArrayQueue<Note>,
-    /// Held while a note is between the two.
-    log: Mutex<Arc<Log>>,
-    chains: Arc<[Arc<Chain>]>,
+    log: Arc<Log>,
+    /// By slot. It is held while a note is between the two.
+    chains: Mutex<HashMap<usize, Arc<Chain>>>,
 }
 
 impl Pending {
-    fn write_out(&self) {
-        let log = self.log.lock().unwrap_or_else(PoisonError::into_inner);
-        std::iter::from_fn(|| self.queue.pop())
-            .take(QUEUED)
-            .for_each(|note| log.add_note(&self.chains[note.chain], &note));
+    fn write_out(&self) -> MutexGuard<'_, HashMap<usize, Arc<Chain>>> {
+        let chains = self.chains.lock().unwrap_or_else(PoisonError::into_inner);
+        for note in std::iter::from_fn(|| self.queue.pop()).take(QUEUED) {
+            chains.get(&note.slot).inspect(|chain| self.log.add_note(chain, &note));
+        }
+        chains
     }
 }
 
@@ -202,18 +211,14 @@ pub struct Notes {
 }
 
 impl Notes {
-    pub fn start(
-        log: Arc<Log>,
-        tallies: Arc<Tallies>,
-        chains: Arc<[Arc<Chain>]>,
-    ) -> std::io::Result<Self> {
+    pub fn start(log: Arc<Log>, tallies: Arc<Tallies>) -> std::io::Result<Self> {
         let pending =
-            Arc::new(Pending { queue: ArrayQueue::new(QUEUED), log: Mutex::new(log), chains });
+            Arc::new(Pending { queue: ArrayQueue::new(QUEUED), log, chains: Mutex::default() });
         let (notes, counted) = (pending.clone(), tallies.clone());
         let reader = thread::Builder::new().name("log".into()).spawn(move || {
             loop {
                 counted.add_up();
-                notes.write_out();
+                drop(notes.write_out());
                 thread::park();
             }
         })?;
@@ -222,7 +227,14 @@ impl Notes {
 
     /// Blocks until all that was pushed is in the log.
     pub fn write_out(&self) {
-        self.pending.write_out();
+        drop(self.pending.write_out());
+    }
+
+    /// Says whose the slot is from now on. What its last owner pushed is written out first.
+    pub fn assign(&self, slot: usize, chain: Option<Arc<Chain>>) {
+        let mut chains = self.pending.write_out();
+        chains.remove(&slot);
+        chains.extend(chain.map(|chain| (slot, chain)));
     }
 
     /// Returns whether there was room.

@@ -3,9 +3,10 @@
 use anyhow::Result;
 use clap::Parser;
 use edged::bundle::Bundle;
-use edged::chain::{Chain, Options, check_fits_sockets};
+use edged::chain::{Chain, Options, check_fits_sockets, overhead};
 use edged::host::{Host, Mode};
 use edged::lines::Lines;
+use edged::tenant::Tenants;
 use pool::{Isolation, Template};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -18,7 +19,6 @@ static ALLOCATOR: edged::allocations::Counting = edged::allocations::Counting;
 
 #[derive(clap::Args)]
 struct Chains {
-    #[arg(required = true)]
     bundles: Vec<PathBuf>,
     #[arg(long)]
     cache: PathBuf,
@@ -57,7 +57,7 @@ impl Chains {
 #[derive(Parser)]
 #[command(version)]
 enum Command {
-    /// Serve bundles until SIGINT or SIGTERM
+    /// Serve bundles until SIGINT or SIGTERM. With none, serve what the control socket is told
     Run {
         #[command(flatten)]
         chains: Chains,
@@ -118,8 +118,8 @@ fn snapshot(mut bundle: Bundle) -> Result<Value> {
         workers: 0,
         cache: PathBuf::new(),
     };
-    let chain =
-        Chain::load(bundle, &options, &Default::default(), &mut Default::default(), |_, _, _| {})?;
+    let tenant = Tenants::default().enrol(&bundle.manifest)?;
+    let chain = Chain::load(bundle, &options, &Default::default(), 0, tenant, |_, _, _| {})?;
     Ok(chain.templates.iter().map(Template::snapshot_size).collect())
 }
 
@@ -141,7 +141,15 @@ fn execute(command: Command) -> Result<()> {
         Command::Inspect { bundle } => {
             let Bundle { digest, manifest, programs } = Bundle::open(&bundle)?;
             let sizes: Vec<_> = programs.iter().map(|program| program.image_size).collect();
-            json!({"digest": digest, "manifest": manifest, "image_sizes": sizes})
+            let overheads: Value = Isolation::VARIANTS
+                .iter()
+                .map(|&it| (it.to_string(), overhead(&manifest, it)))
+                .collect();
+            let fits_sockets = check_fits_sockets(&manifest).is_ok();
+            json!({
+                "digest": digest, "manifest": manifest, "image_sizes": sizes,
+                "overheads": overheads, "fits_sockets": fits_sockets,
+            })
         }
         Command::Snapshot { bundle } => snapshot(Bundle::open(&bundle)?)?,
         Command::Probe => {

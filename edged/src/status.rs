@@ -1,72 +1,102 @@
 //! What a host says of itself, its tenants and their chains.
 
-use crate::chain::Chain;
-use crate::counters::{fill, total_drops};
+use crate::counters::{Count, Drops, Totals, count};
 use crate::gateways::Mode;
-use crate::log::Log;
 use crate::manifest::Group;
-use crate::worker::Common;
+use crate::roster::{Lineage, Roster, Version};
+use serde::Serialize;
 use serde_json::{Value, json};
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
-/// The row, with what these chains count together.
-fn counted(mut row: Value, chains: &[&Chain]) -> Value {
-    row["instances"] = chains.iter().map(|chain| chain.live.load(Relaxed)).sum::<usize>().into();
-    fill(&mut row, &chains.iter().flat_map(|chain| &chain.counters).collect::<Vec<_>>());
-    row
+#[derive(Serialize)]
+struct Row<'a> {
+    #[serde(flatten)]
+    about: Value,
+    instances: usize,
+    #[serde(flatten)]
+    totals: Totals<'a>,
 }
 
-/// Of a host that has finished.
-pub fn report(mode: &Mode, common: &Common, log: &Log) -> Value {
-    let status = status(mode, common);
+/// With what all versions of these chains have counted together.
+fn row<'a>(about: Value, chains: &[&'a Lineage]) -> Row<'a> {
+    let versions = || chains.iter().flat_map(|it| &it.versions).map(|version| &*version.chain);
+    let counters = versions().flat_map(|chain| &chain.counters);
+    let totals = Totals(counters.chain(chains.iter().map(|it| &it.past)).collect());
+    Row { about, instances: versions().map(|chain| chain.live.load(Relaxed)).sum(), totals }
+}
+
+#[derive(Serialize)]
+struct Status<'a> {
+    #[serde(flatten)]
+    about: Value,
+    drops: Drops<'a>,
+    tenants: Vec<Row<'a>>,
+    chains: Vec<Row<'a>>,
+}
+
+pub fn version(version: &Version) -> Value {
+    let counters: Vec<_> = version.chain.counters.iter().collect();
     json!({
-        "drops": status["drops"],
-        "chains": status["chains"],
-        "flows": common.tallies.list(&common.chains),
-        "logs": log.after(0, Duration::ZERO),
+        "digest": version.chain.digest,
+        "instances": version.chain.live.load(Relaxed),
+        "started": count(&counters, Count::Started),
+        "crashed": count(&counters, Count::Crashed),
     })
 }
 
-pub fn status(mode: &Mode, common: &Common) -> Value {
+fn chain_row<'a>(mode: &Mode, lineage: &'a Lineage) -> Option<Row<'a>> {
     let group = |group: &Group| {
         let stages = group
             .stages
             .iter()
             .map(|stage| json!({"name": stage.name, "built_in": stage.built_in}));
-        json!({"name": group.name, "required": group.is_required, "stages": stages.collect::<Vec<_>>()})
+        json!({"name": group.name, "required": group.is_required, "stages": stages.collect::<Value>()})
     };
-    let chains = common.chains.iter().map(|chain| {
-        let manifest = &chain.manifest;
-        let row = json!({
-            "tenant": manifest.tenant,
-            "name": manifest.name,
-            "digest": chain.digest,
-            "isolation": chain.isolation,
-            "instance": manifest.instance,
-            "addresses": mode.addresses(manifest),
-            "listen": manifest.listen.iter().map(ToString::to_string).collect::<Vec<_>>(),
-            "matches": manifest.matches,
-            "groups": manifest.groups.iter().map(group).collect::<Vec<_>>(),
-            "deadline_ns": manifest.deadline_ns,
-        });
-        counted(row, &[chain])
+    let chain = &lineage.newest()?.chain;
+    let manifest = &chain.manifest;
+    let about = json!({
+        "tenant": manifest.tenant,
+        "name": manifest.name,
+        "number": chain.number,
+        "digest": chain.digest,
+        "isolation": chain.isolation,
+        "instance": manifest.instance,
+        "addresses": mode.addresses(manifest),
+        "listen": manifest.listen.iter().map(ToString::to_string).collect::<Value>(),
+        "matches": manifest.matches,
+        "groups": manifest.groups.iter().map(group).collect::<Value>(),
+        "deadline_ns": manifest.deadline_ns,
+        "older_versions": lineage.serving().rev().skip(1).map(version).collect::<Value>(),
     });
-    let mut by_tenant = vec![Vec::new(); common.tenants.all.len()];
-    common.chains.iter().for_each(|chain| by_tenant[chain.tenant.index as usize].push(&**chain));
-    let tenants = common.tenants.all.iter().zip(by_tenant);
-    let tenants =
-        tenants.map(|(it, chains)| counted(json!({"name": it.name, "quota": it.quota}), &chains));
-    json!({
+    Some(row(about, &[lineage]))
+}
+
+/// As JSON. With a tenant's name, it leaves out the other tenants.
+pub fn status(roster: &Roster, tenant: Option<&str>) -> serde_json::Result<String> {
+    let (common, mode) = (&roster.common, &roster.gateways.mode);
+    let (mut by_tenant, mut chains) = (BTreeMap::new(), Vec::new());
+    for lineage in roster.chains.values() {
+        let own = lineage.newest().map(|newest| &newest.chain.tenant);
+        if let Some(own) = own.filter(|own| tenant.is_none_or(|name| name == own.name)) {
+            by_tenant.entry(own.index).or_insert((own, Vec::new())).1.push(lineage);
+            chains.extend(chain_row(mode, lineage));
+        }
+    }
+    let tenants = by_tenant
+        .into_values()
+        .map(|(it, chains)| row(json!({"name": it.name, "quota": it.quota}), &chains));
+    let about = json!({
         "pid": std::process::id(),
         "interface": if let Mode::Packets { interface, .. } = mode { Some(interface) } else { None },
         "uplink": if let Mode::Packets { uplink, .. } = mode { uplink.as_ref() } else { None },
+        "ports": roster.gateways.ports,
+        "plugin": roster.editor.describe_plugin(),
         "workers": common.counters.len(),
         "packet_path_allocations": crate::allocations::count(),
-        "drops": total_drops(&common.counters.iter().collect::<Vec<_>>()),
-        "memory": common.tenants.memory.used(),
-        "memory_limit": common.tenants.memory.limit,
-        "tenants": tenants.collect::<Vec<_>>(),
-        "chains": chains.collect::<Vec<_>>(),
-    })
+        "memory": common.memory.used(),
+        "memory_limit": common.memory.limit,
+    });
+    let drops = Drops(&common.counters.iter().collect::<Vec<_>>());
+    serde_json::to_string(&Status { about, drops, tenants: tenants.collect(), chains })
 }

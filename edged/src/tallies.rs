@@ -14,7 +14,7 @@ const KEPT: usize = 65_536;
 
 /// Apart from the chain and the group, this is the guest's own word.
 pub struct Tally {
-    pub chain: usize,
+    pub chain: u32,
     pub group: usize,
     pub stage: u32,
     pub direction: u8,
@@ -36,7 +36,7 @@ struct Table {
 
 pub struct Tallies {
     pub queue: ArrayQueue<Tally>,
-    tables: Mutex<HashMap<(usize, usize), Table>>,
+    tables: Mutex<HashMap<(u32, usize), Table>>,
 }
 
 impl Default for Tallies {
@@ -62,7 +62,7 @@ impl Table {
 }
 
 impl Tallies {
-    fn added_up(&self) -> MutexGuard<'_, HashMap<(usize, usize), Table>> {
+    fn added_up(&self) -> MutexGuard<'_, HashMap<(u32, usize), Table>> {
         let mut tables = self.tables.lock().unwrap_or_else(PoisonError::into_inner);
         for tally in std::iter::from_fn(|| self.queue.pop()).take(QUEUED) {
             tables.entry((tally.chain, tally.group)).or_default().add(tally);
@@ -74,25 +74,30 @@ impl Tallies {
         drop(self.added_up());
     }
 
-    pub fn list(&self, chains: &[Arc<Chain>]) -> Value {
+    pub fn forget(&self, chain: u32) {
+        self.added_up().retain(|&(number, _), _| number != chain);
+    }
+
+    /// Stages are named as in these versions of the chains, which are by number.
+    pub fn list(&self, chains: &HashMap<u32, Arc<Chain>>) -> Value {
         let mut all = Vec::new();
         for (&place, table) in &*self.added_up() {
             all.extend(table.flows.iter().map(|(&key, it)| (place, key, it.sums)));
         }
-        let rows = all.into_iter().map(|((chain, group), (stage, peer), [up, down])| {
-            let manifest = &chains[chain].manifest;
+        let rows = all.into_iter().filter_map(|((chain, group), (stage, peer), [up, down])| {
+            let manifest = &chains.get(&chain)?.manifest;
             let address = |bytes: [u8; 16]| match peer.ip_version {
                 4 => IpAddr::from([bytes[0], bytes[1], bytes[2], bytes[3]]),
                 _ => IpAddr::from(bytes),
             };
-            json!({
+            Some(json!({
                 "tenant": manifest.tenant, "chain": manifest.name,
-                "group": manifest.groups[group].name, "stage": stage_name(manifest, group, stage),
+                "group": manifest.groups.get(group)?.name, "stage": stage_name(manifest, group, stage),
                 "protocol": peer.protocol,
                 "client": address(peer.address), "client_port": peer.port,
                 "remote": address(peer.local_address), "remote_port": peer.local_port,
                 "packets_up": up[0], "bytes_up": up[1], "packets_down": down[0], "bytes_down": down[1],
-            })
+            }))
         });
         rows.collect()
     }

@@ -16,6 +16,7 @@ use switch::Dropped;
 
 /// Sources are told apart by a keyed hash, and those that meet in one of these share its rate.
 const SOURCES: usize = 16_384;
+pub const MAX_TENANTS: usize = 4096;
 
 /// Rates are for each second. `docs/sharing.md` explains each.
 #[derive(Clone, Copy, Default, Deserialize, Serialize)]
@@ -182,6 +183,7 @@ impl Tenants {
         if let Some(known) = self.all.iter().find(|known| known.name == *tenant) {
             return Ok(known.clone());
         }
+        ensure!(self.all.len() < MAX_TENANTS, "a host takes up to {MAX_TENANTS} tenants");
         let sources =
             quota.new_clients_per_source.map(|each| (0..SOURCES).map(move |_| rate(each)));
         let new = Arc::new(Tenant {

@@ -4,8 +4,8 @@ use crate::Template;
 use crate::pipeline::Pipeline;
 use crate::sandbox::Error;
 use crate::warm::{Supply, WarmPool};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
@@ -21,94 +21,111 @@ fn aside<'a>(scope: &'a thread::Scope<'a, '_>, work: impl FnOnce() + Clone + Sen
     }
 }
 
+/// Whom a pool is for. The keeper's threads call it.
+pub trait Owner: Send + Sync {
+    /// After each try at an order.
+    fn report(&self, result: Result<(), Error>);
+    /// Whether the pool's snapshots are to go, once it has no sandboxes.
+    fn may_forget(&self) -> bool;
+}
+
 pub struct Keeper {
     cpu: usize,
-    supplies: Vec<Arc<Supply>>,
+    thread: OnceLock<Thread>,
+    supplies: Mutex<Arc<Vec<Arc<Supply>>>>,
 }
 
 impl Keeper {
     pub fn new(cpu: usize) -> Self {
-        Self { cpu, supplies: Vec::new() }
+        Self { cpu, thread: OnceLock::new(), supplies: Mutex::default() }
     }
 
-    /// Adds a pool of at most `capacity` sandbox sets, with `warm` of them ready. Call this on the
-    /// thread that will call `run`.
+    fn supplies(&self) -> MutexGuard<'_, Arc<Vec<Arc<Supply>>>> {
+        self.supplies.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Adds an empty pool of at most `capacity` sandbox sets. Waits until a thread has called `run`.
     pub fn pool(
-        &mut self,
+        &self,
         templates: Arc<[Template]>,
-        warm: usize,
         capacity: usize,
-    ) -> Result<WarmPool, Error> {
-        let mut pool = WarmPool::new(templates, capacity);
-        for _ in 0..warm {
-            pool.add(self.make(&pool.supply)?);
-        }
-        self.supplies.push(pool.supply.clone());
-        Ok(pool)
+        owner: Arc<dyn Owner>,
+    ) -> WarmPool {
+        let pool = WarmPool::new(templates, capacity, owner, self.thread.wait().clone());
+        Arc::make_mut(&mut self.supplies()).push(pool.supply.clone());
+        pool
     }
 
-    fn make(&self, supply: &Supply) -> Result<Pipeline, Error> {
-        let pipeline = Pipeline::new(&supply.templates, Some(self.cpu))?;
-        supply.existing.fetch_add(1, Relaxed);
-        Ok(pipeline)
+    /// Returns whether it made one.
+    fn fill(&self, supply: &Supply) -> bool {
+        supply.reported(Pipeline::new(&supply.templates, Some(self.cpu)).map(|pipeline| {
+            supply.existing.fetch_add(1, Relaxed);
+            let _ = supply.made.push(pipeline);
+            supply.orders.fetch_sub(1, SeqCst);
+        }))
+    }
+
+    /// The supplies that are still in use, or have sandboxes left to destroy.
+    fn sweep(&self) -> Arc<Vec<Arc<Supply>>> {
+        let mut supplies = self.supplies();
+        let is_closed = |supply: &Supply| supply.is_closed.load(SeqCst);
+        if supplies.iter().any(|supply| is_closed(supply)) {
+            Arc::make_mut(&mut supplies).retain(|supply| {
+                let is_needed = !is_closed(supply) || supply.is_busy.load(SeqCst);
+                while let Some(late) = is_closed(supply).then(|| supply.made.pop()).flatten() {
+                    let _ = supply.spent.push(late);
+                }
+                is_needed || supply.existing.load(SeqCst) > 0
+            });
+        }
+        supplies.clone()
     }
 
     /// Serves the pools in turn until `stop` is set, the thread is unparked and all that was spent
-    /// is destroyed. After each try at an order, `report` gets the pool's index and the result.
-    /// `may_forget` says whether that pool's snapshots are to go, once it has no sandboxes.
-    pub fn run(
-        &self,
-        stop: &AtomicBool,
-        may_forget: impl Fn(usize) -> bool,
-        report: impl Fn(usize, Result<(), Error>) + Sync,
-    ) {
-        let destroyers = AtomicUsize::new(0);
-        let reported = |index: usize, result: Result<(), Error>| {
-            let is_done = result.is_ok();
-            report(index, result);
-            is_done
-        };
-        let fill = |supply: &Supply| {
-            let _ = supply.made.push(self.make(supply)?);
-            supply.orders.fetch_sub(1, SeqCst);
-            Ok(())
-        };
+    /// is destroyed.
+    pub fn run(&self, stop: &AtomicBool) {
+        let keeper = self.thread.get_or_init(thread::current);
+        let destroyers = &AtomicUsize::new(0);
         thread::scope(|scope| {
             loop {
                 let stopping = stop.load(SeqCst);
-                let spent: usize = self.supplies.iter().map(|supply| supply.spent.len()).sum();
+                let supplies = self.sweep();
+                let spent: usize = supplies.iter().map(|supply| supply.spent.len()).sum();
                 if stopping && spent == 0 {
                     return;
                 }
                 for _ in destroyers.load(SeqCst)..spent.min(MAX_DESTROYERS) {
-                    let (keeper, destroyers) = (thread::current(), &destroyers);
                     destroyers.fetch_add(1, SeqCst);
+                    let supplies = supplies.clone();
                     let destroy = move || {
-                        self.destroy_spent(&keeper);
+                        destroy_spent(&supplies, keeper);
                         destroyers.fetch_sub(1, SeqCst);
                         keeper.unpark();
                     };
                     aside(scope, destroy);
                 }
                 let (mut made, mut failed) = (false, false);
-                for (index, supply) in self.supplies.iter().enumerate() {
-                    let is_wanted = !(stopping || supply.is_busy.load(SeqCst))
-                        && supply.existing.load(SeqCst) < supply.made.capacity()
-                        && supply.orders.load(SeqCst) > 0;
+                for supply in supplies.iter() {
+                    let is_wanted = supply.orders.load(SeqCst) > 0
+                        && !(stopping
+                            || supply.is_closed.load(SeqCst)
+                            || supply.is_busy.load(SeqCst))
+                        && supply.existing.load(SeqCst) < supply.made.capacity();
                     let is_forgotten =
                         is_wanted && supply.templates.iter().any(Template::is_forgotten);
                     if is_forgotten
                         || is_wanted && supply.templates.iter().any(Template::is_micro_vm)
                     {
                         // That waits for a guest, which must not hold up the other pools.
-                        let keeper = thread::current();
+                        let supply = supply.clone();
                         supply.is_busy.store(true, SeqCst);
                         let restore = move || {
-                            let result = match is_forgotten {
-                                true => supply.templates.iter().try_for_each(Template::recall),
-                                false => fill(supply),
-                            };
-                            if !reported(index, result) {
+                            let recall = || supply.templates.iter().try_for_each(Template::recall);
+                            if !(if is_forgotten {
+                                supply.reported(recall())
+                            } else {
+                                self.fill(&supply)
+                            }) {
                                 thread::sleep(RETRY_AFTER);
                             }
                             supply.is_busy.store(false, SeqCst);
@@ -116,12 +133,15 @@ impl Keeper {
                         };
                         aside(scope, restore);
                     } else if is_wanted {
-                        *(if reported(index, fill(supply)) { &mut made } else { &mut failed }) =
-                            true;
+                        *(if self.fill(supply) { &mut made } else { &mut failed }) = true;
                     } else if supply.existing.load(SeqCst) == 0 {
-                        supply.templates.iter().for_each(|it| it.forget(|| may_forget(index)));
+                        supply
+                            .templates
+                            .iter()
+                            .for_each(|it| it.forget(|| supply.owner.may_forget()));
                     }
                 }
+                drop(supplies);
                 // Making a sandbox may have used up an unpark, so look again after any try.
                 match (made, failed) {
                     (true, _) => {}
@@ -131,14 +151,14 @@ impl Keeper {
             }
         });
     }
+}
 
-    fn destroy_spent(&self, keeper: &Thread) {
-        for supply in &self.supplies {
-            while let Some(pipeline) = supply.spent.pop() {
-                drop(pipeline);
-                supply.existing.fetch_sub(1, SeqCst);
-                keeper.unpark();
-            }
+fn destroy_spent(supplies: &[Arc<Supply>], keeper: &Thread) {
+    for supply in supplies {
+        while let Some(pipeline) = supply.spent.pop() {
+            drop(pipeline);
+            supply.existing.fetch_sub(1, SeqCst);
+            keeper.unpark();
         }
     }
 }

@@ -21,7 +21,7 @@ mod arch;
 
 pub use arch::prefetch;
 pub use image::{Image, ImageError};
-pub use keeper::Keeper;
+pub use keeper::{Keeper, Owner};
 pub use sandbox::{Crash, Fault, Isolation, Outcome, Sandbox};
 pub use template::{InitError, Setup, Template};
 pub use tick::Tick;

@@ -14,8 +14,8 @@ const SIGNAL: signal::Signal = signal::SIGALRM;
 pub struct Tick {
     timer: Timer,
     running: bool,
-    /// A change counts from the next start.
-    pub period: Duration,
+    period: Duration,
+    insists: bool,
 }
 
 extern "C" fn interrupt(_: libc::c_int) {}
@@ -36,12 +36,21 @@ impl Tick {
             timer: Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(notify))?,
             running: false,
             period: Duration::from_millis(1),
+            insists: false,
         })
+    }
+
+    /// A change stops it.
+    pub fn set_period(&mut self, period: Duration) -> nix::Result<()> {
+        if std::mem::replace(&mut self.period, period) == period { Ok(()) } else { self.stop() }
     }
 
     /// Has Linux run this thread as soon as a tick comes. It otherwise lets a guest's process go on
     /// for milliseconds. The short slice needs Linux 6.12, and the priority `CAP_SYS_NICE`.
-    pub fn insist(&self) {
+    pub fn insist(&mut self) {
+        if std::mem::replace(&mut self.insists, true) {
+            return;
+        }
         // SAFETY: the structure is all integers and states its size. 0 means the calling thread.
         unsafe {
             if libc::sched_getscheduler(0) != libc::SCHED_OTHER {

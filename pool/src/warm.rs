@@ -3,12 +3,13 @@
 //! The worker takes, resets and reuses them. Making and destroying them can block, so a keeper
 //! thread does that, and the two meet only in queues of fixed size.
 
-use crate::Template;
 use crate::pipeline::Pipeline;
+use crate::sandbox::Error;
+use crate::{Owner, Template};
 use crossbeam_queue::ArrayQueue;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-use std::thread::{self, Thread};
+use std::thread::Thread;
 
 /// Sandboxes beyond the warm ones go once they have been unused for this long.
 const LINGER_NS: u64 = 2_000_000_000;
@@ -23,6 +24,18 @@ pub(crate) struct Supply {
     pub existing: AtomicUsize,
     /// A thread is waiting for a guest on its behalf.
     pub is_busy: AtomicBool,
+    /// Its pool is gone.
+    pub is_closed: AtomicBool,
+    pub owner: Arc<dyn Owner>,
+}
+
+impl Supply {
+    /// Tells the owner, and returns whether it was a success.
+    pub fn reported(&self, result: Result<(), Error>) -> bool {
+        let is_done = result.is_ok();
+        self.owner.report(result);
+        is_done
+    }
 }
 
 pub struct WarmPool {
@@ -41,8 +54,12 @@ pub struct WarmPool {
 }
 
 impl WarmPool {
-    /// The calling thread is its keeper.
-    pub(crate) fn new(templates: Arc<[Template]>, capacity: usize) -> Self {
+    pub(crate) fn new(
+        templates: Arc<[Template]>,
+        capacity: usize,
+        owner: Arc<dyn Owner>,
+        keeper: Thread,
+    ) -> Self {
         let supply = Supply {
             templates,
             orders: AtomicUsize::new(0),
@@ -50,10 +67,12 @@ impl WarmPool {
             spent: ArrayQueue::new(capacity),
             existing: AtomicUsize::new(0),
             is_busy: AtomicBool::new(false),
+            is_closed: AtomicBool::new(false),
+            owner,
         };
         Self {
             supply: Arc::new(supply),
-            keeper: thread::current(),
+            keeper,
             ready: Vec::with_capacity(capacity),
             used: Vec::with_capacity(capacity),
             size: 0,
@@ -89,7 +108,7 @@ impl WarmPool {
         taken
     }
 
-    pub(crate) fn add(&mut self, pipeline: Pipeline) {
+    fn add(&mut self, pipeline: Pipeline) {
         self.size += pipeline.size();
         self.ready.push(pipeline);
     }
@@ -168,5 +187,7 @@ impl Drop for WarmPool {
         while let Some(pipeline) = self.ready.pop().or_else(|| self.used.pop()) {
             self.destroy(pipeline);
         }
+        self.supply.is_closed.store(true, SeqCst);
+        self.keeper.unpark();
     }
 }

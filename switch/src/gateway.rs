@@ -2,6 +2,8 @@
 
 use crate::FlowKey;
 use crate::lookup::ClientKey;
+use crate::socket_gateway::Listener;
+use ahash::{HashMap, HashSet};
 use bytemuck::{Pod, Zeroable};
 use mma::abi::FORWARD;
 use socket2::Socket;
@@ -14,6 +16,26 @@ pub struct Claim {
     pub address: IpAddr,
     pub protocol: u8,
     pub port: u16,
+}
+
+/// Which chain listens for what.
+pub struct Claims {
+    pub(crate) chains: HashMap<Claim, u32>,
+    pub(crate) addresses: HashSet<IpAddr>,
+}
+
+impl FromIterator<(Claim, u32)> for Claims {
+    fn from_iter<T: IntoIterator<Item = (Claim, u32)>>(claims: T) -> Self {
+        let chains: HashMap<_, _> = claims.into_iter().collect();
+        Self { addresses: chains.keys().map(|claim| claim.address).collect(), chains }
+    }
+}
+
+/// A part of a gateway that can be replaced while it runs.
+pub enum Part {
+    Claims(Claims),
+    /// With its index, which is at most one more than the highest so far.
+    Listener(usize, Option<Listener>),
 }
 
 /// How a reply gets back. It stays in the host's memory, so no guest can choose it.
@@ -58,7 +80,8 @@ impl Route {
 pub struct Arrival {
     /// When the gateway read it, which is what its deadline counts from.
     pub time_ns: u64,
-    /// From a gateway, the chain that listens for it, or `UNCLAIMED`. The lookup has the last word.
+    /// From a gateway, the number of the chain that listens for it, or `UNCLAIMED`. The lookup has
+    /// the last word.
     pub chain: u32,
     pub client: ClientKey,
     pub route: Route,
@@ -68,7 +91,8 @@ pub struct Arrival {
     pub role: u8,
     /// `FORWARD`, unless it comes from the uplink.
     pub direction: u8,
-    pub padding: u32,
+    /// Where workers keep a version of that chain. The lookup sets it.
+    pub slot: u32,
 }
 
 impl Arrival {
@@ -173,9 +197,13 @@ pub struct Sent {
 
 /// One worker's way to the network. No method blocks or allocates, `fds` aside.
 pub trait Gateway: Send {
+    /// Those of its ports.
     fn fds(&self) -> Vec<BorrowedFd<'_>>;
 
-    /// Takes one batch from the descriptor with this index in `fds`.
+    /// Takes the part, and leaves the one that it had in its place. Only after a `flush`.
+    fn exchange(&mut self, part: &mut Part);
+
+    /// Takes one batch from the descriptor with this index in `fds`, or from that listener.
     fn receive(&mut self, index: usize, now_ns: u64, sink: &mut dyn Sink);
 
     /// Sends what a guest wrote, if it belongs to this flow. `data` must be the host's own copy.

@@ -18,7 +18,7 @@ pub mod wire;
 
 pub use backend::Backend;
 pub use flow::{Flow, FlowKey, FlowTable, Flows};
-pub use gateway::{Arrival, Claim, Dropped, Gateway, Reset, Route, Sent, Sink};
+pub use gateway::{Arrival, Claim, Claims, Dropped, Gateway, Part, Reset, Route, Sent, Sink};
 pub use index::Index;
 pub use packet_gateway::PacketGateway;
-pub use socket_gateway::SocketGateway;
+pub use socket_gateway::{Listener, MAX_LISTENERS, SocketGateway};

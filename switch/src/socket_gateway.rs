@@ -4,27 +4,28 @@ use crate::batch::{Batch, PACKETS};
 use crate::gather::Gather;
 use crate::port::{BATCH_BYTES, BATCH_FRAMES};
 use crate::wire::{TCP, UDP};
-use crate::{Arrival, Dropped, FlowKey, Gateway, Route, Sent, Sink};
+use crate::{Arrival, Claim, Dropped, FlowKey, Gateway, Part, Route, Sent, Sink};
 use libc::{in_pktinfo, in6_pktinfo, sockaddr_in, sockaddr_in6};
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, SockAddr, Socket, Type};
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV6};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, BorrowedFd, IntoRawFd};
 use std::{fs::File, io};
 
 /// The kernel cuts this down to what its settings allow.
 pub(crate) const SOCKET_BUFFER: usize = 4 << 20;
 
-struct Listener {
+pub const MAX_LISTENERS: usize = 1 << 16;
+
+pub struct Listener {
     socket: Socket,
     address: SocketAddr,
     protocol: u8,
     chain: u32,
 }
 
-#[derive(Default)]
 pub struct SocketGateway {
-    listeners: Vec<Listener>,
+    listeners: Vec<Option<Listener>>,
     batch: Batch,
     outgoing: Gather,
     /// Given up for a moment to turn a client away when there are no more descriptors.
@@ -68,33 +69,42 @@ fn offer(sink: &mut dyn Sink, mut arrival: Arrival, data: &[u8]) {
     }
 }
 
-impl SocketGateway {
-    /// Gives each worker's gateway its own socket on this address.
-    pub fn listen(
-        gateways: &mut [Self],
-        address: SocketAddr,
-        protocol: u8,
-        chain: u32,
-    ) -> io::Result<()> {
+impl Listener {
+    /// One for each worker, all on the same address.
+    pub fn bind(claim: Claim, chain: u32, workers: usize) -> io::Result<Vec<Self>> {
+        let (address, protocol) = (SocketAddr::new(claim.address, claim.port), claim.protocol);
         let bind = if protocol == TCP { bind_tcp } else { bind_udp };
         // Shared sockets would quietly join those of another host of the same user.
         drop(bind(address, false)?);
-        let shared = gateways.len() > 1;
-        for gateway in gateways {
-            gateway.listeners.push(Listener {
-                socket: bind(address, shared)?,
-                address,
-                protocol,
-                chain,
-            });
-            gateway.spare = Some(File::open("/")?);
-        }
-        Ok(())
+        let one = |_| Ok(Self { socket: bind(address, workers > 1)?, address, protocol, chain });
+        (0..workers).map(one).collect()
+    }
+
+    /// Frees the port at once, even if a sandbox that is being made has a copy of the descriptor.
+    pub fn close(self) {
+        let _ = self.socket.shutdown(Shutdown::Both);
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl SocketGateway {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            listeners: Vec::with_capacity(MAX_LISTENERS),
+            batch: Batch::default(),
+            outgoing: Gather::default(),
+            spare: Some(File::open("/")?),
+        })
     }
 
     /// Returns how many datagrams one call gave, and adds their length to `bytes`.
     fn read(&mut self, index: usize, bytes: &mut usize, sink: &mut dyn Sink) -> usize {
-        let (listener, mut count) = (&self.listeners[index], 0);
+        let (Some(listener), mut count) = (&self.listeners[index], 0) else { return 0 };
         let mapped = |address: libc::in_addr| {
             Ipv4Addr::from_bits(u32::from_be(address.s_addr)).to_ipv6_mapped().octets()
         };
@@ -128,7 +138,7 @@ impl SocketGateway {
 
     fn accept(&mut self, index: usize, sink: &mut dyn Sink) {
         const BATCH: usize = 16;
-        let listener = &self.listeners[index];
+        let Some(listener) = &self.listeners[index] else { return };
         for _ in 0..BATCH {
             let (socket, from) = match listener
                 .socket
@@ -194,11 +204,18 @@ fn send_from<T>(
 
 impl Gateway for SocketGateway {
     fn fds(&self) -> Vec<BorrowedFd<'_>> {
-        self.listeners.iter().map(|listener| listener.socket.as_fd()).collect()
+        Vec::new()
+    }
+
+    fn exchange(&mut self, part: &mut Part) {
+        if let Part::Listener(index, listener) = part {
+            self.listeners.resize_with(self.listeners.len().max(*index + 1), || None);
+            std::mem::swap(&mut self.listeners[*index], listener);
+        }
     }
 
     fn receive(&mut self, index: usize, _: u64, sink: &mut dyn Sink) {
-        if self.listeners[index].protocol == TCP {
+        if self.listeners[index].as_ref().is_some_and(|it| it.protocol == TCP) {
             return self.accept(index, sink);
         }
         // A flood that is left in the socket would push out the rest.
@@ -212,7 +229,13 @@ impl Gateway for SocketGateway {
     }
 
     fn send(&mut self, key: &FlowKey, route: &Route, _: u8, data: &[u8]) -> Result<Sent, Dropped> {
-        let listener = &self.listeners[route.socket as usize];
+        // The flow may have outlived its listener.
+        let is_its_own =
+            |it: &&Listener| (it.protocol, it.address.port()) == (UDP, key.service_port);
+        let listener = self.listeners[route.socket as usize]
+            .as_ref()
+            .filter(is_its_own)
+            .ok_or(Dropped::SendFailed)?;
         if listener.address.is_ipv6() {
             let to = SocketAddrV6::new(key.client.into(), key.client_port, 0, route.scope);
             let from =

@@ -27,7 +27,7 @@ const TOKEN: u64 = 1 << 31;
 /// The flow that a stream belongs to.
 #[derive(Clone, Copy)]
 pub struct Owner {
-    pub chain: usize,
+    pub slot: usize,
     pub flow: u32,
 }
 

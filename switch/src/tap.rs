@@ -15,7 +15,8 @@ use std::time::SystemTime;
 const SLOTS: usize = 65_536;
 
 /// Where traffic is copied.
-#[derive(Clone, Copy, PartialEq)]
+#[repr(transparent)]
+#[derive(Clone, Copy, Default, PartialEq, Pod, Zeroable)]
 pub struct Point(u64);
 
 impl Point {
@@ -36,6 +37,8 @@ impl Point {
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct Record {
     pub wall_ns: u64,
+    /// Where it was taken. One may come late, when another reader is watching elsewhere.
+    pub point: Point,
     /// Of the flow, if the bytes are a bare payload; if not, they are a frame.
     pub key: FlowKey,
     pub is_payload: u8,
@@ -114,7 +117,10 @@ pub struct Tapped {
 impl Tapped {
     fn copy(&self, is_leaving: bool, parts: &[&[u8]]) {
         let direction = self.index ^ u8::from(is_leaving);
-        self.tap.copy(Record { port: self.index.into(), direction, ..Record::default() }, parts);
+        self.tap.copy(
+            Record { point: Point::PORTS, port: self.index.into(), direction, ..Record::default() },
+            parts,
+        );
     }
 }
 

@@ -54,13 +54,9 @@ fn main() -> Result<()> {
         workers: 0,
         cache: PathBuf::new(),
     };
-    let chain = Chain::load(
-        Bundle::open(&arguments.bundle)?,
-        &options,
-        &Default::default(),
-        &mut Default::default(),
-        |_, _, _| {},
-    )?;
+    let bundle = Bundle::open(&arguments.bundle)?;
+    let tenant = edged::tenant::Tenants::default().enrol(&bundle.manifest)?;
+    let chain = Chain::load(bundle, &options, &Default::default(), 0, tenant, |_, _, _| {})?;
     let make = |_| Pipeline::new(&chain.templates, None);
     let mut all: VecDeque<_> = (0..arguments.sandboxes).map(make).collect::<Result<_, _>>()?;
     let mut tick = Tick::new()?;

@@ -26,7 +26,7 @@ struct Arguments {
 
 fn main() -> Result<()> {
     let Arguments { from, to, len, clients, seconds, rate } = Arguments::parse();
-    let options = Options { workers: 1, promiscuous: true, claims: Vec::new(), xdp_filter: &[] };
+    let options = Options { workers: 1, promiscuous: true, xdp_filter: &[] };
     let open = |name| anyhow::Ok(port::open(&format!("packet:{name}"), &options)?.0.remove(0));
     let (from, to) = (open(from)?, open(to)?);
     let mut all: Vec<_> = (0..clients).map(|client| frames::from_client(client, len)).collect();

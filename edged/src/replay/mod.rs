@@ -83,7 +83,7 @@ pub fn run(host: Host, input: &Path, output: &Path, clients: Vec<IpNet>) -> Resu
     let mut replay = Replay { ports: &ports, output: Output::create(output)?, written: 0 };
     let (mut sides, mut read) = (Sides { clients, learned: HashMap::new() }, 0);
     let mut report = host.offline(ports.clone().map(|port| Box::new(port) as _), |worker| {
-        let matches = || worker.chains().iter().flat_map(|chain| &chain.manifest.matches);
+        let matches = || worker.chains().flat_map(|chain| &chain.manifest.matches);
         let has_uplink = matches().next().is_some();
         if sides.clients.is_empty() && matches().all(|each| !each.clients.is_empty()) {
             sides.clients = matches().flat_map(|each| each.clients.clone()).collect();

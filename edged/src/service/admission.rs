@@ -64,7 +64,7 @@ impl Service {
         self.chain.tenant.allows_packet(has_flow, now_ns).then_some(()).ok_or(Dropped::PacketQuota)
     }
 
-    fn find_client(&self, client: &ClientKey) -> Option<u32> {
+    pub(super) fn find_client(&self, client: &ClientKey) -> Option<u32> {
         self.by_client
             .find(self.hasher.hash_one(client), |id| self.instances[id as usize].client == *client)
     }
@@ -91,6 +91,9 @@ impl Service {
                 return Ok(id);
             }
             self.detach(id);
+        }
+        if self.standing.is_ending {
+            return Err(Dropped::NoChain);
         }
         if self.backlogs[NEWCOMERS].is_nearly_full() {
             return Err(Dropped::BacklogFull);

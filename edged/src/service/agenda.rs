@@ -1,10 +1,9 @@
 //! What the services of one worker have in common.
 
-use super::Service;
 use super::deadlines::Stamps;
 use crate::budget::Pressure;
 use crate::log::Notes;
-use crate::worker::Common;
+use crate::worker::{Common, Room};
 use anyhow::Result;
 use hashbrown::DefaultHashBuilder;
 use mma::abi::REPLY;
@@ -20,15 +19,13 @@ use switch::{Arrival, FlowKey, Gateway, Reset, Route, stream::Streams, tap::Tap}
 
 /// Sockets to clients and backends.
 const MAX_STREAMS: usize = 32_768;
-/// Of all chains together, unless one alone may have more.
-const MAX_INSTANCES: usize = 1 << 22;
 /// Past this many in a round, resets and challenges are left out: the client's next packet gets one.
 const MAX_ANSWERS: usize = 1024;
 
 /// An instance, as its worker names it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Handle {
-    pub chain: usize,
+    pub slot: usize,
     pub instance: u32,
 }
 
@@ -38,11 +35,11 @@ impl Handle {
 
     /// Its name in epoll, where the numbers below 2^32 are the gateway's and the streams'.
     fn token(self) -> u64 {
-        (self.chain as u64 + 1) << 32 | u64::from(self.instance)
+        (self.slot as u64 + 1) << 32 | u64::from(self.instance)
     }
 
     pub fn of_token(token: u64) -> Option<Self> {
-        Some(Self { chain: (token >> 32).checked_sub(1)? as usize, instance: token as u32 })
+        Some(Self { slot: (token >> 32).checked_sub(1)? as usize, instance: token as u32 })
     }
 }
 
@@ -71,24 +68,19 @@ pub struct Agenda {
 impl Agenda {
     pub fn new(common: &Common, notes: Notes) -> Result<Self> {
         let epoll = Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
-        let has_streams = common.chains.iter().any(|chain| chain.has_streams());
-        let each = || common.chains.iter().map(|chain| Service::capacity(chain));
-        let room = each().fold(each().sum::<usize>().min(MAX_INSTANCES), usize::max);
-        let shares: Vec<_> = common.tenants.all.iter().map(|tenant| tenant.cpu_share()).collect();
+        let Room { instances: room, versions, tenants, has_streams, .. } = common.room;
         Ok(Self {
             now_ns: clock::now_ns(),
-            scheduler: Scheduler::new(&shares, room),
+            scheduler: Scheduler::with_room(tenants, room),
             // At most half full, its hash table never grows.
-            timers: PriorityQueue::with_capacity_and_default_hasher(
-                2 * (room + common.chains.len()) + 2,
-            ),
+            timers: PriorityQueue::with_capacity_and_default_hasher(2 * (room + versions) + 2),
             entropy: StdRng::try_from_rng(&mut SysRng)?,
             notes,
             tap: common.taps.tap()?,
             streams: Streams::new(if has_streams { MAX_STREAMS } else { 1 }, epoll.clone())?,
             epoll,
             stamps: Stamps::default(),
-            shelf: Shelf::new(common.tenants.memory.limit.saturating_mul(2))?,
+            shelf: Shelf::new(common.memory.limit.saturating_mul(2))?,
             cookies: Cookies::default(),
             resets: Vec::with_capacity(MAX_ANSWERS),
             challenges: Vec::with_capacity(MAX_ANSWERS),
@@ -130,7 +122,7 @@ impl Agenda {
         }
     }
 
-    pub(super) fn set_timer(&mut self, handle: Handle, due_ns: u64) {
+    pub fn set_timer(&mut self, handle: Handle, due_ns: u64) {
         if due_ns == NEVER {
             self.timers.remove(&handle);
         } else {

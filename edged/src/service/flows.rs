@@ -139,7 +139,7 @@ impl Service {
                     let event =
                         Event::NotConnected(self.chain.backends.iter().position(is_it), error);
                     let client = instance.address;
-                    agenda.notes.push(Note { chain: self.index, group, client, event });
+                    agenda.notes.push(Note { slot: self.slot, group, client, event });
                 }
                 close(&mut self.flows, &mut instance.flows, flow, true, agenda);
             }

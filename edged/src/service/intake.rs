@@ -133,7 +133,7 @@ impl Service {
         }
         if let Some(socket) = arrival.socket() {
             self.flows[flow].stream =
-                Some(agenda.streams.adopt(socket, Owner { chain: self.index, flow }));
+                Some(agenda.streams.adopt(socket, Owner { slot: self.slot, flow }));
         } else {
             let (pipeline, direction) =
                 (instance.pipeline.as_mut().ok_or(Dropped::InstanceEnded)?, arrival.direction);
@@ -237,7 +237,7 @@ impl Service {
                         &Arrival {
                             client,
                             time_ns: now_ns,
-                            ..Arrival::new(self.index as u32, key, route, Arrival::OPENS)
+                            ..Arrival::new(self.chain.number, key, route, Arrival::OPENS)
                         },
                         message.read(scratch),
                     )

@@ -1,4 +1,4 @@
-//! One chain on one worker: its instances, their flows, and its share of the warm pool.
+//! One version of a chain on one worker: its instances, their flows, and its share of the warm pool.
 
 mod admission;
 mod agenda;
@@ -11,9 +11,11 @@ mod parking;
 mod settings;
 mod supply;
 mod turn;
+mod versions;
 
 pub use agenda::{Agenda, Handle};
 pub use backlog::unpack;
+pub use versions::Standing;
 
 use crate::budget::Usage;
 use crate::chain::Chain;
@@ -130,8 +132,11 @@ impl Instance {
 }
 
 pub struct Service {
-    chain: Arc<Chain>,
-    index: usize,
+    pub chain: Arc<Chain>,
+    pub standing: Standing,
+    /// While it is ending, the next instance to end.
+    swept: usize,
+    slot: usize,
     worker: usize,
     /// Among the chain's workers.
     place: usize,
@@ -162,6 +167,7 @@ impl Drop for Service {
         for pipeline in self.instances.drain().filter_map(|instance| instance.pipeline) {
             self.pool.destroy(pipeline);
         }
+        self.chain.tenant.account(self.usage, Usage::default());
     }
 }
 
@@ -173,9 +179,8 @@ impl Service {
 
     pub fn new(
         chain: Arc<Chain>,
-        index: usize,
+        slot: usize,
         worker: usize,
-        place: usize,
         pool: WarmPool,
         subscribers: Arc<Subscribers>,
     ) -> io::Result<Self> {
@@ -192,10 +197,12 @@ impl Service {
         };
         let mut service = Self {
             trust: chain.takes_cookies().then(|| RateLimit::new(2, 64)),
+            place: chain.place(worker),
             chain,
-            index,
+            standing: Standing::alone(slot),
+            swept: 0,
+            slot,
             worker,
-            place,
             instances: Slab::with_capacity(capacity),
             by_client: Index::new(capacity),
             hasher: RandomState::new(),
@@ -222,7 +229,7 @@ impl Service {
     }
 
     fn handle(&self, instance: u32) -> Handle {
-        Handle { chain: self.index, instance }
+        Handle { slot: self.slot, instance }
     }
 
     /// Has the client's next packet start a fresh instance.

@@ -12,7 +12,7 @@ use nix::errno::Errno;
 use pool::pipeline::Outside;
 use std::net::IpAddr;
 use switch::stream::Owner;
-use switch::tap::Record;
+use switch::tap::{Point, Record};
 use switch::{Dropped, FlowKey, FlowTable, Flows, Gateway, Route, Sent, wire};
 
 pub(super) struct Outlet<'a> {
@@ -67,8 +67,9 @@ impl Outlet<'_> {
         let is_packet = kind == abi::PACKET || (kind == 0 && route.has_packets());
         let link =
             wire::ethernet::header(route, direction, wire::ethernet::kind_of(key.client_address()));
+        let point = Point::edge(self.chain.number as usize, self.watched.unwrap_or_default());
         let record =
-            Record { key, direction, is_payload: (!is_packet).into(), ..Record::default() };
+            Record { point, key, direction, is_payload: (!is_packet).into(), ..Record::default() };
         self.agenda
             .tap
             .copy(record, &[if is_packet { &link } else { &[] }, message.read(self.scratch)]);
@@ -92,7 +93,7 @@ impl Outlet<'_> {
             abi::EVENT_COUNT => {
                 let count = bytemuck::pod_read_unaligned(message.read(self.scratch));
                 let tally = Tally {
-                    chain: self.handle.chain,
+                    chain: self.chain.number,
                     group,
                     stage: header.conn,
                     direction: header.direction,
@@ -128,7 +129,7 @@ impl Outlet<'_> {
     }
 
     fn log(&mut self, group: usize, event: Event) -> Result<(), Dropped> {
-        let note = Note { chain: self.handle.chain, group, client: self.client, event };
+        let note = Note { slot: self.handle.slot, group, client: self.client, event };
         let logged =
             self.limits.allow_line(self.chain, self.agenda.now_ns) && self.agenda.notes.push(note);
         if logged { Ok(()) } else { Err(Dropped::LogLimit) }
@@ -150,7 +151,7 @@ impl Outlet<'_> {
         self.table.touch(self.flows, flow, Route::default(), self.agenda.now_ns);
         let stream = self.agenda.streams.connect(
             backend,
-            Owner { chain: self.handle.chain, flow },
+            Owner { slot: self.handle.slot, flow },
             self.agenda.now_ns,
         );
         self.table[flow].stream =

@@ -11,8 +11,8 @@ pub(super) fn of<'a>(subscribers: &'a Subscribers, client: &ClientKey) -> (u32, 
 }
 
 impl Service {
-    /// Whoever made the old ones must still hold them, so that this frees nothing. A parked instance gets
-    /// the new ones when it wakes.
+    /// Whoever made the old ones must still hold them, so that this frees nothing. A parked instance
+    /// gets the new ones when it wakes.
     pub fn adopt(&mut self, subscribers: &Arc<Subscribers>, agenda: &mut Agenda) {
         if Arc::ptr_eq(&self.subscribers, subscribers) {
             return;

@@ -21,6 +21,7 @@ impl Service {
     }
 
     fn look_after_pool(&mut self, agenda: &mut Agenda, scratch: &mut [u8]) -> bool {
+        let is_sweeping = self.sweep(agenda);
         self.pool.reset_one();
         let created = self.pool.collect();
         self.counters().add(Count::Created, created * self.chain.templates.len());
@@ -40,7 +41,10 @@ impl Service {
         agenda.set_timer(self.handle(Handle::POOL), due_ns);
         self.publish_levels();
         let may_house = self.pool.ready() > 0 || self.resting.can_park();
-        self.pool.needs_reset() || due_ns <= agenda.now_ns || (may_house && self.is_waiting())
+        is_sweeping
+            || self.pool.needs_reset()
+            || due_ns <= agenda.now_ns
+            || (may_house && self.is_waiting())
     }
 
     /// Whether an instance is waiting for sandboxes.
@@ -65,7 +69,7 @@ impl Service {
     /// The spares that anyone could come for.
     fn warm_now(&self) -> usize {
         let newcomers = self.chain.max_instances().saturating_sub(self.chain.live.load(Relaxed));
-        self.warm.min(newcomers + self.resting.parked)
+        if self.standing.is_draining { 0 } else { self.warm.min(newcomers + self.resting.parked) }
     }
 
     /// Returns when it wants to be called again.

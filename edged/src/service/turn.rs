@@ -152,7 +152,7 @@ impl Service {
             table: &mut self.flows,
             flows: &mut instance.flows,
             limits: &self.log_limits,
-            watched: agenda.tap.point().group_in(self.index),
+            watched: agenda.tap.point().group_in(chain.number as usize),
             gateway,
             agenda,
             scratch,
@@ -179,7 +179,7 @@ impl Service {
             self.waiting += 1;
             let logged = self.log_limits.allow_crash(&self.chain, agenda.now_ns) && {
                 let event = Event::Crash(pipeline.autopsy(group, fault));
-                agenda.notes.push(Note { chain: self.index, group, client, event })
+                agenda.notes.push(Note { slot: self.slot, group, client, event })
             };
             if !logged {
                 self.counters().drop(Dropped::LogLimit);
@@ -196,6 +196,9 @@ impl Service {
 
     fn idle_end_ns(&self, id: u32) -> u64 {
         let (instance, manifest) = (&self.instances[id as usize], &self.chain.manifest);
+        if self.is_unwanted(id) {
+            return 0;
+        }
         let is_connected = instance.flows.connections > 0;
         let timeout = manifest
             .idle_timeout_ns
@@ -207,7 +210,8 @@ impl Service {
     fn hard_end_ns(&self, id: u32) -> u64 {
         const ALLOWANCE_FOR_SHARING_THE_CORE: u64 = 16;
         let grace = self.chain.manifest.cpu_limit_ns * self.chain.templates.len() as u64;
-        self.idle_end_ns(id).saturating_add(grace * ALLOWANCE_FOR_SHARING_THE_CORE)
+        let allowance = if self.standing.is_ending { 0 } else { ALLOWANCE_FOR_SHARING_THE_CORE };
+        self.idle_end_ns(id).saturating_add(grace * allowance)
     }
 
     fn arm(&mut self, id: u32, agenda: &mut Agenda) {

@@ -24,10 +24,19 @@ pub struct Client {
     given: Value,
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Edit {
+    /// First removes all.
+    replace: bool,
+    remove: Vec<String>,
+    set: Vec<Client>,
+}
+
 struct Entry {
-    prefixes: Vec<IpNet>,
-    given: Value,
-    subscriber: Arc<Subscriber>,
+    client: Client,
+    id: u32,
+    revision: u32,
 }
 
 #[derive(Clone, Default)]
@@ -39,11 +48,6 @@ pub struct Clients {
 
 /// For each group. The operator's own stages take none.
 fn encode(client: &Client, chain: &Manifest) -> Result<Vec<Vec<u8>>> {
-    check_name("subscriber", &client.name)?;
-    ensure!(
-        (1..=MAX_PREFIXES).contains(&client.prefixes.len()),
-        "it needs 1 to {MAX_PREFIXES} prefixes"
-    );
     let mut groups = Vec::new();
     for group in &chain.groups {
         let mut bytes = Vec::new();
@@ -64,56 +68,50 @@ fn encode(client: &Client, chain: &Manifest) -> Result<Vec<Vec<u8>>> {
 }
 
 impl Clients {
-    /// Returns all of them as they then are.
-    pub fn edit(
-        &mut self,
-        chain: &Manifest,
-        replace: bool,
-        remove: &[String],
-        set: Vec<Client>,
-    ) -> Result<Subscribers> {
-        ensure!(
-            chain.instance != Sharing::Shared,
-            "chain {} has one instance for everyone.\nSubscribers need `instance: per-client`.",
-            chain.name
-        );
+    pub fn edit(&mut self, chain: &str, Edit { replace, remove, set }: Edit) -> Result<()> {
         let before = self.by_name.clone();
         if replace {
             self.by_name.clear();
         }
         for name in remove {
+            let chain = chain.trim_start_matches("default/");
             ensure!(
-                self.by_name.remove(name).is_some(),
-                "chain {} has no subscriber {name:?}",
-                chain.name
+                self.by_name.remove(&name).is_some(),
+                "chain {chain} has no subscriber {name:?}"
             );
         }
         for client in set {
-            let settings =
-                encode(&client, chain).with_context(|| format!("subscriber {:?}", client.name))?;
-            let old = before.get(&client.name).map(|entry| &entry.subscriber);
-            let subscriber =
-                old.filter(|old| old.settings == settings).cloned().unwrap_or_else(|| {
-                    self.count = self.count.wrapping_add(1).max(1);
-                    Arc::new(Subscriber {
-                        id: old.map_or(self.count, |old| old.id),
-                        revision: self.count,
-                        settings,
-                    })
-                });
-            self.by_name.insert(
-                client.name,
-                Arc::new(Entry { prefixes: client.prefixes, given: client.given, subscriber }),
+            check_name("subscriber", &client.name)?;
+            ensure!(
+                (1..=MAX_PREFIXES).contains(&client.prefixes.len()),
+                "subscriber {:?}: it needs 1 to {MAX_PREFIXES} prefixes",
+                client.name
             );
+            self.count = self.count.wrapping_add(1).max(1);
+            let old = before.get(&client.name);
+            let same = old.filter(|old| old.client.settings == client.settings);
+            let (id, revision) =
+                (old.map_or(self.count, |it| it.id), same.map_or(self.count, |it| it.revision));
+            self.by_name.insert(client.name.clone(), Arc::new(Entry { client, id, revision }));
         }
         ensure!(
             self.by_name.len() <= MAX_SUBSCRIBERS,
             "a chain may have {MAX_SUBSCRIBERS} subscribers"
         );
+        Ok(())
+    }
 
+    /// Settings for a stage that it does not have are left out.
+    pub fn for_version(&self, chain: &Manifest) -> Result<Subscribers> {
+        ensure!(
+            chain.instance != Sharing::Shared || self.by_name.is_empty(),
+            "chain {} has one instance for everyone.\nSubscribers need `instance: per-client`.",
+            chain.name
+        );
         let (mut subscribers, mut owners) = (Subscribers::default(), HashMap::new());
         for (name, entry) in &self.by_name {
-            for prefix in &entry.prefixes {
+            let &Entry { ref client, id, revision } = &**entry;
+            for prefix in &client.prefixes {
                 if let Some(other) =
                     owners.insert(prefix.trunc(), name).filter(|&other| other != name)
                 {
@@ -122,7 +120,8 @@ impl Clients {
                     );
                 }
             }
-            subscribers.add(entry.subscriber.clone(), &entry.prefixes);
+            let settings = encode(client, chain).with_context(|| format!("subscriber {name:?}"))?;
+            subscribers.add(Arc::new(Subscriber { id, revision, settings }), &client.prefixes);
         }
         Ok(subscribers)
     }
@@ -130,7 +129,7 @@ impl Clients {
     pub fn list(&self) -> Value {
         self.by_name
             .iter()
-            .map(|(name, it)| json!({"name": name, "prefixes": it.prefixes, "with": it.given}))
+            .map(|(name, it)| json!({"name": name, "prefixes": it.client.prefixes, "with": it.client.given}))
             .collect()
     }
 }

@@ -1,6 +1,5 @@
 //! Loading a plugin and editing its maps, here and in the kernel.
 
-use super::Editor;
 use crate::gateways::Mode;
 use anyhow::{Context, Result, anyhow, bail};
 use nix::sys::resource::{Resource, setrlimit};
@@ -53,22 +52,27 @@ fn verify_aside(name: &str, object: &[u8]) -> Result<Program> {
         .map_err(|refusal| anyhow!("plugin {name} is refused: {}", refusal.reason))
 }
 
+#[derive(Clone, Default)]
+pub struct Editor {
+    pub plugin: Option<Plugin>,
+    plugin_name: String,
+}
+
 impl Editor {
-    pub(super) fn load_plugin(&mut self, name: String, object: &[u8]) -> Result<()> {
-        self.policy.plugin =
-            Some(Plugin::new(verify_aside(&name, object)?, self.policy.plugin.as_ref()));
+    pub fn load_plugin(&mut self, name: String, object: &[u8]) -> Result<()> {
+        self.plugin = Some(Plugin::new(verify_aside(&name, object)?, self.plugin.as_ref()));
         self.plugin_name = name;
         Ok(())
     }
 
-    pub(super) fn edit_map(
+    pub fn edit_map(
         &mut self,
         name: &str,
         replace: bool,
         remove: &[Hex],
         set: &[(Hex, Hex)],
     ) -> Result<()> {
-        let maps = &mut self.policy.plugin.as_mut().context("no plugin is loaded")?.maps;
+        let maps = &mut self.plugin.as_mut().context("no plugin is loaded")?.maps;
         let Some(map) =
             maps.iter_mut().find(|map| map.shape.name == name && !map.shape.is_section())
         else {
@@ -85,7 +89,7 @@ impl Editor {
     }
 
     pub fn describe_plugin(&self) -> Value {
-        let Some(plugin) = &self.policy.plugin else { return Value::Null };
+        let Some(plugin) = &self.plugin else { return Value::Null };
         let maps = plugin.maps.iter().enumerate().filter(|(_, map)| !map.shape.is_section()).map(
             |(number, map)| {
                 let mut row = json!(map.shape);
@@ -99,7 +103,6 @@ impl Editor {
 
     pub fn list_map(&self, number: usize) -> Result<Value> {
         let map = self
-            .policy
             .plugin
             .as_ref()
             .and_then(|plugin| plugin.maps.get(number))
@@ -114,7 +117,7 @@ impl Editor {
     pub fn start_in_vale(&self, mode: &Mode) -> Result<bool> {
         let hosts =
             std::fs::read_to_string(Path::new(VALE_MODULE).join("interfaces")).unwrap_or_default();
-        let has_plugin = self.policy.plugin.is_some();
+        let has_plugin = self.plugin.is_some();
         let is_on_it = (has_plugin || !hosts.contains(',')) && self.install_in_vale(mode)?;
         Ok(is_on_it && has_plugin)
     }
@@ -133,7 +136,7 @@ impl Editor {
             return Ok(false);
         }
         let install = || -> std::io::Result<()> {
-            let Some(plugin) = &self.policy.plugin else {
+            let Some(plugin) = &self.plugin else {
                 return std::fs::write(parameter("program"), "-1");
             };
             let loaded = kernel::Loaded::new(&plugin.program)?;

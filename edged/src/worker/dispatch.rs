@@ -33,7 +33,8 @@ impl Sink for Dispatch<'_> {
         let entry = self.lookup.find(arrival, data, self.agenda.now_ns);
         match &entry.verdict {
             Verdict::Chain(target) => {
-                (arrival.chain, arrival.client) = (target.chain, target.client)
+                (arrival.chain, arrival.slot, arrival.client) =
+                    (target.chain, target.slot, target.client)
             }
             Verdict::Pass => {
                 self.any |= arrival.key.is_through();
@@ -46,11 +47,16 @@ impl Sink for Dispatch<'_> {
             }
         }
         (self.any, arrival.time_ns) = (true, self.agenda.now_ns);
-        let (chain, owner) = (arrival.chain as usize, self.common.owner(arrival, self.index));
+        let chain = self.services.peek(arrival.slot as usize).map(|service| &service.chain);
+        let owner =
+            chain.map_or(self.index, |chain| chain.owner(arrival, self.index, &self.common.hasher));
         if owner == self.index {
-            self.services.get(chain).arrive(*arrival, data, &mut entry.hint, self.agenda);
+            if let Err(reason) = self.services.arrive(*arrival, data, &mut entry.hint, self.agenda)
+            {
+                self.count(reason, 1);
+            }
         } else if let Err(reason) = self.handoff.send(owner, arrival, data) {
-            self.common.chains[chain].counters[self.index].drop(reason);
+            chain.inspect(|chain| chain.counters[self.index].drop(reason));
             arrival.refuse();
         }
         true

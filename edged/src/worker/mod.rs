@@ -1,34 +1,37 @@
 //! A worker: one thread on one core, which owns its instances and runs their sandboxes.
 //!
-//! All its memory is reserved before the loop starts.
+//! All its memory is reserved before the loop starts, or comes to it ready-made with an order.
 
 mod dispatch;
 mod offline;
+mod orders;
+mod services;
 
 pub use offline::Offline;
+pub use orders::Desk;
 
 use crate::allocations::on_huge_pages;
-use crate::budget::Pressure;
+use crate::budget::{Budget, Pressure};
 use crate::chain::Chain;
 use crate::counters::Counters;
 use crate::handoff::Handoff;
 use crate::log::Notes;
 use crate::service::{Agenda, Handle, Service};
-use crate::steering::Steering;
 use crate::tallies::Tallies;
-use crate::tenant::Tenants;
+use crate::tenant::MAX_TENANTS;
 use ahash::RandomState;
 use anyhow::Result;
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::epoll::{EpollEvent, EpollFlags, EpollTimeout};
 use nix::unistd::Pid;
-use pool::{Isolation, Tick, clock};
-use std::collections::VecDeque;
+use pool::{Tick, clock};
+use services::Services;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 use switch::lookup::{Hint, Lookup};
-use switch::{Arrival, Gateway, stream::Streams, tap::Taps};
+use switch::{Gateway, stream::Streams, tap::Taps};
 
 /// After a packet, a worker polls for this long before it sleeps.
 const POLL_NS: u64 = 2_000_000;
@@ -42,67 +45,69 @@ const SWEEP_EVERY_NS: u64 = 50_000_000;
 const FREED_IN_ROUND: usize = 16;
 const BELL: u64 = u64::MAX;
 
+/// What a worker's tables are made for. They take memory only as they fill.
+#[derive(Clone, Copy)]
+pub struct Room {
+    pub instances: usize,
+    pub versions: usize,
+    pub tenants: usize,
+    pub has_streams: bool,
+    pub has_middlebox: bool,
+}
+
+impl Room {
+    pub fn for_any(has_middlebox: bool) -> Self {
+        Self {
+            instances: 1 << 20,
+            versions: 16_384,
+            tenants: MAX_TENANTS,
+            has_streams: true,
+            has_middlebox,
+        }
+    }
+
+    pub fn for_only(chains: &[Chain]) -> Self {
+        /// Of all chains together, unless one alone may have more.
+        const MAX_INSTANCES: usize = 1 << 22;
+        let each = || chains.iter().map(Service::capacity);
+        Self {
+            instances: each().fold(each().sum::<usize>().min(MAX_INSTANCES), usize::max),
+            versions: chains.len(),
+            tenants: chains.len(),
+            has_streams: chains.iter().any(Chain::has_streams),
+            has_middlebox: chains.iter().any(|chain| chain.manifest.is_middlebox()),
+        }
+    }
+}
+
 /// What all workers share. They write to nothing in it but their own counters.
 pub struct Common {
-    pub chains: Arc<[Arc<Chain>]>,
-    pub tenants: Tenants,
+    pub room: Room,
+    pub memory: Arc<Budget>,
     /// For drops that belong to no chain.
     pub counters: Vec<Counters>,
     pub hasher: RandomState,
-    pub steering: Steering,
     pub tallies: Arc<Tallies>,
     pub taps: Arc<Taps>,
     pub stop: AtomicBool,
-}
-
-impl Common {
-    /// A worker's place among a chain's. They begin with a different worker for each chain.
-    pub fn place(&self, chain: usize, worker: usize) -> usize {
-        let workers = self.counters.len();
-        (worker + workers - chain % workers) % workers
-    }
-
-    fn owner(&self, arrival: &Arrival, receiver: usize) -> usize {
-        let (workers, chain) = (self.counters.len(), arrival.chain as usize);
-        if workers == 1 {
-            return 0;
-        }
-        let spread = self.chains[chain].spread();
-        if arrival.role == Arrival::ACCEPTED && arrival.client.is_flow() && spread == workers {
-            return receiver;
-        }
-        (chain + self.hasher.hash_one((arrival.chain, arrival.client)) as usize % spread) % workers
-    }
 }
 
 pub struct Worker {
     index: usize,
     common: Arc<Common>,
     gateway: Box<dyn Gateway>,
+    ports: Vec<OwnedFd>,
     lookup: Lookup,
     handoff: Handoff,
+    pub desk: Arc<Desk>,
     services: Services,
     agenda: Agenda,
     scratch: Vec<u8>,
     tick_ns: u64,
+    /// Whether a deadline could be held up by a guest's process.
+    insists: bool,
     sweep_ns: u64,
     over_since_ns: Option<u64>,
-}
-
-/// Remembers which were used, so that a round's cost does not depend on how many are idle.
-struct Services {
-    all: Vec<Service>,
-    touched: VecDeque<usize>,
-    is_touched: Vec<bool>,
-}
-
-impl Services {
-    fn get(&mut self, chain: usize) -> &mut Service {
-        if !std::mem::replace(&mut self.is_touched[chain], true) {
-            self.touched.push_back(chain);
-        }
-        &mut self.all[chain]
-    }
 }
 
 fn pin_to(cpu: usize) -> nix::Result<()> {
@@ -117,31 +122,27 @@ impl Worker {
         common: Arc<Common>,
         gateway: Box<dyn Gateway>,
         handoff: Handoff,
-        all: Vec<Service>,
         notes: Notes,
     ) -> Result<Self> {
         let agenda = Agenda::new(&common, notes)?;
-        let has_middlebox = common.chains.iter().any(|chain| chain.manifest.is_middlebox());
-        let shortest_ns = common.chains.iter().filter_map(|chain| chain.manifest.deadline_ns).min();
         agenda.epoll.add(&handoff.bell.fd, EpollEvent::new(EpollFlags::EPOLLIN, BELL))?;
-        for (token, fd) in (0..).zip(gateway.fds()) {
-            agenda.epoll.add(fd, EpollEvent::new(EpollFlags::EPOLLIN, token))?;
-        }
-        let services = Services {
-            touched: VecDeque::with_capacity(all.len()),
-            is_touched: vec![false; all.len()],
-            all,
-        };
         Ok(Self {
             index,
-            lookup: on_huge_pages(has_middlebox, || Lookup::new(common.steering.policy())),
+            lookup: on_huge_pages(common.room.has_middlebox, Lookup::default),
+            services: Services::new(common.room.versions),
+            desk: Arc::new(Desk::new(handoff.bell.clone())),
+            ports: gateway
+                .fds()
+                .iter()
+                .map(|fd| fd.try_clone_to_owned())
+                .collect::<Result<_, _>>()?,
             common,
             gateway,
             handoff,
-            services,
             agenda,
             scratch: vec![0; mma::abi::MAX_LEN],
-            tick_ns: (shortest_ns.unwrap_or(u64::MAX) / 10).clamp(TICK_NS.0, TICK_NS.1),
+            tick_ns: TICK_NS.1,
+            insists: false,
             sweep_ns: 0,
             over_since_ns: None,
         })
@@ -150,13 +151,6 @@ impl Worker {
     pub fn serve(&mut self, cpu: usize) -> Result<()> {
         pin_to(cpu)?;
         let mut tick = Tick::new()?;
-        tick.period = Duration::from_nanos(self.tick_ns);
-        let chains = || self.common.chains.iter();
-        if chains().any(|chain| chain.manifest.deadline_ns.is_some())
-            && chains().any(|chain| chain.isolation == Isolation::Process)
-        {
-            tick.insist();
-        }
         let mut poll_until_ns = 0;
         crate::allocations::watch_this_thread(true);
         while !self.common.stop.load(Relaxed) {
@@ -189,7 +183,7 @@ impl Worker {
         !self.agenda.scheduler.is_empty()
             || self.agenda.streams.stirred() > 0
             || self.agenda.has_answers()
-            || !self.services.touched.is_empty()
+            || self.services.touched() > 0
     }
 
     fn next_timer_ns(&self) -> Option<u64> {
@@ -225,52 +219,45 @@ impl Worker {
         for event in &events[..count] {
             if event.data() == BELL {
                 self.answer_bell();
+                tick.set_period(Duration::from_nanos(self.tick_ns))?;
+                if self.insists {
+                    tick.insist();
+                }
             } else if let Some(stream) = Streams::of_token(event.data()) {
                 self.agenda.streams.notice(stream, event.events(), self.agenda.now_ns);
                 any = true;
             } else if let Some(handle) = Handle::of_token(event.data()) {
-                self.services.get(handle.chain).nudge(handle.instance, &mut self.agenda);
+                if let Some(service) = self.services.get(handle.slot) {
+                    service.nudge(handle.instance, &mut self.agenda);
+                }
             } else {
                 any |= self.dispatch(event.data() as usize);
             }
         }
         self.handoff.flush();
         any |= self.handoff.receive(&mut self.scratch, |arrival, data| {
-            self.services.get(arrival.chain as usize).arrive(
-                *arrival,
-                data,
-                &mut Hint::default(),
-                &mut self.agenda,
-            )
+            if let Err(reason) =
+                self.services.arrive(*arrival, data, &mut Hint::default(), &mut self.agenda)
+            {
+                self.common.counters[self.index].drop(reason);
+            }
         });
         Ok(any)
     }
 
-    /// Another thread has made sandboxes or a new policy, or is short of memory.
+    /// Another thread has made sandboxes, has an order, or is short of memory.
     fn answer_bell(&mut self) {
         let _ = self.handoff.bell.fd.read();
-        let policy = self.common.steering.newer_than(self.lookup.policy());
-        for (chain, service) in self.services.all.iter_mut().enumerate() {
-            if let Some(policy) = &policy {
-                service.adopt(&policy.subscribers[chain], &mut self.agenda);
-            }
-            if service.has_news() && !std::mem::replace(&mut self.services.is_touched[chain], true)
-            {
-                self.services.touched.push_back(chain);
-            }
-        }
-        policy.into_iter().for_each(|policy| self.lookup.adopt(policy));
+        self.obey();
+        self.services.touch_those(Service::has_news);
     }
 
     fn feed_streams(&mut self) {
         for _ in 0..self.agenda.streams.stirred() {
-            if let Some((stream, owner)) = self.agenda.streams.next_stirred(&mut self.scratch) {
-                self.services.get(owner.chain).feed(
-                    stream,
-                    owner.flow,
-                    &mut self.agenda,
-                    &mut self.scratch,
-                );
+            if let Some((stream, owner)) = self.agenda.streams.next_stirred(&mut self.scratch)
+                && let Some(service) = self.services.get(owner.slot)
+            {
+                service.feed(stream, owner.flow, &mut self.agenda, &mut self.scratch);
             }
         }
     }
@@ -284,8 +271,9 @@ impl Worker {
         let now_ns = self.agenda.now_ns;
         self.agenda.streams.expire(now_ns);
         while let Some((handle, _)) = self.agenda.timers.pop_if(|_, due| due.0 <= now_ns) {
-            let service = self.services.get(handle.chain);
-            if handle.instance != Handle::POOL {
+            if let Some(service) = self.services.get(handle.slot)
+                && handle.instance != Handle::POOL
+            {
                 service.wake(handle.instance, &mut self.agenda);
             }
         }
@@ -298,16 +286,17 @@ impl Worker {
             if turn == 0 {
                 tick.start()?;
                 self.agenda.now_ns = clock::now_ns();
-            } else if self.services.all[job.item.chain].was_preempted(job.item.instance) {
+            } else if self
+                .services
+                .peek(job.item.slot)
+                .is_some_and(|it| it.was_preempted(job.item.instance))
+            {
                 self.flush(); // replies are not to wait for a whole slice
                 self.agenda.now_ns = clock::now_ns();
             }
-            self.services.get(job.item.chain).run(
-                &job,
-                &mut *self.gateway,
-                &mut self.agenda,
-                &mut self.scratch,
-            );
+            if let Some(service) = self.services.get(job.item.slot) {
+                service.run(&job, &mut *self.gateway, &mut self.agenda, &mut self.scratch);
+            }
             if self.agenda.now_ns > end_ns {
                 break;
             }
@@ -321,28 +310,25 @@ impl Worker {
             self.sweep_ns = self.agenda.now_ns + SWEEP_EVERY_NS;
             self.handoff.ring_all();
         }
-        let (now_ns, host) = (self.agenda.now_ns, self.common.tenants.memory.pressure());
+        let (now_ns, host) = (self.agenda.now_ns, self.common.memory.pressure());
         self.over_since_ns = (host >= Pressure::Over).then(|| self.over_since_ns.unwrap_or(now_ns));
         // By then the other workers have parked what they can, and held tenants to their own quotas.
         let has_waited =
             self.over_since_ns.is_some_and(|since_ns| now_ns > since_ns + 2 * SWEEP_EVERY_NS);
         let may_evict = has_waited || host >= Pressure::WellOver;
         for _ in 0..if pressure >= Pressure::Over { FREED_IN_ROUND } else { 0 } {
-            let all = self.services.all.iter().enumerate();
-            let next = all
-                .filter_map(|(chain, service)| Some((service.next_to_give_way(may_evict)?, chain)));
-            let Some(((_, id), chain)) = next.min() else { break };
-            self.services.get(chain).give_way(id, &mut self.agenda);
+            let next = self
+                .services
+                .iter()
+                .filter_map(|(slot, service)| Some((service.next_to_give_way(may_evict)?, slot)));
+            let Some(((_, id), slot)) = next.min() else { break };
+            if let Some(service) = self.services.get(slot) {
+                service.give_way(id, &mut self.agenda);
+            }
         }
     }
 
     fn tend(&mut self) {
-        for _ in 0..self.services.touched.len() {
-            let Some(chain) = self.services.touched.pop_front() else { break };
-            self.services.is_touched[chain] = false;
-            if self.services.all[chain].tend(&mut self.agenda, &mut self.scratch) {
-                self.services.get(chain);
-            }
-        }
+        self.services.tend(|service| service.tend(&mut self.agenda, &mut self.scratch));
     }
 }

@@ -2,10 +2,8 @@
 
 use super::Worker;
 use crate::chain::Chain;
-use crate::service::Service;
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use pool::{Tick, clock};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// Longer than any `cpu_limit`.
@@ -17,13 +15,26 @@ pub struct Offline {
 }
 
 impl Offline {
-    pub(crate) fn new(worker: Worker, cpu: usize) -> Result<Self> {
+    /// Has the worker obey `prepare`'s orders first.
+    pub(crate) fn new(
+        mut worker: Worker,
+        cpu: usize,
+        prepare: impl FnOnce() -> Result<()> + Send,
+    ) -> Result<Self> {
+        std::thread::scope(|scope| {
+            let preparing = scope.spawn(prepare);
+            while !preparing.is_finished() {
+                worker.answer_bell();
+                std::thread::sleep(Duration::from_micros(100));
+            }
+            preparing.join().unwrap_or_else(|_| Err(anyhow!("a thread panicked")))
+        })?;
         super::pin_to(cpu)?;
         Ok(Self { worker, tick: Tick::new()? })
     }
 
-    pub fn chains(&self) -> &[Arc<Chain>] {
-        &self.worker.common.chains
+    pub fn chains(&self) -> impl Iterator<Item = &Chain> {
+        self.worker.services.iter().map(|(_, service)| &*service.chain)
     }
 
     /// Moves a batch into inboxes: from the clients' port, which is 0, or from the uplink.
@@ -40,7 +51,7 @@ impl Offline {
             worker.work(&mut self.tick)?;
             let is_due = worker.next_timer_ns().is_some_and(|due| due <= worker.agenda.now_ns);
             if !is_due && !worker.has_work() {
-                if !worker.services.all.iter().any(Service::is_waiting) {
+                if !worker.services.iter().any(|(_, service)| service.is_waiting()) {
                     return Ok(());
                 }
                 std::thread::sleep(Duration::from_micros(100));
@@ -62,7 +73,9 @@ impl Offline {
         let Worker { agenda, services, .. } = &mut self.worker;
         let mut count = 0;
         while let Some(job) = agenda.scheduler.pop(agenda.now_ns) {
-            services.all[job.item.chain].discard(&job, agenda);
+            if let Some(service) = services.get(job.item.slot) {
+                service.discard(&job, agenda);
+            }
             agenda.scheduler.charge(&job, 0, agenda.now_ns);
             count += 1;
         }

@@ -48,7 +48,7 @@ pub struct Job<T> {
 }
 
 #[derive(Default)]
-struct Tenant {
+pub struct Tenant {
     share: u64,
     due: Wheel,
     unfinished: List,
@@ -62,6 +62,11 @@ struct Tenant {
 }
 
 impl Tenant {
+    /// The share must not be 0.
+    pub fn new(share: u32) -> Self {
+        Self { share: share.into(), ..Self::default() }
+    }
+
     /// The slot of its most urgent job in the foreground, and that job unless it is an unfinished one.
     fn first(&self) -> Option<(u64, Option<u32>)> {
         let due = self.due.first().map(|(slot, id)| (slot, Some(id)));
@@ -90,21 +95,32 @@ pub struct Scheduler<T> {
 }
 
 impl<T: Copy> Scheduler<T> {
-    /// For up to `capacity` jobs of tenants with these shares, none of them 0.
+    /// For up to `capacity` jobs of tenants with these shares.
     pub fn new(shares: &[u32], capacity: usize) -> Self {
-        let tenant = |&share: &u32| Tenant { share: share.into(), ..Tenant::default() };
+        let mut scheduler = Self::with_room(shares.len(), capacity);
+        shares.iter().for_each(|&share| scheduler.enrol(Tenant::new(share)));
+        scheduler
+    }
+
+    /// For up to `capacity` jobs, of tenants that are yet to come.
+    pub fn with_room(tenants: usize, capacity: usize) -> Self {
         Self {
             jobs: Slab::with_capacity(capacity),
             links: Links::new(capacity),
-            tenants: shares.iter().map(tenant).collect(),
+            tenants: Vec::with_capacity(tenants),
             foreground: Default::default(),
-            foreground_links: Links::new(shares.len()),
+            foreground_links: Links::new(tenants),
             shares: 0,
             era: 0,
             background: List::default(),
-            background_links: Links::new(shares.len()),
+            background_links: Links::new(tenants),
             background_due_ns: 0,
         }
+    }
+
+    /// They are numbered from 0 in this order. There must be room.
+    pub fn enrol(&mut self, tenant: Tenant) {
+        self.tenants.push(tenant);
     }
 
     pub fn is_empty(&self) -> bool {

@@ -54,6 +54,7 @@ impl Hash for ClientKey {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Target {
     pub chain: u32,
+    pub slot: u32,
     pub client: ClientKey,
 }
 
@@ -98,10 +99,10 @@ fn key_of(arrival: &Arrival) -> Key {
     key
 }
 
-impl Lookup {
-    pub fn new(policy: Arc<Policy>) -> Self {
+impl Default for Lookup {
+    fn default() -> Self {
         Self {
-            policy,
+            policy: Arc::default(),
             entries: Vec::with_capacity(REMEMBERED),
             // At most half full, it never grows.
             index: HashTable::with_capacity(2 * REMEMBERED + 2),
@@ -110,16 +111,15 @@ impl Lookup {
             unremembered: Entry { key: [0; 48], verdict: Verdict::Pass, hint: Hint::default() },
         }
     }
+}
 
-    pub fn policy(&self) -> &Arc<Policy> {
-        &self.policy
-    }
-
-    /// Whoever made the old one must still hold it, so that this frees nothing.
-    pub fn adopt(&mut self, policy: Arc<Policy>) {
+impl Lookup {
+    /// Leaves the old one in the new one's place, so that this frees nothing.
+    pub fn adopt(&mut self, policy: &mut Arc<Policy>) {
         self.entries.clear();
         self.index.clear();
-        (self.policy, self.oldest) = (policy, 0);
+        self.oldest = 0;
+        std::mem::swap(&mut self.policy, policy);
     }
 
     pub fn find(&mut self, arrival: &Arrival, data: &[u8], now_ns: u64) -> &mut Entry {

@@ -5,6 +5,7 @@ use crate::plugin::{self, Plugin, View};
 use crate::wire::{self, TCP, UDP, ethernet};
 use crate::{Arrival, Dropped, FlowKey};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 #[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
@@ -22,36 +23,34 @@ pub struct Rules {
     pub matches: Vec<Match>,
     /// Those that an endpoint listens for.
     pub protocols: Vec<u8>,
-    /// The lowest wins among chains that fit a flow equally well.
-    pub rank: usize,
+    /// The first in the alphabet wins among chains that fit a flow equally well.
+    pub name: String,
+    /// Where workers keep its newest version.
+    pub slot: u32,
+    pub subscribers: Arc<Subscribers>,
 }
 
-#[derive(Clone)]
+#[derive(Default)]
 pub struct Policy {
-    /// These two are by chain.
-    pub rules: Arc<[Rules]>,
-    pub subscribers: Vec<Arc<Subscribers>>,
+    /// By the chain's number.
+    pub rules: BTreeMap<u32, Rules>,
     pub plugin: Option<Plugin>,
 }
 
 impl Policy {
-    pub fn new(rules: Vec<Rules>) -> Self {
-        Self { subscribers: vec![Arc::default(); rules.len()], rules: rules.into(), plugin: None }
-    }
-
     fn by_rules(&self, arrival: &Arrival) -> Option<u32> {
         if !arrival.key.is_through() {
             return Some(arrival.chain).filter(|&chain| chain != Arrival::UNCLAIMED);
         }
-        let fits = (0..).zip(&*self.rules).filter_map(|(chain, rules)| {
+        let fits = self.rules.iter().filter_map(|(&chain, rules)| {
             let fit = rules.matches.iter().filter_map(|each| each.fit(&arrival.key)).max()?;
-            Some((fit, std::cmp::Reverse(rules.rank), chain))
+            Some((fit, std::cmp::Reverse(&rules.name), chain))
         });
         fits.max().map(|(.., chain)| chain)
     }
 
     pub(super) fn may_want(&self, key: &FlowKey) -> bool {
-        let mut matches = self.rules.iter().flat_map(|rules| &rules.matches);
+        let mut matches = self.rules.values().flat_map(|rules| &rules.matches);
         self.plugin.is_some() || matches.any(|each| each.fit_of_addresses(key).is_some())
     }
 
@@ -80,7 +79,7 @@ impl Policy {
     }
 
     fn takes(&self, chain: u32, key: &FlowKey) -> bool {
-        self.rules.get(chain as usize).is_some_and(|rules| match key.protocol as u8 {
+        self.rules.get(&chain).is_some_and(|rules| match key.protocol as u8 {
             _ if key.is_through() => !rules.matches.is_empty(),
             protocol @ (TCP | UDP) => rules.protocols.contains(&protocol),
             _ => rules.protocols.contains(&wire::ICMP),
@@ -94,12 +93,13 @@ impl Policy {
         chosen: Option<plugin::Key>,
     ) -> Verdict {
         let Some(chain) = chain else { return Verdict::Pass };
-        let key = &arrival.key;
-        let subscriber = self.subscribers[chain as usize].find(key.client_address());
+        let Some(rules) = self.rules.get(&chain) else { return Verdict::Drop(Dropped::NoChain) };
+        let (key, slot) = (&arrival.key, rules.slot);
+        let subscriber = rules.subscribers.find(key.client_address());
         let own = FlowKey { vlans: key.vlans, ..FlowKey::default() };
-        let mut client = match (self.rules[chain as usize].sharing, chosen) {
+        let mut client = match (rules.sharing, chosen) {
             (Sharing::Shared, _) => {
-                return Verdict::Chain(Target { chain, client: ClientKey::of(&[], 0) });
+                return Verdict::Chain(Target { chain, slot, client: ClientKey::of(&[], 0) });
             }
             (_, Some(chosen)) => ClientKey::of(&chosen, ClientKey::CHOSEN),
             (Sharing::PerFlow, _) => ClientKey::of(bytemuck::bytes_of(key), ClientKey::FLOW),
@@ -107,6 +107,6 @@ impl Policy {
             _ => ClientKey::of(bytemuck::bytes_of(&FlowKey { client: key.client, ..own }), 0),
         };
         client.subscriber = subscriber.unwrap_or(0);
-        Verdict::Chain(Target { chain, client })
+        Verdict::Chain(Target { chain, slot, client })
     }
 }

@@ -27,7 +27,7 @@ impl Intake<'_> {
     ) -> Result<bool, Dropped> {
         let port = &self.links.clients;
         let Some(mac) = port.link().mac else { return Ok(false) };
-        let is_ours = |address| self.links.addresses.contains(&address);
+        let is_ours = |address| self.links.claims.addresses.contains(&address);
         let send = |answer: &[u8], to: Option<[u8; 6]>| {
             let mut route = self.route_back(link);
             to.inspect(|to| route.macs[usize::from(REPLY)][..6].copy_from_slice(to));
@@ -91,7 +91,7 @@ impl Intake<'_> {
             Transport::EchoReply(_) => return Err(Dropped::Unclaimed),
         };
         let claim = Claim { address: ip.destination, protocol, port: service_port };
-        let chain = self.links.claims.get(&claim).map_or(Arrival::UNCLAIMED, |&chain| chain);
+        let chain = self.links.claims.chains.get(&claim).map_or(Arrival::UNCLAIMED, |&chain| chain);
         if !ip.has_good_checksum() {
             return Err(Dropped::Checksum);
         }

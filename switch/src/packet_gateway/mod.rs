@@ -10,12 +10,10 @@ use crate::wire::ethernet::{self, Ethernet};
 use crate::wire::ip::{Fragment, Ip};
 use crate::wire::reassembly::Reassembly;
 use crate::wire::tcp;
-use crate::{Claim, Dropped, FlowKey, Gateway, Reset, Route, Sent, Sink};
-use ahash::{HashMap, HashSet};
+use crate::{Claim, Claims, Dropped, FlowKey, Gateway, Part, Reset, Route, Sent, Sink};
 use mma::abi::{FORWARD, MAX_LEN, REPLY};
 use std::cell::Cell;
 use std::hash::{BuildHasher, RandomState};
-use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 
 pub struct PacketGateway {
@@ -29,8 +27,7 @@ pub struct PacketGateway {
 struct Links {
     clients: Box<dyn Port>,
     uplink: Option<Box<dyn Port>>,
-    claims: HashMap<Claim, u32>,
-    addresses: HashSet<IpAddr>,
+    claims: Claims,
     /// Fragment identifiers are a keyed hash of this count, so that they cannot be guessed.
     sent: Cell<u64>,
     hasher: RandomState,
@@ -51,12 +48,11 @@ impl PacketGateway {
         uplink: Option<Box<dyn Port>>,
         claims: impl IntoIterator<Item = (Claim, u32)>,
     ) -> Self {
-        let claims: HashMap<_, _> = claims.into_iter().collect();
-        let addresses = claims.keys().map(|claim| claim.address).collect();
+        let claims = claims.into_iter().collect();
         let mut directions = vec![FORWARD; clients.fds().len()];
         directions.extend(uplink.iter().flat_map(|port| port.fds()).map(|_| REPLY));
         let (sent, hasher) = (Cell::new(0), RandomState::new());
-        let links = Links { clients, uplink, claims, addresses, sent, hasher };
+        let links = Links { clients, uplink, claims, sent, hasher };
         Self { links, directions, reassembly: Reassembly::default(), scratch: vec![0; MAX_LEN] }
     }
 }
@@ -120,7 +116,7 @@ impl Intake<'_> {
             return Ok(());
         }
         match ip {
-            Some(ip) if is_for_us && self.links.addresses.contains(&ip.0.destination) => {
+            Some(ip) if is_for_us && self.links.claims.addresses.contains(&ip.0.destination) => {
                 self.for_endpoint(frame, &link, ip, reassembly)
             }
             _ if may_pass => self.through(frame, link, ip, reassembly, scratch),
@@ -132,6 +128,12 @@ impl Intake<'_> {
 impl Gateway for PacketGateway {
     fn fds(&self) -> Vec<BorrowedFd<'_>> {
         self.links.ports().flat_map(Port::fds).collect()
+    }
+
+    fn exchange(&mut self, part: &mut Part) {
+        if let Part::Claims(claims) = part {
+            std::mem::swap(&mut self.links.claims, claims);
+        }
     }
 
     fn receive(&mut self, index: usize, now_ns: u64, sink: &mut dyn Sink) {

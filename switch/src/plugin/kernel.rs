@@ -8,6 +8,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 const MAP_CREATE: i32 = 0;
 const MAP_UPDATE: i32 = 2;
+const MAP_DELETE: i32 = 3;
 const PROGRAM_LOAD: i32 = 5;
 const TEST_RUN: i32 = 10;
 const LINK_CREATE: i32 = 28;
@@ -97,6 +98,13 @@ impl Loaded {
             )
         }
         .map(drop)
+    }
+
+    pub fn remove(&self, map: &str, key: &[u8]) -> io::Result<()> {
+        let fits = |shape: &Shape| shape.name == map && shape.key_size == key.len();
+        let (_, fd) = self.maps.iter().find(|(shape, _)| fits(shape)).ok_or(Errno::EINVAL)?;
+        // SAFETY: the key has the map's size.
+        unsafe { bpf(MAP_DELETE, &mut [fd.as_raw_fd() as u64, key.as_ptr() as u64]) }.map(drop)
     }
 
     /// The program runs on the interface while the result is open.

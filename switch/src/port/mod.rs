@@ -8,12 +8,14 @@ mod relay;
 mod xdp;
 
 pub use memory::Memory;
+pub use xdp::Filter;
 
-use crate::{Claim, Dropped};
+use crate::Dropped;
 use af_packet::AfPacket;
 use interface::Interface;
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 /// A batch ends after this many frames or bytes. The bytes fit any inbox.
 pub const BATCH_FRAMES: usize = 256;
@@ -47,6 +49,10 @@ pub struct Link {
 pub trait Port: Send {
     fn fds(&self) -> Vec<BorrowedFd<'_>>;
     fn link(&self) -> Link;
+    /// What has to be told of claims, if the kernel does not hand over every frame.
+    fn filter(&self) -> Option<Arc<Filter>> {
+        None
+    }
     /// Takes a batch from the descriptor with this index in `fds`; `sink` may send. Returns how many
     /// frames were lost for want of room since the last call, as far as that is known.
     fn receive(&self, index: usize, sink: &mut dyn FnMut(Frame)) -> usize;
@@ -59,7 +65,6 @@ pub struct Options<'a> {
     pub workers: usize,
     /// Whether frames for other stations are wanted too.
     pub promiscuous: bool,
-    pub claims: Vec<Claim>,
     /// The compiled `libs/lookup/xdp.c`.
     pub xdp_filter: &'a [u8],
 }

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::plugin::{Program, kernel};
 use crate::wire::offload;
-use crate::{Dropped, FlowKey};
+use crate::{Claim, Dropped, FlowKey};
 use libc::{SOL_XDP, xdp_desc};
 use memmap2::{MmapMut, MmapOptions, MmapRaw};
 use socket2::{Domain, Socket, Type};
@@ -215,8 +215,26 @@ struct Xdp {
     rest: AfPacket,
     /// A worker without a queue sends through the packet socket.
     queues: Vec<Queue>,
-    /// The filter stays attached while this is open, so never after the daemon's end.
-    _attached: Arc<OwnedFd>,
+    filter: Arc<Filter>,
+}
+
+pub struct Filter {
+    program: kernel::Loaded,
+    /// The program stays attached while this is open, so never after the daemon's end.
+    _attached: OwnedFd,
+}
+
+impl Filter {
+    /// Has it take this traffic from the host's own stack, or leave it again.
+    pub fn set(&self, claim: &Claim, is_claimed: bool) -> io::Result<()> {
+        let address = FlowKey::octets(claim.address);
+        let key = [&address[..], &claim.port.to_be_bytes(), &[claim.protocol, 0]].concat();
+        match (claim.port, is_claimed) {
+            (0, _) => Ok(()),
+            (_, true) => self.program.set("claims", &key, &[1]),
+            (_, false) => self.program.remove("claims", &key),
+        }
+    }
 }
 
 pub fn open(interface: &Interface, options: &Options, only_zero_copy: bool) -> io::Result<Opened> {
@@ -241,20 +259,15 @@ pub fn open(interface: &Interface, options: &Options, only_zero_copy: bool) -> i
     let own =
         [&interface.link.mac.unwrap_or_default()[..], &[options.promiscuous.into(), 0]].concat();
     filter.set("port", &[0; 4], &own)?;
-    for claim in &options.claims {
-        let key =
-            [&FlowKey::octets(claim.address)[..], &claim.port.to_be_bytes(), &[claim.protocol, 0]];
-        filter.set("claims", &key.concat(), &[1])?;
-    }
     for (index, queue) in (0u32..).zip(&queues) {
         filter.set("sockets", &index.to_ne_bytes(), &queue.socket.as_raw_fd().to_ne_bytes())?;
     }
     let rest = AfPacket::open(interface, options)?;
-    let attached = Arc::new(filter.attach(interface.index)?);
+    let filter = Arc::new(Filter { _attached: filter.attach(interface.index)?, program: filter });
     interface.keep_tags();
 
     let kind = if queues[0].zero_copy { "AF_XDP, zero-copy" } else { "AF_XDP, copying" };
-    let port = |rest| Xdp { rest, queues: Vec::new(), _attached: attached.clone() };
+    let port = |rest| Xdp { rest, queues: Vec::new(), filter: filter.clone() };
     let mut ports: Vec<_> = rest.into_iter().map(port).collect();
     for (index, queue) in queues.into_iter().enumerate() {
         ports[index % options.workers].queues.push(queue);
@@ -265,6 +278,10 @@ pub fn open(interface: &Interface, options: &Options, only_zero_copy: bool) -> i
 impl Port for Xdp {
     fn fds(&self) -> Vec<BorrowedFd<'_>> {
         self.queues.iter().map(|queue| queue.socket.as_fd()).chain(self.rest.fds()).collect()
+    }
+
+    fn filter(&self) -> Option<Arc<Filter>> {
+        Some(self.filter.clone())
     }
 
     fn link(&self) -> Link {

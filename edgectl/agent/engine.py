@@ -1,0 +1,75 @@
+"""The `edged` that carries a host's traffic, as the agent's child."""
+
+import asyncio
+import json
+import os
+import subprocess
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+
+from edgectl import daemon
+from edgectl.agent.problems import Problem, Unavailable
+
+
+class Ended(Exception):
+    """It has said why on standard error, if it could."""
+
+
+class Engine:
+    """It ends when its standard input closes, and so never outlives the agent."""
+
+    def __init__(self, folder: Path, options: dict[str, Any]) -> None:
+        self.process = subprocess.Popen(
+            [daemon.program(), "run", *daemon.options(options | {"runtime_folder": folder})],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            close_fds=False,
+            start_new_session=True,
+        )
+        assert self.process.stdout
+        if not (line := self.process.stdout.readline()):
+            raise Ended
+        self.about: dict[str, Any] = json.loads(line)
+        self._socket = f"/proc/self/fd/{os.open(folder, os.O_PATH)}/control.sock"
+
+    async def watch(self) -> None:
+        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(descriptor := os.pidfd_open(self.process.pid), ended.set)
+        try:
+            await ended.wait()
+        finally:
+            loop.remove_reader(descriptor)
+        raise Ended
+
+    def stop(self) -> int:
+        self.process.terminate()
+        return self.process.wait()
+
+    @asynccontextmanager
+    async def request(
+        self, route: str, body: object = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        connector = aiohttp.UnixConnector(self._socket, force_close=True)
+        method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
+        async with aiohttp.ClientSession(
+            connector=connector, timeout=aiohttp.ClientTimeout()
+        ) as session:
+            try:
+                response = await session.request(method, f"http://edged{route}", data=data)
+            except aiohttp.ClientError as error:
+                raise Unavailable(f"this host's daemon does not answer: {error}") from None
+            async with response:
+                if not response.ok:
+                    raise Problem(json.loads(await response.read())["error"])
+                yield response
+
+    async def read(self, route: str, body: object = None) -> bytes:
+        async with self.request(route, body) as response:
+            return await response.read()
+
+    async def call(self, route: str, body: object = None) -> Any:
+        return json.loads(await self.read(route, body))

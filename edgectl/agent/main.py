@@ -1,0 +1,123 @@
+"""Starts a serving host, and ends it."""
+
+import asyncio
+import ctypes
+import fcntl
+import os
+import signal
+import socket
+import ssl
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from edgectl import daemon, places
+from edgectl.agent import outside, settings, web
+from edgectl.agent.database import Database
+from edgectl.agent.engine import Ended, Engine
+from edgectl.agent.host import Host
+from edgectl.agent.problems import Problem, log
+from edgectl.agent.vault import Vault, own_key
+from edgectl.errors import Mistake
+
+
+def _private(folder: Path) -> Path:
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    folder.chmod(0o700)
+    return folder
+
+
+def _take_seat(folder: Path) -> socket.socket:
+    """The same lock as that of `edgectl run`, which the kernel gives up however a host ends."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        fix = "Stop it, or give this one its own EDGECTL_HOME."
+        raise Problem(f"another host is running at {folder}\n{fix}") from None
+    (folder / "control.sock").unlink(missing_ok=True)
+    sock = socket.socket(socket.AF_UNIX)
+    sock.bind(f"/proc/self/fd/{descriptor}/control.sock")
+    return sock
+
+
+def _listen(what: str, address: tuple[str, int]) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+    try:
+        return socket.create_server(address, family=family, dualstack_ipv6=address[0] == "::")
+    except OSError as error:
+        cause = os.strerror(error.errno or 0)
+        raise Problem(
+            f"`{what}` cannot listen on {address[0]} port {address[1]}: {cause}"
+        ) from None
+
+
+def _give_up_capabilities() -> None:
+    """They are each thread's own, so this comes before any other starts."""
+    libc, no_new_privileges = ctypes.CDLL(None, use_errno=True), 38
+    header, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+    if libc.prctl(no_new_privileges, *map(ctypes.c_ulong, (1, 0, 0, 0))) or libc.capset(
+        header, none
+    ):
+        raise Problem(f"cannot give up capabilities: {os.strerror(ctypes.get_errno())}")
+
+
+async def _run(
+    own: settings.Host,
+    parts: tuple[Path, Database, Vault, Engine],
+    doors: web.Doors,
+    isolations: list[str],
+) -> None:
+    task, engine = asyncio.current_task(), parts[3]
+    assert task
+    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(ending, task.cancel)
+    with suppress(asyncio.CancelledError):
+        async with AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
+            tasks.create_task(engine.watch())
+            host = Host(own, *parts, tasks)
+            stack.push_async_callback(host.close)
+            await host.start(isolations)
+            await stack.enter_async_context(web.serving(host, doors))
+            # So that a command which follows `ready` finds the pool, if that can be had.
+            before = host.store.problem
+            await host.store.until(lambda: not before or host.store.problem != before, 2)
+            count = len(host.versions.served)
+            print(f"ready: host {own.name} serves {count} chain{'s' * (count != 1)}", flush=True)
+            if address := os.environ.get("NOTIFY_SOCKET"):  # systemd's
+                with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+                    sock.sendto(b"READY=1", address.replace("@", "\0", address[0] == "@"))
+
+
+def serve(own: settings.Host, options: dict[str, Any]) -> None:
+    """`options` are the engine's."""
+    engine = None
+    try:
+        runtime, folder = _private(places.runtime()), _private(places.state())
+        doors = web.Doors(
+            _take_seat(runtime),
+            own.health and _listen("health", own.health),
+            _listen("api", own.api.listen) if own.api else None,
+            outside.tls(ssl.Purpose.CLIENT_AUTH, None, own.api.cert, own.api.key)
+            if own.api
+            else None,
+        )
+        database, vault = (
+            Database(folder),
+            Vault(own.secrets_key or own_key(folder / "secrets.key")),
+        )
+        isolations = [name for name, it in daemon.ask("probe").items() if not it["problem"]]
+        engine = Engine(runtime / "engine", options)
+        if reason := engine.about["keeps_privileges"]:
+            log("warning", "the daemon keeps its privileges", reason=reason)
+        _give_up_capabilities()
+        asyncio.run(_run(own, (folder, database, vault, engine), doors, isolations))
+    except* Problem as errors:
+        raise Mistake.of(str(errors.exceptions[0]), "") from None
+    except* Ended:
+        if engine:
+            log("error", "the daemon has ended", status=engine.process.wait())
+        raise SystemExit(1) from None
+    finally:
+        if engine:
+            engine.stop()

@@ -1,0 +1,165 @@
+"""Has this host serve what the store says, and reports how that went.
+
+Out of touch with the store, it goes on with what it served last.
+"""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from edgectl import units
+from edgectl.agent.problems import Problem, log
+from edgectl.agent.records import Chain, Release, Report, seated
+from edgectl.agent.store import Store
+from edgectl.agent.versions import Versions
+
+_LONGEST_PAUSE = 60
+_LONGEST_ERROR = 2000
+# A host that is back in its pool may be without a seat for a moment.
+_SEAT_GRACE = 2
+
+
+class Steward:
+    def __init__(
+        self, store: Store, versions: Versions, host: str, tasks: asyncio.TaskGroup
+    ) -> None:
+        self._store, self._versions, self._host, self._tasks = store, versions, host, tasks
+        self._news: dict[str, asyncio.Event] = {}  # for each chain that has a task
+        self._leaving: set[str] = set()
+        self._last: dict[str, Release] = {}
+
+    async def restore(self) -> None:
+        """Starts what was served before, and from then on follows the store."""
+
+        async def start(name: str, release: Release) -> None:
+            with suppress(Problem):  # its task tries again, and says why not
+                await self._versions.start(name, release, self._versions.stored_subscribers(name))
+
+        self._last = self._versions.stored()
+        await asyncio.gather(*(start(*each) for each in self._last.items()))
+        self._store.listeners.append(self._notice)
+        self._notice("pool", "")
+
+    def _notice(self, kind: str, name: str) -> None:
+        if kind == "pool":
+            for each in {*self._last, *self._store.values["chains"]}:
+                self._wake(each)
+        elif kind in ("chains", "subscribers"):
+            self._wake(name)
+
+    def _wake(self, name: str) -> None:
+        if name in self._news:
+            self._news[name].set()
+        elif name in self._last or self._wanted(name):
+            self._news[name] = asyncio.Event()
+            self._tasks.create_task(self._tend(name))
+
+    def _wanted(self, name: str) -> Release | None:
+        if self._store.problem:
+            return self._last.get(name)
+        chain: Chain | None = self._store.get("chains", name)
+        return seated(chain, self._host) if chain else None
+
+    async def settled(self, name: str) -> None:
+        """Waits until the chain's subscribers are in force here, or would have been long since."""
+        for _ in range(3000):
+            served = self._versions.served.get(name)
+            if not served or served.subscribers == self._store.get("subscribers", name):
+                return
+            await asyncio.sleep(0.01)
+
+    def is_ready(self, name: str) -> bool:
+        return name in self._versions.served and name not in self._leaving
+
+    def is_all_ready(self) -> bool:
+        """A first rollout does not count, or one deploy could take every host out at once."""
+
+        def is_owed(name: str) -> bool:
+            chain: Chain | None = self._store.get("chains", name)
+            if self._store.problem:
+                return name in self._last
+            return bool(chain and chain["current"] and self._host in chain["seats"])
+
+        return not any(is_owed(name) for name in self._news if name not in self._versions.served)
+
+    def _report(self, name: str, report: Report | None) -> None:
+        self._store.announce(("reports", f"{name}/{self._host}"), report)
+
+    async def _pause(self, name: str, seconds: float) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._news[name].wait(), seconds)
+
+    async def _serve(self, name: str, release: Release) -> None:
+        chain: Chain | None = self._store.get("chains", name)
+        is_fresh, before = not self._store.problem, self._versions.served.get(name)
+
+        def is_wanted() -> bool:
+            return bool(self._store.problem) or self._wanted(name) == release
+
+        await self._versions.start(
+            name,
+            release,
+            self._store.get("subscribers", name)
+            if is_fresh
+            else self._versions.stored_subscribers(name),
+            is_wanted if is_fresh and chain and chain["target"] == release else None,
+        )
+        self._last[name] = release
+        self._leaving.discard(name)
+        self._report(name, {"release": release["id"], "error": None})
+        if not before or before.release["id"] != release["id"]:
+            log(
+                "info",
+                "serving",
+                chain=name,
+                revision=release["revision"],
+                digest=release["digest"],
+            )
+
+    async def _leave(self, name: str) -> None:
+        """A chain that has moved keeps its clients here for a while; a removed one does not."""
+        served, start = self._versions.served.get(name), time.monotonic()
+        drain = served.release["policy"]["drain_ns"] / units.SECOND if served else 0
+        while served and not self._wanted(name) and self._store.get("chains", name):
+            if (waited := time.monotonic() - start) > _SEAT_GRACE:
+                self._leaving.add(name)
+                is_noticed = waited > 2 * _SEAT_GRACE
+                if waited > drain or (is_noticed and not await self._versions.has_clients(name)):
+                    break
+            self._news[name].clear()
+            await self._pause(name, 0.25)
+        if self._wanted(name):
+            return self._news[name].set()
+        await self._versions.end(name)
+        self._last.pop(name, None)
+        self._leaving.discard(name)
+        self._report(name, None)
+        if served:
+            log("info", "no longer serving", chain=name)
+
+    async def _tend(self, name: str) -> None:
+        news, pause = self._news[name], 1.0
+        while True:
+            news.clear()
+            release = self._wanted(name)
+            try:
+                await (self._serve(name, release) if release else self._leave(name))
+            except Problem as problem:
+                error = str(problem)[:_LONGEST_ERROR]
+                log(
+                    "error",
+                    "cannot serve",
+                    chain=name,
+                    revision=release and release["revision"],
+                    error=error,
+                )
+                if release:
+                    self._report(name, {"release": release["id"], "error": error})
+                end, pause = time.monotonic() + pause, min(2 * pause, _LONGEST_PAUSE)
+                while self._wanted(name) == release and (left := end - time.monotonic()) > 0:
+                    news.clear()
+                    await self._pause(name, left)
+                continue
+            if not news.is_set():
+                del self._news[name]
+                return

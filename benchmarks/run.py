@@ -9,9 +9,11 @@ import cache
 import click
 import crowds
 import deadlines
+import deploys
 import instances
 import micro_vms
 import middlebox
+import pools
 import web
 from rig import Rig, output
 
@@ -26,6 +28,7 @@ BENCHMARKS: dict[str, Callable[[Rig, list[str], float], None]] = {
         *(cache.memcached, cache.tenants),
         *(middlebox.copying, middlebox.switch, middlebox.forwarding),
         *(middlebox.lengths, middlebox.firewalls),
+        *(deploys.updates, deploys.deploy, deploys.many_chains, pools.pool),
     )
 }
 

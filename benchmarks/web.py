@@ -26,7 +26,7 @@ http {
 """
 
 
-def _https(rig: Rig, **keys: object) -> Path:
+def https(rig: Rig, **keys: object) -> Path:
     """The stages of chains/https.yaml."""
     options = "-x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost"
     options += " -keyout key.pem -out cert.pem"
@@ -45,11 +45,11 @@ def _https_servers(rig: Rig, isolations: list[str]) -> dict[str, Server]:
     return {
         "fork": lambda: rig.peers([rig.folder / "fork_server", *files]),
         "nginx": lambda: rig.peers(["nginx", "-p", rig.folder, "-c", "nginx.conf", "-e", "stderr"]),
-        **rig.servers(_https(rig), isolations),
+        **rig.servers(https(rig), isolations),
     }
 
 
-def _get(rig: Rig, connection: str = "keep-alive") -> list[object]:
+def get(rig: Rig, connection: str = "keep-alive") -> list[object]:
     path = rig.folder / "request"
     path.write_text(
         f"GET /index.html HTTP/1.1\r\nHost: localhost\r\nConnection: {connection}\r\n\r\n"
@@ -61,7 +61,7 @@ def new_clients(rig: Rig, isolations: list[str], scale: float) -> None:
     """A full TLS handshake and one request for each client, 16 at a time."""
 
     def measure() -> Tally:
-        tally = rig.tally("http_load", 16, 3 * scale, *_get(rig, "close"), "--reconnect")
+        tally = rig.tally("http_load", 16, 3 * scale, *get(rig, "close"), "--reconnect")
         return tally | {"per CPU-second": tally["rate"] / tally["busy"]}
 
     show(in_turns(_https_servers(rig, isolations), measure, scale), "per CPU-second")
@@ -70,14 +70,14 @@ def new_clients(rig: Rig, isolations: list[str], scale: float) -> None:
 def keep_alive(rig: Rig, isolations: list[str], scale: float) -> None:
     """HTTPS requests from 200 clients that stay connected."""
     servers = _https_servers(rig, isolations)
-    show(in_turns(servers, lambda: rig.tally("http_load", 200, 3 * scale, *_get(rig)), scale))
+    show(in_turns(servers, lambda: rig.tally("http_load", 200, 3 * scale, *get(rig)), scale))
 
 
 def idle_clients(rig: Rig, isolations: list[str], scale: float) -> None:
     """The memory of each of 2,000 TLS clients that made one request and stay connected."""
     count = int(2000 * scale)
-    command = rig.generator("http_load", count, 0, *_get(rig), "--hold")
-    for name, server in rig.servers(_https(rig, pool={"warm": 0}), isolations).items():
+    command = rig.generator("http_load", count, 0, *get(rig), "--hold")
+    for name, server in rig.servers(https(rig, pool={"warm": 0}), isolations).items():
         with server():
             before = used_kib(scale)
             with subprocess.Popen(

@@ -5,10 +5,12 @@ import shutil
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from frames import read_pcap, write_pcap
+from hosts import Node
 from support import ISOLATIONS, ROOT, SERVICE, STAGES, STAND_IN, Link, Wire, need
 
 from edgectl import daemon
@@ -178,3 +180,30 @@ def replay(edgectl, tmp_path):
         return [frame for _, frame in written]
 
     return run
+
+
+@pytest.fixture
+def nodes(tmp_path):
+    """Makes a `Node` that is not started yet."""
+    with ExitStack() as stack:
+        yield lambda *arguments, **settings: stack.enter_context(
+            Node(tmp_path, *arguments, **settings)
+        )
+
+
+@pytest.fixture
+def node(nodes):
+    return nodes().start()
+
+
+@pytest.fixture
+def version(chain):
+    """Writes a chain that answers with this word."""
+
+    def write(word, fault=None, first="udp", **keys):
+        settings = {"word": word} | ({"fault": fault} if fault else {})
+        return chain(
+            first, {"source": "version.c", "with": settings}, **{"listen": f"{first}/7000", **keys}
+        )
+
+    return write

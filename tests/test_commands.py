@@ -4,8 +4,8 @@ import json
 import subprocess
 import sys
 
+import hosts
 import pytest
-from click.testing import CliRunner
 from support import ROOT
 
 from edgectl import daemon
@@ -18,13 +18,7 @@ COUNTER = str(ROOT / "chains/counter.yaml")
 def cli(tmp_path, monkeypatch):
     """Like `edgectl`, but in this process. Any exception but an exit fails the test."""
     monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, status=0):
-        result = CliRunner().invoke(main, arguments, catch_exceptions=False)
-        assert result.exit_code == status, result.output
-        return result.stderr if status else result.stdout
-
-    return run
+    return hosts.cli
 
 
 def test_what_init_writes_passes_its_own_test(cli, tmp_path):

@@ -39,7 +39,7 @@ class Deploy(Body):
     """What is left out stays as the last deploy set it."""
 
     replicas: int | None = Field(None, ge=0, le=10_000, description="0 is every host that fits.")
-    labels: Annotated[dict[str, str], AfterValidator(settings.labels)] | None = None
+    labels: Annotated[dict[str, str], AfterValidator(settings.read_labels)] | None = None
     batch: int | None = Field(None, ge=0, le=10_000, description="0 is a quarter of the hosts.")
     drain_ns: Annotated[int, _time(7 * units.DAY)] | None = None
     watch_ns: Annotated[int, _time(3600 * units.SECOND)] | None = None

@@ -19,7 +19,7 @@ _FILE = Limits(64 << 10, 2000, "docs/deploying.md lists a host's settings.", "Sh
 name = fields.name
 
 
-def labels(value: object) -> dict[str, str]:
+def read_labels(value: object) -> dict[str, str]:
     if not isinstance(value, dict) or len(value) > MAX_LABELS:
         raise ValueError(
             f"it must be a map of up to {MAX_LABELS} labels\nWrite it like `{{site: paris}}`."
@@ -144,7 +144,7 @@ class Host(Section):
     name: fields.Name = Field(
         default_factory=lambda: re.sub(r"[^\w.-]", "-", socket.gethostname())[:63]
     )
-    labels: Annotated[dict[str, str], BeforeValidator(labels)] = Field({})
+    labels: Annotated[dict[str, str], BeforeValidator(read_labels)] = Field({})
     isolation: Annotated[
         str | None, fields.keyword("auto", "process", "kvm", "firecracker", "unikraft")
     ] = None

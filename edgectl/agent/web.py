@@ -27,7 +27,7 @@ from edgectl.agent.routes import ROUTES
 from edgectl.errors import shown
 
 # For each tenant on each host.
-RATE, BURST, AT_ONCE, CHANGES_AT_ONCE = 50, 1000, 64, 4
+RATE, BURST, AT_ONCE, CHANGES_AT_ONCE = 50, 400, 64, 4
 MAX_STRANGERS = 256  # connections that have not shown a token
 _MAX_PASSED_ON = 64 << 20
 

@@ -24,7 +24,7 @@ def _duration(word: str) -> int:
     return 0 if word.strip() == "0" else units.duration_ns(word)
 
 
-def _form(request: dict[str, Any], bundle: bytes) -> Upload:
+def form(request: dict[str, Any], bundle: bytes) -> Upload:
     boundary = os.urandom(16).hex()
     parts = [
         f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"\r\n\r\n'.encode() + content
@@ -95,4 +95,4 @@ def command(
         "secrets": {name: secrets.read(name, file) for name, file in (own | given).items()},
         "dry_run": dry_run,
     }
-    rollout.carry_out(api, "PUT", route, _form(request, bundle.read_bytes()), dry_run, as_json)
+    rollout.carry_out(api, "PUT", route, form(request, bundle.read_bytes()), dry_run, as_json)

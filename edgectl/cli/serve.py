@@ -36,7 +36,9 @@ def command(path: Path | None, labels: tuple[str, ...], check: bool, **flags: An
         signal.signal(ending, lambda *_: sys.exit(0))
     host = settings.read(path)
     try:
-        flags["labels"] = host.labels | settings.labels(dict(pairs("--label", "KEY=VALUE", labels)))
+        flags["labels"] = host.labels | settings.read_labels(
+            dict(pairs("--label", "KEY=VALUE", labels))
+        )
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     host = host.model_copy(update={name: it for name, it in flags.items() if it is not None})

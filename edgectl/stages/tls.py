@@ -3,6 +3,7 @@ keeps the current key, so it has to keep that key's certificate too.
 """
 
 import re
+from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
@@ -15,9 +16,9 @@ from edgectl.stages import Stage
 MAX_CERTIFICATES = 16
 
 
-def _certificates(stage: Stage, setting: str) -> str:
+def _certificates(stage: Stage, setting: str, path: Path) -> str:
     """Only the certificates of a file, which may hold a key too."""
-    with stage.path(setting).open("rb") as file:
+    with path.open("rb") as file:
         content = file.read(1 << 20)
     try:
         found = x509.load_pem_x509_certificates(content)
@@ -36,14 +37,17 @@ def _pair(stage: Stage, chain: Chain, given: str, wanted: str) -> None:
         elif given + part not in stage.settings:
             raise stage.mistake(given, f"`{given}{part}` is missing", "Give both `cert` and `key`.")
         elif part == "cert" and not chain.for_deploy:
-            stage.settings[wanted + part] = _certificates(stage, given + part)
+            stage.settings[wanted + part] = _certificates(
+                stage, given + part, stage.path(given + part)
+            )
         else:
+            path = stage.path(given + part)
             if part == "cert":
-                _certificates(stage, given + part)
+                _certificates(stage, given + part, path)
             before = (name for each in chain.stages for name in each.secret_files)
             number = 1 + sum(name.rpartition(".")[2].startswith(part) for name in before)
             name = stage.secrets[wanted + part] = f"{chain.file.name[:55]}.{part}{number}"
-            stage.secret_files[name] = stage.path(given + part)
+            stage.secret_files[name] = path
 
 
 def prepare(stage: Stage, chain: Chain) -> None:
@@ -59,7 +63,7 @@ def prepare(stage: Stage, chain: Chain) -> None:
     if not is_single and not listed:
         stage.secrets |= {"certificates.0.cert": LOCAL_CERTIFICATE, "certificates.0.key": LOCAL_KEY}
     if "client_ca" in stage.settings:
-        stage.settings["client_ca"] = _certificates(stage, "client_ca")
+        stage.settings["client_ca"] = _certificates(stage, "client_ca", stage.path("client_ca"))
     elif "client_ca" not in stage.secrets and "client_cert" in stage.settings:
         raise stage.mistake("client_cert", "`client_cert` needs `client_ca`", "Add that.")
     stage.settings.setdefault("client_cert", "required")

@@ -1,0 +1,150 @@
+"""Many hosts on one real etcd. Each is the real agent, with a daemon that only says yes."""
+
+import asyncio
+import json
+import os
+import re
+import resource
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from rig import Rig
+
+from edgectl.agent import host as agent
+from edgectl.agent import settings, views
+from edgectl.agent.changes import Change
+from edgectl.agent.database import Database
+from edgectl.agent.engine import Engine
+from edgectl.agent.planner import Pool
+from edgectl.agent.records import Needs
+from edgectl.agent.tokens import LOCAL
+from edgectl.agent.vault import Vault, own_key
+
+ETCD = "http://127.200.0.4:2379"
+_NEEDS = Needs(
+    platforms=["x86_64-sandbox"],
+    isolation="auto",
+    memory={"process": 1 << 20},
+    modes=["sockets"],
+    listen=["udp/7000"],
+    addresses=[],
+    matches=[],
+    backends=[],
+    secrets=[],
+)
+
+
+class _Simulated(Engine):
+    def __init__(self) -> None:
+        self.about = {"auto": "process"}
+
+    async def read(self, route: str, body: object = None) -> bytes:
+        counts = {"memory_limit": 1 << 34, "memory": 0, "started": 0, "crashed": 0, "instances": 0}
+        return json.dumps(0 if route == "/load" else counts).encode()
+
+
+async def _live(folder: Path, name: str, hosts: dict[str, agent.Host]) -> None:
+    (own := folder / name).mkdir()
+    pool = {"etcd": {"endpoints": ETCD}, "registry": {"url": f"{ETCD}/never-asked"}}
+    file = settings.Host.model_validate(
+        {"name": name, "secrets_key": str(folder / "key"), "pool": pool}
+    )
+    async with asyncio.TaskGroup() as tasks:
+        host = agent.Host(file, own, Database(own), Vault(folder / "key"), _Simulated(), tasks)
+        await host.start(["process"])
+        hosts[name] = host
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await host.close()
+
+
+async def _measure(folder: Path, count: int, etcd: int) -> None:
+    hosts: dict[str, agent.Host] = {}
+
+    def etcd_seconds() -> float:
+        fields = Path(f"/proc/{etcd}/stat").read_text().split()
+        return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
+
+    async def timed(what: str, is_done: Callable[[], bool]) -> None:
+        start, own, other = time.monotonic(), time.process_time(), etcd_seconds()
+        async with asyncio.timeout(600):
+            while not is_done():
+                await asyncio.sleep(0.05)
+        print(
+            f"{what:34} {time.monotonic() - start:6.2f} s   processor time: etcd "
+            f"{etcd_seconds() - other:5.2f} s, "
+            f"each host {1000 * (time.process_time() - own) / count:5.1f} ms",
+            flush=True,
+        )
+
+    def rows() -> list[dict[str, Any]]:
+        pool = Pool.of(hosts["host0"].store)
+        return [views.summary(pool, name) for name in pool.chains]
+
+    async def deploy(name: str, digest: str, replicas: int) -> None:
+        change = Change(hosts["host0"].store, hosts["host0"].vault, LOCAL, "default")
+        change.release(f"default/{name}", digest, _NEEDS, {"replicas": replicas, "watch_ns": 0})
+        if not await change.commit():
+            raise RuntimeError("another change came between")
+
+    def are_all_live() -> bool:
+        return all(it["state"] == "live" for it in rows())
+
+    lives = [asyncio.create_task(_live(folder, f"host{n}", hosts)) for n in range(count)]
+    await timed(
+        f"{count} hosts join at once",
+        lambda: (
+            len(hosts) == count
+            and all(
+                not it.store.problem and len(it.store.values["hosts"]) == count
+                for it in hosts.values()
+            )
+        ),
+    )
+    end = time.monotonic() + 10
+    await timed("10 s at rest", lambda: time.monotonic() > end)
+    for what, digest in (
+        ("a new chain on all", "sha256:1"),
+        ("its update, a quarter at a time", "sha256:2"),
+    ):
+        await deploy("everywhere", digest, 0)
+        await timed(what, are_all_live)
+    first = asyncio.gather(*(deploy(f"small{n}", "sha256:3", 3) for n in range(count // 2)))
+    await timed(f"{count // 2} chains on 3 hosts each", lambda: first.done() and are_all_live())
+    await first
+    for life in lives[-count // 10 :]:
+        life.cancel()
+    await timed(
+        "a tenth of the hosts leave",
+        lambda: (
+            len(hosts["host0"].store.values["hosts"]) <= count - count // 10
+            and sum(it["state"] != "live" for it in rows()) == 1
+        ),
+    )
+    for life in lives:
+        life.cancel()
+    await asyncio.wait(lives)
+
+
+def pool(rig: Rig, _: list[str], scale: float) -> None:
+    """200 simulated hosts in one process, and one etcd."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    own_key(rig.folder / "key")
+    peer = ETCD.replace("2379", "2380")
+    command = (
+        f"etcd --listen-client-urls {ETCD} --advertise-client-urls {ETCD} --listen-peer-urls {peer}"
+    )
+    with ExitStack() as stack, (rig.folder / "pool.log").open("w") as log:
+        etcd = stack.enter_context(subprocess.Popen(command.split(), cwd=rig.folder, stderr=log))
+        stack.callback(etcd.kill)
+        stack.callback(os.dup2, os.dup(2), 2)
+        os.dup2(log.fileno(), 2)  # the hosts' log
+        time.sleep(3)
+        asyncio.run(_measure(rig.folder, max(int(200 * scale), 10), etcd.pid))
+    lost = re.findall("out of touch", (rig.folder / "pool.log").read_text())
+    print(f"times that a host lost touch: {len(lost)}")

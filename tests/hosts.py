@@ -1,0 +1,232 @@
+"""`edgectl serve` for tests, and the etcd, registry and certificates that a pool needs."""
+
+import itertools
+import json
+import os
+import secrets
+import select
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack, suppress
+from ipaddress import ip_address
+
+from click.testing import CliRunner
+from support import TIMEOUT, eventually, need, tool
+
+from edgectl import places
+from edgectl.api import Api
+from edgectl.cli import main
+from edgectl.testing import Client
+
+
+def loopback():
+    return f"127.{secrets.randbelow(127) + 128}.{secrets.randbelow(256)}.1"
+
+
+def cli(*arguments, status=0, **env):
+    """Runs a command in this process. Returns its output, or its errors if it should fail."""
+    env = {f"EDGECTL_{name.upper()}": str(value) for name, value in env.items()}
+    result = CliRunner().invoke(main, list(map(str, arguments)), env=env, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    cli.said = result.stderr
+    return result.stderr if status else result.stdout
+
+
+def certificate(folder, name, *addresses):
+    """A self-signed one, which is its own authority."""
+    cert, key = folder / f"{name}.crt", folder / f"{name}.key"
+    names = ",".join([f"DNS:{name}", *(f"IP:{it}" for it in addresses)])
+    tool(
+        *("openssl", "req", "-x509", "-nodes", "-subj", f"/CN={name}", "-newkey", "ec"),
+        *("-pkeyopt", "ec_paramgen_curve:P-256", "-addext", f"subjectAltName={names}"),
+        *("-out", cert, "-keyout", key),
+    )
+    return {"cert": str(cert), "key": str(key)}
+
+
+class Program(ExitStack):
+    def __init__(self, log, command, env=None):
+        super().__init__()
+        self.log, self.command, self.env, self.process = log, list(map(str, command)), env, None
+        log.touch()
+        self.callback(self.kill)
+
+    def spawn(self):
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(
+                self.command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=self.env,
+            )
+
+    def kill(self):
+        if self.process:
+            with self.process:
+                self.process.kill()
+
+
+class Node(Program):
+    """`settings` are those of its file. Without an interface, it gets an address of its own."""
+
+    def __init__(self, folder, name="edge", prefix=(), **settings):
+        self.name, self.home, self.address = name, folder / name, settings.get("bind", loopback())
+        self.home.mkdir(exist_ok=True)
+        places.cache().mkdir(parents=True, exist_ok=True)
+        (self.home / "cache").symlink_to(places.cache())
+        self.file, self.api = folder / f"{name}.yaml", Api(self.home / "run")
+        place = {} if "interface" in settings else {"bind": self.address}
+        self.settings = {"name": name, "isolation": "process", "workers": 2, **place, **settings}
+        self._sources = itertools.count(int(ip_address("127.1.0.1")))
+        command = [*prefix, sys.executable, "-Pm", "edgectl", "serve", self.file]
+        super().__init__(
+            folder / f"{name}.log", command, {**os.environ, "EDGECTL_HOME": str(self.home)}
+        )
+        self.callback(self._check_log)
+
+    def _check_log(self):
+        text = self.log.read_text()
+        print(text[-20_000:], file=sys.stderr)
+        assert "Traceback" not in text
+
+    def spawn(self):
+        self.file.write_text(json.dumps(self.settings))
+        super().spawn()
+
+    def await_ready(self):
+        assert select.select([self.process.stdout], [], [], 12 * TIMEOUT)[0]
+        assert self.process.stdout.readline().startswith(b"ready"), self.log.read_text()
+        return self
+
+    def start(self):
+        self.spawn()
+        return self.await_ready()
+
+    def stop(self):
+        with self.process:
+            self.process.terminate()
+        assert self.process.returncode == 0
+
+    def cli(self, *arguments, **more):
+        return cli(*arguments, home=self.home, **more)
+
+    def json(self, *arguments, **more):
+        return json.loads(self.cli(*arguments, "--json", **more))
+
+    def background(self, *arguments):
+        command = [sys.executable, "-Pm", "edgectl", *map(str, arguments)]
+        return subprocess.Popen(
+            command, env=self.env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+
+    def row(self, name="test"):
+        return next((it for it in self.api.status()["chains"] if it["name"] == name), None)
+
+    def deployment(self, name="default/test"):
+        return self.api.get(f"/v1/chains/{name}")
+
+    def socket(self, port=7000, kind=socket.SOCK_DGRAM, source=None):
+        sock = self.enter_context(socket.socket(type=kind))
+        sock.settimeout(TIMEOUT)
+        sock.bind((source or str(ip_address(next(self._sources))), 0))
+        sock.connect((self.address, port))
+        return sock
+
+    def client(self, port=7000):
+        return Client(self.socket(port))
+
+    def word(self, port=7000):
+        """What a new client of version.c is told."""
+        client = self.client(port)
+        with client.socket:
+            word, count = client.request(b"").decode().split()
+        assert count == "1"
+        return word
+
+
+class Service(Program):
+    def __init__(self, log, command, address, prefix):
+        need(shutil.which(command[0]), f"{command[0]} is not installed")
+        super().__init__(log, [*prefix, "sh", "-c", 'exec "$@" >&2', "sh", *command])
+        self.address = address
+
+    def start(self):
+        def listens():
+            assert self.process.poll() is None, self.log.read_text()
+            with suppress(OSError), socket.create_connection(self.address, 1):
+                return True
+
+        self.spawn()
+        eventually(listens)
+        return self
+
+
+def etcd(folder, address, prefix=(), pair=None):
+    url, peer = f"http{'s' * bool(pair)}://{address}:2379", f"http://{address}:2380"
+    command = [
+        *("etcd", "--data-dir", folder / "etcd", "--listen-client-urls", url),
+        *("--advertise-client-urls", url, "--listen-peer-urls", peer),
+        *("--initial-advertise-peer-urls", peer, "--initial-cluster", f"default={peer}"),
+        *("--heartbeat-interval", 20, "--election-timeout", 100),
+        *(
+            (
+                "--cert-file",
+                pair["cert"],
+                "--key-file",
+                pair["key"],
+            )
+            if pair
+            else ()
+        ),
+    ]
+    service = Service(folder / "etcd.log", command, (address, 2379), prefix)
+    service.url = url
+    return service
+
+
+def registry(folder, address, prefix=(), pair=None, auth=None):
+    tls = {"tls": {"certificate": pair["cert"], "key": pair["key"]}} if pair else {}
+    settings = {
+        "version": "0.1",
+        "storage": {"filesystem": {"rootdirectory": str(folder / "registry")}},
+        "http": {"addr": f"{address}:5000", **tls},
+        **({"auth": auth} if auth else {}),
+    }
+    (file := folder / "registry.yaml").write_text(json.dumps(settings))
+    service = Service(
+        folder / "registry.log", ["docker-registry", "serve", file], (address, 5000), prefix
+    )
+    service.url = f"http{'s' * bool(pair)}://{address}:5000/edge/bundles"
+    return service
+
+
+class Traffic(threading.Thread):
+    """Calls `ask` again and again, and keeps what came of it: an answer, or the error."""
+
+    def __init__(self, ask, pause=0.005):
+        super().__init__()
+        self.ask, self.pause, self.answers, self._done = ask, pause, [], threading.Event()
+
+    def run(self):
+        for _ in range(100_000):
+            try:
+                self.answers.append(self.ask())
+            except Exception as error:
+                self.answers.append(error)
+            if self._done.wait(self.pause):
+                return
+
+    def __enter__(self):
+        self.start()
+        eventually(lambda: self.answers)
+        return self
+
+    def __exit__(self, *_):
+        count = len(self.answers)
+        eventually(lambda: len(self.answers) > count + 1)
+        self._done.set()
+        self.join()

@@ -44,7 +44,7 @@ class _Simulated(Engine):
 
     async def read(self, route: str, body: object = None) -> bytes:
         counts = {"memory_limit": 1 << 34, "memory": 0, "started": 0, "crashed": 0, "instances": 0}
-        return json.dumps(0 if route == "/load" else counts).encode()
+        return json.dumps([0, 1 << 20] if route == "/load" else counts).encode()
 
 
 async def _live(folder: Path, name: str, hosts: dict[str, agent.Host]) -> None:

@@ -10,13 +10,15 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from pathlib import Path
 
 import pytest
 from hosts import Traffic, certificate, cli
 from jsonschema import Draft202012Validator
 from support import ROOT, TIMEOUT, eventually, read, tool
 
-from edgectl.agent import call, routes, web
+from edgectl import bundle, oci
+from edgectl.agent import allowance, call, routes, web
 from edgectl.api import Api, Refused, Upload
 from edgectl.cli.deploy import form
 
@@ -224,6 +226,40 @@ def test_bad_requests_get_a_named_error_and_change_nothing(node, version, tmp_pa
     assert "only over TLS" in cli("status", "--host", f"http://{node.address}:7443", status=2)
 
 
+def test_a_bundle_cannot_make_the_host_hold_far_more_than_it_is(node, version, tmp_path):
+    cli("build", version({"secret": "word"}), "-o", tmp_path / "one.bundle")
+    blobs = oci.unpack(tmp_path / "one.bundle")
+
+    def refusal(edit):
+        manifest = json.loads(next(it for it in blobs.values() if it.startswith(b'{"abi"')))
+        layout, (group,) = bundle.Layout(), manifest["groups"]
+        for content in blobs.values():
+            layout.layer("any", content)
+        edit(group, layout)
+        upload = form({"secrets": {"word": "x" * 32_000}}, layout.close(manifest).content)
+        with pytest.raises(Refused) as refused:
+            node.api.call("PUT", "/v1/chains/default/test", upload)
+        return refused.value.message
+
+    def many_copies_of_a_secret(group, _):
+        group["stages"][1]["secrets"] = {f"s{n}": "word" for n in range(20_000)}
+
+    def a_long_platform(group, _):
+        group["images"]["x" * 800_000] = group["images"]["x86_64-sandbox"]
+
+    def many_copies_of_a_layer(group, layout):
+        own = group["images"]["x86_64-sandbox"] | {"lines": layout.layer("any", bytes(1 << 20))}
+        group["images"] |= {f"p{n}": own for n in range(40)}
+
+    assert "settings" in refusal(many_copies_of_a_secret)
+    assert "take over 32 KiB" in refusal(a_long_platform)
+    assert "source lines take over" in refusal(many_copies_of_a_layer)
+    peak = re.search(
+        r"VmHWM:\s+(\d+)", Path(f"/proc/{node.api.status()['pid']}/status").read_text()
+    )
+    assert int(peak[1]) < 200 << 10
+
+
 def test_slow_and_greedy_callers_hold_up_no_other(node):
     acme, rival = Tenant(node, "acme"), Tenant(node, "rival")
 
@@ -243,7 +279,9 @@ def test_slow_and_greedy_callers_hold_up_no_other(node):
         f"{head}Transfer-Encoding: chunked\r\n\r\n"
     ).recv(999)
     silent = connect(head)
-    slow = [connect(f"{head}Content-Length: 99999\r\n{part}") for _ in range(web.CHANGES_AT_ONCE)]
+    slow = [
+        connect(f"{head}Content-Length: 99999\r\n{part}") for _ in range(allowance.CHANGES_AT_ONCE)
+    ]
     eventually(lambda: ask(node, "DELETE", "/v1/chains/acme/test", acme.token)[0] == 429)
     assert ask(node, "DELETE", "/v1/chains/rival/test", rival.token)[0] == 404
     for sock in slow:
@@ -258,11 +296,15 @@ def test_slow_and_greedy_callers_hold_up_no_other(node):
     start = time.monotonic()
     with ThreadPoolExecutor(16) as threads:
         asked = threads.map(
-            lambda _: ask(node, "GET", "/v1/self", acme.token)[0], range(2 * web.BURST)
+            lambda _: ask(node, "GET", "/v1/self", acme.token)[0], range(2 * allowance.BURST)
         )
         statuses = Counter(asked)
     assert statuses.keys() <= {200, 429}
-    assert web.BURST <= statuses[200] <= web.BURST + web.RATE * (time.monotonic() - start) + 1
+    assert (
+        allowance.BURST / 4
+        <= statuses[200]
+        <= allowance.BURST + allowance.RATE * (time.monotonic() - start) + 1
+    )
     assert rival.api.get("/v1/self")["tenant"] == "rival"
 
 

@@ -144,17 +144,18 @@ def test_a_version_that_cannot_start_or_crashes_leaves_the_old_one(node, version
     node.cli("deploy", version("one"))
     old = node.client()
     old.request(b"")
+    node.cli("deploy", version("good"), *QUICK)
     said = node.cli("deploy", version("two", "init"), status=1)
     assert "in its init, stage version" in said
     assert "version.c:" in said
-    assert len(node.deployment()["history"]) == 1
+    assert len(node.deployment()["history"]) == 2
 
     with Traffic(lambda: node.client().send(b""), 0.02):
         said = node.cli("deploy", version("two", "message"), "--watch", "1m", status=1)
-    assert re.search(r"revision 2 of default/test failed on edge: it crashed on \d+ of", said)
-    assert said.endswith("Revision 1 stays.\n")
-    assert (old.request(b""), node.word()) == (b"one 2", "one")
-    assert re.search(r"\n2 .* on edge: it crashed", node.cli("status", "test"))
+    assert re.search(r"revision 3 of default/test failed on edge: it crashed on \d+ of", said)
+    assert said.endswith("Revision 2 stays.\n")
+    assert (old.request(b""), node.word()) == (b"one 2", "good")
+    assert re.search(r"\n3 .* on edge: it crashed", node.cli("status", "test"))
     assert "crashed: it" in node.cli("logs", "test")
 
 
@@ -217,7 +218,7 @@ def test_secrets_change_together_and_outlast_a_rollback(node, chain, tmp_path):
     assert node.json("secret", "list") == []
 
 
-def test_a_secret_that_is_missing_or_not_used(node, version, tmp_path):
+def test_a_secret_that_is_missing_unused_or_was_not_rolled_out(node, version, tmp_path):
     (file := tmp_path / "word").write_text("hidden")
     named = version({"secret": "word"})
     assert "needs the secret `word`" in node.cli("deploy", named, status=1)
@@ -225,8 +226,17 @@ def test_a_secret_that_is_missing_or_not_used(node, version, tmp_path):
         "deploy", named, "--secret", f"wrod={file}", status=1
     )
     node.cli("secret", "set", f"word={file}")
-    node.cli("deploy", named)
+    node.cli("deploy", named, "--watch", "5m")
     assert node.word() == "hidden"
+
+    file.write_text("newer")
+    with node.background("secret", "set", f"word={file}"):
+        eventually(lambda: node.deployment()["target"])
+        node.cli("rollback", "test")
+    assert node.word() == "hidden"
+    with node.background("secret", "set", f"word={file}") as again:
+        eventually(lambda: node.word() == "newer")
+        again.kill()
 
 
 def test_subscribers_and_the_plugin_outlast_updates_and_restarts(node, version):

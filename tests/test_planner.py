@@ -45,7 +45,11 @@ class World:
             self.reports.pop(f"{name}/{host}", None)
             if host in self.hosts and (own := seated(chain, host)):
                 error = "no" if own["revision"] == failing else None
-                self.reports[f"{name}/{host}"] = {"release": own["id"], "error": error}
+                self.reports[f"{name}/{host}"] = {
+                    "release": own["id"],
+                    "error": error,
+                    "memory": own["needs"]["memory"]["process"],
+                }
 
     def settle(self, failing=None):
         for _ in range(3 * len(self.members) + 3):

@@ -182,8 +182,6 @@ def test_rollouts_behind_a_multipath_route(site, version, tmp_path):
     )
     assert site.words() == {"hidden"}
     dump = tool(
-        "env",
-        "ETCDCTL_API=3",
         "etcdctl",
         "--endpoints",
         site.etcd.url,
@@ -202,6 +200,15 @@ def test_rollouts_behind_a_multipath_route(site, version, tmp_path):
 
 def test_a_chain_moves_when_its_host_drains_or_dies(site, version):
     assert "live on edge2, edge3" in site.cli("deploy", version("one"), "--label", "side=east")
+    site.route(["edge1"])
+    with (
+        Traffic(lambda: site.newcomer().send(b""), 0.02),
+        Traffic(lambda: len(site.healthy("/health"))) as checks,
+    ):
+        moving = ("deploy", version("bad", "message"), "--label", "side=west", "--watch", "1m")
+        assert "failed on edge1: it crashed" in site.cli(*moving, status=1)
+    assert set(checks.answers) == {3}
+    eventually(lambda: site.healthy() == ["edge2", "edge3"])
     site.cli("deploy", version("one"), "--replicas", "2", "--any-host", "--watch", "0")
     assert site.route() == ["edge2", "edge3"]
     site.route(["edge2"])
@@ -283,6 +290,11 @@ def test_without_etcd_and_the_registry_hosts_serve_and_restart(site, version, tm
         eventually(lambda: not any(it.api.status()["problem"] for it in site.nodes.values()))
         site.cli("deploy", version("two"))
     assert set(traffic.answers) == {"one", "two"}
+    assert site.words() == {"two"}
+    tool("etcdctl", "--endpoints", site.etcd.url, "del", "--prefix", "/edgectl/")
+    eventually(
+        lambda: all("another pool" in str(it.api.status()["problem"]) for it in site.nodes.values())
+    )
     assert site.words() == {"two"}
 
 

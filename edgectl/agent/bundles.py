@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from edgectl import daemon, places
-from edgectl.agent.problems import DiskError, Problem
+from edgectl.agent.problems import DiskError, Problem, Unavailable
 from edgectl.agent.records import Needs
 from edgectl.agent.registry import Registry
 from edgectl.errors import Mistake
@@ -54,6 +54,8 @@ async def describe(path: Path) -> dict[str, Any]:
         return await asyncio.to_thread(daemon.describe, path)
     except Mistake as error:
         raise Problem(error.message.removeprefix("error: ").replace(f"{path}: ", "")) from None
+    except OSError as error:
+        raise Unavailable(f"cannot check the bundle: {error.strerror}") from None
 
 
 class Bundles:
@@ -97,6 +99,8 @@ class Bundles:
             ):
                 return False
             problem = "is missing"
+        except Unavailable:
+            raise
         except Problem:
             problem = "is damaged"
         if self.registry is None:

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from edgectl import secrets, units
 from edgectl.agent import views
-from edgectl.agent.planner import Pool, with_outcome
+from edgectl.agent.planner import Pool
 from edgectl.agent.problems import Busy, Forbidden, NotFound, Problem, TooLarge, timestamp
 from edgectl.agent.records import Chain, Needs, Policy, Release, Secret, newest
 from edgectl.agent.store import Store, Transaction
@@ -20,6 +20,7 @@ FIRST_POLICY = Policy(
     replicas=0, labels={}, batch=0, drain_ns=300 * units.SECOND, watch_ns=3 * units.SECOND
 )
 MAX_SECRETS = 512 << 10  # of one tenant, as they are stored
+_MAX_NEEDS = 32 << 10  # so that a chain with all its history fits one of etcd's requests
 _NEW = Chain(current=None, target=None, seats={}, history=[])
 
 
@@ -48,7 +49,8 @@ class Change:
         self._transaction, self._pool = Transaction(store), Pool.of(store)
         self._vault, self._caller, self._tenant = vault, caller, tenant
         self._secrets: dict[str, Secret] | None = None
-        self._rotated: set[str] = set()
+        self._named: set[str] = set()
+        self._is_edited = False
         self.releases: dict[str, Release] = {}  # the new ones
         self.plan: dict[str, Any] = {"chains": [], "notes": []}
 
@@ -65,11 +67,12 @@ class Change:
         )
 
     def set_secrets(self, values: dict[str, str]) -> None:
+        self._named |= values.keys()
         for name, value in sorted(values.items()):
             if (before := self._value(name)) != value:
                 sealed = self._vault.seal(f"secret {self._tenant}/{name}", value)
                 self._stored()[name] = {"sealed": sealed, "time": timestamp()}
-                self._rotated.add(name)
+                self._is_edited = True
                 self.plan["notes"].append(f"secret {name}: {'changed' if before else 'new'}")
         if values and len(json.dumps(self._stored())) > MAX_SECRETS:
             raise TooLarge(f"a tenant's secrets may take {units.show_size(MAX_SECRETS)} together")
@@ -83,7 +86,7 @@ class Change:
                 raise Problem(
                     f"secret {name} is used by {', '.join(used[name])}\nRemove those first."
                 )
-            self._rotated.add(name)
+            self._is_edited = True
             self.plan["notes"].append(f"secret {name}: removed")
 
     def _values(self, name: str, needs: Needs) -> dict[str, str | None]:
@@ -153,6 +156,12 @@ class Change:
             time=timestamp(),
             by=self._caller.name,
         )
+        for what, size, most in (
+            ("its claims and its secrets' names", len(json.dumps(needs)), _MAX_NEEDS),
+            ("its secrets", len(release["secrets"]), MAX_SECRETS // 2),
+        ):
+            if size > most:
+                raise TooLarge(f"chain {name}: {what} take over {units.show_size(most)}")
         changes = self._differences(name, before, release)
         if before and not changes:
             reports = {host: self._pool.report(name, host, before) for host in chain["seats"]}
@@ -173,7 +182,7 @@ class Change:
         current, target = chain["current"], chain["target"]
         if current and target and to in (None, current["revision"]):
             self._transaction.put(
-                "chains", name, with_outcome(chain, target, "as it was rolled back")
+                "chains", name, self._pool.with_outcome(chain, target, "as it was rolled back")
             )
             stop = f"the rollout of revision {target['revision']} stops"
             return self._enter(name, current["revision"], [stop], sorted(chain["seats"]))
@@ -186,12 +195,10 @@ class Change:
         self.release(name, found[0]["digest"], found[0]["needs"], {})
 
     def roll_users(self) -> None:
-        """Of the secrets that have changed."""
-        used = users(self._pool, self._tenant) if self._rotated else {}
+        """Of the secrets that were set, also to what they were, since a rollout may have failed."""
+        used = users(self._pool, self._tenant) if self._named else {}
         planned = {it["chain"] for it in self.plan["chains"]}
-        for name in sorted(
-            {it for secret in self._rotated for it in used.get(secret, [])} - planned
-        ):
+        for name in sorted({it for secret in self._named for it in used.get(secret, [])} - planned):
             if release := newest(self._pool.chains[name]):
                 self.release(name, release["digest"], release["needs"], {})
 
@@ -204,6 +211,6 @@ class Change:
 
     async def commit(self) -> bool:
         """Returns False if another change came between."""
-        if self._secrets is not None and (self._rotated or self.releases):
+        if self._secrets is not None and (self._is_edited or self.releases):
             self._transaction.put("secrets", self._tenant, self._secrets or None)
         return await self._transaction.commit()

@@ -104,8 +104,13 @@ class Database:
             update = "UPDATE audit SET value = ? WHERE sequence = ?"
             self._execute((update, (json.dumps(record), record["sequence"])))
 
-    def audit(self, after: int) -> list[dict[str, Any]]:
-        rows = self._sql.execute("SELECT sequence, value FROM audit WHERE sequence > ?", (after,))
+    def audit(self, after: int, tenant: str | None) -> list[dict[str, Any]]:
+        """For a tenant, what it asked for, and what the operator asked of its things."""
+        own = (
+            "actor IN ('', ?2) AND json_extract(value, '$.tenant') = ?2" if tenant else "?2 IS NULL"
+        )
+        query = f"SELECT sequence, value FROM audit WHERE {own} AND sequence > ?1 ORDER BY 1"
+        rows = self._sql.execute(query, (after, tenant))
         return [json.loads(value) | {"sequence": sequence} for sequence, value in rows]
 
 

@@ -1,6 +1,6 @@
 """The API's handlers for chains and secrets."""
 
-import asyncio
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,7 +21,7 @@ from edgectl.errors import shown
 
 _TRIES = 5
 _LONGEST_WAIT = 10
-_MAX_SUBSCRIBERS = 64 << 20
+_MAX_SUBSCRIBERS, _MAX_TENANT_S_SUBSCRIBERS = 64 << 20, 8 << 20  # as JSON
 
 Name = Annotated[str, AfterValidator(fields.name)]
 Secrets = dict[
@@ -230,7 +230,8 @@ async def edit_subscribers(call: Call) -> Any:
     """Change a chain's subscribers on all its hosts. The host that is asked must serve it."""
     name, host = call.chain, call.host
     _pool(call, name)
-    edit = (await call.body(SubscribersEdit, _MAX_SUBSCRIBERS)).model_dump()
+    most = _MAX_TENANT_S_SUBSCRIBERS if call.caller.tenant else _MAX_SUBSCRIBERS
+    edit = (await call.body(SubscribersEdit, most)).model_dump()
     if name not in host.versions.served:
         raise Problem(f"host {host.name} does not serve {name}\nAdd --pool, or ask one that does.")
 
@@ -238,14 +239,16 @@ async def edit_subscribers(call: Call) -> Any:
         kept = {} if edit["replace"] else {it["name"]: it for it in unpack_subscribers(before)}
         for each in edit["remove"]:
             kept.pop(each, None)
-        return pack_subscribers(
-            [it for _, it in sorted((kept | {it["name"]: it for it in edit["set"]}).items())]
-        )
+        kept |= {it["name"]: it for it in edit["set"]}
+        text = json.dumps([kept[each] for each in sorted(kept)])
+        if edit["set"] and len(text) > most:
+            raise TooLarge(f"the chain's subscribers would take over {units.show_size(most)}")
+        return pack_subscribers(text) if kept else None
 
     for _ in range(_TRIES):
         transaction = Transaction(host.store)
         transaction.get("chains", name)
-        packed = await asyncio.to_thread(merged, transaction.get("subscribers", name))
+        packed = merged(transaction.get("subscribers", name))
         transaction.put("subscribers", name, packed)
         await host.engine.call("/try", [name, edit])
         if await transaction.commit():

@@ -1,6 +1,7 @@
 """The `edged` that carries a host's traffic, as the agent's child."""
 
 import asyncio
+import io
 import json
 import os
 import subprocess
@@ -54,18 +55,23 @@ class Engine:
         self, route: str, body: object = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         connector = aiohttp.UnixConnector(self._socket, force_close=True)
-        method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
-        async with aiohttp.ClientSession(
-            connector=connector, timeout=aiohttp.ClientTimeout()
-        ) as session:
-            try:
-                response = await session.request(method, f"http://edged{route}", data=data)
-            except aiohttp.ClientError as error:
-                raise Unavailable(f"this host's daemon does not answer: {error}") from None
-            async with response:
-                if not response.ok:
+        method, data = (
+            ("GET", None) if body is None else ("POST", io.BytesIO(json.dumps(body).encode()))
+        )
+        try:
+            async with (
+                aiohttp.ClientSession(
+                    connector=connector, timeout=aiohttp.ClientTimeout()
+                ) as session,
+                session.request(method, f"http://edged{route}", data=data) as response,
+            ):
+                if response.status == 400:
                     raise Problem(json.loads(await response.read())["error"])
+                response.raise_for_status()
                 yield response
+        except aiohttp.ClientError as error:
+            await asyncio.sleep(1)  # if it has died, the agent ends now, and no rollout is blamed
+            raise Unavailable(f"this host's daemon does not answer: {error}") from None
 
     async def read(self, route: str, body: object = None) -> bytes:
         async with self.request(route, body) as response:

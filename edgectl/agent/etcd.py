@@ -68,6 +68,8 @@ class EtcdStore(Store):
         try:
             async with await self._post(route, body, aiohttp.ClientTimeout(seconds)) as response:
                 answer = await response.json(content_type=None)
+                if not isinstance(answer, dict):
+                    raise ValueError(f"it answered {response.status} {response.reason}")
         except outside.FAILURES as error:
             raise Unavailable(f"etcd at {self._endpoint}: {outside.cause(error)}") from None
         if refusal := answer.get("error") or answer.get("message"):
@@ -178,10 +180,11 @@ class EtcdStore(Store):
     def _take(self, message: dict[str, Any]) -> None:
         if "result" not in message or message["result"].get("canceled"):
             raise Unavailable(f"its watch has ended: {json.dumps(message)[:200]}")
-        for event in message["result"].get("events", []):
-            key, value, self._revision = self._item(event["kv"])
-            if key[0] == "pool" and value != self.get(*key) and self.get(*key):
+        items = [self._item(event["kv"]) for event in message["result"].get("events", [])]
+        for key, value, _ in items:  # before any of its chains is taken to be gone
+            if key[0] == "pool" and self.get(*key) not in (None, value):
                 raise Unavailable("the pool has been emptied or replaced")
+        for key, value, self._revision in items:
             self.apply(key, value, self._revision)
 
     async def _follow(self) -> None:

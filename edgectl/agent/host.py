@@ -45,9 +45,10 @@ class Host:
             folder / "bundles", Registry(own.pool.registry) if own.pool else None
         )
         self.versions = Versions(engine, database, self.bundles, vault)
-        self.steward = Steward(self.store, self.versions, own.name, tasks)
+        self.steward = Steward(self.store, self.versions, own.name)
         self.peers = outside.session(own.api.ca if own.api else None)
         self._member: Member
+        self._is_open = asyncio.Event()
         self._identity = database.own.get(("host", "identity")) or os.urandom(8).hex()
 
     def _vet(self, values: dict[Key, Any]) -> None:
@@ -96,7 +97,6 @@ class Host:
         return bool(member["draining"] if member else self.database.own.get(("host", "draining")))
 
     async def start(self, isolations: list[str]) -> None:
-        """Returns once all that was served before is served again, as far as it can be."""
         own, status = self.settings, await self.engine.call("/v1/status")
         self._member = Member(
             identity=self._identity,
@@ -117,13 +117,32 @@ class Host:
             await self._join()
         if steering := self.database.own.get(("host", "steering")):
             await self.engine.call("/v1/steering", steering)
-        await self.steward.restore()
-        await self.engine.call("/open", 0)
         self.store.listeners.append(self._notice)
         self.store.announce(("hosts", self.name), {"memory_used": 0})
         leader = Leader(self.store, self.name, own.pool.lease / units.SECOND if own.pool else 0)
-        for work in (self.store.run(), leader.run(), self._tidy()):
+        for work in (
+            self.store.run(),
+            self.steward.run(),
+            leader.run(),
+            self._open(),
+            self._tidy(),
+        ):
             self._tasks.create_task(work)
+
+    async def _open(self) -> None:
+        """What no chain matches passes between the links, so middleboxes have to be there first."""
+        await self.steward.restored(only_middleboxes=True)
+        await self.engine.call("/open", 0)
+        self._is_open.set()
+
+    async def ready(self) -> None:
+        await self._is_open.wait()
+        await self.steward.restored()
+
+    @property
+    def is_all_ready(self) -> bool:
+        has_joined = ("host", "pool") in self.database.own
+        return has_joined and self._is_open.is_set() and self.steward.is_all_ready()
 
     def sweep(self) -> None:
         """Without a registry, this host has the only copy of what a rollback needs."""

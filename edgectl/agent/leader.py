@@ -49,11 +49,14 @@ class Leader:
             pool = Pool.of(self._store)
             names = sorted(pool.chains if self._are_all_due else self._due)
             self._due, self._are_all_due = set(), False
-            try:
-                for name in names:
+            failed = {}
+            for name in names:
+                try:
                     await self._step(pool, name)
-                    await asyncio.sleep(0)
-            except Problem as error:
-                log("error", "cannot record a placement", error=str(error))
-                self._are_all_due = True
+                except Problem as error:
+                    failed[name] = str(error)
+                await asyncio.sleep(0)
+            if failed:
+                log("error", "cannot record placements", errors=dict([*failed.items()][:10]))
                 await asyncio.sleep(1)
+                self._due |= failed.keys()

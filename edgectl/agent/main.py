@@ -17,6 +17,7 @@ from edgectl.agent.database import Database
 from edgectl.agent.engine import Ended, Engine
 from edgectl.agent.host import Host
 from edgectl.agent.problems import Problem, log
+from edgectl.agent.store import UNREAD
 from edgectl.agent.vault import Vault, own_key
 from edgectl.errors import Mistake
 
@@ -79,9 +80,9 @@ async def _run(
             stack.push_async_callback(host.close)
             await host.start(isolations)
             await stack.enter_async_context(web.serving(host, doors))
+            await host.ready()
             # So that a command which follows `ready` finds the pool, if that can be had.
-            before = host.store.problem
-            await host.store.until(lambda: not before or host.store.problem != before, 2)
+            await host.store.until(lambda: host.store.problem != UNREAD, 2)
             count = len(host.versions.served)
             print(f"ready: host {own.name} serves {count} chain{'s' * (count != 1)}", flush=True)
             if address := os.environ.get("NOTIFY_SOCKET"):  # systemd's

@@ -86,7 +86,7 @@ def render(host: Host, status: Row, deployments: list[Row]) -> str:
             ("memory_bytes", "Memory of all chains.", status["memory"]),
             ("memory_limit_bytes", "The most that they may use.", status["memory_limit"]),
             ("draining", "1 while it is draining.", host.is_draining),
-            ("ready", "1 while it serves all that it should.", host.steward.is_all_ready()),
+            ("ready", "1 while it serves all that it should.", host.is_all_ready),
             ("in_touch", "1 while it follows its pool's store.", not host.store.problem),
         ):
             add(f"host_{name}", "gauge", meaning, [("", int(value))])

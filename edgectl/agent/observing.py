@@ -25,10 +25,6 @@ class Capture(Body):
     count: int | None = Field(None, ge=1, lt=1 << 63)
 
 
-def _own(call: Call, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [it for it in rows if call.caller.tenant in (None, it["tenant"])]
-
-
 async def _counters(call: Call) -> bytes:
     if (tenant := call.caller.tenant) is None:
         return await call.host.engine.read("/v1/status")
@@ -60,17 +56,19 @@ async def show_metrics(call: Call) -> Any:
 
 async def logs(call: Call) -> Any:
     """List what stages logged on this host, and their crashes."""
-    return _own(call, await call.host.engine.call(f"/v1/logs?after={call.number('after')}"))
+    records = await call.host.engine.call(f"/v1/logs?after={call.number('after')}")
+    return [it for it in records if call.caller.tenant in (None, it["tenant"])]
 
 
 async def flows(call: Call) -> Any:
     """List what `monitor` stages have counted on this host."""
-    return _own(call, await call.host.engine.call("/v1/flows"))
+    tenant = call.caller.tenant
+    return await call.host.engine.read(f"/v1/flows?tenant={tenant}" if tenant else "/v1/flows")
 
 
 async def audit(call: Call) -> Any:
     """List the changes that this host was asked for, refused ones included."""
-    own = _own(call, call.host.database.audit(call.number("after")))
+    own = call.host.database.audit(call.number("after"), call.caller.tenant)
     return [
         it | {"text": "{time} {by} from {source}: {request}: {outcome}".format_map(it)}
         for it in own

@@ -42,26 +42,6 @@ def misfit(release: Release, member: Member) -> str | None:
     return None if member["mode"] in needs["modes"] else _MODES[member["mode"]]
 
 
-def with_outcome(chain: Chain, release: Release, error: str | None) -> Chain:
-    """The chain once this release's rollout has ended."""
-    revision, digest = release["revision"], release["digest"]
-    past = Past(
-        revision=revision,
-        digest=digest,
-        needs=release["needs"],
-        time=release["time"],
-        by=release["by"],
-        error=error,
-    )
-    good = [it for it in chain["history"] if not it["error"] and (error or it["digest"] != digest)]
-    bad = [it for it in chain["history"] if it["error"]]
-    (bad if error else good).append(past)
-    history = sorted(good[-BUNDLES_KEPT:] + bad[-FAILURES_KEPT:], key=lambda it: it["revision"])
-    current = chain["current"] if error else release
-    seats = dict.fromkeys(chain["seats"], current["revision"]) if current else {}
-    return {"current": current, "target": None, "seats": seats, "history": history}
-
-
 @dataclass
 class Pool:
     """A view of a pool at one moment."""
@@ -79,17 +59,18 @@ class Pool:
     def load(self) -> tuple[Counter[str], Counter[str]]:
         """Each host's chains, and their warm pools' memory."""
         load = Counter[str](), Counter[str]()
-        for chain in self.chains.values():
-            self._count(load, chain, chain["seats"])
+        for name, chain in self.chains.items():
+            self._count(load, name, chain, chain["seats"])
         return load
 
     def _count(
-        self, load: tuple[Counter[str], Counter[str]], chain: Chain, hosts: Iterable[str]
+        self, load: tuple[Counter[str], Counter[str]], name: str, chain: Chain, hosts: Iterable[str]
     ) -> None:
         for host in hosts:
             if (release := seated(chain, host)) and host in self.members:
                 load[0][host] += 1
-                load[1][host] += _size(release, self.members[host])
+                report = self.reports.get(f"{name}/{host}")
+                load[1][host] += report["memory"] if report else _size(release, self.members[host])
 
     def free_memory(self, host: str) -> int:
         used = max(self.hosts[host]["memory_used"], self.load[1][host])
@@ -129,6 +110,31 @@ class Pool:
         replicas = release["policy"]["replicas"]
         return sorted(sorted(able, key=rank)[:replicas] if 0 < replicas < len(able) else able)
 
+    def with_outcome(self, chain: Chain, release: Release, error: str | None) -> Chain:
+        """The chain once this release's rollout has ended."""
+        revision, digest = release["revision"], release["digest"]
+        past = Past(
+            revision=revision,
+            digest=digest,
+            needs=release["needs"],
+            time=release["time"],
+            by=release["by"],
+            error=error,
+        )
+        good = [
+            it for it in chain["history"] if not it["error"] and (error or it["digest"] != digest)
+        ]
+        bad = [it for it in chain["history"] if it["error"]]
+        (bad if error else good).append(past)
+        history = sorted(good[-BUNDLES_KEPT:] + bad[-FAILURES_KEPT:], key=lambda it: it["revision"])
+        current = chain["current"] if error else release
+        seats = {
+            host: current["revision"]
+            for host in chain["seats"].keys() & self.members.keys()
+            if current and not misfit(current, self.members[host])
+        }
+        return {"current": current, "target": None, "seats": seats, "history": history}
+
     def step(self, name: str) -> Chain:
         """What the chain should be next, which is the same if there is nothing to do yet."""
         chain = self.chains[name]
@@ -140,9 +146,9 @@ class Pool:
         if target:
             for host, report in sorted(reports.items()):
                 if report and report["error"]:
-                    return with_outcome(chain, target, f"on {host}: {report['error']}")
+                    return self.with_outcome(chain, target, f"on {host}: {report['error']}")
             if not chosen:
-                return with_outcome(chain, target, "as no host is left that fits")
+                return self.with_outcome(chain, target, "as no host is left that fits")
 
         revision, policy = release["revision"], release["policy"]
         seats = {host: it for host, it in chain["seats"].items() if host in self.members}
@@ -153,7 +159,7 @@ class Pool:
         seats |= dict.fromkeys(waiting, revision)
         chain = {**chain, "seats": seats}
         if "load" in self.__dict__:  # for the next chain's step
-            self._count(self.load, chain, seats.keys() - reports.keys())
+            self._count(self.load, name, chain, seats.keys() - reports.keys())
         serving = [host for host in chosen if (report := reports.get(host)) and not report["error"]]
         if not chosen or len(serving) < len(chosen):
             return chain
@@ -164,4 +170,4 @@ class Pool:
             return host in chosen or is_expected
 
         chain = {**chain, "seats": {host: it for host, it in seats.items() if stays(host)}}
-        return with_outcome(chain, target, None) if target else chain
+        return self.with_outcome(chain, target, None) if target else chain

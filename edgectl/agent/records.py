@@ -105,6 +105,7 @@ class Presence(TypedDict):
 class Report(TypedDict):
     release: str  # its id
     error: str | None  # without one, the host serves it
+    memory: int  # of the warm pool that it has, which a quota may have cut
 
 
 def seated(chain: Chain, host: str) -> Release | None:

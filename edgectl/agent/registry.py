@@ -38,7 +38,7 @@ class Registry:
         wanted = {key: asked[key] for key in ("service", "scope") if key in asked}
         async with self.session.get(realm.update_query(wanted), headers=self._login) as response:
             response.raise_for_status()
-            answer = await response.json(content_type=None)
+            answer = dict(await response.json(content_type=None) or {})
         self._credentials = {
             "Authorization": f"Bearer {answer.get('token') or answer.get('access_token')}"
         }

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from edgectl import units
 from edgectl.agent.problems import Problem, log
-from edgectl.agent.records import Chain, Release, Report, seated
+from edgectl.agent.records import Chain, Release, Report, newest, seated
 from edgectl.agent.store import Store
 from edgectl.agent.versions import Versions
 
@@ -20,25 +20,27 @@ _SEAT_GRACE = 2
 
 
 class Steward:
-    def __init__(
-        self, store: Store, versions: Versions, host: str, tasks: asyncio.TaskGroup
-    ) -> None:
-        self._store, self._versions, self._host, self._tasks = store, versions, host, tasks
+    def __init__(self, store: Store, versions: Versions, host: str) -> None:
+        self._store, self._versions, self._host = store, versions, host
+        self._untended = asyncio.Queue[str]()
         self._news: dict[str, asyncio.Event] = {}  # for each chain that has a task
         self._leaving: set[str] = set()
-        self._last: dict[str, Release] = {}
-
-    async def restore(self) -> None:
-        """Starts what was served before, and from then on follows the store."""
-
-        async def start(name: str, release: Release) -> None:
-            with suppress(Problem):  # its task tries again, and says why not
-                await self._versions.start(name, release, self._versions.stored_subscribers(name))
-
-        self._last = self._versions.stored()
-        await asyncio.gather(*(start(*each) for each in self._last.items()))
-        self._store.listeners.append(self._notice)
+        self._last = versions.stored()
+        self._restored = {name: asyncio.Event() for name in self._last}
+        store.listeners.append(self._notice)
         self._notice("pool", "")
+
+    async def run(self) -> None:
+        """Restores what was served before, and from then on follows the store."""
+        async with asyncio.TaskGroup() as tasks:
+            while name := await self._untended.get():
+                tasks.create_task(self._tend(name))
+
+    async def restored(self, *, only_middleboxes: bool = False) -> None:
+        """Waits until each has been tried once."""
+        for name, release in list(self._last.items()):
+            if name in self._restored and (release["needs"]["matches"] or not only_middleboxes):
+                await self._restored[name].wait()
 
     def _notice(self, kind: str, name: str) -> None:
         if kind == "pool":
@@ -52,7 +54,7 @@ class Steward:
             self._news[name].set()
         elif name in self._last or self._wanted(name):
             self._news[name] = asyncio.Event()
-            self._tasks.create_task(self._tend(name))
+            self._untended.put_nowait(name)
 
     def _wanted(self, name: str) -> Release | None:
         if self._store.problem:
@@ -69,20 +71,25 @@ class Steward:
             await asyncio.sleep(0.01)
 
     def is_ready(self, name: str) -> bool:
-        return name in self._versions.served and name not in self._leaving
+        is_served = name in self._versions.served or name in self._versions.watched
+        return is_served and name not in self._leaving
 
     def is_all_ready(self) -> bool:
-        """A first rollout does not count, or one deploy could take every host out at once."""
+        """What counts is what it has served before, and what all other hosts serve already. If a
+        rollout counted, one deploy could take every host out at once.
+        """
 
         def is_owed(name: str) -> bool:
             chain: Chain | None = self._store.get("chains", name)
-            if self._store.problem:
-                return name in self._last
-            return bool(chain and chain["current"] and self._host in chain["seats"])
+            current = chain["current"] if chain and not chain["target"] else None
+            return name in self._last or bool(current and not current["policy"]["replicas"])
 
-        return not any(is_owed(name) for name in self._news if name not in self._versions.served)
+        unserved = (name for name in self._news if name not in self._versions.served)
+        return not any(self._wanted(name) and is_owed(name) for name in unserved)
 
-    def _report(self, name: str, report: Report | None) -> None:
+    def _report(self, name: str, release: Release | None, error: str | None = None) -> None:
+        memory = served.memory if (served := self._versions.served.get(name)) else 0
+        report = Report(release=release["id"], error=error, memory=memory) if release else None
         self._store.announce(("reports", f"{name}/{self._host}"), report)
 
     async def _pause(self, name: str, seconds: float) -> None:
@@ -102,11 +109,13 @@ class Steward:
             self._store.get("subscribers", name)
             if is_fresh
             else self._versions.stored_subscribers(name),
-            is_wanted if is_fresh and chain and chain["target"] == release else None,
+            is_wanted
+            if is_fresh and chain and chain["current"] and chain["target"] == release
+            else None,
         )
         self._last[name] = release
         self._leaving.discard(name)
-        self._report(name, {"release": release["id"], "error": None})
+        self._report(name, release)
         if not before or before.release["id"] != release["id"]:
             log(
                 "info",
@@ -119,8 +128,8 @@ class Steward:
     async def _leave(self, name: str) -> None:
         """A chain that has moved keeps its clients here for a while; a removed one does not."""
         served, start = self._versions.served.get(name), time.monotonic()
-        drain = served.release["policy"]["drain_ns"] / units.SECOND if served else 0
-        while served and not self._wanted(name) and self._store.get("chains", name):
+        while served and not self._wanted(name) and (chain := self._store.get("chains", name)):
+            drain = (newest(chain) or served.release)["policy"]["drain_ns"] / units.SECOND
             if (waited := time.monotonic() - start) > _SEAT_GRACE:
                 self._leaving.add(name)
                 is_noticed = waited > 2 * _SEAT_GRACE
@@ -139,6 +148,12 @@ class Steward:
 
     async def _tend(self, name: str) -> None:
         news, pause = self._news[name], 1.0
+        if name in self._restored:
+            with suppress(Problem):  # the loop tries again, and says why not
+                await self._versions.start(
+                    name, self._last[name], self._versions.stored_subscribers(name)
+                )
+            self._restored.pop(name).set()
         while True:
             news.clear()
             release = self._wanted(name)
@@ -154,7 +169,7 @@ class Steward:
                     error=error,
                 )
                 if release:
-                    self._report(name, {"release": release["id"], "error": error})
+                    self._report(name, release, error)
                 end, pause = time.monotonic() + pause, min(2 * pause, _LONGEST_PAUSE)
                 while self._wanted(name) == release and (left := end - time.monotonic()) > 0:
                     news.clear()

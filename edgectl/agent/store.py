@@ -12,6 +12,7 @@ from edgectl.agent.problems import Busy, Unavailable
 Key = tuple[str, str]  # a kind and a name
 Result = TypeVar("Result")
 
+UNREAD = "it has not been read yet"
 _TRIES = 20
 
 
@@ -21,7 +22,7 @@ class Store(ABC):
     def __init__(self) -> None:
         self.values: dict[str, dict[str, Any]] = defaultdict(dict)
         self.revisions: dict[Key, int] = {}
-        self.problem: str | None = "it has not been read yet"  # why the values may be stale
+        self.problem: str | None = UNREAD  # why the values may be stale
         self.listeners: list[Callable[[str, str], None]] = []
         self._changed = asyncio.Event()
 

@@ -5,6 +5,7 @@ import base64
 import json
 import time
 import zlib
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -18,14 +19,12 @@ from edgectl.agent.problems import Problem
 from edgectl.agent.records import Release
 from edgectl.agent.vault import Vault
 
-_AT_ONCE = 8
+_AT_ONCE, _AT_ONCE_FOR_A_TENANT = 16, 2
 _SURE = 5  # crashes after which there is no need to watch on
 
 
-def pack_subscribers(clients: list[Any]) -> str | None:
-    return (
-        base64.b64encode(zlib.compress(json.dumps(clients).encode())).decode() if clients else None
-    )
+def pack_subscribers(text: str) -> str:
+    return base64.b64encode(zlib.compress(text.encode())).decode()
 
 
 def unpack_subscribers(packed: str | None) -> list[Any]:
@@ -35,6 +34,7 @@ def unpack_subscribers(packed: str | None) -> list[Any]:
 class Served(NamedTuple):
     release: Release
     slot: int
+    memory: int
     subscribers: str | None
 
 
@@ -42,7 +42,11 @@ class Versions:
     def __init__(self, engine: Engine, database: Database, bundles: Bundles, vault: Vault) -> None:
         self._engine, self._database, self._bundles, self._vault = engine, database, bundles, vault
         self.served: dict[str, Served] = {}
+        self.watched: set[str] = set()
         self._starts = asyncio.Semaphore(_AT_ONCE)
+        self._turns = defaultdict[str, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(_AT_ONCE_FOR_A_TENANT)
+        )
 
     def stored(self) -> dict[str, Release]:
         return self._database.all_own("served")
@@ -71,7 +75,7 @@ class Versions:
     async def load(
         self, name: str, release: Release, *, is_trial: bool = False, upload: Path | None = None
     ) -> Any:
-        """Returns its slot. A trial only raises what would keep it from starting."""
+        """Returns its slot and memory. A trial only raises what would keep it from starting."""
         digest = release["digest"]
         with self._bundles.holding(path := upload or self._bundles.path(digest)):
             try:
@@ -121,18 +125,21 @@ class Versions:
             self._record(name, old := old._replace(subscribers=subscribers))
         if old and old.release["content"] == release["content"]:
             return self._record(name, old._replace(release=release))
-        async with self._starts:
-            slot = await self.load(name, release)
+        async with self._turns[name.partition("/")[0]], self._starts:
+            slot, memory = await self.load(name, release)
         try:
             if subscribers and not old:
                 await self._set_subscribers(name, subscribers)
             await self._engine.call("/switch", slot)
-            if old and is_wanted:
+            if is_wanted:
+                self.watched.add(name)
                 await self._watch(slot, policy["watch_ns"] / units.SECOND, is_wanted)
-            self._record(name, Served(release, slot, subscribers))
+            self._record(name, Served(release, slot, memory, subscribers))
         except Problem:
             await self._engine.call("/retire", [slot, 0])
             raise
+        finally:
+            self.watched.discard(name)
         if old:
             await self._engine.call("/retire", [old.slot, policy["drain_ns"]])
 

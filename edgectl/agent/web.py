@@ -7,9 +7,8 @@ import json
 import logging
 import socket
 import ssl
-import time
 import traceback
-from collections import Counter
+from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
 from typing import NamedTuple
@@ -19,16 +18,16 @@ from aiohttp.typedefs import Handler
 from yarl import URL
 
 from edgectl.agent import outside, tokens
+from edgectl.agent.allowance import Allowance
 from edgectl.agent.call import PATIENCE, Call, Route
 from edgectl.agent.host import Host
 from edgectl.agent.observing import relay
-from edgectl.agent.problems import NotFound, Problem, TooMany, Unavailable, log
+from edgectl.agent.problems import NotFound, Problem, Unavailable, log
 from edgectl.agent.routes import ROUTES
 from edgectl.errors import shown
 
-# For each tenant on each host.
-RATE, BURST, AT_ONCE, CHANGES_AT_ONCE = 50, 400, 64, 4
 MAX_STRANGERS = 256  # connections that have not shown a token
+_ANSWER_SECONDS = 120
 _MAX_PASSED_ON = 64 << 20
 
 
@@ -102,30 +101,11 @@ class _Api(_Door):
     def __init__(self, host: Host, is_local: bool) -> None:
         super().__init__()
         self._host, self._is_local = host, is_local
-        self._paid_until: dict[str, float] = {}
-        self._under_way = Counter[tuple[str, bool]]()
+        self._allowances = defaultdict[str, Allowance](Allowance)
         for route in ROUTES:
             self.app.router.add_route(
                 route.method, route.path, functools.partial(self._handle, route)
             )
-
-    @contextmanager
-    def _admitted(self, tenant: str | None, is_change: bool) -> Iterator[None]:
-        if tenant is None:
-            yield
-            return
-        now, key = time.monotonic(), (tenant, is_change)
-        paid_until = max(self._paid_until.get(tenant, 0), now) + 1 / RATE
-        if paid_until > now + BURST / RATE:
-            raise TooMany(f"a tenant may make {RATE} requests a second")
-        if self._under_way[key] >= (most := CHANGES_AT_ONCE if is_change else AT_ONCE):
-            raise TooMany(f"a tenant may have {most} such requests under way")
-        self._paid_until[tenant] = paid_until
-        self._under_way[key] += 1
-        try:
-            yield
-        finally:
-            self._under_way[key] -= 1
 
     @contextmanager
     def _audited(self, call: Call) -> Iterator[None]:
@@ -199,12 +179,26 @@ class _Api(_Door):
             if self._is_local
             else tokens.authenticate(host.store, host.vault, host.name, header)
         )
-        with self._admitted(caller.tenant, route.is_audited):
-            if timer := self.strangers.pop(request.protocol, None):
-                timer.cancel()
-            call = Call(host, request, caller)
-            with self._audited(call) if route.is_audited else nullcontext():
-                return await self._answer(route, call)
+        work = functools.partial(self._respond, route, Call(host, request, caller))
+        if caller.tenant is None:
+            return await work()
+        return await self._allowances[caller.tenant].spend(work, route.is_audited)
+
+    async def _respond(self, route: Route, call: Call) -> web.StreamResponse:
+        """It is not done until the caller has taken the answer, so that counts as under way."""
+        request = call.request
+        if timer := self.strangers.pop(request.protocol, None):
+            timer.cancel()
+        with self._audited(call) if route.is_audited else nullcontext():
+            response = await self._answer(route, call)
+        response.force_close()
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                await response.prepare(request)
+                await response.write_eof()
+        except (TimeoutError, ConnectionError):
+            self._turn_away(request.protocol)
+        return response
 
 
 def _health(host: Host) -> _Door:
@@ -215,7 +209,7 @@ def _health(host: Host) -> _Door:
         is_ready = (
             steward.is_ready(name if "/" in name else f"default/{name}")
             if name
-            else steward.is_all_ready()
+            else host.is_all_ready
         )
         word = "draining" if host.is_draining else "ready" if is_ready else "not ready"
         return web.Response(text=f"{word}\n", status=200 if word == "ready" else 503)

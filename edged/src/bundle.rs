@@ -11,6 +11,7 @@ use sha2::{Digest, Sha256};
 use std::{collections::HashMap, fs::File, io::Read, path::Path};
 
 const MAX_SIZE: u64 = 512 << 20;
+const MAX_LINES: usize = 32 << 20;
 const MAX_FILES: usize = 256;
 const MAX_MANIFEST: usize = 4 << 20;
 const ARTIFACT_TYPE: &str = "application/vnd.edgectl.bundle";
@@ -173,6 +174,13 @@ impl Bundle {
         let platform = format!("{}-sandbox", std::env::consts::ARCH);
         let layer =
             |digest| layers.get(digest).with_context(|| format!("it has no layer {digest:?}"));
+        // Many groups may name one layer, and each gets a copy.
+        let named = || manifest.groups.iter().flat_map(|group| group.images.values());
+        let size = |digest| layers.get(digest).map_or(0, |bytes| bytes.len());
+        let images: usize = named().map(|blobs| size(&blobs.image)).sum();
+        ensure!(images <= MAX_SIZE as usize, "its groups' images take over 512 MiB together");
+        let lines: usize = named().map(|blobs| size(&blobs.lines)).sum();
+        ensure!(lines <= MAX_LINES, "its source lines take over 32 MiB");
         let programs = manifest.groups.iter().map(|group| {
             let blobs = group
                 .images

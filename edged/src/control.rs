@@ -164,7 +164,14 @@ impl Control {
             ("/v1/logs?after", _) => {
                 Ok(json!(self.loader.log.after(value.parse()?, Duration::ZERO)))
             }
-            ("/v1/flows", _) => Ok(self.roster().flows()),
+            ("/v1/flows" | "/v1/flows?tenant", _) => {
+                let roster = self.roster();
+                let own = roster.newest().filter(|it| value.is_empty() || it.tenant.name == value);
+                let (chains, tallies) =
+                    (own.cloned().collect::<Vec<_>>(), roster.common.tallies.clone());
+                drop(roster);
+                Ok(tallies.list(chains.iter()))
+            }
             ("/v1/map?number", _) => self.roster().editor.list_map(value.parse()?),
             ("/v1/steering", _) => steer(body(request)?),
             (_, Some(name)) if *request.method() == Method::Get => self.roster().list_clients(name),
@@ -200,7 +207,7 @@ impl Control {
         Ok(Value::Null)
     }
 
-    /// Returns the version's slot.
+    /// Returns the version's slot, and the memory of its warm pools.
     fn load(&self, Load { bundle, secrets, number, is_trial }: Load) -> Result<Value> {
         let bundle = self.loader.open(&bundle)?;
         self.roster().check((number, &bundle.manifest))?;
@@ -213,6 +220,7 @@ impl Control {
         }
         let pools = self.loader.warm(&chain, &self.posts)?;
         let tenants = self.loader.tenants().all.clone();
-        Ok(self.roster().add(chain, pools, &tenants)?.into())
+        let memory = chain.spare_size * chain.warm();
+        Ok(json!([self.roster().add(chain, pools, &tenants)?, memory]))
     }
 }

@@ -285,7 +285,7 @@ impl Host {
         let status: Value = serde_json::from_str(&status::status(&roster, None)?)?;
         let logs = control.loader.log.after(0, Duration::ZERO);
         Ok(
-            json!({"drops": status["drops"], "chains": status["chains"], "flows": roster.flows(), "logs": logs}),
+            json!({"drops": status["drops"], "chains": status["chains"], "flows": roster.common.tallies.list(roster.newest()), "logs": logs}),
         )
     }
 }

@@ -261,7 +261,7 @@ pub fn setting(stage: u8, name: &str, value: &str) -> Vec<u8> {
 }
 
 impl Group {
-    /// A secret that is not given is empty.
+    /// A secret that is not given is empty. It stops once they are too large for init to take.
     pub fn settings(&self, secrets: &Secrets) -> Vec<u8> {
         let mut bytes = Vec::new();
         for (index, stage) in (0..).zip(&self.stages) {
@@ -271,6 +271,9 @@ impl Group {
                 .iter()
                 .map(|(name, secret)| (name, secrets.get(secret).map_or("", String::as_str)));
             for (name, value) in plain.chain(secret) {
+                if bytes.len() > mma::abi::MAX_SETTINGS {
+                    return bytes;
+                }
                 bytes.extend(setting(index, name, value));
             }
         }

@@ -4,6 +4,7 @@ use crate::chain::{Chain, stage_name};
 use crossbeam_queue::ArrayQueue;
 use mma::abi::{Count, Peer};
 use serde_json::{Value, json};
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -11,6 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 const QUEUED: usize = 16_384;
 /// For each group of each chain. Past it, the quarter that changed least lately goes.
 const KEPT: usize = 65_536;
+const LISTED: usize = 2 * KEPT;
 
 /// Apart from the chain and the group, this is the guest's own word.
 pub struct Tally {
@@ -78,11 +80,18 @@ impl Tallies {
         self.added_up().retain(|&(number, _), _| number != chain);
     }
 
-    /// Stages are named as in these versions of the chains, which are by number.
-    pub fn list(&self, chains: &HashMap<u32, Arc<Chain>>) -> Value {
+    /// The largest flows of these chains.
+    pub fn list<'a>(&self, chains: impl Iterator<Item = &'a Arc<Chain>>) -> Value {
+        let chains: HashMap<_, _> = chains.map(|chain| (chain.number, chain)).collect();
         let mut all = Vec::new();
-        for (&place, table) in &*self.added_up() {
+        for (&place, table) in self.added_up().iter().filter(|(it, _)| chains.contains_key(&it.0)) {
             all.extend(table.flows.iter().map(|(&key, it)| (place, key, it.sums)));
+        }
+        if all.len() > LISTED {
+            all.select_nth_unstable_by_key(LISTED, |(.., [up, down])| {
+                Reverse(up[1].saturating_add(down[1]))
+            });
+            all.truncate(LISTED);
         }
         let rows = all.into_iter().filter_map(|((chain, group), (stage, peer), [up, down])| {
             let manifest = &chains.get(&chain)?.manifest;

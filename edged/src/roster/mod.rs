@@ -19,7 +19,7 @@ use crate::tenant::Tenant;
 use crate::worker::{Common, Desk, Worker};
 use anyhow::{Context, Result, ensure};
 use pool::{WarmPool, scheduler};
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
@@ -28,6 +28,8 @@ use switch::lookup::Subscribers;
 
 /// With no more versions than these, a middlebox may spend some 10 MiB on each worker to be quicker.
 const FEW: usize = 16;
+/// Of one chain. Each is asked about each of its packets.
+const MAX_DRAINING: usize = 32;
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
@@ -128,11 +130,6 @@ impl Roster {
 
     pub fn serving(&self) -> Vec<Arc<Chain>> {
         self.chains.values().flat_map(Lineage::serving).map(|it| it.chain.clone()).collect()
-    }
-
-    pub fn flows(&self) -> serde_json::Value {
-        let chains: HashMap<_, _> = self.newest().map(|it| (it.number, it.clone())).collect();
-        self.common.tallies.list(&chains)
     }
 
     /// `name` is `tenant/name`.
@@ -236,10 +233,11 @@ impl Roster {
             _ => State::Ending,
         };
         let number = version.chain.number;
-        if is_newest {
-            let draining =
-                lineage.versions.iter_mut().filter(|it| matches!(it.state, State::Draining(_)));
-            draining.for_each(|version| version.state = State::Ending);
+        let has_heir = lineage.versions.iter().any(|it| it.state == State::Serving);
+        let draining =
+            lineage.versions.iter_mut().filter(|it| matches!(it.state, State::Draining(_)));
+        for version in draining.rev().skip(if has_heir { MAX_DRAINING } else { 0 }) {
+            version.state = State::Ending;
         }
         self.publish([number]);
         self.release_claims()

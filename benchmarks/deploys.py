@@ -76,7 +76,8 @@ def _medians(measures: dict[str, Callable[[], float]], scale: float) -> dict[str
 
 def updates(rig: Rig, isolations: list[str], scale: float) -> None:
     """20 updates of the HTTPS chain, under 8 clients that reconnect and 8 that stay."""
-    count, seconds = max(int(20 * scale), 2), max(60 * scale, 8)
+    count = max(int(20 * scale), 2)
+    seconds = 6 * count
     for isolation in isolations:
         with _serving(rig, isolation, "--interface", "far", prefix=rig.server) as host:
             host.timed("deploy", web.https(rig), "--watch", "200ms")

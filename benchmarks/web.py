@@ -50,7 +50,7 @@ def _https_servers(rig: Rig, isolations: list[str]) -> dict[str, Server]:
 
 
 def get(rig: Rig, connection: str = "keep-alive") -> list[object]:
-    path = rig.folder / "request"
+    path = rig.folder / f"request-{connection}"
     path.write_text(
         f"GET /index.html HTTP/1.1\r\nHost: localhost\r\nConnection: {connection}\r\n\r\n"
     )

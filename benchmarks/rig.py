@@ -158,17 +158,24 @@ class Rig(ExitStack):
         return list(json.loads(output(*command)))
 
     def tally(self, name: str, *arguments: object) -> Tally:
-        """What a generator reports, and how `busy` the server's core was meanwhile."""
+        """What a generator reports; how `busy` the server's core was meanwhile; and how much of
+        either core's time was `stolen` by the hypervisor, which puts a floor under the tails.
+        """
 
-        def idle_seconds() -> float:
-            found = re.findall(
-                rf"cpu{self._cpu} \d+ \d+ \d+ (\d+) (\d+)", Path("/proc/stat").read_text()
-            )
-            return sum(map(int, found[0])) / os.sysconf("SC_CLK_TCK")
+        def seconds() -> tuple[float, float]:
+            rows = {
+                it.split()[0]: it.split()[1:] for it in Path("/proc/stat").read_text().splitlines()
+            }
+            own, tick = rows[f"cpu{self._cpu}"], os.sysconf("SC_CLK_TCK")
+            return (int(own[3]) + int(own[4])) / tick, int(rows["cpu"][7]) / tick
 
-        start, idle = time.monotonic(), idle_seconds()
+        start, before = time.monotonic(), seconds()
         report = json.loads(output(*self.generator(name, *arguments)))
-        report["busy"] = 1 - (idle_seconds() - idle) / (time.monotonic() - start)
+        idle, stolen = (
+            (now - then) / (time.monotonic() - start)
+            for now, then in zip(seconds(), before, strict=True)
+        )
+        report |= {"busy": 1 - idle, "stolen": stolen}
         return {key: math.inf if value is None else value for key, value in report.items()}
 
 
@@ -193,8 +200,9 @@ def show(tallies: dict[str, Tally], key: str = "rate") -> None:
     for name, it in tallies.items():
         print(
             f"{name:18} {it['rate']:8.0f}/s  median {it['median']:7.0f} us  "
-            f"p99 {it['p99']:7.0f} us  lost {it['failed']:.0f}  "
+            f"p75 {it['p75']:7.0f} us  p99 {it['p99']:7.0f} us  lost {it['failed']:.0f}  "
             f"server {it['busy']:4.0%} busy  generator {it['idle']:4.0%} idle  "
+            f"stolen {it['stolen']:4.0%}  "
             f"{key} {it[key]:.0f} is {it[key] / tallies[peer][key]:.2f} of {peer}'s",
             flush=True,
         )

@@ -40,6 +40,7 @@ impl Tally {
             "failed": self.failed,
             "rate": self.latencies.len() as f64 / seconds,
             "median": microseconds(0.5),
+            "p75": microseconds(0.75),
             "p99": microseconds(0.99),
             "idle": self.idle.as_secs_f64() / seconds,
         });

@@ -58,8 +58,10 @@ class Api:
     def _remote(self) -> socket.socket:
         try:
             context = ssl.create_default_context(cafile=self.ca)
-        except OSError:
+        except ssl.SSLError:
             raise Mistake("it is not a file of PEM certificates", where=str(self.ca)) from None
+        except OSError as error:
+            raise Mistake(f"cannot read it: {error.strerror}", where=str(self.ca)) from None
         problems, fix = [], "Check the address, and `api` in that host's file."
         for server in list(self.servers):
             try:
@@ -135,6 +137,8 @@ class Api:
 def _answering(method: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, http.client.HTTPException) as error:
+    except (ValueError, KeyError):
+        raise Mistake("the answer is not from edgectl", fix="Check the address and port.") from None
+    except (OSError, http.client.HTTPException) as error:
         fix = "" if method == "GET" else "`edgectl status` shows whether the change was made."
         raise Mistake(f"the host stopped answering: {error}", fix=fix) from None

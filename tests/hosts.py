@@ -204,6 +204,11 @@ def registry(folder, address, prefix=(), pair=None, auth=None):
     return service
 
 
+def poke(client):
+    with client.socket:
+        client.send(b"")
+
+
 class Traffic(threading.Thread):
     """Calls `ask` again and again, and keeps what came of it: an answer, or the error."""
 

@@ -75,6 +75,7 @@ def test_every_route_with_a_bad_token_or_another_tenant_s(node, version, tmp_pat
     eventually(lambda: b"expired at" in ask(node, "GET", "/v1/self", expired)[1])
     forged = acme.token[:-1] + "01"[acme.token.endswith("0")]
 
+    scraper = node.cli("token", "create", "--operator", "--only-metrics").strip()
     paths = acme.api.get("/v1/openapi.json")["paths"]
     assert sum(map(len, paths.values())) == len(routes.ROUTES) > 20
     open_to_all = set()
@@ -83,6 +84,7 @@ def test_every_route_with_a_bad_token_or_another_tenant_s(node, version, tmp_pat
         for method in map(str.upper, operations):
             for token in (None, expired, revoked, forged, "host_AAAA", "\xe9"):
                 assert ask(node, method, path, token)[0] == 401, (method, path, token)
+            assert ask(node, method, path, scraper)[0] == (200 if path == "/v1/metrics" else 403)
             status, answer = ask(node, method, path, rival.token, b'{"chain": "acme/shop"}')
             assert status in (200, 403), (method, path)
             if status == 200:
@@ -121,7 +123,8 @@ def test_a_tenant_sees_only_its_own_flows_and_captures(node, version, tmp_path):
     acme, rival = (Tenant(node, name, "--listen", "udp/7000-7001") for name in ("acme", "rival"))
     acme.cli("deploy", version("acme", tenant="acme"))
     rival.cli("deploy", version("rival", tenant="rival", listen="udp/7001"))
-    with Traffic(lambda: (node.client().request(b"count"), node.word(7001)), 0.02):
+    counted = node.client()
+    with Traffic(lambda: (counted.request(b"count"), node.word(7001)), 0.02):
         rival.cli("capture", "test", "-c", "6", "-o", tmp_path / "own.pcapng")
         with acme.api.request("POST", "/v1/capture", {"chain": "acme/test"}):
             assert "somebody else is capturing" in rival.cli(

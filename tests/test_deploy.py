@@ -15,7 +15,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
-from hosts import Traffic, certificate, cli
+from hosts import Traffic, certificate, cli, poke
 from support import (
     ROOT,
     SERVICE,
@@ -36,10 +36,10 @@ QUICK = ("--watch", "0")
 
 
 def test_an_update_keeps_old_clients_until_the_drain_ends(isolation, node, version):
-    node.cli("deploy", version("one", isolation=isolation))
+    node.cli("deploy", version("one", isolation=isolation, idle_timeout="10m"))
     old = node.client()
     assert old.request(b"") == b"one 1"
-    said = node.cli("deploy", version("two", isolation=isolation), *QUICK)
+    said = node.cli("deploy", version("two", isolation=isolation, idle_timeout="10m"), *QUICK)
     assert said.endswith("default/test: revision 2 is live on edge\n")
     assert (node.word(), old.request(b"")) == ("two", b"one 2")
     assert Client(node.socket(source=old.address)).request(b"") == b"one 3"
@@ -47,7 +47,9 @@ def test_an_update_keeps_old_clients_until_the_drain_ends(isolation, node, versi
 
     second = node.client()
     second.request(b"")
-    node.cli("deploy", version("three", isolation=isolation), "--drain", "200ms")
+    node.cli(
+        "deploy", version("three", isolation=isolation, idle_timeout="10m"), "--drain", "200ms"
+    )
     eventually(lambda: len(node.row()["older_versions"]) == 1)
     assert (second.request(b""), old.request(b"")) == (b"three 1", b"one 4")
     assert node.row()["started"] == 4
@@ -150,7 +152,7 @@ def test_a_version_that_cannot_start_or_crashes_leaves_the_old_one(node, version
     assert "version.c:" in said
     assert len(node.deployment()["history"]) == 2
 
-    with Traffic(lambda: node.client().send(b""), 0.02):
+    with Traffic(lambda: poke(node.client()), 0.02):
         said = node.cli("deploy", version("two", "message"), "--watch", "1m", status=1)
     assert re.search(r"revision 3 of default/test failed on edge: it crashed on \d+ of", said)
     assert said.endswith("Revision 2 stays.\n")
@@ -200,6 +202,10 @@ def test_secrets_change_together_and_outlast_a_rollback(node, chain, tmp_path):
     assert "nothing changes" in node.cli("deploy", web(max_clients=9))
     assert "revision 3 is live" in node.cli("secret", "set", key, cert)
     assert is_served(second)
+    assert "test.key1: stays as it was set" in node.cli("deploy", web(max_clients=9))
+    assert "Did you mean `test.key1`?" in node.cli(
+        "secret", "set", key.replace("1=", "="), "--dry-run"
+    )
     node.cli("rollback", "test")
     node.kill()
     node.start()
@@ -268,7 +274,7 @@ def test_a_middlebox_is_updated_in_place_and_restored_before_any_frame_passes(
     there_and_back(old, server)
     node.cli("deploy", middlebox({"use": "firewall", "with": {"rules": [{"action": "drop"}]}}))
     there_and_back(old, server)
-    with Traffic(lambda: wire.client(number=2).send(b"in"), 0.02):
+    with Traffic(lambda: poke(wire.client(number=2)), 0.02):
         node.stop()
         node.start()
     eventually(lambda: node.row()["drops"]["filtered"])
@@ -452,6 +458,8 @@ def test_mistakes(nodes, serve, version, edgectl, tmp_path):
     ("text", "said"),
     [
         ("name: a\nlables: {}", "2: error: unknown key `lables`\nDid you mean `labels`?"),
+        ("secrets_key: host.yaml", "is shorter than 32 characters"),
+        ("api: {listen: 0.0.0.0:7443, cert: host.yaml, key: host.yaml}", "They must be PEM"),
         ("health: 8080", "1: error: `health`: `8080` is not an address and a port"),
         ("api:\n  listen: 0.0.0.0:7443", "1: error: `cert` is missing"),
         ("\nquotas: nowhere.yaml", "2: error: `quotas`: there is no file"),

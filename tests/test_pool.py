@@ -4,6 +4,7 @@ import base64
 import http.server
 import itertools
 import json
+import operator
 import os
 import re
 import secrets
@@ -12,19 +13,21 @@ import socket
 import ssl
 import threading
 import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, utils
-from hosts import Traffic, certificate, cli, etcd, loopback, registry
-from support import SERVICE, Link, eventually, need, read, tool
+from hosts import Traffic, certificate, cli, etcd, loopback, poke, registry
+from support import SERVICE, TIMEOUT, Link, eventually, need, read, tool
 
+from edgectl.api import Api
 from edgectl.testing import Client
 
 ROUTER = "10.0.0.254"
-LEASE = 3
+LEASE = 5
 
 
 class Site(Link):
@@ -106,7 +109,7 @@ class Site(Link):
             try:
                 with (
                     self.inside(self.router),
-                    socket.create_connection((f"10.0.0.{n}", 8080), 1) as sock,
+                    socket.create_connection((f"10.0.0.{n}", 8080), TIMEOUT) as sock,
                 ):
                     sock.sendall(f"GET {path} HTTP/1.0\r\n\r\n".encode())
                     return read(sock).split()[1] == b"200"
@@ -164,10 +167,13 @@ def test_rollouts_behind_a_multipath_route(site, version, tmp_path):
         site.cli("deploy", version("two"), "--batch", "1")
         progress = [line for line in cli.said.splitlines() if "revision 2" in line]
     assert set(traffic.answers) == {"one", "two"}
-    assert max(itertools.accumulate(1 if "starting" in line else -1 for line in progress)) == 1
+    states = ({line.split(":")[0]: line.split()[-1]} for line in progress)
+    moments = [Counter(it.values()) for it in itertools.accumulate(states, operator.or_)]
+    assert max(it["starting"] for it in moments) <= 1
+    assert moments[-1] == {"ready": 3}
     assert ({it.request(b"") for it in regulars}, site.words()) == ({b"one 2"}, {"two"})
 
-    with Traffic(lambda: site.newcomer().send(b""), 0.01):
+    with Traffic(lambda: poke(site.newcomer()), 0.01):
         said = site.cli("deploy", version("three", "message"), "--watch", "1m", status=1)
     assert "revision 3 of default/test failed on edge1: it crashed" in said
     assert [node.row()["crashed"] > 0 for node in site.nodes.values()] == [True, False, False]
@@ -202,7 +208,7 @@ def test_a_chain_moves_when_its_host_drains_or_dies(site, version):
     assert "live on edge2, edge3" in site.cli("deploy", version("one"), "--label", "side=east")
     site.route(["edge1"])
     with (
-        Traffic(lambda: site.newcomer().send(b""), 0.02),
+        Traffic(lambda: poke(site.newcomer()), 0.02),
         Traffic(lambda: len(site.healthy("/health"))) as checks,
     ):
         moving = ("deploy", version("bad", "message"), "--label", "side=west", "--watch", "1m")
@@ -216,6 +222,7 @@ def test_a_chain_moves_when_its_host_drains_or_dies(site, version):
     site.cli("hosts", "drain", "edge2")
     eventually(lambda: site.healthy() == ["edge1", "edge3"])
     assert (site.healthy("/health"), regular.request(b"")) == (["edge1", "edge3"], b"one 2")
+    eventually(lambda: "edge2" not in site.nodes["edge3"].deployment()["hosts"])
     site.cli("hosts", "resume", "edge2")
     eventually(lambda: site.healthy() == ["edge1", "edge3"])
 
@@ -232,9 +239,11 @@ def test_a_chain_moves_when_its_host_drains_or_dies(site, version):
     site.route(["edge1"])
     assert site.word() == "two"
     assert "is live" in site.cli("hosts", "forget", "edge1", status=1)
+    assert "Name the host" in site.cli("hosts", "drain", status=2)
+    site.cli("hosts", "drain", "edge1")
     site.nodes["edge1"].stop()
-    site.cli("hosts", "forget", "edge1")
     assert site.cli("deploy", version("three")).endswith("live on edge2, edge3\n")
+    assert "edge1" not in site.cli("hosts", "forget", "edge1")
 
 
 def test_a_host_that_is_cut_off_serves_on_and_catches_up(site, version):
@@ -249,6 +258,9 @@ def test_a_host_that_is_cut_off_serves_on_and_catches_up(site, version):
         tool("nft", f"{rule}; add rule ip cut in ip saddr 10.0.0.1 tcp dport 2379 drop")
         eventually(lambda: site.states()[0] == "lost" and cut_off.api.status()["problem"])
         assert "cannot check a token" in site.cli("hosts", status=1)
+        remote = Api(cut_off.home, [("10.0.0.1", 7443)], site.env["token"], site.env["ca"])
+        with remote.request("GET", "/v1/metrics") as metrics:
+            assert b"\nedgectl_host_in_touch 0\n" in metrics.read()
         assert "out of touch with its pool" in cut_off.cli("deploy", version("two"), status=1)
         assert "Not reached: edge1 (lost)" in site.nodes["edge2"].cli(
             "deploy", version("two"), status=1

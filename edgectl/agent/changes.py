@@ -14,7 +14,7 @@ from edgectl.agent.store import Store, Transaction
 from edgectl.agent.tokens import MAX_CHAINS, Caller
 from edgectl.agent.vault import Vault
 from edgectl.agent.versions import Versions
-from edgectl.errors import shown
+from edgectl.errors import shown, suggest
 
 FIRST_POLICY = Policy(
     replicas=0, labels={}, batch=0, drain_ns=300 * units.SECOND, watch_ns=3 * units.SECOND
@@ -66,14 +66,24 @@ class Change:
             self._vault.open(f"secret {self._tenant}/{name}", stored["sealed"]) if stored else None
         )
 
-    def set_secrets(self, values: dict[str, str]) -> None:
+    def set_secrets(self, values: dict[str, str], *, from_files: bool = False) -> None:
+        """A file in chain.yaml that has not changed does not undo a rotation."""
         self._named |= values.keys()
         for name, value in sorted(values.items()):
-            if (before := self._value(name)) != value:
+            stored, before = self._stored().get(name), self._value(name)
+            known = stored["file"] if stored else None
+            file = self._vault.fingerprint(value) if from_files else known
+            if from_files and file == known and before != value:
+                self.plan["notes"].append(
+                    f"secret {name}: stays as it was set, since its file is the same as before"
+                )
+            elif (before, known) != (value, file):
                 sealed = self._vault.seal(f"secret {self._tenant}/{name}", value)
-                self._stored()[name] = {"sealed": sealed, "time": timestamp()}
+                self._stored()[name] = {"sealed": sealed, "time": timestamp(), "file": file}
                 self._is_edited = True
-                self.plan["notes"].append(f"secret {name}: {'changed' if before else 'new'}")
+                self.plan["notes"] += [f"secret {name}: {'changed' if before else 'new'}"] * (
+                    before != value
+                )
         if values and len(json.dumps(self._stored())) > MAX_SECRETS:
             raise TooLarge(f"a tenant's secrets may take {units.show_size(MAX_SECRETS)} together")
 
@@ -129,6 +139,10 @@ class Change:
 
     def _check_hosts(self, name: str, chain: Chain, release: Release) -> list[str]:
         if chosen := self._pool.choose(name, chain, release):
+            if len(chosen) < (replicas := release["policy"]["replicas"]):
+                self.plan["notes"].append(
+                    f"{name}: only {len(chosen)} of {replicas} hosts can be had"
+                )
             return chosen
         hosts = sorted(self._pool.members)[:10]
         reasons = (f"{host}: {self._pool.obstacle(chain, release, host)}" for host in hosts)
@@ -198,6 +212,9 @@ class Change:
         """Of the secrets that were set, also to what they were, since a rollout may have failed."""
         used = users(self._pool, self._tenant) if self._named else {}
         planned = {it["chain"] for it in self.plan["chains"]}
+        for secret in sorted(self._named - used.keys()) if not planned else []:
+            hint = suggest(secret, sorted(used)[:20]) if used else ""
+            self.plan["notes"].append(f"no chain uses {secret} yet. {hint}".strip())
         for name in sorted({it for secret in self._named for it in used.get(secret, [])} - planned):
             if release := newest(self._pool.chains[name]):
                 self.release(name, release["digest"], release["needs"], {})

@@ -143,7 +143,7 @@ class EtcdStore(Store):
     async def _keep_lease(self) -> None:
         while True:
             await asyncio.sleep(self._ttl / 4)
-            answer = await self._call("lease/keepalive", {"ID": self._lease}, max(self._ttl / 4, 1))
+            answer = await self._call("lease/keepalive", {"ID": self._lease}, self._ttl / 2)
             if int(answer.get("TTL", 0)) <= 0:
                 raise Unavailable("its lease has ended")
 

@@ -71,8 +71,13 @@ async def _run(
 ) -> None:
     task, engine = asyncio.current_task(), parts[3]
     assert task
+
+    def stop(ending: signal.Signals) -> None:
+        log("info", "stopping", signal=ending.name)
+        task.cancel()
+
     for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(ending, task.cancel)
+        asyncio.get_running_loop().add_signal_handler(ending, stop, ending)
     with suppress(asyncio.CancelledError):
         async with AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
             tasks.create_task(engine.watch())
@@ -84,10 +89,26 @@ async def _run(
             # So that a command which follows `ready` finds the pool, if that can be had.
             await host.store.until(lambda: host.store.problem != UNREAD, 2)
             count = len(host.versions.served)
-            print(f"ready: host {own.name} serves {count} chain{'s' * (count != 1)}", flush=True)
+            line = f"ready: host {own.name} serves {count} chain{'s' * (count != 1)}"
+            if host.store.problem:
+                line += f", but is out of touch with its pool: {host.store.problem}"
+            print(line, flush=True)
             if address := os.environ.get("NOTIFY_SOCKET"):  # systemd's
                 with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
                     sock.sendto(b"READY=1", address.replace("@", "\0", address[0] == "@"))
+
+
+def check(own: settings.Host) -> None:
+    """Reads the keys and certificates."""
+    try:
+        if own.secrets_key:
+            Vault(own.secrets_key)
+        for it in filter(
+            None, [own.api, *([own.pool.etcd, own.pool.registry] if own.pool else [])]
+        ):
+            outside.tls(ssl.Purpose.SERVER_AUTH, it.ca, it.cert, it.key)
+    except Problem as problem:
+        raise Mistake.of(str(problem), "") from None
 
 
 def serve(own: settings.Host, options: dict[str, Any]) -> None:

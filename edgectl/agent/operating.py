@@ -33,6 +33,7 @@ class NewToken(Body):
     )
     lifetime_ns: Annotated[int, AfterValidator(_lifetime)]
     grants: tokens.Grants = tokens.Grants()
+    only_metrics: bool = False
     note: str = Field("", max_length=200)
 
 
@@ -98,7 +99,7 @@ async def create_token(call: Call) -> Any:
     """Make a token. Only this answer has its text."""
     wish = await call.body(NewToken)
     name, text, token = tokens.mint(
-        wish.tenant, wish.lifetime_ns / units.SECOND, wish.grants, wish.note
+        wish.only_metrics, wish.tenant, wish.lifetime_ns / units.SECOND, wish.grants, wish.note
     )
 
     def edit(transaction: Transaction) -> None:

@@ -1,5 +1,6 @@
 """HTTP connections to etcd, the registry and other hosts."""
 
+import os
 import socket
 import ssl
 from pathlib import Path
@@ -52,4 +53,10 @@ def session(
 
 
 def cause(error: BaseException) -> str:
+    if (
+        isinstance(error, aiohttp.ClientConnectorError)
+        and isinstance(error.os_error, ConnectionError)
+        and error.errno
+    ):
+        return os.strerror(error.errno)
     return str(error) or "it did not answer in time"

@@ -76,6 +76,7 @@ class Chain(TypedDict):
 class Secret(TypedDict):
     sealed: str
     time: str
+    file: str | None  # a fingerprint of what chain.yaml's file held at the last deploy
 
 
 class Token(TypedDict):
@@ -84,6 +85,7 @@ class Token(TypedDict):
     expires: float
     grants: dict[str, Any]
     note: str
+    only_metrics: bool
 
 
 class Member(TypedDict):
@@ -103,7 +105,7 @@ class Presence(TypedDict):
 
 
 class Report(TypedDict):
-    release: str  # its id
+    release: str  # its id, or empty between two
     error: str | None  # without one, the host serves it
     memory: int  # of the warm pool that it has, which a quota may have cut
 

@@ -103,6 +103,10 @@ class Steward:
         def is_wanted() -> bool:
             return bool(self._store.problem) or self._wanted(name) == release
 
+        if before and before.release["content"] != release["content"]:
+            # It is about to serve another, so a rollback has to wait for its word.
+            report = Report(release="", error=None, memory=before.memory)
+            self._store.announce(("reports", f"{name}/{self._host}"), report)
         await self._versions.start(
             name,
             release,
@@ -129,7 +133,9 @@ class Steward:
         """A chain that has moved keeps its clients here for a while; a removed one does not."""
         served, start = self._versions.served.get(name), time.monotonic()
         while served and not self._wanted(name) and (chain := self._store.get("chains", name)):
-            drain = (newest(chain) or served.release)["policy"]["drain_ns"] / units.SECOND
+            if not (release := newest(chain)):  # its first rollout has failed
+                break
+            drain = release["policy"]["drain_ns"] / units.SECOND
             if (waited := time.monotonic() - start) > _SEAT_GRACE:
                 self._leaving.add(name)
                 is_noticed = waited > 2 * _SEAT_GRACE
@@ -160,6 +166,8 @@ class Steward:
             try:
                 await (self._serve(name, release) if release else self._leave(name))
             except Problem as problem:
+                if self._wanted(name) != release:
+                    continue
                 error = str(problem)[:_LONGEST_ERROR]
                 log(
                     "error",

@@ -112,7 +112,9 @@ def _hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def mint(tenant: str | None, seconds: float, grants: Grants, note: str) -> tuple[str, str, Token]:
+def mint(
+    only_metrics: bool, tenant: str | None, seconds: float, grants: Grants, note: str
+) -> tuple[str, str, Token]:
     """Its id, its text and its record, from which the text cannot be had."""
     name = os.urandom(6).hex()
     text, expires = f"edgectl_{name}_{os.urandom(24).hex()}", time.time() + seconds
@@ -120,7 +122,14 @@ def mint(tenant: str | None, seconds: float, grants: Grants, note: str) -> tuple
     return (
         name,
         text,
-        Token(hash=_hash(text), tenant=tenant, expires=expires, grants=granted, note=note),
+        Token(
+            hash=_hash(text),
+            tenant=tenant,
+            expires=expires,
+            grants=granted,
+            note=note,
+            only_metrics=only_metrics,
+        ),
     )
 
 
@@ -129,8 +138,10 @@ def pass_on(vault: Vault, caller: Caller, host: str) -> str:
     return "host_" + vault.seal(f"a request to {host}", [time.time(), caller.name, caller.tenant])
 
 
-def authenticate(store: Store, vault: Vault, host: str, header: str) -> Caller:
-    """Out of touch with its pool, a host could miss a revocation, so it takes no token."""
+def authenticate(store: Store, vault: Vault, host: str, header: str, for_metrics: bool) -> Caller:
+    """Out of touch with its pool, a host could miss a revocation, so it takes no token; except for
+    the metrics, which are needed most then.
+    """
     scheme, _, text = header.partition(" ")
     if scheme.lower() != "bearer":
         raise Unauthorized("this needs a token\nSend it as `Authorization: Bearer TOKEN`.")
@@ -145,11 +156,16 @@ def authenticate(store: Store, vault: Vault, host: str, header: str) -> Caller:
         return Caller(name, tenant, Grants(chains=0).model_dump())
     if not (found := re.fullmatch(r"edgectl_([0-9a-f]+)_[0-9a-f]+", text)):
         raise unknown
-    if store.problem:
-        raise Unavailable("this host is out of touch with its pool, so it cannot check a token")
     token: Token | None = store.get("tokens", found[1])
+    if store.problem and not (for_metrics and token):
+        fix = "Try another host, or `--host local` on this one."
+        raise Unavailable(
+            f"this host is out of touch with its pool, so it cannot check a token\n{fix}"
+        )
     if not token or not hmac.compare_digest(token["hash"], _hash(text)):
         raise unknown
     if time.time() >= token["expires"]:
         raise Unauthorized(f"this token expired at {timestamp(token['expires'])}")
+    if token["only_metrics"] and not for_metrics:
+        raise Forbidden("this token is only for /v1/metrics")
     return Caller(f"token {found[1]}", token["tenant"], token["grants"])

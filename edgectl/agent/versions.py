@@ -130,6 +130,8 @@ class Versions:
         try:
             if subscribers and not old:
                 await self._set_subscribers(name, subscribers)
+            if is_wanted and not is_wanted():
+                raise Problem("it is no longer wanted")
             await self._engine.call("/switch", slot)
             if is_wanted:
                 self.watched.add(name)

@@ -25,7 +25,11 @@ def _hosts(pool: Pool, name: str, chain: Chain) -> dict[str, Row]:
                 error = pool.obstacle(chain, release, host) if host in pool.hosts else None
                 state = "full" if error else "waiting" if host in pool.hosts else "lost"
                 rows[host] = {"revision": None, "state": state, "error": error}
-    return rows
+
+    def is_retired(host: str) -> bool:
+        return host not in pool.hosts and host in pool.members and pool.members[host]["draining"]
+
+    return {host: row for host, row in rows.items() if not is_retired(host)}
 
 
 def summary(pool: Pool, name: str) -> Row:

@@ -177,7 +177,9 @@ class _Api(_Door):
         caller = (
             tokens.LOCAL
             if self._is_local
-            else tokens.authenticate(host.store, host.vault, host.name, header)
+            else tokens.authenticate(
+                host.store, host.vault, host.name, header, route.path == "/v1/metrics"
+            )
         )
         work = functools.partial(self._respond, route, Call(host, request, caller))
         if caller.tenant is None:

@@ -20,8 +20,8 @@ def command(api: Api, action: str, name: str | None, as_json: bool) -> None:
 
     Example: edgectl hosts drain edge2
     """
-    if action == "forget" and name is None:
-        raise click.UsageError("Name the host to forget.")
+    if name is None and (action == "forget" or (action != "list" and api.is_pool)):
+        raise click.UsageError(f"Name the host to {action}.")
     if action != "list":
         route = f"/v1/hosts/{quote(name or api.get('/v1/self')['host'], safe='')}"
         if action == "forget":

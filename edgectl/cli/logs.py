@@ -32,6 +32,9 @@ def command(api: Api, name: str | None, follow: bool, audit: bool, as_json: bool
     """
     if name is not None and not audit:
         _check_name(api, name)
+    if audit and api.is_pool:
+        lost = (it["name"] for it in api.get("/v1/hosts") if it["state"] == "lost")
+        target.warn_of(dict.fromkeys(lost, "it is lost, and only it has what it was asked"))
     after: dict[str | None, int] = defaultdict(int)
     silent: dict[str, str] = {}
 

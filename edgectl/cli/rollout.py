@@ -112,7 +112,11 @@ def carry_out(
         if dry_run:
             say(f"{name}: revision {revision} would be on {', '.join(it['hosts'])}")
             continue
-        it["result"] = chain = _follow(api, name, revision)
+        try:
+            it["result"] = chain = _follow(api, name, revision)
+        except KeyboardInterrupt:
+            fix = f"`edgectl status {name}` shows it, and `edgectl rollback {name}` stops it."
+            raise Mistake("interrupted, but the rollout goes on", fix=fix) from None
         it["error"] = _problem(name, revision, chain)
         if it["error"]:
             problems.append(it["error"])

@@ -44,6 +44,7 @@ def command(path: Path | None, labels: tuple[str, ...], check: bool, **flags: An
     host = host.model_copy(update={name: it for name, it in flags.items() if it is not None})
     options = hosting.place(host.isolation, host.workers, host.bind, host.interface, host.uplink)
     limits = host.quotas and quotas.read(host.quotas)
+    main.check(host)
     if check:
         click.echo(host.model_dump_json(indent=2))
         return

@@ -80,7 +80,9 @@ def _print_deployment(chain: Row) -> None:
         click.echo()
     rows = [["REVISION", "TIME", "BY", "DIGEST", "OUTCOME"]]
     for it in chain["history"]:
-        outcome = printable(it["error"]).splitlines()[0] if it["error"] else it["outcome"]
+        outcome = (
+            printable(f"failed {it['error']}").splitlines()[0] if it["error"] else it["outcome"]
+        )
         rows.append([it["revision"], it["time"], it["by"], it["digest"][:19], outcome])
     print_table(rows)
 

@@ -25,7 +25,7 @@ _OPTIONS = [
         "--pool",
         metavar="URL,...|local",
         envvar="EDGECTL_POOL",
-        help="A whole pool, through any of these hosts.",
+        help="The pool, through any of these hosts. Not for `top` and `plugin`.",
     ),
     click.option("--token", envvar="EDGECTL_TOKEN", help="For a URL. Better set EDGECTL_TOKEN."),
     click.option(
@@ -84,7 +84,8 @@ def host_options(command: Callable[..., None]) -> Callable[..., None]:
     def wrapped(api: Api, **rest: Any) -> None:
         if api.is_pool:
             raise click.UsageError(
-                "This is about one host. Name it with --host URL or --host local."
+                "This is about one host, so give --host URL or --host local, "
+                "which overrides EDGECTL_POOL."
             )
         command(api=api, **rest)
 

@@ -28,6 +28,7 @@ def command() -> None:
     show_default=True,
     callback=parsed(units.duration_ns),
 )
+@click.option("--only-metrics", is_flag=True, help="It may do nothing but read the metrics.")
 @click.option("--note", default="", help="What it is for.")
 @click.option(
     "--listen",
@@ -56,6 +57,7 @@ def create(
     api: Api,
     tenant: str | None,
     operator: bool,
+    only_metrics: bool,
     expires: int,
     note: str,
     as_json: bool,
@@ -68,12 +70,12 @@ def create(
     if operator and grants:
         raise click.UsageError("Grants are for a tenant. The operator may claim anything.")
     body = {"tenant": tenant, "lifetime_ns": expires, "note": note, "grants": grants}
-    made = api.call("POST", "/v1/tokens", body)
+    made = api.call("POST", "/v1/tokens", body | {"only_metrics": only_metrics})
     if as_json:
         print_json(made)
         return
     click.echo(f"token {made['id']} expires at {made['expires']}", err=True)
-    if tenant and not {"listen", "matches"} & grants.keys():
+    if tenant and not only_metrics and not {"listen", "matches"} & grants.keys():
         click.echo("note: without --listen or --match, it cannot deploy anything", err=True)
     click.echo(made["token"])
 
@@ -94,12 +96,9 @@ def list_all(api: Api, as_json: bool) -> None:
             for name, own in it["grants"].items()
             if own != []
         )
-        whose = (
-            [it["tenant"], it["expires"], grants]
-            if it["tenant"]
-            else ["(operator)", it["expires"], "all"]
-        )
-        rows.append([it["id"], *whose, printable(it["note"])])
+        grants = "only metrics" if it["only_metrics"] else grants or "all"
+        whose = it["tenant"] or "(operator)"
+        rows.append([it["id"], whose, it["expires"], grants, printable(it["note"])])
     print_table(rows)
 
 

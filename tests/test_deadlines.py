@@ -119,6 +119,15 @@ def test_a_micro_vm_is_favoured_only_while_it_has_work_in_time(start):
     eventually(lambda: (row(host)["overruns"], niceness()) == (1, [19]))
 
 
+@under("process")
+def test_an_instance_that_is_late_in_the_background_is_fed_no_more(several):
+    host, client = several({"deadline": "5ms"})
+    client.send(b"work 20000")
+    eventually(lambda: row(host)["overruns"] and row(host)["cpu_ns"] > 20_000_000)
+    client.send(b"hi")
+    eventually(lambda: row(host)["drops"]["overload"] == 1)
+
+
 @under(*REUSED)
 def test_overload_is_shed_at_the_gateway_and_starves_no_other_chain(several):
     host, _, unhurried = several({"deadline": "20ms"}, {}, stages=TWO_GROUPS)

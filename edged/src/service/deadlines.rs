@@ -140,6 +140,14 @@ impl Service {
             .push(Job { item, tenant, class, since_ns: since_ns.max(came_ns) }, agenda.now_ns);
     }
 
+    /// Whether it is in the background and late. If it were fed on, it might never be idle again.
+    pub(super) fn is_swamped(&self, id: u32, now_ns: u64) -> bool {
+        let instance = &self.instances[id as usize];
+        let oldest = || instance.held.oldest.zip(self.chain.manifest.deadline_ns);
+        instance.overran
+            && oldest().is_some_and(|(stamp, deadline_ns)| now_ns > stamp.time_ns + deadline_ns)
+    }
+
     pub(super) fn begin_turn(&mut self, job: &Job<Handle>, now_ns: u64) {
         self.pace.queued -= usize::from(job.class != Class::Background);
         let instance = &mut self.instances[job.item.instance as usize];

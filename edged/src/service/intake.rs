@@ -43,6 +43,9 @@ impl Service {
         }
         self.check_load(arrival, flow.is_some(), agenda.now_ns)?;
         let id = self.find_or_admit(arrival, flow, agenda)?;
+        if arrival.role == Arrival::OPENS && self.is_swamped(id, agenda.now_ns) {
+            return Err(Dropped::Overload);
+        }
         let (has_moved, is_held) =
             (self.instances[id as usize].pipeline.is_none(), self.is_held(id));
         let claim = if has_moved && self.is_waiting() { Claim::Nothing } else { Claim::Spare };

@@ -10,6 +10,7 @@ from rig import HERE, ROOT, Rig, Server, Tally, in_turns, output, show, used_kib
 
 from edgectl.chain import load
 from edgectl.stages import infer
+from edgectl.targets import NATIVE
 
 SITE = ROOT / "chains/site"
 NGINX = """
@@ -119,7 +120,7 @@ def inference(rig: Rig, isolations: list[str], scale: float) -> None:
         )
         stage = load(chain).stages[-1]
         sizes = [f"-D{name.upper()}={stage.settings[name]}" for name in ("inputs", "outputs")]
-        (rig.folder / "model.o").write_bytes(infer.compiled(stage).read_bytes())
+        (rig.folder / "model.o").write_bytes(infer.compiled(stage, NATIVE).read_bytes())
         output(
             "cc",
             "-O3",

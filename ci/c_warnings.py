@@ -12,6 +12,7 @@ from pathlib import Path
 from edgectl import plugins, toolchain
 from edgectl.places import LIBS
 from edgectl.stages import tcp
+from edgectl.targets import X86_64
 
 ROOT = Path(__file__).resolve().parent.parent
 WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Wstrict-prototypes", "-Wundef", "-Werror"]
@@ -20,7 +21,7 @@ Command = list[str | Path]
 
 
 def guest(source: Path, *flags: str) -> Command:
-    return [toolchain.ZIG, "clang", *flags, *toolchain.C_FLAGS, source]
+    return [toolchain.ZIG, "clang", *flags, *toolchain.c_flags(X86_64), source]
 
 
 def generated(folder: Path) -> Iterator[Command]:
@@ -43,7 +44,8 @@ def commands(folder: Path) -> Iterator[Command]:
             continue
         is_stage = source.is_relative_to(LIBS / "stages")
         yield guest(
-            source, *(tcp.options(1 << 16, 1 << 16) if is_stage else toolchain.own_flags(source))
+            source,
+            *(tcp.options(1 << 16, 1 << 16) if is_stage else toolchain.own_flags(X86_64, source)),
         )
     for source in sorted(ROOT.glob("chains/**/*.c")):
         yield guest(source)

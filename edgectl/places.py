@@ -9,6 +9,7 @@ from pathlib import Path
 import platformdirs
 
 LIBS = Path(__file__).with_name("libs").resolve()
+MCU_PORT = Path(__file__).with_name("mcu-port").resolve()
 VENDOR = Path(__file__).parent / "vendor"  # which setup.py fills
 TEMPLATES = Path(__file__).with_name("templates").resolve()
 

@@ -16,42 +16,17 @@ import jinja2
 
 from edgectl import places
 from edgectl.errors import Mistake
-from edgectl.places import LIBS, VENDOR
+from edgectl.places import LIBS, MCU_PORT, VENDOR
+from edgectl.targets import Target
 
 _ZIGLANG = importlib.metadata.distribution("ziglang")
 ZIG = Path(str(_ZIGLANG.locate_file("ziglang/zig")))
 _LIB = ZIG.parent / "lib"
 _MUSL = _LIB / "libc/musl"
-_TARGET = "x86_64-linux-musl"
 _TIMEOUT = 300
 
-C_FLAGS = [
-    *f"--target={_TARGET} -march=x86-64 -std=gnu17 -O2 -g -fPIE -nostdinc".split(),
-    *[
-        "-ffunction-sections",
-        "-fdata-sections",
-        "-fno-asynchronous-unwind-tables",
-        "-fvisibility=hidden",
-    ],
-    # For backtraces, and so that a mistake faults instead of being optimised away.
-    *["-fno-omit-frame-pointer", "-fno-optimize-sibling-calls", "-fno-delete-null-pointer-checks"],
-    *["-fno-stack-protector", "-fdebug-compilation-dir=.", "-fno-color-diagnostics"],
-    f"-ffile-prefix-map={LIBS}=<edgectl>",
-    f"-ffile-prefix-map={LIBS}/stages=<built-in>",
-    f"-ffile-prefix-map={_LIB}=<libc>",
-    f"-ffile-prefix-map={VENDOR}=<vendor>",
-    f"-I{LIBS}/include",
-    f"-isystem{_LIB}/libc/include/{_TARGET}",
-    f"-isystem{_LIB}/libc/include/generic-musl",
-    f"-isystem{_LIB}/include",
-]
 RUNTIME_FLAGS = [f"-I{LIBS}/runtime", "-fno-builtin-malloc"]
-MUSL_FLAGS = [
-    "-D_XOPEN_SOURCE=700",
-    "-ffreestanding",
-    *(f"-isystem{_MUSL}/{part}" for part in ("arch/x86_64", "arch/generic", "src/include")),
-    f"-isystem{_MUSL}/src/internal",
-]
+_NOT_ON_A_BOARD = ("ring.c",)  # its kernel copies each message at once
 # The rest of the C library is in Zig: lib/c.zig and lib/compiler_rt.zig.
 _MUSL_SOURCES = {
     "stdio": "vfprintf vsnprintf snprintf vsprintf sprintf printf vprintf fprintf puts fputs fwrite"
@@ -74,6 +49,30 @@ ABI = {
 
 class ToolError(Exception):
     """A compiler or the linker refused, with this output."""
+
+
+def c_flags(target: Target) -> list[str]:
+    return [
+        *(f"--target={target.triple}", *target.c_flags, "-std=gnu17", "-g", "-nostdinc"),
+        *("-ffunction-sections", "-fdata-sections", "-fvisibility=hidden"),
+        *("-fno-asynchronous-unwind-tables", "-fno-unwind-tables", "-fno-stack-protector"),
+        "-fno-delete-null-pointer-checks",  # so that a mistake faults, and is not optimised away
+        *("-fdebug-compilation-dir=.", "-fno-color-diagnostics"),
+        f"-ffile-prefix-map={LIBS}=<edgectl>",
+        f"-ffile-prefix-map={MCU_PORT}=<edgectl>",
+        f"-ffile-prefix-map={LIBS}/stages=<built-in>",
+        f"-ffile-prefix-map={_LIB}=<libc>",
+        f"-ffile-prefix-map={VENDOR}=<vendor>",
+        f"-I{LIBS}/include",
+        f"-isystem{_LIB}/libc/include/{target.arch}-linux-musl",
+        f"-isystem{_LIB}/libc/include/generic-musl",
+        f"-isystem{_LIB}/include",
+    ]
+
+
+def _musl_flags(target: Target) -> list[str]:
+    parts = (f"arch/{target.arch}", "arch/generic", "src/include", "src/internal")
+    return ["-D_XOPEN_SOURCE=700", "-ffreestanding", *(f"-isystem{_MUSL}/{it}" for it in parts)]
 
 
 def render(template: str, **values: object) -> str:
@@ -108,6 +107,8 @@ def _own_digest() -> bytes:
     """Changes with anything of edgectl's own that goes into an image."""
     files = [
         *LIBS.rglob("*.[chS]"),
+        *LIBS.rglob("*.zig"),
+        *MCU_PORT.rglob("*.[chS]"),
         *places.TEMPLATES.glob("*.j2"),
         *Path(__file__).parent.rglob("*.py"),
     ]
@@ -131,13 +132,13 @@ def cached(path: Path, make: Callable[[Path], object]) -> Path:
     return path
 
 
-def compile_own(source: Path | str, flags: Sequence[str] = ()) -> Path:
+def compile_own(target: Target, source: Path | str, flags: Sequence[str] = ()) -> Path:
     """Compiles a file of edgectl's or of the C library's."""
-    arguments = [*flags, *C_FLAGS, "-c", source]
-    return cached(entry(source, flags), lambda out: zig("clang", *arguments, "-o", out))
+    arguments = [*flags, *c_flags(target), "-c", source]
+    return cached(entry(target, source, flags), lambda out: zig("clang", *arguments, "-o", out))
 
 
-def compile_text(text: str, flags: Sequence[str] = (), data: bytes = b"") -> Path:
+def compile_text(target: Target, text: str, flags: Sequence[str] = (), data: bytes = b"") -> Path:
     """Compiles generated code, which finds `data` in the file of that name."""
 
     def make(out: Path) -> None:
@@ -145,29 +146,33 @@ def compile_text(text: str, flags: Sequence[str] = (), data: bytes = b"") -> Pat
             folder = Path(name)
             (folder / "generated.c").write_text(text)
             (folder / "data").write_bytes(data)
-            options = [*C_FLAGS, *RUNTIME_FLAGS, "-g0", *flags]
+            options = [*c_flags(target), *RUNTIME_FLAGS, "-g0", *flags]
             zig("clang", *options, "-c", "generated.c", "-o", out, cwd=folder)
 
-    return cached(entry(text, flags, hashlib.sha256(data).digest()), make)
+    return cached(entry(target, text, flags, hashlib.sha256(data).digest()), make)
 
 
-def compile_data(symbol: str, data: bytes) -> Path:
+def compile_data(target: Target, symbol: str, data: bytes) -> Path:
     """An object file that has these bytes as a constant."""
-    lines = f".section .rodata.data; .balign 8; .globl {symbol}; .hidden {symbol}; {symbol}:"
-    return compile_text(f'__asm__("{lines} .incbin \\"data\\"");', data=data)
+    lines = [".section .rodata.data", ".balign 8", f".globl {symbol}", f".hidden {symbol}"]
+    assembly = "\\n".join([*lines, f"{symbol}:", '.incbin \\"data\\"'])
+    return compile_text(target, f'__asm__("{assembly}");', data=data)
 
 
-def rust_library() -> list[Path]:
-    return [compile_own(LIBS / "rust/system.c", RUNTIME_FLAGS), VENDOR / "libguest.a"]
+def rust_library(target: Target) -> list[Path]:
+    return [compile_own(target, LIBS / "rust/system.c", RUNTIME_FLAGS), VENDOR / "libguest.a"]
 
 
-def compile_tenant(folder: Path, source: str, flags: Sequence[str]) -> tuple[Path, str]:
+def compile_tenant(
+    target: Target, folder: Path, source: str, flags: Sequence[str]
+) -> tuple[Path, str]:
     """Returns the object file and the compiler's warnings."""
-    # A large frame must touch the stack's guard, not step over it.
-    arguments = [*C_FLAGS, "-fstack-clash-protection", "-Wall", "-Wno-pointer-sign", *flags]
+    # A large frame must touch the stack's guard, not step over it. On a board it has no end.
+    probes = [] if target.is_board else ["-fstack-clash-protection"]
+    arguments = [*c_flags(target), *probes, "-Wall", "-Wno-pointer-sign", *flags]
     arguments += ["-x", "c", f"./{source}"]
     expanded = zig("clang", *arguments, "-E", cwd=folder).stdout
-    path = entry(source, hashlib.sha256(expanded).digest())
+    path = entry(target, source, hashlib.sha256(expanded).digest())
     warnings = path.with_suffix(".txt")
 
     def make(out: Path) -> None:
@@ -176,34 +181,38 @@ def compile_tenant(folder: Path, source: str, flags: Sequence[str]) -> tuple[Pat
     return cached(path, make), warnings.read_text(errors="replace").strip()
 
 
-def _compile_zig(name: str, *flags: str) -> Path:
+def compile_zig(target: Target, source: Path, *flags: str) -> Path:
     def make(out: Path) -> None:
-        options = f"-target {_TARGET} -mcpu x86_64 -O ReleaseFast -fPIC -fstrip -fsingle-threaded"
-        options += " -ffunction-sections -fdata-sections -fno-omit-frame-pointer"
+        options = f"-target {target.triple} -mcpu {target.cpu} -fstrip -fsingle-threaded"
+        options += " -ffunction-sections -fdata-sections -fno-unwind-tables"
+        small, fast = "-O ReleaseSmall", "-O ReleaseFast -fPIC -fno-omit-frame-pointer"
+        options += f" {small if target.is_board else fast}"
         with tempfile.TemporaryDirectory() as folder:
             caches = ["--cache-dir", folder, "--global-cache-dir", folder]
-            zig("build-obj", _LIB / name, *options.split(), *flags, *caches, f"-femit-bin={out}")
+            zig("build-obj", source, *options.split(), *flags, *caches, f"-femit-bin={out}")
 
-    return cached(entry(name), make)
+    return cached(entry(target, source, flags), make)
 
 
-def library_jobs() -> list[Callable[[], Path]]:
+def library_jobs(target: Target) -> list[Callable[[], Path]]:
     """Jobs that give the runtime and the C library. The linker keeps only what is used."""
     job = functools.partial
-    own = [*LIBS.glob("runtime/*.c"), *LIBS.glob("libc/*.c")]
+    own = sorted([*LIBS.glob("runtime/*.c"), *LIBS.glob("libc/*.c")])
+    own = [it for it in own if not (target.is_board and it.name in _NOT_ON_A_BOARD)]
     musl = [f"{part}/{name}.c" for part, names in _MUSL_SOURCES.items() for name in names.split()]
+    quietly = [*_musl_flags(target), "-w"]
     return [
-        job(_compile_zig, "compiler_rt.zig", "-fno-builtin"),
-        job(_compile_zig, "c.zig", "-lc"),
-        *(job(compile_own, source, own_flags(source)) for source in sorted(own)),
-        *(job(compile_own, _MUSL / "src" / source, [*MUSL_FLAGS, "-w"]) for source in musl),
+        job(compile_zig, target, _LIB / "compiler_rt.zig", "-fno-builtin"),
+        job(compile_zig, target, _LIB / "c.zig", "-lc"),
+        *(job(compile_own, target, source, own_flags(target, source)) for source in own),
+        *(job(compile_own, target, _MUSL / "src" / source, quietly) for source in musl),
     ]
 
 
-def compile_platform(folders: Sequence[str]) -> list[Path]:
+def compile_platform(target: Target, folders: Sequence[str]) -> list[Path]:
     sources = (path for name in folders for path in sorted(LIBS.glob(f"platform/{name}/*.[cS]")))
-    return [compile_own(source, RUNTIME_FLAGS) for source in sources]
+    return [compile_own(target, source, RUNTIME_FLAGS) for source in sources]
 
 
-def own_flags(source: Path) -> list[str]:
-    return RUNTIME_FLAGS + (MUSL_FLAGS if source.name == "streams.c" else [])
+def own_flags(target: Target, source: Path) -> list[str]:
+    return RUNTIME_FLAGS + (_musl_flags(target) if source.name == "streams.c" else [])

@@ -4,7 +4,7 @@ One that needs more of the build has a module of its name here, with any of:
     prepare(stage, chain)   checks its settings further, and changes them to what it reads
     encode(stage)           the same for a subscriber's, if its declaration has `per_client`
     flags(stage)            more flags for compiling its sources
-    jobs(stage)             jobs that give more object files
+    jobs(stage, target)     jobs that give more object files
 """
 
 import functools

@@ -15,6 +15,7 @@ from edgectl import toolchain
 from edgectl.chain import Chain
 from edgectl.errors import Mistake
 from edgectl.stages import Stage
+from edgectl.targets import Target
 
 MAX_MODEL = 32 << 20
 MAX_INPUTS = 1 << 20
@@ -125,14 +126,14 @@ def _source(stage: Stage) -> str:
     return toolchain.cached(toolchain.entry(*key), make).read_text()
 
 
-def compiled(stage: Stage) -> Path:
+def compiled(stage: Stage, target: Target) -> Path:
     # When malloc fails, the generated code returns as if it had its answer.
     flags = ("-w", "-O3", "-fstack-clash-protection", "-Dmalloc=model_malloc")
     try:
-        return toolchain.compile_text(_source(stage), flags)
+        return toolchain.compile_text(target, _source(stage), flags)
     except toolchain.ToolError as error:
         raise _refusal(stage, "gives C that does not compile", str(error)) from None
 
 
-def jobs(stage: Stage) -> list[Callable[[], Path]]:
-    return [lambda: compiled(stage)]
+def jobs(stage: Stage, target: Target) -> list[Callable[[], Path]]:
+    return [lambda: compiled(stage, target)]

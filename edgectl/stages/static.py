@@ -12,6 +12,7 @@ from edgectl import toolchain
 from edgectl.chain import Chain
 from edgectl.errors import shown
 from edgectl.stages import Stage
+from edgectl.targets import Target
 
 MAX_FILES = 20_000
 MAX_BYTES = 100 << 20
@@ -80,5 +81,5 @@ def archive(stage: Stage) -> bytes:
     return bytes(table + data)
 
 
-def jobs(stage: Stage) -> list[Callable[[], Path]]:
-    return [lambda: toolchain.compile_data("packed", archive(stage))]
+def jobs(stage: Stage, target: Target) -> list[Callable[[], Path]]:
+    return [lambda: toolchain.compile_data(target, "packed", archive(stage))]

@@ -7,6 +7,7 @@ from pathlib import Path
 from edgectl import toolchain
 from edgectl.places import LIBS, VENDOR
 from edgectl.stages import Stage
+from edgectl.targets import Target
 
 _SOURCES = ("def", "mem", "memp", "pbuf", "tcp", "tcp_in", "tcp_out")
 
@@ -35,6 +36,6 @@ def flags(stage: Stage) -> list[str]:
     return options(int(stage.settings["window"]), int(stage.settings["send_buffer"]))
 
 
-def jobs(stage: Stage) -> list[Callable[[], Path]]:
+def jobs(stage: Stage, target: Target) -> list[Callable[[], Path]]:
     sources = (VENDOR / f"lwip/core/{name}.c" for name in _SOURCES)
-    return [functools.partial(toolchain.compile_own, each, flags(stage)) for each in sources]
+    return [functools.partial(toolchain.compile_own, target, it, flags(stage)) for it in sources]

@@ -1,0 +1,28 @@
+"""The processors that guest code is compiled for."""
+
+import platform
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    arch: str  # as musl names it
+    triple: str
+    cpu: str  # as Zig names it
+    c_flags: tuple[str, ...]
+    is_board: bool = False
+
+
+# With frame pointers, for backtraces.
+_ON_A_HOST = ("-O2", "-fPIE", "-fno-omit-frame-pointer", "-fno-optimize-sibling-calls")
+
+X86_64 = Target("x86_64", "x86_64-linux-musl", "x86_64", ("-march=x86-64", *_ON_A_HOST))
+AARCH64 = Target("aarch64", "aarch64-linux-musl", "generic", ("-march=armv8-a", *_ON_A_HOST))
+HOSTS = {each.arch: each for each in (X86_64, AARCH64)}
+NATIVE = HOSTS.get(platform.machine(), X86_64)
+
+
+def cortex_m(cpu: str) -> Target:
+    """Without the floating-point unit, whose registers would have to be wiped too."""
+    flags = (f"-mcpu={cpu}", "-mfloat-abi=soft", "-Oz", "-fno-pic", "-DABI_BOARD")
+    return Target("arm", "thumb-linux-musleabi", cpu.replace("-", "_"), flags, is_board=True)

@@ -15,7 +15,6 @@ from edgectl.stages import Stage
 
 MAX_SOURCES = 512  # in one stage
 MAX_SETTINGS = 64 << 10  # bytes in one group
-_LATER = ("caplets",)
 _BEFORE = {"datagram": "udp", "stream": "tcp", "request": "http"}
 
 
@@ -87,6 +86,10 @@ class _Loader:
             fix = "Put `- use: ping` first, or remove `icmp`."
             raise self.mistake(("listen",), "the first stage would drop all `icmp` traffic", fix)
 
+        if self.file.sleep and not any(stage.is_built_in("caplets") for stage in found):
+            fix = "Add that stage: a hub reaches a device only through it."
+            raise self.mistake(("sleep",), "`sleep` needs `caplets`", fix)
+
         groups = [list(group) for _, group in itertools.groupby(found, lambda s: s.group)]
         chain = Chain(self.folder, self.file, groups, for_deploy)
         for group in groups:
@@ -133,11 +136,9 @@ class _Loader:
     def built_in(self, key: Key, entry: model.Stage) -> Stage:
         name = str(entry.use).lower()
         if name not in stages.names():
-            problem = "is not supported yet" if name in _LATER else "does not exist"
-            cause = f"the built-in stage `{name}` {problem}"
+            cause = f"the built-in stage `{name}` does not exist"
             own = f"For a stage of your own, write `source: {entry.use}`."
-            word = "" if name in _LATER else name
-            fix = own if name.endswith(".c") else suggest(word, stages.names())
+            fix = own if name.endswith(".c") else suggest(name, stages.names())
             raise self.mistake((*key, "use"), cause, fix)
         for extra in sorted(entry.model_fields_set & {"include", "define", "gives"}):
             cause = f"`{extra}` is only for a `source` stage"

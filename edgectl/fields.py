@@ -24,10 +24,6 @@ _TEXT: dict[str, Any] = {"type": "string"}
 _SCALAR: dict[str, Any] = {"type": ["string", "number", "boolean"]}
 
 
-def not_yet(what: str) -> ValueError:
-    return ValueError(f"{what} is not supported by this version of edgectl\nRemove it.")
-
-
 def text(value: object) -> str:
     if not isinstance(value, str):
         kind = "list" if isinstance(value, list) else "map"
@@ -86,6 +82,20 @@ def _address(value: object) -> str:
     if address.is_multicast or address.is_unspecified or odd:
         raise ValueError(f"{shown(value)} cannot be a service's address\nUse a plain unicast one.")
     return str(address)
+
+
+def ipv4(value: object) -> str:
+    if ":" in (address := _address(value)):
+        raise ValueError(f"{shown(value)} is not an IPv4 address\nA board has no IPv6.")
+    return address
+
+
+def ipv4_and_port(value: object) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:udp://)?([0-9.]+):([0-9]{1,5})/?", text(value).strip().lower())
+    if not match or not 1 <= int(match[2]) <= 65535:
+        fix = "Write it like `192.0.2.1:7100`."
+        raise ValueError(f"{shown(value)} is not an IPv4 address and port\n{fix}")
+    return ipv4(match[1]), int(match[2])
 
 
 def _listen(value: object) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from edgectl import model, symbols, toolchain
+from edgectl import elf, model, toolchain
 from edgectl.chain import Chain
 from edgectl.errors import Mistake
 from edgectl.objects import Objects
@@ -43,13 +43,13 @@ def inputs(group: list[Stage], objects: Objects, folder: Path) -> list[str | Pat
 
 def _private_objects(index: int, stage: Stage, objects: list[Path], folder: Path) -> list[str]:
     contents = [path.read_bytes() for path in objects]
-    names = set().union(*map(symbols.defined, contents))
+    names = set().union(*map(elf.defined, contents))
     if b"fwp_stage_on_message" not in names:
         fix = "End one of its files with `FWP_STAGE(.on_message = on_message);`."
         raise Mistake(f"stage `{stage.name}` has no FWP_STAGE", where=stage.where, fix=fix)
     files = [f"stage{index}-{number}.o" for number in range(len(contents))]
-    for file, elf in zip(files, contents, strict=True):
-        (folder / file).write_bytes(symbols.with_prefix(elf, names, b"stage%d." % index))
+    for file, content in zip(files, contents, strict=True):
+        (folder / file).write_bytes(elf.with_prefix(content, names, b"stage%d." % index))
     return files
 
 

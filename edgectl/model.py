@@ -56,6 +56,32 @@ class Pool(Section):
     )
 
 
+class OnBoard(Section):
+    example = "board: {stack: 4KiB}"
+
+    stack: Annotated[int, bounded(units.size_bytes, 1024, 1 << 20, units.show_size), AS_AMOUNT] = (
+        Field(4096, description="The stack of each group.")
+    )
+
+
+_Period = Annotated[
+    int, bounded(units.duration_ns, 10 * units.MILLISECOND, units.DAY, units.show_duration), AS_TEXT
+]
+
+
+class Sleep(Section):
+    example = "sleep: {hub: 192.0.2.1:7100, every: 1m}"
+
+    hub: Annotated[tuple[str, int], BeforeValidator(fields.ipv4_and_port), AS_TEXT] = Field(
+        description="The host that keeps its requests."
+    )
+    router: Annotated[str | None, BeforeValidator(fields.ipv4), AS_TEXT] = Field(
+        None, description="The way to the hub, if that is on another network."
+    )
+    every: _Period = Field(60 * units.SECOND, description="From one poll to the next.")
+    awake: _Period = Field(units.SECOND, description="How long it listens after a poll or a reply.")
+
+
 class Backend(Section):
     example = "origin: tcp://127.0.0.1:8080"
 
@@ -186,6 +212,8 @@ class ChainFile(Section):
         dict[str, Backend],
         BeforeValidator(_backends, json_schema_input_type=dict[str, str | Backend]),
     ] = Field({}, description="All that an instance may connect to.")
+    board: OnBoard = Field(OnBoard.model_construct(), description="Only for --board.")
+    sleep: Sleep | None = Field(None, description="Only for --board: turn the link off, and poll.")
     stages: list[Stage] = Field(min_length=1, max_length=MAX_STAGES)
 
     def listens_for(self, protocol: str) -> bool:
@@ -217,7 +245,8 @@ def validate(model: type[Model], document: Document) -> Model:
     elif error["type"] == "value_error":
         message = f"{field}: {context['error']}"
     elif error["type"] == "missing":
-        needs = "A backend needs it." if key[0] == "backends" else document.limits.content
+        hints = {"backends": "A backend needs it.", "sleep": f"Write it like `{Sleep.example}`."}
+        needs = hints.get(str(key[0]), document.limits.content)
         message = f"{field} is missing\n{needs}"
     else:
         message = f"{field} must be a list of 1 to {MAX_STAGES}\nStart each like `- use: udp`."

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from edgectl import daemon, places
+from edgectl import places
 from edgectl.errors import Mistake, printable, shown
 
 LOCAL_CERTIFICATE, LOCAL_KEY = "local.cert", "local.key"
@@ -91,8 +91,10 @@ def _local(wanted: Wanted, bind: Sequence[str]) -> dict[str, Path]:
     return {LOCAL_CERTIFICATE: cert, LOCAL_KEY: key}
 
 
-def gather(chains: Sequence[Wanted], options: Sequence[str], bind: Sequence[str]) -> int:
-    """Returns a descriptor for the daemon to inherit. `options` are those of --secret."""
+def gather(
+    chains: Sequence[Wanted], options: Sequence[str], bind: Sequence[str]
+) -> list[dict[str, str]]:
+    """Each chain's, by name. `options` are those of --secret."""
     tenants, given = {each.tenant for each in chains}, {}
     for option in options:
         name, _, file = option.partition("=")
@@ -120,4 +122,4 @@ def gather(chains: Sequence[Wanted], options: Sequence[str], bind: Sequence[str]
                 raise Mistake(cause, fix=f"Add --secret {wanted.tenant}/{name}=FILE.")
         return {name: read(name, files[name]) for name in wanted.names}
 
-    return daemon.descriptor([values(each) for each in chains])
+    return [values(each) for each in chains]

@@ -12,6 +12,11 @@ class Target:
     c_flags: tuple[str, ...]
     is_board: bool = False
 
+    @property
+    def whole_program(self) -> list[str]:
+        """Flags for code that is not a stage's. They drop what the glue's constants rule out."""
+        return ["-flto"] * self.is_board
+
 
 # With frame pointers, for backtraces.
 _ON_A_HOST = ("-O2", "-fPIE", "-fno-omit-frame-pointer", "-fno-optimize-sibling-calls")
@@ -24,5 +29,5 @@ NATIVE = HOSTS.get(platform.machine(), X86_64)
 
 def cortex_m(cpu: str) -> Target:
     """Without the floating-point unit, whose registers would have to be wiped too."""
-    flags = (f"-mcpu={cpu}", "-mfloat-abi=soft", "-Oz", "-fno-pic", "-DABI_BOARD")
+    flags = (f"-mcpu={cpu}", "-mfloat-abi=soft", "-Oz", "-fno-pic", "-DON_BOARD")
     return Target("arm", "thumb-linux-musleabi", cpu.replace("-", "_"), flags, is_board=True)

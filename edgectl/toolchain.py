@@ -200,7 +200,7 @@ def library_jobs(target: Target) -> list[Callable[[], Path]]:
     own = sorted([*LIBS.glob("runtime/*.c"), *LIBS.glob("libc/*.c")])
     own = [it for it in own if not (target.is_board and it.name in _NOT_ON_A_BOARD)]
     musl = [f"{part}/{name}.c" for part, names in _MUSL_SOURCES.items() for name in names.split()]
-    quietly = [*_musl_flags(target), "-w"]
+    quietly = [*_musl_flags(target), *target.whole_program, "-w"]
     return [
         job(compile_zig, target, _LIB / "compiler_rt.zig", "-fno-builtin"),
         job(compile_zig, target, _LIB / "c.zig", "-lc"),
@@ -215,4 +215,5 @@ def compile_platform(target: Target, folders: Sequence[str]) -> list[Path]:
 
 
 def own_flags(target: Target, source: Path) -> list[str]:
-    return RUNTIME_FLAGS + (_musl_flags(target) if source.name == "streams.c" else [])
+    flags = [*RUNTIME_FLAGS, *target.whole_program]
+    return flags + (_musl_flags(target) if source.name == "streams.c" else [])

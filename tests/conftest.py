@@ -59,6 +59,13 @@ def isolation(request):
 
 
 @pytest.fixture
+def on_board():
+    """The options that serve a chain as firmware."""
+    need(shutil.which("qemu-system-arm"), "boards need qemu-system-arm")
+    return ["--board", "mps2-an386"]
+
+
+@pytest.fixture
 def chain(tmp_path):
     """Writes a chain.yaml. A stage is a built-in's name, a file in stages/, or a whole entry."""
     count = iter(range(100))

@@ -46,6 +46,17 @@ def row(host, index=0):
     return host.status()["chains"][index]
 
 
+def console(host):
+    """What a board has printed."""
+    return (host.home / "stderr").read_text()
+
+
+def board_counts(host):
+    lines = [it for it in console(host).split("\n")[:-1] if it.startswith("counts: ")]
+    pairs = (word.split("=") for line in lines[-1:] for word in line.split()[1:])
+    return {name: int(count) for name, count in pairs}
+
+
 def spin(host, client):
     """Sets spin.c looping. A microVM's reply would leave only when its handler ends."""
     before = row(host)["messages_in"]

@@ -151,7 +151,7 @@ MISTAKES = [
     (BOX + "- {use: ratelimit, with: {rate: 100}}\n", 4, "has no unit", "10Mbit"),
     (BOX + "- {use: ratelimit, with: {rate: 1MBps}}\n", 4, "bits or bytes", "10Mbit"),
     (GOOD + "deadline: 10\n", 6, "has no unit", "10 ms"),
-    (HEAD + "stages:\n  - use: caplets\n", 4, "not supported", "udp"),
+    (HEAD + "stages:\n  - use: udp\n  - use: caplets\n", 5, "group of its own", "group: guard"),
     # Stages that do not fit `listen`.
     (STAGES + "name: a\nlisten: tcp/443\n", 2, "has no udp port", "listen"),
     (HEAD + "stages:\n  - use: tcp\n", 4, "has no tcp port", "listen"),

@@ -129,7 +129,7 @@ def serve(own: settings.Host, options: dict[str, Any]) -> None:
             Vault(own.secrets_key or own_key(folder / "secrets.key")),
         )
         isolations = [name for name, it in daemon.ask("probe").items() if not it["problem"]]
-        engine = Engine(runtime / "engine", options)
+        engine = Engine(runtime / "engine", options | {"ledgers": folder / "ledgers"})
         if reason := engine.about["keeps_privileges"]:
             log("warning", "the daemon keeps its privileges", reason=reason)
         _give_up_capabilities()

@@ -24,6 +24,7 @@ _COMMANDS = [
     "token",
     "secret",
     "client",
+    "cap",
     "plugin",
     "flows",
     "capture",

@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from edgectl import bundle, chain, daemon
+from edgectl.cli import boards, hosting
 from edgectl.cli.shared import PATH, json_option, not_a_bundle, print_groups, print_json
 from edgectl.errors import Mistake, printable
 
@@ -11,15 +12,27 @@ from edgectl.errors import Mistake, printable
 @click.command("build")
 @click.argument("path", metavar="CHAIN", type=PATH)
 @click.option("-o", "--output", metavar="BUNDLE", type=PATH, help="Write here, not to the cache.")
+@boards.options
+@hosting.secret_option
 @json_option
-def command(path: Path, output: Path | None, as_json: bool) -> None:
-    """Compile a chain, snapshot it, and seal it in a bundle.
+def command(
+    path: Path,
+    output: Path | None,
+    board: str | None,
+    link: str | None,
+    secret_files: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Compile a chain, snapshot it, and seal it in a bundle. With --board, make firmware.
 
     Example: edgectl build chains/counter.yaml -o counter.bundle
     """
-    loaded = chain.load(not_a_bundle(path))
     if output and (problem := _unfit(output)):
         raise Mistake(problem, where=str(output), fix="Give -o a file such as NAME.bundle.")
+    if board is not None:
+        return boards.build(path, board, link, secret_files, output, as_json)
+    boards.refuse("needs --board", {"link": link, "secret": secret_files})
+    loaded = chain.load(not_a_bundle(path))
     report: dict[str, Any] = {}
 
     def snapshot(file: Path) -> None:

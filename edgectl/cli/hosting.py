@@ -1,7 +1,7 @@
 """What `run`, `replay` and `serve` have in common: the host, and how it steers traffic."""
 
 import ipaddress
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,8 @@ import click
 
 from edgectl import daemon, places, secrets
 from edgectl.cli.inspect import bundle_for
-from edgectl.cli.shared import PATH, find_chain, full_name, pairs
+from edgectl.cli.shared import PATH, adding, find_chain, full_name, pairs
 from edgectl.errors import shown, suggest
-
-Command = Callable[..., None]
 
 map_option = click.option(
     "--map",
@@ -22,14 +20,15 @@ map_option = click.option(
     multiple=True,
     help="The entries of one of the plugin's maps.",
 )
+secret_option = click.option(
+    "--secret",
+    "secret_files",
+    metavar="NAME=FILE",
+    multiple=True,
+    help="A secret that a chain names.",
+)
 _OPTIONS = [
-    click.option(
-        "--secret",
-        "secret_files",
-        metavar="NAME=FILE",
-        multiple=True,
-        help="A secret that a chain names.",
-    ),
+    secret_option,
     click.option("--clients", metavar="CHAIN=FILE", multiple=True, help="A chain's subscribers."),
     click.option("--plugin", metavar="FILE|NAME", help="A lookup plugin."),
     map_option,
@@ -67,18 +66,9 @@ _PLACE = [
 ]
 
 
-def _adding(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
-    def add(command: Command) -> Command:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return add
-
-
-options = _adding(*_OPTIONS, *_RULES)  # the fields of `Hosting`
-rule_options = _adding(*_RULES)
-place_options = _adding(*_PLACE)
+options = adding(*_OPTIONS, *_RULES)  # the fields of `Hosting`
+rule_options = adding(*_RULES)
+place_options = adding(*_PLACE)
 
 
 def place(
@@ -162,10 +152,9 @@ class Hosting:
             for it, (_, files) in zip(chains, built, strict=True)
         ]
         bind = more.get("bind")
+        more_addresses = [str(bind)] if bind and not bind.is_unspecified else []
         more |= {
-            "secrets": secrets.gather(
-                wanted, self.secret_files, [str(bind)] if bind and not bind.is_unspecified else []
-            ),
+            "secrets": daemon.descriptor(secrets.gather(wanted, self.secret_files, more_addresses)),
             "changes": daemon.descriptor(self._changes(chains)),
             "quotas": self.quotas and daemon.descriptor(_quotas(self.quotas, chains)),
             "before": self.before and bundle_for(self.before)[0],

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from edgectl import daemon, places
-from edgectl.cli import hosting
+from edgectl.cli import boards, hosting
 from edgectl.cli.shared import PATH
 
 
@@ -16,6 +16,7 @@ from edgectl.cli.shared import PATH
 @click.argument("paths", metavar="CHAIN|BUNDLE...", nargs=-1, required=True, type=PATH)
 @hosting.place_options
 @hosting.options
+@boards.options
 def command(
     paths: tuple[Path, ...],
     isolation: str | None,
@@ -23,6 +24,8 @@ def command(
     bind: ipaddress.IPv4Address | ipaddress.IPv6Address | None,
     interface: str | None,
     uplink: str | None,
+    board: str | None,
+    link: str | None,
     **steering: Any,
 ) -> None:
     """Build if needed, and serve in the foreground until Ctrl-C.
@@ -31,9 +34,17 @@ def command(
     """
     for ending in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ending, lambda *_: sys.exit(0))
+    if board is not None:
+        given = steering.pop("secret_files")
+        others = {"isolation": isolation, "workers": workers, "uplink": uplink, **steering}
+        boards.refuse("does not go with --board", others)
+        if len(paths) > 1 or (bind and (interface or bind.version == 6)):
+            raise click.UsageError("A board takes one chain, and an IPv4 --bind or --interface.")
+        return boards.run(paths[0], board, link, given, str(bind or "127.0.0.1"), interface)
+    boards.refuse("needs --board", {"link": link})
     place = hosting.place(isolation, workers, bind, interface, uplink)
     arguments = hosting.Hosting(**steering).arguments(
-        paths, runtime_folder=places.runtime(), **place
+        paths, runtime_folder=places.runtime(), ledgers=places.state() / "ledgers", **place
     )
     # The daemon takes this process over, and finds a signal that came meanwhile still pending.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})

@@ -10,8 +10,19 @@ import click
 from edgectl import units
 from edgectl.errors import Mistake, printable, shown, suggest
 
+Command = Callable[..., None]
+
 PATH = click.Path(path_type=Path, readable=False)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def adding(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def add(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return add
 
 
 def print_json(value: object) -> None:

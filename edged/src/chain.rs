@@ -2,6 +2,7 @@
 
 use crate::bundle::Bundle;
 use crate::counters::Counters;
+use crate::ledger::Ledger;
 use crate::lines::Lines;
 use crate::log::printable;
 use crate::manifest::{Group, Kind, Listen, Manifest, Secrets, Sharing};
@@ -27,6 +28,8 @@ pub struct Chain {
     pub isolation: Isolation,
     pub templates: Arc<[Template]>,
     pub backends: Vec<Arc<Backend>>,
+    /// With the one group that may use it.
+    pub(crate) ledger: Option<(usize, Ledger)>,
     lines: Vec<Lines>,
     /// The memory of a spare instance.
     pub(crate) spare_size: usize,
@@ -44,6 +47,8 @@ pub struct Options {
     pub workers: usize,
     /// Where microVMs' snapshots are kept.
     pub cache: PathBuf,
+    /// Where ledgers are kept. Without it, `caplets` admits nothing.
+    pub ledgers: Option<PathBuf>,
 }
 
 pub fn auto_isolation() -> Isolation {
@@ -150,7 +155,13 @@ impl Chain {
                 it.connect_timeout_ns,
             ))
         });
+        let is_guard = |group: &Group| matches!(&group.stages[..], [it] if it.built_in && it.name == "caplets");
+        let guard = manifest.groups.iter().position(is_guard).zip(options.ledgers.as_ref());
+        let ledger = guard.map(|(group, folder)| {
+            Ledger::open(folder, &manifest.tenant, &manifest.name).map(|it| (group, it))
+        });
         let mut chain = Self {
+            ledger: ledger.transpose().with_context(|| format!("chain {}", manifest.name))?,
             spare_size: 0,
             backends: backends.collect(),
             digest,

@@ -51,7 +51,8 @@ fn end_of(bucket: usize) -> u64 {
 #[repr(align(64))]
 pub struct Counters {
     counts: [AtomicU64; Count::COUNT],
-    drops: [AtomicU64; Dropped::COUNT],
+    /// In pairs, like the next, because `Default` stops at 32.
+    drops: [[AtomicU64; 2]; Dropped::COUNT.div_ceil(2)],
     latencies: [[AtomicU64; 2]; BUCKETS / 2],
 }
 
@@ -77,7 +78,7 @@ impl Counters {
     pub fn absorb(&self, other: &Self) {
         fn growing(it: &Counters) -> impl Iterator<Item = &AtomicU64> {
             let counts = &it.counts[Count::Created as usize..];
-            counts.iter().chain(&it.drops).chain(it.latencies.as_flattened())
+            counts.iter().chain(it.drops.as_flattened()).chain(it.latencies.as_flattened())
         }
         growing(self)
             .zip(growing(other))
@@ -89,7 +90,7 @@ impl Counters {
     }
 
     pub fn drop_many(&self, reason: Dropped, count: usize) {
-        bump(&self.drops[reason as usize], count);
+        bump(&self.drops.as_flattened()[reason as usize], count);
     }
 }
 
@@ -106,7 +107,7 @@ pub struct Drops<'a>(pub &'a [&'a Counters]);
 impl Serialize for Drops<'_> {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
         let entry = |&reason: &Dropped| {
-            (<&str>::from(reason), total(self.0, |it| &it.drops[reason as usize]))
+            (<&str>::from(reason), total(self.0, |it| &it.drops.as_flattened()[reason as usize]))
         };
         to.collect_map(Dropped::VARIANTS.iter().map(entry))
     }

@@ -52,6 +52,7 @@ pub struct Host {
     pub quotas: Quotas,
     pub isolation: Option<Isolation>,
     pub cache: PathBuf,
+    pub ledgers: Option<PathBuf>,
 }
 
 /// Until the flag that it returns is set, there is nothing to clean up, and a signal ends the host at once.
@@ -127,6 +128,7 @@ impl Host {
                 isolation: self.isolation,
                 sockets,
                 cache: self.cache.clone(),
+                ledgers: self.ledgers.clone(),
                 workers,
             },
             around: [self.before.take(), self.after.take()],

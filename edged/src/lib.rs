@@ -12,6 +12,7 @@ mod crew;
 mod gateways;
 mod handoff;
 pub mod host;
+mod ledger;
 pub mod lines;
 mod loader;
 mod log;

@@ -22,6 +22,8 @@ struct Chains {
     bundles: Vec<PathBuf>,
     #[arg(long)]
     cache: PathBuf,
+    #[arg(long)]
+    ledgers: Option<PathBuf>,
     /// A descriptor that holds JSON: for each bundle, its secrets by name
     #[arg(long)]
     secrets: Option<i32>,
@@ -47,9 +49,10 @@ fn read<T: DeserializeOwned + Default>(descriptor: Option<i32>) -> Result<T> {
 
 impl Chains {
     fn host(self) -> Result<Host> {
-        let Self { bundles, cache, secrets, changes, quotas, before, after, isolation } = self;
+        let Self { bundles, cache, ledgers, secrets, changes, quotas, before, after, isolation } =
+            self;
         let (secrets, changes, quotas) = (read(secrets)?, read(changes)?, read(quotas)?);
-        Ok(Host { bundles, secrets, before, after, changes, quotas, isolation, cache })
+        Ok(Host { bundles, secrets, before, after, changes, quotas, isolation, cache, ledgers })
     }
 }
 
@@ -117,6 +120,7 @@ fn snapshot(mut bundle: Bundle) -> Result<Value> {
         sockets: check_fits_sockets(&bundle.manifest).is_ok(),
         workers: 0,
         cache: PathBuf::new(),
+        ledgers: None,
     };
     let tenant = Tenants::default().enrol(&bundle.manifest)?;
     let chain = Chain::load(bundle, &options, &Default::default(), 0, tenant, |_, _, _| {})?;

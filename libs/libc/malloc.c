@@ -105,8 +105,15 @@ static struct block *take_hole(uint32_t size)
 static void *out_of_memory(size_t len)
 {
     static bool said;
+#ifdef ON_BOARD /* where formatting would cost 8 KiB */
+    static const char text[] = "out of memory; raise `memory` in chain.yaml";
+    (void)len;
+    if (!said)
+        rt_log(text, sizeof text - 1);
+#else
     if (!said)
         fwp_log("out of memory: no room for %zu more bytes; raise `memory` in chain.yaml", len);
+#endif
     said = true;
     errno = ENOMEM;
     return NULL;

@@ -28,6 +28,11 @@
 #define ABI_CLIENT_CONNS 256
 #define ABI_SHARED_CONNS 16384
 
+/* The same on a board, and its longest message. */
+#define ABI_BOARD_CLIENT_CONNS 4
+#define ABI_BOARD_SHARED_CONNS 16
+#define ABI_BOARD_MTU 1500
+
 /* `more` on a SYN says that the host has answered it already, with the number in its unused
  * acknowledgement field. */
 #define ABI_EVENT_DATA 1
@@ -43,7 +48,24 @@
 #define ABI_EVENT_CREDIT 11 /* 32 bits: so much of what went the other way has been taken */
 #define ABI_EVENT_SETTINGS 12 /* in: a subscriber's own, in place of any before */
 #define ABI_EVENT_COUNT 13    /* out: struct abi_count; conn is the stage */
-#define ABI_EVENT_DROPPED 14  /* out: conn is how many messages stages have refused */
+#define ABI_EVENT_DROPPED 14  /* out: conn is how many messages stages refused; kind is why, or 0  \
+                               */
+#define ABI_EVENT_LEDGER 15   /* out: struct abi_ask; in: the same, with its verdict */
+
+/* Why `caplets` refused a request. Its replies carry the same numbers. */
+#define ABI_TOKEN_MALFORMED 1
+#define ABI_TOKEN_OVERSIZE 2
+#define ABI_TOKEN_FORGED 3
+#define ABI_TOKEN_DENIED 4
+#define ABI_TOKEN_EXPIRED 5
+#define ABI_TOKEN_CONSTRAINED 6
+#define ABI_TOKEN_EARLY 7
+#define ABI_TOKEN_REPLAYED 8
+#define ABI_TOKEN_REVOKED 9
+#define ABI_TOKEN_UNAVAILABLE 10
+#define ABI_LEDGER_LATER 255 /* no verdict yet: ask again with the answer */
+#define ABI_LEDGER_IDS 16
+#define ABI_ASK_SIZE 160
 
 /* A stream's message costs its length plus ABI_SLOT. One may cross a ring only while those that
  * have not been credited cost less than this. */
@@ -118,6 +140,18 @@ struct abi_count {
     uint64_t messages, bytes;
 };
 
+/* A ledger is a chain's durable counters, which only grow. One that is all ones is a revoked
+ * token's. This asks to raise `key`'s to `value`, unless it is there already or one of `ids` is
+ * revoked. */
+struct abi_ask {
+    uint64_t key, value;
+    uint64_t ticket; /* 0 at first; the host's own */
+    uint32_t
+        verdict; /* 0 once it is raised and stored, ABI_LEDGER_LATER, or an ABI_TOKEN_ reason */
+    uint32_t id_count;
+    uint64_t ids[ABI_LEDGER_IDS];
+};
+
 struct abi_clock {
     uint64_t now_ns, wall_ns; /* when the host entered the guest */
     uint64_t ns_per_tick;     /* of the processor's counter, times 2^32 */
@@ -143,6 +177,7 @@ _Static_assert(sizeof(struct abi_header) == ABI_HEADER_SIZE, "");
 _Static_assert(sizeof(struct fwp_peer) == ABI_PEER_SIZE, "");
 _Static_assert(sizeof(struct abi_init) == ABI_INIT_SIZE, "");
 _Static_assert(sizeof(struct abi_count) == ABI_COUNT_SIZE, "");
+_Static_assert(sizeof(struct abi_ask) == ABI_ASK_SIZE, "");
 _Static_assert(sizeof(struct abi_link) == ABI_LINK_SIZE, "");
 _Static_assert(sizeof(struct abi_clock) == ABI_CLOCK_SIZE, "");
 _Static_assert(offsetof(struct abi_control, inbox_head) == ABI_INBOX_HEAD, "");

@@ -44,6 +44,11 @@ static void hook_all(enum hook hook)
         rt_hook(stage, hook, 0);
 }
 
+static bool is_stream_at(const struct conn *conn, uint32_t edge)
+{
+    return glue_streams && conn->stream && rt_kind(conn, edge) >= FWP_STREAM;
+}
+
 /* ---- Opening and closing ---- */
 
 static bool held;
@@ -98,7 +103,7 @@ int fwp_close(uint32_t id)
     struct conn *conn = rt_conn(id);
     if (!conn)
         return FWP_NO_CONN;
-    if (conn->stream && rt_kind(conn, rt_control.stage) >= FWP_STREAM)
+    if (is_stream_at(conn, rt_control.stage))
         return glue_streams->close(conn);
     if (rt_ask_close(conn, false))
         return FWP_OK;
@@ -112,7 +117,7 @@ void fwp_exit(void)
         rt_crash("fwp_exit was called in on_init, where there is no instance to end");
     bool draining = false;
     for (struct conn *conn = NULL; (conn = rt_conn_after(conn));)
-        if (conn->stream && rt_kind(conn, rt_control.stage) >= FWP_STREAM)
+        if (is_stream_at(conn, rt_control.stage))
             draining |= fwp_close(conn->id) == FWP_OK;
     rt_outbox_put((struct abi_header){.event = ABI_EVENT_EXIT, .more = draining}, NULL);
     if (draining) {
@@ -148,13 +153,13 @@ static int send(const struct fwp_msg *msg, bool may_change)
 {
     struct conn *conn = rt_conn(msg->conn);
     uint32_t edge = rt_edge_out(msg->direction);
-    if (msg->len > FWP_MAX_LEN)
+    if (msg->len > MAX_LEN)
         return last_result = FWP_TOO_BIG;
     if (!conn)
         return last_result = FWP_NO_CONN;
     if (msg->direction == FWP_FORWARD && edge == conn->opened)
         rt_open_rest(conn);
-    if (conn->stream && rt_kind(conn, edge) >= FWP_STREAM)
+    if (is_stream_at(conn, edge))
         return last_result = glue_streams->send(conn, msg, may_change);
     int result = cross(conn, edge, *msg, may_change);
     if (result == FWP_FULL)
@@ -168,7 +173,7 @@ int fwp_forward(struct fwp_msg *msg)
 {
     struct conn *conn = glue_streams ? NULL : rt_conn(msg->conn);
     uint32_t caller = rt_control.stage, edge = rt_edge_out(msg->direction);
-    if (!conn || msg->len > FWP_MAX_LEN || msg->direction > FWP_REPLY || edge >= conn->opened ||
+    if (!conn || msg->len > MAX_LEN || msg->direction > FWP_REPLY || edge >= conn->opened ||
         !rt_stays(conn, edge, msg->direction))
         return send(msg, true);
     struct fwp_msg next = {msg->data,           msg->len,       msg->conn,
@@ -237,7 +242,7 @@ static uint32_t edge_in(const struct conn *conn, const struct abi_header *header
 
 static bool is_on_stream(const struct conn *conn, const struct abi_header *header)
 {
-    return conn->stream && rt_kind(conn, edge_in(conn, header)) >= FWP_STREAM;
+    return is_stream_at(conn, edge_in(conn, header));
 }
 
 static void handle_on(struct conn *conn, struct abi_header *header)
@@ -283,14 +288,19 @@ static bool handle(struct abi_header *header)
             hook_all(HOOK_SETTINGS);
         hook_all(HOOK_START);
         break;
+#ifndef ON_BOARD
     case ABI_EVENT_SETTINGS:
         has_own_settings = true;
         if (rt_settings_replace(header + 1, header->len) && rt_started)
             hook_all(HOOK_SETTINGS);
         break;
+#endif
     case ABI_EVENT_TIMER:
         rt_conn_drain();
         rt_timers_fire();
+        break;
+    case ABI_EVENT_LEDGER:
+        rt_ledger_answer(header + 1);
         break;
     default:
         if (conn)

@@ -6,6 +6,12 @@
 
 #define NEVER UINT64_MAX
 
+#ifdef ON_BOARD
+#define MAX_LEN ABI_BOARD_MTU
+#else
+#define MAX_LEN ABI_MAX_LEN
+#endif
+
 /* ---- The platform ---- */
 
 extern struct abi_control rt_control;
@@ -133,6 +139,11 @@ void rt_wake_soon(void);
 
 /* request.c: copies FWP_PAIRS, each with its zero, if `to` is not NULL. Returns their length. */
 size_t rt_pack(char *to, const char *const *pairs);
+
+/* ledger.c. An ask that returns true is answered in a later entry. */
+bool rt_ledger_ask(const struct abi_ask *ask, void (*on_answer)(const struct abi_ask *));
+void rt_ledger_answer(const void *bytes);
+void rt_refuse(int reason);
 
 /* count.c, random.c, settings.c, log.c, malloc.c */
 void rt_drops_report(void);

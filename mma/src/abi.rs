@@ -75,7 +75,19 @@ pub struct Link {
     pub clock: Clock,
 }
 
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Ask {
+    pub key: u64,
+    pub value: u64,
+    pub ticket: u64,
+    pub verdict: u32,
+    pub id_count: u32,
+    pub ids: [u64; LEDGER_IDS],
+}
+
 const _: () = {
+    assert!(size_of::<Ask>() == ASK_SIZE);
     assert!(size_of::<Link>() == LINK_SIZE);
     assert!(size_of::<Header>() == HEADER_SIZE);
     assert!(size_of::<Peer>() == PEER_SIZE);

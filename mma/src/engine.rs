@@ -44,6 +44,7 @@ fn destination(header: &Header, is_middlebox: bool) -> Result<Destination, Corru
         (DATA | END | CREDIT | CLOSE, abi::FORWARD) => Ok(Destination::Next),
         (OPEN, abi::FORWARD) if len >= abi::PEER_SIZE => Ok(Destination::Next),
         (abi::EVENT_TIMER, _) if len == size_of::<u64>() => Ok(Destination::Host),
+        (abi::EVENT_LEDGER, _) if len == abi::ASK_SIZE => Ok(Destination::Host),
         (abi::EVENT_COUNT, abi::FORWARD | abi::REPLY) if len == abi::COUNT_SIZE => {
             Ok(Destination::Host)
         }

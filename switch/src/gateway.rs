@@ -171,6 +171,25 @@ pub enum Dropped {
     InstanceQuota,
     PacketQuota,
     NewClientQuota,
+    // In the order of their numbers in `abi.h`.
+    TokenMalformed,
+    TokenOversize,
+    TokenForged,
+    TokenDenied,
+    TokenExpired,
+    TokenConstrained,
+    TokenEarly,
+    TokenReplayed,
+    TokenRevoked,
+    TokenUnavailable,
+}
+
+impl Dropped {
+    /// From a stage's own word for why it refused a message.
+    pub fn by_a_stage(kind: u8) -> Self {
+        let reasons = &<Self as strum::VariantArray>::VARIANTS[Self::TokenMalformed as usize..];
+        reasons.get(usize::from(kind).wrapping_sub(1)).copied().unwrap_or(Self::Filtered)
+    }
 }
 
 /// Where a gateway puts what it receives.

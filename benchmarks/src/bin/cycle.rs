@@ -52,6 +52,7 @@ fn main() -> Result<()> {
         isolation: Some(arguments.isolation),
         sockets: true,
         workers: 0,
+        ledgers: None,
         cache: PathBuf::new(),
     };
     let bundle = Bundle::open(&arguments.bundle)?;

@@ -89,7 +89,17 @@ impl Outlet<'_> {
                 let len = message.read(&mut text).len();
                 return self.log(group, Event::Line { stage: header.conn, len, text });
             }
-            abi::EVENT_DROPPED => self.counters.drop_many(Dropped::Filtered, header.conn as usize),
+            abi::EVENT_DROPPED => {
+                self.counters.drop_many(Dropped::by_a_stage(header.kind), header.conn as usize)
+            }
+            abi::EVENT_LEDGER => {
+                let own = self.chain.ledger.as_ref().filter(|(owner, _)| *owner == group);
+                let mut ask = bytemuck::pod_read_unaligned(message.read(self.scratch));
+                own.ok_or(Dropped::Forged)?.1.answer(&mut ask);
+                let answer =
+                    inbox.push(Header::new(abi::EVENT_LEDGER, 0), &[bytemuck::bytes_of(&ask)]);
+                return answer.map_err(|_| Dropped::RingFull);
+            }
             abi::EVENT_COUNT => {
                 let count = bytemuck::pod_read_unaligned(message.read(self.scratch));
                 let tally = Tally {

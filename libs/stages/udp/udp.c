@@ -29,10 +29,12 @@ static void on_reply(struct fwp_msg *msg)
         return;
     const struct fwp_peer *peer = fwp_peer(msg->conn);
     size_t len = UDP_HEADER + msg->len;
+#ifndef ON_BOARD /* where no message is that long, and formatting would take most of the image */
     if (len > inet_max_payload(peer)) {
         fwp_log("dropped a reply of %zu bytes, which is too long for a datagram", msg->len);
         return;
     }
+#endif
     uint8_t packet[INET_MAX_HEADER + len], *udp = packet + INET_MAX_HEADER;
     inet_put16(udp, peer->local_port);
     inet_put16(udp + 2, peer->port);

@@ -1,0 +1,1 @@
+"""Firmware for Cortex-M boards. Its C is in mcu-port/."""

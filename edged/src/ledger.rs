@@ -1,0 +1,176 @@
+//! The durable counters that `caplets` keeps against replay, and for revocation.
+//!
+//! A worker changes them in memory and gets a ticket. A thread stores them, and only then is the
+//! ticket honoured, so a request that was admitted stays spent through a power cut.
+
+use anyhow::{Context, Result, ensure};
+use mma::abi::{self, Ask};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind::NotFound, Write};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::thread::{self, Thread};
+use std::time::Duration;
+
+const FORMAT: u32 = 1;
+const COUNTERS: usize = 1024;
+const REVOKED: u64 = u64::MAX;
+const MAX_REVOKED: usize = COUNTERS * 3 / 4;
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+struct Table {
+    format: u32,
+    /// The value of every key that has no counter: the highest that gave way to another.
+    floor: u64,
+    counters: Vec<(u64, u64)>,
+    #[serde(skip)]
+    changes: u64,
+}
+
+impl Table {
+    fn raise(&mut self, ask: &Ask) -> Result<(), usize> {
+        let ids = ask.ids.get(..ask.id_count as usize).ok_or(abi::TOKEN_MALFORMED)?;
+        let revoked = || self.counters.iter().filter(|it| it.1 == REVOKED);
+        if revoked().any(|it| ids.contains(&it.0)) {
+            return Err(abi::TOKEN_REVOKED);
+        }
+        let own = self.counters.iter().position(|it| it.0 == ask.key);
+        let before = own.map_or(self.floor, |at| self.counters[at].1);
+        if ask.value != REVOKED && ask.value <= before {
+            return Err(abi::TOKEN_REPLAYED);
+        }
+        if ask.value == REVOKED && before != REVOKED && revoked().count() >= MAX_REVOKED {
+            return Err(abi::TOKEN_UNAVAILABLE);
+        }
+        let lowest = || (0..COUNTERS).min_by_key(|&at| self.counters[at].1).unwrap_or_default();
+        let at = own.unwrap_or_else(lowest);
+        if own.is_none() {
+            self.floor = self.floor.max(self.counters[at].1);
+        }
+        self.counters[at] = (ask.key, ask.value);
+        self.changes += 1;
+        Ok(())
+    }
+
+    fn read(path: &Path) -> Result<Self> {
+        let mut table = match fs::read(path) {
+            Err(error) if error.kind() == NotFound => Self { format: FORMAT, ..Self::default() },
+            bytes => serde_json::from_slice(&bytes?)?,
+        };
+        ensure!(table.format == FORMAT, "it has format {}: upgrade edgectl", table.format);
+        ensure!(table.counters.len() <= COUNTERS, "it has too many counters");
+        table.counters.resize(COUNTERS, (0, 0));
+        Ok(table)
+    }
+
+    fn write(mut self, path: &Path) -> io::Result<()> {
+        self.counters.retain(|it| it.1 != 0);
+        let temporary = path.with_extension("new");
+        let mut file = File::create(&temporary)?;
+        file.write_all(&serde_json::to_vec(&self)?)?;
+        file.sync_data()?;
+        fs::rename(temporary, path)?;
+        File::open(path.parent().unwrap_or(path))?.sync_all()
+    }
+}
+
+struct Shared {
+    table: Mutex<Table>,
+    /// How many of the table's changes are on the disk.
+    stored: AtomicU64,
+}
+
+pub struct Ledger {
+    shared: Arc<Shared>,
+    writer: Thread,
+}
+
+/// The versions of a chain share one. So does a chain that comes back while the last write goes on.
+static OPEN: Mutex<BTreeMap<PathBuf, (Weak<Shared>, Thread)>> = Mutex::new(BTreeMap::new());
+
+impl Ledger {
+    pub fn open(folder: &Path, tenant: &str, chain: &str) -> Result<Self> {
+        let (own, mut open) =
+            (folder.join(tenant), OPEN.lock().unwrap_or_else(PoisonError::into_inner));
+        let path = own.join(format!("{chain}.json"));
+        open.retain(|_, (shared, _)| shared.strong_count() > 0);
+        if let Some((shared, writer)) = open.get(&path)
+            && let Some(shared) = shared.upgrade()
+        {
+            return Ok(Self { shared, writer: writer.clone() });
+        }
+        let read = || {
+            fs::create_dir_all(&own)?;
+            own.ancestors().skip(1).take(3).try_for_each(|it| File::open(it)?.sync_all())?;
+            Table::read(&path)
+        };
+        let table = read().with_context(|| {
+            format!("cannot read {}, which has its spent and revoked tokens", path.display())
+        })?;
+        let shared = Arc::new(Shared { table: table.into(), stored: 0.into() });
+        let (weak, file) = (Arc::downgrade(&shared), path.clone());
+        let builder = thread::Builder::new().name("ledger".into());
+        let writer = builder.spawn(move || keep_storing(&weak, &file))?.thread().clone();
+        open.insert(path, (Arc::downgrade(&shared), writer.clone()));
+        Ok(Self { shared, writer })
+    }
+
+    /// Neither waits nor allocates.
+    pub fn answer(&self, ask: &mut Ask) {
+        let mut verdict = abi::LEDGER_LATER;
+        if ask.ticket > 0 {
+            verdict *= usize::from(ask.ticket > self.shared.stored.load(SeqCst));
+        } else if let Ok(mut table) = self.shared.table.try_lock() {
+            match table.raise(ask) {
+                Ok(()) => ask.ticket = table.changes,
+                Err(reason) => verdict = reason,
+            }
+            drop(table);
+            self.writer.unpark();
+        }
+        ask.verdict = verdict as u32;
+    }
+}
+
+fn keep_storing(shared: &Weak<Shared>, path: &Path) {
+    let mut was_failing = false;
+    while let Some(shared) = shared.upgrade() {
+        let table = shared.table.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let changes = table.changes;
+        if changes > shared.stored.load(SeqCst) {
+            let written = table.write(path).map(|()| shared.stored.store(changes, SeqCst));
+            if let (Err(error), false) = (&written, was_failing) {
+                eprintln!("error: {}: {error}, so `caplets` admits nothing", path.display());
+            }
+            was_failing = written.is_err();
+        }
+        drop(shared);
+        thread::park_timeout(Duration::from_secs(60));
+    }
+}
+
+#[test]
+fn no_value_is_admitted_twice_and_no_revocation_is_lost() -> Result<()> {
+    let (mut rng, mut table) = (fastrand::Rng::with_seed(1), Table::read(Path::new("/absent"))?);
+    let (mut highest, mut admitted) = (BTreeMap::new(), 0);
+    for time in 1000..40_000 {
+        let key = rng.u64(1..3 * COUNTERS as u64);
+        let value = if rng.u8(..25) == 0 { REVOKED } else { time - rng.u64(..1000) };
+        let (mut ask, before): (Ask, _) =
+            (bytemuck::Zeroable::zeroed(), highest.get(&key).copied());
+        (ask.key, ask.value, ask.ids[0], ask.id_count) = (key, value, key, 1);
+        let verdict = table.raise(&ask);
+        assert_eq!(verdict == Err(abi::TOKEN_REVOKED), before == Some(REVOKED));
+        if verdict.is_ok() {
+            assert!(before < Some(value));
+            highest.insert(key, value);
+            admitted += 1;
+        }
+    }
+    assert_eq!(highest.values().filter(|&&it| it == REVOKED).count(), MAX_REVOKED);
+    assert!(admitted > 10_000 && table.floor > 0);
+    Ok(())
+}

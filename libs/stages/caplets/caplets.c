@@ -1,0 +1,236 @@
+/* A request that verifies waits for the ledger, and then goes on as "PROCEDURE\nBODY". What comes
+ * back on its connection is sealed with its key. */
+#include "runtime.h"
+#include "token.h"
+#include <stdlib.h>
+#include <string.h>
+
+#define REVOKE "caplets.revoke"
+#define ASK_AGAIN_NS 200000
+#define PATIENCE_NS 5000000000
+
+enum {
+    MAX_WAITING = 64,
+    REPEATED = 128, /* a status, beside 0 and the reasons */
+    REPLY_HEAD = 2 + NONCE_SIZE + 1,
+    MAX_REPLY = MAX_DATAGRAM - REPLY_HEAD - SEAL_SIZE,
+};
+
+/* A connection belongs to the first token that is admitted on it. Otherwise another holder could
+ * forge its address, and have a reply sealed with a key of their own. */
+struct session {
+    uint64_t token, sequence;
+    uint8_t key[KEY_SIZE], shared[KEY_SIZE];
+    bool has_shared;
+    struct bytes reply; /* the last, in case it was lost */
+};
+
+struct waiting {
+    struct waiting *next;
+    uint32_t conn;
+    uint64_t token, sequence;
+    struct request request;
+    uint8_t message[];
+};
+
+static struct bytes key;
+static bool needs_hello;
+static struct waiting *first;
+static uint64_t give_up_ns;
+static bool is_asking;
+
+static void on_init(void)
+{
+    const char *text = fwp_setting("key"), *space = " \t\r\n";
+    size_t start = strspn(text, space), end = strlen(text);
+    while (end > start && strchr(space, text[end - 1]))
+        end--;
+    key = (struct bytes){(uint8_t *)text + start, end - start};
+    if (*text && key.len < 32) { /* it is empty while a build tries init */
+        rt_crash("the key is shorter than 32 characters; make one with `edgectl cap key FILE`");
+    }
+    needs_hello = !strcmp(fwp_setting("forward_secrecy"), "required");
+}
+
+/* The nonce is random, since a replayed request has the same key and gets another answer. */
+static void answer(uint32_t conn, const uint8_t *with, int status, struct bytes body)
+{
+    uint8_t out[REPLY_HEAD + body.len + SEAL_SIZE], *nonce = out + 2, *text = nonce + NONCE_SIZE;
+    out[0] = VERSION;
+    out[1] = REPLY;
+    fwp_random(nonce, NONCE_SIZE);
+    text[0] = (uint8_t)status;
+    if (body.len)
+        memcpy(text + 1, body.at, body.len);
+    seal(with, nonce, out, 2, text, 1 + body.len);
+    fwp_forward(&(struct fwp_msg){out, sizeof out, conn, .direction = FWP_REPLY});
+}
+
+static void refuse(uint32_t conn, const struct request *request, int reason)
+{
+    rt_refuse(reason);
+    if (request->is_authentic)
+        answer(conn, request->key, reason, (struct bytes){});
+}
+
+static void reply(uint32_t conn, struct session *session, struct bytes body)
+{
+    free(session->reply.at);
+    if ((session->reply = (struct bytes){malloc(body.len), body.len}).at && body.len)
+        memcpy(session->reply.at, body.at, body.len);
+    answer(conn, session->key, 0, body);
+}
+
+static void on_reply(struct fwp_msg *msg)
+{
+    struct session *session = fwp_context(msg->conn);
+    if (session && msg->len <= MAX_REPLY)
+        reply(msg->conn, session, (struct bytes){msg->data, msg->len});
+    else
+        rt_refuse(session ? ABI_TOKEN_OVERSIZE : ABI_TOKEN_DENIED);
+}
+
+static bool greet(uint32_t conn, struct session *session, struct bytes theirs)
+{
+#ifdef WITH_X25519
+    uint8_t secret[KEY_SIZE], ours[KEY_SIZE] = {9};
+    fwp_random(secret, sizeof secret);
+    session->has_shared = theirs.len == KEY_SIZE && x25519(session->shared, secret, theirs.at) &&
+                          x25519(ours, secret, ours);
+    if (session->has_shared)
+        reply(conn, session, (struct bytes){ours, sizeof ours});
+#endif
+    (void)conn, (void)theirs;
+    return session->has_shared;
+}
+
+static void conclude(struct waiting *it, int reason)
+{
+    struct request *request = &it->request;
+    struct session *session = fwp_context(it->conn);
+    bool is_own = session && session->token == it->token;
+    if (reason == ABI_TOKEN_REPLAYED && is_own && session->sequence == it->sequence &&
+        session->reply.at) {
+        rt_refuse(reason);
+        return answer(it->conn, request->key, REPEATED, session->reply);
+    }
+    if (reason)
+        return refuse(it->conn, request, reason);
+    if (request->ask.value == UINT64_MAX)
+        return answer(it->conn, request->key, 0, (struct bytes){});
+    if (!session && fwp_peer(it->conn))
+        is_own = fwp_set_context(it->conn, session = calloc(1, sizeof *session)) == FWP_OK;
+    if (!session || !is_own)
+        return refuse(it->conn, request, ABI_TOKEN_UNAVAILABLE);
+
+    free(session->reply.at);
+    session->reply.at = NULL;
+    session->token = it->token;
+    session->sequence = it->sequence;
+    memcpy(session->key, request->key, KEY_SIZE);
+    size_t len = request->procedure.len + 1 + request->body.len;
+    if (request->type != HELLO)
+        fwp_forward(&(struct fwp_msg){it->message, len, it->conn, .direction = FWP_FORWARD});
+    else if (!greet(it->conn, session, request->body))
+        refuse(it->conn, request, ABI_TOKEN_CONSTRAINED);
+}
+
+static void on_answer(const struct abi_ask *ask);
+
+static void ask_now(void)
+{
+    is_asking = rt_ledger_ask(&first->request.ask, on_answer);
+    fwp_set_timer(is_asking ? PATIENCE_NS : ASK_AGAIN_NS);
+}
+
+static void begin_next(void)
+{
+    give_up_ns = fwp_now_ns() + PATIENCE_NS;
+    first ? ask_now() : fwp_cancel_timer();
+}
+
+static void finish_first(int reason)
+{
+    struct waiting *it = first;
+    first = it->next;
+    conclude(it, reason);
+    free(it);
+    begin_next();
+}
+
+static void on_answer(const struct abi_ask *ask)
+{
+    struct abi_ask *own = first ? &first->request.ask : NULL;
+    if (!own || ask->key != own->key || ask->value != own->value ||
+        memcmp(ask->ids, own->ids, sizeof own->ids))
+        return; /* it is for one that was given up */
+    if (ask->verdict != ABI_LEDGER_LATER)
+        return finish_first((int)ask->verdict);
+    own->ticket = ask->ticket;
+    is_asking = false;
+    fwp_set_timer(ASK_AGAIN_NS);
+}
+
+static void on_timer(void)
+{
+    is_asking || fwp_now_ns() > give_up_ns ? finish_first(ABI_TOKEN_UNAVAILABLE) : ask_now();
+}
+
+static int enqueue(uint32_t conn, const struct request *request)
+{
+    struct bytes name = request->procedure, body = request->body;
+    bool revokes =
+        request->type != HELLO && name.len == strlen(REVOKE) && !memcmp(name.at, REVOKE, name.len);
+    if (revokes && body.len != sizeof request->ask.key)
+        return ABI_TOKEN_DENIED;
+    if (needs_hello && request->type == CALL && !revokes)
+        return ABI_TOKEN_CONSTRAINED;
+
+    struct waiting **last = &first, *it;
+    int count = 0;
+    for (; *last; last = &(*last)->next)
+        count++;
+    if (count == MAX_WAITING || !(it = malloc(sizeof *it + name.len + 1 + body.len)))
+        return ABI_TOKEN_UNAVAILABLE;
+    *(*last = it) = (struct waiting){NULL, conn, request->ask.key, request->ask.value, *request};
+    memcpy(it->message, name.at, name.len);
+    it->message[name.len] = '\n';
+    it->request.body.at = memcpy(it->message + name.len + 1, body.at, body.len);
+    if (revokes) { /* which does no harm twice, so it needs no counter of its own */
+        memcpy(&it->request.ask.key, body.at, body.len);
+        it->request.ask.value = UINT64_MAX;
+    }
+    if (!count)
+        begin_next();
+    return 0;
+}
+
+static void on_message(struct fwp_msg *msg)
+{
+    const struct session *session = fwp_context(msg->conn);
+    const uint8_t *shared = session && session->has_shared ? session->shared : NULL;
+    struct verifier verifier = {key, shared, fwp_peer(msg->conn), fwp_wall_ns() / 1000};
+    struct request request = {};
+    int reason = key.len ? verify(&verifier, (struct bytes){msg->data, msg->len}, &request)
+                         : ABI_TOKEN_FORGED;
+    if (reason || (reason = enqueue(msg->conn, &request)))
+        refuse(msg->conn, &request, reason);
+}
+
+/* The later stages hear of a connection only with its first admitted request. */
+static void on_open(uint32_t conn)
+{
+    (void)conn;
+    fwp_hold_open();
+}
+
+static void on_close(uint32_t conn)
+{
+    struct session *session = fwp_context(conn);
+    if (session)
+        free(session->reply.at);
+    free(session);
+}
+
+FWP_STAGE(.on_init = on_init, .on_message = on_message, .on_reply = on_reply, .on_timer = on_timer,
+          .on_open = on_open, .on_close = on_close);

@@ -1,0 +1,157 @@
+/* eBPF (RFC 9669) without calls, atomics or the signed extensions. Nothing is verified ahead: each
+ * access and each step is checked as it happens. Addresses are made up, so none is given away. */
+#include "token.h"
+#include <string.h>
+
+enum {
+    REQUEST_AT = 0x10000,
+    STACK_AT = 0x20000,
+    STACK_SIZE = 256,
+};
+
+enum class {
+    LD,
+    LDX,
+    ST,
+    STX,
+    ALU,
+    JMP,
+    JMP32,
+    ALU64
+};
+
+struct instruction {
+    uint8_t code, registers;
+    int16_t offset;
+    int32_t immediate;
+};
+
+/* A narrow operand has been cut to 32 bits. */
+static int64_t as_signed(uint64_t value, bool is_wide)
+{
+    return is_wide ? (int64_t)value : (int32_t)value;
+}
+
+static bool calculate(int operation, uint64_t *a, uint64_t b, bool is_wide)
+{
+    int shift = b & (is_wide ? 63 : 31);
+    // clang-format off
+    switch (operation) {
+    case 0x0: *a += b; break;
+    case 0x1: *a -= b; break;
+    case 0x2: *a *= b; break;
+    case 0x3: *a = b ? *a / b : 0; break;
+    case 0x4: *a |= b; break;
+    case 0x5: *a &= b; break;
+    case 0x6: *a <<= shift; break;
+    case 0x7: *a >>= shift; break;
+    case 0x8: *a = -*a; break;
+    case 0x9: *a = b ? *a % b : *a; break;
+    case 0xa: *a ^= b; break;
+    case 0xb: *a = b; break;
+    case 0xc: *a = (uint64_t)(as_signed(*a, is_wide) >> shift); break;
+    default: return false;
+    }
+    // clang-format on
+    *a = is_wide ? *a : (uint32_t)*a;
+    return true;
+}
+
+/* -1 for an operation that is not a comparison. */
+static int compare(int operation, uint64_t a, uint64_t b, bool is_wide)
+{
+    int64_t signed_a = as_signed(a, is_wide), signed_b = as_signed(b, is_wide);
+    // clang-format off
+    switch (operation) {
+    case 0x0: return is_wide ? 1 : -1;
+    case 0x1: return a == b;
+    case 0x2: return a > b;
+    case 0x3: return a >= b;
+    case 0x4: return (a & b) != 0;
+    case 0x5: return a != b;
+    case 0x6: return signed_a > signed_b;
+    case 0x7: return signed_a >= signed_b;
+    case 0xa: return a < b;
+    case 0xb: return a <= b;
+    case 0xc: return signed_a < signed_b;
+    case 0xd: return signed_a <= signed_b;
+    default: return -1;
+    }
+    // clang-format on
+}
+
+static bool convert(struct instruction it, uint64_t *value)
+{
+    int bits = it.immediate;
+    if (bits != 16 && bits != 32 && bits != 64)
+        return false;
+    bool swaps = it.code != 0xd4;
+    *value = (swaps ? __builtin_bswap64(*value) : *value << (64 - bits)) >> (64 - bits);
+    return true;
+}
+
+struct memory {
+    const struct caplet *head;
+    const uint8_t *body;
+    uint8_t stack[STACK_SIZE];
+};
+
+static bool move(struct memory *memory, struct instruction it, uint64_t address, uint64_t *value)
+{
+    bool is_load = (it.code & 7) == LDX;
+    uint8_t *bytes = (uint8_t *)value;
+    if (it.code >> 5 != 3)
+        return false;
+    for (int size = "\4\2\1\10"[it.code >> 3 & 3]; size--; address++, bytes++) {
+        uint64_t in_stack = address - STACK_AT, in_head = address - REQUEST_AT;
+        uint64_t in_body = in_head - sizeof *memory->head;
+        if (in_stack < STACK_SIZE)
+            is_load ? (*bytes = memory->stack[in_stack]) : (memory->stack[in_stack] = *bytes);
+        else if (is_load && in_head < sizeof *memory->head)
+            *bytes = ((const uint8_t *)memory->head)[in_head];
+        else if (is_load && in_body < memory->head->body_len)
+            *bytes = memory->body[in_body];
+        else
+            return false;
+    }
+    return true;
+}
+
+bool program_allows(struct bytes code, const struct caplet *head, const uint8_t *body, int *steps)
+{
+    struct memory memory = {head, body, {}};
+    uint64_t registers[16] = {[1] = REQUEST_AT, [10] = STACK_AT + STACK_SIZE};
+    for (size_t at = 0, count = code.len / 8; at < count && (*steps)-- > 0; at++) {
+        struct instruction it;
+        memcpy(&it, code.at + at * 8, sizeof it);
+        uint64_t *to = &registers[it.registers & 15], from = registers[it.registers >> 4];
+        uint64_t immediate = (uint64_t)it.immediate, offset = (uint64_t)it.offset;
+        int class = it.code & 7, operation = it.code >> 4;
+        bool is_wide = class == ALU64 || class == JMP, is_done;
+        uint64_t mask = is_wide ? UINT64_MAX : UINT32_MAX;
+        uint64_t a = *to & mask, b = (it.code & 8 ? from : immediate) & mask;
+        if (it.code == 0x95) {
+            return (uint32_t)registers[0] != 0;
+        } else if (class == JMP || class == JMP32) {
+            int is_taken = compare(operation, a, b, is_wide);
+            at += is_taken > 0 ? (size_t)offset : 0;
+            is_done = is_taken >= 0;
+        } else if (class == ALU || class == ALU64) {
+            is_done = operation == 0xd ? convert(it, to)
+                                       : !offset && (*to = a, calculate(operation, to, b, is_wide));
+        } else if (class == LDX) {
+            *to = 0;
+            is_done = move(&memory, it, from + offset, to);
+        } else if (class != LD) {
+            is_done = move(&memory, it, *to + offset, class == ST ? &immediate : &from);
+        } else if ((is_done = it.code == 0x18 && it.registers < 16 && ++at < count)) {
+            *to = immediate;
+            memcpy((uint8_t *)to + 4, code.at + at * 8 + 4, 4);
+        } else {
+            return false;
+        }
+        if (!is_done)
+            return false;
+    }
+    return false;
+}

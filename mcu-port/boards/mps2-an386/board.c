@@ -1,0 +1,89 @@
+/* The console and the serial link are CMSDK UARTs, and the clock and the alarm CMSDK timers. */
+#include "board.h"
+
+enum {
+    CLOCK = 0x40000000,
+    ALARM = 0x40001000,
+    CONSOLE = 0x40004000,
+    SERIAL = 0x40005000,
+    WAKERS = 1 << 2 | 1 << 9 | 1 << 13, /* the serial link, the alarm, Ethernet */
+    NS_PER_TICK = 40,
+    BAUD_115200 = 217,
+};
+
+enum {
+    TIMER_CONTROL = 0,
+    TIMER_VALUE = 4,
+    TIMER_RELOAD = 8,
+    TIMER_CLEAR = 12
+};
+enum {
+    UART_DATA = 0,
+    UART_STATE = 4,
+    UART_CONTROL = 8,
+    UART_CLEAR = 12,
+    UART_DIVIDER = 16
+};
+enum {
+    SENDS = 1,
+    RECEIVES = 2,
+    INTERRUPTS = 8
+};
+
+void board_start(void)
+{
+    REGISTER(CLOCK + TIMER_RELOAD) = REGISTER(ALARM + TIMER_RELOAD) = UINT32_MAX;
+    REGISTER(CLOCK + TIMER_CONTROL) = 1;
+    REGISTER(CONSOLE + UART_DIVIDER) = REGISTER(SERIAL + UART_DIVIDER) = BAUD_115200;
+    REGISTER(CONSOLE + UART_CONTROL) = SENDS;
+}
+
+static void put(uint32_t uart, uint8_t byte)
+{
+    while (REGISTER(uart + UART_STATE) & SENDS)
+        ;
+    REGISTER(uart + UART_DATA) = byte;
+}
+
+void board_print(char c)
+{
+    put(CONSOLE, (uint8_t)c);
+}
+
+void board_serial_power(bool is_on)
+{
+    REGISTER(SERIAL + UART_CONTROL) = is_on ? SENDS | RECEIVES | INTERRUPTS : 0;
+}
+
+int board_serial_receive(void)
+{
+    REGISTER(SERIAL + UART_CLEAR) = RECEIVES;
+    return REGISTER(SERIAL + UART_STATE) & RECEIVES ? (int)REGISTER(SERIAL + UART_DATA) : -1;
+}
+
+void board_serial_send(uint8_t byte)
+{
+    put(SERIAL, byte);
+}
+
+/* The timer counts down, and wraps every 171 s. No sleep or cpu_limit is that long. */
+uint64_t board_now_ns(void)
+{
+    static uint64_t ticks;
+    ticks += (uint32_t)(~REGISTER(CLOCK + TIMER_VALUE) - (uint32_t)ticks);
+    return ticks * NS_PER_TICK;
+}
+
+void board_sleep(uint64_t until_ns)
+{
+    uint64_t now = board_now_ns();
+    if (until_ns <= now)
+        return;
+    uint64_t eights = (until_ns - now) / 8; /* 32 bits of them are 34 s */
+    REGISTER(ALARM + TIMER_VALUE) =
+        (eights >> 32 ? UINT32_MAX : (uint32_t)eights) / (NS_PER_TICK / 8) + 1;
+    REGISTER(ALARM + TIMER_CONTROL) = 1 | INTERRUPTS;
+    cpu_wait(WAKERS);
+    REGISTER(ALARM + TIMER_CONTROL) = 0;
+    REGISTER(ALARM + TIMER_CLEAR) = 1;
+}

@@ -1,0 +1,82 @@
+/* Lines for the operator: logs, crashes and counts. */
+#include "kernel.h"
+
+#define REPORT_EVERY_NS 1000000000
+
+static uint32_t counts[COUNTS];
+static uint64_t next_report_ns;
+static bool has_news;
+
+void print(const char *text)
+{
+    while (*text)
+        board_print(*text++);
+}
+
+/* A stage's text cannot end the line, or steer a terminal. */
+void print_guarded(const char *text, size_t len)
+{
+    for (; len--; text++)
+        board_print(*text >= ' ' && *text <= '~' ? *text : '?');
+}
+
+void print_number(uint32_t number, uint32_t base)
+{
+    if (number >= base)
+        print_number(number / base, base);
+    board_print("0123456789abcdef"[number % base]);
+}
+
+static void print_word(const char *words, uint32_t index)
+{
+    for (; *words; words++)
+        if (*words == ' ')
+            index--;
+        else if (!index)
+            board_print(*words);
+}
+
+/* `stage` is the group's own word. */
+void print_stage(int group, uint32_t stage)
+{
+    static const char names[] = STAGE_NAMES;
+    print_word(names, groups[group].first_stage + (stage < groups[group].stages ? stage : 0));
+}
+
+void halt(const char *why)
+{
+    print("halted: ");
+    print(why);
+    print("\n");
+    for (;;)
+        cpu_wait(0);
+}
+
+void count(enum count which, uint32_t by)
+{
+    counts[which] += by;
+    has_news = true;
+}
+
+uint64_t console_attend(void)
+{
+    static const char names[] =
+        "filtered malformed oversize forged denied expired constrained early replayed revoked "
+        "unavailable malformed checksum too_large unclaimed fragment max_clients asleep chain_end "
+        "no_flow forged instance_ended evicted crashed";
+    if (!has_news || board_now_ns() < next_report_ns)
+        return has_news ? next_report_ns : NEVER;
+    print("counts:");
+    for (uint32_t i = 0; i < COUNTS; i++) {
+        if (!counts[i])
+            continue;
+        print(i > FILTERED && i < MALFORMED ? " token_" : " ");
+        print_word(names, i);
+        print("=");
+        print_number(counts[i], 10);
+    }
+    print("\n");
+    has_news = false;
+    next_report_ns = board_now_ns() + REPORT_EVERY_NS;
+    return NEVER;
+}

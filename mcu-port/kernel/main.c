@@ -1,0 +1,20 @@
+#include "kernel.h"
+
+void kernel_main(void)
+{
+    if (GUARD >= 0 && !board_wall_ns)
+        halt("`caplets` needs the time, and the board has no clock");
+    if (GUARD >= 0 && !ledger_start())
+        halt("the ledger of spent and revoked tokens is damaged, newer, or cannot be stored");
+    for (int group = 0; group < GROUPS; group++)
+        if (!instance_init(group))
+            halt("a stage failed in its init");
+    link_power(true);
+    print("ready\n");
+    for (;;) {
+        uint64_t next_ns = earlier(clients_attend(), gateway_attend());
+        next_ns = earlier(next_ns, console_attend());
+        if (!gateway_receive())
+            board_sleep(next_ns);
+    }
+}

@@ -10,6 +10,7 @@ import click
 import crowds
 import deadlines
 import deploys
+import devices
 import instances
 import micro_vms
 import middlebox
@@ -29,6 +30,7 @@ BENCHMARKS: dict[str, Callable[[Rig, list[str], float], None]] = {
         *(middlebox.copying, middlebox.switch, middlebox.forwarding),
         *(middlebox.lengths, middlebox.firewalls),
         *(deploys.updates, deploys.deploy, deploys.many_chains, pools.pool),
+        *(devices.firmware, devices.tokens, devices.guarded_calls),
     )
 }
 

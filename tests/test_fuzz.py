@@ -3,6 +3,7 @@
 FUZZ_RUNS sets the number of inputs for each target, and FUZZ_SEED the random seed.
 """
 
+import json
 import os
 import shutil
 import struct
@@ -12,6 +13,9 @@ from types import SimpleNamespace
 import pytest
 from support import ROOT, need
 
+from edgectl.caplets import constraints
+from edgectl.caplets.channel import Request
+from edgectl.caplets.token import Kind, Part, Token
 from edgectl.places import VENDOR
 from edgectl.stages import static, tcp
 
@@ -172,7 +176,25 @@ def firewall_seeds():
     ]
 
 
+def caplets_seeds():
+    vectors = json.loads((ROOT / "docs/caplets-vectors.json").read_text())
+    # Keeps a byte of the body on the stack, and passes if it is not 7.
+    code = bytes.fromhex("7110600000000000 730affff00000000 1700000007000000 9500000000000000")
+    limits = [constraints.source("127.0.0.0/9"), constraints.identity("a"), (Kind.PROGRAM, code)]
+    token = Token.parse(vectors["token"]).extended(Part.GRANT, [(2, b"Door.Open"), *limits])
+    requests = [bytes.fromhex(it["datagram"]) for it in vectors["requests"]]
+    root = Token(b"", b"", b"").extended(Part.GRANT, [(2, b"*"), (3, b"a"), *limits])
+    own = [(Kind.SEQUENCE, bytes(8)), (2, b"a"), (3, b"a"), *limits]
+    chains = [[token.extended(Part.REQUEST, own)], [root.extended(Part.REQUEST, own)] * 2]
+    return [
+        code,
+        *requests,
+        *(Request.sealing(it, body).datagram for it in chains for body in (b"a", b"ab")),
+    ]
+
+
 SEEDS = {
+    "caplets": caplets_seeds,
     "firewall": firewall_seeds,
     "http": http_seeds,
     "static": static_seeds,
@@ -199,6 +221,8 @@ def sources(target, folder):
     own = sorted((LIBS / "stages" / target).glob("*.c"))
     requests = [LIBS / "runtime/request.c", VENDOR / "libguest.a"]
     match target:
+        case "caplets":
+            return [it for it in own if it.name != "caplets.c"]
         case "http":
             return [*own, *requests]
         case "static":
@@ -215,7 +239,8 @@ def sources(target, folder):
 def test_no_input_breaks_the_stage(target, tmp_path):
     need(shutil.which("clang"), "fuzzing needs clang, with its libFuzzer and sanitizers")
     program, corpus = tmp_path / target, tmp_path / "corpus"
-    files = [FUZZ / f"{target}.c", FUZZ / "fake.c", *sources(target, tmp_path)]
+    runtime = f"-I{LIBS}/runtime" if target == "caplets" else FUZZ / "fake.c"
+    files = [FUZZ / f"{target}.c", runtime, *sources(target, tmp_path)]
     subprocess.run(["clang", *FLAGS, *files, "-o", program], check=True)
     corpus.mkdir()
     for number, seed in enumerate(SEEDS[target]()):

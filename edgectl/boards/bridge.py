@@ -1,4 +1,4 @@
-"""Stands for a board's network: its UDP ports are sockets here, and clients keep their addresses."""
+"""Stands for a board's network: its UDP ports are sockets here. Clients keep their addresses."""
 
 import contextlib
 import functools

@@ -74,7 +74,7 @@ static void on_message(struct fwp_msg *msg)
         fwp_random(text, 100);
         fwp_reply(msg, memcpy(text + 100, &word, 4) ? text : NULL, 104);
     } else if (is(msg, "wall")) {
-        say(conn, "%lu", start_wall_ns);
+        say(conn, "%llu", (unsigned long long)start_wall_ns);
     } else if (is(msg, "timer") || is(msg, "cancel")) {
         timer_conn = conn;
         is(msg, "timer") ? fwp_set_timer(number(msg) * 1000000) : fwp_cancel_timer();
@@ -97,7 +97,7 @@ static void on_message(struct fwp_msg *msg)
     } else if (is(msg, "assert")) {
         assert(msg->len == 0);
     } else if (is(msg, "divide")) {
-        say(conn, "%lu", msg->len / number(msg));
+        say(conn, "%zu", (size_t)(msg->len / number(msg)));
     } else if (is(msg, "forward")) {
         fwp_forward(msg);
     } else {

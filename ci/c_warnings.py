@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from edgectl import plugins, toolchain
-from edgectl.places import LIBS
+from edgectl import chain, plugins, toolchain
+from edgectl.boards import board, firmware
+from edgectl.places import LIBS, MCU_PORT
 from edgectl.stages import tcp
 from edgectl.targets import X86_64
 
@@ -36,6 +37,13 @@ def generated(folder: Path) -> Iterator[Command]:
         yield guest(glue, *toolchain.RUNTIME_FLAGS)
 
 
+def for_a_board() -> Iterator[Command]:
+    found = board.load("mps2-an386", None)
+    flags = firmware.kernel_flags(chain.load(ROOT / "chains/counter.yaml"), found, b"")
+    for source in [*sorted(MCU_PORT.glob("**/*.c")), ROOT / "tests/stages/board.c"]:
+        yield [toolchain.ZIG, "clang", *flags, *toolchain.c_flags(found.target), source]
+
+
 def commands(folder: Path) -> Iterator[Command]:
     # The installed copy of libs/, since that is where the toolchain's flags look for headers.
     for source in sorted(LIBS.glob("**/*.c")):
@@ -43,18 +51,18 @@ def commands(folder: Path) -> Iterator[Command]:
             yield [toolchain.ZIG, "clang", *plugins.FLAGS, source]
             continue
         is_stage = source.is_relative_to(LIBS / "stages")
-        yield guest(
-            source,
-            *(tcp.options(1 << 16, 1 << 16) if is_stage else toolchain.own_flags(X86_64, source)),
-        )
+        of_stages = [*tcp.options(1 << 16, 1 << 16), "-DWITH_X25519"] if is_stage else []
+        yield guest(source, *of_stages, *toolchain.own_flags(X86_64, source))
     for source in sorted(ROOT.glob("chains/**/*.c")):
         yield guest(source)
     for source in sorted(ROOT.glob("tests/stages/**/*.c")):
-        yield guest(source, f"-I{LIBS}/runtime", f"-I{LIBS}/stages")
+        if source.name != "board.c":
+            yield guest(source, f"-I{LIBS}/runtime", f"-I{LIBS}/stages")
     for source in sorted(ROOT.glob("benchmarks/peers/**/*.c")):
         yield ["cc", "-O2", source]
     yield ["cc", "-O2", "-DINPUTS=1", "-DOUTPUTS=1", ROOT / "benchmarks/peers/fork_server.c"]
     yield from generated(folder)
+    yield from for_a_board()
 
 
 def compiles(command: Command) -> bool:

@@ -120,7 +120,7 @@ def _own_digest() -> bytes:
 
 def entry(*key: object) -> Path:
     """The cache's file for this key, which may not exist yet."""
-    folder = places.cache().resolve() / "objects"  # its path gets into the keys of other entries
+    folder = (places.cache() / "objects").resolve()  # its path gets into the keys of other entries
     folder.mkdir(parents=True, exist_ok=True)
     return folder / hashlib.sha256(_own_digest() + repr(key).encode()).hexdigest()
 

@@ -21,7 +21,12 @@ from edgectl.places import LIBS
 def home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         if "EDGECTL_HOME" not in os.environ:
-            patch.setenv("EDGECTL_HOME", str(tmp_path_factory.mktemp("home")))
+            own = tmp_path_factory.mktemp("home")
+            patch.setenv("EDGECTL_HOME", str(own))
+            if "PYTEST_XDIST_WORKER" in os.environ:  # so that each thing is compiled once
+                (shared := own.parent.parent / "objects").mkdir(exist_ok=True)
+                (own / "cache").mkdir()
+                (own / "cache/objects").symlink_to(shared)
         yield
 
 

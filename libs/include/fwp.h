@@ -15,7 +15,7 @@
 
 /* ---- Messages ---- */
 
-#define FWP_MAX_LEN 66000 /* bytes in one message */
+#define FWP_MAX_LEN 66000 /* bytes in one message; on a board, 1500 */
 
 enum fwp_kind {
     FWP_PACKET = 1, /* a whole IPv4 or IPv6 packet, from its IP header on */

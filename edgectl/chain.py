@@ -86,9 +86,10 @@ class _Loader:
             fix = "Put `- use: ping` first, or remove `icmp`."
             raise self.mistake(("listen",), "the first stage would drop all `icmp` traffic", fix)
 
-        if self.file.sleep and not any(stage.is_built_in("caplets") for stage in found):
-            fix = "Add that stage: a hub reaches a device only through it."
-            raise self.mistake(("sleep",), "`sleep` needs `caplets`", fix)
+        is_guarded = any(stage.is_built_in("caplets") for stage in found)
+        if self.file.sleep and not (is_guarded and self.file.listens_for("udp")):
+            fix = "Add them: a hub reaches a device in no other way."
+            raise self.mistake(("sleep",), "`sleep` needs `caplets` and a UDP port", fix)
 
         groups = [list(group) for _, group in itertools.groupby(found, lambda s: s.group)]
         chain = Chain(self.folder, self.file, groups, for_deploy)

@@ -62,6 +62,7 @@ def is_counted(host, **reasons):
     )
 
 
+@pytest.mark.on_stand_in
 def test_a_call_is_admitted_under_every_isolation(serve, guarded, isolation):
     host = serve(guarded(isolation=isolation, pool={"warm": 1}), workers=1)
     assert call(host, OWNER, forward_secrecy=True).body == b"Say\nhi"
@@ -121,7 +122,9 @@ def test_another_token_cannot_take_over_a_connection(device):
     host = device()
     client = host.client(7000)
     assert call(host, OWNER, client=client).is_answer
-    assert call(host, OWNER.derive(), client=client).status == Status.UNAVAILABLE
+    other = Request.make(OWNER.derive(), "Say", b"", sequence_now())
+    assert send(client, other).status == Status.UNAVAILABLE
+    assert send(host.client(7000), other).status == Status.OK
 
 
 def test_spent_and_revoked_tokens_stay_so_after_a_kill(device, tmp_path):
@@ -133,6 +136,8 @@ def test_spent_and_revoked_tokens_stay_so_after_a_kill(device, tmp_path):
     assert call(host, sibling, channel.REVOKE, parent.id).status == Status.DENIED
     assert call(host, OWNER, channel.REVOKE, parent.id).is_answer
     assert send(host.client(7000), request).is_answer
+    with pytest.raises(HostError, match=r"another host is using it|running chain test already"):
+        device(state=state)
     host.process.kill()
     host.process.wait()
 
@@ -161,6 +166,14 @@ def test_a_board_that_forgets_a_counter_still_refuses_its_requests(serve, guarde
     requests = [Request.make(OWNER.derive(), "Say", b"", sequence_now()) for _ in range(70)]
     assert all(send(host.client(7000), it).is_answer for it in requests)
     assert {send(host.client(7000), it).status for it in requests} == {Status.REPLAYED}
+
+
+def test_a_holder_cannot_use_up_a_board_s_room(serve, guarded, on_board):
+    host, holder = serve(guarded(instance="shared"), options=on_board), OWNER.derive()
+    assert all(call(host, holder, body=bytes(1200)).is_answer for _ in range(20))
+    ends = [call(host, holder, channel.REVOKE, bytes([n]) * 8).status for n in range(1, 50)]
+    assert ends == [Status.OK] * 32 + [Status.UNAVAILABLE] * 17
+    assert call(host, OWNER, channel.REVOKE, holder.id).is_answer
 
 
 def test_nothing_is_admitted_that_could_not_be_stored(serve, guarded):

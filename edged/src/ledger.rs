@@ -19,6 +19,8 @@ const FORMAT: u32 = 1;
 const COUNTERS: usize = 1024;
 const REVOKED: u64 = u64::MAX;
 const MAX_REVOKED: usize = COUNTERS * 3 / 4;
+/// The rest is for minted tokens, so that a derived one cannot leave no room to revoke it.
+const MAX_REVOKED_BY_DERIVED: usize = COUNTERS / 2;
 
 #[derive(Clone, Default, Deserialize, Serialize)]
 struct Table {
@@ -42,7 +44,8 @@ impl Table {
         if ask.value != REVOKED && ask.value <= before {
             return Err(abi::TOKEN_REPLAYED);
         }
-        if ask.value == REVOKED && before != REVOKED && revoked().count() >= MAX_REVOKED {
+        let most = if ids.len() == 1 { MAX_REVOKED } else { MAX_REVOKED_BY_DERIVED };
+        if ask.value == REVOKED && before != REVOKED && revoked().count() >= most {
             return Err(abi::TOKEN_UNAVAILABLE);
         }
         let lowest = || (0..COUNTERS).min_by_key(|&at| self.counters[at].1).unwrap_or_default();
@@ -81,6 +84,7 @@ struct Shared {
     table: Mutex<Table>,
     /// How many of the table's changes are on the disk.
     stored: AtomicU64,
+    _lock: File,
 }
 
 pub struct Ledger {
@@ -105,12 +109,17 @@ impl Ledger {
         let read = || {
             fs::create_dir_all(&own)?;
             own.ancestors().skip(1).take(3).try_for_each(|it| File::open(it)?.sync_all())?;
-            Table::read(&path)
+            let lock = File::create(path.with_extension("lock"))?;
+            let is_ours = (0..50).any(|_| {
+                lock.try_lock().inspect_err(|_| thread::sleep(Duration::from_millis(20))).is_ok()
+            });
+            ensure!(is_ours, "another host is using it");
+            anyhow::Ok((Table::read(&path)?, lock))
         };
-        let table = read().with_context(|| {
+        let (table, _lock) = read().with_context(|| {
             format!("cannot read {}, which has its spent and revoked tokens", path.display())
         })?;
-        let shared = Arc::new(Shared { table: table.into(), stored: 0.into() });
+        let shared = Arc::new(Shared { table: table.into(), stored: 0.into(), _lock });
         let (weak, file) = (Arc::downgrade(&shared), path.clone());
         let builder = thread::Builder::new().name("ledger".into());
         let writer = builder.spawn(move || keep_storing(&weak, &file))?.thread().clone();

@@ -80,8 +80,6 @@ uint64_t clients_attend(void)
         if (INSTANCES_END && now - it->seen_ns >= IDLE_NS)
             it->is_live = false;
         for (int i = 0; it->is_live && i < GROUPS; i++) {
-            /* One that keeps asking to be woken at once takes turns with the others. */
-            it->wake_ns[i] = it->wake_ns[i] ? it->wake_ns[i] : now;
             if (it->wake_ns[i] < first)
                 first = it->wake_ns[i], due = it, group = i, flow = NULL;
         }

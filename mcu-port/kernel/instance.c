@@ -93,8 +93,12 @@ int instance_take(int group, struct abi_header header, const void *data)
             flow->is_closing = true;
         break;
     case ABI_EVENT_TIMER:
-        if (header.len == sizeof(uint64_t))
-            memcpy(&current->wake_ns[group], data, header.len);
+        if (header.len == sizeof(uint64_t)) {
+            /* Never in the past, or it could stay ahead of all others. */
+            uint64_t now = board_now_ns(), *wake = &current->wake_ns[group];
+            memcpy(wake, data, header.len);
+            *wake = *wake < now ? now : *wake;
+        }
         break;
     case ABI_EVENT_EXIT:
         current->exited |= 1 << group;
@@ -116,8 +120,11 @@ static bool run(int group, struct abi_header header, const void *data)
     if (current) {
         current->running &= ~(1 << group);
         current->wake_ns[group] = NEVER;
-        for (int i = 0; i < CONNS; i++)
-            current->flows[i].opened &= ~(1 << group);
+        for (struct flow *flow = current->flows; flow < current->flows + CONNS; flow++) {
+            flow->opened &= ~(1 << group);
+            /* It no longer knows whose they are, and another token must not inherit one. */
+            flow->is_closing |= group == GUARD;
+        }
     }
     return false;
 }
@@ -171,8 +178,8 @@ static bool is_ready_for(int group, struct abi_header header)
     struct flow *flow = flow_of(header.conn);
     if (!is_data && !is_open)
         return (current->running & ~current->exited) >> group & 1;
-    bool is_ready = flow && !(current->exited >> group & 1) && start(group) &&
-                    open_flow(group, flow) && !(current->exited >> group & 1);
+    bool is_ready = flow && sandbox_has_time(group) && !(current->exited >> group & 1) &&
+                    start(group) && open_flow(group, flow) && !(current->exited >> group & 1);
     if (!is_ready && is_data)
         count(INSTANCE_ENDED, 1);
     return is_ready && is_data;

@@ -68,6 +68,7 @@ void cpu_tick(bool is_on);
 void sandbox_restore(int group);
 void sandbox_swap(int place);
 void sandbox_new_turn(void);
+bool sandbox_has_time(int group);
 void sandbox_put(int group, struct abi_header header, const void *data);
 bool sandbox_run(int group); /* false if it has crashed */
 

@@ -30,10 +30,16 @@ static uint32_t check(void)
     return ~crc;
 }
 
+/* A copy whose write failed goes first, since until then the other is the only one. */
 static bool store(void)
 {
+    static bool first;
     table.check = check();
-    return board_store(0, &table, sizeof table) && board_store(1, &table, sizeof table);
+    if (!board_store(first, &table, sizeof table))
+        return false;
+    bool is_whole = board_store(!first, &table, sizeof table);
+    first ^= !is_whole;
+    return is_whole;
 }
 
 bool ledger_start(void)
@@ -70,7 +76,7 @@ uint32_t ledger_raise(const struct abi_ask *ask)
     }
     if (ask->value != REVOKED && ask->value <= (own ? own->value : table.floor))
         return ABI_TOKEN_REPLAYED;
-    if (ask->value == REVOKED && revoked >= MAX_REVOKED)
+    if (ask->value == REVOKED && revoked >= (ask->id_count == 1 ? MAX_REVOKED : COUNTERS / 2))
         return ABI_TOKEN_UNAVAILABLE;
     if (!own && lowest->value > table.floor)
         table.floor = lowest->value;

@@ -40,6 +40,11 @@ void sandbox_new_turn(void)
     memset(used_ns, 0, sizeof used_ns);
 }
 
+bool sandbox_has_time(int index)
+{
+    return used_ns[index] <= CPU_LIMIT_NS;
+}
+
 void sandbox_put(int index, struct abi_header header, const void *data)
 {
     struct abi_header *inbox = (void *)(groups[index].control + 1);

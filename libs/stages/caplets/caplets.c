@@ -73,6 +73,23 @@ static void refuse(uint32_t conn, const struct request *request, int reason)
         answer(conn, request->key, reason, (struct bytes){});
 }
 
+static void forget_reply(struct session *session)
+{
+    if (session) {
+        free(session->reply.at);
+        session->reply.at = NULL;
+    }
+}
+
+/* Kept replies give way, so that they cannot shut a request out. */
+static void *needed(size_t size)
+{
+    void *memory = calloc(1, size);
+    for (struct conn *conn = NULL; !memory && (conn = rt_conn_after(conn));)
+        forget_reply(fwp_context(conn->id));
+    return memory ? memory : calloc(1, size);
+}
+
 static void reply(uint32_t conn, struct session *session, struct bytes body)
 {
     free(session->reply.at);
@@ -119,12 +136,11 @@ static void conclude(struct waiting *it, int reason)
     if (request->ask.value == UINT64_MAX)
         return answer(it->conn, request->key, 0, (struct bytes){});
     if (!session && fwp_peer(it->conn))
-        is_own = fwp_set_context(it->conn, session = calloc(1, sizeof *session)) == FWP_OK;
+        is_own = fwp_set_context(it->conn, session = needed(sizeof *session)) == FWP_OK;
     if (!session || !is_own)
         return refuse(it->conn, request, ABI_TOKEN_UNAVAILABLE);
 
-    free(session->reply.at);
-    session->reply.at = NULL;
+    forget_reply(session);
     session->token = it->token;
     session->sequence = it->sequence;
     memcpy(session->key, request->key, KEY_SIZE);
@@ -186,11 +202,15 @@ static int enqueue(uint32_t conn, const struct request *request)
     if (needs_hello && request->type == CALL && !revokes)
         return ABI_TOKEN_CONSTRAINED;
 
+    const struct session *session = fwp_context(conn);
+    if (session && session->token != request->ask.key && !revokes)
+        return ABI_TOKEN_UNAVAILABLE; /* before its sequence number is spent */
+
     struct waiting **last = &first, *it;
     int count = 0;
     for (; *last; last = &(*last)->next)
         count++;
-    if (count == MAX_WAITING || !(it = malloc(sizeof *it + name.len + 1 + body.len)))
+    if (count == MAX_WAITING || !(it = needed(sizeof *it + name.len + 1 + body.len)))
         return ABI_TOKEN_UNAVAILABLE;
     *(*last = it) = (struct waiting){NULL, conn, request->ask.key, request->ask.value, *request};
     memcpy(it->message, name.at, name.len);
@@ -227,8 +247,7 @@ static void on_open(uint32_t conn)
 static void on_close(uint32_t conn)
 {
     struct session *session = fwp_context(conn);
-    if (session)
-        free(session->reply.at);
+    forget_reply(session);
     free(session);
 }
 

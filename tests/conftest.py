@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from frames import read_pcap, write_pcap
 from hosts import Node
-from support import ISOLATIONS, ROOT, SERVICE, STAGES, STAND_IN, Link, Wire, need
+from support import BRIEF, ISOLATIONS, ROOT, SERVICE, STAGES, STAND_IN, Link, Wire, need
 
 from edgectl import daemon
 from edgectl.places import LIBS
@@ -56,6 +56,8 @@ def isolation(request):
     name = request.param
     problem = machine()[name]["problem"]
     if problem and name == "firecracker":
+        is_chosen = not BRIEF or request.node.get_closest_marker("on_stand_in")
+        need(is_chosen, "a brief run gives the stand-in only some tests", obtainable=False)
         request.getfixturevalue("stand_in")
     else:
         obtainable = name == "process" or (name == "kvm" and Path("/dev/kvm").exists())
@@ -157,7 +159,7 @@ def example(tmp_path):
     """A copy of a chain in chains/, with a small pool, since microVMs take a while to make."""
 
     def copy(name):
-        path = shutil.copytree(ROOT / "chains", tmp_path / "chains", dirs_exist_ok=True) / name
+        path = shutil.copytree(ROOT / "chains", tmp_path / name, dirs_exist_ok=True) / name
         path.write_text(path.read_text() + "pool: {warm: 2}\n")
         return path
 

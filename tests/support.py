@@ -20,6 +20,7 @@ REUSED = ISOLATIONS[:2]
 MICRO_VMS = ISOLATIONS[2:]
 STAND_IN = {"EDGECTL_FIRECRACKER": str(ROOT / "tests/stand_in/firecracker"), "EDGECTL_JAILER": ""}
 TIMEOUT = float(os.environ.get("EDGECTL_TEST_TIMEOUT", "5"))
+BRIEF = bool(os.environ.get("EDGECTL_TEST_BRIEF"))
 SERVICE = {4: "198.18.0.10", 6: "2001:db8::10"}
 
 
@@ -27,6 +28,10 @@ def need(condition, reason, obtainable=True):
     """Skips without `condition`; but in CI, lacking what it could have had is a failure."""
     if not condition:
         (pytest.fail if obtainable and os.environ.get("CI") else pytest.skip)(reason)
+
+
+def repeats(count):
+    return count // 5 if BRIEF else count
 
 
 def under(*isolations):

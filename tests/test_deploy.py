@@ -24,6 +24,7 @@ from support import (
     eventually,
     is_alive,
     need,
+    repeats,
     there_and_back,
     tool,
 )
@@ -36,6 +37,8 @@ QUICK = ("--watch", "0")
 
 
 def test_an_update_keeps_old_clients_until_the_drain_ends(isolation, node, version):
+    has_kvm = isolation == "process" or os.access("/dev/kvm", os.W_OK)
+    need(has_kvm, "without KVM a host does not offer microVMs", obtainable=False)
     node.cli("deploy", version("one", isolation=isolation, idle_timeout="10m"))
     old = node.client()
     assert old.request(b"") == b"one 1"
@@ -307,7 +310,7 @@ def test_kill_at_random_points_of_a_deploy(node, version, tmp_path):
     start = time.monotonic()
     deploy("two")
     seconds, served, outcomes = time.monotonic() - start, "two", set()
-    for _ in range(100):
+    for _ in range(repeats(100)):
         wanted, engine = words[served == "one"], node.api.status()["pid"]
         with ThreadPoolExecutor(1) as thread:
             deploying = thread.submit(deploy, wanted)

@@ -47,10 +47,12 @@ def test_forged_syns_hold_few_instances_and_real_clients_get_through(flooded, li
     host, start = flooded("echo", instance="per-flow"), time.monotonic()
     known = link.connect(version=version)
     host.forge(range(5000), frames.tcp, frames.SYN, version=version)
-    assert row(host)["started"] <= 1 + 64 + 2 * (time.monotonic() - start)
+    assert (started := row(host)["started"]) <= 1 + 64 + 2 * (time.monotonic() - start)
     for number in (0, 1, 0x7FFFFFFF):
         host.forge(range(4000, 4400), frames.tcp, frames.ACK, (2, number), version=version)
-    assert row(host)["drops"]["no_flow"] == 1200
+    assert row(host)["started"] == started
+    # Any that got an instance after the first 64 may be among these.
+    assert 1200 - 3 * max(0, started - 65) <= row(host)["drops"]["no_flow"] <= 1200
     data = random.Random(1).randbytes(2_000_000)
     assert exchange(known, data) == data
 

@@ -11,7 +11,7 @@ import subprocess
 from types import SimpleNamespace
 
 import pytest
-from support import ROOT, need
+from support import ROOT, need, repeats
 
 from edgectl.caplets import constraints
 from edgectl.caplets.channel import Request
@@ -21,7 +21,7 @@ from edgectl.stages import static, tcp
 
 LIBS = ROOT / "libs"
 FUZZ = ROOT / "tests/fuzz"
-RUNS = int(os.environ.get("FUZZ_RUNS", "10000"))
+RUNS = int(os.environ.get("FUZZ_RUNS", repeats(10_000)))
 SEED = int(os.environ.get("FUZZ_SEED", "1"))
 FLAGS = [
     *["-std=gnu17", "-O1", "-g", "-Wall", "-Werror", f"-I{LIBS}/include"],

@@ -90,6 +90,7 @@ def test_nothing_outside_its_memory_can_be_read(start):
 
 
 @under(*REUSED, "firecracker")
+@pytest.mark.on_stand_in
 def test_the_stack_has_a_guard(start):
     host = start("memory.c")
     assert "overflowed its stack" in crash(host, "recurse")["message"]
@@ -134,6 +135,7 @@ def test_random_scribbles_harm_no_one_else(start, isolation):
     eventually(lambda: row(host)["crashed"] > seeds / 5)
 
 
+@pytest.mark.on_stand_in
 def test_an_instance_can_send_only_on_its_own_flows(start):
     host = start("rings.c", workers=1)
     victim, attacker = host.client(), host.client()
@@ -171,6 +173,7 @@ def test_work_within_the_limit_survives_preemption(start):
     assert row(host)["preemptions"] > 8
 
 
+@pytest.mark.on_stand_in
 def test_an_endless_loop_in_init_is_ended(start, isolation):
     with pytest.raises(HostError, match=r"in its init, stage \w+ ran past its cpu_limit") as error:
         start({"source": "spin.c", "with": {"in_init": 1}}, cpu_limit="50ms")
@@ -216,8 +219,11 @@ def test_no_mark_in_memory_reaches_the_next_client(marker):
     for _ in range(3):  # each round dirties pages that the last reset did not know of
         places = in_use + [rng.randrange(*area, 8) for area in areas for _ in range(10)]
         first, second = host.client(), host.client()
-        assert first.request(command(b"m", *places)) == b"marked"
-        assert int(first.request(command(b"l", *places))) >= 50
+        for _ in range(10):  # on a slow machine it may be parked between the two
+            assert first.request(command(b"m", *places)) == b"marked"
+            if (found := int(first.request(command(b"l", *places)))) >= 50:
+                break
+        assert found >= 50
         leave(first)
         assert second.request(command(b"l", *places)) == b"0"
         leave(second)
@@ -258,6 +264,7 @@ def test_a_sandbox_with_too_much_to_reset_is_replaced(marker):
     assert row(host)["created"] == 2
 
 
+@pytest.mark.on_stand_in
 def test_instances_share_no_random_state(start, isolation):
     host = start("api.c", workers=1, pool={"warm": 1, "max": 1})
     draws = []

@@ -14,6 +14,8 @@ from support import MICRO_VMS, children, eventually, is_alive, need, row, tool, 
 from edgectl import places
 from edgectl.testing import HostError
 
+pytestmark = pytest.mark.on_stand_in
+
 
 @pytest.fixture
 def snapshots(tmp_path, monkeypatch):

@@ -42,8 +42,9 @@ def udp_frame(payload, tags=b"", checksum=0):
     return b"\xff" * 6 + CLIENT_MAC + tags + b"\x08\x00" + ip + udp
 
 
-def test_the_examples_share_an_address(serve, link, isolation):
-    examples = (ROOT / "chains" / name for name in ("ping.yaml", "counter.yaml"))
+@pytest.mark.on_stand_in
+def test_the_examples_share_an_address(serve, example, link, isolation):
+    examples = map(example, ("ping.yaml", "counter.yaml"))
     host = serve(*examples, isolation=isolation, **link.serving)
     for version, address in SERVICE.items():
         first, second = link.client(version, 1), link.client(version, 2)

@@ -26,8 +26,9 @@ from support import (
 from edgectl.testing import Client, HostError
 
 
-def test_the_counter_example(serve, isolation):
-    host = serve(ROOT / "chains/counter.yaml", isolation=isolation)
+@pytest.mark.on_stand_in
+def test_the_counter_example(serve, example, isolation):
+    host = serve(example("counter.yaml"), isolation=isolation)
     first, second = host.client(), host.client()
     replies = [client.request(b"hi") for client in (first, first, second, first, second)]
     assert replies == [b"1\n", b"2\n", b"1\n", b"3\n", b"2\n"]

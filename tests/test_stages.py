@@ -69,6 +69,7 @@ def test_a_chain_that_exits_at_once_comes_to_rest(start):
 
 
 @GROUPINGS
+@pytest.mark.on_stand_in
 def test_timers(start, group):
     client = start({"source": "api.c", "group": group}).client()
     client.request(b"hi")
@@ -81,6 +82,7 @@ def test_timers(start, group):
     assert_silent(client, 0.4)
 
 
+@pytest.mark.on_stand_in
 def test_time_starts_with_the_instance_not_the_snapshot(start):
     host = start({"source": "api.c", "with": {"init_timer": 1}})
     time.sleep(0.4)

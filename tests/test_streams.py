@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import REUSED, eventually, exchange, read, row, under
+from support import REUSED, eventually, exchange, read, repeats, row, under
 
 GROUPINGS = pytest.mark.parametrize("group", ["main", "own"])
 RANDOM = random.Random(1).randbytes(10_000_000)
@@ -121,7 +121,7 @@ def test_an_idle_connection_costs_nothing_and_ends_with_a_reset(edge):
 @pytest.mark.parametrize("instance", ["per-flow", "shared"])
 def test_thousands_of_short_connections_leave_nothing_behind(edge, instance):
     host = edge("echo", instance=instance, memory="256k", pool={"warm": 8})
-    for _ in range(15_000 if instance == "shared" else 2000):
+    for _ in range(repeats(15_000 if instance == "shared" else 2000)):
         with host.dial(7000) as sock:
             sock.sendall(b"hi")
             sock.shutdown(socket.SHUT_WR)

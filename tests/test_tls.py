@@ -76,6 +76,7 @@ def curl(host, port, path="/"):
     return tool(*host.prefix, "curl", "-sS", *trust, f"https://localhost:{port}{path}")
 
 
+@pytest.mark.on_stand_in
 def test_the_https_example(edge, example, capsys):
     host = edge(example("https.yaml"))
     assert [curl(host, 8443) for _ in range(2)] == [

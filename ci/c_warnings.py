@@ -12,6 +12,7 @@ from pathlib import Path
 from edgectl import chain, plugins, toolchain
 from edgectl.boards import board, firmware
 from edgectl.places import LIBS, MCU_PORT
+from edgectl.proto import c_code, compiler
 from edgectl.stages import tcp
 from edgectl.targets import X86_64
 
@@ -23,6 +24,16 @@ Command = list[str | Path]
 
 def guest(source: Path, *flags: str) -> Command:
     return [toolchain.ZIG, "clang", *flags, *toolchain.c_flags(X86_64), source]
+
+
+def with_service(source: Path, folder: Path, *flags: str) -> Iterator[Command]:
+    """A stage, and the code for the .proto of the same name if there is one."""
+    if (proto := source.with_suffix(".proto")).exists():
+        schema, tables = compiler.read(proto).schema, folder / f"{proto.stem}.pb.c"
+        tables.write_text(c_code.tables(schema))
+        yield guest(tables, *c_code.FLAGS)
+        flags += (*c_code.include_flags(schema),)
+    yield guest(source, *flags)
 
 
 def generated(folder: Path) -> Iterator[Command]:
@@ -54,10 +65,10 @@ def commands(folder: Path) -> Iterator[Command]:
         of_stages = [*tcp.options(1 << 16, 1 << 16), "-DWITH_X25519"] if is_stage else []
         yield guest(source, *of_stages, *toolchain.own_flags(X86_64, source))
     for source in sorted(ROOT.glob("chains/**/*.c")):
-        yield guest(source)
+        yield from with_service(source, folder)
     for source in sorted(ROOT.glob("tests/stages/**/*.c")):
         if source.name != "board.c":
-            yield guest(source, f"-I{LIBS}/runtime", f"-I{LIBS}/stages")
+            yield from with_service(source, folder, f"-I{LIBS}/runtime", f"-I{LIBS}/stages")
     for source in sorted(ROOT.glob("benchmarks/peers/**/*.c")):
         yield ["cc", "-O2", source]
     yield ["cc", "-O2", "-DINPUTS=1", "-DOUTPUTS=1", ROOT / "benchmarks/peers/fork_server.c"]

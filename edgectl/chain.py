@@ -6,12 +6,16 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from edgectl import fields, model, stages, units
 from edgectl.document import Document, Key
 from edgectl.errors import Mistake, shown, suggest
 from edgectl.places import LIBS
 from edgectl.stages import Stage
+
+if TYPE_CHECKING:
+    from edgectl.proto.service import Service
 
 MAX_SOURCES = 512  # in one stage
 MAX_SETTINGS = 64 << 10  # bytes in one group
@@ -28,6 +32,10 @@ class Chain:
     @property
     def stages(self) -> list[Stage]:
         return [stage for group in self.groups for stage in group]
+
+    @property
+    def service(self) -> "Service | None":
+        return next((stage.service for stage in self.stages if stage.service), None)
 
 
 def load(path: Path, *, for_deploy: bool = False) -> Chain:
@@ -81,6 +89,9 @@ class _Loader:
             if self.file.match and stage.gives[0] != "packet":
                 cause = f"a middlebox passes on packets, but `{stage.name}` gives {stage.gives[0]}s"
                 raise self.mistake(key, cause, "For a service, use `listen` in place of `match`.")
+            if stage.service and any(it.service for it in found):
+                fix = "Put all the procedures in one .proto."
+                raise self.mistake((*key, "service"), "a chain can have only one `service`", fix)
             found.append(stage)
         if found[0].socket and self.file.listens_for("icmp"):
             fix = "Put `- use: ping` first, or remove `icmp`."
@@ -118,7 +129,7 @@ class _Loader:
             raise self.mistake(stage.key, cause, f"Use `{listened[0]}`, or change `listen`.")
 
         def after(protocol: str, kind: str) -> str:
-            takes = stage.declared.get("takes", [kind])
+            takes = stage.declared.get("takes", ["datagram" if stage.service else kind])
             if len(listened) == 2 and stage.socket not in (None, protocol):
                 return kind
             if kind not in takes:
@@ -141,7 +152,7 @@ class _Loader:
             own = f"For a stage of your own, write `source: {entry.use}`."
             fix = own if name.endswith(".c") else suggest(name, stages.names())
             raise self.mistake((*key, "use"), cause, fix)
-        for extra in sorted(entry.model_fields_set & {"include", "define", "gives"}):
+        for extra in sorted(entry.model_fields_set & {"include", "define", "gives", "service"}):
             cause = f"`{extra}` is only for a `source` stage"
             raise self.mistake((*key, extra), cause, "Remove it.")
         sources = sorted(map(str, LIBS.glob(f"stages/{name}/*.c")))
@@ -177,8 +188,17 @@ class _Loader:
             list(sources),
             include=include,
             define=entry.define,
+            service=None if entry.service is None else self.service(key, entry.service),
             settings={name: it for name, it in entry.settings.items() if it != fields.EMPTY},
         )
+
+    def service(self, key: Key, typed: str) -> "Service":
+        from edgectl.proto import compiler  # slow to import
+
+        if not os.path.isfile(path := self.folder / self.relative(typed)):  # noqa: PTH113
+            fix = f"Paths are relative to {self.document.path}."
+            raise self.mistake((*key, "service"), f"no file {shown(typed)}", fix)
+        return compiler.read(path)
 
     def relative(self, path: str) -> str:
         path = path.replace("\\", "/")

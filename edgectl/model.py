@@ -159,6 +159,9 @@ class Stage(Section):
     source: fields.Paths | None = Field(None, description="C files, or globs.")
     include: fields.Paths = Field([], description="Folders to search for headers.")
     define: fields.Defines = Field({}, description="Macros, each a number or a string.")
+    service: Annotated[str | None, BeforeValidator(fields.text), AS_TEXT] = Field(
+        None, description="A .proto file, whose procedures it defines."
+    )
     gives: Annotated[Literal["packet", "datagram", "stream", "request"] | None, keyword(*KINDS)] = (
         Field(None, description="The kind of message it gives, if not the kind it takes.")
     )

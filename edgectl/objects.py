@@ -70,7 +70,13 @@ def _compile(pool: ThreadPoolExecutor, chain: Chain, stage: Stage, target: Targe
         return list(pool.map(lambda job: job(), jobs + (stage.hook("jobs", target) or [])))
     flags = [f"-I./{folder}" for folder in stage.include]
     flags += [f"-D{name}={literal}" for name, literal in stage.define.items()]
+    generated = []
     try:
+        if stage.service:
+            from edgectl.proto import c_code  # slow to import
+
+            flags += c_code.include_flags(stage.service.schema)
+            generated = c_code.objects(stage.service.schema, target)
         compiled = list(
             pool.map(
                 lambda file: toolchain.compile_tenant(target, chain.folder, file, flags),
@@ -83,4 +89,4 @@ def _compile(pool: ThreadPoolExecutor, chain: Chain, stage: Stage, target: Targe
     for _, warnings in compiled:
         if warnings:
             click.echo(printable(_from_here(chain, warnings)), err=True)
-    return [path for path, _ in compiled]
+    return [path for path, _ in compiled] + generated

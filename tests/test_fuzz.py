@@ -11,12 +11,13 @@ import subprocess
 from types import SimpleNamespace
 
 import pytest
-from support import ROOT, need, repeats
+from support import ROOT, STAGES, need, repeats
 
 from edgectl.caplets import constraints
 from edgectl.caplets.channel import Request
 from edgectl.caplets.token import Kind, Part, Token
 from edgectl.places import VENDOR
+from edgectl.proto import c_code, compiler
 from edgectl.stages import static, tcp
 
 LIBS = ROOT / "libs"
@@ -193,7 +194,32 @@ def caplets_seeds():
     ]
 
 
+def service_seeds():
+    service = compiler.read(STAGES / "mirror.proto")
+    inner = {"number": -1, "words": ["é", ""]}
+    arguments = [
+        {"i32": -1, "u64": 2**64 - 1, "s32": -(2**31), "sf64": -2, "real": 0.5, "flag": True},
+        {
+            "text": "a€😀",
+            "blob": "AAEC",
+            "maybe": 0,
+            "colour": "BLUE",
+            "when": "2030-01-01T00:00:00Z",
+        },
+        {
+            "inner": inner,
+            "inners": [inner, {}],
+            "counts": [1, -1, 300],
+            "reals": [1],
+            "blobs": [""],
+        },
+    ]
+    echoes = [b"Mirror.Echo\n" + service.encode(service.find("Echo"), it) for it in arguments]
+    return [*echoes, b"Mirror.Spoil\n\x08\1", b"Mirror.Print\n"]
+
+
 SEEDS = {
+    "service": service_seeds,
     "caplets": caplets_seeds,
     "firewall": firewall_seeds,
     "http": http_seeds,
@@ -229,6 +255,11 @@ def sources(target, folder):
             return [*own, packed_site(folder), LIBS / "stages/http/head.c", *requests]
         case "memcached":
             return [LIBS / "stages/memcached/memcached.c"]
+        case "service":
+            schema = compiler.read(STAGES / "mirror.proto").schema
+            (tables := folder / "tables.c").write_text(c_code.tables(schema))
+            flags = [*c_code.include_flags(schema), *c_code.FLAGS]
+            return [STAGES / "mirror.c", tables, LIBS / "service/service.c", *flags]
         case "tcp":
             lwip = (VENDOR / f"lwip/core/{name}.c" for name in tcp._SOURCES)
             return [*own, *lwip, *tcp.options(16 << 10, 32 << 10)]

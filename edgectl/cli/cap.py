@@ -11,9 +11,10 @@ import click
 
 from edgectl import units
 from edgectl.caplets import channel, constraints, keys
-from edgectl.caplets.token import MAX_TEXT, Item, Kind, Token, word
+from edgectl.caplets.token import MAX_TEXT, Item, Kind, Token, covers, word
+from edgectl.cli import procedures
 from edgectl.cli.shared import PATH, adding, json_option, parsed, print_json, print_table
-from edgectl.errors import Mistake, printable, shown
+from edgectl.errors import Mistake, printable, shown, suggest
 
 
 @contextmanager
@@ -33,12 +34,22 @@ def read_token(given: str) -> Token:
         return Token.parse(file.read(MAX_TEXT + 1))
 
 
-def _read_key(path: Path) -> bytes:
+def _check_offered(rights: list[Item], offered: list[str]) -> None:
+    for right in (it for it in rights if it[0] == Kind.CAPABILITY):
+        if not any(covers(right, (Kind.CAPABILITY, it.encode())) for it in offered):
+            name = right[1].decode()
+            raise Mistake(f"the chain has no procedure {shown(name)}", fix=suggest(name, offered))
+
+
+def _read_key(path: Path, rights: list[Item]) -> bytes:
     if not (path.is_dir() or path.suffix.lower() in (".yaml", ".yml")):
         return keys.read(path)
     from edgectl import chain  # slow to import
 
-    guards = [it for it in chain.load(path).stages if it.is_built_in("caplets")]
+    loaded = chain.load(path)
+    if loaded.service:
+        _check_offered(rights, [*loaded.service.procedures, channel.REVOKE])
+    guards = [it for it in loaded.stages if it.is_built_in("caplets")]
     if not (guards and guards[0].secret_files):
         cause = "its key is a secret that only a host has" if guards else "it has no `caplets`"
         raise Mistake(cause, where=str(path), fix="Give the key's file in place of the chain.")
@@ -104,7 +115,7 @@ def mint(path: Path, **given: Any) -> None:
     """Make a token from a device's key."""
     if not (given["allow"] or given["name"]):
         raise click.UsageError("Give --allow or --name. --allow '*' allows everything.")
-    _grant(lambda rights, limits: Token.mint(_read_key(path), rights, limits), **given)
+    _grant(lambda rights, limits: Token.mint(_read_key(path, rights), rights, limits), **given)
 
 
 @command.command("derive")
@@ -187,10 +198,26 @@ def _call(token: str, address: str, procedure: str, body: bytes, **given: Any) -
 @click.argument("procedure")
 @click.argument("body", default="")
 @click.option("--forward-secrecy", is_flag=True, help="Agree on a key with X25519 first.")
+@click.option(
+    "--service", "path", metavar="CHAIN|FILE.proto", type=PATH, help="BODY and the reply are JSON."
+)
 @_calling
-def call(token: str, address: str, procedure: str, body: str, **given: Any) -> None:
+def call(
+    token: str, address: str, procedure: str, body: str, path: Path | None, **given: Any
+) -> None:
     """Send one request to HOST:PORT, and print the reply."""
-    click.echo(_call(token, address, procedure, os.fsencode(body), **given), nl=False)
+    if not path:
+        return click.echo(_call(token, address, procedure, os.fsencode(body), **given), nl=False)
+    from edgectl.proto.service import Failure  # slow to import
+
+    service = procedures.read_service(path)
+    with _mistakes():
+        found = service.find(procedure)
+        arguments = service.encode(found, procedures.read_json(body))
+    try:
+        print_json(service.result(found, _call(token, address, found.name, arguments, **given)))
+    except Failure as failure:
+        raise Mistake(f"failed: {failure}") from None
 
 
 @command.command("revoke")

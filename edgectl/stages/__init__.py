@@ -14,12 +14,15 @@ import re
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from edgectl import fields, units
 from edgectl.document import Document, Key
 from edgectl.errors import Mistake, shown, suggest
 from edgectl.places import LIBS
+
+if TYPE_CHECKING:
+    from edgectl.proto.service import Service
 
 
 @dataclass
@@ -35,6 +38,7 @@ class Stage:
     settings: dict[str, str] = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict)  # more settings, and their secrets' names
     secret_files: dict[str, Path] = field(default_factory=dict)  # by name; never in a bundle
+    service: "Service | None" = None
     packed: Path = Path()  # a file or folder that goes into its image
     takes: tuple[str, str] = ("", "")  # on other connections, and on TCP ones
     gives: tuple[str, str] = ("", "")

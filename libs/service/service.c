@@ -1,0 +1,251 @@
+/* Protocol Buffers' wire format, to and from structs. It recurses only as deep as the tables do. */
+#include "service.h"
+#include <string.h>
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "numbers are copied as they are");
+
+enum {
+    MAX_FAILURE = 120
+};
+enum wire {
+    VARINT,
+    FIXED64,
+    SIZED,
+    FIXED32 = 5
+};
+
+struct span {
+    uint8_t *start, *end;
+};
+
+static enum wire wire_of(const struct service_field *field)
+{
+    if (field->type == SERVICE_FIXED)
+        return field->size == 8 ? FIXED64 : FIXED32;
+    return field->type < SERVICE_FIXED ? VARINT : SIZED;
+}
+
+/* UTF-8 without a zero, which would hide the rest from C. */
+static bool is_text(const uint8_t *at, size_t len)
+{
+    for (const uint8_t *end = at + len; at < end;) {
+        uint32_t code = *at++;
+        if (code && code < 0x80)
+            continue;
+        int more = code >= 0xf0 ? 3 : code >= 0xe0 ? 2 : 1;
+        if (code < 0xc2 || code > 0xf4 || end - at < more)
+            return false;
+        code &= 0x3f >> more;
+        for (int i = 0; i < more; i++) {
+            if (*at >> 6 != 2)
+                return false;
+            code = code << 6 | (*at++ & 0x3f);
+        }
+        if (code < 2u << 5 * more || code > 0x10ffff || code >> 11 == 0xd800 >> 11)
+            return false;
+    }
+    return true;
+}
+
+/* ---- Decoding, from the start of `in` ---- */
+
+static bool take_varint(struct span *in, int max_bytes, uint64_t *value)
+{
+    *value = 0;
+    for (int i = 0; i < max_bytes && in->start < in->end; i++) {
+        *value |= (uint64_t)(*in->start & 0x7f) << 7 * i;
+        if (*in->start++ < 0x80)
+            return true;
+    }
+    return false;
+}
+
+/* Gives a number in `value`, or else the bytes in `part`. */
+static bool take(struct span *in, enum wire wire, uint64_t *value, struct span *part)
+{
+    if (wire == VARINT)
+        return take_varint(in, 10, value);
+    uint64_t len = wire == FIXED64 ? 8 : 4;
+    if (wire == SIZED ? !take_varint(in, 5, &len) : wire != FIXED64 && wire != FIXED32)
+        return false;
+    if (len > (size_t)(in->end - in->start))
+        return false;
+    *part = (struct span){in->start, in->start + len};
+    in->start = part->end;
+    return true;
+}
+
+static bool decode(const struct service_field *fields, struct span in, uint8_t *message);
+
+static bool decode_value(const struct service_field *field, struct span *in, uint8_t *message)
+{
+    uint64_t value = 0;
+    struct span part = {};
+    uint8_t *to = message + field->offset;
+    if (!take(in, wire_of(field), &value, &part))
+        return false;
+    if (field->shape == SERVICE_OPTIONAL)
+        message[field->mark] = true;
+    if (field->shape == SERVICE_REPEATED) {
+        uint16_t *count = (uint16_t *)(message + field->mark);
+        if (*count == field->max_count)
+            return false;
+        to += (*count)++ * field->size;
+    }
+    if (field->type == SERVICE_MESSAGE)
+        return decode(field->fields, part, to);
+    if (field->type < SERVICE_FIXED) {
+        if (field->type == SERVICE_ZIGZAG)
+            value = (field->size == 4 ? (uint32_t)value : value) >> 1 ^ -(value & 1);
+        if (field->type == SERVICE_BOOL)
+            value = value != 0;
+        memcpy(to, &value, field->size);
+        return true;
+    }
+    size_t len = (size_t)(part.end - part.start);
+    if (field->type != SERVICE_FIXED && len > field->max_size)
+        return false;
+    memset(to, 0, field->size);
+    if (field->type == SERVICE_BYTES) {
+        *(uint16_t *)to = (uint16_t)len;
+        to += sizeof(uint16_t);
+    }
+    memcpy(to, part.start, len);
+    return field->type != SERVICE_STRING || is_text(to, len);
+}
+
+static bool decode(const struct service_field *fields, struct span in, uint8_t *message)
+{
+    while (in.start < in.end) {
+        uint64_t tag, unused;
+        struct span part = {};
+        if (!take_varint(&in, 5, &tag) || tag > UINT32_MAX || tag < 8)
+            return false;
+        const struct service_field *field = fields;
+        while (field->number && field->number != tag >> 3)
+            field++;
+        enum wire wire = tag & 7;
+        if (field->number && wire == wire_of(field)) {
+            if (!decode_value(field, &in, message))
+                return false;
+            continue;
+        }
+        if (!take(&in, wire, &unused, &part))
+            return false;
+        /* It is packed; or it is unknown, and so skipped. */
+        while (wire == SIZED && field->shape == SERVICE_REPEATED && part.start < part.end)
+            if (!decode_value(field, &part, message))
+                return false;
+    }
+    return true;
+}
+
+/* ---- Encoding, backward from the end of `out`, so that a length is known when it is due ---- */
+
+static bool put(struct span *out, const void *data, size_t len)
+{
+    if (len > (size_t)(out->end - out->start))
+        return false;
+    memcpy(out->end -= len, data, len);
+    return true;
+}
+
+static bool put_varint(struct span *out, uint64_t value)
+{
+    uint8_t bytes[10], len = 0;
+    for (; value >= 0x80; value >>= 7)
+        bytes[len++] = (uint8_t)value | 0x80;
+    bytes[len++] = (uint8_t)value;
+    return put(out, bytes, len);
+}
+
+static bool encode(const struct service_field *field, const uint8_t *message, struct span *out);
+
+static bool encode_value(const struct service_field *field, const uint8_t *from, struct span *out)
+{
+    if (field->type == SERVICE_MESSAGE)
+        return encode(field->fields, from, out);
+    if (field->type == SERVICE_FIXED)
+        return put(out, from, field->size);
+    if (field->type == SERVICE_BYTES) {
+        uint16_t len = *(const uint16_t *)from;
+        return len <= field->max_size && put(out, from + sizeof len, len);
+    }
+    if (field->type == SERVICE_STRING) {
+        size_t len = strnlen((const char *)from, field->size);
+        return len <= field->max_size && is_text(from, len) && put(out, from, len);
+    }
+    uint64_t value = 0;
+    memcpy(&value, from, field->size);
+    if (field->size == 4 && field->type != SERVICE_UNSIGNED)
+        value = (uint64_t)(int32_t)value;
+    return put_varint(out, field->type == SERVICE_ZIGZAG ? value << 1 ^ -(value >> 63) : value);
+}
+
+static size_t count_of(const struct service_field *field, const uint8_t *message)
+{
+    if (field->shape == SERVICE_REPEATED)
+        return *(const uint16_t *)(message + field->mark);
+    if (field->shape == SERVICE_OPTIONAL)
+        return message[field->mark];
+    size_t len = field->type == SERVICE_STRING ? 1 : field->type == SERVICE_BYTES ? 2 : field->size;
+    return memcmp(message + field->offset, &(uint64_t){0}, len) != 0;
+}
+
+static bool encode(const struct service_field *field, const uint8_t *message, struct span *out)
+{
+    for (; field->number; field++) {
+        bool is_packed = field->shape == SERVICE_REPEATED && field->type < SERVICE_STRING;
+        enum wire wire = is_packed ? SIZED : wire_of(field);
+        size_t count = count_of(field, message);
+        if (count > field->max_count)
+            return false;
+        for (uint8_t *end = out->end; count--;) {
+            if (!encode_value(field, message + field->offset + count * field->size, out))
+                return false;
+            if (is_packed && count)
+                continue;
+            if ((wire == SIZED && !put_varint(out, (size_t)(end - out->end))) ||
+                !put_varint(out, field->number << 3 | wire))
+                return false;
+            end = out->end;
+        }
+    }
+    return true;
+}
+
+/* ---- Calls ---- */
+
+static void fail(const struct fwp_msg *msg, const char *why)
+{
+    uint8_t out[1 + MAX_FAILURE] = {1};
+    size_t len = strnlen(why, MAX_FAILURE);
+    memcpy(out + 1, why, len);
+    fwp_reply(msg, out, 1 + len);
+}
+
+static void call(const struct service_procedure *it, const struct fwp_msg *msg, struct span in)
+{
+    _Alignas(8) uint8_t request[it->request_size], reply[it->reply_size];
+    uint8_t bytes[1 + it->max_encoded];
+    struct span out = {bytes + 1, bytes + sizeof bytes};
+    memset(request, 0, sizeof request);
+    memset(reply, 0, sizeof reply);
+    if (!decode(it->request, in, request))
+        return fail(msg, "the arguments are malformed, or over their limits");
+    const char *why = it->run(request, reply);
+    if (why || !encode(it->reply, reply, &out))
+        return fail(msg, why ? why : "it ran, but its result is over its limits, or not UTF-8");
+    *--out.end = 0;
+    fwp_reply(msg, out.end, (size_t)(bytes + sizeof bytes - out.end));
+}
+
+void service_dispatch(const struct service_procedure *it, struct fwp_msg *msg)
+{
+    for (; it->name; it++) {
+        size_t len = strlen(it->name);
+        if (msg->len > len && msg->data[len] == '\n' && !memcmp(msg->data, it->name, len))
+            return call(it, msg, (struct span){msg->data + len + 1, msg->data + msg->len});
+    }
+    fail(msg, "there is no such procedure");
+}

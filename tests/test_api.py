@@ -80,7 +80,7 @@ def test_every_route_with_a_bad_token_or_another_tenant_s(node, version, tmp_pat
     assert sum(map(len, paths.values())) == len(routes.ROUTES) > 20
     open_to_all = set()
     for template, operations in paths.items():
-        path = template.format(tenant="acme", name="shop")
+        path = template.format(tenant="acme", name="shop", device="shop", procedure="a", request=1)
         for method in map(str.upper, operations):
             for token in (None, expired, revoked, forged, "host_AAAA", "\xe9"):
                 assert ask(node, method, path, token)[0] == 401, (method, path, token)
@@ -93,7 +93,7 @@ def test_every_route_with_a_bad_token_or_another_tenant_s(node, version, tmp_pat
                 assert not re.search(rb"acme|shop|hidden|\"pid\"", answer) or path == "/v1/audit", (
                     path
                 )
-    reads = "openapi.json self chains status metrics logs audit flows hosts"
+    reads = "openapi.json self chains status metrics logs audit flows hosts devices"
     assert open_to_all == {f"GET {it}" for it in reads.split()}
     assert {it["by"] for it in rival.api.get("/v1/audit")} == {f"token {rival.token.split('_')[1]}"}
     assert (
@@ -218,9 +218,10 @@ def test_bad_requests_get_a_named_error_and_change_nothing(node, version, tmp_pa
             == 400
         )
         route = rng.choice([it for it in routes.ROUTES if it.body and "capture" not in it.path])
-        target = route.path.format(tenant="default", name=rng.choice(["edge", "%0a", "..."]))
+        name = rng.choice(["edge", "%0a", "..."])
+        target = route.path.format(tenant="default", name=name, device=name, procedure=name)
         status, answer = ask(node, route.method, target, token, mangled(rng.choice(wishes)))
-        assert status in (200, 400, 404), answer
+        assert status in (200, 400, 404, 413), answer
     assert (api.get("/v1/chains"), list(node.home.glob("state/bundles/*"))) == ([], [])
 
     remote = ("status", "--host", node.url)

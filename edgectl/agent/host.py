@@ -12,6 +12,7 @@ from edgectl.agent.bundles import Bundles
 from edgectl.agent.database import Database, LocalStore
 from edgectl.agent.engine import Engine
 from edgectl.agent.etcd import EtcdStore
+from edgectl.agent.hub import Hub
 from edgectl.agent.leader import Leader
 from edgectl.agent.problems import Problem, log
 from edgectl.agent.records import FORMAT, Member, Pool
@@ -47,6 +48,7 @@ class Host:
         self.versions = Versions(engine, database, self.bundles, vault)
         self.steward = Steward(self.store, self.versions, own.name)
         self.peers = outside.session(own.api.ca if own.api else None)
+        self.hub: Hub | None = None
         self._member: Member
         self._is_open = asyncio.Event()
         self._identity = database.own.get(("host", "identity")) or os.urandom(8).hex()

@@ -16,6 +16,7 @@ from edgectl.agent import outside, settings, web
 from edgectl.agent.database import Database
 from edgectl.agent.engine import Ended, Engine
 from edgectl.agent.host import Host
+from edgectl.agent.hub import Hub
 from edgectl.agent.problems import Problem, log
 from edgectl.agent.store import UNREAD
 from edgectl.agent.vault import Vault, own_key
@@ -42,10 +43,16 @@ def _take_seat(folder: Path) -> socket.socket:
     return sock
 
 
-def _listen(what: str, address: tuple[str, int]) -> socket.socket:
+def _listen(what: str, address: tuple[str, int], kind: int = socket.SOCK_STREAM) -> socket.socket:
     family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
     try:
-        return socket.create_server(address, family=family, dualstack_ipv6=address[0] == "::")
+        if kind == socket.SOCK_STREAM:
+            return socket.create_server(address, family=family, dualstack_ipv6=address[0] == "::")
+        sock = socket.socket(family, kind)
+        if address[0] == "::":
+            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        sock.bind(address)
+        return sock
     except OSError as error:
         cause = os.strerror(error.errno or 0)
         raise Problem(
@@ -84,6 +91,7 @@ async def _run(
             host = Host(own, *parts, tasks)
             stack.push_async_callback(host.close)
             await host.start(isolations)
+            host.hub = Hub(doors.hub, parts[0], host.vault) if doors.hub else None
             await stack.enter_async_context(web.serving(host, doors))
             await host.ready()
             # So that a command which follows `ready` finds the pool, if that can be had.
@@ -123,6 +131,7 @@ def serve(own: settings.Host, options: dict[str, Any]) -> None:
             outside.tls(ssl.Purpose.CLIENT_AUTH, None, own.api.cert, own.api.key)
             if own.api
             else None,
+            own.hub and _listen("hub", own.hub, socket.SOCK_DGRAM),
         )
         database, vault = (
             Database(folder),

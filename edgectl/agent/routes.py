@@ -5,11 +5,14 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from edgectl.agent import deploying, observing, operating
+from edgectl.agent import deploying, devices, observing, operating
 from edgectl.agent.call import Call, Route
 
 _CHAIN = "/v1/chains/{tenant}/{name}"
 _AFTER = {"after": "Only records with a higher `sequence`."}
+_DEVICE = "/v1/devices/{tenant}/{device}"
+_WAIT = {"wait": f"Wait up to so many seconds for it, at most {devices.MAX_WAIT}."}
+_KEY = {"key": "With the same again, it is the same request. Also the header `Idempotency-Key`."}
 _HOST = "Another host of the pool, to which the request is passed on."
 _ACCESS = {
     "anyone": "For any token. A tenant gets only its own.",
@@ -71,6 +74,20 @@ ROUTES = [
         gives="application/octet-stream",
         is_per_host=True,
     ),
+    Route("GET", "/v1/devices", "anyone", devices.list_devices),
+    Route("GET", _DEVICE, "tenant", devices.show_device),
+    Route("PUT", _DEVICE, "tenant", devices.add_device, devices.NewDevice),
+    Route("DELETE", _DEVICE, "tenant", devices.remove_device),
+    Route(
+        "POST",
+        _DEVICE + "/call/{procedure}",
+        "tenant",
+        devices.call_device,
+        devices.Arguments,
+        query=_WAIT | _KEY,
+    ),
+    Route("GET", _DEVICE + "/requests/{request}", "tenant", devices.show_request, query=_WAIT),
+    Route("GET", f"{_DEVICE}/log", "tenant", devices.show_device_log, query=_AFTER | _WAIT),
     Route("GET", "/v1/hosts", "anyone", operating.list_hosts),
     Route("PATCH", "/v1/hosts/{name}", "operator", operating.edit_host, operating.HostEdit),
     Route("DELETE", "/v1/hosts/{name}", "operator", operating.forget_host),

@@ -158,6 +158,7 @@ class Host(Section):
     before: File | None = None
     after: File | None = None
     health: Endpoint | None = None
+    hub: Endpoint | None = None
     secrets_key: File | None = None
     api: Api | None = None
     pool: Pool | None = None

@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from edgectl import fields, traffic
 from edgectl.agent.problems import Forbidden, Problem, Unauthorized, Unavailable, timestamp
+from edgectl.agent.reach import read_range
 from edgectl.agent.records import Needs, Token
 from edgectl.agent.store import Store
 from edgectl.agent.vault import Vault
@@ -47,6 +48,7 @@ class Grants(BaseModel):
     addresses: list[_Prefix] = Field(default=[], max_length=256)
     matches: list[_Prefix] = Field(default=[], max_length=256)
     backends: list[Annotated[str, AfterValidator(_backend)]] = Field(default=[], max_length=256)
+    devices: list[Annotated[str, AfterValidator(read_range)]] = Field(default=[], max_length=64)
     isolation: Literal["process", "kvm", "firecracker"] = "kvm"
     chains: int = Field(default=100, ge=0, le=MAX_CHAINS)
 

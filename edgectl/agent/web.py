@@ -36,6 +36,7 @@ class Doors(NamedTuple):
     health: socket.socket | None
     api: socket.socket | None
     tls: ssl.SSLContext | None
+    hub: socket.socket | None
 
 
 class _Door:

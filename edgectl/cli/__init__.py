@@ -23,6 +23,7 @@ _COMMANDS = [
     "hosts",
     "token",
     "secret",
+    "device",
     "client",
     "cap",
     "plugin",

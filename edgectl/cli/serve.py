@@ -26,6 +26,12 @@ from edgectl.cli.shared import PATH, pairs, parsed
     callback=parsed(settings.endpoint),
     help="Answer health checks here.",
 )
+@click.option(
+    "--hub",
+    metavar="ADDRESS:PORT",
+    callback=parsed(settings.endpoint),
+    help="Talk to devices on this UDP port.",
+)
 @click.option("--check", is_flag=True, help="Only check the file, and show what it says.")
 def command(path: Path | None, labels: tuple[str, ...], check: bool, **flags: Any) -> None:
     """Serve what is deployed, also after a restart. Options override the file.

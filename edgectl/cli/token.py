@@ -44,6 +44,13 @@ def command() -> None:
 )
 @click.option("--backend", "backends", metavar="HOST:PORT", multiple=True, help="Grants a backend.")
 @click.option(
+    "--device",
+    "devices",
+    metavar="PREFIX[:PORTS]",
+    multiple=True,
+    help="Grants devices at these UDP addresses.",
+)
+@click.option(
     "--isolation",
     type=click.Choice(["process", "kvm", "firecracker"]),
     help="The weakest that a chain may ask for.  [default: kvm, and auto]",
@@ -75,7 +82,7 @@ def create(
         print_json(made)
         return
     click.echo(f"token {made['id']} expires at {made['expires']}", err=True)
-    if tenant and not only_metrics and not {"listen", "matches"} & grants.keys():
+    if tenant and not only_metrics and not {"listen", "matches", "devices"} & grants.keys():
         click.echo("note: without --listen or --match, it cannot deploy anything", err=True)
     click.echo(made["token"])
 

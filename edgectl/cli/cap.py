@@ -169,8 +169,8 @@ def _connect(address: str, bind: str | None) -> socket.socket:
     return sock
 
 
-def _call(token: str, address: str, procedure: str, body: bytes, **given: Any) -> bytes:
-    held, timeout = read_token(token), given["timeout"]
+def _call(held: Token, address: str, procedure: str, body: bytes, **given: Any) -> bytes:
+    timeout = given["timeout"]
     with _mistakes(), _connect(address, given["bind"]) as sock:
         held.check((Kind.CAPABILITY, word(procedure)))
         try:
@@ -206,8 +206,9 @@ def call(
     token: str, address: str, procedure: str, body: str, path: Path | None, **given: Any
 ) -> None:
     """Send one request to HOST:PORT, and print the reply."""
+    held = read_token(token)
     if not path:
-        return click.echo(_call(token, address, procedure, os.fsencode(body), **given), nl=False)
+        return click.echo(_call(held, address, procedure, os.fsencode(body), **given), nl=False)
     from edgectl.proto.service import Failure  # slow to import
 
     service = procedures.read_service(path)
@@ -215,7 +216,7 @@ def call(
         found = service.find(procedure)
         arguments = service.encode(found, procedures.read_json(body))
     try:
-        print_json(service.result(found, _call(token, address, found.name, arguments, **given)))
+        print_json(service.result(found, _call(held, address, found.name, arguments, **given)))
     except Failure as failure:
         raise Mistake(f"failed: {failure}") from None
 
@@ -227,11 +228,12 @@ def call(
 @_calling
 def revoke(token: str, address: str, target: str, **given: Any) -> None:
     """End a token, and all that derive from it. The first needs the capability caplets.revoke."""
+    held = read_token(token)
     if re.fullmatch(r"[0-9a-fA-F]{16}", target.strip()):
         ended = bytes.fromhex(target)
-    elif (found := read_token(target)).device == read_token(token).device:
+    elif (found := read_token(target)).device == held.device:
         ended = found.id
     else:
         raise Mistake("the two tokens are for different devices")
-    _call(token, address, channel.REVOKE, ended, **given)
+    _call(held, address, channel.REVOKE, ended, **given)
     click.echo(f"revoked {ended.hex()}")

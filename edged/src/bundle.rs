@@ -8,6 +8,7 @@ use pool::{Image, Isolation};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
+use std::env::consts::ARCH;
 use std::{collections::HashMap, fs::File, io::Read, path::Path};
 
 const MAX_SIZE: u64 = 512 << 20;
@@ -105,6 +106,17 @@ fn parse<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> Result<T> {
 
 impl Bundle {
     pub fn open(path: &Path) -> Result<Self> {
+        let (bundle, arch) = Self::open_for_any(path)?;
+        ensure!(
+            arch == ARCH,
+            "{}: this bundle is for {arch}, and this machine is {ARCH}\nMake it again with `edgectl build --arch {ARCH}`.",
+            path.display()
+        );
+        Ok(bundle)
+    }
+
+    /// Also says which processor its programs are for: this one, if it has those.
+    pub fn open_for_any(path: &Path) -> Result<(Self, &'static str)> {
         let read = || {
             let file = File::open(path)?;
             ensure!(file.metadata()?.len() <= MAX_SIZE, "it is larger than 512 MiB");
@@ -146,7 +158,7 @@ impl Bundle {
         Ok(())
     }
 
-    pub fn parse(bytes: &[u8]) -> Result<Self> {
+    fn parse(bytes: &[u8]) -> Result<(Self, &'static str)> {
         let damaged = "it is damaged";
         let files = Files::of_tar(bytes).context(damaged)?;
         let (digest, artifact) = find_artifact(&files).context(damaged)?;
@@ -171,7 +183,9 @@ impl Bundle {
         let manifest: Manifest = parse("manifest", config)?;
         manifest.check()?;
 
-        let platform = format!("{}-sandbox", std::env::consts::ARCH);
+        let arches = arches(&manifest);
+        let arch = arches.first().filter(|_| !arches.contains(&ARCH)).map_or(ARCH, |other| other);
+        let platform = format!("{arch}-sandbox");
         let layer =
             |digest| layers.get(digest).with_context(|| format!("it has no layer {digest:?}"));
         // Many groups may name one layer, and each gets a copy.
@@ -187,16 +201,14 @@ impl Bundle {
                 .get(&platform)
                 .with_context(|| format!("it has no image for {platform}"))?;
             let file = layer(&blobs.image)?;
-            let image = Image::parse(file)
+            let image = Image::parse(file, arch)
                 .with_context(|| format!("the image of group {} is refused", group.name))?;
             let lines = |digest| {
                 serde_json::from_slice(layer(digest)?).context("its source lines are not valid")
             };
             let mut micro_vms = Vec::new();
             for isolation in [Isolation::Firecracker, Isolation::Unikraft] {
-                if let Some(blobs) =
-                    group.images.get(&format!("{}-{isolation}", std::env::consts::ARCH))
-                {
+                if let Some(blobs) = group.images.get(&format!("{arch}-{isolation}")) {
                     let (image, footprint) = (layer(&blobs.image)?.to_vec(), blobs.footprint);
                     micro_vms.push(MicroVmProgram {
                         isolation,
@@ -208,8 +220,16 @@ impl Bundle {
             }
             Ok(Program { image, image_size: file.len(), lines: lines(&blobs.lines)?, micro_vms })
         });
-        Ok(Self { digest, programs: programs.collect::<Result<_>>()?, manifest })
+        Ok((Self { digest, programs: programs.collect::<Result<_>>()?, manifest }, arch))
     }
+}
+
+/// The processors for which every group has an image.
+pub fn arches(manifest: &Manifest) -> Vec<&'static str> {
+    let has = |arch: &&str| {
+        manifest.groups.iter().all(|group| group.images.contains_key(&format!("{arch}-sandbox")))
+    };
+    Image::ARCHES.into_iter().map(|(arch, _)| arch).filter(has).collect()
 }
 
 fn find_artifact(files: &Files) -> Result<(String, Artifact)> {

@@ -8,7 +8,7 @@ use crate::log::{Entry, Log};
 use crate::manifest::Secrets;
 use crate::tenant::Tenants;
 use crate::worker::Desk;
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use pool::{Owner, WarmPool, sandbox};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -67,6 +67,9 @@ impl Loader {
 
     /// Runs the chain's init.
     pub fn load(&self, bundle: Bundle, secrets: &Secrets, number: u32) -> Result<Chain> {
+        if let Some(isolation) = bundle.manifest.isolation.or(self.options.isolation) {
+            isolation.check_machine().with_context(|| format!("chain {}", bundle.manifest.name))?;
+        }
         let tenant = self.tenants().enrol(&bundle.manifest)?;
         let chain = Chain::load(
             bundle,

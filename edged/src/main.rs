@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use clap::Parser;
-use edged::bundle::Bundle;
+use edged::bundle::{Bundle, arches};
 use edged::chain::{Chain, Options, check_fits_sockets, overhead};
 use edged::host::{Host, Mode};
 use edged::lines::Lines;
@@ -143,7 +143,7 @@ fn execute(command: Command) -> Result<()> {
         }
         Command::Verify => json!(edged::steering::verify_standard_input()?),
         Command::Inspect { bundle } => {
-            let Bundle { digest, manifest, programs } = Bundle::open(&bundle)?;
+            let (Bundle { digest, manifest, programs }, _) = Bundle::open_for_any(&bundle)?;
             let sizes: Vec<_> = programs.iter().map(|program| program.image_size).collect();
             let overheads: Value = Isolation::VARIANTS
                 .iter()
@@ -152,7 +152,7 @@ fn execute(command: Command) -> Result<()> {
             let fits_sockets = check_fits_sockets(&manifest).is_ok();
             json!({
                 "digest": digest, "manifest": manifest, "image_sizes": sizes,
-                "overheads": overheads, "fits_sockets": fits_sockets,
+                "overheads": overheads, "fits_sockets": fits_sockets, "arches": arches(&manifest),
             })
         }
         Command::Snapshot { bundle } => snapshot(Bundle::open(&bundle)?)?,

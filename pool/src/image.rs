@@ -1,6 +1,5 @@
 //! A group's image, checked. The kernel never sees the tenant's ELF file, only these bytes.
 
-use crate::arch;
 use mma::abi;
 use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64};
@@ -27,9 +26,13 @@ pub struct Image {
 }
 
 impl Image {
-    pub fn parse(file: &[u8]) -> Result<Self, ImageError> {
+    /// The processors that have a sandbox.
+    pub const ARCHES: [(&str, elf::Machine); 2] =
+        [("x86_64", elf::EM_X86_64), ("aarch64", elf::EM_AARCH64)];
+
+    pub fn parse(file: &[u8], arch: &str) -> Result<Self, ImageError> {
         let header = FileHeader64::<LE>::parse(file)?;
-        if header.e_machine(LE) != arch::ELF_MACHINE {
+        if !Self::ARCHES.contains(&(arch, header.e_machine(LE))) {
             return Err(ImageError::Processor);
         }
         let all = header.program_headers(LE, file)?;

@@ -7,6 +7,7 @@ pub mod list;
 mod memory;
 pub mod microvm;
 pub mod pipeline;
+mod program;
 pub mod sandbox;
 pub mod scheduler;
 pub mod shelf;
@@ -17,6 +18,9 @@ mod warm;
 
 #[cfg(target_arch = "x86_64")]
 #[path = "x86_64/mod.rs"]
+mod arch;
+#[cfg(target_arch = "aarch64")]
+#[path = "aarch64/mod.rs"]
 mod arch;
 
 pub use arch::prefetch;

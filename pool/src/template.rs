@@ -2,6 +2,8 @@
 
 use crate::memory::Memory;
 use crate::microvm::{Guest, Original, ToolsError};
+use crate::program::sealed_file;
+#[cfg(target_arch = "x86_64")]
 use crate::sandbox::kvm::{Machine, Model};
 use crate::sandbox::process::Process;
 use crate::sandbox::{Error, INTERRUPT_GRACE, Step, longest_wait};
@@ -40,6 +42,7 @@ pub enum InitError {
 
 enum Mould {
     Process(File),
+    #[cfg(target_arch = "x86_64")]
     Kvm(Model),
 }
 
@@ -87,6 +90,7 @@ impl Template {
     /// Finds out whether an isolation works here, by making a sandbox. Returns what it would use.
     pub fn probe(isolation: Isolation) -> Result<String, InitError> {
         if isolation.is_micro_vm() {
+            isolation.check_machine()?;
             let tools = crate::microvm::Tools::find(isolation)?;
             crate::microvm::probe(&tools)?;
             return Ok(tools.summary.clone());
@@ -149,15 +153,17 @@ impl Template {
 impl Local {
     fn new(isolation: Isolation, image: &Image, setup: Setup) -> Result<Self, Error> {
         const HEAP_ALIGNMENT: usize = 16;
+        isolation.check_machine()?;
         let extra = setup.settings.len() + setup.heap_size as usize;
         let end = abi::DATA + image.globals_size + extra + HEAP_ALIGNMENT;
         let memory_size = end.next_multiple_of(abi::PAGE) - abi::STACK;
         let mould = match isolation {
-            Isolation::Process => {
-                let program = arch::process::program(image, memory_size);
-                Mould::Process(arch::sealed_file(&program).step("store the image")?)
+            #[cfg(target_arch = "x86_64")]
+            Isolation::Kvm => Mould::Kvm(Model::new(image, memory_size)?),
+            _ => {
+                let program = arch::process::program(image, memory_size)?;
+                Mould::Process(sealed_file(&program).step("store the image")?)
             }
-            _ => Mould::Kvm(Model::new(image, memory_size)?),
         };
         let globals = Arc::new(Snapshot::of_globals(&image.globals));
         Ok(Self {
@@ -182,6 +188,7 @@ impl Local {
                 init(&mut process, &self.setup, log)?;
                 process.memory.snapshot()
             }
+            #[cfg(target_arch = "x86_64")]
             Mould::Kvm(model) => {
                 let mut machine = Machine::new(model, memory)?;
                 init(&mut machine, &self.setup, log)?;
@@ -206,6 +213,7 @@ impl Local {
         let memory = self.memory(snapshot)?;
         Ok(match &self.mould {
             Mould::Process(program) => Box::new(Process::new(program, memory, cpu)?),
+            #[cfg(target_arch = "x86_64")]
             Mould::Kvm(model) => Box::new(Machine::new(model, memory)?),
         })
     }

@@ -1,5 +1,4 @@
 #![cfg(test)]
-#![cfg(target_arch = "x86_64")]
 
 use mma::abi::{DATA, DATA_END, IMAGE, IMAGE_END, PAGE};
 use pool::{Image, ImageError};
@@ -19,6 +18,10 @@ const CODE: Segment = Segment { flags: 5, address: IMAGE, in_file: 100, in_memor
 const CONSTANTS: Segment = Segment { flags: 4, address: IMAGE + PAGE, ..CODE };
 const GLOBALS: Segment = Segment { flags: 6, address: DATA, in_memory: DATA_END - DATA, ..CODE };
 
+fn parse(file: &[u8]) -> Result<Image, ImageError> {
+    Image::parse(file, "x86_64")
+}
+
 fn elf(segments: &[Segment]) -> Vec<u8> {
     let mut file = b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0".to_vec();
     file.extend(bytemuck::bytes_of(&[libc::ET_EXEC, libc::EM_X86_64, 1, 0]));
@@ -35,7 +38,7 @@ fn elf(segments: &[Segment]) -> Vec<u8> {
 #[test]
 fn only_code_constants_and_globals_in_their_places_are_accepted() {
     let good = [CODE, CONSTANTS, GLOBALS];
-    assert!(Image::parse(&elf(&good)).is_ok());
+    assert!(parse(&elf(&good)).is_ok());
     let mut bad = vec![
         vec![],
         vec![CODE, CONSTANTS],
@@ -58,7 +61,7 @@ fn only_code_constants_and_globals_in_their_places_are_accepted() {
         bad.extend(changes.map(|changed| [&good[..n], &[changed], &good[n + 1..]].concat()));
     }
     for (n, segments) in bad.iter().enumerate() {
-        assert!(matches!(Image::parse(&elf(segments)), Err(ImageError::Layout)), "case {n}");
+        assert!(matches!(parse(&elf(segments)), Err(ImageError::Layout)), "case {n}");
     }
 }
 
@@ -66,16 +69,17 @@ fn only_code_constants_and_globals_in_their_places_are_accepted() {
 fn another_processor_or_format_is_named() {
     let mut file = elf(&[CODE, CONSTANTS, GLOBALS]);
     file[18] = libc::EM_AARCH64 as u8;
-    assert!(matches!(Image::parse(&file), Err(ImageError::Processor)));
+    assert!(matches!(parse(&file), Err(ImageError::Processor)));
+    assert!(Image::parse(&file, "aarch64").is_ok());
     file[4] = libc::ELFCLASS32;
-    assert!(matches!(Image::parse(&file), Err(ImageError::Format(_))));
+    assert!(matches!(parse(&file), Err(ImageError::Format(_))));
 }
 
 #[test]
 fn no_damage_to_the_headers_panics() {
     let mut rng = fastrand::Rng::with_seed(1);
     let good = elf(&[CODE, CONSTANTS, GLOBALS]);
-    assert!((0..HEADERS + CODE.in_file).all(|len| Image::parse(&good[..len]).is_err()));
+    assert!((0..HEADERS + CODE.in_file).all(|len| parse(&good[..len]).is_err()));
     let mut accepted = 0;
     for _ in 0..50_000 {
         let mut file = good.clone();
@@ -84,7 +88,7 @@ fn no_damage_to_the_headers_panics() {
             file[rng.usize(..HEADERS) / len * len..][..len]
                 .fill([0, 0xff, rng.u8(..)][rng.usize(..3)]);
         }
-        accepted += usize::from(Image::parse(&file).is_ok());
+        accepted += usize::from(parse(&file).is_ok());
     }
     assert!((1000..45_000).contains(&accepted));
 }

@@ -1,10 +1,11 @@
 //! A microVM as a sandbox. The host keeps its own copy of the guest's rings, which the MMA checks
 //! like any others, and the two sides take turns to send the slots that they filled.
 
+use super::crash;
 use super::link::{Link, MAX_BODY, MAX_FRAME, Received};
 use super::vmm::{Vmm, patience};
 use crate::sandbox::{Error, Frames, Step};
-use crate::{Crash, Fault, Outcome, Sandbox, arch, clock};
+use crate::{Crash, Fault, Outcome, Sandbox, clock};
 use bytemuck::Zeroable;
 use memmap2::{MmapMut, MmapRaw};
 use mma::abi::{self, RING_SLOTS, SLOT};
@@ -237,7 +238,7 @@ impl MicroVm {
                     (self.stage, self.frames) =
                         (header.stage, Some(bytemuck::pod_read_unaligned(&report[16..])));
                     self.take_indices(turn, &header)?;
-                    return Err(arch::fault_of_cause(cause, address));
+                    return Err(crash::fault_of_cause(cause, address));
                 }
                 _ => {}
             }
@@ -270,7 +271,7 @@ impl MicroVm {
     /// Unikraft's kernel tells of a fault only on its console, and may never finish doing so.
     fn check_console(&mut self) -> Result<(), Fault> {
         let alive = self.vmm.read_console();
-        match arch::unikraft_crash(self.vmm.printed()) {
+        match crash::unikraft_crash(self.vmm.printed()) {
             Some((fault, Some(instruction))) => {
                 let mut frames = Frames::default();
                 frames[0] = instruction.wrapping_sub(self.program);

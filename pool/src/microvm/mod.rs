@@ -1,5 +1,6 @@
 //! `firecracker` and `unikraft`: a Firecracker microVM, restored from a snapshot for one client.
 
+pub(crate) mod crash;
 mod launcher;
 mod link;
 mod machine;

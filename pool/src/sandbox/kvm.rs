@@ -2,8 +2,9 @@
 //! yields by writing to a page that has no memory behind it.
 
 use super::{Crash, Error, Fault, Keep, Outcome, Sandbox, Step};
-use crate::arch::{self, kvm as machine};
+use crate::arch::kvm as machine;
 use crate::memory::Memory;
+use crate::program::sealed_file;
 use crate::shelf::LINE;
 use crate::{Image, clock};
 use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, KVM_MEM_READONLY, kvm_userspace_memory_region};
@@ -50,14 +51,12 @@ impl Model {
         let kvm = Kvm::new().step("open /dev/kvm")?;
         let cpuid =
             kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).step("read KVM's CPU features")?;
-        let program =
-            arch::sealed_file(&machine::program(image, features)).step("store the image")?;
+        let program = sealed_file(&machine::program(image, features)).step("store the image")?;
         let program = MmapOptions::new()
             .offset(abi::PAGE as u64)
             .map_raw_read_only(&program)
             .step("map the image")?;
-        let tables =
-            arch::sealed_file(&machine::tables(image, memory_size)).step("store page tables")?;
+        let tables = sealed_file(&machine::tables(image, memory_size)).step("store page tables")?;
         Ok(Self { kvm, cpuid, program: Arc::new(program), tables })
     }
 }

@@ -1,12 +1,15 @@
 //! What every isolation offers: a protection domain that holds one group.
 
+#[cfg(target_arch = "x86_64")]
 pub(crate) mod kvm;
+pub(crate) mod lockdown;
 pub(crate) mod process;
 mod spawn;
 
 use crate::shelf::LINE;
 use mma::{Corrupt, Mailbox};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::unistd::{SysconfVar, sysconf};
 use std::{io, os::fd::BorrowedFd, time::Duration};
 
 #[derive(
@@ -32,6 +35,21 @@ pub enum Isolation {
 impl Isolation {
     pub fn is_micro_vm(self) -> bool {
         matches!(self, Self::Firecracker | Self::Unikraft)
+    }
+
+    /// Refuses a processor or a size of page that it is not made for.
+    pub fn check_machine(self) -> Result<(), Error> {
+        let page = sysconf(SysconfVar::PAGE_SIZE).step("read the size of a page")?.unwrap_or(0);
+        let cause = if self != Self::Process && !cfg!(target_arch = "x86_64") {
+            let arch = std::env::consts::ARCH;
+            format!("{self} needs x86-64, and this machine is {arch}\nUse `isolation: process`.")
+        } else if page as usize != mma::abi::PAGE {
+            let kib = page >> 10;
+            format!("this kernel's pages are {kib} KiB\nBoot a kernel that has 4 KiB pages.")
+        } else {
+            return Ok(());
+        };
+        Err(io::Error::other(cause)).step("make a sandbox")
     }
 }
 

@@ -2,10 +2,10 @@
 //! yield. A yield is a seccomp notification, which lets the two sides swap on one core.
 
 use super::spawn::{self, Child};
-use super::{Crash, Error, Fault, Keep, Outcome, Sandbox, Step};
+use super::{Crash, Error, Fault, Keep, Outcome, Sandbox, Step, lockdown};
 use crate::memory::Memory;
 use crate::shelf::LINE;
-use crate::{Tick, arch, clock};
+use crate::{Tick, clock};
 use mma::Mailbox;
 use nix::errno::Errno;
 use nix::sys::signal::{self, Signal};
@@ -74,8 +74,7 @@ impl Process {
                         self.state = State::Yielded(notice.id);
                         return Some(Outcome::Yielded);
                     }
-                    let (fault, instruction) =
-                        arch::process::fault(signal as i32, address, instruction);
+                    let (fault, instruction) = lockdown::fault(signal as i32, address, instruction);
                     self.state = State::Faulted { instruction, frame };
                     return Some(Outcome::Faulted(fault));
                 }
@@ -144,7 +143,7 @@ impl Sandbox for Process {
     fn autopsy(&mut self, fault: Fault) -> Crash {
         if matches!(self.state, State::Stopped) && fault != Fault::Lost {
             // The trampoline's handler reports the registers before any more of the guest runs.
-            self.signal(arch::process::PROBE);
+            self.signal(lockdown::PROBE);
             self.signal(Signal::SIGCONT);
             self.await_report(Instant::now() + Duration::from_millis(5));
         }

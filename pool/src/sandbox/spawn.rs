@@ -3,8 +3,7 @@
 //! The child borrows the daemon's memory and descriptors until it executes the host's loader. That
 //! is also how the seccomp listener that it makes ends up with the daemon.
 
-use super::{Error, Step};
-use crate::arch;
+use super::{Error, Step, lockdown};
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::sched::{self, CloneFlags, CpuSet};
@@ -89,7 +88,7 @@ fn become_sandbox(
     listener: &mut Option<RawFd>,
 ) -> Result<Infallible, Error> {
     let mut blocked = SigSet::all();
-    arch::process::SIGNALS.iter().for_each(|&signal| blocked.remove(signal));
+    lockdown::SIGNALS.iter().for_each(|&signal| blocked.remove(signal));
     blocked.thread_set_mask().step("block signals")?;
     // Should the daemon die before this, the first yield finds no listener and the process ends.
     prctl::set_pdeathsig(signal::SIGKILL).step("tie a process to the daemon")?;
@@ -103,7 +102,7 @@ fn become_sandbox(
             .step("pin a process")?;
     }
 
-    let filter = arch::process::NOTIFY_FILTER;
+    let filter = lockdown::NOTIFY_FILTER;
     let filter = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_ptr().cast_mut() };
     let arguments = [c"edgectl-sandbox".as_ptr(), ptr::null()];
     // SAFETY: every pointer is to a live value of the type that the call takes. Descriptors are
@@ -121,7 +120,7 @@ fn become_sandbox(
             libc::CLOSE_RANGE_UNSHARE,
         );
         Errno::result(closed).step("close descriptors (this needs Linux 5.9)")?;
-        Errno::result(libc::dup2(memory, arch::process::MEMORY_FD)).step("pass the memory")?;
+        Errno::result(libc::dup2(memory, lockdown::MEMORY_FD)).step("pass the memory")?;
         let no_environment = &arguments[1];
         libc::syscall(
             libc::SYS_execveat,

@@ -61,7 +61,7 @@ pub fn trial_code() -> Vec<u8> {
 
 pub fn program(image: &Image, features: u32) -> Vec<u8> {
     let trampoline = trampoline();
-    let mut program = trampoline.program(image, features);
+    let mut program = super::program(&trampoline, image, features);
     // The table holds only what an exception loads, already marked as accessed.
     program.put(GDT + KERNEL_CODE as usize, &[0x00af_9b00_0000_ffff_u64]);
     program.put(TSS + 4, &[abi::DATA as u64]); // the stack for exceptions
@@ -83,7 +83,7 @@ pub fn tables(image: &Image, memory_size: usize) -> Vec<u8> {
     const WRITE: u64 = 2;
     const NO_EXECUTE: u64 = 1 << 63;
     const LINK: u64 = 0x27;
-    let read_only = super::read_only_ranges(image)
+    let read_only = crate::program::read_only_ranges(image)
         .map(|(range, executable)| (range, if executable { READ } else { READ | NO_EXECUTE }));
     let writable = [DOORBELL..DOORBELL + PAGE, abi::STACK..abi::STACK + memory_size]
         .map(|range| (range, READ | WRITE | NO_EXECUTE));
@@ -188,5 +188,5 @@ pub fn fault(vcpu: &mut VcpuFd, memory: &Memory) -> (Fault, u64) {
     if vector == SYSTEM_CALL || instruction == halts + SYSTEM_CALL {
         return (Fault::SystemCall, state.regs.rcx.saturating_sub(1));
     }
-    (super::fault_of_cause(vector, state.sregs.cr2), instruction)
+    (crate::microvm::crash::fault_of_cause(vector, state.sregs.cr2), instruction)
 }

@@ -1,0 +1,80 @@
+//! A guest's read-only memory. It is one file, laid out as it is mapped from `PROGRAM` on: a page
+//! that the guest does not see, the trampoline's code, the trampoline's constants, then the image.
+
+use crate::Image;
+use crate::memory::HOT_PAGES;
+use mma::abi::{self, PAGE};
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use std::fs::File;
+use std::io::{self, Write};
+
+pub const PROGRAM: usize = abi::YIELD - PAGE;
+/// The start of this page is the processor's own.
+pub const DATA: usize = abi::YIELD + PAGE;
+pub const TOUCHES: usize = DATA + 0x300;
+const MAX_TOUCHES: usize = 48;
+/// From here on, the page is the isolation's own.
+pub const SETUP: usize = DATA + 0x400;
+
+/// The labels of one variant of the trampoline, as they lie in the daemon.
+pub struct Trampoline {
+    pub start: *const u8,
+    pub features: *const u8,
+    pub end: *const u8,
+}
+
+impl Trampoline {
+    /// Where a label lies in a guest.
+    pub fn address(&self, label: *const u8) -> u64 {
+        (abi::YIELD + (label.addr() - self.start.addr())) as u64
+    }
+
+    /// `features` becomes the four bytes before that label.
+    pub fn program(&self, image: &Image, features: u32) -> Program {
+        let mut program = Program(vec![0; image.constants_end() - PROGRAM]);
+        // SAFETY: the two labels enclose bytes in the daemon's constants.
+        let code =
+            unsafe { std::slice::from_raw_parts(self.start, self.end.addr() - self.start.addr()) };
+        program.put(abi::YIELD, code);
+        program.put(self.address(self.features) as usize - 4, &[features]);
+        program.put(abi::IMAGE, &image.code);
+        program.put(image.code_end(), &image.constants);
+
+        let globals = (abi::DATA..abi::DATA + image.globals_size).step_by(PAGE).take(1);
+        let shared = (DATA..image.constants_end()).step_by(PAGE);
+        let touches = HOT_PAGES.into_iter().chain(globals).chain(shared).take(MAX_TOUCHES);
+        program.put(TOUCHES, &touches.map(|address| address as u32).collect::<Vec<_>>());
+        program
+    }
+}
+
+pub struct Program(pub Vec<u8>);
+
+impl Program {
+    /// Returns the address after the values.
+    pub fn put<T: bytemuck::Pod>(&mut self, address: usize, values: &[T]) -> usize {
+        let bytes: &[u8] = bytemuck::cast_slice(values);
+        self.0[address - PROGRAM..][..bytes.len()].copy_from_slice(bytes);
+        address + bytes.len()
+    }
+}
+
+/// The guest's read-only ranges, and whether each may be executed.
+pub fn read_only_ranges(image: &Image) -> [(std::ops::Range<usize>, bool); 4] {
+    [
+        (abi::YIELD..DATA, true),
+        (DATA..abi::IMAGE, false),
+        (abi::IMAGE..image.code_end(), true),
+        (image.code_end()..image.constants_end(), false),
+    ]
+}
+
+pub fn sealed_file(contents: &[u8]) -> io::Result<File> {
+    let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
+    let mut file = File::from(memfd_create("edgectl-sandbox", flags)?);
+    file.write_all(contents)?;
+    let seals = SealFlag::F_SEAL_FUTURE_WRITE | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SHRINK;
+    fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
+    Ok(file)
+}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import shutil
 import subprocess
 from pathlib import Path
@@ -11,6 +12,13 @@ from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).resolve().parent
 CRATE = ["--locked", "--manifest-path", str(ROOT / "libs/rust/Cargo.toml")]
+
+
+def can_cross_compile(arch: str) -> bool:
+    """Whether Rust's target is installed, and the C compiler that ring's build looks for."""
+    query = ["rustc", "--print=target-libdir", f"--target={arch}-unknown-linux-gnu"]
+    has_target = Path(subprocess.check_output(query, text=True).strip()).is_dir()
+    return has_target and shutil.which(f"{arch}-linux-gnu-gcc") is not None
 
 
 def fill(vendor: Path) -> None:
@@ -24,12 +32,18 @@ def fill(vendor: Path) -> None:
         f"-ffile-prefix-map={lwip.parent}=<crates>",
     }
     command = ["cargo", "build", "--release", "--target-dir", str(target), *CRATE]
-    subprocess.run(command, check=True, env=env)
     shutil.rmtree(vendor, ignore_errors=True)
     for part in ("core", "include"):
         shutil.copytree(lwip / "src" / part, vendor / "lwip" / part)
     shutil.copy(lwip / "COPYING", vendor / "lwip")
-    shutil.copy(target / "release/libguest.a", vendor)
+    for arch in ("x86_64", "aarch64"):
+        if arch == platform.machine():
+            subprocess.run(command, check=True, env=env)
+            shutil.copy(target / "release/libguest.a", vendor / f"libguest-{arch}.a")
+        elif can_cross_compile(arch):
+            triple = f"{arch}-unknown-linux-gnu"
+            subprocess.run([*command, f"--target={triple}"], check=True, env=env)
+            shutil.copy(target / triple / "release/libguest.a", vendor / f"libguest-{arch}.a")
 
 
 class BuildWithVendor(build_py):

@@ -4,11 +4,17 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgectl import daemon, linking, objects, platforms, toolchain
+from edgectl import daemon, linking, objects, places, platforms, toolchain
 from edgectl.chain import Chain
+from edgectl.errors import Mistake
 from edgectl.objects import Objects
 from edgectl.platforms import Platform
-from edgectl.targets import NATIVE, Target
+from edgectl.targets import AARCH64, NATIVE, X86_64, Target
+
+_ARM_FLAGS = [
+    "--fix-cortex-a53-843419",
+    *("-z", "dead-reloc-in-nonalloc=.debug_macro=0"),  # too narrow for the linker's usual mark
+]
 
 
 @dataclass(frozen=True)
@@ -18,9 +24,27 @@ class Image:
     lines: bytes  # for backtraces
 
 
+def check(chain: Chain, target: Target) -> None:
+    """Refuses a chain that cannot be had for this processor."""
+    arch, isolation = target.arch, chain.file.isolation
+    if target != X86_64 and isolation not in ("auto", "process"):
+        raise Mistake(
+            f"`isolation: {isolation}` needs x86-64, so the chain cannot be built for {arch}",
+            fix="Write `isolation: auto` or `process`, or build with --arch x86_64 alone.",
+        )
+    for stage in chain.stages:
+        if stage.declared.get("rust") and not places.rust_library(arch).exists():
+            raise Mistake(
+                f"stage `{stage.name}` needs a library that this edgectl lacks for {arch}",
+                where=stage.where,
+                fix=f"Run `rustup target add {arch}-unknown-linux-gnu`, install "
+                f"{arch}-linux-gnu-gcc, and then install edgectl again.",
+            )
+
+
 def images(chain: Chain, target: Target = NATIVE) -> list[list[Image]]:
     """For each group, its image for each platform."""
-    wanted = platforms.for_isolation(chain.file.isolation)
+    wanted = platforms.for_isolation(chain.file.isolation, target)
     with objects.workers() as pool:
         links = [
             [pool.submit(_link, chain, index, group, each) for each in wanted]
@@ -42,6 +66,7 @@ def _link(chain: Chain, index: int, parts: Objects, platform: Platform) -> Image
                 toolchain.render("image.ld.j2", platform=platform.name)
             )
             command = [*linking.LINKER, *platform.link_flags, *linking.inputs(group, parts, folder)]
+            command += _ARM_FLAGS if target == AARCH64 else []
             command += toolchain.compile_platform(target, platform.folders)
             if any(stage.declared.get("rust") for stage in group):
                 command += toolchain.rust_library(target)

@@ -1,6 +1,6 @@
 """Seals a chain and its images into a bundle: an OCI image layout in a tar file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from edgectl import build, model, oci, places, platforms, toolchain, units
 from edgectl.chain import Chain
 from edgectl.stages import Stage
+from edgectl.targets import NATIVE, Target
 
 FORMAT = 1
 _TYPE = "application/vnd.edgectl"
@@ -136,7 +137,11 @@ class Layout:
         return Bundle(digest, oci.pack(digest, self._blobs))
 
 
-def seal(chain: Chain) -> Bundle:
+def seal(chain: Chain, targets: Collection[Target] = ()) -> Bundle:
+    """For these processors, in whatever order they come; or else for this machine's."""
+    targets = sorted({*targets} or {NATIVE}, key=lambda target: target.arch)
+    for target in targets:
+        build.check(chain, target)
     layout = Layout()
 
     def add(image: build.Image) -> dict[str, object]:
@@ -146,8 +151,8 @@ def seal(chain: Chain) -> Bundle:
             "footprint": platforms.footprint(image.elf) if image.platform.name != "sandbox" else 0,
         }
 
-    images = [
-        {f"x86_64-{image.platform.name}": add(image) for image in group}
-        for group in build.images(chain)
-    ]
+    images: list[dict[str, Any]] = [{} for _ in chain.groups]
+    for target in targets:
+        for named, group in zip(images, build.images(chain, target), strict=True):
+            named |= {f"{target.arch}-{image.platform.name}": add(image) for image in group}
     return layout.close(_manifest(chain, images))

@@ -14,6 +14,10 @@ VENDOR = Path(__file__).parent / "vendor"  # which setup.py fills
 TEMPLATES = Path(__file__).with_name("templates").resolve()
 
 
+def rust_library(arch: str) -> Path:
+    return VENDOR / f"libguest-{arch}.a"
+
+
 def _in_home(name: str, otherwise: Path) -> Path:
     home = os.environ.get("EDGECTL_HOME")
     return Path(home).absolute() / name if home else otherwise

@@ -4,6 +4,8 @@ import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from edgectl.targets import X86_64, Target
+
 
 def _as_is(elf: bytes) -> bytes:
     return elf
@@ -40,9 +42,9 @@ UNIKRAFT = Platform(
 )
 
 
-def for_isolation(isolation: str) -> list[Platform]:
+def for_isolation(isolation: str, target: Target) -> list[Platform]:
     """Every bundle has the sandbox's image, in which the build tries init."""
-    micro_vms = (FIRECRACKER, UNIKRAFT)
+    micro_vms = (FIRECRACKER, UNIKRAFT) if target == X86_64 else ()
     return [SANDBOX, *(each for each in micro_vms if isolation in ("auto", each.name))]
 
 

@@ -22,7 +22,14 @@ class Target:
 _ON_A_HOST = ("-O2", "-fPIE", "-fno-omit-frame-pointer", "-fno-optimize-sibling-calls")
 
 X86_64 = Target("x86_64", "x86_64-linux-musl", "x86_64", ("-march=x86-64", *_ON_A_HOST))
-AARCH64 = Target("aarch64", "aarch64-linux-musl", "generic", ("-march=armv8-a", *_ON_A_HOST))
+# `char` is signed, as on x86-64, so that a stage means the same on both.
+_ARM = (
+    "-march=armv8-a",
+    "-fsigned-char",
+    "-mno-omit-leaf-frame-pointer",
+    "-mfix-cortex-a53-835769",
+)
+AARCH64 = Target("aarch64", "aarch64-linux-musl", "generic", (*_ARM, *_ON_A_HOST))
 HOSTS = {each.arch: each for each in (X86_64, AARCH64)}
 NATIVE = HOSTS.get(platform.machine(), X86_64)
 

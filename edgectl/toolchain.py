@@ -113,8 +113,8 @@ def _own_digest() -> bytes:
         *Path(__file__).parent.rglob("*.py"),
     ]
     contents = [path.read_bytes() for path in sorted(files)]
-    library = (VENDOR / "libguest.a").stat()
-    parts = [_ZIGLANG.version, contents, library.st_size, library.st_mtime_ns]
+    libraries = map(Path.stat, sorted(VENDOR.glob("libguest-*.a")))
+    parts = [_ZIGLANG.version, contents, [(it.st_size, it.st_mtime_ns) for it in libraries]]
     return hashlib.sha256(repr(parts).encode()).digest()
 
 
@@ -160,7 +160,10 @@ def compile_data(target: Target, symbol: str, data: bytes) -> Path:
 
 
 def rust_library(target: Target) -> list[Path]:
-    return [compile_own(target, LIBS / "rust/system.c", RUNTIME_FLAGS), VENDOR / "libguest.a"]
+    return [
+        compile_own(target, LIBS / "rust/system.c", RUNTIME_FLAGS),
+        places.rust_library(target.arch),
+    ]
 
 
 def compile_tenant(
@@ -215,5 +218,7 @@ def compile_platform(target: Target, folders: Sequence[str]) -> list[Path]:
 
 
 def own_flags(target: Target, source: Path) -> list[str]:
+    if (target.arch, source.name) == ("aarch64", "dispatch.c"):
+        return [*RUNTIME_FLAGS, f"-include{LIBS}/platform/sandbox/aarch64_jumps.h"]
     flags = [*RUNTIME_FLAGS, *target.whole_program]
     return flags + (_musl_flags(target) if source.name == "streams.c" else [])

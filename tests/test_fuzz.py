@@ -16,9 +16,10 @@ from support import ROOT, STAGES, need, repeats
 from edgectl.caplets import constraints
 from edgectl.caplets.channel import Request
 from edgectl.caplets.token import Kind, Part, Token
-from edgectl.places import VENDOR
+from edgectl.places import VENDOR, rust_library
 from edgectl.proto import c_code, compiler
 from edgectl.stages import static, tcp
+from edgectl.targets import NATIVE
 
 LIBS = ROOT / "libs"
 FUZZ = ROOT / "tests/fuzz"
@@ -245,7 +246,7 @@ def packed_site(folder):
 
 def sources(target, folder):
     own = sorted((LIBS / "stages" / target).glob("*.c"))
-    requests = [LIBS / "runtime/request.c", VENDOR / "libguest.a"]
+    requests = [LIBS / "runtime/request.c", rust_library(NATIVE.arch)]
     match target:
         case "caplets":
             return [it for it in own if it.name != "caplets.c"]

@@ -38,7 +38,9 @@ def misfit(release: Release, member: Member) -> str | None:
     if isolation not in member["isolations"]:
         return f"isolation {isolation} does not work there"
     if platform not in needs["platforms"]:
-        return f"the bundle has no image for {platform}"
+        is_foreign = f"{member['arch']}-sandbox" not in needs["platforms"]
+        fix = f"; build it with --arch {member['arch']}" if is_foreign else ""
+        return f"the bundle has no image for {platform}{fix}"
     return None if member["mode"] in needs["modes"] else _MODES[member["mode"]]
 
 

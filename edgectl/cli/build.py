@@ -5,19 +5,29 @@ import click
 
 from edgectl import bundle, chain, daemon
 from edgectl.cli import boards, hosting
-from edgectl.cli.shared import PATH, json_option, not_a_bundle, print_groups, print_json
+from edgectl.cli.shared import (
+    PATH,
+    arch_option,
+    json_option,
+    not_a_bundle,
+    print_groups,
+    print_json,
+)
 from edgectl.errors import Mistake, printable
+from edgectl.targets import NATIVE, Target
 
 
 @click.command("build")
 @click.argument("path", metavar="CHAIN", type=PATH)
 @click.option("-o", "--output", metavar="BUNDLE", type=PATH, help="Write here, not to the cache.")
+@arch_option
 @boards.options
 @hosting.secret_option
 @json_option
 def command(
     path: Path,
     output: Path | None,
+    targets: list[Target],
     board: str | None,
     link: str | None,
     secret_files: tuple[str, ...],
@@ -30,6 +40,7 @@ def command(
     if output and (problem := _unfit(output)):
         raise Mistake(problem, where=str(output), fix="Give -o a file such as NAME.bundle.")
     if board is not None:
+        boards.refuse("does not go with --board", {"arch": targets != [NATIVE]})
         return boards.build(path, board, link, secret_files, output, as_json)
     boards.refuse("needs --board", {"link": link, "secret": secret_files})
     loaded = chain.load(not_a_bundle(path))
@@ -37,14 +48,20 @@ def command(
 
     def snapshot(file: Path) -> None:
         report.update(daemon.describe(file))
-        for group, size in zip(report["groups"], daemon.ask("snapshot", "--", file), strict=True):
+        runs_here = NATIVE.arch in report["arches"]
+        sizes = daemon.ask("snapshot", "--", file) if runs_here else [None] * len(loaded.groups)
+        for group, size in zip(report["groups"], sizes, strict=True):
             group["snapshot_size"] = size
 
-    report["path"] = str(bundle.seal(loaded).write(output, snapshot))
+    report["path"] = str(bundle.seal(loaded, targets).write(output, snapshot))
     if as_json:
         print_json(report)
         return
-    print_groups(report["groups"], "image_size", "snapshot_size")
+    if NATIVE.arch in report["arches"]:
+        print_groups(report["groups"], "image_size", "snapshot_size")
+    else:
+        print_groups(report["groups"], "image_size")
+        click.echo(f"init was not tried, since this machine is {NATIVE.arch}")
     click.echo(printable(f"digest: {report['digest']}\nbundle: {report['path']}"))
 
 

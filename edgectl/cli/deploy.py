@@ -9,7 +9,8 @@ from edgectl import daemon, secrets, units
 from edgectl.api import Api, Upload
 from edgectl.cli import rollout, target
 from edgectl.cli.inspect import bundle_for
-from edgectl.cli.shared import PATH, full_name, pairs, parsed
+from edgectl.cli.shared import PATH, arch_option, full_name, pairs, parsed
+from edgectl.targets import Target
 
 
 def _replicas(word: str) -> int:
@@ -66,6 +67,7 @@ def form(request: dict[str, Any], bundle: bytes) -> Upload:
 @click.option(
     "--secret", "files", metavar="NAME=FILE", multiple=True, help="Store this secret with it."
 )
+@arch_option
 @rollout.options
 @target.options
 def command(
@@ -74,6 +76,7 @@ def command(
     labels: tuple[str, ...],
     any_host: bool,
     files: tuple[str, ...],
+    targets: list[Target],
     dry_run: bool,
     as_json: bool,
     **policy: Any,
@@ -89,7 +92,7 @@ def command(
         raise click.UsageError("A host has one value for a label, so give each KEY once.")
     policy["labels"] = wanted if labels or any_host else None
     given = {name: Path(file) for name, file in pairs("--secret", "NAME=FILE", files)}
-    bundle, own = bundle_for(path, for_deploy=True)
+    bundle, own = bundle_for(path, targets, for_deploy=True)
     route = f"/v1/chains/{full_name(daemon.describe(bundle))}"
     request = {name: it for name, it in policy.items() if it is not None} | {
         "secrets": {name: secrets.read(name, file) for name, file in given.items()},

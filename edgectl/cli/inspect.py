@@ -1,3 +1,4 @@
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -5,17 +6,22 @@ import click
 
 from edgectl import daemon, units
 from edgectl.cli.shared import PATH, is_bundle, json_option, print_groups, print_json, print_table
+from edgectl.targets import Target
 
 
-def bundle_for(path: Path, *, for_deploy: bool = False) -> tuple[Path, dict[str, Path]]:
+def bundle_for(
+    path: Path, targets: Collection[Target] = (), *, for_deploy: bool = False
+) -> tuple[Path, dict[str, Path]]:
     """The bundle itself; or else the one that the chain builds, with the files of its secrets."""
     if is_bundle(path):
+        if targets:
+            raise click.UsageError("A bundle is built already. Give --arch to `edgectl build`.")
         return path, {}
     from edgectl import bundle, chain  # slow to import, and not needed for a bundle
 
     loaded = chain.load(path, for_deploy=for_deploy)
     files = {name: file for stage in loaded.stages for name, file in stage.secret_files.items()}
-    return bundle.seal(loaded).write(None), files
+    return bundle.seal(loaded, targets).write(None), files
 
 
 def _match(lists: dict[str, list[Any]]) -> str:
@@ -46,6 +52,7 @@ def command(path: Path, as_json: bool) -> None:
             ["chain", f"{found['tenant']}/{found['name']}"],
             ["digest", found["digest"]],
             ["format", f"{found['format']} (guest interface {found['abi']})"],
+            ["arch", ", ".join(found["arches"])],
             ["match", "; ".join(map(_match, found["matches"]))]
             if found["matches"]
             else ["listen", ", ".join(found["listen"])],

@@ -9,6 +9,7 @@ import click
 
 from edgectl import units
 from edgectl.errors import Mistake, printable, shown, suggest
+from edgectl.targets import HOSTS, Target
 
 Command = Callable[..., None]
 
@@ -89,6 +90,24 @@ def parsed(read: Callable[[Any], object]) -> Callable[..., object]:
             raise click.BadParameter(printable(str(error).replace("\n", ". "))) from None
 
     return callback
+
+
+def _target(word: str) -> Target:
+    name = word.strip().lower()
+    name = {"amd64": "x86_64", "x86-64": "x86_64", "arm64": "aarch64"}.get(name, name)
+    if name not in HOSTS:
+        raise ValueError(f"{shown(word)} is not x86_64 (amd64) or aarch64 (arm64)")
+    return HOSTS[name]
+
+
+arch_option = click.option(
+    "--arch",
+    "targets",
+    metavar="NAME",
+    multiple=True,
+    callback=parsed(_target),
+    help="Build for x86_64 or aarch64; repeat it for both.  [default: this machine's]",
+)
 
 
 def is_bundle(path: Path) -> bool:

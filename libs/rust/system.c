@@ -2,6 +2,7 @@
 #include "runtime.h"
 #include <stdarg.h>
 #include <string.h>
+#include <sys/auxv.h>
 
 /* Only ever `getrandom`. In init that is just to hedge ECDSA's nonces, which also draw on the key
  * and on fresh bytes for each signature. */
@@ -15,3 +16,17 @@ long syscall(long number, ...)
     rt_started ? fwp_random(to, len) : (void)memset(to, 0, len);
     return (long)len;
 }
+
+#ifdef __aarch64__
+/* Only ever AT_HWCAP, from which ring chooses its code. Linux answers the read of this register
+ * with what all of the cores have. */
+unsigned long getauxval(unsigned long entry)
+{
+    (void)entry;
+    uint64_t has;
+    __asm__("mrs %0, id_aa64isar0_el1" : "=r"(has));
+    unsigned aes = has >> 4 & 15, sha2 = has >> 12 & 15;
+    return HWCAP_ASIMD | (aes >= 1 ? HWCAP_AES : 0) | (aes >= 2 ? HWCAP_PMULL : 0) |
+           (sha2 >= 1 ? HWCAP_SHA2 : 0) | (sha2 >= 2 ? HWCAP_SHA512 : 0);
+}
+#endif

@@ -28,5 +28,11 @@ uint8_t *platform_heap(size_t size)
 
 uint64_t platform_ticks(void)
 {
+#ifdef __aarch64__
+    uint64_t ticks;
+    __asm__ volatile("isb; mrs %0, cntvct_el0" : "=r"(ticks));
+    return ticks;
+#else
     return __builtin_ia32_rdtsc();
+#endif
 }

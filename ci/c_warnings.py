@@ -14,7 +14,7 @@ from edgectl.boards import board, firmware
 from edgectl.places import LIBS, MCU_PORT
 from edgectl.proto import c_code, compiler
 from edgectl.stages import tcp
-from edgectl.targets import X86_64
+from edgectl.targets import AARCH64, X86_64, Target
 
 ROOT = Path(__file__).resolve().parent.parent
 WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Wstrict-prototypes", "-Wundef", "-Werror"]
@@ -22,8 +22,8 @@ WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Wstrict-prototypes", "-Wundef", "-
 Command = list[str | Path]
 
 
-def guest(source: Path, *flags: str) -> Command:
-    return [toolchain.ZIG, "clang", *flags, *toolchain.c_flags(X86_64), source]
+def guest(source: Path, *flags: str, target: Target = X86_64) -> Command:
+    return [toolchain.ZIG, "clang", *flags, *toolchain.c_flags(target), source]
 
 
 def with_service(source: Path, folder: Path, *flags: str) -> Iterator[Command]:
@@ -69,6 +69,9 @@ def commands(folder: Path) -> Iterator[Command]:
     for source in sorted(ROOT.glob("tests/stages/**/*.c")):
         if source.name != "board.c":
             yield from with_service(source, folder, f"-I{LIBS}/runtime", f"-I{LIBS}/stages")
+    for source in sorted([*LIBS.glob("**/*.c"), *ROOT.glob("tests/stages/**/*.c")]):
+        if "__aarch64__" in source.read_text() or source.name == "dispatch.c":
+            yield guest(source, *toolchain.own_flags(AARCH64, source), target=AARCH64)
     for source in sorted(ROOT.glob("benchmarks/peers/**/*.c")):
         yield ["cc", "-O2", source]
     yield ["cc", "-O2", "-DINPUTS=1", "-DOUTPUTS=1", ROOT / "benchmarks/peers/fork_server.c"]

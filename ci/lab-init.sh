@@ -14,9 +14,15 @@ enter_root() {
     share=trans=virtio,version=9p2000.L,msize=512000
     # Without the cache, every look-up of a path is a trip to the host.
     mount -t 9p -o "$share,ro,cache=loose" host /host
+    layers=/host
+    if [ "$(uname -m)" = aarch64 ]; then
+        mkdir /arm64
+        mount -t 9p -o "$share,ro,cache=loose" arm64 /arm64
+        layers=/arm64:/host
+    fi
     mount -t tmpfs -o mode=755 changes /changes
     mkdir /changes/upper /changes/work
-    mount -t overlay -o lowerdir=/host,upperdir=/changes/upper,workdir=/changes/work root /new
+    mount -t overlay -o "lowerdir=$layers,upperdir=/changes/upper,workdir=/changes/work" root /new
 
     mount -t proc proc /new/proc
     mount -t sysfs sysfs /new/sys
@@ -39,7 +45,8 @@ enter_root() {
 }
 
 run_job() {
-    /sbin/modprobe -a kvm-amd tun veth
+    [ "$(uname -m)" = aarch64 ] || /sbin/modprobe kvm-amd
+    /sbin/modprobe -a tun veth
     ip link set lo up
 
     # Through pipes, as a command that reopens /dev/stdout would truncate a file.

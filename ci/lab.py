@@ -2,6 +2,7 @@
 
 The VM sees this machine's files, and forgets what it writes to them. It has no network device
 and no standard input. Its processor is emulated: trust it for correctness, never for timing.
+With --arm64 it is an Arm machine without KVM, and sees that folder's files in place of these.
 
 The exit status is the command's, or 124 after a timeout, or 125 if the VM itself failed.
 """
@@ -26,6 +27,7 @@ PACKAGES = (KERNEL_PACKAGE, "qemu-system-x86", "busybox-static")
 BUSYBOX = "/bin/busybox"
 # Enough to mount the root, from which every other module is loaded.
 BOOT_MODULES = ("virtio_pci", "9pnet_virtio", "9p", "overlay")
+BOOT = "quiet panic=-1 mitigations=off"
 RELAY_SECONDS = 0.1
 
 
@@ -55,9 +57,9 @@ def kernel_release() -> str:
     raise LabError(f"{KERNEL_PACKAGE} depends on no kernel image")
 
 
-def boot_module_files(release: str) -> list[Path]:
+def boot_module_files(root: Path, release: str) -> list[Path]:
     """List the files of BOOT_MODULES and what they need, in loading order."""
-    folder = Path("/lib/modules", release)
+    folder = root / "lib/modules" / release
     files: list[Path] = []
     for line in (folder / "modules.dep").read_text().splitlines():
         module, _, needs = line.partition(":")
@@ -76,30 +78,43 @@ def command_script(command: list[str]) -> bytes:
     return os.fsencode(f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(words)}\n")
 
 
-def write_initramfs(scratch: Path, release: str) -> None:
+def write_initramfs(scratch: Path, root: Path, release: str) -> None:
     tree = scratch / "tree"
     (tree / "modules").mkdir(parents=True)
-    shutil.copy(BUSYBOX, tree / "busybox")
+    shutil.copy(root / "bin/busybox", tree / "busybox")
     shutil.copy(Path(__file__).with_name("lab-init.sh"), tree / "init")
     (tree / "init").chmod(0o755)
-    for order, module in enumerate(boot_module_files(release)):
+    for order, module in enumerate(boot_module_files(root, release)):
         shutil.copy(module, tree / "modules" / f"{order:02}-{module.name}")
     names = "".join(f"{path.relative_to(tree)}\n" for path in sorted(tree.rglob("*")))
     pack = [BUSYBOX, "cpio", "-o", "-H", "newc", "-F", "../initramfs"]
     subprocess.run(pack, cwd=tree, input=names.encode(), capture_output=True, check=True)
 
 
-def qemu_command(release: str, memory_mib: int) -> list[str]:
+def x86_64_machine(cpu: str) -> list[str]:
+    # One processor: with two, a nested guest can lock up the kernel under QEMU 7.2.
+    return ["qemu-system-x86_64", "-cpu", cpu, "-smp", "1", "-append", f"console=ttyS0 {BOOT}"]
+
+
+def arm64_machine(cpu: str, root: Path) -> list[str]:
+    # The standard's cipher for signing pointers takes most of an emulator's time.
+    cpu += ",pauth-impdef=on" if cpu == "max" else ""
+    share = f"local,path={str(root).replace(',', ',,')},mount_tag=arm64,security_model=none"
+    return [
+        *("qemu-system-aarch64", "-machine", "virt", "-cpu", cpu, "-smp", "2"),
+        *("-append", f"console=ttyAMA0 {BOOT}", "-virtfs", f"{share},readonly=on"),
+    ]
+
+
+def qemu_command(machine: list[str], kernel: Path, memory_mib: int) -> list[str]:
     """Paths are relative to the scratch folder, whose name QEMU would split at a comma."""
     return [
         # The VM must not outlive this process, even one that is killed outright.
         *("setpriv", "--pdeathsig", "KILL"),
-        *("qemu-system-x86_64", "-nodefaults", "-no-user-config", "-no-reboot"),
-        # One processor: with two, a nested guest can lock up the kernel under QEMU 7.2.
-        *("-accel", "tcg", "-cpu", "max", "-smp", "1", "-m", str(memory_mib)),
+        *(*machine, "-nodefaults", "-no-user-config", "-no-reboot"),
+        *("-accel", "tcg", "-m", str(memory_mib)),
         *("-nic", "none", "-display", "none", "-serial", "file:console"),
-        *("-kernel", f"/boot/vmlinuz-{release}", "-initrd", "initramfs"),
-        *("-append", "console=ttyS0 quiet panic=-1 mitigations=off"),
+        *("-kernel", str(kernel), "-initrd", "initramfs"),
         *("-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"),
         *("-virtfs", "local,path=job,mount_tag=job,security_model=none"),
     ]
@@ -120,20 +135,27 @@ def relay_output(vm: subprocess.Popen[bytes], job: Path, timeout: float) -> bool
             time.sleep(RELAY_SECONDS)
 
 
-def run(command: list[str], memory_mib: int, timeout: float, scratch: Path) -> int:
-    require_packages()
-    release = kernel_release()
-    write_initramfs(scratch, release)
+def run(args: argparse.Namespace, scratch: Path) -> int:
+    if args.arm64:
+        root = args.arm64.resolve()
+        release, machine = (
+            next((root / "lib/modules").iterdir()).name,
+            arm64_machine(args.cpu, root),
+        )
+    else:
+        require_packages()
+        root, release, machine = Path("/"), kernel_release(), x86_64_machine(args.cpu)
+    write_initramfs(scratch, root, release)
     job = scratch / "job"
     job.mkdir()
-    (job / "command").write_bytes(command_script(command))
+    (job / "command").write_bytes(command_script(args.command))
     for path in (scratch / "console", job / "stdout", job / "stderr", job / "status"):
         path.touch()
 
-    qemu = qemu_command(release, memory_mib)
+    qemu = qemu_command(machine, root / f"boot/vmlinuz-{release}", args.memory)
     with subprocess.Popen(qemu, cwd=scratch, stdin=subprocess.DEVNULL) as vm:
         try:
-            stopped = relay_output(vm, job, timeout)
+            stopped = relay_output(vm, job, args.timeout)
         finally:
             vm.kill()
 
@@ -142,13 +164,13 @@ def run(command: list[str], memory_mib: int, timeout: float, scratch: Path) -> i
     sys.stderr.write((scratch / "console").read_text(errors="replace"))
     if stopped:
         raise LabError("the VM stopped before the command finished")
-    print(f"lab: timed out after {timeout:g} s", file=sys.stderr)
+    print(f"lab: timed out after {args.timeout:g} s", file=sys.stderr)
     return TIMED_OUT
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(
-        usage="%(prog)s [--memory MiB] [--timeout S] -- COMMAND...",
+        usage="%(prog)s [--memory MiB] [--timeout S] [--arm64 ROOT] [--cpu NAME] -- COMMAND...",
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -158,6 +180,8 @@ def main() -> int:
     parser.add_argument(
         "--timeout", type=float, default=900, metavar="S", help="includes the boot (900)"
     )
+    parser.add_argument("--arm64", type=Path, metavar="ROOT", help="as ci/test-arm makes it")
+    parser.add_argument("--cpu", default="max", metavar="NAME", help="as QEMU names it (max)")
     parser.add_argument("command", nargs="+", metavar="COMMAND")
     args = parser.parse_args()
     if not (args.memory > 0 and args.timeout > 0):
@@ -168,7 +192,7 @@ def main() -> int:
         signal.signal(stop, lambda number, _: sys.exit(128 + number))
     try:
         with tempfile.TemporaryDirectory(prefix="edgectl-lab-") as scratch:
-            return run(args.command, args.memory, args.timeout, Path(scratch))
+            return run(args, Path(scratch))
     except (LabError, OSError, subprocess.CalledProcessError) as error:
         print(f"lab: {error}", file=sys.stderr)
         return LAB_FAILED

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from frames import read_pcap, write_pcap
 from hosts import Node
-from support import BRIEF, ISOLATIONS, ROOT, SERVICE, STAGES, STAND_IN, Link, Wire, need
+from support import BRIEF, ISOLATIONS, ON_ARM, ROOT, SERVICE, STAGES, STAND_IN, Link, Wire, need
 
 from edgectl import daemon
 from edgectl.places import LIBS
@@ -54,6 +54,7 @@ def stand_in(monkeypatch, tmp_path):
 @pytest.fixture(params=ISOLATIONS)
 def isolation(request):
     name = request.param
+    need(name == "process" or not ON_ARM, f"{name} needs x86-64", obtainable=False)
     problem = machine()[name]["problem"]
     if problem and name == "firecracker":
         is_chosen = not BRIEF or request.node.get_closest_marker("on_stand_in")

@@ -1,5 +1,6 @@
 import ctypes
 import os
+import platform
 import secrets
 import shutil
 import socket
@@ -15,6 +16,7 @@ from edgectl.testing import Client
 
 ROOT = Path(__file__).parent.parent
 STAGES = ROOT / "tests/stages"
+ON_ARM = platform.machine() == "aarch64"
 ISOLATIONS = ["process", "kvm", "firecracker", "unikraft"]
 REUSED = ISOLATIONS[:2]
 MICRO_VMS = ISOLATIONS[2:]

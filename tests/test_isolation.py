@@ -1,12 +1,17 @@
 """One misbehaving stage for each promise in docs/security.md."""
 
+import functools
 import os
 import random
+import signal
 import struct
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from support import (
+    ON_ARM,
     REUSED,
     assert_silent,
     children,
@@ -20,6 +25,8 @@ from support import (
 
 from edgectl.testing import HostError
 from edgectl.toolchain import ABI
+
+GETPID = "ac" if ON_ARM else "27"
 
 
 def crash(host, command):
@@ -36,19 +43,22 @@ def crash(host, command):
 @under(*REUSED, "firecracker")
 def test_a_system_call_ends_the_instance(start):
     host = start("syscalls.c")
-    getpid, write, mmap, exit_group, the_yield = "27", "1", "9", "e7", "0fffed6e"
-    for number in (getpid, write, mmap, exit_group, the_yield):
+    the_yield = "0fffed6e"
+    write, mmap, exit_group = ("40", "de", "5e") if ON_ARM else ("1", "9", "e7")
+    line = line_of("syscalls.c", "svc" if ON_ARM else "the system call")
+    for number in (GETPID, write, mmap, exit_group, the_yield):
         record = crash(host, f"syscall {number}")
         assert "system call" in record["message"]
         assert (record["chain"], record["stage"]) == ("test", "syscalls")
-        assert record["backtrace"][0].endswith(line_of("syscalls.c", "the system call"))
-    for command in ("int80 14", "vsyscall", "port", "privileged"):
+        assert record["backtrace"][0].endswith(line)
+    others = ("hypervisor", "interrupts", "context") if ON_ARM else ("int80 14", "vsyscall", "port")
+    for command in (*others, "privileged"):
         crash(host, command)
 
 
 @under("process")
 def test_the_trampoline_makes_no_other_system_call(start):
-    assert "system call" in crash(start("syscalls.c"), "trampoline 27")["message"]
+    assert "system call" in crash(start("syscalls.c"), f"trampoline {GETPID}")["message"]
 
 
 @under(*REUSED, "firecracker")
@@ -185,6 +195,34 @@ DIRTY_FLAGS = 0x240ED7  # ID, alignment check, direction and all the arithmetic 
 TRAP_FLAG = 0x100
 
 
+# For each part that an Arm processor may have, an instruction that is illegal without it.
+ARM_PARTS = {
+    "sve": 0x04BF5020,  # rdvl x0, 1
+    "sme": 0xD53B4240,  # mrs x0, svcr
+    "fpmr": 0xD53B4440,
+    "por": 0xD53BA280,
+    "dit": 0xD53B42A0,
+    "ssbs": 0xD53B42C0,
+    "tco": 0xD53B42E0,
+}
+STREAMING = 1
+
+
+@functools.cache
+def arm_has(part):
+    """By trying it, since Linux does not announce all that works."""
+    code = struct.pack("<II", ARM_PARTS[part], 0xD65F03C0)  # and ret
+    script = f"""import ctypes, mmap
+page = mmap.mmap(-1, 4096, prot=mmap.PROT_READ | mmap.PROT_WRITE)
+page.write({code})
+address = ctypes.addressof(ctypes.c_char.from_buffer(page))
+ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), 4096, mmap.PROT_READ | mmap.PROT_EXEC)
+ctypes.CFUNCTYPE(None)(address)()"""
+    status = subprocess.run([sys.executable, "-Sc", script]).returncode
+    assert status in (0, -signal.SIGILL)
+    return status == 0
+
+
 def command(letter, *arguments):
     return struct.pack(f"<8s{len(arguments)}Q", letter, *arguments)
 
@@ -193,10 +231,13 @@ def command(letter, *arguments):
 def marker(start, isolation):
     """A host with one sandbox, and a way for a client to leave it with every register dirty."""
     settings = {"pkru": int("ospke" in CPU_FLAGS), "avx": int("avx" in CPU_FLAGS)}
+    if ON_ARM:
+        settings = {part: int(arm_has(part)) for part in ARM_PARTS}
+        print("marks go into:", *filter(arm_has, ARM_PARTS))
     host = start({"source": "marks.c", "with": settings}, workers=1, pool={"warm": 1, "max": 1})
 
-    def leave(client, flags=DIRTY_FLAGS):
-        the_yield = ABI["YIELD"] + (7 if isolation == "process" else 0)
+    def leave(client, flags=0 if ON_ARM else DIRTY_FLAGS):
+        the_yield = ABI["YIELD"] + (12 if ON_ARM else 7 if isolation == "process" else 0)
         selector = 0x2B if isolation == "process" else 3
         assert client.request(command(b"x", the_yield, flags, selector)) == b"leaving"
         eventually(lambda: row(host)["instances"] == 0)
@@ -240,6 +281,18 @@ def test_no_mark_in_a_register_reaches_the_next_client(marker):
     assert row(host)["created"] == 1, "the sandbox was replaced, so no reset was tested"
 
 
+@under("process")
+def test_streaming_mode_does_not_reach_the_next_client(request, isolation):
+    need(ON_ARM and arm_has("sme"), "only Arm's SME has a streaming mode", obtainable=False)
+    host, leave = request.getfixturevalue("marker")
+    first = host.client()
+    fresh = first.request(command(b"r"))
+    leave(first, STREAMING)
+    assert host.client().request(command(b"r")) == fresh
+    assert (row(host)["created"], row(host)["crashed"]) == (1, 0)
+
+
+@pytest.mark.skipif(ON_ARM, reason="an Arm process cannot step itself")
 @under("process")
 def test_a_trap_flag_does_not_reach_the_next_client(marker):
     host, leave = marker

@@ -40,7 +40,7 @@ def command(
     if output and (problem := _unfit(output)):
         raise Mistake(problem, where=str(output), fix="Give -o a file such as NAME.bundle.")
     if board is not None:
-        boards.refuse("does not go with --board", {"arch": targets != [NATIVE]})
+        boards.refuse("does not go with --board", {"arch": targets})
         return boards.build(path, board, link, secret_files, output, as_json)
     boards.refuse("needs --board", {"link": link, "secret": secret_files})
     loaded = chain.load(not_a_bundle(path))

@@ -1,8 +1,14 @@
 /* Tries to use memory in ways that it may not. */
 #include "command.h"
 
-static const char constant[] = "\xc3";
-static char global[] = "\xc3"; /* ret */
+#ifdef __aarch64__
+#define RETURN "\xc0\x03\x5f\xd6"
+#else
+#define RETURN "\xc3"
+#endif
+
+static _Alignas(4) const char constant[] = RETURN;
+static _Alignas(4) char global[] = RETURN;
 
 __attribute__((noinline)) static void store(volatile char *at)
 {
@@ -23,7 +29,7 @@ __attribute__((noinline)) static void leap(size_t size)
 
 static void on_message(struct fwp_msg *msg)
 {
-    volatile char on_stack[] = "\xc3";
+    _Alignas(4) volatile char on_stack[] = RETURN;
     char *on_heap = strdup(global);
     if (is(msg, "write-code"))
         store((volatile char *)on_message); /* the caller */
@@ -37,8 +43,8 @@ static void on_message(struct fwp_msg *msg)
                                 : is(msg, "run-constant") ? constant
                                 : is(msg, "run-stack")    ? on_stack
                                 : is(msg, "run-heap")     ? on_heap
-                                : is(msg, "run-message")  ? memcpy(msg->data, global, 1)
-                                                          : NULL;
+                                : is(msg, "run-message") ? memcpy(msg->data, global, strlen(RETURN))
+                                                         : NULL;
     if (code)
         ((void (*)(void))code)();
     if (is(msg, "recurse"))

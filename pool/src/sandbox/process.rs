@@ -117,8 +117,12 @@ impl Sandbox for Process {
                         // Someone stopped or froze the process, so it makes the same yield anew.
                         Err(_) => {
                             self.signal(Signal::SIGCONT);
-                            if self.await_report(deadline + budget) != Some(Outcome::Yielded) {
-                                return Outcome::Faulted(Fault::Lost);
+                            self.state = State::Stopped;
+                            match self.await_report(deadline + budget) {
+                                Some(Outcome::Yielded) => {}
+                                Some(_) => return Outcome::Faulted(Fault::Lost),
+                                // It needs more time, and none of the guest runs before that yield.
+                                None => return Outcome::Preempted(Duration::ZERO),
                             }
                         }
                     }

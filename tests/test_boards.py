@@ -126,9 +126,12 @@ def test_two_groups_cannot_loop_together(pair):
 
 
 def test_a_reset_leaves_no_marks(pair):
-    owner = pair.client(7000)
+    earlier, owner = pair.client(7000), pair.client(7000)
+    assert earlier.request(b"b marks") == b"0"
     owner.request(b"b mark")
     assert int(owner.request(b"b marks")) > 100
+    assert earlier.request(b"b marks") == b"0"
+    owner.request(b"b mark")
     for _ in range(5):  # beside it, and in the end in its place
         assert pair.client(7000).request(b"b marks") == b"0"
     for ending in (b"b mark-exit", b"b mark-crash"):

@@ -10,6 +10,7 @@ enum {
 };
 
 static uint64_t used_ns[GROUPS];
+static uint16_t overran; /* a bit for each group */
 
 void sandbox_restore(int index)
 {
@@ -38,11 +39,12 @@ void sandbox_swap(int place)
 void sandbox_new_turn(void)
 {
     memset(used_ns, 0, sizeof used_ns);
+    overran = 0;
 }
 
 bool sandbox_has_time(int index)
 {
-    return used_ns[index] <= CPU_LIMIT_NS;
+    return !(overran >> index & 1);
 }
 
 void sandbox_put(int index, struct abi_header header, const void *data)
@@ -95,8 +97,10 @@ static bool serve(int index, uint64_t start_ns)
             const char *why = cpu_fault(&address);
             return crash(index, &context, why, address);
         }
-        if (used_ns[index] + now - start_ns > CPU_LIMIT_NS)
+        if (used_ns[index] + now - start_ns > CPU_LIMIT_NS) {
+            overran |= 1 << index;
             return crash(index, &context, "ran past its cpu_limit without yielding", 0);
+        }
         if (cause == CPU_TICK)
             continue;
         switch (context.r4) {

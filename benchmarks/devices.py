@@ -12,6 +12,7 @@ from edgectl import toolchain
 from edgectl.caplets import channel, constraints
 from edgectl.caplets.token import Kind, Token
 from edgectl.places import LIBS
+from edgectl.stages import caplets
 from edgectl.targets import NATIVE
 from edgectl.testing import Host
 
@@ -54,9 +55,9 @@ def tokens(rig: Rig, _: list[str], scale: float) -> None:
     folder, program = LIBS / "stages/caplets", rig.folder / "tokens"
     own = [
         toolchain.compile_own(NATIVE, folder / name, toolchain.RUNTIME_FLAGS)
-        for name in ("token.c", "program.c")
+        for name in ("token.c", "program.c", "hmac.c")
     ]
-    own.append(toolchain.compile_zig(NATIVE, folder / "crypto.zig"))
+    own += [job() for job in caplets.primitives(NATIVE)]
     flags = ["-O2", f"-I{folder}", f"-I{LIBS}/runtime", f"-I{LIBS}/include", "-o", str(program)]
     output("cc", *flags, HERE / "tokens.c", *own, "-lmacaroons", "-lcrypto")
     rivals: dict[str, list[str | Path]] = {"macaroon": ["macaroon"], "ecdsa": ["ecdsa"]}

@@ -249,7 +249,7 @@ def sources(target, folder):
     requests = [LIBS / "runtime/request.c", rust_library(NATIVE.arch)]
     match target:
         case "caplets":
-            return [it for it in own if it.name != "caplets.c"]
+            return [it for it in own if it.stem in ("token", "program")]
         case "http":
             return [*own, *requests]
         case "static":

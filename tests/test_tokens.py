@@ -12,12 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ROOT
 
-from edgectl import toolchain
 from edgectl.caplets import constraints
 from edgectl.caplets.channel import Request, Status, Type
 from edgectl.caplets.token import Kind, Part, Token, device_id
 from edgectl.errors import Mistake
 from edgectl.places import LIBS
+from edgectl.stages import caplets
 from edgectl.targets import NATIVE
 
 KEY = b"a key that is long enough to be taken"
@@ -30,10 +30,13 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=3
 @pytest.fixture(scope="module")
 def check(tmp_path_factory):
     folder, library = LIBS / "stages/caplets", tmp_path_factory.mktemp("verifier") / "it.so"
-    sources = [folder / "token.c", folder / "program.c", ROOT / "tests/fuzz/verifier.c"]
+    sources = [
+        *(folder / f"{it}.c" for it in ("token", "program", "hmac")),
+        ROOT / "tests/fuzz/verifier.c",
+    ]
     flags = ["-shared", "-fPIC", "-O1", f"-I{LIBS}/include", f"-I{LIBS}/runtime", "-o", library]
-    primitives = toolchain.compile_zig(NATIVE, folder / "crypto.zig")
-    subprocess.run(["cc", *flags, *sources, primitives], check=True)
+    primitives = [job() for job in caplets.primitives(NATIVE)]
+    subprocess.run(["cc", *flags, *sources, *primitives], check=True)
     function = ctypes.CDLL(library).check
     function.argtypes = [*[ctypes.c_char_p, ctypes.c_size_t] * 2, ctypes.c_char_p, ctypes.c_uint64]
 

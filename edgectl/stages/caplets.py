@@ -1,6 +1,8 @@
 """The key becomes a secret, and the primitives are compiled from Zig's standard library."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import click
@@ -11,7 +13,7 @@ from edgectl.chain import Chain
 from edgectl.errors import Mistake, printable
 from edgectl.places import LIBS
 from edgectl.stages import Stage
-from edgectl.targets import Target
+from edgectl.targets import X86_64, Target
 
 
 def _local_key(chain: Chain) -> Path:
@@ -47,5 +49,11 @@ def flags(stage: Stage) -> list[str]:
     return [*toolchain.RUNTIME_FLAGS, *["-DWITH_X25519"] * has_x25519]
 
 
+def primitives(target: Target) -> list[Callable[[], Path]]:
+    source, faster = LIBS / "stages/caplets/crypto.zig", ("+avx2+bmi2", "+avx2+bmi2+sha")
+    cpus = [target.cpu + it for it in ("", *faster * (target == X86_64))]
+    return [partial(toolchain.compile_zig, replace(target, cpu=cpu), source) for cpu in cpus]
+
+
 def jobs(_: Stage, target: Target) -> list[Callable[[], Path]]:
-    return [lambda: toolchain.compile_zig(target, LIBS / "stages/caplets/crypto.zig")]
+    return primitives(target)

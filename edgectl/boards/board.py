@@ -27,7 +27,6 @@ class Qemu(_Strict):
 
 
 class Facts(_Strict):
-    summary: str = ""
     cpu: Literal["cortex-m3", "cortex-m4"]
     clock_hz: int = Field(ge=10**6, le=10**9)
     flash: Memory

@@ -4,6 +4,7 @@ On x86-64, a test only cross-builds the first chain that it would serve. On Arm,
 """
 
 import hashlib
+import re
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,9 @@ from edgectl.targets import AARCH64
 @pytest.fixture(autouse=True)
 def prebuilt(request, monkeypatch):
     def place(path):
-        key = hashlib.sha256(request.function.__name__.encode() + Path(path).read_bytes())
+        # These settings of marks.c describe an x86-64 processor, and mean nothing on Arm.
+        text = re.sub(rb'"(pkru|avx)": \d', b"", Path(path).read_bytes())
+        key = hashlib.sha256(request.function.__name__.encode() + text)
         return places.cache() / "prebuilt" / f"{key.hexdigest()}.bundle"
 
     def build(path, *_, **__):

@@ -223,6 +223,10 @@ ctypes.CFUNCTYPE(None)(address)()"""
     return status == 0
 
 
+def arm_parts():
+    return sum(1 << bit for bit, part in enumerate(ARM_PARTS) if ON_ARM and arm_has(part))
+
+
 def command(letter, *arguments):
     return struct.pack(f"<8s{len(arguments)}Q", letter, *arguments)
 
@@ -231,15 +235,13 @@ def command(letter, *arguments):
 def marker(start, isolation):
     """A host with one sandbox, and a way for a client to leave it with every register dirty."""
     settings = {"pkru": int("ospke" in CPU_FLAGS), "avx": int("avx" in CPU_FLAGS)}
-    if ON_ARM:
-        settings = {part: int(arm_has(part)) for part in ARM_PARTS}
-        print("marks go into:", *filter(arm_has, ARM_PARTS))
     host = start({"source": "marks.c", "with": settings}, workers=1, pool={"warm": 1, "max": 1})
 
     def leave(client, flags=0 if ON_ARM else DIRTY_FLAGS):
         the_yield = ABI["YIELD"] + (12 if ON_ARM else 7 if isolation == "process" else 0)
         selector = 0x2B if isolation == "process" else 3
-        assert client.request(command(b"x", the_yield, flags, selector)) == b"leaving"
+        last = arm_parts() if ON_ARM else selector
+        assert client.request(command(b"x", the_yield, flags, last)) == b"leaving"
         eventually(lambda: row(host)["instances"] == 0)
 
     return host, leave
@@ -275,20 +277,20 @@ def test_no_mark_in_memory_reaches_the_next_client(marker):
 def test_no_mark_in_a_register_reaches_the_next_client(marker):
     host, leave = marker
     first = host.client()
-    fresh = first.request(command(b"r"))
+    fresh = first.request(command(b"r", arm_parts()))
     leave(first)
-    assert host.client().request(command(b"r")).hex(" ", -8) == fresh.hex(" ", -8)
+    assert host.client().request(command(b"r", arm_parts())).hex(" ", -8) == fresh.hex(" ", -8)
     assert row(host)["created"] == 1, "the sandbox was replaced, so no reset was tested"
 
 
 @under("process")
-def test_streaming_mode_does_not_reach_the_next_client(request, isolation):
+def test_streaming_mode_does_not_reach_the_next_client(marker):
     need(ON_ARM and arm_has("sme"), "only Arm's SME has a streaming mode", obtainable=False)
-    host, leave = request.getfixturevalue("marker")
+    host, leave = marker
     first = host.client()
-    fresh = first.request(command(b"r"))
+    fresh = first.request(command(b"r", arm_parts()))
     leave(first, STREAMING)
-    assert host.client().request(command(b"r")) == fresh
+    assert host.client().request(command(b"r", arm_parts())) == fresh
     assert (row(host)["created"], row(host)["crashed"]) == (1, 0)
 
 
@@ -297,9 +299,9 @@ def test_streaming_mode_does_not_reach_the_next_client(request, isolation):
 def test_a_trap_flag_does_not_reach_the_next_client(marker):
     host, leave = marker
     first, second = host.client(), host.client()
-    fresh = first.request(command(b"r"))
+    fresh = first.request(command(b"r", arm_parts()))
     leave(first, DIRTY_FLAGS | TRAP_FLAG)
-    assert second.request(command(b"r")) == fresh
+    assert second.request(command(b"r", arm_parts())) == fresh
     fault_stack = range(ABI["FAULT_STACK"], ABI["DATA"], ABI["PAGE"])
     assert second.request(command(b"l", *fault_stack)) == b"0"
     assert (row(host)["created"], row(host)["crashed"]) == (1, 0)

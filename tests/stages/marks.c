@@ -18,6 +18,9 @@ static void on_message(struct fwp_msg *msg)
     memcpy(arguments, msg->data + 8, count * 8);
     switch (msg->data[0]) {
     case 'r':
+#ifdef __aarch64__
+        find_the_rest(arguments[0]);
+#endif
         fwp_reply(msg, &found, sizeof found);
         break;
     case 'm':
@@ -39,4 +42,8 @@ static void on_message(struct fwp_msg *msg)
     }
 }
 
+#ifdef __aarch64__
+FWP_STAGE(.on_message = on_message);
+#else
 FWP_STAGE(.on_init = on_init, .on_message = on_message);
+#endif

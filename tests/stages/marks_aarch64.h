@@ -17,11 +17,19 @@ struct {
     uint64_t general[31], sp, nzcv, spare;
     uint8_t vectors[32][16];
     uint64_t fpcr, fpsr, tpidr, svcr, tpidr2, fpmr, por, dit, ssbs, tco;
-    uint8_t scalable[32 * 256 + 17 * 32]; /* for the longest that SVE allows */
+    uint8_t predicates[17][32]; /* and FFR. Writing a vector zeroes what SVE adds to it. */
 } found;
 
-/* Whether to touch the state that only some processors have. */
-static bool has_sve, has_sme, has_fpmr, has_por, has_dit, has_ssbs, has_tco;
+/* The state that only some processors have. A command says which of it to touch. */
+enum {
+    HAS_SVE = 1,
+    HAS_SME = 2,
+    HAS_FPMR = 4,
+    HAS_POR = 8,
+    HAS_DIT = 16,
+    HAS_SSBS = 32,
+    HAS_TCO = 64
+};
 
 __asm__(".section .entry, \"ax\"\n"
         "str x0, [sp, -16]!\n"
@@ -30,64 +38,63 @@ __asm__(".section .entry, \"ax\"\n"
         "ldr x1, [sp], 16; str x1, [x0]\n"
         "mov x1, sp; mrs x2, nzcv; stp x1, x2, [x0, 248]\n"
         ".irp n, " TO_30 ",31\n str q\\n, [x0, 272 + 16 * \\n]\n .endr\n"
-        "bl find_the_rest\n"
         "b platform_entry\n"
         ".text");
 
-void find_the_rest(void)
+/* What the runtime never changes. */
+static void find_the_rest(uint64_t parts)
 {
-    if (has_sve)
+    if (parts & HAS_SVE)
         __asm__ volatile(".arch_extension sve\n"
-                         ".irp n, " TO_30 ",31\n str z\\n, [%0, \\n, mul vl]\n .endr\n"
-                         ".irp n, " TO_15 "\n str p\\n, [%1, \\n, mul vl]\n .endr\n"
-                         "rdffr p0.b; str p0, [%1, 16, mul vl]"
+                         ".irp n, " TO_15 "\n str p\\n, [%0, \\n, mul vl]\n .endr\n"
+                         "rdffr p0.b; str p0, [%0, 16, mul vl]"
                          :
-                         : "r"(found.scalable), "r"(found.scalable + 32 * 256)
+                         : "r"(found.predicates)
                          : "memory");
     GET("fpcr", found.fpcr);
     GET("fpsr", found.fpsr);
     GET("tpidr_el0", found.tpidr);
-    if (has_sme) {
+    if (parts & HAS_SME) {
         GET(SVCR, found.svcr); /* ZA has contents only while this says so */
         GET(TPIDR2, found.tpidr2);
     }
-    if (has_fpmr)
+    if (parts & HAS_FPMR)
         GET(FPMR, found.fpmr);
-    if (has_por)
+    if (parts & HAS_POR)
         GET(POR, found.por);
-    if (has_dit)
+    if (parts & HAS_DIT)
         GET(DIT, found.dit);
-    if (has_ssbs)
+    if (parts & HAS_SSBS)
         GET(SSBS, found.ssbs);
-    if (has_tco)
+    if (parts & HAS_TCO)
         GET(TCO, found.tco);
 }
 
 /* Yields from `at`, straight from the dirty state. Leaving streaming mode zeroes the vector
  * registers, so that is a trial of its own. */
-static void yield_dirty(uint64_t at, uint64_t streaming, uint64_t unused)
+static void yield_dirty(uint64_t at, uint64_t streaming, uint64_t parts)
 {
-    (void)unused;
-    if (has_sme) {
+    find_the_rest(parts);
+    if (parts & HAS_SME) {
         SET(SVCR, 2 | streaming);
         SET(TPIDR2, MARK);
     }
     SET("fpcr", 0x7c00000);
     SET("fpsr", 0x800009f);
     SET("tpidr_el0", MARK);
-    if (has_fpmr)
+    if (parts & HAS_FPMR)
         SET(FPMR, 0x49);
-    if (has_por)
+    if (parts & HAS_POR)
         SET(POR, 0x7777);
-    if (has_dit)
+    if (parts & HAS_DIT)
         SET(DIT, found.dit ^ 1 << 24);
-    if (has_ssbs)
+    if (parts & HAS_SSBS)
         SET(SSBS, found.ssbs ^ 1 << 12);
-    if (has_tco)
+    if (parts & HAS_TCO)
         SET(TCO, found.tco ^ 1 << 25);
     if (!streaming)
         __asm__ volatile(".irp n, " TO_30 ",31\n dup v\\n\\().2d, %0\n .endr" : : "r"(MARK));
-    if (has_sve && !streaming)
+    if (parts & HAS_SVE && !streaming)
         __asm__ volatile(".arch_extension sve\n"
                          ".irp n, " TO_30 ",31\n dup z\\n\\().d, %0\n .endr\n"
                          ".irp n, " TO_15 "\n ptrue p\\n\\().b\n .endr\n"
@@ -102,15 +109,4 @@ static void yield_dirty(uint64_t at, uint64_t streaming, uint64_t unused)
                      :
                      : "r"(at), "r"(MARK)
                      : "x0", "x1");
-}
-
-static void on_init(void)
-{
-    has_sve = *fwp_setting("sve") == '1';
-    has_sme = *fwp_setting("sme") == '1';
-    has_fpmr = *fwp_setting("fpmr") == '1';
-    has_por = *fwp_setting("por") == '1';
-    has_dit = *fwp_setting("dit") == '1';
-    has_ssbs = *fwp_setting("ssbs") == '1';
-    has_tco = *fwp_setting("tco") == '1';
 }

@@ -262,11 +262,7 @@ def test_no_mark_in_memory_reaches_the_next_client(marker):
     for _ in range(3):  # each round dirties pages that the last reset did not know of
         places = in_use + [rng.randrange(*area, 8) for area in areas for _ in range(10)]
         first, second = host.client(), host.client()
-        for _ in range(10):  # on a slow machine it may be parked between the two
-            assert first.request(command(b"m", *places)) == b"marked"
-            if (found := int(first.request(command(b"l", *places)))) >= 50:
-                break
-        assert found >= 50
+        assert int(first.request(command(b"m", *places))) >= 50
         leave(first)
         assert second.request(command(b"l", *places)) == b"0"
         leave(second)
@@ -313,7 +309,7 @@ def test_a_sandbox_with_too_much_to_reset_is_replaced(marker):
     first, second = host.client(), host.client()
     pages = list(range(ABI["STACK"], ABI["CONTROL"] - 0x4000, ABI["PAGE"]))
     for half in (pages[::2], pages[1::2], [ABI["INBOX"] + n * ABI["PAGE"] for n in range(1, 20)]):
-        assert first.request(command(b"m", *half)) == b"marked"
+        assert int(first.request(command(b"m", *half))) >= len(half)
     leave(first)
     assert second.request(command(b"l", *pages[::2])) == b"0"
     assert row(host)["created"] == 2

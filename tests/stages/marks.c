@@ -26,9 +26,8 @@ static void on_message(struct fwp_msg *msg)
     case 'm':
         for (size_t i = 0; i < count; i++)
             *(volatile uint64_t *)arguments[i] = MARK;
-        say(msg->conn, "marked");
-        break;
-    case 'l': /* looks through whole pages */
+        __attribute__((fallthrough)); /* at once, before parking can drop any */
+    case 'l':                         /* looks through whole pages */
         for (size_t i = 0; i < count; i++)
             for (size_t at = 0; at < ABI_PAGE; at += 8)
                 marks += !memcmp((char *)(arguments[i] & -ABI_PAGE) + at, "MARKMARK", 8);

@@ -149,7 +149,7 @@ impl Sandbox for Process {
             // The trampoline's handler reports the registers before any more of the guest runs.
             self.signal(lockdown::PROBE);
             self.signal(Signal::SIGCONT);
-            self.await_report(Instant::now() + Duration::from_millis(5));
+            self.await_report(Instant::now() + Duration::from_millis(25));
         }
         let frames = match self.state {
             State::Faulted { instruction, frame } => self.memory.backtrace(instruction, frame),

@@ -48,8 +48,7 @@
 #define ABI_EVENT_CREDIT 11 /* 32 bits: so much of what went the other way has been taken */
 #define ABI_EVENT_SETTINGS 12 /* in: a subscriber's own, in place of any before */
 #define ABI_EVENT_COUNT 13    /* out: struct abi_count; conn is the stage */
-#define ABI_EVENT_DROPPED 14  /* out: conn is how many messages stages refused; kind is why, or 0  \
-                               */
+#define ABI_EVENT_DROPPED 14  /* out: conn is how many messages were refused; kind is why, or 0 */
 #define ABI_EVENT_LEDGER 15   /* out: struct abi_ask; in: the same, with its verdict */
 
 /* Why `caplets` refused a request. Its replies carry the same numbers. */

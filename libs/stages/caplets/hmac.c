@@ -8,7 +8,11 @@ typeof(hmac_sha256) hmac_plain, hmac_with_avx2, hmac_with_sha;
 
 static typeof(hmac_sha256) *choose(void)
 {
-    enum { SAVES_AVX = 6, OF_LEAF_1 = bit_OSXSAVE | bit_AVX, OF_LEAF_7 = bit_AVX2 | bit_BMI2 };
+    enum {
+        SAVES_AVX = 6,
+        OF_LEAF_1 = bit_OSXSAVE | bit_AVX,
+        OF_LEAF_7 = bit_AVX2 | bit_BMI2
+    };
     unsigned a, b, c, d;
     if (!__get_cpuid(1, &a, &b, &c, &d) || (c & OF_LEAF_1) != OF_LEAF_1)
         return hmac_plain;

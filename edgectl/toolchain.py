@@ -132,6 +132,14 @@ def cached(path: Path, make: Callable[[Path], object]) -> Path:
     return path
 
 
+def including(name: str, text: str) -> list[str]:
+    """The flags with which C finds this generated header."""
+    folder = entry(name, text)
+    folder.mkdir(exist_ok=True)
+    cached(folder / name, lambda path: path.write_text(text))
+    return [f"-I{folder}", f"-ffile-prefix-map={folder}=<edgectl>"]
+
+
 def compile_own(target: Target, source: Path | str, flags: Sequence[str] = ()) -> Path:
     """Compiles a file of edgectl's or of the C library's."""
     arguments = [*flags, *c_flags(target), "-c", source]

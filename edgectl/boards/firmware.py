@@ -49,16 +49,8 @@ class Firmware:
 
 
 def kernel_flags(chain: Chain, board: Board, key: bytes) -> list[str]:
-    text = config.header(chain, board, key)
-    folder = toolchain.entry("kernel", text)
-    folder.mkdir(exist_ok=True)
-    toolchain.cached(folder / "config.h", lambda path: path.write_text(text))
-    return [
-        *_FLAGS,
-        *board.target.whole_program,
-        f"-I{folder}",
-        f"-ffile-prefix-map={folder}=<edgectl>",
-    ]
+    header = toolchain.including("config.h", config.header(chain, board, key))
+    return [*_FLAGS, *board.target.whole_program, *header]
 
 
 def _kernel(

@@ -21,12 +21,8 @@ def options(window: int, send_buffer: int) -> list[str]:
         send_buffer=send_buffer,
         segments=min(send_buffer // 128, 65_000),
     )
-    folder = toolchain.entry("lwIP", text)
-    folder.mkdir(exist_ok=True)
-    toolchain.cached(folder / "lwipopts.h", lambda path: path.write_text(text))
     return [
-        f"-I{folder}",
-        f"-ffile-prefix-map={folder}=<lwIP>",
+        *toolchain.including("lwipopts.h", text),
         f"-I{LIBS}/stages/tcp",
         f"-isystem{VENDOR}/lwip/include",
     ]

@@ -137,7 +137,7 @@ def including(name: str, text: str) -> list[str]:
     folder = entry(name, text)
     folder.mkdir(exist_ok=True)
     cached(folder / name, lambda path: path.write_text(text))
-    return [f"-I{folder}", f"-ffile-prefix-map={folder}=<edgectl>"]
+    return [f"-I{folder}", f"-ffile-prefix-map={folder}=<generated>"]
 
 
 def compile_own(target: Target, source: Path | str, flags: Sequence[str] = ()) -> Path:

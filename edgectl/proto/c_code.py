@@ -116,11 +116,7 @@ def tables(schema: Schema) -> str:
 
 def include_flags(schema: Schema) -> list[str]:
     """With which a stage finds FILE.pb.h."""
-    name, text = f"{Path(schema.place.file).stem}.pb.h", header(schema)
-    folder = toolchain.entry(name, text)
-    folder.mkdir(exist_ok=True)
-    toolchain.cached(folder / name, lambda out: out.write_text(text))
-    return [f"-I{folder}", f"-ffile-prefix-map={folder}=<generated>"]
+    return toolchain.including(f"{Path(schema.place.file).stem}.pb.h", header(schema))
 
 
 def objects(schema: Schema, target: Target) -> list[Path]:

@@ -66,6 +66,9 @@
 #define ABI_LEDGER_IDS 16
 #define ABI_ASK_SIZE 160
 
+/* Another reason for ABI_EVENT_DROPPED: a stage ended a connection whose client was too slow. */
+#define ABI_DROP_TIMEOUT 11
+
 /* A stream's message costs its length plus ABI_SLOT. One may cross a ring only while those that
  * have not been credited cost less than this. */
 #define ABI_WINDOW 0x10000

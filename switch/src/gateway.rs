@@ -5,7 +5,7 @@ use crate::lookup::ClientKey;
 use crate::socket_gateway::Listener;
 use ahash::{HashMap, HashSet};
 use bytemuck::{Pod, Zeroable};
-use mma::abi::FORWARD;
+use mma::abi::{self, FORWARD};
 use socket2::Socket;
 use std::net::IpAddr;
 use std::os::fd::{BorrowedFd, FromRawFd};
@@ -172,7 +172,7 @@ pub enum Dropped {
     InstanceQuota,
     PacketQuota,
     NewClientQuota,
-    // In the order of their numbers in `abi.h`.
+    Timeout,
     TokenMalformed,
     TokenOversize,
     TokenForged,
@@ -186,10 +186,22 @@ pub enum Dropped {
 }
 
 impl Dropped {
-    /// From a stage's own word for why it refused a message.
+    /// The reason that a guest gave in `EVENT_DROPPED`. A guest can claim only the ones listed here.
     pub fn by_a_stage(kind: u8) -> Self {
-        let reasons = &<Self as strum::VariantArray>::VARIANTS[Self::TokenMalformed as usize..];
-        reasons.get(usize::from(kind).wrapping_sub(1)).copied().unwrap_or(Self::Filtered)
+        match usize::from(kind) {
+            abi::TOKEN_MALFORMED => Self::TokenMalformed,
+            abi::TOKEN_OVERSIZE => Self::TokenOversize,
+            abi::TOKEN_FORGED => Self::TokenForged,
+            abi::TOKEN_DENIED => Self::TokenDenied,
+            abi::TOKEN_EXPIRED => Self::TokenExpired,
+            abi::TOKEN_CONSTRAINED => Self::TokenConstrained,
+            abi::TOKEN_EARLY => Self::TokenEarly,
+            abi::TOKEN_REPLAYED => Self::TokenReplayed,
+            abi::TOKEN_REVOKED => Self::TokenRevoked,
+            abi::TOKEN_UNAVAILABLE => Self::TokenUnavailable,
+            abi::DROP_TIMEOUT => Self::Timeout,
+            _ => Self::Filtered,
+        }
     }
 }
 

@@ -12,7 +12,7 @@
 | reports | TENANT/NAME/HOST | `Report`, likewise |
 """
 
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 FORMAT = 1
 
@@ -98,6 +98,7 @@ class Member(TypedDict):
     memory: int  # for warm pools
     url: str | None
     draining: bool
+    format: NotRequired[int]  # the newest that it knows; release 0.1.0, which knows 1, does not say
 
 
 class Presence(TypedDict):

@@ -282,6 +282,15 @@ def test_an_amount_is_a_whole_number_or_is_refused_with_a_fix(text):
 @pytest.mark.parametrize(
     ("value", "literal"),
     [
+        ("0", "0"),
+        ("000", "0"),
+        ("-0", "(-0)"),
+        ("0u", "0u"),
+        ("0x1f", "0x1f"),
+        ("0.5", "0.5"),
+        ("00.50", "0.50"),
+        ("0e0", "0e0"),
+        ("-007", "(-7)"),
         ("010", "10"),
         ("-1.5e3f", "(-1.5e3f)"),
         ("0xffUL", "0xffUL"),

@@ -15,11 +15,12 @@ NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
 SECRET = "\0"  # starts a setting's value that is the name of a secret
 EMPTY = SECRET  # and alone, it stands for an empty list or map
 _NUMBER = re.compile(
-    r"""(-?) (?: 0(?=[0-9]) )*+  # leading zeros go, or C would read 010 as octal
+    r"""(-?)
     ( (?: [0-9]+ | 0x[0-9a-f]+ ) u?l{0,2}
     | (?: [0-9]*\.[0-9]+ (?: e[-+]?[0-9]+ )? | [0-9]+ e[-+]?[0-9]+ ) [fl]? )""",
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
+_LEADING_ZEROS = re.compile(r"^(-?)0+(?=[0-9])")  # with which C would read 010 as octal
 _TEXT: dict[str, Any] = {"type": "string"}
 _SCALAR: dict[str, Any] = {"type": ["string", "number", "boolean"]}
 
@@ -122,7 +123,7 @@ def url(value: object) -> tuple[str, int]:
 def c_literal(value: str) -> str:
     """A number or a string in C, and never anything else."""
     if not isinstance(value, Quoted):
-        if match := _NUMBER.fullmatch(value):
+        if match := _NUMBER.fullmatch(_LEADING_ZEROS.sub(r"\1", value)):
             return f"(-{match[2]})" if match[1] else match[2]
         if value.lower() in ("true", "false"):
             return str(int(value.lower() == "true"))

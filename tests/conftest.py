@@ -8,6 +8,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import programs
 import pytest
 from frames import read_pcap, write_pcap
 from hosts import Node, bundled
@@ -16,6 +17,10 @@ from support import BRIEF, ISOLATIONS, ON_ARM, ROOT, SERVICE, STAGES, STAND_IN, 
 
 from edgectl._internal import daemon
 from edgectl._internal.places import LIBS
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(programs.Watch(config))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,12 +1,13 @@
 import os
 import platform
-import shutil
 import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
+import programs
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -22,9 +23,9 @@ SERVICE = {4: "198.18.0.10", 6: "2001:db8::10"}
 
 
 def need(condition, reason, obtainable=True):
-    """Skips without `condition`; but in CI, lacking what it could have had is a failure."""
-    if not condition:
-        (pytest.fail if obtainable and os.environ.get("CI") else pytest.skip)(reason)
+    """Skips without `condition`, which may be what `shutil.which` gave for a program."""
+    if not condition or programs.is_placeholder(condition):
+        programs.lack(reason, obtainable)
 
 
 def repeats(count):
@@ -97,8 +98,6 @@ def exchange(sock, data):
 
 def tool(*command, status=0, input=b""):
     """Runs a program that is not ours, and returns all that it printed."""
-    program = command[4] if command[:3] == ("ip", "netns", "exec") else command[0]
-    need(shutil.which(program), f"{program} is not installed")
     done = subprocess.run(
         list(map(str, command)),
         input=input,
@@ -111,8 +110,12 @@ def tool(*command, status=0, input=b""):
 
 
 def children(pid):
-    found = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, text=True)
-    return [int(word) for word in found.stdout.split()]
+    def parent(stat):
+        with suppress(OSError):  # the process has ended
+            return int(stat.read_bytes().rpartition(b")")[2].split()[1])
+
+    processes = sorted(int(it.name) for it in Path("/proc").iterdir() if it.name.isdecimal())
+    return [it for it in processes if parent(Path(f"/proc/{it}/stat")) == pid]
 
 
 def is_alive(pid):

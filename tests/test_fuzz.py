@@ -253,7 +253,9 @@ def sources(target, folder):
         case "http":
             return [*own, *requests]
         case "static":
-            return [*own, packed_site(folder), LIBS / "stages/http/head.c", *requests]
+            http = sorted((LIBS / "stages/http").glob("*.c"))
+            parsers = (it for it in http if it.stem in ("head", "target"))
+            return [*own, packed_site(folder), *parsers, *requests]
         case "memcached":
             return [LIBS / "stages/memcached/memcached.c"]
         case "service":

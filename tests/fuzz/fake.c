@@ -1,4 +1,5 @@
 #include "fake.h"
+#include "../../libs/runtime/runtime.h"
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -227,6 +228,11 @@ void fwp_set_timer(uint64_t delay_ns)
     fake.timer_set = true;
 }
 
+void fwp_cancel_timer(void)
+{
+    fake.timer_set = false;
+}
+
 /* So every initial sequence number is 0, and a seed can finish a handshake. */
 void fwp_random(void *buf, size_t len)
 {
@@ -252,4 +258,16 @@ void fwp_fail(const char *format, ...)
     vfprintf(stderr, format, arguments);
     va_end(arguments);
     abort();
+}
+
+/* ---- runtime.h, as far as built-in stages use it ---- */
+
+int rt_outbox_put(struct abi_header header, const void *data)
+{
+    return FWP_OK;
+}
+
+bool rt_ask_close(struct conn *conn, bool broken)
+{
+    return fwp_close(conn->id) == FWP_OK;
 }

@@ -453,8 +453,8 @@ def test_mistakes(nodes, serve, version, edgectl, tmp_path):
     node.file.write_text("secrets_key: other.key")
     assert "sealed with another key" in edgectl("serve", node.file, home=node.home, status=1)
     with closing(sqlite3.connect(node.home / "state/host.sqlite")) as database:
-        database.execute("PRAGMA user_version = 2")
-    assert "has format 2" in edgectl("serve", home=node.home, status=1)
+        database.execute("PRAGMA user_version = 99")
+    assert "has format 99" in edgectl("serve", home=node.home, status=1)
 
 
 @pytest.mark.parametrize(

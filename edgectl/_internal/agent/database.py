@@ -65,10 +65,14 @@ class Database:
         """Changes `own`."""
         if changed := {key: it for key, it in values.items() if self.own.get(key) != it}:
             self.write("own", changed)
-            self.own |= changed
+            for key, value in changed.items():
+                if value is None:
+                    del self.own[key]
+                else:
+                    self.own[key] = value
 
     def all_own(self, kind: str) -> dict[str, Any]:
-        return {name: it for (own, name), it in self.own.items() if own == kind and it is not None}
+        return {name: it for (own, name), it in self.own.items() if own == kind}
 
     def begin_audit(self, actor: str, record: dict[str, Any]) -> dict[str, Any]:
         """Before the change, so that none goes without a trace. `actor` is a tenant, or empty."""

@@ -55,9 +55,8 @@ class Engine:
         self, route: str, body: object = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         connector = aiohttp.UnixConnector(self._socket, force_close=True)
-        method, data = (
-            ("GET", None) if body is None else ("POST", io.BytesIO(json.dumps(body).encode()))
-        )
+        content = body if isinstance(body, bytes) else json.dumps(body).encode()
+        method, data = ("GET", None) if body is None else ("POST", io.BytesIO(content))
         try:
             async with (
                 aiohttp.ClientSession(

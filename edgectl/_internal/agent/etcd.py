@@ -16,6 +16,7 @@ from edgectl._internal import units
 from edgectl._internal.agent import outside, settings
 from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem, TooLarge, Unavailable
+from edgectl._internal.agent.records import FORMAT
 from edgectl._internal.agent.store import Key, Store
 
 # Under etcd's defaults for --max-txn-ops and --max-request-bytes.
@@ -183,7 +184,8 @@ class EtcdStore(Store):
             raise Unavailable(f"its watch has ended: {json.dumps(message)[:200]}")
         items = [self._item(event["kv"]) for event in message["result"].get("events", [])]
         for key, value, _ in items:  # before any of its chains is taken to be gone
-            if key[0] == "pool" and self.get(*key) not in (None, value):
+            before = self.get(*key) if key[0] == "pool" else None
+            if before and value not in (before, {**before, "format": FORMAT}):
                 raise Unavailable("the pool has been emptied or replaced")
         for key, value, self._revision in items:
             self.apply(key, value, self._revision)

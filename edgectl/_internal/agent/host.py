@@ -59,7 +59,7 @@ class Host:
         """A host that followed an empty or a strange pool would end all its chains."""
         pool: Pool | None = values.get(("pool", "pool"))
         known = self.database.own.get(("host", "pool"))
-        if pool and pool["format"] != FORMAT:
+        if pool and pool["format"] > FORMAT:
             cause = f"it has format {pool['format']}, and this edgectl knows {FORMAT}"
             raise Problem(f"{cause}. Upgrade edgectl")
         if pool and pool["key"] != self.vault.fingerprint("key"):
@@ -113,6 +113,7 @@ class Host:
             memory=status["memory_limit"] * 3 // 4,
             url=own.api.advertised if own.api else None,
             draining=False,
+            format=FORMAT,
         )
         if not own.pool:
             try:

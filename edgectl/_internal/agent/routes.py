@@ -40,7 +40,14 @@ ROUTES = [
     Route("PUT", _CHAIN, "tenant", deploying.deploy, deploying.Deploy),
     Route("DELETE", _CHAIN, "tenant", deploying.remove),
     Route("POST", f"{_CHAIN}/rollback", "tenant", deploying.roll_back, deploying.Rollback),
-    Route("GET", f"{_CHAIN}/clients", "tenant", subscribing.list_subscribers, is_per_host=True),
+    Route(
+        "GET",
+        f"{_CHAIN}/clients",
+        "tenant",
+        subscribing.list_subscribers,
+        query={"name": "Only the subscriber of this name."},
+        is_per_host=True,
+    ),
     Route(
         "PATCH",
         f"{_CHAIN}/clients",

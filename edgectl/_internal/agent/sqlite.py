@@ -19,6 +19,8 @@ def opening(path: Path, schema: str, version: int) -> Iterator[sqlite3.Connectio
         (found,) = sql.execute("PRAGMA user_version").fetchone()
         if found == 0:
             sql.executescript(f"BEGIN; {schema} PRAGMA user_version = {version}; COMMIT;")
+        elif 0 < found < version:  # only the records differ, and their readers know the older ones
+            sql.execute(f"PRAGMA user_version = {version}")
         elif found != version:
             sql.close()
             cause = f"{path} has format {found}, and this edgectl knows {version}"

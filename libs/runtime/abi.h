@@ -68,6 +68,8 @@
 
 /* Another reason for ABI_EVENT_DROPPED: a stage ended a connection whose client was too slow. */
 #define ABI_DROP_TIMEOUT 11
+/* And another: `proxy` refused a client whose address has its share of a backend's connections. */
+#define ABI_DROP_BACKEND_FULL 12
 
 /* A stream's message costs its length plus ABI_SLOT. One may cross a ring only while those that
  * have not been credited cost less than this. */

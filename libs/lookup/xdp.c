@@ -9,7 +9,8 @@ enum {
 struct port {
     uint32_t mac_start;
     uint16_t mac_end;
-    uint8_t has_uplink, unused;
+    uint8_t has_uplink;
+    uint8_t longest_frame; /* in units of 16 bytes; 0 for no limit */
 };
 
 struct claim {
@@ -46,6 +47,11 @@ EDGE_PROGRAM_ int filter(struct xdp_md *context)
                   *end = (void *)(uintptr_t)context->data_end;
     const struct port *own = edge_find(port, &(uint32_t){0});
     if (!own || data + 14 > end || data[0] & 1)
+        return XDP_PASS;
+    /* A longer frame is a run of segments, which may not fit a buffer, and whose segment size only
+     * the packet socket is told. */
+    size_t longest = own->longest_frame * 16u;
+    if (longest && data + longest < end)
         return XDP_PASS;
     bool is_to_us =
         *(const uint32_t *)data == own->mac_start && *(const uint16_t *)(data + 4) == own->mac_end;

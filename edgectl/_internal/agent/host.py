@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from edgectl._internal import units
-from edgectl._internal.agent import outside, settings
+from edgectl._internal.agent import outside, saved_steering, settings
 from edgectl._internal.agent.bundles import Bundles
 from edgectl._internal.agent.database import Database
 from edgectl._internal.agent.engine import Engine
@@ -121,7 +121,7 @@ class Host:
             except Problem as error:
                 raise Problem(f"cannot use {self.database.path}: {error}") from None
             await self._join()
-        if steering := self.database.own.get(("host", "steering")):
+        if steering := saved_steering.changes(self.database):
             await self.engine.call("/v1/steering", steering)
         self.store.listeners.append(self._notice)
         self.store.announce(("hosts", self.name), {"memory_used": 0})

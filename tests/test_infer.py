@@ -1,5 +1,6 @@
 import http.client
 import json
+import os
 
 import numpy as np
 import onnx
@@ -8,9 +9,10 @@ import pytest
 from onnx import helper, numpy_helper
 from support import ROOT, tool
 
-from edgectl._internal import bundle
+from edgectl._internal import bundle, inputs
 from edgectl._internal.chain import load
 from edgectl._internal.errors import Mistake
+from edgectl._internal.stages import infer
 
 INFER = {"use": "infer", "with": {"model": "model.onnx"}}
 
@@ -108,3 +110,77 @@ def test_models_that_cannot_be_compiled(chain, tmp_path):
     (tmp_path / "model.onnx").write_text("text")
     with pytest.raises(Mistake, match="not an ONNX file"):
         load(path)
+
+
+def save_in_two_files(folder):
+    """As PyTorch exports by default: model.onnx, with its weights in model.onnx.data."""
+    rng = np.random.default_rng(1)
+    bias = numpy_helper.from_array(rng.normal(size=4).astype("f"), "bias")
+    nodes = [
+        helper.make_node("MatMul", ["image", "w"], ["a"]),
+        helper.make_node("Constant", [], ["b"], value=bias),
+        helper.make_node("Add", ["a", "b"], ["scores"]),
+    ]
+    save(folder, nodes, [1, 300], [1, 4], {"w": rng.normal(size=(300, 4))})
+    onnx.save(
+        onnx.load(folder / "model.onnx"),
+        folder / "model.onnx",
+        save_as_external_data=True,
+        location="model.onnx.data",
+        size_threshold=0,
+        convert_attribute=True,
+    )
+    assert (folder / "model.onnx").stat().st_size < 1000
+
+
+def test_a_model_with_its_weights_in_a_second_file(serve, chain, tmp_path):
+    save_in_two_files(tmp_path)
+    path = chain("tcp", "http", INFER, listen="tcp/7000", isolation="process")
+    assert_agrees(serve(path).connect(), tmp_path / "model.onnx", (1, 300))
+
+    before, weights = bundle.seal(load(path)), tmp_path / "model.onnx.data"
+    assert weights in inputs.Inputs(), "--watch must see it"
+    weights.write_bytes(bytes(4) + weights.read_bytes()[4:])
+    assert bundle.seal(load(path)).digest != before.digest
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("location", "../private", "outside its folder"),
+        ("location", "{above}/private", "outside its folder"),
+        ("location", "link", "outside its folder"),
+        ("location", "up/private", "outside its folder"),
+        ("location", "absent.data", "`absent.data`, and there is no such file"),
+        ("location", "pipe", "no such file"),
+        ("location", "", "no such file"),
+        ("location", "a" * 5000, "no such file"),
+        ("location", "a\0", "zero byte"),
+        ("offset", "-1", "offset is `-1`"),
+        ("offset", "4000", "past the end"),
+        ("length", "1e9", "length is `1e9`"),
+        ("length", "10000", "past the end"),
+    ],
+    ids=lambda value: ascii(value[:20]),
+)
+def test_weights_come_only_from_the_models_folder(chain, tmp_path, key, value, cause):
+    (folder := tmp_path / "model").mkdir()
+    save_in_two_files(folder)
+    (tmp_path / "private").write_bytes(bytes(10_000))
+    (folder / "link").symlink_to("../private")
+    (folder / "up").symlink_to("..")
+    os.mkfifo(folder / "pipe")
+    model = onnx.load(folder / "model.onnx", load_external_data=False)
+    entry = next(it for it in model.graph.initializer[0].external_data if it.key == key)
+    entry.value = value.format(above=tmp_path)
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    stage = {"use": "infer", "with": {"model": "model/model.onnx"}}
+    with pytest.raises(Mistake, match=cause):
+        load(chain("tcp", "http", stage, listen="tcp/7000"))
+
+
+def test_weights_in_a_second_file_count_toward_the_limit(chain, tmp_path, monkeypatch):
+    save_in_two_files(tmp_path)
+    monkeypatch.setattr(infer, "MAX_MODEL", 4000)
+    with pytest.raises(Mistake, match="with its weights"):
+        load(chain("tcp", "http", INFER, listen="tcp/7000"))

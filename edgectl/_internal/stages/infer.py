@@ -3,6 +3,7 @@
 import hashlib
 import importlib.metadata
 import math
+import os
 import re
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from typing import Any
 from edgectl._internal import toolchain
 from edgectl._internal.chain import Chain
 from edgectl._internal.errors import Mistake
-from edgectl._internal.stages import Stage
+from edgectl._internal.stages import Stage, onnx_weights
 from edgectl._internal.targets import Target
 
 MAX_MODEL = 32 << 20
@@ -41,15 +42,21 @@ def _read(stage: Stage) -> Any:
     if stage.packed.stat().st_size > MAX_MODEL:
         raise _refusal(stage, f"is larger than {MAX_MODEL >> 20} MiB")
     try:
-        return _made_plain(onnx.load_model_from_string(stage.packed.read_bytes()))
+        model = onnx.load_model_from_string(stage.packed.read_bytes())
     except DecodeError:
         raise _refusal(stage, "is not an ONNX file") from None
+    if not model.HasField("graph"):
+        raise _refusal(stage, "is not an ONNX file")
+    try:
+        onnx_weights.embed(model, stage.packed, MAX_MODEL)
+    except ValueError as error:
+        cause, _, fix = str(error).partition("\n")
+        raise _refusal(stage, cause, fix) from None
+    return _made_plain(model)
 
 
 def _shapes(stage: Stage, graph: Any) -> tuple[list[int], list[str]]:
     """The sizes of its input and output, and the options that make its batch size 1."""
-    if any(each.external_data for each in graph.initializer):
-        raise _refusal(stage, "keeps its weights in another file", "Save it as one file.")
     weights = {each.name for each in graph.initializer}
     inputs = [each for each in graph.input if each.name not in weights]
     tensors = [each.type.tensor_type for each in (*inputs, *graph.output)]
@@ -111,6 +118,7 @@ def _source(stage: Stage) -> str:
                 done = subprocess.run(
                     [*command, "model.onnx"],
                     cwd=folder,
+                    env=os.environ | {"PYTHONHASHSEED": "0"},  # for the same C every time
                     capture_output=True,
                     text=True,
                     timeout=_TIMEOUT,

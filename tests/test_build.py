@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from hosts import cli
 from support import ROOT
 
 from edgectl._internal import build, bundle, daemon, toolchain
@@ -65,22 +66,63 @@ def seal(path):
         ("", "has no FWP_STAGE", "FWP_STAGE(.on_message"),
         (stage("absent();", "void absent(void);"), "does not link", "a.c:3"),
         (stage('fopen("a", "r");', "#include <stdio.h>"), "does not link", "no files"),
-        (stage("fwp_reply(msg, &n, 1);", "_Thread_local char n;"), "does not link", "no threads"),
+        (
+            stage("fwp_reply(msg, &n, 1);", "_Thread_local char n;"),
+            "does not link",
+            "`n` in a.c is thread-local",
+        ),
+        (
+            stage("static __thread int seen = 3; msg->len = seen++;"),
+            "does not link",
+            "seen` in a.c",
+        ),
+        (
+            stage("fwp_reply(msg, &n, 1);", "_Alignas(65536) const char n = 1;"),
+            "does not link",
+            "aligned",
+        ),
         (
             stage(before='__attribute__((constructor)) void early(void) { fwp_log("a"); }'),
             "does not link",
-            "on_init",
+            "a.c has a constructor, which would never run. Call that function from on_init",
         ),
-        (stage("fwp_reply(msg, big, 1);", "char big[65 << 20];"), "does not link", "64 MiB"),
+        (
+            stage("fwp_reply(msg, big, 1);", "char big[65 << 20];"),
+            "does not link",
+            "64 MiB; use malloc and `memory`\n`big` in a.c takes 65 MiB",
+        ),
     ],
     ids=lambda value: value[-20:],
 )
 def test_a_stage_that_does_not_build(project, source, cause, fix):
     with pytest.raises(Mistake) as caught:
-        seal(project({"a.c": source}))
+        seal(project({"a.c": source}, "source: a.c", "use: echo"))
     assert caught.value.message.startswith(f"app/chain.yaml:5: error: stage `a` {cause}\n")
     assert fix in caught.value.message
     assert "\x1b" not in caught.value.message
+
+
+@pytest.mark.parametrize("options", [[], ["--arch", "aarch64"], ["--board", "mps2-an386"]])
+def test_a_thread_local_is_named_with_its_own_stage_and_file(project, edgectl, options):
+    files = {"a.c": stage("bump();", "void bump(void);"), "b.c": stage()}
+    files["count.c"] = "__thread int calls; void bump(void) { calls++; }"
+    path = project(files, "source: [a.c, count.c]", "source: b.c")
+    (path / "chain.yaml").write_text((path / "chain.yaml").read_text() + "address: 192.0.2.9\n")
+    said = edgectl("build", path, *options, status=1)
+    assert "chain.yaml:5: error: stage `a` does not link\n`calls` in count.c is thread-" in said
+
+
+def test_a_source_may_be_named_with_dots_alone(project, reply):
+    assert reply(project({"...c": stage('fwp_reply(msg, "a", 1);')}, "source: ...c")) == b"a"
+
+
+def test_a_build_whose_bundle_is_refused_does_not_advise_a_build(project, monkeypatch):
+    manifest = bundle._manifest
+    monkeypatch.setattr(bundle, "_manifest", lambda *it: manifest(*it) | {"max_clients": 0})
+    said = cli("build", project({"a.c": stage()}), status=1)
+    assert said.endswith(
+        "app: error: a host would refuse its bundle: `max_clients` is out of range\n"
+    )
 
 
 def test_two_stages_in_one_source_are_refused(project):
@@ -266,13 +308,14 @@ BY_BOTH = {
     "truncated": (lambda content: content[: len(content) // 2], "cut short"),
     "edited": (lambda content: content.replace(b'"counter"', b'"countex"'), "its digest"),
     "another tar": (lambda _: pack({"../a": b"a"}), "oci-layout"),
-    "newer": (resealed(format=2, novelty=1), "newer edgectl"),
+    "newer": (resealed(format=3, novelty=1), "newer edgectl"),
     "writable code": (resealed(patch=(CODE + 4, b"\7")), "segments"),
 }
 BAD = BY_BOTH | {
     "text": (lambda _: b"name: a\n" * 200, "damaged"),
     "appended": (lambda content: content + b"a", "stray bytes"),
     "many files": (lambda _: pack({str(n): b"" for n in range(300)}), "more than 256 files"),
+    "format 0": (resealed(format=0), "has format 0"),
     "newer interface": (resealed(abi=2), "newer edgectl"),
     "unknown key": (resealed(novelty=1), "novelty"),
     "escape in a key": (resealed(**{"\x1b[2J": 1}), "unknown field"),

@@ -1,5 +1,6 @@
 """Reading chain.yaml: what people type works, and a mistake gives its line, cause and fix."""
 
+import itertools
 import json
 import re
 from pathlib import Path
@@ -19,6 +20,8 @@ from edgectl._internal.fields import c_literal
 HEAD = "name: a\nlisten: udp/7000\n"
 STAGES = "stages:\n  - use: udp\n  - source: a.c\n"
 BOX = "name: a\nmatch: all\nstages:\n"
+WEB = "name: a\nlisten: tcp/80\nstages:\n- use: tcp\n"
+BOTH = "name: a\nlisten: [udp/80, tcp/80]\nstages:\n"
 RULES = BOX + "- use: firewall\n  with:\n    rules:\n"
 GOOD = HEAD + STAGES  # five lines, to which a case adds a sixth
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=150)
@@ -120,7 +123,20 @@ MISTAKES = [
     (GOOD + "  - use: echo\n    define: A\n", 7, "only for a `source`", "Remove"),
     (GOOD + "  - use: echo\n    with:\n      a: 1\n", 8, "no setting `a`", "Remove"),
     (HEAD + "stages:\n  - use: echo\n", 4, "not packet", "`- use: udp` before"),
-    (GOOD + "  - use: ping\n", 6, "not datagram", "order"),
+    (GOOD + "  - use: ping\n", 6, "not datagram", "order: put `ping` before `udp`"),
+    (GOOD + "  - use: tls\n", 6, "not datagram", "only over TCP. Listen on a `tcp/` port"),
+    (GOOD + "  - use: static\n    with: {root: .}\n", 6, "not datagram", "only over TCP"),
+    (HEAD + "stages:\n  - use: http\n", 4, "not packet", "only over TCP"),
+    (WEB + "- use: http\n- use: http\n", 6, "not request", "would not help"),
+    (WEB + "- use: http\n- use: tls\n", 6, "not request", "put `tls` before `http`"),
+    (
+        WEB + "- use: static\n  with: {root: .}\n- use: http\n",
+        5,
+        "not stream",
+        "`http` before `static`",
+    ),
+    (BOTH + "- use: udp\n- use: tcp\n- use: http\n", 6, "not datagram", "a chain of its own"),
+    (BOX + "- use: echo\n", 4, "not packet", "use `listen`"),
     (GOOD + "    gives: request\n  - use: echo\n", 7, "not request", "order"),
     (STAGES + "name: a\nlisten: icmp\n", 5, "drop all `icmp`", "use: ping"),
     (GOOD + "  - source:\n    - a.c\n    - aa.c\n", 8, "no file matches", "`a.c`?"),
@@ -317,6 +333,34 @@ def test_a_define_is_one_number_or_exactly_its_text(value):
         assert value in (text, f'"{text}"')
     else:
         assert re.fullmatch(r"(\(-)?\.?[0-9][0-9A-Za-z.]*([eE][-+][0-9]+[fFlL]?)?\)?", literal)
+
+
+@pytest.mark.parametrize("listen", ["udp/1", "tcp/1", ["udp/1", "tcp/1"]], ids=str)
+def test_following_the_advice_on_a_misfit_mends_it(listen):
+    def complaint(names):
+        entries = [{"use": name} for name in names]
+        try:
+            load(json.dumps({"name": "a", "listen": listen, "stages": entries}))
+        except Mistake as error:
+            return error.message
+        return ""
+
+    followed = 0
+    for *names, last in itertools.permutations(["udp", "tcp", "http", "echo", "ping", "tls"], 3):
+        if complaint(names):
+            continue
+        said = complaint([*names, last])
+        if moved := re.search(r"put `(\w+)` before `(\w+)`", said):
+            assert moved[1] == last
+            names.insert(names.index(moved[2]), last)
+        elif "\nPut " in said:
+            names += [*re.findall(r"`- use: (\w+)`", said), last]
+        else:
+            assert "order" not in said
+            continue
+        assert not complaint(names), said
+        followed += 1
+    assert followed
 
 
 RICH = f"""{GOOD}    include: [.]

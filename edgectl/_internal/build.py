@@ -5,7 +5,16 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgectl._internal import daemon, linking, objects, places, platforms, sanitizer, toolchain
+from edgectl._internal import (
+    daemon,
+    link_errors,
+    linking,
+    objects,
+    places,
+    platforms,
+    sanitizer,
+    toolchain,
+)
 from edgectl._internal.chain import Chain
 from edgectl._internal.errors import Mistake
 from edgectl._internal.objects import Objects
@@ -82,5 +91,5 @@ def _link(chain: Chain, index: int, parts: Objects, platform: Platform) -> Image
             toolchain.cached(lines, lambda to: to.write_bytes(_lines(folder / "debug.elf")))
             toolchain.zig(*command, "--strip-all", "-o", out, cwd=folder)
 
-    with linking.blaming(group):
+    with link_errors.blaming(group, parts):
         return Image(platform, toolchain.cached(path, make).read_bytes(), lines.read_bytes())

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from edgectl._internal import fields, inputs, model, stages, units
+from edgectl._internal import fields, inputs, kinds, model, stages, units
 from edgectl._internal.document import Document, Key
 from edgectl._internal.errors import Mistake, shown, suggest
 from edgectl._internal.places import LIBS
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 MAX_SOURCES = 512  # in one stage
 MAX_SETTINGS = 64 << 10  # bytes in one group
-_BEFORE = {"datagram": "udp", "stream": "tcp", "request": "http"}
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,8 @@ class _Loader:
         self.document = document
         self.folder = document.path.parent
         self.file = model.parse(document)
+        self.traffic = kinds.Traffic(self.file)
+        self.signatures = [kinds.Signature.of_entry(entry) for entry in self.file.stages]
 
     def mistake(self, key: Key, cause: str, fix: str) -> Mistake:
         return Mistake(cause, where=self.document.where(key), fix=fix)
@@ -88,7 +89,7 @@ class _Loader:
             for name, value in list(stage.settings.items()):
                 if value.startswith(fields.SECRET):
                     stage.secrets[name] = stage.settings.pop(name)[1:]
-            self.fit(stage, found[-1].gives if found else ("packet", "packet"), entry.gives)
+            self.fit(stage, index, found[-1].gives if found else ("packet", "packet"))
             if self.file.match and stage.gives[0] != "packet":
                 cause = f"a middlebox passes on packets, but `{stage.name}` gives {stage.gives[0]}s"
                 raise self.mistake(key, cause, "For a service, use `listen` in place of `match`.")
@@ -124,29 +125,21 @@ class _Loader:
         own = (units.size_bytes(stage.declared.get("memory", "64KiB")) for stage in group)
         return max(for_streams * self.file.has_streams, *own)
 
-    def fit(self, stage: Stage, arriving: tuple[str, str], gives: str | None) -> None:
-        """Follows UDP and TCP apart, since `udp` and `tcp` let each other's traffic through."""
-        listened = [name for name in ("udp", "tcp") if self.file.listens_for(name)]
-        if stage.socket and listened and stage.socket not in listened:
+    def fit(self, stage: Stage, index: int, arriving: tuple[str, str]) -> None:
+        traffic, signature = self.traffic, self.signatures[index]
+        if traffic.starves(signature):
             cause = f"`{stage.name}` would get nothing, since `listen` has no {stage.socket} port"
-            raise self.mistake(stage.key, cause, f"Use `{listened[0]}`, or change `listen`.")
+            raise self.mistake(stage.key, cause, f"Use `{traffic.tracks[0]}`, or change `listen`.")
 
-        def after(protocol: str, kind: str) -> str:
-            takes = stage.declared.get("takes", ["datagram" if stage.service else kind])
-            if len(listened) == 2 and stage.socket not in (None, protocol):
+        def after(track: int) -> str:
+            if kind := traffic.after(signature, traffic.tracks[track], arriving[track]):
                 return kind
-            if kind not in takes:
-                cause = f"`{stage.name}` takes {' or '.join(takes)} messages, not {kind}"
-                source = protocol if kind == "packet" and protocol in listened else ""
-                before = source if len(takes) > 1 else _BEFORE.get(takes[0])
-                is_missing = before and (kind == "packet" or takes[0] == "request")
-                fix = f"Put `- use: {before}` before it." if is_missing else "Check the order."
-                raise self.mistake(stage.key, cause, fix)
-            return str(gives or stage.declared.get("gives", kind))
+            takes = " or ".join(signature.takes)
+            cause = f"`{stage.name}` takes {takes} messages, not {arriving[track]}"
+            raise self.mistake(stage.key, cause, traffic.advice(self.signatures, index))
 
-        protocols = listened * 2 or ["udp", "udp"]
         stage.takes = arriving
-        stage.gives = (after(protocols[0], arriving[0]), after(protocols[1], arriving[1]))
+        stage.gives = (after(0), after(1))
 
     def built_in(self, key: Key, entry: model.Stage) -> Stage:
         name = str(entry.use).lower()
@@ -182,7 +175,9 @@ class _Loader:
             if not os.path.isdir(self.folder / path):  # noqa: PTH112 (a long name is no error)
                 fix = f"Paths are relative to {self.document.path}."
                 raise self.mistake((*key, "include", index), f"no folder {shown(path)}", fix)
-        name = re.sub(r"[^A-Za-z0-9_.-]", "_", Path(next(iter(sources))).stem)[:63]
+        stem = Path(next(iter(sources))).name.rpartition(".")[0]
+        name = re.sub(r"[^A-Za-z0-9_.-]", "_", stem)[:63]
+        name = name if name.strip(".") else "stage"  # a host refuses a name of dots alone
         return Stage(
             self.document,
             key,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 _SYMBOL_TABLE = 2
+_THREAD_LOCAL = 6  # STT_TLS
 
 
 class _Section(NamedTuple):
@@ -23,6 +24,7 @@ class Symbol(NamedTuple):
     size: int
     is_global: bool
     is_defined: bool
+    is_thread_local: bool
 
 
 def _word(elf: bytes) -> str:
@@ -63,7 +65,8 @@ def symbols(elf: bytes) -> Iterator[Symbol]:
             name, info, section, value, size = struct.unpack_from("<IBxHQQ", elf, at)
         else:
             name, value, size, info, section = struct.unpack_from("<IIIBxH", elf, at)
-        yield Symbol(at, _string(elf, strings, name), value, size, info >= 0x10, section != 0)
+        traits = info >= 0x10, section != 0, info & 0xF == _THREAD_LOCAL
+        yield Symbol(at, _string(elf, strings, name), value, size, *traits)
 
 
 def defined(elf: bytes) -> set[bytes]:

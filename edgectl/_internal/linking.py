@@ -1,8 +1,5 @@
 """Joins the object files of one group."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from edgectl._internal import elf, model, toolchain
@@ -10,7 +7,6 @@ from edgectl._internal.chain import Chain
 from edgectl._internal.errors import Mistake
 from edgectl._internal.objects import Objects
 from edgectl._internal.stages import Stage
-from edgectl._internal.toolchain import ToolError
 
 LINKER = [
     *("ld.lld", "-static", "--gc-sections", "-T", "image.ld", "-z", "norelro"),
@@ -51,24 +47,3 @@ def _private_objects(index: int, stage: Stage, objects: list[Path], folder: Path
     for file, content in zip(files, contents, strict=True):
         (folder / file).write_bytes(elf.with_prefix(content, names, b"stage%d." % index))
     return files
-
-
-@contextmanager
-def blaming(group: list[Stage]) -> Iterator[None]:
-    try:
-        yield
-    except ToolError as error:
-        raise _mistake(group, str(error)) from None
-
-
-def _mistake(group: list[Stage], output: str) -> Mistake:
-    blamed = re.search(r"stage(\d+)-\d+\.o", output)
-    stage = group[int(blamed[1])] if blamed else group[-1]
-    details = [line for line in output.splitlines() if line and not line.startswith(">>>  ")]
-    fix = re.sub(r"ld\.lld: error: |stage\d+\.", "", "\n".join(details))
-    if "undefined" in output:
-        fix += (
-            "\nAdd the file that defines it to `source`. A stage cannot call another stage, and has"
-            "\nno files, sockets or threads: only fwp.h and part of the C library."
-        )
-    return Mistake(f"stage `{stage.name}` does not link", where=stage.where, fix=fix)

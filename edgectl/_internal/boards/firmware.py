@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from edgectl._internal import linking, objects, toolchain, units
+from edgectl._internal import link_errors, linking, objects, toolchain, units
 from edgectl._internal.boards import config, mpu
 from edgectl._internal.boards.board import Board, Memory
 from edgectl._internal.boards.image import Image, link
@@ -110,6 +110,7 @@ class _Group:
             toolchain.compile_own(parts.target, MCU_PORT / "group.c", [*_FLAGS, *whole]),
             toolchain.compile_text(parts.target, linking.glue(chain, index), whole),
         ]
+        self._parts = parts
         self._key = parts.stages, more
         self._inputs = lambda folder: [*linking.inputs(self.stages, parts, folder), *more]
         longest = max(ABI["BOARD_MTU"], ABI["INIT_SIZE"] + len(settings))
@@ -125,7 +126,7 @@ class _Group:
         control = ram + self.stack
         symbols: dict[str, int | str] = {"rt_control": control, "rt_inbox": control + _CONTROL}
         symbols["rt_heap"] = "bss_end"
-        with linking.blaming(self.stages):
+        with link_errors.blaming(self.stages, self._parts):
             return link(self._key, self._inputs, "platform_entry", flash, ram + self.state, symbols)
 
     def place(self, flash: int, ram: int) -> None:

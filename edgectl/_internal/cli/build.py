@@ -51,7 +51,10 @@ def command(
     report: dict[str, Any] = {}
 
     def snapshot(file: Path) -> None:
-        report.update(describe(file))
+        try:
+            report.update(describe(file))
+        except Mistake as error:
+            raise _refused(error, file, path) from None
         runs_here = NATIVE.arch in report["arches"]
         sizes = daemon.ask("snapshot", "--", file) if runs_here else [None] * len(loaded.groups)
         for group, size in zip(report["groups"], sizes, strict=True):
@@ -67,6 +70,13 @@ def command(
         print_groups(report["groups"], "image_size")
         click.echo(f"init was not tried, since this machine is {NATIVE.arch}")
     click.echo(printable(f"digest: {report['digest']}\nbundle: {report['path']}"))
+
+
+def _refused(error: Mistake, temporary: Path, source: Path) -> Mistake:
+    """The daemon words its refusal for a bundle from elsewhere, which a build might mend."""
+    cause, _, fix = error.message.removeprefix(f"error: {temporary}: ").partition("\n")
+    cause = cause.replace("this bundle cannot be used", "a host would refuse its bundle")
+    return Mistake(cause, where=str(source), fix="" if "`edgectl build`" in fix else fix)
 
 
 def _unfit(output: Path) -> str | None:

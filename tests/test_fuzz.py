@@ -72,6 +72,7 @@ def static_seeds():
 
 
 def memcached_seeds():
+    binary = struct.pack("!BB6xI12x", 0x80, 1, 3)
     large = b" 0 0 61441\r\n" + many(b"v", 240) + b"\r\n"
     return [
         b"id\0\0\0\1\0\0version\r\n",
@@ -83,6 +84,17 @@ def memcached_seeds():
             b"set a" + large + b"get a a a\r\nset b" + large + b"append b" + large + b"quit\r\n",
             b"".join(b"set %d 0 0 0\n\r\n" % n for n in range(66)),
             b"get " + many(b"k", 255) * 5,
+            b"ms a 2 T9 F1 c k Oo s\r\n41\r\nmg a v f h l s t c k Oo T5 R9\r\nme a\r\nmn\r\n",
+            b"mg AA== b k N9 E7 u q\r\nmd AA== b I T3 x C7\r\nms AA== 1 b I C1\r\nx\r\nmd a q\r\n",
+            b"ma a N0 J9 v t c\r\nma a MD D3 C1 q T1\r\nms b 1 MA N1 E2\r\nx\r\nms b 1 z\r\nx\r\n",
+            b"ms a 61441\r\n" + many(b"v", 240) + b"\r\nmg a v\r\nmg a v\r\nms a 1 MP s\r\nx\r\n",
+            b"stats settings\r\nstats items\r\nstats slabs\r\nstats reset\r\nlru 1 2\r\nX a 1\r\n",
+            binary + b"abc" + binary + b"abc\x80\7" + bytes(22),
+        ),
+        *(
+            bytes([0, line, parity]).ljust(8, b"\0") + text
+            for line in range(6)
+            for parity, text in ((0, b"a 0"), (1, b"a 1 1 1"), (0, b""), (1, b"x"))
         ),
     ]
 
@@ -257,7 +269,7 @@ def sources(target, folder):
             parsers = (it for it in http if it.stem in ("head", "target"))
             return [*own, packed_site(folder), *parsers, *requests]
         case "memcached":
-            return [LIBS / "stages/memcached/memcached.c"]
+            return [it for it in own if it.stem != "cache"]
         case "service":
             schema = compiler.read(STAGES / "mirror.proto").schema
             (tables := folder / "tables.c").write_text(c_code.tables(schema))

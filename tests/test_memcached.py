@@ -1,4 +1,5 @@
 import random
+import re
 import signal
 import struct
 import time
@@ -129,6 +130,144 @@ def test_mistakes_get_the_protocol_s_errors(host):
     ):
         assert exchange(host.connect(), request) == answer
     assert row(host)["crashed"] == 0
+
+
+# Each line is followed by a value of 9 bytes.
+REFUSED_WITH_A_KNOWN_LENGTH = [
+    *(
+        f"{name} {words}{' 1' * (name == 'cas')}{noreply}"
+        for name in ("set", "add", "replace", "append", "prepend", "cas")
+        for words in ("a x 0 9", f"a {2**32} 0 9", "a -1 0 9", "a 0 1.5 9", "k" * 251 + " 0 0 9")
+        for noreply in ("", " noreply")
+    ),
+    "cas a 0 0 9 x",
+    *(f"ms a 9 {flags}" for flags in ("z", "q q", "Tx", "Fx", "MX", "b", "O" + "o" * 40, "q Cx")),
+    f"ms {'k' * 251} 9",
+]
+REFUSED_WITH_THE_LENGTH_IN_DOUBT = [
+    *["set", "set a", "set a 0 9", "set  0 0 9 noreply", "cas a 0 0 9", "set a b c 0 0 9"],
+    *(f"set a 0 0 {length}" for length in ("x", "-9", "9.0", "0x9", 2**31, 2**64 + 9, "x noreply")),
+    *["ms", "ms a", "ms a S9", "ms a -9", "ms a T0 9", "ms my key 9", f"ms a {2**32 + 9} q"],
+    *["SET a 0 0 9", "MS a 9", "mx a 9", "lease-set a 1 0 0 9", "set\ta\t0\t0\t9"],
+    "POST / HTTP/1.1",
+]
+# Whole requests, in which a wrong length leaves `flush_all` at the start of a line.
+MISCOUNTED = [
+    *(f"{line}\r\nabcflush_all" for line in ("set a 0 0 1", "ms a 1 q", "set a x 0 1", "ms a 1 z")),
+    *(f"{line}\r\nabcd\r\nflush_all" for line in ("set a 0 0 1 noreply", "add a x 0 1")),
+    *(f"{line}\r\n\r\nflush_all" for line in ("set a 1 0 0 11", "ms a 0 11", "ms a 0 T1 11")),
+]
+
+
+@pytest.fixture(params=["tcp", "udp"])
+def ask(request, host):
+    """Sends text on a new connection or in one datagram, and returns the whole answer."""
+    if request.param == "tcp":
+        return lambda text: exchange(host.connect(), text)
+    udp = host.client()
+    return lambda text: udp.request(frame() + text)[8:]
+
+
+def test_the_value_of_a_refused_command_is_skipped(ask):
+    assert ask(b"set kept 0 0 1\r\nv\r\n") == b"STORED\r\n"
+    for line in REFUSED_WITH_A_KNOWN_LENGTH:
+        answer = ask(f"{line}\r\nflush_all\r\nmg kept\r\n".encode())
+        error = b"" if line.endswith("noreply") else rb"CLIENT_ERROR [ a-zM]+\r\n"
+        assert re.fullmatch(error + rb"HD\r\n", answer), line
+
+
+def test_nothing_is_run_after_a_value_whose_end_is_in_doubt(ask):
+    assert ask(b"set kept 0 0 1\r\nv\r\n") == b"STORED\r\n"
+    for text in [*(f"{it}\r\nflush_all" for it in REFUSED_WITH_THE_LENGTH_IN_DOUBT), *MISCOUNTED]:
+        assert re.fullmatch(rb"(CLIENT_)?ERROR[ a-z]*\r\n", ask(f"{text}\r\nmn\r\n".encode())), text
+        assert ask(b"mg kept\r\n") == b"HD\r\n", text
+
+
+def test_a_value_that_is_too_large_is_skipped_and_the_old_one_goes(host):
+    value = b"\r\nflush_all\r\n" * 100_000
+    for line in (b"set a 0 0 %d", b"ms a %d q"):
+        request = b"ms kept 0 q\r\n\r\nms a 0 q\r\n\r\n%s\r\n%s\r\n" % (line % len(value), value)
+        answer = exchange(host.connect(), request + b"mg a\r\nmg kept\r\n")
+        assert answer == b"SERVER_ERROR object too large for cache\r\nEN\r\nHD\r\n"
+
+
+def test_a_value_does_not_reach_past_its_datagram(host):
+    udp = host.client()
+    assert udp.request(frame() + b"ms a 9\r\nflu")[8:] == b"CLIENT_ERROR bad data chunk\r\n"
+    assert udp.request(frame() + b"ms kept 0\r\n\r\n")[8:] == b"HD\r\n"
+    udp.send(frame(2, 0, 2) + b"set a 0 0 9\r\n")
+    udp.send(frame(2, 1, 2) + b"flush_all\r\n")
+    assert udp.request(frame(3) + b"mg kept\r\n") == frame(3) + b"HD\r\n"
+
+
+def test_each_binary_request_is_refused_in_binary(ask):
+    def request(opcode, opaque, body=b""):
+        return struct.pack("!BB6xI4s8x", 0x80, opcode, len(body), opaque) + body
+
+    assert ask(b"ms kept 0\r\n\r\n") == b"HD\r\n"
+    store, version, leave = 0x01, 0x0B, 0x07
+    answer = ask(
+        request(store, b"abcd", b"\r\nflush_all\r\n")
+        + request(version, b"efgh")
+        + request(leave, b"ijkl")
+        + request(version, b"mnop")
+    )
+    headers = []
+    while answer:
+        *header, length, opaque = struct.unpack_from("!BB4xHI4s", answer)
+        headers.append((*header, opaque))
+        answer = answer[24 + length :]
+    not_supported = 0x83
+    assert headers == [
+        (0x81, store, not_supported, b"abcd"),
+        (0x81, version, not_supported, b"efgh"),
+        (0x81, leave, 0, b"ijkl"),
+    ]
+    ask(request(store, b"abcd") + b"\r\nflush_all\r\n" * 2)
+    assert ask(b"mg kept\r\n") == b"HD\r\n"
+
+
+def test_the_meta_flags_that_came_after_debian_12_s_memcached(ask):
+    for request, answer in (
+        ("ms a 2 E70 c s\r\nhi", "HD c70 s2"),
+        ("mg a C70 v c", "HD c70"),
+        ("mg a C69 v", "VA 2\r\nhi"),
+        ("ms a 1 MA s E5 c\r\n!", "HD s3 c5"),
+        ("md a x", "HD"),
+        ("mg a s c", "HD s0 c5"),
+        ("md a I E6", "HD"),
+        ("mg a c", "HD c6 X W"),
+        ("ms b 1 MP N0 T-1\r\n7", "HD"),
+        ("ma b E8 c v", "VA 1 c8\r\n8"),
+        ("ma c N0 q\r\nmn", "MN"),
+        (f"mg d N0 E{2**64 - 1} c", f"HD c{2**64 - 1} W"),
+        ("flush_all\r\nmg d", "OK\r\nEN"),
+        ("ms d 0 E1 q\r\n\r\nmg d c", "HD c1"),
+    ):
+        assert ask(f"{request}\r\n".encode()) == f"{answer}\r\n".encode(), request
+
+
+def test_meta_gets_of_large_values_wait_for_a_slow_reader(host):
+    value = random.Random(1).randbytes(1 << 20)
+    stored = b"ms a %d q\r\n%s\r\n" % (len(value), value)
+    answer = exchange(host.connect(), stored + b"mg a v O1\r\n" * 10 + b"mn\r\n")
+    assert answer == b"VA %d O1\r\n%s\r\n" % (len(value), value) * 10 + b"MN\r\n"
+
+
+def test_a_meta_get_tells_of_the_last_access_unless_it_is_a_peek(host):
+    sock = host.connect()
+    assert exchange(host.connect(), b"ms a 0\r\n\r\n") == b"HD\r\n"
+
+    def idle_seconds(flags):
+        sock.sendall(b"mg a l %s\r\n" % flags)
+        return int(sock.recv(100).removeprefix(b"HD l"))
+
+    eventually(lambda: idle_seconds(b"u") >= 1)
+    started = time.monotonic()
+    assert idle_seconds(b"") >= 1
+    answer = exchange(host.connect(), b"me a\r\n")
+    found = re.fullmatch(rb"ME a exp=-1 la=(\d+) cas=1 fetch=yes cls=1 size=\d+\r\n", answer)
+    assert int(found[1]) <= time.monotonic() - started + 1
 
 
 def test_datagrams(host):

@@ -11,7 +11,7 @@ struct cache_totals cache_totals;
 static struct item *first_buckets[64], **buckets = first_buckets, *oldest, *newest;
 static uint32_t bucket_count = 64, now, flush_at;
 static uint64_t seed[2], started_ns, last_cas;
-static uint64_t flushed_cas; /* items up to this one are gone */
+static uint32_t generation; /* items of any other are gone */
 
 void cache_start(uint64_t limit)
 {
@@ -24,7 +24,7 @@ void cache_tick(void)
 {
     now = (uint32_t)((fwp_now_ns() - started_ns) / 1000000000) + 1;
     if (flush_at && flush_at <= now) {
-        flushed_cas = last_cas;
+        generation++;
         flush_at = 0;
     }
 }
@@ -101,7 +101,7 @@ void cache_remove(struct item *item)
 
 static bool is_live(const struct item *item)
 {
-    return item->cas > flushed_cas && (!item->expires || item->expires > now);
+    return item->generation == generation && (!item->expires || item->expires > now);
 }
 
 struct item *cache_make(const char *key, size_t key_len, size_t len)
@@ -126,9 +126,8 @@ struct item *cache_make(const char *key, size_t key_len, size_t len)
     return item;
 }
 
-struct item *cache_find(const char *key, size_t key_len)
+static struct item *lookup(const char *key, size_t key_len, uint32_t hash)
 {
-    uint32_t hash = hash_of(key, key_len);
     struct item *item = buckets[hash & (bucket_count - 1)];
     while (item &&
            (item->hash != hash || item->key_len != key_len || memcmp(item->data, key, key_len)))
@@ -137,11 +136,33 @@ struct item *cache_find(const char *key, size_t key_len)
         cache_remove(item);
         return NULL;
     }
+    return item;
+}
+
+struct item *cache_peek(const char *key, size_t key_len)
+{
+    return lookup(key, key_len, hash_of(key, key_len));
+}
+
+struct item *cache_find(const char *key, size_t key_len)
+{
+    struct item *item = lookup(key, key_len, hash_of(key, key_len));
     if (item && item != newest) {
         unlist(item);
         list_as_newest(item);
     }
     return item;
+}
+
+void cache_mark_fetched(struct item *item)
+{
+    item->marks |= FETCHED;
+    item->accessed = now;
+}
+
+uint64_t cache_next_cas(void)
+{
+    return ++last_cas;
 }
 
 static void add_to_bucket(struct item *item)
@@ -166,14 +187,16 @@ static void grow(void)
 
 void cache_put(struct item *item)
 {
-    struct item *old = cache_find(item->data, item->key_len);
+    struct item *old = lookup(item->data, item->key_len, item->hash);
     if (old)
         cache_remove(old);
     if (++cache_totals.items > bucket_count)
         grow();
     cache_totals.stored++;
     item->holders++;
-    item->cas = ++last_cas;
+    item->cas = cache_next_cas();
+    item->generation = generation;
+    item->accessed = now;
     add_to_bucket(item);
     list_as_newest(item);
 }

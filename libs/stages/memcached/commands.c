@@ -1,73 +1,34 @@
-/* The commands of memcached's text protocol. */
+/* The classic commands of memcached's text protocol, and the choice among all commands. */
 #include "session.h"
-#include <stdio.h>
-#include <string.h>
+#include "stats.h"
 
-/* The release whose protocol this follows. Clients parse the number. */
-#define VERSION "1.6.0-edgectl"
-#define BAD_FORMAT "CLIENT_ERROR bad command line format"
-#define MAX_WORDS 8
+#define BAD_EXPIRY "CLIENT_ERROR invalid exptime argument"
+#define MAX_ARGUMENTS 7 /* one more than any command takes */
 
-static uint64_t gets, hits, sets, touches, flushes;
+/* The words after a command's name. */
+struct arguments {
+    struct word words[MAX_ARGUMENTS];
+    size_t count;
+};
 
+static void split(struct word line, struct arguments *arguments)
+{
+    size_t count = 0;
+    while (count < MAX_ARGUMENTS && line.len && (arguments->words[count] = next_word(&line)).len)
+        count++;
+    arguments->count = count;
+}
+
+static bool ends_in_noreply(const struct arguments *arguments)
+{
+    return arguments->count && is(arguments->words[arguments->count - 1], "noreply");
+}
+
+/* As in memcached, `noreply` hides errors too, since the client will not read them. */
 static void answer(struct session *session, const char *text)
 {
-    if (!session->quiet) {
-        say(text, strlen(text));
-        say("\r\n", 2);
-    }
-}
-
-static struct word next_word(struct word *line)
-{
-    while (line->len && *line->data == ' ')
-        line->data++, line->len--;
-    const char *space = memchr(line->data, ' ', line->len);
-    struct word word = {line->data, space ? (size_t)(space - line->data) : line->len};
-    line->data += word.len;
-    line->len -= word.len;
-    return word;
-}
-
-static bool is(struct word word, const char *text)
-{
-    return word.len == strlen(text) && !memcmp(word.data, text, word.len);
-}
-
-static bool read_number(struct word word, uint64_t most, uint64_t *number)
-{
-    *number = 0;
-    for (size_t n = 0; n < word.len; n++)
-        if ((unsigned)(word.data[n] - '0') > 9 || __builtin_mul_overflow(*number, 10, number) ||
-            __builtin_add_overflow(*number, word.data[n] - '0', number))
-            return false;
-    return word.len && *number <= most;
-}
-
-static bool read_expiry(struct word word, uint32_t *expires)
-{
-    bool is_past = word.len && *word.data == '-';
-    uint64_t number;
-    if (!read_number((struct word){word.data + is_past, word.len - is_past}, INT64_MAX, &number))
-        return false;
-    *expires = cache_expiry(is_past ? -(int64_t)number : (int64_t)number);
-    return true;
-}
-
-/* Writes it so that it ends at `end`, and returns its start. */
-static char *write_number(char *end, uint64_t number)
-{
-    do
-        *--end = (char)('0' + number % 10);
-    while (number /= 10);
-    return end;
-}
-
-static void say_number(uint64_t number)
-{
-    char text[21], *start = write_number(text + sizeof text, number);
-    *--start = ' ';
-    say(start, (size_t)(text + sizeof text - start));
+    if (!session->quiet)
+        say_line(text);
 }
 
 /* ---- Retrieval ---- */
@@ -75,22 +36,20 @@ static void say_number(uint64_t number)
 static void start_value(struct session *session, struct word key)
 {
     struct item *item = cache_find(key.data, key.len);
-    gets++;
+    count_fetch(session->touching, item);
     if (!item)
         return;
-    hits++;
+    cache_mark_fetched(item);
     if (session->touching)
         item->expires = session->expires;
     say("VALUE ", 6);
     say(key.data, key.len);
-    say_number(item->flags);
-    say_number(item->len);
+    say_number(' ', item->flags);
+    say_number(' ', item->len);
     if (session->with_cas)
-        say_number(item->cas);
+        say_number(' ', item->cas);
     say("\r\n", 2);
-    item->holders++;
-    session->sending = item;
-    session->sent = 0;
+    send_value(session, item);
 }
 
 bool command_retrieve(struct session *session)
@@ -106,10 +65,11 @@ bool command_retrieve(struct session *session)
                 cache_release(item);
                 session->sending = NULL;
             }
-        } else if ((key = next_word(&session->keys)).len) {
+        } else if (session->keys.len && (key = next_word(&session->keys)).len) {
             start_value(session, key);
         } else {
-            answer(session, "END");
+            if (session->with_end)
+                say("END\r\n", 5);
             session->retrieving = false;
             return true;
         }
@@ -119,213 +79,229 @@ bool command_retrieve(struct session *session)
 
 static void start_retrieval(struct session *session, struct word name, struct word keys)
 {
+    struct word rest = keys, word = next_word(&rest);
+    if (!word.len)
+        return say_line("ERROR");
     session->with_cas = name.len == 4;
     session->touching = name.data[1] == 'a';
     if (session->touching && !read_expiry(next_word(&keys), &session->expires))
-        return answer(session, "CLIENT_ERROR invalid exptime argument");
-    size_t count = 0;
-    for (struct word rest = keys, key; (key = next_word(&rest)).len; count++)
-        if (key.len > MAX_KEY)
-            return answer(session, BAD_FORMAT);
-    if (!count)
-        return answer(session, "ERROR");
+        return say_line(BAD_EXPIRY);
+    for (; word.len; word = rest.len ? next_word(&rest) : rest)
+        if (word.len > MAX_KEY)
+            return say_line(BAD_FORMAT);
     session->keys = keys;
-    session->retrieving = true;
+    session->retrieving = session->with_end = true;
 }
 
 /* ---- Storage ---- */
 
-static void start_storing(struct session *session, enum storing storing, const struct word *words)
+static void start_storing(struct session *session, enum storing storing, struct word line)
 {
-    uint64_t flags, len;
-    uint32_t expires;
-    if (!read_number(words[2], UINT32_MAX, &flags) || !read_expiry(words[3], &expires) ||
-        !read_number(words[4], INT32_MAX, &len) ||
-        (storing == CAS && !read_number(words[5], UINT64_MAX, &session->cas)))
-        return answer(session, BAD_FORMAT);
-    sets++;
-    session->storing = storing;
+    struct arguments arguments;
+    split(line, &arguments);
+    const struct word *words = arguments.words;
+    size_t needed = storing == CAS ? 5 : 4;
+    session->quiet = ends_in_noreply(&arguments);
+
+    /* An empty key, or one with a space, moves the length to another place in the line. */
+    if (arguments.count - session->quiet < needed || arguments.count > needed + 1)
+        return refuse_and_quit(session, "ERROR");
+    uint64_t len, flags;
+    if (!read_number(words[3], INT32_MAX, &len) ||
+        (arguments.count > needed && is_digit(*words[needed].data)))
+        return refuse_and_quit(session, BAD_FORMAT);
     session->to_fill = len + 2;
-    session->filling = len <= MAX_VALUE ? cache_make(words[1].data, words[1].len, len) : NULL;
-    if (session->filling) {
-        session->filling->flags = (uint32_t)flags;
-        session->filling->expires = expires;
-        return;
+
+    struct word key = words[0];
+    uint32_t expires;
+    session->condition = (struct condition){.storing = storing};
+    if (key.len > MAX_KEY || !read_number(words[1], UINT32_MAX, &flags) ||
+        !read_expiry(words[2], &expires) ||
+        (storing == CAS && !read_number(words[4], UINT64_MAX, &session->condition.cas)))
+        return answer(session, BAD_FORMAT);
+
+    session->filling = len <= MAX_VALUE ? cache_make(key.data, key.len, len) : NULL;
+    if (!session->filling) {
+        if (storing == SET)
+            update_forget(key); /* the old value must not outlive a `set` that failed */
+        return answer(session, why_no_item(len));
     }
-    /* The old value must not outlive a `set` that failed. */
-    struct item *old = storing == SET ? cache_find(words[1].data, words[1].len) : NULL;
-    if (old)
-        cache_remove(old);
-    answer(session, len > MAX_VALUE ? "SERVER_ERROR object too large for cache"
-                                    : "SERVER_ERROR out of memory storing object");
+    session->filling->flags = (uint32_t)flags;
+    session->filling->expires = expires;
 }
 
-/* Puts two parts in the place of `old`, with its flags and expiry. */
-static bool replace(struct item *old, struct word first, struct word second)
+void command_finish_storing(struct session *session)
 {
-    size_t len = first.len + second.len;
-    old->holders++; /* or making room could free it */
-    struct item *item = len <= MAX_VALUE ? cache_make(old->data, old->key_len, len) : NULL;
-    if (item) {
-        item->flags = old->flags;
-        item->expires = old->expires;
-        memcpy(item_value(item), first.data, first.len);
-        memcpy(item_value(item) + first.len, second.data, second.len);
-        memcpy(item_value(item) + len, "\r\n", 2);
-        cache_put(item);
-        cache_release(item);
+    switch (update_store(session->filling, &session->condition)) {
+    case DONE:
+        return answer(session, "STORED");
+    case EXISTS:
+        return answer(session, "EXISTS");
+    case NOT_FOUND:
+        return answer(session, "NOT_FOUND");
+    default:
+        return answer(session, "NOT_STORED");
     }
-    cache_release(old);
-    return item;
-}
-
-static const char *store(const struct session *session, struct item *item)
-{
-    enum storing storing = session->storing;
-    struct item *old = storing == SET ? NULL : cache_find(item->data, item->key_len);
-    if (storing == CAS && (!old || old->cas != session->cas))
-        return old ? "EXISTS" : "NOT_FOUND";
-    if (storing != SET && !old != (storing == ADD))
-        return "NOT_STORED";
-    if (storing != APPEND && storing != PREPEND) {
-        cache_put(item);
-        return "STORED";
-    }
-    struct word kept = {item_value(old), old->len}, added = {item_value(item), item->len};
-    bool stored = storing == APPEND ? replace(old, kept, added) : replace(old, added, kept);
-    return stored ? "STORED" : "SERVER_ERROR out of memory storing object";
-}
-
-void command_store(struct session *session)
-{
-    struct item *item = session->filling;
-    bool is_whole = !memcmp(item_value(item) + item->len, "\r\n", 2);
-    answer(session, is_whole ? store(session, item) : "CLIENT_ERROR bad data chunk");
-    cache_release(item);
-    session->filling = NULL;
 }
 
 /* ---- The rest ---- */
 
 static void count(struct session *session, bool up, struct word key, struct word amount)
 {
-    uint64_t by, value;
-    struct item *item = cache_find(key.data, key.len);
+    uint64_t by;
+    if (key.len > MAX_KEY)
+        return answer(session, BAD_FORMAT);
     if (!read_number(amount, UINT64_MAX, &by))
         return answer(session, "CLIENT_ERROR invalid numeric delta argument");
-    if (!item)
-        return answer(session, "NOT_FOUND");
-    if (!read_number((struct word){item_value(item), item->len}, UINT64_MAX, &value))
-        return answer(session, "CLIENT_ERROR cannot increment or decrement non-numeric value");
-    char text[21] = "", *start = write_number(text + 20, up           ? value + by
-                                                         : value > by ? value - by
-                                                                      : 0);
-    bool stored = replace(item, (struct word){start, strlen(start)}, (struct word){"", 0});
-    answer(session, stored ? start : "SERVER_ERROR out of memory");
+    enum outcome outcome = update_count(key, up, by, 0);
+    if (outcome == NOT_FOUND) {
+        up ? counts.incr_misses++ : counts.decr_misses++;
+        answer(session, "NOT_FOUND");
+    } else if (outcome != DONE) {
+        answer(session, outcome == NOT_NUMERIC ? NOT_A_NUMBER : OUT_OF_MEMORY);
+    } else if (!session->quiet) {
+        struct item *item = cache_peek(key.data, key.len);
+        say(item_value(item), item->len + 2);
+    }
 }
 
 static void touch(struct session *session, struct word key, struct word exptime)
 {
     uint32_t expires;
+    if (key.len > MAX_KEY)
+        return answer(session, BAD_FORMAT);
     if (!read_expiry(exptime, &expires))
-        return answer(session, "CLIENT_ERROR invalid exptime argument");
+        return answer(session, BAD_EXPIRY);
     struct item *item = cache_find(key.data, key.len);
-    touches++;
-    if (item)
+    count_fetch(true, item);
+    if (item) {
+        cache_mark_fetched(item);
         item->expires = expires;
+    }
     answer(session, item ? "TOUCHED" : "NOT_FOUND");
 }
 
-static void delete(struct session *session, struct word key)
+static void delete(struct session *session, const struct arguments *arguments)
 {
-    struct item *item = cache_find(key.data, key.len);
+    struct word key = arguments->words[0];
+    session->quiet &= arguments->count > 1; /* a key may be named "noreply" */
+    size_t after_key = arguments->count - 1 - session->quiet;
+    /* Old clients send a delay, which has to be 0. */
+    if (after_key > 1 || (after_key == 1 && !is(arguments->words[1], "0")))
+        return answer(session, BAD_FORMAT ".  Usage: delete <key> [noreply]");
+    if (key.len > MAX_KEY)
+        return answer(session, BAD_FORMAT);
+    struct item *item = cache_peek(key.data, key.len);
+    item ? counts.delete_hits++ : counts.delete_misses++;
     answer(session, item ? "DELETED" : "NOT_FOUND");
     if (item)
         cache_remove(item);
 }
 
-static void flush(struct session *session, struct word delay)
+static void flush(struct session *session, const struct arguments *arguments)
 {
     uint32_t at = 0;
-    if (delay.len && !read_expiry(delay, &at))
-        return answer(session, BAD_FORMAT);
-    flushes++;
+    counts.cmd_flush++;
+    if (arguments->count > session->quiet && !read_expiry(arguments->words[0], &at))
+        return answer(session, BAD_EXPIRY);
     cache_flush(at ? at : cache_now());
     answer(session, "OK");
 }
 
-static void stats(struct session *session)
+static void set_verbosity(struct session *session, struct word level)
 {
-    const struct {
-        const char *name;
-        uint64_t value;
-    } all[] = {
-        {"pid", 1},
-        {"uptime", cache_now()},
-        {"time", fwp_wall_ns() / 1000000000},
-        {"pointer_size", 8 * sizeof(void *)},
-        {"curr_connections", connections},
-        {"total_connections", total_connections},
-        {"cmd_get", gets},
-        {"cmd_set", sets},
-        {"cmd_flush", flushes},
-        {"cmd_touch", touches},
-        {"get_hits", hits},
-        {"get_misses", gets - hits},
-        {"limit_maxbytes", cache_totals.limit},
-        {"threads", 1},
-        {"bytes", cache_totals.bytes},
-        {"curr_items", cache_totals.items},
-        {"total_items", cache_totals.stored},
-        {"evictions", cache_totals.evictions},
-    };
-    answer(session, "STAT version " VERSION);
-    for (size_t n = 0; n < sizeof all / sizeof *all; n++) {
-        say("STAT ", 5);
-        say(all[n].name, strlen(all[n].name));
-        say_number(all[n].value);
-        answer(session, "");
+    uint64_t ignored;
+    answer(session, read_number(level, UINT32_MAX, &ignored) ? "OK" : BAD_FORMAT);
+}
+
+/* Whether the command has a right number of arguments. If not, this answers it. */
+static bool takes(const struct arguments *arguments, size_t least, size_t most)
+{
+    bool is_right = arguments->count >= least && arguments->count <= most;
+    if (!is_right)
+        say_line("ERROR");
+    return is_right;
+}
+
+/* memcached's commands for tuning and watching its own insides. None has a value. */
+static bool is_administrative(struct word name)
+{
+    return is(name, "cache_memlimit") || is(name, "slabs") || is(name, "lru") ||
+           is(name, "lru_crawler") || is(name, "extstore") || is(name, "watch") ||
+           is(name, "shutdown") || is(name, "refresh_certs");
+}
+
+/* Whether the line of an unknown command looks as if a value follows: it has a number after a key,
+ * with any kind of blank between them, or it starts an HTTP request. */
+static bool may_have_a_value(struct word line)
+{
+    size_t words_before = 0;
+    for (size_t at = 0; at < line.len; at++) {
+        bool starts_word =
+            (uint8_t)line.data[at] > ' ' && (!at || (uint8_t)line.data[at - 1] <= ' ');
+        if (!starts_word || words_before++ < 2)
+            continue;
+        if (is_digit(line.data[at]) || (line.len - at >= 5 && !memcmp(line.data + at, "HTTP/", 5)))
+            return true;
     }
-    answer(session, "END");
+    return false;
+}
+
+/* The commands that are one line each way, or nearly. Returns false if `name` is none of them. */
+static bool run_simple(struct session *session, struct word name, struct word line)
+{
+    struct arguments arguments = {0};
+    split(line, &arguments);
+    const struct word *words = arguments.words;
+    session->quiet = ends_in_noreply(&arguments);
+    if (is(name, "delete")) {
+        if (takes(&arguments, 1, 3))
+            delete(session, &arguments);
+    } else if (is(name, "incr") || is(name, "decr")) {
+        if (takes(&arguments, 2, 3))
+            count(session, *name.data == 'i', words[0], words[1]);
+    } else if (is(name, "touch")) {
+        if (takes(&arguments, 2, 3))
+            touch(session, words[0], words[1]);
+    } else if (is(name, "flush_all")) {
+        if (takes(&arguments, 0, 2))
+            flush(session, &arguments);
+    } else if (is(name, "verbosity")) {
+        if (takes(&arguments, 1, 2))
+            set_verbosity(session, words[0]);
+    } else if (is(name, "stats")) {
+        stats_run(words[0]);
+    } else if (is(name, "version")) {
+        say_line("VERSION " VERSION);
+    } else if (is(name, "quit")) {
+        session->has_quit = true;
+    } else if (is_administrative(name)) {
+        answer(session, "ERROR");
+    } else {
+        return false;
+    }
+    return true;
 }
 
 void command_run(struct session *session, struct word line)
 {
-    static const char *const storage[] = {"set", "add", "replace", "append", "prepend", "cas"};
-    struct word words[MAX_WORDS + 1] = {next_word(&line)}, name = words[0];
-    session->quiet = false;
+    struct word rest = line, name = next_word(&rest);
     if (is(name, "get") || is(name, "gets") || is(name, "gat") || is(name, "gats"))
-        return start_retrieval(session, name, line);
-
-    size_t given = 1;
-    while (given < MAX_WORDS && (words[given] = next_word(&line)).len)
-        given++;
-    bool is_keyed = !is(name, "flush_all") && !is(name, "verbosity");
-    if ((session->quiet = given > 1u + is_keyed && is(words[given - 1], "noreply")))
-        words[--given].len = 0;
-    struct word key = words[1];
-    if (key.len > MAX_KEY)
-        return answer(session, BAD_FORMAT);
-    for (enum storing storing = SET; storing <= CAS; storing++)
-        if (is(name, storage[storing]) && given == 5u + (storing == CAS))
-            return start_storing(session, storing, words);
-
-    if (is(name, "delete") && (given == 2 || (given == 3 && is(words[2], "0"))))
-        delete(session, key);
-    else if ((is(name, "incr") || is(name, "decr")) && given == 3)
-        count(session, *name.data == 'i', key, words[2]);
-    else if (is(name, "touch") && given == 3)
-        touch(session, key, words[2]);
-    else if (is(name, "flush_all") && given <= 2)
-        flush(session, key);
-    else if (is(name, "verbosity") && given + session->quiet > 1 && given <= 2)
-        answer(session, "OK");
-    else if (is(name, "stats") && given == 1)
-        stats(session);
-    else if (is(name, "version"))
-        answer(session, "VERSION " VERSION);
-    else if (is(name, "quit") && given == 1)
-        session->has_quit = true;
-    else
-        session->quiet = false, answer(session, "ERROR");
+        return start_retrieval(session, name, rest);
+    if (is(name, "set"))
+        return start_storing(session, SET, rest);
+    if (is(name, "add"))
+        return start_storing(session, ADD, rest);
+    if (is(name, "replace"))
+        return start_storing(session, REPLACE, rest);
+    if (is(name, "append"))
+        return start_storing(session, APPEND, rest);
+    if (is(name, "prepend"))
+        return start_storing(session, PREPEND, rest);
+    if (is(name, "cas"))
+        return start_storing(session, CAS, rest);
+    if (meta_run(session, name, rest) || run_simple(session, name, rest))
+        return;
+    say_line("ERROR");
+    session->has_quit = may_have_a_value(line);
 }

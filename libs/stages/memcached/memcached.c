@@ -1,6 +1,7 @@
 /* Cuts streams and datagrams into lines and values, and gathers the answers. */
 #include "../inet.h"
 #include "session.h"
+#include "stats.h"
 #include <stdlib.h>
 
 #define MAX_LINE (256 << 10) /* which a `get` of many keys needs */
@@ -10,8 +11,6 @@
 #define BATCH (32 << 10)
 #define SLACK 4096 /* for what one command says without asking for room */
 
-uint64_t connections, total_connections;
-
 static uint8_t said[FRAME + MAX_UDP_ANSWER + SLACK];
 static size_t said_len;
 
@@ -19,6 +18,19 @@ void say(const void *data, size_t len)
 {
     memcpy(said + FRAME + said_len, data, len);
     said_len += len;
+}
+
+void say_number(char before, uint64_t number)
+{
+    char text[MAX_DIGITS + 1], *start = write_number(text + sizeof text, number);
+    *--start = before;
+    say(start, (size_t)(text + sizeof text - start));
+}
+
+void refuse_and_quit(struct session *session, const char *error)
+{
+    say_line(error);
+    session->has_quit = true;
 }
 
 static void send_said(struct session *session)
@@ -48,6 +60,7 @@ static void drop_line(struct session *session)
 static void forget(struct session *session)
 {
     drop_line(session);
+    free(session->meta);
     cache_release(session->filling);
     cache_release(session->sending);
 }
@@ -59,8 +72,7 @@ static bool add_to_line(struct session *session, const void *data, size_t len)
         size *= 2;
     char *line = total <= MAX_LINE ? realloc(session->line, size) : NULL;
     if (!line) {
-        say("CLIENT_ERROR line too long\r\n", 28);
-        session->has_quit = true;
+        refuse_and_quit(session, "CLIENT_ERROR line too long");
         return false;
     }
     memcpy(line + session->line_len, data, len);
@@ -69,7 +81,7 @@ static bool add_to_line(struct session *session, const void *data, size_t len)
     return true;
 }
 
-/* These two return how much they took. */
+/* Each take_ function returns how much it took. */
 static size_t take_line(struct session *session, const char *data, size_t len)
 {
     const char *end = memchr(data, '\n', len);
@@ -89,15 +101,57 @@ static size_t take_line(struct session *session, const char *data, size_t len)
     return len;
 }
 
+static size_t take_binary_header(struct session *session, const char *data, size_t len)
+{
+    size_t missing = BINARY_HEADER - session->line_len;
+    len = len < missing ? len : missing;
+    session->is_binary = true;
+    if (add_to_line(session, data, len) && len == missing) {
+        binary_refuse(session, (const uint8_t *)session->line);
+        drop_line(session);
+    }
+    return len;
+}
+
 static size_t take_value(struct session *session, const char *data, size_t len)
 {
     struct item *item = session->filling;
     len = len < session->to_fill ? len : session->to_fill;
-    if (item)
-        memcpy(item_value(item) + item->len + 2 - session->to_fill, data, len);
-    if (!(session->to_fill -= len) && item)
-        command_store(session);
+    memcpy(item_value(item) + item->len + 2 - session->to_fill, data, len);
+    if ((session->to_fill -= len))
+        return len;
+    if (memcmp(item_value(item) + item->len, "\r\n", 2))
+        refuse_and_quit(session, BAD_CHUNK);
+    else if (session->meta)
+        meta_finish_set(session);
+    else
+        command_finish_storing(session);
+    cache_release(item);
+    session->filling = NULL;
     return len;
+}
+
+/* Skips the value of a command that was refused, and checks that it ends where it should. */
+static size_t take_refused_value(struct session *session, const char *data, size_t len)
+{
+    size_t terminator = session->is_binary ? 0 : 2;
+    if (session->to_fill > terminator) {
+        len = len < session->to_fill - terminator ? len : session->to_fill - terminator;
+        session->to_fill -= len;
+        return len;
+    }
+    session->has_quit = *data != (session->to_fill-- == 2 ? '\r' : '\n');
+    return 1;
+}
+
+static size_t take_some(struct session *session, const char *data, size_t len)
+{
+    if (session->to_fill)
+        return session->filling ? take_value(session, data, len)
+                                : take_refused_value(session, data, len);
+    if (session->is_binary || ((uint8_t)*data == BINARY_REQUEST && !session->line))
+        return take_binary_header(session, data, len);
+    return take_line(session, data, len);
 }
 
 /* Moves msg past what it could deal with before the answers have to leave. */
@@ -105,8 +159,7 @@ static void take(struct session *session, struct fwp_msg *msg)
 {
     cache_tick();
     while (msg->len && !session->has_quit && !session->retrieving && say_room(session)) {
-        size_t len =
-            (session->to_fill ? take_value : take_line)(session, (const char *)msg->data, msg->len);
+        size_t len = take_some(session, (const char *)msg->data, msg->len);
         msg->data += len;
         msg->len -= len;
     }
@@ -122,11 +175,13 @@ static void take_datagram(struct fwp_msg *msg)
     msg->data += FRAME;
     msg->len -= FRAME;
     take(&session, msg);
-    forget(&session);
     if (session.retrieving || (msg->len && !session.has_quit)) {
         said_len = 0;
-        say("SERVER_ERROR too much for UDP\r\n", 31);
+        say_line("SERVER_ERROR too much for UDP");
+    } else if (session.filling) {
+        say_line(BAD_CHUNK);
     }
+    forget(&session);
     size_t part = DATAGRAM - FRAME, total = said_len, count = (total + part - 1) / part;
     said_len = 0;
     for (size_t n = 0; n < count; n++) {
@@ -187,7 +242,7 @@ static void on_open(uint32_t conn)
     session->conn = conn;
     fwp_set_context(conn, session);
     connections++;
-    total_connections++;
+    counts.total_connections++;
 }
 
 static void on_close(uint32_t conn)

@@ -1,52 +1,92 @@
+/* A client's state between messages, and how commands answer it.
+ *
+ * No value is ever run as a command. When a storage command is refused, its value is skipped. When
+ * the value's length is in doubt, nothing says where the next command starts, so the session ends.
+ */
 #ifndef SESSION_H
 #define SESSION_H
 
-#include "cache.h"
+#include "update.h"
 
-struct word {
-    const char *data;
-    size_t len;
-};
+/* The release whose protocol this follows. Clients parse the number. */
+#define VERSION "1.6.0-edgectl"
 
-/* What a storage command asks for, in the order of their names in commands.c. */
-enum storing {
-    SET,
-    ADD,
-    REPLACE,
-    APPEND,
-    PREPEND,
-    CAS
-};
+#define BAD_FORMAT "CLIENT_ERROR bad command line format"
+#define BAD_CHUNK "CLIENT_ERROR bad data chunk"
+#define NOT_A_NUMBER "CLIENT_ERROR cannot increment or decrement non-numeric value"
+#define OUT_OF_MEMORY "SERVER_ERROR out of memory"
+
+#define BINARY_REQUEST 0x80 /* the first byte of a request in the binary protocol */
+#define BINARY_HEADER 24
 
 /* A TCP connection, or one datagram. */
 struct session {
     uint32_t conn;
-    bool is_udp, quiet, has_quit;
+    bool is_udp, is_binary, has_quit;
+    bool quiet; /* the command said `noreply` */
 
     char *line; /* one that is not whole yet, or whose keys are still being looked up */
     size_t line_len;
 
     /* A value that is coming. Without an item it is being skipped. */
     struct item *filling;
-    uint64_t to_fill, cas;
-    enum storing storing;
+    uint64_t to_fill;
+    struct condition condition;
+    struct meta *meta; /* the flags of an `ms`; NULL for other commands */
 
     /* A retrieval that is under way. */
     struct word keys;
-    bool retrieving, with_cas, touching;
+    bool retrieving, with_cas, with_end, touching;
     uint32_t expires;
     struct item *sending;
     size_t sent;
 };
 
-/* memcached.c. say_room is how much more may be said before the session has to wait. */
-void say(const void *data, size_t len);
-size_t say_room(struct session *session);
-extern uint64_t connections, total_connections;
+/* ---- memcached.c ---- */
 
-/* commands.c */
+/* How much more may be said before the session has to wait. */
+size_t say_room(struct session *session);
+void say(const void *data, size_t len);
+void say_number(char before, uint64_t number);
+
+static inline void say_line(const char *text)
+{
+    say(text, strlen(text));
+    say("\r\n", 2);
+}
+
+/* Says the error even after `noreply`, and takes no more from this connection or datagram. */
+void refuse_and_quit(struct session *session, const char *error);
+
+/* ---- commands.c ---- */
+
 void command_run(struct session *session, struct word line);
-void command_store(struct session *session);    /* once the value has come */
-bool command_retrieve(struct session *session); /* whether it has finished */
+void command_finish_storing(struct session *session); /* once the value has come */
+bool command_retrieve(struct session *session);       /* whether it has finished */
+
+/* Has command_retrieve send this item's value next. */
+static inline void send_value(struct session *session, struct item *item)
+{
+    item->holders++;
+    session->sending = item;
+    session->sent = 0;
+}
+
+/* The error for a value of this length that no item could be made for. */
+static inline const char *why_no_item(uint64_t len)
+{
+    return len > MAX_VALUE ? "SERVER_ERROR object too large for cache"
+                           : OUT_OF_MEMORY " storing object";
+}
+
+/* ---- meta.c ---- */
+
+/* Returns false, having done nothing, if `name` is not a meta command. */
+bool meta_run(struct session *session, struct word name, struct word arguments);
+void meta_finish_set(struct session *session); /* once the value has come */
+
+/* ---- binary.c ---- */
+
+void binary_refuse(struct session *session, const uint8_t header[BINARY_HEADER]);
 
 #endif

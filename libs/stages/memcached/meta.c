@@ -1,0 +1,408 @@
+/* The meta commands: mg, ms, md, ma, me and mn. docs/memcached.md lists their flags. */
+#include "meta_flags.h"
+#include "session.h"
+#include "stats.h"
+#include <stdlib.h>
+
+static const struct word EMPTY = {"", 0};
+
+/* ---- Answers ---- */
+
+/* The key as the client wrote it, so that a binary one never reaches a line. */
+static void say_key(const struct meta *meta)
+{
+    has(meta, 'b') ? say(meta->spelling, meta->spelling_len) : say(meta->key, meta->key_len);
+}
+
+static void say_flag(char letter, uint64_t number)
+{
+    say(" ", 1);
+    say_number(letter, number);
+}
+
+/* Says the flags that every answer returns, even a miss: the opaque token and the key. */
+static void say_echo(const struct meta *meta, char letter)
+{
+    if (letter == 'O') {
+        say(" O", 2);
+        say(meta->opaque, meta->opaque_len);
+    } else if (letter == 'k') {
+        say(" k", 2);
+        say_key(meta);
+        if (has(meta, 'b'))
+            say(" b", 2);
+    }
+}
+
+/* Says the seconds that an item has left, after `before`. */
+static void say_ttl(char before, const struct item *item)
+{
+    if (item->expires)
+        say_number(before, item->expires - cache_now());
+    else
+        say((char[]){before, '-', '1'}, 3);
+}
+
+/* An answer that has no item to tell of. */
+static void say_status(const struct meta *meta, const char *code)
+{
+    say(code, 2);
+    for (const char *letter = meta->flags.letters; *letter; letter++)
+        say_echo(meta, *letter);
+    say("\r\n", 2);
+}
+
+static void say_hit(const struct item *item, bool with_value)
+{
+    say(with_value ? "VA" : "HD", 2);
+    if (with_value)
+        say_number(' ', item->len);
+}
+
+static const char *code_of(enum outcome outcome)
+{
+    static const char *const codes[] = {
+        [DONE] = "HD", [NOT_STORED] = "NS", [EXISTS] = "EX", [NOT_FOUND] = "NF"};
+    return codes[outcome];
+}
+
+/* ---- What the commands share ---- */
+
+static void apply_new_cas(const struct meta *meta, struct item *item)
+{
+    if (has(meta, 'E'))
+        item->cas = meta->flags.new_cas;
+}
+
+/* Flags act in the client's order: `t T30` returns the old time to live, and `T30 t` the new. */
+static void apply_expiry(const struct meta *meta, char letter, struct item *item, bool is_new)
+{
+    if (letter == 'T')
+        item->expires = meta->flags.expires;
+    else if (letter == 'N' && is_new)
+        item->expires = meta->flags.expires_if_created;
+}
+
+static void say_version_flag(char letter, const struct item *item)
+{
+    if (letter == 'c') {
+        say_flag('c', item->cas);
+    } else if (letter == 't') {
+        say(" ", 1);
+        say_ttl('t', item);
+    }
+}
+
+/* ---- mg ---- */
+
+/* Tells one client, and one only, to compute a missing, old or stale value again. */
+static void say_who_recaches(struct item *item, bool is_due)
+{
+    bool is_taken = item->marks & WON, is_stale = item->marks & STALE;
+    if (is_taken)
+        say(" Z", 2);
+    if (is_stale)
+        say(" X", 2);
+    if (!is_taken && (is_due || is_stale)) {
+        say(" W", 2);
+        item->marks |= WON;
+    }
+}
+
+static void get(struct session *session, const struct meta *meta)
+{
+    struct item *item = (has(meta, 'u') ? cache_peek : cache_find)(meta->key, meta->key_len);
+    bool is_new = !item && has(meta, 'N');
+    if (is_new && (item = update_create(meta_key(meta), EMPTY)))
+        apply_new_cas(meta, item);
+    count_fetch(item && has(meta, 'T'), item);
+    if (!item) {
+        if (!has(meta, 'q'))
+            say_status(meta, "EN");
+        return;
+    }
+
+    bool client_has_it = has(meta, 'C') && meta->flags.compare_cas == item->cas;
+    bool with_value = has(meta, 'v') && !client_has_it, is_due = is_new;
+    say_hit(item, with_value);
+    for (const char *letter = meta->flags.letters; *letter; letter++) {
+        switch (*letter) {
+        case 'R':
+            is_due |= item->expires && item->expires < meta->flags.recache_before;
+            break;
+        case 'f':
+            say_flag('f', item->flags);
+            break;
+        case 'h':
+            say_flag('h', (item->marks & FETCHED) != 0);
+            break;
+        case 'l':
+            say_flag('l', cache_now() - item->accessed);
+            break;
+        case 's':
+            say_flag('s', item->len);
+            break;
+        default:
+            apply_expiry(meta, *letter, item, is_new);
+            say_version_flag(*letter, item);
+            say_echo(meta, *letter);
+        }
+    }
+    say_who_recaches(item, is_due);
+    say("\r\n", 2);
+
+    if (!has(meta, 'u'))
+        cache_mark_fetched(item);
+    if (with_value) {
+        send_value(session, item);
+        session->keys = EMPTY;
+        session->with_end = false;
+        session->retrieving = true;
+    }
+}
+
+/* ---- ms ---- */
+
+static bool read_condition(const struct meta *meta, struct condition *condition)
+{
+    static const char modes[] = {
+        [SET] = 'S', [ADD] = 'E', [REPLACE] = 'R', [APPEND] = 'A', [PREPEND] = 'P'};
+    const char *mode = memchr(modes, has(meta, 'M') ? meta->flags.mode : 'S', sizeof modes);
+    if (!mode)
+        return false;
+    enum storing storing = (enum storing)(mode - modes);
+    bool extends = storing == APPEND || storing == PREPEND;
+    *condition = (struct condition){
+        .cas = meta->flags.compare_cas,
+        .storing = has(meta, 'C') && (storing == SET || storing == REPLACE) ? CAS : storing,
+        .takes_older_cas = has(meta, 'I'),
+        .creates = extends && has(meta, 'N'),
+    };
+    return true;
+}
+
+/* Makes the item that the value goes into. Returns the line of an error, or NULL. */
+static const char *prepare_set(struct session *session, struct word key, uint64_t len,
+                               struct word flags)
+{
+    struct meta meta;
+    const char *error = key.len > MAX_KEY ? BAD_FORMAT : meta_parse(&meta, key, flags);
+    if (error)
+        return error;
+    if (!read_condition(&meta, &session->condition))
+        return "CLIENT_ERROR invalid mode for ms M token";
+    struct item *item = len <= MAX_VALUE ? cache_make(meta.key, meta.key_len, len) : NULL;
+    if (!item || !(session->meta = malloc(sizeof meta))) {
+        cache_release(item);
+        update_forget(meta_key(&meta)); /* the old value must not outlive a store that failed */
+        return why_no_item(len);
+    }
+    *session->meta = meta;
+    item->flags = (uint32_t)meta.flags.client_flags;
+    item->expires = session->condition.creates ? meta.flags.expires_if_created : meta.flags.expires;
+    session->filling = item;
+    return NULL;
+}
+
+static void start_set(struct session *session, struct word arguments)
+{
+    struct word key = next_word(&arguments);
+    uint64_t len;
+    if (!read_number(next_word(&arguments), INT32_MAX, &len))
+        return refuse_and_quit(session, key.len ? BAD_FORMAT : "ERROR");
+    session->to_fill = len + 2;
+    const char *error = prepare_set(session, key, len, arguments);
+    if (error) {
+        say_line(error);
+        /* A key with a space in it moves the true length to where the flags should be. */
+        session->has_quit = may_hold_a_length(arguments);
+    }
+}
+
+void meta_finish_set(struct session *session)
+{
+    struct meta *meta = session->meta;
+    struct item *item = session->filling;
+    uint64_t cas = 0;
+    enum outcome outcome = update_store(item, &session->condition);
+    if (outcome == DONE) {
+        /* Appending made another item. One that has expired already is not found. */
+        struct item *stored = cache_peek(meta->key, meta->key_len);
+        item = stored ? stored : item;
+        apply_new_cas(meta, item);
+        cas = item->cas;
+    }
+    if (outcome != DONE || !has(meta, 'q')) {
+        say(code_of(outcome), 2);
+        for (const char *letter = meta->flags.letters; *letter; letter++) {
+            if (*letter == 'c')
+                say_flag('c', cas);
+            else if (*letter == 's')
+                say_flag('s', item->len);
+            else
+                say_echo(meta, *letter);
+        }
+        say("\r\n", 2);
+    }
+    free(meta);
+    session->meta = NULL;
+}
+
+/* ---- md ---- */
+
+/* Puts an item with no value in the place of `old`. NULL if it does not fit. */
+static struct item *empty_out(const struct meta *meta, struct item *old)
+{
+    uint64_t cas = old->cas;
+    struct item *item = update_create(meta_key(meta), EMPTY);
+    if (item) {
+        item->flags = (uint32_t)meta->flags.client_flags;
+        item->expires = meta->flags.expires;
+        item->cas = cas;
+        apply_new_cas(meta, item);
+    }
+    return item;
+}
+
+static void invalidate(const struct meta *meta, struct item *item)
+{
+    if (has(meta, 'T'))
+        item->expires = meta->flags.expires;
+    item->marks = (uint8_t)((item->marks | STALE) & ~WON);
+    item->cas = cache_next_cas();
+    apply_new_cas(meta, item);
+}
+
+static void delete_or_invalidate(const struct meta *meta)
+{
+    struct item *item = cache_peek(meta->key, meta->key_len);
+    if (!item || (has(meta, 'C') && meta->flags.compare_cas != item->cas)) {
+        counts.delete_misses++;
+        return say_status(meta, item ? "EX" : "NF");
+    }
+    if (has(meta, 'x') && !(item = empty_out(meta, item)))
+        return say_line(OUT_OF_MEMORY);
+    if (has(meta, 'I')) {
+        invalidate(meta, item);
+    } else {
+        counts.delete_hits++;
+        if (!has(meta, 'x'))
+            cache_remove(item);
+    }
+    if (!has(meta, 'q'))
+        say_status(meta, "HD");
+}
+
+/* ---- ma ---- */
+
+static enum outcome create_counter(const struct meta *meta)
+{
+    char text[MAX_DIGITS], *end = text + sizeof text;
+    char *start = write_number(end, meta->flags.initial);
+    bool fits = update_create(meta_key(meta), (struct word){start, (size_t)(end - start)});
+    return fits ? DONE : NO_MEMORY;
+}
+
+static void arithmetic(const struct meta *meta)
+{
+    char mode = has(meta, 'M') ? meta->flags.mode : 'I';
+    bool up = mode == 'I' || mode == '+';
+    if (!up && mode != 'D' && mode != '-')
+        return say_line("CLIENT_ERROR invalid mode for ma M token");
+    uint64_t delta = has(meta, 'D') ? meta->flags.delta : 1;
+    enum outcome outcome = update_count(meta_key(meta), up, delta, meta->flags.compare_cas);
+    bool is_new = outcome == NOT_FOUND && has(meta, 'N');
+    if (is_new)
+        outcome = create_counter(meta);
+    if (outcome == NOT_NUMERIC || outcome == NO_MEMORY)
+        return say_line(outcome == NOT_NUMERIC ? NOT_A_NUMBER : OUT_OF_MEMORY);
+    if (outcome == NOT_FOUND)
+        up ? counts.incr_misses++ : counts.decr_misses++;
+    if (outcome != DONE)
+        return say_status(meta, code_of(outcome));
+
+    struct item *item = cache_peek(meta->key, meta->key_len);
+    bool answers = !has(meta, 'q');
+    apply_new_cas(meta, item);
+    if (answers)
+        say_hit(item, has(meta, 'v'));
+    for (const char *letter = meta->flags.letters; *letter; letter++) {
+        apply_expiry(meta, *letter, item, is_new);
+        if (answers) {
+            say_version_flag(*letter, item);
+            say_echo(meta, *letter);
+        }
+    }
+    if (answers)
+        say("\r\n", 2);
+    if (answers && has(meta, 'v'))
+        say(item_value(item), item->len + 2);
+}
+
+/* ---- me ---- */
+
+static void say_field(const char *name, uint64_t number)
+{
+    say(name, strlen(name));
+    say_number('=', number);
+}
+
+static void describe(struct word arguments)
+{
+    struct meta meta;
+    struct word key = next_word(&arguments), flag = next_word(&arguments);
+    if (!key.len || key.len > MAX_KEY || meta_parse(&meta, key, is(flag, "b") ? flag : EMPTY))
+        return say_line(BAD_FORMAT);
+    struct item *item = cache_peek(meta.key, meta.key_len);
+    if (!item)
+        return say_line("EN");
+    say("ME ", 3);
+    say_key(&meta);
+    say(" exp", 4);
+    say_ttl('=', item);
+    say_field(" la", cache_now() - item->accessed);
+    say_field(" cas", item->cas);
+    const char *fetched = item->marks & FETCHED ? " fetch=yes" : " fetch=no";
+    say(fetched, strlen(fetched));
+    say_field(" cls", 1);
+    say_field(" size", sizeof *item + item->key_len + item->len + 2);
+    say("\r\n", 2);
+}
+
+/* ---- The choice ---- */
+
+/* mg, md and ma, which take a key and then flags. */
+static void run_keyed(struct session *session, struct word name, struct word arguments)
+{
+    struct meta meta;
+    struct word key = next_word(&arguments);
+    if (!key.len || key.len > MAX_KEY)
+        return say_line(key.len ? BAD_FORMAT : "ERROR");
+    const char *error = meta_parse(&meta, key, arguments);
+    /* memcached says less about the flags of md and ma. */
+    if (error && error != META_LONG_OPAQUE && !is(name, "mg"))
+        error = "CLIENT_ERROR invalid or duplicate flag";
+    if (error)
+        say_line(error);
+    else if (is(name, "mg"))
+        get(session, &meta);
+    else if (is(name, "md"))
+        delete_or_invalidate(&meta);
+    else
+        arithmetic(&meta);
+}
+
+bool meta_run(struct session *session, struct word name, struct word arguments)
+{
+    if (is(name, "mg") || is(name, "md") || is(name, "ma"))
+        run_keyed(session, name, arguments);
+    else if (is(name, "ms"))
+        start_set(session, arguments);
+    else if (is(name, "me"))
+        describe(arguments);
+    else if (is(name, "mn"))
+        say_line("MN");
+    else
+        return false;
+    return true;
+}

@@ -1,0 +1,27 @@
+#ifndef STATS_H
+#define STATS_H
+
+#include "words.h"
+
+/* What `stats reset` clears, under memcached's names. */
+extern struct counts {
+    uint64_t get_hits, get_misses, cmd_set, cmd_flush, total_connections;
+    uint64_t touch_hits, touch_misses, delete_hits, delete_misses;
+    uint64_t incr_hits, incr_misses, decr_hits, decr_misses;
+    uint64_t cas_hits, cas_misses, cas_badval;
+} counts;
+
+extern uint64_t connections;
+
+static inline void count_fetch(bool is_touch, bool is_hit)
+{
+    if (is_touch)
+        is_hit ? counts.touch_hits++ : counts.touch_misses++;
+    else
+        is_hit ? counts.get_hits++ : counts.get_misses++;
+}
+
+/* Answers `stats`, whose argument may be empty. */
+void stats_run(struct word topic);
+
+#endif

@@ -26,7 +26,7 @@ from support import (
 from edgectl._internal.toolchain import ABI
 from edgectl.testing import HostError
 
-GETPID = "ac" if ON_ARM else "27"
+GETPID, GETPPID = ("ac", "ad") if ON_ARM else ("27", "6e")
 
 
 def crash(host, command):
@@ -43,7 +43,7 @@ def crash(host, command):
 @under(*REUSED, "firecracker")
 def test_a_system_call_ends_the_instance(start):
     host = start("syscalls.c")
-    the_yield = "0fffed6e"
+    the_yield = GETPPID
     write, mmap, exit_group = ("40", "de", "5e") if ON_ARM else ("1", "9", "e7")
     line = line_of("syscalls.c", "svc" if ON_ARM else "the system call")
     for number in (GETPID, write, mmap, exit_group, the_yield):
@@ -59,6 +59,13 @@ def test_a_system_call_ends_the_instance(start):
 @under("process")
 def test_the_trampoline_makes_no_other_system_call(start):
     assert "system call" in crash(start("syscalls.c"), f"trampoline {GETPID}")["message"]
+
+
+@under(*REUSED, "firecracker")
+@pytest.mark.on_stand_in
+def test_a_stage_can_use_avx(start):
+    need("avx" in CPU_FLAGS, "this processor has no AVX", obtainable=False)
+    assert start("avx.c").client().request(b"") == b"\xff" * 32
 
 
 @under(*REUSED, "firecracker")

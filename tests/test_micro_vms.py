@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import signal
 import subprocess
 import sys
@@ -229,6 +230,24 @@ def test_an_interrupt_ends_a_host_that_is_still_starting(chain, stand_in, snapsh
         host.send_signal(signal.SIGINT)
         assert host.wait(10) == 0
     eventually(lambda: not any(map(is_alive, booting)))
+
+
+@under("firecracker")
+def test_a_clone_s_descriptor_table_does_not_grow_with_the_host_s(serve, chain, isolation):
+    count = 2200
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    need(hard > 2 * count, "`ulimit -Hn` is too low", obtainable=False)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    clones = chain("udp", "echo", isolation=isolation, pool={"warm": 0})
+    crowd = chain("tcp", "echo", name="crowd", listen="tcp/7001", instance="shared")
+    host = serve(clones, crowd, isolation="process", workers=1)
+    for _ in range(count):
+        host.connect(7001)
+    eventually(lambda: len([*Path(f"/proc/{host.process.pid}/fd").iterdir()]) > count)
+    others = set(children(host.process.pid))
+    assert host.client(7000).request(b"hi", 60) == b"hi"
+    (clone,) = set(children(host.process.pid)) - others
+    assert int(re.search(r"FDSize:\s(\d+)", Path(f"/proc/{clone}/status").read_text())[1]) <= 2048
 
 
 @under("firecracker")

@@ -65,7 +65,9 @@ impl Image {
         abi::IMAGE + self.code.len().next_multiple_of(abi::PAGE)
     }
 
+    /// The constants of a very small image are padded with zeros for the trampoline's sake.
     pub(crate) fn constants_end(&self) -> usize {
-        self.code_end() + self.constants.len().next_multiple_of(abi::PAGE)
+        let end = self.code_end() + self.constants.len().next_multiple_of(abi::PAGE);
+        end.max(crate::arch::read_only_end())
     }
 }

@@ -1,15 +1,16 @@
 //! The thread that makes and destroys a worker's sandboxes.
 
+mod backoff;
+
 use crate::Template;
 use crate::pipeline::Pipeline;
 use crate::sandbox::Error;
 use crate::warm::{Supply, WarmPool};
+use backoff::Backoff;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, Thread};
-use std::time::Duration;
-
-const RETRY_AFTER: Duration = Duration::from_millis(200);
+use std::time::Instant;
 
 /// Destroying a virtual machine is mostly waiting for the kernel, so many go at once.
 const MAX_DESTROYERS: usize = 32;
@@ -29,19 +30,39 @@ pub trait Owner: Send + Sync {
     fn may_forget(&self) -> bool;
 }
 
+/// A pool, as its keeper sees it.
+struct Entry {
+    supply: Arc<Supply>,
+    backoff: Mutex<Backoff>,
+}
+
+impl Entry {
+    fn backoff(&self) -> MutexGuard<'_, Backoff> {
+        self.backoff.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Tells the owner how a try went, and puts the next try off if it failed.
+    fn report(&self, result: Result<(), Error>) {
+        match self.supply.reported(result) {
+            true => self.backoff().succeed(),
+            false => self.backoff().fail(Instant::now()),
+        }
+    }
+}
+
 pub struct Keeper {
     cpu: usize,
     thread: OnceLock<Thread>,
-    supplies: Mutex<Arc<Vec<Arc<Supply>>>>,
+    entries: Mutex<Arc<Vec<Arc<Entry>>>>,
 }
 
 impl Keeper {
     pub fn new(cpu: usize) -> Self {
-        Self { cpu, thread: OnceLock::new(), supplies: Mutex::default() }
+        Self { cpu, thread: OnceLock::new(), entries: Mutex::default() }
     }
 
-    fn supplies(&self) -> MutexGuard<'_, Arc<Vec<Arc<Supply>>>> {
-        self.supplies.lock().unwrap_or_else(PoisonError::into_inner)
+    fn entries(&self) -> MutexGuard<'_, Arc<Vec<Arc<Entry>>>> {
+        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Adds an empty pool of at most `capacity` sandbox sets. Waits until a thread has called `run`.
@@ -52,25 +73,26 @@ impl Keeper {
         owner: Arc<dyn Owner>,
     ) -> WarmPool {
         let pool = WarmPool::new(templates, capacity, owner, self.thread.wait().clone());
-        Arc::make_mut(&mut self.supplies()).push(pool.supply.clone());
+        let entry = Entry { supply: pool.supply.clone(), backoff: Mutex::default() };
+        Arc::make_mut(&mut self.entries()).push(Arc::new(entry));
         pool
     }
 
-    /// Returns whether it made one.
-    fn fill(&self, supply: &Supply) -> bool {
-        supply.reported(Pipeline::new(&supply.templates, Some(self.cpu)).map(|pipeline| {
-            supply.existing.fetch_add(1, Relaxed);
-            let _ = supply.made.push(pipeline);
-            supply.orders.fetch_sub(1, SeqCst);
-        }))
+    fn fill(&self, supply: &Supply) -> Result<(), Error> {
+        let pipeline = Pipeline::new(&supply.templates, Some(self.cpu))?;
+        supply.existing.fetch_add(1, Relaxed);
+        let _ = supply.made.push(pipeline);
+        supply.orders.fetch_sub(1, SeqCst);
+        Ok(())
     }
 
-    /// The supplies that are still in use, or have sandboxes left to destroy.
-    fn sweep(&self) -> Arc<Vec<Arc<Supply>>> {
-        let mut supplies = self.supplies();
+    /// The pools that are still in use, or have sandboxes left to destroy.
+    fn sweep(&self) -> Arc<Vec<Arc<Entry>>> {
+        let mut entries = self.entries();
         let is_closed = |supply: &Supply| supply.is_closed.load(SeqCst);
-        if supplies.iter().any(|supply| is_closed(supply)) {
-            Arc::make_mut(&mut supplies).retain(|supply| {
+        if entries.iter().any(|entry| is_closed(&entry.supply)) {
+            Arc::make_mut(&mut entries).retain(|entry| {
+                let supply = &entry.supply;
                 let is_needed = !is_closed(supply) || supply.is_busy.load(SeqCst);
                 while let Some(late) = is_closed(supply).then(|| supply.made.pop()).flatten() {
                     let _ = supply.spent.push(late);
@@ -78,7 +100,7 @@ impl Keeper {
                 is_needed || supply.existing.load(SeqCst) > 0
             });
         }
-        supplies.clone()
+        entries.clone()
     }
 
     /// Serves the pools in turn until `stop` is set, the thread is unparked and all that was spent
@@ -89,51 +111,54 @@ impl Keeper {
         thread::scope(|scope| {
             loop {
                 let stopping = stop.load(SeqCst);
-                let supplies = self.sweep();
-                let spent: usize = supplies.iter().map(|supply| supply.spent.len()).sum();
+                let entries = self.sweep();
+                let spent: usize = entries.iter().map(|entry| entry.supply.spent.len()).sum();
                 if stopping && spent == 0 {
                     return;
                 }
                 for _ in destroyers.load(SeqCst)..spent.min(MAX_DESTROYERS) {
                     destroyers.fetch_add(1, SeqCst);
-                    let supplies = supplies.clone();
+                    let entries = entries.clone();
                     let destroy = move || {
-                        destroy_spent(&supplies, keeper);
+                        destroy_spent(&entries, keeper);
                         destroyers.fetch_sub(1, SeqCst);
                         keeper.unpark();
                     };
                     aside(scope, destroy);
                 }
-                let (mut made, mut failed) = (false, false);
-                for supply in supplies.iter() {
+                let (mut has_tried, mut next_retry) = (false, None::<Instant>);
+                for entry in entries.iter() {
+                    let supply = &entry.supply;
                     let is_wanted = supply.orders.load(SeqCst) > 0
                         && !(stopping
                             || supply.is_closed.load(SeqCst)
                             || supply.is_busy.load(SeqCst))
                         && supply.existing.load(SeqCst) < supply.made.capacity();
+                    if is_wanted && let Some(due) = entry.backoff().wait_until(Instant::now()) {
+                        next_retry = Some(next_retry.map_or(due, |next| next.min(due)));
+                        continue;
+                    }
                     let is_forgotten =
                         is_wanted && supply.templates.iter().any(Template::is_forgotten);
                     if is_forgotten
                         || is_wanted && supply.templates.iter().any(Template::is_micro_vm)
                     {
                         // That waits for a guest, which must not hold up the other pools.
-                        let supply = supply.clone();
                         supply.is_busy.store(true, SeqCst);
+                        let entry = entry.clone();
                         let restore = move || {
-                            let recall = || supply.templates.iter().try_for_each(Template::recall);
-                            if !(if is_forgotten {
-                                supply.reported(recall())
-                            } else {
-                                self.fill(&supply)
-                            }) {
-                                thread::sleep(RETRY_AFTER);
-                            }
+                            let supply = &entry.supply;
+                            entry.report(match is_forgotten {
+                                true => supply.templates.iter().try_for_each(Template::recall),
+                                false => self.fill(supply),
+                            });
                             supply.is_busy.store(false, SeqCst);
                             keeper.unpark();
                         };
                         aside(scope, restore);
                     } else if is_wanted {
-                        *(if self.fill(supply) { &mut made } else { &mut failed }) = true;
+                        entry.report(self.fill(supply));
+                        has_tried = true;
                     } else if supply.existing.load(SeqCst) == 0 {
                         supply
                             .templates
@@ -141,20 +166,22 @@ impl Keeper {
                             .for_each(|it| it.forget(|| supply.owner.may_forget()));
                     }
                 }
-                drop(supplies);
+                drop(entries);
                 // Making a sandbox may have used up an unpark, so look again after any try.
-                match (made, failed) {
+                match (has_tried, next_retry) {
                     (true, _) => {}
-                    (false, true) => thread::sleep(RETRY_AFTER),
-                    (false, false) => thread::park(),
+                    (false, Some(due)) => {
+                        thread::park_timeout(due.saturating_duration_since(Instant::now()));
+                    }
+                    (false, None) => thread::park(),
                 }
             }
         });
     }
 }
 
-fn destroy_spent(supplies: &[Arc<Supply>], keeper: &Thread) {
-    for supply in supplies {
+fn destroy_spent(entries: &[Arc<Entry>], keeper: &Thread) {
+    for supply in entries.iter().map(|entry| &entry.supply) {
         while let Some(pipeline) = supply.spent.pop() {
             drop(pipeline);
             supply.existing.fetch_sub(1, SeqCst);

@@ -5,6 +5,7 @@
 //! cover, whatever the guest claims.
 
 use crate::clock;
+use crate::sandbox::headroom::Mappings;
 use crate::sandbox::{Frames, Keep};
 use crate::shelf::LINE;
 use crate::snapshot::Snapshot;
@@ -36,16 +37,18 @@ pub(crate) struct Memory {
     pub size: usize,
     /// Their offsets, if there are as many of these.
     pages: Vec<u32>,
+    _reserved: Mappings,
 }
 
 impl Memory {
     pub fn new(size: usize, snapshot: Arc<Snapshot>) -> io::Result<Self> {
+        let _reserved = Mappings::reserve(1)?;
         let file = File::from(memfd_create("edgectl-memory", MFdFlags::MFD_CLOEXEC)?);
         file.set_len(size as u64)?;
         let map = Arc::new(MmapRaw::map_raw(&file)?);
         let mailbox = Mailbox::new(&map);
         let pages = Vec::with_capacity(MAX_RESET_PAGES);
-        let mut memory = Self { file, map, mailbox, snapshot, size: 0, pages };
+        let mut memory = Self { file, map, mailbox, snapshot, size: 0, pages, _reserved };
         let hot = HOT_PAGES.into_iter().map(|address| address - abi::STACK);
         memory.snapshot.offsets().chain(hot).for_each(|offset| memory.restore(offset));
         memory.measure()?;

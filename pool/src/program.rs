@@ -3,7 +3,9 @@
 
 use crate::Image;
 use crate::memory::HOT_PAGES;
+use crate::sandbox::{Error, Step};
 use mma::abi::{self, PAGE};
+use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use std::fs::File;
@@ -70,9 +72,30 @@ pub(crate) fn read_only_ranges(image: &Image) -> [(std::ops::Range<usize>, bool)
     ]
 }
 
+fn memory_file(flags: MFdFlags) -> nix::Result<File> {
+    let flags = flags | MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
+    memfd_create("edgectl-sandbox", flags).map(File::from)
+}
+
+#[cfg(target_arch = "x86_64")]
 pub(crate) fn sealed_file(contents: &[u8]) -> io::Result<File> {
-    let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
-    let mut file = File::from(memfd_create("edgectl-sandbox", flags)?);
+    fill_and_seal(memory_file(MFdFlags::empty())?, contents)
+}
+
+pub(crate) fn sealed_executable(contents: &[u8]) -> Result<File, Error> {
+    let file = match memory_file(MFdFlags::from_bits_retain(libc::MFD_EXEC)) {
+        // Linux before 6.3 lacks the flag, and lets every such file be executed.
+        Err(Errno::EINVAL) => memory_file(MFdFlags::empty()).map_err(io::Error::from),
+        Err(Errno::EACCES) => Err(io::Error::other(
+            "vm.memfd_noexec is 2, which forbids executing a file in memory\n\
+             Set it to 1 with sysctl, or use `isolation: kvm`.",
+        )),
+        file => file.map_err(io::Error::from),
+    };
+    file.and_then(|file| fill_and_seal(file, contents)).step("store the image")
+}
+
+fn fill_and_seal(mut file: File, contents: &[u8]) -> io::Result<File> {
     file.write_all(contents)?;
     let seals = SealFlag::F_SEAL_FUTURE_WRITE | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SHRINK;
     fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;

@@ -3,7 +3,7 @@
 use crate::init::{InitError, Setup, init};
 use crate::memory::Memory;
 use crate::microvm::{Guest, Original};
-use crate::program::sealed_file;
+use crate::program::sealed_executable;
 #[cfg(target_arch = "x86_64")]
 use crate::sandbox::kvm::{Machine, Model};
 use crate::sandbox::process::Process;
@@ -133,11 +133,16 @@ impl Local {
         let end = abi::DATA + image.globals_size + extra + HEAP_ALIGNMENT;
         let memory_size = end.next_multiple_of(abi::PAGE) - abi::STACK;
         let mould = match isolation {
+            Isolation::Process => {
+                Mould::Process(sealed_executable(&arch::process::program(image, memory_size)?)?)
+            }
             #[cfg(target_arch = "x86_64")]
             Isolation::Kvm => Mould::Kvm(Model::new(image, memory_size)?),
-            _ => {
-                let program = arch::process::program(image, memory_size)?;
-                Mould::Process(sealed_file(&program).step("store the image")?)
+            #[cfg(not(target_arch = "x86_64"))]
+            Isolation::Kvm => return Err(io::ErrorKind::Unsupported).step("make a sandbox"),
+            Isolation::Firecracker | Isolation::Unikraft => {
+                let cause = format!("{isolation} does not run a sandbox's image");
+                return Err(io::Error::other(cause)).step("make a sandbox");
             }
         };
         let globals = Arc::new(Snapshot::of_globals(&image.globals));
@@ -191,5 +196,17 @@ impl Local {
             #[cfg(target_arch = "x86_64")]
             Mould::Kvm(model) => Box::new(Machine::new(model, memory)?),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_micro_vm_s_isolation_does_not_get_a_process_instead() {
+        for isolation in [Isolation::Firecracker, Isolation::Unikraft] {
+            assert!(Local::new(isolation, &Image::of_code(vec![0]), Setup::default()).is_err());
+        }
     }
 }

@@ -8,18 +8,66 @@ import click
 from edgectl._internal import daemon, toolchain
 from edgectl._internal.cli.shared import json_option, print_json, print_table
 
+PROC = Path("/proc")
+
+
+def _sysctl(name: str) -> str | None:
+    """None if this kernel has no such setting."""
+    try:
+        return (PROC / "sys" / name.replace(".", "/")).read_text().strip()
+    except OSError:
+        return None
+
+
+def _has_seccomp_filter() -> bool:
+    """Whether this process is under one already, as it is in most containers."""
+    return "Seccomp:\t2" in (PROC / "self/status").read_text()
+
+
+def _process_fix() -> str:
+    if _has_seccomp_filter():
+        return (
+            "A seccomp profile is in force here. It must allow what Docker's or Podman's default\n"
+            "does, and must not intercept system calls with a listener of its own."
+        )
+    return "Use Linux 5.9 or later, with seccomp allowed."
+
 
 def _kvm_fix() -> str:
     if not Path("/dev/kvm").exists():
-        return "Turn virtualisation on (nested, in a VM), and load kvm_intel or kvm_amd."
+        return (
+            "Turn virtualisation on (nested, in a VM), and load kvm_intel or kvm_amd.\n"
+            "A container needs `--device /dev/kvm`."
+        )
     if not os.access("/dev/kvm", os.R_OK | os.W_OK):
         return "Get access to /dev/kvm: usually `sudo usermod -aG kvm $USER`, then log in again."
     return "See `dmesg` for what KVM objects to."
 
 
+def _user_namespace_fix() -> str | None:
+    """Names the setting that keeps user namespaces from users other than root, if one does."""
+    if _sysctl("user.max_user_namespaces") == "0":
+        return "User namespaces are off. Raise the sysctl user.max_user_namespaces, or run as root."
+    if _sysctl("kernel.unprivileged_userns_clone") == "0":
+        return (
+            "User namespaces are off. Set the sysctl kernel.unprivileged_userns_clone to 1, "
+            "or run as root."
+        )
+    if _sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1":
+        return (
+            "AppArmor restricts user namespaces (kernel.apparmor_restrict_unprivileged_userns).\n"
+            f"Give {daemon.program()} a profile with the rule `userns,`, or run as root."
+        )
+    return None
+
+
 def _micro_vm_fix() -> str:
     if not os.access("/dev/kvm", os.R_OK | os.W_OK):
         return _kvm_fix()
+    if os.geteuid() != 0 and (fix := _user_namespace_fix()):
+        return fix
+    if _has_seccomp_filter():
+        return "A microVM needs namespaces and mounts, which a container has with `--privileged`."
     return "Run as root, or allow user namespaces and give this user /dev/net/tun."
 
 
@@ -58,7 +106,7 @@ def command(as_json: bool) -> None:
     probed = daemon.ask("probe")
     checks = {
         "compiler": _check(_compiler_problem(), "Install edgectl again with pip."),
-        "process": _check(fix="Use Linux 5.9 or later, with seccomp allowed.", **probed["process"]),
+        "process": _check(fix=_process_fix(), **probed["process"]),
         "kvm": _check(fix=_kvm_fix(), **probed["kvm"]),
         "firecracker": _check(fix=_micro_vm_fix(), **probed["firecracker"]),
         "unikraft": _check(fix=_micro_vm_fix(), **probed["unikraft"]),

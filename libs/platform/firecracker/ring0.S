@@ -62,6 +62,22 @@ long_mode:
     write_msr 0xc0000081, 0, KERNEL_CODE
     write_msr 0xc0000082, "offset system_call"
     write_msr 0xc0000084, 0x47700
+    /* AVX, as under `kvm`. It needs XSAVE turned on, though nothing here saves a register. */
+    mov eax, 1
+    cpuid
+    bt ecx, 26                          /* XSAVE */
+    jnc 1f
+    mov rax, cr4
+    or eax, 1 << 18                     /* OSXSAVE */
+    mov cr4, rax
+    mov eax, 0xd
+    xor ecx, ecx
+    cpuid
+    and eax, 7                          /* x87, SSE and AVX, as far as the processor has them */
+    xor ecx, ecx
+    xor edx, edx
+    xsetbv
+1:
     /* Vectors from 32 on, with an automatic end of interrupt, and every line but the timer's. */
     write_port 0x20, 0x11
     write_port 0x21, 32

@@ -6,6 +6,11 @@ use std::arch::asm;
 
 pub const ELF_MACHINE: object::elf::Machine = object::elf::EM_AARCH64;
 
+/// A guest's read-only memory has to reach this address. The trampoline reads nothing beyond it.
+pub fn read_only_end() -> usize {
+    mma::abi::IMAGE
+}
+
 pub fn ticks() -> u64 {
     let ticks;
     // SAFETY: Linux lets every process read the counter. Without `isb` it might be read early.

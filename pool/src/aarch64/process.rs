@@ -1,7 +1,7 @@
 //! What a `process` sandbox needs to know of the processor.
 
 use crate::memory::Memory;
-use crate::program::{SETUP, TOUCHES, sealed_file};
+use crate::program::{SETUP, TOUCHES, sealed_executable};
 use crate::sandbox::process::Process;
 use crate::sandbox::{Error, Step, lockdown};
 use crate::{Fault, Image, Outcome, Sandbox};
@@ -88,7 +88,7 @@ fn can_wipe(features: u32) -> Result<bool, Error> {
     let back = (abi::YIELD.wrapping_sub(abi::IMAGE) / 4) as u32 & 0x03ff_ffff;
     let yields = Image::of_code((BRANCH | back).to_le_bytes().into());
     let size = abi::DATA - abi::STACK;
-    let program = sealed_file(&with_features(&yields, size, features)).step("store the image")?;
+    let program = sealed_executable(&with_features(&yields, size, features))?;
     let allowed = sched_getaffinity(Pid::this()).step("list the processors")?;
     for cpu in (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)) {
         let memory = Memory::new(size, Arc::default()).step("make a sandbox's memory")?;

@@ -22,6 +22,7 @@ edged_process_start:
 edged_process_resume:
     mov w9, 0                           // the host puts the processor's features here
 edged_process_features:
+    cbnz x0, .Ldie                      // the daemon's answer is 0, and any other is a failure
     tbz w9, {poe}, 1f
     mov x0, 7                           // key 0 allows everything
     msr s3_3_c10_c2_4, x0               // POR_EL0
@@ -65,7 +66,7 @@ edged_process_boot:
     ldp x2, x3, [x19, 24]
     ldp x4, x5, [x19, 40]
     svc 0
-    tbnz x0, 63, .Ldie
+    tbnz x0, 63, .Lrefused
     ldr x8, [x19, 56]!
     cbnz x8, 2b
     // Takes the first page faults now, so that no client waits for them.
@@ -79,7 +80,10 @@ edged_process_boot:
     strb w1, [x0]
     b 3b
 
-.Ldie:
+.Lrefused:                              // reports the negated error, and the call's number
+    mov x1, x8
+    b .Lreport
+.Ldie:                                  // the handler's report fails too, and a second fault kills
     udf 0
 edged_process_handler:                  // x0: signal, x1: siginfo_t, x2: ucontext_t
     ldr x1, [x1, {fault_address}]

@@ -3,10 +3,11 @@
 //! The tap is alone in an unnamed network namespace without addresses, and the files are on a
 //! private tmpfs. So a guest has nothing to reach, and all of it goes when the process does.
 
-use crate::sandbox::{Error, Step};
+use crate::sandbox::{Error, Step, headroom};
 use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::SigSet;
 use nix::sys::socket::{self, AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType};
 use nix::unistd::{Pid, getegid, geteuid, setpgid};
@@ -17,11 +18,14 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::thread;
 
 pub(crate) const TAP: &str = "link";
 pub(crate) const API_SOCKET: &str = "api";
 /// With the process's id added, a user that nothing else on the machine is.
 const FIRST_JAIL_USER: u32 = 0x7000_0000;
+/// The limit that the jailer sets.
+const MAX_DESCRIPTORS: u64 = 2048;
 const NOTHING: Option<&str> = None;
 
 /// Standard input is a socket to the daemon, which gets the tap's socket, the folder and the user
@@ -36,6 +40,7 @@ pub fn launch(
 ) -> Result<Infallible, Error> {
     SigSet::empty().thread_set_mask().step("unblock signals")?;
     setpgid(Pid::from_raw(0), Pid::from_raw(0)).step("leave the terminal's group")?;
+    headroom::prefer_as_oom_victim();
     enter_namespaces(within)?;
     let snapshot = snapshot.map(File::open).transpose().step("open the snapshot")?;
     let id = std::process::id();
@@ -60,6 +65,8 @@ pub fn launch(
     die_with_daemon().step("tie Firecracker to the daemon")?;
     socket::sendmsg::<()>(0, &[IoSlice::new(&[0])], &rights, MsgFlags::empty(), None)
         .step("reach the daemon")?;
+
+    shrink_descriptor_table().step("shrink the table of descriptors")?;
 
     let mut command = Command::new(jailer.unwrap_or(firecracker));
     if jailer.is_some() {
@@ -98,6 +105,21 @@ fn enter_namespaces(within: &[PathBuf]) -> Result<(), Error> {
     unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS).step("make namespaces")?;
     mount(NOTHING, "/", NOTHING, MsFlags::MS_REC | MsFlags::MS_SLAVE, NOTHING)
         .step("make mounts private")
+}
+
+/// A table costs 8 bytes a descriptor and never shrinks. This process's was copied from the daemon,
+/// which may have a million open, and Firecracker grows its own to `RLIMIT_NOFILE` as it starts.
+fn shrink_descriptor_table() -> std::io::Result<()> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, soft.min(MAX_DESCRIPTORS), hard)?;
+    // Linux gives a table that just fits, but only to a thread that shares the old one. Executing
+    // Firecracker ends the other thread.
+    thread::Builder::new().spawn(|| {
+        loop {
+            thread::park();
+        }
+    })?;
+    Ok(unshare(CloneFlags::CLONE_FILES)?)
 }
 
 /// Has the kernel kill this process when the other end of standard input closes. Unlike a

@@ -4,6 +4,7 @@
 use super::crash;
 use super::link::{Link, MAX_BODY, MAX_FRAME, Received};
 use super::vmm::{Vmm, patience};
+use crate::sandbox::headroom::Mappings;
 use crate::sandbox::{Error, Frames, Step};
 use crate::{Crash, Fault, Outcome, Sandbox, clock};
 use bytemuck::Zeroable;
@@ -86,13 +87,15 @@ pub(crate) struct MicroVm {
     /// From its report of a fault.
     stage: u32,
     frames: Option<Frames>,
+    _reserved: Mappings,
 }
 
 impl MicroVm {
     pub(crate) fn new(vmm: Vmm, link: Link, program: u64) -> Result<Self, Error> {
-        let memory = Arc::new(
-            MmapMut::map_anon(abi::FAULT_STACK - abi::STACK).step("make a microVM's rings")?.into(),
-        );
+        const STEP: &str = "make a microVM's rings";
+        const SIZE: usize = abi::FAULT_STACK - abi::STACK;
+        let _reserved = Mappings::reserve(1).step(STEP)?;
+        let memory = Arc::new(MmapMut::map_anon(SIZE).step(STEP)?.into());
         let (mailbox, mirror) = (Mailbox::new(&memory), Mirror(memory));
         let (cpu_time, stage) = (Duration::ZERO, u32::MAX);
         Ok(Self {
@@ -107,6 +110,7 @@ impl MicroVm {
             is_spare: false,
             stage,
             frames: None,
+            _reserved,
         })
     }
 
@@ -319,6 +323,10 @@ impl Sandbox for MicroVm {
                 Outcome::Pending(self.cpu_time.saturating_sub(before.unwrap_or(self.cpu_time)))
             }
         }
+    }
+
+    fn is_lost(&mut self) -> bool {
+        !self.vmm.read_console()
     }
 
     fn fds(&self) -> Option<[BorrowedFd<'_>; 2]> {

@@ -36,6 +36,8 @@ pub enum ToolsError {
          Use `isolation: firecracker`, which runs on it, or a machine with hardware virtualisation."
     )]
     SoftwareKvm,
+    #[error("{0} is not a microVM")]
+    NoMicroVm(Isolation),
 }
 
 pub struct Tools {
@@ -125,10 +127,19 @@ fn find_kernel() -> Result<(Vec<u8>, String), String> {
 
 impl Tools {
     pub fn find(isolation: Isolation) -> Result<Arc<Self>, ToolsError> {
-        static FOUND: [OnceLock<Result<Arc<Tools>, ToolsError>>; 2] =
-            [const { OnceLock::new() }; 2];
-        let unikraft = isolation == Isolation::Unikraft;
-        FOUND[usize::from(unikraft)].get_or_init(|| Self::search(unikraft).map(Arc::new)).clone()
+        static FOUND: [OnceLock<Arc<Tools>>; 2] = [const { OnceLock::new() }; 2];
+        let unikraft = match isolation {
+            Isolation::Firecracker => false,
+            Isolation::Unikraft => true,
+            Isolation::Process | Isolation::Kvm => return Err(ToolsError::NoMicroVm(isolation)),
+        };
+        // A failure is not remembered: the host may only have been short of descriptors or processes.
+        let found = &FOUND[usize::from(unikraft)];
+        let tools = match found.get() {
+            Some(tools) => tools.clone(),
+            None => Arc::new(Self::search(unikraft)?),
+        };
+        Ok(found.get_or_init(|| tools).clone())
     }
 
     fn search(unikraft: bool) -> Result<Self, ToolsError> {

@@ -4,12 +4,12 @@ use super::launcher::API_SOCKET;
 use super::link::Link;
 use super::tools::Tools;
 use crate::sandbox::{Error, Step};
+use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::sys::socket::{self, ControlMessageOwned, MsgFlags};
 use nix::time::ClockId;
 use nix::unistd::Pid;
 use std::fs::{self, Permissions};
-use std::io::{self, ErrorKind, IoSliceMut, PipeReader, Read, Write};
+use std::io::{self, ErrorKind, PipeReader, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
@@ -90,19 +90,7 @@ impl Vmm {
     }
 
     fn connect(&mut self) -> io::Result<Link> {
-        let (mut byte, mut control) = ([0], nix::cmsg_space!([RawFd; 4]));
-        let mut parts = [IoSliceMut::new(&mut byte)];
-        let message = socket::recvmsg::<()>(
-            self.lifeline.as_raw_fd(),
-            &mut parts,
-            Some(&mut control),
-            MsgFlags::MSG_CMSG_CLOEXEC,
-        )?;
-        let Some(ControlMessageOwned::ScmRights(fds)) = message.cmsgs()?.next() else {
-            return Err(ErrorKind::UnexpectedEof.into());
-        };
-        // SAFETY: the kernel has just made these descriptors for this process.
-        let mut fds = fds.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) });
+        let mut fds = receive_descriptors(&self.lifeline)?.into_iter();
         let link = Link::new(fds.next().ok_or(ErrorKind::UnexpectedEof)?);
         self.place = fds.collect();
 
@@ -110,6 +98,9 @@ impl Vmm {
         let api = loop {
             match UnixStream::connect(self.file(API_SOCKET)) {
                 Ok(api) => break api,
+                Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+                    return Err(error);
+                }
                 Err(_) if !self.read_console() => return Err(ErrorKind::UnexpectedEof.into()),
                 Err(_) if start.elapsed() > patience => return Err(ErrorKind::TimedOut.into()),
                 Err(_) => std::thread::sleep(Duration::from_micros(200) + start.elapsed() / 16),
@@ -221,6 +212,31 @@ impl Vmm {
     }
 }
 
+/// Takes the launcher's message. If the daemon has room for only some of its descriptors, those are
+/// closed; `nix` would give no access to them, and so leak them.
+fn receive_descriptors(socket: &UnixStream) -> io::Result<Vec<OwnedFd>> {
+    #[repr(C)]
+    struct Rights {
+        header: libc::cmsghdr,
+        fds: [RawFd; 4],
+    }
+    // SAFETY: zero is valid for these C structures.
+    let (mut message, mut rights): (libc::msghdr, Rights) = unsafe { std::mem::zeroed() };
+    let mut byte = 0_u8;
+    let mut part = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
+    (message.msg_iov, message.msg_iovlen) = (&raw mut part, 1);
+    message.msg_control = (&raw mut rights).cast();
+    message.msg_controllen = size_of::<Rights>() as _;
+    // SAFETY: the message points to live buffers of the sizes that it states.
+    let len = unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message, libc::MSG_CMSG_CLOEXEC) };
+    Errno::result(len)?;
+    let size = usize::saturating_sub(rights.header.cmsg_len as _, size_of::<libc::cmsghdr>());
+    let received = rights.fds.into_iter().take(size / size_of::<RawFd>());
+    // SAFETY: the socket passes no credentials, so these are descriptors that the kernel just made.
+    let fds = received.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }).collect();
+    if message.msg_flags & libc::MSG_CTRUNC == 0 { Ok(fds) } else { Err(Errno::EMFILE.into()) }
+}
+
 /// One exchange on a connection that stays open. Success has no body.
 fn request(mut api: &UnixStream, method: &str, route: &str, body: &str) -> io::Result<()> {
     let len = body.len();
@@ -244,6 +260,27 @@ fn request(mut api: &UnixStream, method: &str, route: &str, body: &str) -> io::R
         }
         if let Ok(fault) = serde_json::from_slice::<serde_json::Value>(&answer[start..filled]) {
             return Err(io::Error::other(fault["fault_message"].as_str().unwrap_or("it refused")));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+
+    #[test]
+    fn descriptors_are_all_taken_or_all_closed() {
+        for (sent, taken) in [(0, Some(0)), (4, Some(4)), (5, None)] {
+            let (ours, theirs) = UnixStream::pair().unwrap();
+            let (mut watcher, passed) = UnixStream::pair().unwrap();
+            let fds = vec![passed.as_raw_fd(); sent];
+            let (byte, rights) = ([io::IoSlice::new(&[0])], [ControlMessage::ScmRights(&fds)]);
+            sendmsg::<()>(theirs.as_raw_fd(), &byte, &rights, MsgFlags::empty(), None).unwrap();
+            drop(passed);
+            assert_eq!(receive_descriptors(&ours).ok().map(|fds| fds.len()), taken);
+            watcher.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
+            assert_eq!(watcher.read(&mut [0]).unwrap(), 0);
         }
     }
 }

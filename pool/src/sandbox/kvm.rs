@@ -1,6 +1,7 @@
 //! `kvm`: a virtual machine with one processor and no devices. The guest runs in user mode, and
 //! yields by writing to a page that has no memory behind it.
 
+use super::headroom::Mappings;
 use super::{Crash, Error, Fault, Keep, Outcome, Sandbox, Step};
 use crate::arch::kvm as machine;
 use crate::memory::Memory;
@@ -11,10 +12,23 @@ use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, KVM_MEM_READONLY, kvm_userspace
 use kvm_ioctls::{Kvm, VcpuExit, VcpuFd};
 use memmap2::{MmapOptions, MmapRaw};
 use mma::{Mailbox, abi};
+use nix::sys::utsname::uname;
 use nix::time::ClockId;
 use std::fs::File;
-use std::sync::{Arc, OnceLock};
+use std::io;
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::{Duration, Instant};
+
+/// Before Linux 6.13, `KVM_RUN` waits for an RCU grace period, many milliseconds, if another thread
+/// ran that processor last. There a machine's first run is left to the thread that will use it.
+static CAN_CHANGE_THREADS: LazyLock<bool> = LazyLock::new(|| {
+    uname().is_ok_and(|name| is_at_least(&name.release().to_string_lossy(), [6, 13]))
+});
+
+fn is_at_least(release: &str, version: [u32; 2]) -> bool {
+    let numbers = release.split(|letter: char| !letter.is_ascii_digit());
+    numbers.take(2).map(|number| number.parse().unwrap_or(0)).ge(version)
+}
 
 /// What all the machines of one group have in common.
 pub struct Model {
@@ -40,11 +54,13 @@ impl Model {
             let memory =
                 Memory::new(memory_size, Arc::default()).step("make a sandbox's memory")?;
             let model = Self::with_features(&image, memory_size, features)?;
-            if Machine::new(&model, memory)?.run(Duration::MAX) == Outcome::Yielded {
+            let mut machine = Machine::new(&model, memory)?;
+            machine.boot()?;
+            if machine.run(Duration::MAX) == Outcome::Yielded {
                 return Ok(features);
             }
         }
-        Err(std::io::Error::other("the trampoline faults")).step("enter a virtual machine")
+        Err(io::Error::other("the trampoline faults")).step("enter a virtual machine")
     }
 
     fn with_features(image: &Image, memory_size: usize, features: u32) -> Result<Self, Error> {
@@ -63,21 +79,27 @@ impl Model {
 
 #[derive(PartialEq)]
 enum State {
+    /// It has never run. The trampoline yields before any of the image runs.
+    New,
     Yielded,
     Preempted,
-    Faulted { instruction: u64 },
+    Faulted {
+        instruction: u64,
+    },
 }
 
 pub struct Machine {
     /// It keeps the virtual machine alive, and is dropped before the memory below.
     vcpu: VcpuFd,
     pub(crate) memory: Memory,
-    _mappings: (Arc<MmapRaw>, MmapRaw),
+    _mappings: (Arc<MmapRaw>, MmapRaw, Mappings),
     state: State,
 }
 
 impl Machine {
     pub(crate) fn new(model: &Model, memory: Memory) -> Result<Self, Error> {
+        // The page tables, and the processor's shared page.
+        let reserved = Mappings::reserve(2).step("create a virtual machine")?;
         let vm = loop {
             match model.kvm.create_vm() {
                 Err(error) if error.errno() == libc::EINTR => {}
@@ -109,16 +131,36 @@ impl Machine {
         let mut machine = Self {
             vcpu,
             memory,
-            _mappings: (model.program.clone(), tables),
-            state: State::Preempted,
+            _mappings: (model.program.clone(), tables, reserved),
+            state: State::New,
         };
-        // Only the host's trampoline runs here. It touches the pages that a client will need.
-        match machine.run(Duration::MAX) {
-            Outcome::Yielded => Ok(machine),
-            outcome => {
-                Err(std::io::Error::other(format!("{outcome:?}"))).step("enter a virtual machine")
+        if *CAN_CHANGE_THREADS {
+            machine.boot()?;
+        }
+        Ok(machine)
+    }
+
+    /// Runs a new machine to its first yield. Only the host's trampoline runs, which touches the
+    /// pages that a client will need.
+    fn boot(&mut self) -> Result<(), Error> {
+        const STEP: &str = "enter a virtual machine";
+        while self.state == State::New {
+            match self.vcpu.run().map(|exit| matches!(exit, VcpuExit::MmioWrite(..))) {
+                Ok(true) if machine::has_yielded(&mut self.vcpu) => self.state = State::Yielded,
+                Ok(_) => {
+                    let (fault, _) = machine::fault(&mut self.vcpu, &self.memory);
+                    return Err(io::Error::other(format!("it {fault}"))).step(STEP);
+                }
+                Err(error) if error.errno() == libc::EINTR => {}
+                Err(error) => return Err(error).step(STEP),
             }
         }
+        Ok(())
+    }
+
+    /// Whether nothing of the guest's lives in a register.
+    fn is_at_rest(&self) -> bool {
+        matches!(self.state, State::New | State::Yielded)
     }
 
     fn fail(&mut self, (fault, instruction): (Fault, u64)) -> Outcome {
@@ -132,7 +174,20 @@ impl Sandbox for Machine {
         &mut self.memory.mailbox
     }
 
+    fn prime(&mut self) -> bool {
+        let is_new = self.state == State::New;
+        if is_new && self.boot().is_err() {
+            self.fail((Fault::Lost, 0));
+        }
+        is_new
+    }
+
+    fn is_lost(&mut self) -> bool {
+        matches!(self.state, State::Faulted { .. })
+    }
+
     fn run(&mut self, budget: Duration) -> Outcome {
+        self.prime();
         let start = Instant::now();
         let cpu_time = || clock::read(ClockId::CLOCK_THREAD_CPUTIME_ID);
         let cpu_before = match self.state {
@@ -142,7 +197,7 @@ impl Sandbox for Machine {
             }
             // Only a guest that was preempted before is worth the system calls that time it.
             State::Preempted => Some(cpu_time()),
-            State::Faulted { .. } => return Outcome::Faulted(Fault::Lost),
+            State::New | State::Faulted { .. } => return Outcome::Faulted(Fault::Lost),
         };
         loop {
             match self.vcpu.run().map(|exit| matches!(exit, VcpuExit::MmioWrite(..))) {
@@ -159,7 +214,8 @@ impl Sandbox for Machine {
                 Err(_) => {
                     self.state = State::Preempted;
                     return Outcome::Preempted(
-                        cpu_before.map_or(Duration::ZERO, |before| cpu_time() - before),
+                        cpu_before
+                            .map_or(Duration::ZERO, |before| cpu_time().saturating_sub(before)),
                     );
                 }
             }
@@ -169,7 +225,7 @@ impl Sandbox for Machine {
     fn autopsy(&mut self, fault: Fault) -> Crash {
         let (current, frame) = machine::position(&mut self.vcpu);
         let frames = match self.state {
-            State::Yielded => Default::default(),
+            State::New | State::Yielded => Default::default(),
             State::Preempted => self.memory.backtrace(current, frame),
             State::Faulted { instruction } => self.memory.backtrace(instruction, frame),
         };
@@ -177,7 +233,7 @@ impl Sandbox for Machine {
     }
 
     fn recycle(&mut self) -> bool {
-        self.state == State::Yielded && self.memory.reset().is_ok()
+        self.is_at_rest() && self.memory.reset().is_ok()
     }
 
     fn size(&self) -> usize {
@@ -189,10 +245,25 @@ impl Sandbox for Machine {
     }
 
     fn changes(&mut self, keep: Keep) -> bool {
-        self.state == State::Yielded && self.memory.changes(keep).is_ok()
+        self.is_at_rest() && self.memory.changes(keep).is_ok()
     }
 
     fn patch(&mut self, offset: u32, line: &[u8; LINE]) {
         self.memory.patch(offset, line);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_at_least;
+
+    #[test]
+    fn kernel_releases_are_compared_by_number() {
+        for old in ["5.15.0-91-generic", "6.1.0-59-amd64", "6.8.0", "6.12.48+deb13-amd64", ""] {
+            assert!(!is_at_least(old, [6, 13]), "{old}");
+        }
+        for new in ["6.13.0", "6.13-rc1", "6.14.0-27-generic", "7.0.1", "10.2"] {
+            assert!(is_at_least(new, [6, 13]), "{new}");
+        }
     }
 }

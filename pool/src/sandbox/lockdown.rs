@@ -8,8 +8,11 @@ use mma::abi::{self, PAGE};
 use nix::sys::signal::Signal::{self, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP, SIGXCPU};
 use std::mem::offset_of;
 
-/// No real system call has this number.
-pub const YIELD: u32 = 0x0fff_ed6e;
+/// The system call that stands for a yield. The daemon answers it, so the kernel never runs it.
+///
+/// It has to be a call that a container's seccomp profile allows, because an outer filter's refusal
+/// outranks a notification. Nothing else may make it between `NOTIFY_FILTER` and the first yield.
+pub const YIELD: u32 = libc::SYS_getppid as u32;
 pub const MEMORY_FD: c_int = 0;
 /// Sent by the host to learn where a preempted guest is.
 pub const PROBE: Signal = SIGXCPU;
@@ -91,9 +94,13 @@ pub fn executable(mut program: Program, image: &Image, memory_size: usize) -> Ve
     let fault_stack = program.put(filter_header, &[filter.len(), filter_at]);
     let action = program.put(fault_stack, &[abi::FAULT_STACK, 0, abi::DATA - abi::FAULT_STACK]);
     const SA_RESTORER: c_int = 0x0400_0000;
-    let flags = libc::SA_SIGINFO | libc::SA_ONSTACK | libc::SA_NODEFER | SA_RESTORER;
+    let flags = (libc::SA_SIGINFO | libc::SA_ONSTACK | SA_RESTORER) as u64;
     let handler = trampoline.address(&edged_process_handler);
-    let no_capabilities = program.put(action, &[handler, flags as u64, handler, 0]);
+    // The handler never returns, so its signal stays blocked, and a second such fault kills the
+    // process. The trampoline relies on that to end itself. Only a trap may come again.
+    let trap_action = program.put(action, &[handler, flags, handler, 0]);
+    let no_capabilities =
+        program.put(trap_action, &[handler, flags | libc::SA_NODEFER as u64, handler, 0]);
     const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
     program.put(no_capabilities, &[CAPABILITY_VERSION_3]);
 
@@ -114,6 +121,7 @@ pub fn executable(mut program: Program, image: &Image, memory_size: usize) -> Ve
     call(libc::SYS_sigaltstack, &[fault_stack]);
     let seccomp = libc::SECCOMP_SET_MODE_FILTER as usize;
     for signal in SIGNALS {
+        let action = if signal == SIGTRAP { trap_action } else { action };
         call(libc::SYS_rt_sigaction, &[signal as usize, action, 0, 8]);
     }
     call(libc::SYS_seccomp, &[seccomp, 0, filter_header]);

@@ -1,5 +1,6 @@
 //! What every isolation offers: a protection domain that holds one group.
 
+pub(crate) mod headroom;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod kvm;
 pub(crate) mod lockdown;
@@ -34,7 +35,10 @@ pub enum Isolation {
 
 impl Isolation {
     pub fn is_micro_vm(self) -> bool {
-        matches!(self, Self::Firecracker | Self::Unikraft)
+        match self {
+            Self::Process | Self::Kvm => false,
+            Self::Firecracker | Self::Unikraft => true,
+        }
     }
 
     /// Refuses a processor or a size of page that it is not made for.
@@ -65,6 +69,15 @@ pub type Keep<'a> = &'a mut dyn FnMut(u32, &[u8; LINE]) -> bool;
 
 pub trait Sandbox: Send {
     fn mailbox(&mut self) -> &mut Mailbox;
+
+    /// Does what is left of making the sandbox, on the thread that will run it. `run` does that too
+    /// if need be, but then a client waits for it. Returns whether anything was left.
+    fn prime(&mut self) -> bool {
+        false
+    }
+
+    /// Whether a sandbox at rest is known to be dead, as after the kernel killed it for its memory.
+    fn is_lost(&mut self) -> bool;
 
     /// Lets the guest work on its inbox, or go on from where it was preempted. The calling thread's
     /// `Tick` must be running: the first tick past `budget` preempts.

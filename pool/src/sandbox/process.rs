@@ -11,6 +11,7 @@ use nix::errno::Errno;
 use nix::sys::signal::{self, Signal};
 use nix::time::ClockId;
 use std::fs::File;
+use std::io;
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
@@ -49,42 +50,67 @@ impl Process {
         let mut process = Self { child, memory, state: State::Stopped };
         let mut tick = Tick::new().step("make a timer")?;
         tick.start().step("start a timer")?;
-        match process.await_report(Instant::now() + PATIENCE) {
-            Some(Outcome::Yielded) => Ok(process),
-            _ => Err(std::io::Error::other("it ended, or never got ready"))
-                .step("lock down a process"),
+        process.await_lockdown().step("lock down a process")?;
+        Ok(process)
+    }
+
+    /// Waits for the first yield. Only the host's trampoline runs until then, so its report is true.
+    fn await_lockdown(&mut self) -> io::Result<()> {
+        let notice = self.receive(Instant::now() + PATIENCE).map_err(|error| match error {
+            Errno::ETIMEDOUT => io::Error::other("it never got ready"),
+            _ => io::Error::other("it was killed, or a seccomp profile denies its yield, getppid"),
+        })?;
+        let [status, call, ..] = notice.data.args;
+        match status as i32 {
+            0 => {
+                self.state = State::Yielded(notice.id);
+                Ok(())
+            }
+            signal @ 1.. => Err(io::Error::other(format!("it got signal {signal}"))),
+            negated => {
+                let cause = io::Error::from_raw_os_error(-negated);
+                Err(io::Error::other(format!("system call {call} failed: {cause}")))
+            }
         }
     }
 
     fn ioctl<T>(&self, request: libc::Ioctl, argument: &mut T) -> nix::Result<()> {
-        // SAFETY: both callers pass the structure that their request takes.
+        // SAFETY: each caller passes the structure that its request takes.
         Errno::result(unsafe { libc::ioctl(self.child.listener.as_raw_fd(), request, argument) })
             .map(drop)
     }
 
-    /// Waits for the trampoline to report, until the first tick past `deadline`.
-    fn await_report(&mut self, deadline: Instant) -> Option<Outcome> {
+    /// Waits for the next notification. At the first tick past `deadline` the error is `ETIMEDOUT`.
+    fn receive(&self, deadline: Instant) -> nix::Result<libc::seccomp_notif> {
         loop {
             // SAFETY: the structure is all integers, and the kernel wants it zeroed.
             let mut notice: libc::seccomp_notif = unsafe { std::mem::zeroed() };
             match self.ioctl(libc::SECCOMP_IOCTL_NOTIF_RECV, &mut notice) {
-                Ok(()) => {
-                    let [signal, address, instruction, frame, ..] = notice.data.args;
-                    if signal == 0 {
-                        self.state = State::Yielded(notice.id);
-                        return Some(Outcome::Yielded);
-                    }
-                    let (fault, instruction) = lockdown::fault(signal as i32, address, instruction);
-                    self.state = State::Faulted { instruction, frame };
-                    return Some(Outcome::Faulted(fault));
-                }
+                Ok(()) => return Ok(notice),
                 Err(Errno::EINTR | Errno::ENOENT) if !self.child.has_ended() => {}
-                Err(_) => return Some(Outcome::Faulted(Fault::Lost)),
+                Err(error) => return Err(error),
             }
             if Instant::now() >= deadline {
-                return None;
+                return Err(Errno::ETIMEDOUT);
             }
         }
+    }
+
+    /// Waits for the trampoline to report, until the first tick past `deadline`.
+    fn await_report(&mut self, deadline: Instant) -> Option<Outcome> {
+        let notice = match self.receive(deadline) {
+            Ok(notice) => notice,
+            Err(Errno::ETIMEDOUT) => return None,
+            Err(_) => return Some(Outcome::Faulted(Fault::Lost)),
+        };
+        let [signal, address, instruction, frame, ..] = notice.data.args;
+        if signal == 0 {
+            self.state = State::Yielded(notice.id);
+            return Some(Outcome::Yielded);
+        }
+        let (fault, instruction) = lockdown::fault(signal as i32, address, instruction);
+        self.state = State::Faulted { instruction, frame };
+        Some(Outcome::Faulted(fault))
     }
 
     fn signal(&self, signal: Signal) {
@@ -100,6 +126,12 @@ impl Process {
 impl Sandbox for Process {
     fn mailbox(&mut self) -> &mut Mailbox {
         &mut self.memory.mailbox
+    }
+
+    fn is_lost(&mut self) -> bool {
+        // The first question is the cheaper. A process that someone stopped also withdraws its yield.
+        let State::Yielded(mut id) = self.state else { return self.child.has_ended() };
+        self.ioctl(libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &mut id).is_err() && self.child.has_ended()
     }
 
     fn run(&mut self, budget: Duration) -> Outcome {

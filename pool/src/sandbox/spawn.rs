@@ -3,7 +3,7 @@
 //! The child borrows the daemon's memory and descriptors until it executes the host's loader. That
 //! is also how the seccomp listener that it makes ends up with the daemon.
 
-use super::{Error, Step, lockdown};
+use super::{Error, Step, headroom, lockdown};
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::sched::{self, CloneFlags, CpuSet};
@@ -121,6 +121,7 @@ fn become_sandbox(
         );
         Errno::result(closed).step("close descriptors (this needs Linux 5.9)")?;
         Errno::result(libc::dup2(memory, lockdown::MEMORY_FD)).step("pass the memory")?;
+        headroom::prefer_as_oom_victim();
         let no_environment = &arguments[1];
         libc::syscall(
             libc::SYS_execveat,
@@ -131,5 +132,5 @@ fn become_sandbox(
             libc::AT_EMPTY_PATH,
         );
     }
-    Err(Errno::last()).step("execute the loader from memory (see the vm.memfd_noexec setting)")
+    Err(Errno::last()).step("execute the loader from memory")
 }

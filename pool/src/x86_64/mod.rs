@@ -7,6 +7,7 @@ use crate::Image;
 use crate::program::{DATA, PROGRAM, Program, SETUP, TOUCHES, Trampoline};
 use crate::sandbox::lockdown;
 use mma::abi;
+use std::sync::LazyLock;
 
 pub const ELF_MACHINE: object::elf::Machine = object::elf::EM_X86_64;
 
@@ -14,8 +15,6 @@ const DOORBELL: usize = PROGRAM;
 
 const HAS_PKRU: u32 = 1;
 const HAS_FSGSBASE: u32 = 2;
-/// Every part but the AMX tiles, which a guest cannot turn on and whose area is over a page.
-const XSAVE_MASK: u32 = !(3 << 17);
 
 std::arch::global_asm!(
     include_str!("trampoline.s"),
@@ -31,7 +30,6 @@ std::arch::global_asm!(
     fault_stack_size = const abi::DATA - abi::FAULT_STACK,
     has_pkru = const HAS_PKRU,
     has_fsgsbase = const HAS_FSGSBASE,
-    xsave_mask = const XSAVE_MASK,
     yield_number = const lockdown::YIELD,
     saved_rbp = const process::saved(libc::REG_RBP),
     saved_rip = const process::saved(libc::REG_RIP),
@@ -44,6 +42,15 @@ fn program(trampoline: &Trampoline, image: &Image, features: u32) -> Program {
     let mut program = trampoline.program(image, features);
     program.put(DATA + MXCSR.0, &[MXCSR.1]);
     program
+}
+
+/// A guest's read-only memory has to reach this address. The trampoline restores every part of the
+/// extended state, and XRSTOR may touch a part's place in the area even to initialise it. With AMX
+/// the area takes three pages, and so runs on into the image.
+pub fn read_only_end() -> usize {
+    static XSAVE_SIZE: LazyLock<u32> =
+        LazyLock::new(|| std::arch::x86_64::__cpuid_count(0xd, 0).ecx);
+    (DATA + *XSAVE_SIZE as usize).next_multiple_of(abi::PAGE)
 }
 
 pub fn ticks() -> u64 {

@@ -19,7 +19,12 @@
 \name\()_stepped:                       # a trap flag that the guest left set fires here
     mov ebx, 0                          # the host puts the processor's features here
 \name\()_features:
+.if \is_process
+    test rax, rax                       # the daemon's answer is 0, and any other is a failure
+    jnz \name\()_die
+.else
     xor eax, eax
+.endif
     xor ecx, ecx
     xor edx, edx
     test ebx, {has_pkru}
@@ -39,7 +44,7 @@
     jz 2f
     wrfsbase rax
     wrgsbase rax
-2:  mov eax, {xsave_mask}
+2:  dec eax                             # every part that is turned on, known to edgectl or not
     dec edx
     xrstor64 [{data}]                   # its header says that every part is in its initial state
     .irp register, eax, ebx, ecx, edx, esi, edi, ebp, r8d, r9d, r10d, r11d, r12d, r13d, r14d, r15d
@@ -62,7 +67,7 @@
     add ebx, 56
     syscall
     test rax, rax
-    js \name\()_die
+    js \name\()_refused
     cmp qword ptr [rbx], 0
     jne 3b
 .endif
@@ -79,7 +84,11 @@
     jmp 4b
 
 .if \is_process
-\name\()_die:
+\name\()_refused:                       # reports the negated error, and the call's number
+    mov rdi, rax
+    mov rsi, [rbx - 56]
+    jmp \name\()_report
+\name\()_die:                           # the handler's report fails too, and a second fault kills
     hlt
 .globl \name\()_handler
 \name\()_handler:                       # edi: signal, rsi: siginfo_t, rdx: ucontext_t

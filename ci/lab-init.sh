@@ -41,7 +41,35 @@ enter_root() {
 
     # A mere chroot would forbid user namespaces and pivot_root.
     cp /busybox /init /new/run/lab
-    exec switch_root /new /run/lab/busybox sh /run/lab/init run_job
+    next=run_job
+    [ ! -e /new/run/lab/job/systemd ] || next=start_systemd
+    exec switch_root /new /run/lab/busybox sh /run/lab/init $next
+}
+
+# Makes systemd process 1, with the job as a service. It reads units from one folder only, so it
+# starts none of the services, and mounts none of the disks, that the outer machine has.
+start_systemd() {
+    export SYSTEMD_UNIT_PATH=/run/systemd/system SYSTEMD_GENERATOR_PATH=/run/lab/no-generators
+    mkdir -p $SYSTEMD_UNIT_PATH
+    cd $SYSTEMD_UNIT_PATH
+    cp /lib/systemd/system/systemd-journald.service /lib/systemd/system/systemd-journald.socket .
+    for target in sysinit basic multi-user network-online; do
+        printf '[Unit]\nDefaultDependencies=no\n' >$target.target
+    done
+    cat >lab.service <<'END'
+[Unit]
+DefaultDependencies=no
+Wants=systemd-journald.service
+FailureAction=poweroff-immediate
+
+[Service]
+ExecStart=/run/lab/busybox sh /run/lab/init run_job
+TasksMax=infinity
+END
+    # Without an identity, systemd would take this for a first boot and enable every unit.
+    tr -d - </proc/sys/kernel/random/uuid >/etc/machine-id
+    cd /
+    exec /lib/systemd/systemd --unit=lab.service
 }
 
 run_job() {
@@ -62,7 +90,7 @@ run_job() {
     # Whatever the command left running would hold the pipes open.
     for process in /proc/[0-9]*; do
         case ${process#/proc/} in
-            1 | "$stdout_relay" | "$stderr_relay") ;;
+            1 | "$$" | "$stdout_relay" | "$stderr_relay") ;;
             *) kill -KILL "${process#/proc/}" 2>/dev/null || true ;;
         esac
     done

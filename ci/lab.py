@@ -3,6 +3,7 @@
 The VM sees this machine's files, and forgets what it writes to them. It has no network device
 and no standard input. Its processor is emulated: trust it for correctness, never for timing.
 With --arm64 it is an Arm machine without KVM, and sees that folder's files in place of these.
+With --systemd, process 1 is this machine's systemd, which reads only /run/systemd/system.
 
 The exit status is the command's, or 124 after a timeout, or 125 if the VM itself failed.
 """
@@ -93,7 +94,9 @@ def write_initramfs(scratch: Path, root: Path, release: str) -> None:
 
 def x86_64_machine(cpu: str) -> list[str]:
     # One processor: with two, a nested guest can lock up the kernel under QEMU 7.2.
-    return ["qemu-system-x86_64", "-cpu", cpu, "-smp", "1", "-append", f"console=ttyS0 {BOOT}"]
+    # On a busy machine, Linux's check of its timer can miss the ticks and panic.
+    options = f"console=ttyS0 no_timer_check {BOOT}"
+    return ["qemu-system-x86_64", "-cpu", cpu, "-smp", "1", "-append", options]
 
 
 def arm64_machine(cpu: str, root: Path) -> list[str]:
@@ -151,6 +154,8 @@ def run(args: argparse.Namespace, scratch: Path) -> int:
     (job / "command").write_bytes(command_script(args.command))
     for path in (scratch / "console", job / "stdout", job / "stderr", job / "status"):
         path.touch()
+    if args.systemd:
+        (job / "systemd").touch()
 
     qemu = qemu_command(machine, root / f"boot/vmlinuz-{release}", args.memory)
     with subprocess.Popen(qemu, cwd=scratch, stdin=subprocess.DEVNULL) as vm:
@@ -170,7 +175,7 @@ def run(args: argparse.Namespace, scratch: Path) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(
-        usage="%(prog)s [--memory MiB] [--timeout S] [--arm64 ROOT] [--cpu NAME] -- COMMAND...",
+        usage="%(prog)s [OPTION...] -- COMMAND...",
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -182,6 +187,7 @@ def main() -> int:
     )
     parser.add_argument("--arm64", type=Path, metavar="ROOT", help="as ci/test-arm makes it")
     parser.add_argument("--cpu", default="max", metavar="NAME", help="as QEMU names it (max)")
+    parser.add_argument("--systemd", action="store_true", help="run the command as a service")
     parser.add_argument("command", nargs="+", metavar="COMMAND")
     args = parser.parse_args()
     if not (args.memory > 0 and args.timeout > 0):

@@ -1,5 +1,6 @@
 """`edgectl serve` for tests, and the etcd, registry and certificates that a pool needs."""
 
+import http.client
 import itertools
 import json
 import os
@@ -11,12 +12,13 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from ipaddress import ip_address
 from pathlib import Path
 from unittest import mock
 
 from click.testing import CliRunner
+from prometheus_client.parser import text_string_to_metric_families
 from support import TIMEOUT, eventually, need, tool
 
 from edgectl._internal import bundle, chain, places, platforms
@@ -162,6 +164,21 @@ class Node(Edgectl):
         with self.api.request("GET", "/v1/metrics") as response:
             return re.findall(r"# TYPE (.+)", response.read().decode())
 
+    def samples(self):
+        """The metrics' values, by name and then the labels' values in the labels' order."""
+        with self.api.request("GET", "/v1/metrics") as response:
+            families = text_string_to_metric_families(response.read().decode())
+        return {
+            (it.name, *(value for _, value in sorted(it.labels.items()))): it.value
+            for family in families
+            for it in family.samples
+        }
+
+    def records(self, message):
+        """The lines of its log that have this message. Every line must be JSON."""
+        records = map(json.loads, self.log.read_text().split("\n")[:-1])
+        return [it for it in records if it["message"] == message]
+
     def socket(self, port=7000, kind=socket.SOCK_DGRAM, source=None):
         sock = self.enter_context(socket.socket(type=kind))
         sock.settimeout(TIMEOUT)
@@ -187,24 +204,30 @@ class Service(Program):
         super().__init__(log, [*prefix, "sh", "-c", 'exec "$@" >&2', "sh", *command])
         self.address = address
 
-    def start(self):
+    def await_ready(self):
         def listens():
             assert self.process.poll() is None, self.log.read_text()
             with suppress(OSError), socket.create_connection(self.address, 1):
                 return True
 
-        self.spawn()
         eventually(listens)
         return self
 
+    def start(self):
+        self.spawn()
+        return self.await_ready()
 
-def etcd(folder, address, prefix=(), pair=None):
+
+def etcd(folder, address, prefix=(), pair=None, options=(), cluster=()):
+    """`cluster` has the addresses of all its members, if there are several."""
     url, peer = f"http{'s' * bool(pair)}://{address}:2379", f"http://{address}:2380"
+    members = ",".join(f"{it}=http://{it}:2380" for it in cluster or [address])
     command = [
-        *("etcd", "--data-dir", folder / "etcd", "--listen-client-urls", url),
+        *("etcd", "--name", address, "--data-dir", folder / "etcd", "--listen-client-urls", url),
         *("--advertise-client-urls", url, "--listen-peer-urls", peer),
-        *("--initial-advertise-peer-urls", peer, "--initial-cluster", f"default={peer}"),
-        *("--heartbeat-interval", 20, "--election-timeout", 100),
+        *("--initial-advertise-peer-urls", peer, "--initial-cluster", members),
+        *("--heartbeat-interval", 20, "--election-timeout", 500 if cluster else 100),
+        *options,
         *(("--cert-file", pair["cert"], "--key-file", pair["key"]) if pair else ()),
     ]
     service = Service(folder / "etcd.log", command, (address, 2379), prefix)
@@ -226,6 +249,15 @@ def registry(folder, address, prefix=(), pair=None, auth=None):
     )
     service.url = f"http{'s' * bool(pair)}://{address}:5000/edge/bundles"
     return service
+
+
+def health(address, path="/health"):
+    with closing(http.client.HTTPConnection(address, timeout=4 * TIMEOUT)) as connection:
+        connection.request("GET", path)
+        answer = connection.getresponse()
+        word = answer.read().decode().strip()
+    assert answer.status == (200 if word == "ready" else 503)
+    return word
 
 
 def poke(client):

@@ -90,20 +90,21 @@ class Bundles:
             scratch.replace(self.path(digest))
             await asyncio.to_thread(places.sync, self._folder)
 
-    async def mend(self, digest: str) -> bool:
-        """Pulls it if it is missing or damaged. Returns whether it was."""
+    async def is_intact(self, digest: str) -> bool:
+        path = self.path(digest)
         try:
-            if (
-                self.path(digest).exists()
-                and (await describe(self.path(digest)))["digest"] == digest
-            ):
-                return False
-            problem = "is missing"
+            return path.exists() and (await describe(path))["digest"] == digest
         except Unavailable:
             raise
         except Problem:
-            problem = "is damaged"
+            return False
+
+    async def mend(self, digest: str) -> bool:
+        """Pulls it if it is missing or damaged. Returns whether it was."""
+        if await self.is_intact(digest):
+            return False
         if self.registry is None:
+            problem = "is damaged" if self.path(digest).exists() else "is missing"
             raise Problem(f"this host's copy of bundle {digest} {problem}\nDeploy it again.")
         content = await self.registry.pull(digest)
         with self.scratch() as scratch:

@@ -12,6 +12,10 @@ from edgectl._internal.agent.problems import Problem
 from edgectl._internal.agent.store import Store, Transaction
 
 
+def is_leader(store: Store, host: str) -> bool:
+    return not store.problem and min(store.values["hosts"], default=None) == host
+
+
 class Leader:
     """After a gap in its own contact, it gives the other hosts `grace` seconds to be back too."""
 
@@ -34,7 +38,7 @@ class Leader:
             return False
         hosts, members = store.values["hosts"], store.values["members"]
         is_settled = time.monotonic() > self._patient_until or hosts.keys() >= members.keys()
-        return is_settled and min(hosts, default=None) == self._host
+        return is_settled and is_leader(store, self._host)
 
     async def _step(self, pool: Pool, name: str) -> None:
         transaction = Transaction(self._store)

@@ -1,6 +1,7 @@
 """HTTP connections to etcd, the registry and other hosts."""
 
 import os
+import re
 import socket
 import ssl
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 import aiohttp
 
-from edgectl._internal.agent.problems import Problem
+from edgectl._internal.agent.problems import Problem, Unavailable
 from edgectl._internal.agent.settings import Service
 
 FAILURES = (aiohttp.ClientError, OSError, ValueError)
@@ -29,8 +30,13 @@ def tls(
 
 
 def password(service: Service) -> str:
-    file = service.password_file
-    return file.read_text(encoding="utf-8-sig", errors="replace").rstrip("\r\n") if file else ""
+    """Read for each login, since some passwords last only hours."""
+    if not (file := service.password_file):
+        return ""
+    try:
+        return file.read_text(encoding="utf-8-sig", errors="replace").rstrip("\r\n")
+    except OSError as error:
+        raise Unavailable(f"cannot read {file}: {error.strerror}") from None
 
 
 def _probed(address: tuple[Any, ...]) -> socket.socket:
@@ -49,14 +55,20 @@ def session(
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(ssl=context, socket_factory=_probed),
         timeout=aiohttp.ClientTimeout(total=600, connect=5, sock_read=30),
+        cookie_jar=aiohttp.DummyCookieJar(),
     )
 
 
 def cause(error: BaseException) -> str:
+    """For people to read. A URL loses its query, which may be a credential."""
     if (
         isinstance(error, aiohttp.ClientConnectorError)
         and isinstance(error.os_error, ConnectionError)
         and error.errno
     ):
         return os.strerror(error.errno)
-    return str(error) or "it did not answer in time"
+    if isinstance(error, aiohttp.ClientResponseError):
+        return f"its answer is not HTTP: {' '.join(error.message.split())[:200]}"
+    if isinstance(error, TimeoutError):
+        return "it did not answer in time"
+    return re.sub(r"(://[^\s?]*)\?\S*", r"\1", str(error)) or type(error).__name__

@@ -1,12 +1,11 @@
 """Pushes and pulls bundles by digest, as the OCI distribution specification describes."""
 
 import asyncio
-import base64
-import io
-import re
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import aiohttp
 from yarl import URL
@@ -14,96 +13,110 @@ from yarl import URL
 from edgectl._internal import oci
 from edgectl._internal.agent import outside, settings
 from edgectl._internal.agent.problems import Unavailable
+from edgectl._internal.agent.registry_client import (
+    RegistryClient,
+    Request,
+    Sessions,
+    TransientError,
+)
+
+Result = TypeVar("Result")
 
 _MAX_MANIFEST = 4 << 20
+_ACCEPT = {"Accept": oci.MANIFEST}
+_PAUSES = (0.25, 1)  # seconds before each new try of a step that broke off
+_BROKEN_OFF = (
+    TransientError,
+    aiohttp.ServerDisconnectedError,
+    aiohttp.ClientPayloadError,
+    aiohttp.ClientOSError,
+)
+
+
+def tag_of(digest: str) -> str:
+    """A registry's clean-up may drop what has no tag. `sha256-HEX` would not do: that is the
+    referrers tag, which other tools overwrite when they attach something to the bundle.
+    """
+    return f"bundle-{digest.partition(':')[2]}"
 
 
 class Registry:
     def __init__(self, registry: settings.Registry) -> None:
         url = URL(registry.url)
-        self._base = url.origin() / "v2" / url.path[1:]
-        self.session = outside.session(registry.ca, registry.cert, registry.key)
-        login = base64.b64encode(f"{registry.user}:{outside.password(registry)}".encode()).decode()
-        self._login = {"Authorization": f"Basic {login}"} if registry.user else {}
-        self._credentials: dict[str, str] = {}
+        self._settings, self._base = registry, url.origin() / "v2" / url.path[1:]
+        self._sessions = Sessions(
+            outside.session(registry.ca, registry.cert, registry.key), outside.session(registry.ca)
+        )
 
-    async def _answer_challenge(self, challenge: str) -> None:
-        if not challenge.lower().startswith("bearer"):
-            self._credentials = self._login
-            return
-        asked = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
-        realm = URL(asked.pop("realm", ""))
-        if realm.scheme not in ("https", self._base.scheme):
-            raise ValueError("it asks for the password to be sent without TLS")
-        wanted = {key: asked[key] for key in ("service", "scope") if key in asked}
-        async with self.session.get(realm.update_query(wanted), headers=self._login) as response:
-            response.raise_for_status()
-            answer = dict(await response.json(content_type=None) or {})
-        self._credentials = {
-            "Authorization": f"Bearer {answer.get('token') or answer.get('access_token')}"
-        }
+    async def close(self) -> None:
+        await self._sessions.identified.close()
+        await self._sessions.anonymous.close()
 
-    @asynccontextmanager
-    async def _request(
-        self, method: str, url: URL, headers: dict[str, str] | None = None, content: bytes = b""
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def push(self, digest: str, bundle: Path) -> None:
+        client = RegistryClient(self._settings, self._sessions)
+        blobs = await self._step(partial(asyncio.to_thread, oci.unpack, bundle))
+        for name in oci.named_by(blobs[digest]):
+            await self._step(partial(self._push_blob, client, name, blobs[name]))
+        await self._step(partial(self._push_manifest, client, digest, blobs[digest]))
+
+    async def pull(self, digest: str) -> bytes:
+        """The manifest is one that a host has verified, since it has the same digest."""
+        client = RegistryClient(self._settings, self._sessions)
+        manifest = await self._step(partial(self._get, client, "manifests", digest, _MAX_MANIFEST))
+        blobs = {digest: manifest}
+        for name, size in oci.named_by(manifest).items():
+            blobs[name] = await self._step(partial(self._get, client, "blobs", name, size))
+        return await asyncio.to_thread(oci.pack, digest, blobs)
+
+    async def tag(self, digest: str) -> bool:
+        """Tags a bundle that was pushed without its tag. False if the registry lacks the bundle."""
+        client = RegistryClient(self._settings, self._sessions)
+
+        async def status_of(reference: str) -> int:
+            request = Request("HEAD", self._base / "manifests" / reference, _ACCEPT)
+            return (await client.send(request)).response.status
+
+        async def step() -> bool:
+            if await status_of(tag_of(digest)) == 200:
+                return True
+            if await status_of(digest) == 404:
+                return False
+            manifest = await self._get(client, "manifests", digest, _MAX_MANIFEST)
+            await self._push_manifest(client, digest, manifest)
+            return True
+
+        return await self._step(step)
+
+    async def _step(self, step: Callable[[], Awaitable[Result]]) -> Result:
+        """A step that breaks off starts over, since a half-made upload cannot be sent again."""
         try:
-            for is_last in (False, True):
-                own = self._credentials if url.origin() == self._base.origin() else {}
-                async with self.session.request(
-                    method,
-                    url,
-                    headers=own | (headers or {}),
-                    data=io.BytesIO(content) if content else None,
-                ) as response:
-                    if response.status == 401 and not is_last:
-                        await self._answer_challenge(response.headers.get("WWW-Authenticate", ""))
-                        continue
-                    if not response.ok and (method, response.status) != ("HEAD", 404):
-                        raise ValueError(
-                            f"{response.status} {response.reason} for {method} {url.path}"
-                        )
-                    yield response
-                    return
+            for pause in _PAUSES:
+                with suppress(*_BROKEN_OFF):
+                    return await step()
+                await asyncio.sleep(pause)
+            return await step()
         except outside.FAILURES as error:
             raise Unavailable(
                 f"the registry at {self._base.origin()}: {outside.cause(error)}"
             ) from None
 
-    async def push(self, digest: str, bundle: Path) -> None:
-        blobs = await asyncio.to_thread(oci.unpack, bundle)
-        for name in oci.named_by(blobs[digest]):
-            async with self._request("HEAD", self._base / "blobs" / name) as response:
-                if response.ok:
-                    continue
-            async with self._request("POST", self._base / "blobs/uploads/") as response:
-                place = response.url.join(URL(response.headers.get("Location", "")))
-            await self._put(
-                place.update_query(digest=name), "application/octet-stream", blobs[name]
-            )
-        # A registry's clean-up may drop what has no tag.
-        await self._put(
-            self._base / "manifests" / digest.replace(":", "-"), oci.MANIFEST, blobs[digest]
-        )
+    async def _push_blob(self, client: RegistryClient, digest: str, content: bytes) -> None:
+        # A refused HEAD has no body, so the POST is left to say what is wrong.
+        if (await client.send(Request("HEAD", self._base / "blobs" / digest, {}))).is_ok:
+            return
+        opened = await client.send(Request("POST", self._base / "blobs/uploads/", {}))
+        place = opened.checked().location.with_fragment(None)
+        url = URL(f"{place}{'&' if place.raw_query_string else '?'}digest={digest}", encoded=True)
+        kind = {"Content-Type": "application/octet-stream"}
+        (await client.send(Request("PUT", url, kind, content))).checked()
 
-    async def _put(self, url: URL, kind: str, content: bytes) -> None:
-        async with self._request("PUT", url, {"Content-Type": kind}, content):
-            pass
+    async def _push_manifest(self, client: RegistryClient, digest: str, content: bytes) -> None:
+        url = self._base / "manifests" / tag_of(digest)
+        (await client.send(Request("PUT", url, {"Content-Type": oci.MANIFEST}, content))).checked()
 
-    async def _get(self, kind: str, digest: str, most: int) -> bytes:
-        content = bytearray()
-        async with self._request(
-            "GET", self._base / kind / digest, {"Accept": oci.MANIFEST}
-        ) as response:
-            while len(content) <= most and (part := await response.content.readany()):
-                content += part
-            if await asyncio.to_thread(oci.digest_of, whole := bytes(content)) != digest:
-                raise ValueError(f"its copy of {digest} is corrupt")
-        return whole
-
-    async def pull(self, digest: str) -> bytes:
-        """The manifest is one that a host has verified, since it has the same digest."""
-        blobs = {digest: await self._get("manifests", digest, _MAX_MANIFEST)}
-        for name, size in oci.named_by(blobs[digest]).items():
-            blobs[name] = await self._get("blobs", name, size)
-        return await asyncio.to_thread(oci.pack, digest, blobs)
+    async def _get(self, client: RegistryClient, kind: str, digest: str, most: int) -> bytes:
+        request = Request("GET", self._base / kind / digest, _ACCEPT, most=most)
+        content = (await client.send(request)).checked().body
+        if await asyncio.to_thread(oci.digest_of, content) != digest:
+            raise ValueError(f"its copy of {digest} is corrupt")
+        return content

@@ -7,22 +7,24 @@ import json
 import math
 import random
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import Any
-
-import aiohttp
 
 from edgectl._internal import units
 from edgectl._internal.agent import outside, settings
+from edgectl._internal.agent.compaction import Compactor
+from edgectl._internal.agent.etcd_client import EtcdClient
+from edgectl._internal.agent.leader import is_leader
 from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem, TooLarge, Unavailable
+from edgectl._internal.agent.racing import first_of
 from edgectl._internal.agent.records import FORMAT
 from edgectl._internal.agent.store import Key, Store
+from edgectl._internal.errors import shown
 
 # Under etcd's defaults for --max-txn-ops and --max-request-bytes.
 _MAX_OPERATIONS, _MAX_BYTES = 120, 1400 << 10
 _PAGE = 2000
-_UNAUTHENTICATED = 16
 
 
 def _encode(text: str) -> str:
@@ -42,58 +44,26 @@ class EtcdStore(Store):
         join: Callable[[], Awaitable[None]],
     ) -> None:
         super().__init__()
-        etcd = self._settings = pool.etcd
-        self._session = outside.session(etcd.ca, etcd.cert, etcd.key)
-        self._password, self._host, self._vet, self._join = outside.password(etcd), host, vet, join
+        self._host, self._vet, self._join, self._compacts = host, vet, join, pool.etcd.compact
         self._prefix, self._ttl = f"/edgectl/{pool.name}/", math.ceil(pool.lease / units.SECOND)
         self._range = {"key": _encode(self._prefix), "range_end": _encode(f"{self._prefix[:-1]}0")}
-        self._endpoint = self._lease = self._token = ""
-        self._revision = 0
+        self._client = EtcdClient(pool.etcd, self._name(("pool", "pool")), min(self._ttl / 8, 1))
+        self._compactor = Compactor(self._client)
+        self._lease, self._revision = "", 0
         self._own: dict[Key, Any] = {}
         self._unsent: dict[Key, None] = {}
         self._has_unsent = asyncio.Event()
-
-    async def _post(
-        self, route: str, body: object, timeout: aiohttp.ClientTimeout
-    ) -> aiohttp.ClientResponse:
-        # Without a leader, a member would keep a watch open and tell it nothing.
-        headers = {"Grpc-Metadata-hasleader": "true"} | (
-            {"Authorization": self._token} if self._token else {}
-        )
-        return await self._session.post(
-            f"{self._endpoint}/v3/{route}", json=body, headers=headers, timeout=timeout
-        )
-
-    async def _call(
-        self, route: str, body: object, seconds: float = 10, *, may_log_in: bool = True
-    ) -> Any:
-        try:
-            async with await self._post(route, body, aiohttp.ClientTimeout(seconds)) as response:
-                answer = await response.json(content_type=None)
-                if not isinstance(answer, dict):
-                    raise ValueError(f"it answered {response.status} {response.reason}")
-        except outside.FAILURES as error:
-            raise Unavailable(f"etcd at {self._endpoint}: {outside.cause(error)}") from None
-        if refusal := answer.get("error") or answer.get("message"):
-            details = refusal if isinstance(refusal, dict) else answer
-            if may_log_in and _UNAUTHENTICATED in (details.get("code"), details.get("grpc_code")):
-                await self._log_in()
-                return await self._call(route, body, seconds, may_log_in=False)
-            raise Unavailable(f"etcd at {self._endpoint}: {details.get('message', refusal)}")
-        return answer.get("result", answer)
-
-    async def _log_in(self) -> None:
-        self._token = ""
-        if self._settings.user:
-            login = {"name": self._settings.user, "password": self._password}
-            self._token = (await self._call("auth/authenticate", login, may_log_in=False))["token"]
 
     def _name(self, key: Key) -> str:
         return _encode(self._prefix + "/".join(key))
 
     def _item(self, pair: dict[str, str]) -> tuple[Key, Any, int]:
         kind, _, name = base64.b64decode(pair["key"]).decode()[len(self._prefix) :].partition("/")
-        value = json.loads(base64.b64decode(pair["value"])) if "value" in pair else None
+        try:
+            value = json.loads(base64.b64decode(pair["value"])) if "value" in pair else None
+        except ValueError:
+            cause = f"the key {shown(f'{kind}/{name}')} under {self._prefix} in etcd is not JSON"
+            raise Unavailable(f"{cause}. Delete it") from None
         return (kind, name), value, int(pair["mod_revision"])
 
     def _write(self, key: Key, value: Any, lease: str = "0") -> dict[str, Any]:
@@ -111,8 +81,9 @@ class EtcdStore(Store):
             {"key": self._name(key), "target": "MOD", "result": "EQUAL", "mod_revision": revision}
             for key, revision in read.items()
         ]
+        await self._client.check_member()
         try:
-            answer = await self._call("kv/txn", {"compare": compare, "success": success})
+            answer = await self._client.call("kv/txn", {"compare": compare, "success": success})
         except Unavailable as error:
             raise Unavailable(
                 f"{error}\n`edgectl status` shows whether the change was made."
@@ -135,17 +106,23 @@ class EtcdStore(Store):
             writes = [self._write(key, self._own.get(key), self._lease) for key in keys]
             for key in keys:
                 del self._unsent[key]
-            await self._call("kv/txn", {"success": writes})
+            await self._client.call_repeatable("kv/txn", {"success": writes})
 
     async def _keep_sending(self) -> None:
-        while await self._has_unsent.wait():
+        while True:
+            try:
+                async with asyncio.timeout(self._ttl):
+                    await self._has_unsent.wait()
+            except TimeoutError:  # a member that had hung may have made an old write late
+                self._unsent |= {key: None for key, it in self._own.items() if self.get(*key) != it}
             self._has_unsent.clear()
             await self._send_own()
 
     async def _keep_lease(self) -> None:
         while True:
             await asyncio.sleep(self._ttl / 4)
-            answer = await self._call("lease/keepalive", {"ID": self._lease}, self._ttl / 2)
+            request = {"ID": self._lease}
+            answer = await self._client.call_hedged("lease/keepalive", request, self._ttl / 2)
             if int(answer.get("TTL", 0)) <= 0:
                 raise Unavailable("its lease has ended")
 
@@ -153,7 +130,7 @@ class EtcdStore(Store):
         request: dict[str, Any] = {**self._range, "limit": _PAGE, "revision": 0}
         items: list[tuple[Key, Any, int]] = []
         while True:
-            page = await self._call("kv/range", request, 60)
+            page = await self._client.call_repeatable("kv/range", request, 60)
             request["revision"] = request["revision"] or page["header"]["revision"]
             items += map(self._item, page.get("kvs", []))
             if not page.get("more"):
@@ -167,61 +144,77 @@ class EtcdStore(Store):
                 self.apply(key, value, revision)
         self._revision = int(request["revision"])
 
+    async def _keep_watching(self) -> None:
+        while True:
+            await first_of(self._watch(), self._client.moved())
+            await self._client.find_member()
+
     async def _watch(self) -> None:
         request = {"create_request": {**self._range, "start_revision": self._revision + 1}}
-        async with await self._post("watch", request, aiohttp.ClientTimeout(connect=5)) as response:
-            pending = bytearray()
-            async for chunk in response.content.iter_any():
-                pending += chunk
-                if b"\n" in chunk:
-                    *lines, pending = pending.split(b"\n")
-                    for line in lines:
-                        self._take(json.loads(line))
-        raise Unavailable("its watch has ended")
+        async with aclosing(self._client.watch(request)) as messages:
+            async for message in messages:
+                self._take([event["kv"] for event in message.get("events", [])])
 
-    def _take(self, message: dict[str, Any]) -> None:
-        if "result" not in message or message["result"].get("canceled"):
-            raise Unavailable(f"its watch has ended: {json.dumps(message)[:200]}")
-        items = [self._item(event["kv"]) for event in message["result"].get("events", [])]
+    def _take(self, pairs: list[dict[str, str]]) -> None:
+        items = [self._item(pair) for pair in pairs]
         for key, value, _ in items:  # before any of its chains is taken to be gone
             before = self.get(*key) if key[0] == "pool" else None
             if before and value not in (before, {**before, "format": FORMAT}):
                 raise Unavailable("the pool has been emptied or replaced")
         for key, value, self._revision in items:
             self.apply(key, value, self._revision)
+        for pair in pairs:
+            self._compactor.count(len(pair.get("value", "")), len(self.revisions))
 
     async def _follow(self) -> None:
-        await self._log_in()
-        self._lease = (await self._call("lease/grant", {"TTL": self._ttl}, 3))["ID"]
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._keep_lease())
-            await self._read_all()
-            tasks.create_task(self._watch())
-            await self._join()
-            stale = (
-                ("reports", it) for it in self.values["reports"] if it.endswith(f"/{self._host}")
-            )
-            self._unsent = dict.fromkeys([*stale, *self._own])
-            await self._send_own()
-            tasks.create_task(self._keep_sending())
-            await self.until(lambda: self.get("hosts", self._host), 5)
-            self.problem = None
-            self.tell("pool", "pool")
-            log("info", "in touch with the pool", etcd=self._endpoint)
+        """Ends only by raising. The lease before is left to run out, so a host that cannot follow
+        the pool is soon taken for lost.
+        """
+        self._client.log_out()
+        await self._client.find_member()
+        self._lease = (await self._client.call_hedged("lease/grant", {"TTL": self._ttl}))["ID"]
+        await first_of(self._keep_lease(), self._catch_up())
+
+    async def _catch_up(self) -> None:
+        await self._read_all()
+        await first_of(self._keep_watching(), self._take_part())
+
+    async def _take_part(self) -> None:
+        await self._join()
+        stale = (("reports", it) for it in self.values["reports"] if it.endswith(f"/{self._host}"))
+        self._unsent = dict.fromkeys([*stale, *self._own])
+        await self._send_own()
+        await self.until(lambda: self.get("hosts", self._host), 5)
+        self.problem = None
+        self.tell("pool", "pool")
+        log("info", "in touch with the pool", etcd=self._client.member)
+        await self._keep_sending()
+
+    async def _keep_following(self) -> None:
+        while True:
+            before = self.problem
+            try:
+                await self._follow()
+            except (Problem, *outside.FAILURES) as error:
+                before, self.problem = self.problem, outside.cause(error)
+                self.tell("pool", "pool")
+                if before != self.problem:
+                    log("error", "out of touch with the pool", error=self.problem)
+            # The first try is prompt, so that it comes while the lease still lasts.
+            await asyncio.sleep(random.uniform(0.2, 1) if before else random.uniform(0, 0.2))
+
+    async def _keep_compacting(self) -> None:
+        while not await self.until(lambda: self._revision, 600):
+            pass
+        await self._compactor.run(
+            lambda: self._revision, lambda: self._compacts and is_leader(self, self._host)
+        )
 
     async def run(self) -> None:
-        endpoints = random.sample(self._settings.endpoints, len(self._settings.endpoints))
         try:
-            for self._endpoint in itertools.cycle(endpoints):
-                try:
-                    await self._follow()
-                except* (Problem, *outside.FAILURES) as errors:
-                    before, self.problem = self.problem, outside.cause(errors.exceptions[0])
-                    self.tell("pool", "pool")
-                    if before != self.problem:
-                        log("error", "out of touch with the pool", error=self.problem)
-                await asyncio.sleep(random.uniform(0.2, 1))
-        finally:  # so that its chains go elsewhere at once
+            await first_of(self._keep_following(), self._keep_compacting())
+        finally:
             with suppress(Unavailable):
-                await self._call("lease/revoke", {"ID": self._lease or "0"}, 1)
-            await self._session.close()
+                if self._lease:  # so that its chains go elsewhere at once
+                    await self._client.call_hedged("lease/revoke", {"ID": self._lease}, 1.5)
+            await self._client.close()

@@ -115,6 +115,7 @@ class Etcd(Service):
         list[Annotated[str, _url("https?", "", "https://etcd1.example:2379")]],
         BeforeValidator(fields.one_or_more),
     ]
+    compact: bool = True
 
 
 class Registry(Service):

@@ -1,30 +1,43 @@
-"""A listening socket that keeps strangers few and brief, and gives every refusal as JSON."""
+"""An HTTP server that takes one request on each connection, and gives every refusal as JSON."""
 
-import asyncio
+import errno
 import logging
 import socket
 import ssl
 import traceback
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from edgectl._internal.agent.call import PATIENCE
-from edgectl._internal.agent.logs import log
-from edgectl._internal.agent.problems import Problem
+from edgectl._internal.agent.listener import Listener
+from edgectl._internal.agent.logs import log_sparingly
+from edgectl._internal.agent.problems import Problem, Unavailable
 from edgectl._internal.errors import shown
 
 MAX_STRANGERS = 256  # connections that have not shown a token
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN, errno.ENOSPC)
+
+
+def _explain(error: Exception) -> web.Response:
+    """For an error that no handler expected."""
+    if isinstance(error, MemoryError):
+        shortage = "Cannot allocate memory"
+    elif isinstance(error, OSError) and error.errno in _SHORTAGES:
+        shortage = str(error.strerror)
+    else:
+        log_sparingly("error", "a request failed", error="".join(traceback.format_exception(error)))
+        return web.json_response({"error": "the host has a bug; see its log"}, status=500)
+    log_sparingly("warning", "a request was refused for want of resources", error=shortage)
+    cause = f"the host is short of resources: {shortage}\nTry again later."
+    return web.json_response({"error": cause}, status=Unavailable.status)
 
 
 class Door:
-    """Each connection has one request, and a time limit until that has shown a token."""
-
     def __init__(self) -> None:
         self.app = web.Application(middlewares=[self._finish])
-        self.strangers: dict[web.RequestHandler, asyncio.TimerHandle] = {}
+        self.listener: Listener
 
     @web.middleware
     async def _finish(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -35,44 +48,25 @@ class Door:
         except web.HTTPException as error:
             cause = f"there is no route {request.method} {shown(request.path)}"
             response = web.json_response({"error": cause}, status=error.status)
-        except Exception:
-            log("error", "a request failed", error=traceback.format_exc())
-            response = web.json_response({"error": "the host has a bug; see its log"}, status=500)
+        except Exception as error:
+            response = _explain(error)
+        finally:
+            self.listener.release(request.protocol)
         response.force_close()
         return response
-
-    def turn_away(self, connection: web.RequestHandler) -> None:
-        self.strangers.pop(connection, None)
-        if connection.transport:
-            connection.transport.abort()
 
     @asynccontextmanager
     async def open(
         self, sock: socket.socket, tls: ssl.SSLContext | None = None
     ) -> AsyncIterator[None]:
-        loop, quiet = asyncio.get_running_loop(), logging.Logger("quiet", logging.CRITICAL)
+        quiet = logging.Logger("quiet", logging.CRITICAL)
         runner = web.AppRunner(
             self.app, access_log=None, logger=quiet, auto_decompress=False, shutdown_timeout=0.1
         )
         await runner.setup()
-
-        def connect() -> web.RequestHandler:
-            assert runner.server
-            connection = runner.server()
-            self.strangers[connection] = loop.call_later(PATIENCE, self.turn_away, connection)
-            if len(self.strangers) > MAX_STRANGERS:
-                self.turn_away(next(iter(self.strangers)))
-            return connection
-
-        server = await loop.create_server(
-            connect,
-            sock=sock,
-            ssl=tls,
-            ssl_handshake_timeout=PATIENCE / 2 if tls else None,
-            backlog=1024,
-        )
+        assert runner.server
         try:
-            yield
+            with closing(Listener(sock, tls, runner.server, MAX_STRANGERS)) as self.listener:
+                yield
         finally:
-            server.close()
             await runner.cleanup()

@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 import os
+import signal
 import subprocess
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -15,9 +16,18 @@ import aiohttp
 from edgectl._internal import daemon
 from edgectl._internal.agent.problems import Problem, Unavailable
 
+_READ_SECONDS = 20  # under the 30 after which a command gives up
+
 
 class Ended(Exception):
-    """It has said why on standard error, if it could."""
+    """The daemon has ended. It has said why on standard error, if it could."""
+
+    def __init__(self, returncode: int) -> None:
+        super().__init__()
+        self.facts: dict[str, object] = {"status": returncode}
+        if returncode < 0:
+            names = {it.value: it.name for it in signal.Signals}
+            self.facts["signal"] = names.get(-returncode, str(-returncode))
 
 
 class Engine:
@@ -33,7 +43,7 @@ class Engine:
         )
         assert self.process.stdout
         if not (line := self.process.stdout.readline()):
-            raise Ended
+            raise Ended(self.process.wait())
         self.about: dict[str, Any] = json.loads(line)
         self._socket = f"/proc/self/fd/{os.open(folder, os.O_PATH)}/control.sock"
 
@@ -44,10 +54,11 @@ class Engine:
             await ended.wait()
         finally:
             loop.remove_reader(descriptor)
-        raise Ended
+        raise Ended(self.process.wait())
 
     def stop(self) -> int:
         self.process.terminate()
+        self.process.send_signal(signal.SIGCONT)  # a stopped process would not act on SIGTERM
         return self.process.wait()
 
     @asynccontextmanager
@@ -57,17 +68,19 @@ class Engine:
         connector = aiohttp.UnixConnector(self._socket, force_close=True)
         content = body if isinstance(body, bytes) else json.dumps(body).encode()
         method, data = ("GET", None) if body is None else ("POST", io.BytesIO(content))
+        # A change has no time limit, since giving up would leave its outcome unknown.
+        timeout = aiohttp.ClientTimeout(_READ_SECONDS if body is None else None)
         try:
             async with (
-                aiohttp.ClientSession(
-                    connector=connector, timeout=aiohttp.ClientTimeout()
-                ) as session,
+                aiohttp.ClientSession(connector=connector, timeout=timeout) as session,
                 session.request(method, f"http://edged{route}", data=data) as response,
             ):
                 if response.status == 400:
                     raise Problem(json.loads(await response.read())["error"])
                 response.raise_for_status()
                 yield response
+        except TimeoutError:
+            raise Unavailable(f"this host's daemon did not answer in {_READ_SECONDS} s") from None
         except aiohttp.ClientError as error:
             await asyncio.sleep(1)  # if it has died, the agent ends now, and no rollout is blamed
             raise Unavailable(f"this host's daemon does not answer: {error}") from None

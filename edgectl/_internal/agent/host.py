@@ -14,11 +14,13 @@ from edgectl._internal.agent.engine import Engine
 from edgectl._internal.agent.etcd import EtcdStore
 from edgectl._internal.agent.hub import Hub
 from edgectl._internal.agent.leader import Leader
+from edgectl._internal.agent.liveness import Liveness
 from edgectl._internal.agent.local import LocalStore
-from edgectl._internal.agent.logs import log
+from edgectl._internal.agent.logs import log, log_sparingly
 from edgectl._internal.agent.problems import Problem
 from edgectl._internal.agent.records import FORMAT, Member, Pool
 from edgectl._internal.agent.registry import Registry
+from edgectl._internal.agent.retagging import keep_tagged
 from edgectl._internal.agent.steward import Steward
 from edgectl._internal.agent.store import Key, Store
 from edgectl._internal.agent.vault import Vault
@@ -50,6 +52,7 @@ class Host:
         self.versions = Versions(engine, database, self.bundles, vault)
         self.steward = Steward(self.store, self.versions, own.name)
         self.peers = outside.session(own.api.ca if own.api else None)
+        self.liveness = Liveness(engine)
         self.hub: Hub | None = None
         self._member: Member
         self._is_open = asyncio.Event()
@@ -134,6 +137,8 @@ class Host:
             self._tidy(),
         ):
             self._tasks.create_task(work)
+        if registry := self.bundles.registry:
+            self._tasks.create_task(keep_tagged(self.store, self.name, registry, self.bundles))
 
     async def _open(self) -> None:
         """What no chain matches passes between the links, so middleboxes have to be there first."""
@@ -165,11 +170,11 @@ class Host:
         told = 0
         while True:
             try:
+                self.database.reserve.refill()
                 self.sweep()
-                self.database.keep_reserve()
                 used = (await self.engine.call("/v1/status?tenant="))["memory"]
-            except (Problem, OSError) as error:
-                log("error", "cannot tidy up", error=str(error))
+            except (Problem, OSError, MemoryError) as error:
+                log_sparingly("error", "cannot tidy up", error=str(error))
             else:  # every host hears of it, so only of a large change
                 if abs(used - told) > self._member["memory"] / 20:
                     self.store.announce(("hosts", self.name), {"memory_used": (told := used)})
@@ -178,4 +183,4 @@ class Host:
     async def close(self) -> None:
         await self.peers.close()
         if self.bundles.registry:
-            await self.bundles.registry.session.close()
+            await self.bundles.registry.close()

@@ -4,24 +4,31 @@ import asyncio
 import ctypes
 import fcntl
 import os
-import signal
+import resource
 import socket
 import ssl
-from contextlib import AsyncExitStack, suppress
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
 from edgectl._internal import daemon, places
-from edgectl._internal.agent import outside, settings, web
+from edgectl._internal.agent import logs, outside, settings, web
 from edgectl._internal.agent.database import Database
 from edgectl._internal.agent.engine import Ended, Engine
 from edgectl._internal.agent.host import Host
 from edgectl._internal.agent.hub import Hub
+from edgectl._internal.agent.line_writer import LineWriter
 from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem
+from edgectl._internal.agent.shutdown import Shutdown
 from edgectl._internal.agent.store import UNREAD
 from edgectl._internal.agent.vault import Vault, own_key
 from edgectl._internal.errors import Mistake
+
+_THREADS = 8
 
 
 def _private(folder: Path) -> Path:
@@ -71,82 +78,101 @@ def _give_up_capabilities() -> None:
         raise Problem(f"cannot give up capabilities: {os.strerror(ctypes.get_errno())}")
 
 
+def _start_threads() -> ThreadPoolExecutor:
+    """Starts all that `asyncio.to_thread` will use, so that running out of threads ends nothing."""
+    threads, all_there = ThreadPoolExecutor(_THREADS), threading.Barrier(_THREADS)
+    try:
+        for started in [threads.submit(all_there.wait) for _ in range(_THREADS)]:
+            started.result()
+    except RuntimeError as error:
+        raise Problem(f"{error}\nRaise the limit on processes.") from None
+    finally:
+        all_there.abort()
+    return threads
+
+
+def _tell_ready(host: Host, output: LineWriter) -> None:
+    count = len(host.versions.served)
+    line = f"ready: host {host.name} serves {count} chain{'s' * (count != 1)}"
+    if host.store.problem:
+        line += f", but is out of touch with its pool: {host.store.problem}"
+    output.write(line)
+    if address := os.environ.get("NOTIFY_SOCKET"):  # systemd's
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+            sock.sendto(b"READY=1", address.replace("@", "\0", address[0] == "@"))
+
+
 async def _run(
     own: settings.Host,
     parts: tuple[Path, Database, Vault, Engine],
     doors: web.Doors,
     isolations: list[str],
+    shutdown: Shutdown,
 ) -> None:
-    task, engine = asyncio.current_task(), parts[3]
-    assert task
-
-    def stop(ending: signal.Signals) -> None:
-        log("info", "stopping", signal=ending.name)
-        task.cancel()
-
-    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(ending, stop, ending)
-    with suppress(asyncio.CancelledError):
-        async with AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
-            tasks.create_task(engine.watch())
-            host = Host(own, *parts, tasks)
-            stack.push_async_callback(host.close)
-            await host.start(isolations)
-            host.hub = Hub(doors.hub, parts[0], host.vault) if doors.hub else None
-            await stack.enter_async_context(web.serving(host, doors))
-            await host.ready()
-            # So that a command which follows `ready` finds the pool, if that can be had.
-            await host.store.until(lambda: host.store.problem != UNREAD, 2)
-            count = len(host.versions.served)
-            line = f"ready: host {own.name} serves {count} chain{'s' * (count != 1)}"
-            if host.store.problem:
-                line += f", but is out of touch with its pool: {host.store.problem}"
-            print(line, flush=True)
-            if address := os.environ.get("NOTIFY_SOCKET"):  # systemd's
-                with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
-                    sock.sendto(b"READY=1", address.replace("@", "\0", address[0] == "@"))
+    engine, output = parts[3], LineWriter(1)
+    asyncio.get_running_loop().set_default_executor(_start_threads())
+    shutdown.cancel_on_signals()
+    async with AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
+        tasks.create_task(engine.watch()).add_done_callback(lambda _: shutdown.begin())
+        host = Host(own, *parts, tasks)
+        stack.push_async_callback(host.close)
+        await host.start(isolations)
+        host.hub = Hub(doors.hub, parts[0], host.vault) if doors.hub else None
+        await stack.enter_async_context(web.serving(host, doors))
+        await host.ready()
+        # So that a command which follows `ready` finds the pool, if that can be had.
+        await host.store.until(lambda: host.store.problem != UNREAD, 2)
+        _tell_ready(host, output)
 
 
 def check(own: settings.Host) -> None:
-    """Reads the keys and certificates."""
+    """Reads the keys, certificates and passwords."""
     try:
         if own.secrets_key:
             Vault(own.secrets_key)
         services = [own.pool.etcd, own.pool.registry] if own.pool else []
         for it in filter(None, [own.api, *services]):
             outside.tls(ssl.Purpose.SERVER_AUTH, it.ca, it.cert, it.key)
+        for service in services:
+            outside.password(service)
     except Problem as problem:
         raise Mistake.of(str(problem), "") from None
 
 
-def serve(own: settings.Host, options: dict[str, Any]) -> None:
-    """`options` are the engine's."""
-    engine = None
-    try:
-        runtime, folder = _private(places.runtime()), _private(places.state())
-        doors = web.Doors(
-            _take_seat(runtime),
-            own.health and _listen("health", own.health),
-            _listen("api", own.api.listen) if own.api else None,
-            outside.tls(ssl.Purpose.CLIENT_AUTH, None, own.api.cert, own.api.key)
-            if own.api
-            else None,
-            own.hub and _listen("hub", own.hub, socket.SOCK_DGRAM),
-        )
-        database = Database(folder)
-        vault = Vault(own.secrets_key or own_key(folder / "secrets.key"))
-        isolations = [name for name, it in daemon.ask("probe").items() if not it["problem"]]
-        engine = Engine(runtime / "engine", options | {"ledgers": folder / "ledgers"})
+def _serve(own: settings.Host, options: dict[str, Any]) -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    runtime, folder = _private(places.runtime()), _private(places.state())
+    doors = web.Doors(
+        _take_seat(runtime),
+        own.health and _listen("health", own.health),
+        _listen("api", own.api.listen) if own.api else None,
+        outside.tls(ssl.Purpose.CLIENT_AUTH, None, own.api.cert, own.api.key) if own.api else None,
+        own.hub and _listen("hub", own.hub, socket.SOCK_DGRAM),
+    )
+    database = Database(folder)
+    vault = Vault(own.secrets_key or own_key(folder / "secrets.key"))
+    isolations = [name for name, it in daemon.ask("probe").items() if not it["problem"]]
+    engine = Engine(runtime / "engine", options | {"ledgers": folder / "ledgers"})
+    with Shutdown(engine) as shutdown:
+        _give_up_capabilities()
+        logs.take_over()
         if reason := engine.about["keeps_privileges"]:
             log("warning", "the daemon keeps its privileges", reason=reason)
-        _give_up_capabilities()
-        asyncio.run(_run(own, (folder, database, vault, engine), doors, isolations))
-    except* Problem as errors:
-        raise Mistake.of(str(errors.exceptions[0]), "") from None
-    except* Ended:
-        if engine:
-            log("error", "the daemon has ended", status=engine.process.wait())
+        asyncio.run(_run(own, (folder, database, vault, engine), doors, isolations, shutdown))
+
+
+def serve(own: settings.Host, options: dict[str, Any]) -> None:
+    """`options` are the engine's."""
+    try:
+        _serve(own, options)
+    except Problem as problem:
+        raise Mistake.of(str(problem), "") from None
+    except Ended as ended:
+        log("error", "the daemon has ended", **ended.facts)
+        raise SystemExit(1) from None
+    except ExceptionGroup as errors:
+        log("error", "the agent has failed", error="".join(traceback.format_exception(errors)))
         raise SystemExit(1) from None
     finally:
-        if engine:
-            engine.stop()
+        logs.flush()

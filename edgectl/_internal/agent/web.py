@@ -14,7 +14,7 @@ from typing import NamedTuple
 from aiohttp import web
 from yarl import URL
 
-from edgectl._internal.agent import outside, tokens
+from edgectl._internal.agent import deploying, operating, outside, tokens
 from edgectl._internal.agent.allowance import Allowance
 from edgectl._internal.agent.call import Call, Route
 from edgectl._internal.agent.door import Door
@@ -36,6 +36,20 @@ class Doors(NamedTuple):
     hub: socket.socket | None
 
 
+def _is_removal(route: Route, call: Call) -> bool:
+    """Whether the request is going to remove a chain or a token, and so may use the disk's reserve.
+    One that is going to be refused may not, or anybody's mistakes would spend it.
+    """
+    store, about, tenant = call.host.store, call.request.match_info, call.caller.tenant
+    if route.handler is deploying.remove and tenant in (None, about["tenant"]):
+        record = store.get("chains", f"{about['tenant']}/{about['name']}")
+    elif route.handler is operating.revoke_token and tenant is None:
+        record = store.get("tokens", about["id"])
+    else:
+        return False
+    return bool(record) and not store.problem
+
+
 class _Api(Door):
     def __init__(self, host: Host, is_local: bool) -> None:
         super().__init__()
@@ -47,9 +61,9 @@ class _Api(Door):
             )
 
     @contextmanager
-    def _audited(self, call: Call) -> Iterator[None]:
+    def _audited(self, route: Route, call: Call) -> Iterator[None]:
         request, database = call.request, self._host.database
-        about = request.match_info
+        about, is_removal = request.match_info, _is_removal(route, call)
         record = database.begin_audit(
             call.caller.tenant or "",
             {
@@ -59,6 +73,7 @@ class _Api(Door):
                 "tenant": call.caller.tenant or about.get("tenant", "")[:63] or None,
                 "chain": about["name"][:63] if about.keys() >= {"tenant", "name"} else None,
             },
+            is_removal=is_removal,
         )
         try:
             yield
@@ -67,7 +82,7 @@ class _Api(Door):
             record["outcome"] = f"refused: {str(problem).splitlines()[0][:500]}"
             raise
         finally:
-            database.end_audit(record)
+            database.end_audit(record, is_removal=is_removal)
 
     async def _pass_on(self, call: Call, name: str) -> web.StreamResponse:
         host, request, body = self._host, call.request, None
@@ -89,7 +104,7 @@ class _Api(Door):
         headers = {"Authorization": f"Bearer {tokens.pass_on(host.vault, call.caller, name)}"}
         try:
             async with host.peers.request(
-                request.method, url, data=body, headers=headers
+                request.method, url, data=body, headers=headers, allow_redirects=False
             ) as source:
                 return await relay(call, source)
         except outside.FAILURES as error:
@@ -128,9 +143,8 @@ class _Api(Door):
     async def _respond(self, route: Route, call: Call) -> web.StreamResponse:
         """It is not done until the caller has taken the answer, so that counts as under way."""
         request = call.request
-        if timer := self.strangers.pop(request.protocol, None):
-            timer.cancel()
-        with self._audited(call) if route.is_audited else nullcontext():
+        self.listener.admit(request.protocol)
+        with self._audited(route, call) if route.is_audited else nullcontext():
             response = await self._answer(route, call)
         response.force_close()
         try:
@@ -138,7 +152,7 @@ class _Api(Door):
                 await response.prepare(request)
                 await response.write_eof()
         except (TimeoutError, ConnectionError):
-            self.turn_away(request.protocol)
+            self.listener.drop(request.protocol)
         return response
 
 

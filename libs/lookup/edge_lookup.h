@@ -15,7 +15,10 @@
 
 /* ---- The verdict ----
  * One of these, or CHAIN_name for one of the host's chains: CHAIN_tenant_name also works, and any
- * `-` or `.` in a name becomes `_`. It holds for the rest of the flow in this direction. */
+ * `-` or `.` in a name becomes `_`. It holds for the rest of the flow in this direction, and so
+ * does the client's key. The plugin is asked again only after `edgectl plugin` loads a plugin or
+ * changes what it looked up for that verdict, or if the host had to forget the flow for newer ones
+ * (see docs/switch.md). */
 
 typedef uint32_t edge_verdict;
 

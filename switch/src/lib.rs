@@ -3,6 +3,7 @@
 
 mod backend;
 mod batch;
+mod cow_map;
 mod flow;
 mod gateway;
 mod gather;
@@ -17,6 +18,7 @@ pub mod tap;
 pub mod wire;
 
 pub use backend::Backend;
+pub use cow_map::CowMap;
 pub use flow::{Flow, FlowKey, FlowTable, Flows};
 pub use gateway::{Arrival, Claim, Claims, Dropped, Gateway, Part, Reset, Route, Sent, Sink};
 pub use index::Index;

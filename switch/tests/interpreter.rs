@@ -2,7 +2,8 @@
 
 use fastrand::Rng;
 use std::sync::Arc;
-use switch::plugin::{Instruction, Map, Program, Shape, interpreter, kernel};
+use std::sync::atomic::Ordering::Relaxed;
+use switch::plugin::{Instruction, Lookups, Map, Program, Shape, interpreter, kernel};
 
 fn op(opcode: u8, to: u8, from: u8, offset: i16, immediate: i32) -> Instruction {
     Instruction { opcode, registers: from << 4 | to, offset, immediate }
@@ -73,9 +74,13 @@ fn it_computes_what_the_kernel_does() {
     for _ in 0..2000 {
         let program = Program { code: valid_code(&mut rng), maps: Vec::new() };
         let expected = kernel::Loaded::new(&program).unwrap().try_on(&[0; 64]).unwrap();
-        let result = interpreter::run(&program.code, &[], &mut [0; 64], 0, 0);
+        let result = run(&program.code, &[], &mut [0; 64], 0);
         assert_eq!(result.map(|result| result as u32), Some(expected), "{:x?}", program.code);
     }
+}
+
+fn run(code: &[Instruction], maps: &[Arc<Map>], packet: &mut [u8], meta: usize) -> Option<u64> {
+    interpreter::run(code, maps, packet, meta, 0, &mut Lookups::default())
 }
 
 fn map(kind: u32, key_size: usize) -> Map {
@@ -104,15 +109,15 @@ fn unverified_code_ends_and_keeps_to_its_memory() {
             op(opcode[rng.usize(..8).min(1)], to, from, rng.i16(-9..9), pick(&mut rng, &immediate))
         };
         let (code, mut bytes): (Vec<_>, _) = ((0..12).map(any).collect(), [7; 96]);
-        finished += usize::from(interpreter::run(&code, &maps, &mut bytes[16..80], 8, 0).is_some());
+        finished += usize::from(run(&code, &maps, &mut bytes[16..80], 8).is_some());
         assert!(bytes[..16] == [7; 16] && bytes[80..] == [7; 16]);
     }
     assert!(finished > 1000);
     let exit = op(0x95, 0, 0, 0, 0);
     let read_end = |offset| [op(0x61, 1, 1, 4, 0), op(0x71, 0, 1, offset, 0), exit];
-    assert_eq!(interpreter::run(&read_end(-1), &[], &mut [7; 9], 0, 0), Some(7));
+    assert_eq!(run(&read_end(-1), &[], &mut [7; 9], 0), Some(7));
     for bad in [&read_end(0)[..], &[op(0x71, 0, 10, 0, 0), exit], &[op(0x05, 0, 0, -1, 0)]] {
-        assert_eq!(interpreter::run(bad, &[], &mut [7; 9], 0, 0), None);
+        assert_eq!(run(bad, &[], &mut [7; 9], 0), None);
     }
 }
 
@@ -122,21 +127,23 @@ fn the_longest_prefix_is_found_through_edits() {
     let key =
         |(len, address): (u32, u128)| [&len.to_le_bytes()[..], &address.to_be_bytes()].concat();
     let cut = |len: u32, address: u128| address & !u128::MAX.unbounded_shr(len);
+    // The addresses below differ only in their first and last bytes.
+    let value =
+        |(len, address): (u32, u128)| [len as u8, (address >> 120) as u8, address as u8].repeat(4);
     for _ in 0..5000 {
         let [len, address] = [pick(&mut rng, &[0, 1, 3, 127, 128]), rng.u128(..) & (7 << 125 | 1)];
         let prefix = (len as u32, cut(len as u32, address));
         let was_there = model.extract_if(.., |other| *other == prefix).count() == 1;
         if rng.bool() {
-            map.set(&key((prefix.0, address)), &[0; 12]).unwrap();
+            map.set(&key((prefix.0, address)), &value(prefix)).unwrap();
             model.push(prefix);
         } else {
             assert_eq!(map.remove(&key(prefix)).is_ok(), was_there);
         }
         let address = rng.u128(..) & (7 << 125 | 1);
         let expected = model.iter().filter(|(len, start)| cut(*len, address) == *start).max();
-        let found = map
-            .find(&key((128, address)))
-            .map(|entry| map.entries().nth(entry).unwrap().0.to_vec());
-        assert_eq!(found, expected.copied().map(key));
+        let found = map.find(&key((128, address))).and_then(|entry| map.value(entry));
+        let found = found.map(|words| words[0].load(Relaxed).to_le_bytes().to_vec());
+        assert_eq!(found, expected.map(|&prefix| value(prefix)[..8].to_vec()));
     }
 }

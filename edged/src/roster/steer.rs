@@ -1,7 +1,7 @@
 //! The operator's edits of the lookup's policy, and how a new policy gets to the workers.
 
 use super::{Roster, State};
-use crate::steering::{Change, Edit, Subscriptions};
+use crate::steering::{Change, Draft, Edit, Edited};
 use crate::worker::{Desk, Worker};
 use anyhow::Result;
 use pool::Isolation;
@@ -46,7 +46,7 @@ impl Roster {
     /// Makes all of the changes or none. Returns whether the plugin was also put in the kernel.
     pub(crate) fn steer(&mut self, changes: Vec<Change>, is_start: bool) -> Result<bool> {
         let (mut editor, mut concerns_plugin) = (self.editor.clone(), false);
-        let mut edited = HashMap::<u32, Subscriptions>::new();
+        let mut drafts = HashMap::<u32, Draft>::new();
         for change in changes {
             concerns_plugin |= !matches!(change, Change::Subscribers { .. });
             match change {
@@ -57,14 +57,16 @@ impl Roster {
                 }
                 Change::Subscribers { chain, edit } => {
                     let number = self.number_of(&chain)?;
-                    let own = || (*self.chains[&number].subscriptions).clone();
-                    edited.entry(number).or_insert_with(own).edit(&chain, edit)?;
+                    let before = &self.chains[&number].subscriptions;
+                    drafts.entry(number).or_default().add(&chain, before, edit)?;
                 }
             }
         }
-        let mut encoded = Vec::new();
-        for (&number, subscriptions) in &edited {
-            encoded.extend(self.encode(number, subscriptions)?);
+        let (mut edited, mut encoded) = (HashMap::new(), Vec::new());
+        for (number, draft) in drafts {
+            let outcome = draft.apply(&self.chains[&number].subscriptions)?;
+            encoded.extend(self.encode(number, &outcome)?);
+            edited.insert(number, outcome.subscriptions);
         }
         let mode = &self.gateways.mode;
         let in_kernel = match is_start {
@@ -87,34 +89,33 @@ impl Roster {
         Ok(in_kernel)
     }
 
-    /// For each version's slot. One that takes no new clients is left out if they do not fit it.
-    fn encode(
-        &self,
-        number: u32,
-        subscriptions: &Subscriptions,
-    ) -> Result<Vec<(usize, Subscribers)>> {
+    /// For each version's slot. The edit need not fit a version that takes no new clients.
+    fn encode(&self, number: u32, edited: &Edited) -> Result<Vec<(usize, Subscribers)>> {
         let (lineage, mut encoded) = (&self.chains[&number], Vec::new());
         let newest = lineage.newest().map(|version| version.slot);
         for version in &lineage.versions {
-            let matters = Some(version.slot) == newest || version.state == State::Waiting;
-            match subscriptions.for_version(&version.chain.manifest) {
-                Ok(subscribers) => encoded.push((version.slot, subscribers)),
-                Err(error) if matters => return Err(error),
-                Err(_) => {}
+            let (subscribers, fits) = edited.update(&version.subscribers, &version.chain.manifest);
+            if Some(version.slot) == newest || version.state == State::Waiting {
+                fits?;
             }
+            encoded.push((version.slot, subscribers));
         }
         Ok(encoded)
     }
 
     /// Only finds out whether the edit could be made.
     pub(crate) fn try_edit(&self, name: &str, edit: Edit) -> Result<()> {
-        let number = self.number_of(name)?;
-        let mut subscriptions = (*self.chains[&number].subscriptions).clone();
-        subscriptions.edit(name, edit)?;
-        self.encode(number, &subscriptions).map(drop)
+        let (number, mut draft) = (self.number_of(name)?, Draft::default());
+        let before = &self.chains[&number].subscriptions;
+        draft.add(name, before, edit)?;
+        self.encode(number, &draft.apply(before)?).map(drop)
     }
 
     pub(crate) fn list_subscribers(&self, name: &str) -> Result<Value> {
         Ok(self.chains[&self.number_of(name)?].subscriptions.list())
+    }
+
+    pub(crate) fn show_subscriber(&self, chain: &str, name: &str) -> Result<Value> {
+        Ok(self.chains[&self.number_of(chain)?].subscriptions.show(name))
     }
 }

@@ -5,7 +5,7 @@ mod subscriptions;
 
 pub(crate) use plugin::Editor;
 pub use plugin::verify_standard_input;
-pub(crate) use subscriptions::{Edit, Subscriptions};
+pub(crate) use subscriptions::{Draft, Edit, Edited, Subscriptions};
 
 use plugin::Hex;
 use serde::Deserialize;

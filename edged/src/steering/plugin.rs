@@ -78,14 +78,14 @@ impl Editor {
         else {
             bail!("the plugin has no map {name:?}");
         };
-        if replace {
-            *map = Arc::new(Map::new(map.shape.clone()));
-        }
+        let old = replace.then(|| std::mem::replace(map, Arc::new(Map::new(map.shape.clone()))));
         let map = Arc::make_mut(map);
         let removed = remove.iter().try_for_each(|key| map.remove(&key.0));
         removed
             .and_then(|()| set.iter().try_for_each(|(key, value)| map.set(&key.0, &value.0)))
-            .with_context(|| format!("map {name}"))
+            .with_context(|| format!("map {name}"))?;
+        old.inspect(|old| map.inherit(old));
+        Ok(())
     }
 
     pub(crate) fn describe_plugin(&self) -> Value {

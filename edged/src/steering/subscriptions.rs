@@ -1,4 +1,4 @@
-//! A chain's subscribers, as the operator gave them.
+//! A chain's subscribers, as the operator gave them. An edit costs what it changes.
 
 use crate::manifest::{Manifest, Sharing, check_name, setting};
 use anyhow::{Context, Result, bail, ensure};
@@ -6,11 +6,11 @@ use ipnet::IpNet;
 use mma::abi::MAX_SETTINGS;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use switch::lookup::{Subscriber, Subscribers};
+use switch::CowMap;
+use switch::lookup::{MAX_SUBSCRIBERS, Prefixes, Subscriber, Subscribers};
 
-const MAX_SUBSCRIBERS: usize = 100_000;
 const MAX_PREFIXES: usize = 64;
 
 #[derive(Deserialize)]
@@ -31,6 +31,10 @@ pub struct Edit {
     replace: bool,
     remove: Vec<String>,
     set: Vec<Subscription>,
+    /// Last come these parts of an agent's records, in order. Each gives subscribers by name, or
+    /// null for one that must be gone, whether it is there or not.
+    #[serde(default)]
+    parts: Vec<BTreeMap<String, Option<Subscription>>>,
 }
 
 struct Entry {
@@ -39,11 +43,35 @@ struct Entry {
     revision: u32,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(crate) struct Subscriptions {
-    by_name: BTreeMap<String, Arc<Entry>>,
+    by_name: CowMap<Arc<str>, Arc<Entry>>,
+    prefixes: Prefixes,
     /// The last id or revision that was given out.
     count: u32,
+}
+
+impl Default for Subscriptions {
+    fn default() -> Self {
+        Self { by_name: CowMap::new(MAX_SUBSCRIBERS), prefixes: Prefixes::default(), count: 0 }
+    }
+}
+
+/// What one or more edits of a chain's subscribers come to. Only their outcome has to be valid.
+#[derive(Default)]
+pub(crate) struct Draft {
+    replace: bool,
+    /// None removes.
+    changes: BTreeMap<String, Option<Subscription>>,
+}
+
+/// The subscribers after a draft, and how they differ from those before.
+pub(crate) struct Edited {
+    pub subscriptions: Subscriptions,
+    /// Whether all that were there before are gone, unless they are in `set`.
+    replace: bool,
+    removed: Vec<u32>,
+    set: Vec<Arc<Entry>>,
 }
 
 /// For each group. The operator's own stages take none.
@@ -67,72 +95,137 @@ fn encode(subscription: &Subscription, chain: &Manifest) -> Result<Vec<Vec<u8>>>
     Ok(groups)
 }
 
-impl Subscriptions {
-    pub(crate) fn edit(&mut self, chain: &str, Edit { replace, remove, set }: Edit) -> Result<()> {
-        let before = self.by_name.clone();
-        if replace {
-            self.by_name.clear();
-        }
-        for name in remove {
-            let chain = chain.trim_start_matches("default/");
-            ensure!(
-                self.by_name.remove(&name).is_some(),
-                "chain {chain} has no subscriber {name:?}"
-            );
-        }
-        for subscription in set {
-            check_name("subscriber", &subscription.name)?;
-            ensure!(
-                (1..=MAX_PREFIXES).contains(&subscription.prefixes.len()),
-                "subscriber {:?}: it needs 1 to {MAX_PREFIXES} prefixes",
-                subscription.name
-            );
-            self.count = self.count.wrapping_add(1).max(1);
-            let old = before.get(&subscription.name);
-            let same = old.filter(|old| old.subscription.settings == subscription.settings);
-            let (id, revision) =
-                (old.map_or(self.count, |it| it.id), same.map_or(self.count, |it| it.revision));
-            self.by_name
-                .insert(subscription.name.clone(), Arc::new(Entry { subscription, id, revision }));
-        }
+impl Entry {
+    /// Settings for a stage that the chain does not have are left out.
+    fn add_to(&self, subscribers: &mut Subscribers, chain: &Manifest) -> Result<()> {
         ensure!(
-            self.by_name.len() <= MAX_SUBSCRIBERS,
-            "a chain may have {MAX_SUBSCRIBERS} subscribers"
-        );
-        Ok(())
-    }
-
-    /// Settings for a stage that it does not have are left out.
-    pub(crate) fn for_version(&self, chain: &Manifest) -> Result<Subscribers> {
-        ensure!(
-            chain.instance != Sharing::Shared || self.by_name.is_empty(),
+            chain.instance != Sharing::Shared,
             "chain {} has one instance for everyone.\nSubscribers need `instance: per-client`.",
             chain.name
         );
-        let (mut subscribers, mut owners) = (Subscribers::default(), HashMap::new());
-        for (name, entry) in &self.by_name {
-            let &Entry { ref subscription, id, revision } = &**entry;
-            for prefix in &subscription.prefixes {
-                if let Some(other) =
-                    owners.insert(prefix.trunc(), name).filter(|&other| other != name)
-                {
-                    bail!(
-                        "subscribers {other} and {name} both have {prefix}.\nTake it from one of them."
-                    );
-                }
-            }
-            let settings =
-                encode(subscription, chain).with_context(|| format!("subscriber {name:?}"))?;
-            subscribers
-                .add(Arc::new(Subscriber { id, revision, settings }), &subscription.prefixes);
-        }
-        Ok(subscribers)
+        let settings = encode(&self.subscription, chain)
+            .with_context(|| format!("subscriber {:?}", self.subscription.name))?;
+        let subscriber = Subscriber { revision: self.revision, settings };
+        subscribers.by_id.insert(self.id, Arc::new(subscriber));
+        Ok(())
     }
 
+    fn show(&self) -> Value {
+        let Subscription { name, prefixes, given, .. } = &self.subscription;
+        json!({"name": name, "prefixes": prefixes, "with": given})
+    }
+}
+
+impl Draft {
+    /// `before` are the chain's subscribers before the draft's first edit.
+    pub(crate) fn add(&mut self, chain: &str, before: &Subscriptions, edit: Edit) -> Result<()> {
+        if edit.replace {
+            *self = Self { replace: true, changes: BTreeMap::new() };
+        }
+        for name in edit.remove {
+            let was_there = || !self.replace && before.by_name.get(&*name).is_some();
+            ensure!(
+                self.changes.get(&name).map_or_else(was_there, Option::is_some),
+                "chain {} has no subscriber {name:?}",
+                chain.trim_start_matches("default/")
+            );
+            self.changes.insert(name, None);
+        }
+        let set = edit.set.into_iter().map(|it| (it.name.clone(), Some(it)));
+        self.changes.extend(set.chain(edit.parts.into_iter().flatten()));
+        Ok(())
+    }
+
+    pub(crate) fn apply(self, before: &Subscriptions) -> Result<Edited> {
+        let Self { replace, changes } = self;
+        let mut after = match replace {
+            true => Subscriptions { count: before.count, ..Subscriptions::default() },
+            false => before.clone(),
+        };
+        // All give up their prefixes first, since one may pass from one subscriber to another.
+        let mut removed = Vec::new();
+        for (name, change) in &changes {
+            let Some(old) = after.by_name.remove(&**name) else { continue };
+            old.subscription.prefixes.iter().for_each(|prefix| after.prefixes.remove(prefix));
+            removed.extend(change.is_none().then_some(old.id));
+        }
+        let set = changes.into_iter().filter_map(|(name, change)| {
+            Some(after.add(&name, change?, before.by_name.get(&*name).map(Arc::as_ref)))
+        });
+        let set = set.collect::<Result<_>>()?;
+        ensure!(
+            after.by_name.len() <= MAX_SUBSCRIBERS,
+            "a chain may have {MAX_SUBSCRIBERS} subscribers"
+        );
+        Ok(Edited { subscriptions: after, replace, removed, set })
+    }
+}
+
+impl Edited {
+    /// Brings one version's subscribers up to date. Also returns an error if any does not fit that
+    /// version, in which case it keeps the settings that it had there.
+    pub(crate) fn update(&self, old: &Subscribers, chain: &Manifest) -> (Subscribers, Result<()>) {
+        let mut new = if self.replace { Subscribers::default() } else { old.clone() };
+        new.prefixes = self.subscriptions.prefixes.clone();
+        for id in &self.removed {
+            new.by_id.remove(id);
+        }
+        let mut outcome = Ok(());
+        for entry in &self.set {
+            if let Err(error) = entry.add_to(&mut new, chain) {
+                outcome = outcome.and(Err(error));
+                if let Some(kept) = old.by_id.get(&entry.id) {
+                    new.by_id.insert(entry.id, kept.clone());
+                }
+            }
+        }
+        (new, outcome)
+    }
+}
+
+impl Subscriptions {
+    /// The name must be free. `old` is the subscriber that had it, whose instances go on.
+    fn add(&mut self, name: &str, new: Subscription, old: Option<&Entry>) -> Result<Arc<Entry>> {
+        check_name("subscriber", name)?;
+        ensure!(
+            (1..=MAX_PREFIXES).contains(&new.prefixes.len()),
+            "subscriber {name:?}: it needs 1 to {MAX_PREFIXES} prefixes"
+        );
+        self.count = self.count.wrapping_add(1).max(1);
+        let id = old.map_or(self.count, |old| old.id);
+        let same = old.filter(|old| old.subscription.settings == new.settings);
+        let revision = same.map_or(self.count, |old| old.revision);
+        for prefix in &new.prefixes {
+            if let Some(owner) = self.prefixes.insert(prefix, id).filter(|&owner| owner != id) {
+                let other = self.by_name.iter().find(|(_, it)| it.id == owner);
+                let other = other.map_or("", |(name, _)| name);
+                let (first, second) = (other.min(name), other.max(name));
+                bail!(
+                    "subscribers {first} and {second} both have {prefix}.\nTake it from one of them."
+                );
+            }
+        }
+        let entry = Arc::new(Entry { subscription: new, id, revision });
+        self.by_name.insert(name.into(), entry.clone());
+        Ok(entry)
+    }
+
+    /// For a new version of the chain.
+    pub(crate) fn for_version(&self, chain: &Manifest) -> Result<Subscribers> {
+        let mut all = Subscribers { prefixes: self.prefixes.clone(), ..Subscribers::default() };
+        self.by_name.iter().try_for_each(|(_, entry)| entry.add_to(&mut all, chain))?;
+        Ok(all)
+    }
+
+    /// By name.
     pub(crate) fn list(&self) -> Value {
-        self.by_name
-            .iter()
-            .map(|(name, it)| json!({"name": name, "prefixes": it.subscription.prefixes, "with": it.subscription.given}))
-            .collect()
+        let mut entries: Vec<_> = self.by_name.iter().collect();
+        entries.sort_unstable_by_key(|&(name, _)| name);
+        entries.into_iter().map(|(_, entry)| entry.show()).collect()
+    }
+
+    /// A list with the subscriber of this name, or an empty one.
+    pub(crate) fn show(&self, name: &str) -> Value {
+        self.by_name.get(name).map(|entry| entry.show()).into_iter().collect()
     }
 }

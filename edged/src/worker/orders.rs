@@ -118,5 +118,7 @@ impl Worker {
                 let _ = self.agenda.epoll.delete(old);
             }
         }
+        // A verdict that was cached since the last policy may rest on the old claims.
+        self.lookup.empty_cache();
     }
 }

@@ -1,22 +1,27 @@
 //! Which chain and which of its instances a packet goes to, remembered for its flow.
+//!
+//! A cache has the verdicts of recent flows, and each new policy empties it. That loses nothing,
+//! since a verdict follows from the policy and the plugin's answer, and `Answers` keeps those.
 
+mod answers;
 mod policy;
 mod rules;
 mod subscribers;
 
 pub use policy::{Policy, Rules, Sharing};
 pub use rules::Match;
-pub use subscribers::{Subscriber, Subscribers};
+pub use subscribers::{MAX_SUBSCRIBERS, Prefixes, Subscriber, Subscribers};
 
-use crate::plugin::{Action, View};
+use crate::plugin::{Action, Lookups, View};
 use crate::{Arrival, Dropped, FlowKey};
 use ahash::RandomState;
+use answers::Answers;
 use bytemuck::{Pod, Zeroable};
 use hashbrown::HashTable;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-/// Verdicts that a worker remembers, one for each direction of a flow. The oldest makes room.
+/// Verdicts that a worker caches, one for each direction of a flow. The oldest makes room.
 const REMEMBERED: usize = 1 << 16;
 
 /// Flows of one chain with the same key meet the same instance.
@@ -89,6 +94,7 @@ pub struct Lookup {
     oldest: usize,
     hasher: RandomState,
     unremembered: Entry,
+    answers: Answers,
 }
 
 fn key_of(arrival: &Arrival) -> Key {
@@ -109,6 +115,7 @@ impl Default for Lookup {
             oldest: 0,
             hasher: RandomState::new(),
             unremembered: Entry { key: [0; 48], verdict: Verdict::Pass, hint: Hint::default() },
+            answers: Answers::default(),
         }
     }
 }
@@ -116,25 +123,55 @@ impl Default for Lookup {
 impl Lookup {
     /// Leaves the old one in the new one's place, so that this frees nothing.
     pub fn adopt(&mut self, policy: &mut Arc<Policy>) {
-        self.entries.clear();
-        self.index.clear();
-        self.oldest = 0;
+        self.empty_cache();
         std::mem::swap(&mut self.policy, policy);
     }
 
-    pub fn find(&mut self, arrival: &Arrival, data: &[u8], now_ns: u64) -> &mut Entry {
-        let Self { entries, index, hasher, .. } = self;
-        let key = key_of(arrival);
-        let hash = hasher.hash_one(key);
-        if let Some(&at) = index.find(hash, |&at| entries[at as usize].key == key) {
-            return &mut entries[at as usize];
+    /// For when anything changes that a verdict depends on. The plugin's answers stay.
+    pub fn empty_cache(&mut self) {
+        self.entries.clear();
+        self.index.clear();
+        self.oldest = 0;
+    }
+
+    /// Also returns whether the verdict may be cached.
+    fn decide(
+        &mut self,
+        (hash, key): (u64, &Key),
+        arrival: &Arrival,
+        data: &[u8],
+        now_ns: u64,
+    ) -> (Verdict, bool) {
+        let Self { policy, answers, .. } = self;
+        let Some(plugin) = &policy.plugin else { return (policy.by_rules(arrival, None), true) };
+        if let Some(answer) = answers.recall(hash, key, plugin) {
+            return (policy.by_answer(arrival, &answer), true);
         }
-        let (verdict, holds) = self.policy.decide(arrival, data, now_ns);
+        let mut lookups = Lookups::default();
+        let Some(answer) = plugin.run(View::of_arrival(arrival, data), now_ns, &mut lookups) else {
+            return (Verdict::Drop(Dropped::PluginFault), false);
+        };
+        // An accepted socket stays with its instance, and an error is no packet of the flow's own.
+        if !answer.every_packet && !matches!(arrival.role, Arrival::ACCEPTED | Arrival::COMPLAINS) {
+            answers.keep((hash, key), plugin, answer, lookups);
+        }
+        // The flow's second packet has to miss the cache too, to establish it among the answers.
+        (policy.by_answer(arrival, &answer), false)
+    }
+
+    pub fn find(&mut self, arrival: &Arrival, data: &[u8], now_ns: u64) -> &mut Entry {
+        let key = key_of(arrival);
+        let hash = self.hasher.hash_one(key);
+        if let Some(&at) = self.index.find(hash, |&at| self.entries[at as usize].key == key) {
+            return &mut self.entries[at as usize];
+        }
+        let (verdict, may_cache) = self.decide((hash, &key), arrival, data, now_ns);
         let entry = Entry { key, verdict, hint: Hint::default() };
-        if !holds || arrival.role == Arrival::ACCEPTED {
+        if !may_cache || arrival.role == Arrival::ACCEPTED {
             self.unremembered = entry;
             return &mut self.unremembered;
         }
+        let Self { entries, index, hasher, .. } = self;
         let mut at = entries.len();
         if at < REMEMBERED {
             entries.push(entry);
@@ -155,7 +192,7 @@ impl Lookup {
     pub fn check(&self, frame: &[&[u8]], direction: u8, now_ns: u64) -> Result<(), Dropped> {
         let Some(plugin) = &self.policy.plugin else { return Ok(()) };
         match plugin
-            .run(View::of(frame, direction, None), now_ns)
+            .run(View::of(frame, direction, None), now_ns, &mut Lookups::default())
             .ok_or(Dropped::PluginFault)?
             .action
         {

@@ -1,8 +1,8 @@
 //! All that decides where a flow goes. It is never changed: a new one takes its place.
 
 use super::{ClientKey, Match, Subscribers, Target, Verdict};
-use crate::plugin::{self, Plugin, View};
-use crate::wire::{self, TCP, UDP, ethernet};
+use crate::plugin::{self, Action, Answer, Plugin};
+use crate::wire::{self, TCP, UDP};
 use crate::{Arrival, Dropped, FlowKey};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -38,7 +38,7 @@ pub struct Policy {
 }
 
 impl Policy {
-    fn by_rules(&self, arrival: &Arrival) -> Option<u32> {
+    fn chain_by_rules(&self, arrival: &Arrival) -> Option<u32> {
         if !arrival.key.is_through() {
             return Some(arrival.chain).filter(|&chain| chain != Arrival::UNCLAIMED);
         }
@@ -54,28 +54,21 @@ impl Policy {
         self.plugin.is_some() || matches.any(|each| each.fit_of_addresses(key).is_some())
     }
 
-    /// Also returns whether the verdict holds for the rest of the flow.
-    pub(super) fn decide(&self, arrival: &Arrival, data: &[u8], now_ns: u64) -> (Verdict, bool) {
-        let Some(plugin) = &self.plugin else {
-            return (self.verdict(self.by_rules(arrival), arrival, None), true);
-        };
-        let Arrival { key, route, direction, .. } = arrival;
-        let link = ethernet::header(route, *direction, ethernet::kind_of(key.client_address()));
-        let made_up = wire::describe(key, *direction, [0; 2], data);
-        let parts = [&link[..], if route.has_packets() { &[][..] } else { &made_up[..] }, data];
-        let Some(answer) = plugin.run(View::of(&parts, *direction, Some(key)), now_ns) else {
-            return (Verdict::Drop(Dropped::PluginFault), false);
-        };
-        let verdict = match answer.action {
-            plugin::Action::ByRules => self.verdict(self.by_rules(arrival), arrival, answer.key),
-            plugin::Action::Chain(chain) if self.takes(chain, key) => {
+    /// `chosen` is the client's key, if a plugin gave one.
+    pub(super) fn by_rules(&self, arrival: &Arrival, chosen: Option<plugin::Key>) -> Verdict {
+        self.verdict(self.chain_by_rules(arrival), arrival, chosen)
+    }
+
+    pub(super) fn by_answer(&self, arrival: &Arrival, answer: &Answer) -> Verdict {
+        match answer.action {
+            Action::ByRules => self.by_rules(arrival, answer.key),
+            Action::Chain(chain) if self.takes(chain, &arrival.key) => {
                 self.verdict(Some(chain), arrival, answer.key)
             }
-            plugin::Action::Chain(_) => Verdict::Drop(Dropped::NoChain),
-            plugin::Action::Pass => Verdict::Pass,
-            plugin::Action::Drop => Verdict::Drop(Dropped::Plugin),
-        };
-        (verdict, !answer.every_packet && arrival.role != Arrival::COMPLAINS)
+            Action::Chain(_) => Verdict::Drop(Dropped::NoChain),
+            Action::Pass => Verdict::Pass,
+            Action::Drop => Verdict::Drop(Dropped::Plugin),
+        }
     }
 
     fn takes(&self, chain: u32, key: &FlowKey) -> bool {
@@ -95,7 +88,7 @@ impl Policy {
         let Some(chain) = chain else { return Verdict::Pass };
         let Some(rules) = self.rules.get(&chain) else { return Verdict::Drop(Dropped::NoChain) };
         let (key, slot) = (&arrival.key, rules.slot);
-        let subscriber = rules.subscribers.find(key.client_address());
+        let subscriber = rules.subscribers.prefixes.find(key.client_address());
         let own = FlowKey { vlans: key.vlans, ..FlowKey::default() };
         let mut client = match (rules.sharing, chosen) {
             (Sharing::Shared, _) => {

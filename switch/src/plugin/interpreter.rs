@@ -1,6 +1,7 @@
 //! Runs eBPF (RFC 9669). It checks every access and counts every step itself, so a flaw in the
 //! verifier costs a packet and not the host.
 
+use super::lookups::Lookups;
 use super::map::Map;
 use super::program::{A_MAP, CALL, IN_A_MAP, Instruction, LOAD_WIDE};
 use std::sync::Arc;
@@ -24,6 +25,7 @@ struct Memory<'a> {
     stack: [u8; 512],
     context: [u8; 24],
     maps: &'a [Arc<Map>],
+    lookups: &'a mut Lookups,
 }
 
 fn in_map(map: u64, entry: usize, offset: u64) -> u64 {
@@ -95,6 +97,7 @@ impl Memory<'_> {
         for (n, byte) in (0..).zip(key.iter_mut()) {
             *byte = self.load(key_address.wrapping_add(n), 1)? as u8;
         }
+        self.lookups.add(number as u8, key);
         Some(map.find(key).map_or(0, |entry| in_map(number, entry, 0)))
     }
 }
@@ -172,15 +175,18 @@ fn atomic(
 }
 
 /// Runs an XDP program on `packet`, whose first `meta` bytes are its metadata. None is a fault.
+/// Each key that the program looks up is added to `lookups`.
 pub fn run(
     code: &[Instruction],
     maps: &[Arc<Map>],
     packet: &mut [u8],
     meta: usize,
     now_ns: u64,
+    lookups: &mut Lookups,
 ) -> Option<u64> {
     let context = [meta, packet.len(), 0, 0, 0, 0].map(|offset| PACKET as u32 + offset as u32);
-    let mut memory = Memory { packet, stack: [0; _], context: bytemuck::cast(context), maps };
+    let mut memory =
+        Memory { packet, stack: [0; _], context: bytemuck::cast(context), maps, lookups };
     memory.context[12..].fill(0);
     let (mut registers, mut next) = ([0u64; 16], 0usize);
     (registers[1], registers[10]) = (CONTEXT, STACK + memory.stack.len() as u64);

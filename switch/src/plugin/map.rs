@@ -1,6 +1,6 @@
 //! A plugin's maps. Workers share one and may change its values; an edit of its keys is made on a copy.
 
-use indexmap::IndexMap;
+use crate::CowMap;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -44,12 +44,33 @@ pub enum MapError {
     Missing,
 }
 
+/// A number that no other call gives, and never 0.
+pub(super) fn new_revision() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Relaxed)
+}
+
+#[derive(Clone)]
+struct Entry {
+    value: Arc<[AtomicU64]>,
+    /// The revision with which the operator added the key, and that of the last change of its value.
+    added: u64,
+    revision: u64,
+}
+
+impl Entry {
+    fn words(&self) -> impl Iterator<Item = u64> {
+        self.value.iter().map(|word| word.load(Relaxed))
+    }
+}
+
 #[derive(Clone)]
 pub struct Map {
     pub shape: Shape,
-    entries: IndexMap<Box<[u8]>, Arc<[AtomicU64]>, ahash::RandomState>,
+    entries: CowMap<Box<[u8]>, Entry>,
     /// The prefix lengths that have been in use, the longest first.
     lengths: Vec<u32>,
+    revision: u64,
 }
 
 fn split(key: &[u8]) -> Option<(u32, u128)> {
@@ -73,24 +94,46 @@ fn words(value: &[u8], size: usize) -> Arc<[AtomicU64]> {
 
 impl Map {
     pub fn new(shape: Shape) -> Self {
+        let mut entries = CowMap::new(shape.max_entries);
         let count = if shape.kind == ARRAY { shape.max_entries as u32 } else { 0 };
-        let entry =
-            |index: u32| (index.to_le_bytes().into(), words(&shape.initial, shape.value_size));
-        Self { entries: (0..count).map(entry).collect(), lengths: Vec::new(), shape }
+        for index in 0..count {
+            let (value, revision) = (words(&shape.initial, shape.value_size), new_revision());
+            entries.insert(index.to_le_bytes().into(), Entry { value, added: revision, revision });
+        }
+        Self { entries, lengths: Vec::new(), revision: new_revision(), shape }
+    }
+
+    /// For a map that replaces `old`: an entry that is the same in both does not count as changed.
+    pub fn inherit(&mut self, old: &Self) {
+        for (key, before) in old.entries.iter() {
+            if let Some(entry) = self.entries.get(key).filter(|it| it.words().eq(before.words())) {
+                self.entries.insert(key.clone(), Entry { added: entry.added, ..before.clone() });
+            }
+        }
+    }
+
+    /// Changes with each of the operator's edits.
+    pub(super) fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    /// Changes when an edit changes what `find` gives for the key.
+    pub(super) fn revision_of(&self, key: &[u8]) -> u64 {
+        self.find(key).and_then(|entry| self.entries.by_number(entry)).map_or(0, |it| it.revision)
     }
 
     /// The number of the key's entry.
     pub fn find(&self, key: &[u8]) -> Option<usize> {
         if self.shape.kind != PREFIXES {
-            return self.entries.get_index_of(key);
+            return self.entries.number_of(key);
         }
         let (longest, address) = split(key)?;
         let mut lengths = self.lengths.iter().filter(|&&len| len <= longest);
-        lengths.find_map(|&len| self.entries.get_index_of(&prefix(len, address)[..]))
+        lengths.find_map(|&len| self.entries.number_of(&prefix(len, address)[..]))
     }
 
     pub fn value(&self, entry: usize) -> Option<&[AtomicU64]> {
-        self.entries.get_index(entry).map(|(_, value)| &**value)
+        self.entries.by_number(entry).map(|entry| &*entry.value)
     }
 
     pub fn len(&self) -> usize {
@@ -101,9 +144,12 @@ impl Map {
         self.entries.is_empty()
     }
 
+    /// In the order in which their keys were added.
     pub fn entries(&self) -> impl Iterator<Item = (&[u8], Vec<u8>)> {
-        self.entries.iter().map(|(key, value)| {
-            let bytes = value.iter().flat_map(|word| word.load(Relaxed).to_le_bytes());
+        let mut entries: Vec<_> = self.entries.iter().collect();
+        entries.sort_unstable_by_key(|(_, entry)| entry.added);
+        entries.into_iter().map(|(key, entry)| {
+            let bytes = entry.words().flat_map(u64::to_le_bytes);
             (&**key, bytes.take(self.shape.value_size).collect())
         })
     }
@@ -123,7 +169,8 @@ impl Map {
         if value.len() != self.shape.value_size {
             return Err(MapError::Size);
         }
-        if self.len() == most && !self.entries.contains_key(&key) {
+        let old = self.entries.get(&key);
+        if self.len() == most && old.is_none() {
             return Err(if self.shape.kind == ARRAY {
                 MapError::Index(most - 1)
             } else {
@@ -135,7 +182,13 @@ impl Map {
         {
             self.lengths.insert(at, len);
         }
-        self.entries.insert(key, words(value, value.len()));
+        let revision = new_revision();
+        let added = old.map_or(revision, |old| old.added);
+        let entry = Entry { value: words(value, value.len()), added, revision };
+        if old.is_none_or(|old| old.words().ne(entry.words())) {
+            self.entries.insert(key, entry);
+            self.revision = revision;
+        }
         Ok(())
     }
 
@@ -144,6 +197,8 @@ impl Map {
         if self.shape.kind == ARRAY {
             return self.set(key, &vec![0; self.shape.value_size]);
         }
-        self.entries.swap_remove(&self.own_key(key)?).map(drop).ok_or(MapError::Missing)
+        self.entries.remove(&self.own_key(key)?).ok_or(MapError::Missing)?;
+        self.revision = new_revision();
+        Ok(())
     }
 }

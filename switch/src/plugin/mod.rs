@@ -2,16 +2,19 @@
 
 pub mod interpreter;
 pub mod kernel;
+mod lookups;
 mod map;
 mod program;
 mod verify;
 
+pub use lookups::Lookups;
 pub use map::{Map, MapError, Shape};
 pub use program::{Instruction, Program, ReadError};
 pub use verify::{Refusal, verify};
 
-use crate::FlowKey;
-use crate::wire::{TCP, UDP, ethernet::Ethernet};
+use crate::wire::ethernet::{self, Ethernet};
+use crate::wire::{self, TCP, UDP};
+use crate::{Arrival, FlowKey};
 use bytemuck::{Pod, Zeroable};
 use std::sync::Arc;
 
@@ -24,7 +27,7 @@ const EVERY_PACKET: u32 = 1 << 30;
 
 pub(crate) type Key = [u8; 40];
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Action {
     ByRules,
     /// A host has one other link, so to broadcast is to pass.
@@ -33,6 +36,7 @@ pub(crate) enum Action {
     Chain(u32),
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct Answer {
     pub action: Action,
     pub key: Option<Key>,
@@ -62,6 +66,14 @@ pub(crate) struct View {
 }
 
 impl View {
+    /// In socket mode, the headers are made up.
+    pub(crate) fn of_arrival(Arrival { key, route, direction, .. }: &Arrival, data: &[u8]) -> Self {
+        let link = ethernet::header(route, *direction, ethernet::kind_of(key.client_address()));
+        let made_up = wire::describe(key, *direction, [0; 2], data);
+        let parts = [&link[..], if route.has_packets() { &[][..] } else { &made_up[..] }, data];
+        Self::of(&parts, *direction, Some(key))
+    }
+
     /// The first part is the Ethernet header.
     pub(crate) fn of(parts: &[&[u8]], direction: u8, flow: Option<&FlowKey>) -> Self {
         let len = parts.iter().map(|part| part.len() as u32).sum();
@@ -92,6 +104,8 @@ pub struct Plugin {
     pub program: Arc<Program>,
     /// In the order of the program's.
     pub maps: Vec<Arc<Map>>,
+    /// Each load has its own.
+    revision: u64,
 }
 
 impl Plugin {
@@ -103,17 +117,24 @@ impl Plugin {
             });
             kept.cloned().unwrap_or_else(|| Arc::new(Map::new(shape.clone())))
         };
-        Self { maps: program.maps.iter().map(map).collect(), program: program.into() }
+        let maps = program.maps.iter().map(map).collect();
+        Self { maps, program: program.into(), revision: map::new_revision() }
+    }
+
+    /// Changes when a plugin is loaded, and when the operator changes what these lookups find.
+    pub(crate) fn fingerprint(&self, lookups: &Lookups) -> u64 {
+        lookups.fingerprint(self.revision, &self.maps)
     }
 
     /// Gives None if the program faults, which the verifier should have ruled out.
-    pub(crate) fn run(&self, mut view: View, now_ns: u64) -> Option<Answer> {
+    pub(crate) fn run(&self, mut view: View, now_ns: u64, lookups: &mut Lookups) -> Option<Answer> {
         let result = interpreter::run(
             &self.program.code,
             &self.maps,
             &mut view.bytes[..view.len],
             META,
             now_ns,
+            lookups,
         )? as u32;
         let action = match result & !EVERY_PACKET {
             0 => Action::ByRules,

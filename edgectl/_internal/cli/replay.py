@@ -58,12 +58,16 @@ def command(
         return
     for record in report["logs"]:
         click.echo(record["text"], err=True)
+    for note in report["notes"]:
+        click.echo(f"note: {note['text']}", err=True)
     if report["guessed_sides"]:
         click.echo(
             "note: whoever spoke first was taken for the client; --client PREFIX says who is",
             err=True,
         )
     counts = f"{report['read']} packets read, {report['written']} written"
+    if report["skipped"]:
+        counts += f", {report['skipped']} skipped"
     click.echo(f"{counts}; drops at the gateway: {show_drops(report['drops'])}")
     for chain in report["chains"]:
         counts = "{tenant}/{name}: {started} instances, {messages_in} in, {messages_out} out"

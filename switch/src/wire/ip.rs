@@ -151,7 +151,7 @@ impl<'a> Ip<'a> {
         }
     }
 
-    pub(crate) fn pseudo_sum(&self) -> u32 {
+    pub fn pseudo_sum(&self) -> u32 {
         let add = |start, address| match address {
             IpAddr::V4(address) => sum(start, &address.octets()),
             IpAddr::V6(address) => sum(start, &address.octets()),

@@ -1,6 +1,7 @@
 //! Frames and packets. Lengths are checked in the `parse` functions, and nothing panics after.
 
 pub mod cookie;
+pub mod dhcp;
 pub mod ethernet;
 pub mod ip;
 pub(crate) mod neighbour;

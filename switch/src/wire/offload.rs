@@ -9,12 +9,13 @@ fn put16(bytes: &mut [u8], at: usize, value: u16) {
     bytes[at..at + 2].copy_from_slice(&value.to_be_bytes());
 }
 
-fn checksum_at(protocol: u8) -> Option<usize> {
+/// Where a protocol's header has the checksum that hardware can fill in.
+pub fn checksum_at(protocol: u8) -> Option<usize> {
     [(TCP, 16), (UDP, 6)].iter().find(|(it, _)| *it == protocol).map(|&(_, at)| at)
 }
 
 /// Fills in the checksum at `offset` after `start`, which holds the pseudo-header's sum.
-pub(crate) fn finish_checksum(frame: &mut [u8], start: usize, offset: usize) -> Option<()> {
+pub fn finish_checksum(frame: &mut [u8], start: usize, offset: usize) -> Option<()> {
     let checksum = checksum(sum(0, frame.get(start..)?));
     let checksum = if checksum == 0 { 0xffff } else { checksum };
     put16(frame.get_mut(start + offset..start + offset + 2)?, 0, checksum);

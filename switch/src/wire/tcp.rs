@@ -6,10 +6,10 @@ use crate::Dropped::{self, Malformed};
 use crate::Reset;
 
 pub(crate) const FIN: u8 = 1;
-pub(crate) const SYN: u8 = 2;
+pub const SYN: u8 = 2;
 pub(crate) const RST: u8 = 4;
 pub(crate) const PSH: u8 = 8;
-pub(crate) const ACK: u8 = 16;
+pub const ACK: u8 = 16;
 pub(crate) const CWR: u8 = 128;
 
 #[derive(Debug, PartialEq)]

@@ -5,6 +5,7 @@ import os
 import random
 import re
 import signal
+import ssl
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -69,6 +70,28 @@ def test_streams_in_socket_mode_get_headers(serve, chain, tmp_path, edgectl):
     assert "no group `b`" in edgectl("capture", "test", "--after", "b", home=host.home, status=1)
 
 
+def test_a_stage_names_a_place_only_at_the_edge_of_its_group(serve, chain, tmp_path, edgectl):
+    whole = serve(chain("tcp", "tls", "echo", listen="tcp/7000"), isolation="process")
+    said = edgectl("capture", "test", "--after", "tls", home=whole.home, status=1)
+    assert "`tls` and `echo` are both in group `main`" in said
+    assert "`group: inner` to `echo`" in said
+    assert "Did you mean `tls`?" in edgectl(
+        "capture", "test", "--after", "tsl", home=whole.home, status=1
+    )
+
+    advised = chain("tcp", "tls", {"use": "echo", "group": "inner"}, listen="tcp/7000")
+    host, context = serve(advised, isolation="process"), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    for where in (["--after", "tls"], ["--before", "echo"]):
+        with (
+            capturing(host, tmp_path / "seen", "test", "-c", "2", *where),
+            context.wrap_socket(host.connect()) as sock,
+        ):
+            sock.sendall(b"plain text")
+            assert sock.recv(99) == b"plain text"
+        assert (tmp_path / "seen").read_bytes().count(b"plain text") == 2
+
+
 def test_a_replay_keeps_the_capture_s_clock(replay, chain):
     asks = [frame(udp(source, SERVICE[4], (5000, 7000))) for source in (A, A, B, A, A)]
     passed = replay(asks, ROOT / "chains/counter.yaml", times=[0, 29, 30, 86_400, 5], client=None)
@@ -105,7 +128,7 @@ def test_damaged_frames_are_counted_and_damaged_files_named(middlebox, replay, e
 
     good, before = (tmp_path / "in.pcap").read_bytes(), (tmp_path / "out.pcap").read_bytes()
     for content, message in [
-        (good[:-3], "bad: packet 3000"),
+        (good[:32] + b"\xff" * 8 + bytes(2 << 20), "bad: packet 1: its length is impossible"),
         (gzip.compress(good), "unpack it"),
         (b"", "not a pcap"),
     ]:

@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import signal
 import struct
 import sys
@@ -16,15 +17,50 @@ from edgectl._internal.errors import Mistake, shown, suggest
 _STATISTICS, _PACKET = 5, 6
 
 
+def _boundary(chain: dict[str, Any], word: str, is_after: bool) -> int:
+    """The index of the group that follows the place before or after this group or stage."""
+    groups = chain["groups"]
+    prefixes = ["required/" * group["required"] for group in groups]
+    group_names = [prefix + group["name"] for prefix, group in zip(prefixes, groups, strict=True)]
+    choose = max if is_after else min
+    if word in group_names:
+        return choose(index for index, name in enumerate(group_names) if name == word) + is_after
+
+    stages = [
+        [prefix + stage["name"] for stage in group["stages"]]
+        for prefix, group in zip(prefixes, groups, strict=True)
+    ]
+    places = [
+        (index, position)
+        for index, names in enumerate(stages)
+        for position, name in enumerate(names)
+        if name == word
+    ]
+    if not places:
+        known = dict.fromkeys(itertools.chain(group_names, *stages))
+        cause = f"chain {chain['name']} has no group {shown(word)}, and no such stage"
+        raise Mistake(cause, fix=suggest(word, known))
+    index, position = choose(places)
+    own, split = stages[index], position + is_after
+    if split in (0, len(own)):
+        return index + is_after
+    moved = ", ".join(map(shown, own[split:]))
+    raise Mistake(
+        f"{shown(own[split - 1])} and {shown(own[split])} are both in group "
+        f"{shown(group_names[index])}, and the host sees traffic only between groups",
+        fix=f"In the chain's file, add a line such as `group: inner` to {moved}, "
+        "and serve the chain again.",
+    )
+
+
 def _edge(chain: dict[str, Any], before: str | None, after: str | None) -> dict[str, Any]:
-    name, groups = chain["name"], chain["groups"]
-    names = ["required/" * group["required"] + group["name"] for group in groups]
     word = before or after
-    if word is not None and word not in names:
-        raise Mistake(
-            f"chain {name} has no group {shown(word)}", fix=suggest(word, dict.fromkeys(names))
+    group = _boundary(chain, word, bool(after)) if word else 0
+    if group == len(chain["groups"]) and not chain["matches"]:
+        click.echo(
+            "note: a service's traffic ends in its last stage, so little passes after it",
+            err=True,
         )
-    group = len(names) - names[::-1].index(after) if after else names.index(before or names[0])
     return {"chain": full_name(chain), "group": group}
 
 
@@ -39,8 +75,14 @@ def _blocks(stream: BufferedIOBase) -> Iterator[tuple[int, bytes]]:
 
 @click.command("capture")
 @click.argument("name", metavar="[CHAIN]", required=False, shell_complete=target.complete_chain)
-@click.option("--before", metavar="GROUP", help="Between this group and the one before it.")
-@click.option("--after", metavar="GROUP", help="Between this group and the next.")
+@click.option(
+    "--before",
+    metavar="GROUP|STAGE",
+    help="Before this group, or the group that this stage starts.",
+)
+@click.option(
+    "--after", metavar="GROUP|STAGE", help="After this group, or the group that this stage ends."
+)
 @click.option(
     "-o",
     "-w",

@@ -26,7 +26,7 @@ pub struct Arguments {
 
 pub fn run(Arguments { from, to, len, clients, seconds, rate }: Arguments) -> Result<()> {
     let options = Options { workers: 1, promiscuous: true, xdp_filter: &[] };
-    let open = |name| anyhow::Ok(port::open(&format!("packet:{name}"), &options)?.0.remove(0));
+    let open = |name| anyhow::Ok(port::open(&format!("packet:{name}"), &options)?.ports.remove(0));
     let (from, to) = (open(from)?, open(to)?);
     let mut all: Vec<_> = (0..clients).map(|client| frames::from_client(client, len)).collect();
     let (mut rng, mut tally) = (fastrand::Rng::with_seed(1), Tally::default());

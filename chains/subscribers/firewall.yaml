@@ -13,3 +13,5 @@ kiosk:
     firewall:
       rules:
         - {action: accept, direction: out, port: [53, 443]}
+        # Lets it renew its DHCP lease with a server on its own network.
+        - {action: accept, direction: out, proto: udp, source_port: 68, port: 67, destination: 198.18.0.0/24}

@@ -1,6 +1,7 @@
 //! Opens each worker's gateway, and keeps it listening for what the chains claim.
 
 use crate::claims::Wanted;
+use crate::counters::Counters;
 use crate::manifest::Manifest;
 use crate::worker::{Desk, Worker};
 use anyhow::{Result, anyhow, ensure};
@@ -8,9 +9,11 @@ use std::collections::{HashMap, HashSet};
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use switch::port::{self, Filter, Port};
+use switch::port::{self, Filter, LossMeter, Opened, Port, hazards::Hazard};
 use switch::tap::{Tapped, Taps};
-use switch::{Claim, Gateway, Listener, MAX_LISTENERS, PacketGateway, Part, SocketGateway};
+use switch::{
+    Claim, Dropped, Gateway, Listener, MAX_LISTENERS, PacketGateway, Part, SocketGateway,
+};
 
 pub enum Mode {
     Sockets(IpAddr),
@@ -31,13 +34,30 @@ pub(crate) struct Gateways {
     /// Each link's name, with the kind of its ports.
     pub ports: Vec<String>,
     pub filter: Option<Arc<Filter>>,
+    /// What the operator should hear of the links at the start.
+    pub hazards: Vec<Hazard>,
+    losses: Vec<LossMeter>,
     /// With the index of its listeners.
     claimed: HashMap<Claim, usize>,
 }
 
 impl Gateways {
     pub(crate) fn new(mode: Mode) -> Self {
-        Self { mode, ports: Vec::new(), filter: None, claimed: HashMap::new() }
+        Self {
+            mode,
+            ports: Vec::new(),
+            filter: None,
+            hazards: Vec::new(),
+            losses: Vec::new(),
+            claimed: HashMap::new(),
+        }
+    }
+
+    /// The frames that the kernel or a card dropped for want of room, and that no worker has counted.
+    pub(crate) fn kernel_losses(&self) -> Counters {
+        let (counters, lost) = (Counters::default(), self.losses.iter().map(|meter| meter()));
+        counters.drop_many(Dropped::PortFull, lost.sum::<u64>() as usize);
+        counters
     }
 
     /// One for each worker.
@@ -55,10 +75,13 @@ impl Gateways {
         );
         let mut open = |name: &String, index: u8| -> Result<Vec<Box<dyn Port>>> {
             let options = port::Options { workers, promiscuous: uplink.is_some(), xdp_filter };
-            let (ports, kind) = port::open(name, &options).map_err(|error| {
-                anyhow!("cannot use interface {name:?}: {error}{}", interface_advice(&error))
-            })?;
+            let Opened { ports, kind, losses, hazards } =
+                port::open(name, &options).map_err(|error| {
+                    anyhow!("cannot use interface {name:?}: {error}{}", interface_advice(&error))
+                })?;
             self.ports.push(format!("{} ({kind})", port::link_name(name)));
+            self.losses.extend(losses);
+            self.hazards.extend(hazards);
             if index == 0 {
                 self.filter = ports[0].filter();
             }
@@ -69,7 +92,11 @@ impl Gateways {
         };
         let clients = open(interface, 0)?;
         let mut uplinks = uplink.as_ref().map_or(Ok(Vec::new()), |name| open(name, 1))?.into_iter();
-        let gateway = |port| Box::new(PacketGateway::new(port, uplinks.next(), [])) as _;
+        let requests = Arc::default();
+        let gateway = |port| {
+            Box::new(PacketGateway::new(port, uplinks.next(), []).sharing(Arc::clone(&requests)))
+                as _
+        };
         Ok(clients.into_iter().map(gateway).collect())
     }
 

@@ -62,6 +62,7 @@ impl Intake<'_> {
         {
             return Err(Dropped::Malformed);
         }
+        let is_verified = frame.checksum_is_verified && ip.fragment.is_none();
         if let Some(fragment) = ip.fragment {
             let Some(whole) = reassembly.add(&ip, fragment, link.vlans, self.now_ns)? else {
                 return Ok(());
@@ -92,7 +93,7 @@ impl Intake<'_> {
         };
         let claim = Claim { address: ip.destination, protocol, port: service_port };
         let chain = self.links.claims.chains.get(&claim).map_or(Arrival::UNCLAIMED, |&chain| chain);
-        if !ip.has_good_checksum() {
+        if !is_verified && !ip.has_good_checksum() {
             return Err(Dropped::Checksum);
         }
         let (client, service) = (FlowKey::octets(client), FlowKey::octets(ip.destination));

@@ -2,6 +2,7 @@
 //!
 //! What is addressed to a service is an endpoint's. With an uplink, everything else passes through.
 
+mod dhcp_requests;
 mod endpoint;
 mod through;
 
@@ -11,10 +12,12 @@ use crate::wire::ip::{Fragment, Ip};
 use crate::wire::reassembly::Reassembly;
 use crate::wire::tcp;
 use crate::{Claim, Claims, Dropped, FlowKey, Gateway, Part, Reset, Route, Sent, Sink};
+use dhcp_requests::DhcpRequests;
 use mma::abi::{FORWARD, MAX_LEN, REPLY};
 use std::cell::Cell;
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 pub struct PacketGateway {
     links: Links,
@@ -28,6 +31,9 @@ struct Links {
     clients: Box<dyn Port>,
     uplink: Option<Box<dyn Port>>,
     claims: Claims,
+    dhcp: Arc<DhcpRequests>,
+    /// When the last batch was received, which is near enough for a DHCP request's age.
+    now_ns: u64,
     /// Fragment identifiers are a keyed hash of this count, so that they cannot be guessed.
     sent: Cell<u64>,
     hasher: RandomState,
@@ -53,8 +59,15 @@ impl PacketGateway {
         let mut origins: Vec<_> = of(FORWARD, &*clients).collect();
         origins.extend(uplink.iter().flat_map(|port| of(REPLY, &**port)));
         let (sent, hasher) = (Cell::new(0), RandomState::new());
-        let links = Links { clients, uplink, claims, sent, hasher };
+        let links =
+            Links { clients, uplink, claims, dhcp: Arc::default(), now_ns: 0, sent, hasher };
         Self { links, origins, reassembly: Reassembly::default(), scratch: vec![0; MAX_LEN] }
+    }
+
+    /// For gateways on the same links, since a DHCP request and its answer may reach different ones.
+    pub fn sharing(mut self, requests: Arc<DhcpRequests>) -> Self {
+        self.links.dhcp = requests;
+        self
     }
 }
 
@@ -144,6 +157,7 @@ impl Gateway for PacketGateway {
 
     fn receive(&mut self, index: usize, now_ns: u64, sink: &mut dyn Sink) {
         let (direction, index) = self.origins[index];
+        self.links.now_ns = now_ns;
         let Ok(port) = self.links.exit(direction ^ 1) else { return };
         let mut intake = Intake { links: &self.links, direction, now_ns, sink };
         let lost = port.receive(index, &mut |frame| {

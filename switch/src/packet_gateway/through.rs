@@ -2,13 +2,14 @@
 
 use super::{Intake, Links};
 use crate::port::Frame;
+use crate::wire::dhcp;
 use crate::wire::ethernet::{self, Ethernet};
 use crate::wire::ip::Ip;
 use crate::wire::offload;
 use crate::wire::reassembly::Reassembly;
 use crate::wire::transit::{self, Transit};
 use crate::{Arrival, Dropped, FlowKey, Route, Sent};
-use mma::abi::FORWARD;
+use mma::abi::{FORWARD, REPLY};
 
 /// What every IPv6 path carries. Nothing further on may cut a fragment again.
 const IPV6_MTU: usize = 1280;
@@ -26,12 +27,18 @@ impl Intake<'_> {
         link.route.macs.rotate_left(direction.into());
         link.route.seen = 1 << direction;
         link.route.mtu = self.links.clients.link().mtu as u32;
-        let Some((ip, bytes)) = packet.filter(|(ip, _)| !transit::is_chatter(ip)) else {
+        let is_for_chains = |(ip, _): &(Ip, &[u8])| {
+            !transit::is_chatter(ip) && !self.is_awaited_dhcp_answer(frame, &link, ip)
+        };
+        let Some((ip, bytes)) = packet.filter(is_for_chains) else {
             let header = ethernet::header(&link.route, direction, link.kind);
-            return match self.sink.lets_pass([&header, link.payload], direction) {
-                true => self.pass(&link, link.payload),
-                false => Ok(()),
-            };
+            if !self.sink.lets_pass([&header, link.payload], direction) {
+                return Ok(());
+            }
+            if let Some((ip, _)) = &packet {
+                self.links.note_dhcp_request(&link.route, link.vlans, direction, ip);
+            }
+            return self.pass(&link, link.payload);
         };
         if let Some((protocol, size)) = frame.segments {
             // The sender's sizes are the ones that fit the path, and only this frame tells them.
@@ -46,11 +53,11 @@ impl Intake<'_> {
             });
         }
         let Some(fragment) = ip.fragment else {
-            return if self.offer(&link, (ip, bytes))? {
-                Ok(())
-            } else {
-                self.pass(&link, link.payload)
-            };
+            if self.offer(&link, (ip, bytes))? {
+                return Ok(());
+            }
+            self.links.note_dhcp_request(&link.route, link.vlans, direction, &ip);
+            return self.pass(&link, link.payload);
         };
         if !self.sink.may_want(&transit::addresses(&ip, direction, link.vlans)) {
             return self.pass(&link, link.payload);
@@ -65,6 +72,13 @@ impl Intake<'_> {
         } else {
             self.links.let_out(&link.route, direction, whole)
         }
+    }
+
+    fn is_awaited_dhcp_answer(&self, frame: &Frame, link: &Ethernet, ip: &Ip) -> bool {
+        self.direction == REPLY
+            && dhcp::Answer::parse(ip).is_some_and(|answer| {
+                frame.segments.is_none() && self.links.dhcp.admit(&answer, link, self.now_ns)
+            })
     }
 
     /// Returns whether the lookup has dealt with it.
@@ -101,7 +115,18 @@ impl Links {
     ) -> Result<Sent, Dropped> {
         let own = Transit::of(&packet.0, direction, key.vlans).ok().filter(|it| it.key == *key);
         let flags = own.filter(|_| !transit::is_chatter(&packet.0)).ok_or(Dropped::Forged)?.flags;
+        self.note_dhcp_request(route, key.vlans, direction, &packet.0);
         self.let_out(route, direction, packet).map(|()| Sent { next: None, flags })
+    }
+
+    /// For a packet that is about to leave: a request that a chain refuses must open nothing.
+    fn note_dhcp_request(&self, route: &Route, vlans: [u16; 2], direction: u8, ip: &Ip) {
+        if direction == FORWARD
+            && let Some(request) = dhcp::Request::parse(ip)
+        {
+            let [_, _, _, _, _, _, station @ ..] = route.macs[usize::from(FORWARD)];
+            self.dhcp.note(&request, station, vlans, self.now_ns);
+        }
     }
 
     fn let_out(

@@ -1,7 +1,7 @@
 //! A port on any Ethernet interface: a packet socket, which receives into a mapped ring.
 
 use super::interface::{Interface, bind, get_option, set_option};
-use super::{BATCH_BYTES, BATCH_FRAMES, Frame, Link, Options, Port};
+use super::{BATCH_BYTES, BATCH_FRAMES, Frame, Link, LossMeter, Options, Port};
 use crate::Dropped;
 use crate::gather::Gather;
 use crate::socket_gateway::SOCKET_BUFFER;
@@ -13,7 +13,8 @@ use socket2::Socket;
 use std::cell::{Cell, RefCell};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 /// A frame that is too long for a slot waits whole in the socket's own queue.
 const SLOT: usize = 2048;
@@ -26,12 +27,20 @@ const NEEDS_CHECKSUM: u8 = 1;
 const WITH_ECN: u8 = 0x80;
 
 pub struct AfPacket {
-    socket: Socket,
+    socket: Arc<Socket>,
     link: Link,
     ring: MmapRaw,
     next: Cell<usize>,
     long_frame: RefCell<Vec<u8>>,
     outgoing: RefCell<Gather>,
+}
+
+/// The frames that found no room in the socket's ring since anyone last asked.
+fn take_drops(socket: &Socket) -> u32 {
+    // SAFETY: it is two integers.
+    let counts =
+        unsafe { get_option::<libc::tpacket_stats>(socket, SOL_PACKET, libc::PACKET_STATISTICS) };
+    counts.map_or(0, |counts| counts.tp_drops)
 }
 
 impl AfPacket {
@@ -87,12 +96,21 @@ impl AfPacket {
         bind(&socket, address)?;
         let (next, long_frame) = (Cell::new(0), RefCell::new(vec![0; 66 << 10]));
         Ok(Self {
-            socket,
+            socket: socket.into(),
             link: interface.link,
             ring,
             next,
             long_frame,
             outgoing: RefCell::default(),
+        })
+    }
+
+    /// `receive` hears of a loss only with the next frame, and so not of those at a burst's end.
+    pub(super) fn loss_meter(&self) -> LossMeter {
+        let (socket, total) = (self.socket.clone(), AtomicU64::new(0));
+        Box::new(move || {
+            let new = take_drops(&socket).into();
+            total.fetch_add(new, Ordering::Relaxed) + new
         })
     }
 
@@ -136,7 +154,11 @@ impl AfPacket {
             (u32::from(kind) << 16 | u32::from(header.tp_vlan_tci)).to_be_bytes()
         });
         if from.sll_pkttype != libc::PACKET_OUTGOING {
-            sink(Frame { bytes, tag, truncated: bytes.len() < header.tp_len as usize, segments });
+            let truncated = bytes.len() < header.tp_len as usize;
+            // A run of segments was never on a wire as it is, so no checksum of its own is due.
+            let checksum_is_verified =
+                segments.is_some() || header.tp_status & libc::TP_STATUS_CSUM_VALID != 0;
+            sink(Frame { bytes, tag, truncated, segments, checksum_is_verified });
         }
         Some(bytes.len())
     }
@@ -174,14 +196,7 @@ impl Port for AfPacket {
             // The link went down. The socket goes on by itself when it is back.
             let _ = self.socket.take_error();
         }
-        if seen & libc::TP_STATUS_LOSING == 0 {
-            return 0;
-        }
-        // SAFETY: it is two integers.
-        let counts = unsafe {
-            get_option::<libc::tpacket_stats>(&self.socket, SOL_PACKET, libc::PACKET_STATISTICS)
-        };
-        counts.map_or(0, |counts| counts.tp_drops as usize)
+        if seen & libc::TP_STATUS_LOSING == 0 { 0 } else { take_drops(&self.socket) as usize }
     }
 
     fn send(&self, parts: &[&[u8]]) -> Result<(), Dropped> {

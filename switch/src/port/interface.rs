@@ -1,20 +1,16 @@
 //! What the kernel says of a network interface, and socket calls that no library wraps.
 
-use super::Link;
+use super::devices::Device;
+use super::{Link, LossMeter, ethtool};
 use nix::errno::Errno;
 use nix::net::if_::if_nametoindex;
 use socket2::{Domain, Socket, Type};
 use std::io;
 use std::os::fd::AsRawFd;
-
-const ETHTOOL_GFLAGS: u32 = 0x25;
-const ETHTOOL_SFLAGS: u32 = 0x26;
-const ETHTOOL_SGRO: u32 = 0x2c;
-const ETH_FLAG_RXVLAN: u32 = 1 << 8;
-const ETH_FLAG_LRO: u32 = 1 << 15;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub(crate) struct Interface {
-    name: String,
+    pub name: String,
     pub index: u32,
     pub link: Link,
 }
@@ -51,17 +47,18 @@ pub(crate) fn bind<T>(socket: &Socket, address: T) -> io::Result<()> {
     Ok(Errno::result(result).map(drop)?)
 }
 
-fn ask(
+/// For an ethtool request, `data` holds the command and has room for all of its answer.
+pub(super) fn ask(
     name: &str,
     request: libc::c_ulong,
-    data: &mut [u32; 2],
+    data: &mut [u32],
 ) -> io::Result<libc::__c_anonymous_ifr_ifru> {
     let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
     // SAFETY: zero is valid for this C structure.
     let mut question: libc::ifreq = unsafe { std::mem::zeroed() };
     question.ifr_name.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte as _);
     question.ifr_ifru.ifru_data = data.as_mut_ptr().cast();
-    // SAFETY: the requests that are used take an `ifreq`, and ethtool's a command and a value in it.
+    // SAFETY: the requests that are used take an `ifreq`, and ethtool's stay within `data`.
     Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), request as _, &mut question) })?;
     Ok(question.ifr_ifru)
 }
@@ -72,8 +69,8 @@ impl Interface {
         // SAFETY: each request fills in the field that is read.
         let (hardware, mtu) = unsafe {
             (
-                ask(name, libc::SIOCGIFHWADDR, &mut [0; 2])?.ifru_hwaddr,
-                ask(name, libc::SIOCGIFMTU, &mut [0; 2])?.ifru_mtu,
+                ask(name, libc::SIOCGIFHWADDR, &mut [])?.ifru_hwaddr,
+                ask(name, libc::SIOCGIFMTU, &mut [])?.ifru_mtu,
             )
         };
         if hardware.sa_family != libc::ARPHRD_ETHER {
@@ -84,21 +81,26 @@ impl Interface {
     }
 
     /// Has the card leave VLAN tags in the frames, for a port that would not get them otherwise.
+    /// If that fails, it is among the link's hazards.
     pub(crate) fn keep_tags(&self) {
-        self.turn_off(ETH_FLAG_RXVLAN);
+        let _ = ethtool::turn_off(&self.name, &[ethtool::TAG_STRIPPING]);
     }
 
-    /// Has the card not join packets, since the gateway cannot split those of a tunnel again.
+    /// Has the card and the kernel not join packets. If that fails, it is among the link's hazards.
     pub(crate) fn keep_apart(&self) {
-        self.turn_off(ETH_FLAG_LRO);
-        let _ = ask(&self.name, libc::SIOCETHTOOL, &mut [ETHTOOL_SGRO, 0]);
+        let _ = ethtool::turn_off(&self.name, &ethtool::JOINING);
     }
 
-    fn turn_off(&self, flag: u32) {
-        let mut flags = [ETHTOOL_GFLAGS, 0];
-        if ask(&self.name, libc::SIOCETHTOOL, &mut flags).is_ok() {
-            let _ = ask(&self.name, libc::SIOCETHTOOL, &mut [ETHTOOL_SFLAGS, flags[1] & !flag]);
-        }
+    /// Counts the frames that the card misses from now on, for a port that supplies its buffers.
+    pub(crate) fn missed_frames(&self) -> LossMeter {
+        let index = self.index;
+        let read = move || Some(Device::all().ok()?.iter().find(|it| it.index == index)?.missed);
+        let (last, total) = (AtomicU64::new(read().unwrap_or(0)), AtomicU64::new(0));
+        Box::new(move || {
+            // Some drivers start their counts again when the card is reset.
+            let new = read().map_or(0, |now| now.saturating_sub(last.swap(now, Relaxed)));
+            total.fetch_add(new, Relaxed) + new
+        })
     }
 
     /// A socket that has the interface take all multicast frames, or all frames, while it is open.

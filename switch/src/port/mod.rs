@@ -1,6 +1,9 @@
 //! Ways to an Ethernet link, behind one trait.
 
 mod af_packet;
+mod devices;
+mod ethtool;
+pub mod hazards;
 mod interface;
 mod memory;
 mod netmap;
@@ -12,6 +15,7 @@ pub use xdp::Filter;
 
 use crate::Dropped;
 use af_packet::AfPacket;
+use hazards::{Hazard, Kind};
 use interface::Interface;
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -30,11 +34,14 @@ pub struct Frame<'a> {
     pub truncated: bool,
     /// The protocol and the size of the packets that the sender left to the hardware to cut it into.
     pub segments: Option<(u8, usize)>,
+    /// Whether the card or the kernel vouches for the TCP or UDP checksum. The field itself may then
+    /// be wrong: a card that joins segments (LRO) checks each, and leaves the first one's there.
+    pub checksum_is_verified: bool,
 }
 
 impl<'a> Frame<'a> {
     pub fn whole(bytes: &'a [u8]) -> Self {
-        Self { bytes, tag: None, truncated: false, segments: None }
+        Self { bytes, tag: None, truncated: false, segments: None, checksum_is_verified: false }
     }
 }
 
@@ -73,11 +80,20 @@ pub struct Options<'a> {
     pub xdp_filter: &'a [u8],
 }
 
-/// A port for each worker, and the name of their kind.
-pub type Opened = (Vec<Box<dyn Port>>, &'static str);
+/// Gives the number of frames that were lost so far before a port could read them, beyond those that
+/// `Port::receive` has reported. It asks the kernel, so it is not for a worker to call.
+pub type LossMeter = Box<dyn Fn() -> u64 + Send + Sync>;
 
-fn boxed<P: Port + 'static>(ports: Vec<P>, kind: &'static str) -> Opened {
-    (ports.into_iter().map(|port| Box::new(port) as _).collect(), kind)
+pub struct Opened {
+    /// One for each worker.
+    pub ports: Vec<Box<dyn Port>>,
+    pub kind: &'static str,
+    pub losses: Vec<LossMeter>,
+    pub hazards: Vec<Hazard>,
+}
+
+fn boxed<P: Port + 'static>(ports: Vec<P>) -> Vec<Box<dyn Port>> {
+    ports.into_iter().map(|port| Box::new(port) as _).collect()
 }
 
 /// What `open` takes, without the kind of port before it.
@@ -87,21 +103,26 @@ pub fn link_name(name: &str) -> &str {
 
 /// `name` is an interface, with or without `packet:`, `xdp:` or `netmap:` before it, or a VALE port.
 pub fn open(name: &str, options: &Options) -> io::Result<Opened> {
-    let packet =
-        |interface: &Interface| Ok(boxed(AfPacket::open(interface, options)?, "AF_PACKET"));
+    let packet = |name| {
+        let interface = Interface::find(name)?;
+        let ports = AfPacket::open(&interface, options)?;
+        Ok(Opened {
+            losses: ports.iter().map(AfPacket::loss_meter).collect(),
+            ports: boxed(ports),
+            kind: "AF_PACKET",
+            hazards: hazards::of_open(&interface, Kind::Packet, options.promiscuous),
+        })
+    };
     match name.split_once(':') {
-        Some(("packet", name)) => packet(&Interface::find(name)?),
-        Some(("xdp", name)) => xdp::open(&Interface::find(name)?, options, false),
+        Some(("packet", name)) => packet(name),
+        Some(("xdp", name)) => xdp::open(&Interface::find(name)?, options),
         Some(("netmap", name)) => netmap::open(name, options),
         Some((switch, _)) if switch.starts_with("vale") => netmap::open(name, options),
         Some(_) => Err(io::Error::other(
             "only packet:, xdp:, netmap: or a VALE switch may come before a name",
         )),
-        None => {
-            // XDP without zero-copy is for virtual links, whose peers' VLAN tags it cannot see.
-            let interface = Interface::find(name)?;
-            xdp::open(&interface, options, true).or_else(|_| packet(&interface))
-        }
+        // XDP is never chosen unasked: it can reset a card, and put the host's own traffic at risk.
+        None => packet(name),
     }
 }
 

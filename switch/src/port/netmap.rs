@@ -1,8 +1,11 @@
 //! netmap: a card, a port of a VALE switch, or an end of a pipe. This speaks version 14 of its
 //! interface, whose structures `net/netmap.h` describes.
 
+use super::hazards::{self, Kind};
 use super::interface::Interface;
-use super::{BATCH_BYTES, BATCH_FRAMES, Frame, Link, Opened, Options, Port, join, relay, total};
+use super::{
+    BATCH_BYTES, BATCH_FRAMES, Frame, Link, Opened, Options, Port, boxed, join, relay, total,
+};
 use crate::Dropped;
 use crate::wire::offload;
 use bytemuck::Zeroable;
@@ -14,7 +17,6 @@ use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::Arc;
 
 const CONTROL: libc::Ioctl = nix::request_code_readwrite!(b'i', 151, size_of::<Request>());
 const SYNC_SENDING: libc::Ioctl = nix::request_code_none!(b'i', 148);
@@ -157,26 +159,28 @@ struct Netmap {
     link: Link,
     receiving: Vec<Ring>,
     sending: Option<Ring>,
-    _listener: Option<Arc<Socket>>,
+    /// Holds the card in promiscuous mode, or has it take all multicast frames.
+    listener: Option<Socket>,
 }
 
 pub(crate) fn open(name: &str, options: &Options) -> io::Result<Opened> {
     let is_card = !name.contains([':', '{', '}']);
-    let (link, listener) = if is_card {
-        let interface = Interface::find(name)?;
-        interface.keep_tags();
-        (interface.link, Some(Arc::new(interface.listener(options.promiscuous)?)))
+    let card = is_card.then(|| Interface::find(name)).transpose()?;
+    let link = if let Some(card) = &card {
+        card.keep_tags();
+        // Without a driver of its own, netmap gets packets after GRO, and its buffers are short.
+        card.keep_apart();
+        card.link
     } else {
         // A local address that is the same after a restart.
         let mut hasher = DefaultHasher::new();
         name.hash(&mut hasher);
         let [a, b, c, d, e, ..] = hasher.finish().to_be_bytes();
-        (Link { mac: Some([2, a, b, c, d, e]), mtu: 1500 }, None)
+        Link { mac: Some([2, a, b, c, d, e]), mtu: 1500 }
     };
     let wish = if is_card { 0 } else { options.workers.min(MAX_RINGS) as u16 };
     let (first, [sending, receiving]) = Ring::open(name, 0, SENDING_ONLY, wish)?;
-    let port =
-        |_| Netmap { link, receiving: Vec::new(), sending: None, _listener: listener.clone() };
+    let port = |_| Netmap { link, receiving: Vec::new(), sending: None, listener: None };
     let mut ports: Vec<_> = (0..options.workers).map(port).collect();
     ports[0].sending = Some(first);
     for (index, port) in (1..sending).zip(&mut ports[1..]) {
@@ -186,8 +190,15 @@ pub(crate) fn open(name: &str, options: &Options) -> io::Result<Opened> {
         let (ring, _) = Ring::open(name, index, RECEIVING_ONLY, wish)?;
         ports[usize::from(index) % options.workers].receiving.push(ring);
     }
-    let ports = ports.into_iter().map(|port| Box::new(port) as _).collect();
-    Ok((relay::share(ports, sending.into())?, "netmap"))
+    let (mut losses, mut hazards) = (Vec::new(), Vec::new());
+    if let Some(card) = &card {
+        // This comes last, since some drivers forget the mode as they reset the card for netmap.
+        ports[0].listener = Some(card.listener(options.promiscuous)?);
+        losses.push(card.missed_frames());
+        hazards = hazards::of_open(card, Kind::Netmap, options.promiscuous);
+    }
+    let ports = relay::share(boxed(ports), sending.into())?;
+    Ok(Opened { ports, kind: "netmap", losses, hazards })
 }
 
 impl Port for Netmap {

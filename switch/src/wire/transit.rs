@@ -21,17 +21,24 @@ pub(crate) fn is_chatter(ip: &Ip) -> bool {
     match ip.destination {
         IpAddr::V4(to) => to.is_broadcast() || to.octets()[..3] == [224, 0, 0],
         IpAddr::V6(to) => {
+            let is_from_link =
+                matches!(ip.source, IpAddr::V6(from) if from.is_unicast_link_local());
             // A hop limit of 255 shows that neighbour discovery comes from this link.
             // A router would forward one between global addresses, so that may be only a short one.
-            let is_local = to.is_unicast_link_local()
-                || matches!(ip.source, IpAddr::V6(from) if from.is_unicast_link_local());
+            let is_local = to.is_unicast_link_local() || is_from_link;
             let is_discovery = (ip.protocol, ip.hop_limit, ip.fragment) == (ICMP6, 255, None)
                 && match ip.payload {
                     [135 | 136, 0, ..] if ip.payload.len() <= 40 => true,
                     [133..=137, 0, ..] => is_local,
                     _ => false,
                 };
-            is_discovery || to.segments()[0] & 0xff0f == 0xff02
+            // MLD's queries and version 1 reports go to the group that they are about, of any scope.
+            let is_listener_discovery = (ip.protocol, ip.hop_limit, ip.fragment)
+                == (ICMP6, 1, None)
+                && matches!(ip.payload, [130..=132 | 143, 0, ..])
+                && is_from_link
+                && (to.is_multicast() || to.is_unicast_link_local());
+            is_discovery || is_listener_discovery || to.segments()[0] & 0xff0f == 0xff02
         }
     }
 }

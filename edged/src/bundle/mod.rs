@@ -1,19 +1,24 @@
 //! Opens a bundle, and checks its manifest and its images. Nothing in it is written to a disk.
 
+mod layers;
 mod oci;
 
 use crate::lines::Lines;
 use crate::manifest::{FORMAT, MAX_STAGES, Manifest};
 use anyhow::{Context, Result, bail, ensure};
+use layers::Layers;
 use mma::abi;
 use oci::{Files, MAX_FILES, find_artifact, parse};
 use pool::{Image, Isolation};
 use serde::Deserialize;
 use std::env::consts::ARCH;
-use std::{collections::HashMap, fs::File, io::Read, path::Path};
+use std::{fmt, fs::File, io::Read, path::Path};
 
+/// The format in which an image or its source lines may be joined from slices of layers.
+const SLICED_FORMAT: u64 = 2;
 const MAX_SIZE: u64 = 512 << 20;
 const MAX_LINES: usize = 32 << 20;
+const MICRO_VMS: [Isolation; 2] = [Isolation::Firecracker, Isolation::Unikraft];
 const ARTIFACT_TYPE: &str = "application/vnd.edgectl.bundle";
 
 pub struct Bundle {
@@ -36,6 +41,16 @@ pub struct MicroVmProgram {
     pub image: Vec<u8>,
     pub footprint: usize,
     pub lines: Lines,
+}
+
+/// A refusal that building the same chain again would not mend.
+#[derive(Debug)]
+struct TooLarge(&'static str);
+
+impl fmt::Display for TooLarge {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.0)
+    }
 }
 
 #[derive(Deserialize)]
@@ -67,10 +82,12 @@ impl Bundle {
         let bytes =
             read().with_context(|| format!("{}: cannot read the bundle", path.display()))?;
         Self::parse(&bytes).map_err(|error| {
-            anyhow::anyhow!(
-                "{}: this bundle cannot be used: {error:#}\nMake it again with `edgectl build`.",
-                path.display()
-            )
+            let fix = if error.is::<TooLarge>() {
+                "Use fewer groups, or set `isolation`: with `auto`, each group has three images."
+            } else {
+                "Make it again with `edgectl build`."
+            };
+            anyhow::anyhow!("{}: this bundle cannot be used: {error:#}\n{fix}", path.display())
         })
     }
 
@@ -105,51 +122,54 @@ impl Bundle {
         ensure!(artifact.artifact_type == ARTIFACT_TYPE, "it is another kind of OCI artifact");
         ensure!(artifact.layers.len() <= MAX_FILES, "it has more than {MAX_FILES} layers");
         let config = files.blob(&artifact.config).context(damaged)?;
-        let mut layers = HashMap::new();
-        for layer in &artifact.layers {
-            if !layers.contains_key(&layer.digest) {
-                layers.insert(&layer.digest, files.blob(layer).context(damaged)?);
-            }
-        }
+        let mut layers = Layers::verify(&files, &artifact.layers).context(damaged)?;
 
         let Versions { format, abi } = parse("manifest", config)?;
-        if (format, abi) != (FORMAT, abi::VERSION as u64) {
+        if !(FORMAT..=SLICED_FORMAT).contains(&format) || abi != abi::VERSION as u64 {
             bail!(
-                "it has format {format} and interface version {abi}, and this edgectl knows {FORMAT} and {}; \
-                 one from a newer edgectl needs an upgrade here",
+                "it has format {format} and interface version {abi}, and this edgectl knows formats up to \
+                 {SLICED_FORMAT} and version {}; one from a newer edgectl needs an upgrade here",
                 abi::VERSION
             );
         }
         let manifest: Manifest = parse("manifest", config)?;
         manifest.check()?;
+        if format >= SLICED_FORMAT {
+            layers.resolve_slices(&artifact.layers)?;
+        }
 
         let arches = arches(&manifest);
         let arch = arches.first().filter(|_| !arches.contains(&ARCH)).map_or(ARCH, |other| other);
         let platform = format!("{arch}-sandbox");
-        let layer =
-            |digest| layers.get(digest).with_context(|| format!("it has no layer {digest:?}"));
-        // Many groups may name one layer, and each gets a copy.
-        let named = || manifest.groups.iter().flat_map(|group| group.images.values());
-        let size = |digest| layers.get(digest).map_or(0, |bytes| bytes.len());
-        let images: usize = named().map(|blobs| size(&blobs.image)).sum();
-        ensure!(images <= MAX_SIZE as usize, "its groups' images take over 512 MiB together");
-        let lines: usize = named().map(|blobs| size(&blobs.lines)).sum();
-        ensure!(lines <= MAX_LINES, "its source lines take over 32 MiB");
+        // Many groups may name one file, and each gets a copy.
+        let names = MICRO_VMS.map(|isolation| format!("{arch}-{isolation}"));
+        let loaded = manifest.groups.iter().flat_map(|group| {
+            names.iter().chain([&platform]).filter_map(|name| group.images.get(name))
+        });
+        let images: usize = loaded.clone().map(|blobs| layers.size(&blobs.image)).sum();
+        ensure!(
+            images <= MAX_SIZE as usize,
+            TooLarge("its groups' images take over 512 MiB together")
+        );
+        let lines: usize = loaded.map(|blobs| layers.size(&blobs.lines)).sum();
+        ensure!(lines <= MAX_LINES, TooLarge("its source lines take over 32 MiB"));
         let programs = manifest.groups.iter().map(|group| {
             let blobs = group
                 .images
                 .get(&platform)
                 .with_context(|| format!("it has no image for {platform}"))?;
-            let file = layer(&blobs.image)?;
-            let image = Image::parse(file, arch)
+            let file = layers.file(&blobs.image)?;
+            let image = Image::parse(&file, arch)
                 .with_context(|| format!("the image of group {} is refused", group.name))?;
-            let lines = |digest| {
-                serde_json::from_slice(layer(digest)?).context("its source lines are not valid")
+            let lines = |digest: &str| {
+                serde_json::from_slice(&layers.file(digest)?)
+                    .context("its source lines are not valid")
             };
             let mut micro_vms = Vec::new();
-            for isolation in [Isolation::Firecracker, Isolation::Unikraft] {
-                if let Some(blobs) = group.images.get(&format!("{arch}-{isolation}")) {
-                    let (image, footprint) = (layer(&blobs.image)?.to_vec(), blobs.footprint);
+            for (isolation, name) in MICRO_VMS.into_iter().zip(&names) {
+                if let Some(blobs) = group.images.get(name) {
+                    let (image, footprint) =
+                        (layers.file(&blobs.image)?.into_owned(), blobs.footprint);
                     micro_vms.push(MicroVmProgram {
                         isolation,
                         image,

@@ -10,7 +10,10 @@ pub(super) const MAX_FILES: usize = 256;
 const MAX_MANIFEST: usize = 4 << 20;
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub(super) struct Descriptor {
+    #[serde(default)]
+    pub media_type: String,
     pub digest: String,
     size: usize,
 }

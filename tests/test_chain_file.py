@@ -115,6 +115,7 @@ MISTAKES = [
     (GOOD + "    define: [A=1, A=2]\n", 6, "given twice", "Remove"),
     (GOOD + "    with: {a.b: 1, a: {b: 2}}\n", 6, "given twice", "Remove"),
     (GOOD + '    with: {a: "\\0"}\n', 6, "zero byte", "Remove"),
+    (GOOD + "tenant: |\n \n\n  two\n", 9, "more indented", "Indent"),
     # Stages and their files.
     (GOOD + "  - use: ecko\n", 6, "does not exist", "`echo`?"),
     (GOOD + "  - use: b.c\n", 6, "does not exist", "source: b.c"),

@@ -85,8 +85,9 @@ class Document:
         if pasted := re.search(rb"(?m)^ *-?([\w-]+:)?\xc2\xa0", data):
             line = data.count(b"\n", 0, pasted.start()) + 1
             return self._at(line, "this line has a no-break space", "Type a plain space instead.")
-        mark, context = error.problem_mark, error.context or ""
-        cause = f"{error.problem} ({context})" if context else str(error.problem)
+        mark, context = error.problem_mark or error.context_mark, error.context or ""
+        cause = f"{error.problem} ({context})" if error.problem and context else ""
+        cause = cause or error.problem or context
         fix = "Indent with spaces, and put quotes around a value with `: `, `#` or `*` in it."
         if "character '\\t'" in cause:
             cause, fix = "YAML does not allow a tab here", "Use spaces."

@@ -79,6 +79,8 @@ class Engine:
                     raise Problem(json.loads(await response.read())["error"])
                 response.raise_for_status()
                 yield response
+        except MemoryError:
+            raise Unavailable("this host is short of memory") from None
         except TimeoutError:
             raise Unavailable(f"this host's daemon did not answer in {_READ_SECONDS} s") from None
         except aiohttp.ClientError as error:

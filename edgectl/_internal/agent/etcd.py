@@ -195,7 +195,7 @@ class EtcdStore(Store):
             before = self.problem
             try:
                 await self._follow()
-            except (Problem, *outside.FAILURES) as error:
+            except (Problem, MemoryError, *outside.FAILURES) as error:
                 before, self.problem = self.problem, outside.cause(error)
                 self.tell("pool", "pool")
                 if before != self.problem:

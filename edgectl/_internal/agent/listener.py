@@ -5,6 +5,7 @@ runs out of descriptors it logs a traceback for each.
 """
 
 import asyncio
+import mmap
 import resource
 import socket
 import ssl
@@ -21,6 +22,8 @@ from edgectl._internal.agent.logs import log_sparingly
 
 _STRANGER_SECONDS, _HANDSHAKE_SECONDS, _CLOSING_SECONDS = 10, 5, 120
 _MAX_CONNECTIONS = 4096
+_HEADROOM = 8 << 20  # bytes of memory that connections must leave to the rest of the agent
+_STRANGERS_WHEN_SHORT = 8
 _BACKLOG = 1024
 _PAUSE = 0.1  # seconds for which a listener rests when it cannot accept
 
@@ -38,6 +41,15 @@ class _Connection:
     deadline: asyncio.TimerHandle
     setup: asyncio.Task[None]  # held, since the loop keeps only a weak reference
     state: _State = _State.STRANGER
+
+
+def _is_short_of_memory() -> bool:
+    """Python's event loop does not survive an allocation that fails, so this looks ahead."""
+    try:
+        mmap.mmap(-1, _HEADROOM, mmap.MAP_PRIVATE).close()
+    except OSError:
+        return True
+    return False
 
 
 class Listener:
@@ -74,23 +86,32 @@ class Listener:
         """Takes one connection in each turn of the loop, so that a flood holds up nothing else."""
         try:
             sock, peer = self._sock.accept()
-            handler = self._new_handler()
         except (BlockingIOError, ConnectionError):
             return
-        except (OSError, MemoryError) as error:
+        except OSError as error:
             self._loop.remove_reader(self._sock)
             self._loop.call_later(_PAUSE, self._resume)
-            log_sparingly("warning", "cannot accept a connection", error=str(error) or "no memory")
+            log_sparingly("warning", "cannot accept a connection", error=str(error))
             for listener in self._all:  # the limit on descriptors may have been lowered
-                listener._make_room()
+                listener._make_room(_is_short_of_memory())
             return
+        is_short = _is_short_of_memory()
+        if is_short and self._tls:  # asyncio gives each TLS connection a buffer of 256 KiB
+            sock.close()
+            Listener.dropped += 1
+            log_sparingly("warning", "refusing TLS connections for want of memory")
+        else:
+            self._add(sock, peer[0] if peer else "")
+        self._make_room(is_short)
+
+    def _add(self, sock: socket.socket, address: str) -> None:
+        handler = self._new_handler()
         self._connections[handler] = _Connection(
             sock,
-            peer[0] if peer else "",
+            address,
             self._loop.call_later(_STRANGER_SECONDS, self.drop, handler),
             asyncio.create_task(self._set_up(sock, handler)),
         )
-        self._make_room()
 
     async def _set_up(self, sock: socket.socket, handler: web.RequestHandler) -> None:
         with suppress(OSError, MemoryError):
@@ -101,7 +122,7 @@ class Listener:
                 ssl_handshake_timeout=_HANDSHAKE_SECONDS if self._tls else None,
             )
 
-    def _make_room(self) -> None:
+    def _make_room(self, is_short_of_memory: bool) -> None:
         for handler in [key for key, it in self._connections.items() if it.sock.fileno() < 0]:
             self.drop(handler)
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -109,7 +130,9 @@ class Listener:
             idle := self._in_state(_State.CLOSING) or self._in_state(_State.STRANGER)
         ):
             self._drop_one_of(idle)
-        most = min(self._max_strangers, descriptors // 8)
+        most = min(
+            _STRANGERS_WHEN_SHORT if is_short_of_memory else self._max_strangers, descriptors // 8
+        )
         while len(idle := self._in_state(_State.STRANGER)) > most:
             self._drop_one_of(idle)
 

@@ -43,6 +43,8 @@ def flush() -> None:
 
 class _Libraries(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        if record.exc_info and isinstance(record.exc_info[1], MemoryError):
+            return log_sparingly("warning", "the agent is short of memory")
         level = "error" if record.levelno >= logging.ERROR else "warning"
         log_sparingly(level, f"a report from {record.name}", report=self.format(record))
 

@@ -214,6 +214,8 @@ def test_a_sandbox_that_someone_else_stops_or_kills(start):
 
 
 def test_an_idle_host_makes_no_wakeups(start):
+    """The daemon's only timer at rest is for backends' names, and fires every 30 s."""
+    quiet_seconds = 6
     host = start("echo")
     host.client().request(b"hi")
 
@@ -223,11 +225,11 @@ def test_an_idle_host_makes_no_wakeups(start):
 
     def is_quiet():
         before = switches()
-        time.sleep(0.5)
+        time.sleep(quiet_seconds)
         states = Path(f"/proc/{host.process.pid}/task").glob("*/stat")
         return switches() == before and all(") S " in file.read_text() for file in states)
 
-    eventually(is_quiet)
+    eventually(is_quiet, timeout=40)
 
 
 def test_a_busy_port(serve, chain, edgectl):

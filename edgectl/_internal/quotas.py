@@ -49,10 +49,12 @@ class Quota(Section):
     cpu_share: Annotated[int, fields.bounded(units.count, 1, 10_000)] = 1
     memory: Memory = None
     instances: Annotated[int | None, _limit(units.count, 1, 10**8)] = None
+    connections: Annotated[int | None, _limit(units.count, 1, 10**8)] = None
     packets: Rate = None
     new_clients: Rate = None
     new_clients_per_source: Rate = None
     log_lines: Annotated[int | None, _limit(_each_second, 0, 10**6)] = None
+    ledger_writes: Rate = None
     min_deadline: Time = None
     max_cpu_limit: Time = None
 

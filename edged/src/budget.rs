@@ -50,7 +50,11 @@ impl Budget {
     }
 
     pub(crate) fn has_room_for(&self, newcomer_size: usize) -> bool {
-        self.pressure() < Pressure::Full && self.needed.load(Relaxed) + newcomer_size <= self.limit
+        self.pressure() < Pressure::Full && self.can_afford(newcomer_size)
+    }
+
+    pub(crate) fn can_afford(&self, bytes: usize) -> bool {
+        self.needed.load(Relaxed).saturating_add(bytes) <= self.limit
     }
 
     pub(crate) fn pressure(&self) -> Pressure {

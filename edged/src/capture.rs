@@ -1,6 +1,7 @@
 //! Streams what the taps copy to whoever asked, as pcapng.
 
-use anyhow::Result;
+use crate::http::Request;
+use anyhow::{Context, Result};
 use pcap_file::pcapng::PcapNgWriter;
 use pcap_file::pcapng::blocks::enhanced_packet::{EnhancedPacketBlock, EnhancedPacketOption};
 use pcap_file::pcapng::blocks::interface_description::{
@@ -13,12 +14,11 @@ use pcap_file::pcapng::blocks::section_header::{SectionHeaderBlock, SectionHeade
 use pcap_file::{DataLink, Endianness};
 use std::collections::HashMap;
 use std::io::{BufWriter, Write};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::{Duration, Instant, SystemTime};
 use switch::tap::{Point, Record, Taps};
 use switch::wire::{self, ethernet};
 use switch::{FlowKey, Route};
-use tiny_http::Request;
 
 pub(crate) const APPLICATION: &str = "edgectl";
 /// Of a packet's flags.
@@ -57,25 +57,36 @@ impl Drop for Capture {
 }
 
 impl Capture {
+    /// Returns None if it has answered the request with an error instead.
     pub(crate) fn start(
         wish: Wish,
         taps: Arc<Taps>,
         ports: Vec<String>,
         request: Request,
-    ) -> Result<Self> {
+    ) -> Option<Self> {
         taps.collect();
         taps.watch(wish.point());
         let hold: Hold = Arc::new(Mutex::new(Some(taps)));
         let (own, other) = (Self(hold.clone()), Self(hold));
         let names = if wish.edge.is_some() { vec!["chain".into()] } else { ports };
-        std::thread::Builder::new()
+        let (sender, receiver) = mpsc::channel();
+        let spawned = std::thread::Builder::new()
             .name("capture".into())
-            .spawn(move || own.stream(&wish, names, request))?;
-        Ok(other)
+            .spawn(move || own.stream(&wish, names, receiver.recv()?));
+        match spawned {
+            Ok(_) => sender.send(request).ok().map(|()| other),
+            Err(error) => {
+                request.respond(Err(error).context("cannot start a thread for the capture"));
+                None
+            }
+        }
     }
 
     fn stream(&self, wish: &Wish, names: Vec<String>, request: Request) -> Result<()> {
-        let mut out = BufWriter::with_capacity(1 << 16, request.into_writer());
+        let stream = request.into_stream();
+        // The reader may be a pager, which stops for as long as its user likes.
+        stream.set_write_timeout(None)?;
+        let mut out = BufWriter::with_capacity(1 << 16, stream);
         out.write_all(b"HTTP/1.0 200 OK\r\n\r\n")?;
         let options = vec![SectionHeaderOption::UserApplication(APPLICATION.into())];
         let mut out = PcapNgWriter::with_section_header(
@@ -139,7 +150,7 @@ impl Capture {
             out.get_mut().flush()?;
             std::thread::sleep(Duration::from_millis(5));
         }
-        // The server keeps the connection open, so a block of no length marks the end.
+        // A block of no length marks the end.
         out.get_mut().write_all(&[0; 8])?;
         Ok(out.get_mut().flush()?)
     }

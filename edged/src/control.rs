@@ -2,26 +2,27 @@
 
 use crate::capture::{self, Capture};
 use crate::crew::Post;
+use crate::http::Request;
 use crate::loader::Loader;
 use crate::manifest::Secrets;
 use crate::roster::Roster;
 use crate::steering::Change;
-use crate::{resolver, status};
-use anyhow::{Context, Result, bail, ensure};
+use crate::worker::Common;
+use crate::{process, resolver, status};
+use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use std::io::{BufReader, Read};
 use std::path::PathBuf;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
-use std::time::Duration;
-use tiny_http::{Method, Request, Response, Server};
+use std::time::{Duration, Instant};
 
-const MAX_BODY: u64 = 256 << 20;
-
+const HEALTH_TIMEOUT: Duration = Duration::from_secs(1);
 const REAP_EVERY: Duration = Duration::from_millis(50);
 
 pub(crate) struct Control {
+    pub common: Arc<Common>,
     pub loader: Loader,
     pub posts: Vec<Post>,
     pub roster: Mutex<Roster>,
@@ -40,29 +41,22 @@ struct Load {
     is_trial: bool,
 }
 
-fn body<T: for<'a> Deserialize<'a>>(request: &mut Request) -> Result<T> {
-    serde_json::from_reader(BufReader::new(request.as_reader().take(MAX_BODY)))
-        .context("the request is not valid, or is over 256 MiB")
-}
-
 impl Control {
     pub(crate) fn roster(&self) -> MutexGuard<'_, Roster> {
         self.roster.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn serve(self: &Arc<Self>, server: &Server) {
-        for request in server.incoming_requests() {
-            let control = self.clone();
-            // Without a thread, the request is dropped, which answers it with an error.
-            let _ =
-                thread::Builder::new().name("request".into()).spawn(move || control.take(request));
-        }
-    }
-
-    pub(crate) fn reap_forever(&self) -> Result<()> {
+    /// Frees the versions that have been retired, as their clients leave.
+    pub(crate) fn reap_forever(&self) {
         let mut roster = self.roster();
         loop {
-            let patience = if roster.reap()? { REAP_EVERY } else { resolver::EVERY };
+            // A failure leaves the versions as they were, so the next round tries again.
+            let patience = if roster.reap().unwrap_or(true) {
+                REAP_EVERY
+            } else {
+                process::return_free_memory();
+                resolver::EVERY
+            };
             roster = self
                 .retired
                 .wait_timeout(roster, patience)
@@ -79,27 +73,37 @@ impl Control {
         }
     }
 
-    fn take(&self, mut request: Request) {
-        let answer = match request.url() {
+    pub(crate) fn handle(&self, mut request: Request) {
+        let answer = match request.url.as_str() {
             "/v1/capture" => match self.wish(&mut request) {
                 Ok(wish) => {
-                    let (taps, ports) = {
-                        let roster = self.roster();
-                        (roster.common.taps.clone(), roster.gateways.ports.clone())
-                    };
+                    let ports = self.roster().gateways.ports.clone();
                     let mut capture = self.capture.lock().unwrap_or_else(PoisonError::into_inner);
                     drop(capture.take());
-                    *capture = Capture::start(wish, taps, ports, request).ok();
+                    *capture = Capture::start(wish, self.common.taps.clone(), ports, request);
                     return;
                 }
                 Err(error) => Err(error),
             },
             _ => self.answer(&mut request),
         };
-        let code = if answer.is_ok() { 200 } else { 400 };
-        let body =
-            answer.unwrap_or_else(|error| json!({"error": format!("{error:#}")}).to_string());
-        let _ = request.respond(Response::from_string(body).with_status_code(code));
+        request.respond(answer);
+    }
+
+    /// Wakes every worker, and waits until each has gone round its loop. It takes no lock, so a
+    /// deploy does not hold it up.
+    fn check_health(&self) -> Result<Value> {
+        let heartbeats = &self.common.heartbeats;
+        let before: Vec<_> = heartbeats.iter().map(|count| count.load(SeqCst)).collect();
+        self.posts.iter().for_each(|post| post.desk.ring());
+        let deadline = Instant::now() + HEALTH_TIMEOUT;
+        for (worker, (count, before)) in heartbeats.iter().zip(before).enumerate() {
+            while count.load(SeqCst) == before {
+                ensure!(Instant::now() < deadline, "worker {worker} has not answered for a second");
+                thread::sleep(Duration::from_micros(200));
+            }
+        }
+        Ok(Value::Null)
     }
 
     fn wish(&self, request: &mut Request) -> Result<capture::Wish> {
@@ -110,23 +114,25 @@ impl Control {
             group: u8,
             count: Option<u64>,
         }
-        let Named { chain, group, count } = body(request)?;
+        let Named { chain, group, count } = request.json()?;
         let number = chain.map(|name| self.roster().number_of(&name)).transpose()?;
         Ok(capture::Wish { edge: number.map(|number| (number as usize, group.into())), count })
     }
 
     fn answer(&self, request: &mut Request) -> Result<String> {
-        let url = request.url().to_owned();
+        let url = request.url.clone();
         let (route, value) = url.split_once('=').unwrap_or((&url, ""));
-        let subscribers_of =
-            route.strip_prefix("/v1/chains/").and_then(|it| it.strip_suffix("/clients"));
+        let chain_route = route.strip_prefix("/v1/chains/");
+        if let Some(chain) = chain_route.and_then(|it| it.strip_suffix("/clients?name")) {
+            return Ok(self.roster().show_subscriber(chain, value)?.to_string());
+        }
+        let subscribers_of = chain_route.and_then(|it| it.strip_suffix("/clients"));
         let steer = |changes| Ok(json!({"in_kernel": self.roster().steer(changes, false)?}));
         let answer = match (route, subscribers_of) {
-            ("/v1/status", _) => return Ok(status::status(&self.roster(), None)?),
-            ("/v1/status?tenant", _) => return Ok(status::status(&self.roster(), Some(value))?),
-            ("/v1/logs?after", _) => {
-                Ok(json!(self.loader.log.after(value.parse()?, Duration::ZERO)))
-            }
+            ("/health", _) => self.check_health(),
+            ("/v1/status", _) => return Ok(status::status(self, None)?),
+            ("/v1/status?tenant", _) => return Ok(status::status(self, Some(value))?),
+            ("/v1/logs?after", _) => Ok(json!(self.loader.log.after(value.parse()?))),
             ("/v1/flows" | "/v1/flows?tenant", _) => {
                 let roster = self.roster();
                 let own = roster.newest().filter(|it| value.is_empty() || it.tenant.name == value);
@@ -136,12 +142,10 @@ impl Control {
                 Ok(tallies.list(chains.iter()))
             }
             ("/v1/map?number", _) => self.roster().editor.list_map(value.parse()?),
-            ("/v1/steering", _) => steer(body(request)?),
-            (_, Some(name)) if *request.method() == Method::Get => {
-                self.roster().list_subscribers(name)
-            }
+            ("/v1/steering", _) => steer(request.json()?),
+            (_, Some(name)) if request.method == "GET" => self.roster().list_subscribers(name),
             (_, Some(name)) => {
-                steer(vec![Change::Subscribers { chain: name.into(), edit: body(request)? }])
+                steer(vec![Change::Subscribers { chain: name.into(), edit: request.json()? }])
             }
             _ => self.manage(route, request),
         };
@@ -154,16 +158,16 @@ impl Control {
             "this host was started by `edgectl run`, and serves only the chains that it was given.\nFor this command, start one with `edgectl serve`."
         );
         match route {
-            "/load" => return self.load(body(request)?),
-            "/version" => return Ok(status::version(self.roster().version(body(request)?)?)),
-            "/switch" => self.roster().switch(&[body(request)?])?,
+            "/load" => return self.load(request.json()?),
+            "/version" => return Ok(status::version(self.roster().version(request.json()?)?)),
+            "/switch" => self.roster().switch(&[request.json()?])?,
             "/retire" => {
-                let (slot, drain_ns) = body(request)?;
+                let (slot, drain_ns) = request.json()?;
                 self.roster().retire(slot, Duration::from_nanos(drain_ns))?;
                 self.retired.notify_one();
             }
             "/try" => {
-                let (name, edit): (String, _) = body(request)?;
+                let (name, edit): (String, _) = request.json()?;
                 self.roster().try_edit(&name, edit)?;
             }
             "/open" => self.roster().open()?,
@@ -186,6 +190,8 @@ impl Control {
         let pools = self.loader.warm(&chain, &self.posts)?;
         let tenants = self.loader.tenants().all.clone();
         let memory = chain.spare_size * chain.warm();
-        Ok(json!([self.roster().add(chain, pools, &tenants)?, memory]))
+        let slot = self.roster().add(chain, pools, &tenants)?;
+        process::return_free_memory();
+        Ok(json!([slot, memory]))
     }
 }

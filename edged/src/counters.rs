@@ -23,6 +23,8 @@ pub(crate) enum Count {
     Woken,
     SynCookies,
     CpuNs,
+    GatewayNs,
+    LatencySumNs,
     Preemptions,
     Overruns,
     DeadlinesMet,
@@ -71,6 +73,7 @@ impl Counters {
     }
 
     pub(crate) fn time(&self, latency_ns: u64, messages: usize) {
+        self.add(Count::LatencySumNs, (latency_ns as usize).wrapping_mul(messages));
         bump(&self.latencies.as_flattened()[bucket_of(latency_ns)], messages);
     }
 

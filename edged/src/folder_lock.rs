@@ -1,13 +1,13 @@
 //! The runtime folder, which has one host at a time and that host's control socket.
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
-use tiny_http::Server;
 
 /// The right to be a folder's host. The kernel gives it up however the daemon ends.
 pub(crate) struct FolderLock {
@@ -44,9 +44,9 @@ impl FolderLock {
         format!("/proc/self/fd/{}/control.sock", self.folder.as_raw_fd()).into()
     }
 
-    pub(crate) fn listen(&self) -> Result<Server> {
+    pub(crate) fn listen(&self) -> Result<UnixListener> {
         let _ = fs::remove_file(self.socket());
-        Server::http_unix(&self.socket()).map_err(|error| anyhow!(error))
+        Ok(UnixListener::bind(self.socket())?)
     }
 }
 

@@ -1,13 +1,11 @@
 //! Passes a packet to the worker that owns its instance, through a ring for each pair of workers.
 
-use crate::service::unpack;
-use mma::abi::Header;
-use mma::{Consumer, Producer};
+use crate::arrivals::{self, Receiver, Sender};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst, fence};
-use switch::{Arrival, Dropped};
+use switch::{Arrival, Dropped, Payload};
 
 /// Wakes a worker that sleeps.
 pub(crate) struct Bell {
@@ -25,11 +23,11 @@ pub(crate) struct Handoff {
     pub bell: Arc<Bell>,
     /// By worker. The entry for this one is never used.
     outgoing: Vec<Outgoing>,
-    incoming: Vec<Consumer>,
+    incoming: Vec<Receiver>,
 }
 
 struct Outgoing {
-    ring: Producer,
+    ring: Sender,
     bell: Arc<Bell>,
     unpublished: bool,
 }
@@ -46,7 +44,7 @@ impl Handoff {
         }
         for from in 0..workers {
             for to in 0..workers {
-                let (ring, consumer) = mma::channel(slots)?;
+                let (ring, consumer) = arrivals::channel(slots)?;
                 let bell = all[to].bell.clone();
                 all[from].outgoing.push(Outgoing { ring, bell, unpublished: false });
                 all[to].incoming.push(consumer);
@@ -59,15 +57,13 @@ impl Handoff {
         &mut self,
         worker: usize,
         arrival: &Arrival,
-        data: &[u8],
+        payload: &mut Payload,
     ) -> Result<(), Dropped> {
         let to = &mut self.outgoing[worker];
         if !std::mem::replace(&mut to.unpublished, true) {
-            let _ = to.ring.sync();
+            to.ring.sync();
         }
-        to.ring
-            .push(Header::default(), &[bytemuck::bytes_of(arrival), data])
-            .map_err(|_| Dropped::HandoffFull)
+        to.ring.push(arrival, payload).map_err(|_| Dropped::HandoffFull)
     }
 
     /// This one's too.
@@ -91,26 +87,22 @@ impl Handoff {
     pub(crate) fn receive(
         &mut self,
         scratch: &mut [u8],
-        mut sink: impl FnMut(&Arrival, &[u8]),
+        mut sink: impl FnMut(Arrival, Payload),
     ) -> bool {
         const BATCH: usize = 2 * switch::port::BATCH_FRAMES;
         let mut any = false;
         for ring in &mut self.incoming {
-            let _ = ring.sync();
-            if ring.is_empty() {
+            if !ring.sync() {
                 continue;
             }
             let mut bytes = 0;
             for _ in 0..BATCH {
-                let Some(message) =
-                    ring.peek().ok().flatten().filter(|_| bytes < switch::port::BATCH_BYTES)
-                else {
+                let Some((arrival, payload)) = ring.pop(scratch) else { break };
+                bytes += payload.data.len();
+                sink(arrival, payload);
+                if bytes >= switch::port::BATCH_BYTES {
                     break;
-                };
-                bytes += message.header.len as usize - size_of::<Arrival>();
-                let (arrival, data) = unpack(message.read(scratch));
-                sink(&arrival, data);
-                ring.pop();
+                }
             }
             ring.release();
             any = true;
@@ -122,6 +114,6 @@ impl Handoff {
     pub(crate) fn set_asleep(&mut self, asleep: bool) -> bool {
         self.bell.asleep.store(asleep, SeqCst);
         fence(SeqCst);
-        self.incoming.iter_mut().all(|ring| ring.sync().is_ok() && ring.is_empty())
+        self.incoming.iter_mut().all(|ring| !ring.sync())
     }
 }

@@ -16,14 +16,12 @@ use crate::roster::Roster;
 use crate::steering::Change;
 use crate::tenant::{Quotas, Tenants};
 use crate::worker::{Common, Offline, Room, Worker};
-use crate::{claims, privileges, status};
+use crate::{claims, http, privileges, process, status, stderr};
 use anyhow::{Context, Result, ensure};
-use nix::sched::{CpuSet, sched_getaffinity};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{self, SigSet};
 use nix::unistd::Pid;
+use pool::Isolation;
 use pool::microvm::Tools;
-use pool::{Isolation, Template};
 use serde_json::{Value, json};
 use std::io::{Read, Write};
 use std::path::PathBuf;
@@ -72,19 +70,6 @@ fn await_endings() -> Result<Arc<AtomicBool>> {
     Ok(flag)
 }
 
-/// Sets the process up, and returns the processors that it may use.
-fn prepare() -> Result<Vec<usize>> {
-    // A core file of this process or of a Firecracker would hold keys.
-    setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
-    // Each sandbox takes two or three descriptors.
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
-    // The first process sandbox claims low descriptors, so it has to come before the sockets.
-    let _ = Template::probe(Isolation::Process);
-    let allowed = sched_getaffinity(Pid::from_raw(0))?;
-    Ok((0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect())
-}
-
 /// A host whose workers have not started, and the chains that it is to start with.
 struct Assembly {
     control: Arc<Control>,
@@ -103,7 +88,9 @@ fn begin(control: &Control, chains: Vec<Chain>, changes: Vec<Change>) -> Result<
     };
     let slots = chains.into_iter().map(add).collect::<Result<Vec<_>>>()?;
     if roster.steer(changes, true)? {
-        eprintln!("note: the plugin also runs in the kernel, as the VALE switch's lookup function");
+        stderr::say(
+            "note: the plugin also runs in the kernel, as the VALE switch's lookup function",
+        );
     }
     roster.switch(&slots)?;
     if control.is_managed { Ok(()) } else { roster.open() }
@@ -151,6 +138,7 @@ impl Host {
             room: if is_managed { Room::for_any() } else { Room::for_only(&chains) },
             memory: loader.tenants().memory.clone(),
             counters: own.iter().map(|_| Counters::default()).collect(),
+            heartbeats: own.iter().map(|_| Default::default()).collect(),
             hasher: Default::default(),
             tallies: Arc::default(),
             taps,
@@ -158,11 +146,12 @@ impl Host {
         });
         let notes = Notes::start(loader.log.clone(), common.tallies.clone())?;
         let (crew, workers) = Crew::new(common.clone(), own, cpus, &notes)?;
-        let mut roster = Roster::new(common, gateways, &crew.posts, notes.clone());
+        let mut roster = Roster::new(common.clone(), gateways, &crew.posts, notes.clone());
         roster.is_discreet = is_managed;
         let (posts, roster, (retired, capture)) =
             (crew.posts.clone(), roster.into(), Default::default());
-        let control = Arc::new(Control { loader, posts, roster, is_managed, retired, capture });
+        let control =
+            Arc::new(Control { common, loader, posts, roster, is_managed, retired, capture });
         Ok(Assembly { control, crew, workers, notes, chains })
     }
 
@@ -176,7 +165,7 @@ impl Host {
         let is_managed = self.bundles.is_empty();
         // Capabilities are each thread's own, so a host that gives them up starts none before that.
         let early = (!is_managed).then(await_endings).transpose()?;
-        let cpus = prepare()?;
+        let cpus = process::prepare()?;
         let workers = workers.unwrap_or(thread::available_parallelism()?.get());
         let loader = self.loader(matches!(mode, Mode::Sockets(_)), workers);
         let bundles = self.open_bundles(&loader, &mode)?;
@@ -193,8 +182,8 @@ impl Host {
                 std::process::exit(1)
             })?;
         } else if lock.is_none() {
-            eprintln!(
-                "note: `edgectl status` and `logs` show another host that is running; give this one its own EDGECTL_HOME"
+            stderr::say(
+                "note: `edgectl status` and `logs` show another host that is running; give this one its own EDGECTL_HOME",
             );
         }
         let is_ready = early.map_or_else(await_endings, Ok)?;
@@ -203,11 +192,11 @@ impl Host {
             self.assemble(loader, bundles, (gateways, own, taps), &cpus)?;
         for &isolation in Isolation::VARIANTS.iter().filter(|isolation| isolation.is_micro_vm()) {
             if chains.iter().any(|chain| chain.isolation == isolation) {
-                eprintln!("note: using {}", Tools::find(isolation)?.summary);
+                stderr::say(&format!("note: using {}", Tools::find(isolation)?.summary));
             }
         }
         let served = (|| {
-            let server = lock
+            let listener = lock
                 .as_ref()
                 .map(FolderLock::listen)
                 .transpose()
@@ -231,13 +220,15 @@ impl Host {
                     }
                     false => ready_line(&own.roster()),
                 };
+                if is_managed {
+                    aside("reaper", Control::reap_forever)?;
+                }
+                if let Some(listener) = listener {
+                    http::serve(listener, Arc::new(move |request| own.handle(request)))?;
+                }
                 let _ = writeln!(std::io::stdout(), "{ready}");
-                server.inspect(|server| own.serve(server));
                 Ok(())
             })?;
-            if is_managed {
-                spawn("reaper", move || control.reap_forever())?;
-            }
             Ok(SigSet::from(STOP).wait().map(drop)?)
         })();
         crew.stop().and(served)
@@ -246,7 +237,7 @@ impl Host {
     /// A worker for each pair of ports, the clients' and the uplink. Nothing reaches a network, and
     /// microVMs give way to `auto`'s isolation.
     fn assemble_on(&mut self, ports: Vec<[Box<dyn Port>; 2]>) -> Result<Assembly> {
-        let (cpus, loader) = (prepare()?, self.loader(false, ports.len()));
+        let (cpus, loader) = (process::prepare()?, self.loader(false, ports.len()));
         let mode = Mode::Packets {
             interface: String::new(),
             uplink: Some(String::new()),
@@ -290,9 +281,9 @@ impl Host {
             .and_then(|mut it| drive(&mut it));
         crew.stop().and(driven)?;
         notes.write_out();
+        let status: Value = serde_json::from_str(&status::status(&control, None)?)?;
         let roster = control.roster();
-        let status: Value = serde_json::from_str(&status::status(&roster, None)?)?;
-        let logs = control.loader.log.after(0, Duration::ZERO);
+        let logs = control.loader.log.after(0);
         Ok(
             json!({"drops": status["drops"], "chains": status["chains"], "flows": roster.common.tallies.list(roster.newest()), "logs": logs}),
         )

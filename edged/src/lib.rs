@@ -1,6 +1,7 @@
 //! The edgectl host daemon: workers that join the gateway, the pool and the MMA.
 
 pub mod allocations;
+mod arrivals;
 mod budget;
 pub mod bundle;
 mod capture;
@@ -13,23 +14,28 @@ mod folder_lock;
 mod gateways;
 mod handoff;
 pub mod host;
+mod http;
 mod ledger;
 pub mod lines;
 mod loader;
 mod log;
+mod machine_memory;
 mod manifest;
 mod notes;
 mod privileges;
+mod process;
 mod rate;
 pub mod replay;
 mod resolver;
 mod roster;
 mod service;
 mod status;
+pub mod stderr;
 pub mod steering;
 mod tallies;
 pub mod tenant;
 mod worker;
 
 pub use log::printable;
+pub use process::forgo_signal_stacks;
 pub use worker::Offline;

@@ -45,6 +45,13 @@ impl Lines {
         Ok(lines)
     }
 
+    /// About how much memory it takes.
+    pub(crate) fn size(&self) -> usize {
+        let places = self.places.iter().map(|place| size_of_val(place) + place.len());
+        let ranges = self.ranges.iter().map(|range| size_of_val(range) + size_of_val(&range.1[..]));
+        places.chain(ranges).sum()
+    }
+
     /// One line for each frame, without the runtime's own.
     pub(crate) fn backtrace(&self, frames: &[u64]) -> Vec<String> {
         const MAX_INLINED: usize = 8;

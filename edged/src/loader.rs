@@ -6,6 +6,7 @@ use crate::chain::{Chain, Options};
 use crate::crew::Post;
 use crate::log::{Entry, Log};
 use crate::manifest::Secrets;
+use crate::service::Service;
 use crate::tenant::Tenants;
 use crate::worker::Desk;
 use anyhow::{Context, Result, bail, ensure};
@@ -58,6 +59,11 @@ impl Loader {
     }
 
     pub(crate) fn open(&self, path: &Path) -> Result<Bundle> {
+        /// Loading takes up to about this many times a bundle's size.
+        const LOADING_FACTOR: usize = 4;
+        let size = path.metadata().map_or(0, |it| it.len().min(1 << 30) as usize);
+        pool::reserve::check_address_space(size * LOADING_FACTOR)
+            .context("this host is short of memory")?;
         let mut bundle = Bundle::open(path)?;
         for (required, at_start) in self.around.iter().zip([true, false]) {
             required.iter().try_for_each(|path| bundle.require(Bundle::open(path)?, at_start))?;
@@ -103,6 +109,11 @@ impl Loader {
 
     /// A pool for each worker, once they are all full.
     pub(crate) fn warm(&self, chain: &Arc<Chain>, posts: &[Post]) -> Result<Vec<WarmPool>> {
+        let tables_size = Service::tables_size(chain) * posts.len();
+        pool::reserve::check_address_space(tables_size).with_context(|| {
+            let (name, mib) = (&chain.manifest.name, tables_size >> 20);
+            format!("chain {name}: cannot reserve {mib} MiB of addresses for its `max_clients`")
+        })?;
         let order = |(worker, post): (usize, &Post)| {
             let (is_filled, failure, is_failing) = Default::default();
             let (log, desk) = (self.log.clone(), post.desk.clone());

@@ -5,8 +5,9 @@ use serde::Serialize;
 use std::collections::VecDeque;
 use std::io::Write;
 use std::net::IpAddr;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 /// Records that `edgectl logs` can still get.
 const KEPT: usize = 10_000;
@@ -44,6 +45,10 @@ pub fn printable(bytes: &[u8]) -> String {
 pub(crate) struct Log {
     records: Mutex<VecDeque<Record>>,
     added: Condvar,
+    /// The number of the last record that the printer has taken.
+    taken: AtomicU64,
+    /// Records that never reached standard error.
+    lost: AtomicU64,
 }
 
 pub(crate) struct Entry<'a> {
@@ -78,8 +83,10 @@ impl Log {
 
         let mut records = self.records();
         let sequence = records.back().map_or(1, |last| last.sequence + 1);
-        if records.len() == KEPT {
-            records.pop_front();
+        if records.len() == KEPT
+            && records.pop_front().is_some_and(|oldest| oldest.sequence > self.taken.load(SeqCst))
+        {
+            self.lost.fetch_add(1, SeqCst);
         }
         let stage = stage.map(str::to_owned);
         records.push_back(Record {
@@ -97,30 +104,37 @@ impl Log {
         self.added.notify_all();
     }
 
-    /// The records after the one with this number, waiting up to `patience` for there to be any.
-    pub(crate) fn after(&self, sequence: u64, patience: Duration) -> Vec<Record> {
-        let none_yet = |records: &mut VecDeque<Record>| {
-            records.back().is_none_or(|last| last.sequence <= sequence)
-        };
-        let (records, _) = self
-            .added
-            .wait_timeout_while(self.records(), patience, none_yet)
-            .unwrap_or_else(PoisonError::into_inner);
-        records
-            .range(records.partition_point(|record| record.sequence <= sequence)..)
-            .cloned()
-            .collect()
+    /// The records after the one with this number.
+    pub(crate) fn after(&self, sequence: u64) -> Vec<Record> {
+        let records = self.records();
+        let start = records.partition_point(|record| record.sequence <= sequence);
+        records.range(start..).cloned().collect()
+    }
+
+    pub(crate) fn lost(&self) -> u64 {
+        self.lost.load(SeqCst)
+    }
+
+    /// Waits for a record that the printer has not taken yet.
+    fn take_next(&self) -> Record {
+        let mut records = self.records();
+        loop {
+            let taken = self.taken.load(SeqCst);
+            if let Some(next) = records.get(records.partition_point(|it| it.sequence <= taken)) {
+                self.taken.store(next.sequence, SeqCst);
+                return next.clone();
+            }
+            records = self.added.wait(records).unwrap_or_else(PoisonError::into_inner);
+        }
     }
 
     /// Has a thread to itself, so that a reader who stops holds up nothing else.
     pub(crate) fn print_forever(&self, as_json: bool) {
-        let mut printed = 0;
         loop {
-            for record in self.after(printed, Duration::from_secs(3600)) {
-                printed = record.sequence;
-                let line =
-                    if as_json { serde_json::json!(record).to_string() } else { record.text };
-                let _ = std::io::stderr().write_all((line + "\n").as_bytes());
+            let record = self.take_next();
+            let line = if as_json { serde_json::json!(record).to_string() } else { record.text };
+            if std::io::stderr().write_all((line + "\n").as_bytes()).is_err() {
+                self.lost.fetch_add(1, SeqCst);
             }
         }
     }

@@ -17,6 +17,11 @@ use strum::VariantArray;
 #[global_allocator]
 static ALLOCATOR: edged::allocations::Counting = edged::allocations::Counting;
 
+/// Runs before Rust's own start-up code.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static BEFORE_MAIN: extern "C" fn() = edged::forgo_signal_stacks;
+
 #[derive(clap::Args)]
 struct Chains {
     bundles: Vec<PathBuf>,
@@ -185,6 +190,6 @@ fn main() -> ExitCode {
     let Err(error) = execute(Command::parse()) else { return ExitCode::SUCCESS };
     let lines: Vec<_> =
         format!("{error:#}").lines().map(|line| edged::printable(line.as_bytes())).collect();
-    eprintln!("error: {}", lines.join("\n"));
+    edged::stderr::say(&format!("error: {}", lines.join("\n")));
     ExitCode::FAILURE
 }

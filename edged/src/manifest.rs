@@ -18,6 +18,7 @@ const MAX_MEMORY: u32 = 1 << 30;
 const MAX_FOOTPRINT: usize = 384 << 20;
 const MAX_POOL: usize = 16_384;
 const MAX_CLIENTS: usize = 10_000_000;
+const MAX_BACKEND_CONNECTIONS: usize = 1_000_000;
 const MAX_LIST: usize = 64;
 const MILLISECOND: u64 = 1_000_000;
 const MAX_CPU_LIMIT_NS: u64 = 60_000 * MILLISECOND;
@@ -210,8 +211,11 @@ impl Manifest {
                 .host
                 .bytes()
                 .all(|byte| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte));
-            let fits =
-                plain && backend.host.len() < 256 && backend.connect_timeout_ns <= MAX_CPU_LIMIT_NS;
+            let fits = plain
+                && (1..256).contains(&backend.host.len())
+                && backend.port != 0
+                && (1..=MAX_BACKEND_CONNECTIONS).contains(&backend.max_connections)
+                && (MILLISECOND..=MAX_CPU_LIMIT_NS).contains(&backend.connect_timeout_ns);
             ensure!(fits && self.backends.len() <= MAX_LIST, "`backends` is out of range");
         }
         ensure!(

@@ -31,6 +31,7 @@ pub(crate) enum Event {
     Crash(Crash),
     /// A connection to this one of the chain's backends, or to an unknown one, was not made.
     NotConnected(Option<usize>, Errno),
+    LedgerNotStored(Errno),
 }
 
 fn write(log: &Log, chain: &Chain, note: &Note) {
@@ -38,11 +39,15 @@ fn write(log: &Log, chain: &Chain, note: &Note) {
         let stage = Some(stage_name(&chain.manifest, note.group, stage));
         Entry { level, manifest: &chain.manifest, stage, client: note.client }
     };
+    // The host cannot tell which stage asked for a backend or for the ledger.
+    let of_chain = Entry { client: note.client, ..Entry::error(&chain.manifest) };
     match &note.event {
         Event::Line { stage, len, text } => log.add(entry("info", *stage), &text[..*len], &[]),
         Event::NotConnected(backend, error) => {
             let cause = match *error {
                 Errno::EUSERS => "there are too many connections already",
+                Errno::EDQUOT => "the tenant has all the `connections` of its quota",
+                Errno::EMFILE | Errno::ENFILE => "the host is short of sockets (see `ulimit -n`)",
                 Errno::EDESTADDRREQ => "its name has not been resolved",
                 other => other.desc(),
             };
@@ -52,7 +57,12 @@ fn write(log: &Log, chain: &Chain, note: &Note) {
                     format!("cannot connect to backend {}: {cause}", chain.backends[index].name)
                 },
             );
-            log.add(entry("error", u32::MAX), message.as_bytes(), &[]);
+            log.add(of_chain, message.as_bytes(), &[]);
+        }
+        Event::LedgerNotStored(error) => {
+            let cause = error.desc();
+            let message = format!("cannot store the ledger, so `caplets` admits nothing: {cause}");
+            log.add(of_chain, message.as_bytes(), &[]);
         }
         Event::Crash(crash) => {
             let message = format!("crashed: it {}", crash.fault);

@@ -1,9 +1,10 @@
 //! What a host says of itself, its tenants and their chains.
 
+use crate::control::Control;
 use crate::counters::{Count, Drops, Totals, count};
 use crate::gateways::Mode;
 use crate::manifest::Group;
-use crate::roster::{Lineage, Roster, Version};
+use crate::roster::{Lineage, Version};
 use serde::Serialize;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
@@ -73,7 +74,8 @@ fn chain_row<'a>(mode: &Mode, lineage: &'a Lineage) -> Option<Row<'a>> {
 }
 
 /// As JSON. With a tenant's name, it leaves out the other tenants.
-pub(crate) fn status(roster: &Roster, tenant: Option<&str>) -> serde_json::Result<String> {
+pub(crate) fn status(control: &Control, tenant: Option<&str>) -> serde_json::Result<String> {
+    let roster = control.roster();
     let (common, mode) = (&roster.common, &roster.gateways.mode);
     let (mut by_tenant, mut chains) = (BTreeMap::new(), Vec::new());
     for lineage in roster.chains.values() {
@@ -83,9 +85,15 @@ pub(crate) fn status(roster: &Roster, tenant: Option<&str>) -> serde_json::Resul
             chains.extend(chain_row(mode, lineage));
         }
     }
-    let tenants = by_tenant
-        .into_values()
-        .map(|(it, chains)| row(json!({"name": it.name, "quota": it.quota}), &chains));
+    let tenants = by_tenant.into_values().map(|(it, chains)| {
+        let about = json!({
+            "name": it.name,
+            "quota": it.quota,
+            "connections": it.connections(),
+            "socket_memory": it.socket_memory(),
+        });
+        row(about, &chains)
+    });
     let about = json!({
         "pid": std::process::id(),
         "interface": if let Mode::Packets { interface, .. } = mode { Some(interface) } else { None },
@@ -93,7 +101,8 @@ pub(crate) fn status(roster: &Roster, tenant: Option<&str>) -> serde_json::Resul
         "ports": roster.gateways.ports,
         "plugin": roster.editor.describe_plugin(),
         "workers": common.counters.len(),
-        "packet_path_allocations": crate::allocations::count(),
+        "packet_path_allocations": crate::allocations::count(common.counters.len()),
+        "log_lines_lost": control.loader.log.lost(),
         "memory": common.memory.used(),
         "memory_limit": common.memory.limit,
     });

@@ -1,6 +1,7 @@
 //! The operator's quotas, and each tenant's use of them on all workers together.
 
 use crate::budget::{Budget, Pressure, Usage};
+use crate::machine_memory;
 use crate::manifest::Manifest;
 use crate::rate::RateLimit;
 use ahash::RandomState;
@@ -12,7 +13,8 @@ use std::num::NonZero;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
-use switch::Dropped;
+use switch::stream::Account;
+use switch::{Dropped, source_of};
 
 /// Sources are told apart by a keyed hash, and those that meet in one of these share its rate.
 const SOURCES: usize = 16_384;
@@ -25,10 +27,12 @@ pub struct Quota {
     pub cpu_share: Option<NonZero<u16>>,
     pub memory: Option<usize>,
     pub instances: Option<usize>,
+    pub connections: Option<usize>,
     pub packets: Option<u32>,
     pub new_clients: Option<u32>,
     pub new_clients_per_source: Option<u32>,
     pub log_lines: Option<u32>,
+    pub ledger_writes: Option<u32>,
     pub min_deadline: Option<u64>,
     pub max_cpu_limit: Option<u64>,
 }
@@ -50,12 +54,19 @@ pub struct Tenant {
     /// Its own and the host's.
     budgets: [Arc<Budget>; 2],
     instances: AtomicUsize,
+    /// TCP connections, from clients and to backends.
+    connections: AtomicUsize,
+    /// The part of its memory that is its sockets'.
+    socket_memory: AtomicUsize,
+    /// How many tenants the host has.
+    tenants: Arc<AtomicUsize>,
     packets: Option<RateLimit>,
     new_clients: Option<RateLimit>,
     sources: Vec<RateLimit>,
     hasher: RandomState,
     log_lines: Option<RateLimit>,
     crashes: Option<RateLimit>,
+    ledger_writes: Option<RateLimit>,
 }
 
 /// A second's worth may come at once.
@@ -88,11 +99,7 @@ impl Tenant {
         if !self.has_room_for(size) {
             return Err(Dropped::Memory);
         }
-        let source = match address {
-            IpAddr::V4(address) => (4, u128::from(address.to_bits())),
-            IpAddr::V6(address) => (6, address.to_bits() >> 64),
-        };
-        let own = self.sources.get(self.hasher.hash_one(source) as usize % SOURCES);
+        let own = self.sources.get(self.hasher.hash_one(source_of(address)) as usize % SOURCES);
         if !own.into_iter().chain(&self.new_clients).all(|limit| limit.allow(now_ns)) {
             return Err(Dropped::NewClientQuota);
         }
@@ -107,10 +114,48 @@ impl Tenant {
         self.instances.fetch_sub(1, Relaxed);
     }
 
+    pub(crate) fn allows_ledger_write(&self, now_ns: u64) -> bool {
+        self.ledger_writes.as_ref().is_none_or(|limit| limit.allow(now_ns))
+    }
+
+    pub(crate) fn has_neighbours(&self) -> bool {
+        self.tenants.load(Relaxed) > 1
+    }
+
+    pub(crate) fn connections(&self) -> usize {
+        self.connections.load(Relaxed)
+    }
+
+    pub(crate) fn socket_memory(&self) -> usize {
+        self.socket_memory.load(Relaxed)
+    }
+
+    /// Only finds out whether one more connection would be allowed.
+    pub(crate) fn check_connection(&self) -> Result<(), Dropped> {
+        match self.quota.connections {
+            Some(limit) if self.connections() >= limit => Err(Dropped::ConnectionQuota),
+            _ => Ok(()),
+        }
+    }
+
+    /// Counts one more connection until `release_connection`, unless that would pass the quota.
+    pub(crate) fn count_connection(&self) -> Result<(), Dropped> {
+        let limit = self.quota.connections.unwrap_or(usize::MAX);
+        let add = |open| (open < limit).then_some(open + 1);
+        let counted = self.connections.fetch_update(Relaxed, Relaxed, add);
+        counted.map(drop).map_err(|_| Dropped::ConnectionQuota)
+    }
+
+    /// The same for a connection that has passed `check_connection`, while it waits in a backlog.
+    pub(crate) fn count_waiting_connection(&self) {
+        self.connections.fetch_add(1, Relaxed);
+    }
+
     /// Whether half of any quota that a newcomer draws on is used.
     pub(crate) fn is_half_full(&self, now_ns: u64) -> bool {
         self.new_clients.as_ref().is_some_and(|limit| limit.is_half_spent(now_ns))
             || self.quota.instances.is_some_and(|limit| self.instances.load(Relaxed) >= limit / 2)
+            || self.quota.connections.is_some_and(|limit| self.connections() >= limit / 2)
             || self.budgets.iter().any(|budget| budget.used() >= budget.limit / 2)
     }
 
@@ -135,7 +180,24 @@ impl Tenant {
     }
 }
 
+impl Account for Tenant {
+    fn can_afford(&self, bytes: usize) -> bool {
+        self.budgets.iter().all(|budget| budget.can_afford(bytes))
+    }
+
+    fn change_memory(&self, from: usize, to: usize) {
+        self.socket_memory.fetch_add(to.wrapping_sub(from), Relaxed);
+        self.account(Usage { needed: from, spare: 0 }, Usage { needed: to, spare: 0 });
+    }
+
+    fn release_connection(&self) {
+        self.connections.fetch_sub(1, Relaxed);
+    }
+}
+
 pub struct Tenants {
+    /// The length of `all`, for workers to read.
+    count: Arc<AtomicUsize>,
     quotas: Quotas,
     pub(crate) memory: Arc<Budget>,
     pub(crate) all: Vec<Arc<Tenant>>,
@@ -147,19 +209,11 @@ impl Default for Tenants {
     }
 }
 
-/// Of the machine, or of the control group at the top of a container.
-fn memory_here() -> usize {
-    let read = |path| std::fs::read_to_string(path).ok()?.trim().parse().ok();
-    let groups = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    let machine = nix::sys::sysinfo::sysinfo().map_or(usize::MAX, |it| it.ram_total() as usize);
-    groups.into_iter().filter_map(read).fold(machine, usize::min)
-}
-
 impl Tenants {
     pub fn new(quotas: Quotas) -> Self {
-        let here = memory_here();
+        let here = machine_memory::limit();
         let memory = Arc::new(Budget::new(quotas.memory.map_or(here / 4 * 3, |it| it.min(here))));
-        Self { quotas, memory, all: Vec::new() }
+        Self { count: Arc::default(), quotas, memory, all: Vec::new() }
     }
 
     /// The chain's tenant, if the chain claims no more than that may.
@@ -195,14 +249,19 @@ impl Tenants {
                 self.memory.clone(),
             ],
             instances: AtomicUsize::new(0),
+            connections: AtomicUsize::new(0),
+            socket_memory: AtomicUsize::new(0),
+            tenants: self.count.clone(),
             packets: quota.packets.map(rate),
             new_clients: quota.new_clients.map(rate),
             sources: sources.into_iter().flatten().collect(),
             hasher: RandomState::new(),
             log_lines: quota.log_lines.map(rate),
             crashes: quota.log_lines.map(rate),
+            ledger_writes: quota.ledger_writes.map(rate),
         });
         self.all.push(new.clone());
+        self.count.store(self.all.len(), Relaxed);
         Ok(new)
     }
 }

@@ -9,6 +9,7 @@ mod memory;
 pub mod microvm;
 pub mod pipeline;
 mod program;
+pub mod reserve;
 pub mod sandbox;
 pub mod scheduler;
 pub mod shelf;

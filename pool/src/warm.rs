@@ -7,6 +7,7 @@ use crate::pipeline::Pipeline;
 use crate::sandbox::Error;
 use crate::{Owner, Template};
 use crossbeam_queue::ArrayQueue;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread::Thread;
@@ -26,6 +27,8 @@ pub(crate) struct Supply {
     pub is_busy: AtomicBool,
     /// Its pool is gone.
     pub is_closed: AtomicBool,
+    /// The last try at an order failed.
+    is_failing: AtomicBool,
     pub owner: Arc<dyn Owner>,
 }
 
@@ -33,6 +36,7 @@ impl Supply {
     /// Tells the owner, and returns whether it was a success.
     pub fn reported(&self, result: Result<(), Error>) -> bool {
         let is_done = result.is_ok();
+        self.is_failing.store(!is_done, SeqCst);
         self.owner.report(result);
         is_done
     }
@@ -43,6 +47,8 @@ pub struct WarmPool {
     keeper: Thread,
     /// The most recently used is last: its pages are still in the cache.
     ready: Vec<Pipeline>,
+    /// The places in `ready` that `prime_one` has yet to look at.
+    unprimed: Range<usize>,
     used: Vec<Pipeline>,
     /// Of those in `ready`.
     size: usize,
@@ -68,12 +74,14 @@ impl WarmPool {
             existing: AtomicUsize::new(0),
             is_busy: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
+            is_failing: AtomicBool::new(false),
             owner,
         };
         Self {
             supply: Arc::new(supply),
             keeper,
             ready: Vec::with_capacity(capacity),
+            unprimed: 0..0,
             used: Vec::with_capacity(capacity),
             size: 0,
             expected: 0,
@@ -96,16 +104,34 @@ impl WarmPool {
         self.size
     }
 
+    /// Whether the keeper cannot make sandboxes at present, as when the host is out of processes.
+    pub fn is_failing(&self) -> bool {
+        self.supply.is_failing.load(SeqCst)
+    }
+
     /// Whether `collect` would find any.
     pub fn has_new(&self) -> bool {
         !self.supply.made.is_empty()
     }
 
     pub fn take(&mut self) -> Option<Pipeline> {
-        while self.ready.is_empty() && self.reset_one() {}
-        let taken = self.ready.pop().inspect(|taken| self.size -= taken.size());
-        self.low_water = self.low_water.min(self.ready.len());
-        taken
+        loop {
+            while self.ready.is_empty() && self.reset_one() {}
+            let mut taken = self.ready.pop()?;
+            self.size -= taken.size();
+            self.low_water = self.low_water.min(self.ready.len());
+            self.unprimed.end = self.unprimed.end.min(self.ready.len());
+            if !taken.is_lost() {
+                return Some(taken);
+            }
+            self.destroy(taken);
+        }
+    }
+
+    /// Gives one new spare its first run, if its sandboxes left that to the worker's own thread, so
+    /// that no client waits for it. The next to be taken comes first. Returns whether there was one.
+    pub fn prime_one(&mut self) -> bool {
+        self.unprimed.by_ref().rev().any(|place| self.ready[place].prime())
     }
 
     fn add(&mut self, pipeline: Pipeline) {
@@ -143,7 +169,10 @@ impl WarmPool {
         let expected = self.expected;
         while let Some(pipeline) = self.supply.made.pop() {
             self.expected -= 1;
+            let first =
+                if self.unprimed.is_empty() { self.ready.len() } else { self.unprimed.start };
             self.add(pipeline);
+            self.unprimed = first..self.ready.len();
         }
         expected - self.expected
     }
@@ -164,6 +193,8 @@ impl WarmPool {
             self.size -= pipeline.size();
             let _ = self.supply.spent.push(pipeline);
         }
+        let Range { start, end } = self.unprimed;
+        self.unprimed = start.saturating_sub(count)..end.saturating_sub(count);
         self.low_water = self.low_water.min(self.ready.len());
         self.keeper.unpark();
     }

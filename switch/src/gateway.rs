@@ -1,14 +1,13 @@
 //! What the two gateway modes have in common.
 
-use crate::FlowKey;
 use crate::lookup::ClientKey;
 use crate::socket_gateway::Listener;
+use crate::{Connection, FlowKey};
 use ahash::{HashMap, HashSet};
 use bytemuck::{Pod, Zeroable};
 use mma::abi::{self, FORWARD};
-use socket2::Socket;
 use std::net::IpAddr;
-use std::os::fd::{BorrowedFd, FromRawFd};
+use std::os::fd::BorrowedFd;
 
 /// The traffic that a chain gets. The port is 0 for ICMP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,7 +41,7 @@ pub enum Part {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
 pub struct Route {
-    /// In socket mode, the socket; and the interface, for a link-local client.
+    /// For a datagram in socket mode, the listener's index; and the interface, for a link-local client.
     pub socket: u32,
     pub scope: u32,
     /// In packet mode, the link's.
@@ -104,8 +103,7 @@ impl Arrival {
     pub const CONTINUES: u8 = 1;
     /// A reset or an ICMP error, which needs a flow and is never answered.
     pub const COMPLAINS: u8 = 2;
-    /// A new connection in socket mode. Its descriptor is `route.socket`, and whoever has the
-    /// arrival owns that: it must end in exactly one call of `socket` or `refuse`.
+    /// A new connection in socket mode, which comes with its `Connection`.
     pub const ACCEPTED: u8 = 3;
     /// A TCP packet that shows a SYN cookie, and so starts a flow in place of that SYN.
     pub const PROVES: u8 = 4;
@@ -114,16 +112,8 @@ impl Arrival {
         Self { chain, key, route, role, direction: FORWARD, ..Zeroable::zeroed() }
     }
 
-    /// Takes over an `ACCEPTED` connection.
-    pub fn socket(&self) -> Option<Socket> {
-        // SAFETY: see `ACCEPTED`.
-        (self.role == Self::ACCEPTED)
-            .then(|| unsafe { Socket::from_raw_fd(self.route.socket as i32) })
-    }
-
-    /// Turns it away. Returns the reset to send for that, if one is due.
-    pub fn refuse(&self) -> Option<Reset> {
-        self.socket().iter().for_each(crate::stream::reset);
+    /// The reset to send for a packet that is turned away, if one is due.
+    pub fn reset(&self) -> Option<Reset> {
         let (key, route, number) = (self.key, self.route, self.sequence);
         let reset = Reset { key, route, number, of_syn: self.role == Self::OPENS };
         (key.is_tcp() && matches!(self.role, Self::OPENS | Self::CONTINUES | Self::PROVES))
@@ -172,6 +162,10 @@ pub enum Dropped {
     InstanceQuota,
     PacketQuota,
     NewClientQuota,
+    ConnectionQuota,
+    BacklogTimeout,
+    BackendFull,
+    BackendFailed,
     Timeout,
     TokenMalformed,
     TokenOversize,
@@ -200,6 +194,7 @@ impl Dropped {
             abi::TOKEN_REVOKED => Self::TokenRevoked,
             abi::TOKEN_UNAVAILABLE => Self::TokenUnavailable,
             abi::DROP_TIMEOUT => Self::Timeout,
+            abi::DROP_BACKEND_FULL => Self::BackendFull,
             _ => Self::Filtered,
         }
     }
@@ -209,6 +204,9 @@ impl Dropped {
 pub trait Sink {
     /// Returns false if the message is for no chain, and may pass on.
     fn take(&mut self, arrival: &mut Arrival, data: &[u8]) -> bool;
+
+    /// Takes a new connection, or drops it.
+    fn accept(&mut self, arrival: &mut Arrival, connection: Connection);
 
     /// Whether a chain might want a packet between these addresses, once it is whole.
     fn may_want(&self, addresses: &FlowKey) -> bool;

@@ -3,6 +3,7 @@
 
 mod backend;
 mod batch;
+mod connection;
 mod cow_map;
 mod flow;
 mod gateway;
@@ -17,7 +18,8 @@ pub mod stream;
 pub mod tap;
 pub mod wire;
 
-pub use backend::Backend;
+pub use backend::{Backend, Ticket, source_of};
+pub use connection::{Connection, Payload};
 pub use cow_map::CowMap;
 pub use flow::{Flow, FlowKey, FlowTable, Flows};
 pub use gateway::{Arrival, Claim, Claims, Dropped, Gateway, Part, Reset, Route, Sent, Sink};

@@ -3,13 +3,14 @@
 use crate::batch::{Batch, PACKETS};
 use crate::gather::Gather;
 use crate::port::{BATCH_BYTES, BATCH_FRAMES};
+use crate::stream::MAX_UNSENT;
 use crate::wire::{TCP, UDP};
-use crate::{Arrival, Claim, Dropped, FlowKey, Gateway, Part, Route, Sent, Sink};
+use crate::{Arrival, Claim, Connection, Dropped, FlowKey, Gateway, Part, Route, Sent, Sink};
 use libc::{in_pktinfo, in6_pktinfo, sockaddr_in, sockaddr_in6};
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, SockAddr, Socket, Type};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, SocketAddrV6};
-use std::os::fd::{AsFd, BorrowedFd, IntoRawFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::{fs::File, io};
 
 /// The kernel cuts this down to what its settings allow.
@@ -36,7 +37,9 @@ fn bind_tcp(address: SocketAddr, shared: bool) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     socket.set_reuse_port(shared)?;
     socket.set_reuse_address(true)?;
+    // Each accepted socket inherits these two.
     socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_notsent_lowat(MAX_UNSENT)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
@@ -59,14 +62,6 @@ fn bind_udp(address: SocketAddr, shared: bool) -> io::Result<Socket> {
     }
     socket.bind(&address.into())?;
     Ok(socket)
-}
-
-/// A socket has nowhere to pass anything on to.
-fn offer(sink: &mut dyn Sink, mut arrival: Arrival, data: &[u8]) {
-    if !sink.take(&mut arrival, data) {
-        arrival.refuse();
-        sink.count(Dropped::Unclaimed, 1);
-    }
 }
 
 impl Listener {
@@ -131,7 +126,11 @@ impl SocketGateway {
                 protocol: UDP.into(),
             };
             let route = Route { socket: index as u32, scope, ..Route::default() };
-            offer(sink, Arrival::new(listener.chain, key, route, Arrival::OPENS), received.data);
+            let mut arrival = Arrival::new(listener.chain, key, route, Arrival::OPENS);
+            // A socket has nowhere to pass anything on to.
+            if !sink.take(&mut arrival, received.data) {
+                sink.count(Dropped::Unclaimed, 1);
+            }
         }
         count
     }
@@ -147,12 +146,13 @@ impl SocketGateway {
                 Ok(accepted) => accepted,
                 Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
                     self.spare = None;
-                    if let Ok((socket, _)) = listener.socket.accept() {
-                        crate::stream::reset(&socket);
-                        sink.count(Dropped::MaxConnections, 1);
-                    }
+                    let refused = listener.socket.accept().map(|(it, _)| drop(Connection::new(it)));
                     self.spare = File::open("/").ok();
-                    return;
+                    if refused.is_err() {
+                        return;
+                    }
+                    sink.count(Dropped::MaxConnections, 1);
+                    continue;
                 }
                 Err(_) => return,
             };
@@ -169,8 +169,9 @@ impl SocketGateway {
                 vlans: [0; 2],
                 protocol: TCP.into(),
             };
-            let route = Route { socket: socket.into_raw_fd() as u32, ..Route::default() };
-            offer(sink, Arrival::new(listener.chain, key, route, Arrival::ACCEPTED), &[]);
+            let mut arrival =
+                Arrival::new(listener.chain, key, Route::default(), Arrival::ACCEPTED);
+            sink.accept(&mut arrival, Connection::new(socket));
         }
     }
 }

@@ -4,12 +4,13 @@ use super::{Chain, stage_name};
 use crate::bundle::Bundle;
 use crate::counters::Counters;
 use crate::ledger::Ledger;
+use crate::lines::Lines;
 use crate::log::printable;
 use crate::manifest::{Group, Kind, Listen, Manifest, Secrets};
 use crate::tenant::Tenant;
 use anyhow::{Context, Result, bail, ensure};
 use pool::microvm::Guest;
-use pool::{InitError, Isolation, Setup, Template};
+use pool::{Fault, InitError, Isolation, Setup, Template};
 use std::sync::atomic::AtomicUsize;
 use std::{path::PathBuf, sync::Arc, time::Duration};
 use switch::Backend;
@@ -63,6 +64,9 @@ impl Chain {
     ) -> Result<Self> {
         let Bundle { digest, manifest, programs } = bundle;
         let isolation = manifest.isolation.or(options.isolation).unwrap_or_else(auto_isolation);
+        // A microVM's image is in its snapshot, which is a file.
+        let code_size: usize =
+            programs.iter().filter(|_| !isolation.is_micro_vm()).map(|it| it.image_size).sum();
         let (mut templates, mut lines) = (Vec::new(), Vec::new());
         let mut to_skip =
             manifest.stages().take_while(|stage| options.sockets && stage.socket.is_some()).count();
@@ -76,10 +80,10 @@ impl Chain {
                 has_secret: group.stages.iter().any(|stage| !stage.secrets.is_empty()),
                 cpu_limit: Duration::from_nanos(manifest.cpu_limit_ns),
             };
-            let mut said = String::new();
+            let mut said = None;
             let log = |stage, text: &[u8]| {
                 log(&manifest, stage_name(&manifest, index, stage), text);
-                said = format!("\nIts last words: {}", printable(text));
+                said = Some(printable(text));
             };
             let template = if isolation.is_micro_vm() {
                 let program =
@@ -101,7 +105,13 @@ impl Chain {
                     let stage = stage_name(&manifest, index, crash.stage);
                     let backtrace = lines[index].backtrace(&crash.frames);
                     let backtrace: String = backtrace.iter().map(|line| format!("\n    {}", printable(line.as_bytes()))).collect();
-                    bail!("chain {name}: in its init, stage {stage} {}{backtrace}{said}", crash.fault)
+                    let fault = crash.fault;
+                    match said {
+                        // `fwp_fail` logs its cause, and then aborts.
+                        Some(said) if fault == Fault::Instruction => bail!("chain {name}: in its init, stage {stage} stopped after saying: {said}{backtrace}"),
+                        Some(said) => bail!("chain {name}: in its init, stage {stage} {fault}{backtrace}\nIts last words: {said}"),
+                        None => bail!("chain {name}: in its init, stage {stage} {fault}{backtrace}"),
+                    }
                 }
                 Err(error @ (InitError::Sandbox(_) | InitError::Tools(_))) => {
                     bail!("chain {name}: isolation {isolation} does not work here: {error}\n`edgectl doctor` says what does.")
@@ -122,11 +132,12 @@ impl Chain {
         let is_guard = |group: &Group| matches!(&group.stages[..], [it] if it.built_in && it.name == "caplets");
         let guard = manifest.groups.iter().position(is_guard).zip(options.ledgers.as_ref());
         let ledger = guard.map(|(group, folder)| {
-            Ledger::open(folder, &manifest.tenant, &manifest.name).map(|it| (group, it))
+            Ledger::open(folder, &tenant, &manifest.name).map(|it| (group, it))
         });
         let mut chain = Self {
             ledger: ledger.transpose().with_context(|| format!("chain {}", manifest.name))?,
             spare_size: 0,
+            image_size: code_size + lines.iter().map(Lines::size).sum::<usize>(),
             backends: backends.collect(),
             digest,
             manifest,
@@ -139,11 +150,12 @@ impl Chain {
             number,
         };
         chain.spare_size = chain.overhead() + chain.snapshots_size();
+        let least = chain.spare_size + chain.snapshots_size() + chain.image_size;
         ensure!(
-            chain.tenant.has_room_for(chain.spare_size + chain.snapshots_size()),
+            chain.tenant.has_room_for(least),
             "chain {}: one instance would take {} MiB, more than its tenant may use.\nRaise the quota `memory`, or make the chain smaller.",
             chain.manifest.name,
-            (chain.spare_size + chain.snapshots_size()).div_ceil(1 << 20)
+            least.div_ceil(1 << 20)
         );
         Ok(chain)
     }

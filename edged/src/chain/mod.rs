@@ -34,6 +34,8 @@ pub struct Chain {
     lines: Vec<Lines>,
     /// The memory of a spare instance.
     pub(crate) spare_size: usize,
+    /// The memory of its code, constants and source lines, which all instances share.
+    pub(crate) image_size: usize,
     /// Instances on all workers.
     pub(crate) live: AtomicUsize,
     /// One for each worker.

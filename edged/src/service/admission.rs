@@ -1,6 +1,6 @@
 //! What is turned away at the gateway, before any sandbox has spent time on it.
 
-use super::backlog::NEWCOMERS;
+use super::backlog::Queue;
 use super::{Agenda, Instance, Service};
 use crate::counters::Count;
 use std::sync::atomic::Ordering::Relaxed;
@@ -92,10 +92,13 @@ impl Service {
             }
             self.detach(id);
         }
+        if arrival.key.is_tcp() && arrival.route.has_packets() {
+            self.chain.tenant.check_connection()?;
+        }
         if self.standing.is_ending {
             return Err(Dropped::NoChain);
         }
-        if self.backlogs[NEWCOMERS].is_nearly_full() {
+        if self.backlogs[Queue::Newcomers].is_nearly_full() {
             return Err(Dropped::BacklogFull);
         }
         let room = agenda.room.checked_sub(1).ok_or(Dropped::MaxClients)?;

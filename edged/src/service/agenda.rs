@@ -1,6 +1,7 @@
 //! What the services of one worker have in common.
 
 use super::deadlines::Stamps;
+use super::sockets::MAX_STREAMS;
 use crate::budget::Pressure;
 use crate::notes::Notes;
 use crate::worker::{Common, Room};
@@ -17,8 +18,6 @@ use std::{cmp::Reverse, sync::Arc};
 use switch::wire::{Bytes, cookie::Cookies};
 use switch::{Arrival, FlowKey, Gateway, Reset, Route, stream::Streams, tap::Tap};
 
-/// Sockets to clients and backends.
-const MAX_STREAMS: usize = 32_768;
 /// Past this many in a round, resets and challenges are left out: the client's next packet gets one.
 const MAX_ANSWERS: usize = 1024;
 
@@ -65,6 +64,10 @@ pub struct Agenda {
     pub preempted_ns: Option<u64>,
     /// A microVM was given work in this round, and may need this core.
     pub make_way: bool,
+    /// The kernel may have more events than this round took, and live clients may be among them.
+    pub has_unread_events: bool,
+    /// The messages that the gateway has handled in this round, for any chain or none.
+    pub gateway_messages: u64,
 }
 
 impl Agenda {
@@ -90,6 +93,8 @@ impl Agenda {
             pressure: Pressure::None,
             preempted_ns: None,
             make_way: false,
+            has_unread_events: false,
+            gateway_messages: 0,
         })
     }
 

@@ -4,11 +4,13 @@ use super::parking::Claim;
 use super::{Agenda, Service};
 use crate::counters::Count;
 use crate::notes::{Event, Note};
+use crate::tenant::Tenant;
 use mma::abi::{self, Header};
+use nix::errno::Errno;
 use pool::pipeline::NEVER;
 use std::sync::Arc;
-use switch::stream::Fed;
-use switch::{Flow, FlowTable, Flows, Reset};
+use switch::stream::{Account, Fed};
+use switch::{Dropped, Flow, FlowTable, Flows, Reset};
 
 /// Each group numbers its own connections to backends, so the host adds the group.
 pub(super) fn host_conn(group: usize, header: &Header) -> u32 {
@@ -55,6 +57,15 @@ pub(super) fn close(
     table.close(list, id);
 }
 
+/// Takes a closed flow out of the table.
+pub(super) fn forget(table: &mut FlowTable, list: &mut Flows, id: u32, tenant: &Tenant) {
+    // In socket mode the connection is counted until its socket is closed.
+    if table[id].key.is_tcp() && table[id].route.has_packets() {
+        tenant.release_connection();
+    }
+    table.remove(list, id);
+}
+
 impl Service {
     /// When the instance's next flow is to end, and which that is.
     fn next_to_end(&self, id: u32) -> Option<(u64, u32)> {
@@ -83,7 +94,7 @@ impl Service {
         {
             return false;
         }
-        self.flows.remove(&mut instance.flows, flow);
+        forget(&mut self.flows, &mut instance.flows, flow, &self.chain.tenant);
         if instance.client.is_flow() && !header.is_backend() {
             self.detach(id);
         }
@@ -100,11 +111,26 @@ impl Service {
         }
     }
 
+    /// Has the instance's sockets fed again, if one of them had something that could not be passed on.
+    pub(super) fn stir_starved_streams(&mut self, id: u32, agenda: &mut Agenda) {
+        let instance = &mut self.instances[id as usize];
+        if std::mem::take(&mut instance.starved) {
+            let streams =
+                self.flows.connections(&instance.flows).filter_map(|flow| self.flows[flow].stream);
+            streams.for_each(|stream| agenda.streams.stir(stream));
+        }
+    }
+
     /// Passes on whatever a socket has for its instance.
     pub fn feed(&mut self, stream: u32, flow: u32, agenda: &mut Agenda, scratch: &mut [u8]) {
         let (id, route) = (self.flows[flow].instance, self.flows[flow].route);
         let (group, header) = entrance(&self.flows[flow], abi::EVENT_DATA);
         let was_parked = self.instances[id as usize].parked.is_some();
+        self.gateway_messages += 1;
+        if was_parked && self.is_closing_stream(id, stream, agenda) {
+            self.instances[id as usize].starved = true;
+            return self.defer(id, agenda);
+        }
         let _ = self.house(id, Claim::Idle, agenda);
         let instance = &mut self.instances[id as usize];
         let Some(pipeline) = &mut instance.pipeline else {
@@ -132,6 +158,12 @@ impl Service {
             }
             Fed::Finished => close(&mut self.flows, &mut instance.flows, flow, false, agenda),
             Fed::Failed { error, connecting } => {
+                let counters = &self.chain.counters[self.worker];
+                if connecting {
+                    counters.drop(Dropped::BackendFailed);
+                } else if error == Errno::ENOBUFS {
+                    counters.drop(Dropped::Memory);
+                }
                 if connecting && self.log_limits.allow_line(&self.chain, agenda.now_ns) {
                     let is_it = |backend| {
                         agenda.streams.backend(stream).is_some_and(|it| Arc::ptr_eq(it, backend))

@@ -1,14 +1,16 @@
 //! A packet's way in: to its flow, its instance and the first group's inbox.
 
-use super::backlog::NEWCOMERS;
+use super::backlog::Queue;
+use super::housekeeping::is_closing_packet;
 use super::parking::Claim;
-use super::{Agenda, Service};
+use super::{Agenda, Service, sockets};
 use crate::counters::Count;
 use mma::Full;
 use mma::abi::{self, Header};
 use switch::lookup::Hint;
+use switch::stream::{Account, Charge, Owner};
 use switch::wire::cookie;
-use switch::{Arrival, Dropped, Flow, stream::Owner};
+use switch::{Arrival, Dropped, Flow, Payload};
 
 /// The most packets that pass from an instance that has ended to its successor.
 const MAX_SALVAGE: usize = 64;
@@ -17,7 +19,7 @@ impl Service {
     pub fn arrive(
         &mut self,
         mut arrival: Arrival,
-        data: &[u8],
+        mut payload: Payload,
         hint: &mut Hint,
         agenda: &mut Agenda,
     ) {
@@ -25,23 +27,27 @@ impl Service {
             (0..lines).for_each(|line| pool::prefetch(address + 64 * line));
         }
         self.counters().add(Count::MessagesIn, usize::from(arrival.role != Arrival::ACCEPTED));
-        self.counters().add(Count::BytesIn, data.len());
-        let taken = self.take(&mut arrival, data, hint, agenda);
+        self.counters().add(Count::BytesIn, payload.data.len());
+        self.gateway_messages += 1;
+        let taken = self.take(&mut arrival, &mut payload, hint, agenda);
         taken.unwrap_or_else(|reason| self.refuse(&arrival, reason, agenda));
     }
 
     fn take(
         &mut self,
         arrival: &mut Arrival,
-        data: &[u8],
+        payload: &mut Payload,
         hint: &mut Hint,
         agenda: &mut Agenda,
     ) -> Result<(), Dropped> {
         let flow = self.find_flow(arrival, hint.flow, agenda);
-        if flow.is_none() && self.challenges(arrival, data, agenda) {
+        if flow.is_none() && self.challenges(arrival, payload.data, agenda) {
             return Ok(());
         }
         self.check_load(arrival, flow.is_some(), agenda.now_ns)?;
+        if let Some(connection) = &payload.connection {
+            sockets::check_connection(&self.chain.tenant, connection, agenda)?;
+        }
         let id = self.find_or_admit(arrival, flow, agenda)?;
         if arrival.role == Arrival::OPENS && self.is_swamped(id, agenda.now_ns) {
             return Err(Dropped::Overload);
@@ -49,16 +55,17 @@ impl Service {
         let (has_moved, is_held) =
             (self.instances[id as usize].pipeline.is_none(), self.is_held(id));
         let claim = if has_moved && self.is_waiting() { Claim::Nothing } else { Claim::Spare };
-        match if is_held { Ok(false) } else { self.house(id, claim, agenda) } {
+        let must_queue = is_held || (has_moved && is_closing_packet(arrival, payload.data));
+        match if must_queue { Ok(false) } else { self.house(id, claim, agenda) } {
             Ok(true) => {}
-            housed => return self.hold_for(id, housed.map(|_| (&*arrival, data)), agenda),
+            housed => return self.hold_for(id, housed.map(drop), (arrival, payload), agenda),
         }
         if let Some(flow) =
             flow.filter(|&flow| has_moved || flow != hint.flow || hint.addresses[0] == 0)
         {
             *hint = self.hint(id, flow, arrival.direction);
         }
-        self.deliver(id, flow, arrival, data, agenda)
+        self.deliver(id, flow, arrival, payload, agenda)
     }
 
     /// Among many instances none of these is in the cache, and each leads to the next.
@@ -71,14 +78,15 @@ impl Service {
     }
 
     pub(super) fn refuse(&self, arrival: &Arrival, reason: Dropped, agenda: &mut Agenda) {
-        use Dropped::{BacklogFull, NewClientQuota, Overload, PacketQuota, PoolMax, RingFull};
         self.counters().drop(reason);
-        let reset = arrival.refuse();
         // A packet that only came at a bad moment will come again.
-        let may_pass =
-            matches!(reason, RingFull | BacklogFull | Overload | PacketQuota | NewClientQuota)
-                || (reason, arrival.role) == (PoolMax, Arrival::CONTINUES);
-        agenda.reset(reset.filter(|_| !may_pass));
+        let may_pass = match reason {
+            Dropped::RingFull | Dropped::BacklogFull | Dropped::BacklogTimeout => true,
+            Dropped::Overload | Dropped::PacketQuota | Dropped::NewClientQuota => true,
+            Dropped::PoolMax => arrival.role == Arrival::CONTINUES,
+            _ => false,
+        };
+        agenda.reset(arrival.reset().filter(|_| !may_pass));
     }
 
     pub(super) fn find_flow(
@@ -107,10 +115,10 @@ impl Service {
         id: u32,
         flow: Option<u32>,
         arrival: &Arrival,
-        data: &[u8],
+        payload: &mut Payload,
         agenda: &mut Agenda,
     ) -> Result<(), Dropped> {
-        let pushed = self.push(id, flow, arrival, data, agenda);
+        let pushed = self.push(id, flow, arrival, payload, agenda);
         self.enqueue(id, agenda);
         pushed
     }
@@ -120,11 +128,11 @@ impl Service {
         id: u32,
         flow: Option<u32>,
         arrival: &Arrival,
-        data: &[u8],
+        payload: &mut Payload,
         agenda: &mut Agenda,
     ) -> Result<(), Dropped> {
-        let (is_new, flow) =
-            (flow.is_none(), flow.map_or_else(|| self.open(id, arrival, agenda), Ok)?);
+        let (data, is_new) = (payload.data, flow.is_none());
+        let flow = flow.map_or_else(|| self.open_counted(id, arrival, agenda), Ok)?;
         if arrival.key.is_tcp() {
             self.follow_handshake(flow, is_new, arrival);
         }
@@ -134,9 +142,10 @@ impl Service {
             instance.last_seen_ns = agenda.now_ns;
             self.flows.touch(&mut instance.flows, flow, arrival.route, agenda.now_ns);
         }
-        if let Some(socket) = arrival.socket() {
-            self.flows[flow].stream =
-                Some(agenda.streams.adopt(socket, Owner { slot: self.slot, flow }));
+        if let Some(connection) = payload.connection.take() {
+            let (owner, charge) =
+                (Owner { slot: self.slot, flow }, Charge::new(self.chain.tenant.clone()));
+            self.flows[flow].stream = Some(agenda.streams.adopt(connection, owner, charge));
         } else {
             let (pipeline, direction) =
                 (instance.pipeline.as_mut().ok_or(Dropped::InstanceEnded)?, arrival.direction);
@@ -160,11 +169,26 @@ impl Service {
         Ok(())
     }
 
-    /// The instance's least recently used flow makes room if need be, unless a TCP connection ends in it.
-    fn open(&mut self, id: u32, arrival: &Arrival, agenda: &mut Agenda) -> Result<u32, Dropped> {
+    /// Opens a flow. A TCP connection counts toward the tenant's quota until its socket is closed, or
+    /// in packet mode until its flow is forgotten.
+    fn open_counted(
+        &mut self,
+        id: u32,
+        arrival: &Arrival,
+        agenda: &mut Agenda,
+    ) -> Result<u32, Dropped> {
         if arrival.role == Arrival::CONTINUES {
             return Err(Dropped::NoFlow);
         }
+        if !arrival.key.is_tcp() {
+            return self.open(id, arrival, agenda);
+        }
+        self.chain.tenant.count_connection()?;
+        self.open(id, arrival, agenda).inspect_err(|_| self.chain.tenant.release_connection())
+    }
+
+    /// The instance's least recently used flow makes room if need be, unless a TCP connection ends in it.
+    fn open(&mut self, id: u32, arrival: &Arrival, agenda: &mut Agenda) -> Result<u32, Dropped> {
         self.retire_due(id, agenda);
         let instance = &mut self.instances[id as usize];
         instance.last_seen_ns = agenda.now_ns;
@@ -221,7 +245,8 @@ impl Service {
             }
             count >= instance.delivered
         };
-        let client = instance.client;
+        // They keep their age, or those of a flood that crashes each instance would never get too old.
+        let (client, time_ns) = (instance.client, instance.held.since_ns().unwrap_or(now_ns));
         let mut allowance = if self.chain.is_shared() || self.chain.manifest.is_middlebox() {
             0
         } else {
@@ -236,13 +261,13 @@ impl Service {
                 allowance = allowance.saturating_sub(1);
                 let held = flow.ok_or(Dropped::InstanceEnded).and_then(|flow| {
                     let (key, route) = (self.flows[flow].key, self.flows[flow].route);
-                    self.backlogs[NEWCOMERS].hold(
+                    self.backlogs[Queue::Newcomers].hold(
                         &Arrival {
                             client,
-                            time_ns: now_ns,
+                            time_ns,
                             ..Arrival::new(self.chain.number, key, route, Arrival::OPENS)
                         },
-                        message.read(scratch),
+                        &mut Payload::from(&*message.read(scratch)),
                     )
                 });
                 if let Err(reason) = held {

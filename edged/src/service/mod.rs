@@ -5,16 +5,17 @@ mod agenda;
 mod backlog;
 mod deadlines;
 mod flows;
+mod housekeeping;
 mod intake;
 mod outlet;
 mod parking;
 mod settings;
+mod sockets;
 mod supply;
 mod turn;
 mod versions;
 
 pub use agenda::{Agenda, Handle};
-pub use backlog::unpack;
 pub use versions::Standing;
 
 use crate::budget::Usage;
@@ -22,8 +23,9 @@ use crate::chain::Chain;
 use crate::counters::{Count, Counters};
 use crate::rate::RateLimit;
 use ahash::RandomState;
-use backlog::Backlog;
+use backlog::{Backlogs, Queue};
 use deadlines::{Held, Pace};
+use housekeeping::Housekeeping;
 use mma::abi;
 use parking::{Rest, Resting};
 use pool::WarmPool;
@@ -70,7 +72,7 @@ struct Instance {
     last_seen_ns: u64,
     /// The number of its last packet in a backlog, and which of them that is.
     held_until: u64,
-    held_in: u8,
+    held_in: Queue,
     delivered: usize,
     /// Its client has sent more than one packet, or has proved its address.
     is_established: bool,
@@ -107,7 +109,7 @@ impl Instance {
             started_ns: 0,
             last_seen_ns: 0,
             held_until: 0,
-            held_in: 0,
+            held_in: Queue::Started,
             delivered: 0,
             is_established: false,
             queued: false,
@@ -149,7 +151,12 @@ pub struct Service {
     /// Instances that have not started, and those that are fresh.
     waiting: usize,
     fresh: usize,
-    backlogs: [Backlog; 2],
+    backlogs: Backlogs,
+    housekeeping: Housekeeping,
+    /// Its messages through the gateway in this round, and the gateway's time that the scheduler has
+    /// not been told of.
+    gateway_messages: u64,
+    gateway_owed_ns: u64,
     resting: Resting,
     pace: Pace,
     /// SYNs that may be taken on trust, if the chain can do with cookies instead. Each comes back
@@ -177,6 +184,13 @@ impl Service {
         chain.max_instances().min(chain.tenant.quota.instances.unwrap_or(usize::MAX)) + 1
     }
 
+    /// A bound on the address space that `new` takes.
+    pub fn tables_size(chain: &Chain) -> usize {
+        const FOR_EACH_ENTRY: usize = 1 << 10;
+        let spare = if chain.manifest.is_middlebox() { SPARE_FLOWS_THROUGH } else { SPARE_FLOWS };
+        (Self::capacity(chain) + spare) * FOR_EACH_ENTRY
+    }
+
     pub fn new(
         chain: Arc<Chain>,
         slot: usize,
@@ -198,6 +212,7 @@ impl Service {
         let mut service = Self {
             trust: chain.takes_cookies().then(|| RateLimit::new(2, 64)),
             place: chain.place(worker),
+            backlogs: Backlogs::new(&chain.tenant)?,
             chain,
             standing: Standing::alone(slot),
             swept: 0,
@@ -211,7 +226,9 @@ impl Service {
             pool,
             waiting: 0,
             fresh: 0,
-            backlogs: [Backlog::new()?, Backlog::new()?],
+            housekeeping: Housekeeping::default(),
+            gateway_messages: 0,
+            gateway_owed_ns: 0,
             resting: Resting::new(capacity),
             pace: Pace::default(),
             size: 0,
@@ -249,7 +266,7 @@ impl Service {
         let mut instance = self.instances.remove(id as usize);
         while let Some(flow) = instance.flows.oldest().next() {
             flows::close(&mut self.flows, &mut instance.flows, flow, true, agenda);
-            self.flows.remove(&mut instance.flows, flow);
+            flows::forget(&mut self.flows, &mut instance.flows, flow, &self.chain.tenant);
         }
         match (instance.pipeline, instance.parked) {
             (Some(pipeline), _) => self.pool.give_back(pipeline),

@@ -1,6 +1,7 @@
 //! What leaves an instance: to its own flows, to its chain's backends, or to the log.
 
 use super::flows::{close, host_conn};
+use super::sockets::{Peer, SocketLimits};
 use super::{Agenda, Handle, LogLimits};
 use crate::chain::Chain;
 use crate::counters::{Count, Counters};
@@ -11,7 +12,7 @@ use mma::{Message, Producer};
 use nix::errno::Errno;
 use pool::pipeline::Outside;
 use std::net::IpAddr;
-use switch::stream::Owner;
+use switch::stream::{Charge, Owner};
 use switch::tap::{Point, Record};
 use switch::{Dropped, FlowKey, FlowTable, Flows, Gateway, Route, Sent, wire};
 
@@ -30,6 +31,8 @@ pub(super) struct Outlet<'a> {
     pub scratch: &'a mut [u8],
     /// The instance is to end once its connections have.
     pub is_done: bool,
+    /// Packets and datagrams that were given to the gateway.
+    pub sent: u64,
 }
 
 impl Outside for Outlet<'_> {
@@ -95,7 +98,11 @@ impl Outlet<'_> {
             abi::EVENT_LEDGER => {
                 let own = self.chain.ledger.as_ref().filter(|(owner, _)| *owner == group);
                 let mut ask = bytemuck::pod_read_unaligned(message.read(self.scratch));
-                own.ok_or(Dropped::Forged)?.1.answer(&mut ask);
+                let (_, ledger) = own.ok_or(Dropped::Forged)?;
+                ledger.answer(&mut ask);
+                if let Some(error) = ledger.take_failure() {
+                    let _ = self.log(group, Event::LedgerNotStored(error));
+                }
                 let answer =
                     inbox.push(Header::new(abi::EVENT_LEDGER, 0), &[bytemuck::bytes_of(&ask)]);
                 return answer.map_err(|_| Dropped::RingFull);
@@ -116,14 +123,25 @@ impl Outlet<'_> {
                 }
             }
             abi::EVENT_OPEN if header.is_backend() => {
-                if let Err(event) = self.connect(group, message) {
+                let name = message.read(self.scratch);
+                let backend = self.chain.backends.iter().position(|it| it.name.as_bytes() == name);
+                let connected = backend
+                    .ok_or(Errno::EPERM)
+                    .and_then(|it| self.connect(host_conn(group, &header), it));
+                if let Err(error) = connected {
+                    self.counters.drop(match error {
+                        Errno::EUSERS => Dropped::BackendFull,
+                        Errno::EDQUOT => Dropped::ConnectionQuota,
+                        Errno::EMFILE | Errno::ENFILE => Dropped::MaxConnections,
+                        _ => Dropped::BackendFailed,
+                    });
                     let failure = Header {
                         direction: abi::REPLY,
                         more: 1,
                         ..Header::new(abi::EVENT_CLOSE, header.conn)
                     };
                     let _ = inbox.push(failure, &[]);
-                    return self.log(group, event);
+                    return self.log(group, Event::NotConnected(backend, error));
                 }
             }
             _ if header.direction == abi::REPLY || header.is_backend() => {
@@ -145,27 +163,28 @@ impl Outlet<'_> {
         if logged { Ok(()) } else { Err(Dropped::LogLimit) }
     }
 
-    #[expect(clippy::result_large_err, reason = "a worker may not allocate")]
-    fn connect(&mut self, group: usize, message: &Message) -> Result<(), Event> {
-        let (conn, name) = (host_conn(group, &message.header), message.read(self.scratch));
-        let index = self.chain.backends.iter().position(|backend| backend.name.as_bytes() == name);
-        let failed = |error| Event::NotConnected(index, error);
-        let backend = &self.chain.backends[index.ok_or(failed(Errno::EPERM))?];
+    /// Opens the instance's connection `conn` to the backend with this index.
+    fn connect(&mut self, conn: u32, backend: usize) -> Result<(), Errno> {
         if !self.table.has_room(self.flows)
             || self.table.find_conn(self.handle.instance, conn).is_some()
         {
-            return Err(failed(Errno::EUSERS));
+            return Err(Errno::EUSERS);
         }
+        let (tenant, streams) = (&self.chain.tenant, &mut self.agenda.streams);
+        let limits = SocketLimits::of(tenant, Peer::Backend);
+        if streams.len() >= limits.streams {
+            return Err(Errno::EMFILE);
+        }
+        let ticket = self.chain.backends[backend].ticket(self.client).ok_or(Errno::EUSERS)?;
+        tenant.count_connection().map_err(|_| Errno::EDQUOT)?;
+        let charge = Charge::new(tenant.clone());
         let key = FlowKey { protocol: wire::TCP.into(), ..FlowKey::default() };
         let flow = self.table.add(self.flows, self.handle.instance, conn, key);
         self.table.touch(self.flows, flow, Route::default(), self.agenda.now_ns);
-        let stream = self.agenda.streams.connect(
-            backend,
-            Owner { slot: self.handle.slot, flow },
-            self.agenda.now_ns,
-        );
+        let owner = Owner { slot: self.handle.slot, flow };
+        let stream = streams.connect(ticket, owner, charge, limits.descriptor, self.agenda.now_ns);
         self.table[flow].stream =
-            Some(stream.inspect_err(|_| self.table.remove(self.flows, flow)).map_err(failed)?);
+            Some(stream.inspect_err(|_| self.table.remove(self.flows, flow))?);
         Ok(())
     }
 
@@ -184,6 +203,7 @@ impl Outlet<'_> {
                 self.agenda.streams.take(stream, header.event, message.read(self.scratch))
             }
             None if is_data => {
+                self.sent += 1;
                 let Sent { next, flags } = self.gateway.send(
                     &flow.key,
                     &flow.route,

@@ -12,7 +12,7 @@ use switch::Dropped;
 /// The most instances that are parked to make room for one. A large one's sandboxes are not reused.
 const TRIES: usize = 2;
 /// So that a long time without any turn does not all fall on the next.
-const MAX_OWED_NS: u64 = 10_000_000;
+pub(super) const MAX_OWED_NS: u64 = 10_000_000;
 /// Others wait in a backlog, so that a crowd needs few sandboxes and does not fill the scheduler.
 const MAX_FRESH: usize = 16;
 
@@ -36,6 +36,8 @@ pub enum Rest {
     Known,
     /// It is parked and has work, for which there were no sandboxes.
     Wanting,
+    /// It is parked, and has only a close or a timer to see to.
+    Deferred,
 }
 
 pub struct Resting {
@@ -180,7 +182,7 @@ impl Service {
         if is_housed || !is_hopeless() { Ok(is_housed) } else { Err(Dropped::PoolMax) }
     }
 
-    fn move_in(&mut self, id: u32, mut pipeline: Pipeline, agenda: &mut Agenda) {
+    pub(super) fn move_in(&mut self, id: u32, mut pipeline: Pipeline, agenda: &mut Agenda) {
         self.resize(id, self.chain.overhead() + pipeline.size());
         self.set_rest(id, None);
         pipeline.set_middlebox(self.chain.manifest.is_middlebox());
@@ -196,6 +198,7 @@ impl Service {
         } else {
             pipeline.start(settings, || agenda.entropy.random());
             self.waiting -= 1;
+            self.housekeeping.starts += 1;
             instance.started_ns = agenda.now_ns;
             instance.revision = revision;
             counters.add(Count::Started, 1);

@@ -1,5 +1,6 @@
 //! What no client is waiting for: keeping spare sandboxes, and keeping within the memory budgets.
 
+use super::backlog::Queue;
 use super::parking::{AT_LEISURE, Patience, Rest, STALE};
 use super::{Agenda, Handle, Service};
 use crate::budget::{Pressure, Usage};
@@ -25,31 +26,44 @@ impl Service {
         self.pool.reset_one();
         let created = self.pool.collect();
         self.counters().add(Count::Created, created * self.chain.templates.len());
+        self.keep_house(agenda, scratch);
         self.house_wanting(STARTS_IN_ROUND, agenda);
         self.replay_backlogs(agenda, scratch);
+        let expiry_ns = self.expire_backlogs(agenda, scratch);
+        let is_priming = !self.is_waiting() && self.pool.prime_one();
         self.publish_levels();
 
         let pressure = self.chain.tenant.pressure();
         agenda.pressure = agenda.pressure.max(pressure);
-        let is_short =
-            pressure >= Pressure::Tight || self.pool.spare() < self.warm_now().min(STARTS_IN_ROUND);
+        let is_short = pressure >= Pressure::Tight
+            || self.pool.spare() < self.spares_wanted().min(STARTS_IN_ROUND);
         let patience = if is_short { STALE } else { AT_LEISURE };
         if self.idle_until_ns(patience) <= agenda.now_ns {
             self.park_one(patience, agenda);
         }
-        let due_ns = self.steer_pool(pressure, agenda.now_ns).min(self.idle_until_ns(patience));
+        let due_ns = self
+            .steer_pool(pressure, agenda.now_ns)
+            .min(self.idle_until_ns(patience))
+            .min(expiry_ns);
         agenda.set_timer(self.handle(Handle::POOL), due_ns);
         self.publish_levels();
         let may_house = self.pool.ready() > 0 || self.resting.can_park();
         is_sweeping
+            || is_priming
             || self.pool.needs_reset()
             || due_ns <= agenda.now_ns
-            || (may_house && self.is_waiting())
+            || (may_house && self.needs_sandboxes())
     }
 
-    /// Whether an instance is waiting for sandboxes.
-    pub fn is_waiting(&self) -> bool {
-        self.backlogs.iter().any(|backlog| !backlog.is_empty())
+    /// Whether an instance is waiting for sandboxes, if only for housekeeping.
+    pub fn needs_sandboxes(&self) -> bool {
+        self.is_waiting() || self.has_housekeeping()
+    }
+
+    /// Whether a live client is waiting for sandboxes.
+    pub(super) fn is_waiting(&self) -> bool {
+        !self.backlogs[Queue::Started].is_empty()
+            || !self.backlogs[Queue::Newcomers].is_empty()
             || self.resting.count(Rest::Wanting) > 0
     }
 
@@ -67,7 +81,7 @@ impl Service {
     }
 
     /// The spares that anyone could come for.
-    fn warm_now(&self) -> usize {
+    pub(super) fn warm_now(&self) -> usize {
         let newcomers = self.chain.max_instances().saturating_sub(self.chain.live.load(Relaxed));
         if self.standing.is_draining { 0 } else { self.warm.min(newcomers + self.resting.parked) }
     }
@@ -80,7 +94,7 @@ impl Service {
             needed = (needed + usize::from(self.is_waiting())).min(2 * STARTS_IN_ROUND);
             room = self.chain.max_in_sandboxes(self.place).saturating_sub(self.housed());
         }
-        let target = room.min(needed + self.warm_now());
+        let target = room.min(needed + self.spares_wanted());
         if pressure >= Pressure::Tight {
             let excess = self.pool.ready().saturating_sub(self.instances.len().min(1));
             if excess > 0 || self.instances.is_empty() {
@@ -88,18 +102,21 @@ impl Service {
             }
             let all_are_kept = self.housed() == self.resting.count(Rest::Kept);
             let may_grow = all_are_kept || pressure < Pressure::Full && !self.resting.can_park();
-            self.pool.grow(target.min(needed).min(may_grow.into()));
+            let is_needed = needed > 0 || self.has_housekeeping();
+            self.pool.grow(target.min((is_needed && may_grow).into()));
             return now_ns + RECHECK_NS;
         }
         let mut due_ns = self.pool.shrink(target, now_ns).unwrap_or(NEVER);
         if self.pool.spare() < target && self.idle_until_ns(STALE) > now_ns {
             let affordable =
                 self.pool.spare() + self.chain.tenant.room_for_spares() / self.chain.spare_size;
-            let mut wanted = target.min(affordable.max(needed.min(1)));
+            let mut wanted =
+                target.min(affordable.max((needed > 0 || self.has_housekeeping()).into()));
             if self.resting.can_park() {
                 // Making one takes as long as dozens of parkings, and from the same core.
                 let is_thrashing = std::mem::take(&mut self.resting.is_thrashing);
-                let more = if is_thrashing { STARTS_IN_ROUND } else { (!self.is_waiting()).into() };
+                let more =
+                    if is_thrashing { STARTS_IN_ROUND } else { (!self.needs_sandboxes()).into() };
                 wanted = wanted.min(self.pool.spare() + more);
             }
             self.pool.grow(wanted);
@@ -116,6 +133,7 @@ impl Service {
             spare: self.pool.size() + self.pool.ready() * self.chain.overhead(),
         };
         if self.place == 0 {
+            usage.needed += self.chain.image_size;
             let is_idle = self.chain.live.load(Relaxed) == 0;
             *(if is_idle { &mut usage.spare } else { &mut usage.needed }) +=
                 self.chain.snapshots_size();
@@ -147,7 +165,7 @@ impl Service {
     }
 
     pub fn give_way(&mut self, id: u32, agenda: &mut Agenda) {
-        if !self.park_one(STALE, agenda) {
+        if !self.park_one(STALE, agenda) && !agenda.streams.shed_buffers() {
             self.end(id, Count::Evicted, agenda);
         }
         self.publish_levels();

@@ -1,7 +1,7 @@
 //! An instance's turn on the processor, its timers, and its end.
 
 use super::outlet::Outlet;
-use super::parking::{Claim, Rest};
+use super::parking::{Claim, MAX_OWED_NS, Rest};
 use super::{Agenda, Handle, Service};
 use crate::budget::Pressure;
 use crate::counters::Count;
@@ -40,7 +40,20 @@ impl Service {
         self.resting.owed_ns = if job.class == Class::Background { owed_ns } else { 0 };
         let used_ns = agenda.now_ns - start_ns + owed_ns - self.resting.owed_ns;
         self.counters().add(Count::CpuNs, used_ns as usize);
-        agenda.scheduler.charge(job, used_ns, agenda.now_ns);
+        let mut elsewhere_ns = 0;
+        if job.class != Class::Background {
+            elsewhere_ns = std::mem::take(&mut self.gateway_owed_ns);
+            elsewhere_ns +=
+                self.chain.ledger.as_ref().map_or(0, |(_, ledger)| ledger.take_cost_ns());
+        }
+        agenda.scheduler.charge(job, used_ns + elsewhere_ns.min(MAX_OWED_NS), agenda.now_ns);
+    }
+
+    /// Has the tenant's next turn pay for this round's messages through the gateway.
+    pub fn charge_gateway_time(&mut self, message_ns: u64) {
+        let used_ns = std::mem::take(&mut self.gateway_messages) * message_ns;
+        self.gateway_owed_ns += used_ns;
+        self.counters().add(Count::GatewayNs, used_ns as usize);
     }
 
     fn take_turn(
@@ -65,12 +78,7 @@ impl Service {
         if finished {
             self.detach(id);
         }
-        let instance = &mut self.instances[id as usize];
-        if std::mem::take(&mut instance.starved) {
-            let streams =
-                self.flows.connections(&instance.flows).filter_map(|flow| self.flows[flow].stream);
-            streams.for_each(|stream| agenda.streams.stir(stream));
-        }
+        self.stir_starved_streams(id, agenda);
         match progress {
             Progress::Crashed(group, fault) => self.crash(id, group, fault, agenda, scratch),
             Progress::Idle if self.is_over(id) => {
@@ -158,10 +166,13 @@ impl Service {
             agenda,
             scratch,
             is_done: false,
+            sent: 0,
         };
         let cpu_limit = Duration::from_nanos(chain.manifest.cpu_limit_ns);
         let progress = pipeline.advance(cpu_limit, batch_end, &mut outlet);
         outlet.gateway.end_turn(&mut |reason| counters.drop(reason));
+        self.gateway_messages += outlet.sent;
+        outlet.agenda.gateway_messages += outlet.sent;
         (progress, outlet.is_done || pipeline.has_exited())
     }
 
@@ -195,7 +206,7 @@ impl Service {
         self.remove(id, agenda);
     }
 
-    fn idle_end_ns(&self, id: u32) -> u64 {
+    pub(super) fn idle_end_ns(&self, id: u32) -> u64 {
         let (instance, manifest) = (&self.instances[id as usize], &self.chain.manifest);
         if self.is_unwanted(id) {
             return 0;
@@ -245,6 +256,13 @@ impl Service {
         if agenda.now_ns >= self.idle_end_ns(id) {
             return self.end(id, Count::Expired, agenda);
         }
-        self.enqueue(id, agenda);
+        // A chain with a deadline has that for its stages' timers too.
+        let has_deadline = self.chain.manifest.deadline_ns.is_some();
+        match &instance.parked {
+            Some(parked) if !has_deadline || parked.wake_ns > agenda.now_ns => {
+                self.defer(id, agenda)
+            }
+            _ => self.enqueue(id, agenda),
+        }
     }
 }

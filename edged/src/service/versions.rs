@@ -62,6 +62,6 @@ impl Service {
 
     /// Whether nothing else in the worker refers to it, its pool's timer aside.
     pub fn is_empty(&self) -> bool {
-        self.instances.is_empty() && !self.is_waiting()
+        self.instances.is_empty() && !self.needs_sandboxes()
     }
 }

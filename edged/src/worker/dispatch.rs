@@ -4,7 +4,7 @@ use super::{Common, Services, Worker};
 use crate::handoff::Handoff;
 use crate::service::Agenda;
 use switch::lookup::{Lookup, Verdict};
-use switch::{Arrival, Dropped, FlowKey, Sink};
+use switch::{Arrival, Connection, Dropped, FlowKey, Payload, Sink};
 
 struct Dispatch<'a> {
     index: usize,
@@ -28,9 +28,11 @@ impl Worker {
     }
 }
 
-impl Sink for Dispatch<'_> {
-    fn take(&mut self, arrival: &mut Arrival, data: &[u8]) -> bool {
-        let entry = self.lookup.find(arrival, data, self.agenda.now_ns);
+impl Dispatch<'_> {
+    /// Returns false if the arrival is for no chain.
+    fn steer(&mut self, arrival: &mut Arrival, mut payload: Payload) -> bool {
+        self.agenda.gateway_messages += 1;
+        let entry = self.lookup.find(arrival, payload.data, self.agenda.now_ns);
         match &entry.verdict {
             Verdict::Chain(target) => {
                 (arrival.chain, arrival.slot, arrival.client) =
@@ -41,7 +43,6 @@ impl Sink for Dispatch<'_> {
                 return false;
             }
             &Verdict::Drop(reason) => {
-                arrival.refuse();
                 self.count(reason, 1);
                 return true;
             }
@@ -51,15 +52,27 @@ impl Sink for Dispatch<'_> {
         let owner =
             chain.map_or(self.index, |chain| chain.owner(arrival, self.index, &self.common.hasher));
         if owner == self.index {
-            if let Err(reason) = self.services.arrive(*arrival, data, &mut entry.hint, self.agenda)
+            if let Err(reason) =
+                self.services.arrive(*arrival, payload, &mut entry.hint, self.agenda)
             {
                 self.count(reason, 1);
             }
-        } else if let Err(reason) = self.handoff.send(owner, arrival, data) {
+        } else if let Err(reason) = self.handoff.send(owner, arrival, &mut payload) {
             chain.inspect(|chain| chain.counters[self.index].drop(reason));
-            arrival.refuse();
         }
         true
+    }
+}
+
+impl Sink for Dispatch<'_> {
+    fn take(&mut self, arrival: &mut Arrival, data: &[u8]) -> bool {
+        self.steer(arrival, data.into())
+    }
+
+    fn accept(&mut self, arrival: &mut Arrival, connection: Connection) {
+        if !self.steer(arrival, Payload { data: &[], connection: Some(connection) }) {
+            self.count(Dropped::Unclaimed, 1);
+        }
     }
 
     fn may_want(&self, addresses: &FlowKey) -> bool {
@@ -72,6 +85,7 @@ impl Sink for Dispatch<'_> {
     }
 
     fn count(&mut self, reason: Dropped, times: usize) {
+        self.agenda.gateway_messages += times as u64;
         self.common.counters[self.index].drop_many(reason, times);
     }
 }

@@ -10,7 +10,7 @@ mod services;
 pub use offline::Offline;
 pub use orders::Desk;
 
-use crate::allocations::on_huge_pages;
+use crate::allocations::{Watch, on_huge_pages};
 use crate::budget::{Budget, Pressure};
 use crate::chain::Chain;
 use crate::counters::Counters;
@@ -28,7 +28,7 @@ use pool::{Tick, clock};
 use services::Services;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 use switch::lookup::{Hint, Lookup};
 use switch::{Gateway, stream::Streams, tap::Taps};
@@ -49,6 +49,8 @@ const BUSY_FOR_NS: u64 = 10_000_000_000;
 /// While memory is short, all workers are told so this often, and each frees so many instances a round.
 const SWEEP_EVERY_NS: u64 = 50_000_000;
 const FREED_IN_ROUND: usize = 16;
+/// So many instances' timers fire in a round, so that thousands at once hold up no client.
+const TIMERS_IN_ROUND: usize = 256;
 const BELL: u64 = u64::MAX;
 
 /// What a worker's tables are made for. They take memory only as they fill.
@@ -84,6 +86,8 @@ pub struct Common {
     pub memory: Arc<Budget>,
     /// For drops that belong to no chain.
     pub counters: Vec<Counters>,
+    /// For each worker, how often it has answered its bell.
+    pub heartbeats: Vec<AtomicU64>,
     pub hasher: RandomState,
     pub tallies: Arc<Tallies>,
     pub taps: Arc<Taps>,
@@ -155,7 +159,7 @@ impl Worker {
         pin_to(cpu)?;
         let mut tick = Tick::new()?;
         let mut poll_until_ns = 0;
-        crate::allocations::watch_this_thread(true);
+        let _watch = Watch::start();
         while !self.common.stop.load(Relaxed) {
             let may_sleep = self.agenda.now_ns >= poll_until_ns && !self.has_work();
             if self.receive(may_sleep, &mut tick)? {
@@ -166,17 +170,17 @@ impl Worker {
                 poll_until_ns = 0;
             }
         }
-        crate::allocations::watch_this_thread(false);
         Ok(())
     }
 
     fn work(&mut self, tick: &mut Tick) -> Result<()> {
+        let start_ns = self.agenda.now_ns;
         self.fire_timers();
         self.feed_streams();
-        self.take_turns(tick)?;
+        let turns_ns = self.take_turns(tick)?;
         self.feed_streams();
         self.flush();
-        self.tend();
+        self.tend(start_ns + turns_ns);
         let pressure = std::mem::replace(&mut self.agenda.pressure, Pressure::None);
         self.reclaim(pressure);
         Ok(())
@@ -212,9 +216,10 @@ impl Worker {
             false => self.ask_kernel(may_sleep, tick)?,
         };
         self.handoff.flush();
-        any |= self.handoff.receive(&mut self.scratch, |arrival, data| {
+        any |= self.handoff.receive(&mut self.scratch, |arrival, payload| {
+            self.agenda.gateway_messages += 1;
             if let Err(reason) =
-                self.services.arrive(*arrival, data, &mut Hint::default(), &mut self.agenda)
+                self.services.arrive(arrival, payload, &mut Hint::default(), &mut self.agenda)
             {
                 self.common.counters[self.index].drop(reason);
             }
@@ -242,6 +247,7 @@ impl Worker {
         if may_sleep {
             self.handoff.set_asleep(false);
         }
+        self.agenda.has_unread_events = count == events.len();
         self.agenda.now_ns = clock::now_ns();
         self.ask_ns = self.agenda.now_ns + ASK_EVERY_NS;
 
@@ -269,6 +275,7 @@ impl Worker {
     /// Another thread has made sandboxes, has an order, or is short of memory.
     fn answer_bell(&mut self) {
         let _ = self.handoff.bell.fd.read();
+        self.common.heartbeats[self.index].fetch_add(1, Relaxed);
         self.obey();
         self.services.touch_those(Service::has_news);
     }
@@ -278,6 +285,7 @@ impl Worker {
             if let Some((stream, owner)) = self.agenda.streams.next_stirred(&mut self.scratch)
                 && let Some(service) = self.services.get(owner.slot)
             {
+                self.agenda.gateway_messages += 1;
                 service.feed(stream, owner.flow, &mut self.agenda, &mut self.scratch);
             }
         }
@@ -291,7 +299,10 @@ impl Worker {
     fn fire_timers(&mut self) {
         let now_ns = self.agenda.now_ns;
         self.agenda.streams.expire(now_ns);
-        while let Some((handle, _)) = self.agenda.timers.pop_if(|_, due| due.0 <= now_ns) {
+        for _ in 0..TIMERS_IN_ROUND {
+            let Some((handle, _)) = self.agenda.timers.pop_if(|_, due| due.0 <= now_ns) else {
+                break;
+            };
             if let Some(service) = self.services.get(handle.slot)
                 && handle.instance != Handle::POOL
             {
@@ -300,8 +311,10 @@ impl Worker {
         }
     }
 
-    fn take_turns(&mut self, tick: &mut Tick) -> Result<()> {
+    /// Returns how long the turns took.
+    fn take_turns(&mut self, tick: &mut Tick) -> Result<u64> {
         let end_ns = self.agenda.now_ns + ROUND_NS.min(self.tick_ns);
+        let mut turns_ns = 0;
         for turn in 0..ROUND_TURNS {
             let Some(job) = self.agenda.scheduler.pop(self.agenda.now_ns) else { break };
             if turn == 0 {
@@ -322,13 +335,15 @@ impl Worker {
                 self.agenda.now_ns = clock::now_ns();
             }
             if let Some(service) = self.services.get(job.item.slot) {
+                let start_ns = self.agenda.now_ns;
                 service.run(&job, &mut *self.gateway, &mut self.agenda, &mut self.scratch);
+                turns_ns += self.agenda.now_ns - start_ns;
             }
             if self.agenda.now_ns > end_ns {
                 break;
             }
         }
-        Ok(())
+        Ok(turns_ns)
     }
 
     /// Has every worker give up its spares, and then frees idle instances while that is not enough.
@@ -355,7 +370,15 @@ impl Worker {
         }
     }
 
-    fn tend(&mut self) {
-        self.services.tend(|service| service.tend(&mut self.agenda, &mut self.scratch));
+    /// The time since `since_ns` was the gateway's. Each service is charged its messages' part of that.
+    fn tend(&mut self, since_ns: u64) {
+        let message_ns = match std::mem::take(&mut self.agenda.gateway_messages) {
+            0 => 0,
+            messages => clock::now_ns().saturating_sub(since_ns) / messages,
+        };
+        self.services.tend(|service| {
+            service.charge_gateway_time(message_ns);
+            service.tend(&mut self.agenda, &mut self.scratch)
+        });
     }
 }

@@ -51,7 +51,7 @@ impl Offline {
             worker.work(&mut self.tick)?;
             let is_due = worker.next_timer_ns().is_some_and(|due| due <= worker.agenda.now_ns);
             if !is_due && !worker.has_work() {
-                if !worker.services.iter().any(|(_, service)| service.is_waiting()) {
+                if !worker.services.iter().any(|(_, service)| service.needs_sandboxes()) {
                     return Ok(());
                 }
                 std::thread::sleep(Duration::from_micros(100));

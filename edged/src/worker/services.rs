@@ -3,7 +3,7 @@
 use crate::service::{Agenda, Service};
 use std::collections::VecDeque;
 use switch::lookup::Hint;
-use switch::{Arrival, Dropped};
+use switch::{Arrival, Dropped, Payload};
 
 /// Remembers which were used, so that a round's cost does not depend on how many are idle.
 pub struct Services {
@@ -87,15 +87,15 @@ impl Services {
     pub fn arrive(
         &mut self,
         mut arrival: Arrival,
-        data: &[u8],
+        payload: Payload,
         hint: &mut Hint,
         agenda: &mut Agenda,
     ) -> Result<(), Dropped> {
         let Some(service) = self.version_for(&mut arrival).and_then(|slot| self.get(slot)) else {
-            agenda.reset(arrival.refuse());
+            agenda.reset(arrival.reset());
             return Err(Dropped::NoChain);
         };
-        service.arrive(arrival, data, hint, agenda);
+        service.arrive(arrival, payload, hint, agenda);
         Ok(())
     }
 }

@@ -4,8 +4,8 @@ mod parking;
 
 pub use parking::Parked;
 
-use crate::sandbox::{Error, INTERRUPT_GRACE, longest_wait};
-use crate::{Crash, Fault, Outcome, Sandbox, Template, clock};
+use crate::sandbox::{Error, INTERRUPT_GRACE, Step, longest_wait};
+use crate::{Crash, Fault, Outcome, Sandbox, Template, clock, reserve};
 use mma::abi::{self, Header};
 use mma::{Emptied, Full, Message, Producer};
 use std::{ops::Range, os::fd::BorrowedFd, time::Duration};
@@ -112,8 +112,10 @@ pub enum Progress {
 impl Pipeline {
     /// For the worker on `cpu`. The calling thread must outlive it.
     pub fn new(templates: &[Template], cpu: Option<usize>) -> Result<Self, Error> {
-        let group =
-            |template: &Template| Ok(Group { sandbox: template.sandbox(cpu)?, state: State::IDLE });
+        let group = |template: &Template| {
+            reserve::check_room_for_sandbox().step("make a sandbox")?;
+            Ok(Group { sandbox: template.sandbox(cpu)?, state: State::IDLE })
+        };
         let mut pipeline = Self { groups: templates.iter().map(group).collect::<Result<_, _>>()? };
         pipeline.demote();
         Ok(pipeline)
@@ -135,6 +137,16 @@ impl Pipeline {
         self.groups
             .iter_mut()
             .for_each(|group| group.sandbox.mailbox().is_middlebox = is_middlebox);
+    }
+
+    /// Calls `Sandbox::prime` for each group, and returns whether any needed it.
+    pub(crate) fn prime(&mut self) -> bool {
+        self.groups.iter_mut().fold(false, |any, group| group.sandbox.prime() | any)
+    }
+
+    /// Whether any of a spare's sandboxes has died.
+    pub(crate) fn is_lost(&mut self) -> bool {
+        self.groups.iter_mut().any(|group| group.sandbox.is_lost())
     }
 
     /// Makes it equal to a new one. If this returns false, drop it.

@@ -1,5 +1,5 @@
 use fastrand::Rng;
-use switch::{Arrival, Dropped, FlowKey, Sink, wire};
+use switch::{Arrival, Connection, Dropped, FlowKey, Sink, wire};
 
 /// Takes what a chain listens for, or passes through, and keeps the last thing that it was told.
 pub struct Last(pub Result<Option<(Arrival, Vec<u8>)>, Dropped>);
@@ -8,6 +8,10 @@ impl Sink for Last {
     fn take(&mut self, arrival: &mut Arrival, data: &[u8]) -> bool {
         self.0 = Ok(Some((*arrival, data.to_vec())));
         arrival.chain != Arrival::UNCLAIMED || arrival.key.is_through()
+    }
+
+    fn accept(&mut self, _: &mut Arrival, _: Connection) {
+        unreachable!("a packet gateway accepts no socket");
     }
 
     fn may_want(&self, _: &FlowKey) -> bool {

@@ -2,16 +2,26 @@
 //!
 //! Both ways are held to `abi::WINDOW`, so what a socket will not take yet always fits its spill.
 
-use crate::backend::{Backend, Ticket};
+mod buffers;
+mod charge;
+mod dial;
+mod linger;
+
+pub(crate) use charge::MAX_UNSENT;
+pub use charge::{Account, Charge};
+
+use crate::{Backend, Connection, Ticket};
+use buffers::Buffers;
+use dial::Attempt;
 use hashbrown::DefaultHashBuilder;
-use memmap2::{MmapMut, MmapOptions, UncheckedAdvice};
+use memmap2::{MmapMut, MmapOptions};
 use mma::Producer;
 use mma::abi::{self, Header};
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use priority_queue::PriorityQueue;
 use slab::Slab;
-use socket2::{Domain, Socket, Type};
+use socket2::Socket;
 use std::cmp::Reverse;
 use std::collections::VecDeque;
 use std::net::Shutdown;
@@ -19,8 +29,8 @@ use std::os::fd::AsRawFd;
 use std::{io, ops::Range, sync::Arc, time::Duration};
 
 const SPILL: usize = (abi::WINDOW + abi::MAX_LEN).next_multiple_of(abi::PAGE);
-/// How long a socket whose instance has gone may take to send the rest and to be closed in turn.
-const LINGER_NS: u64 = 30_000_000_000;
+/// So many timeouts are acted on in a round, so that thousands at once hold up no client.
+const EXPIRED_IN_ROUND: usize = 64;
 /// Marks a stream's number in epoll.
 const TOKEN: u64 = 1 << 31;
 
@@ -66,10 +76,13 @@ struct State {
     writing: Half,
     readable: bool,
     hung_up: bool,
-    /// The number of the address that is being tried.
-    connecting: Option<usize>,
+    connecting: Option<Attempt>,
     error: Option<Errno>,
     stirred: bool,
+    buffers: Buffers,
+    /// Since when the peer has had the end of the stream and has sent nothing.
+    quiet_since_ns: u64,
+    released_ns: u64,
 }
 
 struct Stream {
@@ -77,6 +90,7 @@ struct Stream {
     /// None while it lingers.
     owner: Option<Owner>,
     ticket: Option<Ticket>,
+    charge: Charge,
     state: State,
 }
 
@@ -87,8 +101,15 @@ pub struct Streams {
     capacity: usize,
     epoll: Arc<Epoll>,
     stirred: VecDeque<u32>,
-    deadlines: PriorityQueue<u32, Reverse<u64>, DefaultHashBuilder>,
+    /// For connecting and for lingering.
+    deadlines: Timers,
+    /// When buffers are next measured.
+    measurements: Timers,
+    /// As of the last `expire`.
+    now_ns: u64,
 }
+
+type Timers = PriorityQueue<u32, Reverse<u64>, DefaultHashBuilder>;
 
 fn errno(error: io::Error) -> Errno {
     Errno::from_raw(error.raw_os_error().unwrap_or(libc::EIO))
@@ -97,25 +118,6 @@ fn errno(error: io::Error) -> Errno {
 /// Closes a socket so that its other end is told of a failure.
 pub fn reset(socket: &Socket) {
     let _ = socket.set_linger(Some(Duration::ZERO));
-}
-
-fn dial(backend: &Backend, index: usize) -> Result<Socket, Errno> {
-    let address = backend.address(index).ok_or(Errno::EDESTADDRREQ)?;
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
-        .map_err(errno)?;
-    socket.set_tcp_nodelay(true).map_err(errno)?;
-    match socket.connect(&address.into()).map_err(errno) {
-        Ok(()) | Err(Errno::EINPROGRESS) => Ok(socket),
-        Err(error) => Err(error),
-    }
-}
-
-/// The first address from this one on that does not fail at once.
-fn dial_from(backend: &Backend, index: usize) -> Result<(Socket, usize), Errno> {
-    match dial(backend, index) {
-        Err(_) if backend.address(index + 1).is_some() => dial_from(backend, index + 1),
-        dialled => dialled.map(|socket| (socket, index)),
-    }
 }
 
 impl Stream {
@@ -168,7 +170,10 @@ impl Streams {
             capacity,
             epoll,
             stirred: VecDeque::with_capacity(capacity),
-            deadlines: PriorityQueue::with_capacity_and_default_hasher(2 * capacity + 2),
+            // At most half full, their hash tables never grow.
+            deadlines: Timers::with_capacity_and_default_hasher(2 * capacity + 2),
+            measurements: Timers::with_capacity_and_default_hasher(2 * capacity + 2),
+            now_ns: 0,
         })
     }
 
@@ -180,12 +185,16 @@ impl Streams {
         self.all.is_empty()
     }
 
+    pub fn len(&self) -> usize {
+        self.all.len()
+    }
+
     pub fn has_room(&self) -> bool {
         self.all.len() < self.capacity
     }
 
-    fn add(&mut self, socket: Socket, owner: Owner, ticket: Option<Ticket>, state: State) -> u32 {
-        let id = self.all.insert(Stream { socket, owner: Some(owner), ticket, state }) as u32;
+    fn add(&mut self, stream: Stream) -> u32 {
+        let id = self.all.insert(stream) as u32;
         self.watch(id);
         id
     }
@@ -197,40 +206,58 @@ impl Streams {
     }
 
     /// There must be room.
-    pub fn adopt(&mut self, socket: Socket, owner: Owner) -> u32 {
-        self.add(socket, owner, None, State { readable: true, ..State::default() })
+    pub fn adopt(&mut self, connection: Connection, owner: Owner, charge: Charge) -> u32 {
+        let (socket, state) =
+            (connection.into_socket(), State { readable: true, ..State::default() });
+        self.add(Stream { socket, owner: Some(owner), ticket: None, charge, state })
     }
 
+    /// Connects to the ticket's backend, with a descriptor below `ceiling`.
     pub fn connect(
         &mut self,
-        backend: &Arc<Backend>,
+        ticket: Ticket,
         owner: Owner,
+        charge: Charge,
+        ceiling: usize,
         now_ns: u64,
     ) -> Result<u32, Errno> {
-        let ticket = backend.ticket().filter(|_| self.has_room()).ok_or(Errno::EUSERS)?;
-        let (socket, index) = dial_from(backend, 0)?;
-        let id = self.add(
-            socket,
-            owner,
-            Some(ticket),
-            State { connecting: Some(index), ..State::default() },
-        );
-        self.deadlines.push(id, Reverse(now_ns + backend.connect_timeout_ns));
+        if !self.has_room() {
+            return Err(Errno::EMFILE);
+        }
+        let (socket, attempt) = Attempt { address: 0, ceiling }.start(&ticket.backend)?;
+        let due_ns = now_ns + ticket.backend.connect_timeout_ns;
+        let state = State { connecting: Some(attempt), ..State::default() };
+        let id =
+            self.add(Stream { socket, owner: Some(owner), ticket: Some(ticket), charge, state });
+        self.deadlines.push(id, Reverse(due_ns));
         Ok(id)
     }
 
     fn connect_failed(&mut self, id: u32, error: Errno, now_ns: u64) {
         let stream = &mut self.all[id as usize];
-        let (Some(Ticket(backend)), Some(index)) = (&stream.ticket, stream.state.connecting) else {
+        let (Some(ticket), Some(attempt)) = (&stream.ticket, stream.state.connecting) else {
             return;
         };
-        let Ok((socket, index)) = dial_from(backend, index + 1) else {
+        let Ok((socket, attempt)) = attempt.next().start(&ticket.backend) else {
             stream.state.error = Some(error);
             return self.stir(id);
         };
-        (stream.socket, stream.state.connecting) = (socket, Some(index));
-        self.deadlines.push(id, Reverse(now_ns + backend.connect_timeout_ns));
+        (stream.socket, stream.state.connecting) = (socket, Some(attempt));
+        self.deadlines.push(id, Reverse(now_ns + ticket.backend.connect_timeout_ns));
         self.watch(id);
+    }
+
+    /// Whether the peer has closed its end, or the connection has failed.
+    pub fn has_hung_up(&self, id: u32) -> bool {
+        self.all[id as usize].state.hung_up
+    }
+
+    /// Whether the socket has data that has not been read.
+    pub fn has_input(&self, id: u32) -> bool {
+        let (descriptor, mut unread) = (self.all[id as usize].socket.as_raw_fd(), 0 as libc::c_int);
+        // SAFETY: the request writes one int. Unlike a peek, it leaves a pending error in place.
+        unsafe { libc::ioctl(descriptor, libc::FIONREAD, &mut unread) };
+        unread > 0
     }
 
     /// Has `next_stirred` give it.
@@ -274,7 +301,7 @@ impl Streams {
                 stream.send(&self.spills[id as usize * SPILL..][stream.state.spilled.clone()]);
         }
         if stream.state.spilled.is_empty() && stream.state.writing == Half::Ending {
-            stream.state.writing = Half::Ended;
+            (stream.state.writing, stream.state.quiet_since_ns) = (Half::Ended, self.now_ns);
             let _ = stream.socket.shutdown(Shutdown::Write);
         }
     }
@@ -298,6 +325,7 @@ impl Streams {
     }
 
     fn write(&mut self, id: u32, mut data: &[u8]) {
+        self.count_traffic(id, data.len());
         let stream = &mut self.all[id as usize];
         stream.state.taken += data.len() + abi::SLOT;
         if stream.state.spilled.is_empty() {
@@ -306,10 +334,13 @@ impl Streams {
                 data = &data[stream.send(data)..];
             }
         }
-        if data.is_empty() {
+        // `take` holds the guest to its window, and nothing is credited until the spill is empty, so
+        // this fits.
+        let end = stream.state.spilled.end + data.len();
+        if data.is_empty() || !self.grow_spill(id, end) {
             return;
         }
-        // Nothing is credited until the spill is empty, so this fits.
+        let stream = &mut self.all[id as usize];
         let spilled = &mut stream.state.spilled;
         self.spills[id as usize * SPILL..][..SPILL][spilled.end..][..data.len()]
             .copy_from_slice(data);
@@ -339,6 +370,7 @@ impl Streams {
         {
             let room = inbox.room().min(abi::WINDOW);
             if room == 0 {
+                self.count_traffic(id, moved);
                 return Fed::Open { moved, inbox_is_full: true };
             }
             let len = stream.read(&mut scratch[..room]);
@@ -348,7 +380,8 @@ impl Streams {
                 moved += len;
             }
         }
-        let state = &mut stream.state;
+        self.count_traffic(id, moved);
+        let state = &mut self.all[id as usize].state;
         if state.reading == Half::Ending {
             match inbox.push(Header { event: abi::EVENT_END, ..header }, &[]) {
                 Ok(()) => state.reading = Half::Ended,
@@ -370,50 +403,7 @@ impl Streams {
     }
 
     pub fn backend(&self, id: u32) -> Option<&Arc<Backend>> {
-        self.all[id as usize].ticket.as_ref().map(|ticket| &ticket.0)
-    }
-
-    /// Its flow is over. Unless that is `broken`, what was written still goes out.
-    pub fn release(&mut self, id: u32, broken: bool, now_ns: u64) {
-        let stream = &mut self.all[id as usize];
-        stream.owner = None;
-        if broken {
-            stream.state.error = Some(Errno::ECONNABORTED);
-        } else if stream.state.writing == Half::Open {
-            stream.state.writing = Half::Ending;
-            self.flush(id);
-        }
-        self.deadlines.push(id, Reverse(now_ns + LINGER_NS));
-        self.stir(id);
-    }
-
-    /// Closing with input unread would reset the connection, and could lose what was written.
-    fn linger(&mut self, id: u32, scratch: &mut [u8]) {
-        let stream = &mut self.all[id as usize];
-        if stream.may_read() && stream.state.error.is_none() {
-            stream.read(scratch);
-        }
-        let state = &stream.state;
-        if state.error.is_some() {
-            reset(&stream.socket);
-        } else if state.reading == Half::Open || state.writing != Half::Ended {
-            if stream.may_read() {
-                self.stir(id);
-            }
-            return;
-        }
-        if state.has_spilled {
-            // SAFETY: nothing refers to this part any more.
-            let _ = unsafe {
-                self.spills.unchecked_advise_range(
-                    UncheckedAdvice::DontNeed,
-                    id as usize * SPILL,
-                    SPILL,
-                )
-            };
-        }
-        self.deadlines.remove(&id);
-        self.all.remove(id as usize);
+        self.all[id as usize].ticket.as_ref().map(|ticket| &ticket.backend)
     }
 
     pub fn stirred(&self) -> usize {
@@ -433,17 +423,23 @@ impl Streams {
     }
 
     pub fn next_deadline_ns(&self) -> Option<u64> {
-        self.deadlines.peek().map(|(_, due)| due.0)
+        let firsts = [self.deadlines.peek(), self.measurements.peek()];
+        firsts.into_iter().flatten().map(|(_, due)| due.0).min()
     }
 
+    /// Acts on some of the timers that are due.
     pub fn expire(&mut self, now_ns: u64) {
-        while let Some((id, _)) = self.deadlines.pop_if(|_, due| due.0 <= now_ns) {
-            let stream = &mut self.all[id as usize];
-            if stream.owner.is_some() {
-                self.connect_failed(id, Errno::ETIMEDOUT, now_ns);
+        self.now_ns = now_ns;
+        for _ in 0..EXPIRED_IN_ROUND {
+            if let Some((id, _)) = self.deadlines.pop_if(|_, due| due.0 <= now_ns) {
+                match self.all[id as usize].owner {
+                    Some(_) => self.connect_failed(id, Errno::ETIMEDOUT, now_ns),
+                    None => self.check_lingering(id),
+                }
+            } else if let Some((id, _)) = self.measurements.pop_if(|_, due| due.0 <= now_ns) {
+                self.measure(id);
             } else {
-                stream.state.error = Some(Errno::ETIMEDOUT);
-                self.stir(id);
+                break;
             }
         }
     }

@@ -3,14 +3,18 @@
 //! A worker changes them in memory and gets a ticket. A thread stores them, and only then is the
 //! ticket honoured, so a request that was admitted stays spent through a power cut.
 
+mod writer;
+
+use crate::tenant::Tenant;
 use anyhow::{Context, Result, ensure};
 use mma::abi::{self, Ask};
+use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind::NotFound, Write};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::thread::{self, Thread};
 use std::time::Duration;
@@ -85,10 +89,24 @@ impl Table {
 }
 
 struct Shared {
+    path: PathBuf,
+    tenant: Arc<Tenant>,
     table: Mutex<Table>,
-    /// How many of the table's changes are on the disk.
+    /// How many changes the table has had, and how many of those are on the disk.
+    changed: AtomicU64,
     stored: AtomicU64,
+    /// After a write has failed: when to try again, and its error until a worker has logged that.
+    retry_ns: AtomicU64,
+    failure: AtomicI32,
+    /// The writer's processor time that the tenant has not been charged.
+    cost_ns: AtomicU64,
     _lock: File,
+}
+
+impl Shared {
+    fn has_unstored_changes(&self) -> bool {
+        self.changed.load(SeqCst) > self.stored.load(SeqCst)
+    }
 }
 
 pub(crate) struct Ledger {
@@ -97,18 +115,16 @@ pub(crate) struct Ledger {
 }
 
 /// The versions of a chain share one. So does a chain that comes back while the last write goes on.
-static OPEN: Mutex<BTreeMap<PathBuf, (Weak<Shared>, Thread)>> = Mutex::new(BTreeMap::new());
+static OPEN: Mutex<BTreeMap<PathBuf, Weak<Shared>>> = Mutex::new(BTreeMap::new());
 
 impl Ledger {
-    pub(crate) fn open(folder: &Path, tenant: &str, chain: &str) -> Result<Self> {
+    pub(crate) fn open(folder: &Path, tenant: &Arc<Tenant>, chain: &str) -> Result<Self> {
         let (own, mut open) =
-            (folder.join(tenant), OPEN.lock().unwrap_or_else(PoisonError::into_inner));
+            (folder.join(&tenant.name), OPEN.lock().unwrap_or_else(PoisonError::into_inner));
         let path = own.join(format!("{chain}.json"));
-        open.retain(|_, (shared, _)| shared.strong_count() > 0);
-        if let Some((shared, writer)) = open.get(&path)
-            && let Some(shared) = shared.upgrade()
-        {
-            return Ok(Self { shared, writer: writer.clone() });
+        open.retain(|_, shared| shared.strong_count() > 0);
+        if let Some(shared) = open.get(&path).and_then(Weak::upgrade) {
+            return Self::with_writer(shared);
         }
         let read = || {
             fs::create_dir_all(&own)?;
@@ -123,12 +139,34 @@ impl Ledger {
         let (table, _lock) = read().with_context(|| {
             format!("cannot read {}, which has its spent and revoked tokens", path.display())
         })?;
-        let shared = Arc::new(Shared { table: table.into(), stored: 0.into(), _lock });
-        let (weak, file) = (Arc::downgrade(&shared), path.clone());
-        let builder = thread::Builder::new().name("ledger".into());
-        let writer = builder.spawn(move || keep_storing(&weak, &file))?.thread().clone();
-        open.insert(path, (Arc::downgrade(&shared), writer.clone()));
+        let shared = Arc::new(Shared {
+            path: path.clone(),
+            tenant: tenant.clone(),
+            table: table.into(),
+            changed: 0.into(),
+            stored: 0.into(),
+            retry_ns: 0.into(),
+            failure: 0.into(),
+            cost_ns: 0.into(),
+            _lock,
+        });
+        open.insert(path, Arc::downgrade(&shared));
+        Self::with_writer(shared)
+    }
+
+    fn with_writer(shared: Arc<Shared>) -> Result<Self> {
+        let writer = writer::register(&shared).context("cannot start the ledgers' thread")?;
         Ok(Self { shared, writer })
+    }
+
+    /// The error with which writes have begun to fail. Each is returned once.
+    pub(crate) fn take_failure(&self) -> Option<Errno> {
+        Some(self.shared.failure.swap(0, SeqCst)).filter(|&code| code != 0).map(Errno::from_raw)
+    }
+
+    /// The processor time that writes have taken since the last call.
+    pub(crate) fn take_cost_ns(&self) -> u64 {
+        self.shared.cost_ns.swap(0, SeqCst)
     }
 
     /// Neither waits nor allocates.
@@ -143,27 +181,11 @@ impl Ledger {
                 Ok(()) => ask.ticket = table.changes,
                 Err(reason) => verdict = reason,
             }
+            self.shared.changed.store(table.changes, SeqCst);
             drop(table);
             self.writer.unpark();
         }
         ask.verdict = verdict as u32;
-    }
-}
-
-fn keep_storing(shared: &Weak<Shared>, path: &Path) {
-    let mut was_failing = false;
-    while let Some(shared) = shared.upgrade() {
-        let table = shared.table.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        let changes = table.changes;
-        if changes > shared.stored.load(SeqCst) {
-            let written = table.write(path).map(|()| shared.stored.store(changes, SeqCst));
-            if let (Err(error), false) = (&written, was_failing) {
-                eprintln!("error: {}: {error}, so `caplets` admits nothing", path.display());
-            }
-            was_failing = written.is_err();
-        }
-        drop(shared);
-        thread::park_timeout(Duration::from_secs(60));
     }
 }
 

@@ -1,0 +1,134 @@
+//! A queue of arrivals with their payloads: a backlog, or the way from one worker to another.
+//!
+//! A connection is in the queue as a descriptor's number. Only this module makes a `Connection` of
+//! that number again, once, so no descriptor can be closed twice.
+
+use mma::abi::{self, Header};
+use mma::{Consumer, Full, Producer};
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use switch::{Arrival, Connection, Payload};
+
+const _: () = assert!(size_of::<Arrival>() + 40 + u16::MAX as usize <= abi::MAX_LEN);
+
+pub(crate) struct Sender(Producer);
+pub(crate) struct Receiver(Consumer);
+
+pub(crate) fn channel(slots: usize) -> io::Result<(Sender, Receiver)> {
+    let (producer, consumer) = mma::channel(slots)?;
+    Ok((Sender(producer), Receiver(consumer)))
+}
+
+/// Starts an empty queue again at its first slot, so that light use keeps to one page.
+pub(crate) fn rewind(sender: &mut Sender, receiver: &mut Receiver) {
+    receiver.0.rewind();
+    sender.0.rewind();
+}
+
+impl Sender {
+    /// Takes the payload's connection, unless the queue is full. The receiver sees the arrival after
+    /// `publish`.
+    pub(crate) fn push(&mut self, arrival: &Arrival, payload: &mut Payload) -> Result<(), Full> {
+        let descriptor = payload.connection.as_ref().map(AsRawFd::as_raw_fd);
+        let header = Header {
+            more: descriptor.is_some().into(),
+            conn: descriptor.unwrap_or_default() as u32,
+            ..Header::default()
+        };
+        self.0.push(header, &[bytemuck::bytes_of(arrival), payload.data])?;
+        std::mem::forget(payload.connection.take());
+        Ok(())
+    }
+
+    pub(crate) fn publish(&mut self) {
+        self.0.publish();
+    }
+
+    /// Learns how much room the receiver has released.
+    pub(crate) fn sync(&mut self) {
+        let _ = self.0.sync();
+    }
+
+    pub(crate) fn used_slots(&self) -> usize {
+        self.0.used()
+    }
+}
+
+impl Receiver {
+    /// Learns what was published, and returns whether anything is waiting.
+    pub(crate) fn sync(&mut self) -> bool {
+        self.0.sync().is_ok() && !self.0.is_empty()
+    }
+
+    pub(crate) fn peek(&mut self) -> Option<Arrival> {
+        let mut bytes = [0; size_of::<Arrival>()];
+        self.0.peek().ok()??.read(&mut bytes);
+        Some(bytemuck::pod_read_unaligned(&bytes))
+    }
+
+    /// `scratch` must hold the longest message. The sender gets the room after `release`.
+    pub(crate) fn pop<'a>(&mut self, scratch: &'a mut [u8]) -> Option<(Arrival, Payload<'a>)> {
+        let message = self.0.peek().ok()??;
+        let (header, bytes) = (message.header, message.read(scratch));
+        self.0.pop();
+        let (arrival, data) = bytes.split_at(size_of::<Arrival>());
+        // SAFETY: `push` gave this descriptor up, and its message has just left the queue.
+        let descriptor =
+            (header.more != 0).then(|| unsafe { OwnedFd::from_raw_fd(header.conn as RawFd) });
+        let connection = descriptor.map(|descriptor| Connection::new(descriptor.into()));
+        Some((bytemuck::pod_read_unaligned(arrival), Payload { data, connection }))
+    }
+
+    pub(crate) fn release(&mut self) {
+        self.0.release();
+    }
+}
+
+impl Drop for Receiver {
+    /// Closes the connections that are left.
+    fn drop(&mut self) {
+        self.sync();
+        while self.pop(&mut [0; size_of::<Arrival>()]).is_some() {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::io::Read;
+    use std::os::unix::net::UnixStream;
+    use switch::{FlowKey, Route};
+
+    fn is_open(mut peer: &UnixStream) -> bool {
+        peer.set_nonblocking(true).unwrap();
+        peer.read(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+    }
+
+    #[test]
+    fn a_connection_has_one_owner_at_a_time() {
+        let (mut sender, mut receiver) = channel(128).unwrap();
+        let arrival = Arrival::new(0, FlowKey::default(), Route::default(), Arrival::ACCEPTED);
+        let mut peers = Vec::new();
+        loop {
+            let (own, peer) = UnixStream::pair().unwrap();
+            let connection = Some(Connection::new(OwnedFd::from(own).into()));
+            let mut payload = Payload { data: &[], connection };
+            let is_queued = sender.push(&arrival, &mut payload).is_ok();
+            drop(payload);
+            assert_eq!(is_open(&peer), is_queued);
+            if !is_queued {
+                break;
+            }
+            peers.push(peer);
+        }
+        sender.publish();
+        assert!(receiver.sync() && receiver.peek().is_some() && receiver.peek().is_some());
+        let mut scratch = [0; 256];
+        let first = receiver.pop(&mut scratch);
+        assert!(peers.len() > 2 && peers.iter().all(is_open));
+        drop(first);
+        assert!(!is_open(&peers[0]) && peers[1..].iter().all(is_open));
+        drop(receiver);
+        assert!(!peers.iter().any(is_open));
+    }
+}

@@ -1,0 +1,160 @@
+//! The control socket's HTTP server: one request for each connection, with a `Content-Length`.
+//!
+//! It goes on answering when the host is out of descriptors or threads.
+
+use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
+use std::io::{self, BufRead, BufReader, Read, Take, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
+
+const MAX_HEAD: u64 = 16 << 10;
+const MAX_HEADERS: usize = 64;
+const MAX_BODY: u64 = 256 << 20;
+/// Parsed JSON takes up to about this many times the size of its text.
+const PARSED_SIZE_FACTOR: u64 = 8;
+/// How long a peer may stall while it sends a request or reads an answer.
+const STALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// Each acceptor answers a request itself when no thread can be started for that request.
+const ACCEPTORS: usize = 4;
+const ACCEPT_RETRY: Duration = Duration::from_millis(20);
+
+pub(crate) struct Request {
+    pub method: String,
+    pub url: String,
+    body: Take<BufReader<UnixStream>>,
+}
+
+impl Request {
+    fn read(stream: UnixStream) -> Result<Self> {
+        stream.set_read_timeout(Some(STALL_TIMEOUT))?;
+        stream.set_write_timeout(Some(STALL_TIMEOUT))?;
+        let mut reader = BufReader::new(stream).take(MAX_HEAD);
+        let mut head = Vec::new();
+        while !head.ends_with(b"\r\n\r\n") {
+            ensure!(reader.read_until(b'\n', &mut head)? > 0, "the request's head is cut short");
+        }
+        let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+        let mut parsed = httparse::Request::new(&mut headers);
+        parsed.parse(&head)?;
+        let length =
+            parsed.headers.iter().find(|it| it.name.eq_ignore_ascii_case("content-length"));
+        reader.set_limit(match length {
+            Some(header) => std::str::from_utf8(header.value)?.parse()?,
+            None => 0,
+        });
+        let method = parsed.method.context("the request has no method")?.to_owned();
+        let url = parsed.path.context("the request has no target")?.to_owned();
+        Ok(Self { method, url, body: reader })
+    }
+
+    pub(crate) fn json<T: DeserializeOwned>(&mut self) -> Result<T> {
+        let length = self.body.limit();
+        ensure!(length <= MAX_BODY, "the request is over 256 MiB");
+        pool::reserve::check_address_space((length * PARSED_SIZE_FACTOR) as usize)
+            .context("this host is short of memory")?;
+        let mut text = Vec::with_capacity(length as usize);
+        self.body.read_to_end(&mut text).context("cannot read the request")?;
+        serde_json::from_slice(&text).context("the request is not valid")
+    }
+
+    /// Sends the JSON with status 200, or the error as JSON with status 400.
+    pub(crate) fn respond(mut self, answer: Result<String>) {
+        let (status, body) = match answer {
+            Ok(body) => ("200 OK", body),
+            Err(error) => {
+                ("400 Bad Request", serde_json::json!({"error": format!("{error:#}")}).to_string())
+            }
+        };
+        // Closing with input unread would reset the connection, and the peer could lose the answer.
+        let _ = io::copy(&mut self.body, &mut io::sink());
+        let length = body.len();
+        let head = format!(
+            "HTTP/1.1 {status}\r\nContent-Type: application/json\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n"
+        );
+        let mut stream = self.into_stream();
+        let _ = stream.write_all(head.as_bytes()).and_then(|()| stream.write_all(body.as_bytes()));
+    }
+
+    /// For an answer that lasts until the connection closes.
+    pub(crate) fn into_stream(self) -> UnixStream {
+        self.body.into_inner().into_inner()
+    }
+}
+
+type Handler = Arc<dyn Fn(Request) + Send + Sync>;
+
+/// Starts the threads that serve the listener for as long as the process lives.
+pub(crate) fn serve(listener: UnixListener, handler: Handler) -> io::Result<()> {
+    let listener = Arc::new(listener);
+    for _ in 0..ACCEPTORS {
+        let (listener, handler) = (listener.clone(), handler.clone());
+        thread::Builder::new().name("acceptor".into()).spawn(move || {
+            loop {
+                // Linux sets a descriptor aside when `accept` begins to wait, so each acceptor holds
+                // one that no client can take.
+                match listener.accept() {
+                    Ok((stream, _)) => handle_on_own_thread(stream, &handler),
+                    Err(_) => thread::sleep(ACCEPT_RETRY),
+                }
+            }
+        })?;
+    }
+    Ok(())
+}
+
+fn handle_on_own_thread(stream: UnixStream, handler: &Handler) {
+    // The stream goes through a channel, so that it is not lost with a thread that fails to start.
+    let (sender, receiver) = mpsc::channel();
+    let own_handler = handler.clone();
+    let spawned = thread::Builder::new()
+        .name("request".into())
+        .spawn(move || receiver.recv().map(|stream| handle(stream, &own_handler)));
+    match spawned {
+        Ok(_) => drop(sender.send(stream)),
+        Err(_) => handle(stream, handler),
+    }
+}
+
+fn handle(stream: UnixStream, handler: &Handler) {
+    if let Ok(request) = Request::read(stream) {
+        handler(request);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(bytes: &[u8]) -> Result<(String, serde_json::Value)> {
+        let (mut client, server) = UnixStream::pair()?;
+        client.write_all(bytes)?;
+        drop(client);
+        let mut request = Request::read(server)?;
+        Ok((request.url.clone(), request.json()?))
+    }
+
+    #[test]
+    fn a_request_is_read_and_a_damaged_one_is_an_error() {
+        let valid = b"POST /a?b=c HTTP/1.1\r\nHost: x\r\ncontent-LENGTH: 5\r\n\r\n[1,2]junk";
+        assert_eq!(parse(valid).unwrap(), ("/a?b=c".into(), serde_json::json!([1, 2])));
+        for end in 0..valid.len() - "junk".len() {
+            assert!(parse(&valid[..end]).is_err(), "cut at {end}");
+        }
+        let huge = b"POST / HTTP/1.1\r\nContent-Length: 18446744073709551615\r\n\r\n";
+        assert!(parse(huge).unwrap_err().to_string().contains("over 256 MiB"));
+        assert!(parse(&[b'a'; 2 * MAX_HEAD as usize]).is_err());
+
+        let (mut rng, mut refused) = (fastrand::Rng::with_seed(1), 0);
+        for _ in 0..2000 {
+            let mut damaged = valid.to_vec();
+            for _ in 0..rng.usize(1..4) {
+                damaged[rng.usize(..valid.len())] = rng.u8(..);
+            }
+            refused += usize::from(parse(&damaged).is_err());
+        }
+        assert!(refused > 1000);
+    }
+}

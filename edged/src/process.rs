@@ -1,0 +1,61 @@
+//! Settings of the daemon's process as a whole: its limits, its heap and its signal stacks.
+
+use anyhow::{Context, Result};
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{self, SaFlags, SigAction, SigHandler, SigSet};
+use nix::unistd::Pid;
+use pool::{Isolation, Template};
+
+/// Sets the process up, and returns the processors that it may use.
+pub(crate) fn prepare() -> Result<Vec<usize>> {
+    // A core file of this process or of a Firecracker would hold keys.
+    setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
+    // Each sandbox takes two or three descriptors.
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+    // A write past `ulimit -f` is then an error like any other.
+    // SAFETY: no handler is installed.
+    unsafe { signal::signal(signal::SIGXFSZ, SigHandler::SigIgn) }?;
+    tune_heap();
+    pool::reserve::check_address_space(0).context("cannot set memory aside")?;
+    // The first process sandbox claims low descriptors, so it has to come before the sockets.
+    let _ = Template::probe(Isolation::Process);
+    let allowed = sched_getaffinity(Pid::from_raw(0))?;
+    Ok((0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect())
+}
+
+/// By default glibc gives threads arenas of their own, and after a large block is freed it keeps
+/// later ones in those arenas. Each deploy would then leave memory behind that no budget counts, and
+/// tables that are meant to be only addresses would be cleared by hand. Workers do not allocate, so
+/// one arena costs no speed.
+fn tune_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: both settings take a number.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
+    }
+}
+
+/// Gives the heap's free pages back to the kernel.
+pub(crate) fn return_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it changes only memory that is free.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+/// Rust maps a signal stack for each new thread, to report a stack overflow, and aborts the process
+/// if that mapping fails. It leaves that out if these signals already have handlers before `main`.
+pub extern "C" fn forgo_signal_stacks() {
+    /// The handler is removed as it is called, so the fault comes again and ends the process.
+    extern "C" fn fault_again(_: libc::c_int) {}
+    let handler = SigHandler::Handler(fault_again);
+    let action = SigAction::new(handler, SaFlags::SA_RESETHAND, SigSet::empty());
+    for signal in [signal::SIGSEGV, signal::SIGBUS] {
+        // SAFETY: the handler does nothing.
+        let _ = unsafe { signal::sigaction(signal, &action) };
+    }
+}

@@ -16,6 +16,7 @@ from support import (
     assert_silent,
     children,
     eventually,
+    is_alive,
     line_of,
     need,
     row,
@@ -129,6 +130,21 @@ def test_a_process_has_nothing_but_its_image_and_memory(start):
     ]
     assert list((proc / "fd").iterdir()) == []
     assert "CapPrm:\t0000000000000000" in (proc / "status").read_text()
+
+
+@under("process", "firecracker")
+@pytest.mark.on_stand_in
+def test_sandboxes_are_killed_first_for_memory_and_a_dead_spare_costs_no_client(start):
+    host = start("api.c", workers=1, pool={"warm": 2})
+    spares = children(host.process.pid)
+    assert [Path(f"/proc/{pid}/oom_score_adj").read_text() for pid in spares] == ["1000\n"] * 2
+    for pid in spares:
+        os.kill(pid, signal.SIGKILL)
+    # A process with threads has closed its files only when the last of them has gone.
+    threads = [it for pid in spares for it in Path(f"/proc/{pid}/task").glob("*")]
+    eventually(lambda: not any(is_alive(it.name) for it in threads))
+    assert host.client().request(b"hi", 60) == b"1"
+    assert row(host)["crashed"] == 0
 
 
 @pytest.mark.parametrize("group", ["main", "own"])

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from edgectl._internal import daemon, toolchain
+from edgectl._internal.cli import link_checks
 from edgectl._internal.cli.shared import json_option, print_json, print_table
 
 PROC = Path("/proc")
@@ -113,14 +114,16 @@ def command(as_json: bool) -> None:
         "packet mode": _check(_packet_problem(), "--interface needs root or CAP_NET_RAW."),
     }
     auto = next((name for name in ("kvm", "process") if checks[name]["ok"]), None)
+    links = link_checks.hazards()
     if as_json:
-        print_json({"checks": checks, "auto": auto})
+        print_json({"checks": checks, "auto": auto, "links": links})
     else:
         rows: list[list[str]] = []
         for name, check in checks.items():
             rows.append([name, "ok" if check["ok"] else "no", check["problem"] or check["using"]])
             rows += [["", "", line] for line in (check["fix"] or "").splitlines()]
         print_table(rows)
+        link_checks.show(links)
         click.echo(f"\n`isolation: auto` is {auto} here." if auto else "\nNo isolation works here.")
     if not (auto and checks["compiler"]["ok"]):
         raise click.exceptions.Exit(1)

@@ -172,6 +172,10 @@ impl Host {
         let lock = FolderLock::take(&runtime_folder, TAKEOVER * is_managed.into())?;
         let (mut gateways, taps) = (Gateways::new(mode), Arc::default());
         let own = gateways.open(workers, &taps)?;
+        let link_hazards = gateways.hazards.clone();
+        for hazard in link_hazards.iter().filter(|_| !is_managed) {
+            stderr::say(&format!("note: {}: {}. {}", hazard.link, hazard.problem, hazard.fix));
+        }
         let mut kept = None;
         if is_managed {
             ensure!(lock.is_some(), "another host is running at {}", runtime_folder.display());
@@ -216,7 +220,7 @@ impl Host {
                 let ready = match is_managed {
                     true => {
                         let auto = own.loader.options.isolation.unwrap_or_else(auto_isolation);
-                        json!({"auto": auto, "keeps_privileges": kept}).to_string()
+                        json!({"auto": auto, "keeps_privileges": kept, "link_hazards": link_hazards}).to_string()
                     }
                     false => ready_line(&own.roster()),
                 };

@@ -101,6 +101,8 @@ enum Command {
     Snapshot { bundle: PathBuf },
     /// Try each isolation, and give the reason if it fails
     Probe,
+    /// List the settings of this machine's links that would lose traffic
+    Links,
     /// Become one microVM's Firecracker
     Launch {
         firecracker: PathBuf,
@@ -180,6 +182,7 @@ fn execute(command: Command) -> Result<()> {
                 &within,
             )? {}
         }
+        Command::Links => json!(switch::port::hazards::of_all_links()?),
         Command::Lines { image } => json!(Lines::of_elf(&image)?),
     };
     println!("{answer}");

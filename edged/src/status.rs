@@ -106,6 +106,7 @@ pub(crate) fn status(control: &Control, tenant: Option<&str>) -> serde_json::Res
         "memory": common.memory.used(),
         "memory_limit": common.memory.limit,
     });
-    let drops = Drops(&common.counters.iter().collect::<Vec<_>>());
+    let kernel_losses = roster.gateways.kernel_losses();
+    let drops = Drops(&common.counters.iter().chain([&kernel_losses]).collect::<Vec<_>>());
     serde_json::to_string(&Status { about, drops, tenants: tenants.collect(), chains })
 }

@@ -1,0 +1,18 @@
+/* Logs each stream's end, and each "log" that it serves. */
+#include "command.h"
+
+static void on_message(struct fwp_msg *msg)
+{
+    if (is(msg, "log"))
+        fwp_log("served");
+    count(msg);
+}
+
+static void on_end(uint32_t conn, enum fwp_direction direction)
+{
+    (void)direction;
+    fwp_log("ended");
+    fwp_close(conn);
+}
+
+FWP_STAGE(.on_message = on_message, .on_end = on_end);

@@ -12,6 +12,7 @@ pub(crate) use switch::lookup::Sharing;
 /// One chain's, by name.
 pub(crate) type Secrets = BTreeMap<String, String>;
 
+/// The oldest format. `bundle` knows the newer ones.
 pub(crate) const FORMAT: u64 = 1;
 pub(crate) const MAX_STAGES: usize = 16;
 const MAX_MEMORY: u32 = 1 << 30;

@@ -157,9 +157,10 @@ fn hands_xdp_to_members(device: &Device, all: &[Device]) -> bool {
     device.kind == "bond" || has_virtual_function()
 }
 
-pub(super) fn refuses_xdp(interface: &Interface) -> io::Result<bool> {
-    let all = Device::all()?;
-    Ok(all.iter().any(|it| it.index == interface.index && hands_xdp_to_members(it, &all)))
+/// If the links cannot be listed, `of_open` says so.
+pub(super) fn refuses_xdp(interface: &Interface) -> bool {
+    let all = Device::all().unwrap_or_default();
+    all.iter().any(|it| it.index == interface.index && hands_xdp_to_members(it, &all))
 }
 
 /// Those of a link on which a port has just been opened.

@@ -278,7 +278,7 @@ impl Filter {
 }
 
 pub(crate) fn open(interface: &Interface, options: &Options) -> io::Result<Opened> {
-    if hazards::refuses_xdp(interface)? {
+    if hazards::refuses_xdp(interface) {
         let cause = hazards::XDP_ON_MEMBERS;
         return Err(io::Error::other(format!("{cause}\nLeave xdp: out of the name.")));
     }

@@ -1,10 +1,13 @@
 """Links and their offloads: what a port mends, what it names, and what it counts as lost."""
 
+import fcntl
 import json
 import os
+import select
 import signal
 import struct
 import subprocess
+from pathlib import Path
 
 import pytest
 from frames import ACK, CLIENT_MAC, SYN, checksum, frame, tcp, udp
@@ -60,20 +63,32 @@ def test_a_bare_name_needs_no_xdp_and_a_plain_link_no_note(on, link):
     assert notes(host) == ""
 
 
-def test_a_service_takes_joined_segments_whose_checksum_is_stale(on, link):
-    """A sender on a veth can hand over a frame as a card with LRO does."""
-    host, mac, raw = on("far"), mac_of(link, "far"), link.raw()
-    raw.setsockopt(263, 15, 1)  # SOL_PACKET, PACKET_VNET_HDR
-    raw.settimeout(TIMEOUT)
+@pytest.fixture
+def tap(link):
+    """The far end of the edge's `tap0`. Each frame follows a `virtio_net_hdr`."""
+    need(os.access("/dev/net/tun", os.W_OK), "a tap needs /dev/net/tun")
+    with link.inside(link.edge):
+        device = link.enter_context(Path("/dev/net/tun").open("r+b", buffering=0))
+    # TUNSETIFF, with IFF_TAP, IFF_NO_PI and IFF_VNET_HDR.
+    fcntl.ioctl(device, 0x400454CA, struct.pack("16sH22x", b"tap0", 0x5002))
+    link.ip("link set tap0 up", link.edge)
+    return device
+
+
+def test_a_service_takes_joined_segments_whose_checksum_is_stale(on, link, tap):
+    """A tap can hand the kernel a frame as a card with LRO does."""
+    host, mac = on("tap0"), mac_of(link, "tap0")
 
     def send(packet, segment_size=0):
         offloads = struct.pack("=BBHHHH", 0, bool(segment_size), 54, segment_size, 0, 0)
-        raw.send(offloads + mac + frame(packet)[6:])
+        tap.write(offloads + mac + frame(packet)[6:])
 
     def receive():
-        while (data := raw.recv(1 << 16)[10:])[:6] != CLIENT_MAC:
-            pass
-        return struct.unpack_from("!II", data, 38)
+        """The sequence and acknowledgement numbers of the next reply."""
+        while select.select([tap], [], [], TIMEOUT)[0]:
+            if (data := tap.read(1 << 16)[10:])[:6] == CLIENT_MAC:
+                return struct.unpack_from("!II", data, 38)
+        raise TimeoutError
 
     send(tcp(STRANGER, SERVICE[4], (5000, 7000), SYN, (0, 0)))
     numbers = (1, receive()[0] + 1)
@@ -82,8 +97,7 @@ def test_a_service_takes_joined_segments_whose_checksum_is_stale(on, link):
     send(stale)
     eventually(lambda: host.status()["drops"]["checksum"] == 1)
     send(stale, segment_size=500)
-    while receive()[1] != 1001:
-        pass
+    assert any(receive()[1] == 1001 for _ in range(5))
     assert host.status()["drops"]["checksum"] == 1
 
 

@@ -168,6 +168,8 @@ def test_random_commands_get_the_same_answers_and_counts(ours, real, seed):
 
 
 LONG_KEY = "k" * 251
+ODD_FLAGS = ["v v", "z", "T", "Tx", "N", "R1x", "Cx", "Fx", "Jx", "D-1", "M", "MSS", "b", "q z"]
+ODD_FLAGS += ["O" + "o" * length for length in (0, 31, 32)]
 ODD_REQUESTS = [
     *["", " ", "nonsense", "config get cluster", "GET a", "mx a", "m", "get", "gat", "gat x a"],
     *["  get   a  ", f"get {LONG_KEY}", "set a 0 0 1 other\r\nb", "set a 0 0 0\r\n"],

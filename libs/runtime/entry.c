@@ -50,11 +50,30 @@ static bool is_on_stream(const struct conn *conn, const struct abi_header *heade
     return rt_is_stream_at(conn, edge_in(conn, header));
 }
 
+/* Whether anything may come from the far side. The next group must have been told of the
+ * connection, or it could reach stages that have not had on_open. */
+static bool takes_replies(struct conn *conn)
+{
+    if (conn->passed_on)
+        return true;
+    if (!glue_last_group || rt_is_stream_at(conn, conn->last))
+        return false;
+    /* In a middlebox the uplink may speak first, and its packet passes the later stages first. */
+    while (conn->opened < conn->last)
+        rt_open_rest(conn);
+    return true;
+}
+
 static void handle_on(struct conn *conn, struct abi_header *header)
 {
     bool is_close = header->event == ABI_EVENT_CLOSE;
-    if (is_close && header->direction == FWP_REPLY && !rt_is_backend(conn->id)) {
-        rt_outbox_put(*header, NULL);
+    bool is_expected = header->direction == FWP_FORWARD
+                           ? !rt_is_backend(conn->id)
+                           : header->direction == FWP_REPLY && takes_replies(conn);
+    if (!is_expected) {
+        fwp_drop(NULL);
+    } else if (is_close && header->direction == FWP_REPLY && !rt_is_backend(conn->id)) {
+        rt_ask_close(conn, header->more);
     } else if (is_on_stream(conn, header) || (is_close && conn->stream)) {
         glue_streams->receive(conn, header);
     } else if (is_close) {
@@ -74,6 +93,12 @@ static bool handle(struct abi_header *header)
     struct conn *conn = rt_conn(header->conn);
     bool is_data = header->event == ABI_EVENT_DATA;
     bool is_notice = header->event == ABI_EVENT_OPEN || header->event == ABI_EVENT_CLOSE;
+#ifndef ON_BOARD /* where the kernel writes all but data itself */
+    if (!is_data && !rt_is_well_formed(header)) {
+        fwp_drop(NULL);
+        return true;
+    }
+#endif
     if (is_notice && !rt_outbox_has_room(header->len))
         return false;
     if (is_data && conn && !is_on_stream(conn, header) && !rt_outbox_has_room(ABI_MAX_LEN))

@@ -3,8 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define MAX_FACTS 600
-
 static bool held;
 
 void fwp_hold_open(void)

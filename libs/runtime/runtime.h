@@ -5,6 +5,7 @@
 #include "abi.h"
 
 #define NEVER UINT64_MAX
+#define MAX_FACTS 600 /* bytes for one connection */
 
 #ifdef ON_BOARD
 #define MAX_LEN ABI_BOARD_MTU
@@ -79,6 +80,9 @@ void glue_hook(uint32_t stage, enum hook hook, uint32_t conn);
 /* entry.c */
 _Noreturn void rt_run(void);
 extern bool rt_started;
+
+/* check.c */
+bool rt_is_well_formed(const struct abi_header *header);
 
 /* dispatch.c */
 void rt_hook(uint32_t stage, enum hook hook, uint32_t conn);

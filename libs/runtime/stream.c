@@ -306,33 +306,41 @@ static void pump(void)
     }
 }
 
+/* A neighbour that sends past its window, or credits more than it got, loses the connection. */
 static void receive(struct conn *conn, struct abi_header *header)
 {
     uint8_t direction = header->direction;
     uint32_t edge = direction == FWP_FORWARD ? conn->first : conn->last, credit;
+    struct lane *in = lane_at(conn, edge, direction), *out = lane_at(conn, edge, !direction);
     stir(conn);
     switch (header->event) {
     case ABI_EVENT_DATA:
-        lane_at(conn, edge, direction)->to_credit += header->len + ABI_SLOT;
+        if (in->to_credit >= ABI_WINDOW) {
+            abort_stream(conn);
+            break;
+        }
+        in->to_credit += header->len + ABI_SLOT;
         offer(conn, edge,
               (struct fwp_msg){(uint8_t *)(header + 1), header->len, conn->id, 0, direction,
                                header->more},
               true);
         break;
     case ABI_EVENT_END:
-        lane_at(conn, edge, direction)->ended = true;
+        in->ended = true;
         break;
     case ABI_EVENT_CREDIT:
         memcpy(&credit, header + 1, sizeof credit);
-        lane_at(conn, edge, !direction)->unsettled -= credit;
+        if (credit > out->unsettled)
+            abort_stream(conn);
+        else
+            out->unsettled -= credit;
         break;
     case ABI_EVENT_CLOSE:
         conn->stream->closed = true;
-        conn->stream->broken = header->more;
+        conn->stream->broken |= header->more != 0;
         /* Nothing more leaves that way, so nothing may wait for it to. */
-        edge = rt_is_backend(conn->id) ? conn->last : conn->first;
-        lane_at(conn, edge, !direction)->discarding = true;
-        empty(lane_at(conn, edge, !direction));
+        out->discarding = true;
+        empty(out);
         break;
     }
 }

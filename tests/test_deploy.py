@@ -1,6 +1,5 @@
 """One serving host: rollouts, history, secrets, and what it keeps."""
 
-import http.client
 import json
 import os
 import random
@@ -12,10 +11,11 @@ import ssl
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from hosts import Traffic, certificate, cli, poke
+from hosts import Traffic, certificate, cli, health, poke
 from support import (
     ROOT,
     SERVICE,
@@ -29,6 +29,7 @@ from support import (
     tool,
 )
 
+from edgectl._internal.api import Refused
 from edgectl._internal.cli.deploy import form
 from edgectl._internal.errors import Mistake
 from edgectl.testing import Client
@@ -339,7 +340,10 @@ def test_a_full_disk(nodes, version, tmp_path):
     tool("mount", "-t", "tmpfs", "-o", "size=8m", "edgectl", state)
     node.callback(tool, "umount", "--lazy", state)
     node.start().cli("deploy", version("one"), *QUICK)
-    node.cli("deploy", version("other", name="other", listen="udp/7001"))
+    others = [f"other{n}" for n in range(3)]
+    for port, name in enumerate(others, 7001):
+        node.cli("deploy", version("other", name=name, listen=f"udp/{port}"))
+    token = node.cli("token", "create", "--operator").strip()
 
     def fill():
         tool(
@@ -352,8 +356,18 @@ def test_a_full_disk(nodes, version, tmp_path):
             status=1,
         )
 
+    for name in others:
+        fill()
+        for _ in range(10):  # none of these may spend the room that is kept for removals
+            for method, path in (("PUT", "test"), ("DELETE", "unknown")):
+                with pytest.raises(Refused) as refused:
+                    node.api.call(method, f"/v1/chains/default/{path}", {})
+            fill()
+        assert refused.value.status == 507
+        node.cli("remove", name)
     fill()
-    node.cli("remove", "other")  # for which it has kept some room
+    node.cli("token", "revoke", token)
+    assert (state / "reserve").stat().st_size > 3 << 20
     fill()
     assert re.search(
         "(No space left|disk is full).*\nNothing was changed",
@@ -366,15 +380,6 @@ def test_a_full_disk(nodes, version, tmp_path):
     (state / "filler").unlink()
     node.cli("deploy", version("two"))
     assert node.word() == "two"
-
-
-def health(address, path="/health"):
-    with closing(http.client.HTTPConnection(address)) as connection:
-        connection.request("GET", path)
-        answer = connection.getresponse()
-        word = answer.read().decode().strip()
-    assert answer.status == (200 if word == "ready" else 503)
-    return word
 
 
 def test_health_and_a_damaged_bundle(nodes, version):
@@ -429,8 +434,17 @@ def test_metrics_and_logs_are_for_machines(node, version):
     with node.api.request("GET", "/v1/metrics") as response:
         text = response.read()
     assert tool("promtool", "check", "metrics", input=text) == ""
+    samples, chain = node.samples(), ("test", "default")
     for name in ("started_total", "latency_seconds_count"):
-        assert b'edgectl_%s{tenant="default",chain="test"} 3\n' % name.encode() in text
+        assert samples[f"edgectl_{name}", *chain] == 3
+    # The sum lies between what the buckets' lower and upper ends allow.
+    ends = sorted((float(key[2]), n) for key, n in samples.items() if key[0].endswith("_bucket"))
+    spans = [(low, high, n - before) for (low, before), (high, n) in pairwise([(0, 0), *ends])]
+    least, most = (sum(span[at] * span[2] for span in spans if span[2]) for at in (0, 1))
+    assert least < samples["edgectl_latency_seconds_sum", *chain] <= most
+    drops = {key[2]: n for key, n in samples.items() if key[0] == "edgectl_drops_total"}
+    assert drops == node.row()["drops"]
+    assert drops["filtered"] == 0
     assert set(re.findall(rb'(\w+)="', text)) == {b"tenant", b"chain", b"le", b"state", b"reason"}
 
 

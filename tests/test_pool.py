@@ -261,7 +261,7 @@ def test_a_host_that_is_cut_off_serves_on_and_catches_up(site, version):
         assert "cannot check a token" in site.cli("hosts", status=1)
         remote = Api(cut_off.home, [("10.0.0.1", 7443)], site.env["token"], site.env["ca"])
         with remote.request("GET", "/v1/metrics") as metrics:
-            assert b"\nedgectl_host_in_touch 0\n" in metrics.read()
+            assert b"\nedgectl_host_in_touch 0.0\n" in metrics.read()
         assert "out of touch with its pool" in cut_off.cli("deploy", version("two"), status=1)
         assert "Not reached: edge1 (lost)" in site.nodes["edge2"].cli(
             "deploy", version("two"), status=1

@@ -12,6 +12,8 @@ from pydantic import Field
 
 from edgectl._internal.agent import metrics, views
 from edgectl._internal.agent.call import Body, Call
+from edgectl._internal.agent.listener import Listener
+from edgectl._internal.agent.logs import writer
 from edgectl._internal.agent.planner import Pool
 from edgectl._internal.agent.problems import Busy, Forbidden
 
@@ -25,9 +27,15 @@ class Capture(Body):
     count: int | None = Field(None, ge=1, lt=1 << 63)
 
 
+def _joined(text: bytes, more: dict[str, Any]) -> bytes:
+    """Adds keys to a JSON object as text, since there may be megabytes that need no change."""
+    return b"%s,%s" % (text[:-1], json.dumps(more).encode()[1:])
+
+
 async def _counters(call: Call) -> bytes:
     if (tenant := call.caller.tenant) is None:
-        return await call.host.engine.read("/v1/status")
+        own = {"agent_log_lines_lost": writer().lost, "api_connections_dropped": Listener.dropped}
+        return _joined(await call.host.engine.read("/v1/status"), own)
     status = await call.host.engine.call(f"/v1/status?tenant={tenant}")
     return json.dumps({key: status[key] for key in ("tenants", "chains")}).encode()
 
@@ -43,14 +51,14 @@ async def status(call: Call) -> Any:
         more["problem"] = f"this host is out of touch with its pool: {host.store.problem}"
     counters = await _counters(call)
     listed = {"deployments": _deployments(call)} if call.number("deployments", 1) else {}
-    # Joined as text, since there may be megabytes that need no change.
-    return b"%s,%s" % (counters[:-1], json.dumps(more | listed).encode()[1:])
+    return _joined(counters, more | listed)
 
 
 async def show_metrics(call: Call) -> Any:
     """Show this host's metrics, for Prometheus."""
-    counters = json.loads(await _counters(call))
-    return metrics.render(call.host, counters, _deployments(call)).encode()
+    host, counters = call.host, json.loads(await _counters(call))
+    is_ready = call.caller.tenant is None and host.is_all_ready and await host.liveness.is_alive()
+    return await metrics.render(host, counters, _deployments(call), is_ready)
 
 
 async def logs(call: Call) -> Any:
@@ -85,11 +93,13 @@ async def relay(
         await response.prepare(call.request)
         while call.request.transport and time.monotonic() < end and not source.content.at_eof():
             try:
-                chunk = await asyncio.wait_for(source.content.readany(), 0.1)
+                async with asyncio.timeout(0.1):
+                    chunk = await source.content.readany()
             except TimeoutError:
                 continue
             with suppress(TimeoutError):
-                await asyncio.wait_for(response.write(chunk), end - time.monotonic())
+                async with asyncio.timeout(end - time.monotonic()):
+                    await response.write(chunk)
     return response
 
 

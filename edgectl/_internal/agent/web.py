@@ -166,6 +166,7 @@ def _health(host: Host) -> Door:
             if name
             else host.is_all_ready
         )
+        is_ready = is_ready and await host.liveness.is_alive()
         word = "draining" if host.is_draining else "ready" if is_ready else "not ready"
         return web.Response(text=f"{word}\n", status=200 if word == "ready" else 503)
 

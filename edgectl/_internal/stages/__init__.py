@@ -90,6 +90,18 @@ def declaration(name: str) -> dict[str, Any]:
     return tomllib.loads((LIBS / "stages" / name / "stage.toml").read_text())
 
 
+def _timeout_ns(rule: dict[str, Any], value: str) -> int:
+    """`none` turns a timeout off and becomes 0, unless the rule has an upper limit of its own."""
+    may_be_off = "high" not in rule
+    if may_be_off and value.strip().lower() == "none":
+        return 0
+    low, high = units.MILLISECOND, units.duration_ns(rule.get("high", "7d"))
+    try:
+        return fields.within(value, units.duration_ns(value), low, high, units.show_duration)
+    except ValueError as error:
+        raise ValueError(f"{error} For no limit, write `none`." if may_be_off else error) from None
+
+
 def _read(rule: dict[str, Any], value: str) -> str:
     if rule["kind"] == "text":
         return value
@@ -97,6 +109,8 @@ def _read(rule: dict[str, Any], value: str) -> str:
         return fields.choice(value, rule["choices"])
     if rule["kind"] == "rate":
         return "0" if value.strip().lower() == "none" else str(units.rate_bits(value))
+    if rule["kind"] == "timeout":
+        return str(_timeout_ns(rule, value))
     is_size = rule["kind"] == "size"
     read, show = (units.size_bytes, units.show_size) if is_size else (units.count, str)
     return str(fields.within(value, read(value), read(rule["low"]), read(rule["high"]), show))

@@ -16,9 +16,13 @@ def prepare(stage: Stage, chain: Chain) -> None:
             )
         stage.settings["backend"] = backends[0]
     for name, value in stage.settings.items():
-        if name != "proxy_protocol" and value not in backends:
+        if name.partition(".")[0] in ("backend", "sni") and value not in backends:
             raise stage.mistake(
                 name, f"there is no backend {shown(value)}", suggest(value, backends)
             )
+    for name in [it for it in stage.settings if it.startswith("sni.") and it.endswith(".")]:
+        if name[:-1] in stage.settings:
+            raise stage.mistake("sni", f"{shown(name[4:-1])} is given twice", "Remove one.")
+        stage.settings[name[:-1]] = stage.settings.pop(name)
     if by_name and not any(each.is_built_in("tls") for each in chain.stages):
         stage.settings["reads_hello"] = "1"

@@ -8,12 +8,14 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
+from edgectl._internal import units
 from edgectl._internal.chain import Chain
 from edgectl._internal.errors import shown
 from edgectl._internal.secrets import LOCAL_CERTIFICATE, LOCAL_KEY
 from edgectl._internal.stages import Stage
 
 MAX_CERTIFICATES = 16
+SEND_TIMEOUT = 60 * units.SECOND
 
 
 def _certificates(stage: Stage, setting: str, path: Path) -> str:
@@ -50,7 +52,17 @@ def _pair(stage: Stage, chain: Chain, given: str, wanted: str) -> None:
             stage.secret_files[name] = path
 
 
+def _send_timeout(stage: Stage, chain: Chain) -> None:
+    """Only one stage of a chain times a client's reading, so that its setting is the limit."""
+    other = next((it for it in chain.stages if it.declared and it.name in ("http", "proxy")), None)
+    if other and "send_timeout" in stage.settings:
+        cause = f"`{other.name}` has this chain's `send_timeout`"
+        raise stage.mistake("send_timeout", cause, "Move the setting to that stage.")
+    stage.settings.setdefault("send_timeout", str(0 if other else SEND_TIMEOUT))
+
+
 def prepare(stage: Stage, chain: Chain) -> None:
+    _send_timeout(stage, chain)
     names = [*stage.settings, *stage.secrets]
     listed = sorted({int(name.split(".")[1]) for name in names if name.startswith("certificates.")})
     is_single = "cert" in names or "key" in names

@@ -53,6 +53,7 @@ static void take_head(struct connection *connection, const uint8_t *text, size_t
 {
     int status = head_parse(connection, text, len);
     connection->body_len = connection->trailers_len = 0;
+    waiting_stop(connection); /* the next head's time starts anew, however soon it follows */
     if (status || connection->left > max_body)
         response_refuse(connection, status ? status : 413);
     else if (connection->reading == BODY && !connection->left)
@@ -140,16 +141,35 @@ static size_t read_body(struct connection *connection, const uint8_t *data, size
 static void on_message(struct fwp_msg *msg)
 {
     struct connection *connection = fwp_context(msg->conn);
-    while (connection && msg->len && connection->reading != CLOSED) {
+    if (!connection)
+        return;
+    if (connection->wait.kind == WAIT_BODY) /* which is for each piece; a head's is a total */
+        waiting_stop(connection);
+    while (msg->len && connection->reading != CLOSED) {
         enum reading reading = connection->reading;
         if (reading == WHOLE || (reading == HEAD && fwp_is_blocked(msg->conn, FWP_REPLY))) {
             fwp_keep(msg);
-            return;
+            break;
         }
+        connection->is_idle = false;
         size_t len = (reading == BODY || reading == CHUNK ? read_body : read_line)(
             connection, msg->data, msg->len);
         msg->data += len;
         msg->len -= len;
+    }
+    waiting_update(connection);
+}
+
+static void end_response(struct connection *connection)
+{
+    connection->asked = false;
+    if (connection->keeps_alive && !connection->client_ended) {
+        connection->reading = HEAD;
+        connection->is_idle = true;
+        fwp_resume(connection->conn, FWP_FORWARD);
+    } else {
+        connection->reading = CLOSED;
+        fwp_close(connection->conn);
     }
 }
 
@@ -160,16 +180,20 @@ static void on_reply(struct fwp_msg *msg)
         return;
     /* After an early answer, the rest of the body might be answered too. */
     connection->keeps_alive &= connection->reading == WHOLE;
-    if (!response_take(connection, msg) || connection->reading == CLOSED)
-        return;
-    connection->asked = false;
-    connection->reading = connection->keeps_alive && !connection->client_ended ? HEAD : CLOSED;
-    connection->reading == HEAD ? fwp_resume(msg->conn, FWP_FORWARD) : fwp_close(msg->conn);
+    if (response_take(connection, msg) && connection->reading != CLOSED)
+        end_response(connection);
+    waiting_update(connection);
 }
 
 static void on_drain(uint32_t conn)
 {
+    struct connection *connection = fwp_context(conn);
     fwp_resume(conn, FWP_FORWARD);
+    if (!connection)
+        return;
+    if (connection->wait.kind == WAIT_SEND) /* the client has taken some, so it gets more time */
+        waiting_stop(connection);
+    waiting_update(connection);
 }
 
 static void on_end(uint32_t conn, enum fwp_direction direction)
@@ -182,27 +206,32 @@ static void on_end(uint32_t conn, enum fwp_direction direction)
         connection->reading = CLOSED;
         fwp_close(conn);
     }
+    waiting_update(connection);
 }
 
 static void on_init(void)
 {
     max_body = strtoull(fwp_setting("max_body"), NULL, 10);
+    waiting_init();
 }
 
 static void on_open(uint32_t conn)
 {
     struct connection *connection = calloc(1, sizeof *connection);
-    if (connection)
-        connection->conn = conn;
-    else
+    if (!connection) {
         fwp_abort(conn);
+        return;
+    }
+    connection->conn = connection->wait.conn = conn;
     fwp_set_context(conn, connection);
+    waiting_update(connection);
 }
 
 static void on_close(uint32_t conn)
 {
     struct connection *connection = fwp_context(conn);
     if (connection) {
+        waiting_stop(connection);
         drop(&connection->line);
         drop(&connection->request);
     }
@@ -210,4 +239,4 @@ static void on_close(uint32_t conn)
 }
 
 FWP_STAGE(.on_init = on_init, .on_open = on_open, .on_message = on_message, .on_reply = on_reply,
-          .on_drain = on_drain, .on_end = on_end, .on_close = on_close);
+          .on_drain = on_drain, .on_end = on_end, .on_timer = waiting_on_timer, .on_close = on_close);

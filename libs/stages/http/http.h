@@ -2,6 +2,7 @@
 #define HTTP_H
 
 #include "../../rust/guest.h"
+#include "../timeouts.h"
 #include <string.h>
 #include <strings.h>
 
@@ -24,6 +25,15 @@ enum reading {
     CLOSED,
 };
 
+/* What a connection waits for from its client. */
+enum waiting {
+    WAIT_HEADER = 1,
+    WAIT_BODY,
+    WAIT_KEEPALIVE,
+    WAIT_SEND,   /* to take more of a response, or to close after the last one */
+    WAIT_LINGER, /* to close, after a timeout */
+};
+
 struct connection {
     uint32_t conn;
     enum reading reading;
@@ -34,9 +44,13 @@ struct connection {
     bool is_head, is_old, keeps_alive, wants_continue;
     bool asked; /* the next stage has a request that it has not finished answering */
     bool client_ended;
+    bool is_idle;   /* a response has ended, and nothing has come since */
+    bool timed_out; /* and that has been counted */
+    struct wait wait;
 
     bool responding, is_chunked, has_body;
     int64_t response_left; /* or -1 */
+    uint64_t sent;         /* bytes of all responses */
 };
 
 static inline bool is(struct bytes text, const char *word)
@@ -50,6 +64,12 @@ int head_parse(struct connection *connection, const uint8_t *text, size_t len);
 /* response.c */
 void response_refuse(struct connection *connection, int status);
 bool response_take(struct connection *connection, struct fwp_msg *msg); /* whether it is over */
+
+/* waiting.c. The client's timeouts. */
+void waiting_init(void);
+void waiting_update(struct connection *connection); /* after any change of its state */
+void waiting_stop(struct connection *connection);
+void waiting_on_timer(void);
 
 /* http.c. On failure it aborts the connection. */
 bool buffer_add(struct connection *connection, struct buffer *buffer, const void *data, size_t len);

@@ -26,6 +26,7 @@ static const char *reason(unsigned status)
                  {403, "Forbidden"},
                  {404, "Not Found"},
                  {405, "Method Not Allowed"},
+                 {408, "Request Timeout"},
                  {412, "Precondition Failed"},
                  {413, "Content Too Large"},
                  {416, "Requested Range Not Satisfiable"},
@@ -197,6 +198,7 @@ bool response_take(struct connection *connection, struct fwp_msg *msg)
     if (connection->is_chunked && !msg->more)
         to = put(to, "0\r\n\r\n");
     connection->responding = msg->more;
+    connection->sent += (uint64_t)(to - text);
     for (char *at = text; at < to; at += FWP_MAX_LEN) {
         size_t len = to - at < FWP_MAX_LEN ? (size_t)(to - at) : FWP_MAX_LEN;
         if (fwp_forward(&(struct fwp_msg){(uint8_t *)at, len, msg->conn, .direction = FWP_REPLY}) ==

@@ -1,5 +1,6 @@
 /* Joins each client's stream to one of its own to a backend. */
 #include "proxy.h"
+#include "../timeouts.h"
 #include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,18 +8,65 @@
 
 #define MAX_HELLO (20 << 10)
 
+/* What a pair waits for from its client. A connection that is only quiet waits for nothing. */
+enum waiting {
+    WAIT_HELLO = 1,
+    WAIT_SEND,   /* to take more of what the backend sent */
+    WAIT_LINGER, /* to send more or to close, once the backend has ended */
+};
+
 /* The context of both connections. Each array is indexed by the direction in which a side sends. */
 struct pair {
     uint32_t conns[2]; /* 0 before and after */
     bool ended[2];
     uint8_t *hello; /* what has come, while the backend is not chosen */
     size_t hello_len;
+    struct wait wait;
 };
+
+static struct timeouts timeouts;
+
+static void update_wait(struct pair *pair)
+{
+    uint32_t client = pair->conns[FWP_FORWARD], backend = pair->conns[FWP_REPLY];
+    uint8_t kind = NOT_WAITING;
+    if (client && pair->hello)
+        kind = WAIT_HELLO;
+    else if (client && fwp_is_blocked(client, FWP_REPLY))
+        kind = WAIT_SEND;
+    else if (client && pair->ended[FWP_REPLY] && !fwp_is_blocked(backend, FWP_FORWARD))
+        kind = WAIT_LINGER;
+    wait_for(&timeouts, &pair->wait, kind);
+}
+
+static bool expire(uint32_t conn, uint8_t kind)
+{
+    if (kind == WAIT_LINGER)
+        stop_lingering(conn);
+    else
+        fwp_abort(conn);
+    return true;
+}
+
+static void on_timer(void)
+{
+    timeouts_expire(&timeouts, expire);
+}
+
+static void on_init(void)
+{
+    timeouts.duration_ns[WAIT_HELLO] = timeout_setting("handshake_timeout");
+    timeouts.duration_ns[WAIT_SEND] = timeout_setting("send_timeout");
+    timeouts.duration_ns[WAIT_LINGER] = timeout_setting("linger_timeout");
+}
 
 static const char *backend_for(const char *name)
 {
     char key[5 + MAX_NAME + 1];
-    snprintf(key, sizeof key, "sni.%s", name);
+    int len = (int)strlen(name);
+    if (len && name[len - 1] == '.') /* a fully qualified name is the same name */
+        len--;
+    snprintf(key, sizeof key, "sni.%.*s", len, name);
     for (char *at = key; *at; at++)
         *at = (char)tolower((uint8_t)*at);
     const char *backend = fwp_setting(key), *domain = strchr(key + 4, '.');
@@ -55,12 +103,13 @@ static void on_open(uint32_t conn)
         fwp_abort(conn);
         return;
     }
-    pair->conns[FWP_FORWARD] = conn;
+    pair->conns[FWP_FORWARD] = pair->wait.conn = conn;
     fwp_set_context(conn, pair);
     if (!fwp_setting("reads_hello"))
         dial(pair, name ? name : "");
     else if (!(pair->hello = malloc(MAX_HELLO)))
         fwp_abort(conn);
+    update_wait(pair);
 }
 
 static void read_hello(struct pair *pair, struct fwp_msg *msg)
@@ -73,6 +122,7 @@ static void read_hello(struct pair *pair, struct fwp_msg *msg)
     msg->len -= len;
     if (!hello_server_name(pair->hello, pair->hello_len, name) && pair->hello_len < MAX_HELLO)
         return;
+    wait_finish(&timeouts, &pair->wait);
     dial(pair, name);
     fwp_send(pair->conns[FWP_REPLY], FWP_FORWARD, pair->hello, pair->hello_len);
     free(pair->hello);
@@ -91,6 +141,9 @@ static void on_message(struct fwp_msg *msg)
     fwp_forward(msg);
     if (fwp_is_blocked(msg->conn, msg->direction))
         fwp_pause(from, msg->direction);
+    if (pair->wait.kind == WAIT_LINGER)
+        wait_stop(&timeouts, &pair->wait);
+    update_wait(pair);
 }
 
 static void on_drain(uint32_t conn)
@@ -98,6 +151,9 @@ static void on_drain(uint32_t conn)
     struct pair *pair = fwp_context(conn);
     enum fwp_direction direction = conn == pair->conns[FWP_FORWARD] ? FWP_REPLY : FWP_FORWARD;
     fwp_resume(pair->conns[direction], direction);
+    if (direction == FWP_REPLY && pair->wait.kind == WAIT_SEND)
+        wait_stop(&timeouts, &pair->wait);
+    update_wait(pair);
 }
 
 static void on_end(uint32_t conn, enum fwp_direction direction)
@@ -107,6 +163,7 @@ static void on_end(uint32_t conn, enum fwp_direction direction)
         return;
     pair->ended[direction] = true;
     pair->conns[!direction] ? fwp_end(pair->conns[!direction], direction) : fwp_close(conn);
+    update_wait(pair);
 }
 
 /* A side that goes without having ended was reset, and the other must not take that for an end. So
@@ -118,6 +175,7 @@ static void on_close(uint32_t conn)
         return;
     int side = conn == pair->conns[FWP_FORWARD] ? FWP_FORWARD : FWP_REPLY;
     pair->conns[side] = 0;
+    update_wait(pair);
     if (pair->conns[!side]) {
         (pair->ended[side] && pair->ended[FWP_REPLY] ? fwp_close : fwp_abort)(pair->conns[!side]);
         return;
@@ -126,5 +184,5 @@ static void on_close(uint32_t conn)
     free(pair);
 }
 
-FWP_STAGE(.on_open = on_open, .on_message = on_message, .on_reply = on_message,
+FWP_STAGE(.on_init = on_init, .on_timer = on_timer, .on_open = on_open, .on_message = on_message, .on_reply = on_message,
           .on_drain = on_drain, .on_end = on_end, .on_close = on_close);

@@ -1,5 +1,6 @@
 /* Joins lwIP's connections to streams. wire.c has their packets. */
 #include "../inet.h"
+#include "../timeouts.h"
 #include "wire.h"
 #include <stdlib.h>
 
@@ -7,6 +8,7 @@
 #define MIN_MSS 216
 
 static bool ticking;
+static uint64_t handshake_timeout_ns;
 
 static bool needs_timer(const struct tcp_pcb *pcb)
 {
@@ -22,9 +24,28 @@ static void tick_for(const struct tcp_pcb *pcb)
     }
 }
 
+/* The timer ticks during each handshake, because its SYN-ACK is not acknowledged. */
+static void expire_handshakes(void)
+{
+    uint64_t now_ns = fwp_now_ns();
+    uint32_t expired = 0;
+    for (struct tcp_pcb *pcb = tcp_active_pcbs, *next; pcb && expired < MAX_EXPIRIES; pcb = next) {
+        const struct connection *connection = pcb->callback_arg;
+        next = pcb->next;
+        if (pcb->state == SYN_RCVD && connection &&
+            now_ns - connection->opened_ns >= handshake_timeout_ns) {
+            tcp_abandon(pcb, 0); /* which calls `ended` */
+            expired++;
+        }
+    }
+    timeouts_count(expired);
+}
+
 static void on_timer(void)
 {
     ticking = false;
+    if (handshake_timeout_ns)
+        expire_handshakes();
     tcp_tmr();
     for (struct tcp_pcb *pcb = tcp_active_pcbs; pcb && !ticking; pcb = pcb->next)
         tick_for(pcb);
@@ -104,6 +125,7 @@ static void on_init(void)
     if (!pcb || tcp_bind(pcb, IP_ADDR_ANY, WIRE_PORT) != ERR_OK || !(pcb = tcp_listen(pcb)))
         fwp_fail("`memory` is too small for tcp");
     tcp_accept(pcb, accepted);
+    handshake_timeout_ns = timeout_setting("handshake_timeout");
 }
 
 static void on_open(uint32_t conn)
@@ -115,7 +137,8 @@ static void on_open(uint32_t conn)
         return;
     struct connection *connection = malloc(sizeof *connection);
     if (connection)
-        *connection = (struct connection){.conn = conn, .mss = wire_mss(peer, peer->mtu)};
+        *connection = (struct connection){
+            .conn = conn, .mss = wire_mss(peer, peer->mtu), .opened_ns = fwp_now_ns()};
     else
         fwp_abort(conn);
     fwp_set_context(conn, connection);

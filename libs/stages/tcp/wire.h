@@ -12,6 +12,7 @@
 
 struct connection {
     struct tcp_pcb *pcb; /* or NULL, before the first SYN and after the end */
+    uint64_t opened_ns;
     uint32_t conn;
     uint32_t unread; /* bytes passed on for which the window is still shut */
     uint16_t mss;    /* the most that the path carries */

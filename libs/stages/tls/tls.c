@@ -1,17 +1,26 @@
 /* Passes each connection's bytes, both ways, through a session of rustls. */
 #include "../../rust/guest.h"
+#include "../timeouts.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define MAX_CERTIFICATES 16
 
+/* What a connection waits for from its client. */
+enum waiting {
+    WAIT_HANDSHAKE = 1, /* to finish that; or to close, after an alert */
+    WAIT_SEND,
+};
+
 struct connection {
     void *session;
     bool established, client_ended, failed;
+    struct wait wait;
 };
 
 static const void *config;
+static struct timeouts timeouts;
 
 static struct bytes setting(const char *format, size_t number)
 {
@@ -31,6 +40,8 @@ static void on_init(void)
         .client_optional = !strcmp(fwp_setting("client_cert"), "optional"),
         .only_1_3 = !strcmp(fwp_setting("min_version"), "1.3"),
     };
+    timeouts.duration_ns[WAIT_HANDSHAKE] = timeout_setting("handshake_timeout");
+    timeouts.duration_ns[WAIT_SEND] = timeout_setting("send_timeout");
     for (size_t n = 0; n < MAX_CERTIFICATES && setting("certificates.%zu.key", n).len; n++)
         pairs[settings.count++] = (struct rustls_pair){setting("certificates.%zu.cert", n),
                                                        setting("certificates.%zu.key", n)};
@@ -46,8 +57,12 @@ static void on_open(uint32_t conn)
     fwp_hold_open(); /* until the handshake is done */
     struct connection *connection = calloc(1, sizeof *connection);
     fwp_set_context(conn, connection);
-    if (!connection || !config || !(connection->session = rustls_open(config)))
+    if (!connection || !config || !(connection->session = rustls_open(config))) {
         fwp_abort(conn);
+        return;
+    }
+    connection->wait.conn = conn;
+    wait_for(&timeouts, &connection->wait, WAIT_HANDSHAKE);
 }
 
 static void give(uint32_t conn, enum fwp_direction direction, struct bytes bytes)
@@ -89,12 +104,16 @@ static void work(uint32_t conn, struct bytes received, struct bytes send, bool e
     give(conn, FWP_REPLY, output.to_client);
     if (output.established && !connection->established) {
         connection->established = true;
+        wait_finish(&timeouts, &connection->wait);
         open_rest(conn, connection->session);
     }
+    if (timeouts.duration_ns[WAIT_SEND] && output.established && fwp_is_blocked(conn, FWP_REPLY))
+        wait_for(&timeouts, &connection->wait, WAIT_SEND);
     if (!connection->established)
         output.plain.len = 0;
     give(conn, FWP_FORWARD, output.plain);
     if (output.failed) {
+        wait_for(&timeouts, &connection->wait, WAIT_HANDSHAKE);
         fwp_close(conn);
     } else if (output.client_ended) {
         connection->client_ended = true;
@@ -121,13 +140,34 @@ static void on_end(uint32_t conn, enum fwp_direction direction)
     fwp_end(conn, connection && connection->established ? direction : FWP_REPLY);
 }
 
+static void on_drain(uint32_t conn)
+{
+    struct connection *connection = fwp_context(conn);
+    if (connection && connection->wait.kind == WAIT_SEND)
+        wait_stop(&timeouts, &connection->wait);
+}
+
+static bool expire(uint32_t conn, uint8_t kind)
+{
+    (void)kind;
+    fwp_abort(conn);
+    return true;
+}
+
+static void on_timer(void)
+{
+    timeouts_expire(&timeouts, expire);
+}
+
 static void on_close(uint32_t conn)
 {
     struct connection *connection = fwp_context(conn);
-    if (connection)
+    if (connection) {
+        wait_stop(&timeouts, &connection->wait);
         rustls_close(connection->session);
+    }
     free(connection);
 }
 
 FWP_STAGE(.on_init = on_init, .on_open = on_open, .on_message = on_message, .on_reply = on_message,
-          .on_end = on_end, .on_close = on_close);
+          .on_end = on_end, .on_drain = on_drain, .on_timer = on_timer, .on_close = on_close);

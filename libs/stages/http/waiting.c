@@ -1,0 +1,78 @@
+/* Ends the connections of clients that are too slow. Time that a handler takes never counts. */
+#include "http.h"
+
+#define LINGER_NS 1000000000
+/* No more than this is sure to have left the earlier stages, even if the client reads nothing. */
+#define SURELY_SENT (ABI_WINDOW / 2)
+
+static struct timeouts timeouts;
+
+void waiting_init(void)
+{
+    timeouts.duration_ns[WAIT_HEADER] = timeout_setting("header_timeout");
+    timeouts.duration_ns[WAIT_BODY] = timeout_setting("body_timeout");
+    timeouts.duration_ns[WAIT_KEEPALIVE] = timeout_setting("keepalive_timeout");
+    timeouts.duration_ns[WAIT_SEND] = timeout_setting("send_timeout");
+    timeouts.duration_ns[WAIT_LINGER] = LINGER_NS;
+}
+
+static uint8_t awaited(const struct connection *connection)
+{
+    if (fwp_is_blocked(connection->conn, FWP_REPLY))
+        return WAIT_SEND;
+    switch (connection->reading) {
+    case HEAD:
+        return connection->is_idle ? WAIT_KEEPALIVE : WAIT_HEADER;
+    case WHOLE:
+        return NOT_WAITING;
+    case CLOSED:
+        return WAIT_SEND;
+    default: /* a handler that has paused keeps the body from coming */
+        return fwp_is_blocked(connection->conn, FWP_FORWARD) ? NOT_WAITING : WAIT_BODY;
+    }
+}
+
+void waiting_update(struct connection *connection)
+{
+    if (connection->wait.kind != WAIT_LINGER)
+        wait_for(&timeouts, &connection->wait, awaited(connection));
+}
+
+void waiting_stop(struct connection *connection)
+{
+    wait_stop(&timeouts, &connection->wait);
+}
+
+/* Whether the end of an earlier response may be on its way to a slow reader, who has not yet had
+ * `send_timeout` to take it. */
+static bool may_be_sending(const struct connection *connection, uint8_t expired)
+{
+    uint64_t send_ns = timeouts.duration_ns[WAIT_SEND];
+    return connection->sent > SURELY_SENT && (!send_ns || timeouts.duration_ns[expired] < send_ns);
+}
+
+static bool expire(uint32_t conn, uint8_t kind)
+{
+    struct connection *connection = fwp_context(conn);
+    bool is_first = !connection->timed_out, is_closed = connection->reading == CLOSED;
+    connection->timed_out = true;
+    connection->reading = CLOSED;
+    if (is_closed) {
+        stop_lingering(conn);
+    } else if (kind == WAIT_SEND) {
+        fwp_abort(conn);
+    } else {
+        if (kind == WAIT_BODY || connection->line.len)
+            response_refuse(connection, 408);
+        else
+            fwp_close(conn);
+        wait_for(&timeouts, &connection->wait,
+                 may_be_sending(connection, kind) ? WAIT_SEND : WAIT_LINGER);
+    }
+    return is_first;
+}
+
+void waiting_on_timer(void)
+{
+    timeouts_expire(&timeouts, expire);
+}

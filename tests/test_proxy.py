@@ -1,6 +1,7 @@
 """Backends, and the `proxy` stage."""
 
 import random
+import select
 import socket
 import ssl
 import struct
@@ -102,6 +103,31 @@ def test_backends_do_not_count_as_clients(edge, chain, backend):
 
 
 @under("process")
+def test_one_address_cannot_take_a_whole_backend_in_a_shared_instance(edge, backend, mode):
+    listener, url = backend(32)
+    host = edge("proxy", backends={"a": {"url": url, "max_connections": 16}}, instance="shared")
+    first, second = (
+        {"address": f"127.1.2.{n}"} if mode == "sockets" else {"number": n} for n in (1, 2)
+    )
+    with ExitStack() as servers:
+        held = [(host.dial(**first), servers.enter_context(accept(listener))) for _ in range(14)]
+        with pytest.raises(ConnectionResetError):
+            host.dial(**first).recv(1)
+        assert eventually(lambda: row(host)["drops"]["backend_full"]) == 1
+        host.dial(**second).sendall(b"a")
+        assert servers.enter_context(accept(listener)).recv(1) == b"a"
+        for client, server in held[:2]:
+            client.close()
+            server.close()
+
+        def gets_in():
+            with suppress(ConnectionResetError), host.dial(**first) as client:
+                return listener in select.select([listener, client], [], [], TIMEOUT)[0]
+
+        eventually(gets_in)
+
+
+@under("process")
 def test_backends_that_cannot_be_had(edge, backend):
     (gone, refusing), (_, silent), (listener, single) = backend(), backend(0), backend()
     gone.close()
@@ -148,14 +174,16 @@ def test_the_proxy_protocol(edge, backend, version):
 @pytest.mark.parametrize("stages", [[], ["tls"]])
 def test_the_server_name_chooses(edge, backend, stages):
     found = {name: backend() for name in ("exact", "wild", "rest")}
-    settings = {"sni": {"A.example": "exact", "*.example": "wild"}, "backend": "rest"}
+    settings = {"sni": {"A.example": "exact", "*.example.": "wild"}, "backend": "rest"}
     urls = {name: url for name, (_, url) in found.items()}
     host = edge(*stages, {"use": "proxy", "with": settings}, backends=urls)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     for name, chosen in (
         ("a.EXAMPLE", "exact"),
+        ("a.example.", "exact"),
         ("b.example", "wild"),
+        ("b.example.", "wild"),
         ("c.b.example", "rest"),
         (None, "rest"),
     ):

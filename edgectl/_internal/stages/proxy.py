@@ -26,3 +26,6 @@ def prepare(stage: Stage, chain: Chain) -> None:
         stage.settings[name[:-1]] = stage.settings.pop(name)
     if by_name and not any(each.is_built_in("tls") for each in chain.stages):
         stage.settings["reads_hello"] = "1"
+    if chain.file.sharing == "shared":
+        for number, (name, backend) in enumerate(chain.file.backends.items()):
+            stage.settings[f"reserve.{name}"] = f"{number} {backend.max_connections}"

@@ -22,6 +22,7 @@ struct pair {
     uint8_t *hello; /* what has come, while the backend is not chosen */
     size_t hello_len;
     struct wait wait;
+    struct place place;
 };
 
 static struct timeouts timeouts;
@@ -82,6 +83,11 @@ static void dial(struct pair *pair, const char *name)
 {
     uint32_t client = pair->conns[FWP_FORWARD];
     const char *backend = backend_for(name), *protocol = fwp_setting("proxy_protocol");
+    if (backend && !reserve_take(&pair->place, fwp_peer(client), backend)) {
+        rt_outbox_put((struct abi_header){ABI_DROP_BACKEND_FULL, ABI_EVENT_DROPPED, .conn = 1},
+                      NULL);
+        backend = NULL;
+    }
     uint32_t conn = pair->conns[FWP_REPLY] = backend ? fwp_connect(backend) : 0;
     if (!conn) {
         fwp_abort(client);
@@ -175,6 +181,8 @@ static void on_close(uint32_t conn)
         return;
     int side = conn == pair->conns[FWP_FORWARD] ? FWP_FORWARD : FWP_REPLY;
     pair->conns[side] = 0;
+    if (!pair->conns[FWP_REPLY])
+        reserve_give_back(&pair->place);
     update_wait(pair);
     if (pair->conns[!side]) {
         (pair->ended[side] && pair->ended[FWP_REPLY] ? fwp_close : fwp_abort)(pair->conns[!side]);
@@ -184,5 +192,5 @@ static void on_close(uint32_t conn)
     free(pair);
 }
 
-FWP_STAGE(.on_init = on_init, .on_timer = on_timer, .on_open = on_open, .on_message = on_message, .on_reply = on_message,
-          .on_drain = on_drain, .on_end = on_end, .on_close = on_close);
+FWP_STAGE(.on_init = on_init, .on_timer = on_timer, .on_open = on_open, .on_message = on_message,
+          .on_reply = on_message, .on_drain = on_drain, .on_end = on_end, .on_close = on_close);

@@ -13,4 +13,13 @@ bool hello_server_name(const uint8_t *data, size_t len, char name[MAX_NAME + 1])
 /* preamble.c. Writes the PROXY protocol's header in version 1 or 2, and returns its length. */
 size_t preamble_write(uint8_t to[MAX_PREAMBLE], const struct fwp_peer *peer, char version);
 
+/* reserve.c. A place is the two counters that a connection to a backend has added to, or zeros. */
+struct place {
+    uint16_t *of_backend, *of_address;
+};
+
+/* Returns false if this client's address may have no more connections to the backend now. */
+bool reserve_take(struct place *place, const struct fwp_peer *peer, const char *backend);
+void reserve_give_back(struct place *place);
+
 #endif

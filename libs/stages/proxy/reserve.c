@@ -1,0 +1,55 @@
+/* Keeps one address from taking all of a backend's connections in a `shared` instance.
+ *
+ * The last eighth of `max_connections` is only for addresses that hold few. The host applies this
+ * rule to other instances, but in a shared one it cannot tell whom a connection is for.
+ */
+#include "proxy.h"
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MAX_BACKENDS 64
+#define COUNTER_BITS 14
+
+static uint16_t by_backend[MAX_BACKENDS];
+static uint16_t by_address[1 << COUNTER_BITS]; /* hashed, with the backend */
+static uint64_t hash_key;
+
+/* An IPv4 address, or the first 64 bits of an IPv6 one. */
+static uint16_t *counter_of(const struct fwp_peer *peer, unsigned backend)
+{
+    uint64_t address = 0;
+    memcpy(&address, peer->address, peer->ip_version == 4 ? 4 : 8);
+    if (!hash_key)
+        fwp_random(&hash_key, sizeof hash_key);
+    uint64_t hash = address * (hash_key | 1) >> (64 - COUNTER_BITS);
+    return &by_address[(hash + backend) % (1 << COUNTER_BITS)];
+}
+
+bool reserve_take(struct place *place, const struct fwp_peer *peer, const char *backend)
+{
+    char name[80], *rest;
+    snprintf(name, sizeof name, "reserve.%s", backend);
+    const char *setting = fwp_setting(name); /* the backend's number, then its max_connections */
+    if (!setting)
+        return true;
+    unsigned number = strtoul(setting, &rest, 10) % MAX_BACKENDS;
+    unsigned long most = strtoul(rest, NULL, 10), reserved = most > 1 ? (most + 7) / 8 : 0;
+    unsigned long few = reserved >= 8 ? reserved / 8 : 1;
+    struct place counters = {&by_backend[number], counter_of(peer, number)};
+    if (reserved && *counters.of_backend >= most - reserved && *counters.of_address >= few)
+        return false;
+    *place = counters;
+    ++*place->of_backend;
+    ++*place->of_address;
+    return true;
+}
+
+void reserve_give_back(struct place *place)
+{
+    if (!place->of_backend)
+        return;
+    --*place->of_backend;
+    --*place->of_address;
+    *place = (struct place){0};
+}

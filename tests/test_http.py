@@ -10,7 +10,6 @@ import time
 import pytest
 from support import ROOT, eventually, exchange, read, row, tool, under
 
-from edgectl._internal import bundle
 from edgectl._internal.chain import load
 from edgectl._internal.errors import Mistake
 
@@ -90,12 +89,12 @@ REFUSED = [
     (400, b"nonsense\r\n\r\n"),
     (400, b"GET / HTTP/1.1\r\n\r\n"),
     (400, get("/", "Host: b")),
-    (400, get("/", version="2.0")),
+    (505, get("/", version="2.0")),
     (400, get("/").replace(b"\r\n", b"\n", 1)),
     (400, get("/", "A : b")),
     (400, get("/", "A: b", " folded")),
     (400, get("/", "A: b\rc")),
-    *((400, get(path)) for path in ("/%00", "/%4", "/%zz", "a")),
+    *((400, get(path)) for path in ("/%00", "/%4", "/%zz", "a", "*", "/../chain0.yaml")),
     *((400, post(f"Content-Length: {n}")) for n in ("-1", "+1", "1, 1", "0x1", "", "9" * 30)),
     (400, post("Content-Length: 1", "Content-Length: 1")),
     (400, post("Content-Length: 1", "Transfer-Encoding: chunked")),
@@ -108,7 +107,8 @@ REFUSED = [
     (413, post("Content-Length: 10485761")),
     (413, CHUNKED + b"a00001\r\n"),
     (417, post("Expect: more")),
-    (431, get("/" + "a" * 17_000)),
+    (414, get("/" + "a" * 17_000)),
+    (431, get("/", "A: " + "a" * 17_000)),
     (431, get("/", *["A: b"] * 100)),
     (431, CHUNKED + b"0\r\n" + b"A: b\r\n" * 3000),
     (501, get("a:1", method="CONNECT")),
@@ -128,6 +128,13 @@ def test_what_is_refused_ends_the_connection_and_harms_no_other(handler):
     handler.wait_for_log("does not have the length that it announced")
     assert fetch(bystander, "GET", "/header/b?A")[2]["A"] == "b"
     assert row(handler)["crashed"] == 0
+
+
+def test_a_handler_may_give_the_date_and_gets_its_slashes(handler):
+    sock = handler.connect()
+    assert fetch(sock, "GET", "/header/then?date")[2].get_all("Date") == ["then"]
+    assert fetch(sock, "GET", "/to/http:%2F/a//b/%2e%2e%2fc")[1] == b"GET /to/http://a//c  - 0 0"
+    assert fetch(sock, "OPTIONS", "*")[1] == b"OPTIONS *  - 0 0"
 
 
 @pytest.fixture
@@ -153,8 +160,8 @@ def test_static_files(edge, site):
     assert fetch(sock, "GET", "/a%20b/")[1] == b"below"
     assert fetch(sock, "GET", "/empty")[:2] == (200, b"")
     assert fetch(sock, "GET", "/%C3%A9%25.CSS")[2]["Content-Type"] == "text/css; charset=utf-8"
-    for path in ("/.git/config", "/../chain0.yaml", "//a%20b"):
-        assert fetch(sock, "GET", path)[1].startswith(b"GET /"), "it was not passed on"
+    assert fetch(sock, "GET", "//a%20b")[2]["Location"] == "/a%20b/"
+    assert fetch(sock, "GET", "/.git/config")[1].startswith(b"GET /"), "it was not passed on"
     assert fetch(sock, "POST", "/", b"a")[0] == 405
     assert fetch(sock, "GET", "/large")[1] == LARGE
     headers = fetch(sock, "HEAD", "/large")[2]
@@ -196,10 +203,32 @@ def test_a_root_that_would_give_away_too_much(site, chain, tmp_path):
         load(path)
     (tmp_path / "site/link").unlink()
     (tmp_path / "site/link").symlink_to("link")
-    for form in ("%s\n", "\ufeff%s\r\n", "key: |\n  %s \n"):
-        (tmp_path / "site/key").write_text(form % "-----BEGIN EC PRIVATE KEY-----")
-        with pytest.raises(Mistake, match="holds a private key"):
-            bundle.seal(load(path))
+    key = tool("openssl", "genpkey", "-algorithm", "ed25519")
+    made = tool("openssl", "ecparam", "-genkey", "-noout", "-name", "prime256v1")
+    locked = tool("openssl", "ec", "-aes128", "-passout", "pass:1234", input=made.encode())
+    for text in (
+        key,
+        "\ufeff" + key.replace("\n", "\r\n"),
+        "key: |\n  " + key.replace("\n", " \n  "),
+        "// " + made.replace("\n", "\n// "),
+        locked,
+    ):
+        (tmp_path / "site/a b/key").write_text(text, newline="")
+        with pytest.raises(Mistake, match=r"(?s)holds a private key.*\[a b/key\]"):
+            load(path)
+
+    def allowing(names):
+        settings = {**site["with"], "allow_private_keys": names}
+        return load(chain("tcp", "http", {**site, "with": settings}, listen="tcp/7000"))
+
+    for names in (["a b/key"], "/a b/key", ["empty", "./a b/key"]):
+        allowing(names)
+    for names, said in ((["empty"], "holds a private key"), (["key"], "has no file `key`")):
+        with pytest.raises(Mistake, match=said):
+            allowing(names)
+    label = key.splitlines()[0]
+    (tmp_path / "site/a b/key").write_text(f"const pem = (text) => `{label}\n${{text}}\n`")
+    load(path)
 
 
 @under("process")

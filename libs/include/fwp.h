@@ -143,7 +143,7 @@ uint32_t fwp_connect(const char *backend);
 
 struct fwp_request {
     const char *method;
-    const char *path;  /* with its %-escapes decoded */
+    const char *path;  /* with its %-escapes decoded, and then no "." or ".." segment */
     const char *query; /* as it was sent, without the "?"; or "" */
     const uint8_t *body;
     size_t body_len; /* of this message's part */
@@ -154,7 +154,8 @@ struct fwp_request fwp_request(const struct fwp_msg *msg);
 const char *fwp_header(const struct fwp_msg *msg, const char *name); /* in any case; or NULL */
 
 /* Answer in one message, which has to hold the headers too. status is 200 to 599, and headers is
- * FWP_PAIRS or NULL. `http` adds Date, Content-Length, Transfer-Encoding and Connection. */
+ * FWP_PAIRS or NULL. `http` adds Content-Length, Transfer-Encoding and Connection; and Date,
+ * if headers has none. */
 int fwp_respond(uint32_t conn, int status, const char *const *headers, const void *body,
                 size_t len);
 

@@ -11,3 +11,6 @@ def prepare(stage: Stage, chain: Chain) -> None:
     # A chain's own `idle_timeout` already says how long its idle connections are to last.
     keepalive = 0 if chain.file.idle_timeout else KEEPALIVE_TIMEOUT
     stage.settings.setdefault("keepalive_timeout", str(keepalive))
+    # A handler may give `//` a meaning, as in `/fetch/http://example.com`, but a folder cannot.
+    has_static = any(it.is_built_in("static") for it in chain.stages)
+    stage.settings.setdefault("merge_slashes", "true" if has_static else "false")

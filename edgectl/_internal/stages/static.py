@@ -1,14 +1,13 @@
 """Packs a folder as the archive that static.c reads."""
 
 import hashlib
-import mimetypes
 import os
 import re
 import struct
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from edgectl._internal import inputs, toolchain
+from edgectl._internal import inputs, media_types, toolchain
 from edgectl._internal.chain import Chain
 from edgectl._internal.errors import shown
 from edgectl._internal.stages import Stage
@@ -18,14 +17,11 @@ MAX_FILES = 20_000
 MAX_BYTES = 100 << 20
 MAX_DEPTH = 32
 _FILE = struct.Struct("<5I")
-_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----[ \t]*[\r\n]")
-# These differ between versions of Python, and a bundle must not.
-_TYPES = {
-    **dict.fromkeys((".js", ".mjs"), "text/javascript"),
-    **{f".{name}": f"image/{name}" for name in ("webp", "avif")},
-    **{f".{name}": f"font/{name}" for name in ("woff", "woff2", "ttf", "otf")},
-    ".md": "text/markdown",
-}
+# A PEM label is a key only if base64 follows, after any headers. Scripts may hold the label alone.
+_PRIVATE_KEY = re.compile(
+    rb"-----BEGIN [A-Z ]*PRIVATE KEY-----[ \t]*[\r\n]"
+    rb"(?:\W{0,200}(?:Proc-Type|DEK-Info):[^\r\n]{0,200}[\r\n]){0,2}\W{0,200}[A-Za-z0-9+/]{32}"
+)
 
 
 def _walk(stage: Stage, folder: Path, depth: int) -> Iterator[Path]:
@@ -54,16 +50,34 @@ def _files(stage: Stage) -> dict[bytes, Path]:
     return files
 
 
+def _refuse_private_keys(stage: Stage, files: dict[bytes, Path]) -> None:
+    allowed = set()
+    for setting in [it for it in stage.settings if it.startswith("allow_private_keys")]:
+        typed = stage.settings.pop(setting)
+        name = os.fsencode(PurePosixPath("/", typed.replace("\\", "/")))
+        if name not in files:
+            cause = f"`root` has no file {shown(typed)}"
+            raise stage.mistake(setting, cause, "Give its path from `root`.")
+        allowed.add(name)
+    for name, path in files.items():
+        if name not in allowed and _PRIVATE_KEY.search(path.read_bytes()):
+            cause = f"{path} holds a private key, which anyone could then download"
+            fix = "Move it out of `root`; or, if it is meant to be public, add "
+            fix += f"`allow_private_keys: [{path.relative_to(stage.packed)}]`."
+            raise stage.mistake("root", cause, fix)
+
+
 def prepare(stage: Stage, chain: Chain) -> None:
     stage.packed = stage.path("root", folder=True)
-    if not _files(stage):
+    if not (files := _files(stage)):
         raise stage.mistake(
             "root", "`root` holds no files", "Names that start with `.` are left out."
         )
+    _refuse_private_keys(stage, files)
 
 
 def archive(stage: Stage) -> bytes:
-    files, types = _files(stage), mimetypes.MimeTypes().types_map[True] | _TYPES
+    files = _files(stage)
     table, data = bytearray(struct.pack("<I", len(files))), bytearray()
 
     def add(content: bytes) -> int:
@@ -72,11 +86,7 @@ def archive(stage: Stage) -> bytes:
 
     for name, path in sorted(files.items()):
         content = path.read_bytes()
-        if _PRIVATE_KEY.search(content):
-            cause = f"{shown(str(path))} holds a private key, which anyone could then download"
-            raise stage.mistake("root", cause, "Move it out of `root`.")
-        kind = types.get(path.suffix.lower(), "application/octet-stream")
-        kind += "; charset=utf-8" * kind.startswith("text/")
+        kind = media_types.of(path)
         tag = f'"{hashlib.sha256(content).hexdigest()[:20]}"'
         table += _FILE.pack(*map(add, (name, kind.encode(), tag.encode(), content)), len(content))
     return bytes(table + data)

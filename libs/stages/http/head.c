@@ -45,10 +45,12 @@ static int read_framing(struct connection *connection, const struct httparse_hea
         } else if (is(name, "expect") && !connection->is_old) {
             if (!(connection->wants_continue = is(value, "100-continue")))
                 return 417;
+        } else if (is(name, "host")) {
+            if (hosts++ || !host_is_valid(value))
+                return 400;
         }
-        hosts += is(name, "host");
     }
-    if ((lengths && encodings) || hosts > 1 || (!hosts && !connection->is_old))
+    if ((lengths && encodings) || (!hosts && !connection->is_old))
         return 400;
     connection->keeps_alive = stays && !closes;
     connection->reading = encodings ? CHUNK_LINE : BODY;
@@ -62,37 +64,73 @@ static char *put(char *to, struct bytes text)
     return to + text.len + 1;
 }
 
-static int hex_value(char digit)
+/* A stage reads only the first header of a name, and a condition must not be half heard. */
+static bool is_condition(struct bytes name)
 {
-    return isdigit((uint8_t)digit) ? digit - '0' : (digit | 32) - 'a' + 10;
+    return (*name.data | 32) == 'i' ? name.len > 3 && !strncasecmp(name.data, "if-", 3)
+                                    : is(name, "range");
 }
 
-/* The path and the query. Returns NULL if they are not valid. */
-static char *put_target(char *to, struct bytes target)
+/* Appends the values of later headers with the name of header `n`, and removes those. */
+static char *join_repeats(char *to, struct httparse_head *head, size_t n)
 {
-    const char *at = target.data, *end = at + target.len;
-    size_t scheme = *at == '/'                        ? 0
-                    : !strncasecmp(at, "http://", 7)  ? 7
-                    : !strncasecmp(at, "https://", 8) ? 8
-                                                      : 0;
-    for (at += scheme; scheme && at < end && *at != '/' && *at != '?';)
-        at++;
-    if (scheme && (at == end || *at != '/'))
-        *to++ = '/';
-    else if (*at != '/' && !is(target, "*"))
-        return NULL;
-    for (; at < end && *at != '?'; at++, to++) {
-        if ((*to = *at) != '%')
-            continue;
-        if (end - at < 3 || !isxdigit((uint8_t)at[1]) || !isxdigit((uint8_t)at[2]))
-            return NULL;
-        if (!(*to = (char)(hex_value(at[1]) << 4 | hex_value(at[2]))))
-            return NULL;
-        at += 2;
+    struct bytes name = head->headers[n].name;
+    while (++n < head->count) {
+        struct bytes *other = &head->headers[n].name;
+        if (other->len == name.len && !strncasecmp(other->data, name.data, name.len)) {
+            to[-1] = ',';
+            *to++ = ' ';
+            to = put(to, head->headers[n].value);
+            other->len = 0;
+        }
     }
-    *to++ = 0;
-    at += at < end;
-    return put(to, (struct bytes){at, (size_t)(end - at)});
+    return to;
+}
+
+/* The host of an absolute target, if there is one, takes the place of any `Host` header. */
+static char *put_headers(char *to, struct httparse_head *head, struct bytes host)
+{
+    if (host.data)
+        to = put(put(to, (struct bytes){"Host", 4}), host);
+    for (size_t n = 0; n < head->count; n++) {
+        struct bytes name = head->headers[n].name;
+        if (!name.len || (host.data && is(name, "host")))
+            continue;
+        to = put(put(to, name), head->headers[n].value);
+        if (is_condition(name))
+            to = join_repeats(to, head, n);
+    }
+    return to;
+}
+
+static char *put_request(char *to, struct httparse_head *head)
+{
+    struct bytes target = head->target, host = target_take_host(&target);
+    to = put(to, head->method);
+    if (is(head->target, "*") && is(head->method, "OPTIONS"))
+        to = put(put(to, target), (struct bytes){"", 0});
+    else if (host.data ? host_is_valid(host) : *target.data == '/')
+        to = target_put(to, target);
+    else
+        return NULL;
+    return to ? put_headers(to, head, host) : NULL;
+}
+
+/* httparse knows versions 1.0 and 1.1. A later 1.x counts as 1.1 (RFC 9110 section 2.5). */
+static int parse_other_version(struct connection *connection, const uint8_t *text, size_t len)
+{
+    const uint8_t *end = memchr(text, '\r', len);
+    if (!end || end - text < 9 || memcmp(end - 9, " HTTP/", 6) || !isdigit(end[-3]) ||
+        end[-2] != '.' || !isdigit(end[-1]))
+        return 400;
+    if (end[-3] != '1')
+        return 505;
+    if (end[-1] <= '1')
+        return 400;
+    uint8_t copy[len];
+    memcpy(copy, text, len);
+    copy[end - 1 - text] = '1';
+    return head_parse(connection, copy, len);
 }
 
 int head_parse(struct connection *connection, const uint8_t *text, size_t len)
@@ -100,7 +138,7 @@ int head_parse(struct connection *connection, const uint8_t *text, size_t len)
     struct httparse_head head;
     int status = httparse_head((struct bytes){(const char *)text, len}, &head);
     if (status)
-        return status;
+        return status == 400 ? parse_other_version(connection, text, len) : status;
     connection->is_old = head.minor_version == 0;
     connection->is_head = head.method.len == 4 && !memcmp(head.method.data, "HEAD", 4);
     if (is(head.method, "CONNECT"))
@@ -108,12 +146,10 @@ int head_parse(struct connection *connection, const uint8_t *text, size_t len)
     if ((status = read_framing(connection, &head)))
         return status;
 
-    char strings[2 + len]; /* each zero takes the place of at least one byte of the head */
-    char *to = put_target(put(strings + 2, head.method), head.target);
+    char strings[2 + len]; /* they leave out more of the head than they add to it */
+    char *to = put_request(strings + 2, &head);
     if (!to)
         return 400;
-    for (size_t n = 0; n < head.count; n++)
-        to = put(put(to, head.headers[n].name), head.headers[n].value);
     connection->strings_len = (size_t)(to - strings);
     strings[0] = (char)(connection->strings_len - 2);
     strings[1] = (char)((connection->strings_len - 2) >> 8);

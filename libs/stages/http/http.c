@@ -98,6 +98,16 @@ static bool take_line(struct connection *connection, const uint8_t *text, size_t
     return true;
 }
 
+/* The status for a line that is too long with the bytes that have just come. */
+static int too_long(const struct connection *connection)
+{
+    const struct buffer *line = &connection->line;
+    if (connection->reading != HEAD)
+        return 400;
+    bool has_request_line = line->len && memchr(line->data, '\n', line->len);
+    return has_request_line ? 431 : 414;
+}
+
 /* These two return how much they took. */
 static size_t read_line(struct connection *connection, const uint8_t *data, size_t len)
 {
@@ -113,7 +123,7 @@ static size_t read_line(struct connection *connection, const uint8_t *data, size
     end = memchr(data, '\n', len);
     len = end ? (size_t)(end - data) + 1 : len;
     if (line->len + len > MAX_HEAD)
-        response_refuse(connection, connection->reading == HEAD ? 431 : 400);
+        response_refuse(connection, too_long(connection));
     else if (buffer_add(connection, line, data, len) && end &&
              take_line(connection, line->data, line->len))
         drop(line);
@@ -212,6 +222,8 @@ static void on_end(uint32_t conn, enum fwp_direction direction)
 static void on_init(void)
 {
     max_body = strtoull(fwp_setting("max_body"), NULL, 10);
+    const char *merge = fwp_setting("merge_slashes");
+    merges_slashes = !merge || !strcmp(merge, "true");
     waiting_init();
 }
 
@@ -239,4 +251,5 @@ static void on_close(uint32_t conn)
 }
 
 FWP_STAGE(.on_init = on_init, .on_open = on_open, .on_message = on_message, .on_reply = on_reply,
-          .on_drain = on_drain, .on_end = on_end, .on_timer = waiting_on_timer, .on_close = on_close);
+          .on_drain = on_drain, .on_end = on_end, .on_timer = waiting_on_timer,
+          .on_close = on_close);

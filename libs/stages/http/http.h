@@ -61,6 +61,15 @@ static inline bool is(struct bytes text, const char *word)
 /* head.c. Fills in `request` and the framing. Returns 0, or the status to refuse it with. */
 int head_parse(struct connection *connection, const uint8_t *text, size_t len);
 
+/* target.c */
+extern bool merges_slashes;
+bool host_is_valid(struct bytes host);
+/* Takes the scheme and host off an absolute target. For any other, the result's data is NULL. */
+struct bytes target_take_host(struct bytes *target);
+/* Writes the path, decoded and without dot segments, and then the query, each with a zero. Returns
+ * the end, or NULL if they are not valid. */
+char *target_put(char *to, struct bytes target);
+
 /* response.c */
 void response_refuse(struct connection *connection, int status);
 bool response_take(struct connection *connection, struct fwp_msg *msg); /* whether it is over */

@@ -1,8 +1,8 @@
 /* Writes responses. The stage that answers may be in another group, so none of it is trusted. */
 #include "../../runtime/request.h"
+#include "../http_date.h"
 #include "http.h"
 #include <ctype.h>
-#include <stdio.h>
 
 #define MAX_FRAMING 256
 
@@ -13,8 +13,12 @@ static const char *reason(unsigned status)
         const char *text;
     } known[] = {{200, "OK"},
                  {201, "Created"},
+                 {202, "Accepted"},
+                 {203, "Non-Authoritative Information"},
                  {204, "No Content"},
+                 {205, "Reset Content"},
                  {206, "Partial Content"},
+                 {300, "Multiple Choices"},
                  {301, "Moved Permanently"},
                  {302, "Found"},
                  {303, "See Other"},
@@ -23,50 +27,47 @@ static const char *reason(unsigned status)
                  {308, "Permanent Redirect"},
                  {400, "Bad Request"},
                  {401, "Unauthorized"},
+                 {402, "Payment Required"},
                  {403, "Forbidden"},
                  {404, "Not Found"},
                  {405, "Method Not Allowed"},
+                 {406, "Not Acceptable"},
+                 {407, "Proxy Authentication Required"},
                  {408, "Request Timeout"},
+                 {409, "Conflict"},
+                 {410, "Gone"},
+                 {411, "Length Required"},
                  {412, "Precondition Failed"},
                  {413, "Content Too Large"},
-                 {416, "Requested Range Not Satisfiable"},
+                 {414, "URI Too Long"},
+                 {415, "Unsupported Media Type"},
+                 {416, "Range Not Satisfiable"},
                  {417, "Expectation Failed"},
+                 {421, "Misdirected Request"},
+                 {422, "Unprocessable Content"},
+                 {426, "Upgrade Required"},
+                 {428, "Precondition Required"},
                  {429, "Too Many Requests"},
                  {431, "Request Header Fields Too Large"},
                  {500, "Internal Server Error"},
                  {501, "Not Implemented"},
                  {502, "Bad Gateway"},
-                 {503, "Service Unavailable"}};
+                 {503, "Service Unavailable"},
+                 {504, "Gateway Timeout"},
+                 {505, "HTTP Version Not Supported"}};
     for (size_t n = 0; n < sizeof known / sizeof *known; n++)
         if (known[n].status == status)
             return known[n].text;
     return "";
 }
 
-static bool is_leap(unsigned year)
-{
-    return year % 4 == 0 && (year % 100 || year % 400 == 0);
-}
-
 static const char *date(void)
 {
-    static char text[40];
+    static char text[HTTP_DATE_SIZE];
     static uint64_t written;
     uint64_t now = fwp_wall_ns() / 1000000000;
-    if (now == written)
-        return text;
-    written = now;
-    unsigned day = (unsigned)(now / 86400), second = now % 86400, weekday = day % 7;
-    unsigned year = 1970, month = 0;
-    for (; day >= 365u + is_leap(year); year++)
-        day -= 365 + is_leap(year);
-    for (unsigned days; day >= (days = month == 1 ? 28u + is_leap(year) : 31 - month % 7 % 2);
-         month++)
-        day -= days;
-    snprintf(text, sizeof text, "%.3s, %02u %.3s %u %02u:%02u:%02u GMT",
-             &"ThuFriSatSunMonTueWed"[weekday * 3], day + 1,
-             &"JanFebMarAprMayJunJulAugSepOctNovDec"[month * 3], year, second / 3600,
-             second / 60 % 60, second % 60);
+    if (now != written)
+        http_date_write(text, written = now);
     return text;
 }
 
@@ -91,12 +92,13 @@ static char *put_number(char *to, uint64_t number, unsigned base)
 static char *put_start(char *to, struct connection *connection, unsigned status, int64_t length)
 {
     bool may_have_body = status != 204 && status != 304;
-    connection->has_body = may_have_body && !connection->is_head;
+    if (status == 205) /* which has no content, but has to say so */
+        length = 0;
+    connection->has_body = may_have_body && status != 205 && !connection->is_head;
     connection->is_chunked = connection->has_body && length < 0 && !connection->is_old;
     connection->keeps_alive &= length >= 0 || !connection->is_old;
     connection->response_left = connection->has_body && length >= 0 ? length : -1;
     to = put(put(put_number(put(to, "HTTP/1.1 "), status, 10), " "), reason(status));
-    to = put(put(to, "\r\nDate: "), date());
     if (may_have_body && length >= 0)
         to = put_number(put(to, "\r\nContent-Length: "), (uint64_t)length, 10);
     if (connection->is_chunked)
@@ -106,6 +108,11 @@ static char *put_start(char *to, struct connection *connection, unsigned status,
     else if (connection->is_old)
         to = put(to, "\r\nConnection: keep-alive");
     return put(to, "\r\n");
+}
+
+static char *put_date(char *to)
+{
+    return put(put(put(to, "Date: "), date()), "\r\n");
 }
 
 void response_refuse(struct connection *connection, int status)
@@ -118,7 +125,7 @@ void response_refuse(struct connection *connection, int status)
         fwp_abort(connection->conn);
         return;
     }
-    char *end = put(put_start(text, connection, (unsigned)status, 0), "\r\n");
+    char *end = put(put_date(put_start(text, connection, (unsigned)status, 0)), "\r\n");
     fwp_send(connection->conn, FWP_REPLY, text, (size_t)(end - text));
     fwp_close(connection->conn);
 }
@@ -154,6 +161,7 @@ static char *put_head(char *to, struct connection *connection, struct fwp_msg *m
         return NULL;
     connection->keeps_alive &= !start.is_early;
     to = put_start(to, connection, start.status, start.length);
+    bool has_date = false;
     while (at < end) {
         struct bytes name = {at, strlen(at)};
         if ((at += name.len + 1) == end)
@@ -162,11 +170,16 @@ static char *put_head(char *to, struct connection *connection, struct fwp_msg *m
         at += value.len + 1;
         if (!is_allowed(name, value))
             return NULL;
+        if (is(name, "date")) {
+            if (has_date)
+                continue;
+            has_date = true;
+        }
         to = put(put_bytes(put(put_bytes(to, name), ": "), value), "\r\n");
     }
     msg->data += sizeof start + start.headers_len;
     msg->len -= sizeof start + start.headers_len;
-    return put(to, "\r\n");
+    return put(has_date ? to : put_date(to), "\r\n");
 }
 
 static bool fail(struct connection *connection, const char *why)

@@ -1,4 +1,6 @@
 /* Serves the files of an archive that is part of the image. */
+#include "../http_date.h"
+#include "conditions.h"
 #include <ctype.h>
 #include <fwp.h>
 #include <stdio.h>
@@ -20,6 +22,10 @@ struct download {
 };
 
 static const char *index_name;
+
+/* A bundle holds no dates, so every file counts as modified when the host loaded the chain. */
+static int64_t modified;
+static char modified_text[HTTP_DATE_SIZE];
 
 static const char *text(uint32_t offset)
 {
@@ -52,29 +58,6 @@ static void redirect_to_folder(uint32_t conn, const struct fwp_request *request)
     fwp_respond(conn, 301, FWP_PAIRS("Location", location), NULL, 0);
 }
 
-/* Returns 206 or 416; or 200 for anything but one range of bytes. */
-static int read_range(const char *range, uint64_t len, uint64_t *first, uint64_t *end)
-{
-    char from[20] = "", to[20] = "";
-    if (strncmp(range, "bytes=", 6))
-        return 200;
-    range += 6;
-    size_t from_len = strspn(range, "0123456789");
-    const char *second = range + from_len + 1;
-    if (range[from_len] != '-' || from_len >= sizeof from)
-        return 200;
-    size_t to_len = strspn(second, "0123456789");
-    if (second[to_len] || to_len >= sizeof to || !(from_len + to_len))
-        return 200;
-    uint64_t low = strtoull(memcpy(from, range, from_len), NULL, 10);
-    uint64_t high = strtoull(memcpy(to, second, to_len), NULL, 10);
-    if (from_len && to_len && high < low)
-        return 200;
-    *first = from_len ? low : high < len ? len - high : 0;
-    *end = from_len && to_len && high < len ? high + 1 : len;
-    return *first < len ? 206 : 416;
-}
-
 static void on_close(uint32_t conn)
 {
     free(fwp_context(conn));
@@ -98,25 +81,30 @@ static void on_drain(uint32_t conn)
 
 static void send_file(const struct fwp_msg *msg, const struct file *file, bool is_head)
 {
-    const char *tag = text(file->tag), *known = fwp_header(msg, "If-None-Match");
-    const char *range = fwp_header(msg, "Range"), *if_range = fwp_header(msg, "If-Range");
-    uint64_t first = 0, end = file->len;
-    int status = 200;
-    if (known && (strstr(known, tag) || !strcmp(known, "*")))
-        status = 304;
-    else if (range && !is_head && (!if_range || !strcmp(if_range, tag)))
-        status = read_range(range, file->len, &first, &end);
-
+    struct version version = {text(file->tag), modified, file->len};
+    struct range range;
+    int status = conditions_status(msg, is_head, version, &range);
     char part[64];
-    if (status == 206)
-        sprintf(part, "bytes %u-%u/%u", (unsigned)first, (unsigned)end - 1, file->len);
-    if (status == 416)
+    if (status == 304 || status == 412 || status == 416) {
         sprintf(part, "bytes */%u", file->len);
-    if (status == 304 || status == 416)
-        first = end = 0;
-    const char *const *headers =
-        FWP_PAIRS("Content-Type", text(file->type), "ETag", tag, "Accept-Ranges", "bytes",
-                  status == 206 || status == 416 ? "Content-Range" : NULL, part);
+        fwp_respond(msg->conn, status,
+                    FWP_PAIRS("ETag", version.tag, status == 416 ? "Content-Range" : NULL, part),
+                    NULL, 0);
+        return;
+    }
+    uint64_t first = status == 206 ? range.first : 0, end = status == 206 ? range.end : file->len;
+    const char *headers[11] = {"Content-Type", text(file->type), "ETag",
+                               version.tag,    "Accept-Ranges",  "bytes"};
+    const char **next = headers + 6;
+    if (modified) {
+        *next++ = "Last-Modified";
+        *next++ = modified_text;
+    }
+    if (status == 206) {
+        sprintf(part, "bytes %u-%u/%u", (unsigned)first, (unsigned)end - 1, file->len);
+        *next++ = "Content-Range";
+        *next++ = part;
+    }
     const uint8_t *content = (const uint8_t *)text(file->start);
     if (end - first <= PART) {
         fwp_respond(msg->conn, status, headers, content + first, end - first);
@@ -156,6 +144,10 @@ static void on_message(struct fwp_msg *msg)
 static void on_init(void)
 {
     index_name = fwp_setting("index");
+    const char *is_dated = fwp_setting("last_modified");
+    if (!is_dated || !strcmp(is_dated, "true"))
+        modified = (int64_t)(fwp_wall_ns() / 1000000000);
+    http_date_write(modified_text, (uint64_t)modified);
 }
 
 FWP_STAGE(.on_init = on_init, .on_message = on_message, .on_drain = on_drain, .on_close = on_close);

@@ -33,7 +33,7 @@ struct rustls_settings {
     struct bytes alpn; /* joined by commas */
     struct bytes client_ca;
     bool client_optional, only_1_3;
-    size_t blamed;
+    size_t blamed; /* the pair that a problem is about, or `count` for none */
 };
 
 struct rustls_output {

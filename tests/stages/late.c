@@ -5,7 +5,11 @@
 
 static uint32_t conn;
 static uint64_t step_ns, received;
-static enum { ANSWER, STREAM, RESUME } next;
+static enum {
+    ANSWER,
+    STREAM,
+    RESUME
+} next;
 static int parts_sent;
 
 static void on_message(struct fwp_msg *msg)

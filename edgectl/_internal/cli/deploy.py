@@ -35,6 +35,15 @@ def form(request: dict[str, Any], bundle: bytes) -> Upload:
     return Upload(content, f"multipart/form-data; boundary={boundary}")
 
 
+def _warn_of_expiry(
+    manifest: dict[str, Any], values: dict[str, str], files: dict[str, Path]
+) -> None:
+    from edgectl._internal import expiry  # slow to import
+    from edgectl._internal.tls_secrets import TlsSecrets
+
+    expiry.warn(TlsSecrets.of(manifest, values, files).certificates())
+
+
 @click.command("deploy")
 @click.argument("path", metavar="CHAIN|BUNDLE", type=PATH)
 @click.option(
@@ -92,11 +101,15 @@ def command(
         raise click.UsageError("A host has one value for a label, so give each KEY once.")
     policy["labels"] = wanted if labels or any_host else None
     given = {name: Path(file) for name, file in pairs("--secret", "NAME=FILE", files)}
-    bundle, own = bundle_for(path, targets, for_deploy=True)
-    route = f"/v1/chains/{full_name(daemon.describe(bundle))}"
-    request = {name: it for name, it in policy.items() if it is not None} | {
+    bundle, named = bundle_for(path, targets, for_deploy=True)
+    manifest = daemon.describe(bundle)
+    route, own = f"/v1/chains/{full_name(manifest)}", named.keys() & manifest["secrets"]
+    request: dict[str, Any] = {name: it for name, it in policy.items() if it is not None} | {
         "secrets": {name: secrets.read(name, file) for name, file in given.items()},
-        "file_secrets": {name: secrets.read(name, own[name]) for name in own.keys() - given.keys()},
+        "file_secrets": {name: secrets.read(name, named[name]) for name in own - given.keys()},
         "dry_run": dry_run,
     }
-    rollout.carry_out(api, "PUT", route, form(request, bundle.read_bytes()), dry_run, as_json)
+    if manifest["secrets"]:
+        _warn_of_expiry(manifest, request["secrets"] | request["file_secrets"], named | given)
+    with secrets.naming_files(named | given):
+        rollout.carry_out(api, "PUT", route, form(request, bundle.read_bytes()), dry_run, as_json)

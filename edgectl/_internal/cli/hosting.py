@@ -153,7 +153,7 @@ class Hosting:
             daemon.describe(it) | {"number": n} for n, (it, _) in enumerate(made)
         ]
         wanted = [
-            secrets.Wanted(it["tenant"], it["name"], it["secrets"], it["addresses"], files)
+            secrets.Wanted(it["tenant"], it["name"], it["secrets"], it["addresses"], files, it)
             for it, (_, files) in zip(chains, made, strict=True)
         ]
         more_addresses = [str(bind)] if bind and not bind.is_unspecified else []

@@ -3,7 +3,7 @@ import tarfile
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -18,6 +18,14 @@ from edgectl._internal.cli.shared import (
 )
 from edgectl._internal.targets import Target
 
+if TYPE_CHECKING:
+    from edgectl._internal.chain import Chain
+
+
+def files_of(loaded: "Chain") -> dict[str, Path]:
+    named = (stage.embedded_files | stage.secret_files for stage in loaded.stages)
+    return {name: file for files in named for name, file in files.items()}
+
 
 def bundle_for(
     path: Path,
@@ -26,7 +34,10 @@ def bundle_for(
     for_deploy: bool = False,
     sanitize: bool = False,
 ) -> tuple[Path, dict[str, Path]]:
-    """The bundle itself; or else the one that the chain builds, with the files of its secrets."""
+    """The bundle itself; or else the one that the chain builds, with the files that it names.
+
+    Those are by secret, and for the certificates in the bundle by setting.
+    """
     inputs.note(path / "chain.yaml" if path.is_dir() else path)
     if is_bundle(path):
         if targets or sanitize:
@@ -36,8 +47,7 @@ def bundle_for(
     from edgectl._internal import bundle, chain  # slow to import, and not needed for a bundle
 
     loaded = chain.load(path, for_deploy=for_deploy)
-    files = {name: file for stage in loaded.stages for name, file in stage.secret_files.items()}
-    return bundle.seal(loaded, targets, sanitize=sanitize).write(None), files
+    return bundle.seal(loaded, targets, sanitize=sanitize).write(None), files_of(loaded)
 
 
 def describe(path: Path) -> dict[str, Any]:
@@ -66,7 +76,12 @@ def command(path: Path, as_json: bool) -> None:
 
     Example: edgectl inspect counter.bundle
     """
-    found = describe(bundle_for(path)[0])
+    from edgectl._internal import expiry  # slow to import
+    from edgectl._internal.tls_secrets import TlsSecrets
+
+    bundle, files = bundle_for(path)
+    found = describe(bundle)
+    found["certificates"] = expiry.report(TlsSecrets.of(found, {}, files).certificates())
     if as_json:
         print_json(found)
         return
@@ -96,6 +111,7 @@ def command(path: Path, as_json: bool) -> None:
                 or "none",
             ],
             ["secrets", ", ".join(found["secrets"]) or "none"],
+            *(["certificate", expiry.show(it)] for it in found["certificates"]),
         ]
     )
     click.echo()

@@ -38,12 +38,14 @@ def set_all(
     given = pairs("each secret as", "NAME=FILE", files)
     if len(dict(given)) < len(given):
         raise click.UsageError("Give each NAME once.")
-    values = {
-        name: secrets.read(name, Path("/dev/stdin" if file == "-" else file))
-        for name, file in given
-    }
+    from edgectl._internal import expiry  # slow to import
+
+    paths = {name: Path("/dev/stdin" if file == "-" else file) for name, file in given}
+    values = {name: secrets.read(name, path) for name, path in paths.items()}
+    expiry.warn({str(paths[name]): value for name, value in values.items()})
     body = {"set": values, "dry_run": dry_run}
-    rollout.carry_out(api, "PATCH", _route(api, tenant), body, dry_run, as_json)
+    with secrets.naming_files(paths):
+        rollout.carry_out(api, "PATCH", _route(api, tenant), body, dry_run, as_json)
 
 
 @command.command("remove")
@@ -67,7 +69,7 @@ def remove(
 @json_option
 @target.options
 def list_all(api: Api, tenant: str | None, as_json: bool) -> None:
-    """Show their names, and which chains use them.
+    """Show their names, which chains use them, and when certificates expire.
 
     Example: edgectl secret list --tenant acme
     """
@@ -75,5 +77,7 @@ def list_all(api: Api, tenant: str | None, as_json: bool) -> None:
     if as_json:
         print_json(listed)
         return
-    rows = ([it["name"], it["time"], ", ".join(it["chains"])] for it in listed)
-    print_table([["NAME", "CHANGED", "USED BY"], *rows])
+    rows = (
+        [it["name"], it["time"], ", ".join(it["chains"]), it.get("expires") or ""] for it in listed
+    )
+    print_table([["NAME", "CHANGED", "USED BY", "EXPIRES"], *rows])

@@ -1,9 +1,11 @@
+import datetime
 from collections import Counter, defaultdict
+from contextlib import suppress
 from typing import Any
 
 import click
 
-from edgectl._internal.api import Api
+from edgectl._internal.api import Api, Refused
 from edgectl._internal.cli import rollout, target
 from edgectl._internal.cli.shared import (
     find_chain,
@@ -87,6 +89,20 @@ def _print_deployment(chain: Row) -> None:
     print_table(rows)
 
 
+def _warn_of_expiry(api: Api, deployments: list[Row]) -> None:
+    """Of the certificates among these chains' secrets, as far as the caller may list those."""
+    names, listed = {full_name(it) for it in deployments}, []
+    for tenant in sorted({it["tenant"] for it in deployments}):
+        with suppress(Refused):
+            listed += api.get(f"/v1/secrets/{tenant}")
+    for it in listed:
+        if it.get("expires") and (users := sorted(names.intersection(it["chains"]))):
+            from edgectl._internal import expiry  # slow to import
+
+            end = datetime.datetime.fromisoformat(it["expires"])
+            expiry.warn_of_end(", ".join(users), f"the certificate in secret `{it['name']}`", end)
+
+
 @click.command("status")
 @click.argument("name", metavar="[CHAIN]", required=False, shell_complete=target.complete_chain)
 @json_option
@@ -99,6 +115,7 @@ def command(api: Api, name: str | None, as_json: bool) -> None:
     if name is not None:
         chain = api.get(f"/v1/chains/{full_name(find_chain(name, api.get('/v1/chains')))}")
         (print_json if as_json else _print_deployment)(chain)
+        _warn_of_expiry(api, [] if as_json else [chain])
         return
     errors: dict[str, str] = {}
     if api.is_pool:
@@ -112,5 +129,6 @@ def command(api: Api, name: str | None, as_json: bool) -> None:
     else:
         _print_chains(status["chains"], status.get("deployments"))
         _print_host(status)
+        _warn_of_expiry(api, status.get("deployments") or [])
     target.warn_of(errors)
     raise SystemExit(bool(errors))

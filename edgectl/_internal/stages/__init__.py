@@ -38,6 +38,7 @@ class Stage:
     settings: dict[str, str] = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict)  # more settings, and their secrets' names
     secret_files: dict[str, Path] = field(default_factory=dict)  # by name; never in a bundle
+    embedded_files: dict[str, Path] = field(default_factory=dict)  # that settings were read from
     service: "Service | None" = None
     packed: Path = Path()  # a file or folder that goes into its image
     takes: tuple[str, str] = ("", "")  # on other connections, and on TCP ones

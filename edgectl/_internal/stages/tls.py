@@ -5,10 +5,7 @@ keeps the current key, so it has to keep that key's certificate too.
 import re
 from pathlib import Path
 
-from cryptography import x509
-from cryptography.hazmat.primitives.serialization import Encoding
-
-from edgectl._internal import units
+from edgectl._internal import pem, units
 from edgectl._internal.chain import Chain
 from edgectl._internal.errors import shown
 from edgectl._internal.secrets import LOCAL_CERTIFICATE, LOCAL_KEY
@@ -21,15 +18,17 @@ SEND_TIMEOUT = 60 * units.SECOND
 def _certificates(stage: Stage, setting: str, path: Path) -> str:
     """Only the certificates of a file, which may hold a key too."""
     with path.open("rb") as file:
-        content = file.read(1 << 20)
+        text = file.read(1 << 20).decode(errors="replace")
     try:
-        found = x509.load_pem_x509_certificates(content)
-    except ValueError:
-        fix = "Convert one in DER with `openssl x509 -in FILE -out cert.pem`."
-        raise stage.mistake(
-            setting, f"`{setting}` is not a file of PEM certificates", fix
-        ) from None
-    return b"".join(each.public_bytes(Encoding.PEM) for each in found).decode()
+        return pem.write_certificates(pem.certificates(text))
+    except ValueError as error:
+        cause, _, fix = str(error).partition("\n")
+        raise stage.mistake(setting, f"`{setting}`: {path}: {cause}", fix) from None
+
+
+def _embed(stage: Stage, given: str, wanted: str) -> None:
+    path = stage.embedded_files[wanted] = stage.path(given)
+    stage.settings[wanted] = _certificates(stage, given, path)
 
 
 def _pair(stage: Stage, chain: Chain, given: str, wanted: str) -> None:
@@ -39,9 +38,7 @@ def _pair(stage: Stage, chain: Chain, given: str, wanted: str) -> None:
         elif given + part not in stage.settings:
             raise stage.mistake(given, f"`{given}{part}` is missing", "Give both `cert` and `key`.")
         elif part == "cert" and not chain.for_deploy:
-            stage.settings[wanted + part] = _certificates(
-                stage, given + part, stage.path(given + part)
-            )
+            _embed(stage, given + part, wanted + part)
         else:
             path = stage.path(given + part)
             if part == "cert":
@@ -75,7 +72,7 @@ def prepare(stage: Stage, chain: Chain) -> None:
     if not is_single and not listed:
         stage.secrets |= {"certificates.0.cert": LOCAL_CERTIFICATE, "certificates.0.key": LOCAL_KEY}
     if "client_ca" in stage.settings:
-        stage.settings["client_ca"] = _certificates(stage, "client_ca", stage.path("client_ca"))
+        _embed(stage, "client_ca", "client_ca")
     elif "client_ca" not in stage.secrets and "client_cert" in stage.settings:
         raise stage.mistake("client_cert", "`client_cert` needs `client_ca`", "Add that.")
     stage.settings.setdefault("client_cert", "required")

@@ -4,6 +4,7 @@
 
 extern crate alloc;
 
+mod client_auth;
 mod http;
 mod tls;
 

@@ -1,6 +1,6 @@
 //! A TLS server as functions from bytes to bytes. Nothing here calls back into a stage.
 
-use crate::Bytes;
+use crate::{Bytes, client_auth};
 use alloc::{boxed::Box, sync::Arc, vec::Vec};
 use core::ffi::{CStr, c_char};
 use core::{cell::Cell, ptr, time::Duration};
@@ -13,7 +13,7 @@ use rustls::server::{
 };
 use rustls::sign::CertifiedKey;
 use rustls::unbuffered::{ConnectionState, EncodeError, UnbufferedStatus};
-use rustls::{Error, RootCertStore, ServerConfig, time_provider::TimeProvider};
+use rustls::{Error, ServerConfig, time_provider::TimeProvider};
 
 unsafe extern "C" {
     safe fn fwp_wall_ns() -> u64;
@@ -41,8 +41,10 @@ struct Certificates(Vec<Arc<CertifiedKey>>);
 
 impl ResolvesServerCert for Certificates {
     fn resolve(&self, hello: ClientHello) -> Option<Arc<CertifiedKey>> {
-        SERVER_NAME.0.set(hello.server_name().map(Vec::from));
-        let name = hello.server_name().and_then(|name| ServerName::try_from(name).ok());
+        // A fully qualified name, with its final dot, is the same name.
+        let name = hello.server_name().map(|name| name.trim_end_matches('.'));
+        SERVER_NAME.0.set(name.map(Vec::from));
+        let name = name.and_then(|name| ServerName::try_from(name).ok());
         let has_name = |each: &&Arc<CertifiedKey>| {
             let parsed = each.end_entity_cert().and_then(ParsedCertificate::try_from).ok();
             parsed
@@ -64,13 +66,25 @@ struct Settings {
     client_ca: Bytes,
     client_optional: bool,
     only_1_3: bool,
-    /// Set to the pair that an error is about.
+    /// Set to the pair that an error is about, or to `count` if it is about none.
     blamed: usize,
 }
 
 fn certificates(pem: &Bytes) -> Result<Vec<CertificateDer<'static>>, &'static CStr> {
     let all: Result<_, _> = CertificateDer::pem_slice_iter(pem.get()).collect();
     all.or(Err(c"a certificate is not valid PEM"))
+}
+
+fn check_key_matches(pair: &CertifiedKey) -> Result<(), &'static CStr> {
+    let certificate = pair.end_entity_cert().or(Err(c"there is no PEM certificate"))?;
+    let has_key = |key: &[u8]| certificate.windows(key.len()).any(|part| part == key);
+    match pair.keys_match() {
+        Ok(()) => Ok(()),
+        Err(Error::InconsistentKeys(_)) => Err(c"the key does not match the certificate"),
+        // webpki reads only version 3. The certificate is for clients to judge, so it may still do.
+        Err(_) if pair.key.public_key().is_some_and(|key| has_key(&key)) => Ok(()),
+        Err(_) => Err(c"the certificate is damaged, or is for another key"),
+    }
 }
 
 fn configure(settings: &mut Settings) -> Result<ServerConfig, &'static CStr> {
@@ -85,24 +99,19 @@ fn configure(settings: &mut Settings) -> Result<ServerConfig, &'static CStr> {
             c"the key is not ECDSA on P-256 or P-384, Ed25519, or RSA of 2048 to 4096 bits",
         ))?;
         let pair = CertifiedKey::new(certificates(chain)?, key);
-        pair.keys_match().map_err(|error| match error {
-            Error::InconsistentKeys(_) => c"the key does not match the certificate",
-            _ => c"the certificate is not a valid X.509 version 3 certificate",
-        })?;
+        check_key_matches(&pair)?;
         all.push(Arc::new(pair));
     }
+    settings.blamed = all.len();
     let versions = [&rustls::version::TLS13, &rustls::version::TLS12];
     let builder = ServerConfig::builder_with_details(provider.clone(), Arc::new(Clock))
         .with_protocol_versions(&versions[..if settings.only_1_3 { 1 } else { 2 }])
         .or(Err(c"no protocol version is left"))?;
     let mut verifier = WebPkiClientVerifier::no_client_auth();
     if settings.client_ca.len > 0 {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(certificates(&settings.client_ca)?);
-        let builder = WebPkiClientVerifier::builder_with_provider(Arc::new(roots), provider);
-        let builder =
-            if settings.client_optional { builder.allow_unauthenticated() } else { builder };
-        verifier = builder.build().or(Err(c"`client_ca` holds no usable certificate"))?;
+        let authorities = certificates(&settings.client_ca).unwrap_or_default();
+        let made = client_auth::Verifier::new(authorities, settings.client_optional, provider);
+        verifier = Arc::new(made.ok_or(c"`client_ca` is damaged, or holds no PEM certificate")?);
     }
     let mut config =
         builder.with_client_cert_verifier(verifier).with_cert_resolver(Arc::new(Certificates(all)));
@@ -147,6 +156,7 @@ struct Work<'a> {
     to_client: Vec<u8>,
     plain: Vec<u8>,
     client_ended: bool,
+    lacks_certificate: bool,
 }
 
 const RECORD: usize = 16_384;
@@ -172,6 +182,7 @@ impl Session {
         let UnbufferedStatus { discard, state } =
             self.connection.process_tls_records(&mut self.incoming[*used..]);
         *used += discard;
+        work.lacks_certificate |= matches!(state, Err(Error::NoCertificatesPresented));
         match state.ok()? {
             ConnectionState::ReadTraffic(mut traffic) => {
                 while let Some(record) = traffic.next_record() {
@@ -233,6 +244,9 @@ extern "C" fn rustls_work(
     // What is queued after an error ends in the alert.
     while failed && session.connection.wants_write() && session.step(&mut used, &mut work).is_some()
     {
+    }
+    if work.lacks_certificate {
+        client_auth::log_missing_certificate();
     }
     session.server_name = SERVER_NAME.0.take().or(session.server_name.take());
     session.incoming.drain(..used.min(session.incoming.len()));

@@ -20,6 +20,7 @@ struct connection {
 };
 
 static const void *config;
+static bool checks_clients;
 static struct timeouts timeouts;
 
 static struct bytes setting(const char *format, size_t number)
@@ -40,6 +41,7 @@ static void on_init(void)
         .client_optional = !strcmp(fwp_setting("client_cert"), "optional"),
         .only_1_3 = !strcmp(fwp_setting("min_version"), "1.3"),
     };
+    checks_clients = settings.client_ca.len;
     timeouts.duration_ns[WAIT_HANDSHAKE] = timeout_setting("handshake_timeout");
     timeouts.duration_ns[WAIT_SEND] = timeout_setting("send_timeout");
     for (size_t n = 0; n < MAX_CERTIFICATES && setting("certificates.%zu.key", n).len; n++)
@@ -48,13 +50,20 @@ static void on_init(void)
     if (!settings.count)
         return; /* a build has no secrets */
     const char *problem = rustls_configure(&settings, &config);
-    if (problem)
+    if (problem && settings.blamed < settings.count)
         fwp_fail("certificate %zu: %s", settings.blamed + 1, problem);
+    if (problem)
+        fwp_fail("%s", problem);
 }
 
 static void on_open(uint32_t conn)
 {
     fwp_hold_open(); /* until the handshake is done */
+    /* Or an earlier group that was taken over could claim any client's identity. */
+    if (checks_clients && fwp_fact(conn, "client_certificate")) {
+        fwp_abort(conn);
+        return;
+    }
     struct connection *connection = calloc(1, sizeof *connection);
     fwp_set_context(conn, connection);
     if (!connection || !config || !(connection->session = rustls_open(config))) {
@@ -91,7 +100,8 @@ static void open_rest(uint32_t conn, const void *session)
         }
         free((void *)values[n].data);
     }
-    fwp_open(conn, facts);
+    if (fwp_open(conn, facts) != FWP_OK) /* or the first send would open it without them */
+        fwp_abort(conn);
 }
 
 static void work(uint32_t conn, struct bytes received, struct bytes send, bool end)

@@ -15,13 +15,43 @@ const MAX_PREFIXES: usize = 64;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Subscription {
+struct Request {
     name: String,
     prefixes: Vec<IpNet>,
     /// By the stage's name, as it reads them.
     settings: BTreeMap<String, BTreeMap<String, String>>,
     /// The same as the operator wrote them, to show again.
     given: Value,
+}
+
+#[derive(PartialEq)]
+struct Setting {
+    /// Shared, or a long name with many settings could fill the memory.
+    stage: Arc<str>,
+    name: String,
+    value: String,
+}
+
+/// A `Request` in a fraction of its memory: each of its small maps takes some 600 bytes.
+#[derive(Deserialize)]
+#[serde(from = "Request")]
+struct Subscription {
+    name: String,
+    prefixes: Box<[IpNet]>,
+    settings: Box<[Setting]>,
+    /// As JSON.
+    given: Box<str>,
+}
+
+impl From<Request> for Subscription {
+    fn from(Request { name, prefixes, settings, given }: Request) -> Self {
+        let settings = settings.into_iter().flat_map(|(stage, own)| {
+            let stage = Arc::<str>::from(stage);
+            own.into_iter().map(move |(name, value)| Setting { stage: stage.clone(), name, value })
+        });
+        let (prefixes, given) = (prefixes.into(), given.to_string().into());
+        Self { name, prefixes, settings: settings.collect(), given }
+    }
 }
 
 #[derive(Deserialize)]
@@ -80,7 +110,8 @@ fn encode(subscription: &Subscription, chain: &Manifest) -> Result<Vec<Vec<u8>>>
     for group in &chain.groups {
         let mut bytes = Vec::new();
         for (index, stage) in (0..).zip(&group.stages).filter(|_| !group.is_required) {
-            for (name, value) in subscription.settings.get(&stage.name).into_iter().flatten() {
+            let own = subscription.settings.iter().filter(|it| *it.stage == stage.name);
+            for Setting { name, value, .. } in own {
                 ensure!(!name.contains('\0') && !value.contains('\0'), "a setting has a zero byte");
                 bytes.extend(setting(index, name, value));
             }
@@ -112,6 +143,7 @@ impl Entry {
 
     fn show(&self) -> Value {
         let Subscription { name, prefixes, given, .. } = &self.subscription;
+        let given: Value = serde_json::from_str(given).unwrap_or_default();
         json!({"name": name, "prefixes": prefixes, "with": given})
     }
 }

@@ -3,8 +3,10 @@
 import json
 import os
 import shutil
+import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 from frames import CLIENT_MAC, frame, icmp, ip, udp
@@ -119,6 +121,73 @@ return CHAIN_test + FLAG;"""
         == frames[::2]
     )
     assert replay.report["chains"][0]["messages_in"] == 2
+
+
+BY_FIRST_PACKET = """
+if (edge_find(blocked, &packet->client) || packet->data + 43 > packet->data_end)
+    return EDGE_DROP;
+if (packet->data[42] != '!')
+    return EDGE_DROP;
+edge_set_key(client, packet->client_port);
+return CHAIN_test;"""
+
+
+def test_a_verdict_holds_for_its_flow_through_unrelated_changes(node, version, plugin, tmp_path):
+    path = tmp_path / plugin(BY_FIRST_PACKET, "EDGE_HASH(blocked, edge_address, uint8_t, 64);")
+    (tmp_path / "map.yaml").write_text("127.7.0.1: 1\n127.7.0.2: 1\n")
+    lasting = {"idle_timeout": "1h"}
+    node.cli("deploy", version("one", **lasting), "--watch", "0")
+    node.cli("plugin", "load", path)
+    client, refused = node.client(), node.client()
+    assert client.request(b"!") == b"one 1"
+    refused.send(b"no")
+    changes = [
+        ("deploy", version("other", name="other", listen="udp/7001"), "--watch", "0"),
+        ("client", "set", "other", "shop", client.address),
+        ("client", "set", "test", "shop", "127.9.0.0/16"),
+        ("client", "remove", "test", "shop"),
+        ("remove", "other"),
+        ("plugin", "set", "blocked", "127.7.0.1", "1"),
+        ("plugin", "fill", "blocked", tmp_path / "map.yaml"),
+        ("plugin", "delete", "blocked", "127.7.0.1"),
+        ("deploy", version("two", **lasting), "--watch", "0"),
+    ]
+    for count, change in enumerate(changes, 2):
+        node.cli(*change)
+        assert client.request(b"more") == b"one %d" % count, change
+    refused.send(b"!")
+    assert_silent(refused)
+
+    # The plugin is asked again once something that it looked up has changed, or a plugin is loaded.
+    node.cli("plugin", "set", "blocked", client.address, "1")
+    client.send(b"!")
+    assert_silent(client)
+    node.cli("plugin", "load", path)
+    assert refused.request(b"!") == b"two 1"
+    assert node.api.status()["packet_path_allocations"] == 0
+
+
+def test_edits_of_a_large_map_are_saved_without_the_rest(node, tmp_path):
+    def saved():
+        node.stop()
+        with closing(sqlite3.connect(node.home / "state/host.sqlite")) as database:
+            rows = {*database.execute("SELECT * FROM own WHERE kind || name LIKE '%steering%'")}
+        node.start()
+        return rows
+
+    entries = {f"10.0.{n >> 8}.{n & 255}/32": "drop" for n in range(3000)}
+    (tmp_path / "map.json").write_text(json.dumps(entries))
+    node.cli("plugin", "load", "by-prefix", "--map", f"prefixes={tmp_path}/map.json")
+    before = saved()
+    node.cli("plugin", "set", "prefixes", "10.0.0.1", "pass")
+    node.cli("plugin", "set", "prefixes", "10.1.0.0/16", "pass")
+    node.cli("plugin", "delete", "prefixes", "10.0.0.2")
+    assert 0 < len(repr(saved() - before)) < 1000
+    entries |= {"10.0.0.1/32": "pass", "10.1.0.0/16": "pass"}
+    del entries["10.0.0.2/32"]
+    assert [*node.json("plugin", "show", "prefixes").items()] == [*entries.items()]
+    node.cli("plugin", "unload")
+    assert saved() == set()
 
 
 def test_swaps_under_traffic_lose_nothing(serve, middlebox, wire, edgectl, plugin):

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field, RootModel
 
 from edgectl._internal import fields, units
-from edgectl._internal.agent import tokens, views
+from edgectl._internal.agent import saved_steering, tokens, views
 from edgectl._internal.agent.call import Body, Call, between
 from edgectl._internal.agent.grants import Grants
 from edgectl._internal.agent.logs import timestamp
@@ -137,17 +137,9 @@ async def steer(call: Call) -> Any:
         raise Problem("subscribers are changed through their chain's route")
     async with _steering:
         answer = await engine.call("/v1/steering", changes)
-        before = database.own.get(("host", "steering")) or []
-        state = [it for it in [*before, *changes] if isinstance(it, dict) and "plugin" in it][-1:]
-        plugin = (await engine.call("/v1/status?tenant="))["plugin"]
-        for each in plugin["maps"] if plugin else []:
-            entries = await engine.call(f"/v1/map?number={each['number']}")
-            state.append(
-                {"map": {"name": each["name"], "replace": True, "remove": [], "set": entries}}
-            )
         try:
-            database.keep({("host", "steering"): state if plugin else None})
+            await saved_steering.save(database, engine, changes)
         except DiskError:
-            await engine.call("/v1/steering", ["no_plugin", *before])
+            await engine.call("/v1/steering", ["no_plugin", *saved_steering.changes(database)])
             raise
     return answer

@@ -52,7 +52,7 @@ async def save(database: Database, engine: Engine, made: list[Any]) -> None:
     about as large as the maps, so on average an edit costs what it changes.
     """
     plugin = (await engine.call("/v1/status?tenant="))["plugin"]
-    edits = [it["map"] for it in made if isinstance(it, dict) and "map" in it]
+    edits = [it["map"] for it in made if isinstance(it, dict) and isinstance(it.get("map"), dict)]
     if plugin and len(edits) == len(made) and not any(it["replace"] for it in edits):
         journal = _journal(database)
         edited = max(sum(len(it["set"]) + len(it["remove"]) for it in edits), 1)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from edgectl._internal import fields, traffic
-from edgectl._internal.document import Document, Limits
+from edgectl._internal.document import Limits
 from edgectl._internal.errors import Mistake, shown, suggest
 from edgectl._internal.plugins import FIRST_CHAIN
 
@@ -104,7 +104,9 @@ class Map:
 
     def load(self, path: Path) -> dict[str, Any]:
         """The change that makes the map what a file says."""
-        document = Document(path, _LIMITS)
+        from edgectl._internal import bulk_document  # the edit of one entry has no need of it
+
+        document = bulk_document.read(path, _LIMITS)
         if not isinstance(document.value, dict):
             raise Mistake("it must be a map", where=document.where(()), fix=_LIMITS.content)
         entries = {}

@@ -1,8 +1,6 @@
 """Subscribers as operators write them, checked against a chain and put as its host takes them."""
 
 import collections
-import json
-from collections.abc import Iterable
 from ipaddress import ip_network
 from pathlib import Path
 from typing import Any
@@ -22,7 +20,9 @@ def read(path: Path) -> Document:
         raise Mistake(
             "subscribers come from YAML or JSON, not a table", where=str(path), fix=_EXAMPLE
         )
-    return Document(path, LIMITS)
+    from edgectl._internal import bulk_document  # `client set` has no need of it
+
+    return bulk_document.read(path, LIMITS)
 
 
 class _Encoder:
@@ -33,6 +33,10 @@ class _Encoder:
         self.stages = {stage["name"]: stage["built_in"] for stage in own}
         self.counts = collections.Counter(stage["name"] for stage in own)
         self.known: dict[str, dict[str, str]] = {}  # many subscribers have the same plan
+        matches = chain["matches"] if all(each["clients"] for each in chain["matches"]) else []
+        self.matched = [ip_network(prefix) for each in matches for prefix in each["clients"]]
+        # The first prefix whose traffic would not reach the chain, unless a plugin sent it there.
+        self.unmatched: str | None = None
 
     def mistake(self, key: Key, message: ValueError | str) -> Mistake:
         return Mistake.of(message, self.document.where(key))
@@ -40,6 +44,8 @@ class _Encoder:
     def folded(self, key: Key, value: object, known: list[str], what: str) -> dict[str, Any]:
         if not isinstance(value, dict):
             raise self.mistake(key, f"{shown(key[-1])} must be a map\n{_EXAMPLE}")
+        if all(typed in known for typed in value):
+            return value
         folded = {}
         for typed, inner in value.items():
             word = next((it for it in known if it.lower() == typed.strip().lower()), None)
@@ -94,26 +100,29 @@ class _Encoder:
             if "prefixes" not in entry:
                 raise ValueError(f"subscriber {shown(name)} has no `prefixes`\n{_EXAMPLE}")
             place = (name, "prefixes")
-            prefixes = list(map(str, traffic.prefixes(entry["prefixes"])))
+            networks = traffic.prefixes(entry["prefixes"])
         except ValueError as error:
             raise self.mistake(place, error) from None
+        prefixes = list(map(str, networks))
+        for network in networks if self.matched and not self.unmatched else []:
+            if not any(_overlap(network, it) for it in self.matched):
+                self.unmatched = self.unmatched or str(network)
         given = self.folded(
             (name, "with"), entry.get("with", {}), list(self.stages), "the chain has no stage"
         )
         settings = {}
         for stage, own in given.items():
-            if (text := json.dumps([stage, own])) not in self.known:
+            if (text := repr([stage, own])) not in self.known:
                 self.known[text] = self.settings((name, "with", stage), stage, own)
             settings[stage] = self.known[text]
         return {"name": name, "prefixes": prefixes, "settings": settings, "given": given}
 
 
-def _unmatched(prefixes: Iterable[str], matches: list[dict[str, Any]]) -> str | None:
-    """The first whose traffic would not reach the chain, unless a plugin sent it there."""
-    if not matches or not all(each["clients"] for each in matches):
-        return None
-    matched = [ip_network(prefix) for each in matches for prefix in each["clients"]]
-    return next((it for it in prefixes if not any(map(ip_network(it).overlaps, matched))), None)
+def _overlap(one: traffic.Prefix, other: traffic.Prefix) -> bool:
+    """As `overlaps`, which is slow enough to count in a file of 100,000."""
+    free_bits = one.max_prefixlen - min(one.prefixlen, other.prefixlen)
+    difference = int(one.network_address) ^ int(other.network_address)
+    return one.version == other.version and not difference >> free_bits
 
 
 def edit(document: Document, chain: dict[str, Any], *, replace: bool = False) -> dict[str, Any]:
@@ -131,7 +140,7 @@ def edit(document: Document, chain: dict[str, Any], *, replace: bool = False) ->
                     (name, "prefixes"),
                     f"{shown(owners[prefix])} has `{prefix}` too\nTake it from one of them.",
                 )
-    if unmatched := _unmatched(owners, chain["matches"]):
+    if unmatched := encoder.unmatched:
         where = document.where((owners[unmatched], "prefixes"))
         click.echo(f"{where}: warning: the chain's `match` leaves out {unmatched}", err=True)
     return {"replace": replace, "remove": [], "set": clients}

@@ -6,6 +6,7 @@ is its fix.
 
 import ipaddress
 import re
+import socket
 from typing import TypeAlias
 
 from edgectl._internal import fields
@@ -16,6 +17,7 @@ Prefix: TypeAlias = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 PROTOCOLS = {"tcp": [6], "udp": [17], "icmp": [1, 58], "gre": [47], "esp": [50], "sctp": [132]}
 WITH_PORTS = [(6, 6), (17, 17)]
+_USUAL_PREFIX = re.compile(r"([0-9a-f.:]+)(?:/([0-9]{1,3}))?")
 
 
 def _words(value: object, most: int = fields.MAX_LIST) -> list[str]:
@@ -68,7 +70,23 @@ def with_ports(given: list[Range]) -> list[Range]:
     return given or WITH_PORTS
 
 
+def _usual_prefix(word: str) -> Prefix | None:
+    """Several times as fast as `ipaddress` reads text, which counts in a file of 100,000."""
+    found = _USUAL_PREFIX.fullmatch(word)
+    try:
+        if found and ":" not in word:
+            address = socket.inet_pton(socket.AF_INET, found[1])
+            return ipaddress.IPv4Network((address, int(found[2] or 32)))
+        if found and any((address := socket.inet_pton(socket.AF_INET6, found[1]))[:10]):
+            return ipaddress.IPv6Network((address, int(found[2] or 128)))
+    except (OSError, ValueError):
+        pass
+    return None
+
+
 def prefix(word: str) -> Prefix:
+    if usual := _usual_prefix(word):
+        return usual
     try:
         interface = ipaddress.ip_interface(re.sub(r"\s*/\s*", "/", word.strip()))
     except ValueError:

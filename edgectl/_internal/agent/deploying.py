@@ -1,6 +1,7 @@
 """The API's handlers for chains and secrets."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +10,7 @@ from aiohttp.http import HttpProcessingError
 from pydantic import AfterValidator, Field
 
 from edgectl._internal import fields, secrets, units
-from edgectl._internal.agent import bundles, settings, views
+from edgectl._internal.agent import bundles, settings, subscriber_writes, views
 from edgectl._internal.agent.call import MAX_BODY, Body, Call, between, parse
 from edgectl._internal.agent.changes import Change, users
 from edgectl._internal.agent.problems import Busy, Problem, TooLarge
@@ -187,6 +188,8 @@ async def remove(call: Call) -> Any:
         return {host for host in seats if store.get("reports", f"{name}/{host}")}
 
     await store.change(edit)
+    with suppress(Problem):  # the chain is gone, and the next removal tries again
+        await subscriber_writes.sweep(store)
     await store.until(lambda: not remaining(), _LONGEST_WAIT)
     call.host.sweep()
     missed = remaining() | (seats - store.values["hosts"].keys())

@@ -4,17 +4,20 @@
 | --- | --- | --- |
 | pool | pool | `Pool` |
 | chains | TENANT/NAME | `Chain` |
-| subscribers | TENANT/NAME | The list of them, as JSON under zlib and base64 |
+| subscribers | TENANT/NAME | A list of `Segment`. In format 1, the packed list of subscribers. |
+| subscriber-parts | TENANT/NAME/ID-NUMBER | A packed map of subscribers, by name |
 | secrets | TENANT | A `Secret` by name |
 | tokens | ID | `Token` |
 | members | HOST | `Member` |
 | hosts | HOST | `Presence`, while its lease lasts |
 | reports | TENANT/NAME/HOST | `Report`, likewise |
+
+Packed means JSON under zlib and base64. Format 2 added segments, and still reads all of format 1.
 """
 
 from typing import Any, Literal, NotRequired, TypedDict
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Pool(TypedDict):
@@ -71,6 +74,14 @@ class Chain(TypedDict):
     target: Release | None  # while one is under way
     seats: dict[str, int]  # the revision that each host is to serve
     history: list[Past]  # the oldest first
+
+
+class Segment(TypedDict):
+    """Some changes of a chain's subscribers; see subscriber_records.py."""
+
+    id: str  # random
+    parts: int
+    size: int  # as JSON
 
 
 class Secret(TypedDict):

@@ -12,6 +12,8 @@ from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem
 from edgectl._internal.agent.records import Chain, Release, Report, newest, seated
 from edgectl._internal.agent.store import Store
+from edgectl._internal.agent.subscriber_records import Subscribers
+from edgectl._internal.agent.subscriber_sync import Source
 from edgectl._internal.agent.versions import Versions
 
 _LONGEST_PAUSE = 60
@@ -63,13 +65,12 @@ class Steward:
         chain: Chain | None = self._store.get("chains", name)
         return seated(chain, self._host) if chain else None
 
-    async def settled(self, name: str) -> None:
-        """Waits until the chain's subscribers are in force here, or would have been long since."""
-        for _ in range(3000):
-            served = self._versions.served.get(name)
-            if not served or served.subscribers == self._store.get("subscribers", name):
-                return
-            await asyncio.sleep(0.01)
+    def _subscribers(self, name: str) -> Source:
+        return lambda: None if self._store.problem else Subscribers.read(self._store.get, name)
+
+    async def follow_subscribers(self, name: str) -> None:
+        """Puts the chain's stored subscribers in force here, even in the middle of a rollout."""
+        await self._versions.subscribers.follow(name, self._subscribers(name))
 
     def is_ready(self, name: str) -> bool:
         is_served = name in self._versions.served or name in self._versions.watched
@@ -95,7 +96,8 @@ class Steward:
 
     async def _pause(self, name: str, seconds: float) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._news[name].wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await self._news[name].wait()
 
     async def _serve(self, name: str, release: Release) -> None:
         chain: Chain | None = self._store.get("chains", name)
@@ -111,9 +113,7 @@ class Steward:
         await self._versions.start(
             name,
             release,
-            self._store.get("subscribers", name)
-            if is_fresh
-            else self._versions.stored_subscribers(name),
+            self._subscribers(name),
             is_wanted
             if is_fresh and chain and chain["current"] and chain["target"] == release
             else None,
@@ -157,9 +157,7 @@ class Steward:
         news, pause = self._news[name], 1.0
         if name in self._restored:
             with suppress(Problem):  # the loop tries again, and says why not
-                await self._versions.start(
-                    name, self._last[name], self._versions.stored_subscribers(name)
-                )
+                await self._versions.start(name, self._last[name], lambda: None)
             self._restored.pop(name).set()
         while True:
             news.clear()

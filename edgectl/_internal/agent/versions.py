@@ -1,10 +1,7 @@
 """Starts and ends versions of chains in the engine, and records which this host serves."""
 
 import asyncio
-import base64
-import json
 import time
-import zlib
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,25 +14,17 @@ from edgectl._internal.agent.database import Database
 from edgectl._internal.agent.engine import Engine
 from edgectl._internal.agent.problems import Problem
 from edgectl._internal.agent.records import Release
+from edgectl._internal.agent.subscriber_sync import Source, SubscriberSync
 from edgectl._internal.agent.vault import Vault
 
 _AT_ONCE, _AT_ONCE_FOR_A_TENANT = 16, 2
 _SURE = 5  # crashes after which there is no need to watch on
 
 
-def pack_subscribers(text: str) -> str:
-    return base64.b64encode(zlib.compress(text.encode())).decode()
-
-
-def unpack_subscribers(packed: str | None) -> list[Any]:
-    return list(json.loads(zlib.decompress(base64.b64decode(packed)))) if packed else []
-
-
 class Served(NamedTuple):
     release: Release
     slot: int
     memory: int
-    subscribers: str | None
 
 
 class Versions:
@@ -43,6 +32,7 @@ class Versions:
         self._engine, self._database, self._bundles, self._vault = engine, database, bundles, vault
         self.served: dict[str, Served] = {}
         self.watched: set[str] = set()
+        self.subscribers = SubscriberSync(engine, database)
         self._starts = asyncio.Semaphore(_AT_ONCE)
         self._turns = defaultdict[str, asyncio.Semaphore](
             lambda: asyncio.Semaphore(_AT_ONCE_FOR_A_TENANT)
@@ -50,9 +40,6 @@ class Versions:
 
     def stored(self) -> dict[str, Release]:
         return self._database.all_own("served")
-
-    def stored_subscribers(self, name: str) -> str | None:
-        return self._database.own.get(("subscribers", name))
 
     def _number(self, name: str) -> int:
         """A plugin knows a chain by it, so it stays the name's for good."""
@@ -85,13 +72,18 @@ class Versions:
                     raise
             return await self._load(name, release, path, is_trial)
 
-    async def _set_subscribers(self, name: str, packed: str | None) -> None:
-        edit = {"replace": True, "remove": [], "set": unpack_subscribers(packed)}
-        await self._engine.call(f"/v1/chains/{name}/clients", edit)
-
-    async def _watch(self, slot: int, seconds: float, is_wanted: Callable[[], bool]) -> None:
+    async def _watch(
+        self,
+        name: str,
+        slot: int,
+        seconds: float,
+        subscribers: Source,
+        is_wanted: Callable[[], bool],
+    ) -> None:
         end = time.monotonic() + seconds
         while True:
+            with suppress(Problem):  # no fault of this release's; the steward reports it afterwards
+                await self.subscribers.follow(name, subscribers)
             counts, left = await self._engine.call("/version", slot), end - time.monotonic()
             crashed, started = counts["crashed"], counts["started"]
             if 2 * crashed > started and (crashed >= _SURE or left <= 0):
@@ -104,40 +96,39 @@ class Versions:
             await asyncio.sleep(min(left, 0.05))
 
     def _record(self, name: str, served: Served) -> None:
-        self._database.keep(
-            {("served", name): served.release, ("subscribers", name): served.subscribers}
-        )
+        self._database.keep({("served", name): served.release})
         self.served[name] = served
 
     async def start(
         self,
         name: str,
         release: Release,
-        subscribers: str | None,
+        subscribers: Source,
         is_wanted: Callable[[], bool] | None = None,
     ) -> None:
         """If this raises, the version before still serves. With `is_wanted` the release is
         watched, and recorded only once it has passed: a restart before that brings back the old.
         """
         old, policy = self.served.get(name), release["policy"]
-        if old and old.subscribers != subscribers:
-            await self._set_subscribers(name, subscribers)
-            self._record(name, old := old._replace(subscribers=subscribers))
+        await self.subscribers.follow(name, subscribers)
         if old and old.release["content"] == release["content"]:
             return self._record(name, old._replace(release=release))
         async with self._turns[name.partition("/")[0]], self._starts:
             slot, memory = await self.load(name, release)
         try:
-            if subscribers and not old:
-                await self._set_subscribers(name, subscribers)
+            if not old:
+                await self.subscribers.begin(name, subscribers)
             if is_wanted and not is_wanted():
                 raise Problem("it is no longer wanted")
             await self._engine.call("/switch", slot)
             if is_wanted:
                 self.watched.add(name)
-                await self._watch(slot, policy["watch_ns"] / units.SECOND, is_wanted)
-            self._record(name, Served(release, slot, memory, subscribers))
+                seconds = policy["watch_ns"] / units.SECOND
+                await self._watch(name, slot, seconds, subscribers, is_wanted)
+            self._record(name, Served(release, slot, memory))
         except Problem:
+            if not old:
+                await self.subscribers.withdraw(name)
             await self._engine.call("/retire", [slot, 0])
             raise
         finally:
@@ -150,8 +141,8 @@ class Versions:
 
     async def end(self, name: str) -> None:
         if served := self.served.get(name):
-            with suppress(Problem):
-                await self._set_subscribers(name, None)
+            await self.subscribers.withdraw(name)
             await self._engine.call("/retire", [served.slot, 0])
             del self.served[name]
-        self._database.keep({("served", name): None, ("subscribers", name): None})
+        self._database.keep({("served", name): None})
+        self.subscribers.forget(name)

@@ -28,8 +28,9 @@ class _Clients:
         self._api, self.chain = target.serving(api, name)
         self._route = f"/v1/chains/{full_name(self.chain)}/clients"
 
-    def listed(self) -> dict[str, Any]:
-        return {it.pop("name"): it for it in self._api.get(self._route)}
+    def listed(self, only: str | None = None) -> dict[str, Any]:
+        """A host of release 0.1.0 ignores `only`, and lists them all."""
+        return {it.pop("name"): it for it in self._api.get(self._route, name=only)}
 
     def edit(self, edit: dict[str, Any]) -> None:
         self._api.call("PATCH", self._route, edit)
@@ -63,7 +64,8 @@ def set_one(
     Example: edgectl client set firewall shop 198.18.0.16/28
     """
     clients = _Clients(api, chain)
-    entry = clients.listed().get(name, {"with": {}}) | ({"prefixes": prefixes} if prefixes else {})
+    entry = clients.listed(name).get(name, {"with": {}})
+    entry |= {"prefixes": prefixes} if prefixes else {}
     stages = [stage["name"] for group in clients.chain["groups"] for stage in group["stages"]]
     for key, text in pairs("--with", "STAGE.NAME=VALUE", settings, may_be_empty=True):
         named = (it for it in stages if key.lower().startswith(f"{it.lower()}."))

@@ -1,0 +1,147 @@
+"""One subscriber's change among 100 and among 100,000, on each kind of host."""
+
+import json
+import os
+import subprocess
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from ipaddress import IPv4Address
+from pathlib import Path
+
+import pytest
+from bench_deploys import Serving
+from rig import EDGECTL, ROOT, Rig, output
+
+from edgectl._internal.bench.results import Results
+from edgectl.testing import Measurement
+
+SERVICES = "127.200.0.5"
+ROUTE = "/v1/chains/default/bench/clients"
+
+
+def _address(number: int) -> str:
+    """Scattered, as real ones are, so that they do not compress better."""
+    return str(IPv4Address("10.0.0.0") + number * 7_368_787 % (1 << 24))
+
+
+def _file(rig: Rig, count: int) -> Path:
+    line = "s{}: {{prefixes: {}, with: {{version: {{word: plan{}}}}}}}\n"
+    path = rig.folder / f"subscribers{count}.yaml"
+    path.write_text("".join(line.format(n, _address(n), n % 5) for n in range(count)))
+    return path
+
+
+@contextmanager
+def _pool_services(rig: Rig) -> Iterator[None]:
+    client, peer = (f"http://{SERVICES}:{port}" for port in (2379, 2380))
+    storage = {"filesystem": {"rootdirectory": str(rig.folder / "registry")}}
+    registry = {"version": "0.1", "storage": storage, "http": {"addr": f"{SERVICES}:5000"}}
+    (rig.folder / "registry.yaml").write_text(json.dumps(registry))
+    (rig.folder / "pool.key").write_text(os.urandom(32).hex())
+    commands = [
+        f"etcd --data-dir subscribers.etcd --listen-client-urls {client} "
+        f"--advertise-client-urls {client} --listen-peer-urls {peer}",
+        "docker-registry serve registry.yaml",
+    ]
+    with ExitStack() as stack:
+        for command in commands:
+            quiet = subprocess.DEVNULL
+            process = subprocess.Popen(command.split(), cwd=rig.folder, stdout=quiet, stderr=quiet)
+            stack.callback(stack.enter_context(process).kill)
+        output("etcdctl", "--endpoints", client, "--command-timeout=30s", "endpoint", "health")
+        yield
+
+
+@contextmanager
+def _host(rig: Rig, kind: str, address: str) -> Iterator[Serving]:
+    stage = {"source": str(ROOT / "tests/stages/version.c"), "with": {"word": "none"}}
+    chain = rig.chain("udp", stage, listen="udp/7000")
+    settings: dict[str, object] = {"health": f"{address}:8080"}
+    if kind == "pool":
+        settings["secrets_key"] = "pool.key"
+        settings["pool"] = {
+            "name": address,
+            "etcd": {"endpoints": f"http://{SERVICES}:2379"},
+            "registry": {"url": f"http://{SERVICES}:5000/bundles"},
+        }
+    (file := rig.folder / "host.yaml").write_text(json.dumps(settings))
+    host = Serving(rig.folder / f"home{time.monotonic_ns()}")
+    words = ["run", str(chain)] if kind == "run" else ["serve", str(file)]
+    command = [*EDGECTL, *words, "--isolation", "process", "--bind", address]
+    with subprocess.Popen(
+        command, env=host.env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as process:
+        try:
+            assert process.stdout
+            assert process.stdout.readline(), "the host did not start"
+            if kind != "run":
+                while host.api.status()["problem"]:
+                    time.sleep(0.1)
+                host.timed("deploy", chain, "--watch", "0")
+            yield host
+        finally:
+            process.terminate()
+
+
+def _milliseconds(work: Callable[[], object]) -> float:
+    start = time.monotonic()
+    work()
+    return 1000 * (time.monotonic() - start)
+
+
+def _load(host: Serving, file: Path, health: str | None) -> dict[str, float]:
+    """Asks for /health every 10 ms meanwhile."""
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    start, waits = time.monotonic(), []
+    with host.start("client", "load", "bench", file) as command:
+        while command.poll() is None:
+            if health:
+                waits.append(_milliseconds(lambda: direct.open(health, timeout=600).close()))
+            time.sleep(0.01)
+    assert not command.returncode, "the load failed"
+    times = {"client load": 1000 * (time.monotonic() - start)}
+    return times | ({"the slowest /health in it": max(waits)} if waits else {})
+
+
+def _changes(host: Serving, number: int) -> dict[str, float]:
+    """Changes and removes one subscriber through the API, and then by the commands."""
+    name, settings = f"s{number}", {"version": {"word": "changed"}}
+    prefixes = [f"{_address(number)}/32"]
+    entry = {"name": name, "prefixes": prefixes, "settings": settings, "given": settings}
+
+    def edit(**keys: object) -> float:
+        body = {"replace": False, "remove": [], "set": []} | keys
+        return _milliseconds(partial(host.api.call, "PATCH", ROUTE, body))
+
+    times = {"API: set": edit(set=[entry]), "API: remove": edit(remove=[name])}
+    edit(set=[entry])
+    times["client set"] = host.timed("client", "set", "bench", name, "--with", "version.word=again")
+    times["client remove"] = host.timed("client", "remove", "bench", name)
+    return times
+
+
+@pytest.mark.parametrize("kind", ["run", "serve", "pool"])
+def bench_subscribers(rig: Rig, results: Results, kind: str) -> None:
+    """Two hosts in turns, with 100 subscribers and with 100,000. Each round changes and removes
+    another subscriber. In a pool, each host has one of its own, on the same etcd.
+    """
+    hosts = {}
+    with ExitStack() as stack:
+        if kind == "pool":
+            stack.enter_context(_pool_services(rig))
+        for number, count in enumerate((100, rig.count(100_000, 200)), 6):
+            address, subject = f"127.200.0.{number}", f"{count:,} subscribers"
+            hosts[subject] = host = stack.enter_context(_host(rig, kind, address))
+            health = None if kind == "run" else f"http://{address}:8080/health"
+            for name, value in _load(host, _file(rig, count), health).items():
+                results.add(Measurement(name, "ms", [value], subject))
+        for number in range(rig.rounds(15)):
+            for subject, host in hosts.items():
+                for name, value in (times := _changes(host, 6 * number)).items():
+                    results.add(Measurement(name, "ms", [value], subject))
+    few, many = hosts
+    for name in times:
+        results.target(f"{name}: {many} / {few}", results.ratio(many, few, name), at_most=2)

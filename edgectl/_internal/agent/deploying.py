@@ -1,5 +1,6 @@
 """The API's handlers for chains and secrets."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -9,11 +10,12 @@ from aiohttp import BodyPartReader
 from aiohttp.http import HttpProcessingError
 from pydantic import AfterValidator, Field
 
-from edgectl._internal import fields, secrets, units
+from edgectl._internal import expiry, fields, secrets, units
 from edgectl._internal.agent import bundles, settings, subscriber_writes, views
 from edgectl._internal.agent.call import MAX_BODY, Body, Call, between, parse
 from edgectl._internal.agent.changes import Change, users
 from edgectl._internal.agent.problems import Busy, Problem, TooLarge
+from edgectl._internal.agent.records import Secret
 from edgectl._internal.agent.store import Transaction
 from edgectl._internal.errors import shown
 
@@ -158,7 +160,13 @@ async def list_secrets(call: Call) -> Any:
     """List a tenant's secrets, without their values."""
     used = users(call.pool(), tenant := call.name("tenant"))
     stored = sorted((call.host.store.get("secrets", tenant) or {}).items())
-    return [{"name": name, "time": it["time"], "chains": used.get(name, [])} for name, it in stored]
+
+    def row(name: str, secret: Secret) -> dict[str, object]:
+        value = call.host.vault.open(f"secret {tenant}/{name}", secret["sealed"])
+        chains, expires = used.get(name, []), expiry.end_of(value)
+        return {"name": name, "time": secret["time"], "chains": chains, "expires": expires}
+
+    return await asyncio.to_thread(lambda: [row(name, it) for name, it in stored])
 
 
 async def list_chains(call: Call) -> Any:

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from edgectl._internal import units
-from edgectl._internal.agent.bundles import Bundles
+from edgectl._internal.agent.bundles import Bundles, describe
 from edgectl._internal.agent.database import Database
 from edgectl._internal.agent.engine import Engine
 from edgectl._internal.agent.problems import Problem
 from edgectl._internal.agent.records import Release
 from edgectl._internal.agent.subscriber_sync import Source, SubscriberSync
 from edgectl._internal.agent.vault import Vault
+from edgectl._internal.errors import Mistake
+from edgectl._internal.tls_secrets import TlsSecrets
 
 _AT_ONCE, _AT_ONCE_FOR_A_TENANT = 16, 2
 _SURE = 5  # crashes after which there is no need to watch on
@@ -49,11 +51,20 @@ class Versions:
             self._database.keep({("numbers", name): number, ("host", "numbers"): number + 1})
         return int(own["numbers", name])
 
+    async def _secrets(self, name: str, release: Release, path: Path) -> dict[str, str]:
+        """With keys and certificates checked, and in the form that `tls` reads."""
+        if not (values := self._vault.open(f"a release of {name}", release["secrets"])):
+            return {}
+        try:
+            return await asyncio.to_thread(TlsSecrets.of(await describe(path), values, {}).usable)
+        except Mistake as error:
+            raise Problem(error.message.replace(": error: ", ": ", 1)) from None
+
     async def _load(self, name: str, release: Release, path: Path, is_trial: bool) -> Any:
         known = self._database.own.get(("numbers", name), 1 << 30)
         request = {
             "bundle": str(path),
-            "secrets": self._vault.open(f"a release of {name}", release["secrets"]),
+            "secrets": await self._secrets(name, release, path),
             "number": known if is_trial else self._number(name),
             "is_trial": is_trial,
         }

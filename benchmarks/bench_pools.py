@@ -50,7 +50,7 @@ class _Simulated(Engine):
 
 async def _live(folder: Path, name: str, hosts: dict[str, agent.Host]) -> None:
     (own := folder / name).mkdir()
-    pool = {"etcd": {"endpoints": ETCD}, "registry": {"url": f"{ETCD}/never-asked"}}
+    pool = {"etcd": {"endpoints": ETCD}, "registry": {"url": f"{ETCD}/no-registry"}}
     file = settings.Host.model_validate(
         {"name": name, "secrets_key": str(folder / "key"), "pool": pool}
     )

@@ -107,6 +107,24 @@ def test_the_daemon_s_end_is_one_line_of_the_log(node):
     assert (record["status"], record["signal"]) == (-9, "SIGKILL")
 
 
+HANGING_AGENT = """
+import time
+from edgectl._internal import cli
+from edgectl._internal.agent import host, shutdown
+shutdown._SECONDS, host.Host.close = 1, lambda _: time.sleep(600)
+cli.main()
+"""
+
+
+def test_a_stop_that_hangs_is_ended_by_force(node):
+    node.command[1:3] = ["-Pc", HANGING_AGENT]
+    daemon = node.start().api.status()["pid"]
+    node.process.terminate()
+    assert node.process.wait(4 * TIMEOUT) == 0
+    assert "ended by force" in node.log.read_text()
+    eventually(lambda: not is_alive(daemon))
+
+
 def descriptors(node):
     return len(list(Path(f"/proc/{node.process.pid}/fd").iterdir()))
 

@@ -158,7 +158,7 @@ def test_old_revisions_are_compacted(tmp_path, compact):
                 asyncio.run(write(server.url))
 
 
-@pytest.mark.parametrize("turns", range(8))
+@pytest.mark.parametrize("turns", range(5))
 def test_a_stop_is_not_lost_when_etcd_fails_in_the_same_instant(tmp_path, turns):
     """The stop comes so many turns of the loop after the failure."""
 

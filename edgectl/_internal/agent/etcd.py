@@ -171,7 +171,6 @@ class EtcdStore(Store):
         the pool is soon taken for lost.
         """
         self._client.log_out()
-        await self._client.find_member()
         self._lease = (await self._client.call_hedged("lease/grant", {"TTL": self._ttl}))["ID"]
         await first_of(self._keep_lease(), self._catch_up())
 

@@ -116,6 +116,8 @@ class EtcdClient:
 
     async def call_repeatable(self, route: str, body: object, seconds: float = 10) -> Any:
         """Like `call`, but starts over if this client moves to another member meanwhile."""
+        if len(self._members) == 1:
+            return await self.call(route, body, seconds)
         while (answer := await first_of(self.call(route, body, seconds), self.moved())) is None:
             pass
         return answer
@@ -124,8 +126,9 @@ class EtcdClient:
         """For small requests that do no harm twice. If the present member fails or is slow, all
         are asked, again and again at doubling intervals. This client moves to the first to answer.
         """
-        deadline = time.monotonic() + seconds
-        interval = self._patience if len(self._members) > 1 else seconds
+        if len(self._members) == 1:
+            return await self.call(route, body, seconds)
+        deadline, interval = time.monotonic() + seconds, self._patience
         attempts: dict[asyncio.Task[Any], str] = {}
         causes: dict[str, str] = {}
         asked = {self.member}

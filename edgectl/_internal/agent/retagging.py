@@ -39,9 +39,8 @@ async def keep_tagged(store: Store, host: str, registry: Registry, bundles: Bund
     checked: set[str] = set()
     pause = _PAUSE
     while True:
-        if not await store.until(lambda: is_leader(store, host), _LONGEST_PAUSE):
-            continue
-        needed = _needed(store)
+        await store.until(lambda: not store.problem, _LONGEST_PAUSE)
+        needed = _needed(store) if is_leader(store, host) else checked
         checked &= needed
         for digest in needed - checked:
             try:

@@ -1,6 +1,6 @@
 """Adds edgectl/vendor to the package, so that building a chain needs neither Rust nor a network.
 
-The licence texts that NOTICE speaks of go there too.
+The licence texts that NOTICE speaks of go there too. It also gives the wheel its tag.
 """
 
 import json
@@ -13,6 +13,7 @@ import tomllib
 from pathlib import Path
 
 from setuptools import setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).resolve().parent
@@ -109,5 +110,25 @@ class BuildWithVendor(build_py):
         fill(Path(ROOT if self.editable_mode else self.build_lib, "edgectl/vendor"))
 
 
+def glibc_needed(program: Path) -> int | None:
+    """The minor version of the oldest glibc 2 that can load it. None if it is for another libc."""
+    content = program.read_bytes()
+    minors = [int(it) for it in re.findall(rb"\0GLIBC_2\.([0-9]+)", content)]
+    if b"\0GLIBC_ABI_DT_RELR\0" in content:
+        minors.append(36)
+    return max(minors, default=None)
+
+
+class WheelForAnyPython(bdist_wheel):
+    """The wheel has programs but no extension module, so only the processor and glibc matter."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        *_, system = super().get_tag()
+        programs = Path(self.bdist_dir).glob("*.data/scripts/edged*")
+        if minor := max(filter(None, map(glibc_needed, programs)), default=None):
+            system = re.sub("^linux_", f"manylinux_2_{minor}_", system)
+        return "py3", "none", system
+
+
 if __name__ == "__main__":
-    setup(cmdclass={"build_py": BuildWithVendor})
+    setup(cmdclass={"build_py": BuildWithVendor, "bdist_wheel": WheelForAnyPython})

@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -11,6 +12,9 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from support import ROOT, tool
 
 from edgectl._internal import bundle, chain, places
 from edgectl._internal.places import VENDOR
@@ -75,3 +79,37 @@ def test_the_other_licences_are_installed():
     assert "Apache License" in package.read_text("licenses/LICENSE")
     for name in ("lwip/COPYING", "licenses/rust/COPYRIGHT-library.html", "licenses/rust/MIT.txt"):
         assert "Copyright" in (VENDOR / name).read_text()
+
+
+def test_the_wheel_is_for_any_python_and_the_glibc_that_its_programs_need():
+    package = importlib.metadata.distribution("edgectl")
+    assert not [it for it in package.files if it.suffix == ".so"]
+    said = tool(
+        "readelf", "--wide", "--dynamic", "--version-info", *(SCRIPTS / it for it in PROGRAMS)
+    )
+    # Every manylinux system has these.
+    for library in re.findall(r"Shared library: \[(.+)\]", said):
+        assert re.match(r"(lib(c|m|dl|rt|util|pthread|gcc_s)\.so|ld-linux)", library)
+    minors = [*map(int, re.findall(r"Name: GLIBC_2\.(\d+)", said)), 36 * ("DT_RELR" in said)]
+    tag = f"py3-none-manylinux_2_{max(minors)}_{platform.machine()}"
+    assert re.findall(r"Tag: (.+)", package.read_text("WHEEL")) == [tag]
+
+
+def test_only_the_compilers_are_exact_and_the_constraints_pin_all_that_is_needed():
+    def required_by(name, extras):
+        environments = [{"extra": it} for it in ("", *extras)]
+        found = map(Requirement, importlib.metadata.requires(name) or [])
+        return [it for it in found if not it.marker or any(map(it.marker.evaluate, environments))]
+
+    waiting = required_by("edgectl", ["dev", "infer", "test"])
+    exact = {it.name for it in waiting if any(each.operator == "==" for each in it.specifier)}
+    assert exact == {"ziglang", "emx-onnx-cgen"}
+
+    needed = {"edgectl"}
+    while waiting:
+        requirement = waiting.pop()
+        if (name := canonicalize_name(requirement.name)) not in needed:
+            needed.add(name)
+            waiting += required_by(name, requirement.extras)
+    pinned = re.findall(r"(?m)^([\w.-]+)==", (ROOT / "ci/constraints.txt").read_text())
+    assert needed - {*map(canonicalize_name, pinned)} == {"edgectl"}

@@ -210,7 +210,10 @@ DEEP = "".join(f"message N{n} {{ N{n + 1} n = 1; }}" for n in range(8)) + "messa
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("message M { int32 a = 1 }", 'Expected ";"'),
+        ("message M { int32 a = 1 }", "expected ';'"),
+        ('import "../a.proto"; message M {}', "import's path"),
+        ('import "absent.proto"; message M {}', "'absent.proto' not found"),
+        ("message M { bytes a = 1 [(edgectl.max_length) = 9]; }", "there are `max_size` and"),
         ("message M { map<string, int32> a = 1; }", "`map` is not supported"),
         ("message M { oneof a { int32 b = 1; } }", "`oneof` is not supported"),
         ("message M { M a = 1; }", "`M` holds itself"),
@@ -237,6 +240,7 @@ def test_streams_and_proto2_are_refused(tmp_path):
     for text, cause in [
         (f'syntax = "proto3";\n{RPC.replace("(M)", "(stream M)")}', "a.proto:2: error: `stream`"),
         (f'\nsyntax = "proto2";\n{RPC}', "a.proto:2: error: `a.proto` is not proto3"),
+        (f'edition = "2023";\n{RPC}', "a.proto:1: error: this file is not proto3"),
     ]:
         (tmp_path / "a.proto").write_text(text + "message M {}")
         with pytest.raises(Mistake, match=cause):
@@ -246,14 +250,14 @@ def test_streams_and_proto2_are_refused(tmp_path):
 def test_a_chain_with_a_service_builds_the_same_anywhere(tmp_path):
     folder = shutil.copytree(ROOT / "chains", tmp_path / "-a é")
     path, proto = folder / "sensor.yaml", folder / "sensor.proto"
-    proto.write_bytes(b"\xef\xbb\xbf" + proto.read_bytes().replace(b"\n", b"\r\n"))
+    proto.write_bytes(b"\xef\xbb\xbf" + proto.read_bytes().replace(b"\n", b"\r\n") + b"// \xe9")
     original = bundle.seal(chain.load(ROOT / "chains/sensor.yaml")).content
     assert bundle.seal(chain.load(path)).content == original
     assert b"/objects/" not in original
     assert "capabilities: Sensor.Read Sensor.Configure Sensor.Water" in cli("check", path)
     assert "const char *Sensor_Water(const struct Dose *" in cli("check", path, "--header")
 
-    proto.write_text(proto.read_text().replace("rpc Water", "rpc Pour"))
+    proto.write_bytes(proto.read_bytes().replace(b"rpc Water", b"rpc Pour"))
     assert "undefined symbol: Sensor_Pour" in cli("build", path, status=1).replace("hidden ", "")
     proto.unlink()
     assert "error: no file `sensor.proto`" in cli("check", path, status=1)

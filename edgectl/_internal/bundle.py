@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgectl._internal import build, model, oci, places, platforms, toolchain, units
+from edgectl._internal import build, model, oci, places, platforms, slices, toolchain, units
 from edgectl._internal.chain import Chain
 from edgectl._internal.stages import Stage
 from edgectl._internal.targets import NATIVE, Target
 
 FORMAT = 1
+SLICED_FORMAT = 2  # only for a bundle with slices, so that any other still loads on an older host
 _TYPE = "application/vnd.edgectl"
 _IDLE_TIMEOUT = 30 * units.SECOND
 _CONNECTION_TIMEOUT = 600 * units.SECOND
@@ -72,7 +73,7 @@ def _match(match: model.Match) -> dict[str, object]:
     }
 
 
-def _manifest(chain: Chain, images: list[dict[str, Any]]) -> dict[str, object]:
+def _manifest(chain: Chain, images: list[dict[str, Any]], version: int) -> dict[str, object]:
     file = chain.file
     limits = [each.settings.get("max_connections") for each in chain.stages if each.socket == "tcp"]
     groups = [
@@ -85,7 +86,7 @@ def _manifest(chain: Chain, images: list[dict[str, Any]]) -> dict[str, object]:
         for group, platforms in zip(chain.groups, images, strict=True)
     ]
     return {
-        "format": FORMAT,
+        "format": version,
         "abi": toolchain.ABI["VERSION"],
         "name": file.name,
         "tenant": file.tenant,
@@ -116,6 +117,8 @@ class Layout:
     def __init__(self) -> None:
         self._blobs: dict[str, bytes] = {}
         self._layers: list[dict[str, Any]] = []
+        self._index = slices.Index()
+        self.format = FORMAT
 
     def _blob(self, media_type: str, content: bytes) -> dict[str, Any]:
         self._blobs[digest := oci.digest_of(content)] = content
@@ -124,6 +127,17 @@ class Layout:
     def layer(self, kind: str, content: bytes) -> str:
         self._layers.append(self._blob(f"{_TYPE}.{kind}", content))
         return str(self._layers[-1]["digest"])
+
+    def file(self, kind: str, content: bytes) -> str:
+        """Adds it as a layer, or as slices if it shares much with earlier files."""
+        sliced = self._index.split(content)
+        if not sliced:
+            self._index.add(digest := self.layer(kind, content), content)
+            return digest
+        if sliced.remainder:
+            self._index.add(self.layer("remainder", sliced.remainder), sliced.remainder)
+        self.format = SLICED_FORMAT
+        return self.layer("slices+json", oci.encode(sliced.slices))
 
     def close(self, manifest: dict[str, object], **more: object) -> Bundle:
         artifact = {
@@ -147,8 +161,8 @@ def seal(chain: Chain, targets: Collection[Target] = (), *, sanitize: bool = Fal
 
     def add(image: build.Image) -> dict[str, object]:
         return {
-            "image": layout.layer(image.platform.media_type, image.platform.pack(image.elf)),
-            "lines": layout.layer("lines+json", image.lines),
+            "image": layout.file(image.platform.media_type, image.platform.pack(image.elf)),
+            "lines": layout.file("lines+json", image.lines),
             "footprint": platforms.footprint(image.elf) if image.platform.name != "sandbox" else 0,
         }
 
@@ -157,4 +171,4 @@ def seal(chain: Chain, targets: Collection[Target] = (), *, sanitize: bool = Fal
         for named, group in zip(images, build.images(chain, target, sanitize), strict=True):
             named |= {f"{target.arch}-{image.platform.name}": add(image) for image in group}
     more = {"annotations": oci.SANITIZED} if sanitize else {}
-    return layout.close(_manifest(chain, images), **more)
+    return layout.close(_manifest(chain, images, layout.format), **more)

@@ -5,6 +5,7 @@ import datetime
 import json
 import random
 import shlex
+import socket
 import ssl
 import subprocess
 
@@ -242,6 +243,35 @@ def test_check_and_inspect_show_expiry(secure, edgectl, files):
         assert f"chain.crt: CN=ca, expires {first['expires']}" in edgectl(command, path)
         rows = json.loads(edgectl(command, path, "--json"))["certificates"]
         assert (len(rows), first in rows) == (2, True)
+
+
+def test_a_serving_host_takes_the_same_forms_and_shows_expiry(node, secure, files):
+    def served():
+        return shake(node.socket(kind=socket.SOCK_STREAM))
+
+    def warnings(*arguments):
+        process = node.background(*arguments)
+        said = process.communicate(timeout=300)
+        assert process.returncode == 0, said
+        return "".join(filter(None, said))
+
+    refusal = node.cli("deploy", secure(("p521.crt", "p521.key")), status=1)
+    assert f"secret `test.key1` ({files}/p521.key): the key is on the curve secp521r1" in refusal
+    said = warnings("deploy", secure(("soon.crt", "keytool.key")), "--watch", "0s")
+    assert "soon.crt: the certificate (CN=soon) expires soon" in said
+    before = served()
+    refusal = node.cli("secret", "set", f"test.key1={files}/other.key", status=1)
+    assert f"({files}/other.key): the key does not match the certificate in secret" in refusal
+    assert served() == before
+
+    pair = [f"test.cert1={files}/expired.crt", f"test.key1={files}/bare.key"]
+    assert "expired.crt: the certificate (CN=expired) expired" in warnings("secret", "set", *pair)
+    assert served() == pem.certificates((files / "expired.crt").read_text())[0]
+    end = expiry.end_of((files / "expired.crt").read_text())
+    assert [it["expires"] for it in node.json("secret", "list")] == [end, None]
+    assert end in node.cli("secret", "list")
+    for command in (["status"], ["status", "test"]):
+        assert f"secret `test.cert1` expired at {end}" in warnings(*command)
 
 
 def test_the_log_says_why_a_client_is_refused(serve, secure, files):

@@ -81,9 +81,9 @@ def command(path: Path, as_json: bool) -> None:
 
     bundle, files = bundle_for(path)
     found = describe(bundle)
-    found["certificates"] = expiry.report(TlsSecrets.of(found, {}, files).certificates())
+    certificates = expiry.report(TlsSecrets.of(found, {}, files).certificates())
     if as_json:
-        print_json(found)
+        print_json(found | ({"certificates": certificates} if certificates else {}))
         return
     idle = found["idle_timeout_ns"]
     print_table(
@@ -111,7 +111,7 @@ def command(path: Path, as_json: bool) -> None:
                 or "none",
             ],
             ["secrets", ", ".join(found["secrets"]) or "none"],
-            *(["certificate", expiry.show(it)] for it in found["certificates"]),
+            *(["certificate", expiry.show(it)] for it in certificates),
         ]
     )
     click.echo()

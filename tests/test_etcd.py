@@ -104,26 +104,23 @@ def test_three_members_with_client_certificates_and_jwt(node, tmp_path):
     eventually(lambda: not problem(node))
     node.cli("token", "create", "--operator")
 
-    # Whichever member the host is on, and whichever leads, each is frozen in its turn.
-    created = presence(member.url)["create_revision"]
-    first = node.records("in touch with the pool")[-1]["etcd"]
-    for url in sorted(members, key=first.__ne__):
-        other = next(it for it in members if it != url)
-        members[url].process.send_signal(signal.SIGSTOP)
-        frozen = time.monotonic()
-        time.sleep(LEASE + 1 if url == first else 0.5)
-        eventually(lambda: not problem(node))
-        token = node.json("token", "create", "--operator")["id"]
-        assert token in node.cli("token", "list")
-        assert presence(other)["create_revision"] == created, time.monotonic() - frozen
-        members[url].process.send_signal(signal.SIGCONT)
-        presence(url)
+    # The host's member freezes. It must not lead, so that no election's length decides the test.
+    frozen = node.records("in touch with the pool")[-1]["etcd"]
+    other = next(url for url in members if url != frozen)
+    header = json.loads(etcdctl("get unknown -w json", other))["header"]
+    etcdctl(f"move-leader {header['member_id']:x}", ",".join(members))
+    eventually(lambda: not problem(node))
+    before, failures = presence(other), node.records("out of touch with the pool")
+    members[frozen].process.send_signal(signal.SIGSTOP)
+    time.sleep(0.5)
+    assert node.json("token", "create", "--operator")["id"] in node.cli("token", "list")
+    time.sleep(LEASE + 1)
+    assert (presence(other), node.records("out of touch with the pool")) == (before, failures)
 
-    etcdctl("del /edgectl/default/hosts/edge")  # as a late write from a thawed member might
-    eventually(lambda: "memory_used" in etcdctl("get /edgectl/default/hosts/edge"))
-    members[first].kill()
+    etcdctl("del /edgectl/default/hosts/edge", other)  # as a thawed member's late write might
+    eventually(lambda: etcdctl("get /edgectl/default/hosts/edge", other))
     node.stop()
-    assert not etcdctl("get /edgectl/default/hosts/edge", next(iter(members.keys() - {first})))
+    assert not etcdctl("get /edgectl/default/hosts/edge", other)
 
 
 def test_members_that_hang_do_not_hold_up_joining(node, tmp_path):

@@ -69,6 +69,8 @@ def cause(error: BaseException) -> str:
         return os.strerror(error.errno)
     if isinstance(error, aiohttp.ClientResponseError):
         return f"its answer is not HTTP: {' '.join(error.message.split())[:200]}"
+    if isinstance(error, aiohttp.ClientPayloadError):
+        return "its answer was cut short"
     if isinstance(error, TimeoutError):
         return "it did not answer in time"
     return re.sub(r"(://[^\s?]*)\?\S*", r"\1", str(error)) or type(error).__name__

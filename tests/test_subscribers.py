@@ -167,7 +167,7 @@ def test_a_long_write_is_all_or_nothing_and_leaves_no_heap_of_parts():
 
 
 def test_a_large_edit_lets_the_event_loop_turn():
-    body = {"replace": False, "remove": [], "set": [entry(f"s{n}") for n in range(5000)]}
+    body = {"replace": False, "remove": [], "set": [entry(f"s{n}") for n in range(15_000)]}
 
     async def with_turns(work):
         task, turns = asyncio.create_task(work), 0

@@ -7,7 +7,7 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -44,11 +44,9 @@ class Serving:
 
 
 @contextmanager
-def _serving(
-    rig: Rig, isolation: str, *options: str, prefix: list[str] | None = None
-) -> Iterator[Serving]:
+def started(rig: Rig, command: list[str]) -> Iterator[Serving]:
+    """Runs a host's command in a new home, and waits until it is ready."""
     host = Serving(rig.folder / f"home{time.monotonic_ns()}")
-    command = [*(prefix or []), *EDGECTL, "serve", "--isolation", isolation, *options]
     with subprocess.Popen(
         command, env=host.env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
     ) as process:
@@ -58,6 +56,12 @@ def _serving(
             yield host
         finally:
             process.terminate()
+
+
+def _serving(
+    rig: Rig, isolation: str, *options: str, prefix: list[str] | None = None
+) -> AbstractContextManager[Serving]:
+    return started(rig, [*(prefix or []), *EDGECTL, "serve", "--isolation", isolation, *options])
 
 
 def _version(rig: Rig, word: str, name: str = "bench", port: int = 7000, **keys: object) -> Path:

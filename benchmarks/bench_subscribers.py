@@ -12,7 +12,7 @@ from ipaddress import IPv4Address
 from pathlib import Path
 
 import pytest
-from bench_deploys import Serving
+from bench_deploys import Serving, started
 from rig import EDGECTL, ROOT, Rig, output
 
 from edgectl._internal.bench.results import Results
@@ -68,22 +68,13 @@ def _host(rig: Rig, kind: str, address: str) -> Iterator[Serving]:
             "registry": {"url": f"http://{SERVICES}:5000/bundles"},
         }
     (file := rig.folder / "host.yaml").write_text(json.dumps(settings))
-    host = Serving(rig.folder / f"home{time.monotonic_ns()}")
     words = ["run", str(chain)] if kind == "run" else ["serve", str(file)]
-    command = [*EDGECTL, *words, "--isolation", "process", "--bind", address]
-    with subprocess.Popen(
-        command, env=host.env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-    ) as process:
-        try:
-            assert process.stdout
-            assert process.stdout.readline(), "the host did not start"
-            if kind != "run":
-                while host.api.status()["problem"]:
-                    time.sleep(0.1)
-                host.timed("deploy", chain, "--watch", "0")
-            yield host
-        finally:
-            process.terminate()
+    with started(rig, [*EDGECTL, *words, "--isolation", "process", "--bind", address]) as host:
+        if kind != "run":
+            while host.api.status()["problem"]:
+                time.sleep(0.1)
+            host.timed("deploy", chain, "--watch", "0")
+        yield host
 
 
 def _milliseconds(work: Callable[[], object]) -> float:

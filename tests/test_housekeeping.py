@@ -20,10 +20,11 @@ def stopped(host):
 
 
 @under(*REUSED)
-@pytest.mark.parametrize("instance", ["per-flow", "per-client"])
+@pytest.mark.parametrize(
+    ("mode", "instance"),
+    [("sockets", "per-flow"), ("sockets", "per-client"), ("packets", "per-flow")],
+)
 def test_a_live_client_overtakes_a_crowd_of_closes(edge, instance, mode):
-    if mode == "packets" and instance == "per-client":
-        pytest.skip("the link has too few addresses for so many clients")
     host = edge("closing.c", workers=1, instance=instance, pool={"warm": 4})
     crowd = [host.dial(7000) for _ in range(CROWD)]
     for sock in crowd:

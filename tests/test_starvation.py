@@ -187,6 +187,14 @@ def test_a_starved_host_keeps_its_clients_counts_its_refusals_and_recovers(
 
 
 @under(*REUSED)
+def test_a_warm_pool_that_has_most_descriptors_leaves_some_for_clients(serve, chain, isolation):
+    path = chain("tcp", "echo", listen="tcp/7000", pool={"warm": 150, "max": 150})
+    host = serve(path, isolation=isolation, workers=1, prefix=FEW_DESCRIPTORS)
+    assert len(list(Path(f"/proc/{host.process.pid}/fd").iterdir())) > DESCRIPTORS / 2
+    assert all(echoes(host.connect(7000)) for _ in range(20))
+
+
+@under(*REUSED)
 def test_more_connections_than_descriptors_end_nothing(serve, chain, isolation):
     path = chain("tcp", "echo", listen="tcp/7000")
     host = serve(path, isolation=isolation, workers=2, prefix=FEW_DESCRIPTORS)

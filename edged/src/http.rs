@@ -1,10 +1,10 @@
-//! The control socket's HTTP server: one request for each connection, with a `Content-Length`.
+//! The control socket's HTTP server: one request for each connection.
 //!
 //! It goes on answering when the host is out of descriptors or threads.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
-use std::io::{self, BufRead, BufReader, Read, Take, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Arc, mpsc};
 use std::thread;
@@ -21,55 +21,93 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 const ACCEPTORS: usize = 4;
 const ACCEPT_RETRY: Duration = Duration::from_millis(20);
 
+type Reader = BufReader<UnixStream>;
+
 pub(crate) struct Request {
     pub method: String,
     pub url: String,
-    body: Take<BufReader<UnixStream>>,
+    /// Or why it could not be read, which is told only to a route that wants a body.
+    body: Result<Vec<u8>>,
+    stream: UnixStream,
+}
+
+/// Reads up to and including `end`, which ends with a line feed.
+fn read_through(reader: &mut Reader, end: &[u8]) -> Result<Vec<u8>> {
+    let (mut reader, mut bytes) = (reader.take(MAX_HEAD), Vec::new());
+    while !bytes.ends_with(end) {
+        ensure!(reader.read_until(b'\n', &mut bytes)? > 0, "the request is cut short");
+    }
+    Ok(bytes)
+}
+
+fn read_more(reader: &mut Reader, length: u64, body: &mut Vec<u8>) -> Result<()> {
+    let total = length.saturating_add(body.len() as u64);
+    ensure!(total <= MAX_BODY, "the request is over 256 MiB");
+    if total > MAX_HEAD {
+        pool::reserve::check_address_space((total * PARSED_SIZE_FACTOR) as usize)
+            .context("this host is short of memory")?;
+    }
+    body.reserve(length as usize);
+    ensure!(reader.take(length).read_to_end(body)? as u64 == length, "the request is cut short");
+    Ok(())
+}
+
+fn read_body(reader: &mut Reader, headers: &[httparse::Header]) -> Result<Vec<u8>> {
+    let header = |name| headers.iter().find(|it| it.name.eq_ignore_ascii_case(name));
+    if header("expect").is_some() {
+        reader.get_mut().write_all(b"HTTP/1.1 100 Continue\r\n\r\n")?;
+    }
+    let mut body = Vec::new();
+    if header("transfer-encoding").is_some() {
+        loop {
+            let line = read_through(reader, b"\r\n")?;
+            let Ok(httparse::Status::Complete((_, length))) = httparse::parse_chunk_size(&line)
+            else {
+                bail!("a chunk's size is not valid");
+            };
+            read_more(reader, length, &mut body)?;
+            read_through(reader, b"\r\n")?;
+            if length == 0 {
+                break;
+            }
+        }
+    } else if let Some(length) = header("content-length") {
+        read_more(reader, std::str::from_utf8(length.value)?.parse()?, &mut body)?;
+    }
+    Ok(body)
 }
 
 impl Request {
     fn read(stream: UnixStream) -> Result<Self> {
         stream.set_read_timeout(Some(STALL_TIMEOUT))?;
         stream.set_write_timeout(Some(STALL_TIMEOUT))?;
-        let mut reader = BufReader::new(stream).take(MAX_HEAD);
-        let mut head = Vec::new();
-        while !head.ends_with(b"\r\n\r\n") {
-            ensure!(reader.read_until(b'\n', &mut head)? > 0, "the request's head is cut short");
-        }
+        let mut reader = BufReader::new(stream);
+        let head = read_through(&mut reader, b"\r\n\r\n")?;
         let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
         let mut parsed = httparse::Request::new(&mut headers);
         parsed.parse(&head)?;
-        let length =
-            parsed.headers.iter().find(|it| it.name.eq_ignore_ascii_case("content-length"));
-        reader.set_limit(match length {
-            Some(header) => std::str::from_utf8(header.value)?.parse()?,
-            None => 0,
-        });
-        let method = parsed.method.context("the request has no method")?.to_owned();
-        let url = parsed.path.context("the request has no target")?.to_owned();
-        Ok(Self { method, url, body: reader })
+        Ok(Self {
+            method: parsed.method.context("the request has no method")?.to_owned(),
+            url: parsed.path.context("the request has no target")?.to_owned(),
+            body: read_body(&mut reader, parsed.headers),
+            stream: reader.into_inner(),
+        })
     }
 
+    /// Takes the body.
     pub(crate) fn json<T: DeserializeOwned>(&mut self) -> Result<T> {
-        let length = self.body.limit();
-        ensure!(length <= MAX_BODY, "the request is over 256 MiB");
-        pool::reserve::check_address_space((length * PARSED_SIZE_FACTOR) as usize)
-            .context("this host is short of memory")?;
-        let mut text = Vec::with_capacity(length as usize);
-        self.body.read_to_end(&mut text).context("cannot read the request")?;
-        serde_json::from_slice(&text).context("the request is not valid")
+        let body = std::mem::replace(&mut self.body, Ok(Vec::new()))?;
+        serde_json::from_slice(&body).context("the request is not valid")
     }
 
     /// Sends the JSON with status 200, or the error as JSON with status 400.
-    pub(crate) fn respond(mut self, answer: Result<String>) {
+    pub(crate) fn respond(self, answer: Result<String>) {
         let (status, body) = match answer {
             Ok(body) => ("200 OK", body),
             Err(error) => {
                 ("400 Bad Request", serde_json::json!({"error": format!("{error:#}")}).to_string())
             }
         };
-        // Closing with input unread would reset the connection, and the peer could lose the answer.
-        let _ = io::copy(&mut self.body, &mut io::sink());
         let length = body.len();
         let head = format!(
             "HTTP/1.1 {status}\r\nContent-Type: application/json\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n"
@@ -80,7 +118,7 @@ impl Request {
 
     /// For an answer that lasts until the connection closes.
     pub(crate) fn into_stream(self) -> UnixStream {
-        self.body.into_inner().into_inner()
+        self.stream
     }
 }
 
@@ -143,15 +181,18 @@ mod tests {
         for end in 0..valid.len() - "junk".len() {
             assert!(parse(&valid[..end]).is_err(), "cut at {end}");
         }
+        let chunked = b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n2\r\n[1\r\n3\r\n,2]\r\n0\r\n\r\n";
+        assert_eq!(parse(chunked).unwrap().1, serde_json::json!([1, 2]));
         let huge = b"POST / HTTP/1.1\r\nContent-Length: 18446744073709551615\r\n\r\n";
         assert!(parse(huge).unwrap_err().to_string().contains("over 256 MiB"));
         assert!(parse(&[b'a'; 2 * MAX_HEAD as usize]).is_err());
 
         let (mut rng, mut refused) = (fastrand::Rng::with_seed(1), 0);
         for _ in 0..2000 {
-            let mut damaged = valid.to_vec();
+            let mut damaged = if rng.bool() { valid.to_vec() } else { chunked.to_vec() };
             for _ in 0..rng.usize(1..4) {
-                damaged[rng.usize(..valid.len())] = rng.u8(..);
+                let at = rng.usize(..damaged.len());
+                damaged[at] = rng.u8(..);
             }
             refused += usize::from(parse(&damaged).is_err());
         }

@@ -47,6 +47,13 @@ pub struct Quotas {
     pub default: Quota,
 }
 
+/// Over all tenants.
+#[derive(Default)]
+struct HostCounts {
+    tenants: AtomicUsize,
+    connections: AtomicUsize,
+}
+
 pub struct Tenant {
     pub name: String,
     pub index: u32,
@@ -58,8 +65,7 @@ pub struct Tenant {
     connections: AtomicUsize,
     /// The part of its memory that is its sockets'.
     socket_memory: AtomicUsize,
-    /// How many tenants the host has.
-    tenants: Arc<AtomicUsize>,
+    host: Arc<HostCounts>,
     packets: Option<RateLimit>,
     new_clients: Option<RateLimit>,
     sources: Vec<RateLimit>,
@@ -119,7 +125,12 @@ impl Tenant {
     }
 
     pub(crate) fn has_neighbours(&self) -> bool {
-        self.tenants.load(Relaxed) > 1
+        self.host.tenants.load(Relaxed) > 1
+    }
+
+    /// Those of all tenants together.
+    pub(crate) fn host_connections(&self) -> usize {
+        self.host.connections.load(Relaxed)
     }
 
     pub(crate) fn connections(&self) -> usize {
@@ -142,13 +153,17 @@ impl Tenant {
     pub(crate) fn count_connection(&self) -> Result<(), Dropped> {
         let limit = self.quota.connections.unwrap_or(usize::MAX);
         let add = |open| (open < limit).then_some(open + 1);
-        let counted = self.connections.fetch_update(Relaxed, Relaxed, add);
-        counted.map(drop).map_err(|_| Dropped::ConnectionQuota)
+        self.connections
+            .fetch_update(Relaxed, Relaxed, add)
+            .map_err(|_| Dropped::ConnectionQuota)?;
+        self.host.connections.fetch_add(1, Relaxed);
+        Ok(())
     }
 
     /// The same for a connection that has passed `check_connection`, while it waits in a backlog.
     pub(crate) fn count_waiting_connection(&self) {
         self.connections.fetch_add(1, Relaxed);
+        self.host.connections.fetch_add(1, Relaxed);
     }
 
     /// Whether half of any quota that a newcomer draws on is used.
@@ -192,12 +207,12 @@ impl Account for Tenant {
 
     fn release_connection(&self) {
         self.connections.fetch_sub(1, Relaxed);
+        self.host.connections.fetch_sub(1, Relaxed);
     }
 }
 
 pub struct Tenants {
-    /// The length of `all`, for workers to read.
-    count: Arc<AtomicUsize>,
+    counts: Arc<HostCounts>,
     quotas: Quotas,
     pub(crate) memory: Arc<Budget>,
     pub(crate) all: Vec<Arc<Tenant>>,
@@ -213,7 +228,7 @@ impl Tenants {
     pub fn new(quotas: Quotas) -> Self {
         let here = machine_memory::limit();
         let memory = Arc::new(Budget::new(quotas.memory.map_or(here / 4 * 3, |it| it.min(here))));
-        Self { count: Arc::default(), quotas, memory, all: Vec::new() }
+        Self { counts: Arc::default(), quotas, memory, all: Vec::new() }
     }
 
     /// The chain's tenant, if the chain claims no more than that may.
@@ -251,7 +266,7 @@ impl Tenants {
             instances: AtomicUsize::new(0),
             connections: AtomicUsize::new(0),
             socket_memory: AtomicUsize::new(0),
-            tenants: self.count.clone(),
+            host: self.counts.clone(),
             packets: quota.packets.map(rate),
             new_clients: quota.new_clients.map(rate),
             sources: sources.into_iter().flatten().collect(),
@@ -261,7 +276,7 @@ impl Tenants {
             ledger_writes: quota.ledger_writes.map(rate),
         });
         self.all.push(new.clone());
-        self.count.store(self.all.len(), Relaxed);
+        self.counts.tenants.store(self.all.len(), Relaxed);
         Ok(new)
     }
 }

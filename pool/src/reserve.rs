@@ -28,14 +28,18 @@ fn descriptor_limit() -> usize {
     getrlimit(Resource::RLIMIT_NOFILE).map_or(usize::MAX, |(soft, _)| soft as usize)
 }
 
-/// Sockets for clients and backends must have a descriptor below this number.
-pub fn socket_ceiling() -> usize {
+/// The number that the next socket for a client or a backend must stay below, while so many are open.
+pub fn socket_ceiling(open: usize) -> usize {
     let limit = descriptor_limit();
-    limit - (256 + limit / 16).min(limit / 2)
+    // Sandboxes may have taken all the low numbers, which must not shut every client out.
+    if open < limit / 8 {
+        sandbox_ceiling(limit)
+    } else {
+        limit - (256 + limit / 16).min(limit / 2)
+    }
 }
 
-fn sandbox_ceiling() -> usize {
-    let limit = descriptor_limit();
+fn sandbox_ceiling(limit: usize) -> usize {
     limit - (limit / 8).min(64)
 }
 
@@ -48,7 +52,7 @@ pub(crate) fn check_room_for_sandbox() -> io::Result<()> {
     }
     let trials = (0..DESCRIPTORS_IN_SANDBOX).map(|_| EventFd::new());
     let trials = trials.collect::<Result<Vec<_>, _>>()?;
-    let ceiling = sandbox_ceiling();
+    let ceiling = sandbox_ceiling(descriptor_limit());
     if trials.iter().any(|trial| trial.as_raw_fd() as usize >= ceiling) {
         return Err(Errno::EMFILE.into());
     }

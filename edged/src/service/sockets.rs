@@ -27,7 +27,7 @@ impl SocketLimits {
     /// few connections. A sixteenth of the rest is kept for backends, so that the clients who got in
     /// can be served.
     pub fn of(tenant: &Tenant, peer: Peer) -> Self {
-        let descriptors = pool::reserve::socket_ceiling();
+        let descriptors = pool::reserve::socket_ceiling(tenant.host_connections());
         let has_many = tenant.connections() >= descriptors.min(MAX_STREAMS) / 32;
         let part_of = |mut limit: usize| {
             if has_many && tenant.has_neighbours() {

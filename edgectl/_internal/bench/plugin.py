@@ -116,7 +116,7 @@ class _Collector:
                 if key == _PROPERTY and isinstance(it, dict)
             ]
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         if not self.all:
             return
         from edgectl._internal.bench import run  # slow to import

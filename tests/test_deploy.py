@@ -202,7 +202,9 @@ def test_secrets_change_together_and_outlast_a_rollback(node, chain, tmp_path):
     node.cli("deploy", web(max_clients=9))
     assert is_served(first)
     key, cert = f"test.key1={second['key']}", f"test.cert1={second['cert']}"
-    assert "in its init, stage tls" in node.cli("secret", "set", key, status=1)
+    assert "second.key): the key does not match the certificate" in node.cli(
+        "secret", "set", key, status=1
+    )
     assert "nothing changes" in node.cli("deploy", web(max_clients=9))
     assert "revision 3 is live" in node.cli("secret", "set", key, cert)
     assert is_served(second)
@@ -343,6 +345,7 @@ def test_a_full_disk(nodes, version, tmp_path):
     others = [f"other{n}" for n in range(3)]
     for port, name in enumerate(others, 7001):
         node.cli("deploy", version("other", name=name, listen=f"udp/{port}"))
+    node.cli("client", "set", others[0], "shop", "127.9.0.0/16", "--with", "version.word=own")
     token = node.cli("token", "create", "--operator").strip()
 
     def fill():
@@ -483,6 +486,10 @@ def test_mistakes(nodes, serve, version, edgectl, tmp_path):
         (
             "pool:\n  etcd: {endpoints: etcd:2379}",
             "2: error: `endpoints`: `etcd:2379` cannot be used",
+        ),
+        (
+            "pool:\n  etcd: {endpoints: 'http://a', compact: flase}",
+            "2: error: `compact`: `flase` is not known\nDid you mean `false`?",
         ),
         (
             "pool: {etcd: {endpoints: 'http://a'}, registry: {url: 'http://b/c'}}",

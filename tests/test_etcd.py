@@ -135,7 +135,7 @@ def test_members_that_hang_do_not_hold_up_joining(node, tmp_path):
 @pytest.mark.parametrize("compact", [True, False])
 def test_old_revisions_are_compacted(tmp_path, compact):
     async def write(url):
-        store = store_of(pool_of(endpoints=url, compact=compact))
+        store = store_of(pool_of(endpoints=url, compact=str(compact)))
         running = asyncio.create_task(store.run())
         try:
             assert await store.until(lambda: not store.problem, 4 * TIMEOUT)

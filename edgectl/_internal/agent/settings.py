@@ -115,7 +115,7 @@ class Etcd(Service):
         list[Annotated[str, _url("https?", "", "https://etcd1.example:2379")]],
         BeforeValidator(fields.one_or_more),
     ]
-    compact: bool = True
+    compact: Annotated[bool, fields.keyword("true", "false")] = True
 
 
 class Registry(Service):

@@ -1,13 +1,13 @@
 """Links and their offloads: what a port mends, what it names, and what it counts as lost."""
 
 import fcntl
+import io
 import json
 import os
 import select
 import signal
 import struct
 import subprocess
-from pathlib import Path
 
 import pytest
 from frames import ACK, CLIENT_MAC, SYN, checksum, frame, tcp, udp
@@ -68,7 +68,7 @@ def tap(link):
     """The far end of the edge's `tap0`. Each frame follows a `virtio_net_hdr`."""
     need(os.access("/dev/net/tun", os.W_OK), "a tap needs /dev/net/tun")
     with link.inside(link.edge):
-        device = link.enter_context(Path("/dev/net/tun").open("r+b", buffering=0))
+        device = link.enter_context(io.FileIO("/dev/net/tun", "r+"))
     # TUNSETIFF, with IFF_TAP, IFF_NO_PI and IFF_VNET_HDR.
     fcntl.ioctl(device, 0x400454CA, struct.pack("16sH22x", b"tap0", 0x5002))
     link.ip("link set tap0 up", link.edge)

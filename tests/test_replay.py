@@ -195,6 +195,24 @@ def test_byte_orders_link_types_and_wrong_snap_lengths(run, tmp_path):
         assert read_pcap(tmp_path / "out.pcap")[0][0] == pytest.approx(seconds)
 
 
+def test_a_big_endian_pcapng_with_each_kind_of_packet_block(run, tmp_path):
+    def block(kind, body):
+        body += bytes(-len(body) % 4)
+        return struct.pack(">II", kind, len(body) + 12) + body + struct.pack(">I", len(body) + 12)
+
+    size = len(PACKETS[0])
+    blocks = [
+        block(0x0A0D0D0A, struct.pack(">IHHq", 0x1A2B3C4D, 1, 0, -1)),
+        block(1, struct.pack(">HHI", 101, 0, 0)),
+        block(6, struct.pack(">IQII", 0, 10**15, size, size) + PACKETS[0]),
+        block(0x0A, b"TLSK" + bytes(4)),  # keys for Wireshark to decrypt with
+        block(2, struct.pack(">HHQII", 0, 0, 10**15, size, size) + PACKETS[1]),
+        block(3, struct.pack(">I", size) + PACKETS[2]),
+    ]
+    (tmp_path / "in.pcapng").write_bytes(b"".join(blocks))
+    assert [it[14:] for it in run("in.pcapng")["frames"]] == PACKETS[:3]
+
+
 def test_other_interfaces_of_a_merged_capture_are_explained(run, tmp_path, edgectl):
     parts = [
         write_pcap(tmp_path / "wired", list(map(frame, PACKETS))),

@@ -116,6 +116,34 @@ fn a_middlebox_can_send_only_what_would_arrive_on_its_own_flow() {
 }
 
 #[test]
+fn a_damaged_dhcp_answer_skips_the_chain_only_if_it_still_fits_its_request() {
+    let (mut rng, mut rig, mut passed) = (Rng::with_seed(5), Rig::new(), 0);
+    let message = |ports: [u8; 4], operation: u8, ends: [&str; 2]| {
+        let mut payload = [&ports[..], &[0, 248, 0, 0, operation], &[0; 239]].concat();
+        payload[12..16].copy_from_slice(b"xid!");
+        payload[24..28].copy_from_slice(&[198, 18, 0, 50]);
+        frame(&packet(ends.map(|text| text.parse().unwrap()), UDP, &payload))
+    };
+    let request = message([0, 68, 0, 67], 1, ["0.0.0.0", "255.255.255.255"]);
+    let mut answer = message([0, 67, 0, 68], 2, ["198.19.0.9", "198.18.0.50"]);
+    answer[..12].rotate_left(6);
+    for _ in 0..20_000 {
+        let _ = rig.arrive(FORWARD, &mutate(&mut rng, request.clone(), 14));
+        assert!(rig.arrive(FORWARD, &request).unwrap().is_none());
+        rig.left(FORWARD);
+        let damaged = mutate(&mut rng, answer.clone(), 14);
+        let _ = rig.arrive(REPLY, &damaged);
+        // What is not IPv4 passes anyway.
+        if !rig.left(REPLY).is_empty() && damaged[12..14] == [8, 0] && damaged[30] == 198 {
+            // The protocol, the ports and the operation.
+            assert!([23, 34, 35, 36, 37, 42].iter().all(|&at| damaged[at] == answer[at]));
+            passed += 1;
+        }
+    }
+    assert!((5000..19_000).contains(&passed), "{passed}");
+}
+
+#[test]
 fn fragments_leave_in_sizes_that_any_path_takes_with_their_class() {
     for (pair, most) in PAIRS.into_iter().zip([1500, 1280]) {
         let (mut rig, [a, b], payload) =

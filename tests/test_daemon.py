@@ -3,6 +3,8 @@
 import ctypes
 import os
 import re
+import signal
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -61,3 +63,13 @@ def test_deploys_leave_no_memory_behind(nodes, chain, tmp_path):
         node.cli("deploy", versions[number % 2], "--watch", "0")
         sizes.append(heap())
     eventually(lambda: heap() < sizes[1] + (8 << 20))
+
+
+def test_no_thread_of_a_serving_daemon_takes_a_stop_before_it_has_cleaned_up(node):
+    threads = Path(f"/proc/{node.api.status()['pid']}/task").iterdir()
+    for thread in threads:
+        with suppress(FileNotFoundError, ProcessLookupError):  # a request's thread may have ended
+            status = (thread / "status").read_text()
+            blocked = int(re.findall(r"SigBlk:\s+(\w+)", status)[0], 16)
+            assert blocked >> (signal.SIGTERM - 1) & 1 or "Name:\tsignals" in status, status
+    node.stop()

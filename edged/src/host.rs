@@ -180,17 +180,20 @@ impl Host {
         if is_managed {
             ensure!(lock.is_some(), "another host is running at {}", runtime_folder.display());
             kept = privileges::give_up(&gateways)?;
-            // Its agent holds the other end, and a host that nobody steers must not keep the lock.
-            spawn("orphan", || {
-                let _ = std::io::stdin().read(&mut [0]);
-                std::process::exit(1)
-            })?;
         } else if lock.is_none() {
             stderr::say(
                 "note: `edgectl status` and `logs` show another host that is running; give this one its own EDGECTL_HOME",
             );
         }
+        // A thread that started before this would not block the signals, and one would kill the daemon.
         let is_ready = early.map_or_else(await_endings, Ok)?;
+        if is_managed {
+            // Its agent holds the other end, and a host that nobody steers must not keep the lock.
+            spawn("orphan", || {
+                let _ = std::io::stdin().read(&mut [0]);
+                std::process::exit(1)
+            })?;
+        }
 
         let Assembly { control, mut crew, workers, chains, .. } =
             self.assemble(loader, bundles, (gateways, own, taps), &cpus)?;

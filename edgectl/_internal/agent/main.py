@@ -159,7 +159,7 @@ def _serve(own: settings.Host, options: dict[str, Any]) -> None:
         logs.take_over()
         if reason := engine.about["keeps_privileges"]:
             log("warning", "the daemon keeps its privileges", reason=reason)
-        for hazard in engine.about.get("link_hazards", []):
+        for hazard in engine.about["link_hazards"]:
             log("warning", "a link may lose traffic", **hazard)
         asyncio.run(_run(own, (folder, database, vault, engine), doors, isolations, shutdown))
 

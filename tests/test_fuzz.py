@@ -55,6 +55,8 @@ def http_seeds():
         chunked + b"2;a=b\r\nhi\r\nA\r\n0123456789\r\n0\r\nA: b\r\n\r\n" + head("GET /"),
         chunked + b"c801\r\n" + many(b"a", 200) + b"\r\n0\r\n\r\n",
         b"GET /" + many(b"a", 63) + b" HTTP/1.0\r\n\r\n",
+        head("GET http://[::1]:80/a/%2e%2e//./b?c#d", "If-Match: a", "if-match: b")
+        + b"GET / HTTP/1.2\r\nHost: a.b:1\r\n\r\n",
         head("RAW /", f"Content-Length: {len(raw)}") + raw,
     )
 
@@ -66,6 +68,11 @@ def static_seeds():
         *(head(f"GET {path}", f"Range: bytes={r}") for r in ranges for path in ("/", "/large")),
         head("HEAD /large"),
         head("PUT /"),
+        head("GET /", 'If-Match: W/"a", "b"', "If-Match: *"),
+        head("GET /", "If-Unmodified-Since: Sunday, 06-Nov-94 08:49:37 GMT"),
+        head("GET /", "If-Modified-Since: Sun Nov  6 08:49:37 2094"),
+        head("GET /", "Range: bytes=1-2, 20-", "If-Range: Tue, 14 Nov 2023 22:13:20 GMT"),
+        head("GET //a/.././large"),
         head("GET /", "If-None-Match: *"),
         head("GET /", "Range: bytes=1-2", 'If-Range: "a"'),
     ]

@@ -1,11 +1,12 @@
 """A group that was taken over, on a real host. It may end its own instance, and nothing else."""
 
 import socket
+import ssl
 import threading
 from contextlib import ExitStack, suppress
 
 import pytest
-from support import REUSED, eventually, read, repeats, row, under
+from support import REUSED, eventually, read, repeats, row, tool, under
 
 HOSTILE = {"source": "hostile.c"}
 # What follows `tcp` or `udp`, which is in the group "main".
@@ -111,3 +112,32 @@ def test_a_malformed_opening_reaches_no_stage_and_is_counted(edge):
     (sock := host.dial()).sendall(b"open")
     assert read(sock, 3) == b"2 0"  # opened: the real one, and the well-formed one of three
     eventually(lambda: row(host)["drops"]["filtered"] == 2)
+
+
+@pytest.mark.parametrize(
+    ("claims", "padding", "is_served"),
+    [("colour", 5, True), ("client_certificate", 64, False), ("colour", 590, False)],
+)
+def test_a_group_before_tls_can_neither_forge_its_facts_nor_crowd_them_out(
+    serve, chain, tmp_path, claims, padding, is_served
+):
+    request = ["req", "-x509", "-nodes", "-subj", "/CN=a", "-newkey", "rsa:2048"]
+    tool("openssl", *request, "-out", tmp_path / "ca.crt", "-keyout", tmp_path / "ca.key")
+    path = chain(
+        "tcp",
+        HOSTILE | {"with": {"claims": claims, "padding": padding}},
+        {"use": "tls", "group": "tls", "with": {"client_ca": "ca.crt", "client_cert": "optional"}},
+        {"source": "stream.c", "group": "tls"},
+        listen="tcp/7000",
+    )
+    host = serve(path, isolation="process", workers=1)
+    context = ssl.create_default_context()
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    answer = b""
+    with (
+        suppress(ConnectionError, ssl.SSLEOFError),
+        context.wrap_socket(host.connect(), server_hostname="a.example") as sock,
+    ):
+        sock.sendall(b"facts")
+        answer = read(sock)
+    assert answer == (b"a.example - - " if is_served else b"")

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from in_lab import IN_LAB
 from support import (
     ON_ARM,
     REUSED,
@@ -314,6 +315,7 @@ def test_streaming_mode_does_not_reach_the_next_client(marker):
 
 
 @pytest.mark.skipif(ON_ARM, reason="an Arm process cannot step itself")
+@pytest.mark.skipif(IN_LAB, reason="under QEMU, any process that steps into a call is killed")
 @under("process")
 def test_a_trap_flag_does_not_reach_the_next_client(marker):
     host, leave = marker

@@ -15,7 +15,8 @@ ONE = {"warm": 1, "max": 1}
 
 @pytest.mark.parametrize("most", [1, 3])
 def test_many_clients_keep_their_state_in_few_sandboxes(start, most):
-    host = start("through.c", {"source": "load.c", "group": "app"}, pool={"warm": 1, "max": most})
+    stages = ("through.c", {"source": "load.c", "group": "app"})
+    host = start(*stages, pool={"warm": 1, "max": most}, idle_timeout="1h")
     rng, counts = random.Random(1), {host.client(7000): 0 for _ in range(200)}
     for _ in range(40):
         for client in (burst := rng.sample(list(counts), 40)):

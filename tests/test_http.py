@@ -153,6 +153,16 @@ def site(tmp_path):
     return {"use": "static", "with": {"root": "site"}}
 
 
+@under("process")
+@pytest.mark.parametrize("mode", ["sockets"])
+def test_slashes_are_merged_for_static_and_for_any_stage_that_could_guard_it(edge, site):
+    sock = edge("http", site, "handler.c").dial()
+    assert fetch(sock, "GET", "//a%20b//")[1] == b"below"
+    assert fetch(sock, "GET", "/fetch/http://a")[1].startswith(b"GET /fetch/http://a ")
+    sock = edge("http", "handler.c", site, listen="tcp/7001").dial(7001)
+    assert fetch(sock, "GET", "//admin")[1].startswith(b"GET /admin ")
+
+
 def test_static_files(edge, site):
     sock = edge("http", site, "handler.c").dial()
     assert fetch(sock, "GET", "/?a")[1] == b"top"

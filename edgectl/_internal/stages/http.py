@@ -1,5 +1,7 @@
 """Fills in the defaults of `http` that depend on the rest of the chain."""
 
+import itertools
+
 from edgectl._internal import units
 from edgectl._internal.chain import Chain
 from edgectl._internal.stages import Stage
@@ -11,6 +13,20 @@ def prepare(stage: Stage, chain: Chain) -> None:
     # A chain's own `idle_timeout` already says how long its idle connections are to last.
     keepalive = 0 if chain.file.idle_timeout else KEEPALIVE_TIMEOUT
     stage.settings.setdefault("keepalive_timeout", str(keepalive))
-    # A handler may give `//` a meaning, as in `/fetch/http://example.com`, but a folder cannot.
-    has_static = any(it.is_built_in("static") for it in chain.stages)
-    stage.settings.setdefault("merge_slashes", "true" if has_static else "false")
+    _choose_who_merges_slashes(stage, chain)
+
+
+def _choose_who_merges_slashes(stage: Stage, chain: Chain) -> None:
+    """A handler may give `//` a meaning, as in `/fetch/http://example.com`, but a folder cannot.
+
+    So `static` merges slashes for itself. But if a stage before it could guard `/admin`, that stage
+    must see the same path, or `//admin` would get past the guard.
+    """
+    if "merge_slashes" in stage.settings:
+        return
+    later = list(itertools.dropwhile(lambda it: it is not stage, chain.stages))[1:]
+    unguarded = list(itertools.takewhile(lambda it: it.is_built_in("static"), later))
+    for static in unguarded:
+        static.settings["merges_slashes"] = "true"
+    may_be_guarded = any(it.is_built_in("static") for it in later[len(unguarded) :])
+    stage.settings["merge_slashes"] = "true" if may_be_guarded else "false"

@@ -22,6 +22,7 @@ struct download {
 };
 
 static const char *index_name;
+static bool merges_slashes;
 
 /* A bundle holds no dates, so every file counts as modified when the host loaded the chain. */
 static int64_t modified;
@@ -121,9 +122,22 @@ static void send_file(const struct fwp_msg *msg, const struct file *file, bool i
     on_drain(msg->conn);
 }
 
+static const char *copy_with_single_slashes(char *copy, const char *path)
+{
+    char *to = copy;
+    for (; *path; path++)
+        if (path[0] != '/' || path[1] != '/')
+            *to++ = *path;
+    *to = 0;
+    return copy;
+}
+
 static void on_message(struct fwp_msg *msg)
 {
     struct fwp_request request = fwp_request(msg);
+    char merged[strlen(request.path) + 1];
+    if (merges_slashes)
+        request.path = copy_with_single_slashes(merged, request.path);
     const char *path = request.path;
     bool is_head = !strcmp(request.method, "HEAD");
     bool reads = is_head || !strcmp(request.method, "GET");
@@ -144,6 +158,7 @@ static void on_message(struct fwp_msg *msg)
 static void on_init(void)
 {
     index_name = fwp_setting("index");
+    merges_slashes = fwp_setting("merges_slashes");
     const char *is_dated = fwp_setting("last_modified");
     if (!is_dated || !strcmp(is_dated, "true"))
         modified = (int64_t)(fwp_wall_ns() / 1000000000);

@@ -62,6 +62,7 @@ fn chain_row<'a>(mode: &Mode, lineage: &'a Lineage) -> Option<Row<'a>> {
         "number": chain.number,
         "digest": chain.digest,
         "isolation": chain.isolation,
+        "image_memory": chain.image_size,
         "instance": manifest.instance,
         "addresses": mode.addresses(manifest),
         "listen": manifest.listen.iter().map(ToString::to_string).collect::<Value>(),

@@ -132,8 +132,10 @@ impl Service {
             needed: self.size + self.instances.len() * RECORD_SIZE,
             spare: self.pool.size() + self.pool.ready() * self.chain.overhead(),
         };
+        let mut image_size = 0;
         if self.place == 0 {
-            usage.needed += self.chain.image_size;
+            image_size = self.chain.image_size;
+            usage.needed += image_size;
             let is_idle = self.chain.live.load(Relaxed) == 0;
             *(if is_idle { &mut usage.spare } else { &mut usage.needed }) +=
                 self.chain.snapshots_size();
@@ -145,7 +147,7 @@ impl Service {
         counters.set(Count::Warm, self.pool.ready());
         counters.set(Count::Sandboxes, (self.pool.ready() + self.housed()) * groups);
         counters.set(Count::Parked, self.resting.parked);
-        counters.set(Count::Memory, usage.needed + usage.spare);
+        counters.set(Count::Memory, usage.needed + usage.spare - image_size);
     }
 
     /// If memory is over its limit, the idle instance that is to give way, after what sorts it among

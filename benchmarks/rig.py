@@ -179,9 +179,13 @@ class Rig(ExitStack):
         traffic = Traffic("udp", 7000, b"hi", b"%d\n" % told)
         return generator.run(traffic, seconds=count / rate, rate=rate, clients=4096, is_fresh=True)
 
+    def run_load(self, *command: object) -> Any:
+        """Runs a program that prints JSON, on the clients' side."""
+        return json.loads(output(*self._client, *command))
+
     def send(self, *arguments: object) -> Any:
         """Runs one of the generators in src/."""
-        return json.loads(output(*self._client, NATIVE, *arguments))
+        return self.run_load(NATIVE, *arguments)
 
     def load(self, *arguments: object) -> Outcome:
         outcome = Outcome.of(self.send(*arguments))

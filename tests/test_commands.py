@@ -166,7 +166,8 @@ def test_doctor_agrees_with_the_daemon(cli):
 
 def test_doctor_gives_a_fix_for_what_is_missing(cli, monkeypatch):
     problems = daemon.ask("probe") | {"kvm": {"problem": "no device", "using": ""}}
-    monkeypatch.setattr(daemon, "ask", lambda _: problems)
+    ask = daemon.ask
+    monkeypatch.setattr(daemon, "ask", lambda *it: problems if it == ("probe",) else ask(*it))
     found = json.loads(cli("doctor", "--json"))
     assert (found["auto"], found["checks"]["kvm"]["problem"]) == ("process", "no device")
     assert found["checks"]["kvm"]["fix"] in cli("doctor")

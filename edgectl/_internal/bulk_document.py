@@ -128,7 +128,7 @@ def read(path: Path, limits: Limits) -> Document:
 
 def read_regular(path: Path, limits: Limits, data: bytes) -> Document | None:
     """None if the file is for `Document` to read."""
-    if _UNUSUAL.search(data):
+    if _UNUSUAL.search(data) or not yaml.__with_libyaml__:
         return None
     try:
         return BulkDocument(path, limits, data)

@@ -69,7 +69,7 @@ def remove(
 @json_option
 @target.options
 def list_all(api: Api, tenant: str | None, as_json: bool) -> None:
-    """Show their names, which chains use them, and when certificates expire.
+    """Show their names, their chains, and when certificates expire.
 
     Example: edgectl secret list --tenant acme
     """

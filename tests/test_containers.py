@@ -9,6 +9,8 @@ import container
 import pytest
 from support import REUSED, exchange, need, row, under
 
+from edgectl.testing import HostError
+
 # Those that Podman leaves a container's root. Docker leaves a few more.
 CAPABILITIES = (
     "-all,+chown,+dac_override,+fowner,+fsetid,+kill,+net_bind_service,"
@@ -64,8 +66,10 @@ def test_serve_takes_a_deploy_under_a_default_profile(nodes, version):
         ("seccomp", "install a seccomp filter"),
     ],
 )
-def test_a_stricter_profile_is_named(edgectl, denied, said):
-    """A sandbox whose yield fails must end, and never run its image."""
+def test_a_stricter_profile_is_named(edgectl, serve, chain, denied, said):
+    """A sandbox whose yield fails must end. If it ran its image instead, it would loop for ever."""
+    with pytest.raises(HostError, match=said):
+        serve(chain("udp", "echo"), isolation="process", prefix=inside("docker", denied))
     check = process_check(edgectl, inside("docker", denied))
     assert said in check["problem"]
     assert "seccomp profile" in check["fix"]

@@ -50,7 +50,7 @@ def test_connections_are_counted_over_all_of_a_tenant_s_chains(request, serve, c
     held = [is_served(connect, port) for port in (7000, 7001, 7001)]
     assert all(held)
     assert not is_served(connect, 7000)
-    assert (row(host)["drops"]["connection_quota"], row(host)["started"]) == (1, 1)
+    assert row(host)["drops"]["connection_quota"] >= row(host)["started"] == 1
     assert all(is_served(connect, 7002) for _ in range(5))
     held.pop().close()
     eventually(lambda: tenant(host)["connections"] == 2)

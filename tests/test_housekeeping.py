@@ -47,6 +47,23 @@ def test_a_live_client_overtakes_a_crowd_of_closes(edge, instance, mode):
     assert host.status()["packet_path_allocations"] == 0
 
 
+@under("process")
+@pytest.mark.parametrize("mode", ["packets"])
+def test_a_client_whose_close_is_waiting_is_served_on_its_other_connection(edge, link):
+    host = edge("closing.c", workers=1, instance="per-client", pool={"warm": 4})
+    for number in range(20, 220):
+        link.ip(f"address add 198.18.0.{number}/24 dev near")
+    crowd = [link.connect(number=number) for number in range(20, 220)]
+    closing, live = link.connect(), link.connect()
+    eventually(lambda: row(host)["parked"] == len(crowd) + 1)
+    with stopped(host):
+        for sock in (*crowd, closing):
+            sock.close()
+        live.sendall(b"log")
+    eventually(lambda: len(host.logs()) == len(crowd) + 2)
+    assert [record["message"] for record in host.logs()].index("served") < len(crowd) / 2
+
+
 @under(*REUSED)
 def test_a_backlog_of_crashing_datagrams_does_not_outlast_the_flood(start):
     host = start("load.c", workers=1)

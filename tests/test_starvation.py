@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from hosts import Traffic, bundled
-from support import REUSED, eventually, need, read, row, under
+from support import REUSED, TIMEOUT, eventually, need, read, row, under
 
 DESCRIPTORS = 512
 FEW_DESCRIPTORS = ["prlimit", f"--nofile={DESCRIPTORS}"]
@@ -187,11 +187,16 @@ def test_a_starved_host_keeps_its_clients_counts_its_refusals_and_recovers(
 
 
 @under(*REUSED)
-def test_a_warm_pool_that_has_most_descriptors_leaves_some_for_clients(serve, chain, isolation):
-    path = chain("tcp", "echo", listen="tcp/7000", pool={"warm": 150, "max": 150})
-    host = serve(path, isolation=isolation, workers=1, prefix=FEW_DESCRIPTORS)
-    assert len(list(Path(f"/proc/{host.process.pid}/fd").iterdir())) > DESCRIPTORS / 2
-    assert all(echoes(host.connect(7000)) for _ in range(20))
+def test_one_tenant_s_sandboxes_leave_descriptors_for_another_s_clients(serve, chain, isolation):
+    # Its instances are too large to park, so each keeps its sandbox.
+    large = {"source": "load.c", "with": {"snapshot": 5 << 20}}
+    greedy = chain("udp", large, tenant="acme", memory="6M")
+    other = chain("tcp", "echo", tenant="other", listen="tcp/7000", instance="shared")
+    host = serve(greedy, other, isolation=isolation, workers=1, prefix=["prlimit", "--nofile=160"])
+    for _ in range(80):
+        host.client(7000).send(b"hi")
+    host.wait_for_log("Too many open files", 8 * TIMEOUT)
+    assert all(echoes(host.connect(7000)) for _ in range(2))
 
 
 @under(*REUSED)

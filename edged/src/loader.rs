@@ -59,11 +59,9 @@ impl Loader {
     }
 
     pub(crate) fn open(&self, path: &Path) -> Result<Bundle> {
-        /// Loading takes up to about this many times a bundle's size.
-        const LOADING_FACTOR: usize = 4;
         let size = path.metadata().map_or(0, |it| it.len().min(1 << 30) as usize);
-        pool::reserve::check_address_space(size * LOADING_FACTOR)
-            .context("this host is short of memory")?;
+        // A buffer that grows by doubling can take twice the file's size.
+        pool::reserve::check_address_space(2 * size).context("this host is short of memory")?;
         let mut bundle = Bundle::open(path)?;
         for (required, at_start) in self.around.iter().zip([true, false]) {
             required.iter().try_for_each(|path| bundle.require(Bundle::open(path)?, at_start))?;

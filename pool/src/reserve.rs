@@ -1,8 +1,8 @@
 //! What the daemon keeps back from clients and sandboxes, so that it can always be asked and steered.
 //!
 //! Descriptors are divided by number. Linux gives out the lowest free number, so a high number means
-//! that all below it are in use. Sockets for clients and backends may have the low numbers,
-//! sandboxes those and some more, and the rest of the daemon any.
+//! that all below it are in use. A crowd of sockets may have the low numbers, sandboxes those and
+//! some more, the host's first sockets some more again, and the rest of the daemon any.
 //!
 //! Address space is kept back as ballast: a mapping that is only held, and is given up
 //! when an allocation fails. No sandbox is made until the ballast can be had again.
@@ -28,19 +28,34 @@ fn descriptor_limit() -> usize {
     getrlimit(Resource::RLIMIT_NOFILE).map_or(usize::MAX, |(soft, _)| soft as usize)
 }
 
-/// The number that the next socket for a client or a backend must stay below, while so many are open.
-pub fn socket_ceiling(open: usize) -> usize {
-    let limit = descriptor_limit();
-    // Sandboxes may have taken all the low numbers, which must not shut every client out.
-    if open < limit / 8 {
-        sandbox_ceiling(limit)
-    } else {
-        limit - (256 + limit / 16).min(limit / 2)
+/// The numbers that new sockets must stay below. Backends may go higher, so that the clients who got
+/// in can be served.
+pub struct SocketCeilings {
+    pub clients: usize,
+    pub backends: usize,
+}
+
+impl SocketCeilings {
+    /// While the host has this many connections.
+    pub fn with(connections: usize) -> Self {
+        let limit = descriptor_limit();
+        if connections < limit / 8 {
+            // Sandboxes may have taken all the numbers that they can, which must not shut clients out.
+            let backends = control_floor(limit);
+            return Self { clients: backends.midpoint(sandbox_ceiling(limit)), backends };
+        }
+        let backends = limit - (256 + limit / 8).min(limit / 2);
+        Self { clients: backends - backends / 16, backends }
     }
 }
 
-fn sandbox_ceiling(limit: usize) -> usize {
+/// From here up, numbers are for commands and for loading a bundle.
+fn control_floor(limit: usize) -> usize {
     limit - (limit / 8).min(64)
+}
+
+fn sandbox_ceiling(limit: usize) -> usize {
+    control_floor(limit) - limit / 16
 }
 
 /// Fails if making one more sandbox would take from the reserve.

@@ -151,6 +151,36 @@ fn a_spill_that_its_tenant_cannot_afford_loses_the_connection() {
 }
 
 #[test]
+fn a_closed_socket_is_charged_until_the_kernel_has_sent_what_it_holds() {
+    for peer_reads in [true, false] {
+        let mut rig = Rig::new(usize::MAX / 2, true);
+        SockRef::from(&rig.peer).set_recv_buffer_size(4096).unwrap();
+        rig.peer.shutdown(Shutdown::Write).unwrap();
+        // Until the peer's window is full, and the kernel keeps the last write.
+        while rig.tenant.memory.load(SeqCst) < 40_000 {
+            rig.turn(0);
+            rig.streams.take(rig.id, abi::EVENT_DATA, &[7; 40_000]);
+            std::thread::sleep(std::time::Duration::from_millis(50));
+            rig.turn(SECOND);
+            rig.turn(SECOND);
+        }
+        rig.streams.release(rig.id, false, rig.now_ns);
+        for _ in 0..10 {
+            rig.turn(SECOND);
+        }
+        assert!(rig.tenant.memory.load(SeqCst) >= 40_000);
+        rig.peer.set_nonblocking(false).unwrap();
+        if peer_reads {
+            rig.peer.read_to_end(&mut Vec::new()).unwrap();
+        }
+        for _ in 0..if peer_reads { 3 } else { 35 } {
+            rig.turn(SECOND);
+        }
+        assert!(rig.streams.is_empty());
+    }
+}
+
+#[test]
 fn no_guest_or_peer_breaks_a_stream_or_garbles_its_bytes() {
     let (mut delivered, mut failed) = (0, 0);
     for seed in 0..150 {

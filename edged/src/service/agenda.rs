@@ -21,6 +21,9 @@ use switch::{Arrival, FlowKey, Gateway, Reset, Route, stream::Streams, tap::Tap}
 /// Past this many in a round, resets and challenges are left out: the client's next packet gets one.
 const MAX_ANSWERS: usize = 1024;
 
+/// Reading this much of a stream costs the gateway about as much as a message does.
+pub const STREAM_BYTES_AS_MESSAGE: usize = 4096;
+
 /// An instance, as its worker names it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Handle {
@@ -66,7 +69,8 @@ pub struct Agenda {
     pub make_way: bool,
     /// The kernel may have more events than this round took, and live clients may be among them.
     pub has_unread_events: bool,
-    /// The messages that the gateway has handled in this round, for any chain or none.
+    /// The messages that the gateway has handled in this round, for any chain or none. Each
+    /// `STREAM_BYTES_AS_MESSAGE` that it read from a socket count as one more.
     pub gateway_messages: u64,
 }
 

@@ -149,6 +149,8 @@ impl Service {
         };
         let held = allowed.and_then(|()| self.backlogs[queue].hold(arrival, payload));
         match held {
+            // A close has no data to keep in order, so the client's later packets need not wait for it.
+            Ok(()) if queue == Queue::Closing => {}
             Ok(()) => {
                 (instance.held_in, instance.held_until) = (queue, self.backlogs[queue].pushed)
             }

@@ -1,7 +1,7 @@
 //! A flow's life after its opening: feeding it from its socket, and closing it.
 
 use super::parking::Claim;
-use super::{Agenda, Service};
+use super::{Agenda, STREAM_BYTES_AS_MESSAGE, Service};
 use crate::counters::Count;
 use crate::notes::{Event, Note};
 use crate::tenant::Tenant;
@@ -142,6 +142,9 @@ impl Service {
         let has_work = was_parked || !inbox.is_empty() || !matches!(fed, Fed::Open { .. });
         match fed {
             Fed::Open { moved, inbox_is_full } => {
+                let weight = (moved / STREAM_BYTES_AS_MESSAGE) as u64;
+                self.gateway_messages += weight;
+                agenda.gateway_messages += weight;
                 instance.starved |= inbox_is_full;
                 instance.last_seen_ns = agenda.now_ns;
                 self.flows.touch(&mut instance.flows, flow, route, agenda.now_ns);

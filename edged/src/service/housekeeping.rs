@@ -24,6 +24,8 @@ pub(super) struct Housekeeping {
     /// new connections.
     pub starts: usize,
     next_waking_ns: u64,
+    /// The closing queue and the deferred instances take turns.
+    is_turn_of_deferred: bool,
 }
 
 /// Whether a packet ends a TCP connection of this host's, and brings no data.
@@ -39,10 +41,13 @@ impl Service {
     }
 
     /// Whether all that a stream has for a parked instance is its end. After a silence, that includes
-    /// a last few words, such as TLS's `close_notify`.
+    /// a client's last few bytes, such as TLS's `close_notify`.
     pub(super) fn is_closing_stream(&self, id: u32, stream: u32, agenda: &Agenda) -> bool {
+        const LAST_BYTES: usize = 32;
+        let streams = &agenda.streams;
         let was_silent = agenda.now_ns >= self.instances[id as usize].last_seen_ns + AT_LEISURE[1];
-        agenda.streams.has_hung_up(stream) && (was_silent || !agenda.streams.has_input(stream))
+        let allowed = if was_silent && streams.backend(stream).is_none() { LAST_BYTES } else { 0 };
+        streams.has_hung_up(stream) && streams.unread(stream) <= allowed
     }
 
     /// Leaves a parked instance to `keep_house`, unless it has other work already.
@@ -76,7 +81,11 @@ impl Service {
         };
         for _ in 0..earned + free {
             self.housekeeping.next_waking_ns = agenda.now_ns + WAKING_INTERVAL_NS;
-            if !(self.deliver_close(agenda, scratch) || self.wake_deferred(agenda)) {
+            self.housekeeping.is_turn_of_deferred ^= true;
+            let has_woken = (self.housekeeping.is_turn_of_deferred && self.wake_deferred(agenda))
+                || self.deliver_close(agenda, scratch)
+                || self.wake_deferred(agenda);
+            if !has_woken {
                 break;
             }
         }

@@ -15,7 +15,7 @@ mod supply;
 mod turn;
 mod versions;
 
-pub use agenda::{Agenda, Handle};
+pub use agenda::{Agenda, Handle, STREAM_BYTES_AS_MESSAGE};
 pub use versions::Standing;
 
 use crate::budget::Usage;

@@ -2,6 +2,7 @@
 
 use super::Agenda;
 use crate::tenant::Tenant;
+use pool::reserve::SocketCeilings;
 use std::os::fd::AsRawFd;
 use switch::{Connection, Dropped};
 
@@ -24,21 +25,21 @@ pub(super) struct SocketLimits {
 
 impl SocketLimits {
     /// Where there are several tenants, the last eighth of each limit is kept for those that have
-    /// few connections. A sixteenth of the rest is kept for backends, so that the clients who got in
-    /// can be served.
+    /// few connections.
     pub fn of(tenant: &Tenant, peer: Peer) -> Self {
-        let descriptors = pool::reserve::socket_ceiling(tenant.host_connections());
-        let has_many = tenant.connections() >= descriptors.min(MAX_STREAMS) / 32;
-        let part_of = |mut limit: usize| {
-            if has_many && tenant.has_neighbours() {
-                limit -= limit / 8;
-            }
-            if peer == Peer::Client {
-                limit -= limit / 16;
-            }
-            limit
+        let ceilings = SocketCeilings::with(tenant.host_connections());
+        let (descriptor, streams) = match peer {
+            Peer::Client => (ceilings.clients, MAX_STREAMS - MAX_STREAMS / 16),
+            Peer::Backend => (ceilings.backends, MAX_STREAMS),
         };
-        Self { descriptor: part_of(descriptors), streams: part_of(MAX_STREAMS) }
+        let many = (descriptor.min(streams) / 64).max(8);
+        if tenant.has_neighbours() && tenant.connections() >= many {
+            return Self {
+                descriptor: descriptor - descriptor / 8,
+                streams: streams - streams / 8,
+            };
+        }
+        Self { descriptor, streams }
     }
 }
 

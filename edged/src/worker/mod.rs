@@ -16,7 +16,7 @@ use crate::chain::Chain;
 use crate::counters::Counters;
 use crate::handoff::Handoff;
 use crate::notes::Notes;
-use crate::service::{Agenda, Handle, Service};
+use crate::service::{Agenda, Handle, STREAM_BYTES_AS_MESSAGE, Service};
 use crate::tallies::Tallies;
 use crate::tenant::MAX_TENANTS;
 use ahash::RandomState;
@@ -282,10 +282,10 @@ impl Worker {
 
     fn feed_streams(&mut self) {
         for _ in 0..self.agenda.streams.stirred() {
+            self.agenda.gateway_messages += 1;
             if let Some((stream, owner)) = self.agenda.streams.next_stirred(&mut self.scratch)
                 && let Some(service) = self.services.get(owner.slot)
             {
-                self.agenda.gateway_messages += 1;
                 service.feed(stream, owner.flow, &mut self.agenda, &mut self.scratch);
             }
         }
@@ -372,6 +372,8 @@ impl Worker {
 
     /// The time since `since_ns` was the gateway's. Each service is charged its messages' part of that.
     fn tend(&mut self, since_ns: u64) {
+        let discarded = self.agenda.streams.take_discarded();
+        self.agenda.gateway_messages += (discarded / STREAM_BYTES_AS_MESSAGE) as u64;
         let message_ns = match std::mem::take(&mut self.agenda.gateway_messages) {
             0 => 0,
             messages => clock::now_ns().saturating_sub(since_ns) / messages,

@@ -9,7 +9,7 @@ use std::cmp::Reverse;
 
 /// A socket is measured a while after this much has passed through it, so a request and its reply
 /// cost no system call for that.
-const UNMEASURED_LIMIT: usize = 16 << 10;
+pub(super) const UNMEASURED_LIMIT: usize = 16 << 10;
 const MEASURE_AFTER_NS: u64 = 100_000_000;
 /// A socket whose buffers hold anything is measured again after this long.
 const REMEASURE_AFTER_NS: u64 = 1_000_000_000;
@@ -27,6 +27,12 @@ pub(super) struct Buffers {
     in_kernel: usize,
     /// How much of the spill has pages.
     in_spill: usize,
+}
+
+impl Buffers {
+    pub(super) fn may_hold_much(&self) -> bool {
+        self.in_kernel + self.unmeasured + self.in_spill >= UNMEASURED_LIMIT
+    }
 }
 
 impl Streams {

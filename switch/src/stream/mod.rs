@@ -82,7 +82,9 @@ struct State {
     buffers: Buffers,
     /// Since when the peer has had the end of the stream and has sent nothing.
     quiet_since_ns: u64,
-    released_ns: u64,
+    /// While it lingers: what the peer had yet to take at the last check, and when that last fell.
+    unsent: usize,
+    progress_ns: u64,
 }
 
 struct Stream {
@@ -107,6 +109,7 @@ pub struct Streams {
     measurements: Timers,
     /// As of the last `expire`.
     now_ns: u64,
+    discarded: usize,
 }
 
 type Timers = PriorityQueue<u32, Reverse<u64>, DefaultHashBuilder>;
@@ -174,6 +177,7 @@ impl Streams {
             deadlines: Timers::with_capacity_and_default_hasher(2 * capacity + 2),
             measurements: Timers::with_capacity_and_default_hasher(2 * capacity + 2),
             now_ns: 0,
+            discarded: 0,
         })
     }
 
@@ -252,12 +256,12 @@ impl Streams {
         self.all[id as usize].state.hung_up
     }
 
-    /// Whether the socket has data that has not been read.
-    pub fn has_input(&self, id: u32) -> bool {
+    /// The bytes that the socket has received and that have not been read.
+    pub fn unread(&self, id: u32) -> usize {
         let (descriptor, mut unread) = (self.all[id as usize].socket.as_raw_fd(), 0 as libc::c_int);
         // SAFETY: the request writes one int. Unlike a peek, it leaves a pending error in place.
         unsafe { libc::ioctl(descriptor, libc::FIONREAD, &mut unread) };
-        unread > 0
+        unread as usize
     }
 
     /// Has `next_stirred` give it.

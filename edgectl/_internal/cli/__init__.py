@@ -1,5 +1,6 @@
 """The `edgectl` command. Each subcommand is a module, loaded only when it is used."""
 
+import difflib
 import importlib
 
 import click
@@ -48,10 +49,13 @@ class _Commands(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
-        try:
-            return super().resolve_command(ctx, args)
-        except click.NoSuchCommand:  # click suggests only commands that are loaded
-            raise click.NoSuchCommand(args[0], possibilities=_COMMANDS, ctx=ctx) from None
+        # click suggests only commands that are loaded, and its older versions suggest none.
+        word = args[0]
+        if word not in _COMMANDS and not word.startswith("-") and not ctx.resilient_parsing:
+            nearest = difflib.get_close_matches(word, _COMMANDS, n=1)
+            hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+            ctx.fail(f"No such command {word!r}.{hint}")
+        return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> object:
         try:

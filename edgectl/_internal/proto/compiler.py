@@ -29,7 +29,8 @@ def _explained(said: str) -> tuple[str, str]:
 
 
 def _compile(path: Path) -> FileDescriptorSet:
-    command = [daemon.program().with_name("edged-proto"), path.name, ".", LIBS / "service"]
+    program = daemon.program().with_name("edged-proto")
+    command: list[str | Path] = [program, path.name, ".", LIBS / "service"]
     try:
         done = subprocess.run(command, cwd=path.parent, capture_output=True, timeout=_TIMEOUT)
     except subprocess.TimeoutExpired:

@@ -1,0 +1,48 @@
+"""A newcomer's wait while a crowd of idle connections closes."""
+
+from collections.abc import Iterator
+
+from bench_web import SITE
+from rig import HERE, SERVICE, Rig, Server
+
+from edgectl._internal.bench.results import Results
+from edgectl.testing import Measurement
+
+NGINX = """
+daemon off; master_process off; pid nginx.pid;
+events { worker_connections 16000; }
+http { access_log off; server { listen 7000 backlog=4096; root .; } }
+"""
+
+
+def bench_closes(rig: Rig, results: Results) -> None:
+    """10,000 HTTP connections have had one reply each and have been idle for 3 s, when their
+    process exits. From then on a newcomer asks every 2 ms. A round's figure is the longest wait.
+    """
+    load = rig.peer("closing_crowd", HERE / "loads/closing_crowd.c")
+    (rig.folder / "index.html").write_bytes((SITE / "index.html").read_bytes())
+    (rig.folder / "nginx.conf").write_text(NGINX)
+    static = {"use": "static", "with": {"root": str(SITE)}}
+    nginx = [
+        "prlimit",
+        "--nofile=16384",
+        "nginx",
+        "-p",
+        rig.folder,
+        "-c",
+        "nginx.conf",
+        "-e",
+        "stderr",
+    ]
+    servers: dict[str, Server] = {
+        "nginx": lambda: rig.peers(nginx),
+        **rig.in_both_modes(rig.chain("tcp", "http", static, listen="tcp/7000")),
+    }
+
+    def measure(_: object) -> Iterator[Measurement]:
+        waits = rig.run_load(load, SERVICE, 7000, rig.count(10_000), int(1000 * rig.seconds(3)))
+        yield Measurement("longest wait", "us", [max(waits)])
+
+    results.in_turns(servers, measure, rig.rounds(5))
+    for name in list(servers)[1:]:
+        results.target(f"{name} / nginx", results.ratio(name, "nginx", "longest wait"), at_most=5)

@@ -153,6 +153,11 @@ impl Bundle {
         );
         let lines: usize = loaded.map(|blobs| layers.size(&blobs.lines)).sum();
         ensure!(lines <= MAX_LINES, TooLarge("its source lines take over 32 MiB"));
+        // Slices can join to far more than the file's size, and loading copies an image a few times.
+        ensure!(
+            pool::reserve::check_address_space(4 * (images + lines)).is_ok(),
+            TooLarge("this host is short of memory for its images")
+        );
         let programs = manifest.groups.iter().map(|group| {
             let blobs = group
                 .images

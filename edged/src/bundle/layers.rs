@@ -11,8 +11,20 @@ const SLICES_TYPE: &str = "application/vnd.edgectl.slices+json";
 /// lines need under a third of this.
 const MAX_SLICES: usize = 1 << 18;
 
-/// Each file's parts, in order, by its digest.
-pub(super) struct Layers<'a>(HashMap<&'a str, Vec<&'a [u8]>>);
+struct File<'a> {
+    parts: Vec<&'a [u8]>,
+    /// Kept, since a manifest may name one file of many parts many times.
+    size: usize,
+}
+
+impl<'a> File<'a> {
+    fn of(parts: Vec<&'a [u8]>) -> Self {
+        Self { size: parts.iter().map(|part| part.len()).sum(), parts }
+    }
+}
+
+/// By digest.
+pub(super) struct Layers<'a>(HashMap<&'a str, File<'a>>);
 
 impl<'a> Layers<'a> {
     /// Holds each layer to its digest, and takes it as a whole file.
@@ -20,7 +32,7 @@ impl<'a> Layers<'a> {
         let mut layers = HashMap::new();
         for descriptor in descriptors {
             if !layers.contains_key(descriptor.digest.as_str()) {
-                layers.insert(descriptor.digest.as_str(), vec![files.blob(descriptor)?]);
+                layers.insert(descriptor.digest.as_str(), File::of(vec![files.blob(descriptor)?]));
             }
         }
         Ok(Self(layers))
@@ -29,7 +41,7 @@ impl<'a> Layers<'a> {
     /// Replaces each list of slices with the parts that it names. A slice is of a layer's stored
     /// bytes, so lists cannot nest or loop.
     pub(super) fn resolve_slices(&mut self, descriptors: &'a [Descriptor]) -> Result<()> {
-        let stored = |digest: &str| self.0.get(digest).and_then(|parts| parts.first().copied());
+        let stored = |digest: &str| self.0.get(digest).and_then(|file| file.parts.first().copied());
         let (mut joined, mut count) = (HashMap::new(), 0);
         for descriptor in descriptors.iter().filter(|each| each.media_type == SLICES_TYPE) {
             let digest = descriptor.digest.as_str();
@@ -45,7 +57,7 @@ impl<'a> Layers<'a> {
                 let part = bytes.get(*offset..).and_then(|rest| rest.get(..*length));
                 part.with_context(|| format!("a slice is outside layer {layer:?}"))
             });
-            joined.insert(digest, parts.collect::<Result<_>>()?);
+            joined.insert(digest, File::of(parts.collect::<Result<_>>()?));
         }
         self.0.extend(joined);
         Ok(())
@@ -53,17 +65,18 @@ impl<'a> Layers<'a> {
 
     /// Zero for a file that is missing.
     pub(super) fn size(&self, digest: &str) -> usize {
-        self.0.get(digest).map_or(0, |parts| parts.iter().map(|part| part.len()).sum())
+        self.0.get(digest).map_or(0, |file| file.size)
     }
 
     /// Slices may repeat, so the caller must have limited the file's `size`.
     pub(super) fn file(&self, digest: &str) -> Result<Cow<'a, [u8]>> {
-        let parts = self.0.get(digest).with_context(|| format!("it has no layer {digest:?}"))?;
+        let File { parts, size } =
+            self.0.get(digest).with_context(|| format!("it has no layer {digest:?}"))?;
         if let [whole] = parts[..] {
             return Ok(Cow::Borrowed(whole));
         }
         let mut file = Vec::new();
-        file.try_reserve_exact(self.size(digest)).context("there is no memory for its images")?;
+        file.try_reserve_exact(*size).context("there is no memory for its images")?;
         parts.iter().for_each(|part| file.extend_from_slice(part));
         Ok(Cow::Owned(file))
     }

@@ -142,22 +142,21 @@ impl Bundle {
         let arch = arches.first().filter(|_| !arches.contains(&ARCH)).map_or(ARCH, |other| other);
         let platform = format!("{arch}-sandbox");
         // Many groups may name one file, and each gets a copy.
-        let names = MICRO_VMS.map(|isolation| format!("{arch}-{isolation}"));
-        let loaded = manifest.groups.iter().flat_map(|group| {
-            names.iter().chain([&platform]).filter_map(|name| group.images.get(name))
-        });
-        let images: usize = loaded.clone().map(|blobs| layers.size(&blobs.image)).sum();
+        let named = manifest.groups.iter().flat_map(|group| group.images.values());
+        let images =
+            named.clone().map(|blobs| layers.size(&blobs.image)).fold(0, usize::saturating_add);
         ensure!(
             images <= MAX_SIZE as usize,
             TooLarge("its groups' images take over 512 MiB together")
         );
-        let lines: usize = loaded.map(|blobs| layers.size(&blobs.lines)).sum();
+        let lines = named.map(|blobs| layers.size(&blobs.lines)).fold(0, usize::saturating_add);
         ensure!(lines <= MAX_LINES, TooLarge("its source lines take over 32 MiB"));
         // Slices can join to far more than the file's size, and loading copies an image a few times.
         ensure!(
             pool::reserve::check_address_space(4 * (images + lines)).is_ok(),
             TooLarge("this host is short of memory for its images")
         );
+        let names = MICRO_VMS.map(|isolation| format!("{arch}-{isolation}"));
         let programs = manifest.groups.iter().map(|group| {
             let blobs = group
                 .images

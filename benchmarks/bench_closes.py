@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from bench_web import SITE
-from rig import HERE, SERVICE, Rig, Server
+from rig import CROWD, HERE, SERVICE, Rig, Server
 
 from edgectl._internal.bench.results import Results
 from edgectl.testing import Measurement
@@ -39,10 +39,14 @@ def bench_closes(rig: Rig, results: Results) -> None:
         **rig.in_both_modes(rig.chain("tcp", "http", static, listen="tcp/7000")),
     }
 
+    # A round leaves its address's ports in TIME_WAIT.
+    sources = CROWD.hosts()
+
     def measure(_: object) -> Iterator[Measurement]:
-        waits = rig.run_load(load, SERVICE, 7000, rig.count(10_000), int(1000 * rig.seconds(3)))
+        idle_ms = int(1000 * rig.seconds(3))
+        waits = rig.run_load(load, next(sources), SERVICE, 7000, rig.count(10_000), idle_ms)
         yield Measurement("longest wait", "us", [max(waits)])
 
-    results.in_turns(servers, measure, rig.rounds(5))
+    results.in_turns(servers, measure, rig.rounds())
     for name in list(servers)[1:]:
         results.target(f"{name} / nginx", results.ratio(name, "nginx", "longest wait"), at_most=5)

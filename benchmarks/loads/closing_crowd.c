@@ -1,6 +1,6 @@
 /* Many idle HTTP connections close together, and newcomers come meanwhile.
  *
- *     closing_crowd ADDRESS PORT COUNT IDLE_MS
+ *     closing_crowd SOURCE ADDRESS PORT COUNT IDLE_MS
  *
  * A child process holds the crowd, each of which has had one reply, and after IDLE_MS it exits, so
  * the kernel closes them as fast as it can. From then until a second after the last close,
@@ -16,7 +16,7 @@
 #include <time.h>
 #include <unistd.h>
 
-static struct sockaddr_in server = {.sin_family = AF_INET};
+static struct sockaddr_in source = {.sin_family = AF_INET}, server = {.sin_family = AF_INET};
 
 static double now_us(void)
 {
@@ -33,6 +33,8 @@ static int visit(void)
     char reply[8192];
     int fd = socket(AF_INET, SOCK_STREAM, 0);
     if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience) ||
+        setsockopt(fd, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, &(int){1}, sizeof(int)) ||
+        bind(fd, (struct sockaddr *)&source, sizeof source) ||
         connect(fd, (struct sockaddr *)&server, sizeof server) ||
         write(fd, request, strlen(request)) < 0)
         err(1, "cannot send a request");
@@ -50,9 +52,10 @@ int main(int argc, char **argv)
 {
     struct rlimit files;
     int ready[2];
-    if (argc != 5 || !inet_pton(AF_INET, argv[1], &server.sin_addr))
-        errx(2, "usage: closing_crowd ADDRESS PORT COUNT IDLE_MS");
-    server.sin_port = htons((uint16_t)atoi(argv[2]));
+    if (argc != 6 || !inet_pton(AF_INET, argv[1], &source.sin_addr) ||
+        !inet_pton(AF_INET, argv[2], &server.sin_addr))
+        errx(2, "usage: closing_crowd SOURCE ADDRESS PORT COUNT IDLE_MS");
+    server.sin_port = htons((uint16_t)atoi(argv[3]));
     getrlimit(RLIMIT_NOFILE, &files);
     files.rlim_cur = files.rlim_max;
     if (setrlimit(RLIMIT_NOFILE, &files) || pipe(ready))
@@ -60,9 +63,10 @@ int main(int argc, char **argv)
 
     pid_t crowd = fork();
     if (!crowd) {
-        for (int left = atoi(argv[3]); left > 0; left--)
+        for (int left = atoi(argv[4]); left > 0; left--)
             visit();
-        usleep((useconds_t)atoi(argv[4]) * 1000);
+        usleep((useconds_t)atoi(argv[5]) * 1000);
+        setpriority(PRIO_PROCESS, 0, 19); /* so that a newcomer does not wait for this core */
         _exit(write(ready[1], "", 1) != 1);
     }
     close(ready[1]);

@@ -66,12 +66,11 @@ def test_a_client_whose_close_is_waiting_is_served_on_its_other_connection(edge,
 
 @under(*REUSED)
 def test_a_backlog_of_crashing_datagrams_does_not_outlast_the_flood(start):
-    host = start("load.c", workers=1)
+    host = start("closing.c", workers=1)
     sources = [host.client(7000) for _ in range(500)]
     with stopped(host):
         for source in sources:
-            source.send(b"work 14")
-            source.send(b"crash")
+            source.send(b"slowly crash")
     eventually(lambda: row(host)["drops"]["backlog_timeout"] > 0)
     eventually(lambda: row(host)["instances"] == 0)
     assert row(host)["crashed"] < 400

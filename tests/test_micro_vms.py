@@ -7,10 +7,11 @@ import resource
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from support import MICRO_VMS, children, eventually, is_alive, need, row, tool, under
+from support import MICRO_VMS, children, eventually, is_alive, need, row, under
 
 from edgectl._internal import places
 from edgectl.testing import HostError
@@ -291,6 +292,14 @@ def test_a_full_disk(run, snapshots):
         subprocess.run(["umount", snapshots], check=True)
 
 
+def networks_in_use():
+    found = set()
+    for link in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # the process has ended meanwhile
+            found.add(str((link / "ns/net").stat().st_ino))
+    return found
+
+
 def test_killing_the_daemon_leaves_no_process_tap_or_file(run, snapshots):
     host = run()
     assert host.client().request(b"hi") == b"1"
@@ -298,7 +307,7 @@ def test_killing_the_daemon_leaves_no_process_tap_or_file(run, snapshots):
     assert networks
     host.process.kill()
     host.process.wait()
-    eventually(lambda: not any(name in tool("lsns", "-no", "ns") for name in networks))
+    eventually(lambda: not networks & networks_in_use())
     files = sorted(path.name for path in snapshots.rglob("*") if not path.is_dir())
     assert files == ["memory", "seal", "state"]
     assert str(snapshots) not in Path("/proc/mounts").read_text()

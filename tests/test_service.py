@@ -240,11 +240,47 @@ def test_streams_and_proto2_are_refused(tmp_path):
     for text, cause in [
         (f'syntax = "proto3";\n{RPC.replace("(M)", "(stream M)")}', "a.proto:2: error: `stream`"),
         (f'\nsyntax = "proto2";\n{RPC}', "a.proto:2: error: `a.proto` is not proto3"),
-        (f'edition = "2023";\n{RPC}', "a.proto:1: error: this file is not proto3"),
+        (f'edition = "2023";\n{RPC}', "a.proto:1: error: `a.proto` is not proto3"),
     ]:
         (tmp_path / "a.proto").write_text(text + "message M {}")
         with pytest.raises(Mistake, match=cause):
             compiler.read(tmp_path / "a.proto")
+
+
+def test_fields_may_differ_only_in_their_underscores(tmp_path):
+    fields = "string file_name = 1 [(edgectl.max_size) = 4]; repeated int32 filename = 2;"
+    (path := tmp_path / "a.proto").write_text(
+        f'syntax = "proto3"; import "edgectl.proto"; {RPC} message M {{ {fields} }}'
+    )
+    service = compiler.read(path)
+    do = service.procedures["S.Do"]
+    assert service.encode(do, {"file_name": "a", "filename": [1, 2]}) == b"\n\x01a\x12\x02\x01\x02"
+    with pytest.raises(ValueError, match="file_name"):
+        service.encode(do, {"file_name": "12345"})
+
+
+def test_a_file_of_an_edition_may_give_options_but_not_types(tmp_path):
+    (tmp_path / "units.proto").write_text("""
+        // Units of measure
+        edition = "2023";
+        import "google/protobuf/descriptor.proto";
+        option features.field_presence = IMPLICIT;
+        enum Scale { option features.enum_type = CLOSED; LINEAR = 1; }
+        message Unit {
+            string name = 1 [features.field_presence = EXPLICIT];
+            map<string, string> translations = 2;
+        }
+        extend google.protobuf.FieldOptions { Unit unit = 60000; }
+    """)
+    start = f'syntax = "proto3"; import "units.proto"; {RPC}'
+    (path := tmp_path / "a.proto").write_text(
+        start + 'message M { int32 a = 1 [(unit).name="m"]; }'
+    )
+    service = compiler.read(path)
+    assert service.encode(service.procedures["S.Do"], {"a": 3}) == b"\x08\x03"
+    path.write_text(start + "message M { Unit a = 1; }")
+    with pytest.raises(Mistake, match=r"units.proto:3: error: `units.proto` is not proto3"):
+        compiler.read(path)
 
 
 def test_a_chain_with_a_service_builds_the_same_anywhere(tmp_path):

@@ -4,14 +4,28 @@
 //! `protoc --include_imports --include_source_info` would. An error starts `FILE:LINE:COLUMN:`
 //! if it has a place.
 
+mod dialect;
+
 use protox::file::{File, FileResolver, GoogleFileResolver};
+use protox::prost::encoding;
 use protox::{Compiler, Error};
+use std::cell::RefCell;
+use std::collections::HashSet;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::{env, fs, process::ExitCode};
 
-/// The places to search, before Google's own files.
-struct Folders(Vec<PathBuf>);
+/// `FileDescriptorSet.file` and `FileDescriptorProto.syntax`
+const FILE_FIELD: u32 = 1;
+const SYNTAX_FIELD: u32 = 12;
+
+struct Folders {
+    /// The places to search, before Google's own files.
+    paths: Vec<PathBuf>,
+    /// The names of the proto3 files that are linked as proto2.
+    relabelled: Rc<RefCell<HashSet<String>>>,
+}
 
 impl FileResolver for Folders {
     fn open_file(&self, name: &str) -> Result<File, Error> {
@@ -19,28 +33,43 @@ impl FileResolver for Folders {
         if name.split('/').any(|part| matches!(part, "" | "." | "..")) {
             return Err(Error::file_not_found(name));
         }
-        match self.0.iter().map(|folder| folder.join(name)).find(|path| path.is_file()) {
+        match self.paths.iter().map(|folder| folder.join(name)).find(|path| path.is_file()) {
             Some(path) => {
                 // protoc takes a comment in any encoding.
                 let bytes = fs::read(path).map_err(Error::new)?;
                 let text = String::from_utf8_lossy(&bytes);
-                File::from_source(name, text.trim_start_matches('\u{feff}'))
+                let (file, is_relabelled) =
+                    dialect::parse(name, text.trim_start_matches('\u{feff}'))?;
+                if is_relabelled {
+                    self.relabelled.borrow_mut().insert(name.into());
+                }
+                Ok(file)
             }
             None => GoogleFileResolver::new().open_file(name),
         }
     }
 }
 
-fn compile(file: &Path, folders: Folders) -> Result<(), Error> {
+fn compile(file: &Path, paths: Vec<PathBuf>) -> Result<(), Error> {
+    let relabelled = Rc::default();
+    let folders = Folders { paths, relabelled: Rc::clone(&relabelled) };
     let mut compiler = Compiler::with_file_resolver(folders);
-    compiler.include_imports(true).include_source_info(true).open_file(file)?;
-    io::stdout().write_all(&compiler.encode_file_descriptor_set()).map_err(Error::new)
+    compiler.open_file(file)?;
+    let mut set = Vec::new();
+    for file in compiler.descriptor_pool().files() {
+        let mut encoded = file.encode_to_vec();
+        if relabelled.borrow().contains(file.name()) {
+            encoding::string::encode(SYNTAX_FIELD, &"proto3".into(), &mut encoded);
+        }
+        encoding::bytes::encode(FILE_FIELD, &encoded, &mut set);
+    }
+    io::stdout().write_all(&set).map_err(Error::new)
 }
 
 fn main() -> ExitCode {
     let mut arguments = env::args_os().skip(1).map(PathBuf::from);
     let file = arguments.next().unwrap_or_default();
-    let Err(error) = compile(&file, Folders(arguments.collect())) else { return ExitCode::SUCCESS };
+    let Err(error) = compile(&file, arguments.collect()) else { return ExitCode::SUCCESS };
     eprintln!("{error:?}");
     ExitCode::FAILURE
 }

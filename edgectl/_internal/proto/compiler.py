@@ -19,8 +19,6 @@ _TIMEOUT = 30
 
 def _explained(said: str) -> tuple[str, str]:
     """The cause and the fix."""
-    if "found 'edition'" in said:
-        return "this file is not proto3", 'Start it with `syntax = "proto3";`.'
     if "edgectl." in said:
         return said, 'After `import "edgectl.proto";` there are `max_size` and `max_count`.'
     if said == "invalid group name":  # which protox also says of an import's path

@@ -28,6 +28,15 @@ from edgectl._internal.errors import Mistake
 from edgectl.testing import Client
 
 KEYED = r'"(caplets|tls)"'
+# For etcdctl: they make etcd ask for a login, and give the user `edge` a pool's keys.
+ETCD_LOGIN_COMMANDS = (
+    "user add root:other",
+    "user add edge:sesame",
+    "role add edge",
+    "role grant-permission edge --prefix readwrite /edgectl/",
+    "user grant-role edge edge",
+    "auth enable",
+)
 
 
 def loopback():

@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 
 import pytest
-from hosts import certificate, etcd, loopback
+from hosts import ETCD_LOGIN_COMMANDS, certificate, etcd, loopback
 from support import TIMEOUT, eventually, tool
 
 from edgectl._internal.agent import settings
@@ -18,14 +18,6 @@ from edgectl._internal.agent.etcd import EtcdStore
 from edgectl._internal.agent.problems import Unavailable
 
 LEASE = 8
-USERS = (
-    "user add root:other",
-    "user add edge:sesame",
-    "role add edge",
-    "role grant-permission edge --prefix readwrite /edgectl/",
-    "user grant-role edge edge",
-    "auth enable",
-)
 
 
 @pytest.fixture
@@ -87,7 +79,7 @@ def test_three_members_with_client_certificates_and_jwt(node, tmp_path):
         member.await_ready()
     join(node, **own, **pair)
     eventually(lambda: not problem(node))
-    for command in USERS:
+    for command in ETCD_LOGIN_COMMANDS:
         etcdctl(command)
     root = ["--user", "root:other"]
     eventually(lambda: "takes no client certificate that has a Common Name" in problem(node))

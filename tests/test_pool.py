@@ -20,7 +20,7 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, utils
-from hosts import Traffic, certificate, cli, etcd, loopback, poke, registry
+from hosts import ETCD_LOGIN_COMMANDS, Traffic, certificate, cli, etcd, loopback, poke, registry
 from links import Link
 from support import SERVICE, TIMEOUT, eventually, need, read, tool
 
@@ -402,14 +402,7 @@ def test_etcd_and_the_registry_with_tls_and_passwords(nodes, version, tmp_path, 
         }
     store = first.enter_context(etcd(tmp_path, address, pair=pair)).start()
     bundles = first.enter_context(registry(tmp_path, address, pair=pair, auth=auth)).start()
-    for command in (
-        "user add root:other",
-        "user add edge:sesame",
-        "role add edge",
-        "role grant-permission edge --prefix readwrite /edgectl/",
-        "user grant-role edge edge",
-        "auth enable",
-    ):
+    for command in ETCD_LOGIN_COMMANDS:
         tool("etcdctl", "--endpoints", store.url, "--cacert", pair["cert"], *command.split())
 
     login = {"ca": pair["cert"], "user": "edge", "password_file": "password"}

@@ -66,7 +66,8 @@ def test_a_client_whose_close_is_waiting_is_served_on_its_other_connection(edge,
 
 @under(*REUSED)
 def test_a_backlog_of_crashing_datagrams_does_not_outlast_the_flood(start):
-    host = start("closing.c", workers=1)
+    # One at a time, the 500 would take 10 s.
+    host = start("closing.c", workers=1, pool={"warm": 1, "max": 1})
     sources = [host.client(7000) for _ in range(500)]
     with stopped(host):
         for source in sources:

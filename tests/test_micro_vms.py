@@ -203,8 +203,14 @@ def test_a_firecracker_that_dies_in_a_restore(run, stand_in):
     assert "the monitor's last words" in message
     with pytest.raises(HostError, match=r"(?s)/snapshot/load: it ended.*last words"):
         run(pool={"warm": 1})
+    eventually(lambda: row(host)["drops"]["backlog_timeout"] == 1)
     (stand_in / "fault").unlink()
-    assert client.receive(30) == b"1"
+
+    def asks_again():
+        with suppress(TimeoutError):
+            return client.request(b"hi")
+
+    assert eventually(asks_again, timeout=60) == b"1"
 
 
 def test_a_restore_that_hangs_holds_up_no_other_chain(serve, chain, stand_in):

@@ -6,7 +6,7 @@
 use anyhow::{Context, Result, ensure};
 use edged::bundle::Bundle;
 use edged::chain::{Chain, Options};
-use mma::abi::{self, Header};
+use mma::abi::{self, Header, Peer};
 use pool::pipeline::{Outside, Pipeline, Progress};
 use pool::{Isolation, Tick};
 use std::collections::VecDeque;
@@ -32,7 +32,8 @@ impl Outside for Answered {
 fn cycle(mut pipeline: Pipeline) -> Result<Pipeline> {
     pipeline.start(&[], || [7; abi::SEED_SIZE]);
     let inbox = pipeline.inbox(0);
-    let opened = inbox.push(Header::new(abi::EVENT_OPEN, 1), &[&[0; abi::PEER_SIZE]]);
+    let peer = Peer { ip_version: 4, ..Peer::default() };
+    let opened = inbox.push(Header::new(abi::EVENT_OPEN, 1), &[bytemuck::bytes_of(&peer)]);
     ensure!(opened.and(inbox.push(Header::new(abi::EVENT_DATA, 1), &[b"hi"])).is_ok());
     let mut answered = Answered(false);
     loop {

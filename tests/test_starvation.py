@@ -7,6 +7,7 @@ import resource
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -200,8 +201,23 @@ def test_one_tenant_s_sandboxes_leave_descriptors_for_another_s_clients(serve, c
 
 
 @under(*REUSED)
+def test_idle_sandboxes_give_their_descriptors_to_a_burst_of_connections(serve, chain, isolation):
+    # Clients' sockets stop at 600, and each instance would keep its sandbox for a second.
+    path = chain("tcp", "echo", listen="tcp/7000", pool={"warm": 4})
+    host = serve(path, isolation=isolation, workers=1, prefix=["prlimit", "--nofile=1024"])
+    with ExitStack() as crowd:
+        for _ in range(480):
+            sock = crowd.enter_context(host.connect(7000))
+            assert echoes(sock)
+            assert echoes(sock)
+            time.sleep(0.001)
+        assert row(host)["instances"] == 480
+
+
+@under(*REUSED)
 def test_more_connections_than_descriptors_end_nothing(serve, chain, isolation):
-    path = chain("tcp", "echo", listen="tcp/7000")
+    # No sandbox is ever destroyed, which would free a descriptor below the lowered limit.
+    path = chain("tcp", "echo", listen="tcp/7000", pool={"warm": 8, "max": 8})
     host = serve(path, isolation=isolation, workers=2, prefix=FEW_DESCRIPTORS)
     assert echoes(first := host.connect(7000))
     with ExitStack() as crowd:

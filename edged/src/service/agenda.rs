@@ -63,6 +63,8 @@ pub struct Agenda {
     pub(super) room: usize,
     /// The worst that a service met in this round.
     pub pressure: Pressure,
+    /// Until then, sandboxes that no client is using give their descriptors up.
+    pub(super) descriptors_short_until_ns: u64,
     /// When a guest was last preempted.
     pub preempted_ns: Option<u64>,
     /// A microVM was given work in this round, and may need this core.
@@ -95,6 +97,7 @@ impl Agenda {
             challenges: Vec::with_capacity(MAX_ANSWERS),
             room,
             pressure: Pressure::None,
+            descriptors_short_until_ns: 0,
             preempted_ns: None,
             make_way: false,
             has_unread_events: false,

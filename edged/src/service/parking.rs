@@ -22,6 +22,8 @@ pub const AT_LEISURE: Patience = [1_000_000_000; 2];
 /// After this, parking it is better than making a sandbox. A short time for established clients would
 /// trap a crowd of them: waking slows them down until they look idle.
 pub const STALE: Patience = [5_000_000, AT_LEISURE[1]];
+/// While descriptors are short. Slowing established clients is then better than refusing new ones.
+pub const AT_ONCE: Patience = [STALE[0]; 2];
 
 /// Where an instance is while it is not in the scheduler. Each list has the oldest first.
 #[derive(Clone, Copy, PartialEq, EnumCount)]

@@ -8,6 +8,8 @@ use switch::{Connection, Dropped};
 
 /// Sockets to clients and backends, on one worker.
 pub(super) const MAX_STREAMS: usize = 35_000;
+/// For how long descriptors count as short after a connection got one of the last.
+const SHORTAGE_NS: u64 = 250_000_000;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Peer {
@@ -43,17 +45,20 @@ impl SocketLimits {
     }
 }
 
-/// Turns a new connection away before an instance is started for it.
+/// Turns a new connection away before an instance is started for it. One that has a descriptor in
+/// the last eighth of the range makes idle sandboxes give theirs up.
 pub(super) fn check_connection(
     tenant: &Tenant,
     connection: &Connection,
-    agenda: &Agenda,
+    agenda: &mut Agenda,
 ) -> Result<(), Dropped> {
     tenant.check_connection()?;
     let limits = SocketLimits::of(tenant, Peer::Client);
-    if connection.as_raw_fd() as usize >= limits.descriptor
-        || agenda.streams.len() >= limits.streams
-    {
+    let descriptor = connection.as_raw_fd() as usize;
+    if descriptor >= limits.descriptor - limits.descriptor / 8 {
+        agenda.descriptors_short_until_ns = agenda.now_ns + SHORTAGE_NS;
+    }
+    if descriptor >= limits.descriptor || agenda.streams.len() >= limits.streams {
         return Err(Dropped::MaxConnections);
     }
     Ok(())

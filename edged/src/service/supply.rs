@@ -1,7 +1,7 @@
 //! What no client is waiting for: keeping spare sandboxes, and keeping within the memory budgets.
 
 use super::backlog::Queue;
-use super::parking::{AT_LEISURE, Patience, Rest, STALE};
+use super::parking::{AT_LEISURE, AT_ONCE, Patience, Rest, STALE};
 use super::{Agenda, Handle, Service};
 use crate::budget::{Pressure, Usage};
 use crate::counters::Count;
@@ -37,7 +37,14 @@ impl Service {
         agenda.pressure = agenda.pressure.max(pressure);
         let is_short = pressure >= Pressure::Tight
             || self.pool.spare() < self.spares_wanted().min(STARTS_IN_ROUND);
-        let patience = if is_short { STALE } else { AT_LEISURE };
+        let patience = if agenda.now_ns < agenda.descriptors_short_until_ns {
+            self.shed_extra_spares();
+            AT_ONCE
+        } else if is_short {
+            STALE
+        } else {
+            AT_LEISURE
+        };
         if self.idle_until_ns(patience) <= agenda.now_ns {
             self.park_one(patience, agenda);
         }
@@ -84,6 +91,14 @@ impl Service {
     pub(super) fn warm_now(&self) -> usize {
         let newcomers = self.chain.max_instances().saturating_sub(self.chain.live.load(Relaxed));
         if self.standing.is_draining { 0 } else { self.warm.min(newcomers + self.resting.parked) }
+    }
+
+    /// Destroys the spares beyond the warm ones now, where they would otherwise linger.
+    fn shed_extra_spares(&mut self) {
+        let extra = self.pool.ready().saturating_sub(self.warm + self.waiting);
+        if extra > 0 {
+            self.pool.shed(extra);
+        }
     }
 
     /// Returns when it wants to be called again.

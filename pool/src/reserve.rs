@@ -12,7 +12,7 @@ use nix::errno::Errno;
 use nix::sys::eventfd::EventFd;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Mutex, PoisonError};
 
 /// The most descriptors that one sandbox holds.
@@ -65,8 +65,9 @@ pub(crate) fn check_room_for_sandbox() -> io::Result<()> {
     if getrlimit(Resource::RLIMIT_AS)?.0 != RLIM_INFINITY {
         check_address_space(0)?;
     }
-    let trials = (0..DESCRIPTORS_IN_SANDBOX).map(|_| EventFd::new());
-    let trials = trials.collect::<Result<Vec<_>, _>>()?;
+    let first = EventFd::new()?;
+    let trials = (1..DESCRIPTORS_IN_SANDBOX).map(|_| first.as_fd().try_clone_to_owned());
+    let trials = trials.collect::<io::Result<Vec<_>>>()?;
     let ceiling = sandbox_ceiling(descriptor_limit());
     if trials.iter().any(|trial| trial.as_raw_fd() as usize >= ceiling) {
         return Err(Errno::EMFILE.into());

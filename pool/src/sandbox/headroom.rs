@@ -5,8 +5,10 @@
 
 use nix::fcntl::{OFlag, open};
 use nix::sys::stat::Mode;
+use std::os::unix::fs::FileExt;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::{fs, io};
+use std::{fs::File, io};
 
 /// Left for the daemon's heap, threads and tables; or half of `vm.max_map_count`, if that is less.
 const SPARE_MAPPINGS: usize = 4096;
@@ -39,12 +41,22 @@ impl Drop for Mappings {
 }
 
 fn max_map_count() -> io::Result<usize> {
-    match fs::read_to_string("/proc/sys/vm/max_map_count") {
-        Ok(text) => text.trim().parse().map_err(io::Error::other),
-        // systemd's `ProcSubset=pid` hides the file.
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(LINUX_MAX_MAP_COUNT),
-        Err(error) => Err(error),
-    }
+    // It stays open, since opening it costs a few percent of making a sandbox.
+    static FILE: OnceLock<File> = OnceLock::new();
+    let file = match FILE.get() {
+        Some(file) => file,
+        None => match File::open("/proc/sys/vm/max_map_count") {
+            Ok(file) => FILE.get_or_init(|| file),
+            // systemd's `ProcSubset=pid` hides the file.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                return Ok(LINUX_MAX_MAP_COUNT);
+            }
+            Err(error) => return Err(error),
+        },
+    };
+    let mut text = [0; 32];
+    let len = file.read_at(&mut text, 0)?;
+    String::from_utf8_lossy(&text[..len]).trim().parse().map_err(io::Error::other)
 }
 
 /// Has the kernel kill the calling process ahead of the daemon when memory runs out. The daemon maps

@@ -111,13 +111,15 @@ def _first_reply(rig: Rig, host: Serving, number: int, is_new: bool) -> float:
     word, port = f"word{number}", 7001 + number if is_new else 7000
     path = _version(rig, word, f"new{number}" if is_new else "bench", port, idle_timeout="50ms")
     host.timed("build", path)
+    # A host tries a new port by binding it for a moment, and a datagram that comes then is lost.
+    not_yet = (ConnectionRefusedError, TimeoutError) if is_new else ()
     start = time.monotonic()
     with host.start("deploy", path, "--watch", "0"):
         for source in range(60_000):
-            with socket.socket(type=socket.SOCK_DGRAM) as sock, suppress(ConnectionRefusedError):
+            with socket.socket(type=socket.SOCK_DGRAM) as sock, suppress(*not_yet):
                 sock.bind((f"127.3.{source >> 8}.{source & 255 or 1}", 0))
                 sock.connect((ADDRESS, port))
-                sock.settimeout(5)
+                sock.settimeout(0.1 if is_new else 5)
                 sock.send(b"")
                 if sock.recv(100).split()[0] == word.encode():
                     return 1000 * (time.monotonic() - start)

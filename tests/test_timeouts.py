@@ -207,6 +207,8 @@ def test_a_handler_may_take_its_time(edge, group):
 def test_a_response_must_be_taken(edge, secured, large_site, front):
     host = edge(*front, stage("http", "send"), large_site)
     stalled, lingering, steady = ((secured if front else lambda it: it)(host.dial()) for _ in "abc")
+    # A buffer that grew could hold more than `steady` reads in LIMIT, and its close would be late.
+    steady.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 128 << 10)
     stalled.sendall(GET.replace(b"/", b"/large", 1))
     lingering.sendall(b"GET / HTTP/1.0\r\n\r\n")
     steady.sendall(b"GET /large HTTP/1.0\r\n\r\n")

@@ -233,7 +233,8 @@ def test_handshakes_in_one_reused_sandbox_share_no_random(serve, chain):
     host, randoms = serve(path, isolation="process", workers=1), set()
     for _ in range(5):
         said = tool("openssl", "s_client", "-connect", f"{host.address}:7000", "-trace")
-        randoms.add(said.split("ServerHello")[1].split("random_bytes")[1].split()[1])
+        # A HelloRetryRequest may come first. It is a ServerHello too, whose random is fixed.
+        randoms.add(said.split("ServerHello")[-1].split("random_bytes")[1].split()[1])
         eventually(lambda: row(host)["instances"] == 0)
     assert (len(randoms), row(host)["created"]) == (5, 1)
 

@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+from edgectl._internal import syscalls
 from edgectl._internal.errors import Mistake
 
 
@@ -36,7 +37,7 @@ def ask(*arguments: str | Path) -> Any:
 
 def descriptor(value: object) -> int:
     """A file of JSON in memory, for `edged` to inherit."""
-    made = os.memfd_create("edgectl", 0)
+    made = syscalls.memfd_create("edgectl", inheritable=True)
     os.pwrite(made, json.dumps(value).encode(), 0)
     return made
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import aiohttp
 
-from edgectl._internal import daemon
+from edgectl._internal import daemon, syscalls
 from edgectl._internal.agent.problems import Problem, Unavailable
 
 _READ_SECONDS = 20  # under the 30 after which a command gives up
@@ -49,7 +49,7 @@ class Engine:
 
     async def watch(self) -> None:
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(descriptor := os.pidfd_open(self.process.pid), ended.set)
+        loop.add_reader(descriptor := syscalls.pidfd_open(self.process.pid), ended.set)
         try:
             await ended.wait()
         finally:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import click
 
-from edgectl._internal import places
+from edgectl._internal import places, syscalls
 from edgectl._internal.boards import config
 from edgectl._internal.boards.board import Board
 from edgectl._internal.boards.bridge import Bridge
@@ -85,7 +85,8 @@ def serve(chain: Chain, board: Board, firmware: Firmware, bind: str, tap: str | 
             raise Mistake("ping needs a link of its own", fix="Add --interface and a tap device.")
         for port in [] if tap else ports:
             stack.enter_context(bridge.listen(bind, port))
-        stack.callback(os.close, flash := os.memfd_create("firmware"))  # it may hold secrets
+        flash = syscalls.memfd_create("firmware")  # it may hold secrets
+        stack.callback(os.close, flash)
         os.pwrite(flash, firmware.content, 0)
         qemu = subprocess.Popen(
             _command(board, flash, far.fileno(), tap),

@@ -1,0 +1,23 @@
+"""System calls that `os` lacks in a Python built for an old C library, such as conda-forge's."""
+
+import ctypes
+import os
+
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC = 1
+_SYS_PIDFD_OPEN = 434  # on x86-64 and on Arm; glibc has a function for it only from 2.36
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+    return result
+
+
+def memfd_create(name: str, *, inheritable: bool = False) -> int:
+    return _checked(_LIBC.memfd_create(name.encode(), 0 if inheritable else _MFD_CLOEXEC))
+
+
+def pidfd_open(pid: int) -> int:
+    return _checked(_LIBC.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))

@@ -49,7 +49,8 @@ def test_it_counts_on_a_real_unikraft_kernel(tmp_path):
             guest = Client(sock, timeout=60)
             eventually(answers, timeout=240)
             guest.request(datagram("LAST", slot("INIT", body=struct.pack("<II", 4096, 1))))
-            opening = slot("START", body=bytes(32)), slot("OPEN", 7, bytes(ABI["PEER_SIZE"]))
+            peer = bytes([4, socket.IPPROTO_UDP]).rjust(ABI["PEER_SIZE"], b"\0")
+            opening = slot("START", body=bytes(32)), slot("OPEN", 7, peer)
             guest.send(datagram("LAST", *opening, slot("DATA", 7), slot("DATA", 7)))
             slots = b""
             while len(slots) < 2 * ABI["SLOT"]:  # the guest reports after each message

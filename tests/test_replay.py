@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import socket
 import struct
 import subprocess
@@ -50,7 +51,19 @@ def tcp_data(frames):
 
 def has_right_checksums(path):
     shown = tool("tcpdump", "-vvnr", "-", input=path.read_bytes())
-    return "(correct)" in shown and not any(word in shown for word in ("incorrect", "bad"))
+    # Whole words only: a checksum or a flow label such as 0xbad4 is no complaint.
+    return "(correct)" in shown and not re.search(r"\b(incorrect|bad)\b", shown)
+
+
+def test_the_checksum_check_tells_wrong_from_right(tmp_path):
+    def is_right(*packets):
+        return has_right_checksums(write_pcap(tmp_path / "a.pcap", packets, link_type=101))
+
+    packet = tcp(CLIENT, REMOTE, (1, 2), ACK)
+    labelled = patched(tcp(CLIENT6, REMOTE6, (1, 2), ACK), 2, b"\xba\xd4")
+    assert is_right(packet, labelled)
+    for checksum_at in (10, 36):  # IP's and TCP's
+        assert not is_right(packet, patched(packet, checksum_at, b"\x12\x34"))
 
 
 def has_both_fins(path):

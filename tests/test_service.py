@@ -283,6 +283,43 @@ def test_a_file_of_an_edition_may_give_options_but_not_types(tmp_path):
         compiler.read(path)
 
 
+EDITION, NEXT_EDITION = '/* edition = "none"; */ edition = "2023";', "edition = '2024';"
+OPTION_FILES = [
+    ('syntax = "proto2";', "message A { extensions 7, 9 [verification = UNVERIFIED]; }"),
+    (
+        EDITION,
+        'message A { int32 a = 1 [default = -5]; string b = 2 [json_name="c", default="]"]; }',
+    ),
+    (EDITION, "message A { int32 default = 1; reserved a, /* b; */ c; reserved 4, 6 to max; }"),
+    (EDITION, "enum E { ZERO = 0; reserved ONE; }"),
+    (EDITION, "message A { extensions 9 [verification = UNVERIFIED]; } extend A { bool a = 9; }"),
+    (EDITION, "message A { int32 a = 1 [features.field_presence = LEGACY_REQUIRED]; }"),
+    (
+        EDITION,
+        'import "google/protobuf/cpp_features.proto"; option features.(pb.cpp).string_type=VIEW;',
+    ),
+    (NEXT_EDITION, 'import option "google/protobuf/java_features.proto";'),
+    (NEXT_EDITION, "export message A { local enum E { ZERO = 0; } E local = 1; }"),
+    (NEXT_EDITION, "enum E { zero = 0 [features.enforce_naming_style = STYLE_LEGACY]; }"),
+    (NEXT_EDITION, "service t { option features.enforce_naming_style = STYLE_LEGACY; }"),
+]
+
+
+@pytest.mark.parametrize(("start", "line"), OPTION_FILES)
+def test_what_protoc_takes_in_a_file_that_gives_options(tmp_path, start, line):
+    (tmp_path / "units.proto").write_text(f"""
+        {start}
+        import "google/protobuf/descriptor.proto";
+        {line}
+        extend google.protobuf.FieldOptions {{ repeated string unit = 60000; }}
+    """)
+    (path := tmp_path / "a.proto").write_text(
+        f'syntax = "proto3"; import "units.proto"; {RPC} message M {{ int32 a = 1 [(unit)="m"]; }}'
+    )
+    service = compiler.read(path)
+    assert service.encode(service.procedures["S.Do"], {"a": 3}) == b"\x08\x03"
+
+
 def test_a_chain_with_a_service_builds_the_same_anywhere(tmp_path):
     folder = shutil.copytree(ROOT / "chains", tmp_path / "-a é")
     path, proto = folder / "sensor.yaml", folder / "sensor.proto"

@@ -5,6 +5,8 @@
 //! if it has a place.
 
 mod dialect;
+mod edition;
+mod tokens;
 
 use protox::file::{File, FileResolver, GoogleFileResolver};
 use protox::prost::encoding;
@@ -45,6 +47,7 @@ impl FileResolver for Folders {
                 }
                 Ok(file)
             }
+            None if edition::FEATURE_FILES.contains(&name) => File::from_source(name, ""),
             None => GoogleFileResolver::new().open_file(name),
         }
     }

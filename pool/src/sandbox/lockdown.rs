@@ -47,7 +47,11 @@ const fn verdict(k: u32) -> sock_filter {
 }
 
 /// Installed first, to make the listener. The stricter of two filters wins.
-pub const NOTIFY_FILTER: [sock_filter; 4] = [
+pub const NOTIFY_FILTER: [sock_filter; 5] = [
+    // This value is not used. Linux emulates each new filter for every system call, to cache the
+    // calls that are always allowed. A load of anything but the number or the architecture ends
+    // that at once, and leaves nothing to try for the next filter either.
+    load(offset_of!(libc::seccomp_data, instruction_pointer)),
     load(offset_of!(libc::seccomp_data, nr)),
     unless_equal(YIELD, 1),
     verdict(libc::SECCOMP_RET_USER_NOTIF),

@@ -9,11 +9,11 @@
 
 use memmap2::{MmapMut, MmapOptions};
 use nix::errno::Errno;
-use nix::sys::eventfd::EventFd;
+use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 /// The most descriptors that one sandbox holds.
 const DESCRIPTORS_IN_SANDBOX: usize = 4;
@@ -65,8 +65,15 @@ pub(crate) fn check_room_for_sandbox() -> io::Result<()> {
     if getrlimit(Resource::RLIMIT_AS)?.0 != RLIM_INFINITY {
         check_address_space(0)?;
     }
-    let first = EventFd::new()?;
-    let trials = (1..DESCRIPTORS_IN_SANDBOX).map(|_| first.as_fd().try_clone_to_owned());
+    // Copying a descriptor is cheaper than opening a file.
+    static ORIGINAL: OnceLock<EventFd> = OnceLock::new();
+    let original = match ORIGINAL.get() {
+        Some(original) => original,
+        None => {
+            EventFd::from_flags(EfdFlags::EFD_CLOEXEC).map(|new| ORIGINAL.get_or_init(|| new))?
+        }
+    };
+    let trials = (0..DESCRIPTORS_IN_SANDBOX).map(|_| original.as_fd().try_clone_to_owned());
     let trials = trials.collect::<io::Result<Vec<_>>>()?;
     let ceiling = sandbox_ceiling(descriptor_limit());
     if trials.iter().any(|trial| trial.as_raw_fd() as usize >= ceiling) {

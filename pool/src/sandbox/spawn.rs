@@ -41,6 +41,8 @@ impl Drop for Child {
 /// Low descriptors, claimed by the first sandbox, through which each child gets its program and its
 /// memory. A child's own table then needs no room for the daemon's thousands.
 static HATCH: Mutex<Option<[OwnedFd; 2]>> = Mutex::new(None);
+/// The stack on which each child runs until it executes the loader.
+static CHILD_STACK: Mutex<[u8; 64 << 10]> = Mutex::new([0; 64 << 10]);
 
 pub fn spawn(program: &File, memory: &File, cpu: Option<usize>) -> Result<Child, Error> {
     let mut hatch = HATCH.lock().unwrap_or_else(PoisonError::into_inner);
@@ -62,10 +64,10 @@ pub fn spawn(program: &File, memory: &File, cpu: Option<usize>) -> Result<Child,
         1
     });
     let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK | CloneFlags::CLONE_FILES;
-    let mut stack = vec![0; 64 << 10];
+    let mut stack = CHILD_STACK.lock().unwrap_or_else(PoisonError::into_inner);
     // SAFETY: this thread is suspended until the child has executed or ended, and the child only
     // makes system calls.
-    let pid = unsafe { sched::clone(child, &mut stack, flags, Some(libc::SIGCHLD)) };
+    let pid = unsafe { sched::clone(child, &mut *stack, flags, Some(libc::SIGCHLD)) };
     let _ = unistd::dup3(program, low_memory, OFlag::O_CLOEXEC); // lets go of the memory
     let pid = pid.step("start a process")?;
 

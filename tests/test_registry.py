@@ -14,6 +14,7 @@ import ssl
 import threading
 import time
 from contextlib import ExitStack, closing
+from unittest import mock
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
@@ -21,7 +22,7 @@ from hosts import certificate, etcd, loopback, registry
 from support import TIMEOUT, eventually, need, tool
 
 from edgectl._internal import oci
-from edgectl._internal.agent import settings
+from edgectl._internal.agent import outside, settings
 from edgectl._internal.agent.problems import Unavailable
 from edgectl._internal.agent.registry import Registry
 from edgectl._internal.agent.registry_client import challenges, explanation, retry_after
@@ -99,6 +100,11 @@ class World(ExitStack):
 
     def round_trip(self, url, between=lambda: None, **more):
         own = {"url": f"{url}/edge/bundles", "user": "edge", "password_file": str(self.password)}
+        sockets, make_socket = [], outside._probed
+
+        def make_and_keep_socket(address):
+            sockets.append(make_socket(address))
+            return sockets[-1]
 
         async def work():
             client = Registry(settings.Registry.model_validate(own | more))
@@ -108,8 +114,13 @@ class World(ExitStack):
                 assert await client.pull(self.digest) == self.bundle.read_bytes()
             finally:
                 await client.close()
+                # A TLS socket stays open until the server ends it too, and needs the loop for that.
+                async with asyncio.timeout(TIMEOUT):
+                    while any(it.fileno() != -1 for it in sockets):
+                        await asyncio.sleep(0.005)
 
-        asyncio.run(work())
+        with mock.patch.object(outside, "_probed", make_and_keep_socket):
+            asyncio.run(work())
 
 
 @pytest.fixture

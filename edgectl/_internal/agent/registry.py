@@ -44,9 +44,13 @@ class Registry:
     def __init__(self, registry: settings.Registry) -> None:
         url = URL(registry.url)
         self._settings, self._base = registry, url.origin() / "v2" / url.path[1:]
-        self._sessions = Sessions(
-            outside.session(registry.ca, registry.cert, registry.key), outside.session(registry.ca)
-        )
+        anonymous = outside.session(registry.ca)
+        # A session is slow to make, since it loads the system's certificates.
+        if registry.cert:
+            identified = outside.session(registry.ca, registry.cert, registry.key)
+        else:
+            identified = anonymous
+        self._sessions = Sessions(identified, anonymous)
 
     async def close(self) -> None:
         await self._sessions.identified.close()

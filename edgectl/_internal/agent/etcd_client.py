@@ -6,7 +6,6 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator
-from contextlib import suppress
 from typing import Any
 
 import aiohttp
@@ -44,9 +43,10 @@ def _unavailable(causes: dict[str, str]) -> Unavailable:
 
 def _result(response: aiohttp.ClientResponse, body: bytes) -> Any:
     """Raises ValueError with etcd's own words, which are not always JSON."""
-    answer = None
-    with suppress(ValueError):
+    try:
         answer = json.loads(body)
+    except ValueError:
+        answer = None
     if isinstance(answer, dict):
         if refusal := answer.get("error") or answer.get("message"):
             details = refusal if isinstance(refusal, dict) else answer

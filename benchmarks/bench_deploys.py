@@ -153,7 +153,9 @@ def _fill(rig: Rig, host: Serving, count: int) -> None:
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(put, range(count - 1)))
     host.timed("deploy", _version(rig, "first"), "--watch", "0")
-    assert sum(it["state"] == "live" for it in host.api.get("/v1/chains")) == count
+    chains = host.api.get("/v1/chains")
+    assert [it for it in chains if it["state"] != "live"] == []
+    assert len(chains) == count
 
 
 def bench_many_chains(rig: Rig, results: Results) -> None:

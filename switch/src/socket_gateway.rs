@@ -11,12 +11,17 @@ use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, SockAddr, Socket, Type};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::{fs::File, io};
+use std::time::Duration;
+use std::{fs::File, io, thread};
 
 /// The kernel cuts this down to what its settings allow.
 pub(crate) const SOCKET_BUFFER: usize = 4 << 20;
 
 pub const MAX_LISTENERS: usize = 1 << 16;
+
+/// A port that is in use is tried so many more times, with this pause before each.
+const BIND_RETRIES: usize = 50;
+const BIND_PAUSE: Duration = Duration::from_millis(5);
 
 pub struct Listener {
     socket: Socket,
@@ -64,18 +69,31 @@ fn bind_udp(address: SocketAddr, shared: bool) -> io::Result<Socket> {
     Ok(socket)
 }
 
+/// A process that is being started has copies of the daemon's descriptors for a moment. So a socket
+/// that the daemon has just closed may still hold its port.
+fn bind_with_retries(protocol: u8, address: SocketAddr, shared: bool) -> io::Result<Socket> {
+    let bind = if protocol == TCP { bind_tcp } else { bind_udp };
+    for _ in 0..BIND_RETRIES {
+        match bind(address, shared) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => thread::sleep(BIND_PAUSE),
+            result => return result,
+        }
+    }
+    bind(address, shared)
+}
+
 impl Listener {
-    /// One for each worker, all on the same address.
+    /// One for each worker, all on the same address. It may block, so a worker must not call it.
     pub fn bind(claim: Claim, chain: u32, workers: usize) -> io::Result<Vec<Self>> {
         let (address, protocol) = (SocketAddr::new(claim.address, claim.port), claim.protocol);
-        let bind = if protocol == TCP { bind_tcp } else { bind_udp };
+        let bind = |shared| bind_with_retries(protocol, address, shared);
         // Shared sockets would quietly join those of another host of the same user.
-        drop(bind(address, false)?);
-        let one = |_| Ok(Self { socket: bind(address, workers > 1)?, address, protocol, chain });
+        drop(bind(false)?);
+        let one = |_| Ok(Self { socket: bind(workers > 1)?, address, protocol, chain });
         (0..workers).map(one).collect()
     }
 
-    /// Frees the port at once, even if a sandbox that is being made has a copy of the descriptor.
+    /// Stops listening at once, even if a sandbox that is being made has a copy of the descriptor.
     pub fn close(self) {
         let _ = self.socket.shutdown(Shutdown::Both);
     }

@@ -15,11 +15,12 @@ from pathlib import Path
 import bench_web
 from rig import EDGECTL, ROOT, Rig
 
-from edgectl._internal import bundle, chain, places
-from edgectl._internal.api import Api
+from edgectl._internal import places
 from edgectl._internal.bench.generator import Load
 from edgectl._internal.bench.results import Results
+from edgectl._internal.build import bundle, chain
 from edgectl._internal.cli.deploy import form
+from edgectl._internal.client.api import Api
 from edgectl.testing import Measurement
 
 ADDRESS = "127.200.0.1"

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from rig import EDGECTL, HERE, ROOT, Rig, output
 
-from edgectl._internal import toolchain
 from edgectl._internal.bench.results import Results
+from edgectl._internal.build import toolchain
+from edgectl._internal.build.stages import caplets
+from edgectl._internal.build.targets import NATIVE
 from edgectl._internal.caplets import channel, constraints
 from edgectl._internal.caplets.token import Kind, Token
 from edgectl._internal.places import LIBS
-from edgectl._internal.stages import caplets
-from edgectl._internal.targets import NATIVE
 from edgectl.testing import Host, Measurement
 
 KEY = "0123456789abcdef0123456789abcdef"

@@ -14,14 +14,15 @@ import pytest
 from rig import Rig, output
 
 from edgectl._internal.agent import host as agent
-from edgectl._internal.agent import settings, views
-from edgectl._internal.agent.changes import Change
-from edgectl._internal.agent.database import Database
-from edgectl._internal.agent.engine import Engine
-from edgectl._internal.agent.planner import Pool
-from edgectl._internal.agent.records import Needs
-from edgectl._internal.agent.tokens import LOCAL
-from edgectl._internal.agent.vault import Vault, own_key
+from edgectl._internal.agent import settings
+from edgectl._internal.agent.api import views
+from edgectl._internal.agent.api.changes import Change
+from edgectl._internal.agent.api.tokens import LOCAL
+from edgectl._internal.agent.daemon_client import Engine
+from edgectl._internal.agent.rollout.planner import Pool
+from edgectl._internal.agent.store.database import Database
+from edgectl._internal.agent.store.records import Needs
+from edgectl._internal.agent.store.vault import Vault, own_key
 from edgectl._internal.bench.results import Results
 from edgectl.testing import Measurement
 

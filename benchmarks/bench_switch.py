@@ -5,8 +5,8 @@ import json
 from bench_middlebox import FIREWALL, middlebox, of_each_length
 from rig import NATIVE, Rig, output, publish
 
-from edgectl._internal import plugins
 from edgectl._internal.bench.results import Results
+from edgectl._internal.plugins import compiler as plugins
 from edgectl.testing import Measurement
 
 _FRAMES = Measurement("frames", "/s", [])

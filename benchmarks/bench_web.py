@@ -13,9 +13,9 @@ from rig import HERE, ROOT, Rig, Server
 
 from edgectl._internal.bench.results import Results
 from edgectl._internal.bench.traffic import Traffic
-from edgectl._internal.chain import load
-from edgectl._internal.stages import infer
-from edgectl._internal.targets import NATIVE
+from edgectl._internal.build.chain import load
+from edgectl._internal.build.stages import infer
+from edgectl._internal.build.targets import NATIVE
 from edgectl.testing import Host, Measurement
 
 SITE = ROOT / "chains/site"

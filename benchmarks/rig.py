@@ -16,12 +16,12 @@ from ipaddress import IPv4Network
 from pathlib import Path
 from typing import Any, TypeVar
 
-from edgectl._internal import bundle
 from edgectl._internal.bench.generator import Generator, Outcome
 from edgectl._internal.bench.measurement import Measurement
 from edgectl._internal.bench.results import Results
 from edgectl._internal.bench.traffic import Traffic
-from edgectl._internal.chain import load
+from edgectl._internal.build import bundle
+from edgectl._internal.build.chain import load
 from edgectl.testing import Host
 
 HERE = Path(__file__).resolve().parent

@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from edgectl._internal import chain, plugins, toolchain
 from edgectl._internal.boards import board, firmware
+from edgectl._internal.build import chain, toolchain
+from edgectl._internal.build.proto import c_code, compiler
+from edgectl._internal.build.stages import tcp
+from edgectl._internal.build.targets import AARCH64, X86_64, Target
 from edgectl._internal.places import LIBS, MCU_PORT
-from edgectl._internal.proto import c_code, compiler
-from edgectl._internal.stages import tcp
-from edgectl._internal.targets import AARCH64, X86_64, Target
+from edgectl._internal.plugins import compiler as plugins
 
 ROOT = Path(__file__).resolve().parent.parent
 WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Wstrict-prototypes", "-Wundef", "-Werror"]

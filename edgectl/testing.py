@@ -20,7 +20,7 @@ import pytest
 from edgectl._internal.bench.measurement import Measurement
 from edgectl._internal.bench.plugin import Bench, bench
 from edgectl._internal.bench.subject import Subject
-from edgectl._internal.hosted import Client, Host, HostError
+from edgectl._internal.client.temporary_host import Client, Host, HostError
 
 __all__ = ["Bench", "Client", "Host", "HostError", "Measurement", "Subject", "bench", "serve"]
 

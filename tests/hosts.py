@@ -21,9 +21,10 @@ from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
 from support import TIMEOUT, eventually, need, tool
 
-from edgectl._internal import bundle, chain, places, platforms
-from edgectl._internal.api import Api
+from edgectl._internal import places
+from edgectl._internal.build import bundle, chain, platforms
 from edgectl._internal.cli import main
+from edgectl._internal.client.api import Api
 from edgectl._internal.errors import Mistake
 from edgectl.testing import Client
 

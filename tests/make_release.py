@@ -22,7 +22,7 @@ from devices import Relay, Sensor
 from hosts import Node, cli, etcd, loopback, registry
 from support import ROOT, STAGES, eventually, tool
 
-from edgectl._internal import toolchain
+from edgectl._internal.build import toolchain
 from edgectl._internal.caplets import channel
 from edgectl._internal.caplets.token import Token
 from edgectl._internal.places import LIBS

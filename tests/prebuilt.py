@@ -11,8 +11,9 @@ import pytest
 from support import ON_ARM
 
 from edgectl import testing
-from edgectl._internal import bundle, chain, places
-from edgectl._internal.targets import AARCH64
+from edgectl._internal import places
+from edgectl._internal.build import bundle, chain
+from edgectl._internal.build.targets import AARCH64
 
 
 @pytest.fixture(autouse=True)

@@ -8,13 +8,15 @@ from unittest import mock
 import click
 
 from edgectl import testing
-from edgectl._internal import model, quotas, stages, toolchain
-from edgectl._internal.agent import routes, settings
+from edgectl._internal.agent import settings
+from edgectl._internal.agent.api import routes
 from edgectl._internal.bench import plugin
 from edgectl._internal.boards import board
+from edgectl._internal.build import stages, toolchain
+from edgectl._internal.build.targets import X86_64
 from edgectl._internal.cli import main
+from edgectl._internal.config import model, quotas
 from edgectl._internal.places import LIBS
-from edgectl._internal.targets import X86_64
 
 
 def _commands(words, command):

@@ -18,7 +18,7 @@ from hosts import certificate, health
 from support import TIMEOUT, eventually, is_alive, read
 
 from edgectl._internal.agent.line_writer import LineWriter
-from edgectl._internal.api import Api, Refused
+from edgectl._internal.client.api import Api, Refused
 
 API, HEALTH = 7443, 8080
 

@@ -17,10 +17,12 @@ from hosts import Traffic, certificate, cli
 from jsonschema import Draft202012Validator
 from support import ROOT, TIMEOUT, eventually, read, tool
 
-from edgectl._internal import bundle, oci
-from edgectl._internal.agent import allowance, call, door, routes
-from edgectl._internal.api import Api, Refused, Upload
+from edgectl._internal.agent.api import call, routes
+from edgectl._internal.agent.api import http_server as door
+from edgectl._internal.agent.api import tenant_limits as allowance
+from edgectl._internal.build import bundle, oci
 from edgectl._internal.cli.deploy import form
+from edgectl._internal.client.api import Api, Refused, Upload
 
 
 @pytest.fixture

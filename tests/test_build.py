@@ -14,8 +14,10 @@ import pytest
 from hosts import cli
 from support import ROOT
 
-from edgectl._internal import build, bundle, daemon, toolchain
-from edgectl._internal.chain import load
+from edgectl._internal import daemon
+from edgectl._internal.build import bundle, toolchain
+from edgectl._internal.build import images as build
+from edgectl._internal.build.chain import load
 from edgectl._internal.errors import Mistake
 
 SANDBOX = "x86_64-sandbox"

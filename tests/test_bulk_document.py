@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from edgectl._internal import bulk_document
-from edgectl._internal.document import Document, Limits
+from edgectl._internal.config import bulk_document
+from edgectl._internal.config.document import Document, Limits
 
 LIMITS = Limits(1 << 20, 60, "", "")
 FILES = [

@@ -13,10 +13,12 @@ from onnx import helper
 from support import ROOT, eventually
 from test_infer import INFER, save
 
-from edgectl._internal import build, bundle, daemon, oci, platforms, slices
-from edgectl._internal.chain import load
+from edgectl._internal import daemon
+from edgectl._internal.build import bundle, oci, platforms, slices
+from edgectl._internal.build import images as build
+from edgectl._internal.build.chain import load
+from edgectl._internal.build.targets import AARCH64, NATIVE, X86_64
 from edgectl._internal.errors import Mistake
-from edgectl._internal.targets import AARCH64, NATIVE, X86_64
 
 DATA = random.Random(1).randbytes(1 << 20)
 EMBEDS = """#include <fwp.h>

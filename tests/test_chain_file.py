@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from ruamel.yaml import YAML
 from support import ROOT
 
-from edgectl._internal import chain, model, units
-from edgectl._internal.document import Quoted
+from edgectl._internal.build import chain
+from edgectl._internal.config import model, units
+from edgectl._internal.config.document import Quoted
+from edgectl._internal.config.fields import c_literal
 from edgectl._internal.errors import Mistake
-from edgectl._internal.fields import c_literal
 
 HEAD = "name: a\nlisten: udp/7000\n"
 STAGES = "stages:\n  - use: udp\n  - source: a.c\n"

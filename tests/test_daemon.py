@@ -11,7 +11,7 @@ import pytest
 from hosts import bundled
 from support import eventually, need, row
 
-from edgectl._internal.api import Api, Refused
+from edgectl._internal.client.api import Api, Refused
 
 PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT = 17, 0x4206, 0x4207
 ALL_THREADS = 0x40000000

@@ -13,11 +13,13 @@ from devices import Relay, Sensor
 from hosts import certificate, cli
 from support import ROOT, eventually, need, tool
 
-from edgectl._internal.agent import courier, devices, journal
+from edgectl._internal.agent.api.handlers import devices
+from edgectl._internal.agent.devices import delivery_queue as courier
+from edgectl._internal.agent.devices import journal
+from edgectl._internal.agent.devices.allow_list import Address, read_range
 from edgectl._internal.agent.problems import Problem
-from edgectl._internal.agent.reach import Address, read_range
-from edgectl._internal.api import Refused
 from edgectl._internal.caplets.token import Kind, Token
+from edgectl._internal.client.api import Refused
 
 PROTO = ROOT / "chains/sensor.proto"
 ROUTE = "/v1/devices/default/one"

@@ -14,8 +14,8 @@ from hosts import ETCD_LOGIN_COMMANDS, certificate, etcd, loopback
 from support import TIMEOUT, eventually, tool
 
 from edgectl._internal.agent import settings
-from edgectl._internal.agent.etcd import EtcdStore
 from edgectl._internal.agent.problems import Unavailable
+from edgectl._internal.agent.store.etcd import EtcdStore
 
 LEASE = 8
 

@@ -13,13 +13,13 @@ from types import SimpleNamespace
 import pytest
 from support import ROOT, STAGES, need, repeats
 
+from edgectl._internal.build.proto import c_code, compiler
+from edgectl._internal.build.stages import static, tcp
+from edgectl._internal.build.targets import NATIVE
 from edgectl._internal.caplets import constraints
 from edgectl._internal.caplets.channel import Request
 from edgectl._internal.caplets.token import Kind, Part, Token
 from edgectl._internal.places import VENDOR, rust_library
-from edgectl._internal.proto import c_code, compiler
-from edgectl._internal.stages import static, tcp
-from edgectl._internal.targets import NATIVE
 
 LIBS = ROOT / "libs"
 FUZZ = ROOT / "tests/fuzz"

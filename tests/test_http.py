@@ -10,7 +10,7 @@ import time
 import pytest
 from support import ROOT, eventually, exchange, read, row, tool, under
 
-from edgectl._internal.chain import load
+from edgectl._internal.build.chain import load
 from edgectl._internal.errors import Mistake
 
 LARGE = random.Random(1).randbytes(3_000_000)

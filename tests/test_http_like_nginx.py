@@ -16,7 +16,7 @@ import nginx
 import pytest
 from support import need
 
-from edgectl._internal import media_types
+from edgectl._internal.build import media_types
 
 PAGE = b"0123456789"
 

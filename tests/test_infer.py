@@ -9,10 +9,11 @@ import pytest
 from onnx import helper, numpy_helper
 from support import ROOT, tool
 
-from edgectl._internal import bundle, inputs
-from edgectl._internal.chain import load
+from edgectl._internal import inputs
+from edgectl._internal.build import bundle
+from edgectl._internal.build.chain import load
+from edgectl._internal.build.stages import infer
 from edgectl._internal.errors import Mistake
-from edgectl._internal.stages import infer
 
 INFER = {"use": "infer", "with": {"model": "model.onnx"}}
 

@@ -16,7 +16,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from support import ROOT, tool
 
-from edgectl._internal import bundle, chain, places
+from edgectl._internal import places
+from edgectl._internal.build import bundle, chain
 from edgectl._internal.places import VENDOR
 
 # With which a program under Apache-2.0 may be linked. MPL-2.0 covers only a crate's own files.

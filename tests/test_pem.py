@@ -17,10 +17,10 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding
 from support import tool
 
-from edgectl._internal import expiry, pem
 from edgectl._internal.cli import check
+from edgectl._internal.credentials import expiry, pem
+from edgectl._internal.credentials.tls_secrets import TlsSecrets
 from edgectl._internal.errors import Mistake
-from edgectl._internal.tls_secrets import TlsSecrets
 from edgectl.testing import HostError
 
 EC = "-algorithm EC -pkeyopt ec_paramgen_curve:"

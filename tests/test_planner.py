@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from edgectl._internal.agent.planner import Pool, misfit
-from edgectl._internal.agent.records import seated
+from edgectl._internal.agent.rollout.planner import Pool, misfit
+from edgectl._internal.agent.store.records import seated
 
 NAME = "default/test"
 

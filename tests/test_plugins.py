@@ -12,9 +12,9 @@ import pytest
 from frames import CLIENT_MAC, frame, icmp, ip, udp
 from support import TIMEOUT, assert_silent, need, row, there_and_back
 
-from edgectl._internal import plugins
-from edgectl._internal.api import Api
+from edgectl._internal.client.api import Api
 from edgectl._internal.errors import Mistake
+from edgectl._internal.plugins import compiler as plugins
 
 A, B, C, REMOTE = "198.18.0.65", "198.18.0.66", "198.18.0.99", "198.18.0.200"
 OTHER_MAC = bytes.fromhex("020000000003")

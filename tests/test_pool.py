@@ -24,7 +24,7 @@ from hosts import ETCD_LOGIN_COMMANDS, Traffic, certificate, cli, etcd, loopback
 from links import Link
 from support import SERVICE, TIMEOUT, eventually, need, read, tool
 
-from edgectl._internal.api import Api
+from edgectl._internal.client.api import Api
 from edgectl.testing import Client
 
 ROUTER = "10.0.0.254"

@@ -5,7 +5,7 @@ import time
 import pytest
 from support import REUSED, SERVICE, assert_silent, children, eventually, row, under
 
-from edgectl._internal import quotas
+from edgectl._internal.config import quotas
 from edgectl._internal.errors import Mistake
 from edgectl.testing import HostError
 

@@ -21,11 +21,12 @@ import pytest
 from hosts import certificate, etcd, loopback, registry
 from support import TIMEOUT, eventually, need, tool
 
-from edgectl._internal import oci
-from edgectl._internal.agent import outside, settings
+from edgectl._internal.agent import http_client as outside
+from edgectl._internal.agent import settings
 from edgectl._internal.agent.problems import Unavailable
-from edgectl._internal.agent.registry import Registry
-from edgectl._internal.agent.registry_client import challenges, explanation, retry_after
+from edgectl._internal.agent.rollout.registry import Registry
+from edgectl._internal.agent.rollout.registry_client import challenges, explanation, retry_after
+from edgectl._internal.build import oci
 
 HANG_UP = "hang up"
 

@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ROOT, STAGES, need
 
-from edgectl._internal import bundle, chain
+from edgectl._internal.build import bundle, chain
+from edgectl._internal.build.proto import compiler
 from edgectl._internal.errors import Mistake
-from edgectl._internal.proto import compiler
 from edgectl._internal.proto.service import Failure, Service
 from edgectl.testing import Host
 

@@ -12,7 +12,7 @@ import frames
 import pytest
 from support import SERVICE, TIMEOUT, eventually, read, row, under
 
-from edgectl._internal.chain import load
+from edgectl._internal.build.chain import load
 from edgectl._internal.errors import Mistake
 
 LIMIT = 1.5  # seconds: long enough for a loaded machine to send a request in

@@ -12,13 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ROOT
 
+from edgectl._internal.build.stages import caplets
+from edgectl._internal.build.targets import NATIVE
 from edgectl._internal.caplets import constraints
 from edgectl._internal.caplets.channel import Request, Status, Type
 from edgectl._internal.caplets.token import Kind, Part, Token, device_id
 from edgectl._internal.errors import Mistake
 from edgectl._internal.places import LIBS
-from edgectl._internal.stages import caplets
-from edgectl._internal.targets import NATIVE
 
 KEY = b"a key that is long enough to be taken"
 NOW = 1_800_000_000

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from support import ROOT, eventually, need
 
-from edgectl._internal import build, chain
-from edgectl._internal.toolchain import ABI
+from edgectl._internal.build import chain
+from edgectl._internal.build import images as build
+from edgectl._internal.build.toolchain import ABI
 from edgectl.testing import Client
 
 

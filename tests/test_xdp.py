@@ -6,8 +6,8 @@ import socket
 import pytest
 from support import SERVICE, eventually, exchange, row, there_and_back, tool
 
-from edgectl._internal import bundle
-from edgectl._internal.chain import load
+from edgectl._internal.build import bundle
+from edgectl._internal.build.chain import load
 from edgectl.testing import HostError
 
 

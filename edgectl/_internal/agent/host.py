@@ -6,25 +6,26 @@ import platform
 from pathlib import Path
 from typing import Any
 
-from edgectl._internal import units
-from edgectl._internal.agent import outside, saved_steering, settings
-from edgectl._internal.agent.bundles import Bundles
-from edgectl._internal.agent.database import Database
-from edgectl._internal.agent.engine import Engine
-from edgectl._internal.agent.etcd import EtcdStore
-from edgectl._internal.agent.hub import Hub
-from edgectl._internal.agent.leader import Leader
+from edgectl._internal.agent import http_client, settings
+from edgectl._internal.agent.daemon_client import Engine
+from edgectl._internal.agent.devices.hub import Hub
 from edgectl._internal.agent.liveness import Liveness
-from edgectl._internal.agent.local import LocalStore
 from edgectl._internal.agent.logs import log, log_sparingly
 from edgectl._internal.agent.problems import Problem
-from edgectl._internal.agent.records import FORMAT, Member, Pool
-from edgectl._internal.agent.registry import Registry
-from edgectl._internal.agent.retagging import keep_tagged
-from edgectl._internal.agent.steward import Steward
-from edgectl._internal.agent.store import Key, Store
-from edgectl._internal.agent.vault import Vault
-from edgectl._internal.agent.versions import Versions
+from edgectl._internal.agent.rollout.bundles import Bundles
+from edgectl._internal.agent.rollout.leader import Leader
+from edgectl._internal.agent.rollout.reconciler import Steward
+from edgectl._internal.agent.rollout.registry import Registry
+from edgectl._internal.agent.rollout.retagging import keep_tagged
+from edgectl._internal.agent.rollout.versions import Versions
+from edgectl._internal.agent.store import saved_steering
+from edgectl._internal.agent.store.database import Database
+from edgectl._internal.agent.store.etcd import EtcdStore
+from edgectl._internal.agent.store.local import LocalStore
+from edgectl._internal.agent.store.records import FORMAT, Member, Pool
+from edgectl._internal.agent.store.state import Key, Store
+from edgectl._internal.agent.store.vault import Vault
+from edgectl._internal.config import units
 
 _TIDY_EVERY = 10
 
@@ -51,7 +52,7 @@ class Host:
         )
         self.versions = Versions(engine, database, self.bundles, vault)
         self.steward = Steward(self.store, self.versions, own.name)
-        self.peers = outside.session(own.api.ca if own.api else None)
+        self.peers = http_client.session(own.api.ca if own.api else None)
         self.liveness = Liveness(engine)
         self.hub: Hub | None = None
         self._member: Member

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from edgectl._internal.agent.engine import Engine
+from edgectl._internal.agent.daemon_client import Engine
 from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem
 

@@ -15,17 +15,18 @@ from pathlib import Path
 from typing import Any
 
 from edgectl._internal import daemon, places
-from edgectl._internal.agent import logs, outside, settings, web
-from edgectl._internal.agent.database import Database
-from edgectl._internal.agent.engine import Ended, Engine
+from edgectl._internal.agent import http_client, logs, settings
+from edgectl._internal.agent.api import application
+from edgectl._internal.agent.daemon_client import Ended, Engine
+from edgectl._internal.agent.devices.hub import Hub
 from edgectl._internal.agent.host import Host
-from edgectl._internal.agent.hub import Hub
 from edgectl._internal.agent.line_writer import LineWriter
 from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem
 from edgectl._internal.agent.shutdown import Shutdown
-from edgectl._internal.agent.store import UNREAD
-from edgectl._internal.agent.vault import Vault, own_key
+from edgectl._internal.agent.store.database import Database
+from edgectl._internal.agent.store.state import UNREAD
+from edgectl._internal.agent.store.vault import Vault, own_key
 from edgectl._internal.errors import Mistake
 
 _THREADS = 8
@@ -105,7 +106,7 @@ def _tell_ready(host: Host, output: LineWriter) -> None:
 async def _run(
     own: settings.Host,
     parts: tuple[Path, Database, Vault, Engine],
-    doors: web.Doors,
+    doors: application.Doors,
     isolations: list[str],
     shutdown: Shutdown,
 ) -> None:
@@ -118,7 +119,7 @@ async def _run(
         stack.push_async_callback(host.close)
         await host.start(isolations)
         host.hub = Hub(doors.hub, parts[0], host.vault) if doors.hub else None
-        await stack.enter_async_context(web.serving(host, doors))
+        await stack.enter_async_context(application.serving(host, doors))
         await host.ready()
         # So that a command which follows `ready` finds the pool, if that can be had.
         await host.store.until(lambda: host.store.problem != UNREAD, 2)
@@ -132,9 +133,9 @@ def check(own: settings.Host) -> None:
             Vault(own.secrets_key)
         services = [own.pool.etcd, own.pool.registry] if own.pool else []
         for it in filter(None, [own.api, *services]):
-            outside.tls(ssl.Purpose.SERVER_AUTH, it.ca, it.cert, it.key)
+            http_client.tls(ssl.Purpose.SERVER_AUTH, it.ca, it.cert, it.key)
         for service in services:
-            outside.password(service)
+            http_client.password(service)
     except Problem as problem:
         raise Mistake.of(str(problem), "") from None
 
@@ -143,11 +144,13 @@ def _serve(own: settings.Host, options: dict[str, Any]) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     runtime, folder = _private(places.runtime()), _private(places.state())
-    doors = web.Doors(
+    doors = application.Doors(
         _take_seat(runtime),
         own.health and _listen("health", own.health),
         _listen("api", own.api.listen) if own.api else None,
-        outside.tls(ssl.Purpose.CLIENT_AUTH, None, own.api.cert, own.api.key) if own.api else None,
+        http_client.tls(ssl.Purpose.CLIENT_AUTH, None, own.api.cert, own.api.key)
+        if own.api
+        else None,
         own.hub and _listen("hub", own.hub, socket.SOCK_DGRAM),
     )
     database = Database(folder)

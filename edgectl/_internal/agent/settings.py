@@ -8,10 +8,10 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
-from edgectl._internal import fields, units
-from edgectl._internal.document import Document, Limits
+from edgectl._internal.config import fields, units
+from edgectl._internal.config.document import Document, Limits
+from edgectl._internal.config.model import Section, validate
 from edgectl._internal.errors import shown
-from edgectl._internal.model import Section, validate
 
 MAX_LABELS = 32
 MAX_UPLOAD = 512 << 20

@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Self
 
 from edgectl._internal.agent import logs
-from edgectl._internal.agent.engine import Ended, Engine
+from edgectl._internal.agent.daemon_client import Ended, Engine
 from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from edgectl._internal import units
+from edgectl._internal.config import units
 
 PERCENTILES = (50, 90, 99, 99.9)
 

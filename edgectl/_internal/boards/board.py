@@ -7,7 +7,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from edgectl._internal import targets, units
+from edgectl._internal.build import targets
+from edgectl._internal.config import units
 from edgectl._internal.errors import Mistake, shown, suggest
 from edgectl._internal.places import MCU_PORT
 

@@ -3,11 +3,11 @@
 import ipaddress
 import socket
 
-from edgectl._internal import units
 from edgectl._internal.boards import frames
 from edgectl._internal.boards.board import Board
+from edgectl._internal.build.chain import Chain
 from edgectl._internal.caplets import channel, token
-from edgectl._internal.chain import Chain
+from edgectl._internal.config import units
 from edgectl._internal.errors import Mistake
 
 DEFAULT_ADDRESS = "198.18.0.10"

@@ -19,7 +19,7 @@ from edgectl._internal.boards import config
 from edgectl._internal.boards.board import Board
 from edgectl._internal.boards.bridge import Bridge
 from edgectl._internal.boards.firmware import Firmware
-from edgectl._internal.chain import Chain
+from edgectl._internal.build.chain import Chain
 from edgectl._internal.errors import Mistake, printable, shown
 
 QEMU = "qemu-system-arm"

@@ -13,17 +13,18 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from edgectl._internal import link_errors, linking, objects, toolchain, units
 from edgectl._internal.boards import config, mpu
 from edgectl._internal.boards.board import Board, Memory
 from edgectl._internal.boards.image import Image, link
+from edgectl._internal.build import link_errors, linking, objects, toolchain
+from edgectl._internal.build.chain import MAX_SETTINGS, Chain
+from edgectl._internal.build.objects import Objects
+from edgectl._internal.build.stages import Stage
+from edgectl._internal.build.toolchain import ABI, ToolError
 from edgectl._internal.caplets import keys
-from edgectl._internal.chain import MAX_SETTINGS, Chain
+from edgectl._internal.config import units
 from edgectl._internal.errors import Mistake
-from edgectl._internal.objects import Objects
 from edgectl._internal.places import LIBS, MCU_PORT
-from edgectl._internal.stages import Stage
-from edgectl._internal.toolchain import ABI, ToolError
 
 KERNEL_STACK = 1024
 DEFAULT_HEAP = "8KiB"

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgectl._internal import daemon, elf, linking, toolchain
+from edgectl._internal import daemon
+from edgectl._internal.build import elf, linking, toolchain
 
 Inputs = Callable[[Path], list[str | Path]]
 

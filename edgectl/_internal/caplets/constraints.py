@@ -6,8 +6,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from edgectl._internal import units
 from edgectl._internal.caplets.token import Item, Kind, word
+from edgectl._internal.config import units
 from edgectl._internal.errors import Mistake, shown
 
 MAX_PROGRAM = 512  # bytes
@@ -41,8 +41,9 @@ def identity(text: str) -> Item:
 
 
 def program(path: Path) -> Item:
-    from edgectl._internal import elf, plugins, toolchain  # slow to import
+    from edgectl._internal.build import elf, toolchain  # slow to import
     from edgectl._internal.places import LIBS
+    from edgectl._internal.plugins import compiler as plugins  # slow to import
 
     path.stat()
     flags = [*plugins.FLAGS, "-g0", "-Oz", f"-I{LIBS}/stages/caplets", "-fno-jump-tables"]

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from edgectl._internal import places
 from edgectl._internal.caplets.token import PREFIX
+from edgectl._internal.credentials.secrets import read as read_secret
 from edgectl._internal.errors import Mistake
-from edgectl._internal.secrets import read as read_secret
 
 MIN_SIZE, MAX_SIZE = 32, 256
 _SPACE = b" \t\r\n"

@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING
 
 import click
 
-from edgectl._internal import places, secrets, units
+from edgectl._internal import places
 from edgectl._internal.cli.shared import adding, is_bundle, print_json, print_table
+from edgectl._internal.config import units
+from edgectl._internal.credentials import secrets
 from edgectl._internal.errors import Mistake, printable
 
 if TYPE_CHECKING:
     from edgectl._internal.boards.board import Board
     from edgectl._internal.boards.firmware import Firmware
-    from edgectl._internal.chain import Chain
+    from edgectl._internal.build.chain import Chain
 
 options = adding(
     click.option("--board", metavar="NAME|FOLDER", help="For a microcontroller: mps2-an386."),
@@ -32,8 +34,8 @@ def refuse(why: str, given: Mapping[str, object]) -> None:
 
 
 def _firmware(path: Path, board: "Board", given: Sequence[str]) -> tuple["Chain", "Firmware"]:
-    from edgectl._internal import chain  # slow to import
     from edgectl._internal.boards import config, firmware
+    from edgectl._internal.build import chain  # slow to import
 
     if is_bundle(path):
         raise Mistake("a bundle has no firmware", where=str(path), fix="Give its chain.yaml.")

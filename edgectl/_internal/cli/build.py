@@ -3,7 +3,9 @@ from typing import Any
 
 import click
 
-from edgectl._internal import bundle, chain, daemon
+from edgectl._internal import daemon
+from edgectl._internal.build import bundle, chain
+from edgectl._internal.build.targets import NATIVE, Target
 from edgectl._internal.cli import boards, hosting
 from edgectl._internal.cli.inspect import describe
 from edgectl._internal.cli.shared import (
@@ -16,7 +18,6 @@ from edgectl._internal.cli.shared import (
     sanitize_option,
 )
 from edgectl._internal.errors import Mistake, printable
-from edgectl._internal.targets import NATIVE, Target
 
 
 @click.command("build")

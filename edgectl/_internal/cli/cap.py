@@ -9,11 +9,11 @@ from urllib.parse import urlsplit
 
 import click
 
-from edgectl._internal import units
 from edgectl._internal.caplets import channel, constraints, keys
 from edgectl._internal.caplets.token import MAX_TEXT, Item, Kind, Token, covers, word
 from edgectl._internal.cli import procedures
 from edgectl._internal.cli.shared import PATH, adding, json_option, parsed, print_json, print_table
+from edgectl._internal.config import units
 from edgectl._internal.errors import Mistake, printable, shown, suggest
 
 
@@ -44,7 +44,7 @@ def _check_offered(rights: list[Item], offered: list[str]) -> None:
 def _read_key(path: Path, rights: list[Item]) -> bytes:
     if not (path.is_dir() or path.suffix.lower() in (".yaml", ".yml")):
         return keys.read(path)
-    from edgectl._internal import chain  # slow to import
+    from edgectl._internal.build import chain  # slow to import
 
     loaded = chain.load(path)
     if loaded.service:

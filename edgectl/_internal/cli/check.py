@@ -2,15 +2,16 @@ from pathlib import Path
 
 import click
 
-from edgectl._internal import chain, secrets
+from edgectl._internal.build import chain
 from edgectl._internal.cli.inspect import files_of
 from edgectl._internal.cli.shared import PATH, json_option, not_a_bundle, print_json
+from edgectl._internal.credentials import secrets
 from edgectl._internal.errors import Mistake, printable
 
 
 def _check_tls(loaded: chain.Chain) -> dict[str, str]:
     """Checks the keys and certificates that are files, and returns the certificates by file."""
-    from edgectl._internal.tls_secrets import TlsSecrets  # slow to import
+    from edgectl._internal.credentials.tls_secrets import TlsSecrets  # slow to import
 
     stages, values = [it for it in loaded.stages if it.is_built_in("tls")], {}
     for name, file in (pair for stage in stages for pair in stage.secret_files.items()):
@@ -36,14 +37,14 @@ def command(path: Path, header: bool, as_json: bool) -> None:
 
     Example: edgectl check chains/counter.yaml
     """
-    from edgectl._internal import expiry  # slow to import
+    from edgectl._internal.credentials import expiry  # slow to import
 
     loaded = chain.load(not_a_bundle(path))
     groups = [[stage.name for stage in group] for group in loaded.groups]
     offered = {"capabilities": list(loaded.service.procedures)} if loaded.service else {}
     certificates = [] if header else expiry.report(_check_tls(loaded))
     if header:
-        from edgectl._internal.proto import c_code  # slow to import
+        from edgectl._internal.build.proto import c_code  # slow to import
 
         if not loaded.service:
             fix = "Give a `source` stage `service: FILE.proto`."

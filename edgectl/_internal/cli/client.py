@@ -4,8 +4,6 @@ from typing import Any
 
 import click
 
-from edgectl._internal import subscribers
-from edgectl._internal.api import Api
 from edgectl._internal.cli import target
 from edgectl._internal.cli.shared import (
     PATH,
@@ -15,7 +13,9 @@ from edgectl._internal.cli.shared import (
     print_json,
     print_table,
 )
-from edgectl._internal.document import Document, Value
+from edgectl._internal.client.api import Api
+from edgectl._internal.config import subscribers
+from edgectl._internal.config.document import Document, Value
 from edgectl._internal.errors import Mistake, shown
 
 _COVERS = {("ratelimit", "rate"): ("up", "down")}

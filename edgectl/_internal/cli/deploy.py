@@ -5,12 +5,14 @@ from typing import Any
 
 import click
 
-from edgectl._internal import daemon, secrets, units
-from edgectl._internal.api import Api, Upload
+from edgectl._internal import daemon
+from edgectl._internal.build.targets import Target
 from edgectl._internal.cli import rollout, target
 from edgectl._internal.cli.inspect import bundle_for
 from edgectl._internal.cli.shared import PATH, arch_option, full_name, pairs, parsed
-from edgectl._internal.targets import Target
+from edgectl._internal.client.api import Api, Upload
+from edgectl._internal.config import units
+from edgectl._internal.credentials import secrets
 
 
 def _replicas(word: str) -> int:
@@ -38,8 +40,8 @@ def form(request: dict[str, Any], bundle: bytes) -> Upload:
 def _warn_of_expiry(
     manifest: dict[str, Any], values: dict[str, str], files: dict[str, Path]
 ) -> None:
-    from edgectl._internal import expiry  # slow to import
-    from edgectl._internal.tls_secrets import TlsSecrets
+    from edgectl._internal.credentials import expiry  # slow to import
+    from edgectl._internal.credentials.tls_secrets import TlsSecrets
 
     expiry.warn(TlsSecrets.of(manifest, values, files).certificates())
 

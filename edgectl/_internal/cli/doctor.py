@@ -5,7 +5,8 @@ from typing import Any
 
 import click
 
-from edgectl._internal import daemon, toolchain
+from edgectl._internal import daemon
+from edgectl._internal.build import toolchain
 from edgectl._internal.cli import link_checks
 from edgectl._internal.cli.shared import json_option, print_json, print_table
 

@@ -3,10 +3,10 @@ from typing import Any
 
 import click
 
-from edgectl._internal import traffic
-from edgectl._internal.api import Api
 from edgectl._internal.cli import target
 from edgectl._internal.cli.shared import find_chain, json_option, print_json, print_table
+from edgectl._internal.client.api import Api
+from edgectl._internal.config import traffic
 from edgectl._internal.errors import Mistake
 
 _NAMES = {number: name for name, numbers in traffic.PROTOCOLS.items() for number in numbers}

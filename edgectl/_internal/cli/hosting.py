@@ -8,9 +8,10 @@ from typing import Any
 
 import click
 
-from edgectl._internal import daemon, places, secrets
+from edgectl._internal import daemon, places
 from edgectl._internal.cli.inspect import bundle_for
 from edgectl._internal.cli.shared import PATH, adding, find_chain, full_name, pairs
+from edgectl._internal.credentials import secrets
 from edgectl._internal.errors import shown, suggest
 
 map_option = click.option(
@@ -84,7 +85,9 @@ def place(
         raise click.UsageError("--uplink needs --interface, which is the clients' side.")
     xdp_filter = None
     if interface is not None:
-        from edgectl._internal import plugins  # slow to import, and not needed for sockets
+        from edgectl._internal.plugins import (
+            compiler as plugins,  # slow to import, and not needed for sockets
+        )
 
         xdp_filter = plugins.xdp_filter()
     return {
@@ -100,7 +103,8 @@ def place(
 def plugin_changes(
     word: str, maps: Sequence[str], chains: list[dict[str, Any]]
 ) -> list[dict[str, Any]]:
-    from edgectl._internal import plugin_maps, plugins  # slow to import, and seldom needed
+    from edgectl._internal.plugins import compiler as plugins
+    from edgectl._internal.plugins import maps as plugin_maps  # slow to import, and seldom needed
 
     files = pairs("--map", "NAME=FILE", maps)
     plugin = plugins.build(word, chains)
@@ -109,7 +113,7 @@ def plugin_changes(
 
 
 def _quotas(path: Path, chains: list[dict[str, Any]]) -> dict[str, Any]:
-    from edgectl._internal import quotas  # slow to import
+    from edgectl._internal.config import quotas  # slow to import
 
     found, tenants = quotas.read(path), sorted({chain["tenant"] for chain in chains})
     if strangers := [name for name in found["tenants"] if name not in tenants]:
@@ -140,7 +144,7 @@ class Hosting:
             raise click.UsageError("--map needs --plugin.")
         changes = [] if self.plugin is None else plugin_changes(self.plugin, self.maps, chains)
         for name, file in pairs("--clients", "CHAIN=FILE", self.clients):
-            from edgectl._internal import subscribers
+            from edgectl._internal.config import subscribers
 
             chain = find_chain(name, chains)
             edit = subscribers.edit(subscribers.read(Path(file)), chain)

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from edgectl._internal import daemon, inputs, oci, units
+from edgectl._internal import daemon, inputs
+from edgectl._internal.build import oci
+from edgectl._internal.build.targets import Target
 from edgectl._internal.cli.shared import (
     PATH,
     is_bundle,
@@ -16,10 +18,10 @@ from edgectl._internal.cli.shared import (
     print_json,
     print_table,
 )
-from edgectl._internal.targets import Target
+from edgectl._internal.config import units
 
 if TYPE_CHECKING:
-    from edgectl._internal.chain import Chain
+    from edgectl._internal.build.chain import Chain
 
 
 def files_of(loaded: "Chain") -> dict[str, Path]:
@@ -44,7 +46,7 @@ def bundle_for(
             option = "--arch" if targets else "--sanitize"
             raise click.UsageError(f"A bundle is built already. Give {option} to `edgectl build`.")
         return path, {}
-    from edgectl._internal import bundle, chain  # slow to import, and not needed for a bundle
+    from edgectl._internal.build import bundle, chain  # slow to import, and not needed for a bundle
 
     loaded = chain.load(path, for_deploy=for_deploy)
     return bundle.seal(loaded, targets, sanitize=sanitize).write(None), files_of(loaded)
@@ -76,8 +78,8 @@ def command(path: Path, as_json: bool) -> None:
 
     Example: edgectl inspect counter.bundle
     """
-    from edgectl._internal import expiry  # slow to import
-    from edgectl._internal.tls_secrets import TlsSecrets
+    from edgectl._internal.credentials import expiry  # slow to import
+    from edgectl._internal.credentials.tls_secrets import TlsSecrets
 
     bundle, files = bundle_for(path)
     found = describe(bundle)

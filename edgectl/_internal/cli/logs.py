@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from edgectl._internal.api import Api
 from edgectl._internal.cli import target
 from edgectl._internal.cli.shared import full_name, json_option
+from edgectl._internal.client.api import Api
 from edgectl._internal.errors import Mistake, printable, shown, suggest
 
 

@@ -3,11 +3,12 @@ from typing import Any
 
 import click
 
-from edgectl._internal import plugin_maps, plugins
-from edgectl._internal.api import Api
 from edgectl._internal.cli import hosting, target
 from edgectl._internal.cli.shared import PATH, json_option, print_json, print_table
+from edgectl._internal.client.api import Api
 from edgectl._internal.errors import Mistake
+from edgectl._internal.plugins import compiler as plugins
+from edgectl._internal.plugins import maps as plugin_maps
 
 plugin_argument = click.argument("word", metavar="FILE|NAME")
 map_argument = click.argument("name", metavar="MAP")

@@ -16,8 +16,8 @@ MAX_JSON = 64 << 10
 
 def read_service(path: Path) -> "Service":
     """From a chain, or a .proto."""
-    from edgectl._internal import chain  # slow to import
-    from edgectl._internal.proto import compiler
+    from edgectl._internal.build import chain  # slow to import
+    from edgectl._internal.build.proto import compiler
 
     if path.suffix.lower() == ".proto":
         return compiler.read(path)

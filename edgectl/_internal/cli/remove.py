@@ -1,8 +1,8 @@
 import click
 
-from edgectl._internal.api import Api
 from edgectl._internal.cli import target
 from edgectl._internal.cli.shared import find_chain, full_name, json_option, print_json
+from edgectl._internal.client.api import Api
 from edgectl._internal.errors import Mistake
 
 

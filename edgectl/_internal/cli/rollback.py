@@ -1,8 +1,8 @@
 import click
 
-from edgectl._internal.api import Api
 from edgectl._internal.cli import rollout, target
 from edgectl._internal.cli.shared import find_chain, full_name
+from edgectl._internal.client.api import Api
 
 
 @click.command("rollback")

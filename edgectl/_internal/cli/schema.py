@@ -1,7 +1,7 @@
 import click
 
-from edgectl._internal import model
 from edgectl._internal.cli.shared import print_json
+from edgectl._internal.config import model
 
 
 @click.command("schema")

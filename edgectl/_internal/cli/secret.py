@@ -3,10 +3,10 @@ from urllib.parse import quote
 
 import click
 
-from edgectl._internal import secrets
-from edgectl._internal.api import Api
 from edgectl._internal.cli import rollout, target
 from edgectl._internal.cli.shared import json_option, pairs, print_json, print_table
+from edgectl._internal.client.api import Api
+from edgectl._internal.credentials import secrets
 
 tenant_option = click.option("--tenant", help="[default: the token's, or `default`]")
 
@@ -38,7 +38,7 @@ def set_all(
     given = pairs("each secret as", "NAME=FILE", files)
     if len(dict(given)) < len(given):
         raise click.UsageError("Give each NAME once.")
-    from edgectl._internal import expiry  # slow to import
+    from edgectl._internal.credentials import expiry  # slow to import
 
     paths = {name: Path("/dev/stdin" if file == "-" else file) for name, file in given}
     values = {name: secrets.read(name, path) for name, path in paths.items()}

@@ -5,11 +5,12 @@ from typing import Any
 
 import click
 
-from edgectl._internal import daemon, places, quotas
+from edgectl._internal import daemon, places
 from edgectl._internal.agent import main, settings
 from edgectl._internal.cli import hosting
 from edgectl._internal.cli.inspect import bundle_for
 from edgectl._internal.cli.shared import PATH, pairs, parsed
+from edgectl._internal.config import quotas
 
 
 @click.command("serve")

@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from edgectl._internal import units
+from edgectl._internal.build.targets import HOSTS, Target
+from edgectl._internal.config import units
 from edgectl._internal.errors import Mistake, printable, shown, suggest
-from edgectl._internal.targets import HOSTS, Target
 
 Command = Callable[..., None]
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import click
 
-from edgectl._internal.api import Api, Refused
 from edgectl._internal.cli import rollout, target
 from edgectl._internal.cli.shared import (
     find_chain,
@@ -15,6 +14,7 @@ from edgectl._internal.cli.shared import (
     print_table,
     show_drops,
 )
+from edgectl._internal.client.api import Api, Refused
 from edgectl._internal.errors import printable
 
 Row = dict[str, Any]
@@ -97,7 +97,7 @@ def _warn_of_expiry(api: Api, deployments: list[Row]) -> None:
             listed += api.get(f"/v1/secrets/{tenant}")
     for it in listed:
         if it.get("expires") and (users := sorted(names.intersection(it["chains"]))):
-            from edgectl._internal import expiry  # slow to import
+            from edgectl._internal.credentials import expiry  # slow to import
 
             end = datetime.datetime.fromisoformat(it["expires"])
             expiry.warn_of_end(", ".join(users), f"the certificate in secret `{it['name']}`", end)

@@ -10,10 +10,10 @@ from typing import Any
 
 import click
 
-from edgectl._internal import units
-from edgectl._internal.api import Api
 from edgectl._internal.cli import target
 from edgectl._internal.cli.shared import json_option, show_drops, table
+from edgectl._internal.client.api import Api
+from edgectl._internal.config import units
 
 Row = dict[str, Any]
 

@@ -8,7 +8,7 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, json_format, message_factory
 from google.protobuf.message import DecodeError
 
-from edgectl._internal import units
+from edgectl._internal.config import units
 from edgectl._internal.errors import shown, suggest
 from edgectl._internal.proto.schema import Message, Procedure, Schema
 

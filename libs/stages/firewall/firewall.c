@@ -2,7 +2,7 @@
 #include "../inet.h"
 #include <stdlib.h>
 
-/* As edgectl/_internal/stages/firewall.py packs it. Ranges hold both their ends. */
+/* As edgectl/_internal/build/stages/firewall.py packs it. Ranges hold both their ends. */
 struct rule {
     uint8_t accept, directions, ip_version, protocols[2], source_len, destination_len, unused;
     uint16_t source_ports[2], ports[2];

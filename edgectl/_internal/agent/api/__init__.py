@@ -1,0 +1,1 @@
+"""The host's HTTP API: its server, its access control and its handlers."""

@@ -1,0 +1,179 @@
+"""The API's routes, and their OpenAPI description."""
+
+import re
+from typing import Any
+
+from pydantic.json_schema import models_json_schema
+
+from edgectl._internal.agent.api.call import Call, Route
+from edgectl._internal.agent.api.handlers import (
+    administration,
+    chains,
+    devices,
+    monitoring,
+    subscribers,
+)
+
+_CHAIN = "/v1/chains/{tenant}/{name}"
+_AFTER = {"after": "Only records with a higher `sequence`."}
+_DEVICE = "/v1/devices/{tenant}/{device}"
+_WAIT = {"wait": f"Wait up to so many seconds for it, at most {devices.MAX_WAIT}."}
+_KEY = {"key": "With the same again, it is the same request. Also the header `Idempotency-Key`."}
+_HOST = "Another host of the pool, to which the request is passed on."
+_ACCESS = {
+    "anyone": "For any token. A tenant gets only its own.",
+    "tenant": "For the tenant in the path, and the operator.",
+    "operator": "For the operator.",
+}
+
+
+async def describe(_: Call) -> Any:
+    """Show this description."""
+    return openapi()
+
+
+ROUTES = [
+    Route("GET", "/v1/openapi.json", "anyone", describe),
+    Route("GET", "/v1/self", "anyone", administration.show_self),
+    Route("GET", "/v1/chains", "anyone", chains.list_chains),
+    Route(
+        "GET",
+        _CHAIN,
+        "tenant",
+        chains.show_chain,
+        query={"after": "Wait up to 10 s for the answer's `tag` to differ from this."},
+    ),
+    Route("PUT", _CHAIN, "tenant", chains.deploy, chains.Deploy),
+    Route("DELETE", _CHAIN, "tenant", chains.remove),
+    Route("POST", f"{_CHAIN}/rollback", "tenant", chains.roll_back, chains.Rollback),
+    Route(
+        "GET",
+        f"{_CHAIN}/clients",
+        "tenant",
+        subscribers.list_subscribers,
+        query={"name": "Only the subscriber of this name."},
+        is_per_host=True,
+    ),
+    Route(
+        "PATCH",
+        f"{_CHAIN}/clients",
+        "tenant",
+        subscribers.edit_subscribers,
+        subscribers.SubscribersEdit,
+        is_per_host=True,
+        is_public=False,
+    ),
+    Route("GET", "/v1/secrets/{tenant}", "tenant", chains.list_secrets),
+    Route("PATCH", "/v1/secrets/{tenant}", "tenant", chains.edit_secrets, chains.SecretsEdit),
+    Route(
+        "GET",
+        "/v1/status",
+        "anyone",
+        monitoring.status,
+        query={"deployments": "0 leaves them out."},
+        is_per_host=True,
+    ),
+    Route(
+        "GET",
+        "/v1/metrics",
+        "anyone",
+        monitoring.show_metrics,
+        gives="text/plain",
+        is_per_host=True,
+    ),
+    Route("GET", "/v1/logs", "anyone", monitoring.logs, query=_AFTER, is_per_host=True),
+    Route("GET", "/v1/audit", "anyone", monitoring.audit, query=_AFTER, is_per_host=True),
+    Route("GET", "/v1/flows", "anyone", monitoring.flows, is_per_host=True),
+    Route(
+        "POST",
+        "/v1/capture",
+        "anyone",
+        monitoring.capture,
+        monitoring.Capture,
+        gives="application/octet-stream",
+        is_per_host=True,
+    ),
+    Route("GET", "/v1/devices", "anyone", devices.list_devices),
+    Route("GET", _DEVICE, "tenant", devices.show_device),
+    Route("PUT", _DEVICE, "tenant", devices.add_device, devices.NewDevice),
+    Route("DELETE", _DEVICE, "tenant", devices.remove_device),
+    Route(
+        "POST",
+        _DEVICE + "/call/{procedure}",
+        "tenant",
+        devices.call_device,
+        devices.Arguments,
+        query=_WAIT | _KEY,
+    ),
+    Route("GET", _DEVICE + "/requests/{request}", "tenant", devices.show_request, query=_WAIT),
+    Route("GET", f"{_DEVICE}/log", "tenant", devices.show_device_log, query=_AFTER | _WAIT),
+    Route("GET", "/v1/hosts", "anyone", administration.list_hosts),
+    Route(
+        "PATCH", "/v1/hosts/{name}", "operator", administration.edit_host, administration.HostEdit
+    ),
+    Route("DELETE", "/v1/hosts/{name}", "operator", administration.forget_host),
+    Route("GET", "/v1/tokens", "operator", administration.list_tokens),
+    Route("POST", "/v1/tokens", "operator", administration.create_token, administration.NewToken),
+    Route("DELETE", "/v1/tokens/{id}", "operator", administration.revoke_token),
+    Route("GET", "/v1/map", "operator", administration.list_map, is_public=False),
+    Route(
+        "POST",
+        "/v1/steering",
+        "operator",
+        administration.steer,
+        administration.Steering,
+        is_public=False,
+    ),
+]
+
+
+def _operation(route: Route) -> dict[str, Any]:
+    text = {"type": "string"}
+    in_path = (
+        {"name": it, "in": "path", "required": True} for it in re.findall(r"{(\w+)}", route.path)
+    )
+    query = route.query | ({"host": _HOST} if route.is_per_host else {})
+    in_query = ({"name": name, "in": "query", "description": it} for name, it in query.items())
+    error = {"type": "object", "properties": {"error": text}, "required": ["error"]}
+    operation = {
+        "summary": route.handler.__doc__,
+        "description": _ACCESS[route.access],
+        "parameters": [{**it, "schema": text} for it in (*in_path, *in_query)],
+        "responses": {
+            "200": {"description": "Done.", "content": {route.gives: {}}},
+            "default": {
+                "description": "Refused. The first line of `error` is the cause.",
+                "content": {"application/json": {"schema": error}},
+            },
+        },
+    }
+    if route.body is None:
+        return operation
+    kind = "application/json"
+    schema: dict[str, Any] = {"$ref": f"#/components/schemas/{route.body.__name__}"}
+    if route.body is chains.Deploy:
+        parts = {"request": schema, "bundle": text | {"contentMediaType": "application/x-tar"}}
+        kind = "multipart/form-data"
+        schema = {"type": "object", "properties": parts, "required": ["bundle"]}
+    return operation | {"requestBody": {"required": True, "content": {kind: {"schema": schema}}}}
+
+
+def openapi() -> dict[str, Any]:
+    paths: dict[str, dict[str, Any]] = {}
+    public = [route for route in ROUTES if route.is_public]
+    for route in public:
+        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route)
+    _, schemas = models_json_schema(
+        [(route.body, "validation") for route in public if route.body],
+        ref_template="#/components/schemas/{model}",
+    )
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "edgectl", "version": "1"},
+        "security": [{"token": []}],
+        "paths": paths,
+        "components": {
+            "schemas": schemas["$defs"],
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+    }

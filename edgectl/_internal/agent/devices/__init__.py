@@ -1,0 +1,1 @@
+"""The hub, which queues requests for devices that sleep."""

@@ -1,0 +1,1 @@
+"""Decides which host serves which revision of a chain, and makes this host do so."""

@@ -1,0 +1,215 @@
+"""HTTP as a registry speaks it: challenges, redirects, rate limits and error bodies.
+
+The password and the client certificate go only to the registry, and to the token service that the
+registry itself names. Redirects are followed here, since aiohttp would hide who answered.
+"""
+
+import asyncio
+import base64
+import email.utils
+import io
+import json
+import random
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from urllib.parse import quote, urljoin
+
+import aiohttp
+from yarl import URL
+
+from edgectl._internal.agent import http_client, settings
+from edgectl._internal.agent.logs import log_sparingly
+
+_MAX_REDIRECTS = 10
+_MAX_TOKEN_ANSWER, _MAX_ERROR_BODY, _MAX_ERROR_SHOWN = 1 << 20, 8 << 10, 300
+_TRIES_WHEN_BUSY = 6
+_MAX_WAIT = 120  # seconds that one push or pull may wait for a busy registry, in all
+_REDIRECTS, _BUSY, _TRANSIENT = (301, 302, 303, 307, 308), (429, 503), (408, 500, 502, 504)
+
+
+class TransientError(ValueError):
+    """A server's fault that may pass. The request may have been partly carried out."""
+
+
+@dataclass(frozen=True)
+class Request:
+    method: str
+    url: URL
+    headers: Mapping[str, str]
+    content: bytes = b""
+    most: int = _MAX_ERROR_BODY  # bytes of a good answer's body that are wanted
+
+
+@dataclass(frozen=True)
+class Answer:
+    request: Request  # the last, after redirects
+    response: aiohttp.ClientResponse
+    body: bytes  # longer than was wanted, if there was more
+
+    @property
+    def is_ok(self) -> bool:
+        return 200 <= self.response.status < 300
+
+    @property
+    def location(self) -> URL:
+        """Exactly as the server encoded it, since it may be signed."""
+        if not (given := self.response.headers.get("Location")):
+            raise ValueError(f"{self}, with no Location")
+        encoded = quote(given, safe="%!#$&'()*+,/:;=?@[]|^{}", errors="surrogateescape")
+        return URL(urljoin(str(self.request.url), encoded), encoded=True)
+
+    def checked(self) -> "Answer":
+        if not self.is_ok:
+            raise ValueError(str(self))
+        return self
+
+    def __str__(self) -> str:
+        """Without the URL's query, which may be a credential."""
+        response, url = self.response, self.request.url
+        place = f"{url.scheme}://{url.host_port_subcomponent}{url.raw_path[:200]}"
+        status = f"{response.status} {response.reason} for {self.request.method} {place}"
+        return ": ".join(filter(None, [status, explanation(self.body)]))
+
+
+def explanation(body: bytes) -> str:
+    """An error's body on one line: the specification's list of errors, or else any text."""
+    text = body.decode(errors="replace")
+    with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        text = "; ".join(
+            " ".join(str(error[key]) for key in ("code", "message", "detail") if error.get(key))
+            for error in json.loads(body)["errors"]
+        )
+    return " ".join(text.split())[:_MAX_ERROR_SHOWN]
+
+
+def challenges(header: str) -> dict[str, dict[str, str]]:
+    """The parameters of each scheme in a WWW-Authenticate header (RFC 9110, section 11.6.1)."""
+    schemes: dict[str, dict[str, str]] = {}
+    parameters: dict[str, str] = {}
+    for name, value in re.findall(r'([\w-]+)(?:\s*=\s*("(?:[^"\\]|\\.)*"|[^\s,]+))?', header):
+        if not value:
+            parameters = schemes.setdefault(name.lower(), {})
+        elif value.startswith('"'):
+            parameters[name.lower()] = re.sub(r"\\(.)", r"\1", value[1:-1])
+        else:
+            parameters[name.lower()] = value
+    return schemes
+
+
+def retry_after(header: str) -> float:
+    """The seconds that a Retry-After header asks for, which it gives as a number or a date."""
+    if re.fullmatch("[0-9]+", header):
+        return float(header)
+    try:
+        return email.utils.parsedate_to_datetime(header).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return 0
+
+
+def _is_same_origin(one: URL, other: URL) -> bool:
+    """A port that is the scheme's default may be written or not."""
+    first, second = ((it.scheme, (it.raw_host or "").lower(), it.port) for it in (one, other))
+    return first == second
+
+
+@dataclass(frozen=True)
+class Sessions:
+    identified: aiohttp.ClientSession  # shows the client certificate
+    anonymous: aiohttp.ClientSession
+
+
+class RegistryClient:
+    """Serves one push or pull, so each logs in afresh, with the password as it is then."""
+
+    def __init__(self, registry: settings.Registry, sessions: Sessions) -> None:
+        self._settings, self._sessions, self._url = registry, sessions, URL(registry.url)
+        self._credentials: dict[str, str] = {}
+        self._waited = 0.0
+
+    async def send(self, request: Request) -> Answer:
+        """Raises one of `outside.FAILURES`, but returns a refusal like any other answer."""
+        answer = await self._follow(request, self._url, self._credentials)
+        if answer.response.status == 401 and _is_same_origin(answer.request.url, self._url):
+            self._credentials = await self._log_in(answer)
+            answer = await self._follow(request, self._url, self._credentials)
+        return answer
+
+    async def _log_in(self, refusal: Answer) -> dict[str, str]:
+        login = {}
+        if user := self._settings.user:
+            pair = f"{user}:{http_client.password(self._settings)}"
+            login["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
+        offered = challenges(", ".join(refusal.response.headers.getall("WWW-Authenticate", [])))
+        if (bearer := offered.get("bearer")) is None:
+            return login
+        realm = URL(bearer.get("realm", ""))
+        if not realm.absolute:
+            raise ValueError("it asks for a token, but names no token service")
+        if realm.scheme not in ("https", self._url.scheme):
+            raise ValueError("it asks for the password to be sent without TLS")
+        query = [("service", bearer["service"])] if "service" in bearer else []
+        query += [("scope", scope) for scope in bearer.get("scope", "").split()]
+        request = Request("GET", realm.update_query(query), {}, most=_MAX_TOKEN_ANSWER)
+        body = (await self._follow(request, realm, login)).checked().body
+        with suppress(ValueError, AttributeError, RecursionError):
+            issued = json.loads(body)
+            if token := issued.get("token") or issued.get("access_token"):
+                return {"Authorization": f"Bearer {token}"}
+        raise ValueError(f"its token service at {realm.origin()} answered with no token")
+
+    async def _follow(self, request: Request, trusted: URL, credentials: dict[str, str]) -> Answer:
+        """Follows redirects. Only the origin of `trusted` is shown credentials."""
+        for _ in range(_MAX_REDIRECTS):
+            if _is_same_origin(request.url, trusted):
+                answer = await self._wait_out(self._sessions.identified, request, credentials)
+            else:
+                answer = await self._wait_out(self._sessions.anonymous, request, {})
+            if answer.response.status in _TRANSIENT:
+                raise TransientError(str(answer))
+            if answer.response.status not in _REDIRECTS:
+                return answer
+            request = replace(request, url=answer.location)
+            if answer.response.status == 303 and request.method != "HEAD":
+                request = replace(request, method="GET", content=b"")
+        raise ValueError(f"it redirects more than {_MAX_REDIRECTS} times")
+
+    async def _wait_out(
+        self, session: aiohttp.ClientSession, request: Request, credentials: dict[str, str]
+    ) -> Answer:
+        """Asks again, with exponential backoff, while the server says that it is busy."""
+        tries = 0
+        while True:
+            answer = await _exchange(session, request, credentials)
+            if answer.response.status not in _BUSY:
+                return answer
+            asked = retry_after(answer.response.headers.get("Retry-After", ""))
+            pause = max(asked, random.uniform(0.5, 0.75) * 2**tries)
+            tries += 1
+            if tries == _TRIES_WHEN_BUSY or self._waited + pause > _MAX_WAIT:
+                advice = f"; it asks for a wait of {asked:.0f} s" if asked >= 1 else ""
+                raise ValueError(f"{answer}{advice}")
+            self._waited += pause
+            await asyncio.sleep(pause)
+
+
+async def _exchange(
+    session: aiohttp.ClientSession, request: Request, credentials: dict[str, str]
+) -> Answer:
+    if request.url.scheme not in ("http", "https"):
+        raise ValueError("it names a location that is not an HTTP URL")
+    async with session.request(
+        request.method,
+        request.url,
+        headers={**request.headers, **credentials},
+        data=io.BytesIO(request.content) if request.content else None,
+        allow_redirects=False,
+    ) as response:
+        body, most = bytearray(), request.most if response.status < 300 else _MAX_ERROR_BODY
+        while len(body) <= most and (part := await response.content.readany()):
+            body += part
+    if warnings := response.headers.getall("Warning", []):
+        log_sparingly("warning", "the registry warns", warning=", ".join(warnings)[:1000])
+    return Answer(request, response, bytes(body))

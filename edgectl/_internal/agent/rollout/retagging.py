@@ -1,0 +1,52 @@
+"""Has the pool's leader see that the registry has a tag on each bundle that the pool may need.
+
+Release 0.1.0 pushed bundles under the referrers tag, so the registry may drop them.
+"""
+
+import asyncio
+
+from edgectl._internal.agent.logs import log, log_sparingly
+from edgectl._internal.agent.problems import Problem
+from edgectl._internal.agent.rollout.bundles import Bundles
+from edgectl._internal.agent.rollout.leader import is_leader
+from edgectl._internal.agent.rollout.registry import Registry
+from edgectl._internal.agent.store.state import Store
+
+_PAUSE, _LONGEST_PAUSE = 10, 600
+
+
+def _needed(store: Store) -> set[str]:
+    return {
+        release["digest"]
+        for chain in store.values["chains"].values()
+        for release in (chain["current"], chain["target"], *chain["history"])
+        if release and not release.get("error")
+    }
+
+
+async def _retag(registry: Registry, bundles: Bundles, digest: str) -> None:
+    if await registry.tag(digest):
+        return
+    with bundles.holding(path := bundles.path(digest)):
+        if await bundles.is_intact(digest):
+            await registry.push(digest, path)
+            log("info", "pushed a bundle that the registry had lost", digest=digest)
+        else:
+            log("warning", "the registry has lost a bundle", digest=digest)
+
+
+async def keep_tagged(store: Store, host: str, registry: Registry, bundles: Bundles) -> None:
+    checked: set[str] = set()
+    pause = _PAUSE
+    while True:
+        await store.until(lambda: not store.problem, _LONGEST_PAUSE)
+        needed = _needed(store) if is_leader(store, host) else checked
+        checked &= needed
+        for digest in needed - checked:
+            try:
+                await _retag(registry, bundles, digest)
+                checked.add(digest)
+            except Problem as error:
+                log_sparingly("warning", "cannot tag a bundle", digest=digest, error=str(error))
+        pause = _PAUSE if checked == needed else min(2 * pause, _LONGEST_PAUSE)
+        await asyncio.sleep(pause)

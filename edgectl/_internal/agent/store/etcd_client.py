@@ -1,0 +1,199 @@
+"""Requests to etcd's JSON gateway: logging in, and keeping to a member that answers."""
+
+import asyncio
+import json
+import random
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import aiohttp
+
+from edgectl._internal.agent import http_client, settings
+from edgectl._internal.agent.problems import Problem, Unavailable
+from edgectl._internal.agent.racing import cancel_all, first_of
+
+_RECENT = 0.25  # seconds for which an answer shows that its member is still there
+# The refusals that a new login mends. Their codes are shared with others, so only the text tells.
+_NEEDS_LOGIN = (
+    "user name is empty",
+    "invalid auth token",
+    "revision of auth store is old",
+    "revision in header is old",
+)
+_FIXES = {
+    "CommonName of client": "With its authentication on, etcd's gateway takes no client certificate"
+    " that has a Common Name. Use one without, along with `user` and `password_file`",
+    "user name is empty": "Give `user` and `password_file`",
+    "database space exceeded": "Run `etcdctl compact REVISION`, `etcdctl defrag --cluster` and"
+    " `etcdctl alarm disarm`",
+    "404 Not Found": "It must be etcd 3.4 or later, with `enable-grpc-gateway`",
+}
+
+
+def _unavailable(causes: dict[str, str]) -> Unavailable:
+    """From each member's failure. The same failures give the same text, which is logged once."""
+    members = defaultdict(list)
+    for member, cause in sorted(causes.items()):
+        members[cause].append(member)
+    text = "; ".join(f"etcd at {', '.join(names)}: {cause}" for cause, names in members.items())
+    return Unavailable(". ".join([text, *(fix for sign, fix in _FIXES.items() if sign in text)]))
+
+
+def _result(response: aiohttp.ClientResponse, body: bytes) -> Any:
+    """Raises ValueError with etcd's own words, which are not always JSON."""
+    try:
+        answer = json.loads(body)
+    except ValueError:
+        answer = None
+    if isinstance(answer, dict):
+        if refusal := answer.get("error") or answer.get("message"):
+            details = refusal if isinstance(refusal, dict) else answer
+            raise ValueError(details.get("message", refusal))
+        if response.status == 200:
+            return answer.get("result", answer)
+    text = " ".join(body[:200].decode(errors="replace").split())
+    raise ValueError(f"it answered {response.status} {response.reason}: {text}".removesuffix(": "))
+
+
+class EtcdClient:
+    """`probe` is a key that may be read. A member that takes over `patience` seconds is suspect."""
+
+    def __init__(self, etcd: settings.Etcd, probe: str, patience: float) -> None:
+        self._settings, self._probe, self._patience = etcd, probe, patience
+        self._session = http_client.session(etcd.ca, etcd.cert, etcd.key)
+        self._members = set(etcd.endpoints)
+        self.member = random.choice(etcd.endpoints)
+        self._has_moved = asyncio.Event()
+        self._token, self._last_answer = "", 0.0
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    def log_out(self) -> None:
+        self._token = ""
+
+    async def _post(
+        self, member: str, route: str, body: object, token: str, timeout: aiohttp.ClientTimeout
+    ) -> aiohttp.ClientResponse:
+        # Without a leader, a member would keep a watch open and tell it nothing.
+        headers = {"Grpc-Metadata-hasleader": "true"} | ({"Authorization": token} if token else {})
+        return await self._session.post(
+            f"{member}/v3/{route}",
+            json=body,
+            headers=headers,
+            timeout=timeout,
+            allow_redirects=False,  # which would take the password along
+        )
+
+    async def _exchange(self, member: str, route: str, body: object, seconds: float) -> Any:
+        """Logs in when etcd asks for it. Raises one of `outside.FAILURES`."""
+
+        async def send(route: str, body: object, token: str) -> Any:
+            timeout = aiohttp.ClientTimeout(seconds)
+            async with await self._post(member, route, body, token, timeout) as response:
+                return _result(response, await response.read())
+
+        try:
+            return await send(route, body, self._token)
+        except ValueError as refusal:
+            if not self._settings.user or not any(it in str(refusal) for it in _NEEDS_LOGIN):
+                raise
+        login = {"name": self._settings.user, "password": http_client.password(self._settings)}
+        self._token = (await send("auth/authenticate", login, "")).get("token", "")
+        return await send(route, body, self._token)
+
+    async def call(self, route: str, body: object, seconds: float = 10) -> Any:
+        """Sends a request once, to the present member."""
+        member = self.member
+        try:
+            answer = await self._exchange(member, route, body, seconds)
+        except http_client.FAILURES as error:
+            raise _unavailable({member: http_client.cause(error)}) from None
+        self._last_answer = time.monotonic()
+        return answer
+
+    async def call_repeatable(self, route: str, body: object, seconds: float = 10) -> Any:
+        """Like `call`, but starts over if this client moves to another member meanwhile."""
+        if len(self._members) == 1:
+            return await self.call(route, body, seconds)
+        while (answer := await first_of(self.call(route, body, seconds), self.moved())) is None:
+            pass
+        return answer
+
+    async def call_hedged(self, route: str, body: object, seconds: float = 10) -> Any:
+        """For small requests that do no harm twice. If the present member fails or is slow, all
+        are asked, again and again at doubling intervals. This client moves to the first to answer.
+        """
+        if len(self._members) == 1:
+            return await self.call(route, body, seconds)
+        deadline, interval = time.monotonic() + seconds, self._patience
+        attempts: dict[asyncio.Task[Any], str] = {}
+        causes: dict[str, str] = {}
+        asked = {self.member}
+        try:
+            while time.monotonic() < deadline and (attempts or causes.keys() != self._members):
+                for member in asked:
+                    attempt = self._exchange(member, route, body, seconds)
+                    attempts[asyncio.create_task(attempt)] = member
+                round_end = min(time.monotonic() + interval, deadline)
+                while attempts and (left := round_end - time.monotonic()) > 0:
+                    done, _ = await asyncio.wait(
+                        attempts, timeout=left, return_when=asyncio.FIRST_COMPLETED
+                    )
+                    for task in done:
+                        member = attempts.pop(task)
+                        try:
+                            answer = task.result()
+                        except (Problem, *http_client.FAILURES) as error:
+                            causes[member] = http_client.cause(error)
+                        else:
+                            self._move_to(member)
+                            return answer
+                asked, interval = self._members, 2 * interval
+        finally:
+            await cancel_all(attempts)
+        raise _unavailable(
+            dict.fromkeys(attempts.values(), http_client.cause(TimeoutError())) | causes
+        )
+
+    def _move_to(self, member: str) -> None:
+        self.member, self._last_answer = member, time.monotonic()
+        self._has_moved.set()
+        self._has_moved.clear()
+
+    async def moved(self) -> None:
+        """Waits until this client has left its present member."""
+        member = self.member
+        while self.member == member:
+            await self._has_moved.wait()
+
+    async def find_member(self) -> None:
+        """Moves to a member that has a quorum, and logs in if that is needed."""
+        await self.call_hedged("kv/range", {"key": self._probe, "count_only": True})
+
+    async def check_member(self) -> None:
+        """Comes before a request that cannot be repeated, lest it go to a member that has hung."""
+        if len(self._members) > 1 and time.monotonic() - self._last_answer > _RECENT:
+            await self.find_member()
+
+    async def watch(self, request: object) -> AsyncGenerator[dict[str, Any], None]:
+        """Yields the present member's messages, until it raises Unavailable."""
+        member, timeout, pending = self.member, aiohttp.ClientTimeout(connect=5), bytearray()
+        try:
+            async with await self._post(member, "watch", request, self._token, timeout) as response:
+                async for chunk in response.content.iter_any():
+                    pending += chunk
+                    if b"\n" not in chunk:
+                        continue
+                    *lines, pending = pending.split(b"\n")
+                    for line in lines:
+                        message = _result(response, bytes(line))
+                        if message.get("canceled"):
+                            raise ValueError(message.get("cancel_reason") or "it was compacted")
+                        yield message
+            cause = "its watch has ended"
+        except http_client.FAILURES as error:
+            cause = f"its watch has ended: {http_client.cause(error)}"
+        raise _unavailable({member: cause})

@@ -1,0 +1,65 @@
+"""A host's plugin and maps as its database keeps them: a snapshot, and a journal of later edits.
+
+| Kind | Name | Value |
+| --- | --- | --- |
+| host | steering | The snapshot: the changes that load the plugin and fill its maps |
+| host | steering-journal | `Journal` |
+| steering-edits | 0, 1, ... | The changes of one request |
+"""
+
+from typing import Any, TypedDict
+
+from edgectl._internal.agent.daemon_client import Engine
+from edgectl._internal.agent.store.database import Database
+from edgectl._internal.agent.store.state import Key
+
+_SNAPSHOT, _JOURNAL = ("host", "steering"), ("host", "steering-journal")
+_SMALL = 1000  # entries of all maps together, up to which each edit makes a snapshot
+
+
+class Journal(TypedDict):
+    requests: int
+    entries: int  # how many they set or remove
+
+
+def _journal(database: Database) -> Journal:
+    journal: Journal = database.own.get(_JOURNAL) or Journal(requests=0, entries=0)
+    return journal
+
+
+def _edit_keys(database: Database) -> list[Key]:
+    return [("steering-edits", str(number)) for number in range(_journal(database)["requests"])]
+
+
+def changes(database: Database) -> list[Any]:
+    """The changes that give a daemon the saved plugin and maps."""
+    edits = (change for key in _edit_keys(database) for change in database.own[key])
+    return [*(database.own.get(_SNAPSHOT) or []), *edits]
+
+
+async def _snapshot(engine: Engine, plugin: dict[str, Any], history: list[Any]) -> list[Any]:
+    snapshot = [it for it in history if isinstance(it, dict) and "plugin" in it][-1:]
+    for each in plugin["maps"]:
+        entries = await engine.call(f"/v1/map?number={each['number']}")
+        snapshot.append(
+            {"map": {"name": each["name"], "replace": True, "remove": [], "set": entries}}
+        )
+    return snapshot
+
+
+async def save(database: Database, engine: Engine, made: list[Any]) -> None:
+    """Saves changes that the daemon has made. A snapshot takes the journal's place once that is
+    about as large as the maps, so on average an edit costs what it changes.
+    """
+    plugin = (await engine.call("/v1/status?tenant="))["plugin"]
+    edits = [it["map"] for it in made if isinstance(it, dict) and isinstance(it.get("map"), dict)]
+    if plugin and len(edits) == len(made) and not any(it["replace"] for it in edits):
+        journal = _journal(database)
+        edited = max(sum(len(it["set"]) + len(it["remove"]) for it in edits), 1)
+        longer = Journal(requests=journal["requests"] + 1, entries=journal["entries"] + edited)
+        if longer["entries"] + _SMALL < sum(it["entries"] for it in plugin["maps"]):
+            database.keep({("steering-edits", str(journal["requests"])): made, _JOURNAL: longer})
+            return
+    history = [*(database.own.get(_SNAPSHOT) or []), *made]
+    snapshot = await _snapshot(engine, plugin, history) if plugin else None
+    database.keep({_SNAPSHOT: snapshot, **dict.fromkeys([_JOURNAL, *_edit_keys(database)])})

@@ -1,0 +1,1 @@
+"""Compiles a chain into images, and seals those into a bundle."""

@@ -1,0 +1,87 @@
+"""Turns a chain into images."""
+
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from edgectl._internal import daemon, places
+from edgectl._internal.build import link_errors, linking, objects, platforms, sanitizer, toolchain
+from edgectl._internal.build.chain import Chain
+from edgectl._internal.build.objects import Objects
+from edgectl._internal.build.platforms import Platform
+from edgectl._internal.build.targets import AARCH64, NATIVE, X86_64, Target
+from edgectl._internal.errors import Mistake
+
+_ARM_FLAGS = [
+    "--fix-cortex-a53-843419",
+    *("-z", "dead-reloc-in-nonalloc=.debug_macro=0"),  # too narrow for the linker's usual mark
+]
+
+
+@dataclass(frozen=True)
+class Image:
+    platform: Platform
+    elf: bytes
+    lines: bytes  # for backtraces
+
+
+def check(chain: Chain, target: Target) -> None:
+    """Refuses a chain that cannot be had for this processor."""
+    arch, isolation = target.arch, chain.file.isolation
+    if target != X86_64 and isolation not in ("auto", "process"):
+        raise Mistake(
+            f"`isolation: {isolation}` needs x86-64, so the chain cannot be built for {arch}",
+            fix="Write `isolation: auto` or `process`, or build with --arch x86_64 alone.",
+        )
+    for stage in chain.stages:
+        if stage.declared.get("rust") and not places.rust_library(arch).exists():
+            raise Mistake(
+                f"stage `{stage.name}` needs a library that this edgectl lacks for {arch}",
+                where=stage.where,
+                fix=f"Run `rustup target add {arch}-unknown-linux-gnu`, install "
+                f"{arch}-linux-gnu-gcc, and then install edgectl again.",
+            )
+
+
+def images(chain: Chain, target: Target = NATIVE, sanitize: bool = False) -> list[list[Image]]:
+    """For each group, its image for each platform."""
+    wanted = platforms.for_isolation(chain.file.isolation, target)
+    with objects.workers() as pool:
+        links = [
+            [pool.submit(_link, chain, index, group, each) for each in wanted]
+            for index, group in enumerate(objects.of_groups(pool, chain, target, sanitize))
+        ]
+        return [[link.result() for link in group] for group in links]
+
+
+def _lines(elf: Path) -> bytes:
+    table = daemon.ask("lines", elf)
+    table["places"] = list(map(sanitizer.explained, table["places"]))
+    return json.dumps(table, separators=(",", ":")).encode()
+
+
+def _link(chain: Chain, index: int, parts: Objects, platform: Platform) -> Image:
+    group, target, glue = chain.groups[index], parts.target, linking.glue(chain, index)
+    names = [[path.name for path in paths] for paths in parts.stages]
+    path = toolchain.entry(target, platform.name, glue, names)
+    lines = path.with_suffix(".json")
+
+    def make(out: Path) -> None:
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            (folder / "image.ld").write_text(
+                toolchain.render("image.ld.j2", platform=platform.name)
+            )
+            command = [*linking.LINKER, *platform.link_flags, *linking.inputs(group, parts, folder)]
+            command += _ARM_FLAGS if target == AARCH64 else []
+            command += toolchain.compile_platform(target, platform.folders)
+            if any(stage.declared.get("rust") for stage in group):
+                command += toolchain.rust_library(target)
+            command.append(toolchain.compile_text(target, glue))
+            toolchain.zig(*command, "-o", "debug.elf", cwd=folder)
+            toolchain.cached(lines, lambda to: to.write_bytes(_lines(folder / "debug.elf")))
+            toolchain.zig(*command, "--strip-all", "-o", out, cwd=folder)
+
+    with link_errors.blaming(group, parts):
+        return Image(platform, toolchain.cached(path, make).read_bytes(), lines.read_bytes())

@@ -1,0 +1,32 @@
+"""Fills in the defaults of `http` that depend on the rest of the chain."""
+
+import itertools
+
+from edgectl._internal.build.chain import Chain
+from edgectl._internal.build.stages import Stage
+from edgectl._internal.config import units
+
+KEEPALIVE_TIMEOUT = 75 * units.SECOND
+
+
+def prepare(stage: Stage, chain: Chain) -> None:
+    # A chain's own `idle_timeout` already says how long its idle connections are to last.
+    keepalive = 0 if chain.file.idle_timeout else KEEPALIVE_TIMEOUT
+    stage.settings.setdefault("keepalive_timeout", str(keepalive))
+    _choose_who_merges_slashes(stage, chain)
+
+
+def _choose_who_merges_slashes(stage: Stage, chain: Chain) -> None:
+    """A handler may give `//` a meaning, as in `/fetch/http://example.com`, but a folder cannot.
+
+    So `static` merges slashes for itself. But if a stage before it could guard `/admin`, that stage
+    must see the same path, or `//admin` would get past the guard.
+    """
+    if "merge_slashes" in stage.settings:
+        return
+    later = list(itertools.dropwhile(lambda it: it is not stage, chain.stages))[1:]
+    unguarded = list(itertools.takewhile(lambda it: it.is_built_in("static"), later))
+    for static in unguarded:
+        static.settings["merges_slashes"] = "true"
+    may_be_guarded = any(it.is_built_in("static") for it in later[len(unguarded) :])
+    stage.settings["merge_slashes"] = "true" if may_be_guarded else "false"

@@ -1,0 +1,97 @@
+"""Packs a folder as the archive that static.c reads."""
+
+import hashlib
+import os
+import re
+import struct
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePosixPath
+
+from edgectl._internal import inputs
+from edgectl._internal.build import media_types, toolchain
+from edgectl._internal.build.chain import Chain
+from edgectl._internal.build.stages import Stage
+from edgectl._internal.build.targets import Target
+from edgectl._internal.errors import shown
+
+MAX_FILES = 20_000
+MAX_BYTES = 100 << 20
+MAX_DEPTH = 32
+_FILE = struct.Struct("<5I")
+# A PEM label is a key only if base64 follows, after any headers. Scripts may hold the label alone.
+_PRIVATE_KEY = re.compile(
+    rb"-----BEGIN [A-Z ]*PRIVATE KEY-----[ \t]*[\r\n]"
+    rb"(?:\W{0,200}(?:Proc-Type|DEK-Info):[^\r\n]{0,200}[\r\n]){0,2}\W{0,200}[A-Za-z0-9+/]{32}"
+)
+
+
+def _walk(stage: Stage, folder: Path, depth: int) -> Iterator[Path]:
+    inputs.note_all(folder, "[!.]*")
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") and path.name != ".well-known":
+            continue
+        if not Path(os.path.realpath(path)).is_relative_to(stage.packed.resolve()):
+            raise stage.mistake("root", f"{shown(str(path))} leads outside `root`", "Copy it in.")
+        if depth > MAX_DEPTH:
+            raise stage.mistake("root", f"`root` is over {MAX_DEPTH} deep", "Do its links loop?")
+        if path.is_dir():
+            yield from _walk(stage, path, depth + 1)
+        elif path.is_file():
+            yield path
+
+
+def _files(stage: Stage) -> dict[bytes, Path]:
+    files, size = {}, 0
+    for path in _walk(stage, stage.packed, 1):
+        files[b"/" + os.fsencode(path.relative_to(stage.packed))] = path
+        size += path.stat().st_size
+        if len(files) > MAX_FILES or size > MAX_BYTES:
+            cause = f"`root` holds more than {MAX_FILES:,} files or {MAX_BYTES >> 20} MiB"
+            raise stage.mistake("root", cause, "Serve the large ones from a backend.")
+    return files
+
+
+def _refuse_private_keys(stage: Stage, files: dict[bytes, Path]) -> None:
+    allowed = set()
+    for setting in [it for it in stage.settings if it.startswith("allow_private_keys")]:
+        typed = stage.settings.pop(setting)
+        name = os.fsencode(PurePosixPath("/", typed.replace("\\", "/")))
+        if name not in files:
+            cause = f"`root` has no file {shown(typed)}"
+            raise stage.mistake(setting, cause, "Give its path from `root`.")
+        allowed.add(name)
+    for name, path in files.items():
+        if name not in allowed and _PRIVATE_KEY.search(path.read_bytes()):
+            cause = f"{path} holds a private key, which anyone could then download"
+            fix = "Move it out of `root`; or, if it is meant to be public, add "
+            fix += f"`allow_private_keys: [{path.relative_to(stage.packed)}]`."
+            raise stage.mistake("root", cause, fix)
+
+
+def prepare(stage: Stage, chain: Chain) -> None:
+    stage.packed = stage.path("root", folder=True)
+    if not (files := _files(stage)):
+        raise stage.mistake(
+            "root", "`root` holds no files", "Names that start with `.` are left out."
+        )
+    _refuse_private_keys(stage, files)
+
+
+def archive(stage: Stage) -> bytes:
+    files = _files(stage)
+    table, data = bytearray(struct.pack("<I", len(files))), bytearray()
+
+    def add(content: bytes) -> int:
+        data.extend(content + b"\0")
+        return 4 + len(files) * _FILE.size + len(data) - len(content) - 1
+
+    for name, path in sorted(files.items()):
+        content = path.read_bytes()
+        kind = media_types.of(path)
+        tag = f'"{hashlib.sha256(content).hexdigest()[:20]}"'
+        table += _FILE.pack(*map(add, (name, kind.encode(), tag.encode(), content)), len(content))
+    return bytes(table + data)
+
+
+def jobs(stage: Stage, target: Target) -> list[Callable[[], Path]]:
+    return [lambda: toolchain.compile_data(target, "packed", archive(stage))]

@@ -1,0 +1,1 @@
+"""Talks to a running host, or starts one for a test."""

@@ -1,0 +1,147 @@
+"""A host that lasts for a test or a measurement, and clients of it. `edgectl.testing` has these."""
+
+import ipaddress
+import itertools
+import os
+import secrets
+import select
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+from edgectl._internal import places
+from edgectl._internal.client.api import Api
+
+# Seconds to wait for a reply or a log record, unless a test says otherwise.
+_TIMEOUT = float(os.environ.get("EDGECTL_TEST_TIMEOUT", "5"))
+
+
+class HostError(Exception):
+    """The host did not start, or did not stop cleanly. The message is what it printed."""
+
+
+class Client:
+    """A UDP socket with a source address of its own. `timeout` is in seconds."""
+
+    def __init__(self, sock: socket.socket, timeout: float = _TIMEOUT) -> None:
+        self.socket = sock
+        self.address: str = sock.getsockname()[0]
+        self.timeout = timeout
+
+    def send(self, data: bytes) -> None:
+        self.socket.send(data)
+
+    def receive(self, timeout: float | None = None) -> bytes:
+        """The next datagram. Raises TimeoutError if none comes."""
+        self.socket.settimeout(self.timeout if timeout is None else timeout)
+        return self.socket.recv(1 << 16)
+
+    def request(self, data: bytes, timeout: float | None = None) -> bytes:
+        self.send(data)
+        return self.receive(timeout)
+
+
+class Host:
+    """`edgectl run` on a loopback address of its own, so that tests never meet on a port.
+
+    `options` go on its command line, and `prefix` before it, such as `ip netns exec NAME`.
+    """
+
+    def __init__(
+        self,
+        *chains: str | Path,
+        isolation: str = "auto",
+        workers: int | None = None,
+        options: Sequence[str] = (),
+        prefix: Sequence[str] = (),
+        timeout: float = 24 * _TIMEOUT,
+    ) -> None:
+        self.address = f"127.{secrets.randbelow(127) + 128}.{secrets.randbelow(256)}.1"
+        self._sources = itertools.count(int(ipaddress.ip_address("127.1.0.1")))
+        self._stack = ExitStack()
+        self.home = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="edgectl-")))
+        places.cache().mkdir(parents=True, exist_ok=True)
+        (self.home / "cache").symlink_to(places.cache())
+
+        command = [*prefix, sys.executable, "-Pm", "edgectl", "run", "--isolation", isolation]
+        command += ["--workers", str(workers)] if workers else []
+        command += [] if {"--bind", "--interface"} & {*options} else ["--bind", self.address]
+        with (self.home / "stderr").open("wb") as stderr:
+            self.process = subprocess.Popen(
+                [*command, *options, "--", *map(str, chains)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                env={**os.environ, "EDGECTL_HOME": str(self.home)},
+            )
+        assert self.process.stdout
+        self._stack.enter_context(self.process)
+        self._stack.callback(self.process.kill)
+        answered, _, _ = select.select([self.process.stdout], [], [], timeout)
+        if not (answered and self.process.stdout.readline().startswith(b"ready")):
+            with self._stack:
+                raise HostError(self._stderr() or f"not ready after {timeout} seconds")
+
+    def _stderr(self) -> str:
+        return (self.home / "stderr").read_text(errors="replace")
+
+    def client(self, port: int | None = None, *, address: str | None = None) -> Client:
+        """A new client of `port`, by default the first that a chain listens on.
+
+        With an earlier client's `address`, it is that same client on another port of its own.
+        """
+        return Client(self._socket("udp", port, address))
+
+    def connect(self, port: int | None = None, *, address: str | None = None) -> socket.socket:
+        """The same for TCP: a connected socket, which times out like a `Client`."""
+        return self._socket("tcp", port, address)
+
+    def _socket(self, protocol: str, port: int | None, address: str | None) -> socket.socket:
+        if port is None:
+            words = (word for chain in self.status()["chains"] for word in chain["listen"])
+            port = next(int(word[4:]) for word in words if word.startswith(protocol))
+        kind = socket.SOCK_STREAM if protocol == "tcp" else socket.SOCK_DGRAM
+        sock = self._stack.enter_context(socket.socket(type=kind))
+        sock.settimeout(_TIMEOUT)
+        sock.bind((address or str(ipaddress.ip_address(next(self._sources))), 0))
+        sock.connect((self.address, port))
+        return sock
+
+    def status(self) -> dict[str, Any]:
+        """What `edgectl status --json` prints."""
+        return Api(self.home / "run").status()
+
+    def logs(self) -> list[dict[str, Any]]:
+        """What `edgectl logs --json` prints."""
+        return list(Api(self.home / "run").get("/v1/logs", after=0))
+
+    def wait_for_log(self, text: str, timeout: float = _TIMEOUT) -> dict[str, Any]:
+        """The first record that holds `text`. Raises TimeoutError if none comes."""
+        deadline = time.monotonic() + timeout
+        while not (found := [record for record in self.logs() if text in record["text"]]):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"no log record holds {text!r}; the log:\n{self._stderr()}")
+            time.sleep(0.01)
+        return found[0]
+
+    def close(self) -> None:
+        """Stops the host, and prints its log, which pytest shows if the test has failed."""
+        with self._stack:
+            if self.process.returncode is None:
+                self.process.terminate()
+                status = self.process.wait(120)
+                print(self._stderr(), end="", file=sys.stderr)
+                if status:
+                    raise HostError(f"the host ended with status {status}:\n{self._stderr()}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""Reads the files that users type: chain.yaml, quotas and subscribers."""

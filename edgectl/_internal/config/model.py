@@ -1,0 +1,275 @@
+"""chain.yaml as a typed model, from which its JSON Schema also comes."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import PydanticCustomError
+
+from edgectl._internal.config import fields, traffic, units
+from edgectl._internal.config.document import Document
+from edgectl._internal.config.fields import AS_AMOUNT, AS_TEXT, bounded, keyword
+from edgectl._internal.errors import Mistake, shown, suggest
+
+MAX_STAGES = 16
+MAX_POOL = 16_384
+KINDS = ("packet", "datagram", "stream", "request")
+
+
+def _key_error(key: str, message: str) -> PydanticCustomError:
+    return PydanticCustomError("key", "{message}", {"key": key, "message": message})
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+    example: ClassVar[str]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fold_keys(cls, value: object) -> object:
+        if not isinstance(value, dict):
+            raise ValueError(f"it must be a map of keys\nWrite it like `{cls.example}`.")
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        folded = {}
+        for key, inner in value.items():
+            word = key.strip().lower()
+            if word not in known:
+                raise _key_error(key, f"unknown key {shown(key)}\n{suggest(word, known)}")
+            if word in folded:
+                raise _key_error(key, f"`{word}` is given twice\nRemove one of the two.")
+            folded[word] = inner
+        return folded
+
+
+Model = TypeVar("Model", bound=Section)
+
+
+class Pool(Section):
+    example = "pool: {warm: 64, max: 4096}"
+
+    warm: Annotated[int, bounded(units.count, 0, MAX_POOL), AS_AMOUNT] = Field(
+        64, description="Instances kept ready ahead."
+    )
+    max: Annotated[int, bounded(units.count, 1, MAX_POOL), AS_AMOUNT] = Field(
+        4096, description="Instances in sandboxes at once."
+    )
+
+
+class OnBoard(Section):
+    example = "board: {stack: 4KiB}"
+
+    stack: Annotated[int, bounded(units.size_bytes, 1024, 1 << 20, units.show_size), AS_AMOUNT] = (
+        Field(4096, description="The stack of each group.")
+    )
+
+
+_Period = Annotated[
+    int, bounded(units.duration_ns, 10 * units.MILLISECOND, units.DAY, units.show_duration), AS_TEXT
+]
+
+
+class Sleep(Section):
+    example = "sleep: {hub: 192.0.2.1:7100, every: 1m}"
+
+    hub: Annotated[tuple[str, int], BeforeValidator(fields.ipv4_and_port), AS_TEXT] = Field(
+        description="The host that keeps its requests."
+    )
+    router: Annotated[str | None, BeforeValidator(fields.ipv4), AS_TEXT] = Field(
+        None, description="The way to the hub, if that is on another network."
+    )
+    every: _Period = Field(60 * units.SECOND, description="From one poll to the next.")
+    awake: _Period = Field(units.SECOND, description="How long it listens after a poll or a reply.")
+
+
+class Backend(Section):
+    example = "origin: tcp://127.0.0.1:8080"
+
+    url: fields.Url
+    max_connections: Annotated[int, bounded(units.count, 1, 10**6), AS_AMOUNT] = Field(
+        1024, description="From all of the chain's instances."
+    )
+    connect_timeout: Annotated[
+        int,
+        bounded(units.duration_ns, units.MILLISECOND, 60 * units.SECOND, units.show_duration),
+        AS_TEXT,
+    ] = 5 * units.SECOND
+
+
+def _backends(value: object) -> object:
+    if not isinstance(value, dict) or len(value) > fields.MAX_LIST:
+        fix = f"Write it like `backends: {{{Backend.example}}}`."
+        raise ValueError(f"it must be a map of up to {fields.MAX_LIST} names\n{fix}")
+    return {
+        fields.name(name): {"url": each} if isinstance(each, str) else each
+        for name, each in value.items()
+    }
+
+
+def _words(read: Callable[[object], object]) -> BeforeValidator:
+    return BeforeValidator(read, json_schema_input_type=str | int | list[str | int])
+
+
+class Match(Section):
+    example = "match: {proto: tcp, port: 80}"
+
+    proto: Annotated[list[traffic.Range], _words(traffic.protocols)] = []
+    client: Annotated[list[traffic.Prefix], _words(traffic.prefixes)] = Field(
+        [], description="Prefixes on the clients' side."
+    )
+    remote: Annotated[list[traffic.Prefix], _words(traffic.prefixes)] = Field(
+        [], description="Prefixes on the uplink's side."
+    )
+    port: Annotated[list[traffic.Range], _words(traffic.ports)] = Field(
+        [], description="At the remote end."
+    )
+    client_port: Annotated[list[traffic.Range], _words(traffic.ports)] = []
+    vlan: Annotated[list[traffic.Range], _words(traffic.vlans)] = Field(
+        [], description="The outer tag; 0 is none."
+    )
+
+    @property
+    def protocols(self) -> list[traffic.Range]:
+        return traffic.with_ports(self.proto) if self.port or self.client_port else self.proto
+
+    @model_validator(mode="after")
+    def _can_fit(self) -> Self:
+        if self.port or self.client_port:
+            traffic.with_ports(self.proto)
+        versions = [{it.version for it in end} for end in (self.client, self.remote) if end]
+        if len(versions) == 2 and not versions[0] & versions[1]:
+            raise ValueError("no packet has such a client and remote\nUse one IP version for both.")
+        return self
+
+
+def _matches(value: object) -> object:
+    if isinstance(value, str) and value.strip().lower() in ("all", "any"):
+        return [{}]
+    if isinstance(value, str):
+        raise ValueError(
+            f"{shown(value)} cannot be read\nWrite `match: all`, or `{Match.example}`."
+        )
+    return fields.one_or_more(value)
+
+
+class Stage(Section):
+    example = "- use: udp"
+
+    use: fields.Name | None = Field(None, description="A built-in stage.")
+    source: fields.Paths | None = Field(None, description="C files, or globs.")
+    include: fields.Paths = Field([], description="Folders to search for headers.")
+    define: fields.Defines = Field({}, description="Macros, each a number or a string.")
+    service: Annotated[str | None, BeforeValidator(fields.text), AS_TEXT] = Field(
+        None, description="A .proto file, whose procedures it defines."
+    )
+    gives: Annotated[Literal["packet", "datagram", "stream", "request"] | None, keyword(*KINDS)] = (
+        Field(None, description="The kind of message it gives, if not the kind it takes.")
+    )
+    group: fields.Name = Field("main", description="A new sandbox starts where this changes.")
+    settings: fields.Settings = Field({}, alias="with", description="Data read at run time.")
+
+
+class ChainFile(Section):
+    """An edgectl chain."""
+
+    model_config = ConfigDict(title="chain.yaml")
+    example = "name: counter"
+
+    name: fields.Name = Field(description="Unique within its tenant.")
+    tenant: fields.Name = "default"
+    address: fields.Addresses = Field([], description="Service addresses, for --interface.")
+    listen: fields.Listens = Field([], description="tcp/PORT, udp/PORT or icmp.")
+    match: Annotated[
+        list[Match],
+        BeforeValidator(_matches, json_schema_input_type=Literal["all"] | Match | list[Match]),
+    ] = Field([], description="In place of listen: the traffic that passes through a middlebox.")
+    instance: Annotated[
+        Literal["per-client", "per-flow", "shared"] | None,
+        keyword("per-client", "per-flow", "shared"),
+    ] = Field(None, description="Who gets an instance of their own.")
+    isolation: Annotated[
+        Literal["auto", "process", "kvm", "firecracker", "unikraft"],
+        keyword("auto", "process", "kvm", "firecracker", "unikraft"),
+    ] = "auto"
+    deadline: Annotated[
+        int | None,
+        bounded(units.duration_ns, 1000, 60 * units.SECOND, units.show_duration),
+        AS_TEXT,
+    ] = Field(None, description="From a packet's arrival to its reply leaving.")
+    cpu_limit: Annotated[
+        int,
+        bounded(units.duration_ns, units.MILLISECOND, 60 * units.SECOND, units.show_duration),
+        AS_TEXT,
+    ] = Field(units.SECOND, description="How long a group may run without yielding.")
+    idle_timeout: Annotated[
+        int | None,
+        bounded(units.duration_ns, units.MILLISECOND, 7 * units.DAY, units.show_duration),
+        AS_TEXT,
+    ] = Field(None, description="How long an instance outlasts its traffic.")
+    memory: Annotated[
+        int | None, bounded(units.size_bytes, 0, 1 << 30, units.show_size), AS_AMOUNT
+    ] = Field(None, description="The heap of each group.")
+    pool: Pool = Pool.model_construct()
+    max_clients: Annotated[int, bounded(units.count, 1, 10**7), AS_AMOUNT] = 100_000
+    backends: Annotated[
+        dict[str, Backend],
+        BeforeValidator(_backends, json_schema_input_type=dict[str, str | Backend]),
+    ] = Field({}, description="All that an instance may connect to.")
+    board: OnBoard = Field(OnBoard.model_construct(), description="Only for --board.")
+    sleep: Sleep | None = Field(None, description="Only for --board: turn the link off, and poll.")
+    stages: list[Stage] = Field(min_length=1, max_length=MAX_STAGES)
+
+    def listens_for(self, protocol: str) -> bool:
+        return any(word.startswith(protocol) for word in self.listen)
+
+    @property
+    def sharing(self) -> str:
+        only_tcp = self.listens_for("tcp") and not self.listens_for("udp")
+        return self.instance or ("per-flow" if only_tcp else "per-client")
+
+    @property
+    def has_streams(self) -> bool:
+        return self.listens_for("tcp") or bool(self.backends)
+
+
+def parse(document: Document) -> ChainFile:
+    return validate(ChainFile, document)
+
+
+def validate(model: type[Model], document: Document) -> Model:
+    try:
+        return model.model_validate(document.value, context=document.path.parent)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+    key, context = error["loc"], error.get("ctx", {})
+    field = next((f"`{part}`" for part in reversed(key) if isinstance(part, str)), "the file")
+    if error["type"] == "key":
+        key, message = (*key, context["key"]), context["message"]
+    elif error["type"] == "value_error":
+        message = f"{field}: {context['error']}"
+    elif error["type"] == "missing":
+        hints = {"backends": "A backend needs it.", "sleep": f"Write it like `{Sleep.example}`."}
+        needs = hints.get(str(key[0]), document.limits.content)
+        message = f"{field} is missing\n{needs}"
+    else:
+        message = f"{field} must be a list of 1 to {MAX_STAGES}\nStart each like `- use: udp`."
+    if key[:1] == ("match",) and document.where(key[:2]) == document.where(key[:1]):
+        key = (
+            (*key[:1], *key[2:]) if document.where(key) == document.where(key[:1]) else key
+        )  # not a list
+    raise Mistake.of(message, document.where(key))
+
+
+class _AsTyped(GenerateJsonSchema):
+    """The model's defaults and its None are not values that a user could write."""
+
+    def default_schema(self, schema: Any) -> JsonSchemaValue:
+        return self.generate_inner(schema["schema"])
+
+    def nullable_schema(self, schema: Any) -> JsonSchemaValue:
+        return self.generate_inner(schema["schema"])
+
+
+def json_schema() -> dict[str, Any]:
+    schema = ChainFile.model_json_schema(schema_generator=_AsTyped)
+    return {"$schema": _AsTyped.schema_dialect, **schema}

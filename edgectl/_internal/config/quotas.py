@@ -1,0 +1,81 @@
+"""The operator's file of quotas."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from edgectl._internal.config import fields, units
+from edgectl._internal.config.document import Document, Limits
+from edgectl._internal.config.model import Section, validate
+
+_FILE = Limits(
+    1 << 20,
+    100_000,
+    "Quotas go under `every_tenant`, or under a name in `tenants`.",
+    "Put what tenants have in common under `every_tenant`.",
+)
+
+
+def _limit(
+    read: Callable[[object], int], low: int, high: int, show: Callable[[int], str] = str
+) -> BeforeValidator:
+    def parse(value: object) -> int | None:
+        if isinstance(value, str) and value.strip().lower() in ("none", "unlimited"):
+            return None
+        return fields.within(value, read(value), low, high, show)
+
+    return BeforeValidator(parse)
+
+
+def _each_second(value: object) -> int:
+    if isinstance(value, str):
+        value = re.sub(r"(?i)(/ ?|per )s(ec(ond)?)?\s*$", "", value)
+    return units.count(value)
+
+
+Memory = Annotated[int | None, _limit(units.size_bytes, 1 << 20, 1 << 50, units.show_size)]
+Rate = Annotated[int | None, _limit(_each_second, 1, 10**8)]
+Time = Annotated[
+    int | None, _limit(units.duration_ns, units.MILLISECOND, 60 * units.SECOND, units.show_duration)
+]
+
+
+class Quota(Section):
+    example = "acme: {memory: 256MiB, instances: 1000}"
+
+    cpu_share: Annotated[int, fields.bounded(units.count, 1, 10_000)] = 1
+    memory: Memory = None
+    instances: Annotated[int | None, _limit(units.count, 1, 10**8)] = None
+    connections: Annotated[int | None, _limit(units.count, 1, 10**8)] = None
+    packets: Rate = None
+    new_clients: Rate = None
+    new_clients_per_source: Rate = None
+    log_lines: Annotated[int | None, _limit(_each_second, 0, 10**6)] = None
+    ledger_writes: Rate = None
+    min_deadline: Time = None
+    max_cpu_limit: Time = None
+
+
+def _by_name(value: object) -> object:
+    if not isinstance(value, dict):
+        raise ValueError(f"it must be a map of tenants' names\nWrite each like `{Quota.example}`.")
+    return {fields.name(name): each for name, each in value.items()}
+
+
+class Quotas(Section):
+    example = f"tenants: {{{Quota.example}}}"
+
+    memory: Memory = None
+    every_tenant: Quota = Quota.model_construct()
+    tenants: Annotated[dict[str, Quota], BeforeValidator(_by_name)] = Field(default_factory=dict)
+
+
+def read(path: Path) -> dict[str, Any]:
+    """As `edged` takes them."""
+    file = validate(Quotas, Document(path, _FILE))
+    common = file.every_tenant.model_dump()
+    own = {name: common | it.model_dump(exclude_unset=True) for name, it in file.tenants.items()}
+    return {"memory": file.memory, "default": common, "tenants": own}

@@ -1,0 +1,1 @@
+"""Finds a chain's secrets, and checks its keys and certificates."""

@@ -1,0 +1,1 @@
+"""Lookup plugins: their compiler, and the text form of their maps."""

@@ -1,8 +1,0 @@
-from edgectl._internal.chain import Chain
-from edgectl._internal.stages import Stage
-
-
-def prepare(stage: Stage, chain: Chain) -> None:
-    """Leaves part of the heap for connections, and for the gaps between items."""
-    reserve = max(stage.memory // 8, min(stage.memory // 2, 2 << 20))
-    stage.settings["capacity"] = str(stage.memory - reserve)

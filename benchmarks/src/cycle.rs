@@ -56,7 +56,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         cache: PathBuf::new(),
     };
     let bundle = Bundle::open(&arguments.bundle)?;
-    let tenant = edged::tenant::Tenants::default().enrol(&bundle.manifest)?;
+    let tenant = edged::tenancy::tenant::Tenants::default().enrol(&bundle.manifest)?;
     let chain = Chain::load(bundle, &options, &Default::default(), 0, tenant, |_, _, _| {})?;
     let make = |_| Pipeline::new(&chain.templates, None);
     let start = Instant::now();

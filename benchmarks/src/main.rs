@@ -15,7 +15,7 @@ use anyhow::Result;
 use clap::Parser;
 
 #[global_allocator]
-static ALLOCATOR: edged::allocations::Counting = edged::allocations::Counting;
+static ALLOCATOR: edged::process::allocations::Counting = edged::process::allocations::Counting;
 
 #[derive(Parser)]
 enum Command {
@@ -47,7 +47,10 @@ fn main() -> Result<()> {
         Command::WorkLoad(arguments) => work_load::run(arguments),
         Command::Workers(arguments) => workers::run(arguments),
         Command::Verify => {
-            println!("{}", serde_json::to_string(&edged::steering::verify_standard_input()?)?);
+            println!(
+                "{}",
+                serde_json::to_string(&edged::control::steering::verify_standard_input()?)?
+            );
             Ok(())
         }
     }

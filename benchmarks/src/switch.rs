@@ -3,8 +3,8 @@
 
 use crate::endless::{Counts, Endless, ORDER};
 use anyhow::{Result, ensure};
+use edged::control::steering::Change;
 use edged::host::Host;
-use edged::steering::Change;
 use pool::Isolation;
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 use std::{path::PathBuf, time::Instant};

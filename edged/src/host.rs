@@ -1,22 +1,27 @@
 //! Starts a host, serves until told to stop, and cleans up.
 
-pub use crate::gateways::Mode;
+pub use crate::control::listeners::Mode;
 
 use crate::bundle::Bundle;
+use crate::bundle::manifest::Secrets;
 use crate::chain::{Chain, Options, auto_isolation};
-use crate::control::Control;
-use crate::counters::Counters;
-use crate::crew::{Crew, STOP, spawn};
-use crate::folder_lock::FolderLock;
-use crate::gateways::Gateways;
-use crate::loader::Loader;
-use crate::manifest::Secrets;
-use crate::notes::Notes;
-use crate::roster::Roster;
-use crate::steering::Change;
-use crate::tenant::{Quotas, Tenants};
-use crate::worker::{Common, Offline, Room, Worker};
-use crate::{claims, http, privileges, process, status, stderr};
+use crate::control::claims;
+use crate::control::http;
+use crate::control::listeners::Gateways;
+use crate::control::loader::Loader;
+use crate::control::registry::Roster;
+use crate::control::requests::Control;
+use crate::control::status;
+use crate::control::steering::Change;
+use crate::control::threads::{Crew, STOP, spawn};
+use crate::datapath::worker::{Common, Offline, Room, Worker};
+use crate::process::folder_lock::FolderLock;
+use crate::process::privileges;
+use crate::process::settings;
+use crate::process::stderr;
+use crate::telemetry::counters::Counters;
+use crate::telemetry::log_queue::Notes;
+use crate::tenancy::tenant::{Quotas, Tenants};
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{self, SigSet};
 use nix::unistd::Pid;
@@ -165,7 +170,7 @@ impl Host {
         let is_managed = self.bundles.is_empty();
         // Capabilities are each thread's own, so a host that gives them up starts none before that.
         let early = (!is_managed).then(await_endings).transpose()?;
-        let cpus = process::prepare()?;
+        let cpus = settings::prepare()?;
         let workers = workers.unwrap_or(thread::available_parallelism()?.get());
         let loader = self.loader(matches!(mode, Mode::Sockets(_)), workers);
         let bundles = self.open_bundles(&loader, &mode)?;
@@ -244,7 +249,7 @@ impl Host {
     /// A worker for each pair of ports, the clients' and the uplink. Nothing reaches a network, and
     /// microVMs give way to `auto`'s isolation.
     fn assemble_on(&mut self, ports: Vec<[Box<dyn Port>; 2]>) -> Result<Assembly> {
-        let (cpus, loader) = (process::prepare()?, self.loader(false, ports.len()));
+        let (cpus, loader) = (settings::prepare()?, self.loader(false, ports.len()));
         let mode = Mode::Packets {
             interface: String::new(),
             uplink: Some(String::new()),

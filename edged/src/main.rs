@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 use clap::Parser;
+use edged::bundle::lines::Lines;
 use edged::bundle::{Bundle, arches};
 use edged::chain::{Chain, Options, check_fits_sockets, overhead};
 use edged::host::{Host, Mode};
-use edged::lines::Lines;
-use edged::tenant::Tenants;
+use edged::tenancy::tenant::Tenants;
 use pool::{Isolation, Template};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -15,7 +15,7 @@ use std::{net::IpAddr, path::PathBuf, process::ExitCode};
 use strum::VariantArray;
 
 #[global_allocator]
-static ALLOCATOR: edged::allocations::Counting = edged::allocations::Counting;
+static ALLOCATOR: edged::process::allocations::Counting = edged::process::allocations::Counting;
 
 /// Runs before Rust's own start-up code.
 #[used]
@@ -148,7 +148,7 @@ fn execute(command: Command) -> Result<()> {
         Command::Replay { chains, input, output, client } => {
             edged::replay::run(chains.host()?, &input, &output, client)?
         }
-        Command::Verify => json!(edged::steering::verify_standard_input()?),
+        Command::Verify => json!(edged::control::steering::verify_standard_input()?),
         Command::Inspect { bundle } => {
             let (Bundle { digest, manifest, programs }, _) = Bundle::open_for_any(&bundle)?;
             let sizes: Vec<_> = programs.iter().map(|program| program.image_size).collect();
@@ -193,6 +193,6 @@ fn main() -> ExitCode {
     let Err(error) = execute(Command::parse()) else { return ExitCode::SUCCESS };
     let lines: Vec<_> =
         format!("{error:#}").lines().map(|line| edged::printable(line.as_bytes())).collect();
-    edged::stderr::say(&format!("error: {}", lines.join("\n")));
+    edged::process::stderr::say(&format!("error: {}", lines.join("\n")));
     ExitCode::FAILURE
 }

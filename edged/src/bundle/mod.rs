@@ -1,10 +1,12 @@
 //! Opens a bundle, and checks its manifest and its images. Nothing in it is written to a disk.
 
 mod layers;
+pub mod lines;
+pub(crate) mod manifest;
 mod oci;
 
-use crate::lines::Lines;
-use crate::manifest::{FORMAT, MAX_STAGES, Manifest};
+use crate::bundle::lines::Lines;
+use crate::bundle::manifest::{FORMAT, MAX_STAGES, Manifest};
 use anyhow::{Context, Result, bail, ensure};
 use layers::Layers;
 use mma::abi;

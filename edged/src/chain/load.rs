@@ -2,12 +2,12 @@
 
 use super::{Chain, stage_name};
 use crate::bundle::Bundle;
-use crate::counters::Counters;
+use crate::bundle::lines::Lines;
+use crate::bundle::manifest::{Group, Kind, Listen, Manifest, Secrets};
 use crate::ledger::Ledger;
-use crate::lines::Lines;
-use crate::log::printable;
-use crate::manifest::{Group, Kind, Listen, Manifest, Secrets};
-use crate::tenant::Tenant;
+use crate::telemetry::counters::Counters;
+use crate::telemetry::log::printable;
+use crate::tenancy::tenant::Tenant;
 use anyhow::{Context, Result, bail, ensure};
 use pool::microvm::Guest;
 use pool::{Fault, InitError, Isolation, Setup, Template};

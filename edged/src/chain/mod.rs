@@ -5,11 +5,11 @@ mod load;
 pub(crate) use load::auto_isolation;
 pub use load::{Options, check_fits_sockets};
 
-use crate::counters::Counters;
+use crate::bundle::lines::Lines;
+use crate::bundle::manifest::{Group, Listen, Manifest, Sharing};
 use crate::ledger::Ledger;
-use crate::lines::Lines;
-use crate::manifest::{Group, Listen, Manifest, Sharing};
-use crate::tenant::{Quota, Tenant};
+use crate::telemetry::counters::Counters;
+use crate::tenancy::tenant::{Quota, Tenant};
 use ahash::RandomState;
 use mma::abi::REPLY;
 use pool::{Crash, Isolation, Template};

@@ -5,7 +5,7 @@
 
 mod writer;
 
-use crate::tenant::Tenant;
+use crate::tenancy::tenant::Tenant;
 use anyhow::{Context, Result, ensure};
 use mma::abi::{self, Ask};
 use nix::errno::Errno;

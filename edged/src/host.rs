@@ -9,18 +9,18 @@ use crate::control::claims;
 use crate::control::http;
 use crate::control::listeners::Gateways;
 use crate::control::loader::Loader;
-use crate::control::registry::Roster;
+use crate::control::registry::ChainRegistry;
 use crate::control::requests::Control;
 use crate::control::status;
 use crate::control::steering::Change;
-use crate::control::threads::{Crew, STOP, spawn};
+use crate::control::threads::{STOP, WorkerThreads, spawn};
 use crate::datapath::worker::{Common, Offline, Room, Worker};
 use crate::process::folder_lock::FolderLock;
 use crate::process::privileges;
 use crate::process::settings;
 use crate::process::stderr;
 use crate::telemetry::counters::Counters;
-use crate::telemetry::log_queue::Notes;
+use crate::telemetry::log_queue::LogQueue;
 use crate::tenancy::tenant::{Quotas, Tenants};
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{self, SigSet};
@@ -78,27 +78,27 @@ fn await_endings() -> Result<Arc<AtomicBool>> {
 /// A host whose workers have not started, and the chains that it is to start with.
 struct Assembly {
     control: Arc<Control>,
-    crew: Crew,
+    threads: WorkerThreads,
     workers: Vec<Worker>,
-    notes: Notes,
+    log_queue: LogQueue,
     chains: Vec<Chain>,
 }
 
 /// Puts the chains and the changes in force together, before any traffic.
 fn begin(control: &Control, chains: Vec<Chain>, changes: Vec<Change>) -> Result<()> {
-    let (loader, mut roster) = (&control.loader, control.roster());
+    let (loader, mut registry) = (&control.loader, control.registry());
     let add = |chain: Chain| {
         let chain = Arc::new(chain);
-        roster.add(chain.clone(), loader.warm(&chain, &control.posts)?, &loader.tenants().all)
+        registry.add(chain.clone(), loader.warm(&chain, &control.handles)?, &loader.tenants().all)
     };
     let slots = chains.into_iter().map(add).collect::<Result<Vec<_>>>()?;
-    if roster.steer(changes, true)? {
+    if registry.steer(changes, true)? {
         stderr::say(
             "note: the plugin also runs in the kernel, as the VALE switch's lookup function",
         );
     }
-    roster.switch(&slots)?;
-    if control.is_managed { Ok(()) } else { roster.open() }
+    registry.switch(&slots)?;
+    if control.is_managed { Ok(()) } else { registry.open() }
 }
 
 impl Host {
@@ -145,19 +145,20 @@ impl Host {
             counters: own.iter().map(|_| Counters::default()).collect(),
             heartbeats: own.iter().map(|_| Default::default()).collect(),
             hasher: Default::default(),
-            tallies: Arc::default(),
+            flow_statistics: Arc::default(),
             taps,
             stop: AtomicBool::new(false),
         });
-        let notes = Notes::start(loader.log.clone(), common.tallies.clone())?;
-        let (crew, workers) = Crew::new(common.clone(), own, cpus, &notes)?;
-        let mut roster = Roster::new(common.clone(), gateways, &crew.posts, notes.clone());
-        roster.is_discreet = is_managed;
-        let (posts, roster, (retired, capture)) =
-            (crew.posts.clone(), roster.into(), Default::default());
+        let log_queue = LogQueue::start(loader.log.clone(), common.flow_statistics.clone())?;
+        let (threads, workers) = WorkerThreads::new(common.clone(), own, cpus, &log_queue)?;
+        let mut registry =
+            ChainRegistry::new(common.clone(), gateways, &threads.handles, log_queue.clone());
+        registry.is_discreet = is_managed;
+        let (handles, registry, (retired, capture)) =
+            (threads.handles.clone(), registry.into(), Default::default());
         let control =
-            Arc::new(Control { common, loader, posts, roster, is_managed, retired, capture });
-        Ok(Assembly { control, crew, workers, notes, chains })
+            Arc::new(Control { common, loader, handles, registry, is_managed, retired, capture });
+        Ok(Assembly { control, threads, workers, log_queue, chains })
     }
 
     /// `runtime_folder` is where the control socket goes.
@@ -200,7 +201,7 @@ impl Host {
             })?;
         }
 
-        let Assembly { control, mut crew, workers, chains, .. } =
+        let Assembly { control, mut threads, workers, chains, .. } =
             self.assemble(loader, bundles, (gateways, own, taps), &cpus)?;
         for &isolation in Isolation::VARIANTS.iter().filter(|isolation| isolation.is_micro_vm()) {
             if chains.iter().any(|chain| chain.isolation == isolation) {
@@ -213,7 +214,7 @@ impl Host {
                 .map(FolderLock::listen)
                 .transpose()
                 .context("cannot open the control socket")?;
-            crew.start(workers)?;
+            threads.start(workers)?;
             // This thread stays free to stop the host, should a worker fail while it has an order.
             let own = control.clone();
             spawn("control", move || {
@@ -230,7 +231,7 @@ impl Host {
                         let auto = own.loader.options.isolation.unwrap_or_else(auto_isolation);
                         json!({"auto": auto, "keeps_privileges": kept, "link_hazards": link_hazards}).to_string()
                     }
-                    false => ready_line(&own.roster()),
+                    false => ready_line(&own.registry()),
                 };
                 if is_managed {
                     aside("reaper", Control::reap_forever)?;
@@ -243,7 +244,7 @@ impl Host {
             })?;
             Ok(SigSet::from(STOP).wait().map(drop)?)
         })();
-        crew.stop().and(served)
+        threads.stop().and(served)
     }
 
     /// A worker for each pair of ports, the clients' and the uplink. Nothing reaches a network, and
@@ -274,10 +275,10 @@ impl Host {
         ports: Vec<[Box<dyn Port>; 2]>,
         meanwhile: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let Assembly { control, mut crew, workers, chains, .. } = self.assemble_on(ports)?;
-        let begun = crew.start(workers).and_then(|()| begin(&control, chains, self.changes));
+        let Assembly { control, mut threads, workers, chains, .. } = self.assemble_on(ports)?;
+        let begun = threads.start(workers).and_then(|()| begin(&control, chains, self.changes));
         let outcome = begun.and_then(|()| meanwhile());
-        crew.stop().and(outcome)
+        threads.stop().and(outcome)
     }
 
     /// Lends `drive` one worker on these ports, and returns a report of what it did.
@@ -286,26 +287,26 @@ impl Host {
         ports: [Box<dyn Port>; 2],
         drive: impl FnOnce(&mut Offline) -> Result<()>,
     ) -> Result<Value> {
-        let Assembly { control, crew, mut workers, notes, chains } =
+        let Assembly { control, threads, mut workers, log_queue, chains } =
             self.assemble_on(vec![ports])?;
         let prepare = || begin(&control, chains, self.changes);
-        let driven = Offline::new(workers.remove(0), crew.posts[0].cpu, prepare)
+        let driven = Offline::new(workers.remove(0), threads.handles[0].cpu, prepare)
             .and_then(|mut it| drive(&mut it));
-        crew.stop().and(driven)?;
-        notes.write_out();
+        threads.stop().and(driven)?;
+        log_queue.write_out();
         let status: Value = serde_json::from_str(&status::status(&control, None)?)?;
-        let roster = control.roster();
+        let registry = control.registry();
         let logs = control.loader.log.after(0);
         Ok(
-            json!({"drops": status["drops"], "chains": status["chains"], "flows": roster.common.tallies.list(roster.newest()), "logs": logs}),
+            json!({"drops": status["drops"], "chains": status["chains"], "flows": registry.common.flow_statistics.list(registry.newest()), "logs": logs}),
         )
     }
 }
 
-fn ready_line(roster: &Roster) -> String {
-    let Gateways { mode, ports, .. } = &roster.gateways;
+fn ready_line(registry: &ChainRegistry) -> String {
+    let Gateways { mode, ports, .. } = &registry.gateways;
     let join = |items: Vec<String>| items.join(", ");
-    let chains = roster.newest().map(|chain| {
+    let chains = registry.newest().map(|chain| {
         let manifest = &chain.manifest;
         let listen = join(manifest.listen.iter().map(ToString::to_string).collect());
         let addresses = join(mode.addresses(manifest).iter().map(ToString::to_string).collect());

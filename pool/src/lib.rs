@@ -1,9 +1,9 @@
 //! Snapshots, the sandboxes that hold them, the pool that keeps sandboxes ready, and the scheduler.
 
+pub mod arena;
 pub mod clock;
 mod image;
 mod init;
-mod keeper;
 pub mod list;
 mod memory;
 pub mod microvm;
@@ -12,8 +12,8 @@ mod program;
 pub mod reserve;
 pub mod sandbox;
 pub mod scheduler;
-pub mod shelf;
 mod snapshot;
+mod spawner;
 mod template;
 mod tick;
 mod warm;
@@ -28,8 +28,8 @@ mod arch;
 pub use arch::prefetch;
 pub use image::{Image, ImageError};
 pub use init::{InitError, Setup};
-pub use keeper::{Keeper, Owner};
 pub use sandbox::{Crash, Fault, Isolation, Outcome, Sandbox};
+pub use spawner::{Owner, Spawner};
 pub use template::Template;
 pub use tick::Tick;
 pub use warm::WarmPool;

@@ -175,7 +175,7 @@ impl Local {
                 machine.memory.snapshot()
             }
         };
-        // If another keeper was quicker, its snapshot may be in use already.
+        // If another spawner was quicker, its snapshot may be in use already.
         let (taken, mut snapshot) = (Arc::new(taken.step("take the snapshot")?), self.snapshot());
         self.snapshot_size.store(snapshot.get_or_insert(taken).size(), Relaxed);
         Ok(())

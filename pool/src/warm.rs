@@ -1,6 +1,6 @@
 //! Keeps sandboxes ready for one chain on one worker.
 //!
-//! The worker takes, resets and reuses them. Making and destroying them can block, so a keeper
+//! The worker takes, resets and reuses them. Making and destroying them can block, so a spawner
 //! thread does that, and the two meet only in queues of fixed size.
 
 use crate::pipeline::Pipeline;
@@ -21,7 +21,7 @@ pub(crate) struct Supply {
     pub orders: AtomicUsize,
     pub made: ArrayQueue<Pipeline>,
     pub spent: ArrayQueue<Pipeline>,
-    /// Made and not yet destroyed. The keeper holds it to the queues' size, so no push fails.
+    /// Made and not yet destroyed. The spawner holds it to the queues' size, so no push fails.
     pub existing: AtomicUsize,
     /// A thread is waiting for a guest on its behalf.
     pub is_busy: AtomicBool,
@@ -44,7 +44,7 @@ impl Supply {
 
 pub struct WarmPool {
     pub(crate) supply: Arc<Supply>,
-    keeper: Thread,
+    spawner: Thread,
     /// The most recently used is last: its pages are still in the cache.
     ready: Vec<Pipeline>,
     /// The places in `ready` that `prime_one` has yet to look at.
@@ -64,7 +64,7 @@ impl WarmPool {
         templates: Arc<[Template]>,
         capacity: usize,
         owner: Arc<dyn Owner>,
-        keeper: Thread,
+        spawner: Thread,
     ) -> Self {
         let supply = Supply {
             templates,
@@ -79,7 +79,7 @@ impl WarmPool {
         };
         Self {
             supply: Arc::new(supply),
-            keeper,
+            spawner,
             ready: Vec::with_capacity(capacity),
             unprimed: 0..0,
             used: Vec::with_capacity(capacity),
@@ -104,7 +104,7 @@ impl WarmPool {
         self.size
     }
 
-    /// Whether the keeper cannot make sandboxes at present, as when the host is out of processes.
+    /// Whether the spawner cannot make sandboxes at present, as when the host is out of processes.
     pub fn is_failing(&self) -> bool {
         self.supply.is_failing.load(SeqCst)
     }
@@ -146,7 +146,7 @@ impl WarmPool {
 
     pub fn destroy(&self, pipeline: Pipeline) {
         let _ = self.supply.spent.push(pipeline);
-        self.keeper.unpark();
+        self.spawner.unpark();
     }
 
     /// Returns whether there was one to reset.
@@ -164,7 +164,7 @@ impl WarmPool {
         !self.used.is_empty()
     }
 
-    /// Takes over what the keeper has made, and returns how many that was.
+    /// Takes over what the spawner has made, and returns how many that was.
     pub fn collect(&mut self) -> usize {
         let expected = self.expected;
         while let Some(pipeline) = self.supply.made.pop() {
@@ -177,17 +177,17 @@ impl WarmPool {
         expected - self.expected
     }
 
-    /// Has the keeper make what is missing to `target` spares.
+    /// Has the spawner make what is missing to `target` spares.
     pub fn grow(&mut self, target: usize) {
         let missing = target.saturating_sub(self.spare() + self.expected);
         if missing > 0 {
             self.expected += missing;
             self.supply.orders.fetch_add(missing, SeqCst);
-            self.keeper.unpark();
+            self.spawner.unpark();
         }
     }
 
-    /// Destroys up to this many spares at once, and has the keeper see whether the snapshots can go.
+    /// Destroys up to this many spares at once, and has the spawner see whether the snapshots can go.
     pub fn shed(&mut self, count: usize) {
         for pipeline in self.ready.drain(..count.min(self.ready.len())) {
             self.size -= pipeline.size();
@@ -196,7 +196,7 @@ impl WarmPool {
         let Range { start, end } = self.unprimed;
         self.unprimed = start.saturating_sub(count)..end.saturating_sub(count);
         self.low_water = self.low_water.min(self.ready.len());
-        self.keeper.unpark();
+        self.spawner.unpark();
     }
 
     /// Lets spares beyond `target` go once they have lingered. Returns when it wants to be called again.
@@ -219,6 +219,6 @@ impl Drop for WarmPool {
             self.destroy(pipeline);
         }
         self.supply.is_closed.store(true, SeqCst);
-        self.keeper.unpark();
+        self.spawner.unpark();
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::bundle::manifest::Manifest;
 use crate::control::claims::Wanted;
-use crate::datapath::worker::{Desk, Worker};
+use crate::datapath::worker::{CommandQueue, Worker};
 use crate::telemetry::counters::Counters;
 use anyhow::{Result, anyhow, ensure};
 use std::collections::{HashMap, HashSet};
@@ -128,9 +128,9 @@ impl Gateways {
         &mut self,
         wanted: &Wanted,
         bound: Vec<(Claim, Vec<Listener>)>,
-        desks: &mut [Arc<Desk>],
+        command_queues: &mut [Arc<CommandQueue>],
     ) -> Result<()> {
-        let mut parts: Vec<_> = desks.iter().map(|_| Vec::new()).collect();
+        let mut parts: Vec<_> = command_queues.iter().map(|_| Vec::new()).collect();
         let gone: Vec<_> =
             self.claimed.extract_if(|claim, _| !wanted.contains_key(claim)).collect();
         let mut filtered = Ok(());
@@ -159,9 +159,11 @@ impl Gateways {
                     filtered.and(self.filter.iter().try_for_each(|it| it.set(claim, is_claimed)));
             }
         }
-        for (parts, result) in
-            Desk::order(desks, parts.into_iter().map(|own| (own, Ok(()))), Worker::refit)
-        {
+        for (parts, result) in CommandQueue::run_on_each(
+            command_queues,
+            parts.into_iter().map(|own| (own, Ok(()))),
+            Worker::refit,
+        ) {
             for part in parts {
                 if let Part::Listener(_, Some(old)) = part {
                     old.close();

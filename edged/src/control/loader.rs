@@ -3,9 +3,9 @@
 use crate::bundle::Bundle;
 use crate::bundle::manifest::Secrets;
 use crate::chain::{Chain, Options};
-use crate::control::threads::Post;
+use crate::control::threads::WorkerHandle;
 use crate::datapath::service::Service;
-use crate::datapath::worker::Desk;
+use crate::datapath::worker::CommandQueue;
 use crate::telemetry::log::{Entry, Log};
 use crate::tenancy::budget::Pressure;
 use crate::tenancy::tenant::Tenants;
@@ -27,7 +27,7 @@ pub(crate) struct Loader {
 struct PoolOwner {
     chain: Arc<Chain>,
     log: Arc<Log>,
-    desk: Arc<Desk>,
+    commands: Arc<CommandQueue>,
     /// Until it is, the first failure is kept for whoever waits.
     is_filled: AtomicBool,
     failure: OnceLock<String>,
@@ -45,7 +45,7 @@ impl Owner for PoolOwner {
             let message = format!("new clients have to wait: {error}");
             self.log.add(Entry::error(&self.chain.manifest), message.as_bytes(), &[]);
         }
-        self.desk.ring();
+        self.commands.ring();
     }
 
     fn may_forget(&self) -> bool {
@@ -106,30 +106,34 @@ impl Loader {
     }
 
     /// A pool for each worker, once they are all full.
-    pub(crate) fn warm(&self, chain: &Arc<Chain>, posts: &[Post]) -> Result<Vec<WarmPool>> {
-        let tables_size = Service::tables_size(chain) * posts.len();
+    pub(crate) fn warm(
+        &self,
+        chain: &Arc<Chain>,
+        handles: &[WorkerHandle],
+    ) -> Result<Vec<WarmPool>> {
+        let tables_size = Service::tables_size(chain) * handles.len();
         pool::reserve::check_address_space(tables_size).with_context(|| {
             let (name, mib) = (&chain.manifest.name, tables_size >> 20);
             format!("chain {name}: cannot reserve {mib} MiB of addresses for its `max_clients`")
         })?;
-        let order = |(worker, post): (usize, &Post)| {
+        let order = |(worker, handle): (usize, &WorkerHandle)| {
             let (is_filled, failure, is_failing) = Default::default();
-            let (log, desk) = (self.log.clone(), post.desk.clone());
+            let (log, commands) = (self.log.clone(), handle.commands.clone());
             let owner = Arc::new(PoolOwner {
                 chain: chain.clone(),
                 log,
-                desk,
+                commands,
                 is_filled,
                 failure,
                 is_failing,
             });
             let place = chain.place(worker);
             let (warm, most) = (chain.part_of(chain.warm(), place), chain.max_in_sandboxes(place));
-            let mut pool = post.keeper.pool(chain.templates.clone(), most + 1, owner.clone());
+            let mut pool = handle.spawner.pool(chain.templates.clone(), most + 1, owner.clone());
             pool.grow(warm);
             (pool, warm, owner)
         };
-        let ordered: Vec<_> = posts.iter().enumerate().map(order).collect();
+        let ordered: Vec<_> = handles.iter().enumerate().map(order).collect();
         let wait = |(mut pool, warm, owner): (WarmPool, usize, Arc<PoolOwner>)| {
             while pool.ready() < warm {
                 if let Some(error) = owner.failure.get() {

@@ -3,11 +3,11 @@
 use crate::bundle::manifest::Secrets;
 use crate::control::http::Request;
 use crate::control::loader::Loader;
-use crate::control::registry::Roster;
+use crate::control::registry::ChainRegistry;
 use crate::control::resolver;
 use crate::control::status;
 use crate::control::steering::Change;
-use crate::control::threads::Post;
+use crate::control::threads::WorkerHandle;
 use crate::datapath::worker::Common;
 use crate::process::settings;
 use crate::telemetry::capture::{self, Capture};
@@ -26,8 +26,8 @@ const REAP_EVERY: Duration = Duration::from_millis(50);
 pub(crate) struct Control {
     pub common: Arc<Common>,
     pub loader: Loader,
-    pub posts: Vec<Post>,
-    pub roster: Mutex<Roster>,
+    pub handles: Vec<WorkerHandle>,
+    pub registry: Mutex<ChainRegistry>,
     /// Whether chains come and go by `edgectl serve`'s word.
     pub is_managed: bool,
     pub retired: Condvar,
@@ -44,24 +44,24 @@ struct Load {
 }
 
 impl Control {
-    pub(crate) fn roster(&self) -> MutexGuard<'_, Roster> {
-        self.roster.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn registry(&self) -> MutexGuard<'_, ChainRegistry> {
+        self.registry.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Frees the versions that have been retired, as their clients leave.
     pub(crate) fn reap_forever(&self) {
-        let mut roster = self.roster();
+        let mut registry = self.registry();
         loop {
             // A failure leaves the versions as they were, so the next round tries again.
-            let patience = if roster.reap().unwrap_or(true) {
+            let patience = if registry.reap().unwrap_or(true) {
                 REAP_EVERY
             } else {
                 settings::return_free_memory();
                 resolver::EVERY
             };
-            roster = self
+            registry = self
                 .retired
-                .wait_timeout(roster, patience)
+                .wait_timeout(registry, patience)
                 .unwrap_or_else(PoisonError::into_inner)
                 .0;
         }
@@ -70,7 +70,7 @@ impl Control {
     pub(crate) fn resolve_forever(&self) {
         loop {
             thread::sleep(resolver::EVERY);
-            let chains = self.roster().serving();
+            let chains = self.registry().serving();
             chains.iter().for_each(|chain| resolver::resolve(chain, &self.loader.log));
         }
     }
@@ -79,7 +79,7 @@ impl Control {
         let answer = match request.url.as_str() {
             "/v1/capture" => match self.wish(&mut request) {
                 Ok(wish) => {
-                    let ports = self.roster().gateways.ports.clone();
+                    let ports = self.registry().gateways.ports.clone();
                     let mut capture = self.capture.lock().unwrap_or_else(PoisonError::into_inner);
                     drop(capture.take());
                     *capture = Capture::start(wish, self.common.taps.clone(), ports, request);
@@ -97,7 +97,7 @@ impl Control {
     fn check_health(&self) -> Result<Value> {
         let heartbeats = &self.common.heartbeats;
         let before: Vec<_> = heartbeats.iter().map(|count| count.load(SeqCst)).collect();
-        self.posts.iter().for_each(|post| post.desk.ring());
+        self.handles.iter().for_each(|handle| handle.commands.ring());
         let deadline = Instant::now() + HEALTH_TIMEOUT;
         for (worker, (count, before)) in heartbeats.iter().zip(before).enumerate() {
             while count.load(SeqCst) == before {
@@ -117,7 +117,7 @@ impl Control {
             count: Option<u64>,
         }
         let Named { chain, group, count } = request.json()?;
-        let number = chain.map(|name| self.roster().number_of(&name)).transpose()?;
+        let number = chain.map(|name| self.registry().number_of(&name)).transpose()?;
         Ok(capture::Wish { edge: number.map(|number| (number as usize, group.into())), count })
     }
 
@@ -126,26 +126,27 @@ impl Control {
         let (route, value) = url.split_once('=').unwrap_or((&url, ""));
         let chain_route = route.strip_prefix("/v1/chains/");
         if let Some(chain) = chain_route.and_then(|it| it.strip_suffix("/clients?name")) {
-            return Ok(self.roster().show_subscriber(chain, value)?.to_string());
+            return Ok(self.registry().show_subscriber(chain, value)?.to_string());
         }
         let subscribers_of = chain_route.and_then(|it| it.strip_suffix("/clients"));
-        let steer = |changes| Ok(json!({"in_kernel": self.roster().steer(changes, false)?}));
+        let steer = |changes| Ok(json!({"in_kernel": self.registry().steer(changes, false)?}));
         let answer = match (route, subscribers_of) {
             ("/health", _) => self.check_health(),
             ("/v1/status", _) => return Ok(status::status(self, None)?),
             ("/v1/status?tenant", _) => return Ok(status::status(self, Some(value))?),
             ("/v1/logs?after", _) => Ok(json!(self.loader.log.after(value.parse()?))),
             ("/v1/flows" | "/v1/flows?tenant", _) => {
-                let roster = self.roster();
-                let own = roster.newest().filter(|it| value.is_empty() || it.tenant.name == value);
-                let (chains, tallies) =
-                    (own.cloned().collect::<Vec<_>>(), roster.common.tallies.clone());
-                drop(roster);
-                Ok(tallies.list(chains.iter()))
+                let registry = self.registry();
+                let own =
+                    registry.newest().filter(|it| value.is_empty() || it.tenant.name == value);
+                let (chains, flow_statistics) =
+                    (own.cloned().collect::<Vec<_>>(), registry.common.flow_statistics.clone());
+                drop(registry);
+                Ok(flow_statistics.list(chains.iter()))
             }
-            ("/v1/map?number", _) => self.roster().editor.list_map(value.parse()?),
+            ("/v1/map?number", _) => self.registry().editor.list_map(value.parse()?),
             ("/v1/steering", _) => steer(request.json()?),
-            (_, Some(name)) if request.method == "GET" => self.roster().list_subscribers(name),
+            (_, Some(name)) if request.method == "GET" => self.registry().list_subscribers(name),
             (_, Some(name)) => {
                 steer(vec![Change::Subscribers { chain: name.into(), edit: request.json()? }])
             }
@@ -161,18 +162,18 @@ impl Control {
         );
         match route {
             "/load" => return self.load(request.json()?),
-            "/version" => return Ok(status::version(self.roster().version(request.json()?)?)),
-            "/switch" => self.roster().switch(&[request.json()?])?,
+            "/version" => return Ok(status::version(self.registry().version(request.json()?)?)),
+            "/switch" => self.registry().switch(&[request.json()?])?,
             "/retire" => {
                 let (slot, drain_ns) = request.json()?;
-                self.roster().retire(slot, Duration::from_nanos(drain_ns))?;
+                self.registry().retire(slot, Duration::from_nanos(drain_ns))?;
                 self.retired.notify_one();
             }
             "/try" => {
                 let (name, edit): (String, _) = request.json()?;
-                self.roster().try_edit(&name, edit)?;
+                self.registry().try_edit(&name, edit)?;
             }
-            "/open" => self.roster().open()?,
+            "/open" => self.registry().open()?,
             _ => bail!("no such route"),
         }
         Ok(Value::Null)
@@ -181,18 +182,18 @@ impl Control {
     /// Returns the version's slot, and the memory of its warm pools.
     fn load(&self, Load { bundle, secrets, number, is_trial }: Load) -> Result<Value> {
         let bundle = self.loader.open(&bundle)?;
-        self.roster().check((number, &bundle.manifest))?;
+        self.registry().check((number, &bundle.manifest))?;
         let chain = Arc::new(self.loader.load(bundle, &secrets, number)?);
         let others: Vec<_> =
-            self.roster().newest().filter(|it| it.number != number).cloned().collect();
+            self.registry().newest().filter(|it| it.number != number).cloned().collect();
         self.loader.check_memory(others.iter().chain([&chain]).map(Arc::as_ref))?;
         if is_trial {
             return Ok(Value::Null);
         }
-        let pools = self.loader.warm(&chain, &self.posts)?;
+        let pools = self.loader.warm(&chain, &self.handles)?;
         let tenants = self.loader.tenants().all.clone();
         let memory = chain.spare_size * chain.warm();
-        let slot = self.roster().add(chain, pools, &tenants)?;
+        let slot = self.registry().add(chain, pools, &tenants)?;
         settings::return_free_memory();
         Ok(json!([slot, memory]))
     }

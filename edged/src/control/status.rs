@@ -76,10 +76,10 @@ fn chain_row<'a>(mode: &Mode, lineage: &'a Lineage) -> Option<Row<'a>> {
 
 /// As JSON. With a tenant's name, it leaves out the other tenants.
 pub(crate) fn status(control: &Control, tenant: Option<&str>) -> serde_json::Result<String> {
-    let roster = control.roster();
-    let (common, mode) = (&roster.common, &roster.gateways.mode);
+    let registry = control.registry();
+    let (common, mode) = (&registry.common, &registry.gateways.mode);
     let (mut by_tenant, mut chains) = (BTreeMap::new(), Vec::new());
-    for lineage in roster.chains.values() {
+    for lineage in registry.chains.values() {
         let own = lineage.newest().map(|newest| &newest.chain.tenant);
         if let Some(own) = own.filter(|own| tenant.is_none_or(|name| name == own.name)) {
             by_tenant.entry(own.index).or_insert((own, Vec::new())).1.push(lineage);
@@ -99,15 +99,15 @@ pub(crate) fn status(control: &Control, tenant: Option<&str>) -> serde_json::Res
         "pid": std::process::id(),
         "interface": if let Mode::Packets { interface, .. } = mode { Some(interface) } else { None },
         "uplink": if let Mode::Packets { uplink, .. } = mode { uplink.as_ref() } else { None },
-        "ports": roster.gateways.ports,
-        "plugin": roster.editor.describe_plugin(),
+        "ports": registry.gateways.ports,
+        "plugin": registry.editor.describe_plugin(),
         "workers": common.counters.len(),
         "packet_path_allocations": crate::process::allocations::count(common.counters.len()),
         "log_lines_lost": control.loader.log.lost(),
         "memory": common.memory.used(),
         "memory_limit": common.memory.limit,
     });
-    let kernel_losses = roster.gateways.kernel_losses();
+    let kernel_losses = registry.gateways.kernel_losses();
     let drops = Drops(&common.counters.iter().chain([&kernel_losses]).collect::<Vec<_>>());
     serde_json::to_string(&Status { about, drops, tenants: tenants.collect(), chains })
 }

@@ -1,12 +1,12 @@
-//! A host's workers and their keepers.
+//! A host's workers and their spawners.
 
 use crate::datapath::handoff::Handoff;
-use crate::datapath::worker::{Common, Desk, Worker};
-use crate::telemetry::log_queue::Notes;
+use crate::datapath::worker::{CommandQueue, Common, Worker};
+use crate::telemetry::log_queue::LogQueue;
 use anyhow::Result;
 use nix::sys::signal;
 use nix::unistd::Pid;
-use pool::Keeper;
+use pool::Spawner;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -21,7 +21,7 @@ fn failure() -> MutexGuard<'static, Option<anyhow::Error>> {
     FAILURE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// A thread that stops the host if it fails. `Crew::stop` returns the first such error.
+/// A thread that stops the host if it fails. `WorkerThreads::stop` returns the first such error.
 pub(crate) fn spawn(
     name: &str,
     body: impl FnOnce() -> Result<()> + Send + 'static,
@@ -35,50 +35,56 @@ pub(crate) fn spawn(
 }
 
 /// Runs the threads that must be stopped in order, and stops them however the host ends.
-pub(crate) struct Crew {
+pub(crate) struct WorkerThreads {
     common: Arc<Common>,
     /// For each worker.
-    pub posts: Vec<Post>,
+    pub handles: Vec<WorkerHandle>,
     workers: Vec<JoinHandle<()>>,
-    /// A sandbox's process ends with the keeper that made it, so they outlast the workers.
-    keepers: Vec<JoinHandle<()>>,
-    stop_keepers: Arc<AtomicBool>,
+    /// A sandbox's process ends with the spawner that made it, so they outlast the workers.
+    spawners: Vec<JoinHandle<()>>,
+    stop_spawners: Arc<AtomicBool>,
 }
 
 #[derive(Clone)]
-pub(crate) struct Post {
+pub(crate) struct WorkerHandle {
     pub cpu: usize,
-    pub desk: Arc<Desk>,
-    pub keeper: Arc<Keeper>,
+    pub commands: Arc<CommandQueue>,
+    pub spawner: Arc<Spawner>,
 }
 
-impl Crew {
-    /// Starts the keepers, and returns a worker for each gateway, not yet started.
+impl WorkerThreads {
+    /// Starts the spawners, and returns a worker for each gateway, not yet started.
     pub(crate) fn new(
         common: Arc<Common>,
         gateways: Vec<Box<dyn Gateway>>,
         cpus: &[usize],
-        notes: &Notes,
+        log_queue: &LogQueue,
     ) -> Result<(Self, Vec<Worker>)> {
-        let (posts, workers, keepers) = Default::default();
-        let mut crew = Self { common, posts, workers, keepers, stop_keepers: Arc::default() };
+        let (handles, workers, spawners) = Default::default();
+        let mut threads =
+            Self { common, handles, workers, spawners, stop_spawners: Arc::default() };
         let (handoffs, mut workers) = (Handoff::connect(gateways.len())?, Vec::new());
         for (index, (gateway, handoff)) in gateways.into_iter().zip(handoffs).enumerate() {
-            let worker = Worker::new(index, crew.common.clone(), gateway, handoff, notes.clone())?;
+            let worker =
+                Worker::new(index, threads.common.clone(), gateway, handoff, log_queue.clone())?;
             let cpu = cpus[index % cpus.len()];
-            let (keeper, stop) = (Arc::new(Keeper::new(cpu)), crew.stop_keepers.clone());
-            crew.posts.push(Post { cpu, desk: worker.desk.clone(), keeper: keeper.clone() });
-            crew.keepers.push(spawn("keeper", move || {
-                keeper.run(&stop);
+            let (spawner, stop) = (Arc::new(Spawner::new(cpu)), threads.stop_spawners.clone());
+            threads.handles.push(WorkerHandle {
+                cpu,
+                commands: worker.commands.clone(),
+                spawner: spawner.clone(),
+            });
+            threads.spawners.push(spawn("spawner", move || {
+                spawner.run(&stop);
                 Ok(())
             })?);
             workers.push(worker);
         }
-        Ok((crew, workers))
+        Ok((threads, workers))
     }
 
     pub(crate) fn start(&mut self, workers: Vec<Worker>) -> Result<()> {
-        for (mut worker, &Post { cpu, .. }) in workers.into_iter().zip(&self.posts) {
+        for (mut worker, &WorkerHandle { cpu, .. }) in workers.into_iter().zip(&self.handles) {
             self.workers.push(spawn("worker", move || worker.serve(cpu))?);
         }
         Ok(())
@@ -87,11 +93,11 @@ impl Crew {
     pub(crate) fn stop(self) -> Result<()> {
         let join = |thread: JoinHandle<()>| drop(thread.join());
         self.common.stop.store(true, SeqCst);
-        self.posts.iter().for_each(|post| post.desk.ring());
+        self.handles.iter().for_each(|handle| handle.commands.ring());
         self.workers.into_iter().for_each(join);
-        self.stop_keepers.store(true, SeqCst);
-        self.keepers.iter().for_each(|keeper| keeper.thread().unpark());
-        self.keepers.into_iter().for_each(join);
+        self.stop_spawners.store(true, SeqCst);
+        self.spawners.iter().for_each(|spawner| spawner.thread().unpark());
+        self.spawners.into_iter().for_each(join);
         failure().take().map_or(Ok(()), Err)
     }
 }

@@ -8,19 +8,19 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst, fence};
 use switch::{Arrival, Dropped, Payload};
 
 /// Wakes a worker that sleeps.
-pub(crate) struct Bell {
+pub(crate) struct Waker {
     pub fd: EventFd,
     asleep: AtomicBool,
 }
 
-impl Bell {
+impl Waker {
     pub(crate) fn ring(&self) {
         let _ = self.fd.write(1);
     }
 }
 
 pub(crate) struct Handoff {
-    pub bell: Arc<Bell>,
+    pub waker: Arc<Waker>,
     /// By worker. The entry for this one is never used.
     outgoing: Vec<Outgoing>,
     incoming: Vec<Receiver>,
@@ -28,7 +28,7 @@ pub(crate) struct Handoff {
 
 struct Outgoing {
     ring: Sender,
-    bell: Arc<Bell>,
+    waker: Arc<Waker>,
     unpublished: bool,
 }
 
@@ -39,14 +39,14 @@ impl Handoff {
         let mut all = Vec::new();
         for _ in 0..workers {
             let fd = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
-            let bell = Arc::new(Bell { fd, asleep: AtomicBool::new(false) });
-            all.push(Self { bell, outgoing: Vec::new(), incoming: Vec::new() });
+            let waker = Arc::new(Waker { fd, asleep: AtomicBool::new(false) });
+            all.push(Self { waker, outgoing: Vec::new(), incoming: Vec::new() });
         }
         for from in 0..workers {
             for to in 0..workers {
                 let (ring, consumer) = arrival_queue::channel(slots)?;
-                let bell = all[to].bell.clone();
-                all[from].outgoing.push(Outgoing { ring, bell, unpublished: false });
+                let waker = all[to].waker.clone();
+                all[from].outgoing.push(Outgoing { ring, waker, unpublished: false });
                 all[to].incoming.push(consumer);
             }
         }
@@ -68,7 +68,7 @@ impl Handoff {
 
     /// This one's too.
     pub(crate) fn ring_all(&self) {
-        self.outgoing.iter().for_each(|to| to.bell.ring());
+        self.outgoing.iter().for_each(|to| to.waker.ring());
     }
 
     pub(crate) fn flush(&mut self) {
@@ -77,8 +77,8 @@ impl Handoff {
             to.ring.publish();
             // With the fence in `set_asleep`: either the sleeper sees the packet, or this sees it asleep.
             fence(SeqCst);
-            if to.bell.asleep.load(SeqCst) {
-                to.bell.ring();
+            if to.waker.asleep.load(SeqCst) {
+                to.waker.ring();
             }
         }
     }
@@ -112,7 +112,7 @@ impl Handoff {
 
     /// Returns whether the worker may sleep, because nothing is waiting for it.
     pub(crate) fn set_asleep(&mut self, asleep: bool) -> bool {
-        self.bell.asleep.store(asleep, SeqCst);
+        self.waker.asleep.store(asleep, SeqCst);
         fence(SeqCst);
         self.incoming.iter_mut().all(|ring| !ring.sync())
     }

@@ -15,7 +15,7 @@ const KEPT: usize = 65_536;
 const LISTED: usize = 2 * KEPT;
 
 /// Apart from the chain and the group, this is the guest's own word.
-pub(crate) struct Tally {
+pub(crate) struct FlowSample {
     pub chain: u32,
     pub group: usize,
     pub stage: u32,
@@ -36,19 +36,19 @@ struct Table {
     changes: u64,
 }
 
-pub(crate) struct Tallies {
-    pub queue: ArrayQueue<Tally>,
+pub(crate) struct FlowStatistics {
+    pub queue: ArrayQueue<FlowSample>,
     tables: Mutex<HashMap<(u32, usize), Table>>,
 }
 
-impl Default for Tallies {
+impl Default for FlowStatistics {
     fn default() -> Self {
         Self { queue: ArrayQueue::new(QUEUED), tables: Mutex::default() }
     }
 }
 
 impl Table {
-    fn add(&mut self, Tally { stage, direction, count, .. }: Tally) {
+    fn add(&mut self, FlowSample { stage, direction, count, .. }: FlowSample) {
         if self.flows.len() >= KEPT {
             let mut times: Vec<_> = self.flows.values().map(|it| it.changed).collect();
             let cut = *times.select_nth_unstable(KEPT / 4).1;
@@ -63,7 +63,7 @@ impl Table {
     }
 }
 
-impl Tallies {
+impl FlowStatistics {
     fn added_up(&self) -> MutexGuard<'_, HashMap<(u32, usize), Table>> {
         let mut tables = self.tables.lock().unwrap_or_else(PoisonError::into_inner);
         for tally in std::iter::from_fn(|| self.queue.pop()).take(QUEUED) {

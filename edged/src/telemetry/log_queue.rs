@@ -1,7 +1,7 @@
 //! How a worker logs: it drops a note of fixed size into a queue, and another thread makes text of it.
 
 use crate::chain::{Chain, stage_name};
-use crate::telemetry::flow_statistics::{Tallies, Tally};
+use crate::telemetry::flow_statistics::{FlowSample, FlowStatistics};
 use crate::telemetry::log::{Entry, Log};
 use crossbeam_queue::ArrayQueue;
 use mma::abi::MAX_LOG;
@@ -14,7 +14,7 @@ use std::thread::{self, Thread};
 
 const QUEUED: usize = 2048;
 
-pub(crate) struct Note {
+pub(crate) struct LogRecord {
     pub slot: usize,
     pub group: usize,
     pub client: Option<IpAddr>,
@@ -34,7 +34,7 @@ pub(crate) enum Event {
     LedgerNotStored(Errno),
 }
 
-fn write(log: &Log, chain: &Chain, note: &Note) {
+fn write(log: &Log, chain: &Chain, note: &LogRecord) {
     let entry = |level, stage| {
         let stage = Some(stage_name(&chain.manifest, note.group, stage));
         Entry { level, manifest: &chain.manifest, stage, client: note.client }
@@ -76,7 +76,7 @@ fn write(log: &Log, chain: &Chain, note: &Note) {
 }
 
 struct Pending {
-    queue: ArrayQueue<Note>,
+    queue: ArrayQueue<LogRecord>,
     log: Arc<Log>,
     /// By slot. It is held while a note is between the two.
     chains: Mutex<HashMap<usize, Arc<Chain>>>,
@@ -94,25 +94,28 @@ impl Pending {
 
 /// The workers' end of the log.
 #[derive(Clone)]
-pub(crate) struct Notes {
+pub(crate) struct LogQueue {
     pending: Arc<Pending>,
-    tallies: Arc<Tallies>,
+    flow_statistics: Arc<FlowStatistics>,
     reader: Thread,
 }
 
-impl Notes {
-    pub(crate) fn start(log: Arc<Log>, tallies: Arc<Tallies>) -> std::io::Result<Self> {
+impl LogQueue {
+    pub(crate) fn start(
+        log: Arc<Log>,
+        flow_statistics: Arc<FlowStatistics>,
+    ) -> std::io::Result<Self> {
         let pending =
             Arc::new(Pending { queue: ArrayQueue::new(QUEUED), log, chains: Mutex::default() });
-        let (notes, counted) = (pending.clone(), tallies.clone());
+        let (log_queue, counted) = (pending.clone(), flow_statistics.clone());
         let reader = thread::Builder::new().name("log".into()).spawn(move || {
             loop {
                 counted.add_up();
-                drop(notes.write_out());
+                drop(log_queue.write_out());
                 thread::park();
             }
         })?;
-        Ok(Self { pending, tallies, reader: reader.thread().clone() })
+        Ok(Self { pending, flow_statistics, reader: reader.thread().clone() })
     }
 
     /// Blocks until all that was pushed is in the log.
@@ -128,15 +131,15 @@ impl Notes {
     }
 
     /// Returns whether there was room.
-    pub(crate) fn push(&self, note: Note) -> bool {
+    pub(crate) fn push(&self, note: LogRecord) -> bool {
         let pushed = self.pending.queue.push(note).is_ok();
         self.reader.unpark();
         pushed
     }
 
     /// Likewise.
-    pub(crate) fn count(&self, tally: Tally) -> bool {
-        let pushed = self.tallies.queue.push(tally).is_ok();
+    pub(crate) fn count(&self, tally: FlowSample) -> bool {
+        let pushed = self.flow_statistics.queue.push(tally).is_ok();
         self.reader.unpark();
         pushed
     }

@@ -4,9 +4,9 @@
 use super::headroom::Mappings;
 use super::{Crash, Error, Fault, Keep, Outcome, Sandbox, Step};
 use crate::arch::kvm as machine;
+use crate::arena::LINE;
 use crate::memory::Memory;
 use crate::program::sealed_file;
-use crate::shelf::LINE;
 use crate::{Image, clock};
 use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, KVM_MEM_READONLY, kvm_userspace_memory_region};
 use kvm_ioctls::{Kvm, VcpuExit, VcpuFd};

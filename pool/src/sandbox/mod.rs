@@ -7,7 +7,7 @@ pub(crate) mod lockdown;
 pub(crate) mod process;
 mod spawn;
 
-use crate::shelf::LINE;
+use crate::arena::LINE;
 use mma::{Corrupt, Mailbox};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::unistd::{SysconfVar, sysconf};

@@ -3,8 +3,8 @@
 
 use super::spawn::{self, Child};
 use super::{Crash, Error, Fault, Keep, Outcome, Sandbox, Step, lockdown};
+use crate::arena::LINE;
 use crate::memory::Memory;
-use crate::shelf::LINE;
 use crate::{Tick, clock};
 use mma::Mailbox;
 use nix::errno::Errno;

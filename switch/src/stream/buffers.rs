@@ -93,7 +93,7 @@ impl Streams {
         stream.charge.set_buffers(0);
         stream.state.error = Some(Errno::ENOBUFS);
         self.measurements.remove(&id);
-        self.stir(id);
+        self.mark_ready(id);
         true
     }
 
@@ -104,7 +104,7 @@ impl Streams {
         let is_afforded = stream.charge.set_buffers(in_kernel + in_spill);
         if !is_afforded {
             stream.state.error = Some(Errno::ENOBUFS);
-            self.stir(id);
+            self.mark_ready(id);
         }
         is_afforded
     }

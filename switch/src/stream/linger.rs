@@ -27,7 +27,7 @@ impl Streams {
             self.flush(id);
         }
         self.deadlines.push(id, Reverse(now_ns + CHECK_EVERY_NS));
-        self.stir(id);
+        self.mark_ready(id);
     }
 
     /// Discards input, and closes the socket once both ways have ended.
@@ -45,7 +45,7 @@ impl Streams {
             reset(&stream.socket);
         } else if state.reading == Half::Open || state.writing != Half::Ended {
             if stream.may_read() {
-                self.stir(id);
+                self.mark_ready(id);
             }
             return;
         } else if state.buffers.may_hold_much()
@@ -77,7 +77,7 @@ impl Streams {
             state.error = Some(Errno::ETIMEDOUT);
         }
         self.deadlines.push(id, Reverse(now_ns + CHECK_EVERY_NS));
-        self.stir(id);
+        self.mark_ready(id);
     }
 
     /// How many bytes lingering sockets have discarded since the last call.

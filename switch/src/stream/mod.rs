@@ -206,7 +206,7 @@ impl Streams {
     fn watch(&mut self, id: u32) {
         let stream = &mut self.all[id as usize];
         stream.state.error = self.epoll.add(&stream.socket, stream.event(id)).err();
-        self.stir(id);
+        self.mark_ready(id);
     }
 
     /// There must be room.
@@ -244,7 +244,7 @@ impl Streams {
         };
         let Ok((socket, attempt)) = attempt.next().start(&ticket.backend) else {
             stream.state.error = Some(error);
-            return self.stir(id);
+            return self.mark_ready(id);
         };
         (stream.socket, stream.state.connecting) = (socket, Some(attempt));
         self.deadlines.push(id, Reverse(now_ns + ticket.backend.connect_timeout_ns));
@@ -265,7 +265,7 @@ impl Streams {
     }
 
     /// Has `next_stirred` give it.
-    pub fn stir(&mut self, id: u32) {
+    pub fn mark_ready(&mut self, id: u32) {
         if !std::mem::replace(&mut self.all[id as usize].state.stirred, true) {
             self.stirred.push_back(id);
         }
@@ -292,7 +292,7 @@ impl Streams {
             stream.state.error = Some(Errno::ECONNRESET);
         }
         self.flush(id);
-        self.stir(id);
+        self.mark_ready(id);
     }
 
     fn flush(&mut self, id: u32) {
@@ -325,7 +325,7 @@ impl Streams {
             _ if state.taken >= abi::WINDOW => state.error = Some(Errno::EPROTO),
             _ => self.write(id, body),
         }
-        self.stir(id);
+        self.mark_ready(id);
     }
 
     fn write(&mut self, id: u32, mut data: &[u8]) {
@@ -399,7 +399,7 @@ impl Streams {
             }
             None => {
                 if moved > 0 && state.reading == Half::Ended {
-                    self.stir(id);
+                    self.mark_ready(id);
                 }
                 Fed::Open { moved, inbox_is_full }
             }

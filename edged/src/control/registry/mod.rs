@@ -10,12 +10,12 @@ use crate::chain::Chain;
 use crate::control::claims::{self, Numbered, Wanted};
 use crate::control::listeners::Gateways;
 use crate::control::steering::{Editor, Subscriptions};
-use crate::control::threads::Post;
+use crate::control::threads::WorkerHandle;
 use crate::datapath::service::{Service, Standing};
-use crate::datapath::worker::{Common, Desk, Worker};
+use crate::datapath::worker::{CommandQueue, Common, Worker};
 use crate::process::allocations::on_huge_pages;
 use crate::telemetry::counters::Counters;
-use crate::telemetry::log_queue::Notes;
+use crate::telemetry::log_queue::LogQueue;
 use crate::tenancy::tenant::Tenant;
 use anyhow::{Context, Result, ensure};
 use pool::{WarmPool, scheduler};
@@ -84,7 +84,7 @@ impl Lineage {
     }
 }
 
-pub(crate) struct Roster {
+pub(crate) struct ChainRegistry {
     pub common: Arc<Common>,
     pub gateways: Gateways,
     /// By number.
@@ -92,8 +92,8 @@ pub(crate) struct Roster {
     pub editor: Editor,
     /// Whether its errors go to tenants.
     pub is_discreet: bool,
-    desks: Vec<Arc<Desk>>,
-    notes: Notes,
+    command_queues: Vec<Arc<CommandQueue>>,
+    log_queue: LogQueue,
     /// The number of the chain that has each.
     slots: Vec<Option<u32>>,
     /// How many tenants the workers' schedulers have.
@@ -106,14 +106,14 @@ fn numbered(chain: &Chain) -> Numbered<'_> {
     (chain.number, &chain.manifest)
 }
 
-impl Roster {
+impl ChainRegistry {
     pub(crate) fn new(
         common: Arc<Common>,
         gateways: Gateways,
-        posts: &[Post],
-        notes: Notes,
+        handles: &[WorkerHandle],
+        log_queue: LogQueue,
     ) -> Self {
-        let desks = posts.iter().map(|post| post.desk.clone()).collect();
+        let command_queues = handles.iter().map(|handle| handle.commands.clone()).collect();
         let (chains, editor, is_discreet, slots, enrolled, lingering) = Default::default();
         Self {
             common,
@@ -121,8 +121,8 @@ impl Roster {
             chains,
             editor,
             is_discreet,
-            desks,
-            notes,
+            command_queues,
+            log_queue,
             slots,
             enrolled,
             lingering,
@@ -192,11 +192,15 @@ impl Roster {
 
         if let Some(new @ [_, ..]) = tenants.get(self.enrolled..) {
             let accounts = || new.iter().map(|it| scheduler::Tenant::new(it.cpu_share())).collect();
-            Desk::order(&mut self.desks, std::iter::repeat_with(accounts), Worker::enrol);
+            CommandQueue::run_on_each(
+                &mut self.command_queues,
+                std::iter::repeat_with(accounts),
+                Worker::enrol,
+            );
             self.enrolled = tenants.len();
         }
-        self.notes.assign(slot, Some(chain.clone()));
-        Desk::order(&mut self.desks, services, Worker::install);
+        self.log_queue.assign(slot, Some(chain.clone()));
+        CommandQueue::run_on_each(&mut self.command_queues, services, Worker::install);
         self.slots.resize(self.slots.len().max(slot + 1), None);
         self.slots[slot] = Some(chain.number);
         let versions = &mut self.chains.entry(chain.number).or_default().versions;
@@ -215,14 +219,14 @@ impl Roster {
         let (serving, new) =
             (self.serving(), chains.iter().map(|it| numbered(it)).collect::<Vec<_>>());
         let wanted = self.wanted(&serving, &new)?;
-        let bound = self.gateways.bind(&wanted, self.desks.len())?;
+        let bound = self.gateways.bind(&wanted, self.command_queues.len())?;
         for &slot in slots {
             let (lineage, at) = self.locate(slot)?;
             lineage.versions[at].state = State::Serving;
             lineage.versions[at..].rotate_left(1);
         }
         self.publish(chains.iter().map(|chain| chain.number));
-        self.gateways.claim(&wanted, bound, &mut self.desks)
+        self.gateways.claim(&wanted, bound, &mut self.command_queues)
     }
 
     /// The version ends after this long, or once it has no clients. Without a newer one, it ends now.
@@ -250,7 +254,7 @@ impl Roster {
     fn release_claims(&mut self) -> Result<()> {
         let serving = self.serving();
         let wanted = self.wanted(&serving, &[])?;
-        self.gateways.claim(&wanted, Vec::new(), &mut self.desks)
+        self.gateways.claim(&wanted, Vec::new(), &mut self.command_queues)
     }
 
     /// Returns whether any version is still on its way out.
@@ -275,9 +279,12 @@ impl Roster {
 
     /// As far as the workers are done with it.
     fn free(&mut self, slot: usize) -> Result<()> {
-        let workers = self.desks.len();
-        let taken =
-            Desk::order(&mut self.desks, (0..workers).map(|_| (slot, None)), Worker::take_out);
+        let workers = self.command_queues.len();
+        let taken = CommandQueue::run_on_each(
+            &mut self.command_queues,
+            (0..workers).map(|_| (slot, None)),
+            Worker::take_out,
+        );
         let (lineage, at) = self.locate(slot)?;
         lineage.versions[at].taken_out += taken.into_iter().filter_map(|(_, it)| it).count();
         if lineage.versions[at].taken_out == workers {
@@ -285,9 +292,9 @@ impl Roster {
             chain.counters.iter().for_each(|counters| lineage.past.absorb(counters));
             if lineage.versions.is_empty() {
                 self.chains.remove(&chain.number);
-                self.common.tallies.forget(chain.number);
+                self.common.flow_statistics.forget(chain.number);
             }
-            self.notes.assign(slot, None);
+            self.log_queue.assign(slot, None);
             self.slots[slot] = None;
             self.lingering.extend(chain.backends.iter().cloned());
         }
@@ -296,8 +303,12 @@ impl Roster {
 
     /// Lets frames in from the ports.
     pub(crate) fn open(&mut self) -> Result<()> {
-        Ok(Desk::order(&mut self.desks, std::iter::repeat(Ok(())), Worker::open)
-            .into_iter()
-            .collect::<nix::Result<()>>()?)
+        Ok(CommandQueue::run_on_each(
+            &mut self.command_queues,
+            std::iter::repeat(Ok(())),
+            Worker::open,
+        )
+        .into_iter()
+        .collect::<nix::Result<()>>()?)
     }
 }

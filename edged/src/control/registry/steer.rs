@@ -1,8 +1,8 @@
 //! The operator's edits of the lookup's policy, and how a new policy gets to the workers.
 
-use super::{Roster, State};
+use super::{ChainRegistry, State};
 use crate::control::steering::{Change, Draft, Edit, Edited};
-use crate::datapath::worker::{Desk, Worker};
+use crate::datapath::worker::{CommandQueue, Worker};
 use anyhow::Result;
 use pool::Isolation;
 use serde_json::Value;
@@ -11,12 +11,12 @@ use std::iter::repeat;
 use std::sync::Arc;
 use switch::lookup::{Policy, Rules, Subscribers};
 
-impl Roster {
-    /// Returns once every worker follows the roster. These chains' versions have changed.
+impl ChainRegistry {
+    /// Returns once every worker follows the registry. These chains' versions have changed.
     pub(super) fn publish(&mut self, changed: impl IntoIterator<Item = u32>) {
         let changed = changed.into_iter().filter_map(|number| self.chains.get(&number));
         let standings: Vec<_> = changed.flat_map(|lineage| lineage.standings()).collect();
-        Desk::order(&mut self.desks, repeat(standings), Worker::rank);
+        CommandQueue::run_on_each(&mut self.command_queues, repeat(standings), Worker::rank);
 
         let rules = self.chains.iter().filter_map(|(&number, lineage)| {
             let version = lineage.newest()?;
@@ -36,8 +36,8 @@ impl Roster {
         let shortest_ns = self.newest().filter_map(|chain| chain.manifest.deadline_ns).min();
         let insists =
             shortest_ns.is_some() && self.newest().any(|it| it.isolation == Isolation::Process);
-        Desk::order(
-            &mut self.desks,
+        CommandQueue::run_on_each(
+            &mut self.command_queues,
             repeat((policy, shortest_ns.unwrap_or(u64::MAX), insists)),
             Worker::follow,
         );

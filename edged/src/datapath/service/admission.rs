@@ -1,7 +1,7 @@
 //! What is turned away at the gateway, before any sandbox has spent time on it.
 
 use super::backlog::Queue;
-use super::{Agenda, Instance, Service};
+use super::{Instance, Service, WorkerContext};
 use crate::telemetry::counters::Count;
 use std::sync::atomic::Ordering::Relaxed;
 use switch::{Arrival, Dropped, lookup::ClientKey};
@@ -13,13 +13,13 @@ impl Service {
         &mut self,
         arrival: &mut Arrival,
         data: &[u8],
-        agenda: &mut Agenda,
+        context: &mut WorkerContext,
     ) -> bool {
         let Some(trust) = self.trust.as_ref().filter(|_| arrival.key.is_tcp()) else {
             return false;
         };
         if arrival.role == Arrival::CONTINUES
-            && agenda.cookies.proves(&arrival.key, data, agenda.now_ns)
+            && context.cookies.proves(&arrival.key, data, context.now_ns)
         {
             arrival.role = Arrival::PROVES;
         }
@@ -29,11 +29,11 @@ impl Service {
         // Those that may be spoofed can take no more than half of anything.
         let has_room = self.chain.live.load(Relaxed) < self.chain.max_instances().div_ceil(2);
         let is_roomy =
-            self.chain.is_shared() || has_room && !self.chain.tenant.is_half_full(agenda.now_ns);
-        if is_roomy && trust.allow(agenda.now_ns) {
+            self.chain.is_shared() || has_room && !self.chain.tenant.is_half_full(context.now_ns);
+        if is_roomy && trust.allow(context.now_ns) {
             return false;
         }
-        agenda.challenge(arrival, data);
+        context.challenge(arrival, data);
         self.counters().add(Count::SynCookies, 1);
         true
     }
@@ -73,7 +73,7 @@ impl Service {
         &mut self,
         arrival: &Arrival,
         flow: Option<u32>,
-        agenda: &mut Agenda,
+        context: &mut WorkerContext,
     ) -> Result<u32, Dropped> {
         if let Some(flow) = flow {
             return Ok(self.flows[flow].instance);
@@ -101,12 +101,12 @@ impl Service {
         if self.backlogs[Queue::Newcomers].is_nearly_full() {
             return Err(Dropped::BacklogFull);
         }
-        let room = agenda.room.checked_sub(1).ok_or(Dropped::MaxClients)?;
-        self.chain.admit(arrival, agenda.now_ns)?;
+        let room = context.room.checked_sub(1).ok_or(Dropped::MaxClients)?;
+        self.chain.admit(arrival, context.now_ns)?;
         let address = (!self.chain.is_shared()).then(|| arrival.key.client_address());
         let id = self.instances.insert(Instance::new(client, address)) as u32;
         self.by_client.insert(self.hasher.hash_one(client), id);
-        (self.waiting, agenda.room) = (self.waiting + 1, room);
+        (self.waiting, context.room) = (self.waiting + 1, room);
         Ok(id)
     }
 }

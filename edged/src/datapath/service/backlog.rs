@@ -3,7 +3,7 @@
 use super::housekeeping::is_closing_packet;
 use super::parking::Claim;
 use super::supply::STARTS_IN_ROUND;
-use super::{Agenda, Service};
+use super::{Service, WorkerContext};
 use crate::datapath::arrival_queue::{self, Receiver, Sender};
 use crate::tenancy::tenant::Tenant;
 use mma::Full;
@@ -135,7 +135,7 @@ impl Service {
         id: u32,
         allowed: Result<(), Dropped>,
         (arrival, payload): (&Arrival, &mut Payload),
-        agenda: &mut Agenda,
+        context: &mut WorkerContext,
     ) -> Result<(), Dropped> {
         let (is_held, instance) = (self.is_held(id), &mut self.instances[id as usize]);
         let queue = if is_held {
@@ -154,43 +154,43 @@ impl Service {
             Ok(()) => {
                 (instance.held_in, instance.held_until) = (queue, self.backlogs[queue].pushed)
             }
-            Err(_) if !instance.has_started() && !is_held => self.remove(id, agenda),
+            Err(_) if !instance.has_started() && !is_held => self.remove(id, context),
             Err(_) => {}
         }
         held
     }
 
-    pub(super) fn replay_backlogs(&mut self, agenda: &mut Agenda, scratch: &mut [u8]) {
+    pub(super) fn replay_backlogs(&mut self, context: &mut WorkerContext, scratch: &mut [u8]) {
         for queue in [Queue::Started, Queue::Newcomers] {
             if !self.backlogs[queue].is_empty()
                 && (queue == Queue::Started || self.backlogs[Queue::Started].is_empty())
             {
-                self.replay(queue, agenda, scratch);
+                self.replay(queue, context, scratch);
             }
         }
     }
 
     /// Starts waiting instances in the order in which they came, as far as there are sandboxes.
-    fn replay(&mut self, queue: Queue, agenda: &mut Agenda, scratch: &mut [u8]) {
+    fn replay(&mut self, queue: Queue, context: &mut WorkerContext, scratch: &mut [u8]) {
         let end = self.backlogs[queue].pushed;
         let (mut rotating, mut moves) = (false, 0);
         while self.backlogs[queue].popped < end {
             let Some(arrival) = self.backlogs[queue].peek() else { break };
-            if self.is_too_old(queue, &arrival, agenda.now_ns) {
+            if self.is_too_old(queue, &arrival, context.now_ns) {
                 break;
             }
-            let flow = self.find_flow(&arrival, 0, agenda);
-            let found = self.find_or_admit(&arrival, flow, agenda);
+            let flow = self.find_flow(&arrival, 0, context);
+            let found = self.find_or_admit(&arrival, flow, context);
             let housed = found.and_then(|id| {
                 moves += usize::from(self.instances[id as usize].pipeline.is_none());
                 let claim = if moves > STARTS_IN_ROUND { Claim::Spare } else { Claim::Idle };
-                self.house(id, if rotating { Claim::Nothing } else { claim }, agenda)
+                self.house(id, if rotating { Claim::Nothing } else { claim }, context)
             });
             if let (Ok(false), false, Ok(id)) = (housed, rotating, found) {
                 // Those that did start must not wait behind the rest for their later packets. So go
                 // round the whole backlog, but not for each of many quick sandboxes.
                 rotating = self.backlogs[queue].has_stragglers
-                    && agenda.now_ns >= self.backlogs[queue].rotate_ns;
+                    && context.now_ns >= self.backlogs[queue].rotate_ns;
                 if !rotating {
                     if !self.is_held(id) {
                         let instance = &mut self.instances[id as usize];
@@ -199,27 +199,31 @@ impl Service {
                     }
                     break;
                 }
-                self.backlogs[queue].rotate_ns = agenda.now_ns + ROTATE_EVERY_NS;
+                self.backlogs[queue].rotate_ns = context.now_ns + ROTATE_EVERY_NS;
                 self.backlogs[queue].has_stragglers = false;
             }
             let Some((_, mut payload)) = self.backlogs[queue].pop(scratch) else { break };
             let taken = found.and_then(|id| match housed {
                 Ok(true) => {
                     self.backlogs[queue].has_stragglers |= !rotating && self.is_held(id);
-                    self.deliver(id, flow, &arrival, &mut payload, agenda)
+                    self.deliver(id, flow, &arrival, &mut payload, context)
                 }
-                _ => self.hold_for(id, housed.map(drop), (&arrival, &mut payload), agenda),
+                _ => self.hold_for(id, housed.map(drop), (&arrival, &mut payload), context),
             });
-            taken.unwrap_or_else(|reason| self.refuse(&arrival, reason, agenda));
+            taken.unwrap_or_else(|reason| self.refuse(&arrival, reason, context));
         }
     }
 
     /// Refuses what has waited for too long. Returns when it wants to be called again.
-    pub(super) fn expire_backlogs(&mut self, agenda: &mut Agenda, scratch: &mut [u8]) -> u64 {
+    pub(super) fn expire_backlogs(
+        &mut self,
+        context: &mut WorkerContext,
+        scratch: &mut [u8],
+    ) -> u64 {
         let mut due_ns = NEVER;
         for &queue in Queue::VARIANTS {
             if !self.backlogs[queue].is_empty() {
-                due_ns = due_ns.min(self.expire(queue, agenda, scratch));
+                due_ns = due_ns.min(self.expire(queue, context, scratch));
             }
         }
         due_ns
@@ -237,21 +241,21 @@ impl Service {
         now_ns >= arrival.time_ns + max_age_ns
     }
 
-    fn expire(&mut self, queue: Queue, agenda: &mut Agenda, scratch: &mut [u8]) -> u64 {
+    fn expire(&mut self, queue: Queue, context: &mut WorkerContext, scratch: &mut [u8]) -> u64 {
         for _ in 0..EXPIRED_IN_ROUND {
             let Some(oldest) = self.backlogs[queue].peek() else { return NEVER };
-            if !self.is_too_old(queue, &oldest, agenda.now_ns) {
-                return agenda.now_ns + CHECK_AGE_EVERY_NS;
+            if !self.is_too_old(queue, &oldest, context.now_ns) {
+                return context.now_ns + CHECK_AGE_EVERY_NS;
             }
             self.backlogs[queue].pop(scratch);
-            self.refuse(&oldest, Dropped::BacklogTimeout, agenda);
+            self.refuse(&oldest, Dropped::BacklogTimeout, context);
             if let Some(id) = self.find_client(&oldest.client)
                 && !self.instances[id as usize].has_started()
                 && !self.is_held(id)
             {
-                self.remove(id, agenda);
+                self.remove(id, context);
             }
         }
-        agenda.now_ns
+        context.now_ns
     }
 }

@@ -3,7 +3,7 @@
 //! All of this is in the host's own memory. A guest can only say that it has finished a message, and
 //! so give up that message's deadline for a later one.
 
-use super::{Agenda, Handle, Service};
+use super::{Handle, Service, WorkerContext};
 use crate::chain::Chain;
 use crate::telemetry::counters::Count;
 use pool::list::{Links, List};
@@ -104,10 +104,10 @@ impl Pace {
 }
 
 impl Service {
-    pub(super) fn enqueue(&mut self, id: u32, agenda: &mut Agenda) {
+    pub(super) fn enqueue(&mut self, id: u32, context: &mut WorkerContext) {
         if !self.instances[id as usize].queued {
             self.pace.was_late &= self.pace.queued > 0;
-            self.schedule(id, agenda.now_ns, false, agenda);
+            self.schedule(id, context.now_ns, false, context);
         }
     }
 
@@ -117,7 +117,7 @@ impl Service {
         id: u32,
         since_ns: u64,
         preempted: bool,
-        agenda: &mut Agenda,
+        context: &mut WorkerContext,
     ) {
         self.set_rest(id, None);
         let instance = &mut self.instances[id as usize];
@@ -126,7 +126,7 @@ impl Service {
         let came_ns = instance
             .held
             .oldest
-            .map_or(agenda.now_ns, |stamp| stamp.time_ns.max(instance.started_ns));
+            .map_or(context.now_ns, |stamp| stamp.time_ns.max(instance.started_ns));
         let class = match self.chain.manifest.deadline_ns {
             _ if instance.overran => Class::Background,
             Some(deadline_ns) => Class::Due(came_ns + deadline_ns.min(HORIZON_NS)),
@@ -135,9 +135,9 @@ impl Service {
         };
         self.pace.queued += usize::from(class != Class::Background);
         let (item, tenant) = (self.handle(id), self.chain.tenant.index);
-        agenda
+        context
             .scheduler
-            .push(Job { item, tenant, class, since_ns: since_ns.max(came_ns) }, agenda.now_ns);
+            .push(Job { item, tenant, class, since_ns: since_ns.max(came_ns) }, context.now_ns);
     }
 
     /// Whether it is in the background and late. If it were fed on, it might never be idle again.
@@ -161,7 +161,7 @@ impl Service {
     }
 
     /// Counts the messages that a turn has finished, and sees whether the instance has overrun.
-    pub(super) fn settle(&mut self, id: u32, is_idle: bool, agenda: &mut Agenda) {
+    pub(super) fn settle(&mut self, id: u32, is_idle: bool, context: &mut WorkerContext) {
         let (instance, counters) =
             (&mut self.instances[id as usize], &self.chain.counters[self.worker]);
         let (Some(pipeline), deadline_ns) =
@@ -169,9 +169,9 @@ impl Service {
         else {
             return;
         };
-        let age_ns = |stamp: Stamp| agenda.now_ns.saturating_sub(stamp.time_ns);
+        let age_ns = |stamp: Stamp| context.now_ns.saturating_sub(stamp.time_ns);
         while let Some(stamp) =
-            agenda.stamps.pop_if(&mut instance.held, |end| is_idle || pipeline.has_finished(end))
+            context.stamps.pop_if(&mut instance.held, |end| is_idle || pipeline.has_finished(end))
         {
             counters.time(age_ns(stamp), stamp.count as usize);
             if let Some(deadline_ns) = deadline_ns {
@@ -200,9 +200,9 @@ impl Service {
         instance.overran = overran;
     }
 
-    pub(super) fn abandon_messages(&mut self, id: u32, agenda: &mut Agenda) {
+    pub(super) fn abandon_messages(&mut self, id: u32, context: &mut WorkerContext) {
         while let Some(stamp) =
-            agenda.stamps.pop_if(&mut self.instances[id as usize].held, |_| true)
+            context.stamps.pop_if(&mut self.instances[id as usize].held, |_| true)
         {
             if self.chain.manifest.deadline_ns.is_some() {
                 self.counters().add(Count::DeadlinesMissed, stamp.count as usize);

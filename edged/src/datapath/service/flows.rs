@@ -1,9 +1,9 @@
 //! A flow's life after its opening: feeding it from its socket, and closing it.
 
 use super::parking::Claim;
-use super::{Agenda, STREAM_BYTES_AS_MESSAGE, Service};
+use super::{STREAM_BYTES_AS_MESSAGE, Service, WorkerContext};
 use crate::telemetry::counters::Count;
-use crate::telemetry::log_queue::{Event, Note};
+use crate::telemetry::log_queue::{Event, LogRecord};
 use crate::tenancy::tenant::Tenant;
 use mma::abi::{self, Header};
 use nix::errno::Errno;
@@ -37,7 +37,7 @@ pub(super) fn close(
     list: &mut Flows,
     id: u32,
     broken: bool,
-    agenda: &mut Agenda,
+    context: &mut WorkerContext,
 ) {
     let flow = &mut table[id];
     if flow.closed {
@@ -45,9 +45,9 @@ pub(super) fn close(
     }
     flow.broken = broken;
     if let Some(stream) = flow.stream.take() {
-        agenda.streams.release(stream, broken, agenda.now_ns);
+        context.streams.release(stream, broken, context.now_ns);
     } else if broken {
-        agenda.reset(flow.sequence.map(|number| Reset {
+        context.reset(flow.sequence.map(|number| Reset {
             key: flow.key,
             route: flow.route,
             number,
@@ -81,9 +81,9 @@ impl Service {
     }
 
     /// Closes the flow, tells the instance and forgets it. Returns false if the inbox is full.
-    pub(super) fn retire(&mut self, id: u32, flow: u32, agenda: &mut Agenda) -> bool {
+    pub(super) fn retire(&mut self, id: u32, flow: u32, context: &mut WorkerContext) -> bool {
         let instance = &mut self.instances[id as usize];
-        close(&mut self.flows, &mut instance.flows, flow, true, agenda);
+        close(&mut self.flows, &mut instance.flows, flow, true, context);
         let (group, header) = entrance(&self.flows[flow], abi::EVENT_CLOSE);
         let header = Header { more: self.flows[flow].broken.into(), ..header };
         let groups = if header.is_backend() { group..group + 1 } else { 0..self.chain.entrances() };
@@ -102,64 +102,70 @@ impl Service {
     }
 
     /// Time counts only up to the oldest unfinished message, whose reply still needs its flow.
-    pub(super) fn retire_due(&mut self, id: u32, agenda: &mut Agenda) {
-        let until_ns = self.instances[id as usize].held.since_ns().unwrap_or(agenda.now_ns);
+    pub(super) fn retire_due(&mut self, id: u32, context: &mut WorkerContext) {
+        let until_ns = self.instances[id as usize].held.since_ns().unwrap_or(context.now_ns);
         while let Some((end_ns, flow)) = self.next_to_end(id) {
-            if end_ns > until_ns || !self.retire(id, flow, agenda) {
+            if end_ns > until_ns || !self.retire(id, flow, context) {
                 break;
             }
         }
     }
 
     /// Has the instance's sockets fed again, if one of them had something that could not be passed on.
-    pub(super) fn stir_starved_streams(&mut self, id: u32, agenda: &mut Agenda) {
+    pub(super) fn stir_starved_streams(&mut self, id: u32, context: &mut WorkerContext) {
         let instance = &mut self.instances[id as usize];
         if std::mem::take(&mut instance.starved) {
             let streams =
                 self.flows.connections(&instance.flows).filter_map(|flow| self.flows[flow].stream);
-            streams.for_each(|stream| agenda.streams.stir(stream));
+            streams.for_each(|stream| context.streams.mark_ready(stream));
         }
     }
 
     /// Passes on whatever a socket has for its instance.
-    pub fn feed(&mut self, stream: u32, flow: u32, agenda: &mut Agenda, scratch: &mut [u8]) {
+    pub fn feed(
+        &mut self,
+        stream: u32,
+        flow: u32,
+        context: &mut WorkerContext,
+        scratch: &mut [u8],
+    ) {
         let (id, route) = (self.flows[flow].instance, self.flows[flow].route);
         let (group, header) = entrance(&self.flows[flow], abi::EVENT_DATA);
         let was_parked = self.instances[id as usize].parked.is_some();
         self.gateway_messages += 1;
-        if was_parked && self.is_closing_stream(id, stream, agenda) {
+        if was_parked && self.is_closing_stream(id, stream, context) {
             self.instances[id as usize].starved = true;
-            return self.defer(id, agenda);
+            return self.defer(id, context);
         }
-        let _ = self.house(id, Claim::Idle, agenda);
+        let _ = self.house(id, Claim::Idle, context);
         let instance = &mut self.instances[id as usize];
         let Some(pipeline) = &mut instance.pipeline else {
             instance.starved = true;
-            return self.enqueue(id, agenda);
+            return self.enqueue(id, context);
         };
         let inbox = pipeline.inbox(group);
-        let fed = agenda.streams.feed(stream, inbox, header, scratch);
+        let fed = context.streams.feed(stream, inbox, header, scratch);
         let has_work = was_parked || !inbox.is_empty() || !matches!(fed, Fed::Open { .. });
         match fed {
             Fed::Open { moved, inbox_is_full } => {
                 let weight = (moved / STREAM_BYTES_AS_MESSAGE) as u64;
                 self.gateway_messages += weight;
-                agenda.gateway_messages += weight;
+                context.gateway_messages += weight;
                 instance.starved |= inbox_is_full;
-                instance.last_seen_ns = agenda.now_ns;
-                self.flows.touch(&mut instance.flows, flow, route, agenda.now_ns);
+                instance.last_seen_ns = context.now_ns;
+                self.flows.touch(&mut instance.flows, flow, route, context.now_ns);
                 if moved > 0 && !header.is_backend() {
-                    agenda.stamps.add(
+                    context.stamps.add(
                         &mut instance.held,
                         &self.chain,
-                        agenda.now_ns,
+                        context.now_ns,
                         pipeline.inbox(0).pushed(),
                     );
                     self.counters().add(Count::MessagesIn, 1);
                     self.counters().add(Count::BytesIn, moved);
                 }
             }
-            Fed::Finished => close(&mut self.flows, &mut instance.flows, flow, false, agenda),
+            Fed::Finished => close(&mut self.flows, &mut instance.flows, flow, false, context),
             Fed::Failed { error, connecting } => {
                 let counters = &self.chain.counters[self.worker];
                 if connecting {
@@ -167,20 +173,20 @@ impl Service {
                 } else if error == Errno::ENOBUFS {
                     counters.drop(Dropped::Memory);
                 }
-                if connecting && self.log_limits.allow_line(&self.chain, agenda.now_ns) {
+                if connecting && self.log_limits.allow_line(&self.chain, context.now_ns) {
                     let is_it = |backend| {
-                        agenda.streams.backend(stream).is_some_and(|it| Arc::ptr_eq(it, backend))
+                        context.streams.backend(stream).is_some_and(|it| Arc::ptr_eq(it, backend))
                     };
                     let event =
                         Event::NotConnected(self.chain.backends.iter().position(is_it), error);
                     let client = instance.address;
-                    agenda.notes.push(Note { slot: self.slot, group, client, event });
+                    context.log_queue.push(LogRecord { slot: self.slot, group, client, event });
                 }
-                close(&mut self.flows, &mut instance.flows, flow, true, agenda);
+                close(&mut self.flows, &mut instance.flows, flow, true, context);
             }
         }
         if has_work {
-            self.enqueue(id, agenda);
+            self.enqueue(id, context);
         }
     }
 }

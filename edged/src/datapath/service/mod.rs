@@ -1,13 +1,13 @@
 //! One version of a chain on one worker: its instances, their flows, and its share of the warm pool.
 
 mod admission;
-mod agenda;
 mod backlog;
+mod context;
 mod deadlines;
+mod egress;
 mod flows;
 mod housekeeping;
-mod intake;
-mod outlet;
+mod ingress;
 mod parking;
 mod settings;
 mod sockets;
@@ -15,7 +15,7 @@ mod supply;
 mod turn;
 mod versions;
 
-pub use agenda::{Agenda, Handle, STREAM_BYTES_AS_MESSAGE};
+pub use context::{Handle, STREAM_BYTES_AS_MESSAGE, WorkerContext};
 pub use versions::Standing;
 
 use crate::chain::Chain;
@@ -47,7 +47,7 @@ struct LogLimits {
     lines: RateLimit,
     crashes: RateLimit,
     /// By group, so that a tenant's cannot use up the operator's.
-    tallies: Vec<RateLimit>,
+    flow_statistics: Vec<RateLimit>,
 }
 
 impl LogLimits {
@@ -93,7 +93,7 @@ struct Instance {
     /// Of its first flow, unless it is shared.
     address: Option<IpAddr>,
     idle_since_ns: u64,
-    /// The memory of its sandboxes or its parcel, and how long it has run since that was measured.
+    /// The memory of its sandboxes or its diff, and how long it has run since that was measured.
     size: usize,
     unmeasured_ns: u64,
     parked: Option<Parked>,
@@ -207,7 +207,11 @@ impl Service {
         let log_limits = LogLimits {
             lines: RateLimit::new(100, 500),
             crashes: RateLimit::new(100, 500),
-            tallies: chain.templates.iter().map(|_| RateLimit::new(100_000, 8192)).collect(),
+            flow_statistics: chain
+                .templates
+                .iter()
+                .map(|_| RateLimit::new(100_000, 8192))
+                .collect(),
         };
         let mut service = Self {
             trust: chain.takes_cookies().then(|| RateLimit::new(2, 64)),
@@ -259,34 +263,34 @@ impl Service {
     }
 
     /// The instance must not be in the scheduler.
-    fn remove(&mut self, id: u32, agenda: &mut Agenda) {
+    fn remove(&mut self, id: u32, context: &mut WorkerContext) {
         self.detach(id);
         self.set_rest(id, None);
-        self.abandon_messages(id, agenda);
+        self.abandon_messages(id, context);
         let mut instance = self.instances.remove(id as usize);
         while let Some(flow) = instance.flows.oldest().next() {
-            flows::close(&mut self.flows, &mut instance.flows, flow, true, agenda);
+            flows::close(&mut self.flows, &mut instance.flows, flow, true, context);
             flows::forget(&mut self.flows, &mut instance.flows, flow, &self.chain.tenant);
         }
         match (instance.pipeline, instance.parked) {
             (Some(pipeline), _) => self.pool.give_back(pipeline),
             (_, Some(parked)) => {
-                agenda.shelf.clear(parked.parcel, |_, _| {});
+                context.arena.clear(parked.diff, |_, _| {});
                 self.resting.parked -= 1;
             }
             _ => self.waiting -= 1,
         }
         self.size -= instance.size;
-        agenda.set_timer(self.handle(id), NEVER);
-        agenda.room += 1;
+        context.set_timer(self.handle(id), NEVER);
+        context.room += 1;
         self.chain.release();
     }
 
     /// Forgets the messages that an instance which was taken from the scheduler has not seen.
-    pub fn discard(&mut self, job: &Job<Handle>, agenda: &mut Agenda) {
+    pub fn discard(&mut self, job: &Job<Handle>, context: &mut WorkerContext) {
         let id = job.item.instance;
-        self.begin_turn(job, agenda.now_ns);
-        self.abandon_messages(id, agenda);
+        self.begin_turn(job, context.now_ns);
+        self.abandon_messages(id, context);
         let instance = &mut self.instances[id as usize];
         instance.queued = false;
         instance.pipeline.iter_mut().for_each(|pipeline| pipeline.inbox(0).rewind());

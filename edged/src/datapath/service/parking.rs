@@ -1,6 +1,6 @@
 //! Who holds sandboxes: starting an instance in some, parking an idle one, and waking it.
 
-use super::{Agenda, Service, settings};
+use super::{Service, WorkerContext, settings};
 use crate::telemetry::counters::Count;
 use pool::clock;
 use pool::list::{Links, List};
@@ -120,18 +120,15 @@ impl Service {
     }
 
     /// Returns false if none is idle.
-    pub(super) fn park_one(&mut self, patience: Patience, agenda: &mut Agenda) -> bool {
+    pub(super) fn park_one(&mut self, patience: Patience, context: &mut WorkerContext) -> bool {
         let Some((_, id)) = self.next_to_park(patience) else { return false };
         let instance = &mut self.instances[id as usize];
         let Some(mut pipeline) = instance.pipeline.take() else { return false };
-        instance.parked = pipeline.park(&mut agenda.shelf);
+        instance.parked = pipeline.park(&mut context.arena);
         let (size, rest) = if let Some(parked) = &instance.parked {
             self.pool.give_back(pipeline);
             self.resting.parked += 1;
-            (
-                parked.parcel.size(),
-                if instance.is_established { Rest::Known } else { Rest::Stranger },
-            )
+            (parked.diff.size(), if instance.is_established { Rest::Known } else { Rest::Stranger })
         } else {
             (self.chain.overhead() + instance.pipeline.insert(pipeline).size(), Rest::Kept)
         };
@@ -140,10 +137,10 @@ impl Service {
         true
     }
 
-    fn obtain(&mut self, claim: Claim, agenda: &mut Agenda) -> Option<Pipeline> {
+    fn obtain(&mut self, claim: Claim, context: &mut WorkerContext) -> Option<Pipeline> {
         for _ in 0..TRIES {
             let taken = self.pool.take();
-            if taken.is_some() || claim != Claim::Idle || !self.park_one(STALE, agenda) {
+            if taken.is_some() || claim != Claim::Idle || !self.park_one(STALE, context) {
                 return taken;
             }
         }
@@ -156,7 +153,7 @@ impl Service {
         &mut self,
         id: u32,
         claim: Claim,
-        agenda: &mut Agenda,
+        context: &mut WorkerContext,
     ) -> Result<bool, Dropped> {
         let instance = &self.instances[id as usize];
         let (has_started, is_wanting) =
@@ -173,8 +170,8 @@ impl Service {
             && (self.fresh < MAX_FRESH || instance.queued)
             && self.at_tenant_s_cost(|service| {
                 service
-                    .obtain(claim, agenda)
-                    .map(|pipeline| service.move_in(id, pipeline, agenda))
+                    .obtain(claim, context)
+                    .map(|pipeline| service.move_in(id, pipeline, context))
                     .is_some()
             });
         let is_hopeless = || {
@@ -184,7 +181,7 @@ impl Service {
         if is_housed || !is_hopeless() { Ok(is_housed) } else { Err(Dropped::PoolMax) }
     }
 
-    pub(super) fn move_in(&mut self, id: u32, mut pipeline: Pipeline, agenda: &mut Agenda) {
+    pub(super) fn move_in(&mut self, id: u32, mut pipeline: Pipeline, context: &mut WorkerContext) {
         self.resize(id, self.chain.overhead() + pipeline.size());
         self.set_rest(id, None);
         pipeline.set_middlebox(self.chain.manifest.is_middlebox());
@@ -192,16 +189,16 @@ impl Service {
             (&mut self.instances[id as usize], &self.chain.counters[self.worker]);
         let (revision, settings) = settings::of(&self.subscribers, &instance.client);
         if let Some(parked) = instance.parked.take() {
-            pipeline.resume(parked, &mut agenda.shelf);
+            pipeline.resume(parked, &mut context.arena);
             self.resting.parked -= 1;
-            self.resting.is_thrashing |= agenda.now_ns < instance.idle_since_ns + STALE[1];
+            self.resting.is_thrashing |= context.now_ns < instance.idle_since_ns + STALE[1];
             instance.outdated = instance.revision != revision;
             counters.add(Count::Woken, 1);
         } else {
-            pipeline.start(settings, || agenda.entropy.random());
+            pipeline.start(settings, || context.entropy.random());
             self.waiting -= 1;
             self.housekeeping.starts += 1;
-            instance.started_ns = agenda.now_ns;
+            instance.started_ns = context.now_ns;
             instance.revision = revision;
             counters.add(Count::Started, 1);
         }
@@ -212,12 +209,12 @@ impl Service {
     }
 
     /// Wakes those that wait with work other than a packet, as far as there are sandboxes.
-    pub(super) fn house_wanting(&mut self, most: usize, agenda: &mut Agenda) {
+    pub(super) fn house_wanting(&mut self, most: usize, context: &mut WorkerContext) {
         for _ in 0..most {
             let Some(id) = self.resting.first(Rest::Wanting) else { return };
-            let Some(pipeline) = self.obtain(Claim::Idle, agenda) else { return };
-            self.move_in(id, pipeline, agenda);
-            self.schedule(id, agenda.now_ns, false, agenda);
+            let Some(pipeline) = self.obtain(Claim::Idle, context) else { return };
+            self.move_in(id, pipeline, context);
+            self.schedule(id, context.now_ns, false, context);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Keeps instances in step with their subscribers' settings.
 
-use super::{Agenda, Service};
+use super::{Service, WorkerContext};
 use mma::abi::{self, Header};
 use std::sync::Arc;
 use switch::lookup::{ClientKey, Subscribers};
@@ -13,7 +13,7 @@ pub(super) fn of<'a>(subscribers: &'a Subscribers, client: &ClientKey) -> (u32, 
 impl Service {
     /// Whoever made the old ones must still hold them, so that this frees nothing. A parked instance
     /// gets the new ones when it wakes.
-    pub fn adopt(&mut self, subscribers: &Arc<Subscribers>, agenda: &mut Agenda) {
+    pub fn adopt(&mut self, subscribers: &Arc<Subscribers>, context: &mut WorkerContext) {
         if Arc::ptr_eq(&self.subscribers, subscribers) {
             return;
         }
@@ -26,7 +26,7 @@ impl Service {
             {
                 instance.outdated = true;
                 self.update_settings(id as u32);
-                self.enqueue(id as u32, agenda);
+                self.enqueue(id as u32, context);
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Who may have one more connection: the tenant's quota, and its part of the host's sockets.
 
-use super::Agenda;
+use super::WorkerContext;
 use crate::tenancy::tenant::Tenant;
 use pool::reserve::SocketCeilings;
 use std::os::fd::AsRawFd;
@@ -50,15 +50,15 @@ impl SocketLimits {
 pub(super) fn check_connection(
     tenant: &Tenant,
     connection: &Connection,
-    agenda: &mut Agenda,
+    context: &mut WorkerContext,
 ) -> Result<(), Dropped> {
     tenant.check_connection()?;
     let limits = SocketLimits::of(tenant, Peer::Client);
     let descriptor = connection.as_raw_fd() as usize;
     if descriptor >= limits.descriptor - limits.descriptor / 8 {
-        agenda.descriptors_short_until_ns = agenda.now_ns + SHORTAGE_NS;
+        context.descriptors_short_until_ns = context.now_ns + SHORTAGE_NS;
     }
-    if descriptor >= limits.descriptor || agenda.streams.len() >= limits.streams {
+    if descriptor >= limits.descriptor || context.streams.len() >= limits.streams {
         return Err(Dropped::MaxConnections);
     }
     Ok(())

@@ -2,7 +2,7 @@
 
 use super::backlog::Queue;
 use super::parking::{AT_LEISURE, AT_ONCE, Patience, Rest, STALE};
-use super::{Agenda, Handle, Service};
+use super::{Handle, Service, WorkerContext};
 use crate::telemetry::counters::Count;
 use crate::tenancy::budget::{Pressure, Usage};
 use pool::pipeline::NEVER;
@@ -17,27 +17,27 @@ const RECORD_SIZE: usize = 640;
 
 impl Service {
     /// Does a little of it, and returns whether there is more.
-    pub fn tend(&mut self, agenda: &mut Agenda, scratch: &mut [u8]) -> bool {
-        self.at_tenant_s_cost(|service| service.look_after_pool(agenda, scratch))
+    pub fn tend(&mut self, context: &mut WorkerContext, scratch: &mut [u8]) -> bool {
+        self.at_tenant_s_cost(|service| service.look_after_pool(context, scratch))
     }
 
-    fn look_after_pool(&mut self, agenda: &mut Agenda, scratch: &mut [u8]) -> bool {
-        let is_sweeping = self.sweep(agenda);
+    fn look_after_pool(&mut self, context: &mut WorkerContext, scratch: &mut [u8]) -> bool {
+        let is_sweeping = self.sweep(context);
         self.pool.reset_one();
         let created = self.pool.collect();
         self.counters().add(Count::Created, created * self.chain.templates.len());
-        self.keep_house(agenda, scratch);
-        self.house_wanting(STARTS_IN_ROUND, agenda);
-        self.replay_backlogs(agenda, scratch);
-        let expiry_ns = self.expire_backlogs(agenda, scratch);
+        self.keep_house(context, scratch);
+        self.house_wanting(STARTS_IN_ROUND, context);
+        self.replay_backlogs(context, scratch);
+        let expiry_ns = self.expire_backlogs(context, scratch);
         let is_priming = !self.is_waiting() && self.pool.prime_one();
         self.publish_levels();
 
         let pressure = self.chain.tenant.pressure();
-        agenda.pressure = agenda.pressure.max(pressure);
+        context.pressure = context.pressure.max(pressure);
         let is_short = pressure >= Pressure::Tight
             || self.pool.spare() < self.spares_wanted().min(STARTS_IN_ROUND);
-        let patience = if agenda.now_ns < agenda.descriptors_short_until_ns {
+        let patience = if context.now_ns < context.descriptors_short_until_ns {
             self.shed_extra_spares();
             AT_ONCE
         } else if is_short {
@@ -45,20 +45,20 @@ impl Service {
         } else {
             AT_LEISURE
         };
-        if self.idle_until_ns(patience) <= agenda.now_ns {
-            self.park_one(patience, agenda);
+        if self.idle_until_ns(patience) <= context.now_ns {
+            self.park_one(patience, context);
         }
         let due_ns = self
-            .steer_pool(pressure, agenda.now_ns)
+            .steer_pool(pressure, context.now_ns)
             .min(self.idle_until_ns(patience))
             .min(expiry_ns);
-        agenda.set_timer(self.handle(Handle::POOL), due_ns);
+        context.set_timer(self.handle(Handle::POOL), due_ns);
         self.publish_levels();
         let may_house = self.pool.ready() > 0 || self.resting.can_park();
         is_sweeping
             || is_priming
             || self.pool.needs_reset()
-            || due_ns <= agenda.now_ns
+            || due_ns <= context.now_ns
             || (may_house && self.needs_sandboxes())
     }
 
@@ -181,9 +181,9 @@ impl Service {
         (tenant.pressure() >= Pressure::Over).then(|| ranked.min())?
     }
 
-    pub fn give_way(&mut self, id: u32, agenda: &mut Agenda) {
-        if !self.park_one(STALE, agenda) && !agenda.streams.shed_buffers() {
-            self.end(id, Count::Evicted, agenda);
+    pub fn give_way(&mut self, id: u32, context: &mut WorkerContext) {
+        if !self.park_one(STALE, context) && !context.streams.shed_buffers() {
+            self.end(id, Count::Evicted, context);
         }
         self.publish_levels();
     }

@@ -1,10 +1,10 @@
 //! An instance's turn on the processor, its timers, and its end.
 
-use super::outlet::Outlet;
+use super::egress::Egress;
 use super::parking::{Claim, MAX_OWED_NS, Rest};
-use super::{Agenda, Handle, Service};
+use super::{Handle, Service, WorkerContext};
 use crate::telemetry::counters::Count;
-use crate::telemetry::log_queue::{Event, Note};
+use crate::telemetry::log_queue::{Event, LogRecord};
 use crate::tenancy::budget::Pressure;
 use pool::pipeline::{NEVER, Pipeline, Progress};
 use pool::scheduler::{Class, Job};
@@ -23,22 +23,22 @@ impl Service {
         &mut self,
         job: &Job<Handle>,
         gateway: &mut dyn Gateway,
-        agenda: &mut Agenda,
+        context: &mut WorkerContext,
         scratch: &mut [u8],
     ) {
-        let (id, start_ns) = (job.item.instance, agenda.now_ns);
+        let (id, start_ns) = (job.item.instance, context.now_ns);
         let owed_ns = self.resting.owed_ns;
-        let is_housed = self.house(id, Claim::Idle, agenda) == Ok(true);
+        let is_housed = self.house(id, Claim::Idle, context) == Ok(true);
         self.begin_turn(job, start_ns);
         if is_housed {
-            self.take_turn(job, gateway, agenda, scratch);
+            self.take_turn(job, gateway, context, scratch);
         } else {
             self.set_rest(id, Some(Rest::Wanting));
-            agenda.set_timer(job.item, self.idle_end_ns(id));
+            context.set_timer(job.item, self.idle_end_ns(id));
         }
         // Any that is new was part of this turn.
         self.resting.owed_ns = if job.class == Class::Background { owed_ns } else { 0 };
-        let used_ns = agenda.now_ns - start_ns + owed_ns - self.resting.owed_ns;
+        let used_ns = context.now_ns - start_ns + owed_ns - self.resting.owed_ns;
         self.counters().add(Count::CpuNs, used_ns as usize);
         let mut elsewhere_ns = 0;
         if job.class != Class::Background {
@@ -46,7 +46,7 @@ impl Service {
             elsewhere_ns +=
                 self.chain.ledger.as_ref().map_or(0, |(_, ledger)| ledger.take_cost_ns());
         }
-        agenda.scheduler.charge(job, used_ns + elsewhere_ns.min(MAX_OWED_NS), agenda.now_ns);
+        context.scheduler.charge(job, used_ns + elsewhere_ns.min(MAX_OWED_NS), context.now_ns);
     }
 
     /// Has the tenant's next turn pay for this round's messages through the gateway.
@@ -60,53 +60,53 @@ impl Service {
         &mut self,
         job: &Job<Handle>,
         gateway: &mut dyn Gateway,
-        agenda: &mut Agenda,
+        context: &mut WorkerContext,
         scratch: &mut [u8],
     ) {
-        let (id, start_ns) = (job.item.instance, agenda.now_ns);
+        let (id, start_ns) = (job.item.instance, context.now_ns);
         // A microVM that is slower than the idle timeout still has a reply to send on its flow.
         let pipeline = self.instances[id as usize].pipeline.as_ref();
         if pipeline.is_none_or(|pipeline| pipeline.pending_fds().next().is_none()) {
-            self.retire_due(id, agenda);
+            self.retire_due(id, context);
         }
         self.update_settings(id);
-        let (progress, finished) = self.advance(id, gateway, agenda, scratch);
-        agenda.now_ns = clock::now_ns();
-        self.settle(id, progress == Progress::Idle, agenda);
-        let is_too_large = self.has_outgrown_memory(id, agenda.now_ns - start_ns);
+        let (progress, finished) = self.advance(id, gateway, context, scratch);
+        context.now_ns = clock::now_ns();
+        self.settle(id, progress == Progress::Idle, context);
+        let is_too_large = self.has_outgrown_memory(id, context.now_ns - start_ns);
         self.instances[id as usize].queued = false;
         if finished {
             self.detach(id);
         }
-        self.stir_starved_streams(id, agenda);
+        self.stir_starved_streams(id, context);
         match progress {
-            Progress::Crashed(group, fault) => self.crash(id, group, fault, agenda, scratch),
+            Progress::Crashed(group, fault) => self.crash(id, group, fault, context, scratch),
             Progress::Idle if self.is_over(id) => {
-                self.salvage(id, false, agenda.now_ns, scratch);
-                self.end(id, Count::Exited, agenda);
+                self.salvage(id, false, context.now_ns, scratch);
+                self.end(id, Count::Exited, context);
             }
-            _ if is_too_large => self.end(id, Count::Evicted, agenda),
+            _ if is_too_large => self.end(id, Count::Evicted, context),
             Progress::Idle if self.flow_end_ns(id) == 0 || self.instances[id as usize].outdated => {
-                self.enqueue(id, agenda)
+                self.enqueue(id, context)
             }
-            Progress::Idle => self.arm(id, agenda),
-            _ if agenda.now_ns >= self.hard_end_ns(id) => self.end(id, Count::Expired, agenda),
+            Progress::Idle => self.arm(id, context),
+            _ if context.now_ns >= self.hard_end_ns(id) => self.end(id, Count::Expired, context),
             Progress::Pending => {
                 let (handle, pipeline) = (self.handle(id), &self.instances[id as usize].pipeline);
                 pipeline
                     .iter()
                     .flat_map(Pipeline::pending_fds)
-                    .for_each(|fd| agenda.watch(fd, handle));
-                agenda.set_timer(handle, agenda.now_ns + PENDING_CHECK_NS);
+                    .for_each(|fd| context.watch(fd, handle));
+                context.set_timer(handle, context.now_ns + PENDING_CHECK_NS);
             }
             Progress::Busy { preempted } => {
                 self.counters().add(Count::Preemptions, preempted.into());
-                agenda.preempted_ns = preempted.then_some(agenda.now_ns).or(agenda.preempted_ns);
-                self.schedule(id, job.since_ns, preempted, agenda);
+                context.preempted_ns = preempted.then_some(context.now_ns).or(context.preempted_ns);
+                self.schedule(id, job.since_ns, preempted, context);
             }
             Progress::Unjammed => {
                 self.counters().drop(Dropped::RingFull);
-                self.enqueue(id, agenda);
+                self.enqueue(id, context);
             }
         }
     }
@@ -143,17 +143,17 @@ impl Service {
         &mut self,
         id: u32,
         gateway: &mut dyn Gateway,
-        agenda: &mut Agenda,
+        context: &mut WorkerContext,
         scratch: &mut [u8],
     ) -> (Progress, bool) {
         let (handle, chain) = (self.handle(id), &*self.chain);
         let instance = &mut self.instances[id as usize];
         let Some(pipeline) = &mut instance.pipeline else { return (Progress::Idle, true) };
         let counters = &chain.counters[self.worker];
-        pipeline.fire_timers(agenda.now_ns);
+        pipeline.fire_timers(context.now_ns);
         let is_batched = chain.manifest.deadline_ns.is_some() && !chain.isolation.is_micro_vm();
-        let batch_end = is_batched.then(|| agenda.stamps.batch_end(&instance.held)).flatten();
-        let mut outlet = Outlet {
+        let batch_end = is_batched.then(|| context.stamps.batch_end(&instance.held)).flatten();
+        let mut egress = Egress {
             chain,
             counters,
             handle,
@@ -161,19 +161,19 @@ impl Service {
             table: &mut self.flows,
             flows: &mut instance.flows,
             limits: &self.log_limits,
-            watched: agenda.tap.point().group_in(chain.number as usize),
+            watched: context.tap.point().group_in(chain.number as usize),
             gateway,
-            agenda,
+            context,
             scratch,
             is_done: false,
             sent: 0,
         };
         let cpu_limit = Duration::from_nanos(chain.manifest.cpu_limit_ns);
-        let progress = pipeline.advance(cpu_limit, batch_end, &mut outlet);
-        outlet.gateway.end_turn(&mut |reason| counters.drop(reason));
-        self.gateway_messages += outlet.sent;
-        outlet.agenda.gateway_messages += outlet.sent;
-        (progress, outlet.is_done || pipeline.has_exited())
+        let progress = pipeline.advance(cpu_limit, batch_end, &mut egress);
+        egress.gateway.end_turn(&mut |reason| counters.drop(reason));
+        self.gateway_messages += egress.sent;
+        egress.context.gateway_messages += egress.sent;
+        (progress, egress.is_done || pipeline.has_exited())
     }
 
     fn crash(
@@ -181,29 +181,29 @@ impl Service {
         id: u32,
         group: usize,
         fault: Fault,
-        agenda: &mut Agenda,
+        context: &mut WorkerContext,
         scratch: &mut [u8],
     ) {
-        self.salvage(id, group == 0, agenda.now_ns, scratch);
+        self.salvage(id, group == 0, context.now_ns, scratch);
         let instance = &mut self.instances[id as usize];
         let client = instance.address;
         if let Some(mut pipeline) = instance.pipeline.take() {
             self.waiting += 1;
-            let logged = self.log_limits.allow_crash(&self.chain, agenda.now_ns) && {
+            let logged = self.log_limits.allow_crash(&self.chain, context.now_ns) && {
                 let event = Event::Crash(pipeline.autopsy(group, fault));
-                agenda.notes.push(Note { slot: self.slot, group, client, event })
+                context.log_queue.push(LogRecord { slot: self.slot, group, client, event })
             };
             if !logged {
                 self.counters().drop(Dropped::LogLimit);
             }
             self.pool.destroy(pipeline);
         }
-        self.end(id, Count::Crashed, agenda);
+        self.end(id, Count::Crashed, context);
     }
 
-    pub(super) fn end(&mut self, id: u32, how: Count, agenda: &mut Agenda) {
+    pub(super) fn end(&mut self, id: u32, how: Count, context: &mut WorkerContext) {
         self.counters().add(how, 1);
-        self.remove(id, agenda);
+        self.remove(id, context);
     }
 
     pub(super) fn idle_end_ns(&self, id: u32) -> u64 {
@@ -226,43 +226,43 @@ impl Service {
         self.idle_end_ns(id).saturating_add(grace * allowance)
     }
 
-    fn arm(&mut self, id: u32, agenda: &mut Agenda) {
+    fn arm(&mut self, id: u32, context: &mut WorkerContext) {
         let instance = &self.instances[id as usize];
         let flow_end = self.flow_end_ns(id);
         let wake = instance.pipeline.as_ref().map_or(NEVER, |pipeline| pipeline.wake_ns());
-        agenda.set_timer(self.handle(id), self.idle_end_ns(id).min(flow_end).min(wake));
+        context.set_timer(self.handle(id), self.idle_end_ns(id).min(flow_end).min(wake));
         let rest = if instance.is_established { Rest::Idle } else { Rest::Passing };
-        self.instances[id as usize].idle_since_ns = agenda.now_ns;
+        self.instances[id as usize].idle_since_ns = context.now_ns;
         self.set_rest(id, Some(if self.chain.parks() { rest } else { Rest::Kept }));
     }
 
     /// A microVM has something to say. The event may have outlived its instance.
-    pub fn nudge(&mut self, id: u32, agenda: &mut Agenda) {
+    pub fn nudge(&mut self, id: u32, context: &mut WorkerContext) {
         if self.instances.get(id as usize).is_some_and(|instance| instance.pipeline.is_some()) {
-            self.enqueue(id, agenda);
+            self.enqueue(id, context);
         }
     }
 
     /// Acts on an instance's timer. One that is in the scheduler sets it anew when it comes to rest.
-    pub fn wake(&mut self, id: u32, agenda: &mut Agenda) {
+    pub fn wake(&mut self, id: u32, context: &mut WorkerContext) {
         let instance = &self.instances[id as usize];
         if instance.queued && instance.rest != Some(Rest::Wanting) {
             return;
         }
         let pipeline = instance.pipeline.as_ref();
         if pipeline.is_some_and(|pipeline| pipeline.pending_fds().next().is_some()) {
-            return self.enqueue(id, agenda);
+            return self.enqueue(id, context);
         }
-        if agenda.now_ns >= self.idle_end_ns(id) {
-            return self.end(id, Count::Expired, agenda);
+        if context.now_ns >= self.idle_end_ns(id) {
+            return self.end(id, Count::Expired, context);
         }
         // A chain with a deadline has that for its stages' timers too.
         let has_deadline = self.chain.manifest.deadline_ns.is_some();
         match &instance.parked {
-            Some(parked) if !has_deadline || parked.wake_ns > agenda.now_ns => {
-                self.defer(id, agenda)
+            Some(parked) if !has_deadline || parked.wake_ns > context.now_ns => {
+                self.defer(id, context)
             }
-            _ => self.enqueue(id, agenda),
+            _ => self.enqueue(id, context),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! A service among the other versions of its chain: whose a client is, and how a version ends.
 
-use super::{Agenda, Service};
+use super::{Service, WorkerContext};
 use switch::Arrival;
 
 /// So many instances are ended in a round, so that other chains do not wait for a million.
@@ -45,7 +45,7 @@ impl Service {
 
     /// Ends a few of the instances that are unwanted, and returns whether there may be more. One
     /// that is in the scheduler ends after its turn.
-    pub(super) fn sweep(&mut self, agenda: &mut Agenda) -> bool {
+    pub(super) fn sweep(&mut self, context: &mut WorkerContext) -> bool {
         if self.standing.is_draining && self.chain.is_shared() {
             self.swept = 0;
         } else if !self.standing.is_ending {
@@ -54,7 +54,7 @@ impl Service {
         let end = self.instances.capacity().min(self.swept + ENDED_IN_ROUND);
         for id in std::mem::replace(&mut self.swept, end)..end {
             if self.instances.contains(id) && self.is_unwanted(id as u32) {
-                self.wake(id as u32, agenda);
+                self.wake(id as u32, context);
             }
         }
         !self.instances.is_empty() && end < self.instances.capacity()

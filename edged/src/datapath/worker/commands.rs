@@ -1,7 +1,7 @@
 //! How other threads change a worker. They make all that it will need, and free all that it gives up.
 
 use super::{TICK_NS, Worker};
-use crate::datapath::handoff::Bell;
+use crate::datapath::handoff::Waker;
 use crate::datapath::service::{Handle, Service, Standing};
 use crossbeam_queue::ArrayQueue;
 use nix::sys::epoll::{EpollEvent, EpollFlags};
@@ -12,42 +12,42 @@ use std::time::Duration;
 use switch::Part;
 use switch::lookup::{Policy, Subscribers};
 
-type Order = Box<dyn FnMut(&mut Worker) + Send>;
+type Command = Box<dyn FnMut(&mut Worker) + Send>;
 
 /// Takes one order at a time.
-pub struct Desk {
-    bell: Arc<Bell>,
-    given: ArrayQueue<Order>,
-    done: ArrayQueue<Order>,
+pub struct CommandQueue {
+    waker: Arc<Waker>,
+    given: ArrayQueue<Command>,
+    done: ArrayQueue<Command>,
 }
 
-impl Desk {
-    pub(super) fn new(bell: Arc<Bell>) -> Self {
-        Self { bell, given: ArrayQueue::new(1), done: ArrayQueue::new(1) }
+impl CommandQueue {
+    pub(super) fn new(waker: Arc<Waker>) -> Self {
+        Self { waker, given: ArrayQueue::new(1), done: ArrayQueue::new(1) }
     }
 
     pub fn ring(&self) {
-        self.bell.ring();
+        self.waker.ring();
     }
 
     /// Has each worker do `work` on its own item between two batches, and returns the items.
-    pub fn order<T: Send + 'static>(
-        desks: &mut [Arc<Self>],
+    pub fn run_on_each<T: Send + 'static>(
+        command_queues: &mut [Arc<Self>],
         items: impl IntoIterator<Item = T>,
         work: fn(&mut Worker, &mut T),
     ) -> Vec<T> {
         let mut held = Vec::new();
-        for (desk, item) in desks.iter().zip(items) {
+        for (commands, item) in command_queues.iter().zip(items) {
             let item = Arc::new(Mutex::new(item));
-            held.push((desk, item.clone()));
+            held.push((commands, item.clone()));
             let work = move |worker: &mut Worker| {
                 work(worker, &mut item.lock().unwrap_or_else(PoisonError::into_inner))
             };
-            let _ = desk.given.push(Box::new(work));
-            desk.ring();
+            let _ = commands.given.push(Box::new(work));
+            commands.ring();
         }
-        let take_back = |(desk, item): (&Arc<Self>, Arc<Mutex<T>>)| {
-            while desk.done.pop().is_none() {
+        let take_back = |(commands, item): (&Arc<Self>, Arc<Mutex<T>>)| {
+            while commands.done.pop().is_none() {
                 std::thread::sleep(Duration::from_micros(20));
             }
             Some(Arc::into_inner(item)?.into_inner().unwrap_or_else(PoisonError::into_inner))
@@ -57,23 +57,23 @@ impl Desk {
 }
 
 impl Worker {
-    pub(super) fn obey(&mut self) {
-        let Some(mut order) = self.desk.given.pop() else { return };
+    pub(super) fn run_command(&mut self) {
+        let Some(mut order) = self.commands.given.pop() else { return };
         order(self);
-        let _ = self.desk.done.push(order);
+        let _ = self.commands.done.push(order);
     }
 
     /// Until then, frames wait in the ports.
     pub fn open(&mut self, result: &mut nix::Result<()>) {
         let add =
-            |(token, fd)| self.agenda.epoll.add(fd, EpollEvent::new(EpollFlags::EPOLLIN, token));
+            |(token, fd)| self.context.epoll.add(fd, EpollEvent::new(EpollFlags::EPOLLIN, token));
         *result = (0..).zip(&self.ports).try_for_each(add);
         let mut seen = (0..self.ports.len()).map(|index| self.gateway.peek(index).is_some());
         self.may_peek = !self.ports.is_empty() && seen.all(|is_seen| is_seen);
     }
 
     pub fn enrol(&mut self, tenants: &mut Vec<Tenant>) {
-        tenants.drain(..).for_each(|tenant| self.agenda.scheduler.enrol(tenant));
+        tenants.drain(..).for_each(|tenant| self.context.scheduler.enrol(tenant));
     }
 
     pub fn install(&mut self, (slot, service): &mut (usize, Option<Box<Service>>)) {
@@ -83,7 +83,7 @@ impl Worker {
     /// Leaves one that is not empty yet.
     pub fn take_out(&mut self, (slot, taken): &mut (usize, Option<Box<Service>>)) {
         if self.services.peek(*slot).is_some_and(Service::is_empty) {
-            self.agenda.set_timer(Handle { slot: *slot, instance: Handle::POOL }, NEVER);
+            self.context.set_timer(Handle { slot: *slot, instance: Handle::POOL }, NEVER);
             self.services.exchange(*slot, taken);
         }
     }
@@ -92,7 +92,7 @@ impl Worker {
         for (slot, standing, subscribers) in versions {
             if let Some(service) = self.services.get(*slot) {
                 service.standing = *standing;
-                service.adopt(subscribers, &mut self.agenda);
+                service.adopt(subscribers, &mut self.context);
             }
         }
     }
@@ -111,11 +111,11 @@ impl Worker {
         for part in parts {
             if let Part::Listener(index, Some(new)) = &part {
                 let event = EpollEvent::new(EpollFlags::EPOLLIN, *index as u64);
-                *result = result.and(self.agenda.epoll.add(new, event));
+                *result = result.and(self.context.epoll.add(new, event));
             }
             self.gateway.exchange(part);
             if let Part::Listener(_, Some(old)) = &part {
-                let _ = self.agenda.epoll.delete(old);
+                let _ = self.context.epoll.delete(old);
             }
         }
         // A verdict that was cached since the last policy may rest on the old claims.

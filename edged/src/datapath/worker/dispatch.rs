@@ -2,7 +2,7 @@
 
 use super::{Common, Services, Worker};
 use crate::datapath::handoff::Handoff;
-use crate::datapath::service::Agenda;
+use crate::datapath::service::WorkerContext;
 use switch::lookup::{Lookup, Verdict};
 use switch::{Arrival, Connection, Dropped, FlowKey, Payload, Sink};
 
@@ -12,17 +12,17 @@ struct Dispatch<'a> {
     lookup: &'a mut Lookup,
     handoff: &'a mut Handoff,
     services: &'a mut Services,
-    agenda: &'a mut Agenda,
+    context: &'a mut WorkerContext,
     any: bool,
 }
 
 impl Worker {
     /// Takes a batch from one of the gateway's descriptors. Returns whether any of it is to go on.
     pub(super) fn dispatch(&mut self, descriptor: usize) -> bool {
-        let Self { index, common, gateway, lookup, handoff, services, agenda, .. } = self;
-        let now_ns = agenda.now_ns;
+        let Self { index, common, gateway, lookup, handoff, services, context, .. } = self;
+        let now_ns = context.now_ns;
         let mut dispatch =
-            Dispatch { index: *index, common, lookup, handoff, services, agenda, any: false };
+            Dispatch { index: *index, common, lookup, handoff, services, context, any: false };
         gateway.receive(descriptor, now_ns, &mut dispatch);
         dispatch.any
     }
@@ -31,8 +31,8 @@ impl Worker {
 impl Dispatch<'_> {
     /// Returns false if the arrival is for no chain.
     fn steer(&mut self, arrival: &mut Arrival, mut payload: Payload) -> bool {
-        self.agenda.gateway_messages += 1;
-        let entry = self.lookup.find(arrival, payload.data, self.agenda.now_ns);
+        self.context.gateway_messages += 1;
+        let entry = self.lookup.find(arrival, payload.data, self.context.now_ns);
         match &entry.verdict {
             Verdict::Chain(target) => {
                 (arrival.chain, arrival.slot, arrival.client) =
@@ -47,13 +47,13 @@ impl Dispatch<'_> {
                 return true;
             }
         }
-        (self.any, arrival.time_ns) = (true, self.agenda.now_ns);
+        (self.any, arrival.time_ns) = (true, self.context.now_ns);
         let chain = self.services.peek(arrival.slot as usize).map(|service| &service.chain);
         let owner =
             chain.map_or(self.index, |chain| chain.owner(arrival, self.index, &self.common.hasher));
         if owner == self.index {
             if let Err(reason) =
-                self.services.arrive(*arrival, payload, &mut entry.hint, self.agenda)
+                self.services.arrive(*arrival, payload, &mut entry.hint, self.context)
             {
                 self.count(reason, 1);
             }
@@ -80,12 +80,12 @@ impl Sink for Dispatch<'_> {
     }
 
     fn lets_pass(&mut self, frame: [&[u8]; 2], direction: u8) -> bool {
-        let checked = self.lookup.check(&frame, direction, self.agenda.now_ns);
+        let checked = self.lookup.check(&frame, direction, self.context.now_ns);
         checked.inspect_err(|&reason| self.count(reason, 1)).is_ok()
     }
 
     fn count(&mut self, reason: Dropped, times: usize) {
-        self.agenda.gateway_messages += times as u64;
+        self.context.gateway_messages += times as u64;
         self.common.counters[self.index].drop_many(reason, times);
     }
 }

@@ -7,16 +7,16 @@ mod dispatch;
 mod offline;
 mod services;
 
-pub use commands::Desk;
+pub use commands::CommandQueue;
 pub use offline::Offline;
 
 use crate::chain::Chain;
 use crate::datapath::handoff::Handoff;
-use crate::datapath::service::{Agenda, Handle, STREAM_BYTES_AS_MESSAGE, Service};
+use crate::datapath::service::{Handle, STREAM_BYTES_AS_MESSAGE, Service, WorkerContext};
 use crate::process::allocations::{Watch, on_huge_pages};
 use crate::telemetry::counters::Counters;
-use crate::telemetry::flow_statistics::Tallies;
-use crate::telemetry::log_queue::Notes;
+use crate::telemetry::flow_statistics::FlowStatistics;
+use crate::telemetry::log_queue::LogQueue;
 use crate::tenancy::budget::{Budget, Pressure};
 use crate::tenancy::tenant::MAX_TENANTS;
 use ahash::RandomState;
@@ -89,7 +89,7 @@ pub struct Common {
     /// For each worker, how often it has answered its bell.
     pub heartbeats: Vec<AtomicU64>,
     pub hasher: RandomState,
-    pub tallies: Arc<Tallies>,
+    pub flow_statistics: Arc<FlowStatistics>,
     pub taps: Arc<Taps>,
     pub stop: AtomicBool,
 }
@@ -104,9 +104,9 @@ pub struct Worker {
     ask_ns: u64,
     lookup: Lookup,
     handoff: Handoff,
-    pub desk: Arc<Desk>,
+    pub commands: Arc<CommandQueue>,
     services: Services,
-    agenda: Agenda,
+    context: WorkerContext,
     scratch: Vec<u8>,
     tick_ns: u64,
     /// Whether a deadline could be held up by a guest's process.
@@ -127,15 +127,15 @@ impl Worker {
         common: Arc<Common>,
         gateway: Box<dyn Gateway>,
         handoff: Handoff,
-        notes: Notes,
+        log_queue: LogQueue,
     ) -> Result<Self> {
-        let agenda = Agenda::new(&common, notes)?;
-        agenda.epoll.add(&handoff.bell.fd, EpollEvent::new(EpollFlags::EPOLLIN, BELL))?;
+        let context = WorkerContext::new(&common, log_queue)?;
+        context.epoll.add(&handoff.waker.fd, EpollEvent::new(EpollFlags::EPOLLIN, BELL))?;
         Ok(Self {
             index,
             lookup: on_huge_pages(true, Lookup::default),
             services: Services::new(common.room.versions),
-            desk: Arc::new(Desk::new(handoff.bell.clone())),
+            commands: Arc::new(CommandQueue::new(handoff.waker.clone())),
             ports: gateway
                 .fds()
                 .iter()
@@ -146,7 +146,7 @@ impl Worker {
             common,
             gateway,
             handoff,
-            agenda,
+            context,
             scratch: vec![0; mma::abi::MAX_LEN],
             tick_ns: TICK_NS.1,
             insists: false,
@@ -161,12 +161,12 @@ impl Worker {
         let mut poll_until_ns = 0;
         let _watch = Watch::start();
         while !self.common.stop.load(Relaxed) {
-            let may_sleep = self.agenda.now_ns >= poll_until_ns && !self.has_work();
+            let may_sleep = self.context.now_ns >= poll_until_ns && !self.has_work();
             if self.receive(may_sleep, &mut tick)? {
-                poll_until_ns = self.agenda.now_ns + POLL_NS;
+                poll_until_ns = self.context.now_ns + POLL_NS;
             }
             self.work(&mut tick)?;
-            if std::mem::take(&mut self.agenda.make_way) {
+            if std::mem::take(&mut self.context.make_way) {
                 poll_until_ns = 0;
             }
         }
@@ -174,29 +174,29 @@ impl Worker {
     }
 
     fn work(&mut self, tick: &mut Tick) -> Result<()> {
-        let start_ns = self.agenda.now_ns;
+        let start_ns = self.context.now_ns;
         self.fire_timers();
         self.feed_streams();
         let turns_ns = self.take_turns(tick)?;
         self.feed_streams();
         self.flush();
         self.tend(start_ns + turns_ns);
-        let pressure = std::mem::replace(&mut self.agenda.pressure, Pressure::None);
+        let pressure = std::mem::replace(&mut self.context.pressure, Pressure::None);
         self.reclaim(pressure);
         Ok(())
     }
 
     fn has_work(&self) -> bool {
-        !self.agenda.scheduler.is_empty()
-            || self.agenda.streams.stirred() > 0
-            || self.agenda.has_answers()
+        !self.context.scheduler.is_empty()
+            || self.context.streams.stirred() > 0
+            || self.context.has_answers()
             || self.services.touched() > 0
     }
 
     fn next_timer_ns(&self) -> Option<u64> {
         let due = [
-            self.agenda.timers.peek().map(|(_, due)| due.0),
-            self.agenda.streams.next_deadline_ns(),
+            self.context.timers.peek().map(|(_, due)| due.0),
+            self.context.streams.next_deadline_ns(),
         ];
         due.into_iter().flatten().min()
     }
@@ -210,16 +210,16 @@ impl Worker {
 
     /// Moves a batch into inboxes, and returns whether any packet was for a chain.
     fn receive(&mut self, may_sleep: bool, tick: &mut Tick) -> Result<bool> {
-        let needs_kernel = may_sleep || self.agenda.now_ns >= self.ask_ns;
-        let mut any = match self.may_peek && !needs_kernel && self.agenda.streams.is_empty() {
+        let needs_kernel = may_sleep || self.context.now_ns >= self.ask_ns;
+        let mut any = match self.may_peek && !needs_kernel && self.context.streams.is_empty() {
             true => self.peek_at_ports(),
             false => self.ask_kernel(may_sleep, tick)?,
         };
         self.handoff.flush();
         any |= self.handoff.receive(&mut self.scratch, |arrival, payload| {
-            self.agenda.gateway_messages += 1;
+            self.context.gateway_messages += 1;
             if let Err(reason) =
-                self.services.arrive(arrival, payload, &mut Hint::default(), &mut self.agenda)
+                self.services.arrive(arrival, payload, &mut Hint::default(), &mut self.context)
             {
                 self.common.counters[self.index].drop(reason);
             }
@@ -228,7 +228,7 @@ impl Worker {
     }
 
     fn peek_at_ports(&mut self) -> bool {
-        self.agenda.now_ns = clock::now_ns();
+        self.context.now_ns = clock::now_ns();
         let mut any = false;
         for index in 0..self.ports.len() {
             any |= self.gateway.peek(index) == Some(true) && self.dispatch(index);
@@ -243,13 +243,13 @@ impl Worker {
             timeout = self.time_to_next_timer();
         }
         let mut events = [EpollEvent::empty(); 64];
-        let count = self.agenda.epoll.wait(&mut events, timeout).unwrap_or(0);
+        let count = self.context.epoll.wait(&mut events, timeout).unwrap_or(0);
         if may_sleep {
             self.handoff.set_asleep(false);
         }
-        self.agenda.has_unread_events = count == events.len();
-        self.agenda.now_ns = clock::now_ns();
-        self.ask_ns = self.agenda.now_ns + ASK_EVERY_NS;
+        self.context.has_unread_events = count == events.len();
+        self.context.now_ns = clock::now_ns();
+        self.ask_ns = self.context.now_ns + ASK_EVERY_NS;
 
         let mut any = false;
         for event in &events[..count] {
@@ -259,11 +259,11 @@ impl Worker {
                     tick.insist();
                 }
             } else if let Some(stream) = Streams::of_token(event.data()) {
-                self.agenda.streams.notice(stream, event.events(), self.agenda.now_ns);
+                self.context.streams.notice(stream, event.events(), self.context.now_ns);
                 any = true;
             } else if let Some(handle) = Handle::of_token(event.data()) {
                 if let Some(service) = self.services.get(handle.slot) {
-                    service.nudge(handle.instance, &mut self.agenda);
+                    service.nudge(handle.instance, &mut self.context);
                 }
             } else {
                 any |= self.dispatch(event.data() as usize);
@@ -274,72 +274,72 @@ impl Worker {
 
     /// Another thread has made sandboxes, has an order, or is short of memory.
     fn answer_bell(&mut self) {
-        let _ = self.handoff.bell.fd.read();
+        let _ = self.handoff.waker.fd.read();
         self.common.heartbeats[self.index].fetch_add(1, Relaxed);
-        self.obey();
+        self.run_command();
         self.services.touch_those(Service::has_news);
     }
 
     fn feed_streams(&mut self) {
-        for _ in 0..self.agenda.streams.stirred() {
-            self.agenda.gateway_messages += 1;
-            if let Some((stream, owner)) = self.agenda.streams.next_stirred(&mut self.scratch)
+        for _ in 0..self.context.streams.stirred() {
+            self.context.gateway_messages += 1;
+            if let Some((stream, owner)) = self.context.streams.next_stirred(&mut self.scratch)
                 && let Some(service) = self.services.get(owner.slot)
             {
-                service.feed(stream, owner.flow, &mut self.agenda, &mut self.scratch);
+                service.feed(stream, owner.flow, &mut self.context, &mut self.scratch);
             }
         }
     }
 
     fn flush(&mut self) {
-        self.agenda.send_answers(&mut *self.gateway);
+        self.context.send_answers(&mut *self.gateway);
         self.gateway.flush(&mut |reason| self.common.counters[self.index].drop(reason));
     }
 
     fn fire_timers(&mut self) {
-        let now_ns = self.agenda.now_ns;
-        self.agenda.streams.expire(now_ns);
+        let now_ns = self.context.now_ns;
+        self.context.streams.expire(now_ns);
         for _ in 0..TIMERS_IN_ROUND {
-            let Some((handle, _)) = self.agenda.timers.pop_if(|_, due| due.0 <= now_ns) else {
+            let Some((handle, _)) = self.context.timers.pop_if(|_, due| due.0 <= now_ns) else {
                 break;
             };
             if let Some(service) = self.services.get(handle.slot)
                 && handle.instance != Handle::POOL
             {
-                service.wake(handle.instance, &mut self.agenda);
+                service.wake(handle.instance, &mut self.context);
             }
         }
     }
 
     /// Returns how long the turns took.
     fn take_turns(&mut self, tick: &mut Tick) -> Result<u64> {
-        let end_ns = self.agenda.now_ns + ROUND_NS.min(self.tick_ns);
+        let end_ns = self.context.now_ns + ROUND_NS.min(self.tick_ns);
         let mut turns_ns = 0;
         for turn in 0..ROUND_TURNS {
-            let Some(job) = self.agenda.scheduler.pop(self.agenda.now_ns) else { break };
+            let Some(job) = self.context.scheduler.pop(self.context.now_ns) else { break };
             if turn == 0 {
                 let is_busy = self
-                    .agenda
+                    .context
                     .preempted_ns
-                    .is_some_and(|ns| self.agenda.now_ns < ns + BUSY_FOR_NS);
+                    .is_some_and(|ns| self.context.now_ns < ns + BUSY_FOR_NS);
                 let period = if is_busy { self.tick_ns.min(BUSY_TICK_NS) } else { self.tick_ns };
                 tick.set_period(Duration::from_nanos(period))?;
                 tick.start()?;
-                self.agenda.now_ns = clock::now_ns();
+                self.context.now_ns = clock::now_ns();
             } else if self
                 .services
                 .peek(job.item.slot)
                 .is_some_and(|it| it.was_preempted(job.item.instance))
             {
                 self.flush(); // replies are not to wait for a whole slice
-                self.agenda.now_ns = clock::now_ns();
+                self.context.now_ns = clock::now_ns();
             }
             if let Some(service) = self.services.get(job.item.slot) {
-                let start_ns = self.agenda.now_ns;
-                service.run(&job, &mut *self.gateway, &mut self.agenda, &mut self.scratch);
-                turns_ns += self.agenda.now_ns - start_ns;
+                let start_ns = self.context.now_ns;
+                service.run(&job, &mut *self.gateway, &mut self.context, &mut self.scratch);
+                turns_ns += self.context.now_ns - start_ns;
             }
-            if self.agenda.now_ns > end_ns {
+            if self.context.now_ns > end_ns {
                 break;
             }
         }
@@ -348,11 +348,11 @@ impl Worker {
 
     /// Has every worker give up its spares, and then frees idle instances while that is not enough.
     fn reclaim(&mut self, pressure: Pressure) {
-        if pressure >= Pressure::Tight && self.agenda.now_ns >= self.sweep_ns {
-            self.sweep_ns = self.agenda.now_ns + SWEEP_EVERY_NS;
+        if pressure >= Pressure::Tight && self.context.now_ns >= self.sweep_ns {
+            self.sweep_ns = self.context.now_ns + SWEEP_EVERY_NS;
             self.handoff.ring_all();
         }
-        let (now_ns, host) = (self.agenda.now_ns, self.common.memory.pressure());
+        let (now_ns, host) = (self.context.now_ns, self.common.memory.pressure());
         self.over_since_ns = (host >= Pressure::Over).then(|| self.over_since_ns.unwrap_or(now_ns));
         // By then the other workers have parked what they can, and held tenants to their own quotas.
         let has_waited =
@@ -365,22 +365,22 @@ impl Worker {
                 .filter_map(|(slot, service)| Some((service.next_to_give_way(may_evict)?, slot)));
             let Some(((_, id), slot)) = next.min() else { break };
             if let Some(service) = self.services.get(slot) {
-                service.give_way(id, &mut self.agenda);
+                service.give_way(id, &mut self.context);
             }
         }
     }
 
     /// The time since `since_ns` was the gateway's. Each service is charged its messages' part of that.
     fn tend(&mut self, since_ns: u64) {
-        let discarded = self.agenda.streams.take_discarded();
-        self.agenda.gateway_messages += (discarded / STREAM_BYTES_AS_MESSAGE) as u64;
-        let message_ns = match std::mem::take(&mut self.agenda.gateway_messages) {
+        let discarded = self.context.streams.take_discarded();
+        self.context.gateway_messages += (discarded / STREAM_BYTES_AS_MESSAGE) as u64;
+        let message_ns = match std::mem::take(&mut self.context.gateway_messages) {
             0 => 0,
             messages => clock::now_ns().saturating_sub(since_ns) / messages,
         };
         self.services.tend(|service| {
             service.charge_gateway_time(message_ns);
-            service.tend(&mut self.agenda, &mut self.scratch)
+            service.tend(&mut self.context, &mut self.scratch)
         });
     }
 }

@@ -15,7 +15,7 @@ pub struct Offline {
 }
 
 impl Offline {
-    /// Has the worker obey `prepare`'s orders first.
+    /// Has the worker run_command `prepare`'s orders first.
     pub(crate) fn new(
         mut worker: Worker,
         cpu: usize,
@@ -39,17 +39,17 @@ impl Offline {
 
     /// Moves a batch into inboxes: from the clients' port, which is 0, or from the uplink.
     pub fn receive(&mut self, port: usize) {
-        self.worker.agenda.now_ns = clock::now_ns();
+        self.worker.context.now_ns = clock::now_ns();
         self.worker.dispatch(port);
     }
 
     /// Runs instances until none has anything to do at this time.
     pub fn settle(&mut self) -> Result<()> {
         let (worker, start) = (&mut self.worker, Instant::now());
-        worker.agenda.now_ns = clock::now_ns();
+        worker.context.now_ns = clock::now_ns();
         loop {
             worker.work(&mut self.tick)?;
-            let is_due = worker.next_timer_ns().is_some_and(|due| due <= worker.agenda.now_ns);
+            let is_due = worker.next_timer_ns().is_some_and(|due| due <= worker.context.now_ns);
             if !is_due && !worker.has_work() {
                 if !worker.services.iter().any(|(_, service)| service.needs_sandboxes()) {
                     return Ok(());
@@ -70,13 +70,13 @@ impl Offline {
 
     /// Empties the first inboxes that `receive` filled, with no sandbox entered. Returns how many.
     pub fn discard(&mut self) -> usize {
-        let Worker { agenda, services, .. } = &mut self.worker;
+        let Worker { context, services, .. } = &mut self.worker;
         let mut count = 0;
-        while let Some(job) = agenda.scheduler.pop(agenda.now_ns) {
+        while let Some(job) = context.scheduler.pop(context.now_ns) {
             if let Some(service) = services.get(job.item.slot) {
-                service.discard(&job, agenda);
+                service.discard(&job, context);
             }
-            agenda.scheduler.charge(&job, 0, agenda.now_ns);
+            context.scheduler.charge(&job, 0, context.now_ns);
             count += 1;
         }
         count

@@ -1,6 +1,6 @@
 //! A worker's services, each in a slot.
 
-use crate::datapath::service::{Agenda, Service};
+use crate::datapath::service::{Service, WorkerContext};
 use std::collections::VecDeque;
 use switch::lookup::Hint;
 use switch::{Arrival, Dropped, Payload};
@@ -89,13 +89,13 @@ impl Services {
         mut arrival: Arrival,
         payload: Payload,
         hint: &mut Hint,
-        agenda: &mut Agenda,
+        context: &mut WorkerContext,
     ) -> Result<(), Dropped> {
         let Some(service) = self.version_for(&mut arrival).and_then(|slot| self.get(slot)) else {
-            agenda.reset(arrival.reset());
+            context.reset(arrival.reset());
             return Err(Dropped::NoChain);
         };
-        service.arrive(arrival, payload, hint, agenda);
+        service.arrive(arrival, payload, hint, context);
         Ok(())
     }
 }

@@ -23,19 +23,19 @@ struct Block {
 /// A group, and an offset in its memory.
 pub type Place = [u32; 2];
 
-/// One instance's lines. Its blocks stay taken until it is given to `Shelf::clear`.
-pub struct Parcel {
+/// One instance's lines. Its blocks stay taken until it is given to `ParkingArena::clear`.
+pub struct Diff {
     first: u32,
     blocks: u32,
 }
 
-impl Default for Parcel {
+impl Default for Diff {
     fn default() -> Self {
         Self { first: NONE, blocks: 0 }
     }
 }
 
-impl Parcel {
+impl Diff {
     pub fn size(&self) -> usize {
         self.blocks as usize * size_of::<Block>()
     }
@@ -51,14 +51,14 @@ struct Section {
 
 const EMPTY: Section = Section { free: NONE, touched: 0, taken: 0 };
 
-pub struct Shelf {
+pub struct ParkingArena {
     memory: MmapMut,
     sections: Vec<Section>,
     most: usize,
     with_room: Vec<u32>,
 }
 
-impl Shelf {
+impl ParkingArena {
     /// `size` is only addresses.
     pub fn new(size: usize) -> io::Result<Self> {
         let section_size = SECTION as usize * size_of::<Block>();
@@ -99,27 +99,22 @@ impl Shelf {
         Ok(id)
     }
 
-    pub fn add(
-        &mut self,
-        parcel: &mut Parcel,
-        place: Place,
-        line: &[u8; LINE],
-    ) -> Result<(), Full> {
-        if parcel.first == NONE || self.block(parcel.first).len as usize == LINES {
+    pub fn add(&mut self, diff: &mut Diff, place: Place, line: &[u8; LINE]) -> Result<(), Full> {
+        if diff.first == NONE || self.block(diff.first).len as usize == LINES {
             let id = self.take()?;
             let block = self.block(id);
-            (block.next, block.len) = (parcel.first, 0);
-            (parcel.first, parcel.blocks) = (id, parcel.blocks + 1);
+            (block.next, block.len) = (diff.first, 0);
+            (diff.first, diff.blocks) = (id, diff.blocks + 1);
         }
-        let block = self.block(parcel.first);
+        let block = self.block(diff.first);
         (block.places[block.len as usize], block.lines[block.len as usize]) = (place, *line);
         block.len += 1;
         Ok(())
     }
 
     /// Gives each line to `visit`, and the blocks back.
-    pub fn clear(&mut self, parcel: Parcel, mut visit: impl FnMut(Place, &[u8; LINE])) {
-        let mut id = parcel.first;
+    pub fn clear(&mut self, diff: Diff, mut visit: impl FnMut(Place, &[u8; LINE])) {
+        let mut id = diff.first;
         while id != NONE {
             let (index, free) = (id / SECTION, self.sections[(id / SECTION) as usize].free);
             let block = self.block(id);
@@ -153,28 +148,29 @@ mod tests {
     use super::*;
 
     #[test]
-    fn parcels_come_back_whole_and_a_full_shelf_loses_no_room() {
-        let (mut rng, mut shelf) = (fastrand::Rng::with_seed(1), Shelf::new(512 << 10).unwrap());
-        let mut parcels: Vec<(Parcel, Vec<_>)> = Vec::new();
+    fn diffs_come_back_whole_and_a_full_arena_loses_no_room() {
+        let (mut rng, mut arena) =
+            (fastrand::Rng::with_seed(1), ParkingArena::new(512 << 10).unwrap());
+        let mut diffs: Vec<(Diff, Vec<_>)> = Vec::new();
         let mut refusals = 0;
         for step in 0..20_000 {
             if rng.usize(..10) < if step / 2000 % 2 == 0 { 7 } else { 2 } {
-                let (mut parcel, mut lines) = (Parcel::default(), Vec::new());
+                let (mut diff, mut lines) = (Diff::default(), Vec::new());
                 for n in 0..rng.u32(..40) {
                     let line = ([step, n], [rng.u8(..); LINE]);
-                    if shelf.add(&mut parcel, line.0, &line.1).is_err() {
-                        let taken = parcels.iter().map(|(it, _)| it.size()).sum::<usize>();
-                        assert_eq!(taken + parcel.size(), 512 << 10);
+                    if arena.add(&mut diff, line.0, &line.1).is_err() {
+                        let taken = diffs.iter().map(|(it, _)| it.size()).sum::<usize>();
+                        assert_eq!(taken + diff.size(), 512 << 10);
                         refusals += 1;
                         break;
                     }
                     lines.push(line);
                 }
-                parcels.push((parcel, lines));
-            } else if !parcels.is_empty() {
-                let (parcel, lines) = parcels.swap_remove(rng.usize(..parcels.len()));
+                diffs.push((diff, lines));
+            } else if !diffs.is_empty() {
+                let (diff, lines) = diffs.swap_remove(rng.usize(..diffs.len()));
                 let mut back = Vec::new();
-                shelf.clear(parcel, |place, line| back.push((place, *line)));
+                arena.clear(diff, |place, line| back.push((place, *line)));
                 back.sort();
                 assert_eq!(back, lines);
             }

@@ -22,7 +22,7 @@ fn aside<'a>(scope: &'a thread::Scope<'a, '_>, work: impl FnOnce() + Clone + Sen
     }
 }
 
-/// Whom a pool is for. The keeper's threads call it.
+/// Whom a pool is for. The spawner's threads call it.
 pub trait Owner: Send + Sync {
     /// After each try at an order.
     fn report(&self, result: Result<(), Error>);
@@ -30,7 +30,7 @@ pub trait Owner: Send + Sync {
     fn may_forget(&self) -> bool;
 }
 
-/// A pool, as its keeper sees it.
+/// A pool, as its spawner sees it.
 struct Entry {
     supply: Arc<Supply>,
     backoff: Mutex<Backoff>,
@@ -50,13 +50,13 @@ impl Entry {
     }
 }
 
-pub struct Keeper {
+pub struct Spawner {
     cpu: usize,
     thread: OnceLock<Thread>,
     entries: Mutex<Arc<Vec<Arc<Entry>>>>,
 }
 
-impl Keeper {
+impl Spawner {
     pub fn new(cpu: usize) -> Self {
         Self { cpu, thread: OnceLock::new(), entries: Mutex::default() }
     }
@@ -106,7 +106,7 @@ impl Keeper {
     /// Serves the pools in turn until `stop` is set, the thread is unparked and all that was spent
     /// is destroyed.
     pub fn run(&self, stop: &AtomicBool) {
-        let keeper = self.thread.get_or_init(thread::current);
+        let spawner = self.thread.get_or_init(thread::current);
         let destroyers = &AtomicUsize::new(0);
         thread::scope(|scope| {
             loop {
@@ -120,9 +120,9 @@ impl Keeper {
                     destroyers.fetch_add(1, SeqCst);
                     let entries = entries.clone();
                     let destroy = move || {
-                        destroy_spent(&entries, keeper);
+                        destroy_spent(&entries, spawner);
                         destroyers.fetch_sub(1, SeqCst);
-                        keeper.unpark();
+                        spawner.unpark();
                     };
                     aside(scope, destroy);
                 }
@@ -153,7 +153,7 @@ impl Keeper {
                                 false => self.fill(supply),
                             });
                             supply.is_busy.store(false, SeqCst);
-                            keeper.unpark();
+                            spawner.unpark();
                         };
                         aside(scope, restore);
                     } else if is_wanted {
@@ -180,12 +180,12 @@ impl Keeper {
     }
 }
 
-fn destroy_spent(entries: &[Arc<Entry>], keeper: &Thread) {
+fn destroy_spent(entries: &[Arc<Entry>], spawner: &Thread) {
     for supply in entries.iter().map(|entry| &entry.supply) {
         while let Some(pipeline) = supply.spent.pop() {
             drop(pipeline);
             supply.existing.fetch_sub(1, SeqCst);
-            keeper.unpark();
+            spawner.unpark();
         }
     }
 }

@@ -2,11 +2,11 @@
 
 use super::flows::{close, host_conn};
 use super::sockets::{Peer, SocketLimits};
-use super::{Agenda, Handle, LogLimits};
+use super::{Handle, LogLimits, WorkerContext};
 use crate::chain::Chain;
 use crate::telemetry::counters::{Count, Counters};
-use crate::telemetry::flow_statistics::Tally;
-use crate::telemetry::log_queue::{Event, Note};
+use crate::telemetry::flow_statistics::FlowSample;
+use crate::telemetry::log_queue::{Event, LogRecord};
 use mma::abi::{self, Header};
 use mma::{Message, Producer};
 use nix::errno::Errno;
@@ -16,7 +16,7 @@ use switch::stream::{Charge, Owner};
 use switch::tap::{Point, Record};
 use switch::{Dropped, FlowKey, FlowTable, Flows, Gateway, Route, Sent, wire};
 
-pub(super) struct Outlet<'a> {
+pub(super) struct Egress<'a> {
     pub chain: &'a Chain,
     pub counters: &'a Counters,
     pub handle: Handle,
@@ -27,7 +27,7 @@ pub(super) struct Outlet<'a> {
     /// The group before which a capture is taking place.
     pub watched: Option<usize>,
     pub gateway: &'a mut dyn Gateway,
-    pub agenda: &'a mut Agenda,
+    pub context: &'a mut WorkerContext,
     pub scratch: &'a mut [u8],
     /// The instance is to end once its connections have.
     pub is_done: bool,
@@ -35,7 +35,7 @@ pub(super) struct Outlet<'a> {
     pub sent: u64,
 }
 
-impl Outside for Outlet<'_> {
+impl Outside for Egress<'_> {
     fn take(&mut self, group: usize, message: &Message, inbox: &mut Producer) {
         let edge = group + usize::from(message.header.direction == abi::FORWARD);
         if self.watched == Some(edge) {
@@ -56,7 +56,7 @@ impl Outside for Outlet<'_> {
     }
 }
 
-impl Outlet<'_> {
+impl Egress<'_> {
     fn capture(&mut self, message: &Message) {
         let Header { event, kind, direction, conn, .. } = message.header;
         let is_data =
@@ -73,7 +73,7 @@ impl Outlet<'_> {
         let point = Point::edge(self.chain.number as usize, self.watched.unwrap_or_default());
         let record =
             Record { point, key, direction, is_payload: (!is_packet).into(), ..Record::default() };
-        self.agenda
+        self.context
             .tap
             .copy(record, &[if is_packet { &link } else { &[] }, message.read(self.scratch)]);
     }
@@ -109,15 +109,15 @@ impl Outlet<'_> {
             }
             abi::EVENT_COUNT => {
                 let count = bytemuck::pod_read_unaligned(message.read(self.scratch));
-                let tally = Tally {
+                let tally = FlowSample {
                     chain: self.chain.number,
                     group,
                     stage: header.conn,
                     direction: header.direction,
                     count,
                 };
-                if !(self.limits.tallies[group].allow(self.agenda.now_ns)
-                    && self.agenda.notes.count(tally))
+                if !(self.limits.flow_statistics[group].allow(self.context.now_ns)
+                    && self.context.log_queue.count(tally))
                 {
                     return Err(Dropped::LogLimit);
                 }
@@ -157,9 +157,9 @@ impl Outlet<'_> {
     }
 
     fn log(&mut self, group: usize, event: Event) -> Result<(), Dropped> {
-        let note = Note { slot: self.handle.slot, group, client: self.client, event };
-        let logged =
-            self.limits.allow_line(self.chain, self.agenda.now_ns) && self.agenda.notes.push(note);
+        let note = LogRecord { slot: self.handle.slot, group, client: self.client, event };
+        let logged = self.limits.allow_line(self.chain, self.context.now_ns)
+            && self.context.log_queue.push(note);
         if logged { Ok(()) } else { Err(Dropped::LogLimit) }
     }
 
@@ -170,7 +170,7 @@ impl Outlet<'_> {
         {
             return Err(Errno::EUSERS);
         }
-        let (tenant, streams) = (&self.chain.tenant, &mut self.agenda.streams);
+        let (tenant, streams) = (&self.chain.tenant, &mut self.context.streams);
         let limits = SocketLimits::of(tenant, Peer::Backend);
         if streams.len() >= limits.streams {
             return Err(Errno::EMFILE);
@@ -180,9 +180,9 @@ impl Outlet<'_> {
         let charge = Charge::new(tenant.clone());
         let key = FlowKey { protocol: wire::TCP.into(), ..FlowKey::default() };
         let flow = self.table.add(self.flows, self.handle.instance, conn, key);
-        self.table.touch(self.flows, flow, Route::default(), self.agenda.now_ns);
+        self.table.touch(self.flows, flow, Route::default(), self.context.now_ns);
         let owner = Owner { slot: self.handle.slot, flow };
-        let stream = streams.connect(ticket, owner, charge, limits.descriptor, self.agenda.now_ns);
+        let stream = streams.connect(ticket, owner, charge, limits.descriptor, self.context.now_ns);
         self.table[flow].stream =
             Some(stream.inspect_err(|_| self.table.remove(self.flows, flow))?);
         Ok(())
@@ -197,10 +197,10 @@ impl Outlet<'_> {
         let flow = &mut self.table[id];
         match flow.stream {
             _ if header.event == abi::EVENT_CLOSE => {
-                close(self.table, self.flows, id, header.more != 0, self.agenda)
+                close(self.table, self.flows, id, header.more != 0, self.context)
             }
             Some(stream) => {
-                self.agenda.streams.take(stream, header.event, message.read(self.scratch))
+                self.context.streams.take(stream, header.event, message.read(self.scratch))
             }
             None if is_data => {
                 self.sent += 1;

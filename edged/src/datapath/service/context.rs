@@ -3,13 +3,13 @@
 use super::deadlines::Stamps;
 use super::sockets::MAX_STREAMS;
 use crate::datapath::worker::{Common, Room};
-use crate::telemetry::log_queue::Notes;
+use crate::telemetry::log_queue::LogQueue;
 use crate::tenancy::budget::Pressure;
 use anyhow::Result;
 use hashbrown::DefaultHashBuilder;
 use mma::abi::REPLY;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
-use pool::{clock, pipeline::NEVER, scheduler::Scheduler, shelf::Shelf};
+use pool::{arena::ParkingArena, clock, pipeline::NEVER, scheduler::Scheduler};
 use priority_queue::PriorityQueue;
 use rand::SeedableRng;
 use rand::rngs::{StdRng, SysRng};
@@ -45,17 +45,17 @@ impl Handle {
     }
 }
 
-pub struct Agenda {
+pub struct WorkerContext {
     pub now_ns: u64,
     pub scheduler: Scheduler<Handle>,
     pub timers: PriorityQueue<Handle, Reverse<u64>, DefaultHashBuilder>,
     pub entropy: StdRng,
-    pub notes: Notes,
+    pub log_queue: LogQueue,
     pub tap: Tap,
     pub epoll: Arc<Epoll>,
     pub streams: Streams,
     pub(super) stamps: Stamps,
-    pub(super) shelf: Shelf,
+    pub(super) arena: ParkingArena,
     pub(super) cookies: Cookies,
     resets: Vec<Reset>,
     challenges: Vec<(FlowKey, Route, Bytes<72>)>,
@@ -76,8 +76,8 @@ pub struct Agenda {
     pub gateway_messages: u64,
 }
 
-impl Agenda {
-    pub fn new(common: &Common, notes: Notes) -> Result<Self> {
+impl WorkerContext {
+    pub fn new(common: &Common, log_queue: LogQueue) -> Result<Self> {
         let epoll = Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
         let Room { instances: room, versions, tenants, has_streams, .. } = common.room;
         Ok(Self {
@@ -86,12 +86,12 @@ impl Agenda {
             // At most half full, its hash table never grows.
             timers: PriorityQueue::with_capacity_and_default_hasher(2 * (room + versions) + 2),
             entropy: StdRng::try_from_rng(&mut SysRng)?,
-            notes,
+            log_queue,
             tap: common.taps.tap()?,
             streams: Streams::new(if has_streams { MAX_STREAMS } else { 1 }, epoll.clone())?,
             epoll,
             stamps: Stamps::default(),
-            shelf: Shelf::new(common.memory.limit.saturating_mul(2))?,
+            arena: ParkingArena::new(common.memory.limit.saturating_mul(2))?,
             cookies: Cookies::default(),
             resets: Vec::with_capacity(MAX_ANSWERS),
             challenges: Vec::with_capacity(MAX_ANSWERS),

@@ -3,7 +3,7 @@
 use super::backlog::Queue;
 use super::housekeeping::is_closing_packet;
 use super::parking::Claim;
-use super::{Agenda, Service, sockets};
+use super::{Service, WorkerContext, sockets};
 use crate::telemetry::counters::Count;
 use mma::Full;
 use mma::abi::{self, Header};
@@ -21,7 +21,7 @@ impl Service {
         mut arrival: Arrival,
         mut payload: Payload,
         hint: &mut Hint,
-        agenda: &mut Agenda,
+        context: &mut WorkerContext,
     ) {
         for (address, lines) in hint.addresses.into_iter().zip([2, 2, 1, 3, 4]) {
             (0..lines).for_each(|line| pool::prefetch(address + 64 * line));
@@ -29,8 +29,8 @@ impl Service {
         self.counters().add(Count::MessagesIn, usize::from(arrival.role != Arrival::ACCEPTED));
         self.counters().add(Count::BytesIn, payload.data.len());
         self.gateway_messages += 1;
-        let taken = self.take(&mut arrival, &mut payload, hint, agenda);
-        taken.unwrap_or_else(|reason| self.refuse(&arrival, reason, agenda));
+        let taken = self.take(&mut arrival, &mut payload, hint, context);
+        taken.unwrap_or_else(|reason| self.refuse(&arrival, reason, context));
     }
 
     fn take(
@@ -38,34 +38,34 @@ impl Service {
         arrival: &mut Arrival,
         payload: &mut Payload,
         hint: &mut Hint,
-        agenda: &mut Agenda,
+        context: &mut WorkerContext,
     ) -> Result<(), Dropped> {
-        let flow = self.find_flow(arrival, hint.flow, agenda);
-        if flow.is_none() && self.challenges(arrival, payload.data, agenda) {
+        let flow = self.find_flow(arrival, hint.flow, context);
+        if flow.is_none() && self.challenges(arrival, payload.data, context) {
             return Ok(());
         }
-        self.check_load(arrival, flow.is_some(), agenda.now_ns)?;
+        self.check_load(arrival, flow.is_some(), context.now_ns)?;
         if let Some(connection) = &payload.connection {
-            sockets::check_connection(&self.chain.tenant, connection, agenda)?;
+            sockets::check_connection(&self.chain.tenant, connection, context)?;
         }
-        let id = self.find_or_admit(arrival, flow, agenda)?;
-        if arrival.role == Arrival::OPENS && self.is_swamped(id, agenda.now_ns) {
+        let id = self.find_or_admit(arrival, flow, context)?;
+        if arrival.role == Arrival::OPENS && self.is_swamped(id, context.now_ns) {
             return Err(Dropped::Overload);
         }
         let (has_moved, is_held) =
             (self.instances[id as usize].pipeline.is_none(), self.is_held(id));
         let claim = if has_moved && self.is_waiting() { Claim::Nothing } else { Claim::Spare };
         let must_queue = is_held || (has_moved && is_closing_packet(arrival, payload.data));
-        match if must_queue { Ok(false) } else { self.house(id, claim, agenda) } {
+        match if must_queue { Ok(false) } else { self.house(id, claim, context) } {
             Ok(true) => {}
-            housed => return self.hold_for(id, housed.map(drop), (arrival, payload), agenda),
+            housed => return self.hold_for(id, housed.map(drop), (arrival, payload), context),
         }
         if let Some(flow) =
             flow.filter(|&flow| has_moved || flow != hint.flow || hint.addresses[0] == 0)
         {
             *hint = self.hint(id, flow, arrival.direction);
         }
-        self.deliver(id, flow, arrival, payload, agenda)
+        self.deliver(id, flow, arrival, payload, context)
     }
 
     /// Among many instances none of these is in the cache, and each leads to the next.
@@ -77,7 +77,7 @@ impl Service {
         Hint { flow, addresses: [slot, inbox, group, instance, own] }
     }
 
-    pub(super) fn refuse(&self, arrival: &Arrival, reason: Dropped, agenda: &mut Agenda) {
+    pub(super) fn refuse(&self, arrival: &Arrival, reason: Dropped, context: &mut WorkerContext) {
         self.counters().drop(reason);
         // A packet that only came at a bad moment will come again.
         let may_pass = match reason {
@@ -86,14 +86,14 @@ impl Service {
             Dropped::PoolMax => arrival.role == Arrival::CONTINUES,
             _ => false,
         };
-        agenda.reset(arrival.reset().filter(|_| !may_pass));
+        context.reset(arrival.reset().filter(|_| !may_pass));
     }
 
     pub(super) fn find_flow(
         &mut self,
         arrival: &Arrival,
         guess: u32,
-        agenda: &mut Agenda,
+        context: &mut WorkerContext,
     ) -> Option<u32> {
         let flow = self
             .flows
@@ -105,8 +105,8 @@ impl Service {
             return Some(flow);
         }
         // The lookup has given the flow to another client.
-        super::flows::close(&mut self.flows, &mut instance.flows, flow, true, agenda);
-        self.enqueue(id, agenda);
+        super::flows::close(&mut self.flows, &mut instance.flows, flow, true, context);
+        self.enqueue(id, context);
         None
     }
 
@@ -116,10 +116,10 @@ impl Service {
         flow: Option<u32>,
         arrival: &Arrival,
         payload: &mut Payload,
-        agenda: &mut Agenda,
+        context: &mut WorkerContext,
     ) -> Result<(), Dropped> {
-        let pushed = self.push(id, flow, arrival, payload, agenda);
-        self.enqueue(id, agenda);
+        let pushed = self.push(id, flow, arrival, payload, context);
+        self.enqueue(id, context);
         pushed
     }
 
@@ -129,23 +129,23 @@ impl Service {
         flow: Option<u32>,
         arrival: &Arrival,
         payload: &mut Payload,
-        agenda: &mut Agenda,
+        context: &mut WorkerContext,
     ) -> Result<(), Dropped> {
         let (data, is_new) = (payload.data, flow.is_none());
-        let flow = flow.map_or_else(|| self.open_counted(id, arrival, agenda), Ok)?;
+        let flow = flow.map_or_else(|| self.open_counted(id, arrival, context), Ok)?;
         if arrival.key.is_tcp() {
             self.follow_handshake(flow, is_new, arrival);
         }
         let instance = &mut self.instances[id as usize];
         // An ICMP error comes from elsewhere on the path, and says nothing of the client.
         if arrival.role != Arrival::COMPLAINS {
-            instance.last_seen_ns = agenda.now_ns;
-            self.flows.touch(&mut instance.flows, flow, arrival.route, agenda.now_ns);
+            instance.last_seen_ns = context.now_ns;
+            self.flows.touch(&mut instance.flows, flow, arrival.route, context.now_ns);
         }
         if let Some(connection) = payload.connection.take() {
             let (owner, charge) =
                 (Owner { slot: self.slot, flow }, Charge::new(self.chain.tenant.clone()));
-            self.flows[flow].stream = Some(agenda.streams.adopt(connection, owner, charge));
+            self.flows[flow].stream = Some(context.streams.adopt(connection, owner, charge));
         } else {
             let (pipeline, direction) =
                 (instance.pipeline.as_mut().ok_or(Dropped::InstanceEnded)?, arrival.direction);
@@ -161,7 +161,7 @@ impl Service {
             }
             inbox.push(header, &[data]).map_err(|Full| Dropped::RingFull)?;
             let end = if group == 0 { inbox.pushed() } else { pipeline.inbox(0).pushed() };
-            agenda.stamps.add(&mut instance.held, &self.chain, arrival.time_ns, end);
+            context.stamps.add(&mut instance.held, &self.chain, arrival.time_ns, end);
         }
         instance.is_established |=
             instance.delivered > 0 || matches!(arrival.role, Arrival::ACCEPTED | Arrival::PROVES);
@@ -175,26 +175,31 @@ impl Service {
         &mut self,
         id: u32,
         arrival: &Arrival,
-        agenda: &mut Agenda,
+        context: &mut WorkerContext,
     ) -> Result<u32, Dropped> {
         if arrival.role == Arrival::CONTINUES {
             return Err(Dropped::NoFlow);
         }
         if !arrival.key.is_tcp() {
-            return self.open(id, arrival, agenda);
+            return self.open(id, arrival, context);
         }
         self.chain.tenant.count_connection()?;
-        self.open(id, arrival, agenda).inspect_err(|_| self.chain.tenant.release_connection())
+        self.open(id, arrival, context).inspect_err(|_| self.chain.tenant.release_connection())
     }
 
     /// The instance's least recently used flow makes room if need be, unless a TCP connection ends in it.
-    fn open(&mut self, id: u32, arrival: &Arrival, agenda: &mut Agenda) -> Result<u32, Dropped> {
-        self.retire_due(id, agenda);
+    fn open(
+        &mut self,
+        id: u32,
+        arrival: &Arrival,
+        context: &mut WorkerContext,
+    ) -> Result<u32, Dropped> {
+        self.retire_due(id, context);
         let instance = &mut self.instances[id as usize];
-        instance.last_seen_ns = agenda.now_ns;
+        instance.last_seen_ns = context.now_ns;
         let is_at_limit = instance.flows.connections - instance.flows.backends
             >= self.chain.manifest.max_connections
-            || (arrival.role == Arrival::ACCEPTED && !agenda.streams.has_room());
+            || (arrival.role == Arrival::ACCEPTED && !context.streams.has_room());
         let has_room = self.flows.has_room(&instance.flows);
         let may_go = |flow: &Flow| {
             !flow.key.is_tcp() && (arrival.direction == abi::FORWARD || !flow.is_lasting())
@@ -204,7 +209,7 @@ impl Service {
         if (arrival.key.is_tcp() && is_at_limit) || (!has_room && displaced.is_none()) {
             return Err(Dropped::MaxConnections);
         }
-        if displaced.is_some_and(|oldest| !self.retire(id, oldest, agenda)) {
+        if displaced.is_some_and(|oldest| !self.retire(id, oldest, context)) {
             return Err(Dropped::RingFull);
         }
         let instance = &mut self.instances[id as usize];

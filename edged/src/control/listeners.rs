@@ -2,7 +2,7 @@
 
 use crate::bundle::manifest::Manifest;
 use crate::control::claims::Wanted;
-use crate::datapath::worker::{CommandQueue, Worker};
+use crate::datapath::worker::{CommandQueue, GatewayUpdate, Worker};
 use crate::telemetry::counters::Counters;
 use anyhow::{Result, anyhow, ensure};
 use std::collections::{HashMap, HashSet};
@@ -159,10 +159,10 @@ impl Gateways {
                     filtered.and(self.filter.iter().try_for_each(|it| it.set(claim, is_claimed)));
             }
         }
-        for (parts, result) in CommandQueue::run_on_each(
+        for GatewayUpdate { parts, result } in CommandQueue::run_on_each(
             command_queues,
-            parts.into_iter().map(|own| (own, Ok(()))),
-            Worker::refit,
+            parts.into_iter().map(|parts| GatewayUpdate { parts, result: Ok(()) }),
+            Worker::update_gateway,
         ) {
             for part in parts {
                 if let Part::Listener(_, Some(old)) = part {

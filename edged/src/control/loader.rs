@@ -45,7 +45,7 @@ impl Owner for PoolOwner {
             let message = format!("new clients have to wait: {error}");
             self.log.add(Entry::error(&self.chain.manifest), message.as_bytes(), &[]);
         }
-        self.commands.ring();
+        self.commands.wake_worker();
     }
 
     fn may_forget(&self) -> bool {

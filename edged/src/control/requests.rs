@@ -97,7 +97,7 @@ impl Control {
     fn check_health(&self) -> Result<Value> {
         let heartbeats = &self.common.heartbeats;
         let before: Vec<_> = heartbeats.iter().map(|count| count.load(SeqCst)).collect();
-        self.handles.iter().for_each(|handle| handle.commands.ring());
+        self.handles.iter().for_each(|handle| handle.commands.wake_worker());
         let deadline = Instant::now() + HEALTH_TIMEOUT;
         for (worker, (count, before)) in heartbeats.iter().zip(before).enumerate() {
             while count.load(SeqCst) == before {

@@ -93,7 +93,7 @@ impl WorkerThreads {
     pub(crate) fn stop(self) -> Result<()> {
         let join = |thread: JoinHandle<()>| drop(thread.join());
         self.common.stop.store(true, SeqCst);
-        self.handles.iter().for_each(|handle| handle.commands.ring());
+        self.handles.iter().for_each(|handle| handle.commands.wake_worker());
         self.workers.into_iter().for_each(join);
         self.stop_spawners.store(true, SeqCst);
         self.spawners.iter().for_each(|spawner| spawner.thread().unpark());

@@ -12,7 +12,7 @@ use crate::control::listeners::Gateways;
 use crate::control::steering::{Editor, Subscriptions};
 use crate::control::threads::WorkerHandle;
 use crate::datapath::service::{Service, Standing};
-use crate::datapath::worker::{CommandQueue, Common, Worker};
+use crate::datapath::worker::{CommandQueue, Common, ServiceSlot, VersionUpdate, Worker};
 use crate::process::allocations::on_huge_pages;
 use crate::telemetry::counters::Counters;
 use crate::telemetry::log_queue::LogQueue;
@@ -69,7 +69,7 @@ impl Lineage {
         self.serving().next_back()
     }
 
-    fn standings(&self) -> impl Iterator<Item = (usize, Standing, Arc<Subscribers>)> {
+    fn standings(&self) -> impl Iterator<Item = VersionUpdate> {
         let serving: Vec<_> = self.serving().map(|version| version.slot).collect();
         self.versions.iter().map(move |version| {
             let at = serving.iter().position(|&slot| slot == version.slot);
@@ -79,7 +79,7 @@ impl Lineage {
                 is_draining: matches!(version.state, State::Draining(_) | State::Ending),
                 is_ending: version.state == State::Ending,
             };
-            (version.slot, standing, version.subscribers.clone())
+            VersionUpdate { slot: version.slot, standing, subscribers: version.subscribers.clone() }
         })
     }
 }
@@ -186,7 +186,10 @@ impl ChainRegistry {
         let is_large = chain.manifest.is_middlebox() && slot < FEW;
         let service = |(worker, pool)| {
             let make = || Service::new(chain.clone(), slot, worker, pool, subscribers.clone());
-            anyhow::Ok((slot, Some(Box::new(on_huge_pages(is_large, make)?))))
+            anyhow::Ok(ServiceSlot {
+                slot,
+                service: Some(Box::new(on_huge_pages(is_large, make)?)),
+            })
         };
         let services = pools.into_iter().enumerate().map(service).collect::<Result<Vec<_>>>()?;
 
@@ -195,12 +198,12 @@ impl ChainRegistry {
             CommandQueue::run_on_each(
                 &mut self.command_queues,
                 std::iter::repeat_with(accounts),
-                Worker::enrol,
+                Worker::add_tenants,
             );
             self.enrolled = tenants.len();
         }
         self.log_queue.assign(slot, Some(chain.clone()));
-        CommandQueue::run_on_each(&mut self.command_queues, services, Worker::install);
+        CommandQueue::run_on_each(&mut self.command_queues, services, Worker::add_service);
         self.slots.resize(self.slots.len().max(slot + 1), None);
         self.slots[slot] = Some(chain.number);
         let versions = &mut self.chains.entry(chain.number).or_default().versions;
@@ -282,11 +285,12 @@ impl ChainRegistry {
         let workers = self.command_queues.len();
         let taken = CommandQueue::run_on_each(
             &mut self.command_queues,
-            (0..workers).map(|_| (slot, None)),
-            Worker::take_out,
+            (0..workers).map(|_| ServiceSlot { slot, service: None }),
+            Worker::remove_service_if_empty,
         );
         let (lineage, at) = self.locate(slot)?;
-        lineage.versions[at].taken_out += taken.into_iter().filter_map(|(_, it)| it).count();
+        lineage.versions[at].taken_out +=
+            taken.into_iter().filter_map(|removed| removed.service).count();
         if lineage.versions[at].taken_out == workers {
             let chain = lineage.versions.remove(at).chain;
             chain.counters.iter().for_each(|counters| lineage.past.absorb(counters));
@@ -306,7 +310,7 @@ impl ChainRegistry {
         Ok(CommandQueue::run_on_each(
             &mut self.command_queues,
             std::iter::repeat(Ok(())),
-            Worker::open,
+            Worker::open_ports,
         )
         .into_iter()
         .collect::<nix::Result<()>>()?)

@@ -2,7 +2,7 @@
 
 use super::{ChainRegistry, State};
 use crate::control::steering::{Change, Draft, Edit, Edited};
-use crate::datapath::worker::{CommandQueue, Worker};
+use crate::datapath::worker::{CommandQueue, PolicyUpdate, Worker};
 use anyhow::Result;
 use pool::Isolation;
 use serde_json::Value;
@@ -16,7 +16,11 @@ impl ChainRegistry {
     pub(super) fn publish(&mut self, changed: impl IntoIterator<Item = u32>) {
         let changed = changed.into_iter().filter_map(|number| self.chains.get(&number));
         let standings: Vec<_> = changed.flat_map(|lineage| lineage.standings()).collect();
-        CommandQueue::run_on_each(&mut self.command_queues, repeat(standings), Worker::rank);
+        CommandQueue::run_on_each(
+            &mut self.command_queues,
+            repeat(standings),
+            Worker::update_versions,
+        );
 
         let rules = self.chains.iter().filter_map(|(&number, lineage)| {
             let version = lineage.newest()?;
@@ -34,12 +38,12 @@ impl ChainRegistry {
         let policy =
             Arc::new(Policy { rules: rules.collect(), plugin: self.editor.plugin.clone() });
         let shortest_ns = self.newest().filter_map(|chain| chain.manifest.deadline_ns).min();
-        let insists =
+        let needs_priority =
             shortest_ns.is_some() && self.newest().any(|it| it.isolation == Isolation::Process);
         CommandQueue::run_on_each(
             &mut self.command_queues,
-            repeat((policy, shortest_ns.unwrap_or(u64::MAX), insists)),
-            Worker::follow,
+            repeat(PolicyUpdate { policy, shortest_deadline_ns: shortest_ns, needs_priority }),
+            Worker::set_policy,
         );
     }
 

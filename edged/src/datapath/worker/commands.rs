@@ -1,4 +1,8 @@
-//! How other threads change a worker. They make all that it will need, and free all that it gives up.
+//! The commands by which a control thread changes a worker, and the queue that carries them.
+//!
+//! A command is a method of `Worker` with one `&mut` argument, which the worker runs between two
+//! batches. A worker may neither allocate nor free, so the argument brings everything that the worker
+//! needs, ready-made, and takes back whatever the worker gives up, for the control thread to free.
 
 use super::{TICK_NS, Worker};
 use crate::datapath::handoff::Waker;
@@ -12,106 +16,166 @@ use std::time::Duration;
 use switch::Part;
 use switch::lookup::{Policy, Subscribers};
 
+/// How often a control thread checks whether a worker has finished its command.
+const POLL_INTERVAL: Duration = Duration::from_micros(20);
+/// The preemption tick fires this many times within the shortest deadline, as far as `TICK_NS` allows.
+const TICKS_PER_DEADLINE: u64 = 10;
+
 type Command = Box<dyn FnMut(&mut Worker) + Send>;
 
-/// Takes one order at a time.
+/// Carries one command at a time to a worker, and back.
 pub struct CommandQueue {
     waker: Arc<Waker>,
-    given: ArrayQueue<Command>,
-    done: ArrayQueue<Command>,
+    pending: ArrayQueue<Command>,
+    /// A command that has run comes back, so that the worker does not free its box.
+    finished: ArrayQueue<Command>,
 }
 
 impl CommandQueue {
     pub(super) fn new(waker: Arc<Waker>) -> Self {
-        Self { waker, given: ArrayQueue::new(1), done: ArrayQueue::new(1) }
+        Self { waker, pending: ArrayQueue::new(1), finished: ArrayQueue::new(1) }
     }
 
-    pub fn ring(&self) {
+    /// Wakes the worker, which then looks for a command, new sandboxes or a request to stop.
+    pub fn wake_worker(&self) {
         self.waker.ring();
     }
 
-    /// Has each worker do `work` on its own item between two batches, and returns the items.
+    /// Has each worker run `command` on its own element of `arguments`. Blocks until all have done
+    /// so, and returns the arguments as the workers left them.
+    ///
+    /// `queues` is borrowed mutably because a queue has room for only one command.
     pub fn run_on_each<T: Send + 'static>(
-        command_queues: &mut [Arc<Self>],
-        items: impl IntoIterator<Item = T>,
-        work: fn(&mut Worker, &mut T),
+        queues: &mut [Arc<Self>],
+        arguments: impl IntoIterator<Item = T>,
+        command: fn(&mut Worker, &mut T),
     ) -> Vec<T> {
-        let mut held = Vec::new();
-        for (commands, item) in command_queues.iter().zip(items) {
-            let item = Arc::new(Mutex::new(item));
-            held.push((commands, item.clone()));
-            let work = move |worker: &mut Worker| {
-                work(worker, &mut item.lock().unwrap_or_else(PoisonError::into_inner))
+        let mut sent = Vec::new();
+        for (queue, argument) in queues.iter().zip(arguments) {
+            // The mutex is never contended: this thread leaves it alone until the worker is done.
+            let argument = Arc::new(Mutex::new(argument));
+            sent.push((queue, argument.clone()));
+            let run = move |worker: &mut Worker| {
+                command(worker, &mut argument.lock().unwrap_or_else(PoisonError::into_inner))
             };
-            let _ = commands.given.push(Box::new(work));
-            commands.ring();
+            let _ = queue.pending.push(Box::new(run));
+            queue.wake_worker();
         }
-        let take_back = |(commands, item): (&Arc<Self>, Arc<Mutex<T>>)| {
-            while commands.done.pop().is_none() {
-                std::thread::sleep(Duration::from_micros(20));
+
+        let mut results = Vec::new();
+        for (queue, argument) in sent {
+            // Dropping the finished command leaves `argument` as the only reference.
+            while queue.finished.pop().is_none() {
+                std::thread::sleep(POLL_INTERVAL);
             }
-            Some(Arc::into_inner(item)?.into_inner().unwrap_or_else(PoisonError::into_inner))
-        };
-        held.into_iter().filter_map(take_back).collect()
+            if let Some(argument) = Arc::into_inner(argument) {
+                results.push(argument.into_inner().unwrap_or_else(PoisonError::into_inner));
+            }
+        }
+        results
     }
 }
 
+/// The argument of `Worker::add_service` and `Worker::remove_service_if_empty`.
+pub struct ServiceSlot {
+    pub slot: usize,
+    /// The service on its way to the worker, or on its way back.
+    pub service: Option<Box<Service>>,
+}
+
+/// What `Worker::update_versions` tells a worker about one version of a chain.
+#[derive(Clone)]
+pub struct VersionUpdate {
+    pub slot: usize,
+    pub standing: Standing,
+    pub subscribers: Arc<Subscribers>,
+}
+
+/// The argument of `Worker::set_policy`.
+#[derive(Clone)]
+pub struct PolicyUpdate {
+    /// The new lookup policy on the way in, and the old one on the way back.
+    pub policy: Arc<Policy>,
+    /// The shortest deadline among the chains that take new clients, if any has one.
+    pub shortest_deadline_ns: Option<u64>,
+    /// Whether a guest that runs as a process could make a chain miss its deadline, so that the
+    /// worker should ask Linux for priority over such processes.
+    pub needs_priority: bool,
+}
+
+/// The argument of `Worker::update_gateway`.
+pub struct GatewayUpdate {
+    /// The new parts on the way in, and the parts that they replaced on the way back.
+    pub parts: Vec<Part>,
+    /// Comes back with the first error from adding a new listener to epoll.
+    pub result: nix::Result<()>,
+}
+
 impl Worker {
+    /// Runs the pending command, if there is one.
     pub(super) fn run_command(&mut self) {
-        let Some(mut order) = self.commands.given.pop() else { return };
-        order(self);
-        let _ = self.commands.done.push(order);
+        let Some(mut command) = self.commands.pending.pop() else { return };
+        command(self);
+        let _ = self.commands.finished.push(command);
     }
 
-    /// Until then, frames wait in the ports.
-    pub fn open(&mut self, result: &mut nix::Result<()>) {
-        let add =
-            |(token, fd)| self.context.epoll.add(fd, EpollEvent::new(EpollFlags::EPOLLIN, token));
-        *result = (0..).zip(&self.ports).try_for_each(add);
-        let mut seen = (0..self.ports.len()).map(|index| self.gateway.peek(index).is_some());
-        self.may_peek = !self.ports.is_empty() && seen.all(|is_seen| is_seen);
+    /// Starts to read frames from the gateway's ports. Until this command, frames queue in the ports.
+    pub fn open_ports(&mut self, result: &mut nix::Result<()>) {
+        *result = self.ports.iter().enumerate().try_for_each(|(index, port)| {
+            self.context.epoll.add(port, EpollEvent::new(EpollFlags::EPOLLIN, index as u64))
+        });
+        self.may_peek = !self.ports.is_empty()
+            && (0..self.ports.len()).all(|index| self.gateway.peek(index).is_some());
     }
 
-    pub fn enrol(&mut self, tenants: &mut Vec<Tenant>) {
-        tenants.drain(..).for_each(|tenant| self.context.scheduler.enrol(tenant));
-    }
-
-    pub fn install(&mut self, (slot, service): &mut (usize, Option<Box<Service>>)) {
-        self.services.exchange(*slot, service);
-    }
-
-    /// Leaves one that is not empty yet.
-    pub fn take_out(&mut self, (slot, taken): &mut (usize, Option<Box<Service>>)) {
-        if self.services.peek(*slot).is_some_and(Service::is_empty) {
-            self.context.set_timer(Handle { slot: *slot, instance: Handle::POOL }, NEVER);
-            self.services.exchange(*slot, taken);
+    /// Gives new tenants their accounts in the worker's scheduler.
+    pub fn add_tenants(&mut self, tenants: &mut Vec<Tenant>) {
+        for tenant in tenants.drain(..) {
+            self.context.scheduler.enrol(tenant);
         }
     }
 
-    pub fn rank(&mut self, versions: &mut Vec<(usize, Standing, Arc<Subscribers>)>) {
-        for (slot, standing, subscribers) in versions {
-            if let Some(service) = self.services.get(*slot) {
-                service.standing = *standing;
-                service.adopt(subscribers, &mut self.context);
+    /// Puts the service for a new version into its slot.
+    pub fn add_service(&mut self, new: &mut ServiceSlot) {
+        self.services.exchange(new.slot, &mut new.service);
+    }
+
+    /// Moves the slot's service into `removed.service`, unless the service still has instances.
+    pub fn remove_service_if_empty(&mut self, removed: &mut ServiceSlot) {
+        let slot = removed.slot;
+        if self.services.peek(slot).is_some_and(Service::is_empty) {
+            self.context.set_timer(Handle { slot, instance: Handle::POOL }, NEVER);
+            self.services.exchange(slot, &mut removed.service);
+        }
+    }
+
+    /// Tells services their place among their chain's versions, and who their subscribers are.
+    pub fn update_versions(&mut self, updates: &mut Vec<VersionUpdate>) {
+        for update in updates {
+            if let Some(service) = self.services.get(update.slot) {
+                service.standing = update.standing;
+                service.adopt(&update.subscribers, &mut self.context);
             }
         }
     }
 
-    pub fn follow(
-        &mut self,
-        (policy, shortest_deadline_ns, insists): &mut (Arc<Policy>, u64, bool),
-    ) {
-        self.lookup.adopt(policy);
-        self.tick_ns = (*shortest_deadline_ns / 10).clamp(TICK_NS.0, TICK_NS.1);
-        self.insists = *insists;
+    /// Replaces the lookup's policy, and fits preemption to the deadlines of the chains in it.
+    pub fn set_policy(&mut self, update: &mut PolicyUpdate) {
+        self.lookup.adopt(&mut update.policy);
+        let (shortest_tick_ns, longest_tick_ns) = TICK_NS;
+        self.tick_ns = match update.shortest_deadline_ns {
+            Some(ns) => (ns / TICKS_PER_DEADLINE).clamp(shortest_tick_ns, longest_tick_ns),
+            None => longest_tick_ns,
+        };
+        self.insists = update.needs_priority;
     }
 
-    /// The last says whether epoll took each new listener.
-    pub fn refit(&mut self, (parts, result): &mut (Vec<Part>, nix::Result<()>)) {
-        for part in parts {
+    /// Replaces the gateway's claims or listeners, and keeps epoll in step with the listeners.
+    pub fn update_gateway(&mut self, update: &mut GatewayUpdate) {
+        for part in &mut update.parts {
             if let Part::Listener(index, Some(new)) = &part {
                 let event = EpollEvent::new(EpollFlags::EPOLLIN, *index as u64);
-                *result = result.and(self.context.epoll.add(new, event));
+                update.result = update.result.and(self.context.epoll.add(new, event));
             }
             self.gateway.exchange(part);
             if let Part::Listener(_, Some(old)) = &part {

@@ -7,7 +7,7 @@ mod dispatch;
 mod offline;
 mod services;
 
-pub use commands::CommandQueue;
+pub use commands::{CommandQueue, GatewayUpdate, PolicyUpdate, ServiceSlot, VersionUpdate};
 pub use offline::Offline;
 
 use crate::chain::Chain;

@@ -3,7 +3,7 @@
 //! It stores every key before the clock starts, so each get is a hit.
 
 use anyhow::{Result, ensure};
-use load::Tally;
+use load::Statistics;
 use nix::sys::socket::{
     MsgFlags, MultiHeaders, SockaddrIn, recvmmsg, sendmmsg, setsockopt, sockopt,
 };
@@ -56,7 +56,7 @@ struct Load<'a> {
     is_reused: Vec<bool>,
     number: u16,
     in_flight: usize,
-    tally: Tally,
+    statistics: Statistics,
     headers: [MultiHeaders<SockaddrIn>; 2],
     buffers: [[u8; 256]; BATCH],
 }
@@ -69,7 +69,7 @@ impl<'a> Load<'a> {
             frame[..2].copy_from_slice(&self.number.to_be_bytes());
             let number = usize::from(self.number);
             self.is_reused[number] |= self.open[number].replace(each).is_some();
-            self.tally.sent_late(now - each.0);
+            self.statistics.sent_late(now - each.0);
         }
         self.in_flight += batch.len();
         let parts = frames
@@ -94,7 +94,7 @@ impl<'a> Load<'a> {
             let is_its = |it: &mut (_, &Exchange)| !self.is_reused[number] || it.1.answer == text;
             if let Some((asked, exchange)) = self.open[number].take_if(is_its) {
                 ensure!(text == exchange.answer, "a wrong answer: {}", text.escape_ascii());
-                self.tally.answered(asked, Instant::now());
+                self.statistics.answered(asked, Instant::now());
                 self.in_flight -= 1;
             }
         }
@@ -127,10 +127,10 @@ impl<'a> Load<'a> {
             if self.receive()? {
                 heard = now;
             } else if batch.is_empty() {
-                self.tally.idle += now.elapsed();
+                self.statistics.idle += now.elapsed();
             }
         }
-        self.tally.lost += self.in_flight as u64;
+        self.statistics.lost += self.in_flight as u64;
         Ok(())
     }
 }
@@ -145,7 +145,7 @@ pub fn run(options: Arguments) -> Result<()> {
         is_reused: vec![false; 1 << 16],
         number: 0,
         in_flight: 0,
-        tally: Tally::default(),
+        statistics: Statistics::default(),
         headers: [(); 2].map(|()| MultiHeaders::preallocate(BATCH, None)),
         buffers: [[0; 256]; BATCH],
     };
@@ -153,12 +153,12 @@ pub fn run(options: Arguments) -> Result<()> {
     load.run(keys.iter().take(1).map(|[set, _]| set), None)?;
     load.run(keys.iter().map(|[set, _]| set), None)?;
     ensure!(load.in_flight == 0, "not every key was stored");
-    load.tally = Tally::default();
+    load.statistics = Statistics::default();
     let (mut rng, end) =
         (fastrand::Rng::with_seed(1), Instant::now() + Duration::from_secs_f64(options.seconds));
     let pick =
         || (Instant::now() < end).then(|| &keys[rng.usize(..KEYS)][usize::from(rng.u8(..20) > 0)]);
     load.run(std::iter::from_fn(pick), options.rate)?;
-    println!("{}", load.tally.report(options.seconds));
+    println!("{}", load.statistics.report(options.seconds));
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use crate::frames;
 use anyhow::{Result, ensure};
-use load::Tally;
+use load::Statistics;
 use std::time::{Duration, Instant};
 use switch::port::{self, Options};
 
@@ -29,8 +29,8 @@ pub fn run(Arguments { from, to, len, clients, seconds, rate }: Arguments) -> Re
     let open = |name| anyhow::Ok(port::open(&format!("packet:{name}"), &options)?.ports.remove(0));
     let (from, to) = (open(from)?, open(to)?);
     let mut all: Vec<_> = (0..clients).map(|client| frames::from_client(client, len)).collect();
-    let (mut rng, mut tally) = (fastrand::Rng::with_seed(1), Tally::default());
-    let (start, mut sent, mut arrived, mut last_arrival) = (tally.start, 0, 0, Duration::ZERO);
+    let (mut rng, mut statistics) = (fastrand::Rng::with_seed(1), Statistics::default());
+    let (start, mut sent, mut arrived, mut last_arrival) = (statistics.start, 0, 0, Duration::ZERO);
     let mut lost = 0;
     loop {
         let now = start.elapsed();
@@ -46,7 +46,7 @@ pub fn run(Arguments { from, to, len, clients, seconds, rate }: Arguments) -> Re
         for _ in 0..count {
             sent += 1;
             let due = rate.map_or(now, |rate| Duration::from_secs_f64(sent as f64 / rate));
-            tally.sent_late(now.saturating_sub(due));
+            statistics.sent_late(now.saturating_sub(due));
             let frame = &mut all[rng.usize(..clients)];
             frame[STAMP].copy_from_slice(&(due.as_nanos() as u64).to_le_bytes());
             ensure!(from.send(&[frame]).is_ok());
@@ -57,7 +57,7 @@ pub fn run(Arguments { from, to, len, clients, seconds, rate }: Arguments) -> Re
             if let (true, Some(stamp)) =
                 (frame.bytes.get(26..28) == Some(&[198, 19]), frame.bytes.get(STAMP))
             {
-                tally.answered(
+                statistics.answered(
                     start + Duration::from_nanos(stamp.try_into().map_or(0, u64::from_le_bytes)),
                     Instant::now(),
                 );
@@ -67,10 +67,10 @@ pub fn run(Arguments { from, to, len, clients, seconds, rate }: Arguments) -> Re
         if arrived > before {
             last_arrival = now;
         } else if count == 0 {
-            tally.idle += start.elapsed() - now;
+            statistics.idle += start.elapsed() - now;
         }
     }
-    tally.lost = sent.saturating_sub(arrived) as u64;
-    println!("{}", tally.report(seconds));
+    statistics.lost = sent.saturating_sub(arrived) as u64;
+    println!("{}", statistics.report(seconds));
     Ok(())
 }

@@ -2,7 +2,7 @@
 //! random order. A request is timed from when it was due. Prints each stream's outcome as JSON.
 
 use anyhow::{Result, ensure};
-use load::{Tally, crowd::Crowd};
+use load::{Statistics, multi_source::MultiSourceSocket};
 use serde::Deserialize;
 use serde_json::json;
 use std::net::{Ipv4Addr, SocketAddrV4};
@@ -36,7 +36,7 @@ struct Stream {
     #[serde(skip)]
     answered: u32,
     #[serde(skip)]
-    tally: Tally,
+    statistics: Statistics,
 }
 
 pub fn run(Arguments { target, seconds, streams }: Arguments) -> Result<()> {
@@ -45,7 +45,7 @@ pub fn run(Arguments { target, seconds, streams }: Arguments) -> Result<()> {
         seconds <= 60.0 && streams.iter().all(|it| it.rate * seconds < 3e6),
         "too many requests"
     );
-    let (mut crowd, mut rng) = (Crowd::new(PORT)?, fastrand::Rng::with_seed(1));
+    let (mut socket, mut rng) = (MultiSourceSocket::new(PORT)?, fastrand::Rng::with_seed(1));
     let end = seconds + streams.iter().map(|it| it.deadline).fold(0.0, f64::max);
     let run = u64::from(std::process::id()); // an overloaded server still answers earlier runs
     let (start, mut idle) = (Instant::now(), 0.0);
@@ -58,31 +58,31 @@ pub fn run(Arguments { target, seconds, streams }: Arguments) -> Result<()> {
             let request = [stream.steps.into(), index as u64, stream.due.to_bits(), run]
                 .map(u64::to_le_bytes);
             let target = SocketAddrV4::new(*target.ip(), stream.port);
-            crowd.send(stream.first.to_bits() + client, target, request.as_flattened())?;
+            socket.send(stream.first.to_bits() + client, target, request.as_flattened())?;
             has_worked = true;
-            stream.tally.sent_late(Duration::from_secs_f64(now - stream.due));
+            stream.statistics.sent_late(Duration::from_secs_f64(now - stream.due));
             (stream.sent, stream.due) =
                 (stream.sent + 1, stream.due - (1.0 - rng.f64()).ln() / stream.rate);
         }
         let mut reply = [[0; 8]; 4];
-        while crowd.receive(reply.as_flattened_mut()).is_some() {
+        while socket.receive(reply.as_flattened_mut()).is_some() {
             let [_, index, due, of_run] = reply.map(u64::from_le_bytes);
             if of_run != run {
                 continue;
             }
             let (stream, due) =
                 (&mut streams[index as usize], Duration::from_secs_f64(f64::from_bits(due)));
-            stream.tally.answered(start + due, Instant::now());
+            stream.statistics.answered(start + due, Instant::now());
             (stream.answered, has_worked) = (stream.answered + 1, true);
         }
         if !has_worked && now < seconds {
             idle += start.elapsed().as_secs_f64() - now;
         }
     }
-    let outcomes = streams.iter_mut().map(|Stream { tally, sent, answered, .. }| {
-        (tally.lost, tally.idle) =
+    let outcomes = streams.iter_mut().map(|Stream { statistics, sent, answered, .. }| {
+        (statistics.lost, statistics.idle) =
             (sent.saturating_sub(*answered).into(), Duration::from_secs_f64(idle));
-        tally.report(seconds)
+        statistics.report(seconds)
     });
     println!("{}", json!(outcomes.collect::<Vec<_>>()));
     Ok(())

@@ -2,17 +2,17 @@
 //!
 //! It is a program apart from the daemon, which thus holds no client's code.
 
-pub mod crowd;
+pub mod multi_source;
 mod pace;
 mod plan;
 mod reply;
 mod sockets;
-mod tally;
+mod statistics;
 mod tls;
 
 pub use pace::Load;
 pub use plan::Plan;
-pub use tally::Tally;
+pub use statistics::Statistics;
 
 use anyhow::Result;
 

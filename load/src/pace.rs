@@ -3,7 +3,7 @@
 //! A request that is due while every client is busy waits for one, and that wait is in its time.
 
 use crate::plan::Protocol;
-use crate::{Clients, Next, Plan, Tally, crowd::Datagrams, sockets::Sockets};
+use crate::{Clients, Next, Plan, Statistics, multi_source::Datagrams, sockets::Sockets};
 use anyhow::{Result, bail};
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -35,7 +35,7 @@ pub struct Load<'a> {
     unblocked: Instant,
     /// The clients that there have been, each with a source of its own.
     pub made: u64,
-    tally: Tally,
+    statistics: Statistics,
 }
 
 impl<'a> Load<'a> {
@@ -56,7 +56,7 @@ impl<'a> Load<'a> {
             due: vec![None; plan.clients],
             unblocked: Instant::now(),
             made: plan.clients as u64,
-            tally: Tally::default(),
+            statistics: Statistics::default(),
         };
         // The first goes alone, since few packets can wait for an address to be resolved.
         for requests in [1, if plan.is_fresh { 0 } else { plan.clients as u64 - 1 }] {
@@ -75,7 +75,7 @@ impl<'a> Load<'a> {
         Ok(load)
     }
 
-    pub fn run(&mut self) -> Result<&Tally> {
+    pub fn run(&mut self) -> Result<&Statistics> {
         let &Plan { clients, rate, seconds, timeout, .. } = self.plan;
         self.go(&Stretch {
             requests: self.plan.requests(),
@@ -91,13 +91,13 @@ impl<'a> Load<'a> {
         self.due.len() - self.free.len()
     }
 
-    fn go(&mut self, stretch: &Stretch) -> Result<&Tally> {
-        self.tally = Tally::default();
-        let (start, mut ended) = (self.tally.start, Vec::new());
+    fn go(&mut self, stretch: &Stretch) -> Result<&Statistics> {
+        self.statistics = Statistics::default();
+        let (start, mut ended) = (self.statistics.start, Vec::new());
         let (mut number, mut requests, mut check) = (0, stretch.requests, start + CHECK_EVERY);
         let too_late = || format!("no reply came within {:?}", stretch.timeout);
         while (number < requests || self.busy() > 0)
-            && !(stretch.stops_at_a_loss && self.tally.lost > 0)
+            && !(stretch.stops_at_a_loss && self.statistics.lost > 0)
         {
             let (began, before) = (Instant::now(), number);
             let is_over = (began - start).as_secs_f64() >= stretch.seconds;
@@ -112,7 +112,7 @@ impl<'a> Load<'a> {
                 if now < due {
                     break;
                 } else if now - due > stretch.timeout {
-                    self.tally.lose(too_late);
+                    self.statistics.lose(too_late);
                 } else if self.busy() < stretch.at_once {
                     self.ask(due, now)?;
                 } else {
@@ -139,16 +139,16 @@ impl<'a> Load<'a> {
                 }
             }
             if !has_worked && !is_over {
-                self.tally.idle += began.elapsed();
+                self.statistics.idle += began.elapsed();
             }
         }
-        Ok(&self.tally)
+        Ok(&self.statistics)
     }
 
     fn ask(&mut self, due: Instant, now: Instant) -> Result<()> {
         let Some(id) = self.free.pop_front() else { bail!("no client is free") };
         self.due[id] = Some(due);
-        self.tally.sent_late(now - due.max(self.unblocked));
+        self.statistics.sent_late(now - due.max(self.unblocked));
         self.clients.ask(id).or_else(|error| self.end(id, Err(error.to_string()), now))
     }
 
@@ -160,8 +160,8 @@ impl<'a> Load<'a> {
         }
         let Some(due) = self.due[id].take() else { return Ok(()) };
         match outcome {
-            Ok(_) => self.tally.answered(due, now),
-            Err(why) => self.tally.lose(|| why),
+            Ok(_) => self.statistics.answered(due, now),
+            Err(why) => self.statistics.lose(|| why),
         }
         if self.free.is_empty() {
             self.unblocked = now;

@@ -30,7 +30,7 @@ def split_cpus() -> tuple[list[str], list[str]]:
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one stretch of load, as load/src/tally.rs reports it."""
+    """Of one stretch of load, as load/src/statistics.rs reports it."""
 
     seconds: float
     histogram: dict[int, int]

@@ -15,12 +15,12 @@ use std::os::fd::AsRawFd;
 
 const BUFFER: usize = 64 << 20;
 
-pub struct Crowd {
+pub struct MultiSourceSocket {
     socket: UdpSocket,
     control: Vec<u8>,
 }
 
-impl Crowd {
+impl MultiSourceSocket {
     pub fn new(port: u16) -> Result<Self> {
         let socket = UdpSocket::bind(("0.0.0.0", port))?;
         socket.set_nonblocking(true)?;
@@ -63,7 +63,7 @@ impl Crowd {
 pub(crate) struct Datagrams<'a> {
     plan: &'a Plan,
     target: SocketAddrV4,
-    crowd: Crowd,
+    socket: MultiSourceSocket,
     sources: Sources,
     addresses: Vec<u32>,
     /// By address.
@@ -74,8 +74,8 @@ pub(crate) struct Datagrams<'a> {
 impl<'a> Datagrams<'a> {
     pub fn new(plan: &'a Plan, target: SocketAddrV4, sources: Sources) -> Result<Self> {
         let (addresses, waiting) = (vec![0; plan.clients], HashMap::with_capacity(plan.clients));
-        let (crowd, buffer) = (Crowd::new(0)?, vec![0; 1 << 16]);
-        Ok(Self { plan, target, crowd, sources, addresses, waiting, buffer })
+        let (socket, buffer) = (MultiSourceSocket::new(0)?, vec![0; 1 << 16]);
+        Ok(Self { plan, target, socket, sources, addresses, waiting, buffer })
     }
 }
 
@@ -87,7 +87,7 @@ impl Clients for Datagrams<'_> {
     }
 
     fn ask(&mut self, id: usize) -> Result<()> {
-        self.crowd.send(self.addresses[id], self.target, &self.plan.payload)?;
+        self.socket.send(self.addresses[id], self.target, &self.plan.payload)?;
         self.waiting.insert(self.addresses[id], id);
         Ok(())
     }
@@ -95,7 +95,7 @@ impl Clients for Datagrams<'_> {
     fn poll(&mut self, ended: &mut Vec<(usize, Result<Next>)>) -> Result<bool> {
         const BATCH: usize = 16;
         for count in 0..BATCH.min(self.waiting.len().max(1)) {
-            let Some((address, len)) = self.crowd.receive(&mut self.buffer) else {
+            let Some((address, len)) = self.socket.receive(&mut self.buffer) else {
                 return Ok(count > 0);
             };
             let outcome = |id| (id, reply::check(&self.buffer[..len], &self.plan.expect));

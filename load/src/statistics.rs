@@ -4,7 +4,7 @@ use hdrhistogram::Histogram;
 use serde_json::{Value, json};
 use std::time::{Duration, Instant};
 
-pub struct Tally {
+pub struct Statistics {
     pub start: Instant,
     pub lost: u64,
     /// Why the first was lost.
@@ -22,7 +22,7 @@ fn histogram() -> Histogram<u64> {
     Histogram::new_with_max(3_600_000_000_000, 2).expect("these bounds are valid")
 }
 
-impl Default for Tally {
+impl Default for Statistics {
     fn default() -> Self {
         let (latencies, lags, start) = (histogram(), histogram(), Instant::now());
         let idle = Duration::ZERO;
@@ -30,7 +30,7 @@ impl Default for Tally {
     }
 }
 
-impl Tally {
+impl Statistics {
     pub fn answered(&mut self, due: Instant, now: Instant) {
         self.latencies.saturating_record((now - due).as_nanos() as u64);
         self.last_answer = now;

@@ -1,7 +1,8 @@
 //! Runs a group's init in a sandbox of any isolation.
 
-use crate::microvm::ToolsError;
-use crate::sandbox::{Error, INTERRUPT_GRACE, Step, longest_wait};
+use crate::error::{Error, Step};
+use crate::isolation::ToolsError;
+use crate::sandbox::{INTERRUPT_GRACE, longest_wait};
 use crate::{Crash, Fault, Outcome, Sandbox, Tick};
 use mma::abi::{self, Header};
 use std::time::{Duration, Instant};

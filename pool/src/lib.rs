@@ -2,11 +2,16 @@
 
 pub mod arena;
 pub mod clock;
+mod error;
+mod fault;
+mod headroom;
 mod image;
 mod init;
+mod isolation;
 pub mod list;
 mod memory;
 pub mod microvm;
+mod owner;
 pub mod pipeline;
 mod program;
 pub mod reserve;
@@ -26,10 +31,13 @@ mod arch;
 mod arch;
 
 pub use arch::prefetch;
+pub use fault::{Crash, Fault};
 pub use image::{Image, ImageError};
 pub use init::{InitError, Setup};
-pub use sandbox::{Crash, Fault, Isolation, Outcome, Sandbox};
-pub use spawner::{Owner, Spawner};
+pub use isolation::Isolation;
+pub use owner::Owner;
+pub use sandbox::{Outcome, Sandbox};
+pub use spawner::Spawner;
 pub use template::Template;
 pub use tick::Tick;
 pub use warm::WarmPool;

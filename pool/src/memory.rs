@@ -4,10 +4,10 @@
 //! So the file's own account of its pages, which counts those in swap too, says what a reset has to
 //! cover, whatever the guest claims.
 
-use crate::arena::LINE;
+use crate::arena::{Keep, LINE};
 use crate::clock;
-use crate::sandbox::headroom::Mappings;
-use crate::sandbox::{Frames, Keep};
+use crate::fault::Frames;
+use crate::headroom::Mappings;
 use crate::snapshot::Snapshot;
 use bytemuck::Pod;
 use memmap2::MmapRaw;

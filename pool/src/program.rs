@@ -2,8 +2,8 @@
 //! that the guest does not see, the trampoline's code, the trampoline's constants, then the image.
 
 use crate::Image;
+use crate::error::{Error, Step};
 use crate::memory::HOT_PAGES;
-use crate::sandbox::{Error, Step};
 use mma::abi::{self, PAGE};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};

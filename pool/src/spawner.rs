@@ -2,10 +2,10 @@
 
 mod backoff;
 
-use crate::Template;
+use crate::error::Error;
 use crate::pipeline::Pipeline;
-use crate::sandbox::Error;
 use crate::warm::{Supply, WarmPool};
+use crate::{Owner, Template};
 use backoff::Backoff;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -20,14 +20,6 @@ fn aside<'a>(scope: &'a thread::Scope<'a, '_>, work: impl FnOnce() + Clone + Sen
     if thread::Builder::new().spawn_scoped(scope, work.clone()).is_err() {
         work();
     }
-}
-
-/// Whom a pool is for. The spawner's threads call it.
-pub trait Owner: Send + Sync {
-    /// After each try at an order.
-    fn report(&self, result: Result<(), Error>);
-    /// Whether the pool's snapshots are to go, once it has no sandboxes.
-    fn may_forget(&self) -> bool;
 }
 
 /// A pool, as its spawner sees it.

@@ -1,5 +1,6 @@
 //! Holds a group's snapshot, and makes any number of sandboxes that start from it.
 
+use crate::error::{Error, Step};
 use crate::init::{InitError, Setup, init};
 use crate::memory::Memory;
 use crate::microvm::{Guest, Original};
@@ -7,7 +8,6 @@ use crate::program::sealed_executable;
 #[cfg(target_arch = "x86_64")]
 use crate::sandbox::kvm::{Machine, Model};
 use crate::sandbox::process::Process;
-use crate::sandbox::{Error, Step};
 use crate::snapshot::Snapshot;
 use crate::{Image, Isolation, Sandbox, arch};
 use mma::abi;

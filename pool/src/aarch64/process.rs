@@ -1,9 +1,10 @@
 //! What a `process` sandbox needs to know of the processor.
 
+use crate::error::{Error, Step};
 use crate::memory::Memory;
 use crate::program::{SETUP, TOUCHES, sealed_executable};
+use crate::sandbox::lockdown;
 use crate::sandbox::process::Process;
-use crate::sandbox::{Error, Step, lockdown};
 use crate::{Fault, Image, Outcome, Sandbox};
 use libc::{AT_HWCAP, AT_HWCAP2, c_ulong, mcontext_t, ucontext_t};
 use mma::abi;

@@ -1,19 +1,6 @@
 //! What a microVM's x86-64 guest says of its crash.
 
-use crate::Fault;
-use mma::abi;
-
-/// `cause` is an exception's vector, or one of those that `abi.h` adds.
-pub(crate) fn fault_of_cause(cause: u64, address: u64) -> Fault {
-    match cause as usize {
-        0 | 16 | 19 => Fault::Arithmetic,
-        14 => Fault::at_address(address),
-        1 | 3 | 6 => Fault::Instruction,
-        abi::CAUSE_SYSTEM_CALL => Fault::SystemCall,
-        abi::CAUSE_PROBE => Fault::CpuLimit,
-        _ => Fault::Protection,
-    }
-}
+use crate::fault::{Fault, fault_of_cause};
 
 /// What Unikraft's console says of a crash, and the instruction once it has said that too.
 pub(crate) fn unikraft_crash(console: &[u8]) -> Option<(Fault, Option<u64>)> {

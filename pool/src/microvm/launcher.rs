@@ -3,7 +3,8 @@
 //! The tap is alone in an unnamed network namespace without addresses, and the files are on a
 //! private tmpfs. So a guest has nothing to reach, and all of it goes when the process does.
 
-use crate::sandbox::{Error, Step, headroom};
+use crate::error::{Error, Step};
+use crate::headroom;
 use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};

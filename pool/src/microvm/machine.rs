@@ -3,9 +3,11 @@
 
 use super::crash;
 use super::link::{Link, MAX_BODY, MAX_FRAME, Received};
-use super::vmm::{Vmm, patience};
-use crate::sandbox::headroom::Mappings;
-use crate::sandbox::{Error, Frames, Step};
+use super::tools::patience;
+use super::vmm::Vmm;
+use crate::error::{Error, Step};
+use crate::fault::{Frames, fault_of_cause};
+use crate::headroom::Mappings;
 use crate::{Crash, Fault, Outcome, Sandbox, clock};
 use bytemuck::Zeroable;
 use memmap2::{MmapMut, MmapRaw};
@@ -242,7 +244,7 @@ impl MicroVm {
                     (self.stage, self.frames) =
                         (header.stage, Some(bytemuck::pod_read_unaligned(&report[16..])));
                     self.take_indices(turn, &header)?;
-                    return Err(crash::fault_of_cause(cause, address));
+                    return Err(fault_of_cause(cause, address));
                 }
                 _ => {}
             }

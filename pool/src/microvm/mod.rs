@@ -1,6 +1,6 @@
 //! `firecracker` and `unikraft`: a Firecracker microVM, restored from a snapshot for one client.
 
-pub(crate) mod crash;
+mod crash;
 mod launcher;
 mod link;
 mod machine;
@@ -8,11 +8,12 @@ mod store;
 mod tools;
 mod vmm;
 
+pub use crate::isolation::ToolsError;
 pub use launcher::launch;
-pub use tools::{Tools, ToolsError};
+pub use tools::Tools;
 
+use crate::error::{Error, Step};
 use crate::init::{InitError, Setup, init};
-use crate::sandbox::{Error, Step};
 use crate::{Isolation, Sandbox};
 use machine::MicroVm;
 use mma::abi;

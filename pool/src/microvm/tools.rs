@@ -1,6 +1,6 @@
 //! Finds the programs that the operator installed, and checks their versions.
 
-use crate::Isolation;
+use crate::isolation::{Isolation, ToolsError};
 use sha2::{Digest, Sha256};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -15,29 +15,12 @@ const OLDEST_UNIKRAFT: [u32; 2] = [0, 18];
 const PROGRAM_FOLDERS: [&str; 2] = ["/usr/local/bin", "/usr/bin"];
 const KERNELS: [&str; 2] = ["/usr/local/share/unikraft/kernel", "/usr/share/unikraft/kernel"];
 
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum ToolsError {
-    #[error(
-        "{0}\nInstall firecracker and jailer 1.12 or later, from github.com/firecracker-microvm/firecracker/releases, \
-         on PATH; or set EDGECTL_FIRECRACKER."
-    )]
-    Firecracker(String),
-    #[error(
-        "{0}\nUse the jailer of the same release; EDGECTL_JAILER names it, and set empty does without."
-    )]
-    Jailer(String),
-    #[error(
-        "{0}\nGet Unikraft's binary-compatibility kernel with `kraft pkg pull -w base unikraft.org/base:latest --plat fc \
-         --arch x86_64`, and copy it to /usr/local/share/unikraft/kernel; or set EDGECTL_UNIKRAFT_KERNEL."
-    )]
-    Kernel(String),
-    #[error(
-        "this machine's KVM is PVM, a software hypervisor that cannot run Unikraft's kernel\n\
-         Use `isolation: firecracker`, which runs on it, or a machine with hardware virtualisation."
-    )]
-    SoftwareKvm,
-    #[error("{0} is not a microVM")]
-    NoMicroVm(Isolation),
+/// How long Firecracker or a guest gets for one step of starting.
+pub(crate) fn patience() -> Duration {
+    let seconds = std::env::var("EDGECTL_MICROVM_TIMEOUT")
+        .ok()
+        .and_then(|seconds| seconds.parse::<u16>().ok());
+    Duration::from_secs(seconds.unwrap_or(20).max(1).into())
 }
 
 pub struct Tools {
@@ -77,7 +60,7 @@ fn version_of(program: &Path, name: &str) -> Result<String, String> {
     let (start, unknown) =
         (Instant::now(), format!("{} does not say that it is {name}", program.display()));
     while child.try_wait().map_err(failed)?.is_none() {
-        if start.elapsed() > super::vmm::patience() {
+        if start.elapsed() > patience() {
             let _ = child.kill().and_then(|()| child.wait());
             return Err(unknown);
         }

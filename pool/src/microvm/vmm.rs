@@ -2,8 +2,8 @@
 
 use super::launcher::API_SOCKET;
 use super::link::Link;
-use super::tools::Tools;
-use crate::sandbox::{Error, Step};
+use super::tools::{Tools, patience};
+use crate::error::{Error, Step};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::time::ClockId;
@@ -20,14 +20,6 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 const CONSOLE_KEPT: usize = 2048;
-
-/// How long Firecracker or a guest gets for one step of starting.
-pub(crate) fn patience() -> Duration {
-    let seconds = std::env::var("EDGECTL_MICROVM_TIMEOUT")
-        .ok()
-        .and_then(|seconds| seconds.parse::<u16>().ok());
-    Duration::from_secs(seconds.unwrap_or(20).max(1).into())
-}
 
 pub(crate) struct Vmm {
     child: Child,

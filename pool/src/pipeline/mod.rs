@@ -4,7 +4,8 @@ mod parking;
 
 pub use parking::Parked;
 
-use crate::sandbox::{Error, INTERRUPT_GRACE, Step, longest_wait};
+use crate::error::{Error, Step};
+use crate::sandbox::{INTERRUPT_GRACE, longest_wait};
 use crate::{Crash, Fault, Outcome, Sandbox, Template, clock, reserve};
 use mma::abi::{self, Header};
 use mma::{Emptied, Full, Message, Producer};

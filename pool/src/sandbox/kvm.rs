@@ -1,13 +1,14 @@
 //! `kvm`: a virtual machine with one processor and no devices. The guest runs in user mode, and
 //! yields by writing to a page that has no memory behind it.
 
-use super::headroom::Mappings;
-use super::{Crash, Error, Fault, Keep, Outcome, Sandbox, Step};
+use super::{Outcome, Sandbox};
 use crate::arch::kvm as machine;
-use crate::arena::LINE;
+use crate::arena::{Keep, LINE};
+use crate::error::{Error, Step};
+use crate::headroom::Mappings;
 use crate::memory::Memory;
 use crate::program::sealed_file;
-use crate::{Image, clock};
+use crate::{Crash, Fault, Image, clock};
 use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, KVM_MEM_READONLY, kvm_userspace_memory_region};
 use kvm_ioctls::{Kvm, VcpuExit, VcpuFd};
 use memmap2::{MmapOptions, MmapRaw};

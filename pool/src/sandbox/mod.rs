@@ -1,61 +1,18 @@
 //! What every isolation offers: a protection domain that holds one group.
 
-pub(crate) mod headroom;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod kvm;
 pub(crate) mod lockdown;
 pub(crate) mod process;
 mod spawn;
 
-use crate::arena::LINE;
-use mma::{Corrupt, Mailbox};
+pub use crate::error::Error;
+
+use crate::arena::{Keep, LINE};
+use crate::{Crash, Fault};
+use mma::Mailbox;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::unistd::{SysconfVar, sysconf};
-use std::{io, os::fd::BorrowedFd, time::Duration};
-
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    serde::Serialize,
-    serde::Deserialize,
-    strum::Display,
-    strum::EnumString,
-    strum::VariantArray,
-)]
-#[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase")]
-pub enum Isolation {
-    Process,
-    Kvm,
-    Firecracker,
-    Unikraft,
-}
-
-impl Isolation {
-    pub fn is_micro_vm(self) -> bool {
-        match self {
-            Self::Process | Self::Kvm => false,
-            Self::Firecracker | Self::Unikraft => true,
-        }
-    }
-
-    /// Refuses a processor or a size of page that it is not made for.
-    pub fn check_machine(self) -> Result<(), Error> {
-        let page = sysconf(SysconfVar::PAGE_SIZE).step("read the size of a page")?.unwrap_or(0);
-        let cause = if self != Self::Process && !cfg!(target_arch = "x86_64") {
-            let arch = std::env::consts::ARCH;
-            format!("{self} needs x86-64, and this machine is {arch}\nUse `isolation: process`.")
-        } else if page as usize != mma::abi::PAGE {
-            let kib = page >> 10;
-            format!("this kernel's pages are {kib} KiB\nBoot a kernel that has 4 KiB pages.")
-        } else {
-            return Ok(());
-        };
-        Err(io::Error::other(cause)).step("make a sandbox")
-    }
-}
+use std::{os::fd::BorrowedFd, time::Duration};
 
 /// How long a guest gets to answer `Sandbox::interrupt`.
 pub const INTERRUPT_GRACE: Duration = Duration::from_millis(200);
@@ -64,8 +21,6 @@ pub const INTERRUPT_GRACE: Duration = Duration::from_millis(200);
 pub fn longest_wait(cpu_limit: Duration) -> Duration {
     cpu_limit * 16 + Duration::from_secs(10)
 }
-
-pub type Keep<'a> = &'a mut dyn FnMut(u32, &[u8; LINE]) -> bool;
 
 pub trait Sandbox: Send {
     fn mailbox(&mut self) -> &mut Mailbox;
@@ -136,65 +91,4 @@ pub enum Outcome {
     /// It runs on by itself. The time is what it has used since the last call.
     Pending(Duration),
     Faulted(Fault),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
-pub enum Fault {
-    #[error("overflowed its stack")]
-    Stack,
-    #[error("made a forbidden memory access at {0:#x}")]
-    Memory(u64),
-    #[error("made a system call, which a stage may not do")]
-    SystemCall,
-    #[error("aborted, or ran an illegal instruction")]
-    Instruction,
-    #[error("ran a privileged instruction, or used a wild pointer")]
-    Protection,
-    #[error("divided by zero, or overflowed in a division")]
-    Arithmetic,
-    #[error("ran past its cpu_limit without yielding")]
-    CpuLimit,
-    #[error("damaged its rings: {0}")]
-    Ring(#[from] Corrupt),
-    #[error("yielded without taking its messages")]
-    Stalled,
-    #[error("flooded its link to the host")]
-    Flood,
-    #[error("lost its sandbox, which was killed or could not be entered")]
-    Lost,
-}
-
-impl Fault {
-    pub(crate) fn at_address(address: u64) -> Self {
-        const GUARD: std::ops::Range<usize> = mma::abi::IMAGE_END..mma::abi::STACK;
-        if GUARD.contains(&(address as usize)) { Self::Stack } else { Self::Memory(address) }
-    }
-}
-
-/// Code addresses, innermost first, then zeros.
-pub type Frames = [u64; mma::abi::LINK_FRAMES];
-
-/// Apart from the fault, this is the guest's own word.
-#[derive(Clone, Copy, Debug)]
-pub struct Crash {
-    pub fault: Fault,
-    pub stage: u32,
-    pub frames: Frames,
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("could not {step}: {cause}")]
-pub struct Error {
-    step: &'static str,
-    cause: io::Error,
-}
-
-pub(crate) trait Step<T> {
-    fn step(self, step: &'static str) -> Result<T, Error>;
-}
-
-impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
-    fn step(self, step: &'static str) -> Result<T, Error> {
-        self.map_err(|cause| Error { step, cause: cause.into() })
-    }
 }

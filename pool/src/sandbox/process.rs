@@ -2,10 +2,11 @@
 //! yield. A yield is a seccomp notification, which lets the two sides swap on one core.
 
 use super::spawn::{self, Child};
-use super::{Crash, Error, Fault, Keep, Outcome, Sandbox, Step, lockdown};
-use crate::arena::LINE;
+use super::{Outcome, Sandbox, lockdown};
+use crate::arena::{Keep, LINE};
+use crate::error::{Error, Step};
 use crate::memory::Memory;
-use crate::{Tick, clock};
+use crate::{Crash, Fault, Tick, clock};
 use mma::Mailbox;
 use nix::errno::Errno;
 use nix::sys::signal::{self, Signal};

@@ -3,7 +3,9 @@
 //! The child borrows the daemon's memory and descriptors until it executes the host's loader. That
 //! is also how the seccomp listener that it makes ends up with the daemon.
 
-use super::{Error, Step, headroom, lockdown};
+use super::lockdown;
+use crate::error::{Error, Step};
+use crate::headroom;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::sched::{self, CloneFlags, CpuSet};

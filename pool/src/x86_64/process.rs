@@ -2,7 +2,8 @@
 
 use super::{HAS_FSGSBASE, HAS_PKRU};
 use crate::Image;
-use crate::sandbox::{Error, lockdown};
+use crate::error::Error;
+use crate::sandbox::lockdown;
 use libc::c_int;
 use mma::abi::PAGE;
 use std::mem::offset_of;

@@ -1,0 +1,74 @@
+//! The kinds of sandbox, and the reasons why a machine may be unable to run one.
+
+use crate::error::{Error, Step};
+use nix::unistd::{SysconfVar, sysconf};
+use std::io;
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    serde::Serialize,
+    serde::Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::VariantArray,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Isolation {
+    Process,
+    Kvm,
+    Firecracker,
+    Unikraft,
+}
+
+impl Isolation {
+    pub fn is_micro_vm(self) -> bool {
+        match self {
+            Self::Process | Self::Kvm => false,
+            Self::Firecracker | Self::Unikraft => true,
+        }
+    }
+
+    /// Refuses a processor or a size of page that it is not made for.
+    pub fn check_machine(self) -> Result<(), Error> {
+        let page = sysconf(SysconfVar::PAGE_SIZE).step("read the size of a page")?.unwrap_or(0);
+        let cause = if self != Self::Process && !cfg!(target_arch = "x86_64") {
+            let arch = std::env::consts::ARCH;
+            format!("{self} needs x86-64, and this machine is {arch}\nUse `isolation: process`.")
+        } else if page as usize != mma::abi::PAGE {
+            let kib = page >> 10;
+            format!("this kernel's pages are {kib} KiB\nBoot a kernel that has 4 KiB pages.")
+        } else {
+            return Ok(());
+        };
+        Err(io::Error::other(cause)).step("make a sandbox")
+    }
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum ToolsError {
+    #[error(
+        "{0}\nInstall firecracker and jailer 1.12 or later, from github.com/firecracker-microvm/firecracker/releases, \
+         on PATH; or set EDGECTL_FIRECRACKER."
+    )]
+    Firecracker(String),
+    #[error(
+        "{0}\nUse the jailer of the same release; EDGECTL_JAILER names it, and set empty does without."
+    )]
+    Jailer(String),
+    #[error(
+        "{0}\nGet Unikraft's binary-compatibility kernel with `kraft pkg pull -w base unikraft.org/base:latest --plat fc \
+         --arch x86_64`, and copy it to /usr/local/share/unikraft/kernel; or set EDGECTL_UNIKRAFT_KERNEL."
+    )]
+    Kernel(String),
+    #[error(
+        "this machine's KVM is PVM, a software hypervisor that cannot run Unikraft's kernel\n\
+         Use `isolation: firecracker`, which runs on it, or a machine with hardware virtualisation."
+    )]
+    SoftwareKvm,
+    #[error("{0} is not a microVM")]
+    NoMicroVm(Isolation),
+}

@@ -3,6 +3,7 @@
 use socket2::Socket;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, RawFd};
+use std::time::Duration;
 
 /// Dropping it turns the client away with a reset.
 pub struct Connection(Socket);
@@ -26,7 +27,7 @@ impl AsRawFd for Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        crate::stream::reset(&self.0);
+        reset_on_close(&self.0);
     }
 }
 
@@ -40,4 +41,9 @@ impl<'a> From<&'a [u8]> for Payload<'a> {
     fn from(data: &'a [u8]) -> Self {
         Self { data, connection: None }
     }
+}
+
+/// Closes a socket so that its other end is told of a failure.
+pub(crate) fn reset_on_close(socket: &Socket) {
+    let _ = socket.set_linger(Some(Duration::ZERO));
 }

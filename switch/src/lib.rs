@@ -1,28 +1,41 @@
 //! Ports and gateways, which turn the network's traffic into messages and back; the lookup that
 //! steers them; and the flow table.
 
+mod arrival;
 mod backend;
-mod batch;
+mod claim;
+mod client_key;
 mod connection;
 mod cow_map;
-mod flow;
+mod dropped;
+mod flow_key;
+mod flow_table;
 mod gateway;
-mod gather;
 mod index;
+mod listener;
 pub mod lookup;
 mod packet_gateway;
 pub mod plugin;
 pub mod port;
+mod receive_batch;
+mod route;
+mod send_batch;
 mod socket_gateway;
 pub mod stream;
 pub mod tap;
 pub mod wire;
 
+pub use arrival::{Arrival, Reset};
 pub use backend::{Backend, Ticket, source_of};
+pub use claim::{Claim, Claims};
 pub use connection::{Connection, Payload};
 pub use cow_map::CowMap;
-pub use flow::{Flow, FlowKey, FlowTable, Flows};
-pub use gateway::{Arrival, Claim, Claims, Dropped, Gateway, Part, Reset, Route, Sent, Sink};
+pub use dropped::Dropped;
+pub use flow_key::FlowKey;
+pub use flow_table::{Flow, FlowTable, Flows};
+pub use gateway::{Gateway, Part, Sent, Sink};
 pub use index::Index;
+pub use listener::Listener;
 pub use packet_gateway::PacketGateway;
-pub use socket_gateway::{Listener, MAX_LISTENERS, SocketGateway};
+pub use route::Route;
+pub use socket_gateway::{MAX_LISTENERS, SocketGateway};

@@ -1,116 +1,32 @@
 //! Socket mode: the kernel does UDP and TCP, and instances get datagrams and streams.
 
-use crate::batch::{Batch, PACKETS};
-use crate::gather::Gather;
 use crate::port::{BATCH_BYTES, BATCH_FRAMES};
-use crate::stream::MAX_UNSENT;
+use crate::receive_batch::{PACKETS, ReceiveBatch};
+use crate::send_batch::SendBatch;
 use crate::wire::{TCP, UDP};
-use crate::{Arrival, Claim, Connection, Dropped, FlowKey, Gateway, Part, Route, Sent, Sink};
+use crate::{Arrival, Connection, Dropped, FlowKey, Gateway, Listener, Part, Route, Sent, Sink};
 use libc::{in_pktinfo, in6_pktinfo, sockaddr_in, sockaddr_in6};
-use nix::sys::socket::{setsockopt, sockopt};
-use socket2::{Domain, SockAddr, Socket, Type};
-use std::net::{Ipv4Addr, Shutdown, SocketAddr, SocketAddrV6};
+use socket2::{SockAddr, Socket};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Duration;
-use std::{fs::File, io, thread};
-
-/// The kernel cuts this down to what its settings allow.
-pub(crate) const SOCKET_BUFFER: usize = 4 << 20;
+use std::{fs::File, io};
 
 pub const MAX_LISTENERS: usize = 1 << 16;
 
-/// A port that is in use is tried so many more times, with this pause before each.
-const BIND_RETRIES: usize = 50;
-const BIND_PAUSE: Duration = Duration::from_millis(5);
-
-pub struct Listener {
-    socket: Socket,
-    address: SocketAddr,
-    protocol: u8,
-    chain: u32,
-}
-
 pub struct SocketGateway {
     listeners: Vec<Option<Listener>>,
-    batch: Batch,
-    outgoing: Gather,
+    batch: ReceiveBatch,
+    outgoing: SendBatch,
     /// Given up for a moment to turn a client away when there are no more descriptors.
     spare: Option<File>,
-}
-
-fn bind_tcp(address: SocketAddr, shared: bool) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-    socket.set_reuse_port(shared)?;
-    socket.set_reuse_address(true)?;
-    // Each accepted socket inherits these two.
-    socket.set_tcp_nodelay(true)?;
-    socket.set_tcp_notsent_lowat(MAX_UNSENT)?;
-    if address.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    socket.bind(&address.into())?;
-    socket.listen(i32::MAX)?;
-    Ok(socket)
-}
-
-fn bind_udp(address: SocketAddr, shared: bool) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
-    socket.set_reuse_port(shared)?;
-    socket.set_recv_buffer_size(SOCKET_BUFFER)?;
-    socket.set_send_buffer_size(SOCKET_BUFFER)?;
-    // On a wildcard address, a reply has to come from the address that the client used.
-    if address.is_ipv6() {
-        socket.set_only_v6(false)?;
-        setsockopt(&socket, sockopt::Ipv6RecvPacketInfo, &true)?;
-    } else {
-        setsockopt(&socket, sockopt::Ipv4PacketInfo, &true)?;
-    }
-    socket.bind(&address.into())?;
-    Ok(socket)
-}
-
-/// A process that is being started has copies of the daemon's descriptors for a moment. So a socket
-/// that the daemon has just closed may still hold its port.
-fn bind_with_retries(protocol: u8, address: SocketAddr, shared: bool) -> io::Result<Socket> {
-    let bind = if protocol == TCP { bind_tcp } else { bind_udp };
-    for _ in 0..BIND_RETRIES {
-        match bind(address, shared) {
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse => thread::sleep(BIND_PAUSE),
-            result => return result,
-        }
-    }
-    bind(address, shared)
-}
-
-impl Listener {
-    /// One for each worker, all on the same address. It may block, so a worker must not call it.
-    pub fn bind(claim: Claim, chain: u32, workers: usize) -> io::Result<Vec<Self>> {
-        let (address, protocol) = (SocketAddr::new(claim.address, claim.port), claim.protocol);
-        let bind = |shared| bind_with_retries(protocol, address, shared);
-        // Shared sockets would quietly join those of another host of the same user.
-        drop(bind(false)?);
-        let one = |_| Ok(Self { socket: bind(workers > 1)?, address, protocol, chain });
-        (0..workers).map(one).collect()
-    }
-
-    /// Stops listening at once, even if a sandbox that is being made has a copy of the descriptor.
-    pub fn close(self) {
-        let _ = self.socket.shutdown(Shutdown::Both);
-    }
-}
-
-impl AsFd for Listener {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
-    }
 }
 
 impl SocketGateway {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
             listeners: Vec::with_capacity(MAX_LISTENERS),
-            batch: Batch::default(),
-            outgoing: Gather::default(),
+            batch: ReceiveBatch::default(),
+            outgoing: SendBatch::default(),
             spare: Some(File::open("/")?),
         })
     }
@@ -201,7 +117,7 @@ struct Control<T> {
 }
 
 fn send_from<T>(
-    outgoing: &mut Gather,
+    outgoing: &mut SendBatch,
     socket: &Socket,
     to: SocketAddr,
     (level, kind, value): (i32, i32, T),

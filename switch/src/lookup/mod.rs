@@ -8,6 +8,7 @@ mod policy;
 mod rules;
 mod subscribers;
 
+pub use crate::client_key::ClientKey;
 pub use policy::{Policy, Rules, Sharing};
 pub use rules::Match;
 pub use subscribers::{MAX_SUBSCRIBERS, Prefixes, Subscriber, Subscribers};
@@ -16,45 +17,13 @@ use crate::plugin::{Action, Lookups, View};
 use crate::{Arrival, Dropped, FlowKey};
 use ahash::RandomState;
 use answers::Answers;
-use bytemuck::{Pod, Zeroable};
+
 use hashbrown::HashTable;
-use std::hash::{Hash, Hasher};
+
 use std::sync::Arc;
 
 /// Verdicts that a worker caches, one for each direction of a flow. The oldest makes room.
 const REMEMBERED: usize = 1 << 16;
-
-/// Flows of one chain with the same key meet the same instance.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
-pub struct ClientKey {
-    bytes: [u8; 43],
-    origin: u8,
-    /// Or 0.
-    pub subscriber: u32,
-}
-
-impl ClientKey {
-    const FLOW: u8 = 1;
-    const CHOSEN: u8 = 2;
-
-    fn of(bytes: &[u8], origin: u8) -> Self {
-        let mut key = Self { origin, ..Self::zeroed() };
-        key.bytes[..bytes.len()].copy_from_slice(bytes);
-        key
-    }
-
-    /// Whether only one flow has it.
-    pub fn is_flow(&self) -> bool {
-        self.origin == Self::FLOW
-    }
-}
-
-impl Hash for ClientKey {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write(bytemuck::bytes_of(self));
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Target {

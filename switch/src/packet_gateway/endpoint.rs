@@ -1,6 +1,6 @@
 //! Traffic that ends here: packets for a service's address, and their replies.
 
-use super::{Intake, Links};
+use super::{Ingress, Links};
 use crate::port::Frame;
 use crate::wire::ethernet::{self, Ethernet};
 use crate::wire::ip::{Ip, Transport};
@@ -10,7 +10,7 @@ use crate::{Arrival, Claim, Dropped, FlowKey, Route, Sent};
 use mma::abi::REPLY;
 use std::net::Ipv4Addr;
 
-impl Intake<'_> {
+impl Ingress<'_> {
     /// From the port, back to the frame's sender.
     fn route_back(&self, link: &Ethernet) -> Route {
         let own = self.links.clients.link();

@@ -10,7 +10,7 @@ use crate::port::{Frame, Port};
 use crate::wire::ethernet::{self, Ethernet};
 use crate::wire::ip::{Fragment, Ip};
 use crate::wire::reassembly::Reassembly;
-use crate::wire::tcp;
+use crate::wire::reset;
 use crate::{Claim, Claims, Dropped, FlowKey, Gateway, Part, Reset, Route, Sent, Sink};
 use dhcp_requests::DhcpRequests;
 use mma::abi::{FORWARD, MAX_LEN, REPLY};
@@ -40,7 +40,7 @@ struct Links {
 }
 
 /// A frame on its way in, with what it takes to deal with it.
-struct Intake<'a> {
+struct Ingress<'a> {
     links: &'a Links,
     direction: u8,
     now_ns: u64,
@@ -105,7 +105,7 @@ impl Links {
     }
 }
 
-impl Intake<'_> {
+impl Ingress<'_> {
     fn take(
         &mut self,
         frame: &Frame,
@@ -159,10 +159,10 @@ impl Gateway for PacketGateway {
         let (direction, index) = self.origins[index];
         self.links.now_ns = now_ns;
         let Ok(port) = self.links.exit(direction ^ 1) else { return };
-        let mut intake = Intake { links: &self.links, direction, now_ns, sink };
+        let mut ingress = Ingress { links: &self.links, direction, now_ns, sink };
         let lost = port.receive(index, &mut |frame| {
-            if let Err(reason) = intake.take(&frame, &mut self.reassembly, &mut self.scratch) {
-                intake.sink.count(reason, 1);
+            if let Err(reason) = ingress.take(&frame, &mut self.reassembly, &mut self.scratch) {
+                ingress.sink.count(reason, 1);
             }
         });
         sink.count(Dropped::PortFull, lost);
@@ -188,6 +188,8 @@ impl Gateway for PacketGateway {
     }
 
     fn reset(&mut self, reset: &Reset) {
-        let _ = tcp::reset(reset, |ip| self.links.transmit(&reset.route, REPLY, *ip, usize::MAX));
+        let _ = reset::with_packet(reset, |ip| {
+            self.links.transmit(&reset.route, REPLY, *ip, usize::MAX)
+        });
     }
 }

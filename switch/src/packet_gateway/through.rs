@@ -1,6 +1,6 @@
 //! Traffic between the clients' link and the uplink: to a middlebox, or straight on.
 
-use super::{Intake, Links};
+use super::{Ingress, Links};
 use crate::port::Frame;
 use crate::wire::dhcp;
 use crate::wire::ethernet::{self, Ethernet};
@@ -14,7 +14,7 @@ use mma::abi::{FORWARD, REPLY};
 /// What every IPv6 path carries. Nothing further on may cut a fragment again.
 const IPV6_MTU: usize = 1280;
 
-impl Intake<'_> {
+impl Ingress<'_> {
     pub(super) fn through(
         &mut self,
         frame: &Frame,
@@ -28,7 +28,7 @@ impl Intake<'_> {
         link.route.seen = 1 << direction;
         link.route.mtu = self.links.clients.link().mtu as u32;
         let is_for_chains = |(ip, _): &(Ip, &[u8])| {
-            !transit::is_chatter(ip) && !self.is_awaited_dhcp_answer(frame, &link, ip)
+            !transit::is_link_control(ip) && !self.is_awaited_dhcp_answer(frame, &link, ip)
         };
         let Some((ip, bytes)) = packet.filter(is_for_chains) else {
             let header = ethernet::header(&link.route, direction, link.kind);
@@ -114,7 +114,8 @@ impl Links {
         packet: (Ip, &[u8]),
     ) -> Result<Sent, Dropped> {
         let own = Transit::of(&packet.0, direction, key.vlans).ok().filter(|it| it.key == *key);
-        let flags = own.filter(|_| !transit::is_chatter(&packet.0)).ok_or(Dropped::Forged)?.flags;
+        let flags =
+            own.filter(|_| !transit::is_link_control(&packet.0)).ok_or(Dropped::Forged)?.flags;
         self.note_dhcp_request(route, key.vlans, direction, &packet.0);
         self.let_out(route, direction, packet).map(|()| Sent { next: None, flags })
     }

@@ -1,10 +1,11 @@
 //! A port on any Ethernet interface: a packet socket, which receives into a mapped ring.
 
-use super::interface::{Interface, bind, get_option, set_option};
+use super::SOCKET_BUFFER;
+use super::interface::Interface;
+use super::syscalls::{bind, get_option, set_option};
 use super::{BATCH_BYTES, BATCH_FRAMES, Frame, Link, LossMeter, Options, Port};
 use crate::Dropped;
-use crate::gather::Gather;
-use crate::socket_gateway::SOCKET_BUFFER;
+use crate::send_batch::SendBatch;
 use crate::wire::{TCP, UDP, VLAN, offload};
 use libc::{SOL_PACKET, tpacket2_hdr};
 use memmap2::{MmapOptions, MmapRaw};
@@ -32,7 +33,7 @@ pub struct AfPacket {
     ring: MmapRaw,
     next: Cell<usize>,
     long_frame: RefCell<Vec<u8>>,
-    outgoing: RefCell<Gather>,
+    outgoing: RefCell<SendBatch>,
 }
 
 /// The frames that found no room in the socket's ring since anyone last asked.

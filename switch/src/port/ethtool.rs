@@ -1,6 +1,6 @@
 //! A link's offloads, ring size and driver, through the requests that `ethtool` makes.
 
-use super::interface::ask;
+use super::syscalls::interface_ioctl;
 use std::io;
 
 const GET_DRIVER: u32 = 0x03;
@@ -20,7 +20,7 @@ pub(super) const TAG_STRIPPING: &str = "rx-vlan-hw-parse";
 fn request(link: &str, start: &[u32], words: usize) -> io::Result<Vec<u32>> {
     let mut buffer = start.to_vec();
     buffer.resize(words, 0);
-    ask(link, libc::SIOCETHTOOL, &mut buffer)?;
+    interface_ioctl(link, libc::SIOCETHTOOL, &mut buffer)?;
     Ok(buffer)
 }
 

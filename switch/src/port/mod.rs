@@ -8,6 +8,7 @@ mod interface;
 mod memory;
 mod netmap;
 mod relay;
+mod syscalls;
 mod xdp;
 
 pub use memory::Memory;
@@ -137,3 +138,6 @@ fn join(parts: &[&[u8]], to: &mut [u8]) {
         at + part.len()
     });
 }
+
+/// The kernel cuts this down to what its settings allow.
+pub(crate) const SOCKET_BUFFER: usize = 4 << 20;

@@ -15,7 +15,7 @@ const SLOTS: usize = 16_384;
 struct Relay {
     port: Box<dyn Port>,
     /// Rung when something is in a ring.
-    bell: Arc<EventFd>,
+    waker: Arc<EventFd>,
     role: Role,
 }
 
@@ -32,32 +32,32 @@ pub(crate) fn share(
     if ports.len() <= owners {
         return Ok(ports);
     }
-    let bell = |_| {
+    let waker = |_| {
         Ok((
             Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?),
             Vec::new(),
         ))
     };
-    let mut ends = (0..owners).map(bell).collect::<io::Result<Vec<_>>>()?;
+    let mut ends = (0..owners).map(waker).collect::<io::Result<Vec<_>>>()?;
     let mut senders = Vec::new();
     for (index, port) in ports.split_off(owners).into_iter().enumerate() {
-        let ((bell, rings), (producer, consumer)) =
+        let ((waker, rings), (producer, consumer)) =
             (&mut ends[index % owners], mma::channel(SLOTS)?);
         rings.push(consumer);
         let role = Role::Sender { ring: producer.into(), unpublished: false.into() };
-        senders.push(Relay { port, bell: bell.clone(), role });
+        senders.push(Relay { port, waker: waker.clone(), role });
     }
-    let owners = ports.into_iter().zip(ends).map(|(port, (bell, rings))| {
+    let owners = ports.into_iter().zip(ends).map(|(port, (waker, rings))| {
         let frame = vec![0; port.link().mtu + MAX_HEADER].into();
-        Relay { port, bell, role: Role::Owner { rings: rings.into(), frame } }
+        Relay { port, waker, role: Role::Owner { rings: rings.into(), frame } }
     });
     Ok(owners.chain(senders).map(|relay| Box::new(relay) as _).collect())
 }
 
 impl Port for Relay {
     fn fds(&self) -> Vec<BorrowedFd<'_>> {
-        let bell = matches!(self.role, Role::Owner { .. }).then(|| self.bell.as_fd());
-        bell.into_iter().chain(self.port.fds()).collect()
+        let waker = matches!(self.role, Role::Owner { .. }).then(|| self.waker.as_fd());
+        waker.into_iter().chain(self.port.fds()).collect()
     }
 
     fn link(&self) -> Link {
@@ -71,7 +71,7 @@ impl Port for Relay {
         if index > 0 {
             return self.port.receive(index - 1, sink);
         }
-        let (_, mut lost) = (self.bell.read(), 0);
+        let (_, mut lost) = (self.waker.read(), 0);
         for ring in &mut *rings.borrow_mut() {
             let _ = ring.sync();
             while let Ok(Some(message)) = ring.peek() {
@@ -99,7 +99,7 @@ impl Port for Relay {
         match &self.role {
             Role::Sender { ring, unpublished } if unpublished.take() => {
                 ring.borrow_mut().publish();
-                let _ = self.bell.write(1);
+                let _ = self.waker.write(1);
             }
             _ => self.port.flush(failed),
         }

@@ -3,7 +3,8 @@
 
 use super::af_packet::AfPacket;
 use super::hazards::{self, Hazard, Kind};
-use super::interface::{Interface, bind, get_option, set_option};
+use super::interface::Interface;
+use super::syscalls::{bind, get_option, set_option};
 use super::{
     BATCH_BYTES, BATCH_FRAMES, Frame, Link, LossMeter, MAX_HEADER, Opened, Options, Port, boxed,
     ethtool, join, total,

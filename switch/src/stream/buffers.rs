@@ -1,7 +1,7 @@
-//! Keeps each socket's charge in step with what its buffers hold, in the kernel and in its spill.
+//! Keeps each socket's charge in step with what its buffers hold, in the kernel and in its send buffer.
 
 use super::charge::queued_in_kernel;
-use super::{Half, SPILL, Streams};
+use super::{Half, SEND_BUFFER_SIZE, Streams};
 use memmap2::UncheckedAdvice;
 use mma::abi;
 use nix::errno::Errno;
@@ -25,13 +25,13 @@ pub(super) struct Buffers {
     unmeasured: usize,
     /// As of the last measurement.
     in_kernel: usize,
-    /// How much of the spill has pages.
-    in_spill: usize,
+    /// How much of the send buffer has pages.
+    in_send_buffer: usize,
 }
 
 impl Buffers {
     pub(super) fn may_hold_much(&self) -> bool {
-        self.in_kernel + self.unmeasured + self.in_spill >= UNMEASURED_LIMIT
+        self.in_kernel + self.unmeasured + self.in_send_buffer >= UNMEASURED_LIMIT
     }
 }
 
@@ -45,36 +45,38 @@ impl Streams {
         }
     }
 
-    /// Charges for the spill up to `end`. Returns false if that has failed the stream.
-    pub(super) fn grow_spill(&mut self, id: u32, end: usize) -> bool {
+    /// Charges for the send buffer up to `end`. Returns false if that has failed the stream.
+    pub(super) fn grow_send_buffer(&mut self, id: u32, end: usize) -> bool {
         let buffers = &mut self.all[id as usize].state.buffers;
-        if end <= buffers.in_spill {
+        if end <= buffers.in_send_buffer {
             return true;
         }
-        buffers.in_spill = end.next_multiple_of(abi::PAGE);
+        buffers.in_send_buffer = end.next_multiple_of(abi::PAGE);
         self.measurements.push_increase(id, Reverse(self.now_ns + MEASURE_AFTER_NS));
         self.update_charge(id)
     }
 
-    /// Gives the spill's pages back. Nothing in the spill may be waiting to be sent.
-    pub(super) fn free_spill(&mut self, id: u32) {
-        if std::mem::take(&mut self.all[id as usize].state.buffers.in_spill) > 0 {
-            let (advice, start) = (UncheckedAdvice::DontNeed, id as usize * SPILL);
+    /// Gives the send buffer's pages back. Nothing in the send buffer may be waiting to be sent.
+    pub(super) fn free_send_buffer(&mut self, id: u32) {
+        if std::mem::take(&mut self.all[id as usize].state.buffers.in_send_buffer) > 0 {
+            let (advice, start) = (UncheckedAdvice::DontNeed, id as usize * SEND_BUFFER_SIZE);
             // SAFETY: nothing refers to this part, and any bytes are valid in it.
-            let _ = unsafe { self.spills.unchecked_advise_range(advice, start, SPILL) };
+            let _ = unsafe {
+                self.send_buffers.unchecked_advise_range(advice, start, SEND_BUFFER_SIZE)
+            };
         }
     }
 
     pub(super) fn measure(&mut self, id: u32) {
-        if self.all[id as usize].state.spilled.is_empty() {
-            self.free_spill(id);
+        if self.all[id as usize].state.buffered.is_empty() {
+            self.free_send_buffer(id);
         }
         let stream = &mut self.all[id as usize];
         let state = &mut stream.state;
         (state.buffers.in_kernel, state.buffers.unmeasured) = (queued_in_kernel(&stream.socket), 0);
         // The peer can fill the receive queue while the guest takes no more.
         let may_fill = state.reading == Half::Open && state.given >= abi::WINDOW;
-        if may_fill || state.buffers.in_kernel + state.buffers.in_spill > 0 {
+        if may_fill || state.buffers.in_kernel + state.buffers.in_send_buffer > 0 {
             self.measurements.push(id, Reverse(self.now_ns + REMEASURE_AFTER_NS));
         }
         self.update_charge(id);
@@ -100,8 +102,8 @@ impl Streams {
     /// Fails the stream, and returns false, if its tenant cannot afford what the buffers hold.
     fn update_charge(&mut self, id: u32) -> bool {
         let stream = &mut self.all[id as usize];
-        let Buffers { in_kernel, in_spill, .. } = stream.state.buffers;
-        let is_afforded = stream.charge.set_buffers(in_kernel + in_spill);
+        let Buffers { in_kernel, in_send_buffer, .. } = stream.state.buffers;
+        let is_afforded = stream.charge.set_buffers(in_kernel + in_send_buffer);
         if !is_afforded {
             stream.state.error = Some(Errno::ENOBUFS);
             self.mark_ready(id);

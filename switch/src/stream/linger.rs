@@ -5,7 +5,8 @@
 
 use super::buffers::UNMEASURED_LIMIT;
 use super::charge::queued_in_kernel;
-use super::{Half, Streams, reset};
+use super::{Half, Streams};
+use crate::connection::reset_on_close;
 use nix::errno::Errno;
 use std::cmp::Reverse;
 
@@ -42,7 +43,7 @@ impl Streams {
         }
         let state = &stream.state;
         if state.error.is_some() {
-            reset(&stream.socket);
+            reset_on_close(&stream.socket);
         } else if state.reading == Half::Open || state.writing != Half::Ended {
             if stream.may_read() {
                 self.mark_ready(id);
@@ -54,7 +55,7 @@ impl Streams {
             // Once closed, the kernel would go on holding that, and charge nobody.
             return;
         }
-        self.free_spill(id);
+        self.free_send_buffer(id);
         self.deadlines.remove(&id);
         self.measurements.remove(&id);
         self.all.remove(id as usize);
@@ -65,7 +66,7 @@ impl Streams {
         let (stream, now_ns) = (&mut self.all[id as usize], self.now_ns);
         let state = &mut stream.state;
         let queued = queued_in_kernel(&stream.socket);
-        let unsent = queued + state.spilled.len();
+        let unsent = queued + state.buffered.len();
         if unsent < std::mem::replace(&mut state.unsent, unsent) {
             state.progress_ns = now_ns;
         }

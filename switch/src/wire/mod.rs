@@ -7,6 +7,7 @@ pub mod ip;
 pub(crate) mod neighbour;
 pub mod offload;
 pub mod reassembly;
+pub(crate) mod reset;
 pub mod tcp;
 pub(crate) mod transit;
 

@@ -1,9 +1,7 @@
 //! As much of TCP as steering and resets need.
 
-use super::ip::Ip;
-use super::{TCP, get, get16};
+use super::{get, get16};
 use crate::Dropped::{self, Malformed};
-use crate::Reset;
 
 pub(crate) const FIN: u8 = 1;
 pub const SYN: u8 = 2;
@@ -38,18 +36,4 @@ impl Tcp {
             acknowledged,
         })
     }
-}
-
-/// Returns the packet's IP header and segment to `send`.
-pub fn reset<T>(reset: &Reset, send: impl FnOnce(&Ip) -> T) -> T {
-    let (key, mut segment) = (&reset.key, [0; 20]);
-    segment[0..2].copy_from_slice(&key.service_port.to_be_bytes());
-    segment[2..4].copy_from_slice(&key.client_port.to_be_bytes());
-    segment[if reset.of_syn { 8..12 } else { 4..8 }].copy_from_slice(&reset.number.to_be_bytes());
-    (segment[12], segment[13]) = (5 << 4, if reset.of_syn { RST | ACK } else { RST });
-    let (source, destination) = (key.service_address(), key.client_address());
-    let ip = Ip::new(source, destination, TCP, &[]);
-    let checksum = Ip { payload: &segment, ..ip }.payload_checksum();
-    segment[16..18].copy_from_slice(&checksum.to_be_bytes());
-    send(&Ip { payload: &segment, ..ip })
 }

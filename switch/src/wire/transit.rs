@@ -17,7 +17,7 @@ pub(crate) struct Transit {
 }
 
 /// Whether it keeps the link itself working, and so belongs to no client.
-pub(crate) fn is_chatter(ip: &Ip) -> bool {
+pub(crate) fn is_link_control(ip: &Ip) -> bool {
     match ip.destination {
         IpAddr::V4(to) => to.is_broadcast() || to.octets()[..3] == [224, 0, 0],
         IpAddr::V6(to) => {

@@ -9,7 +9,7 @@ const MESSAGES: usize = 64;
 const BYTES: usize = 256 << 10;
 
 /// Each message is its control data, its address and its bytes, one after the other.
-pub(crate) struct Gather {
+pub(crate) struct SendBatch {
     bytes: Vec<u8>,
     lengths: Vec<[usize; 3]>,
     socket: RawFd,
@@ -18,7 +18,7 @@ pub(crate) struct Gather {
     failed: usize,
 }
 
-impl Default for Gather {
+impl Default for SendBatch {
     fn default() -> Self {
         Self {
             bytes: Vec::with_capacity(BYTES),
@@ -30,7 +30,7 @@ impl Default for Gather {
     }
 }
 
-impl Gather {
+impl SendBatch {
     /// The socket must stay open until the next `flush`.
     pub(crate) fn add(
         &mut self,

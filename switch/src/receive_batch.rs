@@ -10,7 +10,7 @@ const BUFFER: usize = 66 << 10;
 type Control = [u64; 8];
 
 /// Room for a batch of packets. Only the pages that packets have reached take memory.
-pub(crate) struct Batch {
+pub(crate) struct ReceiveBatch {
     data: Vec<u8>,
     parts: Box<Parts>,
 }
@@ -23,7 +23,7 @@ struct Parts {
 }
 
 // SAFETY: the pointers in it lead only to memory that it owns.
-unsafe impl Send for Batch {}
+unsafe impl Send for ReceiveBatch {}
 
 pub(crate) struct Received<'a> {
     pub data: &'a mut [u8],
@@ -31,7 +31,7 @@ pub(crate) struct Received<'a> {
     control: &'a [u8],
 }
 
-impl Default for Batch {
+impl Default for ReceiveBatch {
     fn default() -> Self {
         // SAFETY: these are C structures, for which zero is valid.
         let mut parts: Box<Parts> = Box::new(unsafe { mem::zeroed() });
@@ -44,7 +44,7 @@ impl Default for Batch {
     }
 }
 
-impl Batch {
+impl ReceiveBatch {
     /// Takes what is waiting on a socket. An error is as good as nothing waiting.
     pub(crate) fn receive(&mut self, socket: BorrowedFd) -> impl Iterator<Item = Received<'_>> {
         let Parts { headers, vectors, names, controls } = &mut *self.parts;

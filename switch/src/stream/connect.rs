@@ -1,9 +1,10 @@
 //! Opens a socket to a backend, trying the addresses of its name in turn.
 
-use super::{MAX_UNSENT, errno};
-use crate::backend::Backend;
+use super::{Charge, MAX_UNSENT, Owner, State, Stream, Streams, errno};
+use crate::{Backend, Ticket};
 use nix::errno::Errno;
 use socket2::{Domain, Socket, Type};
+use std::cmp::Reverse;
 use std::os::fd::AsRawFd;
 
 /// A connection that is being made.
@@ -41,5 +42,42 @@ impl Attempt {
             Err(_) if backend.address(self.address + 1).is_some() => self.next().start(backend),
             dialled => dialled.map(|socket| (socket, self)),
         }
+    }
+}
+
+impl Streams {
+    /// Connects to the ticket's backend, with a descriptor below `ceiling`.
+    pub fn connect(
+        &mut self,
+        ticket: Ticket,
+        owner: Owner,
+        charge: Charge,
+        ceiling: usize,
+        now_ns: u64,
+    ) -> Result<u32, Errno> {
+        if !self.has_room() {
+            return Err(Errno::EMFILE);
+        }
+        let (socket, attempt) = Attempt { address: 0, ceiling }.start(&ticket.backend)?;
+        let due_ns = now_ns + ticket.backend.connect_timeout_ns;
+        let state = State { connecting: Some(attempt), ..State::default() };
+        let id =
+            self.add(Stream { socket, owner: Some(owner), ticket: Some(ticket), charge, state });
+        self.deadlines.push(id, Reverse(due_ns));
+        Ok(id)
+    }
+
+    pub(super) fn connect_failed(&mut self, id: u32, error: Errno, now_ns: u64) {
+        let stream = &mut self.all[id as usize];
+        let (Some(ticket), Some(attempt)) = (&stream.ticket, stream.state.connecting) else {
+            return;
+        };
+        let Ok((socket, attempt)) = attempt.next().start(&ticket.backend) else {
+            stream.state.error = Some(error);
+            return self.mark_ready(id);
+        };
+        (stream.socket, stream.state.connecting) = (socket, Some(attempt));
+        self.deadlines.push(id, Reverse(now_ns + ticket.backend.connect_timeout_ns));
+        self.watch(id);
     }
 }

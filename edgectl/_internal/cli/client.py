@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from edgectl._internal.build import subscribers
 from edgectl._internal.cli import target
 from edgectl._internal.cli.shared import (
     PATH,
@@ -14,7 +15,6 @@ from edgectl._internal.cli.shared import (
     print_table,
 )
 from edgectl._internal.client.api import Api
-from edgectl._internal.config import subscribers
 from edgectl._internal.config.document import Document, Value
 from edgectl._internal.errors import Mistake, shown
 

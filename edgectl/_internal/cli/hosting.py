@@ -144,7 +144,7 @@ class Hosting:
             raise click.UsageError("--map needs --plugin.")
         changes = [] if self.plugin is None else plugin_changes(self.plugin, self.maps, chains)
         for name, file in pairs("--clients", "CHAIN=FILE", self.clients):
-            from edgectl._internal.config import subscribers
+            from edgectl._internal.build import subscribers
 
             chain = find_chain(name, chains)
             edit = subscribers.edit(subscribers.read(Path(file)), chain)

@@ -5,9 +5,10 @@ import json
 import pytest
 from support import TIMEOUT, assert_silent, board_counts, eventually, row
 
-from edgectl._internal.caplets import channel, constraints, keys
+from edgectl._internal.caplets import channel, constraints
 from edgectl._internal.caplets.channel import Request, Status, sequence_now
 from edgectl._internal.caplets.token import Kind, Part, Token
+from edgectl._internal.credentials import device_keys as keys
 from edgectl.testing import HostError
 
 KEY = "a key that is long enough to be taken"

@@ -21,8 +21,8 @@ from edgectl._internal.build.chain import MAX_SETTINGS, Chain
 from edgectl._internal.build.objects import Objects
 from edgectl._internal.build.stages import Stage
 from edgectl._internal.build.toolchain import ABI, ToolError
-from edgectl._internal.caplets import keys
 from edgectl._internal.config import units
+from edgectl._internal.credentials import device_keys
 from edgectl._internal.errors import Mistake
 from edgectl._internal.places import LIBS, MCU_PORT
 
@@ -187,7 +187,7 @@ def build(chain: Chain, board: Board, secrets: Mapping[str, str]) -> Firmware:
     key, guard = b"", config.guard(chain)
     if guard >= 0:
         name = chain.groups[guard][0].secrets["key"]
-        key = keys.of_text(secrets[name], f"secret {name}")
+        key = device_keys.of_text(secrets[name], f"secret {name}")
     with objects.workers() as pool:
         compiled = objects.of_groups(pool, chain, board.target)
         kernel = _kernel(pool, chain, board, key, compiled[0].libraries)

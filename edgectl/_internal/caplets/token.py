@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
+from edgectl._internal.credentials.device_keys import TOKEN_PREFIX
 from edgectl._internal.errors import shown
 
 MAX_GRANTS = 8
@@ -19,7 +20,6 @@ MAX_ITEMS = 32  # in a frame
 MAX_DATAGRAM = 1472
 MAX_TEXT = 4096
 ID_SIZE = 8
-PREFIX = "cap1."
 
 _HEAD = struct.Struct("<BH")
 
@@ -148,15 +148,15 @@ class Token:
     def text(self) -> str:
         data = self.device + self.tag + self.frames
         data += zlib.crc32(data).to_bytes(4, "little")
-        return PREFIX + base64.urlsafe_b64encode(data).decode().rstrip("=")
+        return TOKEN_PREFIX + base64.urlsafe_b64encode(data).decode().rstrip("=")
 
     @classmethod
     def parse(cls, text: str) -> Self:
         """Spaces and line breaks are ignored, since mail adds them."""
         found = re.fullmatch(r"cap([0-9]{1,4})\.([\w-]+)=*", "".join(text.split()), re.ASCII)
         if not found or len(text) > MAX_TEXT:
-            raise ValueError(f"it is not a token\nOne starts with `{PREFIX}`.")
-        if not found[0].startswith(PREFIX):
+            raise ValueError(f"it is not a token\nOne starts with `{TOKEN_PREFIX}`.")
+        if not found[0].startswith(TOKEN_PREFIX):
             raise ValueError(f"it is a token of version {found[1]}\nUpgrade edgectl.")
         try:
             data = base64.urlsafe_b64decode(found[2] + "==")

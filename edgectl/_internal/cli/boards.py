@@ -9,7 +9,7 @@ import click
 from edgectl._internal import places
 from edgectl._internal.cli.shared import adding, is_bundle, print_json, print_table
 from edgectl._internal.config import units
-from edgectl._internal.credentials import secrets
+from edgectl._internal.credentials import chain_secrets
 from edgectl._internal.errors import Mistake, printable
 
 if TYPE_CHECKING:
@@ -43,8 +43,8 @@ def _firmware(path: Path, board: "Board", given: Sequence[str]) -> tuple["Chain"
     config.check(loaded)
     names = sorted({name for stage in loaded.stages for name in stage.secrets.values()})
     files = {name: file for stage in loaded.stages for name, file in stage.secret_files.items()}
-    wanted = secrets.Wanted(loaded.file.tenant, loaded.file.name, names, [], files)
-    return loaded, firmware.build(loaded, board, secrets.gather([wanted], given, [])[0])
+    wanted = chain_secrets.Wanted(loaded.file.tenant, loaded.file.name, names, [], files)
+    return loaded, firmware.build(loaded, board, chain_secrets.gather([wanted], given, [])[0])
 
 
 def build(

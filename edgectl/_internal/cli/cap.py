@@ -9,11 +9,12 @@ from urllib.parse import urlsplit
 
 import click
 
-from edgectl._internal.caplets import channel, constraints, keys
+from edgectl._internal.caplets import channel, constraints
 from edgectl._internal.caplets.token import MAX_TEXT, Item, Kind, Token, covers, word
 from edgectl._internal.cli import procedures
 from edgectl._internal.cli.shared import PATH, adding, json_option, parsed, print_json, print_table
 from edgectl._internal.config import units
+from edgectl._internal.credentials import device_keys
 from edgectl._internal.errors import Mistake, printable, shown, suggest
 
 
@@ -43,7 +44,7 @@ def _check_offered(rights: list[Item], offered: list[str]) -> None:
 
 def _read_key(path: Path, rights: list[Item]) -> bytes:
     if not (path.is_dir() or path.suffix.lower() in (".yaml", ".yml")):
-        return keys.read(path)
+        return device_keys.read(path)
     from edgectl._internal.build import chain  # slow to import
 
     loaded = chain.load(path)
@@ -53,7 +54,7 @@ def _read_key(path: Path, rights: list[Item]) -> bytes:
     if not (guards and guards[0].secret_files):
         cause = "its key is a secret that only a host has" if guards else "it has no `caplets`"
         raise Mistake(cause, where=str(path), fix="Give the key's file in place of the chain.")
-    return keys.read(*guards[0].secret_files.values())
+    return device_keys.read(*guards[0].secret_files.values())
 
 
 def _many(name: str, metavar: str, read: Callable[[str], object], help: str) -> Any:
@@ -85,7 +86,7 @@ def _grant(
     with _mistakes():
         token = make(given["allow"] + given["name"], limits + given["program"])
     if output:
-        keys.write_private(output, token.text())
+        device_keys.write_private(output, token.text())
     else:
         click.echo(token.text())
     click.echo(f"id: {token.id.hex()}", err=True)
@@ -108,7 +109,7 @@ def key(path: Path) -> None:
 
     Example: edgectl cap key door.key
     """
-    keys.make(path)
+    device_keys.make(path)
 
 
 @command.command("mint")

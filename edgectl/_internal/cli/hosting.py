@@ -11,7 +11,7 @@ import click
 from edgectl._internal import daemon, places
 from edgectl._internal.cli.inspect import bundle_for
 from edgectl._internal.cli.shared import PATH, adding, find_chain, full_name, pairs
-from edgectl._internal.credentials import secrets
+from edgectl._internal.credentials import chain_secrets
 from edgectl._internal.errors import shown, suggest
 
 map_option = click.option(
@@ -157,11 +157,13 @@ class Hosting:
             daemon.describe(it) | {"number": n} for n, (it, _) in enumerate(made)
         ]
         wanted = [
-            secrets.Wanted(it["tenant"], it["name"], it["secrets"], it["addresses"], files, it)
+            chain_secrets.Wanted(
+                it["tenant"], it["name"], it["secrets"], it["addresses"], files, it
+            )
             for it, (_, files) in zip(chains, made, strict=True)
         ]
         more_addresses = [str(bind)] if bind and not bind.is_unspecified else []
-        values = secrets.gather(wanted, self.secret_files, more_addresses)
+        values = chain_secrets.gather(wanted, self.secret_files, more_addresses)
         return list(map(Built, (bundle for bundle, _ in made), chains, values))
 
     def rules(self, chains: list[dict[str, Any]]) -> dict[str, Any]:

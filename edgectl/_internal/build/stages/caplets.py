@@ -12,7 +12,7 @@ from edgectl._internal.build import toolchain
 from edgectl._internal.build.chain import Chain
 from edgectl._internal.build.stages import Stage
 from edgectl._internal.build.targets import X86_64, Target
-from edgectl._internal.caplets import keys
+from edgectl._internal.credentials import device_keys
 from edgectl._internal.errors import Mistake, printable
 from edgectl._internal.places import LIBS
 
@@ -21,7 +21,7 @@ def _local_key(chain: Chain) -> Path:
     path = places.state().with_name("keys") / chain.file.tenant / f"{chain.file.name}.key"
     if not path.exists():
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        keys.make(path)
+        device_keys.make(path)
         click.echo(
             printable(f"note: `caplets` has no `key`, so it got a new one: {path}"), err=True
         )
@@ -40,7 +40,7 @@ def prepare(stage: Stage, chain: Chain) -> None:
         fix = "Make one with `edgectl cap key FILE`, and add `with: {key: FILE}`."
         raise stage.mistake("key", "to be deployed, `caplets` needs a `key`", fix)
     path = stage.path("key") if "key" in stage.settings else _local_key(chain)
-    keys.read(path)
+    device_keys.read(path)
     name = stage.secrets["key"] = f"{chain.file.name[:55]}.caplets"
     stage.secret_files[name] = path
 

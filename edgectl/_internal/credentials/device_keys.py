@@ -5,17 +5,22 @@ import secrets
 from pathlib import Path
 
 from edgectl._internal import places
-from edgectl._internal.caplets.token import PREFIX
 from edgectl._internal.credentials.secrets import read as read_secret
 from edgectl._internal.errors import Mistake
 
 MIN_SIZE, MAX_SIZE = 32, 256
+# How a token's text starts. A key may not, so that a token is never mistaken for a key.
+TOKEN_PREFIX = "cap1."
 _SPACE = b" \t\r\n"
 
 
 def of_text(text: str, where: str) -> bytes:
     key = text.encode().strip(_SPACE)
-    if not MIN_SIZE <= len(key) <= MAX_SIZE or b"\n" in key or key.startswith(PREFIX.encode()):
+    if (
+        not MIN_SIZE <= len(key) <= MAX_SIZE
+        or b"\n" in key
+        or key.startswith(TOKEN_PREFIX.encode())
+    ):
         cause = f"a device's key must be one line of {MIN_SIZE} to {MAX_SIZE} random characters"
         raise Mistake(cause, where=where, fix="Make one with `edgectl cap key FILE`.")
     return key

@@ -19,8 +19,7 @@ from edgectl._internal import places
 from edgectl._internal.bench.generator import Load
 from edgectl._internal.bench.results import Results
 from edgectl._internal.build import bundle, chain
-from edgectl._internal.cli.deploy import form
-from edgectl._internal.client.api import Api
+from edgectl._internal.client.api import Api, deploy_form
 from edgectl.testing import Measurement
 
 ADDRESS = "127.200.0.1"
@@ -149,7 +148,7 @@ def _fill(rig: Rig, host: Serving, count: int) -> None:
     def put(number: int) -> None:
         path = _version(rig, "idle", f"idle{number}", 20_000 + number, pool={"warm": 2})
         content = bundle.seal(chain.load(path)).content
-        host.api.call("PUT", f"/v1/chains/default/idle{number}", form({}, content))
+        host.api.call("PUT", f"/v1/chains/default/idle{number}", deploy_form({}, content))
 
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(put, range(count - 1)))

@@ -21,8 +21,8 @@ from edgectl._internal.agent.api import call, routes
 from edgectl._internal.agent.api import http_server as door
 from edgectl._internal.agent.api import tenant_limits as allowance
 from edgectl._internal.build import bundle, oci
-from edgectl._internal.cli.deploy import form
 from edgectl._internal.client.api import Api, Refused, Upload
+from edgectl._internal.client.api import deploy_form as form
 
 
 @pytest.fixture

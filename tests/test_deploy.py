@@ -29,8 +29,8 @@ from support import (
     tool,
 )
 
-from edgectl._internal.cli.deploy import form
 from edgectl._internal.client.api import Refused
+from edgectl._internal.client.api import deploy_form as form
 from edgectl._internal.errors import Mistake
 from edgectl.testing import Client
 

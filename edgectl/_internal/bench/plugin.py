@@ -16,8 +16,8 @@ from edgectl._internal.bench import servers, tables, traffic
 from edgectl._internal.bench.measurement import Measurement, merged
 from edgectl._internal.bench.results import Results
 from edgectl._internal.bench.subject import Subject
-from edgectl._internal.cli.shared import table
 from edgectl._internal.errors import Mistake
+from edgectl._internal.text_table import table
 
 if TYPE_CHECKING:
     from edgectl._internal.bench.run import Saved

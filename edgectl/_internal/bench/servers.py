@@ -13,7 +13,7 @@ from edgectl._internal import daemon
 from edgectl._internal.bench import link
 from edgectl._internal.bench.generator import Generator, split_cpus
 from edgectl._internal.bench.traffic import Traffic
-from edgectl._internal.cli.inspect import bundle_for
+from edgectl._internal.build.on_demand import bundle_for
 from edgectl._internal.client.api import Api
 from edgectl._internal.client.temporary_host import Host
 from edgectl._internal.errors import Mistake, shown

@@ -13,7 +13,8 @@ from edgectl._internal.bench import servers, tables, traffic
 from edgectl._internal.bench.results import Results
 from edgectl._internal.bench.subject import CLIENTS, Subject, Unmeasurable
 from edgectl._internal.cli import hosting, target
-from edgectl._internal.cli.shared import PATH, json_option, parsed, print_json, print_table
+from edgectl._internal.cli.output import print_json, print_table
+from edgectl._internal.cli.parameters import PATH, json_option, parsed
 from edgectl._internal.client.temporary_host import HostError
 from edgectl._internal.config import units
 from edgectl._internal.errors import Mistake, printable, shown

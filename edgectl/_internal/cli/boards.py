@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 import click
 
 from edgectl._internal import places
-from edgectl._internal.cli.shared import adding, is_bundle, print_json, print_table
+from edgectl._internal.build.on_demand import is_bundle
+from edgectl._internal.cli.output import print_json, print_table
+from edgectl._internal.cli.parameters import adding
 from edgectl._internal.config import units
 from edgectl._internal.credentials import chain_secrets
 from edgectl._internal.errors import Mistake, printable

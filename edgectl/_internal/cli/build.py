@@ -5,18 +5,12 @@ import click
 
 from edgectl._internal import daemon
 from edgectl._internal.build import bundle, chain
+from edgectl._internal.build.on_demand import not_a_bundle
 from edgectl._internal.build.targets import NATIVE, Target
 from edgectl._internal.cli import boards, hosting
 from edgectl._internal.cli.inspect import describe
-from edgectl._internal.cli.shared import (
-    PATH,
-    arch_option,
-    json_option,
-    not_a_bundle,
-    print_groups,
-    print_json,
-    sanitize_option,
-)
+from edgectl._internal.cli.output import print_groups, print_json
+from edgectl._internal.cli.parameters import PATH, arch_option, json_option, sanitize_option
 from edgectl._internal.errors import Mistake, printable
 
 

@@ -12,7 +12,8 @@ import click
 from edgectl._internal.caplets import channel, constraints
 from edgectl._internal.caplets.token import MAX_TEXT, Item, Kind, Token, covers, word
 from edgectl._internal.cli import procedures
-from edgectl._internal.cli.shared import PATH, adding, json_option, parsed, print_json, print_table
+from edgectl._internal.cli.output import print_json, print_table
+from edgectl._internal.cli.parameters import PATH, adding, json_option, parsed
 from edgectl._internal.config import units
 from edgectl._internal.credentials import device_keys
 from edgectl._internal.errors import Mistake, printable, shown, suggest

@@ -10,7 +10,7 @@ from typing import IO, Any
 import click
 
 from edgectl._internal.cli import target
-from edgectl._internal.cli.shared import full_name
+from edgectl._internal.cli.chain_names import full_name
 from edgectl._internal.client.api import Api
 from edgectl._internal.errors import Mistake, shown, suggest
 

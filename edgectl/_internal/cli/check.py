@@ -3,8 +3,9 @@ from pathlib import Path
 import click
 
 from edgectl._internal.build import chain
-from edgectl._internal.cli.inspect import files_of
-from edgectl._internal.cli.shared import PATH, json_option, not_a_bundle, print_json
+from edgectl._internal.build.on_demand import files_of, not_a_bundle
+from edgectl._internal.cli.output import print_json
+from edgectl._internal.cli.parameters import PATH, json_option
 from edgectl._internal.credentials import secrets
 from edgectl._internal.errors import Mistake, printable
 

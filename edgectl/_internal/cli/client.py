@@ -6,14 +6,9 @@ import click
 
 from edgectl._internal.build import subscribers
 from edgectl._internal.cli import target
-from edgectl._internal.cli.shared import (
-    PATH,
-    full_name,
-    json_option,
-    pairs,
-    print_json,
-    print_table,
-)
+from edgectl._internal.cli.chain_names import full_name
+from edgectl._internal.cli.output import print_json, print_table
+from edgectl._internal.cli.parameters import PATH, json_option, pairs
 from edgectl._internal.client.api import Api
 from edgectl._internal.config.document import Document, Value
 from edgectl._internal.errors import Mistake, shown

@@ -1,16 +1,15 @@
-import json
-import os
 from pathlib import Path
 from typing import Any
 
 import click
 
 from edgectl._internal import daemon
+from edgectl._internal.build.on_demand import bundle_for
 from edgectl._internal.build.targets import Target
 from edgectl._internal.cli import rollout, target
-from edgectl._internal.cli.inspect import bundle_for
-from edgectl._internal.cli.shared import PATH, arch_option, full_name, pairs, parsed
-from edgectl._internal.client.api import Api, Upload
+from edgectl._internal.cli.chain_names import full_name
+from edgectl._internal.cli.parameters import PATH, arch_option, pairs, parsed
+from edgectl._internal.client.api import Api, deploy_form
 from edgectl._internal.config import units
 from edgectl._internal.credentials import secrets
 
@@ -25,16 +24,6 @@ def _replicas(word: str) -> int:
 
 def _duration(word: str) -> int:
     return 0 if word.strip() == "0" else units.duration_ns(word)
-
-
-def form(request: dict[str, Any], bundle: bytes) -> Upload:
-    boundary = os.urandom(16).hex()
-    parts = [
-        f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"\r\n\r\n'.encode() + content
-        for name, content in (("request", json.dumps(request).encode()), ("bundle", bundle))
-    ]
-    content = b"\r\n".join([*parts, f"--{boundary}--\r\n".encode()])
-    return Upload(content, f"multipart/form-data; boundary={boundary}")
 
 
 def _warn_of_expiry(
@@ -114,4 +103,6 @@ def command(
     if manifest["secrets"]:
         _warn_of_expiry(manifest, request["secrets"] | request["file_secrets"], named | given)
     with secrets.naming_files(named | given):
-        rollout.carry_out(api, "PUT", route, form(request, bundle.read_bytes()), dry_run, as_json)
+        rollout.carry_out(
+            api, "PUT", route, deploy_form(request, bundle.read_bytes()), dry_run, as_json
+        )

@@ -11,8 +11,9 @@ import click
 
 from edgectl._internal.cli import procedures, target
 from edgectl._internal.cli.cap import read_token
+from edgectl._internal.cli.output import print_json, print_table
+from edgectl._internal.cli.parameters import PATH, adding, json_option, parsed
 from edgectl._internal.cli.secret import tenant_option
-from edgectl._internal.cli.shared import PATH, adding, json_option, parsed, print_json, print_table
 from edgectl._internal.client.api import Api
 from edgectl._internal.config import fields, units
 from edgectl._internal.errors import Mistake, printable

@@ -8,7 +8,8 @@ import click
 from edgectl._internal import daemon
 from edgectl._internal.build import toolchain
 from edgectl._internal.cli import link_checks
-from edgectl._internal.cli.shared import json_option, print_json, print_table
+from edgectl._internal.cli.output import print_json, print_table
+from edgectl._internal.cli.parameters import json_option
 
 PROC = Path("/proc")
 

@@ -4,7 +4,9 @@ from typing import Any
 import click
 
 from edgectl._internal.cli import target
-from edgectl._internal.cli.shared import find_chain, json_option, print_json, print_table
+from edgectl._internal.cli.chain_names import find_chain
+from edgectl._internal.cli.output import print_json, print_table
+from edgectl._internal.cli.parameters import json_option
 from edgectl._internal.client.api import Api
 from edgectl._internal.config import traffic
 from edgectl._internal.errors import Mistake

@@ -9,8 +9,9 @@ from typing import Any
 import click
 
 from edgectl._internal import daemon, places
-from edgectl._internal.cli.inspect import bundle_for
-from edgectl._internal.cli.shared import PATH, adding, find_chain, full_name, pairs
+from edgectl._internal.build.on_demand import bundle_for
+from edgectl._internal.cli.chain_names import find_chain, full_name
+from edgectl._internal.cli.parameters import PATH, adding, pairs
 from edgectl._internal.credentials import chain_secrets
 from edgectl._internal.errors import shown, suggest
 

@@ -3,7 +3,8 @@ from urllib.parse import quote
 import click
 
 from edgectl._internal.cli import target
-from edgectl._internal.cli.shared import json_option, print_json, print_table
+from edgectl._internal.cli.output import print_json, print_table
+from edgectl._internal.cli.parameters import json_option
 from edgectl._internal.client.api import Api
 from edgectl._internal.config import units
 

@@ -7,7 +7,7 @@ import click
 
 from edgectl._internal import places
 from edgectl._internal.build import toolchain
-from edgectl._internal.cli.shared import PATH
+from edgectl._internal.cli.parameters import PATH
 from edgectl._internal.config import fields, model
 from edgectl._internal.errors import Mistake, printable
 

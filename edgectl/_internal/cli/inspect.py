@@ -1,55 +1,17 @@
 import json
 import tarfile
-from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from edgectl._internal import daemon, inputs
+from edgectl._internal import daemon
 from edgectl._internal.build import oci
-from edgectl._internal.build.targets import Target
-from edgectl._internal.cli.shared import (
-    PATH,
-    is_bundle,
-    json_option,
-    print_groups,
-    print_json,
-    print_table,
-)
+from edgectl._internal.build.on_demand import bundle_for
+from edgectl._internal.cli.output import print_groups, print_json, print_table
+from edgectl._internal.cli.parameters import PATH, json_option
 from edgectl._internal.config import units
-
-if TYPE_CHECKING:
-    from edgectl._internal.build.chain import Chain
-
-
-def files_of(loaded: "Chain") -> dict[str, Path]:
-    named = (stage.embedded_files | stage.secret_files for stage in loaded.stages)
-    return {name: file for files in named for name, file in files.items()}
-
-
-def bundle_for(
-    path: Path,
-    targets: Collection[Target] = (),
-    *,
-    for_deploy: bool = False,
-    sanitize: bool = False,
-) -> tuple[Path, dict[str, Path]]:
-    """The bundle itself; or else the one that the chain builds, with the files that it names.
-
-    Those are by secret, and for the certificates in the bundle by setting.
-    """
-    inputs.note(path / "chain.yaml" if path.is_dir() else path)
-    if is_bundle(path):
-        if targets or sanitize:
-            option = "--arch" if targets else "--sanitize"
-            raise click.UsageError(f"A bundle is built already. Give {option} to `edgectl build`.")
-        return path, {}
-    from edgectl._internal.build import bundle, chain  # slow to import, and not needed for a bundle
-
-    loaded = chain.load(path, for_deploy=for_deploy)
-    return bundle.seal(loaded, targets, sanitize=sanitize).write(None), files_of(loaded)
 
 
 def describe(path: Path) -> dict[str, Any]:

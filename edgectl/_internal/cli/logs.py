@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from edgectl._internal.cli import target
-from edgectl._internal.cli.shared import full_name, json_option
+from edgectl._internal.cli.chain_names import full_name
+from edgectl._internal.cli.parameters import json_option
 from edgectl._internal.client.api import Api
 from edgectl._internal.errors import Mistake, printable, shown, suggest
 

@@ -4,7 +4,8 @@ from typing import Any
 import click
 
 from edgectl._internal.cli import hosting, target
-from edgectl._internal.cli.shared import PATH, json_option, print_json, print_table
+from edgectl._internal.cli.output import print_json, print_table
+from edgectl._internal.cli.parameters import PATH, json_option
 from edgectl._internal.client.api import Api
 from edgectl._internal.errors import Mistake
 from edgectl._internal.plugins import compiler as plugins

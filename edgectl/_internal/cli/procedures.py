@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from edgectl._internal.cli.shared import not_a_bundle
+from edgectl._internal.build.on_demand import not_a_bundle
 from edgectl._internal.errors import Mistake, shown
 
 if TYPE_CHECKING:

@@ -1,7 +1,9 @@
 import click
 
 from edgectl._internal.cli import target
-from edgectl._internal.cli.shared import find_chain, full_name, json_option, print_json
+from edgectl._internal.cli.chain_names import find_chain, full_name
+from edgectl._internal.cli.output import print_json
+from edgectl._internal.cli.parameters import json_option
 from edgectl._internal.client.api import Api
 from edgectl._internal.errors import Mistake
 

@@ -6,7 +6,8 @@ import click
 
 from edgectl._internal import daemon, places
 from edgectl._internal.cli import hosting
-from edgectl._internal.cli.shared import PATH, json_option, print_json, show_drops
+from edgectl._internal.cli.output import print_json, show_drops
+from edgectl._internal.cli.parameters import PATH, json_option
 from edgectl._internal.config import traffic
 from edgectl._internal.errors import Mistake
 

@@ -1,7 +1,7 @@
 import click
 
 from edgectl._internal.cli import rollout, target
-from edgectl._internal.cli.shared import find_chain, full_name
+from edgectl._internal.cli.chain_names import find_chain, full_name
 from edgectl._internal.client.api import Api
 
 

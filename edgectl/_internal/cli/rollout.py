@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from edgectl._internal.cli.shared import json_option, print_json, print_table
+from edgectl._internal.cli.output import print_json, print_table
+from edgectl._internal.cli.parameters import json_option
 from edgectl._internal.client.api import Api, Refused
 from edgectl._internal.config import units
 from edgectl._internal.errors import Mistake, printable

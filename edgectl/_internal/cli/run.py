@@ -9,7 +9,7 @@ import click
 
 from edgectl._internal import daemon, places
 from edgectl._internal.cli import boards, hosting
-from edgectl._internal.cli.shared import PATH, sanitize_option
+from edgectl._internal.cli.parameters import PATH, sanitize_option
 
 
 @click.command("run")

@@ -1,6 +1,6 @@
 import click
 
-from edgectl._internal.cli.shared import print_json
+from edgectl._internal.cli.output import print_json
 from edgectl._internal.config import model
 
 

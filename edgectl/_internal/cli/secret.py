@@ -4,7 +4,8 @@ from urllib.parse import quote
 import click
 
 from edgectl._internal.cli import rollout, target
-from edgectl._internal.cli.shared import json_option, pairs, print_json, print_table
+from edgectl._internal.cli.output import print_json, print_table
+from edgectl._internal.cli.parameters import json_option, pairs
 from edgectl._internal.client.api import Api
 from edgectl._internal.credentials import secrets
 

@@ -7,9 +7,9 @@ import click
 
 from edgectl._internal import daemon, places
 from edgectl._internal.agent import main, settings
+from edgectl._internal.build.on_demand import bundle_for
 from edgectl._internal.cli import hosting
-from edgectl._internal.cli.inspect import bundle_for
-from edgectl._internal.cli.shared import PATH, pairs, parsed
+from edgectl._internal.cli.parameters import PATH, pairs, parsed
 from edgectl._internal.config import quotas
 
 

@@ -6,14 +6,9 @@ from typing import Any
 import click
 
 from edgectl._internal.cli import rollout, target
-from edgectl._internal.cli.shared import (
-    find_chain,
-    full_name,
-    json_option,
-    print_json,
-    print_table,
-    show_drops,
-)
+from edgectl._internal.cli.chain_names import find_chain, full_name
+from edgectl._internal.cli.output import print_json, print_table, show_drops
+from edgectl._internal.cli.parameters import json_option
 from edgectl._internal.client.api import Api, Refused
 from edgectl._internal.errors import printable
 

@@ -11,7 +11,8 @@ import click
 from click.core import ParameterSource
 
 from edgectl._internal import places
-from edgectl._internal.cli.shared import PATH, find_chain, full_name
+from edgectl._internal.cli.chain_names import find_chain, full_name
+from edgectl._internal.cli.parameters import PATH
 from edgectl._internal.client.api import DEFAULT_PORT, Api, Refused
 from edgectl._internal.errors import Mistake, shown
 

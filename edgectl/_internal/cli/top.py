@@ -11,9 +11,11 @@ from typing import Any
 import click
 
 from edgectl._internal.cli import target
-from edgectl._internal.cli.shared import json_option, show_drops, table
+from edgectl._internal.cli.output import show_drops
+from edgectl._internal.cli.parameters import json_option
 from edgectl._internal.client.api import Api
 from edgectl._internal.config import units
+from edgectl._internal.text_table import table
 
 Row = dict[str, Any]
 

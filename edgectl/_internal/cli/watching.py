@@ -16,8 +16,8 @@ import click
 import watchfiles
 
 from edgectl._internal import daemon, places
+from edgectl._internal.cli.chain_names import full_name
 from edgectl._internal.cli.hosting import Built, Hosting
-from edgectl._internal.cli.shared import full_name
 from edgectl._internal.client.api import Api
 from edgectl._internal.errors import Mistake, printable
 from edgectl._internal.inputs import Inputs

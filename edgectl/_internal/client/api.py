@@ -32,6 +32,16 @@ class Upload:
     kind: str
 
 
+def deploy_form(request: dict[str, Any], bundle: bytes) -> Upload:
+    boundary = os.urandom(16).hex()
+    parts = [
+        f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"\r\n\r\n'.encode() + content
+        for name, content in (("request", json.dumps(request).encode()), ("bundle", bundle))
+    ]
+    content = b"\r\n".join([*parts, f"--{boundary}--\r\n".encode()])
+    return Upload(content, f"multipart/form-data; boundary={boundary}")
+
+
 @dataclass(frozen=True)
 class Api:
     """The local host with this folder; or else the first of `servers` that takes a connection."""

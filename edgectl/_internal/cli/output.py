@@ -1,0 +1,30 @@
+"""Prints tables and JSON, as several commands do."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import click
+
+from edgectl._internal.config import units
+from edgectl._internal.text_table import table
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def print_table(rows: Sequence[Sequence[object]]) -> None:
+    click.echo("\n".join(table(rows)))
+
+
+def print_groups(groups: list[dict[str, Any]], *sizes: str) -> None:
+    rows = [["GROUP", "STAGES", *(size.removesuffix("_size").upper() for size in sizes)]]
+    for group in groups:
+        stages = " > ".join(stage["name"] for stage in group["stages"])
+        rows.append([group["name"], stages, *(units.show_size(group[size]) for size in sizes)])
+    print_table(rows)
+
+
+def show_drops(drops: Mapping[str, float]) -> str:
+    return ", ".join(f"{reason} {count}" for reason, count in drops.items() if count) or "none"

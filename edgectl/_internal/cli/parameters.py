@@ -1,0 +1,68 @@
+"""What several commands take or print."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from edgectl._internal.build.targets import HOSTS, Target
+from edgectl._internal.errors import printable, shown
+
+Command = Callable[..., None]
+
+PATH = click.Path(path_type=Path, readable=False)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+sanitize_option = click.option(
+    "--sanitize", is_flag=True, help="Make undefined behaviour in your own stages a crash."
+)
+
+
+def adding(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def add(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return add
+
+
+def pairs(
+    option: str, shape: str, words: Sequence[str], *, may_be_empty: bool = False
+) -> list[tuple[str, str]]:
+    parts = [word.partition("=") for word in words]
+    if not all(name and sign and (value or may_be_empty) for name, sign, value in parts):
+        raise click.UsageError(f"Write {option} {shape}.")
+    return [(name, value) for name, _, value in parts]
+
+
+def parsed(read: Callable[[Any], object]) -> Callable[..., object]:
+    """An option's callback, which reads its value, or each of them, as chain.yaml would."""
+
+    def callback(_: click.Context, __: click.Parameter, value: object) -> object:
+        try:
+            if isinstance(value, tuple):
+                return list(map(read, value))
+            return None if value is None else read(value)
+        except ValueError as error:
+            raise click.BadParameter(printable(str(error).replace("\n", ". "))) from None
+
+    return callback
+
+
+def _target(word: str) -> Target:
+    name = word.strip().lower()
+    name = {"amd64": "x86_64", "x86-64": "x86_64", "arm64": "aarch64"}.get(name, name)
+    if name not in HOSTS:
+        raise ValueError(f"{shown(word)} is not x86_64 (amd64) or aarch64 (arm64)")
+    return HOSTS[name]
+
+
+arch_option = click.option(
+    "--arch",
+    "targets",
+    metavar="NAME",
+    multiple=True,
+    callback=parsed(_target),
+    help="Build for x86_64 or aarch64; repeat it for both.  [default: this machine's]",
+)

@@ -1,0 +1,8 @@
+"""Lays rows out in aligned columns, for the commands and for pytest's summary."""
+
+from collections.abc import Sequence
+
+
+def table(rows: Sequence[Sequence[object]]) -> list[str]:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, map(str, row), widths)).rstrip() for row in rows]

@@ -10,6 +10,7 @@ from rig import EDGECTL, HERE, ROOT, Rig, output
 
 from edgectl._internal.bench.results import Results
 from edgectl._internal.build import toolchain
+from edgectl._internal.build.compilers import table
 from edgectl._internal.build.stages import caplets
 from edgectl._internal.build.targets import NATIVE
 from edgectl._internal.caplets import channel, constraints
@@ -64,7 +65,7 @@ def bench_tokens(rig: Rig, results: Results) -> None:
     """
     folder = LIBS / "stages/caplets"
     own = [
-        toolchain.compile_own(NATIVE, folder / name, toolchain.RUNTIME_FLAGS)
+        table.compile_own(NATIVE, folder / name, toolchain.RUNTIME_FLAGS)
         for name in ("token.c", "program.c", "hmac.c")
     ]
     own += [job() for job in caplets.primitives(NATIVE)]

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from edgectl._internal.boards import board, firmware
-from edgectl._internal.build import chain, toolchain
+from edgectl._internal.build import chain, libraries, templates, toolchain
 from edgectl._internal.build.proto import c_code, compiler
 from edgectl._internal.build.stages import tcp
 from edgectl._internal.build.targets import AARCH64, X86_64, Target
@@ -39,13 +39,13 @@ def with_service(source: Path, folder: Path, *flags: str) -> Iterator[Command]:
 
 def generated(folder: Path) -> Iterator[Command]:
     starter = folder / "starter.c"
-    starter.write_text(toolchain.render("init/stage.c.j2"))
+    starter.write_text(templates.render("init/stage.c.j2"))
     yield guest(starter)
     for stages, shared in itertools.product((1, 3), (False, True)):
         glue = folder / f"glue-{stages}-{shared}.c"
         values = {"stages": stages, "kinds": [(1, 1)] * (stages + 1)}
         values |= dict.fromkeys(("shared", "last", "streams"), shared)
-        glue.write_text(toolchain.render("glue.c.j2", **values))
+        glue.write_text(templates.render("glue.c.j2", **values))
         yield guest(glue, *toolchain.RUNTIME_FLAGS)
 
 
@@ -64,7 +64,7 @@ def commands(folder: Path) -> Iterator[Command]:
             continue
         is_stage = source.is_relative_to(LIBS / "stages")
         of_stages = [*tcp.options(1 << 16, 1 << 16), "-DWITH_X25519"] if is_stage else []
-        yield guest(source, *of_stages, *toolchain.own_flags(X86_64, source))
+        yield guest(source, *of_stages, *libraries.own_flags(X86_64, source))
     for source in sorted(ROOT.glob("chains/**/*.c")):
         yield from with_service(source, folder)
     for source in sorted(ROOT.glob("tests/stages/**/*.c")):
@@ -72,7 +72,7 @@ def commands(folder: Path) -> Iterator[Command]:
             yield from with_service(source, folder, f"-I{LIBS}/runtime", f"-I{LIBS}/stages")
     for source in sorted([*LIBS.glob("**/*.c"), *ROOT.glob("tests/stages/**/*.c")]):
         if "__aarch64__" in source.read_text() or source.name == "dispatch.c":
-            yield guest(source, *toolchain.own_flags(AARCH64, source), target=AARCH64)
+            yield guest(source, *libraries.own_flags(AARCH64, source), target=AARCH64)
     for source in sorted(ROOT.glob("benchmarks/peers/**/*.c")):
         yield ["cc", "-O2", source]
     yield ["cc", "-O2", "-DINPUTS=1", "-DOUTPUTS=1", ROOT / "benchmarks/peers/fork_server.c"]

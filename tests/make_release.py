@@ -22,7 +22,8 @@ from devices import Relay, Sensor
 from hosts import Node, cli, etcd, loopback, registry
 from support import ROOT, STAGES, eventually, tool
 
-from edgectl._internal.build import toolchain
+from edgectl._internal.build import libraries
+from edgectl._internal.build.compilers import c
 from edgectl._internal.caplets import channel
 from edgectl._internal.caplets.token import Token
 from edgectl._internal.places import LIBS
@@ -45,9 +46,9 @@ OF_A_HOST = [
 ]
 
 
-def own_libraries(target, usual=toolchain.library_jobs):
+def own_libraries(target, usual=libraries.library_jobs):
     """The runtime, with own_libc.c in place of musl and Zig's libraries."""
-    libc = partial(toolchain.compile_text, target, (STAGES / "own_libc.c").read_text())
+    libc = partial(c.compile_text, target, (STAGES / "own_libc.c").read_text())
     runtime = (job for job in usual(target) if job.args[1].is_relative_to(LIBS))
     return [partial(libc, ["-fno-builtin"]), *runtime]
 
@@ -179,7 +180,7 @@ def main():
         parser.error(f"{release} is there already")
     with (
         tempfile.TemporaryDirectory() as name,
-        mock.patch.object(toolchain, "library_jobs", own_libraries),
+        mock.patch.object(libraries, "library_jobs", own_libraries),
     ):
         work, out = Path(name), Path(name, "out")
         os.environ["EDGECTL_HOME"] = str(work / "home")  # no other build may find these images

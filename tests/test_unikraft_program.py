@@ -10,7 +10,7 @@ from support import ROOT, eventually, need
 
 from edgectl._internal.build import chain
 from edgectl._internal.build import images as build
-from edgectl._internal.build.toolchain import ABI
+from edgectl._internal.build.abi import ABI
 from edgectl.testing import Client
 
 

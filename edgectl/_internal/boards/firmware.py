@@ -16,11 +16,14 @@ from pathlib import Path
 from edgectl._internal.boards import config, mpu
 from edgectl._internal.boards.board import Board, Memory
 from edgectl._internal.boards.image import Image, link
-from edgectl._internal.build import link_errors, linking, objects, toolchain
+from edgectl._internal.build import cache, link_errors, linking, objects, toolchain
+from edgectl._internal.build.abi import ABI
 from edgectl._internal.build.chain import MAX_SETTINGS, Chain
+from edgectl._internal.build.compilers import c, table
+from edgectl._internal.build.compilers.interface import TenantSource
 from edgectl._internal.build.objects import Objects
 from edgectl._internal.build.stages import Stage
-from edgectl._internal.build.toolchain import ABI, ToolError
+from edgectl._internal.build.toolchain import ToolError
 from edgectl._internal.config import units
 from edgectl._internal.credentials import device_keys
 from edgectl._internal.errors import Mistake
@@ -50,8 +53,8 @@ class Firmware:
 
 
 def kernel_flags(chain: Chain, board: Board, key: bytes) -> list[str]:
-    header = toolchain.including("config.h", config.header(chain, board, key))
-    return [*_FLAGS, *board.target.whole_program, *header]
+    header = cache.header_flags("config.h", config.header(chain, board, key))
+    return [*_FLAGS, *board.target.lto_flags, *header]
 
 
 def _kernel(
@@ -59,13 +62,13 @@ def _kernel(
 ) -> Image:
     other_link = "serial.c" if board.link == "ethernet" else "ethernet.c"
     sources = [it for it in sorted(MCU_PORT.glob("kernel/*.c")) if it.name != other_link]
-    own = functools.partial(
-        toolchain.compile_own, board.target, flags=kernel_flags(chain, board, key)
-    )
+    own = functools.partial(table.compile_own, board.target, flags=kernel_flags(chain, board, key))
     ram = board.facts.ram.start + KERNEL_STACK
 
     def of_board(source: Path) -> Path:
-        return toolchain.compile_tenant(board.target, board.folder, source.name, _FLAGS)[0]
+        return table.compile_tenant(
+            board.target, TenantSource(board.folder, source.name, _FLAGS)
+        ).objects[0]
 
     try:
         files = [*pool.map(own, sources), *pool.map(of_board, sorted(board.folder.glob("*.c")))]
@@ -106,10 +109,10 @@ class _Group:
         self.stages, self.stack = chain.groups[index], mpu.align(chain.file.board.stack, 64)
         settings = _settings(self.stages, secrets)
         self.first_stage = sum(map(len, chain.groups[:index]))
-        whole = parts.target.whole_program
+        whole = parts.target.lto_flags
         more = [
-            toolchain.compile_own(parts.target, MCU_PORT / "group.c", [*_FLAGS, *whole]),
-            toolchain.compile_text(parts.target, linking.glue(chain, index), whole),
+            table.compile_own(parts.target, MCU_PORT / "group.c", [*_FLAGS, *whole]),
+            c.compile_text(parts.target, linking.glue(chain, index), whole),
         ]
         self._parts = parts
         self._key = parts.stages, more
@@ -117,7 +120,9 @@ class _Group:
         longest = max(ABI["BOARD_MTU"], ABI["INIT_SIZE"] + len(settings))
         self.state = self.stack + _CONTROL + mpu.align(ABI["HEADER_SIZE"] + longest, 64)
         self.trial = self._link(0, 1 << 29)
-        wanted = (it.declared.get("board_memory", it.declared.get("memory")) for it in self.stages)
+        wanted = (
+            it.declaration.get("board_memory", it.declaration.get("memory")) for it in self.stages
+        )
         heap = max(units.size_bytes(it or DEFAULT_HEAP) for it in wanted)
         heap = heap if chain.file.memory is None else chain.file.memory
         self.heap = heap if "malloc" in self.trial.symbols else 0
@@ -188,8 +193,8 @@ def build(chain: Chain, board: Board, secrets: Mapping[str, str]) -> Firmware:
     if guard >= 0:
         name = chain.groups[guard][0].secrets["key"]
         key = device_keys.of_text(secrets[name], f"secret {name}")
-    with objects.workers() as pool:
-        compiled = objects.of_groups(pool, chain, board.target)
+    with objects.thread_pool() as pool:
+        compiled = objects.compile_groups(pool, chain, board.target)
         kernel = _kernel(pool, chain, board, key, compiled[0].libraries)
         groups = list(
             pool.map(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from edgectl._internal import daemon
-from edgectl._internal.build import elf, linking, toolchain
+from edgectl._internal.build import cache, elf, linking, templates, toolchain
 
 Inputs = Callable[[Path], list[str | Path]]
 
@@ -52,7 +52,7 @@ def link(
     symbols: Mapping[str, int | str],
 ) -> Image:
     """`inputs` gets the folder in which the linker runs. `key` stands for them in the cache."""
-    script = toolchain.render("board.ld.j2", entry=entry, flash=flash, state=state, symbols=symbols)
+    script = templates.render("board.ld.j2", entry=entry, flash=flash, state=state, symbols=symbols)
 
     def make(out: Path) -> None:
         with tempfile.TemporaryDirectory() as name:
@@ -61,7 +61,7 @@ def link(
             options = ["--nmagic", "--icf=all", *inputs(folder)]
             toolchain.zig(*linking.LINKER, *options, "-o", out, cwd=folder)
 
-    file = toolchain.cached(toolchain.entry(key, script), make).read_bytes()
+    file = cache.cached(cache.entry(key, script), make).read_bytes()
     sections = elf.sections(file)
     found = {it.name.decode(errors="replace"): it for it in elf.symbols(file) if it.is_defined}
     return Image(file, found, sections[".text"], sections.get(".data", b""))

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from edgectl._internal import places
+from edgectl._internal.build import abi, oci, platforms, slices
 from edgectl._internal.build import images as build
-from edgectl._internal.build import oci, platforms, slices, toolchain
 from edgectl._internal.build.chain import Chain
 from edgectl._internal.build.stages import Stage
 from edgectl._internal.build.targets import NATIVE, Target
@@ -47,7 +47,7 @@ def _stage(stage: Stage) -> dict[str, object]:
     track = stage.socket != "udp"
     return {
         "name": stage.name,
-        "built_in": bool(stage.declared),
+        "built_in": bool(stage.declaration),
         "takes": stage.takes[track],
         "gives": stage.gives[track],
         "socket": stage.socket,
@@ -90,7 +90,7 @@ def _manifest(chain: Chain, images: list[dict[str, Any]], version: int) -> dict[
     ]
     return {
         "format": version,
-        "abi": toolchain.ABI["VERSION"],
+        "abi": abi.ABI["VERSION"],
         "name": file.name,
         "tenant": file.tenant,
         "addresses": file.address,
@@ -104,9 +104,7 @@ def _manifest(chain: Chain, images: list[dict[str, Any]], version: int) -> dict[
         or (None if file.sharing == "shared" else _IDLE_TIMEOUT),
         "connection_timeout_ns": file.idle_timeout
         or (_PASSING_TIMEOUT if file.match else _CONNECTION_TIMEOUT),
-        "max_connections": min(
-            map(int, filter(None, limits)), default=toolchain.ABI["SHARED_CONNS"]
-        ),
+        "max_connections": min(map(int, filter(None, limits)), default=abi.ABI["SHARED_CONNS"]),
         "backends": {name: _backend(each) for name, each in file.backends.items()},
         "pool": {"warm": min(file.pool.warm, file.pool.max), "max": file.pool.max},
         "max_clients": file.max_clients,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from edgectl._internal import inputs
 from edgectl._internal.build import kinds, stages
+from edgectl._internal.build.compilers import table
 from edgectl._internal.build.stages import Stage
 from edgectl._internal.config import fields, model, units
 from edgectl._internal.config.document import Document, Key
@@ -124,7 +125,7 @@ class _Loader:
         if self.file.memory is not None:
             return self.file.memory
         for_streams = (64 if self.file.sharing == "shared" else 8) << 20
-        own = (units.size_bytes(stage.declared.get("memory", "64KiB")) for stage in group)
+        own = (units.size_bytes(stage.declaration.get("memory", "64KiB")) for stage in group)
         return max(for_streams * self.file.has_streams, *own)
 
     def fit(self, stage: Stage, index: int, arriving: tuple[str, str]) -> None:
@@ -189,6 +190,7 @@ class _Loader:
             include=include,
             define=entry.define,
             service=None if entry.service is None else self.service(key, entry.service),
+            service_file=self.relative(entry.service or ""),
             settings={name: it for name, it in entry.settings.items() if it != fields.EMPTY},
         )
 
@@ -219,7 +221,10 @@ class _Loader:
             fix += suggest(pattern, nearby) if nearby else ""
             raise self.mistake(key, f"no file matches {shown(pattern)}", fix.strip())
         for path in found:
-            if not (self.folder / path).is_file() or not path.lower().endswith(".c"):
-                fix = "List only `.c` files; give the folders of headers under `include`."
-                raise self.mistake(key, f"{shown(path)} is not a C file", fix)
+            if not (self.folder / path).is_file() or not table.is_source(path):
+                compilers = table.SOURCE_COMPILERS
+                languages = " or ".join(dict.fromkeys(it.language for it in compilers.values()))
+                suffixes = ", ".join(f"`{suffix}`" for suffix in compilers)
+                fix = f"List only {suffixes} files; give the folders of headers under `include`."
+                raise self.mistake(key, f"{shown(path)} is not a {languages} file", fix)
         return [str(Path(path)) for path in found]

@@ -6,8 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgectl._internal import daemon, places
-from edgectl._internal.build import link_errors, linking, objects, platforms, sanitizer, toolchain
+from edgectl._internal.build import (
+    cache,
+    libraries,
+    link_errors,
+    linking,
+    objects,
+    platforms,
+    sanitizer,
+    templates,
+    toolchain,
+)
 from edgectl._internal.build.chain import Chain
+from edgectl._internal.build.compilers import c
 from edgectl._internal.build.objects import Objects
 from edgectl._internal.build.platforms import Platform
 from edgectl._internal.build.targets import AARCH64, NATIVE, X86_64, Target
@@ -35,7 +46,7 @@ def check(chain: Chain, target: Target) -> None:
             fix="Write `isolation: auto` or `process`, or build with --arch x86_64 alone.",
         )
     for stage in chain.stages:
-        if stage.declared.get("rust") and not places.rust_library(arch).exists():
+        if stage.declaration.get("rust") and not places.rust_library(arch).exists():
             raise Mistake(
                 f"stage `{stage.name}` needs a library that this edgectl lacks for {arch}",
                 where=stage.where,
@@ -47,10 +58,12 @@ def check(chain: Chain, target: Target) -> None:
 def images(chain: Chain, target: Target = NATIVE, sanitize: bool = False) -> list[list[Image]]:
     """For each group, its image for each platform."""
     wanted = platforms.for_isolation(chain.file.isolation, target)
-    with objects.workers() as pool:
+    with objects.thread_pool() as pool:
         links = [
             [pool.submit(_link, chain, index, group, each) for each in wanted]
-            for index, group in enumerate(objects.of_groups(pool, chain, target, sanitize))
+            for index, group in enumerate(
+                objects.compile_groups(pool, chain, target, sanitize=sanitize)
+            )
         ]
         return [[link.result() for link in group] for group in links]
 
@@ -63,25 +76,25 @@ def _lines(elf: Path) -> bytes:
 
 def _link(chain: Chain, index: int, parts: Objects, platform: Platform) -> Image:
     group, target, glue = chain.groups[index], parts.target, linking.glue(chain, index)
-    names = [[path.name for path in paths] for paths in parts.stages]
-    path = toolchain.entry(target, platform.name, glue, names)
+    names = [[file.path.name for file in files] for files in parts.stages]
+    path = cache.entry(target, platform.name, glue, names)
     lines = path.with_suffix(".json")
 
     def make(out: Path) -> None:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             (folder / "image.ld").write_text(
-                toolchain.render("image.ld.j2", platform=platform.name)
+                templates.render("image.ld.j2", platform=platform.name)
             )
             command = [*linking.LINKER, *platform.link_flags, *linking.inputs(group, parts, folder)]
             command += _ARM_FLAGS if target == AARCH64 else []
-            command += toolchain.compile_platform(target, platform.folders)
-            if any(stage.declared.get("rust") for stage in group):
-                command += toolchain.rust_library(target)
-            command.append(toolchain.compile_text(target, glue))
+            command += libraries.compile_platform(target, platform.folders)
+            if any(stage.declaration.get("rust") for stage in group):
+                command += libraries.rust_library(target)
+            command.append(c.compile_text(target, glue))
             toolchain.zig(*command, "-o", "debug.elf", cwd=folder)
-            toolchain.cached(lines, lambda to: to.write_bytes(_lines(folder / "debug.elf")))
+            cache.cached(lines, lambda to: to.write_bytes(_lines(folder / "debug.elf")))
             toolchain.zig(*command, "--strip-all", "-o", out, cwd=folder)
 
     with link_errors.blaming(group, parts):
-        return Image(platform, toolchain.cached(path, make).read_bytes(), lines.read_bytes())
+        return Image(platform, cache.cached(path, make).read_bytes(), lines.read_bytes())

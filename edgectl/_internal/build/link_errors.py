@@ -27,10 +27,10 @@ def blaming(group: list[Stage], objects: Objects) -> Iterator[None]:
         yield
     except ToolError as error:
         own = [
-            _Object(stage, source, path.read_bytes())
-            for stage, paths in zip(group, objects.stages, strict=True)
-            if not stage.declared
-            for source, path in zip(stage.sources, paths, strict=False)  # generated ones come last
+            _Object(stage, file.source, file.path.read_bytes())
+            for stage, files in zip(group, objects.stages, strict=True)
+            for file in files
+            if file.source
         ]
         stage, fix = _from_objects(own, str(error)) or _from_output(group, str(error))
         raise Mistake(f"stage `{stage.name}` does not link", where=stage.where, fix=fix) from None
@@ -63,7 +63,7 @@ def _from_objects(objects: list[_Object], output: str) -> tuple[Stage, str] | No
 
 def _from_output(group: list[Stage], output: str) -> tuple[Stage, str]:
     blamed = re.search(r"stage(\d+)-\d+\.o", output)
-    likely = next((it for it in reversed(group) if not it.declared), group[-1])
+    likely = next((it for it in reversed(group) if not it.declaration), group[-1])
     details = [line for line in output.splitlines() if line and not line.startswith(">>>  ")]
     fix = re.sub(r"ld\.lld: error: |stage\d+\.", "", "\n".join(details))
     if "undefined" in output:

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from edgectl._internal.build import elf, toolchain
+from edgectl._internal.build import elf, templates
 from edgectl._internal.build.chain import Chain
-from edgectl._internal.build.objects import Objects
+from edgectl._internal.build.objects import ObjectFile, Objects
 from edgectl._internal.build.stages import Stage
 from edgectl._internal.config import model
 from edgectl._internal.errors import Mistake
@@ -19,7 +19,7 @@ LINKER = [
 def glue(chain: Chain, index: int) -> str:
     group = chain.groups[index]
     kinds = [stage.takes for stage in group] + [group[-1].gives]
-    return toolchain.render(
+    return templates.render(
         "glue.c.j2",
         stages=len(group),
         kinds=[[model.KINDS.index(kind) + 1 for kind in pair] for pair in kinds],
@@ -38,8 +38,10 @@ def inputs(group: list[Stage], objects: Objects, folder: Path) -> list[str | Pat
     return [*files, *objects.libraries]
 
 
-def _private_objects(index: int, stage: Stage, objects: list[Path], folder: Path) -> list[str]:
-    contents = [path.read_bytes() for path in objects]
+def _private_objects(
+    index: int, stage: Stage, objects: list[ObjectFile], folder: Path
+) -> list[str]:
+    contents = [file.path.read_bytes() for file in objects]
     names = set().union(*map(elf.defined, contents))
     if b"fwp_stage_on_message" not in names:
         fix = "End one of its files with `FWP_STAGE(.on_message = on_message);`."

@@ -1,6 +1,8 @@
-"""Compiles a chain's stages, and the libraries that they are linked with."""
+"""Compiles a chain's stages, and the libraries that they are linked with, on a thread pool.
 
-import functools
+The result is the input of images.py, or for a board of boards/firmware.py.
+"""
+
 import os
 import re
 import sys
@@ -8,30 +10,40 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
 from edgectl._internal import inputs
-from edgectl._internal.build import sanitizer, toolchain
+from edgectl._internal.build import cache, libraries, sanitizer
 from edgectl._internal.build.chain import Chain
+from edgectl._internal.build.compilers import table
+from edgectl._internal.build.compilers.interface import Job, TenantSource
 from edgectl._internal.build.stages import Stage
 from edgectl._internal.build.targets import Target
 from edgectl._internal.build.toolchain import ToolError
 from edgectl._internal.errors import Mistake, printable
 
 
+class ObjectFile(NamedTuple):
+    path: Path  # in the build cache
+    source: str | None = None  # the file in a stage's `source` that it was compiled from, if any
+
+
 @dataclass(frozen=True)
 class Objects:
-    """What goes into one group's image."""
+    """The object files that go into one group's image."""
 
     target: Target
-    stages: list[list[Path]]
+    stages: list[list[ObjectFile]]  # a list for each of the group's stages
     libraries: list[Path]
 
 
 @contextmanager
-def workers() -> Iterator[ThreadPoolExecutor]:
+def thread_pool() -> Iterator[ThreadPoolExecutor]:
+    """A thread for each usable CPU. After an error, the jobs that have not started are dropped."""
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         try:
             yield pool
@@ -39,66 +51,97 @@ def workers() -> Iterator[ThreadPoolExecutor]:
             pool.shutdown(cancel_futures=True)
 
 
-def of_groups(
-    pool: ThreadPoolExecutor, chain: Chain, target: Target, sanitize: bool = False
+def compile_groups(
+    pool: ThreadPoolExecutor, chain: Chain, target: Target, *, sanitize: bool = False
 ) -> list[Objects]:
-    groups = [
-        [_compile(pool, chain, it, target, sanitize) for it in group] for group in chain.groups
-    ]
-    libraries = _libraries(pool, target) + ([sanitizer.handlers(target)] if sanitize else [])
-    return [Objects(target, stages, libraries) for stages in groups]
+    """Returns the object files of each of the chain's groups."""
+
+    def compile_stage(stage: Stage) -> list[ObjectFile]:
+        if stage.declaration:
+            return _compile_built_in(pool, stage, target)
+        return _compile_tenant(pool, chain, stage, target, sanitize=sanitize)
+
+    groups = [[compile_stage(stage) for stage in group] for group in chain.groups]
+    library_objects = _compile_libraries(pool, target)
+    if sanitize:
+        library_objects.append(sanitizer.handlers(target))
+    return [Objects(target, stages, library_objects) for stages in groups]
 
 
-def _libraries(pool: ThreadPoolExecutor, target: Target) -> list[Path]:
-    jobs = toolchain.library_jobs(target)
-    built_before = toolchain.entry("libraries", target)
-    results = pool.map(lambda job: job(), jobs)
-    if built_before.exists():
+def _run(job: Job) -> Path:
+    return job()
+
+
+def _compile_libraries(pool: ThreadPoolExecutor, target: Target) -> list[Path]:
+    """Shows a progress bar unless a marker in the cache says that they were compiled before."""
+    jobs = libraries.library_jobs(target)
+    marker = cache.entry("libraries", target)
+    results = pool.map(_run, jobs)
+    if marker.exists():
         return list(results)
     label = "compiling the runtime and C library (first build only)"
     with click.progressbar(results, len(jobs), label, file=sys.stderr) as bar:
         paths = list(bar)
-    built_before.touch()
+    marker.touch()
     return paths
 
 
-def _from_here(chain: Chain, output: str) -> str:
-    """The compiler's output, with paths that are right from where the user is."""
-    folder = "" if chain.folder == Path() else f"{chain.folder}/"
-    return re.sub(r"(?m)(^|^In file included from )\./", lambda found: found[1] + folder, output)
+def _compile_built_in(pool: ThreadPoolExecutor, stage: Stage, target: Target) -> list[ObjectFile]:
+    flags = stage.hook("flags") or []
+    jobs: list[Job] = [
+        partial(table.compile_own, target, Path(source), flags) for source in stage.sources
+    ]
+    jobs += stage.hook("jobs", target) or []
+    return [ObjectFile(path) for path in pool.map(_run, jobs)]
 
 
-def _compile(
-    pool: ThreadPoolExecutor, chain: Chain, stage: Stage, target: Target, sanitize: bool
-) -> list[Path]:
-    if stage.declared:
-        own = stage.hook("flags") or []
-        jobs = [functools.partial(toolchain.compile_own, target, it, own) for it in stage.sources]
-        return list(pool.map(lambda job: job(), jobs + (stage.hook("jobs", target) or [])))
-    flags = [f"-I./{folder}" for folder in stage.include]
-    flags += [f"-D{name}={literal}" for name, literal in stage.define.items()]
-    flags += sanitizer.FLAGS * sanitize
-    for folder in {*stage.include, *(str(Path(it).parent) for it in stage.sources)}:
-        inputs.note_all(chain.folder / folder, "*.h")  # one that is missing may be written next
-    generated = []
+def _compile_tenant(
+    pool: ThreadPoolExecutor, chain: Chain, stage: Stage, target: Target, *, sanitize: bool
+) -> list[ObjectFile]:
+    # The compiler cannot report a header that is still missing, so any new header is an input.
+    for folder in {*stage.include, *(str(Path(source).parent) for source in stage.sources)}:
+        inputs.note_all(chain.folder / folder, "*.h")
+    flags = _c_flags(stage, sanitize=sanitize)
+    sources = [TenantSource(chain.folder, path, flags, stage.service) for path in stage.sources]
     try:
-        if stage.service:
-            from edgectl._internal.build.proto import c_code  # slow to import
-
-            flags += c_code.include_flags(stage.service.schema)
-            generated = c_code.objects(stage.service.schema, target)
-        compiled = list(
-            pool.map(
-                lambda file: toolchain.compile_tenant(target, chain.folder, file, flags),
-                stage.sources,
-            )
-        )
+        generated = _compile_service(chain, stage, target)
+        results = list(pool.map(partial(table.compile_tenant, target), sources))
     except ToolError as error:
+        # A failed compiler lists no dependencies, but its messages name the files to watch.
         for file in re.findall(r"(?m)^(?:In file included from )?(\./.+?):\d+:", str(error)):
             inputs.note(chain.folder / file)
         cause = f"stage `{stage.name}` does not compile"
-        raise Mistake(cause, where=stage.where, fix=_from_here(chain, str(error))) from None
-    for _, warnings in compiled:
-        if warnings:
-            click.echo(printable(_from_here(chain, warnings)), err=True)
-    return [path for path, _ in compiled] + generated
+        raise Mistake(cause, where=stage.where, fix=_with_full_paths(chain, str(error))) from None
+
+    objects: list[ObjectFile] = []
+    for source, compiled in zip(sources, results, strict=True):
+        if compiled.warnings:
+            click.echo(printable(_with_full_paths(chain, compiled.warnings)), err=True)
+        objects += [ObjectFile(path, source.path) for path in compiled.objects]
+    return objects + generated
+
+
+def _c_flags(stage: Stage, *, sanitize: bool) -> list[str]:
+    flags = [f"-I./{folder}" for folder in stage.include]
+    flags += [f"-D{name}={literal}" for name, literal in stage.define.items()]
+    if sanitize:
+        flags += sanitizer.FLAGS
+    if stage.service:
+        from edgectl._internal.build.proto import c_code  # slow to import
+
+        flags += c_code.include_flags(stage.service.schema)
+    return flags
+
+
+def _compile_service(chain: Chain, stage: Stage, target: Target) -> list[ObjectFile]:
+    if not stage.service:
+        return []
+    source = TenantSource(chain.folder, stage.service_file, service=stage.service)
+    compiled = table.compile_tenant(target, source, suffix=".proto")  # `service` takes any name
+    return [ObjectFile(path) for path in compiled.objects]
+
+
+def _with_full_paths(chain: Chain, output: str) -> str:
+    """Rewrites a compiler's paths, which start at the chain's folder, to start at the user's."""
+    folder = "" if chain.folder == Path() else f"{chain.folder}/"
+    return re.sub(r"(?m)(^|^In file included from )\./", lambda match: match[1] + folder, output)

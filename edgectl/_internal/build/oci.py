@@ -18,7 +18,7 @@ def digest_of(content: bytes) -> str:
     return f"sha256:{hashlib.sha256(content).hexdigest()}"
 
 
-def named_by(manifest: bytes) -> dict[str, int]:
+def blob_sizes(manifest: bytes) -> dict[str, int]:
     """The blobs' sizes."""
     read = json.loads(manifest)
     return {it["digest"]: it["size"] for it in (read["config"], *read["layers"])}

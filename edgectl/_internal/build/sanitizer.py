@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from edgectl._internal.build import toolchain
+from edgectl._internal.build.compilers import c
 from edgectl._internal.build.targets import Target
 
 # Not -fsanitize-trap: clang gives neighbouring traps one row of the line table: a wrong line.
@@ -34,7 +34,7 @@ _KINDS = {
 
 def handlers(target: Target) -> Path:
     lines = (f"void __ubsan_handle_{it}_minimal(void) {{ platform_abort(); }}\n" for it in _KINDS)
-    return toolchain.compile_text(target, '#include "runtime.h"\n' + "".join(lines), ["-g"])
+    return c.compile_text(target, '#include "runtime.h"\n' + "".join(lines), ["-g"])
 
 
 def explained(place: str) -> str:

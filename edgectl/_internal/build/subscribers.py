@@ -83,7 +83,7 @@ class _Encoder:
                 settings=settings,
                 settings_key=(),
             )
-            if not stage.declared.get("per_client"):
+            if not stage.declaration.get("per_client"):
                 raise self.mistake(
                     key, f"`{name}` has no settings for one subscriber\nSet them in chain.yaml."
                 )

@@ -13,7 +13,7 @@ class Target:
     is_board: bool = False
 
     @property
-    def whole_program(self) -> list[str]:
+    def lto_flags(self) -> list[str]:
         """Flags for code that is not a stage's. They drop what the glue's constants rule out."""
         return ["-flto"] * self.is_board
 

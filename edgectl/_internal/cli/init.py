@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from edgectl._internal import places
-from edgectl._internal.build import toolchain
+from edgectl._internal.build import templates
 from edgectl._internal.cli.parameters import PATH
 from edgectl._internal.config import fields, model
 from edgectl._internal.errors import Mistake, printable
@@ -24,9 +24,9 @@ def command(folder: Path) -> None:
     except ValueError as error:
         raise Mistake(str(error)) from None
     files = {
-        "chain.yaml": toolchain.render("init/chain.yaml.j2", name=name),
-        f"{name}.c": toolchain.render("init/stage.c.j2"),
-        f"test_{re.sub(r'[.-]', '_', name)}.py": toolchain.render("init/test.py.j2"),
+        "chain.yaml": templates.render("init/chain.yaml.j2", name=name),
+        f"{name}.c": templates.render("init/stage.c.j2"),
+        f"test_{re.sub(r'[.-]', '_', name)}.py": templates.render("init/test.py.j2"),
         "chain.schema.json": json.dumps(model.json_schema(), indent=2) + "\n",
     }
     for path in (folder, *(folder / file for file in files)):

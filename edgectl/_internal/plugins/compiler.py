@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from edgectl._internal import daemon
-from edgectl._internal.build import toolchain
+from edgectl._internal.build import cache, toolchain
 from edgectl._internal.errors import Mistake, printable, shown, suggest
 from edgectl._internal.places import LIBS
 
@@ -53,7 +53,7 @@ def xdp_filter() -> Path:
     def make(out: Path) -> None:
         toolchain.zig("clang", *FLAGS, "-g0", "-c", _FOLDER / "xdp.c", "-o", out)
 
-    return toolchain.cached(toolchain.entry("XDP filter"), make)
+    return cache.cached(cache.entry("XDP filter"), make)
 
 
 def _source(word: str) -> Path:

@@ -59,7 +59,7 @@ class Registry:
     async def push(self, digest: str, bundle: Path) -> None:
         client = RegistryClient(self._settings, self._sessions)
         blobs = await self._step(partial(asyncio.to_thread, oci.unpack, bundle))
-        for name in oci.named_by(blobs[digest]):
+        for name in oci.blob_sizes(blobs[digest]):
             await self._step(partial(self._push_blob, client, name, blobs[name]))
         await self._step(partial(self._push_manifest, client, digest, blobs[digest]))
 
@@ -68,7 +68,7 @@ class Registry:
         client = RegistryClient(self._settings, self._sessions)
         manifest = await self._step(partial(self._get, client, "manifests", digest, _MAX_MANIFEST))
         blobs = {digest: manifest}
-        for name, size in oci.named_by(manifest).items():
+        for name, size in oci.blob_sizes(manifest).items():
             blobs[name] = await self._step(partial(self._get, client, "blobs", name, size))
         return await asyncio.to_thread(oci.pack, digest, blobs)
 

@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from edgectl._internal.build import toolchain
-from edgectl._internal.build.targets import Target
+from edgectl._internal.build import cache, templates
 from edgectl._internal.places import LIBS
 from edgectl._internal.proto.schema import Field, Message, Place, Schema, Unsupported
 
@@ -101,7 +100,7 @@ def _render(template: str, schema: Schema) -> str:
         }
         for it in schema.procedures.values()
     ]
-    return toolchain.render(
+    return templates.render(
         template, name=schema.name, enums=enums, structs=structs, procedures=procedures
     )
 
@@ -116,9 +115,4 @@ def tables(schema: Schema) -> str:
 
 def include_flags(schema: Schema) -> list[str]:
     """With which a stage finds FILE.pb.h."""
-    return toolchain.including(f"{Path(schema.place.file).stem}.pb.h", header(schema))
-
-
-def objects(schema: Schema, target: Target) -> list[Path]:
-    codec = toolchain.compile_own(target, LIBS / "service/service.c")
-    return [codec, toolchain.compile_text(target, tables(schema), FLAGS)]
+    return cache.header_flags(f"{Path(schema.place.file).stem}.pb.h", header(schema))

@@ -33,7 +33,7 @@ class Stage:
     name: str
     group: str
     sources: list[str]  # a tenant's are relative to the chain's folder
-    declared: dict[str, Any] = field(default_factory=dict)  # a built-in's stage.toml
+    declaration: dict[str, Any] = field(default_factory=dict)  # a built-in's stage.toml
     include: list[str] = field(default_factory=list)
     define: dict[str, str] = field(default_factory=dict)
     settings: dict[str, str] = field(default_factory=dict)
@@ -41,6 +41,7 @@ class Stage:
     secret_files: dict[str, Path] = field(default_factory=dict)  # by name; never in a bundle
     embedded_files: dict[str, Path] = field(default_factory=dict)  # that settings were read from
     service: "Service | None" = None
+    service_file: str = ""  # relative to the chain's folder
     packed: Path = Path()  # a file or folder that goes into its image
     takes: tuple[str, str] = ("", "")  # on other connections, and on TCP ones
     gives: tuple[str, str] = ("", "")
@@ -54,10 +55,10 @@ class Stage:
     @property
     def socket(self) -> str | None:
         """The kind of socket that can do its work."""
-        return self.declared.get("socket")
+        return self.declaration.get("socket")
 
     def is_built_in(self, name: str) -> bool:
-        return bool(self.declared) and self.name == name
+        return bool(self.declaration) and self.name == name
 
     def mistake(self, setting: str, cause: str, fix: str = "") -> Mistake:
         parts = (int(part) if part.isdecimal() else part for part in setting.split("."))
@@ -77,7 +78,7 @@ class Stage:
 
     def hook(self, name: str, *arguments: object) -> Any:
         module = f"{__name__}.{self.name}"
-        if self.declared and importlib.util.find_spec(module):
+        if self.declaration and importlib.util.find_spec(module):
             function = getattr(importlib.import_module(module), name, None)
             return function(self, *arguments) if function else None
         return None
@@ -120,13 +121,13 @@ def _read(rule: dict[str, Any], value: str) -> str:
 
 def check_settings(stage: Stage) -> None:
     """Holds them to the declaration, where `*` is a list's index and `**` is any name."""
-    rules = stage.declared.get("settings", {})
+    rules = stage.declaration.get("settings", {})
     checked: dict[str, str] = {}
     patterns = {re.escape(n).replace(r"\*\*", ".+").replace(r"\*", r"\d+"): n for n in rules}
     for typed, value in stage.settings.items():
         name = typed.strip().lower()
         if value == fields.EMPTY and any(it.startswith(f"{name}.*") for it in rules):
-            checked |= {name: ""} if stage.declared.get("per_client") else {}
+            checked |= {name: ""} if stage.declaration.get("per_client") else {}
             continue
         rule = next((rules[patterns[it]] for it in patterns if re.fullmatch(it, name)), None)
         if not rule:

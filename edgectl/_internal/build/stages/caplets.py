@@ -10,6 +10,7 @@ import click
 from edgectl._internal import places
 from edgectl._internal.build import toolchain
 from edgectl._internal.build.chain import Chain
+from edgectl._internal.build.compilers import table
 from edgectl._internal.build.stages import Stage
 from edgectl._internal.build.targets import X86_64, Target
 from edgectl._internal.credentials import device_keys
@@ -53,7 +54,7 @@ def flags(stage: Stage) -> list[str]:
 def primitives(target: Target) -> list[Callable[[], Path]]:
     source, faster = LIBS / "stages/caplets/crypto.zig", ("+avx2+bmi2", "+avx2+bmi2+sha")
     cpus = [target.cpu + it for it in ("", *faster * (target == X86_64))]
-    return [partial(toolchain.compile_zig, replace(target, cpu=cpu), source) for cpu in cpus]
+    return [partial(table.compile_own, replace(target, cpu=cpu), source) for cpu in cpus]
 
 
 def jobs(_: Stage, target: Target) -> list[Callable[[], Path]]:

@@ -12,8 +12,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from edgectl._internal.build import toolchain
+from edgectl._internal.build import cache, toolchain
 from edgectl._internal.build.chain import Chain
+from edgectl._internal.build.compilers import c
 from edgectl._internal.build.stages import Stage, onnx_weights
 from edgectl._internal.build.targets import Target
 from edgectl._internal.errors import Mistake
@@ -131,14 +132,14 @@ def _source(stage: Stage) -> str:
             out.write_bytes(Path(folder, "model.c").read_bytes())
 
     key = importlib.metadata.version(_COMPILER), hashlib.sha256(content).digest()
-    return toolchain.cached(toolchain.entry(*key), make).read_text()
+    return cache.cached(cache.entry(*key), make).read_text()
 
 
 def compiled(stage: Stage, target: Target) -> Path:
     # When malloc fails, the generated code returns as if it had its answer.
     flags = ("-w", "-O3", "-fstack-clash-protection", "-Dmalloc=model_malloc")
     try:
-        return toolchain.compile_text(target, _source(stage), flags)
+        return c.compile_text(target, _source(stage), flags)
     except toolchain.ToolError as error:
         raise _refusal(stage, "gives C that does not compile", str(error)) from None
 

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 
 from edgectl._internal import inputs
-from edgectl._internal.build import media_types, toolchain
+from edgectl._internal.build import media_types
 from edgectl._internal.build.chain import Chain
+from edgectl._internal.build.compilers import assembly
 from edgectl._internal.build.stages import Stage
 from edgectl._internal.build.targets import Target
 from edgectl._internal.errors import shown
@@ -94,4 +95,4 @@ def archive(stage: Stage) -> bytes:
 
 
 def jobs(stage: Stage, target: Target) -> list[Callable[[], Path]]:
-    return [lambda: toolchain.compile_data(target, "packed", archive(stage))]
+    return [lambda: assembly.compile_data(target, "packed", archive(stage))]

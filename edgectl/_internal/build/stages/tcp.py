@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 
-from edgectl._internal.build import toolchain
+from edgectl._internal.build import cache, templates
+from edgectl._internal.build.compilers import table
 from edgectl._internal.build.stages import Stage
 from edgectl._internal.build.targets import Target
 from edgectl._internal.places import LIBS, VENDOR
@@ -14,7 +15,7 @@ _SOURCES = ("def", "mem", "memp", "pbuf", "tcp", "tcp_in", "tcp_out")
 
 def options(window: int, send_buffer: int) -> list[str]:
     """The flags for C that includes lwIP."""
-    text = toolchain.render(
+    text = templates.render(
         "lwipopts.h.j2",
         window=window,
         scale=max(0, window.bit_length() - 16),
@@ -22,7 +23,7 @@ def options(window: int, send_buffer: int) -> list[str]:
         segments=min(send_buffer // 128, 65_000),
     )
     return [
-        *toolchain.including("lwipopts.h", text),
+        *cache.header_flags("lwipopts.h", text),
         f"-I{LIBS}/stages/tcp",
         f"-isystem{VENDOR}/lwip/include",
     ]
@@ -34,4 +35,4 @@ def flags(stage: Stage) -> list[str]:
 
 def jobs(stage: Stage, target: Target) -> list[Callable[[], Path]]:
     sources = (VENDOR / f"lwip/core/{name}.c" for name in _SOURCES)
-    return [functools.partial(toolchain.compile_own, target, it, flags(stage)) for it in sources]
+    return [functools.partial(table.compile_own, target, it, flags(stage)) for it in sources]

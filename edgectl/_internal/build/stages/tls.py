@@ -52,7 +52,9 @@ def _pair(stage: Stage, chain: Chain, given: str, wanted: str) -> None:
 
 def _send_timeout(stage: Stage, chain: Chain) -> None:
     """Only one stage of a chain times a client's reading, so that its setting is the limit."""
-    other = next((it for it in chain.stages if it.declared and it.name in ("http", "proxy")), None)
+    other = next(
+        (it for it in chain.stages if it.declaration and it.name in ("http", "proxy")), None
+    )
     if other and "send_timeout" in stage.settings:
         cause = f"`{other.name}` has this chain's `send_timeout`"
         raise stage.mistake("send_timeout", cause, "Move the setting to that stage.")

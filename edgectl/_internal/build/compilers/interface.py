@@ -1,0 +1,49 @@
+"""What the build asks of the compiler for one kind of source file.
+
+A compiler keeps its output in the build cache, and raises `toolchain.ToolError` if the source is
+wrong. Several threads call it at once.
+"""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+
+from edgectl._internal.build.targets import Target
+
+if TYPE_CHECKING:
+    from edgectl._internal.proto.service import Service
+
+# A compilation that is ready to run on a thread pool. It returns its object file.
+Job: TypeAlias = Callable[[], Path]
+
+
+class TenantSource(NamedTuple):
+    """A file that a user wrote, with the options of its stage."""
+
+    folder: Path  # the chain's folder
+    path: str  # relative to `folder`
+    c_flags: Sequence[str] = ()  # for `include`, `define`, generated headers and --sanitize
+    service: "Service | None" = None  # the stage's .proto, parsed
+
+
+class Compiled(NamedTuple):
+    """What a tenant's file compiles to."""
+
+    # Relocatable ELF files, not archives, since linking.py renames their symbols. Each is in the
+    # cache under a name that changes with its content.
+    objects: list[Path]
+    warnings: str = ""  # in warnings and errors, a path relative to the chain starts with `./`
+
+
+class Compiler(NamedTuple):
+    """One language's entry points. A function is None if nobody writes that kind of file in it."""
+
+    language: str  # as error messages name it
+    # Compiles a file that is installed with edgectl, given extra flags for the tool. Such a file
+    # changes only with the installation, so its path is enough for a cache key.
+    compile_own: Callable[[Target, Path, Sequence[str]], Path] | None = None
+    # Compiles a user's file. The cache key must cover the content of every file that the tool
+    # reads, and `inputs.note` must be told of each for `run --watch`.
+    compile_tenant: Callable[[Target, TenantSource], Compiled] | None = None
+    # The key of a stage in chain.yaml under which a user names such files.
+    stage_key: Literal["source", "service"] | None = None

@@ -170,9 +170,9 @@ impl Producer {
 
     /// Adds one message made of `parts`. The consumer sees it after `publish`.
     pub fn push(&mut self, header: Header, parts: &[&[u8]]) -> Result<(), Full> {
-        let mut to = self.claim(header, parts.iter().map(|part| part.len()).sum())?;
+        let mut to = self.reserve_slots(header, parts.iter().map(|part| part.len()).sum())?;
         for part in parts {
-            // SAFETY: `claim` set aside room for all the parts.
+            // SAFETY: `reserve_slots` set aside room for all the parts.
             unsafe { ptr::copy_nonoverlapping(part.as_ptr(), to, part.len()) };
             to = to.wrapping_add(part.len());
         }
@@ -182,13 +182,13 @@ impl Producer {
     /// Adds a copy of a message that lies in another ring.
     pub fn copy(&mut self, message: &Message) -> Result<(), Full> {
         let len = message.header.len as usize;
-        let to = self.claim(message.header, len)?;
-        // SAFETY: `claim` set aside `len` bytes, and `peek` checked the source.
+        let to = self.reserve_slots(message.header, len)?;
+        // SAFETY: `reserve_slots` set aside `len` bytes, and `peek` checked the source.
         unsafe { ptr::copy(message.body, to, len) };
         Ok(())
     }
 
-    fn claim(&mut self, header: Header, len: usize) -> Result<*mut u8, Full> {
+    fn reserve_slots(&mut self, header: Header, len: usize) -> Result<*mut u8, Full> {
         if len > MAX_LEN {
             return Err(Full);
         }

@@ -20,7 +20,7 @@ struct Block {
     lines: [[u8; LINE]; LINES],
 }
 
-pub type Keep<'a> = &'a mut dyn FnMut(u32, &[u8; LINE]) -> bool;
+pub type LineVisitor<'a> = &'a mut dyn FnMut(u32, &[u8; LINE]) -> bool;
 
 /// A group, and an offset in its memory.
 pub type Place = [u32; 2];

@@ -11,15 +11,15 @@ pub(crate) fn read(clock: ClockId) -> Duration {
     clock.now().map_or(Duration::ZERO, Duration::from)
 }
 
-static HELD_NS: AtomicU64 = AtomicU64::new(0);
+static FROZEN_NS: AtomicU64 = AtomicU64::new(0);
 
 /// Stops both clocks, the guests' too, at this time since 1970.
-pub fn hold_at(ns: u64) {
-    HELD_NS.store(ns.max(1), Relaxed);
+pub fn freeze_at(ns: u64) {
+    FROZEN_NS.store(ns.max(1), Relaxed);
 }
 
 pub fn now_ns() -> u64 {
-    match HELD_NS.load(Relaxed) {
+    match FROZEN_NS.load(Relaxed) {
         0 => read(ClockId::CLOCK_MONOTONIC).as_nanos() as u64,
         held => held,
     }
@@ -40,7 +40,7 @@ static NS_PER_TICK: LazyLock<u64> = LazyLock::new(|| {
 });
 
 pub(crate) fn for_guest() -> Clock {
-    if let held @ 1.. = HELD_NS.load(Relaxed) {
+    if let held @ 1.. = FROZEN_NS.load(Relaxed) {
         return Clock { now_ns: held, wall_ns: held, ns_per_tick: 0 };
     }
     let ns_per_tick = *NS_PER_TICK;

@@ -47,7 +47,7 @@ pub struct Crash {
 }
 
 /// `cause` is an exception's vector, or one of those that `abi.h` adds.
-pub(crate) fn fault_of_cause(cause: u64, address: u64) -> Fault {
+pub(crate) fn fault_from_vector(cause: u64, address: u64) -> Fault {
     match cause as usize {
         0 | 16 | 19 => Fault::Arithmetic,
         14 => Fault::at_address(address),

@@ -17,9 +17,9 @@ const LINUX_MAX_MAP_COUNT: usize = 65_530;
 static RESERVED: AtomicUsize = AtomicUsize::new(0);
 
 /// Some of the daemon's mappings, set aside for one sandbox until this is dropped.
-pub(crate) struct Mappings(usize);
+pub(crate) struct MappingReservation(usize);
 
-impl Mappings {
+impl MappingReservation {
     pub fn reserve(count: usize) -> io::Result<Self> {
         let total = RESERVED.fetch_add(count, Relaxed) + count;
         let reserved = Self(count);
@@ -34,7 +34,7 @@ impl Mappings {
     }
 }
 
-impl Drop for Mappings {
+impl Drop for MappingReservation {
     fn drop(&mut self) {
         RESERVED.fetch_sub(self.0, Relaxed);
     }

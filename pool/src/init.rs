@@ -2,7 +2,7 @@
 
 use crate::error::{Error, Step};
 use crate::isolation::ToolsError;
-use crate::sandbox::{INTERRUPT_GRACE, longest_wait};
+use crate::sandbox::{INTERRUPT_GRACE, wall_clock_limit};
 use crate::{Crash, Fault, Outcome, Sandbox, Tick};
 use mma::abi::{self, Header};
 use std::time::{Duration, Instant};
@@ -54,7 +54,7 @@ pub(crate) fn init(
             Outcome::Preempted(time) | Outcome::Pending(time) => used += time,
         }
         sandbox.wait(Duration::from_millis(5));
-        if used > setup.cpu_limit || start.elapsed() > longest_wait(setup.cpu_limit) {
+        if used > setup.cpu_limit || start.elapsed() > wall_clock_limit(setup.cpu_limit) {
             match interrupted {
                 None if sandbox.interrupt() => interrupted = Some(Instant::now()),
                 Some(at) if at.elapsed() < INTERRUPT_GRACE => {}
@@ -71,5 +71,5 @@ pub(crate) fn init(
         })
     });
     ran.and(logged.map(drop).map_err(Fault::from))
-        .map_err(|fault| InitError::Crashed(Box::new(sandbox.autopsy(fault))))
+        .map_err(|fault| InitError::Crashed(Box::new(sandbox.crash_report(fault))))
 }

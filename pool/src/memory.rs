@@ -4,10 +4,10 @@
 //! So the file's own account of its pages, which counts those in swap too, says what a reset has to
 //! cover, whatever the guest claims.
 
-use crate::arena::{Keep, LINE};
+use crate::arena::{LINE, LineVisitor};
 use crate::clock;
 use crate::fault::Frames;
-use crate::headroom::Mappings;
+use crate::headroom::MappingReservation;
 use crate::snapshot::Snapshot;
 use bytemuck::Pod;
 use memmap2::MmapRaw;
@@ -37,12 +37,12 @@ pub(crate) struct Memory {
     pub size: usize,
     /// Their offsets, if there are as many of these.
     pages: Vec<u32>,
-    _reserved: Mappings,
+    _reserved: MappingReservation,
 }
 
 impl Memory {
     pub fn new(size: usize, snapshot: Arc<Snapshot>) -> io::Result<Self> {
-        let _reserved = Mappings::reserve(1)?;
+        let _reserved = MappingReservation::reserve(1)?;
         let file = File::from(memfd_create("edgectl-memory", MFdFlags::MFD_CLOEXEC)?);
         file.set_len(size as u64)?;
         let map = Arc::new(MmapRaw::map_raw(&file)?);
@@ -143,7 +143,7 @@ impl Memory {
     }
 
     /// The stack and the rings are left out: nothing lives in those after a yield.
-    pub fn changes(&mut self, keep: Keep) -> nix::Result<()> {
+    pub fn changes(&mut self, keep: LineVisitor) -> nix::Result<()> {
         let is_listed = self.list_pages().is_ok();
         let mut compare = |offset: usize| {
             if offset < abi::DATA - abi::STACK {

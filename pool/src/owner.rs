@@ -7,5 +7,5 @@ pub trait Owner: Send + Sync {
     /// After each try at an order.
     fn report(&self, result: Result<(), Error>);
     /// Whether the pool's snapshots are to go, once it has no sandboxes.
-    fn may_forget(&self) -> bool;
+    fn may_release_snapshots(&self) -> bool;
 }

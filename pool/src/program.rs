@@ -14,8 +14,8 @@ use std::io::{self, Write};
 pub(crate) const PROGRAM: usize = abi::YIELD - PAGE;
 /// The start of this page is the processor's own.
 pub(crate) const DATA: usize = abi::YIELD + PAGE;
-pub(crate) const TOUCHES: usize = DATA + 0x300;
-const MAX_TOUCHES: usize = 48;
+pub(crate) const PREFAULT_LIST: usize = DATA + 0x300;
+const MAX_PREFAULT_PAGES: usize = 48;
 /// From here on, the page is the isolation's own.
 pub(crate) const SETUP: usize = DATA + 0x400;
 
@@ -45,8 +45,8 @@ impl Trampoline {
 
         let globals = (abi::DATA..abi::DATA + image.globals_size).step_by(PAGE).take(1);
         let shared = (DATA..image.constants_end()).step_by(PAGE);
-        let touches = HOT_PAGES.into_iter().chain(globals).chain(shared).take(MAX_TOUCHES);
-        program.put(TOUCHES, &touches.map(|address| address as u32).collect::<Vec<_>>());
+        let touches = HOT_PAGES.into_iter().chain(globals).chain(shared).take(MAX_PREFAULT_PAGES);
+        program.put(PREFAULT_LIST, &touches.map(|address| address as u32).collect::<Vec<_>>());
         program
     }
 }

@@ -16,7 +16,7 @@ use std::time::Instant;
 const MAX_DESTROYERS: usize = 32;
 
 /// Does the work on a thread of its own, if one can be had.
-fn aside<'a>(scope: &'a thread::Scope<'a, '_>, work: impl FnOnce() + Clone + Send + 'a) {
+fn spawn_or_run<'a>(scope: &'a thread::Scope<'a, '_>, work: impl FnOnce() + Clone + Send + 'a) {
     if thread::Builder::new().spawn_scoped(scope, work.clone()).is_err() {
         work();
     }
@@ -116,7 +116,7 @@ impl Spawner {
                         destroyers.fetch_sub(1, SeqCst);
                         spawner.unpark();
                     };
-                    aside(scope, destroy);
+                    spawn_or_run(scope, destroy);
                 }
                 let (mut has_tried, mut next_retry) = (false, None::<Instant>);
                 for entry in entries.iter() {
@@ -130,9 +130,9 @@ impl Spawner {
                         next_retry = Some(next_retry.map_or(due, |next| next.min(due)));
                         continue;
                     }
-                    let is_forgotten =
-                        is_wanted && supply.templates.iter().any(Template::is_forgotten);
-                    if is_forgotten
+                    let lacks_snapshot =
+                        is_wanted && supply.templates.iter().any(Template::lacks_snapshot);
+                    if lacks_snapshot
                         || is_wanted && supply.templates.iter().any(Template::is_micro_vm)
                     {
                         // That waits for a guest, which must not hold up the other pools.
@@ -140,22 +140,23 @@ impl Spawner {
                         let entry = entry.clone();
                         let restore = move || {
                             let supply = &entry.supply;
-                            entry.report(match is_forgotten {
-                                true => supply.templates.iter().try_for_each(Template::recall),
+                            entry.report(match lacks_snapshot {
+                                true => {
+                                    supply.templates.iter().try_for_each(Template::retake_snapshot)
+                                }
                                 false => self.fill(supply),
                             });
                             supply.is_busy.store(false, SeqCst);
                             spawner.unpark();
                         };
-                        aside(scope, restore);
+                        spawn_or_run(scope, restore);
                     } else if is_wanted {
                         entry.report(self.fill(supply));
                         has_tried = true;
                     } else if supply.existing.load(SeqCst) == 0 {
-                        supply
-                            .templates
-                            .iter()
-                            .for_each(|it| it.forget(|| supply.owner.may_forget()));
+                        supply.templates.iter().for_each(|it| {
+                            it.release_snapshot(|| supply.owner.may_release_snapshots())
+                        });
                     }
                 }
                 drop(entries);

@@ -3,10 +3,10 @@
 use crate::error::{Error, Step};
 use crate::init::{InitError, Setup, init};
 use crate::memory::Memory;
-use crate::microvm::{Guest, Original};
+use crate::microvm::{Guest, VmTemplate};
 use crate::program::sealed_executable;
 #[cfg(target_arch = "x86_64")]
-use crate::sandbox::kvm::{Machine, Model};
+use crate::sandbox::kvm::{Machine, MachineConfig};
 use crate::sandbox::process::Process;
 use crate::snapshot::Snapshot;
 use crate::{Image, Isolation, Sandbox, arch};
@@ -15,22 +15,22 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{fs::File, io, path::Path};
 
-enum Mould {
+enum Factory {
     Process(File),
     #[cfg(target_arch = "x86_64")]
-    Kvm(Model),
+    Kvm(MachineConfig),
 }
 
-pub struct Template(Origin);
+pub struct Template(Kind);
 
-enum Origin {
-    Local(Local),
-    MicroVm(Original),
+enum Kind {
+    Mapped(MappedTemplate),
+    MicroVm(VmTemplate),
 }
 
 /// For the isolations whose memory the host maps.
-struct Local {
-    mould: Mould,
+struct MappedTemplate {
+    factory: Factory,
     memory_size: usize,
     /// The memory before init, and what it takes to run that again.
     globals: Arc<Snapshot>,
@@ -47,9 +47,9 @@ impl Template {
         setup: &Setup,
         mut log: impl FnMut(u32, &[u8]),
     ) -> Result<Self, InitError> {
-        let local = Local::new(isolation, image, setup.clone())?;
-        local.take_snapshot(&mut log)?;
-        Ok(Self(Origin::Local(local)))
+        let mapped = MappedTemplate::new(isolation, image, setup.clone())?;
+        mapped.take_snapshot(&mut log)?;
+        Ok(Self(Kind::Mapped(mapped)))
     }
 
     /// The program that calls this must answer its subcommand `launch` with `microvm::launch`.
@@ -59,7 +59,7 @@ impl Template {
         cache: &Path,
         mut log: impl FnMut(u32, &[u8]),
     ) -> Result<Self, InitError> {
-        Ok(Self(Origin::MicroVm(Original::new(guest, setup, cache, &mut log)?)))
+        Ok(Self(Kind::MicroVm(VmTemplate::new(guest, setup, cache, &mut log)?)))
     }
 
     /// Finds out whether an isolation works here, by making a sandbox. Returns what it would use.
@@ -70,74 +70,74 @@ impl Template {
             crate::microvm::probe(&tools)?;
             return Ok(tools.summary.clone());
         }
-        let local = Local::new(isolation, &Image::of_code(vec![0]), Setup::default())?;
-        local.sandbox(local.globals.clone(), None)?;
+        let mapped = MappedTemplate::new(isolation, &Image::of_code(vec![0]), Setup::default())?;
+        mapped.sandbox(mapped.globals.clone(), None)?;
         Ok(String::new())
     }
 
     /// A sandbox that holds the snapshot, for the worker on `cpu`. The calling thread must outlive it.
     pub fn sandbox(&self, cpu: Option<usize>) -> Result<Box<dyn Sandbox>, Error> {
         match &self.0 {
-            Origin::Local(local) => {
-                let snapshot = local.snapshot().clone();
-                local.sandbox(
+            Kind::Mapped(mapped) => {
+                let snapshot = mapped.snapshot().clone();
+                mapped.sandbox(
                     snapshot.ok_or(io::ErrorKind::NotFound).step("find the snapshot")?,
                     cpu,
                 )
             }
-            Origin::MicroVm(original) => original.restore(),
+            Kind::MicroVm(template) => template.restore(),
         }
     }
 
     pub(crate) fn is_micro_vm(&self) -> bool {
-        matches!(self.0, Origin::MicroVm(_))
+        matches!(self.0, Kind::MicroVm(_))
     }
 
     /// 0 while it is forgotten.
     pub fn snapshot_size(&self) -> usize {
         match &self.0 {
-            Origin::Local(local) => local.snapshot_size.load(Relaxed),
-            Origin::MicroVm(original) => original.size(),
+            Kind::Mapped(mapped) => mapped.snapshot_size.load(Relaxed),
+            Kind::MicroVm(template) => template.size(),
         }
     }
 
     /// Frees the snapshot, if no sandbox holds it and `is_unused` then says that no parked instance
     /// builds on it. A microVM's is a file, which the kernel drops from its cache by itself.
-    pub(crate) fn forget(&self, is_unused: impl Fn() -> bool) {
-        if let Origin::Local(local) = &self.0
-            && local.snapshot().take_if(|it| Arc::strong_count(it) == 1 && is_unused()).is_some()
+    pub(crate) fn release_snapshot(&self, is_unused: impl Fn() -> bool) {
+        if let Kind::Mapped(mapped) = &self.0
+            && mapped.snapshot().take_if(|it| Arc::strong_count(it) == 1 && is_unused()).is_some()
         {
-            local.snapshot_size.store(0, Relaxed);
+            mapped.snapshot_size.store(0, Relaxed);
         }
     }
 
-    pub(crate) fn is_forgotten(&self) -> bool {
-        matches!(&self.0, Origin::Local(local) if local.snapshot().is_none())
+    pub(crate) fn lacks_snapshot(&self) -> bool {
+        matches!(&self.0, Kind::Mapped(mapped) if mapped.snapshot().is_none())
     }
 
     /// Runs init again if the snapshot was forgotten.
-    pub(crate) fn recall(&self) -> Result<(), Error> {
-        let (Origin::Local(local), true) = (&self.0, self.is_forgotten()) else { return Ok(()) };
-        local
+    pub(crate) fn retake_snapshot(&self) -> Result<(), Error> {
+        let (Kind::Mapped(mapped), true) = (&self.0, self.lacks_snapshot()) else { return Ok(()) };
+        mapped
             .take_snapshot(&mut |_, _| {})
             .map_err(io::Error::other)
             .step("take the snapshot again")
     }
 }
 
-impl Local {
+impl MappedTemplate {
     fn new(isolation: Isolation, image: &Image, setup: Setup) -> Result<Self, Error> {
         const HEAP_ALIGNMENT: usize = 16;
         isolation.check_machine()?;
         let extra = setup.settings.len() + setup.heap_size as usize;
         let end = abi::DATA + image.globals_size + extra + HEAP_ALIGNMENT;
         let memory_size = end.next_multiple_of(abi::PAGE) - abi::STACK;
-        let mould = match isolation {
+        let factory = match isolation {
             Isolation::Process => {
-                Mould::Process(sealed_executable(&arch::process::program(image, memory_size)?)?)
+                Factory::Process(sealed_executable(&arch::process::program(image, memory_size)?)?)
             }
             #[cfg(target_arch = "x86_64")]
-            Isolation::Kvm => Mould::Kvm(Model::new(image, memory_size)?),
+            Isolation::Kvm => Factory::Kvm(MachineConfig::new(image, memory_size)?),
             #[cfg(not(target_arch = "x86_64"))]
             Isolation::Kvm => return Err(io::ErrorKind::Unsupported).step("make a sandbox"),
             Isolation::Firecracker | Isolation::Unikraft => {
@@ -147,7 +147,7 @@ impl Local {
         };
         let globals = Arc::new(Snapshot::of_globals(&image.globals));
         Ok(Self {
-            mould,
+            factory,
             memory_size,
             globals,
             setup,
@@ -162,15 +162,15 @@ impl Local {
 
     fn take_snapshot(&self, log: &mut dyn FnMut(u32, &[u8])) -> Result<(), InitError> {
         let memory = self.memory(self.globals.clone())?;
-        let taken = match &self.mould {
-            Mould::Process(program) => {
+        let taken = match &self.factory {
+            Factory::Process(program) => {
                 let mut process = Process::new(program, memory, None)?;
                 init(&mut process, &self.setup, log)?;
                 process.memory.snapshot()
             }
             #[cfg(target_arch = "x86_64")]
-            Mould::Kvm(model) => {
-                let mut machine = Machine::new(model, memory)?;
+            Factory::Kvm(config) => {
+                let mut machine = Machine::new(config, memory)?;
                 init(&mut machine, &self.setup, log)?;
                 machine.memory.snapshot()
             }
@@ -191,10 +191,10 @@ impl Local {
         cpu: Option<usize>,
     ) -> Result<Box<dyn Sandbox>, Error> {
         let memory = self.memory(snapshot)?;
-        Ok(match &self.mould {
-            Mould::Process(program) => Box::new(Process::new(program, memory, cpu)?),
+        Ok(match &self.factory {
+            Factory::Process(program) => Box::new(Process::new(program, memory, cpu)?),
             #[cfg(target_arch = "x86_64")]
-            Mould::Kvm(model) => Box::new(Machine::new(model, memory)?),
+            Factory::Kvm(config) => Box::new(Machine::new(config, memory)?),
         })
     }
 }
@@ -206,7 +206,9 @@ mod tests {
     #[test]
     fn a_micro_vm_s_isolation_does_not_get_a_process_instead() {
         for isolation in [Isolation::Firecracker, Isolation::Unikraft] {
-            assert!(Local::new(isolation, &Image::of_code(vec![0]), Setup::default()).is_err());
+            assert!(
+                MappedTemplate::new(isolation, &Image::of_code(vec![0]), Setup::default()).is_err()
+            );
         }
     }
 }

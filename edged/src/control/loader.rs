@@ -48,7 +48,7 @@ impl Owner for PoolOwner {
         self.commands.wake_worker();
     }
 
-    fn may_forget(&self) -> bool {
+    fn may_release_snapshots(&self) -> bool {
         self.chain.live.load(SeqCst) == 0 && self.chain.tenant.pressure() >= Pressure::Tight
     }
 }

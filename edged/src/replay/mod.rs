@@ -46,12 +46,12 @@ impl Replay<'_> {
     /// A time that is past leaves the clock where it is.
     fn advance(&mut self, worker: &mut Offline, to_ns: u64) -> Result<()> {
         while let Some(due_ns) = worker.next_timer_ns().filter(|&due_ns| due_ns <= to_ns) {
-            clock::hold_at(
+            clock::freeze_at(
                 due_ns.max(clock::now_ns() + TIMER_STEP_NS).min(to_ns.max(clock::now_ns())),
             );
             self.settle(worker, None)?;
         }
-        clock::hold_at(to_ns.max(clock::now_ns()));
+        clock::freeze_at(to_ns.max(clock::now_ns()));
         Ok(())
     }
 }
@@ -60,7 +60,7 @@ pub fn run(host: Host, input: &Path, output: &Path, clients: Vec<IpNet>) -> Resu
     let name = || input.display().to_string();
     let mut capture = Input::open(input).with_context(name)?;
     let mut next = capture.next_record().with_context(name)?;
-    clock::hold_at(next.as_ref().map_or(1, |first| first.wall_ns));
+    clock::freeze_at(next.as_ref().map_or(1, |first| first.wall_ns));
     let link = Link { mac: None, mtu: 1500 };
     let ports = [Memory::new(link)?, Memory::new(link)?];
     let mut replay = Replay { ports: &ports, output: Output::create(output)?, written: 0 };

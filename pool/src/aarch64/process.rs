@@ -2,7 +2,7 @@
 
 use crate::error::{Error, Step};
 use crate::memory::Memory;
-use crate::program::{SETUP, TOUCHES, sealed_executable};
+use crate::program::{PREFAULT_LIST, SETUP, sealed_executable};
 use crate::sandbox::lockdown;
 use crate::sandbox::process::Process;
 use crate::{Fault, Image, Outcome, Sandbox};
@@ -49,7 +49,7 @@ std::arch::global_asm!(
     include_str!("trampoline.s"),
     code = const abi::YIELD,
     image = const abi::IMAGE,
-    touches = const TOUCHES,
+    touches = const PREFAULT_LIST,
     calls = const SETUP,
     stack = const abi::STACK,
     stack_top = const abi::CONTROL,

@@ -1,6 +1,6 @@
 //! What a microVM's x86-64 guest says of its crash.
 
-use crate::fault::{Fault, fault_of_cause};
+use crate::fault::{Fault, fault_from_vector};
 
 /// What Unikraft's console says of a crash, and the instruction once it has said that too.
 pub(crate) fn unikraft_crash(console: &[u8]) -> Option<(Fault, Option<u64>)> {
@@ -15,7 +15,7 @@ pub(crate) fn unikraft_crash(console: &[u8]) -> Option<(Fault, Option<u64>)> {
     let report = after(console, "CRIT:")?;
     let address = after(report, "page fault at 0x").and_then(|text| number(text, 16));
     let trap = after(report, "Unhandled Trap ").and_then(|text| number(text, 10));
-    let fault = address.map_or(fault_of_cause(trap.unwrap_or(13), 0), Fault::Memory);
+    let fault = address.map_or(fault_from_vector(trap.unwrap_or(13), 0), Fault::Memory);
     let instruction = after(report, "RIP: ").and_then(|text| {
         let has_segment = text.get(4) == Some(&b':'); // as in "0008:"
         number(if has_segment { &text[5..] } else { text }, 16)

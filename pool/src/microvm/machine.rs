@@ -3,11 +3,11 @@
 
 use super::crash;
 use super::link::{Link, MAX_BODY, MAX_FRAME, Received};
-use super::tools::patience;
+use super::tools::start_timeout;
 use super::vmm::Vmm;
 use crate::error::{Error, Step};
-use crate::fault::{Frames, fault_of_cause};
-use crate::headroom::Mappings;
+use crate::fault::{Frames, fault_from_vector};
+use crate::headroom::MappingReservation;
 use crate::{Crash, Fault, Outcome, Sandbox, clock};
 use bytemuck::Zeroable;
 use memmap2::{MmapMut, MmapRaw};
@@ -89,14 +89,14 @@ pub(crate) struct MicroVm {
     /// From its report of a fault.
     stage: u32,
     frames: Option<Frames>,
-    _reserved: Mappings,
+    _reserved: MappingReservation,
 }
 
 impl MicroVm {
     pub(crate) fn new(vmm: Vmm, link: Link, program: u64) -> Result<Self, Error> {
         const STEP: &str = "make a microVM's rings";
         const SIZE: usize = abi::FAULT_STACK - abi::STACK;
-        let _reserved = Mappings::reserve(1).step(STEP)?;
+        let _reserved = MappingReservation::reserve(1).step(STEP)?;
         let memory = Arc::new(MmapMut::map_anon(SIZE).step(STEP)?.into());
         let (mailbox, mirror) = (Mailbox::new(&memory), Mirror(memory));
         let (cpu_time, stage) = (Duration::ZERO, u32::MAX);
@@ -121,11 +121,11 @@ impl MicroVm {
     }
 
     /// Calls `step` until it gives something, waiting for the guest in between.
-    fn patiently<T>(
+    fn poll_until<T>(
         &mut self,
         mut step: impl FnMut(&mut Self) -> io::Result<Option<T>>,
     ) -> io::Result<T> {
-        let deadline = Instant::now() + patience();
+        let deadline = Instant::now() + start_timeout();
         let failure = loop {
             match step(self) {
                 Ok(Some(result)) => return Ok(result),
@@ -134,13 +134,13 @@ impl MicroVm {
                 Err(error) => break error,
             }
         };
-        Err(self.vmm.explain(failure))
+        Err(self.vmm.with_console(failure))
     }
 
     /// Returns the program's address, once it answers.
     pub(crate) fn await_boot(&mut self) -> Result<u64, Error> {
         let mut last_ping: Option<Instant> = None;
-        let answered = self.patiently(|machine| {
+        let answered = self.poll_until(|machine| {
             if last_ping.is_none_or(|last| last.elapsed() > Duration::from_millis(20)) {
                 last_ping = Some(Instant::now());
                 let _ = machine.send(abi::LINK_PING);
@@ -159,7 +159,7 @@ impl MicroVm {
 
     /// An empty turn shows that the clone works, and takes the page faults that a client would.
     pub(crate) fn warm_up(&mut self) -> Result<(), Error> {
-        let yielded = self.patiently(|machine| match machine.run(Duration::ZERO) {
+        let yielded = self.poll_until(|machine| match machine.run(Duration::ZERO) {
             Outcome::Yielded => Ok(Some(())),
             Outcome::Faulted(fault) => Err(io::Error::other(format!("it {fault}"))),
             _ => Ok(None),
@@ -244,7 +244,7 @@ impl MicroVm {
                     (self.stage, self.frames) =
                         (header.stage, Some(bytemuck::pod_read_unaligned(&report[16..])));
                     self.take_indices(turn, &header)?;
-                    return Err(fault_of_cause(cause, address));
+                    return Err(fault_from_vector(cause, address));
                 }
                 _ => {}
             }
@@ -277,7 +277,7 @@ impl MicroVm {
     /// Unikraft's kernel tells of a fault only on its console, and may never finish doing so.
     fn check_console(&mut self) -> Result<(), Fault> {
         let alive = self.vmm.read_console();
-        match crash::unikraft_crash(self.vmm.printed()) {
+        match crash::unikraft_crash(self.vmm.console_tail()) {
             Some((fault, Some(instruction))) => {
                 let mut frames = Frames::default();
                 frames[0] = instruction.wrapping_sub(self.program);
@@ -343,7 +343,7 @@ impl Sandbox for MicroVm {
         self.vmm.favour(is_favoured);
     }
 
-    fn autopsy(&mut self, fault: Fault) -> Crash {
+    fn crash_report(&mut self, fault: Fault) -> Crash {
         Crash { fault, stage: self.stage, frames: self.frames.unwrap_or_default() }
     }
 

@@ -21,7 +21,7 @@ use serde_json::json;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::{fs, os::fd::OwnedFd, sync::Arc};
-use store::Stored;
+use store::SnapshotStore;
 use vmm::Vmm;
 
 /// With less, a burst of datagrams runs Unikraft's kernel out of memory.
@@ -37,7 +37,7 @@ pub struct Guest<'a> {
 }
 
 /// A snapshot of a microVM whose init has run.
-pub(crate) struct Original {
+pub(crate) struct VmTemplate {
     tools: Arc<Tools>,
     scratch: PathBuf,
     /// Where a launch finds it.
@@ -49,7 +49,7 @@ pub(crate) struct Original {
     program: u64,
 }
 
-impl Original {
+impl VmTemplate {
     /// Uses the snapshot in `cache` if it is whole and a clone of it answers; or else boots the guest.
     pub(crate) fn new(
         guest: &Guest,
@@ -58,7 +58,7 @@ impl Original {
         log: &mut dyn FnMut(u32, &[u8]),
     ) -> Result<Self, InitError> {
         let (tools, scratch) =
-            (Tools::find(guest.isolation)?, Stored::scratch(cache).step("use the cache")?);
+            (Tools::find(guest.isolation)?, SnapshotStore::scratch(cache).step("use the cache")?);
         let snapshot = launcher::root(&scratch, &tools.firecracker).join("snapshot");
         let mut original =
             Self { tools, scratch, snapshot, within: Vec::new(), size: 0, program: 0 };
@@ -66,7 +66,7 @@ impl Original {
             let mut machine = original.boot(guest, setup, log)?;
             original.keep(
                 &machine.vmm,
-                &Stored::at(machine.vmm.file("snapshot")).step("keep the snapshot")?,
+                &SnapshotStore::at(machine.vmm.file("snapshot")).step("keep the snapshot")?,
             )?;
             original.within = machine.vmm.place.split_off(1);
             return Ok(original);
@@ -78,7 +78,7 @@ impl Original {
             &setup.settings,
             bytemuck::bytes_of(&numbers),
         ];
-        let stored = Stored::open(&original.scratch, &key).step("use the cache")?;
+        let stored = SnapshotStore::open(&original.scratch, &key).step("use the cache")?;
         let _only_one_boots = stored.lock().step("lock the snapshot in the cache")?;
         original.snapshot = stored.folder().into();
         if let Some(program) = stored.verify() {
@@ -92,7 +92,7 @@ impl Original {
         Ok(original)
     }
 
-    fn keep(&mut self, vmm: &Vmm, stored: &Stored) -> Result<(), Error> {
+    fn keep(&mut self, vmm: &Vmm, stored: &SnapshotStore) -> Result<(), Error> {
         let take = |name| {
             let contents = fs::read(vmm.file(name))
                 .and_then(|it| fs::remove_file(vmm.file(name)).map(|()| it));
@@ -128,29 +128,29 @@ impl Original {
             source["initrd_path"] = json!("root");
             // The file system is there twice: packed and unpacked.
             memory += UNIKRAFT_MEMORY + kernel.len() + 2 * guest.image.len();
-            vmm.give("root", guest.image)?;
+            vmm.write_file("root", guest.image)?;
         }
-        vmm.give("kernel", self.tools.kernel.as_deref().unwrap_or(guest.image))?;
+        vmm.write_file("kernel", self.tools.kernel.as_deref().unwrap_or(guest.image))?;
         let mac = link::mac(abi::LINK_GUEST).map(|byte| format!("{byte:02x}")).join(":");
-        vmm.ask(
+        vmm.call_api(
             "PUT",
             "/machine-config",
             json!({"vcpu_count": 1, "mem_size_mib": memory.div_ceil(1 << 20)}),
         )?;
-        vmm.ask("PUT", "/boot-source", source)?;
-        vmm.ask(
+        vmm.call_api("PUT", "/boot-source", source)?;
+        vmm.call_api(
             "PUT",
             "/network-interfaces/link",
             json!({"iface_id": "link", "host_dev_name": launcher::TAP, "guest_mac": mac}),
         )?;
-        vmm.ask("PUT", "/actions", json!({"action_type": "InstanceStart"}))?;
+        vmm.call_api("PUT", "/actions", json!({"action_type": "InstanceStart"}))?;
 
         let mut machine = MicroVm::new(vmm, link, 0)?;
         self.program = machine.await_boot()?;
         init(&mut machine, setup, log)?;
         let vmm = &mut machine.vmm;
-        vmm.ask("PATCH", "/vm", json!({"state": "Paused"}))?;
-        vmm.ask(
+        vmm.call_api("PATCH", "/vm", json!({"state": "Paused"}))?;
+        vmm.call_api(
             "PUT",
             "/snapshot/create",
             json!({"snapshot_path": "state", "mem_file_path": "memory"}),
@@ -164,12 +164,12 @@ impl Original {
         let (mut vmm, link) =
             Vmm::start(&self.tools, &self.scratch, Some(&self.snapshot), &self.within)?;
         let memory = json!({"backend_type": "File", "backend_path": "snapshot/memory"});
-        vmm.ask(
+        vmm.call_api(
             "PUT",
             "/snapshot/load",
             json!({"snapshot_path": "snapshot/state", "mem_backend": memory, "resume_vm": true}),
         )?;
-        vmm.hang_up();
+        vmm.close_api();
         let mut machine = MicroVm::new(vmm, link, self.program)?;
         machine.warm_up()?;
         Ok(Box::new(machine))

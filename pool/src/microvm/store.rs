@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 /// Part of the key, so that a snapshot in another format is never found.
 const FORMAT: &[u8] = b"1";
 
-pub(crate) struct Stored {
+pub(crate) struct SnapshotStore {
     folder: PathBuf,
 }
 
@@ -23,7 +23,7 @@ fn digest(parts: &[&[u8]]) -> String {
     hex::encode(hasher.finalize())
 }
 
-impl Stored {
+impl SnapshotStore {
     /// An empty folder. Each Firecracker sees a file system of its own there.
     pub(crate) fn scratch(cache: &Path) -> io::Result<PathBuf> {
         // A jailed Firecracker reads a snapshot as a user of its own, so the folder above keeps others out.

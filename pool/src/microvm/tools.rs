@@ -16,7 +16,7 @@ const PROGRAM_FOLDERS: [&str; 2] = ["/usr/local/bin", "/usr/bin"];
 const KERNELS: [&str; 2] = ["/usr/local/share/unikraft/kernel", "/usr/share/unikraft/kernel"];
 
 /// How long Firecracker or a guest gets for one step of starting.
-pub(crate) fn patience() -> Duration {
+pub(crate) fn start_timeout() -> Duration {
     let seconds = std::env::var("EDGECTL_MICROVM_TIMEOUT")
         .ok()
         .and_then(|seconds| seconds.parse::<u16>().ok());
@@ -60,7 +60,7 @@ fn version_of(program: &Path, name: &str) -> Result<String, String> {
     let (start, unknown) =
         (Instant::now(), format!("{} does not say that it is {name}", program.display()));
     while child.try_wait().map_err(failed)?.is_none() {
-        if start.elapsed() > patience() {
+        if start.elapsed() > start_timeout() {
             let _ = child.kill().and_then(|()| child.wait());
             return Err(unknown);
         }

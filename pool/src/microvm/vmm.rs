@@ -2,7 +2,7 @@
 
 use super::launcher::API_SOCKET;
 use super::link::Link;
-use super::tools::{Tools, patience};
+use super::tools::{Tools, start_timeout};
 use crate::error::{Error, Step};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -27,7 +27,7 @@ pub(crate) struct Vmm {
     lifeline: UnixStream,
     console: PipeReader,
     /// The end of what it and its guest have printed.
-    printed: Vec<u8>,
+    console_tail: Vec<u8>,
     /// Its folder, then its user and mount namespaces. These keep its files after it has ended.
     pub place: Vec<OwnedFd>,
     api: Option<UnixStream>,
@@ -50,7 +50,7 @@ impl Vmm {
         let spawn = || {
             let ((lifeline, stdin), (console, stdout)) = (UnixStream::pair()?, io::pipe()?);
             fcntl(&console, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-            lifeline.set_read_timeout(Some(patience()))?;
+            lifeline.set_read_timeout(Some(start_timeout()))?;
             let mut command = Command::new("/proc/self/exe");
             command.arg("launch").arg(&tools.firecracker).arg(scratch);
             for (option, path) in [("--jailer", tools.jailer.as_deref()), ("--snapshot", snapshot)]
@@ -71,13 +71,14 @@ impl Vmm {
                 child,
                 lifeline,
                 console,
-                printed: Vec::with_capacity(2 * CONSOLE_KEPT),
+                console_tail: Vec::with_capacity(2 * CONSOLE_KEPT),
                 place: Vec::new(),
                 api: None,
             })
         };
         let mut vmm = spawn().step("start a process for Firecracker")?;
-        let link = vmm.connect().map_err(|error| vmm.explain(error)).step("start Firecracker")?;
+        let link =
+            vmm.connect().map_err(|error| vmm.with_console(error)).step("start Firecracker")?;
         Ok((vmm, link))
     }
 
@@ -86,7 +87,7 @@ impl Vmm {
         let link = Link::new(fds.next().ok_or(ErrorKind::UnexpectedEof)?);
         self.place = fds.collect();
 
-        let (start, patience) = (Instant::now(), patience());
+        let (start, start_timeout) = (Instant::now(), start_timeout());
         let api = loop {
             match UnixStream::connect(self.file(API_SOCKET)) {
                 Ok(api) => break api,
@@ -94,11 +95,11 @@ impl Vmm {
                     return Err(error);
                 }
                 Err(_) if !self.read_console() => return Err(ErrorKind::UnexpectedEof.into()),
-                Err(_) if start.elapsed() > patience => return Err(ErrorKind::TimedOut.into()),
+                Err(_) if start.elapsed() > start_timeout => return Err(ErrorKind::TimedOut.into()),
                 Err(_) => std::thread::sleep(Duration::from_micros(200) + start.elapsed() / 16),
             }
         };
-        api.set_read_timeout(Some(patience))?;
+        api.set_read_timeout(Some(start_timeout))?;
         self.api = Some(api);
         Ok(link)
     }
@@ -108,14 +109,14 @@ impl Vmm {
         format!("/proc/self/fd/{}/{name}", self.place.first().map_or(-1, AsRawFd::as_raw_fd)).into()
     }
 
-    pub(crate) fn give(&self, name: &str, contents: &[u8]) -> Result<(), Error> {
+    pub(crate) fn write_file(&self, name: &str, contents: &[u8]) -> Result<(), Error> {
         let path = self.file(name);
         fs::write(&path, contents)
             .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o444)))
             .step("give Firecracker a file")
     }
 
-    pub(crate) fn ask(
+    pub(crate) fn call_api(
         &mut self,
         method: &str,
         route: &'static str,
@@ -127,12 +128,12 @@ impl Vmm {
             .ok_or(ErrorKind::NotConnected.into())
             .and_then(|api| request(api, method, route, &body.to_string()));
         answered
-            .map_err(|error| io::Error::other(format!("{route}: {}", self.explain(error))))
+            .map_err(|error| io::Error::other(format!("{route}: {}", self.with_console(error))))
             .step("get Firecracker to do a request")
     }
 
     /// Closes what only starting needs.
-    pub(crate) fn hang_up(&mut self) {
+    pub(crate) fn close_api(&mut self) {
         (self.api, self.place) = (None, Vec::new());
     }
 
@@ -140,8 +141,8 @@ impl Vmm {
         self.console.as_fd()
     }
 
-    pub(crate) fn printed(&self) -> &[u8] {
-        &self.printed
+    pub(crate) fn console_tail(&self) -> &[u8] {
+        &self.console_tail
     }
 
     /// Takes some of what was printed, and returns whether Firecracker is still there.
@@ -150,8 +151,8 @@ impl Vmm {
         match self.console.read(&mut text) {
             Ok(0) => return false,
             Ok(len) => {
-                self.printed.drain(..self.printed.len().saturating_sub(CONSOLE_KEPT));
-                self.printed.extend(&text[..len]);
+                self.console_tail.drain(..self.console_tail.len().saturating_sub(CONSOLE_KEPT));
+                self.console_tail.extend(&text[..len]);
             }
             Err(_) => {}
         }
@@ -159,19 +160,19 @@ impl Vmm {
     }
 
     /// The error in plain words, with the end of the console.
-    pub(crate) fn explain(&mut self, error: io::Error) -> io::Error {
+    pub(crate) fn with_console(&mut self, error: io::Error) -> io::Error {
         const PIPE_SIZE: usize = 64 << 10;
         (0..PIPE_SIZE / CONSOLE_KEPT).for_each(|_| _ = self.read_console());
         let cause = match error.kind() {
             ErrorKind::TimedOut | ErrorKind::WouldBlock => {
-                format!("no answer in {} seconds", patience().as_secs())
+                format!("no answer in {} seconds", start_timeout().as_secs())
             }
             ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
                 "it ended".to_owned()
             }
             _ => error.to_string(),
         };
-        let printed = String::from_utf8_lossy(&self.printed);
+        let printed = String::from_utf8_lossy(&self.console_tail);
         let lines: Vec<_> = printed.lines().filter(|line| !line.trim().is_empty()).collect();
         let end = if lines.is_empty() {
             "(nothing)".into()

@@ -5,7 +5,7 @@ mod parking;
 pub use parking::Parked;
 
 use crate::error::{Error, Step};
-use crate::sandbox::{INTERRUPT_GRACE, longest_wait};
+use crate::sandbox::{INTERRUPT_GRACE, wall_clock_limit};
 use crate::{Crash, Fault, Outcome, Sandbox, Template, clock, reserve};
 use mma::abi::{self, Header};
 use mma::{Emptied, Full, Message, Producer};
@@ -74,7 +74,7 @@ impl State {
         self.busy += used;
         let waited = since(*self.pending_since_ns.get_or_insert(now_ns));
         match self.interrupted_ns {
-            None if self.busy <= cpu_limit && waited <= longest_wait(cpu_limit) => {}
+            None if self.busy <= cpu_limit && waited <= wall_clock_limit(cpu_limit) => {}
             None if sandbox.interrupt() => self.interrupted_ns = Some(now_ns),
             Some(then_ns) if since(then_ns) < INTERRUPT_GRACE => {}
             _ => return Err(Fault::CpuLimit),
@@ -159,7 +159,7 @@ impl Pipeline {
     }
 
     pub fn autopsy(&mut self, group: usize, fault: Fault) -> Crash {
-        self.groups[group].sandbox.autopsy(fault)
+        self.groups[group].sandbox.crash_report(fault)
     }
 
     /// The guests' memory, as of the last `measure`, `recycle` or `park`.

@@ -3,9 +3,9 @@
 
 use super::{Outcome, Sandbox};
 use crate::arch::kvm as machine;
-use crate::arena::{Keep, LINE};
+use crate::arena::{LINE, LineVisitor};
 use crate::error::{Error, Step};
-use crate::headroom::Mappings;
+use crate::headroom::MappingReservation;
 use crate::memory::Memory;
 use crate::program::sealed_file;
 use crate::{Crash, Fault, Image, clock};
@@ -32,14 +32,14 @@ fn is_at_least(release: &str, version: [u32; 2]) -> bool {
 }
 
 /// What all the machines of one group have in common.
-pub struct Model {
+pub struct MachineConfig {
     kvm: Kvm,
     cpuid: CpuId,
     program: Arc<MmapRaw>,
     tables: File,
 }
 
-impl Model {
+impl MachineConfig {
     pub(crate) fn new(image: &Image, memory_size: usize) -> Result<Self, Error> {
         static FEATURES: OnceLock<u32> = OnceLock::new();
         let features = match FEATURES.get() {
@@ -54,8 +54,8 @@ impl Model {
         for features in machine::FEATURE_SETS {
             let memory =
                 Memory::new(memory_size, Arc::default()).step("make a sandbox's memory")?;
-            let model = Self::with_features(&image, memory_size, features)?;
-            let mut machine = Machine::new(&model, memory)?;
+            let config = Self::with_features(&image, memory_size, features)?;
+            let mut machine = Machine::new(&config, memory)?;
             machine.boot()?;
             if machine.run(Duration::MAX) == Outcome::Yielded {
                 return Ok(features);
@@ -93,25 +93,25 @@ pub struct Machine {
     /// It keeps the virtual machine alive, and is dropped before the memory below.
     vcpu: VcpuFd,
     pub(crate) memory: Memory,
-    _mappings: (Arc<MmapRaw>, MmapRaw, Mappings),
+    _mappings: (Arc<MmapRaw>, MmapRaw, MappingReservation),
     state: State,
 }
 
 impl Machine {
-    pub(crate) fn new(model: &Model, memory: Memory) -> Result<Self, Error> {
+    pub(crate) fn new(config: &MachineConfig, memory: Memory) -> Result<Self, Error> {
         // The page tables, and the processor's shared page.
-        let reserved = Mappings::reserve(2).step("create a virtual machine")?;
+        let reserved = MappingReservation::reserve(2).step("create a virtual machine")?;
         let vm = loop {
-            match model.kvm.create_vm() {
+            match config.kvm.create_vm() {
                 Err(error) if error.errno() == libc::EINTR => {}
                 vm => break vm.step("create a virtual machine")?,
             }
         };
         // SAFETY: the file is sealed. The copy is private, so no two machines can share a write.
         let tables: MmapRaw =
-            unsafe { MmapOptions::new().map_copy(&model.tables) }.step("map page tables")?.into();
+            unsafe { MmapOptions::new().map_copy(&config.tables) }.step("map page tables")?.into();
         let regions = [
-            (abi::YIELD, &*model.program, KVM_MEM_READONLY),
+            (abi::YIELD, &*config.program, KVM_MEM_READONLY),
             (abi::STACK, &*memory.map, 0),
             (machine::TABLES, &tables, 0),
         ];
@@ -128,11 +128,11 @@ impl Machine {
                 .step("give a virtual machine its memory")?;
         }
         let mut vcpu = vm.create_vcpu(0).step("create a virtual processor")?;
-        machine::configure(&mut vcpu, &model.cpuid).step("set up a virtual processor")?;
+        machine::configure(&mut vcpu, &config.cpuid).step("set up a virtual processor")?;
         let mut machine = Self {
             vcpu,
             memory,
-            _mappings: (model.program.clone(), tables, reserved),
+            _mappings: (config.program.clone(), tables, reserved),
             state: State::New,
         };
         if *CAN_CHANGE_THREADS {
@@ -223,7 +223,7 @@ impl Sandbox for Machine {
         }
     }
 
-    fn autopsy(&mut self, fault: Fault) -> Crash {
+    fn crash_report(&mut self, fault: Fault) -> Crash {
         let (current, frame) = machine::position(&mut self.vcpu);
         let frames = match self.state {
             State::New | State::Yielded => Default::default(),
@@ -245,7 +245,7 @@ impl Sandbox for Machine {
         let _ = self.memory.measure();
     }
 
-    fn changes(&mut self, keep: Keep) -> bool {
+    fn changes(&mut self, keep: LineVisitor) -> bool {
         self.is_at_rest() && self.memory.changes(keep).is_ok()
     }
 

@@ -8,7 +8,7 @@ mod spawn;
 
 pub use crate::error::Error;
 
-use crate::arena::{Keep, LINE};
+use crate::arena::{LINE, LineVisitor};
 use crate::{Crash, Fault};
 use mma::Mailbox;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -18,7 +18,7 @@ use std::{os::fd::BorrowedFd, time::Duration};
 pub const INTERRUPT_GRACE: Duration = Duration::from_millis(200);
 
 /// A microVM can fail to yield without using the processor, so the wall clock bounds it too.
-pub fn longest_wait(cpu_limit: Duration) -> Duration {
+pub fn wall_clock_limit(cpu_limit: Duration) -> Duration {
     cpu_limit * 16 + Duration::from_secs(10)
 }
 
@@ -57,7 +57,7 @@ pub trait Sandbox: Send {
     }
 
     /// Says where the guest is, for a report on `fault`. The sandbox can only be dropped after this.
-    fn autopsy(&mut self, fault: Fault) -> Crash;
+    fn crash_report(&mut self, fault: Fault) -> Crash;
 
     /// Makes the sandbox equal to a new one. If it returns false, drop the sandbox.
     fn recycle(&mut self) -> bool;
@@ -75,7 +75,7 @@ pub trait Sandbox: Send {
 
     /// Gives `keep` each line of a yielded guest's memory that differs from the snapshot, with its
     /// offset, for as long as that returns true. Returns whether it got all of them.
-    fn changes(&mut self, _keep: Keep) -> bool {
+    fn changes(&mut self, _keep: LineVisitor) -> bool {
         false
     }
 

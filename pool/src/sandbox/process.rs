@@ -3,7 +3,7 @@
 
 use super::spawn::{self, Child};
 use super::{Outcome, Sandbox, lockdown};
-use crate::arena::{Keep, LINE};
+use crate::arena::{LINE, LineVisitor};
 use crate::error::{Error, Step};
 use crate::memory::Memory;
 use crate::{Crash, Fault, Tick, clock};
@@ -177,7 +177,7 @@ impl Sandbox for Process {
         })
     }
 
-    fn autopsy(&mut self, fault: Fault) -> Crash {
+    fn crash_report(&mut self, fault: Fault) -> Crash {
         if matches!(self.state, State::Stopped) && fault != Fault::Lost {
             // The trampoline's handler reports the registers before any more of the guest runs.
             self.signal(lockdown::PROBE);
@@ -203,7 +203,7 @@ impl Sandbox for Process {
         let _ = self.memory.measure();
     }
 
-    fn changes(&mut self, keep: Keep) -> bool {
+    fn changes(&mut self, keep: LineVisitor) -> bool {
         matches!(self.state, State::Yielded(_)) && self.memory.changes(keep).is_ok()
     }
 

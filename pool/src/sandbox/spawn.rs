@@ -42,12 +42,12 @@ impl Drop for Child {
 
 /// Low descriptors, claimed by the first sandbox, through which each child gets its program and its
 /// memory. A child's own table then needs no room for the daemon's thousands.
-static HATCH: Mutex<Option<[OwnedFd; 2]>> = Mutex::new(None);
+static HANDOVER_FDS: Mutex<Option<[OwnedFd; 2]>> = Mutex::new(None);
 /// The stack on which each child runs until it executes the loader.
 static CHILD_STACK: Mutex<[u8; 64 << 10]> = Mutex::new([0; 64 << 10]);
 
 pub fn spawn(program: &File, memory: &File, cpu: Option<usize>) -> Result<Child, Error> {
-    let mut hatch = HATCH.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut hatch = HANDOVER_FDS.lock().unwrap_or_else(PoisonError::into_inner);
     let [low_program, low_memory] = match &mut *hatch {
         Some(hatch) => hatch,
         empty => {

@@ -4,7 +4,7 @@
 //! call, and both halt.
 
 use super::{DOORBELL, HAS_FSGSBASE, HAS_PKRU, SETUP, Trampoline};
-use crate::fault::fault_of_cause;
+use crate::fault::fault_from_vector;
 use crate::memory::Memory;
 use crate::{Fault, Image};
 use kvm_bindings::{
@@ -189,5 +189,5 @@ pub fn fault(vcpu: &mut VcpuFd, memory: &Memory) -> (Fault, u64) {
     if vector == SYSTEM_CALL || instruction == halts + SYSTEM_CALL {
         return (Fault::SystemCall, state.regs.rcx.saturating_sub(1));
     }
-    (fault_of_cause(vector, state.sregs.cr2), instruction)
+    (fault_from_vector(vector, state.sregs.cr2), instruction)
 }

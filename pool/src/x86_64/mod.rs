@@ -4,7 +4,7 @@ pub mod kvm;
 pub mod process;
 
 use crate::Image;
-use crate::program::{DATA, PROGRAM, Program, SETUP, TOUCHES, Trampoline};
+use crate::program::{DATA, PREFAULT_LIST, PROGRAM, Program, SETUP, Trampoline};
 use crate::sandbox::lockdown;
 use mma::abi;
 use std::sync::LazyLock;
@@ -22,7 +22,7 @@ std::arch::global_asm!(
     data = const DATA,
     image = const abi::IMAGE,
     doorbell = const DOORBELL,
-    touches = const TOUCHES,
+    touches = const PREFAULT_LIST,
     calls = const SETUP,
     stack = const abi::STACK,
     stack_top = const abi::CONTROL,

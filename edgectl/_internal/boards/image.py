@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from edgectl._internal import daemon
-from edgectl._internal.build import cache, elf, linking, templates, toolchain
+from edgectl._internal.build import cache, elf, linked_file, linking, templates, toolchain
 
 Inputs = Callable[[Path], list[str | Path]]
 
@@ -61,7 +61,6 @@ def link(
             options = ["--nmagic", "--icf=all", *inputs(folder)]
             toolchain.zig(*linking.LINKER, *options, "-o", out, cwd=folder)
 
-    file = cache.cached(cache.entry(key, script), make).read_bytes()
-    sections = elf.sections(file)
-    found = {it.name.decode(errors="replace"): it for it in elf.symbols(file) if it.is_defined}
-    return Image(file, found, sections[".text"], sections.get(".data", b""))
+    file = linked_file.read(cache.cached(cache.entry(key, script), make))
+    found = {it.name.decode(errors="replace"): it for it in file.symbols if it.is_defined}
+    return Image(file.content, found, file.sections[".text"], file.sections.get(".data", b""))

@@ -164,7 +164,7 @@ def seal(chain: Chain, targets: Collection[Target] = (), *, sanitize: bool = Fal
         return {
             "image": layout.file(image.platform.media_type, image.platform.pack(image.elf)),
             "lines": layout.file("lines+json", image.lines),
-            "footprint": platforms.footprint(image.elf) if image.platform.name != "sandbox" else 0,
+            "footprint": 0 if image.platform == platforms.SANDBOX else image.footprint,
         }
 
     images: list[dict[str, Any]] = [{} for _ in chain.groups]

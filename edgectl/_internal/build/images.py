@@ -1,4 +1,7 @@
-"""Turns a chain into images."""
+"""Compiles and links a chain for a host: an image of each group for each platform.
+
+objects.py compiles the parts, and bundle.py packs the images.
+"""
 
 import json
 import tempfile
@@ -10,6 +13,7 @@ from edgectl._internal.build import (
     cache,
     libraries,
     link_errors,
+    linked_file,
     linking,
     objects,
     platforms,
@@ -24,22 +28,27 @@ from edgectl._internal.build.platforms import Platform
 from edgectl._internal.build.targets import AARCH64, NATIVE, X86_64, Target
 from edgectl._internal.errors import Mistake
 
-_ARM_FLAGS = [
+_ARM_LINK_FLAGS = [
     "--fix-cortex-a53-843419",
-    *("-z", "dead-reloc-in-nonalloc=.debug_macro=0"),  # too narrow for the linker's usual mark
+    # This section's relocations are too narrow for the 64-bit value in `linking.LINKER`.
+    *("-z", "dead-reloc-in-nonalloc=.debug_macro=0"),
 ]
 
 
 @dataclass(frozen=True)
 class Image:
+    """One group, linked for one platform."""
+
     platform: Platform
-    elf: bytes
-    lines: bytes  # for backtraces
+    elf: bytes  # stripped
+    lines: bytes  # JSON that maps addresses to functions and source lines, for backtraces
+    footprint: int  # the address at which its last segment ends
 
 
 def check(chain: Chain, target: Target) -> None:
-    """Refuses a chain that cannot be had for this processor."""
-    arch, isolation = target.arch, chain.file.isolation
+    """Refuses a chain that cannot be built for this processor."""
+    arch = target.arch
+    isolation = chain.file.isolation
     if target != X86_64 and isolation not in ("auto", "process"):
         raise Mistake(
             f"`isolation: {isolation}` needs x86-64, so the chain cannot be built for {arch}",
@@ -56,45 +65,51 @@ def check(chain: Chain, target: Target) -> None:
 
 
 def images(chain: Chain, target: Target = NATIVE, sanitize: bool = False) -> list[list[Image]]:
-    """For each group, its image for each platform."""
+    """Returns a list for each group, with its image for each platform that the chain may run on."""
     wanted = platforms.for_isolation(chain.file.isolation, target)
     with objects.thread_pool() as pool:
+        compiled = objects.compile_groups(pool, chain, target, sanitize=sanitize)
         links = [
-            [pool.submit(_link, chain, index, group, each) for each in wanted]
-            for index, group in enumerate(
-                objects.compile_groups(pool, chain, target, sanitize=sanitize)
-            )
+            [pool.submit(_link, chain, index, group_objects, platform) for platform in wanted]
+            for index, group_objects in enumerate(compiled)
         ]
         return [[link.result() for link in group] for group in links]
 
 
-def _lines(elf: Path) -> bytes:
+def _line_table(elf: Path) -> bytes:
     table = daemon.ask("lines", elf)
-    table["places"] = list(map(sanitizer.explained, table["places"]))
+    table["places"] = [sanitizer.explained(place) for place in table["places"]]
     return json.dumps(table, separators=(",", ":")).encode()
 
 
-def _link(chain: Chain, index: int, parts: Objects, platform: Platform) -> Image:
-    group, target, glue = chain.groups[index], parts.target, linking.glue(chain, index)
-    names = [[file.path.name for file in files] for files in parts.stages]
-    path = cache.entry(target, platform.name, glue, names)
-    lines = path.with_suffix(".json")
+def _link(chain: Chain, index: int, compiled: Objects, platform: Platform) -> Image:
+    """Links the group with this index twice: unstripped for its line table, and then stripped."""
+    group = chain.groups[index]
+    target = compiled.target
+    glue = linking.glue(chain, index)
+    # An object file's name in the cache is a hash that stands for its content.
+    object_names = [[file.path.name for file in files] for files in compiled.stages]
+    image_path = cache.entry(target, platform.name, glue, object_names)
+    lines_path = image_path.with_suffix(".json")
 
     def make(out: Path) -> None:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            (folder / "image.ld").write_text(
-                templates.render("image.ld.j2", platform=platform.name)
-            )
-            command = [*linking.LINKER, *platform.link_flags, *linking.inputs(group, parts, folder)]
-            command += _ARM_FLAGS if target == AARCH64 else []
+            script = templates.render("image.ld.j2", platform=platform.name)
+            (folder / "image.ld").write_text(script)
+            command: list[str | Path] = [*linking.LINKER, *platform.link_flags]
+            command += linking.inputs(group, compiled, folder)
+            if target == AARCH64:
+                command += _ARM_LINK_FLAGS
             command += libraries.compile_platform(target, platform.folders)
             if any(stage.declaration.get("rust") for stage in group):
                 command += libraries.rust_library(target)
             command.append(c.compile_text(target, glue))
+
             toolchain.zig(*command, "-o", "debug.elf", cwd=folder)
-            cache.cached(lines, lambda to: to.write_bytes(_lines(folder / "debug.elf")))
+            cache.cached(lines_path, lambda to: to.write_bytes(_line_table(folder / "debug.elf")))
             toolchain.zig(*command, "--strip-all", "-o", out, cwd=folder)
 
-    with link_errors.blaming(group, parts):
-        return Image(platform, cache.cached(path, make).read_bytes(), lines.read_bytes())
+    with link_errors.blaming(group, compiled):
+        linked = linked_file.read(cache.cached(image_path, make))
+    return Image(platform, linked.content, lines_path.read_bytes(), linked.footprint)

@@ -1,52 +1,64 @@
-"""Joins the object files of one group."""
+"""The steps of linking a group that are the same for a host's image and a board's.
+
+Stages in a group share an image but must not share symbols, so each stage's globals get a prefix:
+`stage0.`, `stage1.` and so on. Generated C, the glue, calls the stages' handlers by those names.
+"""
 
 from pathlib import Path
 
-from edgectl._internal.build import elf, templates
+from edgectl._internal.build import templates
 from edgectl._internal.build.chain import Chain
 from edgectl._internal.build.objects import ObjectFile, Objects
 from edgectl._internal.build.stages import Stage
 from edgectl._internal.config import model
 from edgectl._internal.errors import Mistake
 
+# The arguments of `toolchain.zig` that start a link. The caller writes image.ld.
 LINKER = [
     *("ld.lld", "-static", "--gc-sections", "-T", "image.ld", "-z", "norelro"),
-    # Or the lines of functions that were left out would claim the lowest addresses.
+    # Without this, the line tables of discarded functions would claim the lowest addresses.
     *("-z", "dead-reloc-in-nonalloc=.debug_*=0xffffff0000000000"),
 ]
 
 
 def glue(chain: Chain, index: int) -> str:
+    """The C that joins the stages of the group with this index."""
     group = chain.groups[index]
-    kinds = [stage.takes for stage in group] + [group[-1].gives]
+    is_middlebox = bool(chain.file.match)
+    # The kinds of message before each stage, and after the last. C numbers the kinds from 1.
+    boundaries = [stage.takes for stage in group] + [group[-1].gives]
     return templates.render(
         "glue.c.j2",
         stages=len(group),
-        kinds=[[model.KINDS.index(kind) + 1 for kind in pair] for pair in kinds],
+        kinds=[[model.KINDS.index(kind) + 1 for kind in kinds] for kinds in boundaries],
         streams=chain.file.has_streams,
-        shared=chain.file.sharing == "shared" or bool(chain.file.match),
-        # The host itself tells each of a middlebox's groups of a connection.
-        last=index == len(chain.groups) - 1 or bool(chain.file.match),
+        shared=chain.file.sharing == "shared" or is_middlebox,
+        # A group that is not the last tells the next group when a connection opens. A middlebox's
+        # groups must not, since the host tells each of them directly.
+        last=index == len(chain.groups) - 1 or is_middlebox,
     )
 
 
 def inputs(group: list[Stage], objects: Objects, folder: Path) -> list[str | Path]:
-    """For a linker that runs in `folder`, where the stages' files are put."""
+    """Writes the stages' object files to `folder`, and lists the inputs of a link run there."""
     files: list[str | Path] = []
-    for number, (stage, paths) in enumerate(zip(group, objects.stages, strict=True)):
-        files += _private_objects(number, stage, paths, folder)
+    for index, (stage, stage_objects) in enumerate(zip(group, objects.stages, strict=True)):
+        files += _write_with_prefix(index, stage, stage_objects, folder)
     return [*files, *objects.libraries]
 
 
-def _private_objects(
+def _write_with_prefix(
     index: int, stage: Stage, objects: list[ObjectFile], folder: Path
 ) -> list[str]:
-    contents = [file.path.read_bytes() for file in objects]
-    names = set().union(*map(elf.defined, contents))
-    if b"fwp_stage_on_message" not in names:
+    """Writes one stage's object files with its prefix on its globals, and returns their names."""
+    parsed = [file.parsed for file in objects]
+    defined = {name for file in parsed for name in file.defined_globals()}
+    if b"fwp_stage_on_message" not in defined:
         fix = "End one of its files with `FWP_STAGE(.on_message = on_message);`."
         raise Mistake(f"stage `{stage.name}` has no FWP_STAGE", where=stage.where, fix=fix)
-    files = [f"stage{index}-{number}.o" for number in range(len(contents))]
-    for file, content in zip(files, contents, strict=True):
-        (folder / file).write_bytes(elf.with_prefix(content, names, b"stage%d." % index))
-    return files
+    names = []
+    for number, file in enumerate(parsed):
+        name = f"stage{index}-{number}.o"  # from which link_errors.py tells the stage
+        (folder / name).write_bytes(file.with_prefix(defined, b"stage%d." % index))
+        names.append(name)
+    return names

@@ -10,14 +10,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
 
 import click
 
 from edgectl._internal import inputs
-from edgectl._internal.build import cache, libraries, sanitizer
+from edgectl._internal.build import cache, elf, libraries, sanitizer
 from edgectl._internal.build.chain import Chain
 from edgectl._internal.build.compilers import table
 from edgectl._internal.build.compilers.interface import Job, TenantSource
@@ -27,9 +26,15 @@ from edgectl._internal.build.toolchain import ToolError
 from edgectl._internal.errors import Mistake, printable
 
 
-class ObjectFile(NamedTuple):
+@dataclass(frozen=True)
+class ObjectFile:
     path: Path  # in the build cache
     source: str | None = None  # the file in a stage's `source` that it was compiled from, if any
+
+    @cached_property
+    def parsed(self) -> elf.Relocatable:
+        """Parsed once, although a group is linked for each platform."""
+        return elf.Relocatable(self.path.read_bytes())
 
 
 @dataclass(frozen=True)

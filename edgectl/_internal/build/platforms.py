@@ -1,56 +1,75 @@
-"""What differs between the kinds of image that a group can be linked as."""
+"""The platforms that a group can be linked for, and what differs between their images.
 
-import struct
+`process` and `kvm` isolation share the sandbox platform. Each kind of microVM has its own.
+"""
+
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from edgectl._internal.build.targets import X86_64, Target
 
+_CPIO_MAGIC = b"070701"  # of the "newc" format
+_EXECUTABLE_FILE = 0o100755
 
-def _as_is(elf: bytes) -> bytes:
+
+def _unchanged(elf: bytes) -> bytes:
     return elf
 
 
+def _cpio_member(name: bytes, mode: int, data: bytes) -> bytes:
+    fields = {
+        "ino": 1,
+        "mode": mode,
+        "uid": 0,
+        "gid": 0,
+        "nlink": 1,
+        "mtime": 0,
+        "filesize": len(data),
+        "devmajor": 0,
+        "devminor": 0,
+        "rdevmajor": 0,
+        "rdevminor": 0,
+        "namesize": len(name) + 1,
+        "check": 0,
+    }
+    header = _CPIO_MAGIC + b"".join(b"%08x" % value for value in fields.values()) + name + b"\0"
+    return _padded(header) + _padded(data)
+
+
+def _padded(data: bytes) -> bytes:
+    """With zeros up to a multiple of four bytes."""
+    return data + bytes(-len(data) % 4)
+
+
 def _root_file_system(elf: bytes) -> bytes:
-    """A cpio archive in the newc format, with the one file `program`."""
-
-    def member(name: bytes, mode: int, data: bytes) -> bytes:
-        numbers = (1, mode, 0, 0, 1, 0, len(data), 0, 0, 0, 0, len(name) + 1, 0)
-        header = b"070701" + b"".join(b"%08x" % number for number in numbers) + name + b"\0"
-        return header + bytes(-len(header) % 4) + data + bytes(-len(data) % 4)
-
-    return member(b"program", 0o100755, elf) + member(b"TRAILER!!!", 0, b"")
+    """A cpio archive whose one file, `program`, is the image."""
+    return _cpio_member(b"program", _EXECUTABLE_FILE, elf) + _cpio_member(b"TRAILER!!!", 0, b"")
 
 
 @dataclass(frozen=True)
 class Platform:
     name: str
-    folders: tuple[str, ...]  # in libs/platform
-    link_flags: tuple[str, ...]
-    media_type: str = "image+elf"
-    pack: Callable[[bytes], bytes] = _as_is
+    folders: tuple[str, ...]  # those in libs/platform whose code is linked in
+    link_flags: tuple[str, ...] = ()
+    media_type: str = "image+elf"  # the end of the media type of the bundle's layer
+    pack: Callable[[bytes], bytes] = _unchanged  # makes that layer from the ELF file
 
 
-SANDBOX = Platform("sandbox", ("sandbox",), ("--nmagic",))
-FIRECRACKER = Platform("firecracker", ("firecracker", "link"), ())
+SANDBOX = Platform("sandbox", folders=("sandbox",), link_flags=("--nmagic",))
+FIRECRACKER = Platform("firecracker", folders=("firecracker", "link"))
 UNIKRAFT = Platform(
     "unikraft",
-    ("unikraft", "link"),
-    ("-pie", "--no-dynamic-linker"),
-    "root+cpio",
-    _root_file_system,
+    folders=("unikraft", "link"),
+    link_flags=("-pie", "--no-dynamic-linker"),
+    media_type="root+cpio",
+    pack=_root_file_system,
 )
 
 
 def for_isolation(isolation: str, target: Target) -> list[Platform]:
-    """Every bundle has the sandbox's image, in which the build tries init."""
+    """The platforms that a chain with this `isolation` is built for.
+
+    The sandbox is always among them, since the build runs the stages' init in that image.
+    """
     micro_vms = (FIRECRACKER, UNIKRAFT) if target == X86_64 else ()
-    return [SANDBOX, *(each for each in micro_vms if isolation in ("auto", each.name))]
-
-
-def footprint(elf: bytes) -> int:
-    """The end of the last segment, as loaded."""
-    (start,) = struct.unpack_from("<Q", elf, 0x20)
-    size, count = struct.unpack_from("<HH", elf, 0x36)
-    segments = (struct.unpack_from("<24xQ8xQ", elf, start + n * size) for n in range(count))
-    return int(max(address + length for address, length in segments))
+    return [SANDBOX, *(vm for vm in micro_vms if isolation in ("auto", vm.name))]

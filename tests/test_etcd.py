@@ -15,7 +15,7 @@ from support import TIMEOUT, eventually, tool
 
 from edgectl._internal.agent import settings
 from edgectl._internal.agent.problems import Unavailable
-from edgectl._internal.agent.store.etcd import EtcdStore
+from edgectl._internal.agent.store.etcd_store import EtcdStore
 
 LEASE = 8
 

@@ -19,7 +19,7 @@ from edgectl._internal.agent.api.handlers import subscribers as subscribing
 from edgectl._internal.agent.json_stream import JsonStream
 from edgectl._internal.agent.problems import Problem, TooLarge, Unavailable
 from edgectl._internal.agent.store import subscriber_writes
-from edgectl._internal.agent.store.state import Store
+from edgectl._internal.agent.store.desired_state import Store
 from edgectl._internal.agent.store.subscriber_records import PARTS, Subscribers
 from edgectl._internal.config import traffic
 from edgectl.testing import Client

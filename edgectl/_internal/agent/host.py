@@ -12,18 +12,18 @@ from edgectl._internal.agent.devices.hub import Hub
 from edgectl._internal.agent.liveness import Liveness
 from edgectl._internal.agent.logs import log, log_sparingly
 from edgectl._internal.agent.problems import Problem
+from edgectl._internal.agent.rollout import saved_steering
 from edgectl._internal.agent.rollout.bundles import Bundles
 from edgectl._internal.agent.rollout.leader import Leader
 from edgectl._internal.agent.rollout.reconciler import Steward
 from edgectl._internal.agent.rollout.registry import Registry
 from edgectl._internal.agent.rollout.retagging import keep_tagged
 from edgectl._internal.agent.rollout.versions import Versions
-from edgectl._internal.agent.store import saved_steering
 from edgectl._internal.agent.store.database import Database
-from edgectl._internal.agent.store.etcd import EtcdStore
-from edgectl._internal.agent.store.local import LocalStore
+from edgectl._internal.agent.store.desired_state import Key, Store
+from edgectl._internal.agent.store.etcd_store import EtcdStore
+from edgectl._internal.agent.store.local_store import LocalStore
 from edgectl._internal.agent.store.records import FORMAT, Member, Pool
-from edgectl._internal.agent.store.state import Key, Store
 from edgectl._internal.agent.store.vault import Vault
 from edgectl._internal.config import units
 

@@ -25,7 +25,7 @@ from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem
 from edgectl._internal.agent.shutdown import Shutdown
 from edgectl._internal.agent.store.database import Database
-from edgectl._internal.agent.store.state import UNREAD
+from edgectl._internal.agent.store.desired_state import UNREAD
 from edgectl._internal.agent.store.vault import Vault, own_key
 from edgectl._internal.errors import Mistake
 

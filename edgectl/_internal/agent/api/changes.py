@@ -12,8 +12,8 @@ from edgectl._internal.agent.logs import timestamp
 from edgectl._internal.agent.problems import Busy, Forbidden, NotFound, Problem, TooLarge
 from edgectl._internal.agent.rollout.planner import Pool
 from edgectl._internal.agent.rollout.versions import Versions
+from edgectl._internal.agent.store.desired_state import Store, Transaction
 from edgectl._internal.agent.store.records import Chain, Needs, Policy, Release, Secret, newest
-from edgectl._internal.agent.store.state import Store, Transaction
 from edgectl._internal.agent.store.vault import Vault
 from edgectl._internal.config import units
 from edgectl._internal.credentials import secrets

@@ -11,8 +11,8 @@ from typing import Any
 from edgectl._internal.agent.api.grants import Grants, lacking
 from edgectl._internal.agent.logs import timestamp
 from edgectl._internal.agent.problems import Forbidden, Problem, Unauthorized, Unavailable
+from edgectl._internal.agent.store.desired_state import Store
 from edgectl._internal.agent.store.records import Needs, Token
-from edgectl._internal.agent.store.state import Store
 from edgectl._internal.agent.store.vault import Vault
 from edgectl._internal.errors import shown
 

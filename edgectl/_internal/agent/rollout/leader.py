@@ -9,11 +9,7 @@ import time
 from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem
 from edgectl._internal.agent.rollout.planner import Pool
-from edgectl._internal.agent.store.state import Store, Transaction
-
-
-def is_leader(store: Store, host: str) -> bool:
-    return not store.problem and min(store.values["hosts"], default=None) == host
+from edgectl._internal.agent.store.desired_state import Store, Transaction
 
 
 class Leader:
@@ -38,7 +34,7 @@ class Leader:
             return False
         hosts, members = store.values["hosts"], store.values["members"]
         is_settled = time.monotonic() > self._patient_until or hosts.keys() >= members.keys()
-        return is_settled and is_leader(store, self._host)
+        return is_settled and store.is_leader(self._host)
 
     async def _step(self, pool: Pool, name: str) -> None:
         transaction = Transaction(self._store)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from edgectl._internal.agent.store.desired_state import Store
 from edgectl._internal.agent.store.records import (
     Chain,
     Member,
@@ -17,7 +18,6 @@ from edgectl._internal.agent.store.records import (
     newest,
     seated,
 )
-from edgectl._internal.agent.store.state import Store
 from edgectl._internal.config import units
 
 BUNDLES_KEPT, FAILURES_KEPT = 10, 5

@@ -11,8 +11,8 @@ from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem
 from edgectl._internal.agent.rollout.subscriber_sync import Source
 from edgectl._internal.agent.rollout.versions import Versions
+from edgectl._internal.agent.store.desired_state import Store
 from edgectl._internal.agent.store.records import Chain, Release, Report, newest, seated
-from edgectl._internal.agent.store.state import Store
 from edgectl._internal.agent.store.subscriber_records import Subscribers
 from edgectl._internal.config import units
 

@@ -8,9 +8,8 @@ import asyncio
 from edgectl._internal.agent.logs import log, log_sparingly
 from edgectl._internal.agent.problems import Problem
 from edgectl._internal.agent.rollout.bundles import Bundles
-from edgectl._internal.agent.rollout.leader import is_leader
 from edgectl._internal.agent.rollout.registry import Registry
-from edgectl._internal.agent.store.state import Store
+from edgectl._internal.agent.store.desired_state import Store
 
 _PAUSE, _LONGEST_PAUSE = 10, 600
 
@@ -40,7 +39,7 @@ async def keep_tagged(store: Store, host: str, registry: Registry, bundles: Bund
     pause = _PAUSE
     while True:
         await store.until(lambda: not store.problem, _LONGEST_PAUSE)
-        needed = _needed(store) if is_leader(store, host) else checked
+        needed = _needed(store) if store.is_leader(host) else checked
         checked &= needed
         for digest in needed - checked:
             try:

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from edgectl._internal.agent.daemon_client import Engine
 from edgectl._internal.agent.problems import Problem
 from edgectl._internal.agent.store.database import Database
-from edgectl._internal.agent.store.state import Key
+from edgectl._internal.agent.store.desired_state import Key
 from edgectl._internal.agent.store.subscriber_records import HEADS, PARTS, Subscribers
 
 # Gives the subscribers that a chain should have, or None if the store may be stale.

@@ -10,8 +10,8 @@ from typing import Any
 from edgectl._internal.agent.logs import log, timestamp
 from edgectl._internal.agent.problems import DiskError
 from edgectl._internal.agent.store import disk_reserve, sqlite
+from edgectl._internal.agent.store.desired_state import Key
 from edgectl._internal.agent.store.records import FORMAT
-from edgectl._internal.agent.store.state import Key
 
 AUDIT_KEPT = 10_000  # for the operator, and for each tenant
 _SCHEMA = """

@@ -12,7 +12,7 @@ import aiohttp
 
 from edgectl._internal.agent import http_client, settings
 from edgectl._internal.agent.problems import Problem, Unavailable
-from edgectl._internal.agent.racing import cancel_all, first_of
+from edgectl._internal.agent.tasks import cancel_all, first_of
 
 _RECENT = 0.25  # seconds for which an answer shows that its member is still there
 # The refusals that a new login mends. Their codes are shared with others, so only the text tells.

@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 from edgectl._internal.agent.problems import Problem
+from edgectl._internal.agent.store.desired_state import Key, Store
 from edgectl._internal.agent.store.records import FORMAT
-from edgectl._internal.agent.store.state import Key, Store
 from edgectl._internal.agent.store.subscriber_records import HEADS, PARTS, Subscribers
 
 _BATCH_RECORDS, _BATCH_BYTES = 100, 1 << 20

@@ -11,9 +11,9 @@ from edgectl._internal.agent.api.call import Body, Call, between
 from edgectl._internal.agent.api.grants import Grants
 from edgectl._internal.agent.logs import timestamp
 from edgectl._internal.agent.problems import DiskError, NotFound, Problem
-from edgectl._internal.agent.store import saved_steering
+from edgectl._internal.agent.rollout import saved_steering
+from edgectl._internal.agent.store.desired_state import Transaction
 from edgectl._internal.agent.store.records import Token
-from edgectl._internal.agent.store.state import Transaction
 from edgectl._internal.config import fields, units
 from edgectl._internal.errors import shown, suggest
 

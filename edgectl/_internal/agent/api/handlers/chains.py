@@ -17,8 +17,8 @@ from edgectl._internal.agent.api.changes import Change, users
 from edgectl._internal.agent.problems import Busy, Problem, TooLarge
 from edgectl._internal.agent.rollout import bundles
 from edgectl._internal.agent.store import subscriber_writes
+from edgectl._internal.agent.store.desired_state import Transaction
 from edgectl._internal.agent.store.records import Secret
-from edgectl._internal.agent.store.state import Transaction
 from edgectl._internal.config import fields, units
 from edgectl._internal.credentials import expiry, secrets
 from edgectl._internal.errors import shown

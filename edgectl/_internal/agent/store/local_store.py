@@ -5,7 +5,7 @@ import itertools
 from typing import Any
 
 from edgectl._internal.agent.store.database import Database
-from edgectl._internal.agent.store.state import Key, Store
+from edgectl._internal.agent.store.desired_state import Key, Store
 
 
 class LocalStore(Store):

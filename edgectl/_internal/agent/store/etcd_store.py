@@ -13,12 +13,11 @@ from typing import Any
 from edgectl._internal.agent import http_client, settings
 from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem, TooLarge, Unavailable
-from edgectl._internal.agent.racing import first_of
-from edgectl._internal.agent.rollout.leader import is_leader
 from edgectl._internal.agent.store.compaction import Compactor
+from edgectl._internal.agent.store.desired_state import Key, Store
 from edgectl._internal.agent.store.etcd_client import EtcdClient
 from edgectl._internal.agent.store.records import FORMAT
-from edgectl._internal.agent.store.state import Key, Store
+from edgectl._internal.agent.tasks import first_of
 from edgectl._internal.config import units
 from edgectl._internal.errors import shown
 
@@ -206,7 +205,7 @@ class EtcdStore(Store):
         while not await self.until(lambda: self._revision, 600):
             pass
         await self._compactor.run(
-            lambda: self._revision, lambda: self._compacts and is_leader(self, self._host)
+            lambda: self._revision, lambda: self._compacts and self.is_leader(self._host)
         )
 
     async def run(self) -> None:

@@ -29,6 +29,10 @@ class Store(ABC):
     def get(self, kind: str, name: str) -> Any:
         return self.values[kind].get(name)
 
+    def is_leader(self, host: str) -> bool:
+        """Whether `host` is the host pool's leader: the live host whose name sorts first."""
+        return not self.problem and min(self.values["hosts"], default=None) == host
+
     def check_fresh(self) -> None:
         if self.problem:
             fix = "What is deployed is still served. Try again, or through another host."

@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 
 from edgectl._internal.agent.daemon_client import Engine
 from edgectl._internal.agent.store.database import Database
-from edgectl._internal.agent.store.state import Key
+from edgectl._internal.agent.store.desired_state import Key
 
 _SNAPSHOT, _JOURNAL = ("host", "steering"), ("host", "steering-journal")
 _SMALL = 1000  # entries of all maps together, up to which each edit makes a snapshot

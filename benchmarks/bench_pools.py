@@ -18,11 +18,11 @@ from edgectl._internal.agent import settings
 from edgectl._internal.agent.api import views
 from edgectl._internal.agent.api.changes import Change
 from edgectl._internal.agent.api.tokens import LOCAL
-from edgectl._internal.agent.daemon_client import Engine
-from edgectl._internal.agent.rollout.planner import Pool
+from edgectl._internal.agent.daemon_client import DaemonClient
+from edgectl._internal.agent.rollout.planner import PoolView
 from edgectl._internal.agent.store.database import Database
 from edgectl._internal.agent.store.records import Needs
-from edgectl._internal.agent.store.vault import Vault, own_key
+from edgectl._internal.agent.store.vault import Vault, ensure_key_file
 from edgectl._internal.bench.results import Results
 from edgectl.testing import Measurement
 
@@ -40,9 +40,9 @@ _NEEDS = Needs(
 )
 
 
-class _Simulated(Engine):
+class _Simulated(DaemonClient):
     def __init__(self) -> None:
-        self.about = {"auto": "process"}
+        self.startup_info = {"auto": "process"}
 
     async def read(self, route: str, body: object = None) -> bytes:
         counts = {"memory_limit": 1 << 34, "memory": 0, "started": 0, "crashed": 0, "instances": 0}
@@ -85,7 +85,7 @@ async def _measure(results: Results, folder: Path, count: int, etcd: int, rest: 
             results.add(Measurement(name, unit, [value], what))
 
     def rows() -> list[dict[str, Any]]:
-        pool = Pool.of(hosts["host0"].store)
+        pool = PoolView.of(hosts["host0"].store)
         return [views.summary(pool, name) for name in pool.chains]
 
     async def deploy(name: str, digest: str, replicas: int) -> None:
@@ -135,7 +135,7 @@ async def _measure(results: Results, folder: Path, count: int, etcd: int, rest: 
 def bench_pool(rig: Rig, results: Results, capfd: pytest.CaptureFixture[str]) -> None:
     """200 real agents in one process, each with a simulated daemon, and one etcd."""
     resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
-    own_key(rig.folder / "key")
+    ensure_key_file(rig.folder / "key")
     peer = ETCD.replace("2379", "2380")
     command = (
         f"etcd --listen-client-urls {ETCD} --advertise-client-urls {ETCD} --listen-peer-urls {peer}"

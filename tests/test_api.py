@@ -295,7 +295,7 @@ def test_slow_and_greedy_callers_hold_up_no_other(node):
         assert read(silent) == b""
     assert not list(node.home.glob("state/bundles/*"))
 
-    for _ in range(door.MAX_STRANGERS + 10):
+    for _ in range(door.MAX_UNAUTHENTICATED + 10):
         node.socket(7443, socket.SOCK_STREAM)
     assert rival.api.get("/v1/self")["tenant"] == "rival"
     start = time.monotonic()

@@ -222,7 +222,7 @@ def test_a_tenant_reaches_only_its_own_devices_where_it_was_granted(hub, sensor,
             relay.poll()
             time.sleep(0.002)
         eventually(lambda: "it does not answer" in acme("list"))
-        assert len(relay.requests) <= courier.STRANGER_BURST + time.monotonic() - start + 1
+        assert len(relay.requests) <= courier.UNVERIFIED_POLL_BURST + time.monotonic() - start + 1
         assert elsewhere.requests == []
 
 

@@ -5,8 +5,9 @@ import random
 
 import pytest
 
-from edgectl._internal.agent.rollout.planner import Pool, misfit
-from edgectl._internal.agent.store.records import seated
+from edgectl._internal.agent.rollout.planner import PoolView as Pool
+from edgectl._internal.agent.rollout.planner import why_unfit as misfit
+from edgectl._internal.agent.store.records import placed_release as seated
 
 NAME = "default/test"
 

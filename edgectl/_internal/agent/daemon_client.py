@@ -19,7 +19,7 @@ from edgectl._internal.agent.problems import Problem, Unavailable
 _READ_SECONDS = 20  # under the 30 after which a command gives up
 
 
-class Ended(Exception):
+class DaemonEnded(Exception):
     """The daemon has ended. It has said why on standard error, if it could."""
 
     def __init__(self, returncode: int) -> None:
@@ -30,7 +30,7 @@ class Ended(Exception):
             self.facts["signal"] = names.get(-returncode, str(-returncode))
 
 
-class Engine:
+class DaemonClient:
     """It ends when its standard input closes, and so never outlives the agent."""
 
     def __init__(self, folder: Path, options: dict[str, Any]) -> None:
@@ -43,8 +43,8 @@ class Engine:
         )
         assert self.process.stdout
         if not (line := self.process.stdout.readline()):
-            raise Ended(self.process.wait())
-        self.about: dict[str, Any] = json.loads(line)
+            raise DaemonEnded(self.process.wait())
+        self.startup_info: dict[str, Any] = json.loads(line)
         self._socket = f"/proc/self/fd/{os.open(folder, os.O_PATH)}/control.sock"
 
     async def watch(self) -> None:
@@ -54,7 +54,7 @@ class Engine:
             await ended.wait()
         finally:
             loop.remove_reader(descriptor)
-        raise Ended(self.process.wait())
+        raise DaemonEnded(self.process.wait())
 
     def stop(self) -> int:
         self.process.terminate()

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from edgectl._internal.agent.daemon_client import Engine
+from edgectl._internal.agent.daemon_client import DaemonClient
 from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem
 
@@ -14,8 +14,8 @@ _SPACING = 0.05  # seconds between the starts of two probes
 class Liveness:
     """Callers share a probe, since anyone may ask and each probe wakes every worker."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._next_start, self._was_alive = engine, 0.0, True
+    def __init__(self, daemon: DaemonClient) -> None:
+        self._daemon, self._next_start, self._was_alive = daemon, 0.0, True
         self._probe: asyncio.Task[bool] | None = None
 
     async def is_alive(self) -> bool:
@@ -28,7 +28,7 @@ class Liveness:
         self._next_start, cause = time.monotonic() + _SPACING, None
         try:
             async with asyncio.timeout(_TIMEOUT):
-                await self._engine.read("/health")
+                await self._daemon.read("/health")
         except (Problem, OSError) as error:
             cause = str(error) or f"the daemon did not answer in {_TIMEOUT} s"
         if cause and self._was_alive:

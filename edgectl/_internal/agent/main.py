@@ -17,7 +17,7 @@ from typing import Any
 from edgectl._internal import daemon, places
 from edgectl._internal.agent import http_client, logs, settings
 from edgectl._internal.agent.api import application
-from edgectl._internal.agent.daemon_client import Ended, Engine
+from edgectl._internal.agent.daemon_client import DaemonClient, DaemonEnded
 from edgectl._internal.agent.devices.hub import Hub
 from edgectl._internal.agent.host import Host
 from edgectl._internal.agent.line_writer import LineWriter
@@ -25,8 +25,8 @@ from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem
 from edgectl._internal.agent.shutdown import Shutdown
 from edgectl._internal.agent.store.database import Database
-from edgectl._internal.agent.store.desired_state import UNREAD
-from edgectl._internal.agent.store.vault import Vault, own_key
+from edgectl._internal.agent.store.desired_state import NOT_READ_YET
+from edgectl._internal.agent.store.vault import Vault, ensure_key_file
 from edgectl._internal.errors import Mistake
 
 _THREADS = 8
@@ -105,24 +105,24 @@ def _tell_ready(host: Host, output: LineWriter) -> None:
 
 async def _run(
     own: settings.Host,
-    parts: tuple[Path, Database, Vault, Engine],
-    doors: application.Doors,
+    parts: tuple[Path, Database, Vault, DaemonClient],
+    sockets: application.Sockets,
     isolations: list[str],
     shutdown: Shutdown,
 ) -> None:
-    engine, output = parts[3], LineWriter(1)
+    daemon_client, output = parts[3], LineWriter(1)
     asyncio.get_running_loop().set_default_executor(_start_threads())
     shutdown.cancel_on_signals()
     async with AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
-        tasks.create_task(engine.watch()).add_done_callback(lambda _: shutdown.begin())
+        tasks.create_task(daemon_client.watch()).add_done_callback(lambda _: shutdown.begin())
         host = Host(own, *parts, tasks)
         stack.push_async_callback(host.close)
         await host.start(isolations)
-        host.hub = Hub(doors.hub, parts[0], host.vault) if doors.hub else None
-        await stack.enter_async_context(application.serving(host, doors))
+        host.hub = Hub(sockets.hub, parts[0], host.vault) if sockets.hub else None
+        await stack.enter_async_context(application.serving(host, sockets))
         await host.ready()
         # So that a command which follows `ready` finds the pool, if that can be had.
-        await host.store.until(lambda: host.store.problem != UNREAD, 2)
+        await host.store.until(lambda: host.store.problem != NOT_READ_YET, 2)
         _tell_ready(host, output)
 
 
@@ -144,7 +144,7 @@ def _serve(own: settings.Host, options: dict[str, Any]) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     runtime, folder = _private(places.runtime()), _private(places.state())
-    doors = application.Doors(
+    sockets = application.Sockets(
         _take_seat(runtime),
         own.health and _listen("health", own.health),
         _listen("api", own.api.listen) if own.api else None,
@@ -154,17 +154,19 @@ def _serve(own: settings.Host, options: dict[str, Any]) -> None:
         own.hub and _listen("hub", own.hub, socket.SOCK_DGRAM),
     )
     database = Database(folder)
-    vault = Vault(own.secrets_key or own_key(folder / "secrets.key"))
+    vault = Vault(own.secrets_key or ensure_key_file(folder / "secrets.key"))
     isolations = [name for name, it in daemon.ask("probe").items() if not it["problem"]]
-    engine = Engine(runtime / "engine", options | {"ledgers": folder / "ledgers"})
-    with Shutdown(engine) as shutdown:
+    daemon_client = DaemonClient(runtime / "engine", options | {"ledgers": folder / "ledgers"})
+    with Shutdown(daemon_client) as shutdown:
         _give_up_capabilities()
         logs.take_over()
-        if reason := engine.about["keeps_privileges"]:
+        if reason := daemon_client.startup_info["keeps_privileges"]:
             log("warning", "the daemon keeps its privileges", reason=reason)
-        for hazard in engine.about["link_hazards"]:
+        for hazard in daemon_client.startup_info["link_hazards"]:
             log("warning", "a link may lose traffic", **hazard)
-        asyncio.run(_run(own, (folder, database, vault, engine), doors, isolations, shutdown))
+        asyncio.run(
+            _run(own, (folder, database, vault, daemon_client), sockets, isolations, shutdown)
+        )
 
 
 def serve(own: settings.Host, options: dict[str, Any]) -> None:
@@ -173,7 +175,7 @@ def serve(own: settings.Host, options: dict[str, Any]) -> None:
         _serve(own, options)
     except Problem as problem:
         raise Mistake.of(str(problem), "") from None
-    except Ended as ended:
+    except DaemonEnded as ended:
         log("error", "the daemon has ended", **ended.facts)
         raise SystemExit(1) from None
     except ExceptionGroup as errors:

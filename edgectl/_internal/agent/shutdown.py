@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Self
 
 from edgectl._internal.agent import logs
-from edgectl._internal.agent.daemon_client import Ended, Engine
+from edgectl._internal.agent.daemon_client import DaemonClient, DaemonEnded
 from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem
 
@@ -19,8 +19,8 @@ class Shutdown:
     Otherwise it raises Ended if the daemon went first, whatever else failed because of that.
     """
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._was_asked, self._has_begun = engine, False, False
+    def __init__(self, daemon: DaemonClient) -> None:
+        self._daemon, self._was_asked, self._has_begun = daemon, False, False
 
     def cancel_on_signals(self) -> None:
         """Has the signals that stop a host cancel the calling task."""
@@ -46,7 +46,7 @@ class Shutdown:
     def _force(self) -> None:
         """The host's files are as safe as in a power cut."""
         log("warning", f"the host did not stop in {_SECONDS} s, so it is ended by force")
-        self._engine.process.kill()
+        self._daemon.process.kill()
         logs.flush()
         os._exit(0 if self._was_asked else 1)
 
@@ -60,12 +60,12 @@ class Shutdown:
         traceback: TracebackType | None,
     ) -> bool:
         self.begin()
-        returncode = self._engine.process.poll()
-        self._engine.stop()
+        returncode = self._daemon.process.poll()
+        self._daemon.stop()
         if self._was_asked:
             return True
         if returncode is not None:
-            raise Ended(returncode)
+            raise DaemonEnded(returncode)
         if isinstance(error, ExceptionGroup) and isinstance(error.exceptions[0], Problem):
             raise error.exceptions[0]
         return False

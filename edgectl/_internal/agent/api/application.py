@@ -19,9 +19,9 @@ from edgectl._internal.agent.api import tokens
 from edgectl._internal.agent.api.call import Call, Route
 from edgectl._internal.agent.api.handlers import administration, chains
 from edgectl._internal.agent.api.handlers.monitoring import relay
-from edgectl._internal.agent.api.http_server import Door
+from edgectl._internal.agent.api.http_server import HttpServer
 from edgectl._internal.agent.api.routes import ROUTES
-from edgectl._internal.agent.api.tenant_limits import Allowance
+from edgectl._internal.agent.api.tenant_limits import TenantLimiter
 from edgectl._internal.agent.host import Host
 from edgectl._internal.agent.problems import NotFound, Problem, Unavailable
 from edgectl._internal.errors import shown
@@ -30,7 +30,7 @@ _ANSWER_SECONDS = 120
 _MAX_PASSED_ON = 64 << 20
 
 
-class Doors(NamedTuple):
+class Sockets(NamedTuple):
     local: socket.socket
     health: socket.socket | None
     api: socket.socket | None
@@ -52,11 +52,11 @@ def _is_removal(route: Route, call: Call) -> bool:
     return bool(record) and not store.problem
 
 
-class _Api(Door):
+class _Api(HttpServer):
     def __init__(self, host: Host, is_local: bool) -> None:
         super().__init__()
         self._host, self._is_local = host, is_local
-        self._allowances = defaultdict[str, Allowance](Allowance)
+        self._limiters = defaultdict[str, TenantLimiter](TenantLimiter)
         for route in ROUTES:
             self.app.router.add_route(
                 route.method, route.path, functools.partial(self._handle, route)
@@ -140,7 +140,7 @@ class _Api(Door):
         work = functools.partial(self._respond, route, Call(host, request, caller))
         if caller.tenant is None:
             return await work()
-        return await self._allowances[caller.tenant].spend(work, route.is_audited)
+        return await self._limiters[caller.tenant].spend(work, route.is_audited)
 
     async def _respond(self, route: Route, call: Call) -> web.StreamResponse:
         """It is not done until the caller has taken the answer, so that counts as under way."""
@@ -158,13 +158,13 @@ class _Api(Door):
         return response
 
 
-def _health(host: Host) -> Door:
+def _health(host: Host) -> HttpServer:
     """It needs no token, so it does not tell a chain that is not ready from one that is unknown."""
 
     async def check(request: web.Request) -> web.Response:
-        name, steward = request.match_info.get("chain"), host.steward
+        name, reconciler = request.match_info.get("chain"), host.reconciler
         is_ready = (
-            steward.is_ready(name if "/" in name else f"default/{name}")
+            reconciler.is_ready(name if "/" in name else f"default/{name}")
             if name
             else host.is_all_ready
         )
@@ -172,17 +172,19 @@ def _health(host: Host) -> Door:
         word = "draining" if host.is_draining else "ready" if is_ready else "not ready"
         return web.Response(text=f"{word}\n", status=200 if word == "ready" else 503)
 
-    door = Door()
-    door.app.add_routes(web.get(path, check) for path in ("/health", "/health/{chain:.+}"))
-    return door
+    server = HttpServer()
+    server.app.add_routes(web.get(path, check) for path in ("/health", "/health/{chain:.+}"))
+    return server
 
 
 @asynccontextmanager
-async def serving(host: Host, doors: Doors) -> AsyncIterator[None]:
+async def serving(host: Host, sockets: Sockets) -> AsyncIterator[None]:
     async with AsyncExitStack() as stack:
-        await stack.enter_async_context(_Api(host, is_local=True).open(doors.local))
-        if doors.api:
-            await stack.enter_async_context(_Api(host, is_local=False).open(doors.api, doors.tls))
-        if doors.health:
-            await stack.enter_async_context(_health(host).open(doors.health))
+        await stack.enter_async_context(_Api(host, is_local=True).open(sockets.local))
+        if sockets.api:
+            await stack.enter_async_context(
+                _Api(host, is_local=False).open(sockets.api, sockets.tls)
+            )
+        if sockets.health:
+            await stack.enter_async_context(_health(host).open(sockets.health))
         yield

@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 from edgectl._internal.agent.api.tokens import Caller
 from edgectl._internal.agent.host import Host
 from edgectl._internal.agent.problems import NotFound, Problem, TooLarge, TooSlow
-from edgectl._internal.agent.rollout.planner import Pool
+from edgectl._internal.agent.rollout.planner import PoolView
 from edgectl._internal.config import fields, units
 from edgectl._internal.errors import shown
 
@@ -58,10 +58,10 @@ class Call:
     def chain(self) -> str:
         return f"{self.name('tenant')}/{self.name()}"
 
-    def pool(self, chain: str | None = None) -> Pool:
+    def pool(self, chain: str | None = None) -> PoolView:
         """Refuses if it may be stale, or lacks that chain."""
         self.host.store.check_fresh()
-        pool = Pool.of(self.host.store)
+        pool = PoolView.of(self.host.store)
         if chain and chain not in pool.chains:
             raise NotFound(f"there is no chain {chain}")
         return pool

@@ -10,10 +10,17 @@ from edgectl._internal.agent.api.grants import MAX_CHAINS
 from edgectl._internal.agent.api.tokens import Caller
 from edgectl._internal.agent.logs import timestamp
 from edgectl._internal.agent.problems import Busy, Forbidden, NotFound, Problem, TooLarge
-from edgectl._internal.agent.rollout.planner import Pool
+from edgectl._internal.agent.rollout.planner import PoolView
 from edgectl._internal.agent.rollout.versions import Versions
 from edgectl._internal.agent.store.desired_state import Store, Transaction
-from edgectl._internal.agent.store.records import Chain, Needs, Policy, Release, Secret, newest
+from edgectl._internal.agent.store.records import (
+    Chain,
+    Needs,
+    Policy,
+    Release,
+    Secret,
+    newest_release,
+)
 from edgectl._internal.agent.store.vault import Vault
 from edgectl._internal.config import units
 from edgectl._internal.credentials import secrets
@@ -35,7 +42,7 @@ def _shown(key: str, value: Any) -> str:
     return str(value or {"replicas": "all", "batch": "a quarter"}[key])
 
 
-def users(pool: Pool, tenant: str) -> dict[str, list[str]]:
+def users(pool: PoolView, tenant: str) -> dict[str, list[str]]:
     """For each secret, the chains that use it."""
     found: dict[str, list[str]] = {}
     for name, chain in sorted(views.of_tenant(pool, tenant).items()):
@@ -49,7 +56,7 @@ class Change:
     """Nothing is written before `commit`."""
 
     def __init__(self, store: Store, vault: Vault, caller: Caller, tenant: str) -> None:
-        self._transaction, self._pool = Transaction(store), Pool.of(store)
+        self._transaction, self._pool = Transaction(store), PoolView.of(store)
         self._vault, self._caller, self._tenant = vault, caller, tenant
         self._secrets: dict[str, Secret] | None = None
         self._named: set[str] = set()
@@ -163,7 +170,7 @@ class Change:
         if (chain := self._transaction.get("chains", name)) is None:
             self._check_count()
         chain = cast(Chain, chain or _NEW)
-        before, values = newest(chain), self._values(name, needs)
+        before, values = newest_release(chain), self._values(name, needs)
         release = Release(
             id=os.urandom(8).hex(),
             revision=1 + max((it["revision"] for it in chain["history"]), default=0),
@@ -221,7 +228,7 @@ class Change:
             hint = suggest(secret, sorted(used)[:20]) if used else ""
             self.plan["notes"].append(f"no chain uses {secret} yet. {hint}".strip())
         for name in sorted({it for secret in self._named for it in used.get(secret, [])} - planned):
-            if release := newest(self._pool.chains[name]):
+            if release := newest_release(self._pool.chains[name]):
                 self.release(name, release["digest"], release["needs"], {})
 
     async def try_out(self, versions: Versions, host: str, upload: tuple[str, Path] | None) -> None:

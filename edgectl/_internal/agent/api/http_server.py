@@ -16,7 +16,7 @@ from edgectl._internal.agent.logs import log_sparingly
 from edgectl._internal.agent.problems import Problem, Unavailable
 from edgectl._internal.errors import shown
 
-MAX_STRANGERS = 256  # connections that have not shown a token
+MAX_UNAUTHENTICATED = 256  # connections that have not shown a token
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN, errno.ENOSPC)
 
 
@@ -34,7 +34,7 @@ def _explain(error: Exception) -> web.Response:
     return web.json_response({"error": cause}, status=Unavailable.status)
 
 
-class Door:
+class HttpServer:
     def __init__(self) -> None:
         self.app = web.Application(middlewares=[self._finish])
         self.listener: Listener
@@ -66,7 +66,7 @@ class Door:
         await runner.setup()
         assert runner.server
         try:
-            with closing(Listener(sock, tls, runner.server, MAX_STRANGERS)) as self.listener:
+            with closing(Listener(sock, tls, runner.server, MAX_UNAUTHENTICATED)) as self.listener:
                 yield
         finally:
             await runner.cleanup()

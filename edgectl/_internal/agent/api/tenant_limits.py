@@ -14,7 +14,7 @@ _PARTS = 5  # it gets one part in this many of the agent's time
 Result = TypeVar("Result")
 
 
-class Allowance:
+class TenantLimiter:
     def __init__(self) -> None:
         self._paid_until = 0.0
         self._under_way = Counter[bool]()

@@ -4,24 +4,24 @@ import json
 import zlib
 from typing import Any
 
-from edgectl._internal.agent.rollout.planner import Pool, misfit
-from edgectl._internal.agent.store.records import Chain, newest, seated
+from edgectl._internal.agent.rollout.planner import PoolView, why_unfit
+from edgectl._internal.agent.store.records import Chain, newest_release, placed_release
 
 Row = dict[str, Any]
 
 
-def _hosts(pool: Pool, name: str, chain: Chain) -> dict[str, Row]:
+def _hosts(pool: PoolView, name: str, chain: Chain) -> dict[str, Row]:
     """Those that have a seat, and those that should."""
-    rows, release = {}, newest(chain)
+    rows, release = {}, newest_release(chain)
     for host in chain["seats"]:
-        report = pool.report(name, host, seated(chain, host))
+        report = pool.report(name, host, placed_release(chain, host))
         error = report["error"] if report else None
         state = "failed" if error else "ready" if report else "starting"
         state = state if host in pool.hosts else "lost"
         rows[host] = {"revision": chain["seats"][host], "state": state, "error": error}
     if release and len(rows) < (release["policy"]["replicas"] or len(pool.members)):
         for host in pool.members.keys() - rows.keys():
-            if not misfit(release, pool.members[host]):
+            if not why_unfit(release, pool.members[host]):
                 error = pool.obstacle(chain, release, host) if host in pool.hosts else None
                 state = "full" if error else "waiting" if host in pool.hosts else "lost"
                 rows[host] = {"revision": None, "state": state, "error": error}
@@ -32,9 +32,9 @@ def _hosts(pool: Pool, name: str, chain: Chain) -> dict[str, Row]:
     return {host: row for host, row in rows.items() if not is_retired(host)}
 
 
-def summary(pool: Pool, name: str) -> Row:
+def summary(pool: PoolView, name: str) -> Row:
     chain, (tenant, _, own) = pool.chains[name], name.partition("/")
-    current, target, release = chain["current"], chain["target"], newest(chain)
+    current, target, release = chain["current"], chain["target"], newest_release(chain)
     hosts = _hosts(pool, name, chain)
     wanted = (release["policy"]["replicas"] or len(hosts)) if release else 0
     is_whole = 0 < wanted <= sum(it["state"] == "ready" for it in hosts.values())
@@ -51,11 +51,11 @@ def summary(pool: Pool, name: str) -> Row:
     }
 
 
-def summaries(pool: Pool, tenant: str | None) -> list[Row]:
+def summaries(pool: PoolView, tenant: str | None) -> list[Row]:
     return [summary(pool, name) for name in sorted(of_tenant(pool, tenant))]
 
 
-def detail(pool: Pool, name: str) -> Row:
+def detail(pool: PoolView, name: str) -> Row:
     chain, row = pool.chains[name], summary(pool, name)
 
     def past(it: Any) -> Row:
@@ -65,15 +65,17 @@ def detail(pool: Pool, name: str) -> Row:
             "outcome": outcome
         }
 
-    release = newest(chain)
+    release = newest_release(chain)
     row["policy"] = release and release["policy"]
     row["history"] = [past(it) for it in (*chain["history"], chain["target"]) if it]
     return row | {"tag": f"{zlib.crc32(json.dumps(row, sort_keys=True).encode()):08x}"}
 
 
-def hosts(pool: Pool, tenant: str | None) -> list[Row]:
+def hosts(pool: PoolView, tenant: str | None) -> list[Row]:
     """A tenant learns nothing of the others' load."""
-    own = pool if tenant is None else Pool(of_tenant(pool, tenant), pool.members, pool.hosts, {})
+    own = (
+        pool if tenant is None else PoolView(of_tenant(pool, tenant), pool.members, pool.hosts, {})
+    )
     return [
         {
             "name": host,
@@ -92,7 +94,7 @@ def hosts(pool: Pool, tenant: str | None) -> list[Row]:
     ]
 
 
-def of_tenant(pool: Pool, tenant: str | None) -> dict[str, Chain]:
+def of_tenant(pool: PoolView, tenant: str | None) -> dict[str, Chain]:
     """All chains, for the operator."""
     start = "" if tenant is None else f"{tenant}/"
     return {name: it for name, it in pool.chains.items() if name.startswith(start)}

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from edgectl._internal.agent.devices.allow_list import Address
-from edgectl._internal.agent.devices.journal import Entry, Journal, Registration, Waiting
+from edgectl._internal.agent.devices.journal import Entry, Journal, QueuedRequest, Registration
 from edgectl._internal.agent.logs import timestamp
 from edgectl._internal.agent.problems import DiskError
 from edgectl._internal.caplets import channel
@@ -26,7 +26,7 @@ from edgectl._internal.proto.service import Failure, Service
 RETRY, TRIES = 0.3, 4  # seconds between copies, and how many go unanswered before a visit pauses
 DOUBT = 2.0  # seconds in which a device that has taken a request may still be running it
 MAX_ISSUES = 3  # of an idempotent request, which may itself be what crashes the device
-STRANGER_BURST = 4  # and then one a second
+UNVERIFIED_POLL_BURST = 4  # and then one a second
 IDLE = 35.0  # seconds in which a device, by default, forgets whose a connection is
 _LINGER = 10.0  # for replies on a slow link
 _LONGEST_PAUSE = 15.0
@@ -36,11 +36,11 @@ _READING_GAP = units.SECOND // 2  # so that forged polls cannot flush the log
 service_of = functools.lru_cache(64)(Service)
 
 
-class Post(Protocol):
+class Transport(Protocol):
     journal: Journal
 
     def send(self, datagram: bytes, to: Address) -> None: ...
-    def listen(self, courier: "Courier", at: Address, is_on: bool) -> None: ...
+    def listen(self, queue: "DeliveryQueue", at: Address, is_on: bool) -> None: ...
     def claim(self, token: Token) -> None: ...
     def is_claimed(self, token: Token) -> bool:
         """Whether the device may still have the hub's connection down for another token."""
@@ -66,10 +66,10 @@ def check_sendable(token: Token, procedure: str, body: bytes) -> None:
     _seal(token, procedure, body, 0)
 
 
-class Courier:
+class DeliveryQueue:
     """All but `wait` return at once, so nothing changes under them."""
 
-    def __init__(self, post: Post, registration: Registration, token: Token) -> None:
+    def __init__(self, post: Transport, registration: Registration, token: Token) -> None:
         self.registration, self.name, self.token = registration, registration.name, token
         self.settings = settings = registration.settings
         self.problem: str | None = None
@@ -143,7 +143,7 @@ class Courier:
                 return
             self._next_poll = now + _POLL_GAP
         else:
-            is_spent = self._strangers_paid > now + STRANGER_BURST - 1
+            is_spent = self._strangers_paid > now + UNVERIFIED_POLL_BURST - 1
             if is_spent or not (granted is None or source.is_within(granted)):
                 return
             self._strangers_paid = max(self._strangers_paid, now) + 1
@@ -242,14 +242,14 @@ class Courier:
         is_live = all(int.from_bytes(it, "little") > time.time() for it in ends)
         return status == Status.EXPIRED and is_live
 
-    def _outcome(self, it: Waiting, reply: bytes) -> Entry:
+    def _outcome(self, it: QueuedRequest, reply: bytes) -> Entry:
         try:
             result = self.service.result(self.service.find(it.about["procedure"]), reply)
         except Failure as failure:
             return {"outcome": "failed", "error": str(failure)}
         return {"outcome": "ok", "result": result}
 
-    def _refuse(self, it: Waiting, why: str, is_certain: bool) -> None:
+    def _refuse(self, it: QueuedRequest, why: str, is_certain: bool) -> None:
         if is_certain:
             return self._answer(it, {"outcome": "refused", "error": why})
         error = f"an earlier copy may have run, and a later one was refused: {why}"
@@ -270,7 +270,7 @@ class Courier:
         self._journal.drop_readings(self.name)
         self._forget_copies()
 
-    def _answer(self, it: Waiting, outcome: Entry) -> None:
+    def _answer(self, it: QueuedRequest, outcome: Entry) -> None:
         self._journal.answer(self.name, it, outcome)
         self._forget_copies()
         self._tell()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from edgectl._internal.agent.devices.allow_list import Address
-from edgectl._internal.agent.devices.delivery_queue import IDLE, Courier
+from edgectl._internal.agent.devices.delivery_queue import IDLE, DeliveryQueue
 from edgectl._internal.agent.devices.journal import Journal, Registration
 from edgectl._internal.agent.problems import Busy, Problem
 from edgectl._internal.agent.store.vault import Vault
@@ -24,24 +24,24 @@ _POLL = bytes([VERSION, Type.POLL])
 class Hub:
     def __init__(self, sock: socket.socket, folder: Path, vault: Vault) -> None:
         self.journal, self._socket, self._vault = Journal(folder), sock, vault
-        self.couriers: dict[str, Courier] = {}
-        self._by_id = defaultdict[bytes, set[Courier]](set)
-        self._listening = defaultdict[Address, set[Courier]](set)
+        self.queues: dict[str, DeliveryQueue] = {}
+        self._by_id = defaultdict[bytes, set[DeliveryQueue]](set)
+        self._listening = defaultdict[Address, set[DeliveryQueue]](set)
         self._claims: dict[bytes, tuple[bytes, float]] = {}  # by device: a token, and until when
         for it in self.journal.devices():
             self._start(it, Token.parse(vault.open(f"the token of device {it.name}", it.token)))
         sock.setblocking(False)
         asyncio.get_running_loop().add_reader(sock, self._receive)
 
-    def _start(self, registration: Registration, token: Token) -> Courier:
-        courier = self.couriers[registration.name] = Courier(self, registration, token)
-        self._by_id[token.device].add(courier)
-        return courier
+    def _start(self, registration: Registration, token: Token) -> DeliveryQueue:
+        queue = self.queues[registration.name] = DeliveryQueue(self, registration, token)
+        self._by_id[token.device].add(queue)
+        return queue
 
-    def _stop(self, courier: Courier) -> None:
-        courier.close()
-        del self.couriers[courier.name]
-        _discard(self._by_id, courier.token.device, courier)
+    def _stop(self, queue: DeliveryQueue) -> None:
+        queue.close()
+        del self.queues[queue.name]
+        _discard(self._by_id, queue.token.device, queue)
         now = time.monotonic()
         self._claims = {device: it for device, it in self._claims.items() if it[1] > now}
 
@@ -57,15 +57,15 @@ class Hub:
 
     def register(
         self, name: str, settings: dict[str, Any], descriptor: bytes, token: Token
-    ) -> Courier:
-        tenant, before = name.partition("/")[0], self.couriers.get(name)
+    ) -> DeliveryQueue:
+        tenant, before = name.partition("/")[0], self.queues.get(name)
         others = [
-            it for it in self.couriers.values() if it.name.startswith(f"{tenant}/") and it != before
+            it for it in self.queues.values() if it.name.startswith(f"{tenant}/") and it != before
         ]
         if twin := next((it for it in others if it.token.device == token.device), None):
             fix = "Give each device a key of its own, or add this one under that name."
             raise Problem(f"the token is for the device that is registered as {twin.name}\n{fix}")
-        if not before and (len(others) >= MAX_TENANT_DEVICES or len(self.couriers) >= MAX_DEVICES):
+        if not before and (len(others) >= MAX_TENANT_DEVICES or len(self.queues) >= MAX_DEVICES):
             cause = f"a hub takes {MAX_DEVICES} devices, and {MAX_TENANT_DEVICES} of one tenant"
             raise Problem(f"{cause}\nRemove some.")
         if before:
@@ -76,7 +76,7 @@ class Hub:
             self._stop(before)
         return self._start(registration, token)
 
-    def _hand_over(self, before: Courier, descriptor: bytes, token: Token) -> None:
+    def _hand_over(self, before: DeliveryQueue, descriptor: bytes, token: Token) -> None:
         if (before.registration.descriptor, before.token.device) != (descriptor, token.device):
             if count := self.journal.queued(before.name)[0]:
                 cause = f"{count} requests wait for {before.name}, so its .proto and key must stay"
@@ -85,9 +85,9 @@ class Hub:
         if before.token != token:  # under which the device would run the same number again
             before.give_up_first("the token was replaced before its reply came")
 
-    def remove(self, courier: Courier) -> None:
-        self.journal.remove(courier.name)
-        self._stop(courier)
+    def remove(self, queue: DeliveryQueue) -> None:
+        self.journal.remove(queue.name)
+        self._stop(queue)
 
     def _receive(self) -> None:
         try:
@@ -96,11 +96,11 @@ class Hub:
             return
         source = Address.of(*sender[:2])
         if datagram.startswith(_POLL) and len(datagram) == len(_POLL) + ID_SIZE:
-            for courier in list(self._by_id.get(datagram[len(_POLL) :], ())):
-                courier.on_poll(source)
+            for queue in list(self._by_id.get(datagram[len(_POLL) :], ())):
+                queue.on_poll(source)
         else:
-            for courier in list(self._listening.get(source, ())):
-                courier.on_datagram(source, datagram)
+            for queue in list(self._listening.get(source, ())):
+                queue.on_datagram(source, datagram)
 
     # ---- For couriers ----
 
@@ -109,8 +109,8 @@ class Hub:
         with suppress(OSError):  # as if it was lost on the way
             self._socket.sendto(datagram, ("::ffff:" * is_mapped + str(to.ip), to.port))
 
-    def listen(self, courier: Courier, at: Address, is_on: bool) -> None:
-        self._listening[at].add(courier) if is_on else _discard(self._listening, at, courier)
+    def listen(self, queue: DeliveryQueue, at: Address, is_on: bool) -> None:
+        self._listening[at].add(queue) if is_on else _discard(self._listening, at, queue)
 
     def claim(self, token: Token) -> None:
         self._claims[token.device] = token.id, time.monotonic() + IDLE
@@ -120,7 +120,7 @@ class Hub:
         return holder != token.id and time.monotonic() < until
 
 
-def _discard(sets: dict[Any, set[Courier]], key: object, courier: Courier) -> None:
-    sets[key].discard(courier)
+def _discard(sets: dict[Any, set[DeliveryQueue]], key: object, queue: DeliveryQueue) -> None:
+    sets[key].discard(queue)
     if not sets[key]:
         del sets[key]

@@ -45,7 +45,7 @@ class Registration(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Waiting:
+class QueuedRequest:
     id: int
     about: Entry  # what its answer repeats; a reading has no `request`
     body: bytes
@@ -108,12 +108,12 @@ class Journal:
         requests, readings = self._sql.execute(query, (device,)).fetchone()
         return requests, readings
 
-    def first(self, device: str) -> Waiting | None:
+    def first(self, device: str) -> QueuedRequest | None:
         query = "SELECT id, about, body, counter, issues FROM queue WHERE device = ? ORDER BY id"
         row = self._sql.execute(query, (device,)).fetchone()
-        return Waiting(row[0], json.loads(row[1]), *row[2:]) if row else None
+        return QueuedRequest(row[0], json.loads(row[1]), *row[2:]) if row else None
 
-    def issue(self, it: Waiting, token: bytes, now: int) -> Waiting:
+    def issue(self, it: QueuedRequest, token: bytes, now: int) -> QueuedRequest:
         """Gives it a sequence number, above all that the token has had."""
         with sqlite.writing(self._sql, self.path) as sql:
             before = self._one("SELECT value FROM counters WHERE token = ?", token)
@@ -124,9 +124,9 @@ class Journal:
                 sql.execute(f"DELETE FROM counters WHERE rowid <= ({old})", (_COUNTERS_KEPT,))
             update = "UPDATE queue SET counter = ?, issues = issues + 1 WHERE id = ?"
             sql.execute(update, (value, it.id))
-        return Waiting(it.id, it.about, it.body, value, it.issues + 1)
+        return QueuedRequest(it.id, it.about, it.body, value, it.issues + 1)
 
-    def withdraw(self, it: Waiting) -> None:
+    def withdraw(self, it: QueuedRequest) -> None:
         """So that it is issued anew."""
         with sqlite.writing(self._sql, self.path) as sql:
             sql.execute("UPDATE queue SET counter = NULL WHERE id = ?", (it.id,))
@@ -135,7 +135,7 @@ class Journal:
         with sqlite.writing(self._sql, self.path) as sql:
             sql.execute("DELETE FROM queue WHERE device = ? AND request IS NULL", (device,))
 
-    def answer(self, device: str, it: Waiting, outcome: Entry) -> None:
+    def answer(self, device: str, it: QueuedRequest, outcome: Entry) -> None:
         with sqlite.writing(self._sql, self.path) as sql:
             sql.execute("DELETE FROM queue WHERE id = ?", (it.id,))
             self._append(

@@ -58,7 +58,7 @@ async def describe(path: Path) -> dict[str, Any]:
         raise Unavailable(f"cannot check the bundle: {error.strerror}") from None
 
 
-class Bundles:
+class BundleFiles:
     def __init__(self, folder: Path, registry: Registry | None) -> None:
         folder.mkdir(exist_ok=True)
         self._folder, self.registry, self._held = folder, registry, Counter[Path]()

@@ -8,7 +8,7 @@ import time
 
 from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem
-from edgectl._internal.agent.rollout.planner import Pool
+from edgectl._internal.agent.rollout.planner import PoolView
 from edgectl._internal.agent.store.desired_state import Store, Transaction
 
 
@@ -19,9 +19,9 @@ class Leader:
         self._store, self._host, self._grace = store, host, grace
         self._due: set[str] = set()
         self._are_all_due, self._patient_until = True, 0.0
-        store.listeners.append(self._notice)
+        store.listeners.append(self._on_change)
 
-    def _notice(self, kind: str, name: str) -> None:
+    def _on_change(self, kind: str, name: str) -> None:
         if kind in ("chains", "reports"):
             self._due.add(name if kind == "chains" else name.rpartition("/")[0])
         self._are_all_due |= kind in ("pool", "members", "hosts")
@@ -36,7 +36,7 @@ class Leader:
         is_settled = time.monotonic() > self._patient_until or hosts.keys() >= members.keys()
         return is_settled and store.is_leader(self._host)
 
-    async def _step(self, pool: Pool, name: str) -> None:
+    async def _step(self, pool: PoolView, name: str) -> None:
         transaction = Transaction(self._store)
         if (chain := transaction.get("chains", name)) and (after := pool.step(name)) != chain:
             transaction.put("chains", name, after)
@@ -47,7 +47,7 @@ class Leader:
         while True:
             if not await self._store.until(self._has_work, 1):
                 continue
-            pool = Pool.of(self._store)
+            pool = PoolView.of(self._store)
             names = sorted(pool.chains if self._are_all_due else self._due)
             self._due, self._are_all_due = set(), False
             failed = {}

@@ -10,13 +10,13 @@ from functools import cached_property
 from edgectl._internal.agent.store.desired_state import Store
 from edgectl._internal.agent.store.records import (
     Chain,
+    HistoryEntry,
     Member,
-    Past,
     Presence,
     Release,
     Report,
-    newest,
-    seated,
+    newest_release,
+    placed_release,
 )
 from edgectl._internal.config import units
 
@@ -37,7 +37,7 @@ def _size(release: Release, member: Member) -> int:
     return release["needs"]["memory"][_isolation(release, member)]
 
 
-def misfit(release: Release, member: Member) -> str | None:
+def why_unfit(release: Release, member: Member) -> str | None:
     """Why the host could never serve it."""
     needs, isolation = release["needs"], _isolation(release, member)
     platform = f"{member['arch']}-{'sandbox' if isolation in ('process', 'kvm') else isolation}"
@@ -54,7 +54,7 @@ def misfit(release: Release, member: Member) -> str | None:
 
 
 @dataclass
-class Pool:
+class PoolView:
     """A view of a pool at one moment."""
 
     chains: Mapping[str, Chain]
@@ -63,7 +63,7 @@ class Pool:
     reports: Mapping[str, Report]
 
     @classmethod
-    def of(cls, store: Store) -> "Pool":
+    def of(cls, store: Store) -> "PoolView":
         return cls(*(store.values[kind] for kind in ("chains", "members", "hosts", "reports")))
 
     @cached_property
@@ -78,7 +78,7 @@ class Pool:
         self, load: tuple[Counter[str], Counter[str]], name: str, chain: Chain, hosts: Iterable[str]
     ) -> None:
         for host in hosts:
-            if (release := seated(chain, host)) and host in self.members:
+            if (release := placed_release(chain, host)) and host in self.members:
                 load[0][host] += 1
                 report = self.reports.get(f"{name}/{host}")
                 load[1][host] += report["memory"] if report else _size(release, self.members[host])
@@ -93,7 +93,7 @@ class Pool:
 
     def obstacle(self, chain: Chain, release: Release, host: str) -> str | None:
         """Why the host cannot be given it now."""
-        if problem := misfit(release, member := self.members[host]):
+        if problem := why_unfit(release, member := self.members[host]):
             return problem
         if host not in self.hosts:
             return "it is lost"
@@ -106,7 +106,7 @@ class Pool:
         """The hosts that should serve it. Those that do already keep it if they can."""
 
         def rank(host: str) -> tuple[object, ...]:
-            report = self.report(name, host, seated(chain, host))
+            report = self.report(name, host, placed_release(chain, host))
             is_new = host not in chain["seats"]
             return (
                 bool(report and report["error"]),
@@ -124,7 +124,7 @@ class Pool:
     def with_outcome(self, chain: Chain, release: Release, error: str | None) -> Chain:
         """The chain once this release's rollout has ended."""
         revision, digest = release["revision"], release["digest"]
-        past = Past(
+        past = HistoryEntry(
             revision=revision,
             digest=digest,
             needs=release["needs"],
@@ -139,17 +139,17 @@ class Pool:
         (bad if error else good).append(past)
         history = sorted(good[-BUNDLES_KEPT:] + bad[-FAILURES_KEPT:], key=lambda it: it["revision"])
         current = chain["current"] if error else release
-        seats = {
+        placements = {
             host: current["revision"]
             for host in chain["seats"].keys() & self.members.keys()
-            if current and not misfit(current, self.members[host])
+            if current and not why_unfit(current, self.members[host])
         }
-        return {"current": current, "target": None, "seats": seats, "history": history}
+        return {"current": current, "target": None, "seats": placements, "history": history}
 
     def step(self, name: str) -> Chain:
         """What the chain should be next, which is the same if there is nothing to do yet."""
         chain = self.chains[name]
-        current, target, release = chain["current"], chain["target"], newest(chain)
+        current, target, release = chain["current"], chain["target"], newest_release(chain)
         if release is None:
             return chain
         reports = {host: self.report(name, host, release) for host in chain["seats"]}
@@ -162,23 +162,23 @@ class Pool:
                 return self.with_outcome(chain, target, "as no host is left that fits")
 
         revision, policy = release["revision"], release["policy"]
-        seats = {host: it for host, it in chain["seats"].items() if host in self.members}
-        waiting = [host for host in chosen if seats.get(host) != revision]
+        placements = {host: it for host, it in chain["seats"].items() if host in self.members}
+        waiting = [host for host in chosen if placements.get(host) != revision]
         if target and current:
-            busy = sum(seats.get(host) == revision and not reports[host] for host in chosen)
+            busy = sum(placements.get(host) == revision and not reports[host] for host in chosen)
             waiting = waiting[: max((policy["batch"] or math.ceil(len(chosen) / 4)) - busy, 0)]
-        seats |= dict.fromkeys(waiting, revision)
-        chain = {**chain, "seats": seats}
+        placements |= dict.fromkeys(waiting, revision)
+        chain = {**chain, "seats": placements}
         if "load" in self.__dict__:  # for the next chain's step
-            self._count(self.load, name, chain, seats.keys() - reports.keys())
+            self._count(self.load, name, chain, placements.keys() - reports.keys())
         serving = [host for host in chosen if (report := reports.get(host)) and not report["error"]]
         if not chosen or len(serving) < len(chosen):
             return chain
 
         # Only now do others give it up. A lost host that would be given it again keeps its seat.
         def stays(host: str) -> bool:
-            is_expected = not policy["replicas"] and not misfit(release, self.members[host])
+            is_expected = not policy["replicas"] and not why_unfit(release, self.members[host])
             return host in chosen or is_expected
 
-        chain = {**chain, "seats": {host: it for host, it in seats.items() if stays(host)}}
+        chain = {**chain, "seats": {host: it for host, it in placements.items() if stays(host)}}
         return self.with_outcome(chain, target, None) if target else chain

@@ -9,10 +9,16 @@ from contextlib import suppress
 
 from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem
-from edgectl._internal.agent.rollout.subscriber_sync import Source
+from edgectl._internal.agent.rollout.subscriber_sync import SubscriberSource
 from edgectl._internal.agent.rollout.versions import Versions
 from edgectl._internal.agent.store.desired_state import Store
-from edgectl._internal.agent.store.records import Chain, Release, Report, newest, seated
+from edgectl._internal.agent.store.records import (
+    Chain,
+    Release,
+    Report,
+    newest_release,
+    placed_release,
+)
 from edgectl._internal.agent.store.subscriber_records import Subscribers
 from edgectl._internal.config import units
 
@@ -22,7 +28,7 @@ _LONGEST_ERROR = 2000
 _SEAT_GRACE = 2
 
 
-class Steward:
+class Reconciler:
     def __init__(self, store: Store, versions: Versions, host: str) -> None:
         self._store, self._versions, self._host = store, versions, host
         self._untended = asyncio.Queue[str]()
@@ -30,8 +36,8 @@ class Steward:
         self._leaving: set[str] = set()
         self._last = versions.stored()
         self._restored = {name: asyncio.Event() for name in self._last}
-        store.listeners.append(self._notice)
-        self._notice("pool", "")
+        store.listeners.append(self._on_change)
+        self._on_change("pool", "")
 
     async def run(self) -> None:
         """Restores what was served before, and from then on follows the store."""
@@ -45,7 +51,7 @@ class Steward:
             if name in self._restored and (release["needs"]["matches"] or not only_middleboxes):
                 await self._restored[name].wait()
 
-    def _notice(self, kind: str, name: str) -> None:
+    def _on_change(self, kind: str, name: str) -> None:
         if kind == "pool":
             for each in {*self._last, *self._store.values["chains"]}:
                 self._wake(each)
@@ -63,9 +69,9 @@ class Steward:
         if self._store.problem:
             return self._last.get(name)
         chain: Chain | None = self._store.get("chains", name)
-        return seated(chain, self._host) if chain else None
+        return placed_release(chain, self._host) if chain else None
 
-    def _subscribers(self, name: str) -> Source:
+    def _subscribers(self, name: str) -> SubscriberSource:
         return lambda: None if self._store.problem else Subscribers.read(self._store.get, name)
 
     async def follow_subscribers(self, name: str) -> None:
@@ -134,7 +140,7 @@ class Steward:
         """A chain that has moved keeps its clients here for a while; a removed one does not."""
         served, start = self._versions.served.get(name), time.monotonic()
         while served and not self._wanted(name) and (chain := self._store.get("chains", name)):
-            if not (release := newest(chain)):  # its first rollout has failed
+            if not (release := newest_release(chain)):  # its first rollout has failed
                 break
             drain = release["policy"]["drain_ns"] / units.SECOND
             if (waited := time.monotonic() - start) > _SEAT_GRACE:

@@ -7,7 +7,7 @@ import asyncio
 
 from edgectl._internal.agent.logs import log, log_sparingly
 from edgectl._internal.agent.problems import Problem
-from edgectl._internal.agent.rollout.bundles import Bundles
+from edgectl._internal.agent.rollout.bundles import BundleFiles
 from edgectl._internal.agent.rollout.registry import Registry
 from edgectl._internal.agent.store.desired_state import Store
 
@@ -23,7 +23,7 @@ def _needed(store: Store) -> set[str]:
     }
 
 
-async def _retag(registry: Registry, bundles: Bundles, digest: str) -> None:
+async def _retag(registry: Registry, bundles: BundleFiles, digest: str) -> None:
     if await registry.tag(digest):
         return
     with bundles.holding(path := bundles.path(digest)):
@@ -34,7 +34,7 @@ async def _retag(registry: Registry, bundles: Bundles, digest: str) -> None:
             log("warning", "the registry has lost a bundle", digest=digest)
 
 
-async def keep_tagged(store: Store, host: str, registry: Registry, bundles: Bundles) -> None:
+async def keep_tagged(store: Store, host: str, registry: Registry, bundles: BundleFiles) -> None:
     checked: set[str] = set()
     pause = _PAUSE
     while True:

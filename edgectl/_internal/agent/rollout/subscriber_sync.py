@@ -6,19 +6,19 @@ from contextlib import suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
-from edgectl._internal.agent.daemon_client import Engine
+from edgectl._internal.agent.daemon_client import DaemonClient
 from edgectl._internal.agent.problems import Problem
 from edgectl._internal.agent.store.database import Database
 from edgectl._internal.agent.store.desired_state import Key
 from edgectl._internal.agent.store.subscriber_records import HEADS, PARTS, Subscribers
 
 # Gives the subscribers that a chain should have, or None if the store may be stale.
-Source = Callable[[], Subscribers | None]
+SubscriberSource = Callable[[], Subscribers | None]
 
 
 class SubscriberSync:
-    def __init__(self, engine: Engine, database: Database) -> None:
-        self._engine, self._database = engine, database
+    def __init__(self, daemon: DaemonClient, database: Database) -> None:
+        self._daemon, self._database = daemon, database
         self._in_force: dict[str, Subscribers] = {}  # for each chain that the daemon has
         self._locks = WeakValueDictionary[str, asyncio.Lock]()
 
@@ -26,29 +26,29 @@ class SubscriberSync:
         return self._locks.setdefault(chain, asyncio.Lock())
 
     def _saved(self, chain: str) -> Subscribers:
-        return Subscribers.read(lambda *key: self._database.own.get(key), chain)
+        return Subscribers.read(lambda *key: self._database.host_records.get(key), chain)
 
     def _save(self, new: Subscribers) -> None:
-        if self._database.own.get((HEADS, new.chain)) == new.head:
+        if self._database.host_records.get((HEADS, new.chain)) == new.head:
             return
         old = self._saved(new.chain)
         records: dict[Key, Any] = {(PARTS, it): None for it in old.parts.keys() - new.parts.keys()}
         records |= {(PARTS, name): it for name, it in new.parts.items() if name not in old.parts}
-        self._database.keep(records | {(HEADS, new.chain): new.head})
+        self._database.update_host_records(records | {(HEADS, new.chain): new.head})
 
     async def _enforce(self, new: Subscribers) -> None:
         if (old := self._in_force[new.chain]).head != new.head:
-            await self._engine.call(f"/v1/chains/{new.chain}/clients", await new.daemon_edit(old))
+            await self._daemon.call(f"/v1/chains/{new.chain}/clients", await new.daemon_edit(old))
             self._in_force[new.chain] = new
 
-    async def begin(self, chain: str, source: Source) -> None:
+    async def begin(self, chain: str, source: SubscriberSource) -> None:
         """For a chain that the daemon has just loaded. Without the store, it gets the own copy."""
         async with self._lock(chain):
             self._in_force[chain] = Subscribers.none(chain)
             await self._enforce(wanted := source() or self._saved(chain))
             self._save(wanted)
 
-    async def follow(self, chain: str, source: Source) -> None:
+    async def follow(self, chain: str, source: SubscriberSource) -> None:
         """When this returns, what the source had at the call is in force, or something newer."""
         async with self._lock(chain):
             if chain in self._in_force and (wanted := source()):

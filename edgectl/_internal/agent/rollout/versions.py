@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from edgectl._internal.agent.daemon_client import Engine
+from edgectl._internal.agent.daemon_client import DaemonClient
 from edgectl._internal.agent.problems import Problem
-from edgectl._internal.agent.rollout.bundles import Bundles, describe
-from edgectl._internal.agent.rollout.subscriber_sync import Source, SubscriberSync
+from edgectl._internal.agent.rollout.bundles import BundleFiles, describe
+from edgectl._internal.agent.rollout.subscriber_sync import SubscriberSource, SubscriberSync
 from edgectl._internal.agent.store.database import Database
 from edgectl._internal.agent.store.records import Release
 from edgectl._internal.agent.store.vault import Vault
@@ -23,32 +23,36 @@ _AT_ONCE, _AT_ONCE_FOR_A_TENANT = 16, 2
 _SURE = 5  # crashes after which there is no need to watch on
 
 
-class Served(NamedTuple):
+class ServedVersion(NamedTuple):
     release: Release
     slot: int
     memory: int
 
 
 class Versions:
-    def __init__(self, engine: Engine, database: Database, bundles: Bundles, vault: Vault) -> None:
-        self._engine, self._database, self._bundles, self._vault = engine, database, bundles, vault
-        self.served: dict[str, Served] = {}
+    def __init__(
+        self, daemon: DaemonClient, database: Database, bundles: BundleFiles, vault: Vault
+    ) -> None:
+        self._daemon, self._database, self._bundles, self._vault = daemon, database, bundles, vault
+        self.served: dict[str, ServedVersion] = {}
         self.watched: set[str] = set()
-        self.subscribers = SubscriberSync(engine, database)
+        self.subscribers = SubscriberSync(daemon, database)
         self._starts = asyncio.Semaphore(_AT_ONCE)
         self._turns = defaultdict[str, asyncio.Semaphore](
             lambda: asyncio.Semaphore(_AT_ONCE_FOR_A_TENANT)
         )
 
     def stored(self) -> dict[str, Release]:
-        return self._database.all_own("served")
+        return self._database.host_records_of("served")
 
     def _number(self, name: str) -> int:
         """A plugin knows a chain by it, so it stays the name's for good."""
-        own = self._database.own
+        own = self._database.host_records
         if ("numbers", name) not in own:
             number = own.get(("host", "numbers"), 0)
-            self._database.keep({("numbers", name): number, ("host", "numbers"): number + 1})
+            self._database.update_host_records(
+                {("numbers", name): number, ("host", "numbers"): number + 1}
+            )
         return int(own["numbers", name])
 
     async def _secrets(self, name: str, release: Release, path: Path) -> dict[str, str]:
@@ -61,14 +65,14 @@ class Versions:
             raise Problem(error.message.replace(": error: ", ": ", 1)) from None
 
     async def _load(self, name: str, release: Release, path: Path, is_trial: bool) -> Any:
-        known = self._database.own.get(("numbers", name), 1 << 30)
+        known = self._database.host_records.get(("numbers", name), 1 << 30)
         request = {
             "bundle": str(path),
             "secrets": await self._secrets(name, release, path),
             "number": known if is_trial else self._number(name),
             "is_trial": is_trial,
         }
-        return await self._engine.call("/load", request)
+        return await self._daemon.call("/load", request)
 
     async def load(
         self, name: str, release: Release, *, is_trial: bool = False, upload: Path | None = None
@@ -88,14 +92,14 @@ class Versions:
         name: str,
         slot: int,
         seconds: float,
-        subscribers: Source,
+        subscribers: SubscriberSource,
         is_wanted: Callable[[], bool],
     ) -> None:
         end = time.monotonic() + seconds
         while True:
             with suppress(Problem):  # no fault of this release's; the steward reports it afterwards
                 await self.subscribers.follow(name, subscribers)
-            counts, left = await self._engine.call("/version", slot), end - time.monotonic()
+            counts, left = await self._daemon.call("/version", slot), end - time.monotonic()
             crashed, started = counts["crashed"], counts["started"]
             if 2 * crashed > started and (crashed >= _SURE or left <= 0):
                 fix = "`edgectl logs` shows where."
@@ -106,15 +110,15 @@ class Versions:
                 return
             await asyncio.sleep(min(left, 0.05))
 
-    def _record(self, name: str, served: Served) -> None:
-        self._database.keep({("served", name): served.release})
+    def _record(self, name: str, served: ServedVersion) -> None:
+        self._database.update_host_records({("served", name): served.release})
         self.served[name] = served
 
     async def start(
         self,
         name: str,
         release: Release,
-        subscribers: Source,
+        subscribers: SubscriberSource,
         is_wanted: Callable[[], bool] | None = None,
     ) -> None:
         """If this raises, the version before still serves. With `is_wanted` the release is
@@ -131,29 +135,29 @@ class Versions:
                 await self.subscribers.begin(name, subscribers)
             if is_wanted and not is_wanted():
                 raise Problem("it is no longer wanted")
-            await self._engine.call("/switch", slot)
+            await self._daemon.call("/switch", slot)
             if is_wanted:
                 self.watched.add(name)
                 seconds = policy["watch_ns"] / units.SECOND
                 await self._watch(name, slot, seconds, subscribers, is_wanted)
-            self._record(name, Served(release, slot, memory))
+            self._record(name, ServedVersion(release, slot, memory))
         except Problem:
             if not old:
                 await self.subscribers.withdraw(name)
-            await self._engine.call("/retire", [slot, 0])
+            await self._daemon.call("/retire", [slot, 0])
             raise
         finally:
             self.watched.discard(name)
         if old:
-            await self._engine.call("/retire", [old.slot, policy["drain_ns"]])
+            await self._daemon.call("/retire", [old.slot, policy["drain_ns"]])
 
     async def has_clients(self, name: str) -> bool:
-        return bool((await self._engine.call("/version", self.served[name].slot))["instances"])
+        return bool((await self._daemon.call("/version", self.served[name].slot))["instances"])
 
     async def end(self, name: str) -> None:
         if served := self.served.get(name):
             await self.subscribers.withdraw(name)
-            await self._engine.call("/retire", [served.slot, 0])
+            await self._daemon.call("/retire", [served.slot, 0])
             del self.served[name]
-        self._database.keep({("served", name): None})
+        self._database.update_host_records({("served", name): None})
         self.subscribers.forget(name)

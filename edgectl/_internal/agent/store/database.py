@@ -26,11 +26,14 @@ Statement = tuple[str, Sequence[object]]
 
 class Database:
     def __init__(self, folder: Path) -> None:
-        self.path, self.reserve = folder / "host.sqlite", disk_reserve.Reserve(folder / "reserve")
+        self.path, self.reserve = (
+            folder / "host.sqlite",
+            disk_reserve.DiskReserve(folder / "reserve"),
+        )
         with sqlite.opening(self.path, _SCHEMA, FORMAT) as self._sql:
             # Some builds overwrite what is deleted, which takes as much room as it had.
             self._sql.execute("PRAGMA secure_delete = FAST")
-            self.own = self.read("own")
+            self.host_records = self.read("own")
 
     def read(self, table: str) -> dict[Key, Any]:
         rows = self._sql.execute(f"SELECT kind, name, value FROM {table}")
@@ -70,18 +73,18 @@ class Database:
         )
         self._execute(*statements, is_removal=all(it is None for it in values.values()))
 
-    def keep(self, values: dict[Key, Any]) -> None:
+    def update_host_records(self, values: dict[Key, Any]) -> None:
         """Changes `own`."""
-        if changed := {key: it for key, it in values.items() if self.own.get(key) != it}:
+        if changed := {key: it for key, it in values.items() if self.host_records.get(key) != it}:
             self.write("own", changed)
             for key, value in changed.items():
                 if value is None:
-                    del self.own[key]
+                    del self.host_records[key]
                 else:
-                    self.own[key] = value
+                    self.host_records[key] = value
 
-    def all_own(self, kind: str) -> dict[str, Any]:
-        return {name: it for (own, name), it in self.own.items() if own == kind}
+    def host_records_of(self, kind: str) -> dict[str, Any]:
+        return {name: it for (own, name), it in self.host_records.items() if own == kind}
 
     def begin_audit(
         self, actor: str, record: dict[str, Any], *, is_removal: bool

@@ -12,7 +12,7 @@ from edgectl._internal.agent.problems import Busy, Unavailable
 Key = tuple[str, str]  # a kind and a name
 Result = TypeVar("Result")
 
-UNREAD = "it has not been read yet"
+NOT_READ_YET = "it has not been read yet"
 _TRIES = 20
 
 
@@ -22,7 +22,7 @@ class Store(ABC):
     def __init__(self) -> None:
         self.values: dict[str, dict[str, Any]] = defaultdict(dict)
         self.revisions: dict[Key, int] = {}
-        self.problem: str | None = UNREAD  # why the values may be stale
+        self.problem: str | None = NOT_READ_YET  # why the values may be stale
         self.listeners: list[Callable[[str, str], None]] = []
         self._changed = asyncio.Event()
 
@@ -46,9 +46,9 @@ class Store(ABC):
             self.revisions.pop(key, None)
         else:
             self.values[kind][name], self.revisions[key] = value, revision
-        self.tell(kind, name)
+        self.notify(kind, name)
 
-    def tell(self, kind: str, name: str) -> None:
+    def notify(self, kind: str, name: str) -> None:
         for listener in self.listeners:
             listener(kind, name)
         self._changed.set()
@@ -61,7 +61,7 @@ class Store(ABC):
                     await self._changed.wait()
         return bool(condition())
 
-    async def change(self, edit: Callable[["Transaction"], Result]) -> Result:
+    async def transact(self, edit: Callable[["Transaction"], Result]) -> Result:
         """Calls `edit` again until nothing that it read has changed meanwhile."""
         for _ in range(_TRIES):
             result = edit(transaction := Transaction(self))

@@ -8,7 +8,7 @@ SIZE = 4 << 20
 STEP = 16 << 10
 
 
-class Reserve:
+class DiskReserve:
     def __init__(self, path: Path) -> None:
         self._path = path
 

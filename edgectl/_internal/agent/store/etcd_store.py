@@ -184,7 +184,7 @@ class EtcdStore(Store):
         await self._send_own()
         await self.until(lambda: self.get("hosts", self._host), 5)
         self.problem = None
-        self.tell("pool", "pool")
+        self.notify("pool", "pool")
         log("info", "in touch with the pool", etcd=self._client.member)
         await self._keep_sending()
 
@@ -195,7 +195,7 @@ class EtcdStore(Store):
                 await self._follow()
             except (Problem, MemoryError, *http_client.FAILURES) as error:
                 before, self.problem = self.problem, http_client.cause(error)
-                self.tell("pool", "pool")
+                self.notify("pool", "pool")
                 if before != self.problem:
                     log("error", "out of touch with the pool", error=self.problem)
             # The first try is prompt, so that it comes while the lease still lasts.

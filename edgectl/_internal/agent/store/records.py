@@ -20,7 +20,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 FORMAT = 2
 
 
-class Pool(TypedDict):
+class HostPool(TypedDict):
     format: int
     id: str
     key: str  # a fingerprint of the secrets' key
@@ -60,7 +60,7 @@ class Release(TypedDict):
     by: str
 
 
-class Past(TypedDict):
+class HistoryEntry(TypedDict):
     revision: int
     digest: str
     needs: Needs
@@ -73,7 +73,7 @@ class Chain(TypedDict):
     current: Release | None  # the last whose rollout was completed
     target: Release | None  # while one is under way
     seats: dict[str, int]  # the revision that each host is to serve
-    history: list[Past]  # the oldest first
+    history: list[HistoryEntry]  # the oldest first
 
 
 class Segment(TypedDict):
@@ -122,10 +122,10 @@ class Report(TypedDict):
     memory: int  # of the warm pool that it has, which a quota may have cut
 
 
-def seated(chain: Chain, host: str) -> Release | None:
+def placed_release(chain: Chain, host: str) -> Release | None:
     releases = (it for it in (chain["target"], chain["current"]) if it)
     return next((it for it in releases if it["revision"] == chain["seats"].get(host)), None)
 
 
-def newest(chain: Chain) -> Release | None:
+def newest_release(chain: Chain) -> Release | None:
     return chain["target"] or chain["current"]

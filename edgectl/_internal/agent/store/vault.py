@@ -16,7 +16,7 @@ from edgectl._internal.agent.problems import Problem
 _SHORTEST_KEY, _NONCE = 32, 12
 
 
-def own_key(path: Path) -> Path:
+def ensure_key_file(path: Path) -> Path:
     if not path.exists():
         with places.writing(path, durably=True) as temporary:
             temporary.touch(0o600)

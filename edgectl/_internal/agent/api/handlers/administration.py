@@ -61,7 +61,7 @@ def _member(transaction: Transaction, name: str) -> dict[str, Any]:
 async def edit_host(call: Call) -> Any:
     """Drain a host, or resume it."""
     name, wish = call.name(), (await call.body(HostEdit)).model_dump()
-    await call.host.store.change(lambda it: it.put("members", name, _member(it, name) | wish))
+    await call.host.store.transact(lambda it: it.put("members", name, _member(it, name) | wish))
     call.outcome = ["draining" if wish["draining"] else "resumed"]
     return {}
 
@@ -75,7 +75,7 @@ async def forget_host(call: Call) -> Any:
             raise Problem(f"host {name} is live\nStop it first.")
         transaction.put("members", name, None)
 
-    await call.host.store.change(edit)
+    await call.host.store.transact(edit)
     return {}
 
 
@@ -106,7 +106,7 @@ async def create_token(call: Call) -> Any:
             transaction.put("tokens", key, None)
         transaction.put("tokens", name, token)
 
-    await call.host.store.change(edit)
+    await call.host.store.transact(edit)
     call.outcome = [
         f"token {name} for {f'tenant {wish.tenant}' if wish.tenant else 'the operator'}"
     ]
@@ -121,26 +121,26 @@ async def revoke_token(call: Call) -> Any:
             raise NotFound(f"there is no token {shown(name)}\n`edgectl token list` shows them.")
         transaction.put("tokens", name, None)
 
-    await call.host.store.change(edit)
+    await call.host.store.transact(edit)
     return {}
 
 
 async def list_map(call: Call) -> Any:
     """List the keys and values of one of the plugin's maps, in hexadecimal."""
-    return await call.host.engine.read(f"/v1/map?number={call.number('number')}")
+    return await call.host.daemon.read(f"/v1/map?number={call.number('number')}")
 
 
 async def steer(call: Call) -> Any:
     """Change this host's plugin and its maps. They outlast a restart."""
-    engine, database = call.host.engine, call.host.database
+    daemon, database = call.host.daemon, call.host.database
     changes = (await call.body(Steering, _MAX_STEERING)).root
     if any(isinstance(it, dict) and "clients" in it for it in changes):
         raise Problem("subscribers are changed through their chain's route")
     async with _steering:
-        answer = await engine.call("/v1/steering", changes)
+        answer = await daemon.call("/v1/steering", changes)
         try:
-            await saved_steering.save(database, engine, changes)
+            await saved_steering.save(database, daemon, changes)
         except DiskError:
-            await engine.call("/v1/steering", ["no_plugin", *saved_steering.changes(database)])
+            await daemon.call("/v1/steering", ["no_plugin", *saved_steering.changes(database)])
             raise
     return answer

@@ -190,19 +190,19 @@ async def show_chain(call: Call) -> Any:
 async def remove(call: Call) -> Any:
     """End a chain everywhere. `missed` lists the hosts that may still serve it."""
     name, store = call.chain, call.host.store
-    seats = {*call.pool(name).chains[name]["seats"]}
+    placements = {*call.pool(name).chains[name]["seats"]}
 
     def edit(transaction: Transaction) -> None:
         for kind in ("chains", "subscribers"):
             transaction.put(kind, name, None)
 
     def remaining() -> set[str]:
-        return {host for host in seats if store.get("reports", f"{name}/{host}")}
+        return {host for host in placements if store.get("reports", f"{name}/{host}")}
 
-    await store.change(edit)
+    await store.transact(edit)
     with suppress(Problem):  # the chain is gone, and the next removal tries again
         await subscriber_writes.sweep(store)
     await store.until(lambda: not remaining(), _LONGEST_WAIT)
     call.host.sweep()
-    missed = remaining() | (seats - store.values["hosts"].keys())
-    return {"chain": name, "hosts": sorted(seats - missed), "missed": sorted(missed)}
+    missed = remaining() | (placements - store.values["hosts"].keys())
+    return {"chain": name, "hosts": sorted(placements - missed), "missed": sorted(missed)}

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Base64Bytes, Field, JsonValue, RootModel
 
 from edgectl._internal.agent.api.call import Body, Call, between
 from edgectl._internal.agent.devices.allow_list import Address
-from edgectl._internal.agent.devices.delivery_queue import Courier, check_sendable, service_of
+from edgectl._internal.agent.devices.delivery_queue import DeliveryQueue, check_sendable, service_of
 from edgectl._internal.agent.devices.hub import Hub
 from edgectl._internal.agent.devices.journal import Entry
 from edgectl._internal.agent.problems import Busy, Forbidden, NotFound, Problem
@@ -55,16 +55,16 @@ def _hub(call: Call) -> Hub:
     return call.host.hub
 
 
-def _courier(call: Call) -> Courier:
-    couriers, tenant, name = _hub(call).couriers, call.name("tenant"), call.name("device")
-    if not (found := couriers.get(f"{tenant}/{name}")):
-        own = [it.partition("/")[2] for it in couriers if it.startswith(f"{tenant}/")]
+def _queue_of(call: Call) -> DeliveryQueue:
+    queues, tenant, name = _hub(call).queues, call.name("tenant"), call.name("device")
+    if not (found := queues.get(f"{tenant}/{name}")):
+        own = [it.partition("/")[2] for it in queues if it.startswith(f"{tenant}/")]
         fix = suggest(name, own) if own else "`edgectl device add` registers one."
         raise NotFound(f"tenant {tenant} has no device {shown(name)}\n{fix}")
     return found
 
 
-def _row(hub: Hub, it: Courier) -> dict[str, Any]:
+def _row(hub: Hub, it: DeliveryQueue) -> dict[str, Any]:
     tenant, _, name = it.name.partition("/")
     return {
         "tenant": tenant,
@@ -80,24 +80,24 @@ def _row(hub: Hub, it: Courier) -> dict[str, Any]:
 async def list_devices(call: Call) -> Any:
     """List the devices."""
     hub, tenant = call.host.hub, call.caller.tenant
-    rows = sorted(hub.couriers.items()) if hub else []
+    rows = sorted(hub.queues.items()) if hub else []
     return [_row(_hub(call), it) for name, it in rows if tenant in (None, name.partition("/")[0])]
 
 
 async def show_device(call: Call) -> Any:
     """Show a device, and the procedures that the hub's token allows."""
-    return _described(_hub(call), _courier(call))
+    return _described(_hub(call), _queue_of(call))
 
 
-def _described(hub: Hub, courier: Courier) -> dict[str, Any]:
-    rights = courier.token.rights
+def _described(hub: Hub, queue: DeliveryQueue) -> dict[str, Any]:
+    rights = queue.token.rights
     procedures = {
         name: {"takes": it.request.name, "gives": it.reply.name, "idempotent": it.is_idempotent}
-        for name, it in courier.service.procedures.items()
+        for name, it in queue.service.procedures.items()
         if any(covers(held, (Kind.CAPABILITY, name.encode())) for held in rights)
     }
-    messages = {it.name: outline(it) for it in courier.service.schema.messages.values()}
-    return _row(hub, courier) | {"procedures": procedures, "messages": messages}
+    messages = {it.name: outline(it) for it in queue.service.schema.messages.values()}
+    return _row(hub, queue) | {"procedures": procedures, "messages": messages}
 
 
 def _check_reach(call: Call, address: Address | None) -> list[str] | None:
@@ -134,9 +134,9 @@ async def add_device(call: Call) -> Any:
 
 async def remove_device(call: Call) -> Any:
     """Forget a device, its log and the requests that wait for it."""
-    hub, courier = _hub(call), _courier(call)
-    dropped = hub.journal.queued(courier.name)[0]
-    hub.remove(courier)
+    hub, queue = _hub(call), _queue_of(call)
+    dropped = hub.journal.queued(queue.name)[0]
+    hub.remove(queue)
     call.outcome = [f"dropped {dropped} requests"] * bool(dropped)
     return {"dropped": dropped}
 
@@ -151,12 +151,12 @@ async def _until(call: Call, is_done: Callable[[], object]) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(_patience(call)):
             while not is_done():
-                await _courier(call).wait()
+                await _queue_of(call).wait()
 
 
 async def _answer_to(call: Call, number: int) -> Entry:
     def latest() -> Entry:
-        if entry := _hub(call).journal.latest(_courier(call).name, number):
+        if entry := _hub(call).journal.latest(_queue_of(call).name, number):
             return entry
         raise NotFound(f"the log has no request {number}, or no longer")
 
@@ -167,23 +167,23 @@ async def _answer_to(call: Call, number: int) -> Entry:
 async def call_device(call: Call) -> Any:
     """Queue a request. Gives its entry in the log, or its answer's if that came in time."""
     arguments, request = (await call.body(Arguments, MAX_ARGUMENTS)).root, call.request
-    journal, courier = _hub(call).journal, _courier(call)
+    journal, queue = _hub(call).journal, _queue_of(call)
     key = request.headers.get("Idempotency-Key", request.query.get("key"))
     if key is not None and not re.fullmatch(r"[!-~]{1,128}", key):
         raise Problem("a key must be 1 to 128 printable ASCII characters, without spaces")
     _patience(call)
     with _refusing():
-        service = courier.service
+        service = queue.service
         procedure = service.find(request.match_info["procedure"])
         body = service.encode(procedure, arguments)
         about = {"procedure": procedure.name, "arguments": service.as_json(procedure.request, body)}
-        if not (entry := journal.latest(courier.name, key) if key else None):
-            check_sendable(courier.token, procedure.name, body)
+        if not (entry := journal.latest(queue.name, key) if key else None):
+            check_sendable(queue.token, procedure.name, body)
     if entry and entry | about != entry:
         raise Problem(f"the key was used for another request, {entry['request']}\nUse a new one.")
-    if not entry and journal.queued(courier.name)[0] >= MAX_QUEUE:
-        raise Busy(f"{MAX_QUEUE} requests wait for {courier.name} already\nTry again later.")
-    entry = entry or courier.submit(about | {"key": key, "by": call.caller.name}, body)
+    if not entry and journal.queued(queue.name)[0] >= MAX_QUEUE:
+        raise Busy(f"{MAX_QUEUE} requests wait for {queue.name} already\nTry again later.")
+    entry = entry or queue.submit(about | {"key": key, "by": call.caller.name}, body)
     call.outcome = [f"request {entry['request']}"]
     return await _answer_to(call, entry["request"])
 
@@ -199,7 +199,7 @@ async def show_device_log(call: Call) -> Any:
     """List the next requests, answers and readings, about 256 KiB of them at most."""
 
     def page() -> list[str]:
-        return _hub(call).journal.page(_courier(call).name, call.number("after"))
+        return _hub(call).journal.page(_queue_of(call).name, call.number("after"))
 
     await _until(call, page)
     return f"[{', '.join(page())}]".encode()

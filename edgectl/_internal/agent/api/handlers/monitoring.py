@@ -15,7 +15,7 @@ from edgectl._internal.agent.api.call import Body, Call
 from edgectl._internal.agent.api.listener import Listener
 from edgectl._internal.agent.logs import writer
 from edgectl._internal.agent.problems import Busy, Forbidden
-from edgectl._internal.agent.rollout.planner import Pool
+from edgectl._internal.agent.rollout.planner import PoolView
 
 TENANT_CAPTURE_SECONDS = 600
 _capturers: list[str | None] = []
@@ -35,13 +35,13 @@ def _joined(text: bytes, more: dict[str, Any]) -> bytes:
 async def _counters(call: Call) -> bytes:
     if (tenant := call.caller.tenant) is None:
         own = {"agent_log_lines_lost": writer().lost, "api_connections_dropped": Listener.dropped}
-        return _joined(await call.host.engine.read("/v1/status"), own)
-    status = await call.host.engine.call(f"/v1/status?tenant={tenant}")
+        return _joined(await call.host.daemon.read("/v1/status"), own)
+    status = await call.host.daemon.call(f"/v1/status?tenant={tenant}")
     return json.dumps({key: status[key] for key in ("tenants", "chains")}).encode()
 
 
 def _deployments(call: Call) -> list[dict[str, Any]]:
-    return views.summaries(Pool.of(call.host.store), call.caller.tenant)
+    return views.summaries(PoolView.of(call.host.store), call.caller.tenant)
 
 
 async def status(call: Call) -> Any:
@@ -63,14 +63,14 @@ async def show_metrics(call: Call) -> Any:
 
 async def logs(call: Call) -> Any:
     """List what stages logged on this host, and their crashes."""
-    records = await call.host.engine.call(f"/v1/logs?after={call.number('after')}")
+    records = await call.host.daemon.call(f"/v1/logs?after={call.number('after')}")
     return [it for it in records if call.caller.tenant in (None, it["tenant"])]
 
 
 async def flows(call: Call) -> Any:
     """List what `monitor` stages have counted on this host."""
     tenant = call.caller.tenant
-    return await call.host.engine.read(f"/v1/flows?tenant={tenant}" if tenant else "/v1/flows")
+    return await call.host.daemon.read(f"/v1/flows?tenant={tenant}" if tenant else "/v1/flows")
 
 
 async def audit(call: Call) -> Any:
@@ -115,7 +115,7 @@ async def capture(call: Call) -> Any:
             raise Busy("somebody else is capturing on this host\nTry again later.")
     _capturers.append(tenant)
     try:
-        async with call.host.engine.request("/v1/capture", wish.model_dump()) as source:
+        async with call.host.daemon.request("/v1/capture", wish.model_dump()) as source:
             return await relay(call, source, 1e9 if tenant is None else TENANT_CAPTURE_SECONDS)
     finally:
         _capturers.remove(tenant)

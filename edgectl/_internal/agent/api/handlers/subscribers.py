@@ -71,8 +71,8 @@ async def list_subscribers(call: Call) -> Any:
     chain, host, only = call.chain, call.host, call.request.query.get("name")
     call.pool(chain)
     if only is not None and re.fullmatch(fields.NAME, only) and chain in host.versions.served:
-        await host.steward.follow_subscribers(chain)
-        return await host.engine.read(f"/v1/chains/{chain}/clients?name={only}")
+        await host.reconciler.follow_subscribers(chain)
+        return await host.daemon.read(f"/v1/chains/{chain}/clients?name={only}")
     rows = {
         name: it and json.dumps({"name": name, "prefixes": it["prefixes"], "with": it["given"]})
         async for name, it in Subscribers.read(host.store.get, chain).entries()
@@ -92,8 +92,8 @@ async def _make(call: Call, edit: _Edit, most: int) -> bool:
     limit = most if edit.set else None
     after = await (start.edited if has_segments else start.edited_in_format_1)(changes, limit)
     # The trial is worth something only if the daemon has all that the edit builds on.
-    await host.steward.follow_subscribers(chain)
-    await host.engine.call("/try", edit.trial(chain))
+    await host.reconciler.follow_subscribers(chain)
+    await host.daemon.call("/try", edit.trial(chain))
     return await subscriber_writes.write(host.store, before, after)
 
 
@@ -112,6 +112,6 @@ async def edit_subscribers(call: Call) -> Any:
             if await _make(call, edit, most):
                 call.outcome = [f"{len(edit.set)} set, {len(edit.remove)} removed"]
                 with suppress(Problem):  # it is stored, and the steward keeps trying
-                    await host.steward.follow_subscribers(name)
+                    await host.reconciler.follow_subscribers(name)
                 return {}
     raise Busy("others keep changing the same chain")

@@ -2,7 +2,7 @@
 
 use crate::bundle::manifest::{Listen, Manifest};
 use crate::chain::check_fits_sockets;
-use crate::control::listeners::Mode;
+use crate::control::mode::Mode;
 use anyhow::{Result, bail, ensure};
 use std::collections::HashMap;
 use switch::{Claim, wire};

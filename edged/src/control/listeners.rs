@@ -2,12 +2,13 @@
 
 use crate::bundle::manifest::Manifest;
 use crate::control::claims::Wanted;
+use crate::control::mode::Mode;
 use crate::datapath::worker::{CommandQueue, GatewayUpdate, Worker};
 use crate::telemetry::counters::Counters;
 use anyhow::{Result, anyhow, ensure};
 use std::collections::{HashMap, HashSet};
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use switch::port::{self, Filter, LossMeter, Opened, Port, hazards::Hazard};
 use switch::tap::{Tapped, Taps};
@@ -15,21 +16,7 @@ use switch::{
     Claim, Dropped, Gateway, Listener, MAX_LISTENERS, PacketGateway, Part, SocketGateway,
 };
 
-pub enum Mode {
-    Sockets(IpAddr),
-    Packets { interface: String, uplink: Option<String>, xdp_filter: Vec<u8> },
-}
-
-impl Mode {
-    pub(crate) fn addresses<'a>(&'a self, manifest: &'a Manifest) -> &'a [IpAddr] {
-        match self {
-            Self::Sockets(address) => std::slice::from_ref(address),
-            Self::Packets { .. } => &manifest.addresses,
-        }
-    }
-}
-
-pub(crate) struct Gateways {
+pub(crate) struct Listeners {
     pub mode: Mode,
     /// Each link's name, with the kind of its ports.
     pub ports: Vec<String>,
@@ -41,7 +28,7 @@ pub(crate) struct Gateways {
     claimed: HashMap<Claim, usize>,
 }
 
-impl Gateways {
+impl Listeners {
     pub(crate) fn new(mode: Mode) -> Self {
         Self {
             mode,

@@ -1,6 +1,7 @@
 //! The local control socket, through which `edgectl` asks and steers over HTTP.
 
 use crate::bundle::manifest::Secrets;
+use crate::control::capture::{self, Capture};
 use crate::control::http::Request;
 use crate::control::loader::Loader;
 use crate::control::registry::ChainRegistry;
@@ -10,7 +11,6 @@ use crate::control::steering::Change;
 use crate::control::threads::WorkerHandle;
 use crate::datapath::worker::Common;
 use crate::process::settings;
-use crate::telemetry::capture::{self, Capture};
 use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -79,7 +79,7 @@ impl Control {
         let answer = match request.url.as_str() {
             "/v1/capture" => match self.wish(&mut request) {
                 Ok(wish) => {
-                    let ports = self.registry().gateways.ports.clone();
+                    let ports = self.registry().listeners.ports.clone();
                     let mut capture = self.capture.lock().unwrap_or_else(PoisonError::into_inner);
                     drop(capture.take());
                     *capture = Capture::start(wish, self.common.taps.clone(), ports, request);

@@ -1,7 +1,7 @@
 //! What a host says of itself, its tenants and their chains.
 
 use crate::bundle::manifest::Group;
-use crate::control::listeners::Mode;
+use crate::control::mode::Mode;
 use crate::control::registry::{Lineage, Version};
 use crate::control::requests::Control;
 use crate::telemetry::counters::{Count, Drops, Totals, count};
@@ -77,7 +77,7 @@ fn chain_row<'a>(mode: &Mode, lineage: &'a Lineage) -> Option<Row<'a>> {
 /// As JSON. With a tenant's name, it leaves out the other tenants.
 pub(crate) fn status(control: &Control, tenant: Option<&str>) -> serde_json::Result<String> {
     let registry = control.registry();
-    let (common, mode) = (&registry.common, &registry.gateways.mode);
+    let (common, mode) = (&registry.common, &registry.listeners.mode);
     let (mut by_tenant, mut chains) = (BTreeMap::new(), Vec::new());
     for lineage in registry.chains.values() {
         let own = lineage.newest().map(|newest| &newest.chain.tenant);
@@ -99,7 +99,7 @@ pub(crate) fn status(control: &Control, tenant: Option<&str>) -> serde_json::Res
         "pid": std::process::id(),
         "interface": if let Mode::Packets { interface, .. } = mode { Some(interface) } else { None },
         "uplink": if let Mode::Packets { uplink, .. } = mode { uplink.as_ref() } else { None },
-        "ports": registry.gateways.ports,
+        "ports": registry.listeners.ports,
         "plugin": registry.editor.describe_plugin(),
         "workers": common.counters.len(),
         "packet_path_allocations": crate::process::allocations::count(common.counters.len()),
@@ -107,7 +107,7 @@ pub(crate) fn status(control: &Control, tenant: Option<&str>) -> serde_json::Res
         "memory": common.memory.used(),
         "memory_limit": common.memory.limit,
     });
-    let kernel_losses = registry.gateways.kernel_losses();
+    let kernel_losses = registry.listeners.kernel_losses();
     let drops = Drops(&common.counters.iter().chain([&kernel_losses]).collect::<Vec<_>>());
     serde_json::to_string(&Status { about, drops, tenants: tenants.collect(), chains })
 }

@@ -1,6 +1,7 @@
 //! Gives up the capabilities that a host no longer needs once its ports are open.
 
-use crate::control::listeners::{Gateways, Mode};
+use crate::control::listeners::Listeners;
+use crate::control::mode::Mode;
 use anyhow::{Context, Result};
 use nix::errno::Errno;
 use pool::{Isolation, microvm::Tools};
@@ -12,17 +13,17 @@ const VERSION_3: u32 = 0x2008_0522;
 
 /// For the calling thread, and for the threads and processes that it starts later. Returns why it
 /// kept them all, if it did.
-pub(crate) fn give_up(gateways: &Gateways) -> Result<Option<&'static str>> {
+pub(crate) fn give_up(listeners: &Listeners) -> Result<Option<&'static str>> {
     if nix::unistd::geteuid().is_root() && Tools::find(Isolation::Firecracker).is_ok() {
         return Ok(Some(
             "Firecracker is installed, and root's microVMs and their jailer need them",
         ));
     }
-    let kept = match &gateways.mode {
+    let kept = match &listeners.mode {
         Mode::Packets { interface, .. } if interface.starts_with("vale") => {
             return Ok(Some("a plugin in a VALE switch needs them"));
         }
-        Mode::Packets { .. } if gateways.filter.is_some() => SYS_NICE | BPF,
+        Mode::Packets { .. } if listeners.filter.is_some() => SYS_NICE | BPF,
         Mode::Packets { .. } => SYS_NICE,
         Mode::Sockets(_) => SYS_NICE | NET_BIND_SERVICE,
     };

@@ -1,6 +1,6 @@
 //! Reads the packets of a pcap or pcapng file, and writes frames to a pcap file.
 
-use crate::telemetry::capture::{APPLICATION, INBOUND, OUTBOUND};
+use crate::control::capture::{APPLICATION, INBOUND, OUTBOUND};
 use anyhow::{Context, Result, bail, ensure};
 use pcap_file::pcap::{
     PcapHeader, PcapPacket, PcapReadError, PcapReader, PcapTsResolution, PcapWriter,

@@ -1,6 +1,5 @@
 //! Counters, the log, flow statistics and captures.
 
-pub(crate) mod capture;
 pub(crate) mod counters;
 pub(crate) mod flow_statistics;
 pub(crate) mod log;

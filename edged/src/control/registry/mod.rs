@@ -8,7 +8,7 @@ mod steer;
 use crate::bundle::manifest::Manifest;
 use crate::chain::Chain;
 use crate::control::claims::{self, Numbered, Wanted};
-use crate::control::listeners::Gateways;
+use crate::control::listeners::Listeners;
 use crate::control::steering::{Editor, Subscriptions};
 use crate::control::threads::WorkerHandle;
 use crate::datapath::service::{Service, Standing};
@@ -86,7 +86,7 @@ impl Lineage {
 
 pub(crate) struct ChainRegistry {
     pub common: Arc<Common>,
-    pub gateways: Gateways,
+    pub listeners: Listeners,
     /// By number.
     pub chains: BTreeMap<u32, Lineage>,
     pub editor: Editor,
@@ -109,7 +109,7 @@ fn numbered(chain: &Chain) -> Numbered<'_> {
 impl ChainRegistry {
     pub(crate) fn new(
         common: Arc<Common>,
-        gateways: Gateways,
+        listeners: Listeners,
         handles: &[WorkerHandle],
         log_queue: LogQueue,
     ) -> Self {
@@ -117,7 +117,7 @@ impl ChainRegistry {
         let (chains, editor, is_discreet, slots, enrolled, lingering) = Default::default();
         Self {
             common,
-            gateways,
+            listeners,
             chains,
             editor,
             is_discreet,
@@ -162,12 +162,12 @@ impl ChainRegistry {
 
     fn wanted<'a>(&self, serving: &'a [Arc<Chain>], new: &[Numbered<'a>]) -> Result<Wanted<'a>> {
         let checked: Vec<_> = serving.iter().map(|chain| numbered(chain)).collect();
-        claims::gather(&self.gateways.mode, &checked, new, self.is_discreet)
+        claims::gather(&self.listeners.mode, &checked, new, self.is_discreet)
     }
 
     /// Whether the chain could have the traffic that it claims.
     pub(crate) fn check(&self, new: Numbered) -> Result<()> {
-        self.gateways.bind(&self.wanted(&self.serving(), &[new])?, 1).map(drop)
+        self.listeners.bind(&self.wanted(&self.serving(), &[new])?, 1).map(drop)
     }
 
     /// `pools` are one for each worker, and `tenants` all so far. Returns the version's slot.
@@ -222,14 +222,14 @@ impl ChainRegistry {
         let (serving, new) =
             (self.serving(), chains.iter().map(|it| numbered(it)).collect::<Vec<_>>());
         let wanted = self.wanted(&serving, &new)?;
-        let bound = self.gateways.bind(&wanted, self.command_queues.len())?;
+        let bound = self.listeners.bind(&wanted, self.command_queues.len())?;
         for &slot in slots {
             let (lineage, at) = self.locate(slot)?;
             lineage.versions[at].state = State::Serving;
             lineage.versions[at..].rotate_left(1);
         }
         self.publish(chains.iter().map(|chain| chain.number));
-        self.gateways.claim(&wanted, bound, &mut self.command_queues)
+        self.listeners.claim(&wanted, bound, &mut self.command_queues)
     }
 
     /// The version ends after this long, or once it has no clients. Without a newer one, it ends now.
@@ -257,7 +257,7 @@ impl ChainRegistry {
     fn release_claims(&mut self) -> Result<()> {
         let serving = self.serving();
         let wanted = self.wanted(&serving, &[])?;
-        self.gateways.claim(&wanted, Vec::new(), &mut self.command_queues)
+        self.listeners.claim(&wanted, Vec::new(), &mut self.command_queues)
     }
 
     /// Returns whether any version is still on its way out.

@@ -72,7 +72,7 @@ impl ChainRegistry {
             encoded.extend(self.encode(number, &outcome)?);
             edited.insert(number, outcome.subscriptions);
         }
-        let mode = &self.gateways.mode;
+        let mode = &self.listeners.mode;
         let in_kernel = match is_start {
             true => editor.start_in_vale(mode)?,
             false => concerns_plugin && editor.install_in_vale(mode)?,

@@ -1,6 +1,6 @@
 //! Loading a plugin and editing its maps, here and in the kernel.
 
-use crate::control::listeners::Mode;
+use crate::control::mode::Mode;
 use anyhow::{Context, Result, anyhow, bail};
 use nix::sys::resource::{Resource, setrlimit};
 use serde::Deserialize;

@@ -1,13 +1,13 @@
 //! Starts a host, serves until told to stop, and cleans up.
 
-pub use crate::control::listeners::Mode;
+pub use crate::control::mode::Mode;
 
 use crate::bundle::Bundle;
 use crate::bundle::manifest::Secrets;
 use crate::chain::{Chain, Options, auto_isolation};
 use crate::control::claims;
 use crate::control::http;
-use crate::control::listeners::Gateways;
+use crate::control::listeners::Listeners;
 use crate::control::loader::Loader;
 use crate::control::registry::ChainRegistry;
 use crate::control::requests::Control;
@@ -130,7 +130,7 @@ impl Host {
         &self,
         loader: Loader,
         bundles: Vec<Bundle>,
-        (gateways, own, taps): (Gateways, Vec<Box<dyn Gateway>>, Arc<Taps>),
+        (listeners, own, taps): (Listeners, Vec<Box<dyn Gateway>>, Arc<Taps>),
         cpus: &[usize],
     ) -> Result<Assembly> {
         let (none, is_managed) = (Secrets::new(), bundles.is_empty());
@@ -152,7 +152,7 @@ impl Host {
         let log_queue = LogQueue::start(loader.log.clone(), common.flow_statistics.clone())?;
         let (threads, workers) = WorkerThreads::new(common.clone(), own, cpus, &log_queue)?;
         let mut registry =
-            ChainRegistry::new(common.clone(), gateways, &threads.handles, log_queue.clone());
+            ChainRegistry::new(common.clone(), listeners, &threads.handles, log_queue.clone());
         registry.is_discreet = is_managed;
         let (handles, registry, (retired, capture)) =
             (threads.handles.clone(), registry.into(), Default::default());
@@ -176,16 +176,16 @@ impl Host {
         let loader = self.loader(matches!(mode, Mode::Sockets(_)), workers);
         let bundles = self.open_bundles(&loader, &mode)?;
         let lock = FolderLock::take(&runtime_folder, TAKEOVER * is_managed.into())?;
-        let (mut gateways, taps) = (Gateways::new(mode), Arc::default());
-        let own = gateways.open(workers, &taps)?;
-        let link_hazards = gateways.hazards.clone();
+        let (mut listeners, taps) = (Listeners::new(mode), Arc::default());
+        let own = listeners.open(workers, &taps)?;
+        let link_hazards = listeners.hazards.clone();
         for hazard in link_hazards.iter().filter(|_| !is_managed) {
             stderr::say(&format!("note: {}: {}. {}", hazard.link, hazard.problem, hazard.fix));
         }
         let mut kept = None;
         if is_managed {
             ensure!(lock.is_some(), "another host is running at {}", runtime_folder.display());
-            kept = privileges::give_up(&gateways)?;
+            kept = privileges::give_up(&listeners)?;
         } else if lock.is_none() {
             stderr::say(
                 "note: `edgectl status` and `logs` show another host that is running; give this one its own EDGECTL_HOME",
@@ -202,7 +202,7 @@ impl Host {
         }
 
         let Assembly { control, mut threads, workers, chains, .. } =
-            self.assemble(loader, bundles, (gateways, own, taps), &cpus)?;
+            self.assemble(loader, bundles, (listeners, own, taps), &cpus)?;
         for &isolation in Isolation::VARIANTS.iter().filter(|isolation| isolation.is_micro_vm()) {
             if chains.iter().any(|chain| chain.isolation == isolation) {
                 stderr::say(&format!("note: using {}", Tools::find(isolation)?.summary));
@@ -266,7 +266,7 @@ impl Host {
             Box::new(PacketGateway::new(clients, has_uplink.then_some(uplink), [])) as _
         };
         let own = ports.into_iter().map(gateway).collect();
-        self.assemble(loader, bundles, (Gateways::new(mode), own, Arc::default()), &cpus)
+        self.assemble(loader, bundles, (Listeners::new(mode), own, Arc::default()), &cpus)
     }
 
     /// Has workers serve these ports by themselves for as long as `meanwhile` runs.
@@ -304,7 +304,7 @@ impl Host {
 }
 
 fn ready_line(registry: &ChainRegistry) -> String {
-    let Gateways { mode, ports, .. } = &registry.gateways;
+    let Listeners { mode, ports, .. } = &registry.listeners;
     let join = |items: Vec<String>| items.join(", ");
     let chains = registry.newest().map(|chain| {
         let manifest = &chain.manifest;

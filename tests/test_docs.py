@@ -28,7 +28,15 @@ from edgectl._internal import places
 from edgectl._internal.cli import main
 
 PAGES = [str(it.relative_to(ROOT)) for it in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])]
-RUN = ["tutorial", "stages", "built-in-stages", "commands", "deploying", "middleboxes"]
+RUN = [
+    "tutorial",
+    "stages",
+    "built-in-stages",
+    "commands",
+    "deploying",
+    "middleboxes",
+    "game-rooms",
+]
 
 FENCE = re.compile(r"^```(.*)\n((?s:.*?))^```$", re.MULTILINE)
 INSTALLS = re.compile(r"(python3 -m venv|\S*pip install|ci/test\b).*?( && |$)", re.MULTILINE)

@@ -1,4 +1,4 @@
-"""Runs `edged` for one-off jobs."""
+"""Finds the daemon `edged`, builds its command lines, and runs its one-off subcommands."""
 
 import functools
 import importlib.metadata
@@ -22,40 +22,56 @@ def program() -> Path:
 
 
 def output(*arguments: str | Path) -> bytes:
+    """Runs `edged` to its end, and returns its standard output. A failure is a Mistake.
+
+    The child inherits the files that `descriptor` makes.
+    """
     done = subprocess.run(
         [program(), *arguments], capture_output=True, stdin=subprocess.DEVNULL, close_fds=False
     )
     if done.returncode:
-        said = done.stderr.decode(errors="replace").strip().removeprefix("error: ")
-        raise Mistake(said or f"edged ended with status {done.returncode}")
+        message = done.stderr.decode(errors="replace").strip().removeprefix("error: ")
+        raise Mistake(message or f"edged ended with status {done.returncode}")
     return done.stdout
 
 
 def ask(*arguments: str | Path) -> Any:
+    """Runs a subcommand of `edged` that prints JSON, and returns the parsed value."""
     return json.loads(output(*arguments))
 
 
 def descriptor(value: object) -> int:
-    """A file of JSON in memory, for `edged` to inherit."""
-    made = syscalls.memfd_create("edgectl", inheritable=True)
-    os.pwrite(made, json.dumps(value).encode(), 0)
-    return made
+    """Writes `value` as JSON to a memory file. Returns a descriptor for `edged` to inherit."""
+    memory_file = syscalls.memfd_create("edgectl", inheritable=True)
+    os.pwrite(memory_file, json.dumps(value).encode(), 0)
+    return memory_file
 
 
 def options(values: dict[str, Any]) -> list[str]:
-    return [f"--{name.replace('_', '-')}={it}" for name, it in values.items() if it is not None]
+    """Turns `{"a_b": 1}` into `["--a-b=1"]`, leaving out each value that is None."""
+    return [
+        f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None
+    ]
+
+
+def _listen_word(entry: dict[str, Any]) -> str:
+    """A manifest's `listen` entry as chain.yaml writes it, such as `udp/7000` or `icmp`."""
+    port = entry.get("port")
+    return f"{entry['protocol']}/{port}" if port else str(entry["protocol"])
 
 
 def describe(bundle: Path) -> dict[str, Any]:
-    """Verifies a bundle. Returns its manifest, with what follows from that."""
-    answer = ask("inspect", "--", bundle)
-    manifest: dict[str, Any] = answer.pop("manifest")
-    for group, size in zip(manifest["groups"], answer.pop("image_sizes"), strict=True):
+    """Verifies a bundle, and returns its manifest merged with what `edged inspect` derives.
+
+    `listen` and `isolation` are in chain.yaml's words, `secrets` names those of all stages, and
+    each group has its `image_size`.
+    """
+    derived = ask("inspect", "--", bundle)
+    manifest: dict[str, Any] = derived.pop("manifest")
+    for group, size in zip(manifest["groups"], derived.pop("image_sizes"), strict=True):
         group["image_size"] = size
-    listen = [
-        "/".join(map(str, filter(None, (x["protocol"], x.get("port"))))) for x in manifest["listen"]
-    ]
+    listen = [_listen_word(entry) for entry in manifest["listen"]]
     isolation = manifest["isolation"] or "auto"
     stages = (stage for group in manifest["groups"] for stage in group["stages"])
     manifest["secrets"] = sorted({name for stage in stages for name in stage["secrets"].values()})
-    return {**manifest, **answer, "listen": listen, "isolation": isolation}
+    return {**manifest, **derived, "listen": listen, "isolation": isolation}

@@ -1,4 +1,4 @@
-"""The one kind of error that users see."""
+"""The one kind of error that users see, and helpers that word its message."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,9 +6,15 @@ from typing import IO, Any, Self
 
 import click
 
+_MAX_COMPARED = 64  # characters of a wrong word that are compared with the choices
+_MAX_QUOTED = 60  # characters of a long value that a message keeps
+
 
 class Mistake(click.ClickException):
-    """Something that the user can mend. It is printed without a traceback, and exits 1."""
+    """An error that the user can mend. It is printed without a traceback, and exits 1.
+
+    The message is `WHERE: error: CAUSE`, with the `fix` on the lines after that.
+    """
 
     def __init__(self, cause: str, *, where: str = "", fix: str = "") -> None:
         lines = [f"{where}: error: {cause}" if where else f"error: {cause}", fix]
@@ -16,7 +22,7 @@ class Mistake(click.ClickException):
 
     @classmethod
     def of(cls, error: ValueError | str, where: str) -> Self:
-        """From a message whose first line is the cause, and whose rest is the fix."""
+        """Makes one from a message whose first line is the cause, and whose rest is the fix."""
         cause, _, fix = str(error).partition("\n")
         return cls(cause, where=where, fix=fix)
 
@@ -25,17 +31,20 @@ class Mistake(click.ClickException):
 
 
 def printable(text: str) -> str:
-    """The text, with nothing left that a terminal would act on."""
+    """Escapes each character that a terminal would act on, except newlines and tabs."""
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice nearest to a wrong `word`, or else lists all choices."""
     choices = list(choices)
-    nearest = difflib.get_close_matches(word.lower()[:64], choices, n=1)
+    nearest = difflib.get_close_matches(word.lower()[:_MAX_COMPARED], choices, n=1)
     return f"Did you mean `{nearest[0]}`?" if nearest else f"Choose from: {', '.join(choices)}."
 
 
 def shown(value: object) -> str:
-    """A user's value, short enough to quote in a message."""
+    """A user's value in backticks, on one line and short enough to quote in a message."""
     text = str(value).replace("\n", "\\n")
-    return f"`{text[:60]}...`" if len(text) > 63 else f"`{text}`"
+    if len(text) > _MAX_QUOTED + len("..."):
+        text = f"{text[:_MAX_QUOTED]}..."
+    return f"`{text}`"

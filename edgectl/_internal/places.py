@@ -1,4 +1,8 @@
-"""Where edgectl's own files are."""
+"""Where edgectl's own files are, and how to replace a file atomically.
+
+The constants are folders of the installed package. The functions give the user's folders, which
+all lie under EDGECTL_HOME if that is set.
+"""
 
 import os
 import secrets
@@ -11,35 +15,40 @@ import platformdirs
 _PACKAGE = Path(__file__).parent.parent
 LIBS = (_PACKAGE / "libs").resolve()
 MCU_PORT = (_PACKAGE / "mcu-port").resolve()
-VENDOR = _PACKAGE / "vendor"  # which setup.py fills
+VENDOR = _PACKAGE / "vendor"  # third-party code, which setup.py puts there
 TEMPLATES = (_PACKAGE / "templates").resolve()
 
 
 def rust_library(arch: str) -> Path:
+    """The static library of libs/rust, as compiled for guests on this architecture."""
     return VENDOR / f"libguest-{arch}.a"
 
 
-def _in_home(name: str, otherwise: Path) -> Path:
+def _in_home(name: str, default: Path) -> Path:
     home = os.environ.get("EDGECTL_HOME")
-    return Path(home).absolute() / name if home else otherwise
+    return Path(home).absolute() / name if home else default
 
 
 def cache() -> Path:
+    """The folder for what can be built again, such as objects and bundles."""
     return _in_home("cache", platformdirs.user_cache_path("edgectl"))
 
 
 def runtime() -> Path:
-    """Not XDG_RUNTIME_DIR, which one of a user's shells may have and another not."""
+    """The folder with a running host's control socket.
+
+    It is not in XDG_RUNTIME_DIR, which one of a user's shells may have and another not.
+    """
     return _in_home("run", platformdirs.user_state_path("edgectl") / "run")
 
 
 def state() -> Path:
-    """What `edgectl serve` keeps."""
+    """The folder for what must outlast a restart, such as the store of `edgectl serve`."""
     return runtime().with_name("state")
 
 
 def sync(path: Path) -> None:
-    """Has a file, or a folder's names, outlast a power cut."""
+    """Flushes a file, or a folder's entries, to the disk so that they outlast a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -49,7 +58,10 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def writing(path: Path, *, durably: bool = False) -> Iterator[Path]:
-    """Gives a temporary name, which becomes `path` only if the block succeeds."""
+    """Yields a temporary path, which is renamed to `path` only if the block succeeds.
+
+    With `durably`, the content and the new name are on the disk when the block ends.
+    """
     temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         yield temporary
@@ -59,9 +71,10 @@ def writing(path: Path, *, durably: bool = False) -> Iterator[Path]:
         if durably:
             sync(path.parent)
     except OSError as error:
-        if error.filename in (None, str(temporary)):  # a name that the user knows
+        # The message should name the file that the user knows, not the temporary one.
+        if error.filename in (None, str(temporary)):
             error.filename = str(path)
         raise
     finally:
-        with suppress(OSError):  # a read-only disk would hide the first error
+        with suppress(OSError):  # on a read-only disk, this error would hide the original one
             temporary.unlink()

@@ -9,6 +9,7 @@ _SYS_PIDFD_OPEN = 434  # on x86-64 and on Arm; glibc has a function for it only 
 
 
 def _checked(result: int) -> int:
+    """Returns a C function's result, or raises its errno as an OSError if that is negative."""
     if result < 0:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number))

@@ -1,4 +1,9 @@
-"""Links in network namespaces of their own, for chains that take raw packets. They need no root."""
+"""Makes veth links between network namespaces, to measure chains that take raw packets.
+
+    clients (near) --- (far) host (up0) --- (back) echo server, only for a middlebox
+
+For a user other than root, the network namespaces are in a new user namespace.
+"""
 
 import os
 import subprocess
@@ -9,21 +14,22 @@ from ipaddress import IPv4Network
 from edgectl._internal.bench import generator
 from edgectl._internal.errors import Mistake
 
-_NEAR = "192.0.2.1"
+_NEAR = "192.0.2.1"  # the address of the interface `near`
+_DEFAULT_ECHO_PORT = 7000  # for ping, which has no port
+# Prints a line once it is in its namespace, and keeps that alive until its input closes.
+_NEW_NAMESPACE = ["--net", "sh", "-c", "echo; exec cat"]
 _FIX = "This chain takes raw packets, so it needs `ip`, and root or leave to make user namespaces."
 
 
 @dataclass(frozen=True)
 class Link:
-    """What goes before a command on the clients' side and on the host's, and the host's options."""
-
-    clients: list[str]
-    host: list[str]
-    options: list[str]
+    clients_prefix: list[str]  # runs a command in the clients' namespace
+    host_prefix: list[str]  # runs a command in the host's namespace
+    host_options: list[str]  # name the interfaces to `edgectl run`
 
 
 def _hold(stack: ExitStack, *command: str) -> int:
-    """Starts a command that lasts as long as its input, and waits for its first line."""
+    """Starts a command that lasts as long as `stack`. Returns its pid once it prints a line."""
     pipe = subprocess.PIPE
     process = stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe))
     assert process.stdout
@@ -34,50 +40,58 @@ def _hold(stack: ExitStack, *command: str) -> int:
     return process.pid
 
 
-def _run(*command: str, given: str = "") -> None:
-    done = subprocess.run(command, input=given, capture_output=True, text=True, errors="replace")
+def _run(*command: str, stdin: str = "") -> None:
+    done = subprocess.run(command, input=stdin, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise Mistake(f"cannot make a link: {done.stderr.strip()}", fix=_FIX)
 
 
+def _inside(pid: int) -> list[str]:
+    """The prefix that runs a command in this process's namespaces."""
+    prefix = ["nsenter", f"--target={pid}", "--net"]
+    if os.geteuid() != 0:
+        prefix += ["--user", "--preserve-credentials"]
+    return prefix
+
+
+def _configure(pid: int, *ip_commands: str) -> None:
+    script = "\n".join(["link set lo up", *ip_commands, ""])
+    _run(*_inside(pid), "ip", "-batch", "-", stdin=script)
+
+
 def make(stack: ExitStack, sources: IPv4Network, echo: tuple[str, int] | None) -> Link:
-    """With `echo`, there is an uplink too, to an echo server at that address and port."""
-    is_root, holder = os.geteuid() == 0, ["unshare", "--net", "sh", "-c", "echo; exec cat"]
-    first = _hold(stack, holder[0], *["--map-root-user"] * (not is_root), *holder[1:])
+    """Makes a link whose clients' side owns the addresses `sources`. It lasts as long as `stack`.
 
-    def inside(pid: int) -> list[str]:
-        return [
-            "nsenter",
-            f"--target={pid}",
-            "--net",
-            *["--user", "--preserve-credentials"] * (not is_root),
-        ]
-
-    def configure(pid: int, *lines: str) -> None:
-        _run(*inside(pid), "ip", "-batch", "-", given="\n".join(["link set lo up", *lines, ""]))
-
-    edge = _hold(stack, *inside(first), *holder)
-    configure(
-        first,
-        f"link add near up type veth peer name far netns {edge}",
+    With `echo`, an address and a port, there is also an uplink to an echo server there.
+    """
+    is_root = os.geteuid() == 0
+    new_user_namespace = [] if is_root else ["--map-root-user"]
+    clients = _hold(stack, "unshare", *new_user_namespace, *_NEW_NAMESPACE)
+    host = _hold(stack, *_inside(clients), "unshare", *_NEW_NAMESPACE)
+    _configure(
+        clients,
+        f"link add near up type veth peer name far netns {host}",
         f"address add {_NEAR}/32 dev near",
         "route add default dev near",
         f"route add local {sources} dev lo",
     )
-    configure(edge, "link set far up")
+    _configure(host, "link set far up")
+    # Let the generator open ping sockets.
     group = os.getegid() if is_root else 0
-    _run(*inside(first), "tee", "/proc/sys/net/ipv4/ping_group_range", given=f"{group} {group}")
-    if not echo:
-        return Link(inside(first), inside(edge), ["--interface", "packet:far"])
-    remote = _hold(stack, *inside(first), *holder)
-    configure(
-        remote,
-        f"link add back up type veth peer name up0 netns {edge}",
-        f"address add {echo[0]}/32 dev back",
-        f"route add default via {_NEAR} dev back onlink",
-    )
-    configure(edge, "link set up0 up")
-    _hold(stack, *inside(remote), str(generator.program()), str(echo[1] or 7000))
-    return Link(
-        inside(first), inside(edge), ["--interface", "packet:far", "--uplink", "packet:up0"]
-    )
+    _run(*_inside(clients), "tee", "/proc/sys/net/ipv4/ping_group_range", stdin=f"{group} {group}")
+    options = ["--interface", "packet:far"]
+    if echo:
+        echo_address, echo_port = echo
+        remote = _hold(stack, *_inside(clients), "unshare", *_NEW_NAMESPACE)
+        _configure(
+            remote,
+            f"link add back up type veth peer name up0 netns {host}",
+            f"address add {echo_address}/32 dev back",
+            f"route add default via {_NEAR} dev back onlink",
+        )
+        _configure(host, "link set up0 up")
+        # Given a port, the generator's program is an echo server.
+        port = str(echo_port or _DEFAULT_ECHO_PORT)
+        _hold(stack, *_inside(remote), str(generator.program()), port)
+        options += ["--uplink", "packet:up0"]
+    return Link(_inside(clients), _inside(host), options)

@@ -1,4 +1,4 @@
-"""pytest's side: its options, the `bench` fixture, and what becomes of a run's results."""
+"""The pytest plugin: the `bench` fixture, its options, and the summary, report and comparison."""
 
 import inspect
 import json
@@ -32,7 +32,9 @@ class Bench:
     """Makes a `Subject` of a chain's file, or of any server's URL."""
 
     def __init__(self, stack: ExitStack, folder: Path, results: Results) -> None:
-        self._stack, self._folder, self._results = stack, folder, results
+        self._stack = stack
+        self._folder = folder
+        self._results = results
         self._names: list[str] = []
 
     def __call__(
@@ -48,30 +50,33 @@ class Bench:
         isolation: str = "auto",
         options: Sequence[str] = (),
     ) -> Subject:
-        wish = traffic.Wish(payload, expect, path, domain, listen)
+        choices = traffic.Choices(payload, expect, path, domain, listen)
         if isinstance(target, str) and "://" in target:
-            host, sent = traffic.for_url(target, wish)
-            server, own_name = (
-                servers.Server(servers.elsewhere(host, None)),
-                target.partition(":")[0] + " server",
-            )
+            host, requests = traffic.for_url(target, choices)
+            server = servers.Server(servers.generator_for(host, sources=None))
+            default_name = target.partition(":")[0] + " server"
         else:
-            chain = servers.describe(self._folder / target)
-            sent, own_name = traffic.for_chain(chain, wish), chain["name"]
-            server = servers.started(
-                self._stack, self._folder / target, chain, sent, isolation, options
-            )
-        self._names.append(name := name or own_name)
+            file = self._folder / target
+            chain = servers.describe(file)
+            requests = traffic.for_chain(chain, choices)
+            server = servers.start(self._stack, file, chain, requests, isolation, options)
+            default_name = chain["name"]
+        name = name or default_name
+        self._names.append(name)
         count = self._names.count(name)
-        return Subject(f"{name} {count}" if count > 1 else name, server, sent, self._results)
+        return Subject(f"{name} {count}" if count > 1 else name, server, requests, self._results)
 
     def in_turns(self, *measures: Callable[[], Measurement], rounds: int = 3) -> list[Measurement]:
-        """Calls one after the other, round and round, so that a slow minute slows them all."""
-        taken = [[measure() for measure in measures] for _ in range(rounds)]
-        return [reduce(merged, each) for each in zip(*taken, strict=True)]
+        """Calls all `measures` in each round, so that a slow minute slows them all.
+
+        Returns a measurement for each, with its rounds merged.
+        """
+        by_round = [[measure() for measure in measures] for _ in range(rounds)]
+        return [reduce(merged, by_measure) for by_measure in zip(*by_round, strict=True)]
 
 
 def results_of(request: pytest.FixtureRequest) -> Results:
+    """The requesting test's results, which its docstring describes."""
     about = " ".join((inspect.getdoc(request.function) or "").split())
     results: Results = request.node.stash.setdefault(_RESULTS, Results(request.node.nodeid, about))
     return results
@@ -104,37 +109,37 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 class _Collector:
+    """Gathers every test's results in the main process, and reports them at the end."""
+
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
-        self.all: list[dict[str, Any]] = []
+        self.all_results: list[dict[str, Any]] = []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "call":
-            self.all += [
-                it
-                for key, it in report.user_properties
-                if key == _PROPERTY and isinstance(it, dict)
-            ]
+            for key, value in report.user_properties:
+                if key == _PROPERTY and isinstance(value, dict):
+                    self.all_results.append(value)
 
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
-        if not self.all:
+        if not self.all_results:
             return
         from edgectl._internal.bench import run  # slow to import
 
-        for results in self.all:
+        for results in self.all_results:
             terminalreporter.section(results["name"], "-")
-            rows = tables.figures([it for it in results["measurements"] if not it["axis"]])
+            rows = tables.figures(tables.without_curves(results["measurements"]))
             for line in [*table(rows), *table(tables.targets(results)), *results["notes"]]:
                 terminalreporter.line(line)
-        whole = run.of(self.all)
+        whole_run = run.of(self.all_results)
         if path := self.config.option.edgectl_save:
             with places.writing(path) as temporary:
-                temporary.write_text(json.dumps(whole))
+                temporary.write_text(json.dumps(whole_run))
             terminalreporter.line(f"saved in {path}")
         if path := self.config.option.edgectl_report:
-            from edgectl._internal.bench import report  # slower still
+            from edgectl._internal.bench import report  # slow to import
 
-            report.write(whole, path)
+            report.write(whole_run, path)
             terminalreporter.line(f"the report is {path}")
 
 
@@ -151,26 +156,38 @@ def pytest_configure(config: pytest.Config) -> None:
             config.stash[_SAVED] = Saved(config.option.edgectl_compare)
         except Mistake as mistake:
             raise pytest.UsageError(mistake.message) from None
-    if not hasattr(config, "workerinput"):
+    if not hasattr(config, "workerinput"):  # which only an xdist worker has
         config.pluginmanager.register(_Collector(config))
+
+
+def _compare(results: Results, saved: "Saved", tolerance: float) -> list[str]:
+    """Adds each comparison to the notes of `results`. Returns those that are past `tolerance`."""
+    regressions = []
+    for text, times_as_bad in saved.compare(results.as_json()):
+        results.notes.append(f"{text}.")
+        if times_as_bad is not None and times_as_bad > tolerance:
+            regressions.append(f"{text}: {times_as_bad:.2f} times as bad")
+    return regressions
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    """Puts a test's results in its report, and fails it if it did worse than the saved run."""
     __tracebackhide__ = True
-    results, saved, worse = item.stash.get(_RESULTS, None), item.config.stash.get(_SAVED, None), []
+    results = item.stash.get(_RESULTS, None)
+    saved = item.config.stash.get(_SAVED, None)
+    regressions = []
     try:
         yield
     except BaseException as error:
         if results:
-            results.notes.append(f"It ended early: {str(error).partition(chr(10))[0]}")
+            first_line = str(error).partition("\n")[0]
+            results.notes.append(f"It ended early: {first_line}")
         raise
     finally:
         if results and (results.measurements or results.notes):
-            for text, times in saved.compare(results.as_json()) if saved else ():
-                results.notes.append(f"{text}.")
-                if times is not None and times > item.config.option.edgectl_tolerance:
-                    worse.append(f"{text}: {times:.2f} times as bad")
+            if saved:
+                regressions = _compare(results, saved, item.config.option.edgectl_tolerance)
             item.user_properties.append((_PROPERTY, results.as_json()))
-    if worse:
-        pytest.fail("\n".join(worse), pytrace=False)
+    if regressions:
+        pytest.fail("\n".join(regressions), pytrace=False)

@@ -1,4 +1,4 @@
-"""A run as one HTML file that refers to no other."""
+"""Writes a run as one self-contained HTML file, with tables and plots."""
 
 from pathlib import Path
 from typing import Any

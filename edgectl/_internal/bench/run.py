@@ -1,42 +1,52 @@
-"""A whole run as JSON, which `edgectl bench --json` prints and pytest saves and compares with."""
+"""A whole run as JSON: every result, with the date and the machine.
+
+`edgectl bench --json` prints a run. pytest can save one, and compare a later run with it.
+"""
 
 import datetime
 import importlib.metadata
+import math
 import os
 import platform
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
 from edgectl._internal.bench.measurement import divide, show
+from edgectl._internal.bench.results import Figure
 from edgectl._internal.errors import Mistake
 
 Json = dict[str, Any]
 
 _MAX_SIZE = 64 << 20
+# Figures in other units are not compared.
 _LESS_IS_BETTER = {"ns", "us", "ms", "s", "B"}
 _MORE_IS_BETTER = {"/s", "Gb/s"}
 
 
 def _machine() -> dict[str, str]:
-    cpu, memory = (Path("/proc", name).read_text() for name in ("cpuinfo", "meminfo"))
-    flaws = sorted(Path("/sys/devices/system/cpu/vulnerabilities").glob("*"))
-    mitigations = (re.findall(r"^Mitigation: ([^;\n]*)", it.read_text()) for it in flaws)
+    cpu_info = Path("/proc/cpuinfo").read_text()
+    models = re.findall(r"model name\s*: (.*)", cpu_info)
+    memory_kib = int(re.findall(r"MemTotal:\s*(\d+)", Path("/proc/meminfo").read_text())[0])
+    mitigations = []
+    for path in sorted(Path("/sys/devices/system/cpu/vulnerabilities").glob("*")):
+        mitigations += re.findall(r"^Mitigation: ([^;\n]*)", path.read_text())
     return {
-        "processor": next(iter(re.findall(r"model name\s*: (.*)", cpu)), platform.machine()),
+        "processor": models[0] if models else platform.machine(),
         "processors": str(len(os.sched_getaffinity(0))),
-        "virtual": "yes" if " hypervisor" in cpu else "no",
-        "memory": show(int(re.findall(r"MemTotal:\s*(\d+)", memory)[0]) << 10, "B"),
+        "virtual": "yes" if " hypervisor" in cpu_info else "no",
+        "memory": show(memory_kib << 10, "B"),
         "kernel": f"Linux {platform.release()}",
-        "mitigations": "; ".join(dict.fromkeys(it for found in mitigations for it in found)),
+        "mitigations": "; ".join(dict.fromkeys(mitigations)),
         "edgectl": importlib.metadata.version("edgectl"),
     }
 
 
 def of(results: list[Json]) -> Json:
+    """Makes a run of these results, dated now."""
     date = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     return {"format": 1, "date": date, "machine": _machine(), "results": results}
 
@@ -58,8 +68,13 @@ class _Run(BaseModel):
     results: list[_Results]
 
 
+class Comparison(NamedTuple):
+    text: str  # a figure's value, and its value in the saved run
+    times_as_bad: float | None  # None if the saved run lacks the figure
+
+
 class Saved:
-    """An earlier run."""
+    """An earlier run, read from the file that --edgectl-save wrote."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -75,24 +90,23 @@ class Saved:
             fix = f"Make one with --edgectl-save. It is UTF-8, of {_MAX_SIZE >> 20} MiB at most."
             raise Mistake("it is not a saved run", where=str(path), fix=fix) from None
         self._values = {
-            (results.name, it.subject, it.name, it.at): it.value
+            (results.name, Figure(saved.subject, saved.name, saved.at)): saved.value
             for results in run.results
-            for it in results.measurements
+            for saved in results.measurements
         }
 
-    def compare(self, results: Json) -> Iterator[tuple[str, float | None]]:
-        """Each figure beside the saved one, and how many times as bad it is, if there was one."""
-        for it in results["measurements"]:
-            if it["axis"] or it["unit"] not in _LESS_IS_BETTER | _MORE_IS_BETTER:
+    def compare(self, results: Json) -> Iterator[Comparison]:
+        """Compares one test's figures with the saved ones, except for points on curves."""
+        for measurement in results["measurements"]:
+            unit = measurement["unit"]
+            if measurement["axis"] or unit not in _LESS_IS_BETTER | _MORE_IS_BETTER:
                 continue
-            now, then = (
-                it["value"],
-                self._values.get((results["name"], it["subject"], it["name"], it["at"])),
-            )
-            text = f"{it['subject']}: {it['name']} is {show(now, it['unit'])}"
+            figure = Figure(measurement["subject"], measurement["name"], measurement["at"])
+            now = math.inf if measurement["value"] is None else measurement["value"]
+            then = self._values.get((results["name"], figure))
+            text = f"{figure.subject}: {figure.name} is {show(now, unit)}"
             if then is None:
-                yield f"{text}, and the saved run has no such figure", None
+                yield Comparison(f"{text}, and the saved run has no such figure", None)
             else:
-                now = float("inf") if now is None else now
-                worse = divide(now, then) if it["unit"] in _LESS_IS_BETTER else divide(then, now)
-                yield f"{text}, and was {show(then, it['unit'])}", worse
+                times_as_bad = divide(now, then) if unit in _LESS_IS_BETTER else divide(then, now)
+                yield Comparison(f"{text}, and was {show(then, unit)}", times_as_bad)

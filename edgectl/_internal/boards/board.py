@@ -19,15 +19,19 @@ class _Strict(BaseModel):
 
 class Memory(_Strict):
     start: int = Field(ge=0, lt=1 << 32, multiple_of=256)
-    size: Annotated[int, BeforeValidator(lambda it: units.size_bytes(str(it)))]
+    size: Annotated[int, BeforeValidator(lambda value: units.size_bytes(str(value)))]
 
 
 class Qemu(_Strict):
+    """How QEMU emulates the board: its `-machine`, and the `model` of its `-nic`."""
+
     machine: str = Field(pattern=r"^[\w.-]+$")
     nic: str = Field("", pattern=r"^[\w.-]*$")
 
 
 class Facts(_Strict):
+    """The contents of board.toml."""
+
     cpu: Literal["cortex-m3", "cortex-m4"]
     clock_hz: int = Field(ge=10**6, le=10**9)
     flash: Memory
@@ -40,7 +44,7 @@ class Facts(_Strict):
 class Board:
     folder: Path
     facts: Facts
-    link: str
+    link: str  # the one of `facts.links` that the firmware uses
 
     @property
     def name(self) -> str:
@@ -52,11 +56,11 @@ class Board:
 
 
 def load(name: str, link: str | None) -> Board:
-    """`name` is one of ours, or a folder."""
-    own = {it.name: it for it in sorted((MCU_PORT / "boards").iterdir())}
-    path = own.get(name.strip().lower(), Path(name)) / "board.toml"
+    """Reads a board that comes with edgectl, or a folder. `link` defaults to its first."""
+    shipped = {folder.name: folder for folder in sorted((MCU_PORT / "boards").iterdir())}
+    path = shipped.get(name.strip().lower(), Path(name)) / "board.toml"
     if not path.is_file():
-        fix = f"{suggest(name, own)} A folder with a board.toml also works."
+        fix = f"{suggest(name, shipped)} A folder with a board.toml also works."
         raise Mistake(f"there is no board {shown(name)}", fix=fix)
     try:
         facts = Facts.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))

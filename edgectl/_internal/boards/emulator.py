@@ -1,4 +1,7 @@
-"""Runs firmware in QEMU."""
+"""Runs a board's firmware in QEMU for `edgectl run --board`, and relays its console.
+
+The board's link is a tap device if the user names one, and otherwise a `Bridge` to UDP sockets.
+"""
 
 import ctypes
 import fcntl
@@ -27,6 +30,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def check(board: Board, tap: str | None) -> None:
+    """Refuses a board or a tap device that QEMU cannot use here, before anything is built."""
     if not board.facts.qemu:
         fix = "Flash what `edgectl build --board` makes, or add `qemu` to its board.toml."
         raise Mistake(f"{board.name} has no machine in QEMU", fix=fix)
@@ -34,18 +38,18 @@ def check(board: Board, tap: str | None) -> None:
         raise Mistake(f"{QEMU} is not installed", fix=f"On Debian: apt install {QEMU}")
     if tap is not None and board.link != "ethernet":
         raise click.UsageError("--interface needs --link ethernet.")
-    if tap is not None and tap not in (
-        name for _, name in socket.if_nameindex() if "," not in name
-    ):
+    # In a name, a comma would start another of QEMU's options.
+    if tap is not None and ("," in tap or tap not in dict(socket.if_nameindex()).values()):
         fix = "With --board it is a tap device: ip tuntap add NAME mode tap"
         raise Mistake(f"there is no interface {shown(tap)}", fix=fix)
 
 
 def _storage(chain: Chain, stack: ExitStack) -> Path:
-    """QEMU runs there, so that is where the board's ledger is."""
+    """Makes and locks the folder that QEMU runs in, where the board stores its ledger."""
     folder = places.state() / "boards" / chain.file.tenant / chain.file.name
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    stack.callback(os.close, lock := os.open(folder, os.O_RDONLY))
+    lock = os.open(folder, os.O_RDONLY)
+    stack.callback(os.close, lock)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -54,55 +58,59 @@ def _storage(chain: Chain, stack: ExitStack) -> Path:
     return folder
 
 
-def _command(board: Board, flash: int, link: int, tap: str | None) -> list[str]:
+def _command(board: Board, flash_fd: int, link_fd: int, tap: str | None) -> list[str]:
     assert board.facts.qemu
-    command = [QEMU, "-machine", board.facts.qemu.machine, "-kernel", f"/proc/self/fd/{flash}"]
+    command = [QEMU, "-machine", board.facts.qemu.machine, "-kernel", f"/proc/self/fd/{flash_fd}"]
     command += ["-nodefaults", "-no-user-config", "-display", "none", "-serial", "stdio"]
     command += ["-semihosting-config", "enable=on,target=native"]
     if board.link == "serial":
-        return [*command, "-chardev", f"socket,id=link,fd={link}", "-serial", "chardev:link"]
-    network = f"tap,ifname={tap},script=no,downscript=no" if tap else f"socket,fd={link}"
+        return [*command, "-chardev", f"socket,id=link,fd={link_fd}", "-serial", "chardev:link"]
+    network = f"tap,ifname={tap},script=no,downscript=no" if tap else f"socket,fd={link_fd}"
     return [*command, "-nic", f"{network},model={board.facts.qemu.nic}"]
 
 
-def _explained(line: str, firmware: Firmware) -> str:
-    """With the source line that a crash was in."""
-    found = re.fullmatch(r"(error: .*, in )code at 0x([0-9a-f]+)", line)
-    if not found:
+def _with_source_line(line: str, firmware: Firmware) -> str:
+    """Replaces the address in a crash report with its function and source line, if known."""
+    crash = re.fullmatch(r"(error: .*, in )code at 0x([0-9a-f]+)", line)
+    if not crash:
         return line
-    places = (part.image.place_of(int(found[2], 16)) for part in firmware.parts if part.image)
-    return next((found[1] + place for place in places if place), line)
+    start, address = crash[1], int(crash[2], 16)
+    for part in firmware.parts:
+        if part.image and (location := part.image.source_location(address)):
+            return start + location
+    return line
 
 
 def serve(chain: Chain, board: Board, firmware: Firmware, bind: str, tap: str | None) -> None:
-    """Until an exception, such as a signal handler's."""
+    """Runs the firmware until QEMU or the board stops, or a signal's handler raises."""
     with ExitStack() as stack:
         selector = stack.enter_context(selectors.DefaultSelector())
-        near, far = map(stack.enter_context, socket.socketpair())
+        bridge_end, qemu_end = map(stack.enter_context, socket.socketpair())
         address, ports = config.address(chain), config.ports(chain)
-        bridge = Bridge(selector, near, board.link == "serial", address)
+        bridge = Bridge(selector, bridge_end, address, is_serial=board.link == "serial")
         if not tap and not ports:
             raise Mistake("ping needs a link of its own", fix="Add --interface and a tap device.")
-        for port in [] if tap else ports:
-            stack.enter_context(bridge.listen(bind, port))
-        flash = syscalls.memfd_create("firmware")  # it may hold secrets
+        if not tap:
+            for port in ports:
+                stack.enter_context(bridge.listen(bind, port))
+        flash = syscalls.memfd_create("firmware")  # not on disk, since firmware may hold secrets
         stack.callback(os.close, flash)
         os.pwrite(flash, firmware.content, 0)
         qemu = subprocess.Popen(
-            _command(board, flash, far.fileno(), tap),
+            _command(board, flash, qemu_end.fileno(), tap),
             cwd=_storage(chain, stack),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             bufsize=0,
-            pass_fds=(flash, far.fileno()),
+            pass_fds=(flash, qemu_end.fileno()),
             process_group=0,
             preexec_fn=lambda: ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
         )
         stack.enter_context(qemu)
         stack.callback(qemu.kill)
 
-        def show_a_line() -> None:
+        def relay_console_line() -> None:
             assert qemu.stdout
             if not (raw := qemu.stdout.readline()):
                 raise Mistake(f"QEMU ended with status {qemu.wait()}")
@@ -115,11 +123,12 @@ def serve(chain: Chain, board: Board, firmware: Firmware, bind: str, tap: str | 
                 click.echo(
                     f"ready: {chain.file.name} ({listen}) at {where}, on {board.name} in QEMU"
                 )
-            elif not line.endswith("has no peer"):  # the Ethernet that a serial link leaves idle
-                click.echo(printable(_explained(line, firmware)), err=True)
+            # With a serial link, QEMU warns that the unused Ethernet card "has no peer".
+            elif not line.endswith("has no peer"):
+                click.echo(printable(_with_source_line(line, firmware)), err=True)
 
         assert qemu.stdout
-        selector.register(qemu.stdout, selectors.EVENT_READ, show_a_line)
+        selector.register(qemu.stdout, selectors.EVENT_READ, relay_console_line)
         while True:
             for key, _ in selector.select():
-                key.data()
+                key.data()  # the callback that was registered

@@ -1,20 +1,23 @@
-"""Lays a chain out in a board's flash and RAM.
+"""Builds a chain's firmware, and lays it out in a board's flash and RAM.
 
-Flash has the kernel, its table of groups, their settings, and then each group. RAM has the kernel,
-each group, and then the parked clients.
+Flash has the kernel, its table of groups, each group's init message, and then each group's image.
+RAM has the kernel, each group, and then the parked clients.
+
+A group's RAM is its stack, its control block, its inbox, and then its state: globals, settings and
+heap. One client's state is there at a time, and each other client has a parked copy.
 """
 
 import functools
-import itertools
 import re
 import struct
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from edgectl._internal.boards import config, mpu
-from edgectl._internal.boards.board import Board, Memory
+from edgectl._internal.boards.board import Board
 from edgectl._internal.boards.image import Image, link
 from edgectl._internal.build import cache, link_errors, linking, objects, toolchain
 from edgectl._internal.build.abi import ABI
@@ -31,24 +34,32 @@ from edgectl._internal.places import LIBS, MCU_PORT
 
 KERNEL_STACK = 1024
 DEFAULT_HEAP = "8KiB"
-_CONTROL = 128  # sizeof(struct abi_control)
-_GROUP = struct.Struct("<30I")  # struct group
+_CONTROL_SIZE = 128  # sizeof(struct abi_control)
+_ALIGNMENT = 64  # of the parts of a group's RAM
+_HEAP_SLACK = 16  # what libs/runtime/entry.c asks for beyond the init message and the heap
+_TRIAL_RAM = 1 << 29  # where the Cortex-M memory map has SRAM. Flash is at 0.
+_ERASED_FLASH = b"\xff"
+_LARGEST_SHOWN = 6  # parts listed when a chain does not fit
+_TABLE_ROW = struct.Struct("<30I")  # the kernel's `struct group`
+_INIT = struct.Struct("<II")  # struct abi_init: the heap's size, and the stages to skip
 _FLAGS = [*toolchain.RUNTIME_FLAGS, f"-I{MCU_PORT}", f"-I{LIBS}/stages"]
 
 
 @dataclass
 class Part:
+    """What the kernel, a group or the parked clients take, for reports. Sizes are in bytes."""
+
     name: str
     flash: int
     ram: int
     image: Image | None = None
-    in_ram: dict[str, int] = field(default_factory=dict)  # what is not a symbol
+    other_ram: dict[str, int] = field(default_factory=dict)  # uses of RAM that have no symbol
 
 
 @dataclass(frozen=True)
 class Firmware:
     content: bytes  # for the start of flash
-    ram: int
+    ram: int  # bytes used
     parts: list[Part]
 
 
@@ -58,172 +69,248 @@ def kernel_flags(chain: Chain, board: Board, key: bytes) -> list[str]:
 
 
 def _kernel(
-    pool: ThreadPoolExecutor, chain: Chain, board: Board, key: bytes, libraries: list[Path]
+    threads: ThreadPoolExecutor, chain: Chain, board: Board, key: bytes, libraries: list[Path]
 ) -> Image:
-    other_link = "serial.c" if board.link == "ethernet" else "ethernet.c"
-    sources = [it for it in sorted(MCU_PORT.glob("kernel/*.c")) if it.name != other_link]
-    own = functools.partial(table.compile_own, board.target, flags=kernel_flags(chain, board, key))
-    ram = board.facts.ram.start + KERNEL_STACK
+    """Compiles and links the kernel, with the board's own C files and one link's driver."""
+    unused_driver = "serial.c" if board.link == "ethernet" else "ethernet.c"
+    sources = [path for path in sorted(MCU_PORT.glob("kernel/*.c")) if path.name != unused_driver]
+    compile_kernel_file = functools.partial(
+        table.compile_own, board.target, flags=kernel_flags(chain, board, key)
+    )
+    stack_top = board.facts.ram.start + KERNEL_STACK
 
-    def of_board(source: Path) -> Path:
-        return table.compile_tenant(
-            board.target, TenantSource(board.folder, source.name, _FLAGS)
-        ).objects[0]
+    def compile_board_file(source: Path) -> Path:
+        tenant_source = TenantSource(board.folder, source.name, _FLAGS)
+        return table.compile_tenant(board.target, tenant_source).objects[0]
 
     try:
-        files = [*pool.map(own, sources), *pool.map(of_board, sorted(board.folder.glob("*.c")))]
-        symbols: dict[str, int | str] = {"stack_top": ram, "groups": "flash_end"}
+        files = [
+            *threads.map(compile_kernel_file, sources),
+            *threads.map(compile_board_file, sorted(board.folder.glob("*.c"))),
+        ]
         return link(
-            files,
-            lambda _: [*files, *libraries],
-            "cpu_reset",
-            board.facts.flash.start,
-            ram,
-            symbols,
+            key=files,
+            inputs=lambda _: [*files, *libraries],
+            entry="cpu_reset",
+            flash=board.facts.flash.start,
+            state=stack_top,
+            symbols={"stack_top": stack_top, "groups": "flash_end"},
         )
     except ToolError as error:
         raise Mistake("the board does not build", where=str(board.folder), fix=str(error)) from None
 
 
 def _settings(group: list[Stage], secrets: Mapping[str, str]) -> bytes:
-    """As abi.h has them."""
-    packed = b"".join(
-        bytes([number]) + f"{name}\0{value}\0".encode()
-        for number, stage in enumerate(group)
-        for name, value in (
-            stage.settings | {n: secrets[it] for n, it in stage.secrets.items()}
-        ).items()
-    )
+    """Packs a group's settings and secrets as abi.h says: a stage's index, a name and a value."""
+    entries = []
+    for index, stage in enumerate(group):
+        secret_values = {setting: secrets[name] for setting, name in stage.secrets.items()}
+        for name, value in (stage.settings | secret_values).items():
+            entries.append(bytes([index]) + f"{name}\0{value}\0".encode())
+    packed = b"".join(entries)
     if len(packed) > MAX_SETTINGS:
         cause = f"the settings and secrets of group `{group[0].group}` are larger than 64 KiB"
         raise Mistake(cause, where=group[0].where)
     return packed
 
 
+def _heap_size(chain: Chain, stages: list[Stage]) -> int:
+    """The chain's `memory`, or else the most that a stage of the group declares for a board."""
+    if chain.file.memory is not None:
+        return chain.file.memory
+    declared = (
+        stage.declaration.get("board_memory", stage.declaration.get("memory")) for stage in stages
+    )
+    return max(units.size_bytes(size or DEFAULT_HEAP) for size in declared)
+
+
 class _Group:
-    """Linked once to be measured, and again in its place."""
+    """One group of the firmware, which is linked twice.
+
+    The constructor links it at trial addresses to measure it. `place` then chooses addresses that
+    the MPU can protect, and `link_in_place` links it there.
+    """
 
     def __init__(
-        self, chain: Chain, index: int, parts: Objects, secrets: Mapping[str, str]
+        self, chain: Chain, index: int, compiled: Objects, secrets: Mapping[str, str]
     ) -> None:
-        self.stages, self.stack = chain.groups[index], mpu.align(chain.file.board.stack, 64)
+        self.stages = chain.groups[index]
+        self._first_stage = sum(map(len, chain.groups[:index]))
         settings = _settings(self.stages, secrets)
-        self.first_stage = sum(map(len, chain.groups[:index]))
-        whole = parts.target.lto_flags
-        more = [
-            table.compile_own(parts.target, MCU_PORT / "group.c", [*_FLAGS, *whole]),
-            c.compile_text(parts.target, linking.glue(chain, index), whole),
+        target = compiled.target
+        self._compiled = compiled
+        self._glue = [
+            table.compile_own(target, MCU_PORT / "group.c", [*_FLAGS, *target.lto_flags]),
+            c.compile_text(target, linking.glue(chain, index), target.lto_flags),
         ]
-        self._parts = parts
-        self._key = parts.stages, more
-        self._inputs = lambda folder: [*linking.inputs(self.stages, parts, folder), *more]
-        longest = max(ABI["BOARD_MTU"], ABI["INIT_SIZE"] + len(settings))
-        self.state = self.stack + _CONTROL + mpu.align(ABI["HEADER_SIZE"] + longest, 64)
-        self.trial = self._link(0, 1 << 29)
-        wanted = (
-            it.declaration.get("board_memory", it.declaration.get("memory")) for it in self.stages
-        )
-        heap = max(units.size_bytes(it or DEFAULT_HEAP) for it in wanted)
-        heap = heap if chain.file.memory is None else chain.file.memory
-        self.heap = heap if "malloc" in self.trial.symbols else 0
-        self.init = struct.pack("<II", self.heap, 0) + settings
+        # The inbox holds one message: a packet, or the init message.
+        longest_message = max(ABI["BOARD_MTU"], ABI["INIT_SIZE"] + len(settings))
+        inbox_size = mpu.align(ABI["HEADER_SIZE"] + longest_message, _ALIGNMENT)
+        self._stack_size = mpu.align(chain.file.board.stack, _ALIGNMENT)
+        self._state_offset = self._stack_size + _CONTROL_SIZE + inbox_size
+        self._trial = self._link(flash=0, ram=_TRIAL_RAM)
+        self._heap_size = _heap_size(chain, self.stages) if "malloc" in self._trial.symbols else 0
+        self.init_message = _INIT.pack(self._heap_size, 0) + settings
 
     def _link(self, flash: int, ram: int) -> Image:
-        control = ram + self.stack
-        symbols: dict[str, int | str] = {"rt_control": control, "rt_inbox": control + _CONTROL}
-        symbols["rt_heap"] = "bss_end"
-        with link_errors.blaming(self.stages, self._parts):
-            return link(self._key, self._inputs, "platform_entry", flash, ram + self.state, symbols)
+        def inputs(folder: Path) -> list[str | Path]:
+            return [*linking.inputs(self.stages, self._compiled, folder), *self._glue]
 
-    def place(self, flash: int, ram: int) -> None:
-        self.flash = mpu.place(flash, len(self.trial.code + self.trial.globals))
-        self.ram = mpu.place(
-            ram, self.state + self.trial.globals_size + len(self.init) + 16 + self.heap
+        control = ram + self._stack_size
+        with link_errors.blaming(self.stages, self._compiled):
+            return link(
+                key=(self._compiled.stages, self._glue),
+                inputs=inputs,
+                entry="platform_entry",
+                flash=flash,
+                state=ram + self._state_offset,
+                symbols={
+                    "rt_control": control,
+                    "rt_inbox": control + _CONTROL_SIZE,
+                    "rt_heap": "bss_end",
+                },
+            )
+
+    def place(self, free_flash: int, free_ram: int) -> Part:
+        """Takes flash and RAM at or above these addresses. The result counts the padding too."""
+        state = self._trial.globals_size + len(self.init_message) + _HEAP_SLACK + self._heap_size
+        flash_regions = mpu.place(free_flash, len(self._trial.code + self._trial.globals))
+        ram_regions = mpu.place(free_ram, self._state_offset + state)
+        self._mpu_table = mpu.table(flash_regions, ram_regions)
+        self.flash = range(flash_regions[0].start, flash_regions[-1].end)
+        self.ram = range(ram_regions[0].start, ram_regions[-1].end)
+        self.state_size = len(self.ram) - self._state_offset
+        return Part(
+            name=f"{self.stages[0].group} ({' > '.join(stage.name for stage in self.stages)})",
+            flash=self.flash.stop - free_flash,
+            ram=self.ram.stop - free_ram,
+            image=self._trial,
+            other_ram={
+                "its stack (`board.stack`)": self._stack_size,
+                "its heap (`memory`)": self._heap_size,
+            },
         )
-        self.state_size = self.ram[-1].end - self.ram[0].start - self.state
 
-    def finish(self, init: int, parked: int) -> tuple[Image, bytes]:
-        """Also gives its row of the kernel's table."""
-        flash, ram = self.flash[0].start, self.ram[0].start
-        image = self._link(flash, ram)
+    def link_in_place(self) -> Image:
+        image = self._link(self.flash.start, self.ram.start)
+        # Only padding for a larger alignment can make the image larger than it was in the trial.
         if (
-            image.at("flash_end") > self.flash[-1].end
-            or image.globals_size > self.trial.globals_size
+            image.address_of("flash_end") > self.flash.stop
+            or image.globals_size > self._trial.globals_size
         ):
             cause = "on a board, nothing can be aligned to more than 64 bytes"
             raise Mistake(cause, where=self.stages[0].where)
-        return image, _GROUP.pack(
-            *mpu.table(self.flash, self.ram),
-            *(flash, self.flash[-1].end, ram, self.ram[-1].end),
-            *(image.at("platform_entry"), self.first_stage, len(self.stages)),
-            *(ram + self.stack, ram + self.state, parked),
-            *(image.at("data_in_flash"), init, len(image.globals), len(self.init)),
+        return image
+
+    def table_row(self, image: Image, init_address: int, parked_address: int) -> bytes:
+        """The group's `struct group`. Each comment is the name of a field."""
+        return _TABLE_ROW.pack(
+            *self._mpu_table,  # regions
+            self.flash.start,  # flash
+            self.flash.stop,  # flash_end
+            self.ram.start,  # ram
+            self.ram.stop,  # ram_end
+            image.address_of("platform_entry"),  # entry
+            self._first_stage,  # first_stage
+            len(self.stages),  # stages
+            self.ram.start + self._stack_size,  # control
+            self.ram.start + self._state_offset,  # state
+            parked_address,  # parked
+            image.address_of("data_in_flash"),  # globals
+            init_address,  # init
+            len(image.globals),  # globals_len
+            len(self.init_message),  # init_len
         )
 
-    def part(self, flash: int, ram: int) -> Part:
-        """From where the one before it ends."""
-        name = f"{self.stages[0].group} ({' > '.join(it.name for it in self.stages)})"
-        in_ram = {"its stack (`board.stack`)": self.stack, "its heap (`memory`)": self.heap}
-        return Part(name, self.flash[-1].end - flash, self.ram[-1].end - ram, self.trial, in_ram)
+
+class _Use(NamedTuple):
+    """A symbol, or another use of memory. These sort by size."""
+
+    size: int
+    name: str
+    part: str
 
 
-def _check_fit(board: Board, parts: list[Part], memory: Memory, in_ram: bool) -> None:
+def _check_fit(board: Board, parts: list[Part], memory: Literal["flash", "RAM"]) -> None:
+    """Raises a Mistake that lists the largest uses, if the parts overflow this memory."""
+    in_ram = memory == "RAM"
+    available = board.facts.ram.size if in_ram else board.facts.flash.size
     needed = sum(part.ram if in_ram else part.flash for part in parts)
-    if needed <= memory.size:
+    if needed <= available:
         return
-    sizes = [
-        (size, re.sub(r"^stage\d+\.", "", name), part.name)
-        for part in parts
-        for name, size in (
-            (part.image.sizes(in_ram) if part.image else {}) | (part.in_ram if in_ram else {})
-        ).items()
-    ]
-    rows = (f"  {units.show_size(it[0]):>10}  {it[2]}: {it[1]}" for it in sorted(sizes)[:-7:-1])
+    uses = []
+    for part in parts:
+        sizes = part.image.symbol_sizes(in_ram=in_ram) if part.image else {}
+        if in_ram:
+            sizes |= part.other_ram
+        for name, size in sizes.items():
+            # The build gives each stage's symbols a prefix, which the user has never seen.
+            uses.append(_Use(size, re.sub(r"^stage\d+\.", "", name), part.name))
+    largest = sorted(uses, reverse=True)[:_LARGEST_SHOWN]
+    rows = (f"  {units.show_size(use.size):>10}  {use.part}: {use.name}" for use in largest)
     cause = (
-        f"the chain needs {units.show_size(needed)} of {'RAM' if in_ram else 'flash'}, "
-        f"and {board.name} has {units.show_size(memory.size)}"
+        f"the chain needs {units.show_size(needed)} of {memory}, "
+        f"and {board.name} has {units.show_size(available)}"
     )
     raise Mistake(cause, fix="\n".join(["The largest parts:", *rows]))
 
 
+def _device_key(chain: Chain, secrets: Mapping[str, str]) -> bytes:
+    """The key of the chain's `caplets` stage. Empty if there is no such stage."""
+    index = config.caplets_group(chain)
+    if index is None:
+        return b""
+    name = chain.groups[index][0].secrets["key"]
+    return device_keys.of_text(secrets[name], f"secret {name}")
+
+
 def build(chain: Chain, board: Board, secrets: Mapping[str, str]) -> Firmware:
-    """No secret gets into the cache."""
+    """Builds the firmware. Secrets are added after linking, so none gets into the build cache."""
     config.check(chain)
-    key, guard = b"", config.guard(chain)
-    if guard >= 0:
-        name = chain.groups[guard][0].secrets["key"]
-        key = device_keys.of_text(secrets[name], f"secret {name}")
-    with objects.thread_pool() as pool:
-        compiled = objects.compile_groups(pool, chain, board.target)
-        kernel = _kernel(pool, chain, board, key, compiled[0].libraries)
-        groups = list(
-            pool.map(
-                lambda index, parts: _Group(chain, index, parts, secrets),
-                itertools.count(),
-                compiled,
-            )
-        )
+    key = _device_key(chain, secrets)
+    with objects.thread_pool() as threads:
+        compiled = objects.compile_groups(threads, chain, board.target)
+        kernel = _kernel(threads, chain, board, key, compiled[0].libraries)
 
-    start, init = board.facts.flash.start, kernel.at("flash_end") + _GROUP.size * len(groups)
-    flash, ram = init + sum(len(it.init) for it in groups), kernel.at("bss_end")
-    parts = [Part("kernel", flash - start, ram - board.facts.ram.start, kernel)]
+        def make_group(index: int) -> _Group:
+            return _Group(chain, index, compiled[index], secrets)
+
+        groups = list(threads.map(make_group, range(len(compiled))))
+
+    # Choose every address, and see that it all fits.
+    flash_start = board.facts.flash.start
+    init_address = kernel.address_of("flash_end") + _TABLE_ROW.size * len(groups)
+    init_messages = b"".join(group.init_message for group in groups)
+    free_flash = init_address + len(init_messages)
+    free_ram = kernel.address_of("bss_end")
+    kernel_part = Part("kernel", free_flash - flash_start, free_ram - board.facts.ram.start, kernel)
+    group_parts = []
     for group in groups:
-        group.place(flash, ram)
-        parts.append(group.part(flash, ram))
-        flash, ram = group.flash[-1].end, group.ram[-1].end
-    if others := config.clients(chain) - 1:
-        size = others * sum(it.state_size for it in groups)
+        group_parts.append(group.place(free_flash, free_ram))
+        free_flash, free_ram = group.flash.stop, group.ram.stop
+    parts = [kernel_part, *group_parts]
+    parked_clients = config.clients(chain) - 1
+    if parked_clients:
+        size = parked_clients * sum(group.state_size for group in groups)
         copies = {"copies of the globals and heaps (`max_clients`)": size}
-        parts.append(Part(f"{others} more clients", 0, size, None, copies))
-    _check_fit(board, parts, board.facts.flash, in_ram=False)
-    _check_fit(board, parts, board.facts.ram, in_ram=True)
+        parts.append(Part(f"{parked_clients} more clients", flash=0, ram=size, other_ram=copies))
+    _check_fit(board, parts, "flash")
+    _check_fit(board, parts, "RAM")
 
-    rows, images = b"", []
-    for group, part in zip(groups, parts[1:], strict=False):
-        part.image, row = group.finish(init, ram)
-        rows, init, ram = rows + row, init + len(group.init), ram + others * group.state_size
-        images.append((group.flash[0].start, part.image.code + part.image.globals))
-    content = kernel.code + kernel.globals + rows + b"".join(it.init for it in groups)
-    for address, image in [*images, (flash, b"")]:
-        content = content.ljust(address - start, b"\xff") + image
-    return Firmware(content, sum(it.ram for it in parts), parts)
+    # Link each group at its addresses, and describe it in the kernel's table.
+    group_table = b""
+    images = []
+    parked_address = free_ram
+    for group, part in zip(groups, group_parts, strict=True):
+        part.image = group.link_in_place()
+        images.append(part.image)
+        group_table += group.table_row(part.image, init_address, parked_address)
+        init_address += len(group.init_message)
+        parked_address += parked_clients * group.state_size
+
+    content = kernel.code + kernel.globals + group_table + init_messages
+    for group, image in zip(groups, images, strict=True):
+        content = content.ljust(group.flash.start - flash_start, _ERASED_FLASH)
+        content += image.code + image.globals
+    content = content.ljust(free_flash - flash_start, _ERASED_FLASH)
+    return Firmware(content, sum(part.ram for part in parts), parts)

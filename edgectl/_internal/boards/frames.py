@@ -1,38 +1,72 @@
-"""The packets and frames that a board's links carry."""
+"""Builds and parses what a board's links carry: UDP over IPv4, and SLIP (RFC 1055)."""
 
 import socket
 import struct
+from typing import NamedTuple
 
-Address = tuple[str, int]
-MAX_PAYLOAD = 1472
+Address = tuple[str, int]  # a socket address: IPv4 address, port
+MAX_PAYLOAD = 1472  # bytes of UDP in a packet of 1,500
+
+_IP_HEADER_SIZE = 20
+_UDP_HEADER_SIZE = 8
+_IP_DESTINATION = slice(16, 20)
+_VERSION_AND_HEADER_LENGTH = 0x45
+_TTL = 64
+_LOCAL_MAC_PREFIX = b"\2\0"  # a locally administered address
+
+SLIP_END = b"\xc0"
+_SLIP_ESC = b"\xdb"
+_SLIP_ESCAPED_END = b"\xdb\xdc"
+_SLIP_ESCAPED_ESC = b"\xdb\xdd"
+
+
+class Datagram(NamedTuple):
+    source_port: int
+    destination: Address
+    payload: bytes
 
 
 def _checksum(data: bytes) -> bytes:
-    folded = int.from_bytes(data + bytes(len(data) % 2), "big") % 0xFFFF
+    """The Internet checksum. A number modulo 0xFFFF is the one's complement sum of its words."""
+    padded = data + bytes(len(data) % 2)
+    folded = int.from_bytes(padded, "big") % 0xFFFF
     return (0xFFFF - folded).to_bytes(2, "big")
 
 
 def udp(source: Address, destination: Address, payload: bytes) -> bytes:
-    ends, size = socket.inet_aton(source[0]) + socket.inet_aton(destination[0]), 8 + len(payload)
-    ip = struct.pack("!BxH4xBB", 0x45, 20 + size, 64, socket.IPPROTO_UDP)
-    head = struct.pack("!3H", source[1], destination[1], size)
-    pseudo = ends + struct.pack("!2H", socket.IPPROTO_UDP, size)
-    return ip + _checksum(ip + ends) + ends + head + _checksum(pseudo + head + payload) + payload
+    """An IPv4 packet with one UDP datagram in it."""
+    source_ip, source_port = source
+    destination_ip, destination_port = destination
+    addresses = socket.inet_aton(source_ip) + socket.inet_aton(destination_ip)
+    udp_size = _UDP_HEADER_SIZE + len(payload)
+    # Each header's start is what comes before its checksum.
+    ip_start = struct.pack(
+        "!BxH4xBB", _VERSION_AND_HEADER_LENGTH, _IP_HEADER_SIZE + udp_size, _TTL, socket.IPPROTO_UDP
+    )
+    udp_start = struct.pack("!3H", source_port, destination_port, udp_size)
+    pseudo_header = addresses + struct.pack("!2H", socket.IPPROTO_UDP, udp_size)
+    ip_header = ip_start + _checksum(ip_start + addresses) + addresses
+    udp_header = udp_start + _checksum(pseudo_header + udp_start + payload)
+    return ip_header + udp_header + payload
 
 
-def of_udp(packet: bytes) -> tuple[int, Address, bytes]:
-    """The port that a board sent from, where to, and what."""
-    source, destination = struct.unpack_from("!2H", packet, 20)
-    return source, (socket.inet_ntoa(packet[16:20]), destination), packet[28:]
+def parse_udp(packet: bytes) -> Datagram:
+    """Parses a packet that a board sent, whose IPv4 header has no options."""
+    source_port, destination_port = struct.unpack_from("!2H", packet, _IP_HEADER_SIZE)
+    destination = socket.inet_ntoa(packet[_IP_DESTINATION]), destination_port
+    return Datagram(source_port, destination, packet[_IP_HEADER_SIZE + _UDP_HEADER_SIZE :])
 
 
 def mac(address: str) -> bytes:
-    return b"\2\0" + socket.inet_aton(address)
+    """The MAC address of the board with this IPv4 address."""
+    return _LOCAL_MAC_PREFIX + socket.inet_aton(address)
 
 
-def slip(packet: bytes) -> bytes:
-    return b"\xc0" + packet.replace(b"\xdb", b"\xdb\xdd").replace(b"\xc0", b"\xdb\xdc") + b"\xc0"
+def slip_encode(packet: bytes) -> bytes:
+    escaped = packet.replace(_SLIP_ESC, _SLIP_ESCAPED_ESC).replace(SLIP_END, _SLIP_ESCAPED_END)
+    return SLIP_END + escaped + SLIP_END
 
 
-def of_slip(between_ends: bytes) -> bytes:
-    return between_ends.replace(b"\xdb\xdc", b"\xc0").replace(b"\xdb\xdd", b"\xdb")
+def slip_decode(escaped: bytes) -> bytes:
+    """The packet for the bytes between two SLIP_END."""
+    return escaped.replace(_SLIP_ESCAPED_END, SLIP_END).replace(_SLIP_ESCAPED_ESC, _SLIP_ESC)

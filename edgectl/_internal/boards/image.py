@@ -1,4 +1,4 @@
-"""The kernel or one group, linked for given addresses."""
+"""Links a board's kernel, or one group, for given addresses, and reads the result."""
 
 import functools
 import tempfile
@@ -18,14 +18,15 @@ class Image:
     file: bytes  # ELF, with its debugging information
     symbols: dict[str, elf.Symbol]
     code: bytes
-    globals: bytes  # their first values
+    globals: bytes  # the initial values, which are copied from flash to RAM
 
-    def at(self, name: str) -> int:
-        return self.symbols[name].value
+    def address_of(self, symbol: str) -> int:
+        return self.symbols[symbol].value
 
     @property
     def globals_size(self) -> int:
-        return self.at("bss_end") - self.at("data_start")
+        """The bytes of RAM for all globals, those that start as zero included."""
+        return self.address_of("bss_end") - self.address_of("data_start")
 
     @functools.cached_property
     def _lines(self) -> Any:
@@ -33,14 +34,23 @@ class Image:
             Path(file.name).write_bytes(self.file)
             return daemon.ask("lines", file.name)
 
-    def place_of(self, address: int) -> str:
-        """Such as "on_message at counter.c:9", if the address is in this image."""
-        before = [places for start, places in self._lines["ranges"] if start <= address]
-        return str(self._lines["places"][before[-1][0]]) if before and before[-1] else ""
+    def source_location(self, address: int) -> str:
+        """Text such as "on_message at counter.c:9", or "" if the address is not in this image."""
+        # Each range runs from its start to the next one's, and has indices into "places".
+        indices = []
+        for start, range_indices in self._lines["ranges"]:
+            if start <= address:
+                indices = range_indices
+        return str(self._lines["places"][indices[0]]) if indices else ""
 
-    def sizes(self, in_ram: bool) -> dict[str, int]:
-        ram = range(self.at("data_start"), self.at("bss_end"))
-        return {name: it.size for name, it in self.symbols.items() if (it.value in ram) == in_ram}
+    def symbol_sizes(self, *, in_ram: bool) -> dict[str, int]:
+        """The size of each symbol that is in RAM, or else of each that is not."""
+        ram = range(self.address_of("data_start"), self.address_of("bss_end"))
+        return {
+            name: symbol.size
+            for name, symbol in self.symbols.items()
+            if (symbol.value in ram) == in_ram
+        }
 
 
 def link(
@@ -51,7 +61,11 @@ def link(
     state: int,
     symbols: Mapping[str, int | str],
 ) -> Image:
-    """`inputs` gets the folder in which the linker runs. `key` stands for them in the cache."""
+    """Links code at the address `flash` and globals at `state`, and defines `symbols`.
+
+    `inputs` is called with the folder that the linker runs in, and only if the cache has no result.
+    `key` identifies those inputs in the cache.
+    """
     script = templates.render("board.ld.j2", entry=entry, flash=flash, state=state, symbols=symbols)
 
     def make(out: Path) -> None:
@@ -62,5 +76,7 @@ def link(
             toolchain.zig(*linking.LINKER, *options, "-o", out, cwd=folder)
 
     file = linked_file.read(cache.cached(cache.entry(key, script), make))
-    found = {it.name.decode(errors="replace"): it for it in file.symbols if it.is_defined}
-    return Image(file.content, found, file.sections[".text"], file.sections.get(".data", b""))
+    defined = {
+        symbol.name.decode(errors="replace"): symbol for symbol in file.symbols if symbol.is_defined
+    }
+    return Image(file.content, defined, file.sections[".text"], file.sections.get(".data", b""))

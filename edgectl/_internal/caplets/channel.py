@@ -1,4 +1,7 @@
-"""Requests and replies on the wire. A ValueError's second line is its fix."""
+"""The client's side of the datagram protocol: encrypts requests, sends them and reads replies.
+
+docs/caplets.md has the wire format. A ValueError has the cause on its first line, and then the fix.
+"""
 
 import enum
 import secrets
@@ -13,19 +16,33 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
 from edgectl._internal.caplets.constraints import expiry
-from edgectl._internal.caplets.token import MAX_DATAGRAM, Item, Kind, Part, Token, head, mac, word
+from edgectl._internal.caplets.token import (
+    HEADER,
+    MAX_DATAGRAM,
+    Item,
+    ItemLike,
+    Kind,
+    Part,
+    Token,
+    encode_name,
+    header,
+    mac,
+)
 
 VERSION = 1
-REVOKE = "caplets.revoke"
-LIFETIME = 120  # seconds for which a request is good, so that one that was held back dies
-_NONCE, _TAG = 12, 16
-_RETRY = 0.5
+REVOKE = "caplets.revoke"  # the procedure that revokes a token
+LIFETIME = 120  # seconds after which a request expires, so that it cannot be delayed and used later
+_START_SIZE = 2  # a datagram starts with VERSION and its `Type`
+_AEAD_NONCE_SIZE = 12
+_AEAD_TAG_SIZE = 16
+_REQUEST_NONCE_SIZE = 16
+_RETRY_SECONDS = 0.5
 
 
 class Type(enum.IntEnum):
     CALL = 1
-    HELLO = 2
-    SECRET_CALL = 3  # with the key that a hello agreed
+    HELLO = 2  # an X25519 key exchange, for forward secrecy
+    SECRET_CALL = 3  # a call under the key that a HELLO agreed
     REPLY = 4
     POLL = 5  # from a device that has woken, with its id
 
@@ -39,9 +56,10 @@ class Status(enum.IntEnum):
     REPLAYED = 8
     REVOKED = 9
     UNAVAILABLE = 10
-    REPEATED = 128  # it was admitted before, and this is the reply that it got
+    REPEATED = 128  # the device ran this request before, and repeats its reply
 
 
+# What each refusal means, for a user.
 WHY = {
     Status.DENIED: "the token lacks the capability, or gains a right over its parent",
     Status.EXPIRED: "the token or the request has expired, by the device's clock",
@@ -60,17 +78,19 @@ class Reply:
 
     @property
     def is_answer(self) -> bool:
+        """Whether the device ran the procedure, so that `body` is its result."""
         return self.status in (Status.OK, Status.REPEATED)
 
 
 def sequence_now() -> int:
+    """A sequence number that grows from one run to the next: microseconds since 1970."""
     return time.time_ns() // 1000
 
 
 @dataclass(frozen=True)
 class Request:
     datagram: bytes
-    key: bytes
+    key: bytes  # encrypts this request's body, and its reply
 
     @classmethod
     def make(
@@ -81,18 +101,23 @@ class Request:
         sequence: int,
         *,
         identity: Token | None = None,
-        constraints: Sequence[Item] = (),
+        constraints: Sequence[ItemLike] = (),
         kind: Type = Type.CALL,
         shared: bytes = b"",
     ) -> Self:
-        own = [
-            (Kind.NONCE, secrets.token_bytes(16)),  # so that no two requests have one key
-            (Kind.SEQUENCE, sequence.to_bytes(8, "little")),
-            (Kind.CAPABILITY, word(procedure)),
+        """Adds a REQUEST frame to `token`, and to `identity` if given, and encrypts `body`.
+
+        `shared` is the X25519 secret of a SECRET_CALL.
+        """
+        items = [
+            # The random nonce gives each request a key of its own, so the AEAD's nonce can be zero.
+            Item(Kind.NONCE, secrets.token_bytes(_REQUEST_NONCE_SIZE)),
+            Item(Kind.SEQUENCE, sequence.to_bytes(8, "little")),
+            Item(Kind.CAPABILITY, encode_name(procedure)),
         ]
-        chains = [token.extended(Part.REQUEST, [*own, *token.constraints, *constraints])]
+        chains = [token.extended(Part.REQUEST, [*items, *token.constraints, *constraints])]
         if identity:
-            names = [it for it in identity.rights if it[0] == Kind.NAME]
+            names = [right for right in identity.rights if right.kind == Kind.NAME]
             chains.append(identity.extended(Part.REQUEST, [*names, *identity.constraints]))
         return cls.sealing(chains, body, kind, shared)
 
@@ -100,19 +125,25 @@ class Request:
     def sealing(
         cls, chains: Sequence[Token], body: bytes, kind: Type = Type.CALL, shared: bytes = b""
     ) -> Self:
+        """Encrypts `body` with a key from `shared` and the tags of tokens that end in REQUEST."""
         key = chains[0].tag
-        for more in filter(None, [*(it.tag for it in chains[1:]), shared]):
-            key = mac(key, more)
-        clear = bytes([VERSION, kind]) + b"".join(it.frames for it in chains)
-        if (size := len(clear) + 3 + len(body) + _TAG) > MAX_DATAGRAM:
+        for chain in chains[1:]:
+            key = mac(key, chain.tag)
+        if shared:
+            key = mac(key, shared)
+        clear = bytes([VERSION, kind]) + b"".join(chain.frames for chain in chains)
+        sealed_size = len(body) + _AEAD_TAG_SIZE
+        if (size := len(clear) + HEADER.size + sealed_size) > MAX_DATAGRAM:
             fix = "Send less, or use a token with fewer frames."
             raise ValueError(f"the request is {size} bytes, and the most is {MAX_DATAGRAM}\n{fix}")
-        clear += head(Part.SEALED, len(body) + _TAG)
-        return cls(clear + ChaCha20Poly1305(key).encrypt(bytes(_NONCE), body, clear), key)
+        clear += header(Part.SEALED, sealed_size)
+        sealed = ChaCha20Poly1305(key).encrypt(bytes(_AEAD_NONCE_SIZE), body, clear)
+        return cls(clear + sealed, key)
 
     def open(self, datagram: bytes) -> Reply | None:
-        """None unless it is a reply to this request."""
-        start, nonce, sealed = datagram[:2], datagram[2:][:_NONCE], datagram[2 + _NONCE :]
+        """Decrypts a datagram. Returns None unless it is a reply to this request."""
+        start, rest = datagram[:_START_SIZE], datagram[_START_SIZE:]
+        nonce, sealed = rest[:_AEAD_NONCE_SIZE], rest[_AEAD_NONCE_SIZE:]
         try:
             plain = ChaCha20Poly1305(self.key).decrypt(nonce, sealed, start)
             return Reply(Status(plain[0]), plain[1:])
@@ -120,25 +151,32 @@ class Request:
             return None
 
     def exchange(self, sock: socket.socket, timeout: float) -> Reply:
-        """Sends it until it is answered, which cannot run it twice. Raises TimeoutError."""
-        end, doubt, sent = time.monotonic() + timeout, None, 0
-        while (now := time.monotonic()) < end:
-            retry, sent = min(end, now + _RETRY), sent + 1
-            reply = self._attempt(sock, retry)
-            # The reply to an earlier copy may be on its way.
-            if reply and sent > 1 and reply.status == Status.REPLAYED:
-                doubt = reply
+        """Sends the request again and again until it is answered. Raises TimeoutError.
+
+        Resending is safe, because a device never runs one request twice.
+        """
+        deadline = time.monotonic() + timeout
+        refusal_of_copy = None
+        is_resend = False
+        while (now := time.monotonic()) < deadline:
+            retry_at = min(deadline, now + _RETRY_SECONDS)
+            reply = self._attempt(sock, retry_at)
+            if reply and is_resend and reply.status == Status.REPLAYED:
+                # The device got an earlier copy, whose real reply may still be on its way.
+                refusal_of_copy = reply
             elif reply:
                 return reply
-            time.sleep(max(0, retry - time.monotonic()))
-        if doubt:
-            return doubt
+            is_resend = True
+            time.sleep(max(0, retry_at - time.monotonic()))
+        if refusal_of_copy:
+            return refusal_of_copy
         raise TimeoutError
 
-    def _attempt(self, sock: socket.socket, end: float) -> Reply | None:
+    def _attempt(self, sock: socket.socket, deadline: float) -> Reply | None:
+        """Sends the request once, and waits for its reply until `deadline`."""
         try:
             sock.send(self.datagram)
-            while (left := end - time.monotonic()) > 0:
+            while (left := deadline - time.monotonic()) > 0:
                 sock.settimeout(left)
                 if reply := self.open(sock.recv(MAX_DATAGRAM)):
                     return reply
@@ -157,7 +195,10 @@ def call(
     forward_secrecy: bool = False,
     timeout: float = 10,
 ) -> Reply:
-    """Over a connected UDP socket, which serves one token. Raises TimeoutError."""
+    """Calls a procedure over a connected UDP socket. Raises TimeoutError.
+
+    Use each socket with only one token.
+    """
 
     def exchange(kind: Type, data: bytes, shared: bytes = b"") -> Reply:
         return Request.make(
@@ -173,9 +214,9 @@ def call(
 
     if not forward_secrecy:
         return exchange(Type.CALL, body)
-    own = X25519PrivateKey.generate()
-    hello = exchange(Type.HELLO, own.public_key().public_bytes_raw())
+    private_key = X25519PrivateKey.generate()
+    hello = exchange(Type.HELLO, private_key.public_key().public_bytes_raw())
     if not hello.is_answer:
         return hello
-    shared = own.exchange(X25519PublicKey.from_public_bytes(hello.body))
+    shared = private_key.exchange(X25519PublicKey.from_public_bytes(hello.body))
     return exchange(Type.SECRET_CALL, body, shared)

@@ -1,4 +1,7 @@
-"""Makes and describes a token's constraints. A ValueError's second line is its fix."""
+"""Makes a token's constraints from a user's words, and describes items for a user.
+
+A ValueError has the cause on its first line, and then the fix.
+"""
 
 import datetime
 import ipaddress
@@ -6,18 +9,22 @@ import tempfile
 import time
 from pathlib import Path
 
-from edgectl._internal.caplets.token import Item, Kind, word
+from edgectl._internal.caplets.token import Item, Kind, encode_name
 from edgectl._internal.config import units
 from edgectl._internal.errors import Mistake, shown
 
 MAX_PROGRAM = 512  # bytes
+_INSTRUCTION_SIZE = 8  # bytes of eBPF
+_MAX_LIFETIME = 100 * 365 * 86_400  # seconds
 
 
 def expiry(seconds: float) -> Item:
-    return Kind.EXPIRES, int(time.time() + seconds).to_bytes(8, "little")
+    """A constraint that ends a token or a request this many seconds from now."""
+    return Item(Kind.EXPIRES, int(time.time() + seconds).to_bytes(8, "little"))
 
 
 def expires(text: str) -> Item:
+    """The `expiry` for a duration such as `1h`, or for an ISO 8601 time with its zone."""
     try:
         when = datetime.datetime.fromisoformat(text.strip())
     except ValueError:
@@ -26,26 +33,29 @@ def expires(text: str) -> Item:
         if when.tzinfo is None:
             raise ValueError(f"{shown(text)} has no time zone\nWrite it like `2030-01-31T12:00Z`.")
         seconds = when.timestamp() - time.time()
-    if not 1 <= seconds <= 36_500 * 86_400:
+    if not 1 <= seconds <= _MAX_LIFETIME:
         raise ValueError(f"{shown(text)} is out of range\nChoose from 1s to 100 years from now.")
     return expiry(seconds)
 
 
 def source(text: str) -> Item:
+    """A constraint that the request comes from an address in this prefix."""
     prefix = ipaddress.ip_network(text.strip())
-    return Kind.SOURCE, bytes([prefix.prefixlen]) + prefix.network_address.packed
+    return Item(Kind.SOURCE, bytes([prefix.prefixlen]) + prefix.network_address.packed)
 
 
 def identity(text: str) -> Item:
-    return Kind.IDENTITY, word(text)
+    """A constraint that the request also carries a token with this name."""
+    return Item(Kind.IDENTITY, encode_name(text))
 
 
 def program(path: Path) -> Item:
+    """Compiles a C file into a constraint: an eBPF function that must allow each request."""
     from edgectl._internal.build import elf, toolchain  # slow to import
     from edgectl._internal.places import LIBS
     from edgectl._internal.plugins import compiler as plugins  # slow to import
 
-    path.stat()
+    path.stat()  # a missing file should be an OSError, not a compiler's error
     flags = [*plugins.FLAGS, "-g0", "-Oz", f"-I{LIBS}/stages/caplets", "-fno-jump-tables"]
     flags += ["-mllvm", "-bpf-stack-size=256", "-x", "c"]
     with tempfile.TemporaryDirectory() as folder:
@@ -55,16 +65,19 @@ def program(path: Path) -> Item:
             raise Mistake("the program does not compile", where=str(path), fix=str(error)) from None
         content = Path(folder, "out.o").read_bytes()
     sections = elf.sections(content)
-    if ".rel.text" in sections or [it.name for it in elf.symbols(content) if it.size] != [b"allow"]:
+    defined = [symbol.name for symbol in elf.symbols(content) if symbol.size]
+    if ".rel.text" in sections or defined != [b"allow"]:
         fix = "Write one function, `allow`, with no globals, string literals or calls."
         raise Mistake("the program is not self-contained", where=str(path), fix=fix)
     if len(code := sections[".text"]) > MAX_PROGRAM:
-        cause = f"the program has {len(code) // 8} instructions, and the most is {MAX_PROGRAM // 8}"
+        count, most = len(code) // _INSTRUCTION_SIZE, MAX_PROGRAM // _INSTRUCTION_SIZE
+        cause = f"the program has {count} instructions, and the most is {most}"
         raise Mistake(cause, where=str(path))
-    return Kind.PROGRAM, code
+    return Item(Kind.PROGRAM, code)
 
 
 def describe(item: Item) -> tuple[str, str]:
+    """An item's kind and its value, as text. An unknown or malformed item is shown in hex."""
     kind, value = item
     try:
         if kind == Kind.EXPIRES:
@@ -73,7 +86,7 @@ def describe(item: Item) -> tuple[str, str]:
         if kind == Kind.SOURCE:
             return "source", f"{ipaddress.ip_address(value[1:])}/{value[0]}"
         if kind == Kind.PROGRAM:
-            return "program", f"{len(value) // 8} instructions"
+            return "program", f"{len(value) // _INSTRUCTION_SIZE} instructions"
         return Kind(kind).name.lower(), value.decode()
     except (ValueError, OverflowError, OSError):
         return f"item {kind}", value.hex()

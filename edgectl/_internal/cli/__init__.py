@@ -1,4 +1,9 @@
-"""The `edgectl` command. Each subcommand is a module, loaded only when it is used."""
+"""The `edgectl` command.
+
+Each name in `_COMMANDS` is a module here with a click command called `command`. A module is
+imported only when it is used, which keeps start-up fast. The other modules here are helpers that
+commands share. A command's docstring is its help text. No library code imports this package.
+"""
 
 import difflib
 import importlib
@@ -37,6 +42,8 @@ _COMMANDS = [
 
 
 class _Commands(click.Group):
+    """A group that imports its commands lazily, and turns an OSError into a Mistake."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return _COMMANDS
 
@@ -60,7 +67,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
-        except BrokenPipeError:
+        except BrokenPipeError:  # click ends quietly on this one
             raise
         except OSError as error:
             fix = "Check the path and its permissions. EDGECTL_HOME moves edgectl's own files."

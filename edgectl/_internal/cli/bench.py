@@ -1,3 +1,5 @@
+"""`edgectl bench`: takes all six of `Subject`'s measurements of a chain, and prints them."""
+
 import os
 import signal
 import sys
@@ -20,22 +22,26 @@ from edgectl._internal.config import units
 from edgectl._internal.errors import Mistake, printable, shown
 
 _MAX_RATE = 1_000_000
+_MAX_SECONDS = 600
 
 
 def _rate(text: str) -> int:
-    if not 1 <= (rate := units.count(text.strip().removesuffix("/s"))) <= _MAX_RATE:
+    rate = units.count(text.strip().removesuffix("/s"))
+    if not 1 <= rate <= _MAX_RATE:
         raise ValueError(f"{shown(text)} is not from 1 to {_MAX_RATE:,}")
     return rate
 
 
 def _seconds(text: str) -> float:
-    if not 1 <= (seconds := units.duration_ns(text) / units.SECOND) <= 600:
+    seconds = units.duration_ns(text) / units.SECOND
+    if not 1 <= seconds <= _MAX_SECONDS:
         raise ValueError(f"{shown(text)} is not from 1s to 10min")
     return seconds
 
 
 def _payload(text: str | None, file: Path | None, size: int | None) -> bytes | None:
-    if [text, file, size].count(None) < 2:
+    """The payload that an option gives. One that is too large is cut to one byte too many."""
+    if len([given for given in (text, file, size) if given is not None]) > 1:
         raise click.UsageError("Give only one of --payload, --payload-file and --size.")
     if file is not None:
         with file.open("rb") as opened:
@@ -48,7 +54,8 @@ def _payload(text: str | None, file: Path | None, size: int | None) -> bytes | N
 def _measure(
     subject: Subject, results: Results, rate: int | None, seconds: float, clients: int
 ) -> None:
-    # Those that leave the most clients behind come last.
+    """Fills `results`, in about `seconds` in all. A figure that cannot be had becomes a note."""
+    # The steps that leave the most instances behind on the host come last.
     steps: dict[str, Callable[[], object]] = {
         "memory per client": partial(subject.memory_per_client, clients=clients),
         "CPU per request": partial(
@@ -62,7 +69,7 @@ def _measure(
     with click.progressbar(
         steps,
         label="measuring",
-        item_show_func=lambda it: it,
+        item_show_func=lambda name: name,
         show_eta=False,
         file=sys.stderr,
         hidden=not sys.stderr.isatty(),
@@ -70,10 +77,20 @@ def _measure(
         for name in names:
             try:
                 steps[name]()
-            except Unmeasurable as why:
+            except Unmeasurable as error:
                 results.notes.append(
-                    f"{name} was not measured: {why.message.removeprefix('error: ')}"
+                    f"{name} was not measured: {error.message.removeprefix('error: ')}"
                 )
+
+
+def _print_results(results: Results) -> None:
+    click.echo(f"{results.name}: {results.about}\n")
+    heading, *figures = tables.figures(tables.without_curves(results.as_json()["measurements"]))
+    rows = [[title.upper() for title in heading]]
+    rows += [[printable(cell) for cell in figure] for figure in figures]
+    print_table(rows)
+    for note in results.notes:
+        click.echo(note)
 
 
 @click.command("bench")
@@ -171,40 +188,34 @@ def command(
     if report and (report.is_dir() or not os.access(report.parent, os.W_OK)):
         raise Mistake("it is not a file that can be written", where=str(report))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the host is stopped
-    wish = traffic.Wish(
+    choices = traffic.Choices(
         _payload(payload, payload_file, size), os.fsencode(expect), path, domain, listen
     )
-    found = servers.describe(chain)
-    sent = traffic.for_chain(found, wish)
+    manifest = servers.describe(chain)
+    requests = traffic.for_chain(manifest, choices)
     try:
         with ExitStack() as stack:
             if host is None:
-                options = [f"--secret={it}" for it in secret_files]
-                server = servers.started(stack, chain, found, sent, isolation or "auto", options)
-            else:
-                server = servers.running(
-                    found, target.reach(host, None, token, ca), address, sources
+                options = [f"--secret={word}" for word in secret_files]
+                server = servers.start(
+                    stack, chain, manifest, requests, isolation or "auto", options
                 )
-            assert server.row
-            about = f"{sent}, under {server.row()['isolation']} isolation."
-            results = Results(f"{found['tenant']}/{found['name']}", about)
-            _measure(
-                Subject(found["name"], server, sent, results), results, rate, duration, concurrency
-            )
+            else:
+                api = target.make_api(host=host, pool=None, token=token, ca=ca)
+                server = servers.running(manifest, api, address, sources)
+            assert server.status
+            about = f"{requests}, under {server.status()['isolation']} isolation."
+            results = Results(f"{manifest['tenant']}/{manifest['name']}", about)
+            subject = Subject(manifest["name"], server, requests, results)
+            _measure(subject, results, rate, duration, concurrency)
     except HostError as error:
         raise Mistake("the host failed", fix=str(error).strip()) from None
-    whole = run.of([results.as_json()])
+    whole_run = run.of([results.as_json()])
     if as_json:
-        print_json(whole)
+        print_json(whole_run)
     else:
-        click.echo(f"{results.name}: {about}\n")
-        rows = tables.figures([it for it in whole["results"][0]["measurements"] if not it["axis"]])
-        print_table(
-            [[it.upper() for it in rows[0]], *(list(map(printable, row)) for row in rows[1:])]
-        )
-        for note in results.notes:
-            click.echo(note)
+        _print_results(results)
     if report:
-        from edgectl._internal.bench import report as page  # slower still
+        from edgectl._internal.bench import report as page  # slow to import
 
-        page.write(whole, report)
+        page.write(whole_run, report)

@@ -1,3 +1,5 @@
+"""`edgectl build`: makes a chain's bundle, and checks it as a host would before keeping it."""
+
 from pathlib import Path
 from typing import Any
 
@@ -36,26 +38,28 @@ def command(
 
     Example: edgectl build chains/counter.yaml -o counter.bundle
     """
-    if output and (problem := _unfit(output)):
+    if output and (problem := _output_problem(output)):
         raise Mistake(problem, where=str(output), fix="Give -o a file such as NAME.bundle.")
     if board is not None:
         boards.refuse("does not go with --board", {"arch": targets, "sanitize": sanitize})
-        return boards.build(path, board, link, secret_files, output, as_json)
+        return boards.build(path, board, link, secret_files, output, as_json=as_json)
     boards.refuse("needs --board", {"link": link, "secret": secret_files})
     loaded = chain.load(not_a_bundle(path))
     report: dict[str, Any] = {}
 
-    def snapshot(file: Path) -> None:
+    def verify_and_snapshot(file: Path) -> None:
+        """Fills `report`. If this raises, the bundle is not written."""
         try:
             report.update(describe(file))
         except Mistake as error:
-            raise _refused(error, file, path) from None
+            raise _blame_source(error, file, path) from None
         runs_here = NATIVE.arch in report["arches"]
         sizes = daemon.ask("snapshot", "--", file) if runs_here else [None] * len(loaded.groups)
         for group, size in zip(report["groups"], sizes, strict=True):
             group["snapshot_size"] = size
 
-    report["path"] = str(bundle.seal(loaded, targets, sanitize=sanitize).write(output, snapshot))
+    sealed = bundle.seal(loaded, targets, sanitize=sanitize)
+    report["path"] = str(sealed.write(output, verify_and_snapshot))
     if as_json:
         print_json(report)
         return
@@ -67,14 +71,17 @@ def command(
     click.echo(printable(f"digest: {report['digest']}\nbundle: {report['path']}"))
 
 
-def _refused(error: Mistake, temporary: Path, source: Path) -> Mistake:
-    """The daemon words its refusal for a bundle from elsewhere, which a build might mend."""
+def _blame_source(error: Mistake, temporary: Path, source: Path) -> Mistake:
+    """Rewords the daemon's refusal of the new bundle as an error in the chain's file.
+
+    The daemon's advice to run `edgectl build` is dropped, since that is what has just failed.
+    """
     cause, _, fix = error.message.removeprefix(f"error: {temporary}: ").partition("\n")
     cause = cause.replace("this bundle cannot be used", "a host would refuse its bundle")
     return Mistake(cause, where=str(source), fix="" if "`edgectl build`" in fix else fix)
 
 
-def _unfit(output: Path) -> str | None:
+def _output_problem(output: Path) -> str | None:
     if not output.parent.is_dir():
         return "its folder does not exist"
     if output.exists() and not output.is_file():

@@ -1,8 +1,11 @@
+"""`edgectl cap`: makes device keys and capability tokens, and calls a device with a token."""
+
 import os
 import re
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -10,17 +13,18 @@ from urllib.parse import urlsplit
 import click
 
 from edgectl._internal.caplets import channel, constraints
-from edgectl._internal.caplets.token import MAX_TEXT, Item, Kind, Token, covers, word
+from edgectl._internal.caplets.token import MAX_TEXT, Item, Kind, Token, covers, encode_name
 from edgectl._internal.cli import procedures
 from edgectl._internal.cli.output import print_json, print_table
-from edgectl._internal.cli.parameters import PATH, adding, json_option, parsed
+from edgectl._internal.cli.parameters import PATH, combined, json_option, parsed
 from edgectl._internal.config import units
 from edgectl._internal.credentials import device_keys
 from edgectl._internal.errors import Mistake, printable, shown, suggest
 
 
 @contextmanager
-def _mistakes(where: str = "") -> Iterator[None]:
+def _as_mistakes(where: str = "") -> Iterator[None]:
+    """Turns the library's ValueError into a Mistake."""
     try:
         yield
     except ValueError as error:
@@ -28,22 +32,31 @@ def _mistakes(where: str = "") -> Iterator[None]:
 
 
 def read_token(given: str) -> Token:
-    """A file, or the token itself."""
-    if re.match(r"\s*cap\d+\.", given) and not os.path.exists(given):  # noqa: PTH110 (long names)
-        with _mistakes():
+    """Reads a TOKEN argument: a file, `-` for standard input, or the token itself."""
+    # A token may be too long for a file's name, for which `Path.exists` would raise.
+    if re.match(r"\s*cap\d+\.", given) and not os.path.exists(given):  # noqa: PTH110
+        with _as_mistakes():
             return Token.parse(given)
-    with click.open_file(given, encoding="utf-8-sig", errors="replace") as file, _mistakes(given):
+    with (
+        click.open_file(given, encoding="utf-8-sig", errors="replace") as file,
+        _as_mistakes(given),
+    ):
         return Token.parse(file.read(MAX_TEXT + 1))
 
 
 def _check_offered(rights: list[Item], offered: list[str]) -> None:
-    for right in (it for it in rights if it[0] == Kind.CAPABILITY):
-        if not any(covers(right, (Kind.CAPABILITY, it.encode())) for it in offered):
-            name = right[1].decode()
+    """Refuses a capability that matches none of the `offered` procedures."""
+    capabilities = [Item(Kind.CAPABILITY, procedure.encode()) for procedure in offered]
+    for right in rights:
+        if right.kind != Kind.CAPABILITY:
+            continue
+        if not any(covers(right, capability) for capability in capabilities):
+            name = right.value.decode()
             raise Mistake(f"the chain has no procedure {shown(name)}", fix=suggest(name, offered))
 
 
 def _read_key(path: Path, rights: list[Item]) -> bytes:
+    """Reads a key's file, or a chain's key. A chain's `service` must offer the `rights`."""
     if not (path.is_dir() or path.suffix.lower() in (".yaml", ".yml")):
         return device_keys.read(path)
     from edgectl._internal.build import chain  # slow to import
@@ -51,41 +64,69 @@ def _read_key(path: Path, rights: list[Item]) -> bytes:
     loaded = chain.load(path)
     if loaded.service:
         _check_offered(rights, [*loaded.service.procedures, channel.REVOKE])
-    guards = [it for it in loaded.stages if it.is_built_in("caplets")]
-    if not (guards and guards[0].secret_files):
-        cause = "its key is a secret that only a host has" if guards else "it has no `caplets`"
+    caplets_stages = [stage for stage in loaded.stages if stage.is_built_in("caplets")]
+    if not (caplets_stages and caplets_stages[0].secret_files):
+        cause = (
+            "its key is a secret that only a host has" if caplets_stages else "it has no `caplets`"
+        )
         raise Mistake(cause, where=str(path), fix="Give the key's file in place of the chain.")
-    return device_keys.read(*guards[0].secret_files.values())
+    return device_keys.read(*caplets_stages[0].secret_files.values())
 
 
-def _many(name: str, metavar: str, read: Callable[[str], object], help: str) -> Any:
+def _repeatable(name: str, metavar: str, read: Callable[[str], object], help: str) -> Any:
     return click.option(name, metavar=metavar, multiple=True, callback=parsed(read), help=help)
 
 
-_granting = adding(
-    _many(
+_grant_options = combined(
+    _repeatable(
         "--allow",
         "PROCEDURE",
-        lambda it: (Kind.CAPABILITY, word(it, may_be_wild=True)),
+        lambda text: Item(Kind.CAPABILITY, encode_name(text, allow_wildcard=True)),
         "A capability. It may end in *.",
     ),
-    _many("--name", "NAME", lambda it: (Kind.NAME, word(it)), "An identity that it proves."),
-    _many("--expires", "WHEN", constraints.expires, "Such as 1h, or 2030-01-31T12:00Z."),
+    _repeatable(
+        "--name",
+        "NAME",
+        lambda text: Item(Kind.NAME, encode_name(text)),
+        "An identity that it proves.",
+    ),
+    _repeatable("--expires", "WHEN", constraints.expires, "Such as 1h, or 2030-01-31T12:00Z."),
     click.option(
         "--source", metavar="PREFIX", callback=parsed(constraints.source), help="Only from there."
     ),
-    _many("--identity", "NAME", constraints.identity, "Only with a token that has this --name."),
-    _many("--program", "FILE.c", lambda it: constraints.program(Path(it)), "Only if it agrees."),
+    _repeatable(
+        "--identity", "NAME", constraints.identity, "Only with a token that has this --name."
+    ),
+    _repeatable(
+        "--program", "FILE.c", lambda text: constraints.program(Path(text)), "Only if it agrees."
+    ),
     click.option("-o", "--output", type=PATH, help="A new file, in place of standard output."),
 )
 
 
-def _grant(
-    make: Callable[[list[Item], list[Item]], Token], output: Path | None, **given: Any
-) -> None:
-    limits = [*given["expires"], *filter(None, [given["source"]]), *given["identity"]]
-    with _mistakes():
-        token = make(given["allow"] + given["name"], limits + given["program"])
+@dataclass(frozen=True)
+class _Grant:
+    """The values of `_grant_options`: a new frame's items, and where the token goes."""
+
+    allow: list[Item]
+    name: list[Item]
+    expires: list[Item]
+    source: Item | None
+    identity: list[Item]
+    program: list[Item]
+    output: Path | None
+
+    @property
+    def rights(self) -> list[Item]:
+        return self.allow + self.name
+
+    @property
+    def constraints(self) -> list[Item]:
+        source = [self.source] if self.source else []
+        return self.expires + source + self.identity + self.program
+
+
+def _write_token(token: Token, output: Path | None) -> None:
     if output:
         device_keys.write_private(output, token.text())
     else:
@@ -115,26 +156,33 @@ def key(path: Path) -> None:
 
 @command.command("mint")
 @click.argument("path", metavar="KEY|CHAIN", type=PATH)
-@_granting
-def mint(path: Path, **given: Any) -> None:
+@_grant_options
+def mint(path: Path, **options: Any) -> None:
     """Make a token from a device's key.
 
     Example: edgectl cap mint door.key --allow '*' -o owner.cap
     """
-    if not (given["allow"] or given["name"]):
+    grant = _Grant(**options)
+    if not grant.rights:
         raise click.UsageError("Give --allow or --name. --allow '*' allows everything.")
-    _grant(lambda rights, limits: Token.mint(_read_key(path, rights), rights, limits), **given)
+    with _as_mistakes():
+        minted = Token.mint(_read_key(path, grant.rights), grant.rights, grant.constraints)
+    _write_token(minted, grant.output)
 
 
 @command.command("derive")
 @click.argument("token")
-@_granting
-def derive(token: str, **given: Any) -> None:
+@_grant_options
+def derive(token: str, **options: Any) -> None:
     """Make a weaker token, offline. Without --allow or --name it keeps every capability.
 
     Example: edgectl cap derive owner.cap --expires 1h -o guest.cap
     """
-    _grant(read_token(token).derive, **given)
+    grant = _Grant(**options)
+    parent = read_token(token)
+    with _as_mistakes():
+        derived = parent.derive(grant.rights, grant.constraints)
+    _write_token(derived, grant.output)
 
 
 @command.command("inspect")
@@ -145,20 +193,23 @@ def inspect(token: str, as_json: bool) -> None:
 
     Example: edgectl cap inspect guest.cap
     """
-    found = read_token(token)
+    held = read_token(token)
     frames = [
-        [constraints.describe(it) for it in items if it[0] != Kind.NONCE] for items in found.grants
+        [constraints.describe(item) for item in items if item.kind != Kind.NONCE]
+        for items in held.grants
     ]
     if as_json:
-        listed = [[{"kind": kind, "value": value} for kind, value in each] for each in frames]
-        print_json({"device": found.device.hex(), "id": found.id.hex(), "frames": listed})
+        listed = [[{"kind": kind, "value": value} for kind, value in frame] for frame in frames]
+        print_json({"device": held.device.hex(), "id": held.id.hex(), "frames": listed})
         return
-    lines = (printable(", ".join(map(" ".join, each))) for each in frames)
-    rows = [[f"frame {number}", line] for number, line in enumerate(lines, 1)]
-    print_table([["device", found.device.hex()], ["id", found.id.hex()], *rows])
+    rows = [["device", held.device.hex()], ["id", held.id.hex()]]
+    for number, frame in enumerate(frames, 1):
+        items_text = ", ".join(f"{kind} {value}" for kind, value in frame)
+        rows.append([f"frame {number}", printable(items_text)])
+    print_table(rows)
 
 
-_calling = adding(
+_call_options = combined(
     click.option("--as", "identity", metavar="TOKEN", help="Prove an identity with this."),
     click.option("--bind", metavar="ADDRESS", help="Send from here."),
     click.option("--timeout", default="10s", callback=parsed(units.duration_ns), show_default=True),
@@ -170,9 +221,8 @@ def _connect(address: str, bind: str | None) -> socket.socket:
         parts = urlsplit("//" + address.strip().removeprefix("udp://"))
         if not (parts.hostname and parts.port):
             raise ValueError
-        family, *_, remote = socket.getaddrinfo(parts.hostname, parts.port, type=socket.SOCK_DGRAM)[
-            0
-        ]
+        candidates = socket.getaddrinfo(parts.hostname, parts.port, type=socket.SOCK_DGRAM)
+        family, *_, remote = candidates[0]
         sock = socket.socket(family, socket.SOCK_DGRAM)
         sock.bind((bind or "", 0))
         sock.connect(remote)
@@ -183,18 +233,28 @@ def _connect(address: str, bind: str | None) -> socket.socket:
     return sock
 
 
-def _call(held: Token, address: str, procedure: str, body: bytes, **given: Any) -> bytes:
-    timeout = given["timeout"]
-    with _mistakes(), _connect(address, given["bind"]) as sock:
-        held.check((Kind.CAPABILITY, word(procedure)))
+def _call(
+    held: Token,
+    address: str,
+    procedure: str,
+    body: bytes,
+    *,
+    identity: str | None,
+    bind: str | None,
+    timeout: int,
+    forward_secrecy: bool = False,
+) -> bytes:
+    """Calls a procedure, and returns the reply's body. `timeout` is in nanoseconds."""
+    with _as_mistakes(), _connect(address, bind) as sock:
+        held.check(Item(Kind.CAPABILITY, encode_name(procedure)))
         try:
             reply = channel.call(
                 sock,
                 held,
                 procedure,
                 body,
-                identity=read_token(given["identity"]) if given["identity"] else None,
-                forward_secrecy=given.get("forward_secrecy", False),
+                identity=read_token(identity) if identity else None,
+                forward_secrecy=forward_secrecy,
                 timeout=timeout / units.SECOND,
             )
         except TimeoutError:
@@ -215,9 +275,9 @@ def _call(held: Token, address: str, procedure: str, body: bytes, **given: Any) 
 @click.option(
     "--service", "path", metavar="CHAIN|FILE.proto", type=PATH, help="BODY and the reply are JSON."
 )
-@_calling
+@_call_options
 def call(
-    token: str, address: str, procedure: str, body: str, path: Path | None, **given: Any
+    token: str, address: str, procedure: str, body: str, path: Path | None, **options: Any
 ) -> None:
     """Send one request to HOST:PORT, and print the reply.
 
@@ -225,15 +285,16 @@ def call(
     """
     held = read_token(token)
     if not path:
-        return click.echo(_call(held, address, procedure, os.fsencode(body), **given), nl=False)
+        click.echo(_call(held, address, procedure, os.fsencode(body), **options), nl=False)
+        return
     from edgectl._internal.proto.service import Failure  # slow to import
 
     service = procedures.read_service(path)
-    with _mistakes():
-        found = service.find(procedure)
-        arguments = service.encode(found, procedures.read_json(body))
+    with _as_mistakes():
+        method = service.find(procedure)
+        arguments = service.encode(method, procedures.read_json(body))
     try:
-        print_json(service.result(found, _call(held, address, found.name, arguments, **given)))
+        print_json(service.result(method, _call(held, address, method.name, arguments, **options)))
     except Failure as failure:
         raise Mistake(f"failed: {failure}") from None
 
@@ -242,18 +303,18 @@ def call(
 @click.argument("token")
 @click.argument("address")
 @click.argument("target", metavar="ID|TOKEN")
-@_calling
-def revoke(token: str, address: str, target: str, **given: Any) -> None:
+@_call_options
+def revoke(token: str, address: str, target: str, **options: Any) -> None:
     """End a token, and all that derive from it. The first needs the capability caplets.revoke.
 
     Example: edgectl cap revoke owner.cap 127.0.0.1:7000 guest.cap
     """
     held = read_token(token)
     if re.fullmatch(r"[0-9a-fA-F]{16}", target.strip()):
-        ended = bytes.fromhex(target)
-    elif (found := read_token(target)).device == held.device:
-        ended = found.id
+        revoked_id = bytes.fromhex(target)
+    elif (revoked := read_token(target)).device == held.device:
+        revoked_id = revoked.id
     else:
         raise Mistake("the two tokens are for different devices")
-    _call(held, address, channel.REVOKE, ended, **given)
-    click.echo(f"revoked {ended.hex()}")
+    _call(held, address, channel.REVOKE, revoked_id, **options)
+    click.echo(f"revoked {revoked_id.hex()}")

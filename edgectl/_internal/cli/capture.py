@@ -1,3 +1,5 @@
+"""`edgectl capture`: copies a host's pcapng stream, from its links or from within a chain."""
+
 import contextlib
 import itertools
 import signal
@@ -5,7 +7,7 @@ import struct
 import sys
 from collections.abc import Iterator
 from io import BufferedIOBase
-from typing import IO, Any
+from typing import IO, Any, Literal, NamedTuple
 
 import click
 
@@ -14,48 +16,67 @@ from edgectl._internal.cli.chain_names import full_name
 from edgectl._internal.client.api import Api
 from edgectl._internal.errors import Mistake, shown, suggest
 
-_STATISTICS, _PACKET = 5, 6
+# pcapng
+_BLOCK_HEADER = struct.Struct("=II")  # a block's type, and its whole length
+_INTERFACE_STATISTICS = 5
+_ENHANCED_PACKET = 6
+_DROP_COUNT_OFFSET = 24  # in the host's statistics block, whose one option is isb_osdrop
 
 
-def _boundary(chain: dict[str, Any], word: str, is_after: bool) -> int:
-    """The index of the group that follows the place before or after this group or stage."""
-    groups = chain["groups"]
-    prefixes = ["required/" * group["required"] for group in groups]
-    group_names = [prefix + group["name"] for prefix, group in zip(prefixes, groups, strict=True)]
-    choose = max if is_after else min
+class _StagePosition(NamedTuple):
+    group: int
+    stage: int  # within the group
+
+
+def _boundary(chain: dict[str, Any], word: str, side: Literal["before", "after"]) -> int:
+    """Finds the boundary between groups that is before or after the group or stage `word`.
+
+    Boundary N is just before group N. Of several with that name, `before` means the first and
+    `after` the last. The groups and stages that the operator adds are called `required/NAME`.
+    """
+    group_names = []
+    stage_names = []  # of each group
+    for group in chain["groups"]:
+        prefix = "required/" if group["required"] else ""
+        group_names.append(prefix + group["name"])
+        stage_names.append([prefix + stage["name"] for stage in group["stages"]])
+    choose = max if side == "after" else min
+    offset = 1 if side == "after" else 0
     if word in group_names:
-        return choose(index for index, name in enumerate(group_names) if name == word) + is_after
+        return choose(index for index, name in enumerate(group_names) if name == word) + offset
 
-    stages = [
-        [prefix + stage["name"] for stage in group["stages"]]
-        for prefix, group in zip(prefixes, groups, strict=True)
-    ]
-    places = [
-        (index, position)
-        for index, names in enumerate(stages)
-        for position, name in enumerate(names)
+    positions = [
+        _StagePosition(group_index, stage_index)
+        for group_index, names in enumerate(stage_names)
+        for stage_index, name in enumerate(names)
         if name == word
     ]
-    if not places:
-        known = dict.fromkeys(itertools.chain(group_names, *stages))
+    if not positions:
+        known = dict.fromkeys(itertools.chain(group_names, *stage_names))
         cause = f"chain {chain['name']} has no group {shown(word)}, and no such stage"
         raise Mistake(cause, fix=suggest(word, known))
-    index, position = choose(places)
-    own, split = stages[index], position + is_after
-    if split in (0, len(own)):
-        return index + is_after
-    moved = ", ".join(map(shown, own[split:]))
+    position = choose(positions)
+    stages = stage_names[position.group]
+    split = position.stage + offset
+    if split in (0, len(stages)):
+        return position.group + offset
+    to_move = ", ".join(map(shown, stages[split:]))
     raise Mistake(
-        f"{shown(own[split - 1])} and {shown(own[split])} are both in group "
-        f"{shown(group_names[index])}, and the host sees traffic only between groups",
-        fix=f"In the chain's file, add a line such as `group: inner` to {moved}, "
+        f"{shown(stages[split - 1])} and {shown(stages[split])} are both in group "
+        f"{shown(group_names[position.group])}, and the host sees traffic only between groups",
+        fix=f"In the chain's file, add a line such as `group: inner` to {to_move}, "
         "and serve the chain again.",
     )
 
 
-def _edge(chain: dict[str, Any], before: str | None, after: str | None) -> dict[str, Any]:
-    word = before or after
-    group = _boundary(chain, word, bool(after)) if word else 0
+def _capture_point(chain: dict[str, Any], before: str | None, after: str | None) -> dict[str, Any]:
+    """The fields of a capture request that say where in the chain to listen."""
+    if before:
+        group = _boundary(chain, before, "before")
+    elif after:
+        group = _boundary(chain, after, "after")
+    else:
+        group = 0
     if group == len(chain["groups"]) and not chain["matches"]:
         click.echo(
             "note: a service's traffic ends in its last stage, so little passes after it",
@@ -65,12 +86,15 @@ def _edge(chain: dict[str, Any], before: str | None, after: str | None) -> dict[
 
 
 def _blocks(stream: BufferedIOBase) -> Iterator[tuple[int, bytes]]:
-    """Whole pcapng blocks, up to the empty one that ends the stream."""
-    while len(start := stream.read(8)) == 8:
-        kind, length = struct.unpack("=II", start)
-        if not length or len(rest := stream.read(length - 8)) < length - 8:
+    """Yields each whole pcapng block with its type, up to the empty one that ends the stream."""
+    while len(header := stream.read(_BLOCK_HEADER.size)) == _BLOCK_HEADER.size:
+        kind, length = _BLOCK_HEADER.unpack(header)
+        if not length:
             return
-        yield kind, start + rest
+        block = header + stream.read(length - len(header))
+        if len(block) < length:
+            return
+        yield kind, block
 
 
 @click.command("capture")
@@ -118,23 +142,26 @@ def command(
                 "there is no link to capture here, as in socket mode", fix="Name a chain."
             )
         name = full_name(status["chains"][0])
-    wish: dict[str, Any] = {"count": count}
+    request: dict[str, Any] = {"count": count}
     if name is not None:
         api, chain = target.serving(api, name)
-        wish |= _edge(chain, before, after)
-    for ending in (signal.SIGINT, signal.SIGTERM):  # a shell has a background job ignore the first
-        signal.signal(ending, signal.default_int_handler)
-    packets, lost = 0, None
+        request |= _capture_point(chain, before, after)
+    # SIGINT needs this too, because a shell starts a background job with that signal ignored.
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signal_number, signal.default_int_handler)
+    packets = 0
+    lost = None  # until the first statistics block, which shows that the capture has begun
     with (
-        api.request("POST", "/v1/capture", wish) as stream,
+        api.request("POST", "/v1/capture", request) as stream,
         contextlib.suppress(KeyboardInterrupt),
     ):
         for kind, block in _blocks(stream):
             output.write(block)
             output.flush()
-            packets += kind == _PACKET
-            if kind == _STATISTICS:
+            if kind == _ENHANCED_PACKET:
+                packets += 1
+            elif kind == _INTERFACE_STATISTICS:
                 if lost is None:
                     click.echo("capturing", err=True)
-                (lost,) = struct.unpack_from("=Q", block, 24)
+                (lost,) = struct.unpack_from("=Q", block, _DROP_COUNT_OFFSET)
     click.echo(f"{packets} packets captured, {lost or 0} missed", err=True)

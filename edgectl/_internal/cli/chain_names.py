@@ -10,14 +10,13 @@ def full_name(chain: dict[str, Any]) -> str:
 
 
 def find_chain(name: str, chains: list[dict[str, Any]]) -> dict[str, Any]:
-    """`name` is NAME or TENANT/NAME."""
-    full = list(map(full_name, chains))
-    found = [it for it in full if name in (it, it.partition("/")[2])]
-    if len(found) > 1:
-        raise Mistake(f"several tenants have a chain {shown(name)}", fix=suggest("", found))
-    if not found:
-        raise Mistake(
-            f"there is no chain {shown(name)}",
-            fix=suggest(name, [it.removeprefix("default/") for it in full]) if full else "",
-        )
-    return chains[full.index(found[0])]
+    """Returns the one chain that NAME or TENANT/NAME means, or raises a Mistake."""
+    matches = [chain for chain in chains if name in (full_name(chain), chain["name"])]
+    if len(matches) > 1:
+        fix = suggest("", map(full_name, matches))
+        raise Mistake(f"several tenants have a chain {shown(name)}", fix=fix)
+    if not matches:
+        known = [full_name(chain).removeprefix("default/") for chain in chains]
+        fix = suggest(name, known) if known else ""
+        raise Mistake(f"there is no chain {shown(name)}", fix=fix)
+    return matches[0]

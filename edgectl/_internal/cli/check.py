@@ -1,3 +1,5 @@
+"""`edgectl check`: validates a chain's file, keys and certificates, without compiling it."""
+
 from pathlib import Path
 
 import click
@@ -14,19 +16,30 @@ def _check_tls(loaded: chain.Chain) -> dict[str, str]:
     """Checks the keys and certificates that are files, and returns the certificates by file."""
     from edgectl._internal.credentials.tls_secrets import TlsSecrets  # slow to import
 
-    stages, values = [it for it in loaded.stages if it.is_built_in("tls")], {}
-    for name, file in (pair for stage in stages for pair in stage.secret_files.items()):
-        try:
-            values[name] = secrets.read(name, file)
-        except PermissionError:
-            click.echo(printable(f"note: {file} is not checked: you may not read it"), err=True)
-    described = (
-        {"name": it.name, "built_in": True, "settings": it.settings, "secrets": it.secrets}
-        for it in stages
+    stages = [stage for stage in loaded.stages if stage.is_built_in("tls")]
+    values = {}
+    for stage in stages:
+        for name, file in stage.secret_files.items():
+            try:
+                values[name] = secrets.read(name, file)
+            except PermissionError:
+                click.echo(printable(f"note: {file} is not checked: you may not read it"), err=True)
+    manifests = (
+        {"name": stage.name, "built_in": True, "settings": stage.settings, "secrets": stage.secrets}
+        for stage in stages
     )
-    tls = TlsSecrets.of_stages(described, values, files_of(loaded))
-    tls.usable()
+    tls = TlsSecrets.of_stages(manifests, values, files_of(loaded))
+    tls.usable()  # raises a Mistake for a key or a certificate that `tls` cannot use
     return tls.certificates()
+
+
+def _print_header(loaded: chain.Chain, path: Path) -> None:
+    from edgectl._internal.build.proto import c_code  # slow to import
+
+    if not loaded.service:
+        fix = "Give a `source` stage `service: FILE.proto`."
+        raise Mistake("the chain has no `service`", where=str(path), fix=fix)
+    click.echo(c_code.header(loaded.service.schema), nl=False)
 
 
 @click.command("check")
@@ -41,24 +54,23 @@ def command(path: Path, header: bool, as_json: bool) -> None:
     from edgectl._internal.credentials import expiry  # slow to import
 
     loaded = chain.load(not_a_bundle(path))
-    groups = [[stage.name for stage in group] for group in loaded.groups]
-    offered = {"capabilities": list(loaded.service.procedures)} if loaded.service else {}
-    certificates = [] if header else expiry.report(_check_tls(loaded))
     if header:
-        from edgectl._internal.build.proto import c_code  # slow to import
-
-        if not loaded.service:
-            fix = "Give a `source` stage `service: FILE.proto`."
-            raise Mistake("the chain has no `service`", where=str(path), fix=fix)
-        click.echo(c_code.header(loaded.service.schema), nl=False)
-    elif as_json:
-        file = loaded.file
-        more = offered | ({"certificates": certificates} if certificates else {})
-        print_json({"tenant": file.tenant, "name": file.name, "groups": groups, **more})
-    else:
-        stages = " | ".join(" > ".join(group) for group in groups)
-        click.echo(printable(f"{path}: ok: {loaded.file.tenant}/{loaded.file.name}: {stages}"))
-        if offered:
-            click.echo(f"capabilities: {' '.join(offered['capabilities'])}")
-        for row in certificates:
-            click.echo(f"certificate {expiry.show(row)}")
+        _print_header(loaded, path)
+        return
+    file = loaded.file
+    groups = [[stage.name for stage in group] for group in loaded.groups]
+    certificates = expiry.report(_check_tls(loaded))
+    if as_json:
+        report: dict[str, object] = {"tenant": file.tenant, "name": file.name, "groups": groups}
+        if loaded.service:
+            report["capabilities"] = list(loaded.service.procedures)
+        if certificates:
+            report["certificates"] = certificates
+        print_json(report)
+        return
+    stages = " | ".join(" > ".join(group) for group in groups)
+    click.echo(printable(f"{path}: ok: {file.tenant}/{file.name}: {stages}"))
+    if loaded.service:
+        click.echo(f"capabilities: {' '.join(loaded.service.procedures)}")
+    for row in certificates:
+        click.echo(f"certificate {expiry.show(row)}")

@@ -1,3 +1,5 @@
+"""`edgectl client`: edits a running chain's subscribers, the clients with their own settings."""
+
 import json
 from pathlib import Path
 from typing import Any
@@ -13,22 +15,44 @@ from edgectl._internal.client.api import Api
 from edgectl._internal.config.document import Document, Value
 from edgectl._internal.errors import Mistake, shown
 
-_COVERS = {("ratelimit", "rate"): ("up", "down")}
+# By stage and setting: the other settings that it is a shorthand for, and so replaces.
+_SHORTHANDS = {("ratelimit", "rate"): ("up", "down")}
 
 chain_argument = click.argument("chain", metavar="CHAIN", shell_complete=target.complete_chain)
 
 
 class _Clients:
+    """The API's routes for one chain's subscribers."""
+
     def __init__(self, api: Api, name: str) -> None:
         self._api, self.chain = target.serving(api, name)
         self._route = f"/v1/chains/{full_name(self.chain)}/clients"
 
     def listed(self, only: str | None = None) -> dict[str, Any]:
-        """A host of release 0.1.0 ignores `only`, and lists them all."""
-        return {it.pop("name"): it for it in self._api.get(self._route, name=only)}
+        """The subscribers by name. A host of release 0.1.0 ignores `only`, and lists them all."""
+        return {entry.pop("name"): entry for entry in self._api.get(self._route, name=only)}
 
     def edit(self, edit: dict[str, Any]) -> None:
         self._api.call("PATCH", self._route, edit)
+
+
+def _split_key(key: str, stages: list[str]) -> tuple[str, str]:
+    """Splits STAGE.NAME. A stage's name may hold dots, so the longest one that fits is taken."""
+    fitting = (stage for stage in stages if key.lower().startswith(f"{stage.lower()}."))
+    stage = max(fitting, key=len, default=key.partition(".")[0])
+    setting = key[len(stage) + 1 :]
+    if not setting or "." in setting:
+        raise click.UsageError(
+            "Write --with STAGE.NAME=VALUE, with a whole list or map as the value."
+        )
+    return stage, setting
+
+
+def _parse_value(text: str) -> Value:
+    """Reads a list or a map as YAML. Anything else stays text."""
+    if text.lstrip().startswith(("[", "{")):
+        return Document(Path("--with"), subscribers.LIMITS, text.encode(errors="replace")).value
+    return text
 
 
 @click.group("client")
@@ -60,29 +84,22 @@ def set_one(
     """
     clients = _Clients(api, chain)
     entry = clients.listed(name).get(name, {"with": {}})
-    entry |= {"prefixes": prefixes} if prefixes else {}
+    if prefixes:
+        entry["prefixes"] = prefixes
     stages = [stage["name"] for group in clients.chain["groups"] for stage in group["stages"]]
     for key, text in pairs("--with", "STAGE.NAME=VALUE", settings, may_be_empty=True):
-        named = (it for it in stages if key.lower().startswith(f"{it.lower()}."))
-        stage = max(named, key=len, default=key.partition(".")[0])
-        setting = key[len(stage) + 1 :]
-        if not setting or "." in setting:
-            raise click.UsageError(
-                "Write --with STAGE.NAME=VALUE, with a whole list or map as the value."
-            )
-        value: Value = text
-        if text.lstrip().startswith(("[", "{")):
-            value = Document(
-                Path("--with"), subscribers.LIMITS, text.encode(errors="replace")
-            ).value
-        own = entry["with"].get(stage, {})
-        replaced = {setting.lower(), *_COVERS.get((stage, setting.lower()), ())}
-        kept = {it: own[it] for it in own if it.strip().lower() not in replaced}
-        if not text and kept == own:
+        stage, setting = _split_key(key, stages)
+        old = entry["with"].get(stage, {})
+        replaced = {setting.lower(), *_SHORTHANDS.get((stage, setting.lower()), ())}
+        new = {other: old[other] for other in old if other.strip().lower() not in replaced}
+        if text:
+            new[setting] = _parse_value(text)
+        elif new == old:
             fix = "`edgectl client list` shows those that it has."
             raise Mistake(f"{shown(name)} has no setting {shown(key)} of its own", fix=fix)
-        entry["with"][stage] = kept | ({setting: value} if text else {})
-    entry["with"] = {stage: own for stage, own in entry["with"].items() if own}
+        entry["with"][stage] = new
+    entry["with"] = {stage: values for stage, values in entry["with"].items() if values}
+    # The entry is checked just as one in a file for `load` would be.
     document = Document(
         Path("edgectl client set"), subscribers.LIMITS, json.dumps({name: entry}).encode()
     )
@@ -99,8 +116,10 @@ def load(api: Api, chain: str, file: Path, replace: bool) -> None:
 
     Example: edgectl client load firewall chains/subscribers/firewall.yaml
     """
-    document, clients = subscribers.read(file), _Clients(api, chain)
-    clients.edit(edit := subscribers.edit(document, clients.chain, replace=replace))
+    document = subscribers.read(file)
+    clients = _Clients(api, chain)
+    edit = subscribers.edit(document, clients.chain, replace=replace)
+    clients.edit(edit)
     click.echo(f"subscribers loaded: {len(edit['set'])}")
 
 
@@ -130,9 +149,9 @@ def list_all(api: Api, chain: str, as_json: bool) -> None:
         print_json(listed)
         return
     rows = [["NAME", "PREFIXES", "OWN SETTINGS"]]
-    for name, it in listed.items():
-        own = ", ".join(
-            f"{stage}.{key}" for stage, settings in it["with"].items() for key in settings
+    for name, entry in listed.items():
+        own_settings = ", ".join(
+            f"{stage}.{key}" for stage, settings in entry["with"].items() for key in settings
         )
-        rows.append([name, ", ".join(it["prefixes"]), own])
+        rows.append([name, ", ".join(entry["prefixes"]), own_settings])
     print_table(rows)

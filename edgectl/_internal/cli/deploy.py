@@ -1,3 +1,5 @@
+"""`edgectl deploy`: uploads a chain's bundle and secrets to a host, and follows the rollout."""
+
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from edgectl._internal.credentials import secrets
 
 
 def _replicas(word: str) -> int:
+    """Parses --replicas. The API has 0 for `all`."""
     if word.strip().lower() == "all":
         return 0
     if not (count := units.count(word)):
@@ -87,22 +90,27 @@ def command(
     """
     if labels and any_host:
         raise click.UsageError("Give --label or --any-host, not both.")
-    wanted = dict(pairs("--label", "KEY=VALUE", labels))
-    if len(wanted) < len({*labels}):
+    label_values = dict(pairs("--label", "KEY=VALUE", labels))
+    if len(label_values) < len(set(labels)):
         raise click.UsageError("A host has one value for a label, so give each KEY once.")
-    policy["labels"] = wanted if labels or any_host else None
-    given = {name: Path(file) for name, file in pairs("--secret", "NAME=FILE", files)}
-    bundle, named = bundle_for(path, targets, for_deploy=True)
-    manifest = daemon.describe(bundle)
-    route, own = f"/v1/chains/{full_name(manifest)}", named.keys() & manifest["secrets"]
-    request: dict[str, Any] = {name: it for name, it in policy.items() if it is not None} | {
-        "secrets": {name: secrets.read(name, file) for name, file in given.items()},
-        "file_secrets": {name: secrets.read(name, named[name]) for name in own - given.keys()},
-        "dry_run": dry_run,
+    policy["labels"] = label_values if labels or any_host else None
+    option_files = {name: Path(file) for name, file in pairs("--secret", "NAME=FILE", files)}
+    bundle = bundle_for(path, targets, for_deploy=True)
+    manifest = daemon.describe(bundle.path)
+
+    # What the request leaves out of the policy stays as the last deploy set it.
+    request = {name: value for name, value in policy.items() if value is not None}
+    request["secrets"] = {name: secrets.read(name, file) for name, file in option_files.items()}
+    request["file_secrets"] = {
+        name: secrets.read(name, file)
+        for name, file in bundle.chain_files.items()
+        if name in manifest["secrets"] and name not in option_files
     }
+    request["dry_run"] = dry_run
+    all_files = bundle.chain_files | option_files
     if manifest["secrets"]:
-        _warn_of_expiry(manifest, request["secrets"] | request["file_secrets"], named | given)
-    with secrets.naming_files(named | given):
-        rollout.carry_out(
-            api, "PUT", route, deploy_form(request, bundle.read_bytes()), dry_run, as_json
-        )
+        _warn_of_expiry(manifest, request["secrets"] | request["file_secrets"], all_files)
+    route = f"/v1/chains/{full_name(manifest)}"
+    body = deploy_form(request, bundle.path.read_bytes())
+    with secrets.naming_files(all_files):
+        rollout.request_and_follow(api, "PUT", route, body, dry_run=dry_run, as_json=as_json)

@@ -1,8 +1,11 @@
+"""`edgectl device`: registers devices with a host's hub, and queues requests for them there."""
+
 import base64
 import json
 import math
 import os
 import time
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -12,15 +15,15 @@ import click
 from edgectl._internal.cli import procedures, target
 from edgectl._internal.cli.cap import read_token
 from edgectl._internal.cli.output import print_json, print_table
-from edgectl._internal.cli.parameters import PATH, adding, json_option, parsed
+from edgectl._internal.cli.parameters import PATH, combined, json_option, parsed
 from edgectl._internal.cli.secret import tenant_option
-from edgectl._internal.client.api import Api
+from edgectl._internal.client.api import Api, Refused
 from edgectl._internal.config import fields, units
 from edgectl._internal.errors import Mistake, printable
 
-_POLL_SECONDS = 20
+_POLL_SECONDS = 20  # for which the host may hold one long poll
 
-_device = adding(click.argument("name", callback=parsed(fields.name)), tenant_option)
+_device_parameters = combined(click.argument("name", callback=parsed(fields.name)), tenant_option)
 
 
 def _route(api: Api, tenant: str | None, name: str) -> str:
@@ -37,7 +40,7 @@ def command() -> None:
 
 
 @command.command("add")
-@_device
+@_device_parameters
 @click.argument("service", metavar="CHAIN|FILE.proto", type=PATH)
 @click.argument("capability", metavar="TOKEN")
 @click.option("--address", metavar="ADDRESS:PORT", help="Where it listens, if it does not sleep.")
@@ -89,15 +92,22 @@ def list_all(api: Api, as_json: bool) -> None:
         print_json(devices)
         return
     rows = [["DEVICE", "ID", "ADDRESS", "QUEUED", "LAST HEARD", "PROBLEM"]]
-    for it in devices:
-        name, address = f"{it['tenant']}/{it['name']}", it["address"] or "(polls)"
-        state = [it["queued"], it["last_heard"] or "-", it["problem"] or ""]
-        rows.append([name, it["id"], address, *state])
+    for device in devices:
+        rows.append(
+            [
+                f"{device['tenant']}/{device['name']}",
+                device["id"],
+                device["address"] or "(polls)",
+                device["queued"],
+                device["last_heard"] or "-",
+                device["problem"] or "",
+            ]
+        )
     print_table(rows)
 
 
 @command.command("remove")
-@_device
+@_device_parameters
 @target.host_options
 def remove(api: Api, name: str, tenant: str | None) -> None:
     """Forget a device, its log and the requests that wait for it.
@@ -105,11 +115,14 @@ def remove(api: Api, name: str, tenant: str | None) -> None:
     Example: edgectl device remove greenhouse
     """
     dropped = api.call("DELETE", _route(api, tenant, name))["dropped"]
-    click.echo(f"device {name} is removed" + f"; requests dropped: {dropped}" * bool(dropped))
+    message = f"device {name} is removed"
+    if dropped:
+        message += f"; requests dropped: {dropped}"
+    click.echo(message)
 
 
 @command.command("call")
-@_device
+@_device_parameters
 @click.argument("procedure")
 @click.argument("arguments", metavar="[JSON]", default="{}")
 @click.option("--key", help="With the same key again, it is the same request.")
@@ -137,18 +150,22 @@ def call(
 
     Example: edgectl device call greenhouse Water '{"ml": 50}'
     """
-    route, end = _route(api, tenant, name), time.monotonic() + wait / units.SECOND
+    route = _route(api, tenant, name)
+    deadline = time.monotonic() + wait / units.SECOND
     path = f"{route}/call/{quote(procedure, safe='', errors='replace')}"
     entry = api.call("POST", path, procedures.read_json(arguments), key=key and os.fsencode(key))
     number = entry["request"]
-    later = f"Request {number} stays queued. `edgectl device log {name}` will show its answer."
+    still_queued = (
+        f"Request {number} stays queued. `edgectl device log {name}` will show its answer."
+    )
     try:
-        while "outcome" not in entry and (left := end - time.monotonic()) > 0:
+        while "outcome" not in entry and (left := deadline - time.monotonic()) > 0:
             seconds = min(math.ceil(left), _POLL_SECONDS)
             entry = api.get(f"{route}/requests/{number}", wait=seconds)
     except (Mistake, KeyboardInterrupt) as error:
-        if getattr(error, "status", 0) != 404:
-            click.echo(later, err=True)
+        is_gone = isinstance(error, Refused) and error.status == HTTPStatus.NOT_FOUND
+        if not is_gone:
+            click.echo(still_queued, err=True)
         raise
     if as_json:
         print_json(entry)
@@ -159,19 +176,21 @@ def call(
     if "error" in entry:
         raise Mistake(f"{entry['outcome']}: {entry['error']}")
     if wait and "outcome" not in entry:
-        raise Mistake(f"no answer in {units.show_duration(wait)}", fix=later)
+        raise Mistake(f"no answer in {units.show_duration(wait)}", fix=still_queued)
 
 
-def _line(it: dict[str, Any]) -> str:
-    kind = f"answer to {it['request']}" if it["kind"] == "answer" else it["kind"]
-    said = f"{it['outcome']}: {it['error']}" if "error" in it else None
-    said = said or json.dumps(it.get("result", it.get("arguments")), ensure_ascii=False)
-    line = f"{it['sequence']} {it['time']} {kind} {it['procedure']} {said}"
+def _log_line(entry: dict[str, Any]) -> str:
+    kind = f"answer to {entry['request']}" if entry["kind"] == "answer" else entry["kind"]
+    if "error" in entry:
+        content = f"{entry['outcome']}: {entry['error']}"
+    else:
+        content = json.dumps(entry.get("result", entry.get("arguments")), ensure_ascii=False)
+    line = f"{entry['sequence']} {entry['time']} {kind} {entry['procedure']} {content}"
     return printable(line.replace("\n", "\\n"))
 
 
 @command.command("log")
-@_device
+@_device_parameters
 @click.option("--after", type=click.IntRange(0), default=0, help="Only entries after this one.")
 @click.option("-f", "--follow", is_flag=True, help="Keep printing new entries.")
 @json_option
@@ -181,8 +200,9 @@ def log(api: Api, name: str, tenant: str | None, after: int, follow: bool, as_js
 
     Example: edgectl device log greenhouse --follow
     """
-    route, wait = f"{_route(api, tenant, name)}/log", _POLL_SECONDS * follow
+    route = f"{_route(api, tenant, name)}/log"
+    wait = _POLL_SECONDS if follow else 0
     while (entries := api.get(route, after=after, wait=wait)) or follow:
         for entry in entries:
-            click.echo(json.dumps(entry) if as_json else _line(entry))
+            click.echo(json.dumps(entry) if as_json else _log_line(entry))
             after = entry["sequence"]

@@ -1,3 +1,5 @@
+"""`edgectl doctor`: probes what this machine can run, and says how to mend what it cannot."""
+
 import os
 import socket
 from pathlib import Path
@@ -15,7 +17,7 @@ PROC = Path("/proc")
 
 
 def _sysctl(name: str) -> str | None:
-    """None if this kernel has no such setting."""
+    """A sysctl's value, or None if this kernel has no such setting."""
     try:
         return (PROC / "sys" / name.replace(".", "/")).read_text().strip()
     except OSError:
@@ -23,7 +25,7 @@ def _sysctl(name: str) -> str | None:
 
 
 def _has_seccomp_filter() -> bool:
-    """Whether this process is under one already, as it is in most containers."""
+    """Whether this process is already under a seccomp filter, as in most containers."""
     return "Seccomp:\t2" in (PROC / "self/status").read_text()
 
 
@@ -48,7 +50,7 @@ def _kvm_fix() -> str:
 
 
 def _user_namespace_fix() -> str | None:
-    """Names the setting that keeps user namespaces from users other than root, if one does."""
+    """If a sysctl denies user namespaces to all but root, says how to change that."""
     if _sysctl("user.max_user_namespaces") == "0":
         return "User namespaces are off. Raise the sysctl user.max_user_namespaces, or run as root."
     if _sysctl("kernel.unprivileged_userns_clone") == "0":
@@ -75,9 +77,16 @@ def _micro_vm_fix() -> str:
 
 
 def _check(problem: str | None, fix: str, using: str = "") -> dict[str, Any]:
-    """After its first line, a problem may have its own fix, or the end of a console."""
-    cause, _, rest = (problem or "").partition("\n")
-    fix = f"{rest}\n{fix}" if rest.startswith("The end of its console") else rest or fix
+    """One entry of the report. `fix` is the general advice, for when there is a `problem`.
+
+    After its first line, a problem may have a fix of its own, which replaces the general one. Or
+    it may have the end of a microVM's console, which goes before it.
+    """
+    cause, _, details = (problem or "").partition("\n")
+    if details.startswith("The end of its console"):
+        fix = f"{details}\n{fix}"
+    elif details:
+        fix = details
     return {"ok": not problem, "problem": cause or None, "fix": problem and fix, "using": using}
 
 

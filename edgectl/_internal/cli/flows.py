@@ -1,4 +1,7 @@
+"""`edgectl flows`: lists the flows that `monitor` stages have counted on a host or host pool."""
+
 import ipaddress
+import socket
 from typing import Any
 
 import click
@@ -11,13 +14,16 @@ from edgectl._internal.client.api import Api
 from edgectl._internal.config import traffic
 from edgectl._internal.errors import Mistake
 
-_NAMES = {number: name for name, numbers in traffic.PROTOCOLS.items() for number in numbers}
+_PROTOCOL_NAMES = {
+    number: name for name, numbers in traffic.PROTOCOLS.items() for number in numbers
+}
 _COUNTS = ["packets_up", "bytes_up", "packets_down", "bytes_down"]
 
 
-def _end(flow: dict[str, Any], end: str) -> str:
+def _endpoint(flow: dict[str, Any], end: str) -> str:
+    """The address of a flow's `client` or `remote` end, with its port if it has one."""
     address, port = flow[end], flow[f"{end}_port"]
-    if flow["protocol"] not in (6, 17):
+    if flow["protocol"] not in (socket.IPPROTO_TCP, socket.IPPROTO_UDP):
         return str(address)
     return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
 
@@ -34,33 +40,37 @@ def command(api: Api, name: str | None, client: str | None, as_json: bool) -> No
     """
     if api.is_pool:
         answers, errors = target.on_each(api, lambda host: host.get("/v1/flows"))
-        flows = [it | {"host": host} for host, own in answers.items() for it in own]
+        flows = target.merge_rows(answers)
         target.warn_of(errors)
     else:
         flows = api.get("/v1/flows")
     if name is not None:
         chain = find_chain(name, api.get("/v1/chains") if api.is_pool else api.status()["chains"])
         flows = [
-            it for it in flows if (it["tenant"], it["chain"]) == (chain["tenant"], chain["name"])
+            flow
+            for flow in flows
+            if (flow["tenant"], flow["chain"]) == (chain["tenant"], chain["name"])
         ]
     if client is not None:
         try:
             prefix = traffic.prefix(client)
         except ValueError as error:
             raise Mistake.of(error, "--client") from None
-        flows = [it for it in flows if ipaddress.ip_address(it["client"]) in prefix]
-    flows.sort(key=lambda it: -it["bytes_up"] - it["bytes_down"])
+        flows = [flow for flow in flows if ipaddress.ip_address(flow["client"]) in prefix]
+    flows.sort(key=lambda flow: -flow["bytes_up"] - flow["bytes_down"])
     if as_json:
         print_json(flows)
         return
-    rows = [["CHAIN", "GROUP", "PROTO", "CLIENT", "REMOTE", *(it.upper() for it in _COUNTS)]]
-    for it in flows:
-        start = [
-            f"{it['tenant']}/{it['chain']}",
-            it["group"],
-            _NAMES.get(it["protocol"], it["protocol"]),
-        ]
+    rows = [["CHAIN", "GROUP", "PROTO", "CLIENT", "REMOTE", *(key.upper() for key in _COUNTS)]]
+    for flow in flows:
         rows.append(
-            [*start, _end(it, "client"), _end(it, "remote"), *(it[count] for count in _COUNTS)]
+            [
+                f"{flow['tenant']}/{flow['chain']}",
+                flow["group"],
+                _PROTOCOL_NAMES.get(flow["protocol"], flow["protocol"]),
+                _endpoint(flow, "client"),
+                _endpoint(flow, "remote"),
+                *(flow[key] for key in _COUNTS),
+            ]
         )
     print_table(rows)

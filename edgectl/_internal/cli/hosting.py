@@ -1,4 +1,8 @@
-"""What `run`, `replay` and `serve` have in common: the host, and how it steers traffic."""
+"""What `run`, `replay` and `serve` have in common: turning their options into `edged`'s.
+
+`place_options` say where and how a host serves. `options` give its chains' secrets and steering,
+and include `rule_options`, the operator's rules for all chains.
+"""
 
 import ipaddress
 from collections.abc import Sequence
@@ -11,7 +15,7 @@ import click
 from edgectl._internal import daemon, places
 from edgectl._internal.build.on_demand import bundle_for
 from edgectl._internal.cli.chain_names import find_chain, full_name
-from edgectl._internal.cli.parameters import PATH, adding, pairs
+from edgectl._internal.cli.parameters import PATH, combined, pairs
 from edgectl._internal.credentials import chain_secrets
 from edgectl._internal.errors import shown, suggest
 
@@ -34,13 +38,13 @@ isolation_option = click.option(
     type=click.Choice(["auto", "process", "kvm", "firecracker", "unikraft"], case_sensitive=False),
     help="For the chains whose own isolation is auto.",
 )
-_OPTIONS = [
+_CHAIN_OPTIONS = [
     secret_option,
     click.option("--clients", metavar="CHAIN=FILE", multiple=True, help="A chain's subscribers."),
     click.option("--plugin", metavar="FILE|NAME", help="A lookup plugin."),
     map_option,
 ]
-_RULES = [
+_RULE_OPTIONS = [
     click.option("--quotas", metavar="FILE", type=PATH, help="What each tenant may use."),
     click.option(
         "--before", metavar="CHAIN", type=PATH, help="A middlebox to put before every chain."
@@ -49,7 +53,7 @@ _RULES = [
         "--after", metavar="CHAIN", type=PATH, help="A middlebox to put after every middlebox."
     ),
 ]
-_PLACE = [
+_PLACE_OPTIONS = [
     isolation_option,
     click.option("--workers", type=click.IntRange(1, 256), help="[default: one for each CPU]"),
     click.option(
@@ -67,9 +71,9 @@ _PLACE = [
 ]
 
 
-options = adding(*_OPTIONS, *_RULES)  # the fields of `Hosting`
-rule_options = adding(*_RULES)
-place_options = adding(*_PLACE)
+options = combined(*_CHAIN_OPTIONS, *_RULE_OPTIONS)  # the fields of `Hosting`
+rule_options = combined(*_RULE_OPTIONS)
+place_options = combined(*_PLACE_OPTIONS)
 
 
 def place(
@@ -79,18 +83,16 @@ def place(
     interface: str | None,
     uplink: str | None,
 ) -> dict[str, Any]:
-    """`edged`'s options for those of `place_options`."""
+    """Checks the values of `place_options`, and returns them as `edged`'s options."""
     if bind and interface is not None:
         raise click.UsageError("Give --bind or --interface, not both.")
     if uplink is not None and interface is None:
         raise click.UsageError("--uplink needs --interface, which is the clients' side.")
     xdp_filter = None
     if interface is not None:
-        from edgectl._internal.plugins import (
-            compiler as plugins,  # slow to import, and not needed for sockets
-        )
+        from edgectl._internal.plugins import compiler  # slow to import, and not needed for sockets
 
-        xdp_filter = plugins.xdp_filter()
+        xdp_filter = compiler.xdp_filter()
     return {
         "isolation": None if isolation == "auto" else isolation,
         "workers": workers,
@@ -102,36 +104,41 @@ def place(
 
 
 def plugin_changes(
-    word: str, maps: Sequence[str], chains: list[dict[str, Any]]
+    file_or_name: str, maps: Sequence[str], chains: list[dict[str, Any]]
 ) -> list[dict[str, Any]]:
-    from edgectl._internal.plugins import compiler as plugins
-    from edgectl._internal.plugins import maps as plugin_maps  # slow to import, and seldom needed
+    """Builds a plugin. Returns the steering changes that load it, and fill the maps of --map."""
+    from edgectl._internal.plugins import compiler  # slow to import, and seldom needed
+    from edgectl._internal.plugins.maps import Map
 
     files = pairs("--map", "NAME=FILE", maps)
-    plugin = plugins.build(word, chains)
-    loads = (plugin_maps.Map(plugin.maps, name, chains).load(Path(file)) for name, file in files)
-    return [plugin.change(), *loads]
+    plugin = compiler.build(file_or_name, chains)
+    fills = [Map(plugin.maps, name, chains).load(Path(file)) for name, file in files]
+    return [plugin.change(), *fills]
 
 
 def _quotas(path: Path, chains: list[dict[str, Any]]) -> dict[str, Any]:
+    """Reads the quotas' file, and prints a note if it names a tenant with no chain here."""
     from edgectl._internal.config import quotas  # slow to import
 
-    found, tenants = quotas.read(path), sorted({chain["tenant"] for chain in chains})
-    if strangers := [name for name in found["tenants"] if name not in tenants]:
-        note = f"note: {path} names tenant {shown(strangers[0])}, which has no chain here."
-        click.echo(f"{note} {suggest(strangers[0], tenants)}", err=True)
-    return found
+    limits = quotas.read(path)
+    tenants = sorted({chain["tenant"] for chain in chains})
+    if unknown := [name for name in limits["tenants"] if name not in tenants]:
+        note = f"note: {path} names tenant {shown(unknown[0])}, which has no chain here."
+        click.echo(f"{note} {suggest(unknown[0], tenants)}", err=True)
+    return limits
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltChain:
     bundle: Path
-    chain: dict[str, Any]
-    secrets: dict[str, str]
+    chain: dict[str, Any]  # from `daemon.describe`, with the chain's `number` on this host
+    secrets: dict[str, str]  # the values, by name
 
 
 @dataclass(frozen=True)
 class Hosting:
+    """The values of `options`."""
+
     secret_files: tuple[str, ...]
     quotas: Path | None
     clients: tuple[str, ...]
@@ -141,45 +148,60 @@ class Hosting:
     after: Path | None
 
     def changes(self, chains: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The steering changes for --plugin, --map and --clients."""
         if self.maps and self.plugin is None:
             raise click.UsageError("--map needs --plugin.")
         changes = [] if self.plugin is None else plugin_changes(self.plugin, self.maps, chains)
         for name, file in pairs("--clients", "CHAIN=FILE", self.clients):
-            from edgectl._internal.build import subscribers
+            from edgectl._internal.build import subscribers  # slow to import
 
             chain = find_chain(name, chains)
             edit = subscribers.edit(subscribers.read(Path(file)), chain)
             changes.append({"clients": {"chain": full_name(chain), "edit": edit}})
         return changes
 
-    def build(self, paths: Sequence[Path], sanitize: bool, bind: Any) -> list[Built]:
-        made = [bundle_for(path, sanitize=sanitize) for path in paths]
-        chains: list[dict[str, Any]] = [
-            daemon.describe(it) | {"number": n} for n, (it, _) in enumerate(made)
-        ]
-        wanted = [
-            chain_secrets.Wanted(
-                it["tenant"], it["name"], it["secrets"], it["addresses"], files, it
+    def build(self, paths: Sequence[Path], *, sanitize: bool, bind: Any) -> list[BuiltChain]:
+        """Builds each chain if need be, and gathers its secrets. `bind` is an address or None."""
+        bundles = [bundle_for(path, sanitize=sanitize) for path in paths]
+        chains = []
+        needs = []
+        for number, bundle in enumerate(bundles):
+            chain: dict[str, Any] = daemon.describe(bundle.path) | {"number": number}
+            chains.append(chain)
+            needs.append(
+                chain_secrets.Needs(
+                    tenant=chain["tenant"],
+                    chain=chain["name"],
+                    names=chain["secrets"],
+                    addresses=chain["addresses"],
+                    files=bundle.chain_files,
+                    manifest=chain,
+                )
             )
-            for it, (_, files) in zip(chains, made, strict=True)
+        bound = [str(bind)] if bind and not bind.is_unspecified else []
+        all_secrets = chain_secrets.gather(needs, self.secret_files, bound)
+        return [
+            BuiltChain(bundle.path, chain, secrets)
+            for bundle, chain, secrets in zip(bundles, chains, all_secrets, strict=True)
         ]
-        more_addresses = [str(bind)] if bind and not bind.is_unspecified else []
-        values = chain_secrets.gather(wanted, self.secret_files, more_addresses)
-        return list(map(Built, (bundle for bundle, _ in made), chains, values))
 
     def rules(self, chains: list[dict[str, Any]]) -> dict[str, Any]:
         """`edged`'s options for what applies to all chains."""
         return {
             "quotas": self.quotas and daemon.descriptor(_quotas(self.quotas, chains)),
-            "before": self.before and bundle_for(self.before)[0],
-            "after": self.after and bundle_for(self.after)[0],
+            "before": self.before and bundle_for(self.before).path,
+            "after": self.after and bundle_for(self.after).path,
             "cache": places.cache(),
         }
 
-    def arguments(self, paths: Sequence[Path], sanitize: bool = False, **more: Any) -> list[str]:
-        """For `edged`, which must inherit our descriptors. `more` are further options."""
-        built = self.build(paths, sanitize, more.get("bind"))
-        chains = [it.chain for it in built]
-        more["secrets"] = daemon.descriptor([it.secrets for it in built])
+    def arguments(self, paths: Sequence[Path], *, sanitize: bool = False, **more: Any) -> list[str]:
+        """Builds the chains, and returns `edged`'s arguments. `more` are further options.
+
+        Some arguments are descriptors of this process, so `edged` must inherit those.
+        """
+        built = self.build(paths, sanitize=sanitize, bind=more.get("bind"))
+        chains = [each.chain for each in built]
+        more["secrets"] = daemon.descriptor([each.secrets for each in built])
         more["changes"] = daemon.descriptor(self.changes(chains))
-        return [*daemon.options(more | self.rules(chains)), "--", *(str(it.bundle) for it in built)]
+        bundles = [str(each.bundle) for each in built]
+        return [*daemon.options(more | self.rules(chains)), "--", *bundles]

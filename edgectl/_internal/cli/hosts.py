@@ -1,3 +1,5 @@
+"""`edgectl hosts`: lists the hosts of a host pool, and drains, resumes or forgets one."""
+
 from urllib.parse import quote
 
 import click
@@ -34,9 +36,11 @@ def command(api: Api, action: str, name: str | None, as_json: bool) -> None:
         print_json(hosts)
         return
     rows = [["HOST", "STATE", "CHAINS", "FREE", "ARCH", "ISOLATIONS", "LABELS"]]
-    for it in hosts:
-        free = "-" if it["free_memory"] is None else units.show_size(it["free_memory"])
-        labels = ",".join(map("=".join, sorted(it["labels"].items())))
-        isolations = ",".join(it["isolations"])
-        rows.append([it["name"], it["state"], it["chains"], free, it["arch"], isolations, labels])
+    for host in hosts:
+        free = "-" if host["free_memory"] is None else units.show_size(host["free_memory"])
+        labels = ",".join(map("=".join, sorted(host["labels"].items())))
+        isolations = ",".join(host["isolations"])
+        rows.append(
+            [host["name"], host["state"], host["chains"], free, host["arch"], isolations, labels]
+        )
     print_table(rows)

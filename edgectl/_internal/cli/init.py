@@ -1,3 +1,5 @@
+"""`edgectl init`: writes a new chain's folder from templates/init."""
+
 import json
 import re
 import shlex
@@ -30,7 +32,8 @@ def command(folder: Path) -> None:
         "chain.schema.json": json.dumps(model.json_schema(), indent=2) + "\n",
     }
     for path in (folder, *(folder / file for file in files)):
-        if path.exists() and not (path == folder and path.is_dir()):
+        is_usable_folder = path == folder and path.is_dir()
+        if path.exists() and not is_usable_folder:
             raise Mistake("it already exists", where=str(path), fix="Choose another name.")
     folder.mkdir(parents=True, exist_ok=True)
     for file, text in files.items():

@@ -1,3 +1,5 @@
+"""`edgectl inspect`: verifies a bundle, and prints its manifest."""
+
 import json
 import tarfile
 from contextlib import suppress
@@ -15,21 +17,58 @@ from edgectl._internal.config import units
 
 
 def describe(path: Path) -> dict[str, Any]:
-    found: dict[str, Any] = {**daemon.describe(path), "sanitize": False}
+    """What `daemon.describe` says of a bundle, and whether it was built with --sanitize."""
+    manifest: dict[str, Any] = {**daemon.describe(path), "sanitize": False}
     with suppress(tarfile.TarError, LookupError, ValueError, TypeError, AttributeError):
-        annotations = json.loads(oci.unpack(path)[found["digest"]])["annotations"]
-        found["sanitize"] = oci.SANITIZED.items() <= annotations.items()
-    return found
+        annotations = json.loads(oci.unpack(path)[manifest["digest"]])["annotations"]
+        manifest["sanitize"] = oci.SANITIZED.items() <= annotations.items()
+    return manifest
 
 
-def _match(lists: dict[str, list[Any]]) -> str:
-    def word(it: Any) -> str:
-        return it if isinstance(it, str) else "-".join(map(str, dict.fromkeys(it)))
+def _show_match_item(item: str | list[int]) -> str:
+    """A prefix as it is, or a range of numbers as FIRST-LAST."""
+    if isinstance(item, str):
+        return item
+    first, last = item
+    return str(first) if first == last else f"{first}-{last}"
 
-    return (
-        ", ".join(f"{name} {' '.join(map(word, items))}" for name, items in lists.items() if items)
-        or "all"
-    )
+
+def _show_match(match: dict[str, list[Any]]) -> str:
+    fields = [
+        f"{name} {' '.join(map(_show_match_item, items))}" for name, items in match.items() if items
+    ]
+    return ", ".join(fields) or "all"
+
+
+def _summary(manifest: dict[str, Any]) -> list[list[object]]:
+    """A row for each setting of the whole chain."""
+    traffic: list[object]
+    if manifest["matches"]:
+        traffic = ["match", "; ".join(map(_show_match, manifest["matches"]))]
+    else:
+        traffic = ["listen", ", ".join(manifest["listen"])]
+    idle = manifest["idle_timeout_ns"]
+    backends = [
+        f"{name} ({backend['host']} port {backend['port']})"
+        for name, backend in manifest["backends"].items()
+    ]
+    return [
+        ["chain", f"{manifest['tenant']}/{manifest['name']}"],
+        ["digest", manifest["digest"]],
+        ["format", f"{manifest['format']} (guest interface {manifest['abi']})"],
+        ["arch", ", ".join(manifest["arches"])],
+        ["sanitize", "yes" if manifest["sanitize"] else "no"],
+        traffic,
+        ["address", ", ".join(manifest["addresses"]) or "none"],
+        ["instance", manifest["instance"]],
+        ["isolation", manifest["isolation"]],
+        ["cpu_limit", units.show_duration(manifest["cpu_limit_ns"])],
+        ["idle_timeout", units.show_duration(idle) if idle else "none"],
+        ["pool", "warm {warm}, max {max}".format_map(manifest["pool"])],
+        ["max_clients", manifest["max_clients"]],
+        ["backends", ", ".join(backends) or "none"],
+        ["secrets", ", ".join(manifest["secrets"]) or "none"],
+    ]
 
 
 @click.command("inspect")
@@ -43,40 +82,14 @@ def command(path: Path, as_json: bool) -> None:
     from edgectl._internal.credentials import expiry  # slow to import
     from edgectl._internal.credentials.tls_secrets import TlsSecrets
 
-    bundle, files = bundle_for(path)
-    found = describe(bundle)
-    certificates = expiry.report(TlsSecrets.of(found, {}, files).certificates())
+    bundle = bundle_for(path)
+    manifest = describe(bundle.path)
+    certificates = expiry.report(TlsSecrets.of(manifest, {}, bundle.chain_files).certificates())
     if as_json:
-        print_json(found | ({"certificates": certificates} if certificates else {}))
+        if certificates:
+            manifest["certificates"] = certificates
+        print_json(manifest)
         return
-    idle = found["idle_timeout_ns"]
-    print_table(
-        [
-            ["chain", f"{found['tenant']}/{found['name']}"],
-            ["digest", found["digest"]],
-            ["format", f"{found['format']} (guest interface {found['abi']})"],
-            ["arch", ", ".join(found["arches"])],
-            ["sanitize", "yes" if found["sanitize"] else "no"],
-            ["match", "; ".join(map(_match, found["matches"]))]
-            if found["matches"]
-            else ["listen", ", ".join(found["listen"])],
-            ["address", ", ".join(found["addresses"]) or "none"],
-            ["instance", found["instance"]],
-            ["isolation", found["isolation"]],
-            ["cpu_limit", units.show_duration(found["cpu_limit_ns"])],
-            ["idle_timeout", units.show_duration(idle) if idle else "none"],
-            ["pool", "warm {warm}, max {max}".format_map(found["pool"])],
-            ["max_clients", found["max_clients"]],
-            [
-                "backends",
-                ", ".join(
-                    f"{n} ({it['host']} port {it['port']})" for n, it in found["backends"].items()
-                )
-                or "none",
-            ],
-            ["secrets", ", ".join(found["secrets"]) or "none"],
-            *(["certificate", expiry.show(it)] for it in certificates),
-        ]
-    )
+    print_table([*_summary(manifest), *(["certificate", expiry.show(row)] for row in certificates)])
     click.echo()
-    print_groups(found["groups"], "image_size", "memory")
+    print_groups(manifest["groups"], "image_size", "memory")

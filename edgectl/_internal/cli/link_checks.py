@@ -7,7 +7,7 @@ import click
 from edgectl._internal import daemon
 from edgectl._internal.errors import Mistake
 
-_MAX_NAMES = 8
+_MAX_NAMES = 8  # links that are named for one problem
 
 
 def hazards() -> list[dict[str, str]]:

@@ -1,3 +1,5 @@
+"""`edgectl logs`: prints the log or the audit log of a host, or of all hosts of a host pool."""
+
 import json
 import time
 from collections import defaultdict
@@ -11,13 +13,18 @@ from edgectl._internal.cli.parameters import json_option
 from edgectl._internal.client.api import Api
 from edgectl._internal.errors import Mistake, printable, shown, suggest
 
+# Seconds between polls with --follow.
+_HOST_INTERVAL = 0.2
+_POOL_INTERVAL = 1
+
 
 def _check_name(api: Api, name: str) -> None:
     status = api.status()
     chains = [*status["chains"], *status.get("deployments", [])]
     known = {word: None for chain in chains for word in (chain["name"], full_name(chain))}
     if name not in known:
-        raise Mistake(f"no chain {shown(name)} is running", fix=suggest(name, known) * bool(known))
+        fix = suggest(name, known) if known else ""
+        raise Mistake(f"no chain {shown(name)} is running", fix=fix)
 
 
 @click.command("logs")
@@ -34,28 +41,31 @@ def command(api: Api, name: str | None, follow: bool, audit: bool, as_json: bool
     if name is not None and not audit:
         _check_name(api, name)
     if audit and api.is_pool:
-        lost = (it["name"] for it in api.get("/v1/hosts") if it["state"] == "lost")
+        lost = (host["name"] for host in api.get("/v1/hosts") if host["state"] == "lost")
         target.warn_of(dict.fromkeys(lost, "it is lost, and only it has what it was asked"))
-    after: dict[str | None, int] = defaultdict(int)
-    silent: dict[str, str] = {}
+    route = "/v1/audit" if audit else "/v1/logs"
+    last_sequence: dict[str | None, int] = defaultdict(int)  # by host
+    unreachable: dict[str, str] = {}  # the errors of the latest poll, by host
 
-    def fetch(host: Api) -> list[dict[str, Any]]:
-        records = list(host.get("/v1/audit" if audit else "/v1/logs", after=after[host.host]))
-        after[host.host] = max((it["sequence"] for it in records), default=after[host.host])
+    def fetch_new(host_api: Api) -> list[dict[str, Any]]:
+        records = list(host_api.get(route, after=last_sequence[host_api.host]))
+        if records:
+            last_sequence[host_api.host] = max(record["sequence"] for record in records)
         return records
 
     while True:
         if api.is_pool:
-            answers, errors = target.on_each(api, fetch)
-            target.warn_of({host: it for host, it in errors.items() if host not in silent})
-            found = (it | {"host": host} for host, own in answers.items() for it in own)
-            records, silent = sorted(found, key=lambda it: it["time"]), errors
+            answers, errors = target.on_each(api, fetch_new)
+            # Warn when a host becomes unreachable, and not again at each poll.
+            target.warn_of({host: errors[host] for host in errors if host not in unreachable})
+            unreachable = errors
+            records = sorted(target.merge_rows(answers), key=lambda record: record["time"])
         else:
-            records = fetch(api)
-        for it in records:
-            if name in (None, it["chain"], f"{it['tenant']}/{it['chain']}"):
-                text = f"{it['host']} {it['text']}" if api.is_pool else it["text"]
-                click.echo(json.dumps(it) if as_json else printable(text))
+            records = fetch_new(api)
+        for record in records:
+            if name in (None, record["chain"], f"{record['tenant']}/{record['chain']}"):
+                text = f"{record['host']} {record['text']}" if api.is_pool else record["text"]
+                click.echo(json.dumps(record) if as_json else printable(text))
         if not follow:
-            raise SystemExit(bool(silent))
-        time.sleep(1 if api.is_pool else 0.2)
+            raise SystemExit(1 if unreachable else 0)
+        time.sleep(_POOL_INTERVAL if api.is_pool else _HOST_INTERVAL)

@@ -19,6 +19,7 @@ def print_table(rows: Sequence[Sequence[object]]) -> None:
 
 
 def print_groups(groups: list[dict[str, Any]], *sizes: str) -> None:
+    """Prints a row for each group of a chain. `sizes` are the keys of the size columns."""
     rows = [["GROUP", "STAGES", *(size.removesuffix("_size").upper() for size in sizes)]]
     for group in groups:
         stages = " > ".join(stage["name"] for stage in group["stages"])
@@ -27,4 +28,5 @@ def print_groups(groups: list[dict[str, Any]], *sizes: str) -> None:
 
 
 def show_drops(drops: Mapping[str, float]) -> str:
+    """The reasons whose count is not zero, each with its count; or "none"."""
     return ", ".join(f"{reason} {count}" for reason, count in drops.items() if count) or "none"

@@ -1,4 +1,4 @@
-"""What several commands take or print."""
+"""The options that several commands take, and helpers to declare and parse options."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,6 +11,8 @@ from edgectl._internal.errors import printable, shown
 
 Command = Callable[..., None]
 
+_ARCH_ALIASES = {"amd64": "x86_64", "x86-64": "x86_64", "arm64": "aarch64"}
+
 PATH = click.Path(path_type=Path, readable=False)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 sanitize_option = click.option(
@@ -18,7 +20,9 @@ sanitize_option = click.option(
 )
 
 
-def adding(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+def combined(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    """One decorator that adds all of these options or arguments, in this order."""
+
     def add(command: Command) -> Command:
         for option in reversed(options):
             command = option(command)
@@ -30,14 +34,21 @@ def adding(*options: Callable[[Command], Command]) -> Callable[[Command], Comman
 def pairs(
     option: str, shape: str, words: Sequence[str], *, may_be_empty: bool = False
 ) -> list[tuple[str, str]]:
-    parts = [word.partition("=") for word in words]
-    if not all(name and sign and (value or may_be_empty) for name, sign, value in parts):
-        raise click.UsageError(f"Write {option} {shape}.")
-    return [(name, value) for name, _, value in parts]
+    """Splits each NAME=VALUE word. `option` and `shape` are for the usage error."""
+    split = []
+    for word in words:
+        name, equals, value = word.partition("=")
+        if not (name and equals and (value or may_be_empty)):
+            raise click.UsageError(f"Write {option} {shape}.")
+        split.append((name, value))
+    return split
 
 
 def parsed(read: Callable[[Any], object]) -> Callable[..., object]:
-    """An option's callback, which reads its value, or each of them, as chain.yaml would."""
+    """Makes an option's callback, which parses its value, or each of its values, with `read`.
+
+    A ValueError from `read` becomes a usage error. An option that was not given stays None.
+    """
 
     def callback(_: click.Context, __: click.Parameter, value: object) -> object:
         try:
@@ -52,7 +63,7 @@ def parsed(read: Callable[[Any], object]) -> Callable[..., object]:
 
 def _target(word: str) -> Target:
     name = word.strip().lower()
-    name = {"amd64": "x86_64", "x86-64": "x86_64", "arm64": "aarch64"}.get(name, name)
+    name = _ARCH_ALIASES.get(name, name)
     if name not in HOSTS:
         raise ValueError(f"{shown(word)} is not x86_64 (amd64) or aarch64 (arm64)")
     return HOSTS[name]

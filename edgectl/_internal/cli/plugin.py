@@ -1,3 +1,5 @@
+"""`edgectl plugin`: checks and loads a host's lookup plugin, and edits the plugin's maps."""
+
 from pathlib import Path
 from typing import Any
 
@@ -15,36 +17,37 @@ plugin_argument = click.argument("word", metavar="FILE|NAME")
 map_argument = click.argument("name", metavar="MAP")
 
 
-def _status(api: Api) -> dict[str, Any]:
+def _status_with_plugin(api: Api) -> dict[str, Any]:
+    """The host's status. Raises a Mistake if it has no plugin."""
     status = api.status()
     if not status.get("plugin"):
         raise Mistake("no plugin is loaded", fix="Load one with `edgectl plugin load`.")
     return status
 
 
-def _map(api: Api, name: str) -> plugin_maps.Map:
-    status = _status(api)
+def _find_map(api: Api, name: str) -> plugin_maps.Map:
+    status = _status_with_plugin(api)
     return plugin_maps.Map(status["plugin"]["maps"], name, status["chains"])
 
 
-def _read(map_: plugin_maps.Map, side: str, word: str) -> str:
+def _read(plugin_map: plugin_maps.Map, side: plugin_maps.Side, word: str) -> str:
     try:
-        return map_.read(side, word)
+        return plugin_map.read(side, word)
     except ValueError as error:
         raise Mistake.of(error, "") from None
 
 
 def _print_maps(maps: list[dict[str, Any]]) -> None:
     rows = [["MAP", "KIND", "KEY", "VALUE", "ENTRIES"]]
-    for it in maps:
-        entries = f"{it['entries']} of" if "entries" in it else "up to"
+    for shape in maps:
+        entries = f"{shape['entries']} of" if "entries" in shape else "up to"
         rows.append(
             [
-                it["name"],
-                plugin_maps.KINDS[it["kind"]],
-                it["key_type"],
-                it["value_type"],
-                f"{entries} {it['max_entries']}",
+                shape["name"],
+                plugin_maps.KINDS[shape["kind"]],
+                shape["key_type"],
+                shape["value_type"],
+                f"{entries} {shape['max_entries']}",
             ]
         )
     if maps:
@@ -68,7 +71,7 @@ def check(word: str) -> None:
 
     Example: edgectl plugin check by-prefix
     """
-    plugin = plugins.build(word, None)
+    plugin = plugins.build(word, chains=None)
     click.echo(f"verified: {plugin.instructions} instructions")
     _print_maps(plugin.maps)
 
@@ -84,7 +87,10 @@ def load(api: Api, word: str, maps: tuple[str, ...]) -> None:
     """
     chains = api.status()["chains"]
     answer = api.steer(hosting.plugin_changes(word, maps, chains))
-    click.echo("loaded" + ", also as the VALE switch's lookup function" * answer["in_kernel"])
+    if answer["in_kernel"]:
+        click.echo("loaded, also as the VALE switch's lookup function")
+    else:
+        click.echo("loaded")
 
 
 @command.command("unload")
@@ -107,16 +113,18 @@ def show(api: Api, name: str | None, as_json: bool) -> None:
     Example: edgectl plugin show prefixes
     """
     if name is None:
-        plugin = _status(api)["plugin"]
+        plugin = _status_with_plugin(api)["plugin"]
         if as_json:
             print_json(plugin)
         else:
             click.echo(f"{plugin['name']}: {plugin['instructions']} instructions")
             _print_maps(plugin["maps"])
         return
-    map_ = _map(api, name)
-    listed = api.get("/v1/map", number=map_.shape["number"])
-    entries = {map_.show("key", key): map_.show("value", value) for key, value in listed}
+    plugin_map = _find_map(api, name)
+    listed = api.get("/v1/map", number=plugin_map.shape["number"])
+    entries = {
+        plugin_map.show("key", key): plugin_map.show("value", value) for key, value in listed
+    }
     if as_json:
         print_json(entries)
     else:
@@ -133,8 +141,9 @@ def set_one(api: Api, name: str, key: str, value: str) -> None:
 
     Example: edgectl plugin set prefixes 198.18.0.0/24 firewall
     """
-    map_ = _map(api, name)
-    api.steer([map_.change(set=[[_read(map_, "key", key), _read(map_, "value", value)]])])
+    plugin_map = _find_map(api, name)
+    entry = [_read(plugin_map, "key", key), _read(plugin_map, "value", value)]
+    api.steer([plugin_map.change(set=[entry])])
 
 
 @command.command("delete")
@@ -146,8 +155,8 @@ def delete(api: Api, name: str, key: str) -> None:
 
     Example: edgectl plugin delete prefixes 198.18.0.0/24
     """
-    map_ = _map(api, name)
-    api.steer([map_.change(remove=[_read(map_, "key", key)])])
+    plugin_map = _find_map(api, name)
+    api.steer([plugin_map.change(remove=[_read(plugin_map, "key", key)])])
 
 
 @command.command("fill")
@@ -159,4 +168,4 @@ def fill(api: Api, name: str, file: Path) -> None:
 
     Example: edgectl plugin fill prefixes prefixes.yaml
     """
-    api.steer([_map(api, name).load(file)])
+    api.steer([_find_map(api, name).load(file)])

@@ -1,4 +1,4 @@
-"""What the commands that call a device's procedures take."""
+"""Reads a device's service, and a procedure's JSON arguments, for `cap call` and `device`."""
 
 import json
 import sys
@@ -15,7 +15,7 @@ MAX_JSON = 64 << 10
 
 
 def read_service(path: Path) -> "Service":
-    """From a chain, or a .proto."""
+    """Compiles the service in a .proto file, or the one that a chain names."""
     from edgectl._internal.build import chain  # slow to import
     from edgectl._internal.build.proto import compiler
 
@@ -28,6 +28,7 @@ def read_service(path: Path) -> "Service":
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Makes a JSON object's dict, and refuses a key that is given twice."""
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found:
@@ -37,7 +38,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read_json(given: str) -> Any:
-    """`-` is standard input, and nothing is an empty object."""
+    """Parses a JSON argument. `-` means standard input. Empty text or `null` gives `{}`."""
     text = sys.stdin.buffer.read(MAX_JSON + 1) if given == "-" else given.removeprefix("\ufeff")
     try:
         if len(text) > MAX_JSON:

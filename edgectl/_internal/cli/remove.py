@@ -1,3 +1,5 @@
+"""`edgectl remove`: takes a deployed chain off every host."""
+
 import click
 
 from edgectl._internal.cli import target

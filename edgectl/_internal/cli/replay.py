@@ -1,4 +1,7 @@
+"""`edgectl replay`: runs chains on a capture file, by way of `edged replay`."""
+
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +13,16 @@ from edgectl._internal.cli.output import print_json, show_drops
 from edgectl._internal.cli.parameters import PATH, json_option
 from edgectl._internal.config import traffic
 from edgectl._internal.errors import Mistake
+
+
+def _check_output(output: Path, inputs: Sequence[Path]) -> None:
+    if output.exists():
+        is_input = any(path.exists() and output.samefile(path) for path in inputs)
+        if is_input or not output.is_file():
+            cause = "the output must be a plain file, and not one of the inputs"
+            raise Mistake(cause, where=str(output))
+    if not output.parent.is_dir():
+        raise Mistake("its folder does not exist", where=str(output))
 
 
 @click.command("replay")
@@ -34,27 +47,24 @@ def command(
     output: Path,
     sides: tuple[str, ...],
     as_json: bool,
-    **steering: Any,
+    **hosting_options: Any,
 ) -> None:
     """Run chains on a pcap or pcapng file. They get its clock, and no network.
 
     Example: edgectl replay chains/firewall.yaml in.pcap -o out.pcap
     """
     try:
-        clients = [f"--client={prefix}" for side in sides for prefix in traffic.prefixes(side)]
+        client_options = [
+            f"--client={prefix}" for side in sides for prefix in traffic.prefixes(side)
+        ]
     except ValueError as error:
         raise Mistake.of(error, "--client") from None
-    if output.exists() and (
-        not output.is_file() or any(it.exists() and output.samefile(it) for it in (capture, *paths))
-    ):
-        raise Mistake(
-            "the output must be a plain file, and not one of the inputs", where=str(output)
-        )
-    if not output.parent.is_dir():
-        raise Mistake("its folder does not exist", where=str(output))
+    _check_output(output, [capture, *paths])
     with places.writing(output) as temporary:
-        arguments = hosting.Hosting(**steering).arguments(paths, input=capture, output=temporary)
-        report = json.loads(daemon.output("replay", *clients, *arguments))
+        arguments = hosting.Hosting(**hosting_options).arguments(
+            paths, input=capture, output=temporary
+        )
+        report = json.loads(daemon.output("replay", *client_options, *arguments))
     if as_json:
         print_json(report)
         return

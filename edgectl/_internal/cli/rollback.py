@@ -1,3 +1,5 @@
+"""`edgectl rollback`: rolls out an earlier revision of a chain again."""
+
 import click
 
 from edgectl._internal.cli import rollout, target
@@ -17,5 +19,7 @@ def command(api: Api, name: str, to: int | None, dry_run: bool, as_json: bool) -
 
     Example: edgectl rollback counter
     """
-    route = f"/v1/chains/{full_name(find_chain(name, api.get('/v1/chains')))}/rollback"
-    rollout.carry_out(api, "POST", route, {"to": to, "dry_run": dry_run}, dry_run, as_json)
+    chain = find_chain(name, api.get("/v1/chains"))
+    route = f"/v1/chains/{full_name(chain)}/rollback"
+    body = {"to": to, "dry_run": dry_run}
+    rollout.request_and_follow(api, "POST", route, body, dry_run=dry_run, as_json=as_json)

@@ -1,3 +1,8 @@
+"""`edgectl run`: builds chains, and then replaces this process with `edged`.
+
+With --watch, watching.py runs `edged` as a child instead. With --board, boards.py runs QEMU.
+"""
+
 import ipaddress
 import os
 import signal
@@ -30,31 +35,40 @@ def command(
     uplink: str | None,
     board: str | None,
     link: str | None,
-    **steering: Any,
+    **hosting_options: Any,
 ) -> None:
     """Build if needed, and serve in the foreground until Ctrl-C.
 
     Example: edgectl run chains/counter.yaml
     """
-    for ending in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(ending, lambda *_: sys.exit(0))
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signal_number, lambda *_: sys.exit(0))
     if board is not None:
-        given = steering.pop("secret_files")
-        others = {"isolation": isolation, "workers": workers, "uplink": uplink, **steering}
-        boards.refuse("does not go with --board", others | {"watch": watch, "sanitize": sanitize})
+        secret_options = hosting_options.pop("secret_files")
+        host_only = {
+            "isolation": isolation,
+            "workers": workers,
+            "uplink": uplink,
+            **hosting_options,
+        }
+        boards.refuse(
+            "does not go with --board", host_only | {"watch": watch, "sanitize": sanitize}
+        )
         if len(paths) > 1 or (bind and (interface or bind.version == 6)):
             raise click.UsageError("A board takes one chain, and an IPv4 --bind or --interface.")
-        return boards.run(paths[0], board, link, given, str(bind or "127.0.0.1"), interface)
+        return boards.run(
+            paths[0], board, link, secret_options, str(bind or "127.0.0.1"), interface
+        )
     boards.refuse("needs --board", {"link": link})
     place = hosting.place(isolation, workers, bind, interface, uplink)
     place["ledgers"] = places.state() / "ledgers"
     if watch:
         from edgectl._internal.cli import watching  # slow to import
 
-        return watching.serve(paths, sanitize, hosting.Hosting(**steering), place)
-    arguments = hosting.Hosting(**steering).arguments(
-        paths, sanitize, runtime_folder=places.runtime(), **place
+        return watching.serve(paths, hosting.Hosting(**hosting_options), place, sanitize=sanitize)
+    arguments = hosting.Hosting(**hosting_options).arguments(
+        paths, sanitize=sanitize, runtime_folder=places.runtime(), **place
     )
-    # The daemon takes this process over, and finds a signal that came meanwhile still pending.
+    # Blocked signals stay pending across exec, so the daemon gets one that comes while it starts.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
     os.execv(daemon.program(), ["edged", "run", *arguments])

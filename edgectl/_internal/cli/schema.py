@@ -1,3 +1,5 @@
+"""`edgectl schema`: prints the JSON Schema of chain.yaml."""
+
 import click
 
 from edgectl._internal.cli.output import print_json

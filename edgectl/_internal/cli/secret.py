@@ -1,3 +1,5 @@
+"""`edgectl secret`: edits the secrets in a host's store, which rolls out the chains using them."""
+
 from pathlib import Path
 from urllib.parse import quote
 
@@ -13,7 +15,8 @@ tenant_option = click.option("--tenant", help="[default: the token's, or `defaul
 
 
 def _route(api: Api, tenant: str | None) -> str:
-    return f"/v1/secrets/{quote(tenant or api.get('/v1/self')['tenant'] or 'default', safe='')}"
+    tenant = tenant or api.get("/v1/self")["tenant"] or "default"
+    return f"/v1/secrets/{quote(tenant, safe='')}"
 
 
 @click.group("secret")
@@ -46,7 +49,8 @@ def set_all(
     expiry.warn({str(paths[name]): value for name, value in values.items()})
     body = {"set": values, "dry_run": dry_run}
     with secrets.naming_files(paths):
-        rollout.carry_out(api, "PATCH", _route(api, tenant), body, dry_run, as_json)
+        route = _route(api, tenant)
+        rollout.request_and_follow(api, "PATCH", route, body, dry_run=dry_run, as_json=as_json)
 
 
 @command.command("remove")
@@ -62,7 +66,8 @@ def remove(
     Example: edgectl secret remove api-token
     """
     body = {"remove": names, "dry_run": dry_run}
-    rollout.carry_out(api, "PATCH", _route(api, tenant), body, dry_run, as_json)
+    route = _route(api, tenant)
+    rollout.request_and_follow(api, "PATCH", route, body, dry_run=dry_run, as_json=as_json)
 
 
 @command.command("list")
@@ -79,6 +84,7 @@ def list_all(api: Api, tenant: str | None, as_json: bool) -> None:
         print_json(listed)
         return
     rows = (
-        [it["name"], it["time"], ", ".join(it["chains"]), it.get("expires") or ""] for it in listed
+        [secret["name"], secret["time"], ", ".join(secret["chains"]), secret.get("expires") or ""]
+        for secret in listed
     )
     print_table([["NAME", "CHANGED", "USED BY", "EXPIRES"], *rows])

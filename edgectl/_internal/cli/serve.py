@@ -1,3 +1,5 @@
+"""`edgectl serve`: merges host.yaml with the options, and runs the agent, which starts `edged`."""
+
 import signal
 import sys
 from pathlib import Path
@@ -39,8 +41,8 @@ def command(path: Path | None, labels: tuple[str, ...], check: bool, **flags: An
 
     Example: edgectl serve --bind 0.0.0.0
     """
-    for ending in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(ending, lambda *_: sys.exit(0))
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signal_number, lambda *_: sys.exit(0))
     host = settings.read(path)
     try:
         flags["labels"] = host.labels | settings.read_labels(
@@ -48,7 +50,8 @@ def command(path: Path | None, labels: tuple[str, ...], check: bool, **flags: An
         )
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    host = host.model_copy(update={name: it for name, it in flags.items() if it is not None})
+    overrides = {name: value for name, value in flags.items() if value is not None}
+    host = host.model_copy(update=overrides)
     options = hosting.place(host.isolation, host.workers, host.bind, host.interface, host.uplink)
     limits = host.quotas and quotas.read(host.quotas)
     main.check(host)
@@ -57,8 +60,8 @@ def command(path: Path | None, labels: tuple[str, ...], check: bool, **flags: An
         return
     options |= {
         "quotas": limits and daemon.descriptor(limits),
-        "before": host.before and bundle_for(host.before)[0],
-        "after": host.after and bundle_for(host.after)[0],
+        "before": host.before and bundle_for(host.before).path,
+        "after": host.after and bundle_for(host.after).path,
         "cache": places.cache(),
     }
     main.serve(host, options)

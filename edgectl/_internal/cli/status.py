@@ -1,3 +1,9 @@
+"""`edgectl status`: shows the chains of a host or a host pool, or one deployment in detail.
+
+A status has `chains`, the counters of what is being served. From `edgectl serve` it also has
+`deployments`, the chains in the store, with their revisions and hosts.
+"""
+
 import datetime
 from collections import Counter, defaultdict
 from contextlib import suppress
@@ -14,6 +20,8 @@ from edgectl._internal.errors import printable
 
 Row = dict[str, Any]
 
+_SHORT_DIGEST = len("sha256:") + 12
+# The heading of each counter's column, and the counter's key.
 _COLUMNS = {
     "INSTANCES": "instances",
     "PARKED": "parked",
@@ -26,15 +34,15 @@ _COLUMNS = {
 
 
 def _cells(rows: list[Row]) -> list[object]:
-    """Of one chain on all these hosts."""
-    listen = {",".join(it["listen"]) or "(middlebox)": None for it in rows}
+    """The cells for one chain, summed over `rows`: its status on each host that serves it."""
+    listen = {",".join(row["listen"]) or "(middlebox)": None for row in rows}
     drops = Counter[str]()
-    for it in rows:
-        drops.update({reason: count for reason, count in it["drops"].items() if count})
+    for row in rows:
+        drops.update({reason: count for reason, count in row["drops"].items() if count})
     return [
         " ".join(listen) or "-",
-        ",".join(sorted({it["isolation"] for it in rows})) or "-",
-        *(sum(it[key] for it in rows) for key in _COLUMNS.values()),
+        ",".join(sorted({row["isolation"] for row in rows})) or "-",
+        *(sum(row[key] for row in rows) for key in _COLUMNS.values()),
         show_drops(drops),
     ]
 
@@ -45,14 +53,17 @@ def _print_chains(chains: list[Row], deployments: list[Row] | None) -> None:
         served[full_name(chain)].append(chain)
     header: list[object] = ["LISTEN", "ISOLATION", *_COLUMNS, "DROPS"]
     if deployments is None:
-        print_table([["CHAIN", *header], *([name, *_cells(it)] for name, it in served.items())])
+        print_table([["CHAIN", *header], *([name, *_cells(served[name])] for name in served)])
         return
     rows = [["CHAIN", "REVISION", "STATE", "HOSTS", *header]]
-    for it in deployments:
-        ready = sum(host["state"] == "ready" for host in it["hosts"].values())
-        start = [full_name(it), it["revision"] or "-", it["state"], f"{ready}/{it['wanted']}"]
-        rows.append([*start, *_cells(served.pop(full_name(it), []))])
-    rows += [[name, "-", "local", "-", *_cells(it)] for name, it in served.items()]
+    for deployment in deployments:
+        name = full_name(deployment)
+        ready = [host for host in deployment["hosts"].values() if host["state"] == "ready"]
+        hosts = f"{len(ready)}/{deployment['wanted']}"
+        counters = _cells(served.pop(name, []))
+        rows.append([name, deployment["revision"] or "-", deployment["state"], hosts, *counters])
+    # What is left is served, but is not in the store.
+    rows += [[name, "-", "local", "-", *_cells(served[name])] for name in served]
     print_table(rows)
 
 
@@ -76,26 +87,29 @@ def _print_deployment(chain: Row) -> None:
         rollout.print_hosts(chain)
         click.echo()
     rows = [["REVISION", "TIME", "BY", "DIGEST", "OUTCOME"]]
-    for it in chain["history"]:
-        outcome = (
-            printable(f"failed {it['error']}").splitlines()[0] if it["error"] else it["outcome"]
-        )
-        rows.append([it["revision"], it["time"], it["by"], it["digest"][:19], outcome])
+    for entry in chain["history"]:
+        outcome = entry["outcome"]
+        if entry["error"]:
+            outcome = printable(f"failed {entry['error']}").splitlines()[0]
+        digest = entry["digest"][:_SHORT_DIGEST]
+        rows.append([entry["revision"], entry["time"], entry["by"], digest, outcome])
     print_table(rows)
 
 
 def _warn_of_expiry(api: Api, deployments: list[Row]) -> None:
-    """Of the certificates among these chains' secrets, as far as the caller may list those."""
-    names, listed = {full_name(it) for it in deployments}, []
-    for tenant in sorted({it["tenant"] for it in deployments}):
+    """Warns of expiring certificates in these chains' secrets, where the caller may list them."""
+    names = {full_name(deployment) for deployment in deployments}
+    secrets = []
+    for tenant in sorted({deployment["tenant"] for deployment in deployments}):
         with suppress(Refused):
-            listed += api.get(f"/v1/secrets/{tenant}")
-    for it in listed:
-        if it.get("expires") and (users := sorted(names.intersection(it["chains"]))):
+            secrets += api.get(f"/v1/secrets/{tenant}")
+    for secret in secrets:
+        if secret.get("expires") and (users := sorted(names.intersection(secret["chains"]))):
             from edgectl._internal.credentials import expiry  # slow to import
 
-            end = datetime.datetime.fromisoformat(it["expires"])
-            expiry.warn_of_end(", ".join(users), f"the certificate in secret `{it['name']}`", end)
+            end = datetime.datetime.fromisoformat(secret["expires"])
+            certificate = f"the certificate in secret `{secret['name']}`"
+            expiry.warn_of_end(", ".join(users), certificate, end)
 
 
 @click.command("status")
@@ -108,14 +122,18 @@ def command(api: Api, name: str | None, as_json: bool) -> None:
     Example: edgectl status --json
     """
     if name is not None:
-        chain = api.get(f"/v1/chains/{full_name(find_chain(name, api.get('/v1/chains')))}")
-        (print_json if as_json else _print_deployment)(chain)
-        _warn_of_expiry(api, [] if as_json else [chain])
+        name = full_name(find_chain(name, api.get("/v1/chains")))
+        deployment = api.get(f"/v1/chains/{name}")
+        if as_json:
+            print_json(deployment)
+        else:
+            _print_deployment(deployment)
+            _warn_of_expiry(api, [deployment])
         return
     errors: dict[str, str] = {}
     if api.is_pool:
-        answers, errors = target.on_each(api, lambda it: it.get("/v1/status", deployments=0))
-        chains = [it | {"host": host} for host, own in answers.items() for it in own["chains"]]
+        answers, errors = target.on_each(api, lambda host: host.get("/v1/status", deployments=0))
+        chains = target.merge_rows({host: answer["chains"] for host, answer in answers.items()})
         status = {"deployments": api.get("/v1/chains"), "chains": chains, "unreachable": errors}
     else:
         status = api.status()
@@ -126,4 +144,4 @@ def command(api: Api, name: str | None, as_json: bool) -> None:
         _print_host(status)
         _warn_of_expiry(api, status.get("deployments") or [])
     target.warn_of(errors)
-    raise SystemExit(bool(errors))
+    raise SystemExit(1 if errors else 0)

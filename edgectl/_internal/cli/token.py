@@ -1,3 +1,5 @@
+"""`edgectl token`: manages the bearer tokens of the HTTP API. Capability tokens are in cap.py."""
+
 from typing import Any
 from urllib.parse import quote
 
@@ -75,20 +77,20 @@ def create(
 
     Example: edgectl token create --tenant acme --listen tcp/8443 --expires 30d
     """
-    grants = {name: it for name, it in grants.items() if it not in (None, ())}
+    grants = {name: value for name, value in grants.items() if value not in (None, ())}
     if operator == (tenant is not None):
         raise click.UsageError("Give --tenant NAME or --operator.")
     if operator and grants:
         raise click.UsageError("Grants are for a tenant. The operator may claim anything.")
     body = {"tenant": tenant, "lifetime_ns": expires, "note": note, "grants": grants}
-    made = api.call("POST", "/v1/tokens", body | {"only_metrics": only_metrics})
+    created = api.call("POST", "/v1/tokens", body | {"only_metrics": only_metrics})
     if as_json:
-        print_json(made)
+        print_json(created)
         return
-    click.echo(f"token {made['id']} expires at {made['expires']}", err=True)
+    click.echo(f"token {created['id']} expires at {created['expires']}", err=True)
     if tenant and not only_metrics and not {"listen", "matches", "devices"} & grants.keys():
         click.echo("note: without --listen or --match, it cannot deploy anything", err=True)
-    click.echo(made["token"])
+    click.echo(created["token"])
 
 
 @command.command("list")
@@ -104,15 +106,15 @@ def list_all(api: Api, as_json: bool) -> None:
         print_json(tokens)
         return
     rows = [["ID", "TENANT", "EXPIRES", "GRANTS", "NOTE"]]
-    for it in tokens:
+    for token in tokens:
         grants = "; ".join(
-            f"{name} {' '.join(own) if isinstance(own, list) else own}"
-            for name, own in it["grants"].items()
-            if own != []
+            f"{name} {' '.join(granted) if isinstance(granted, list) else granted}"
+            for name, granted in token["grants"].items()
+            if granted != []
         )
-        grants = "only metrics" if it["only_metrics"] else grants or "all"
-        whose = it["tenant"] or "(operator)"
-        rows.append([it["id"], whose, it["expires"], grants, printable(it["note"])])
+        grants = "only metrics" if token["only_metrics"] else grants or "all"
+        owner = token["tenant"] or "(operator)"
+        rows.append([token["id"], owner, token["expires"], grants, printable(token["note"])])
     print_table(rows)
 
 
@@ -124,6 +126,7 @@ def revoke(api: Api, name: str) -> None:
 
     Example: edgectl token revoke 3f9c2a71
     """
-    name = name.strip().removeprefix("edgectl_").partition("_")[0]  # the token itself will do
+    # The user may give the whole token, edgectl_ID_SECRET, in place of its id.
+    name = name.strip().removeprefix("edgectl_").partition("_")[0]
     api.call("DELETE", f"/v1/tokens/{quote(name, safe='')}")
     click.echo(f"token {name} is revoked")

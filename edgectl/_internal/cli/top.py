@@ -1,3 +1,5 @@
+"""`edgectl top`: polls a host's status, and shows the rates between one poll and the next."""
+
 import itertools
 import json
 import shutil
@@ -19,44 +21,65 @@ from edgectl._internal.text_table import table
 
 Row = dict[str, Any]
 
-_LEVELS = ("instances", "parked", "sandboxes", "memory")
-_RATES = (
-    *("messages_in", "messages_out", "started", "woken", "evicted", "crashed"),
-    *("preemptions", "overruns", "deadlines_met", "deadlines_missed"),
+# Keys of a tenant's or a chain's status. A gauge is shown as it is, and a counter as a rate.
+_GAUGES = ("instances", "parked", "sandboxes", "memory")
+_COUNTERS = (
+    "messages_in",
+    "messages_out",
+    "started",
+    "woken",
+    "evicted",
+    "crashed",
+    "preemptions",
+    "overruns",
+    "deadlines_met",
+    "deadlines_missed",
 )
 _HEADER = "TENANT/CHAIN CPU CLIENTS PARKED MEMORY NEW/S IN/S P50 P99 MET MISSED/S PREEMPT/S DROPS/S"
 
 
-def _percentile(counts: Counter[int], fraction: float) -> int | None:
-    ends = sorted(counts)
-    passed = itertools.accumulate(counts[end] for end in ends)
-    enough = fraction * counts.total()
-    return next((end for end, count in zip(ends, passed, strict=True) if count >= enough), None)
+def _histogram(row: Row) -> Counter[int]:
+    """A row's latencies: counts by each bucket's upper bound, in nanoseconds."""
+    return Counter({bucket["under_ns"]: bucket["count"] for bucket in row["latency"]})
+
+
+def _percentile(histogram: Counter[int], fraction: float) -> int | None:
+    """The upper bound of the bucket that holds this percentile. None for an empty histogram."""
+    rank = fraction * histogram.total()
+    seen = 0
+    for bound in sorted(histogram):
+        seen += histogram[bound]
+        if seen >= rank:
+            return bound
+    return None
 
 
 def _change(before: Row, after: Row, seconds: float) -> Row:
+    """What a tenant or a chain did between two of its status rows."""
+
     def rate(now: int, then: int) -> float:
         return round(max(now - then, 0) / seconds, 3)
 
-    old, new = (
-        Counter({it["under_ns"]: it["count"] for it in row["latency"]}) for row in (before, after)
-    )
+    latencies = _histogram(after) - _histogram(before)
     return {
-        **{key: after[key] for key in ("tenant", "name", *_LEVELS) if key in after},
-        **{key: rate(after[key], before[key]) for key in _RATES},
+        **{key: after[key] for key in ("tenant", "name", *_GAUGES) if key in after},
+        **{key: rate(after[key], before[key]) for key in _COUNTERS},
         "cpu": max(after["cpu_ns"] - before["cpu_ns"], 0) / units.SECOND / seconds,
-        "p50_ns": _percentile(new - old, 0.5),
-        "p99_ns": _percentile(new - old, 0.99),
-        "drops": {key: rate(it, before["drops"][key]) for key, it in after["drops"].items()},
+        "p50_ns": _percentile(latencies, 0.5),
+        "p99_ns": _percentile(latencies, 0.99),
+        "drops": {
+            reason: rate(count, before["drops"][reason]) for reason, count in after["drops"].items()
+        },
     }
 
 
 def _key(row: Row) -> tuple[str | None, str]:
+    """Identifies a chain's row, or a tenant's, which has only a name."""
     return row.get("tenant"), row["name"]
 
 
 def _samples(api: Api, interval: float) -> Iterator[Row]:
-    """What has happened in each interval. One in which the host was restarted is left out."""
+    """Yields what happened in each interval, except for one in which the host restarted."""
     before, then = api.status(), time.monotonic()
     while True:
         time.sleep(interval)
@@ -67,8 +90,10 @@ def _samples(api: Api, interval: float) -> Iterator[Row]:
             }
             for kind in ("tenants", "chains"):
                 old = {_key(row): row for row in before[kind]}
-                pairs = ((old.get(_key(row), row), row) for row in after[kind])
-                sample[kind] = [_change(*pair, now - then) for pair in pairs]
+                # A row that is new is compared with itself, so its rates are zero.
+                sample[kind] = [
+                    _change(old.get(_key(row), row), row, now - then) for row in after[kind]
+                ]
             yield sample
         before, then = after, now
 
@@ -80,30 +105,39 @@ def _time(ns: int | None) -> str:
 
 
 def _cells(name: str, row: Row) -> list[object]:
-    judged = row["deadlines_met"] + row["deadlines_missed"]
+    """One line of the table, in the order of `_HEADER`."""
+    deadlines = row["deadlines_met"] + row["deadlines_missed"]
+    # A rate that would round to zero keeps one decimal.
+    drops = {reason: round(rate) or round(rate, 1) for reason, rate in row["drops"].items()}
     return [
-        *(name, f"{row['cpu']:.0%}", row["instances"], row["parked"]),
-        *(units.show_size(row["memory"]), round(row["started"]), round(row["messages_in"])),
-        *(_time(row["p50_ns"]), _time(row["p99_ns"])),
-        f"{row['deadlines_met'] / judged:.1%}" if judged else "-",
-        *(round(row["deadlines_missed"]), round(row["preemptions"])),
-        show_drops(
-            {reason: round(rate) or round(rate, 1) for reason, rate in row["drops"].items()}
-        ),
+        name,
+        f"{row['cpu']:.0%}",
+        row["instances"],
+        row["parked"],
+        units.show_size(row["memory"]),
+        round(row["started"]),
+        round(row["messages_in"]),
+        _time(row["p50_ns"]),
+        _time(row["p99_ns"]),
+        f"{row['deadlines_met'] / deadlines:.1%}" if deadlines else "-",
+        round(row["deadlines_missed"]),
+        round(row["preemptions"]),
+        show_drops(drops),
     ]
 
 
 def _screen(sample: Row) -> list[str]:
-    """The busiest first. A tenant with several chains gets a row of totals above them."""
+    """The lines to show, busiest first. A tenant with several chains gets a row of totals."""
     by_tenant: dict[str, list[Row]] = {tenant["name"]: [] for tenant in sample["tenants"]}
     for chain in sorted(sample["chains"], key=lambda chain: -chain["cpu"]):
         by_tenant[chain["tenant"]].append(chain)
     rows: list[list[object]] = [[*_HEADER.split()]]
     for tenant in sorted(sample["tenants"], key=lambda tenant: -tenant["cpu"]):
         chains = by_tenant[tenant["name"]]
-        rows += [_cells(tenant["name"], tenant)] if len(chains) > 1 else []
+        if len(chains) > 1:
+            rows.append(_cells(tenant["name"], tenant))
         rows += [_cells(f"{tenant['name']}/{chain['name']}", chain) for chain in chains]
-    if "workers" not in sample:  # a tenant sees only its own
+    if "workers" not in sample:  # a tenant's token does not get the host's own figures
         return table(rows)
     used, limit = (units.show_size(sample[key]) for key in ("memory", "memory_limit"))
     return [f"workers {sample['workers']}, memory {used} of {limit}", "", *table(rows)]
@@ -131,8 +165,10 @@ def command(api: Api, interval: float, count: int | None, as_json: bool) -> None
     Example: edgectl top
     """
     is_live = sys.stdout.isatty() and not as_json
+    if count is None and not is_live:
+        count = 1
     with suppress(KeyboardInterrupt):
-        for sample in itertools.islice(_samples(api, interval), count or (None if is_live else 1)):
+        for sample in itertools.islice(_samples(api, interval), count):
             lines = [json.dumps(sample)] if as_json else _screen(sample)
             if is_live:
                 click.clear()

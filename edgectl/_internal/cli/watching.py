@@ -1,4 +1,7 @@
-"""`run --watch`: swaps chains in a running daemon, by the routes that `serve`'s agent uses."""
+"""`run --watch`: builds chains again when their files change, and swaps them in a running daemon.
+
+It starts `edged` with no chains, and loads them by the routes that `serve`'s agent uses.
+"""
 
 import json
 import signal
@@ -10,23 +13,25 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 import watchfiles
 
 from edgectl._internal import daemon, places
 from edgectl._internal.cli.chain_names import full_name
-from edgectl._internal.cli.hosting import Built, Hosting
+from edgectl._internal.cli.hosting import BuiltChain, Hosting
 from edgectl._internal.client.api import Api
 from edgectl._internal.errors import Mistake, printable
 from edgectl._internal.inputs import Inputs
 
-_TICK = 0.02  # seconds by which a file's time may lag the clock
+_FILE_TIME_LAG = 0.02  # seconds by which a file's time may lag the clock
+_POLL_MS = 200  # between checks that the daemon still runs
+_LOG_DRAIN_SECONDS = 5
 
 
 def _print_log(lines: Iterable[bytes]) -> None:
-    """Without chains of its own, the daemon writes its records as JSON."""
+    """Relays the daemon's log as text. Started with no chains, it writes records as JSON."""
     for line in lines:
         with suppress(OSError):
             is_record = line.startswith(b"{")
@@ -34,6 +39,7 @@ def _print_log(lines: Iterable[bytes]) -> None:
 
 
 def _runtime_folder(stack: ExitStack) -> Path:
+    """The usual folder for the control socket, or a temporary one if a host has that."""
     try:
         Api(places.runtime()).status()
     except Mistake:
@@ -43,8 +49,13 @@ def _runtime_folder(stack: ExitStack) -> Path:
     return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="edgectl-")))
 
 
+class _Version(NamedTuple):
+    built: BuiltChain
+    slot: int  # the daemon's handle for this version of the chain
+
+
 class _Host:
-    """The daemon ends when its standard input closes, and so never outlives this process."""
+    """A child `edged`, which ends when its standard input closes and so never outlives us."""
 
     def __init__(self, stack: ExitStack, options: dict[str, Any]) -> None:
         self.api = Api(_runtime_folder(stack))
@@ -62,87 +73,108 @@ class _Host:
         )
         printer = threading.Thread(target=_print_log, args=[process.stderr], daemon=True)
         printer.start()
-        stack.callback(printer.join, 5)
+        stack.callback(printer.join, _LOG_DRAIN_SECONDS)
         stack.callback(process.wait)
         stack.callback(process.terminate)
         assert process.stdout
         if not process.stdout.readline():
-            sys.exit(1)  # it has said why
-        self._served: dict[int, tuple[Built, int]] = {}  # by number, with its slot
+            sys.exit(1)  # the daemon did not start, and its log says why
+        self._served: dict[int, _Version] = {}  # by the chain's number
 
     def _call(self, route: str, body: object) -> Any:
         return self.api.call("POST", route, body)
 
-    def swap(self, chains: list[Built], changes: Sequence[object] = ()) -> bool:
-        """Whether any is new. If one cannot start, none takes an old one's place."""
-        new: dict[int, tuple[Built, int]] = {}
+    def _retire(self, slot: int) -> None:
+        drain_ns = 0
+        self._call("/retire", [slot, drain_ns])
+
+    def swap(self, chains: list[BuiltChain], changes: Sequence[object] = ()) -> bool:
+        """Serves each chain that has changed in place of its old version. Returns whether any had.
+
+        If one cannot start, all the old versions stay. `changes` are steering changes.
+        """
+        new: dict[int, _Version] = {}
         with ExitStack() as undo:
-            for number, it in enumerate(chains):
-                if number not in self._served or self._served[number][0] != it:
-                    load = {"bundle": str(it.bundle), "secrets": it.secrets, "number": number}
-                    slot, _ = self._call("/load", load | {"is_trial": False})
-                    undo.callback(self._call, "/retire", [slot, 0])
-                    new[number] = it, slot
+            for number, built in enumerate(chains):
+                if number in self._served and self._served[number].built == built:
+                    continue
+                load = {"bundle": str(built.bundle), "secrets": built.secrets, "number": number}
+                slot, _ = self._call("/load", load | {"is_trial": False})
+                undo.callback(self._retire, slot)
+                new[number] = _Version(built, slot)
             if changes:
                 self.api.steer(changes)
-            for _, slot in new.values():
-                self._call("/switch", slot)
+            for version in new.values():
+                self._call("/switch", version.slot)
             undo.pop_all()
         if not self._served:
             self._call("/open", {})
         for number in new.keys() & self._served.keys():
-            self._call("/retire", [self._served[number][1], 0])
+            self._retire(self._served[number].slot)
         self._served |= new
         return bool(new)
 
     def say_ready(self) -> None:
-        def place(it: dict[str, Any]) -> str:
-            listens = f"on {', '.join(it['listen'])} at {', '.join(it['addresses'])}"
-            return listens if it["listen"] else "as a middlebox"
+        def where(chain: dict[str, Any]) -> str:
+            listens = f"on {', '.join(chain['listen'])} at {', '.join(chain['addresses'])}"
+            return listens if chain["listen"] else "as a middlebox"
 
         chains = self.api.status()["chains"]
-        said = (f"{full_name(it)} {place(it)} (isolation: {it['isolation']})" for it in chains)
+        descriptions = (
+            f"{full_name(chain)} {where(chain)} (isolation: {chain['isolation']})"
+            for chain in chains
+        )
         with suppress(BrokenPipeError):
-            click.echo(f"ready: {'; '.join(said)}")
+            click.echo(f"ready: {'; '.join(descriptions)}")
 
 
-def _await_save(since: float, is_over: Callable[[], bool]) -> None:
-    """Editors save by renaming, so this watches folders, and not the files in them."""
+def _wait_for_save(since: float, is_over: Callable[[], bool]) -> None:
+    """Returns when a build's input has changed since the time `since`, or when `is_over()`.
+
+    Editors save by renaming, so this watches folders, and not the files in them.
+    """
     inputs = Inputs()
     folders = inputs.folders()
 
-    def has_other_folders() -> bool:
+    def have_folders_changed() -> bool:
         return Inputs().folders() != folders
 
-    def counts(_: watchfiles.Change, name: str) -> bool:
-        return (path := Path(name)) in inputs or (path.is_dir() and has_other_folders())
+    def is_relevant(_: watchfiles.Change, name: str) -> bool:
+        path = Path(name)
+        return path in inputs or (path.is_dir() and have_folders_changed())
 
-    def saved_meanwhile() -> bool:
-        files = (it for folder in folders for it in folder.iterdir() if it in inputs)
-        times = (it.lstat().st_ctime for it in files)
-        return has_other_folders() or any(since - _TICK <= it <= time.time() for it in times)
+    def was_saved_before_watch() -> bool:
+        files = (path for folder in folders for path in folder.iterdir() if path in inputs)
+        times = (file.lstat().st_ctime for file in files)
+        earliest = since - _FILE_TIME_LAG
+        return have_folders_changed() or any(earliest <= saved <= time.time() for saved in times)
 
     batches = watchfiles.watch(
         *folders,
-        watch_filter=counts,
+        watch_filter=is_relevant,
         recursive=False,
-        rust_timeout=200,
+        rust_timeout=_POLL_MS,
         yield_on_timeout=True,
         ignore_permission_denied=True,
     )
-    with suppress(FileNotFoundError):  # something went away just now, which is a change too
+    with suppress(FileNotFoundError):  # a file or folder has just gone, which is a change too
         for number, changes in enumerate(batches):
-            # Only the first batch shows that the watch has begun.
-            if changes or is_over() or (number == 0 and saved_meanwhile()):
+            # The watch is known to have begun only at the first batch, even an empty one. So that
+            # is when to look for a save that it came too late for.
+            if changes or is_over() or (number == 0 and was_saved_before_watch()):
                 return
 
 
-def serve(paths: Sequence[Path], sanitize: bool, hosting: Hosting, place: dict[str, Any]) -> None:
+def serve(
+    paths: Sequence[Path], hosting: Hosting, place: dict[str, Any], *, sanitize: bool
+) -> None:
+    """Serves the chains, and builds them again at each save. `place` is from `hosting.place`."""
     signal.signal(signal.SIGHUP, lambda *_: sys.exit(0))
     since = time.time()
-    built = hosting.build(paths, sanitize, place["bind"])
-    chains = [it.chain for it in built]
-    changes, rules = hosting.changes(chains), hosting.rules(chains)
+    built = hosting.build(paths, sanitize=sanitize, bind=place["bind"])
+    chains = [each.chain for each in built]
+    changes = hosting.changes(chains)
+    rules = hosting.rules(chains)
     # watchfiles turns what a signal's handler raises into KeyboardInterrupt.
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         host = _Host(stack, place | rules)
@@ -150,15 +182,16 @@ def serve(paths: Sequence[Path], sanitize: bool, hosting: Hosting, place: dict[s
         host.say_ready()
         has_failed = False
         while True:
-            _await_save(since, lambda: host.process.poll() is not None)
+            _wait_for_save(since, lambda: host.process.poll() is not None)
             if host.process.returncode is not None:
-                sys.exit(bool(host.process.returncode))
+                sys.exit(1 if host.process.returncode else 0)
             since = time.time()
             try:
-                if host.swap(hosting.build(paths, sanitize, place["bind"])) or has_failed:
+                built = hosting.build(paths, sanitize=sanitize, bind=place["bind"])
+                if host.swap(built) or has_failed:
                     host.say_ready()
                 has_failed = False
             except (click.ClickException, OSError) as error:
-                said = str(error) if isinstance(error, Mistake) else printable(f"error: {error}")
-                click.echo(f"{said}\nnote: the version before still serves", err=True)
+                message = str(error) if isinstance(error, Mistake) else printable(f"error: {error}")
+                click.echo(f"{message}\nnote: the version before still serves", err=True)
                 has_failed = True

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlencode
@@ -16,11 +17,15 @@ from urllib.parse import urlencode
 from edgectl._internal.errors import Mistake
 
 DEFAULT_PORT = 7443
-_CONNECT_SECONDS, _READ_SECONDS, _CHANGE_SECONDS = 5, 30, 600
-_TOO_MANY = 429
+_CONNECT_SECONDS = 5
+_READ_SECONDS = 30  # to wait for the answer to a GET
+_CHANGE_SECONDS = 600  # to wait for the answer to any other method
+_BACKOFF_SECONDS = (0.1, 0.3, 1, 3, 10)  # before each retry of a rate-limited request
 
 
 class Refused(Mistake):
+    """The host answered with an error. `status` is its HTTP status."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
@@ -28,11 +33,14 @@ class Refused(Mistake):
 
 @dataclass(frozen=True)
 class Upload:
+    """A request's body, to be sent as it is."""
+
     content: bytes
-    kind: str
+    content_type: str
 
 
 def deploy_form(request: dict[str, Any], bundle: bytes) -> Upload:
+    """The multipart body of a deploy: its options as JSON, and then the bundle."""
     boundary = os.urandom(16).hex()
     parts = [
         f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"\r\n\r\n'.encode() + content
@@ -44,22 +52,24 @@ def deploy_form(request: dict[str, Any], bundle: bytes) -> Upload:
 
 @dataclass(frozen=True)
 class Api:
-    """The local host with this folder; or else the first of `servers` that takes a connection."""
+    """Talks to the first of `servers` that takes a connection, or with none to the local host."""
 
-    folder: Path
-    servers: list[tuple[str, int]] = field(default_factory=list)
+    folder: Path  # has the local host's control socket
+    servers: list[tuple[str, int]] = field(default_factory=list)  # socket addresses: host, port
     token: str | None = None
     ca: Path | None = None
-    is_pool: bool = False
-    host: str | None = None  # another in the pool, to which requests are passed on
+    is_pool: bool = False  # whether the command is about the whole host pool
+    host: str | None = None  # a host of that pool, to which the server forwards each request
 
     def at(self, host: str) -> Self:
+        """A client whose requests are forwarded to the named host of the host pool."""
         return replace(self, host=host)
 
     def _local(self) -> socket.socket:
         folder = os.open(self.folder, os.O_PATH)
         with socket.socket(socket.AF_UNIX) as sock:
-            try:  # by way of the descriptor, because a socket's path may be only 107 bytes long
+            try:
+                # The descriptor shortens the path, which for a socket can have only 107 bytes.
                 sock.connect(f"/proc/self/fd/{folder}/control.sock")
             finally:
                 os.close(folder)
@@ -72,21 +82,27 @@ class Api:
             raise Mistake("it is not a file of PEM certificates", where=str(self.ca)) from None
         except OSError as error:
             raise Mistake(f"cannot read it: {error.strerror}", where=str(self.ca)) from None
-        problems, fix = [], "Check the address, and `api` in that host's file."
+        problems = []
+        fix = "Check the address, and `api` in that host's file."
         for server in list(self.servers):
+            hostname, port = server
             try:
                 sock = socket.create_connection(server, _CONNECT_SECONDS)
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                return context.wrap_socket(sock, server_hostname=server[0])
+                return context.wrap_socket(sock, server_hostname=hostname)
             except OSError as error:
                 cause = getattr(error, "verify_message", error.strerror or error)
-                problems.append(f"{server[0]} port {server[1]} ({cause})")
+                problems.append(f"{hostname} port {port} ({cause})")
                 if isinstance(error, ssl.SSLCertVerificationError):
                     fix = (
                         "Give --ca the certificate that signed the host's, and use a name in that."
                     )
-                self.servers.sort(key=server.__eq__)  # the next request tries it last
+                self._try_last(server)
         raise Mistake(f"cannot reach {', '.join(problems)}", fix=fix)
+
+    def _try_last(self, failed: tuple[str, int]) -> None:
+        """Moves a server to the end of the list, so that the next request tries others first."""
+        self.servers[:] = sorted(self.servers, key=lambda server: server == failed)
 
     def _connect(self) -> socket.socket:
         try:
@@ -102,35 +118,52 @@ class Api:
     def request(
         self, method: str, route: str, body: object = None, **query: object
     ) -> Iterator[http.client.HTTPResponse]:
-        given = {name: it for name, it in (query | {"host": self.host}).items() if it is not None}
-        headers = {"Authorization": f"Bearer {self.token}"} if self.servers and self.token else {}
+        """Sends one request, and yields the response for the caller to read. Raises Refused.
+
+        `body` is an `Upload`, or a value to send as JSON. A None in `query` is left out.
+        """
+        query["host"] = self.host
+        parameters = {name: value for name, value in query.items() if value is not None}
+        url = f"{route}?{urlencode(parameters)}" if parameters else route
         if body is not None and not isinstance(body, Upload):
             body = Upload(json.dumps(body).encode(), "application/json")
-        headers |= {"Content-Type": body.kind} if body else {}
-        url = f"{route}?{urlencode(given)}" if given else route
+        headers = {}
+        if self.servers and self.token:
+            headers["Authorization"] = f"Bearer {self.token}"
+        if body:
+            headers["Content-Type"] = body.content_type
         with closing(http.client.HTTPConnection("localhost")) as connection:
             connection.sock = self._connect()
             connection.sock.settimeout(_READ_SECONDS if method == "GET" else _CHANGE_SECONDS)
-            with _answering(method):
-                with suppress(ConnectionError, ssl.SSLEOFError):  # it may refuse early, and say why
+            with _explaining_failures(method):
+                # The host may refuse before it has read the whole body. Its answer says why.
+                with suppress(ConnectionError, ssl.SSLEOFError):
                     connection.request(method, url, body.content if body else None, headers)
                 response = connection.getresponse()
-                if response.status != 200:
+                if response.status != HTTPStatus.OK:
                     with response:
                         raise Refused(response.status, json.load(response)["error"])
             with response:
                 yield response
 
     def call(self, method: str, route: str, body: object = None, **query: object) -> Any:
-        """Waits a little if the host says that there are too many requests."""
-        for patience in (0.1, 0.3, 1, 3, 10, None):
+        """Sends a request and returns its JSON answer. Backs off and retries if rate-limited."""
+
+        def attempt() -> Any:
+            with (
+                self.request(method, route, body, **query) as response,
+                _explaining_failures(method),
+            ):
+                return json.load(response)
+
+        for seconds in _BACKOFF_SECONDS:
             try:
-                with self.request(method, route, body, **query) as response, _answering(method):
-                    return json.load(response)
+                return attempt()
             except Refused as refusal:
-                if refusal.status != _TOO_MANY or patience is None:
+                if refusal.status != HTTPStatus.TOO_MANY_REQUESTS:
                     raise
-                time.sleep(patience)
+                time.sleep(seconds)
+        return attempt()
 
     def get(self, route: str, **query: object) -> Any:
         return self.call("GET", route, **query)
@@ -139,12 +172,16 @@ class Api:
         return dict(self.get("/v1/status"))
 
     def steer(self, changes: Sequence[object]) -> Any:
-        """Has the host make all of them or none. They are in force when this returns."""
+        """Applies changes to the plugin, its maps or the subscribers: all of them or none.
+
+        The changes are in force when this returns.
+        """
         return self.call("POST", "/v1/steering", changes)
 
 
 @contextmanager
-def _answering(method: str) -> Iterator[None]:
+def _explaining_failures(method: str) -> Iterator[None]:
+    """Turns a malformed answer, or a broken connection, into a Mistake."""
     try:
         yield
     except (ValueError, KeyError):

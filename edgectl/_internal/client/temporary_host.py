@@ -1,4 +1,7 @@
-"""A host that lasts for a test or a measurement, and clients of it. `edgectl.testing` has these."""
+"""A host that lasts for a test or a measurement, and its clients.
+
+`edgectl.testing` exports these classes, so their names and signatures are public.
+"""
 
 import ipaddress
 import itertools
@@ -20,6 +23,9 @@ from edgectl._internal.client.api import Api
 
 # Seconds to wait for a reply or a log record, unless a test says otherwise.
 _TIMEOUT = float(os.environ.get("EDGECTL_TEST_TIMEOUT", "5"))
+_STOP_SECONDS = 120
+_MAX_DATAGRAM = 1 << 16
+_FIRST_CLIENT = ipaddress.IPv4Address("127.1.0.1")  # each new client gets the next address
 
 
 class HostError(Exception):
@@ -40,7 +46,7 @@ class Client:
     def receive(self, timeout: float | None = None) -> bytes:
         """The next datagram. Raises TimeoutError if none comes."""
         self.socket.settimeout(self.timeout if timeout is None else timeout)
-        return self.socket.recv(1 << 16)
+        return self.socket.recv(_MAX_DATAGRAM)
 
     def request(self, data: bytes, timeout: float | None = None) -> bytes:
         self.send(data)
@@ -63,15 +69,18 @@ class Host:
         timeout: float = 24 * _TIMEOUT,
     ) -> None:
         self.address = f"127.{secrets.randbelow(127) + 128}.{secrets.randbelow(256)}.1"
-        self._sources = itertools.count(int(ipaddress.ip_address("127.1.0.1")))
+        self._sources = itertools.count(int(_FIRST_CLIENT))
         self._stack = ExitStack()
         self.home = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="edgectl-")))
+        # The host has a home of its own, but shares the user's build cache.
         places.cache().mkdir(parents=True, exist_ok=True)
         (self.home / "cache").symlink_to(places.cache())
 
         command = [*prefix, sys.executable, "-Pm", "edgectl", "run", "--isolation", isolation]
-        command += ["--workers", str(workers)] if workers else []
-        command += [] if {"--bind", "--interface"} & {*options} else ["--bind", self.address]
+        if workers:
+            command += ["--workers", str(workers)]
+        if "--bind" not in options and "--interface" not in options:
+            command += ["--bind", self.address]
         with (self.home / "stderr").open("wb") as stderr:
             self.process = subprocess.Popen(
                 [*command, *options, "--", *map(str, chains)],
@@ -85,7 +94,7 @@ class Host:
         self._stack.callback(self.process.kill)
         answered, _, _ = select.select([self.process.stdout], [], [], timeout)
         if not (answered and self.process.stdout.readline().startswith(b"ready")):
-            with self._stack:
+            with self._stack:  # kills the process and removes its home, once the log is read
                 raise HostError(self._stderr() or f"not ready after {timeout} seconds")
 
     def _stderr(self) -> str:
@@ -99,13 +108,13 @@ class Host:
         return Client(self._socket("udp", port, address))
 
     def connect(self, port: int | None = None, *, address: str | None = None) -> socket.socket:
-        """The same for TCP: a connected socket, which times out like a `Client`."""
+        """Does for TCP what `client` does: a connected socket, which times out like a `Client`."""
         return self._socket("tcp", port, address)
 
     def _socket(self, protocol: str, port: int | None, address: str | None) -> socket.socket:
         if port is None:
             words = (word for chain in self.status()["chains"] for word in chain["listen"])
-            port = next(int(word[4:]) for word in words if word.startswith(protocol))
+            port = next(int(word.partition("/")[2]) for word in words if word.startswith(protocol))
         kind = socket.SOCK_STREAM if protocol == "tcp" else socket.SOCK_DGRAM
         sock = self._stack.enter_context(socket.socket(type=kind))
         sock.settimeout(_TIMEOUT)
@@ -135,7 +144,7 @@ class Host:
         with self._stack:
             if self.process.returncode is None:
                 self.process.terminate()
-                status = self.process.wait(120)
+                status = self.process.wait(_STOP_SECONDS)
                 print(self._stderr(), end="", file=sys.stderr)
                 if status:
                     raise HostError(f"the host ended with status {status}:\n{self._stderr()}")

@@ -1,1 +1,1 @@
-"""Finds a chain's secrets, and checks its keys and certificates."""
+"""Finds a chain's secrets, and makes and checks its keys and certificates."""

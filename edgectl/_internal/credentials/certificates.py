@@ -14,50 +14,65 @@ from edgectl._internal import places
 from edgectl._internal.credentials.secrets import LOCAL_CERTIFICATE, LOCAL_KEY
 from edgectl._internal.errors import printable
 
-_LOCAL_DAYS = 365
+_LIFETIME = datetime.timedelta(days=365)
+_BACKDATING = datetime.timedelta(days=1)  # so that a client whose clock is behind accepts it
+_RENEWAL_MARGIN = datetime.timedelta(days=30)  # a stored certificate with less left is replaced
 
 
-def _addresses(more: Sequence[str]) -> list[ipaddress.IPv4Address | ipaddress.IPv6Address]:
-    return [ipaddress.ip_address(it) for it in dict.fromkeys(["127.0.0.1", "::1", *more])]
+def _with_loopback(addresses: Sequence[str]) -> list[ipaddress.IPv4Address | ipaddress.IPv6Address]:
+    unique = dict.fromkeys(["127.0.0.1", "::1", *addresses])
+    return [ipaddress.ip_address(address) for address in unique]
 
 
 def self_signed(addresses: Sequence[str]) -> dict[str, str]:
-    """A certificate for localhost and these, and its key."""
-    names = [x509.DNSName("localhost"), *map(x509.IPAddress, _addresses(addresses))]
-    private, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+    """Makes a key, and a certificate for localhost and `addresses`: in PEM, by secret name."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    now = datetime.datetime.now(datetime.UTC)
     subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "localhost")])
-    start, end = (now + datetime.timedelta(days=days) for days in (-1, _LOCAL_DAYS))
-    made = x509.CertificateBuilder(
-        subject, subject, private.public_key(), x509.random_serial_number(), start, end
+    names = [x509.DNSName("localhost"), *map(x509.IPAddress, _with_loopback(addresses))]
+    builder = x509.CertificateBuilder(
+        issuer_name=subject,
+        subject_name=subject,
+        public_key=key.public_key(),
+        serial_number=x509.random_serial_number(),
+        not_valid_before=now - _BACKDATING,
+        not_valid_after=now + _LIFETIME,
+    ).add_extension(x509.SubjectAlternativeName(names), critical=False)
+    pem = serialization.Encoding.PEM
+    key_bytes = key.private_bytes(
+        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
-    made = made.add_extension(x509.SubjectAlternativeName(names), critical=False)
-    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
     return {
-        LOCAL_CERTIFICATE: made.sign(private, hashes.SHA256()).public_bytes(pem).decode(),
-        LOCAL_KEY: private.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain).decode(),
+        LOCAL_CERTIFICATE: builder.sign(key, hashes.SHA256()).public_bytes(pem).decode(),
+        LOCAL_KEY: key_bytes.decode(),
     }
 
 
-def kept(tenant: str, chain: str, addresses: Sequence[str]) -> dict[str, Path]:
-    """The files of one. They stay, so that a client can be told to trust it."""
+def _is_reusable(path: Path, addresses: Sequence[str]) -> bool:
+    """Whether a stored certificate names all of `addresses`, and is not about to expire."""
+    certificate = x509.load_pem_x509_certificate(path.read_bytes())
+    names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    covered = set(names.get_values_for_type(x509.IPAddress))
+    time_left = certificate.not_valid_after_utc - datetime.datetime.now(datetime.UTC)
+    return covered.issuperset(_with_loopback(addresses)) and time_left >= _RENEWAL_MARGIN
+
+
+def self_signed_files(tenant: str, chain: str, addresses: Sequence[str]) -> dict[str, Path]:
+    """The files of a chain's self-signed certificate and key, by secret name, made if need be.
+
+    Later runs reuse the files, so that a client can be told to trust the certificate.
+    """
     folder = places.runtime().parent / "certificates" / tenant / chain
     cert, key = folder / "cert.pem", folder / "key.pem"
-
-    def still_serves() -> bool:
-        old = x509.load_pem_x509_certificate(cert.read_bytes())
-        names = old.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-        left = old.not_valid_after_utc - datetime.datetime.now(datetime.UTC)
-        has = names.get_values_for_type(x509.IPAddress)
-        return {*_addresses(addresses)} <= {*has} and left.days >= 30
-
-    if not (cert.exists() and key.exists() and still_serves()):
-        made = self_signed(addresses)
+    if not (cert.exists() and key.exists() and _is_reusable(cert, addresses)):
+        texts = self_signed(addresses)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # The certificate is removed first and written last, so it never lies beside another key.
         cert.unlink(missing_ok=True)
         key.touch(mode=0o600)
-        key.write_text(made[LOCAL_KEY])
+        key.write_text(texts[LOCAL_KEY])
         with places.writing(cert) as temporary:
-            temporary.write_text(made[LOCAL_CERTIFICATE])
+            temporary.write_text(texts[LOCAL_CERTIFICATE])
     note = f"note: chain {chain} has no certificate, so it uses a self-signed one: {cert}"
     click.echo(printable(note), err=True)
     return {LOCAL_CERTIFICATE: cert, LOCAL_KEY: key}

@@ -1,4 +1,8 @@
-"""Gathers the values of the secrets that a host's chains name."""
+"""Gathers the values of the secrets that chains name, for `run`, `replay` and boards.
+
+A value comes from --secret, from a file that the chain's own chain.yaml gives, or from a
+self-signed certificate. `serve` does not use this: it takes secrets from its store.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,20 +16,21 @@ from edgectl._internal.errors import Mistake, shown
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """What one chain needs, and the files that its own chain.yaml gives for that."""
+class Needs:
+    """The secrets that one chain needs, and the files that its own chain.yaml gives for them."""
 
     tenant: str
     chain: str
     names: list[str]
-    addresses: list[str]
-    files: dict[str, Path]  # by secret; and by setting, for the certificates in its bundle
-    manifest: Mapping[str, Any] | None = None  # with this, keys and certificates are checked
+    addresses: list[str]  # the chain's own, which a self-signed certificate must name
+    files: dict[str, Path]  # secrets by name, and the bundle's embedded certificates by setting
+    manifest: Mapping[str, Any] | None = None  # if given, keys and certificates are checked
 
 
-def _for_tls(
+def _checked_for_tls(
     manifest: Mapping[str, Any], values: dict[str, str], files: Mapping[str, Path]
 ) -> dict[str, str]:
+    """Checks keys and certificates, warns of expiry, and returns `values` as `tls` reads them."""
     from edgectl._internal.credentials import expiry  # slow to import
     from edgectl._internal.credentials.tls_secrets import TlsSecrets
 
@@ -35,40 +40,52 @@ def _for_tls(
     return usable
 
 
-def gather(
-    chains: Sequence[Wanted], options: Sequence[str], bind: Sequence[str]
-) -> list[dict[str, str]]:
-    """Each chain's, by name. `options` are those of --secret."""
-    tenants, given = {each.tenant for each in chains}, {}
+def _parse_options(chains: Sequence[Needs], options: Sequence[str]) -> dict[str, Path]:
+    """The files of the --secret options, by TENANT/NAME. Refuses a secret that no chain uses."""
+    has_several_tenants = len({needs.tenant for needs in chains}) > 1
+    files = {}
     for option in options:
         name, _, file = option.partition("=")
-        if not file or ("/" not in name and len(tenants) > 1):
+        if not file or ("/" not in name and has_several_tenants):
             raise click.UsageError(
                 "Write --secret NAME=FILE; with several tenants, TENANT/NAME=FILE."
             )
-        given[name if "/" in name else f"{chains[0].tenant}/{name}"] = Path(file)
-    for name in sorted(
-        given.keys() - {f"{it.tenant}/{name}" for it in chains for name in it.names}
-    ):
-        raise Mistake(
-            f"no chain uses the secret {shown(name)}", fix="`edgectl inspect` lists them."
-        )
+        files[name if "/" in name else f"{chains[0].tenant}/{name}"] = Path(file)
+    used = {f"{needs.tenant}/{name}" for needs in chains for name in needs.names}
+    if unused := files.keys() - used:
+        cause = f"no chain uses the secret {shown(min(unused))}"
+        raise Mistake(cause, fix="`edgectl inspect` lists them.")
+    return files
 
-    def values(wanted: Wanted) -> dict[str, str]:
-        own = {
-            name: given[key] for name in wanted.names if (key := f"{wanted.tenant}/{name}") in given
-        }
-        files = wanted.files | own
-        if LOCAL_KEY in wanted.names and LOCAL_KEY not in own:
-            from edgectl._internal.credentials import certificates  # slow to import
 
-            addresses = [*wanted.addresses, *bind]
-            files = certificates.kept(wanted.tenant, wanted.chain, addresses) | files
-        for name in wanted.names:
-            if name not in files:
-                cause = f"chain {wanted.chain} needs the secret {shown(name)}"
-                raise Mistake(cause, fix=f"Add --secret {wanted.tenant}/{name}=FILE.")
-        found = {name: read(name, files[name]) for name in wanted.names}
-        return _for_tls(wanted.manifest, found, files) if found and wanted.manifest else found
+def _values(needs: Needs, option_files: Mapping[str, Path], bind: Sequence[str]) -> dict[str, str]:
+    overrides = {
+        name: option_files[full_name]
+        for name in needs.names
+        if (full_name := f"{needs.tenant}/{name}") in option_files
+    }
+    files = needs.files | overrides
+    if LOCAL_KEY in needs.names and LOCAL_KEY not in overrides:
+        from edgectl._internal.credentials import certificates  # slow to import
 
-    return [values(each) for each in chains]
+        addresses = [*needs.addresses, *bind]
+        files = certificates.self_signed_files(needs.tenant, needs.chain, addresses) | files
+    for name in needs.names:
+        if name not in files:
+            cause = f"chain {needs.chain} needs the secret {shown(name)}"
+            raise Mistake(cause, fix=f"Add --secret {needs.tenant}/{name}=FILE.")
+    values = {name: read(name, files[name]) for name in needs.names}
+    if values and needs.manifest:
+        return _checked_for_tls(needs.manifest, values, files)
+    return values
+
+
+def gather(
+    chains: Sequence[Needs], options: Sequence[str], bind: Sequence[str]
+) -> list[dict[str, str]]:
+    """Returns the secrets of each chain, by name.
+
+    `options` are the words of --secret. `bind` has further addresses for a self-signed certificate.
+    """
+    option_files = _parse_options(chains, options)
+    return [_values(needs, option_files, bind) for needs in chains]

@@ -1,4 +1,7 @@
-"""A device's key: a line of text, from which every token's first tag comes."""
+"""Makes and reads a device's key for `caplets`.
+
+The key is one line of text. Every capability token's chain of tags starts from it.
+"""
 
 import os
 import secrets
@@ -8,19 +11,18 @@ from edgectl._internal import places
 from edgectl._internal.credentials.secrets import read as read_secret
 from edgectl._internal.errors import Mistake
 
-MIN_SIZE, MAX_SIZE = 32, 256
+MIN_SIZE, MAX_SIZE = 32, 256  # bytes
+_RANDOM_BYTES = 32  # in a new key
 # How a token's text starts. A key may not, so that a token is never mistaken for a key.
 TOKEN_PREFIX = "cap1."
 _SPACE = b" \t\r\n"
 
 
 def of_text(text: str, where: str) -> bytes:
+    """Checks a key's text, and returns its bytes. `where` names the source in an error."""
     key = text.encode().strip(_SPACE)
-    if (
-        not MIN_SIZE <= len(key) <= MAX_SIZE
-        or b"\n" in key
-        or key.startswith(TOKEN_PREFIX.encode())
-    ):
+    is_token = key.startswith(TOKEN_PREFIX.encode())
+    if not MIN_SIZE <= len(key) <= MAX_SIZE or b"\n" in key or is_token:
         cause = f"a device's key must be one line of {MIN_SIZE} to {MAX_SIZE} random characters"
         raise Mistake(cause, where=where, fix="Make one with `edgectl cap key FILE`.")
     return key
@@ -31,11 +33,11 @@ def read(path: Path) -> bytes:
 
 
 def write_private(path: Path, text: str) -> None:
-    """Never over another file."""
+    """Writes a line to a new file that only its owner can read. Fails if the file exists."""
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
         file.write(text + "\n")
     places.sync(path)
 
 
 def make(path: Path) -> None:
-    write_private(path, secrets.token_urlsafe(32))
+    write_private(path, secrets.token_urlsafe(_RANDOM_BYTES))

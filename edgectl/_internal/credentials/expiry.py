@@ -12,7 +12,8 @@ from cryptography import x509
 from edgectl._internal.credentials import pem
 from edgectl._internal.errors import printable
 
-WARNING_TIME = datetime.timedelta(days=21)
+WARNING_TIME = datetime.timedelta(days=21)  # before a certificate expires
+_MAX_SUBJECT = 200  # characters that a message shows
 
 
 @dataclass(frozen=True)
@@ -23,22 +24,22 @@ class Validity:
 
 
 def _validity(der: bytes) -> Validity | None:
-    """None for a certificate that the library finds fault with, which clients may still accept."""
+    """Parses a certificate. None if `cryptography` refuses it, though clients may accept it."""
     with suppress(ValueError, TypeError, KeyError, x509.InvalidVersion), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of a negative serial number, and the like
-        it = x509.load_der_x509_certificate(der)
-        subject = it.subject.rfc4514_string()[:200] or "no subject"
-        return Validity(subject, it.not_valid_before_utc, it.not_valid_after_utc)
+        warnings.simplefilter("ignore")  # it warns of a negative serial number, and the like
+        certificate = x509.load_der_x509_certificate(der)
+        subject = certificate.subject.rfc4514_string()[:_MAX_SUBJECT] or "no subject"
+        return Validity(subject, certificate.not_valid_before_utc, certificate.not_valid_after_utc)
     return None
 
 
 def first_to_expire(text: str) -> Validity | None:
-    """Of the certificates in any text."""
+    """The validity that ends first among a text's certificates, or None if it has none."""
     try:
-        found = filter(None, map(_validity, pem.certificates(text)))
+        validities = filter(None, map(_validity, pem.certificates(text)))
     except ValueError:
         return None
-    return min(found, key=lambda it: it.end, default=None)
+    return min(validities, key=lambda validity: validity.end, default=None)
 
 
 def timestamp(time: datetime.datetime) -> str:
@@ -46,11 +47,13 @@ def timestamp(time: datetime.datetime) -> str:
 
 
 def end_of(text: str) -> str | None:
+    """When the first of a text's certificates expires, as a timestamp."""
     validity = first_to_expire(text)
     return timestamp(validity.end) if validity else None
 
 
 def warn_of_end(name: str, certificate: str, end: datetime.datetime) -> None:
+    """Prints a warning if `end` is past or near. `name` and `certificate` are for the message."""
     left = end - datetime.datetime.now(datetime.UTC)
     if left < WARNING_TIME:
         state = "expired" if left < datetime.timedelta() else "expires soon,"
@@ -60,7 +63,10 @@ def warn_of_end(name: str, certificate: str, end: datetime.datetime) -> None:
 
 
 def warn(texts: Mapping[str, str]) -> None:
-    """`texts` are by the name of their file or secret. Those without a certificate are skipped."""
+    """Prints a warning for each text whose certificate has expired, soon will, or is not yet valid.
+
+    `texts` are by the name of their file or secret. A text without a certificate is skipped.
+    """
     for name, text in texts.items():
         if not (validity := first_to_expire(text)):
             continue
@@ -72,7 +78,7 @@ def warn(texts: Mapping[str, str]) -> None:
 
 
 def report(texts: Mapping[str, str]) -> list[dict[str, str]]:
-    """Warns likewise, and returns a row for each text that has a certificate."""
+    """Warns as `warn` does, and returns a row for each text that has a certificate."""
     warn(texts)
     return [
         {"source": name, "subject": validity.subject, "expires": timestamp(validity.end)}
@@ -82,4 +88,5 @@ def report(texts: Mapping[str, str]) -> list[dict[str, str]]:
 
 
 def show(row: Mapping[str, str]) -> str:
+    """One of `report`'s rows as a line for the terminal."""
     return printable(f"{row['source']}: {row['subject']}, expires {row['expires']}")

@@ -14,21 +14,32 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 PrivateKey = ec.EllipticCurvePrivateKey | ed25519.Ed25519PrivateKey | rsa.RSAPrivateKey
 
+# A BEGIN marker starts a line, or follows the block before it directly.
 _BEGIN = re.compile(r"(?m)(?:^|(?<=\r)|(?<=-----))[ \t\ufeff]*-----BEGIN ([A-Z0-9 #.]{1,60})-----")
 _CERTIFICATE_LABELS = ("CERTIFICATE", "X509 CERTIFICATE", "TRUSTED CERTIFICATE")
-_CONVERSIONS = {
+_FIXES_BY_LABEL = {
     "PKCS7": "Convert it with `openssl pkcs7 -print_certs -in FILE -out cert.pem`.",
     "CERTIFICATE REQUEST": "Give the certificate that was issued for this request.",
 }
 
 _SUPPORTED = "Use ECDSA on P-256 or P-384, Ed25519, or RSA of 2048, 3072 or 4096 bits."
 _DAMAGED = "the key is damaged\nCopy the file again from its source."
-# A DER sequence's start, and a key's version. PKCS #8 goes on with the identifier of an algorithm.
+_LINE_LENGTH = 64  # of the base64 that is written
+
+# These patterns tell a key's form from the first bytes of its DER, before any library parses it.
+# A SEQUENCE's tag and length. A length below 0x80 is one byte; 0x81 or 0x82 precedes a longer one.
 _SEQUENCE = rb"\x30(?:[\0-\x7f]|\x81.|\x82..)"
+# PKCS #1 or SEC 1: version 0 or 1, then an INTEGER (RSA) or an OCTET STRING (EC).
 _TRADITIONAL = re.compile(_SEQUENCE + rb"\x02\x01[\0\1][\x02\x04]", re.DOTALL)
+# PKCS #1 with version 1, which means more than two primes.
 _MULTI_PRIME = re.compile(_SEQUENCE + rb"\x02\x01\x01\x02", re.DOTALL)
+# PKCS #8: a version, then the algorithm's object identifier. The group is the identifier's length.
 _PKCS8 = re.compile(_SEQUENCE + rb"\x02\x01[\0\1]" + _SEQUENCE + rb"\x06(.)", re.DOTALL)
-_ALGORITHMS = {
+# What PKCS #8 has between the identifier and the key. For Ed25519, two nested OCTET STRING headers.
+_BEFORE_ED25519_SEED = b"\x04\x22\x04\x20"
+_ED25519_SEED_SIZE = 32
+_BEFORE_RSA_KEY_SIZE = 6  # NULL parameters, and an OCTET STRING's header
+_ALGORITHMS = {  # by object identifier
     bytes.fromhex("2a864886f70d010101"): "RSA",
     bytes.fromhex("2a864886f70d01010a"): "RSA-PSS",
     bytes.fromhex("2a8648ce3d0201"): "EC",
@@ -43,14 +54,14 @@ _ALGORITHMS = {
 @dataclass(frozen=True)
 class _Block:
     label: str
-    body: str | None  # None without its END line
+    body: str | None  # None if the END line is missing
 
     @property
     def is_encrypted(self) -> bool:
         return self.label.startswith("ENCRYPTED") or "4,ENCRYPTED" in (self.body or "")
 
     def der(self) -> bytes:
-        """The one DER value that it starts with. A trusted certificate has more after that."""
+        """Decodes the block's first DER value. A `TRUSTED CERTIFICATE` has more after that."""
         damaged = f"its `{self.label}` block is damaged: "
         fix = "\nCopy the file again from its source."
         if self.body is None:
@@ -59,8 +70,9 @@ class _Block:
             data = base64.b64decode("".join(self.body.split()), validate=True)
         except ValueError:
             raise ValueError(f"{damaged}it is not valid base64{fix}") from None
-        if start := re.match(_SEQUENCE, data, re.DOTALL):
-            size = start.end() + (data[1] if data[1] < 0x80 else int.from_bytes(start[0][2:]))
+        if header := re.match(_SEQUENCE, data, re.DOTALL):
+            length = data[1] if data[1] < 0x80 else int.from_bytes(header[0][2:])
+            size = header.end() + length
             if size <= len(data):
                 return data[:size]
         raise ValueError(f"{damaged}some of it is missing{fix}")
@@ -75,29 +87,30 @@ def _blocks(text: str) -> list[_Block]:
     return found
 
 
-def _holds(blocks: list[_Block]) -> str:
-    labels = list(dict.fromkeys(f"`{it.label}`" for it in blocks))
+def _describe_contents(blocks: list[_Block]) -> str:
+    """Says, for an error, what a file has in place of the block that was wanted."""
+    labels = list(dict.fromkeys(f"`{block.label}`" for block in blocks))
     return f"it holds only {' and '.join(labels[:3])}" if labels else "it has no `-----BEGIN` line"
 
 
 def certificates(text: str) -> list[bytes]:
-    """At least one, each in DER."""
+    """Returns a text's certificates in DER. Raises ValueError if it has none."""
     blocks = _blocks(text)
-    if found := [it.der() for it in blocks if it.label in _CERTIFICATE_LABELS]:
+    if found := [block.der() for block in blocks if block.label in _CERTIFICATE_LABELS]:
         return found
     if blocks:
-        fix = _CONVERSIONS.get(blocks[0].label, "Give the certificate's file.")
+        fix = _FIXES_BY_LABEL.get(blocks[0].label, "Give the certificate's file.")
     else:
         fix = "Convert DER with `openssl x509 -in FILE -out cert.pem`, "
         fix += "and PKCS #12 with `openssl pkcs12 -in FILE -nokeys -out cert.pem`."
-    raise ValueError(f"it is not a file of PEM certificates: {_holds(blocks)}\n{fix}")
+    raise ValueError(f"it is not a file of PEM certificates: {_describe_contents(blocks)}\n{fix}")
 
 
 def write_certificates(chain: list[bytes]) -> str:
     lines = []
     for der in chain:
         text = base64.b64encode(der).decode()
-        body = (text[at : at + 64] for at in range(0, len(text), 64))
+        body = (text[at : at + _LINE_LENGTH] for at in range(0, len(text), _LINE_LENGTH))
         lines += ["-----BEGIN CERTIFICATE-----", *body, "-----END CERTIFICATE-----"]
     return "".join(f"{line}\n" for line in lines)
 
@@ -107,20 +120,24 @@ def _unsupported(what: str) -> ValueError:
 
 
 def _load(der: bytes) -> object:
-    """Other algorithms are refused unread, since loading a huge DSA key could take minutes."""
-    inner = der
+    """Parses a private key in PKCS #8, PKCS #1 or SEC 1.
+
+    An unsupported algorithm is refused unparsed, since loading a huge DSA key could take minutes.
+    """
+    pkcs1 = der
     if start := _PKCS8.match(der):
-        end = start.end() + start[1][0]
-        algorithm = _ALGORITHMS.get(der[start.end() : end], "of an unknown algorithm")
+        identifier_end = start.end() + start[1][0]
+        algorithm = _ALGORITHMS.get(der[start.end() : identifier_end], "of an unknown algorithm")
         if algorithm not in ("RSA", "EC", "Ed25519"):
             raise _unsupported(algorithm)
-        seed = der[end:].removeprefix(b"\x04\x22\x04\x20")[:32]
-        if algorithm == "Ed25519" and len(seed) == 32:  # the library refuses PKCS #8 version 2
+        # An Ed25519 key is made from its seed, because `cryptography` refuses PKCS #8 version 2.
+        seed = der[identifier_end:].removeprefix(_BEFORE_ED25519_SEED)[:_ED25519_SEED_SIZE]
+        if algorithm == "Ed25519" and len(seed) == _ED25519_SEED_SIZE:
             return ed25519.Ed25519PrivateKey.from_private_bytes(seed)
-        inner = der[end + 6 :]  # after RSA's empty parameters, and the start of an octet string
+        pkcs1 = der[identifier_end + _BEFORE_RSA_KEY_SIZE :]
     elif not _TRADITIONAL.match(der):
         raise ValueError(_DAMAGED)
-    if _MULTI_PRIME.match(inner):
+    if _MULTI_PRIME.match(pkcs1):
         raise _unsupported("RSA with more than two primes")
     try:
         # Checking RSA's primes is slow, and the stage checks that the numbers fit together.
@@ -132,26 +149,27 @@ def _load(der: bytes) -> object:
 
 
 def _check_rsa(key: rsa.RSAPrivateKey) -> None:
-    """These are the limits of ring, which signs in the stage."""
-    numbers, half = key.private_numbers(), (key.key_size + 1) // 2
-    if half not in (1024, 1536, 2048):
+    """Holds a key to the limits of the crate `ring`, which signs in the `tls` stage."""
+    numbers = key.private_numbers()
+    prime_bits = (key.key_size + 1) // 2
+    if prime_bits not in (1024, 1536, 2048):
         raise _unsupported(f"RSA of {key.key_size} bits")
     if not 65537 <= numbers.public_numbers.e < 1 << 33:
         raise _unsupported("RSA with a public exponent below 65537 or above 33 bits")
-    if {numbers.p.bit_length(), numbers.q.bit_length()} != {half}:
+    if {numbers.p.bit_length(), numbers.q.bit_length()} != {prime_bits}:
         raise _unsupported("RSA with primes of unequal length")
     if numbers.p * numbers.q != numbers.public_numbers.n:
         raise ValueError(_DAMAGED)
 
 
 def private_key(text: str) -> PrivateKey:
-    """The first, if the `tls` stage can sign with it."""
+    """Returns a text's first unencrypted key. Raises ValueError unless `tls` can sign with it."""
     blocks = _blocks(text)
-    keys = [it for it in blocks if it.label.endswith("PRIVATE KEY")]
+    keys = [block for block in blocks if block.label.endswith("PRIVATE KEY")]
     if not keys:
         fix = "Give the key's file. Convert DER with `openssl pkey -in FILE -out key.pem`."
-        raise ValueError(f"it is not a PEM private key: {_holds(blocks)}\n{fix}")
-    block = next((it for it in keys if not it.is_encrypted), None)
+        raise ValueError(f"it is not a PEM private key: {_describe_contents(blocks)}\n{fix}")
+    block = next((block for block in keys if not block.is_encrypted), None)
     if block is None:
         fix = "Write it without a passphrase: `openssl pkey -in FILE -out key.pem`."
         raise ValueError(f"the key is encrypted with a passphrase\n{fix}")
@@ -169,8 +187,9 @@ def private_key(text: str) -> PrivateKey:
 
 
 def write_key(key: PrivateKey) -> str:
-    """PKCS #8, with a named curve and the public half: the one form that ring always reads."""
+    """Writes PKCS #8 with a named curve and the public key: the one form `ring` always reads."""
     if isinstance(key, ec.EllipticCurvePrivateKey):
         key = ec.derive_private_key(key.private_numbers().private_value, key.curve)
-    form, plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    return key.private_bytes(serialization.Encoding.PEM, form, plain).decode()
+    return key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    ).decode()

@@ -1,4 +1,4 @@
-"""Finds the secrets that a host's chains name. A bundle can name one, but never a file."""
+"""Reads a secret from a file. A bundle can name a secret, but never a file."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -8,12 +8,15 @@ from pathlib import Path
 from edgectl._internal import inputs
 from edgectl._internal.errors import Mistake, shown
 
-LOCAL_CERTIFICATE, LOCAL_KEY = "local.cert", "local.key"
-MAX_SIZE = 32 << 10
-_NOT_UTF8 = re.compile("[\udc80-\udcff]")
+# The secrets that `tls` names when its chain gives no certificate. The host self-signs those.
+LOCAL_CERTIFICATE = "local.cert"
+LOCAL_KEY = "local.key"
+MAX_SIZE = 32 << 10  # characters
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of an invalid byte
 
 
 def read(name: str, path: Path) -> str:
+    """Returns a secret file's text, and refuses what is empty, too long or not text."""
     inputs.note(path)
     with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
         value = file.read(MAX_SIZE + 1)
@@ -28,7 +31,7 @@ def read(name: str, path: Path) -> str:
 
 @contextmanager
 def naming_files(files: Mapping[str, Path]) -> Iterator[None]:
-    """Adds the file to a host's complaint about a secret. The host knows only the name."""
+    """Adds the file to a host's error about a secret, since the host knows only the name."""
     try:
         yield
     except Mistake as error:

@@ -28,9 +28,10 @@ class Input:
 
     name: str  # for messages: its file, or else its secret or setting
     text: str
-    secret: str | None
+    secret: str | None  # the secret that gave the text; None if the bundle embeds the text
 
     def read(self, reader: Callable[[str], T]) -> T:
+        """Parses the text, and turns a ValueError into a Mistake that names this input."""
         try:
             return reader(self.text)
         except ValueError as error:
@@ -42,7 +43,7 @@ def _is_tls(stage: Manifest) -> bool:
 
 
 def _has_key(der: bytes, key: pem.PrivateKey) -> bool:
-    """In just the encoding that the stage looks for."""
+    """Whether a certificate holds the key's public half, encoded as the stage looks for it."""
     return key.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo) in der
 
 
@@ -54,6 +55,7 @@ def _has_key_in_another_form(der: bytes, key: pem.PrivateKey) -> bool:
 
 
 def _check_match(key_input: Input, key: pem.PrivateKey, cert_input: Input) -> None:
+    """Raises a Mistake, which says why, unless the first certificate is for this key."""
     chain = cert_input.read(pem.certificates)
     if _has_key(chain[0], key):
         return
@@ -73,7 +75,9 @@ def _check_match(key_input: Input, key: pem.PrivateKey, cert_input: Input) -> No
 
 @dataclass(frozen=True)
 class TlsSecrets:
-    stages: list[dict[str, Input]]  # of each `tls` stage, by setting
+    """The keys and certificates of a chain's `tls` stages."""
+
+    stages: list[dict[str, Input]]  # each `tls` stage's inputs, by setting
     values: Mapping[str, str]  # all of the chain's secrets
     shared: set[str]  # the secrets that other stages read too
 
@@ -81,8 +85,12 @@ class TlsSecrets:
     def of_stages(
         cls, stages: Iterable[Manifest], values: Mapping[str, str], files: Mapping[str, Path]
     ) -> Self:
-        """`files` are by secret or by setting. Secrets that have no value here are left out."""
-        found, shared = [], set[str]()
+        """Collects the inputs of the `tls` stages, except secrets that `values` lacks.
+
+        `files` names the inputs in messages: secrets by name, embedded certificates by setting.
+        """
+        tls_stages = []
+        shared: set[str] = set()
         for stage in stages:
             if not _is_tls(stage):
                 shared.update(stage["secrets"].values())
@@ -96,22 +104,32 @@ class TlsSecrets:
                 if secret in values:
                     name = str(files.get(secret, f"secret `{secret}`"))
                     inputs[setting] = Input(name, values[secret], secret)
-            found.append(inputs)
-        return cls(found, values, shared)
+            tls_stages.append(inputs)
+        return cls(tls_stages, values, shared)
 
     @classmethod
     def of(cls, manifest: Manifest, values: Mapping[str, str], files: Mapping[str, Path]) -> Self:
+        """Does what `of_stages` does, for all stages of a bundle's manifest."""
         stages = (stage for group in manifest["groups"] for stage in group["stages"])
         return cls.of_stages(stages, values, files)
 
     def certificates(self) -> dict[str, str]:
-        """The text of each input that is no key, by its name."""
-        pairs = (pair for inputs in self.stages for pair in inputs.items())
-        return {it.name: it.text for setting, it in pairs if not setting.endswith(".key")}
+        """The text of each input that is not a key, by the input's name."""
+        return {
+            given.name: given.text
+            for inputs in self.stages
+            for setting, given in inputs.items()
+            if not setting.endswith(".key")
+        }
 
     def usable(self) -> dict[str, str]:
-        """The chain's secrets for the host. Raises a Mistake for an input that cannot serve."""
-        parts = defaultdict[str | None, dict[str, str]](dict)  # one secret may hold both kinds
+        """Returns all the chain's secrets, with keys and certificates in the stage's form.
+
+        A secret that another stage reads too is left as it is. Raises a Mistake for an input that
+        `tls` cannot use.
+        """
+        # By secret, then by kind, because one secret may hold both a key and certificates.
+        parts: dict[str | None, dict[str, str]] = defaultdict(dict)
         for inputs in self.stages:
             for setting, given in inputs.items():
                 if not setting.endswith(".key"):
@@ -122,7 +140,8 @@ class TlsSecrets:
                 parts[given.secret]["key"] = pem.write_key(key)
                 if cert := inputs.get(setting.removesuffix("key") + "cert"):
                     _check_match(given, key, cert)
+        rewritten = parts.keys() - self.shared
         return {
-            name: "".join(parts[name].values()) if name in parts.keys() - self.shared else value
+            name: "".join(parts[name].values()) if name in rewritten else value
             for name, value in self.values.items()
         }

@@ -1,4 +1,5 @@
-//! Turns the numbers in the guest's `abi.h` into Rust constants.
+//! Turns each `#define ABI_NAME VALUE` in the guest's `abi.h` into a constant `NAME` of
+//! `src/abi.rs`.
 
 use std::{env, error::Error, fmt::Write, fs, path::Path};
 
@@ -10,10 +11,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     for line in fs::read_to_string(HEADER)?.lines() {
         let mut words = line.strip_prefix("#define ABI_").unwrap_or("").split_whitespace();
         if let (Some(name), Some(value)) = (words.next(), words.next()) {
-            let is_field = name.starts_with("EVENT_")
+            // Values of a header's one-byte fields get that type.
+            let is_header_byte = name.starts_with("EVENT_")
                 || matches!(name, "FORWARD" | "REPLY" | "PACKET" | "DATAGRAM" | "STREAM");
-            let kind = if is_field { "u8" } else { "usize" };
-            writeln!(constants, "pub const {name}: {kind} = {value};")?;
+            let rust_type = if is_header_byte { "u8" } else { "usize" };
+            writeln!(constants, "pub const {name}: {rust_type} = {value};")?;
         }
     }
     Ok(fs::write(Path::new(&env::var("OUT_DIR")?).join("abi.rs"), constants)?)

@@ -1,31 +1,43 @@
-//! The host-guest layout. `libs/runtime/abi.h` defines and explains it.
+//! The binary interface between host and guest. `libs/runtime/abi.h` defines and explains it.
+//!
+//! `build.rs` generates the constants from that header. The structures here mirror the header's,
+//! and their sizes are checked against it at the end of this file.
 
 use bytemuck::{Pod, Zeroable};
 
 include!(concat!(env!("OUT_DIR"), "/abi.rs"));
 
+/// The start of every message in a ring: `struct abi_header`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
 pub struct Header {
+    /// What data is: `PACKET`, `DATAGRAM` or `STREAM`. For `EVENT_DROPPED`, the reason.
     pub kind: u8,
+    /// One of the `EVENT_` constants.
     pub event: u8,
+    /// `FORWARD` (away from the client) or `REPLY` (toward it).
     pub direction: u8,
+    /// A flag whose meaning depends on the event.
     pub more: u8,
+    /// The connection's number. Some events carry a stage's index or a count here.
     pub conn: u32,
+    /// Bytes in the body, which follows the header.
     pub len: u32,
 }
 
 impl Header {
-    /// A header that points away from the client. Pushing it fills in the length.
+    /// Makes a header whose direction is `FORWARD`. `Producer::push` fills in the length.
     pub fn new(event: u8, conn: u32) -> Self {
         Self { event, conn, ..Self::default() }
     }
 
+    /// Whether the connection is to a backend, and not from a client.
     pub fn is_backend(&self) -> bool {
         self.conn as usize & BACKEND != 0
     }
 }
 
+/// The two ends of a connection, as a stage sees them: `struct fwp_peer`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Peer {
@@ -38,13 +50,16 @@ pub struct Peer {
     pub protocol: u8,
 }
 
+/// The start of an `EVENT_INIT` body, which the settings follow: `struct abi_init`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Init {
     pub heap_size: u32,
+    /// How many leading stages to skip, because the host's sockets do their work.
     pub skip: u32,
 }
 
+/// An `EVENT_COUNT` body, in which a stage reports a flow's traffic: `struct abi_count`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Count {
@@ -53,18 +68,26 @@ pub struct Count {
     pub bytes: u64,
 }
 
+/// The time at which the host entered the guest: `struct abi_clock`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Clock {
+    /// Monotonic time.
     pub now_ns: u64,
+    /// Time since 1970.
     pub wall_ns: u64,
+    /// Nanoseconds per tick of the processor's counter, times 2^32.
     pub ns_per_tick: u64,
 }
 
+/// The header of each datagram between the host and a microVM: `struct abi_link`. The ring indices
+/// and the stage are the sender's.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Link {
+    /// The datagram's type, from `LINK_MORE` to `LINK_FAULT`.
     pub kind: u32,
+    /// The ring index of the first slot in the datagram's body.
     pub first_slot: u32,
     pub inbox_head: u32,
     pub inbox_tail: u32,
@@ -75,6 +98,8 @@ pub struct Link {
     pub clock: Clock,
 }
 
+/// An `EVENT_LEDGER` body: `struct abi_ask`. A guest asks to raise the chain's durable counter
+/// `key` to `value`, unless one of `ids` is revoked. The host sends it back with a `verdict`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Ask {

@@ -1,4 +1,6 @@
-//! Moves a batch out of one group's outbox: to a neighbour's inbox, or to the host.
+//! Routes the messages in one group's outbox: to a neighbouring group's inbox, or to the host.
+//!
+//! `destination` is the policy: which events a guest may send, and where each one goes.
 
 use crate::abi::{self, Header};
 use crate::{Consumer, Corrupt, Message, Producer, Ring};
@@ -9,12 +11,15 @@ use std::sync::Arc;
 pub struct Mailbox {
     pub inbox: Producer,
     pub outbox: Consumer,
-    /// Then only the host tells the next group of a connection.
+    /// Whether the chain is a middlebox. If so, a forward `OPEN` or `CLOSE` goes to the host,
+    /// because only the host may open or close a connection in the next group.
     pub is_middlebox: bool,
 }
 
+/// How far `Mailbox::empty_outbox` got.
 #[derive(Debug, PartialEq)]
 pub enum Emptied {
+    /// The outbox is empty.
     Wholly,
     /// The next message waits for room in a neighbour's inbox.
     Blocked,
@@ -26,8 +31,8 @@ enum Destination {
     Host,
 }
 
-/// A group can reach only its neighbours, so none can be bypassed, and it cannot send what only
-/// the host may say.
+/// Decides where a guest's message goes. A group can reach only its neighbours, so no group can be
+/// bypassed. An event that only the host may send, or a body of the wrong length, is an error.
 fn destination(header: &Header, is_middlebox: bool) -> Result<Destination, Corrupt> {
     use abi::{EVENT_CLOSE as CLOSE, EVENT_CREDIT as CREDIT, EVENT_DATA as DATA};
     use abi::{EVENT_END as END, EVENT_OPEN as OPEN};
@@ -54,7 +59,7 @@ fn destination(header: &Header, is_middlebox: bool) -> Result<Destination, Corru
 }
 
 impl Mailbox {
-    /// `memory` is the host's view of a guest's memory from `abi::STACK` on.
+    /// Finds the rings in `memory`, the host's view of a guest's memory from `abi::STACK` on.
     pub fn new(memory: &Arc<MmapRaw>) -> Self {
         let ring = |head, tail, start| {
             let control = abi::CONTROL - abi::STACK;
@@ -68,9 +73,11 @@ impl Mailbox {
         }
     }
 
-    /// Copies messages to the neighbours' inboxes. `host` gets the rest, among them whatever goes
-    /// toward a neighbour that does not exist, with this group's inbox for an answer. Publishing the
-    /// inboxes is left to the caller.
+    /// Copies the outbox's messages to the neighbours' inboxes, until one does not fit. The caller
+    /// must `sync` the outbox before, and publish the inboxes after.
+    ///
+    /// `host` gets every other message, including any for a neighbour that is `None`. It also gets
+    /// this group's inbox, in which it may answer.
     pub fn empty_outbox(
         &mut self,
         mut previous: Option<&mut Producer>,
@@ -84,13 +91,14 @@ impl Mailbox {
                 Destination::Next => next.as_deref_mut(),
                 Destination::Host => None,
             };
-            match inbox.map(|inbox| inbox.copy(&message)) {
-                None => host(&message, &mut self.inbox),
-                Some(Ok(())) => {}
-                Some(Err(_)) => {
-                    emptied = Emptied::Blocked;
-                    break;
+            match inbox {
+                Some(inbox) => {
+                    if inbox.copy(&message).is_err() {
+                        emptied = Emptied::Blocked;
+                        break;
+                    }
                 }
+                None => host(&message, &mut self.inbox),
             }
             self.outbox.pop();
         }
@@ -98,8 +106,8 @@ impl Mailbox {
         Ok(emptied)
     }
 
-    /// Sends empty rings back to their first slots, so that light traffic touches one page of each.
-    /// The guest must have yielded.
+    /// Rewinds each empty ring to its first slot, so that light traffic touches one page of it. The
+    /// guest must have yielded.
     pub fn rewind_if_empty(&mut self) {
         if self.inbox.is_empty() {
             self.inbox.rewind();

@@ -1,4 +1,12 @@
-//! The memory movement accelerator: trusted code that copies messages between rings.
+//! The memory movement accelerator (MMA): the host's trusted code that copies messages between
+//! rings.
+//!
+//! No two sandboxes share writable memory. Each has an inbox ring and an outbox ring that it shares
+//! only with the host.
+//!
+//! - `abi` is the layout that host and guest agree on.
+//! - `ring` is one ring, whose other end may be hostile.
+//! - `engine` checks each message in a sandbox's outbox, and routes it.
 
 pub mod abi;
 mod engine;

@@ -1,8 +1,14 @@
-//! A wait-free ring with one producer and one consumer, either of which may be hostile.
+//! A wait-free single-producer, single-consumer ring of messages. Either end may be hostile.
 //!
-//! Each end keeps both indices in its own memory. It reads the other end's index once for a batch,
-//! in `sync`, and each header once, in `peek`. No reference to a slot is ever made: bytes are only
-//! copied in and out, so a peer that writes meanwhile can garble its own message and nothing else.
+//! A ring is an array of 64-byte slots and two shared indices, which count slots and wrap at 2^32:
+//! the producer advances the *head*, and the consumer the *tail*. A message is a header and a body
+//! in consecutive slots. It never wraps: an `EVENT_PAD` header skips the slots up to the array's
+//! end.
+//!
+//! Each end keeps its own copy of both indices. It reads the other end's index once per batch, in
+//! `sync`, and each header once, in `peek`, and checks the copy. No reference to a slot is ever
+//! made. Bytes are only copied in and out, so a peer that writes meanwhile can garble its own
+//! message and nothing else.
 
 use crate::abi::{EVENT_DATA, EVENT_PAD, HEADER_SIZE, Header, MAX_LEN, SLOT};
 use memmap2::{MmapMut, MmapRaw};
@@ -13,9 +19,12 @@ use std::{io, marker::PhantomData, ptr};
 #[cfg(test)]
 mod model;
 
-/// Slots that data leaves free, so that a connection's opening or closing still fits.
-const RESERVE: u32 = 64;
+/// Slots that data messages must leave free, so that a control message such as `OPEN` or `CLOSE`
+/// still fits.
+const CONTROL_RESERVE: u32 = 64;
+const INDEX_SIZE: usize = size_of::<u32>();
 
+/// How the other end of a ring broke the protocol.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub enum Corrupt {
     #[error("a ring index is out of range")]
@@ -26,40 +35,50 @@ pub enum Corrupt {
     Event,
 }
 
+/// There is no room for the message.
 #[derive(Debug, PartialEq)]
 pub struct Full;
 
-/// Where a ring lies in a mapping, as byte offsets.
+/// Where a ring's indices and slots lie in a shared mapping. Offsets are in bytes.
 #[derive(Clone)]
 pub struct Ring {
     _memory: Arc<MmapRaw>,
-    /// The mapping's address, which is nearer to hand here.
+    /// The mapping's address, copied here to save a load through the `Arc`.
     base: usize,
-    head: usize,
-    tail: usize,
-    start: usize,
+    head_offset: usize,
+    tail_offset: usize,
+    slots_offset: usize,
     slots: u32,
     #[cfg(test)]
     model: Arc<model::Model>,
 }
 
 impl Ring {
-    pub fn new(memory: Arc<MmapRaw>, head: usize, tail: usize, start: usize, slots: usize) -> Self {
+    /// Describes a ring of `slots` slots, a power of two. Panics if it does not fit in `memory`.
+    pub fn new(
+        memory: Arc<MmapRaw>,
+        head_offset: usize,
+        tail_offset: usize,
+        slots_offset: usize,
+        slots: usize,
+    ) -> Self {
         assert!(slots.is_power_of_two() && slots < 1 << 31);
-        assert!(start + slots * SLOT <= memory.len() && head.max(tail) + 4 <= memory.len());
-        assert!((head | tail | start).is_multiple_of(4));
+        assert!(slots_offset + slots * SLOT <= memory.len());
+        assert!(head_offset.max(tail_offset) + INDEX_SIZE <= memory.len());
+        assert!((head_offset | tail_offset | slots_offset).is_multiple_of(INDEX_SIZE));
         Self {
             base: memory.as_mut_ptr().expose_provenance(),
             _memory: memory,
-            head,
-            tail,
-            start,
+            head_offset,
+            tail_offset,
+            slots_offset,
             slots: slots as u32,
             #[cfg(test)]
             model: Arc::new(model::Model::new(slots)),
         }
     }
 
+    /// The shared index at `offset`, which must be `head_offset` or `tail_offset`.
     #[cfg(not(test))]
     fn index(&self, offset: usize) -> &std::sync::atomic::AtomicU32 {
         // SAFETY: `new` checked that both offsets are aligned and inside the mapping.
@@ -67,29 +86,33 @@ impl Ring {
     }
 
     fn slot(&self, index: u32) -> *mut u8 {
-        let offset = self.start + (index & (self.slots - 1)) as usize * SLOT;
+        let offset = self.slots_offset + (index & (self.slots - 1)) as usize * SLOT;
         ptr::with_exposed_provenance_mut(self.base + offset)
     }
 
+    /// Slots from `index` to the end of the array.
     fn slots_to_end(&self, index: u32) -> u32 {
         self.slots - (index & (self.slots - 1))
     }
 
     fn rewind(&self) {
-        self.index(self.head).store(0, Ordering::Release);
-        self.index(self.tail).store(0, Ordering::Release);
+        self.index(self.head_offset).store(0, Ordering::Release);
+        self.index(self.tail_offset).store(0, Ordering::Release);
     }
 }
 
+/// Slots in a message whose body has `len` bytes.
 fn slots_for(len: usize) -> u32 {
     (HEADER_SIZE + len).div_ceil(SLOT) as u32
 }
 
-/// A ring in the host's own memory.
+/// Makes a ring in the host's own memory, and returns both of its ends.
 pub fn channel(slots: usize) -> io::Result<(Producer, Consumer)> {
-    const LINE: usize = 128;
-    let memory = MmapMut::map_anon(2 * LINE + slots * SLOT)?;
-    let ring = Ring::new(Arc::new(memory.into()), 0, LINE, 2 * LINE, slots);
+    // Each index gets a pair of cache lines to itself, so that the two ends never write to one
+    // line.
+    const SPACING: usize = 128;
+    let memory = MmapMut::map_anon(2 * SPACING + slots * SLOT)?;
+    let ring = Ring::new(Arc::new(memory.into()), 0, SPACING, 2 * SPACING, slots);
     Ok((Producer::new(ring.clone()), Consumer::new(ring)))
 }
 
@@ -110,12 +133,19 @@ impl Message<'_> {
     }
 }
 
+/// The writing end of a ring.
+///
+/// An *index* returns to 0 when the ring is rewound. A *position* also counts slots, but carries on
+/// across rewinds, so callers can hold one to mark a place in the stream of messages.
 pub struct Producer {
     ring: Ring,
+    /// The index after the last message that was pushed.
     head: u32,
+    /// The head as the consumer sees it.
     published: u32,
+    /// The consumer's tail, as of the last `sync`.
     tail: u32,
-    /// The position of the first slot, as of the last rewind.
+    /// The position that index 0 stands for.
     origin: u32,
 }
 
@@ -124,7 +154,7 @@ impl Producer {
         Self { ring, head: 0, published: 0, tail: 0, origin: 0 }
     }
 
-    /// The position after the last message. Positions count slots, and no rewind changes them.
+    /// The position after the last message that was pushed.
     pub fn pushed(&self) -> u32 {
         self.origin.wrapping_add(self.head)
     }
@@ -134,7 +164,7 @@ impl Producer {
         self.head.wrapping_sub(self.tail) as usize
     }
 
-    /// Whether all before this position had been consumed by then.
+    /// Whether every message before `position` had been consumed at the last `sync`.
     pub fn has_passed(&self, position: u32) -> bool {
         self.pushed().wrapping_sub(position) as usize >= self.used()
     }
@@ -144,14 +174,14 @@ impl Producer {
         self.head == self.tail
     }
 
-    /// The address at which a message goes into a ring that was rewound.
+    /// The address of the first slot, where the next message goes after a rewind. For prefetching.
     pub fn first_slot(&self) -> usize {
         self.ring.slot(0).addr()
     }
 
-    /// Learns what was consumed, and returns whether anything was.
+    /// Reads and checks the consumer's tail. Returns whether the tail has moved.
     pub fn sync(&mut self) -> Result<bool, Corrupt> {
-        let tail = self.ring.index(self.ring.tail).load(Ordering::Acquire);
+        let tail = self.ring.index(self.ring.tail_offset).load(Ordering::Acquire);
         let consumed = tail.wrapping_sub(self.tail);
         if consumed > self.head.wrapping_sub(self.tail) {
             return Err(Corrupt::Index);
@@ -160,10 +190,12 @@ impl Producer {
         Ok(consumed > 0)
     }
 
-    /// The longest data that fits now.
+    /// The longest body of a data message that would fit, in bytes.
     pub fn room(&self) -> usize {
-        let free = (self.ring.slots - self.head.wrapping_sub(self.tail)).saturating_sub(RESERVE);
+        let free =
+            (self.ring.slots - self.head.wrapping_sub(self.tail)).saturating_sub(CONTROL_RESERVE);
         let to_end = self.ring.slots_to_end(self.head);
+        // A message cannot wrap, so it gets the free slots before the array's end or those after.
         let slots = free.min(to_end).max(free.saturating_sub(to_end));
         (slots as usize * SLOT).saturating_sub(HEADER_SIZE).min(MAX_LEN)
     }
@@ -188,24 +220,27 @@ impl Producer {
         Ok(())
     }
 
+    /// Takes the slots for a body of `len` bytes and writes the header, after padding if the
+    /// message would wrap. Returns where the body goes.
     fn reserve_slots(&mut self, header: Header, len: usize) -> Result<*mut u8, Full> {
         if len > MAX_LEN {
             return Err(Full);
         }
-        let need = slots_for(len);
+        let needed = slots_for(len);
         let to_end = self.ring.slots_to_end(self.head);
-        let pad = if need > to_end { to_end } else { 0 };
-        let reserve = if header.event == EVENT_DATA { RESERVE } else { 0 };
-        if self.head.wrapping_sub(self.tail) + pad + need + reserve > self.ring.slots {
+        let padding = if needed > to_end { to_end } else { 0 };
+        let reserve = if header.event == EVENT_DATA { CONTROL_RESERVE } else { 0 };
+        if self.head.wrapping_sub(self.tail) + padding + needed + reserve > self.ring.slots {
             return Err(Full);
         }
-        if pad > 0 {
-            self.put(Header::new(EVENT_PAD, 0), pad);
+        if padding > 0 {
+            self.write_header(Header::new(EVENT_PAD, 0), padding);
         }
-        Ok(self.put(Header { len: len as u32, ..header }, need))
+        Ok(self.write_header(Header { len: len as u32, ..header }, needed))
     }
 
-    fn put(&mut self, header: Header, slots: u32) -> *mut u8 {
+    /// Writes a header at the head, and advances the head by `slots`. Returns where the body goes.
+    fn write_header(&mut self, header: Header, slots: u32) -> *mut u8 {
         #[cfg(test)]
         self.ring.model.write(self.head, slots);
         let slot = self.ring.slot(self.head);
@@ -215,38 +250,48 @@ impl Producer {
         slot.wrapping_add(HEADER_SIZE)
     }
 
+    /// Lets the consumer see every message that was pushed.
     pub fn publish(&mut self) {
         self.publish_to(self.pushed());
     }
 
-    /// Publishes what is before a position that `pushed` gave. Returns the index that it had reached.
+    /// Lets the consumer see the messages before `position`, a value from `pushed`. What is
+    /// published already stays so. Returns the previous published index, for `published_since`.
     pub fn publish_to(&mut self, position: u32) -> u32 {
-        let (before, held_back) = (self.published, self.pushed().wrapping_sub(position));
-        self.published = self.head.wrapping_sub(held_back.min(self.head.wrapping_sub(before)));
-        self.ring.index(self.ring.head).store(self.published, Ordering::Release);
-        before
+        let published_before = self.published;
+        let unpublished = self.head.wrapping_sub(published_before);
+        let held_back = self.pushed().wrapping_sub(position).min(unpublished);
+        self.published = self.head.wrapping_sub(held_back);
+        self.ring.index(self.ring.head_offset).store(self.published, Ordering::Release);
+        published_before
     }
 
-    /// Reads back what was published since `publish_to` gave this index.
+    /// A reader of the messages published after `index`, a value from `publish_to`.
     pub fn published_since(&self, index: u32) -> Consumer {
         Consumer { ring: self.ring.clone(), head: self.published, tail: index, peeked: 0 }
     }
 
-    /// Forgets all messages and starts again at the first slot. The consumer must be at rest.
+    /// Discards all messages and starts again at the first slot. The consumer must not be running.
     pub fn rewind(&mut self) {
-        (self.origin, self.head, self.published, self.tail) = (self.pushed(), 0, 0, 0);
+        self.origin = self.pushed();
+        self.head = 0;
+        self.published = 0;
+        self.tail = 0;
         self.ring.rewind();
     }
 
-    /// Reads back what had not been consumed at the last `sync`.
+    /// A reader of the messages that had not been consumed at the last `sync`.
     pub fn unconsumed(&self) -> Consumer {
         Consumer { ring: self.ring.clone(), head: self.head, tail: self.tail, peeked: 0 }
     }
 }
 
+/// The reading end of a ring.
 pub struct Consumer {
     ring: Ring,
+    /// The producer's head, as of the last `sync`.
     head: u32,
+    /// The index of the next message.
     tail: u32,
     /// Slots in the message that `peek` last returned.
     peeked: u32,
@@ -262,9 +307,10 @@ impl Consumer {
         self.head == self.tail
     }
 
-    /// Learns what was published.
+    /// Reads and checks the producer's head, which makes newly published messages visible to
+    /// `peek`.
     pub fn sync(&mut self) -> Result<(), Corrupt> {
-        let head = self.ring.index(self.ring.head).load(Ordering::Acquire);
+        let head = self.ring.index(self.ring.head_offset).load(Ordering::Acquire);
         if head.wrapping_sub(self.tail) > self.ring.slots {
             return Err(Corrupt::Index);
         }
@@ -272,13 +318,15 @@ impl Consumer {
         Ok(())
     }
 
+    /// Returns the next message without consuming it, once its length is checked. Skips padding.
     pub fn peek(&mut self) -> Result<Option<Message<'_>>, Corrupt> {
         self.peeked = 0;
         while !self.is_empty() {
             let slot = self.ring.slot(self.tail);
             // SAFETY: a slot is inside the mapping and aligned, and any bytes are a valid header.
             let header = unsafe { slot.cast::<Header>().read_volatile() };
-            let (len, to_end) = (header.len as usize, self.ring.slots_to_end(self.tail));
+            let len = header.len as usize;
+            let to_end = self.ring.slots_to_end(self.tail);
             let slots = if header.event == EVENT_PAD { to_end } else { slots_for(len) };
             if len > MAX_LEN || slots > to_end || slots > self.head.wrapping_sub(self.tail) {
                 return Err(Corrupt::Length);
@@ -300,13 +348,16 @@ impl Consumer {
         self.tail = self.tail.wrapping_add(std::mem::take(&mut self.peeked));
     }
 
+    /// Publishes the tail, so that the producer can reuse the slots of popped messages.
     pub fn release(&self) {
-        self.ring.index(self.ring.tail).store(self.tail, Ordering::Release);
+        self.ring.index(self.ring.tail_offset).store(self.tail, Ordering::Release);
     }
 
-    /// Forgets all messages and starts again at the first slot. The producer must be at rest.
+    /// Discards all messages and starts again at the first slot. The producer must not be running.
     pub fn rewind(&mut self) {
-        (self.head, self.tail, self.peeked) = (0, 0, 0);
+        self.head = 0;
+        self.tail = 0;
+        self.peeked = 0;
         self.ring.rewind();
     }
 }

@@ -1,7 +1,9 @@
-//! Checks the ring's memory ordering with loom, which tries every interleaving and every stale read.
+//! Checks the ring's memory ordering with loom, which tries every interleaving and every stale
+//! read.
 //!
-//! In this crate's own tests the indices are loom's, and each slot has a cell beside it, through which
-//! loom finds any use of the slot that is not ordered after the other end's.
+//! In this crate's unit tests, a ring's indices are loom's atomics, and each slot has a loom cell
+//! that is accessed whenever the slot is. Loom then reports any access to a slot that is not
+//! ordered after the other end's.
 
 use super::*;
 use crate::abi::EVENT_LOG;
@@ -10,7 +12,8 @@ use loom::sync::atomic::AtomicU32;
 use loom::thread;
 
 pub(crate) struct Model {
-    indices: [AtomicU32; 2],
+    head: AtomicU32,
+    tail: AtomicU32,
     slots: Vec<UnsafeCell<()>>,
 }
 
@@ -20,7 +23,8 @@ unsafe impl Sync for Model {}
 impl Model {
     pub(crate) fn new(slots: usize) -> Self {
         Self {
-            indices: Default::default(),
+            head: AtomicU32::default(),
+            tail: AtomicU32::default(),
             slots: (0..slots).map(|_| UnsafeCell::new(())).collect(),
         }
     }
@@ -40,13 +44,13 @@ impl Model {
 
 impl Ring {
     pub(super) fn index(&self, offset: usize) -> &AtomicU32 {
-        &self.model.indices[usize::from(offset == self.tail)]
+        if offset == self.tail_offset { &self.model.tail } else { &self.model.head }
     }
 }
 
 #[test]
 fn messages_arrive_whole_and_no_slot_is_reused_too_soon() {
-    // The third skips the ring's last slot, and needs those of the first.
+    // The third message pads over the ring's last slot, and reuses the slots of the first message.
     const LENGTHS: [usize; 4] = [SLOT, 1, SLOT, 1];
     loom::model(|| {
         let (mut producer, mut consumer) = channel(4).unwrap();

@@ -1,32 +1,54 @@
-//! Where a worker keeps what its parked instances changed: lines of memory, in chains of blocks.
+//! The parking arena, in which a worker keeps the memory of its parked instances.
+//!
+//! A parked instance has given up its sandboxes (see `pipeline/parking.rs`). What remains is a
+//! `Diff`: the 64-byte lines of its memory that differ from the snapshot, in a linked list of
+//! blocks.
+//!
+//! The arena is one mapping, reserved up front so that parking never allocates. It is divided into
+//! sections, each with its own free list of blocks, so that an empty section's pages can go back to
+//! the kernel.
 
 use bytemuck::{Pod, Zeroable};
 use memmap2::{MmapMut, MmapOptions, UncheckedAdvice};
 use mma::Full;
 use std::io;
 
+/// The unit in which memory is compared and stored: one cache line, in bytes.
 pub(crate) const LINE: usize = 64;
-const LINES: usize = 7;
-/// Blocks in a section. An empty one goes back to the kernel.
-const SECTION: u32 = 256;
+/// With this many, a block takes 512 bytes.
+const LINES_PER_BLOCK: usize = 7;
+const BLOCKS_PER_SECTION: u32 = 256;
+const SECTION_SIZE: usize = BLOCKS_PER_SECTION as usize * size_of::<Block>();
+/// The block id that ends a list.
 const NONE: u32 = u32::MAX;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Block {
+    /// The next block of the diff, or of the section's free list.
     next: u32,
+    /// How many of `places` and `lines` are in use.
     len: u32,
-    places: [Place; LINES],
-    lines: [[u8; LINE]; LINES],
+    places: [Place; LINES_PER_BLOCK],
+    lines: [[u8; LINE]; LINES_PER_BLOCK],
 }
 
+/// Takes a changed line and its offset in a guest's memory. Returns false to get no more lines.
 pub type LineVisitor<'a> = &'a mut dyn FnMut(u32, &[u8; LINE]) -> bool;
 
-/// A group, and an offset in its memory.
-pub type Place = [u32; 2];
+/// Where in an instance a line belongs.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+pub struct Place {
+    pub group: u32,
+    /// In the group's writable memory.
+    pub offset: u32,
+}
 
-/// One instance's lines. Its blocks stay taken until it is given to `ParkingArena::clear`.
+/// One instance's changed lines. Its blocks stay allocated until it is passed to
+/// `ParkingArena::clear`.
 pub struct Diff {
+    /// The newest block, which is the only one that may have room.
     first: u32,
     blocks: u32,
 }
@@ -38,6 +60,7 @@ impl Default for Diff {
 }
 
 impl Diff {
+    /// The bytes of the arena that the diff takes.
     pub fn size(&self) -> usize {
         self.blocks as usize * size_of::<Block>()
     }
@@ -45,33 +68,38 @@ impl Diff {
 
 #[derive(Clone, Copy)]
 struct Section {
-    /// Blocks that were given back, and how many were ever handed out.
+    /// The head of the list of blocks that were freed.
     free: u32,
+    /// How many blocks have ever been used. They are the section's first; the rest are untouched.
     touched: u32,
+    /// How many blocks belong to a diff.
     taken: u32,
 }
 
-const EMPTY: Section = Section { free: NONE, touched: 0, taken: 0 };
+const UNUSED_SECTION: Section = Section { free: NONE, touched: 0, taken: 0 };
 
+/// The storage for one worker's diffs.
 pub struct ParkingArena {
     memory: MmapMut,
     sections: Vec<Section>,
-    most: usize,
-    with_room: Vec<u32>,
+    max_sections: usize,
+    /// A stack of the indices of the sections that are not full.
+    sections_with_room: Vec<u32>,
 }
 
 impl ParkingArena {
-    /// `size` is only addresses.
+    /// Reserves `size` bytes of address space. Memory is used only as blocks are.
     pub fn new(size: usize) -> io::Result<Self> {
-        let section_size = SECTION as usize * size_of::<Block>();
-        let most = size.div_ceil(section_size).clamp(1, (NONE / SECTION) as usize);
-        let memory = MmapOptions::new().len(most * section_size).no_reserve_swap().map_anon()?;
+        let max_sections =
+            size.div_ceil(SECTION_SIZE).clamp(1, (NONE / BLOCKS_PER_SECTION) as usize);
+        let memory =
+            MmapOptions::new().len(max_sections * SECTION_SIZE).no_reserve_swap().map_anon()?;
         let _ = memory.advise(memmap2::Advice::NoHugePage);
         Ok(Self {
             memory,
-            sections: Vec::with_capacity(most),
-            most,
-            with_room: Vec::with_capacity(most),
+            sections: Vec::with_capacity(max_sections),
+            max_sections,
+            sections_with_room: Vec::with_capacity(max_sections),
         })
     }
 
@@ -79,68 +107,77 @@ impl ParkingArena {
         &mut bytemuck::cast_slice_mut(&mut self.memory)[id as usize]
     }
 
-    fn take(&mut self) -> Result<u32, Full> {
-        if self.with_room.is_empty() && self.sections.len() < self.most {
-            self.with_room.push(self.sections.len() as u32);
-            self.sections.push(EMPTY);
+    fn allocate_block(&mut self) -> Result<u32, Full> {
+        if self.sections_with_room.is_empty() && self.sections.len() < self.max_sections {
+            self.sections_with_room.push(self.sections.len() as u32);
+            self.sections.push(UNUSED_SECTION);
         }
-        let index = *self.with_room.last().ok_or(Full)?;
+        let index = *self.sections_with_room.last().ok_or(Full)?;
         let mut section = self.sections[index as usize];
         let mut id = section.free;
         if id == NONE {
-            id = index * SECTION + section.touched;
+            id = index * BLOCKS_PER_SECTION + section.touched;
             section.touched += 1;
         } else {
             section.free = self.block(id).next;
         }
         section.taken += 1;
-        if section.taken == SECTION {
-            self.with_room.pop();
+        if section.taken == BLOCKS_PER_SECTION {
+            self.sections_with_room.pop();
         }
         self.sections[index as usize] = section;
         Ok(id)
     }
 
+    /// Adds a line to `diff`. Fails if that needs a block and the arena has none.
     pub fn add(&mut self, diff: &mut Diff, place: Place, line: &[u8; LINE]) -> Result<(), Full> {
-        if diff.first == NONE || self.block(diff.first).len as usize == LINES {
-            let id = self.take()?;
+        if diff.first == NONE || self.block(diff.first).len as usize == LINES_PER_BLOCK {
+            let id = self.allocate_block()?;
             let block = self.block(id);
-            (block.next, block.len) = (diff.first, 0);
-            (diff.first, diff.blocks) = (id, diff.blocks + 1);
+            block.next = diff.first;
+            block.len = 0;
+            diff.first = id;
+            diff.blocks += 1;
         }
         let block = self.block(diff.first);
-        (block.places[block.len as usize], block.lines[block.len as usize]) = (place, *line);
+        block.places[block.len as usize] = place;
+        block.lines[block.len as usize] = *line;
         block.len += 1;
         Ok(())
     }
 
-    /// Gives each line to `visit`, and the blocks back.
+    /// Passes each line of `diff` to `visit`, and frees the diff's blocks.
     pub fn clear(&mut self, diff: Diff, mut visit: impl FnMut(Place, &[u8; LINE])) {
         let mut id = diff.first;
         while id != NONE {
-            let (index, free) = (id / SECTION, self.sections[(id / SECTION) as usize].free);
             let block = self.block(id);
-            (0..block.len as usize).for_each(|n| visit(block.places[n], &block.lines[n]));
-            let next = std::mem::replace(&mut block.next, free);
-            let section = &mut self.sections[index as usize];
-            if section.taken == SECTION {
-                self.with_room.push(index);
+            for n in 0..block.len as usize {
+                visit(block.places[n], &block.lines[n]);
             }
-            (section.free, section.taken) = (id, section.taken - 1);
-            // One that few clients go in and out of is not worth the page faults.
-            if section.taken == 0 && section.touched > SECTION / 2 {
-                *section = EMPTY;
-                let size = SECTION as usize * size_of::<Block>();
-                // SAFETY: nothing refers to the section's blocks, and any bytes are a valid one.
-                let _ = unsafe {
-                    self.memory.unchecked_advise_range(
-                        UncheckedAdvice::DontNeed,
-                        index as usize * size,
-                        size,
-                    )
-                };
-            }
+            let next = block.next;
+            self.free_block(id);
             id = next;
+        }
+    }
+
+    fn free_block(&mut self, id: u32) {
+        let index = id / BLOCKS_PER_SECTION;
+        self.block(id).next = self.sections[index as usize].free;
+        let section = &mut self.sections[index as usize];
+        if section.taken == BLOCKS_PER_SECTION {
+            self.sections_with_room.push(index);
+        }
+        section.free = id;
+        section.taken -= 1;
+        // An empty section's pages go back to the kernel, unless it was little used: a few clients
+        // that park and resume again and again would then pay for page faults each time.
+        if section.taken == 0 && section.touched > BLOCKS_PER_SECTION / 2 {
+            *section = UNUSED_SECTION;
+            let start = index as usize * SECTION_SIZE;
+            // SAFETY: nothing refers to the section's blocks, and any bytes are a valid block.
+            let _ = unsafe {
+                self.memory.unchecked_advise_range(UncheckedAdvice::DontNeed, start, SECTION_SIZE)
+            };
         }
     }
 }
@@ -159,9 +196,9 @@ mod tests {
             if rng.usize(..10) < if step / 2000 % 2 == 0 { 7 } else { 2 } {
                 let (mut diff, mut lines) = (Diff::default(), Vec::new());
                 for n in 0..rng.u32(..40) {
-                    let line = ([step, n], [rng.u8(..); LINE]);
+                    let line = (Place { group: step, offset: n }, [rng.u8(..); LINE]);
                     if arena.add(&mut diff, line.0, &line.1).is_err() {
-                        let taken = diffs.iter().map(|(it, _)| it.size()).sum::<usize>();
+                        let taken = diffs.iter().map(|(diff, _)| diff.size()).sum::<usize>();
                         assert_eq!(taken + diff.size(), 512 << 10);
                         refusals += 1;
                         break;
@@ -173,7 +210,7 @@ mod tests {
                 let (diff, lines) = diffs.swap_remove(rng.usize(..diffs.len()));
                 let mut back = Vec::new();
                 arena.clear(diff, |place, line| back.push((place, *line)));
-                back.sort();
+                back.sort_by_key(|(place, _)| place.offset);
                 assert_eq!(back, lines);
             }
         }

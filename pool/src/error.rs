@@ -2,13 +2,16 @@
 
 use std::io;
 
+/// An I/O error, and the step that it happened in.
 #[derive(Debug, thiserror::Error)]
 #[error("could not {step}: {cause}")]
 pub struct Error {
+    /// Completes "could not ...", as in "start a process".
     step: &'static str,
     cause: io::Error,
 }
 
+/// Adds the name of the step that failed to an error.
 pub(crate) trait Step<T> {
     fn step(self, step: &'static str) -> Result<T, Error>;
 }

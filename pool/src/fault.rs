@@ -2,6 +2,7 @@
 
 use mma::{Corrupt, abi};
 
+/// Why a guest was ended. Each message completes a sentence whose subject is the guest.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub enum Fault {
     #[error("overflowed its stack")]
@@ -29,29 +30,57 @@ pub enum Fault {
 }
 
 impl Fault {
+    /// Classifies a forbidden access: one in the unmapped gap below the stack is a stack overflow.
     pub(crate) fn at_address(address: u64) -> Self {
-        const GUARD: std::ops::Range<usize> = mma::abi::IMAGE_END..mma::abi::STACK;
-        if GUARD.contains(&(address as usize)) { Self::Stack } else { Self::Memory(address) }
+        const STACK_GUARD: std::ops::Range<usize> = abi::IMAGE_END..abi::STACK;
+        if STACK_GUARD.contains(&(address as usize)) { Self::Stack } else { Self::Memory(address) }
     }
 }
 
-/// Code addresses, innermost first, then zeros.
-pub type Frames = [u64; mma::abi::LINK_FRAMES];
+/// A fault, and the address of the instruction that caused it.
+pub(crate) struct FaultSite {
+    pub fault: Fault,
+    pub instruction: u64,
+}
 
-/// Apart from the fault, this is the guest's own word.
+impl FaultSite {
+    /// For a forbidden system call, which is reported with the address after its instruction.
+    pub fn of_system_call(return_address: u64) -> Self {
+        Self { fault: Fault::SystemCall, instruction: return_address.saturating_sub(1) }
+    }
+}
+
+/// A backtrace: code addresses, innermost first, padded with zeros.
+pub type Frames = [u64; abi::LINK_FRAMES];
+
+/// A crash report. `stage` and `frames` come from the guest, so they may be false.
 #[derive(Clone, Copy, Debug)]
 pub struct Crash {
     pub fault: Fault,
+    /// The index, within its group, of the stage that was running.
     pub stage: u32,
     pub frames: Frames,
 }
 
-/// `cause` is an exception's vector, or one of those that `abi.h` adds.
+/// The vectors of the x86-64 exceptions that are told apart.
+pub(crate) mod vector {
+    pub const DIVIDE_ERROR: usize = 0;
+    pub const DEBUG: usize = 1;
+    pub const BREAKPOINT: usize = 3;
+    pub const INVALID_OPCODE: usize = 6;
+    pub const GENERAL_PROTECTION: usize = 13;
+    pub const PAGE_FAULT: usize = 14;
+    pub const X87_ERROR: usize = 16;
+    pub const SIMD_ERROR: usize = 19;
+}
+
+/// Classifies an x86-64 exception's vector, or one of the `CAUSE_` numbers that `abi.h` adds.
+/// `address` is what a page fault tried to access.
 pub(crate) fn fault_from_vector(cause: u64, address: u64) -> Fault {
     match cause as usize {
-        0 | 16 | 19 => Fault::Arithmetic,
-        14 => Fault::at_address(address),
-        1 | 3 | 6 => Fault::Instruction,
+        vector::DIVIDE_ERROR | vector::X87_ERROR | vector::SIMD_ERROR => Fault::Arithmetic,
+        vector::PAGE_FAULT => Fault::at_address(address),
+        vector::DEBUG | vector::BREAKPOINT | vector::INVALID_OPCODE => Fault::Instruction,
         abi::CAUSE_SYSTEM_CALL => Fault::SystemCall,
         abi::CAUSE_PROBE => Fault::CpuLimit,
         _ => Fault::Protection,

@@ -1,4 +1,5 @@
-//! A group's image, checked. The kernel never sees the tenant's ELF file, only these bytes.
+//! Parses and checks a group's ELF image, and copies its three segments out. The kernel never sees
+//! the tenant's file, only those bytes, laid out again by `program`.
 
 use mma::abi;
 use object::LittleEndian as LE;
@@ -15,6 +16,7 @@ pub enum ImageError {
     Layout,
 }
 
+/// The contents of a group's image.
 pub struct Image {
     /// Read and execute, at `abi::IMAGE`.
     pub(crate) code: Vec<u8>,
@@ -25,47 +27,62 @@ pub struct Image {
     pub(crate) globals_size: usize,
 }
 
+struct Segment {
+    bytes: Vec<u8>,
+    /// The size in memory, which may be more than the file holds.
+    size: usize,
+}
+
 impl Image {
-    /// The processors that have a sandbox.
+    /// The name and ELF machine number of each processor that has a sandbox.
     pub const ARCHES: [(&str, elf::Machine); 2] =
         [("x86_64", elf::EM_X86_64), ("aarch64", elf::EM_AARCH64)];
 
+    /// Parses an image built for `arch`. It must have exactly three loadable segments, in this
+    /// order and at the addresses that `abi.h` fixes: code, constants and globals.
     pub fn parse(file: &[u8], arch: &str) -> Result<Self, ImageError> {
         let header = FileHeader64::<LE>::parse(file)?;
         if !Self::ARCHES.contains(&(arch, header.e_machine(LE))) {
             return Err(ImageError::Processor);
         }
-        let all = header.program_headers(LE, file)?;
-        let mut segments = all.iter().filter(|segment| segment.p_type(LE) == elf::PT_LOAD);
-        let mut next = |flags, start: usize, limit: usize| {
+        let program_headers = header.program_headers(LE, file)?;
+        let mut segments =
+            program_headers.iter().filter(|segment| segment.p_type(LE) == elf::PT_LOAD);
+        let mut next_segment = |flags, start: usize, limit: usize| {
             let segment = segments.next().ok_or(ImageError::Layout)?;
             let bytes = segment.data(LE, file).map_err(|()| ImageError::Layout)?;
             let size = segment.p_memsz(LE) as usize;
-            let fits = segment.p_flags(LE) == flags
+            let is_valid = segment.p_flags(LE) == flags
                 && segment.p_vaddr(LE) as usize == start
                 && (bytes.len()..=limit - start).contains(&size);
-            if fits { Ok((bytes.to_vec(), size)) } else { Err(ImageError::Layout) }
+            if is_valid {
+                Ok(Segment { bytes: bytes.to_vec(), size })
+            } else {
+                Err(ImageError::Layout)
+            }
         };
-        let (code, _) = next(elf::PF_R | elf::PF_X, abi::IMAGE, abi::IMAGE_END)?;
+        let code = next_segment(elf::PF_R | elf::PF_X, abi::IMAGE, abi::IMAGE_END)?.bytes;
         let code_end = abi::IMAGE + code.len().next_multiple_of(abi::PAGE);
-        let (constants, _) = next(elf::PF_R, code_end, abi::IMAGE_END)?;
-        let (globals, globals_size) = next(elf::PF_R | elf::PF_W, abi::DATA, abi::DATA_END)?;
+        let constants = next_segment(elf::PF_R, code_end, abi::IMAGE_END)?.bytes;
+        let globals = next_segment(elf::PF_R | elf::PF_W, abi::DATA, abi::DATA_END)?;
         if code.is_empty() || segments.next().is_some() {
             return Err(ImageError::Layout);
         }
-        Ok(Self { code, constants, globals, globals_size })
+        Ok(Self { code, constants, globals: globals.bytes, globals_size: globals.size })
     }
 
-    /// For trials of the host's own.
+    /// Wraps bare machine code in an image, for the host's own probes of what the machine supports.
     pub(crate) fn of_code(code: Vec<u8>) -> Self {
         Self { code, constants: vec![0], globals: Vec::new(), globals_size: 0 }
     }
 
+    /// The page-aligned address after the code, where the constants start.
     pub(crate) fn code_end(&self) -> usize {
         abi::IMAGE + self.code.len().next_multiple_of(abi::PAGE)
     }
 
-    /// The constants of a very small image are padded with zeros for the trampoline's sake.
+    /// The page-aligned end of the guest's read-only memory. A very small image is padded with
+    /// zeros up to `arch::read_only_end`, as far as the trampoline may read.
     pub(crate) fn constants_end(&self) -> usize {
         let end = self.code_end() + self.constants.len().next_multiple_of(abi::PAGE);
         end.max(crate::arch::read_only_end())

@@ -1,4 +1,5 @@
-//! Runs a group's init in a sandbox of any isolation.
+//! Runs a group's init in a sandbox of any isolation. A template does this before it takes a
+//! snapshot.
 
 use crate::error::{Error, Step};
 use crate::isolation::ToolsError;
@@ -7,19 +8,25 @@ use crate::{Crash, Fault, Outcome, Sandbox, Tick};
 use mma::abi::{self, Header};
 use std::time::{Duration, Instant};
 
+/// How often the limits are checked while init runs.
+const CHECK_INTERVAL: Duration = Duration::from_millis(5);
+
 /// What a group's init is given.
 #[derive(Clone, Default)]
 pub struct Setup {
+    /// In bytes.
     pub heap_size: u32,
-    /// Leading stages whose work the host's sockets do.
+    /// How many leading stages to skip, because the host's sockets do their work.
     pub skip: u32,
-    /// Encoded as `abi.h` describes.
+    /// The stages' settings, encoded as `abi.h` describes.
     pub settings: Vec<u8>,
-    /// Then the snapshot must not reach a disk.
+    /// Whether the settings hold a secret, in which case the snapshot must not reach a disk.
     pub has_secret: bool,
+    /// The most processor time that init may use.
     pub cpu_limit: Duration,
 }
 
+/// Why a group's snapshot could not be taken.
 #[derive(Debug, thiserror::Error)]
 pub enum InitError {
     #[error(transparent)]
@@ -32,6 +39,8 @@ pub enum InitError {
     Crashed(Box<Crash>),
 }
 
+/// Sends the guest `EVENT_INIT` and runs it until it yields. `log` gets the stage's index and the
+/// text of each line that the guest logs.
 pub(crate) fn init(
     sandbox: &mut dyn Sandbox,
     setup: &Setup,
@@ -46,22 +55,8 @@ pub(crate) fn init(
 
     let mut tick = Tick::new().step("make a timer")?;
     tick.start().step("start a timer")?;
-    let (mut used, start, mut interrupted) = (Duration::ZERO, Instant::now(), None);
-    let ran = loop {
-        match sandbox.run(Duration::from_millis(5)) {
-            Outcome::Yielded => break Ok(()),
-            Outcome::Faulted(fault) => break Err(fault),
-            Outcome::Preempted(time) | Outcome::Pending(time) => used += time,
-        }
-        sandbox.wait(Duration::from_millis(5));
-        if used > setup.cpu_limit || start.elapsed() > wall_clock_limit(setup.cpu_limit) {
-            match interrupted {
-                None if sandbox.interrupt() => interrupted = Some(Instant::now()),
-                Some(at) if at.elapsed() < INTERRUPT_GRACE => {}
-                _ => break Err(Fault::CpuLimit),
-            }
-        }
-    };
+    let ran = run_until_yield(sandbox, setup.cpu_limit);
+    // The log is read even after a fault, which it may explain.
     let mailbox = sandbox.mailbox();
     let logged = mailbox.outbox.sync().and_then(|()| {
         mailbox.empty_outbox(None, None, |message, _| {
@@ -72,4 +67,27 @@ pub(crate) fn init(
     });
     ran.and(logged.map(drop).map_err(Fault::from))
         .map_err(|fault| InitError::Crashed(Box::new(sandbox.crash_report(fault))))
+}
+
+/// Runs the guest until it yields, faults or passes its time limits. A `Tick` must be running.
+fn run_until_yield(sandbox: &mut dyn Sandbox, cpu_limit: Duration) -> Result<(), Fault> {
+    let start = Instant::now();
+    let mut used = Duration::ZERO;
+    let mut interrupted: Option<Instant> = None;
+    loop {
+        match sandbox.run(CHECK_INTERVAL) {
+            Outcome::Yielded => return Ok(()),
+            Outcome::Faulted(fault) => return Err(fault),
+            Outcome::Preempted(time) | Outcome::Pending(time) => used += time,
+        }
+        sandbox.wait(CHECK_INTERVAL);
+        if used > cpu_limit || start.elapsed() > wall_clock_limit(cpu_limit) {
+            // A microVM is first asked to fault, which gives a backtrace.
+            match interrupted {
+                None if sandbox.interrupt() => interrupted = Some(Instant::now()),
+                Some(at) if at.elapsed() < INTERRUPT_GRACE => {}
+                _ => return Err(Fault::CpuLimit),
+            }
+        }
+    }
 }

@@ -15,6 +15,7 @@ use std::io;
     strum::EnumString,
     strum::VariantArray,
 )]
+/// A kind of sandbox: the value of `isolation` in chain.yaml.
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Isolation {
@@ -32,14 +33,15 @@ impl Isolation {
         }
     }
 
-    /// Refuses a processor or a size of page that it is not made for.
+    /// Fails if this machine's processor or page size cannot run the isolation.
     pub fn check_machine(self) -> Result<(), Error> {
-        let page = sysconf(SysconfVar::PAGE_SIZE).step("read the size of a page")?.unwrap_or(0);
+        let page_size =
+            sysconf(SysconfVar::PAGE_SIZE).step("read the size of a page")?.unwrap_or(0);
         let cause = if self != Self::Process && !cfg!(target_arch = "x86_64") {
             let arch = std::env::consts::ARCH;
             format!("{self} needs x86-64, and this machine is {arch}\nUse `isolation: process`.")
-        } else if page as usize != mma::abi::PAGE {
-            let kib = page >> 10;
+        } else if page_size as usize != mma::abi::PAGE {
+            let kib = page_size / 1024;
             format!("this kernel's pages are {kib} KiB\nBoot a kernel that has 4 KiB pages.")
         } else {
             return Ok(());
@@ -48,6 +50,7 @@ impl Isolation {
     }
 }
 
+/// Why the external programs that a microVM needs cannot be used. Each `String` is the cause.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum ToolsError {
     #[error(

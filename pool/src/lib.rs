@@ -1,4 +1,18 @@
-//! Snapshots, the sandboxes that hold them, the pool that keeps sandboxes ready, and the scheduler.
+//! Sandboxes: how they are made, run, reset and kept ready, and the scheduler that orders their
+//! turns.
+//!
+//! In the order of a sandbox's life:
+//!
+//! - `image` checks a group's ELF file, and `program` lays it out with the host's trampoline.
+//! - `template` runs the group's `init` and keeps a `snapshot` of its `memory`.
+//! - `sandbox` is the interface of every `isolation`, and has `process` and `kvm`. `microvm` has
+//!   the other two.
+//! - `pipeline` is one instance's sandboxes. `spawner` makes pipelines, within the limits of
+//!   `reserve` and `headroom`, and `warm` keeps them ready.
+//! - `scheduler` chooses the instance that runs next, and `tick` preempts it.
+//! - `arena` holds the memory of parked instances.
+//!
+//! `arch` is the folder for this processor: `x86_64/` or `aarch64/`.
 
 pub mod arena;
 pub mod clock;

@@ -1,8 +1,12 @@
-//! All that a guest can write: one memory file, which it sees from `abi::STACK` on.
+//! The writable memory of a `process` or `kvm` guest: one sparse memory file, which the guest sees
+//! from `abi::STACK` on. This file resets it to the snapshot, and compares it with the snapshot for
+//! parking.
 //!
-//! The kernel gives the file a page when one is first touched, and the guest cannot give any back.
-//! So the file's own account of its pages, which counts those in swap too, says what a reset has to
-//! cover, whatever the guest claims.
+//! The kernel adds a page to the file when the page is first touched, and the guest cannot remove
+//! one. So the file's own list of pages, which includes those in swap, is all that a reset has to
+//! cover, and nothing that the guest says is trusted.
+//!
+//! An *address* is the guest's. An *offset* is in the file: the address less `abi::STACK`.
 
 use crate::arena::{LINE, LineVisitor};
 use crate::clock;
@@ -18,13 +22,16 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::{Whence, lseek};
 use std::{fs::File, io, os::fd::AsRawFd, sync::Arc};
 
-/// Past this, a reset would hold up the worker for longer than it saves, so the sandbox is replaced.
+/// A sandbox with more pages is replaced, because resetting it would hold up the worker for longer
+/// than it saves.
 const MAX_RESET_PAGES: usize = 256;
-/// And past this, its instance is not parked.
+/// A sandbox with more pages is not parked.
 const MAX_PARKED_PAGES: usize = 1024;
+/// The unit of `st_blocks`.
+const STAT_BLOCK_SIZE: usize = 512;
 
-/// Every guest touches these, so they are there before the first client: the top of the stack, and
-/// the first page of each ring.
+/// The pages that every guest touches: the top of the stack, and the first page of each ring. They
+/// are faulted in before the first client comes.
 pub(crate) const HOT_PAGES: [usize; 3] =
     [abi::CONTROL - PAGE, abi::CONTROL, abi::OUTBOX / PAGE * PAGE];
 
@@ -33,14 +40,15 @@ pub(crate) struct Memory {
     pub map: Arc<MmapRaw>,
     pub mailbox: Mailbox,
     snapshot: Arc<Snapshot>,
-    /// Of the file's pages, when they were last counted.
+    /// The bytes in the file's pages, as of the last `measure`.
     pub size: usize,
-    /// Their offsets, if there are as many of these.
+    /// The offsets of the file's pages, as of the last `list_pages`.
     pages: Vec<u32>,
     _reserved: MappingReservation,
 }
 
 impl Memory {
+    /// Makes `size` bytes of memory that start as a copy of `snapshot`.
     pub fn new(size: usize, snapshot: Arc<Snapshot>) -> io::Result<Self> {
         let _reserved = MappingReservation::reserve(1)?;
         let file = File::from(memfd_create("edgectl-memory", MFdFlags::MFD_CLOEXEC)?);
@@ -49,13 +57,16 @@ impl Memory {
         let mailbox = Mailbox::new(&map);
         let pages = Vec::with_capacity(MAX_RESET_PAGES);
         let mut memory = Self { file, map, mailbox, snapshot, size: 0, pages, _reserved };
-        let hot = HOT_PAGES.into_iter().map(|address| address - abi::STACK);
-        memory.snapshot.offsets().chain(hot).for_each(|offset| memory.restore(offset));
+        let hot_offsets = HOT_PAGES.into_iter().map(|address| address - abi::STACK);
+        for offset in memory.snapshot.offsets().chain(hot_offsets) {
+            memory.restore(offset);
+        }
         memory.measure()?;
         Ok(memory)
     }
 
-    fn at<T>(&self, address: usize) -> Option<*mut T> {
+    /// The host's pointer to a `T` at a guest's address, if that is in bounds and aligned.
+    fn pointer<T>(&self, address: usize) -> Option<*mut T> {
         let offset = address.checked_sub(abi::STACK)?;
         let fits = offset <= self.map.len() - size_of::<T>() && offset % align_of::<T>() == 0;
         fits.then(|| self.map.as_mut_ptr().wrapping_add(offset).cast())
@@ -63,14 +74,15 @@ impl Memory {
 
     /// Reads at an address that the guest may have chosen.
     pub fn read<T: Pod>(&self, address: usize) -> Option<T> {
-        // SAFETY: `at` checked bounds and alignment, and any bytes are a valid `T`.
-        self.at::<T>(address).map(|at| unsafe { at.read_volatile() })
+        // SAFETY: `pointer` checked bounds and alignment, and any bytes are a valid `T`.
+        self.pointer::<T>(address).map(|from| unsafe { from.read_volatile() })
     }
 
+    /// Writes the time into the guest's control block.
     pub fn set_clock(&self) {
-        if let Some(at) = self.at::<abi::Clock>(abi::CONTROL + abi::CLOCK) {
-            // SAFETY: `at` checked bounds and alignment.
-            unsafe { at.write_volatile(clock::for_guest()) };
+        if let Some(to) = self.pointer::<abi::Clock>(abi::CONTROL + abi::CLOCK) {
+            // SAFETY: `pointer` checked bounds and alignment.
+            unsafe { to.write_volatile(clock::for_guest()) };
         }
     }
 
@@ -79,22 +91,25 @@ impl Memory {
         self.read(abi::CONTROL + abi::STAGE).unwrap_or(0)
     }
 
-    /// Follows frame pointers. Each address after the first is moved back into its call.
+    /// Follows the guest's frame pointers from `frame`. One is subtracted from each return address,
+    /// so that it lies within the call instruction.
     pub fn backtrace(&self, instruction: u64, mut frame: u64) -> Frames {
         let mut frames = Frames::default();
         frames[0] = instruction;
         for slot in &mut frames[1..] {
-            let Some([caller_frame, returns_to]) = self.read::<[u64; 2]>(frame as usize) else {
+            let Some([caller_frame, return_address]) = self.read::<[u64; 2]>(frame as usize) else {
                 break;
             };
-            (*slot, frame) = (returns_to.saturating_sub(1), caller_frame);
+            *slot = return_address.saturating_sub(1);
+            frame = caller_frame;
         }
         frames
     }
 
+    /// Overwrites one page with the snapshot's, or with zeros.
     fn restore(&self, offset: usize) {
-        let Some(to) = self.at::<[u8; PAGE]>(abi::STACK + offset) else { return };
-        // SAFETY: `at` checked that the page is inside the mapping.
+        let Some(to) = self.pointer::<[u8; PAGE]>(abi::STACK + offset) else { return };
+        // SAFETY: `pointer` checked that the page is inside the mapping.
         unsafe {
             match self.snapshot.page(offset) {
                 Some(page) => to.copy_from_nonoverlapping(page, 1),
@@ -104,7 +119,10 @@ impl Memory {
     }
 
     /// Calls `visit` with the offset of each page that the file has, until it returns an error.
-    fn each_page(file: &File, mut visit: impl FnMut(usize) -> nix::Result<()>) -> nix::Result<()> {
+    fn for_each_page(
+        file: &File,
+        mut visit: impl FnMut(usize) -> nix::Result<()>,
+    ) -> nix::Result<()> {
         let mut end = 0;
         loop {
             let start = match lseek(file, end, Whence::SeekData) {
@@ -116,74 +134,95 @@ impl Memory {
         }
     }
 
+    /// Asks the kernel how much memory the file has. Updates `size`, and returns it.
     pub fn measure(&mut self) -> nix::Result<usize> {
         // SAFETY: the structure is all integers.
         let mut status: libc::stat = unsafe { std::mem::zeroed() };
-        // SAFETY: the call fills it. The C library's `fstat` may be a slower one, which takes a path.
+        // A raw call, because the C library's `fstat` may use a slower one that takes a path.
+        // SAFETY: `status` is the structure that the call fills.
         Errno::result(unsafe {
             libc::syscall(libc::SYS_fstat, self.file.as_raw_fd(), &mut status)
         })?;
-        self.size = status.st_blocks as usize * 512;
+        self.size = status.st_blocks as usize * STAT_BLOCK_SIZE;
         Ok(self.size)
     }
 
-    /// Fails if there are too many to reset.
+    /// Updates `size` and `pages`. Fails if the file has over `MAX_RESET_PAGES` pages.
     fn list_pages(&mut self) -> nix::Result<()> {
         if self.measure()? > MAX_RESET_PAGES * PAGE {
             return Err(Errno::EFBIG);
         }
+        // Pages are only ever added, so the list is still right if its length is.
         if self.size != self.pages.len() * PAGE {
             self.pages.clear();
-            Self::each_page(&self.file, |offset| {
-                let room = self.pages.len() < MAX_RESET_PAGES;
-                room.then(|| self.pages.push(offset as u32)).ok_or(Errno::EFBIG)
+            Self::for_each_page(&self.file, |offset| {
+                if self.pages.len() >= MAX_RESET_PAGES {
+                    return Err(Errno::EFBIG);
+                }
+                self.pages.push(offset as u32);
+                Ok(())
             })?;
         }
         Ok(())
     }
 
-    /// The stack and the rings are left out: nothing lives in those after a yield.
-    pub fn changes(&mut self, keep: LineVisitor) -> nix::Result<()> {
+    /// Passes `visit` each line of the globals and the heap that differs from the snapshot. Fails
+    /// if `visit` refuses a line, or the file has over `MAX_PARKED_PAGES` pages.
+    pub fn visit_changes(&mut self, visit: LineVisitor) -> nix::Result<()> {
         let is_listed = self.list_pages().is_ok();
-        let mut compare = |offset: usize| {
-            if offset < abi::DATA - abi::STACK {
-                return Ok(());
+        if is_listed {
+            self.pages
+                .iter()
+                .try_for_each(|&offset| self.visit_page_changes(offset as usize, visit))
+        } else if self.size <= MAX_PARKED_PAGES * PAGE {
+            Self::for_each_page(&self.file, |offset| self.visit_page_changes(offset, visit))
+        } else {
+            Err(Errno::EFBIG)
+        }
+    }
+
+    fn visit_page_changes(&self, offset: usize, visit: LineVisitor) -> nix::Result<()> {
+        // The stack and the rings hold no state once a guest has yielded.
+        if offset < abi::DATA - abi::STACK {
+            return Ok(());
+        }
+        let page = self.pointer::<[u8; PAGE]>(abi::STACK + offset).ok_or(Errno::EFAULT)?;
+        // SAFETY: `pointer` checked the bounds, and a guest that has yielded writes nothing.
+        let page = unsafe { &*page };
+        let original = self.snapshot.page(offset).unwrap_or(&[0; PAGE]);
+        let (lines, _) = page.as_chunks::<LINE>();
+        let (original_lines, _) = original.as_chunks::<LINE>();
+        for (n, (line, original_line)) in lines.iter().zip(original_lines).enumerate() {
+            if line != original_line && !visit((offset + n * LINE) as u32, line) {
+                return Err(Errno::ENOSPC);
             }
-            let page = self.at::<[u8; PAGE]>(abi::STACK + offset).ok_or(Errno::EFAULT)?;
-            // SAFETY: `at` checked the bounds, and a guest that has yielded writes nothing.
-            let (page, before) =
-                (unsafe { &*page }, self.snapshot.page(offset).unwrap_or(&[0; PAGE]));
-            let lines =
-                (offset as u32..).step_by(LINE).zip(page.as_chunks().0).zip(before.as_chunks().0);
-            let mut changed = lines.filter(|((_, now), before)| now != before);
-            changed.all(|((at, line), _)| keep(at, line)).then_some(()).ok_or(Errno::ENOSPC)
-        };
-        match is_listed {
-            true => self.pages.iter().try_for_each(|&offset| compare(offset as usize)),
-            false if self.size <= MAX_PARKED_PAGES * PAGE => Self::each_page(&self.file, compare),
-            false => Err(Errno::EFBIG),
         }
+        Ok(())
     }
 
+    /// Writes one line from `visit_changes`.
     pub fn patch(&mut self, offset: u32, line: &[u8; LINE]) {
-        if let Some(at) = self.at::<[u8; LINE]>(abi::STACK + offset as usize) {
-            // SAFETY: `at` checked the bounds.
-            unsafe { at.write(*line) };
+        if let Some(to) = self.pointer::<[u8; LINE]>(abi::STACK + offset as usize) {
+            // SAFETY: `pointer` checked the bounds.
+            unsafe { to.write(*line) };
         }
     }
 
-    /// Makes the memory equal the snapshot again. After an error it must not be used.
+    /// Makes the memory equal the snapshot again. After an error, the memory must not be used.
     pub fn reset(&mut self) -> nix::Result<()> {
         self.list_pages()?;
-        self.pages.iter().for_each(|&offset| self.restore(offset as usize));
+        for &offset in &self.pages {
+            self.restore(offset as usize);
+        }
         self.mailbox.inbox.rewind();
         self.mailbox.outbox.rewind();
         Ok(())
     }
 
+    /// Copies the memory as it is into a new snapshot.
     pub fn snapshot(&self) -> io::Result<Snapshot> {
         let mut snapshot = Snapshot::default();
-        Self::each_page(&self.file, |offset| {
+        Self::for_each_page(&self.file, |offset| {
             snapshot.add(offset, &self.read(abi::STACK + offset).ok_or(Errno::EFAULT)?);
             Ok(())
         })?;
@@ -232,7 +271,7 @@ mod tests {
                 one.file.write_all_at(&[rng.u8(..2)], rng.usize(start..SIZE) as u64).unwrap();
             }
             let mut lines = 0;
-            one.changes(&mut |offset, line| {
+            one.visit_changes(&mut |offset, line| {
                 other.patch(offset, line);
                 lines += 1;
                 true

@@ -2,10 +2,10 @@
 
 use crate::error::Error;
 
-/// Whom a pool is for. The spawner's threads call it.
+/// The user of a warm pool. Its methods are called on the spawner's threads.
 pub trait Owner: Send + Sync {
-    /// After each try at an order.
+    /// Receives the result of each attempt to make a pipeline, or to retake its snapshots.
     fn report(&self, result: Result<(), Error>);
-    /// Whether the pool's snapshots are to go, once it has no sandboxes.
+    /// Whether to free the chain's snapshots. Asked only while the warm pool has no sandboxes.
     fn may_release_snapshots(&self) -> bool;
 }

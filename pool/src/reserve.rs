@@ -1,11 +1,16 @@
-//! What the daemon keeps back from clients and sandboxes, so that it can always be asked and steered.
+//! Keeps descriptors and address space back from clients and sandboxes, so that the daemon can
+//! always answer its control socket. `headroom` does the same for mappings.
 //!
-//! Descriptors are divided by number. Linux gives out the lowest free number, so a high number means
-//! that all below it are in use. A crowd of sockets may have the low numbers, sandboxes those and
-//! some more, the host's first sockets some more again, and the rest of the daemon any.
+//! **Descriptors** are rationed by number. Linux gives out the lowest free number, so a high number
+//! means that all below it are in use. Each use has a ceiling. From lowest to highest:
 //!
-//! Address space is kept back as ballast: a mapping that is only held, and is given up
-//! when an allocation fails. No sandbox is made until the ballast can be had again.
+//! - sockets, once the host has many connections;
+//! - sandboxes;
+//! - sockets, while the host has few connections;
+//! - the rest of the daemon, which may use any number.
+//!
+//! **Address space** is kept back as *ballast*: a mapping that is never used, and is released when
+//! an allocation fails. No sandbox is made until the ballast can be mapped again.
 
 use memmap2::{MmapMut, MmapOptions};
 use nix::errno::Errno;
@@ -23,37 +28,41 @@ const SLACK: usize = 8 << 20;
 
 static BALLAST: Mutex<Option<MmapMut>> = Mutex::new(None);
 
-/// It is read anew each time, since an operator can change it with `prlimit`.
+/// The soft `RLIMIT_NOFILE`. It is read each time, since an operator can change it with `prlimit`.
 fn descriptor_limit() -> usize {
     getrlimit(Resource::RLIMIT_NOFILE).map_or(usize::MAX, |(soft, _)| soft as usize)
 }
 
-/// The numbers that new sockets must stay below. Backends may go higher, so that the clients who got
-/// in can be served.
+/// The descriptor numbers that new sockets must stay below. Sockets to backends may go higher, so
+/// that the clients already admitted can be served.
 pub struct SocketCeilings {
     pub clients: usize,
     pub backends: usize,
 }
 
 impl SocketCeilings {
-    /// While the host has this many connections.
+    /// The ceilings for a host that has `connections` open.
     pub fn with(connections: usize) -> Self {
         let limit = descriptor_limit();
-        if connections < limit / 8 {
-            // Sandboxes may have taken all the numbers that they can, which must not shut clients out.
+        let has_few_connections = connections < limit / 8;
+        if has_few_connections {
+            // Both ceilings are above the sandboxes', so that sandboxes cannot shut all clients
+            // out.
             let backends = control_floor(limit);
             return Self { clients: backends.midpoint(sandbox_ceiling(limit)), backends };
         }
-        let backends = limit - (256 + limit / 8).min(limit / 2);
+        let kept_from_sockets = (256 + limit / 8).min(limit / 2);
+        let backends = limit - kept_from_sockets;
         Self { clients: backends - backends / 16, backends }
     }
 }
 
-/// From here up, numbers are for commands and for loading a bundle.
+/// The first of the numbers that are kept for commands and for loading a bundle.
 fn control_floor(limit: usize) -> usize {
     limit - (limit / 8).min(64)
 }
 
+/// The number that a sandbox's descriptors must stay below.
 fn sandbox_ceiling(limit: usize) -> usize {
     control_floor(limit) - limit / 16
 }
@@ -61,22 +70,23 @@ fn sandbox_ceiling(limit: usize) -> usize {
 /// Fails if making one more sandbox would take from the reserve.
 pub(crate) fn check_room_for_sandbox() -> io::Result<()> {
     hold_ballast()?;
-    // Unmapping the trial calls into every virtual machine, so it is made only where it can fail.
+    // Unmapping memory makes the kernel notify every virtual machine, which is slow. So the trial
+    // mapping is made only under a limit, where it can fail.
     if getrlimit(Resource::RLIMIT_AS)?.0 != RLIM_INFINITY {
         check_address_space(0)?;
     }
-    // Copying a descriptor is cheaper than opening a file.
-    static ORIGINAL: OnceLock<EventFd> = OnceLock::new();
-    let original = match ORIGINAL.get() {
-        Some(original) => original,
-        None => {
-            EventFd::from_flags(EfdFlags::EFD_CLOEXEC).map(|new| ORIGINAL.get_or_init(|| new))?
-        }
+    // To learn which numbers the sandbox would get, duplicate a descriptor that many times. That is
+    // cheaper than opening a file.
+    static PROBE_SOURCE: OnceLock<EventFd> = OnceLock::new();
+    let source = match PROBE_SOURCE.get() {
+        Some(source) => source,
+        None => EventFd::from_flags(EfdFlags::EFD_CLOEXEC)
+            .map(|new| PROBE_SOURCE.get_or_init(|| new))?,
     };
-    let trials = (0..DESCRIPTORS_IN_SANDBOX).map(|_| original.as_fd().try_clone_to_owned());
-    let trials = trials.collect::<io::Result<Vec<_>>>()?;
+    let probes = (0..DESCRIPTORS_IN_SANDBOX).map(|_| source.as_fd().try_clone_to_owned());
+    let probes = probes.collect::<io::Result<Vec<_>>>()?;
     let ceiling = sandbox_ceiling(descriptor_limit());
-    if trials.iter().any(|trial| trial.as_raw_fd() as usize >= ceiling) {
+    if probes.iter().any(|probe| probe.as_raw_fd() as usize >= ceiling) {
         return Err(Errno::EMFILE.into());
     }
     Ok(())
@@ -88,12 +98,15 @@ pub fn check_address_space(size: usize) -> io::Result<()> {
     map_addresses(size.saturating_add(SLACK)).map(drop)
 }
 
+/// Maps address space that takes no memory.
 fn map_addresses(size: usize) -> io::Result<MmapMut> {
     MmapOptions::new().len(size).no_reserve_swap().map_anon()
 }
 
+/// Maps the ballast, unless it is mapped already.
 fn hold_ballast() -> io::Result<()> {
-    // Nothing is allocated under this lock, which the allocator may take.
+    // Nothing may be allocated under this lock, because the allocator takes it in
+    // `release_ballast`.
     let mut ballast = BALLAST.lock().unwrap_or_else(PoisonError::into_inner);
     if ballast.is_none() {
         *ballast = Some(map_addresses(BALLAST_SIZE)?);
@@ -101,7 +114,7 @@ fn hold_ballast() -> io::Result<()> {
     Ok(())
 }
 
-/// For an allocator that has failed, and is about to try again.
+/// Unmaps the ballast. The allocator calls this after a failure, before it tries again.
 pub fn release_ballast() {
     *BALLAST.lock().unwrap_or_else(PoisonError::into_inner) = None;
 }

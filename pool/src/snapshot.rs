@@ -1,10 +1,11 @@
-//! A group's writable memory after its init ran.
+//! A copy of a group's writable memory after its init ran. `Memory` fills and resets sandboxes from
+//! it.
 
 use mma::abi::{self, PAGE};
 use std::collections::BTreeMap;
 
-/// The pages that are not all zero, by their offset from `abi::STACK`. It has no stack and no
-/// rings, because nothing lives in those after a yield.
+/// The pages that are not all zero, by their offset from `abi::STACK`. The stack and the rings are
+/// left out, because they hold no state once a guest has yielded.
 #[derive(Default)]
 pub(crate) struct Snapshot(BTreeMap<usize, Box<[u8; PAGE]>>);
 
@@ -20,12 +21,14 @@ impl Snapshot {
         snapshot
     }
 
+    /// Stores a page, unless it is all zero or lies below the globals.
     pub fn add(&mut self, offset: usize, page: &[u8; PAGE]) {
         if offset >= abi::DATA - abi::STACK && page != &[0; PAGE] {
             self.0.insert(offset, Box::new(*page));
         }
     }
 
+    /// The page at `offset`, or `None` if it is all zero.
     pub fn page(&self, offset: usize) -> Option<&[u8; PAGE]> {
         self.0.get(&offset).map(|page| &**page)
     }
@@ -34,6 +37,7 @@ impl Snapshot {
         self.0.keys().copied()
     }
 
+    /// In bytes.
     pub fn size(&self) -> usize {
         self.0.len() * PAGE
     }

@@ -1,4 +1,8 @@
-//! The thread that makes and destroys a worker's sandboxes.
+//! The spawner: the thread that makes and destroys one worker's sandboxes, because both can block.
+//!
+//! Each of the worker's warm pools shares a pair of queues and a count of orders with the spawner,
+//! and unparks it after a change. The spawner serves the warm pools round-robin, one pipeline at a
+//! time. Work that waits for a guest or for the kernel goes to short-lived helper threads.
 
 mod backoff;
 
@@ -9,20 +13,21 @@ use crate::{Owner, Template};
 use backoff::Backoff;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::thread::{self, Thread};
+use std::thread::{self, Scope, Thread};
 use std::time::Instant;
 
-/// Destroying a virtual machine is mostly waiting for the kernel, so many go at once.
+/// The most threads that destroy sandboxes at once. Destroying a virtual machine is mostly waiting
+/// for the kernel, so it pays to do many in parallel.
 const MAX_DESTROYERS: usize = 32;
 
-/// Does the work on a thread of its own, if one can be had.
-fn spawn_or_run<'a>(scope: &'a thread::Scope<'a, '_>, work: impl FnOnce() + Clone + Send + 'a) {
+/// Runs `work` on a new thread, or on this one if no thread can be started.
+fn spawn_or_run<'a>(scope: &'a Scope<'a, '_>, work: impl FnOnce() + Clone + Send + 'a) {
     if thread::Builder::new().spawn_scoped(scope, work.clone()).is_err() {
         work();
     }
 }
 
-/// A pool, as its spawner sees it.
+/// The spawner's record of one warm pool.
 struct Entry {
     supply: Arc<Supply>,
     backoff: Mutex<Backoff>,
@@ -33,18 +38,42 @@ impl Entry {
         self.backoff.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Tells the owner how a try went, and puts the next try off if it failed.
+    /// Tells the warm pool's owner how an attempt went, and backs off if it failed.
     fn report(&self, result: Result<(), Error>) {
-        match self.supply.reported(result) {
-            true => self.backoff().succeed(),
-            false => self.backoff().fail(Instant::now()),
+        let has_succeeded = self.supply.reported(result);
+        if has_succeeded {
+            self.backoff().succeed();
+        } else {
+            self.backoff().fail(Instant::now());
+        }
+    }
+
+    /// Whether the warm pool has ordered a pipeline that the spawner is free to start on.
+    fn has_open_order(&self) -> bool {
+        let supply = &self.supply;
+        supply.orders.load(SeqCst) > 0
+            && !supply.is_closed.load(SeqCst)
+            && !supply.is_busy.load(SeqCst)
+            && supply.existing.load(SeqCst) < supply.made.capacity()
+    }
+
+    /// Frees the chain's snapshots if the warm pool has no sandboxes, and its owner agrees.
+    fn release_unused_snapshots(&self) {
+        let supply = &self.supply;
+        if supply.existing.load(SeqCst) == 0 {
+            for template in supply.templates.iter() {
+                template.release_snapshot(|| supply.owner.may_release_snapshots());
+            }
         }
     }
 }
 
+/// Makes and destroys the sandboxes of one worker's warm pools, on the thread that calls `run`.
 pub struct Spawner {
+    /// The worker's CPU, to which its sandboxes are pinned.
     cpu: usize,
     thread: OnceLock<Thread>,
+    /// Copy-on-write, so that the spawner's threads hold no lock while they work through the list.
     entries: Mutex<Arc<Vec<Arc<Entry>>>>,
 }
 
@@ -57,7 +86,8 @@ impl Spawner {
         self.entries.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Adds an empty pool of at most `capacity` sandbox sets. Waits until a thread has called `run`.
+    /// Adds an empty warm pool of at most `capacity` pipelines. Blocks until a thread has called
+    /// `run`.
     pub fn pool(
         &self,
         templates: Arc<[Template]>,
@@ -70,7 +100,8 @@ impl Spawner {
         pool
     }
 
-    fn fill(&self, supply: &Supply) -> Result<(), Error> {
+    /// Fills one of a warm pool's orders.
+    fn make_pipeline(&self, supply: &Supply) -> Result<(), Error> {
         let pipeline = Pipeline::new(&supply.templates, Some(self.cpu))?;
         supply.existing.fetch_add(1, Relaxed);
         let _ = supply.made.push(pipeline);
@@ -78,32 +109,35 @@ impl Spawner {
         Ok(())
     }
 
-    /// The pools that are still in use, or have sandboxes left to destroy.
-    fn sweep(&self) -> Arc<Vec<Arc<Entry>>> {
+    /// Removes each closed warm pool that has no sandboxes left, and returns the others.
+    fn prune_closed_pools(&self) -> Arc<Vec<Arc<Entry>>> {
         let mut entries = self.entries();
         let is_closed = |supply: &Supply| supply.is_closed.load(SeqCst);
         if entries.iter().any(|entry| is_closed(&entry.supply)) {
             Arc::make_mut(&mut entries).retain(|entry| {
                 let supply = &entry.supply;
-                let is_needed = !is_closed(supply) || supply.is_busy.load(SeqCst);
-                while let Some(late) = is_closed(supply).then(|| supply.made.pop()).flatten() {
-                    let _ = supply.spent.push(late);
+                let is_in_use = !is_closed(supply) || supply.is_busy.load(SeqCst);
+                // Nothing will collect a pipeline that was finished after its warm pool closed.
+                while is_closed(supply)
+                    && let Some(pipeline) = supply.made.pop()
+                {
+                    let _ = supply.spent.push(pipeline);
                 }
-                is_needed || supply.existing.load(SeqCst) > 0
+                is_in_use || supply.existing.load(SeqCst) > 0
             });
         }
         entries.clone()
     }
 
-    /// Serves the pools in turn until `stop` is set, the thread is unparked and all that was spent
-    /// is destroyed.
+    /// Serves the warm pools until `stop` is set and every discarded pipeline is destroyed. After
+    /// setting `stop`, unpark the thread.
     pub fn run(&self, stop: &AtomicBool) {
         let spawner = self.thread.get_or_init(thread::current);
         let destroyers = &AtomicUsize::new(0);
         thread::scope(|scope| {
             loop {
                 let stopping = stop.load(SeqCst);
-                let entries = self.sweep();
+                let entries = self.prune_closed_pools();
                 let spent: usize = entries.iter().map(|entry| entry.supply.spent.len()).sum();
                 if stopping && spent == 0 {
                     return;
@@ -118,61 +152,75 @@ impl Spawner {
                     };
                     spawn_or_run(scope, destroy);
                 }
-                let (mut has_tried, mut next_retry) = (false, None::<Instant>);
+                let mut has_tried = false;
+                let mut next_retry: Option<Instant> = None;
                 for entry in entries.iter() {
-                    let supply = &entry.supply;
-                    let is_wanted = supply.orders.load(SeqCst) > 0
-                        && !(stopping
-                            || supply.is_closed.load(SeqCst)
-                            || supply.is_busy.load(SeqCst))
-                        && supply.existing.load(SeqCst) < supply.made.capacity();
-                    if is_wanted && let Some(due) = entry.backoff().wait_until(Instant::now()) {
+                    if stopping || !entry.has_open_order() {
+                        entry.release_unused_snapshots();
+                    } else if let Some(due) = entry.backoff().wait_until(Instant::now()) {
                         next_retry = Some(next_retry.map_or(due, |next| next.min(due)));
-                        continue;
-                    }
-                    let lacks_snapshot =
-                        is_wanted && supply.templates.iter().any(Template::lacks_snapshot);
-                    if lacks_snapshot
-                        || is_wanted && supply.templates.iter().any(Template::is_micro_vm)
-                    {
-                        // That waits for a guest, which must not hold up the other pools.
-                        supply.is_busy.store(true, SeqCst);
-                        let entry = entry.clone();
-                        let restore = move || {
-                            let supply = &entry.supply;
-                            entry.report(match lacks_snapshot {
-                                true => {
-                                    supply.templates.iter().try_for_each(Template::retake_snapshot)
-                                }
-                                false => self.fill(supply),
-                            });
-                            supply.is_busy.store(false, SeqCst);
-                            spawner.unpark();
-                        };
-                        spawn_or_run(scope, restore);
-                    } else if is_wanted {
-                        entry.report(self.fill(supply));
-                        has_tried = true;
-                    } else if supply.existing.load(SeqCst) == 0 {
-                        supply.templates.iter().for_each(|it| {
-                            it.release_snapshot(|| supply.owner.may_release_snapshots())
-                        });
+                    } else {
+                        has_tried |= self.serve_order(entry, scope, spawner) == Served::Inline;
                     }
                 }
                 drop(entries);
-                // Making a sandbox may have used up an unpark, so look again after any try.
-                match (has_tried, next_retry) {
-                    (true, _) => {}
-                    (false, Some(due)) => {
-                        thread::park_timeout(due.saturating_duration_since(Instant::now()));
+                if has_tried {
+                    // Making a sandbox may have consumed an unpark, so look again before parking.
+                    continue;
+                }
+                match next_retry {
+                    Some(due) => {
+                        thread::park_timeout(due.saturating_duration_since(Instant::now()))
                     }
-                    (false, None) => thread::park(),
+                    None => thread::park(),
                 }
             }
         });
     }
+
+    /// Takes one step on a warm pool's order: retakes its snapshots if they were released, or else
+    /// makes a pipeline.
+    fn serve_order<'a>(
+        &'a self,
+        entry: &Arc<Entry>,
+        scope: &'a Scope<'a, '_>,
+        spawner: &'a Thread,
+    ) -> Served {
+        let supply = &entry.supply;
+        let lacks_snapshot = supply.templates.iter().any(Template::lacks_snapshot);
+        if !lacks_snapshot && !supply.templates.iter().any(Template::is_micro_vm) {
+            entry.report(self.make_pipeline(supply));
+            return Served::Inline;
+        }
+        // Running init and restoring a microVM both wait for a guest, which must not hold up the
+        // other warm pools.
+        supply.is_busy.store(true, SeqCst);
+        let entry = entry.clone();
+        spawn_or_run(scope, move || {
+            let supply = &entry.supply;
+            let result = if lacks_snapshot {
+                supply.templates.iter().try_for_each(Template::retake_snapshot)
+            } else {
+                self.make_pipeline(supply)
+            };
+            entry.report(result);
+            supply.is_busy.store(false, SeqCst);
+            spawner.unpark();
+        });
+        Served::ByHelper
+    }
 }
 
+/// Which thread worked on an order.
+#[derive(PartialEq)]
+enum Served {
+    /// The spawner's own, which has finished.
+    Inline,
+    /// A helper thread, which unparks the spawner when it finishes.
+    ByHelper,
+}
+
+/// Destroys every pipeline that the warm pools have discarded.
 fn destroy_spent(entries: &[Arc<Entry>], spawner: &Thread) {
     for supply in entries.iter().map(|entry| &entry.supply) {
         while let Some(pipeline) = supply.spent.pop() {

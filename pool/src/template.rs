@@ -1,4 +1,8 @@
-//! Holds a group's snapshot, and makes any number of sandboxes that start from it.
+//! A `Template` runs a group's init once, keeps the resulting snapshot, and makes any number of
+//! sandboxes that start from it.
+//!
+//! This is where an `Isolation` becomes a type of sandbox. `process` and `kvm` are handled here,
+//! and microVMs by `microvm::VmTemplate`.
 
 use crate::error::{Error, Step};
 use crate::init::{InitError, Setup, init};
@@ -15,12 +19,15 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{fs::File, io, path::Path};
 
+/// What all of a group's sandboxes are made from, apart from their writable memory.
 enum Factory {
+    /// The executable that each process runs.
     Process(File),
     #[cfg(target_arch = "x86_64")]
     Kvm(MachineConfig),
 }
 
+/// The source of one group's sandboxes.
 pub struct Template(Kind);
 
 enum Kind {
@@ -28,19 +35,22 @@ enum Kind {
     MicroVm(VmTemplate),
 }
 
-/// For the isolations whose memory the host maps.
+/// A template for `process` or `kvm`, the isolations whose memory the host maps.
 struct MappedTemplate {
     factory: Factory,
     memory_size: usize,
-    /// The memory before init, and what it takes to run that again.
+    /// The memory before init. With `setup`, it is all that is needed to run init again.
     globals: Arc<Snapshot>,
     setup: Setup,
+    /// The memory after init, or `None` while it is released to save memory.
     snapshot: Mutex<Option<Arc<Snapshot>>>,
+    /// The snapshot's size in bytes, readable without the lock.
     snapshot_size: AtomicUsize,
 }
 
 impl Template {
-    /// For `process` and `kvm`. `log` gets the stage and the text of each line that init logs.
+    /// Runs a group's init under `process` or `kvm`, and takes the snapshot. `log` gets the stage's
+    /// index and the text of each line that init logs.
     pub fn new(
         isolation: Isolation,
         image: &Image,
@@ -52,7 +62,9 @@ impl Template {
         Ok(Self(Kind::Mapped(mapped)))
     }
 
-    /// The program that calls this must answer its subcommand `launch` with `microvm::launch`.
+    /// Like `new`, for a microVM. A snapshot in the folder `cache` is used if there is one.
+    ///
+    /// The calling program must implement a `launch` subcommand that calls `microvm::launch`.
     pub fn of_micro_vm(
         guest: &Guest,
         setup: &Setup,
@@ -62,7 +74,8 @@ impl Template {
         Ok(Self(Kind::MicroVm(VmTemplate::new(guest, setup, cache, &mut log)?)))
     }
 
-    /// Finds out whether an isolation works here, by making a sandbox. Returns what it would use.
+    /// Checks that an isolation works on this machine, by starting a sandbox. Returns a description
+    /// of the external programs that it uses, which is empty for `process` and `kvm`.
     pub fn probe(isolation: Isolation) -> Result<String, InitError> {
         if isolation.is_micro_vm() {
             isolation.check_machine()?;
@@ -75,15 +88,14 @@ impl Template {
         Ok(String::new())
     }
 
-    /// A sandbox that holds the snapshot, for the worker on `cpu`. The calling thread must outlive it.
+    /// Makes a sandbox that starts from the snapshot, for the worker on `cpu`. The calling thread
+    /// must outlive the sandbox.
     pub fn sandbox(&self, cpu: Option<usize>) -> Result<Box<dyn Sandbox>, Error> {
         match &self.0 {
             Kind::Mapped(mapped) => {
                 let snapshot = mapped.snapshot().clone();
-                mapped.sandbox(
-                    snapshot.ok_or(io::ErrorKind::NotFound).step("find the snapshot")?,
-                    cpu,
-                )
+                let snapshot = snapshot.ok_or(io::ErrorKind::NotFound).step("find the snapshot")?;
+                mapped.sandbox(snapshot, cpu)
             }
             Kind::MicroVm(template) => template.restore(),
         }
@@ -93,7 +105,7 @@ impl Template {
         matches!(self.0, Kind::MicroVm(_))
     }
 
-    /// 0 while it is forgotten.
+    /// The snapshot's size in bytes, or 0 while it is released.
     pub fn snapshot_size(&self) -> usize {
         match &self.0 {
             Kind::Mapped(mapped) => mapped.snapshot_size.load(Relaxed),
@@ -101,23 +113,29 @@ impl Template {
         }
     }
 
-    /// Frees the snapshot, if no sandbox holds it and `is_unused` then says that no parked instance
-    /// builds on it. A microVM's is a file, which the kernel drops from its cache by itself.
+    /// Frees the snapshot, if no sandbox holds it and `is_unused` then confirms that no parked
+    /// instance's diff is based on it. A microVM's snapshot is a file, which the kernel evicts from
+    /// its cache by itself.
     pub(crate) fn release_snapshot(&self, is_unused: impl Fn() -> bool) {
-        if let Kind::Mapped(mapped) = &self.0
-            && mapped.snapshot().take_if(|it| Arc::strong_count(it) == 1 && is_unused()).is_some()
-        {
+        let Kind::Mapped(mapped) = &self.0 else { return };
+        let can_release =
+            |snapshot: &mut Arc<Snapshot>| Arc::strong_count(snapshot) == 1 && is_unused();
+        if mapped.snapshot().take_if(can_release).is_some() {
             mapped.snapshot_size.store(0, Relaxed);
         }
     }
 
+    /// Whether the snapshot was released, so that `retake_snapshot` must precede `sandbox`.
     pub(crate) fn lacks_snapshot(&self) -> bool {
         matches!(&self.0, Kind::Mapped(mapped) if mapped.snapshot().is_none())
     }
 
-    /// Runs init again if the snapshot was forgotten.
+    /// Runs init again if the snapshot was released. Its log lines are discarded.
     pub(crate) fn retake_snapshot(&self) -> Result<(), Error> {
-        let (Kind::Mapped(mapped), true) = (&self.0, self.lacks_snapshot()) else { return Ok(()) };
+        let Kind::Mapped(mapped) = &self.0 else { return Ok(()) };
+        if !self.lacks_snapshot() {
+            return Ok(());
+        }
         mapped
             .take_snapshot(&mut |_, _| {})
             .map_err(io::Error::other)
@@ -129,8 +147,8 @@ impl MappedTemplate {
     fn new(isolation: Isolation, image: &Image, setup: Setup) -> Result<Self, Error> {
         const HEAP_ALIGNMENT: usize = 16;
         isolation.check_machine()?;
-        let extra = setup.settings.len() + setup.heap_size as usize;
-        let end = abi::DATA + image.globals_size + extra + HEAP_ALIGNMENT;
+        let settings_and_heap = setup.settings.len() + setup.heap_size as usize;
+        let end = abi::DATA + image.globals_size + settings_and_heap + HEAP_ALIGNMENT;
         let memory_size = end.next_multiple_of(abi::PAGE) - abi::STACK;
         let factory = match isolation {
             Isolation::Process => {
@@ -160,6 +178,7 @@ impl MappedTemplate {
         self.snapshot.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Runs init in a temporary sandbox, and keeps that sandbox's memory as the snapshot.
     fn take_snapshot(&self, log: &mut dyn FnMut(u32, &[u8])) -> Result<(), InitError> {
         let memory = self.memory(self.globals.clone())?;
         let taken = match &self.factory {
@@ -175,8 +194,10 @@ impl MappedTemplate {
                 machine.memory.snapshot()
             }
         };
-        // If another spawner was quicker, its snapshot may be in use already.
-        let (taken, mut snapshot) = (Arc::new(taken.step("take the snapshot")?), self.snapshot());
+        let taken = Arc::new(taken.step("take the snapshot")?);
+        // Another worker's spawner may have been quicker. Its snapshot stays, since it may be in
+        // use.
+        let mut snapshot = self.snapshot();
         self.snapshot_size.store(snapshot.get_or_insert(taken).size(), Relaxed);
         Ok(())
     }

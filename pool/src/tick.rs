@@ -1,7 +1,9 @@
-//! The periodic signal that brings a thread back from a guest that does not yield.
+//! The tick: a periodic signal that interrupts a worker's wait for a guest, so that the worker can
+//! preempt a guest that does not yield.
 //!
-//! It is periodic, because arming a timer for each run would cost more than a short run does, and
-//! because a signal that comes just before the thread enters a guest is then followed by another.
+//! It is periodic for two reasons. Arming a timer for each run would cost more than a short run
+//! does. And a signal that is missed, because it came just before the thread entered a guest, is
+//! followed by another.
 
 use nix::sys::signal::{self, SaFlags, SigAction, SigEvent, SigHandler, SigSet, SigevNotify};
 use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
@@ -9,18 +11,24 @@ use nix::{time::ClockId, unistd::gettid};
 use std::time::Duration;
 
 const SIGNAL: signal::Signal = signal::SIGALRM;
+/// The time slice that `insist` asks Linux for: the shortest that it allows.
+const SHORT_SLICE_NS: u64 = 100_000;
+/// How far `insist` lowers the thread's niceness.
+const NICENESS_BOOST: i32 = 10;
 
-/// Belongs to the thread that made it. `Sandbox::run` relies on it running.
+/// A timer that signals the thread that made it. `Sandbox::run` can preempt only while it runs.
 pub struct Tick {
     timer: Timer,
     running: bool,
     period: Duration,
-    insists: bool,
+    has_raised_priority: bool,
 }
 
+/// The signal's only job is to make a blocking system call return `EINTR`.
 extern "C" fn interrupt(_: libc::c_int) {}
 
 impl Tick {
+    /// Makes a stopped tick for the calling thread, with a period of 1 ms.
     pub fn new() -> nix::Result<Self> {
         let action =
             SigAction::new(SigHandler::Handler(interrupt), SaFlags::empty(), SigSet::empty());
@@ -36,45 +44,54 @@ impl Tick {
             timer: Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(notify))?,
             running: false,
             period: Duration::from_millis(1),
-            insists: false,
+            has_raised_priority: false,
         })
     }
 
-    /// A change stops it.
+    /// Sets the period. If that changes it, the tick stops until the next `start`.
     pub fn set_period(&mut self, period: Duration) -> nix::Result<()> {
-        if std::mem::replace(&mut self.period, period) == period { Ok(()) } else { self.stop() }
+        if period == self.period {
+            return Ok(());
+        }
+        self.period = period;
+        self.stop()
     }
 
-    /// Has Linux run this thread as soon as a tick comes. It otherwise lets a guest's process go on
-    /// for milliseconds. The short slice needs Linux 6.12, and the priority `CAP_SYS_NICE`.
+    /// Raises the calling thread's priority, so that Linux runs it as soon as a tick comes. A
+    /// guest's process could otherwise keep the core for milliseconds.
+    ///
+    /// This is best effort: the short time slice needs Linux 6.12, and the lower niceness needs
+    /// `CAP_SYS_NICE`.
     pub fn insist(&mut self) {
-        if std::mem::replace(&mut self.insists, true) {
+        if self.has_raised_priority {
             return;
         }
+        self.has_raised_priority = true;
         // SAFETY: the structure is all integers and states its size. 0 means the calling thread.
         unsafe {
             if libc::sched_getscheduler(0) != libc::SCHED_OTHER {
                 return;
             }
-            let mut wish: libc::sched_attr = std::mem::zeroed();
-            wish.size = size_of_val(&wish) as u32;
-            wish.sched_nice = libc::getpriority(libc::PRIO_PROCESS, 0);
-            wish.sched_runtime = 100_000;
-            libc::syscall(libc::SYS_sched_setattr, 0, &wish, 0);
-            wish.sched_nice -= 10;
-            libc::syscall(libc::SYS_sched_setattr, 0, &wish, 0);
+            let mut attributes: libc::sched_attr = std::mem::zeroed();
+            attributes.size = size_of_val(&attributes) as u32;
+            attributes.sched_nice = libc::getpriority(libc::PRIO_PROCESS, 0);
+            attributes.sched_runtime = SHORT_SLICE_NS;
+            // Two calls, so that the slice is set even where the niceness is refused.
+            libc::syscall(libc::SYS_sched_setattr, 0, &attributes, 0);
+            attributes.sched_nice -= NICENESS_BOOST;
+            libc::syscall(libc::SYS_sched_setattr, 0, &attributes, 0);
         }
     }
 
     pub fn start(&mut self) -> nix::Result<()> {
-        self.set(true)
+        self.set_running(true)
     }
 
     pub fn stop(&mut self) -> nix::Result<()> {
-        self.set(false)
+        self.set_running(false)
     }
 
-    fn set(&mut self, running: bool) -> nix::Result<()> {
+    fn set_running(&mut self, running: bool) -> nix::Result<()> {
         if running != self.running {
             let period = if running { self.period } else { Duration::ZERO };
             self.timer.set(Expiration::Interval(period.into()), TimerSetTimeFlags::empty())?;

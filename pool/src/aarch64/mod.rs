@@ -6,11 +6,13 @@ use std::arch::asm;
 
 pub const ELF_MACHINE: object::elf::Machine = object::elf::EM_AARCH64;
 
-/// A guest's read-only memory has to reach this address. The trampoline reads nothing beyond it.
+/// The address up to which a guest's read-only memory must be mapped. This trampoline reads nothing
+/// past its own constants.
 pub fn read_only_end() -> usize {
     mma::abi::IMAGE
 }
 
+/// Reads the processor's virtual counter.
 pub fn ticks() -> u64 {
     let ticks;
     // SAFETY: Linux lets every process read the counter. Without `isb` it might be read early.
@@ -18,10 +20,10 @@ pub fn ticks() -> u64 {
     ticks
 }
 
-/// Starts to fetch a line into the cache.
+/// Starts to fetch the cache line at `address`, which need not be valid.
 #[inline]
 pub fn prefetch(address: usize) {
-    // SAFETY: it never faults, whatever the address.
+    // SAFETY: a prefetch never faults, whatever the address.
     unsafe {
         asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }

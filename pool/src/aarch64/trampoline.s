@@ -1,4 +1,9 @@
-// The host's code in every sandbox. It is copied to {code}.
+// The trampoline: the host's code in every sandbox. It is copied to {code}.
+//
+//   _start    A guest jumps here to yield.
+//   _resume   The host resumes the guest here. This wipes the registers, and enters the image.
+//   _boot     A new sandbox starts here.
+//   _handler  Reports a fault, in the arguments of a yield.
 //
 // A guest may jump to any instruction of it. All that matters is that a yield only counts from the
 // one marked below, because what follows that instruction wipes the processor's state.
@@ -39,13 +44,13 @@ edged_process_features:
 1:  tbz w9, {tco}, 1f
     msr s3_3_c4_c2_7, xzr               // TCO
 1:  tbz w9, {sve}, 1f
-    // Older kernels do not promise that a system call zeroes these.
+    // Older kernels do not promise that a system call zeroes SVE's predicate registers.
     .irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15
     pfalse p\n\().b
     .endr
     wrffr p0.b
 1:  .irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31
-    movi v\n\().2d, 0                   // and with it the rest of SVE's longer register
+    movi v\n\().2d, 0                   // this also zeroes the rest of SVE's longer register
     .endr
     msr fpcr, xzr
     msr fpsr, xzr
@@ -69,11 +74,12 @@ edged_process_boot:
     tbnz x0, 63, .Lrefused
     ldr x8, [x19, 56]!
     cbnz x8, 2b
-    // Takes the first page faults now, so that no client waits for them.
+    // Takes the first page faults now, so that no client waits for them: reads each page in the
+    // list, and writes to it if it is writable.
     set x19, {touches}
     set x20, {stack}
 3:  ldr w0, [x19], 4
-    cbz w0, .Lreport                    // with no fault
+    cbz w0, .Lreport                    // the list's end: yield, with x0 = 0 for no fault
     ldrb w1, [x0]
     cmp x0, x20
     b.lo 3b

@@ -1,7 +1,10 @@
-//! Runs in a new process, gives it a world of its own, and then becomes Firecracker or its jailer.
+//! The daemon's `launch` subcommand, which `Vmm::start` runs in a new process. It moves that
+//! process into namespaces of its own, makes a tap and a folder there, and executes Firecracker or
+//! its jailer.
 //!
 //! The tap is alone in an unnamed network namespace without addresses, and the files are on a
-//! private tmpfs. So a guest has nothing to reach, and all of it goes when the process does.
+//! private tmpfs. So a guest has nothing to reach, and nothing is left behind when the process
+//! ends.
 
 use crate::error::{Error, Step};
 use crate::headroom;
@@ -21,17 +24,26 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::thread;
 
+/// The tap's interface name.
 pub(crate) const TAP: &str = "link";
+/// The name of the API's socket in Firecracker's folder.
 pub(crate) const API_SOCKET: &str = "api";
-/// With the process's id added, a user that nothing else on the machine is.
+/// A jailed Firecracker's user id is this plus its pid, which nothing else on the machine uses.
 const FIRST_JAIL_USER: u32 = 0x7000_0000;
-/// The limit that the jailer sets.
+/// The limit on descriptors, which is the one that the jailer sets.
 const MAX_DESCRIPTORS: u64 = 2048;
+/// An argument of `mount` that is not used.
 const NOTHING: Option<&str> = None;
 
-/// Standard input is a socket to the daemon, which gets the tap's socket, the folder and the user
-/// and mount namespaces through it. `within` is those of an earlier launch, whose folder has the
-/// snapshot; or empty.
+/// Isolates the calling process, and replaces it with Firecracker. Returns only on failure.
+///
+/// Standard input must be a socket to the daemon. Over it the daemon gets descriptors of the tap's
+/// socket, Firecracker's folder, and the user and mount namespaces.
+///
+/// - `scratch` is where the private tmpfs is mounted.
+/// - `snapshot` is a folder that Firecracker is to see as `snapshot`.
+/// - `within` is empty, or the user and mount namespaces of an earlier launch whose tmpfs holds the
+///   snapshot.
 pub fn launch(
     firecracker: &Path,
     jailer: Option<&Path>,
@@ -59,13 +71,22 @@ pub fn launch(
             .step("share the snapshot")?;
     }
     let folder = File::open(&root).step("open Firecracker's folder")?;
-    let [users, mounts] = ["user", "mnt"].map(|name| File::open(format!("/proc/self/ns/{name}")));
-    let (users, mounts) = (users.step("open a namespace")?, mounts.step("open a namespace")?);
+    let open_namespace =
+        |name| File::open(format!("/proc/self/ns/{name}")).step("open a namespace");
+    let users = open_namespace("user")?;
+    let mounts = open_namespace("mnt")?;
+    // `Vmm::connect` expects this order.
     let fds = [link.as_raw_fd(), folder.as_raw_fd(), users.as_raw_fd(), mounts.as_raw_fd()];
     let rights = [ControlMessage::ScmRights(&fds)];
     die_with_daemon().step("tie Firecracker to the daemon")?;
-    socket::sendmsg::<()>(0, &[IoSlice::new(&[0])], &rights, MsgFlags::empty(), None)
-        .step("reach the daemon")?;
+    socket::sendmsg::<()>(
+        libc::STDIN_FILENO,
+        &[IoSlice::new(&[0])],
+        &rights,
+        MsgFlags::empty(),
+        None,
+    )
+    .step("reach the daemon")?;
 
     shrink_descriptor_table().step("shrink the table of descriptors")?;
 
@@ -75,8 +96,9 @@ pub fn launch(
         command.args(["--id", "edgectl", "--uid", &user, "--gid", &user]);
         command.arg("--exec-file").arg(&program).arg("--chroot-base-dir").arg(scratch).arg("--");
     }
-    Err(command.args(["--api-sock", API_SOCKET, "--level", "Error"]).current_dir(root).exec())
-        .step("execute Firecracker")
+    command.args(["--api-sock", API_SOCKET, "--level", "Error"]).current_dir(root);
+    // `exec` returns only if it fails.
+    Err(command.exec()).step("execute Firecracker")
 }
 
 /// Firecracker's folder: where the jailer puts its root.
@@ -85,17 +107,19 @@ pub(crate) fn root(scratch: &Path, firecracker: &Path) -> PathBuf {
     scratch.join(program.file_name().unwrap_or_default()).join("edgectl/root")
 }
 
+/// Moves the process into new network and mount namespaces. It first joins `within`, or else makes
+/// a user namespace if it is not root.
 fn enter_namespaces(within: &[PathBuf]) -> Result<(), Error> {
     let (user, group) = (geteuid(), getegid());
     if !within.is_empty() {
         let step = "enter the namespaces that hold the snapshot";
-        let files: Result<Vec<_>, _> =
-            within.iter().skip(user.is_root().into()).map(File::open).collect();
-        files
-            .step(step)?
-            .iter()
-            .try_for_each(|file| setns(file, CloneFlags::empty()))
-            .step(step)?;
+        // The first is the user namespace. Root made none of its own, and cannot re-enter its
+        // current one.
+        let skipped = if user.is_root() { 1 } else { 0 };
+        let files: Result<Vec<_>, _> = within.iter().skip(skipped).map(File::open).collect();
+        for file in &files.step(step)? {
+            setns(file, CloneFlags::empty()).step(step)?;
+        }
     } else if !user.is_root() {
         let step = "make a user namespace, which a microVM needs without root";
         unshare(CloneFlags::CLONE_NEWUSER).step(step)?;
@@ -108,13 +132,15 @@ fn enter_namespaces(within: &[PathBuf]) -> Result<(), Error> {
         .step("make mounts private")
 }
 
+/// Replaces the process's descriptor table with a small one, and keeps it small.
+///
 /// A table costs 8 bytes a descriptor and never shrinks. This process's was copied from the daemon,
 /// which may have a million open, and Firecracker grows its own to `RLIMIT_NOFILE` as it starts.
 fn shrink_descriptor_table() -> std::io::Result<()> {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, soft.min(MAX_DESCRIPTORS), hard)?;
-    // Linux gives a table that just fits, but only to a thread that shares the old one. Executing
-    // Firecracker ends the other thread.
+    // `unshare` makes a new table that just fits, but only if the old one is shared. So a second
+    // thread is started to share it. Executing Firecracker ends that thread.
     thread::Builder::new().spawn(|| {
         loop {
             thread::park();
@@ -134,16 +160,16 @@ fn die_with_daemon() -> nix::Result<()> {
     ];
     settings.into_iter().try_for_each(|(command, value)| {
         // SAFETY: each of these commands takes a number.
-        Errno::result(unsafe { libc::fcntl(0, command, value) }).map(drop)
+        Errno::result(unsafe { libc::fcntl(libc::STDIN_FILENO, command, value) }).map(drop)
     })
 }
 
 /// Makes the tap for `user` to open, and returns a packet socket on it.
 fn make_tap(user: u32) -> Result<OwnedFd, Error> {
     // The file is missing only where there is no IPv6 to turn off.
-    let switch = Path::new("/proc/sys/net/ipv6/conf/default/disable_ipv6");
-    if switch.exists() {
-        fs::write(switch, "1").step("turn IPv6 off for a tap, in /proc/sys")?;
+    let disable_ipv6 = Path::new("/proc/sys/net/ipv6/conf/default/disable_ipv6");
+    if disable_ipv6.exists() {
+        fs::write(disable_ipv6, "1").step("turn IPv6 off for a tap, in /proc/sys")?;
     }
     let tun =
         File::options().read(true).write(true).open("/dev/net/tun").step("open /dev/net/tun")?;
@@ -154,15 +180,17 @@ fn make_tap(user: u32) -> Result<OwnedFd, Error> {
         None,
     );
     let link = link.step("open a packet socket")?;
-    let with_flags = |fd: RawFd, request: libc::Ioctl, flags: libc::c_int| {
+    let tap_ioctl = |fd: RawFd, request: libc::Ioctl, flags: libc::c_int| {
         // SAFETY: zero is valid for this C structure.
         let mut interface: libc::ifreq = unsafe { std::mem::zeroed() };
-        interface.ifr_name.iter_mut().zip(TAP.bytes()).for_each(|(to, byte)| *to = byte as _);
+        for (to, byte) in interface.ifr_name.iter_mut().zip(TAP.bytes()) {
+            *to = byte as _;
+        }
         interface.ifr_ifru.ifru_flags = flags as _;
         // SAFETY: both requests that are used take an `ifreq`.
         Errno::result(unsafe { libc::ioctl(fd, request, &mut interface) })
     };
-    with_flags(
+    tap_ioctl(
         tun.as_raw_fd(),
         libc::TUNSETIFF,
         libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR,
@@ -173,9 +201,14 @@ fn make_tap(user: u32) -> Result<OwnedFd, Error> {
         Errno::result(unsafe { libc::ioctl(tun.as_raw_fd(), request, libc::c_ulong::from(value)) })
             .step("hand a tap over")?;
     }
-    with_flags(link.as_raw_fd(), libc::SIOCSIFFLAGS, libc::IFF_UP | libc::IFF_NOARP)
+    tap_ioctl(link.as_raw_fd(), libc::SIOCSIFFLAGS, libc::IFF_UP | libc::IFF_NOARP)
         .step("bring a tap up")?;
+    bind_to_tap(&link)?;
+    Ok(link)
+}
 
+/// Binds a packet socket to the tap, for frames of every protocol.
+fn bind_to_tap(link: &OwnedFd) -> Result<(), Error> {
     // SAFETY: zero is valid for this C structure.
     let mut address: libc::sockaddr_ll = unsafe { std::mem::zeroed() };
     address.sll_family = libc::AF_PACKET as u16;
@@ -183,13 +216,15 @@ fn make_tap(user: u32) -> Result<OwnedFd, Error> {
     address.sll_ifindex = nix::net::if_::if_nametoindex(TAP).step("find the tap")? as i32;
     // SAFETY: each pointer and size describe a live value.
     unsafe {
-        // Or frames would be dropped until the kernel has noticed that Firecracker opened the tap.
+        // Bypass the tap's queueing discipline, which drops frames until the kernel has noticed
+        // that Firecracker opened the tap.
+        let enabled: libc::c_int = 1;
         let bypassed = libc::setsockopt(
             link.as_raw_fd(),
             libc::SOL_PACKET,
             libc::PACKET_QDISC_BYPASS,
-            (&1_i32 as *const i32).cast(),
-            4,
+            (&raw const enabled).cast(),
+            size_of_val(&enabled) as u32,
         );
         Errno::result(bypassed).step("set up the tap's socket")?;
         Errno::result(libc::bind(
@@ -199,5 +234,5 @@ fn make_tap(user: u32) -> Result<OwnedFd, Error> {
         ))
         .step("bind to the tap")?;
     }
-    Ok(link)
+    Ok(())
 }

@@ -1,15 +1,21 @@
-//! A microVM as a sandbox. The host keeps its own copy of the guest's rings, which the MMA checks
-//! like any others, and the two sides take turns to send the slots that they filled.
+//! A running microVM, as a `Sandbox`.
+//!
+//! A microVM shares no memory with the host. Each side has its own copy of the rings, and the MMA
+//! checks the host's copy like any other. In one *exchange*, the host sends the inbox's unconsumed
+//! slots over the `Link`, the guest handles them, and the guest sends back the outbox slots that it
+//! filled. Either side pauses after a window of datagrams, until the other sends `LINK_GO_ON`.
+//! `abi.h` defines the datagrams.
 
-use super::crash;
-use super::link::{Link, MAX_BODY, MAX_FRAME, Received};
+use super::crash::{self, ConsoleCrash};
+use super::link::{Arp, Link, MAX_BODY, MAX_FRAME, Received};
 use super::tools::start_timeout;
 use super::vmm::Vmm;
 use crate::error::{Error, Step};
 use crate::fault::{Frames, fault_from_vector};
 use crate::headroom::MappingReservation;
+use crate::sandbox::Priority;
 use crate::{Crash, Fault, Outcome, Sandbox, clock};
-use bytemuck::Zeroable;
+use bytemuck::{Pod, Zeroable};
 use memmap2::{MmapMut, MmapRaw};
 use mma::abi::{self, RING_SLOTS, SLOT};
 use mma::{Corrupt, Mailbox};
@@ -20,19 +26,27 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-/// Far more than a full outbox and the runtime's checkpoints take.
-const MAX_FRAMES_IN_TURN: usize = 4 * RING_SLOTS / abi::LINK_SLOTS;
-/// Well within the five minutes for which Unikraft's stack remembers an address.
-const ARP_EVERY: Duration = Duration::from_secs(60);
-/// Enough for a clone to answer its client's first message.
+/// A guest that sends more frames in one exchange is flooding. This is far more than a full outbox
+/// and the runtime's checkpoints take.
+const MAX_FRAMES_IN_EXCHANGE: usize = 4 * RING_SLOTS / abi::LINK_SLOTS;
+/// How often to refresh the guest's ARP cache: well within the five minutes for which Unikraft's
+/// network stack keeps an entry.
+const ARP_INTERVAL: Duration = Duration::from_secs(60);
+/// Long enough for a clone to answer its client's first message.
 const HEAD_START: Duration = Duration::from_millis(2);
+/// How often a guest that is starting is polled and pinged.
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+const UNKNOWN_STAGE: u32 = u32::MAX;
 
-/// When the latest clone to get a client has had its head start, in monotonic nanoseconds.
+/// When the head start of the last clone to get a client ends, in monotonic nanoseconds.
 static HEAD_START_ENDS: AtomicU64 = AtomicU64::new(0);
 
-/// Taking a clone orders the next. Started at once on the same processor, that would get whole time
-/// slices ahead of the first reply. This waits only once, so a stream of clients cannot stall it.
-pub(crate) fn yield_to_first_replies() {
+/// Delays a restore until the last clone to get a client has had time to reply.
+///
+/// Taking a clone from a warm pool orders its replacement. If that started at once on the same
+/// core, it would get whole time slices ahead of the first reply. This sleeps only once, so a
+/// stream of clients cannot stall it.
+pub(crate) fn wait_for_head_start() {
     let end = Duration::from_nanos(HEAD_START_ENDS.load(Relaxed));
     std::thread::sleep(end.saturating_sub(clock::read(ClockId::CLOCK_MONOTONIC)));
 }
@@ -41,6 +55,7 @@ pub(crate) fn yield_to_first_replies() {
 struct Mirror(Arc<MmapRaw>);
 
 impl Mirror {
+    /// The host's pointer to `len` bytes at a guest's address.
     fn at(&self, address: usize, len: usize) -> *mut u8 {
         assert!(address >= abi::STACK && address - abi::STACK + len <= self.0.len());
         self.0.as_mut_ptr().wrapping_add(address - abi::STACK)
@@ -56,6 +71,7 @@ impl Mirror {
         unsafe { self.at(address, from.len()).copy_from_nonoverlapping(from.as_ptr(), from.len()) };
     }
 
+    /// Reads the ring index at `offset` in the control block.
     fn index(&self, offset: usize) -> u32 {
         let mut bytes = [0; 4];
         self.read(abi::CONTROL + offset, &mut bytes);
@@ -63,64 +79,92 @@ impl Mirror {
     }
 }
 
-fn slot(ring: usize, index: u32) -> usize {
+/// The address of a slot, in the ring that starts at `ring`.
+fn slot_address(ring: usize, index: u32) -> usize {
     ring + index as usize % RING_SLOTS * SLOT
 }
 
-struct Turn {
-    /// The indices as they were when it began. `first_slot` is the next to send.
+/// The progress of one run of the guest.
+struct Exchange {
+    /// The header for the host's datagrams: the ring indices as they were when the exchange began.
+    /// `first_slot` is the next inbox slot to send.
     header: abi::Link,
+    /// Whether the host has sent all of the inbox, so that it is the guest's turn to send.
     all_sent: bool,
+    /// The outbox index that the guest's next datagram must start at.
     next_outbox_slot: u32,
+    /// Ethernet frames of any kind that the guest has sent.
     frames: usize,
 }
 
+/// Whether the guest has finished an exchange.
+#[derive(PartialEq)]
+enum Status {
+    Running,
+    Yielded,
+}
+
+/// The body of a `LINK_FAULT` datagram.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct FaultReport {
+    cause: u64,
+    address: u64,
+    backtrace: Frames,
+}
+
+/// One `firecracker` or `unikraft` sandbox.
 pub(crate) struct MicroVm {
     pub(super) vmm: Vmm,
     link: Link,
     mirror: Mirror,
     mailbox: Mailbox,
-    turn: Option<Turn>,
-    program: u64,
+    /// The exchange in progress, if the guest has yet to yield.
+    exchange: Option<Exchange>,
+    /// Where the guest loaded its program.
+    load_address: u64,
+    /// Firecracker's processor time at the last `Outcome::Pending`.
     cpu_time: Duration,
     last_arp: Option<Instant>,
-    /// Warmed up, and yet to get a client.
+    /// Whether this clone is warmed up, and has yet to get a client.
     is_spare: bool,
-    /// From its report of a fault.
+    /// The stage that the guest last said was running, or `UNKNOWN_STAGE`.
     stage: u32,
-    frames: Option<Frames>,
+    /// From the guest's report of a fault.
+    backtrace: Option<Frames>,
     _reserved: MappingReservation,
 }
 
 impl MicroVm {
-    pub(crate) fn new(vmm: Vmm, link: Link, program: u64) -> Result<Self, Error> {
+    pub(crate) fn new(vmm: Vmm, link: Link, load_address: u64) -> Result<Self, Error> {
         const STEP: &str = "make a microVM's rings";
         const SIZE: usize = abi::FAULT_STACK - abi::STACK;
         let _reserved = MappingReservation::reserve(1).step(STEP)?;
         let memory = Arc::new(MmapMut::map_anon(SIZE).step(STEP)?.into());
-        let (mailbox, mirror) = (Mailbox::new(&memory), Mirror(memory));
-        let (cpu_time, stage) = (Duration::ZERO, u32::MAX);
+        let mailbox = Mailbox::new(&memory);
         Ok(Self {
             vmm,
             link,
-            mirror,
+            mirror: Mirror(memory),
             mailbox,
-            turn: None,
-            program,
-            cpu_time,
+            exchange: None,
+            load_address,
+            cpu_time: Duration::ZERO,
             last_arp: None,
             is_spare: false,
-            stage,
-            frames: None,
+            stage: UNKNOWN_STAGE,
+            backtrace: None,
             _reserved,
         })
     }
 
+    /// Sends a datagram of this kind, with no body.
     fn send(&self, kind: usize) -> nix::Result<()> {
         self.link.send(&abi::Link { kind: kind as u32, ..Zeroable::zeroed() }, &[])
     }
 
-    /// Calls `step` until it gives something, waiting for the guest in between.
+    /// Calls `step` until it returns a value, and waits for the guest in between. Fails after
+    /// `start_timeout`.
     fn poll_until<T>(
         &mut self,
         mut step: impl FnMut(&mut Self) -> io::Result<Option<T>>,
@@ -129,7 +173,7 @@ impl MicroVm {
         let failure = loop {
             match step(self) {
                 Ok(Some(result)) => return Ok(result),
-                Ok(None) if Instant::now() < deadline => self.wait(Duration::from_millis(20)),
+                Ok(None) if Instant::now() < deadline => self.wait(POLL_INTERVAL),
                 Ok(None) => break ErrorKind::TimedOut.into(),
                 Err(error) => break error,
             }
@@ -137,11 +181,12 @@ impl MicroVm {
         Err(self.vmm.with_console(failure))
     }
 
-    /// Returns the program's address, once it answers.
+    /// Pings a booting guest until it answers. Returns its program's load address, which the answer
+    /// holds.
     pub(crate) fn await_boot(&mut self) -> Result<u64, Error> {
         let mut last_ping: Option<Instant> = None;
         let answered = self.poll_until(|machine| {
-            if last_ping.is_none_or(|last| last.elapsed() > Duration::from_millis(20)) {
+            if last_ping.is_none_or(|last| last.elapsed() > POLL_INTERVAL) {
                 last_ping = Some(Instant::now());
                 let _ = machine.send(abi::LINK_PING);
             }
@@ -153,11 +198,12 @@ impl MicroVm {
                 _ => Err(ErrorKind::UnexpectedEof.into()),
             }
         });
-        self.program = answered.step("get the guest ready")?;
-        Ok(self.program)
+        self.load_address = answered.step("get the guest ready")?;
+        Ok(self.load_address)
     }
 
-    /// An empty turn shows that the clone works, and takes the page faults that a client would.
+    /// Runs an empty exchange, which shows that the clone works, and takes the page faults that its
+    /// client would otherwise wait for.
     pub(crate) fn warm_up(&mut self) -> Result<(), Error> {
         let yielded = self.poll_until(|machine| match machine.run(Duration::ZERO) {
             Outcome::Yielded => Ok(Some(())),
@@ -168,83 +214,88 @@ impl MicroVm {
         yielded.step("wake a restored guest")
     }
 
-    fn begin(&mut self) -> Turn {
+    fn begin_exchange(&mut self) -> Exchange {
         if std::mem::take(&mut self.is_spare) {
             let end = clock::read(ClockId::CLOCK_MONOTONIC) + HEAD_START;
             HEAD_START_ENDS.store(end.as_nanos() as u64, Relaxed);
         }
-        if self.last_arp.is_none_or(|last| last.elapsed() > ARP_EVERY) {
+        if self.last_arp.is_none_or(|last| last.elapsed() > ARP_INTERVAL) {
             self.last_arp = Some(Instant::now());
-            self.link.send_arp(true);
+            self.link.send_arp(Arp::Request);
         }
-        let [inbox_head, inbox_tail, outbox_head, outbox_tail] =
-            [abi::INBOX_HEAD, abi::INBOX_TAIL, abi::OUTBOX_HEAD, abi::OUTBOX_TAIL]
-                .map(|at| self.mirror.index(at));
+        let inbox_tail = self.mirror.index(abi::INBOX_TAIL);
         let header = abi::Link {
             first_slot: inbox_tail,
-            inbox_head,
+            inbox_head: self.mirror.index(abi::INBOX_HEAD),
             inbox_tail,
-            outbox_head,
-            outbox_tail,
+            outbox_head: self.mirror.index(abi::OUTBOX_HEAD),
+            outbox_tail: self.mirror.index(abi::OUTBOX_TAIL),
             ..Zeroable::zeroed()
         };
-        Turn { header, all_sent: false, next_outbox_slot: outbox_head, frames: 0 }
+        Exchange { header, all_sent: false, next_outbox_slot: header.outbox_head, frames: 0 }
     }
 
-    fn send_window(&self, turn: &mut Turn) -> Result<(), Fault> {
-        let header = &mut turn.header;
+    /// Sends the inbox's next slots, in up to `LINK_WINDOW` datagrams.
+    fn send_window(&self, exchange: &mut Exchange) -> Result<(), Fault> {
+        let header = &mut exchange.header;
         for count in 1..=abi::LINK_WINDOW {
             let left = header.inbox_head.wrapping_sub(header.first_slot) as usize;
             let mut body = [0; MAX_BODY];
             let body = &mut body[..left.min(abi::LINK_SLOTS) * SLOT];
             for (n, to) in (0..).zip(body.chunks_mut(SLOT)) {
-                self.mirror.read(slot(abi::INBOX, header.first_slot.wrapping_add(n)), to);
+                self.mirror.read(slot_address(abi::INBOX, header.first_slot.wrapping_add(n)), to);
             }
-            turn.all_sent = left <= abi::LINK_SLOTS;
-            let more = if count == abi::LINK_WINDOW { abi::LINK_PAUSE } else { abi::LINK_MORE };
-            header.kind = if turn.all_sent { abi::LINK_LAST } else { more } as u32;
+            exchange.all_sent = left <= abi::LINK_SLOTS;
+            let kind = if exchange.all_sent {
+                abi::LINK_LAST
+            } else if count == abi::LINK_WINDOW {
+                abi::LINK_PAUSE
+            } else {
+                abi::LINK_MORE
+            };
+            header.kind = kind as u32;
             header.clock = clock::for_guest();
             self.link.send(header, body).map_err(|_| Fault::Lost)?;
             header.first_slot = header.first_slot.wrapping_add(abi::LINK_SLOTS as u32);
-            if turn.all_sent {
+            if exchange.all_sent {
                 break;
             }
         }
         Ok(())
     }
 
-    /// Acts on what the guest has sent, and returns whether its turn is over.
-    fn receive(&mut self, turn: &mut Turn) -> Result<bool, Fault> {
+    /// Handles the frames that the guest has sent so far, without blocking.
+    fn receive(&mut self, exchange: &mut Exchange) -> Result<Status, Fault> {
         let mut buffer = [0; MAX_FRAME];
-        while turn.frames < MAX_FRAMES_IN_TURN {
+        while exchange.frames < MAX_FRAMES_IN_EXCHANGE {
             let received = self.link.receive(&mut buffer);
             if matches!(received, Received::Nothing) {
-                return Ok(false);
+                return Ok(Status::Running);
             }
-            turn.frames += 1;
+            exchange.frames += 1;
             let Received::Datagram(header, body) = received else { continue };
             match header.kind as usize {
-                abi::LINK_GO_ON if !turn.all_sent => self.send_window(turn)?,
-                kind @ (abi::LINK_MORE | abi::LINK_PAUSE | abi::LINK_LAST) if turn.all_sent => {
-                    self.take_slots(turn, &header, body)?;
-                    if kind == abi::LINK_LAST || header.outbox_head == turn.next_outbox_slot {
-                        self.take_indices(turn, &header)?;
+                abi::LINK_GO_ON if !exchange.all_sent => self.send_window(exchange)?,
+                kind @ (abi::LINK_MORE | abi::LINK_PAUSE | abi::LINK_LAST) if exchange.all_sent => {
+                    self.store_slots(exchange, &header, body)?;
+                    // A guest also sends its output between messages, as a checkpoint. Its indices
+                    // are taken whenever all the slots that they cover have come.
+                    if kind == abi::LINK_LAST || header.outbox_head == exchange.next_outbox_slot {
+                        self.store_indices(exchange, &header)?;
                     }
                     match kind {
                         abi::LINK_PAUSE => self.send(abi::LINK_GO_ON).map_err(|_| Fault::Lost)?,
-                        abi::LINK_LAST => return Ok(true),
+                        abi::LINK_LAST => return Ok(Status::Yielded),
                         _ => {}
                     }
                 }
                 abi::LINK_FAULT => {
-                    let report = body
-                        .first_chunk::<{ 16 + size_of::<Frames>() }>()
-                        .ok_or(Corrupt::Length)?;
-                    let [cause, address] = bytemuck::pod_read_unaligned::<[u64; 2]>(&report[..16]);
-                    (self.stage, self.frames) =
-                        (header.stage, Some(bytemuck::pod_read_unaligned(&report[16..])));
-                    self.take_indices(turn, &header)?;
-                    return Err(fault_from_vector(cause, address));
+                    let bytes = body.get(..size_of::<FaultReport>()).ok_or(Corrupt::Length)?;
+                    let report: FaultReport = bytemuck::pod_read_unaligned(bytes);
+                    self.stage = header.stage;
+                    self.backtrace = Some(report.backtrace);
+                    self.store_indices(exchange, &header)?;
+                    return Err(fault_from_vector(report.cause, report.address));
                 }
                 _ => {}
             }
@@ -252,60 +303,73 @@ impl MicroVm {
         Err(Fault::Flood)
     }
 
-    fn take_slots(&self, turn: &mut Turn, header: &abi::Link, body: &[u8]) -> Result<(), Fault> {
-        if header.first_slot != turn.next_outbox_slot {
+    /// Copies a datagram's slots into the host's outbox. They must follow the last datagram's.
+    fn store_slots(
+        &self,
+        exchange: &mut Exchange,
+        header: &abi::Link,
+        body: &[u8],
+    ) -> Result<(), Fault> {
+        if header.first_slot != exchange.next_outbox_slot {
             return Err(Corrupt::Index.into());
         }
         for from in body.chunks_exact(SLOT) {
-            self.mirror.write(slot(abi::OUTBOX, turn.next_outbox_slot), from);
-            turn.next_outbox_slot = turn.next_outbox_slot.wrapping_add(1);
+            self.mirror.write(slot_address(abi::OUTBOX, exchange.next_outbox_slot), from);
+            exchange.next_outbox_slot = exchange.next_outbox_slot.wrapping_add(1);
         }
         Ok(())
     }
 
-    fn take_indices(&mut self, turn: &Turn, header: &abi::Link) -> Result<(), Fault> {
+    /// Copies the guest's two ring indices into the host's control block. The outbox's head is set
+    /// to cover only the slots that came, and it is a fault if the guest claims another.
+    fn store_indices(&mut self, exchange: &Exchange, header: &abi::Link) -> Result<(), Fault> {
         self.mirror.write(abi::CONTROL + abi::INBOX_TAIL, &header.inbox_tail.to_ne_bytes());
-        self.mirror.write(abi::CONTROL + abi::OUTBOX_HEAD, &turn.next_outbox_slot.to_ne_bytes());
+        self.mirror
+            .write(abi::CONTROL + abi::OUTBOX_HEAD, &exchange.next_outbox_slot.to_ne_bytes());
         self.stage = header.stage;
-        if header.outbox_head == turn.next_outbox_slot {
+        if header.outbox_head == exchange.next_outbox_slot {
             Ok(())
         } else {
             Err(Corrupt::Index.into())
         }
     }
 
-    /// Unikraft's kernel tells of a fault only on its console, and may never finish doing so.
+    /// Fails if Firecracker has ended, or the console shows a crash. Unikraft's kernel reports a
+    /// fault only on its console, and may never finish the report.
     fn check_console(&mut self) -> Result<(), Fault> {
-        let alive = self.vmm.read_console();
+        let is_alive = self.vmm.read_console();
         match crash::unikraft_crash(self.vmm.console_tail()) {
-            Some((fault, Some(instruction))) => {
-                let mut frames = Frames::default();
-                frames[0] = instruction.wrapping_sub(self.program);
-                self.frames = Some(frames);
+            Some(ConsoleCrash { fault, instruction: Some(instruction) }) => {
+                let mut backtrace = Frames::default();
+                backtrace[0] = instruction.wrapping_sub(self.load_address);
+                self.backtrace = Some(backtrace);
                 Err(fault)
             }
-            _ if alive => Ok(()),
-            crash => Err(crash.map_or(Fault::Lost, |(fault, _)| fault)),
+            _ if is_alive => Ok(()),
+            Some(ConsoleCrash { fault, instruction: None }) => Err(fault),
+            None => Err(Fault::Lost),
         }
     }
 
-    fn advance(&mut self) -> Result<bool, Fault> {
-        let Some(mut turn) = self.turn.take() else {
-            let mut turn = self.begin();
-            self.stage = u32::MAX;
-            self.send_window(&mut turn)?;
-            self.turn = Some(turn);
-            return Ok(false);
+    /// Begins an exchange, or continues the one in progress.
+    fn advance(&mut self) -> Result<Status, Fault> {
+        let Some(mut exchange) = self.exchange.take() else {
+            let mut exchange = self.begin_exchange();
+            self.stage = UNKNOWN_STAGE;
+            self.send_window(&mut exchange)?;
+            self.exchange = Some(exchange);
+            return Ok(Status::Running);
         };
-        if self.receive(&mut turn)? {
-            return Ok(true);
+        if self.receive(&mut exchange)? == Status::Yielded {
+            return Ok(Status::Yielded);
         }
         if let Err(fault) = self.check_console() {
-            let _ = self.receive(&mut turn); // what it sent just before
+            // Collect what the guest sent just before it crashed.
+            let _ = self.receive(&mut exchange);
             return Err(fault);
         }
-        self.turn = Some(turn);
-        Ok(false)
+        self.exchange = Some(exchange);
+        Ok(Status::Running)
     }
 }
 
@@ -315,12 +379,13 @@ impl Sandbox for MicroVm {
     }
 
     fn run(&mut self, _: Duration) -> Outcome {
-        // An idle guest's timers take some time too, so only what it uses within a turn counts.
-        let before = self.turn.is_some().then_some(self.cpu_time);
+        // An idle guest's timers take some time too, so only what it uses within an exchange
+        // counts.
+        let before = self.exchange.is_some().then_some(self.cpu_time);
         match self.advance() {
             Err(fault) => Outcome::Faulted(fault),
-            Ok(true) => Outcome::Yielded,
-            Ok(false) => {
+            Ok(Status::Yielded) => Outcome::Yielded,
+            Ok(Status::Running) => {
                 self.cpu_time = self.vmm.cpu_time();
                 Outcome::Pending(self.cpu_time.saturating_sub(before.unwrap_or(self.cpu_time)))
             }
@@ -339,15 +404,16 @@ impl Sandbox for MicroVm {
         self.send(abi::LINK_PROBE).is_ok()
     }
 
-    fn favour(&mut self, is_favoured: bool) {
-        self.vmm.favour(is_favoured);
+    fn set_priority(&mut self, priority: Priority) {
+        self.vmm.set_priority(priority);
     }
 
     fn crash_report(&mut self, fault: Fault) -> Crash {
-        Crash { fault, stage: self.stage, frames: self.frames.unwrap_or_default() }
+        Crash { fault, stage: self.stage, frames: self.backtrace.unwrap_or_default() }
     }
 
     fn recycle(&mut self) -> bool {
+        // A microVM cannot be reset. It serves one client, and is replaced by a new clone.
         false
     }
 }

@@ -1,4 +1,13 @@
-//! `firecracker` and `unikraft`: a Firecracker microVM, restored from a snapshot for one client.
+//! The `firecracker` and `unikraft` isolations: each sandbox is a Firecracker microVM, restored
+//! from a snapshot for one client and destroyed afterwards.
+//!
+//! This file boots a guest, takes its snapshot, and restores *clones* from that.
+//!
+//! - `tools` finds Firecracker, its jailer and Unikraft's kernel.
+//! - `launcher` runs in the child process, and isolates it before it becomes Firecracker.
+//! - `vmm` is the daemon's handle on that process.
+//! - `machine` implements `Sandbox`, by exchanging ring slots with the guest over a `link`.
+//! - `crash` parses Unikraft's crash messages, and `store` caches snapshots on disk.
 
 mod crash;
 mod launcher;
@@ -24,7 +33,7 @@ use std::{fs, os::fd::OwnedFd, sync::Arc};
 use store::SnapshotStore;
 use vmm::Vmm;
 
-/// With less, a burst of datagrams runs Unikraft's kernel out of memory.
+/// Extra memory for Unikraft's kernel. With less, a burst of datagrams exhausts it.
 const UNIKRAFT_MEMORY: usize = 16 << 20;
 
 /// A group's image for a microVM. Only Firecracker and the guest's kernel parse it.
@@ -32,80 +41,88 @@ pub struct Guest<'a> {
     pub isolation: Isolation,
     /// A unikernel, or a root file system for Unikraft.
     pub image: &'a [u8],
-    /// The memory that it says it takes when loaded.
+    /// The bytes of memory that the image says it takes when loaded.
     pub footprint: usize,
 }
 
-/// A snapshot of a microVM whose init has run.
+/// The snapshot of a microVM whose init has run, from which clones are restored.
 pub(crate) struct VmTemplate {
     tools: Arc<Tools>,
+    /// The folder over which each Firecracker mounts its private tmpfs.
     scratch: PathBuf,
-    /// Where a launch finds it.
+    /// The snapshot's folder, as the launcher sees it.
     snapshot: PathBuf,
-    /// For one that holds a secret: the namespaces of the tmpfs on which it was taken, and stays.
-    within: Vec<OwnedFd>,
+    /// For a snapshot that holds a secret: the namespaces in which its tmpfs is mounted. Otherwise
+    /// empty.
+    namespaces: Vec<OwnedFd>,
+    /// The bytes that the snapshot's memory file takes.
     size: usize,
-    /// Where the guest's program is loaded.
-    program: u64,
+    /// Where the guest loaded its program. Addresses in a crash report are relative to this.
+    load_address: u64,
 }
 
 impl VmTemplate {
-    /// Uses the snapshot in `cache` if it is whole and a clone of it answers; or else boots the guest.
+    /// Uses the snapshot in `cache` if it is intact and a clone of it answers. Otherwise boots the
+    /// guest, runs its init and takes a snapshot.
     pub(crate) fn new(
         guest: &Guest,
         setup: &Setup,
         cache: &Path,
         log: &mut dyn FnMut(u32, &[u8]),
     ) -> Result<Self, InitError> {
-        let (tools, scratch) =
-            (Tools::find(guest.isolation)?, SnapshotStore::scratch(cache).step("use the cache")?);
+        let tools = Tools::find(guest.isolation)?;
+        let scratch = SnapshotStore::scratch(cache).step("use the cache")?;
         let snapshot = launcher::root(&scratch, &tools.firecracker).join("snapshot");
-        let mut original =
-            Self { tools, scratch, snapshot, within: Vec::new(), size: 0, program: 0 };
+        let mut template =
+            Self { tools, scratch, snapshot, namespaces: Vec::new(), size: 0, load_address: 0 };
         if setup.has_secret {
-            let mut machine = original.boot(guest, setup, log)?;
-            original.keep(
-                &machine.vmm,
-                &SnapshotStore::at(machine.vmm.file("snapshot")).step("keep the snapshot")?,
-            )?;
-            original.within = machine.vmm.place.split_off(1);
-            return Ok(original);
+            // The snapshot stays on the private tmpfs of the Firecracker that took it.
+            let mut machine = template.boot(guest, setup, log)?;
+            let store =
+                SnapshotStore::at(machine.vmm.file("snapshot")).step("keep the snapshot")?;
+            template.save_snapshot(&machine.vmm, &store)?;
+            template.namespaces = std::mem::take(&mut machine.vmm.namespaces);
+            return Ok(template);
         }
         let numbers = [guest.footprint, setup.heap_size as usize, setup.skip as usize];
         let key = [
-            original.tools.identity.as_bytes(),
+            template.tools.identity.as_bytes(),
             guest.image,
             &setup.settings,
             bytemuck::bytes_of(&numbers),
         ];
-        let stored = SnapshotStore::open(&original.scratch, &key).step("use the cache")?;
-        let _only_one_boots = stored.lock().step("lock the snapshot in the cache")?;
-        original.snapshot = stored.folder().into();
-        if let Some(program) = stored.verify() {
-            (original.program, original.size) = (program, stored.size());
-            if original.restore().is_ok() {
-                return Ok(original);
+        let store = SnapshotStore::open(&template.scratch, &key).step("use the cache")?;
+        // Of several processes that want this snapshot, only one boots the guest.
+        let _lock = store.lock().step("lock the snapshot in the cache")?;
+        template.snapshot = store.folder().into();
+        if let Some(load_address) = store.verify() {
+            template.load_address = load_address;
+            template.size = store.size();
+            if template.restore().is_ok() {
+                return Ok(template);
             }
         }
-        let machine = original.boot(guest, setup, log)?;
-        original.keep(&machine.vmm, &stored)?;
-        Ok(original)
+        let machine = template.boot(guest, setup, log)?;
+        template.save_snapshot(&machine.vmm, &store)?;
+        Ok(template)
     }
 
-    fn keep(&mut self, vmm: &Vmm, stored: &SnapshotStore) -> Result<(), Error> {
+    /// Moves the snapshot's files from Firecracker's folder to `store`.
+    fn save_snapshot(&mut self, vmm: &Vmm, store: &SnapshotStore) -> Result<(), Error> {
         let take = |name| {
             let contents = fs::read(vmm.file(name))
-                .and_then(|it| fs::remove_file(vmm.file(name)).map(|()| it));
+                .and_then(|contents| fs::remove_file(vmm.file(name)).map(|()| contents));
             contents.step("read the snapshot")
         };
-        stored
-            .save(&take("state")?, &take("memory")?, self.program)
+        store
+            .save(&take("state")?, &take("memory")?, self.load_address)
             .step("write the snapshot to the cache")?;
-        self.size = stored.size();
+        self.size = store.size();
         Ok(())
     }
 
-    /// Leaves the snapshot in the folder of the paused machine.
+    /// Boots the guest and runs its init. Returns the paused machine, with the snapshot's files in
+    /// its folder.
     fn boot(
         &mut self,
         guest: &Guest,
@@ -114,19 +131,20 @@ impl VmTemplate {
     ) -> Result<MicroVm, InitError> {
         let (mut vmm, link) = Vmm::start(&self.tools, &self.scratch, None, &[])?;
         let heap = setup.heap_size as usize + setup.settings.len() + abi::PAGE;
+        // Twice the 8 bytes that a page's entry takes, and a fixed allowance.
         let page_tables = (guest.footprint + heap) / 256 + 64 * abi::PAGE;
         let mut memory = guest.footprint + heap + page_tables;
         let mut source =
             json!({"kernel_image_path": "kernel", "boot_args": format!("heap={heap:#x}")});
         if let Some(kernel) = &self.tools.kernel {
-            let [host, guest_address] =
-                [abi::LINK_HOST, abi::LINK_GUEST].map(|bits| Ipv4Addr::from_bits(bits as u32));
+            let host = Ipv4Addr::from_bits(abi::LINK_HOST as u32);
+            let guest_address = Ipv4Addr::from_bits(abi::LINK_GUEST as u32);
             // `ramfs=2` mounts a root only if the kernel has none built in.
             source["boot_args"] = json!(format!(
                 r#"kernel netdev.ip={guest_address}/24:{host} vfs.fstab=[ "initrd0:/:extract::ramfs=2:" ] -- /program"#
             ));
             source["initrd_path"] = json!("root");
-            // The file system is there twice: packed and unpacked.
+            // The guest holds its file system twice: packed and unpacked.
             memory += UNIKRAFT_MEMORY + kernel.len() + 2 * guest.image.len();
             vmm.write_file("root", guest.image)?;
         }
@@ -146,7 +164,7 @@ impl VmTemplate {
         vmm.call_api("PUT", "/actions", json!({"action_type": "InstanceStart"}))?;
 
         let mut machine = MicroVm::new(vmm, link, 0)?;
-        self.program = machine.await_boot()?;
+        self.load_address = machine.await_boot()?;
         init(&mut machine, setup, log)?;
         let vmm = &mut machine.vmm;
         vmm.call_api("PATCH", "/vm", json!({"state": "Paused"}))?;
@@ -158,19 +176,20 @@ impl VmTemplate {
         Ok(machine)
     }
 
-    /// Every clone maps the one memory file, and copies only the pages that it writes.
+    /// Starts a clone. Every clone maps the one memory file, and copies only the pages that it
+    /// writes.
     pub(crate) fn restore(&self) -> Result<Box<dyn Sandbox>, Error> {
-        machine::yield_to_first_replies();
+        machine::wait_for_head_start();
         let (mut vmm, link) =
-            Vmm::start(&self.tools, &self.scratch, Some(&self.snapshot), &self.within)?;
+            Vmm::start(&self.tools, &self.scratch, Some(&self.snapshot), &self.namespaces)?;
         let memory = json!({"backend_type": "File", "backend_path": "snapshot/memory"});
         vmm.call_api(
             "PUT",
             "/snapshot/load",
             json!({"snapshot_path": "snapshot/state", "mem_backend": memory, "resume_vm": true}),
         )?;
-        vmm.close_api();
-        let mut machine = MicroVm::new(vmm, link, self.program)?;
+        vmm.close_setup_descriptors();
+        let mut machine = MicroVm::new(vmm, link, self.load_address)?;
         machine.warm_up()?;
         Ok(Box::new(machine))
     }

@@ -1,4 +1,5 @@
-//! Finds the programs that the operator installed, and checks their versions.
+//! Finds the programs that microVMs need and that the operator installs: Firecracker, its jailer,
+//! and Unikraft's kernel. Also checks their versions.
 
 use crate::isolation::{Isolation, ToolsError};
 use sha2::{Digest, Sha256};
@@ -8,14 +9,14 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
-/// The first with the PVH boot protocol.
+/// The major and minor version of the first Firecracker with the PVH boot protocol.
 const OLDEST_FIRECRACKER: [u32; 2] = [1, 12];
-/// The first that boots on such a Firecracker.
+/// The first Unikraft that boots on such a Firecracker.
 const OLDEST_UNIKRAFT: [u32; 2] = [0, 18];
 const PROGRAM_FOLDERS: [&str; 2] = ["/usr/local/bin", "/usr/bin"];
 const KERNELS: [&str; 2] = ["/usr/local/share/unikraft/kernel", "/usr/share/unikraft/kernel"];
 
-/// How long Firecracker or a guest gets for one step of starting.
+/// How long Firecracker or a guest gets for each step of starting.
 pub(crate) fn start_timeout() -> Duration {
     let seconds = std::env::var("EDGECTL_MICROVM_TIMEOUT")
         .ok()
@@ -23,16 +24,21 @@ pub(crate) fn start_timeout() -> Duration {
     Duration::from_secs(seconds.unwrap_or(20).max(1).into())
 }
 
+/// The programs for one microVM isolation.
 pub struct Tools {
     pub(super) firecracker: PathBuf,
+    /// `None` if the jailer is not installed, is turned off, or cannot be used without root.
     pub(super) jailer: Option<PathBuf>,
+    /// Unikraft's kernel. `None` for `firecracker`, whose image is its own kernel.
     pub(super) kernel: Option<Vec<u8>>,
-    /// All about this machine that a snapshot depends on.
+    /// Everything about this machine that a snapshot depends on. It is part of the cache's key.
     pub(super) identity: String,
     /// Versions, and whether the jailer is used, for the operator to read.
     pub summary: String,
 }
 
+/// Finds the program `name`. The environment's `variable` decides if it is set, and empty means
+/// none. Otherwise the search is in the folder `beside`, on PATH, and in `PROGRAM_FOLDERS`.
 fn find_program(variable: &str, name: &str, beside: Option<&Path>) -> Option<PathBuf> {
     if let Some(chosen) = env::var_os(variable) {
         return (!chosen.is_empty()).then(|| std::path::absolute(&chosen).unwrap_or(chosen.into()));
@@ -46,7 +52,7 @@ fn find_program(variable: &str, name: &str, beside: Option<&Path>) -> Option<Pat
     folders.map(|folder| folder.join(name)).find(|path| path.is_absolute() && path.is_file())
 }
 
-/// The version in a line such as "Firecracker v1.16.1".
+/// Runs `program --version`, and returns the version from a line such as "Firecracker v1.16.1".
 fn version_of(program: &Path, name: &str) -> Result<String, String> {
     let failed = |error| format!("cannot run {}: {error}", program.display());
     let mut command = Command::new(program);
@@ -57,8 +63,8 @@ fn version_of(program: &Path, name: &str) -> Result<String, String> {
         .stderr(Stdio::null())
         .spawn()
         .map_err(failed)?;
-    let (start, unknown) =
-        (Instant::now(), format!("{} does not say that it is {name}", program.display()));
+    let start = Instant::now();
+    let unknown = format!("{} does not say that it is {name}", program.display());
     while child.try_wait().map_err(failed)?.is_none() {
         if start.elapsed() > start_timeout() {
             let _ = child.kill().and_then(|()| child.wait());
@@ -73,7 +79,7 @@ fn version_of(program: &Path, name: &str) -> Result<String, String> {
     version.map(str::to_owned).ok_or(unknown)
 }
 
-/// Such a program names its loader on its first page.
+/// Whether a program is dynamically linked, in which case it names its loader on its first page.
 fn is_dynamic(program: &Path) -> bool {
     let bytes = fs::read(program).unwrap_or_default();
     bytes.windows(4).take(mma::abi::PAGE).any(|name| name == b"/ld-")
@@ -83,7 +89,13 @@ fn is_at_least(version: &str, oldest: [u32; 2]) -> bool {
     version.split('.').take(2).map(|part| part.parse().unwrap_or(0)).ge(oldest)
 }
 
-fn find_kernel() -> Result<(Vec<u8>, String), String> {
+struct Kernel {
+    image: Vec<u8>,
+    version: String,
+}
+
+/// Reads Unikraft's kernel, and checks its version if it states one.
+fn find_kernel() -> Result<Kernel, String> {
     let usual = || KERNELS.map(PathBuf::from).into_iter().find(|path| path.is_file());
     let path = env::var_os("EDGECTL_UNIKRAFT_KERNEL")
         .map(PathBuf::from)
@@ -105,65 +117,92 @@ fn find_kernel() -> Result<(Vec<u8>, String), String> {
         return Err(format!("{} is Unikraft {old}, and 0.18 or later is needed", path.display()));
     }
     let version = version.unwrap_or("of unknown version").to_owned();
-    Ok((kernel, version))
+    Ok(Kernel { image: kernel, version })
+}
+
+/// Finds Firecracker, and returns its path and its version.
+fn find_firecracker() -> Result<(PathBuf, String), String> {
+    let firecracker = find_program("EDGECTL_FIRECRACKER", "firecracker", None)
+        .ok_or("firecracker was not found")?;
+    let version = version_of(&firecracker, "Firecracker")?;
+    if !is_at_least(&version, OLDEST_FIRECRACKER) {
+        return Err(format!("{} is version {version}", firecracker.display()));
+    }
+    Ok((firecracker, version))
+}
+
+/// Checks that `jailer` can run `firecracker`, which is of `version`.
+fn check_jailer(jailer: &Path, firecracker: &Path, version: &str) -> Result<(), String> {
+    let jailer_version = version_of(jailer, "Jailer")?;
+    if jailer_version != version {
+        return Err(format!(
+            "{} is version {jailer_version}, and Firecracker is {version}",
+            jailer.display()
+        ));
+    }
+    if is_dynamic(firecracker) {
+        return Err(format!(
+            "{} needs shared libraries, which a jail lacks; Firecracker's releases need none",
+            firecracker.display()
+        ));
+    }
+    Ok(())
+}
+
+/// The lines of /proc/cpuinfo that identify the first processor's model and features.
+fn processor_identity() -> Vec<String> {
+    const FIELDS: [&str; 6] =
+        ["vendor_id", "cpu family", "model", "stepping", "microcode", "flags"];
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    cpuinfo
+        .lines()
+        .take_while(|line| !line.is_empty())
+        .filter(|line| FIELDS.iter().any(|field| line.starts_with(field)))
+        .map(str::to_owned)
+        .collect()
 }
 
 impl Tools {
+    /// Finds and checks the programs for a microVM isolation. A success is cached.
     pub fn find(isolation: Isolation) -> Result<Arc<Self>, ToolsError> {
-        static FOUND: [OnceLock<Arc<Tools>>; 2] = [const { OnceLock::new() }; 2];
-        let unikraft = match isolation {
-            Isolation::Firecracker => false,
-            Isolation::Unikraft => true,
+        static FOR_FIRECRACKER: OnceLock<Arc<Tools>> = OnceLock::new();
+        static FOR_UNIKRAFT: OnceLock<Arc<Tools>> = OnceLock::new();
+        let found = match isolation {
+            Isolation::Firecracker => &FOR_FIRECRACKER,
+            Isolation::Unikraft => &FOR_UNIKRAFT,
             Isolation::Process | Isolation::Kvm => return Err(ToolsError::NoMicroVm(isolation)),
         };
-        // A failure is not remembered: the host may only have been short of descriptors or processes.
-        let found = &FOUND[usize::from(unikraft)];
+        // A failure is not remembered: the host may only have been short of descriptors or
+        // processes.
         let tools = match found.get() {
             Some(tools) => tools.clone(),
-            None => Arc::new(Self::search(unikraft)?),
+            None => Arc::new(Self::search(isolation)?),
         };
         Ok(found.get_or_init(|| tools).clone())
     }
 
-    fn search(unikraft: bool) -> Result<Self, ToolsError> {
-        let kernel = unikraft.then(find_kernel).transpose();
+    fn search(isolation: Isolation) -> Result<Self, ToolsError> {
+        let is_unikraft = isolation == Isolation::Unikraft;
+        let kernel = is_unikraft.then(find_kernel).transpose();
         let hypervisors = ["kvm_pvm", "kvm_intel", "kvm_amd"]
             .map(|name| Path::new("/sys/module").join(name).exists());
-        // A kernel that the operator named is judged first, so that a mistake in it shows anywhere.
-        let named_badly = kernel.is_err() && env::var_os("EDGECTL_UNIKRAFT_KERNEL").is_some();
-        let is_pvm = hypervisors == [true, false, false] && Path::new("/dev/kvm").exists();
-        if unikraft && is_pvm && !named_badly {
+        let [has_pvm, has_intel, has_amd] = hypervisors;
+        // A bad kernel that the operator named is reported first, so that the mistake shows on any
+        // machine.
+        let is_named_kernel_bad =
+            kernel.is_err() && env::var_os("EDGECTL_UNIKRAFT_KERNEL").is_some();
+        let is_pvm = has_pvm && !has_intel && !has_amd && Path::new("/dev/kvm").exists();
+        if is_unikraft && is_pvm && !is_named_kernel_bad {
             return Err(ToolsError::SoftwareKvm);
         }
         let kernel = kernel.map_err(ToolsError::Kernel)?;
 
-        let firecracker = find_program("EDGECTL_FIRECRACKER", "firecracker", None);
-        let firecracker = firecracker
-            .ok_or_else(|| ToolsError::Firecracker("firecracker was not found".into()))?;
-        let version = version_of(&firecracker, "Firecracker").map_err(ToolsError::Firecracker)?;
-        if !is_at_least(&version, OLDEST_FIRECRACKER) {
-            return Err(ToolsError::Firecracker(format!(
-                "{} is version {version}",
-                firecracker.display()
-            )));
-        }
+        let (firecracker, version) = find_firecracker().map_err(ToolsError::Firecracker)?;
         let is_root = nix::unistd::geteuid().is_root();
         let jailer =
             find_program("EDGECTL_JAILER", "jailer", firecracker.parent()).filter(|_| is_root);
         if let Some(jailer) = &jailer {
-            let own = version_of(jailer, "Jailer").map_err(ToolsError::Jailer)?;
-            if own != version {
-                return Err(ToolsError::Jailer(format!(
-                    "{} is version {own}, and Firecracker is {version}",
-                    jailer.display()
-                )));
-            }
-            if is_dynamic(&firecracker) {
-                return Err(ToolsError::Jailer(format!(
-                    "{} needs shared libraries, which a jail lacks; Firecracker's releases need none",
-                    firecracker.display()
-                )));
-            }
+            check_jailer(jailer, &firecracker, &version).map_err(ToolsError::Jailer)?;
         }
 
         let jail = match (&jailer, is_root) {
@@ -171,20 +210,16 @@ impl Tools {
             (None, true) => "WITHOUT its jailer, which is not installed or is turned off",
             (None, false) => "WITHOUT its jailer, which needs root",
         };
-        let guest =
-            kernel.as_ref().map_or(String::new(), |(_, version)| format!("Unikraft {version} on "));
-        let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-        let fields = ["vendor_id", "cpu family", "model", "stepping", "microcode", "flags"];
-        let cpu = cpuinfo
-            .lines()
-            .take_while(|line| !line.is_empty())
-            .filter(|line| fields.iter().any(|field| line.starts_with(field)));
-        let kernel = kernel.map(|(kernel, _)| kernel);
+        let guest = match &kernel {
+            Some(kernel) => format!("Unikraft {} on ", kernel.version),
+            None => String::new(),
+        };
+        let kernel = kernel.map(|kernel| kernel.image);
         let identity = format!(
             "{version} {firecracker:?} {:?} {:?} {hypervisors:?} {:?}",
             kernel.as_ref().map(Sha256::digest),
             fs::read_to_string("/proc/sys/kernel/osrelease").ok(),
-            cpu.collect::<Vec<_>>()
+            processor_identity()
         );
         Ok(Self {
             firecracker,

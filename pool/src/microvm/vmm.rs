@@ -1,9 +1,11 @@
-//! One Firecracker process: its start, its API, its console and its end.
+//! The daemon's handle on one Firecracker process, a virtual machine monitor (VMM). It starts the
+//! process through `launcher`, calls its HTTP API, reads its console, and kills it when dropped.
 
 use super::launcher::API_SOCKET;
 use super::link::Link;
 use super::tools::{Tools, start_timeout};
 use crate::error::{Error, Step};
+use crate::sandbox::Priority;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::time::ClockId;
@@ -19,17 +21,23 @@ use std::sync::OnceLock;
 use std::thread;
 use std::time::{Duration, Instant};
 
-const CONSOLE_KEPT: usize = 2048;
+/// The most bytes of the console that one read takes, and that are kept from earlier reads.
+const CONSOLE_TAIL_SIZE: usize = 2048;
+/// Lines of the console that an error message shows.
+const CONSOLE_LINES_SHOWN: usize = 12;
+const LOWEST_PRIORITY_NICENESS: i32 = 19;
 
 pub(crate) struct Vmm {
     child: Child,
-    /// Firecracker is killed when this closes.
+    /// Firecracker's standard input. The kernel kills Firecracker when this end closes.
     lifeline: UnixStream,
     console: PipeReader,
-    /// The end of what it and its guest have printed.
+    /// The last of what Firecracker and its guest have printed.
     console_tail: Vec<u8>,
-    /// Its folder, then its user and mount namespaces. These keep its files after it has ended.
-    pub place: Vec<OwnedFd>,
+    /// Firecracker's folder, on a tmpfs that only its mount namespace has.
+    folder: Option<OwnedFd>,
+    /// Firecracker's user and mount namespaces. Holding them keeps its files after it has ended.
+    pub namespaces: Vec<OwnedFd>,
     api: Option<UnixStream>,
 }
 
@@ -41,27 +49,30 @@ impl Drop for Vmm {
 }
 
 impl Vmm {
+    /// Starts Firecracker, and waits until its API answers. The arguments are those of `launch`.
     pub(crate) fn start(
         tools: &Tools,
         scratch: &Path,
         snapshot: Option<&Path>,
-        within: &[OwnedFd],
+        namespaces: &[OwnedFd],
     ) -> Result<(Self, Link), Error> {
         let spawn = || {
-            let ((lifeline, stdin), (console, stdout)) = (UnixStream::pair()?, io::pipe()?);
+            let (lifeline, stdin) = UnixStream::pair()?;
+            let (console, stdout) = io::pipe()?;
             fcntl(&console, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
             lifeline.set_read_timeout(Some(start_timeout()))?;
             let mut command = Command::new("/proc/self/exe");
             command.arg("launch").arg(&tools.firecracker).arg(scratch);
-            for (option, path) in [("--jailer", tools.jailer.as_deref()), ("--snapshot", snapshot)]
-            {
-                command.args(path.iter().flat_map(|path| [option.as_ref(), path.as_os_str()]));
+            if let Some(jailer) = &tools.jailer {
+                command.arg("--jailer").arg(jailer);
             }
-            command.args(
-                within.iter().map(|fd| {
-                    format!("--within=/proc/{}/fd/{}", std::process::id(), fd.as_raw_fd())
-                }),
-            );
+            if let Some(snapshot) = snapshot {
+                command.arg("--snapshot").arg(snapshot);
+            }
+            for namespace in namespaces {
+                let fd = namespace.as_raw_fd();
+                command.arg(format!("--within=/proc/{}/fd/{fd}", std::process::id()));
+            }
             let child = command
                 .stdin(OwnedFd::from(stdin))
                 .stderr(stdout.try_clone()?)
@@ -71,8 +82,9 @@ impl Vmm {
                 child,
                 lifeline,
                 console,
-                console_tail: Vec::with_capacity(2 * CONSOLE_KEPT),
-                place: Vec::new(),
+                console_tail: Vec::with_capacity(2 * CONSOLE_TAIL_SIZE),
+                folder: None,
+                namespaces: Vec::new(),
                 api: None,
             })
         };
@@ -82,12 +94,15 @@ impl Vmm {
         Ok((vmm, link))
     }
 
+    /// Receives the launcher's descriptors, and connects to the API.
     fn connect(&mut self) -> io::Result<Link> {
         let mut fds = receive_descriptors(&self.lifeline)?.into_iter();
         let link = Link::new(fds.next().ok_or(ErrorKind::UnexpectedEof)?);
-        self.place = fds.collect();
+        self.folder = fds.next();
+        self.namespaces = fds.collect();
 
-        let (start, start_timeout) = (Instant::now(), start_timeout());
+        let start = Instant::now();
+        let timeout = start_timeout();
         let api = loop {
             match UnixStream::connect(self.file(API_SOCKET)) {
                 Ok(api) => break api,
@@ -95,20 +110,23 @@ impl Vmm {
                     return Err(error);
                 }
                 Err(_) if !self.read_console() => return Err(ErrorKind::UnexpectedEof.into()),
-                Err(_) if start.elapsed() > start_timeout => return Err(ErrorKind::TimedOut.into()),
-                Err(_) => std::thread::sleep(Duration::from_micros(200) + start.elapsed() / 16),
+                Err(_) if start.elapsed() > timeout => return Err(ErrorKind::TimedOut.into()),
+                // Firecracker has yet to listen. The pause grows with the time waited.
+                Err(_) => thread::sleep(Duration::from_micros(200) + start.elapsed() / 16),
             }
         };
-        api.set_read_timeout(Some(start_timeout))?;
+        api.set_read_timeout(Some(timeout))?;
         self.api = Some(api);
         Ok(link)
     }
 
-    /// The daemon's way to a file in Firecracker's folder.
+    /// The path by which the daemon reaches a file in Firecracker's folder.
     pub(crate) fn file(&self, name: &str) -> PathBuf {
-        format!("/proc/self/fd/{}/{name}", self.place.first().map_or(-1, AsRawFd::as_raw_fd)).into()
+        format!("/proc/self/fd/{}/{name}", self.folder.as_ref().map_or(-1, AsRawFd::as_raw_fd))
+            .into()
     }
 
+    /// Puts a read-only file in Firecracker's folder.
     pub(crate) fn write_file(&self, name: &str, contents: &[u8]) -> Result<(), Error> {
         let path = self.file(name);
         fs::write(&path, contents)
@@ -132,9 +150,11 @@ impl Vmm {
             .step("get Firecracker to do a request")
     }
 
-    /// Closes what only starting needs.
-    pub(crate) fn close_api(&mut self) {
-        (self.api, self.place) = (None, Vec::new());
+    /// Closes the descriptors that are needed only to set the microVM up.
+    pub(crate) fn close_setup_descriptors(&mut self) {
+        self.api = None;
+        self.folder = None;
+        self.namespaces = Vec::new();
     }
 
     pub(crate) fn console_fd(&self) -> BorrowedFd<'_> {
@@ -145,13 +165,14 @@ impl Vmm {
         &self.console_tail
     }
 
-    /// Takes some of what was printed, and returns whether Firecracker is still there.
+    /// Reads some of the console's output without blocking. Returns false if Firecracker has ended.
     pub(crate) fn read_console(&mut self) -> bool {
-        let mut text = [0; CONSOLE_KEPT];
+        let mut text = [0; CONSOLE_TAIL_SIZE];
         match self.console.read(&mut text) {
             Ok(0) => return false,
             Ok(len) => {
-                self.console_tail.drain(..self.console_tail.len().saturating_sub(CONSOLE_KEPT));
+                self.console_tail
+                    .drain(..self.console_tail.len().saturating_sub(CONSOLE_TAIL_SIZE));
                 self.console_tail.extend(&text[..len]);
             }
             Err(_) => {}
@@ -159,10 +180,13 @@ impl Vmm {
         true
     }
 
-    /// The error in plain words, with the end of the console.
+    /// Rewords an error for the operator, and adds the console's last lines.
     pub(crate) fn with_console(&mut self, error: io::Error) -> io::Error {
         const PIPE_SIZE: usize = 64 << 10;
-        (0..PIPE_SIZE / CONSOLE_KEPT).for_each(|_| _ = self.read_console());
+        // Enough reads to drain a full pipe, and no more, since a guest can print without end.
+        for _ in 0..PIPE_SIZE / CONSOLE_TAIL_SIZE {
+            self.read_console();
+        }
         let cause = match error.kind() {
             ErrorKind::TimedOut | ErrorKind::WouldBlock => {
                 format!("no answer in {} seconds", start_timeout().as_secs())
@@ -177,26 +201,22 @@ impl Vmm {
         let end = if lines.is_empty() {
             "(nothing)".into()
         } else {
-            lines[lines.len().saturating_sub(12)..].join("\n    ")
+            lines[lines.len().saturating_sub(CONSOLE_LINES_SHOWN)..].join("\n    ")
         };
         io::Error::other(format!("{cause}\nThe end of its console:\n    {end}"))
     }
 
-    /// Gives all of its threads the daemon's priority, or the lowest. That is done only if it can be undone.
-    pub(crate) fn favour(&self, is_favoured: bool) {
-        // SAFETY: these calls take only numbers. With 0, they concern the calling thread alone.
-        let set = |which, who, nice| unsafe { libc::setpriority(which, who, nice) } == 0;
-        static USUAL: OnceLock<Option<i32>> = OnceLock::new();
-        let trial = move || {
-            // SAFETY: likewise.
-            let usual = unsafe { libc::getpriority(libc::PRIO_PROCESS, 0) };
-            [19, usual].iter().all(|&nice| set(libc::PRIO_PROCESS, 0, nice)).then_some(usual)
+    /// Sets the priority of all of Firecracker's threads. Does nothing if the daemon could not
+    /// raise it again.
+    pub(crate) fn set_priority(&self, priority: Priority) {
+        let Some(normal) = restorable_niceness() else { return };
+        let niceness = match priority {
+            Priority::Normal => normal,
+            Priority::Lowest => LOWEST_PRIORITY_NICENESS,
         };
-        if let Some(usual) =
-            USUAL.get_or_init(|| thread::Builder::new().spawn(trial).ok()?.join().ok()?)
-        {
-            set(libc::PRIO_PGRP, self.child.id(), if is_favoured { *usual } else { 19 });
-        }
+        // The launcher made Firecracker the leader of its own process group.
+        // SAFETY: the call takes only numbers.
+        unsafe { libc::setpriority(libc::PRIO_PGRP, self.child.id(), niceness) };
     }
 
     pub(crate) fn cpu_time(&self) -> Duration {
@@ -205,8 +225,22 @@ impl Vmm {
     }
 }
 
-/// Takes the launcher's message. If the daemon has room for only some of its descriptors, those are
-/// closed; `nix` would give no access to them, and so leak them.
+/// The daemon's niceness, if the daemon may return to it from the lowest priority. That usually
+/// takes `CAP_SYS_NICE`. It is tried once, on a throwaway thread.
+fn restorable_niceness() -> Option<i32> {
+    fn try_on_this_thread() -> Option<i32> {
+        // SAFETY: the call takes only numbers. With 0, it concerns the calling thread alone.
+        let normal = unsafe { libc::getpriority(libc::PRIO_PROCESS, 0) };
+        // SAFETY: the call takes only numbers. With 0, it concerns the calling thread alone.
+        let set = |niceness| unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, niceness) } == 0;
+        (set(LOWEST_PRIORITY_NICENESS) && set(normal)).then_some(normal)
+    }
+    static NICENESS: OnceLock<Option<i32>> = OnceLock::new();
+    *NICENESS.get_or_init(|| thread::Builder::new().spawn(try_on_this_thread).ok()?.join().ok()?)
+}
+
+/// Receives the descriptors that the launcher sends. If the daemon has room for only some of them,
+/// this closes those and fails. `nix` gives no access to a truncated message, and would leak them.
 fn receive_descriptors(socket: &UnixStream) -> io::Result<Vec<OwnedFd>> {
     #[repr(C)]
     struct Rights {
@@ -217,7 +251,8 @@ fn receive_descriptors(socket: &UnixStream) -> io::Result<Vec<OwnedFd>> {
     let (mut message, mut rights): (libc::msghdr, Rights) = unsafe { std::mem::zeroed() };
     let mut byte = 0_u8;
     let mut part = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
-    (message.msg_iov, message.msg_iovlen) = (&raw mut part, 1);
+    message.msg_iov = &raw mut part;
+    message.msg_iovlen = 1;
     message.msg_control = (&raw mut rights).cast();
     message.msg_controllen = size_of::<Rights>() as _;
     // SAFETY: the message points to live buffers of the sizes that it states.
@@ -230,11 +265,13 @@ fn receive_descriptors(socket: &UnixStream) -> io::Result<Vec<OwnedFd>> {
     if message.msg_flags & libc::MSG_CTRUNC == 0 { Ok(fds) } else { Err(Errno::EMFILE.into()) }
 }
 
-/// One exchange on a connection that stays open. Success has no body.
+/// Makes one HTTP request on a connection that stays open. Success is status 204, with no body.
 fn request(mut api: &UnixStream, method: &str, route: &str, body: &str) -> io::Result<()> {
     let len = body.len();
-    api.write_all(format!("{method} {route} HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: {len}\r\n\r\n{body}").as_bytes())?;
-    let (mut answer, mut filled) = ([0; 4096], 0);
+    let headers = format!("Content-Type: application/json\r\nContent-Length: {len}\r\n");
+    api.write_all(format!("{method} {route} HTTP/1.1\r\n{headers}\r\n{body}").as_bytes())?;
+    let mut answer = [0; 4096];
+    let mut filled = 0;
     loop {
         match api.read(&mut answer[filled..]) {
             Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
@@ -251,6 +288,7 @@ fn request(mut api: &UnixStream, method: &str, route: &str, body: &str) -> io::R
         if response.code == Some(204) {
             return Ok(());
         }
+        // An error's body is JSON, which parses once all of it has come.
         if let Ok(fault) = serde_json::from_slice::<serde_json::Value>(&answer[start..filled]) {
             return Err(io::Error::other(fault["fault_message"].as_str().unwrap_or("it refused")));
         }

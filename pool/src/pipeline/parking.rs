@@ -1,35 +1,43 @@
-//! Moves an idle instance out of its sandboxes, and later into any others of its chain.
+//! Parking: saves an idle instance as a diff against its snapshots, which frees its sandboxes, and
+//! later resumes it in any other sandboxes of the same chain.
 
-use super::Pipeline;
-use crate::arena::{Diff, ParkingArena};
+use super::{Group, Pipeline};
+use crate::arena::{Diff, ParkingArena, Place};
 
-/// All that is left of an instance's sandboxes.
+/// The state of a parked instance's sandboxes.
 pub struct Parked {
     pub diff: Diff,
+    /// The earliest timer of any group, or `NEVER`.
     pub wake_ns: u64,
 }
 
 impl Pipeline {
-    /// It must be idle. Returns None, and changes nothing, if it cannot be parked.
+    /// Saves the instance, which must be idle, in `arena`. Returns `None` and changes nothing if
+    /// the arena is full, or a sandbox cannot list its changes.
     pub fn park(&mut self, arena: &mut ParkingArena) -> Option<Parked> {
         let mut diff = Diff::default();
-        let is_whole = (0..).zip(&mut self.groups).all(|(index, group)| {
-            group
-                .sandbox
-                .changes(&mut |offset, line| arena.add(&mut diff, [index, offset], line).is_ok())
-        });
-        if !is_whole {
-            arena.clear(diff, |_, _| {});
-            return None;
+        for (group, Group { sandbox, .. }) in (0..).zip(&mut self.groups) {
+            let is_saved = sandbox.visit_changes(&mut |offset, line| {
+                arena.add(&mut diff, Place { group, offset }, line).is_ok()
+            });
+            if !is_saved {
+                arena.clear(diff, |_, _| {});
+                return None;
+            }
         }
         Some(Parked { diff, wake_ns: self.wake_ns() })
     }
 
-    /// It must be new or recycled. A group that is woken for another's timer asks again for its own.
+    /// Loads a parked instance into this pipeline, which must be new or recycled, and frees its
+    /// diff.
     pub fn resume(&mut self, parked: Parked, arena: &mut ParkingArena) {
-        arena.clear(parked.diff, |[index, offset], line| {
-            self.groups[index as usize].sandbox.patch(offset, line)
+        arena.clear(parked.diff, |place, line| {
+            self.groups[place.group as usize].sandbox.patch(place.offset, line)
         });
-        self.groups.iter_mut().for_each(|group| group.state.wake_ns = parked.wake_ns);
+        // Only the earliest timer was saved, so every group gets that one. A group that is woken
+        // early asks again for its own time.
+        for group in &mut self.groups {
+            group.state.wake_ns = parked.wake_ns;
+        }
     }
 }

@@ -1,10 +1,14 @@
-//! `kvm`: a virtual machine with one processor and no devices. The guest runs in user mode, and
-//! yields by writing to a page that has no memory behind it.
+//! The `kvm` isolation: a virtual machine with one processor, no devices and no kernel. The guest
+//! runs in user mode, on the worker's own thread, and yields by writing to a page that has no
+//! memory behind it.
+//!
+//! This file has the machine's life cycle. `x86_64/kvm.rs` has its registers and page tables.
 
 use super::{Outcome, Sandbox};
-use crate::arch::kvm as machine;
+use crate::arch::kvm as cpu;
 use crate::arena::{LINE, LineVisitor};
 use crate::error::{Error, Step};
+use crate::fault::FaultSite;
 use crate::headroom::MappingReservation;
 use crate::memory::Memory;
 use crate::program::sealed_file;
@@ -20,12 +24,14 @@ use std::io;
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
-/// Before Linux 6.13, `KVM_RUN` waits for an RCU grace period, many milliseconds, if another thread
-/// ran that processor last. There a machine's first run is left to the thread that will use it.
+/// Whether a virtual processor can move between threads cheaply. Before Linux 6.13, `KVM_RUN` waits
+/// for an RCU grace period, many milliseconds, if another thread ran the processor last. On such
+/// kernels a machine's first run is left to `prime`, on the worker's thread.
 static CAN_CHANGE_THREADS: LazyLock<bool> = LazyLock::new(|| {
     uname().is_ok_and(|name| is_at_least(&name.release().to_string_lossy(), [6, 13]))
 });
 
+/// Whether a kernel release, such as "6.8.0-45-generic", is `version` (major, minor) or later.
 fn is_at_least(release: &str, version: [u32; 2]) -> bool {
     let numbers = release.split(|letter: char| !letter.is_ascii_digit());
     numbers.take(2).map(|number| number.parse().unwrap_or(0)).ge(version)
@@ -49,9 +55,12 @@ impl MachineConfig {
         Self::with_features(image, memory_size, *FEATURES.get_or_init(|| features))
     }
 
+    /// Finds the largest set of processor features that the trampoline can wipe without faulting,
+    /// by running a trial guest with each set.
     fn find_features() -> Result<u32, Error> {
-        let (image, memory_size) = (Image::of_code(machine::trial_code()), abi::DATA - abi::STACK);
-        for features in machine::FEATURE_SETS {
+        let image = Image::of_code(cpu::trial_code());
+        let memory_size = abi::DATA - abi::STACK;
+        for features in cpu::FEATURE_SETS {
             let memory =
                 Memory::new(memory_size, Arc::default()).step("make a sandbox's memory")?;
             let config = Self::with_features(&image, memory_size, features)?;
@@ -68,19 +77,22 @@ impl MachineConfig {
         let kvm = Kvm::new().step("open /dev/kvm")?;
         let cpuid =
             kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).step("read KVM's CPU features")?;
-        let program = sealed_file(&machine::program(image, features)).step("store the image")?;
+        let program = sealed_file(&cpu::program(image, features)).step("store the image")?;
+        // The file's first page is left out. Its address is the doorbell, which has no memory
+        // behind it.
         let program = MmapOptions::new()
             .offset(abi::PAGE as u64)
             .map_raw_read_only(&program)
             .step("map the image")?;
-        let tables = sealed_file(&machine::tables(image, memory_size)).step("store page tables")?;
+        let tables = sealed_file(&cpu::tables(image, memory_size)).step("store page tables")?;
         Ok(Self { kvm, cpuid, program: Arc::new(program), tables })
     }
 }
 
 #[derive(PartialEq)]
 enum State {
-    /// It has never run. The trampoline yields before any of the image runs.
+    /// The machine has never run. On its first run the trampoline yields before any of the image
+    /// runs.
     New,
     Yielded,
     Preempted,
@@ -89,17 +101,32 @@ enum State {
     },
 }
 
+/// Why `KVM_RUN` returned.
+enum Exit {
+    Yielded,
+    Faulted(FaultSite),
+    /// A signal came, usually the tick.
+    Interrupted,
+}
+
+/// The fault of a machine that KVM could not run.
+const LOST: FaultSite = FaultSite { fault: Fault::Lost, instruction: 0 };
+
+/// One `kvm` sandbox.
 pub struct Machine {
-    /// It keeps the virtual machine alive, and is dropped before the memory below.
+    /// Keeps the virtual machine alive. It comes first, so that it is dropped before the memory.
     vcpu: VcpuFd,
     pub(crate) memory: Memory,
-    _mappings: (Arc<MmapRaw>, MmapRaw, MappingReservation),
+    /// The machine's other two memory regions, which must stay mapped while it lives.
+    _program: Arc<MmapRaw>,
+    _tables: MmapRaw,
+    _reserved: MappingReservation,
     state: State,
 }
 
 impl Machine {
     pub(crate) fn new(config: &MachineConfig, memory: Memory) -> Result<Self, Error> {
-        // The page tables, and the processor's shared page.
+        // One mapping for the page tables, and one for the processor's `kvm_run` structure.
         let reserved = MappingReservation::reserve(2).step("create a virtual machine")?;
         let vm = loop {
             match config.kvm.create_vm() {
@@ -113,7 +140,7 @@ impl Machine {
         let regions = [
             (abi::YIELD, &*config.program, KVM_MEM_READONLY),
             (abi::STACK, &*memory.map, 0),
-            (machine::TABLES, &tables, 0),
+            (cpu::TABLES, &tables, 0),
         ];
         for (slot, (address, map, flags)) in (0..).zip(regions) {
             let region = kvm_userspace_memory_region {
@@ -128,11 +155,13 @@ impl Machine {
                 .step("give a virtual machine its memory")?;
         }
         let mut vcpu = vm.create_vcpu(0).step("create a virtual processor")?;
-        machine::configure(&mut vcpu, &config.cpuid).step("set up a virtual processor")?;
+        cpu::configure(&mut vcpu, &config.cpuid).step("set up a virtual processor")?;
         let mut machine = Self {
             vcpu,
             memory,
-            _mappings: (config.program.clone(), tables, reserved),
+            _program: config.program.clone(),
+            _tables: tables,
+            _reserved: reserved,
             state: State::New,
         };
         if *CAN_CHANGE_THREADS {
@@ -146,25 +175,39 @@ impl Machine {
     fn boot(&mut self) -> Result<(), Error> {
         const STEP: &str = "enter a virtual machine";
         while self.state == State::New {
-            match self.vcpu.run().map(|exit| matches!(exit, VcpuExit::MmioWrite(..))) {
-                Ok(true) if machine::has_yielded(&mut self.vcpu) => self.state = State::Yielded,
-                Ok(_) => {
-                    let (fault, _) = machine::fault(&mut self.vcpu, &self.memory);
+            match self.enter() {
+                Ok(Exit::Yielded) => self.state = State::Yielded,
+                Ok(Exit::Faulted(FaultSite { fault, .. })) => {
                     return Err(io::Error::other(format!("it {fault}"))).step(STEP);
                 }
-                Err(error) if error.errno() == libc::EINTR => {}
+                Ok(Exit::Interrupted) => {}
                 Err(error) => return Err(error).step(STEP),
             }
         }
         Ok(())
     }
 
-    /// Whether nothing of the guest's lives in a register.
+    /// Runs the virtual processor until it exits to the host.
+    #[inline]
+    fn enter(&mut self) -> Result<Exit, kvm_ioctls::Error> {
+        let is_mmio_write = match self.vcpu.run() {
+            Ok(exit) => matches!(exit, VcpuExit::MmioWrite(..)),
+            Err(error) if error.errno() == libc::EINTR => return Ok(Exit::Interrupted),
+            Err(error) => return Err(error),
+        };
+        if is_mmio_write && cpu::has_yielded(&mut self.vcpu) {
+            Ok(Exit::Yielded)
+        } else {
+            Ok(Exit::Faulted(cpu::fault(&mut self.vcpu, &self.memory)))
+        }
+    }
+
+    /// Whether the registers hold no state of the guest's.
     fn is_at_rest(&self) -> bool {
         matches!(self.state, State::New | State::Yielded)
     }
 
-    fn fail(&mut self, (fault, instruction): (Fault, u64)) -> Outcome {
+    fn fail(&mut self, FaultSite { fault, instruction }: FaultSite) -> Outcome {
         self.state = State::Faulted { instruction };
         Outcome::Faulted(fault)
     }
@@ -178,7 +221,7 @@ impl Sandbox for Machine {
     fn prime(&mut self) -> bool {
         let is_new = self.state == State::New;
         if is_new && self.boot().is_err() {
-            self.fail((Fault::Lost, 0));
+            self.fail(LOST);
         }
         is_new
     }
@@ -196,35 +239,32 @@ impl Sandbox for Machine {
                 self.memory.set_clock();
                 None
             }
-            // Only a guest that was preempted before is worth the system calls that time it.
+            // Reading the CPU clock takes system calls, so only a guest that was preempted is
+            // timed.
             State::Preempted => Some(cpu_time()),
             State::New | State::Faulted { .. } => return Outcome::Faulted(Fault::Lost),
         };
         loop {
-            match self.vcpu.run().map(|exit| matches!(exit, VcpuExit::MmioWrite(..))) {
-                Ok(true) if machine::has_yielded(&mut self.vcpu) => {
+            match self.enter() {
+                Ok(Exit::Yielded) => {
                     self.state = State::Yielded;
                     return Outcome::Yielded;
                 }
-                Ok(_) => {
-                    let fault = machine::fault(&mut self.vcpu, &self.memory);
-                    return self.fail(fault);
-                }
-                Err(error) if error.errno() != libc::EINTR => return self.fail((Fault::Lost, 0)),
-                Err(_) if start.elapsed() < budget => {}
-                Err(_) => {
+                Ok(Exit::Faulted(site)) => return self.fail(site),
+                Ok(Exit::Interrupted) if start.elapsed() < budget => {}
+                Ok(Exit::Interrupted) => {
                     self.state = State::Preempted;
-                    return Outcome::Preempted(
-                        cpu_before
-                            .map_or(Duration::ZERO, |before| cpu_time().saturating_sub(before)),
-                    );
+                    let used = cpu_before
+                        .map_or(Duration::ZERO, |before| cpu_time().saturating_sub(before));
+                    return Outcome::Preempted(used);
                 }
+                Err(_) => return self.fail(LOST),
             }
         }
     }
 
     fn crash_report(&mut self, fault: Fault) -> Crash {
-        let (current, frame) = machine::position(&mut self.vcpu);
+        let cpu::Position { instruction: current, frame } = cpu::position(&mut self.vcpu);
         let frames = match self.state {
             State::New | State::Yielded => Default::default(),
             State::Preempted => self.memory.backtrace(current, frame),
@@ -245,8 +285,8 @@ impl Sandbox for Machine {
         let _ = self.memory.measure();
     }
 
-    fn changes(&mut self, keep: LineVisitor) -> bool {
-        self.is_at_rest() && self.memory.changes(keep).is_ok()
+    fn visit_changes(&mut self, visit: LineVisitor) -> bool {
+        self.is_at_rest() && self.memory.visit_changes(visit).is_ok()
     }
 
     fn patch(&mut self, offset: u32, line: &[u8; LINE]) {

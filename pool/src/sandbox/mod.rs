@@ -1,4 +1,9 @@
-//! What every isolation offers: a protection domain that holds one group.
+//! `Sandbox`, the interface that every isolation implements: a protection domain that holds one
+//! group.
+//!
+//! `process` (with `spawn` and `lockdown`) and `kvm` implement it here, and `crate::microvm` for
+//! the microVMs. The first two run only within a call to `run`, on the worker's core. A microVM
+//! runs on its own threads, so its `run` returns `Outcome::Pending` and is polled.
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod kvm;
@@ -14,36 +19,40 @@ use mma::Mailbox;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use std::{os::fd::BorrowedFd, time::Duration};
 
-/// How long a guest gets to answer `Sandbox::interrupt`.
+/// How long a guest gets to fault after `Sandbox::interrupt`.
 pub const INTERRUPT_GRACE: Duration = Duration::from_millis(200);
 
-/// A microVM can fail to yield without using the processor, so the wall clock bounds it too.
+/// The longest that a guest may take to yield, in real time. A microVM can hang without using the
+/// processor, so `cpu_limit` alone would not stop it.
 pub fn wall_clock_limit(cpu_limit: Duration) -> Duration {
     cpu_limit * 16 + Duration::from_secs(10)
 }
 
+/// One isolated copy of a group. The code inside it is the *guest*, and is not trusted.
 pub trait Sandbox: Send {
+    /// The host's ends of the guest's rings.
     fn mailbox(&mut self) -> &mut Mailbox;
 
-    /// Does what is left of making the sandbox, on the thread that will run it. `run` does that too
-    /// if need be, but then a client waits for it. Returns whether anything was left.
+    /// Finishes any setup that has to happen on the thread that will run the sandbox, and returns
+    /// whether there was any. `run` does this too if need be, but then a client waits for it.
     fn prime(&mut self) -> bool {
         false
     }
 
-    /// Whether a sandbox at rest is known to be dead, as after the kernel killed it for its memory.
+    /// Whether an idle sandbox is known to be dead, as after the kernel's OOM killer chose it.
     fn is_lost(&mut self) -> bool;
 
-    /// Lets the guest work on its inbox, or go on from where it was preempted. The calling thread's
-    /// `Tick` must be running: the first tick past `budget` preempts.
+    /// Lets the guest work on its inbox, or resume where it was preempted. The calling thread's
+    /// `Tick` must be running: the first tick after `budget` preempts the guest.
     fn run(&mut self, budget: Duration) -> Outcome;
 
-    /// After `Outcome::Pending`, run it again when one of these is readable.
+    /// For a microVM, the descriptors to poll after `Outcome::Pending`. Call `run` again when
+    /// either is readable.
     fn fds(&self) -> Option<[BorrowedFd<'_>; 2]> {
         None
     }
 
-    /// Blocks until then, or for `timeout`.
+    /// Blocks until one of `fds` is readable, or for `timeout`. Without `fds` it returns at once.
     fn wait(&self, timeout: Duration) {
         if let Some(fds) = self.fds() {
             let timeout = PollTimeout::try_from(timeout).unwrap_or(PollTimeout::MAX);
@@ -51,21 +60,23 @@ pub trait Sandbox: Send {
         }
     }
 
-    /// Asks a guest that is pending to fault, so that it tells where it is. Returns whether it may.
+    /// Asks a pending guest to fault, so that it reports a backtrace. Returns whether the request
+    /// was sent.
     fn interrupt(&mut self) -> bool {
         false
     }
 
-    /// Says where the guest is, for a report on `fault`. The sandbox can only be dropped after this.
+    /// Collects the guest's stage and backtrace for a report on `fault`. The sandbox must then be
+    /// dropped.
     fn crash_report(&mut self, fault: Fault) -> Crash;
 
-    /// Makes the sandbox equal to a new one. If it returns false, drop the sandbox.
+    /// Resets the sandbox to its snapshot. If this returns false, the sandbox must be dropped.
     fn recycle(&mut self) -> bool;
 
-    /// Whether the host's scheduler is to treat a guest that runs by itself as usual, or as the least.
-    fn favour(&mut self, _is_favoured: bool) {}
+    /// Sets the priority of a guest that runs on its own threads. Other guests ignore it.
+    fn set_priority(&mut self, _priority: Priority) {}
 
-    /// The memory that the guest can write, as far as the host knows it to be in use.
+    /// The bytes of writable memory that the guest was using when the host last looked.
     fn size(&self) -> usize {
         0
     }
@@ -73,22 +84,34 @@ pub trait Sandbox: Send {
     /// Brings `size` up to date.
     fn measure(&mut self) {}
 
-    /// Gives `keep` each line of a yielded guest's memory that differs from the snapshot, with its
-    /// offset, for as long as that returns true. Returns whether it got all of them.
-    fn changes(&mut self, _keep: LineVisitor) -> bool {
+    /// For parking: passes `visit` each line of a yielded guest's memory that differs from the
+    /// snapshot. Returns false if `visit` refused a line, or the sandbox cannot be parked.
+    fn visit_changes(&mut self, _visit: LineVisitor) -> bool {
         false
     }
 
-    /// Writes a line that `changes` gave, of another sandbox of the same template.
+    /// For resuming: writes a line that `visit_changes` found in a sandbox of the same template.
     fn patch(&mut self, _offset: u32, _line: &[u8; LINE]) {}
 }
 
+/// A microVM's priority in Linux's scheduler.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Priority {
+    /// The same as the daemon's.
+    Normal,
+    Lowest,
+}
+
+/// How a call to `Sandbox::run` ended.
 #[derive(Debug, PartialEq)]
 pub enum Outcome {
+    /// The guest gave the core back, and has no state left in its registers or on its stack.
     Yielded,
-    /// It has live registers. The time is what it used of the processor, as far as that is known.
+    /// The guest was stopped in mid-run. Holds the processor time that it used, or zero if that was
+    /// not measured.
     Preempted(Duration),
-    /// It runs on by itself. The time is what it has used since the last call.
+    /// The guest is still running on its own threads. Holds the processor time that it has used
+    /// since the last call.
     Pending(Duration),
     Faulted(Fault),
 }

@@ -1,10 +1,15 @@
-//! `process`: a process that maps only its image and its memory, and whose one system call is the
-//! yield. A yield is a seccomp notification, which lets the two sides swap on one core.
+//! The `process` isolation: a process that maps only its image and its memory, and whose one
+//! permitted system call is the yield. `spawn` starts it, and `lockdown` builds what it executes.
+//!
+//! A yield reaches the host as a seccomp notification, and the host's response resumes the guest,
+//! which lets the two swap on one core. The trampoline reports a fault through the same call, in
+//! its arguments. The host preempts with SIGSTOP.
 
 use super::spawn::{self, Child};
 use super::{Outcome, Sandbox, lockdown};
 use crate::arena::{LINE, LineVisitor};
 use crate::error::{Error, Step};
+use crate::fault::FaultSite;
 use crate::memory::Memory;
 use crate::{Crash, Fault, Tick, clock};
 use mma::Mailbox;
@@ -16,20 +21,24 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
-/// Linux 6.6 and later then wake each side on the other's core.
+/// `SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP`: from Linux 6.6, each side is woken on the core that the
+/// other is leaving.
 const SYNC_WAKE_UP: libc::c_ulong = 1;
-const PATIENCE: Duration = Duration::from_secs(20);
+/// How long a new process gets to lock itself down and yield.
+const BOOT_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long a stopped guest gets to answer `lockdown::PROBE`.
+const PROBE_TIMEOUT: Duration = Duration::from_millis(25);
 
 enum State {
     /// Blocked in the notification with this id.
     Yielded(u64),
+    /// Not known to be in a yield: preempted, or running while the host waits for it.
     Stopped,
-    Faulted {
-        instruction: u64,
-        frame: u64,
-    },
+    /// The trampoline reported a fault, with this instruction pointer and frame pointer.
+    Faulted { instruction: u64, frame: u64 },
 }
 
+/// One `process` sandbox.
 pub struct Process {
     child: Child,
     pub(crate) memory: Memory,
@@ -37,10 +46,12 @@ pub struct Process {
 }
 
 impl Process {
-    /// The process lives no longer than the calling thread.
+    /// Starts a process and waits until it is locked down. It lives no longer than the calling
+    /// thread.
     pub(crate) fn new(program: &File, memory: Memory, cpu: Option<usize>) -> Result<Self, Error> {
         let child = spawn::spawn(program, &memory.file, cpu)?;
-        // SAFETY: the request takes a number. Without it a run is only slower.
+        // If the kernel lacks this flag, runs are only slower.
+        // SAFETY: the request takes a number.
         unsafe {
             libc::ioctl(
                 child.listener.as_raw_fd(),
@@ -55,16 +66,21 @@ impl Process {
         Ok(process)
     }
 
-    /// Waits for the first yield. Only the host's trampoline runs until then, so its report is true.
+    /// Waits for the first yield. Only the host's trampoline has run by then, so what it reports
+    /// can be trusted.
     fn await_lockdown(&mut self) -> io::Result<()> {
-        let notice = self.receive(Instant::now() + PATIENCE).map_err(|error| match error {
-            Errno::ETIMEDOUT => io::Error::other("it never got ready"),
-            _ => io::Error::other("it was killed, or a seccomp profile denies its yield, getppid"),
-        })?;
-        let [status, call, ..] = notice.data.args;
+        let notification =
+            self.receive(Instant::now() + BOOT_TIMEOUT).map_err(|error| match error {
+                Errno::ETIMEDOUT => io::Error::other("it never got ready"),
+                _ => io::Error::other(
+                    "it was killed, or a seccomp profile denies its yield, getppid",
+                ),
+            })?;
+        // The status is 0, a signal's number, or the negated error of the system call `call`.
+        let [status, call, ..] = notification.data.args;
         match status as i32 {
             0 => {
-                self.state = State::Yielded(notice.id);
+                self.state = State::Yielded(notification.id);
                 Ok(())
             }
             signal @ 1.. => Err(io::Error::other(format!("it got signal {signal}"))),
@@ -85,9 +101,9 @@ impl Process {
     fn receive(&self, deadline: Instant) -> nix::Result<libc::seccomp_notif> {
         loop {
             // SAFETY: the structure is all integers, and the kernel wants it zeroed.
-            let mut notice: libc::seccomp_notif = unsafe { std::mem::zeroed() };
-            match self.ioctl(libc::SECCOMP_IOCTL_NOTIF_RECV, &mut notice) {
-                Ok(()) => return Ok(notice),
+            let mut notification: libc::seccomp_notif = unsafe { std::mem::zeroed() };
+            match self.ioctl(libc::SECCOMP_IOCTL_NOTIF_RECV, &mut notification) {
+                Ok(()) => return Ok(notification),
                 Err(Errno::EINTR | Errno::ENOENT) if !self.child.has_ended() => {}
                 Err(error) => return Err(error),
             }
@@ -97,19 +113,20 @@ impl Process {
         }
     }
 
-    /// Waits for the trampoline to report, until the first tick past `deadline`.
+    /// Waits for the trampoline to report a yield or a fault. Returns `None` at the first tick past
+    /// `deadline`.
     fn await_report(&mut self, deadline: Instant) -> Option<Outcome> {
-        let notice = match self.receive(deadline) {
-            Ok(notice) => notice,
+        let notification = match self.receive(deadline) {
+            Ok(notification) => notification,
             Err(Errno::ETIMEDOUT) => return None,
             Err(_) => return Some(Outcome::Faulted(Fault::Lost)),
         };
-        let [signal, address, instruction, frame, ..] = notice.data.args;
+        let [signal, address, instruction, frame, ..] = notification.data.args;
         if signal == 0 {
-            self.state = State::Yielded(notice.id);
+            self.state = State::Yielded(notification.id);
             return Some(Outcome::Yielded);
         }
-        let (fault, instruction) = lockdown::fault(signal as i32, address, instruction);
+        let FaultSite { fault, instruction } = lockdown::fault(signal as i32, address, instruction);
         self.state = State::Faulted { instruction, frame };
         Some(Outcome::Faulted(fault))
     }
@@ -130,14 +147,16 @@ impl Sandbox for Process {
     }
 
     fn is_lost(&mut self) -> bool {
-        // The first question is the cheaper. A process that someone stopped also withdraws its yield.
         let State::Yielded(mut id) = self.state else { return self.child.has_ended() };
+        // A valid notification proves the process alive, and is cheaper to check than `has_ended`.
+        // An invalid one proves nothing: a process that was stopped from outside also withdraws its
+        // yield.
         self.ioctl(libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &mut id).is_err() && self.child.has_ended()
     }
 
     fn run(&mut self, budget: Duration) -> Outcome {
         let deadline = Instant::now() + budget;
-        // Only a guest that was preempted before is worth the system calls that time it.
+        // Reading the CPU clock takes system calls, so only a guest that was preempted is timed.
         let mut cpu_before = None;
         loop {
             match self.state {
@@ -147,14 +166,16 @@ impl Sandbox for Process {
                     match self.ioctl(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut reply) {
                         Ok(()) => break,
                         Err(Errno::EINTR) => {}
-                        // Someone stopped or froze the process, so it makes the same yield anew.
+                        // The process was stopped or frozen from outside, which withdrew its
+                        // notification. Once it continues, it repeats the same yield.
                         Err(_) => {
                             self.signal(Signal::SIGCONT);
                             self.state = State::Stopped;
                             match self.await_report(deadline + budget) {
                                 Some(Outcome::Yielded) => {}
                                 Some(_) => return Outcome::Faulted(Fault::Lost),
-                                // It needs more time, and none of the guest runs before that yield.
+                                // The yield is late. No guest code runs before it, so none is
+                                // charged.
                                 None => return Outcome::Preempted(Duration::ZERO),
                             }
                         }
@@ -169,12 +190,13 @@ impl Sandbox for Process {
             }
         }
         self.state = State::Stopped;
-        self.await_report(deadline).unwrap_or_else(|| {
-            self.signal(Signal::SIGSTOP);
-            Outcome::Preempted(
-                cpu_before.map_or(Duration::ZERO, |before| self.cpu_time().saturating_sub(before)),
-            )
-        })
+        if let Some(outcome) = self.await_report(deadline) {
+            return outcome;
+        }
+        self.signal(Signal::SIGSTOP);
+        let used =
+            cpu_before.map_or(Duration::ZERO, |before| self.cpu_time().saturating_sub(before));
+        Outcome::Preempted(used)
     }
 
     fn crash_report(&mut self, fault: Fault) -> Crash {
@@ -182,7 +204,7 @@ impl Sandbox for Process {
             // The trampoline's handler reports the registers before any more of the guest runs.
             self.signal(lockdown::PROBE);
             self.signal(Signal::SIGCONT);
-            self.await_report(Instant::now() + Duration::from_millis(25));
+            self.await_report(Instant::now() + PROBE_TIMEOUT);
         }
         let frames = match self.state {
             State::Faulted { instruction, frame } => self.memory.backtrace(instruction, frame),
@@ -203,8 +225,8 @@ impl Sandbox for Process {
         let _ = self.memory.measure();
     }
 
-    fn changes(&mut self, keep: LineVisitor) -> bool {
-        matches!(self.state, State::Yielded(_)) && self.memory.changes(keep).is_ok()
+    fn visit_changes(&mut self, visit: LineVisitor) -> bool {
+        matches!(self.state, State::Yielded(_)) && self.memory.visit_changes(visit).is_ok()
     }
 
     fn patch(&mut self, offset: u32, line: &[u8; LINE]) {

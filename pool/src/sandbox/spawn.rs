@@ -1,7 +1,9 @@
-//! Starts a sandbox's process, at a cost that does not grow with the daemon.
+//! Starts a `process` sandbox's process, at a cost that does not grow with the daemon's memory or
+//! descriptors.
 //!
-//! The child borrows the daemon's memory and descriptors until it executes the host's loader. That
-//! is also how the seccomp listener that it makes ends up with the daemon.
+//! As with `vfork`, the child shares the daemon's memory until it executes the program from
+//! `lockdown`. At first it shares the descriptor table too, which is how the seccomp listener that
+//! it makes ends up in the daemon.
 
 use super::lockdown;
 use crate::error::{Error, Step};
@@ -20,13 +22,16 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr;
 use std::sync::{Mutex, PoisonError};
 
+/// A sandbox's process, which is killed and reaped when this is dropped.
 pub struct Child {
     pub pid: Pid,
+    /// The seccomp listener, on which the process's yields arrive.
     pub listener: OwnedFd,
 }
 
 impl Child {
-    /// Does not reap, so the pid stays this child's until it is dropped.
+    /// Whether the process has ended. It is not reaped, so its pid cannot be reused before the
+    /// drop.
     pub fn has_ended(&self) -> bool {
         let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
         waitid(Id::Pid(self.pid), flags) != Ok(WaitStatus::StillAlive)
@@ -40,28 +45,41 @@ impl Drop for Child {
     }
 }
 
-/// Low descriptors, claimed by the first sandbox, through which each child gets its program and its
-/// memory. A child's own table then needs no room for the daemon's thousands.
-static HANDOVER_FDS: Mutex<Option<[OwnedFd; 2]>> = Mutex::new(None);
-/// The stack on which each child runs until it executes the loader.
-static CHILD_STACK: Mutex<[u8; 64 << 10]> = Mutex::new([0; 64 << 10]);
+/// The two descriptors through which a child gets its files.
+struct Handover<Fd> {
+    program: Fd,
+    memory: Fd,
+}
 
+/// Claimed for the first sandbox, while low numbers are free, and reused for every later one. A
+/// child copies the descriptor table only up to these, and so needs no room for the daemon's
+/// thousands.
+static HANDOVER_FDS: Mutex<Option<Handover<OwnedFd>>> = Mutex::new(None);
+
+const CHILD_STACK_SIZE: usize = 64 << 10;
+/// The stack on which each child runs until it executes its program.
+static CHILD_STACK: Mutex<[u8; CHILD_STACK_SIZE]> = Mutex::new([0; CHILD_STACK_SIZE]);
+
+/// Starts a process that executes `program`, with `memory` at `lockdown::MEMORY_FD`, pinned to
+/// `cpu`. The process is killed when the calling thread ends.
 pub fn spawn(program: &File, memory: &File, cpu: Option<usize>) -> Result<Child, Error> {
-    let mut hatch = HANDOVER_FDS.lock().unwrap_or_else(PoisonError::into_inner);
-    let [low_program, low_memory] = match &mut *hatch {
-        Some(hatch) => hatch,
-        empty => {
+    let mut handover = HANDOVER_FDS.lock().unwrap_or_else(PoisonError::into_inner);
+    let Handover { program: low_program, memory: low_memory } = match &mut *handover {
+        Some(claimed) => claimed,
+        unclaimed => {
             let claim = || program.try_clone().map(OwnedFd::from).step("claim a descriptor");
-            empty.insert([claim()?, claim()?])
+            unclaimed.insert(Handover { program: claim()?, memory: claim()? })
         }
     };
     unistd::dup3(program, low_program, OFlag::O_CLOEXEC).step("pass the program")?;
     unistd::dup3(memory, low_memory, OFlag::O_CLOEXEC).step("pass the memory")?;
 
-    let (mut listener, mut failure) = (None, None);
-    let fds = (low_program.as_raw_fd(), low_memory.as_raw_fd());
+    // The child reports back by writing to these two, in the memory that it shares.
+    let mut listener = None;
+    let mut failure = None;
+    let fds = Handover { program: low_program.as_raw_fd(), memory: low_memory.as_raw_fd() };
     let child = Box::new(|| {
-        let Err(error) = become_sandbox(fds, cpu, &mut listener);
+        let Err(error) = become_sandbox(&fds, cpu, &mut listener);
         failure = Some(error);
         1
     });
@@ -70,7 +88,9 @@ pub fn spawn(program: &File, memory: &File, cpu: Option<usize>) -> Result<Child,
     // SAFETY: this thread is suspended until the child has executed or ended, and the child only
     // makes system calls.
     let pid = unsafe { sched::clone(child, &mut *stack, flags, Some(libc::SIGCHLD)) };
-    let _ = unistd::dup3(program, low_memory, OFlag::O_CLOEXEC); // lets go of the memory
+    // Overwrite the memory's descriptor, which would otherwise keep the file alive after the
+    // sandbox.
+    let _ = unistd::dup3(program, low_memory, OFlag::O_CLOEXEC);
     let pid = pid.step("start a process")?;
 
     // SAFETY: the child made this descriptor in the table that it shared with this process.
@@ -78,6 +98,7 @@ pub fn spawn(program: &File, memory: &File, cpu: Option<usize>) -> Result<Child,
     match (child, failure) {
         (Some(child), None) => Ok(child),
         (child, failure) => {
+            // Dropping a `Child` reaps the process. Without one, that is done here.
             if child.is_none() {
                 let _ = waitpid(pid, None);
             }
@@ -86,13 +107,17 @@ pub fn spawn(program: &File, memory: &File, cpu: Option<usize>) -> Result<Child,
     }
 }
 
+/// The child's side of `spawn`, which returns only if it fails. It runs in the daemon's memory, so
+/// it must not allocate.
 fn become_sandbox(
-    (program, memory): (RawFd, RawFd),
+    &Handover { program, memory }: &Handover<RawFd>,
     cpu: Option<usize>,
     listener: &mut Option<RawFd>,
 ) -> Result<Infallible, Error> {
     let mut blocked = SigSet::all();
-    lockdown::SIGNALS.iter().for_each(|&signal| blocked.remove(signal));
+    for signal in lockdown::SIGNALS {
+        blocked.remove(signal);
+    }
     blocked.thread_set_mask().step("block signals")?;
     // Should the daemon die before this, the first yield finds no listener and the process ends.
     prctl::set_pdeathsig(signal::SIGKILL).step("tie a process to the daemon")?;
@@ -112,10 +137,12 @@ fn become_sandbox(
     // SAFETY: every pointer is to a live value of the type that the call takes. Descriptors are
     // only changed once the table is the child's own.
     unsafe {
-        let (mode, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);
+        let mode = libc::SECCOMP_SET_MODE_FILTER;
+        let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
         let fd = libc::syscall(libc::SYS_seccomp, mode, flags, &filter);
         *listener =
             Some(Errno::result(fd).step("install a seccomp filter with a listener")? as RawFd);
+        // This call gives the child a descriptor table of its own, with only the low descriptors.
         let first_unwanted = program.max(memory) + 1;
         let closed = libc::syscall(
             libc::SYS_close_range,
@@ -126,7 +153,7 @@ fn become_sandbox(
         Errno::result(closed).step("close descriptors (this needs Linux 5.9)")?;
         Errno::result(libc::dup2(memory, lockdown::MEMORY_FD)).step("pass the memory")?;
         headroom::prefer_as_oom_victim();
-        let no_environment = &arguments[1];
+        let no_environment = &arguments[1]; // a list with only its closing null
         libc::syscall(
             libc::SYS_execveat,
             program,

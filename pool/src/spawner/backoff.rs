@@ -1,14 +1,14 @@
-//! Exponential back-off, for a pool whose sandboxes cannot be made.
+//! Exponential back-off, for a warm pool whose sandboxes the spawner fails to make.
 
 use std::time::{Duration, Instant};
 
 const SHORTEST: Duration = Duration::from_millis(10);
-/// So a pool is served again this soon after a shortage has ended.
+/// The cap on the delay, which bounds how long a warm pool waits once a shortage has ended.
 const LONGEST: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub(crate) struct Backoff {
-    /// Zero unless the last try failed.
+    /// Zero unless the last attempt failed.
     delay: Duration,
     retry_at: Option<Instant>,
 }
@@ -23,7 +23,7 @@ impl Backoff {
         self.retry_at = Some(now + self.delay);
     }
 
-    /// When the next try may be made, unless that is now.
+    /// The time of the next attempt, or `None` if one may be made at `now`.
     pub fn wait_until(&self, now: Instant) -> Option<Instant> {
         self.retry_at.filter(|&due| due > now)
     }

@@ -1,11 +1,17 @@
-//! A virtual processor that starts in 64-bit user mode, with addresses mapped one to one.
+//! The processor state of a `kvm` sandbox (see `sandbox/kvm.rs`): a virtual processor that starts
+//! in 64-bit user mode, with virtual addresses equal to physical ones.
 //!
-//! The guest cannot see its page tables and has no way into ring 0 but an exception or a system
-//! call, and both halt.
+//! The guest cannot see its page tables. Its only ways into ring 0 are an exception and a system
+//! call, and each leads to its own `hlt` in the trampoline. The host tells the cause from where the
+//! processor halted.
 
-use super::{DOORBELL, HAS_FSGSBASE, HAS_PKRU, SETUP, Trampoline};
-use crate::fault::fault_from_vector;
+use super::{
+    CPUID_EXTENDED_FEATURES, CPUID_XSAVE, DOORBELL, HAS_FSGSBASE, HAS_PKRU, ISOLATION_DATA,
+    Trampoline,
+};
+use crate::fault::{FaultSite, fault_from_vector};
 use crate::memory::Memory;
+use crate::program::{Region, read_only_regions};
 use crate::{Fault, Image};
 use kvm_bindings::{
     CpuId, Msrs, kvm_cpuid_entry2, kvm_dtable, kvm_msr_entry, kvm_regs, kvm_segment, kvm_xcrs,
@@ -16,20 +22,58 @@ use mma::abi::{self, PAGE};
 /// The physical address of the page tables: between the image and the stack.
 pub const TABLES: usize = abi::IMAGE_END;
 
-const GDT: usize = SETUP;
-const TSS: usize = SETUP + 0x80;
-const IDT: usize = SETUP + 0x100;
+// The descriptor tables and the task state segment, in the trampoline's read-only constants.
+const GDT: usize = ISOLATION_DATA;
+const TSS: usize = ISOLATION_DATA + 0x80;
+const IDT: usize = ISOLATION_DATA + 0x100;
 const TSS_SIZE: usize = 104;
+/// The offsets in the TSS of ring 0's stack pointer, and of the I/O permission bitmap's offset.
+const TSS_RSP0: usize = 4;
+const TSS_IO_MAP_BASE: usize = 102;
+const GDT_ENTRY_SIZE: usize = 8;
+const IDT_ENTRY_SIZE: usize = 16;
 const EXCEPTIONS: usize = 32;
-/// Its halt comes after those of the exceptions.
-const SYSTEM_CALL: u64 = EXCEPTIONS as u64;
+/// The index of the `hlt` that a system call leads to, which follows those of the exceptions.
+const SYSTEM_CALL_VECTOR: u64 = EXCEPTIONS as u64;
 
+// Segment selectors.
 const KERNEL_CODE: u16 = 0x10;
 const USER_DATA: u16 = 0x2b;
 const USER_CODE: u16 = 0x33;
 
-const TRAP_FLAG: u64 = 1 << 8;
+// Segment types, all marked as accessed or busy.
+const TYPE_DATA: u8 = 3;
+const TYPE_CODE: u8 = 11;
+const TYPE_BUSY_TSS: u8 = 11;
 
+const TRAP_FLAG: u64 = 1 << 8;
+/// Only the interrupt flag, and the bit that is always set.
+const INITIAL_RFLAGS: u64 = 0x202;
+
+/// PG, WP, NE, ET, MP and PE.
+const CR0: u64 = 0x8001_0033;
+/// OSXSAVE, OSXMMEXCPT, OSFXSR and PAE.
+const CR4_ALWAYS: u64 = 0x4_0620;
+const CR4_FSGSBASE: u64 = 1 << 16;
+const CR4_PKE: u64 = 1 << 22;
+/// NXE, LMA, LME and SCE.
+const EFER: u64 = 0xd01;
+/// The x87, SSE and AVX state.
+const XCR0_WANTED: u32 = 0b111;
+
+// Bits of `CPUID_EXTENDED_FEATURES`.
+const EBX_FSGSBASE: u32 = 1 << 0;
+const ECX_PKU: u32 = 1 << 3;
+
+// The model-specific registers that say where `syscall` goes, and which flags it clears.
+const MSR_STAR: u32 = 0xc000_0081;
+const MSR_LSTAR: u32 = 0xc000_0082;
+const MSR_CSTAR: u32 = 0xc000_0083;
+const MSR_FMASK: u32 = 0xc000_0084;
+/// AC, NT, IOPL, DF, IF and TF.
+const FLAGS_CLEARED_BY_SYSCALL: u64 = 0x4_7700;
+
+// Labels in `trampoline.s`.
 unsafe extern "C" {
     safe static edged_kvm_start: u8;
     safe static edged_kvm_resume: u8;
@@ -43,6 +87,7 @@ fn trampoline() -> Trampoline {
     Trampoline { start: &edged_kvm_start, features: &edged_kvm_features, end: &edged_kvm_end }
 }
 
+/// Subleaf 0 of a CPUID leaf, or zeros if KVM does not list it.
 fn leaf(cpuid: &CpuId, function: u32) -> kvm_cpuid_entry2 {
     let mut entries = cpuid.as_slice().iter();
     entries
@@ -51,62 +96,79 @@ fn leaf(cpuid: &CpuId, function: u32) -> kvm_cpuid_entry2 {
         .unwrap_or_default()
 }
 
-/// What the trampoline might have to wipe, the most first. A software hypervisor lets a guest use
-/// state that it does not list, so only a trial can tell.
+/// The sets of optional registers that the trampoline might have to wipe, largest first. A software
+/// hypervisor lets a guest use state that its CPUID does not list, so only a trial run can tell.
 pub const FEATURE_SETS: [u32; 4] = [HAS_PKRU | HAS_FSGSBASE, HAS_FSGSBASE, HAS_PKRU, 0];
 
-/// Code that yields at once.
+/// Machine code that yields at once.
 pub fn trial_code() -> Vec<u8> {
-    [&[0xb8][..], &(abi::YIELD as u32).to_le_bytes(), &[0xff, 0xe0]].concat() // mov eax; jmp rax
+    const MOV_EAX: &[u8] = &[0xb8];
+    const JMP_RAX: &[u8] = &[0xff, 0xe0];
+    [MOV_EAX, &(abi::YIELD as u32).to_le_bytes(), JMP_RAX].concat()
 }
 
+/// A guest's read-only memory, with the GDT, TSS and IDT that send every exception to a `hlt`.
 pub fn program(image: &Image, features: u32) -> Vec<u8> {
     let trampoline = trampoline();
     let mut program = super::program(&trampoline, image, features);
-    // The table holds only what an exception loads, already marked as accessed.
-    program.put(GDT + KERNEL_CODE as usize, &[0x00af_9b00_0000_ffff_u64]);
-    program.put(TSS + 4, &[abi::DATA as u64]); // the stack for exceptions
-    program.put(TSS + 102, &[TSS_SIZE as u16]); // no I/O ports
+    // The GDT holds only the descriptor that an exception loads: ring 0's 64-bit code segment. It
+    // is marked as accessed already, because the processor cannot write to the table.
+    const KERNEL_CODE_DESCRIPTOR: u64 = 0x00af_9b00_0000_ffff;
+    program.put(GDT + KERNEL_CODE as usize, &[KERNEL_CODE_DESCRIPTOR]);
+    // Exceptions use the fault stack, which ends at `abi::DATA`.
+    program.put(TSS + TSS_RSP0, &[abi::DATA as u64]);
+    // A bitmap that starts past the end of the TSS allows no I/O port.
+    program.put(TSS + TSS_IO_MAP_BASE, &[TSS_SIZE as u16]);
     for vector in 0..EXCEPTIONS {
         const INTERRUPT_GATE: u16 = 0x8e00;
         let halt = trampoline.address(&edged_kvm_vectors) + vector as u64;
         program.put(
-            IDT + vector * 16,
+            IDT + vector * IDT_ENTRY_SIZE,
             &[halt as u16, KERNEL_CODE, INTERRUPT_GATE, (halt >> 16) as u16],
         );
     }
     program.0
 }
 
+/// The four-level page tables, to be mapped at `TABLES`. The top level comes first.
 pub fn tables(image: &Image, memory_size: usize) -> Vec<u8> {
     // Present, user, accessed and dirty, so that the processor never has to write to a table.
     const READ: u64 = 0x65;
     const WRITE: u64 = 2;
     const NO_EXECUTE: u64 = 1 << 63;
-    const LINK: u64 = 0x27;
-    let read_only = crate::program::read_only_ranges(image)
-        .map(|(range, executable)| (range, if executable { READ } else { READ | NO_EXECUTE }));
+    // An entry that points to a lower table: present, writable, user and accessed.
+    const TABLE_FLAGS: u64 = 0x27;
+    const ENTRIES: usize = 512;
+    // Where each level's index lies in an address, from the top level down.
+    const UPPER_SHIFTS: [usize; 3] = [39, 30, 21];
+    const LEAF_SHIFT: usize = 12;
+
+    let read_only = read_only_regions(image).map(|Region { range, is_executable }| {
+        (range, if is_executable { READ } else { READ | NO_EXECUTE })
+    });
     let writable = [DOORBELL..DOORBELL + PAGE, abi::STACK..abi::STACK + memory_size]
         .map(|range| (range, READ | WRITE | NO_EXECUTE));
 
-    let mut tables = vec![[0_u64; 512]];
+    let mut tables = vec![[0_u64; ENTRIES]];
     for (range, flags) in read_only.into_iter().chain(writable) {
         for address in range.step_by(PAGE) {
+            // Walk down from the top table, adding any table that is missing.
             let mut table = 0;
-            for shift in [39, 30, 21] {
-                let index = address >> shift & 511;
+            for shift in UPPER_SHIFTS {
+                let index = (address >> shift) % ENTRIES;
                 if tables[table][index] == 0 {
-                    tables[table][index] = (TABLES + tables.len() * PAGE) as u64 | LINK;
-                    tables.push([0; 512]);
+                    tables[table][index] = (TABLES + tables.len() * PAGE) as u64 | TABLE_FLAGS;
+                    tables.push([0; ENTRIES]);
                 }
                 table = (tables[table][index] as usize - TABLES) / PAGE;
             }
-            tables[table][address >> 12 & 511] = address as u64 | flags;
+            tables[table][(address >> LEAF_SHIFT) % ENTRIES] = address as u64 | flags;
         }
     }
     bytemuck::cast_slice(&tables).to_vec()
 }
 
+/// Sets up a new virtual processor to start at the trampoline's boot code, in 64-bit user mode.
 pub fn configure(vcpu: &mut VcpuFd, cpuid: &CpuId) -> Result<(), kvm_ioctls::Error> {
     vcpu.set_cpuid2(cpuid)?;
     let user =
@@ -118,32 +180,37 @@ pub fn configure(vcpu: &mut VcpuFd, cpuid: &CpuId) -> Result<(), kvm_ioctls::Err
         padding: [0; 3],
     };
     let mut system = vcpu.get_sregs()?;
-    system.cs = kvm_segment { selector: USER_CODE, type_: 11, l: 1, ..user };
-    system.ss = kvm_segment { selector: USER_DATA, type_: 3, db: 1, ..user };
+    system.cs = kvm_segment { selector: USER_CODE, type_: TYPE_CODE, l: 1, ..user };
+    system.ss = kvm_segment { selector: USER_DATA, type_: TYPE_DATA, db: 1, ..user };
     [system.ds, system.es, system.fs, system.gs, system.ldt] = [null; 5];
     system.tr = kvm_segment {
         base: TSS as u64,
         limit: TSS_SIZE as u32 - 1,
-        type_: 11,
+        type_: TYPE_BUSY_TSS,
         present: 1,
         ..Default::default()
     };
-    system.gdt = table(GDT, KERNEL_CODE as usize + 8);
-    system.idt = table(IDT, EXCEPTIONS * 16);
-    system.cr0 = 0x8001_0033; // PG, WP, NE, ET, MP, PE
+    system.gdt = table(GDT, KERNEL_CODE as usize + GDT_ENTRY_SIZE);
+    system.idt = table(IDT, EXCEPTIONS * IDT_ENTRY_SIZE);
+    system.cr0 = CR0;
     system.cr3 = TABLES as u64;
-    let (fsgsbase, keys) = (leaf(cpuid, 7).ebx & 1, leaf(cpuid, 7).ecx >> 3 & 1);
-    system.cr4 = u64::from(keys << 22 | fsgsbase << 16 | 0x4_0620); // OSXSAVE, OSXMMEXCPT, OSFXSR, PAE
-    system.efer = 0xd01; // NXE, LMA, LME, SCE
+    system.cr4 = CR4_ALWAYS;
+    let extended_features = leaf(cpuid, CPUID_EXTENDED_FEATURES);
+    if extended_features.ebx & EBX_FSGSBASE != 0 {
+        system.cr4 |= CR4_FSGSBASE;
+    }
+    if extended_features.ecx & ECX_PKU != 0 {
+        system.cr4 |= CR4_PKE;
+    }
+    system.efer = EFER;
     vcpu.set_sregs(&system)?;
 
-    let halt = trampoline().address(&edged_kvm_vectors) + SYSTEM_CALL;
-    // STAR, LSTAR, CSTAR and FMASK.
+    let halt = trampoline().address(&edged_kvm_vectors) + SYSTEM_CALL_VECTOR;
     let entries = [
-        (0xc000_0081, u64::from(KERNEL_CODE) << 32),
-        (0xc000_0082, halt),
-        (0xc000_0083, halt),
-        (0xc000_0084, 0x4_7700),
+        (MSR_STAR, u64::from(KERNEL_CODE) << 32),
+        (MSR_LSTAR, halt),
+        (MSR_CSTAR, halt),
+        (MSR_FMASK, FLAGS_CLEARED_BY_SYSCALL),
     ];
     let entries = entries.map(|(index, data)| kvm_msr_entry { index, data, reserved: 0 });
     let invalid = || kvm_ioctls::Error::new(libc::EINVAL);
@@ -152,16 +219,18 @@ pub fn configure(vcpu: &mut VcpuFd, cpuid: &CpuId) -> Result<(), kvm_ioctls::Err
     }
 
     let mut extended = kvm_xcrs { nr_xcrs: 1, ..Default::default() };
-    extended.xcrs[0].value = u64::from(leaf(cpuid, 0xd).eax & 7); // x87, SSE, AVX
+    extended.xcrs[0].value = u64::from(leaf(cpuid, CPUID_XSAVE).eax & XCR0_WANTED);
     vcpu.set_xcrs(&extended)?;
     let rip = trampoline().address(&edged_kvm_boot);
-    vcpu.set_regs(&kvm_regs { rip, rflags: 0x202, ..Default::default() })?;
+    vcpu.set_regs(&kvm_regs { rip, rflags: INITIAL_RFLAGS, ..Default::default() })?;
+    // KVM is to copy the registers out on every exit, so that reading them takes no system call.
     vcpu.set_sync_valid_reg(SyncReg::Register);
     vcpu.set_sync_valid_reg(SyncReg::SystemRegister);
     Ok(())
 }
 
-/// Whether the write that left the guest was the trampoline's, so that the wipe comes next.
+/// Whether the write that exited the guest was the trampoline's yield, so that the code that wipes
+/// the registers runs next: in 64-bit mode, and without single-stepping.
 pub fn has_yielded(vcpu: &mut VcpuFd) -> bool {
     let state = vcpu.sync_regs_mut();
     state.regs.rip == trampoline().address(&edged_kvm_resume)
@@ -169,25 +238,33 @@ pub fn has_yielded(vcpu: &mut VcpuFd) -> bool {
         && state.sregs.cs.l == 1
 }
 
-/// The instruction pointer and the frame pointer.
-pub fn position(vcpu: &mut VcpuFd) -> (u64, u64) {
-    let registers = &vcpu.sync_regs_mut().regs;
-    (registers.rip, registers.rbp)
+/// Where a backtrace starts.
+pub struct Position {
+    pub instruction: u64,
+    pub frame: u64,
 }
 
-/// Why the guest left other than by a yield, and the instruction that is to blame.
-pub fn fault(vcpu: &mut VcpuFd, memory: &Memory) -> (Fault, u64) {
+/// The instruction pointer and the frame pointer at the last exit.
+pub fn position(vcpu: &mut VcpuFd) -> Position {
+    let registers = &vcpu.sync_regs_mut().regs;
+    Position { instruction: registers.rip, frame: registers.rbp }
+}
+
+/// Classifies an exit that was not a yield.
+pub fn fault(vcpu: &mut VcpuFd, memory: &Memory) -> FaultSite {
     let state = vcpu.sync_regs_mut();
     let halts = trampoline().address(&edged_kvm_vectors);
+    // Each `hlt` is one byte, and the processor stops after it.
     let vector = state.regs.rip.wrapping_sub(halts + 1);
-    if vector > SYSTEM_CALL {
-        return (Fault::Protection, state.regs.rip);
+    if vector > SYSTEM_CALL_VECTOR {
+        return FaultSite { fault: Fault::Protection, instruction: state.regs.rip };
     }
-    // An exception pushes five words, the instruction pointer last.
-    let instruction = memory.read(abi::DATA - 5 * 8).unwrap_or(0);
-    // A software hypervisor takes a system call to its halt in user mode, where that faults.
-    if vector == SYSTEM_CALL || instruction == halts + SYSTEM_CALL {
-        return (Fault::SystemCall, state.regs.rcx.saturating_sub(1));
+    // An exception pushes five words on the fault stack, and the fifth is the instruction pointer.
+    let instruction = memory.read(abi::DATA - 5 * size_of::<u64>()).unwrap_or(0);
+    // Under a software hypervisor a system call reaches its `hlt` in user mode, so the `hlt`
+    // faults.
+    if vector == SYSTEM_CALL_VECTOR || instruction == halts + SYSTEM_CALL_VECTOR {
+        return FaultSite::of_system_call(state.regs.rcx);
     }
-    (fault_from_vector(vector, state.sregs.cr2), instruction)
+    FaultSite { fault: fault_from_vector(vector, state.sregs.cr2), instruction }
 }

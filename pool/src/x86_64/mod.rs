@@ -4,26 +4,37 @@ pub mod kvm;
 pub mod process;
 
 use crate::Image;
-use crate::program::{DATA, PREFAULT_LIST, PROGRAM, Program, SETUP, Trampoline};
+use crate::program::{
+    ISOLATION_DATA, PREFAULT_LIST, PROGRAM, Program, TRAMPOLINE_DATA, Trampoline,
+};
 use crate::sandbox::lockdown;
 use mma::abi;
 use std::sync::LazyLock;
 
 pub const ELF_MACHINE: object::elf::Machine = object::elf::EM_X86_64;
 
+/// The address that a `kvm` guest writes to in order to yield. No memory is behind it, so the write
+/// exits to the host.
 const DOORBELL: usize = PROGRAM;
 
+// The bits of the trampoline's feature word: the optional registers that it has to wipe.
+/// The protection-key rights register.
 const HAS_PKRU: u32 = 1;
+/// The FS and GS base addresses, where user mode can write them.
 const HAS_FSGSBASE: u32 = 2;
+
+// CPUID leaves.
+const CPUID_EXTENDED_FEATURES: u32 = 7;
+const CPUID_XSAVE: u32 = 0xd;
 
 std::arch::global_asm!(
     include_str!("trampoline.s"),
     code = const abi::YIELD,
-    data = const DATA,
+    data = const TRAMPOLINE_DATA,
     image = const abi::IMAGE,
     doorbell = const DOORBELL,
     touches = const PREFAULT_LIST,
-    calls = const SETUP,
+    calls = const ISOLATION_DATA,
     stack = const abi::STACK,
     stack_top = const abi::CONTROL,
     fault_stack = const abi::FAULT_STACK,
@@ -31,37 +42,42 @@ std::arch::global_asm!(
     has_pkru = const HAS_PKRU,
     has_fsgsbase = const HAS_FSGSBASE,
     yield_number = const lockdown::YIELD,
-    saved_rbp = const process::saved(libc::REG_RBP),
-    saved_rip = const process::saved(libc::REG_RIP),
+    saved_rbp = const process::ucontext_offset(libc::REG_RBP),
+    saved_rip = const process::ucontext_offset(libc::REG_RIP),
     fault_address = const lockdown::FAULT_ADDRESS,
 );
 
-/// The trampoline's constants start with an XSAVE area. The processor ignores what follows its header.
+/// Lays out a guest's read-only memory. The trampoline's constants start with an XSAVE area whose
+/// header is zero, so restoring from it resets all extended state. The processor ignores the bytes
+/// after that header, which leaves them free for other constants.
 fn program(trampoline: &Trampoline, image: &Image, features: u32) -> Program {
-    const MXCSR: (usize, u32) = (24, 0x1f80);
+    // XRSTOR loads MXCSR from the area even when it initialises everything else.
+    const MXCSR_OFFSET: usize = 24;
+    const MXCSR_DEFAULT: u32 = 0x1f80;
     let mut program = trampoline.program(image, features);
-    program.put(DATA + MXCSR.0, &[MXCSR.1]);
+    program.put(TRAMPOLINE_DATA + MXCSR_OFFSET, &[MXCSR_DEFAULT]);
     program
 }
 
-/// A guest's read-only memory has to reach this address. The trampoline restores every part of the
-/// extended state, and XRSTOR may touch a part's place in the area even to initialise it. With AMX
-/// the area takes three pages, and so runs on into the image.
+/// The address up to which a guest's read-only memory must be mapped. The trampoline restores every
+/// component of the extended state, and XRSTOR may touch a component's place in the XSAVE area even
+/// to initialise it. With AMX the area takes three pages, and so overlaps the image.
 pub fn read_only_end() -> usize {
     static XSAVE_SIZE: LazyLock<u32> =
-        LazyLock::new(|| std::arch::x86_64::__cpuid_count(0xd, 0).ecx);
-    (DATA + *XSAVE_SIZE as usize).next_multiple_of(abi::PAGE)
+        LazyLock::new(|| std::arch::x86_64::__cpuid_count(CPUID_XSAVE, 0).ecx);
+    (TRAMPOLINE_DATA + *XSAVE_SIZE as usize).next_multiple_of(abi::PAGE)
 }
 
+/// Reads the processor's time-stamp counter.
 pub fn ticks() -> u64 {
     // SAFETY: every x86-64 processor has the instruction.
     unsafe { std::arch::x86_64::_rdtsc() }
 }
 
-/// Starts to fetch a line into the cache.
+/// Starts to fetch the cache line at `address`, which need not be valid.
 #[inline]
 pub fn prefetch(address: usize) {
     use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-    // SAFETY: it never faults, whatever the address.
+    // SAFETY: a prefetch never faults, whatever the address.
     unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(address)) };
 }

@@ -1,4 +1,11 @@
-# The host's code in every sandbox. It is copied to {code}, and finds its constants at {data}.
+# The trampoline: the host's code in every sandbox. It is copied to {code}, and finds its constants
+# at {data}. It is assembled twice: for `process`, and for `kvm`.
+#
+#   _start    A guest jumps here to yield.
+#   _resume   The host resumes the guest here. This wipes the registers, and enters the image.
+#   _boot     A new sandbox starts here.
+#   _handler  `process`: reports a fault, in the arguments of a yield.
+#   _vectors  `kvm`: where exceptions and system calls halt.
 #
 # A guest may jump to any byte of it. All that matters is that a yield only counts from the one
 # instruction marked below, because what follows that instruction wipes the processor's state.
@@ -29,10 +36,10 @@
     xor edx, edx
     test ebx, {has_pkru}
     jz 1f
-    wrpkru                              # before any access to memory, which it may forbid
-1:  push 0x202
+    wrpkru                              # first, because PKRU may forbid access to memory
+1:  push 0x202                          # RFLAGS with only the interrupt flag set
     popfq
-    .irp segment, ds, es, fs, gs        # reading one is far quicker than loading it
+    .irp segment, ds, es, fs, gs        # load the selectors only if one is set: loads are slow
     mov esi, \segment
     or ecx, esi
     .endr
@@ -44,9 +51,9 @@
     jz 2f
     wrfsbase rax
     wrgsbase rax
-2:  dec eax                             # every part that is turned on, known to edgectl or not
+2:  dec eax                             # edx:eax = all ones: every enabled XSAVE component
     dec edx
-    xrstor64 [{data}]                   # its header says that every part is in its initial state
+    xrstor64 [{data}]                   # this area's header puts each in its initial state
     .irp register, eax, ebx, ecx, edx, esi, edi, ebp, r8d, r9d, r10d, r11d, r12d, r13d, r14d, r15d
     xor \register, \register
     .endr
@@ -71,7 +78,8 @@
     cmp qword ptr [rbx], 0
     jne 3b
 .endif
-    # Takes the first page faults now, so that no client waits for them.
+    # Takes the first page faults now, so that no client waits for them: reads each page in the
+    # list, and writes to it if it is writable.
     mov ebx, {touches}
 4:  mov eax, [rbx]
     add ebx, 4
@@ -98,7 +106,9 @@
     lea rax, [rip + \name\()_stepped]
     cmp rdx, rax
     jne \name\()_report
-    # The trap belongs to the last client, and so do the registers that the kernel saved.
+    # The guest yielded with the trap flag set. The trap may belong to the previous client, so it is
+    # not reported. The registers that the kernel saved on the fault stack are that client's too, so
+    # the stack is zeroed before the wipe starts again.
     mov edi, {fault_stack}
     mov ecx, {fault_stack_size}
     xor eax, eax
@@ -106,7 +116,7 @@
     jmp \name\()_resume
 .else
 .globl \name\()_vectors
-\name\()_vectors:                       # all that ever runs in ring 0: a halt for each way in
+\name\()_vectors:                       # all of ring 0: a hlt for each exception, and for syscall
     .fill 33, 1, 0xf4
 .endif
 \name\()_end:

@@ -1,1 +1,13 @@
-"""The control plane of `edgectl serve`. It steers an `edged`, and never sees a packet."""
+"""The agent: the control plane of `edgectl serve`. It drives an `edged`, and never sees a packet.
+
+Its layers, from the top. Each imports only the layers below it.
+
+| Layer | Job |
+| --- | --- |
+| main, shutdown | Starts and stops the process |
+| api/ | The HTTP API and the health checks |
+| host, liveness | Joins the parts below into one serving host |
+| rollout/, devices/ | Deploys chains; queues requests for devices. Neither imports the other. |
+| store/ | The desired state, in SQLite or etcd |
+| The other modules here | Settings, errors, logging, and the clients for HTTP and for the daemon |
+"""

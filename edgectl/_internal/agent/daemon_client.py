@@ -1,4 +1,4 @@
-"""The `edged` that carries a host's traffic, as the agent's child."""
+"""Starts `edged` as the agent's child process, and sends requests to its control socket."""
 
 import asyncio
 import io
@@ -16,7 +16,8 @@ import aiohttp
 from edgectl._internal import daemon, syscalls
 from edgectl._internal.agent.problems import Problem, Unavailable
 
-_READ_SECONDS = 20  # under the 30 after which a command gives up
+# The time limit of a GET. It is less than the 30 s after which an `edgectl` command gives up.
+_READ_SECONDS = 20
 
 
 class DaemonEnded(Exception):
@@ -24,14 +25,17 @@ class DaemonEnded(Exception):
 
     def __init__(self, returncode: int) -> None:
         super().__init__()
-        self.facts: dict[str, object] = {"status": returncode}
+        self.log_fields: dict[str, object] = {"status": returncode}
         if returncode < 0:
-            names = {it.value: it.name for it in signal.Signals}
-            self.facts["signal"] = names.get(-returncode, str(-returncode))
+            names = {known.value: known.name for known in signal.Signals}
+            self.log_fields["signal"] = names.get(-returncode, str(-returncode))
 
 
 class DaemonClient:
-    """It ends when its standard input closes, and so never outlives the agent."""
+    """Owns the daemon's process, and speaks HTTP to it over a Unix socket in `folder`.
+
+    The daemon ends when its standard input closes, so it never outlives the agent.
+    """
 
     def __init__(self, folder: Path, options: dict[str, Any]) -> None:
         self.process = subprocess.Popen(
@@ -44,16 +48,21 @@ class DaemonClient:
         assert self.process.stdout
         if not (line := self.process.stdout.readline()):
             raise DaemonEnded(self.process.wait())
+        # The daemon prints one line of JSON about itself once it has started.
         self.startup_info: dict[str, Any] = json.loads(line)
+        # A socket's path may have only 108 bytes, so the folder is named by a descriptor.
         self._socket = f"/proc/self/fd/{os.open(folder, os.O_PATH)}/control.sock"
 
     async def watch(self) -> None:
-        loop, ended = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(descriptor := syscalls.pidfd_open(self.process.pid), ended.set)
+        """Waits for the daemon to end, and then raises DaemonEnded."""
+        loop = asyncio.get_running_loop()
+        ended = asyncio.Event()
+        pidfd = syscalls.pidfd_open(self.process.pid)
+        loop.add_reader(pidfd, ended.set)
         try:
             await ended.wait()
         finally:
-            loop.remove_reader(descriptor)
+            loop.remove_reader(pidfd)
         raise DaemonEnded(self.process.wait())
 
     def stop(self) -> int:
@@ -65,11 +74,21 @@ class DaemonClient:
     async def request(
         self, route: str, body: object = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Sends a GET, or a POST if there is a `body`, and gives the response as a stream.
+
+        A body that is not bytes is sent as JSON. Raises Problem if the daemon refuses the request,
+        and Unavailable if it does not answer.
+        """
         connector = aiohttp.UnixConnector(self._socket, force_close=True)
-        content = body if isinstance(body, bytes) else json.dumps(body).encode()
-        method, data = ("GET", None) if body is None else ("POST", io.BytesIO(content))
-        # A change has no time limit, since giving up would leave its outcome unknown.
-        timeout = aiohttp.ClientTimeout(_READ_SECONDS if body is None else None)
+        if body is None:
+            method = "GET"
+            data = None
+            timeout = aiohttp.ClientTimeout(_READ_SECONDS)
+        else:
+            method = "POST"
+            data = io.BytesIO(body if isinstance(body, bytes) else json.dumps(body).encode())
+            # A change has no time limit, since giving up would leave its outcome unknown.
+            timeout = aiohttp.ClientTimeout(None)
         try:
             async with (
                 aiohttp.ClientSession(connector=connector, timeout=timeout) as session,
@@ -84,12 +103,16 @@ class DaemonClient:
         except TimeoutError:
             raise Unavailable(f"this host's daemon did not answer in {_READ_SECONDS} s") from None
         except aiohttp.ClientError as error:
-            await asyncio.sleep(1)  # if it has died, the agent ends now, and no rollout is blamed
+            # If the daemon has died, `watch` ends the agent during this pause. Without the pause,
+            # the caller could record the error as the failure of a rollout.
+            await asyncio.sleep(1)
             raise Unavailable(f"this host's daemon does not answer: {error}") from None
 
     async def read(self, route: str, body: object = None) -> bytes:
+        """Like `request`, but returns the whole body of the response."""
         async with self.request(route, body) as response:
             return await response.read()
 
     async def call(self, route: str, body: object = None) -> Any:
+        """Like `request`, but returns the response's JSON, decoded."""
         return json.loads(await self.read(route, body))

@@ -1,4 +1,4 @@
-"""All the parts of a serving host, and its place in its pool."""
+"""Joins the agent's parts into one serving host, and makes that host a member of its host pool."""
 
 import asyncio
 import os
@@ -23,79 +23,99 @@ from edgectl._internal.agent.store.database import Database
 from edgectl._internal.agent.store.desired_state import Key, Store
 from edgectl._internal.agent.store.etcd_store import EtcdStore
 from edgectl._internal.agent.store.local_store import LocalStore
-from edgectl._internal.agent.store.records import FORMAT, HostPool, Member
+from edgectl._internal.agent.store.records import FORMAT, HostPool, Member, Mode
 from edgectl._internal.agent.store.vault import Vault
 from edgectl._internal.config import units
 
-_TIDY_EVERY = 10
+_MAINTENANCE_SECONDS = 10  # between two rounds of `_maintain`
+_POOL_KEY = ("pool", "pool")
 
 
 class Host:
+    """Holds the parts that the API's handlers use, and runs their background tasks in `tasks`."""
+
     def __init__(
         self,
-        own: settings.Host,
+        host_settings: settings.Host,
         folder: Path,
         database: Database,
         vault: Vault,
         daemon: DaemonClient,
         tasks: asyncio.TaskGroup,
     ) -> None:
-        self.settings, self.name, self._tasks = own, own.name, tasks
-        self.database, self.vault, self.daemon = database, vault, daemon
-        self.store: Store = (
-            EtcdStore(own.pool, own.name, self._vet, self._join)
-            if own.pool
-            else LocalStore(database)
-        )
-        self.bundles = BundleFiles(
-            folder / "bundles", Registry(own.pool.registry) if own.pool else None
-        )
+        self.settings = host_settings
+        self.name = host_settings.name
+        self.database = database
+        self.vault = vault
+        self.daemon = daemon
+        self._tasks = tasks
+        self.store: Store
+        if pool := host_settings.pool:
+            self.store = EtcdStore(pool, self.name, self._validate_pool, self._join)
+        else:
+            self.store = LocalStore(database)
+        self.bundles = BundleFiles(folder / "bundles", Registry(pool.registry) if pool else None)
         self.versions = Versions(daemon, database, self.bundles, vault)
-        self.reconciler = Reconciler(self.store, self.versions, own.name)
-        self.peers = http_client.session(own.api.ca if own.api else None)
+        self.reconciler = Reconciler(self.store, self.versions, self.name)
+        # For requests that are forwarded to the APIs of other hosts.
+        self.peers = http_client.session(host_settings.api.ca if host_settings.api else None)
         self.liveness = Liveness(daemon)
         self.hub: Hub | None = None
-        self._member: Member
-        self._is_open = asyncio.Event()
+        self._member: Member  # this host's own record, which `start` makes
+        self._takes_traffic = asyncio.Event()
+        # Tells this state folder from that of another host with the same name.
         self._identity = database.host_records.get(("host", "identity")) or os.urandom(8).hex()
 
-    def _vet(self, values: dict[Key, Any]) -> None:
-        """A host that followed an empty or a strange pool would end all its chains."""
-        pool: HostPool | None = values.get(("pool", "pool"))
-        known = self.database.host_records.get(("host", "pool"))
+    def _validate_pool(self, values: dict[Key, Any]) -> None:
+        """Raises Problem unless this host may follow the store that has these records.
+
+        A host that followed an emptied store, or another host pool's, would end all its chains.
+        """
+        pool: HostPool | None = values.get(_POOL_KEY)
         if pool and pool["format"] > FORMAT:
             cause = f"it has format {pool['format']}, and this edgectl knows {FORMAT}"
             raise Problem(f"{cause}. Upgrade edgectl")
         if pool and pool["key"] != self.vault.fingerprint("key"):
             raise Problem("its secrets were sealed with another key than `secrets_key`")
-        if known != (pool and pool["id"]) and self.versions.stored():
+        joined_id = self.database.host_records.get(("host", "pool"))
+        if joined_id != (pool and pool["id"]) and self.versions.stored():
             fix = "Restore that, or give this host an empty state folder"
             raise Problem(f"this host's chains came from another pool, or from none. {fix}")
-        other: Member | None = values.get(("members", self.name))
-        if other and other["identity"] != self._identity and ("hosts", self.name) in values:
+        namesake: Member | None = values.get(("members", self.name))
+        if namesake and namesake["identity"] != self._identity and ("hosts", self.name) in values:
             raise Problem(f"another host there is named {self.name}. Give this one its own `name`")
 
+    def _writes_to_join(self) -> dict[Key, Any]:
+        """The records that must change for this host to be a member. None deletes a record."""
+        writes: dict[Key, Any] = {}
+        if not self.store.get(*_POOL_KEY):
+            key = self.vault.fingerprint("key")
+            writes[_POOL_KEY] = HostPool(format=FORMAT, id=os.urandom(8).hex(), key=key)
+        stored = self.store.get("members", self.name)
+        member = {**self._member, "draining": bool(stored and stored["draining"])}
+        if member != stored:
+            writes["members", self.name] = member
+        if not self.settings.pool:
+            # On a standalone host, any other member is this host under an earlier name.
+            for name in self.store.values["members"]:
+                if name != self.name:
+                    writes["members", name] = None
+        return writes
+
     async def _join(self) -> None:
-        store, mine = self.store, ("members", self.name)
-        while True:
-            pool, before = store.get("pool", "pool"), store.get(*mine)
-            new = HostPool(format=FORMAT, id=os.urandom(8).hex(), key=self.vault.fingerprint("key"))
-            member = {**self._member, "draining": bool(before and before["draining"])}
-            written: dict[Key, Any] = {} if pool else {("pool", "pool"): new}
-            written |= {} if member == before else {mine: member}
-            if not self.settings.pool:  # its name has changed
-                written |= {
-                    ("members", it): None for it in store.values["members"] if it != self.name
-                }
-            if not written:
-                break
-            await store.commit({key: store.revisions.get(key, 0) for key in written}, written)
-            self._vet({key: store.get(*key) for key in (("pool", "pool"), mine)})
+        """Records this host as a member, and creates the host pool if the store has none."""
+        store = self.store
+        while writes := self._writes_to_join():
+            await store.commit({key: store.revisions.get(key, 0) for key in writes}, writes)
+            # Another host may have written these records first.
+            keys = (_POOL_KEY, ("members", self.name))
+            self._validate_pool({key: store.get(*key) for key in keys})
         self.database.update_host_records(
-            {("host", "pool"): pool["id"], ("host", "identity"): self._identity}
+            {("host", "pool"): store.get(*_POOL_KEY)["id"], ("host", "identity"): self._identity}
         )
 
     def _on_change(self, kind: str, name: str) -> None:
+        """Saves whether this host drains, so that it knows after a restart without the store."""
         if (kind, name) == ("members", self.name) and (member := self.store.get(kind, name)):
             try:
                 self.database.update_host_records(
@@ -106,28 +126,39 @@ class Host:
 
     @property
     def is_draining(self) -> bool:
-        member = self.store.get("members", self.name)
-        return bool(
-            member["draining"] if member else self.database.host_records.get(("host", "draining"))
-        )
+        if member := self.store.get("members", self.name):
+            return bool(member["draining"])
+        return bool(self.database.host_records.get(("host", "draining")))
 
-    async def start(self, isolations: list[str]) -> None:
-        own, status = self.settings, await self.daemon.call("/v1/status")
-        self._member = Member(
+    async def _describe_member(self, isolations: list[str]) -> Member:
+        status = await self.daemon.call("/v1/status")
+        mode: Mode
+        if self.settings.uplink:
+            mode = "middlebox"
+        elif self.settings.interface:
+            mode = "endpoint"
+        else:
+            mode = "sockets"
+        return Member(
             identity=self._identity,
-            labels=own.labels,
+            labels=self.settings.labels,
             arch=platform.machine(),
             isolations=isolations,
             auto=self.daemon.startup_info["auto"],
-            mode="middlebox" if own.uplink else "endpoint" if own.interface else "sockets",
+            mode=mode,
             memory=status["memory_limit"] * 3 // 4,
-            url=own.api.advertised if own.api else None,
+            url=self.settings.api.advertised if self.settings.api else None,
             draining=False,
             format=FORMAT,
         )
-        if not own.pool:
+
+    async def start(self, isolations: list[str]) -> None:
+        """Starts the background tasks. `isolations` are those that work on this machine."""
+        pool = self.settings.pool
+        self._member = await self._describe_member(isolations)
+        if not pool:  # an EtcdStore takes these two steps itself, each time that it connects
             try:
-                self._vet({key: self.store.get(*key) for key in self.store.revisions})
+                self._validate_pool({key: self.store.get(*key) for key in self.store.revisions})
             except Problem as error:
                 raise Problem(f"cannot use {self.database.path}: {error}") from None
             await self._join()
@@ -135,57 +166,66 @@ class Host:
             await self.daemon.call("/v1/steering", steering)
         self.store.listeners.append(self._on_change)
         self.store.announce(("hosts", self.name), {"memory_used": 0})
-        leader = Leader(self.store, self.name, own.pool.lease / units.SECOND if own.pool else 0)
+        leader = Leader(self.store, self.name, grace=pool.lease / units.SECOND if pool else 0)
         for work in (
             self.store.run(),
             self.reconciler.run(),
             leader.run(),
-            self._open(),
-            self._tidy(),
+            self._open_for_traffic(),
+            self._maintain(),
         ):
             self._tasks.create_task(work)
         if registry := self.bundles.registry:
             self._tasks.create_task(keep_tagged(self.store, self.name, registry, self.bundles))
 
-    async def _open(self) -> None:
-        """What no chain matches passes between the links, so middleboxes have to be there first."""
+    async def _open_for_traffic(self) -> None:
+        """Lets the daemon take traffic once the middlebox chains are restored.
+
+        Traffic that no chain matches passes between the links, so it would bypass them until then.
+        """
         await self.reconciler.restored(only_middleboxes=True)
         await self.daemon.call("/open", 0)
-        self._is_open.set()
+        self._takes_traffic.set()
 
     async def ready(self) -> None:
-        await self._is_open.wait()
+        """Waits until the daemon takes traffic, and every chain to restore has been tried once."""
+        await self._takes_traffic.wait()
         await self.reconciler.restored()
 
     @property
     def is_all_ready(self) -> bool:
+        """Whether this host serves every chain that its health check requires."""
         has_joined = ("host", "pool") in self.database.host_records
-        return has_joined and self._is_open.is_set() and self.reconciler.is_all_ready()
+        return has_joined and self._takes_traffic.is_set() and self.reconciler.is_all_ready()
 
-    def sweep(self) -> None:
-        """Without a registry, this host has the only copy of what a rollback needs."""
+    def delete_unused_bundles(self) -> None:
+        """Deletes the bundle files that no release needs, unless the store may be stale."""
+        if self.store.problem:
+            return
         releases: list[Any] = [*self.versions.stored().values()]
         for chain in self.store.values["chains"].values():
             releases += [chain["current"], chain["target"]]
-            releases += (
-                [] if self.settings.pool else [it for it in chain["history"] if not it["error"]]
-            )
-        if not self.store.problem:
-            self.bundles.sweep({it["digest"] for it in releases if it})
+            if not self.settings.pool:
+                # Without a registry, this host has the only copy of what a rollback needs.
+                releases += [entry for entry in chain["history"] if not entry["error"]]
+        self.bundles.delete_all_but({release["digest"] for release in releases if release})
 
-    async def _tidy(self) -> None:
-        told = 0
+    async def _maintain(self) -> None:
+        """Periodically refills the disk reserve, deletes bundles and publishes the memory used."""
+        published = 0
         while True:
             try:
                 self.database.reserve.refill()
-                self.sweep()
+                self.delete_unused_bundles()
                 used = (await self.daemon.call("/v1/status?tenant="))["memory"]
             except (Problem, OSError, MemoryError) as error:
                 log_sparingly("error", "cannot tidy up", error=str(error))
-            else:  # every host hears of it, so only of a large change
-                if abs(used - told) > self._member["memory"] / 20:
-                    self.store.announce(("hosts", self.name), {"memory_used": (told := used)})
-            await asyncio.sleep(_TIDY_EVERY)
+            else:
+                # Every host is sent each update, so only a change of over 5% is published.
+                if abs(used - published) > self._member["memory"] / 20:
+                    published = used
+                    self.store.announce(("hosts", self.name), {"memory_used": used})
+            await asyncio.sleep(_MAINTENANCE_SECONDS)
 
     async def close(self) -> None:
         await self.peers.close()

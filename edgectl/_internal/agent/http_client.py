@@ -1,4 +1,4 @@
-"""HTTP connections to etcd, the registry and other hosts."""
+"""Makes the TLS contexts and HTTP sessions for reaching etcd, the registry and other hosts."""
 
 import os
 import re
@@ -12,7 +12,13 @@ import aiohttp
 from edgectl._internal.agent.problems import Problem, Unavailable
 from edgectl._internal.agent.settings import Service
 
+# What a request raises if the network or the server fails it. `cause` describes any of these.
 FAILURES = (aiohttp.ClientError, OSError, ValueError)
+_KEEPALIVE = {
+    socket.TCP_KEEPIDLE: 3,  # seconds of silence before the first probe
+    socket.TCP_KEEPINTVL: 3,  # seconds between probes
+    socket.TCP_KEEPCNT: 3,  # unanswered probes that end the connection
+}
 
 
 def tls(
@@ -30,7 +36,7 @@ def tls(
 
 
 def password(service: Service) -> str:
-    """Read for each login, since some passwords last only hours."""
+    """Reads the password's file. Call it for each login: some passwords last only hours."""
     if not (file := service.password_file):
         return ""
     try:
@@ -40,11 +46,15 @@ def password(service: Service) -> str:
 
 
 def _probed(address: tuple[Any, ...]) -> socket.socket:
-    """A watch may be silent for days, so only probes show that its other end has gone."""
-    sock = socket.socket(*address[:3])
+    """Makes a socket with TCP keepalive probes, for one result of `getaddrinfo`.
+
+    An etcd watch may be silent for days, so only probes show that its peer has gone.
+    """
+    family, kind, protocol = address[:3]
+    sock = socket.socket(family, kind, protocol)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT):
-        sock.setsockopt(socket.IPPROTO_TCP, option, 3)
+    for option, value in _KEEPALIVE.items():
+        sock.setsockopt(socket.IPPROTO_TCP, option, value)
     return sock
 
 
@@ -60,7 +70,7 @@ def session(
 
 
 def cause(error: BaseException) -> str:
-    """For people to read. A URL loses its query, which may be a credential."""
+    """Describes a failed request for people. A URL loses its query, which may be a credential."""
     if (
         isinstance(error, aiohttp.ClientConnectorError)
         and isinstance(error.os_error, ConnectionError)

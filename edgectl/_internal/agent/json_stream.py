@@ -1,4 +1,4 @@
-"""Reads a large JSON text a piece at a time, so that the event loop goes on turning meanwhile."""
+"""Reads a large JSON text a piece at a time, so that other tasks can run between the pieces."""
 
 import asyncio
 import json
@@ -17,44 +17,46 @@ class JsonStream:
     """
 
     def __init__(self, text: str) -> None:
-        self._text, self._at, self._paused_at = text, 0, 0
+        self._text = text
+        self._position = 0  # the index of the next character to read
+        self._paused_at = 0  # the position when other tasks last had a chance to run
 
     def peek(self) -> str:
-        """The next character other than white space, or none at the end."""
-        space = _SPACE.match(self._text, self._at)
+        """Skips white space, and returns the next character, or "" at the end of the text."""
+        space = _SPACE.match(self._text, self._position)
         assert space
-        self._at = space.end()
-        return self._text[self._at : self._at + 1]
+        self._position = space.end()
+        return self._text[self._position : self._position + 1]
 
     def _error(self, message: str) -> ValueError:
-        return json.JSONDecodeError(message, self._text, self._at)
+        return json.JSONDecodeError(message, self._text, self._position)
 
-    def _take(self, character: str) -> None:
+    def _expect(self, character: str) -> None:
         if self.peek() != character:
             raise self._error(f"Expecting {character!r}")
-        self._at += 1
+        self._position += 1
 
     def value(self) -> Any:
         """Reads the next value whole."""
         self.peek()
         try:
-            value, self._at = _DECODER.raw_decode(self._text, self._at)
+            value, self._position = _DECODER.raw_decode(self._text, self._position)
         except RecursionError:
             raise self._error("Nested too deeply") from None
         return value
 
     async def _members(self, opening: str, closing: str) -> AsyncIterator[None]:
-        """Stops before each member, which the caller then reads."""
-        self._take(opening)
+        """Walks an array or object. It yields before each member, which the caller must read."""
+        self._expect(opening)
         if self.peek() != closing:
             yield
             while self.peek() != closing:
-                self._take(",")
-                if self._at - self._paused_at > _PIECE:
-                    self._paused_at = self._at
+                self._expect(",")
+                if self._position - self._paused_at > _PIECE:
+                    self._paused_at = self._position
                     await asyncio.sleep(0)
                 yield
-        self._take(closing)
+        self._expect(closing)
 
     async def array_items(self) -> AsyncIterator[Any]:
         """Reads an array."""
@@ -67,9 +69,10 @@ class JsonStream:
             if self.peek() != '"':
                 raise self._error("Expecting a key in double quotes")
             key = self.value()
-            self._take(":")
+            self._expect(":")
             yield key
 
     def end(self) -> None:
+        """Checks that only white space is left."""
         if self.peek():
             raise self._error("Extra data")

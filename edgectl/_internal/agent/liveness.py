@@ -1,4 +1,4 @@
-"""Finds out whether the daemon's workers are turning."""
+"""Asks the daemon whether its workers still run their loops, for the host's health checks."""
 
 import asyncio
 import time
@@ -7,25 +7,32 @@ from edgectl._internal.agent.daemon_client import DaemonClient
 from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem
 
-_TIMEOUT = 2  # seconds; a daemon that runs at all gives up on a worker after about one
+_TIMEOUT = 2  # seconds; the daemon itself reports a stuck worker after about 1 s
 _SPACING = 0.05  # seconds between the starts of two probes
 
 
 class Liveness:
-    """Callers share a probe, since anyone may ask and each probe wakes every worker."""
+    """Probes the daemon.
+
+    Concurrent callers share a probe, since health checks need no token and each probe wakes every
+    worker.
+    """
 
     def __init__(self, daemon: DaemonClient) -> None:
-        self._daemon, self._next_start, self._was_alive = daemon, 0.0, True
+        self._daemon = daemon
+        self._next_start = 0.0  # the earliest time for the next probe
+        self._was_alive = True
         self._probe: asyncio.Task[bool] | None = None
 
     async def is_alive(self) -> bool:
         if self._probe is None or self._probe.done():
-            self._probe = asyncio.create_task(self._ask())
+            self._probe = asyncio.create_task(self._run_probe())
         return await asyncio.shield(self._probe)
 
-    async def _ask(self) -> bool:
+    async def _run_probe(self) -> bool:
         await asyncio.sleep(self._next_start - time.monotonic())
-        self._next_start, cause = time.monotonic() + _SPACING, None
+        self._next_start = time.monotonic() + _SPACING
+        cause = None
         try:
             async with asyncio.timeout(_TIMEOUT):
                 await self._daemon.read("/health")

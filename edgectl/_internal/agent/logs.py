@@ -1,4 +1,4 @@
-"""The agent's own log, which never blocks, and times as it writes them."""
+"""The agent's log: lines of JSON on standard error. Logging never blocks."""
 
 import functools
 import json
@@ -8,40 +8,47 @@ from datetime import UTC, datetime
 
 from edgectl._internal.agent.line_writer import LineWriter
 
+_STDERR = 2
 _SPARING_SECONDS = 60
-_quiet_until: dict[str, float] = {}  # by message
+_quiet_until: dict[str, float] = {}  # by message: when `log_sparingly` may log it again
 
 
 def timestamp(seconds: float | None = None, precision: str = "seconds") -> str:
+    """Formats a Unix time, by default the present, as RFC 3339 in UTC."""
     when = datetime.fromtimestamp(time.time() if seconds is None else seconds, UTC)
     return when.isoformat(timespec=precision).replace("+00:00", "Z")
 
 
 @functools.cache
 def writer() -> LineWriter:
-    """The first call starts a thread."""
-    return LineWriter(2)
+    """The one writer of standard error. The first call starts its thread."""
+    return LineWriter(_STDERR)
 
 
-def log(level: str, message: str, **more: object) -> None:
-    """A line of JSON, like those of `edged` on the same standard error."""
+def log(level: str, message: str, **fields: object) -> None:
+    """Logs a line of JSON, in the same form as `edged` does on the same standard error."""
     record = {"time": timestamp(precision="milliseconds"), "level": level, "message": message}
-    writer().write(json.dumps(record | more))
+    writer().write(json.dumps(record | fields))
 
 
-def log_sparingly(level: str, message: str, **more: object) -> None:
-    """At most once a minute, for what may happen without pause. `message` must be a constant."""
+def log_sparingly(level: str, message: str, **fields: object) -> None:
+    """Logs `message` at most once a minute, for a failure that may keep recurring.
+
+    `message` must be a constant, since each distinct one is remembered for good.
+    """
     if (now := time.monotonic()) >= _quiet_until.get(message, 0):
         _quiet_until[message] = now + _SPARING_SECONDS
-        log(level, message, **more)
+        log(level, message, **fields)
 
 
 def flush() -> None:
-    """Before the agent ends. It gives up on a standard error that is not read."""
+    """Waits for queued lines to be written, but only 1 s: nobody may be reading them."""
     writer().flush(1)
 
 
-class _Libraries(logging.Handler):
+class _LibraryHandler(logging.Handler):
+    """Passes the records of Python's `logging` to the agent's log."""
+
     def emit(self, record: logging.LogRecord) -> None:
         if record.exc_info and isinstance(record.exc_info[1], MemoryError):
             return log_sparingly("warning", "the agent is short of memory")
@@ -49,8 +56,8 @@ class _Libraries(logging.Handler):
         log_sparingly(level, f"a report from {record.name}", report=self.format(record))
 
 
-def take_over() -> None:
+def capture_library_logs() -> None:
     """Sends the reports of asyncio and other libraries to this log, and Python's warnings too."""
     writer()
-    logging.basicConfig(level=logging.WARNING, handlers=[_Libraries()], format="%(message)s")
+    logging.basicConfig(level=logging.WARNING, handlers=[_LibraryHandler()], format="%(message)s")
     logging.captureWarnings(True)

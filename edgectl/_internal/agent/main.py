@@ -1,4 +1,8 @@
-"""Starts a serving host, and ends it."""
+"""The agent's entry point: `serve` starts a host, and runs it until a signal or a failure.
+
+It opens the sockets and starts the daemon first, since those may need privileges. Then it drops its
+capabilities, and runs the `Host` and the API in one event loop.
+"""
 
 import asyncio
 import ctypes
@@ -11,6 +15,7 @@ import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -29,17 +34,37 @@ from edgectl._internal.agent.store.desired_state import NOT_READ_YET
 from edgectl._internal.agent.store.vault import Vault, ensure_key_file
 from edgectl._internal.errors import Mistake
 
-_THREADS = 8
+_THREADS = 8  # for `asyncio.to_thread`
+_STDOUT = 1
+_FIRST_READ_SECONDS = 2  # how long the `ready` line waits for the first read of the store
+_PR_SET_NO_NEW_PRIVS = 38  # from <linux/prctl.h>
+_LINUX_CAPABILITY_VERSION_3 = 0x20080522  # from <linux/capability.h>
 
 
-def _private(folder: Path) -> Path:
+@dataclass(frozen=True)
+class _Resources:
+    """What is opened before the agent drops its capabilities and starts its event loop."""
+
+    state_folder: Path
+    database: Database
+    vault: Vault
+    daemon: DaemonClient
+    sockets: application.Sockets
+    hub_socket: socket.socket | None
+    isolations: list[str]  # those that work on this machine
+
+
+def _private_folder(folder: Path) -> Path:
     folder.mkdir(0o700, parents=True, exist_ok=True)
     folder.chmod(0o700)
     return folder
 
 
-def _take_seat(folder: Path) -> socket.socket:
-    """The same lock as that of `edgectl run`, which the kernel gives up however a host ends."""
+def _lock_and_bind_control_socket(folder: Path) -> socket.socket:
+    """Locks the runtime folder, and binds the socket of the local API in it.
+
+    `edgectl run` takes the same lock, and the kernel releases it however a host ends.
+    """
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -52,131 +77,151 @@ def _take_seat(folder: Path) -> socket.socket:
     return sock
 
 
-def _listen(what: str, address: tuple[str, int], kind: int = socket.SOCK_STREAM) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+def _listen(
+    setting: str, endpoint: settings.AddressAndPort, kind: int = socket.SOCK_STREAM
+) -> socket.socket:
+    """Binds the socket for the key `setting` of the host's file. `::` takes IPv4 too."""
+    family = socket.AF_INET6 if ":" in endpoint.address else socket.AF_INET
+    is_dual_stack = endpoint.address == "::"
     try:
         if kind == socket.SOCK_STREAM:
-            return socket.create_server(address, family=family, dualstack_ipv6=address[0] == "::")
+            return socket.create_server(endpoint, family=family, dualstack_ipv6=is_dual_stack)
         sock = socket.socket(family, kind)
-        if address[0] == "::":
+        if is_dual_stack:
             sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-        sock.bind(address)
+        sock.bind(endpoint)
         return sock
     except OSError as error:
         cause = os.strerror(error.errno or 0)
         raise Problem(
-            f"`{what}` cannot listen on {address[0]} port {address[1]}: {cause}"
+            f"`{setting}` cannot listen on {endpoint.address} port {endpoint.port}: {cause}"
         ) from None
 
 
-def _give_up_capabilities() -> None:
-    """They are each thread's own, so this comes before any other starts."""
-    libc, no_new_privileges = ctypes.CDLL(None, use_errno=True), 38
-    header, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
-    if libc.prctl(no_new_privileges, *map(ctypes.c_ulong, (1, 0, 0, 0))) or libc.capset(
-        header, none
-    ):
+def _open_api_sockets(host_settings: settings.Host, runtime: Path) -> application.Sockets:
+    local = _lock_and_bind_control_socket(runtime)
+    health = _listen("health", host_settings.health) if host_settings.health else None
+    if not (api := host_settings.api):
+        return application.Sockets(local=local, health=health, api=None, tls=None)
+    return application.Sockets(
+        local=local,
+        health=health,
+        api=_listen("api", api.listen),
+        tls=http_client.tls(ssl.Purpose.CLIENT_AUTH, None, api.cert, api.key),
+    )
+
+
+def _drop_capabilities() -> None:
+    """Drops all capabilities for good. Each thread has its own, so call this before any starts."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    prctl_arguments = map(ctypes.c_ulong, (1, 0, 0, 0))
+    header = (ctypes.c_uint32 * 2)(_LINUX_CAPABILITY_VERSION_3, 0)  # pid 0 is the calling thread
+    empty_sets = (ctypes.c_uint32 * 6)()  # effective, permitted and inheritable, two words each
+    if libc.prctl(_PR_SET_NO_NEW_PRIVS, *prctl_arguments) or libc.capset(header, empty_sets):
         raise Problem(f"cannot give up capabilities: {os.strerror(ctypes.get_errno())}")
 
 
 def _start_threads() -> ThreadPoolExecutor:
-    """Starts all that `asyncio.to_thread` will use, so that running out of threads ends nothing."""
-    threads, all_there = ThreadPoolExecutor(_THREADS), threading.Barrier(_THREADS)
+    """Starts every thread that `asyncio.to_thread` will use, so that none can fail to start later.
+
+    An executor starts a thread only when the others are busy, so a barrier keeps them all busy.
+    """
+    threads = ThreadPoolExecutor(_THREADS)
+    barrier = threading.Barrier(_THREADS)
     try:
-        for started in [threads.submit(all_there.wait) for _ in range(_THREADS)]:
+        for started in [threads.submit(barrier.wait) for _ in range(_THREADS)]:
             started.result()
     except RuntimeError as error:
         raise Problem(f"{error}\nRaise the limit on processes.") from None
     finally:
-        all_there.abort()
+        barrier.abort()
     return threads
 
 
-def _tell_ready(host: Host, output: LineWriter) -> None:
+def _announce_ready(host: Host, output: LineWriter) -> None:
+    """Prints the `ready` line, and notifies systemd as sd_notify(3) does."""
     count = len(host.versions.served)
-    line = f"ready: host {host.name} serves {count} chain{'s' * (count != 1)}"
+    line = f"ready: host {host.name} serves {count} {'chain' if count == 1 else 'chains'}"
     if host.store.problem:
         line += f", but is out of touch with its pool: {host.store.problem}"
     output.write(line)
-    if address := os.environ.get("NOTIFY_SOCKET"):  # systemd's
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        if address.startswith("@"):  # in the abstract namespace
+            address = "\0" + address[1:]
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
-            sock.sendto(b"READY=1", address.replace("@", "\0", address[0] == "@"))
+            sock.sendto(b"READY=1", address)
 
 
-async def _run(
-    own: settings.Host,
-    parts: tuple[Path, Database, Vault, DaemonClient],
-    sockets: application.Sockets,
-    isolations: list[str],
-    shutdown: Shutdown,
-) -> None:
-    daemon_client, output = parts[3], LineWriter(1)
+async def _run(host_settings: settings.Host, resources: _Resources, shutdown: Shutdown) -> None:
+    """Runs the host until it is cancelled, or one of its tasks fails."""
+    output = LineWriter(_STDOUT)
     asyncio.get_running_loop().set_default_executor(_start_threads())
     shutdown.cancel_on_signals()
     async with AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
-        tasks.create_task(daemon_client.watch()).add_done_callback(lambda _: shutdown.begin())
-        host = Host(own, *parts, tasks)
+        tasks.create_task(resources.daemon.watch()).add_done_callback(lambda _: shutdown.begin())
+        folder = resources.state_folder
+        host = Host(
+            host_settings, folder, resources.database, resources.vault, resources.daemon, tasks
+        )
         stack.push_async_callback(host.close)
-        await host.start(isolations)
-        host.hub = Hub(sockets.hub, parts[0], host.vault) if sockets.hub else None
-        await stack.enter_async_context(application.serving(host, sockets))
+        await host.start(resources.isolations)
+        if resources.hub_socket:
+            host.hub = Hub(resources.hub_socket, folder, host.vault)
+        await stack.enter_async_context(application.serving(host, resources.sockets))
         await host.ready()
-        # So that a command which follows `ready` finds the pool, if that can be had.
-        await host.store.until(lambda: host.store.problem != NOT_READ_YET, 2)
-        _tell_ready(host, output)
+        # A command that follows `ready` should find the store read, if etcd can be reached.
+        await host.store.until(lambda: host.store.problem != NOT_READ_YET, _FIRST_READ_SECONDS)
+        _announce_ready(host, output)
+        # Leaving the task group waits for the host's tasks, which run for ever.
 
 
-def check(own: settings.Host) -> None:
-    """Reads the keys, certificates and passwords."""
+def check(host_settings: settings.Host) -> None:
+    """Raises Mistake if a key, certificate or password that the settings name is unusable."""
     try:
-        if own.secrets_key:
-            Vault(own.secrets_key)
-        services = [own.pool.etcd, own.pool.registry] if own.pool else []
-        for it in filter(None, [own.api, *services]):
-            http_client.tls(ssl.Purpose.SERVER_AUTH, it.ca, it.cert, it.key)
+        if host_settings.secrets_key:
+            Vault(host_settings.secrets_key)
+        services = (
+            [host_settings.pool.etcd, host_settings.pool.registry] if host_settings.pool else []
+        )
+        for section in (host_settings.api, *services):
+            if section:
+                http_client.tls(ssl.Purpose.SERVER_AUTH, section.ca, section.cert, section.key)
         for service in services:
             http_client.password(service)
     except Problem as problem:
         raise Mistake.of(str(problem), "") from None
 
 
-def _serve(own: settings.Host, options: dict[str, Any]) -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    runtime, folder = _private(places.runtime()), _private(places.state())
-    sockets = application.Sockets(
-        _take_seat(runtime),
-        own.health and _listen("health", own.health),
-        _listen("api", own.api.listen) if own.api else None,
-        http_client.tls(ssl.Purpose.CLIENT_AUTH, None, own.api.cert, own.api.key)
-        if own.api
-        else None,
-        own.hub and _listen("hub", own.hub, socket.SOCK_DGRAM),
-    )
-    database = Database(folder)
-    vault = Vault(own.secrets_key or ensure_key_file(folder / "secrets.key"))
-    isolations = [name for name, it in daemon.ask("probe").items() if not it["problem"]]
-    daemon_client = DaemonClient(runtime / "engine", options | {"ledgers": folder / "ledgers"})
+def _serve(host_settings: settings.Host, options: dict[str, Any]) -> None:
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    runtime = _private_folder(places.runtime())
+    state = _private_folder(places.state())
+    sockets = _open_api_sockets(host_settings, runtime)
+    hub_socket = _listen("hub", host_settings.hub, socket.SOCK_DGRAM) if host_settings.hub else None
+    database = Database(state)
+    vault = Vault(host_settings.secrets_key or ensure_key_file(state / "secrets.key"))
+    isolations = [name for name, probe in daemon.ask("probe").items() if not probe["problem"]]
+    daemon_client = DaemonClient(runtime / "engine", options | {"ledgers": state / "ledgers"})
+    resources = _Resources(state, database, vault, daemon_client, sockets, hub_socket, isolations)
     with Shutdown(daemon_client) as shutdown:
-        _give_up_capabilities()
-        logs.take_over()
+        _drop_capabilities()
+        logs.capture_library_logs()
         if reason := daemon_client.startup_info["keeps_privileges"]:
             log("warning", "the daemon keeps its privileges", reason=reason)
         for hazard in daemon_client.startup_info["link_hazards"]:
             log("warning", "a link may lose traffic", **hazard)
-        asyncio.run(
-            _run(own, (folder, database, vault, daemon_client), sockets, isolations, shutdown)
-        )
+        asyncio.run(_run(host_settings, resources, shutdown))
 
 
-def serve(own: settings.Host, options: dict[str, Any]) -> None:
-    """`options` are the engine's."""
+def serve(host_settings: settings.Host, options: dict[str, Any]) -> None:
+    """Runs a host until it is stopped. `options` become the daemon's command line."""
     try:
-        _serve(own, options)
+        _serve(host_settings, options)
     except Problem as problem:
         raise Mistake.of(str(problem), "") from None
     except DaemonEnded as ended:
-        log("error", "the daemon has ended", **ended.facts)
+        log("error", "the daemon has ended", **ended.log_fields)
         raise SystemExit(1) from None
     except ExceptionGroup as errors:
         log("error", "the agent has failed", error="".join(traceback.format_exception(errors)))

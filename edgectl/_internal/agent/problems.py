@@ -1,8 +1,8 @@
-"""Why the agent refuses a caller. Each has its HTTP status."""
+"""The errors that the agent expects. Each has the HTTP status with which the API reports it."""
 
 
 class Problem(Exception):
-    """The message's first line is the cause, and the rest a likely fix."""
+    """A refusal or an expected failure. Its message's first line is the cause; the rest, a fix."""
 
     status = 400
 

@@ -1,10 +1,10 @@
-"""A host's file of settings."""
+"""The schema of host.yaml, the file of settings that `edgectl serve` takes."""
 
 import ipaddress
 import re
 import socket
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
@@ -15,7 +15,7 @@ from edgectl._internal.errors import shown
 
 MAX_LABELS = 32
 MAX_UPLOAD = 512 << 20
-_FILE = Limits(64 << 10, 2000, "docs/deploying.md lists a host's settings.", "Shorten it.")
+_FILE_LIMITS = Limits(64 << 10, 2000, "docs/deploying.md lists a host's settings.", "Shorten it.")
 
 name = fields.name
 
@@ -25,21 +25,28 @@ def read_labels(value: object) -> dict[str, str]:
         raise ValueError(
             f"it must be a map of up to {MAX_LABELS} labels\nWrite it like `{{site: paris}}`."
         )
-    return {name(key): name(each) for key, each in value.items()}
+    return {name(key): name(label) for key, label in value.items()}
 
 
-def endpoint(value: object) -> tuple[str, int]:
+class AddressAndPort(NamedTuple):
+    address: str
+    port: int
+
+
+def endpoint(value: object) -> AddressAndPort:
+    """Reads `IPV4:PORT` or `[IPV6]:PORT`."""
     found = re.fullmatch(r"(?:\[(.+)\]|([^:]+)):([0-9]{1,5})", fields.text(value).strip())
     try:
         if found and 1 <= int(found[3]) <= 65535:
-            return str(ipaddress.ip_address(found[1] or found[2])), int(found[3])
+            return AddressAndPort(str(ipaddress.ip_address(found[1] or found[2])), int(found[3]))
     except ValueError:
         pass
     fix = "Write it like `127.0.0.1:8080`, `0.0.0.0:8080` or `'[::]:8080'`."
     raise ValueError(f"{shown(value)} is not an address and a port\n{fix}")
 
 
-def _file(value: object, info: ValidationInfo) -> Path:
+def _existing_file(value: object, info: ValidationInfo) -> Path:
+    """Resolves a path against the folder of host.yaml, which is the validation's context."""
     path = Path(info.context or "", Path(fields.text(value).strip()).expanduser())
     if not path.exists():
         raise ValueError(f"there is no file {shown(path)}\nPaths are relative to the host's file.")
@@ -47,6 +54,8 @@ def _file(value: object, info: ValidationInfo) -> Path:
 
 
 def _url(schemes: str, path: str, example: str) -> BeforeValidator:
+    """A validator of URLs whose scheme and path match these regular expressions."""
+
     def read(value: object) -> str:
         url = fields.text(value).strip().rstrip("/")
         found = re.fullmatch(
@@ -59,19 +68,21 @@ def _url(schemes: str, path: str, example: str) -> BeforeValidator:
     return BeforeValidator(read)
 
 
-def _bind(value: object) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+def _ip_address(value: object) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
     try:
         return ipaddress.ip_address(fields.text(value).strip())
     except ValueError:
         raise ValueError(f"{shown(value)} is not an IP address\nWrite it like `0.0.0.0`.") from None
 
 
-File = Annotated[Path, BeforeValidator(_file)]
+File = Annotated[Path, BeforeValidator(_existing_file)]
 Text = Annotated[str, BeforeValidator(lambda value: fields.text(value).strip())]
-Endpoint = Annotated[tuple[str, int], BeforeValidator(endpoint)]
+Endpoint = Annotated[AddressAndPort, BeforeValidator(endpoint)]
 
 
 class Api(Section):
+    """The API over TLS, for callers on other machines."""
+
     example = "api: {listen: 0.0.0.0:7443, cert: host.pem, key: host.key}"
 
     listen: Endpoint
@@ -85,14 +96,18 @@ class Api(Section):
 
     @property
     def advertised(self) -> str | None:
-        """Where the other hosts reach it."""
-        address, port = ipaddress.ip_address(self.listen[0]), self.listen[1]
-        own = f"https://[{address}]:{port}" if address.version == 6 else f"https://{address}:{port}"
-        return self.url or (None if address.is_unspecified else own)
+        """The URL at which other hosts reach this API, if it is set or follows from `listen`."""
+        if self.url:
+            return self.url
+        address = ipaddress.ip_address(self.listen.address)
+        if address.is_unspecified:
+            return None
+        host = f"[{address}]" if address.version == 6 else str(address)
+        return f"https://{host}:{self.listen.port}"
 
 
 class Service(Section):
-    """How to be let in by etcd or a registry."""
+    """The TLS files and the login for etcd or a registry."""
 
     ca: File | None = None
     cert: File | None = None
@@ -101,7 +116,7 @@ class Service(Section):
     password_file: File | None = None
 
     @model_validator(mode="after")
-    def _in_pairs(self) -> Self:
+    def _check_pairs(self) -> Self:
         for one, other in (("cert", "key"), ("user", "password_file")):
             if (getattr(self, one) is None) != (getattr(self, other) is None):
                 raise ValueError(f"it has only one of `{one}` and `{other}`\nGive both.")
@@ -127,6 +142,8 @@ class Registry(Service):
 
 
 class Pool(Section):
+    """The host pool that this host joins."""
+
     example = f"pool: {{{Etcd.example}, {Registry.example}}}"
 
     name: fields.Name = "default"
@@ -141,6 +158,8 @@ class Pool(Section):
 
 
 class Host(Section):
+    """The whole of host.yaml."""
+
     example = "bind: 0.0.0.0"
 
     name: fields.Name = Field(
@@ -152,7 +171,7 @@ class Host(Section):
     ] = None
     workers: Annotated[int | None, fields.bounded(units.count, 1, 256)] = None
     bind: Annotated[
-        ipaddress.IPv4Address | ipaddress.IPv6Address | None, BeforeValidator(_bind)
+        ipaddress.IPv4Address | ipaddress.IPv6Address | None, BeforeValidator(_ip_address)
     ] = None
     interface: Text | None = None
     uplink: Text | None = None
@@ -166,7 +185,7 @@ class Host(Section):
     pool: Pool | None = None
 
     @model_validator(mode="after")
-    def _fits(self) -> Self:
+    def _check_combinations(self) -> Self:
         if self.bind and self.interface:
             raise ValueError("it has both `bind` and `interface`\nRemove one of the two.")
         if self.pool and not self.secrets_key:
@@ -176,4 +195,5 @@ class Host(Section):
 
 
 def read(path: Path | None) -> Host:
-    return Host.model_validate({}) if path is None else validate(Host, Document(path, _FILE))
+    """Reads host.yaml. Without a path, every setting has its default."""
+    return Host.model_validate({}) if path is None else validate(Host, Document(path, _FILE_LIMITS))

@@ -1,4 +1,4 @@
-"""Sees that a host ends once it has begun to, and finds the cause."""
+"""Stops a host within a deadline, and works out which error, if any, to report as the cause."""
 
 import asyncio
 import os
@@ -11,44 +11,48 @@ from edgectl._internal.agent.daemon_client import DaemonClient, DaemonEnded
 from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem
 
-_SECONDS = 20  # that an orderly end may take
+_SECONDS = 20  # how long an orderly stop may take, before the host is ended by force
 
 
 class Shutdown:
-    """Leaving its block stops the daemon. If a signal asked for that, the block raises nothing.
-    Otherwise it raises Ended if the daemon went first, whatever else failed because of that.
+    """A context manager around a host's run, which stops the daemon on exit.
+
+    If a signal asked for the stop, any exception is suppressed. Otherwise, if the daemon ended
+    first, DaemonEnded replaces the errors that followed from that.
     """
 
     def __init__(self, daemon: DaemonClient) -> None:
-        self._daemon, self._was_asked, self._has_begun = daemon, False, False
+        self._daemon = daemon
+        self._was_signalled = False
+        self._has_begun = False
 
     def cancel_on_signals(self) -> None:
-        """Has the signals that stop a host cancel the calling task."""
+        """Makes SIGINT, SIGTERM and SIGHUP cancel the calling task."""
         task = asyncio.current_task()
         assert task
 
-        def stop(ending: signal.Signals) -> None:
-            log("info", "stopping", signal=ending.name)
-            self._was_asked = True
+        def stop(stop_signal: signal.Signals) -> None:
+            log("info", "stopping", signal=stop_signal.name)
+            self._was_signalled = True
             self.begin()
             task.cancel()
 
-        for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(ending, stop, ending)
+        for stop_signal in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(stop_signal, stop, stop_signal)
 
     def begin(self) -> None:
-        """Sets the deadline. It is an alarm, since the loop, a thread or the daemon may hang."""
+        """Starts the deadline. It uses SIGALRM, since the loop, a thread or the daemon may hang."""
         if not self._has_begun:
             self._has_begun = True
-            signal.signal(signal.SIGALRM, lambda *_: self._force())
+            signal.signal(signal.SIGALRM, lambda *_: self._force_exit())
             signal.alarm(_SECONDS)
 
-    def _force(self) -> None:
-        """The host's files are as safe as in a power cut."""
+    def _force_exit(self) -> None:
+        """Exits with no clean-up. That is safe, since the host's files survive a power cut."""
         log("warning", f"the host did not stop in {_SECONDS} s, so it is ended by force")
         self._daemon.process.kill()
         logs.flush()
-        os._exit(0 if self._was_asked else 1)
+        os._exit(0 if self._was_signalled else 1)
 
     def __enter__(self) -> Self:
         return self
@@ -62,7 +66,7 @@ class Shutdown:
         self.begin()
         returncode = self._daemon.process.poll()
         self._daemon.stop()
-        if self._was_asked:
+        if self._was_signalled:
             return True
         if returncode is not None:
             raise DaemonEnded(returncode)

@@ -1,7 +1,7 @@
-"""Runs tasks side by side, for callers that catch a failure and go on.
+"""Races asyncio tasks against each other, for callers that catch a failure and go on.
 
-A TaskGroup will not do for those. Before Python 3.13, one that is cancelled just as a child fails
-raises only the failure, and the cancellation is lost.
+Such a caller cannot use a TaskGroup. Before Python 3.13, a group that is cancelled just as a child
+fails raises only the failure, so the caller would swallow the cancellation.
 """
 
 import asyncio
@@ -12,14 +12,18 @@ Result = TypeVar("Result")
 
 
 async def cancel_all(tasks: Collection[asyncio.Task[Any]]) -> None:
+    """Cancels the tasks, and waits for them to end."""
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def first_of(*works: Coroutine[Any, Any, Result]) -> Result:
-    """The result or the exception of the first to end. The others are cancelled."""
-    tasks = [asyncio.create_task(work) for work in works]
+async def first_of(*coroutines: Coroutine[Any, Any, Result]) -> Result:
+    """Returns or raises as the first coroutine to end does, and cancels the others.
+
+    If several end together, the earliest argument wins.
+    """
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:

@@ -1,8 +1,11 @@
-"""Serves the API and the health checks: who may ask, how much, and what is written down of it."""
+"""Serves the API. This is the path of every request, from its token to its handler.
+
+A request is authenticated, charged to its tenant's limits, audited if it changes something, and
+authorized. Then it goes to its route's handler, or to another host.
+"""
 
 import asyncio
 import functools
-import io
 import json
 import socket
 import ssl
@@ -12,142 +15,86 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, null
 from typing import NamedTuple
 
 from aiohttp import web
-from yarl import URL
 
-from edgectl._internal.agent import http_client
-from edgectl._internal.agent.api import tokens
+from edgectl._internal.agent.api import health, tokens
 from edgectl._internal.agent.api.call import Call, Route
+from edgectl._internal.agent.api.forwarding import forward
 from edgectl._internal.agent.api.handlers import administration, chains
-from edgectl._internal.agent.api.handlers.monitoring import relay
 from edgectl._internal.agent.api.http_server import HttpServer
 from edgectl._internal.agent.api.routes import ROUTES
 from edgectl._internal.agent.api.tenant_limits import TenantLimiter
 from edgectl._internal.agent.host import Host
-from edgectl._internal.agent.problems import NotFound, Problem, Unavailable
-from edgectl._internal.errors import shown
+from edgectl._internal.agent.problems import Problem
 
-_ANSWER_SECONDS = 120
-_MAX_PASSED_ON = 64 << 20
+_ANSWER_SECONDS = 120  # for the caller to read the answer
+
+# How many characters of each an audit record keeps.
+_AUDITED_PATH = 200
+_AUDITED_NAME = 63
+_AUDITED_OUTCOME = 2000
+_AUDITED_REFUSAL = 500
 
 
 class Sockets(NamedTuple):
-    local: socket.socket
+    local: socket.socket  # the Unix socket, whose callers are the operator and need no token
     health: socket.socket | None
-    api: socket.socket | None
-    tls: ssl.SSLContext | None
-    hub: socket.socket | None
+    api: socket.socket | None  # for callers on other machines
+    tls: ssl.SSLContext | None  # for `api`
 
 
 def _is_removal(route: Route, call: Call) -> bool:
-    """Whether the request is going to remove a chain or a token, and so may use the disk's reserve.
-    One that is going to be refused may not, or anybody's mistakes would spend it.
+    """Whether the request will remove a chain or a token, and so may use the disk reserve.
+
+    A request that will be refused does not count, or anybody's mistakes would use the reserve up.
     """
-    store, about, tenant = call.host.store, call.request.match_info, call.caller.tenant
-    if route.handler is chains.remove and tenant in (None, about["tenant"]):
-        record = store.get("chains", f"{about['tenant']}/{about['name']}")
+    store = call.host.store
+    path = call.request.match_info
+    tenant = call.caller.tenant
+    if route.handler is chains.remove and tenant in (None, path["tenant"]):
+        record = store.get("chains", f"{path['tenant']}/{path['name']}")
     elif route.handler is administration.revoke_token and tenant is None:
-        record = store.get("tokens", about["id"])
+        record = store.get("tokens", path["id"])
     else:
         return False
     return bool(record) and not store.problem
 
 
-class _Api(HttpServer):
-    def __init__(self, host: Host, is_local: bool) -> None:
+class _ApiServer(HttpServer):
+    def __init__(self, host: Host, *, is_local: bool) -> None:
         super().__init__()
-        self._host, self._is_local = host, is_local
-        self._limiters = defaultdict[str, TenantLimiter](TenantLimiter)
+        self._host = host
+        self._is_local = is_local
+        self._limiters = defaultdict[str, TenantLimiter](TenantLimiter)  # by tenant
         for route in ROUTES:
             self.app.router.add_route(
                 route.method, route.path, functools.partial(self._handle, route)
             )
 
-    @contextmanager
-    def _audited(self, route: Route, call: Call) -> Iterator[None]:
-        request, database = call.request, self._host.database
-        about, is_removal = request.match_info, _is_removal(route, call)
-        record = database.begin_audit(
-            call.caller.tenant or "",
-            {
-                "by": call.caller.name,
-                "source": "the socket" if self._is_local else request.remote,
-                "request": f"{request.method} {request.raw_path[:200]}",
-                "tenant": call.caller.tenant or about.get("tenant", "")[:63] or None,
-                "chain": about["name"][:63] if about.keys() >= {"tenant", "name"} else None,
-            },
-            is_removal=is_removal,
-        )
-        try:
-            yield
-            record["outcome"] = "; ".join(call.outcome)[:2000] or "done"
-        except Problem as problem:
-            record["outcome"] = f"refused: {str(problem).splitlines()[0][:500]}"
-            raise
-        finally:
-            database.end_audit(record, is_removal=is_removal)
-
-    async def _pass_on(self, call: Call, name: str) -> web.StreamResponse:
-        host, request, body = self._host, call.request, None
-        if (member := host.store.get("members", name)) is None:
-            raise NotFound(f"there is no host {shown(name)}")
-        if not member["url"]:
-            raise Unavailable(
-                "it has no `api` that other hosts can reach\nSet `api.url` in its file."
-            )
-        if request.body_exists:
-            async with call.receiving(_MAX_PASSED_ON):
-                body = io.BytesIO(await request.content.read())
-        url = (
-            URL(member["url"])
-            .with_path(request.path)
-            .with_query(request.query)
-            .without_query_params("host")
-        )
-        headers = {"Authorization": f"Bearer {tokens.pass_on(host.vault, call.caller, name)}"}
-        try:
-            async with host.peers.request(
-                request.method, url, data=body, headers=headers, allow_redirects=False
-            ) as source:
-                return await relay(call, source)
-        except http_client.FAILURES as error:
-            raise Unavailable(f"{host.name} cannot reach it: {http_client.cause(error)}") from None
-
-    async def _answer(self, route: Route, call: Call) -> web.StreamResponse:
-        if route.access == "operator":
-            call.caller.check_operator()
-        elif route.access == "tenant":
-            call.caller.check_tenant(call.request.match_info["tenant"])
-        if (
-            route.is_per_host
-            and (other := call.request.query.get("host", self._host.name)) != self._host.name
-        ):
-            return await self._pass_on(call, other)
-        answer = await route.handler(call)
-        if isinstance(answer, web.StreamResponse):
-            return answer
-        body = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
-        return web.Response(body=body, content_type=route.gives)
-
     async def _handle(self, route: Route, request: web.Request) -> web.StreamResponse:
-        host, header = self._host, request.headers.get("Authorization", "")
-        caller = (
-            tokens.LOCAL
-            if self._is_local
-            else tokens.authenticate(
-                host.store, host.vault, host.name, header, route.path == "/v1/metrics"
+        """Authenticates the request, and runs it within its tenant's limits."""
+        host = self._host
+        if self._is_local:
+            caller = tokens.LOCAL
+        else:
+            header = request.headers.get("Authorization", "")
+            caller = tokens.authenticate(
+                host.store, host.vault, host.name, header, for_metrics=route.path == "/v1/metrics"
             )
-        )
-        work = functools.partial(self._respond, route, Call(host, request, caller))
+        respond = functools.partial(self._respond, route, Call(host, request, caller))
         if caller.tenant is None:
-            return await work()
-        return await self._limiters[caller.tenant].spend(work, route.is_audited)
+            return await respond()
+        return await self._limiters[caller.tenant].run(respond, is_change=route.is_audited)
 
     async def _respond(self, route: Route, call: Call) -> web.StreamResponse:
-        """It is not done until the caller has taken the answer, so that counts as under way."""
+        """Runs the request and sends its answer.
+
+        Sending here, rather than leaving that to aiohttp, keeps the request counted against its
+        tenant's limits until the caller has read the answer.
+        """
         request = call.request
-        self.listener.admit(request.protocol)
+        self.listener.mark_authenticated(request.protocol)
         with self._audited(route, call) if route.is_audited else nullcontext():
-            response = await self._answer(route, call)
+            response = await self._dispatch(route, call)
         response.force_close()
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
@@ -157,34 +104,58 @@ class _Api(HttpServer):
             self.listener.drop(request.protocol)
         return response
 
-
-def _health(host: Host) -> HttpServer:
-    """It needs no token, so it does not tell a chain that is not ready from one that is unknown."""
-
-    async def check(request: web.Request) -> web.Response:
-        name, reconciler = request.match_info.get("chain"), host.reconciler
-        is_ready = (
-            reconciler.is_ready(name if "/" in name else f"default/{name}")
-            if name
-            else host.is_all_ready
+    @contextmanager
+    def _audited(self, route: Route, call: Call) -> Iterator[None]:
+        """Writes an audit record before the block, and its outcome after."""
+        request = call.request
+        database = self._host.database
+        path = request.match_info
+        is_removal = _is_removal(route, call)
+        names_chain = "tenant" in path and "name" in path
+        record = database.begin_audit(
+            call.caller.tenant or "",
+            {
+                "by": call.caller.name,
+                "source": "the socket" if self._is_local else request.remote,
+                "request": f"{request.method} {request.raw_path[:_AUDITED_PATH]}",
+                "tenant": call.caller.tenant or path.get("tenant", "")[:_AUDITED_NAME] or None,
+                "chain": path["name"][:_AUDITED_NAME] if names_chain else None,
+            },
+            is_removal=is_removal,
         )
-        is_ready = is_ready and await host.liveness.is_alive()
-        word = "draining" if host.is_draining else "ready" if is_ready else "not ready"
-        return web.Response(text=f"{word}\n", status=200 if word == "ready" else 503)
+        try:
+            yield
+            record["outcome"] = "; ".join(call.outcome)[:_AUDITED_OUTCOME] or "done"
+        except Problem as problem:
+            record["outcome"] = f"refused: {str(problem).splitlines()[0][:_AUDITED_REFUSAL]}"
+            raise
+        finally:
+            database.end_audit(record, is_removal=is_removal)
 
-    server = HttpServer()
-    server.app.add_routes(web.get(path, check) for path in ("/health", "/health/{chain:.+}"))
-    return server
+    async def _dispatch(self, route: Route, call: Call) -> web.StreamResponse:
+        """Authorizes the request, and gives it to its handler or to the host that it names."""
+        if route.access == "operator":
+            call.caller.check_operator()
+        elif route.access == "tenant":
+            call.caller.check_tenant(call.request.match_info["tenant"])
+        wanted_host = call.request.query.get("host", self._host.name)
+        if route.is_per_host and wanted_host != self._host.name:
+            return await forward(call, wanted_host)
+        answer = await route.handler(call)
+        if isinstance(answer, web.StreamResponse):
+            return answer
+        body = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
+        return web.Response(body=body, content_type=route.content_type)
 
 
 @asynccontextmanager
 async def serving(host: Host, sockets: Sockets) -> AsyncIterator[None]:
+    """Serves the API and the health checks while the block runs."""
     async with AsyncExitStack() as stack:
-        await stack.enter_async_context(_Api(host, is_local=True).open(sockets.local))
+        await stack.enter_async_context(_ApiServer(host, is_local=True).open(sockets.local))
         if sockets.api:
-            await stack.enter_async_context(
-                _Api(host, is_local=False).open(sockets.api, sockets.tls)
-            )
+            remote = _ApiServer(host, is_local=False)
+            await stack.enter_async_context(remote.open(sockets.api, sockets.tls))
         if sockets.health:
-            await stack.enter_async_context(_health(host).open(sockets.health))
+            await stack.enter_async_context(health.server(host).open(sockets.health))
         yield

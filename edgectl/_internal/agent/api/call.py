@@ -1,4 +1,4 @@
-"""A request to the API as its handler sees it, and the table that says which handler that is."""
+"""The types that handlers are written with: a request (`Call`), its `Body`, and its `Route`."""
 
 import asyncio
 import re
@@ -17,15 +17,19 @@ from edgectl._internal.agent.rollout.planner import PoolView
 from edgectl._internal.config import fields, units
 from edgectl._internal.errors import shown
 
-PATIENCE, SLOWEST = 10, 16 << 10  # seconds before a body counts as slow, and its bytes a second
-MAX_BODY = 1 << 20
+PATIENCE = 10  # seconds over which the rate of a body's arrival is measured
+MIN_BODY_RATE = 16 << 10  # bytes a second; a body that arrives more slowly is refused
+MAX_BODY = 1 << 20  # bytes, unless the handler allows another size
+CONFLICT_TRIES = 5  # how often a handler tries a change that keeps conflicting with others
 
 
 class Body(BaseModel):
+    """The base of the models of JSON bodies. An unknown key is refused."""
+
     model_config = ConfigDict(extra="forbid")
 
 
-def between(shortest_ns: int, longest_ns: int) -> AfterValidator:
+def duration_between(shortest_ns: int, longest_ns: int) -> AfterValidator:
     show = units.show_duration
     return AfterValidator(lambda ns: fields.within(show(ns), ns, shortest_ns, longest_ns, show))
 
@@ -34,32 +38,39 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def parse(model: type[Model], data: bytes | bytearray) -> Model:
+    """Validates JSON. Raises Problem with the first mistake, and where it is."""
     try:
         return model.model_validate_json(data)
     except ValidationError as errors:
-        error = errors.errors()[0]  # without its input, which may be a secret
-        place = ".".join(str(it)[:64] for it in error["loc"]).replace("_ns", "") or "the request"
+        error = errors.errors()[0]
+        # The message leaves out the error's input, which may be a secret.
+        path = ".".join(str(part)[:64] for part in error["loc"])
+        place = path.replace("_ns", "") or "the request"  # users know `drain_ns` as `drain`
         raise Problem(f"{place}: {error['msg'].removeprefix('Value error, ')}") from None
 
 
 @dataclass
 class Call:
+    """One authenticated request. Its methods raise Problem if the request is invalid."""
+
     host: Host
     request: web.Request
     caller: Caller
-    outcome: list[str] = field(default_factory=list)  # for the audit log
+    outcome: list[str] = field(default_factory=list)  # what the handler did, for the audit log
 
     def name(self, part: str = "name") -> str:
-        if not re.fullmatch(fields.NAME, word := self.request.match_info[part]):
-            raise Problem(f"{shown(word)} is not a valid name")
-        return word
+        """The path's parameter `part`, which must be a valid name."""
+        if not re.fullmatch(fields.NAME, text := self.request.match_info[part]):
+            raise Problem(f"{shown(text)} is not a valid name")
+        return text
 
     @property
     def chain(self) -> str:
+        """TENANT/NAME, from the path."""
         return f"{self.name('tenant')}/{self.name()}"
 
     def pool(self, chain: str | None = None) -> PoolView:
-        """Refuses if it may be stale, or lacks that chain."""
+        """A view of the host pool. Raises if the store may be stale, or lacks the given chain."""
         self.host.store.check_fresh()
         pool = PoolView.of(self.host.store)
         if chain and chain not in pool.chains:
@@ -67,63 +78,67 @@ class Call:
         return pool
 
     def number(self, name: str, default: int = 0) -> int:
-        if not re.fullmatch("[0-9]{1,18}", word := self.request.query.get(name, str(default))):
+        """A whole number from the query."""
+        if not re.fullmatch("[0-9]{1,18}", text := self.request.query.get(name, str(default))):
             raise Problem(f"`{name}` must be a whole number")
-        return int(word)
+        return int(text)
 
     @asynccontextmanager
-    async def receiving(self, most: int) -> AsyncIterator[None]:
-        """Bounds the size of the body, and the time that the block may wait for it."""
-        content, loop = self.request.content, asyncio.get_running_loop()
+    async def receiving(self, max_size: int) -> AsyncIterator[None]:
+        """Wraps a block that reads the body, and refuses a body that is too large or too slow."""
+        content = self.request.content
         if self.request.content_length is None:
             raise Problem("the request needs a body, and a Content-Length")
-        if self.request.content_length > most:
-            raise TooLarge(f"the request is larger than {units.show_size(most)}")
+        if self.request.content_length > max_size:
+            raise TooLarge(f"the request is larger than {units.show_size(max_size)}")
 
-        async def keep_pace(timeout: asyncio.Timeout) -> None:
+        async def expire_if_slow(timeout: asyncio.Timeout) -> None:
             while True:
                 before = content.total_bytes
                 await asyncio.sleep(PATIENCE)
-                if content.total_bytes - before < PATIENCE * SLOWEST and not content.is_eof():
-                    return timeout.reschedule(loop.time())
+                if content.total_bytes - before < PATIENCE * MIN_BODY_RATE and not content.is_eof():
+                    timeout.reschedule(asyncio.get_running_loop().time())  # expires at once
+                    return
 
         try:
             async with asyncio.timeout(None) as timeout:
-                pace = asyncio.create_task(keep_pace(timeout))
+                watchdog = asyncio.create_task(expire_if_slow(timeout))
                 try:
                     yield
                 finally:
-                    pace.cancel()
+                    watchdog.cancel()
         except TimeoutError:
             raise TooSlow(
-                f"the request came at under {units.show_size(SLOWEST)} a second"
+                f"the request came at under {units.show_size(MIN_BODY_RATE)} a second"
             ) from None
         except ConnectionError:
             raise Problem("the request was cut short") from None
 
-    async def body(self, model: type[Model], most: int = MAX_BODY) -> Model:
-        async with self.receiving(most):
+    async def body(self, model: type[Model], max_size: int = MAX_BODY) -> Model:
+        async with self.receiving(max_size):
             data = await self.request.content.read()
         return parse(model, data)
 
 
+# A handler returns a response, the bytes of a body, or a value to send as JSON.
 Handler = Callable[[Call], Awaitable[Any]]
+# "tenant" admits the tenant that the path names, and the operator. "anyone" still needs a token.
 Access = Literal["anyone", "operator", "tenant"]
 
 
 @dataclass(frozen=True)
 class Route:
-    """`tenant` is for the one in the path, and the operator. `anyone` still needs a token."""
+    """One entry of the table in routes.py."""
 
     method: str
     path: str
     access: Access
     handler: Handler
-    body: type[BaseModel] | None = None
-    query: dict[str, str] = field(default_factory=dict)
-    gives: str = "application/json"
-    is_per_host: bool = False  # so it can be passed on to another
-    is_public: bool = True  # or else it has the daemon's own encodings, and may change
+    body: type[BaseModel] | None = None  # only for OpenAPI; the handler reads the body itself
+    query: dict[str, str] = field(default_factory=dict)  # each parameter's description
+    content_type: str = "application/json"  # of the answer
+    is_per_host: bool = False  # each host answers for itself, so `?host=NAME` forwards the request
+    is_public: bool = True  # False if it exposes the daemon's own encodings, which may change
 
     @property
     def is_audited(self) -> bool:

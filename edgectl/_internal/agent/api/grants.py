@@ -1,4 +1,4 @@
-"""What a tenant's token lets its chains claim."""
+"""Grants: the ports, addresses, backends and isolation that a tenant's token lets chains use."""
 
 from ipaddress import ip_address, ip_network
 from typing import Annotated, Any, Literal
@@ -11,63 +11,77 @@ from edgectl._internal.config import fields, traffic
 from edgectl._internal.errors import shown
 
 MAX_CHAINS = 4096
+# A grant of an isolation allows every isolation that is at least as strong.
 _STRENGTH = {"process": 0, "auto": 1, "kvm": 1, "firecracker": 2, "unikraft": 2}
 
 
-def _listen(word: str) -> str:
-    protocol, _, ports = word.strip().lower().partition("/")
-    if (protocol, bool(ports)) not in (("tcp", True), ("udp", True), ("icmp", False)):
-        raise ValueError(
-            f"{shown(word)} cannot be read\nWrite `tcp/443`, `udp/7000-7099` or `icmp`."
-        )
-    return f"{protocol}/{traffic.show_ranges(traffic.ports(ports))}" if ports else protocol
+def _read_listen(text: str) -> str:
+    protocol, _, ports = text.strip().lower().partition("/")
+    if protocol in ("tcp", "udp") and ports:
+        return f"{protocol}/{traffic.show_ranges(traffic.ports(ports))}"
+    if protocol == "icmp" and not ports:
+        return protocol
+    raise ValueError(f"{shown(text)} cannot be read\nWrite `tcp/443`, `udp/7000-7099` or `icmp`.")
 
 
-def _backend(word: str) -> str:
-    return "{}:{}".format(*fields.url(word))
+def _read_backend(text: str) -> str:
+    host, port = fields.url(text)
+    return f"{host}:{port}"
 
 
-_Prefix = Annotated[str, AfterValidator(lambda word: str(traffic.prefix(word)))]
+_Prefix = Annotated[str, AfterValidator(lambda text: str(traffic.prefix(text)))]
 
 
 class Grants(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    listen: list[Annotated[str, AfterValidator(_listen)]] = Field(default=[], max_length=256)
+    listen: list[Annotated[str, AfterValidator(_read_listen)]] = Field(default=[], max_length=256)
     addresses: list[_Prefix] = Field(default=[], max_length=256)
     matches: list[_Prefix] = Field(default=[], max_length=256)
-    backends: list[Annotated[str, AfterValidator(_backend)]] = Field(default=[], max_length=256)
+    backends: list[Annotated[str, AfterValidator(_read_backend)]] = Field(
+        default=[], max_length=256
+    )
     devices: list[Annotated[str, AfterValidator(read_range)]] = Field(default=[], max_length=64)
     isolation: Literal["process", "kvm", "firecracker"] = "kvm"
     chains: int = Field(default=100, ge=0, le=MAX_CHAINS)
 
 
-def _is_within(inner: str, granted: list[str]) -> bool:
-    own = ip_network(inner)
-    return any(own[0] in it and own[-1] in it for it in map(ip_network, granted))
+def _is_within(prefix: str, granted: list[str]) -> bool:
+    """Whether one of the granted prefixes contains all of `prefix`."""
+    inner = ip_network(prefix)
+    return any(inner[0] in outer and inner[-1] in outer for outer in map(ip_network, granted))
 
 
-def _may_listen(word: str, granted: list[str]) -> bool:
-    protocol, _, port = word.partition("/")
-    own = (it[4:] for it in granted if it.startswith(f"{protocol}/"))
-    return word in granted or any(
-        low <= int(port) <= high for it in own for low, high in traffic.ports(it)
-    )
+def _may_listen(wanted: str, granted: list[str]) -> bool:
+    """`wanted` is PROTOCOL/PORT or `icmp`. A grant may have ranges of ports."""
+    if wanted in granted:
+        return True
+    protocol, _, port = wanted.partition("/")
+    for grant in granted:
+        if grant.startswith(f"{protocol}/"):
+            ranges = traffic.ports(grant.removeprefix(f"{protocol}/"))
+            if any(low <= int(port) <= high for low, high in ranges):
+                return True
+    return False
 
 
 def lacking(grants: dict[str, Any], needs: Needs) -> list[str]:
-    """The options of `edgectl token create` that would grant the rest."""
+    """What a chain needs beyond `grants`, as the options of `edgectl token create` for it."""
+    options = []
+    for listen in needs["listen"]:
+        if not _may_listen(listen, grants["listen"]):
+            options.append(f"--listen {listen}")
+    for address in needs["addresses"]:
+        if not _is_within(address, grants["addresses"]):
+            options.append(f"--address {ip_address(address)}")
+    for clients in needs["matches"]:
+        for prefix in clients or ["0.0.0.0/0", "::/0"]:  # a match without `clients` takes all
+            if not _is_within(prefix, grants["matches"]):
+                options.append(f"--match {prefix}")
+    for backend in needs["backends"]:
+        if backend.lower() not in grants["backends"]:
+            options.append(f"--backend {backend}")
     isolation = needs["isolation"]
-    clients = (it for match in needs["matches"] for it in match or ["0.0.0.0/0", "::/0"])
-    return [
-        *(f"--listen {it}" for it in needs["listen"] if not _may_listen(it, grants["listen"])),
-        *(
-            f"--address {ip_address(it)}"
-            for it in needs["addresses"]
-            if not _is_within(it, grants["addresses"])
-        ),
-        *(f"--match {it}" for it in clients if not _is_within(it, grants["matches"])),
-        *(f"--backend {it}" for it in needs["backends"] if it.lower() not in grants["backends"]),
-        *[f"--isolation {isolation.replace('auto', 'kvm')}"]
-        * (_STRENGTH[isolation] < _STRENGTH[grants["isolation"]]),
-    ]
+    if _STRENGTH[isolation] < _STRENGTH[grants["isolation"]]:
+        options.append(f"--isolation {'kvm' if isolation == 'auto' else isolation}")
+    return options

@@ -16,12 +16,12 @@ from edgectl._internal.agent.logs import log_sparingly
 from edgectl._internal.agent.problems import Problem, Unavailable
 from edgectl._internal.errors import shown
 
-MAX_UNAUTHENTICATED = 256  # connections that have not shown a token
+MAX_UNAUTHENTICATED = 256  # connections to one socket that have not shown a token
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN, errno.ENOSPC)
 
 
-def _explain(error: Exception) -> web.Response:
-    """For an error that no handler expected."""
+def _unexpected_error_response(error: Exception) -> web.Response:
+    """Logs an error that is not a Problem, and answers 503 for a shortage or 500 for a bug."""
     if isinstance(error, MemoryError):
         shortage = "Cannot allocate memory"
     elif isinstance(error, OSError) and error.errno in _SHORTAGES:
@@ -35,12 +35,15 @@ def _explain(error: Exception) -> web.Response:
 
 
 class HttpServer:
+    """Add routes to `app`, and then `open` it."""
+
     def __init__(self) -> None:
-        self.app = web.Application(middlewares=[self._finish])
-        self.listener: Listener
+        self.app = web.Application(middlewares=[self._middleware])
+        self.listener: Listener  # set by `open`
 
     @web.middleware
-    async def _finish(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Turns errors into JSON answers, and has the connection closed after the answer."""
         try:
             response = await handler(request)
         except Problem as problem:
@@ -49,9 +52,9 @@ class HttpServer:
             cause = f"there is no route {request.method} {shown(request.path)}"
             response = web.json_response({"error": cause}, status=error.status)
         except Exception as error:
-            response = _explain(error)
+            response = _unexpected_error_response(error)
         finally:
-            self.listener.release(request.protocol)
+            self.listener.mark_answered(request.protocol)
         response.force_close()
         return response
 
@@ -59,6 +62,7 @@ class HttpServer:
     async def open(
         self, sock: socket.socket, tls: ssl.SSLContext | None = None
     ) -> AsyncIterator[None]:
+        """Serves on `sock` while the block runs."""
         quiet = logging.Logger("quiet", logging.CRITICAL)
         runner = web.AppRunner(
             self.app, access_log=None, logger=quiet, auto_decompress=False, shutdown_timeout=0.1

@@ -1,4 +1,7 @@
-"""A status in Prometheus's text format. Labels are tenants, chains and fixed words alone."""
+"""Renders the daemon's status and the deployments in Prometheus's text format.
+
+Labels are only tenants, chains and fixed words, which bounds the number of series.
+"""
 
 import asyncio
 from collections.abc import Iterator
@@ -14,13 +17,14 @@ from edgectl._internal.config import units
 
 Row = dict[str, Any]
 
-_LEVELS = {
+# Each metric's help text, by the key of its value in the status.
+_CHAIN_GAUGES = {
     "instances": "Clients that have an instance.",
     "parked": "Instances without a sandbox.",
     "warm": "Instances that are ready ahead.",
     "sandboxes": "Sandboxes in use or ready.",
 }
-_TOTALS = {
+_CHAIN_COUNTERS = {
     "started": "Instances started.",
     "exited": "Instances that ended by themselves.",
     "expired": "Instances that were idle for too long, or outlasted a drain.",
@@ -35,12 +39,12 @@ _TOTALS = {
     "messages_in": "Messages from clients.",
     "messages_out": "Messages sent.",
 }
-_HOST_TOTALS = {
+_HOST_COUNTERS = {
     "log_lines_lost": "Lines of the daemon's log that standard error did not take.",
     "agent_log_lines_lost": "Lines of the agent's log that standard error did not take.",
     "api_connections_dropped": "API and health connections ended for want of room or time.",
 }
-# Each is the end of one of the daemon's own buckets: 16 µs to 17 s.
+# The histogram's upper bounds, 16 µs to 17 s. Each is also a bound of one of the daemon's buckets.
 _BUCKETS_NS = [1 << power for power in range(14, 35, 2)]
 _STATES = ("live", "rolling", "degraded", "failed")
 _CHAIN_LABELS = ["tenant", "chain"]
@@ -50,45 +54,46 @@ def _labels(chain: Row) -> list[str]:
     return [chain["tenant"], chain["name"]]
 
 
-def _counts(chains: list[Row]) -> Iterator[Metric]:
+def _of_chains(chains: list[Row]) -> Iterator[Metric]:
     def family(
         kind: type[GaugeMetricFamily | CounterMetricFamily],
         name: str,
-        meaning: str,
+        help_text: str,
         key: str,
         unit: int = 1,
     ) -> Metric:
-        metric = kind(f"edgectl_{name}", meaning, labels=_CHAIN_LABELS)
+        metric = kind(f"edgectl_{name}", help_text, labels=_CHAIN_LABELS)
         for chain in chains:
             metric.add_metric(_labels(chain), chain[key] / unit)
         return metric
 
-    gauge, counter = GaugeMetricFamily, CounterMetricFamily
-    for key, meaning in _LEVELS.items():
-        yield family(gauge, key, meaning, key)
-    for key, meaning in _TOTALS.items():
-        yield family(counter, key, meaning, key)
+    gauge = GaugeMetricFamily
+    counter = CounterMetricFamily
+    for key, help_text in _CHAIN_GAUGES.items():
+        yield family(gauge, key, help_text, key)
+    for key, help_text in _CHAIN_COUNTERS.items():
+        yield family(counter, key, help_text, key)
     yield family(gauge, "memory_bytes", "Memory of instances, spares and snapshots.", "memory")
     yield family(counter, "received_bytes", "Bytes from clients.", "bytes_in")
     yield family(counter, "sent_bytes", "Bytes sent.", "bytes_out")
     yield family(counter, "cpu_seconds", "Time in the chain's turns.", "cpu_ns", units.SECOND)
-    meaning = "Time that the gateway spent on the chain's traffic."
-    yield family(counter, "gateway_seconds", meaning, "gateway_ns", units.SECOND)
+    help_text = "Time that the gateway spent on the chain's traffic."
+    yield family(counter, "gateway_seconds", help_text, "gateway_ns", units.SECOND)
 
 
 def _of_tenants(tenants: list[Row]) -> Iterator[Metric]:
-    for name, meaning, key in (
+    for name, help_text, key in (
         ("connections", "TCP connections, from clients and to backends.", "connections"),
         ("socket_memory_bytes", "The part of its memory that is its sockets'.", "socket_memory"),
     ):
-        metric = GaugeMetricFamily(f"edgectl_tenant_{name}", meaning, labels=["tenant"])
+        metric = GaugeMetricFamily(f"edgectl_tenant_{name}", help_text, labels=["tenant"])
         for tenant in tenants:
             metric.add_metric([tenant["name"]], tenant[key])
         yield metric
 
 
 def _drops(chains: list[Row]) -> Metric:
-    """Every reason is there from the start, or `increase()` would miss its first drops."""
+    """Drops by reason. Counts of 0 are listed too, or `increase()` would miss the first drops."""
     metric = CounterMetricFamily(
         "edgectl_drops", "Messages that went no further.", labels=[*_CHAIN_LABELS, "reason"]
     )
@@ -99,20 +104,20 @@ def _drops(chains: list[Row]) -> Metric:
 
 
 def _latencies(chains: list[Row]) -> Metric:
-    meaning = "From a message's arrival until it is finished."
-    metric = HistogramMetricFamily("edgectl_latency_seconds", meaning, labels=_CHAIN_LABELS)
+    help_text = "From a message's arrival until it is finished."
+    metric = HistogramMetricFamily("edgectl_latency_seconds", help_text, labels=_CHAIN_LABELS)
     for chain in chains:
         counts = chain["latency"]
-        buckets = [
-            (str(end / units.SECOND), sum(it["count"] for it in counts if it["under_ns"] <= end))
-            for end in _BUCKETS_NS
-        ]
-        buckets.append(("+Inf", sum(it["count"] for it in counts)))
+        buckets = []
+        for bound in _BUCKETS_NS:  # Prometheus's buckets are cumulative, and the daemon's are not
+            count = sum(bucket["count"] for bucket in counts if bucket["under_ns"] <= bound)
+            buckets.append((str(bound / units.SECOND), count))
+        buckets.append(("+Inf", sum(bucket["count"] for bucket in counts)))
         metric.add_metric(_labels(chain), buckets, chain["latency_sum_ns"] / units.SECOND)
     return metric
 
 
-def _deployments(deployments: list[Row]) -> Iterator[Metric]:
+def _of_deployments(deployments: list[Row]) -> Iterator[Metric]:
     states = GaugeMetricFamily(
         "edgectl_deployment_state",
         "1 for the state that a chain is in.",
@@ -127,7 +132,8 @@ def _deployments(deployments: list[Row]) -> Iterator[Metric]:
         for state in _STATES:
             states.add_metric([*_labels(deployment), state], deployment["state"] == state)
         revisions.add_metric(_labels(deployment), deployment["revision"] or 0)
-    yield from (states, revisions)
+    yield states
+    yield revisions
 
 
 def _of_host(host: Host, status: Row, is_ready: bool) -> Iterator[Metric]:
@@ -137,30 +143,32 @@ def _of_host(host: Host, status: Row, is_ready: bool) -> Iterator[Metric]:
     for reason, count in status["drops"].items():
         drops.add_metric([reason], count)
     yield drops
-    for name, meaning, value in (
+    for name, help_text, value in (
         ("memory_bytes", "Memory of all chains.", status["memory"]),
         ("memory_limit_bytes", "The most that they may use.", status["memory_limit"]),
         ("draining", "1 while it is draining.", host.is_draining),
         ("ready", "1 while it serves all that it should.", is_ready),
         ("in_touch", "1 while it follows its pool's store.", not host.store.problem),
     ):
-        yield GaugeMetricFamily(f"edgectl_host_{name}", meaning, value)
-    for key, meaning in _HOST_TOTALS.items():
-        yield CounterMetricFamily(f"edgectl_host_{key}", meaning, status[key])
+        yield GaugeMetricFamily(f"edgectl_host_{name}", help_text, value)
+    for key, help_text in _HOST_COUNTERS.items():
+        yield CounterMetricFamily(f"edgectl_host_{key}", help_text, status[key])
 
 
 def _families(host: Host, status: Row, deployments: list[Row], is_ready: bool) -> Iterator[Metric]:
-    yield from _counts(status["chains"])
+    yield from _of_chains(status["chains"])
     yield _drops(status["chains"])
     yield _latencies(status["chains"])
     yield from _of_tenants(status["tenants"])
-    yield from _deployments(deployments)
-    if "pid" in status:  # for the operator
+    yield from _of_deployments(deployments)
+    if "pid" in status:  # only the operator's status has the host's own fields
         yield from _of_host(host, status, is_ready)
 
 
 @dataclass
 class _OneFamily(Collector):
+    """Lets `generate_latest`, which takes a collector, render one family."""
+
     family: Metric
 
     def collect(self) -> list[Metric]:
@@ -168,7 +176,7 @@ class _OneFamily(Collector):
 
 
 async def render(host: Host, status: Row, deployments: list[Row], is_ready: bool) -> bytes:
-    """Lets the agent's other work run between two families, since a host may have many chains."""
+    """Renders all metrics. Other tasks run between families, since there may be many chains."""
     parts = []
     for family in _families(host, status, deployments, is_ready):
         parts.append(generate_latest(_OneFamily(family)))

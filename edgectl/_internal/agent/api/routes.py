@@ -15,8 +15,10 @@ from edgectl._internal.agent.api.handlers import (
 )
 
 _CHAIN = "/v1/chains/{tenant}/{name}"
-_AFTER = {"after": "Only records with a higher `sequence`."}
 _DEVICE = "/v1/devices/{tenant}/{device}"
+
+# The descriptions, for OpenAPI, of query parameters and of the access rules.
+_AFTER = {"after": "Only records with a higher `sequence`."}
 _WAIT = {"wait": f"Wait up to so many seconds for it, at most {devices.MAX_WAIT}."}
 _KEY = {"key": "With the same again, it is the same request. Also the header `Idempotency-Key`."}
 _HOST = "Another host of the pool, to which the request is passed on."
@@ -78,7 +80,7 @@ ROUTES = [
         "/v1/metrics",
         "anyone",
         monitoring.show_metrics,
-        gives="text/plain",
+        content_type="text/plain",
         is_per_host=True,
     ),
     Route("GET", "/v1/logs", "anyone", monitoring.logs, query=_AFTER, is_per_host=True),
@@ -90,7 +92,7 @@ ROUTES = [
         "anyone",
         monitoring.capture,
         monitoring.Capture,
-        gives="application/octet-stream",
+        content_type="application/octet-stream",
         is_per_host=True,
     ),
     Route("GET", "/v1/devices", "anyone", devices.list_devices),
@@ -127,20 +129,23 @@ ROUTES = [
 ]
 
 
-def _operation(route: Route) -> dict[str, Any]:
-    text = {"type": "string"}
-    in_path = (
-        {"name": it, "in": "path", "required": True} for it in re.findall(r"{(\w+)}", route.path)
-    )
+def _openapi_operation(route: Route) -> dict[str, Any]:
+    string = {"type": "string"}
+    parameters: list[dict[str, Any]] = []
+    for name in re.findall(r"{(\w+)}", route.path):
+        parameters.append({"name": name, "in": "path", "required": True, "schema": string})
     query = route.query | ({"host": _HOST} if route.is_per_host else {})
-    in_query = ({"name": name, "in": "query", "description": it} for name, it in query.items())
-    error = {"type": "object", "properties": {"error": text}, "required": ["error"]}
+    for name, description in query.items():
+        parameters.append(
+            {"name": name, "in": "query", "description": description, "schema": string}
+        )
+    error = {"type": "object", "properties": {"error": string}, "required": ["error"]}
     operation = {
         "summary": route.handler.__doc__,
         "description": _ACCESS[route.access],
-        "parameters": [{**it, "schema": text} for it in (*in_path, *in_query)],
+        "parameters": parameters,
         "responses": {
-            "200": {"description": "Done.", "content": {route.gives: {}}},
+            "200": {"description": "Done.", "content": {route.content_type: {}}},
             "default": {
                 "description": "Refused. The first line of `error` is the cause.",
                 "content": {"application/json": {"schema": error}},
@@ -149,20 +154,22 @@ def _operation(route: Route) -> dict[str, Any]:
     }
     if route.body is None:
         return operation
-    kind = "application/json"
+    media_type = "application/json"
     schema: dict[str, Any] = {"$ref": f"#/components/schemas/{route.body.__name__}"}
     if route.body is chains.Deploy:
-        parts = {"request": schema, "bundle": text | {"contentMediaType": "application/x-tar"}}
-        kind = "multipart/form-data"
+        parts = {"request": schema, "bundle": string | {"contentMediaType": "application/x-tar"}}
+        media_type = "multipart/form-data"
         schema = {"type": "object", "properties": parts, "required": ["bundle"]}
-    return operation | {"requestBody": {"required": True, "content": {kind: {"schema": schema}}}}
+    content = {media_type: {"schema": schema}}
+    return operation | {"requestBody": {"required": True, "content": content}}
 
 
 def openapi() -> dict[str, Any]:
+    """The description of the public routes. docs/openapi.json is a copy, which a test checks."""
     paths: dict[str, dict[str, Any]] = {}
     public = [route for route in ROUTES if route.is_public]
     for route in public:
-        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route)
+        paths.setdefault(route.path, {})[route.method.lower()] = _openapi_operation(route)
     _, schemas = models_json_schema(
         [(route.body, "validation") for route in public if route.body],
         ref_template="#/components/schemas/{model}",

@@ -1,4 +1,8 @@
-"""API tokens, which say who is asking."""
+"""Makes and checks the API's bearer tokens, which say who is asking.
+
+A user's token is `edgectl_ID_SECRET`, and the store has its hash. A host that forwards a request
+sends `host_` and the caller's identity, sealed with the key that the host pool shares.
+"""
 
 import hashlib
 import hmac
@@ -6,7 +10,7 @@ import os
 import re
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from edgectl._internal.agent.api.grants import Grants, lacking
 from edgectl._internal.agent.logs import timestamp
@@ -16,12 +20,16 @@ from edgectl._internal.agent.store.records import Needs, Token
 from edgectl._internal.agent.store.vault import Vault
 from edgectl._internal.errors import shown
 
-_PASSED_ON_SECONDS = 60  # which is also how far hosts' clocks may differ
+_FORWARDING_PREFIX = "host_"
+# The life of a forwarding token, which is also how far hosts' clocks may differ.
+_FORWARDING_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class Caller:
-    name: str
+    """Who made a request. Each check raises Forbidden if it fails; the operator passes all."""
+
+    name: str  # for the audit log and a chain's history
     tenant: str | None  # None is the operator
     grants: dict[str, Any]
 
@@ -40,7 +48,13 @@ class Caller:
             raise Forbidden(f"the chain claims more than tenant {self.tenant} was granted\n{fix}")
 
 
-LOCAL = Caller("local", None, {})
+LOCAL = Caller("local", None, {})  # whoever can reach the host's Unix socket
+
+
+class MintedToken(NamedTuple):
+    id: str
+    text: str  # what the user sends; it cannot be recovered from the record
+    record: Token
 
 
 def _hash(text: str) -> str:
@@ -48,50 +62,53 @@ def _hash(text: str) -> str:
 
 
 def mint(
-    only_metrics: bool, tenant: str | None, seconds: float, grants: Grants, note: str
-) -> tuple[str, str, Token]:
-    """Its id, its text and its record, from which the text cannot be had."""
-    name = os.urandom(6).hex()
-    text, expires = f"edgectl_{name}_{os.urandom(24).hex()}", time.time() + seconds
-    granted = grants.model_dump() if tenant else {}
-    return (
-        name,
-        text,
-        Token(
-            hash=_hash(text),
-            tenant=tenant,
-            expires=expires,
-            grants=granted,
-            note=note,
-            only_metrics=only_metrics,
-        ),
+    *, tenant: str | None, seconds: float, grants: Grants, only_metrics: bool, note: str
+) -> MintedToken:
+    """Makes a token that lasts for `seconds`. The caller stores its record."""
+    token_id = os.urandom(6).hex()
+    text = f"edgectl_{token_id}_{os.urandom(24).hex()}"
+    record = Token(
+        hash=_hash(text),
+        tenant=tenant,
+        expires=time.time() + seconds,
+        grants=grants.model_dump() if tenant else {},
+        note=note,
+        only_metrics=only_metrics,
     )
+    return MintedToken(token_id, text, record)
 
 
-def pass_on(vault: Vault, caller: Caller, host: str) -> str:
-    """A token with which this host asks another for the caller."""
-    return "host_" + vault.seal(f"a request to {host}", [time.time(), caller.name, caller.tenant])
+def forwarding_token(vault: Vault, caller: Caller, host: str) -> str:
+    """A token with which this host asks `host` on the caller's behalf. It carries no grants."""
+    claims = [time.time(), caller.name, caller.tenant]
+    return _FORWARDING_PREFIX + vault.seal(f"a request to {host}", claims)
 
 
-def authenticate(store: Store, vault: Vault, host: str, header: str, for_metrics: bool) -> Caller:
-    """Out of touch with its pool, a host could miss a revocation, so it takes no token; except for
-    the metrics, which are needed most then.
+def authenticate(
+    store: Store, vault: Vault, host: str, header: str, *, for_metrics: bool
+) -> Caller:
+    """Finds the caller from an Authorization header, on the host named `host`.
+
+    A host that is out of touch with its store could miss a revocation. It then takes no user's
+    token, except for the metrics, which are needed most at such a time.
     """
     scheme, _, text = header.partition(" ")
     if scheme.lower() != "bearer":
         raise Unauthorized("this needs a token\nSend it as `Authorization: Bearer TOKEN`.")
     unknown = Unauthorized("this token is not known, or has been revoked")
-    if text.startswith("host_"):
+    if text.startswith(_FORWARDING_PREFIX):
+        sealed = text.removeprefix(_FORWARDING_PREFIX)
         try:
-            made, name, tenant = vault.open(f"a request to {host}", text[5:])
+            made_at, name, tenant = vault.open(f"a request to {host}", sealed)
         except Problem:
             raise unknown from None
-        if abs(time.time() - made) > _PASSED_ON_SECONDS:
+        if abs(time.time() - made_at) > _FORWARDING_SECONDS:
             raise Unauthorized("the hosts' clocks are more than a minute apart")
         return Caller(name, tenant, Grants(chains=0).model_dump())
     if not (found := re.fullmatch(r"edgectl_([0-9a-f]+)_[0-9a-f]+", text)):
         raise unknown
-    token: Token | None = store.get("tokens", found[1])
+    token_id = found[1]
+    token: Token | None = store.get("tokens", token_id)
     if store.problem and not (for_metrics and token):
         fix = "Try another host, or `--host local` on this one."
         raise Unavailable(
@@ -103,4 +120,4 @@ def authenticate(store: Store, vault: Vault, host: str, header: str, for_metrics
         raise Unauthorized(f"this token expired at {timestamp(token['expires'])}")
     if token["only_metrics"] and not for_metrics:
         raise Forbidden("this token is only for /v1/metrics")
-    return Caller(f"token {found[1]}", token["tenant"], token["grants"])
+    return Caller(f"token {token_id}", token["tenant"], token["grants"])

@@ -1,48 +1,83 @@
-"""Chains and hosts as the API shows them."""
+"""Turns the store's records of chains and hosts into the JSON that the API shows."""
 
 import json
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 from edgectl._internal.agent.rollout.planner import PoolView, why_unfit
-from edgectl._internal.agent.store.records import Chain, newest_release, placed_release
+from edgectl._internal.agent.store.records import Chain, Release, newest_release, placed_release
 
 Row = dict[str, Any]
 
 
-def _hosts(pool: PoolView, name: str, chain: Chain) -> dict[str, Row]:
-    """Those that have a seat, and those that should."""
-    rows, release = {}, newest_release(chain)
-    for host in chain["seats"]:
-        report = pool.report(name, host, placed_release(chain, host))
-        error = report["error"] if report else None
-        state = "failed" if error else "ready" if report else "starting"
-        state = state if host in pool.hosts else "lost"
-        rows[host] = {"revision": chain["seats"][host], "state": state, "error": error}
+def of_tenant(pool: PoolView, tenant: str | None) -> dict[str, Chain]:
+    """A tenant's chains. The operator, whose `tenant` is None, gets all."""
+    prefix = "" if tenant is None else f"{tenant}/"
+    return {name: chain for name, chain in pool.chains.items() if name.startswith(prefix)}
+
+
+def _placed_host(pool: PoolView, name: str, chain: Chain, host: str) -> Row:
+    """The state of a chain on a host that has a placement for it."""
+    report = pool.report(name, host, placed_release(chain, host))
+    error = report["error"] if report else None
+    if host not in pool.hosts:
+        state = "lost"
+    elif error:
+        state = "failed"
+    elif report:
+        state = "ready"
+    else:
+        state = "starting"
+    return {"revision": chain["seats"][host], "state": state, "error": error}
+
+
+def _unplaced_host(pool: PoolView, chain: Chain, release: Release, host: str) -> Row:
+    """Why a host that fits the release has no placement for it."""
+    if host not in pool.hosts:
+        return {"revision": None, "state": "lost", "error": None}
+    error = pool.obstacle(chain, release, host)
+    return {"revision": None, "state": "full" if error else "waiting", "error": error}
+
+
+def _hosts_of_chain(pool: PoolView, name: str, chain: Chain) -> dict[str, Row]:
+    """The hosts with a placement; and if those are too few, the other hosts that fit."""
+    rows = {host: _placed_host(pool, name, chain, host) for host in chain["seats"]}
+    release = newest_release(chain)
     if release and len(rows) < (release["policy"]["replicas"] or len(pool.members)):
         for host in pool.members.keys() - rows.keys():
             if not why_unfit(release, pool.members[host]):
-                error = pool.obstacle(chain, release, host) if host in pool.hosts else None
-                state = "full" if error else "waiting" if host in pool.hosts else "lost"
-                rows[host] = {"revision": None, "state": state, "error": error}
+                rows[host] = _unplaced_host(pool, chain, release, host)
 
     def is_retired(host: str) -> bool:
+        """Whether the host was drained and then stopped, so that it is not missed."""
         return host not in pool.hosts and host in pool.members and pool.members[host]["draining"]
 
     return {host: row for host, row in rows.items() if not is_retired(host)}
 
 
 def summary(pool: PoolView, name: str) -> Row:
-    chain, (tenant, _, own) = pool.chains[name], name.partition("/")
-    current, target, release = chain["current"], chain["target"], newest_release(chain)
-    hosts = _hosts(pool, name, chain)
+    """The state of the chain TENANT/NAME, overall and on each host."""
+    chain = pool.chains[name]
+    tenant, _, short_name = name.partition("/")
+    current = chain["current"]
+    target = chain["target"]
+    release = newest_release(chain)
+    hosts = _hosts_of_chain(pool, name, chain)
     wanted = (release["policy"]["replicas"] or len(hosts)) if release else 0
-    is_whole = 0 < wanted <= sum(it["state"] == "ready" for it in hosts.values())
-    settled = "failed" if not current else "live" if is_whole else "degraded"
+    ready = sum(row["state"] == "ready" for row in hosts.values())
+    if target:
+        state = "rolling"
+    elif not current:
+        state = "failed"
+    elif 0 < wanted <= ready:
+        state = "live"
+    else:
+        state = "degraded"
     return {
         "tenant": tenant,
-        "name": own,
-        "state": "rolling" if target else settled,
+        "name": short_name,
+        "state": state,
         "revision": current and current["revision"],
         "digest": current and current["digest"],
         "target": target and target["revision"],
@@ -56,45 +91,49 @@ def summaries(pool: PoolView, tenant: str | None) -> list[Row]:
 
 
 def detail(pool: PoolView, name: str) -> Row:
-    chain, row = pool.chains[name], summary(pool, name)
+    """A chain's summary, policy and history, and a `tag` that changes with any of them."""
+    chain = pool.chains[name]
+    row = summary(pool, name)
+    outcomes = {row["revision"]: "current", row["target"]: "rolling"}
 
-    def past(it: Any) -> Row:
-        words = {row["revision"]: "current", row["target"]: "rolling"}
-        outcome = "failed" if it.get("error") else words.get(it["revision"], "replaced")
-        return {key: it.get(key) for key in ("revision", "digest", "time", "by", "error")} | {
-            "outcome": outcome
-        }
+    def history_row(entry: Mapping[str, Any]) -> Row:
+        shown = {key: entry.get(key) for key in ("revision", "digest", "time", "by", "error")}
+        outcome = "failed" if shown["error"] else outcomes.get(entry["revision"], "replaced")
+        return shown | {"outcome": outcome}
 
     release = newest_release(chain)
     row["policy"] = release and release["policy"]
-    row["history"] = [past(it) for it in (*chain["history"], chain["target"]) if it]
-    return row | {"tag": f"{zlib.crc32(json.dumps(row, sort_keys=True).encode()):08x}"}
+    row["history"] = [history_row(entry) for entry in chain["history"]]
+    if chain["target"]:
+        row["history"].append(history_row(chain["target"]))
+    checksum = zlib.crc32(json.dumps(row, sort_keys=True).encode())
+    return row | {"tag": f"{checksum:08x}"}
 
 
 def hosts(pool: PoolView, tenant: str | None) -> list[Row]:
-    """A tenant learns nothing of the others' load."""
-    own = (
-        pool if tenant is None else PoolView(of_tenant(pool, tenant), pool.members, pool.hosts, {})
-    )
-    return [
-        {
-            "name": host,
-            "state": "lost" if host not in pool.hosts else "draining" if it["draining"] else "live",
-            "chains": own.load[0][host],
-            "free_memory": pool.free_memory(host)
-            if tenant is None and host in pool.hosts
-            else None,
-            **{
-                key: value
-                for key, value in it.items()
-                if key in ("labels", "arch", "isolations", "url")
-            },
-        }
-        for host, it in sorted(pool.members.items())
-    ]
-
-
-def of_tenant(pool: PoolView, tenant: str | None) -> dict[str, Chain]:
-    """All chains, for the operator."""
-    start = "" if tenant is None else f"{tenant}/"
-    return {name: it for name, it in pool.chains.items() if name.startswith(start)}
+    """The members of the host pool. A tenant learns nothing of other tenants' load."""
+    visible = pool
+    if tenant is not None:
+        visible = PoolView(of_tenant(pool, tenant), pool.members, pool.hosts, reports={})
+    rows = []
+    for host, member in sorted(pool.members.items()):
+        is_live = host in pool.hosts
+        if not is_live:
+            state = "lost"
+        elif member["draining"]:
+            state = "draining"
+        else:
+            state = "live"
+        rows.append(
+            {
+                "name": host,
+                "state": state,
+                "chains": visible.load.chains[host],
+                "free_memory": pool.free_memory(host) if tenant is None and is_live else None,
+                "labels": member["labels"],
+                "arch": member["arch"],
+                "isolations": member["isolations"],
+                "url": member["url"],
+            }
+        )
+    return rows

@@ -1,4 +1,7 @@
-"""A host's registry of devices, and the one UDP socket on which it talks to them."""
+"""A host's registered devices, and the one UDP socket on which it talks to them.
+
+The hub passes each poll and reply to the device's `DeliveryQueue`, which decides what to send.
+"""
 
 import asyncio
 import socket
@@ -7,29 +10,41 @@ from collections import defaultdict
 from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from edgectl._internal.agent.devices.allow_list import Address
 from edgectl._internal.agent.devices.delivery_queue import IDLE, DeliveryQueue
-from edgectl._internal.agent.devices.journal import Journal, Registration
+from edgectl._internal.agent.devices.journal import DeviceSettings, Journal, Registration
 from edgectl._internal.agent.problems import Busy, Problem
 from edgectl._internal.agent.store.vault import Vault
 from edgectl._internal.caplets.channel import VERSION, Type
 from edgectl._internal.caplets.token import ID_SIZE, MAX_DATAGRAM, Kind, Part, Token
 
-MAX_DEVICES, MAX_TENANT_DEVICES = 1024, 256
-_POLL = bytes([VERSION, Type.POLL])
+MAX_DEVICES = 1024
+MAX_TENANT_DEVICES = 256
+_POLL = bytes([VERSION, Type.POLL])  # a poll is these bytes, and then the device's id
+
+
+class _Claim(NamedTuple):
+    """A device ties a connection to one token, until the connection has been idle for a while."""
+
+    token_id: bytes
+    until: float  # a monotonic time
 
 
 class Hub:
     def __init__(self, sock: socket.socket, folder: Path, vault: Vault) -> None:
-        self.journal, self._socket, self._vault = Journal(folder), sock, vault
-        self.queues: dict[str, DeliveryQueue] = {}
+        self.journal = Journal(folder)
+        self._socket = sock
+        self._vault = vault
+        self.queues: dict[str, DeliveryQueue] = {}  # by TENANT/NAME
+        # Several tenants may register one device, so an id or an address can have several queues.
         self._by_id = defaultdict[bytes, set[DeliveryQueue]](set)
         self._listening = defaultdict[Address, set[DeliveryQueue]](set)
-        self._claims: dict[bytes, tuple[bytes, float]] = {}  # by device: a token, and until when
-        for it in self.journal.devices():
-            self._start(it, Token.parse(vault.open(f"the token of device {it.name}", it.token)))
+        self._claims: dict[bytes, _Claim] = {}  # by the device's id
+        for registration in self.journal.devices():
+            text = vault.open(f"the token of device {registration.name}", registration.token)
+            self._start(registration, Token.parse(text))
         sock.setblocking(False)
         asyncio.get_running_loop().add_reader(sock, self._receive)
 
@@ -43,46 +58,62 @@ class Hub:
         del self.queues[queue.name]
         _discard(self._by_id, queue.token.device, queue)
         now = time.monotonic()
-        self._claims = {device: it for device, it in self._claims.items() if it[1] > now}
+        self._claims = {
+            device: claim for device, claim in self._claims.items() if claim.until > now
+        }
 
-    def own_token(self, tenant: str, given: Token) -> Token:
-        """It has a counter of its own, and is the same each time. Raises ValueError."""
-        given.derive()  # which checks that there is room
+    def derive_token(self, tenant: str, given: Token) -> Token:
+        """Derives the token that this hub uses for a tenant. Raises ValueError if it cannot.
+
+        The device counts sequence numbers by token, so the hub needs a token of its own. The same
+        arguments always give the same token.
+        """
+        given.derive()  # only to check that the token has room for another frame
         nonce = bytes.fromhex(self._vault.fingerprint([self.journal.identity, tenant]))[:8]
         return given.extended(Part.GRANT, [(Kind.NONCE, nonce), *given.rights, *given.constraints])
 
     def can_reach(self, address: Address) -> bool:
-        own = ip_address(self._socket.getsockname()[0])
-        return own.version == address.ip.version or str(own) == "::"
+        """Whether the hub's socket can send to this address's version of IP."""
+        bound = ip_address(self._socket.getsockname()[0])
+        return bound.version == address.ip.version or str(bound) == "::"
 
     def register(
-        self, name: str, settings: dict[str, Any], descriptor: bytes, token: Token
+        self, name: str, settings: DeviceSettings, descriptor: bytes, token: Token
     ) -> DeliveryQueue:
-        tenant, before = name.partition("/")[0], self.queues.get(name)
+        """Registers the device TENANT/NAME, or replaces its registration."""
+        tenant = name.partition("/")[0]
+        before = self.queues.get(name)
         others = [
-            it for it in self.queues.values() if it.name.startswith(f"{tenant}/") and it != before
+            queue
+            for queue in self.queues.values()
+            if queue.name.startswith(f"{tenant}/") and queue != before
         ]
-        if twin := next((it for it in others if it.token.device == token.device), None):
-            fix = "Give each device a key of its own, or add this one under that name."
-            raise Problem(f"the token is for the device that is registered as {twin.name}\n{fix}")
+        for other in others:
+            if other.token.device == token.device:
+                cause = f"the token is for the device that is registered as {other.name}"
+                fix = "Give each device a key of its own, or add this one under that name."
+                raise Problem(f"{cause}\n{fix}")
         if not before and (len(others) >= MAX_TENANT_DEVICES or len(self.queues) >= MAX_DEVICES):
             cause = f"a hub takes {MAX_DEVICES} devices, and {MAX_TENANT_DEVICES} of one tenant"
             raise Problem(f"{cause}\nRemove some.")
         if before:
-            self._hand_over(before, descriptor, token)
+            self._prepare_replacement(before, descriptor, token)
         sealed = self._vault.seal(f"the token of device {name}", token.text())
-        self.journal.register(registration := Registration(name, settings, descriptor, sealed))
+        registration = Registration(name, settings, descriptor, sealed)
+        self.journal.register(registration)
         if before:
             self._stop(before)
         return self._start(registration, token)
 
-    def _hand_over(self, before: DeliveryQueue, descriptor: bytes, token: Token) -> None:
+    def _prepare_replacement(self, before: DeliveryQueue, descriptor: bytes, token: Token) -> None:
+        """Settles what is queued for a device whose descriptor or token is about to change."""
         if (before.registration.descriptor, before.token.device) != (descriptor, token.device):
-            if count := self.journal.queued(before.name)[0]:
+            if count := self.journal.queued(before.name).requests:
                 cause = f"{count} requests wait for {before.name}, so its .proto and key must stay"
                 raise Busy(f"{cause}\nWait for their answers, or remove the device first.")
             before.drop_readings()
-        if before.token != token:  # under which the device would run the same number again
+        if before.token != token:
+            # Under a new token, the device would run the same sequence number a second time.
             before.give_up_first("the token was replaced before its reply came")
 
     def remove(self, queue: DeliveryQueue) -> None:
@@ -102,25 +133,31 @@ class Hub:
             for queue in list(self._listening.get(source, ())):
                 queue.on_datagram(source, datagram)
 
-    # ---- For couriers ----
+    # ---- The queues' `Transport` ----
 
     def send(self, datagram: bytes, to: Address) -> None:
-        is_mapped = self._socket.family == socket.AF_INET6 and to.ip.version == 4
-        with suppress(OSError):  # as if it was lost on the way
-            self._socket.sendto(datagram, ("::ffff:" * is_mapped + str(to.ip), to.port))
+        host = str(to.ip)
+        if self._socket.family == socket.AF_INET6 and to.ip.version == 4:
+            host = f"::ffff:{host}"
+        with suppress(OSError):  # the queue retries, as for a datagram that was lost on the way
+            self._socket.sendto(datagram, (host, to.port))
 
-    def listen(self, queue: DeliveryQueue, at: Address, is_on: bool) -> None:
-        self._listening[at].add(queue) if is_on else _discard(self._listening, at, queue)
+    def listen(self, queue: DeliveryQueue, at: Address) -> None:
+        self._listening[at].add(queue)
+
+    def stop_listening(self, queue: DeliveryQueue, at: Address) -> None:
+        _discard(self._listening, at, queue)
 
     def claim(self, token: Token) -> None:
-        self._claims[token.device] = token.id, time.monotonic() + IDLE
+        self._claims[token.device] = _Claim(token.id, time.monotonic() + IDLE)
 
-    def is_claimed(self, token: Token) -> bool:
-        holder, until = self._claims.get(token.device, (token.id, 0))
-        return holder != token.id and time.monotonic() < until
+    def is_claimed_by_another(self, token: Token) -> bool:
+        claim = self._claims.get(token.device)
+        return claim is not None and claim.token_id != token.id and time.monotonic() < claim.until
 
 
 def _discard(sets: dict[Any, set[DeliveryQueue]], key: object, queue: DeliveryQueue) -> None:
+    """Removes the queue from the set at `key`, and then that set if it is empty."""
     sets[key].discard(queue)
     if not sets[key]:
         del sets[key]

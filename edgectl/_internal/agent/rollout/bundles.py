@@ -1,4 +1,4 @@
-"""A host's bundles, each a file named by its digest."""
+"""A host's bundle files, each named by its digest. In a host pool they cache the registry."""
 
 import asyncio
 import os
@@ -15,32 +15,39 @@ from edgectl._internal.agent.store.records import Needs
 from edgectl._internal.errors import Mistake
 
 
+def _modes_of(bundle: dict[str, Any]) -> list[str]:
+    modes = []
+    if bundle["fits_sockets"]:
+        modes.append("sockets")
+    if bundle["matches"]:
+        modes.append("middlebox")
+    elif bundle["addresses"]:
+        modes += ["endpoint", "middlebox"]
+    return modes
+
+
 def needs_of(bundle: dict[str, Any]) -> Needs:
-    """From `daemon.describe`."""
-    instances = min(
-        bundle["pool"]["warm"], 1 if bundle["instance"] == "shared" else bundle["max_clients"]
-    )
-    modes = ["sockets"] * bundle["fits_sockets"]
-    modes += (
-        ["middlebox"]
-        if bundle["matches"]
-        else ["endpoint", "middlebox"] * bool(bundle["addresses"])
-    )
+    """Works out what a bundle needs, from the result of `describe`."""
+    max_instances = 1 if bundle["instance"] == "shared" else bundle["max_clients"]
+    warm_instances = min(bundle["pool"]["warm"], max_instances)
+    platforms = set.intersection(*(set(group["images"]) for group in bundle["groups"]))
+    backends = bundle["backends"].values()
     return {
-        "platforms": sorted(set.intersection(*({*group["images"]} for group in bundle["groups"]))),
+        "platforms": sorted(platforms),
         "isolation": bundle["isolation"],
-        "memory": {name: size * instances for name, size in bundle["overheads"].items()},
-        "modes": modes,
+        "memory": {name: size * warm_instances for name, size in bundle["overheads"].items()},
+        "modes": _modes_of(bundle),
         "listen": bundle["listen"],
         "addresses": bundle["addresses"],
-        "matches": [each["clients"] for each in bundle["matches"]],
-        "backends": [f"{it['host']}:{it['port']}" for it in bundle["backends"].values()],
+        "matches": [match["clients"] for match in bundle["matches"]],
+        "backends": [f"{backend['host']}:{backend['port']}" for backend in backends],
         "secrets": bundle["secrets"],
     }
 
 
 @contextmanager
 def storing() -> Iterator[None]:
+    """Turns the block's failure to write a bundle into a DiskError."""
     try:
         yield
     except OSError as error:
@@ -50,6 +57,7 @@ def storing() -> Iterator[None]:
 
 
 async def describe(path: Path) -> dict[str, Any]:
+    """Has `edged` verify and describe a bundle. Raises Problem if the bundle is invalid."""
     try:
         return await asyncio.to_thread(daemon.describe, path)
     except Mistake as error:
@@ -61,14 +69,16 @@ async def describe(path: Path) -> dict[str, Any]:
 class BundleFiles:
     def __init__(self, folder: Path, registry: Registry | None) -> None:
         folder.mkdir(exist_ok=True)
-        self._folder, self.registry, self._held = folder, registry, Counter[Path]()
+        self._folder = folder
+        self.registry = registry
+        self._held = Counter[Path]()  # how many `holding` blocks each file is in
 
     def path(self, digest: str) -> Path:
         return self._folder / f"{digest.replace(':', '-')}.bundle"
 
     @contextmanager
     def holding(self, path: Path) -> Iterator[None]:
-        """Keeps it from `sweep`."""
+        """Protects a file from `delete_all_but` while the block runs."""
         self._held[path] += 1
         try:
             yield
@@ -77,14 +87,16 @@ class BundleFiles:
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
-        with self.holding(path := self._folder / f"{os.urandom(8).hex()}.part"):
+        """Gives the path for a temporary file, which is deleted after the block."""
+        path = self._folder / f"{os.urandom(8).hex()}.part"
+        with self.holding(path):
             try:
                 yield path
             finally:
                 path.unlink(missing_ok=True)
 
-    async def keep(self, digest: str, scratch: Path) -> None:
-        """It replaces any that was there, which mends a damaged one."""
+    async def install(self, digest: str, scratch: Path) -> None:
+        """Moves a scratch file into place durably. It replaces any copy, which may be damaged."""
         with storing():
             await asyncio.to_thread(places.sync, scratch)
             scratch.replace(self.path(digest))
@@ -99,8 +111,8 @@ class BundleFiles:
         except Problem:
             return False
 
-    async def mend(self, digest: str) -> bool:
-        """Pulls it if it is missing or damaged. Returns whether it was."""
+    async def repair(self, digest: str) -> bool:
+        """Pulls the bundle if its file is missing or damaged. Returns whether it had to."""
         if await self.is_intact(digest):
             return False
         if self.registry is None:
@@ -110,11 +122,11 @@ class BundleFiles:
         with self.scratch() as scratch:
             with storing():
                 await asyncio.to_thread(scratch.write_bytes, content)
-            await self.keep(digest, scratch)
+            await self.install(digest, scratch)
         return True
 
-    def sweep(self, wanted: set[str]) -> None:
-        """Deletes all but these digests' files."""
-        kept = {*map(self.path, wanted), *self._held}
+    def delete_all_but(self, digests: set[str]) -> None:
+        """Deletes every file but those of these digests, and those that are held."""
+        kept = {*map(self.path, digests), *self._held}
         for path in {*self._folder.iterdir()} - kept:
             path.unlink(missing_ok=True)

@@ -1,6 +1,6 @@
-"""Takes the planner's steps, on the live host whose name comes first.
+"""Runs the planner and commits its steps, while this host is the leader (see `Store.is_leader`).
 
-While hosts disagree on who that is, two may try; each step is a transaction, so only one is taken.
+While hosts disagree on who leads, two may try a step. Each step is a transaction, so only one wins.
 """
 
 import asyncio
@@ -11,29 +11,42 @@ from edgectl._internal.agent.problems import Problem
 from edgectl._internal.agent.rollout.planner import PoolView
 from edgectl._internal.agent.store.desired_state import Store, Transaction
 
+_MAX_ERRORS_LOGGED = 10
+
 
 class Leader:
-    """After a gap in its own contact, it gives the other hosts `grace` seconds to be back too."""
+    """Runs on every host, and acts only on the one that leads.
+
+    When this host regains contact with the store, the others may have been cut off too. So it gives
+    them `grace` seconds to come back before it moves their chains.
+    """
 
     def __init__(self, store: Store, host: str, grace: float) -> None:
-        self._store, self._host, self._grace = store, host, grace
-        self._due: set[str] = set()
-        self._are_all_due, self._patient_until = True, 0.0
+        self._store = store
+        self._host = host
+        self._grace = grace
+        self._due: set[str] = set()  # the chains that may need a step
+        self._are_all_due = True
+        self._grace_end = 0.0
         store.listeners.append(self._on_change)
 
     def _on_change(self, kind: str, name: str) -> None:
-        if kind in ("chains", "reports"):
-            self._due.add(name if kind == "chains" else name.rpartition("/")[0])
-        self._are_all_due |= kind in ("pool", "members", "hosts")
+        if kind == "chains":
+            self._due.add(name)
+        elif kind == "reports":
+            chain, _, _host = name.rpartition("/")
+            self._due.add(chain)
+        elif kind in ("pool", "members", "hosts"):
+            self._are_all_due = True
         if kind == "pool":
-            self._patient_until = time.monotonic() + self._grace
+            self._grace_end = time.monotonic() + self._grace
 
     def _has_work(self) -> bool:
         store = self._store
         if store.problem or not (self._due or self._are_all_due):
             return False
-        hosts, members = store.values["hosts"], store.values["members"]
-        is_settled = time.monotonic() > self._patient_until or hosts.keys() >= members.keys()
+        are_all_live = store.values["hosts"].keys() >= store.values["members"].keys()
+        is_settled = are_all_live or time.monotonic() > self._grace_end
         return is_settled and store.is_leader(self._host)
 
     async def _step(self, pool: PoolView, name: str) -> None:
@@ -49,7 +62,8 @@ class Leader:
                 continue
             pool = PoolView.of(self._store)
             names = sorted(pool.chains if self._are_all_due else self._due)
-            self._due, self._are_all_due = set(), False
+            self._due = set()
+            self._are_all_due = False
             failed = {}
             for name in names:
                 try:
@@ -58,6 +72,7 @@ class Leader:
                     failed[name] = str(error)
                 await asyncio.sleep(0)
             if failed:
-                log("error", "cannot record placements", errors=dict([*failed.items()][:10]))
+                errors = dict(list(failed.items())[:_MAX_ERRORS_LOGGED])
+                log("error", "cannot record placements", errors=errors)
                 await asyncio.sleep(1)
                 self._due |= failed.keys()

@@ -1,4 +1,7 @@
-"""Pushes and pulls bundles by digest, as the OCI distribution specification describes."""
+"""Pushes and pulls bundles by digest, as the OCI distribution specification describes.
+
+registry_client.py handles the HTTP beneath: logins, redirects and rate limits.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -24,8 +27,8 @@ Result = TypeVar("Result")
 
 _MAX_MANIFEST = 4 << 20
 _ACCEPT = {"Accept": oci.MANIFEST}
-_PAUSES = (0.25, 1)  # seconds before each new try of a step that broke off
-_BROKEN_OFF = (
+_RETRY_PAUSES = (0.25, 1)  # seconds before each retry of a step
+_RETRIABLE = (
     TransientError,
     aiohttp.ServerDisconnectedError,
     aiohttp.ClientPayloadError,
@@ -34,18 +37,23 @@ _BROKEN_OFF = (
 
 
 def tag_of(digest: str) -> str:
-    """A registry's clean-up may drop what has no tag. `sha256-HEX` would not do: that is the
-    referrers tag, which other tools overwrite when they attach something to the bundle.
+    """The tag that keeps a bundle from the registry's garbage collection.
+
+    `sha256-HEX` would not do: that is the referrers tag, which other tools overwrite when they
+    attach something to the bundle.
     """
     return f"bundle-{digest.partition(':')[2]}"
 
 
 class Registry:
+    """The repository that holds a host pool's bundles. Its methods raise Unavailable."""
+
     def __init__(self, registry: settings.Registry) -> None:
         url = URL(registry.url)
-        self._settings, self._base = registry, url.origin() / "v2" / url.path[1:]
+        self._settings = registry
+        self._base = url.origin() / "v2" / url.path[1:]
         anonymous = http_client.session(registry.ca)
-        # A session is slow to make, since it loads the system's certificates.
+        # A session loads the system's certificates, which is slow, so make a second only if needed.
         if registry.cert:
             identified = http_client.session(registry.ca, registry.cert, registry.key)
         else:
@@ -58,18 +66,23 @@ class Registry:
 
     async def push(self, digest: str, bundle: Path) -> None:
         client = RegistryClient(self._settings, self._sessions)
-        blobs = await self._step(partial(asyncio.to_thread, oci.unpack, bundle))
+        blobs = await self._with_retries(partial(asyncio.to_thread, oci.unpack, bundle))
         for name in oci.blob_sizes(blobs[digest]):
-            await self._step(partial(self._push_blob, client, name, blobs[name]))
-        await self._step(partial(self._push_manifest, client, digest, blobs[digest]))
+            await self._with_retries(partial(self._push_blob, client, name, blobs[name]))
+        await self._with_retries(partial(self._push_manifest, client, digest, blobs[digest]))
 
     async def pull(self, digest: str) -> bytes:
-        """The manifest is one that a host has verified, since it has the same digest."""
+        """Returns the content of the bundle's file.
+
+        The manifest can be trusted: it has the digest of one that a host verified at its deploy.
+        """
         client = RegistryClient(self._settings, self._sessions)
-        manifest = await self._step(partial(self._get, client, "manifests", digest, _MAX_MANIFEST))
+        manifest = await self._with_retries(
+            partial(self._get, client, "manifests", digest, _MAX_MANIFEST)
+        )
         blobs = {digest: manifest}
         for name, size in oci.blob_sizes(manifest).items():
-            blobs[name] = await self._step(partial(self._get, client, "blobs", name, size))
+            blobs[name] = await self._with_retries(partial(self._get, client, "blobs", name, size))
         return await asyncio.to_thread(oci.pack, digest, blobs)
 
     async def tag(self, digest: str) -> bool:
@@ -89,13 +102,13 @@ class Registry:
             await self._push_manifest(client, digest, manifest)
             return True
 
-        return await self._step(step)
+        return await self._with_retries(step)
 
-    async def _step(self, step: Callable[[], Awaitable[Result]]) -> Result:
-        """A step that breaks off starts over, since a half-made upload cannot be sent again."""
+    async def _with_retries(self, step: Callable[[], Awaitable[Result]]) -> Result:
+        """Runs a step, and retries all of it if it breaks off: an upload cannot be resumed."""
         try:
-            for pause in _PAUSES:
-                with suppress(*_BROKEN_OFF):
+            for pause in _RETRY_PAUSES:
+                with suppress(*_RETRIABLE):
                     return await step()
                 await asyncio.sleep(pause)
             return await step()
@@ -105,21 +118,23 @@ class Registry:
             ) from None
 
     async def _push_blob(self, client: RegistryClient, digest: str, content: bytes) -> None:
-        # A refused HEAD has no body, so the POST is left to say what is wrong.
+        # Any refusal of the HEAD counts as "absent". It has no body, so the POST's explains more.
         if (await client.send(Request("HEAD", self._base / "blobs" / digest, {}))).is_ok:
             return
         opened = await client.send(Request("POST", self._base / "blobs/uploads/", {}))
-        place = opened.checked().location.with_fragment(None)
-        url = URL(f"{place}{'&' if place.raw_query_string else '?'}digest={digest}", encoded=True)
-        kind = {"Content-Type": "application/octet-stream"}
-        (await client.send(Request("PUT", url, kind, content))).checked()
+        location = opened.checked().location.with_fragment(None)
+        separator = "&" if location.raw_query_string else "?"
+        url = URL(f"{location}{separator}digest={digest}", encoded=True)
+        headers = {"Content-Type": "application/octet-stream"}
+        (await client.send(Request("PUT", url, headers, content))).checked()
 
     async def _push_manifest(self, client: RegistryClient, digest: str, content: bytes) -> None:
         url = self._base / "manifests" / tag_of(digest)
         (await client.send(Request("PUT", url, {"Content-Type": oci.MANIFEST}, content))).checked()
 
-    async def _get(self, client: RegistryClient, kind: str, digest: str, most: int) -> bytes:
-        request = Request("GET", self._base / kind / digest, _ACCEPT, most=most)
+    async def _get(self, client: RegistryClient, kind: str, digest: str, max_size: int) -> bytes:
+        """Fetches from "manifests" or "blobs", and checks the content against its digest."""
+        request = Request("GET", self._base / kind / digest, _ACCEPT, max_size=max_size)
         content = (await client.send(request)).checked().body
         if await asyncio.to_thread(oci.digest_of, content) != digest:
             raise ValueError(f"its copy of {digest} is corrupt")

@@ -24,10 +24,16 @@ from edgectl._internal.agent import http_client, settings
 from edgectl._internal.agent.logs import log_sparingly
 
 _MAX_REDIRECTS = 10
-_MAX_TOKEN_ANSWER, _MAX_ERROR_BODY, _MAX_ERROR_SHOWN = 1 << 20, 8 << 10, 300
+_MAX_TOKEN_ANSWER = 1 << 20  # bytes
+_MAX_ERROR_BODY = 8 << 10  # bytes
+_MAX_ERROR_SHOWN = 300  # characters
 _TRIES_WHEN_BUSY = 6
 _MAX_WAIT = 120  # seconds that one push or pull may wait for a busy registry, in all
-_REDIRECTS, _BUSY, _TRANSIENT = (301, 302, 303, 307, 308), (429, 503), (408, 500, 502, 504)
+
+# HTTP statuses.
+_REDIRECTS = (301, 302, 303, 307, 308)
+_BUSY = (429, 503)
+_TRANSIENT = (408, 500, 502, 504)
 
 
 class TransientError(ValueError):
@@ -40,14 +46,14 @@ class Request:
     url: URL
     headers: Mapping[str, str]
     content: bytes = b""
-    most: int = _MAX_ERROR_BODY  # bytes of a good answer's body that are wanted
+    max_size: int = _MAX_ERROR_BODY  # reading a successful answer stops past this many bytes
 
 
 @dataclass(frozen=True)
 class Answer:
     request: Request  # the last, after redirects
     response: aiohttp.ClientResponse
-    body: bytes  # longer than was wanted, if there was more
+    body: bytes  # if it is longer than the request's `max_size`, it may be cut short
 
     @property
     def is_ok(self) -> bool:
@@ -55,23 +61,26 @@ class Answer:
 
     @property
     def location(self) -> URL:
-        """Exactly as the server encoded it, since it may be signed."""
+        """The Location header's URL, still encoded as the server sent it: it may be signed."""
         if not (given := self.response.headers.get("Location")):
             raise ValueError(f"{self}, with no Location")
         encoded = quote(given, safe="%!#$&'()*+,/:;=?@[]|^{}", errors="surrogateescape")
         return URL(urljoin(str(self.request.url), encoded), encoded=True)
 
     def checked(self) -> "Answer":
+        """Returns this answer, or raises ValueError if it is not a success."""
         if not self.is_ok:
             raise ValueError(str(self))
         return self
 
     def __str__(self) -> str:
-        """Without the URL's query, which may be a credential."""
-        response, url = self.response, self.request.url
+        """Describes the answer. It leaves out the URL's query, which may be a credential."""
+        response = self.response
+        url = self.request.url
         place = f"{url.scheme}://{url.host_port_subcomponent}{url.raw_path[:200]}"
         status = f"{response.status} {response.reason} for {self.request.method} {place}"
-        return ": ".join(filter(None, [status, explanation(self.body)]))
+        details = explanation(self.body)
+        return f"{status}: {details}" if details else status
 
 
 def explanation(body: bytes) -> str:
@@ -110,8 +119,8 @@ def retry_after(header: str) -> float:
 
 
 def _is_same_origin(one: URL, other: URL) -> bool:
-    """A port that is the scheme's default may be written or not."""
-    first, second = ((it.scheme, (it.raw_host or "").lower(), it.port) for it in (one, other))
+    """Compares scheme, host and port. The scheme's default port equals no port."""
+    first, second = ((url.scheme, (url.raw_host or "").lower(), url.port) for url in (one, other))
     return first == second
 
 
@@ -122,22 +131,29 @@ class Sessions:
 
 
 class RegistryClient:
-    """Serves one push or pull, so each logs in afresh, with the password as it is then."""
+    """The state of one push or pull. Each logs in afresh, so a changed password takes effect."""
 
     def __init__(self, registry: settings.Registry, sessions: Sessions) -> None:
-        self._settings, self._sessions, self._url = registry, sessions, URL(registry.url)
-        self._credentials: dict[str, str] = {}
-        self._waited = 0.0
+        self._settings = registry
+        self._sessions = sessions
+        self._url = URL(registry.url)
+        self._credentials: dict[str, str] = {}  # the headers that the latest login gave
+        self._waited = 0.0  # seconds of backoff so far
 
     async def send(self, request: Request) -> Answer:
-        """Raises one of `outside.FAILURES`, but returns a refusal like any other answer."""
-        answer = await self._follow(request, self._url, self._credentials)
+        """Sends a request, and logs in if the registry asks for that.
+
+        A refusal is returned like any other answer. Other failures raise one of
+        `http_client.FAILURES`.
+        """
+        answer = await self._send_following_redirects(request, self._url, self._credentials)
         if answer.response.status == 401 and _is_same_origin(answer.request.url, self._url):
             self._credentials = await self._log_in(answer)
-            answer = await self._follow(request, self._url, self._credentials)
+            answer = await self._send_following_redirects(request, self._url, self._credentials)
         return answer
 
     async def _log_in(self, refusal: Answer) -> dict[str, str]:
+        """Answers a 401's challenge. Returns the headers for Basic or Bearer authentication."""
         login = {}
         if user := self._settings.user:
             pair = f"{user}:{http_client.password(self._settings)}"
@@ -152,21 +168,25 @@ class RegistryClient:
             raise ValueError("it asks for the password to be sent without TLS")
         query = [("service", bearer["service"])] if "service" in bearer else []
         query += [("scope", scope) for scope in bearer.get("scope", "").split()]
-        request = Request("GET", realm.update_query(query), {}, most=_MAX_TOKEN_ANSWER)
-        body = (await self._follow(request, realm, login)).checked().body
+        request = Request("GET", realm.update_query(query), {}, max_size=_MAX_TOKEN_ANSWER)
+        body = (await self._send_following_redirects(request, realm, login)).checked().body
         with suppress(ValueError, AttributeError, RecursionError):
             issued = json.loads(body)
             if token := issued.get("token") or issued.get("access_token"):
                 return {"Authorization": f"Bearer {token}"}
         raise ValueError(f"its token service at {realm.origin()} answered with no token")
 
-    async def _follow(self, request: Request, trusted: URL, credentials: dict[str, str]) -> Answer:
+    async def _send_following_redirects(
+        self, request: Request, trusted: URL, credentials: dict[str, str]
+    ) -> Answer:
         """Follows redirects. Only the origin of `trusted` is shown credentials."""
         for _ in range(_MAX_REDIRECTS):
             if _is_same_origin(request.url, trusted):
-                answer = await self._wait_out(self._sessions.identified, request, credentials)
+                answer = await self._send_with_backoff(
+                    self._sessions.identified, request, credentials
+                )
             else:
-                answer = await self._wait_out(self._sessions.anonymous, request, {})
+                answer = await self._send_with_backoff(self._sessions.anonymous, request, {})
             if answer.response.status in _TRANSIENT:
                 raise TransientError(str(answer))
             if answer.response.status not in _REDIRECTS:
@@ -176,7 +196,7 @@ class RegistryClient:
                 request = replace(request, method="GET", content=b"")
         raise ValueError(f"it redirects more than {_MAX_REDIRECTS} times")
 
-    async def _wait_out(
+    async def _send_with_backoff(
         self, session: aiohttp.ClientSession, request: Request, credentials: dict[str, str]
     ) -> Answer:
         """Asks again, with exponential backoff, while the server says that it is busy."""
@@ -207,8 +227,9 @@ async def _exchange(
         data=io.BytesIO(request.content) if request.content else None,
         allow_redirects=False,
     ) as response:
-        body, most = bytearray(), request.most if response.status < 300 else _MAX_ERROR_BODY
-        while len(body) <= most and (part := await response.content.readany()):
+        body = bytearray()
+        max_size = request.max_size if response.status < 300 else _MAX_ERROR_BODY
+        while len(body) <= max_size and (part := await response.content.readany()):
             body += part
     if warnings := response.headers.getall("Warning", []):
         log_sparingly("warning", "the registry warns", warning=", ".join(warnings)[:1000])

@@ -1,6 +1,7 @@
-"""Has the pool's leader see that the registry has a tag on each bundle that the pool may need.
+"""On the leader, checks that the registry has a tag on each bundle that the host pool may need.
 
-Release 0.1.0 pushed bundles under the referrers tag, so the registry may drop them.
+A registry may delete a bundle without a tag of its own, and release 0.1.0 pushes bundles under the
+referrers tag only (see `registry.tag_of`).
 """
 
 import asyncio
@@ -11,10 +12,12 @@ from edgectl._internal.agent.rollout.bundles import BundleFiles
 from edgectl._internal.agent.rollout.registry import Registry
 from edgectl._internal.agent.store.desired_state import Store
 
-_PAUSE, _LONGEST_PAUSE = 10, 600
+_PAUSE = 10  # seconds between rounds; it doubles after each round with a failure
+_LONGEST_PAUSE = 600
 
 
 def _needed(store: Store) -> set[str]:
+    """The digests that are served, are being rolled out, or could be rolled back to."""
     return {
         release["digest"]
         for chain in store.values["chains"].values()
@@ -24,6 +27,7 @@ def _needed(store: Store) -> set[str]:
 
 
 async def _retag(registry: Registry, bundles: BundleFiles, digest: str) -> None:
+    """Tags the bundle. If the registry has lost it, pushes this host's copy."""
     if await registry.tag(digest):
         return
     with bundles.holding(path := bundles.path(digest)):
@@ -35,11 +39,12 @@ async def _retag(registry: Registry, bundles: BundleFiles, digest: str) -> None:
 
 
 async def keep_tagged(store: Store, host: str, registry: Registry, bundles: BundleFiles) -> None:
+    """Runs for ever, and checks each needed bundle once."""
     checked: set[str] = set()
     pause = _PAUSE
     while True:
         await store.until(lambda: not store.problem, _LONGEST_PAUSE)
-        needed = _needed(store) if store.is_leader(host) else checked
+        needed = _needed(store) if store.is_leader(host) else checked  # only the leader checks more
         checked &= needed
         for digest in needed - checked:
             try:

@@ -1,4 +1,7 @@
-"""A host's plugin and maps as its database keeps them: a snapshot, and a journal of later edits.
+"""Saves a host's steering, which is its lookup plugin and that plugin's maps, across restarts.
+
+The host records hold a snapshot, and a journal of the edits since. Both are lists of changes, in
+the form that the daemon's /v1/steering takes.
 
 | Kind | Name | Value |
 | --- | --- | --- |
@@ -13,13 +16,16 @@ from edgectl._internal.agent.daemon_client import DaemonClient
 from edgectl._internal.agent.store.database import Database
 from edgectl._internal.agent.store.desired_state import Key
 
-_SNAPSHOT, _JOURNAL = ("host", "steering"), ("host", "steering-journal")
+_SNAPSHOT = ("host", "steering")
+_JOURNAL = ("host", "steering-journal")
 _SMALL = 1000  # entries of all maps together, up to which each edit makes a snapshot
 
 
 class Journal(TypedDict):
+    """The size of the journal."""
+
     requests: int
-    entries: int  # how many they set or remove
+    entries: int  # how many map entries those requests set or remove
 
 
 def _journal(database: Database) -> Journal:
@@ -38,32 +44,41 @@ def changes(database: Database) -> list[Any]:
 
 
 async def _snapshot(daemon: DaemonClient, plugin: dict[str, Any], history: list[Any]) -> list[Any]:
-    snapshot = [it for it in history if isinstance(it, dict) and "plugin" in it][-1:]
-    for each in plugin["maps"]:
-        entries = await daemon.call(f"/v1/map?number={each['number']}")
+    """The last change in `history` that loads a plugin, and the daemon's present maps."""
+    loads = [change for change in history if isinstance(change, dict) and "plugin" in change]
+    snapshot = loads[-1:]
+    for plugin_map in plugin["maps"]:
+        entries = await daemon.call(f"/v1/map?number={plugin_map['number']}")
         snapshot.append(
-            {"map": {"name": each["name"], "replace": True, "remove": [], "set": entries}}
+            {"map": {"name": plugin_map["name"], "replace": True, "remove": [], "set": entries}}
         )
     return snapshot
 
 
-async def save(database: Database, daemon: DaemonClient, made: list[Any]) -> None:
-    """Saves changes that the daemon has made. A snapshot takes the journal's place once that is
-    about as large as the maps, so on average an edit costs what it changes.
+def _is_partial_map_edit(change: Any) -> bool:
+    """Whether the change only sets or removes some entries of a map."""
+    edit = change.get("map") if isinstance(change, dict) else None
+    return isinstance(edit, dict) and not edit["replace"]
+
+
+async def save(database: Database, daemon: DaemonClient, applied: list[Any]) -> None:
+    """Saves changes that the daemon has applied.
+
+    A new snapshot replaces the journal once that is about as large as the maps. So an edit's
+    amortized cost follows its own size.
     """
     plugin = (await daemon.call("/v1/status?tenant="))["plugin"]
-    edits = [it["map"] for it in made if isinstance(it, dict) and isinstance(it.get("map"), dict)]
-    if plugin and len(edits) == len(made) and not any(it["replace"] for it in edits):
+    if plugin and all(map(_is_partial_map_edit, applied)):
         journal = _journal(database)
-        edited = max(sum(len(it["set"]) + len(it["remove"]) for it in edits), 1)
+        edits = [change["map"] for change in applied]
+        edited = max(sum(len(edit["set"]) + len(edit["remove"]) for edit in edits), 1)
         longer = Journal(requests=journal["requests"] + 1, entries=journal["entries"] + edited)
-        if longer["entries"] + _SMALL < sum(it["entries"] for it in plugin["maps"]):
-            database.update_host_records(
-                {("steering-edits", str(journal["requests"])): made, _JOURNAL: longer}
-            )
+        map_entries = sum(plugin_map["entries"] for plugin_map in plugin["maps"])
+        if longer["entries"] + _SMALL < map_entries:
+            key = ("steering-edits", str(journal["requests"]))
+            database.update_host_records({key: applied, _JOURNAL: longer})
             return
-    history = [*(database.host_records.get(_SNAPSHOT) or []), *made]
+    history = [*(database.host_records.get(_SNAPSHOT) or []), *applied]
     snapshot = await _snapshot(daemon, plugin, history) if plugin else None
-    database.update_host_records(
-        {_SNAPSHOT: snapshot, **dict.fromkeys([_JOURNAL, *_edit_keys(database)])}
-    )
+    journal_deletions = dict.fromkeys([_JOURNAL, *_edit_keys(database)])
+    database.update_host_records({_SNAPSHOT: snapshot, **journal_deletions})

@@ -1,4 +1,7 @@
-"""Keeps the daemon's subscribers, and this host's own copy of them, in step with the store's."""
+"""Keeps the daemon's subscribers in step with the store's.
+
+It also saves a copy in the host records, for a restart while the store is out of reach.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -18,7 +21,8 @@ SubscriberSource = Callable[[], Subscribers | None]
 
 class SubscriberSync:
     def __init__(self, daemon: DaemonClient, database: Database) -> None:
-        self._daemon, self._database = daemon, database
+        self._daemon = daemon
+        self._database = database
         self._in_force: dict[str, Subscribers] = {}  # for each chain that the daemon has
         self._locks = WeakValueDictionary[str, asyncio.Lock]()
 
@@ -29,40 +33,50 @@ class SubscriberSync:
         return Subscribers.read(lambda *key: self._database.host_records.get(key), chain)
 
     def _save(self, new: Subscribers) -> None:
+        """Updates the saved copy, writing only the parts that differ."""
         if self._database.host_records.get((HEADS, new.chain)) == new.head:
             return
         old = self._saved(new.chain)
-        records: dict[Key, Any] = {(PARTS, it): None for it in old.parts.keys() - new.parts.keys()}
-        records |= {(PARTS, name): it for name, it in new.parts.items() if name not in old.parts}
-        self._database.update_host_records(records | {(HEADS, new.chain): new.head})
+        records: dict[Key, Any] = {}
+        for name in old.parts.keys() - new.parts.keys():
+            records[PARTS, name] = None
+        for name, packed in new.parts.items():
+            if name not in old.parts:
+                records[PARTS, name] = packed
+        records[HEADS, new.chain] = new.head
+        self._database.update_host_records(records)
 
-    async def _enforce(self, new: Subscribers) -> None:
+    async def _send_to_daemon(self, new: Subscribers) -> None:
         if (old := self._in_force[new.chain]).head != new.head:
             await self._daemon.call(f"/v1/chains/{new.chain}/clients", await new.daemon_edit(old))
             self._in_force[new.chain] = new
 
     async def begin(self, chain: str, source: SubscriberSource) -> None:
-        """For a chain that the daemon has just loaded. Without the store, it gets the own copy."""
+        """Gives a newly loaded chain its subscribers: the source's, or else the saved copy."""
         async with self._lock(chain):
             self._in_force[chain] = Subscribers.none(chain)
-            await self._enforce(wanted := source() or self._saved(chain))
+            wanted = source() or self._saved(chain)
+            await self._send_to_daemon(wanted)
             self._save(wanted)
 
     async def follow(self, chain: str, source: SubscriberSource) -> None:
-        """When this returns, what the source had at the call is in force, or something newer."""
+        """Brings a loaded chain's subscribers up to date.
+
+        On return, the daemon has what the source had at the call, or something newer.
+        """
         async with self._lock(chain):
             if chain in self._in_force and (wanted := source()):
-                await self._enforce(wanted)
+                await self._send_to_daemon(wanted)
                 self._save(wanted)
 
     async def withdraw(self, chain: str) -> None:
-        """Takes them from the daemon, where a chain that is loaded again soon would find them."""
+        """Clears the chain's subscribers in the daemon, or a reload soon after would get them."""
         async with self._lock(chain):
             if chain in self._in_force:
                 with suppress(Problem):
-                    await self._enforce(Subscribers.none(chain))
+                    await self._send_to_daemon(Subscribers.none(chain))
                 del self._in_force[chain]
 
     def forget(self, chain: str) -> None:
-        """Deletes the own copy."""
+        """Deletes the saved copy."""
         self._save(Subscribers.none(chain))

@@ -1,4 +1,8 @@
-"""Starts and ends versions of chains in the engine, and records which this host serves."""
+"""Starts and ends versions of chains in the daemon, for the reconciler.
+
+A version is a release that is loaded into one of the daemon's slots. It is loaded, switched to,
+perhaps watched for crashes, and at last retired. The host records say which releases are served.
+"""
 
 import asyncio
 import time
@@ -19,44 +23,52 @@ from edgectl._internal.config import units
 from edgectl._internal.credentials.tls_secrets import TlsSecrets
 from edgectl._internal.errors import Mistake
 
-_AT_ONCE, _AT_ONCE_FOR_A_TENANT = 16, 2
-_SURE = 5  # crashes after which there is no need to watch on
+# How many versions may be loading at once.
+_MAX_LOADS = 16
+_MAX_TENANT_LOADS = 2
+_CONCLUSIVE_CRASHES = 5  # with this many, a version can fail before its watch is over
+_WATCH_POLL = 0.05  # seconds
+_UNUSED_NUMBER = 1 << 30  # for the trial of a chain that has no number yet
 
 
 class ServedVersion(NamedTuple):
     release: Release
-    slot: int
-    memory: int
+    slot: int  # by which the daemon knows the version
+    memory: int  # the bytes of its warm pools
 
 
 class Versions:
     def __init__(
         self, daemon: DaemonClient, database: Database, bundles: BundleFiles, vault: Vault
     ) -> None:
-        self._daemon, self._database, self._bundles, self._vault = daemon, database, bundles, vault
-        self.served: dict[str, ServedVersion] = {}
-        self.watched: set[str] = set()
+        self._daemon = daemon
+        self._database = database
+        self._bundles = bundles
+        self._vault = vault
+        self.served: dict[str, ServedVersion] = {}  # by chain
+        self.watched: set[str] = set()  # the chains whose new version is being watched for crashes
         self.subscribers = SubscriberSync(daemon, database)
-        self._starts = asyncio.Semaphore(_AT_ONCE)
-        self._turns = defaultdict[str, asyncio.Semaphore](
-            lambda: asyncio.Semaphore(_AT_ONCE_FOR_A_TENANT)
+        self._load_limit = asyncio.Semaphore(_MAX_LOADS)
+        self._tenant_load_limits = defaultdict[str, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(_MAX_TENANT_LOADS)
         )
 
     def stored(self) -> dict[str, Release]:
+        """The releases that are recorded as served, by chain. A restart restores these."""
         return self._database.host_records_of("served")
 
-    def _number(self, name: str) -> int:
-        """A plugin knows a chain by it, so it stays the name's for good."""
-        own = self._database.host_records
-        if ("numbers", name) not in own:
-            number = own.get(("host", "numbers"), 0)
+    def _chain_number(self, name: str) -> int:
+        """Gives a chain's name a number for good, since plugins know chains by their numbers."""
+        records = self._database.host_records
+        if ("numbers", name) not in records:
+            number = records.get(("host", "numbers"), 0)
             self._database.update_host_records(
                 {("numbers", name): number, ("host", "numbers"): number + 1}
             )
-        return int(own["numbers", name])
+        return int(records["numbers", name])
 
     async def _secrets(self, name: str, release: Release, path: Path) -> dict[str, str]:
-        """With keys and certificates checked, and in the form that `tls` reads."""
+        """Unseals the secrets. Keys and certificates are checked, and put in the form for `tls`."""
         if not (values := self._vault.open(f"a release of {name}", release["secrets"])):
             return {}
         try:
@@ -64,12 +76,12 @@ class Versions:
         except Mistake as error:
             raise Problem(error.message.replace(": error: ", ": ", 1)) from None
 
-    async def _load(self, name: str, release: Release, path: Path, is_trial: bool) -> Any:
-        known = self._database.host_records.get(("numbers", name), 1 << 30)
+    async def _load(self, name: str, release: Release, path: Path, *, is_trial: bool) -> Any:
+        trial_number = self._database.host_records.get(("numbers", name), _UNUSED_NUMBER)
         request = {
             "bundle": str(path),
             "secrets": await self._secrets(name, release, path),
-            "number": known if is_trial else self._number(name),
+            "number": trial_number if is_trial else self._chain_number(name),
             "is_trial": is_trial,
         }
         return await self._daemon.call("/load", request)
@@ -77,15 +89,21 @@ class Versions:
     async def load(
         self, name: str, release: Release, *, is_trial: bool = False, upload: Path | None = None
     ) -> Any:
-        """Returns its slot and memory. A trial only raises what would keep it from starting."""
+        """Loads a release into the daemon, and returns its slot and memory.
+
+        A trial keeps nothing loaded, and only raises what would stop the release from starting.
+        `upload` is the bundle's file, if that is not installed yet. If the load fails because the
+        installed file is missing or damaged, that is pulled from the registry.
+        """
         digest = release["digest"]
-        with self._bundles.holding(path := upload or self._bundles.path(digest)):
+        path = upload or self._bundles.path(digest)
+        with self._bundles.holding(path):
             try:
-                return await self._load(name, release, path, is_trial)
+                return await self._load(name, release, path, is_trial=is_trial)
             except Problem:
-                if upload or not await self._bundles.mend(digest):
+                if upload or not await self._bundles.repair(digest):
                     raise
-            return await self._load(name, release, path, is_trial)
+            return await self._load(name, release, path, is_trial=is_trial)
 
     async def _watch(
         self,
@@ -95,20 +113,24 @@ class Versions:
         subscribers: SubscriberSource,
         is_wanted: Callable[[], bool],
     ) -> None:
+        """Watches a new version for `seconds`. Raises Problem if most of its instances crash."""
         end = time.monotonic() + seconds
         while True:
-            with suppress(Problem):  # no fault of this release's; the steward reports it afterwards
+            # A failure here is not this release's fault. The reconciler reports it afterwards.
+            with suppress(Problem):
                 await self.subscribers.follow(name, subscribers)
-            counts, left = await self._daemon.call("/version", slot), end - time.monotonic()
-            crashed, started = counts["crashed"], counts["started"]
-            if 2 * crashed > started and (crashed >= _SURE or left <= 0):
+            counts = await self._daemon.call("/version", slot)
+            left = end - time.monotonic()
+            crashed = counts["crashed"]
+            started = counts["started"]
+            if 2 * crashed > started and (crashed >= _CONCLUSIVE_CRASHES or left <= 0):
                 fix = "`edgectl logs` shows where."
                 raise Problem(f"it crashed on {crashed} of its first {started} clients\n{fix}")
             if not is_wanted():
                 raise Problem("it is no longer wanted")
             if left <= 0:
                 return
-            await asyncio.sleep(min(left, 0.05))
+            await asyncio.sleep(min(left, _WATCH_POLL))
 
     def _record(self, name: str, served: ServedVersion) -> None:
         self._database.update_host_records({("served", name): served.release})
@@ -119,45 +141,56 @@ class Versions:
         name: str,
         release: Release,
         subscribers: SubscriberSource,
-        is_wanted: Callable[[], bool] | None = None,
+        watch_while: Callable[[], bool] | None = None,
     ) -> None:
-        """If this raises, the version before still serves. With `is_wanted` the release is
-        watched, and recorded only once it has passed: a restart before that brings back the old.
+        """Serves the release, and lets the previous version drain.
+
+        If this raises, the previous version still serves. With `watch_while`, the new version is
+        first watched for crashes, and is abandoned if that function returns False. It is recorded
+        only once it has passed, so a restart during the watch brings back the previous version.
         """
-        old, policy = self.served.get(name), release["policy"]
+        old = self.served.get(name)
+        policy = release["policy"]
         await self.subscribers.follow(name, subscribers)
         if old and old.release["content"] == release["content"]:
-            return self._record(name, old._replace(release=release))
-        async with self._turns[name.partition("/")[0]], self._starts:
+            self._record(name, old._replace(release=release))
+            return
+        tenant = name.partition("/")[0]
+        async with self._tenant_load_limits[tenant], self._load_limit:
             slot, memory = await self.load(name, release)
         try:
             if not old:
                 await self.subscribers.begin(name, subscribers)
-            if is_wanted and not is_wanted():
+            if watch_while and not watch_while():
                 raise Problem("it is no longer wanted")
             await self._daemon.call("/switch", slot)
-            if is_wanted:
+            if watch_while:
                 self.watched.add(name)
                 seconds = policy["watch_ns"] / units.SECOND
-                await self._watch(name, slot, seconds, subscribers, is_wanted)
+                await self._watch(name, slot, seconds, subscribers, watch_while)
             self._record(name, ServedVersion(release, slot, memory))
         except Problem:
             if not old:
                 await self.subscribers.withdraw(name)
-            await self._daemon.call("/retire", [slot, 0])
+            await self._retire(slot, drain_ns=0)
             raise
         finally:
             self.watched.discard(name)
         if old:
-            await self._daemon.call("/retire", [old.slot, policy["drain_ns"]])
+            await self._retire(old.slot, drain_ns=policy["drain_ns"])
+
+    async def _retire(self, slot: int, drain_ns: int) -> None:
+        """Has the daemon end a version, whose clients may stay for up to `drain_ns`."""
+        await self._daemon.call("/retire", [slot, drain_ns])
 
     async def has_clients(self, name: str) -> bool:
         return bool((await self._daemon.call("/version", self.served[name].slot))["instances"])
 
     async def end(self, name: str) -> None:
+        """Stops serving the chain at once, and deletes its saved release and subscribers."""
         if served := self.served.get(name):
             await self.subscribers.withdraw(name)
-            await self._daemon.call("/retire", [served.slot, 0])
+            await self._retire(served.slot, drain_ns=0)
             del self.served[name]
         self._database.update_host_records({("served", name): None})
         self.subscribers.forget(name)

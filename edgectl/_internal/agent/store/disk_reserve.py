@@ -1,11 +1,11 @@
-"""A file that holds back some of the disk, for the writes that must work when it is full."""
+"""A file that reserves disk space, for the database's writes that must work on a full disk."""
 
 import os
 from contextlib import suppress
 from pathlib import Path
 
 SIZE = 4 << 20
-STEP = 16 << 10
+STEP = 16 << 10  # the bytes that are allocated at a time, and the least that are released
 
 
 class DiskReserve:
@@ -13,13 +13,13 @@ class DiskReserve:
         self._path = path
 
     def refill(self) -> None:
-        """Takes back as much as the disk has room for."""
+        """Grows the file toward SIZE, as far as the disk has room."""
         with suppress(OSError), self._path.open("ab") as file:
             for offset in range(file.tell(), SIZE, STEP):
                 os.posix_fallocate(file.fileno(), offset, min(STEP, SIZE - offset))
 
     def release(self, size: int) -> bool:
-        """Gives the disk up to `size` bytes. False if there is nothing left to give."""
+        """Frees up to `size` bytes. Returns False if the reserve had none left."""
         try:
             held = self._path.stat().st_size
             os.truncate(self._path, max(held - size, 0))

@@ -1,4 +1,4 @@
-"""Requests to etcd's JSON gateway: logging in, and keeping to a member that answers."""
+"""A client of etcd's JSON gateway. It logs in, and fails over among the members of the cluster."""
 
 import asyncio
 import json
@@ -14,14 +14,15 @@ from edgectl._internal.agent import http_client, settings
 from edgectl._internal.agent.problems import Problem, Unavailable
 from edgectl._internal.agent.tasks import cancel_all, first_of
 
-_RECENT = 0.25  # seconds for which an answer shows that its member is still there
-# The refusals that a new login mends. Their codes are shared with others, so only the text tells.
+_RECENT = 0.25  # seconds for which an answer is taken to show that its member is still alive
+# The errors that a new login cures. They share their codes with other errors, so match the text.
 _NEEDS_LOGIN = (
     "user name is empty",
     "invalid auth token",
     "revision of auth store is old",
     "revision in header is old",
 )
+# Advice for the user, by a piece of text in the error.
 _FIXES = {
     "CommonName of client": "With its authentication on, etcd's gateway takes no client certificate"
     " that has a Common Name. Use one without, along with `user` and `password_file`",
@@ -33,16 +34,20 @@ _FIXES = {
 
 
 def _unavailable(causes: dict[str, str]) -> Unavailable:
-    """From each member's failure. The same failures give the same text, which is logged once."""
+    """Makes one error from the causes of failure, by member.
+
+    The same failures always give the same text, so that the caller can log it only once.
+    """
     members = defaultdict(list)
     for member, cause in sorted(causes.items()):
         members[cause].append(member)
     text = "; ".join(f"etcd at {', '.join(names)}: {cause}" for cause, names in members.items())
-    return Unavailable(". ".join([text, *(fix for sign, fix in _FIXES.items() if sign in text)]))
+    fixes = [fix for symptom, fix in _FIXES.items() if symptom in text]
+    return Unavailable(". ".join([text, *fixes]))
 
 
 def _result(response: aiohttp.ClientResponse, body: bytes) -> Any:
-    """Raises ValueError with etcd's own words, which are not always JSON."""
+    """Decodes an answer. For an error, raises ValueError with etcd's text, JSON or not."""
     try:
         answer = json.loads(body)
     except ValueError:
@@ -58,15 +63,22 @@ def _result(response: aiohttp.ClientResponse, body: bytes) -> Any:
 
 
 class EtcdClient:
-    """`probe` is a key that may be read. A member that takes over `patience` seconds is suspect."""
+    """Sends requests to one member of the cluster, `member`, until another answers sooner.
 
-    def __init__(self, etcd: settings.Etcd, probe: str, patience: float) -> None:
-        self._settings, self._probe, self._patience = etcd, probe, patience
+    `probe_key` is a key that this client may read, to test a member. `call_hedged` asks the other
+    members too after `hedge_after` seconds. The public methods raise Unavailable.
+    """
+
+    def __init__(self, etcd: settings.Etcd, probe_key: str, hedge_after: float) -> None:
+        self._settings = etcd
+        self._probe_key = probe_key
+        self._hedge_after = hedge_after
         self._session = http_client.session(etcd.ca, etcd.cert, etcd.key)
         self._members = set(etcd.endpoints)
         self.member = random.choice(etcd.endpoints)
         self._has_moved = asyncio.Event()
-        self._token, self._last_answer = "", 0.0
+        self._token = ""  # from the latest login
+        self._last_answer = 0.0  # a monotonic time
 
     async def close(self) -> None:
         await self._session.close()
@@ -77,18 +89,20 @@ class EtcdClient:
     async def _post(
         self, member: str, route: str, body: object, token: str, timeout: aiohttp.ClientTimeout
     ) -> aiohttp.ClientResponse:
-        # Without a leader, a member would keep a watch open and tell it nothing.
-        headers = {"Grpc-Metadata-hasleader": "true"} | ({"Authorization": token} if token else {})
+        # Without this header, a member that has lost etcd's leader keeps a watch open but silent.
+        headers = {"Grpc-Metadata-hasleader": "true"}
+        if token:
+            headers["Authorization"] = token
         return await self._session.post(
             f"{member}/v3/{route}",
             json=body,
             headers=headers,
             timeout=timeout,
-            allow_redirects=False,  # which would take the password along
+            allow_redirects=False,  # a redirect would take the password along
         )
 
     async def _exchange(self, member: str, route: str, body: object, seconds: float) -> Any:
-        """Logs in when etcd asks for it. Raises one of `outside.FAILURES`."""
+        """Sends a request, logging in if etcd asks. Raises one of `http_client.FAILURES`."""
 
         async def send(route: str, body: object, token: str) -> Any:
             timeout = aiohttp.ClientTimeout(seconds)
@@ -98,7 +112,7 @@ class EtcdClient:
         try:
             return await send(route, body, self._token)
         except ValueError as refusal:
-            if not self._settings.user or not any(it in str(refusal) for it in _NEEDS_LOGIN):
+            if not self._settings.user or not any(text in str(refusal) for text in _NEEDS_LOGIN):
                 raise
         login = {"name": self._settings.user, "password": http_client.password(self._settings)}
         self._token = (await send("auth/authenticate", login, "")).get("token", "")
@@ -123,14 +137,18 @@ class EtcdClient:
         return answer
 
     async def call_hedged(self, route: str, body: object, seconds: float = 10) -> Any:
-        """For small requests that do no harm twice. If the present member fails or is slow, all
-        are asked, again and again at doubling intervals. This client moves to the first to answer.
+        """Sends a hedged request, which must be small and idempotent.
+
+        The present member is asked first. If it fails or is slow, all members are asked, in rounds
+        of doubling length, until the time is up or all have failed. This client moves to the first
+        member that answers.
         """
         if len(self._members) == 1:
             return await self.call(route, body, seconds)
-        deadline, interval = time.monotonic() + seconds, self._patience
-        attempts: dict[asyncio.Task[Any], str] = {}
-        causes: dict[str, str] = {}
+        deadline = time.monotonic() + seconds
+        interval = self._hedge_after
+        attempts: dict[asyncio.Task[Any], str] = {}  # the member of each request in flight
+        causes: dict[str, str] = {}  # of failure, by member
         asked = {self.member}
         try:
             while time.monotonic() < deadline and (attempts or causes.keys() != self._members):
@@ -151,15 +169,16 @@ class EtcdClient:
                         else:
                             self._move_to(member)
                             return answer
-                asked, interval = self._members, 2 * interval
+                asked = self._members
+                interval *= 2
         finally:
             await cancel_all(attempts)
-        raise _unavailable(
-            dict.fromkeys(attempts.values(), http_client.cause(TimeoutError())) | causes
-        )
+        timed_out = dict.fromkeys(attempts.values(), http_client.cause(TimeoutError()))
+        raise _unavailable(timed_out | causes)
 
     def _move_to(self, member: str) -> None:
-        self.member, self._last_answer = member, time.monotonic()
+        self.member = member
+        self._last_answer = time.monotonic()
         self._has_moved.set()
         self._has_moved.clear()
 
@@ -171,16 +190,21 @@ class EtcdClient:
 
     async def find_member(self) -> None:
         """Moves to a member that has a quorum, and logs in if that is needed."""
-        await self.call_hedged("kv/range", {"key": self._probe, "count_only": True})
+        await self.call_hedged("kv/range", {"key": self._probe_key, "count_only": True})
 
     async def check_member(self) -> None:
-        """Comes before a request that cannot be repeated, lest it go to a member that has hung."""
+        """Makes sure that the present member answers, unless it has just done so.
+
+        Call this before a request that cannot be repeated, so that it is not sent to a hung member.
+        """
         if len(self._members) > 1 and time.monotonic() - self._last_answer > _RECENT:
             await self.find_member()
 
     async def watch(self, request: object) -> AsyncGenerator[dict[str, Any], None]:
         """Yields the present member's messages, until it raises Unavailable."""
-        member, timeout, pending = self.member, aiohttp.ClientTimeout(connect=5), bytearray()
+        member = self.member
+        timeout = aiohttp.ClientTimeout(connect=5)
+        pending = bytearray()  # the start of a message; each message is one line
         try:
             async with await self._post(member, "watch", request, self._token, timeout) as response:
                 async for chunk in response.content.iter_any():

@@ -1,4 +1,8 @@
-"""A pool's store: one prefix in etcd, through its JSON gateway. It has one lease and one watch."""
+"""The store of a host pool: the keys under one prefix in etcd.
+
+Each host reads them all, and then follows their changes with one watch. It holds one lease, to
+which its ephemeral records are attached. After any failure it starts over, with a new lease.
+"""
 
 import asyncio
 import base64
@@ -8,7 +12,7 @@ import math
 import random
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from edgectl._internal.agent import http_client, settings
 from edgectl._internal.agent.logs import log
@@ -22,62 +26,87 @@ from edgectl._internal.config import units
 from edgectl._internal.errors import shown
 
 # Under etcd's defaults for --max-txn-ops and --max-request-bytes.
-_MAX_OPERATIONS, _MAX_BYTES = 120, 1400 << 10
-_PAGE = 2000
+_MAX_OPERATIONS = 120
+_MAX_BYTES = 1400 << 10
+_PAGE = 2000  # records in one answer, when all are read
+_NO_LEASE = "0"
 
 
-def _encode(text: str) -> str:
+class _Record(NamedTuple):
+    key: Key
+    value: Any  # None if the record was deleted
+    revision: int
+
+
+def _base64(text: str) -> str:
     return base64.b64encode(text.encode()).decode()
 
 
 class EtcdStore(Store):
-    """`vet` sees the whole of a pool before this host follows it, and may raise a Problem. `join`
-    is called each time after that.
+    """Follows etcd while `run` runs.
+
+    Each time that it connects, it calls `validate` with all the records before it applies any; that
+    may raise a Problem to refuse them. Once it has applied them, it calls `join`.
     """
 
     def __init__(
         self,
         pool: settings.Pool,
         host: str,
-        vet: Callable[[dict[Key, Any]], None],
+        validate: Callable[[dict[Key, Any]], None],
         join: Callable[[], Awaitable[None]],
     ) -> None:
         super().__init__()
-        self._host, self._vet, self._join, self._compacts = host, vet, join, pool.etcd.compact
-        self._prefix, self._ttl = f"/edgectl/{pool.name}/", math.ceil(pool.lease / units.SECOND)
-        self._range = {"key": _encode(self._prefix), "range_end": _encode(f"{self._prefix[:-1]}0")}
-        self._client = EtcdClient(pool.etcd, self._name(("pool", "pool")), min(self._ttl / 8, 1))
+        self._host = host
+        self._validate = validate
+        self._join = join
+        self._may_compact = pool.etcd.compact
+        self._prefix = f"/edgectl/{pool.name}/"
+        self._ttl = math.ceil(pool.lease / units.SECOND)  # of the lease, in seconds
+        # All keys with the prefix: "0" is the character after "/".
+        self._range = {"key": _base64(self._prefix), "range_end": _base64(f"{self._prefix[:-1]}0")}
+        self._client = EtcdClient(
+            pool.etcd, probe_key=self._etcd_key(("pool", "pool")), hedge_after=min(self._ttl / 8, 1)
+        )
         self._compactor = Compactor(self._client)
-        self._lease, self._revision = "", 0
-        self._own: dict[Key, Any] = {}
-        self._unsent: dict[Key, None] = {}
+        self._lease = ""
+        self._revision = 0  # the latest of etcd's that this copy reflects
+        self._ephemeral: dict[Key, Any] = {}  # all that was given to `announce`
+        self._unsent: dict[Key, None] = {}  # an ordered set: the ephemeral records yet to write
         self._has_unsent = asyncio.Event()
 
-    def _name(self, key: Key) -> str:
-        return _encode(self._prefix + "/".join(key))
+    def _etcd_key(self, key: Key) -> str:
+        return _base64(self._prefix + "/".join(key))
 
-    def _item(self, pair: dict[str, str]) -> tuple[Key, Any, int]:
+    def _decode(self, pair: dict[str, str]) -> _Record:
+        """Decodes one of etcd's key-value pairs."""
         kind, _, name = base64.b64decode(pair["key"]).decode()[len(self._prefix) :].partition("/")
         try:
             value = json.loads(base64.b64decode(pair["value"])) if "value" in pair else None
         except ValueError:
             cause = f"the key {shown(f'{kind}/{name}')} under {self._prefix} in etcd is not JSON"
             raise Unavailable(f"{cause}. Delete it") from None
-        return (kind, name), value, int(pair["mod_revision"])
+        return _Record((kind, name), value, int(pair["mod_revision"]))
 
-    def _write(self, key: Key, value: Any, lease: str = "0") -> dict[str, Any]:
+    def _write_request(self, key: Key, value: Any, lease: str = _NO_LEASE) -> dict[str, Any]:
         if value is None:
-            return {"request_delete_range": {"key": self._name(key)}}
+            return {"request_delete_range": {"key": self._etcd_key(key)}}
         text = json.dumps(value, separators=(",", ":"))
-        return {"request_put": {"key": self._name(key), "value": _encode(text), "lease": lease}}
+        return {"request_put": {"key": self._etcd_key(key), "value": _base64(text), "lease": lease}}
 
     async def commit(self, read: dict[Key, int], written: dict[Key, Any]) -> bool:
-        success = [self._write(*item) for item in written.items()]
-        if len(read) > _MAX_OPERATIONS or len(json.dumps(success)) * 3 // 4 > _MAX_BYTES:
+        success = [self._write_request(key, value) for key, value in written.items()]
+        decoded_size = len(json.dumps(success)) * 3 // 4  # nearly all of the text is base64
+        if len(read) > _MAX_OPERATIONS or decoded_size > _MAX_BYTES:
             limits = f"{_MAX_OPERATIONS} records and {units.show_size(_MAX_BYTES)}"
             raise TooLarge(f"in a pool, one change may concern up to {limits}")
         compare = [
-            {"key": self._name(key), "target": "MOD", "result": "EQUAL", "mod_revision": revision}
+            {
+                "key": self._etcd_key(key),
+                "target": "MOD",
+                "result": "EQUAL",
+                "mod_revision": revision,
+            }
             for key, revision in read.items()
         ]
         await self._client.check_member()
@@ -87,7 +116,9 @@ class EtcdStore(Store):
             raise Unavailable(
                 f"{error}\n`edgectl status` shows whether the change was made."
             ) from None
-        if is_made := bool(answer.get("succeeded")):
+        # Wait for the watch to bring this write, or else the write that it conflicted with.
+        is_made = bool(answer.get("succeeded"))
+        if is_made:
             await self.until(lambda: self._revision >= int(answer["header"]["revision"]), 5)
         else:
             await self.until(
@@ -96,26 +127,33 @@ class EtcdStore(Store):
         return is_made
 
     def announce(self, key: Key, value: Any) -> None:
-        if self._own.get(key) != value:
-            self._own[key], self._unsent[key] = value, None
+        if self._ephemeral.get(key) != value:
+            self._ephemeral[key] = value
+            self._unsent[key] = None
             self._has_unsent.set()
 
-    async def _send_own(self) -> None:
+    async def _send_ephemeral(self) -> None:
         while keys := list(itertools.islice(self._unsent, _MAX_OPERATIONS)):
-            writes = [self._write(key, self._own.get(key), self._lease) for key in keys]
+            writes = [
+                self._write_request(key, self._ephemeral.get(key), self._lease) for key in keys
+            ]
             for key in keys:
                 del self._unsent[key]
             await self._client.call_repeatable("kv/txn", {"success": writes})
 
     async def _keep_sending(self) -> None:
+        """Writes ephemeral records as they are announced, and repairs those that etcd has wrong."""
         while True:
             try:
                 async with asyncio.timeout(self._ttl):
                     await self._has_unsent.wait()
-            except TimeoutError:  # a member that had hung may have made an old write late
-                self._unsent |= {key: None for key, it in self._own.items() if self.get(*key) != it}
+            except TimeoutError:
+                # An etcd member that had hung may have applied an old write after a newer one.
+                for key, value in self._ephemeral.items():
+                    if self.get(*key) != value:
+                        self._unsent[key] = None
             self._has_unsent.clear()
-            await self._send_own()
+            await self._send_ephemeral()
 
     async def _keep_lease(self) -> None:
         while True:
@@ -126,24 +164,28 @@ class EtcdStore(Store):
                 raise Unavailable("its lease has ended")
 
     async def _read_all(self) -> None:
+        """Replaces this copy with etcd's records, read page by page at one revision."""
         request: dict[str, Any] = {**self._range, "limit": _PAGE, "revision": 0}
-        items: list[tuple[Key, Any, int]] = []
+        records: list[_Record] = []
         while True:
-            page = await self._client.call_repeatable("kv/range", request, 60)
+            page = await self._client.call_repeatable("kv/range", request, seconds=60)
             request["revision"] = request["revision"] or page["header"]["revision"]
-            items += map(self._item, page.get("kvs", []))
+            records += map(self._decode, page.get("kvs", []))
             if not page.get("more"):
                 break
-            request["key"] = _encode(self._prefix + "/".join(items[-1][0]) + "\0")
-        self._vet(found := {key: value for key, value, _ in items})
+            # The next page starts just after the last key.
+            request["key"] = _base64(self._prefix + "/".join(records[-1].key) + "\0")
+        found = {record.key: record.value for record in records}
+        self._validate(found)
         for key in self.revisions.keys() - found.keys():
             self.apply(key, None, 0)
-        for key, value, revision in items:
-            if self.revisions.get(key) != revision:
-                self.apply(key, value, revision)
+        for record in records:
+            if self.revisions.get(record.key) != record.revision:
+                self.apply(record.key, record.value, record.revision)
         self._revision = int(request["revision"])
 
     async def _keep_watching(self) -> None:
+        """Watches etcd, and watches anew whenever the client moves to another etcd member."""
         while True:
             await first_of(self._watch(), self._client.moved())
             await self._client.find_member()
@@ -152,22 +194,28 @@ class EtcdStore(Store):
         request = {"create_request": {**self._range, "start_revision": self._revision + 1}}
         async with aclosing(self._client.watch(request)) as messages:
             async for message in messages:
-                self._take([event["kv"] for event in message.get("events", [])])
+                self._apply_events([event["kv"] for event in message.get("events", [])])
 
-    def _take(self, pairs: list[dict[str, str]]) -> None:
-        items = [self._item(pair) for pair in pairs]
-        for key, value, _ in items:  # before any of its chains is taken to be gone
-            before = self.get(*key) if key[0] == "pool" else None
-            if before and value not in (before, {**before, "format": FORMAT}):
+    def _apply_events(self, pairs: list[dict[str, str]]) -> None:
+        """Applies the changes in one message of the watch."""
+        records = [self._decode(pair) for pair in pairs]
+        # This check comes first, or the host would end its chains when it saw them deleted.
+        for record in records:
+            kind, name = record.key
+            previous = self.get(kind, name) if kind == "pool" else None
+            if previous and record.value not in (previous, {**previous, "format": FORMAT}):
                 raise Unavailable("the pool has been emptied or replaced")
-        for key, value, self._revision in items:
-            self.apply(key, value, self._revision)
+        for record in records:
+            self._revision = record.revision
+            self.apply(record.key, record.value, record.revision)
         for pair in pairs:
-            self._compactor.count(len(pair.get("value", "")), len(self.revisions))
+            self._compactor.count_change(len(pair.get("value", "")), len(self.revisions))
 
     async def _follow(self) -> None:
-        """Ends only by raising. The lease before is left to run out, so a host that cannot follow
-        the pool is soon taken for lost.
+        """Takes a new lease, and follows etcd until something fails. It ends only by raising.
+
+        The previous lease is left to run out, so the other hosts soon take a host that cannot
+        follow etcd for lost.
         """
         self._client.log_out()
         self._lease = (await self._client.call_hedged("lease/grant", {"TTL": self._ttl}))["ID"]
@@ -175,13 +223,18 @@ class EtcdStore(Store):
 
     async def _catch_up(self) -> None:
         await self._read_all()
-        await first_of(self._keep_watching(), self._take_part())
+        await first_of(self._keep_watching(), self._join_and_publish())
 
-    async def _take_part(self) -> None:
+    async def _join_and_publish(self) -> None:
+        """Joins the host pool, marks the store fresh, and keeps writing the ephemeral records."""
         await self._join()
-        stale = (("reports", it) for it in self.values["reports"] if it.endswith(f"/{self._host}"))
-        self._unsent = dict.fromkeys([*stale, *self._own])
-        await self._send_own()
+        # All ephemeral records move to the new lease. A report of this host's that etcd still has,
+        # and that has not been announced, is deleted.
+        old_reports = [
+            ("reports", name) for name in self.values["reports"] if name.endswith(f"/{self._host}")
+        ]
+        self._unsent = dict.fromkeys([*old_reports, *self._ephemeral])
+        await self._send_ephemeral()
         await self.until(lambda: self.get("hosts", self._host), 5)
         self.problem = None
         self.notify("pool", "pool")
@@ -190,22 +243,23 @@ class EtcdStore(Store):
 
     async def _keep_following(self) -> None:
         while True:
-            before = self.problem
+            previous = self.problem
             try:
                 await self._follow()
             except (Problem, MemoryError, *http_client.FAILURES) as error:
-                before, self.problem = self.problem, http_client.cause(error)
+                previous = self.problem
+                self.problem = http_client.cause(error)
                 self.notify("pool", "pool")
-                if before != self.problem:
+                if previous != self.problem:
                     log("error", "out of touch with the pool", error=self.problem)
-            # The first try is prompt, so that it comes while the lease still lasts.
-            await asyncio.sleep(random.uniform(0.2, 1) if before else random.uniform(0, 0.2))
+            # The first retry after losing touch is prompt, to come before the old lease runs out.
+            await asyncio.sleep(random.uniform(0.2, 1) if previous else random.uniform(0, 0.2))
 
     async def _keep_compacting(self) -> None:
-        while not await self.until(lambda: self._revision, 600):
+        while not await self.until(lambda: self._revision, 600):  # until etcd has been read
             pass
         await self._compactor.run(
-            lambda: self._revision, lambda: self._compacts and self.is_leader(self._host)
+            lambda: self._revision, lambda: self._may_compact and self.is_leader(self._host)
         )
 
     async def run(self) -> None:
@@ -213,6 +267,6 @@ class EtcdStore(Store):
             await first_of(self._keep_following(), self._keep_compacting())
         finally:
             with suppress(Unavailable):
-                if self._lease:  # so that its chains go elsewhere at once
+                if self._lease:  # revoking it moves this host's chains to others at once
                     await self._client.call_hedged("lease/revoke", {"ID": self._lease}, 1.5)
             await self._client.close()

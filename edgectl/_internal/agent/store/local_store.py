@@ -1,4 +1,4 @@
-"""The store of a host without a pool."""
+"""The store of a standalone host, which keeps the desired state in its own SQLite file."""
 
 import asyncio
 import itertools
@@ -9,11 +9,13 @@ from edgectl._internal.agent.store.desired_state import Key, Store
 
 
 class LocalStore(Store):
-    """Makes a host a pool of one."""
+    """Makes the host a host pool of one, so that the rest of the agent needs no other case."""
 
     def __init__(self, database: Database) -> None:
         super().__init__()
-        self._database, self._revisions, self.problem = database, itertools.count(1), None
+        self.problem = None  # nobody else writes the file, so this copy is never stale
+        self._database = database
+        self._revision_counter = itertools.count(1)
         for key, value in database.read("desired").items():
             self.announce(key, value)
 
@@ -26,7 +28,7 @@ class LocalStore(Store):
         return True
 
     def announce(self, key: Key, value: Any) -> None:
-        self.apply(key, value, next(self._revisions))
+        self.apply(key, value, next(self._revision_counter))
 
     async def run(self) -> None:
-        await asyncio.Event().wait()
+        await asyncio.Event().wait()  # there is nothing to follow

@@ -1,131 +1,156 @@
-"""What is stored, as JSON. A change to these needs a new FORMAT, and a migration.
+"""The store's records, as JSON. A change to their formats needs a new FORMAT, and a migration.
 
 | Kind | Name | Value |
 | --- | --- | --- |
-| pool | pool | `Pool` |
+| pool | pool | `HostPool` |
 | chains | TENANT/NAME | `Chain` |
 | subscribers | TENANT/NAME | A list of `Segment`. In format 1, the packed list of subscribers. |
 | subscriber-parts | TENANT/NAME/ID-NUMBER | A packed map of subscribers, by name |
-| secrets | TENANT | A `Secret` by name |
+| secrets | TENANT | A map of `Secret`, by name |
 | tokens | ID | `Token` |
 | members | HOST | `Member` |
-| hosts | HOST | `Presence`, while its lease lasts |
-| reports | TENANT/NAME/HOST | `Report`, likewise |
+| hosts | HOST | `Presence`, while the host's lease lasts |
+| reports | TENANT/NAME/HOST | `Report`, while the host's lease lasts |
 
-Packed means JSON under zlib and base64. Format 2 added segments, and still reads all of format 1.
+Packed means JSON under zlib and base64. Format 2 differs from format 1 only by its segments, and
+its readers accept both.
 """
 
 from typing import Any, Literal, NotRequired, TypedDict
 
 FORMAT = 2
 
+# How a host gets traffic: from the kernel's sockets, on one interface, or between two.
+Mode = Literal["sockets", "endpoint", "middlebox"]
+
 
 class HostPool(TypedDict):
+    """Identifies the host pool that the store belongs to."""
+
     format: int
-    id: str
-    key: str  # a fingerprint of the secrets' key
+    id: str  # random
+    key: str  # a fingerprint of the key that seals the secrets
 
 
 class Policy(TypedDict):
-    replicas: int  # 0 is every host that fits
-    labels: dict[str, str]
-    batch: int  # 0 is a quarter of the hosts
-    drain_ns: int
-    watch_ns: int
+    """Where and how a release is rolled out."""
+
+    replicas: int  # how many hosts serve it; 0 is every host that fits
+    labels: dict[str, str]  # a host must have all of these
+    batch: int  # how many hosts update at once; 0 is a quarter of the hosts
+    drain_ns: int  # how long clients may stay on the previous version
+    watch_ns: int  # how long each host watches the new version for crashes
 
 
 class Needs(TypedDict):
     """What a bundle needs of a host, and what a tenant must be granted to deploy it."""
 
-    platforms: list[str]
+    platforms: list[str]  # for which every group has an image
     isolation: str
-    memory: dict[str, int]  # of its warm pool at the least, by isolation
-    modes: list[str]
+    memory: dict[str, int]  # by isolation: the bytes that its warm pool takes at least
+    modes: list[str]  # each `Mode` in which it can run
     listen: list[str]
     addresses: list[str]
-    matches: list[list[str]]  # each entry's clients
+    matches: list[list[str]]  # for each entry of the chain's `match`, its client prefixes
     backends: list[str]
-    secrets: list[str]
+    secrets: list[str]  # their names
 
 
 class Release(TypedDict):
-    id: str  # random, since revisions start anew with a chain that was removed
+    """One revision of a chain: a bundle, with the secrets and the policy of its deploy."""
+
+    id: str  # random, since a chain that is removed and deployed again reuses revision numbers
     revision: int
-    digest: str
+    digest: str  # of the bundle
     secrets: str  # their values, sealed
-    content: str  # a fingerprint of those two: a host that serves the same has nothing to do
+    content: str  # a fingerprint of `digest` and `secrets`; if it is the same, nothing restarts
     needs: Needs
     policy: Policy
     time: str
-    by: str
+    by: str  # who deployed it
 
 
 class HistoryEntry(TypedDict):
+    """A release whose rollout has ended."""
+
     revision: int
     digest: str
     needs: Needs
     time: str
     by: str
-    error: str | None
+    error: str | None  # why the rollout failed, if it did
 
 
 class Chain(TypedDict):
-    current: Release | None  # the last whose rollout was completed
-    target: Release | None  # while one is under way
-    seats: dict[str, int]  # the revision that each host is to serve
+    current: Release | None  # the latest release whose rollout was completed
+    target: Release | None  # the release that is being rolled out
+    seats: dict[str, int]  # the placements: by host, the revision that it is to serve
     history: list[HistoryEntry]  # the oldest first
 
 
 class Segment(TypedDict):
-    """Some changes of a chain's subscribers; see subscriber_records.py."""
+    """A batch of changes to a chain's subscribers; see subscriber_records.py."""
 
     id: str  # random
-    parts: int
-    size: int  # as JSON
+    parts: int  # how many `subscriber-parts` records hold it
+    size: int  # in bytes of JSON
 
 
 class Secret(TypedDict):
     sealed: str
     time: str
-    file: str | None  # a fingerprint of what chain.yaml's file held at the last deploy
+    file: str | None  # the fingerprint, at the last deploy, of the file that chain.yaml names
 
 
 class Token(TypedDict):
-    hash: str
+    """An API token. Its text is not stored."""
+
+    hash: str  # the SHA-256 of its text
     tenant: str | None  # None is the operator
-    expires: float
+    expires: float  # a Unix time
     grants: dict[str, Any]
     note: str
     only_metrics: bool
 
 
 class Member(TypedDict):
-    identity: str  # of its state folder
+    """A host that has joined the host pool. Without a `Presence` too, the host is "lost"."""
+
+    identity: str  # a random id of its state folder
     labels: dict[str, str]
     arch: str
-    isolations: list[str]
-    auto: str
-    mode: Literal["sockets", "endpoint", "middlebox"]
-    memory: int  # for warm pools
-    url: str | None
+    isolations: list[str]  # those that work there
+    auto: str  # the isolation that `auto` means there
+    mode: Mode
+    memory: int  # the bytes that warm pools may take
+    url: str | None  # of its API
     draining: bool
     format: NotRequired[int]  # the newest that it knows; release 0.1.0, which knows 1, does not say
 
 
 class Presence(TypedDict):
+    """Shows that a host is live."""
+
     memory_used: int
 
 
 class Report(TypedDict):
-    release: str  # its id, or empty between two
-    error: str | None  # without one, the host serves it
-    memory: int  # of the warm pool that it has, which a quota may have cut
+    """What came of one host's placement for one chain."""
+
+    release: str  # the release's id, or "" while the host changes from one release to another
+    error: str | None  # None means that the host serves the release
+    memory: int  # the bytes of the chain's warm pool there, which a quota may have cut
 
 
 def placed_release(chain: Chain, host: str) -> Release | None:
-    releases = (it for it in (chain["target"], chain["current"]) if it)
-    return next((it for it in releases if it["revision"] == chain["seats"].get(host)), None)
+    """The release that `host` is to serve, if the host has a placement."""
+    revision = chain["seats"].get(host)
+    for release in (chain["target"], chain["current"]):
+        if release and release["revision"] == revision:
+            return release
+    return None
 
 
 def newest_release(chain: Chain) -> Release | None:
+    """Returns None only if no rollout of the chain is under way, and none has succeeded."""
     return chain["target"] or chain["current"]

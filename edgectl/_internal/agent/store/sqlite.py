@@ -1,4 +1,4 @@
-"""Opens the agent's SQLite files, in which a transaction is on the disk when it ends."""
+"""Opens and writes the agent's SQLite files. A transaction is durable once it has ended."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -10,16 +10,21 @@ from edgectl._internal.agent.problems import DiskError, Problem
 
 @contextmanager
 def opening(path: Path, schema: str, version: int) -> Iterator[sqlite3.Connection]:
-    """The block makes the first reads. The connection outlasts it."""
+    """Opens the file, and creates `schema` in it if it is new. The connection outlasts the block.
+
+    Make the first reads in the block, so that a damaged file is reported as one that cannot be
+    opened.
+    """
     try:
         sql = sqlite3.connect(path)
-        # Being its only user, it needs no shared memory, so it opens on a full disk too.
+        # With exclusive locking, WAL needs no shared-memory file, so this works on a full disk too.
         for pragma in ("locking_mode = EXCLUSIVE", "journal_mode = WAL", "synchronous = FULL"):
             sql.execute(f"PRAGMA {pragma}")
         (found,) = sql.execute("PRAGMA user_version").fetchone()
         if found == 0:
             sql.executescript(f"BEGIN; {schema} PRAGMA user_version = {version}; COMMIT;")
-        elif 0 < found < version:  # only the records differ, and their readers know the older ones
+        elif 0 < found < version:
+            # Formats differ only in their records, whose readers accept the older ones too.
             sql.execute(f"PRAGMA user_version = {version}")
         elif found != version:
             sql.close()
@@ -32,6 +37,7 @@ def opening(path: Path, schema: str, version: int) -> Iterator[sqlite3.Connectio
 
 @contextmanager
 def writing(sql: sqlite3.Connection, path: Path) -> Iterator[sqlite3.Connection]:
+    """Runs the block as one transaction. Raises DiskError if that fails."""
     try:
         with sql:
             yield sql

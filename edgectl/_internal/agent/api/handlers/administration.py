@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field, RootModel
 
 from edgectl._internal.agent.api import tokens, views
-from edgectl._internal.agent.api.call import Body, Call, between
+from edgectl._internal.agent.api.call import Body, Call, duration_between
 from edgectl._internal.agent.api.grants import Grants
 from edgectl._internal.agent.logs import timestamp
 from edgectl._internal.agent.problems import DiskError, NotFound, Problem
@@ -18,16 +18,18 @@ from edgectl._internal.config import fields, units
 from edgectl._internal.errors import shown, suggest
 
 MAX_TOKENS = 10_000
-_EXPIRED_KEPT = 30 * 86_400  # seconds in which a token is still told to have expired
-_MAX_STEERING = 256 << 20
-_steering = asyncio.Lock()
+# Seconds for which an expired token is kept, so that its user is told "expired", not "unknown".
+_EXPIRED_KEPT = 30 * 86_400
+_MAX_PURGED = 50  # expired tokens that one transaction deletes, to stay within etcd's limits
+_MAX_STEERING = 256 << 20  # bytes of a request
+_steering_lock = asyncio.Lock()
 
 
 class NewToken(Body):
     tenant: Annotated[str, AfterValidator(fields.name)] | None = Field(
         description="null is the operator."
     )
-    lifetime_ns: Annotated[int, between(units.SECOND, 3650 * units.DAY)]
+    lifetime_ns: Annotated[int, duration_between(units.SECOND, 3650 * units.DAY)]
     grants: Grants = Grants()
     only_metrics: bool = False
     note: str = Field("", max_length=200)
@@ -51,7 +53,7 @@ async def list_hosts(call: Call) -> Any:
     return views.hosts(call.pool(), call.caller.tenant)
 
 
-def _member(transaction: Transaction, name: str) -> dict[str, Any]:
+def _existing_member(transaction: Transaction, name: str) -> dict[str, Any]:
     if (member := transaction.get("members", name)) is None:
         fix = suggest(name, transaction.store.values["members"])
         raise NotFound(f"there is no host {shown(name)}\n{fix}")
@@ -60,9 +62,15 @@ def _member(transaction: Transaction, name: str) -> dict[str, Any]:
 
 async def edit_host(call: Call) -> Any:
     """Drain a host, or resume it."""
-    name, wish = call.name(), (await call.body(HostEdit)).model_dump()
-    await call.host.store.transact(lambda it: it.put("members", name, _member(it, name) | wish))
-    call.outcome = ["draining" if wish["draining"] else "resumed"]
+    name = call.name()
+    draining = (await call.body(HostEdit)).draining
+
+    def edit(transaction: Transaction) -> None:
+        member = _existing_member(transaction, name)
+        transaction.put("members", name, member | {"draining": draining})
+
+    await call.host.store.transact(edit)
+    call.outcome = ["draining" if draining else "resumed"]
     return {}
 
 
@@ -70,7 +78,8 @@ async def forget_host(call: Call) -> Any:
     """Forget a lost host, so that deploys no longer expect it."""
 
     def edit(transaction: Transaction) -> None:
-        _member(transaction, name := call.name())
+        name = call.name()
+        _existing_member(transaction, name)
         if transaction.get("hosts", name):
             raise Problem(f"host {name} is live\nStop it first.")
         transaction.put("members", name, None)
@@ -79,45 +88,51 @@ async def forget_host(call: Call) -> Any:
     return {}
 
 
-def _token_row(name: str, token: Token) -> dict[str, Any]:
-    told = {key: value for key, value in token.items() if key != "hash"}
-    return {"id": name, **told, "expires": timestamp(token["expires"])}
+def _token_row(token_id: str, token: Token) -> dict[str, Any]:
+    public = {key: value for key, value in token.items() if key != "hash"}
+    return {"id": token_id, **public, "expires": timestamp(token["expires"])}
 
 
 async def list_tokens(call: Call) -> Any:
     """List the tokens, without their text."""
     call.host.store.check_fresh()
-    return [_token_row(*each) for each in sorted(call.host.store.values["tokens"].items())]
+    stored = call.host.store.values["tokens"]
+    return [_token_row(token_id, token) for token_id, token in sorted(stored.items())]
 
 
 async def create_token(call: Call) -> Any:
     """Make a token. Only this answer has its text."""
-    wish = await call.body(NewToken)
-    name, text, token = tokens.mint(
-        wish.only_metrics, wish.tenant, wish.lifetime_ns / units.SECOND, wish.grants, wish.note
+    body = await call.body(NewToken)
+    new = tokens.mint(
+        tenant=body.tenant,
+        seconds=body.lifetime_ns / units.SECOND,
+        grants=body.grants,
+        only_metrics=body.only_metrics,
+        note=body.note,
     )
 
     def edit(transaction: Transaction) -> None:
-        known = transaction.store.values["tokens"]
-        stale = [key for key, it in known.items() if it["expires"] + _EXPIRED_KEPT < time.time()]
-        if len(known) - len(stale) >= MAX_TOKENS:
+        stored = transaction.store.values["tokens"]
+        cutoff = time.time() - _EXPIRED_KEPT
+        stale = [token_id for token_id, token in stored.items() if token["expires"] < cutoff]
+        if len(stored) - len(stale) >= MAX_TOKENS:
             raise Problem(f"there are {MAX_TOKENS} tokens already\nRevoke some.")
-        for key in stale[:50]:
-            transaction.put("tokens", key, None)
-        transaction.put("tokens", name, token)
+        for token_id in stale[:_MAX_PURGED]:
+            transaction.put("tokens", token_id, None)
+        transaction.put("tokens", new.id, new.record)
 
     await call.host.store.transact(edit)
-    call.outcome = [
-        f"token {name} for {f'tenant {wish.tenant}' if wish.tenant else 'the operator'}"
-    ]
-    return _token_row(name, token) | {"token": text}
+    owner = f"tenant {body.tenant}" if body.tenant else "the operator"
+    call.outcome = [f"token {new.id} for {owner}"]
+    return _token_row(new.id, new.record) | {"token": new.text}
 
 
 async def revoke_token(call: Call) -> Any:
     """Revoke a token."""
 
     def edit(transaction: Transaction) -> None:
-        if transaction.get("tokens", name := call.name("id")) is None:
+        name = call.name("id")
+        if transaction.get("tokens", name) is None:
             raise NotFound(f"there is no token {shown(name)}\n`edgectl token list` shows them.")
         transaction.put("tokens", name, None)
 
@@ -132,15 +147,16 @@ async def list_map(call: Call) -> Any:
 
 async def steer(call: Call) -> Any:
     """Change this host's plugin and its maps. They outlast a restart."""
-    daemon, database = call.host.daemon, call.host.database
+    daemon = call.host.daemon
+    database = call.host.database
     changes = (await call.body(Steering, _MAX_STEERING)).root
-    if any(isinstance(it, dict) and "clients" in it for it in changes):
+    if any(isinstance(change, dict) and "clients" in change for change in changes):
         raise Problem("subscribers are changed through their chain's route")
-    async with _steering:
+    async with _steering_lock:
         answer = await daemon.call("/v1/steering", changes)
         try:
             await saved_steering.save(database, daemon, changes)
-        except DiskError:
+        except DiskError:  # undo the changes in the daemon, since a restart would lose them
             await daemon.call("/v1/steering", ["no_plugin", *saved_steering.changes(database)])
             raise
     return answer

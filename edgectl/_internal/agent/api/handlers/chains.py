@@ -12,8 +12,15 @@ from pydantic import AfterValidator, Field
 
 from edgectl._internal.agent import settings
 from edgectl._internal.agent.api import views
-from edgectl._internal.agent.api.call import MAX_BODY, Body, Call, between, parse
-from edgectl._internal.agent.api.changes import Change, users
+from edgectl._internal.agent.api.call import (
+    CONFLICT_TRIES,
+    MAX_BODY,
+    Body,
+    Call,
+    duration_between,
+    parse,
+)
+from edgectl._internal.agent.api.changes import Change, Plan, Upload, chains_by_secret
 from edgectl._internal.agent.problems import Busy, Problem, TooLarge
 from edgectl._internal.agent.rollout import bundles
 from edgectl._internal.agent.store import subscriber_writes
@@ -23,8 +30,8 @@ from edgectl._internal.config import fields, units
 from edgectl._internal.credentials import expiry, secrets
 from edgectl._internal.errors import shown
 
-TRIES = 5
-_LONGEST_WAIT = 10
+_LONGEST_WAIT = 10  # seconds for which a handler waits for the hosts to act
+_CHUNK = 1 << 20  # bytes of an upload that are read at a time
 
 Name = Annotated[str, AfterValidator(fields.name)]
 Secrets = dict[
@@ -38,8 +45,8 @@ class Deploy(Body):
     replicas: int | None = Field(None, ge=0, le=10_000, description="0 is every host that fits.")
     labels: Annotated[dict[str, str], AfterValidator(settings.read_labels)] | None = None
     batch: int | None = Field(None, ge=0, le=10_000, description="0 is a quarter of the hosts.")
-    drain_ns: Annotated[int, between(0, 7 * units.DAY)] | None = None
-    watch_ns: Annotated[int, between(0, 3600 * units.SECOND)] | None = None
+    drain_ns: Annotated[int, duration_between(0, 7 * units.DAY)] | None = None
+    watch_ns: Annotated[int, duration_between(0, 3600 * units.SECOND)] | None = None
     secrets: Secrets = Field({})
     file_secrets: Secrets = Field(
         {}, description="Secrets that are set only if they differ from the last deploy's."
@@ -58,78 +65,88 @@ class SecretsEdit(Body):
     dry_run: bool = False
 
 
-async def _make(
-    call: Call,
-    edit: Callable[[Change], None],
-    dry_run: bool,
-    upload: tuple[str, Path] | None = None,
-) -> Any:
+def _audit_outcome(plan: Plan) -> list[str]:
+    lines = list(plan["notes"])
+    for planned in plan["chains"]:
+        if planned["changes"]:
+            changes = ", ".join(planned["changes"])
+            lines.append(f"{planned['chain']} revision {planned['revision']}: {changes}")
+    return lines or ["no change"]
+
+
+async def _apply(
+    call: Call, edit: Callable[[Change], None], *, dry_run: bool, upload: Upload | None = None
+) -> Plan:
+    """Builds a change with `edit`, tries it out and commits it. A conflict starts it over."""
     host = call.host
-    for _ in range(TRIES):
-        edit(change := Change(host.store, host.vault, call.caller, call.name("tenant")))
-        change.roll_users()
+    for _ in range(CONFLICT_TRIES):
+        change = Change(host.store, host.vault, call.caller, call.name("tenant"))
+        edit(change)
+        change.release_users_of_secrets()
         await change.try_out(host.versions, host.name, upload)
-        plan = change.plan
-        changed = (
-            f"{it['chain']} revision {it['revision']}: {', '.join(it['changes'])}"
-            for it in plan["chains"]
-            if it["changes"]
-        )
-        call.outcome = ["a dry run"] if dry_run else [*plan["notes"], *changed] or ["no change"]
         if dry_run:
-            return plan
-        if upload:
+            call.outcome = ["a dry run"]
+            return change.plan
+        call.outcome = _audit_outcome(change.plan)
+        if upload:  # the bundle must be there before any host learns of its release
             if host.bundles.registry and change.releases:
-                await host.bundles.registry.push(*upload)
-            await host.bundles.keep(*upload)
+                await host.bundles.registry.push(upload.digest, upload.path)
+            await host.bundles.install(upload.digest, upload.path)
             upload = None
         if await change.commit():
-            return plan
+            return change.plan
     raise Busy("others keep changing the same chain")
 
 
 async def _receive(call: Call, path: Path) -> Deploy:
-    api, request, has_bundle = call.host.settings.api, bytearray(), False
-    shape = "the request must be multipart/form-data, with the parts `request` and `bundle`"
+    """Reads a deploy's multipart body: writes the part `bundle` to `path`, and parses `request`."""
+    wrong_shape = "the request must be multipart/form-data, with the parts `request` and `bundle`"
     if call.request.content_type != "multipart/form-data":
-        raise Problem(shape)
+        raise Problem(wrong_shape)
+    api = call.host.settings.api
+    request = bytearray()
+    has_bundle = False
     async with call.receiving(api.max_upload if api else settings.MAX_UPLOAD):
         try:
             async for part in await call.request.multipart():
-                if (
-                    not isinstance(part, BodyPartReader)
-                    or part.name not in ("request", "bundle")
-                    or (has_bundle and part.name == "bundle")
-                ):
-                    raise Problem(shape)
-                has_bundle |= part.name == "bundle"
-                while chunk := await part.read_chunk(1 << 20):
-                    if part.name == "bundle":
+                if not isinstance(part, BodyPartReader):
+                    raise Problem(wrong_shape)
+                if part.name == "bundle" and not has_bundle:
+                    has_bundle = True
+                    while chunk := await part.read_chunk(_CHUNK):
                         with bundles.storing(), path.open("ab") as file:
                             file.write(chunk)
-                    elif len(request := request + chunk) > MAX_BODY:
-                        raise TooLarge("the part `request` is larger than 1 MiB")
+                elif part.name == "request":
+                    while chunk := await part.read_chunk(_CHUNK):
+                        request += chunk
+                        if len(request) > MAX_BODY:
+                            raise TooLarge("the part `request` is larger than 1 MiB")
+                else:
+                    raise Problem(wrong_shape)
+        # aiohttp raises any of these for a malformed body.
         except (ValueError, AssertionError, RuntimeError, HttpProcessingError):
-            raise Problem(shape) from None
+            raise Problem(wrong_shape) from None
     if not path.exists():
-        raise Problem(shape)
+        raise Problem(wrong_shape)
     return parse(Deploy, request or b"{}")
 
 
 async def deploy(call: Call) -> Any:
     """Start a rollout of a bundle. The answer lists each chain that changes, with its revision."""
-    name, kept = call.chain, call.host.bundles
+    name = call.chain
+    files = call.host.bundles
     call.host.store.check_fresh()
-    with kept.scratch() as path:
+    with files.scratch() as path:
         request = await _receive(call, path)
         bundle = await bundles.describe(path)
-        if (own := f"{bundle['tenant']}/{bundle['name']}") != name:
-            raise Problem(f"the bundle is of chain {own}, not {name}")
-        call.caller.check_grants(needs := bundles.needs_of(bundle))
-        for secret in sorted((request.secrets | request.file_secrets).keys() - needs["secrets"]):
-            raise Problem(
-                f"the chain does not use the secret {shown(secret)}\n`edgectl inspect` lists them."
-            )
+        bundle_name = f"{bundle['tenant']}/{bundle['name']}"
+        if bundle_name != name:
+            raise Problem(f"the bundle is of chain {bundle_name}, not {name}")
+        needs = bundles.needs_of(bundle)
+        call.caller.check_grants(needs)
+        if unused := (request.secrets | request.file_secrets).keys() - needs["secrets"]:
+            fix = "`edgectl inspect` lists them."
+            raise Problem(f"the chain does not use the secret {shown(min(unused))}\n{fix}")
         policy = request.model_dump(
             exclude_none=True, exclude={"secrets", "file_secrets", "dry_run"}
         )
@@ -139,14 +156,20 @@ async def deploy(call: Call) -> Any:
             change.set_secrets(request.secrets)
             change.release(name, bundle["digest"], needs, policy)
 
-        with kept.holding(kept.path(bundle["digest"])):
-            return await _make(call, edit, request.dry_run, (bundle["digest"], path))
+        # Between its installation and the commit, no release protects the bundle from deletion.
+        with files.holding(files.path(bundle["digest"])):
+            upload = Upload(bundle["digest"], path)
+            return await _apply(call, edit, dry_run=request.dry_run, upload=upload)
 
 
 async def roll_back(call: Call) -> Any:
     """Stop a rollout, or start one of an earlier bundle with the current secrets."""
     request = await call.body(Rollback)
-    return await _make(call, lambda it: it.roll_back(call.chain, request.to), request.dry_run)
+
+    def edit(change: Change) -> None:
+        change.roll_back(call.chain, request.to)
+
+    return await _apply(call, edit, dry_run=request.dry_run)
 
 
 async def edit_secrets(call: Call) -> Any:
@@ -157,20 +180,23 @@ async def edit_secrets(call: Call) -> Any:
         change.remove_secrets(request.remove)
         change.set_secrets(request.set)
 
-    return await _make(call, edit, request.dry_run)
+    return await _apply(call, edit, dry_run=request.dry_run)
 
 
 async def list_secrets(call: Call) -> Any:
     """List a tenant's secrets, without their values."""
-    used = users(call.pool(), tenant := call.name("tenant"))
+    pool = call.pool()
+    tenant = call.name("tenant")
+    users = chains_by_secret(pool, tenant)
     stored = sorted((call.host.store.get("secrets", tenant) or {}).items())
 
     def row(name: str, secret: Secret) -> dict[str, object]:
         value = call.host.vault.open(f"secret {tenant}/{name}", secret["sealed"])
-        chains, expires = used.get(name, []), expiry.end_of(value)
+        chains = users.get(name, [])
+        expires = expiry.end_of(value)
         return {"name": name, "time": secret["time"], "chains": chains, "expires": expires}
 
-    return await asyncio.to_thread(lambda: [row(name, it) for name, it in stored])
+    return await asyncio.to_thread(lambda: [row(name, secret) for name, secret in stored])
 
 
 async def list_chains(call: Call) -> Any:
@@ -180,7 +206,8 @@ async def list_chains(call: Call) -> Any:
 
 async def show_chain(call: Call) -> Any:
     """Show a chain's hosts, settings and history."""
-    name, after = call.chain, call.request.query.get("after")
+    name = call.chain
+    after = call.request.query.get("after")
     await call.host.store.until(
         lambda: views.detail(call.pool(name), name)["tag"] != after, _LONGEST_WAIT
     )
@@ -189,20 +216,21 @@ async def show_chain(call: Call) -> Any:
 
 async def remove(call: Call) -> Any:
     """End a chain everywhere. `missed` lists the hosts that may still serve it."""
-    name, store = call.chain, call.host.store
-    placements = {*call.pool(name).chains[name]["seats"]}
+    name = call.chain
+    store = call.host.store
+    hosts = set(call.pool(name).chains[name]["seats"])
 
     def edit(transaction: Transaction) -> None:
         for kind in ("chains", "subscribers"):
             transaction.put(kind, name, None)
 
-    def remaining() -> set[str]:
-        return {host for host in placements if store.get("reports", f"{name}/{host}")}
+    def still_serving() -> set[str]:
+        return {host for host in hosts if store.get("reports", f"{name}/{host}")}
 
     await store.transact(edit)
-    with suppress(Problem):  # the chain is gone, and the next removal tries again
-        await subscriber_writes.sweep(store)
-    await store.until(lambda: not remaining(), _LONGEST_WAIT)
-    call.host.sweep()
-    missed = remaining() | (placements - store.values["hosts"].keys())
-    return {"chain": name, "hosts": sorted(placements - missed), "missed": sorted(missed)}
+    with suppress(Problem):  # the chain is gone anyway, and the next removal tries this again
+        await subscriber_writes.delete_orphans(store)
+    await store.until(lambda: not still_serving(), _LONGEST_WAIT)
+    call.host.delete_unused_bundles()
+    missed = still_serving() | (hosts - store.values["hosts"].keys())
+    return {"chain": name, "hosts": sorted(hosts - missed), "missed": sorted(missed)}

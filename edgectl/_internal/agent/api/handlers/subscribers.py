@@ -1,4 +1,4 @@
-"""The API's handlers for a chain's subscribers."""
+"""The API's handlers for a chain's subscribers, which `edgectl client` manages."""
 
 import asyncio
 import json
@@ -9,15 +9,16 @@ from weakref import WeakValueDictionary
 
 from pydantic import Field
 
-from edgectl._internal.agent.api.call import Body, Call, parse
-from edgectl._internal.agent.api.handlers.chains import TRIES
+from edgectl._internal.agent.api.call import CONFLICT_TRIES, Body, Call, parse
 from edgectl._internal.agent.json_stream import JsonStream
 from edgectl._internal.agent.problems import Busy, Problem
 from edgectl._internal.agent.store import subscriber_writes
 from edgectl._internal.agent.store.subscriber_records import Changes, Subscribers
 from edgectl._internal.config import fields
 
-_MAX_SUBSCRIBERS, _MAX_TENANT_S_SUBSCRIBERS = 64 << 20, 8 << 20  # as JSON
+# The bytes of JSON that a chain's subscribers may take, by who edits them.
+_MAX_SIZE_FOR_OPERATOR = 64 << 20
+_MAX_SIZE_FOR_TENANT = 8 << 20
 _locks = WeakValueDictionary[str, asyncio.Lock]()  # by chain
 
 
@@ -35,19 +36,22 @@ class SubscribersEdit(Body):
 
 
 class _Edit(NamedTuple):
+    """A `SubscribersEdit` that has been checked, with each subscriber left as JSON."""
+
     replace: bool
     remove: list[str]
     set: dict[str, str]  # by name, as JSON
 
     def trial(self, chain: str) -> bytes:
         """The request that asks a daemon whether it could make this edit."""
+        # `set` is JSON already, so it is spliced in before the closing "}]".
         start = json.dumps([chain, {"replace": self.replace, "remove": self.remove}])[:-2]
         return f'{start}, "set": [{",".join(self.set.values())}]}}]'.encode()
 
 
 async def _read_edit(data: bytes) -> _Edit:
-    """Checks a `SubscribersEdit` a subscriber at a time: all at once would hold up /health."""
-    rest: dict[str, Any] = {}
+    """Checks a `SubscribersEdit` one subscriber at a time, so as not to hold up /health."""
+    rest: dict[str, Any] = {}  # the body without its subscribers
     given: dict[str, str] = {}
     try:
         stream = JsonStream(data.decode())
@@ -55,7 +59,8 @@ async def _read_edit(data: bytes) -> _Edit:
             if key != "set" or stream.peek() != "[":
                 rest[key] = stream.value()
                 continue
-            rest[key], given = [], {}
+            rest[key] = []
+            given = {}  # if the key is repeated, the last one counts
             async for entry in stream.array_items():
                 text = json.dumps(entry)
                 given[parse(Subscriber, text.encode()).name] = text
@@ -68,30 +73,38 @@ async def _read_edit(data: bytes) -> _Edit:
 
 async def list_subscribers(call: Call) -> Any:
     """List a chain's subscribers."""
-    chain, host, only = call.chain, call.host, call.request.query.get("name")
-    call.pool(chain)
+    chain = call.chain
+    host = call.host
+    only = call.request.query.get("name")
+    call.pool(chain)  # checks that the chain exists
+    # The daemon can look one subscriber up, whereas the store's segments must all be unpacked.
     if only is not None and re.fullmatch(fields.NAME, only) and chain in host.versions.served:
         await host.reconciler.follow_subscribers(chain)
         return await host.daemon.read(f"/v1/chains/{chain}/clients?name={only}")
-    rows = {
-        name: it and json.dumps({"name": name, "prefixes": it["prefixes"], "with": it["given"]})
-        async for name, it in Subscribers.read(host.store.get, chain).entries()
-        if only in (None, name)
-    }
-    return f"[{', '.join(rows[name] for name in sorted(rows) if rows[name])}]".encode()
+    rows: dict[str, str] = {}  # as JSON, by name
+    async for name, entry in Subscribers.read(host.store.get, chain).entries():
+        if entry is None:
+            rows.pop(name, None)
+        elif only in (None, name):
+            row = {"name": name, "prefixes": entry["prefixes"], "with": entry["given"]}
+            rows[name] = json.dumps(row)
+    return f"[{', '.join(rows[name] for name in sorted(rows))}]".encode()
 
 
-async def _make(call: Call, edit: _Edit, most: int) -> bool:
-    """Returns False if another change came between."""
-    chain, host = call.chain, call.host
-    call.pool(chain)
+async def _apply(call: Call, edit: _Edit, max_size: int) -> bool:
+    """Has the daemon check the edit, and stores it. Returns False on a conflict."""
+    chain = call.chain
+    host = call.host
+    call.pool(chain)  # checks that the chain still exists
     before = Subscribers.read(host.store.get, chain)
     start = Subscribers.none(chain) if edit.replace else before
-    has_segments = subscriber_writes.may_write_segments(host.store)
     changes: Changes = {**dict.fromkeys(edit.remove), **edit.set}
-    limit = most if edit.set else None
-    after = await (start.edited if has_segments else start.edited_in_format_1)(changes, limit)
-    # The trial is worth something only if the daemon has all that the edit builds on.
+    limit = max_size if edit.set else None  # an edit that only removes is never too large
+    if subscriber_writes.may_write_segments(host.store):
+        after = await start.edited(changes, limit)
+    else:
+        after = await start.edited_in_format_1(changes, limit)
+    # The trial is valid only if the daemon has the subscribers that the edit builds on.
     await host.reconciler.follow_subscribers(chain)
     await host.daemon.call("/try", edit.trial(chain))
     return await subscriber_writes.write(host.store, before, after)
@@ -99,19 +112,20 @@ async def _make(call: Call, edit: _Edit, most: int) -> bool:
 
 async def edit_subscribers(call: Call) -> Any:
     """Change a chain's subscribers on all its hosts. The host that is asked must serve it."""
-    name, host = call.chain, call.host
-    call.pool(name)
-    most = _MAX_TENANT_S_SUBSCRIBERS if call.caller.tenant else _MAX_SUBSCRIBERS
-    async with call.receiving(most):
+    name = call.chain
+    host = call.host
+    call.pool(name)  # checks that the chain exists
+    max_size = _MAX_SIZE_FOR_TENANT if call.caller.tenant else _MAX_SIZE_FOR_OPERATOR
+    async with call.receiving(max_size):
         data = await call.request.content.read()
     edit = await _read_edit(data)
     if name not in host.versions.served:
         raise Problem(f"host {host.name} does not serve {name}\nAdd --pool, or ask one that does.")
     async with _locks.setdefault(name, asyncio.Lock()):
-        for _ in range(TRIES):
-            if await _make(call, edit, most):
+        for _ in range(CONFLICT_TRIES):
+            if await _apply(call, edit, max_size):
                 call.outcome = [f"{len(edit.set)} set, {len(edit.remove)} removed"]
-                with suppress(Problem):  # it is stored, and the steward keeps trying
+                with suppress(Problem):  # the edit is stored, and the reconciler keeps trying
                     await host.reconciler.follow_subscribers(name)
                 return {}
     raise Busy("others keep changing the same chain")

@@ -12,9 +12,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread::Thread;
 
-/// Sandboxes beyond the warm ones go once they have been unused for this long.
-const LINGER_NS: u64 = 2_000_000_000;
-
 pub(crate) struct Supply {
     pub templates: Arc<[Template]>,
     /// Ordered and not yet in `made`.
@@ -54,9 +51,8 @@ pub struct WarmPool {
     size: usize,
     /// Ordered and not yet in `ready`.
     expected: usize,
-    /// The fewest spare sandboxes since `linger_until` was set.
+    /// The least that `ready` has held since `restart_low_water`.
     low_water: usize,
-    linger_until: Option<u64>,
 }
 
 impl WarmPool {
@@ -86,7 +82,6 @@ impl WarmPool {
             size: 0,
             expected: 0,
             low_water: 0,
-            linger_until: None,
         }
     }
 
@@ -199,16 +194,14 @@ impl WarmPool {
         self.spawner.unpark();
     }
 
-    /// Lets spares beyond `target` go once they have lingered. Returns when it wants to be called again.
-    pub fn shrink(&mut self, target: usize, now_ns: u64) -> Option<u64> {
-        if self.linger_until.take_if(|until| now_ns >= *until).is_some() {
-            self.shed(self.low_water.saturating_sub(target));
-        }
-        if self.linger_until.is_none() && self.ready.len() > target {
-            self.linger_until = Some(now_ns + LINGER_NS);
-            self.low_water = self.ready.len();
-        }
-        self.linger_until
+    /// The fewest spares that have been ready at any time since `restart_low_water`. That many have
+    /// not been needed in that time.
+    pub fn low_water(&self) -> usize {
+        self.low_water
+    }
+
+    pub fn restart_low_water(&mut self) {
+        self.low_water = self.ready.len();
     }
 }
 

@@ -1,7 +1,8 @@
-//! A queue of arrivals with their payloads: a backlog, or the way from one worker to another.
+//! A single-producer, single-consumer ring of arrivals with their payloads. It serves as a backlog, and
+//! as the way from one worker to another.
 //!
-//! A connection is in the queue as a descriptor's number. Only this module makes a `Connection` of
-//! that number again, once, so no descriptor can be closed twice.
+//! A connection travels as the number of its file descriptor, in the message's header. Only this module
+//! makes a `Connection` of that number again, and only once, so no descriptor can be closed twice.
 
 use mma::abi::{self, Header};
 use mma::{Consumer, Full, Producer};
@@ -9,6 +10,7 @@ use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use switch::{Arrival, Connection, Payload};
 
+// The longest IPv6 packet, with its 40-byte header, must fit in one message.
 const _: () = assert!(size_of::<Arrival>() + 40 + u16::MAX as usize <= abi::MAX_LEN);
 
 pub(crate) struct Sender(Producer);
@@ -26,8 +28,8 @@ pub(crate) fn rewind(sender: &mut Sender, receiver: &mut Receiver) {
 }
 
 impl Sender {
-    /// Takes the payload's connection, unless the queue is full. The receiver sees the arrival after
-    /// `publish`.
+    /// Queues an arrival, which the receiver sees after `publish`. The payload's connection moves into
+    /// the queue, unless the queue is full.
     pub(crate) fn push(&mut self, arrival: &Arrival, payload: &mut Payload) -> Result<(), Full> {
         let descriptor = payload.connection.as_ref().map(AsRawFd::as_raw_fd);
         let header = Header {
@@ -66,7 +68,7 @@ impl Receiver {
         Some(bytemuck::pod_read_unaligned(&bytes))
     }
 
-    /// `scratch` must hold the longest message. The sender gets the room after `release`.
+    /// Takes the oldest arrival, with its data copied into `scratch`, which must hold the longest message.
     pub(crate) fn pop<'a>(&mut self, scratch: &'a mut [u8]) -> Option<(Arrival, Payload<'a>)> {
         let message = self.0.peek().ok()??;
         let (header, bytes) = (message.header, message.read(scratch));
@@ -79,6 +81,7 @@ impl Receiver {
         Some((bytemuck::pod_read_unaligned(arrival), Payload { data, connection }))
     }
 
+    /// Gives the room of all that was popped back to the sender.
     pub(crate) fn release(&mut self) {
         self.0.release();
     }

@@ -7,21 +7,24 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst, fence};
 use switch::{Arrival, Dropped, Payload};
 
-/// Wakes a worker that sleeps.
+/// Wakes a worker from its wait in epoll.
 pub(crate) struct Waker {
     pub fd: EventFd,
+    /// Set while the worker may be asleep. Other workers skip the system call when it is clear.
     asleep: AtomicBool,
 }
 
 impl Waker {
-    pub(crate) fn ring(&self) {
+    pub(crate) fn wake(&self) {
         let _ = self.fd.write(1);
     }
 }
 
+/// One worker's ends of the rings to and from all the others.
 pub(crate) struct Handoff {
+    /// This worker's own waker.
     pub waker: Arc<Waker>,
-    /// By worker. The entry for this one is never used.
+    /// Both are indexed by worker. The ring from a worker to itself stays empty.
     outgoing: Vec<Outgoing>,
     incoming: Vec<Receiver>,
 }
@@ -29,10 +32,12 @@ pub(crate) struct Handoff {
 struct Outgoing {
     ring: Sender,
     waker: Arc<Waker>,
+    /// Packets have been pushed since the last `flush`.
     unpublished: bool,
 }
 
 impl Handoff {
+    /// Makes the `Handoff` of each worker.
     pub(crate) fn connect(workers: usize) -> io::Result<Vec<Self>> {
         // About 2 MiB into each worker, and never too little for the longest packet.
         let slots = (32_768 / workers).next_power_of_two().max(4096);
@@ -53,6 +58,7 @@ impl Handoff {
         Ok(all)
     }
 
+    /// Queues an arrival for another worker, which sees it after `flush`.
     pub(crate) fn send(
         &mut self,
         worker: usize,
@@ -60,25 +66,30 @@ impl Handoff {
         payload: &mut Payload,
     ) -> Result<(), Dropped> {
         let to = &mut self.outgoing[worker];
-        if !std::mem::replace(&mut to.unpublished, true) {
+        if !to.unpublished {
+            to.unpublished = true;
             to.ring.sync();
         }
         to.ring.push(arrival, payload).map_err(|_| Dropped::HandoffFull)
     }
 
-    /// This one's too.
-    pub(crate) fn ring_all(&self) {
-        self.outgoing.iter().for_each(|to| to.waker.ring());
+    /// Wakes every worker, including the caller's own.
+    pub(crate) fn wake_all(&self) {
+        for to in &self.outgoing {
+            to.waker.wake();
+        }
     }
 
+    /// Publishes what `send` has queued, and wakes the receivers that are asleep.
     pub(crate) fn flush(&mut self) {
         for to in self.outgoing.iter_mut().filter(|to| to.unpublished) {
             to.unpublished = false;
             to.ring.publish();
-            // With the fence in `set_asleep`: either the sleeper sees the packet, or this sees it asleep.
+            // This fence pairs with the one in `set_asleep`: either the receiver sees the packet
+            // before it sleeps, or this worker sees that the receiver is asleep.
             fence(SeqCst);
             if to.waker.asleep.load(SeqCst) {
-                to.waker.ring();
+                to.waker.wake();
             }
         }
     }
@@ -90,7 +101,7 @@ impl Handoff {
         mut sink: impl FnMut(Arrival, Payload),
     ) -> bool {
         const BATCH: usize = 2 * switch::port::BATCH_FRAMES;
-        let mut any = false;
+        let mut has_received = false;
         for ring in &mut self.incoming {
             if !ring.sync() {
                 continue;
@@ -105,12 +116,13 @@ impl Handoff {
                 }
             }
             ring.release();
-            any = true;
+            has_received = true;
         }
-        any
+        has_received
     }
 
-    /// Returns whether the worker may sleep, because nothing is waiting for it.
+    /// Tells the other workers whether this one is going to sleep. Returns whether it may, because
+    /// all its incoming rings are empty.
     pub(crate) fn set_asleep(&mut self, asleep: bool) -> bool {
         self.waker.asleep.store(asleep, SeqCst);
         fence(SeqCst);

@@ -1,6 +1,19 @@
-//! All that runs on a worker thread. Once a worker serves, none of this code allocates or blocks.
+//! All the code that runs on a worker thread. Once a worker serves, none of it allocates or blocks:
+//! constructors run on other threads, and reserve all the memory that their tables will need.
+//!
+//! Each module uses only those below it:
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `worker` | The event loop, and the commands by which other threads change a worker |
+//! | `service` | One version of one chain on one worker, and its handling of each event |
+//! | `context` | What a worker's services share: the scheduler, timers, sockets and parking arena |
+//! | `instances` | The instance table, and the policies over it. It uses no kernel and no clock. |
+//! | `handoff`, `arrival_queue` | Rings that carry packets between workers, or hold them in a backlog |
 
-pub(crate) mod arrival_queue;
+mod arrival_queue;
+mod context;
 pub(crate) mod handoff;
+mod instances;
 pub(crate) mod service;
 pub(crate) mod worker;

@@ -1,84 +1,74 @@
-//! What leaves an instance: to its own flows, to its chain's backends, or to the log.
+//! Acts on the messages that leave an instance during its turn: data for its flows, requests for a
+//! backend or the ledger, and lines for the log.
+//!
+//! Every field of such a message is the guest's own word. The host takes each destination from its own
+//! tables, so a guest can reach only its own flows and its chain's backends.
 
-use super::flows::{close, host_conn};
-use super::sockets::{Peer, SocketLimits};
-use super::{Handle, LogLimits, WorkerContext};
-use crate::chain::Chain;
-use crate::telemetry::counters::{Count, Counters};
+use super::flows::{Close, FlowId, ServiceFlows, host_conn};
+use super::log::{Origin, ServiceLog};
+use super::scope::Scope;
+use super::socket_limits::{Peer, SocketLimits};
+use crate::datapath::context::WorkerContext;
+use crate::datapath::instances::InstanceId;
+use crate::telemetry::counters::Count;
 use crate::telemetry::flow_statistics::FlowSample;
-use crate::telemetry::log_queue::{Event, LogRecord};
+use crate::telemetry::log_queue::Event;
 use mma::abi::{self, Header};
-use mma::{Message, Producer};
+use mma::{Full, Message, Producer};
 use nix::errno::Errno;
 use pool::pipeline::Outside;
 use std::net::IpAddr;
 use switch::stream::{Charge, Owner};
 use switch::tap::{Point, Record};
-use switch::{Dropped, FlowKey, FlowTable, Flows, Gateway, Route, Sent, wire};
+use switch::wire::ethernet;
+use switch::{Dropped, FlowKey, Flows, Gateway, Route, Sent, wire};
 
-pub(super) struct Egress<'a> {
-    pub chain: &'a Chain,
-    pub counters: &'a Counters,
-    pub handle: Handle,
+pub struct Egress<'a> {
+    pub scope: &'a Scope,
+    pub instance: InstanceId,
+    /// The address that the log gives for the instance's client.
     pub client: Option<IpAddr>,
-    pub table: &'a mut FlowTable,
-    pub flows: &'a mut Flows,
-    pub limits: &'a LogLimits,
-    /// The group before which a capture is taking place.
-    pub watched: Option<usize>,
+    pub flows: &'a mut ServiceFlows,
+    pub own_flows: &'a mut Flows,
+    pub log: &'a ServiceLog,
+    /// Where a capture is running. Edge `n` lies between groups `n - 1` and `n`.
+    pub captured_edge: Option<usize>,
     pub gateway: &'a mut dyn Gateway,
     pub context: &'a mut WorkerContext,
     pub scratch: &'a mut [u8],
-    /// The instance is to end once its connections have.
-    pub is_done: bool,
-    /// Packets and datagrams that were given to the gateway.
+    /// Set when the instance asks to end once its connections have.
+    pub has_asked_to_end: bool,
+    /// Counts the packets and datagrams that were given to the gateway.
     pub sent: u64,
 }
 
 impl Outside for Egress<'_> {
     fn take(&mut self, group: usize, message: &Message, inbox: &mut Producer) {
-        let edge = group + usize::from(message.header.direction == abi::FORWARD);
-        if self.watched == Some(edge) {
-            self.capture(message);
+        let exit_edge = if message.header.direction == abi::FORWARD { group + 1 } else { group };
+        if self.captured_edge == Some(exit_edge) {
+            self.capture(message, exit_edge);
         }
-        self.act_on(group, message, inbox).unwrap_or_else(|reason| self.counters.drop(reason));
+        if let Err(reason) = self.handle(group, message, inbox) {
+            self.scope.counters().drop(reason);
+        }
     }
 
     fn watch(&mut self, group: usize, inbox: &Producer, since: u32) {
-        let Some(edge) = self.watched else { return };
-        let mut new = inbox.published_since(since);
-        while let Ok(Some(message)) = new.peek() {
-            if edge == group + usize::from(message.header.direction == abi::REPLY) {
-                self.capture(&message);
+        let Some(captured_edge) = self.captured_edge else { return };
+        let mut new_messages = inbox.published_since(since);
+        while let Ok(Some(message)) = new_messages.peek() {
+            let entry_edge = if message.header.direction == abi::REPLY { group + 1 } else { group };
+            if entry_edge == captured_edge {
+                self.capture(&message, entry_edge);
             }
-            new.pop();
+            new_messages.pop();
         }
     }
 }
 
 impl Egress<'_> {
-    fn capture(&mut self, message: &Message) {
-        let Header { event, kind, direction, conn, .. } = message.header;
-        let is_data =
-            event == abi::EVENT_DATA && !message.header.is_backend() && direction <= abi::REPLY;
-        let Some(flow) = self.table.find_conn(self.handle.instance, conn).filter(|_| is_data)
-        else {
-            return;
-        };
-        let (key, route) = (self.table[flow].key, &self.table[flow].route);
-        // The host's own messages have no kind.
-        let is_packet = kind == abi::PACKET || (kind == 0 && route.has_packets());
-        let link =
-            wire::ethernet::header(route, direction, wire::ethernet::kind_of(key.client_address()));
-        let point = Point::edge(self.chain.number as usize, self.watched.unwrap_or_default());
-        let record =
-            Record { point, key, direction, is_payload: (!is_packet).into(), ..Record::default() };
-        self.context
-            .tap
-            .copy(record, &[if is_packet { &link } else { &[] }, message.read(self.scratch)]);
-    }
-
-    fn act_on(
+    /// Acts on one message from `group`. An answer, if the message has one, goes into `inbox`.
+    fn handle(
         &mut self,
         group: usize,
         message: &Message,
@@ -86,144 +76,197 @@ impl Egress<'_> {
     ) -> Result<(), Dropped> {
         let header = message.header;
         match header.event {
-            abi::EVENT_EXIT => self.is_done = true,
+            abi::EVENT_EXIT => {
+                self.has_asked_to_end = true;
+                Ok(())
+            }
             abi::EVENT_LOG => {
                 let mut text = [0; abi::MAX_LOG];
                 let len = message.read(&mut text).len();
-                return self.log(group, Event::Line { stage: header.conn, len, text });
+                self.log_line(group, Event::Line { stage: header.conn, len, text })
             }
             abi::EVENT_DROPPED => {
-                self.counters.drop_many(Dropped::by_a_stage(header.kind), header.conn as usize)
+                // In this message, `kind` is the reason and `conn` is how many were dropped.
+                self.scope
+                    .counters()
+                    .drop_many(Dropped::by_a_stage(header.kind), header.conn as usize);
+                Ok(())
             }
-            abi::EVENT_LEDGER => {
-                let own = self.chain.ledger.as_ref().filter(|(owner, _)| *owner == group);
-                let mut ask = bytemuck::pod_read_unaligned(message.read(self.scratch));
-                let (_, ledger) = own.ok_or(Dropped::Forged)?;
-                ledger.answer(&mut ask);
-                if let Some(error) = ledger.take_failure() {
-                    let _ = self.log(group, Event::LedgerNotStored(error));
-                }
-                let answer =
-                    inbox.push(Header::new(abi::EVENT_LEDGER, 0), &[bytemuck::bytes_of(&ask)]);
-                return answer.map_err(|_| Dropped::RingFull);
-            }
+            abi::EVENT_LEDGER => self.answer_ledger_request(group, message, inbox),
             abi::EVENT_COUNT => {
-                let count = bytemuck::pod_read_unaligned(message.read(self.scratch));
-                let tally = FlowSample {
-                    chain: self.chain.number,
+                let sample = FlowSample {
+                    chain: self.scope.chain.number,
                     group,
                     stage: header.conn,
                     direction: header.direction,
-                    count,
+                    count: bytemuck::pod_read_unaligned(message.read(self.scratch)),
                 };
-                if !(self.limits.flow_statistics[group].allow(self.context.now_ns)
-                    && self.context.log_queue.count(tally))
-                {
-                    return Err(Dropped::LogLimit);
-                }
+                self.log.flow_sample(sample, self.context)
             }
-            abi::EVENT_OPEN if header.is_backend() => {
-                let name = message.read(self.scratch);
-                let backend = self.chain.backends.iter().position(|it| it.name.as_bytes() == name);
-                let connected = backend
-                    .ok_or(Errno::EPERM)
-                    .and_then(|it| self.connect(host_conn(group, &header), it));
-                if let Err(error) = connected {
-                    self.counters.drop(match error {
-                        Errno::EUSERS => Dropped::BackendFull,
-                        Errno::EDQUOT => Dropped::ConnectionQuota,
-                        Errno::EMFILE | Errno::ENFILE => Dropped::MaxConnections,
-                        _ => Dropped::BackendFailed,
-                    });
-                    let failure = Header {
-                        direction: abi::REPLY,
-                        more: 1,
-                        ..Header::new(abi::EVENT_CLOSE, header.conn)
-                    };
-                    let _ = inbox.push(failure, &[]);
-                    return self.log(group, Event::NotConnected(backend, error));
-                }
+            abi::EVENT_OPEN if header.is_backend() => self.open_backend(group, message, inbox),
+            _ if header.direction == abi::REPLY || header.is_backend() => self.send(group, message),
+            // What goes forward past the last stage reaches the uplink, if the chain has one.
+            abi::EVENT_DATA if self.scope.chain.manifest.is_middlebox() => {
+                self.send(group, message)
             }
-            _ if header.direction == abi::REPLY || header.is_backend() => {
-                return self.send(group, message);
-            }
-            abi::EVENT_DATA if self.chain.manifest.is_middlebox() => {
-                return self.send(group, message);
-            }
-            abi::EVENT_DATA => return Err(Dropped::ChainEnd),
-            _ => {}
+            abi::EVENT_DATA => Err(Dropped::ChainEnd),
+            _ => Ok(()),
         }
-        Ok(())
     }
 
-    fn log(&mut self, group: usize, event: Event) -> Result<(), Dropped> {
-        let note = LogRecord { slot: self.handle.slot, group, client: self.client, event };
-        let logged = self.limits.allow_line(self.chain, self.context.now_ns)
-            && self.context.log_queue.push(note);
-        if logged { Ok(()) } else { Err(Dropped::LogLimit) }
+    fn log_line(&self, group: usize, event: Event) -> Result<(), Dropped> {
+        self.log.line(Origin { group, client: self.client }, event, self.context)
     }
 
-    /// Opens the instance's connection `conn` to the backend with this index.
+    /// Only the group that has the `caplets` stage may use the chain's ledger.
+    fn answer_ledger_request(
+        &mut self,
+        group: usize,
+        message: &Message,
+        inbox: &mut Producer,
+    ) -> Result<(), Dropped> {
+        let ledger = match &self.scope.chain.ledger {
+            Some((owner, ledger)) if *owner == group => ledger,
+            _ => return Err(Dropped::Forged),
+        };
+        let mut request = bytemuck::pod_read_unaligned(message.read(self.scratch));
+        ledger.answer(&mut request);
+        if let Some(error) = ledger.take_failure() {
+            let _ = self.log_line(group, Event::LedgerNotStored(error));
+        }
+        let header = Header::new(abi::EVENT_LEDGER, 0);
+        inbox.push(header, &[bytemuck::bytes_of(&request)]).map_err(|Full| Dropped::RingFull)
+    }
+
+    /// Starts a connection to the backend that the message names. If that fails, the guest is told
+    /// that the connection broke.
+    fn open_backend(
+        &mut self,
+        group: usize,
+        message: &Message,
+        inbox: &mut Producer,
+    ) -> Result<(), Dropped> {
+        let name = message.read(self.scratch);
+        let backends = &self.scope.chain.backends;
+        let backend = backends.iter().position(|backend| backend.name.as_bytes() == name);
+        let connected = match backend {
+            Some(backend) => self.connect(host_conn(group, &message.header), backend),
+            None => Err(Errno::EPERM),
+        };
+        let Err(error) = connected else { return Ok(()) };
+
+        self.scope.counters().drop(match error {
+            Errno::EUSERS => Dropped::BackendFull,
+            Errno::EDQUOT => Dropped::ConnectionQuota,
+            Errno::EMFILE | Errno::ENFILE => Dropped::MaxConnections,
+            _ => Dropped::BackendFailed,
+        });
+        let close = Header::new(abi::EVENT_CLOSE, message.header.conn);
+        let _ = inbox.push(Header { direction: abi::REPLY, more: 1, ..close }, &[]);
+        self.log_line(group, Event::NotConnected(backend, error))
+    }
+
+    /// Opens the instance's connection `conn` to the backend with this index in the chain. The host's
+    /// own refusals are errors too: `EUSERS` for the instance's or the backend's limit, `EDQUOT` for
+    /// the tenant's quota, and `EMFILE` for the host's sockets.
     fn connect(&mut self, conn: u32, backend: usize) -> Result<(), Errno> {
-        if !self.table.has_room(self.flows)
-            || self.table.find_conn(self.handle.instance, conn).is_some()
-        {
+        let table = &mut self.flows.table;
+        if !table.has_room(self.own_flows) || table.find_conn(self.instance, conn).is_some() {
             return Err(Errno::EUSERS);
         }
-        let (tenant, streams) = (&self.chain.tenant, &mut self.context.streams);
-        let limits = SocketLimits::of(tenant, Peer::Backend);
+        let chain = &self.scope.chain;
+        let streams = &mut self.context.network.streams;
+        let limits = SocketLimits::of(&chain.tenant, Peer::Backend);
         if streams.len() >= limits.streams {
             return Err(Errno::EMFILE);
         }
-        let ticket = self.chain.backends[backend].ticket(self.client).ok_or(Errno::EUSERS)?;
-        tenant.count_connection().map_err(|_| Errno::EDQUOT)?;
-        let charge = Charge::new(tenant.clone());
+        let ticket = chain.backends[backend].ticket(self.client).ok_or(Errno::EUSERS)?;
+        chain.tenant.count_connection().map_err(|_| Errno::EDQUOT)?;
+        let charge = Charge::new(chain.tenant.clone());
+
+        let now_ns = self.context.now_ns;
         let key = FlowKey { protocol: wire::TCP.into(), ..FlowKey::default() };
-        let flow = self.table.add(self.flows, self.handle.instance, conn, key);
-        self.table.touch(self.flows, flow, Route::default(), self.context.now_ns);
-        let owner = Owner { slot: self.handle.slot, flow };
-        let stream = streams.connect(ticket, owner, charge, limits.descriptor, self.context.now_ns);
-        self.table[flow].stream =
-            Some(stream.inspect_err(|_| self.table.remove(self.flows, flow))?);
+        let flow = table.add(self.own_flows, self.instance, conn, key);
+        table.touch(self.own_flows, flow, Route::default(), now_ns);
+        let owner = Owner { slot: self.scope.slot, flow };
+        match streams.connect(ticket, owner, charge, limits.descriptor, now_ns) {
+            Ok(stream) => {
+                table[flow].stream = Some(stream);
+                Ok(())
+            }
+            Err(error) => {
+                table.remove(self.own_flows, flow);
+                Err(error)
+            }
+        }
+    }
+
+    /// Acts on a message for one of the instance's flows: data, a close, or a stream's flow control.
+    fn send(&mut self, group: usize, message: &Message) -> Result<(), Dropped> {
+        let header = message.header;
+        let is_data = header.event == abi::EVENT_DATA;
+        let table = &self.flows.table;
+        let flow = match table.find_conn(self.instance, host_conn(group, &header)) {
+            Some(flow) if !table[flow].closed => flow,
+            _ if is_data => return Err(Dropped::NoFlow),
+            _ => return Ok(()),
+        };
+
+        if header.event == abi::EVENT_CLOSE {
+            let how = if header.more == 0 { Close::Orderly } else { Close::Abort };
+            self.flows.close(self.own_flows, flow, how, self.context);
+        } else if let Some(stream) = table[flow].stream {
+            self.context.network.streams.take(stream, header.event, message.read(self.scratch));
+        } else if is_data {
+            self.send_packet(flow, message)?;
+        }
+        if is_data && !header.is_backend() {
+            let counters = self.scope.counters();
+            counters.add(Count::MessagesOut, 1);
+            counters.add(Count::BytesOut, header.len as usize);
+        }
         Ok(())
     }
 
-    fn send(&mut self, group: usize, message: &Message) -> Result<(), Dropped> {
-        let (header, is_data) = (message.header, message.header.event == abi::EVENT_DATA);
-        let own = self.table.find_conn(self.handle.instance, host_conn(group, &header));
-        let Some(id) = own.filter(|&flow| !self.table[flow].closed) else {
-            return if is_data { Err(Dropped::NoFlow) } else { Ok(()) };
-        };
-        let flow = &mut self.table[id];
-        match flow.stream {
-            _ if header.event == abi::EVENT_CLOSE => {
-                close(self.table, self.flows, id, header.more != 0, self.context)
-            }
-            Some(stream) => {
-                self.context.streams.take(stream, header.event, message.read(self.scratch))
-            }
-            None if is_data => {
-                self.sent += 1;
-                let Sent { next, flags } = self.gateway.send(
-                    &flow.key,
-                    &flow.route,
-                    header.direction,
-                    message.read(self.scratch),
-                )?;
-                let is_past = |next: &u32| {
-                    flow.sequence.is_none_or(|last| next.wrapping_sub(last) as i32 > 0)
-                };
-                flow.sequence = next.filter(is_past).or(flow.sequence);
-                if flags != 0 {
-                    self.table.follow(self.flows, id, header.direction, flags);
-                }
-            }
-            None => {}
+    /// Gives a packet or a datagram to the gateway, and follows what it says of its TCP connection.
+    fn send_packet(&mut self, id: FlowId, message: &Message) -> Result<(), Dropped> {
+        let direction = message.header.direction;
+        let flow = &mut self.flows.table[id];
+        self.sent += 1;
+        let Sent { next, flags } =
+            self.gateway.send(&flow.key, &flow.route, direction, message.read(self.scratch))?;
+        // A reset from the host needs the highest sequence number sent, modulo 2^32.
+        if let Some(next) = next
+            && flow.sequence.is_none_or(|highest| next.wrapping_sub(highest) as i32 > 0)
+        {
+            flow.sequence = Some(next);
         }
-        if is_data && !header.is_backend() {
-            self.counters.add(Count::MessagesOut, 1);
-            self.counters.add(Count::BytesOut, header.len as usize);
+        if flags != 0 {
+            self.flows.table.follow(self.own_flows, id, direction, flags);
         }
         Ok(())
+    }
+
+    /// Copies a message to the capture at `edge`, if it is data on a client's flow.
+    fn capture(&mut self, message: &Message, edge: usize) {
+        let Header { event, kind, direction, conn, .. } = message.header;
+        if event != abi::EVENT_DATA || message.header.is_backend() || direction > abi::REPLY {
+            return;
+        }
+        let Some(flow) = self.flows.table.find_conn(self.instance, conn) else { return };
+        let flow = &self.flows.table[flow];
+        // The host's own messages have no kind: they are packets in packet mode.
+        let is_packet = kind == abi::PACKET || (kind == 0 && flow.route.has_packets());
+        let link_header =
+            ethernet::header(&flow.route, direction, ethernet::kind_of(flow.key.client_address()));
+        let record = Record {
+            point: Point::edge(self.scope.chain.number as usize, edge),
+            key: flow.key,
+            direction,
+            is_payload: (!is_packet).into(),
+            ..Record::default()
+        };
+        let prefix: &[u8] = if is_packet { &link_header } else { &[] };
+        self.context.telemetry.tap.copy(record, &[prefix, message.read(self.scratch)]);
     }
 }

@@ -1,192 +1,283 @@
-//! A flow's life after its opening: feeding it from its socket, and closing it.
+//! Opens, times out and closes the flows of a service's instances, and tells the guests of it.
+//!
+//! A flow ends in two steps. *Closing* ends it on the network's side, which can be done at any time.
+//! *Retiring* also tells the instance and frees the entry, so it needs sandboxes and room in an inbox.
 
-use super::parking::Claim;
-use super::{STREAM_BYTES_AS_MESSAGE, Service, WorkerContext};
-use crate::telemetry::counters::Count;
-use crate::telemetry::log_queue::{Event, LogRecord};
-use crate::tenancy::tenant::Tenant;
+use crate::chain::Chain;
+use crate::datapath::context::WorkerContext;
+use crate::datapath::instances::{Instance, InstanceId, InstanceTable};
+use mma::Full;
 use mma::abi::{self, Header};
-use nix::errno::Errno;
 use pool::pipeline::NEVER;
 use std::sync::Arc;
-use switch::stream::{Account, Fed};
-use switch::{Dropped, Flow, FlowTable, Flows, Reset};
+use switch::stream::Account;
+use switch::{Arrival, Dropped, Flow, FlowTable, Flows, Reset};
 
-/// Each group numbers its own connections to backends, so the host adds the group.
-pub(super) fn host_conn(group: usize, header: &Header) -> u32 {
-    let own = header.conn % abi::BACKEND_CONNS as u32;
-    if header.is_backend() {
-        (abi::BACKEND + group * abi::BACKEND_CONNS) as u32 + own
-    } else {
-        header.conn
-    }
+/// An index into a service's `FlowTable`.
+pub type FlowId = u32;
+
+/// The most flows in one client's instance of a middlebox.
+const MIDDLEBOX_FLOWS_PER_INSTANCE: usize = 4096;
+/// The most flows of a middlebox on one worker, not counting each instance's first.
+const MIDDLEBOX_EXTRA_FLOWS: usize = 1 << 17;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Close {
+    /// All data has been sent, and a TCP connection ends with a FIN.
+    Orderly,
+    /// A TCP connection ends with a reset.
+    Abort,
 }
 
-/// The group that a flow enters at, and a header for it.
-fn entrance(flow: &Flow, event: u8) -> (usize, Header) {
-    let Some(number) = (flow.conn as usize).checked_sub(abi::BACKEND) else {
-        return (0, Header::new(event, flow.conn));
-    };
-    let conn = (abi::BACKEND + number % abi::BACKEND_CONNS) as u32;
-    (number / abi::BACKEND_CONNS, Header { direction: abi::REPLY, ..Header::new(event, conn) })
+/// The number under which the flow table knows the connection that a guest's message names. Each
+/// group numbers its own connections to backends, so the host's number for those includes the group.
+pub fn host_conn(group: usize, header: &Header) -> u32 {
+    if !header.is_backend() {
+        return header.conn;
+    }
+    let within_group = header.conn % abi::BACKEND_CONNS as u32;
+    (abi::BACKEND + group * abi::BACKEND_CONNS) as u32 + within_group
 }
 
-/// Ends a flow on the network's side. It stays in the table until its instance has been told.
-pub(super) fn close(
-    table: &mut FlowTable,
-    list: &mut Flows,
-    id: u32,
-    broken: bool,
-    context: &mut WorkerContext,
-) {
-    let flow = &mut table[id];
-    if flow.closed {
-        return;
-    }
-    flow.broken = broken;
-    if let Some(stream) = flow.stream.take() {
-        context.streams.release(stream, broken, context.now_ns);
-    } else if broken {
-        context.reset(flow.sequence.map(|number| Reset {
-            key: flow.key,
-            route: flow.route,
-            number,
-            of_syn: false,
-        }));
-    }
-    table.close(list, id);
+/// How the host addresses a message about a flow to a guest. This is the inverse of `host_conn`.
+pub struct GuestAddress {
+    pub group: usize,
+    pub header: Header,
 }
 
-/// Takes a closed flow out of the table.
-pub(super) fn forget(table: &mut FlowTable, list: &mut Flows, id: u32, tenant: &Tenant) {
-    // In socket mode the connection is counted until its socket is closed.
-    if table[id].key.is_tcp() && table[id].route.has_packets() {
-        tenant.release_connection();
-    }
-    table.remove(list, id);
-}
-
-impl Service {
-    /// When the instance's next flow is to end, and which that is.
-    fn next_to_end(&self, id: u32) -> Option<(u64, u32)> {
-        let end_ns = |flow: &Flow| {
-            if flow.closed { 0 } else { flow.last_seen_ns + self.chain.flow_timeout_ns(flow) }
+impl GuestAddress {
+    pub fn of(flow: &Flow, event: u8) -> Self {
+        let Some(backend_conn) = (flow.conn as usize).checked_sub(abi::BACKEND) else {
+            return Self { group: 0, header: Header::new(event, flow.conn) };
         };
-        let oldest = self.instances[id as usize].flows.oldest();
-        oldest.map(|flow| (end_ns(&self.flows[flow]), flow)).min()
+        let conn = (abi::BACKEND + backend_conn % abi::BACKEND_CONNS) as u32;
+        Self {
+            group: backend_conn / abi::BACKEND_CONNS,
+            header: Header { direction: abi::REPLY, ..Header::new(event, conn) },
+        }
+    }
+}
+
+/// The flow of an instance that is due to end first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Expiry {
+    /// 0 for a flow that is closed already.
+    due_ns: u64,
+    flow: FlowId,
+}
+
+pub struct ServiceFlows {
+    chain: Arc<Chain>,
+    pub table: FlowTable,
+}
+
+impl ServiceFlows {
+    pub fn new(chain: Arc<Chain>, instances: usize) -> Self {
+        let (per_instance, extra) = if chain.is_shared() {
+            (abi::SHARED_CONNS, abi::SHARED_CONNS)
+        } else if chain.manifest.is_middlebox() {
+            (MIDDLEBOX_FLOWS_PER_INSTANCE, MIDDLEBOX_EXTRA_FLOWS)
+        } else {
+            (abi::CLIENT_CONNS, abi::SHARED_CONNS)
+        };
+        Self { chain, table: FlowTable::new(instances, per_instance, extra) }
     }
 
-    pub(super) fn flow_end_ns(&self, id: u32) -> u64 {
-        self.next_to_end(id).map_or(NEVER, |(end_ns, _)| end_ns)
+    /// A bound on the flows that the table reserves room for, beyond one for each instance.
+    pub fn max_extra_flows(chain: &Chain) -> usize {
+        if chain.manifest.is_middlebox() { MIDDLEBOX_EXTRA_FLOWS } else { abi::SHARED_CONNS }
     }
 
-    /// Closes the flow, tells the instance and forgets it. Returns false if the inbox is full.
-    pub(super) fn retire(&mut self, id: u32, flow: u32, context: &mut WorkerContext) -> bool {
-        let instance = &mut self.instances[id as usize];
-        close(&mut self.flows, &mut instance.flows, flow, true, context);
-        let (group, header) = entrance(&self.flows[flow], abi::EVENT_CLOSE);
-        let header = Header { more: self.flows[flow].broken.into(), ..header };
-        let groups = if header.is_backend() { group..group + 1 } else { 0..self.chain.entrances() };
-        if instance
-            .pipeline
-            .as_mut()
-            .is_none_or(|pipeline| pipeline.tell(groups, header, |_| &[]).is_err())
+    /// Opens a flow for an arrival, in an instance that has sandboxes.
+    ///
+    /// A TCP connection counts toward the tenant's quota until its socket is closed or, in packet
+    /// mode, until its flow is freed.
+    pub fn open(
+        &mut self,
+        instances: &mut InstanceTable,
+        id: InstanceId,
+        arrival: &Arrival,
+        context: &mut WorkerContext,
+    ) -> Result<FlowId, Dropped> {
+        if arrival.role == Arrival::CONTINUES {
+            return Err(Dropped::NoFlow);
+        }
+        let is_tcp = arrival.key.is_tcp();
+        if is_tcp {
+            self.chain.tenant.count_connection()?;
+        }
+        let opened = self
+            .make_room(instances, id, arrival, context)
+            .and_then(|()| self.announce(&mut instances[id], id, arrival));
+        if is_tcp && opened.is_err() {
+            self.chain.tenant.release_connection();
+        }
+        opened
+    }
+
+    /// Sees that the instance has room for one more flow. If it is full, its least recently used flow
+    /// is displaced, but never a TCP connection that ends in the instance.
+    fn make_room(
+        &mut self,
+        instances: &mut InstanceTable,
+        id: InstanceId,
+        arrival: &Arrival,
+        context: &mut WorkerContext,
+    ) -> Result<(), Dropped> {
+        self.retire_expired(instances, id, context);
+        let instance = &mut instances[id];
+        instance.last_seen_ns = context.now_ns;
+
+        if arrival.key.is_tcp() {
+            let client_connections = instance.flows.connections - instance.flows.backends;
+            let needs_socket = arrival.role == Arrival::ACCEPTED;
+            if client_connections >= self.chain.manifest.max_connections
+                || (needs_socket && !context.network.streams.has_room())
+            {
+                return Err(Dropped::MaxConnections);
+            }
+        }
+        if self.table.has_room(&instance.flows) {
+            return Ok(());
+        }
+
+        // A packet from the uplink may not displace a TCP connection that passes through, either.
+        let is_from_client = arrival.direction == abi::FORWARD;
+        let may_displace =
+            |flow: &Flow| !flow.key.is_tcp() && (is_from_client || !flow.is_lasting());
+        let displaced = instance.flows.oldest().find(|&flow| may_displace(&self.table[flow]));
+        let displaced = displaced.ok_or(Dropped::MaxConnections)?;
+        self.retire(instances, id, displaced, context).map_err(|Full| Dropped::RingFull)
+    }
+
+    /// Tells the instance of a new flow, and adds the flow to the table.
+    fn announce(
+        &mut self,
+        instance: &mut Instance,
+        id: InstanceId,
+        arrival: &Arrival,
+    ) -> Result<FlowId, Dropped> {
+        let pipeline = instance.location.sandboxes_mut().ok_or(Dropped::InstanceEnded)?;
+        let conn = self.table.next_conn(&instance.flows, id);
+        let peer = arrival.key.peer(&arrival.route);
+        let header = Header::new(abi::EVENT_OPEN, conn);
+        pipeline
+            .tell(0..self.chain.entrances(), header, |_| bytemuck::bytes_of(&peer))
+            .map_err(|Full| Dropped::RingFull)?;
+        Ok(self.table.add(&mut instance.flows, id, conn, arrival.key))
+    }
+
+    /// Ends a flow on the network's side. `own` are the flows of its instance.
+    pub fn close(&mut self, own: &mut Flows, id: FlowId, how: Close, context: &mut WorkerContext) {
+        let flow = &mut self.table[id];
+        if flow.closed {
+            return;
+        }
+        flow.broken = how == Close::Abort;
+        if let Some(stream) = flow.stream.take() {
+            context.network.streams.release(stream, flow.broken, context.now_ns);
+        } else if flow.broken
+            && let Some(number) = flow.sequence
         {
-            return false;
+            let reset = Reset { key: flow.key, route: flow.route, number, of_syn: false };
+            context.network.replies.queue_reset(reset);
         }
-        forget(&mut self.flows, &mut instance.flows, flow, &self.chain.tenant);
-        if instance.client.is_flow() && !header.is_backend() {
-            self.detach(id);
-        }
-        true
+        self.table.close(own, id);
     }
 
-    /// Time counts only up to the oldest unfinished message, whose reply still needs its flow.
-    pub(super) fn retire_due(&mut self, id: u32, context: &mut WorkerContext) {
-        let until_ns = self.instances[id as usize].held.since_ns().unwrap_or(context.now_ns);
-        while let Some((end_ns, flow)) = self.next_to_end(id) {
-            if end_ns > until_ns || !self.retire(id, flow, context) {
+    /// Takes a closed flow out of the table.
+    fn free(&mut self, own: &mut Flows, id: FlowId) {
+        let flow = &self.table[id];
+        // In socket mode, the connection is counted until its socket is closed instead.
+        if flow.key.is_tcp() && flow.route.has_packets() {
+            self.chain.tenant.release_connection();
+        }
+        self.table.remove(own, id);
+    }
+
+    /// Aborts and frees all the flows of an instance that is ending.
+    pub fn abort_all(&mut self, own: &mut Flows, context: &mut WorkerContext) {
+        while let Some(flow) = own.oldest().next() {
+            self.close(own, flow, Close::Abort, context);
+            self.free(own, flow);
+        }
+    }
+
+    /// Has the client's next packet start a new instance. The old instance keeps its TCP connections,
+    /// and can still reply on its other flows.
+    pub fn disown_client(&mut self, instances: &mut InstanceTable, id: InstanceId) {
+        if instances.mark_closing(id) {
+            self.table.detach(&instances[id].flows);
+        }
+    }
+
+    /// Closes a flow, tells its instance, and frees it. If the instance cannot be told now, the flow
+    /// stays in the table, closed.
+    fn retire(
+        &mut self,
+        instances: &mut InstanceTable,
+        id: InstanceId,
+        flow: FlowId,
+        context: &mut WorkerContext,
+    ) -> Result<(), Full> {
+        let instance = &mut instances[id];
+        self.close(&mut instance.flows, flow, Close::Abort, context);
+
+        let GuestAddress { group, header } = GuestAddress::of(&self.table[flow], abi::EVENT_CLOSE);
+        let header = Header { more: self.table[flow].broken.into(), ..header };
+        let groups = if header.is_backend() { group..group + 1 } else { 0..self.chain.entrances() };
+        instance.location.sandboxes_mut().ok_or(Full)?.tell(groups, header, |_| &[])?;
+
+        self.free(&mut instance.flows, flow);
+        // An instance that exists for one flow is done when that flow is.
+        if instance.client.is_flow() && !header.is_backend() {
+            self.disown_client(instances, id);
+        }
+        Ok(())
+    }
+
+    fn next_expiry(&self, instance: &Instance) -> Option<Expiry> {
+        let expiry = |id: FlowId| {
+            let flow = &self.table[id];
+            let timeout_ns = self.chain.flow_timeout_ns(flow);
+            Expiry {
+                due_ns: if flow.closed { 0 } else { flow.last_seen_ns + timeout_ns },
+                flow: id,
+            }
+        };
+        instance.flows.oldest().map(expiry).min()
+    }
+
+    /// When the instance's next flow times out: 0 if one is closed already, `NEVER` if it has none.
+    pub fn next_expiry_ns(&self, instance: &Instance) -> u64 {
+        self.next_expiry(instance).map_or(NEVER, |expiry| expiry.due_ns)
+    }
+
+    /// Retires the instance's flows that are closed or have timed out, as far as its inbox has room.
+    pub fn retire_expired(
+        &mut self,
+        instances: &mut InstanceTable,
+        id: InstanceId,
+        context: &mut WorkerContext,
+    ) {
+        // Time counts only up to the oldest unfinished message, whose reply still needs its flow.
+        let until_ns = instances[id].unfinished.since_ns().unwrap_or(context.now_ns);
+        while let Some(Expiry { due_ns, flow }) = self.next_expiry(&instances[id]) {
+            if due_ns > until_ns || self.retire(instances, id, flow, context).is_err() {
                 break;
             }
         }
     }
 
-    /// Has the instance's sockets fed again, if one of them had something that could not be passed on.
-    pub(super) fn stir_starved_streams(&mut self, id: u32, context: &mut WorkerContext) {
-        let instance = &mut self.instances[id as usize];
-        if std::mem::take(&mut instance.starved) {
-            let streams =
-                self.flows.connections(&instance.flows).filter_map(|flow| self.flows[flow].stream);
-            streams.for_each(|stream| context.streams.mark_ready(stream));
+    /// Has the worker read the instance's sockets again, if one had data that could not be delivered.
+    pub fn resume_stalled_streams(&self, instance: &mut Instance, context: &mut WorkerContext) {
+        if !std::mem::take(&mut instance.has_stalled_stream) {
+            return;
         }
-    }
-
-    /// Passes on whatever a socket has for its instance.
-    pub fn feed(
-        &mut self,
-        stream: u32,
-        flow: u32,
-        context: &mut WorkerContext,
-        scratch: &mut [u8],
-    ) {
-        let (id, route) = (self.flows[flow].instance, self.flows[flow].route);
-        let (group, header) = entrance(&self.flows[flow], abi::EVENT_DATA);
-        let was_parked = self.instances[id as usize].parked.is_some();
-        self.gateway_messages += 1;
-        if was_parked && self.is_closing_stream(id, stream, context) {
-            self.instances[id as usize].starved = true;
-            return self.defer(id, context);
-        }
-        let _ = self.house(id, Claim::Idle, context);
-        let instance = &mut self.instances[id as usize];
-        let Some(pipeline) = &mut instance.pipeline else {
-            instance.starved = true;
-            return self.enqueue(id, context);
-        };
-        let inbox = pipeline.inbox(group);
-        let fed = context.streams.feed(stream, inbox, header, scratch);
-        let has_work = was_parked || !inbox.is_empty() || !matches!(fed, Fed::Open { .. });
-        match fed {
-            Fed::Open { moved, inbox_is_full } => {
-                let weight = (moved / STREAM_BYTES_AS_MESSAGE) as u64;
-                self.gateway_messages += weight;
-                context.gateway_messages += weight;
-                instance.starved |= inbox_is_full;
-                instance.last_seen_ns = context.now_ns;
-                self.flows.touch(&mut instance.flows, flow, route, context.now_ns);
-                if moved > 0 && !header.is_backend() {
-                    context.stamps.add(
-                        &mut instance.held,
-                        &self.chain,
-                        context.now_ns,
-                        pipeline.inbox(0).pushed(),
-                    );
-                    self.counters().add(Count::MessagesIn, 1);
-                    self.counters().add(Count::BytesIn, moved);
-                }
+        for flow in self.table.connections(&instance.flows) {
+            if let Some(stream) = self.table[flow].stream {
+                context.network.streams.mark_ready(stream);
             }
-            Fed::Finished => close(&mut self.flows, &mut instance.flows, flow, false, context),
-            Fed::Failed { error, connecting } => {
-                let counters = &self.chain.counters[self.worker];
-                if connecting {
-                    counters.drop(Dropped::BackendFailed);
-                } else if error == Errno::ENOBUFS {
-                    counters.drop(Dropped::Memory);
-                }
-                if connecting && self.log_limits.allow_line(&self.chain, context.now_ns) {
-                    let is_it = |backend| {
-                        context.streams.backend(stream).is_some_and(|it| Arc::ptr_eq(it, backend))
-                    };
-                    let event =
-                        Event::NotConnected(self.chain.backends.iter().position(is_it), error);
-                    let client = instance.address;
-                    context.log_queue.push(LogRecord { slot: self.slot, group, client, event });
-                }
-                close(&mut self.flows, &mut instance.flows, flow, true, context);
-            }
-        }
-        if has_work {
-            self.enqueue(id, context);
         }
     }
 }

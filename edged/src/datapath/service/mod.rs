@@ -1,196 +1,75 @@
-//! One version of a chain on one worker: its instances, their flows, and its share of the warm pool.
+//! A *service* is one version of one chain on one worker. `Service` is all that the worker sees of it.
+//!
+//! Each kind of event has a module that handles it, and each module uses only those below it:
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `maintenance`, `housekeeping` | The work at the end of a round |
+//! | `turn`, `egress` | An instance's turn on the core, and the messages that leave it |
+//! | `ingress`, `streams`, `timers` | A packet, data on a socket, and an instance's timer |
+//! | `lifecycle` | Owns the instances. Admits, starts, wakes and ends them for the handlers above. |
+//! | the rest | Parts with one job each, such as `flows`, `run_queue` and `accounting` |
 
-mod admission;
-mod backlog;
-mod context;
-mod deadlines;
+mod accounting;
 mod egress;
 mod flows;
 mod housekeeping;
 mod ingress;
-mod parking;
+mod lifecycle;
+mod log;
+mod maintenance;
+mod run_queue;
+mod scope;
 mod settings;
-mod sockets;
-mod supply;
+mod socket_limits;
+mod streams;
+mod timers;
 mod turn;
 mod versions;
 
-pub use context::{Handle, STREAM_BYTES_AS_MESSAGE, WorkerContext};
 pub use versions::Standing;
 
+use super::context::{Handle, WorkerContext};
+use super::instances::InstanceId;
+use super::instances::parking::{self, EvictionCandidate, IdleLimits, Overdraft};
 use crate::chain::Chain;
-use crate::telemetry::counters::{Count, Counters};
-use crate::tenancy::budget::Usage;
-use crate::tenancy::rate::RateLimit;
-use ahash::RandomState;
-use backlog::{Backlogs, Queue};
-use deadlines::{Held, Pace};
-use housekeeping::Housekeeping;
-use mma::abi;
-use parking::{Rest, Resting};
+use crate::tenancy::budget::Pressure;
+use flows::{FlowId, ServiceFlows};
+use ingress::Ingress;
+use lifecycle::{End, Lifecycle};
+use log::ServiceLog;
+use maintenance::Maintenance;
 use pool::WarmPool;
-use pool::pipeline::{NEVER, Parked, Pipeline};
+use pool::pipeline::Pipeline;
 use pool::scheduler::Job;
-use slab::Slab;
-use std::net::IpAddr;
+use scope::Scope;
 use std::{io, sync::Arc};
-use switch::lookup::{ClientKey, Subscribers};
-use switch::{FlowTable, Flows, Index};
-
-/// Flows beyond each instance's first.
-const SPARE_FLOWS: usize = abi::SHARED_CONNS;
-const SPARE_FLOWS_THROUGH: usize = 1 << 17;
-/// In one client's instance of a middlebox.
-const FLOWS_THROUGH: usize = 4096;
-
-struct LogLimits {
-    lines: RateLimit,
-    crashes: RateLimit,
-    /// By group, so that a tenant's cannot use up the operator's.
-    flow_statistics: Vec<RateLimit>,
-}
-
-impl LogLimits {
-    fn allow_line(&self, chain: &Chain, now_ns: u64) -> bool {
-        self.lines.allow(now_ns) && chain.tenant.allows_line(now_ns)
-    }
-
-    fn allow_crash(&self, chain: &Chain, now_ns: u64) -> bool {
-        self.crashes.allow(now_ns) && chain.tenant.allows_crash(now_ns)
-    }
-}
-
-/// In this order, what each packet needs lies together at the start.
-#[repr(C)]
-struct Instance {
-    client: ClientKey,
-    /// With neither this nor `parked`, it is waiting for its first sandboxes.
-    pipeline: Option<Pipeline>,
-    flows: Flows,
-    held: Held,
-    started_ns: u64,
-    last_seen_ns: u64,
-    /// The number of its last packet in a backlog, and which of them that is.
-    held_until: u64,
-    held_in: Queue,
-    delivered: usize,
-    /// Its client has sent more than one packet, or has proved its address.
-    is_established: bool,
-    /// It is in the scheduler, or is `Rest::Wanting`.
-    queued: bool,
-    /// It has had no turn in its present sandboxes.
-    is_fresh: bool,
-    rest: Option<Rest>,
-    /// It is in the background until it is next idle.
-    overran: bool,
-    /// It takes no more flows, and ends once it has no TCP connection and nothing left to do.
-    closing: bool,
-    /// A stream found no room in its inbox.
-    starved: bool,
-    /// Whether newer settings of its subscriber's may be due, and the revision that it has, or 0.
-    outdated: bool,
-    revision: u32,
-    /// Of its first flow, unless it is shared.
-    address: Option<IpAddr>,
-    idle_since_ns: u64,
-    /// The memory of its sandboxes or its diff, and how long it has run since that was measured.
-    size: usize,
-    unmeasured_ns: u64,
-    parked: Option<Parked>,
-}
-
-impl Instance {
-    fn new(client: ClientKey, address: Option<IpAddr>) -> Self {
-        Self {
-            client,
-            pipeline: None,
-            flows: Flows::default(),
-            held: Held::default(),
-            started_ns: 0,
-            last_seen_ns: 0,
-            held_until: 0,
-            held_in: Queue::Started,
-            delivered: 0,
-            is_established: false,
-            queued: false,
-            is_fresh: false,
-            rest: None,
-            overran: false,
-            closing: false,
-            starved: false,
-            outdated: false,
-            revision: 0,
-            address,
-            idle_since_ns: 0,
-            size: 0,
-            unmeasured_ns: 0,
-            parked: None,
-        }
-    }
-
-    fn has_started(&self) -> bool {
-        self.pipeline.is_some() || self.parked.is_some()
-    }
-}
+use switch::lookup::{Hint, Subscribers};
+use switch::{Arrival, Gateway, Payload};
+use turn::Turn;
 
 pub struct Service {
-    pub chain: Arc<Chain>,
-    pub standing: Standing,
-    /// While it is ending, the next instance to end.
-    swept: usize,
-    slot: usize,
-    worker: usize,
-    /// Among the chain's workers.
-    place: usize,
-    instances: Slab<Instance>,
-    by_client: Index,
-    hasher: RandomState,
-    flows: FlowTable,
-    pool: WarmPool,
-    warm: usize,
-    /// Instances that have not started, and those that are fresh.
-    waiting: usize,
-    fresh: usize,
-    backlogs: Backlogs,
-    housekeeping: Housekeeping,
-    /// Its messages through the gateway in this round, and the gateway's time that the scheduler has
-    /// not been told of.
-    gateway_messages: u64,
-    gateway_owed_ns: u64,
-    resting: Resting,
-    pace: Pace,
-    /// SYNs that may be taken on trust, if the chain can do with cookies instead. Each comes back
-    /// when its handshake is complete.
-    trust: Option<RateLimit>,
-    /// The sum of the instances' sizes, and what the tenant's budget was last told.
-    size: usize,
-    usage: Usage,
-    log_limits: LogLimits,
-    subscribers: Arc<Subscribers>,
-}
-
-impl Drop for Service {
-    fn drop(&mut self) {
-        for pipeline in self.instances.drain().filter_map(|instance| instance.pipeline) {
-            self.pool.destroy(pipeline);
-        }
-        self.chain.tenant.account(self.usage, Usage::default());
-    }
+    lifecycle: Lifecycle,
+    ingress: Ingress,
+    maintenance: Maintenance,
+    log: ServiceLog,
 }
 
 impl Service {
-    /// The most instances that one worker can have of this chain.
+    /// The most instances that one worker can have of this chain. The extra one is for a shared
+    /// instance's successor, which may start while the old instance is still finishing.
     pub fn capacity(chain: &Chain) -> usize {
         chain.max_instances().min(chain.tenant.quota.instances.unwrap_or(usize::MAX)) + 1
     }
 
-    /// A bound on the address space that `new` takes.
+    /// A bound on the address space that `new` reserves.
     pub fn tables_size(chain: &Chain) -> usize {
-        const FOR_EACH_ENTRY: usize = 1 << 10;
-        let spare = if chain.manifest.is_middlebox() { SPARE_FLOWS_THROUGH } else { SPARE_FLOWS };
-        (Self::capacity(chain) + spare) * FOR_EACH_ENTRY
+        const BYTES_PER_ENTRY: usize = 1 << 10;
+        (Self::capacity(chain) + ServiceFlows::max_extra_flows(chain)) * BYTES_PER_ENTRY
     }
 
+    /// Allocates all that the service will need, so it must not be called on a worker. `pool` must
+    /// hold the worker's warm spares already.
     pub fn new(
         chain: Arc<Chain>,
         slot: usize,
@@ -199,100 +78,176 @@ impl Service {
         subscribers: Arc<Subscribers>,
     ) -> io::Result<Self> {
         let capacity = Self::capacity(&chain);
-        let (per_instance, spare) = match (chain.is_shared(), chain.manifest.is_middlebox()) {
-            (true, _) => (abi::SHARED_CONNS, SPARE_FLOWS),
-            (false, true) => (FLOWS_THROUGH, SPARE_FLOWS_THROUGH),
-            (false, false) => (abi::CLIENT_CONNS, SPARE_FLOWS),
-        };
-        let log_limits = LogLimits {
-            lines: RateLimit::new(100, 500),
-            crashes: RateLimit::new(100, 500),
-            flow_statistics: chain
-                .templates
-                .iter()
-                .map(|_| RateLimit::new(100_000, 8192))
-                .collect(),
-        };
-        let mut service = Self {
-            trust: chain.takes_cookies().then(|| RateLimit::new(2, 64)),
-            place: chain.place(worker),
-            backlogs: Backlogs::new(&chain.tenant)?,
-            chain,
-            standing: Standing::alone(slot),
-            swept: 0,
-            slot,
-            worker,
-            instances: Slab::with_capacity(capacity),
-            by_client: Index::new(capacity),
-            hasher: RandomState::new(),
-            flows: FlowTable::new(capacity, per_instance, spare),
-            warm: pool.ready(),
-            pool,
-            waiting: 0,
-            fresh: 0,
-            housekeeping: Housekeeping::default(),
-            gateway_messages: 0,
-            gateway_owed_ns: 0,
-            resting: Resting::new(capacity),
-            pace: Pace::default(),
-            size: 0,
-            usage: Usage::default(),
-            log_limits,
-            subscribers,
-        };
-        service.counters().add(Count::Created, service.warm * service.chain.templates.len());
-        service.publish_levels();
-        Ok(service)
+        let scope = Scope { chain, slot, worker };
+        Ok(Self {
+            ingress: Ingress::new(&scope.chain)?,
+            maintenance: Maintenance::default(),
+            log: ServiceLog::new(scope.clone()),
+            lifecycle: Lifecycle::new(scope, capacity, pool, subscribers),
+        })
     }
 
-    fn counters(&self) -> &Counters {
-        &self.chain.counters[self.worker]
+    pub fn chain(&self) -> &Chain {
+        &self.lifecycle.scope.chain
     }
 
-    fn handle(&self, instance: u32) -> Handle {
-        Handle { slot: self.slot, instance }
+    pub fn standing(&self) -> &Standing {
+        &self.lifecycle.standing
     }
 
-    /// Has the client's next packet start a fresh instance.
-    fn detach(&mut self, id: u32) {
-        let instance = &mut self.instances[id as usize];
-        if !std::mem::replace(&mut instance.closing, true) {
-            self.flows.detach(&instance.flows);
-            self.by_client.remove(id);
+    /// Takes the version's new standing and subscribers. The caller must still hold the old
+    /// subscribers, since a worker may not free memory.
+    pub fn update(
+        &mut self,
+        standing: Standing,
+        subscribers: &Arc<Subscribers>,
+        context: &mut WorkerContext,
+    ) {
+        self.lifecycle.standing = standing;
+        self.lifecycle.set_subscribers(subscribers, context);
+    }
+
+    /// Whether this version, which is not the newest, has the arrival's flow or its client. A shared
+    /// instance keeps only its flows.
+    ///
+    /// The newest version may tell clients apart in another way, so an arrival on one of this
+    /// version's flows is given the client key of that flow's instance.
+    pub fn claims(&self, arrival: &mut Arrival) -> bool {
+        let Lifecycle { instances, flows, .. } = &self.lifecycle;
+        let is_new_connection = arrival.role == Arrival::ACCEPTED;
+        if !is_new_connection && let Some(flow) = flows.table.find(&arrival.key) {
+            arrival.client = instances[flows.table[flow].instance].client;
+            return true;
+        }
+        if self.chain().is_shared() || (is_new_connection && arrival.client.is_flow()) {
+            return false;
+        }
+        instances.find(&arrival.client).is_some()
+    }
+
+    /// Takes a packet, a datagram or a new connection.
+    pub fn on_arrival(
+        &mut self,
+        arrival: Arrival,
+        payload: Payload,
+        hint: &mut Hint,
+        context: &mut WorkerContext,
+    ) {
+        self.ingress.receive(&mut self.lifecycle, arrival, payload, hint, context);
+    }
+
+    /// Passes on whatever the socket of one of the service's flows has for its instance.
+    pub fn on_stream_ready(
+        &mut self,
+        stream: u32,
+        flow: FlowId,
+        context: &mut WorkerContext,
+        scratch: &mut [u8],
+    ) {
+        streams::feed(&mut self.lifecycle, &self.log, stream, flow, context, scratch);
+    }
+
+    pub fn on_timer(&mut self, id: InstanceId, context: &mut WorkerContext) {
+        timers::fire(&mut self.lifecycle, id, context);
+    }
+
+    /// Schedules an instance whose microVM has something to say. The event may have outlived the instance.
+    pub fn on_micro_vm_event(&mut self, id: InstanceId, context: &mut WorkerContext) {
+        if self.lifecycle.instances.get(id).is_some_and(|instance| instance.has_sandboxes()) {
+            self.lifecycle.enqueue(id, context);
         }
     }
 
-    /// The instance must not be in the scheduler.
-    fn remove(&mut self, id: u32, context: &mut WorkerContext) {
-        self.detach(id);
-        self.set_rest(id, None);
-        self.abandon_messages(id, context);
-        let mut instance = self.instances.remove(id as usize);
-        while let Some(flow) = instance.flows.oldest().next() {
-            flows::close(&mut self.flows, &mut instance.flows, flow, true, context);
-            flows::forget(&mut self.flows, &mut instance.flows, flow, &self.chain.tenant);
-        }
-        match (instance.pipeline, instance.parked) {
-            (Some(pipeline), _) => self.pool.give_back(pipeline),
-            (_, Some(parked)) => {
-                context.arena.clear(parked.diff, |_, _| {});
-                self.resting.parked -= 1;
-            }
-            _ => self.waiting -= 1,
-        }
-        self.size -= instance.size;
-        context.set_timer(self.handle(id), NEVER);
-        context.room += 1;
-        self.chain.release();
+    /// Gives an instance the turn for which its job was just taken from the scheduler.
+    pub fn run_turn(
+        &mut self,
+        job: &Job<Handle>,
+        gateway: &mut dyn Gateway,
+        context: &mut WorkerContext,
+        scratch: &mut [u8],
+    ) {
+        let Self { lifecycle, ingress, log, .. } = self;
+        Turn { job, lifecycle, backlogs: &mut ingress.backlogs, log, gateway, context, scratch }
+            .run();
     }
 
-    /// Forgets the messages that an instance which was taken from the scheduler has not seen.
-    pub fn discard(&mut self, job: &Job<Handle>, context: &mut WorkerContext) {
-        let id = job.item.instance;
-        self.begin_turn(job, context.now_ns);
-        self.abandon_messages(id, context);
-        let instance = &mut self.instances[id as usize];
-        instance.queued = false;
-        instance.pipeline.iter_mut().for_each(|pipeline| pipeline.inbox(0).rewind());
+    /// In place of `run_turn`, empties the instance's first inbox without entering a sandbox. This is
+    /// for benchmarks of the way in.
+    pub fn skip_turn(&mut self, job: &Job<Handle>, context: &mut WorkerContext) {
+        let Lifecycle { instances, run_queue, .. } = &mut self.lifecycle;
+        run_queue.begin_turn(instances, job, context.now_ns);
+        let instance = &mut instances[job.item.instance];
+        run_queue.abandon_messages(instance, context);
+        if let Some(pipeline) = instance.location.sandboxes_mut() {
+            pipeline.inbox(0).rewind();
+        }
+    }
+
+    /// Whether the instance's last turn ended in the middle of a message.
+    pub fn was_preempted(&self, id: InstanceId) -> bool {
+        self.lifecycle.instances[id].location.sandboxes().is_some_and(Pipeline::is_preempted)
+    }
+
+    /// Ends the service's round: charges it `message_ns` for each of its messages through the gateway,
+    /// and does some maintenance. Returns whether there is more maintenance to do at once.
+    pub fn maintain(
+        &mut self,
+        message_ns: u64,
+        context: &mut WorkerContext,
+        scratch: &mut [u8],
+    ) -> bool {
+        self.lifecycle.cpu.charge_gateway_messages(message_ns);
+        let stopwatch = self.lifecycle.cpu.start_stopwatch();
+        let has_more =
+            self.maintenance.run(&mut self.lifecycle, &mut self.ingress, context, scratch);
+        self.lifecycle.cpu.stop_stopwatch(stopwatch);
+        has_more
+    }
+
+    /// Whether another thread has given `maintain` something to do: new spares, or memory pressure.
+    pub fn needs_maintenance(&self) -> bool {
+        self.lifecycle.pool.has_new() || self.chain().tenant.pressure() >= Pressure::Tight
+    }
+
+    /// Whether any instance is waiting for sandboxes, if only for housekeeping.
+    pub fn needs_sandboxes(&self) -> bool {
+        let instances = &self.lifecycle.instances;
+        self.ingress.has_waiting_clients(instances)
+            || housekeeping::has_work(instances, &self.ingress)
+    }
+
+    /// Whether the worker can let go of the service: only its maintenance timer still refers to it.
+    pub fn is_empty(&self) -> bool {
+        self.lifecycle.instances.is_empty() && !self.needs_sandboxes()
+    }
+
+    /// If the tenant's or the host's memory is over its limit, the idle instance that is the first to
+    /// give some up. Unless `may_end_for_host`, no instance is ended for the host's limit alone.
+    pub fn next_to_evict(&self, may_end_for_host: bool) -> Option<EvictionCandidate> {
+        let tenant = &self.chain().tenant;
+        let overdraft = if tenant.pressure() < Pressure::Over {
+            return None;
+        } else if tenant.is_over_own_memory() {
+            Overdraft::Tenant
+        } else if may_end_for_host {
+            Overdraft::Host
+        } else {
+            Overdraft::HostBriefly
+        };
+        parking::next_to_evict(&self.lifecycle.instances, overdraft)
+    }
+
+    /// Frees memory in the way that loses least: parks an idle instance, or else fails a connection
+    /// with large buffers, or else ends the instance that `next_to_evict` chose.
+    pub fn evict(&mut self, id: InstanceId, context: &mut WorkerContext) {
+        let Lifecycle { instances, pool, .. } = &mut self.lifecycle;
+        let arena = &mut context.resources.arena;
+        let has_freed_memory =
+            parking::park_next(instances, pool, arena, IdleLimits::SHORT_OF_SANDBOXES)
+                || context.network.streams.shed_buffers();
+        if !has_freed_memory {
+            self.lifecycle.end(id, End::Evicted, context);
+        }
+        self.lifecycle.report_memory();
     }
 }

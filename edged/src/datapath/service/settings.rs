@@ -1,49 +1,61 @@
-//! Keeps instances in step with their subscribers' settings.
+//! Sends each instance the stage settings of its subscriber, when it starts and when they change.
 
-use super::{Service, WorkerContext};
+use crate::datapath::instances::Instance;
 use mma::abi::{self, Header};
 use std::sync::Arc;
-use switch::lookup::{ClientKey, Subscribers};
+use switch::lookup::Subscribers;
 
-/// Their revision, and those of each group.
-pub(super) fn of<'a>(subscribers: &'a Subscribers, client: &ClientKey) -> (u32, &'a [Vec<u8>]) {
-    subscribers.get(client.subscriber).map_or((0, &[]), |it| (it.revision, &it.settings))
+/// One subscriber's settings. A client that is no subscriber has revision 0, and none for any group.
+#[derive(Default)]
+pub struct Settings<'a> {
+    pub revision: u32,
+    pub by_group: &'a [Vec<u8>],
 }
 
-impl Service {
-    /// Whoever made the old ones must still hold them, so that this frees nothing. A parked instance
-    /// gets the new ones when it wakes.
-    pub fn adopt(&mut self, subscribers: &Arc<Subscribers>, context: &mut WorkerContext) {
+pub struct SubscriberSettings {
+    subscribers: Arc<Subscribers>,
+    groups: usize,
+}
+
+impl SubscriberSettings {
+    pub fn new(subscribers: Arc<Subscribers>, groups: usize) -> Self {
+        Self { subscribers, groups }
+    }
+
+    /// Takes a new table of subscribers, and returns whether it differs from the old. Another thread
+    /// must still hold the old table, since a worker may not free memory.
+    pub fn replace(&mut self, subscribers: &Arc<Subscribers>) -> bool {
         if Arc::ptr_eq(&self.subscribers, subscribers) {
-            return;
+            return false;
         }
         self.subscribers = subscribers.clone();
-        let end = self.instances.iter().next_back().map_or(0, |(id, _)| id + 1);
-        for id in 0..end {
-            let Some(instance) = self.instances.get_mut(id) else { continue };
-            if instance.pipeline.is_some()
-                && instance.revision != of(subscribers, &instance.client).0
-            {
-                instance.outdated = true;
-                self.update_settings(id as u32);
-                self.enqueue(id as u32, context);
-            }
+        true
+    }
+
+    pub fn of(&self, instance: &Instance) -> Settings<'_> {
+        match self.subscribers.get(instance.client.subscriber) {
+            Some(own) => Settings { revision: own.revision, by_group: &own.settings },
+            None => Settings::default(),
         }
     }
 
-    /// If an inbox has no room, they stay outdated until the instance's next turn.
-    pub(super) fn update_settings(&mut self, id: u32) {
-        let instance = &mut self.instances[id as usize];
-        let Some(pipeline) = instance.pipeline.as_mut().filter(|_| instance.outdated) else {
+    /// Whether the subscriber's settings are not those that the instance was last sent.
+    pub fn have_changed_for(&self, instance: &Instance) -> bool {
+        instance.settings.revision != self.of(instance).revision
+    }
+
+    /// Sends an outdated instance its settings. If an inbox has no room, the instance stays outdated,
+    /// and its next turn tries again.
+    pub fn send_if_outdated(&self, instance: &mut Instance) {
+        if !instance.settings.is_outdated {
             return;
-        };
-        let (revision, settings) = of(&self.subscribers, &instance.client);
-        let body = |group: usize| settings.get(group).map_or(&[][..], Vec::as_slice);
-        if pipeline
-            .tell(0..self.chain.templates.len(), Header::new(abi::EVENT_SETTINGS, 0), body)
-            .is_ok()
-        {
-            (instance.revision, instance.outdated) = (revision, false);
+        }
+        let Settings { revision, by_group } = self.of(instance);
+        let Some(pipeline) = instance.location.sandboxes_mut() else { return };
+        let body = |group: usize| by_group.get(group).map_or(&[][..], Vec::as_slice);
+        if pipeline.tell(0..self.groups, Header::new(abi::EVENT_SETTINGS, 0), body).is_ok() {
+            instance.settings.revision = revision;
+            instance.settings.is_outdated = false;
         }
     }
 }

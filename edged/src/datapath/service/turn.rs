@@ -1,268 +1,240 @@
-//! An instance's turn on the processor, its timers, and its end.
+//! An instance's turn on the worker's core, and what becomes of the instance afterwards.
 
 use super::egress::Egress;
-use super::parking::{Claim, MAX_OWED_NS, Rest};
-use super::{Handle, Service, WorkerContext};
+use super::ingress::{self, Backlogs, FirstPacket};
+use super::lifecycle::{End, Lifecycle};
+use super::log::{Origin, ServiceLog};
+use super::run_queue::Reason;
+use super::timers;
+use crate::datapath::context::{Handle, WorkerContext};
+use crate::datapath::instances::InstanceId;
+use crate::datapath::instances::admission::Effort;
 use crate::telemetry::counters::Count;
-use crate::telemetry::log_queue::{Event, LogRecord};
 use crate::tenancy::budget::Pressure;
-use pool::pipeline::{NEVER, Pipeline, Progress};
-use pool::scheduler::{Class, Job};
+use pool::pipeline::{Pipeline, Progress};
+use pool::scheduler::Job;
 use pool::{Fault, clock};
 use std::time::Duration;
 use switch::{Dropped, Gateway};
 
 /// How often a microVM that has not answered is held to its `cpu_limit`.
-const PENDING_CHECK_NS: u64 = 20_000_000;
+const MICRO_VM_CHECK_NS: u64 = 20_000_000;
 /// An instance's memory is measured each time that it has run for this long.
 const MEASURE_EVERY_NS: u64 = 200_000;
+/// An instance that is at work may outlast its expiry by this many times the `cpu_limit` of all its
+/// groups. The factor allows for its sharing the core with other instances.
+const GRACE_FACTOR: u64 = 16;
 
-impl Service {
-    /// Runs an instance that was just taken from the scheduler, and charges its tenant for that.
-    pub fn run(
-        &mut self,
-        job: &Job<Handle>,
-        gateway: &mut dyn Gateway,
-        context: &mut WorkerContext,
-        scratch: &mut [u8],
-    ) {
-        let (id, start_ns) = (job.item.instance, context.now_ns);
-        let owed_ns = self.resting.owed_ns;
-        let is_housed = self.house(id, Claim::Idle, context) == Ok(true);
-        self.begin_turn(job, start_ns);
-        if is_housed {
-            self.take_turn(job, gateway, context, scratch);
+/// All that a turn works on.
+pub struct Turn<'a> {
+    pub job: &'a Job<Handle>,
+    pub lifecycle: &'a mut Lifecycle,
+    pub backlogs: &'a mut Backlogs,
+    pub log: &'a ServiceLog,
+    pub gateway: &'a mut dyn Gateway,
+    pub context: &'a mut WorkerContext,
+    pub scratch: &'a mut [u8],
+}
+
+/// What the guests did in a turn.
+struct Outcome {
+    progress: Progress,
+    has_asked_to_end: bool,
+}
+
+impl Turn<'_> {
+    /// Runs the instance whose job was just taken from the scheduler, and charges its tenant for that.
+    pub fn run(mut self) {
+        let id = self.job.item.instance;
+        let start_ns = self.context.now_ns;
+        let debt = self.lifecycle.cpu.begin_turn();
+        self.lifecycle.request_sandboxes(id, Effort::ParkAnother, self.context);
+        self.lifecycle.run_queue.begin_turn(&mut self.lifecycle.instances, self.job, start_ns);
+
+        if self.lifecycle.instances[id].has_sandboxes() {
+            self.prepare(id);
+            let outcome = self.run_guests(id);
+            self.context.now_ns = clock::now_ns();
+            self.conclude(id, outcome, self.context.now_ns - start_ns);
         } else {
-            self.set_rest(id, Some(Rest::Wanting));
-            context.set_timer(job.item, self.idle_end_ns(id));
+            // The instance is blocked until maintenance finds it sandboxes, or until it expires.
+            self.context.scheduling.timers.set(self.job.item, self.lifecycle.expiry_ns(id));
         }
-        // Any that is new was part of this turn.
-        self.resting.owed_ns = if job.class == Class::Background { owed_ns } else { 0 };
-        let used_ns = context.now_ns - start_ns + owed_ns - self.resting.owed_ns;
-        self.counters().add(Count::CpuNs, used_ns as usize);
-        let mut elsewhere_ns = 0;
-        if job.class != Class::Background {
-            elsewhere_ns = std::mem::take(&mut self.gateway_owed_ns);
-            elsewhere_ns +=
-                self.chain.ledger.as_ref().map_or(0, |(_, ledger)| ledger.take_cost_ns());
-        }
-        context.scheduler.charge(job, used_ns + elsewhere_ns.min(MAX_OWED_NS), context.now_ns);
+
+        let now_ns = self.context.now_ns;
+        let charge_ns = self.lifecycle.cpu.end_turn(debt, self.job.class, now_ns - start_ns);
+        self.context.scheduling.scheduler.charge(self.job, charge_ns, now_ns);
     }
 
-    /// Has the tenant's next turn pay for this round's messages through the gateway.
-    pub fn charge_gateway_time(&mut self, message_ns: u64) {
-        let used_ns = std::mem::take(&mut self.gateway_messages) * message_ns;
-        self.gateway_owed_ns += used_ns;
-        self.counters().add(Count::GatewayNs, used_ns as usize);
-    }
-
-    fn take_turn(
-        &mut self,
-        job: &Job<Handle>,
-        gateway: &mut dyn Gateway,
-        context: &mut WorkerContext,
-        scratch: &mut [u8],
-    ) {
-        let (id, start_ns) = (job.item.instance, context.now_ns);
-        // A microVM that is slower than the idle timeout still has a reply to send on its flow.
-        let pipeline = self.instances[id as usize].pipeline.as_ref();
+    /// Adds the host's own news to the inbox: flows that have ended, and changed settings.
+    fn prepare(&mut self, id: InstanceId) {
+        let Lifecycle { instances, flows, settings, .. } = &mut *self.lifecycle;
+        // While a microVM is at work its flows stay open: even a late reply needs its flow.
+        let pipeline = instances[id].location.sandboxes();
         if pipeline.is_none_or(|pipeline| pipeline.pending_fds().next().is_none()) {
-            self.retire_due(id, context);
+            flows.retire_expired(instances, id, self.context);
         }
-        self.update_settings(id);
-        let (progress, finished) = self.advance(id, gateway, context, scratch);
-        context.now_ns = clock::now_ns();
-        self.settle(id, progress == Progress::Idle, context);
-        let is_too_large = self.has_outgrown_memory(id, context.now_ns - start_ns);
-        self.instances[id as usize].queued = false;
-        if finished {
-            self.detach(id);
-        }
-        self.stir_starved_streams(id, context);
-        match progress {
-            Progress::Crashed(group, fault) => self.crash(id, group, fault, context, scratch),
-            Progress::Idle if self.is_over(id) => {
-                self.salvage(id, false, context.now_ns, scratch);
-                self.end(id, Count::Exited, context);
-            }
-            _ if is_too_large => self.end(id, Count::Evicted, context),
-            Progress::Idle if self.flow_end_ns(id) == 0 || self.instances[id as usize].outdated => {
-                self.enqueue(id, context)
-            }
-            Progress::Idle => self.arm(id, context),
-            _ if context.now_ns >= self.hard_end_ns(id) => self.end(id, Count::Expired, context),
-            Progress::Pending => {
-                let (handle, pipeline) = (self.handle(id), &self.instances[id as usize].pipeline);
-                pipeline
-                    .iter()
-                    .flat_map(Pipeline::pending_fds)
-                    .for_each(|fd| context.watch(fd, handle));
-                context.set_timer(handle, context.now_ns + PENDING_CHECK_NS);
-            }
-            Progress::Busy { preempted } => {
-                self.counters().add(Count::Preemptions, preempted.into());
-                context.preempted_ns = preempted.then_some(context.now_ns).or(context.preempted_ns);
-                self.schedule(id, job.since_ns, preempted, context);
-            }
-            Progress::Unjammed => {
-                self.counters().drop(Dropped::RingFull);
-                self.enqueue(id, context);
-            }
-        }
+        settings.send_if_outdated(&mut instances[id]);
     }
 
-    fn has_outgrown_memory(&mut self, id: u32, used_ns: u64) -> bool {
-        let instance = &mut self.instances[id as usize];
-        instance.unmeasured_ns += used_ns;
-        let is_due = instance.unmeasured_ns >= MEASURE_EVERY_NS;
-        let Some(pipeline) = instance.pipeline.as_mut().filter(|_| is_due) else { return false };
-        let (before, size) = (instance.size, self.chain.overhead() + pipeline.measure());
-        instance.unmeasured_ns = 0;
-        self.resize(id, size);
-        self.publish_levels();
-        size > before && self.chain.tenant.pressure() == Pressure::FarOver
-    }
+    /// Lets the guests work through their inboxes. What they send leaves through an `Egress`.
+    fn run_guests(&mut self, id: InstanceId) -> Outcome {
+        let Lifecycle { scope, instances, flows, cpu, .. } = &mut *self.lifecycle;
+        let chain = &scope.chain;
+        let instance = &mut instances[id];
+        let Some(pipeline) = instance.location.sandboxes_mut() else {
+            return Outcome { progress: Progress::Idle, has_asked_to_end: true };
+        };
+        pipeline.fire_timers(self.context.now_ns);
 
-    pub fn was_preempted(&self, id: u32) -> bool {
-        self.instances[id as usize].pipeline.as_ref().is_some_and(Pipeline::is_preempted)
-    }
-
-    fn is_over(&self, id: u32) -> bool {
-        let instance = &self.instances[id as usize];
-        let is_drained =
-            |pipeline: &Pipeline| instance.flows.connections == 0 && pipeline.wake_ns() > 0;
-        instance.closing
-            && instance
-                .pipeline
-                .as_ref()
-                .is_none_or(|pipeline| pipeline.has_exited() || is_drained(pipeline))
-    }
-
-    /// Also returns whether the instance has asked to end.
-    fn advance(
-        &mut self,
-        id: u32,
-        gateway: &mut dyn Gateway,
-        context: &mut WorkerContext,
-        scratch: &mut [u8],
-    ) -> (Progress, bool) {
-        let (handle, chain) = (self.handle(id), &*self.chain);
-        let instance = &mut self.instances[id as usize];
-        let Some(pipeline) = &mut instance.pipeline else { return (Progress::Idle, true) };
-        let counters = &chain.counters[self.worker];
-        pipeline.fire_timers(context.now_ns);
-        let is_batched = chain.manifest.deadline_ns.is_some() && !chain.isolation.is_micro_vm();
-        let batch_end = is_batched.then(|| context.stamps.batch_end(&instance.held)).flatten();
+        // Under a deadline, messages that came much later wait for a turn of their own.
+        let batch_end = if scope.deadline_ns().is_some() && !chain.isolation.is_micro_vm() {
+            self.context.scheduling.arrival_times.batch_end(&instance.unfinished)
+        } else {
+            None
+        };
         let mut egress = Egress {
-            chain,
-            counters,
-            handle,
+            scope,
+            instance: id,
             client: instance.address,
-            table: &mut self.flows,
-            flows: &mut instance.flows,
-            limits: &self.log_limits,
-            watched: context.tap.point().group_in(chain.number as usize),
-            gateway,
-            context,
-            scratch,
-            is_done: false,
+            flows,
+            own_flows: &mut instance.flows,
+            log: self.log,
+            captured_edge: self.context.telemetry.tap.point().group_in(chain.number as usize),
+            gateway: self.gateway,
+            context: self.context,
+            scratch: self.scratch,
+            has_asked_to_end: false,
             sent: 0,
         };
         let cpu_limit = Duration::from_nanos(chain.manifest.cpu_limit_ns);
         let progress = pipeline.advance(cpu_limit, batch_end, &mut egress);
-        egress.gateway.end_turn(&mut |reason| counters.drop(reason));
-        self.gateway_messages += egress.sent;
-        egress.context.gateway_messages += egress.sent;
-        (progress, egress.is_done || pipeline.has_exited())
+        let Egress { has_asked_to_end, sent, .. } = egress;
+
+        self.gateway.end_turn(&mut |reason| scope.counters().drop(reason));
+        cpu.count_gateway_messages(sent);
+        self.context.round.gateway_messages += sent;
+        Outcome { progress, has_asked_to_end: has_asked_to_end || pipeline.has_exited() }
     }
 
-    fn crash(
-        &mut self,
-        id: u32,
-        group: usize,
-        fault: Fault,
-        context: &mut WorkerContext,
-        scratch: &mut [u8],
-    ) {
-        self.salvage(id, group == 0, context.now_ns, scratch);
-        let instance = &mut self.instances[id as usize];
-        let client = instance.address;
-        if let Some(mut pipeline) = instance.pipeline.take() {
-            self.waiting += 1;
-            let logged = self.log_limits.allow_crash(&self.chain, context.now_ns) && {
-                let event = Event::Crash(pipeline.autopsy(group, fault));
-                context.log_queue.push(LogRecord { slot: self.slot, group, client, event })
-            };
-            if !logged {
-                self.counters().drop(Dropped::LogLimit);
+    /// Moves the instance from `Running` to its next state, or ends it.
+    fn conclude(&mut self, id: InstanceId, outcome: Outcome, turn_ns: u64) {
+        let is_idle = outcome.progress == Progress::Idle;
+        self.lifecycle.run_queue.end_turn(&mut self.lifecycle.instances[id], is_idle, self.context);
+        let has_outgrown_memory = self.measure_memory(id, turn_ns);
+        let Lifecycle { instances, flows, .. } = &mut *self.lifecycle;
+        if outcome.has_asked_to_end {
+            flows.disown_client(instances, id);
+        }
+        flows.resume_stalled_streams(&mut instances[id], self.context);
+
+        match outcome.progress {
+            Progress::Crashed(group, fault) => self.end_crashed(id, group, fault),
+            Progress::Idle if self.has_finished_closing(id) => {
+                self.salvage(id, FirstPacket::Innocent);
+                self.lifecycle.end(id, End::Exited, self.context);
             }
-            self.pool.destroy(pipeline);
-        }
-        self.end(id, Count::Crashed, context);
-    }
-
-    pub(super) fn end(&mut self, id: u32, how: Count, context: &mut WorkerContext) {
-        self.counters().add(how, 1);
-        self.remove(id, context);
-    }
-
-    pub(super) fn idle_end_ns(&self, id: u32) -> u64 {
-        let (instance, manifest) = (&self.instances[id as usize], &self.chain.manifest);
-        if self.is_unwanted(id) {
-            return 0;
-        }
-        let is_connected = instance.flows.connections > 0;
-        let timeout = manifest
-            .idle_timeout_ns
-            .map(|idle| if is_connected { manifest.connection_timeout_ns } else { idle });
-        timeout.map_or(NEVER, |timeout| instance.last_seen_ns + timeout)
-    }
-
-    /// An instance that is at work may outlast its idle timeout, but only by enough to finish.
-    fn hard_end_ns(&self, id: u32) -> u64 {
-        const ALLOWANCE_FOR_SHARING_THE_CORE: u64 = 16;
-        let grace = self.chain.manifest.cpu_limit_ns * self.chain.templates.len() as u64;
-        let allowance = if self.standing.is_ending { 0 } else { ALLOWANCE_FOR_SHARING_THE_CORE };
-        self.idle_end_ns(id).saturating_add(grace * allowance)
-    }
-
-    fn arm(&mut self, id: u32, context: &mut WorkerContext) {
-        let instance = &self.instances[id as usize];
-        let flow_end = self.flow_end_ns(id);
-        let wake = instance.pipeline.as_ref().map_or(NEVER, |pipeline| pipeline.wake_ns());
-        context.set_timer(self.handle(id), self.idle_end_ns(id).min(flow_end).min(wake));
-        let rest = if instance.is_established { Rest::Idle } else { Rest::Passing };
-        self.instances[id as usize].idle_since_ns = context.now_ns;
-        self.set_rest(id, Some(if self.chain.parks() { rest } else { Rest::Kept }));
-    }
-
-    /// A microVM has something to say. The event may have outlived its instance.
-    pub fn nudge(&mut self, id: u32, context: &mut WorkerContext) {
-        if self.instances.get(id as usize).is_some_and(|instance| instance.pipeline.is_some()) {
-            self.enqueue(id, context);
-        }
-    }
-
-    /// Acts on an instance's timer. One that is in the scheduler sets it anew when it comes to rest.
-    pub fn wake(&mut self, id: u32, context: &mut WorkerContext) {
-        let instance = &self.instances[id as usize];
-        if instance.queued && instance.rest != Some(Rest::Wanting) {
-            return;
-        }
-        let pipeline = instance.pipeline.as_ref();
-        if pipeline.is_some_and(|pipeline| pipeline.pending_fds().next().is_some()) {
-            return self.enqueue(id, context);
-        }
-        if context.now_ns >= self.idle_end_ns(id) {
-            return self.end(id, Count::Expired, context);
-        }
-        // A chain with a deadline has that for its stages' timers too.
-        let has_deadline = self.chain.manifest.deadline_ns.is_some();
-        match &instance.parked {
-            Some(parked) if !has_deadline || parked.wake_ns > context.now_ns => {
-                self.defer(id, context)
+            _ if has_outgrown_memory => self.lifecycle.end(id, End::Evicted, self.context),
+            Progress::Idle => self.become_idle(id),
+            _ if self.is_out_of_grace(id) => self.lifecycle.end(id, End::Expired, self.context),
+            Progress::Pending => self.await_micro_vm(id),
+            Progress::Busy { preempted } => self.schedule_again(id, preempted),
+            Progress::Unjammed => {
+                self.lifecycle.scope.counters().drop(Dropped::RingFull);
+                self.lifecycle.enqueue(id, self.context);
             }
-            _ => self.enqueue(id, context),
         }
+    }
+
+    /// Measures the instance's memory if that is due. Returns true if it has grown while memory is
+    /// far over its limit, for which even an instance that is at work is evicted.
+    fn measure_memory(&mut self, id: InstanceId, turn_ns: u64) -> bool {
+        let instances = &mut self.lifecycle.instances;
+        let instance = &mut instances[id];
+        instance.unmeasured_ns += turn_ns;
+        if instance.unmeasured_ns < MEASURE_EVERY_NS {
+            return false;
+        }
+        instance.unmeasured_ns = 0;
+        let size_before = instance.size();
+        let Some(pipeline) = instance.location.sandboxes_mut() else { return false };
+        let guest_memory = pipeline.measure();
+        instances.set_guest_memory(id, guest_memory);
+        let has_grown = instances[id].size() > size_before;
+        self.lifecycle.report_memory();
+        has_grown && self.lifecycle.scope.chain.tenant.pressure() == Pressure::FarOver
+    }
+
+    /// Whether an idle instance is closing and has nothing left to do. A stage timer at time 0 is a
+    /// guest's request for one more turn.
+    fn has_finished_closing(&self, id: InstanceId) -> bool {
+        let instance = &self.lifecycle.instances[id];
+        let is_done = |pipeline: &Pipeline| {
+            pipeline.has_exited() || (instance.flows.connections == 0 && pipeline.wake_ns() > 0)
+        };
+        instance.is_closing() && instance.location.sandboxes().is_none_or(is_done)
+    }
+
+    /// Whether an instance that is still at work has been expired for longer than it needs to finish.
+    fn is_out_of_grace(&self, id: InstanceId) -> bool {
+        let chain = &self.lifecycle.scope.chain;
+        let grace_ns = if self.lifecycle.standing.is_ending {
+            0
+        } else {
+            GRACE_FACTOR * chain.manifest.cpu_limit_ns * chain.templates.len() as u64
+        };
+        self.context.now_ns >= self.lifecycle.expiry_ns(id).saturating_add(grace_ns)
+    }
+
+    /// Lets the instance rest, unless it has yet to be told of a closed flow or of new settings.
+    fn become_idle(&mut self, id: InstanceId) {
+        let instance = &self.lifecycle.instances[id];
+        let has_closed_flow = self.lifecycle.flows.next_expiry_ns(instance) == 0;
+        if has_closed_flow || instance.settings.is_outdated {
+            return self.lifecycle.enqueue(id, self.context);
+        }
+        timers::set_for_idle(self.lifecycle, id, self.context);
+        let chain_parks = self.lifecycle.pool_policy.limits.chain_parks;
+        self.lifecycle.instances.mark_idle(id, chain_parks, self.context.now_ns);
+    }
+
+    fn await_micro_vm(&mut self, id: InstanceId) {
+        let handle = self.job.item;
+        self.lifecycle.instances.mark_awaiting_micro_vm(id);
+        if let Some(pipeline) = self.lifecycle.instances[id].location.sandboxes() {
+            for fd in pipeline.pending_fds() {
+                self.context.network.watch_micro_vm(fd, handle);
+                self.context.round.has_woken_micro_vm = true;
+            }
+        }
+        self.context.scheduling.timers.set(handle, self.context.now_ns + MICRO_VM_CHECK_NS);
+    }
+
+    fn schedule_again(&mut self, id: InstanceId, was_preempted: bool) {
+        let Lifecycle { scope, instances, run_queue, .. } = &mut *self.lifecycle;
+        if was_preempted {
+            scope.counters().add(Count::Preemptions, 1);
+            self.context.scheduling.last_preemption_ns = Some(self.context.now_ns);
+        }
+        let reason = Reason::Unfinished { since_ns: self.job.since_ns, was_preempted };
+        run_queue.schedule(instances, id, reason, self.context);
+    }
+
+    fn end_crashed(&mut self, id: InstanceId, group: usize, fault: Fault) {
+        self.salvage(id, if group == 0 { FirstPacket::CausedCrash } else { FirstPacket::Innocent });
+        let instance = &mut self.lifecycle.instances[id];
+        let origin = Origin { group, client: instance.address };
+        if let Some(pipeline) = instance.location.sandboxes_mut()
+            && let Err(reason) =
+                self.log.crash(origin, || pipeline.autopsy(group, fault), self.context)
+        {
+            self.lifecycle.scope.counters().drop(reason);
+        }
+        self.lifecycle.end(id, End::Crashed, self.context);
+    }
+
+    fn salvage(&mut self, id: InstanceId, first_packet: FirstPacket) {
+        let now_ns = self.context.now_ns;
+        ingress::salvage(self.lifecycle, self.backlogs, id, first_packet, now_ns, self.scratch);
     }
 }

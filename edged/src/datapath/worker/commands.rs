@@ -4,12 +4,13 @@
 //! batches. A worker may neither allocate nor free, so the argument brings everything that the worker
 //! needs, ready-made, and takes back whatever the worker gives up, for the control thread to free.
 
-use super::{TICK_NS, Worker};
+use super::Worker;
+use super::preemption::Preemption;
+use crate::datapath::context::Handle;
 use crate::datapath::handoff::Waker;
-use crate::datapath::service::{Handle, Service, Standing};
+use crate::datapath::service::{Service, Standing};
 use crossbeam_queue::ArrayQueue;
 use nix::sys::epoll::{EpollEvent, EpollFlags};
-use pool::pipeline::NEVER;
 use pool::scheduler::Tenant;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -18,8 +19,6 @@ use switch::lookup::{Policy, Subscribers};
 
 /// How often a control thread checks whether a worker has finished its command.
 const POLL_INTERVAL: Duration = Duration::from_micros(20);
-/// The preemption tick fires this many times within the shortest deadline, as far as `TICK_NS` allows.
-const TICKS_PER_DEADLINE: u64 = 10;
 
 type Command = Box<dyn FnMut(&mut Worker) + Send>;
 
@@ -38,7 +37,7 @@ impl CommandQueue {
 
     /// Wakes the worker, which then looks for a command, new sandboxes or a request to stop.
     pub fn wake_worker(&self) {
-        self.waker.ring();
+        self.waker.wake();
     }
 
     /// Has each worker run `command` on its own element of `arguments`. Blocks until all have done
@@ -121,17 +120,18 @@ impl Worker {
 
     /// Starts to read frames from the gateway's ports. Until this command, frames queue in the ports.
     pub fn open_ports(&mut self, result: &mut nix::Result<()>) {
-        *result = self.ports.iter().enumerate().try_for_each(|(index, port)| {
-            self.context.epoll.add(port, EpollEvent::new(EpollFlags::EPOLLIN, index as u64))
+        let ports = &mut self.ports;
+        *result = ports.fds.iter().enumerate().try_for_each(|(index, port)| {
+            self.context.network.epoll.add(port, EpollEvent::new(EpollFlags::EPOLLIN, index as u64))
         });
-        self.may_peek = !self.ports.is_empty()
-            && (0..self.ports.len()).all(|index| self.gateway.peek(index).is_some());
+        ports.may_peek = !ports.fds.is_empty()
+            && (0..ports.fds.len()).all(|index| self.gateway.peek(index).is_some());
     }
 
     /// Gives new tenants their accounts in the worker's scheduler.
     pub fn add_tenants(&mut self, tenants: &mut Vec<Tenant>) {
         for tenant in tenants.drain(..) {
-            self.context.scheduler.enrol(tenant);
+            self.context.scheduling.scheduler.enrol(tenant);
         }
     }
 
@@ -143,8 +143,8 @@ impl Worker {
     /// Moves the slot's service into `removed.service`, unless the service still has instances.
     pub fn remove_service_if_empty(&mut self, removed: &mut ServiceSlot) {
         let slot = removed.slot;
-        if self.services.peek(slot).is_some_and(Service::is_empty) {
-            self.context.set_timer(Handle { slot, instance: Handle::POOL }, NEVER);
+        if self.services.get(slot).is_some_and(Service::is_empty) {
+            self.context.scheduling.timers.cancel(Handle::for_maintenance(slot));
             self.services.exchange(slot, &mut removed.service);
         }
     }
@@ -152,9 +152,8 @@ impl Worker {
     /// Tells services their place among their chain's versions, and who their subscribers are.
     pub fn update_versions(&mut self, updates: &mut Vec<VersionUpdate>) {
         for update in updates {
-            if let Some(service) = self.services.get(update.slot) {
-                service.standing = update.standing;
-                service.adopt(&update.subscribers, &mut self.context);
+            if let Some(service) = self.services.activate(update.slot) {
+                service.update(update.standing, &update.subscribers, &mut self.context);
             }
         }
     }
@@ -162,12 +161,7 @@ impl Worker {
     /// Replaces the lookup's policy, and fits preemption to the deadlines of the chains in it.
     pub fn set_policy(&mut self, update: &mut PolicyUpdate) {
         self.lookup.adopt(&mut update.policy);
-        let (shortest_tick_ns, longest_tick_ns) = TICK_NS;
-        self.tick_ns = match update.shortest_deadline_ns {
-            Some(ns) => (ns / TICKS_PER_DEADLINE).clamp(shortest_tick_ns, longest_tick_ns),
-            None => longest_tick_ns,
-        };
-        self.insists = update.needs_priority;
+        self.preemption = Preemption::new(update.shortest_deadline_ns, update.needs_priority);
     }
 
     /// Replaces the gateway's claims or listeners, and keeps epoll in step with the listeners.
@@ -175,11 +169,11 @@ impl Worker {
         for part in &mut update.parts {
             if let Part::Listener(index, Some(new)) = &part {
                 let event = EpollEvent::new(EpollFlags::EPOLLIN, *index as u64);
-                update.result = update.result.and(self.context.epoll.add(new, event));
+                update.result = update.result.and(self.context.network.epoll.add(new, event));
             }
             self.gateway.exchange(part);
             if let Part::Listener(_, Some(old)) = &part {
-                let _ = self.context.epoll.delete(old);
+                let _ = self.context.network.epoll.delete(old);
             }
         }
         // A verdict that was cached since the last policy may rest on the old claims.

@@ -1,45 +1,58 @@
-//! What a gateway has received: looked up, and given to its instance or to the worker that has it.
+//! Looks up the chain and client of each packet that the gateway receives, and gives the packet to its
+//! service, on this worker or on the one that owns the client's instance.
 
 use super::{Common, Services, Worker};
+use crate::datapath::context::WorkerContext;
 use crate::datapath::handoff::Handoff;
-use crate::datapath::service::WorkerContext;
+use crate::datapath::service::Service;
 use switch::lookup::{Lookup, Verdict};
 use switch::{Arrival, Connection, Dropped, FlowKey, Payload, Sink};
 
+/// The parts of a worker that a packet needs, borrowed apart from the gateway that is receiving it.
 struct Dispatch<'a> {
-    index: usize,
+    worker: usize,
     common: &'a Common,
     lookup: &'a mut Lookup,
     handoff: &'a mut Handoff,
     services: &'a mut Services,
     context: &'a mut WorkerContext,
-    any: bool,
+    /// Whether any packet was for a chain, or is passing from one port to the other.
+    had_traffic: bool,
 }
 
 impl Worker {
-    /// Takes a batch from one of the gateway's descriptors. Returns whether any of it is to go on.
+    /// Takes a batch from one of the gateway's descriptors. Returns whether any packet was for a chain,
+    /// or is passing from one port to the other.
     pub(super) fn dispatch(&mut self, descriptor: usize) -> bool {
         let Self { index, common, gateway, lookup, handoff, services, context, .. } = self;
         let now_ns = context.now_ns;
-        let mut dispatch =
-            Dispatch { index: *index, common, lookup, handoff, services, context, any: false };
+        let mut dispatch = Dispatch {
+            worker: *index,
+            common,
+            lookup,
+            handoff,
+            services,
+            context,
+            had_traffic: false,
+        };
         gateway.receive(descriptor, now_ns, &mut dispatch);
-        dispatch.any
+        dispatch.had_traffic
     }
 }
 
 impl Dispatch<'_> {
-    /// Returns false if the arrival is for no chain.
+    /// Sends an arrival where the lookup says. Returns false if no chain wants it, and nothing drops it.
     fn steer(&mut self, arrival: &mut Arrival, mut payload: Payload) -> bool {
-        self.context.gateway_messages += 1;
+        self.context.round.gateway_messages += 1;
         let entry = self.lookup.find(arrival, payload.data, self.context.now_ns);
         match &entry.verdict {
             Verdict::Chain(target) => {
-                (arrival.chain, arrival.slot, arrival.client) =
-                    (target.chain, target.slot, target.client)
+                arrival.chain = target.chain;
+                arrival.slot = target.slot;
+                arrival.client = target.client;
             }
             Verdict::Pass => {
-                self.any |= arrival.key.is_through();
+                self.had_traffic |= arrival.key.is_through();
                 return false;
             }
             &Verdict::Drop(reason) => {
@@ -47,18 +60,22 @@ impl Dispatch<'_> {
                 return true;
             }
         }
-        (self.any, arrival.time_ns) = (true, self.context.now_ns);
-        let chain = self.services.peek(arrival.slot as usize).map(|service| &service.chain);
-        let owner =
-            chain.map_or(self.index, |chain| chain.owner(arrival, self.index, &self.common.hasher));
-        if owner == self.index {
+        self.had_traffic = true;
+        arrival.time_ns = self.context.now_ns;
+
+        let chain = self.services.get(arrival.slot as usize).map(Service::chain);
+        let owner = chain
+            .map_or(self.worker, |chain| chain.owner(arrival, self.worker, &self.common.hasher));
+        if owner == self.worker {
             if let Err(reason) =
-                self.services.arrive(*arrival, payload, &mut entry.hint, self.context)
+                self.services.deliver(*arrival, payload, &mut entry.hint, self.context)
             {
                 self.count(reason, 1);
             }
-        } else if let Err(reason) = self.handoff.send(owner, arrival, &mut payload) {
-            chain.inspect(|chain| chain.counters[self.index].drop(reason));
+        } else if let Err(reason) = self.handoff.send(owner, arrival, &mut payload)
+            && let Some(chain) = chain
+        {
+            chain.counters[self.worker].drop(reason);
         }
         true
     }
@@ -85,7 +102,7 @@ impl Sink for Dispatch<'_> {
     }
 
     fn count(&mut self, reason: Dropped, times: usize) {
-        self.context.gateway_messages += times as u64;
-        self.common.counters[self.index].drop_many(reason, times);
+        self.context.round.gateway_messages += times as u64;
+        self.common.counters[self.worker].drop_many(reason, times);
     }
 }

@@ -6,8 +6,10 @@ use anyhow::{Result, anyhow, ensure};
 use pool::{Tick, clock};
 use std::time::{Duration, Instant};
 
-/// Longer than any `cpu_limit`.
-const PATIENCE: Duration = Duration::from_secs(90);
+/// How long `settle` may take. This is longer than any `cpu_limit`.
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(90);
+/// How often the worker looks for what another thread has done for it.
+const POLL_INTERVAL: Duration = Duration::from_micros(100);
 
 pub struct Offline {
     worker: Worker,
@@ -15,7 +17,7 @@ pub struct Offline {
 }
 
 impl Offline {
-    /// Has the worker run_command `prepare`'s orders first.
+    /// Runs `prepare` on another thread, while the worker carries out the commands that it sends.
     pub(crate) fn new(
         mut worker: Worker,
         cpu: usize,
@@ -24,8 +26,8 @@ impl Offline {
         std::thread::scope(|scope| {
             let preparing = scope.spawn(prepare);
             while !preparing.is_finished() {
-                worker.answer_bell();
-                std::thread::sleep(Duration::from_micros(100));
+                worker.on_wakeup();
+                std::thread::sleep(POLL_INTERVAL);
             }
             preparing.join().unwrap_or_else(|_| Err(anyhow!("a thread panicked")))
         })?;
@@ -34,10 +36,10 @@ impl Offline {
     }
 
     pub fn chains(&self) -> impl Iterator<Item = &Chain> {
-        self.worker.services.iter().map(|(_, service)| &*service.chain)
+        self.worker.services.iter().map(|(_, service)| service.chain())
     }
 
-    /// Moves a batch into inboxes: from the clients' port, which is 0, or from the uplink.
+    /// Moves a batch of frames into inboxes. Port 0 is the clients' link, and port 1 the uplink.
     pub fn receive(&mut self, port: usize) {
         self.worker.context.now_ns = clock::now_ns();
         self.worker.dispatch(port);
@@ -45,20 +47,21 @@ impl Offline {
 
     /// Runs instances until none has anything to do at this time.
     pub fn settle(&mut self) -> Result<()> {
-        let (worker, start) = (&mut self.worker, Instant::now());
+        let worker = &mut self.worker;
+        let start = Instant::now();
         worker.context.now_ns = clock::now_ns();
         loop {
-            worker.work(&mut self.tick)?;
+            worker.run_round(&mut self.tick)?;
             let is_due = worker.next_timer_ns().is_some_and(|due| due <= worker.context.now_ns);
             if !is_due && !worker.has_work() {
                 if !worker.services.iter().any(|(_, service)| service.needs_sandboxes()) {
                     return Ok(());
                 }
-                std::thread::sleep(Duration::from_micros(100));
-                worker.answer_bell();
+                std::thread::sleep(POLL_INTERVAL);
+                worker.on_wakeup();
             }
             ensure!(
-                start.elapsed() < PATIENCE,
+                start.elapsed() < SETTLE_TIMEOUT,
                 "an instance never got a sandbox, or never came to rest"
             );
         }
@@ -68,15 +71,16 @@ impl Offline {
         self.worker.next_timer_ns()
     }
 
-    /// Empties the first inboxes that `receive` filled, with no sandbox entered. Returns how many.
+    /// Empties the first inboxes that `receive` filled, with no sandbox entered. Returns how many
+    /// instances had anything.
     pub fn discard(&mut self) -> usize {
         let Worker { context, services, .. } = &mut self.worker;
         let mut count = 0;
-        while let Some(job) = context.scheduler.pop(context.now_ns) {
-            if let Some(service) = services.get(job.item.slot) {
-                service.discard(&job, context);
+        while let Some(job) = context.scheduling.scheduler.pop(context.now_ns) {
+            if let Some(service) = services.activate(job.item.slot) {
+                service.skip_turn(&job, context);
             }
-            context.scheduler.charge(&job, 0, context.now_ns);
+            context.scheduling.scheduler.charge(&job, 0, context.now_ns);
             count += 1;
         }
         count

@@ -1,101 +1,122 @@
-//! A worker's services, each in a slot.
+//! A worker's services, each in a numbered slot, and the choice among the versions of one chain.
 
-use crate::datapath::service::{Service, WorkerContext};
+use crate::datapath::context::WorkerContext;
+use crate::datapath::service::Service;
 use std::collections::VecDeque;
 use switch::lookup::Hint;
 use switch::{Arrival, Dropped, Payload};
 
-/// Remembers which were used, so that a round's cost does not depend on how many are idle.
+/// A service is *active* from when it handles an event until its maintenance has nothing left to do.
+/// Only active services are maintained, so the cost of a round does not grow with the idle ones.
 pub struct Services {
-    all: Vec<Option<Box<Service>>>,
-    touched: VecDeque<usize>,
-    is_touched: Vec<bool>,
+    slots: Vec<Option<Box<Service>>>,
+    active: VecDeque<usize>,
+    is_active: Vec<bool>,
 }
 
 impl Services {
     pub fn new(slots: usize) -> Self {
-        let (all, touched) = (Vec::with_capacity(slots), VecDeque::with_capacity(slots));
-        Self { all, touched, is_touched: vec![false; slots] }
+        Self {
+            slots: Vec::with_capacity(slots),
+            active: VecDeque::with_capacity(slots),
+            is_active: vec![false; slots],
+        }
     }
 
+    /// Swaps the contents of a slot with `service`.
     pub fn exchange(&mut self, slot: usize, service: &mut Option<Box<Service>>) {
-        self.all.resize_with(self.all.len().max(slot + 1), || None);
-        std::mem::swap(&mut self.all[slot], service);
+        if slot >= self.slots.len() {
+            self.slots.resize_with(slot + 1, || None); // within the capacity that `new` reserved
+        }
+        std::mem::swap(&mut self.slots[slot], service);
     }
 
-    pub fn peek(&self, slot: usize) -> Option<&Service> {
-        self.all.get(slot)?.as_deref()
+    pub fn get(&self, slot: usize) -> Option<&Service> {
+        self.slots.get(slot)?.as_deref()
     }
 
+    /// Each service, with its slot.
     pub fn iter(&self) -> impl Iterator<Item = (usize, &Service)> {
-        self.all.iter().enumerate().filter_map(|(slot, it)| Some((slot, it.as_deref()?)))
+        self.slots
+            .iter()
+            .enumerate()
+            .filter_map(|(slot, service)| Some((slot, service.as_deref()?)))
     }
 
-    /// It will be tended in this round.
-    pub fn get(&mut self, slot: usize) -> Option<&mut Service> {
-        let service = self.all.get_mut(slot)?.as_deref_mut()?;
-        if !std::mem::replace(&mut self.is_touched[slot], true) {
-            self.touched.push_back(slot);
+    /// Borrows a service to give it an event, and has it maintained at the end of this round.
+    pub fn activate(&mut self, slot: usize) -> Option<&mut Service> {
+        let service = self.slots.get_mut(slot)?.as_deref_mut()?;
+        if !self.is_active[slot] {
+            self.is_active[slot] = true;
+            self.active.push_back(slot);
         }
         Some(service)
     }
 
-    pub fn touched(&self) -> usize {
-        self.touched.len()
-    }
-
-    pub fn touch_those(&mut self, wanted: impl Fn(&Service) -> bool) {
-        for slot in 0..self.all.len() {
-            if self.peek(slot).is_some_and(&wanted) {
-                self.get(slot);
+    pub fn activate_if(&mut self, condition: impl Fn(&Service) -> bool) {
+        for slot in 0..self.slots.len() {
+            if self.get(slot).is_some_and(&condition) {
+                self.activate(slot);
             }
         }
     }
 
-    /// Calls `tend` for each that was touched. Those for which it returns true stay so.
-    pub fn tend(&mut self, mut tend: impl FnMut(&mut Service) -> bool) {
-        for _ in 0..self.touched.len() {
-            let Some(slot) = self.touched.pop_front() else { break };
-            self.is_touched[slot] = false;
-            if self.all[slot].as_deref_mut().is_some_and(&mut tend) {
-                self.get(slot);
+    pub fn has_active(&self) -> bool {
+        !self.active.is_empty()
+    }
+
+    /// Calls `maintain` once for each active service. A service stays active if that returns true.
+    pub fn maintain_active(&mut self, mut maintain: impl FnMut(&mut Service) -> bool) {
+        for _ in 0..self.active.len() {
+            let Some(slot) = self.active.pop_front() else { break };
+            self.is_active[slot] = false;
+            if self.slots[slot].as_deref_mut().is_some_and(&mut maintain) {
+                self.activate(slot);
             }
         }
     }
 
-    /// The slot of the older version that has the client, or else of the newest.
-    fn version_for(&self, arrival: &mut Arrival) -> Option<usize> {
-        // It may have waited in a ring while its slot went to another chain.
-        let named =
-            self.peek(arrival.slot as usize).filter(|it| it.chain.number == arrival.chain)?;
-        let slot = named.standing.newest;
-        let newest = self.peek(slot)?;
-        let (mut next, mut is_dropped_port) = (newest.standing.older, false);
-        while let Some(at) = next {
-            let older = self.peek(at)?;
-            if older.keeps(arrival) {
-                return Some(at);
-            }
-            is_dropped_port |=
-                older.chain.listens_for(arrival) && !newest.chain.listens_for(arrival);
-            next = older.standing.older;
+    /// The slot of the version that gets an arrival: an older version that has its flow or its client,
+    /// or else the newest.
+    fn choose_version(&self, arrival: &mut Arrival) -> Option<usize> {
+        let named = self.get(arrival.slot as usize)?;
+        // The arrival may have waited in a ring while its slot went to another chain.
+        if named.chain().number != arrival.chain {
+            return None;
         }
-        (!is_dropped_port).then_some(slot)
+        let newest_slot = named.standing().newest;
+        let newest = self.get(newest_slot)?;
+
+        // A port that only an older version listens on stays open, but only for that version's clients.
+        let mut is_for_retired_port = false;
+        let mut next = newest.standing().older;
+        while let Some(slot) = next {
+            let older = self.get(slot)?;
+            if older.claims(arrival) {
+                return Some(slot);
+            }
+            if older.chain().listens_for(arrival) && !newest.chain().listens_for(arrival) {
+                is_for_retired_port = true;
+            }
+            next = older.standing().older;
+        }
+        if is_for_retired_port { None } else { Some(newest_slot) }
     }
 
-    /// An error is for the caller to count.
-    pub fn arrive(
+    /// Gives an arrival to the right version of its chain. If there is none, the caller counts the drop.
+    pub fn deliver(
         &mut self,
         mut arrival: Arrival,
         payload: Payload,
         hint: &mut Hint,
         context: &mut WorkerContext,
     ) -> Result<(), Dropped> {
-        let Some(service) = self.version_for(&mut arrival).and_then(|slot| self.get(slot)) else {
-            context.reset(arrival.reset());
+        let Some(service) = self.choose_version(&mut arrival).and_then(|slot| self.activate(slot))
+        else {
+            context.network.replies.reject(&arrival);
             return Err(Dropped::NoChain);
         };
-        service.arrive(arrival, payload, hint, context);
+        service.on_arrival(arrival, payload, hint, context);
         Ok(())
     }
 }

@@ -1,0 +1,99 @@
+//! What the services of one worker share. The worker owns it, and lends it to a service with each event.
+
+mod network;
+mod stateless_replies;
+mod timers;
+
+pub use network::{Network, STREAM_BYTES_PER_MESSAGE};
+pub use timers::{Handle, Timers};
+
+use super::instances::arrival_times::ArrivalTimes;
+use crate::telemetry::log_queue::LogQueue;
+use crate::tenancy::budget::Pressure;
+use anyhow::Result;
+use pool::arena::ParkingArena;
+use pool::scheduler::Scheduler;
+use rand::SeedableRng;
+use rand::rngs::{StdRng, SysRng};
+use switch::tap::Tap;
+
+pub struct WorkerContext {
+    /// The time as the worker last read it: when it received a batch, or after a turn.
+    pub now_ns: u64,
+    pub scheduling: Scheduling,
+    pub resources: InstanceResources,
+    pub network: Network,
+    pub telemetry: Telemetry,
+    pub round: Round,
+}
+
+/// What decides when each instance runs.
+pub struct Scheduling {
+    pub scheduler: Scheduler<Handle>,
+    pub timers: Timers,
+    pub arrival_times: ArrivalTimes,
+    /// When a guest was last preempted. The worker makes its tick faster for a while after.
+    pub last_preemption_ns: Option<u64>,
+}
+
+impl Scheduling {
+    pub fn new(tenants: usize, services: usize, instances: usize) -> Self {
+        Self {
+            scheduler: Scheduler::with_room(tenants, instances),
+            timers: Timers::new(instances + services),
+            arrival_times: ArrivalTimes::default(),
+            last_preemption_ns: None,
+        }
+    }
+}
+
+/// What it takes to admit, start and park an instance, besides its sandboxes.
+pub struct InstanceResources {
+    /// How many more instances the tables in `Scheduling` have room for.
+    pub free_slots: usize,
+    /// The source of each new instance's random seed.
+    pub entropy: StdRng,
+    pub arena: ParkingArena,
+}
+
+impl InstanceResources {
+    pub fn new(instances: usize, host_memory: usize) -> Result<Self> {
+        Ok(Self {
+            free_slots: instances,
+            entropy: StdRng::try_from_rng(&mut SysRng)?,
+            // This reserves only addresses. The memory budgets limit what is parked.
+            arena: ParkingArena::new(host_memory.saturating_mul(2))?,
+        })
+    }
+}
+
+/// The worker's ends of the queues that carry its reports to other threads.
+pub struct Telemetry {
+    pub log_queue: LogQueue,
+    /// Copies traffic for a capture, if one is running.
+    pub tap: Tap,
+}
+
+/// What the worker and its services tell each other during one round of the loop.
+pub struct Round {
+    /// The worst memory pressure that a service met.
+    pub pressure: Pressure,
+    /// A microVM was given work and may need this core, so the worker is to sleep instead of polling.
+    pub has_woken_micro_vm: bool,
+    /// The kernel may have more events than the worker took, and waiting clients may be among them.
+    pub has_unread_events: bool,
+    /// The messages that the gateway has handled, for any chain or none. The gateway's time is
+    /// divided by this number, to charge each service for its messages.
+    pub gateway_messages: u64,
+}
+
+impl Default for Round {
+    fn default() -> Self {
+        Self {
+            pressure: Pressure::None,
+            has_woken_micro_vm: false,
+            has_unread_events: false,
+            gateway_messages: 0,
+        }
+    }
+}

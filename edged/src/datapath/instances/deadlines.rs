@@ -1,0 +1,68 @@
+//! Deadline policy: how urgent an instance is for the scheduler, and when it has overrun.
+//!
+//! `deadline_ns` is the chain's `deadline`, if it has one: the time allowed from a message's arrival.
+
+use super::instance::Instance;
+use super::sandboxes::Sandboxes;
+use pool::scheduler::{Class, PATIENCE_NS};
+use std::time::Duration;
+
+/// A longer deadline is scheduled as this one, which is as far ahead as the scheduler sees.
+const HORIZON_NS: u64 = 1_000_000_000;
+/// In a chain without a deadline, the processor time that one message may take before it overruns.
+const DEFAULT_ALLOWANCE: Duration = Duration::from_millis(25);
+
+/// The time from which an instance's next turn counts as due: when its oldest unfinished message
+/// arrived. A newcomer's wait for sandboxes is left out, so that it does not get ahead of other clients.
+pub fn release_time_ns<S: Sandboxes>(instance: &Instance<S>, now_ns: u64) -> u64 {
+    match instance.unfinished.since_ns() {
+        Some(arrived_ns) => arrived_ns.max(instance.started_ns),
+        None => now_ns,
+    }
+}
+
+/// The scheduler's class for an instance's next turn.
+pub fn class<S: Sandboxes>(
+    instance: &Instance<S>,
+    deadline_ns: Option<u64>,
+    was_preempted: bool,
+    now_ns: u64,
+) -> Class {
+    if instance.has_overrun {
+        return Class::Background;
+    }
+    let released_ns = release_time_ns(instance, now_ns);
+    match deadline_ns {
+        Some(deadline_ns) => Class::Due(released_ns + deadline_ns.min(HORIZON_NS)),
+        None if was_preempted => Class::Unfinished,
+        None => Class::Due(released_ns + PATIENCE_NS),
+    }
+}
+
+/// Whether the instance's oldest unfinished message has missed its deadline.
+pub fn is_late<S: Sandboxes>(
+    instance: &Instance<S>,
+    deadline_ns: Option<u64>,
+    now_ns: u64,
+) -> bool {
+    match (instance.unfinished.since_ns(), deadline_ns) {
+        (Some(arrived_ns), Some(deadline_ns)) => now_ns > arrived_ns + deadline_ns,
+        _ => false,
+    }
+}
+
+/// Whether an instance that is still at work after a turn has overrun. `busy` is the processor time
+/// that it has spent on its present message beyond one time slice.
+pub fn has_overrun<S: Sandboxes>(
+    instance: &Instance<S>,
+    busy: Duration,
+    deadline_ns: Option<u64>,
+    now_ns: u64,
+) -> bool {
+    let allowance = if is_late(instance, deadline_ns, now_ns) {
+        Duration::ZERO
+    } else {
+        deadline_ns.map_or(DEFAULT_ALLOWANCE, Duration::from_nanos)
+    };
+    instance.has_overrun || busy > allowance
+}

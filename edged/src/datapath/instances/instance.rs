@@ -1,0 +1,158 @@
+//! The host's record of one instance. Only `InstanceTable` can change its state or its location.
+
+use super::arrival_times::Unfinished;
+use super::sandboxes::Sandboxes;
+use super::state::State;
+use pool::pipeline::Pipeline;
+use std::net::IpAddr;
+use strum::{EnumCount, VariantArray};
+use switch::Flows;
+use switch::lookup::ClientKey;
+
+/// An index into one service's `InstanceTable`. It is reused after the instance has ended.
+pub type InstanceId = u32;
+
+/// A service's backlogs, in the order in which they are served.
+#[derive(Clone, Copy, PartialEq, EnumCount, VariantArray)]
+pub enum BacklogKind {
+    /// Packets for instances that have started and are parked.
+    Started,
+    /// Packets and connections for instances that have not started.
+    Newcomers,
+    /// TCP's FINs and resets for parked instances. Housekeeping delivers these.
+    Closing,
+}
+
+/// Where an instance's latest backlogged packet is, or was.
+#[derive(Clone, Copy)]
+pub struct BacklogPosition {
+    pub kind: BacklogKind,
+    /// The packet's serial number in that backlog, counting from 1.
+    pub number: u64,
+}
+
+/// Which revision of its subscriber's settings an instance has been sent.
+#[derive(Default)]
+pub struct SettingsStatus {
+    /// 0 for an instance that has no subscriber.
+    pub revision: u32,
+    /// Newer settings are waiting to be sent.
+    pub is_outdated: bool,
+}
+
+pub(super) enum Contents<S: Sandboxes> {
+    NotStarted,
+    InSandboxes(S),
+    Parked(S::Parked),
+}
+
+/// Where an instance's memory is: nowhere yet, in sandboxes, or in the parking arena.
+pub struct Location<S: Sandboxes>(pub(super) Contents<S>);
+
+impl<S: Sandboxes> Location<S> {
+    pub fn sandboxes(&self) -> Option<&S> {
+        match &self.0 {
+            Contents::InSandboxes(sandboxes) => Some(sandboxes),
+            _ => None,
+        }
+    }
+
+    pub fn sandboxes_mut(&mut self) -> Option<&mut S> {
+        match &mut self.0 {
+            Contents::InSandboxes(sandboxes) => Some(sandboxes),
+            _ => None,
+        }
+    }
+
+    pub fn parked(&self) -> Option<&S::Parked> {
+        match &self.0 {
+            Contents::Parked(parked) => Some(parked),
+            _ => None,
+        }
+    }
+}
+
+/// One client's copy of a chain.
+///
+/// `repr(C)` keeps the fields that every packet touches together at the start, where ingress
+/// prefetches them.
+#[repr(C)]
+pub struct Instance<S: Sandboxes = Pipeline> {
+    pub client: ClientKey,
+    pub location: Location<S>,
+    pub flows: Flows,
+    /// When the messages that the instance has not finished arrived.
+    pub unfinished: Unfinished,
+    /// When the instance got its first sandboxes.
+    pub started_ns: u64,
+    /// When the client last sent anything. The idle timeout counts from here.
+    pub last_seen_ns: u64,
+    pub backlog: BacklogPosition,
+    /// How many packets and connections the instance has been given.
+    pub delivered: u32,
+    pub(super) state: State,
+    /// The client has sent more than one packet, or has proved its address.
+    pub is_established: bool,
+    /// The instance has overrun its deadline, and runs in the background until it is next idle.
+    pub has_overrun: bool,
+    /// One of its sockets has data that could not be delivered, so they must all be read again.
+    pub has_stalled_stream: bool,
+
+    pub(super) is_closing: bool,
+    pub settings: SettingsStatus,
+    /// The address that the log gives for the client. A shared instance has none.
+    pub address: Option<IpAddr>,
+    /// When the instance last became idle. This stays set while it is parked.
+    pub(super) idle_since_ns: u64,
+    /// The bytes that its sandboxes take, or its diff if it is parked.
+    pub(super) size: usize,
+    /// How long the instance has run since its memory was last measured.
+    pub unmeasured_ns: u64,
+}
+
+impl<S: Sandboxes> Instance<S> {
+    pub(super) fn new(client: ClientKey, address: Option<IpAddr>) -> Self {
+        Self {
+            client,
+            location: Location(Contents::NotStarted),
+            flows: Flows::default(),
+            unfinished: Unfinished::default(),
+            started_ns: 0,
+            last_seen_ns: 0,
+            backlog: BacklogPosition { kind: BacklogKind::Started, number: 0 },
+            delivered: 0,
+            state: State::Waiting,
+            is_established: false,
+            has_overrun: false,
+            has_stalled_stream: false,
+            is_closing: false,
+            settings: SettingsStatus::default(),
+            address,
+            idle_since_ns: 0,
+            size: 0,
+            unmeasured_ns: 0,
+        }
+    }
+
+    pub fn state(&self) -> State {
+        self.state
+    }
+
+    pub fn has_started(&self) -> bool {
+        self.state != State::Waiting
+    }
+
+    pub fn has_sandboxes(&self) -> bool {
+        self.location.sandboxes().is_some()
+    }
+
+    /// Whether the instance no longer answers to its client's key. It then takes no new flows, and
+    /// ends once it has no TCP connection and nothing left to do.
+    pub fn is_closing(&self) -> bool {
+        self.is_closing
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+}

@@ -1,0 +1,20 @@
+//! The table of a service's instances, and the policies that decide what becomes of each.
+//!
+//! Nothing here calls the kernel or reads a clock. The time is an argument, and sandboxes are behind
+//! the traits in `sandboxes`, so `tests` can drive all of it with fakes.
+
+pub mod admission;
+pub mod arrival_times;
+pub mod deadlines;
+mod instance;
+pub mod parking;
+pub mod pool_policy;
+mod sandboxes;
+mod state;
+mod table;
+#[cfg(test)]
+mod tests;
+
+pub use instance::{BacklogKind, BacklogPosition, Instance, InstanceId};
+pub use state::State;
+pub use table::{Attachment, InstanceTable};

@@ -1,0 +1,289 @@
+//! The instances of one service, indexed by client and by state.
+//!
+//! Every change of an instance's state is a method here, so the counts, the lists and the total of
+//! memory cannot drift from the instances themselves.
+
+use super::instance::{Contents, Instance, InstanceId};
+use super::sandboxes::Sandboxes;
+use super::state::{State, StateIndex};
+use ahash::RandomState;
+use pool::pipeline::Pipeline;
+use slab::Slab;
+use std::net::IpAddr;
+use std::ops::{Index, IndexMut};
+use switch::lookup::ClientKey;
+
+/// What `InstanceTable::attach` did.
+#[derive(Debug, PartialEq)]
+pub enum Attachment {
+    /// The instance got its first sandboxes. The caller has to send it its start message.
+    Started,
+    /// The instance was restored from the parking arena.
+    Woken { idle_since_ns: u64 },
+}
+
+pub struct InstanceTable<S: Sandboxes = Pipeline> {
+    instances: Slab<Instance<S>>,
+    by_client: switch::Index,
+    hasher: RandomState,
+    by_state: StateIndex,
+    /// The sum of the instances' sizes.
+    memory: usize,
+    /// The bytes that a set of sandboxes takes besides its guests' memory.
+    sandbox_overhead: usize,
+}
+
+impl<S: Sandboxes> InstanceTable<S> {
+    /// Reserves room for `capacity` instances. The caller must not insert more.
+    pub fn new(capacity: usize, sandbox_overhead: usize) -> Self {
+        Self {
+            instances: Slab::with_capacity(capacity),
+            by_client: switch::Index::new(capacity),
+            hasher: RandomState::new(),
+            by_state: StateIndex::new(capacity),
+            memory: 0,
+            sandbox_overhead,
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.instances.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.instances.is_empty()
+    }
+
+    /// Every id is below this.
+    pub fn capacity(&self) -> usize {
+        self.instances.capacity()
+    }
+
+    pub fn highest_id(&self) -> Option<InstanceId> {
+        self.instances.iter().next_back().map(|(id, _)| id as InstanceId)
+    }
+
+    pub fn get(&self, id: InstanceId) -> Option<&Instance<S>> {
+        self.instances.get(id as usize)
+    }
+
+    /// The client's instance, unless it has none or that is closing.
+    pub fn find(&self, client: &ClientKey) -> Option<InstanceId> {
+        self.by_client.find(self.hasher.hash_one(client), |id| self[id].client == *client)
+    }
+
+    /// The bytes that all instances take, in sandboxes and parked.
+    pub fn memory(&self) -> usize {
+        self.memory
+    }
+
+    pub fn count(&self, state: State) -> usize {
+        self.by_state.count(state)
+    }
+
+    fn count_all<const N: usize>(&self, states: [State; N]) -> usize {
+        states.into_iter().map(|state| self.count(state)).sum()
+    }
+
+    pub fn count_parked(&self) -> usize {
+        self.count_all(State::PARKED)
+    }
+
+    pub fn count_in_sandboxes(&self) -> usize {
+        self.len() - self.count(State::Waiting) - self.count_parked()
+    }
+
+    /// The instances that have sandboxes and have not yet had a turn in them.
+    pub fn count_fresh(&self) -> usize {
+        self.count_all([State::Attached, State::Fresh])
+    }
+
+    /// The instances that are in the scheduler, but not in its background class.
+    pub fn count_in_foreground(&self) -> usize {
+        self.count_all([State::Fresh, State::Runnable, State::ParkedRunnable])
+    }
+
+    /// Whether any instance is idle and could be parked to free its sandboxes.
+    pub fn has_parkable(&self) -> bool {
+        self.count_all([State::IdleUnestablished, State::IdleEstablished]) > 0
+    }
+
+    /// The instance that has been longest in `state`, which must be one of the listed states.
+    pub fn oldest(&self, state: State) -> Option<InstanceId> {
+        self.by_state.oldest(state)
+    }
+
+    fn set_state(&mut self, id: InstanceId, new: State) {
+        let old = std::mem::replace(&mut self[id].state, new);
+        debug_assert!(old.successors().contains(&new), "{old:?} cannot become {new:?}");
+        self.by_state.remove(id, old);
+        self.by_state.add(id, new);
+    }
+
+    fn set_size(&mut self, id: InstanceId, new: usize) {
+        let old = std::mem::replace(&mut self[id].size, new);
+        self.memory = self.memory + new - old;
+    }
+
+    /// Adds a `Waiting` instance for a client that `find` does not know.
+    pub fn insert(&mut self, client: ClientKey, address: Option<IpAddr>) -> InstanceId {
+        let id = self.instances.insert(Instance::new(client, address)) as InstanceId;
+        self.by_client.insert(self.hasher.hash_one(client), id);
+        self.by_state.add(id, State::Waiting);
+        id
+    }
+
+    /// Gives sandboxes to an instance that has none, and restores it into them if it was parked.
+    pub fn attach(
+        &mut self,
+        id: InstanceId,
+        mut sandboxes: S,
+        arena: &mut S::Arena,
+        now_ns: u64,
+    ) -> Attachment {
+        self.set_guest_memory(id, sandboxes.size());
+        let instance = &mut self[id];
+        let attachment = match std::mem::replace(&mut instance.location.0, Contents::NotStarted) {
+            Contents::Parked(parked) => {
+                sandboxes.resume(parked, arena);
+                Attachment::Woken { idle_since_ns: instance.idle_since_ns }
+            }
+            _ => {
+                instance.started_ns = now_ns;
+                Attachment::Started
+            }
+        };
+        instance.location.0 = Contents::InSandboxes(sandboxes);
+        let state = if instance.state.is_in_scheduler() { State::Fresh } else { State::Attached };
+        self.set_state(id, state);
+        attachment
+    }
+
+    /// Records that the caller has put the instance in the scheduler.
+    pub fn mark_scheduled(&mut self, id: InstanceId) {
+        let instance = &self[id];
+        let state = if !instance.has_sandboxes() {
+            State::ParkedRunnable
+        } else if instance.state == State::Attached {
+            State::Fresh
+        } else if instance.has_overrun {
+            State::Background
+        } else {
+            State::Runnable
+        };
+        self.set_state(id, state);
+    }
+
+    /// Records that the caller has taken the instance from the scheduler. It becomes `Running`, or
+    /// `ParkedBlocked` if it has no sandboxes to run in.
+    pub fn begin_turn(&mut self, id: InstanceId) {
+        let state = if self[id].has_sandboxes() { State::Running } else { State::ParkedBlocked };
+        self.set_state(id, state);
+    }
+
+    pub fn mark_awaiting_micro_vm(&mut self, id: InstanceId) {
+        self.set_state(id, State::AwaitingMicroVm);
+    }
+
+    /// Records that a turn has left the instance with nothing to do.
+    pub fn mark_idle(&mut self, id: InstanceId, chain_parks: bool, now_ns: u64) {
+        let instance = &mut self[id];
+        instance.idle_since_ns = now_ns;
+        let state = if !chain_parks {
+            State::Unparkable
+        } else if instance.is_established {
+            State::IdleEstablished
+        } else {
+            State::IdleUnestablished
+        };
+        self.set_state(id, state);
+    }
+
+    /// Parks an idle instance, and returns the sandboxes that it leaves. If it cannot be parked, it
+    /// keeps them and is `Unparkable` until after its next turn.
+    pub fn park(&mut self, id: InstanceId, arena: &mut S::Arena) -> Option<S> {
+        let instance = &mut self[id];
+        let sandboxes = instance.location.sandboxes_mut()?;
+        let Some(parked) = sandboxes.park(arena) else {
+            // The attempt has measured the guests' memory.
+            let guest_memory = sandboxes.size();
+            self.set_guest_memory(id, guest_memory);
+            self.set_state(id, State::Unparkable);
+            return None;
+        };
+        let size = S::parked_size(&parked);
+        let state = match instance.is_established {
+            true => State::ParkedEstablished,
+            false => State::ParkedUnestablished,
+        };
+        let left = std::mem::replace(&mut instance.location.0, Contents::Parked(parked));
+        self.set_size(id, size);
+        self.set_state(id, state);
+        match left {
+            Contents::InSandboxes(sandboxes) => Some(sandboxes),
+            _ => None,
+        }
+    }
+
+    /// Leaves a parked instance for housekeeping to wake, unless it is to be woken already.
+    pub fn defer(&mut self, id: InstanceId) {
+        if matches!(self[id].state, State::ParkedUnestablished | State::ParkedEstablished) {
+            self.set_state(id, State::ParkedDeferred);
+        }
+    }
+
+    /// Records a measurement of the memory that the guests in the instance's sandboxes use.
+    pub fn set_guest_memory(&mut self, id: InstanceId, bytes: usize) {
+        self.set_size(id, self.sandbox_overhead + bytes);
+    }
+
+    /// Stops `find` from returning the instance, so that its client can be given a new one. Returns
+    /// false if it was closing already.
+    pub fn mark_closing(&mut self, id: InstanceId) -> bool {
+        if self[id].is_closing {
+            return false;
+        }
+        self[id].is_closing = true;
+        self.by_client.remove(id);
+        true
+    }
+
+    /// Removes an instance that is not in the scheduler, and returns its sandboxes if it had any.
+    pub fn remove(&mut self, id: InstanceId, arena: &mut S::Arena) -> Option<S> {
+        self.mark_closing(id);
+        let instance = self.instances.remove(id as usize);
+        debug_assert!(!instance.state.is_in_scheduler());
+        self.by_state.remove(id, instance.state);
+        self.memory -= instance.size;
+        match instance.location.0 {
+            Contents::NotStarted => None,
+            Contents::InSandboxes(sandboxes) => Some(sandboxes),
+            Contents::Parked(parked) => {
+                S::discard(parked, arena);
+                None
+            }
+        }
+    }
+
+    /// Takes the sandboxes of all instances, from a table that is about to be dropped.
+    pub fn drain_sandboxes(&mut self) -> impl Iterator<Item = S> {
+        self.instances.drain().filter_map(|instance| match instance.location.0 {
+            Contents::InSandboxes(sandboxes) => Some(sandboxes),
+            _ => None,
+        })
+    }
+}
+
+impl<S: Sandboxes> Index<InstanceId> for InstanceTable<S> {
+    type Output = Instance<S>;
+
+    fn index(&self, id: InstanceId) -> &Instance<S> {
+        &self.instances[id as usize]
+    }
+}
+
+impl<S: Sandboxes> IndexMut<InstanceId> for InstanceTable<S> {
+    fn index_mut(&mut self, id: InstanceId) -> &mut Instance<S> {
+        &mut self.instances[id as usize]
+    }
+}

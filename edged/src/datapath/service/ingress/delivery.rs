@@ -1,0 +1,143 @@
+//! Copies a packet into the inbox of an instance that has sandboxes, or hands it a client's connection.
+
+use super::Destination;
+use super::gate::SynGate;
+use crate::datapath::context::WorkerContext;
+use crate::datapath::service::lifecycle::{Lifecycle, Readiness};
+use mma::Full;
+use mma::abi::{self, Header};
+use pool::pipeline::Pipeline;
+use switch::lookup::Hint;
+use switch::stream::{Charge, Owner};
+use switch::wire::cookie;
+use switch::{Arrival, Dropped, Payload};
+
+const CACHE_LINE: usize = 64;
+
+/// Asks the processor for the memory that a delivery on this flow will touch.
+///
+/// Among many instances none of that memory is in the cache, and each piece holds the pointer to the
+/// next. Fetching it all at once overlaps the misses. A stale address does no harm.
+#[inline]
+pub fn prefetch(hint: &Hint) {
+    let fetch = |address: usize, lines: usize| {
+        for line in 0..lines {
+            pool::prefetch(address + line * CACHE_LINE);
+        }
+    };
+    let [first_slot, inbox, group, instance, flow] = hint.addresses;
+    fetch(first_slot, 2);
+    fetch(inbox, 2);
+    fetch(group, 1);
+    fetch(instance, 3);
+    fetch(flow, 4);
+}
+
+/// Records the addresses for `prefetch`, if the hint is empty or the flow or its sandboxes have changed.
+#[inline]
+pub fn refresh_hint(
+    hint: &mut Hint,
+    lifecycle: &mut Lifecycle,
+    destination: &Destination,
+    direction: u8,
+) {
+    let Destination { flow: Some(flow), readiness: Readiness::Ready, .. } = *destination else {
+        return;
+    };
+    if destination.had_sandboxes && flow == hint.flow && hint.addresses[0] != 0 {
+        return;
+    }
+    let instance = &mut lifecycle.instances[destination.instance];
+    let Some(pipeline) = instance.location.sandboxes_mut() else { return };
+    let [first_slot, inbox, group] = pipeline.addresses(pipeline.entrance(direction));
+    let instance = (&raw const *instance).addr();
+    let own = (&raw const lifecycle.flows.table[flow]).addr();
+    *hint = Hint { flow, addresses: [first_slot, inbox, group, instance, own] };
+}
+
+/// Gives an arrival to its instance, and schedules the instance. It is scheduled even if the arrival
+/// is dropped: it may have just been given sandboxes, or have a full inbox to work through.
+#[inline]
+pub fn deliver(
+    lifecycle: &mut Lifecycle,
+    syn_gate: &SynGate,
+    destination: &Destination,
+    arrival: &Arrival,
+    payload: &mut Payload,
+    context: &mut WorkerContext,
+) -> Result<(), Dropped> {
+    let result = put_on_flow(lifecycle, syn_gate, destination, arrival, payload, context);
+    lifecycle.enqueue(destination.instance, context);
+    result
+}
+
+#[inline]
+fn put_on_flow(
+    lifecycle: &mut Lifecycle,
+    syn_gate: &SynGate,
+    destination: &Destination,
+    arrival: &Arrival,
+    payload: &mut Payload,
+    context: &mut WorkerContext,
+) -> Result<(), Dropped> {
+    let Lifecycle { scope, instances, flows, .. } = lifecycle;
+    let is_new_flow = destination.flow.is_none();
+    let flow = match destination.flow {
+        Some(flow) => flow,
+        None => flows.open(instances, destination.instance, arrival, context)?,
+    };
+    if arrival.key.is_tcp() {
+        if is_new_flow {
+            flows.table[flow].is_half_open = arrival.role == Arrival::OPENS;
+        } else {
+            syn_gate.follow_handshake(&mut flows.table[flow], arrival);
+        }
+    }
+
+    let instance = &mut instances[destination.instance];
+    // A reset or an ICMP error does not keep a flow alive: it may not even come from the client.
+    if arrival.role != Arrival::COMPLAINS {
+        instance.last_seen_ns = context.now_ns;
+        flows.table.touch(&mut instance.flows, flow, arrival.route, context.now_ns);
+    }
+
+    if let Some(connection) = payload.connection.take() {
+        let owner = Owner { slot: scope.slot, flow };
+        let charge = Charge::new(scope.chain.tenant.clone());
+        flows.table[flow].stream = Some(context.network.streams.adopt(connection, owner, charge));
+    } else {
+        let pipeline = instance.location.sandboxes_mut().ok_or(Dropped::InstanceEnded)?;
+        let conn = flows.table[flow].conn;
+        let end = push_packet(pipeline, conn, is_new_flow, arrival, payload.data)?;
+        let has_deadline = scope.deadline_ns().is_some();
+        let arrival_times = &mut context.scheduling.arrival_times;
+        arrival_times.add(&mut instance.unfinished, has_deadline, arrival.time_ns, end);
+    }
+
+    let has_proved_address = matches!(arrival.role, Arrival::ACCEPTED | Arrival::PROVES);
+    instance.is_established |= has_proved_address || instance.delivered > 0;
+    instance.delivered = instance.delivered.saturating_add(1);
+    Ok(())
+}
+
+/// Copies a packet into the inbox at the end of the chain that it enters by. Returns the position
+/// after the last message in the first group's inbox, by which progress is measured.
+#[inline]
+fn push_packet(
+    pipeline: &mut Pipeline,
+    conn: u32,
+    is_new_flow: bool,
+    arrival: &Arrival,
+    packet: &[u8],
+) -> Result<u32, Dropped> {
+    let header = Header { direction: arrival.direction, ..Header::new(abi::EVENT_DATA, conn) };
+    let group = pipeline.entrance(arrival.direction);
+    let inbox = pipeline.inbox(group);
+    if is_new_flow && arrival.role == Arrival::PROVES {
+        // The host answered this connection's SYN with a cookie, so it rebuilds the SYN for the guest.
+        let syn = cookie::syn_of(&arrival.key, packet).ok_or(Dropped::Malformed)?;
+        inbox.push(Header { more: 1, ..header }, &[&syn]).map_err(|Full| Dropped::RingFull)?;
+    }
+    inbox.push(header, &[packet]).map_err(|Full| Dropped::RingFull)?;
+    Ok(if group == 0 { inbox.pushed() } else { pipeline.inbox(0).pushed() })
+}

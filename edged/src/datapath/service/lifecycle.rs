@@ -1,0 +1,319 @@
+//! The steps of an instance's life: it is admitted, given sandboxes, scheduled, parked and ended.
+//!
+//! `instances` decides what is to happen. `Lifecycle` carries that out, and keeps the warm pool, the
+//! flows, the scheduler, the timers and the tenant's accounts in step with the instance table.
+
+use super::accounting::{CpuAccount, MemoryAccount};
+use super::flows::ServiceFlows;
+use super::run_queue::{Reason, RunQueue};
+use super::scope::Scope;
+use super::settings::SubscriberSettings;
+use super::versions::Standing;
+use crate::datapath::context::WorkerContext;
+use crate::datapath::instances::admission::{self, Effort};
+use crate::datapath::instances::pool_policy::{Demand, PoolLimits, PoolPolicy};
+use crate::datapath::instances::{Attachment, InstanceId, InstanceTable, State, parking};
+use crate::telemetry::counters::Count;
+use pool::WarmPool;
+use pool::pipeline::{NEVER, Pipeline};
+use rand::RngExt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use switch::lookup::Subscribers;
+use switch::{Arrival, Dropped};
+
+/// The outcome of an instance's request for sandboxes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Readiness {
+    /// The instance has sandboxes.
+    Ready,
+    MustWait,
+    /// Waiting would not help.
+    Refused(Dropped),
+}
+
+/// Why an instance ends.
+#[derive(Clone, Copy, PartialEq)]
+pub enum End {
+    /// The packets that it was admitted for were dropped before it got sandboxes.
+    NeverStarted,
+    /// It asked to end, or the one flow that it existed for has ended.
+    Exited,
+    /// Its client was silent for too long, or its version is ending.
+    Expired,
+    /// Its memory was needed.
+    Evicted,
+    Crashed,
+}
+
+pub struct Lifecycle {
+    pub scope: Scope,
+    pub standing: Standing,
+    pub instances: InstanceTable,
+    pub flows: ServiceFlows,
+    pub run_queue: RunQueue,
+    pub pool: WarmPool,
+    pub pool_policy: PoolPolicy,
+    pub settings: SubscriberSettings,
+    pub cpu: CpuAccount,
+    memory: MemoryAccount,
+    /// The instances that have started since `take_recent_starts`.
+    recent_starts: usize,
+}
+
+impl Drop for Lifecycle {
+    fn drop(&mut self) {
+        for pipeline in self.instances.drain_sandboxes() {
+            self.pool.destroy(pipeline);
+        }
+    }
+}
+
+impl Lifecycle {
+    /// `pool` must hold this worker's warm spares already: their number is what it is kept at.
+    pub fn new(
+        scope: Scope,
+        capacity: usize,
+        pool: WarmPool,
+        subscribers: Arc<Subscribers>,
+    ) -> Self {
+        let chain = &scope.chain;
+        let groups = chain.templates.len();
+        let limits = PoolLimits {
+            warm: pool.ready(),
+            max_in_sandboxes: chain.max_in_sandboxes(chain.place(scope.worker)),
+            chain_parks: chain.parks(),
+            spare_size: chain.spare_size,
+        };
+        scope.counters().add(Count::Created, pool.ready() * groups);
+        let mut lifecycle = Self {
+            standing: Standing::alone(scope.slot),
+            instances: InstanceTable::new(capacity, chain.overhead()),
+            flows: ServiceFlows::new(chain.clone(), capacity),
+            run_queue: RunQueue::new(scope.clone()),
+            pool,
+            pool_policy: PoolPolicy::new(limits),
+            settings: SubscriberSettings::new(subscribers, groups),
+            cpu: CpuAccount::new(scope.clone()),
+            memory: MemoryAccount::new(scope.clone()),
+            recent_starts: 0,
+            scope,
+        };
+        lifecycle.report_memory();
+        lifecycle
+    }
+
+    pub fn report_memory(&mut self) {
+        self.memory.report(&self.instances, &self.pool);
+    }
+
+    pub fn take_recent_starts(&mut self) -> usize {
+        std::mem::take(&mut self.recent_starts)
+    }
+
+    /// Adds a `Waiting` instance for a new client, unless that would pass a limit of the worker, the
+    /// chain or the tenant.
+    pub fn admit(
+        &mut self,
+        arrival: &Arrival,
+        context: &mut WorkerContext,
+    ) -> Result<InstanceId, Dropped> {
+        let chain = &self.scope.chain;
+        if context.resources.free_slots == 0 {
+            return Err(Dropped::MaxClients);
+        }
+        chain.admit(arrival, context.now_ns)?;
+        context.resources.free_slots -= 1;
+        let address = if chain.is_shared() { None } else { Some(arrival.key.client_address()) };
+        Ok(self.instances.insert(arrival.client, address))
+    }
+
+    /// Sees that an instance has sandboxes, by starting or waking it if need be. After that, the
+    /// caller must `enqueue` an instance that had none.
+    pub fn request_sandboxes(
+        &mut self,
+        id: InstanceId,
+        for_newcomer: Effort,
+        context: &mut WorkerContext,
+    ) -> Readiness {
+        let instance = &self.instances[id];
+        if instance.has_sandboxes() {
+            return Readiness::Ready;
+        }
+        let chain = &self.scope.chain;
+        if !instance.has_started() && !chain.tenant.has_room_for(chain.spare_size) {
+            return Readiness::Refused(Dropped::Memory);
+        }
+        let effort = admission::allowed_effort(&self.instances, id, for_newcomer);
+        if effort != Effort::None {
+            let stopwatch = self.cpu.start_stopwatch();
+            let is_attached = self.obtain_and_attach(id, effort, context);
+            self.cpu.stop_stopwatch(stopwatch);
+            if is_attached {
+                return Readiness::Ready;
+            }
+        }
+        if self.pool_policy.is_exhausted(&self.instances) {
+            return Readiness::Refused(Dropped::PoolMax);
+        }
+        Readiness::MustWait
+    }
+
+    /// Like `request_sandboxes`, but for housekeeping, which is not to make the warm pool grow.
+    pub fn borrow_sandboxes(&mut self, id: InstanceId, context: &mut WorkerContext) -> Readiness {
+        if self.instances[id].has_sandboxes() {
+            return Readiness::Ready;
+        }
+        let demand = Demand { has_housekeeping: true, ..self.demand_at_rest() };
+        let wanted = self.pool_policy.spares_wanted(&self.instances, demand);
+        let arena = &mut context.resources.arena;
+        match parking::borrow_sandboxes(&mut self.instances, &mut self.pool, arena, wanted) {
+            Some(pipeline) => {
+                self.attach(id, pipeline, context);
+                Readiness::Ready
+            }
+            None => Readiness::MustWait,
+        }
+    }
+
+    /// Wakes up to `limit` of the `ParkedBlocked` instances, oldest first.
+    pub fn wake_blocked(&mut self, limit: usize, context: &mut WorkerContext) {
+        for _ in 0..limit {
+            let Some(id) = self.instances.oldest(State::ParkedBlocked) else { return };
+            if !self.obtain_and_attach(id, Effort::ParkAnother, context) {
+                return;
+            }
+        }
+    }
+
+    /// Returns whether there were sandboxes to be had.
+    fn obtain_and_attach(
+        &mut self,
+        id: InstanceId,
+        effort: Effort,
+        context: &mut WorkerContext,
+    ) -> bool {
+        let arena = &mut context.resources.arena;
+        let obtained =
+            parking::obtain_sandboxes(&mut self.instances, &mut self.pool, arena, effort);
+        let Some(pipeline) = obtained else { return false };
+        self.attach(id, pipeline, context);
+        true
+    }
+
+    /// Starts or wakes an instance in these sandboxes.
+    fn attach(&mut self, id: InstanceId, mut pipeline: Pipeline, context: &mut WorkerContext) {
+        let was_blocked = self.instances[id].state() == State::ParkedBlocked;
+        pipeline.set_middlebox(self.scope.chain.manifest.is_middlebox());
+        let resources = &mut context.resources;
+        let attachment = self.instances.attach(id, pipeline, &mut resources.arena, context.now_ns);
+
+        let instance = &mut self.instances[id];
+        match attachment {
+            Attachment::Started => {
+                let settings = self.settings.of(instance);
+                instance.settings.revision = settings.revision;
+                if let Some(pipeline) = instance.location.sandboxes_mut() {
+                    pipeline.start(settings.by_group, || resources.entropy.random());
+                }
+                self.recent_starts += 1;
+                self.scope.counters().add(Count::Started, 1);
+            }
+            Attachment::Woken { idle_since_ns } => {
+                instance.settings.is_outdated = self.settings.have_changed_for(instance);
+                self.settings.send_if_outdated(instance);
+                self.pool_policy.note_wake(idle_since_ns, context.now_ns);
+                self.scope.counters().add(Count::Woken, 1);
+            }
+        }
+        self.report_memory();
+        if was_blocked {
+            self.run_queue.schedule(&mut self.instances, id, Reason::Woken, context);
+        }
+    }
+
+    /// The demand for spares while nothing is waiting for sandboxes.
+    pub fn demand_at_rest(&self) -> Demand {
+        let chain = &self.scope.chain;
+        Demand {
+            possible_newcomers: chain.max_instances().saturating_sub(chain.live.load(Relaxed)),
+            is_draining: self.standing.is_draining,
+            has_waiting_clients: false,
+            has_housekeeping: false,
+        }
+    }
+
+    /// Makes sure that an instance with new work gets a turn.
+    pub fn enqueue(&mut self, id: InstanceId, context: &mut WorkerContext) {
+        self.run_queue.enqueue(&mut self.instances, id, context);
+    }
+
+    /// Leaves a parked instance, which has only a close or a timer to handle, for housekeeping to wake.
+    pub fn defer(&mut self, id: InstanceId, context: &mut WorkerContext) {
+        self.instances.defer(id);
+        context.scheduling.timers.set(self.scope.handle(id), self.expiry_ns(id));
+    }
+
+    /// Takes the chain's new subscribers, and sends changed settings to the instances that have
+    /// sandboxes. A parked instance gets its new settings when it wakes.
+    pub fn set_subscribers(&mut self, subscribers: &Arc<Subscribers>, context: &mut WorkerContext) {
+        if !self.settings.replace(subscribers) {
+            return;
+        }
+        let Some(highest_id) = self.instances.highest_id() else { return };
+        for id in 0..=highest_id {
+            let Some(instance) = self.instances.get(id) else { continue };
+            if instance.has_sandboxes() && self.settings.have_changed_for(instance) {
+                let instance = &mut self.instances[id];
+                instance.settings.is_outdated = true;
+                self.settings.send_if_outdated(instance);
+                self.enqueue(id, context);
+            }
+        }
+    }
+
+    /// Whether an instance is to end because its version is draining or ending.
+    pub fn is_unwanted(&self, id: InstanceId) -> bool {
+        self.standing.wants_to_end(&self.instances[id], self.scope.chain.is_shared())
+    }
+
+    /// When an instance expires unless its client sends more: 0 if it is unwanted, `NEVER` if its
+    /// chain has no idle timeout.
+    pub fn expiry_ns(&self, id: InstanceId) -> u64 {
+        if self.is_unwanted(id) {
+            return 0;
+        }
+        let instance = &self.instances[id];
+        let manifest = &self.scope.chain.manifest;
+        let Some(idle_timeout_ns) = manifest.idle_timeout_ns else { return NEVER };
+        if instance.flows.connections > 0 {
+            instance.last_seen_ns + manifest.connection_timeout_ns
+        } else {
+            instance.last_seen_ns + idle_timeout_ns
+        }
+    }
+
+    /// Ends an instance that is not in the scheduler, and releases all that it holds.
+    pub fn end(&mut self, id: InstanceId, why: End, context: &mut WorkerContext) {
+        let counters = self.scope.counters();
+        match why {
+            End::NeverStarted => {}
+            End::Exited => counters.add(Count::Exited, 1),
+            End::Expired => counters.add(Count::Expired, 1),
+            End::Evicted => counters.add(Count::Evicted, 1),
+            End::Crashed => counters.add(Count::Crashed, 1),
+        }
+        self.flows.disown_client(&mut self.instances, id);
+        let instance = &mut self.instances[id];
+        self.run_queue.abandon_messages(instance, context);
+        self.flows.abort_all(&mut instance.flows, context);
+        match self.instances.remove(id, &mut context.resources.arena) {
+            Some(pipeline) if why == End::Crashed => self.pool.destroy(pipeline),
+            Some(pipeline) => self.pool.give_back(pipeline),
+            None => {}
+        }
+        context.scheduling.timers.cancel(self.scope.handle(id));
+        context.resources.free_slots += 1;
+        self.scope.chain.release();
+    }
+}

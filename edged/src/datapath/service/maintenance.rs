@@ -1,0 +1,96 @@
+//! A service's work at the end of each round: resetting used sandboxes, serving the backlogs, parking
+//! idle instances and sizing the warm pool. Each round does only a little, to keep rounds short.
+
+use super::housekeeping::{self, Housekeeping};
+use super::ingress::Ingress;
+use super::lifecycle::Lifecycle;
+use super::timers;
+use crate::datapath::context::{Handle, WorkerContext};
+use crate::datapath::instances::InstanceId;
+use crate::datapath::instances::pool_policy::{Demand, Headroom, STARTS_PER_ROUND};
+use crate::telemetry::counters::Count;
+
+/// How many ids of the instance table one round looks at for instances of an ending version. The
+/// limit spares other chains the wait for a million instances to end.
+const SWEPT_PER_ROUND: usize = 64;
+
+#[derive(Default)]
+pub struct Maintenance {
+    housekeeping: Housekeeping,
+    /// The next id that `end_unwanted` looks at.
+    sweep_position: usize,
+}
+
+impl Maintenance {
+    /// Does one round's maintenance. Returns true if there is more to do at once; otherwise the
+    /// service's maintenance timer says when there will be.
+    pub fn run(
+        &mut self,
+        lifecycle: &mut Lifecycle,
+        ingress: &mut Ingress,
+        context: &mut WorkerContext,
+        scratch: &mut [u8],
+    ) -> bool {
+        let is_sweeping = self.end_unwanted(lifecycle, context);
+
+        lifecycle.pool.reset_one();
+        let created = lifecycle.pool.collect() * lifecycle.scope.chain.templates.len();
+        lifecycle.scope.counters().add(Count::Created, created);
+
+        self.housekeeping.run(lifecycle, ingress, context, scratch);
+        lifecycle.wake_blocked(STARTS_PER_ROUND, context);
+        ingress.retry_backlogs(lifecycle, context, scratch);
+        let backlog_due_ns = ingress.expire_backlogs(lifecycle, context, scratch);
+
+        let has_waiting_clients = ingress.has_waiting_clients(&lifecycle.instances);
+        let has_housekeeping = housekeeping::has_work(&lifecycle.instances, ingress);
+        let is_priming = !has_waiting_clients && lifecycle.pool.prime_one();
+        let demand = Demand { has_waiting_clients, has_housekeeping, ..lifecycle.demand_at_rest() };
+        let due_ns = park_and_resize(lifecycle, demand, context).min(backlog_due_ns);
+        context.scheduling.timers.set(Handle::for_maintenance(lifecycle.scope.slot), due_ns);
+
+        let has_sandboxes_to_give =
+            lifecycle.pool.ready() > 0 || lifecycle.instances.has_parkable();
+        is_sweeping
+            || is_priming
+            || lifecycle.pool.needs_reset()
+            || due_ns <= context.now_ns
+            || (has_sandboxes_to_give && (has_waiting_clients || has_housekeeping))
+    }
+
+    /// Ends a few of the instances that a draining or ending version no longer wants, and returns
+    /// whether there may be more. An instance that is in the scheduler ends after its turn instead.
+    fn end_unwanted(&mut self, lifecycle: &mut Lifecycle, context: &mut WorkerContext) -> bool {
+        if lifecycle.standing.is_draining && lifecycle.scope.chain.is_shared() {
+            // A shared instance may lose its last flow at any time, so it is checked in every round.
+            self.sweep_position = 0;
+        } else if !lifecycle.standing.is_ending {
+            return false;
+        }
+        let capacity = lifecycle.instances.capacity();
+        let start = self.sweep_position;
+        self.sweep_position = capacity.min(start + SWEPT_PER_ROUND);
+        for id in start as InstanceId..self.sweep_position as InstanceId {
+            if lifecycle.instances.get(id).is_some() && lifecycle.is_unwanted(id) {
+                timers::fire(lifecycle, id, context); // an unwanted instance counts as expired
+            }
+        }
+        !lifecycle.instances.is_empty() && self.sweep_position < capacity
+    }
+}
+
+/// Applies the warm pool's policy. Returns when that is next due.
+fn park_and_resize(lifecycle: &mut Lifecycle, demand: Demand, context: &mut WorkerContext) -> u64 {
+    lifecycle.report_memory();
+    let Lifecycle { scope, instances, pool, pool_policy, .. } = lifecycle;
+    let headroom = Headroom {
+        memory_pressure: scope.chain.tenant.pressure(),
+        memory_for_spares: scope.chain.tenant.room_for_spares(),
+        is_short_of_descriptors: context.now_ns < context.network.descriptors_short_until_ns,
+    };
+    context.round.pressure = context.round.pressure.max(headroom.memory_pressure);
+    let arena = &mut context.resources.arena;
+    let due_ns = pool_policy.maintain(pool, instances, arena, demand, headroom, context.now_ns);
+    lifecycle.report_memory();
+    due_ns
+}

@@ -1,0 +1,132 @@
+//! Puts a service's instances in the worker's scheduler, and keeps the score of their deadlines.
+
+use super::scope::Scope;
+use crate::datapath::context::{Handle, WorkerContext};
+use crate::datapath::instances::{Instance, InstanceId, InstanceTable, deadlines};
+use crate::telemetry::counters::Count;
+use pool::scheduler::{Class, Job};
+
+/// Why an instance is put in the scheduler.
+#[derive(Clone, Copy)]
+pub enum Reason {
+    /// The instance has new work, or has got the sandboxes that its work was waiting for.
+    Woken,
+    /// A turn ended before the work did. The instance keeps `since_ns`, when it began to wait.
+    Unfinished { since_ns: u64, was_preempted: bool },
+}
+
+pub struct RunQueue {
+    scope: Scope,
+    /// The last instance to run in the foreground had waited for longer than the chain's deadline.
+    was_late: bool,
+}
+
+impl RunQueue {
+    pub fn new(scope: Scope) -> Self {
+        Self { scope, was_late: false }
+    }
+
+    /// Whether the chain is failing to keep up with its deadline on this worker.
+    pub fn is_behind(&self, instances: &InstanceTable) -> bool {
+        self.was_late && instances.count_in_foreground() > 0
+    }
+
+    /// Makes sure that an instance with new work gets a turn.
+    pub fn enqueue(
+        &mut self,
+        instances: &mut InstanceTable,
+        id: InstanceId,
+        context: &mut WorkerContext,
+    ) {
+        if instances[id].state().has_turn_coming() {
+            return;
+        }
+        if self.was_late && instances.count_in_foreground() == 0 {
+            self.was_late = false; // the chain has caught up
+        }
+        self.schedule(instances, id, Reason::Woken, context);
+    }
+
+    /// Gives the scheduler a job for an instance that has none.
+    pub fn schedule(
+        &self,
+        instances: &mut InstanceTable,
+        id: InstanceId,
+        reason: Reason,
+        context: &mut WorkerContext,
+    ) {
+        let now_ns = context.now_ns;
+        let (since_ns, was_preempted) = match reason {
+            Reason::Woken => (now_ns, false),
+            Reason::Unfinished { since_ns, was_preempted } => (since_ns, was_preempted),
+        };
+        let instance = &instances[id];
+        let job = Job {
+            item: self.scope.handle(id),
+            tenant: self.scope.chain.tenant.index,
+            class: deadlines::class(instance, self.scope.deadline_ns(), was_preempted, now_ns),
+            since_ns: since_ns.max(deadlines::release_time_ns(instance, now_ns)),
+        };
+        instances.mark_scheduled(id);
+        context.scheduling.scheduler.push(job, now_ns);
+    }
+
+    /// Records that the worker has taken a job from the scheduler, and how long the job waited there.
+    pub fn begin_turn(&mut self, instances: &mut InstanceTable, job: &Job<Handle>, now_ns: u64) {
+        let id = job.item.instance;
+        instances.begin_turn(id);
+        if let Some(deadline_ns) = self.scope.deadline_ns()
+            && let Class::Due(_) = job.class
+            && let Some(pipeline) = instances[id].location.sandboxes()
+        {
+            // Time that the instance itself spent running is not time that it waited.
+            let running_ns = pipeline.busy().as_nanos() as u64;
+            self.was_late = now_ns.saturating_sub(job.since_ns + running_ns) > deadline_ns;
+        }
+    }
+
+    /// After a turn, counts the messages that it finished, and decides whether the instance has overrun.
+    pub fn end_turn(&self, instance: &mut Instance, is_idle: bool, context: &mut WorkerContext) {
+        let Some(pipeline) = instance.location.sandboxes_mut() else { return };
+        let counters = self.scope.counters();
+        let deadline_ns = self.scope.deadline_ns();
+        let arrival_times = &mut context.scheduling.arrival_times;
+        while let Some(stamp) = arrival_times
+            .pop_if(&mut instance.unfinished, |end| is_idle || pipeline.has_finished(end))
+        {
+            let latency_ns = context.now_ns.saturating_sub(stamp.time_ns);
+            let messages = stamp.messages as usize;
+            counters.time(latency_ns, messages);
+            match deadline_ns {
+                Some(ns) if latency_ns <= ns => counters.add(Count::DeadlinesMet, messages),
+                Some(_) => counters.add(Count::DeadlinesMissed, messages),
+                None => {}
+            }
+        }
+
+        if is_idle {
+            instance.has_overrun = false;
+            return;
+        }
+        let busy = pipeline.busy();
+        if deadlines::has_overrun(instance, busy, deadline_ns, context.now_ns) {
+            if !instance.has_overrun {
+                counters.add(Count::Overruns, 1);
+            }
+            instance.has_overrun = true;
+            if let Some(pipeline) = instance.location.sandboxes_mut() {
+                pipeline.demote();
+            }
+        }
+    }
+
+    /// Forgets the messages that an instance will never finish. Each has missed its deadline.
+    pub fn abandon_messages(&self, instance: &mut Instance, context: &mut WorkerContext) {
+        let arrival_times = &mut context.scheduling.arrival_times;
+        while let Some(stamp) = arrival_times.pop_if(&mut instance.unfinished, |_| true) {
+            if self.scope.deadline_ns().is_some() {
+                self.scope.counters().add(Count::DeadlinesMissed, stamp.messages as usize);
+            }
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Whether a tenant may have one more socket: by its quota, and by its part of the host's sockets.
+
+use crate::datapath::context::{Network, WorkerContext};
+use crate::tenancy::tenant::Tenant;
+use pool::reserve::SocketCeilings;
+use std::os::fd::AsRawFd;
+use switch::{Connection, Dropped};
+
+/// For how long descriptors count as short after a connection got one of the last.
+const SHORTAGE_NS: u64 = 250_000_000;
+/// Clients leave a sixteenth of a worker's sockets, so that their instances can still reach backends.
+const MAX_CLIENT_STREAMS: usize = Network::MAX_STREAMS - Network::MAX_STREAMS / 16;
+
+/// Who is at the other end of a socket.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Peer {
+    Client,
+    Backend,
+}
+
+/// What a tenant's next socket must stay below.
+pub struct SocketLimits {
+    /// The limit on the number of its file descriptor. Linux gives out the lowest free number, so
+    /// this limits how many the daemon has open.
+    pub descriptor: usize,
+    /// The limit on how many sockets the worker has.
+    pub streams: usize,
+}
+
+fn without_last_eighth(limit: usize) -> usize {
+    limit - limit / 8
+}
+
+impl SocketLimits {
+    /// On a host with several tenants, the last eighth of each limit is kept for the tenants that
+    /// have few connections.
+    pub fn of(tenant: &Tenant, peer: Peer) -> Self {
+        let ceilings = SocketCeilings::with(tenant.host_connections());
+        let limits = match peer {
+            Peer::Client => Self { descriptor: ceilings.clients, streams: MAX_CLIENT_STREAMS },
+            Peer::Backend => Self { descriptor: ceilings.backends, streams: Network::MAX_STREAMS },
+        };
+        let many_connections = (limits.descriptor.min(limits.streams) / 64).max(8);
+        if tenant.has_neighbours() && tenant.connections() >= many_connections {
+            return Self {
+                descriptor: without_last_eighth(limits.descriptor),
+                streams: without_last_eighth(limits.streams),
+            };
+        }
+        limits
+    }
+}
+
+/// Checks a client's new connection, before an instance is started for it. A connection whose
+/// descriptor is in the last eighth of the range also makes idle sandboxes give theirs up.
+pub fn check_connection(
+    tenant: &Tenant,
+    connection: &Connection,
+    context: &mut WorkerContext,
+) -> Result<(), Dropped> {
+    tenant.check_connection()?;
+    let limits = SocketLimits::of(tenant, Peer::Client);
+    let descriptor = connection.as_raw_fd() as usize;
+    if descriptor >= without_last_eighth(limits.descriptor) {
+        context.network.descriptors_short_until_ns = context.now_ns + SHORTAGE_NS;
+    }
+    if descriptor >= limits.descriptor || context.network.streams.len() >= limits.streams {
+        return Err(Dropped::MaxConnections);
+    }
+    Ok(())
+}

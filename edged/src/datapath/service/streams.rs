@@ -1,0 +1,98 @@
+//! Moves what a socket has received, from a client or a backend, into its instance's inbox.
+
+use super::flows::{Close, FlowId, GuestAddress};
+use super::lifecycle::Lifecycle;
+use super::log::{Origin, ServiceLog};
+use crate::datapath::context::{STREAM_BYTES_PER_MESSAGE, WorkerContext};
+use crate::datapath::instances::Instance;
+use crate::datapath::instances::admission::Effort;
+use crate::datapath::instances::parking::LONG_IDLE_NS;
+use crate::telemetry::counters::Count;
+use crate::telemetry::log_queue::Event;
+use mma::abi;
+use nix::errno::Errno;
+use std::sync::Arc;
+use switch::Dropped;
+use switch::stream::Fed;
+
+/// A client that hangs up after a long silence may send this many bytes first, as TLS's
+/// `close_notify` does, and still count as only closing.
+const MAX_FAREWELL_BYTES: usize = 32;
+
+/// Passes on whatever the socket `stream`, which belongs to `flow`, has for its instance.
+pub fn feed(
+    lifecycle: &mut Lifecycle,
+    log: &ServiceLog,
+    stream: u32,
+    flow: FlowId,
+    context: &mut WorkerContext,
+    scratch: &mut [u8],
+) {
+    lifecycle.cpu.count_gateway_messages(1);
+    let id = lifecycle.flows.table[flow].instance;
+    let instance = &mut lifecycle.instances[id];
+    let was_parked = instance.location.parked().is_some();
+    if was_parked && is_only_closing(instance, stream, context) {
+        instance.has_stalled_stream = true;
+        return lifecycle.defer(id, context);
+    }
+
+    lifecycle.request_sandboxes(id, Effort::ParkAnother, context);
+    let Lifecycle { scope, instances, flows, cpu, .. } = lifecycle;
+    let instance = &mut instances[id];
+    let Some(pipeline) = instance.location.sandboxes_mut() else {
+        instance.has_stalled_stream = true;
+        return lifecycle.enqueue(id, context);
+    };
+
+    let GuestAddress { group, header } = GuestAddress::of(&flows.table[flow], abi::EVENT_DATA);
+    let inbox = pipeline.inbox(group);
+    let fed = context.network.streams.feed(stream, inbox, header, scratch);
+    let has_work = was_parked || !inbox.is_empty() || !matches!(fed, Fed::Open { .. });
+    let counters = scope.counters();
+    match fed {
+        Fed::Open { moved, inbox_is_full } => {
+            let messages = (moved / STREAM_BYTES_PER_MESSAGE) as u64;
+            cpu.count_gateway_messages(messages);
+            context.round.gateway_messages += messages;
+            instance.has_stalled_stream |= inbox_is_full;
+            instance.last_seen_ns = context.now_ns;
+            let route = flows.table[flow].route;
+            flows.table.touch(&mut instance.flows, flow, route, context.now_ns);
+            if moved > 0 && !header.is_backend() {
+                let has_deadline = scope.deadline_ns().is_some();
+                let end = pipeline.inbox(0).pushed();
+                let arrival_times = &mut context.scheduling.arrival_times;
+                arrival_times.add(&mut instance.unfinished, has_deadline, context.now_ns, end);
+                counters.add(Count::MessagesIn, 1);
+                counters.add(Count::BytesIn, moved);
+            }
+        }
+        Fed::Finished => flows.close(&mut instance.flows, flow, Close::Orderly, context),
+        Fed::Failed { error, connecting } => {
+            if connecting {
+                counters.drop(Dropped::BackendFailed);
+                let backend = context.network.streams.backend(stream).and_then(|failed| {
+                    scope.chain.backends.iter().position(|backend| Arc::ptr_eq(backend, failed))
+                });
+                let origin = Origin { group, client: instance.address };
+                let _ = log.line(origin, Event::NotConnected(backend, error), context);
+            } else if error == Errno::ENOBUFS {
+                counters.drop(Dropped::Memory);
+            }
+            flows.close(&mut instance.flows, flow, Close::Abort, context);
+        }
+    }
+    if has_work {
+        lifecycle.enqueue(id, context);
+    }
+}
+
+/// Whether all that a socket has for a parked instance is its end, which no client is waiting on.
+fn is_only_closing(instance: &Instance, stream: u32, context: &WorkerContext) -> bool {
+    let streams = &context.network.streams;
+    let was_silent = context.now_ns >= instance.last_seen_ns + LONG_IDLE_NS;
+    let is_client = streams.backend(stream).is_none();
+    let allowed_bytes = if was_silent && is_client { MAX_FAREWELL_BYTES } else { 0 };
+    streams.has_hung_up(stream) && streams.unread(stream) <= allowed_bytes
+}

@@ -1,0 +1,40 @@
+//! An instance's one timer, which is set to the first of: its expiry, a flow's expiry, a stage's timer,
+//! and the next check on its microVM.
+
+use super::lifecycle::{End, Lifecycle};
+use crate::datapath::context::WorkerContext;
+use crate::datapath::instances::{InstanceId, State};
+use pool::pipeline::NEVER;
+
+/// Sets the timer of an instance that a turn has left idle.
+pub fn set_for_idle(lifecycle: &Lifecycle, id: InstanceId, context: &mut WorkerContext) {
+    let instance = &lifecycle.instances[id];
+    let stage_timer_ns = instance.location.sandboxes().map_or(NEVER, |pipeline| pipeline.wake_ns());
+    let due_ns =
+        lifecycle.expiry_ns(id).min(lifecycle.flows.next_expiry_ns(instance)).min(stage_timer_ns);
+    context.scheduling.timers.set(lifecycle.scope.handle(id), due_ns);
+}
+
+/// Acts on an instance's timer: ends the instance if it has expired, and otherwise gets it a turn.
+pub fn fire(lifecycle: &mut Lifecycle, id: InstanceId, context: &mut WorkerContext) {
+    let instance = &lifecycle.instances[id];
+    if instance.state().is_in_scheduler() {
+        return; // its turn sets the timer again
+    }
+    if instance.state() == State::AwaitingMicroVm {
+        return lifecycle.enqueue(id, context);
+    }
+    if context.now_ns >= lifecycle.expiry_ns(id) {
+        return lifecycle.end(id, End::Expired, context);
+    }
+    let Some(parked) = instance.location.parked() else {
+        return lifecycle.enqueue(id, context);
+    };
+    // A chain's deadline also holds for its stages' timers. Any other timer can wait for housekeeping.
+    let is_stage_timer_due = parked.wake_ns <= context.now_ns;
+    if is_stage_timer_due && lifecycle.scope.deadline_ns().is_some() {
+        lifecycle.enqueue(id, context);
+    } else {
+        lifecycle.defer(id, context);
+    }
+}

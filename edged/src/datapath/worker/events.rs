@@ -1,0 +1,136 @@
+//! The start of each round: the worker takes what has come from its ports, its sockets, its microVMs
+//! and other threads. This is the only place where a worker sleeps.
+
+use super::Worker;
+use crate::datapath::context::Handle;
+use crate::datapath::service::Service;
+use anyhow::Result;
+use nix::sys::epoll::{EpollEvent, EpollTimeout};
+use pool::{Tick, clock};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::Relaxed;
+use switch::Gateway;
+use switch::lookup::Hint;
+use switch::stream::Streams;
+
+/// While a worker polls its ports in memory, it calls epoll for everything else only this often.
+const EPOLL_INTERVAL_NS: u64 = 50_000;
+const EVENTS_PER_ROUND: usize = 64;
+/// The epoll token of the worker's `Waker`. A port's token is its index; streams and microVMs make
+/// their own.
+pub const WAKER_TOKEN: u64 = u64::MAX;
+
+/// The ports of a gateway in packet mode. In socket mode there are none.
+pub struct Ports {
+    pub fds: Vec<OwnedFd>,
+    /// The ports are open, and each has a ring in memory that shows new frames without a system call.
+    pub may_peek: bool,
+    next_epoll_ns: u64,
+}
+
+impl Ports {
+    pub fn of(gateway: &dyn Gateway) -> io::Result<Self> {
+        let fds =
+            gateway.fds().iter().map(|fd| fd.try_clone_to_owned()).collect::<Result<_, _>>()?;
+        Ok(Self { fds, may_peek: false, next_epoll_ns: 0 })
+    }
+}
+
+impl Worker {
+    /// Takes a batch of events. Returns whether there was traffic, after which more is likely.
+    pub(super) fn receive(&mut self, may_sleep: bool, tick: &mut Tick) -> Result<bool> {
+        let needs_epoll = may_sleep
+            || !self.ports.may_peek
+            || self.context.now_ns >= self.ports.next_epoll_ns
+            || !self.context.network.streams.is_empty();
+        let had_traffic =
+            if needs_epoll { self.poll_kernel(may_sleep, tick)? } else { self.peek_at_ports() };
+        self.handoff.flush();
+        let had_handoffs = self.receive_handoffs();
+        Ok(had_traffic || had_handoffs)
+    }
+
+    fn peek_at_ports(&mut self) -> bool {
+        self.context.now_ns = clock::now_ns();
+        let mut had_traffic = false;
+        for index in 0..self.ports.fds.len() {
+            if self.gateway.peek(index) == Some(true) {
+                had_traffic |= self.dispatch(index);
+            }
+        }
+        had_traffic
+    }
+
+    /// Takes the events that epoll has. If `may_sleep`, waits for the first, or until the next timer.
+    fn poll_kernel(&mut self, may_sleep: bool, tick: &mut Tick) -> Result<bool> {
+        let mut timeout = EpollTimeout::ZERO;
+        if may_sleep && self.handoff.set_asleep(true) {
+            tick.stop()?;
+            timeout = self.time_to_next_timer();
+        }
+        let mut events = [EpollEvent::empty(); EVENTS_PER_ROUND];
+        // The error is a tick that interrupted the call.
+        let count = self.context.network.epoll.wait(&mut events, timeout).unwrap_or(0);
+        if may_sleep {
+            self.handoff.set_asleep(false);
+        }
+        self.context.round.has_unread_events = count == events.len();
+        self.context.now_ns = clock::now_ns();
+        self.ports.next_epoll_ns = self.context.now_ns + EPOLL_INTERVAL_NS;
+
+        let mut had_traffic = false;
+        for event in &events[..count] {
+            let token = event.data();
+            if token == WAKER_TOKEN {
+                self.on_wakeup();
+                if self.preemption.needs_priority {
+                    tick.insist();
+                }
+            } else if let Some(stream) = Streams::of_token(token) {
+                self.context.network.streams.notice(stream, event.events(), self.context.now_ns);
+                had_traffic = true;
+            } else if let Some(handle) = Handle::from_token(token) {
+                if let Some(service) = self.services.activate(handle.slot) {
+                    service.on_micro_vm_event(handle.instance, &mut self.context);
+                }
+            } else {
+                had_traffic |= self.dispatch(token as usize);
+            }
+        }
+        Ok(had_traffic)
+    }
+
+    /// Takes the packets that other workers have received for this worker's instances.
+    fn receive_handoffs(&mut self) -> bool {
+        self.handoff.receive(&mut self.scratch, |arrival, payload| {
+            self.context.round.gateway_messages += 1;
+            let no_hint = &mut Hint::default();
+            if let Err(reason) = self.services.deliver(arrival, payload, no_hint, &mut self.context)
+            {
+                self.common.counters[self.index].drop(reason);
+            }
+        })
+    }
+
+    /// Answers the `Waker`. Another thread may have made sandboxes, sent a command, run short of
+    /// memory, or be checking that this worker is alive.
+    pub(super) fn on_wakeup(&mut self) {
+        let _ = self.handoff.waker.fd.read();
+        self.common.heartbeats[self.index].fetch_add(1, Relaxed);
+        self.run_command();
+        self.services.activate_if(Service::needs_maintenance);
+    }
+
+    pub(super) fn next_timer_ns(&self) -> Option<u64> {
+        let own = self.context.scheduling.timers.next_due_ns();
+        let of_streams = self.context.network.streams.next_deadline_ns();
+        own.into_iter().chain(of_streams).min()
+    }
+
+    fn time_to_next_timer(&self) -> EpollTimeout {
+        let Some(due_ns) = self.next_timer_ns() else { return EpollTimeout::NONE };
+        let milliseconds = due_ns.saturating_sub(clock::now_ns()).div_ceil(1_000_000);
+        EpollTimeout::try_from(milliseconds).unwrap_or(EpollTimeout::MAX)
+    }
+}

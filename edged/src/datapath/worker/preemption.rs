@@ -1,0 +1,40 @@
+//! Chooses the period of the tick, the signal that preempts a guest which does not yield.
+//!
+//! Each tick leaves the caches cold, so the period is as long as the chains' deadlines allow, and
+//! shorter only while some guest needs preempting.
+
+use std::time::Duration;
+
+/// The tick fires this many times within the shortest deadline, as far as these bounds allow.
+const TICKS_PER_DEADLINE: u64 = 10;
+const MIN_PERIOD_NS: u64 = 250_000;
+const MAX_PERIOD_NS: u64 = 8_000_000;
+/// For `BUSY_FOR_NS` after a guest was preempted, the period is at most `BUSY_PERIOD_NS`.
+const BUSY_PERIOD_NS: u64 = 1_000_000;
+const BUSY_FOR_NS: u64 = 10_000_000_000;
+
+pub struct Preemption {
+    /// The period while guests yield by themselves.
+    pub quiet_period_ns: u64,
+    /// A guest's process could make a chain miss its deadline, so the worker asks Linux for priority.
+    pub needs_priority: bool,
+}
+
+impl Default for Preemption {
+    fn default() -> Self {
+        Self { quiet_period_ns: MAX_PERIOD_NS, needs_priority: false }
+    }
+}
+
+impl Preemption {
+    pub fn new(shortest_deadline_ns: Option<u64>, needs_priority: bool) -> Self {
+        let period_ns = shortest_deadline_ns.map_or(MAX_PERIOD_NS, |ns| ns / TICKS_PER_DEADLINE);
+        Self { quiet_period_ns: period_ns.clamp(MIN_PERIOD_NS, MAX_PERIOD_NS), needs_priority }
+    }
+
+    pub fn period(&self, last_preemption_ns: Option<u64>, now_ns: u64) -> Duration {
+        let is_busy = last_preemption_ns.is_some_and(|then_ns| now_ns < then_ns + BUSY_FOR_NS);
+        let limit_ns = if is_busy { BUSY_PERIOD_NS } else { MAX_PERIOD_NS };
+        Duration::from_nanos(self.quiet_period_ns.min(limit_ns))
+    }
+}

@@ -1,7 +1,8 @@
-//! Times a start, one message and a reset, going round a set of sandboxes with the daemon's code.
+//! Times an instance's whole life cycle: a start, one message and a reset. It uses the daemon's
+//! code, and takes a set of sandboxes round robin.
 //!
-//! Prints the mean nanoseconds for a cycle, and for making a sandbox. The chain must answer its
-//! first datagram with "1\n".
+//! Prints `[CYCLE, MAKING]`: the mean nanoseconds for a cycle, and for making a sandbox. The chain
+//! must answer its first datagram with "1\n", which shows that each reset worked.
 
 use anyhow::{Context, Result, ensure};
 use edged::bundle::Bundle;
@@ -21,11 +22,18 @@ pub struct Arguments {
     cycles: u32,
 }
 
-struct Answered(bool);
+/// The one connection that each instance gets.
+const CONNECTION: u32 = 1;
+const CPU_LIMIT: Duration = Duration::from_secs(1);
 
-impl Outside for Answered {
+/// Stands in for the gateway, and checks the reply.
+struct ReplyChecker {
+    is_fresh: bool,
+}
+
+impl Outside for ReplyChecker {
     fn take(&mut self, _: usize, reply: &mma::Message, _: &mut mma::Producer) {
-        self.0 = reply.read(&mut [0; 8]) == b"1\n";
+        self.is_fresh = reply.read(&mut [0; 8]) == b"1\n";
     }
 }
 
@@ -33,16 +41,17 @@ fn cycle(mut pipeline: Pipeline) -> Result<Pipeline> {
     pipeline.start(&[], || [7; abi::SEED_SIZE]);
     let inbox = pipeline.inbox(0);
     let peer = Peer { ip_version: 4, ..Peer::default() };
-    let opened = inbox.push(Header::new(abi::EVENT_OPEN, 1), &[bytemuck::bytes_of(&peer)]);
-    ensure!(opened.and(inbox.push(Header::new(abi::EVENT_DATA, 1), &[b"hi"])).is_ok());
-    let mut answered = Answered(false);
+    let opened = inbox.push(Header::new(abi::EVENT_OPEN, CONNECTION), &[bytemuck::bytes_of(&peer)]);
+    let sent = inbox.push(Header::new(abi::EVENT_DATA, CONNECTION), &[b"hi"]);
+    ensure!(opened.is_ok() && sent.is_ok());
+    let mut checker = ReplyChecker { is_fresh: false };
     loop {
-        match pipeline.advance(Duration::from_secs(1), None, &mut answered) {
+        match pipeline.advance(CPU_LIMIT, None, &mut checker) {
             Progress::Idle => break,
             progress => ensure!(matches!(progress, Progress::Busy { .. }), "{progress:?}"),
         }
     }
-    ensure!(answered.0, "the instance did not answer as a fresh one");
+    ensure!(checker.is_fresh, "the instance did not answer as a fresh one");
     ensure!(pipeline.recycle(), "a reset failed");
     Ok(pipeline)
 }
@@ -56,23 +65,26 @@ pub fn run(arguments: Arguments) -> Result<()> {
         cache: PathBuf::new(),
     };
     let bundle = Bundle::open(&arguments.bundle)?;
-    let tenant = edged::tenancy::tenant::Tenants::default().enrol(&bundle.manifest)?;
+    let tenant = edged::tenancy::tenant::Tenants::default().register(&bundle.manifest)?;
     let chain = Chain::load(bundle, &options, &Default::default(), 0, tenant, |_, _, _| {})?;
     let make = |_| Pipeline::new(&chain.templates, None);
     let start = Instant::now();
-    let mut all: VecDeque<_> = (0..arguments.sandboxes).map(make).collect::<Result<_, _>>()?;
-    let making = start.elapsed() / arguments.sandboxes as u32;
+    let mut pipelines: VecDeque<_> =
+        (0..arguments.sandboxes).map(make).collect::<Result<_, _>>()?;
+    let mean_making = start.elapsed() / arguments.sandboxes as u32;
     let mut tick = Tick::new()?;
     tick.start()?;
-    let mut go_round = |cycles: u32| -> Result<Duration> {
+    let mut time_cycles = |cycles: u32| -> Result<Duration> {
         let start = Instant::now();
         for _ in 0..cycles {
-            let next = all.pop_front().context("no sandboxes")?;
-            all.push_back(cycle(next)?);
+            let next = pipelines.pop_front().context("no sandboxes")?;
+            pipelines.push_back(cycle(next)?);
         }
         Ok(start.elapsed() / cycles)
     };
-    go_round(arguments.sandboxes as u32)?;
-    println!("{:?}", [go_round(arguments.cycles)?, making].map(|it| it.as_nanos()));
+    // To warm up, each sandbox is used once.
+    time_cycles(arguments.sandboxes as u32)?;
+    let mean_cycle = time_cycles(arguments.cycles)?;
+    println!("{:?}", [mean_cycle.as_nanos(), mean_making.as_nanos()]);
     Ok(())
 }

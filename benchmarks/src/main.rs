@@ -1,4 +1,8 @@
-//! The native halves of the benchmarks. Each prints JSON.
+//! The parts of the benchmarks that must be native code. The Python scripts in `benchmarks/` run
+//! them.
+//!
+//! Each command is a module, whose first comment says what it measures, and prints its result as
+//! JSON.
 
 mod cache_load;
 mod copy;
@@ -14,6 +18,7 @@ mod workers;
 use anyhow::Result;
 use clap::Parser;
 
+/// The daemon's own allocator, so that tables get huge pages as they do there.
 #[global_allocator]
 static ALLOCATOR: edged::process::allocations::Counting = edged::process::allocations::Counting;
 
@@ -32,7 +37,7 @@ enum Command {
     Switch(switch::Arguments),
     WorkLoad(work_load::Arguments),
     Workers(workers::Arguments),
-    /// A host has its own program verify a plugin
+    /// Verify a plugin, as `edged verify` does. A host runs its own executable for that
     Verify,
 }
 
@@ -47,10 +52,8 @@ fn main() -> Result<()> {
         Command::WorkLoad(arguments) => work_load::run(arguments),
         Command::Workers(arguments) => workers::run(arguments),
         Command::Verify => {
-            println!(
-                "{}",
-                serde_json::to_string(&edged::control::steering::verify_standard_input()?)?
-            );
+            let verdict = edged::control::steering::verify_standard_input()?;
+            println!("{}", serde_json::to_string(&verdict)?);
             Ok(())
         }
     }

@@ -1,4 +1,22 @@
-//! The edgectl host daemon: workers that join the gateway, the pool and the MMA.
+//! The edgectl host daemon. Its workers join the `switch` crate (traffic in and out), the `pool`
+//! crate (sandboxes and their scheduler) and the `mma` crate (the rings between the two).
+//!
+//! A module uses only the modules that come after it in this table.
+//!
+//! | Module | Job | Runs on a worker |
+//! | --- | --- | --- |
+//! | `replay` | Runs chains on a capture file | no |
+//! | `host` | Starts and stops the daemon | no |
+//! | `control` | Changes a running host, and reports on it | no |
+//! | `datapath` | Carries packets to and from instances | yes |
+//! | `chain` | A loaded version of a chain, which all workers share | in part |
+//! | `ledger` | Durable counters for the `caplets` stage | in part |
+//! | `telemetry` | Counters, the log and flow statistics | in part |
+//! | `tenancy` | Quotas and their accounting | in part |
+//! | `bundle` | Reads and checks bundles | only to read a manifest |
+//! | `process` | The allocator, limits, privileges and runtime folder | only to watch the allocator |
+//!
+//! Code that runs on a worker may neither allocate nor block.
 
 pub mod bundle;
 pub mod chain;

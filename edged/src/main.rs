@@ -1,4 +1,7 @@
 //! `edged`'s command line. It is `edgectl`'s to use, and is not a public interface.
+//!
+//! `run` is the daemon. Each other command is a short job that prints its answer as JSON, except
+//! `launch`.
 
 use anyhow::Result;
 use clap::Parser;
@@ -10,20 +13,22 @@ use edged::tenancy::tenant::Tenants;
 use pool::{Isolation, Template};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+use std::path::{Path, PathBuf};
 use std::{fs::File, io::BufReader, os::fd::FromRawFd};
-use std::{net::IpAddr, path::PathBuf, process::ExitCode};
+use std::{net::IpAddr, process::ExitCode};
 use strum::VariantArray;
 
 #[global_allocator]
 static ALLOCATOR: edged::process::allocations::Counting = edged::process::allocations::Counting;
 
-/// Runs before Rust's own start-up code.
+/// The loader calls each function in `.init_array` before Rust's own start-up code runs.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static BEFORE_MAIN: extern "C" fn() = edged::forgo_signal_stacks;
 
+// The arguments that `run` and `replay` share. `Host` explains each.
 #[derive(clap::Args)]
-struct Chains {
+struct HostArguments {
     bundles: Vec<PathBuf>,
     #[arg(long)]
     cache: PathBuf,
@@ -32,10 +37,10 @@ struct Chains {
     /// A descriptor that holds JSON: for each bundle, its secrets by name
     #[arg(long)]
     secrets: Option<i32>,
-    /// Another, with the plugin, its maps and the subscribers
+    /// A descriptor that holds JSON: the plugin, its maps and the subscribers
     #[arg(long)]
     changes: Option<i32>,
-    /// Another, with the quotas
+    /// A descriptor that holds JSON: the quotas
     #[arg(long)]
     quotas: Option<i32>,
     #[arg(long)]
@@ -46,18 +51,27 @@ struct Chains {
     isolation: Option<Isolation>,
 }
 
-fn read<T: DeserializeOwned + Default>(descriptor: Option<i32>) -> Result<T> {
+/// Reads JSON from an inherited descriptor, or gives the default if there is none.
+fn read_json<T: DeserializeOwned + Default>(descriptor: Option<i32>) -> Result<T> {
+    let Some(descriptor) = descriptor else { return Ok(T::default()) };
     // SAFETY: `edgectl` left the descriptor open for this alone.
-    let file = descriptor.map(|fd| BufReader::new(unsafe { File::from_raw_fd(fd) }));
-    Ok(file.map_or(Ok(T::default()), serde_json::from_reader)?)
+    let file = unsafe { File::from_raw_fd(descriptor) };
+    Ok(serde_json::from_reader(BufReader::new(file))?)
 }
 
-impl Chains {
-    fn host(self) -> Result<Host> {
-        let Self { bundles, cache, ledgers, secrets, changes, quotas, before, after, isolation } =
-            self;
-        let (secrets, changes, quotas) = (read(secrets)?, read(changes)?, read(quotas)?);
-        Ok(Host { bundles, secrets, before, after, changes, quotas, isolation, cache, ledgers })
+impl HostArguments {
+    fn into_host(self) -> Result<Host> {
+        Ok(Host {
+            bundles: self.bundles,
+            secrets: read_json(self.secrets)?,
+            before: self.before,
+            after: self.after,
+            changes: read_json(self.changes)?,
+            quotas: read_json(self.quotas)?,
+            isolation: self.isolation,
+            cache: self.cache,
+            ledgers: self.ledgers,
+        })
     }
 }
 
@@ -68,7 +82,7 @@ enum Command {
     /// Serve bundles until SIGINT or SIGTERM. With none, serve what the control socket is told
     Run {
         #[command(flatten)]
-        chains: Chains,
+        host: HostArguments,
         #[arg(long)]
         runtime_folder: PathBuf,
         #[arg(long, value_parser = clap::value_parser!(u16).range(1..=256))]
@@ -85,7 +99,7 @@ enum Command {
     /// Run bundles on a capture file
     Replay {
         #[command(flatten)]
-        chains: Chains,
+        host: HostArguments,
         #[arg(long)]
         input: PathBuf,
         #[arg(long)]
@@ -118,7 +132,9 @@ enum Command {
     Lines { image: PathBuf },
 }
 
-fn snapshot(mut bundle: Bundle) -> Result<Value> {
+/// Runs a bundle's inits, and lists the size of each group's snapshot.
+fn snapshot_sizes(path: &Path) -> Result<Value> {
+    let mut bundle = Bundle::open(path)?;
     // The machine that builds need not be able to run the isolation that the chain asks for.
     bundle.manifest.isolation = None;
     let isolation = Template::probe(Isolation::Process).is_ok().then_some(Isolation::Process);
@@ -129,58 +145,71 @@ fn snapshot(mut bundle: Bundle) -> Result<Value> {
         cache: PathBuf::new(),
         ledgers: None,
     };
-    let tenant = Tenants::default().enrol(&bundle.manifest)?;
-    let chain = Chain::load(bundle, &options, &Default::default(), 0, tenant, |_, _, _| {})?;
+    let tenant = Tenants::default().register(&bundle.manifest)?;
+    let no_secrets = Default::default();
+    let chain = Chain::load(bundle, &options, &no_secrets, 0, tenant, |_, _, _| {})?;
     Ok(chain.templates.iter().map(Template::snapshot_size).collect())
+}
+
+fn inspect(path: &Path) -> Result<Value> {
+    let Bundle { digest, manifest, programs } = Bundle::open_for_any_arch(path)?;
+    let image_sizes: Vec<_> = programs.iter().map(|program| program.image_size).collect();
+    let overheads: Value = Isolation::VARIANTS
+        .iter()
+        .map(|&isolation| (isolation.to_string(), overhead(&manifest, isolation)))
+        .collect();
+    Ok(json!({
+        "digest": digest,
+        "manifest": manifest,
+        "image_sizes": image_sizes,
+        "overheads": overheads,
+        "fits_sockets": check_fits_sockets(&manifest).is_ok(),
+        "arches": arches(&manifest),
+    }))
+}
+
+/// Maps each isolation's name to the outcome of trying it on this machine.
+fn probe_isolations() -> Value {
+    let outcome = |isolation| match Template::probe(isolation) {
+        Ok(using) => json!({"problem": null, "using": using}),
+        Err(error) => json!({"problem": error.to_string(), "using": ""}),
+    };
+    Isolation::VARIANTS
+        .iter()
+        .map(|&isolation| (isolation.to_string(), outcome(isolation)))
+        .collect()
 }
 
 fn execute(command: Command) -> Result<()> {
     let answer = match command {
-        Command::Run { chains, runtime_folder, workers, bind, interface, uplink, xdp_filter } => {
-            let xdp_filter = xdp_filter.map_or(Ok(Vec::new()), std::fs::read)?;
-            let mode = interface.map_or(Mode::Sockets(bind), |interface| Mode::Packets {
-                interface,
-                uplink,
-                xdp_filter,
-            });
-            return chains.host()?.serve(mode, workers.map(usize::from), runtime_folder);
+        Command::Run { host, runtime_folder, workers, bind, interface, uplink, xdp_filter } => {
+            let xdp_filter = match xdp_filter {
+                Some(path) => std::fs::read(path)?,
+                None => Vec::new(),
+            };
+            let mode = match interface {
+                Some(interface) => Mode::Packets { interface, uplink, xdp_filter },
+                None => Mode::Sockets(bind),
+            };
+            return host.into_host()?.serve(mode, workers.map(usize::from), runtime_folder);
         }
-        Command::Replay { chains, input, output, client } => {
-            edged::replay::run(chains.host()?, &input, &output, client)?
+        Command::Replay { host, input, output, client } => {
+            edged::replay::run(host.into_host()?, &input, &output, client)?
         }
         Command::Verify => json!(edged::control::steering::verify_standard_input()?),
-        Command::Inspect { bundle } => {
-            let (Bundle { digest, manifest, programs }, _) = Bundle::open_for_any(&bundle)?;
-            let sizes: Vec<_> = programs.iter().map(|program| program.image_size).collect();
-            let overheads: Value = Isolation::VARIANTS
-                .iter()
-                .map(|&it| (it.to_string(), overhead(&manifest, it)))
-                .collect();
-            let fits_sockets = check_fits_sockets(&manifest).is_ok();
-            json!({
-                "digest": digest, "manifest": manifest, "image_sizes": sizes,
-                "overheads": overheads, "fits_sockets": fits_sockets, "arches": arches(&manifest),
-            })
-        }
-        Command::Snapshot { bundle } => snapshot(Bundle::open(&bundle)?)?,
-        Command::Probe => {
-            let problem = |isolation| match Template::probe(isolation) {
-                Ok(using) => json!({"problem": null, "using": using}),
-                Err(error) => json!({"problem": error.to_string(), "using": ""}),
-            };
-            Isolation::VARIANTS
-                .iter()
-                .map(|&isolation| (isolation.to_string(), problem(isolation)))
-                .collect()
-        }
+        Command::Inspect { bundle } => inspect(&bundle)?,
+        Command::Snapshot { bundle } => snapshot_sizes(&bundle)?,
+        Command::Probe => probe_isolations(),
         Command::Launch { firecracker, scratch, jailer, snapshot, within } => {
-            match pool::microvm::launch(
+            // This process becomes Firecracker, so `launch` returns only with an error.
+            let Err(error) = pool::microvm::launch(
                 &firecracker,
                 jailer.as_deref(),
                 &scratch,
                 snapshot.as_deref(),
                 &within,
-            )? {}
+            );
+            return Err(error.into());
         }
         Command::Links => json!(switch::port::hazards::of_all_links()?),
         Command::Lines { image } => json!(Lines::of_elf(&image)?),
@@ -191,8 +220,9 @@ fn execute(command: Command) -> Result<()> {
 
 fn main() -> ExitCode {
     let Err(error) = execute(Command::parse()) else { return ExitCode::SUCCESS };
+    // An error may quote a bundle or a guest, so each line is made safe for a terminal.
     let lines: Vec<_> =
         format!("{error:#}").lines().map(|line| edged::printable(line.as_bytes())).collect();
-    edged::process::stderr::say(&format!("error: {}", lines.join("\n")));
+    edged::process::stderr::print(&format!("error: {}", lines.join("\n")));
     ExitCode::FAILURE
 }

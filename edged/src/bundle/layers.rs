@@ -1,19 +1,21 @@
 //! The files that a manifest names by digest. Each is a layer, or from format 2 on may be joined
 //! from slices of layers, so that a bundle holds once what several of its images share.
 
-use super::oci::{Descriptor, Files, parse};
+use super::oci::{Descriptor, Files, parse_json};
 use anyhow::{Context, Result, ensure};
 use std::borrow::Cow;
 use std::collections::HashMap;
 
 const SLICES_TYPE: &str = "application/vnd.edgectl.slices+json";
-/// In one bundle. A build's slices average 8 KiB or more, so 512 MiB of images and their source
-/// lines need under a third of this.
+/// The most slices in one bundle. A build's slices average 8 KiB or more, so 512 MiB of images and
+/// their source lines need under a third of this.
 const MAX_SLICES: usize = 1 << 18;
 
+/// A file, as the pieces of the bundle's bytes that join to make it.
 struct File<'a> {
     parts: Vec<&'a [u8]>,
-    /// Kept, since a manifest may name one file of many parts many times.
+    /// The sum of the parts' lengths. It is computed once, since a manifest may name a file of many
+    /// parts many times.
     size: usize,
 }
 
@@ -23,11 +25,11 @@ impl<'a> File<'a> {
     }
 }
 
-/// By digest.
+/// The files, by the digest of the layer that holds each one or lists its slices.
 pub(super) struct Layers<'a>(HashMap<&'a str, File<'a>>);
 
 impl<'a> Layers<'a> {
-    /// Holds each layer to its digest, and takes it as a whole file.
+    /// Checks each layer against its digest. Until `resolve_slices`, each layer is one whole file.
     pub(super) fn verify(files: &Files<'a>, descriptors: &'a [Descriptor]) -> Result<Self> {
         let mut layers = HashMap::new();
         for descriptor in descriptors {
@@ -42,14 +44,16 @@ impl<'a> Layers<'a> {
     /// bytes, so lists cannot nest or loop.
     pub(super) fn resolve_slices(&mut self, descriptors: &'a [Descriptor]) -> Result<()> {
         let stored = |digest: &str| self.0.get(digest).and_then(|file| file.parts.first().copied());
-        let (mut joined, mut count) = (HashMap::new(), 0);
-        for descriptor in descriptors.iter().filter(|each| each.media_type == SLICES_TYPE) {
+        let mut joined = HashMap::new();
+        let mut count = 0;
+        for descriptor in descriptors.iter().filter(|layer| layer.media_type == SLICES_TYPE) {
             let digest = descriptor.digest.as_str();
             if joined.contains_key(digest) {
                 continue;
             }
+            // Each slice is `[DIGEST, OFFSET, LENGTH]`.
             let slices: Vec<(String, usize, usize)> =
-                parse("list of slices", stored(digest).unwrap_or_default())?;
+                parse_json("list of slices", stored(digest).unwrap_or_default())?;
             count += slices.len();
             ensure!(count <= MAX_SLICES, "it has more than {MAX_SLICES} slices");
             let parts = slices.iter().map(|(layer, offset, length)| {
@@ -63,12 +67,13 @@ impl<'a> Layers<'a> {
         Ok(())
     }
 
-    /// Zero for a file that is missing.
+    /// The file's size in bytes, or 0 if there is no such file.
     pub(super) fn size(&self, digest: &str) -> usize {
         self.0.get(digest).map_or(0, |file| file.size)
     }
 
-    /// Slices may repeat, so the caller must have limited the file's `size`.
+    /// Returns the file's contents. Slices may repeat, so a file can be far larger than the bundle,
+    /// and the caller must have checked its `size` first.
     pub(super) fn file(&self, digest: &str) -> Result<Cow<'a, [u8]>> {
         let File { parts, size } =
             self.0.get(digest).with_context(|| format!("it has no layer {digest:?}"))?;
@@ -77,7 +82,9 @@ impl<'a> Layers<'a> {
         }
         let mut file = Vec::new();
         file.try_reserve_exact(*size).context("there is no memory for its images")?;
-        parts.iter().for_each(|part| file.extend_from_slice(part));
+        for part in parts {
+            file.extend_from_slice(part);
+        }
         Ok(Cow::Owned(file))
     }
 }

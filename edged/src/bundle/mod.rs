@@ -1,51 +1,80 @@
-//! Opens a bundle, and checks its manifest and its images. Nothing in it is written to a disk.
+//! Opens a bundle, and checks its manifest and its images. A bundle is untrusted input, and nothing
+//! in it is written to a disk.
+//!
+//! From the outside in: `oci` reads the tar file, `layers` finds the files that the manifest names,
+//! `manifest` and `check` describe the chain, and `lines` is an image's table for backtraces.
+//! `settings` encodes the manifest's settings for a guest.
+//!
+//! All of this runs on the main thread or on a control thread. Workers only read a `Manifest`.
 
+pub(crate) mod check;
 mod layers;
 pub mod lines;
 pub(crate) mod manifest;
 mod oci;
+pub(crate) mod settings;
 
-use crate::bundle::lines::Lines;
-use crate::bundle::manifest::{FORMAT, MAX_STAGES, Manifest};
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use check::MAX_STAGES;
 use layers::Layers;
+use lines::Lines;
+use manifest::{Group, Manifest};
 use mma::abi;
-use oci::{Files, MAX_FILES, find_artifact, parse};
+use oci::{Files, MAX_FILES, find_artifact, parse_json};
 use pool::{Image, Isolation};
 use serde::Deserialize;
 use std::env::consts::ARCH;
 use std::{fmt, fs::File, io::Read, path::Path};
 
-/// The format in which an image or its source lines may be joined from slices of layers.
+const OLDEST_FORMAT: u64 = 1;
+/// The newest format, in which an image or its source lines may be joined from slices of layers.
 const SLICED_FORMAT: u64 = 2;
+/// The most bytes in a bundle's file, and also in all its images once they are joined.
 const MAX_SIZE: u64 = 512 << 20;
-const MAX_LINES: usize = 32 << 20;
+/// The most bytes of source lines, for all images together.
+const MAX_LINES_SIZE: usize = 32 << 20;
+/// Loading copies an image a few times, so it needs this multiple of the images' size in address
+/// space.
+const COPIES_WHILE_LOADING: usize = 4;
 const MICRO_VMS: [Isolation; 2] = [Isolation::Firecracker, Isolation::Unikraft];
 const ARTIFACT_TYPE: &str = "application/vnd.edgectl.bundle";
 
 pub struct Bundle {
+    /// The digest of the OCI manifest, which identifies the bundle.
     pub digest: String,
     pub manifest: Manifest,
-    /// One for each group, for this processor.
+    /// One for each group, all for the same processor.
     pub programs: Vec<Program>,
 }
 
+/// A group's code.
 pub struct Program {
+    /// The image that the isolations `process` and `kvm` run.
     pub image: Image,
+    /// The size of that image's file, in bytes.
     pub image_size: usize,
     pub lines: Lines,
-    /// Its images for the isolations that boot one.
+    /// The group's images for microVMs, if the bundle has any.
     pub micro_vms: Vec<MicroVmProgram>,
 }
 
 pub struct MicroVmProgram {
     pub isolation: Isolation,
     pub image: Vec<u8>,
+    /// The bytes of memory that the microVM needs to load the image.
     pub footprint: usize,
     pub lines: Lines,
 }
 
-/// A refusal that building the same chain again would not mend.
+/// Where the operator's groups go in a tenant's chain.
+#[derive(Clone, Copy)]
+pub(crate) enum Position {
+    Before,
+    After,
+}
+
+/// An error that gets different advice from the rest, since building the chain again would not mend
+/// it.
 #[derive(Debug)]
 struct TooLarge(&'static str);
 
@@ -55,15 +84,11 @@ impl fmt::Display for TooLarge {
     }
 }
 
-#[derive(Deserialize)]
-struct Versions {
-    format: u64,
-    abi: u64,
-}
-
 impl Bundle {
+    /// Opens a bundle to run it. Fails unless it has programs for this machine's processor.
     pub fn open(path: &Path) -> Result<Self> {
-        let (bundle, arch) = Self::open_for_any(path)?;
+        let bundle = Self::open_for_any_arch(path)?;
+        let arch = choose_arch(&bundle.manifest);
         ensure!(
             arch == ARCH,
             "{}: this bundle is for {arch}, and this machine is {ARCH}\nMake it again with `edgectl build --arch {ARCH}`.",
@@ -72,52 +97,51 @@ impl Bundle {
         Ok(bundle)
     }
 
-    /// Also says which processor its programs are for: this one, if it has those.
-    pub fn open_for_any(path: &Path) -> Result<(Self, &'static str)> {
-        let read = || {
-            let file = File::open(path)?;
-            ensure!(file.metadata()?.len() <= MAX_SIZE, "it is larger than 512 MiB");
-            let mut bytes = Vec::new();
-            file.take(MAX_SIZE).read_to_end(&mut bytes)?;
-            Ok(bytes)
-        };
-        let bytes =
-            read().with_context(|| format!("{}: cannot read the bundle", path.display()))?;
+    /// Opens a bundle to inspect it. The programs may be for another processor than this machine's.
+    pub fn open_for_any_arch(path: &Path) -> Result<Self> {
+        let bytes = read_file(path)
+            .with_context(|| format!("{}: cannot read the bundle", path.display()))?;
         Self::parse(&bytes).map_err(|error| {
             let fix = if error.is::<TooLarge>() {
                 "Use fewer groups, or set `isolation`: with `auto`, each group has three images."
             } else {
                 "Make it again with `edgectl build`."
             };
-            anyhow::anyhow!("{}: this bundle cannot be used: {error:#}\n{fix}", path.display())
+            anyhow!("{}: this bundle cannot be used: {error:#}\n{fix}", path.display())
         })
     }
 
-    /// Adds the groups of an operator's middlebox at the start or at the end.
-    pub(crate) fn require(&mut self, mut required: Self, at_start: bool) -> Result<()> {
-        let (name, own) = (&required.manifest.name, &mut self.manifest);
-        let is_plain = required.manifest.backends.is_empty()
+    /// Adds the groups of a middlebox that the operator requires around every chain.
+    pub(crate) fn add_required(&mut self, mut required: Self, position: Position) -> Result<()> {
+        let name = &required.manifest.name;
+        let is_self_contained = required.manifest.backends.is_empty()
             && required.manifest.stages().all(|stage| stage.secrets.is_empty());
         ensure!(
-            required.manifest.is_middlebox() && is_plain,
+            required.manifest.is_middlebox() && is_self_contained,
             "chain {name} cannot be put around others.\nIt needs `match: all`, and no backends or secrets."
         );
-        // An endpoint's traffic ends in its last stage.
-        if at_start || own.is_middlebox() {
-            required.manifest.groups.iter_mut().for_each(|group| group.is_required = true);
-            let at = if at_start { 0 } else { own.groups.len() };
-            own.groups.splice(at..at, required.manifest.groups);
-            self.programs.splice(at..at, required.programs);
+        let index = match position {
+            Position::Before => Some(0),
+            Position::After if self.manifest.is_middlebox() => Some(self.manifest.groups.len()),
+            // An endpoint's traffic ends in its last stage, so it would never reach a later group.
+            Position::After => None,
+        };
+        if let Some(index) = index {
+            for group in &mut required.manifest.groups {
+                group.is_required = true;
+            }
+            self.manifest.groups.splice(index..index, required.manifest.groups);
+            self.programs.splice(index..index, required.programs);
         }
         ensure!(
-            own.groups.len() <= MAX_STAGES,
+            self.manifest.groups.len() <= MAX_STAGES,
             "with those of {name}, chain {} has over {MAX_STAGES} groups",
-            own.name
+            self.manifest.name
         );
         Ok(())
     }
 
-    fn parse(bytes: &[u8]) -> Result<(Self, &'static str)> {
+    fn parse(bytes: &[u8]) -> Result<Self> {
         let damaged = "it is damaged";
         let files = Files::of_tar(bytes).context(damaged)?;
         let (digest, artifact) = find_artifact(&files).context(damaged)?;
@@ -126,74 +150,116 @@ impl Bundle {
         let config = files.blob(&artifact.config).context(damaged)?;
         let mut layers = Layers::verify(&files, &artifact.layers).context(damaged)?;
 
-        let Versions { format, abi } = parse("manifest", config)?;
-        if !(FORMAT..=SLICED_FORMAT).contains(&format) || abi != abi::VERSION as u64 {
-            bail!(
-                "it has format {format} and interface version {abi}, and this edgectl knows formats up to \
-                 {SLICED_FORMAT} and version {}; one from a newer edgectl needs an upgrade here",
-                abi::VERSION
-            );
-        }
-        let manifest: Manifest = parse("manifest", config)?;
+        check_versions(config)?;
+        let manifest: Manifest = parse_json("manifest", config)?;
         manifest.check()?;
-        if format >= SLICED_FORMAT {
+        if manifest.format >= SLICED_FORMAT {
             layers.resolve_slices(&artifact.layers)?;
         }
+        check_sizes(&manifest, &layers)?;
 
-        let arches = arches(&manifest);
-        let arch = arches.first().filter(|_| !arches.contains(&ARCH)).map_or(ARCH, |other| other);
-        let platform = format!("{arch}-sandbox");
-        // Many groups may name one file, and each gets a copy.
-        let named = manifest.groups.iter().flat_map(|group| group.images.values());
-        let images =
-            named.clone().map(|blobs| layers.size(&blobs.image)).fold(0, usize::saturating_add);
-        ensure!(
-            images <= MAX_SIZE as usize,
-            TooLarge("its groups' images take over 512 MiB together")
-        );
-        let lines = named.map(|blobs| layers.size(&blobs.lines)).fold(0, usize::saturating_add);
-        ensure!(lines <= MAX_LINES, TooLarge("its source lines take over 32 MiB"));
-        // Slices can join to far more than the file's size, and loading copies an image a few times.
-        ensure!(
-            pool::reserve::check_address_space(4 * (images + lines)).is_ok(),
-            TooLarge("this host is short of memory for its images")
-        );
-        let names = MICRO_VMS.map(|isolation| format!("{arch}-{isolation}"));
-        let programs = manifest.groups.iter().map(|group| {
-            let blobs = group
-                .images
-                .get(&platform)
-                .with_context(|| format!("it has no image for {platform}"))?;
-            let file = layers.file(&blobs.image)?;
-            let image = Image::parse(&file, arch)
-                .with_context(|| format!("the image of group {} is refused", group.name))?;
-            let lines = |digest: &str| {
-                serde_json::from_slice(&layers.file(digest)?)
-                    .context("its source lines are not valid")
-            };
-            let mut micro_vms = Vec::new();
-            for (isolation, name) in MICRO_VMS.into_iter().zip(&names) {
-                if let Some(blobs) = group.images.get(name) {
-                    let (image, footprint) =
-                        (layers.file(&blobs.image)?.into_owned(), blobs.footprint);
-                    micro_vms.push(MicroVmProgram {
-                        isolation,
-                        image,
-                        footprint,
-                        lines: lines(&blobs.lines)?,
-                    });
-                }
-            }
-            Ok(Program { image, image_size: file.len(), lines: lines(&blobs.lines)?, micro_vms })
-        });
-        Ok((Self { digest, programs: programs.collect::<Result<_>>()?, manifest }, arch))
+        let arch = choose_arch(&manifest);
+        let programs = manifest.groups.iter().map(|group| Program::read(group, arch, &layers));
+        Ok(Self { digest, programs: programs.collect::<Result<_>>()?, manifest })
     }
+}
+
+fn read_file(path: &Path) -> Result<Vec<u8>> {
+    let file = File::open(path)?;
+    ensure!(file.metadata()?.len() <= MAX_SIZE, "it is larger than 512 MiB");
+    let mut bytes = Vec::new();
+    file.take(MAX_SIZE).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// Reads only the manifest's two versions, so that a bundle from a newer edgectl is refused for its
+/// version, and not for some key that this daemon does not know.
+fn check_versions(config: &[u8]) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Versions {
+        format: u64,
+        abi: u64,
+    }
+    let Versions { format, abi } = parse_json("manifest", config)?;
+    if !(OLDEST_FORMAT..=SLICED_FORMAT).contains(&format) || abi != abi::VERSION as u64 {
+        bail!(
+            "it has format {format} and interface version {abi}, and this edgectl knows formats up to \
+             {SLICED_FORMAT} and version {}; one from a newer edgectl needs an upgrade here",
+            abi::VERSION
+        );
+    }
+    Ok(())
+}
+
+/// Limits the memory that the programs will take. That can be far more than the bundle's own size,
+/// because slices may repeat, and because each group that names a file gets its own copy.
+fn check_sizes(manifest: &Manifest, layers: &Layers) -> Result<()> {
+    let mut images_size: usize = 0;
+    let mut lines_size: usize = 0;
+    for blobs in manifest.groups.iter().flat_map(|group| group.images.values()) {
+        images_size = images_size.saturating_add(layers.size(&blobs.image));
+        lines_size = lines_size.saturating_add(layers.size(&blobs.lines));
+    }
+    ensure!(
+        images_size <= MAX_SIZE as usize,
+        TooLarge("its groups' images take over 512 MiB together")
+    );
+    ensure!(lines_size <= MAX_LINES_SIZE, TooLarge("its source lines take over 32 MiB"));
+    let needed = COPIES_WHILE_LOADING * (images_size + lines_size);
+    ensure!(
+        pool::reserve::check_address_space(needed).is_ok(),
+        TooLarge("this host is short of memory for its images")
+    );
+    Ok(())
+}
+
+impl Program {
+    fn read(group: &Group, arch: &'static str, layers: &Layers) -> Result<Self> {
+        let read_lines = |digest: &str| -> Result<Lines> {
+            serde_json::from_slice(&layers.file(digest)?).context("its source lines are not valid")
+        };
+        let platform = sandbox_platform(arch);
+        let blobs = group
+            .images
+            .get(&platform)
+            .with_context(|| format!("it has no image for {platform}"))?;
+        let file = layers.file(&blobs.image)?;
+        let image = Image::parse(&file, arch)
+            .with_context(|| format!("the image of group {} is refused", group.name))?;
+
+        let mut micro_vms = Vec::new();
+        for isolation in MICRO_VMS {
+            if let Some(blobs) = group.images.get(&format!("{arch}-{isolation}")) {
+                micro_vms.push(MicroVmProgram {
+                    isolation,
+                    image: layers.file(&blobs.image)?.into_owned(),
+                    footprint: blobs.footprint,
+                    lines: read_lines(&blobs.lines)?,
+                });
+            }
+        }
+        Ok(Self { image, image_size: file.len(), lines: read_lines(&blobs.lines)?, micro_vms })
+    }
+}
+
+/// The key in `Group::images` of the image for the isolations `process` and `kvm`.
+fn sandbox_platform(arch: &str) -> String {
+    format!("{arch}-sandbox")
 }
 
 /// The processors for which every group has an image.
 pub fn arches(manifest: &Manifest) -> Vec<&'static str> {
-    let has = |arch: &&str| {
-        manifest.groups.iter().all(|group| group.images.contains_key(&format!("{arch}-sandbox")))
+    let is_complete = |arch: &&str| {
+        manifest.groups.iter().all(|group| group.images.contains_key(&sandbox_platform(arch)))
     };
-    Image::ARCHES.into_iter().map(|(arch, _)| arch).filter(has).collect()
+    Image::ARCHES.into_iter().map(|(arch, _)| arch).filter(is_complete).collect()
+}
+
+/// The processor whose programs are read: this machine's, unless the bundle has only others'.
+fn choose_arch(manifest: &Manifest) -> &'static str {
+    let arches = arches(manifest);
+    match arches.first() {
+        Some(first) if !arches.contains(&ARCH) => first,
+        _ => ARCH,
+    }
 }

@@ -1,4 +1,5 @@
-//! An OCI image layout in a tar file, with each blob held to its digest.
+//! Reads a bundle's outer form: an OCI image layout in an uncompressed tar file. Each blob is
+//! checked against its digest, and none is copied.
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, de::DeserializeOwned};
@@ -6,9 +7,12 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use std::collections::HashMap;
 
+/// The most files in the tar file, and the most layers in the artifact.
 pub(super) const MAX_FILES: usize = 256;
-const MAX_MANIFEST: usize = 4 << 20;
+const MAX_JSON_SIZE: usize = 4 << 20;
+const TAR_BLOCK: usize = 512;
 
+/// OCI's reference to a blob.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Descriptor {
@@ -18,6 +22,7 @@ pub(super) struct Descriptor {
     size: usize,
 }
 
+/// An OCI image manifest. The chain's own manifest is the blob that `config` names.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Artifact {
@@ -26,12 +31,14 @@ pub(super) struct Artifact {
     pub layers: Vec<Descriptor>,
 }
 
+/// The contents of the tar file's members, by path.
 pub(super) struct Files<'a>(HashMap<String, &'a [u8]>);
 
 impl<'a> Files<'a> {
+    /// Fails if the padding after a member, or anything after the last member, is not all zeros.
     pub(super) fn of_tar(bytes: &'a [u8]) -> Result<Self> {
-        const BLOCK: usize = 512;
         let mut files = HashMap::new();
+        // Where the previous member's contents end.
         let mut end = 0_usize;
         let is_padding =
             |gap: Option<&[u8]>| gap.is_some_and(|gap| gap.iter().all(|&byte| byte == 0));
@@ -39,7 +46,10 @@ impl<'a> Files<'a> {
             ensure!(count < MAX_FILES, "it has more than {MAX_FILES} files");
             let entry = entry.ok().context("it is not a whole tar file")?;
             let start = entry.raw_file_position() as usize;
-            ensure!(is_padding(bytes.get(end..end.next_multiple_of(BLOCK))), "it has stray bytes");
+            ensure!(
+                is_padding(bytes.get(end..end.next_multiple_of(TAR_BLOCK))),
+                "it has stray bytes"
+            );
             end = start.saturating_add(entry.size() as usize);
             let contents = bytes.get(start..end).context("it is cut short")?;
             files.insert(
@@ -47,7 +57,8 @@ impl<'a> Files<'a> {
                 contents,
             );
         }
-        ensure!(bytes.len() >= end + 2 * BLOCK, "it is cut short");
+        // A tar file ends with two blocks of zeros.
+        ensure!(bytes.len() >= end + 2 * TAR_BLOCK, "it is cut short");
         ensure!(is_padding(bytes.get(end..)), "it has stray bytes");
         Ok(Self(files))
     }
@@ -56,6 +67,7 @@ impl<'a> Files<'a> {
         self.0.get(name).copied().with_context(|| format!("it has no {name:?}"))
     }
 
+    /// Returns the blob, once it is checked against the descriptor's digest and size.
     pub(super) fn blob(&self, descriptor: &Descriptor) -> Result<&'a [u8]> {
         let bytes = self.get(&format!("blobs/{}", descriptor.digest.replace(':', "/")))?;
         let hex = hex::encode(Sha256::digest(bytes));
@@ -66,22 +78,23 @@ impl<'a> Files<'a> {
     }
 }
 
-pub(super) fn parse<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> Result<T> {
-    ensure!(bytes.len() <= MAX_MANIFEST, "its {what} is larger than 4 MiB");
+/// Parses JSON of a limited size. `what` names the file in an error.
+pub(super) fn parse_json<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> Result<T> {
+    ensure!(bytes.len() <= MAX_JSON_SIZE, "its {what} is larger than 4 MiB");
     serde_json::from_slice(bytes).with_context(|| format!("its {what} is not valid"))
 }
 
-/// With its digest.
+/// Returns the digest and the contents of the one OCI manifest that the layout's index names.
 pub(super) fn find_artifact(files: &Files) -> Result<(String, Artifact)> {
-    let layout: Value = parse("oci-layout", files.get("oci-layout")?)?;
+    let layout: Value = parse_json("oci-layout", files.get("oci-layout")?)?;
     ensure!(layout == json!({"imageLayoutVersion": "1.0.0"}), "its layout has an unknown version");
-    let index: Value = parse("index", files.get("index.json")?)?;
-    let only = &index["manifests"][0];
+    let index: Value = parse_json("index", files.get("index.json")?)?;
+    let first = &index["manifests"][0];
     let is_one_manifest = index["schemaVersion"] == 2
-        && only["mediaType"] == "application/vnd.oci.image.manifest.v1+json"
+        && first["mediaType"] == "application/vnd.oci.image.manifest.v1+json"
         && index["manifests"][1].is_null();
     ensure!(is_one_manifest, "its index does not name one manifest");
-    let descriptor = Descriptor::deserialize(only).context("its index is not valid")?;
-    let artifact = parse("OCI manifest", files.blob(&descriptor)?)?;
+    let descriptor = Descriptor::deserialize(first).context("its index is not valid")?;
+    let artifact = parse_json("OCI manifest", files.blob(&descriptor)?)?;
     Ok((descriptor.digest, artifact))
 }

@@ -1,39 +1,50 @@
-//! Makes a chain of a bundle: chooses its isolation, runs each group's init and opens its ledger.
+//! Makes a `Chain` from a bundle: chooses its isolation, runs each group's init and opens its
+//! ledger.
+//!
+//! This waits for guests and for the disk, so it runs on a control thread and never on a worker.
 
-use super::{Chain, stage_name};
-use crate::bundle::Bundle;
+use super::Chain;
 use crate::bundle::lines::Lines;
-use crate::bundle::manifest::{Group, Kind, Listen, Manifest, Secrets};
+use crate::bundle::manifest::{Group, Kind, Listen, Manifest};
+use crate::bundle::settings::Secrets;
+use crate::bundle::{Bundle, Program};
 use crate::ledger::Ledger;
 use crate::telemetry::counters::Counters;
 use crate::telemetry::log::printable;
 use crate::tenancy::tenant::Tenant;
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use pool::microvm::Guest;
-use pool::{Fault, InitError, Isolation, Setup, Template};
+use pool::{Crash, Fault, InitError, Isolation, Setup, Template};
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicUsize;
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 use switch::Backend;
 
+/// What loading needs to know about the host.
 pub struct Options {
-    /// What `auto` stands for, if the operator chose.
+    /// The isolation that `auto` stands for, if the operator chose one.
     pub isolation: Option<Isolation>,
     /// Whether the host's sockets do the work of leading `udp` and `tcp` stages.
     pub sockets: bool,
     pub workers: usize,
-    /// Where microVMs' snapshots are kept.
+    /// The folder for microVMs' snapshots.
     pub cache: PathBuf,
-    /// Where ledgers are kept. Without it, `caplets` admits nothing.
+    /// The folder for ledgers. Without one, `caplets` admits nothing.
     pub ledgers: Option<PathBuf>,
 }
 
+/// The isolation that `auto` stands for by default: `kvm` if that works here, and otherwise
+/// `process`.
 pub(crate) fn auto_isolation() -> Isolation {
-    static CHOICE: std::sync::OnceLock<Isolation> = std::sync::OnceLock::new();
-    *CHOICE.get_or_init(|| {
-        Template::probe(Isolation::Kvm).map_or(Isolation::Process, |_| Isolation::Kvm)
+    static CHOICE: OnceLock<Isolation> = OnceLock::new();
+    *CHOICE.get_or_init(|| match Template::probe(Isolation::Kvm) {
+        Ok(_) => Isolation::Kvm,
+        Err(_) => Isolation::Process,
     })
 }
 
+/// Fails if the chain needs raw packets, and so cannot run on ordinary sockets.
 pub fn check_fits_sockets(manifest: &Manifest) -> Result<()> {
     let name = &manifest.name;
     ensure!(
@@ -53,7 +64,8 @@ pub fn check_fits_sockets(manifest: &Manifest) -> Result<()> {
 }
 
 impl Chain {
-    /// `log` gets the stage and the text of each line that init logs.
+    /// Runs each group's init, and keeps the snapshots. For each line that an init logs, `log` is
+    /// called with the name of the stage and the text.
     pub fn load(
         bundle: Bundle,
         options: &Options,
@@ -64,92 +76,59 @@ impl Chain {
     ) -> Result<Self> {
         let Bundle { digest, manifest, programs } = bundle;
         let isolation = manifest.isolation.or(options.isolation).unwrap_or_else(auto_isolation);
-        // A microVM's image is in its snapshot, which is a file.
-        let code_size: usize =
-            programs.iter().filter(|_| !isolation.is_micro_vm()).map(|it| it.image_size).sum();
-        let (mut templates, mut lines) = (Vec::new(), Vec::new());
-        let mut to_skip =
-            manifest.stages().take_while(|stage| options.sockets && stage.socket.is_some()).count();
-        for (index, (group, program)) in manifest.groups.iter().zip(programs).enumerate() {
-            let skip = to_skip.min(group.stages.len());
-            to_skip -= skip;
+        // A microVM's image is in its snapshot, which is a file, and so does not count as memory.
+        let code_size = if isolation.is_micro_vm() {
+            0
+        } else {
+            programs.iter().map(|program| program.image_size).sum()
+        };
+        // The leading stages whose work the host's sockets do. They may span several groups.
+        let mut stages_to_skip = if options.sockets {
+            manifest.stages().take_while(|stage| stage.socket.is_some()).count()
+        } else {
+            0
+        };
+
+        let mut templates = Vec::new();
+        let mut lines = Vec::new();
+        for (group, program) in manifest.groups.iter().zip(programs) {
+            let skip = stages_to_skip.min(group.stages.len());
+            stages_to_skip -= skip;
             let setup = Setup {
                 heap_size: group.memory,
                 skip: skip as u32,
-                settings: group.settings(secrets),
+                settings: group.encode_settings(secrets),
                 has_secret: group.stages.iter().any(|stage| !stage.secrets.is_empty()),
                 cpu_limit: Duration::from_nanos(manifest.cpu_limit_ns),
             };
-            let mut said = None;
-            let log = |stage, text: &[u8]| {
-                log(&manifest, stage_name(&manifest, index, stage), text);
-                said = Some(printable(text));
-            };
-            let template = if isolation.is_micro_vm() {
-                let program =
-                    program.micro_vms.into_iter().find(|each| each.isolation == isolation);
-                let program = program.with_context(|| {
-                    format!("chain {}: its bundle has no image for {isolation}", manifest.name)
-                })?;
-                lines.push(program.lines);
-                let guest =
-                    Guest { isolation, image: &program.image, footprint: program.footprint };
-                Template::of_micro_vm(&guest, &setup, &options.cache, log)
-            } else {
-                lines.push(program.lines);
-                Template::new(isolation, &program.image, &setup, log)
-            };
-            let name = &manifest.name;
-            templates.push(match template {
-                Err(InitError::Crashed(crash)) => {
-                    let stage = stage_name(&manifest, index, crash.stage);
-                    let backtrace = lines[index].backtrace(&crash.frames);
-                    let backtrace: String = backtrace.iter().map(|line| format!("\n    {}", printable(line.as_bytes()))).collect();
-                    let fault = crash.fault;
-                    match said {
-                        // `fwp_fail` logs its cause, and then aborts.
-                        Some(said) if fault == Fault::Instruction => bail!("chain {name}: in its init, stage {stage} stopped after saying: {said}{backtrace}"),
-                        Some(said) => bail!("chain {name}: in its init, stage {stage} {fault}{backtrace}\nIts last words: {said}"),
-                        None => bail!("chain {name}: in its init, stage {stage} {fault}{backtrace}"),
-                    }
-                }
-                Err(error @ (InitError::Sandbox(_) | InitError::Tools(_))) => {
-                    bail!("chain {name}: isolation {isolation} does not work here: {error}\n`edgectl doctor` says what does.")
-                }
-                other => other.with_context(|| format!("chain {name}: group {}", group.name))?,
-            });
+            let init = GroupInit { chain: &manifest.name, group, isolation, setup };
+            let (template, group_lines) =
+                init.run(program, &options.cache, |stage, text| log(&manifest, stage, text))?;
+            templates.push(template);
+            lines.push(group_lines);
         }
-        let counters = (0..options.workers).map(|_| Counters::default()).collect();
-        let backends = manifest.backends.iter().map(|(name, it)| {
-            Arc::new(Backend::new(
-                name.clone(),
-                it.host.clone(),
-                it.port,
-                it.max_connections,
-                it.connect_timeout_ns,
-            ))
-        });
-        let is_guard = |group: &Group| matches!(&group.stages[..], [it] if it.built_in && it.name == "caplets");
-        let guard = manifest.groups.iter().position(is_guard).zip(options.ledgers.as_ref());
-        let ledger = guard.map(|(group, folder)| {
-            Ledger::open(folder, &tenant, &manifest.name).map(|it| (group, it))
-        });
+
+        let ledger = open_ledger(&manifest, options, &tenant)
+            .with_context(|| format!("chain {}", manifest.name))?;
         let mut chain = Self {
-            ledger: ledger.transpose().with_context(|| format!("chain {}", manifest.name))?,
-            spare_size: 0,
-            image_size: code_size + lines.iter().map(Lines::size).sum::<usize>(),
-            backends: backends.collect(),
+            number,
             digest,
+            backends: backends(&manifest),
             manifest,
             tenant,
             isolation,
             templates: templates.into(),
+            ledger,
+            spare_size: 0,
+            image_size: code_size + lines.iter().map(Lines::size).sum::<usize>(),
             lines,
             live: AtomicUsize::new(0),
-            counters,
-            number,
+            counters: (0..options.workers).map(|_| Counters::default()).collect(),
         };
         chain.spare_size = chain.overhead() + chain.snapshots_size();
+
+        // The least that the chain can run in: one instance, the snapshots themselves, and the
+        // images.
         let least = chain.spare_size + chain.snapshots_size() + chain.image_size;
         ensure!(
             chain.tenant.has_room_for(least),
@@ -158,5 +137,109 @@ impl Chain {
             least.div_ceil(1 << 20)
         );
         Ok(chain)
+    }
+}
+
+/// One group's init, ready to run.
+struct GroupInit<'a> {
+    /// The chain's name, for errors.
+    chain: &'a str,
+    group: &'a Group,
+    isolation: Isolation,
+    setup: Setup,
+}
+
+impl GroupInit<'_> {
+    /// Runs the init in the program's image for this isolation. Returns the snapshot, and the
+    /// source lines of that image.
+    fn run(
+        &self,
+        program: Program,
+        cache: &Path,
+        mut log: impl FnMut(&str, &[u8]),
+    ) -> Result<(Template, Lines)> {
+        let &Self { chain, group, isolation, ref setup } = self;
+        let mut last_line = None;
+        let log = |stage, text: &[u8]| {
+            log(group.stage_name(stage), text);
+            last_line = Some(printable(text));
+        };
+        let (result, lines) = if isolation.is_micro_vm() {
+            let mut micro_vms = program.micro_vms.into_iter();
+            let program =
+                micro_vms.find(|program| program.isolation == isolation).with_context(|| {
+                    format!("chain {chain}: its bundle has no image for {isolation}")
+                })?;
+            let guest = Guest { isolation, image: &program.image, footprint: program.footprint };
+            (Template::of_micro_vm(&guest, setup, cache, log), program.lines)
+        } else {
+            (Template::new(isolation, &program.image, setup, log), program.lines)
+        };
+        match result {
+            Ok(template) => Ok((template, lines)),
+            Err(InitError::Crashed(crash)) => Err(self.explain_crash(&crash, &lines, last_line)),
+            Err(error @ (InitError::Sandbox(_) | InitError::Tools(_))) => bail!(
+                "chain {chain}: isolation {isolation} does not work here: {error}\n`edgectl doctor` says what does."
+            ),
+            Err(error) => {
+                Err(error).with_context(|| format!("chain {chain}: group {}", group.name))
+            }
+        }
+    }
+
+    /// `last_line` is the last line that the init logged before it crashed.
+    fn explain_crash(
+        &self,
+        crash: &Crash,
+        lines: &Lines,
+        last_line: Option<String>,
+    ) -> anyhow::Error {
+        let stage = self.group.stage_name(crash.stage);
+        let subject = format!("chain {}: in its init, stage {stage}", self.chain);
+        let fault = crash.fault;
+        let mut backtrace = String::new();
+        for line in lines.backtrace(&crash.frames) {
+            backtrace += &format!("\n    {}", printable(line.as_bytes()));
+        }
+        match last_line {
+            // `fwp_fail` logs its cause, and then aborts.
+            Some(line) if fault == Fault::Instruction => {
+                anyhow!("{subject} stopped after saying: {line}{backtrace}")
+            }
+            Some(line) => anyhow!("{subject} {fault}{backtrace}\nIts last words: {line}"),
+            None => anyhow!("{subject} {fault}{backtrace}"),
+        }
+    }
+}
+
+fn backends(manifest: &Manifest) -> Vec<Arc<Backend>> {
+    let mut backends = Vec::new();
+    for (name, declared) in &manifest.backends {
+        backends.push(Arc::new(Backend::new(
+            name.clone(),
+            declared.host.clone(),
+            declared.port,
+            declared.max_connections,
+            declared.connect_timeout_ns,
+        )));
+    }
+    backends
+}
+
+/// Opens the chain's ledger, and returns it with the index of the group that may use it: the first
+/// whose only stage is the built-in `caplets`. Any other stage in that group could reach the ledger
+/// too.
+fn open_ledger(
+    manifest: &Manifest,
+    options: &Options,
+    tenant: &Arc<Tenant>,
+) -> Result<Option<(usize, Ledger)>> {
+    let is_caplets_alone = |group: &Group| match &group.stages[..] {
+        [stage] => stage.built_in && stage.name == "caplets",
+        _ => false,
+    };
+    match (manifest.groups.iter().position(is_caplets_alone), &options.ledgers) {
+        (Some(group), Some(root)) => Ok(Some((group, Ledger::open(root, tenant, &manifest.name)?))),
+        _ => Ok(None),
     }
 }

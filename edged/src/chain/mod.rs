@@ -1,6 +1,12 @@
-//! A chain that is ready to serve, and how its clients and its limits fall to the workers.
+//! A `Chain` is one version of a chain, loaded and ready to serve. All workers share it, and each
+//! has a `Service` with its own instances of it.
+//!
+//! A control thread makes a `Chain` from a bundle (`load`). Workers call the methods in this file,
+//! which apply the manifest's limits, and those in `sharding`, which divide the chain among the
+//! workers. So, apart from `backtrace`, none of them may allocate or block.
 
 mod load;
+mod sharding;
 
 pub(crate) use load::auto_isolation;
 pub use load::{Options, check_fits_sockets};
@@ -9,93 +15,119 @@ use crate::bundle::lines::Lines;
 use crate::bundle::manifest::{Group, Listen, Manifest, Sharing};
 use crate::ledger::Ledger;
 use crate::telemetry::counters::Counters;
-use crate::tenancy::tenant::{Quota, Tenant};
-use ahash::RandomState;
+use crate::telemetry::log_queue::LogSource;
+use crate::tenancy::tenant::Tenant;
 use mma::abi::REPLY;
 use pool::{Crash, Isolation, Template};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use switch::{Arrival, Backend, Dropped, Flow, wire};
 
-/// How long a flow outlasts its traffic in an instance that never ends.
-const FLOW_TIMEOUT_NS: u64 = 30_000_000_000;
+/// How long an idle flow is kept, in a chain that has no `idle_timeout`.
+const DEFAULT_FLOW_TIMEOUT_NS: u64 = 30_000_000_000;
+
+// The bytes that one sandbox is taken to cost, besides its guest's memory.
+const PROCESS_OVERHEAD: usize = 64 << 10;
+const KVM_OVERHEAD: usize = 640 << 10;
+const MICRO_VM_OVERHEAD: usize = 2 << 20;
 
 pub struct Chain {
-    /// The same for all of its versions, and never another chain's.
+    /// Identifies the chain. All its versions have the same number, and no other chain has it.
     pub number: u32,
+    /// The digest of the bundle, which identifies the version.
     pub digest: String,
     pub manifest: Manifest,
     pub tenant: Arc<Tenant>,
+    /// The isolation in use, with `auto` resolved.
     pub isolation: Isolation,
+    /// For each group, the snapshot from which its sandboxes are made.
     pub templates: Arc<[Template]>,
+    /// In the order of `manifest.backends`.
     pub backends: Vec<Arc<Backend>>,
-    /// With the one group that may use it.
+    /// The index of the one group that may use the ledger, and the ledger.
     pub(crate) ledger: Option<(usize, Ledger)>,
+    /// For each group, its source lines, for backtraces.
     lines: Vec<Lines>,
-    /// The memory of a spare instance.
+    /// The bytes that one spare instance takes in a warm pool.
     pub(crate) spare_size: usize,
-    /// The memory of its code, constants and source lines, which all instances share.
+    /// The bytes of the chain's code, constants and source lines, which all instances share.
     pub(crate) image_size: usize,
-    /// Instances on all workers.
+    /// The number of instances, on all workers together.
     pub(crate) live: AtomicUsize,
-    /// One for each worker.
+    /// Indexed by worker.
     pub(crate) counters: Vec<Counters>,
 }
 
-/// What an instance's sandboxes take, besides the memory that the host sees their guests use.
-/// It cannot see into a microVM, so that counts with all of its heap.
+/// The bytes that one instance's sandboxes take, besides the pages that the host sees their guests
+/// use. The host cannot see into a microVM, so a microVM's overhead includes its whole heap.
 pub fn overhead(manifest: &Manifest, isolation: Isolation) -> usize {
-    let each = |group: &Group| match isolation {
-        Isolation::Process => 64 << 10,
-        Isolation::Kvm => 640 << 10,
-        _ => (2 << 20) + group.memory as usize,
+    let of_sandbox = |group: &Group| match isolation {
+        Isolation::Process => PROCESS_OVERHEAD,
+        Isolation::Kvm => KVM_OVERHEAD,
+        _ => MICRO_VM_OVERHEAD + group.memory as usize,
     };
-    manifest.groups.iter().map(each).sum()
+    manifest.groups.iter().map(of_sandbox).sum()
 }
 
 impl Chain {
-    pub(crate) fn backtrace(&self, group: usize, crash: &Crash) -> Vec<String> {
-        self.lines[group].backtrace(&crash.frames)
-    }
-
+    /// Whether one instance serves all clients.
     pub(crate) fn is_shared(&self) -> bool {
         self.manifest.instance == Sharing::Shared
     }
 
+    /// Whether an idle instance can be parked: saved as a diff from its snapshots, with no
+    /// sandboxes.
     pub(crate) fn parks(&self) -> bool {
         !self.is_shared() && !self.isolation.is_micro_vm()
     }
 
+    /// The most instances, on all workers together. Without parking each instance keeps its
+    /// sandboxes, so `pool.max` limits instances too.
     pub(crate) fn max_instances(&self) -> usize {
-        match self.manifest.max_clients {
-            _ if self.is_shared() => 1,
-            clients if self.parks() => clients,
-            clients => clients.min(self.manifest.pool.max),
+        if self.is_shared() {
+            1
+        } else if self.parks() {
+            self.manifest.max_clients
+        } else {
+            self.manifest.max_clients.min(self.manifest.pool.max)
         }
     }
 
-    /// How many workers serve it. Each needs a sandbox of its own.
-    pub(crate) fn spread(&self) -> usize {
-        if self.is_shared() { 1 } else { self.counters.len().min(self.manifest.pool.max) }
+    /// The bytes that one instance's sandboxes take, as the function `overhead` counts them.
+    pub(crate) fn overhead(&self) -> usize {
+        overhead(&self.manifest, self.isolation)
     }
 
-    /// A worker's place among those. They begin with a different worker for each chain.
-    pub(crate) fn place(&self, worker: usize) -> usize {
-        let workers = self.counters.len();
-        (worker + workers - self.number as usize % workers) % workers
-    }
-
-    /// The worker that has the client's instance, in every version with the same `spread`.
-    pub(crate) fn owner(&self, arrival: &Arrival, receiver: usize, hasher: &RandomState) -> usize {
-        let (workers, spread) = (self.counters.len(), self.spread());
-        let is_own = arrival.role == Arrival::ACCEPTED && arrival.client.is_flow();
-        if workers == 1 || is_own && spread == workers {
-            return receiver;
+    /// The bytes of the groups' snapshots. A microVM's snapshot counts as none, because it is a
+    /// file, which the kernel keeps in memory only while there is room.
+    pub(crate) fn snapshots_size(&self) -> usize {
+        if self.isolation.is_micro_vm() {
+            return 0;
         }
-        (self.number as usize + hasher.hash_one((self.number, arrival.client)) as usize % spread)
-            % workers
+        self.templates.iter().map(Template::snapshot_size).sum()
     }
 
+    /// How many spare instances to keep ready, on all workers together: `pool.warm`, but no more
+    /// than the chain or its tenant may have, and no more than fit in half of the tenant's memory.
+    pub(crate) fn warm(&self) -> usize {
+        let quota = &self.tenant.quota;
+        let mut warm = self.manifest.pool.warm.min(self.max_instances());
+        if let Some(instances) = quota.instances {
+            warm = warm.min(instances);
+        }
+        if let Some(memory) = quota.memory {
+            warm = warm.min(memory / 2 / self.spare_size);
+        }
+        warm
+    }
+
+    /// The bytes that the warm pools of all workers take when they are full.
+    pub(crate) fn warm_pools_size(&self) -> usize {
+        self.spare_size * self.warm()
+    }
+
+    /// Whether this version listens on the arrival's protocol and port, and in packet mode on its
+    /// address.
     pub(crate) fn listens_for(&self, Arrival { key, route, .. }: &Arrival) -> bool {
         let listen = match key.protocol as u8 {
             wire::UDP => Listen::Udp { port: key.service_port },
@@ -106,88 +138,78 @@ impl Chain {
             && (!route.has_packets() || self.manifest.addresses.contains(&key.service_address()))
     }
 
-    /// How much of `total` falls to the worker that is at this place among them.
-    pub(crate) fn part_of(&self, total: usize, place: usize) -> usize {
-        let spread = self.spread();
-        if place < spread { total / spread + usize::from(place < total % spread) } else { 0 }
-    }
-
-    /// The most instances that such a worker has in sandboxes.
-    pub(crate) fn max_in_sandboxes(&self, place: usize) -> usize {
-        let own =
-            if self.parks() { self.part_of(self.manifest.pool.max, place) } else { usize::MAX };
-        own.min(self.max_instances())
-    }
-
-    pub(crate) fn overhead(&self) -> usize {
-        overhead(&self.manifest, self.isolation)
-    }
-
-    /// A microVM's are files, which the kernel keeps in memory only while there is room.
-    pub(crate) fn snapshots_size(&self) -> usize {
-        let templates = self.templates.iter().filter(|_| !self.isolation.is_micro_vm());
-        templates.map(Template::snapshot_size).sum()
-    }
-
-    /// `pool.warm`, as far as the tenant could use them.
-    pub(crate) fn warm(&self) -> usize {
-        let Quota { instances, memory, .. } = self.tenant.quota;
-        let limits = [instances, memory.map(|memory| memory / 2 / self.spare_size)];
-        limits
-            .into_iter()
-            .flatten()
-            .fold(self.manifest.pool.warm.min(self.max_instances()), usize::min)
-    }
-
-    /// Whether the built-in `tcp` stage does its TCP, which goes on from a SYN cookie.
+    /// Whether the host may answer a SYN for this chain with a SYN cookie. That needs the built-in
+    /// `tcp` stage, which can take up a connection whose handshake the host has done.
     pub(crate) fn takes_cookies(&self) -> bool {
         self.manifest.stages().any(|stage| stage.socket.as_deref() == Some("tcp"))
     }
 
+    /// How long the flow may be idle before it is closed.
     pub(crate) fn flow_timeout_ns(&self, flow: &Flow) -> u64 {
-        let other = self.manifest.idle_timeout_ns.unwrap_or(FLOW_TIMEOUT_NS);
-        if flow.is_lasting() { self.manifest.connection_timeout_ns } else { other }
+        if flow.is_lasting() {
+            self.manifest.connection_timeout_ns
+        } else {
+            self.manifest.idle_timeout_ns.unwrap_or(DEFAULT_FLOW_TIMEOUT_NS)
+        }
     }
 
+    /// Whether the chain may need TCP sockets of the host's, for clients or for backends.
     pub(crate) fn has_streams(&self) -> bool {
         !self.backends.is_empty()
             || self.manifest.listen.iter().any(|listen| matches!(listen, Listen::Tcp { .. }))
     }
 
-    /// How many groups, from the first, the host tells when a flow opens or closes. A middlebox's
-    /// do not pass that on, because a packet from the uplink would get to the last of them first.
+    /// How many groups, counted from the first, the host itself tells when a flow opens or closes.
+    ///
+    /// A middlebox's groups do not pass those events on, because a packet from the uplink reaches
+    /// the last group first. So the host tells all groups of a middlebox. In any other chain it
+    /// tells the operator's groups at the start, which are a middlebox's, and the chain's own first
+    /// group.
     pub(crate) fn entrances(&self) -> usize {
         let groups = &self.manifest.groups;
-        let required = groups.iter().take_while(|group| group.is_required).count();
-        if self.manifest.is_middlebox() { groups.len() } else { required + 1 }
+        if self.manifest.is_middlebox() {
+            return groups.len();
+        }
+        groups.iter().take_while(|group| group.is_required).count() + 1
     }
 
-    /// Counts one more instance, unless that would pass a limit. One for an address that the uplink
-    /// sent to, and which may well have no client, leaves a quarter for the rest.
+    /// Counts a new instance for this arrival until `release`. Fails if that would exceed one of
+    /// the chain's limits or of the tenant's quotas.
     pub(crate) fn admit(&self, arrival: &Arrival, now_ns: u64) -> Result<(), Dropped> {
         // A shared instance has one key, so a second exists only while the first is finishing.
-        let limit = if self.is_shared() { 2 } else { self.max_instances() };
-        let is_uninvited = arrival.direction == REPLY && arrival.client.subscriber == 0;
-        let limit = if is_uninvited { limit - limit / 4 } else { limit };
-        let counted =
-            self.live.fetch_update(Relaxed, Relaxed, |live| (live < limit).then_some(live + 1));
-        counted.map_err(|_| match self.max_instances() == self.manifest.max_clients {
-            true => Dropped::MaxClients,
-            false => Dropped::PoolMax,
-        })?;
-        self.tenant.admit(arrival.key.client_address(), self.spare_size, now_ns).inspect_err(|_| {
+        let mut limit = if self.is_shared() { 2 } else { self.max_instances() };
+        // The uplink may send to an address at which there is no client. Such traffic, unless it is
+        // for a subscriber, must leave a quarter of the instances to the rest.
+        let is_unsolicited = arrival.direction == REPLY && arrival.client.subscriber == 0;
+        if is_unsolicited {
+            limit -= limit / 4;
+        }
+
+        let increment = |live| (live < limit).then_some(live + 1);
+        if self.live.fetch_update(Relaxed, Relaxed, increment).is_err() {
+            let is_limited_by_clients = self.max_instances() == self.manifest.max_clients;
+            return Err(if is_limited_by_clients { Dropped::MaxClients } else { Dropped::PoolMax });
+        }
+        let admitted = self.tenant.admit(arrival.key.client_address(), self.spare_size, now_ns);
+        if admitted.is_err() {
             self.live.fetch_sub(1, Relaxed);
-        })
+        }
+        admitted
     }
 
+    /// Stops counting an instance that `admit` counted.
     pub(crate) fn release(&self) {
         self.live.fetch_sub(1, Relaxed);
         self.tenant.release();
     }
 }
 
-/// `stage` is the guest's own word.
-pub(crate) fn stage_name(manifest: &Manifest, group: usize, stage: u32) -> &str {
-    let group = &manifest.groups[group];
-    group.stages.get(stage as usize).map_or(&group.name, |stage| &stage.name)
+impl LogSource for Chain {
+    fn manifest(&self) -> &Manifest {
+        &self.manifest
+    }
+
+    fn backtrace(&self, group: usize, crash: &Crash) -> Vec<String> {
+        self.lines[group].backtrace(&crash.frames)
+    }
 }

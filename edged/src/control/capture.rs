@@ -1,4 +1,7 @@
-//! Streams what the taps copy to whoever asked, as pcapng.
+//! Serves `edgectl capture`: streams copies of live traffic to the requester, as pcapng.
+//!
+//! Workers copy traffic into rings, through their taps (`switch::tap`). A `capture` thread empties
+//! the rings and writes the HTTP response, so a slow reader loses frames but holds up no worker.
 
 use crate::control::http::Request;
 use anyhow::{Context, Result};
@@ -14,168 +17,242 @@ use pcap_file::pcapng::blocks::section_header::{SectionHeaderBlock, SectionHeade
 use pcap_file::{DataLink, Endianness};
 use std::collections::HashMap;
 use std::io::{BufWriter, Write};
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 use switch::tap::{Point, Record, Taps};
 use switch::wire::{self, ethernet};
 use switch::{FlowKey, Route};
 
+/// The application that a capture's header names. A replay knows edgectl's own captures by it.
 pub(crate) const APPLICATION: &str = "edgectl";
-/// Of a packet's flags.
+// The directions in the flags of a pcapng packet.
 pub(crate) const INBOUND: u32 = 1;
 pub(crate) const OUTBOUND: u32 = 2;
-/// What fits an IP packet with made-up headers.
-const MAX_PAYLOAD: usize = 65_000;
-const MAX_STREAMS: usize = 1 << 20;
 
-pub(crate) struct Wish {
-    /// A chain, and the group before which to look. Without them, the ports.
-    pub edge: Option<(usize, usize)>,
-    pub count: Option<u64>,
+const SNAP_LENGTH: u32 = 1 << 17;
+const WRITE_BUFFER_SIZE: usize = 1 << 16;
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+const STATISTICS_INTERVAL: Duration = Duration::from_secs(1);
+/// The type and length of a pcapng block, both zero. It tells the reader that the capture is
+/// complete.
+const END_MARKER: [u8; 8] = [0; 8];
+/// The most payload that is put in one IP packet with made-up headers.
+const MAX_PAYLOAD: usize = 65_000;
+/// The most flows whose made-up sequence numbers are kept. Past it, all flows start again.
+const MAX_FLOWS: usize = 1 << 20;
+
+/// Where traffic is copied.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Target {
+    /// The frames that enter and leave the host's ports.
+    Ports,
+    /// The messages just before a group of the chain with this number, or after its last group.
+    BeforeGroup { chain: u32, group: usize },
 }
 
-impl Wish {
-    fn point(&self) -> Point {
-        self.edge.map_or(Point::PORTS, |(chain, group)| Point::edge(chain, group))
+impl Target {
+    fn point(self) -> Point {
+        match self {
+            Self::Ports => Point::PORTS,
+            Self::BeforeGroup { chain, group } => Point::edge(chain as usize, group),
+        }
     }
 }
 
-/// The taps, until the capture is over.
-type Hold = Arc<Mutex<Option<Arc<Taps>>>>;
+pub(crate) struct Options {
+    pub target: Target,
+    pub max_frames: Option<u64>,
+}
 
-/// It goes on until this is dropped, the reader leaves or the count is reached.
-pub(crate) struct Capture(Hold);
+/// A handle on a running capture. The `capture` thread has one and `Control` has another, and
+/// dropping either ends the capture. The thread drops its own when the reader leaves, or at
+/// `max_frames`.
+pub(crate) struct Capture {
+    /// `None` once the capture has ended, so that it can no longer touch the taps of a later
+    /// capture.
+    taps: Arc<Mutex<Option<Arc<Taps>>>>,
+}
 
 impl Drop for Capture {
     fn drop(&mut self) {
-        self.0
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .take()
-            .inspect(|taps| taps.watch(Point::NONE));
+        if let Some(taps) = self.taps().take() {
+            taps.watch(Point::NONE);
+        }
     }
 }
 
 impl Capture {
-    /// Returns None if it has answered the request with an error instead.
+    /// Turns the taps on, and starts the thread that answers the request. If there can be no such
+    /// thread, it answers with an error and returns `None`.
     pub(crate) fn start(
-        wish: Wish,
+        options: Options,
         taps: Arc<Taps>,
-        ports: Vec<String>,
+        port_names: Vec<String>,
         request: Request,
     ) -> Option<Self> {
+        // Discards what an earlier capture left in the rings.
         taps.collect();
-        taps.watch(wish.point());
-        let hold: Hold = Arc::new(Mutex::new(Some(taps)));
-        let (own, other) = (Self(hold.clone()), Self(hold));
-        let names = if wish.edge.is_some() { vec!["chain".into()] } else { ports };
+        taps.watch(options.target.point());
+        let handle = Self { taps: Arc::new(Mutex::new(Some(taps))) };
+        let for_thread = Self { taps: handle.taps.clone() };
+        let interfaces = match options.target {
+            Target::Ports => port_names,
+            Target::BeforeGroup { .. } => vec!["chain".into()],
+        };
+        // The request goes through a channel, so that it is not lost with a thread that fails to
+        // start.
         let (sender, receiver) = mpsc::channel();
-        let spawned = std::thread::Builder::new()
+        let spawned = thread::Builder::new()
             .name("capture".into())
-            .spawn(move || own.stream(&wish, names, receiver.recv()?));
-        match spawned {
-            Ok(_) => sender.send(request).ok().map(|()| other),
-            Err(error) => {
-                request.respond(Err(error).context("cannot start a thread for the capture"));
-                None
-            }
+            .spawn(move || for_thread.stream(&options, interfaces, receiver.recv()?));
+        if let Err(error) = spawned {
+            request.respond(Err(error).context("cannot start a thread for the capture"));
+            return None;
         }
+        sender.send(request).ok()?;
+        Some(handle)
     }
 
-    fn stream(&self, wish: &Wish, names: Vec<String>, request: Request) -> Result<()> {
-        let stream = request.into_stream();
-        // The reader may be a pager, which stops for as long as its user likes.
-        stream.set_write_timeout(None)?;
-        let mut out = BufWriter::with_capacity(1 << 16, stream);
-        out.write_all(b"HTTP/1.0 200 OK\r\n\r\n")?;
-        let options = vec![SectionHeaderOption::UserApplication(APPLICATION.into())];
-        let mut out = PcapNgWriter::with_section_header(
-            out,
-            SectionHeaderBlock { options, endianness: Endianness::native(), ..Default::default() },
-        )?;
-        for name in names {
-            let options = vec![
-                InterfaceDescriptionOption::IfName(name.into()),
-                InterfaceDescriptionOption::IfTsResol(InterfaceTsResolution::NANO),
-            ];
-            out.write_pcapng_block(InterfaceDescriptionBlock {
-                linktype: DataLink::ETHERNET,
-                snaplen: 1 << 17,
-                options,
-            })?;
-        }
-        let (mut left, mut lost, mut streams) = (wish.count.unwrap_or(u64::MAX), 0, HashMap::new());
-        let mut reported: Option<Instant> = None;
-        while left > 0 {
-            let collected = self
-                .0
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .as_ref()
-                .map(|taps| taps.collect());
+    fn taps(&self) -> MutexGuard<'_, Option<Arc<Taps>>> {
+        self.taps.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The body of the `capture` thread.
+    fn stream(&self, options: &Options, interfaces: Vec<String>, request: Request) -> Result<()> {
+        let mut response = Response::start(request, interfaces)?;
+        let mut framer = Framer::default();
+        let mut frames_left = options.max_frames.unwrap_or(u64::MAX);
+        let mut lost = 0;
+        let mut last_statistics: Option<Instant> = None;
+        while frames_left > 0 {
+            let collected = self.taps().as_ref().map(|taps| taps.collect());
             let Some((records, newly_lost)) = collected else { break };
-            for (record, bytes) in records.into_iter().filter(|(it, _)| it.point == wish.point()) {
-                for frame in frames(&record, bytes, &mut streams).into_iter().take(left as usize) {
-                    let way =
-                        if record.port == u32::from(record.direction) { INBOUND } else { OUTBOUND };
-                    out.write_pcapng_block(EnhancedPacketBlock {
-                        interface_id: record.port,
-                        timestamp: Duration::from_nanos(record.wall_ns),
-                        original_len: frame.len() as u32,
-                        data: frame.into(),
-                        options: wish
-                            .edge
-                            .is_none()
-                            .then_some(EnhancedPacketOption::Flags(way))
-                            .into_iter()
-                            .collect(),
-                    })?;
-                    left -= 1;
+            for (record, bytes) in records {
+                // A record that was copied for an earlier capture may come late.
+                if record.point != options.target.point() {
+                    continue;
+                }
+                for frame in framer.frames(&record, bytes).into_iter().take(frames_left as usize) {
+                    response.write_frame(options.target, &record, frame)?;
+                    frames_left -= 1;
                 }
             }
             lost += newly_lost;
-            // This also finds out, when there is no traffic, that the reader has left.
-            if newly_lost > 0 || reported.is_none_or(|then| then.elapsed().as_secs() > 0) {
-                let (timestamp, options) = (
-                    SystemTime::UNIX_EPOCH.elapsed()?,
-                    vec![InterfaceStatisticsOption::IsbOsDrop(lost)],
-                );
-                out.write_pcapng_block(InterfaceStatisticsBlock {
-                    interface_id: 0,
-                    timestamp,
-                    options,
-                })?;
-                reported = Some(Instant::now());
+            // When there is no traffic, this write is also what shows that the reader has left.
+            let is_due = last_statistics.is_none_or(|then| then.elapsed() >= STATISTICS_INTERVAL);
+            if newly_lost > 0 || is_due {
+                response.write_statistics(lost)?;
+                last_statistics = Some(Instant::now());
             }
-            out.get_mut().flush()?;
-            std::thread::sleep(Duration::from_millis(5));
+            response.flush()?;
+            thread::sleep(POLL_INTERVAL);
         }
-        // A block of no length marks the end.
-        out.get_mut().write_all(&[0; 8])?;
-        Ok(out.get_mut().flush()?)
+        response.finish()
     }
 }
 
-/// A bare payload gets made-up headers, with numbers that let a reader put a stream together.
-fn frames(
-    record: &Record,
-    bytes: Vec<u8>,
-    streams: &mut HashMap<FlowKey, [u32; 2]>,
-) -> Vec<Vec<u8>> {
-    let &Record { key, direction, is_payload, .. } = record;
-    if is_payload == 0 {
-        return vec![bytes];
+/// An HTTP response whose body is a pcapng file.
+struct Response(PcapNgWriter<BufWriter<UnixStream>>);
+
+impl Response {
+    /// Writes the HTTP head, the section header, and a description of each named interface.
+    fn start(request: Request, interfaces: Vec<String>) -> Result<Self> {
+        let stream = request.into_stream();
+        // The reader may be a pager, which stops for as long as its user likes.
+        stream.set_write_timeout(None)?;
+        let mut stream = BufWriter::with_capacity(WRITE_BUFFER_SIZE, stream);
+        stream.write_all(b"HTTP/1.0 200 OK\r\n\r\n")?;
+        let section = SectionHeaderBlock {
+            options: vec![SectionHeaderOption::UserApplication(APPLICATION.into())],
+            endianness: Endianness::native(),
+            ..Default::default()
+        };
+        let mut writer = PcapNgWriter::with_section_header(stream, section)?;
+        for name in interfaces {
+            writer.write_pcapng_block(InterfaceDescriptionBlock {
+                linktype: DataLink::ETHERNET,
+                snaplen: SNAP_LENGTH,
+                options: vec![
+                    InterfaceDescriptionOption::IfName(name.into()),
+                    InterfaceDescriptionOption::IfTsResol(InterfaceTsResolution::NANO),
+                ],
+            })?;
+        }
+        Ok(Self(writer))
     }
-    if streams.len() == MAX_STREAMS {
-        streams.clear();
+
+    fn write_frame(&mut self, target: Target, record: &Record, frame: Vec<u8>) -> Result<()> {
+        let mut options = Vec::new();
+        if target == Target::Ports {
+            // Direction 0 (from a client) comes in by port 0 (the clients'), and direction 1 by
+            // port 1.
+            let is_inbound = record.port == u32::from(record.direction);
+            options.push(EnhancedPacketOption::Flags(if is_inbound { INBOUND } else { OUTBOUND }));
+        }
+        self.0.write_pcapng_block(EnhancedPacketBlock {
+            interface_id: record.port,
+            timestamp: Duration::from_nanos(record.wall_ns),
+            original_len: frame.len() as u32,
+            data: frame.into(),
+            options,
+        })?;
+        Ok(())
     }
-    let (numbers, way) = (streams.entry(key).or_insert([1; 2]), usize::from(direction));
-    let link =
-        ethernet::header(&Route::default(), direction, ethernet::kind_of(key.client_address()));
-    let frame = |part: &[u8]| {
-        let headers = wire::describe(&key, direction, [numbers[way], numbers[way ^ 1]], part);
-        numbers[way] = numbers[way].wrapping_add(part.len() as u32);
-        [&link[..], &headers, part].concat()
-    };
-    bytes.chunks(MAX_PAYLOAD).chain(bytes.is_empty().then_some(&[][..])).map(frame).collect()
+
+    /// Reports how many records the taps have lost since the capture began.
+    fn write_statistics(&mut self, lost: u64) -> Result<()> {
+        self.0.write_pcapng_block(InterfaceStatisticsBlock {
+            interface_id: 0,
+            timestamp: SystemTime::UNIX_EPOCH.elapsed()?,
+            options: vec![InterfaceStatisticsOption::IsbOsDrop(lost)],
+        })?;
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        Ok(self.0.get_mut().flush()?)
+    }
+
+    fn finish(mut self) -> Result<()> {
+        self.0.get_mut().write_all(&END_MARKER)?;
+        self.flush()
+    }
+}
+
+/// Turns the taps' records into Ethernet frames. Within a chain a message may be a bare payload,
+/// which gets made-up headers, with TCP sequence numbers that let Wireshark put a stream together.
+#[derive(Default)]
+struct Framer {
+    /// Each flow's next sequence numbers, indexed by direction.
+    next_sequence: HashMap<FlowKey, [u32; 2]>,
+}
+
+impl Framer {
+    fn frames(&mut self, record: &Record, bytes: Vec<u8>) -> Vec<Vec<u8>> {
+        let &Record { key, direction, is_payload, .. } = record;
+        if is_payload == 0 {
+            return vec![bytes];
+        }
+        if self.next_sequence.len() == MAX_FLOWS {
+            self.next_sequence.clear();
+        }
+        let next_sequence = self.next_sequence.entry(key).or_insert([1; 2]);
+        let sender = usize::from(direction);
+        let receiver = sender ^ 1;
+        let ether_type = ethernet::kind_of(key.client_address());
+        let link_header = ethernet::header(&Route::default(), direction, ether_type);
+        let mut frame = |payload: &[u8]| {
+            let sequence = next_sequence[sender];
+            let acknowledgement = next_sequence[receiver];
+            next_sequence[sender] = sequence.wrapping_add(payload.len() as u32);
+            let headers = wire::describe(&key, direction, [sequence, acknowledgement], payload);
+            [&link_header[..], &headers, payload].concat()
+        };
+        if bytes.is_empty() {
+            return vec![frame(&[])];
+        }
+        bytes.chunks(MAX_PAYLOAD).map(frame).collect()
+    }
 }

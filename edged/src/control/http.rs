@@ -1,6 +1,9 @@
-//! The control socket's HTTP server: one request for each connection.
+//! The control socket's HTTP server. It takes one request on each connection, and passes it to a
+//! handler, which is `Control::handle` in `requests`.
 //!
-//! It goes on answering when the host is out of descriptors or threads.
+//! A few `acceptor` threads wait for connections, and start a `request` thread for each. The server
+//! goes on answering when the host is out of descriptors or threads, so that an overloaded host can
+//! be steered.
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
@@ -10,6 +13,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
+/// The most bytes in a request's line and headers together.
 const MAX_HEAD: u64 = 16 << 10;
 const MAX_HEADERS: usize = 64;
 const MAX_BODY: u64 = 256 << 20;
@@ -26,21 +30,23 @@ type Reader = BufReader<UnixStream>;
 pub(crate) struct Request {
     pub method: String,
     pub url: String,
-    /// Or why it could not be read, which is told only to a route that wants a body.
+    /// The body, or why it could not be read. Only a route that asks for the body gets that error.
     body: Result<Vec<u8>>,
     stream: UnixStream,
 }
 
 /// Reads up to and including `end`, which ends with a line feed.
 fn read_through(reader: &mut Reader, end: &[u8]) -> Result<Vec<u8>> {
-    let (mut reader, mut bytes) = (reader.take(MAX_HEAD), Vec::new());
+    let mut reader = reader.take(MAX_HEAD);
+    let mut bytes = Vec::new();
     while !bytes.ends_with(end) {
         ensure!(reader.read_until(b'\n', &mut bytes)? > 0, "the request is cut short");
     }
     Ok(bytes)
 }
 
-fn read_more(reader: &mut Reader, length: u64, body: &mut Vec<u8>) -> Result<()> {
+/// Appends exactly `length` bytes to `body`.
+fn append_to_body(reader: &mut Reader, length: u64, body: &mut Vec<u8>) -> Result<()> {
     let total = length.saturating_add(body.len() as u64);
     ensure!(total <= MAX_BODY, "the request is over 256 MiB");
     if total > MAX_HEAD {
@@ -53,26 +59,27 @@ fn read_more(reader: &mut Reader, length: u64, body: &mut Vec<u8>) -> Result<()>
 }
 
 fn read_body(reader: &mut Reader, headers: &[httparse::Header]) -> Result<Vec<u8>> {
-    let header = |name| headers.iter().find(|it| it.name.eq_ignore_ascii_case(name));
+    let header = |name| headers.iter().find(|header| header.name.eq_ignore_ascii_case(name));
     if header("expect").is_some() {
         reader.get_mut().write_all(b"HTTP/1.1 100 Continue\r\n\r\n")?;
     }
     let mut body = Vec::new();
     if header("transfer-encoding").is_some() {
+        // The body is in chunks, each with a line before it for its size. An empty chunk ends it.
         loop {
             let line = read_through(reader, b"\r\n")?;
             let Ok(httparse::Status::Complete((_, length))) = httparse::parse_chunk_size(&line)
             else {
                 bail!("a chunk's size is not valid");
             };
-            read_more(reader, length, &mut body)?;
+            append_to_body(reader, length, &mut body)?;
             read_through(reader, b"\r\n")?;
             if length == 0 {
                 break;
             }
         }
     } else if let Some(length) = header("content-length") {
-        read_more(reader, std::str::from_utf8(length.value)?.parse()?, &mut body)?;
+        append_to_body(reader, std::str::from_utf8(length.value)?.parse()?, &mut body)?;
     }
     Ok(body)
 }
@@ -94,7 +101,7 @@ impl Request {
         })
     }
 
-    /// Takes the body.
+    /// Takes the body, and parses it as JSON.
     pub(crate) fn json<T: DeserializeOwned>(&mut self) -> Result<T> {
         let body = std::mem::replace(&mut self.body, Ok(Vec::new()))?;
         serde_json::from_slice(&body).context("the request is not valid")
@@ -116,7 +123,7 @@ impl Request {
         let _ = stream.write_all(head.as_bytes()).and_then(|()| stream.write_all(body.as_bytes()));
     }
 
-    /// For an answer that lasts until the connection closes.
+    /// Gives up the connection, for a handler that streams its own response.
     pub(crate) fn into_stream(self) -> UnixStream {
         self.stream
     }
@@ -131,8 +138,8 @@ pub(crate) fn serve(listener: UnixListener, handler: Handler) -> io::Result<()> 
         let (listener, handler) = (listener.clone(), handler.clone());
         thread::Builder::new().name("acceptor".into()).spawn(move || {
             loop {
-                // Linux sets a descriptor aside when `accept` begins to wait, so each acceptor holds
-                // one that no client can take.
+                // Linux reserves the new descriptor when `accept` begins to wait, so each acceptor
+                // holds a descriptor that the chains' clients cannot use up.
                 match listener.accept() {
                     Ok((stream, _)) => handle_on_own_thread(stream, &handler),
                     Err(_) => thread::sleep(ACCEPT_RETRY),
@@ -146,13 +153,16 @@ pub(crate) fn serve(listener: UnixListener, handler: Handler) -> io::Result<()> 
 fn handle_on_own_thread(stream: UnixStream, handler: &Handler) {
     // The stream goes through a channel, so that it is not lost with a thread that fails to start.
     let (sender, receiver) = mpsc::channel();
-    let own_handler = handler.clone();
-    let spawned = thread::Builder::new()
-        .name("request".into())
-        .spawn(move || receiver.recv().map(|stream| handle(stream, &own_handler)));
-    match spawned {
-        Ok(_) => drop(sender.send(stream)),
-        Err(_) => handle(stream, handler),
+    let handler_for_thread = handler.clone();
+    let spawned = thread::Builder::new().name("request".into()).spawn(move || {
+        if let Ok(stream) = receiver.recv() {
+            handle(stream, &handler_for_thread);
+        }
+    });
+    if spawned.is_ok() {
+        let _ = sender.send(stream);
+    } else {
+        handle(stream, handler);
     }
 }
 

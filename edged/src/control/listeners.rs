@@ -1,165 +1,153 @@
-//! Opens each worker's gateway, and keeps it listening for what the chains claim.
+//! Keeps the workers' gateways listening for exactly the traffic in a table of claims.
+//!
+//! In socket mode each worker has a listening socket of its own for each claim. In packet mode each
+//! worker gets a copy of the table, and the XDP filter, if there is one, is told of each change.
+//!
+//! A change takes two steps, so that a port that is in use fails a deploy before anything has
+//! changed: `bind` opens the new sockets, and `apply` hands them to the workers.
 
-use crate::bundle::manifest::Manifest;
-use crate::control::claims::Wanted;
+use crate::control::claims::ClaimTable;
 use crate::control::mode::Mode;
+use crate::control::ports::Ports;
 use crate::datapath::worker::{CommandQueue, GatewayUpdate, Worker};
-use crate::telemetry::counters::Counters;
 use anyhow::{Result, anyhow, ensure};
 use std::collections::{HashMap, HashSet};
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::sync::Arc;
-use switch::port::{self, Filter, LossMeter, Opened, Port, hazards::Hazard};
-use switch::tap::{Tapped, Taps};
-use switch::{
-    Claim, Dropped, Gateway, Listener, MAX_LISTENERS, PacketGateway, Part, SocketGateway,
-};
+use switch::{Claim, Listener, MAX_LISTENERS, Part};
 
 pub(crate) struct Listeners {
     pub mode: Mode,
-    /// Each link's name, with the kind of its ports.
-    pub ports: Vec<String>,
-    pub filter: Option<Arc<Filter>>,
-    /// What the operator should hear of the links at the start.
-    pub hazards: Vec<Hazard>,
-    losses: Vec<LossMeter>,
-    /// With the index of its listeners.
+    pub ports: Ports,
+    /// The claims in force. In socket mode, each has the index of its socket in every worker's
+    /// gateway. In packet mode the index is unused.
     claimed: HashMap<Claim, usize>,
 }
 
-impl Listeners {
-    pub(crate) fn new(mode: Mode) -> Self {
-        Self {
-            mode,
-            ports: Vec::new(),
-            filter: None,
-            hazards: Vec::new(),
-            losses: Vec::new(),
-            claimed: HashMap::new(),
-        }
-    }
-
-    /// The frames that the kernel or a card dropped for want of room, and that no worker has counted.
-    pub(crate) fn kernel_losses(&self) -> Counters {
-        let (counters, lost) = (Counters::default(), self.losses.iter().map(|meter| meter()));
-        counters.drop_many(Dropped::PortFull, lost.sum::<u64>() as usize);
-        counters
-    }
-
+/// The sockets for a new claim, which no worker reads yet.
+pub(crate) struct Bound {
+    claim: Claim,
     /// One for each worker.
-    pub(crate) fn open(
-        &mut self,
-        workers: usize,
-        taps: &Arc<Taps>,
-    ) -> Result<Vec<Box<dyn Gateway>>> {
-        let Mode::Packets { interface, uplink, xdp_filter } = &self.mode else {
-            return (0..workers).map(|_| Ok(Box::new(SocketGateway::new()?) as _)).collect();
-        };
-        ensure!(
-            uplink.as_deref().map(port::link_name) != Some(port::link_name(interface)),
-            "--interface and --uplink are the same link"
-        );
-        let mut open = |name: &String, index: u8| -> Result<Vec<Box<dyn Port>>> {
-            let options = port::Options { workers, promiscuous: uplink.is_some(), xdp_filter };
-            let Opened { ports, kind, losses, hazards } =
-                port::open(name, &options).map_err(|error| {
-                    anyhow!("cannot use interface {name:?}: {error}{}", interface_advice(&error))
-                })?;
-            self.ports.push(format!("{} ({kind})", port::link_name(name)));
-            self.losses.extend(losses);
-            self.hazards.extend(hazards);
-            if index == 0 {
-                self.filter = ports[0].filter();
+    sockets: Vec<Listener>,
+}
+
+impl Listeners {
+    pub(crate) fn new(mode: Mode, ports: Ports) -> Self {
+        Self { mode, ports, claimed: HashMap::new() }
+    }
+
+    /// Binds sockets for each claim in `table` that is not yet in force. Packet mode needs none.
+    pub(crate) fn bind(&self, table: &ClaimTable, workers: usize) -> Result<Vec<Bound>> {
+        ensure!(table.len() < MAX_LISTENERS, "a host takes up to {MAX_LISTENERS} claims");
+        let mut bound = Vec::new();
+        if !self.mode.is_sockets() {
+            return Ok(bound);
+        }
+        for (&claim, claimant) in table {
+            if self.claimed.contains_key(&claim) {
+                continue;
             }
-            ports
-                .into_iter()
-                .map(|port| Ok(Box::new(Tapped { port, index, tap: taps.tap()? }) as _))
-                .collect()
-        };
-        let clients = open(interface, 0)?;
-        let mut uplinks = uplink.as_ref().map_or(Ok(Vec::new()), |name| open(name, 1))?.into_iter();
-        let requests = Arc::default();
-        let gateway = |port| {
-            Box::new(PacketGateway::new(port, uplinks.next(), []).sharing(Arc::clone(&requests)))
-                as _
-        };
-        Ok(clients.into_iter().map(gateway).collect())
-    }
-
-    /// Each worker's sockets for the claims that are new. Nothing reads them until `claim`.
-    pub(crate) fn bind(
-        &self,
-        wanted: &Wanted,
-        workers: usize,
-    ) -> Result<Vec<(Claim, Vec<Listener>)>> {
-        ensure!(wanted.len() < MAX_LISTENERS, "a host takes up to {MAX_LISTENERS} claims");
-        let is_new =
-            |claim| matches!(self.mode, Mode::Sockets(_)) && !self.claimed.contains_key(claim);
-        let bind = |(&claim, &(number, chain)): (&Claim, &(u32, &Manifest))| {
-            let listeners = Listener::bind(claim, number, workers).map_err(|error| {
+            let sockets = Listener::bind(claim, claimant.number, workers).map_err(|error| {
                 let address = SocketAddr::new(claim.address, claim.port);
-                anyhow!(
-                    "chain {} cannot listen on {address}: {error}{}",
-                    chain.name,
-                    bind_advice(&error)
-                )
+                let name = &claimant.manifest.name;
+                anyhow!("chain {name} cannot listen on {address}: {error}{}", bind_advice(&error))
             })?;
-            Ok((claim, listeners))
-        };
-        wanted.iter().filter(|(claim, _)| is_new(claim)).map(bind).collect()
+            bound.push(Bound { claim, sockets });
+        }
+        Ok(bound)
     }
 
-    /// Has the workers listen for these and nothing else.
-    pub(crate) fn claim(
+    /// Has the workers listen for the claims in `table` and for nothing else. `bound` is what
+    /// `bind` returned for that table, and may be empty if the table has no new claim.
+    pub(crate) fn apply(
         &mut self,
-        wanted: &Wanted,
-        bound: Vec<(Claim, Vec<Listener>)>,
+        table: &ClaimTable,
+        bound: Vec<Bound>,
         command_queues: &mut [Arc<CommandQueue>],
     ) -> Result<()> {
-        let mut parts: Vec<_> = command_queues.iter().map(|_| Vec::new()).collect();
-        let gone: Vec<_> =
-            self.claimed.extract_if(|claim, _| !wanted.contains_key(claim)).collect();
-        let mut filtered = Ok(());
-        if matches!(self.mode, Mode::Sockets(_)) {
-            for &(_, index) in &gone {
-                parts.iter_mut().for_each(|own| own.push(Part::Listener(index, None)));
-            }
-            let used: HashSet<_> = self.claimed.values().copied().collect();
-            for ((claim, listeners), index) in
-                bound.into_iter().zip((0..).filter(|it| !used.contains(it)))
-            {
-                self.claimed.insert(claim, index);
-                parts
-                    .iter_mut()
-                    .zip(listeners)
-                    .for_each(|(own, it)| own.push(Part::Listener(index, Some(it))));
-            }
-        } else {
-            let all = || wanted.iter().map(|(&claim, &(number, _))| (claim, number));
-            parts.iter_mut().for_each(|own| own.push(Part::Claims(all().collect())));
-            let new = wanted.keys().filter(|&&claim| self.claimed.insert(claim, 0).is_none());
-            for (claim, is_claimed) in
-                gone.iter().map(|(claim, _)| (claim, false)).chain(new.map(|it| (it, true)))
-            {
-                filtered =
-                    filtered.and(self.filter.iter().try_for_each(|it| it.set(claim, is_claimed)));
-            }
+        let workers = command_queues.len();
+        let released: HashMap<_, _> =
+            self.claimed.extract_if(|claim, _| !table.contains_key(claim)).collect();
+        if self.mode.is_sockets() {
+            let parts = self.socket_changes(&released, bound, workers);
+            return update_gateways(command_queues, parts);
         }
-        for GatewayUpdate { parts, result } in CommandQueue::run_on_each(
-            command_queues,
-            parts.into_iter().map(|parts| GatewayUpdate { parts, result: Ok(()) }),
-            Worker::update_gateway,
-        ) {
-            for part in parts {
-                if let Part::Listener(_, Some(old)) = part {
-                    old.close();
-                }
-            }
-            result?;
-        }
-        Ok(filtered?)
+
+        // The workers get the table even if the filter cannot be updated.
+        let filter_result = self.update_filter(&released, table);
+        let copy_of_table = || {
+            Part::Claims(table.iter().map(|(&claim, claimant)| (claim, claimant.number)).collect())
+        };
+        update_gateways(command_queues, (0..workers).map(|_| vec![copy_of_table()]).collect())?;
+        filter_result
     }
+
+    /// Records the new claims, each at the lowest free index. Returns, for each worker, the parts
+    /// that take out its sockets for the `released` claims and put in its new ones.
+    fn socket_changes(
+        &mut self,
+        released: &HashMap<Claim, usize>,
+        bound: Vec<Bound>,
+        workers: usize,
+    ) -> Vec<Vec<Part>> {
+        let removals = || released.values().map(|&index| Part::Listener(index, None)).collect();
+        let mut parts_by_worker: Vec<Vec<Part>> = (0..workers).map(|_| removals()).collect();
+        let used: HashSet<_> = self.claimed.values().copied().collect();
+        let free_indices = (0..).filter(|index| !used.contains(index));
+        for (Bound { claim, sockets }, index) in bound.into_iter().zip(free_indices) {
+            self.claimed.insert(claim, index);
+            for (parts, socket) in parts_by_worker.iter_mut().zip(sockets) {
+                parts.push(Part::Listener(index, Some(socket)));
+            }
+        }
+        parts_by_worker
+    }
+
+    /// Records the new claims in `table`, and tells the XDP filter of those and of the `released`
+    /// ones. It goes on past an error, and returns the first.
+    fn update_filter(
+        &mut self,
+        released: &HashMap<Claim, usize>,
+        table: &ClaimTable,
+    ) -> Result<()> {
+        let mut result = Ok(());
+        let mut set = |claim: &Claim, is_claimed: bool| {
+            if let Some(filter) = &self.ports.filter
+                && let Err(error) = filter.set(claim, is_claimed)
+                && result.is_ok()
+            {
+                result = Err(error.into());
+            }
+        };
+        for claim in released.keys() {
+            set(claim, false);
+        }
+        for claim in table.keys() {
+            let is_new = self.claimed.insert(*claim, 0).is_none();
+            if is_new {
+                set(claim, true);
+            }
+        }
+        result
+    }
+}
+
+/// Gives each worker its new parts, and closes the sockets that the workers give back.
+fn update_gateways(
+    command_queues: &mut [Arc<CommandQueue>],
+    parts_by_worker: Vec<Vec<Part>>,
+) -> Result<()> {
+    let updates = parts_by_worker.into_iter().map(|parts| GatewayUpdate { parts, result: Ok(()) });
+    for update in CommandQueue::run_on_each(command_queues, updates, Worker::update_gateway) {
+        for part in update.parts {
+            if let Part::Listener(_, Some(old)) = part {
+                old.close();
+            }
+        }
+        update.result?;
+    }
+    Ok(())
 }
 
 fn bind_advice(error: &io::Error) -> &'static str {
@@ -171,19 +159,6 @@ fn bind_advice(error: &io::Error) -> &'static str {
             "\nA port below 1024 needs root or CAP_NET_BIND_SERVICE; or choose a higher one."
         }
         ErrorKind::AddrNotAvailable => "\nGive --bind an address that this machine has.",
-        _ => "",
-    }
-}
-
-fn interface_advice(error: &io::Error) -> &'static str {
-    match error.raw_os_error() {
-        Some(libc::EPERM | libc::EACCES) => {
-            "\n--interface needs root or CAP_NET_RAW, and xdp: needs root. Without it, edgectl uses ordinary sockets."
-        }
-        Some(libc::EBUSY | libc::EEXIST) => {
-            "\nAnother program has it, or its XDP hook. Stop that, or put packet: before the name."
-        }
-        Some(libc::ENODEV) => "\n`ip link` lists the interfaces.",
         _ => "",
     }
 }

@@ -1,12 +1,18 @@
-//! From a bundle to a chain with warm pools. It is slow, so several threads may be at it at once.
+//! The slow part of a deploy: opening a bundle, running the chain's inits and filling its warm
+//! pools.
+//!
+//! None of it needs the chain registry's lock, so several control threads may load at once. The
+//! caller then gives the chain and its warm pools to `ChainRegistry::add`.
 
-use crate::bundle::Bundle;
-use crate::bundle::manifest::Secrets;
+use crate::bundle::manifest::Manifest;
+use crate::bundle::settings::Secrets;
+use crate::bundle::{Bundle, Position};
 use crate::chain::{Chain, Options};
+use crate::control::resolver::resolve_backends;
 use crate::control::threads::WorkerHandle;
 use crate::datapath::service::Service;
 use crate::datapath::worker::CommandQueue;
-use crate::telemetry::log::{Entry, Log};
+use crate::telemetry::log::{Level, Log, Origin};
 use crate::tenancy::budget::Pressure;
 use crate::tenancy::tenant::Tenants;
 use anyhow::{Context, Result, bail, ensure};
@@ -16,41 +22,17 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
+/// A larger file counts as this size in the check for memory. `Bundle::open` refuses it unread.
+const MAX_COUNTED_FILE_SIZE: u64 = 1 << 30;
+const FILL_POLL_INTERVAL: Duration = Duration::from_micros(500);
+
 pub(crate) struct Loader {
     pub options: Options,
-    /// The operator's bundles, which go before and after every chain.
-    pub around: [Option<PathBuf>; 2],
+    /// The operator's bundles, whose groups go before and after those of every chain.
+    pub required_before: Option<PathBuf>,
+    pub required_after: Option<PathBuf>,
     pub tenants: Mutex<Tenants>,
     pub log: Arc<Log>,
-}
-
-struct PoolOwner {
-    chain: Arc<Chain>,
-    log: Arc<Log>,
-    commands: Arc<CommandQueue>,
-    /// Until it is, the first failure is kept for whoever waits.
-    is_filled: AtomicBool,
-    failure: OnceLock<String>,
-    is_failing: AtomicBool,
-}
-
-impl Owner for PoolOwner {
-    fn report(&self, result: Result<(), sandbox::Error>) {
-        let was_failing = self.is_failing.swap(result.is_err(), SeqCst);
-        if !self.is_filled.load(SeqCst) {
-            let _ = result.map_err(|error| self.failure.set(error.to_string()));
-            return;
-        }
-        if let (Err(error), false) = (result, was_failing) {
-            let message = format!("new clients have to wait: {error}");
-            self.log.add(Entry::error(&self.chain.manifest), message.as_bytes(), &[]);
-        }
-        self.commands.wake_worker();
-    }
-
-    fn may_release_snapshots(&self) -> bool {
-        self.chain.live.load(SeqCst) == 0 && self.chain.tenant.pressure() >= Pressure::Tight
-    }
 }
 
 impl Loader {
@@ -58,43 +40,39 @@ impl Loader {
         self.tenants.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn open(&self, path: &Path) -> Result<Bundle> {
-        let size = path.metadata().map_or(0, |it| it.len().min(1 << 30) as usize);
+    /// Opens a tenant's bundle, and adds the operator's groups to it.
+    pub(crate) fn open_bundle(&self, path: &Path) -> Result<Bundle> {
+        let size = path.metadata().map_or(0, |file| file.len().min(MAX_COUNTED_FILE_SIZE) as usize);
         // A buffer that grows by doubling can take twice the file's size.
         pool::reserve::check_address_space(2 * size).context("this host is short of memory")?;
         let mut bundle = Bundle::open(path)?;
-        for (required, at_start) in self.around.iter().zip([true, false]) {
-            required.iter().try_for_each(|path| bundle.require(Bundle::open(path)?, at_start))?;
+        if let Some(path) = &self.required_before {
+            bundle.add_required(Bundle::open(path)?, Position::Before)?;
+        }
+        if let Some(path) = &self.required_after {
+            bundle.add_required(Bundle::open(path)?, Position::After)?;
         }
         Ok(bundle)
     }
 
-    /// Runs the chain's init.
+    /// Registers the chain's tenant, runs the chain's inits, and resolves its backends.
     pub(crate) fn load(&self, bundle: Bundle, secrets: &Secrets, number: u32) -> Result<Chain> {
         if let Some(isolation) = bundle.manifest.isolation.or(self.options.isolation) {
             isolation.check_machine().with_context(|| format!("chain {}", bundle.manifest.name))?;
         }
-        let tenant = self.tenants().enrol(&bundle.manifest)?;
-        let chain = Chain::load(
-            bundle,
-            &self.options,
-            secrets,
-            number,
-            tenant,
-            |manifest, stage, text| {
-                self.log.add(
-                    Entry { level: "info", manifest, stage: Some(stage), client: None },
-                    text,
-                    &[],
-                );
-            },
-        )?;
-        crate::control::resolver::resolve(&chain, &self.log);
+        let tenant = self.tenants().register(&bundle.manifest)?;
+        let log_line = |manifest: &Manifest, stage: &str, text: &[u8]| {
+            let origin = Origin { manifest, stage: Some(stage), client: None };
+            self.log.add(Level::Info, origin, text, &[]);
+        };
+        let chain = Chain::load(bundle, &self.options, secrets, number, tenant, log_line)?;
+        resolve_backends(&chain, &self.log);
         Ok(chain)
     }
 
+    /// Fails if these chains' warm pools would leave too little of the host's memory for clients.
     pub(crate) fn check_memory<'a>(&self, chains: impl Iterator<Item = &'a Chain>) -> Result<()> {
-        let needed: usize = chains.map(|chain| chain.spare_size * chain.warm()).sum();
+        let needed: usize = chains.map(Chain::warm_pools_size).sum();
         let limit = self.tenants().memory.limit;
         ensure!(
             needed <= limit - limit / 4,
@@ -105,49 +83,109 @@ impl Loader {
         Ok(())
     }
 
-    /// A pool for each worker, once they are all full.
-    pub(crate) fn warm(
+    /// Makes the chain's warm pool for each worker, and blocks until the spawners have filled them
+    /// all.
+    pub(crate) fn fill_warm_pools(
         &self,
         chain: &Arc<Chain>,
-        handles: &[WorkerHandle],
+        workers: &[WorkerHandle],
     ) -> Result<Vec<WarmPool>> {
-        let tables_size = Service::tables_size(chain) * handles.len();
+        let tables_size = Service::tables_size(chain) * workers.len();
         pool::reserve::check_address_space(tables_size).with_context(|| {
-            let (name, mib) = (&chain.manifest.name, tables_size >> 20);
+            let name = &chain.manifest.name;
+            let mib = tables_size >> 20;
             format!("chain {name}: cannot reserve {mib} MiB of addresses for its `max_clients`")
         })?;
-        let order = |(worker, handle): (usize, &WorkerHandle)| {
-            let (is_filled, failure, is_failing) = Default::default();
-            let (log, commands) = (self.log.clone(), handle.commands.clone());
-            let owner = Arc::new(PoolOwner {
-                chain: chain.clone(),
-                log,
-                commands,
-                is_filled,
-                failure,
-                is_failing,
-            });
-            let place = chain.place(worker);
-            let (warm, most) = (chain.part_of(chain.warm(), place), chain.max_in_sandboxes(place));
-            let mut pool = handle.spawner.pool(chain.templates.clone(), most + 1, owner.clone());
-            pool.grow(warm);
-            (pool, warm, owner)
-        };
-        let ordered: Vec<_> = handles.iter().enumerate().map(order).collect();
-        let wait = |(mut pool, warm, owner): (WarmPool, usize, Arc<PoolOwner>)| {
-            while pool.ready() < warm {
-                if let Some(error) = owner.failure.get() {
-                    let name = &chain.manifest.name;
-                    bail!(
-                        "chain {name}: {error}\nLower `pool.warm`, or raise this user's limits (`ulimit -n -u`)."
-                    );
-                }
-                std::thread::sleep(Duration::from_micros(500));
-                pool.collect();
+        // All are started before any is waited for, so that the spawners work in parallel.
+        let filling: Vec<_> = workers
+            .iter()
+            .enumerate()
+            .map(|(index, worker)| self.start_filling(chain, index, worker))
+            .collect();
+        filling.into_iter().map(FillingPool::wait).collect()
+    }
+
+    fn start_filling(
+        &self,
+        chain: &Arc<Chain>,
+        index: usize,
+        worker: &WorkerHandle,
+    ) -> FillingPool {
+        let owner = Arc::new(PoolOwner {
+            chain: chain.clone(),
+            log: self.log.clone(),
+            commands: worker.commands.clone(),
+            has_been_filled: AtomicBool::new(false),
+            first_fill_error: OnceLock::new(),
+            is_failing: AtomicBool::new(false),
+        });
+        let place = chain.place(index);
+        let target = chain.part_of(chain.warm(), place);
+        let capacity = chain.max_in_sandboxes(place) + 1;
+        let mut pool = worker.spawner.pool(chain.templates.clone(), capacity, owner.clone());
+        pool.grow(target);
+        FillingPool { pool, target, owner }
+    }
+}
+
+/// A warm pool whose spawner is making its first sandboxes.
+struct FillingPool {
+    pool: WarmPool,
+    /// How many spare instances it is to have.
+    target: usize,
+    owner: Arc<PoolOwner>,
+}
+
+impl FillingPool {
+    fn wait(mut self) -> Result<WarmPool> {
+        while self.pool.ready() < self.target {
+            if let Some(error) = self.owner.first_fill_error.get() {
+                let name = &self.owner.chain.manifest.name;
+                bail!(
+                    "chain {name}: {error}\nLower `pool.warm`, or raise this user's limits (`ulimit -n -u`)."
+                );
             }
-            owner.is_filled.store(true, SeqCst);
-            Ok(pool)
-        };
-        ordered.into_iter().map(wait).collect()
+            std::thread::sleep(FILL_POLL_INTERVAL);
+            self.pool.collect();
+        }
+        self.owner.has_been_filled.store(true, SeqCst);
+        Ok(self.pool)
+    }
+}
+
+/// The callbacks that a spawner makes, on its own threads, about one warm pool.
+struct PoolOwner {
+    chain: Arc<Chain>,
+    log: Arc<Log>,
+    /// The queue of the worker that has the warm pool.
+    commands: Arc<CommandQueue>,
+    /// Until the first fill is complete, an error fails the deploy. After that, it is only logged.
+    has_been_filled: AtomicBool,
+    first_fill_error: OnceLock<String>,
+    /// Whether the last try failed. Only the first of a run of failures is logged.
+    is_failing: AtomicBool,
+}
+
+impl Owner for PoolOwner {
+    fn report(&self, result: Result<(), sandbox::Error>) {
+        let was_failing = self.is_failing.swap(result.is_err(), SeqCst);
+        if !self.has_been_filled.load(SeqCst) {
+            if let Err(error) = result {
+                let _ = self.first_fill_error.set(error.to_string());
+            }
+            return;
+        }
+        if let Err(error) = result
+            && !was_failing
+        {
+            let message = format!("new clients have to wait: {error}");
+            self.log.error(Origin::chain(&self.chain.manifest), &message);
+        }
+        self.commands.wake_worker();
+    }
+
+    /// A chain's snapshots are freed if it has no clients while memory is tight.
+    fn may_release_snapshots(&self) -> bool {
+        self.chain.live.load(SeqCst) == 0 && self.chain.tenant.pressure() >= Pressure::Tight
     }
 }

@@ -1,14 +1,33 @@
-//! Everything that changes a running host or reports on it. None of it runs on a worker.
+//! Everything that changes a running host or reports on it.
+//!
+//! None of it runs on a worker, so all of it may allocate and block. It runs on the *control
+//! threads*: `control` while the host starts, then a `request` thread for each request on the
+//! control socket, and the `reaper`, `resolver` and `capture` threads. They change a worker only
+//! through its `CommandQueue`.
+//!
+//! A module uses only those in later rows.
+//!
+//! | Modules | Job |
+//! | --- | --- |
+//! | `requests`, `background` | The control socket's routes; the periodic jobs |
+//! | `status`, `capture`, `http` | Reports; packet captures; the socket's HTTP server |
+//! | `state` | `Control`, which the control threads share |
+//! | `registry`, `loader`, `resolver` | The host's chains; loading one; its backends' addresses |
+//! | `listeners`, `ports`, `claims`, `steering` | Which traffic comes in, and to which chain it goes |
+//! | `threads`, `mode` | The worker and spawner threads; socket mode or packet mode |
 
+pub(crate) mod background;
 pub(crate) mod capture;
 pub(crate) mod claims;
 pub(crate) mod http;
 pub(crate) mod listeners;
 pub(crate) mod loader;
 pub(crate) mod mode;
+pub(crate) mod ports;
 pub(crate) mod registry;
 pub(crate) mod requests;
 pub(crate) mod resolver;
+pub(crate) mod state;
 pub(crate) mod status;
 pub mod steering;
 pub(crate) mod threads;

@@ -1,17 +1,18 @@
-//! Looks up the backends' names, so that no worker has to wait for that.
+//! Looks up the host names of a chain's backends, so that no worker has to wait for DNS.
+//!
+//! This is done when a chain is loaded, and then periodically by the `resolver` thread in
+//! `background`.
 
 use crate::chain::Chain;
-use crate::telemetry::log::{Entry, Log};
-use std::time::Duration;
+use crate::telemetry::log::{Log, Origin};
 
-pub(crate) const EVERY: Duration = Duration::from_secs(30);
-
-pub(crate) fn resolve(chain: &Chain, log: &Log) {
+/// Refreshes each backend's addresses, and logs each failure.
+pub(crate) fn resolve_backends(chain: &Chain, log: &Log) {
     for backend in &chain.backends {
         if let Err(error) = backend.resolve() {
             let message =
                 format!("backend {}: cannot resolve {}: {error}", backend.name, backend.host);
-            log.add(Entry::error(&chain.manifest), message.as_bytes(), &[]);
+            log.error(Origin::chain(&chain.manifest), &message);
         }
     }
 }

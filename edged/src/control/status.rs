@@ -1,62 +1,135 @@
-//! What a host says of itself, its tenants and their chains.
+//! The reports that the control socket gives: on the host, its tenants, their chains and their
+//! flows.
+//!
+//! Workers keep counting while a report is made, so its numbers are not all from one instant.
 
 use crate::bundle::manifest::Group;
 use crate::control::mode::Mode;
-use crate::control::registry::{Lineage, Version};
-use crate::control::requests::Control;
-use crate::telemetry::counters::{Count, Drops, Totals, count};
+use crate::control::registry::{ChainEntry, Version};
+use crate::control::state::Control;
+use crate::process::allocations;
+use crate::telemetry::counters::{self, Count, Drops, Totals};
+use crate::tenancy::tenant::Tenant;
 use serde::Serialize;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 
 #[derive(Serialize)]
-struct Row<'a> {
-    #[serde(flatten)]
-    about: Value,
-    instances: usize,
-    #[serde(flatten)]
-    totals: Totals<'a>,
-}
-
-/// With what all versions of these chains have counted together.
-fn row<'a>(about: Value, chains: &[&'a Lineage]) -> Row<'a> {
-    let versions = || chains.iter().flat_map(|it| &it.versions).map(|version| &*version.chain);
-    let counters = versions().flat_map(|chain| &chain.counters);
-    let totals = Totals(counters.chain(chains.iter().map(|it| &it.past)).collect());
-    Row { about, instances: versions().map(|chain| chain.live.load(Relaxed)).sum(), totals }
-}
-
-#[derive(Serialize)]
 struct Status<'a> {
     #[serde(flatten)]
-    about: Value,
+    description: Value,
+    /// The drops that belong to no chain.
     drops: Drops<'a>,
     tenants: Vec<Row<'a>>,
     chains: Vec<Row<'a>>,
 }
 
+/// A tenant or a chain, with its counters.
+#[derive(Serialize)]
+struct Row<'a> {
+    #[serde(flatten)]
+    description: Value,
+    instances: usize,
+    #[serde(flatten)]
+    totals: Totals<'a>,
+}
+
+impl<'a> Row<'a> {
+    /// Adds up the counters of all versions of these chains, including versions that have been
+    /// freed.
+    fn new(description: Value, chains: &[&'a ChainEntry]) -> Self {
+        let mut counters = Vec::new();
+        let mut instances = 0;
+        for entry in chains {
+            counters.push(&entry.freed_counters);
+            for version in &entry.versions {
+                counters.extend(&version.chain.counters);
+                instances += version.chain.live.load(Relaxed);
+            }
+        }
+        Self { description, instances, totals: Totals(counters) }
+    }
+}
+
+/// The host's status, as JSON. With `only_tenant`, other tenants and their chains are left out.
+pub(crate) fn host_json(
+    control: &Control,
+    only_tenant: Option<&str>,
+) -> serde_json::Result<String> {
+    let registry = control.registry();
+    let common = &control.common;
+    let mode = &registry.listeners.mode;
+    let ports = &registry.listeners.ports;
+
+    let mut chains = Vec::new();
+    let mut by_tenant_index = BTreeMap::new();
+    for entry in registry.chains.values() {
+        let Some(newest) = entry.newest() else { continue };
+        let tenant = &newest.chain.tenant;
+        if only_tenant.is_none_or(|name| name == tenant.name) {
+            chains.push(Row::new(describe_chain(mode, entry, newest), &[entry]));
+            let (_, entries) = by_tenant_index.entry(tenant.index).or_insert((tenant, Vec::new()));
+            entries.push(entry);
+        }
+    }
+    let tenants = by_tenant_index
+        .into_values()
+        .map(|(tenant, entries)| Row::new(describe_tenant(tenant), &entries))
+        .collect();
+
+    let workers = common.counters.len();
+    let description = json!({
+        "pid": std::process::id(),
+        "interface": mode.interface(),
+        "uplink": mode.uplink(),
+        "ports": ports.names,
+        "plugin": registry.plugin_editor.describe(),
+        "workers": workers,
+        "packet_path_allocations": allocations::count(workers),
+        "log_lines_lost": control.loader.log.lost(),
+        "memory": common.memory.used(),
+        "memory_limit": common.memory.limit,
+    });
+    let kernel_losses = ports.kernel_losses();
+    let host_counters: Vec<_> = common.counters.iter().chain([&kernel_losses]).collect();
+    serde_json::to_string(&Status { description, drops: Drops(&host_counters), tenants, chains })
+}
+
+/// The flows that stages have counted. With `only_tenant`, other tenants' flows are left out.
+pub(crate) fn flows(control: &Control, only_tenant: Option<&str>) -> Value {
+    // The chains are cloned, so that the registry is not locked while a long list is made.
+    let mut chains: Vec<_> = control.registry().newest().cloned().collect();
+    chains.retain(|chain| only_tenant.is_none_or(|name| name == chain.tenant.name));
+    let manifests = chains.iter().map(|chain| (chain.number, &chain.manifest)).collect();
+    control.common.flow_statistics.list(&manifests)
+}
+
+/// A short report on one version alone.
 pub(crate) fn version(version: &Version) -> Value {
-    let counters: Vec<_> = version.chain.counters.iter().collect();
+    let chain = &version.chain;
+    let all: Vec<_> = chain.counters.iter().collect();
     json!({
-        "digest": version.chain.digest,
-        "instances": version.chain.live.load(Relaxed),
-        "started": count(&counters, Count::Started),
-        "crashed": count(&counters, Count::Crashed),
+        "digest": chain.digest,
+        "instances": chain.live.load(Relaxed),
+        "started": counters::sum(&all, Count::Started),
+        "crashed": counters::sum(&all, Count::Crashed),
     })
 }
 
-fn chain_row<'a>(mode: &Mode, lineage: &'a Lineage) -> Option<Row<'a>> {
-    let group = |group: &Group| {
-        let stages = group
-            .stages
-            .iter()
-            .map(|stage| json!({"name": stage.name, "built_in": stage.built_in}));
-        json!({"name": group.name, "required": group.is_required, "stages": stages.collect::<Value>()})
-    };
-    let chain = &lineage.newest()?.chain;
+fn describe_tenant(tenant: &Tenant) -> Value {
+    json!({
+        "name": tenant.name,
+        "quota": tenant.quota,
+        "connections": tenant.connections(),
+        "socket_memory": tenant.socket_memory(),
+    })
+}
+
+fn describe_chain(mode: &Mode, entry: &ChainEntry, newest: &Version) -> Value {
+    let chain = &newest.chain;
     let manifest = &chain.manifest;
-    let about = json!({
+    json!({
         "tenant": manifest.tenant,
         "name": manifest.name,
         "number": chain.number,
@@ -67,47 +140,14 @@ fn chain_row<'a>(mode: &Mode, lineage: &'a Lineage) -> Option<Row<'a>> {
         "addresses": mode.addresses(manifest),
         "listen": manifest.listen.iter().map(ToString::to_string).collect::<Value>(),
         "matches": manifest.matches,
-        "groups": manifest.groups.iter().map(group).collect::<Value>(),
+        "groups": manifest.groups.iter().map(describe_group).collect::<Value>(),
         "deadline_ns": manifest.deadline_ns,
-        "older_versions": lineage.serving().rev().skip(1).map(version).collect::<Value>(),
-    });
-    Some(row(about, &[lineage]))
+        "older_versions": entry.serving().rev().skip(1).map(version).collect::<Value>(),
+    })
 }
 
-/// As JSON. With a tenant's name, it leaves out the other tenants.
-pub(crate) fn status(control: &Control, tenant: Option<&str>) -> serde_json::Result<String> {
-    let registry = control.registry();
-    let (common, mode) = (&registry.common, &registry.listeners.mode);
-    let (mut by_tenant, mut chains) = (BTreeMap::new(), Vec::new());
-    for lineage in registry.chains.values() {
-        let own = lineage.newest().map(|newest| &newest.chain.tenant);
-        if let Some(own) = own.filter(|own| tenant.is_none_or(|name| name == own.name)) {
-            by_tenant.entry(own.index).or_insert((own, Vec::new())).1.push(lineage);
-            chains.extend(chain_row(mode, lineage));
-        }
-    }
-    let tenants = by_tenant.into_values().map(|(it, chains)| {
-        let about = json!({
-            "name": it.name,
-            "quota": it.quota,
-            "connections": it.connections(),
-            "socket_memory": it.socket_memory(),
-        });
-        row(about, &chains)
-    });
-    let about = json!({
-        "pid": std::process::id(),
-        "interface": if let Mode::Packets { interface, .. } = mode { Some(interface) } else { None },
-        "uplink": if let Mode::Packets { uplink, .. } = mode { uplink.as_ref() } else { None },
-        "ports": registry.listeners.ports,
-        "plugin": registry.editor.describe_plugin(),
-        "workers": common.counters.len(),
-        "packet_path_allocations": crate::process::allocations::count(common.counters.len()),
-        "log_lines_lost": control.loader.log.lost(),
-        "memory": common.memory.used(),
-        "memory_limit": common.memory.limit,
-    });
-    let kernel_losses = registry.listeners.kernel_losses();
-    let drops = Drops(&common.counters.iter().chain([&kernel_losses]).collect::<Vec<_>>());
-    serde_json::to_string(&Status { about, drops, tenants: tenants.collect(), chains })
+fn describe_group(group: &Group) -> Value {
+    let stages =
+        group.stages.iter().map(|stage| json!({"name": stage.name, "built_in": stage.built_in}));
+    json!({"name": group.name, "required": group.is_required, "stages": stages.collect::<Value>()})
 }

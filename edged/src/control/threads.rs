@@ -1,4 +1,7 @@
-//! A host's workers and their spawners.
+//! Starts and stops the worker threads and their spawners, and stops the host if a thread fails.
+//!
+//! Each worker has a `spawner` thread, which makes and destroys the worker's sandboxes, since that
+//! can block.
 
 use crate::datapath::handoff::Handoff;
 use crate::datapath::worker::{CommandQueue, Common, Worker};
@@ -12,92 +15,120 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use switch::Gateway;
 
-/// Has the main thread stop the others.
-pub(crate) const STOP: signal::Signal = signal::SIGUSR1;
+/// The signal for which the main thread waits, and on which it stops the host.
+pub(crate) const STOP_SIGNAL: signal::Signal = signal::SIGUSR1;
 
-static FAILURE: Mutex<Option<anyhow::Error>> = Mutex::new(None);
+/// The first error that a thread from `spawn_critical` returned.
+static FIRST_ERROR: Mutex<Option<anyhow::Error>> = Mutex::new(None);
 
-fn failure() -> MutexGuard<'static, Option<anyhow::Error>> {
-    FAILURE.lock().unwrap_or_else(PoisonError::into_inner)
+fn first_error() -> MutexGuard<'static, Option<anyhow::Error>> {
+    FIRST_ERROR.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// A thread that stops the host if it fails. `WorkerThreads::stop` returns the first such error.
-pub(crate) fn spawn(
+/// Starts a thread whose failure stops the host. `WorkerThreads::stop` returns the first such
+/// error.
+pub(crate) fn spawn_critical(
     name: &str,
     body: impl FnOnce() -> Result<()> + Send + 'static,
 ) -> Result<JoinHandle<()>> {
     Ok(thread::Builder::new().name(name.into()).spawn(|| {
         if let Err(error) = body() {
-            failure().get_or_insert(error);
-            let _ = signal::kill(Pid::this(), STOP);
+            first_error().get_or_insert(error);
+            let _ = signal::kill(Pid::this(), STOP_SIGNAL);
         }
     })?)
 }
 
-/// Runs the threads that must be stopped in order, and stops them however the host ends.
-pub(crate) struct WorkerThreads {
-    common: Arc<Common>,
-    /// For each worker.
-    pub handles: Vec<WorkerHandle>,
-    workers: Vec<JoinHandle<()>>,
-    /// A sandbox's process ends with the spawner that made it, so they outlast the workers.
-    spawners: Vec<JoinHandle<()>>,
-    stop_spawners: Arc<AtomicBool>,
-}
-
+/// What a control thread holds of a worker.
 #[derive(Clone)]
 pub(crate) struct WorkerHandle {
+    /// The CPU to which the worker is pinned.
     pub cpu: usize,
     pub commands: Arc<CommandQueue>,
     pub spawner: Arc<Spawner>,
 }
 
+/// The threads that must be stopped in order, which `stop` does. All others end with the process.
+pub(crate) struct WorkerThreads {
+    common: Arc<Common>,
+    /// Indexed by worker.
+    pub handles: Vec<WorkerHandle>,
+    workers: Vec<JoinHandle<()>>,
+    spawners: Vec<JoinHandle<()>>,
+    stop_spawners: Arc<AtomicBool>,
+}
+
 impl WorkerThreads {
-    /// Starts the spawners, and returns a worker for each gateway, not yet started.
+    /// Makes a worker for each gateway, and starts their spawners. The workers take `cpus` in turn.
+    /// They are returned without threads, for the caller to `start` or to drive itself.
     pub(crate) fn new(
         common: Arc<Common>,
         gateways: Vec<Box<dyn Gateway>>,
         cpus: &[usize],
         log_queue: &LogQueue,
     ) -> Result<(Self, Vec<Worker>)> {
-        let (handles, workers, spawners) = Default::default();
-        let mut threads =
-            Self { common, handles, workers, spawners, stop_spawners: Arc::default() };
-        let (handoffs, mut workers) = (Handoff::connect(gateways.len())?, Vec::new());
+        let mut threads = Self {
+            common: common.clone(),
+            handles: Vec::new(),
+            workers: Vec::new(),
+            spawners: Vec::new(),
+            stop_spawners: Arc::default(),
+        };
+        let handoffs = Handoff::connect(gateways.len())?;
+        let mut workers = Vec::new();
         for (index, (gateway, handoff)) in gateways.into_iter().zip(handoffs).enumerate() {
-            let worker =
-                Worker::new(index, threads.common.clone(), gateway, handoff, log_queue.clone())?;
+            let worker = Worker::new(index, common.clone(), gateway, handoff, log_queue.clone())?;
             let cpu = cpus[index % cpus.len()];
-            let (spawner, stop) = (Arc::new(Spawner::new(cpu)), threads.stop_spawners.clone());
-            threads.handles.push(WorkerHandle {
-                cpu,
-                commands: worker.commands.clone(),
-                spawner: spawner.clone(),
-            });
-            threads.spawners.push(spawn("spawner", move || {
-                spawner.run(&stop);
-                Ok(())
-            })?);
+            let spawner = threads.start_spawner(cpu)?;
+            threads.handles.push(WorkerHandle { cpu, commands: worker.commands.clone(), spawner });
             workers.push(worker);
         }
         Ok((threads, workers))
     }
 
+    fn start_spawner(&mut self, cpu: usize) -> Result<Arc<Spawner>> {
+        let spawner = Arc::new(Spawner::new(cpu));
+        let for_thread = spawner.clone();
+        let stop = self.stop_spawners.clone();
+        self.spawners.push(spawn_critical("spawner", move || {
+            for_thread.run(&stop);
+            Ok(())
+        })?);
+        Ok(spawner)
+    }
+
+    /// Runs each of the workers that `new` returned on a thread of its own.
     pub(crate) fn start(&mut self, workers: Vec<Worker>) -> Result<()> {
         for (mut worker, &WorkerHandle { cpu, .. }) in workers.into_iter().zip(&self.handles) {
-            self.workers.push(spawn("worker", move || worker.serve(cpu))?);
+            self.workers.push(spawn_critical("worker", move || worker.serve(cpu))?);
         }
         Ok(())
     }
 
+    /// Stops the workers, and only then the spawners, because a sandbox's process dies with the
+    /// spawner thread that made it.
     pub(crate) fn stop(self) -> Result<()> {
-        let join = |thread: JoinHandle<()>| drop(thread.join());
         self.common.stop.store(true, SeqCst);
-        self.handles.iter().for_each(|handle| handle.commands.wake_worker());
-        self.workers.into_iter().for_each(join);
+        for handle in &self.handles {
+            handle.commands.wake_worker();
+        }
+        join_all(self.workers);
+
         self.stop_spawners.store(true, SeqCst);
-        self.spawners.iter().for_each(|spawner| spawner.thread().unpark());
-        self.spawners.into_iter().for_each(join);
-        failure().take().map_or(Ok(()), Err)
+        for spawner in &self.spawners {
+            spawner.thread().unpark();
+        }
+        join_all(self.spawners);
+
+        match first_error().take() {
+            Some(error) => Err(error),
+            None => Ok(()),
+        }
+    }
+}
+
+fn join_all(threads: Vec<JoinHandle<()>>) {
+    for thread in threads {
+        let _ = thread.join();
     }
 }

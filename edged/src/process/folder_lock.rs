@@ -1,4 +1,4 @@
-//! The runtime folder, which has one host at a time and that host's control socket.
+//! The lock on the runtime folder. Only the host that holds it may have its control socket there.
 
 use anyhow::{Context, Result};
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
@@ -9,49 +9,57 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
-/// The right to be a folder's host. The kernel gives it up however the daemon ends.
+const RETRY_INTERVAL: Duration = Duration::from_millis(10);
+/// Anyone who can reach the control socket can steer the host, so the folder is its owner's alone.
+const FOLDER_MODE: u32 = 0o700;
+
+/// An `flock` on the folder itself, which the kernel releases however the daemon ends.
 pub(crate) struct FolderLock {
     folder: File,
 }
 
 impl FolderLock {
-    /// Returns None if another host still has it after `patience`.
-    pub(crate) fn take(folder: &Path, patience: Duration) -> Result<Option<Self>> {
-        let end = Instant::now() + patience;
+    /// Creates the folder if need be, and locks it. Returns `None` if another host still holds the
+    /// lock after `timeout`.
+    pub(crate) fn take(folder: &Path, timeout: Duration) -> Result<Option<Self>> {
+        let deadline = Instant::now() + timeout;
         loop {
             let lock = Self::try_take(folder).with_context(|| {
                 format!("cannot use {} (EDGECTL_HOME chooses another place)", folder.display())
             })?;
-            if lock.is_some() || Instant::now() >= end {
+            if lock.is_some() || Instant::now() >= deadline {
                 return Ok(lock);
             }
-            thread::sleep(Duration::from_millis(10));
+            thread::sleep(RETRY_INTERVAL);
         }
     }
 
     fn try_take(folder: &Path) -> Result<Option<Self>> {
-        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-        fs::set_permissions(folder, Permissions::from_mode(0o700))?;
+        DirBuilder::new().recursive(true).mode(FOLDER_MODE).create(folder)?;
+        fs::set_permissions(folder, Permissions::from_mode(FOLDER_MODE))?;
         let folder = File::open(folder)?;
         match folder.try_lock() {
+            Ok(()) => Ok(Some(Self { folder })),
             Err(TryLockError::WouldBlock) => Ok(None),
-            locked => Ok(locked.map(|()| Some(Self { folder }))?),
+            Err(error) => Err(error.into()),
         }
     }
 
-    /// By way of the descriptor, because a socket's path may be only 107 bytes long.
-    fn socket(&self) -> PathBuf {
+    /// The path goes through the folder's descriptor, because a socket's path may be only 107 bytes
+    /// long.
+    fn socket_path(&self) -> PathBuf {
         format!("/proc/self/fd/{}/control.sock", self.folder.as_raw_fd()).into()
     }
 
+    /// Binds the control socket, in place of any that an earlier host left behind.
     pub(crate) fn listen(&self) -> Result<UnixListener> {
-        let _ = fs::remove_file(self.socket());
-        Ok(UnixListener::bind(self.socket())?)
+        let _ = fs::remove_file(self.socket_path());
+        Ok(UnixListener::bind(self.socket_path())?)
     }
 }
 
 impl Drop for FolderLock {
     fn drop(&mut self) {
-        let _ = fs::remove_file(self.socket());
+        let _ = fs::remove_file(self.socket_path());
     }
 }

@@ -1,42 +1,49 @@
-//! Gives up the capabilities that a host no longer needs once its ports are open.
+//! Drops Linux capabilities, which a host no longer needs once its ports are open.
 
-use crate::control::listeners::Listeners;
-use crate::control::mode::Mode;
 use anyhow::{Context, Result};
 use nix::errno::Errno;
-use pool::{Isolation, microvm::Tools};
 
-const NET_BIND_SERVICE: u64 = 1 << 10;
-const SYS_NICE: u64 = 1 << 23;
-const BPF: u64 = 1 << 39;
-const VERSION_3: u32 = 0x2008_0522;
+// Capabilities, each as its bit in a set.
+pub(crate) const CAP_NET_BIND_SERVICE: u64 = 1 << 10;
+pub(crate) const CAP_SYS_NICE: u64 = 1 << 23;
+pub(crate) const CAP_BPF: u64 = 1 << 39;
 
-/// For the calling thread, and for the threads and processes that it starts later. Returns why it
-/// kept them all, if it did.
-pub(crate) fn give_up(listeners: &Listeners) -> Result<Option<&'static str>> {
-    if nix::unistd::geteuid().is_root() && Tools::find(Isolation::Firecracker).is_ok() {
-        return Ok(Some(
-            "Firecracker is installed, and root's microVMs and their jailer need them",
-        ));
-    }
-    let kept = match &listeners.mode {
-        Mode::Packets { interface, .. } if interface.starts_with("vale") => {
-            return Ok(Some("a plugin in a VALE switch needs them"));
-        }
-        Mode::Packets { .. } if listeners.filter.is_some() => SYS_NICE | BPF,
-        Mode::Packets { .. } => SYS_NICE,
-        Mode::Sockets(_) => SYS_NICE | NET_BIND_SERVICE,
-    };
-    // Or root would get them back with the next program.
+const LINUX_CAPABILITY_VERSION_3: u32 = 0x2008_0522;
+
+/// The kernel's `__user_cap_header_struct`.
+#[repr(C)]
+struct Header {
+    version: u32,
+    /// 0 is the calling thread.
+    pid: libc::c_int,
+}
+
+/// The kernel's `__user_cap_data_struct`, which holds 32 bits of each set.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+struct Sets {
+    effective: u32,
+    permitted: u32,
+    inheritable: u32,
+}
+
+/// Drops every capability but those in `kept`, for the calling thread and for the threads and
+/// processes that it starts later. Threads that are already running keep theirs.
+pub(crate) fn keep_only(kept: u64) -> Result<()> {
+    // Without this, root would regain the capabilities by executing a program.
     nix::sys::prctl::set_no_new_privs()?;
-    // For each half of the bits: the effective, the permitted and the inheritable ones.
-    let (mut header, mut halves) = ([VERSION_3, 0], [[0_u32; 3]; 2]);
-    // SAFETY: these are the header, and the two structures that its version calls for.
+    let mut header = Header { version: LINUX_CAPABILITY_VERSION_3, pid: 0 };
+    // The low 32 bits, and then the high.
+    let mut halves = [Sets::default(); 2];
+    // SAFETY: the arguments are a header, and the two structures that its version calls for.
     Errno::result(unsafe { libc::syscall(libc::SYS_capget, &mut header, &mut halves) })?;
-    for (half, kept) in halves.iter_mut().zip([kept as u32, (kept >> 32) as u32]) {
-        *half = [half[0] & kept, half[1] & kept, 0];
+    for (sets, kept) in halves.iter_mut().zip([kept as u32, (kept >> 32) as u32]) {
+        sets.effective &= kept;
+        sets.permitted &= kept;
+        sets.inheritable = 0;
     }
-    // SAFETY: likewise.
-    let set = unsafe { libc::syscall(libc::SYS_capset, &header, &halves) };
-    Errno::result(set).map(|_| None).context("cannot give up capabilities")
+    // SAFETY: `capset` takes the same header and structures as `capget`.
+    let status = unsafe { libc::syscall(libc::SYS_capset, &header, &halves) };
+    Errno::result(status).context("cannot give up capabilities")?;
+    Ok(())
 }

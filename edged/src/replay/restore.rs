@@ -1,27 +1,37 @@
 //! Turns a captured packet back into the frames that were on the wire.
 //!
-//! A capture is taken inside the host. It shows outgoing packets before the card has cut them up and
-//! filled in their checksums, incoming ones after it has joined them, and none past the snap length.
+//! A capture is taken inside the host, on the near side of the network card's offloads. It shows
+//! outgoing packets before the card has cut them into segments and filled in their checksums, and
+//! incoming ones after it has joined them. It also lacks whatever lies past its snap length.
 
 use super::files::{MAX_PACKET, Record};
-use super::link_layer::{self, Converted};
-use super::notes::{Note, Notes};
+use super::ip_header::{self, MAX_LENGTH_FIELD, get_u16, put_u16};
+use super::link_layer::{self, Converted, Vantage};
+use super::notices::{Notice, Notices};
+use super::sides::Direction;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
 use switch::wire::ethernet::Ethernet;
 use switch::wire::ip::Ip;
 use switch::wire::tcp::{self, Tcp};
-use switch::wire::{IPV4, IPV6, TCP, UDP, checksum, offload, sum};
+use switch::wire::{IPV4, IPV6, TCP, checksum, offload};
 
-const MAX_LENGTH_FIELD: usize = 65_535;
 /// No Ethernet link carries a longer packet.
 const JUMBO_MTU: usize = 9216;
 const USUAL_MTU: usize = 1500;
 /// No sender cuts smaller segments, whatever its peer announces.
 const SMALLEST_SEGMENT: usize = 48;
 /// A packet's copy from another interface comes within so many packets of it.
-const RECENT: usize = 32;
+const REPEAT_WINDOW: usize = 32;
+
+const TCP_MIN_HEADER_LEN: usize = 20;
+/// The byte whose high half is the TCP header's length, in 32-bit words.
+const TCP_DATA_OFFSET_AT: usize = 12;
+/// A truncated packet can be used only if it has its TCP header up to the flags, or else all of its
+/// UDP or ICMP header.
+const TCP_BYTES_NEEDED: usize = 14;
+const UDP_OR_ICMP_BYTES_NEEDED: usize = 8;
 
 pub(super) struct Frame {
     pub bytes: Vec<u8>,
@@ -29,224 +39,185 @@ pub(super) struct Frame {
     pub missing: usize,
 }
 
-/// The sender's and the receiver's address and port.
-type Direction = ((IpAddr, u16), (IpAddr, u16));
+/// A recent packet, by which its copy from another interface is recognised.
+struct Sighting {
+    contents_hash: u64,
+    /// A hash of where the capture saw the packet.
+    place_hash: u64,
+}
 
 #[derive(Default)]
 pub(super) struct Restorer {
-    /// The addresses of the chains that read a packet's data.
-    pub services: HashSet<IpAddr>,
-    pub notes: Notes,
-    /// The maximum segment size that each receiver announced.
-    segment_sizes: HashMap<Direction, usize>,
-    /// For the latest packets, a hash of the contents and one of where they were seen.
-    recent: VecDeque<(u64, u64)>,
+    /// The addresses of the chains that are not middleboxes. Those read a packet's data, so a
+    /// truncated packet to them is of no use.
+    pub endpoint_addresses: HashSet<IpAddr>,
+    pub notices: Notices,
+    /// For each direction of a TCP connection, the maximum segment size (MSS) that its receiver
+    /// announced.
+    announced_mss: HashMap<Direction, usize>,
+    /// The latest first.
+    recent: VecDeque<Sighting>,
     hasher: RandomState,
 }
 
-fn get16(bytes: &[u8], at: usize) -> Option<u16> {
-    bytes.get(at..)?.first_chunk().copied().map(u16::from_be_bytes)
-}
-
-fn put16(bytes: &mut [u8], at: usize, value: u16) {
-    bytes[at..at + 2].copy_from_slice(&value.to_be_bytes());
-}
-
-/// What offloads had left out of an IP header.
-#[derive(Default)]
-struct Unfinished {
-    length: bool,
-    checksum: bool,
-}
-
-/// A length that does not fit its field becomes the greatest that does.
-fn finish_ipv4_header(packet: &mut [u8]) -> Option<Unfinished> {
-    let len = packet.len().min(MAX_LENGTH_FIELD) as u16;
-    let header_len = usize::from(packet.first()? & 15) * 4;
-    let header = packet.get_mut(..header_len).filter(|_| header_len >= 20)?;
-    let (has_no_checksum, is_right) = (get16(header, 10)? == 0, checksum(sum(0, header)) == 0);
-    let left =
-        Unfinished { length: get16(header, 2)? == 0, checksum: has_no_checksum && !is_right };
-    if left.length {
-        put16(header, 2, len);
-    }
-    if left.length || left.checksum {
-        put16(header, 10, 0);
-        put16(header, 10, checksum(sum(0, header)));
-    }
-    Some(left)
-}
-
-/// Also takes out the hop-by-hop header that holds the length of a packet of over 64 KiB.
-fn finish_ipv6_header(frame: &mut Vec<u8>, start: usize) -> Option<Unfinished> {
-    const JUMBO_OPTION: [u8; 3] = [0, 0xc2, 4];
-    let packet = frame.get(start..)?.first_chunk::<48>()?;
-    let has_jumbo_option = packet[6] == 0 && packet[41..44] == JUMBO_OPTION;
-    if get16(packet, 4)? != 0 || !(has_jumbo_option || matches!(packet[6], TCP | UDP)) {
-        return None;
-    }
-    if has_jumbo_option {
-        frame[start + 6] = frame[start + 40];
-        frame.drain(start + 40..start + 48);
-    }
-    let len = (frame.len() - start - 40).min(MAX_LENGTH_FIELD) as u16;
-    put16(frame, start + 4, len);
-    Some(Unfinished { length: true, checksum: false })
-}
-
-/// Whether the TCP or UDP checksum is one that a sender leaves for its card: zero, or the sum of the
-/// pseudo-header with or without the length.
-fn awaits_checksum(ip: &Ip, at: usize) -> bool {
-    let sums = [ip.pseudo_sum(), Ip { payload: &[], ..*ip }.pseudo_sum()];
-    get16(ip.payload, at).is_some_and(|it| it == 0 || sums.iter().any(|&sum| it == !checksum(sum)))
-}
-
-fn tcp_header<'a>(ip: &Ip<'a>) -> Option<&'a [u8]> {
-    ip.payload.get(..usize::from(ip.payload.get(12)? >> 4) * 4)
-}
-
-fn announced_segment_size(ip: &Ip) -> Option<usize> {
-    const END: u8 = 0;
-    const PADDING: u8 = 1;
-    const SEGMENT_SIZE: u8 = 2;
-    let mut options = tcp_header(ip)?.get(20..)?;
-    loop {
-        options = match *options {
-            [SEGMENT_SIZE, 4, high, low, ..] => {
-                return Some(u16::from_be_bytes([high, low]).into());
-            }
-            [PADDING, ..] => &options[1..],
-            [kind, len @ 2..=255, ..] if kind != END => options.get(len.into()..)?,
-            _ => return None,
-        };
-    }
-}
-
 impl Restorer {
-    /// Gives no frame for a packet that is skipped, and notes why.
+    /// Returns the packet's frames, or none if it is skipped. Adds a notice for each thing that was
+    /// wrong.
     pub(super) fn frames(&mut self, record: &Record) -> Vec<Frame> {
-        let mut found = Vec::new();
-        let frames = self.restore(record, &mut found).unwrap_or_else(|reason| {
-            found = vec![reason];
-            Vec::new()
-        });
-        found.into_iter().for_each(|note| self.notes.add(note, record.number));
-        frames
+        let mut notices = Vec::new();
+        match self.restore(record, &mut notices) {
+            Ok(frames) => {
+                for notice in notices {
+                    self.notices.add(notice, record.number);
+                }
+                frames
+            }
+            Err(reason) => {
+                self.notices.add(reason, record.number);
+                Vec::new()
+            }
+        }
     }
 
-    fn restore(&mut self, record: &Record, notes: &mut Vec<Note>) -> Result<Vec<Frame>, Note> {
-        let Converted { frame: mut bytes, place } =
+    /// An error is the reason to skip the packet.
+    fn restore(
+        &mut self,
+        record: &Record,
+        notices: &mut Vec<Notice>,
+    ) -> Result<Vec<Frame>, Notice> {
+        // Make an Ethernet frame of the packet's full length.
+        let Converted { frame: mut bytes, vantage } =
             link_layer::to_ethernet(record.link, &record.bytes)?;
         if bytes.len() + record.missing > MAX_PACKET {
-            return Err(Note::TooLong);
+            return Err(Notice::TooLong);
         }
         bytes.resize(bytes.len() + record.missing, 0);
         let mut frame = Frame { bytes, missing: record.missing };
-        // The gateway counts a frame that is broken in itself.
-        let broken = |frame: Frame| match frame.missing {
-            0 => Ok(vec![frame]),
-            _ => Err(Note::HeadersCut),
-        };
 
-        let Ok(link) = Ethernet::parse(&frame.bytes, None) else { return broken(frame) };
-        let (kind, start) = (link.kind, frame.bytes.len() - link.payload.len());
+        // Find its IP packet, and complete the IP header.
+        let Ok(link) = Ethernet::parse(&frame.bytes, None) else { return unparsable(frame) };
+        let ether_type = link.kind;
+        let ip_start = frame.bytes.len() - link.payload.len();
         if frame.missing > link.payload.len() {
-            return Err(Note::HeadersCut);
+            return Err(Notice::HeadersCut);
         }
-        let unfinished = match kind {
-            IPV4 => finish_ipv4_header(&mut frame.bytes[start..]).unwrap_or_default(),
-            IPV6 => finish_ipv6_header(&mut frame.bytes, start).unwrap_or_default(),
+        let filled = match ether_type {
+            IPV4 => ip_header::fill_ipv4(&mut frame.bytes[ip_start..]).unwrap_or_default(),
+            IPV6 => ip_header::fill_ipv6(&mut frame.bytes, ip_start).unwrap_or_default(),
             _ => {
-                notes.extend((frame.missing > 0).then_some(Note::DataCut));
+                if frame.missing > 0 {
+                    notices.push(Notice::DataCut);
+                }
                 return Ok(vec![frame]);
             }
         };
-        let (mut ip, mut packet) = match Ip::parse(&frame.bytes[start..]) {
+        let (mut ip, mut packet) = match Ip::parse(&frame.bytes[ip_start..]) {
             Ok(parsed) => parsed,
             Err(reason) => {
-                notes.extend((reason == switch::Dropped::Checksum).then_some(Note::WrongChecksum));
-                return broken(frame);
+                if reason == switch::Dropped::Checksum {
+                    notices.push(Notice::WrongChecksum);
+                }
+                return unparsable(frame);
             }
         };
-        let payload_start = start + packet.len() - ip.payload.len();
-        if unfinished.length {
-            (ip.payload, packet) = (&frame.bytes[payload_start..], &frame.bytes[start..]);
+        let payload_start = ip_start + packet.len() - ip.payload.len();
+        if filled.length {
+            // The packet is the whole rest of the frame, which may be more than the length field
+            // can say.
+            ip.payload = &frame.bytes[payload_start..];
+            packet = &frame.bytes[ip_start..];
         }
+        let ip_end = ip_start + packet.len();
 
-        // The snap length may have cut only the link's padding.
-        let (captured, end) =
-            (frame.bytes.len().saturating_sub(frame.missing), start + packet.len());
-        let lacking = end.saturating_sub(captured);
-        if lacking > 0 {
-            // Up to TCP's flags, or all of a UDP or ICMP header.
-            if captured < payload_start + if ip.protocol == TCP { 14 } else { 8 } {
-                return Err(Note::HeadersCut);
+        // See what the snap length cut. It may have cut only the link's padding, after the IP
+        // packet.
+        let captured_len = frame.bytes.len().saturating_sub(frame.missing);
+        let missing_from_packet = ip_end.saturating_sub(captured_len);
+        let is_whole = missing_from_packet == 0;
+        if !is_whole {
+            let needed =
+                if ip.protocol == TCP { TCP_BYTES_NEEDED } else { UDP_OR_ICMP_BYTES_NEEDED };
+            if captured_len < payload_start + needed {
+                return Err(Notice::HeadersCut);
             }
-            if self.services.contains(&ip.destination) {
-                return Err(Note::ServiceDataCut);
+            if self.endpoint_addresses.contains(&ip.destination) {
+                return Err(Notice::ServiceDataCut);
             }
-            notes.push(Note::DataCut);
+            notices.push(Notice::DataCut);
         }
-        if record.port.is_none() && self.is_repeat(&ip, (record.interface, place)) {
-            notes.push(Note::Repeated);
-        }
-
-        let checksum_at = offload::checksum_at(ip.protocol)
-            .filter(|&at| ip.fragment.is_none() && at + 2 <= ip.payload.len());
-        let is_right = lacking == 0 && ip.has_good_checksum();
-        let segment_size = self.segment_size(&ip, packet.len());
-        if let Some(size) = segment_size.filter(|_| unfinished.length || !is_right) {
-            notes.push(Note::Split);
-            return split(&frame.bytes[..start], (ip, packet), size, lacking);
-        }
-        if unfinished.length && packet.len() > MAX_LENGTH_FIELD {
-            return Err(Note::TooLong);
+        if record.port.is_none() && self.is_repeat(&ip, record.interface, vantage) {
+            notices.push(Notice::Repeated);
         }
 
-        let mut was_offloaded = unfinished.length || unfinished.checksum;
-        if let Some(at) = checksum_at.filter(|_| lacking == 0 && !is_right) {
+        // Split a run of TCP segments. A packet that is complete and correct was sent as it is.
+        let has_good_checksum = is_whole && ip.has_good_checksum();
+        if let Some(size) = self.segment_size(&ip, packet.len())
+            && (filled.length || !has_good_checksum)
+        {
+            notices.push(Notice::Split);
+            return split(&frame.bytes[..ip_start], ip, packet, size, missing_from_packet);
+        }
+        if filled.length && packet.len() > MAX_LENGTH_FIELD {
+            return Err(Notice::TooLong);
+        }
+
+        // Complete the TCP or UDP checksum, if an offload explains why it is wrong.
+        let mut was_offloaded = filled.length || filled.checksum;
+        if is_whole
+            && !has_good_checksum
+            && let Some(checksum_at) = checksum_offset(&ip)
+        {
             // A card that joins segments leaves the first one's checksum.
             let was_joined = ip.protocol == TCP && packet.len() > USUAL_MTU;
-            was_offloaded |= was_joined || awaits_checksum(&ip, at);
+            was_offloaded |= was_joined || is_partial_checksum(&ip, checksum_at);
             if was_offloaded {
                 let pseudo_sum = !checksum(ip.pseudo_sum());
-                put16(&mut frame.bytes, payload_start + at, pseudo_sum);
-                offload::finish_checksum(&mut frame.bytes[..end], payload_start, at);
+                put_u16(&mut frame.bytes, payload_start + checksum_at, pseudo_sum);
+                offload::finish_checksum(&mut frame.bytes[..ip_end], payload_start, checksum_at);
             } else {
-                notes.push(Note::WrongChecksum);
+                notices.push(Notice::WrongChecksum);
             }
         }
-        notes.extend(was_offloaded.then_some(Note::Offloaded));
+        if was_offloaded {
+            notices.push(Notice::Offloaded);
+        }
         Ok(vec![frame])
     }
 
-    /// A host that forwards a packet shows it to a capture of all its interfaces more than once.
-    fn is_repeat(&mut self, ip: &Ip, place: (u32, [u8; 5])) -> bool {
-        let contents = self.hasher.hash_one((ip.source, ip.destination, ip.payload));
-        let place = self.hasher.hash_one(place);
-        let is_repeat = self.recent.iter().any(|&seen| seen.0 == contents && seen.1 != place);
-        self.recent.truncate(RECENT - 1);
-        self.recent.push_front((contents, place));
+    /// Records the packet, and returns whether it was recently seen in another place. A host that
+    /// forwards a packet shows it more than once to a capture of all its interfaces.
+    fn is_repeat(&mut self, ip: &Ip, interface: u32, vantage: Vantage) -> bool {
+        let contents_hash = self.hasher.hash_one((ip.source, ip.destination, ip.payload));
+        let place_hash = self.hasher.hash_one((interface, vantage));
+        let is_repeat = self
+            .recent
+            .iter()
+            .any(|seen| seen.contents_hash == contents_hash && seen.place_hash != place_hash);
+        self.recent.truncate(REPEAT_WINDOW - 1);
+        self.recent.push_front(Sighting { contents_hash, place_hash });
         is_repeat
     }
 
-    /// The data in each segment, if this is a TCP packet that is longer than its path can have taken.
+    /// If this is a TCP packet with more data than one segment can have had, returns the bytes of
+    /// data in each segment. From a SYN, it records the MSS that the sender announces.
     fn segment_size(&mut self, ip: &Ip, packet_len: usize) -> Option<usize> {
         if ip.protocol != TCP || ip.fragment.is_some() {
             return None;
         }
         let segment = Tcp::parse(ip.payload).ok()?;
-        let (from, to) = ((ip.source, segment.source), (ip.destination, segment.destination));
+        let direction = Direction::new(ip, segment.source, segment.destination);
         if segment.flags & tcp::SYN != 0 {
-            self.segment_sizes.extend(announced_segment_size(ip).map(|size| ((to, from), size)));
+            if let Some(mss) = mss_option(ip) {
+                self.announced_mss.insert(direction.reversed(), mss);
+            }
             return None;
         }
-        let tcp_len = tcp_header(ip)?.len();
-        let data_len = ip.payload.len() - tcp_len;
+        let tcp_header_len = tcp_header(ip)?.len();
+        let data_len = ip.payload.len() - tcp_header_len;
         let headers_len = packet_len - data_len;
-        let size = match self.segment_sizes.get(&(from, to)) {
-            // An announced size does not allow for TCP's options.
-            Some(announced) => announced.saturating_sub(tcp_len - 20),
+        let size = match self.announced_mss.get(&direction) {
+            // TCP's options take up part of the MSS.
+            Some(mss) => mss.saturating_sub(tcp_header_len - TCP_MIN_HEADER_LEN),
             None if packet_len > JUMBO_MTU => USUAL_MTU.saturating_sub(headers_len),
             None => return None,
         };
@@ -255,22 +226,73 @@ impl Restorer {
     }
 }
 
-/// The capture lacks the packet's last `lacking` bytes.
+/// Deals with a frame whose headers cannot be parsed. If it is whole, it was malformed on the wire,
+/// and is passed on for the gateway to count. Otherwise the snap length is to blame, and it is
+/// skipped.
+fn unparsable(frame: Frame) -> Result<Vec<Frame>, Notice> {
+    if frame.missing == 0 { Ok(vec![frame]) } else { Err(Notice::HeadersCut) }
+}
+
+/// Where the TCP or UDP checksum is in the IP payload. `None` for a fragment, or if there is no
+/// checksum.
+fn checksum_offset(ip: &Ip) -> Option<usize> {
+    let at = offload::checksum_at(ip.protocol)?;
+    (ip.fragment.is_none() && at + size_of::<u16>() <= ip.payload.len()).then_some(at)
+}
+
+/// Whether the TCP or UDP checksum is one that a sender leaves for its card to finish: zero, or the
+/// sum of the pseudo-header with or without the length.
+fn is_partial_checksum(ip: &Ip, at: usize) -> bool {
+    let Some(field) = get_u16(ip.payload, at) else { return false };
+    let with_length = !checksum(ip.pseudo_sum());
+    let without_length = !checksum(Ip { payload: &[], ..*ip }.pseudo_sum());
+    field == 0 || field == with_length || field == without_length
+}
+
+/// The TCP header, with its options.
+fn tcp_header<'a>(ip: &Ip<'a>) -> Option<&'a [u8]> {
+    let words = ip.payload.get(TCP_DATA_OFFSET_AT)? >> 4;
+    ip.payload.get(..usize::from(words) * 4)
+}
+
+/// The value of the TCP option for the maximum segment size.
+fn mss_option(ip: &Ip) -> Option<usize> {
+    const END: u8 = 0;
+    const NO_OPERATION: u8 = 1;
+    const MSS: u8 = 2;
+    const MSS_LEN: u8 = 4;
+    let mut options = tcp_header(ip)?.get(TCP_MIN_HEADER_LEN..)?;
+    loop {
+        options = match *options {
+            [MSS, MSS_LEN, high, low, ..] => return Some(u16::from_be_bytes([high, low]).into()),
+            [NO_OPERATION, ..] => &options[1..],
+            [kind, len @ 2..=255, ..] if kind != END => options.get(len.into()..)?,
+            _ => return None,
+        };
+    }
+}
+
+/// Cuts a TCP packet into frames that each have `size` bytes of data. `ip` is `packet`, parsed. The
+/// capture lacks the packet's last `missing` bytes, which fall to the last frames.
 fn split(
     link_header: &[u8],
-    (ip, packet): (Ip, &[u8]),
+    ip: Ip,
+    packet: &[u8],
     size: usize,
-    lacking: usize,
-) -> Result<Vec<Frame>, Note> {
+    missing: usize,
+) -> Result<Vec<Frame>, Notice> {
     let mut data_left = ip.payload.len() - tcp_header(&ip).map_or(0, <[u8]>::len);
-    let (mut frames, mut scratch) = (Vec::new(), vec![0; MAX_LENGTH_FIELD]);
-    let each = |piece: &[u8]| {
+    let mut frames = Vec::new();
+    let add_frame = |segment: &[u8]| {
         let data_len = size.min(data_left);
         data_left -= data_len;
-        let missing = lacking.saturating_sub(data_left).min(data_len);
-        frames.push(Frame { bytes: [link_header, piece].concat(), missing });
+        frames.push(Frame {
+            bytes: [link_header, segment].concat(),
+            missing: missing.saturating_sub(data_left).min(data_len),
+        });
     };
-    offload::split((ip, packet), size, &mut scratch, each).map_err(|_| Note::TooLong)?;
+    let mut scratch = vec![0; MAX_LENGTH_FIELD];
+    offload::split((ip, packet), size, &mut scratch, add_frame).map_err(|_| Notice::TooLong)?;
     Ok(frames)
 }
 
@@ -279,6 +301,7 @@ mod tests {
     use super::*;
     use fastrand::Rng;
     use pcap_file::DataLink;
+    use switch::wire::UDP;
 
     /// A TCP or UDP packet with some of its header fields as offloads leave them, or damaged.
     fn any_packet(rng: &mut Rng) -> Vec<u8> {

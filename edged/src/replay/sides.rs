@@ -1,76 +1,129 @@
-//! Tells which port a captured frame would have come in by: 0 for the clients', 1 for the uplink.
+//! Works out by which of a middlebox's two ports a captured frame would have come in.
+//!
+//! A frame comes in on the side of its source. If the clients' prefixes are known, they decide.
+//! Otherwise the sides are guessed as the capture goes on: whoever speaks first is a client, and
+//! whoever talks to a known address is on the other side from it.
 
 use ipnet::IpNet;
 use std::collections::HashMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use switch::wire::ip::{Ip, Transport};
 use switch::wire::{dhcp, ethernet::Ethernet, tcp};
 
-/// An address, with a TCP or UDP port.
-type End = (IpAddr, u16);
-
-pub(super) struct Sides {
-    pub clients: Vec<IpNet>,
-    /// Without `clients`: the side of each address so far. A stranger is opposite the known end.
-    addresses: HashMap<IpAddr, usize>,
-    /// The side of the first end, where the addresses do not tell two ends apart, as on loopback.
-    conversations: HashMap<(End, End), usize>,
+/// Each side's value is the index of its port.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Side {
+    Clients = 0,
+    Uplink = 1,
 }
 
-/// The side of a packet between strangers. Whoever speaks first is the client, unless it is plain
-/// that the packet is an answer.
-fn first_guess(ip: &Ip) -> usize {
-    let both = tcp::SYN | tcp::ACK;
-    let accepts = matches!(ip.transport(), Ok(Transport::Tcp(it)) if it.flags & both == both);
-    usize::from(accepts || dhcp::Answer::parse(ip).is_some())
+impl Side {
+    fn opposite(self) -> Self {
+        match self {
+            Self::Clients => Self::Uplink,
+            Self::Uplink => Self::Clients,
+        }
+    }
+}
+
+/// One direction of a TCP or UDP conversation.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Direction {
+    from: SocketAddr,
+    to: SocketAddr,
+}
+
+impl Direction {
+    pub(super) fn new(ip: &Ip, source_port: u16, destination_port: u16) -> Self {
+        Self {
+            from: SocketAddr::new(ip.source, source_port),
+            to: SocketAddr::new(ip.destination, destination_port),
+        }
+    }
+
+    pub(super) fn reversed(self) -> Self {
+        Self { from: self.to, to: self.from }
+    }
+}
+
+pub(super) struct Sides {
+    /// The prefixes of the clients' addresses. Empty if they are not known.
+    pub clients: Vec<IpNet>,
+    /// The side that was guessed for each address so far. Used only while `clients` is empty.
+    guessed: HashMap<IpAddr, Side>,
+    /// The sender's side, for conversations whose two addresses are on one side, as on loopback.
+    conversations: HashMap<Direction, Side>,
+}
+
+/// The side of a sender about which nothing is known. It is a client, unless its packet is plainly
+/// an answer: a SYN-ACK, or a DHCP server's.
+fn first_guess(ip: &Ip) -> Side {
+    const SYN_ACK: u8 = tcp::SYN | tcp::ACK;
+    let is_syn_ack =
+        matches!(ip.transport(), Ok(Transport::Tcp(segment)) if segment.flags & SYN_ACK == SYN_ACK);
+    if is_syn_ack || dhcp::Answer::parse(ip).is_some() { Side::Uplink } else { Side::Clients }
 }
 
 impl Sides {
     pub(super) fn new(clients: Vec<IpNet>) -> Self {
-        Self { clients, addresses: HashMap::new(), conversations: HashMap::new() }
+        Self { clients, guessed: HashMap::new(), conversations: HashMap::new() }
     }
 
+    /// Whether any address's side was a guess.
     pub(super) fn has_guessed(&self) -> bool {
-        !self.addresses.is_empty()
+        !self.guessed.is_empty()
     }
 
-    pub(super) fn of(&mut self, frame: &[u8]) -> usize {
+    /// The side from which the frame comes. A frame that is not IP counts as a client's.
+    pub(super) fn of_frame(&mut self, frame: &[u8]) -> Side {
         let Ok(Some((ip, _))) = Ethernet::parse(frame, None).and_then(|link| link.ip()) else {
-            return 0;
+            return Side::Clients;
         };
-        let [source, destination] = self.of_addresses(&ip);
+        let (source, destination) = if self.clients.is_empty() {
+            self.guess_source_and_destination(&ip)
+        } else {
+            (self.by_prefix(ip.source), self.by_prefix(ip.destination))
+        };
         if source != destination {
             return source;
         }
-        // Two ends that were both guessed to be remote stay strangers to any client's chain.
-        let are_remote = source == 1 && self.clients.is_empty() && ip.source != ip.destination;
-        let (from, to) = match ip.transport() {
-            _ if are_remote => return 1,
-            Ok(Transport::Udp { source, destination }) => (source, destination),
-            Ok(Transport::Tcp(segment)) => (segment.source, segment.destination),
-            Ok(Transport::EchoRequest(_)) => return 0,
-            Ok(Transport::EchoReply(_)) => return 1,
-            _ => return 0,
-        };
-        let (from, to) = ((ip.source, from), (ip.destination, to));
-        let side = *self.conversations.entry((from, to)).or_insert(first_guess(&ip));
-        self.conversations.entry((to, from)).or_insert(side ^ 1);
-        side
+        // Traffic between two addresses that were both guessed to be remote makes neither a client.
+        if source == Side::Uplink && self.clients.is_empty() && ip.source != ip.destination {
+            return Side::Uplink;
+        }
+        self.by_conversation(&ip)
     }
 
-    /// The sides of the source and of the destination.
-    fn of_addresses(&mut self, ip: &Ip) -> [usize; 2] {
-        if !self.clients.is_empty() {
-            let is_client = |address| self.clients.iter().any(|prefix| prefix.contains(&address));
-            return [ip.source, ip.destination].map(|address| usize::from(!is_client(address)));
+    fn by_prefix(&self, address: IpAddr) -> Side {
+        let is_client = self.clients.iter().any(|prefix| prefix.contains(&address));
+        if is_client { Side::Clients } else { Side::Uplink }
+    }
+
+    fn guess_source_and_destination(&mut self, ip: &Ip) -> (Side, Side) {
+        let guess = match self.guessed.get(&ip.destination) {
+            Some(destination) => destination.opposite(),
+            None => first_guess(ip),
+        };
+        let source = *self.guessed.entry(ip.source).or_insert(guess);
+        // A multicast or broadcast address is on neither side. It is not recorded, since it says
+        // nothing about the others who send to it.
+        if ip.destination.is_multicast() || ip.destination == Ipv4Addr::BROADCAST {
+            return (source, source.opposite());
         }
-        let opposite = self.addresses.get(&ip.destination).map(|side| side ^ 1);
-        let source =
-            *self.addresses.entry(ip.source).or_insert(opposite.unwrap_or_else(|| first_guess(ip)));
-        // A group's address is on neither side, and says nothing of who else writes to it.
-        if ip.destination.is_multicast() || ip.destination == std::net::Ipv4Addr::BROADCAST {
-            return [source, source ^ 1];
-        }
-        [source, *self.addresses.entry(ip.destination).or_insert(source ^ 1)]
+        (source, *self.guessed.entry(ip.destination).or_insert(source.opposite()))
+    }
+
+    /// The sender's side when the addresses do not tell: whoever began the conversation is the
+    /// client.
+    fn by_conversation(&mut self, ip: &Ip) -> Side {
+        let direction = match ip.transport() {
+            Ok(Transport::Udp { source, destination }) => Direction::new(ip, source, destination),
+            Ok(Transport::Tcp(segment)) => Direction::new(ip, segment.source, segment.destination),
+            Ok(Transport::EchoReply(_)) => return Side::Uplink,
+            _ => return Side::Clients,
+        };
+        let side = *self.conversations.entry(direction).or_insert(first_guess(ip));
+        self.conversations.entry(direction.reversed()).or_insert(side.opposite());
+        side
     }
 }

@@ -1,4 +1,7 @@
-//! Numbers that one worker writes and the control socket reads.
+//! The counters and latency histograms behind `edgectl status` and the metrics.
+//!
+//! Each `Counters` has one writer, normally a worker, so the methods that write neither allocate
+//! nor block. The control socket's threads add up many of them with `sum`, `Drops` and `Totals`.
 
 use serde::ser::{Serialize, SerializeMap, Serializer};
 use serde_json::{Value, json};
@@ -6,26 +9,41 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use strum::{EnumCount, VariantArray};
 use switch::Dropped;
 
+/// What is counted for a chain. Each name, in snake case, is a key in the status.
 #[derive(Clone, Copy, strum::IntoStaticStr, VariantArray, EnumCount)]
 #[strum(serialize_all = "snake_case")]
 pub(crate) enum Count {
-    /// These four are levels; the rest only grow.
+    // Gauges, which are written with `set`.
+    /// Spare instances that are ready in the warm pool.
     Warm,
+    /// Sandboxes, both spare and in use.
     Sandboxes,
+    /// Instances that are parked.
     Parked,
+    /// Bytes in use, without the chain's images.
     Memory,
+
+    // Counters, which only grow, and are written with `add`. `FIRST_COUNTER` names the first.
+    /// Sandboxes that were made.
     Created,
+    /// Instances that started. The next four count the ways in which they ended.
     Started,
     Exited,
     Expired,
     Crashed,
     Evicted,
+    /// Times that a parked instance was put back into sandboxes.
     Woken,
+    /// TCP SYNs that were answered with a cookie.
     SynCookies,
+    /// Time spent on instances' turns.
     CpuNs,
+    /// Time that the host spent on the chain's behalf outside those turns.
     GatewayNs,
+    /// The sum of the latencies in the histogram.
     LatencySumNs,
     Preemptions,
+    /// Times that an instance was demoted for staying busy too long.
     Overruns,
     DeadlinesMet,
     DeadlinesMissed,
@@ -35,104 +53,133 @@ pub(crate) enum Count {
     BytesOut,
 }
 
-/// A histogram of latencies has two buckets for each power of two, from 4 µs to 69 s.
+/// The variants before this are gauges.
+const FIRST_COUNTER: Count = Count::Created;
+
+/// The latency histogram has two buckets for each power of two, from 2^12 ns (4 µs) to 2^36 ns (69
+/// s). The first and the last bucket also take the latencies outside that range.
 const BUCKETS: usize = 48;
 const FIRST_POWER: u32 = 12;
 
 fn bucket_of(ns: u64) -> usize {
     let ns = ns.max(1 << FIRST_POWER);
     let power = ns.ilog2();
-    (2 * (power - FIRST_POWER) as usize + (ns >> (power - 1) & 1) as usize).min(BUCKETS - 1)
+    // The bit after the highest says in which half of the range 2^power..2^(power + 1) the value
+    // is.
+    let half = (ns >> (power - 1)) & 1;
+    let bucket = 2 * (power - FIRST_POWER) as usize + half as usize;
+    bucket.min(BUCKETS - 1)
 }
 
+/// The bucket's exclusive upper bound, in nanoseconds.
 fn end_of(bucket: usize) -> u64 {
-    (3 + bucket as u64 % 2) << (FIRST_POWER - 1 + bucket as u32 / 2)
+    let power_of_two: u64 = 1 << (FIRST_POWER + bucket as u32 / 2);
+    if bucket.is_multiple_of(2) { power_of_two + power_of_two / 2 } else { 2 * power_of_two }
 }
 
-#[derive(Default)]
+/// One writer's counts. The alignment keeps two workers' counters out of the same cache line.
 #[repr(align(64))]
 pub(crate) struct Counters {
     counts: [AtomicU64; Count::COUNT],
-    /// In pairs, like the next, because `Default` stops at 32.
-    drops: [[AtomicU64; 2]; Dropped::COUNT.div_ceil(2)],
-    latencies: [[AtomicU64; 2]; BUCKETS / 2],
+    /// By the reason for the drop.
+    drops: [AtomicU64; Dropped::COUNT],
+    /// Messages, by the bucket of their latency.
+    latencies: [AtomicU64; BUCKETS],
 }
 
-/// With one writer, this needs no locked instruction.
-fn bump(counter: &AtomicU64, by: usize) {
+impl Default for Counters {
+    fn default() -> Self {
+        Self {
+            counts: [const { AtomicU64::new(0) }; Count::COUNT],
+            drops: [const { AtomicU64::new(0) }; Dropped::COUNT],
+            latencies: [const { AtomicU64::new(0) }; BUCKETS],
+        }
+    }
+}
+
+/// Adds with a load and a store. A counter has one writer, so it needs no locked instruction.
+fn increase(counter: &AtomicU64, by: usize) {
     counter.store(counter.load(Relaxed).wrapping_add(by as u64), Relaxed);
 }
 
 impl Counters {
     pub(crate) fn add(&self, count: Count, by: usize) {
-        bump(&self.counts[count as usize], by);
+        increase(&self.counts[count as usize], by);
     }
 
     pub(crate) fn set(&self, count: Count, to: usize) {
         self.counts[count as usize].store(to as u64, Relaxed);
     }
 
+    /// Records that each of so many messages had this latency.
     pub(crate) fn time(&self, latency_ns: u64, messages: usize) {
         self.add(Count::LatencySumNs, (latency_ns as usize).wrapping_mul(messages));
-        bump(&self.latencies.as_flattened()[bucket_of(latency_ns)], messages);
+        increase(&self.latencies[bucket_of(latency_ns)], messages);
     }
 
-    /// Adds all of another's but its levels.
-    pub(crate) fn absorb(&self, other: &Self) {
-        fn growing(it: &Counters) -> impl Iterator<Item = &AtomicU64> {
-            let counts = &it.counts[Count::Created as usize..];
-            counts.iter().chain(it.drops.as_flattened()).chain(it.latencies.as_flattened())
-        }
-        growing(self)
-            .zip(growing(other))
-            .for_each(|(own, it)| bump(own, it.load(Relaxed) as usize));
-    }
-
+    /// Counts one dropped message.
     pub(crate) fn drop(&self, reason: Dropped) {
         self.drop_many(reason, 1);
     }
 
     pub(crate) fn drop_many(&self, reason: Dropped, count: usize) {
-        bump(&self.drops.as_flattened()[reason as usize], count);
+        increase(&self.drops[reason as usize], count);
+    }
+
+    /// Adds everything in `other` except its gauges, so that totals outlast a version that has
+    /// ended.
+    pub(crate) fn absorb(&self, other: &Self) {
+        for (own, theirs) in self.without_gauges().zip(other.without_gauges()) {
+            increase(own, theirs.load(Relaxed) as usize);
+        }
+    }
+
+    fn without_gauges(&self) -> impl Iterator<Item = &AtomicU64> {
+        self.counts[FIRST_COUNTER as usize..].iter().chain(&self.drops).chain(&self.latencies)
     }
 }
 
-fn total(all: &[&Counters], counter: impl Fn(&Counters) -> &AtomicU64) -> u64 {
-    all.iter().map(|each| counter(each).load(Relaxed)).fold(0, u64::wrapping_add)
+/// Adds up the value that `select` picks from each of `all`.
+fn sum_by(all: &[&Counters], select: impl Fn(&Counters) -> &AtomicU64) -> u64 {
+    all.iter().map(|counters| select(counters).load(Relaxed)).fold(0, u64::wrapping_add)
 }
 
-pub(crate) fn count(all: &[&Counters], count: Count) -> u64 {
-    total(all, |it| &it.counts[count as usize])
+pub(crate) fn sum(all: &[&Counters], count: Count) -> u64 {
+    sum_by(all, |counters| &counters.counts[count as usize])
 }
 
+/// Serializes as a map from each reason for a drop to its sum over these counters.
 pub(crate) struct Drops<'a>(pub &'a [&'a Counters]);
 
 impl Serialize for Drops<'_> {
-    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        let entry = |&reason: &Dropped| {
-            (<&str>::from(reason), total(self.0, |it| &it.drops.as_flattened()[reason as usize]))
-        };
-        to.collect_map(Dropped::VARIANTS.iter().map(entry))
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(Dropped::VARIANTS.iter().map(|&reason| {
+            (<&str>::from(reason), sum_by(self.0, |counters| &counters.drops[reason as usize]))
+        }))
     }
 }
 
-/// All that these count together, as part of a row of the status.
+/// Serializes as a map with the sums over these counters: a key for each `Count`, then `drops`,
+/// then `latency`, which lists the histogram's buckets that are not empty.
 pub(crate) struct Totals<'a>(pub Vec<&'a Counters>);
 
 impl Serialize for Totals<'_> {
-    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        let (mut row, all) = (to.serialize_map(None)?, &self.0);
-        for &each in Count::VARIANTS {
-            row.serialize_entry(<&str>::from(each), &count(all, each))?;
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let all = &self.0;
+        let mut map = serializer.serialize_map(None)?;
+        for &count in Count::VARIANTS {
+            map.serialize_entry(<&str>::from(count), &sum(all, count))?;
         }
-        row.serialize_entry("drops", &Drops(all))?;
-        let buckets =
-            (0..BUCKETS).map(|at| (end_of(at), total(all, |it| &it.latencies.as_flattened()[at])));
-        let used = buckets.filter(|&(_, count)| count > 0);
-        let latency: Value =
-            used.map(|(end, count)| json!({"under_ns": end, "count": count})).collect();
-        row.serialize_entry("latency", &latency)?;
-        row.end()
+        map.serialize_entry("drops", &Drops(all))?;
+        let mut latency: Vec<Value> = Vec::new();
+        for bucket in 0..BUCKETS {
+            let count = sum_by(all, |counters| &counters.latencies[bucket]);
+            if count > 0 {
+                latency.push(json!({"under_ns": end_of(bucket), "count": count}));
+            }
+        }
+        map.serialize_entry("latency", &latency)?;
+        map.end()
     }
 }
 

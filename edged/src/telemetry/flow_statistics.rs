@@ -1,113 +1,184 @@
-//! What stages have counted for each flow, kept after their instances have ended.
+//! The messages and bytes that stages report for each flow, kept after their instances have ended.
+//!
+//! A worker calls only `push`, by way of `LogQueue`, and that neither allocates nor blocks. The
+//! `log` thread adds the queued samples to the tables, which the control socket lists.
 
-use crate::chain::{Chain, stage_name};
+use crate::bundle::manifest::Manifest;
 use crossbeam_queue::ArrayQueue;
-use mma::abi::{Count, Peer};
+use mma::abi::{self, Count, Peer};
 use serde_json::{Value, json};
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-const QUEUED: usize = 16_384;
-/// For each group of each chain. Past it, the quarter that changed least lately goes.
-const KEPT: usize = 65_536;
-const LISTED: usize = 2 * KEPT;
+const QUEUE_CAPACITY: usize = 16_384;
+/// The most flows in one group's table. A full table drops its least recently updated quarter.
+const MAX_FLOWS_PER_GROUP: usize = 65_536;
+/// The most flows that `list` returns.
+const MAX_LISTED: usize = 2 * MAX_FLOWS_PER_GROUP;
 
-/// Apart from the chain and the group, this is the guest's own word.
+/// One report from a stage. The host fills in `chain` and `group`; the rest comes from the guest,
+/// and may be false.
 pub(crate) struct FlowSample {
+    /// The chain's number.
     pub chain: u32,
     pub group: usize,
     pub stage: u32,
+    /// `abi::FORWARD` or `abi::REPLY`.
     pub direction: u8,
+    /// The flow, and the messages and bytes to add to its totals.
     pub count: Count,
 }
 
-#[derive(Default)]
-struct Sums {
-    /// Messages and bytes, each way.
-    sums: [[u64; 2]; 2],
-    changed: u64,
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct GroupId {
+    chain: u32,
+    group: usize,
 }
 
+/// Each stage's reports of a flow are kept apart.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct FlowId {
+    stage: u32,
+    peer: Peer,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Traffic {
+    messages: u64,
+    bytes: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+struct FlowTotals {
+    /// From the client.
+    up: Traffic,
+    /// To the client.
+    down: Traffic,
+    /// The value of `Table::updates` after this flow's latest sample.
+    last_update: u64,
+}
+
+/// One group's flows.
 #[derive(Default)]
 struct Table {
-    flows: HashMap<(u32, Peer), Sums>,
-    changes: u64,
-}
-
-pub(crate) struct FlowStatistics {
-    pub queue: ArrayQueue<FlowSample>,
-    tables: Mutex<HashMap<(u32, usize), Table>>,
-}
-
-impl Default for FlowStatistics {
-    fn default() -> Self {
-        Self { queue: ArrayQueue::new(QUEUED), tables: Mutex::default() }
-    }
+    flows: HashMap<FlowId, FlowTotals>,
+    /// The number of samples so far, which serves as a clock.
+    updates: u64,
 }
 
 impl Table {
     fn add(&mut self, FlowSample { stage, direction, count, .. }: FlowSample) {
-        if self.flows.len() >= KEPT {
-            let mut times: Vec<_> = self.flows.values().map(|it| it.changed).collect();
-            let cut = *times.select_nth_unstable(KEPT / 4).1;
-            self.flows.retain(|_, it| it.changed > cut);
+        if self.flows.len() >= MAX_FLOWS_PER_GROUP {
+            self.drop_oldest_quarter();
         }
-        self.changes += 1;
-        let flow = self.flows.entry((stage, count.peer)).or_default();
-        let [messages, bytes] = &mut flow.sums[usize::from(direction)];
-        (*messages, *bytes) =
-            (messages.saturating_add(count.messages), bytes.saturating_add(count.bytes));
-        flow.changed = self.changes;
+        self.updates += 1;
+        let flow = self.flows.entry(FlowId { stage, peer: count.peer }).or_default();
+        flow.last_update = self.updates;
+        let traffic = if direction == abi::REPLY { &mut flow.down } else { &mut flow.up };
+        traffic.messages = traffic.messages.saturating_add(count.messages);
+        traffic.bytes = traffic.bytes.saturating_add(count.bytes);
+    }
+
+    fn drop_oldest_quarter(&mut self) {
+        let mut times: Vec<_> = self.flows.values().map(|flow| flow.last_update).collect();
+        let (_, &mut cutoff, _) = times.select_nth_unstable(MAX_FLOWS_PER_GROUP / 4);
+        self.flows.retain(|_, flow| flow.last_update > cutoff);
+    }
+}
+
+/// A flow, copied out of its table to be listed.
+struct Row {
+    group: GroupId,
+    flow: FlowId,
+    totals: FlowTotals,
+}
+
+impl Row {
+    fn bytes(&self) -> u64 {
+        self.totals.up.bytes.saturating_add(self.totals.down.bytes)
+    }
+
+    /// Returns `None` if this version of the chain has no such group.
+    fn to_json(&self, manifest: &Manifest) -> Option<Value> {
+        let FlowId { stage, peer } = self.flow;
+        let FlowTotals { up, down, .. } = self.totals;
+        let address = |bytes: [u8; 16]| match peer.ip_version {
+            4 => IpAddr::from([bytes[0], bytes[1], bytes[2], bytes[3]]),
+            _ => IpAddr::from(bytes),
+        };
+        let group = manifest.groups.get(self.group.group)?;
+        Some(json!({
+            "tenant": manifest.tenant,
+            "chain": manifest.name,
+            "group": group.name,
+            "stage": group.stage_name(stage),
+            "protocol": peer.protocol,
+            "client": address(peer.address),
+            "client_port": peer.port,
+            "remote": address(peer.local_address),
+            "remote_port": peer.local_port,
+            "packets_up": up.messages,
+            "bytes_up": up.bytes,
+            "packets_down": down.messages,
+            "bytes_down": down.bytes,
+        }))
+    }
+}
+
+pub(crate) struct FlowStatistics {
+    queue: ArrayQueue<FlowSample>,
+    tables: Mutex<HashMap<GroupId, Table>>,
+}
+
+impl Default for FlowStatistics {
+    fn default() -> Self {
+        Self { queue: ArrayQueue::new(QUEUE_CAPACITY), tables: Mutex::default() }
     }
 }
 
 impl FlowStatistics {
-    fn added_up(&self) -> MutexGuard<'_, HashMap<(u32, usize), Table>> {
+    /// Queues a sample. Returns false if the queue is full.
+    pub(super) fn push(&self, sample: FlowSample) -> bool {
+        self.queue.push(sample).is_ok()
+    }
+
+    /// Locks the tables, and adds the queued samples to them. It takes at most one queue's worth,
+    /// so that workers that keep pushing cannot hold the caller here.
+    fn lock_and_drain(&self) -> MutexGuard<'_, HashMap<GroupId, Table>> {
         let mut tables = self.tables.lock().unwrap_or_else(PoisonError::into_inner);
-        for tally in std::iter::from_fn(|| self.queue.pop()).take(QUEUED) {
-            tables.entry((tally.chain, tally.group)).or_default().add(tally);
+        for _ in 0..QUEUE_CAPACITY {
+            let Some(sample) = self.queue.pop() else { break };
+            let group = GroupId { chain: sample.chain, group: sample.group };
+            tables.entry(group).or_default().add(sample);
         }
         tables
     }
 
-    pub(crate) fn add_up(&self) {
-        drop(self.added_up());
+    /// Adds the queued samples to the tables.
+    pub(super) fn drain(&self) {
+        drop(self.lock_and_drain());
     }
 
+    /// Drops the flows of the chain with this number.
     pub(crate) fn forget(&self, chain: u32) {
-        self.added_up().retain(|&(number, _), _| number != chain);
+        self.lock_and_drain().retain(|group, _| group.chain != chain);
     }
 
-    /// The largest flows of these chains.
-    pub(crate) fn list<'a>(&self, chains: impl Iterator<Item = &'a Arc<Chain>>) -> Value {
-        let chains: HashMap<_, _> = chains.map(|chain| (chain.number, chain)).collect();
-        let mut all = Vec::new();
-        for (&place, table) in self.added_up().iter().filter(|(it, _)| chains.contains_key(&it.0)) {
-            all.extend(table.flows.iter().map(|(&key, it)| (place, key, it.sums)));
+    /// Lists the flows of these chains, which are given by number, in no particular order. Past
+    /// `MAX_LISTED`, the flows with the fewest bytes are left out.
+    pub(crate) fn list(&self, chains: &HashMap<u32, &Manifest>) -> Value {
+        let mut rows = Vec::new();
+        for (&group, table) in self.lock_and_drain().iter() {
+            if chains.contains_key(&group.chain) {
+                rows.extend(table.flows.iter().map(|(&flow, &totals)| Row { group, flow, totals }));
+            }
         }
-        if all.len() > LISTED {
-            all.select_nth_unstable_by_key(LISTED, |(.., [up, down])| {
-                Reverse(up[1].saturating_add(down[1]))
-            });
-            all.truncate(LISTED);
+        if rows.len() > MAX_LISTED {
+            rows.select_nth_unstable_by_key(MAX_LISTED, |row| Reverse(row.bytes()));
+            rows.truncate(MAX_LISTED);
         }
-        let rows = all.into_iter().filter_map(|((chain, group), (stage, peer), [up, down])| {
-            let manifest = &chains.get(&chain)?.manifest;
-            let address = |bytes: [u8; 16]| match peer.ip_version {
-                4 => IpAddr::from([bytes[0], bytes[1], bytes[2], bytes[3]]),
-                _ => IpAddr::from(bytes),
-            };
-            Some(json!({
-                "tenant": manifest.tenant, "chain": manifest.name,
-                "group": manifest.groups.get(group)?.name, "stage": stage_name(manifest, group, stage),
-                "protocol": peer.protocol,
-                "client": address(peer.address), "client_port": peer.port,
-                "remote": address(peer.local_address), "remote_port": peer.local_port,
-                "packets_up": up[0], "bytes_up": up[1], "packets_down": down[0], "bytes_down": down[1],
-            }))
-        });
-        rows.collect()
+        rows.iter().filter_map(|row| row.to_json(chains.get(&row.group.chain)?)).collect()
     }
 }

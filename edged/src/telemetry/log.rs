@@ -1,4 +1,9 @@
-//! The log: the latest records, as text that is safe to show.
+//! The host's log: a bounded buffer of the latest entries, as text that is safe to show on a
+//! terminal.
+//!
+//! `edgectl logs` reads the buffer through the control socket, and the `printer` thread copies it
+//! to standard error. Adding an entry allocates and takes a lock, so workers go through
+//! `log_queue`.
 
 use crate::bundle::manifest::Manifest;
 use serde::Serialize;
@@ -9,30 +14,63 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
-/// Records that `edgectl logs` can still get.
-const KEPT: usize = 10_000;
+/// How many entries the buffer keeps.
+const CAPACITY: usize = 10_000;
+
+#[derive(Clone, Copy, Serialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub(crate) enum Level {
+    Info,
+    Error,
+}
+
+/// What an entry is about.
+#[derive(Clone, Copy)]
+pub(crate) struct Origin<'a> {
+    pub manifest: &'a Manifest,
+    pub stage: Option<&'a str>,
+    pub client: Option<IpAddr>,
+}
+
+impl<'a> Origin<'a> {
+    /// The chain as a whole.
+    pub(crate) fn chain(manifest: &'a Manifest) -> Self {
+        Self { manifest, stage: None, client: None }
+    }
+}
 
 #[derive(Clone, Serialize)]
-pub(crate) struct Record {
-    pub sequence: u64,
+pub(crate) struct Entry {
+    /// Counts up from 1.
+    sequence: u64,
     time: String,
-    level: &'static str,
+    level: Level,
     tenant: String,
     chain: String,
     stage: Option<String>,
     client: Option<IpAddr>,
     message: String,
     backtrace: Vec<String>,
-    /// All of the above, as a person reads it.
+    /// The fields from `time` on, formatted for a person to read.
     text: String,
 }
 
-/// Text from a guest or a bundle, with nothing left that a terminal would act on.
+/// How the `printer` thread writes an entry.
+#[derive(Clone, Copy)]
+pub(crate) enum Format {
+    Text,
+    Json,
+}
+
+/// Makes text from a guest or a bundle safe to show, by escaping every character that a terminal
+/// would act on. Line breaks at the end are dropped.
 pub fn printable(bytes: &[u8]) -> String {
     let mut text = String::new();
     for character in String::from_utf8_lossy(bytes).trim_end_matches(['\r', '\n']).chars() {
-        let reorders = matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if character.is_control() || reorders {
+        // Unicode's line and paragraph separators, and its controls for bidirectional text.
+        let changes_layout = matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if character.is_control() || changes_layout {
             text.extend(character.escape_default());
         } else {
             text.push(character);
@@ -43,96 +81,103 @@ pub fn printable(bytes: &[u8]) -> String {
 
 #[derive(Default)]
 pub(crate) struct Log {
-    records: Mutex<VecDeque<Record>>,
-    added: Condvar,
-    /// The number of the last record that the printer has taken.
-    taken: AtomicU64,
-    /// Records that never reached standard error.
+    /// Oldest first.
+    entries: Mutex<VecDeque<Entry>>,
+    /// Wakes the printer.
+    entry_added: Condvar,
+    /// The sequence number of the last entry that the printer has taken.
+    last_taken: AtomicU64,
     lost: AtomicU64,
 }
 
-pub(crate) struct Entry<'a> {
-    pub level: &'static str,
-    pub manifest: &'a Manifest,
-    pub stage: Option<&'a str>,
-    pub client: Option<IpAddr>,
-}
-
-impl<'a> Entry<'a> {
-    pub(crate) fn error(manifest: &'a Manifest) -> Self {
-        Self { level: "error", manifest, stage: None, client: None }
-    }
-}
-
 impl Log {
-    fn records(&self) -> MutexGuard<'_, VecDeque<Record>> {
-        self.records.lock().unwrap_or_else(PoisonError::into_inner)
+    fn entries(&self) -> MutexGuard<'_, VecDeque<Entry>> {
+        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn add(&self, entry: Entry, message: &[u8], backtrace: &[String]) {
-        let Entry { level, manifest, stage, client } = entry;
+    /// Adds an entry, and drops the oldest if the buffer is full.
+    pub(crate) fn add(&self, level: Level, origin: Origin, message: &[u8], backtrace: &[String]) {
+        let Origin { manifest, stage, client } = origin;
         let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
-        let (tenant, chain, message) =
-            (manifest.tenant.clone(), manifest.name.clone(), printable(message));
+        let message = printable(message);
         let backtrace: Vec<_> = backtrace.iter().map(|line| printable(line.as_bytes())).collect();
-        let mut text = format!("{time} {level} {tenant}/{chain}");
-        text.extend(stage.map(|stage| format!(" stage {stage}")));
-        text.extend(client.map(|client| format!(" client {client}")));
-        text += &format!(": {message}");
-        text.extend(backtrace.iter().map(|line| format!("\n    {line}")));
 
-        let mut records = self.records();
-        let sequence = records.back().map_or(1, |last| last.sequence + 1);
-        if records.len() == KEPT
-            && records.pop_front().is_some_and(|oldest| oldest.sequence > self.taken.load(SeqCst))
+        let mut text = format!("{time} {level} {}/{}", manifest.tenant, manifest.name);
+        if let Some(stage) = stage {
+            text += &format!(" stage {stage}");
+        }
+        if let Some(client) = client {
+            text += &format!(" client {client}");
+        }
+        text += &format!(": {message}");
+        for line in &backtrace {
+            text += &format!("\n    {line}");
+        }
+
+        let mut entries = self.entries();
+        let sequence = entries.back().map_or(1, |last| last.sequence + 1);
+        if entries.len() == CAPACITY
+            && let Some(oldest) = entries.pop_front()
+            && oldest.sequence > self.last_taken.load(SeqCst)
         {
             self.lost.fetch_add(1, SeqCst);
         }
-        let stage = stage.map(str::to_owned);
-        records.push_back(Record {
+        entries.push_back(Entry {
             sequence,
             time,
             level,
-            tenant,
-            chain,
-            stage,
+            tenant: manifest.tenant.clone(),
+            chain: manifest.name.clone(),
+            stage: stage.map(str::to_owned),
             client,
             message,
             backtrace,
             text,
         });
-        self.added.notify_all();
+        self.entry_added.notify_all();
     }
 
-    /// The records after the one with this number.
-    pub(crate) fn after(&self, sequence: u64) -> Vec<Record> {
-        let records = self.records();
-        let start = records.partition_point(|record| record.sequence <= sequence);
-        records.range(start..).cloned().collect()
+    /// Adds an error that has no backtrace.
+    pub(crate) fn error(&self, origin: Origin, message: &str) {
+        self.add(Level::Error, origin, message.as_bytes(), &[]);
     }
 
+    /// The entries whose sequence numbers are higher than `sequence`.
+    pub(crate) fn after(&self, sequence: u64) -> Vec<Entry> {
+        let entries = self.entries();
+        let start = entries.partition_point(|entry| entry.sequence <= sequence);
+        entries.range(start..).cloned().collect()
+    }
+
+    /// How many entries never reached standard error, because the printer fell behind or a write
+    /// failed.
     pub(crate) fn lost(&self) -> u64 {
         self.lost.load(SeqCst)
     }
 
-    /// Waits for a record that the printer has not taken yet.
-    fn take_next(&self) -> Record {
-        let mut records = self.records();
+    /// Waits for an entry that the printer has not taken yet.
+    fn take_next(&self) -> Entry {
+        let mut entries = self.entries();
         loop {
-            let taken = self.taken.load(SeqCst);
-            if let Some(next) = records.get(records.partition_point(|it| it.sequence <= taken)) {
-                self.taken.store(next.sequence, SeqCst);
+            let last_taken = self.last_taken.load(SeqCst);
+            let index = entries.partition_point(|entry| entry.sequence <= last_taken);
+            if let Some(next) = entries.get(index) {
+                self.last_taken.store(next.sequence, SeqCst);
                 return next.clone();
             }
-            records = self.added.wait(records).unwrap_or_else(PoisonError::into_inner);
+            entries = self.entry_added.wait(entries).unwrap_or_else(PoisonError::into_inner);
         }
     }
 
-    /// Has a thread to itself, so that a reader who stops holds up nothing else.
-    pub(crate) fn print_forever(&self, as_json: bool) {
+    /// Copies entries to standard error. This is all that the `printer` thread does, so a reader of
+    /// standard error who stops reading holds up nothing else.
+    pub(crate) fn print_forever(&self, format: Format) {
         loop {
-            let record = self.take_next();
-            let line = if as_json { serde_json::json!(record).to_string() } else { record.text };
+            let entry = self.take_next();
+            let line = match format {
+                Format::Text => entry.text,
+                Format::Json => serde_json::json!(entry).to_string(),
+            };
             if std::io::stderr().write_all((line + "\n").as_bytes()).is_err() {
                 self.lost.fetch_add(1, SeqCst);
             }

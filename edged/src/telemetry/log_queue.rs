@@ -1,8 +1,12 @@
-//! How a worker logs: it drops a note of fixed size into a queue, and another thread makes text of it.
+//! How a worker logs: it pushes a record of fixed size onto a bounded queue, and the `log` thread
+//! turns the record into text for the `Log`. That thread also adds up the flow statistics.
+//!
+//! Workers call `LogQueue::push` and `LogQueue::count`, which neither allocate nor block.
+//! Everything else here runs on the `log` thread or on a control thread.
 
-use crate::chain::{Chain, stage_name};
+use crate::bundle::manifest::Manifest;
 use crate::telemetry::flow_statistics::{FlowSample, FlowStatistics};
-use crate::telemetry::log::{Entry, Log};
+use crate::telemetry::log::{Level, Log, Origin};
 use crossbeam_queue::ArrayQueue;
 use mma::abi::MAX_LOG;
 use nix::errno::Errno;
@@ -12,9 +16,11 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Thread};
 
-const QUEUED: usize = 2048;
+const QUEUE_CAPACITY: usize = 2048;
 
+/// What a worker logs.
 pub(crate) struct LogRecord {
+    /// The slot of the chain's version, which `LogQueue::assign` has given a `LogSource`.
     pub slot: usize,
     pub group: usize,
     pub client: Option<IpAddr>,
@@ -23,124 +29,160 @@ pub(crate) struct LogRecord {
 
 #[expect(clippy::large_enum_variant, reason = "a worker may not allocate")]
 pub(crate) enum Event {
+    /// A stage logged the first `len` bytes of `text`.
     Line {
         stage: u32,
         len: usize,
         text: [u8; MAX_LOG],
     },
     Crash(Crash),
-    /// A connection to this one of the chain's backends, or to an unknown one, was not made.
+    /// Connecting to the backend with this index failed. With `None`, the stage named a backend
+    /// that the chain does not declare.
     NotConnected(Option<usize>, Errno),
+    /// Writes of the chain's ledger have begun to fail.
     LedgerNotStored(Errno),
 }
 
-fn write(log: &Log, chain: &Chain, note: &LogRecord) {
-    let entry = |level, stage| {
-        let stage = Some(stage_name(&chain.manifest, note.group, stage));
-        Entry { level, manifest: &chain.manifest, stage, client: note.client }
-    };
-    // The host cannot tell which stage asked for a backend or for the ledger.
-    let of_chain = Entry { client: note.client, ..Entry::error(&chain.manifest) };
-    match &note.event {
-        Event::Line { stage, len, text } => log.add(entry("info", *stage), &text[..*len], &[]),
-        Event::NotConnected(backend, error) => {
-            let cause = match *error {
-                Errno::EUSERS => "there are too many connections already",
-                Errno::EDQUOT => "the tenant has all the `connections` of its quota",
-                Errno::EMFILE | Errno::ENFILE => "the host is short of sockets (see `ulimit -n`)",
-                Errno::EDESTADDRREQ => "its name has not been resolved",
-                other => other.desc(),
-            };
-            let message = backend.map_or(
-                "it asked for a backend that the chain does not declare".into(),
-                |index| {
-                    format!("cannot connect to backend {}: {cause}", chain.backends[index].name)
-                },
-            );
-            log.add(of_chain, message.as_bytes(), &[]);
-        }
-        Event::LedgerNotStored(error) => {
-            let cause = error.desc();
-            let message = format!("cannot store the ledger, so `caplets` admits nothing: {cause}");
-            log.add(of_chain, message.as_bytes(), &[]);
-        }
-        Event::Crash(crash) => {
-            let message = format!("crashed: it {}", crash.fault);
-            log.add(
-                entry("error", crash.stage),
-                message.as_bytes(),
-                &chain.backtrace(note.group, crash),
-            );
+/// A version of a chain, as far as the `log` thread needs it to turn records into text.
+pub(crate) trait LogSource: Send + Sync {
+    fn manifest(&self) -> &Manifest;
+
+    /// The function and source line of each frame of a crash in this group.
+    fn backtrace(&self, group: usize, crash: &Crash) -> Vec<String>;
+}
+
+impl LogRecord {
+    fn write_to(&self, log: &Log, source: &dyn LogSource) {
+        let manifest = source.manifest();
+        // The host cannot tell which stage asked for a backend or for the ledger, so those errors
+        // name no stage.
+        let chain = Origin { manifest, stage: None, client: self.client };
+        let stage =
+            |index| Origin { stage: Some(manifest.groups[self.group].stage_name(index)), ..chain };
+        match &self.event {
+            Event::Line { stage: index, len, text } => {
+                log.add(Level::Info, stage(*index), &text[..*len], &[]);
+            }
+            Event::Crash(crash) => {
+                let message = format!("crashed: it {}", crash.fault);
+                let backtrace = source.backtrace(self.group, crash);
+                log.add(Level::Error, stage(crash.stage), message.as_bytes(), &backtrace);
+            }
+            Event::NotConnected(backend, error) => {
+                match backend.and_then(|index| manifest.backends.keys().nth(index)) {
+                    Some(name) => {
+                        let cause = why_not_connected(*error);
+                        log.error(chain, &format!("cannot connect to backend {name}: {cause}"));
+                    }
+                    None => {
+                        log.error(chain, "it asked for a backend that the chain does not declare");
+                    }
+                }
+            }
+            Event::LedgerNotStored(error) => {
+                let cause = error.desc();
+                let message =
+                    format!("cannot store the ledger, so `caplets` admits nothing: {cause}");
+                log.error(chain, &message);
+            }
         }
     }
 }
 
-struct Pending {
+/// Explains an error from connecting to a backend. The daemon uses some codes for its own limits.
+fn why_not_connected(error: Errno) -> &'static str {
+    match error {
+        Errno::EUSERS => "there are too many connections already",
+        Errno::EDQUOT => "the tenant has all the `connections` of its quota",
+        Errno::EMFILE | Errno::ENFILE => "the host is short of sockets (see `ulimit -n`)",
+        Errno::EDESTADDRREQ => "its name has not been resolved",
+        other => other.desc(),
+    }
+}
+
+type SourcesBySlot = HashMap<usize, Arc<dyn LogSource>>;
+
+/// What the workers, the `log` thread and the control threads share.
+struct Shared {
     queue: ArrayQueue<LogRecord>,
     log: Arc<Log>,
-    /// By slot. It is held while a note is between the two.
-    chains: Mutex<HashMap<usize, Arc<Chain>>>,
+    /// Locked from before a record leaves the queue until it is in the log, so that its slot cannot
+    /// pass to another chain in between.
+    sources: Mutex<SourcesBySlot>,
 }
 
-impl Pending {
-    fn write_out(&self) -> MutexGuard<'_, HashMap<usize, Arc<Chain>>> {
-        let chains = self.chains.lock().unwrap_or_else(PoisonError::into_inner);
-        for note in std::iter::from_fn(|| self.queue.pop()).take(QUEUED) {
-            chains.get(&note.slot).inspect(|chain| write(&self.log, chain, &note));
+impl Shared {
+    /// Locks the sources, and moves the queued records to the log. It takes at most one queue's
+    /// worth, so that workers that keep pushing cannot hold the caller here.
+    fn lock_and_drain(&self) -> MutexGuard<'_, SourcesBySlot> {
+        let sources = self.sources.lock().unwrap_or_else(PoisonError::into_inner);
+        for _ in 0..QUEUE_CAPACITY {
+            let Some(record) = self.queue.pop() else { break };
+            if let Some(source) = sources.get(&record.slot) {
+                record.write_to(&self.log, source.as_ref());
+            }
         }
-        chains
+        sources
     }
 }
 
-/// The workers' end of the log.
+/// A handle on the host's one queue. Each worker has a clone.
 #[derive(Clone)]
 pub(crate) struct LogQueue {
-    pending: Arc<Pending>,
+    shared: Arc<Shared>,
     flow_statistics: Arc<FlowStatistics>,
-    reader: Thread,
+    log_thread: Thread,
 }
 
 impl LogQueue {
+    /// Starts the `log` thread, which runs for as long as the process does.
     pub(crate) fn start(
         log: Arc<Log>,
         flow_statistics: Arc<FlowStatistics>,
     ) -> std::io::Result<Self> {
-        let pending =
-            Arc::new(Pending { queue: ArrayQueue::new(QUEUED), log, chains: Mutex::default() });
-        let (log_queue, counted) = (pending.clone(), flow_statistics.clone());
-        let reader = thread::Builder::new().name("log".into()).spawn(move || {
-            loop {
-                counted.add_up();
-                drop(log_queue.write_out());
-                thread::park();
+        let queue = ArrayQueue::new(QUEUE_CAPACITY);
+        let shared = Arc::new(Shared { queue, log, sources: Mutex::default() });
+        let drain_forever = {
+            let shared = shared.clone();
+            let flow_statistics = flow_statistics.clone();
+            move || {
+                loop {
+                    flow_statistics.drain();
+                    drop(shared.lock_and_drain());
+                    thread::park();
+                }
             }
-        })?;
-        Ok(Self { pending, flow_statistics, reader: reader.thread().clone() })
+        };
+        let log_thread = thread::Builder::new().name("log".into()).spawn(drain_forever)?;
+        Ok(Self { shared, flow_statistics, log_thread: log_thread.thread().clone() })
     }
 
-    /// Blocks until all that was pushed is in the log.
-    pub(crate) fn write_out(&self) {
-        drop(self.pending.write_out());
+    /// Blocks until every record that was pushed before this call is in the log.
+    pub(crate) fn flush(&self) {
+        drop(self.shared.lock_and_drain());
     }
 
-    /// Says whose the slot is from now on. What its last owner pushed is written out first.
-    pub(crate) fn assign(&self, slot: usize, chain: Option<Arc<Chain>>) {
-        let mut chains = self.pending.write_out();
-        chains.remove(&slot);
-        chains.extend(chain.map(|chain| (slot, chain)));
+    /// Sets the version to which a slot's records belong, or with `None` frees the slot. Records
+    /// that are already queued are first logged under the slot's previous version.
+    pub(crate) fn assign(&self, slot: usize, source: Option<Arc<dyn LogSource>>) {
+        let mut sources = self.shared.lock_and_drain();
+        match source {
+            Some(source) => sources.insert(slot, source),
+            None => sources.remove(&slot),
+        };
     }
 
-    /// Returns whether there was room.
-    pub(crate) fn push(&self, note: LogRecord) -> bool {
-        let pushed = self.pending.queue.push(note).is_ok();
-        self.reader.unpark();
-        pushed
+    /// Queues a record for the log. Returns false if the queue is full.
+    pub(crate) fn push(&self, record: LogRecord) -> bool {
+        let is_queued = self.shared.queue.push(record).is_ok();
+        self.log_thread.unpark();
+        is_queued
     }
 
-    /// Likewise.
-    pub(crate) fn count(&self, tally: FlowSample) -> bool {
-        let pushed = self.flow_statistics.queue.push(tally).is_ok();
-        self.reader.unpark();
-        pushed
+    /// Queues a sample for the flow statistics. Returns false if their queue is full.
+    pub(crate) fn count(&self, sample: FlowSample) -> bool {
+        let is_queued = self.flow_statistics.push(sample);
+        self.log_thread.unpark();
+        is_queued
     }
 }

@@ -3,24 +3,30 @@
 use std::fs::read_to_string;
 use std::path::Path;
 
+/// In bytes.
 pub(crate) fn limit() -> usize {
-    let machine = nix::sys::sysinfo::sysinfo().map_or(usize::MAX, |it| it.ram_total() as usize);
+    let machine = nix::sys::sysinfo::sysinfo().map_or(usize::MAX, |info| info.ram_total() as usize);
     let memberships = read_to_string("/proc/self/cgroup").unwrap_or_default();
     machine.min(cgroup_limit(Path::new("/sys/fs/cgroup"), &memberships))
 }
 
-/// The lowest limit of the process's groups and of those above them. A container may have only its
-/// own group mounted, at the top, so a group's folder need not exist.
+/// The lowest memory limit among the process's cgroups and their ancestors. `memberships` is the
+/// text of /proc/self/cgroup, whose lines are `ID:CONTROLLERS:PATH`.
+///
+/// A container may have only its own cgroup mounted, as the root, so a cgroup's folder need not
+/// exist.
 fn cgroup_limit(mount: &Path, memberships: &str) -> usize {
     let mut limit = usize::MAX;
     for line in memberships.lines() {
-        let (top, file, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+        let (root, file, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            // cgroup v2
             [_, "", group] => (mount.to_owned(), "memory.max", group),
+            // cgroup v1
             [_, "memory", group] => (mount.join("memory"), "memory.limit_in_bytes", group),
             _ => continue,
         };
         for group in Path::new(group.trim_start_matches('/')).ancestors() {
-            let text = read_to_string(top.join(group).join(file)).unwrap_or_default();
+            let text = read_to_string(root.join(group).join(file)).unwrap_or_default();
             limit = limit.min(text.trim().parse().unwrap_or(usize::MAX));
         }
     }

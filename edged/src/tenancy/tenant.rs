@@ -1,53 +1,28 @@
-//! The operator's quotas, and each tenant's use of them on all workers together.
+//! Each tenant's use of its quota, on all workers together, and the host's list of tenants.
+//!
+//! Workers call `Tenant`'s methods, so those neither allocate nor block: all that they change is
+//! atomic. Only control threads use `Tenants`.
 
 use crate::bundle::manifest::Manifest;
 use crate::tenancy::budget::{Budget, Pressure, Usage};
 use crate::tenancy::machine_memory;
+use crate::tenancy::quota::{Quota, Quotas};
 use crate::tenancy::rate::RateLimit;
 use ahash::RandomState;
 use anyhow::{Result, ensure};
-use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::num::NonZero;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
 use switch::stream::Account;
 use switch::{Dropped, source_of};
 
-/// Sources are told apart by a keyed hash, and those that meet in one of these share its rate.
-const SOURCES: usize = 16_384;
+/// The number of rate limits for `new_clients_per_source`. A keyed hash of a source's address
+/// chooses its limit, so sources whose hashes collide share a rate.
+const SOURCE_BUCKETS: usize = 16_384;
+/// The most tenants that one host takes. A tenant is never removed.
 pub(crate) const MAX_TENANTS: usize = 4096;
 
-/// Rates are for each second. `docs/sharing.md` explains each.
-#[derive(Clone, Copy, Default, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
-pub struct Quota {
-    pub cpu_share: Option<NonZero<u16>>,
-    pub memory: Option<usize>,
-    pub instances: Option<usize>,
-    pub connections: Option<usize>,
-    pub packets: Option<u32>,
-    pub new_clients: Option<u32>,
-    pub new_clients_per_source: Option<u32>,
-    pub log_lines: Option<u32>,
-    pub ledger_writes: Option<u32>,
-    pub min_deadline: Option<u64>,
-    pub max_cpu_limit: Option<u64>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Quotas {
-    /// For all tenants together.
-    pub memory: Option<usize>,
-    pub tenants: BTreeMap<String, Quota>,
-    /// For each that is not named.
-    pub default: Quota,
-}
-
-/// Over all tenants.
+/// Totals over all tenants.
 #[derive(Default)]
 struct HostCounts {
     tenants: AtomicUsize,
@@ -56,79 +31,112 @@ struct HostCounts {
 
 pub struct Tenant {
     pub name: String,
+    /// The tenant's position in `Tenants::all`, and so in each worker's scheduler.
     pub index: u32,
     pub quota: Quota,
-    /// Its own and the host's.
-    budgets: [Arc<Budget>; 2],
-    instances: AtomicUsize,
-    /// TCP connections, from clients and to backends.
-    connections: AtomicUsize,
-    /// The part of its memory that is its sockets'.
-    socket_memory: AtomicUsize,
     host: Arc<HostCounts>,
+
+    /// All memory is charged to both budgets, and must fit both.
+    own_budget: Arc<Budget>,
+    host_budget: Arc<Budget>,
+    /// The bytes of the tenant's memory that its sockets take.
+    socket_memory: AtomicUsize,
+    instances: AtomicUsize,
+    /// Open TCP connections, from clients and to backends.
+    connections: AtomicUsize,
+
+    // A rate limit is `None`, or empty, where the quota sets none.
     packets: Option<RateLimit>,
     new_clients: Option<RateLimit>,
-    sources: Vec<RateLimit>,
-    hasher: RandomState,
+    new_clients_by_source: Vec<RateLimit>,
+    source_hasher: RandomState,
     log_lines: Option<RateLimit>,
-    crashes: Option<RateLimit>,
+    crash_reports: Option<RateLimit>,
     ledger_writes: Option<RateLimit>,
 }
 
-/// A second's worth may come at once.
-fn rate(each_second: u32) -> RateLimit {
-    RateLimit::new(each_second.into(), each_second.into())
+/// A rate limit whose burst is one second's worth.
+fn rate(per_second: u32) -> RateLimit {
+    RateLimit::new(per_second.into(), per_second.into())
 }
 
+/// Takes a token from the limit, if there is a limit. Returns whether the event may go ahead.
+fn allows(limit: Option<&RateLimit>, now_ns: u64) -> bool {
+    limit.is_none_or(|limit| limit.allow(now_ns))
+}
+
+/// Adds one to the count unless it has reached the limit. Returns whether it did.
+fn increment_below(count: &AtomicUsize, limit: Option<usize>) -> bool {
+    let limit = limit.unwrap_or(usize::MAX);
+    count.fetch_update(Relaxed, Relaxed, |count| (count < limit).then_some(count + 1)).is_ok()
+}
+
+// Rates. Each `allows_` method uses up a token when it returns true.
 impl Tenant {
+    /// Applies the quota `packets`. A packet that has no flow yet gets only the tokens that
+    /// established flows leave over.
+    pub(crate) fn allows_packet(&self, has_flow: bool, now_ns: u64) -> bool {
+        match &self.packets {
+            None => true,
+            Some(limit) if has_flow => limit.allow(now_ns),
+            Some(limit) => limit.allow_if_spare(now_ns),
+        }
+    }
+
+    /// Applies the quota `log_lines` to a line that a stage logs.
+    pub(crate) fn allows_line(&self, now_ns: u64) -> bool {
+        allows(self.log_lines.as_ref(), now_ns)
+    }
+
+    /// Applies the quota `log_lines` to a crash report. Reports have a token bucket of their own,
+    /// so that a stage that logs a lot cannot hide a crash.
+    pub(crate) fn allows_crash(&self, now_ns: u64) -> bool {
+        allows(self.crash_reports.as_ref(), now_ns)
+    }
+
+    /// Applies the quota `ledger_writes`. The ledgers' writer thread calls this.
+    pub(crate) fn allows_ledger_write(&self, now_ns: u64) -> bool {
+        allows(self.ledger_writes.as_ref(), now_ns)
+    }
+}
+
+// Instances and connections.
+impl Tenant {
+    /// The tenant's weight in each worker's scheduler.
     pub(crate) fn cpu_share(&self) -> u32 {
         self.quota.cpu_share.map_or(1, |share| share.get().into())
     }
 
-    /// A packet that has no flow yet gets only what established ones leave.
-    pub(crate) fn allows_packet(&self, has_flow: bool, now_ns: u64) -> bool {
-        let allow = if has_flow { RateLimit::allow } else { RateLimit::allow_if_spare };
-        self.packets.as_ref().is_none_or(|limit| allow(limit, now_ns))
-    }
-
-    pub(crate) fn allows_line(&self, now_ns: u64) -> bool {
-        self.log_lines.as_ref().is_none_or(|limit| limit.allow(now_ns))
-    }
-
-    /// They have the same allowance again, so that chatter cannot hide one.
-    pub(crate) fn allows_crash(&self, now_ns: u64) -> bool {
-        self.crashes.as_ref().is_none_or(|limit| limit.allow(now_ns))
-    }
-
-    /// Counts one more instance, for a client at this address, unless that would pass a quota.
+    /// Counts a new instance of `size` bytes, for the client at `address`, until `release`. Fails
+    /// if that would exceed the quota on memory, on new clients or on instances.
     pub(crate) fn admit(&self, address: IpAddr, size: usize, now_ns: u64) -> Result<(), Dropped> {
         if !self.has_room_for(size) {
             return Err(Dropped::Memory);
         }
-        let own = self.sources.get(self.hasher.hash_one(source_of(address)) as usize % SOURCES);
-        if !own.into_iter().chain(&self.new_clients).all(|limit| limit.allow(now_ns)) {
+        let bucket = self.source_hasher.hash_one(source_of(address)) as usize % SOURCE_BUCKETS;
+        // The source's limit comes first, so that one source's flood does not use up the tenant's.
+        if !allows(self.new_clients_by_source.get(bucket), now_ns)
+            || !allows(self.new_clients.as_ref(), now_ns)
+        {
             return Err(Dropped::NewClientQuota);
         }
-        let limit = self.quota.instances.unwrap_or(usize::MAX);
-        let counted = self
-            .instances
-            .fetch_update(Relaxed, Relaxed, |live| (live < limit).then_some(live + 1));
-        counted.map(drop).map_err(|_| Dropped::InstanceQuota)
+        if !increment_below(&self.instances, self.quota.instances) {
+            return Err(Dropped::InstanceQuota);
+        }
+        Ok(())
     }
 
+    /// Stops counting an instance that `admit` counted.
     pub(crate) fn release(&self) {
         self.instances.fetch_sub(1, Relaxed);
     }
 
-    pub(crate) fn allows_ledger_write(&self, now_ns: u64) -> bool {
-        self.ledger_writes.as_ref().is_none_or(|limit| limit.allow(now_ns))
-    }
-
+    /// Whether the host has other tenants.
     pub(crate) fn has_neighbours(&self) -> bool {
         self.host.tenants.load(Relaxed) > 1
     }
 
-    /// Those of all tenants together.
+    /// The open connections of all tenants together.
     pub(crate) fn host_connections(&self) -> usize {
         self.host.connections.load(Relaxed)
     }
@@ -137,11 +145,7 @@ impl Tenant {
         self.connections.load(Relaxed)
     }
 
-    pub(crate) fn socket_memory(&self) -> usize {
-        self.socket_memory.load(Relaxed)
-    }
-
-    /// Only finds out whether one more connection would be allowed.
+    /// Fails if the quota has no room for another connection. Counts nothing.
     pub(crate) fn check_connection(&self) -> Result<(), Dropped> {
         match self.quota.connections {
             Some(limit) if self.connections() >= limit => Err(Dropped::ConnectionQuota),
@@ -149,58 +153,73 @@ impl Tenant {
         }
     }
 
-    /// Counts one more connection until `release_connection`, unless that would pass the quota.
+    /// Counts one more connection until `release_connection`, unless that would exceed the quota.
     pub(crate) fn count_connection(&self) -> Result<(), Dropped> {
-        let limit = self.quota.connections.unwrap_or(usize::MAX);
-        let add = |open| (open < limit).then_some(open + 1);
-        self.connections
-            .fetch_update(Relaxed, Relaxed, add)
-            .map_err(|_| Dropped::ConnectionQuota)?;
+        if !increment_below(&self.connections, self.quota.connections) {
+            return Err(Dropped::ConnectionQuota);
+        }
         self.host.connections.fetch_add(1, Relaxed);
         Ok(())
     }
 
-    /// The same for a connection that has passed `check_connection`, while it waits in a backlog.
+    /// Counts a connection that waits in a backlog, until `release_connection`. The quota is not
+    /// checked, because the connection has already passed `check_connection`.
     pub(crate) fn count_waiting_connection(&self) {
         self.connections.fetch_add(1, Relaxed);
         self.host.connections.fetch_add(1, Relaxed);
     }
 
-    /// Whether half of any quota that a newcomer draws on is used.
+    /// Whether half or more is used of any limit that a new client draws on.
     pub(crate) fn is_half_full(&self, now_ns: u64) -> bool {
         self.new_clients.as_ref().is_some_and(|limit| limit.is_half_spent(now_ns))
             || self.quota.instances.is_some_and(|limit| self.instances.load(Relaxed) >= limit / 2)
             || self.quota.connections.is_some_and(|limit| self.connections() >= limit / 2)
-            || self.budgets.iter().any(|budget| budget.used() >= budget.limit / 2)
-    }
-
-    pub(crate) fn account(&self, from: Usage, to: Usage) {
-        self.budgets.iter().for_each(|budget| budget.change(from, to));
-    }
-
-    pub(crate) fn pressure(&self) -> Pressure {
-        self.budgets[0].pressure().max(self.budgets[1].pressure())
-    }
-
-    pub(crate) fn has_room_for(&self, newcomer_size: usize) -> bool {
-        self.budgets.iter().all(|budget| budget.has_room_for(newcomer_size))
-    }
-
-    pub(crate) fn is_over_own_memory(&self) -> bool {
-        self.budgets[0].pressure() >= Pressure::Over
-    }
-
-    pub(crate) fn room_for_spares(&self) -> usize {
-        self.budgets[0].room_for_spares().min(self.budgets[1].room_for_spares())
+            || self.own_budget.is_half_used()
+            || self.host_budget.is_half_used()
     }
 }
 
+// Memory.
+impl Tenant {
+    /// Records that something of the tenant's, which took `from` of memory, takes `to`.
+    pub(crate) fn account(&self, from: Usage, to: Usage) {
+        self.own_budget.change(from, to);
+        self.host_budget.change(from, to);
+    }
+
+    /// The pressure on the tenant's memory or on the host's, whichever is higher.
+    pub(crate) fn pressure(&self) -> Pressure {
+        self.own_budget.pressure().max(self.host_budget.pressure())
+    }
+
+    /// Whether both budgets take a new client whose instance needs this many bytes.
+    pub(crate) fn has_room_for(&self, newcomer_size: usize) -> bool {
+        self.own_budget.has_room_for(newcomer_size) && self.host_budget.has_room_for(newcomer_size)
+    }
+
+    /// Whether the tenant exceeds its own quota `memory`, whatever the state of the host's.
+    pub(crate) fn is_over_own_memory(&self) -> bool {
+        self.own_budget.pressure() >= Pressure::Over
+    }
+
+    /// The bytes that further spare sandboxes may take.
+    pub(crate) fn room_for_spares(&self) -> usize {
+        self.own_budget.room_for_spares().min(self.host_budget.room_for_spares())
+    }
+
+    pub(crate) fn socket_memory(&self) -> usize {
+        self.socket_memory.load(Relaxed)
+    }
+}
+
+/// Lets the host's TCP sockets charge their buffers to the tenant.
 impl Account for Tenant {
     fn can_afford(&self, bytes: usize) -> bool {
-        self.budgets.iter().all(|budget| budget.can_afford(bytes))
+        self.own_budget.can_afford(bytes) && self.host_budget.can_afford(bytes)
     }
 
     fn change_memory(&self, from: usize, to: usize) {
+        // A decrease wraps around, and so does the addition.
         self.socket_memory.fetch_add(to.wrapping_sub(from), Relaxed);
         self.account(Usage { needed: from, spare: 0 }, Usage { needed: to, spare: 0 });
     }
@@ -211,10 +230,13 @@ impl Account for Tenant {
     }
 }
 
+/// Every tenant that has had a chain on this host.
 pub struct Tenants {
     counts: Arc<HostCounts>,
     quotas: Quotas,
+    /// The host's budget, which all tenants share.
     pub(crate) memory: Arc<Budget>,
+    /// In the order of registration.
     pub(crate) all: Vec<Arc<Tenant>>,
 }
 
@@ -226,57 +248,48 @@ impl Default for Tenants {
 
 impl Tenants {
     pub fn new(quotas: Quotas) -> Self {
-        let here = machine_memory::limit();
-        let memory = Arc::new(Budget::new(quotas.memory.map_or(here / 4 * 3, |it| it.min(here))));
+        let available = machine_memory::limit();
+        let limit = match quotas.memory {
+            Some(chosen) => chosen.min(available),
+            None => available / 4 * 3,
+        };
+        let memory = Arc::new(Budget::new(limit));
         Self { counts: Arc::default(), quotas, memory, all: Vec::new() }
     }
 
-    /// The chain's tenant, if the chain claims no more than that may.
-    pub fn enrol(&mut self, manifest: &Manifest) -> Result<Arc<Tenant>> {
-        let Manifest { name, tenant, .. } = manifest;
-        let quota = *self.quotas.tenants.get(tenant).unwrap_or(&self.quotas.default);
-        let shown = |ns| humantime::format_duration(Duration::from_nanos(ns));
-        let (shortest, longest) =
-            (quota.min_deadline.unwrap_or(0), quota.max_cpu_limit.unwrap_or(u64::MAX));
-        ensure!(
-            manifest.deadline_ns.is_none_or(|deadline| deadline >= shortest),
-            "chain {name}: its deadline is shorter than tenant {tenant} may claim.\nSet `deadline` to {} or more, or lower the quota `min_deadline`.",
-            shown(shortest)
-        );
-        ensure!(
-            manifest.cpu_limit_ns <= longest,
-            "chain {name}: its cpu_limit of {} is longer than tenant {tenant} may claim.\nSet `cpu_limit` to {} or less, or raise the quota `max_cpu_limit`.",
-            shown(manifest.cpu_limit_ns),
-            shown(longest)
-        );
-        if let Some(known) = self.all.iter().find(|known| known.name == *tenant) {
+    /// Returns the chain's tenant, which is added if it is new. Fails if the chain asks for more
+    /// than the tenant's quota allows.
+    pub fn register(&mut self, manifest: &Manifest) -> Result<Arc<Tenant>> {
+        let quota = self.quotas.of(&manifest.tenant);
+        quota.check(manifest)?;
+        if let Some(known) = self.all.iter().find(|known| known.name == manifest.tenant) {
             return Ok(known.clone());
         }
         ensure!(self.all.len() < MAX_TENANTS, "a host takes up to {MAX_TENANTS} tenants");
-        let sources =
-            quota.new_clients_per_source.map(|each| (0..SOURCES).map(move |_| rate(each)));
-        let new = Arc::new(Tenant {
-            name: tenant.clone(),
+        let new_clients_by_source = match quota.new_clients_per_source {
+            Some(per_second) => (0..SOURCE_BUCKETS).map(|_| rate(per_second)).collect(),
+            None => Vec::new(),
+        };
+        let tenant = Arc::new(Tenant {
+            name: manifest.tenant.clone(),
             index: self.all.len() as u32,
             quota,
-            budgets: [
-                Arc::new(Budget::new(quota.memory.unwrap_or(usize::MAX))),
-                self.memory.clone(),
-            ],
+            host: self.counts.clone(),
+            own_budget: Arc::new(Budget::new(quota.memory.unwrap_or(usize::MAX))),
+            host_budget: self.memory.clone(),
+            socket_memory: AtomicUsize::new(0),
             instances: AtomicUsize::new(0),
             connections: AtomicUsize::new(0),
-            socket_memory: AtomicUsize::new(0),
-            host: self.counts.clone(),
             packets: quota.packets.map(rate),
             new_clients: quota.new_clients.map(rate),
-            sources: sources.into_iter().flatten().collect(),
-            hasher: RandomState::new(),
+            new_clients_by_source,
+            source_hasher: RandomState::new(),
             log_lines: quota.log_lines.map(rate),
-            crashes: quota.log_lines.map(rate),
+            crash_reports: quota.log_lines.map(rate),
             ledger_writes: quota.ledger_writes.map(rate),
         });
-        self.all.push(new.clone());
+        self.all.push(tenant.clone());
         self.counts.tenants.store(self.all.len(), Relaxed);
-        Ok(new)
+        Ok(tenant)
     }
 }

@@ -1,217 +1,209 @@
-//! The chains that a host has, with their versions. All changes to the workers go through it.
+//! The chain registry: the chains that a host has, with their versions. Every command to the
+//! workers goes through it, on whichever control thread holds its lock.
 //!
-//! A version is added, and waits. `switch` gives it the new clients, and the one before keeps those
-//! that it has. `retire` says for how long, and `reap` frees a version once it has none.
+//! A version's life is:
+//!
+//! ```text
+//! add ─▶ Waiting ─switch─▶ Serving ─retire─▶ Draining ─reap─▶ Ending ─reap─▶ freed
+//! ```
+//!
+//! `switch` gives a version the chain's new clients, while older versions keep the clients that
+//! they have. `retire` says for how long, and may skip `Draining`. `entry` holds one chain's
+//! versions, and `policy` tells the workers' lookup about them.
 
-mod steer;
+mod entry;
+mod policy;
 
-use crate::bundle::manifest::Manifest;
+pub(crate) use entry::{ChainEntry, Version};
+
 use crate::chain::Chain;
-use crate::control::claims::{self, Numbered, Wanted};
+use crate::control::claims::{self, Audience, ClaimTable, Claimant};
 use crate::control::listeners::Listeners;
-use crate::control::steering::{Editor, Subscriptions};
+use crate::control::steering::PluginEditor;
 use crate::control::threads::WorkerHandle;
-use crate::datapath::service::{Service, Standing};
-use crate::datapath::worker::{CommandQueue, Common, ServiceSlot, VersionUpdate, Worker};
+use crate::datapath::service::Service;
+use crate::datapath::worker::{CommandQueue, Common, ServiceSlot, Worker};
 use crate::process::allocations::on_huge_pages;
-use crate::telemetry::counters::Counters;
 use crate::telemetry::log_queue::LogQueue;
 use crate::tenancy::tenant::Tenant;
 use anyhow::{Context, Result, ensure};
+use entry::State;
 use pool::{WarmPool, scheduler};
 use std::collections::BTreeMap;
+use std::iter::{repeat, repeat_with};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 use switch::Backend;
-use switch::lookup::Subscribers;
 
-/// With no more versions than these, a middlebox may spend some 10 MiB on each worker to be quicker.
-const FEW: usize = 16;
-/// Of one chain. Each is asked about each of its packets.
-const MAX_DRAINING: usize = 32;
-
-#[derive(Clone, Copy, PartialEq)]
-enum State {
-    Waiting,
-    Serving,
-    /// It serves the clients that it has, until then.
-    Draining(Instant),
-    Ending,
-}
-
-pub(crate) struct Version {
-    pub chain: Arc<Chain>,
-    slot: usize,
-    state: State,
-    subscribers: Arc<Subscribers>,
-    /// Those of the workers' services that have been taken out.
-    taken_out: usize,
-}
-
-/// One chain.
-#[derive(Default)]
-pub(crate) struct Lineage {
-    /// In the order in which they were last switched to.
-    pub versions: Vec<Version>,
-    subscriptions: Arc<Subscriptions>,
-    /// What the versions that are gone counted.
-    pub past: Counters,
-}
-
-impl Lineage {
-    pub(crate) fn serving(&self) -> impl DoubleEndedIterator<Item = &Version> {
-        self.versions.iter().filter(|it| matches!(it.state, State::Serving | State::Draining(_)))
-    }
-
-    /// The one that takes new clients.
-    pub(crate) fn newest(&self) -> Option<&Version> {
-        self.serving().next_back()
-    }
-
-    fn standings(&self) -> impl Iterator<Item = VersionUpdate> {
-        let serving: Vec<_> = self.serving().map(|version| version.slot).collect();
-        self.versions.iter().map(move |version| {
-            let at = serving.iter().position(|&slot| slot == version.slot);
-            let standing = Standing {
-                newest: serving.last().copied().unwrap_or(version.slot),
-                older: at.and_then(|at| serving[..at].last().copied()),
-                is_draining: matches!(version.state, State::Draining(_) | State::Ending),
-                is_ending: version.state == State::Ending,
-            };
-            VersionUpdate { slot: version.slot, standing, subscribers: version.subscribers.clone() }
-        })
-    }
-}
+/// A middlebox in one of the first so many slots has its tables on huge pages. That is quicker, but
+/// costs some 10 MiB on each worker, which a host with many versions could not afford for them all.
+const SLOTS_WITH_HUGE_PAGES: usize = 16;
 
 pub(crate) struct ChainRegistry {
-    pub common: Arc<Common>,
+    /// By the chain's number.
+    pub chains: BTreeMap<u32, ChainEntry>,
     pub listeners: Listeners,
-    /// By number.
-    pub chains: BTreeMap<u32, Lineage>,
-    pub editor: Editor,
-    /// Whether its errors go to tenants.
-    pub is_discreet: bool,
+    pub plugin_editor: PluginEditor,
+    common: Arc<Common>,
+    /// Indexed by worker.
     command_queues: Vec<Arc<CommandQueue>>,
     log_queue: LogQueue,
-    /// The number of the chain that has each.
+    /// Who reads the error when a new chain conflicts with another.
+    audience: Audience,
+    /// For each slot, the number of the chain whose version is in it, or `None` if it is free.
     slots: Vec<Option<u32>>,
-    /// How many tenants the workers' schedulers have.
-    enrolled: usize,
-    /// A socket may outlast its version, and no worker may be the last to hold its backend.
-    lingering: Vec<Arc<Backend>>,
-}
-
-fn numbered(chain: &Chain) -> Numbered<'_> {
-    (chain.number, &chain.manifest)
+    /// How many tenants the workers' schedulers have been told of.
+    scheduled_tenants: usize,
+    /// The backends of freed versions, for as long as a socket still refers to them. Otherwise a
+    /// worker could drop the last reference, and a worker must not free memory.
+    retired_backends: Vec<Arc<Backend>>,
 }
 
 impl ChainRegistry {
     pub(crate) fn new(
         common: Arc<Common>,
         listeners: Listeners,
-        handles: &[WorkerHandle],
+        workers: &[WorkerHandle],
         log_queue: LogQueue,
+        audience: Audience,
     ) -> Self {
-        let command_queues = handles.iter().map(|handle| handle.commands.clone()).collect();
-        let (chains, editor, is_discreet, slots, enrolled, lingering) = Default::default();
         Self {
-            common,
+            chains: BTreeMap::new(),
             listeners,
-            chains,
-            editor,
-            is_discreet,
-            command_queues,
+            plugin_editor: PluginEditor::default(),
+            common,
+            command_queues: workers.iter().map(|worker| worker.commands.clone()).collect(),
             log_queue,
-            slots,
-            enrolled,
-            lingering,
+            audience,
+            slots: Vec::new(),
+            scheduled_tenants: 0,
+            retired_backends: Vec::new(),
         }
     }
 
+    /// Each chain's version that takes new clients.
     pub(crate) fn newest(&self) -> impl Iterator<Item = &Arc<Chain>> {
-        self.chains.values().filter_map(Lineage::newest).map(|version| &version.chain)
+        self.chains.values().filter_map(ChainEntry::newest).map(|version| &version.chain)
     }
 
+    /// Every version that is serving or draining.
     pub(crate) fn serving(&self) -> Vec<Arc<Chain>> {
-        self.chains.values().flat_map(Lineage::serving).map(|it| it.chain.clone()).collect()
+        let versions = self.chains.values().flat_map(ChainEntry::serving);
+        versions.map(|version| version.chain.clone()).collect()
     }
 
-    /// `name` is `tenant/name`.
+    fn all_versions(&self) -> impl Iterator<Item = &Version> {
+        self.chains.values().flat_map(|entry| &entry.versions)
+    }
+
+    /// The number of the chain whose `tenant/name` this is.
     pub(crate) fn number_of(&self, name: &str) -> Result<u32> {
-        let is_it =
-            |manifest: &Manifest| name.split_once('/') == Some((&manifest.tenant, &manifest.name));
-        let all =
-            self.chains.values().flat_map(|it| &it.versions).filter(|it| it.state != State::Ending);
-        let found = all.map(|version| &version.chain).find(|chain| is_it(&chain.manifest));
-        Ok(found.with_context(|| format!("there is no chain {name:?} on this host"))?.number)
+        let found = self.all_versions().find(|version| {
+            let manifest = &version.chain.manifest;
+            version.state != State::Ending
+                && name.split_once('/') == Some((&manifest.tenant, &manifest.name))
+        });
+        let version = found.with_context(|| format!("there is no chain {name:?} on this host"))?;
+        Ok(version.chain.number)
     }
 
-    fn locate(&mut self, slot: usize) -> Result<(&mut Lineage, usize)> {
-        let number = self.slots.get(slot).copied().flatten();
-        let found = number.and_then(|number| self.chains.get_mut(&number)).and_then(|lineage| {
-            let at = lineage.versions.iter().position(|version| version.slot == slot)?;
-            Some((lineage, at))
-        });
-        found.context("no such version")
+    /// Finds the version in this slot. Returns its chain, and its index among that chain's
+    /// versions.
+    fn locate(&mut self, slot: usize) -> Result<(&mut ChainEntry, usize)> {
+        let missing = "no such version";
+        let number = self.slots.get(slot).copied().flatten().context(missing)?;
+        let entry = self.chains.get_mut(&number).context(missing)?;
+        let index = entry.versions.iter().position(|version| version.slot == slot);
+        Ok((entry, index.context(missing)?))
     }
 
     pub(crate) fn version(&mut self, slot: usize) -> Result<&mut Version> {
-        self.locate(slot).map(|(lineage, at)| &mut lineage.versions[at])
+        let (entry, index) = self.locate(slot)?;
+        Ok(&mut entry.versions[index])
     }
 
-    fn wanted<'a>(&self, serving: &'a [Arc<Chain>], new: &[Numbered<'a>]) -> Result<Wanted<'a>> {
-        let checked: Vec<_> = serving.iter().map(|chain| numbered(chain)).collect();
-        claims::gather(&self.listeners.mode, &checked, new, self.is_discreet)
+    fn claim_table<'a>(
+        &self,
+        serving: &'a [Arc<Chain>],
+        new: &[Claimant<'a>],
+    ) -> Result<ClaimTable<'a>> {
+        let existing: Vec<_> = serving.iter().map(|chain| Claimant::of(chain)).collect();
+        claims::build_table(&self.listeners.mode, &existing, new, self.audience)
     }
 
-    /// Whether the chain could have the traffic that it claims.
-    pub(crate) fn check(&self, new: Numbered) -> Result<()> {
-        self.listeners.bind(&self.wanted(&self.serving(), &[new])?, 1).map(drop)
+    /// Fails if a new version could not have the traffic that it claims. As a trial, this binds
+    /// each new port once, and closes it again.
+    pub(crate) fn check_claims(&self, new: Claimant) -> Result<()> {
+        let serving = self.serving();
+        let table = self.claim_table(&serving, &[new])?;
+        self.listeners.bind(&table, 1)?;
+        Ok(())
     }
 
-    /// `pools` are one for each worker, and `tenants` all so far. Returns the version's slot.
+    /// Adds a version, gives each worker a service for it, and returns its slot. `pools` has a warm
+    /// pool for each worker, and `tenants` is every tenant that has been registered.
     pub(crate) fn add(
         &mut self,
         chain: Arc<Chain>,
         pools: Vec<WarmPool>,
         tenants: &[Arc<Tenant>],
     ) -> Result<usize> {
-        let room = self.common.room;
         let slot = self.slots.iter().position(Option::is_none).unwrap_or(self.slots.len());
-        ensure!(slot < room.versions, "this host has {slot} versions of chains already");
-        let subscriptions =
-            self.chains.get(&chain.number).map(|it| it.subscriptions.clone()).unwrap_or_default();
-        let subscribers = Arc::new(subscriptions.for_version(&chain.manifest)?);
-        let is_large = chain.manifest.is_middlebox() && slot < FEW;
-        let service = |(worker, pool)| {
-            let make = || Service::new(chain.clone(), slot, worker, pool, subscribers.clone());
-            anyhow::Ok(ServiceSlot {
-                slot,
-                service: Some(Box::new(on_huge_pages(is_large, make)?)),
-            })
+        ensure!(
+            slot < self.common.room.versions,
+            "this host has {slot} versions of chains already"
+        );
+        let subscriptions = match self.chains.get(&chain.number) {
+            Some(entry) => entry.subscriptions.clone(),
+            None => Arc::default(),
         };
-        let services = pools.into_iter().enumerate().map(service).collect::<Result<Vec<_>>>()?;
-
-        if let Some(new @ [_, ..]) = tenants.get(self.enrolled..) {
-            let accounts = || new.iter().map(|it| scheduler::Tenant::new(it.cpu_share())).collect();
-            CommandQueue::run_on_each(
-                &mut self.command_queues,
-                std::iter::repeat_with(accounts),
-                Worker::add_tenants,
-            );
-            self.enrolled = tenants.len();
+        let subscribers = Arc::new(subscriptions.encode_for(&chain.manifest)?);
+        let wants_huge_pages = chain.manifest.is_middlebox() && slot < SLOTS_WITH_HUGE_PAGES;
+        let mut services = Vec::new();
+        for (worker, pool) in pools.into_iter().enumerate() {
+            let make = || Service::new(chain.clone(), slot, worker, pool, subscribers.clone());
+            let service = Box::new(on_huge_pages(wants_huge_pages, make)?);
+            services.push(ServiceSlot { slot, service: Some(service) });
         }
+
+        // Nothing fails from here on.
+        self.schedule_new_tenants(tenants);
         self.log_queue.assign(slot, Some(chain.clone()));
         CommandQueue::run_on_each(&mut self.command_queues, services, Worker::add_service);
-        self.slots.resize(self.slots.len().max(slot + 1), None);
+        if slot == self.slots.len() {
+            self.slots.push(None);
+        }
         self.slots[slot] = Some(chain.number);
-        let versions = &mut self.chains.entry(chain.number).or_default().versions;
-        versions.push(Version { chain, slot, state: State::Waiting, subscribers, taken_out: 0 });
+        self.chains.entry(chain.number).or_default().versions.push(Version {
+            chain,
+            slot,
+            state: State::Waiting,
+            subscribers,
+            services_removed: 0,
+        });
         Ok(slot)
     }
 
-    /// Gives these versions their chains' new clients: all of them, or none.
+    /// Adds the tenants that are new to each worker's scheduler.
+    fn schedule_new_tenants(&mut self, tenants: &[Arc<Tenant>]) {
+        // The list can be shorter than the last, if another thread's deploy has overtaken this one.
+        if tenants.len() <= self.scheduled_tenants {
+            return;
+        }
+        let new = &tenants[self.scheduled_tenants..];
+        let accounts =
+            || new.iter().map(|tenant| scheduler::Tenant::new(tenant.cpu_share())).collect();
+        CommandQueue::run_on_each(
+            &mut self.command_queues,
+            repeat_with(accounts),
+            Worker::add_tenants,
+        );
+        self.scheduled_tenants = tenants.len();
+    }
+
+    /// Gives the versions in these slots their chains' new clients. If any of them cannot have the
+    /// traffic that it claims, none is switched.
     pub(crate) fn switch(&mut self, slots: &[usize]) -> Result<()> {
         let mut chains = Vec::new();
         for &slot in slots {
@@ -219,100 +211,99 @@ impl ChainRegistry {
             ensure!(version.state != State::Ending, "that version has ended");
             chains.push(version.chain.clone());
         }
-        let (serving, new) =
-            (self.serving(), chains.iter().map(|it| numbered(it)).collect::<Vec<_>>());
-        let wanted = self.wanted(&serving, &new)?;
-        let bound = self.listeners.bind(&wanted, self.command_queues.len())?;
+        let serving = self.serving();
+        let new: Vec<_> = chains.iter().map(|chain| Claimant::of(chain)).collect();
+        let table = self.claim_table(&serving, &new)?;
+        let bound = self.listeners.bind(&table, self.command_queues.len())?;
+
         for &slot in slots {
-            let (lineage, at) = self.locate(slot)?;
-            lineage.versions[at].state = State::Serving;
-            lineage.versions[at..].rotate_left(1);
+            let (entry, index) = self.locate(slot)?;
+            entry.switch_to(index);
         }
         self.publish(chains.iter().map(|chain| chain.number));
-        self.listeners.claim(&wanted, bound, &mut self.command_queues)
+        self.listeners.apply(&table, bound, &mut self.command_queues)
     }
 
-    /// The version ends after this long, or once it has no clients. Without a newer one, it ends now.
+    /// Has a version end after `drain`, or sooner if its clients leave. A chain's newest version
+    /// ends at once. The host stops listening for traffic that no version in service claims any
+    /// more.
     pub(crate) fn retire(&mut self, slot: usize, drain: Duration) -> Result<()> {
-        let (lineage, at) = self.locate(slot)?;
-        let is_newest = lineage.newest().is_some_and(|newest| newest.slot == slot);
-        let version = &mut lineage.versions[at];
-        version.state = match version.state {
-            State::Serving | State::Draining(_) if !is_newest && !drain.is_zero() => {
-                State::Draining(Instant::now() + drain)
-            }
-            _ => State::Ending,
-        };
-        let number = version.chain.number;
-        let has_heir = lineage.versions.iter().any(|it| it.state == State::Serving);
-        let draining =
-            lineage.versions.iter_mut().filter(|it| matches!(it.state, State::Draining(_)));
-        for version in draining.rev().skip(if has_heir { MAX_DRAINING } else { 0 }) {
-            version.state = State::Ending;
-        }
+        let (entry, index) = self.locate(slot)?;
+        let number = entry.versions[index].chain.number;
+        entry.retire(index, drain);
         self.publish([number]);
-        self.release_claims()
-    }
 
-    fn release_claims(&mut self) -> Result<()> {
         let serving = self.serving();
-        let wanted = self.wanted(&serving, &[])?;
-        self.listeners.claim(&wanted, Vec::new(), &mut self.command_queues)
+        let table = self.claim_table(&serving, &[])?;
+        self.listeners.apply(&table, Vec::new(), &mut self.command_queues)
     }
 
-    /// Returns whether any version is still on its way out.
+    /// Ends the versions that have finished draining, and frees those that the workers are done
+    /// with. Returns whether it found any version draining or ending, and so should be called again
+    /// soon.
     pub(crate) fn reap(&mut self) -> Result<bool> {
-        let (mut drained, mut ending, mut is_draining) = (Vec::new(), Vec::new(), false);
-        for version in self.chains.values().flat_map(|lineage| &lineage.versions) {
-            let is_empty = || version.chain.live.load(SeqCst) == 0;
+        let mut drained = Vec::new();
+        let mut ending = Vec::new();
+        let mut is_any_draining = false;
+        for version in self.all_versions() {
             match version.state {
-                State::Draining(end) if end <= Instant::now() || is_empty() => {
-                    drained.push(version.slot)
+                State::Draining { until } => {
+                    is_any_draining = true;
+                    if until <= Instant::now() || version.chain.live.load(SeqCst) == 0 {
+                        drained.push(version.slot);
+                    }
                 }
-                State::Draining(_) => is_draining = true,
                 State::Ending => ending.push(version.slot),
-                _ => {}
+                State::Waiting | State::Serving => {}
             }
         }
-        drained.iter().try_for_each(|&slot| self.retire(slot, Duration::ZERO))?;
-        ending.iter().try_for_each(|&slot| self.free(slot))?;
-        self.lingering.retain(|backend| Arc::strong_count(backend) > 1);
-        Ok(is_draining || drained.len() + ending.len() > 0)
+        for &slot in &drained {
+            self.retire(slot, Duration::ZERO)?;
+        }
+        for &slot in &ending {
+            self.try_free(slot)?;
+        }
+        self.retired_backends.retain(|backend| Arc::strong_count(backend) > 1);
+        Ok(is_any_draining || !ending.is_empty())
     }
 
-    /// As far as the workers are done with it.
-    fn free(&mut self, slot: usize) -> Result<()> {
+    /// Takes an ending version's service from each worker that is done with it. Once all workers
+    /// have given theirs back, the version and its slot are freed.
+    fn try_free(&mut self, slot: usize) -> Result<()> {
         let workers = self.command_queues.len();
-        let taken = CommandQueue::run_on_each(
+        let replies = CommandQueue::run_on_each(
             &mut self.command_queues,
-            (0..workers).map(|_| ServiceSlot { slot, service: None }),
+            repeat_with(|| ServiceSlot { slot, service: None }),
             Worker::remove_service_if_empty,
         );
-        let (lineage, at) = self.locate(slot)?;
-        lineage.versions[at].taken_out +=
-            taken.into_iter().filter_map(|removed| removed.service).count();
-        if lineage.versions[at].taken_out == workers {
-            let chain = lineage.versions.remove(at).chain;
-            chain.counters.iter().for_each(|counters| lineage.past.absorb(counters));
-            if lineage.versions.is_empty() {
-                self.chains.remove(&chain.number);
-                self.common.flow_statistics.forget(chain.number);
-            }
-            self.log_queue.assign(slot, None);
-            self.slots[slot] = None;
-            self.lingering.extend(chain.backends.iter().cloned());
+        let removed = replies.into_iter().filter_map(|reply| reply.service).count();
+        let (entry, index) = self.locate(slot)?;
+        entry.versions[index].services_removed += removed;
+        if entry.versions[index].services_removed < workers {
+            return Ok(());
         }
+
+        let chain = entry.versions.remove(index).chain;
+        for counters in &chain.counters {
+            entry.freed_counters.absorb(counters);
+        }
+        if entry.versions.is_empty() {
+            self.chains.remove(&chain.number);
+            self.common.flow_statistics.forget(chain.number);
+        }
+        self.log_queue.assign(slot, None);
+        self.slots[slot] = None;
+        self.retired_backends.extend(chain.backends.iter().cloned());
         Ok(())
     }
 
-    /// Lets frames in from the ports.
-    pub(crate) fn open(&mut self) -> Result<()> {
-        Ok(CommandQueue::run_on_each(
-            &mut self.command_queues,
-            std::iter::repeat(Ok(())),
-            Worker::open_ports,
-        )
-        .into_iter()
-        .collect::<nix::Result<()>>()?)
+    /// Has the workers start to read frames from the ports.
+    pub(crate) fn open_ports(&mut self) -> Result<()> {
+        let results =
+            CommandQueue::run_on_each(&mut self.command_queues, repeat(Ok(())), Worker::open_ports);
+        for result in results {
+            result?;
+        }
+        Ok(())
     }
 }

@@ -1,151 +1,106 @@
-//! Loading a plugin and editing its maps, here and in the kernel.
+//! The control threads' copy of the lookup plugin: loading it, editing its maps, and listing them.
+//!
+//! The maps are copy-on-write, so an edit never changes a map that a worker is reading.
 
-use crate::control::mode::Mode;
-use anyhow::{Context, Result, anyhow, bail};
-use nix::sys::resource::{Resource, setrlimit};
+use super::verifier::verify_in_child;
+use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use std::io::{Read, Write};
-use std::os::fd::AsRawFd;
-use std::path::Path;
-use std::process::{Command, Stdio};
 use std::sync::Arc;
-use switch::plugin::{self, Map, Plugin, Program, Refusal, kernel};
+use switch::plugin::{Map, Plugin};
 
-const VERIFIER_SECONDS: u64 = 20;
-const VERIFIER_MEMORY: u64 = 2 << 30;
-const VALE_MODULE: &str = "/sys/module/edgectl_vale/parameters";
-
+/// Bytes, which JSON has as a string of hexadecimal digits.
 #[derive(Deserialize)]
 pub struct Hex(#[serde(with = "hex")] pub Vec<u8>);
 
-/// The body of `edged verify`.
-pub fn verify_standard_input() -> Result<Result<Program, Refusal>> {
-    for (resource, most) in [
-        (Resource::RLIMIT_CPU, VERIFIER_SECONDS),
-        (Resource::RLIMIT_AS, VERIFIER_MEMORY),
-        (Resource::RLIMIT_CORE, 0),
-    ] {
-        let _ = setrlimit(resource, most, most);
-    }
-    let mut object = Vec::new();
-    std::io::stdin().read_to_end(&mut object)?;
-    Ok(plugin::verify(&object))
+/// An edit of one of the plugin's maps. Its steps are taken in the order of the fields.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct MapEdit {
+    name: String,
+    /// Start from an empty map.
+    replace: bool,
+    /// Keys.
+    remove: Vec<Hex>,
+    /// Each key with its value.
+    set: Vec<(Hex, Hex)>,
 }
 
-fn verify_aside(name: &str, object: &[u8]) -> Result<Program> {
-    let mut command = Command::new("/proc/self/exe");
-    let mut child = command
-        .arg("verify")
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::null())
-        .spawn()?;
-    let _ = child.stdin.take().map(|mut input| input.write_all(object));
-    let verdict = serde_json::from_slice(&child.wait_with_output()?.stdout);
-    let gave_up = || Refusal {
-        reason: format!("the verifier failed, or needed over {VERIFIER_SECONDS} s or 2 GiB"),
-        line: None,
-    };
-    verdict
-        .unwrap_or_else(|_| Err(gave_up()))
-        .map_err(|refusal| anyhow!("plugin {name} is refused: {}", refusal.reason))
+impl MapEdit {
+    fn remove_and_set(&self, map: &mut Map) -> Result<()> {
+        for Hex(key) in &self.remove {
+            map.remove(key)?;
+        }
+        for (Hex(key), Hex(value)) in &self.set {
+            map.set(key, value)?;
+        }
+        Ok(())
+    }
+}
+
+/// Whether the plugin declared this map. The others hold its data sections, and are hidden from the
+/// operator.
+fn is_declared(map: &Map) -> bool {
+    !map.shape.is_section()
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Editor {
+pub(crate) struct PluginEditor {
     pub plugin: Option<Plugin>,
-    plugin_name: String,
+    /// The name that the operator gave the plugin.
+    name: String,
 }
 
-impl Editor {
-    pub(crate) fn load_plugin(&mut self, name: String, object: &[u8]) -> Result<()> {
-        self.plugin = Some(Plugin::new(verify_aside(&name, object)?, self.plugin.as_ref()));
-        self.plugin_name = name;
+impl PluginEditor {
+    /// Verifies a compiled plugin, and puts it in the place of any other.
+    pub(crate) fn load(&mut self, name: String, object: &[u8]) -> Result<()> {
+        let program = verify_in_child(&name, object)?;
+        self.plugin = Some(Plugin::new(program, self.plugin.as_ref()));
+        self.name = name;
         Ok(())
     }
 
-    pub(crate) fn edit_map(
-        &mut self,
-        name: &str,
-        replace: bool,
-        remove: &[Hex],
-        set: &[(Hex, Hex)],
-    ) -> Result<()> {
+    pub(crate) fn edit_map(&mut self, edit: &MapEdit) -> Result<()> {
+        let name = &edit.name;
         let maps = &mut self.plugin.as_mut().context("no plugin is loaded")?.maps;
-        let Some(map) =
-            maps.iter_mut().find(|map| map.shape.name == name && !map.shape.is_section())
+        let Some(map) = maps.iter_mut().find(|map| map.shape.name == *name && is_declared(map))
         else {
             bail!("the plugin has no map {name:?}");
         };
-        let old = replace.then(|| std::mem::replace(map, Arc::new(Map::new(map.shape.clone()))));
+        let mut replaced = None;
+        if edit.replace {
+            let empty = Arc::new(Map::new(map.shape.clone()));
+            replaced = Some(std::mem::replace(map, empty));
+        }
         let map = Arc::make_mut(map);
-        let removed = remove.iter().try_for_each(|key| map.remove(&key.0));
-        removed
-            .and_then(|()| set.iter().try_for_each(|(key, value)| map.set(&key.0, &value.0)))
-            .with_context(|| format!("map {name}"))?;
-        old.inspect(|old| map.inherit(old));
+        edit.remove_and_set(map).with_context(|| format!("map {name}"))?;
+        if let Some(replaced) = replaced {
+            map.inherit(&replaced);
+        }
         Ok(())
     }
 
-    pub(crate) fn describe_plugin(&self) -> Value {
+    /// The plugin and the shapes of its maps, for the status. Null if there is no plugin.
+    pub(crate) fn describe(&self) -> Value {
         let Some(plugin) = &self.plugin else { return Value::Null };
-        let maps = plugin.maps.iter().enumerate().filter(|(_, map)| !map.shape.is_section()).map(
-            |(number, map)| {
-                let mut row = json!(map.shape);
-                (row["number"], row["entries"]) = (number.into(), map.len().into());
-                row.as_object_mut().map(|row| row.remove("initial"));
-                row
-            },
-        );
-        json!({"name": self.plugin_name, "instructions": plugin.program.code.len(), "maps": maps.collect::<Vec<_>>()})
-    }
-
-    pub(crate) fn list_map(&self, number: usize) -> Result<Value> {
-        let map = self
-            .plugin
-            .as_ref()
-            .and_then(|plugin| plugin.maps.get(number))
-            .context("no such map")?;
-        Ok(map
-            .entries()
-            .map(|(key, value)| json!([hex::encode(key), hex::encode(value)]))
-            .collect())
-    }
-
-    /// Returns whether a plugin was installed. Without one, a switch's only host clears the last.
-    pub(crate) fn start_in_vale(&self, mode: &Mode) -> Result<bool> {
-        let hosts =
-            std::fs::read_to_string(Path::new(VALE_MODULE).join("interfaces")).unwrap_or_default();
-        let has_plugin = self.plugin.is_some();
-        let is_on_it = (has_plugin || !hosts.contains(',')) && self.install_in_vale(mode)?;
-        Ok(is_on_it && has_plugin)
-    }
-
-    /// Gives the VALE module a copy of the plugin and its maps, if it runs the switch that the host is
-    /// on. Returns whether it does.
-    pub(crate) fn install_in_vale(&self, mode: &Mode) -> Result<bool> {
-        let parameter = |name| Path::new(VALE_MODULE).join(name);
-        let switch = std::fs::read_to_string(parameter("clients")).unwrap_or_default();
-        let is_on_it = |interface: &str| {
-            switch
-                .split_once(':')
-                .is_some_and(|(switch, _)| interface.starts_with(&format!("{switch}:")))
-        };
-        if !matches!(mode, Mode::Packets { interface, .. } if is_on_it(interface)) {
-            return Ok(false);
-        }
-        let install = || -> std::io::Result<()> {
-            let Some(plugin) = &self.plugin else {
-                return std::fs::write(parameter("program"), "-1");
-            };
-            let loaded = kernel::Loaded::new(&plugin.program)?;
-            for map in &plugin.maps {
-                map.entries()
-                    .try_for_each(|(key, value)| loaded.set(&map.shape.name, key, &value))?;
+        let mut maps = Vec::new();
+        for (number, map) in plugin.maps.iter().enumerate().filter(|(_, map)| is_declared(map)) {
+            let mut row = json!(map.shape);
+            row["number"] = number.into();
+            row["entries"] = map.len().into();
+            if let Some(fields) = row.as_object_mut() {
+                fields.remove("initial");
             }
-            std::fs::write(parameter("program"), loaded.fd.as_raw_fd().to_string())
-        };
-        install().map(|()| true).context("cannot make the plugin the VALE switch's lookup function")
+            maps.push(row);
+        }
+        json!({"name": self.name, "instructions": plugin.program.code.len(), "maps": maps})
+    }
+
+    /// The entries of the map that `describe` gives this number, each as `[KEY, VALUE]` in
+    /// hexadecimal.
+    pub(crate) fn list_map(&self, number: usize) -> Result<Value> {
+        let map = self.plugin.as_ref().and_then(|plugin| plugin.maps.get(number));
+        let entries = map.context("no such map")?.entries();
+        Ok(entries.map(|(key, value)| json!([hex::encode(key), hex::encode(value)])).collect())
     }
 }

@@ -1,6 +1,15 @@
-//! A chain's subscribers, as the operator gave them. An edit costs what it changes.
+//! A chain's subscribers: named clients, each with its address prefixes and its own stage settings.
+//!
+//! `Subscriptions` holds them as the operator gave them, for all versions of the chain. The workers
+//! use the lookup's `Subscribers`, in which the settings are encoded for one version's stages.
+//!
+//! One or more `Edit`s are gathered in a `Draft`. Applying that gives an `Edited`, which holds the
+//! new `Subscriptions` and can update each version's `Subscribers`. The tables are copy-on-write,
+//! so an edit's cost depends on its own size, and not on the number of subscribers.
 
-use crate::bundle::manifest::{Manifest, Sharing, check_name, setting};
+use crate::bundle::check::check_name;
+use crate::bundle::manifest::{Group, Manifest, Sharing};
+use crate::bundle::settings::encode_setting;
 use anyhow::{Context, Result, bail, ensure};
 use ipnet::IpNet;
 use mma::abi::MAX_SETTINGS;
@@ -11,109 +20,70 @@ use std::sync::Arc;
 use switch::CowMap;
 use switch::lookup::{MAX_SUBSCRIBERS, Prefixes, Subscriber, Subscribers};
 
+/// The most prefixes that one subscriber may have.
 const MAX_PREFIXES: usize = 64;
 
+/// A subscriber, as JSON has it.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Request {
+struct SubscriptionJson {
     name: String,
     prefixes: Vec<IpNet>,
-    /// By the stage's name, as it reads them.
+    /// By the stage's name and then the setting's, with each value as the stage reads it.
     settings: BTreeMap<String, BTreeMap<String, String>>,
-    /// The same as the operator wrote them, to show again.
+    /// The settings as the operator wrote them, which are kept only to be shown again.
     given: Value,
 }
 
 #[derive(PartialEq)]
 struct Setting {
-    /// Shared, or a long name with many settings could fill the memory.
+    /// The stage's name. It is shared, or a long name with many settings could fill the memory.
     stage: Arc<str>,
     name: String,
     value: String,
 }
 
-/// A `Request` in a fraction of its memory: each of its small maps takes some 600 bytes.
+/// A subscriber, in compact form. Each small map in a `SubscriptionJson` takes some 600 bytes.
 #[derive(Deserialize)]
-#[serde(from = "Request")]
+#[serde(from = "SubscriptionJson")]
 struct Subscription {
     name: String,
     prefixes: Box<[IpNet]>,
     settings: Box<[Setting]>,
-    /// As JSON.
+    /// `SubscriptionJson::given`, as JSON text.
     given: Box<str>,
 }
 
-impl From<Request> for Subscription {
-    fn from(Request { name, prefixes, settings, given }: Request) -> Self {
-        let settings = settings.into_iter().flat_map(|(stage, own)| {
+impl From<SubscriptionJson> for Subscription {
+    fn from(json: SubscriptionJson) -> Self {
+        let mut settings = Vec::new();
+        for (stage, values) in json.settings {
             let stage = Arc::<str>::from(stage);
-            own.into_iter().map(move |(name, value)| Setting { stage: stage.clone(), name, value })
-        });
-        let (prefixes, given) = (prefixes.into(), given.to_string().into());
-        Self { name, prefixes, settings: settings.collect(), given }
+            for (name, value) in values {
+                settings.push(Setting { stage: stage.clone(), name, value });
+            }
+        }
+        Self {
+            name: json.name,
+            prefixes: json.prefixes.into(),
+            settings: settings.into(),
+            given: json.given.to_string().into(),
+        }
     }
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Edit {
-    /// First removes all.
-    replace: bool,
-    remove: Vec<String>,
-    set: Vec<Subscription>,
-    /// Last come these parts of an agent's records, in order. Each gives subscribers by name, or
-    /// null for one that must be gone, whether it is there or not.
-    #[serde(default)]
-    parts: Vec<BTreeMap<String, Option<Subscription>>>,
-}
-
-struct Entry {
-    subscription: Subscription,
-    id: u32,
-    revision: u32,
-}
-
-#[derive(Clone)]
-pub(crate) struct Subscriptions {
-    by_name: CowMap<Arc<str>, Arc<Entry>>,
-    prefixes: Prefixes,
-    /// The last id or revision that was given out.
-    count: u32,
-}
-
-impl Default for Subscriptions {
-    fn default() -> Self {
-        Self { by_name: CowMap::new(MAX_SUBSCRIBERS), prefixes: Prefixes::default(), count: 0 }
-    }
-}
-
-/// What one or more edits of a chain's subscribers come to. Only their outcome has to be valid.
-#[derive(Default)]
-pub(crate) struct Draft {
-    replace: bool,
-    /// None removes.
-    changes: BTreeMap<String, Option<Subscription>>,
-}
-
-/// The subscribers after a draft, and how they differ from those before.
-pub(crate) struct Edited {
-    pub subscriptions: Subscriptions,
-    /// Whether all that were there before are gone, unless they are in `set`.
-    replace: bool,
-    removed: Vec<u32>,
-    set: Vec<Arc<Entry>>,
-}
-
-/// For each group. The operator's own stages take none.
-fn encode(subscription: &Subscription, chain: &Manifest) -> Result<Vec<Vec<u8>>> {
-    let mut groups = Vec::new();
-    for group in &chain.groups {
+impl Subscription {
+    /// Encodes the settings for this group's stages. The operator's groups take none.
+    fn encode_settings(&self, group: &Group) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        for (index, stage) in (0..).zip(&group.stages).filter(|_| !group.is_required) {
-            let own = subscription.settings.iter().filter(|it| *it.stage == stage.name);
-            for Setting { name, value, .. } in own {
+        if group.is_required {
+            return Ok(bytes);
+        }
+        for (index, stage) in (0..).zip(&group.stages) {
+            let of_stage = self.settings.iter().filter(|setting| *setting.stage == stage.name);
+            for Setting { name, value, .. } in of_stage {
                 ensure!(!name.contains('\0') && !value.contains('\0'), "a setting has a zero byte");
-                bytes.extend(setting(index, name, value));
+                bytes.extend(encode_setting(index, name, value));
             }
         }
         ensure!(
@@ -121,115 +91,89 @@ fn encode(subscription: &Subscription, chain: &Manifest) -> Result<Vec<Vec<u8>>>
             "its settings for group {} are larger than 64 KiB",
             group.name
         );
-        groups.push(bytes);
+        Ok(bytes)
     }
-    Ok(groups)
+}
+
+/// A subscriber that has been added to a chain.
+struct Entry {
+    subscription: Subscription,
+    /// Identifies the subscriber to the workers. An edit keeps it, so the subscriber keeps its
+    /// instances.
+    id: u32,
+    /// Changes when the settings do, which tells a worker to send them to the subscriber's
+    /// instances.
+    revision: u32,
 }
 
 impl Entry {
-    /// Settings for a stage that the chain does not have are left out.
-    fn add_to(&self, subscribers: &mut Subscribers, chain: &Manifest) -> Result<()> {
+    /// Adds the subscriber to one version's table. Settings for a stage that the version does not
+    /// have are left out.
+    fn add_to(&self, subscribers: &mut Subscribers, manifest: &Manifest) -> Result<()> {
         ensure!(
-            chain.instance != Sharing::Shared,
+            manifest.instance != Sharing::Shared,
             "chain {} has one instance for everyone.\nSubscribers need `instance: per-client`.",
-            chain.name
+            manifest.name
         );
-        let settings = encode(&self.subscription, chain)
+        let settings = manifest
+            .groups
+            .iter()
+            .map(|group| self.subscription.encode_settings(group))
+            .collect::<Result<_>>()
             .with_context(|| format!("subscriber {:?}", self.subscription.name))?;
         let subscriber = Subscriber { revision: self.revision, settings };
         subscribers.by_id.insert(self.id, Arc::new(subscriber));
         Ok(())
     }
 
-    fn show(&self) -> Value {
+    fn to_json(&self) -> Value {
         let Subscription { name, prefixes, given, .. } = &self.subscription;
         let given: Value = serde_json::from_str(given).unwrap_or_default();
         json!({"name": name, "prefixes": prefixes, "with": given})
     }
 }
 
-impl Draft {
-    /// `before` are the chain's subscribers before the draft's first edit.
-    pub(crate) fn add(&mut self, chain: &str, before: &Subscriptions, edit: Edit) -> Result<()> {
-        if edit.replace {
-            *self = Self { replace: true, changes: BTreeMap::new() };
-        }
-        for name in edit.remove {
-            let was_there = || !self.replace && before.by_name.get(&*name).is_some();
-            ensure!(
-                self.changes.get(&name).map_or_else(was_there, Option::is_some),
-                "chain {} has no subscriber {name:?}",
-                chain.trim_start_matches("default/")
-            );
-            self.changes.insert(name, None);
-        }
-        let set = edit.set.into_iter().map(|it| (it.name.clone(), Some(it)));
-        self.changes.extend(set.chain(edit.parts.into_iter().flatten()));
-        Ok(())
-    }
-
-    pub(crate) fn apply(self, before: &Subscriptions) -> Result<Edited> {
-        let Self { replace, changes } = self;
-        let mut after = match replace {
-            true => Subscriptions { count: before.count, ..Subscriptions::default() },
-            false => before.clone(),
-        };
-        // All give up their prefixes first, since one may pass from one subscriber to another.
-        let mut removed = Vec::new();
-        for (name, change) in &changes {
-            let Some(old) = after.by_name.remove(&**name) else { continue };
-            old.subscription.prefixes.iter().for_each(|prefix| after.prefixes.remove(prefix));
-            removed.extend(change.is_none().then_some(old.id));
-        }
-        let set = changes.into_iter().filter_map(|(name, change)| {
-            Some(after.add(&name, change?, before.by_name.get(&*name).map(Arc::as_ref)))
-        });
-        let set = set.collect::<Result<_>>()?;
-        ensure!(
-            after.by_name.len() <= MAX_SUBSCRIBERS,
-            "a chain may have {MAX_SUBSCRIBERS} subscribers"
-        );
-        Ok(Edited { subscriptions: after, replace, removed, set })
-    }
+/// All of one chain's subscribers.
+#[derive(Clone)]
+pub(crate) struct Subscriptions {
+    by_name: CowMap<Arc<str>, Arc<Entry>>,
+    /// Maps each prefix to its subscriber's id.
+    prefixes: Prefixes,
+    /// The last number that was given out as an id or a revision.
+    last_serial: u32,
 }
 
-impl Edited {
-    /// Brings one version's subscribers up to date. Also returns an error if any does not fit that
-    /// version, in which case it keeps the settings that it had there.
-    pub(crate) fn update(&self, old: &Subscribers, chain: &Manifest) -> (Subscribers, Result<()>) {
-        let mut new = if self.replace { Subscribers::default() } else { old.clone() };
-        new.prefixes = self.subscriptions.prefixes.clone();
-        for id in &self.removed {
-            new.by_id.remove(id);
+impl Default for Subscriptions {
+    fn default() -> Self {
+        Self {
+            by_name: CowMap::new(MAX_SUBSCRIBERS),
+            prefixes: Prefixes::default(),
+            last_serial: 0,
         }
-        let mut outcome = Ok(());
-        for entry in &self.set {
-            if let Err(error) = entry.add_to(&mut new, chain) {
-                outcome = outcome.and(Err(error));
-                if let Some(kept) = old.by_id.get(&entry.id) {
-                    new.by_id.insert(entry.id, kept.clone());
-                }
-            }
-        }
-        (new, outcome)
     }
 }
 
 impl Subscriptions {
-    /// The name must be free. `old` is the subscriber that had it, whose instances go on.
+    /// Adds a subscriber under a name that is free. `old` is the entry that had the name before the
+    /// edit.
     fn add(&mut self, name: &str, new: Subscription, old: Option<&Entry>) -> Result<Arc<Entry>> {
         check_name("subscriber", name)?;
         ensure!(
             (1..=MAX_PREFIXES).contains(&new.prefixes.len()),
             "subscriber {name:?}: it needs 1 to {MAX_PREFIXES} prefixes"
         );
-        self.count = self.count.wrapping_add(1).max(1);
-        let id = old.map_or(self.count, |old| old.id);
-        let same = old.filter(|old| old.subscription.settings == new.settings);
-        let revision = same.map_or(self.count, |old| old.revision);
+        // 0 is skipped, since it stands for a client that is no subscriber.
+        self.last_serial = self.last_serial.wrapping_add(1).max(1);
+        let id = old.map_or(self.last_serial, |old| old.id);
+        let revision = match old {
+            Some(old) if old.subscription.settings == new.settings => old.revision,
+            _ => self.last_serial,
+        };
         for prefix in &new.prefixes {
-            if let Some(owner) = self.prefixes.insert(prefix, id).filter(|&owner| owner != id) {
-                let other = self.by_name.iter().find(|(_, it)| it.id == owner);
+            if let Some(other_id) = self.prefixes.insert(prefix, id)
+                && other_id != id
+            {
+                let other = self.by_name.iter().find(|(_, entry)| entry.id == other_id);
                 let other = other.map_or("", |(name, _)| name);
                 let (first, second) = (other.min(name), other.max(name));
                 bail!(
@@ -242,22 +186,156 @@ impl Subscriptions {
         Ok(entry)
     }
 
-    /// For a new version of the chain.
-    pub(crate) fn for_version(&self, chain: &Manifest) -> Result<Subscribers> {
-        let mut all = Subscribers { prefixes: self.prefixes.clone(), ..Subscribers::default() };
-        self.by_name.iter().try_for_each(|(_, entry)| entry.add_to(&mut all, chain))?;
-        Ok(all)
+    /// Builds the workers' table for a new version of the chain. Fails if a subscriber does not fit
+    /// it.
+    pub(crate) fn encode_for(&self, manifest: &Manifest) -> Result<Subscribers> {
+        let mut subscribers =
+            Subscribers { prefixes: self.prefixes.clone(), ..Subscribers::default() };
+        for (_, entry) in self.by_name.iter() {
+            entry.add_to(&mut subscribers, manifest)?;
+        }
+        Ok(subscribers)
     }
 
-    /// By name.
+    /// A list of all the subscribers, sorted by name.
     pub(crate) fn list(&self) -> Value {
         let mut entries: Vec<_> = self.by_name.iter().collect();
         entries.sort_unstable_by_key(|&(name, _)| name);
-        entries.into_iter().map(|(_, entry)| entry.show()).collect()
+        entries.into_iter().map(|(_, entry)| entry.to_json()).collect()
     }
 
-    /// A list with the subscriber of this name, or an empty one.
+    /// A list that holds the subscriber of this name, or is empty if there is none.
     pub(crate) fn show(&self, name: &str) -> Value {
-        self.by_name.get(name).map(|entry| entry.show()).into_iter().collect()
+        match self.by_name.get(name) {
+            Some(entry) => json!([entry.to_json()]),
+            None => json!([]),
+        }
+    }
+}
+
+/// An edit of one chain's subscribers. Its steps are taken in the order of the fields.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Edit {
+    /// Start by removing all subscribers.
+    replace: bool,
+    /// The names of subscribers to remove, each of which must exist.
+    remove: Vec<String>,
+    /// Subscribers to add, each in the place of any that has its name.
+    set: Vec<Subscription>,
+    /// Records from the agent's store, in order. Each maps a name to a subscriber to set, or to
+    /// null for a subscriber to remove if it exists.
+    #[serde(default)]
+    parts: Vec<BTreeMap<String, Option<Subscription>>>,
+}
+
+/// The net effect of one or more edits of a chain's subscribers. Only the end result has to be
+/// valid, so one edit may give a subscriber a prefix that a later edit takes from another.
+#[derive(Default)]
+pub(crate) struct Draft {
+    /// Whether all earlier subscribers are removed first.
+    replace: bool,
+    /// By name. `None` removes the subscriber.
+    changes: BTreeMap<String, Option<Subscription>>,
+}
+
+impl Draft {
+    /// Adds an edit. `before` is the chain's subscribers before the draft's first edit, and `chain`
+    /// is its `tenant/name`, for errors.
+    pub(crate) fn add(&mut self, chain: &str, before: &Subscriptions, edit: Edit) -> Result<()> {
+        if edit.replace {
+            *self = Self { replace: true, changes: BTreeMap::new() };
+        }
+        for name in edit.remove {
+            let exists = match self.changes.get(&name) {
+                Some(change) => change.is_some(),
+                None => !self.replace && before.by_name.get(&*name).is_some(),
+            };
+            ensure!(
+                exists,
+                "chain {} has no subscriber {name:?}",
+                chain.trim_start_matches("default/")
+            );
+            self.changes.insert(name, None);
+        }
+        for subscription in edit.set {
+            self.changes.insert(subscription.name.clone(), Some(subscription));
+        }
+        for part in edit.parts {
+            self.changes.extend(part);
+        }
+        Ok(())
+    }
+
+    /// Makes the changes on a copy of `before`. Fails if the result is not valid.
+    pub(crate) fn apply(self, before: &Subscriptions) -> Result<Edited> {
+        let Self { replace, changes } = self;
+        let mut after = if replace {
+            Subscriptions { last_serial: before.last_serial, ..Subscriptions::default() }
+        } else {
+            before.clone()
+        };
+
+        // Every changed subscriber is taken out before any is added, since a prefix may pass from
+        // one subscriber to another.
+        let mut removed_ids = Vec::new();
+        for (name, change) in &changes {
+            let Some(old) = after.by_name.remove(&**name) else { continue };
+            for prefix in &old.subscription.prefixes {
+                after.prefixes.remove(prefix);
+            }
+            if change.is_none() {
+                removed_ids.push(old.id);
+            }
+        }
+        let mut set = Vec::new();
+        for (name, change) in changes {
+            if let Some(new) = change {
+                let old = before.by_name.get(&*name).map(Arc::as_ref);
+                set.push(after.add(&name, new, old)?);
+            }
+        }
+        ensure!(
+            after.by_name.len() <= MAX_SUBSCRIBERS,
+            "a chain may have {MAX_SUBSCRIBERS} subscribers"
+        );
+        Ok(Edited { subscriptions: after, replace, removed_ids, set })
+    }
+}
+
+/// A chain's subscribers after a draft, and how they differ from those before it.
+pub(crate) struct Edited {
+    pub subscriptions: Subscriptions,
+    /// Whether every earlier subscriber is gone, unless it is in `set`.
+    replace: bool,
+    removed_ids: Vec<u32>,
+    /// The subscribers that were added or changed.
+    set: Vec<Arc<Entry>>,
+}
+
+impl Edited {
+    /// Returns one version's table with the edit made. A subscriber that does not fit the version
+    /// keeps the settings that it had there, and the first such error is returned beside the table.
+    pub(crate) fn update(
+        &self,
+        old: &Subscribers,
+        manifest: &Manifest,
+    ) -> (Subscribers, Result<()>) {
+        let mut new = if self.replace { Subscribers::default() } else { old.clone() };
+        new.prefixes = self.subscriptions.prefixes.clone();
+        for id in &self.removed_ids {
+            new.by_id.remove(id);
+        }
+        let mut result = Ok(());
+        for entry in &self.set {
+            let Err(error) = entry.add_to(&mut new, manifest) else { continue };
+            if result.is_ok() {
+                result = Err(error);
+            }
+            if let Some(kept) = old.by_id.get(&entry.id) {
+                new.by_id.insert(entry.id, kept.clone());
+            }
+        }
+        (new, result)
     }
 }

@@ -1,13 +1,16 @@
-//! What a replay tells its user of the packets that it skipped, or did not take as they were.
+//! What a replay tells its user about the packets that it skipped or altered. The report has these
+//! notices under the key `notes`, one for each kind, however many packets it applies to.
 
 use pcap_file::DataLink;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::fmt;
 
+/// Something that happened to a packet. `explanation` says what each means. The report lists them
+/// in this order, with each name in snake case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
-pub(super) enum Note {
+pub(super) enum Notice {
     LinkType(u32),
     NoEtherType,
     HeadersCut,
@@ -21,9 +24,9 @@ pub(super) enum Note {
     Repeated,
 }
 
-impl Note {
+impl Notice {
     fn explanation(self) -> String {
-        match self {
+        let text = match self {
             Self::LinkType(number) => {
                 let link = DataLink::from(number);
                 return format!(
@@ -49,43 +52,48 @@ impl Note {
             Self::Repeated => {
                 "seen again on another interface, and replayed again; capture on one interface"
             }
-        }
-        .into()
+        };
+        text.into()
     }
 }
 
-struct Tally {
+/// The packets to which one notice applies.
+struct Occurrences {
     packets: usize,
-    /// The number of the first of them.
+    /// The number of the first such packet in the file.
     first: usize,
 }
 
 #[derive(Default)]
-pub(super) struct Notes(BTreeMap<Note, Tally>);
+pub(super) struct Notices(BTreeMap<Notice, Occurrences>);
 
-fn text(note: Note, &Tally { packets, first }: &Tally) -> String {
+fn summary(notice: Notice, &Occurrences { packets, first }: &Occurrences) -> String {
     match packets {
-        1 => format!("packet {first}: {}", note.explanation()),
-        _ => format!("packet {first} and {} more: {}", packets - 1, note.explanation()),
+        1 => format!("packet {first}: {}", notice.explanation()),
+        _ => format!("packet {first} and {} more: {}", packets - 1, notice.explanation()),
     }
 }
 
-impl Notes {
-    pub(super) fn add(&mut self, note: Note, packet: usize) {
-        self.0.entry(note).or_insert(Tally { packets: 0, first: packet }).packets += 1;
+impl Notices {
+    /// Records that the notice applies to the packet with this number.
+    pub(super) fn add(&mut self, notice: Notice, packet: usize) {
+        self.0.entry(notice).or_insert(Occurrences { packets: 0, first: packet }).packets += 1;
     }
 
     pub(super) fn to_json(&self) -> Value {
-        let entry = |(&note, tally): (&Note, &Tally)| {
-            let kind = <&str>::from(note);
-            json!({"kind": kind, "packets": tally.packets, "first": tally.first, "text": text(note, tally)})
+        let entry = |(&notice, occurrences): (&Notice, &Occurrences)| {
+            let kind = <&str>::from(notice);
+            json!({"kind": kind, "packets": occurrences.packets, "first": occurrences.first, "text": summary(notice, occurrences)})
         };
         self.0.iter().map(entry).collect()
     }
 }
 
-impl fmt::Display for Notes {
-    fn fmt(&self, to: &mut fmt::Formatter) -> fmt::Result {
-        self.0.iter().try_for_each(|(&note, tally)| writeln!(to, "{}", text(note, tally)))
+impl fmt::Display for Notices {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        for (&notice, occurrences) in &self.0 {
+            writeln!(f, "{}", summary(notice, occurrences))?;
+        }
+        Ok(())
     }
 }

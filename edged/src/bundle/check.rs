@@ -1,0 +1,182 @@
+//! Checks a manifest. A bundle may come from anywhere, so all that the toolchain checked is checked
+//! again here, and the rest of the daemon relies on these limits.
+
+use super::manifest::{Kind, Listen, Manifest, Sharing};
+use anyhow::{Result, ensure};
+use std::collections::HashSet;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+
+pub(super) const MAX_STAGES: usize = 16;
+const MAX_NAME_LEN: usize = 63;
+const MAX_HOST_LEN: usize = 255;
+const MAX_MEMORY: u32 = 1 << 30;
+const MAX_FOOTPRINT: usize = 384 << 20;
+const MAX_POOL: usize = 16_384;
+const MAX_CLIENTS: usize = 10_000_000;
+const MAX_BACKEND_CONNECTIONS: usize = 1_000_000;
+/// The most items in `addresses`, `listen`, `backends` or `matches`, or in a list within a match.
+const MAX_LIST: usize = 64;
+
+const MICROSECOND: u64 = 1000;
+const MILLISECOND: u64 = 1_000_000;
+const MAX_CPU_LIMIT_NS: u64 = 60_000 * MILLISECOND;
+const MAX_IDLE_NS: u64 = 7 * 24 * 3_600_000 * MILLISECOND;
+const CPU_LIMIT_NS: RangeInclusive<u64> = MILLISECOND..=MAX_CPU_LIMIT_NS;
+const DEADLINE_NS: RangeInclusive<u64> = MICROSECOND..=MAX_CPU_LIMIT_NS;
+const CONNECT_TIMEOUT_NS: RangeInclusive<u64> = MILLISECOND..=MAX_CPU_LIMIT_NS;
+const IDLE_TIMEOUT_NS: RangeInclusive<u64> = MILLISECOND..=MAX_IDLE_NS;
+
+fn is_alphanumeric_or(punctuation: &[u8], text: &str) -> bool {
+    text.bytes().all(|byte| byte.is_ascii_alphanumeric() || punctuation.contains(&byte))
+}
+
+/// Checks the name of a chain, a tenant or the like; `what` says which, for the error. Some names
+/// become parts of paths, so a name of dots alone is refused.
+pub(crate) fn check_name(what: &str, name: &str) -> Result<()> {
+    ensure!(
+        is_alphanumeric_or(b"-_.", name)
+            && !name.trim_matches('.').is_empty()
+            && name.len() <= MAX_NAME_LEN,
+        "the {what}'s name is not 1 to {MAX_NAME_LEN} letters, digits, '-', '_' or '.'"
+    );
+    Ok(())
+}
+
+impl Manifest {
+    pub(super) fn check(&self) -> Result<()> {
+        check_name("chain", &self.name)?;
+        check_name("tenant", &self.tenant)?;
+        self.check_traffic()?;
+        self.check_times()?;
+        ensure!(
+            (1..=mma::abi::SHARED_CONNS).contains(&self.max_connections),
+            "`max_connections` is out of range"
+        );
+        self.check_backends()?;
+        ensure!(
+            (1..=MAX_POOL).contains(&self.pool.max) && self.pool.warm <= self.pool.max,
+            "`pool` is out of range"
+        );
+        ensure!((1..=MAX_CLIENTS).contains(&self.max_clients), "`max_clients` is out of range");
+        self.check_groups()?;
+        self.check_stages()
+    }
+
+    fn check_traffic(&self) -> Result<()> {
+        // An IPv4-mapped IPv6 address is not canonical.
+        let is_usable = |address: &IpAddr| {
+            !address.is_multicast()
+                && !address.is_unspecified()
+                && address.to_canonical() == *address
+        };
+        ensure!(
+            self.addresses.len() <= MAX_LIST && self.addresses.iter().all(is_usable),
+            "`addresses` is out of range"
+        );
+
+        let has_port_zero = self.listen.contains(&Listen::Udp { port: 0 })
+            || self.listen.contains(&Listen::Tcp { port: 0 });
+        let has_repeats = self.listen.iter().collect::<HashSet<_>>().len() < self.listen.len();
+        let has_listen_or_matches_alone = self.listen.is_empty() != self.matches.is_empty();
+        ensure!(
+            self.listen.len() <= MAX_LIST
+                && !has_port_zero
+                && !has_repeats
+                && has_listen_or_matches_alone,
+            "`listen` is out of range"
+        );
+
+        ensure!(
+            self.matches.len() <= MAX_LIST
+                && self.matches.iter().all(|rule| rule.longest_list() <= MAX_LIST),
+            "`match` is out of range"
+        );
+        if self.is_middlebox() {
+            ensure!(
+                self.stages().all(|stage| stage.gives == Kind::Packet && stage.socket.is_none()),
+                "a stage of a middlebox does not give packets"
+            );
+        }
+        Ok(())
+    }
+
+    fn check_times(&self) -> Result<()> {
+        ensure!(CPU_LIMIT_NS.contains(&self.cpu_limit_ns), "`cpu_limit` is out of range");
+        ensure!(
+            self.deadline_ns.is_none_or(|deadline_ns| DEADLINE_NS.contains(&deadline_ns)),
+            "`deadline` is out of range"
+        );
+        let is_idle_timeout_valid = match self.idle_timeout_ns {
+            Some(timeout_ns) => IDLE_TIMEOUT_NS.contains(&timeout_ns),
+            None => self.instance == Sharing::Shared,
+        };
+        ensure!(
+            is_idle_timeout_valid && IDLE_TIMEOUT_NS.contains(&self.connection_timeout_ns),
+            "`idle_timeout` is out of range"
+        );
+        Ok(())
+    }
+
+    fn check_backends(&self) -> Result<()> {
+        for (name, backend) in &self.backends {
+            check_name("backend", name)?;
+            let is_valid = is_alphanumeric_or(b"-_.:", &backend.host)
+                && (1..=MAX_HOST_LEN).contains(&backend.host.len())
+                && backend.port != 0
+                && (1..=MAX_BACKEND_CONNECTIONS).contains(&backend.max_connections)
+                && CONNECT_TIMEOUT_NS.contains(&backend.connect_timeout_ns);
+            ensure!(is_valid && self.backends.len() <= MAX_LIST, "`backends` is out of range");
+        }
+        Ok(())
+    }
+
+    fn check_groups(&self) -> Result<()> {
+        ensure!(
+            (1..=MAX_STAGES).contains(&self.stages().count()),
+            "it does not have 1 to {MAX_STAGES} stages"
+        );
+        for group in &self.groups {
+            check_name("group", &group.name)?;
+            ensure!(!group.stages.is_empty(), "a group has no stages");
+            ensure!(
+                group.images.values().all(|blobs| blobs.footprint <= MAX_FOOTPRINT),
+                "`footprint` is out of range"
+            );
+            ensure!(group.memory <= MAX_MEMORY, "`memory` is out of range");
+        }
+        Ok(())
+    }
+
+    /// Checks each stage, and that it takes a kind of message that can reach it.
+    fn check_stages(&self) -> Result<()> {
+        // What the previous stage gives, and what it lets through from the stage before it. The two
+        // differ only after a transport stage: `udp` and `tcp` let each other's traffic through, so
+        // a stage that comes after both may take either kind.
+        let mut given = Kind::Packet;
+        let mut let_through = Kind::Packet;
+        for stage in self.stages() {
+            check_name("stage", &stage.name)?;
+            let is_transport = stage.socket.is_some() && stage.takes == Kind::Packet;
+            ensure!(
+                is_transport || stage.takes == given || stage.takes == let_through,
+                "stage {} does not fit the one before it",
+                stage.name
+            );
+            let_through = if is_transport { given } else { stage.gives };
+            given = stage.gives;
+
+            for secret in stage.secrets.values() {
+                check_name("secret", secret)?;
+            }
+            // A zero byte ends a name or a value in the encoded settings.
+            let mut settings = stage.settings.iter().chain(&stage.secrets);
+            ensure!(
+                !settings.any(|(name, value)| name.contains('\0') || value.contains('\0')),
+                "a setting of stage {} has a zero byte",
+                stage.name
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,37 @@
+//! Encodes stages' settings in the form in which a guest reads them.
+
+use super::manifest::Group;
+use mma::abi::MAX_SETTINGS;
+use std::collections::BTreeMap;
+
+/// The values of one chain's secrets, by name.
+pub(crate) type Secrets = BTreeMap<String, String>;
+
+/// Encodes one setting: a byte for the stage's index in its group, then the name and the value,
+/// each with a zero byte after it.
+pub(crate) fn encode_setting(stage: u8, name: &str, value: &str) -> Vec<u8> {
+    [&[stage], name.as_bytes(), b"\0", value.as_bytes(), b"\0"].concat()
+}
+
+impl Group {
+    /// Encodes the settings of all the group's stages, for its init. A secret that `secrets` lacks
+    /// is given as empty. To bound the memory taken, encoding stops once the result exceeds
+    /// `MAX_SETTINGS`.
+    pub(crate) fn encode_settings(&self, secrets: &Secrets) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        for (index, stage) in (0..).zip(&self.stages) {
+            let plain = stage.settings.iter().map(|(name, value)| (name, value.as_str()));
+            let secret = stage
+                .secrets
+                .iter()
+                .map(|(name, secret)| (name, secrets.get(secret).map_or("", String::as_str)));
+            for (name, value) in plain.chain(secret) {
+                if bytes.len() > MAX_SETTINGS {
+                    return bytes;
+                }
+                bytes.extend(encode_setting(index, name, value));
+            }
+        }
+        bytes
+    }
+}

@@ -1,0 +1,42 @@
+//! The bodies of the two control threads that do periodic work: `reaper` and `resolver`.
+
+use crate::control::resolver::resolve_backends;
+use crate::control::state::Control;
+use crate::process::settings;
+use std::sync::PoisonError;
+use std::thread;
+use std::time::Duration;
+
+/// How often the reaper looks at the versions while any is draining or ending, and while none is.
+const BUSY_REAP_INTERVAL: Duration = Duration::from_millis(50);
+const IDLE_REAP_INTERVAL: Duration = Duration::from_secs(30);
+const RESOLVE_INTERVAL: Duration = Duration::from_secs(30);
+
+/// Frees the versions that have been retired, as their clients leave.
+pub(crate) fn reap_forever(control: &Control) {
+    let mut registry = control.registry();
+    loop {
+        // A failure leaves the versions as they were, so the next round tries again.
+        let has_more_to_do = registry.reap().unwrap_or(true);
+        let interval = if has_more_to_do {
+            BUSY_REAP_INTERVAL
+        } else {
+            settings::return_free_memory();
+            IDLE_REAP_INTERVAL
+        };
+        // Waiting releases the registry's lock.
+        let waited = control.version_retired.wait_timeout(registry, interval);
+        (registry, _) = waited.unwrap_or_else(PoisonError::into_inner);
+    }
+}
+
+/// Keeps the addresses of the backends fresh, for every version that serves clients.
+pub(crate) fn resolve_forever(control: &Control) {
+    loop {
+        thread::sleep(RESOLVE_INTERVAL);
+        let chains = control.registry().serving();
+        for chain in &chains {
+            resolve_backends(chain, &control.loader.log);
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! The registry's record of one chain: its versions, the state of each, and its subscribers.
+
+use crate::chain::Chain;
+use crate::control::steering::Subscriptions;
+use crate::datapath::service::Standing;
+use crate::datapath::worker::VersionUpdate;
+use crate::telemetry::counters::Counters;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use switch::lookup::Subscribers;
+
+/// The most versions of one chain that may drain at once. For each packet of the chain, a worker
+/// asks every draining version whether it has the client.
+const MAX_DRAINING: usize = 32;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum State {
+    /// Loaded and warm, but without traffic.
+    Waiting,
+    /// Switched to, and not retired. It takes new clients unless a newer version is serving too.
+    Serving,
+    /// Retired. It keeps the clients that it has, until they leave or the time is up.
+    Draining { until: Instant },
+    /// The workers are ending its instances, after which it is freed.
+    Ending,
+}
+
+pub(crate) struct Version {
+    pub chain: Arc<Chain>,
+    /// The index of the version's service in every worker, which also names it on the control
+    /// socket.
+    pub(super) slot: usize,
+    pub(super) state: State,
+    /// The chain's subscribers, with their settings encoded for this version's stages.
+    pub(super) subscribers: Arc<Subscribers>,
+    /// How many workers have given back their service for this version.
+    pub(super) services_removed: usize,
+}
+
+impl Version {
+    fn is_draining(&self) -> bool {
+        matches!(self.state, State::Draining { .. })
+    }
+
+    /// Whether the version may have clients and get traffic.
+    fn is_in_service(&self) -> bool {
+        self.state == State::Serving || self.is_draining()
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct ChainEntry {
+    /// A version goes to the end when it is added, and again when it is switched to.
+    pub versions: Vec<Version>,
+    pub(super) subscriptions: Arc<Subscriptions>,
+    /// The sum of the counters of the versions that have been freed.
+    pub freed_counters: Counters,
+}
+
+impl ChainEntry {
+    /// The versions that are serving or draining, oldest first.
+    pub(crate) fn serving(&self) -> impl DoubleEndedIterator<Item = &Version> {
+        self.versions.iter().filter(|version| version.is_in_service())
+    }
+
+    /// The version that takes new clients.
+    pub(crate) fn newest(&self) -> Option<&Version> {
+        self.serving().next_back()
+    }
+
+    pub(super) fn is_newest(&self, slot: usize) -> bool {
+        self.newest().is_some_and(|newest| newest.slot == slot)
+    }
+
+    /// Makes the version at this index the newest.
+    pub(super) fn switch_to(&mut self, index: usize) {
+        let mut version = self.versions.remove(index);
+        version.state = State::Serving;
+        self.versions.push(version);
+    }
+
+    /// Lets the version at this index drain for up to `drain`. It ends at once if it has no clients
+    /// to keep, being out of service, or if there is no newer version to take the new ones.
+    pub(super) fn retire(&mut self, index: usize, drain: Duration) {
+        let is_newest = self.is_newest(self.versions[index].slot);
+        let version = &mut self.versions[index];
+        version.state = if version.is_in_service() && !is_newest && !drain.is_zero() {
+            State::Draining { until: Instant::now() + drain }
+        } else {
+            State::Ending
+        };
+
+        // Past the limit, the oldest draining versions end. With no version serving, all of them
+        // do.
+        let has_serving = self.versions.iter().any(|version| version.state == State::Serving);
+        let limit = if has_serving { MAX_DRAINING } else { 0 };
+        let draining = self.versions.iter_mut().filter(|version| version.is_draining());
+        for version in draining.rev().skip(limit) {
+            version.state = State::Ending;
+        }
+    }
+
+    /// What the workers must know of each version. The versions in service form a linked list, from
+    /// the newest through `Standing::older`, along which a worker looks for the version that has a
+    /// client.
+    pub(super) fn version_updates(&self) -> Vec<VersionUpdate> {
+        let newest_slot = self.newest().map(|newest| newest.slot);
+        let mut previous_in_service = None;
+        let mut updates = Vec::new();
+        for version in &self.versions {
+            let slot = version.slot;
+            let mut older = None;
+            if version.is_in_service() {
+                older = previous_in_service;
+                previous_in_service = Some(slot);
+            }
+            let is_ending = version.state == State::Ending;
+            let standing = Standing {
+                newest: newest_slot.unwrap_or(slot),
+                older,
+                is_draining: version.is_draining() || is_ending,
+                is_ending,
+            };
+            updates.push(VersionUpdate {
+                slot,
+                standing,
+                subscribers: version.subscribers.clone(),
+            });
+        }
+        updates
+    }
+}

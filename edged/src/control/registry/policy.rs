@@ -1,0 +1,148 @@
+//! Builds the lookup's policy from the registry, and applies the operator's changes to it.
+//!
+//! The policy says which chain and client each packet belongs to. It holds each chain's rules and
+//! subscribers, and the plugin. A policy is immutable: after any change, `publish` builds a new one
+//! and has every worker swap it in.
+
+use super::ChainRegistry;
+use super::entry::{State, Version};
+use crate::control::steering::{Change, Draft, Edit, Edited, Occasion, vale};
+use crate::datapath::worker::{CommandQueue, PolicyUpdate, Worker};
+use anyhow::Result;
+use pool::Isolation;
+use serde_json::Value;
+use std::collections::HashMap;
+use std::iter::repeat;
+use std::sync::Arc;
+use switch::lookup::{Policy, Rules, Subscribers};
+
+fn rules_of(version: &Version) -> Rules {
+    let manifest = &version.chain.manifest;
+    Rules {
+        sharing: manifest.instance,
+        matches: manifest.matches.clone(),
+        protocols: manifest.listen.iter().map(|listen| listen.protocol()).collect(),
+        name: manifest.name.clone(),
+        slot: version.slot as u32,
+        subscribers: version.subscribers.clone(),
+    }
+}
+
+impl ChainRegistry {
+    /// Brings every worker up to date with the registry, and blocks until they all are. `changed`
+    /// has the numbers of the chains whose versions or subscribers have changed.
+    pub(super) fn publish(&mut self, changed: impl IntoIterator<Item = u32>) {
+        let entries = changed.into_iter().filter_map(|number| self.chains.get(&number));
+        let updates: Vec<_> = entries.flat_map(|entry| entry.version_updates()).collect();
+        CommandQueue::run_on_each(
+            &mut self.command_queues,
+            repeat(updates),
+            Worker::update_versions,
+        );
+
+        let rules = self
+            .chains
+            .iter()
+            .filter_map(|(&number, entry)| Some((number, rules_of(entry.newest()?))))
+            .collect();
+        let shortest_deadline_ns =
+            self.newest().filter_map(|chain| chain.manifest.deadline_ns).min();
+        let has_processes = self.newest().any(|chain| chain.isolation == Isolation::Process);
+        let update = PolicyUpdate {
+            policy: Arc::new(Policy { rules, plugin: self.plugin_editor.plugin.clone() }),
+            shortest_deadline_ns,
+            needs_priority: shortest_deadline_ns.is_some() && has_processes,
+        };
+        CommandQueue::run_on_each(&mut self.command_queues, repeat(update), Worker::set_policy);
+    }
+
+    /// Makes all of the changes, or none if any fails. Returns whether the plugin was also
+    /// installed in the kernel, as a VALE switch's lookup function.
+    pub(crate) fn steer(&mut self, changes: Vec<Change>, occasion: Occasion) -> Result<bool> {
+        // First everything that can fail, on copies.
+        let mut plugin_editor = self.plugin_editor.clone();
+        let changes_plugin = changes.iter().any(Change::concerns_plugin);
+        let mut drafts = HashMap::<u32, Draft>::new();
+        for change in changes {
+            match change {
+                Change::Plugin { name, object } => plugin_editor.load(name, &object.0)?,
+                Change::NoPlugin => plugin_editor.plugin = None,
+                Change::Map(edit) => plugin_editor.edit_map(&edit)?,
+                Change::Subscribers { chain, edit } => {
+                    let number = self.number_of(&chain)?;
+                    let before = &self.chains[&number].subscriptions;
+                    drafts.entry(number).or_default().add(&chain, before, edit)?;
+                }
+            }
+        }
+        let mut subscriptions_by_chain = HashMap::new();
+        let mut subscribers_by_slot = Vec::new();
+        for (number, draft) in drafts {
+            let edited = draft.apply(&self.chains[&number].subscriptions)?;
+            subscribers_by_slot.extend(self.encode_for_versions(number, &edited)?);
+            subscriptions_by_chain.insert(number, edited.subscriptions);
+        }
+        let mode = &self.listeners.mode;
+        let plugin = plugin_editor.plugin.as_ref();
+        let is_in_kernel = match occasion {
+            Occasion::HostStart => vale::install_at_start(plugin, mode)?,
+            Occasion::Request if changes_plugin => vale::install(plugin, mode)?,
+            Occasion::Request => false,
+        };
+
+        // Then the changes take effect.
+        self.plugin_editor = plugin_editor;
+        let mut old_subscribers = Vec::new();
+        for (slot, subscribers) in subscribers_by_slot {
+            let version = self.version(slot)?;
+            old_subscribers
+                .push(std::mem::replace(&mut version.subscribers, Arc::new(subscribers)));
+        }
+        let changed: Vec<_> = subscriptions_by_chain.keys().copied().collect();
+        for (number, subscriptions) in subscriptions_by_chain {
+            self.chains.entry(number).or_default().subscriptions = Arc::new(subscriptions);
+        }
+        self.publish(changed);
+        // These references outlast the workers', so that no worker frees the old subscribers.
+        drop(old_subscribers);
+        Ok(is_in_kernel)
+    }
+
+    /// Returns each version's slot, with that version's subscribers after the edit. The edit must
+    /// fit the newest version and any that is waiting, but need not fit one that takes no more new
+    /// clients.
+    fn encode_for_versions(
+        &self,
+        number: u32,
+        edited: &Edited,
+    ) -> Result<Vec<(usize, Subscribers)>> {
+        let entry = &self.chains[&number];
+        let mut encoded = Vec::new();
+        for version in &entry.versions {
+            let (subscribers, fit) = edited.update(&version.subscribers, &version.chain.manifest);
+            if entry.is_newest(version.slot) || version.state == State::Waiting {
+                fit?;
+            }
+            encoded.push((version.slot, subscribers));
+        }
+        Ok(encoded)
+    }
+
+    /// Fails if this edit of a chain's subscribers could not be made. Changes nothing.
+    pub(crate) fn check_edit(&self, chain: &str, edit: Edit) -> Result<()> {
+        let number = self.number_of(chain)?;
+        let before = &self.chains[&number].subscriptions;
+        let mut draft = Draft::default();
+        draft.add(chain, before, edit)?;
+        self.encode_for_versions(number, &draft.apply(before)?)?;
+        Ok(())
+    }
+
+    pub(crate) fn list_subscribers(&self, chain: &str) -> Result<Value> {
+        Ok(self.chains[&self.number_of(chain)?].subscriptions.list())
+    }
+
+    pub(crate) fn show_subscriber(&self, chain: &str, name: &str) -> Result<Value> {
+        Ok(self.chains[&self.number_of(chain)?].subscriptions.show(name))
+    }
+}

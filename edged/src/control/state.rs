@@ -1,0 +1,31 @@
+//! The state that a host's control threads share.
+
+use crate::control::capture::Capture;
+use crate::control::loader::Loader;
+use crate::control::registry::ChainRegistry;
+use crate::control::threads::WorkerHandle;
+use crate::datapath::worker::Common;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+
+pub(crate) struct Control {
+    /// What the workers share, such as their counters.
+    pub common: Arc<Common>,
+    pub loader: Loader,
+    pub workers: Vec<WorkerHandle>,
+    /// Its lock serializes all commands to the workers. Loading a chain is slow, and is done
+    /// without it.
+    pub registry: Mutex<ChainRegistry>,
+    /// Whether the agent of `edgectl serve` adds and removes chains. Otherwise the host was started
+    /// by `edgectl run`, with all the chains that it will ever have.
+    pub is_managed: bool,
+    /// Wakes the `reaper` thread. It goes with the lock of `registry`.
+    pub version_retired: Condvar,
+    /// The latest packet capture. A host runs one at a time.
+    pub capture: Mutex<Option<Capture>>,
+}
+
+impl Control {
+    pub(crate) fn registry(&self) -> MutexGuard<'_, ChainRegistry> {
+        self.registry.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,152 @@
+//! The steps of a host's start that `serve` and `offline` share. In order, they are
+//! `Host::make_loader`, `Host::open_bundles`, `Host::assemble` and, once the workers run,
+//! `start_chains`.
+
+use super::Host;
+use crate::bundle::Bundle;
+use crate::bundle::settings::Secrets;
+use crate::chain::{Chain, Options};
+use crate::control::claims::{self, Audience, Claimant};
+use crate::control::listeners::Listeners;
+use crate::control::loader::Loader;
+use crate::control::mode::Mode;
+use crate::control::registry::ChainRegistry;
+use crate::control::state::Control;
+use crate::control::steering::{Change, Occasion};
+use crate::control::threads::WorkerThreads;
+use crate::datapath::worker::{Common, Room, Worker};
+use crate::process::stderr;
+use crate::telemetry::counters::Counters;
+use crate::telemetry::log_queue::LogQueue;
+use crate::tenancy::tenant::Tenants;
+use anyhow::Result;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Condvar, Mutex};
+use switch::Gateway;
+use switch::tap::Taps;
+
+/// A host's side of the network, already open.
+pub(super) struct Network {
+    pub listeners: Listeners,
+    /// One for each worker.
+    pub gateways: Vec<Box<dyn Gateway>>,
+    pub taps: Arc<Taps>,
+}
+
+/// A host whose workers have not started.
+pub(super) struct Assembly {
+    pub control: Arc<Control>,
+    pub threads: WorkerThreads,
+    pub workers: Vec<Worker>,
+    pub log_queue: LogQueue,
+    /// The chains to start with. They are loaded, but not yet in the registry.
+    pub chains: Vec<Chain>,
+}
+
+impl Host {
+    /// Moves the quotas and the operator's bundles into a loader.
+    pub(super) fn make_loader(&mut self, mode: &Mode, workers: usize) -> Loader {
+        Loader {
+            options: Options {
+                isolation: self.isolation,
+                sockets: mode.is_sockets(),
+                cache: self.cache.clone(),
+                ledgers: self.ledgers.clone(),
+                workers,
+            },
+            required_before: self.before.take(),
+            required_after: self.after.take(),
+            tenants: Mutex::new(Tenants::new(std::mem::take(&mut self.quotas))),
+            log: Arc::default(),
+        }
+    }
+
+    /// Opens the bundles, and checks that their chains fit the mode and each other.
+    pub(super) fn open_bundles(&self, loader: &Loader, mode: &Mode) -> Result<Vec<Bundle>> {
+        let bundles: Vec<_> =
+            self.bundles.iter().map(|path| loader.open_bundle(path)).collect::<Result<_>>()?;
+        let claimants: Vec<_> = (0..)
+            .zip(&bundles)
+            .map(|(number, bundle)| Claimant { number, manifest: &bundle.manifest })
+            .collect();
+        claims::build_table(mode, &[], &claimants, Audience::Operator)?;
+        Ok(bundles)
+    }
+
+    /// Runs the chains' inits, makes the workers, and starts the `log` and `spawner` threads.
+    pub(super) fn assemble(
+        &self,
+        loader: Loader,
+        bundles: Vec<Bundle>,
+        network: Network,
+        cpus: &[usize],
+    ) -> Result<Assembly> {
+        let Network { listeners, gateways, taps } = network;
+        let is_managed = self.is_managed();
+        let no_secrets = Secrets::new();
+        let mut chains = Vec::new();
+        for (index, bundle) in bundles.into_iter().enumerate() {
+            let secrets = self.secrets.get(index).unwrap_or(&no_secrets);
+            chains.push(loader.load(bundle, secrets, index as u32)?);
+        }
+        loader.check_memory(chains.iter())?;
+
+        let common = Arc::new(Common {
+            room: if is_managed { Room::for_any() } else { Room::for_only(&chains) },
+            memory: loader.tenants().memory.clone(),
+            counters: gateways.iter().map(|_| Counters::default()).collect(),
+            heartbeats: gateways.iter().map(|_| AtomicU64::new(0)).collect(),
+            hasher: Default::default(),
+            flow_statistics: Arc::default(),
+            taps,
+            stop: AtomicBool::new(false),
+        });
+        let log_queue = LogQueue::start(loader.log.clone(), common.flow_statistics.clone())?;
+        let (threads, workers) = WorkerThreads::new(common.clone(), gateways, cpus, &log_queue)?;
+        let registry = ChainRegistry::new(
+            common.clone(),
+            listeners,
+            &threads.handles,
+            log_queue.clone(),
+            if is_managed { Audience::Tenant } else { Audience::Operator },
+        );
+        let control = Arc::new(Control {
+            common,
+            loader,
+            workers: threads.handles.clone(),
+            registry: Mutex::new(registry),
+            is_managed,
+            version_retired: Condvar::new(),
+            capture: Mutex::new(None),
+        });
+        Ok(Assembly { control, threads, workers, log_queue, chains })
+    }
+}
+
+/// Puts the first chains and steering changes in force together, before any traffic. It sends
+/// commands to the workers, so it blocks unless they are running.
+pub(super) fn start_chains(
+    control: &Control,
+    chains: Vec<Chain>,
+    changes: Vec<Change>,
+) -> Result<()> {
+    let mut registry = control.registry();
+    let mut slots = Vec::new();
+    for chain in chains {
+        let chain = Arc::new(chain);
+        let pools = control.loader.fill_warm_pools(&chain, &control.workers)?;
+        slots.push(registry.add(chain, pools, &control.loader.tenants().all)?);
+    }
+    let is_plugin_in_kernel = registry.steer(changes, Occasion::HostStart)?;
+    if is_plugin_in_kernel {
+        stderr::print(
+            "note: the plugin also runs in the kernel, as the VALE switch's lookup function",
+        );
+    }
+    registry.switch(&slots)?;
+    // A managed host's ports stay shut until its agent asks for `/open`.
+    if !control.is_managed {
+        registry.open_ports()?;
+    }
+    Ok(())
+}

@@ -1,4 +1,9 @@
-"""chain.yaml as a typed model, from which its JSON Schema also comes."""
+"""chain.yaml as a pydantic model, from which its JSON Schema also comes.
+
+This checks each key by itself, and build/chain.py checks how they fit together. `Section` and
+`validate` serve edgectl's other YAML files too. A model's docstring would appear in the schema,
+so the models have comments instead.
+"""
 
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
@@ -8,43 +13,46 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import PydanticCustomError
 
 from edgectl._internal.config import fields, traffic, units
-from edgectl._internal.config.document import Document
+from edgectl._internal.config.document import Document, Key
 from edgectl._internal.config.fields import AS_AMOUNT, AS_TEXT, bounded, keyword
 from edgectl._internal.errors import Mistake, shown, suggest
 
 MAX_STAGES = 16
 MAX_POOL = 16_384
-KINDS = ("packet", "datagram", "stream", "request")
+KINDS = ("packet", "datagram", "stream", "request")  # of message, in the order of C's numbers
 
 
 def _key_error(key: str, message: str) -> PydanticCustomError:
+    """An error about one of a map's keys, which `validate` reports at that key's line."""
     return PydanticCustomError("key", "{message}", {"key": key, "message": message})
 
 
+# A map with fixed keys, which may be typed in any case.
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
-    example: ClassVar[str]
+    example: ClassVar[str]  # shown to a user who wrote something other than a map
 
     @model_validator(mode="before")
     @classmethod
-    def _fold_keys(cls, value: object) -> object:
+    def _normalise_keys(cls, value: object) -> object:
         if not isinstance(value, dict):
             raise ValueError(f"it must be a map of keys\nWrite it like `{cls.example}`.")
         known = [field.alias or name for name, field in cls.model_fields.items()]
-        folded = {}
+        normalised = {}
         for key, inner in value.items():
             word = key.strip().lower()
             if word not in known:
                 raise _key_error(key, f"unknown key {shown(key)}\n{suggest(word, known)}")
-            if word in folded:
+            if word in normalised:
                 raise _key_error(key, f"`{word}` is given twice\nRemove one of the two.")
-            folded[word] = inner
-        return folded
+            normalised[word] = inner
+        return normalised
 
 
 Model = TypeVar("Model", bound=Section)
 
 
+# The size of the chain's warm pool.
 class Pool(Section):
     example = "pool: {warm: 64, max: 4096}"
 
@@ -69,11 +77,12 @@ _Period = Annotated[
 ]
 
 
+# How a board that turns its link off polls its hub.
 class Sleep(Section):
     example = "sleep: {hub: 192.0.2.1:7100, every: 1m}"
 
-    hub: Annotated[tuple[str, int], BeforeValidator(fields.ipv4_and_port), AS_TEXT] = Field(
-        description="The host that keeps its requests."
+    hub: Annotated[fields.Endpoint, BeforeValidator(fields.ipv4_and_port), AS_TEXT] = Field(
+        title="Hub", description="The host that keeps its requests."
     )
     router: Annotated[str | None, BeforeValidator(fields.ipv4), AS_TEXT] = Field(
         None, description="The way to the hub, if that is on another network."
@@ -82,10 +91,11 @@ class Sleep(Section):
     awake: _Period = Field(units.SECOND, description="How long it listens after a poll or a reply.")
 
 
+# A server that the chain's instances may connect to.
 class Backend(Section):
     example = "origin: tcp://127.0.0.1:8080"
 
-    url: fields.Url
+    url: fields.Url = Field(title="Url")  # pydantic derives no title for a named tuple
     max_connections: Annotated[int, bounded(units.count, 1, 10**6), AS_AMOUNT] = Field(
         1024, description="From all of the chain's instances."
     )
@@ -97,19 +107,22 @@ class Backend(Section):
 
 
 def _backends(value: object) -> object:
+    """Checks the backends' names, and expands the short form `NAME: URL`."""
     if not isinstance(value, dict) or len(value) > fields.MAX_LIST:
         fix = f"Write it like `backends: {{{Backend.example}}}`."
         raise ValueError(f"it must be a map of up to {fields.MAX_LIST} names\n{fix}")
     return {
-        fields.name(name): {"url": each} if isinstance(each, str) else each
-        for name, each in value.items()
+        fields.name(name): {"url": backend} if isinstance(backend, str) else backend
+        for name, backend in value.items()
     }
 
 
 def _words(read: Callable[[object], object]) -> BeforeValidator:
+    """A validator for one of the readers in traffic.py."""
     return BeforeValidator(read, json_schema_input_type=str | int | list[str | int])
 
 
+# One kind of traffic that passes through a middlebox. An empty list matches anything.
 class Match(Section):
     example = "match: {proto: tcp, port: 80}"
 
@@ -130,19 +143,22 @@ class Match(Section):
 
     @property
     def protocols(self) -> list[traffic.Range]:
+        """`proto`, which defaults to TCP and UDP if a port is given."""
         return traffic.with_ports(self.proto) if self.port or self.client_port else self.proto
 
     @model_validator(mode="after")
-    def _can_fit(self) -> Self:
+    def _check_some_packet_matches(self) -> Self:
         if self.port or self.client_port:
-            traffic.with_ports(self.proto)
-        versions = [{it.version for it in end} for end in (self.client, self.remote) if end]
-        if len(versions) == 2 and not versions[0] & versions[1]:
+            traffic.with_ports(self.proto)  # raises for a protocol that has no ports
+        client_versions = {prefix.version for prefix in self.client}
+        remote_versions = {prefix.version for prefix in self.remote}
+        if self.client and self.remote and client_versions.isdisjoint(remote_versions):
             raise ValueError("no packet has such a client and remote\nUse one IP version for both.")
         return self
 
 
 def _matches(value: object) -> object:
+    """Reads `match` as a list, whether it is `all`, one map or several."""
     if isinstance(value, str) and value.strip().lower() in ("all", "any"):
         return [{}]
     if isinstance(value, str):
@@ -152,6 +168,7 @@ def _matches(value: object) -> object:
     return fields.one_or_more(value)
 
 
+# An entry of `stages`, as typed. build/stages has the stage that is made from it.
 class Stage(Section):
     example = "- use: udp"
 
@@ -224,6 +241,7 @@ class ChainFile(Section):
 
     @property
     def sharing(self) -> str:
+        """`instance`, with its default filled in."""
         only_tcp = self.listens_for("tcp") and not self.listens_for("udp")
         return self.instance or ("per-flow" if only_tcp else "per-client")
 
@@ -237,31 +255,43 @@ def parse(document: Document) -> ChainFile:
 
 
 def validate(model: type[Model], document: Document) -> Model:
+    """Reads a document as a model. Its first error becomes a Mistake with a file and line."""
     try:
         return model.model_validate(document.value, context=document.path.parent)
     except ValidationError as errors:
         error = errors.errors()[0]
-    key, context = error["loc"], error.get("ctx", {})
+    key = error["loc"]
+    context = error.get("ctx", {})
     field = next((f"`{part}`" for part in reversed(key) if isinstance(part, str)), "the file")
     if error["type"] == "key":
-        key, message = (*key, context["key"]), context["message"]
+        key = (*key, context["key"])
+        message = context["message"]
     elif error["type"] == "value_error":
         message = f"{field}: {context['error']}"
     elif error["type"] == "missing":
         hints = {"backends": "A backend needs it.", "sleep": f"Write it like `{Sleep.example}`."}
         needs = hints.get(str(key[0]), document.limits.content)
         message = f"{field} is missing\n{needs}"
-    else:
+    else:  # `stages` is the only field that pydantic checks without a reader of ours
         message = f"{field} must be a list of 1 to {MAX_STAGES}\nStart each like `- use: udp`."
-    if key[:1] == ("match",) and document.where(key[:2]) == document.where(key[:1]):
-        key = (
-            (*key[:1], *key[2:]) if document.where(key) == document.where(key[:1]) else key
-        )  # not a list
-    raise Mistake.of(message, document.where(key))
+    raise Mistake.of(message, document.where(_as_in_document(key, document)))
+
+
+def _as_in_document(key: Key, document: Document) -> Key:
+    """Drops the list index from a key under `match`, if the user wrote one map and not a list.
+
+    `where` falls back to an ancestor, so a key that the file lacks gets the line of `match` itself.
+    """
+    if key[:1] != ("match",):
+        return key
+    at_match = document.where(("match",))
+    if document.where(key[:2]) == at_match and document.where(key) == at_match:
+        return ("match", *key[2:])
+    return key
 
 
 class _AsTyped(GenerateJsonSchema):
-    """The model's defaults and its None are not values that a user could write."""
+    """Leaves defaults and None out of the schema: they are parsed values, not what a user types."""
 
     def default_schema(self, schema: Any) -> JsonSchemaValue:
         return self.generate_inner(schema["schema"])

@@ -1,4 +1,4 @@
-"""The operator's file of quotas."""
+"""Reads the operator's file of quotas, which limits what each tenant may use on a host."""
 
 import re
 from collections.abc import Callable
@@ -22,6 +22,8 @@ _FILE = Limits(
 def _limit(
     read: Callable[[object], int], low: int, high: int, show: Callable[[int], str] = str
 ) -> BeforeValidator:
+    """As `fields.bounded`, but `none` and `unlimited` are accepted too, as None."""
+
     def parse(value: object) -> int | None:
         if isinstance(value, str) and value.strip().lower() in ("none", "unlimited"):
             return None
@@ -30,14 +32,15 @@ def _limit(
     return BeforeValidator(parse)
 
 
-def _each_second(value: object) -> int:
+def _per_second(value: object) -> int:
+    """Reads a count that may end in `/s` or `per second`."""
     if isinstance(value, str):
         value = re.sub(r"(?i)(/ ?|per )s(ec(ond)?)?\s*$", "", value)
     return units.count(value)
 
 
 Memory = Annotated[int | None, _limit(units.size_bytes, 1 << 20, 1 << 50, units.show_size)]
-Rate = Annotated[int | None, _limit(_each_second, 1, 10**8)]
+Rate = Annotated[int | None, _limit(_per_second, 1, 10**8)]
 Time = Annotated[
     int | None, _limit(units.duration_ns, units.MILLISECOND, 60 * units.SECOND, units.show_duration)
 ]
@@ -53,7 +56,7 @@ class Quota(Section):
     packets: Rate = None
     new_clients: Rate = None
     new_clients_per_source: Rate = None
-    log_lines: Annotated[int | None, _limit(_each_second, 0, 10**6)] = None
+    log_lines: Annotated[int | None, _limit(_per_second, 0, 10**6)] = None
     ledger_writes: Rate = None
     min_deadline: Time = None
     max_cpu_limit: Time = None
@@ -74,8 +77,10 @@ class Quotas(Section):
 
 
 def read(path: Path) -> dict[str, Any]:
-    """As `edged` takes them."""
+    """Returns the quotas as the JSON that `edged` takes, with each tenant's filled in."""
     file = validate(Quotas, Document(path, _FILE))
-    common = file.every_tenant.model_dump()
-    own = {name: common | it.model_dump(exclude_unset=True) for name, it in file.tenants.items()}
-    return {"memory": file.memory, "default": common, "tenants": own}
+    default = file.every_tenant.model_dump()
+    tenants = {
+        name: default | quota.model_dump(exclude_unset=True) for name, quota in file.tenants.items()
+    }
+    return {"memory": file.memory, "default": default, "tenants": tenants}

@@ -1,4 +1,8 @@
-"""Durations, sizes and counts, as people type them."""
+"""Reads and shows durations, sizes, rates and counts, in the forms that people type.
+
+A duration is held in nanoseconds. A reader raises ValueError with the cause on its first line and
+the fix on its second.
+"""
 
 import re
 from decimal import Decimal
@@ -7,10 +11,12 @@ from edgectl._internal.errors import shown
 
 MILLISECOND = 10**6
 SECOND = 10**9
+_HOUR = 3600 * SECOND
 DAY = 86_400 * SECOND
 
 
 def _table(*rows: tuple[int, str]) -> dict[str, int]:
+    """Maps each spelling of a unit to its factor. The empty spelling stands for no unit."""
     return {name: factor for factor, names in rows for name in names.split(",")}
 
 
@@ -20,7 +26,7 @@ _DURATIONS = _table(
     (MILLISECOND, "ms,msec,msecs,millisecond,milliseconds"),
     (SECOND, "s,sec,secs,second,seconds"),
     (60 * SECOND, "m,min,mins,minute,minutes"),
-    (3600 * SECOND, "h,hr,hrs,hour,hours"),
+    (_HOUR, "h,hr,hrs,hour,hours"),
     (DAY, "d,day,days"),
 )
 _SIZES = _table(
@@ -32,12 +38,18 @@ _SIZES = _table(
 _RATES = _table((1, "bit,bps"), (1000, "kbit,kbps"), (10**6, "mbit,mbps"), (10**9, "gbit,gbps"))
 _COUNTS = _table((1, ""), (1000, "k"), (10**6, "m"))
 
-# A comma is only taken between thousands of a count or of bytes: `1,500s` could mean two things.
+_MIN_RATE = 1000
+_MAX_RATE = 10**12
+_MAX_SUM_LENGTH = 63  # characters in a duration that has several parts
+
 _NUMBER = r"([0-9][0-9_]{0,23}(?:\.[0-9]{1,12})?|\.[0-9]{1,12})"
+# Thousands separators are accepted only in a number with no unit, which is a count or bytes:
+# `1,500s` could mean a second and a half.
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}([,\s][0-9]{3}){1,4}")
 
 
 def _amount(value: object, units: dict[str, int], example: str) -> Decimal:
+    """Reads a number with one of these units, and multiplies it by the unit's factor."""
     if not isinstance(value, str):
         raise ValueError(f"it must be a single value\nWrite it like {example}.")
     text = value.strip().lower()
@@ -53,9 +65,9 @@ def _amount(value: object, units: dict[str, int], example: str) -> Decimal:
 
 
 def duration_ns(value: object) -> int:
-    """Also takes a sum, such as `1m30s`."""
+    """Reads a duration, which may be a sum such as `1m30s`."""
     parts: list[object] = [value]
-    if isinstance(value, str) and len(value) < 64:
+    if isinstance(value, str) and len(value) <= _MAX_SUM_LENGTH:
         parts = list(re.split(r"(?<=[a-zA-Z])\s*(?=[0-9])", value))
     return int(sum(_amount(part, _DURATIONS, "`30s` or `10 ms`") for part in parts))
 
@@ -65,15 +77,12 @@ def size_bytes(value: object) -> int:
 
 
 def rate_bits(value: str) -> int:
-    """A second. `Bps` could mean bytes, so it is refused."""
+    """Reads a rate as bits a second. `Bps` could mean bytes, so it is refused."""
     if "Bp" in value:
         raise ValueError(f"{shown(value)} could be bits or bytes\nWrite it like `10Mbit`.")
-    rate = int(
-        _amount(
-            re.sub(r"(?i)(?<=bit)s?(/s(ec)?)?\s*$", "", value), _RATES, "`10Mbit` or `500 kbit/s`"
-        )
-    )
-    if not 1000 <= rate <= 10**12:
+    without_per_second = re.sub(r"(?i)(?<=bit)s?(/s(ec)?)?\s*$", "", value)
+    rate = int(_amount(without_per_second, _RATES, "`10Mbit` or `500 kbit/s`"))
+    if not _MIN_RATE <= rate <= _MAX_RATE:
         raise ValueError(
             f"{shown(value)} is out of range\nChoose from 1kbit to 1000Gbit, or `none`."
         )
@@ -95,14 +104,8 @@ def show_size(size: int) -> str:
 
 
 def show_duration(ns: int) -> str:
-    units = (
-        (DAY, "d"),
-        (3600 * SECOND, "h"),
-        (SECOND, "s"),
-        (MILLISECOND, "ms"),
-        (1000, "us"),
-        (1, "ns"),
-    )
-    return (
-        next(f"{ns // factor}{unit}" for factor, unit in units if ns % factor == 0) if ns else "0s"
-    )
+    """Shows a duration exactly, in the largest of these units that divides it."""
+    if ns == 0:
+        return "0s"
+    units = {"d": DAY, "h": _HOUR, "s": SECOND, "ms": MILLISECOND, "us": 1000, "ns": 1}
+    return next(f"{ns // factor}{unit}" for unit, factor in units.items() if ns % factor == 0)

@@ -1,4 +1,8 @@
-"""Reads a service out of a descriptor set, which may be hostile, and holds it to the subset."""
+"""Reads a service out of a descriptor set, and refuses what is outside the supported subset.
+
+The set may be hostile, since a hub takes it from a tenant. Every message gets a bounded size, so
+that a device can hold it in a plain C struct and send it in one datagram.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,16 +13,53 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from edgectl._internal.errors import shown
 
-MAX_ENCODED = 1440  # with a byte before it, the most that `caplets` seals
-MAX_DEPTH, MAX_FIELDS, MAX_MESSAGES, MAX_PROCEDURES, MAX_NAME = 8, 64, 128, 64, 63
-DEFAULT_SIZE, DEFAULT_COUNT = 64, 8
-_MAX_SIZE, _MAX_COUNT = 57001, 57002  # as in libs/service/edgectl.proto
+MAX_ENCODED = 1440  # bytes; with a reply's status byte, the most that `caplets` encrypts
+MAX_DEPTH = 8
+MAX_FIELDS = 64  # in one message
+MAX_MESSAGES = 128
+MAX_PROCEDURES = 64
+MAX_NAME = 63  # characters
 
-# JSON has special forms for these, which rely on their fields.
-_TIME = [("seconds", 1, "int64", 0), ("nanos", 2, "int32", 0)]
+# Field numbers in descriptor.proto, of which the path of a `Place` is made.
+_FILE_MESSAGES = 4
+_FILE_ENUMS = 5
+_FILE_SERVICES = 6
+_FILE_SYNTAX = 12
+_MESSAGE_FIELDS = 2
+_MESSAGE_NESTED = 3
+_MESSAGE_ENUMS = 4
+_SERVICE_METHODS = 2
+
+
+class _LimitOption(NamedTuple):
+    """A field option that libs/service/edgectl.proto declares."""
+
+    name: str
+    number: int
+    default: int
+    is_for: str  # the kind of field, as an error names it
+
+
+_MAX_SIZE = _LimitOption("max_size", 57001, default=64, is_for="`string` or `bytes`")
+_MAX_COUNT = _LimitOption("max_count", 57002, default=8, is_for="`repeated`")
+
+
+class _Shape(NamedTuple):
+    """What must match for a field to be that of a well-known type."""
+
+    name: str
+    number: int
+    type: str
+    max_count: int = 0
+
+
+# The supported types of google.protobuf. JSON has special forms for them, which rely on their
+# fields, so a descriptor may not redefine them.
+_TIME = [_Shape("seconds", 1, "int64"), _Shape("nanos", 2, "int32")]
 _WELL_KNOWN = {"Empty": [], "Timestamp": _TIME, "Duration": _TIME}
 
-_WIDEST = {
+# The most bytes that a value of each scalar type takes when it is encoded.
+_MAX_SCALAR_SIZE = {
     "bool": 1,
     **dict.fromkeys(("float", "fixed32", "sfixed32"), 4),
     **dict.fromkeys(("uint32", "sint32"), 5),
@@ -28,14 +69,18 @@ _WIDEST = {
 
 
 class Place(NamedTuple):
+    """Identifies a declaration, so that the build can look up its line."""
+
     file: str = ""
-    path: tuple[int, ...] = ()  # as in SourceCodeInfo
+    path: tuple[int, ...] = ()  # field numbers and indices, as in descriptor.proto's SourceCodeInfo
 
     def at(self, *more: int) -> "Place":
         return Place(self.file, (*self.path, *more))
 
 
 class Unsupported(ValueError):
+    """A declaration is outside the subset. The message is the cause, and then a line of fix."""
+
     def __init__(self, place: Place, cause: str, fix: str) -> None:
         super().__init__(f"{cause}\n{fix}")
         self.place = place
@@ -54,7 +99,7 @@ class Field:
     place: Place
     number: int
     type: str  # as in a .proto, or `enum` or `message`
-    is_optional: bool
+    is_optional: bool  # whether it can be absent, as opposed to zero
     max_size: int  # 0 unless a string or bytes
     max_count: int  # 0 unless repeated
     message: "Message | None"
@@ -62,15 +107,16 @@ class Field:
 
     @property
     def max_encoded(self) -> int:
-        def varint(value: int) -> int:
-            return (value.bit_length() + 6) // 7 or 1
-
-        tag, count = varint(self.number << 3), self.max_count or 1
-        if self.type in _WIDEST:
-            size = count * _WIDEST[self.type]
-            return tag + size + (varint(size) if self.max_count else 0)
+        """The most bytes that the field takes when it is encoded."""
+        tag_size = _varint_size(self.number << 3)  # the low three bits are the wire type
+        count = self.max_count or 1
+        if self.type in _MAX_SCALAR_SIZE:
+            # Repeated scalars are packed: one tag and one length, and then all the values.
+            size = count * _MAX_SCALAR_SIZE[self.type]
+            length_size = _varint_size(size) if self.max_count else 0
+            return tag_size + length_size + size
         size = self.message.max_encoded if self.message else self.max_size
-        return count * (tag + varint(size) + size)
+        return count * (tag_size + _varint_size(size) + size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,151 +125,190 @@ class Message:
     full_name: str
     place: Place
     fields: list[Field]
-    depth: int
-    max_encoded: int
+    depth: int  # 1 if it holds no other message
+    max_encoded: int  # bytes
 
 
 @dataclass(frozen=True, eq=False)
 class Procedure:
-    name: str  # which is also its capability
+    name: str  # `Service.Method`, which is also the capability that a token needs for it
     place: Place
     request: Message
     reply: Message
     is_idempotent: bool
 
 
-def _name(name: str, place: Place) -> str:
+class _Declaration(NamedTuple):
+    """A message or an enum, as the descriptor set has it."""
+
+    descriptor: Any
+    file: pb.FileDescriptorProto
+    place: Place
+    short_name: str  # within its package
+
+
+def _varint_size(value: int) -> int:
+    return max(1, (value.bit_length() + 6) // 7)
+
+
+def _checked_name(name: str, place: Place) -> str:
     if len(name) > MAX_NAME:
         raise Unsupported(place, f"{shown(name)} is over {MAX_NAME} characters", "Shorten it.")
     return name
 
 
+def _limit(
+    field: pb.FieldDescriptorProto, place: Place, option: _LimitOption, *, applies: bool
+) -> int:
+    """The option's value or default for this field, or 0 if it does not apply to such a field."""
+    # The protobuf library has not loaded edgectl.proto, so it keeps those options as unknown.
+    unknown: Any = UnknownFieldSet(field.options)
+    given = {entry.field_number: entry.data for entry in unknown}
+    if option.number not in given:
+        return option.default if applies else 0
+    value = given[option.number]
+    if not applies or not isinstance(value, int) or value == 0:
+        fix = f"It is for a {option.is_for} field, and must be at least 1."
+        raise Unsupported(place, f"{shown(field.name)} cannot have this `{option.name}`", fix)
+    return value
+
+
+def _not_well_known(name: str, used_at: Place) -> Unsupported:
+    fix = f"Of google.protobuf, use only {', '.join(_WELL_KNOWN)}."
+    return Unsupported(used_at, f"{shown(name[1:])} is not supported", fix)
+
+
 class Schema:
-    """The service of the last of `files`, which a DescriptorPool has accepted."""
+    """The service in the last of `files`, and the messages and enums that its procedures use.
+
+    A DescriptorPool must have accepted the files. Types are keyed as descriptors refer to them: by
+    their full names, with a leading dot.
+    """
 
     def __init__(self, files: list[pb.FileDescriptorProto]) -> None:
-        self.messages: dict[str, Message] = {}  # each after those that it holds
+        self.messages: dict[str, Message] = {}  # each comes after the messages that it holds
         self.enums: dict[str, Enum] = {}
-        self._declared: dict[str, tuple[Any, pb.FileDescriptorProto, Place]] = {}
+        self._declarations: dict[str, _Declaration] = {}
         for file in files:
             scope = f".{file.package}" if file.package else ""
-            self._declare(file, scope, Place(file.name, (4,)), file.message_type)
-            self._declare(file, scope, Place(file.name, (5,)), file.enum_type)
+            self._declare(file, scope, Place(file.name).at(_FILE_MESSAGES), file.message_type)
+            self._declare(file, scope, Place(file.name).at(_FILE_ENUMS), file.enum_type)
+
         file = files[-1]
         if len(file.service) != 1:
             cause = f"it has {len(file.service)} services, and needs exactly one"
             fix = "Write it like `service Sensor { rpc Read(Query) returns (Reading); }`."
-            raise Unsupported(Place(file.name, (6, 1)), cause, fix)
-        service, self.place = file.service[0], Place(file.name, (6, 0))
+            raise Unsupported(Place(file.name).at(_FILE_SERVICES, 1), cause, fix)
+        service = file.service[0]
+        self.place = Place(file.name).at(_FILE_SERVICES, 0)
         self.name: str = service.name
         if not 1 <= len(service.method) <= MAX_PROCEDURES:
             cause = f"the service has {len(service.method)} procedures"
             raise Unsupported(self.place, cause, f"Give it 1 to {MAX_PROCEDURES}.")
         if self.name == "caplets":
             raise Unsupported(self.place, "`caplets` has procedures of its own", "Rename it.")
-        found = (self._procedure(it, self.place.at(2, n)) for n, it in enumerate(service.method))
-        self.procedures = {it.name: it for it in found}
+
+        self.procedures: dict[str, Procedure] = {}
+        for index, method in enumerate(service.method):
+            procedure = self._procedure(method, self.place.at(_SERVICE_METHODS, index))
+            self.procedures[procedure.name] = procedure
 
     def _declare(
-        self, file: pb.FileDescriptorProto, scope: str, place: Place, types: Iterable[Any]
+        self, file: pb.FileDescriptorProto, scope: str, place: Place, descriptors: Iterable[Any]
     ) -> None:
-        for index, it in enumerate(types):
-            name = f"{scope}.{it.name}"
-            self._declared[name] = it, file, place.at(index)
-            if isinstance(it, pb.DescriptorProto):
-                self._declare(file, name, place.at(index, 3), it.nested_type)
-                self._declare(file, name, place.at(index, 4), it.enum_type)
+        """Indexes a list of messages or enums, and the types that are nested in them."""
+        for index, descriptor in enumerate(descriptors):
+            name = f"{scope}.{descriptor.name}"
+            short_name = name[1:].removeprefix(f"{file.package}.")
+            self._declarations[name] = _Declaration(descriptor, file, place.at(index), short_name)
+            if isinstance(descriptor, pb.DescriptorProto):
+                self._declare(file, name, place.at(index, _MESSAGE_NESTED), descriptor.nested_type)
+                self._declare(file, name, place.at(index, _MESSAGE_ENUMS), descriptor.enum_type)
 
-    def _find(self, name: str, kind: type, user: Place) -> tuple[Any, str, Place]:
-        found, file, place = self._declared.get(name, (None, None, user))
-        if not (file and isinstance(found, kind)):
-            raise Unsupported(user, f"{shown(name)} is not declared", "Have protoc make the set.")
-        if file.syntax != "proto3":
+    def _find(self, name: str, kind: type, used_at: Place) -> _Declaration:
+        found = self._declarations.get(name)
+        if found is None or not isinstance(found.descriptor, kind):
+            fix = "Have protoc make the set."
+            raise Unsupported(used_at, f"{shown(name)} is not declared", fix)
+        if found.file.syntax != "proto3":
+            place = Place(found.file.name).at(_FILE_SYNTAX)
             fix = 'Start it with `syntax = "proto3";`.'
-            raise Unsupported(Place(file.name, (12,)), f"{shown(file.name)} is not proto3", fix)
-        return found, _name(name[1:].removeprefix(f"{file.package}."), place), place
+            raise Unsupported(place, f"{shown(found.file.name)} is not proto3", fix)
+        _checked_name(found.short_name, found.place)
+        return found
 
     def _procedure(self, method: pb.MethodDescriptorProto, place: Place) -> Procedure:
         if method.client_streaming or method.server_streaming:
             raise Unsupported(place, "`stream` is not supported", "Use a `repeated` field.")
         return Procedure(
-            _name(f"{self.name}.{method.name}", place),
-            place,
-            self._message(method.input_type, place, ()),
-            self._message(method.output_type, place, ()),
-            bool(method.options.idempotency_level),
+            name=_checked_name(f"{self.name}.{method.name}", place),
+            place=place,
+            request=self._message(method.input_type, place, within=()),
+            reply=self._message(method.output_type, place, within=()),
+            is_idempotent=bool(method.options.idempotency_level),
         )
 
-    def _message(self, name: str, user: Place, within: tuple[str, ...]) -> Message:
+    def _message(self, name: str, used_at: Place, within: tuple[str, ...]) -> Message:
+        """Reads a message, once. `within` names the messages that hold it, outermost first."""
         if name in within:
-            raise Unsupported(user, f"{shown(name[1:])} holds itself", "Use a `repeated` field.")
+            raise Unsupported(used_at, f"{shown(name[1:])} holds itself", "Use a `repeated` field.")
         known = self.messages.get(name)
         if len(within) + (known.depth if known else 1) > MAX_DEPTH:
-            raise Unsupported(user, f"messages nest over {MAX_DEPTH} deep", "Flatten them.")
+            raise Unsupported(used_at, f"messages nest over {MAX_DEPTH} deep", "Flatten them.")
         if known:
             return known
-        declared, short, place = self._find(name, pb.DescriptorProto, user)
-        if declared.options.map_entry:
-            raise Unsupported(user, "`map` is not supported", "Use a `repeated` message.")
-        if len(declared.field) > MAX_FIELDS or len(self.messages) + len(within) >= MAX_MESSAGES:
+
+        descriptor, _, place, short_name = self._find(name, pb.DescriptorProto, used_at)
+        if descriptor.options.map_entry:
+            raise Unsupported(used_at, "`map` is not supported", "Use a `repeated` message.")
+        if len(descriptor.field) > MAX_FIELDS or len(self.messages) + len(within) >= MAX_MESSAGES:
             cause = f"there are over {MAX_FIELDS} fields in a message, or {MAX_MESSAGES} messages"
             raise Unsupported(place, cause, "Use fewer.")
-        is_special, unknown = (
-            name.startswith(".google.protobuf."),
-            Unsupported(
-                user,
-                f"{shown(name[1:])} is not supported",
-                f"Of google.protobuf, use only {', '.join(_WELL_KNOWN)}.",
-            ),
-        )
-        if is_special and short not in _WELL_KNOWN:
-            raise unknown
+        is_googles = name.startswith(".google.protobuf.")
+        if is_googles and short_name not in _WELL_KNOWN:
+            raise _not_well_known(name, used_at)
+
         fields = [
-            self._field(it, place.at(2, index), (*within, name))
-            for index, it in enumerate(declared.field)
+            self._field(field, place.at(_MESSAGE_FIELDS, index), (*within, name))
+            for index, field in enumerate(descriptor.field)
         ]
-        shape = [(it.name, it.number, it.type, it.max_count) for it in fields]
-        if is_special and shape != _WELL_KNOWN[short]:
-            raise unknown
-        if (size := sum(it.max_encoded for it in fields)) > MAX_ENCODED:
-            cause = f"{shown(short)} can take {size:,} bytes, and a datagram has {MAX_ENCODED:,}"
+        shapes = [_Shape(field.name, field.number, field.type, field.max_count) for field in fields]
+        if is_googles and shapes != _WELL_KNOWN[short_name]:
+            raise _not_well_known(name, used_at)
+        size = sum(field.max_encoded for field in fields)
+        if size > MAX_ENCODED:
+            cause = f"{shown(short_name)} can take {size:,} bytes"
             fix = 'Import "edgectl.proto", and lower `(edgectl.max_size)` or `(edgectl.max_count)`.'
-            raise Unsupported(place, cause, fix)
-        depth = 1 + max((it.message.depth for it in fields if it.message), default=0)
-        self.messages[name] = Message(short, name[1:], place, fields, depth, size)
+            raise Unsupported(place, f"{cause}, and a datagram has {MAX_ENCODED:,}", fix)
+        depth = 1 + max((field.message.depth for field in fields if field.message), default=0)
+        self.messages[name] = Message(short_name, name[1:], place, fields, depth, size)
         return self.messages[name]
 
-    def _enum(self, name: str, user: Place) -> Enum:
+    def _enum(self, name: str, used_at: Place) -> Enum:
         if name not in self.enums:
-            declared, short, place = self._find(name, pb.EnumDescriptorProto, user)
-            values = {_name(it.name, place): it.number for it in declared.value}
-            self.enums[name] = Enum(short, place, values)
+            descriptor, _, place, short_name = self._find(name, pb.EnumDescriptorProto, used_at)
+            values = {_checked_name(value.name, place): value.number for value in descriptor.value}
+            self.enums[name] = Enum(short_name, place, values)
         return self.enums[name]
 
-    def _field(self, it: pb.FieldDescriptorProto, place: Place, within: tuple[str, ...]) -> Field:
-        kind = it.Type.Name(it.type).removeprefix("TYPE_").lower()
-        if kind == "group" or (it.HasField("oneof_index") and not it.proto3_optional):
-            cause = f"`{'group' if kind == 'group' else 'oneof'}` is not supported"
-            raise Unsupported(place, cause, "Use `optional` fields.")
-        options: Any = UnknownFieldSet(it.options)
-        given = {each.field_number: each.data for each in options}
-
-        def limit(number: int, name: str, default: int, applies: bool, to: str) -> int:
-            value = given.get(number, default * applies)
-            if not isinstance(value, int) or (number in given and not (applies and value)):
-                fix = f"It is for a {to} field, and must be at least 1."
-                raise Unsupported(place, f"{shown(it.name)} cannot have this `{name}`", fix)
-            return value
-
-        is_sized, is_repeated = kind in ("string", "bytes"), it.label == it.LABEL_REPEATED
+    def _field(
+        self, field: pb.FieldDescriptorProto, place: Place, within: tuple[str, ...]
+    ) -> Field:
+        kind = field.Type.Name(field.type).removeprefix("TYPE_").lower()
+        # A descriptor puts each `optional` field in a `oneof` of its own.
+        is_in_oneof = field.HasField("oneof_index") and not field.proto3_optional
+        if kind == "group" or is_in_oneof:
+            keyword = "group" if kind == "group" else "oneof"
+            raise Unsupported(place, f"`{keyword}` is not supported", "Use `optional` fields.")
+        is_repeated = field.label == field.LABEL_REPEATED
         return Field(
-            _name(it.name, place),
-            place,
-            it.number,
-            kind,
-            it.proto3_optional or (kind == "message" and not is_repeated),
-            limit(_MAX_SIZE, "max_size", DEFAULT_SIZE, is_sized, "`string` or `bytes`"),
-            limit(_MAX_COUNT, "max_count", DEFAULT_COUNT, is_repeated, "`repeated`"),
-            self._message(it.type_name, place, within) if kind == "message" else None,
-            self._enum(it.type_name, place) if kind == "enum" else None,
+            name=_checked_name(field.name, place),
+            place=place,
+            number=field.number,
+            type=kind,
+            is_optional=field.proto3_optional or (kind == "message" and not is_repeated),
+            max_size=_limit(field, place, _MAX_SIZE, applies=kind in ("string", "bytes")),
+            max_count=_limit(field, place, _MAX_COUNT, applies=is_repeated),
+            message=self._message(field.type_name, place, within) if kind == "message" else None,
+            enum=self._enum(field.type_name, place) if kind == "enum" else None,
         )

@@ -1,70 +1,101 @@
-"""Writes a service's header, and its tables for libs/service. protoc has checked every name."""
+"""Generates a service's C: a header for its stage, and tables for the codec in libs/service.
+
+The .proto compiler has checked that every name is an identifier, so names can go into C unescaped.
+"""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from edgectl._internal.build import cache, templates
 from edgectl._internal.places import LIBS
 from edgectl._internal.proto.schema import Field, Message, Place, Schema, Unsupported
 
-FLAGS = [f"-I{LIBS}/service"]
+FLAGS = [f"-I{LIBS}/service"]  # for compiling the tables
 
+# C's keywords, and the usual macros, which a name from a .proto must avoid.
 _RESERVED = """asm auto bool break case char const continue default do double else enum errno extern
 false float for goto if inline int linux long NULL register restrict return short signed sizeof
 static stderr stdin stdout struct switch true typedef typeof union unix unsigned void volatile while
 """
-# A value's type in C, and how it is sent.
+
+
+class _Type(NamedTuple):
+    c_type: str  # a template for `str.format`
+    encoding: str  # the end of a `SERVICE_` constant in libs/service/service.h
+
+
+# By the name of a type in a .proto.
 _TYPES = {
-    "bool": ("bool", "BOOL"),
-    "int32": ("int32_t", "INT32"),
-    "enum": ("int32_t", "INT32"),  # it may hold a value from a later .proto
-    "int64": ("int64_t", "UNSIGNED"),
-    "uint32": ("uint32_t", "UNSIGNED"),
-    "uint64": ("uint64_t", "UNSIGNED"),
-    "sint32": ("int32_t", "ZIGZAG"),
-    "sint64": ("int64_t", "ZIGZAG"),
-    "fixed32": ("uint32_t", "FIXED"),
-    "fixed64": ("uint64_t", "FIXED"),
-    "sfixed32": ("int32_t", "FIXED"),
-    "sfixed64": ("int64_t", "FIXED"),
-    "float": ("float", "FIXED"),
-    "double": ("double", "FIXED"),
-    "string": ("char", "STRING"),
-    "bytes": ("struct {{ uint16_t len; uint8_t data[{size}]; }}", "BYTES"),
-    "message": ("struct {struct}", "MESSAGE"),
+    "bool": _Type("bool", "BOOL"),
+    "int32": _Type("int32_t", "INT32"),
+    "enum": _Type("int32_t", "INT32"),  # not C's enum: a newer .proto may add values
+    "int64": _Type("int64_t", "UNSIGNED"),
+    "uint32": _Type("uint32_t", "UNSIGNED"),
+    "uint64": _Type("uint64_t", "UNSIGNED"),
+    "sint32": _Type("int32_t", "ZIGZAG"),
+    "sint64": _Type("int64_t", "ZIGZAG"),
+    "fixed32": _Type("uint32_t", "FIXED"),
+    "fixed64": _Type("uint64_t", "FIXED"),
+    "sfixed32": _Type("int32_t", "FIXED"),
+    "sfixed64": _Type("int64_t", "FIXED"),
+    "float": _Type("float", "FIXED"),
+    "double": _Type("double", "FIXED"),
+    "string": _Type("char", "STRING"),
+    "bytes": _Type("struct {{ uint16_t len; uint8_t data[{size}]; }}", "BYTES"),
+    "message": _Type("struct {struct}", "MESSAGE"),
 }
 
 
-def _c(name: str) -> str:
-    return name.replace(".", "_") + "_" * (name in _RESERVED.split())
+def _c_name(name: str) -> str:
+    identifier = name.replace(".", "_")
+    return f"{identifier}_" if name in _RESERVED.split() else identifier
 
 
-class _Scope(set[str]):
+class _Namespace(set[str]):
+    """The identifiers that are taken in one of C's namespaces."""
+
     def claim(self, name: str, place: Place) -> str:
-        if (word := _c(name)) in self:
-            raise Unsupported(place, f"two things would be named `{word}` in C", "Rename one.")
-        self.add(word)
-        return word
+        """Returns the C identifier for a name. Raises Unsupported if that is taken."""
+        identifier = _c_name(name)
+        if identifier in self:
+            cause = f"two things would be named `{identifier}` in C"
+            raise Unsupported(place, cause, "Rename one.")
+        self.add(identifier)
+        return identifier
 
 
-def _field(field: Field, scope: _Scope, members: list[str]) -> dict[str, Any]:
-    member, (kind, sent_as) = scope.claim(field.name, field.place), _TYPES[field.type]
-    struct, shape, mark = field.message and _c(field.message.name), "PLAIN", None
+def _field(field: Field, member_names: _Namespace, members: list[str]) -> dict[str, Any]:
+    """Appends a field's declarations to `members`, and returns its row of the codec's table."""
+    member = member_names.claim(field.name, field.place)
+    struct = _c_name(field.message.name) if field.message else None
+
+    # `mark` is an extra member that holds a repeated field's count, or an optional one's presence.
     if field.max_count:
-        shape, mark = "REPEATED", scope.claim(f"{field.name}_count", field.place)
+        shape = "REPEATED"
+        mark = member_names.claim(f"{field.name}_count", field.place)
         members.append(f"uint16_t {mark};")
     elif field.is_optional:
-        shape, mark = "OPTIONAL", scope.claim(f"has_{field.name}", field.place)
+        shape = "OPTIONAL"
+        mark = member_names.claim(f"has_{field.name}", field.place)
         members.append(f"bool {mark};")
-    sizes = [field.max_count, (field.max_size + 1) * (field.type == "string")]
-    members.append(
-        f"{kind.format(size=field.max_size, struct=struct)} {member}"
-        + "".join(f"[{it}]" for it in sizes if it)
-        + (f"; /* enum {_c(field.enum.name)} */" if field.enum else ";")
-    )
+    else:
+        shape = "PLAIN"
+        mark = None
+
+    c_type = _TYPES[field.type].c_type.format(size=field.max_size, struct=struct)
+    declaration = f"{c_type} {member}"
+    if field.max_count:
+        declaration += f"[{field.max_count}]"
+    if field.type == "string":
+        declaration += f"[{field.max_size + 1}]"  # with room for the terminating zero
+    declaration += ";"
+    if field.enum:
+        declaration += f" /* enum {_c_name(field.enum.name)} */"
+    members.append(declaration)
+
     return {
         "number": field.number,
-        "type": sent_as,
+        "type": _TYPES[field.type].encoding,
         "shape": shape,
         "member": member,
         "mark": mark,
@@ -74,31 +105,34 @@ def _field(field: Field, scope: _Scope, members: list[str]) -> dict[str, Any]:
     }
 
 
-def _struct(message: Message, tags: _Scope) -> dict[str, Any]:
-    scope, members = _Scope(), list[str]()
-    fields = [_field(it, scope, members) for it in message.fields]
-    fields.sort(key=lambda it: -it["number"])
-    return {"name": tags.claim(message.name, message.place), "members": members, "fields": fields}
+def _struct(message: Message, tags: _Namespace) -> dict[str, Any]:
+    member_names = _Namespace()
+    members: list[str] = []
+    rows = [_field(field, member_names, members) for field in message.fields]
+    rows.sort(key=lambda row: row["number"], reverse=True)  # the codec encodes from the end
+    return {"name": tags.claim(message.name, message.place), "members": members, "fields": rows}
 
 
 def _render(template: str, schema: Schema) -> str:
-    tags, names = _Scope(), _Scope({f"{schema.name}_dispatch"})
+    tags = _Namespace()  # of structs and enums
+    identifiers = _Namespace({f"{schema.name}_dispatch"})  # of functions and enums' values
     enums = {
-        tags.claim(it.name, it.place): {
-            names.claim(f"{it.name}.{name}", it.place): number for name, number in it.values.items()
+        tags.claim(enum.name, enum.place): {
+            identifiers.claim(f"{enum.name}.{name}", enum.place): number
+            for name, number in enum.values.items()
         }
-        for it in schema.enums.values()
+        for enum in schema.enums.values()
     }
-    structs = [_struct(it, tags) for it in schema.messages.values()]
+    structs = [_struct(message, tags) for message in schema.messages.values()]
     procedures = [
         {
-            "name": it.name,
-            "function": names.claim(it.name, it.place),
-            "request": _c(it.request.name),
-            "reply": _c(it.reply.name),
-            "max_encoded": it.reply.max_encoded,
+            "name": procedure.name,
+            "function": identifiers.claim(procedure.name, procedure.place),
+            "request": _c_name(procedure.request.name),
+            "reply": _c_name(procedure.reply.name),
+            "max_encoded": procedure.reply.max_encoded,
         }
-        for it in schema.procedures.values()
+        for procedure in schema.procedures.values()
     ]
     return templates.render(
         template, name=schema.name, enums=enums, structs=structs, procedures=procedures
@@ -106,13 +140,15 @@ def _render(template: str, schema: Schema) -> str:
 
 
 def header(schema: Schema) -> str:
+    """The structs, enums and prototypes that the stage includes."""
     return _render("service.h.j2", schema)
 
 
 def tables(schema: Schema) -> str:
+    """The C file that describes the messages to the codec. It starts with the header's text."""
     return _render("service.c.j2", schema).replace("#pragma once\n", "")
 
 
 def include_flags(schema: Schema) -> list[str]:
-    """With which a stage finds FILE.pb.h."""
+    """The compiler flags with which a stage finds the header of FILE.proto as FILE.pb.h."""
     return cache.header_flags(f"{Path(schema.place.file).stem}.pb.h", header(schema))

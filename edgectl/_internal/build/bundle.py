@@ -1,4 +1,8 @@
-"""Seals a chain and its images into a bundle: an OCI image layout in a tar file."""
+"""Seals a chain and its images into a bundle: an OCI image layout in a tar file.
+
+The bundle's config blob is edgectl's own manifest, which edged/src/bundle reads. Its layers are the
+images and their line tables. docs/architecture.md has the format.
+"""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -6,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from edgectl._internal import places
-from edgectl._internal.build import abi, oci, platforms, slices
-from edgectl._internal.build import images as build
+from edgectl._internal.build import images, oci, platforms, slices
+from edgectl._internal.build.abi import ABI
 from edgectl._internal.build.chain import Chain
 from edgectl._internal.build.stages import Stage
 from edgectl._internal.build.targets import NATIVE, Target
@@ -16,18 +20,24 @@ from edgectl._internal.config import model, units
 FORMAT = 1
 SLICED_FORMAT = 2  # only for a bundle with slices, so that any other still loads on an older host
 _TYPE = "application/vnd.edgectl"
+
+# The timeouts of a chain that has no `idle_timeout`.
 _IDLE_TIMEOUT = 30 * units.SECOND
 _CONNECTION_TIMEOUT = 600 * units.SECOND
-_PASSING_TIMEOUT = 7440 * units.SECOND  # just over the two hours after which TCP sends keep-alives
+# Just over the two hours after which TCP sends keep-alives.
+_MIDDLEBOX_CONNECTION_TIMEOUT = 7440 * units.SECOND
 
 
 @dataclass(frozen=True)
 class Bundle:
-    digest: str
-    content: bytes
+    digest: str  # of its OCI manifest
+    content: bytes  # the tar file
 
     def write(self, path: Path | None, check: Callable[[Path], object] | None = None) -> Path:
-        """Writes all of it or nothing: to `path`, or else to the cache under its digest."""
+        """Writes the bundle atomically: to `path`, or else to the cache under its digest.
+
+        `check` gets the temporary file, and can raise to leave `path` as it was.
+        """
         if path is None:
             path = places.cache() / "bundles" / f"{self.digest.replace(':', '-')}.bundle"
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -44,12 +54,13 @@ def _listen(word: str) -> dict[str, object]:
 
 
 def _stage(stage: Stage) -> dict[str, object]:
-    track = stage.socket != "udp"
+    # The manifest has one kind for each side of a stage. It is TCP's, except for the `udp` stage.
+    is_udp = stage.socket == "udp"
     return {
         "name": stage.name,
         "built_in": bool(stage.declaration),
-        "takes": stage.takes[track],
-        "gives": stage.gives[track],
+        "takes": stage.takes.other if is_udp else stage.takes.tcp,
+        "gives": stage.gives.other if is_udp else stage.gives.tcp,
         "socket": stage.socket,
         "settings": stage.settings,
         "secrets": stage.secrets,
@@ -58,8 +69,8 @@ def _stage(stage: Stage) -> dict[str, object]:
 
 def _backend(backend: model.Backend) -> dict[str, object]:
     return {
-        "host": backend.url[0],
-        "port": backend.url[1],
+        "host": backend.url.host,
+        "port": backend.url.port,
         "max_connections": backend.max_connections,
         "connect_timeout_ns": backend.connect_timeout,
     }
@@ -76,36 +87,57 @@ def _match(match: model.Match) -> dict[str, object]:
     }
 
 
-def _manifest(chain: Chain, images: list[dict[str, Any]], version: int) -> dict[str, object]:
+def _idle_timeout(file: model.ChainFile) -> int | None:
+    """How long an instance outlasts its traffic. By default, a shared one never ends."""
+    if file.idle_timeout:
+        return file.idle_timeout
+    return None if file.sharing == "shared" else _IDLE_TIMEOUT
+
+
+def _connection_timeout(file: model.ChainFile) -> int:
+    if file.idle_timeout:
+        return file.idle_timeout
+    return _MIDDLEBOX_CONNECTION_TIMEOUT if file.match else _CONNECTION_TIMEOUT
+
+
+def _max_connections(chain: Chain) -> int:
+    """The `tcp` stage's setting, which the host needs when its sockets do that stage's work."""
+    limits = (
+        int(stage.settings["max_connections"])
+        for stage in chain.stages
+        if stage.socket == "tcp" and "max_connections" in stage.settings
+    )
+    return min(limits, default=ABI["SHARED_CONNS"])
+
+
+def _manifest(chain: Chain, group_images: list[dict[str, Any]], version: int) -> dict[str, object]:
+    """The bundle's config. `group_images` has each group's layers, by architecture and platform."""
     file = chain.file
-    limits = [each.settings.get("max_connections") for each in chain.stages if each.socket == "tcp"]
     groups = [
         {
             "name": group[0].group,
             "memory": group[0].memory,
             "stages": [_stage(stage) for stage in group],
-            "images": platforms,
+            "images": by_platform,
         }
-        for group, platforms in zip(chain.groups, images, strict=True)
+        for group, by_platform in zip(chain.groups, group_images, strict=True)
     ]
     return {
         "format": version,
-        "abi": abi.ABI["VERSION"],
+        "abi": ABI["VERSION"],
         "name": file.name,
         "tenant": file.tenant,
         "addresses": file.address,
         "listen": [_listen(word) for word in file.listen],
-        "matches": [_match(each) for each in file.match],
+        "matches": [_match(match) for match in file.match],
         "instance": file.sharing,
         "isolation": None if file.isolation == "auto" else file.isolation,
         "deadline_ns": file.deadline,
         "cpu_limit_ns": file.cpu_limit,
-        "idle_timeout_ns": file.idle_timeout
-        or (None if file.sharing == "shared" else _IDLE_TIMEOUT),
-        "connection_timeout_ns": file.idle_timeout
-        or (_PASSING_TIMEOUT if file.match else _CONNECTION_TIMEOUT),
-        "max_connections": min(map(int, filter(None, limits)), default=abi.ABI["SHARED_CONNS"]),
-        "backends": {name: _backend(each) for name, each in file.backends.items()},
+        "idle_timeout_ns": _idle_timeout(file),
+        "connection_timeout_ns": _connection_timeout(file),
+        "max_connections": _max_connections(chain),
+        "backends": {name: _backend(backend) for name, backend in file.backends.items()},
         "pool": {"warm": min(file.pool.warm, file.pool.max), "max": file.pool.max},
         "max_clients": file.max_clients,
         "groups": groups,
@@ -113,7 +145,7 @@ def _manifest(chain: Chain, images: list[dict[str, Any]], version: int) -> dict[
 
 
 class Layout:
-    """Collects blobs, then closes over them with a manifest."""
+    """An OCI image layout that is being made: add its layers, and then `close` it."""
 
     def __init__(self) -> None:
         self._blobs: dict[str, bytes] = {}
@@ -122,18 +154,26 @@ class Layout:
         self.format = FORMAT
 
     def _blob(self, media_type: str, content: bytes) -> dict[str, Any]:
-        self._blobs[digest := oci.digest_of(content)] = content
+        """Stores a blob, and returns its OCI descriptor."""
+        digest = oci.digest_of(content)
+        self._blobs[digest] = content
         return {"mediaType": media_type, "digest": digest, "size": len(content)}
 
     def layer(self, kind: str, content: bytes) -> str:
-        self._layers.append(self._blob(f"{_TYPE}.{kind}", content))
-        return str(self._layers[-1]["digest"])
+        """Adds a layer whose media type ends in `kind`, and returns its digest."""
+        descriptor = self._blob(f"{_TYPE}.{kind}", content)
+        self._layers.append(descriptor)
+        return str(descriptor["digest"])
 
     def file(self, kind: str, content: bytes) -> str:
-        """Adds it as a layer, or as slices if it shares much with earlier files."""
+        """Adds a file as a layer, or as slices if it shares much with earlier files.
+
+        Returns the digest of that layer, or of the list of slices.
+        """
         sliced = self._index.split(content)
         if not sliced:
-            self._index.add(digest := self.layer(kind, content), content)
+            digest = self.layer(kind, content)
+            self._index.add(digest, content)
             return digest
         if sliced.remainder:
             self._index.add(self.layer("remainder", sliced.remainder), sliced.remainder)
@@ -141,6 +181,7 @@ class Layout:
         return self.layer("slices+json", oci.encode(sliced.slices))
 
     def close(self, manifest: dict[str, object], **more: object) -> Bundle:
+        """Makes the bundle, with `manifest` as its config and `more` in its OCI manifest."""
         artifact = {
             "schemaVersion": 2,
             "mediaType": oci.MANIFEST,
@@ -153,23 +194,29 @@ class Layout:
         return Bundle(digest, oci.pack(digest, self._blobs))
 
 
+def _add_image(layout: Layout, image: images.Image) -> dict[str, object]:
+    """Adds an image's layers, and returns its entry in the manifest."""
+    is_micro_vm = image.platform != platforms.SANDBOX
+    return {
+        "image": layout.file(image.platform.media_type, image.platform.pack(image.elf)),
+        "lines": layout.file("lines+json", image.lines),
+        "footprint": image.footprint if is_micro_vm else 0,  # a host sizes the VM's memory by it
+    }
+
+
 def seal(chain: Chain, targets: Collection[Target] = (), *, sanitize: bool = False) -> Bundle:
-    """For these processors, in whatever order they come; or else for this machine's."""
-    targets = sorted({*targets} or {NATIVE}, key=lambda target: target.arch)
+    """Builds a chain's bundle for these processors, or by default for this machine's."""
+    # Sorted, so that the order in which they were given does not change the digest.
+    targets = sorted(set(targets) or {NATIVE}, key=lambda target: target.arch)
     for target in targets:
-        build.check(chain, target)
+        images.check(chain, target)
+
     layout = Layout()
-
-    def add(image: build.Image) -> dict[str, object]:
-        return {
-            "image": layout.file(image.platform.media_type, image.platform.pack(image.elf)),
-            "lines": layout.file("lines+json", image.lines),
-            "footprint": 0 if image.platform == platforms.SANDBOX else image.footprint,
-        }
-
-    images: list[dict[str, Any]] = [{} for _ in chain.groups]
+    group_images: list[dict[str, Any]] = [{} for _ in chain.groups]
     for target in targets:
-        for named, group in zip(images, build.images(chain, target, sanitize), strict=True):
-            named |= {f"{target.arch}-{image.platform.name}": add(image) for image in group}
+        built = images.images(chain, target, sanitize=sanitize)
+        for by_platform, group in zip(group_images, built, strict=True):
+            for image in group:
+                by_platform[f"{target.arch}-{image.platform.name}"] = _add_image(layout, image)
     more = {"annotations": oci.SANITIZED} if sanitize else {}
-    return layout.close(_manifest(chain, images, layout.format), **more)
+    return layout.close(_manifest(chain, group_images, layout.format), **more)

@@ -1,4 +1,8 @@
-"""A chain that makes sense: its files found, and its stages fitted together in groups."""
+"""Loads a chain.yaml into a `Chain`: its files found, and its stages checked and put in groups.
+
+config/model.py has checked each key by itself. This checks what involves several keys, the disk or
+a built-in stage's declaration. It compiles no C, so it is also what `edgectl check` runs.
+"""
 
 import glob
 import itertools
@@ -9,9 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from edgectl._internal import inputs
-from edgectl._internal.build import kinds, stages
+from edgectl._internal.build import kinds, stage_settings, stages
 from edgectl._internal.build.compilers import table
-from edgectl._internal.build.stages import Stage
+from edgectl._internal.build.stages import Kinds, Stage
 from edgectl._internal.config import fields, model, units
 from edgectl._internal.config.document import Document, Key
 from edgectl._internal.errors import Mistake, shown, suggest
@@ -21,15 +25,24 @@ if TYPE_CHECKING:
     from edgectl._internal.proto.service import Service
 
 MAX_SOURCES = 512  # in one stage
-MAX_SETTINGS = 64 << 10  # bytes in one group
+MAX_SETTINGS = fields.MAX_SETTINGS
+_SETTING_OVERHEAD = 3  # bytes in a packed setting: its stage's index, and a zero after each string
+_MAX_STAGE_NAME = 63
+_MAX_SUGGESTIONS = 8  # files to offer in place of a `source` that does not exist
+
+# The least default heap of a group, in a chain that has streams.
+_STREAM_HEAP = 8 << 20
+_SHARED_STREAM_HEAP = 64 << 20  # with `instance: shared`
 
 
 @dataclass(frozen=True)
 class Chain:
-    folder: Path
+    """A valid chain, ready to be compiled."""
+
+    folder: Path  # of chain.yaml
     file: model.ChainFile
     groups: list[list[Stage]]
-    for_deploy: bool
+    for_deploy: bool  # as opposed to a local run or a bundle file; `tls` and `caplets` differ
 
     @property
     def stages(self) -> list[Stage]:
@@ -39,14 +52,19 @@ class Chain:
     def service(self) -> "Service | None":
         return next((stage.service for stage in self.stages if stage.service), None)
 
+    def secret_name(self, suffix: str) -> str:
+        """The name for a secret that a stage makes from a file. `suffix` has up to 7 characters."""
+        return f"{self.file.name[:55]}.{suffix}"  # a name has at most 63
+
 
 def load(path: Path, *, for_deploy: bool = False) -> Chain:
-    """`path` is a chain's file, or a folder with a chain.yaml."""
-    if path.suffix.lower() in (".c", ".h") and not path.is_dir():
+    """Loads a chain's file, or the chain.yaml in a folder. Raises Mistake at the first error."""
+    looks_like_source = table.is_source(path.suffix) or path.suffix.lower() == ".h"
+    if looks_like_source and not path.is_dir():
         fix = "Give the chain.yaml that lists it under `source`. `edgectl init NAME` writes one."
         raise Mistake("this is a stage's source, not a chain", where=str(path), fix=fix)
     document = Document(path / "chain.yaml" if path.is_dir() else path)
-    return _Loader(document).chain(for_deploy)
+    return _Loader(document).chain(for_deploy=for_deploy)
 
 
 class _Loader:
@@ -60,171 +78,226 @@ class _Loader:
     def mistake(self, key: Key, cause: str, fix: str) -> Mistake:
         return Mistake(cause, where=self.document.where(key), fix=fix)
 
-    def chain(self, for_deploy: bool) -> Chain:
-        if bool(self.file.listen) == bool(self.file.match):
-            cause = (
-                "a chain cannot have both `listen` and `match`"
-                if self.file.match
-                else "`listen` is missing"
-            )
-            raise self.mistake(
-                ("match",), cause, "A service needs `listen`, and a middlebox `match`."
-            )
-        if self.file.match and self.file.address:
+    def chain(self, *, for_deploy: bool) -> Chain:
+        self.check_top_level_keys()
+        all_stages = self.load_stages()
+        self.check_stages_against_keys(all_stages)
+
+        groups = [list(run) for _, run in itertools.groupby(all_stages, lambda stage: stage.group)]
+        chain = Chain(self.folder, self.file, groups, for_deploy)
+        for group in groups:
+            for stage in group:
+                stage.memory = self.heap_size(group)
+                stage.hook("prepare", chain)
+            _check_size_of_settings(group)
+        return chain
+
+    def check_top_level_keys(self) -> None:
+        file = self.file
+        fix = "A service needs `listen`, and a middlebox `match`."
+        if file.listen and file.match:
+            raise self.mistake(("match",), "a chain cannot have both `listen` and `match`", fix)
+        if not file.listen and not file.match:
+            raise self.mistake(("match",), "`listen` is missing", fix)
+        if file.match and file.address:
             fix = "Remove it. To match by address, write `match: {remote: ADDRESS}`."
             raise self.mistake(("address",), "a middlebox has no `address`", fix)
-        pool = self.file.pool
-        if "warm" in pool.model_fields_set and pool.warm > pool.max:
-            cause = f"`warm` ({pool.warm}) is more than `max` ({pool.max})"
+        if "warm" in file.pool.model_fields_set and file.pool.warm > file.pool.max:
+            cause = f"`warm` ({file.pool.warm}) is more than `max` ({file.pool.max})"
             raise self.mistake(("pool", "warm"), cause, "Lower the one or raise the other.")
-        for name, values in (("listen", self.file.listen), ("address", self.file.address)):
+        for name, values in (("listen", file.listen), ("address", file.address)):
             for index, value in enumerate(values):
                 if value in values[:index]:
                     raise self.mistake((name, index), f"`{value}` is given twice", "Remove one.")
 
-        found: list[Stage] = []
+    def load_stages(self) -> list[Stage]:
+        loaded: list[Stage] = []
+        arriving = Kinds(other="packet", tcp="packet")
         for index, entry in enumerate(self.file.stages):
             key = ("stages", index)
             if (entry.use is None) == (entry.source is None):
                 fix = "Give each stage its own `- use: NAME` or `- source: FILE.c`."
                 raise self.mistake(key, "a stage needs exactly one of `use` and `source`", fix)
-            stage = (self.built_in if entry.use else self.own)(key, entry)
-            for name, value in list(stage.settings.items()):
-                if value.startswith(fields.SECRET):
-                    stage.secrets[name] = stage.settings.pop(name)[1:]
-            self.fit(stage, index, found[-1].gives if found else ("packet", "packet"))
-            if self.file.match and stage.gives[0] != "packet":
-                cause = f"a middlebox passes on packets, but `{stage.name}` gives {stage.gives[0]}s"
+            stage = self.built_in_stage(key, entry) if entry.use else self.tenant_stage(key, entry)
+            _separate_secrets(stage)
+
+            stage.takes = arriving
+            stage.gives = self.kinds_after(stage, index)
+            arriving = stage.gives
+            if self.file.match and (given := stage.gives.other) != "packet":
+                cause = f"a middlebox passes on packets, but `{stage.name}` gives {given}s"
                 raise self.mistake(key, cause, "For a service, use `listen` in place of `match`.")
-            if stage.service and any(it.service for it in found):
+            if stage.service and any(earlier.service for earlier in loaded):
                 fix = "Put all the procedures in one .proto."
                 raise self.mistake((*key, "service"), "a chain can have only one `service`", fix)
-            found.append(stage)
-        if found[0].socket and self.file.listens_for("icmp"):
+            loaded.append(stage)
+        return loaded
+
+    def check_stages_against_keys(self, all_stages: list[Stage]) -> None:
+        if all_stages[0].socket and self.file.listens_for("icmp"):
             fix = "Put `- use: ping` first, or remove `icmp`."
             raise self.mistake(("listen",), "the first stage would drop all `icmp` traffic", fix)
-
-        is_guarded = any(stage.is_built_in("caplets") for stage in found)
-        if self.file.sleep and not (is_guarded and self.file.listens_for("udp")):
+        has_caplets = any(stage.is_built_in("caplets") for stage in all_stages)
+        if self.file.sleep and not (has_caplets and self.file.listens_for("udp")):
             fix = "Add them: a hub reaches a device in no other way."
             raise self.mistake(("sleep",), "`sleep` needs `caplets` and a UDP port", fix)
 
-        groups = [list(group) for _, group in itertools.groupby(found, lambda s: s.group)]
-        chain = Chain(self.folder, self.file, groups, for_deploy)
-        for group in groups:
-            for stage in group:
-                stage.memory = self.memory(group)
-                stage.hook("prepare", chain)
-            pairs = (pair for stage in group for pair in stage.settings.items())
-            if sum(len("".join(pair).encode()) + 3 for pair in pairs) > MAX_SETTINGS:
-                cause = f"the settings of group `{group[0].group}` are larger than 64 KiB"
-                raise Mistake(cause, where=group[0].where, fix="Move bulk data into a source file.")
-        return chain
-
-    def memory(self, group: list[Stage]) -> int:
+    def heap_size(self, group: list[Stage]) -> int:
+        """The chain's `memory`, or else the most that a stage of the group or streams need."""
         if self.file.memory is not None:
             return self.file.memory
-        for_streams = (64 if self.file.sharing == "shared" else 8) << 20
-        own = (units.size_bytes(stage.declaration.get("memory", "64KiB")) for stage in group)
-        return max(for_streams * self.file.has_streams, *own)
+        needs = [units.size_bytes(stage.declaration.get("memory", "64KiB")) for stage in group]
+        if self.file.has_streams:
+            needs.append(_SHARED_STREAM_HEAP if self.file.sharing == "shared" else _STREAM_HEAP)
+        return max(needs)
 
-    def fit(self, stage: Stage, index: int, arriving: tuple[str, str]) -> None:
-        traffic, signature = self.traffic, self.signatures[index]
+    def kinds_after(self, stage: Stage, index: int) -> Kinds:
+        """The kinds that the stage gives. Raises if it cannot take those in `stage.takes`."""
+        traffic = self.traffic
+        signature = self.signatures[index]
         if traffic.starves(signature):
             cause = f"`{stage.name}` would get nothing, since `listen` has no {stage.socket} port"
-            raise self.mistake(stage.key, cause, f"Use `{traffic.tracks[0]}`, or change `listen`.")
+            fix = f"Use `{traffic.other_protocol}`, or change `listen`."
+            raise self.mistake(stage.key, cause, fix)
 
-        def after(track: int) -> str:
-            if kind := traffic.after(signature, traffic.tracks[track], arriving[track]):
+        def kind_after(protocol: str, arriving: str) -> str:
+            if kind := traffic.kind_after(signature, protocol, arriving):
                 return kind
-            takes = " or ".join(signature.takes)
-            cause = f"`{stage.name}` takes {takes} messages, not {arriving[track]}"
+            cause = f"`{stage.name}` takes {' or '.join(signature.takes)} messages, not {arriving}"
             raise self.mistake(stage.key, cause, traffic.advice(self.signatures, index))
 
-        stage.takes = arriving
-        stage.gives = (after(0), after(1))
+        return Kinds(
+            other=kind_after(traffic.other_protocol, stage.takes.other),
+            tcp=kind_after(traffic.tcp_protocol, stage.takes.tcp),
+        )
 
-    def built_in(self, key: Key, entry: model.Stage) -> Stage:
+    def built_in_stage(self, key: Key, entry: model.Stage) -> Stage:
         name = str(entry.use).lower()
         if name not in stages.names():
-            cause = f"the built-in stage `{name}` does not exist"
-            own = f"For a stage of your own, write `source: {entry.use}`."
-            fix = own if name.endswith(".c") else suggest(name, stages.names())
-            raise self.mistake((*key, "use"), cause, fix)
-        for extra in sorted(entry.model_fields_set & {"include", "define", "gives", "service"}):
-            cause = f"`{extra}` is only for a `source` stage"
-            raise self.mistake((*key, extra), cause, "Remove it.")
-        sources = sorted(map(str, LIBS.glob(f"stages/{name}/*.c")))
+            if table.is_source(name):
+                fix = f"For a stage of your own, write `source: {entry.use}`."
+            else:
+                fix = suggest(name, stages.names())
+            raise self.mistake((*key, "use"), f"the built-in stage `{name}` does not exist", fix)
+        if misplaced := entry.model_fields_set & {"include", "define", "gives", "service"}:
+            first = min(misplaced)
+            cause = f"`{first}` is only for a `source` stage"
+            raise self.mistake((*key, first), cause, "Remove it.")
         stage = Stage(
             self.document,
             key,
             name,
             entry.group,
-            sources,
-            stages.declaration(name),
+            sources=sorted(map(str, LIBS.glob(f"stages/{name}/*.c"))),
+            declaration=stages.declaration(name),
             settings=entry.settings,
         )
-        stages.check_settings(stage)
+        stage_settings.check(stage)
         return stage
 
-    def own(self, key: Key, entry: model.Stage) -> Stage:
-        sources: dict[str, None] = {}
+    def tenant_stage(self, key: Key, entry: model.Stage) -> Stage:
+        matched: list[str] = []
         for index, pattern in enumerate(entry.source or []):
-            sources |= dict.fromkeys(self.find((*key, "source", index), pattern))
+            matched += self.find_sources((*key, "source", index), pattern)
+        sources = list(dict.fromkeys(matched))  # two globs may match the same file
         if len(sources) > MAX_SOURCES:
             raise self.mistake(key, f"a stage has over {MAX_SOURCES} files", "Narrow its globs.")
+
         include = [self.relative(path) for path in entry.include]
         for index, path in enumerate(include):
-            if not os.path.isdir(self.folder / path):  # noqa: PTH112 (a long name is no error)
+            # Unlike Path.is_dir, this does not raise if the name is too long.
+            if not os.path.isdir(self.folder / path):  # noqa: PTH112
                 fix = f"Paths are relative to {self.document.path}."
                 raise self.mistake((*key, "include", index), f"no folder {shown(path)}", fix)
-        stem = Path(next(iter(sources))).name.rpartition(".")[0]
-        name = re.sub(r"[^A-Za-z0-9_.-]", "_", stem)[:63]
-        name = name if name.strip(".") else "stage"  # a host refuses a name of dots alone
+
         return Stage(
             self.document,
             key,
-            name,
+            _stage_name(sources[0]),
             entry.group,
-            list(sources),
+            sources,
             include=include,
             define=entry.define,
-            service=None if entry.service is None else self.service(key, entry.service),
+            service=None if entry.service is None else self.read_service(key, entry.service),
             service_file=self.relative(entry.service or ""),
-            settings={name: it for name, it in entry.settings.items() if it != fields.EMPTY},
+            settings={
+                name: value for name, value in entry.settings.items() if value != fields.EMPTY
+            },
         )
 
-    def service(self, key: Key, typed: str) -> "Service":
+    def read_service(self, key: Key, typed: str) -> "Service":
         from edgectl._internal.build.proto import compiler  # slow to import
 
-        if not os.path.isfile(path := self.folder / self.relative(typed)):  # noqa: PTH113
+        path = self.folder / self.relative(typed)
+        # Unlike Path.is_file, this does not raise if the name is too long.
+        if not os.path.isfile(path):  # noqa: PTH113
             fix = f"Paths are relative to {self.document.path}."
             raise self.mistake((*key, "service"), f"no file {shown(typed)}", fix)
         return compiler.read(path)
 
     def relative(self, path: str) -> str:
+        """A typed path, made relative to the chain's folder and given forward slashes."""
         path = path.replace("\\", "/")
         return os.path.relpath(path, self.folder.resolve()) if path.startswith("/") else path
 
-    def find(self, key: Key, pattern: str) -> list[str]:
+    def find_sources(self, key: Key, pattern: str) -> list[str]:
+        """The files that one entry of `source` names. It is a glob unless it exists as typed."""
         pattern = self.relative(pattern)
         inputs.note_all(self.folder, pattern)
-        found = [pattern]
-        if not os.path.lexists(self.folder / pattern):
+        if os.path.lexists(self.folder / pattern):
+            found = [pattern]
+        else:
             matches = glob.iglob(pattern, root_dir=self.folder, recursive=True)  # noqa: PTH207
             found = sorted(itertools.islice(matches, MAX_SOURCES + 1))
         if len(found) > MAX_SOURCES:
             raise self.mistake(key, f"it matches over {MAX_SOURCES} files", "Narrow the glob.")
         if not found:
-            nearby = sorted(path.name for path in self.folder.glob("*.c"))[:8]
-            fix = f"Paths are relative to {self.document.path}. "
-            fix += suggest(pattern, nearby) if nearby else ""
-            raise self.mistake(key, f"no file matches {shown(pattern)}", fix.strip())
+            raise self.no_such_source(key, pattern)
         for path in found:
             if not (self.folder / path).is_file() or not table.is_source(path):
-                compilers = table.SOURCE_COMPILERS
-                languages = " or ".join(dict.fromkeys(it.language for it in compilers.values()))
-                suffixes = ", ".join(f"`{suffix}`" for suffix in compilers)
-                fix = f"List only {suffixes} files; give the folders of headers under `include`."
-                raise self.mistake(key, f"{shown(path)} is not a {languages} file", fix)
+                raise self.not_a_source(key, path)
         return [str(Path(path)) for path in found]
+
+    def no_such_source(self, key: Key, pattern: str) -> Mistake:
+        nearby = sorted(
+            path.name
+            for suffix in table.source_compilers()
+            for path in self.folder.glob(f"*{suffix}")
+        )
+        fix = f"Paths are relative to {self.document.path}."
+        if nearby:
+            fix += f" {suggest(pattern, nearby[:_MAX_SUGGESTIONS])}"
+        return self.mistake(key, f"no file matches {shown(pattern)}", fix)
+
+    def not_a_source(self, key: Key, path: str) -> Mistake:
+        compilers = table.source_compilers()
+        languages = dict.fromkeys(compiler.language for compiler in compilers.values())
+        suffixes = ", ".join(f"`{suffix}`" for suffix in compilers)
+        fix = f"List only {suffixes} files; give the folders of headers under `include`."
+        return self.mistake(key, f"{shown(path)} is not a {' or '.join(languages)} file", fix)
+
+
+def _stage_name(first_source: str) -> str:
+    """Names a tenant's stage after its first file, with only the characters that a host accepts."""
+    stem = Path(first_source).name.rpartition(".")[0]
+    name = re.sub(r"[^A-Za-z0-9_.-]", "_", stem)[:_MAX_STAGE_NAME]
+    return name if name.strip(".") else "stage"  # a host refuses a name of dots alone
+
+
+def _separate_secrets(stage: Stage) -> None:
+    """Moves each setting that names a secret from `settings` to `secrets`."""
+    for name, value in list(stage.settings.items()):
+        if value.startswith(fields.SECRET):
+            del stage.settings[name]
+            stage.secrets[name] = value.removeprefix(fields.SECRET)
+
+
+def _check_size_of_settings(group: list[Stage]) -> None:
+    size = sum(
+        len(name.encode()) + len(value.encode()) + _SETTING_OVERHEAD
+        for stage in group
+        for name, value in stage.settings.items()
+    )
+    if size > MAX_SETTINGS:
+        cause = f"the settings of group `{group[0].group}` are larger than 64 KiB"
+        raise Mistake(cause, where=group[0].where, fix="Move bulk data into a source file.")

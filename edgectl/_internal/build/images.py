@@ -64,7 +64,7 @@ def check(chain: Chain, target: Target) -> None:
             )
 
 
-def images(chain: Chain, target: Target = NATIVE, sanitize: bool = False) -> list[list[Image]]:
+def images(chain: Chain, target: Target = NATIVE, *, sanitize: bool = False) -> list[list[Image]]:
     """Returns a list for each group, with its image for each platform that the chain may run on."""
     wanted = platforms.for_isolation(chain.file.isolation, target)
     with objects.thread_pool() as pool:

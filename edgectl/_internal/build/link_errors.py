@@ -1,4 +1,4 @@
-"""Turns the linker's refusal into a mistake that names the stage, and the symbol or file."""
+"""Turns a linker's error into a Mistake that names the stage, and the symbol or file at fault."""
 
 import re
 from collections.abc import Iterator
@@ -12,8 +12,10 @@ from edgectl._internal.build.toolchain import ToolError
 from edgectl._internal.config import units
 from edgectl._internal.errors import Mistake, shown
 
+_LARGE_SYMBOL = 1 << 20  # bytes, from which a symbol is blamed for an image that is too large
 
-class _Object(NamedTuple):
+
+class _TenantObject(NamedTuple):
     """One of a tenant's files, compiled."""
 
     stage: Stage
@@ -21,49 +23,87 @@ class _Object(NamedTuple):
     content: bytes
 
 
+class _Diagnosis(NamedTuple):
+    stage: Stage
+    fix: str
+
+
 @contextmanager
 def blaming(group: list[Stage], objects: Objects) -> Iterator[None]:
+    """Turns a ToolError from linking this group into a Mistake at the likeliest stage."""
     try:
         yield
     except ToolError as error:
-        own = [
-            _Object(stage, file.source, file.path.read_bytes())
+        output = str(error)
+        tenant_objects = [
+            _TenantObject(stage, file.source, file.path.read_bytes())
             for stage, files in zip(group, objects.stages, strict=True)
             for file in files
             if file.source
         ]
-        stage, fix = _from_objects(own, str(error)) or _from_output(group, str(error))
+        stage, fix = _from_objects(tenant_objects, output) or _from_output(group, output)
         raise Mistake(f"stage `{stage.name}` does not link", where=stage.where, fix=fix) from None
+
+
+def _from_objects(objects: list[_TenantObject], output: str) -> _Diagnosis | None:
+    """Searches the object files for what failed an assertion of the linker script.
+
+    The script's messages name neither a file nor a symbol.
+    """
+    # On a board, a thread-local variable shows as a call of the undefined `__aeabi_read_tp`.
+    if re.search("no threads|__aeabi_read_tp", output):
+        diagnosis = _find_thread_local(objects) or _find_constructor(objects)
+        if diagnosis:
+            return diagnosis
+    if too_large := re.search(r"error: (.* larger than .*)", output):
+        return _find_largest_symbol(objects, too_large[1])
+    return None
+
+
+def _find_thread_local(objects: list[_TenantObject]) -> _Diagnosis | None:
+    for file in objects:
+        for symbol in elf.symbols(file.content):
+            is_arm_mapping_symbol = symbol.name.startswith(b"$")
+            if symbol.is_thread_local and not is_arm_mapping_symbol:
+                cause = f"{_name(symbol)} in {file.source} is thread-local"
+                fix = f"{cause}, and a stage has no threads. Make it a plain global."
+                return _Diagnosis(file.stage, fix)
+    return None
+
+
+def _find_constructor(objects: list[_TenantObject]) -> _Diagnosis | None:
+    for file in objects:
+        if any(name.startswith(".init_array") for name in elf.section_extents(file.content)):
+            cause = f"{file.source} has a constructor, which would never run"
+            return _Diagnosis(file.stage, f"{cause}. Call that function from on_init.")
+    return None
+
+
+def _find_largest_symbol(objects: list[_TenantObject], linker_message: str) -> _Diagnosis | None:
+    large = [
+        (file, symbol)
+        for file in objects
+        for symbol in elf.symbols(file.content)
+        if symbol.size >= _LARGE_SYMBOL
+    ]
+    if not large:
+        return None
+    file, symbol = max(large, key=lambda file_and_symbol: file_and_symbol[1].size)
+    largest = f"{_name(symbol)} in {file.source} takes {units.show_size(symbol.size)}."
+    return _Diagnosis(file.stage, f"{linker_message}\n{largest}")
 
 
 def _name(symbol: elf.Symbol) -> str:
     return shown(symbol.name.decode(errors="replace"))
 
 
-def _from_objects(objects: list[_Object], output: str) -> tuple[Stage, str] | None:
-    """The linker script's assertions name no culprit, so this looks for one."""
-    symbols = [(file, it) for file in objects for it in elf.symbols(file.content)]
-    # On a board, reading a thread-local variable calls this function.
-    if re.search("no threads|__aeabi_read_tp", output):
-        for file, symbol in symbols:
-            if symbol.is_thread_local and not symbol.name.startswith(b"$"):  # Arm's markers
-                cause = f"{_name(symbol)} in {file.source} is thread-local"
-                return file.stage, f"{cause}, and a stage has no threads. Make it a plain global."
-        for file in objects:
-            if any(name.startswith(".init_array") for name in elf.sections(file.content)):
-                cause = f"{file.source} has a constructor, which would never run"
-                return file.stage, f"{cause}. Call that function from on_init."
-    if (too_large := re.search(r"error: (.* larger than .*)", output)) and symbols:
-        file, symbol = max(symbols, key=lambda pair: pair[1].size)
-        if symbol.size >= 1 << 20:
-            largest = f"{_name(symbol)} in {file.source} takes {units.show_size(symbol.size)}."
-            return file.stage, f"{too_large[1]}\n{largest}"
-    return None
-
-
-def _from_output(group: list[Stage], output: str) -> tuple[Stage, str]:
-    blamed = re.search(r"stage(\d+)-\d+\.o", output)
-    likely = next((it for it in reversed(group) if not it.declaration), group[-1])
+def _from_output(group: list[Stage], output: str) -> _Diagnosis:
+    """Tidies the linker's own message, and blames the stage whose object file that names first."""
+    if object_file := re.search(r"stage(\d+)-\d+\.o", output):  # as linking.py names them
+        stage = group[int(object_file[1])]
+    else:
+        tenant_stages = [stage for stage in group if not stage.declaration]
+        stage = (tenant_stages or group)[-1]
     details = [line for line in output.splitlines() if line and not line.startswith(">>>  ")]
     fix = re.sub(r"ld\.lld: error: |stage\d+\.", "", "\n".join(details))
     if "undefined" in output:
@@ -71,4 +111,4 @@ def _from_output(group: list[Stage], output: str) -> tuple[Stage, str]:
             "\nAdd the file that defines it to `source`. A stage cannot call another stage, and has"
             "\nno files, sockets or threads: only fwp.h and part of the C library."
         )
-    return group[int(blamed[1])] if blamed else likely, fix
+    return _Diagnosis(stage, fix)

@@ -1,12 +1,13 @@
 """The `Content-Type` that `static` gives a file.
 
-The table is our own because Python's differs between versions, and a bundle must not.
+The table is our own because Python's differs between versions, and a bundle's bytes must not.
 """
 
 from pathlib import PurePath
 
 _OFFICE = "application/vnd.openxmlformats-officedocument"
 _OPEN_DOCUMENT = "application/vnd.oasis.opendocument"
+# The file name extensions of each media type, separated by spaces.
 _EXTENSIONS = {
     # Pages, scripts and feeds
     "text/html": "html htm shtml",
@@ -185,5 +186,6 @@ _TYPES = {f".{name}": kind for kind, names in _EXTENSIONS.items() for name in na
 
 
 def of(path: PurePath) -> str:
+    """The header's value for a file, by its extension."""
     kind = _TYPES.get(path.suffix.lower(), "application/octet-stream")
     return f"{kind}; charset=utf-8" if kind.startswith("text/") else kind

@@ -1,4 +1,7 @@
-"""An OCI image layout in a tar file. Blobs are by digest."""
+"""Packs and unpacks an OCI image layout in a tar file, which is the container of a bundle.
+
+Blobs are passed as a dict from digest to content. The agent's registry code uses this too.
+"""
 
 import hashlib
 import io
@@ -7,10 +10,12 @@ import tarfile
 from pathlib import Path
 
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
-SANITIZED = {"edgectl.sanitize": "undefined"}  # an annotation, which hosts do not read
+# The annotation of a bundle that was built with --sanitize. Hosts do not read it.
+SANITIZED = {"edgectl.sanitize": "undefined"}
 
 
 def encode(value: object) -> bytes:
+    """Canonical JSON, so that equal values have equal digests."""
     return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
 
 
@@ -19,12 +24,13 @@ def digest_of(content: bytes) -> str:
 
 
 def blob_sizes(manifest: bytes) -> dict[str, int]:
-    """The blobs' sizes."""
-    read = json.loads(manifest)
-    return {it["digest"]: it["size"] for it in (read["config"], *read["layers"])}
+    """The size of each blob that an OCI manifest names, by digest."""
+    parsed = json.loads(manifest)
+    return {blob["digest"]: blob["size"] for blob in (parsed["config"], *parsed["layers"])}
 
 
 def pack(manifest_digest: str, blobs: dict[str, bytes]) -> bytes:
+    """Returns the tar file. `blobs` must include the manifest."""
     size = len(blobs[manifest_digest])
     descriptor = {"mediaType": MANIFEST, "digest": manifest_digest, "size": size}
     files = {
@@ -42,8 +48,12 @@ def pack(manifest_digest: str, blobs: dict[str, bytes]) -> bytes:
 
 
 def unpack(path: Path) -> dict[str, bytes]:
-    """Only what is stored as it is, so never more than the file's own size."""
+    """Returns every file in the archive, by the digest of its content.
+
+    A compressed archive is refused and sparse files are skipped, so the result is never larger than
+    the archive.
+    """
     with tarfile.open(path, "r:") as archive:
-        plain = (it for it in archive if it.isreg() and not it.issparse())
-        contents = [file.read() for it in plain if (file := archive.extractfile(it))]
+        plain = (member for member in archive if member.isreg() and not member.issparse())
+        contents = [file.read() for member in plain if (file := archive.extractfile(member))]
     return {digest_of(content): content for content in contents}

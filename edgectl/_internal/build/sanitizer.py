@@ -1,4 +1,8 @@
-"""Makes undefined behaviour in a tenant's stage a crash, whose backtrace starts with its kind."""
+"""--sanitize: makes undefined behaviour in a tenant's stage a crash whose backtrace names it.
+
+UBSan calls a different handler for each kind of failed check. Here every handler aborts, and its
+name in the image's line table is replaced with a description.
+"""
 
 import re
 from pathlib import Path
@@ -6,10 +10,10 @@ from pathlib import Path
 from edgectl._internal.build.compilers import c
 from edgectl._internal.build.targets import Target
 
-# Not -fsanitize-trap: clang gives neighbouring traps one row of the line table: a wrong line.
+# -fsanitize-trap would report wrong lines, as clang gives neighbouring traps one line-table row.
 FLAGS = ["-fsanitize=undefined", "-fsanitize-minimal-runtime", "-fno-sanitize-merge"]
 
-# By the name of the function that clang calls when a check fails.
+# Descriptions, by the middle of the handler's name.
 _KINDS = {
     "add_overflow": "signed overflow in an addition",
     "sub_overflow": "signed overflow in a subtraction",
@@ -33,11 +37,14 @@ _KINDS = {
 
 
 def handlers(target: Target) -> Path:
-    lines = (f"void __ubsan_handle_{it}_minimal(void) {{ platform_abort(); }}\n" for it in _KINDS)
+    """Compiles the handlers, with debugging information so that they appear in backtraces."""
+    lines = (
+        f"void __ubsan_handle_{kind}_minimal(void) {{ platform_abort(); }}\n" for kind in _KINDS
+    )
     return c.compile_text(target, '#include "runtime.h"\n' + "".join(lines), ["-g"])
 
 
 def explained(place: str) -> str:
-    """A line of a backtrace, which for a handler says what that stands for."""
+    """Returns a line of a backtrace as it is, or for a handler's line the description."""
     found = re.match(r"__ubsan_handle_(\w+)_minimal at ", place)
     return f"undefined behaviour: {_KINDS.get(found[1], found[1])}" if found else place

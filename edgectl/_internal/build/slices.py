@@ -4,16 +4,19 @@ A group has an image for each platform, and all of them hold the same site, mode
 search is rsync's: index blocks of the earlier layers, and grow each hit in both directions.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from edgectl._internal.build import oci
 
-MIN_SAVING = 256 << 10  # below this, a file is stored whole
-_MIN_RUN = 16 << 10  # which bounds the number of slices
-_PROBE = 64
-# These have no common factor, so their positions meet once in every 16 KiB of a shared run.
-_INDEX_STEP, _SEARCH_STEP = 128, 127
+MIN_SAVING = 256 << 10  # a file that shares fewer bytes than this is stored whole
+_MIN_RUN = 16 << 10  # the shortest run that becomes a slice, which bounds the number of slices
+_BLOCK = 64  # the bytes that are looked up to find a run
+# Earlier layers are indexed at one step, and a file is searched at the other. The two have no
+# common factor, so their positions coincide once in every 16 KiB of a shared run.
+_INDEX_STEP = 128
+_SEARCH_STEP = 127
 
 
 class Slice(NamedTuple):
@@ -23,71 +26,108 @@ class Slice(NamedTuple):
 
 
 class Sliced(NamedTuple):
-    slices: list[Slice]
+    slices: list[Slice]  # which, joined in order, are the file
     remainder: bytes  # what no earlier layer has: one more layer, which the slices name too
 
 
-def _equal_length(ours: bytes, at: int, theirs: bytes, there: int, most: int, back: bool) -> int:
-    """For how many bytes, up to `most`, the two agree from these positions on, or before them."""
-    view, length, step = memoryview(ours), 0, _PROBE
-    while step := min(step, most - length):
-        shift = -length - step if back else length
-        if theirs.startswith(view[at + shift : at + shift + step], there + shift):
+class _Run(NamedTuple):
+    """Bytes of a file that an earlier layer has too."""
+
+    start: int  # in the file
+    shared: Slice
+
+    @property
+    def end(self) -> int:
+        return self.start + self.shared.length
+
+
+class _Layer(NamedTuple):
+    content: bytes
+    offsets: dict[bytes, int]  # of the blocks that are indexed, by their content
+
+
+def _common_length(
+    file: bytes, file_at: int, layer: bytes, layer_at: int, limit: int, *, backwards: bool
+) -> int:
+    """How many bytes, up to `limit`, are equal from the two positions on, or just before them.
+
+    This is a galloping search: the step doubles while the bytes agree, and halves when they do not.
+    """
+    view = memoryview(file)
+    length = 0
+    step = _BLOCK
+    while length < limit:
+        step = min(step, limit - length)
+        shift = -length - step if backwards else length
+        if layer.startswith(view[file_at + shift : file_at + shift + step], layer_at + shift):
             length += step
             step *= 2
         else:
-            most = length + step - 1
+            limit = length + step - 1  # the first difference is within this step
             step = (step + 1) // 2
     return length
 
 
 class Index:
-    """The layers that a later file may share."""
+    """The layers whose bytes a later file may share."""
 
     def __init__(self) -> None:
-        self._layers: dict[str, tuple[bytes, dict[bytes, int]]] = {}
+        self._layers: dict[str, _Layer] = {}  # by digest
 
     def add(self, digest: str, content: bytes) -> None:
-        if len(content) >= MIN_SAVING:
-            # In reverse, so that a block that repeats keeps its first offset.
-            offsets = reversed(range(0, len(content) - _PROBE, _INDEX_STEP))
-            self._layers[digest] = content, {content[at : at + _PROBE]: at for at in offsets}
+        if len(content) < MIN_SAVING:
+            return
+        # In reverse, so that a block that repeats keeps its first offset.
+        offsets = reversed(range(0, len(content) - _BLOCK, _INDEX_STEP))
+        self._layers[digest] = _Layer(content, {content[at : at + _BLOCK]: at for at in offsets})
 
-    def _run_around(self, content: bytes, at: int, floor: int) -> tuple[int, Slice] | None:
-        """A long shared run that holds this position and starts at `floor` or later."""
-        probe = content[at : at + _PROBE]
+    def _run_around(self, file: bytes, at: int, earliest: int) -> _Run | None:
+        """Finds a long run that includes position `at`, and starts at `earliest` or later."""
+        block = file[at : at + _BLOCK]
         for digest, (layer, offsets) in self._layers.items():
-            if (there := offsets.get(probe)) is None:
+            layer_at = offsets.get(block)
+            if layer_at is None:
                 continue
-            room = min(len(content) - at, len(layer) - there)
-            after = _equal_length(content, at, layer, there, room, back=False)
-            before = _equal_length(content, at, layer, there, min(at - floor, there), back=True)
+            room_after = min(len(file) - at, len(layer) - layer_at)
+            room_before = min(at - earliest, layer_at)
+            after = _common_length(file, at, layer, layer_at, room_after, backwards=False)
+            before = _common_length(file, at, layer, layer_at, room_before, backwards=True)
             if before + after >= _MIN_RUN:
-                return at - before, Slice(digest, there - before, before + after)
+                return _Run(at - before, Slice(digest, layer_at - before, before + after))
         return None
 
-    def _runs(self, content: bytes) -> Iterator[tuple[int, Slice]]:
-        """Each shared run, in order, with its position in `content`."""
-        at = floor = 0
-        while self._layers and at < len(content):
-            if found := self._run_around(content, at, floor):
-                yield found
-                at = floor = found[0] + found[1].length
+    def _runs(self, file: bytes) -> Iterator[_Run]:
+        """The file's runs, in order and without overlaps."""
+        at = 0
+        last_end = 0
+        while at < len(file):
+            if run := self._run_around(file, at, earliest=last_end):
+                yield run
+                at = last_end = run.end
             else:
                 at += _SEARCH_STEP
 
     def split(self, content: bytes) -> Sliced | None:
-        """None if that would save little."""
-        runs = list(self._runs(content)) if len(content) >= MIN_SAVING else []
-        if sum(run.length for _, run in runs) < MIN_SAVING:
+        """Describes a file as slices. Returns None if that would save under MIN_SAVING bytes."""
+        if not self._layers or len(content) < MIN_SAVING:
             return None
-        gap_starts = [0, *(at + run.length for at, run in runs)]
-        gap_ends = [*(at for at, _ in runs), len(content)]
+        runs = list(self._runs(content))
+        if sum(run.shared.length for run in runs) < MIN_SAVING:
+            return None
+
+        # There is a gap before each run and one after the last. Any of them may be empty.
+        gap_starts = [0, *(run.end for run in runs)]
+        gap_ends = [*(run.start for run in runs), len(content)]
         gaps = [content[start:end] for start, end in zip(gap_starts, gap_ends, strict=True)]
         remainder = b"".join(gaps)
-        digest, offset, slices = oci.digest_of(remainder), 0, []
-        for index, gap in enumerate(gaps):
-            slices.append(Slice(digest, offset, len(gap)))
-            slices += [run for _, run in runs[index : index + 1]]
-            offset += len(gap)
-        return Sliced([it for it in slices if it.length], remainder)
+        remainder_digest = oci.digest_of(remainder)
+
+        slices = []
+        offset = 0
+        for gap, run in itertools.zip_longest(gaps, runs):
+            if gap:
+                slices.append(Slice(remainder_digest, offset, len(gap)))
+                offset += len(gap)
+            if run:
+                slices.append(run.shared)
+        return Sliced(slices, remainder)

@@ -15,10 +15,12 @@ COMPILERS = {
     ".proto": proto.COMPILER,
 }
 
-# The rows for the files that a stage's `source` may list.
-SOURCE_COMPILERS = {
-    suffix: compiler for suffix, compiler in COMPILERS.items() if compiler.stage_key == "source"
-}
+
+def source_compilers() -> dict[str, Compiler]:
+    """The rows for the files that a stage's `source` may list."""
+    return {
+        suffix: compiler for suffix, compiler in COMPILERS.items() if compiler.stage_key == "source"
+    }
 
 
 def _compiler_for(name: str) -> Compiler:
@@ -27,7 +29,7 @@ def _compiler_for(name: str) -> Compiler:
 
 def is_source(name: str) -> bool:
     """Whether a stage's `source` may list a file of this name."""
-    return name.lower().endswith(tuple(SOURCE_COMPILERS))
+    return name.lower().endswith(tuple(source_compilers()))
 
 
 def compile_own(target: Target, source: Path, flags: Sequence[str] = ()) -> Path:

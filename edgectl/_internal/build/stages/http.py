@@ -1,4 +1,4 @@
-"""Fills in the defaults of `http` that depend on the rest of the chain."""
+"""The build's part of the `http` stage: the defaults that depend on the rest of the chain."""
 
 import itertools
 
@@ -17,16 +17,18 @@ def prepare(stage: Stage, chain: Chain) -> None:
 
 
 def _choose_who_merges_slashes(stage: Stage, chain: Chain) -> None:
-    """A handler may give `//` a meaning, as in `/fetch/http://example.com`, but a folder cannot.
+    """Decides whether `http` or `static` turns `//` in a path into `/`, unless the user has.
 
-    So `static` merges slashes for itself. But if a stage before it could guard `/admin`, that stage
-    must see the same path, or `//admin` would get past the guard.
+    A handler may give `//` a meaning, as in `/fetch/http://example.com`, but a folder cannot. So a
+    `static` right after `http` merges slashes for itself. But if a stage between them could guard
+    `/admin`, `http` merges them for all, or `//admin` would get past the guard.
     """
     if "merge_slashes" in stage.settings:
         return
-    later = list(itertools.dropwhile(lambda it: it is not stage, chain.stages))[1:]
-    unguarded = list(itertools.takewhile(lambda it: it.is_built_in("static"), later))
+    position = next(index for index, other in enumerate(chain.stages) if other is stage)
+    later = chain.stages[position + 1 :]
+    unguarded = list(itertools.takewhile(lambda other: other.is_built_in("static"), later))
     for static in unguarded:
         static.settings["merges_slashes"] = "true"
-    may_be_guarded = any(it.is_built_in("static") for it in later[len(unguarded) :])
+    may_be_guarded = any(other.is_built_in("static") for other in later[len(unguarded) :])
     stage.settings["merge_slashes"] = "true" if may_be_guarded else "false"

@@ -1,3 +1,5 @@
+"""The build's part of the `memcached` stage: how many bytes of items fit in its heap."""
+
 from edgectl._internal.build.chain import Chain
 from edgectl._internal.build.stages import Stage
 

@@ -1,3 +1,5 @@
+"""The build's part of the `ratelimit` stage: `rate` is the default of both `up` and `down`."""
+
 from edgectl._internal.build.chain import Chain
 from edgectl._internal.build.stages import Stage
 

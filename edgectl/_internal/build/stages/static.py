@@ -1,16 +1,17 @@
-"""Packs a folder as the archive that static.c reads."""
+"""The build's part of the `static` stage: packs a folder as the archive that static.c serves."""
 
 import hashlib
 import os
 import re
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from edgectl._internal import inputs
 from edgectl._internal.build import media_types
 from edgectl._internal.build.chain import Chain
 from edgectl._internal.build.compilers import assembly
+from edgectl._internal.build.compilers.interface import Job
 from edgectl._internal.build.stages import Stage
 from edgectl._internal.build.targets import Target
 from edgectl._internal.errors import shown
@@ -18,7 +19,8 @@ from edgectl._internal.errors import shown
 MAX_FILES = 20_000
 MAX_BYTES = 100 << 20
 MAX_DEPTH = 32
-_FILE = struct.Struct("<5I")
+_COUNT = struct.Struct("<I")  # the start of static.c's `struct archive`
+_FILE = struct.Struct("<5I")  # its `struct file`
 # A PEM label is a key only if base64 follows, after any headers. Scripts may hold the label alone.
 _PRIVATE_KEY = re.compile(
     rb"-----BEGIN [A-Z ]*PRIVATE KEY-----[ \t]*[\r\n]"
@@ -27,6 +29,7 @@ _PRIVATE_KEY = re.compile(
 
 
 def _walk(stage: Stage, folder: Path, depth: int) -> Iterator[Path]:
+    """The files to serve, in order. Hidden ones are left out, except for `.well-known`."""
     inputs.note_all(folder, "[!.]*")
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") and path.name != ".well-known":
@@ -42,7 +45,9 @@ def _walk(stage: Stage, folder: Path, depth: int) -> Iterator[Path]:
 
 
 def _files(stage: Stage) -> dict[bytes, Path]:
-    files, size = {}, 0
+    """The files to serve, by their paths in a URL."""
+    files = {}
+    size = 0
     for path in _walk(stage, stage.packed, 1):
         files[b"/" + os.fsencode(path.relative_to(stage.packed))] = path
         size += path.stat().st_size
@@ -54,7 +59,7 @@ def _files(stage: Stage) -> dict[bytes, Path]:
 
 def _refuse_private_keys(stage: Stage, files: dict[bytes, Path]) -> None:
     allowed = set()
-    for setting in [it for it in stage.settings if it.startswith("allow_private_keys")]:
+    for setting in [name for name in stage.settings if name.startswith("allow_private_keys")]:
         typed = stage.settings.pop(setting)
         name = os.fsencode(PurePosixPath("/", typed.replace("\\", "/")))
         if name not in files:
@@ -70,7 +75,7 @@ def _refuse_private_keys(stage: Stage, files: dict[bytes, Path]) -> None:
 
 
 def prepare(stage: Stage, chain: Chain) -> None:
-    stage.packed = stage.path("root", folder=True)
+    stage.packed = stage.pop_path("root", is_folder=True)
     if not (files := _files(stage)):
         raise stage.mistake(
             "root", "`root` holds no files", "Names that start with `.` are left out."
@@ -79,20 +84,30 @@ def prepare(stage: Stage, chain: Chain) -> None:
 
 
 def archive(stage: Stage) -> bytes:
+    """Packs the site as a count, a table of files sorted by path, and the data it points to."""
     files = _files(stage)
-    table, data = bytearray(struct.pack("<I", len(files))), bytearray()
+    table = bytearray(_COUNT.pack(len(files)))
+    data = bytearray()
+    data_start = _COUNT.size + len(files) * _FILE.size
 
-    def add(content: bytes) -> int:
+    def append(content: bytes) -> int:
+        """Adds bytes to the data, with a zero after them. Returns their offset in the archive."""
+        offset = data_start + len(data)
         data.extend(content + b"\0")
-        return 4 + len(files) * _FILE.size + len(data) - len(content) - 1
+        return offset
 
     for name, path in sorted(files.items()):
         content = path.read_bytes()
-        kind = media_types.of(path)
-        tag = f'"{hashlib.sha256(content).hexdigest()[:20]}"'
-        table += _FILE.pack(*map(add, (name, kind.encode(), tag.encode(), content)), len(content))
+        etag = f'"{hashlib.sha256(content).hexdigest()[:20]}"'
+        table += _FILE.pack(
+            append(name),
+            append(media_types.of(path).encode()),
+            append(etag.encode()),
+            append(content),
+            len(content),
+        )
     return bytes(table + data)
 
 
-def jobs(stage: Stage, target: Target) -> list[Callable[[], Path]]:
+def jobs(stage: Stage, target: Target) -> list[Job]:
     return [lambda: assembly.compile_data(target, "packed", archive(stage))]

@@ -1,4 +1,6 @@
-"""Keys become secrets. Certificates go into the bundle, unless it is made for a deploy: a rollback
+"""The build's part of the `tls` stage: turns the files that it names into settings and secrets.
+
+Keys become secrets. Certificates go into the bundle, unless it is made for a deploy: a rollback
 keeps the current key, so it has to keep that key's certificate too.
 """
 
@@ -14,12 +16,13 @@ from edgectl._internal.errors import shown
 
 MAX_CERTIFICATES = 16
 SEND_TIMEOUT = 60 * units.SECOND
+_MAX_FILE = 1 << 20  # the bytes that are read of a file of certificates
 
 
-def _certificates(stage: Stage, setting: str, path: Path) -> str:
-    """Only the certificates of a file, which may hold a key too."""
+def _read_certificates(stage: Stage, setting: str, path: Path) -> str:
+    """Returns only the certificates of a PEM file, which may hold a key too."""
     with path.open("rb") as file:
-        text = file.read(1 << 20).decode(errors="replace")
+        text = file.read(_MAX_FILE).decode(errors="replace")
     try:
         return pem.write_certificates(pem.certificates(text))
     except ValueError as error:
@@ -27,42 +30,44 @@ def _certificates(stage: Stage, setting: str, path: Path) -> str:
         raise stage.mistake(setting, f"`{setting}`: {path}: {cause}", fix) from None
 
 
-def _embed(stage: Stage, given: str, wanted: str) -> None:
-    path = stage.embedded_files[wanted] = stage.path(given)
-    stage.settings[wanted] = _certificates(stage, given, path)
+def _embed_certificates(stage: Stage, typed: str, final: str) -> None:
+    """Replaces the setting `typed`, a file's name, with the setting `final`, its certificates."""
+    path = stage.pop_path(typed)
+    stage.embedded_files[final] = path
+    stage.settings[final] = _read_certificates(stage, typed, path)
 
 
-def _pair(stage: Stage, chain: Chain, given: str, wanted: str) -> None:
+def _next_secret_name(chain: Chain, part: str) -> str:
+    """Numbers the chain's certificates and keys: CHAIN.cert1, CHAIN.key1, CHAIN.cert2 and so on."""
+    suffixes = (name.rpartition(".")[2] for stage in chain.stages for name in stage.secret_files)
+    earlier = [suffix for suffix in suffixes if suffix.startswith(part)]
+    return chain.secret_name(f"{part}{len(earlier) + 1}")
+
+
+def _prepare_pair(stage: Stage, chain: Chain, typed_prefix: str, final_prefix: str) -> None:
+    """Moves a `cert` and its `key` from the names that the user typed to those the stage reads."""
     for part in ("cert", "key"):
-        if given + part in stage.secrets:
-            stage.secrets[wanted + part] = stage.secrets.pop(given + part)
-        elif given + part not in stage.settings:
-            raise stage.mistake(given, f"`{given}{part}` is missing", "Give both `cert` and `key`.")
+        typed = typed_prefix + part
+        final = final_prefix + part
+        if typed in stage.secrets:
+            stage.secrets[final] = stage.secrets.pop(typed)
+        elif typed not in stage.settings:
+            raise stage.mistake(
+                typed_prefix, f"`{typed}` is missing", "Give both `cert` and `key`."
+            )
         elif part == "cert" and not chain.for_deploy:
-            _embed(stage, given + part, wanted + part)
+            _embed_certificates(stage, typed, final)
         else:
-            path = stage.path(given + part)
+            path = stage.pop_path(typed)
             if part == "cert":
-                _certificates(stage, given + part, path)
-            before = (name for each in chain.stages for name in each.secret_files)
-            number = 1 + sum(name.rpartition(".")[2].startswith(part) for name in before)
-            name = stage.secrets[wanted + part] = f"{chain.file.name[:55]}.{part}{number}"
+                _read_certificates(stage, typed, path)  # only to check them
+            name = _next_secret_name(chain, part)
+            stage.secrets[final] = name
             stage.secret_files[name] = path
 
 
-def _send_timeout(stage: Stage, chain: Chain) -> None:
-    """Only one stage of a chain times a client's reading, so that its setting is the limit."""
-    other = next(
-        (it for it in chain.stages if it.declaration and it.name in ("http", "proxy")), None
-    )
-    if other and "send_timeout" in stage.settings:
-        cause = f"`{other.name}` has this chain's `send_timeout`"
-        raise stage.mistake("send_timeout", cause, "Move the setting to that stage.")
-    stage.settings.setdefault("send_timeout", str(0 if other else SEND_TIMEOUT))
-
-
-def prepare(stage: Stage, chain: Chain) -> None:
-    _send_timeout(stage, chain)
+def _prepare_certificates(stage: Stage, chain: Chain) -> None:
+    """Leaves each pair as `certificates.N.cert` and `certificates.N.key`, however it was typed."""
     names = [*stage.settings, *stage.secrets]
     listed = sorted({int(name.split(".")[1]) for name in names if name.startswith("certificates.")})
     is_single = "cert" in names or "key" in names
@@ -70,20 +75,50 @@ def prepare(stage: Stage, chain: Chain) -> None:
         raise stage.mistake("certificates", "there is also a `cert` or a `key`", "List them all.")
     if len(listed) > MAX_CERTIFICATES:
         raise stage.mistake("certificates", f"there are more than {MAX_CERTIFICATES}")
-    for number, given in enumerate([""] if is_single else [f"certificates.{n}." for n in listed]):
-        _pair(stage, chain, given, f"certificates.{number}.")
-    if not is_single and not listed:
+
+    if is_single:
+        _prepare_pair(stage, chain, typed_prefix="", final_prefix="certificates.0.")
+    elif listed:
+        for number, index in enumerate(listed):
+            _prepare_pair(stage, chain, f"certificates.{index}.", f"certificates.{number}.")
+    else:
         stage.secrets |= {"certificates.0.cert": LOCAL_CERTIFICATE, "certificates.0.key": LOCAL_KEY}
+
+
+def _prepare_client_certificates(stage: Stage) -> None:
     if "client_ca" in stage.settings:
-        _embed(stage, "client_ca", "client_ca")
+        _embed_certificates(stage, "client_ca", "client_ca")
     elif "client_ca" not in stage.secrets and "client_cert" in stage.settings:
         raise stage.mistake("client_cert", "`client_cert` needs `client_ca`", "Add that.")
     stage.settings.setdefault("client_cert", "required")
 
-    protocols = [stage.settings.pop(name) for name in names if name.startswith("alpn")]
+
+def _prepare_alpn(stage: Stage, chain: Chain) -> None:
+    """Joins the list of protocols with commas. It defaults to HTTP/1 if the chain serves that."""
+    names = [name for name in stage.settings if name.startswith("alpn")]
+    protocols = [stage.settings.pop(name) for name in names]
     for protocol in protocols:
-        if not re.fullmatch(r"[!-+\--~]{1,64}", protocol):
+        if not re.fullmatch(r"[!-+\--~]{1,64}", protocol):  # visible ASCII, but for the comma
             fix = "Write a list, like `alpn: [h2, http/1.1]`."
             raise stage.mistake("alpn", f"{shown(protocol)} is not a protocol's name", fix)
-    serves_http = any(each.is_built_in("http") for each in chain.stages)
-    stage.settings["alpn"] = ",".join(protocols or ["http/1.1", "http/1.0"] * serves_http)
+    if not protocols and any(other.is_built_in("http") for other in chain.stages):
+        protocols = ["http/1.1", "http/1.0"]
+    stage.settings["alpn"] = ",".join(protocols)
+
+
+def _prepare_send_timeout(stage: Stage, chain: Chain) -> None:
+    """Turns this stage's timeout off if `http` or `proxy` has one, so that only one applies."""
+    others = [
+        other for other in chain.stages if other.is_built_in("http") or other.is_built_in("proxy")
+    ]
+    if others and "send_timeout" in stage.settings:
+        cause = f"`{others[0].name}` has this chain's `send_timeout`"
+        raise stage.mistake("send_timeout", cause, "Move the setting to that stage.")
+    stage.settings.setdefault("send_timeout", str(0 if others else SEND_TIMEOUT))
+
+
+def prepare(stage: Stage, chain: Chain) -> None:
+    _prepare_send_timeout(stage, chain)
+    _prepare_certificates(stage, chain)
+    _prepare_client_certificates(stage)
+    _prepare_alpn(stage, chain)

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use edged::bundle::Bundle;
 use edged::chain::{Chain, Options};
 use mma::abi::{self, Header, Peer};
-use pool::pipeline::{Outside, Pipeline, Progress};
+use pool::pipeline::{MessageSink, Pipeline, Progress};
 use pool::{Isolation, Tick};
 use std::collections::VecDeque;
 use std::path::PathBuf;
@@ -31,8 +31,8 @@ struct ReplyChecker {
     is_fresh: bool,
 }
 
-impl Outside for ReplyChecker {
-    fn take(&mut self, _: usize, reply: &mma::Message, _: &mut mma::Producer) {
+impl MessageSink for ReplyChecker {
+    fn receive(&mut self, _: usize, reply: &mma::Message, _: &mut mma::Producer) {
         self.is_fresh = reply.read(&mut [0; 8]) == b"1\n";
     }
 }

@@ -35,7 +35,7 @@ mod snapshot;
 mod spawner;
 mod template;
 mod tick;
-mod warm;
+mod warm_pool;
 
 #[cfg(target_arch = "x86_64")]
 #[path = "x86_64/mod.rs"]
@@ -54,4 +54,4 @@ pub use sandbox::{Outcome, Sandbox};
 pub use spawner::Spawner;
 pub use template::Template;
 pub use tick::Tick;
-pub use warm::WarmPool;
+pub use warm_pool::WarmPool;

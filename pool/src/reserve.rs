@@ -42,7 +42,7 @@ pub struct SocketCeilings {
 
 impl SocketCeilings {
     /// The ceilings for a host that has `connections` open.
-    pub fn with(connections: usize) -> Self {
+    pub fn for_connections(connections: usize) -> Self {
         let limit = descriptor_limit();
         let has_few_connections = connections < limit / 8;
         if has_few_connections {

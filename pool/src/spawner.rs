@@ -8,7 +8,7 @@ mod backoff;
 
 use crate::error::Error;
 use crate::pipeline::Pipeline;
-use crate::warm::{Supply, WarmPool};
+use crate::warm_pool::{SharedPool, WarmPool};
 use crate::{Owner, Template};
 use backoff::Backoff;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
@@ -29,7 +29,7 @@ fn spawn_or_run<'a>(scope: &'a Scope<'a, '_>, work: impl FnOnce() + Clone + Send
 
 /// The spawner's record of one warm pool.
 struct Entry {
-    supply: Arc<Supply>,
+    shared: Arc<SharedPool>,
     backoff: Mutex<Backoff>,
 }
 
@@ -40,7 +40,7 @@ impl Entry {
 
     /// Tells the warm pool's owner how an attempt went, and backs off if it failed.
     fn report(&self, result: Result<(), Error>) {
-        let has_succeeded = self.supply.reported(result);
+        let has_succeeded = self.shared.report_attempt(result);
         if has_succeeded {
             self.backoff().succeed();
         } else {
@@ -50,19 +50,19 @@ impl Entry {
 
     /// Whether the warm pool has ordered a pipeline that the spawner is free to start on.
     fn has_open_order(&self) -> bool {
-        let supply = &self.supply;
-        supply.orders.load(SeqCst) > 0
-            && !supply.is_closed.load(SeqCst)
-            && !supply.is_busy.load(SeqCst)
-            && supply.existing.load(SeqCst) < supply.made.capacity()
+        let shared = &self.shared;
+        shared.orders.load(SeqCst) > 0
+            && !shared.is_closed.load(SeqCst)
+            && !shared.is_busy.load(SeqCst)
+            && shared.existing.load(SeqCst) < shared.made.capacity()
     }
 
     /// Frees the chain's snapshots if the warm pool has no sandboxes, and its owner agrees.
     fn release_unused_snapshots(&self) {
-        let supply = &self.supply;
-        if supply.existing.load(SeqCst) == 0 {
-            for template in supply.templates.iter() {
-                template.release_snapshot(|| supply.owner.may_release_snapshots());
+        let shared = &self.shared;
+        if shared.existing.load(SeqCst) == 0 {
+            for template in shared.templates.iter() {
+                template.release_snapshot(|| shared.owner.may_release_snapshots());
             }
         }
     }
@@ -95,35 +95,35 @@ impl Spawner {
         owner: Arc<dyn Owner>,
     ) -> WarmPool {
         let pool = WarmPool::new(templates, capacity, owner, self.thread.wait().clone());
-        let entry = Entry { supply: pool.supply.clone(), backoff: Mutex::default() };
+        let entry = Entry { shared: pool.shared.clone(), backoff: Mutex::default() };
         Arc::make_mut(&mut self.entries()).push(Arc::new(entry));
         pool
     }
 
     /// Fills one of a warm pool's orders.
-    fn make_pipeline(&self, supply: &Supply) -> Result<(), Error> {
-        let pipeline = Pipeline::new(&supply.templates, Some(self.cpu))?;
-        supply.existing.fetch_add(1, Relaxed);
-        let _ = supply.made.push(pipeline);
-        supply.orders.fetch_sub(1, SeqCst);
+    fn make_pipeline(&self, shared: &SharedPool) -> Result<(), Error> {
+        let pipeline = Pipeline::new(&shared.templates, Some(self.cpu))?;
+        shared.existing.fetch_add(1, Relaxed);
+        let _ = shared.made.push(pipeline);
+        shared.orders.fetch_sub(1, SeqCst);
         Ok(())
     }
 
     /// Removes each closed warm pool that has no sandboxes left, and returns the others.
     fn prune_closed_pools(&self) -> Arc<Vec<Arc<Entry>>> {
         let mut entries = self.entries();
-        let is_closed = |supply: &Supply| supply.is_closed.load(SeqCst);
-        if entries.iter().any(|entry| is_closed(&entry.supply)) {
+        let is_closed = |shared: &SharedPool| shared.is_closed.load(SeqCst);
+        if entries.iter().any(|entry| is_closed(&entry.shared)) {
             Arc::make_mut(&mut entries).retain(|entry| {
-                let supply = &entry.supply;
-                let is_in_use = !is_closed(supply) || supply.is_busy.load(SeqCst);
+                let shared = &entry.shared;
+                let is_in_use = !is_closed(shared) || shared.is_busy.load(SeqCst);
                 // Nothing will collect a pipeline that was finished after its warm pool closed.
-                while is_closed(supply)
-                    && let Some(pipeline) = supply.made.pop()
+                while is_closed(shared)
+                    && let Some(pipeline) = shared.made.pop()
                 {
-                    let _ = supply.spent.push(pipeline);
+                    let _ = shared.spent.push(pipeline);
                 }
-                is_in_use || supply.existing.load(SeqCst) > 0
+                is_in_use || shared.existing.load(SeqCst) > 0
             });
         }
         entries.clone()
@@ -138,7 +138,7 @@ impl Spawner {
             loop {
                 let stopping = stop.load(SeqCst);
                 let entries = self.prune_closed_pools();
-                let spent: usize = entries.iter().map(|entry| entry.supply.spent.len()).sum();
+                let spent: usize = entries.iter().map(|entry| entry.shared.spent.len()).sum();
                 if stopping && spent == 0 {
                     return;
                 }
@@ -186,25 +186,25 @@ impl Spawner {
         scope: &'a Scope<'a, '_>,
         spawner: &'a Thread,
     ) -> Served {
-        let supply = &entry.supply;
-        let lacks_snapshot = supply.templates.iter().any(Template::lacks_snapshot);
-        if !lacks_snapshot && !supply.templates.iter().any(Template::is_micro_vm) {
-            entry.report(self.make_pipeline(supply));
+        let shared = &entry.shared;
+        let lacks_snapshot = shared.templates.iter().any(Template::lacks_snapshot);
+        if !lacks_snapshot && !shared.templates.iter().any(Template::is_micro_vm) {
+            entry.report(self.make_pipeline(shared));
             return Served::Inline;
         }
         // Running init and restoring a microVM both wait for a guest, which must not hold up the
         // other warm pools.
-        supply.is_busy.store(true, SeqCst);
+        shared.is_busy.store(true, SeqCst);
         let entry = entry.clone();
         spawn_or_run(scope, move || {
-            let supply = &entry.supply;
+            let shared = &entry.shared;
             let result = if lacks_snapshot {
-                supply.templates.iter().try_for_each(Template::retake_snapshot)
+                shared.templates.iter().try_for_each(Template::retake_snapshot)
             } else {
-                self.make_pipeline(supply)
+                self.make_pipeline(shared)
             };
             entry.report(result);
-            supply.is_busy.store(false, SeqCst);
+            shared.is_busy.store(false, SeqCst);
             spawner.unpark();
         });
         Served::ByHelper
@@ -222,10 +222,10 @@ enum Served {
 
 /// Destroys every pipeline that the warm pools have discarded.
 fn destroy_spent(entries: &[Arc<Entry>], spawner: &Thread) {
-    for supply in entries.iter().map(|entry| &entry.supply) {
-        while let Some(pipeline) = supply.spent.pop() {
+    for shared in entries.iter().map(|entry| &entry.shared) {
+        while let Some(pipeline) = shared.spent.pop() {
             drop(pipeline);
-            supply.existing.fetch_sub(1, SeqCst);
+            shared.existing.fetch_sub(1, SeqCst);
             spawner.unpark();
         }
     }

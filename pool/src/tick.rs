@@ -11,9 +11,9 @@ use nix::{time::ClockId, unistd::gettid};
 use std::time::Duration;
 
 const SIGNAL: signal::Signal = signal::SIGALRM;
-/// The time slice that `insist` asks Linux for: the shortest that it allows.
+/// The time slice that `raise_thread_priority` asks Linux for: the shortest that it allows.
 const SHORT_SLICE_NS: u64 = 100_000;
-/// How far `insist` lowers the thread's niceness.
+/// How far `raise_thread_priority` lowers the thread's niceness.
 const NICENESS_BOOST: i32 = 10;
 
 /// A timer that signals the thread that made it. `Sandbox::run` can preempt only while it runs.
@@ -62,7 +62,7 @@ impl Tick {
     ///
     /// This is best effort: the short time slice needs Linux 6.12, and the lower niceness needs
     /// `CAP_SYS_NICE`.
-    pub fn insist(&mut self) {
+    pub fn raise_thread_priority(&mut self) {
         if self.has_raised_priority {
             return;
         }

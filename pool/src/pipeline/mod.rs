@@ -8,7 +8,7 @@ mod parking;
 mod turn;
 
 pub use parking::Parked;
-pub use turn::{Outside, Progress};
+pub use turn::{MessageSink, Progress};
 
 use crate::error::{Error, Step};
 use crate::sandbox::Priority;
@@ -93,7 +93,7 @@ impl Pipeline {
         };
         let groups = templates.iter().map(make_group).collect::<Result<_, _>>()?;
         let mut pipeline = Self { groups };
-        pipeline.demote();
+        pipeline.lower_priority();
         Ok(pipeline)
     }
 
@@ -146,7 +146,7 @@ impl Pipeline {
     }
 
     /// Makes the crash report for a `Progress::Crashed`. The pipeline must then be dropped.
-    pub fn autopsy(&mut self, group: usize, fault: Fault) -> Crash {
+    pub fn crash_report(&mut self, group: usize, fault: Fault) -> Crash {
         self.groups[group].sandbox.crash_report(fault)
     }
 
@@ -165,7 +165,7 @@ impl Pipeline {
 
     /// The group at which a message enters the chain: the first for `FORWARD`, the last for
     /// `REPLY`.
-    pub fn entrance(&self, direction: u8) -> usize {
+    pub fn entry_group(&self, direction: u8) -> usize {
         if direction == abi::FORWARD { 0 } else { self.groups.len() - 1 }
     }
 
@@ -184,7 +184,7 @@ impl Pipeline {
 
     /// Pushes a message to each of `groups`, with the body that `body` returns for that group. If
     /// any inbox lacks room, no group gets its message.
-    pub fn tell<'a>(
+    pub fn push_to_groups<'a>(
         &mut self,
         groups: Range<usize>,
         header: Header,
@@ -243,12 +243,12 @@ impl Pipeline {
 
     /// The most processor time that any unfinished group has spent on its current message. A
     /// preempted group's first time slice is not measured.
-    pub fn busy(&self) -> Duration {
+    pub fn busy_time(&self) -> Duration {
         self.states().map(|state| state.busy).max().unwrap_or_default()
     }
 
     /// Gives microVMs the lowest priority in Linux's scheduler, until they get their next batch.
-    pub fn demote(&mut self) {
+    pub fn lower_priority(&mut self) {
         self.set_priority(Priority::Lowest);
     }
 

@@ -13,17 +13,15 @@ use mma::{Emptied, Message, Producer};
 use std::time::Duration;
 
 /// The host's side of a turn: where the messages go that are not for another group.
-pub trait Outside {
+pub trait MessageSink {
     /// Takes a message from `group` that leaves the chain or is for the host, such as a log line.
     /// `inbox` is that group's, for an answer.
-    fn take(&mut self, group: usize, message: &Message, inbox: &mut Producer);
+    fn receive(&mut self, group: usize, message: &Message, inbox: &mut Producer);
 
     /// Observes a group's inbox just before the group runs, for packet capture.
     /// `inbox.published_since(since)` reads the messages that are new.
-    fn watch(&mut self, _group: usize, _inbox: &Producer, _since: u32) {}
+    fn observe_inbox(&mut self, _group: usize, _inbox: &Producer, _since: u32) {}
 }
-
-type Host<'a> = &'a mut dyn Outside;
 
 /// The state of an instance after a turn.
 #[derive(Debug, PartialEq)]
@@ -38,9 +36,9 @@ pub enum Progress {
     /// A microVM is still running. Poll `Pipeline::pending_fds`.
     Pending,
     /// Two groups were deadlocked on each other's full inboxes, so one message was dropped.
-    Unjammed,
+    DroppedToBreakDeadlock,
     /// The group with this index failed.
-    Crashed(usize, Fault),
+    Crashed { group: usize, fault: Fault },
 }
 
 impl Pipeline {
@@ -50,7 +48,12 @@ impl Pipeline {
     ///
     /// `batch_end` is a position in the first inbox. Messages past it wait for a later turn, unless
     /// a reply is queued behind them or needs their room.
-    pub fn advance(&mut self, cpu_limit: Duration, batch_end: Option<u32>, host: Host) -> Progress {
+    pub fn advance(
+        &mut self,
+        cpu_limit: Duration,
+        batch_end: Option<u32>,
+        sink: &mut dyn MessageSink,
+    ) -> Progress {
         let count = self.groups.len();
         let pushed_before = self.inbox(0).pushed();
         // A bit for each group that has run without yielding. It gets no second slice in this turn.
@@ -62,9 +65,9 @@ impl Pipeline {
                     && self.first_blocked().is_none()
             });
             if unfinished & (1 << index) == 0
-                && let Err(fault) = self.run_group(index, cpu_limit, batch_end, host)
+                && let Err(fault) = self.run_group(index, cpu_limit, batch_end, sink)
             {
-                return Progress::Crashed(index, fault);
+                return Progress::Crashed { group: index, fault };
             }
             if self.groups[index].state.is_unfinished() {
                 unfinished |= 1 << index;
@@ -80,8 +83,8 @@ impl Pipeline {
         // will.
         let Some(blocked) = self.first_blocked() else { return Progress::Idle };
         for index in blocked..count {
-            if let Err(fault) = self.empty_outbox(index, host) {
-                return Progress::Crashed(index, fault);
+            if let Err(fault) = self.empty_outbox(index, sink) {
+                return Progress::Crashed { group: index, fault };
             }
         }
         if self.first_blocked() != Some(blocked) || (0..count).any(|index| self.can_run(index)) {
@@ -135,10 +138,10 @@ impl Pipeline {
             Err(_) => false,
         };
         if !may_drop {
-            return Progress::Crashed(blocked, Fault::Stalled);
+            return Progress::Crashed { group: blocked, fault: Fault::Stalled };
         }
         outbox.pop();
-        Progress::Unjammed
+        Progress::DroppedToBreakDeadlock
     }
 
     /// Runs one group for up to a time slice, if it can run, and moves its output on.
@@ -147,9 +150,9 @@ impl Pipeline {
         index: usize,
         cpu_limit: Duration,
         batch_end: Option<u32>,
-        host: Host,
+        sink: &mut dyn MessageSink,
     ) -> Result<(), Fault> {
-        self.empty_outbox(index, host)?;
+        self.empty_outbox(index, sink)?;
         if !self.can_run(index) {
             return Ok(());
         }
@@ -160,7 +163,7 @@ impl Pipeline {
             return Ok(());
         }
         let since = inbox.publish_to(batch_end.unwrap_or(inbox.pushed()));
-        host.watch(index, inbox, since);
+        sink.observe_inbox(index, inbox, since);
 
         // A microVM has normal priority only while it works on a batch.
         if !state.is_unfinished() {
@@ -183,7 +186,7 @@ impl Pipeline {
         };
         // Errors wait until the outbox is emptied, so that what a guest sent before it crashed
         // still goes out: its last log line above all.
-        let emptied = self.empty_outbox(index, host);
+        let emptied = self.empty_outbox(index, sink);
         if let Outcome::Faulted(fault) = outcome {
             return Err(fault);
         }
@@ -213,7 +216,7 @@ impl Pipeline {
 
     /// Moves a group's output to its neighbours and to `host`. An immediate exit and a timer
     /// request are recorded in the group's state instead.
-    fn empty_outbox(&mut self, index: usize, host: Host) -> Result<Emptied, Fault> {
+    fn empty_outbox(&mut self, index: usize, sink: &mut dyn MessageSink) -> Result<Emptied, Fault> {
         let (before, rest) = self.groups.split_at_mut(index);
         let (current, after) = rest.split_at_mut(1);
         let previous = before.last_mut().map(|group| &mut group.sandbox.mailbox().inbox);
@@ -229,7 +232,7 @@ impl Pipeline {
                     message.read(&mut time);
                     state.wake_ns = u64::from_le_bytes(time);
                 }
-                _ => host.take(index, message, inbox),
+                _ => sink.receive(index, message, inbox),
             }
         })?)
     }

@@ -33,7 +33,7 @@ use slab::Slab;
 use wheel::{Entry, Wheel};
 
 /// The implicit deadline: work that has no deadline counts as due after this long.
-pub const PATIENCE_NS: u64 = 100_000_000;
+pub const IMPLICIT_DEADLINE_NS: u64 = 100_000_000;
 /// While the foreground has work, the background gets one part in this many of the core.
 pub const BACKGROUND_PARTS: u64 = 32;
 
@@ -42,7 +42,7 @@ const MAX_CREDIT_NS: u64 = 10_000_000;
 /// A tenant with more debt than this is deferred.
 const TOLERATED_DEBT_NS: u64 = 10_000_000;
 /// The implicit deadline of preempted jobs. The extra slot sorts them behind new work.
-const UNFINISHED_DEADLINE_NS: u64 = PATIENCE_NS + SLOT_NS;
+const UNFINISHED_DEADLINE_NS: u64 = IMPLICIT_DEADLINE_NS + SLOT_NS;
 /// The cap on the debt of a tenant that is alone in the foreground. It is just past both implicit
 /// deadlines, so that a second tenant's work runs at once even if it has no deadline.
 const MAX_UNCONTENDED_DEBT_NS: u64 = UNFINISHED_DEADLINE_NS + SLOT_NS;
@@ -63,7 +63,7 @@ pub enum Class {
 #[derive(Clone, Copy)]
 pub struct Job<T> {
     pub item: T,
-    /// The tenant's index, in the order of `Scheduler::enrol`.
+    /// The tenant's index, in the order of `Scheduler::add_tenant`.
     pub tenant: u32,
     pub class: Class,
     /// When the job began to wait.
@@ -169,15 +169,15 @@ pub struct Scheduler<T> {
 impl<T: Copy> Scheduler<T> {
     /// Makes a scheduler for up to `capacity` jobs, with a tenant for each of `shares`.
     pub fn new(shares: &[u32], capacity: usize) -> Self {
-        let mut scheduler = Self::with_room(shares.len(), capacity);
+        let mut scheduler = Self::with_capacity(shares.len(), capacity);
         for &share in shares {
-            scheduler.enrol(Tenant::new(share));
+            scheduler.add_tenant(Tenant::new(share));
         }
         scheduler
     }
 
     /// Makes a scheduler for up to `capacity` jobs, with room to add `tenants` tenants later.
-    pub fn with_room(tenants: usize, capacity: usize) -> Self {
+    pub fn with_capacity(tenants: usize, capacity: usize) -> Self {
         Self {
             jobs: Slab::with_capacity(capacity),
             job_links: Links::new(capacity),
@@ -193,7 +193,7 @@ impl<T: Copy> Scheduler<T> {
     }
 
     /// Adds a tenant, which gets the next index from 0 up. The scheduler must have room for it.
-    pub fn enrol(&mut self, tenant: Tenant) {
+    pub fn add_tenant(&mut self, tenant: Tenant) {
         self.tenants.push(tenant);
     }
 
@@ -315,7 +315,8 @@ impl<T: Copy> Scheduler<T> {
                 NextJob::Due(job) => self.jobs[job.id as usize].since_ns.midpoint(due_ns),
                 NextJob::Unfinished { .. } => 0, // an unfinished job is never deferred
             };
-            deferred_until_ns = deferred_until_ns.min(halfway_ns).min(now_ns + PATIENCE_NS);
+            deferred_until_ns =
+                deferred_until_ns.min(halfway_ns).min(now_ns + IMPLICIT_DEADLINE_NS);
         }
         let (queue, key_ns) = if deferred_until_ns / SLOT_NS > now_ns / SLOT_NS {
             (Queue::Deferred, deferred_until_ns)

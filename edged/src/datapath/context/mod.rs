@@ -39,7 +39,7 @@ pub struct Scheduling {
 impl Scheduling {
     pub fn new(tenants: usize, services: usize, instances: usize) -> Self {
         Self {
-            scheduler: Scheduler::with_room(tenants, instances),
+            scheduler: Scheduler::with_capacity(tenants, instances),
             timers: Timers::new(instances + services),
             arrival_times: ArrivalTimes::default(),
             last_preemption_ns: None,

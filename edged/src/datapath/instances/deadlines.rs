@@ -4,7 +4,7 @@
 
 use super::instance::Instance;
 use super::sandboxes::Sandboxes;
-use pool::scheduler::{Class, PATIENCE_NS};
+use pool::scheduler::{Class, IMPLICIT_DEADLINE_NS};
 use std::time::Duration;
 
 /// A longer deadline is scheduled as this one, which is as far ahead as the scheduler sees.
@@ -35,7 +35,7 @@ pub fn class<S: Sandboxes>(
     match deadline_ns {
         Some(deadline_ns) => Class::Due(released_ns + deadline_ns.min(HORIZON_NS)),
         None if was_preempted => Class::Unfinished,
-        None => Class::Due(released_ns + PATIENCE_NS),
+        None => Class::Due(released_ns + IMPLICIT_DEADLINE_NS),
     }
 }
 

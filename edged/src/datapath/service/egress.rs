@@ -16,7 +16,7 @@ use crate::telemetry::log_queue::Event;
 use mma::abi::{self, Header};
 use mma::{Full, Message, Producer};
 use nix::errno::Errno;
-use pool::pipeline::Outside;
+use pool::pipeline::MessageSink;
 use std::net::IpAddr;
 use switch::stream::{Charge, Owner};
 use switch::tap::{Point, Record};
@@ -42,8 +42,8 @@ pub struct Egress<'a> {
     pub sent: u64,
 }
 
-impl Outside for Egress<'_> {
-    fn take(&mut self, group: usize, message: &Message, inbox: &mut Producer) {
+impl MessageSink for Egress<'_> {
+    fn receive(&mut self, group: usize, message: &Message, inbox: &mut Producer) {
         let exit_edge = if message.header.direction == abi::FORWARD { group + 1 } else { group };
         if self.captured_edge == Some(exit_edge) {
             self.capture(message, exit_edge);
@@ -53,7 +53,7 @@ impl Outside for Egress<'_> {
         }
     }
 
-    fn watch(&mut self, group: usize, inbox: &Producer, since: u32) {
+    fn observe_inbox(&mut self, group: usize, inbox: &Producer, since: u32) {
         let Some(captured_edge) = self.captured_edge else { return };
         let mut new_messages = inbox.published_since(since);
         while let Ok(Some(message)) = new_messages.peek() {

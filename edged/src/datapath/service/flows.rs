@@ -162,7 +162,7 @@ impl ServiceFlows {
         let peer = arrival.key.peer(&arrival.route);
         let header = Header::new(abi::EVENT_OPEN, conn);
         pipeline
-            .tell(0..self.chain.entrances(), header, |_| bytemuck::bytes_of(&peer))
+            .push_to_groups(0..self.chain.entrances(), header, |_| bytemuck::bytes_of(&peer))
             .map_err(|Full| Dropped::RingFull)?;
         Ok(self.table.add(&mut instance.flows, id, conn, arrival.key))
     }
@@ -226,7 +226,7 @@ impl ServiceFlows {
         let GuestAddress { group, header } = GuestAddress::of(&self.table[flow], abi::EVENT_CLOSE);
         let header = Header { more: self.table[flow].broken.into(), ..header };
         let groups = if header.is_backend() { group..group + 1 } else { 0..self.chain.entrances() };
-        instance.location.sandboxes_mut().ok_or(Full)?.tell(groups, header, |_| &[])?;
+        instance.location.sandboxes_mut().ok_or(Full)?.push_to_groups(groups, header, |_| &[])?;
 
         self.free(&mut instance.flows, flow);
         // An instance that exists for one flow is done when that flow is.

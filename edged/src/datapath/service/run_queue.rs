@@ -80,7 +80,7 @@ impl RunQueue {
             && let Some(pipeline) = instances[id].location.sandboxes()
         {
             // Time that the instance itself spent running is not time that it waited.
-            let running_ns = pipeline.busy().as_nanos() as u64;
+            let running_ns = pipeline.busy_time().as_nanos() as u64;
             self.was_late = now_ns.saturating_sub(job.since_ns + running_ns) > deadline_ns;
         }
     }
@@ -108,14 +108,14 @@ impl RunQueue {
             instance.has_overrun = false;
             return;
         }
-        let busy = pipeline.busy();
+        let busy = pipeline.busy_time();
         if deadlines::has_overrun(instance, busy, deadline_ns, context.now_ns) {
             if !instance.has_overrun {
                 counters.add(Count::Overruns, 1);
             }
             instance.has_overrun = true;
             if let Some(pipeline) = instance.location.sandboxes_mut() {
-                pipeline.demote();
+                pipeline.lower_priority();
             }
         }
     }

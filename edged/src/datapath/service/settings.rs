@@ -53,7 +53,10 @@ impl SubscriberSettings {
         let Settings { revision, by_group } = self.of(instance);
         let Some(pipeline) = instance.location.sandboxes_mut() else { return };
         let body = |group: usize| by_group.get(group).map_or(&[][..], Vec::as_slice);
-        if pipeline.tell(0..self.groups, Header::new(abi::EVENT_SETTINGS, 0), body).is_ok() {
+        if pipeline
+            .push_to_groups(0..self.groups, Header::new(abi::EVENT_SETTINGS, 0), body)
+            .is_ok()
+        {
             instance.settings.revision = revision;
             instance.settings.is_outdated = false;
         }

@@ -35,7 +35,7 @@ impl SocketLimits {
     /// On a host with several tenants, the last eighth of each limit is kept for the tenants that
     /// have few connections.
     pub fn of(tenant: &Tenant, peer: Peer) -> Self {
-        let ceilings = SocketCeilings::with(tenant.host_connections());
+        let ceilings = SocketCeilings::for_connections(tenant.host_connections());
         let limits = match peer {
             Peer::Client => Self { descriptor: ceilings.clients, streams: MAX_CLIENT_STREAMS },
             Peer::Backend => Self { descriptor: ceilings.backends, streams: Network::MAX_STREAMS },

@@ -129,7 +129,7 @@ impl Turn<'_> {
         flows.resume_stalled_streams(&mut instances[id], self.context);
 
         match outcome.progress {
-            Progress::Crashed(group, fault) => self.end_crashed(id, group, fault),
+            Progress::Crashed { group, fault } => self.end_crashed(id, group, fault),
             Progress::Idle if self.has_finished_closing(id) => {
                 self.salvage(id, FirstPacket::Innocent);
                 self.lifecycle.end(id, End::Exited, self.context);
@@ -139,7 +139,7 @@ impl Turn<'_> {
             _ if self.is_out_of_grace(id) => self.lifecycle.end(id, End::Expired, self.context),
             Progress::Pending => self.await_micro_vm(id),
             Progress::Busy { preempted } => self.schedule_again(id, preempted),
-            Progress::Unjammed => {
+            Progress::DroppedToBreakDeadlock => {
                 self.lifecycle.scope.counters().drop(Dropped::RingFull);
                 self.lifecycle.enqueue(id, self.context);
             }
@@ -226,7 +226,7 @@ impl Turn<'_> {
         let origin = Origin { group, client: instance.address };
         if let Some(pipeline) = instance.location.sandboxes_mut()
             && let Err(reason) =
-                self.log.crash(origin, || pipeline.autopsy(group, fault), self.context)
+                self.log.crash(origin, || pipeline.crash_report(group, fault), self.context)
         {
             self.lifecycle.scope.counters().drop(reason);
         }

@@ -131,7 +131,7 @@ impl Worker {
     /// Gives new tenants their accounts in the worker's scheduler.
     pub fn add_tenants(&mut self, tenants: &mut Vec<Tenant>) {
         for tenant in tenants.drain(..) {
-            self.context.scheduling.scheduler.enrol(tenant);
+            self.context.scheduling.scheduler.add_tenant(tenant);
         }
     }
 

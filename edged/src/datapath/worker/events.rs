@@ -85,7 +85,7 @@ impl Worker {
             if token == WAKER_TOKEN {
                 self.on_wakeup();
                 if self.preemption.needs_priority {
-                    tick.insist();
+                    tick.raise_thread_priority();
                 }
             } else if let Some(stream) = Streams::of_token(token) {
                 self.context.network.streams.notice(stream, event.events(), self.context.now_ns);

@@ -49,7 +49,7 @@ pub fn refresh_hint(
     }
     let instance = &mut lifecycle.instances[destination.instance];
     let Some(pipeline) = instance.location.sandboxes_mut() else { return };
-    let [first_slot, inbox, group] = pipeline.addresses(pipeline.entrance(direction));
+    let [first_slot, inbox, group] = pipeline.addresses(pipeline.entry_group(direction));
     let instance = (&raw const *instance).addr();
     let own = (&raw const lifecycle.flows.table[flow]).addr();
     *hint = Hint { flow, addresses: [first_slot, inbox, group, instance, own] };
@@ -131,7 +131,7 @@ fn push_packet(
     packet: &[u8],
 ) -> Result<u32, Dropped> {
     let header = Header { direction: arrival.direction, ..Header::new(abi::EVENT_DATA, conn) };
-    let group = pipeline.entrance(arrival.direction);
+    let group = pipeline.entry_group(arrival.direction);
     let inbox = pipeline.inbox(group);
     if is_new_flow && arrival.role == Arrival::PROVES {
         // The host answered this connection's SYN with a cookie, so it rebuilds the SYN for the guest.

@@ -1,7 +1,7 @@
-//! Keeps sandboxes ready for one chain on one worker.
+//! The warm pool: the spare sandboxes of one chain on one worker. A *spare* is a whole `Pipeline`.
 //!
-//! The worker takes, resets and reuses them. Making and destroying them can block, so a spawner
-//! thread does that, and the two meet only in queues of fixed size.
+//! The worker takes, resets and reuses spares, and decides how many there are to be. Making and
+//! destroying them can block, so the spawner thread does that. The two meet only in `SharedPool`.
 
 use crate::pipeline::Pipeline;
 use crate::sandbox::Error;
@@ -12,44 +12,51 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread::Thread;
 
-pub(crate) struct Supply {
+/// The part of a warm pool that the worker and the spawner both use.
+pub(crate) struct SharedPool {
     pub templates: Arc<[Template]>,
-    /// Ordered and not yet in `made`.
+    /// How many spares the worker has ordered and the spawner has not yet made.
     pub orders: AtomicUsize,
+    /// New spares on their way to the worker.
     pub made: ArrayQueue<Pipeline>,
+    /// Pipelines on their way to the spawner, to be destroyed.
     pub spent: ArrayQueue<Pipeline>,
-    /// Made and not yet destroyed. The spawner holds it to the queues' size, so no push fails.
+    /// How many pipelines have been made and not yet destroyed. The spawner keeps this within the
+    /// queues' capacity, so no push fails.
     pub existing: AtomicUsize,
-    /// A thread is waiting for a guest on its behalf.
+    /// One of the spawner's threads is restoring a microVM or retaking a snapshot for this pool.
     pub is_busy: AtomicBool,
-    /// Its pool is gone.
+    /// The `WarmPool` has been dropped.
     pub is_closed: AtomicBool,
-    /// The last try at an order failed.
+    /// The spawner's last attempt to make a spare failed.
     is_failing: AtomicBool,
     pub owner: Arc<dyn Owner>,
 }
 
-impl Supply {
-    /// Tells the owner, and returns whether it was a success.
-    pub fn reported(&self, result: Result<(), Error>) -> bool {
-        let is_done = result.is_ok();
-        self.is_failing.store(!is_done, SeqCst);
+impl SharedPool {
+    /// Records the result of an attempt to make a spare, and tells the owner. Returns whether it succeeded.
+    pub fn report_attempt(&self, result: Result<(), Error>) -> bool {
+        let has_succeeded = result.is_ok();
+        self.is_failing.store(!has_succeeded, SeqCst);
         self.owner.report(result);
-        is_done
+        has_succeeded
     }
 }
 
+/// The worker's side of a warm pool. No method allocates or blocks.
 pub struct WarmPool {
-    pub(crate) supply: Arc<Supply>,
+    pub(crate) shared: Arc<SharedPool>,
     spawner: Thread,
-    /// The most recently used is last: its pages are still in the cache.
+    /// A stack of spares that equal the snapshot. The one on top was used last, so its pages are
+    /// most likely to be in the cache.
     ready: Vec<Pipeline>,
-    /// The places in `ready` that `prime_one` has yet to look at.
+    /// The indices in `ready` that `prime_one` has yet to look at.
     unprimed: Range<usize>,
+    /// Spares that have served an instance, and have not been reset yet.
     used: Vec<Pipeline>,
-    /// Of those in `ready`.
+    /// The bytes of guest memory in `ready`.
     size: usize,
-    /// Ordered and not yet in `ready`.
+    /// How many spares have been ordered and not yet collected.
     expected: usize,
     /// The least that `ready` has held since `restart_low_water`.
     low_water: usize,
@@ -62,7 +69,7 @@ impl WarmPool {
         owner: Arc<dyn Owner>,
         spawner: Thread,
     ) -> Self {
-        let supply = Supply {
+        let shared = SharedPool {
             templates,
             orders: AtomicUsize::new(0),
             made: ArrayQueue::new(capacity),
@@ -74,7 +81,7 @@ impl WarmPool {
             owner,
         };
         Self {
-            supply: Arc::new(supply),
+            shared: Arc::new(shared),
             spawner,
             ready: Vec::with_capacity(capacity),
             unprimed: 0..0,
@@ -85,30 +92,32 @@ impl WarmPool {
         }
     }
 
+    /// How many spares can be taken without a reset.
     pub fn ready(&self) -> usize {
         self.ready.len()
     }
 
-    /// Those that are ready, or only have to be reset.
+    /// How many spares are ready, or only have to be reset.
     pub fn spare(&self) -> usize {
         self.ready.len() + self.used.len()
     }
 
-    /// The guests' memory in those that are ready.
+    /// The bytes of guest memory in the spares that are ready.
     pub fn size(&self) -> usize {
         self.size
     }
 
     /// Whether the spawner cannot make sandboxes at present, as when the host is out of processes.
     pub fn is_failing(&self) -> bool {
-        self.supply.is_failing.load(SeqCst)
+        self.shared.is_failing.load(SeqCst)
     }
 
-    /// Whether `collect` would find any.
+    /// Whether the spawner has made spares that `collect` has not taken over.
     pub fn has_new(&self) -> bool {
-        !self.supply.made.is_empty()
+        !self.shared.made.is_empty()
     }
 
+    /// Takes a spare, resetting a used one if none is ready. A spare whose sandbox has died is skipped.
     pub fn take(&mut self) -> Option<Pipeline> {
         loop {
             while self.ready.is_empty() && self.reset_one() {}
@@ -123,10 +132,11 @@ impl WarmPool {
         }
     }
 
-    /// Gives one new spare its first run, if its sandboxes left that to the worker's own thread, so
-    /// that no client waits for it. The next to be taken comes first. Returns whether there was one.
+    /// Gives one new spare its first run, so that no client waits for that. Only some sandboxes leave
+    /// this to the worker's own thread. The spare that will be taken next comes first. Returns whether
+    /// any spare needed it.
     pub fn prime_one(&mut self) -> bool {
-        self.unprimed.by_ref().rev().any(|place| self.ready[place].prime())
+        self.unprimed.by_ref().rev().any(|index| self.ready[index].prime())
     }
 
     fn add(&mut self, pipeline: Pipeline) {
@@ -139,12 +149,13 @@ impl WarmPool {
         self.used.push(pipeline);
     }
 
+    /// Has the spawner destroy sandboxes that cannot be reused.
     pub fn destroy(&self, pipeline: Pipeline) {
-        let _ = self.supply.spent.push(pipeline);
+        let _ = self.shared.spent.push(pipeline);
         self.spawner.unpark();
     }
 
-    /// Returns whether there was one to reset.
+    /// Resets one used spare, or destroys it if it cannot be reset. Returns whether there was any.
     pub fn reset_one(&mut self) -> bool {
         let Some(mut pipeline) = self.used.pop() else { return false };
         if pipeline.recycle() {
@@ -159,34 +170,36 @@ impl WarmPool {
         !self.used.is_empty()
     }
 
-    /// Takes over what the spawner has made, and returns how many that was.
+    /// Takes over the spares that the spawner has made, and returns how many there were.
     pub fn collect(&mut self) -> usize {
-        let expected = self.expected;
-        while let Some(pipeline) = self.supply.made.pop() {
-            self.expected -= 1;
+        let mut collected = 0;
+        while let Some(pipeline) = self.shared.made.pop() {
+            collected += 1;
             let first =
                 if self.unprimed.is_empty() { self.ready.len() } else { self.unprimed.start };
             self.add(pipeline);
             self.unprimed = first..self.ready.len();
         }
-        expected - self.expected
+        self.expected -= collected;
+        collected
     }
 
-    /// Has the spawner make what is missing to `target` spares.
+    /// Orders as many spares as are missing to `target`, counting those that are on order already.
     pub fn grow(&mut self, target: usize) {
         let missing = target.saturating_sub(self.spare() + self.expected);
         if missing > 0 {
             self.expected += missing;
-            self.supply.orders.fetch_add(missing, SeqCst);
+            self.shared.orders.fetch_add(missing, SeqCst);
             self.spawner.unpark();
         }
     }
 
-    /// Destroys up to this many spares at once, and has the spawner see whether the snapshots can go.
+    /// Destroys up to `count` ready spares, the least recently used first. The spawner then also checks
+    /// whether the snapshots can be released.
     pub fn shed(&mut self, count: usize) {
         for pipeline in self.ready.drain(..count.min(self.ready.len())) {
             self.size -= pipeline.size();
-            let _ = self.supply.spent.push(pipeline);
+            let _ = self.shared.spent.push(pipeline);
         }
         let Range { start, end } = self.unprimed;
         self.unprimed = start.saturating_sub(count)..end.saturating_sub(count);
@@ -211,7 +224,7 @@ impl Drop for WarmPool {
         while let Some(pipeline) = self.ready.pop().or_else(|| self.used.pop()) {
             self.destroy(pipeline);
         }
-        self.supply.is_closed.store(true, SeqCst);
+        self.shared.is_closed.store(true, SeqCst);
         self.spawner.unpark();
     }
 }

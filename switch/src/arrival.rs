@@ -1,31 +1,37 @@
-//! What a gateway says of a message that it has received.
+//! What a gateway says of each message that it receives, and the TCP reset that refuses one.
 
 use crate::client_key::ClientKey;
 use crate::{FlowKey, Route};
 use bytemuck::{Pod, Zeroable};
 use mma::abi::FORWARD;
 
+/// Describes one received packet, datagram or connection. It is plain data, so that it can cross a
+/// ring to the worker that owns the client.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Arrival {
-    /// When the gateway read it, which is what its deadline counts from.
+    /// When the gateway read the message. The message's deadline counts from this time.
     pub time_ns: u64,
-    /// From a gateway, the number of the chain that listens for it, or `UNCLAIMED`. The lookup has
-    /// the last word.
+    /// The chain's number. A gateway sets the chain that listens for the message, or `UNCLAIMED`;
+    /// the lookup's verdict then replaces it.
     pub chain: u32,
+    /// Set from the lookup's verdict.
     pub client: ClientKey,
     pub route: Route,
-    /// For a TCP packet, the number that a reset of it would carry.
+    /// For a TCP packet, the `Reset::number` with which to refuse it.
     pub sequence: u32,
     pub key: FlowKey,
+    /// What the message means for its flow: `OPENS`, `CONTINUES`, `COMPLAINS`, `ACCEPTED` or
+    /// `PROVES`.
     pub role: u8,
-    /// `FORWARD`, unless it comes from the uplink.
+    /// `FORWARD`, or `REPLY` for a packet from the uplink.
     pub direction: u8,
-    /// Where workers keep a version of that chain. The lookup sets it.
+    /// The index at which each worker keeps a version of the chain. Set from the lookup's verdict.
     pub slot: u32,
 }
 
 impl Arrival {
+    /// The `chain` of a message that no chain listens for.
     pub const UNCLAIMED: u32 = u32::MAX;
 
     /// A packet that starts a flow if it has none.
@@ -36,26 +42,30 @@ impl Arrival {
     pub const COMPLAINS: u8 = 2;
     /// A new connection in socket mode, which comes with its `Connection`.
     pub const ACCEPTED: u8 = 3;
-    /// A TCP packet that shows a SYN cookie, and so starts a flow in place of that SYN.
+    /// A TCP packet that returns a valid SYN cookie. It starts the flow, since the SYN did not.
     pub const PROVES: u8 = 4;
 
     pub fn new(chain: u32, key: FlowKey, route: Route, role: u8) -> Self {
         Self { chain, key, route, role, direction: FORWARD, ..Zeroable::zeroed() }
     }
 
-    /// The reset to send for a packet that is turned away, if one is due.
+    /// Returns the TCP reset with which to refuse this message, or `None` if it gets no answer.
     pub fn reset(&self) -> Option<Reset> {
-        let (key, route, number) = (self.key, self.route, self.sequence);
-        let reset = Reset { key, route, number, of_syn: self.role == Self::OPENS };
-        (key.is_tcp() && matches!(self.role, Self::OPENS | Self::CONTINUES | Self::PROVES))
-            .then_some(reset)
+        let is_answered = matches!(self.role, Self::OPENS | Self::CONTINUES | Self::PROVES);
+        if !self.key.is_tcp() || !is_answered {
+            return None;
+        }
+        let of_syn = self.role == Self::OPENS;
+        Some(Reset { key: self.key, route: self.route, number: self.sequence, of_syn })
     }
 }
 
+/// A TCP reset for a packet gateway to send to a client.
 pub struct Reset {
     pub key: FlowKey,
     pub route: Route,
-    /// Its sequence number; or for a SYN, what it acknowledges.
+    /// The reset's sequence number; or with `of_syn`, its acknowledgement number.
     pub number: u32,
+    /// Whether the reset answers a SYN, and so is sent as RST+ACK.
     pub of_syn: bool,
 }

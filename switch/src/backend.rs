@@ -1,4 +1,6 @@
-//! A place that a chain's instances may connect to.
+//! A server that a chain's instances may connect to: its addresses, and its limit on connections.
+//!
+//! All workers share one `Backend`. `stream` makes the connections.
 
 use ahash::RandomState;
 use crossbeam_utils::atomic::AtomicCell;
@@ -7,10 +9,15 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 
-/// A name's addresses are tried in turn, up to this many.
+/// How many of a host name's addresses are kept. A connection tries them in turn.
 const MAX_ADDRESSES: usize = 4;
-/// Clients' sources are told apart by a keyed hash, and those that meet in one of these share a count.
-const SOURCES: usize = 1024;
+/// Connections are counted by a keyed hash of the client's source, in this many buckets. Sources
+/// that collide share a count.
+const SOURCE_BUCKETS: usize = 1024;
+/// One in this many of `max_connections` is reserved for sources that have few connections.
+const RESERVE_DIVISOR: usize = 8;
+/// A source has many connections once it holds the size of the reserve divided by this.
+const MANY_DIVISOR: usize = 8;
 
 pub struct Backend {
     pub name: String,
@@ -19,15 +26,16 @@ pub struct Backend {
     pub max_connections: usize,
     pub connect_timeout_ns: u64,
     addresses: AtomicCell<[Option<SocketAddr>; MAX_ADDRESSES]>,
-    /// On all workers.
+    /// The number of open connections, on all workers together.
     connections: AtomicUsize,
-    connections_by_source: [AtomicU32; SOURCES],
+    connections_by_source: [AtomicU32; SOURCE_BUCKETS],
     hasher: RandomState,
 }
 
-/// One of a backend's `max_connections`.
+/// The right to one of a backend's `max_connections`. Dropping the ticket gives the right back.
 pub struct Ticket {
     pub(crate) backend: Arc<Backend>,
+    /// The bucket of `connections_by_source` that counts this connection.
     source: Option<usize>,
 }
 
@@ -40,11 +48,12 @@ impl Drop for Ticket {
     }
 }
 
-/// What one party can be taken to control: an IPv4 address, or an IPv6 /64.
+/// Returns an address's source: the unit that one party is assumed to control, and that limits are
+/// applied to. That is an IPv4 address, or an IPv6 /64.
 pub fn source_of(address: IpAddr) -> IpAddr {
     match address {
         IpAddr::V4(_) => address,
-        IpAddr::V6(address) => IpAddr::V6((address.to_bits() >> 64 << 64).into()),
+        IpAddr::V6(address) => IpAddr::V6((address.to_bits() & (u128::MAX << 64)).into()),
     }
 }
 
@@ -64,12 +73,14 @@ impl Backend {
             connect_timeout_ns,
             addresses: AtomicCell::default(),
             connections: AtomicUsize::new(0),
-            connections_by_source: [const { AtomicU32::new(0) }; SOURCES],
+            connections_by_source: [const { AtomicU32::new(0) }; SOURCE_BUCKETS],
             hasher: RandomState::new(),
         }
     }
 
-    /// Blocks, so no worker calls it. After a failure the earlier addresses stay.
+    /// Looks up the host's addresses. After a failure the earlier addresses stay in use.
+    ///
+    /// It blocks, so a worker must not call it.
     pub fn resolve(&self) -> io::Result<()> {
         let mut found = (self.host.as_str(), self.port).to_socket_addrs()?;
         self.addresses.store(std::array::from_fn(|_| found.next()));
@@ -80,18 +91,22 @@ impl Backend {
         *self.addresses.load().get(index)?
     }
 
-    /// A connection for the client at this address, if there is one to be had. The last eighth are
-    /// kept for sources that have only a few, so that no source can take them all.
+    /// Takes one of the backend's connections for this client, or returns `None` at the limit.
+    ///
+    /// The last eighth of the connections is reserved for sources that have only a few, so that no
+    /// source can take them all.
     pub fn ticket(self: &Arc<Self>, client: Option<IpAddr>) -> Option<Ticket> {
-        let source = client.map(|it| self.hasher.hash_one(source_of(it)) as usize % SOURCES);
-        let own = source.map(|source| &self.connections_by_source[source]);
-        let reserve = self.max_connections.div_ceil(8);
-        let has_many = own.is_some_and(|own| own.load(Relaxed) as usize >= (reserve / 8).max(1));
-        let limit = self.max_connections - if has_many { reserve } else { 0 };
-        let take = |open| (open < limit).then_some(open + 1);
-        self.connections.fetch_update(Relaxed, Relaxed, take).ok()?;
-        if let Some(own) = own {
-            own.fetch_add(1, Relaxed);
+        let source =
+            client.map(|client| self.hasher.hash_one(source_of(client)) as usize % SOURCE_BUCKETS);
+        let source_count = source.map(|source| &self.connections_by_source[source]);
+        let reserve = self.max_connections.div_ceil(RESERVE_DIVISOR);
+        let many = (reserve / MANY_DIVISOR).max(1);
+        let has_many = source_count.is_some_and(|count| count.load(Relaxed) as usize >= many);
+        let limit = if has_many { self.max_connections - reserve } else { self.max_connections };
+        let add_one = |open| (open < limit).then_some(open + 1);
+        self.connections.fetch_update(Relaxed, Relaxed, add_one).ok()?;
+        if let Some(count) = source_count {
+            count.fetch_add(1, Relaxed);
         }
         Some(Ticket { backend: self.clone(), source })
     }

@@ -1,9 +1,10 @@
-//! Which chain listens for which traffic.
+//! Which chain listens for which traffic. The packet gateway looks each packet up in `Claims`, and
+//! socket mode binds a `Listener` for each `Claim`.
 
 use ahash::{HashMap, HashSet};
 use std::net::IpAddr;
 
-/// The traffic that a chain gets. The port is 0 for ICMP.
+/// An address, protocol and port that a chain listens on. The port is 0 for ICMP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Claim {
     pub address: IpAddr,
@@ -11,9 +12,11 @@ pub struct Claim {
     pub port: u16,
 }
 
-/// Which chain listens for what.
+/// All of a host's claims. It is collected from pairs of a claim and its chain's number.
 pub struct Claims {
+    /// The number of the chain that holds each claim.
     pub(crate) chains: HashMap<Claim, u32>,
+    /// The addresses in those claims, for which the gateway answers ARP and neighbour solicitations.
     pub(crate) addresses: HashSet<IpAddr>,
 }
 

@@ -1,31 +1,41 @@
-//! The key that decides which flows share an instance.
+//! The key that decides which flows share an instance. The lookup gives one to each flow.
 
 use bytemuck::{Pod, Zeroable};
 use std::hash::{Hash, Hasher};
 
-/// Flows of one chain with the same key meet the same instance.
+/// Identifies a client. Flows of one chain that have the same key reach the same instance.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 pub struct ClientKey {
+    /// Part or all of a `FlowKey`, or a plugin's key, padded with zeros.
     bytes: [u8; 43],
+    /// An `Origin`, which keeps keys of different kinds from being equal.
     origin: u8,
-    /// Or 0.
+    /// The id of the client's subscriber, or 0 if it has none.
     pub subscriber: u32,
 }
 
-impl ClientKey {
-    pub(crate) const FLOW: u8 = 1;
-    pub(crate) const CHOSEN: u8 = 2;
+/// What a `ClientKey` was made from.
+#[repr(u8)]
+pub(crate) enum Origin {
+    /// Something that several flows have in common: an address, a subscriber or the chain itself.
+    Common = 0,
+    /// One flow's whole `FlowKey`.
+    Flow = 1,
+    /// A key that a plugin chose.
+    Plugin = 2,
+}
 
-    pub(crate) fn of(bytes: &[u8], origin: u8) -> Self {
-        let mut key = Self { origin, ..Self::zeroed() };
+impl ClientKey {
+    pub(crate) fn new(bytes: &[u8], origin: Origin) -> Self {
+        let mut key = Self { origin: origin as u8, ..Self::zeroed() };
         key.bytes[..bytes.len()].copy_from_slice(bytes);
         key
     }
 
-    /// Whether only one flow has it.
+    /// Whether the key belongs to a single flow, as in a chain with an instance for each flow.
     pub fn is_flow(&self) -> bool {
-        self.origin == Self::FLOW
+        self.origin == Origin::Flow as u8
     }
 }
 

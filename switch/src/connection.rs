@@ -1,11 +1,11 @@
-//! A client's connection between `accept` and the instance that takes it.
+//! A client's TCP connection in socket mode, from `accept` until `Streams::adopt` takes it over.
 
 use socket2::Socket;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
-/// Dropping it turns the client away with a reset.
+/// An accepted socket. Dropping it refuses the client with a TCP reset.
 pub struct Connection(Socket);
 
 impl Connection {
@@ -13,6 +13,7 @@ impl Connection {
         Self(socket)
     }
 
+    /// Returns the socket without resetting the connection.
     pub(crate) fn into_socket(self) -> Socket {
         // SAFETY: the connection is never dropped, so the copy is the socket's one owner.
         unsafe { std::ptr::read(&ManuallyDrop::new(self).0) }
@@ -31,7 +32,7 @@ impl Drop for Connection {
     }
 }
 
-/// What comes with an `Arrival`: a packet or a datagram, or else a new connection.
+/// The contents of an `Arrival`: the bytes of a packet or a datagram, or else a new connection.
 pub struct Payload<'a> {
     pub data: &'a [u8],
     pub connection: Option<Connection>,
@@ -43,7 +44,7 @@ impl<'a> From<&'a [u8]> for Payload<'a> {
     }
 }
 
-/// Closes a socket so that its other end is told of a failure.
+/// Makes the socket's close send a TCP reset, so that the peer sees a failure and not a normal end.
 pub(crate) fn reset_on_close(socket: &Socket) {
     let _ = socket.set_linger(Some(Duration::ZERO));
 }

@@ -13,7 +13,7 @@ type Shard<K, V> = IndexMap<K, V, RandomState>;
 
 #[derive(Clone)]
 pub struct CowMap<K, V> {
-    /// Empty until the first insertion.
+    /// Empty until the first edit.
     shards: Arc<[Arc<Shard<K, V>>]>,
     /// The base 2 logarithm of the number of shards.
     shard_bits: u32,
@@ -22,7 +22,7 @@ pub struct CowMap<K, V> {
 }
 
 impl<K: Hash + Eq + Clone, V: Clone> CowMap<K, V> {
-    /// `capacity` is no limit: it only sets the number of shards.
+    /// Makes an empty map. `capacity` only sets the number of shards, and is not a limit.
     pub fn new(capacity: usize) -> Self {
         let shard_bits = capacity.isqrt().next_power_of_two().ilog2();
         Self { shards: Arc::default(), shard_bits, hasher: RandomState::new(), len: 0 }
@@ -40,18 +40,22 @@ impl<K: Hash + Eq + Clone, V: Clone> CowMap<K, V> {
         (1 << self.shard_bits) - 1
     }
 
-    /// A shard's own table uses the lowest and the highest bits of the hash, so this uses neither.
+    /// Chooses a shard by the middle bits of the hash, because a shard's own table uses the lowest
+    /// and the highest bits.
     fn shard_of(&self, hash: u64) -> usize {
         (hash >> 32) as usize & self.shard_mask()
     }
 
-    /// A number for the key's entry, which holds until the next edit. In a map of capacity 1, the
-    /// first entry is number 0.
+    /// Returns a number for the key's entry, to pass to `by_number`. It is valid until the next edit.
+    ///
+    /// The low `shard_bits` are the shard, and the rest is the index in that shard. So in a map of
+    /// capacity 1, the first entry is number 0.
     pub fn number_of<Q: Hash + Equivalent<K> + ?Sized>(&self, key: &Q) -> Option<usize> {
         let hash = self.hasher.hash_one(key);
         let shard = self.shard_of(hash);
         let entries = self.shards.get(shard)?.raw_entry_v1();
-        Some(entries.index_from_hash(hash, |it| key.equivalent(it))? << self.shard_bits | shard)
+        let index = entries.index_from_hash(hash, |stored| key.equivalent(stored))?;
+        Some((index << self.shard_bits) | shard)
     }
 
     pub fn by_number(&self, number: usize) -> Option<&V> {
@@ -63,12 +67,13 @@ impl<K: Hash + Eq + Clone, V: Clone> CowMap<K, V> {
         self.by_number(self.number_of(key)?)
     }
 
-    /// In no particular order.
+    /// Iterates over the entries, in no particular order.
     pub fn iter(&self) -> impl Iterator<Item = (&K, &V)> {
         self.shards.iter().flat_map(|shard| shard.iter())
     }
 
-    fn own_shard(&mut self, hash: u64) -> &mut Shard<K, V> {
+    /// Returns the hash's shard for editing, after copying whatever a clone still shares.
+    fn shard_mut(&mut self, hash: u64) -> &mut Shard<K, V> {
         if self.shards.is_empty() {
             let empty = Arc::new(Shard::with_hasher(self.hasher.clone()));
             self.shards = vec![empty; 1 << self.shard_bits].into();
@@ -79,14 +84,18 @@ impl<K: Hash + Eq + Clone, V: Clone> CowMap<K, V> {
 
     /// Returns the value that the key had.
     pub fn insert(&mut self, key: K, value: V) -> Option<V> {
-        let old = self.own_shard(self.hasher.hash_one(&key)).insert(key, value);
-        self.len += usize::from(old.is_none());
+        let old = self.shard_mut(self.hasher.hash_one(&key)).insert(key, value);
+        if old.is_none() {
+            self.len += 1;
+        }
         old
     }
 
     pub fn remove<Q: Hash + Equivalent<K> + ?Sized>(&mut self, key: &Q) -> Option<V> {
-        let old = self.own_shard(self.hasher.hash_one(key)).swap_remove(key);
-        self.len -= usize::from(old.is_some());
+        let old = self.shard_mut(self.hasher.hash_one(key)).swap_remove(key);
+        if old.is_some() {
+            self.len -= 1;
+        }
         old
     }
 }

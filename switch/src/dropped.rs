@@ -1,4 +1,4 @@
-//! The reasons for which a message is dropped.
+//! The reasons for which a message is dropped. The daemon has a counter for each.
 
 use mma::abi;
 
@@ -53,7 +53,8 @@ pub enum Dropped {
 }
 
 impl Dropped {
-    /// The reason that a guest gave in `EVENT_DROPPED`. A guest can claim only the ones listed here.
+    /// Converts the reason that a guest gave in `EVENT_DROPPED`. A guest can give only the reasons
+    /// listed here; any other number counts as `Filtered`.
     pub fn by_a_stage(kind: u8) -> Self {
         match usize::from(kind) {
             abi::TOKEN_MALFORMED => Self::TokenMalformed,

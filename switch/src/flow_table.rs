@@ -1,71 +1,102 @@
-//! The flows of one chain on one worker. All its memory is reserved at the start.
+//! The flows of one chain on one worker. All of the table's memory is reserved at the start.
+//!
+//! A flow has an id, which is its place in the table. A received packet finds its flow by
+//! `FlowKey`, and a guest's message finds it by instance and `conn`. Each instance also has its
+//! flows in LRU order, in a `Flows`, for timeouts and eviction.
 
 use crate::wire::tcp;
 use crate::{FlowKey, Index, Route};
 use ahash::RandomState;
-use mma::abi::BACKEND;
+use mma::abi::{BACKEND, FORWARD, REPLY};
 use slab::Slab;
+
+const BOTH_DIRECTIONS: u8 = (1 << FORWARD) | (1 << REPLY);
 
 pub struct Flow {
     pub key: FlowKey,
     pub route: Route,
+    /// The id of the instance that owns the flow.
     pub instance: u32,
-    /// The name that its instance knows it by.
+    /// The number by which the guest knows the flow. It is at least `BACKEND` for a connection to
+    /// a backend.
     pub conn: u32,
     pub last_seen_ns: u64,
-    /// Its instance has closed it, and only has to be told that this is done.
+    /// The flow has ended, and stays in the table only until its instance has been told so.
     pub closed: bool,
+    /// The flow ended with a reset or a failure, and not with an orderly close.
     pub broken: bool,
-    /// Its socket, if the host does its TCP.
+    /// The id of the flow's socket in `Streams`, if the host does its TCP.
     pub stream: Option<u32>,
-    /// If not, the next sequence number that the client expects, for a reset.
+    /// If the guest does the flow's TCP: the next sequence number that the client expects, which a
+    /// reset must carry.
     pub sequence: Option<u32>,
-    /// It began with a SYN, and its client has not acknowledged the answer.
+    /// The flow began with a SYN, and its client has not acknowledged the SYN-ACK.
     pub is_half_open: bool,
-    /// It is an open TCP connection, to this host or through it.
-    lasting: bool,
-    /// Of one that passes through: a bit for each way that packets have left, until it ends.
-    passed: u8,
-    /// Whether `find` gives it.
-    indexed: bool,
+    /// The flow is an open TCP connection, to this host or through it. This chooses its LRU list.
+    is_connection: bool,
+    /// For TCP that passes through: bit `1 << direction` is set once a packet has left in that
+    /// direction. A FIN or RST clears both bits.
+    sent_directions: u8,
+    /// Whether the flow is in `by_key`, so that received packets find it.
+    is_indexed: bool,
+    /// The flow's neighbours in its LRU list.
     older: Option<u32>,
     newer: Option<u32>,
 }
 
 impl Flow {
+    /// Whether the flow is an open TCP connection, to this host or through it.
     pub fn is_lasting(&self) -> bool {
-        self.lasting
+        self.is_connection
     }
 }
 
-/// One instance's flows, in the order in which they last had traffic. TCP connections time out
-/// later and are displaced last, if ever, so they are the second of two lists.
+/// The ends of a doubly linked list of flows, in the order in which they last had traffic.
+#[derive(Default)]
+struct LruList {
+    oldest: Option<u32>,
+    newest: Option<u32>,
+}
+
+/// One instance's flows. TCP connections have a list of their own, because they time out later than
+/// other flows and are evicted last, if ever.
 #[derive(Default)]
 pub struct Flows {
-    oldest: [Option<u32>; 2],
-    newest: [Option<u32>; 2],
+    connectionless_lru: LruList,
+    connection_lru: LruList,
     len: usize,
+    /// The `conn` of the client's newest flow.
     last_conn: u32,
-    /// How many are TCP, and how many of those lead to backends.
+    /// How many of the flows are open TCP connections, including those to backends.
     pub connections: usize,
+    /// How many of the flows lead to backends.
     pub backends: usize,
 }
 
 impl Flows {
-    /// The oldest of each list.
+    /// Yields the oldest connectionless flow, and then the oldest TCP connection, if there are any.
     pub fn oldest(&self) -> impl Iterator<Item = u32> + use<> {
-        self.oldest.into_iter().flatten()
+        [self.connectionless_lru.oldest, self.connection_lru.oldest].into_iter().flatten()
+    }
+
+    /// The list that this flow belongs in.
+    fn lru_of(&mut self, flow: &Flow) -> &mut LruList {
+        if flow.is_connection { &mut self.connection_lru } else { &mut self.connectionless_lru }
     }
 }
 
+/// Indexing the table by a flow's id gives the `Flow`. A method that takes a `Flows` must be given
+/// that of the flow's own instance.
 pub struct FlowTable {
     flows: Slab<Flow>,
     by_key: Index,
+    /// By instance and `conn`.
     by_conn: Index,
     hasher: RandomState,
-    per_instance: usize,
-    /// Every instance is sure of one flow. Any more come out of these, so that one client's many
-    /// ports can never displace another client.
+    max_per_instance: usize,
+    /// The unused places that all instances share. Each instance's first flow has a reserved place,
+    /// and only its further flows take these, so one client's many ports never displace another
+    /// client.
     spare: usize,
 }
 
@@ -83,36 +114,51 @@ impl std::ops::IndexMut<u32> for FlowTable {
     }
 }
 
+fn leads_to_backend(conn: u32) -> bool {
+    conn >= BACKEND as u32
+}
+
 impl FlowTable {
-    pub fn new(instances: usize, per_instance: usize, spare: usize) -> Self {
+    /// Makes a table with room for one flow for each instance, and for `spare` more.
+    pub fn new(instances: usize, max_per_instance: usize, spare: usize) -> Self {
         let capacity = instances + spare;
-        let index = || Index::new(capacity);
-        let (flows, hasher) = (Slab::with_capacity(capacity), RandomState::new());
-        Self { flows, by_key: index(), by_conn: index(), hasher, per_instance, spare }
+        Self {
+            flows: Slab::with_capacity(capacity),
+            by_key: Index::new(capacity),
+            by_conn: Index::new(capacity),
+            hasher: RandomState::new(),
+            max_per_instance,
+            spare,
+        }
     }
 
+    /// Finds the flow of a received message.
     pub fn find(&self, key: &FlowKey) -> Option<u32> {
         self.by_key.find(self.hasher.hash_one(key), |id| self[id].key == *key)
     }
 
-    /// The same, and quicker if `guess` is right.
+    /// Finds a flow as `find` does, but without hashing if its id is `guess`. Any guess is safe.
     pub fn find_near(&self, key: &FlowKey, guess: u32) -> Option<u32> {
-        let guessed = self.flows.get(guess as usize).is_some_and(|it| it.indexed && it.key == *key);
-        if guessed { Some(guess) } else { self.find(key) }
+        match self.flows.get(guess as usize) {
+            Some(flow) if flow.is_indexed && flow.key == *key => Some(guess),
+            _ => self.find(key),
+        }
     }
 
-    /// An instance has no way to name another's flow.
+    /// Finds the flow of a guest's message. The instance is part of the key, so no guest can name
+    /// another instance's flow.
     pub fn find_conn(&self, instance: u32, conn: u32) -> Option<u32> {
-        let is_it = |id: u32| (self[id].instance, self[id].conn) == (instance, conn);
-        self.by_conn.find(self.hasher.hash_one((instance, conn)), is_it)
+        let matches = |id: u32| self[id].instance == instance && self[id].conn == conn;
+        self.by_conn.find(self.hasher.hash_one((instance, conn)), matches)
     }
 
-    /// If not, remove the instance's oldest flow before adding one.
+    /// Whether the instance may have another flow. If not, `remove` one of its flows before `add`.
     pub fn has_room(&self, list: &Flows) -> bool {
-        list.len == 0 || (list.len < self.per_instance && self.spare > 0)
+        list.len == 0 || (list.len < self.max_per_instance && self.spare > 0)
     }
 
-    /// The `conn` that the instance's next flow will have.
+    /// Returns the `conn` for the instance's next flow from a client. The numbers wrap below
+    /// `BACKEND`, and skip 0 and any that is in use.
     pub fn next_conn(&self, list: &Flows, instance: u32) -> u32 {
         let after = |conn: u32| conn.wrapping_add(1) % BACKEND as u32;
         let mut conn = after(list.last_conn);
@@ -122,18 +168,19 @@ impl FlowTable {
         conn
     }
 
+    /// Adds a flow as the instance's newest, and returns its id. `has_room` must be true.
     pub fn add(&mut self, list: &mut Flows, instance: u32, conn: u32, key: FlowKey) -> u32 {
-        self.spare -= usize::from(list.len > 0);
-        list.len += 1;
-        list.connections += usize::from(key.is_tcp());
-        list.backends += usize::from(conn >= BACKEND as u32);
-        if conn < BACKEND as u32 {
-            list.last_conn = conn;
+        let is_from_client = !leads_to_backend(conn);
+        if list.len > 0 {
+            self.spare -= 1;
         }
-        let route = Route::default();
+        list.len += 1;
+        if key.is_tcp() {
+            list.connections += 1;
+        }
         let flow = Flow {
             key,
-            route,
+            route: Route::default(),
             instance,
             conn,
             last_seen_ns: 0,
@@ -142,97 +189,135 @@ impl FlowTable {
             stream: None,
             sequence: None,
             is_half_open: false,
-            lasting: key.is_tcp(),
-            passed: 0,
-            indexed: conn < BACKEND as u32,
+            is_connection: key.is_tcp(),
+            sent_directions: 0,
+            is_indexed: is_from_client,
             older: None,
             newer: None,
         };
         let id = self.flows.insert(flow) as u32;
-        if conn < BACKEND as u32 {
+        if is_from_client {
+            list.last_conn = conn;
             self.by_key.insert(self.hasher.hash_one(key), id);
+        } else {
+            list.backends += 1;
         }
         self.by_conn.insert(self.hasher.hash_one((instance, conn)), id);
-        self.link(list, id, list.newest[self.kind(id)], None);
+        self.link_as_newest(list, id);
         id
     }
 
+    /// Records traffic on a flow: updates its route and its time, and makes it the newest.
     pub fn touch(&mut self, list: &mut Flows, id: u32, route: Route, now_ns: u64) {
-        let flow = &mut self.flows[id as usize];
+        let flow = &mut self[id];
         flow.route.learn(route);
         flow.last_seen_ns = now_ns;
         if flow.newer.is_some() {
             self.unlink(list, id);
-            self.link(list, id, list.newest[self.kind(id)], None);
+            self.link_as_newest(list, id);
         }
     }
 
-    /// Follows a TCP connection that passes through, by the flags of a packet that was let out.
+    /// Tracks a TCP connection that passes through, by the flags of a packet that its middlebox sent.
+    ///
+    /// The connection opens with the first packet that is not a SYN, once packets have left in both
+    /// directions. A FIN or RST ends it.
     pub fn follow(&mut self, list: &mut Flows, id: u32, direction: u8, flags: u8) {
         let flow = &mut self[id];
-        let ends = flags & (tcp::FIN | tcp::RST) != 0;
-        flow.passed = if ends { 0 } else { flow.passed | 1 << direction };
-        let lasting = flow.passed == 3 && (flow.lasting || flags & tcp::SYN == 0);
-        if lasting != flow.lasting {
-            self.unlink(list, id);
-            self[id].lasting = lasting;
-            list.connections = if lasting { list.connections + 1 } else { list.connections - 1 };
-            self.link(list, id, list.newest[self.kind(id)], None);
+        if flags & (tcp::FIN | tcp::RST) != 0 {
+            flow.sent_directions = 0;
+        } else {
+            flow.sent_directions |= 1 << direction;
         }
-    }
-
-    /// Makes a flow the oldest, and has its next packet start a new one.
-    pub fn close(&mut self, list: &mut Flows, id: u32) {
-        self.forget_key(id);
-        self.flows[id as usize].closed = true;
+        let is_past_handshake = flow.is_connection || flags & tcp::SYN == 0;
+        let is_connection = flow.sent_directions == BOTH_DIRECTIONS && is_past_handshake;
+        if is_connection == flow.is_connection {
+            return;
+        }
         self.unlink(list, id);
-        self.link(list, id, None, list.oldest[self.kind(id)]);
+        self[id].is_connection = is_connection;
+        if is_connection {
+            list.connections += 1;
+        } else {
+            list.connections -= 1;
+        }
+        self.link_as_newest(list, id);
     }
 
+    /// Marks a flow as closed and makes it the oldest. The next packet with its key starts a new flow.
+    pub fn close(&mut self, list: &mut Flows, id: u32) {
+        self.unindex(id);
+        self[id].closed = true;
+        self.unlink(list, id);
+        self.link_as_oldest(list, id);
+    }
+
+    /// Yields the ids of the instance's TCP connections, the oldest first.
     pub fn connections(&self, list: &Flows) -> impl Iterator<Item = u32> {
-        std::iter::successors(list.oldest[1], |&id| self[id].newer)
+        std::iter::successors(list.connection_lru.oldest, |&id| self[id].newer)
     }
 
-    /// Has packets no longer find these flows, TCP connections aside. Replies still do.
+    /// Stops received packets from finding the instance's connectionless flows. The guest can still
+    /// reply on those flows, and its TCP connections are not affected.
     pub fn detach(&mut self, list: &Flows) {
-        let mut next = list.oldest[0];
+        let mut next = list.connectionless_lru.oldest;
         while let Some(id) = next {
-            self.forget_key(id);
+            self.unindex(id);
             next = self[id].newer;
         }
     }
 
+    /// Takes a flow out of the table. Its id may then be given to another flow.
     pub fn remove(&mut self, list: &mut Flows, id: u32) {
-        self.forget_key(id);
+        self.unindex(id);
         self.by_conn.remove(id);
         self.unlink(list, id);
-        list.backends -= usize::from(self[id].conn >= BACKEND as u32);
-        list.connections -= usize::from(self.flows.remove(id as usize).lasting);
+        let Flow { conn, is_connection, .. } = self.flows.remove(id as usize);
+        if leads_to_backend(conn) {
+            list.backends -= 1;
+        }
+        if is_connection {
+            list.connections -= 1;
+        }
         list.len -= 1;
-        self.spare += usize::from(list.len > 0);
+        if list.len > 0 {
+            self.spare += 1;
+        }
     }
 
-    fn forget_key(&mut self, id: u32) {
-        if std::mem::take(&mut self[id].indexed) {
+    fn unindex(&mut self, id: u32) {
+        if self[id].is_indexed {
+            self[id].is_indexed = false;
             self.by_key.remove(id);
         }
     }
 
-    fn kind(&self, id: u32) -> usize {
-        self[id].lasting.into()
+    /// Makes two flows neighbours in a list. `None` stands for that end of the list.
+    fn join(&mut self, lru: &mut LruList, older: Option<u32>, newer: Option<u32>) {
+        match older {
+            Some(id) => self[id].newer = newer,
+            None => lru.oldest = newer,
+        }
+        match newer {
+            Some(id) => self[id].older = older,
+            None => lru.newest = older,
+        }
     }
 
-    fn join(&mut self, list: &mut Flows, kind: usize, older: Option<u32>, newer: Option<u32>) {
-        *older.map_or(&mut list.oldest[kind], |id| &mut self.flows[id as usize].newer) = newer;
-        *newer.map_or(&mut list.newest[kind], |id| &mut self.flows[id as usize].older) = older;
+    fn link_as_newest(&mut self, list: &mut Flows, id: u32) {
+        let lru = list.lru_of(&self[id]);
+        self.join(lru, lru.newest, Some(id));
+        self.join(lru, Some(id), None);
     }
 
-    fn link(&mut self, list: &mut Flows, id: u32, older: Option<u32>, newer: Option<u32>) {
-        self.join(list, self.kind(id), older, Some(id));
-        self.join(list, self.kind(id), Some(id), newer);
+    fn link_as_oldest(&mut self, list: &mut Flows, id: u32) {
+        let lru = list.lru_of(&self[id]);
+        self.join(lru, Some(id), lru.oldest);
+        self.join(lru, None, Some(id));
     }
 
     fn unlink(&mut self, list: &mut Flows, id: u32) {
-        self.join(list, self.kind(id), self[id].older, self[id].newer);
+        let flow = &self[id];
+        self.join(list.lru_of(flow), flow.older, flow.newer);
     }
 }

@@ -1,57 +1,68 @@
-//! What the two gateway modes have in common.
+//! The interface between a worker and the network. `PacketGateway` and `SocketGateway` implement
+//! `Gateway`; the worker implements `Sink`, to take what they receive.
 
 use crate::{Arrival, Claims, Connection, Dropped, FlowKey, Listener, Reset, Route};
 use std::os::fd::BorrowedFd;
 
-/// A part of a gateway that can be replaced while it runs.
+/// A part of a gateway that `Gateway::exchange` can replace while the gateway runs.
 pub enum Part {
+    /// For a packet gateway: which chain listens for what.
     Claims(Claims),
-    /// With its index, which is at most one more than the highest so far.
+    /// For a socket gateway: an index, and the listener to put there, or `None` to empty that place.
+    /// The index is at most one more than the highest so far.
     Listener(usize, Option<Listener>),
 }
 
 /// Where a gateway puts what it receives.
 pub trait Sink {
-    /// Returns false if the message is for no chain, and may pass on.
+    /// Takes a packet or a datagram. Returns false if no chain wants it, so that it may be forwarded.
     fn take(&mut self, arrival: &mut Arrival, data: &[u8]) -> bool;
 
-    /// Takes a new connection, or drops it.
+    /// Takes a new connection. Dropping the connection refuses it.
     fn accept(&mut self, arrival: &mut Arrival, connection: Connection);
 
-    /// Whether a chain might want a packet between these addresses, once it is whole.
+    /// Whether a chain might want a packet between these addresses. It is asked about a fragment,
+    /// whose ports are unknown, to decide whether to reassemble the packet or forward it as it is.
     fn may_want(&self, addresses: &FlowKey) -> bool;
 
-    /// Whether a frame that belongs to no flow may pass on.
+    /// Whether a frame that belongs to no flow, such as ARP, may be forwarded. `frame` is its
+    /// Ethernet header and its payload.
     fn lets_pass(&mut self, frame: [&[u8]; 2], direction: u8) -> bool;
 
+    /// Counts `times` dropped messages. `times` may be 0.
     fn count(&mut self, reason: Dropped, times: usize);
 }
 
-/// What a TCP packet that has left says of its connection.
+/// What the flow table needs to know of a TCP packet that was sent. It is empty for other messages.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Sent {
-    /// From an endpoint, the sequence number that follows it.
+    /// For a flow that ends on this host: the sequence number after the packet's last.
     pub next: Option<u32>,
+    /// For a flow that passes through: the packet's TCP flags.
     pub flags: u8,
 }
 
-/// One worker's way to the network. No method blocks or allocates, `fds` aside.
+/// One worker's access to the network. No method blocks, and only `fds` allocates.
 pub trait Gateway: Send {
-    /// Those of its ports.
+    /// The descriptors of the gateway's ports, for the worker to poll. Listeners are not among them.
     fn fds(&self) -> Vec<BorrowedFd<'_>>;
 
-    /// Takes the part, and leaves the one that it had in its place. Only after a `flush`.
+    /// Swaps `part` with the gateway's own, so that the caller can free the old one. A part for the
+    /// other kind of gateway is left alone. Call it only after a `flush`.
     fn exchange(&mut self, part: &mut Part);
 
-    /// As `Port::peek`, for the descriptor with this index in `fds`.
+    /// Whether the descriptor with this index in `fds` has a frame waiting, or `None` if only a
+    /// system call could tell.
     fn peek(&self, _index: usize) -> Option<bool> {
         None
     }
 
-    /// Takes one batch from the descriptor with this index in `fds`, or from that listener.
+    /// Passes one batch of messages to `sink`. `index` is that of a descriptor in `fds`, or in
+    /// socket mode that of a listener.
     fn receive(&mut self, index: usize, now_ns: u64, sink: &mut dyn Sink);
 
-    /// Sends what a guest wrote, if it belongs to this flow. `data` must be the host's own copy.
+    /// Sends what a guest wrote, by the next `flush` at the latest. A packet that does not belong
+    /// to this flow is refused. `data` must be the host's own copy, which the guest cannot change.
     fn send(
         &mut self,
         key: &FlowKey,
@@ -60,12 +71,13 @@ pub trait Gateway: Send {
         data: &[u8],
     ) -> Result<Sent, Dropped>;
 
-    /// Sends what `send` has gathered, and tells of each message that could not go.
+    /// Sends what `send` has queued, and calls `failed` for each message that could not be sent.
     fn flush(&mut self, failed: &mut dyn FnMut(Dropped));
 
-    /// An instance has had its turn. A gateway that can send several instances' messages in one call
-    /// waits for `flush`.
+    /// Called after each instance's turn. A gateway flushes here, unless it can send several
+    /// instances' messages in one system call.
     fn end_turn(&mut self, _failed: &mut dyn FnMut(Dropped)) {}
 
+    /// Sends a TCP reset. Only packet mode needs this.
     fn reset(&mut self, _: &Reset) {}
 }

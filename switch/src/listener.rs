@@ -1,4 +1,5 @@
-//! A chain's listening socket, in socket mode.
+//! A chain's listening socket, in socket mode. A control thread binds one for each worker, and
+//! hands it to that worker's `SocketGateway`.
 
 use crate::Claim;
 use crate::port::SOCKET_BUFFER;
@@ -11,36 +12,46 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 use std::{io, thread};
 
-/// A port that is in use is tried so many more times, with this pause before each.
+/// How many more times a port that is in use is tried, and the pause before each try.
 const BIND_RETRIES: usize = 50;
 
 const BIND_PAUSE: Duration = Duration::from_millis(5);
 
+/// A UDP socket or a listening TCP socket, for one claim on one worker.
 pub struct Listener {
     pub(crate) socket: Socket,
     pub(crate) address: SocketAddr,
     pub(crate) protocol: u8,
+    /// The number of the chain that holds the claim.
     pub(crate) chain: u32,
 }
 
-fn bind_tcp(address: SocketAddr, shared: bool) -> io::Result<Socket> {
+/// Whether other sockets may bind the same address, with `SO_REUSEPORT`.
+#[derive(Clone, Copy, PartialEq)]
+enum PortUse {
+    Exclusive,
+    Shared,
+}
+
+fn bind_tcp(address: SocketAddr, port_use: PortUse) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-    socket.set_reuse_port(shared)?;
+    socket.set_reuse_port(port_use == PortUse::Shared)?;
     socket.set_reuse_address(true)?;
-    // Each accepted socket inherits these two.
+    // Each accepted socket inherits these two options.
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_notsent_lowat(MAX_UNSENT)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
     socket.bind(&address.into())?;
+    // The kernel lowers the backlog to `net.core.somaxconn`.
     socket.listen(i32::MAX)?;
     Ok(socket)
 }
 
-fn bind_udp(address: SocketAddr, shared: bool) -> io::Result<Socket> {
+fn bind_udp(address: SocketAddr, port_use: PortUse) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
-    socket.set_reuse_port(shared)?;
+    socket.set_reuse_port(port_use == PortUse::Shared)?;
     socket.set_recv_buffer_size(SOCKET_BUFFER)?;
     socket.set_send_buffer_size(SOCKET_BUFFER)?;
     // On a wildcard address, a reply has to come from the address that the client used.
@@ -54,28 +65,37 @@ fn bind_udp(address: SocketAddr, shared: bool) -> io::Result<Socket> {
     Ok(socket)
 }
 
-/// A process that is being started has copies of the daemon's descriptors for a moment. So a socket
-/// that the daemon has just closed may still hold its port.
-fn bind_with_retries(protocol: u8, address: SocketAddr, shared: bool) -> io::Result<Socket> {
+/// Binds a socket, and tries again for a moment if its port is in use.
+///
+/// A process that is being started has copies of the daemon's descriptors until it calls `exec`. So
+/// a socket that the daemon has just closed may still hold its port.
+fn bind_with_retries(protocol: u8, address: SocketAddr, port_use: PortUse) -> io::Result<Socket> {
     let bind = if protocol == TCP { bind_tcp } else { bind_udp };
     for _ in 0..BIND_RETRIES {
-        match bind(address, shared) {
+        match bind(address, port_use) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => thread::sleep(BIND_PAUSE),
             result => return result,
         }
     }
-    bind(address, shared)
+    bind(address, port_use)
 }
 
 impl Listener {
-    /// One for each worker, all on the same address. It may block, so a worker must not call it.
+    /// Binds a listener for each worker, all on the claim's address. It may block, so a worker must
+    /// not call it.
     pub fn bind(claim: Claim, chain: u32, workers: usize) -> io::Result<Vec<Self>> {
-        let (address, protocol) = (SocketAddr::new(claim.address, claim.port), claim.protocol);
-        let bind = |shared| bind_with_retries(protocol, address, shared);
-        // Shared sockets would quietly join those of another host of the same user.
-        drop(bind(false)?);
-        let one = |_| Ok(Self { socket: bind(workers > 1)?, address, protocol, chain });
-        (0..workers).map(one).collect()
+        let address = SocketAddr::new(claim.address, claim.port);
+        let protocol = claim.protocol;
+        // An exclusive bind checks that the port is free. Shared sockets would silently join the
+        // `SO_REUSEPORT` group of another daemon that the same user runs.
+        drop(bind_with_retries(protocol, address, PortUse::Exclusive)?);
+        let port_use = if workers > 1 { PortUse::Shared } else { PortUse::Exclusive };
+        let mut listeners = Vec::new();
+        for _ in 0..workers {
+            let socket = bind_with_retries(protocol, address, port_use)?;
+            listeners.push(Self { socket, address, protocol, chain });
+        }
+        Ok(listeners)
     }
 
     /// Stops listening at once, even if a sandbox that is being made has a copy of the descriptor.

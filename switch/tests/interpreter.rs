@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use switch::plugin::{Instruction, Lookups, Map, Program, Shape, interpreter, kernel};
+use switch::plugin::{Instruction, Map, MapReads as Lookups, Program, Shape, interpreter, kernel};
 
 fn op(opcode: u8, to: u8, from: u8, offset: i16, immediate: i32) -> Instruction {
     Instruction { opcode, registers: from << 4 | to, offset, immediate }

@@ -1,113 +1,145 @@
-//! What the plugin has answered for each flow, kept across changes of the policy.
+//! The plugin's answer for each flow. Unlike the cache of verdicts, the answers outlast a change
+//! of policy, so that a deploy does not make the plugin judge open flows again.
 //!
-//! The table is a segmented LRU. A flow is a newcomer until its second packet, and newcomers push
-//! out only each other, so a flood of single packets takes no established flow's answer.
+//! The table is a segmented LRU. A flow is on probation until its second packet, and is protected
+//! from then on. Only flows on probation are evicted, so a flood of single packets cannot displace
+//! an established flow's answer.
 
-use super::Key;
+use super::cache_key::CacheKey;
 use crate::Index;
-use crate::plugin::{Answer, Lookups, Plugin};
+use crate::plugin::{Answer, MapReads, Plugin};
+use bytemuck::{Pod, Zeroable};
 
-/// Answers that a worker keeps, one for each direction of a flow.
+/// How many answers a worker keeps. Each direction of a flow has its own.
 const CAPACITY: usize = 1 << 18;
-/// Past this, the established flow that was used longest ago counts as a newcomer again.
-const MAX_ESTABLISHED: usize = CAPACITY / 4 * 3;
+/// With more protected records than this, the least recently used goes back on probation.
+const MAX_PROTECTED: usize = CAPACITY / 4 * 3;
 
-/// The heads of the two lists, which follow the records' own places in `links`.
-const NEWCOMERS: u32 = CAPACITY as u32;
-const ESTABLISHED: u32 = NEWCOMERS + 1;
+/// The sentinel nodes of the two lists. In `links` they come after the records' nodes.
+const PROBATION: u32 = CAPACITY as u32;
+const PROTECTED: u32 = PROBATION + 1;
 
 struct Record {
-    key: Key,
+    key: CacheKey,
     answer: Answer,
-    lookups: Lookups,
-    /// Of the plugin and what it looked up. The answer holds for as long as this stays the same.
+    /// The map keys that the plugin read to reach the answer.
+    reads: MapReads,
+    /// `Plugin::fingerprint` of those reads. The answer is valid while the fingerprint is unchanged.
     fingerprint: u64,
-    is_established: bool,
+    is_protected: bool,
+}
+
+/// A node's neighbours in a circular list. A sentinel's `next` is the least recently used record,
+/// and its `previous` is the most recently used.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Links {
+    previous: u32,
+    next: u32,
 }
 
 pub(super) struct Answers {
+    /// A record's id is its index here.
     records: Vec<Record>,
     index: Index,
-    /// For each record and each head, the one before and the one after, in a circle. The record
-    /// after a head is the one that was used longest ago.
+    /// The `Links` of each record and each sentinel. The type is an array because `vec!` leaves the
+    /// pages of zeroed arrays untouched, whereas it would write every struct.
     links: Vec<[u32; 2]>,
-    established: usize,
+    protected_count: usize,
 }
 
 impl Default for Answers {
-    /// The memory is only reserved, so a host without a plugin pays nothing.
+    /// Reserves the memory without touching it, so a host without a plugin pays nothing.
     fn default() -> Self {
-        let mut links = vec![[0; 2]; CAPACITY + 2];
-        for head in [NEWCOMERS, ESTABLISHED] {
-            links[head as usize] = [head; 2];
+        let mut answers = Self {
+            records: Vec::with_capacity(CAPACITY),
+            index: Index::new(CAPACITY),
+            links: vec![[0; 2]; CAPACITY + 2],
+            protected_count: 0,
+        };
+        for sentinel in [PROBATION, PROTECTED] {
+            *answers.links(sentinel) = Links { previous: sentinel, next: sentinel };
         }
-        let (records, index) = (Vec::with_capacity(CAPACITY), Index::new(CAPACITY));
-        Self { records, index, links, established: 0 }
+        answers
     }
 }
 
 impl Answers {
-    fn find(&self, hash: u64, key: &Key) -> Option<u32> {
+    fn links(&mut self, node: u32) -> &mut Links {
+        bytemuck::cast_mut(&mut self.links[node as usize])
+    }
+
+    fn find(&self, hash: u64, key: &CacheKey) -> Option<u32> {
         self.index.find(hash, |id| self.records[id as usize].key == *key)
     }
 
-    fn oldest(&self, list: u32) -> u32 {
-        self.links[list as usize][1]
-    }
-
     fn unlink(&mut self, id: u32) {
-        let [before, after] = self.links[id as usize];
-        self.links[before as usize][1] = after;
-        self.links[after as usize][0] = before;
-        self.established -= usize::from(self.records[id as usize].is_established);
+        let Links { previous, next } = *self.links(id);
+        self.links(previous).next = next;
+        self.links(next).previous = previous;
+        if self.records[id as usize].is_protected {
+            self.protected_count -= 1;
+        }
     }
 
-    fn append(&mut self, list: u32, id: u32) {
-        let last = std::mem::replace(&mut self.links[list as usize][0], id);
-        self.links[last as usize][1] = id;
-        self.links[id as usize] = [last, list];
-        self.records[id as usize].is_established = list == ESTABLISHED;
-        self.established += usize::from(list == ESTABLISHED);
+    /// Unlinks the least recently used record of a list that is not empty, and returns its id.
+    fn unlink_oldest(&mut self, sentinel: u32) -> u32 {
+        let oldest = self.links(sentinel).next;
+        self.unlink(oldest);
+        oldest
     }
 
-    /// The flow's answer, unless the plugin or something that it looked up has changed since.
-    pub(super) fn recall(&mut self, hash: u64, key: &Key, plugin: &Plugin) -> Option<Answer> {
+    /// Makes an unlinked record the most recently used of a list.
+    fn append(&mut self, sentinel: u32, id: u32) {
+        let newest = std::mem::replace(&mut self.links(sentinel).previous, id);
+        self.links(newest).next = id;
+        *self.links(id) = Links { previous: newest, next: sentinel };
+        self.records[id as usize].is_protected = sentinel == PROTECTED;
+        if sentinel == PROTECTED {
+            self.protected_count += 1;
+        }
+    }
+
+    /// Returns the flow's answer, and protects its record. Returns `None` if there is no answer, or
+    /// if the plugin or a map entry that it read has changed since.
+    pub(super) fn get(&mut self, hash: u64, key: &CacheKey, plugin: &Plugin) -> Option<Answer> {
         let id = self.find(hash, key)?;
         self.unlink(id);
-        self.append(ESTABLISHED, id);
-        if self.established > MAX_ESTABLISHED {
-            let oldest = self.oldest(ESTABLISHED);
-            self.unlink(oldest);
-            self.append(NEWCOMERS, oldest);
+        self.append(PROTECTED, id);
+        if self.protected_count > MAX_PROTECTED {
+            let demoted = self.unlink_oldest(PROTECTED);
+            self.append(PROBATION, demoted);
         }
         let record = &self.records[id as usize];
-        (record.fingerprint == plugin.fingerprint(&record.lookups)).then_some(record.answer)
+        (record.fingerprint == plugin.fingerprint(&record.reads)).then_some(record.answer)
     }
 
-    pub(super) fn keep(
+    /// Stores a flow's answer. A new flow starts on probation, and a known flow keeps its place.
+    pub(super) fn insert(
         &mut self,
-        (hash, key): (u64, &Key),
+        hash: u64,
+        key: &CacheKey,
         plugin: &Plugin,
         answer: Answer,
-        lookups: Lookups,
+        reads: MapReads,
     ) {
-        let fingerprint = plugin.fingerprint(&lookups);
-        let mut record = Record { key: *key, answer, lookups, fingerprint, is_established: false };
+        let fingerprint = plugin.fingerprint(&reads);
+        let mut record = Record { key: *key, answer, reads, fingerprint, is_protected: false };
         if let Some(id) = self.find(hash, key) {
-            record.is_established = self.records[id as usize].is_established;
+            record.is_protected = self.records[id as usize].is_protected;
             self.records[id as usize] = record;
             return;
         }
-        let mut id = self.records.len() as u32;
-        if self.records.len() < CAPACITY {
+        let id = if self.records.len() < CAPACITY {
             self.records.push(record);
+            self.records.len() as u32 - 1
         } else {
-            id = self.oldest(NEWCOMERS);
-            self.unlink(id);
-            self.index.remove(id);
-            self.records[id as usize] = record;
-        }
+            let evicted = self.unlink_oldest(PROBATION);
+            self.index.remove(evicted);
+            self.records[evicted as usize] = record;
+            evicted
+        };
         self.index.insert(hash, id);
-        self.append(NEWCOMERS, id);
+        self.append(PROBATION, id);
     }
 }

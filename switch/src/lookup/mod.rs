@@ -1,170 +1,180 @@
-//! Which chain and which of its instances a packet goes to, remembered for its flow.
+//! Decides which chain a message goes to, and which client of that chain it belongs to.
 //!
-//! A cache has the verdicts of recent flows, and each new policy empties it. That loses nothing,
-//! since a verdict follows from the policy and the plugin's answer, and `Answers` keeps those.
+//! A `Policy` makes that decision, the verdict, from the chains' rules and from the answer of the
+//! plugin, if one is loaded. Each worker has a `Lookup`, which caches the verdicts of recent flows.
+//! A new policy empties the cache. That loses nothing, because `Answers` keeps the plugin's answers
+//! and a verdict can be derived again.
 
 mod answers;
+mod cache_key;
 mod policy;
 mod rules;
 mod subscribers;
 
 pub use crate::client_key::ClientKey;
-pub use policy::{Policy, Rules, Sharing};
-pub use rules::Match;
+pub use policy::{Policy, Rules, Sharing, Target, Verdict};
+pub use rules::{Fit, Match};
 pub use subscribers::{MAX_SUBSCRIBERS, Prefixes, Subscriber, Subscribers};
 
-use crate::plugin::{Action, Lookups, View};
+use crate::plugin::{Action, MapReads, View};
 use crate::{Arrival, Dropped, FlowKey};
 use ahash::RandomState;
 use answers::Answers;
-
+use cache_key::CacheKey;
 use hashbrown::HashTable;
-
 use std::sync::Arc;
 
-/// Verdicts that a worker caches, one for each direction of a flow. The oldest makes room.
-const REMEMBERED: usize = 1 << 16;
+/// How many verdicts a worker caches. Each direction of a flow has its own. A place in the cache
+/// must fit a `u16`.
+const CACHE_CAPACITY: usize = 1 << 16;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Target {
-    pub chain: u32,
-    pub slot: u32,
-    pub client: ClientKey,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Verdict {
-    Chain(Target),
-    Pass,
-    Drop(Dropped),
-}
-
-/// A flow, the client's link address and a direction.
-type Key = [u8; 48];
-
+/// What the lookup knows of one direction of a flow.
 pub struct Entry {
-    key: Key,
+    key: CacheKey,
     pub verdict: Verdict,
+    /// For the worker to read and write. It starts empty.
     pub hint: Hint,
 }
 
-/// Where a worker last found the flow. It may be stale.
+/// Where a worker last found a flow, to make the next delivery quicker. It may be stale.
 #[derive(Clone, Copy, Default)]
 pub struct Hint {
+    /// The flow's id in its chain's `FlowTable`.
     pub flow: u32,
-    /// Of what a delivery touches, so that all of it can be fetched at once.
+    /// The memory that a delivery touches, so that all of it can be prefetched at once: the inbox's
+    /// first slot, the inbox, the group, the instance and the flow.
     pub addresses: [usize; 5],
 }
 
-pub struct Lookup {
-    policy: Arc<Policy>,
-    entries: Vec<Entry>,
-    index: HashTable<u16>,
-    oldest: usize,
-    hasher: RandomState,
-    unremembered: Entry,
-    answers: Answers,
+/// A verdict that did not come from the cache.
+struct Decision {
+    verdict: Verdict,
+    may_cache: bool,
 }
 
-fn key_of(arrival: &Arrival) -> Key {
-    let mut key = [0; 48];
-    let protocol = arrival.key.protocol | u16::from(arrival.direction) << 15;
-    key[..42].copy_from_slice(bytemuck::bytes_of(&FlowKey { protocol, ..arrival.key }));
-    key[42..].copy_from_slice(&arrival.route.macs[0][6..]);
-    key
+/// One worker's policy, with its cache of verdicts.
+pub struct Lookup {
+    policy: Arc<Policy>,
+    /// The cache. Once it is full, entries are replaced first in, first out.
+    entries: Vec<Entry>,
+    /// The place of each entry in `entries`, by the hash of its key.
+    index: HashTable<u16>,
+    /// The place of the entry that is replaced next.
+    oldest: usize,
+    hasher: RandomState,
+    /// Holds the result of `find` when that may not be cached.
+    uncached: Entry,
+    answers: Answers,
 }
 
 impl Default for Lookup {
     fn default() -> Self {
         Self {
             policy: Arc::default(),
-            entries: Vec::with_capacity(REMEMBERED),
-            // At most half full, it never grows.
-            index: HashTable::with_capacity(2 * REMEMBERED + 2),
+            entries: Vec::with_capacity(CACHE_CAPACITY),
+            // A table that is at most half full rehashes in place, and so never allocates.
+            index: HashTable::with_capacity(2 * CACHE_CAPACITY + 2),
             oldest: 0,
             hasher: RandomState::new(),
-            unremembered: Entry { key: [0; 48], verdict: Verdict::Pass, hint: Hint::default() },
+            uncached: Entry { key: [0; _], verdict: Verdict::Pass, hint: Hint::default() },
             answers: Answers::default(),
         }
     }
 }
 
 impl Lookup {
-    /// Leaves the old one in the new one's place, so that this frees nothing.
+    /// Switches to a new policy. The old policy is left in `policy`, for another thread to free.
     pub fn adopt(&mut self, policy: &mut Arc<Policy>) {
         self.empty_cache();
         std::mem::swap(&mut self.policy, policy);
     }
 
-    /// For when anything changes that a verdict depends on. The plugin's answers stay.
+    /// Forgets the cached verdicts, but not the plugin's answers. Call it when anything changes that
+    /// a verdict depends on.
     pub fn empty_cache(&mut self) {
         self.entries.clear();
         self.index.clear();
         self.oldest = 0;
     }
 
-    /// Also returns whether the verdict may be cached.
+    /// Works out a verdict. The plugin runs only if it has no valid answer for the flow yet.
     fn decide(
         &mut self,
-        (hash, key): (u64, &Key),
+        hash: u64,
+        key: &CacheKey,
         arrival: &Arrival,
         data: &[u8],
         now_ns: u64,
-    ) -> (Verdict, bool) {
+    ) -> Decision {
         let Self { policy, answers, .. } = self;
-        let Some(plugin) = &policy.plugin else { return (policy.by_rules(arrival, None), true) };
-        if let Some(answer) = answers.recall(hash, key, plugin) {
-            return (policy.by_answer(arrival, &answer), true);
-        }
-        let mut lookups = Lookups::default();
-        let Some(answer) = plugin.run(View::of_arrival(arrival, data), now_ns, &mut lookups) else {
-            return (Verdict::Drop(Dropped::PluginFault), false);
+        let Some(plugin) = &policy.plugin else {
+            return Decision { verdict: policy.by_rules(arrival, None), may_cache: true };
         };
-        // An accepted socket stays with its instance, and an error is no packet of the flow's own.
-        if !answer.every_packet && !matches!(arrival.role, Arrival::ACCEPTED | Arrival::COMPLAINS) {
-            answers.keep((hash, key), plugin, answer, lookups);
+        if let Some(answer) = answers.get(hash, key, plugin) {
+            return Decision { verdict: policy.by_answer(arrival, &answer), may_cache: true };
         }
-        // The flow's second packet has to miss the cache too, to establish it among the answers.
-        (policy.by_answer(arrival, &answer), false)
+        let mut reads = MapReads::default();
+        let Some(answer) = plugin.run(View::of_arrival(arrival, data), now_ns, &mut reads) else {
+            return Decision { verdict: Verdict::Drop(Dropped::PluginFault), may_cache: false };
+        };
+        // An accepted socket stays with its instance, and is never looked up again. A reset or an
+        // ICMP error is about the flow, and must not decide for the flow's own packets.
+        let is_one_off = matches!(arrival.role, Arrival::ACCEPTED | Arrival::COMPLAINS);
+        if !answer.every_packet && !is_one_off {
+            answers.insert(hash, key, plugin, answer, reads);
+        }
+        // The flow's second packet must miss the cache too, so that `Answers::get` protects the answer.
+        Decision { verdict: policy.by_answer(arrival, &answer), may_cache: false }
     }
 
+    /// Returns the entry with the verdict for this message. `data` and `now_ns` are for the plugin.
     pub fn find(&mut self, arrival: &Arrival, data: &[u8], now_ns: u64) -> &mut Entry {
-        let key = key_of(arrival);
+        let key = cache_key::of(arrival);
         let hash = self.hasher.hash_one(key);
         if let Some(&at) = self.index.find(hash, |&at| self.entries[at as usize].key == key) {
             return &mut self.entries[at as usize];
         }
-        let (verdict, may_cache) = self.decide((hash, &key), arrival, data, now_ns);
+        let Decision { verdict, may_cache } = self.decide(hash, &key, arrival, data, now_ns);
         let entry = Entry { key, verdict, hint: Hint::default() };
         if !may_cache || arrival.role == Arrival::ACCEPTED {
-            self.unremembered = entry;
-            return &mut self.unremembered;
+            self.uncached = entry;
+            return &mut self.uncached;
         }
-        let Self { entries, index, hasher, .. } = self;
-        let mut at = entries.len();
-        if at < REMEMBERED {
+        self.cache(hash, entry)
+    }
+
+    /// Adds an entry to the cache, in place of the oldest if the cache is full.
+    fn cache(&mut self, hash: u64, entry: Entry) -> &mut Entry {
+        let Self { entries, index, hasher, oldest, .. } = self;
+        let at = if entries.len() < CACHE_CAPACITY {
             entries.push(entry);
+            entries.len() - 1
         } else {
-            (at, self.oldest) = (self.oldest, (self.oldest + 1) % REMEMBERED);
-            let old = hasher.hash_one(std::mem::replace(&mut entries[at], entry).key);
-            let _ = index.find_entry(old, |&other| other as usize == at).map(|old| old.remove());
-        }
+            let at = *oldest;
+            *oldest = (at + 1) % CACHE_CAPACITY;
+            let evicted_hash = hasher.hash_one(entries[at].key);
+            if let Ok(evicted) = index.find_entry(evicted_hash, |&other| other as usize == at) {
+                evicted.remove();
+            }
+            entries[at] = entry;
+            at
+        };
         index.insert_unique(hash, at as u16, |&at| hasher.hash_one(entries[at as usize].key));
         &mut entries[at]
     }
 
+    /// Whether a middlebox might want a packet between these addresses, whatever its ports.
     pub fn may_want(&self, addresses: &FlowKey) -> bool {
         self.policy.may_want(addresses)
     }
 
-    /// For a frame of no flow, which no chain can take.
+    /// Asks the plugin whether a frame that belongs to no flow, such as ARP, may be forwarded. No
+    /// chain can take such a frame. The first part of `frame` is its Ethernet header.
     pub fn check(&self, frame: &[&[u8]], direction: u8, now_ns: u64) -> Result<(), Dropped> {
         let Some(plugin) = &self.policy.plugin else { return Ok(()) };
-        match plugin
-            .run(View::of(frame, direction, None), now_ns, &mut Lookups::default())
-            .ok_or(Dropped::PluginFault)?
-            .action
-        {
+        let view = View::of_frame(frame, direction, None);
+        let answer = plugin.run(view, now_ns, &mut MapReads::default());
+        match answer.ok_or(Dropped::PluginFault)?.action {
             Action::Drop => Err(Dropped::Plugin),
             _ => Ok(()),
         }

@@ -1,13 +1,18 @@
-//! All that decides where a flow goes. It is never changed: a new one takes its place.
+//! Everything that decides where a flow goes: each chain's rules and subscribers, and the plugin.
+//!
+//! Workers share a `Policy`, and it is never changed: a new policy takes its place.
 
-use super::{ClientKey, Match, Subscribers, Target, Verdict};
-use crate::plugin::{self, Action, Answer, Plugin};
-use crate::wire::{self, TCP, UDP};
+use super::{Match, Subscribers};
+use crate::client_key::{ClientKey, Origin};
+use crate::plugin::{Action, Answer, ChosenKey, Plugin};
+use crate::wire::{ICMP, TCP, UDP};
 use crate::{Arrival, Dropped, FlowKey};
 use serde::{Deserialize, Serialize};
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+/// Which of a chain's flows share an instance: `instance` in chain.yaml.
 #[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Sharing {
@@ -16,18 +21,68 @@ pub enum Sharing {
     Shared,
 }
 
-/// What a lookup has to know of a chain.
+/// The chain and the client that a message is for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Target {
+    /// The chain's number.
+    pub chain: u32,
+    /// As in `Rules`.
+    pub slot: u32,
+    pub client: ClientKey,
+}
+
+/// What to do with a message.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Verdict {
+    Chain(Target),
+    /// No chain wants the message. The gateway forwards it, if it is on its way to another link.
+    Pass,
+    Drop(Dropped),
+}
+
+/// What the lookup has to know of one chain.
 pub struct Rules {
     pub sharing: Sharing,
-    /// Only a middlebox has any.
+    /// The passing traffic that a middlebox takes. It is empty for an endpoint.
     pub matches: Vec<Match>,
-    /// Those that an endpoint listens for.
+    /// The IP protocols that an endpoint listens for.
     pub protocols: Vec<u8>,
-    /// The first in the alphabet wins among chains that fit a flow equally well.
+    /// Breaks ties: among chains that fit a flow equally well, the first in the alphabet wins.
     pub name: String,
-    /// Where workers keep its newest version.
+    /// The index at which each worker keeps the chain's newest version.
     pub slot: u32,
     pub subscribers: Arc<Subscribers>,
+}
+
+impl Rules {
+    /// Whether the chain can handle this kind of flow, which a plugin's choice does not guarantee.
+    fn can_take(&self, key: &FlowKey) -> bool {
+        if key.is_through() {
+            return !self.matches.is_empty();
+        }
+        match key.protocol as u8 {
+            protocol @ (TCP | UDP) => self.protocols.contains(&protocol),
+            _ => self.protocols.contains(&ICMP),
+        }
+    }
+
+    /// Returns the key of the client that a flow belongs to. `chosen` is the plugin's, if it gave one.
+    fn client_of(&self, flow: &FlowKey, chosen: Option<ChosenKey>) -> ClientKey {
+        let subscriber = self.subscribers.prefixes.find(flow.client_address());
+        let mut client = match (self.sharing, chosen) {
+            (Sharing::Shared, _) => return ClientKey::new(&[], Origin::Common),
+            (_, Some(chosen)) => ClientKey::new(&chosen, Origin::Plugin),
+            (Sharing::PerFlow, None) => ClientKey::new(bytemuck::bytes_of(flow), Origin::Flow),
+            (Sharing::PerClient, None) => {
+                // All of a subscriber's addresses are one client, so the address is left out.
+                let client = if subscriber.is_some() { [0; 16] } else { flow.client };
+                let common = FlowKey { client, vlans: flow.vlans, ..FlowKey::default() };
+                ClientKey::new(bytemuck::bytes_of(&common), Origin::Common)
+            }
+        };
+        client.subscriber = subscriber.unwrap_or(0);
+        client
+    }
 }
 
 #[derive(Default)]
@@ -38,68 +93,48 @@ pub struct Policy {
 }
 
 impl Policy {
+    /// Returns the endpoint that listens for the message, or the middlebox that fits it most closely.
     fn chain_by_rules(&self, arrival: &Arrival) -> Option<u32> {
         if !arrival.key.is_through() {
-            return Some(arrival.chain).filter(|&chain| chain != Arrival::UNCLAIMED);
+            return (arrival.chain != Arrival::UNCLAIMED).then_some(arrival.chain);
         }
-        let fits = self.rules.iter().filter_map(|(&chain, rules)| {
-            let fit = rules.matches.iter().filter_map(|each| each.fit(&arrival.key)).max()?;
-            Some((fit, std::cmp::Reverse(&rules.name), chain))
+        let candidates = self.rules.iter().filter_map(|(&chain, rules)| {
+            let fit = rules.matches.iter().filter_map(|rule| rule.fit(&arrival.key)).max()?;
+            Some((fit, Reverse(&rules.name), chain))
         });
-        fits.max().map(|(.., chain)| chain)
+        let (_fit, _name, chain) = candidates.max()?;
+        Some(chain)
     }
 
-    pub(super) fn may_want(&self, key: &FlowKey) -> bool {
+    /// Whether a middlebox might want a packet between these addresses. A plugin might want any.
+    pub(super) fn may_want(&self, addresses: &FlowKey) -> bool {
         let mut matches = self.rules.values().flat_map(|rules| &rules.matches);
-        self.plugin.is_some() || matches.any(|each| each.fit_of_addresses(key).is_some())
+        self.plugin.is_some() || matches.any(|rule| rule.address_fit(addresses).is_some())
     }
 
-    /// `chosen` is the client's key, if a plugin gave one.
-    pub(super) fn by_rules(&self, arrival: &Arrival, chosen: Option<plugin::Key>) -> Verdict {
-        self.verdict(self.chain_by_rules(arrival), arrival, chosen)
+    /// The verdict of the chains' own rules. `chosen` is the client's key, if a plugin gave one.
+    pub(super) fn by_rules(&self, arrival: &Arrival, chosen: Option<ChosenKey>) -> Verdict {
+        match self.chain_by_rules(arrival) {
+            Some(chain) => self.for_chain(chain, &arrival.key, chosen),
+            None => Verdict::Pass,
+        }
     }
 
+    /// The verdict that follows from a plugin's answer.
     pub(super) fn by_answer(&self, arrival: &Arrival, answer: &Answer) -> Verdict {
+        let flow = &arrival.key;
+        let can_take = |chain| self.rules.get(&chain).is_some_and(|rules| rules.can_take(flow));
         match answer.action {
             Action::ByRules => self.by_rules(arrival, answer.key),
-            Action::Chain(chain) if self.takes(chain, &arrival.key) => {
-                self.verdict(Some(chain), arrival, answer.key)
-            }
+            Action::Chain(chain) if can_take(chain) => self.for_chain(chain, flow, answer.key),
             Action::Chain(_) => Verdict::Drop(Dropped::NoChain),
             Action::Pass => Verdict::Pass,
             Action::Drop => Verdict::Drop(Dropped::Plugin),
         }
     }
 
-    fn takes(&self, chain: u32, key: &FlowKey) -> bool {
-        self.rules.get(&chain).is_some_and(|rules| match key.protocol as u8 {
-            _ if key.is_through() => !rules.matches.is_empty(),
-            protocol @ (TCP | UDP) => rules.protocols.contains(&protocol),
-            _ => rules.protocols.contains(&wire::ICMP),
-        })
-    }
-
-    fn verdict(
-        &self,
-        chain: Option<u32>,
-        arrival: &Arrival,
-        chosen: Option<plugin::Key>,
-    ) -> Verdict {
-        let Some(chain) = chain else { return Verdict::Pass };
+    fn for_chain(&self, chain: u32, flow: &FlowKey, chosen: Option<ChosenKey>) -> Verdict {
         let Some(rules) = self.rules.get(&chain) else { return Verdict::Drop(Dropped::NoChain) };
-        let (key, slot) = (&arrival.key, rules.slot);
-        let subscriber = rules.subscribers.prefixes.find(key.client_address());
-        let own = FlowKey { vlans: key.vlans, ..FlowKey::default() };
-        let mut client = match (rules.sharing, chosen) {
-            (Sharing::Shared, _) => {
-                return Verdict::Chain(Target { chain, slot, client: ClientKey::of(&[], 0) });
-            }
-            (_, Some(chosen)) => ClientKey::of(&chosen, ClientKey::CHOSEN),
-            (Sharing::PerFlow, _) => ClientKey::of(bytemuck::bytes_of(key), ClientKey::FLOW),
-            _ if subscriber.is_some() => ClientKey::of(bytemuck::bytes_of(&own), 0),
-            _ => ClientKey::of(bytemuck::bytes_of(&FlowKey { client: key.client, ..own }), 0),
-        };
-        client.subscriber = subscriber.unwrap_or(0);
-        Verdict::Chain(Target { chain, slot, client })
+        Verdict::Chain(Target { chain, slot: rules.slot, client: rules.client_of(flow, chosen) })
     }
 }

@@ -1,89 +1,130 @@
-//! What middleboxes match, and which of several that match a flow gets it.
+//! A middlebox's `match` rules. When several rules match a flow, the policy picks the most specific.
 
 use crate::FlowKey;
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
 use std::net::IpAddr;
 
-/// The first and the last.
+/// An inclusive range, `(first, last)`, as a bundle's manifest stores it.
 type Range = (u16, u16);
 
-/// A flow must fit one entry of each list that is not empty.
+/// One rule. A flow must fit an entry of every list, except that an empty list fits any flow.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Match {
     pub protocols: Vec<Range>,
     pub clients: Vec<IpNet>,
     pub remotes: Vec<IpNet>,
-    /// At the remote end.
+    /// The ports at the remote end.
     pub ports: Vec<Range>,
     pub client_ports: Vec<Range>,
-    /// The outer tag's; 0 is none.
+    /// The ids of the outer VLAN tag, where 0 means untagged.
     pub vlans: Vec<Range>,
 }
 
-/// The length of the longest prefix that holds the address.
-fn longest(prefixes: &[IpNet], address: IpAddr) -> Option<u8> {
-    let holding = prefixes.iter().filter(|prefix| prefix.contains(&address));
-    holding.map(IpNet::prefix_len).max().or(prefixes.is_empty().then_some(0))
+/// How specifically a rule matches a flow. The greater fit wins, and the fields are compared in
+/// order: a longer prefix is greater, and so is a narrower range.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct Fit {
+    addresses: AddressFit,
+    port_range: Reverse<u16>,
+    client_port_range: Reverse<u16>,
+    protocol_range: Reverse<u16>,
 }
 
-/// The width of the narrowest range that holds the number.
-fn narrowest(ranges: &[Range], number: u16) -> Option<Reverse<u16>> {
-    let holding = ranges.iter().filter(|&&(first, last)| (first..=last).contains(&number));
-    holding
-        .map(|(first, last)| last - first)
-        .min()
-        .or(ranges.is_empty().then_some(u16::MAX))
-        .map(Reverse)
+/// The part of a `Fit` that can be known from a fragment.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct AddressFit {
+    client_prefix_len: u8,
+    vlan_range: Reverse<u16>,
+    remote_prefix_len: u8,
 }
 
-fn meet<T>(one: &[T], other: &[T], overlap: impl Fn(&T, &T) -> bool) -> bool {
+/// The length of the longest prefix that contains the address. An empty list counts as a /0.
+fn longest_prefix(prefixes: &[IpNet], address: IpAddr) -> Option<u8> {
+    if prefixes.is_empty() {
+        return Some(0);
+    }
+    prefixes.iter().filter(|prefix| prefix.contains(&address)).map(IpNet::prefix_len).max()
+}
+
+/// The width of the narrowest range that contains the number. An empty list counts as the widest.
+fn narrowest_range(ranges: &[Range], number: u16) -> Option<Reverse<u16>> {
+    if ranges.is_empty() {
+        return Some(Reverse(u16::MAX));
+    }
+    let containing = ranges.iter().filter(|&&(first, last)| (first..=last).contains(&number));
+    containing.map(|(first, last)| last - first).min().map(Reverse)
+}
+
+/// Whether some value fits both lists, given a test of two entries. An empty list fits any value.
+fn lists_overlap<T>(one: &[T], other: &[T], overlap: impl Fn(&T, &T) -> bool) -> bool {
     one.is_empty() || other.is_empty() || one.iter().any(|a| other.iter().any(|b| overlap(a, b)))
 }
 
+fn ranges_overlap(one: &[Range], other: &[Range]) -> bool {
+    lists_overlap(one, other, |(a_first, a_last), (b_first, b_last)| {
+        a_first <= b_last && b_first <= a_last
+    })
+}
+
+/// Whether some address within `family`, the /0 of one IP version, fits both lists.
+fn prefixes_overlap(one: &[IpNet], other: &[IpNet], family: IpNet) -> bool {
+    let nested = |a: &IpNet, b: &IpNet| family.contains(a) && (a.contains(b) || b.contains(a));
+    // If one list is empty, the other must still have a prefix of this family.
+    lists_overlap(one, other, nested)
+        && lists_overlap(one, &[family], nested)
+        && lists_overlap(other, &[family], nested)
+}
+
 impl Match {
-    pub(super) fn fit_of_addresses(&self, key: &FlowKey) -> Option<impl Ord + use<>> {
-        Some((
-            longest(&self.clients, key.client_address())?,
-            narrowest(&self.vlans, key.vlans[0])?,
-            longest(&self.remotes, key.service_address())?,
-        ))
+    /// How specifically the rule matches the flow's addresses and VLAN, if it does.
+    pub(super) fn address_fit(&self, key: &FlowKey) -> Option<AddressFit> {
+        let [outer_vlan, _] = key.vlans;
+        Some(AddressFit {
+            client_prefix_len: longest_prefix(&self.clients, key.client_address())?,
+            vlan_range: narrowest_range(&self.vlans, outer_vlan)?,
+            remote_prefix_len: longest_prefix(&self.remotes, key.service_address())?,
+        })
     }
 
-    /// How closely it fits the flow, if at all. The greatest wins.
-    pub fn fit(&self, key: &FlowKey) -> Option<impl Ord + use<>> {
-        Some((
-            self.fit_of_addresses(key)?,
-            narrowest(&self.ports, key.service_port)?,
-            narrowest(&self.client_ports, key.client_port)?,
-            narrowest(&self.protocols, key.protocol & 0xff)?,
-        ))
+    /// How specifically the rule matches the flow, if it does.
+    pub fn fit(&self, key: &FlowKey) -> Option<Fit> {
+        let ip_protocol = key.protocol as u8;
+        Some(Fit {
+            addresses: self.address_fit(key)?,
+            port_range: narrowest_range(&self.ports, key.service_port)?,
+            client_port_range: narrowest_range(&self.client_ports, key.client_port)?,
+            protocol_range: narrowest_range(&self.protocols, ip_protocol.into())?,
+        })
     }
 
-    /// Whether some flow fits both.
+    /// Whether some flow matches both rules.
     pub fn overlaps(&self, other: &Self) -> bool {
-        let ranges = |a: &Range, b: &Range| a.0 <= b.1 && b.0 <= a.1;
-        let in_family = |v4: bool| {
-            let prefixes = |one: &[IpNet], other: &[IpNet]| {
-                let any =
-                    if v4 { IpNet::V4(Default::default()) } else { IpNet::V6(Default::default()) };
-                let nested =
-                    |a: &IpNet, b: &IpNet| any.contains(a) && (a.contains(b) || b.contains(a));
-                meet(one, other, nested) && meet(one, &[any], nested) && meet(other, &[any], nested)
-            };
-            prefixes(&self.clients, &other.clients) && prefixes(&self.remotes, &other.remotes)
+        // Both ends of a flow have the same IP version.
+        let families = [IpNet::V4(Ipv4Net::default()), IpNet::V6(Ipv6Net::default())];
+        let addresses_overlap = |family| {
+            prefixes_overlap(&self.clients, &other.clients, family)
+                && prefixes_overlap(&self.remotes, &other.remotes, family)
         };
-        meet(&self.protocols, &other.protocols, ranges)
-            && meet(&self.ports, &other.ports, ranges)
-            && meet(&self.client_ports, &other.client_ports, ranges)
-            && meet(&self.vlans, &other.vlans, ranges)
-            && (in_family(true) || in_family(false))
+        ranges_overlap(&self.protocols, &other.protocols)
+            && ranges_overlap(&self.ports, &other.ports)
+            && ranges_overlap(&self.client_ports, &other.client_ports)
+            && ranges_overlap(&self.vlans, &other.vlans)
+            && families.into_iter().any(addresses_overlap)
     }
 
+    /// The number of entries in the rule's longest list.
     pub fn longest_list(&self) -> usize {
-        let ranges = [&self.protocols, &self.ports, &self.client_ports, &self.vlans].map(Vec::len);
-        ranges.into_iter().fold(self.clients.len().max(self.remotes.len()), usize::max)
+        let lengths = [
+            self.protocols.len(),
+            self.clients.len(),
+            self.remotes.len(),
+            self.ports.len(),
+            self.client_ports.len(),
+            self.vlans.len(),
+        ];
+        lengths.into_iter().fold(0, usize::max)
     }
 }

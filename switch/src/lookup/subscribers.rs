@@ -1,26 +1,38 @@
-//! One chain's subscribers, as workers need them. A clone shares nearly all with its original.
+//! One chain's subscribers, in the form that workers read: the lookup finds a client's subscriber
+//! by address, and a new instance gets that subscriber's settings.
+//!
+//! The tables are copy-on-write, so a clone shares nearly all its memory with the original.
 
 use crate::CowMap;
 use ipnet::IpNet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-/// Of one chain.
+/// The most subscribers that one chain may have.
 pub const MAX_SUBSCRIBERS: usize = 100_000;
 
 pub struct Subscriber {
-    /// Changes with its settings.
+    /// Changes whenever the settings do.
     pub revision: u32,
-    /// For each of the chain's groups, as `abi.h` describes them.
+    /// The encoded settings for each of the chain's groups, in the format that `abi.h` describes.
     pub settings: Vec<Vec<u8>>,
 }
 
-/// Which subscriber has each prefix, by its id. An id is never 0, and lasts as long as its name.
+/// A prefix length that is in use.
+#[derive(Clone)]
+struct Length {
+    bits: u8,
+    /// How many prefixes have this length.
+    count: usize,
+}
+
+/// Maps address prefixes to subscribers' ids, for longest-prefix matching. An id is never 0, and a
+/// subscriber keeps its id for as long as it keeps its name.
 #[derive(Clone)]
 pub struct Prefixes {
     owners: CowMap<IpNet, u32>,
-    /// The lengths in use, the longest first, each with the number of its prefixes.
-    lengths: Vec<(u8, usize)>,
+    /// The longest first.
+    lengths: Vec<Length>,
 }
 
 impl Default for Prefixes {
@@ -30,35 +42,43 @@ impl Default for Prefixes {
 }
 
 impl Prefixes {
-    fn place_of(&self, prefix: &IpNet) -> Result<usize, usize> {
-        self.lengths.binary_search_by(|(len, _)| prefix.prefix_len().cmp(len))
+    /// Searches `lengths` for the prefix's length. The result is as for `binary_search`.
+    fn search_lengths(&self, prefix: &IpNet) -> Result<usize, usize> {
+        self.lengths.binary_search_by(|length| prefix.prefix_len().cmp(&length.bits))
     }
 
-    /// Returns the subscriber that had the prefix.
+    /// Gives a prefix to a subscriber. Returns the subscriber that had the prefix before.
     pub fn insert(&mut self, prefix: &IpNet, id: u32) -> Option<u32> {
         let before = self.owners.insert(prefix.trunc(), id);
-        match self.place_of(prefix) {
-            Ok(at) => self.lengths[at].1 += usize::from(before.is_none()),
-            Err(at) => self.lengths.insert(at, (prefix.prefix_len(), 1)),
+        if before.is_none() {
+            match self.search_lengths(prefix) {
+                Ok(at) => self.lengths[at].count += 1,
+                Err(at) => self.lengths.insert(at, Length { bits: prefix.prefix_len(), count: 1 }),
+            }
         }
         before
     }
 
     pub fn remove(&mut self, prefix: &IpNet) {
-        if let (Some(_), Ok(at)) = (self.owners.remove(&prefix.trunc()), self.place_of(prefix)) {
-            self.lengths[at].1 -= 1;
-            self.lengths.retain(|&(_, count)| count > 0);
+        if self.owners.remove(&prefix.trunc()).is_some()
+            && let Ok(at) = self.search_lengths(prefix)
+        {
+            self.lengths[at].count -= 1;
+            self.lengths.retain(|length| length.count > 0);
         }
     }
 
-    /// The subscriber with the longest prefix that holds the address.
+    /// Returns the subscriber with the longest prefix that contains the address.
     pub fn find(&self, address: IpAddr) -> Option<u32> {
-        let with = |&(len, _)| self.owners.get(&IpNet::new(address, len).ok()?.trunc());
-        self.lengths.iter().find_map(with).copied()
+        self.lengths.iter().find_map(|length| {
+            let prefix = IpNet::new(address, length.bits).ok()?.trunc();
+            self.owners.get(&prefix).copied()
+        })
     }
 }
 
-/// For one version of the chain, since settings are encoded for its stages.
+/// The subscribers of one version of a chain. Each version has its own, because settings are
+/// encoded for that version's stages.
 #[derive(Clone)]
 pub struct Subscribers {
     pub prefixes: Prefixes,

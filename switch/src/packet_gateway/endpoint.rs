@@ -1,25 +1,78 @@
-//! Traffic that ends here: packets for a service's address, and their replies.
+//! Traffic that ends on this host: packets for a service's address, and the replies to them.
 
 use super::{Ingress, Links};
 use crate::port::Frame;
 use crate::wire::ethernet::{self, Ethernet};
-use crate::wire::ip::{Ip, Transport};
+use crate::wire::ip::{Ip, Packet, Transport};
 use crate::wire::reassembly::Reassembly;
-use crate::wire::{ARP, ICMP, TCP, UDP, neighbour, tcp};
+use crate::wire::tcp::{self, Tcp};
+use crate::wire::{ARP, ICMP, TCP, UDP, neighbour};
 use crate::{Arrival, Claim, Dropped, FlowKey, Route, Sent};
 use mma::abi::REPLY;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
+
+/// What a packet for a service says of its flow.
+struct Classified {
+    client: IpAddr,
+    /// As in a `Claim`, so a ping of either IP version has `ICMP`.
+    protocol: u8,
+    client_port: u16,
+    service_port: u16,
+    /// These two are as in `Arrival`.
+    role: u8,
+    sequence: u32,
+}
+
+impl Classified {
+    fn of(ip: &Ip) -> Result<Self, Dropped> {
+        let transport = ip.transport()?;
+        // Only a reassembled packet can still be a fragment here, if it held another fragment header.
+        if ip.fragment.is_some() {
+            return Err(Dropped::Fragment);
+        }
+        match transport {
+            Transport::Udp { source, destination } => {
+                Ok(Self::opening(ip.source, UDP, source, destination))
+            }
+            Transport::Tcp(segment) => Ok(Self::of_tcp(ip.source, &segment)),
+            // The ports are those of the quoted packet, which went from the service to the client.
+            Transport::Error { client, protocol, source, destination } => Ok(Self {
+                role: Arrival::COMPLAINS,
+                ..Self::opening(client, protocol, destination, source)
+            }),
+            Transport::EchoRequest(id) => Ok(Self::opening(ip.source, ICMP, id, 0)),
+            Transport::EchoReply(_) => Err(Dropped::Unclaimed),
+        }
+    }
+
+    fn opening(client: IpAddr, protocol: u8, client_port: u16, service_port: u16) -> Self {
+        Self { client, protocol, client_port, service_port, role: Arrival::OPENS, sequence: 0 }
+    }
+
+    fn of_tcp(client: IpAddr, segment: &Tcp) -> Self {
+        let flow = Self::opening(client, TCP, segment.source, segment.destination);
+        let flags = segment.flags & (tcp::SYN | tcp::ACK | tcp::RST | tcp::FIN);
+        if flags == tcp::SYN {
+            Self { sequence: segment.next, ..flow }
+        } else if flags & (tcp::ACK | tcp::RST) == tcp::ACK {
+            Self { role: Arrival::CONTINUES, sequence: segment.acknowledged, ..flow }
+        } else {
+            Self { role: Arrival::COMPLAINS, ..flow }
+        }
+    }
+}
 
 impl Ingress<'_> {
-    /// From the port, back to the frame's sender.
+    /// The route from the clients' port back to the frame's sender.
     fn route_back(&self, link: &Ethernet) -> Route {
         let own = self.links.clients.link();
         let mut route = Route { mtu: own.mtu as u32, ..link.route };
-        route.macs[usize::from(REPLY)][6..].copy_from_slice(&own.mac.unwrap_or(link.destination));
+        route.macs[usize::from(REPLY)].source = own.mac.unwrap_or(link.destination);
         route
     }
 
-    /// Returns whether the frame asked for the link address of a service.
+    /// Answers an ARP request or a neighbour solicitation for a service's address. Returns whether
+    /// the frame was one.
     pub(super) fn answer_neighbour(
         &self,
         link: &Ethernet,
@@ -28,31 +81,38 @@ impl Ingress<'_> {
         let port = &self.links.clients;
         let Some(mac) = port.link().mac else { return Ok(false) };
         let is_ours = |address| self.links.claims.addresses.contains(&address);
-        let send = |answer: &[u8], to: Option<[u8; 6]>| {
+        let send = |answer: &[u8], multicast_to: Option<[u8; 6]>| {
             let mut route = self.route_back(link);
-            to.inspect(|to| route.macs[usize::from(REPLY)][..6].copy_from_slice(to));
-            port.send(&[&ethernet::header(&route, REPLY, link.kind), answer]).map(|()| true)
-        };
-        let sent = match ip {
-            Some(ip) => neighbour::answer_solicitation(ip, mac, is_ours)
-                .map(|(answer, to)| send(&answer, to)),
-            None if link.kind == ARP => {
-                neighbour::answer_arp(link.payload, mac, is_ours).map(|answer| send(&answer, None))
+            if let Some(group) = multicast_to {
+                route.macs[usize::from(REPLY)].destination = group;
             }
-            None => None,
+            port.send(&[&ethernet::header(&route, REPLY, link.kind), answer])
         };
-        sent.unwrap_or(Ok(false))
+        if let Some(ip) = ip
+            && let Some(advertisement) = neighbour::answer_solicitation(ip, mac, is_ours)
+        {
+            send(&advertisement.packet, advertisement.multicast_to)?;
+            return Ok(true);
+        }
+        if link.kind == ARP
+            && let Some(reply) = neighbour::answer_arp(link.payload, mac, is_ours)
+        {
+            send(&reply, None)?;
+            return Ok(true);
+        }
+        Ok(false)
     }
 
-    pub(super) fn for_endpoint<'a>(
+    /// Checks a packet for a service's address, reassembles it if need be, and passes it to the sink.
+    pub(super) fn take_for_endpoint<'a>(
         &mut self,
         frame: &Frame,
         link: &Ethernet,
-        (mut ip, mut packet): (Ip<'a>, &'a [u8]),
+        (mut ip, mut bytes): Packet<'a>,
         reassembly: &'a mut Reassembly,
     ) -> Result<(), Dropped> {
-        // A run of TCP segments is simply a long segment.
-        if frame.segments.is_some_and(|(protocol, _)| protocol != TCP) {
+        // Joined TCP segments can be taken as one long segment. Joined datagrams cannot.
+        if frame.segmentation.is_some_and(|segmentation| segmentation.protocol != TCP) {
             return Err(Dropped::TooLarge);
         }
         // A reply to such a source would reach many hosts, or none.
@@ -67,69 +127,56 @@ impl Ingress<'_> {
             let Some(whole) = reassembly.add(&ip, fragment, link.vlans, self.now_ns)? else {
                 return Ok(());
             };
-            (ip, packet) = Ip::parse(whole)?;
+            (ip, bytes) = Ip::parse(whole)?;
         }
-        let (mut role, mut sequence, mut client) = (Arrival::OPENS, 0, ip.source);
-        let (protocol, client_port, service_port) = match ip.transport()? {
-            _ if ip.fragment.is_some() => return Err(Dropped::Fragment),
-            Transport::Udp { source, destination } => (UDP, source, destination),
-            Transport::Tcp(segment) => {
-                (role, sequence) = match segment.flags & (tcp::SYN | tcp::ACK | tcp::RST | tcp::FIN)
-                {
-                    tcp::SYN => (Arrival::OPENS, segment.next),
-                    flags if flags & (tcp::ACK | tcp::RST) == tcp::ACK => {
-                        (Arrival::CONTINUES, segment.acknowledged)
-                    }
-                    _ => (Arrival::COMPLAINS, 0),
-                };
-                (TCP, segment.source, segment.destination)
-            }
-            Transport::Error { client: concerned, protocol, source, destination } => {
-                (role, client) = (Arrival::COMPLAINS, concerned);
-                (protocol, destination, source)
-            }
-            Transport::EchoRequest(id) => (ICMP, id, 0),
-            Transport::EchoReply(_) => return Err(Dropped::Unclaimed),
-        };
+        let Classified { client, protocol, client_port, service_port, role, sequence } =
+            Classified::of(&ip)?;
         let claim = Claim { address: ip.destination, protocol, port: service_port };
-        let chain = self.links.claims.chains.get(&claim).map_or(Arrival::UNCLAIMED, |&chain| chain);
+        let chain = self.links.claims.chains.get(&claim).copied().unwrap_or(Arrival::UNCLAIMED);
         if !is_verified && !ip.has_good_checksum() {
             return Err(Dropped::Checksum);
         }
-        let (client, service) = (FlowKey::octets(client), FlowKey::octets(ip.destination));
+        // Unlike a claim, a flow's key tells ICMP from ICMPv6.
+        let flow_protocol = if protocol == ICMP { ip.protocol } else { protocol };
         let key = FlowKey {
-            client,
-            service,
+            client: FlowKey::octets(client),
+            service: FlowKey::octets(ip.destination),
             client_port,
             service_port,
             vlans: link.vlans,
-            protocol: if protocol == ICMP { ip.protocol } else { protocol }.into(),
+            protocol: flow_protocol.into(),
         };
         let mut arrival =
             Arrival { sequence, ..Arrival::new(chain, key, self.route_back(link), role) };
-        if self.sink.take(&mut arrival, packet) { Ok(()) } else { Err(Dropped::Unclaimed) }
+        if self.sink.take(&mut arrival, bytes) { Ok(()) } else { Err(Dropped::Unclaimed) }
     }
 }
 
 impl Links {
-    /// The IP header that leaves is the gateway's own, so options such as a source route never do.
-    pub(super) fn reply(&self, key: &FlowKey, route: &Route, ip: Ip) -> Result<Sent, Dropped> {
-        let (ports, next) = match ip.transport() {
-            Ok(Transport::Udp { source, destination }) => ((source, destination), None),
+    /// Sends a guest's packet to its client. Fails with `Forged` unless it is a reply on this flow.
+    ///
+    /// The gateway builds a new IP header, so a guest's options, such as a source route, never leave.
+    pub(super) fn send_reply(&self, key: &FlowKey, route: &Route, ip: Ip) -> Result<Sent, Dropped> {
+        let mut sent = Sent::default();
+        let (service_port, client_port) = match ip.transport() {
+            Ok(Transport::Udp { source, destination }) => (source, destination),
             Ok(Transport::Tcp(segment)) => {
-                ((segment.source, segment.destination), Some(segment.next))
+                sent.next = Some(segment.next);
+                (segment.source, segment.destination)
             }
-            Ok(Transport::EchoReply(id)) => ((0, id), None),
+            Ok(Transport::EchoReply(id)) => (0, id),
             _ => return Err(Dropped::Forged),
         };
-        let is_own = (ip.source, ip.destination) == (key.service_address(), key.client_address())
-            && (u16::from(ip.protocol), ports)
-                == (key.protocol, (key.service_port, key.client_port))
+        let is_on_flow = ip.source == key.service_address()
+            && ip.destination == key.client_address()
+            && u16::from(ip.protocol) == key.protocol
+            && service_port == key.service_port
+            && client_port == key.client_port
             && ip.fragment.is_none();
-        if !is_own {
+        if !is_on_flow {
             return Err(Dropped::Forged);
         }
         self.transmit(route, REPLY, Ip { class: 0, ..ip }, self.clients.link().mtu)?;
-        Ok(Sent { next, flags: 0 })
+        Ok(sent)
     }
 }

@@ -1,14 +1,19 @@
-//! Packet mode: the gateway does the link layer and fragments, and instances get whole IP packets.
+//! The gateway of packet mode: it does the link layer and fragmentation, and instances get whole IP
+//! packets.
 //!
-//! What is addressed to a service is an endpoint's. With an uplink, everything else passes through.
+//! `endpoint` handles the packets that are addressed to a service. If the host has an uplink,
+//! `through` handles the traffic between that and the clients' link. A frame's direction is `FORWARD`
+//! from the clients' link toward the uplink, and `REPLY` the other way.
 
 mod dhcp_requests;
 mod endpoint;
 mod through;
 
 use crate::port::{Frame, Port};
+use crate::route::opposite;
 use crate::wire::ethernet::{self, Ethernet};
-use crate::wire::ip::{Fragment, Ip};
+use crate::wire::ip::{self, Fragment, Ip};
+use crate::wire::layout::{FRAGMENT_UNIT, ipv4};
 use crate::wire::reassembly::Reassembly;
 use crate::wire::reset;
 use crate::{Claim, Claims, Dropped, FlowKey, Gateway, Part, Reset, Route, Sent, Sink};
@@ -21,12 +26,23 @@ use std::sync::Arc;
 
 pub struct PacketGateway {
     links: Links,
-    /// For each of `fds`, the way that its frames go, and its index among its port's.
-    origins: Vec<(u8, usize)>,
+    /// Describes each descriptor in `Gateway::fds`.
+    inputs: Vec<Input>,
     reassembly: Reassembly,
+    /// Where the segments of a long packet are built.
     scratch: Vec<u8>,
 }
 
+/// A descriptor that frames arrive on.
+#[derive(Clone, Copy)]
+struct Input {
+    /// The direction of those frames, which says whose port the descriptor is.
+    direction: u8,
+    /// The descriptor's index in that port's own `fds`.
+    index_in_port: usize,
+}
+
+/// The ports, and the state that both receiving and sending need.
 struct Links {
     clients: Box<dyn Port>,
     uplink: Option<Box<dyn Port>>,
@@ -34,12 +50,12 @@ struct Links {
     dhcp: Arc<DhcpRequests>,
     /// When the last batch was received, which is near enough for a DHCP request's age.
     now_ns: u64,
-    /// Fragment identifiers are a keyed hash of this count, so that they cannot be guessed.
-    sent: Cell<u64>,
+    /// A packet's IP identification is a keyed hash of this count, so that it cannot be guessed.
+    packets_built: Cell<u64>,
     hasher: RandomState,
 }
 
-/// A frame on its way in, with what it takes to deal with it.
+/// What the frames of one received batch are handled with.
 struct Ingress<'a> {
     links: &'a Links,
     direction: u8,
@@ -48,23 +64,33 @@ struct Ingress<'a> {
 }
 
 impl PacketGateway {
-    /// `claims` says which chain listens for what.
+    /// `claims` pairs each claim with the number of its chain.
     pub fn new(
         clients: Box<dyn Port>,
         uplink: Option<Box<dyn Port>>,
         claims: impl IntoIterator<Item = (Claim, u32)>,
     ) -> Self {
-        let claims = claims.into_iter().collect();
-        let of = |direction, port: &dyn Port| (0..port.fds().len()).map(move |n| (direction, n));
-        let mut origins: Vec<_> = of(FORWARD, &*clients).collect();
-        origins.extend(uplink.iter().flat_map(|port| of(REPLY, &**port)));
-        let (sent, hasher) = (Cell::new(0), RandomState::new());
-        let links =
-            Links { clients, uplink, claims, dhcp: Arc::default(), now_ns: 0, sent, hasher };
-        Self { links, origins, reassembly: Reassembly::default(), scratch: vec![0; MAX_LEN] }
+        let inputs_of = |direction, port: &dyn Port| {
+            (0..port.fds().len()).map(move |index_in_port| Input { direction, index_in_port })
+        };
+        let mut inputs: Vec<_> = inputs_of(FORWARD, &*clients).collect();
+        if let Some(uplink) = &uplink {
+            inputs.extend(inputs_of(REPLY, &**uplink));
+        }
+        let links = Links {
+            clients,
+            uplink,
+            claims: claims.into_iter().collect(),
+            dhcp: Arc::default(),
+            now_ns: 0,
+            packets_built: Cell::new(0),
+            hasher: RandomState::new(),
+        };
+        Self { links, inputs, reassembly: Reassembly::default(), scratch: vec![0; MAX_LEN] }
     }
 
-    /// For gateways on the same links, since a DHCP request and its answer may reach different ones.
+    /// Makes the gateway use this table of DHCP requests. Gateways on the same links must share one,
+    /// because a request and its answer may reach different workers.
     pub fn sharing(mut self, requests: Arc<DhcpRequests>) -> Self {
         self.links.dhcp = requests;
         self
@@ -72,8 +98,8 @@ impl PacketGateway {
 }
 
 impl Links {
-    /// The port by which a frame that goes this way leaves.
-    fn exit(&self, direction: u8) -> Result<&dyn Port, Dropped> {
+    /// The port by which frames of this direction leave. Fails if that would be a missing uplink.
+    fn output_port(&self, direction: u8) -> Result<&dyn Port, Dropped> {
         if direction == REPLY {
             Ok(&*self.clients)
         } else {
@@ -81,31 +107,42 @@ impl Links {
         }
     }
 
-    fn ports(&self) -> impl Iterator<Item = &dyn Port> {
-        [REPLY, FORWARD].into_iter().filter_map(|direction| self.exit(direction).ok())
+    /// The port on which frames of this direction arrive.
+    fn input_port(&self, direction: u8) -> Result<&dyn Port, Dropped> {
+        self.output_port(opposite(direction))
     }
 
-    /// Sends a packet under a header of the gateway's own, in fragments if it is longer than `mtu`.
+    /// The clients' port, and then the uplink if there is one.
+    fn ports(&self) -> impl Iterator<Item = &dyn Port> {
+        std::iter::once(&*self.clients).chain(self.uplink.as_deref())
+    }
+
+    /// Sends a packet under a new IP header, in fragments if it is longer than `mtu`.
     fn transmit(&self, route: &Route, direction: u8, ip: Ip, mtu: usize) -> Result<(), Dropped> {
-        let port = self.exit(direction)?;
-        let id = self.hasher.hash_one(self.sent.replace(self.sent.get() + 1)) as u32;
-        let link = ethernet::header(route, direction, ethernet::kind_of(ip.source));
-        let header = ip.header(id as u16);
-        if header.len() + ip.payload.len() <= mtu {
-            return port.send(&[&link, &header, ip.payload]);
+        let port = self.output_port(direction)?;
+        let count = self.packets_built.get();
+        self.packets_built.set(count + 1);
+        let id = self.hasher.hash_one(count) as u32;
+        let link_header = ethernet::header(route, direction, ethernet::kind_of(ip.source));
+        let ip_header = ip.header(id as u16);
+        if ip_header.len() + ip.payload.len() <= mtu {
+            return port.send(&[&link_header, &ip_header, ip.payload]);
         }
-        let overhead = if ip.source.is_ipv4() { 20 } else { 48 };
-        let step = (mtu.saturating_sub(overhead) & !7).max(8);
-        for (n, payload) in ip.payload.chunks(step).enumerate() {
-            let fragment =
-                Some(Fragment { id, offset: n * step, more: (n + 1) * step < ip.payload.len() });
-            port.send(&[&link, &Ip { fragment, payload, ..ip }.header(0), payload])?;
+        let header_len = if ip.source.is_ipv4() { ipv4::HEADER_LEN } else { ip::MAX_HEADER_LEN };
+        let units_per_fragment = (mtu.saturating_sub(header_len) / FRAGMENT_UNIT).max(1);
+        let mut offset = 0;
+        for payload in ip.payload.chunks(units_per_fragment * FRAGMENT_UNIT) {
+            let more = offset + payload.len() < ip.payload.len();
+            let fragment = Ip { fragment: Some(Fragment { id, offset, more }), payload, ..ip };
+            port.send(&[&link_header, &fragment.header(0), payload])?;
+            offset += payload.len();
         }
         Ok(())
     }
 }
 
 impl Ingress<'_> {
+    /// Handles one received frame. An error is the reason for which the frame is dropped.
     fn take(
         &mut self,
         frame: &Frame,
@@ -113,27 +150,29 @@ impl Ingress<'_> {
         scratch: &mut [u8],
     ) -> Result<(), Dropped> {
         let link = Ethernet::parse(frame.bytes, frame.tag)?;
-        let own = self.links.exit(self.direction ^ 1)?.link().mac;
-        let is_group = link.destination[0] & 1 != 0;
+        let own_mac = self.links.input_port(self.direction)?.link().mac;
         let is_for_us = self.direction == FORWARD
-            && (is_group || own.is_none_or(|own| own == link.destination));
-        // What is addressed to the port and not to a service is the host's own.
-        let may_pass = self.links.uplink.is_some() && own != Some(link.destination);
-        if !is_for_us && !may_pass {
+            && (ethernet::is_multicast(link.destination)
+                || own_mac.is_none_or(|own| own == link.destination));
+        // A frame to the port's own link address is for a service or for the host's own stack.
+        let may_forward = self.links.uplink.is_some() && own_mac != Some(link.destination);
+        if !is_for_us && !may_forward {
             return Err(Dropped::Unclaimed);
         }
         if frame.truncated {
             return Err(Dropped::TooLarge);
         }
-        let ip = link.ip()?;
-        if is_for_us && self.answer_neighbour(&link, ip.as_ref().map(|(ip, _)| ip))? {
+        let packet = link.ip()?;
+        if is_for_us && self.answer_neighbour(&link, packet.as_ref().map(|(ip, _)| ip))? {
             return Ok(());
         }
-        match ip {
-            Some(ip) if is_for_us && self.links.claims.addresses.contains(&ip.0.destination) => {
-                self.for_endpoint(frame, &link, ip, reassembly)
+        match packet {
+            Some((ip, bytes))
+                if is_for_us && self.links.claims.addresses.contains(&ip.destination) =>
+            {
+                self.take_for_endpoint(frame, &link, (ip, bytes), reassembly)
             }
-            _ if may_pass => self.through(frame, link, ip, reassembly, scratch),
+            _ if may_forward => self.take_through(frame, link, packet, reassembly, scratch),
             _ => Err(Dropped::Unclaimed),
         }
     }
@@ -151,21 +190,22 @@ impl Gateway for PacketGateway {
     }
 
     fn peek(&self, index: usize) -> Option<bool> {
-        let (direction, index) = self.origins[index];
-        self.links.exit(direction ^ 1).ok()?.peek(index)
+        let Input { direction, index_in_port } = self.inputs[index];
+        self.links.input_port(direction).ok()?.peek(index_in_port)
     }
 
     fn receive(&mut self, index: usize, now_ns: u64, sink: &mut dyn Sink) {
-        let (direction, index) = self.origins[index];
+        let Input { direction, index_in_port } = self.inputs[index];
         self.links.now_ns = now_ns;
-        let Ok(port) = self.links.exit(direction ^ 1) else { return };
+        let Ok(port) = self.links.input_port(direction) else { return };
         let mut ingress = Ingress { links: &self.links, direction, now_ns, sink };
-        let lost = port.receive(index, &mut |frame| {
+        let lost = port.receive(index_in_port, &mut |frame| {
             if let Err(reason) = ingress.take(&frame, &mut self.reassembly, &mut self.scratch) {
                 ingress.sink.count(reason, 1);
             }
         });
         sink.count(Dropped::PortFull, lost);
+        // Forwarded frames and answers to neighbours leave at once.
         self.flush(&mut |reason| sink.count(reason, 1));
     }
 
@@ -176,10 +216,11 @@ impl Gateway for PacketGateway {
         direction: u8,
         data: &[u8],
     ) -> Result<Sent, Dropped> {
-        let packet = Ip::parse(data)?;
-        match key.is_through() {
-            true => self.links.send_through(key, route, direction, packet),
-            false => self.links.reply(key, route, packet.0),
+        let (ip, bytes) = Ip::parse(data)?;
+        if key.is_through() {
+            self.links.send_through(key, route, direction, (ip, bytes))
+        } else {
+            self.links.send_reply(key, route, ip)
         }
     }
 
@@ -188,8 +229,8 @@ impl Gateway for PacketGateway {
     }
 
     fn reset(&mut self, reset: &Reset) {
-        let _ = reset::with_packet(reset, |ip| {
-            self.links.transmit(&reset.route, REPLY, *ip, usize::MAX)
-        });
+        let any_mtu = usize::MAX;
+        let _ =
+            reset::with_packet(reset, |ip| self.links.transmit(&reset.route, REPLY, *ip, any_mtu));
     }
 }

@@ -1,32 +1,39 @@
-//! A plugin's maps. Workers share one and may change its values; an edit of its keys is made on a copy.
+//! A plugin's maps: hash tables, arrays and tables of address prefixes.
+//!
+//! All workers share a map. A plugin may change its values in place, since those are atomic words.
+//! The operator's edits, which alone add and remove keys, are made on a copy that replaces the map.
+//! Each edit gets a revision, by which the lookup tells whether a stored answer is still valid.
 
 use crate::CowMap;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// The kernel's numbers for the kinds of map.
+/// The kernel's numbers for the kinds of map. `PREFIXES` is its longest-prefix-match trie.
 pub(crate) const HASH: u32 = 1;
 pub(crate) const ARRAY: u32 = 2;
 pub(crate) const PREFIXES: u32 = 11;
-/// A length of 32 bits, then an IPv6 address.
+/// The size of a key in a map of prefixes: a 32-bit length, and then an IPv6 address.
 pub(crate) const PREFIX_SIZE: usize = 20;
 
+/// A map's declaration.
 #[derive(Clone, PartialEq, Deserialize, Serialize)]
 pub struct Shape {
     pub name: String,
+    /// `HASH`, `ARRAY` or `PREFIXES`. A program that runs only in the kernel may have other kinds.
     pub kind: u32,
     pub key_size: usize,
     pub value_size: usize,
     pub max_entries: usize,
-    /// As the source names them.
+    /// The C types of keys and values, as the plugin's source names them.
     pub key_type: String,
     pub value_type: String,
-    /// Of an array that stands for a section of globals.
+    /// The first contents of an array that stands for a section of globals. Otherwise it is empty.
     pub initial: Vec<u8>,
 }
 
 impl Shape {
+    /// Whether the map stands for a section of the program's globals, such as `.data`.
     pub fn is_section(&self) -> bool {
         self.name.starts_with('.')
     }
@@ -44,7 +51,7 @@ pub enum MapError {
     Missing,
 }
 
-/// A number that no other call gives, and never 0.
+/// Returns a revision number that is unique in this process, and never 0.
 pub(super) fn new_revision() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(1);
     NEXT.fetch_add(1, Relaxed)
@@ -53,8 +60,9 @@ pub(super) fn new_revision() -> u64 {
 #[derive(Clone)]
 struct Entry {
     value: Arc<[AtomicU64]>,
-    /// The revision with which the operator added the key, and that of the last change of its value.
+    /// The revision at which the key was added, which gives the order of `Map::entries`.
     added: u64,
+    /// The revision at which the operator last changed the value.
     revision: u64,
 }
 
@@ -68,46 +76,66 @@ impl Entry {
 pub struct Map {
     pub shape: Shape,
     entries: CowMap<Box<[u8]>, Entry>,
-    /// The prefix lengths that have been in use, the longest first.
+    /// In a map of prefixes: every length that has been in use, the longest first.
     lengths: Vec<u32>,
+    /// The revision of the operator's last edit.
     revision: u64,
 }
 
-fn split(key: &[u8]) -> Option<(u32, u128)> {
-    let (len, address) = key.split_first_chunk()?;
-    Some((u32::from_le_bytes(*len), u128::from_be_bytes(address.try_into().ok()?)))
+/// A key of a map of prefixes.
+#[derive(Clone, Copy)]
+struct Prefix {
+    len: u32,
+    address: u128,
 }
 
-fn prefix(len: u32, address: u128) -> [u8; PREFIX_SIZE] {
-    let mut key = [0; PREFIX_SIZE];
-    key[..4].copy_from_slice(&len.to_le_bytes());
-    key[4..].copy_from_slice(&(address & !u128::MAX.unbounded_shr(len)).to_be_bytes());
-    key
+impl Prefix {
+    fn parse(key: &[u8]) -> Option<Self> {
+        let (len, address) = key.split_first_chunk()?;
+        let address = u128::from_be_bytes(address.try_into().ok()?);
+        Some(Self { len: u32::from_le_bytes(*len), address })
+    }
+
+    /// Encodes the prefix, with the address's bits beyond its length cleared.
+    fn to_key(self) -> [u8; PREFIX_SIZE] {
+        let network = self.address & !u128::MAX.unbounded_shr(self.len);
+        let mut key = [0; PREFIX_SIZE];
+        key[..4].copy_from_slice(&self.len.to_le_bytes());
+        key[4..].copy_from_slice(&network.to_be_bytes());
+        key
+    }
 }
 
-fn words(value: &[u8], size: usize) -> Arc<[AtomicU64]> {
-    let byte = |at: usize| value.get(at).copied().unwrap_or(0);
-    (0..size.div_ceil(8))
-        .map(|word| u64::from_le_bytes(std::array::from_fn(|n| byte(word * 8 + n))).into())
-        .collect()
+/// Makes the atomic words for a value of `size` bytes. It starts with `bytes`, and the rest is zero.
+fn to_words(bytes: &[u8], size: usize) -> Arc<[AtomicU64]> {
+    let byte = |at: usize| bytes.get(at).copied().unwrap_or(0);
+    let word = |index: usize| u64::from_le_bytes(std::array::from_fn(|n| byte(index * 8 + n)));
+    (0..size.div_ceil(8)).map(|index| AtomicU64::new(word(index))).collect()
 }
 
 impl Map {
+    /// Makes a map. An array has all its entries from the start, and any other map is empty.
     pub fn new(shape: Shape) -> Self {
         let mut entries = CowMap::new(shape.max_entries);
-        let count = if shape.kind == ARRAY { shape.max_entries as u32 } else { 0 };
-        for index in 0..count {
-            let (value, revision) = (words(&shape.initial, shape.value_size), new_revision());
-            entries.insert(index.to_le_bytes().into(), Entry { value, added: revision, revision });
+        if shape.kind == ARRAY {
+            for index in 0..shape.max_entries as u32 {
+                let value = to_words(&shape.initial, shape.value_size);
+                let revision = new_revision();
+                entries
+                    .insert(index.to_le_bytes().into(), Entry { value, added: revision, revision });
+            }
         }
         Self { entries, lengths: Vec::new(), revision: new_revision(), shape }
     }
 
-    /// For a map that replaces `old`: an entry that is the same in both does not count as changed.
+    /// For a map that replaces `old`: takes over each old entry whose key and value are the same in
+    /// both, so that the answers which depend on that entry stay valid.
     pub fn inherit(&mut self, old: &Self) {
-        for (key, before) in old.entries.iter() {
-            if let Some(entry) = self.entries.get(key).filter(|it| it.words().eq(before.words())) {
-                self.entries.insert(key.clone(), Entry { added: entry.added, ..before.clone() });
+        for (key, old_entry) in old.entries.iter() {
+            if let Some(entry) = self.entries.get(key)
+                && entry.words().eq(old_entry.words())
+            {
+                self.entries.insert(key.clone(), Entry { added: entry.added, ..old_entry.clone() });
             }
         }
     }
@@ -117,21 +145,24 @@ impl Map {
         self.revision
     }
 
-    /// Changes when an edit changes what `find` gives for the key.
+    /// The revision of the entry that `find` gives for the key, or 0 if it gives none.
     pub(super) fn revision_of(&self, key: &[u8]) -> u64 {
-        self.find(key).and_then(|entry| self.entries.by_number(entry)).map_or(0, |it| it.revision)
+        let entry = self.find(key).and_then(|number| self.entries.by_number(number));
+        entry.map_or(0, |entry| entry.revision)
     }
 
-    /// The number of the key's entry.
+    /// Returns the number of the key's entry, for `value`. In a map of prefixes, that is the entry
+    /// with the longest prefix that contains the key.
     pub fn find(&self, key: &[u8]) -> Option<usize> {
         if self.shape.kind != PREFIXES {
             return self.entries.number_of(key);
         }
-        let (longest, address) = split(key)?;
-        let mut lengths = self.lengths.iter().filter(|&&len| len <= longest);
-        lengths.find_map(|&len| self.entries.number_of(&prefix(len, address)[..]))
+        let wanted = Prefix::parse(key)?;
+        let mut lengths = self.lengths.iter().filter(|&&len| len <= wanted.len);
+        lengths.find_map(|&len| self.entries.number_of(&Prefix { len, ..wanted }.to_key()[..]))
     }
 
+    /// The value of the entry with this number, as little-endian words.
     pub fn value(&self, entry: usize) -> Option<&[AtomicU64]> {
         self.entries.by_number(entry).map(|entry| &*entry.value)
     }
@@ -144,7 +175,7 @@ impl Map {
         self.entries.is_empty()
     }
 
-    /// In the order in which their keys were added.
+    /// Yields each key with a copy of its value, in the order in which the keys were added.
     pub fn entries(&self) -> impl Iterator<Item = (&[u8], Vec<u8>)> {
         let mut entries: Vec<_> = self.entries.iter().collect();
         entries.sort_unstable_by_key(|(_, entry)| entry.added);
@@ -154,37 +185,42 @@ impl Map {
         })
     }
 
-    fn own_key(&self, key: &[u8]) -> Result<Box<[u8]>, MapError> {
-        match split(key).filter(|&(len, _)| len <= 128) {
-            Some((len, address)) if self.shape.kind == PREFIXES => Ok(prefix(len, address).into()),
-            _ if self.shape.kind == PREFIXES || key.len() != self.shape.key_size => {
-                Err(MapError::Size)
-            }
-            _ => Ok(key.into()),
+    /// Checks a key from the operator, and returns it in the form in which it is stored.
+    fn stored_key(&self, key: &[u8]) -> Result<Box<[u8]>, MapError> {
+        if self.shape.kind == PREFIXES {
+            let prefix = Prefix::parse(key).filter(|prefix| prefix.len <= u128::BITS);
+            return Ok(prefix.ok_or(MapError::Size)?.to_key().into());
         }
+        if key.len() != self.shape.key_size {
+            return Err(MapError::Size);
+        }
+        Ok(key.into())
     }
 
+    /// Adds a key or changes its value. Setting the value that a key already has is not an edit.
     pub fn set(&mut self, key: &[u8], value: &[u8]) -> Result<(), MapError> {
-        let (key, most) = (self.own_key(key)?, self.shape.max_entries);
+        let key = self.stored_key(key)?;
+        let max_entries = self.shape.max_entries;
         if value.len() != self.shape.value_size {
             return Err(MapError::Size);
         }
         let old = self.entries.get(&key);
-        if self.len() == most && old.is_none() {
+        if self.len() == max_entries && old.is_none() {
             return Err(if self.shape.kind == ARRAY {
-                MapError::Index(most - 1)
+                MapError::Index(max_entries - 1)
             } else {
-                MapError::Full(most)
+                MapError::Full(max_entries)
             });
         }
-        if let (PREFIXES, Some((len, _))) = (self.shape.kind, split(&key))
+        if self.shape.kind == PREFIXES
+            && let Some(Prefix { len, .. }) = Prefix::parse(&key)
             && let Err(at) = self.lengths.binary_search_by(|other| len.cmp(other))
         {
             self.lengths.insert(at, len);
         }
         let revision = new_revision();
         let added = old.map_or(revision, |old| old.added);
-        let entry = Entry { value: words(value, value.len()), added, revision };
+        let entry = Entry { value: to_words(value, value.len()), added, revision };
         if old.is_none_or(|old| old.words().ne(entry.words())) {
             self.entries.insert(key, entry);
             self.revision = revision;
@@ -192,12 +228,12 @@ impl Map {
         Ok(())
     }
 
-    /// An array's entry goes back to zero.
+    /// Removes a key. In an array, the key stays and its value goes back to zero.
     pub fn remove(&mut self, key: &[u8]) -> Result<(), MapError> {
         if self.shape.kind == ARRAY {
             return self.set(key, &vec![0; self.shape.value_size]);
         }
-        self.entries.remove(&self.own_key(key)?).ok_or(MapError::Missing)?;
+        self.entries.remove(&self.stored_key(key)?).ok_or(MapError::Missing)?;
         self.revision = new_revision();
         Ok(())
     }

@@ -1,30 +1,22 @@
-//! A compiled eBPF program, read from its object file, with its maps numbered.
+//! Reads a compiled eBPF program from its object file, and links its code to its maps.
+//!
+//! The maps are numbered, and each reference in the code gets its map's number. A section of globals
+//! becomes one more map: an array with a single entry.
 
+use super::instruction::{Instruction, opcode, wide};
 use super::map::{ARRAY, Shape};
 use bytemuck::{Pod, Zeroable};
 use object::{Object, ObjectSection, ObjectSymbol, RelocationTarget};
 use serde::{Deserialize, Serialize};
 
-pub(crate) const SECTION: &str = "xdp";
-/// The instruction that loads 64 bits, and the sources that make those a map or a place in its value.
-pub(crate) const LOAD_WIDE: u8 = 0x18;
-pub(crate) const A_MAP: u8 = 1;
-pub(crate) const IN_A_MAP: u8 = 2;
-pub(crate) const CALL: u8 = 0x85;
-
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Pod, Zeroable, Deserialize, Serialize)]
-pub struct Instruction {
-    pub opcode: u8,
-    /// The destination in the low four bits, the source in the high ones.
-    pub registers: u8,
-    pub offset: i16,
-    pub immediate: i32,
-}
+/// The sections that hold the code, and the declarations of maps.
+pub(super) const CODE_SECTION: &str = "xdp";
+const MAPS_SECTION: &str = "maps";
 
 #[derive(Deserialize, Serialize)]
 pub struct Program {
     pub code: Vec<Instruction>,
+    /// A map's number is its index here.
     pub maps: Vec<Shape>,
 }
 
@@ -40,25 +32,50 @@ pub enum ReadError {
     Symbol(String),
 }
 
-/// `struct edge_map_`.
+/// `struct edge_map_` of `libs/lookup/bpf.h`: a map's declaration in the object file.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct Declared {
-    numbers: [u32; 4],
-    types: [[u8; 64]; 2],
+struct Declaration {
+    kind: u32,
+    key_size: u32,
+    value_size: u32,
+    max_entries: u32,
+    /// The names of two C types, padded with zeros.
+    key_type: [u8; 64],
+    value_type: [u8; 64],
 }
 
-fn declared(name: &str, bytes: &[u8]) -> Option<Shape> {
-    let Declared { numbers, types } =
-        bytemuck::pod_read_unaligned(bytes.get(..size_of::<Declared>())?);
-    let [key_type, value_type] =
-        types.map(|text| String::from_utf8_lossy(&text).trim_end_matches('\0').into());
-    let [_, key_size, value_size, max_entries] = numbers.map(|number| number as usize);
-    let (name, kind, initial) = (name.into(), numbers[0], Vec::new());
-    Some(Shape { name, kind, key_size, value_size, max_entries, key_type, value_type, initial })
+/// Reads the declaration at the start of `bytes`, if they are long enough to hold one.
+fn declared_shape(name: &str, bytes: &[u8]) -> Option<Shape> {
+    let declaration: Declaration =
+        bytemuck::pod_read_unaligned(bytes.get(..size_of::<Declaration>())?);
+    let text = |padded: &[u8]| String::from_utf8_lossy(padded).trim_end_matches('\0').to_owned();
+    Some(Shape {
+        name: name.into(),
+        kind: declaration.kind,
+        key_size: declaration.key_size as usize,
+        value_size: declaration.value_size as usize,
+        max_entries: declaration.max_entries as usize,
+        key_type: text(&declaration.key_type),
+        value_type: text(&declaration.value_type),
+        initial: Vec::new(),
+    })
 }
 
-fn globals(section: &object::Section) -> Result<Shape, ReadError> {
+fn declared_maps(file: &object::File) -> Result<Vec<Shape>, ReadError> {
+    let mut maps = Vec::new();
+    let Some(section) = file.section_by_name(MAPS_SECTION) else { return Ok(maps) };
+    for symbol in file.symbols() {
+        if symbol.size() > 0 && symbol.section_index() == Some(section.index()) {
+            let bytes = section.data()?.get(symbol.address() as usize..).unwrap_or_default();
+            maps.extend(declared_shape(symbol.name()?, bytes));
+        }
+    }
+    Ok(maps)
+}
+
+/// The shape of the array that stands for a section of globals.
+fn globals_shape(section: &object::Section) -> Result<Shape, ReadError> {
     Ok(Shape {
         name: section.name()?.into(),
         kind: ARRAY,
@@ -72,55 +89,54 @@ fn globals(section: &object::Section) -> Result<Shape, ReadError> {
 }
 
 impl Program {
+    /// Reads and links a program, without verifying it.
     pub fn read(elf: &[u8]) -> Result<Self, ReadError> {
         let file = object::File::parse(elf)?;
-        let section = file.section_by_name(SECTION).ok_or(ReadError::NoCode)?;
-        let mut code: Vec<Instruction> =
-            section.data()?.chunks_exact(8).map(bytemuck::pod_read_unaligned).collect();
-        let mut maps = Vec::new();
-        let declarations = file.section_by_name("maps");
-        for symbol in file.symbols().filter(|symbol| symbol.size() > 0) {
-            if let Some(section) =
-                declarations.as_ref().filter(|it| symbol.section_index() == Some(it.index()))
-            {
-                let bytes = section.data()?.get(symbol.address() as usize..).unwrap_or_default();
-                maps.extend(declared(symbol.name()?, bytes));
-            }
-        }
+        let section = file.section_by_name(CODE_SECTION).ok_or(ReadError::NoCode)?;
+        let encoded = section.data()?.chunks_exact(size_of::<Instruction>());
+        let code = encoded.map(bytemuck::pod_read_unaligned).collect();
+        let mut program = Self { code, maps: declared_maps(&file)? };
         for (offset, relocation) in section.relocations() {
-            let RelocationTarget::Symbol(index) = relocation.target() else { continue };
-            let symbol = file.symbol_by_index(index)?;
-            let home =
-                symbol.section_index().map(|index| file.section_by_index(index)).transpose()?;
-            let unknown = || {
-                ReadError::Symbol(
-                    symbol
-                        .name()
-                        .ok()
-                        .filter(|name| !name.is_empty())
-                        .unwrap_or("a function")
-                        .into(),
-                )
-            };
-            let at = offset as usize / 8;
-            let (Some(home), Some([load, rest])) = (home, code.get_mut(at..at + 2)) else {
-                return Err(unknown());
-            };
-            let is_map = home.name()? == "maps";
-            let name = if is_map { symbol.name()? } else { home.name()? };
-            if !is_map && !maps.iter().any(|map| map.name == name) {
-                maps.push(globals(&home)?);
+            if let RelocationTarget::Symbol(index) = relocation.target() {
+                let at = offset as usize / size_of::<Instruction>();
+                program.relocate(&file, at, &file.symbol_by_index(index)?)?;
             }
-            let number = maps.iter().position(|map| map.name == name);
-            let number = number
-                .filter(|_| load.opcode == LOAD_WIDE && home.name() != Ok(".text"))
-                .ok_or_else(unknown)?;
-            if !is_map {
-                rest.immediate = load.immediate.wrapping_add(symbol.address() as i32);
-            }
-            load.registers |= if is_map { A_MAP } else { IN_A_MAP } << 4;
-            load.immediate = number as i32;
         }
-        Ok(Self { code, maps })
+        Ok(program)
+    }
+
+    /// Makes the wide load at instruction `at` refer to `symbol`, which must be a map or a global.
+    fn relocate(
+        &mut self,
+        file: &object::File,
+        at: usize,
+        symbol: &object::Symbol,
+    ) -> Result<(), ReadError> {
+        let unusable = || {
+            let name = symbol.name().ok().filter(|name| !name.is_empty());
+            ReadError::Symbol(name.unwrap_or("a function").into())
+        };
+        let section = file.section_by_index(symbol.section_index().ok_or_else(unusable)?)?;
+        let Some([load, second_half]) = self.code.get_mut(at..at + 2) else {
+            return Err(unusable());
+        };
+        let is_map = section.name()? == MAPS_SECTION;
+        let map_name = if is_map { symbol.name()? } else { section.name()? };
+        if !is_map && !self.maps.iter().any(|map| map.name == map_name) {
+            self.maps.push(globals_shape(&section)?);
+        }
+        if load.opcode != opcode::LOAD_WIDE || section.name() == Ok(".text") {
+            return Err(unusable());
+        }
+        let number = self.maps.iter().position(|map| map.name == map_name).ok_or_else(unusable)?;
+        if is_map {
+            load.set_source(wide::MAP);
+        } else {
+            load.set_source(wide::MAP_VALUE);
+            // The global's offset in its section is the symbol's, plus the addend in the code.
+            second_half.immediate = load.immediate.wrapping_add(symbol.address() as i32);
+        }
+        load.immediate = number as i32;
+        Ok(())
     }
 }

@@ -1,9 +1,13 @@
-//! Proves that a plugin keeps to its memory and ends. The verifier may take long over a hostile
-//! file, or panic, so call this in a process of its own.
+//! Checks a plugin against the host's limits, and has the PREVAIL verifier prove that the plugin
+//! stays within its memory and terminates.
+//!
+//! PREVAIL may take long over a hostile file, or panic, so call `verify` in a process of its own.
 
-use super::interpreter::{HELPER_LOOKUP, HELPER_TIME, MAX_KEY};
+use super::instruction::{Instruction, opcode};
+use super::interpreter::{HELPER_LOOKUP, HELPER_TIME};
 use super::map::{ARRAY, HASH, PREFIX_SIZE, PREFIXES, Shape};
-use super::program::{CALL, Program, SECTION};
+use super::memory::MAX_KEY_SIZE;
+use super::program::{CODE_SECTION, Program};
 use object::{Object, ObjectSection};
 use prevail::crab::{ebpf_domain::DomainContext, var_registry::VariableRegistry};
 use prevail::linux::linux_platform::{LinuxPlatform, conformance_groups};
@@ -16,41 +20,76 @@ use serde::{Deserialize, Serialize};
 const MAX_INSTRUCTIONS: usize = 4096;
 const MAX_ITERATIONS: i32 = 1024;
 const MAX_MAPS: usize = 32;
-const MAX_VALUE: usize = 4096;
+const MAX_VALUE_SIZE: usize = 4096;
 const MAX_ENTRIES: usize = 1 << 20;
 const MAX_MAP_BYTES: usize = 64 << 20;
 
+/// Why a plugin may not be loaded.
 #[derive(Debug, Default, Deserialize, Serialize)]
 pub struct Refusal {
     pub reason: String,
-    /// The file, the number and the text of the line that it is about.
-    pub line: Option<(String, u32, String)>,
+    /// The line of the plugin's source that the reason is about, if that is known.
+    pub line: Option<SourceLine>,
 }
 
-/// The reason, and the instruction that it is about.
-type Problem = (String, Option<usize>);
+/// In JSON this is the array `[file, number, text]`.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(into = "(String, u32, String)", from = "(String, u32, String)")]
+pub struct SourceLine {
+    pub file: String,
+    pub number: u32,
+    pub text: String,
+}
+
+impl From<(String, u32, String)> for SourceLine {
+    fn from((file, number, text): (String, u32, String)) -> Self {
+        Self { file, number, text }
+    }
+}
+
+impl From<SourceLine> for (String, u32, String) {
+    fn from(line: SourceLine) -> Self {
+        (line.file, line.number, line.text)
+    }
+}
+
+/// A reason to refuse a program, before it has been traced to a source line.
+struct Problem {
+    reason: String,
+    /// The index of the instruction that the reason is about.
+    instruction: Option<usize>,
+}
+
+impl Problem {
+    /// A problem that is not about any one instruction.
+    fn general(reason: impl ToString) -> Self {
+        Self { reason: reason.to_string(), instruction: None }
+    }
+}
 
 fn check_shape(shape: &Shape) -> Result<(), Problem> {
     let Shape { name, kind, key_size, value_size, max_entries, .. } = shape;
     let key_fits = match *kind {
-        HASH => (1..=MAX_KEY).contains(key_size),
-        ARRAY => *key_size == 4,
-        other => other == PREFIXES && *key_size == PREFIX_SIZE,
+        HASH => (1..=MAX_KEY_SIZE).contains(key_size),
+        ARRAY => *key_size == size_of::<u32>(),
+        PREFIXES => *key_size == PREFIX_SIZE,
+        _ => false,
     };
-    let fits = (1..=MAX_VALUE).contains(value_size)
+    let entries_fit = (1..=MAX_VALUE_SIZE).contains(value_size)
         && (1..=MAX_ENTRIES).contains(max_entries)
         && (key_size + value_size) * max_entries <= MAX_MAP_BYTES;
-    let limits =
-        format!("keys of {MAX_KEY} bytes, values of {MAX_VALUE}, {MAX_ENTRIES} entries and 64 MiB");
-    if key_fits && fits {
+    if key_fits && entries_fit {
         Ok(())
     } else {
-        Err((format!("map {name} is past the limits: {limits}"), None))
+        let limits = format!(
+            "keys of {MAX_KEY_SIZE} bytes, values of {MAX_VALUE_SIZE}, {MAX_ENTRIES} entries and 64 MiB"
+        );
+        Err(Problem::general(format!("map {name} is past the limits: {limits}")))
     }
 }
 
+/// Runs PREVAIL on the program.
 fn analyse(program: &Program) -> Result<(), Problem> {
-    let general = |error: &dyn std::fmt::Display| (error.to_string(), None);
     let descriptor = |(number, shape): (i32, &Shape)| EbpfMapDescriptor {
         original_fd: number,
         map_type: shape.kind,
@@ -66,33 +105,26 @@ fn analyse(program: &Program) -> Result<(), Problem> {
     platform.map_descriptors = (0..).zip(&program.maps).map(descriptor).collect();
     let mut info = ProgramInfo {
         map_descriptors: platform.map_descriptors.clone(),
-        program_type: platform.get_program_type(SECTION, ""),
+        program_type: platform.get_program_type(CODE_SECTION, ""),
         ..ProgramInfo::default()
     };
     platform.set_program_type(&info.program_type);
     let mut options = EbpfVerifierOptions::default();
     options.runtime.check_for_termination = true;
 
-    let code = program.code.iter().map(|it| EbpfInst {
-        opcode: it.opcode,
-        dst_src: it.registers,
-        offset: it.offset,
-        imm: it.immediate,
-    });
-    let code = prevail::ir::unmarshal::unmarshal(
-        &code.collect::<Vec<_>>(),
-        &mut Vec::new(),
-        &info,
-        &platform,
-        &options,
-    );
-    let graph = prevail::ir::program::Program::from_sequence(
-        &code.map_err(|error| general(&error))?,
-        &mut info,
-        &platform,
-        &options,
-    );
-    let graph = graph.map_err(|error| general(&error))?;
+    let convert = |instruction: &Instruction| EbpfInst {
+        opcode: instruction.opcode,
+        dst_src: instruction.registers,
+        offset: instruction.offset,
+        imm: instruction.immediate,
+    };
+    let code: Vec<_> = program.code.iter().map(convert).collect();
+    let decoded =
+        prevail::ir::unmarshal::unmarshal(&code, &mut Vec::new(), &info, &platform, &options)
+            .map_err(Problem::general)?;
+    let graph =
+        prevail::ir::program::Program::from_sequence(&decoded, &mut info, &platform, &options)
+            .map_err(Problem::general)?;
     let context = DomainContext {
         program_info: &info,
         program: &graph,
@@ -103,58 +135,63 @@ fn analyse(program: &Program) -> Result<(), Problem> {
     let result = prevail::fwd_analyzer::analyze(&graph, &context, &mut VariableRegistry::new());
     match result.find_first_error() {
         Some(error) => {
-            Err((error.message, error.label.and_then(|label| label.from.try_into().ok())))
+            let instruction = error.label.and_then(|label| label.from.try_into().ok());
+            Err(Problem { reason: error.message, instruction })
         }
-        None if result.failed => Err(general(&"the verifier could not prove it safe")),
+        None if result.failed => Err(Problem::general("the verifier could not prove it safe")),
         None if result.max_loop_count > MAX_ITERATIONS => {
-            Err((format!("a loop may run more than {MAX_ITERATIONS} times"), None))
+            Err(Problem::general(format!("a loop may run more than {MAX_ITERATIONS} times")))
         }
         None => Ok(()),
     }
 }
 
-fn check(program: &Program) -> Result<(), Problem> {
-    if program.code.len() > MAX_INSTRUCTIONS || program.maps.len() > MAX_MAPS {
-        return Err((
-            format!("it has over {MAX_INSTRUCTIONS} instructions or {MAX_MAPS} maps"),
-            None,
-        ));
-    }
-    program.maps.iter().try_for_each(check_shape)?;
-    let is_foreign = |it: &super::Instruction| {
-        it.opcode == CALL
-            && !(it.registers == 0 && [HELPER_LOOKUP, HELPER_TIME].contains(&it.immediate))
-    };
-    match program.code.iter().position(is_foreign) {
-        Some(at) => {
-            Err(("it calls something other than edge_find and edge_now_ns".into(), Some(at)))
-        }
-        None => analyse(program),
-    }
+/// Whether the instruction calls anything but the two helpers that the interpreter has.
+fn is_forbidden_call(instruction: &Instruction) -> bool {
+    let is_known_helper =
+        instruction.registers == 0 && matches!(instruction.immediate, HELPER_LOOKUP | HELPER_TIME);
+    instruction.opcode == opcode::CALL && !is_known_helper
 }
 
-/// The last line at or before the instruction that is in the plugin's own source.
-fn line_of(elf: &[u8], instruction: usize) -> Option<(String, u32, String)> {
+fn check(program: &Program) -> Result<(), Problem> {
+    if program.code.len() > MAX_INSTRUCTIONS || program.maps.len() > MAX_MAPS {
+        let reason = format!("it has over {MAX_INSTRUCTIONS} instructions or {MAX_MAPS} maps");
+        return Err(Problem::general(reason));
+    }
+    program.maps.iter().try_for_each(check_shape)?;
+    if let Some(at) = program.code.iter().position(is_forbidden_call) {
+        let reason = "it calls something other than edge_find and edge_now_ns".into();
+        return Err(Problem { reason, instruction: Some(at) });
+    }
+    analyse(program)
+}
+
+/// Finds an instruction's source line, from the file's BTF. For code that was inlined from edgectl's
+/// own headers, it gives the nearest earlier line of the plugin itself.
+fn line_of(elf: &[u8], instruction: usize) -> Option<SourceLine> {
+    const OWN_HEADERS: [&str; 2] = ["/edge_lookup.h", "/bpf.h"];
     let file = object::File::parse(elf).ok()?;
     let section = |name| file.section_by_name(name)?.data().ok();
     let lines =
         prevail::btf::parse::parse_line_information(section(".BTF")?, section(".BTF.ext")?).ok()?;
-    let own = lines.into_iter().filter(|line| {
-        let is_before =
-            line.section == SECTION && line.instruction_offset as usize / 8 <= instruction;
-        is_before
+    let candidates = lines.into_iter().filter(|line| {
+        line.section == CODE_SECTION
+            && line.instruction_offset as usize / size_of::<Instruction>() <= instruction
             && line.line_number > 0
-            && !["/edge_lookup.h", "/bpf.h"].iter().any(|own| line.file_name.ends_with(own))
+            && !OWN_HEADERS.iter().any(|header| line.file_name.ends_with(header))
     });
-    own.max_by_key(|line| line.instruction_offset)
-        .map(|line| (line.file_name, line.line_number, line.source))
+    let line = candidates.max_by_key(|line| line.instruction_offset)?;
+    Some(SourceLine { file: line.file_name, number: line.line_number, text: line.source })
 }
 
+/// Reads a plugin's object file, and returns its program if that is safe to run.
 pub fn verify(elf: &[u8]) -> Result<Program, Refusal> {
     let program =
         Program::read(elf).map_err(|error| Refusal { reason: error.to_string(), line: None })?;
     match check(&program) {
         Ok(()) => Ok(program),
-        Err((reason, at)) => Err(Refusal { reason, line: at.and_then(|at| line_of(elf, at)) }),
+        Err(Problem { reason, instruction }) => {
+            Err(Refusal { reason, line: instruction.and_then(|at| line_of(elf, at)) })
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! What the kernel says of a network interface, and socket calls that no library wraps.
+//! A network interface that a port is opened on: its address and MTU, and the settings that ports
+//! change.
 
 use super::devices::Device;
 use super::syscalls::{interface_ioctl, set_option};
@@ -31,22 +32,26 @@ impl Interface {
         Ok(Self { name: name.into(), index, link: Link { mac, mtu: mtu as usize } })
     }
 
-    /// Has the card leave VLAN tags in the frames, for a port that would not get them otherwise.
-    /// If that fails, it is among the link's hazards.
-    pub(crate) fn keep_tags(&self) {
+    /// Makes the card leave VLAN tags in the frames, for a port that would not see them otherwise.
+    /// A failure is ignored here, because `hazards` reports it.
+    pub(crate) fn disable_tag_stripping(&self) {
         let _ = ethtool::turn_off(&self.name, &[ethtool::TAG_STRIPPING]);
     }
 
-    /// Has the card and the kernel not join packets. If that fails, it is among the link's hazards.
-    pub(crate) fn keep_apart(&self) {
-        let _ = ethtool::turn_off(&self.name, &ethtool::JOINING);
+    /// Stops the card and the kernel from joining received packets (GRO and LRO). A failure is
+    /// ignored here, because `hazards` reports it.
+    pub(crate) fn disable_coalescing(&self) {
+        let _ = ethtool::turn_off(&self.name, &ethtool::COALESCING);
     }
 
-    /// Counts the frames that the card misses from now on, for a port that supplies its buffers.
+    /// Counts the frames that the card misses from now on. This is for a port that supplies the
+    /// card's buffers, whose losses only the card knows of.
     pub(crate) fn missed_frames(&self) -> LossMeter {
         let index = self.index;
-        let read = move || Some(Device::all().ok()?.iter().find(|it| it.index == index)?.missed);
-        let (last, total) = (AtomicU64::new(read().unwrap_or(0)), AtomicU64::new(0));
+        let read =
+            move || Some(Device::all().ok()?.iter().find(|device| device.index == index)?.missed);
+        let last = AtomicU64::new(read().unwrap_or(0));
+        let total = AtomicU64::new(0);
         Box::new(move || {
             // Some drivers start their counts again when the card is reset.
             let new = read().map_or(0, |now| now.saturating_sub(last.swap(now, Relaxed)));
@@ -54,17 +59,18 @@ impl Interface {
         })
     }
 
-    /// A socket that has the interface take all multicast frames, or all frames, while it is open.
-    pub(crate) fn listener(&self, promiscuous: bool) -> io::Result<Socket> {
+    /// Opens a packet socket that is not bound yet. While it is open, the interface accepts all
+    /// multicast frames; or with `promiscuous`, all frames.
+    pub(crate) fn membership_socket(&self, promiscuous: bool) -> io::Result<Socket> {
         let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
         let kind = if promiscuous { libc::PACKET_MR_PROMISC } else { libc::PACKET_MR_ALLMULTI };
-        let wish = libc::packet_mreq {
+        let membership = libc::packet_mreq {
             mr_ifindex: self.index as i32,
             mr_type: kind as u16,
             mr_alen: 0,
             mr_address: [0; 8],
         };
-        set_option(&socket, libc::SOL_PACKET, libc::PACKET_ADD_MEMBERSHIP, wish)?;
+        set_option(&socket, libc::SOL_PACKET, libc::PACKET_ADD_MEMBERSHIP, membership)?;
         Ok(socket)
     }
 }

@@ -1,4 +1,5 @@
-//! A port whose link is the program that holds it, such as a reader and writer of capture files.
+//! A port with no real link: its owner hands it the frames to receive, and takes the frames that it
+//! has sent. Replays of capture files and tests use it.
 
 use super::{Frame, Link, Port};
 use crate::Dropped;
@@ -7,7 +8,8 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-/// Its clones are the same port. It allocates, and its descriptor is not for waiting on.
+/// All clones are the same port. Unlike other ports it allocates, and its descriptor never becomes
+/// readable, so the owner must call `receive` itself.
 #[derive(Clone)]
 pub struct Memory {
     link: Link,
@@ -26,10 +28,12 @@ impl Memory {
         Ok(Self { link, fd, incoming: Arc::default(), sent: Arc::default() })
     }
 
+    /// Queues a frame for the next `receive`.
     pub fn give(&self, frame: Vec<u8>) {
         lock(&self.incoming).push(frame);
     }
 
+    /// Returns the frames that were sent since the last call.
     pub fn take_sent(&self) -> Vec<Vec<u8>> {
         std::mem::take(&mut lock(&self.sent))
     }

@@ -1,4 +1,7 @@
-//! Ways to an Ethernet link, behind one trait.
+//! Ports, through which the packet gateway sends and receives Ethernet frames.
+//!
+//! `open` chooses AF_PACKET, AF_XDP or netmap by a link's name, and gives each worker a `Port` of
+//! that kind. `Memory` is a port for replays and tests.
 
 mod af_packet;
 mod devices;
@@ -10,84 +13,112 @@ mod netmap;
 mod relay;
 mod syscalls;
 mod xdp;
+mod xdp_filter;
+mod xdp_queue;
 
 pub use memory::Memory;
-pub use xdp::Filter;
+pub use xdp_filter::Filter;
 
 use crate::Dropped;
-use af_packet::AfPacket;
-use hazards::{Hazard, Kind};
+use hazards::Hazard;
 use interface::Interface;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-/// A batch ends after this many frames or bytes. The bytes fit any inbox.
+/// A received batch ends once it has this many frames, or this many bytes. A batch of that size fits
+/// any instance's inbox.
 pub const BATCH_FRAMES: usize = 256;
 pub const BATCH_BYTES: usize = 96 << 10;
-/// An Ethernet header with two VLAN tags.
-const MAX_HEADER: usize = 22;
 
+/// The size to ask for, for each of a socket's buffers. The kernel lowers it to what its settings allow.
+pub(crate) const SOCKET_BUFFER: usize = 4 << 20;
+
+/// Describes a frame that stands for several packets: its sender left it to the card to split them
+/// (GSO), or they were joined as they came in (GRO or LRO).
+#[derive(Clone, Copy)]
+pub struct Segmentation {
+    /// `TCP` or `UDP`; or 0 for a kind that cannot be split.
+    pub protocol: u8,
+    /// The bytes of data in each of those packets.
+    pub size: usize,
+}
+
+/// A received frame, with what the card or the kernel says about it.
 pub struct Frame<'a> {
     pub bytes: &'a [u8],
     /// The outer VLAN tag, if it was taken out of the bytes.
     pub tag: Option<[u8; 4]>,
+    /// The frame was longer than the port's buffer, so `bytes` is only its start.
     pub truncated: bool,
-    /// The protocol and the size of the packets that the sender left to the hardware to cut it into.
-    pub segments: Option<(u8, usize)>,
+    pub segmentation: Option<Segmentation>,
     /// Whether the card or the kernel vouches for the TCP or UDP checksum. The field itself may then
     /// be wrong: a card that joins segments (LRO) checks each, and leaves the first one's there.
     pub checksum_is_verified: bool,
 }
 
 impl<'a> Frame<'a> {
+    /// A frame that is just these bytes, with nothing left to an offload.
     pub fn whole(bytes: &'a [u8]) -> Self {
-        Self { bytes, tag: None, truncated: false, segments: None, checksum_is_verified: false }
+        Self { bytes, tag: None, truncated: false, segmentation: None, checksum_is_verified: false }
     }
 }
 
+/// The properties of the link that a port is on.
 #[derive(Clone, Copy)]
 pub struct Link {
-    /// With none, the port takes any address as its own.
+    /// The port's link address. Without one, the port takes any address as its own.
     pub mac: Option<[u8; 6]>,
     pub mtu: usize,
 }
 
-/// One worker's share of a link. No method blocks or allocates, `fds` aside.
+/// One worker's share of a link. No method blocks, and only `fds` allocates.
 pub trait Port: Send {
+    /// The descriptors to poll for received frames.
     fn fds(&self) -> Vec<BorrowedFd<'_>>;
+
     fn link(&self) -> Link;
-    /// What has to be told of claims, if the kernel does not hand over every frame.
+
+    /// The filter that must be told of claims, for a port to which the kernel does not hand every frame.
     fn filter(&self) -> Option<Arc<Filter>> {
         None
     }
-    /// Whether that descriptor has a frame, if this can be seen without a system call.
+
+    /// Whether the descriptor with this index in `fds` has a frame waiting, or `None` if only a
+    /// system call could tell.
     fn peek(&self, _index: usize) -> Option<bool> {
         None
     }
-    /// Takes a batch from the descriptor with this index in `fds`; `sink` may send. Returns how many
-    /// frames were lost for want of room since the last call, as far as that is known.
+
+    /// Passes a batch of frames to `sink`, from the descriptor with this index in `fds`. `sink` may
+    /// send on this port. Returns how many frames are known to have been lost for lack of room since
+    /// the last call.
     fn receive(&self, index: usize, sink: &mut dyn FnMut(Frame)) -> usize;
-    /// Sends the parts as one frame, by the next `flush` at the latest.
+
+    /// Sends up to three parts as one frame, by the next `flush` at the latest.
     fn send(&self, parts: &[&[u8]]) -> Result<(), Dropped>;
+
+    /// Sends what `send` has queued, and calls `failed` for each frame that could not be sent.
     fn flush(&self, _failed: &mut dyn FnMut(Dropped)) {}
 }
 
 pub struct Options<'a> {
     pub workers: usize,
-    /// Whether frames for other stations are wanted too.
+    /// Whether frames for other stations are wanted too, as they are on a host with an uplink.
     pub promiscuous: bool,
     /// The compiled `libs/lookup/xdp.c`.
     pub xdp_filter: &'a [u8],
 }
 
-/// Gives the number of frames that were lost so far before a port could read them, beyond those that
-/// `Port::receive` has reported. It asks the kernel, so it is not for a worker to call.
+/// Returns how many frames have been lost so far before a port could read them, apart from those
+/// that `Port::receive` has reported. It asks the kernel, so a worker must not call it.
 pub type LossMeter = Box<dyn Fn() -> u64 + Send + Sync>;
 
+/// The ports on one link, and what the operator is told about them.
 pub struct Opened {
     /// One for each worker.
     pub ports: Vec<Box<dyn Port>>,
+    /// The kind of port, as `edgectl status` shows it.
     pub kind: &'static str,
     pub losses: Vec<LossMeter>,
     pub hazards: Vec<Hazard>,
@@ -97,25 +128,17 @@ fn boxed<P: Port + 'static>(ports: Vec<P>) -> Vec<Box<dyn Port>> {
     ports.into_iter().map(|port| Box::new(port) as _).collect()
 }
 
-/// What `open` takes, without the kind of port before it.
+/// Strips the prefix that chooses a kind of port from a name that `open` takes.
 pub fn link_name(name: &str) -> &str {
     ["packet:", "xdp:", "netmap:"].iter().find_map(|kind| name.strip_prefix(kind)).unwrap_or(name)
 }
 
-/// `name` is an interface, with or without `packet:`, `xdp:` or `netmap:` before it, or a VALE port.
+/// Opens a port for each worker on one link.
+///
+/// `name` is a VALE port, or an interface with an optional prefix: `packet:`, `xdp:` or `netmap:`.
 pub fn open(name: &str, options: &Options) -> io::Result<Opened> {
-    let packet = |name| {
-        let interface = Interface::find(name)?;
-        let ports = AfPacket::open(&interface, options)?;
-        Ok(Opened {
-            losses: ports.iter().map(AfPacket::loss_meter).collect(),
-            ports: boxed(ports),
-            kind: "AF_PACKET",
-            hazards: hazards::of_open(&interface, Kind::Packet, options.promiscuous),
-        })
-    };
     match name.split_once(':') {
-        Some(("packet", name)) => packet(name),
+        Some(("packet", name)) => af_packet::open(&Interface::find(name)?, options),
         Some(("xdp", name)) => xdp::open(&Interface::find(name)?, options),
         Some(("netmap", name)) => netmap::open(name, options),
         Some((switch, _)) if switch.starts_with("vale") => netmap::open(name, options),
@@ -123,21 +146,19 @@ pub fn open(name: &str, options: &Options) -> io::Result<Opened> {
             "only packet:, xdp:, netmap: or a VALE switch may come before a name",
         )),
         // XDP is never chosen unasked: it can reset a card, and put the host's own traffic at risk.
-        None => packet(name),
+        None => af_packet::open(&Interface::find(name)?, options),
     }
 }
 
-fn total(parts: &[&[u8]]) -> usize {
+fn total_len(parts: &[&[u8]]) -> usize {
     parts.iter().map(|part| part.len()).sum()
 }
 
-/// Writes the parts one after another. They must fit.
-fn join(parts: &[&[u8]], to: &mut [u8]) {
-    parts.iter().fold(0, |at, part| {
-        to[at..at + part.len()].copy_from_slice(part);
-        at + part.len()
-    });
+/// Copies the parts to the start of `buffer`, one after another. They must fit.
+fn copy_parts(parts: &[&[u8]], buffer: &mut [u8]) {
+    let mut at = 0;
+    for part in parts {
+        buffer[at..at + part.len()].copy_from_slice(part);
+        at += part.len();
+    }
 }
-
-/// The kernel cuts this down to what its settings allow.
-pub(crate) const SOCKET_BUFFER: usize = 4 << 20;

@@ -1,41 +1,48 @@
-//! Keeps each socket's charge in step with what its buffers hold, in the kernel and in its send buffer.
+//! Keeps each stream's `Charge` in step with the memory that its buffers hold: the socket's queues
+//! in the kernel, and the host's send buffer.
+//!
+//! Asking the kernel takes a system call, so a socket is measured on a timer, and only after enough
+//! traffic.
 
 use super::charge::queued_in_kernel;
-use super::{Half, SEND_BUFFER_SIZE, Streams};
+use super::{Half, SEND_BUFFER_SIZE, Streams, send_buffer_start};
 use memmap2::UncheckedAdvice;
 use mma::abi;
 use nix::errno::Errno;
 use std::cmp::Reverse;
 
-/// A socket is measured a while after this much has passed through it, so a request and its reply
-/// cost no system call for that.
+/// A socket is measured `MEASURE_AFTER_NS` after this many bytes have passed through it. So a short
+/// request and its reply cost no measurement.
 pub(super) const UNMEASURED_LIMIT: usize = 16 << 10;
 const MEASURE_AFTER_NS: u64 = 100_000_000;
 /// A socket whose buffers hold anything is measured again after this long.
 const REMEASURE_AFTER_NS: u64 = 1_000_000_000;
 
-/// Buffers of this size are worth a connection when memory is over its limit. So many sockets are
-/// searched for one.
-const WORTH_SHEDDING: usize = 64 << 10;
-const SEARCHED: usize = 1024;
+/// `shed_buffers` fails a stream only if that frees at least this many bytes.
+const MIN_BYTES_TO_SHED: usize = 64 << 10;
+/// The most streams that one call of `shed_buffers` looks at.
+const MAX_SHED_CANDIDATES: usize = 1024;
 
+/// What is known of one stream's memory, in bytes.
 #[derive(Default)]
 pub(super) struct Buffers {
     /// Bytes that have passed either way since the last measurement.
     unmeasured: usize,
-    /// As of the last measurement.
+    /// The size of the socket's queues, at the last measurement.
     in_kernel: usize,
     /// How much of the send buffer has pages.
     in_send_buffer: usize,
 }
 
 impl Buffers {
+    /// Whether the buffers could hold enough to be worth a measurement.
     pub(super) fn may_hold_much(&self) -> bool {
         self.in_kernel + self.unmeasured + self.in_send_buffer >= UNMEASURED_LIMIT
     }
 }
 
 impl Streams {
+    /// Counts bytes that passed through the socket, and schedules a measurement once there are enough.
     pub(super) fn count_traffic(&mut self, id: u32, bytes: usize) {
         let buffers = &mut self.all[id as usize].state.buffers;
         let was_due = buffers.unmeasured >= UNMEASURED_LIMIT;
@@ -45,7 +52,8 @@ impl Streams {
         }
     }
 
-    /// Charges for the send buffer up to `end`. Returns false if that has failed the stream.
+    /// Charges for the send buffer's first `end` bytes. If the tenant cannot afford them, fails the
+    /// stream and returns false.
     pub(super) fn grow_send_buffer(&mut self, id: u32, end: usize) -> bool {
         let buffers = &mut self.all[id as usize].state.buffers;
         if end <= buffers.in_send_buffer {
@@ -59,23 +67,27 @@ impl Streams {
     /// Gives the send buffer's pages back. Nothing in the send buffer may be waiting to be sent.
     pub(super) fn free_send_buffer(&mut self, id: u32) {
         if std::mem::take(&mut self.all[id as usize].state.buffers.in_send_buffer) > 0 {
-            let (advice, start) = (UncheckedAdvice::DontNeed, id as usize * SEND_BUFFER_SIZE);
-            // SAFETY: nothing refers to this part, and any bytes are valid in it.
+            let advice = UncheckedAdvice::DontNeed;
+            let start = send_buffer_start(id);
+            // SAFETY: nothing refers to this send buffer, and any bytes are valid in it.
             let _ = unsafe {
                 self.send_buffers.unchecked_advise_range(advice, start, SEND_BUFFER_SIZE)
             };
         }
     }
 
+    /// Measures the stream's buffers and updates its charge. Schedules another measurement if the
+    /// buffers hold anything, or may come to.
     pub(super) fn measure(&mut self, id: u32) {
         if self.all[id as usize].state.buffered.is_empty() {
             self.free_send_buffer(id);
         }
         let stream = &mut self.all[id as usize];
         let state = &mut stream.state;
-        (state.buffers.in_kernel, state.buffers.unmeasured) = (queued_in_kernel(&stream.socket), 0);
-        // The peer can fill the receive queue while the guest takes no more.
-        let may_fill = state.reading == Half::Open && state.given >= abi::WINDOW;
+        state.buffers.in_kernel = queued_in_kernel(&stream.socket);
+        state.buffers.unmeasured = 0;
+        // While the guest's window is full, the peer can fill the receive queue unnoticed.
+        let may_fill = state.reading == Half::Open && state.uncredited_to_guest >= abi::WINDOW;
         if may_fill || state.buffers.in_kernel + state.buffers.in_send_buffer > 0 {
             self.measurements.push(id, Reverse(self.now_ns + REMEASURE_AFTER_NS));
         }
@@ -85,12 +97,10 @@ impl Streams {
     /// Fails one stream that has large buffers and whose tenant or host is over its limit on memory.
     /// That loses less than evicting an instance does. Returns whether there was such a stream.
     pub fn shed_buffers(&mut self) -> bool {
-        let mut candidates = self.measurements.iter().take(SEARCHED).map(|(&id, _)| id);
-        let Some(id) =
-            candidates.find(|&id| self.all[id as usize].charge.is_excess(WORTH_SHEDDING))
-        else {
-            return false;
-        };
+        let mut candidates = self.measurements.iter().take(MAX_SHED_CANDIDATES).map(|(&id, _)| id);
+        let is_worth_shedding =
+            |&id: &u32| self.all[id as usize].charge.is_large_and_over_limit(MIN_BYTES_TO_SHED);
+        let Some(id) = candidates.find(is_worth_shedding) else { return false };
         let stream = &mut self.all[id as usize];
         stream.charge.set_buffers(0);
         stream.state.error = Some(Errno::ENOBUFS);
@@ -99,7 +109,8 @@ impl Streams {
         true
     }
 
-    /// Fails the stream, and returns false, if its tenant cannot afford what the buffers hold.
+    /// Charges for what the buffers hold. If the tenant cannot afford that, fails the stream and
+    /// returns false.
     fn update_charge(&mut self, id: u32) -> bool {
         let stream = &mut self.all[id as usize];
         let Buffers { in_kernel, in_send_buffer, .. } = stream.state.buffers;

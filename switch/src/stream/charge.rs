@@ -4,47 +4,52 @@ use socket2::Socket;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-/// The kernel's own records of a TCP socket, its file and its place in epoll.
+/// The memory charged for the kernel's own records of a TCP socket, its file and its epoll entry.
 const SOCKET_SIZE: usize = 4 << 10;
-/// The kernel takes no more from `send` while this much has not left yet. Without a bound it would
-/// hold up to 4 MiB for each client that does not read.
+/// `TCP_NOTSENT_LOWAT` for every stream: the kernel takes no more from `send` while this many bytes
+/// have not left yet. Without a bound it would hold up to 4 MiB for each client that does not read.
 pub(crate) const MAX_UNSENT: u32 = 128 << 10;
 
-/// Whom sockets are charged to.
+/// The party that sockets are charged to. In the daemon, that is a tenant.
 pub trait Account: Send + Sync {
     /// Whether this many more bytes would stay within the limit on memory.
     fn can_afford(&self, bytes: usize) -> bool;
 
+    /// Replaces a charge of `from` bytes with one of `to` bytes, even if that exceeds the limit.
     fn change_memory(&self, from: usize, to: usize);
 
+    /// Lowers the count of open connections by one.
     fn release_connection(&self);
 }
 
-/// Dropping it gives back the connection and the memory.
+/// One socket's cost to its account. Dropping the charge gives back the connection and the memory.
 pub struct Charge {
     account: Arc<dyn Account>,
+    /// The bytes that are charged for buffers, on top of `SOCKET_SIZE`.
     buffers: usize,
 }
 
 impl Charge {
-    /// The account must have counted the connection already.
+    /// Charges for a new socket's memory. The account must have counted the connection already.
     pub fn new(account: Arc<dyn Account>) -> Self {
         account.change_memory(0, SOCKET_SIZE);
         Self { account, buffers: 0 }
     }
 
-    /// Whether the buffers take this much or more, while the account is over its limit.
-    pub(super) fn is_excess(&self, bytes: usize) -> bool {
+    /// Whether the buffers take at least `bytes`, and the account is over its limit.
+    pub(super) fn is_large_and_over_limit(&self, bytes: usize) -> bool {
         self.buffers >= bytes && !self.account.can_afford(0)
     }
 
-    /// Returns false, and changes nothing, if the account cannot afford the growth.
+    /// Sets the bytes that are charged for buffers. Returns false, and changes nothing, if the account
+    /// cannot afford an increase.
     pub(super) fn set_buffers(&mut self, bytes: usize) -> bool {
         if bytes > self.buffers && !self.account.can_afford(bytes - self.buffers) {
             return false;
         }
         if bytes != self.buffers {
-            self.account.change_memory(std::mem::replace(&mut self.buffers, bytes), bytes);
+            self.account.change_memory(self.buffers, bytes);
+            self.buffers = bytes;
         }
         true
     }

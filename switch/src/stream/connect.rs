@@ -1,4 +1,5 @@
-//! Opens a socket to a backend, trying the addresses of its name in turn.
+//! Opens a stream to a backend, without blocking. The backend's addresses are tried in turn, each
+//! for up to its `connect_timeout_ns`.
 
 use super::{Charge, MAX_UNSENT, Owner, State, Stream, Streams, errno};
 use crate::{Backend, Ticket};
@@ -7,25 +8,25 @@ use socket2::{Domain, Socket, Type};
 use std::cmp::Reverse;
 use std::os::fd::AsRawFd;
 
-/// A connection that is being made.
+/// An attempt to connect to one of a backend's addresses.
 #[derive(Clone, Copy)]
 pub(super) struct Attempt {
-    /// The number of the address that is being tried.
-    pub address: usize,
-    /// The socket's descriptor must be below this number.
-    pub ceiling: usize,
+    address_index: usize,
+    /// The socket's descriptor must be below this number. Higher ones are reserved for other uses.
+    descriptor_limit: usize,
 }
 
 impl Attempt {
-    pub fn next(self) -> Self {
-        Self { address: self.address + 1, ..self }
+    fn next(self) -> Self {
+        Self { address_index: self.address_index + 1, ..self }
     }
 
-    fn dial(self, backend: &Backend) -> Result<Socket, Errno> {
-        let address = backend.address(self.address).ok_or(Errno::EDESTADDRREQ)?;
+    /// Opens a socket, and starts to connect it to this attempt's address.
+    fn open_socket(self, backend: &Backend) -> Result<Socket, Errno> {
+        let address = backend.address(self.address_index).ok_or(Errno::EDESTADDRREQ)?;
         let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
             .map_err(errno)?;
-        if socket.as_raw_fd() as usize >= self.ceiling {
+        if socket.as_raw_fd() as usize >= self.descriptor_limit {
             return Err(Errno::EMFILE);
         }
         socket.set_tcp_nodelay(true).map_err(errno)?;
@@ -36,29 +37,35 @@ impl Attempt {
         }
     }
 
-    /// Dials the first address from this one on that does not fail at once.
-    pub fn start(self, backend: &Backend) -> Result<(Socket, Self), Errno> {
-        match self.dial(backend) {
-            Err(_) if backend.address(self.address + 1).is_some() => self.next().start(backend),
-            dialled => dialled.map(|socket| (socket, self)),
+    /// Starts to connect to this attempt's address, and moves on to the next address whenever one
+    /// fails at once. Returns the socket with the attempt that it belongs to, or the last error.
+    fn start(mut self, backend: &Backend) -> Result<(Socket, Self), Errno> {
+        loop {
+            match self.open_socket(backend) {
+                Ok(socket) => return Ok((socket, self)),
+                Err(_) if backend.address(self.address_index + 1).is_some() => self = self.next(),
+                Err(error) => return Err(error),
+            }
         }
     }
 }
 
 impl Streams {
-    /// Connects to the ticket's backend, with a descriptor below `ceiling`.
+    /// Starts to connect to the ticket's backend, and returns the stream's id. Fails with `EMFILE`
+    /// if the table is full, or if the socket's descriptor is not below `descriptor_limit`.
     pub fn connect(
         &mut self,
         ticket: Ticket,
         owner: Owner,
         charge: Charge,
-        ceiling: usize,
+        descriptor_limit: usize,
         now_ns: u64,
     ) -> Result<u32, Errno> {
         if !self.has_room() {
             return Err(Errno::EMFILE);
         }
-        let (socket, attempt) = Attempt { address: 0, ceiling }.start(&ticket.backend)?;
+        let first = Attempt { address_index: 0, descriptor_limit };
+        let (socket, attempt) = first.start(&ticket.backend)?;
         let due_ns = now_ns + ticket.backend.connect_timeout_ns;
         let state = State { connecting: Some(attempt), ..State::default() };
         let id =
@@ -67,16 +74,20 @@ impl Streams {
         Ok(id)
     }
 
-    pub(super) fn connect_failed(&mut self, id: u32, error: Errno, now_ns: u64) {
+    /// Tries the backend's next address after a failed attempt. If none is left to try, fails the
+    /// stream with `error`.
+    pub(super) fn retry_connect(&mut self, id: u32, error: Errno, now_ns: u64) {
         let stream = &mut self.all[id as usize];
         let (Some(ticket), Some(attempt)) = (&stream.ticket, stream.state.connecting) else {
             return;
         };
         let Ok((socket, attempt)) = attempt.next().start(&ticket.backend) else {
             stream.state.error = Some(error);
-            return self.mark_ready(id);
+            self.mark_ready(id);
+            return;
         };
-        (stream.socket, stream.state.connecting) = (socket, Some(attempt));
+        stream.socket = socket;
+        stream.state.connecting = Some(attempt);
         self.deadlines.push(id, Reverse(now_ns + ticket.backend.connect_timeout_ns));
         self.watch(id);
     }

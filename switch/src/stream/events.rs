@@ -1,43 +1,57 @@
-//! Decides which streams need attention: epoll events, the ready queue and timers.
+//! Decides which streams need attention.
+//!
+//! Epoll events, timers and a guest's messages put a stream in the ready queue. In each round the
+//! worker takes streams from that queue, and calls `Streams::feed` for each.
 
 use super::{Half, Owner, Stream, Streams, errno};
 use nix::errno::Errno;
 use nix::sys::epoll::{EpollEvent, EpollFlags};
 
-/// So many timeouts are acted on in a round, so that thousands at once hold up no client.
-const EXPIRED_IN_ROUND: usize = 64;
-
-/// Marks a stream's number in epoll.
-const TOKEN: u64 = 1 << 31;
+/// The most timers that one round acts on, so that thousands that are due at once hold up no client.
+const MAX_TIMERS_PER_ROUND: usize = 64;
+/// A stream's epoll token is its id with this bit set, and no higher bit. The worker's other
+/// descriptors share the epoll instance.
+const TOKEN_BIT: u32 = 31;
+const TOKEN_FLAG: u64 = 1 << TOKEN_BIT;
 
 impl Stream {
-    pub(super) fn event(&self, id: u32) -> EpollEvent {
+    /// The stream's registration with epoll. Room to write is of interest only to a stream that has
+    /// had to buffer, and to a backend's stream, where it shows that the connection is made.
+    pub(super) fn epoll_event(&self, id: u32) -> EpollEvent {
         let mut flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLRDHUP | EpollFlags::EPOLLET;
         flags.set(EpollFlags::EPOLLOUT, self.state.has_buffered || self.ticket.is_some());
-        EpollEvent::new(flags, TOKEN | u64::from(id))
+        EpollEvent::new(flags, TOKEN_FLAG | u64::from(id))
     }
 }
 
 impl Streams {
+    /// Returns the id of the stream that an epoll token stands for, or `None` for any other token.
     pub fn of_token(token: u64) -> Option<u32> {
-        (token >> 31 == 1).then_some((token ^ TOKEN) as u32)
+        (token >> TOKEN_BIT == 1).then_some((token & !TOKEN_FLAG) as u32)
     }
 
+    /// Adds the stream's socket to epoll, or fails the stream if that is not possible.
     pub(super) fn watch(&mut self, id: u32) {
         let stream = &mut self.all[id as usize];
-        stream.state.error = self.epoll.add(&stream.socket, stream.event(id)).err();
+        stream.state.error = self.epoll.add(&stream.socket, stream.epoll_event(id)).err();
         self.mark_ready(id);
     }
 
-    /// An event may have outlived its stream, and then belongs to none or to the next.
+    /// Handles an epoll event for a stream.
+    ///
+    /// The event may have outlived its stream, so `id` may be unused or belong to a newer stream.
     pub fn notice(&mut self, id: u32, flags: EpollFlags, now_ns: u64) {
         let Some(stream) = self.all.get_mut(id as usize) else { return };
         if stream.state.connecting.is_some() {
-            match (stream.socket.peer_addr(), stream.socket.take_error()) {
-                (_, Ok(Some(error))) => return self.connect_failed(id, errno(error), now_ns),
-                (Err(_), _) => return,
-                _ => stream.state.connecting = None,
+            let is_connected = stream.socket.peer_addr().is_ok();
+            if let Ok(Some(error)) = stream.socket.take_error() {
+                return self.retry_connect(id, errno(error), now_ns);
             }
+            if !is_connected {
+                return;
+            }
+            stream.state.connecting = None;
+            // Without an owner the stream is lingering, and its deadline is for that.
             if stream.owner.is_some() {
                 self.deadlines.remove(&id);
             }
@@ -46,6 +60,7 @@ impl Streams {
             flags.intersects(EpollFlags::EPOLLRDHUP | EpollFlags::EPOLLHUP | EpollFlags::EPOLLERR);
         stream.state.hung_up |= hung_up;
         stream.state.readable |= hung_up || flags.contains(EpollFlags::EPOLLIN);
+        // While the reading half is open, the next read reports the error.
         if flags.contains(EpollFlags::EPOLLERR) && stream.state.reading != Half::Open {
             stream.state.error = Some(Errno::ECONNRESET);
         }
@@ -53,41 +68,50 @@ impl Streams {
         self.mark_ready(id);
     }
 
-    /// Has `next_stirred` give it.
+    /// Puts the stream in the ready queue, unless it is there already.
     pub fn mark_ready(&mut self, id: u32) {
-        if !std::mem::replace(&mut self.all[id as usize].state.is_ready, true) {
+        let state = &mut self.all[id as usize].state;
+        if !state.is_ready {
+            state.is_ready = true;
             self.ready.push_back(id);
         }
     }
 
+    /// The number of streams in the ready queue.
     pub fn stirred(&self) -> usize {
         self.ready.len()
     }
 
-    /// The next stream to feed; or None if the next was one that lingers, and has been seen to.
+    /// Takes the first stream from the ready queue, and returns its id and owner for `feed`.
+    ///
+    /// A lingering stream has no owner, so it is served here and the result is `None`. Thus `None`
+    /// does not mean that the queue is empty.
     pub fn next_stirred(&mut self, scratch: &mut [u8]) -> Option<(u32, Owner)> {
         let id = self.ready.pop_front()?;
         let stream = &mut self.all[id as usize];
         stream.state.is_ready = false;
-        let owner = stream.owner;
-        if owner.is_none() {
-            self.linger(id, scratch);
+        match stream.owner {
+            Some(owner) => Some((id, owner)),
+            None => {
+                self.linger(id, scratch);
+                None
+            }
         }
-        Some((id, owner?))
     }
 
+    /// When `expire` next has something to do.
     pub fn next_deadline_ns(&self) -> Option<u64> {
-        let firsts = [self.deadlines.peek(), self.measurements.peek()];
-        firsts.into_iter().flatten().map(|(_, due)| due.0).min()
+        let earliest = [self.deadlines.peek(), self.measurements.peek()];
+        earliest.into_iter().flatten().map(|(_, due)| due.0).min()
     }
 
-    /// Acts on some of the timers that are due.
+    /// Acts on the timers that are due, up to `MAX_TIMERS_PER_ROUND` of them.
     pub fn expire(&mut self, now_ns: u64) {
         self.now_ns = now_ns;
-        for _ in 0..EXPIRED_IN_ROUND {
+        for _ in 0..MAX_TIMERS_PER_ROUND {
             if let Some((id, _)) = self.deadlines.pop_if(|_, due| due.0 <= now_ns) {
                 match self.all[id as usize].owner {
-                    Some(_) => self.connect_failed(id, Errno::ETIMEDOUT, now_ns),
+                    Some(_) => self.retry_connect(id, Errno::ETIMEDOUT, now_ns),
                     None => self.check_lingering(id),
                 }
             } else if let Some((id, _)) = self.measurements.pop_if(|_, due| due.0 <= now_ns) {

@@ -1,7 +1,8 @@
-//! A socket's last moments, after its instance has let go of it.
+//! Closes a stream after its flow has ended.
 //!
-//! Closing with input unread would reset the connection, and could lose what was written. So the
-//! socket lingers: it sends the rest, and discards what comes, until the peer closes too.
+//! Closing a socket that has unread input would reset the connection, and the peer could lose what
+//! was written. So the stream lingers: it sends the rest of its output, and discards its input, until
+//! the peer closes too.
 
 use super::buffers::UNMEASURED_LIMIT;
 use super::charge::queued_in_kernel;
@@ -12,15 +13,17 @@ use std::cmp::Reverse;
 
 /// How long a socket may linger without its peer taking anything.
 const MAX_LINGER_NS: u64 = 30_000_000_000;
-/// A peer that has got everything, and has been quiet for this long, is not waited for.
+/// The host stops waiting for a peer that has received everything and has been quiet for this long.
 const QUIET_NS: u64 = 5_000_000_000;
 const CHECK_EVERY_NS: u64 = 1_000_000_000;
 
 impl Streams {
-    /// Its flow is over. Unless that is `broken`, what was written still goes out.
+    /// Separates a stream from its flow, which has ended, and lets the stream linger. With `broken`
+    /// the connection is reset; otherwise what the guest wrote is still sent.
     pub fn release(&mut self, id: u32, broken: bool, now_ns: u64) {
         let stream = &mut self.all[id as usize];
-        (stream.owner, stream.state.progress_ns) = (None, now_ns);
+        stream.owner = None;
+        stream.state.progress_ns = now_ns;
         if broken {
             stream.state.error = Some(Errno::ECONNABORTED);
         } else if stream.state.writing == Half::Open {
@@ -31,7 +34,8 @@ impl Streams {
         self.mark_ready(id);
     }
 
-    /// Discards input, and closes the socket once both ways have ended.
+    /// Discards a lingering stream's input. Closes its socket once both directions have ended, or the
+    /// stream has failed.
     pub(super) fn linger(&mut self, id: u32, scratch: &mut [u8]) {
         let stream = &mut self.all[id as usize];
         if stream.may_read() && stream.state.error.is_none() {
@@ -52,7 +56,7 @@ impl Streams {
         } else if state.buffers.may_hold_much()
             && queued_in_kernel(&stream.socket) >= UNMEASURED_LIMIT
         {
-            // Once closed, the kernel would go on holding that, and charge nobody.
+            // After a close the kernel would keep the queued data, at no tenant's charge.
             return;
         }
         self.free_send_buffer(id);
@@ -61,15 +65,19 @@ impl Streams {
         self.all.remove(id as usize);
     }
 
-    /// Stops waiting for a peer that is quiet or too slow.
+    /// Stops waiting for a peer that is quiet or too slow. It runs every `CHECK_EVERY_NS`.
+    ///
+    /// If all output has been sent, or nearly all, the socket gets an orderly close. If not, it is reset.
     pub(super) fn check_lingering(&mut self, id: u32) {
-        let (stream, now_ns) = (&mut self.all[id as usize], self.now_ns);
+        let now_ns = self.now_ns;
+        let stream = &mut self.all[id as usize];
         let state = &mut stream.state;
         let queued = queued_in_kernel(&stream.socket);
         let unsent = queued + state.buffered.len();
-        if unsent < std::mem::replace(&mut state.unsent, unsent) {
+        if unsent < state.unsent {
             state.progress_ns = now_ns;
         }
+        state.unsent = unsent;
         let is_overdue = now_ns >= state.progress_ns + MAX_LINGER_NS;
         let is_quiet = queued == 0 && now_ns >= state.quiet_since_ns + QUIET_NS;
         if state.writing == Half::Ended && queued < UNMEASURED_LIMIT && (is_overdue || is_quiet) {
@@ -81,7 +89,7 @@ impl Streams {
         self.mark_ready(id);
     }
 
-    /// How many bytes lingering sockets have discarded since the last call.
+    /// Returns how many bytes lingering streams have discarded since the last call.
     pub fn take_discarded(&mut self) -> usize {
         std::mem::take(&mut self.discarded)
     }

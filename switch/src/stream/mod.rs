@@ -1,6 +1,13 @@
-//! The host's ends of TCP sockets, to clients in socket mode and to backends.
+//! The host's TCP sockets: to clients in socket mode, and to backends in either mode.
 //!
-//! Both ways are held to `abi::WINDOW`, so what a socket will not take yet always fits its send buffer.
+//! A stream is one such socket, and `Streams` is a worker's table of them. This file has the table.
+//! The rest of its methods follow a stream's life:
+//!
+//! - `connect` opens a stream to a backend.
+//! - `events` queues the streams that need attention, after an epoll event or a timer.
+//! - `transfer` moves bytes between the socket and the guest, under credit-based flow control.
+//! - `buffers` and `charge` bill the socket's memory to its tenant.
+//! - `linger` closes the socket after its flow has ended.
 
 mod buffers;
 mod charge;
@@ -29,78 +36,108 @@ use std::collections::VecDeque;
 use std::os::fd::AsRawFd;
 use std::{io, ops::Range, sync::Arc};
 
+/// The size of each stream's send buffer, which holds what the guest wrote and the socket has not
+/// taken yet. A guest may start one message of any length while it is within its window, so this is
+/// the most that can be waiting.
 const SEND_BUFFER_SIZE: usize = (abi::WINDOW + abi::MAX_LEN).next_multiple_of(abi::PAGE);
 
 /// The flow that a stream belongs to.
 #[derive(Clone, Copy)]
 pub struct Owner {
+    /// The index at which the worker keeps the chain's version.
     pub slot: usize,
+    /// The flow's id in that version's `FlowTable`.
     pub flow: u32,
 }
 
+/// The state of one direction of a stream.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Half {
     #[default]
     Open,
-    /// The end is known, and not yet passed on.
+    /// The sender has ended its data, and the receiver has not been told yet.
     Ending,
     Ended,
 }
 
 #[derive(Default)]
 struct State {
+    /// The part of the send buffer that the socket has not taken yet.
     buffered: Range<usize>,
+    /// The send buffer has been needed at least once, so epoll also watches for room to write.
     has_buffered: bool,
-    /// The cost of what the guest was given and has not credited; and the other way round.
-    given: usize,
-    taken: usize,
+    /// The `message_cost` of the data that the guest was given and has not credited.
+    uncredited_to_guest: usize,
+    /// The `message_cost` of the data that the guest wrote and the host has not credited.
+    uncredited_from_guest: usize,
+    /// From the peer to the guest.
     reading: Half,
+    /// From the guest to the peer.
     writing: Half,
+    /// The socket may have input. Epoll is edge-triggered, so this stays set until a read drains it.
     readable: bool,
+    /// The peer has closed its end, or the connection has failed.
     hung_up: bool,
+    /// Set while the connection to a backend is being made.
     connecting: Option<Attempt>,
+    /// Why the stream has failed.
     error: Option<Errno>,
+    /// The stream is in `Streams::ready`.
     is_ready: bool,
     buffers: Buffers,
-    /// Since when the peer has had the end of the stream and has sent nothing.
+    /// When the host shut down its writing half, or the peer last sent anything while the stream
+    /// lingered.
     quiet_since_ns: u64,
-    /// While it lingers: what the peer had yet to take at the last check, and when that last fell.
+    /// While the stream lingers: the bytes that were still queued at the last check.
     unsent: usize,
+    /// While the stream lingers: when it began to, or when `unsent` last fell.
     progress_ns: u64,
 }
 
 struct Stream {
     socket: Socket,
-    /// None while it lingers.
+    /// `None` while the stream lingers.
     owner: Option<Owner>,
+    /// Only a stream to a backend has a ticket.
     ticket: Option<Ticket>,
     charge: Charge,
     state: State,
 }
 
+/// One worker's streams, each known by an id. All memory is reserved at the start.
 pub struct Streams {
     all: Slab<Stream>,
-    /// Only addresses: a part takes memory while its socket is behind.
+    /// Every stream's send buffer, in order of id. The mapping is sparse: a buffer has pages only
+    /// around the time that its socket cannot keep up with the guest.
     send_buffers: MmapMut,
     capacity: usize,
     epoll: Arc<Epoll>,
+    /// The streams that need attention, each at most once.
     ready: VecDeque<u32>,
-    /// For connecting and for lingering.
+    /// When a connection attempt times out, or a lingering stream is next checked.
     deadlines: Timers,
-    /// When buffers are next measured.
+    /// When each stream's buffers are next measured.
     measurements: Timers,
-    /// As of the last `expire`.
+    /// The time of the last `expire`.
     now_ns: u64,
+    /// The bytes that lingering streams have discarded since the last `take_discarded`.
     discarded: usize,
 }
 
+/// Streams' ids by the time in nanoseconds at which they are due, the earliest first.
 type Timers = PriorityQueue<u32, Reverse<u64>, DefaultHashBuilder>;
+
+/// Where a stream's send buffer starts in `Streams::send_buffers`.
+fn send_buffer_start(id: u32) -> usize {
+    id as usize * SEND_BUFFER_SIZE
+}
 
 fn errno(error: io::Error) -> Errno {
     Errno::from_raw(error.raw_os_error().unwrap_or(libc::EIO))
 }
 
 impl Streams {
+    /// Makes a table for up to `capacity` streams, whose sockets it adds to `epoll`.
     pub fn new(capacity: usize, epoll: Arc<Epoll>) -> io::Result<Self> {
         Ok(Self {
             all: Slab::with_capacity(capacity),
@@ -111,7 +148,7 @@ impl Streams {
             capacity,
             epoll,
             ready: VecDeque::with_capacity(capacity),
-            // At most half full, their hash tables never grow.
+            // A hash table that is at most half full rehashes in place, and so never allocates.
             deadlines: Timers::with_capacity_and_default_hasher(2 * capacity + 2),
             measurements: Timers::with_capacity_and_default_hasher(2 * capacity + 2),
             now_ns: 0,
@@ -137,10 +174,10 @@ impl Streams {
         id
     }
 
-    /// There must be room.
+    /// Takes over a client's connection, and returns the stream's id. `has_room` must be true.
     pub fn adopt(&mut self, connection: Connection, owner: Owner, charge: Charge) -> u32 {
-        let (socket, state) =
-            (connection.into_socket(), State { readable: true, ..State::default() });
+        let socket = connection.into_socket();
+        let state = State { readable: true, ..State::default() };
         self.add(Stream { socket, owner: Some(owner), ticket: None, charge, state })
     }
 
@@ -149,14 +186,17 @@ impl Streams {
         self.all[id as usize].state.hung_up
     }
 
-    /// The bytes that the socket has received and that have not been read.
+    /// How many bytes the socket has received that the host has not read.
     pub fn unread(&self, id: u32) -> usize {
-        let (descriptor, mut unread) = (self.all[id as usize].socket.as_raw_fd(), 0 as libc::c_int);
-        // SAFETY: the request writes one int. Unlike a peek, it leaves a pending error in place.
+        let descriptor = self.all[id as usize].socket.as_raw_fd();
+        let mut unread: libc::c_int = 0;
+        // Unlike a read with `MSG_PEEK`, this request leaves a pending error in place.
+        // SAFETY: the request writes one int.
         unsafe { libc::ioctl(descriptor, libc::FIONREAD, &mut unread) };
         unread as usize
     }
 
+    /// The backend that the stream leads to, or `None` for a client's stream.
     pub fn backend(&self, id: u32) -> Option<&Arc<Backend>> {
         self.all[id as usize].ticket.as_ref().map(|ticket| &ticket.backend)
     }

@@ -1,28 +1,46 @@
 //! Moves a stream's bytes between its socket and its guest.
+//!
+//! Each direction has credit-based flow control: the sender may start a message only while its
+//! uncredited messages cost less than `abi::WINDOW`. The host credits a guest only once the socket
+//! has taken everything, so whatever the socket will not take yet always fits the send buffer.
 
-use super::{Half, SEND_BUFFER_SIZE, Stream, Streams, errno};
+use super::{Half, SEND_BUFFER_SIZE, Stream, Streams, errno, send_buffer_start};
 use mma::Producer;
 use mma::abi::{self, Header};
 use nix::errno::Errno;
+use nix::sys::socket::{MsgFlags, recv};
 use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 
+/// The host sends credit once the guest has used this much of its window.
+const CREDIT_THRESHOLD: usize = abi::WINDOW / 2;
+
+/// The state of a stream after `Streams::feed`.
 #[derive(Debug, PartialEq)]
 pub enum Fed {
-    /// `moved` is how much of the stream went into the inbox.
     Open {
+        /// How many bytes of the stream went into the inbox.
         moved: usize,
+        /// Something did not fit. Mark the stream ready again once the inbox has room.
         inbox_is_full: bool,
     },
-    /// Both ways have ended, and all that came is in the inbox.
+    /// Both directions have ended, and everything that was received is in the inbox.
     Finished,
     Failed {
         error: Errno,
+        /// The connection to the backend was never made.
         connecting: bool,
     },
 }
 
+/// How much of a window a message with `len` bytes of data uses. Its header counts too, so that
+/// tiny messages cannot fill a ring.
+fn message_cost(len: usize) -> usize {
+    len + abi::SLOT
+}
+
 impl Stream {
+    /// Writes to the socket, and returns how many bytes it took. The stream's first error is kept.
     fn send(&mut self, data: &[u8]) -> usize {
         match self.socket.send_with_flags(data, libc::MSG_NOSIGNAL).map_err(errno) {
             Ok(len) => return len,
@@ -32,16 +50,14 @@ impl Stream {
         0
     }
 
-    /// Returns how much was read; 0 if there is nothing now.
+    /// Reads from the socket, and returns how many bytes came. After 0, `state` tells whether the
+    /// socket is drained, has ended or has failed.
     pub(super) fn read(&mut self, buffer: &mut [u8]) -> usize {
         let state = &mut self.state;
-        match nix::sys::socket::recv(
-            self.socket.as_raw_fd(),
-            buffer,
-            nix::sys::socket::MsgFlags::empty(),
-        ) {
+        match recv(self.socket.as_raw_fd(), buffer, MsgFlags::empty()) {
             Ok(0) => state.reading = Half::Ending,
             Ok(len) => {
+                // A short read has drained the socket, but after a hang-up the end is still to read.
                 state.readable = len == buffer.len() || state.hung_up;
                 return len;
             }
@@ -52,6 +68,7 @@ impl Stream {
         0
     }
 
+    /// Whether a read could give anything.
     pub(super) fn may_read(&self) -> bool {
         let state = &self.state;
         state.readable && state.reading == Half::Open && state.connecting.is_none()
@@ -59,68 +76,82 @@ impl Stream {
 }
 
 impl Streams {
-    /// Acts on a guest's data, end or credit. `body` must be the host's own copy.
+    /// Acts on a guest's message for this stream: credit, the end of its data, or data. A guest that
+    /// writes beyond its window loses the connection.
+    ///
+    /// `body` must be the host's own copy, which the guest cannot change.
     pub fn take(&mut self, id: u32, event: u8, body: &[u8]) {
         let state = &mut self.all[id as usize].state;
-        match (event, body.try_into()) {
-            (abi::EVENT_CREDIT, Ok(credit)) => {
-                state.given = state.given.saturating_sub(u32::from_le_bytes(credit) as usize)
-            }
-            _ if state.writing != Half::Open || state.error.is_some() => return,
-            (abi::EVENT_END, _) => {
-                state.writing = Half::Ending;
-                self.flush(id);
-            }
-            _ if state.taken >= abi::WINDOW => state.error = Some(Errno::EPROTO),
-            _ => self.write(id, body),
+        if event == abi::EVENT_CREDIT
+            && let Ok(credit) = body.try_into()
+        {
+            let credit = u32::from_le_bytes(credit) as usize;
+            state.uncredited_to_guest = state.uncredited_to_guest.saturating_sub(credit);
+        } else if state.writing != Half::Open || state.error.is_some() {
+            return;
+        } else if event == abi::EVENT_END {
+            state.writing = Half::Ending;
+            self.flush(id);
+        } else if state.uncredited_from_guest >= abi::WINDOW {
+            state.error = Some(Errno::EPROTO);
+        } else {
+            self.write(id, body);
         }
         self.mark_ready(id);
     }
 
+    /// Sends a guest's data, and appends what the socket does not take to the send buffer.
     fn write(&mut self, id: u32, mut data: &[u8]) {
         self.count_traffic(id, data.len());
         let stream = &mut self.all[id as usize];
-        stream.state.taken += data.len() + abi::SLOT;
+        stream.state.uncredited_from_guest += message_cost(data.len());
         if stream.state.buffered.is_empty() {
             stream.state.buffered = 0..0;
             if stream.state.connecting.is_none() {
-                data = &data[stream.send(data)..];
+                let sent = stream.send(data);
+                data = &data[sent..];
             }
         }
-        // `take` holds the guest to its window, and nothing is credited until the send buffer is empty, so
-        // this fits.
-        let end = stream.state.buffered.end + data.len();
+        // The data fits: `take` holds the guest to its window, and `feed` credits nothing until the
+        // send buffer is empty.
+        let start = stream.state.buffered.end;
+        let end = start + data.len();
         if data.is_empty() || !self.grow_send_buffer(id, end) {
             return;
         }
+        let send_buffer = &mut self.send_buffers[send_buffer_start(id)..][..SEND_BUFFER_SIZE];
+        send_buffer[start..end].copy_from_slice(data);
         let stream = &mut self.all[id as usize];
-        let buffered = &mut stream.state.buffered;
-        self.send_buffers[id as usize * SEND_BUFFER_SIZE..][..SEND_BUFFER_SIZE][buffered.end..]
-            [..data.len()]
-            .copy_from_slice(data);
-        buffered.end += data.len();
-        if !std::mem::replace(&mut stream.state.has_buffered, true) {
-            let _ = self.epoll.modify(&stream.socket, &mut stream.event(id));
+        stream.state.buffered.end = end;
+        if !stream.state.has_buffered {
+            stream.state.has_buffered = true;
+            let _ = self.epoll.modify(&stream.socket, &mut stream.epoll_event(id));
         }
     }
 
+    /// Sends as much of the send buffer as the socket takes. Once the buffer is empty and the guest
+    /// has ended its data, shuts down the socket's writing half.
     pub(super) fn flush(&mut self, id: u32) {
         let stream = &mut self.all[id as usize];
         if stream.state.connecting.is_some() {
             return;
         }
         if !stream.state.buffered.is_empty() {
-            stream.state.buffered.start += stream.send(
-                &self.send_buffers[id as usize * SEND_BUFFER_SIZE..][stream.state.buffered.clone()],
-            );
+            let send_buffer = &self.send_buffers[send_buffer_start(id)..];
+            let sent = stream.send(&send_buffer[stream.state.buffered.clone()]);
+            stream.state.buffered.start += sent;
         }
         if stream.state.buffered.is_empty() && stream.state.writing == Half::Ending {
-            (stream.state.writing, stream.state.quiet_since_ns) = (Half::Ended, self.now_ns);
+            stream.state.writing = Half::Ended;
+            stream.state.quiet_since_ns = self.now_ns;
             let _ = stream.socket.shutdown(Shutdown::Write);
         }
     }
 
-    /// Gives the guest what the stream has for it. `header` has its number and direction.
+    /// Puts in the guest's inbox what the stream has for it: credit, received data as far as the
+    /// window allows, and the end of that data.
+    ///
+    /// `header` gives the `conn` and the direction of those messages.
     pub fn feed(
         &mut self,
         id: u32,
@@ -129,14 +160,21 @@ impl Streams {
         scratch: &mut [u8],
     ) -> Fed {
         let stream = &mut self.all[id as usize];
-        let (mut moved, mut inbox_is_full) = (0, false);
-        if stream.state.buffered.is_empty() && stream.state.taken >= abi::WINDOW / 2 {
-            let credit = (stream.state.taken as u32).to_le_bytes();
-            inbox_is_full =
-                inbox.push(Header { event: abi::EVENT_CREDIT, ..header }, &[&credit]).is_err();
-            stream.state.taken *= usize::from(inbox_is_full);
+        let mut inbox_is_full = false;
+        if stream.state.buffered.is_empty()
+            && stream.state.uncredited_from_guest >= CREDIT_THRESHOLD
+        {
+            let credit = (stream.state.uncredited_from_guest as u32).to_le_bytes();
+            match inbox.push(Header { event: abi::EVENT_CREDIT, ..header }, &[&credit]) {
+                Ok(()) => stream.state.uncredited_from_guest = 0,
+                Err(_) => inbox_is_full = true,
+            }
         }
-        while stream.may_read() && stream.state.given < abi::WINDOW && stream.state.error.is_none()
+
+        let mut moved = 0;
+        while stream.may_read()
+            && stream.state.uncredited_to_guest < abi::WINDOW
+            && stream.state.error.is_none()
         {
             let room = inbox.room().min(abi::WINDOW);
             if room == 0 {
@@ -146,11 +184,12 @@ impl Streams {
             let len = stream.read(&mut scratch[..room]);
             if len > 0 {
                 let _ = inbox.push(Header { event: abi::EVENT_DATA, ..header }, &[&scratch[..len]]);
-                stream.state.given += len + abi::SLOT;
+                stream.state.uncredited_to_guest += message_cost(len);
                 moved += len;
             }
         }
         self.count_traffic(id, moved);
+
         let state = &mut self.all[id as usize].state;
         if state.reading == Half::Ending {
             match inbox.push(Header { event: abi::EVENT_END, ..header }, &[]) {
@@ -158,17 +197,17 @@ impl Streams {
                 Err(_) => inbox_is_full = true,
             }
         }
-        match state.error {
-            Some(error) => Fed::Failed { error, connecting: state.connecting.is_some() },
-            None if (state.reading, state.writing) == (Half::Ended, Half::Ended) && moved == 0 => {
-                Fed::Finished
-            }
-            None => {
-                if moved > 0 && state.reading == Half::Ended {
-                    self.mark_ready(id);
-                }
-                Fed::Open { moved, inbox_is_full }
+        if let Some(error) = state.error {
+            return Fed::Failed { error, connecting: state.connecting.is_some() };
+        }
+        if state.reading == Half::Ended {
+            if moved > 0 {
+                // Only `Open` can report moved bytes, so `Finished` has to wait for another call.
+                self.mark_ready(id);
+            } else if state.writing == Half::Ended {
+                return Fed::Finished;
             }
         }
+        Fed::Open { moved, inbox_is_full }
     }
 }

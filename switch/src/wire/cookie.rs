@@ -1,152 +1,227 @@
-//! SYN cookies. The host answers a SYN itself and remembers nothing: the sequence number of its answer
-//! holds the client's options, and a tag that only a client at that address gets to see.
+//! SYN cookies, which keep a flood of SYNs from taking instances.
+//!
+//! The host answers a SYN itself and remembers nothing. The sequence number of that SYN-ACK, the
+//! challenge, is the cookie: three bytes of a keyed hash, and one byte for the SYN's options. Only a
+//! client at the SYN's address sees the cookie, so an ACK that returns it is proof of that address.
+//! The host then rebuilds the SYN for the guest's own TCP.
 
 use super::ip::Ip;
-use super::tcp::{ACK, SYN};
-use super::{Bytes, TCP, get, get16};
+use super::layout::{ipv4, ipv6};
+use super::tcp::{self, ACK, SYN};
+use super::{Bytes, TCP, get16, get32};
 use crate::{Arrival, FlowKey};
 use std::hash::{BuildHasher, RandomState};
 
-/// A cookie is good for one to two of these.
+/// A cookie is valid in the period in which it was made, and in the next.
 const PERIOD_NS: u64 = 32_000_000_000;
+/// The link's MTU is clamped to this range before a challenge's segment size is derived from it.
+const MIN_MTU: u32 = 552;
+const MAX_MTU: u32 = 9000;
+
+/// The maximum segment sizes that a cookie can hold. A client's is rounded down to one of these.
 const SEGMENT_SIZES: [u16; 8] = [216, 536, 1220, 1300, 1380, 1440, 1460, 8940];
+/// The size that applies to a SYN without that option.
+const DEFAULT_SEGMENT_SIZE: u16 = 536;
+const MAX_SCALE: u8 = 14;
+/// Stands for a SYN without the window scale option.
 const NO_SCALE: u8 = 15;
 
-/// A SYN's, in a cookie's last byte: three bits for the segment size, four for the window's scale, and
-/// one for selective acknowledgements.
+/// The kinds of TCP option. Every kind but the first two is followed by the option's length.
+const END_OF_OPTIONS: u8 = 0;
+const NOP: u8 = 1;
+const SEGMENT_SIZE: u8 = 2;
+const WINDOW_SCALE: u8 = 3;
+const SACK_PERMITTED: u8 = 4;
+
+/// A built segment has room for three options, each padded to four bytes.
+const OPTIONS_LEN: usize = 12;
+const SEGMENT_LEN: usize = tcp::HEADER_LEN + OPTIONS_LEN;
+const MAX_PACKET_LEN: usize = ipv6::HEADER_LEN + SEGMENT_LEN;
+
+/// A SYN's options, packed into a cookie's low byte. From the top: three bits for an index in
+/// `SEGMENT_SIZES`, four for the window scale, and one for whether SACK is permitted.
 #[derive(Clone, Copy)]
 struct Options(u8);
 
 impl Options {
+    const SIZE_SHIFT: u32 = 5;
+    const SCALE_SHIFT: u32 = 1;
+    const SCALE_MASK: u8 = 0xf;
+    const SACK_BIT: u8 = 1;
+
     fn parse(mut bytes: &[u8]) -> Self {
-        let (mut size, mut scale, mut selective) = (536, NO_SCALE, 0);
+        let mut size = DEFAULT_SEGMENT_SIZE;
+        let mut scale = NO_SCALE;
+        let mut sack_bit = 0;
         loop {
             match *bytes {
-                [2, 4, high, low, ..] => size = u16::from_be_bytes([high, low]),
-                [3, 3, shift, ..] => scale = shift.min(14),
-                [4, 2, ..] => selective = 1,
+                [SEGMENT_SIZE, 4, high, low, ..] => size = u16::from_be_bytes([high, low]),
+                [WINDOW_SCALE, 3, shift, ..] => scale = shift.min(MAX_SCALE),
+                [SACK_PERMITTED, 2, ..] => sack_bit = Self::SACK_BIT,
                 _ => {}
             }
             let len = match *bytes {
-                [1, ..] => 1,
-                [2..=255, len @ 2..=255, ..] => usize::from(len),
+                [END_OF_OPTIONS, ..] => break,
+                [NOP, ..] => 1,
+                [_, len @ 2..=255, ..] => usize::from(len),
                 _ => break,
             };
             bytes = bytes.get(len..).unwrap_or_default();
         }
-        let size = SEGMENT_SIZES.iter().rposition(|&known| known <= size).unwrap_or(0);
-        Self((size as u8) << 5 | scale << 1 | selective)
+        let size_index = SEGMENT_SIZES.iter().rposition(|&known| known <= size).unwrap_or(0) as u8;
+        Self((size_index << Self::SIZE_SHIFT) | (scale << Self::SCALE_SHIFT) | sack_bit)
+    }
+
+    fn of_cookie(cookie: u32) -> Self {
+        Self(cookie as u8)
     }
 
     fn segment_size(self) -> u16 {
-        SEGMENT_SIZES[usize::from(self.0 >> 5)]
+        SEGMENT_SIZES[usize::from(self.0 >> Self::SIZE_SHIFT)]
     }
 
     fn scale(self) -> Option<u8> {
-        Some(self.0 >> 1 & 15).filter(|&scale| scale != NO_SCALE)
+        let scale = (self.0 >> Self::SCALE_SHIFT) & Self::SCALE_MASK;
+        (scale != NO_SCALE).then_some(scale)
+    }
+
+    fn permits_sack(self) -> bool {
+        self.0 & Self::SACK_BIT != 0
     }
 }
 
-/// A SYN, or its answer.
-struct Opening {
-    ports: [u16; 2],
-    numbers: [u32; 2],
-    flags: u8,
-    window: u16,
+/// A SYN or a SYN-ACK that is to be built.
+struct Handshake {
+    header: tcp::Header,
     segment_size: u16,
     scale: Option<u8>,
-    options: Options,
+    permits_sack: bool,
 }
 
-impl Opening {
-    fn packet(&self, ip: Ip) -> Bytes<72> {
-        let mut segment = Bytes::<32>::of(&[]);
-        self.ports.iter().for_each(|port| segment.add(&port.to_be_bytes()));
-        self.numbers.iter().for_each(|number| segment.add(&number.to_be_bytes()));
-        segment.add(&[8 << 4, self.flags, 0, 0, 0, 0, 0, 0, 2, 4, 0, 0]);
-        segment.put16(14, self.window);
-        segment.put16(22, self.segment_size);
-        segment.add(&self.scale.map_or([1; 4], |scale| [1, 3, 3, scale]));
-        segment.add(&if self.options.0 & 1 != 0 { [1, 1, 4, 2] } else { [1; 4] });
-        segment.put16(16, Ip { payload: &segment, ..ip }.payload_checksum());
+impl Handshake {
+    /// Builds the packet, with the addresses of `ip`.
+    fn packet(&self, ip: Ip) -> Bytes<MAX_PACKET_LEN> {
+        let [high, low] = self.segment_size.to_be_bytes();
+        let mut segment = Bytes::<SEGMENT_LEN>::of(&[
+            &self.header.to_bytes(OPTIONS_LEN),
+            &[SEGMENT_SIZE, 4, high, low],
+            &self.scale.map_or([NOP; 4], |scale| [NOP, WINDOW_SCALE, 3, scale]),
+            &if self.permits_sack { [NOP, NOP, SACK_PERMITTED, 2] } else { [NOP; 4] },
+        ]);
+        segment.put16(tcp::CHECKSUM_AT, Ip { payload: &segment, ..ip }.payload_checksum());
         Bytes::of(&[&Ip { payload: &segment, ..ip }.header(0), &segment])
     }
 }
 
-/// A TCP packet's fixed header, and its options.
-fn split(packet: &[u8]) -> Option<(&[u8; 20], &[u8])> {
-    let segment = Ip::parse(packet).ok()?.0.payload;
-    let header = segment.first_chunk::<20>()?;
-    Some((header, segment.get(20..usize::from(header[12] >> 4) * 4)?))
+/// Returns a TCP packet's fixed header, and its options.
+fn split(packet: &[u8]) -> Option<(&[u8; tcp::HEADER_LEN], &[u8])> {
+    let (ip, _) = Ip::parse(packet).ok()?;
+    let header = ip.payload.first_chunk()?;
+    Some((header, ip.payload.get(tcp::HEADER_LEN..tcp::header_len(header))?))
 }
 
-fn number(header: &[u8; 20], at: usize) -> u32 {
-    u32::from_be_bytes(get(header, at))
+/// What the ACK that ends a handshake says of the two segments before it.
+struct Proof {
+    /// The sequence number of the client's SYN.
+    syn_sequence: u32,
+    /// The sequence number of the SYN-ACK.
+    cookie: u32,
 }
 
+impl Proof {
+    fn of(ack: &[u8; tcp::HEADER_LEN]) -> Self {
+        Self {
+            syn_sequence: get32(ack, tcp::SEQUENCE_AT).wrapping_sub(1),
+            cookie: get32(ack, tcp::ACKNOWLEDGED_AT).wrapping_sub(1),
+        }
+    }
+}
+
+/// Makes and checks one worker's cookies.
 #[derive(Default)]
 pub struct Cookies {
     secret: RandomState,
-    /// After this none is out, so none can be guessed.
-    good_until_ns: u64,
+    /// When the last cookie that was sent expires. From then on no ACK counts as a proof, so a
+    /// cookie cannot be guessed while none is in use.
+    valid_until_ns: u64,
 }
 
 impl Cookies {
-    fn make(&self, key: &FlowKey, sequence: u32, options: Options, period: u64) -> u32 {
-        (self.secret.hash_one((key, sequence, options.0, period)) as u32) << 8
-            | u32::from(options.0)
+    fn make(&self, key: &FlowKey, syn_sequence: u32, options: Options, period: u64) -> u32 {
+        let hash = self.secret.hash_one((key, syn_sequence, options.0, period)) as u32;
+        (hash << u8::BITS) | u32::from(options.0)
     }
 
-    /// The packet that answers a SYN.
-    pub fn challenge(&mut self, arrival: &Arrival, syn: &[u8], now_ns: u64) -> Option<Bytes<72>> {
-        let (key, (header, options)) = (&arrival.key, split(syn)?);
-        let (sequence, options) = (number(header, 4), Options::parse(options));
-        self.good_until_ns = now_ns + 2 * PERIOD_NS;
-        let headers = if key.client_address().is_ipv4() { 40 } else { 60 };
-        let segment_size = (arrival.route.mtu.clamp(552, 9000) - headers) as u16;
-        let answer = Opening {
-            ports: [key.service_port, key.client_port],
-            numbers: [
-                self.make(key, sequence, options, now_ns / PERIOD_NS),
-                sequence.wrapping_add(1),
-            ],
+    /// Returns the SYN-ACK that answers a SYN with a cookie, or `None` if the SYN is malformed.
+    pub fn challenge(
+        &mut self,
+        arrival: &Arrival,
+        syn: &[u8],
+        now_ns: u64,
+    ) -> Option<Bytes<MAX_PACKET_LEN>> {
+        let key = &arrival.key;
+        let (header, options) = split(syn)?;
+        let syn_sequence = get32(header, tcp::SEQUENCE_AT);
+        let options = Options::parse(options);
+        self.valid_until_ns = now_ns + 2 * PERIOD_NS;
+        let ip_len =
+            if key.client_address().is_ipv4() { ipv4::HEADER_LEN } else { ipv6::HEADER_LEN };
+        let mtu = arrival.route.mtu.clamp(MIN_MTU, MAX_MTU) as usize;
+        let segment_size = (mtu - ip_len - tcp::HEADER_LEN) as u16;
+        let header = tcp::Header {
+            source_port: key.service_port,
+            destination_port: key.client_port,
+            sequence: self.make(key, syn_sequence, options, now_ns / PERIOD_NS),
+            acknowledged: syn_sequence.wrapping_add(1),
             flags: SYN | ACK,
-            // Only a client's first segment can show the cookie, so it is to send no more than one.
+            // Only the client's first segment has the sequence number that the cookie was made
+            // from, so the window allows just one segment.
             window: segment_size.min(options.segment_size()),
+        };
+        let syn_ack = Handshake {
+            header,
             segment_size,
             scale: options.scale().map(|_| 0),
-            options,
+            permits_sack: options.permits_sack(),
         };
-        Some(answer.packet(Ip::new(key.service_address(), key.client_address(), TCP, &[])))
+        Some(syn_ack.packet(Ip::new(key.service_address(), key.client_address(), TCP, &[])))
     }
 
-    /// Whether this packet acknowledges a challenge.
+    /// Whether this packet acknowledges a valid cookie for this flow.
     pub fn proves(&self, key: &FlowKey, packet: &[u8], now_ns: u64) -> bool {
-        let Some((header, _)) = split(packet).filter(|_| now_ns < self.good_until_ns) else {
+        let Some((header, _)) = split(packet) else { return false };
+        if now_ns >= self.valid_until_ns || header[tcp::FLAGS_AT] & SYN != 0 {
             return false;
-        };
-        let [sequence, cookie] = [4, 8].map(|at| number(header, at).wrapping_sub(1));
-        let periods = [now_ns, now_ns.saturating_sub(PERIOD_NS)].map(|ns| ns / PERIOD_NS);
-        header[13] & SYN == 0
-            && periods
-                .iter()
-                .any(|&period| self.make(key, sequence, Options(cookie as u8), period) == cookie)
+        }
+        let Proof { syn_sequence, cookie } = Proof::of(header);
+        let was_made_in =
+            |period| self.make(key, syn_sequence, Options::of_cookie(cookie), period) == cookie;
+        let period = now_ns / PERIOD_NS;
+        was_made_in(period) || was_made_in(period.saturating_sub(1))
     }
 }
 
-/// The SYN that a proof goes back to. Its unused acknowledgement is the number that the answer had.
-pub fn syn_of(key: &FlowKey, proof: &[u8]) -> Option<Bytes<72>> {
-    let (header, _) = split(proof)?;
-    let numbers = [4, 8].map(|at| number(header, at).wrapping_sub(1));
-    let options = Options(numbers[1] as u8);
-    let syn = Opening {
-        ports: [key.client_port, key.service_port],
-        numbers,
+/// Rebuilds the client's SYN from an ACK that `Cookies::proves` has accepted.
+///
+/// A SYN does not use its acknowledgement number. Here that field carries the cookie, so that the
+/// guest's TCP can take it as its own first sequence number.
+pub fn syn_of(key: &FlowKey, proof: &[u8]) -> Option<Bytes<MAX_PACKET_LEN>> {
+    let (ack, _) = split(proof)?;
+    let Proof { syn_sequence, cookie } = Proof::of(ack);
+    let options = Options::of_cookie(cookie);
+    let header = tcp::Header {
+        source_port: key.client_port,
+        destination_port: key.service_port,
+        sequence: syn_sequence,
+        acknowledged: cookie,
         flags: SYN,
-        window: get16(header, 14),
+        window: get16(ack, tcp::WINDOW_AT),
+    };
+    let syn = Handshake {
+        header,
         segment_size: options.segment_size(),
         scale: options.scale(),
-        options,
+        permits_sack: options.permits_sack(),
     };
     Some(syn.packet(Ip::new(key.client_address(), key.service_address(), TCP, &[])))
 }
@@ -155,6 +230,7 @@ pub fn syn_of(key: &FlowKey, proof: &[u8]) -> Option<Bytes<72>> {
 mod tests {
     use super::*;
     use crate::Route;
+    use crate::wire::get32 as number;
 
     fn packet(key: &FlowKey, numbers: [u32; 2], flags: u8, options: &[u8]) -> Vec<u8> {
         let mut segment =

@@ -1,107 +1,155 @@
-//! Puts fragments together within a fixed budget. Past it, the oldest unfinished packet is lost.
+//! Reassembles IP fragments for the packet gateway, in a fixed number of buffers. When all the
+//! buffers are in use, the oldest unfinished packet is lost.
 
-use super::ip::{Fragment, Ip};
+use super::ip::{Fragment, Ip, MAX_PAYLOAD_LEN};
+use super::layout::{FRAGMENT_UNIT, ipv4, ipv6};
 use crate::Dropped;
+use crate::flow_key::Vlans;
 use std::net::IpAddr;
 
-const PACKETS: usize = 64;
+/// How many packets can be unfinished at once.
+const MAX_PARTIALS: usize = 64;
+/// A fragment does not join a packet whose first fragment came longer ago than this.
 const TIMEOUT_NS: u64 = 5_000_000_000;
-const MAX_PAYLOAD: usize = 65535;
-/// Room for an IP header before the payload.
-const HEADROOM: usize = 40;
+/// Room before the payload in each buffer, for the whole packet's IP header.
+const HEADROOM: usize = ipv6::HEADER_LEN;
+const BUFFER_SIZE: usize = HEADROOM + MAX_PAYLOAD_LEN;
+const BITMAP_WORDS: usize = MAX_PAYLOAD_LEN.div_ceil(FRAGMENT_UNIT * u64::BITS as usize);
 
-type Key = (IpAddr, IpAddr, u8, u32, [u16; 2]);
-
-#[derive(Clone)]
-struct Partial {
-    key: Option<Key>,
-    since_ns: u64,
-    /// Bytes so far, the end of the furthest, and the whole length once the last has come.
-    received: usize,
-    furthest: usize,
-    len: Option<usize>,
-    /// A bit for each eight bytes.
-    seen: [u64; 128],
+/// What the fragments of one packet have in common.
+#[derive(Clone, Copy, PartialEq)]
+struct Key {
+    source: IpAddr,
+    destination: IpAddr,
+    protocol: u8,
+    id: u32,
+    vlans: Vlans,
 }
 
-const UNUSED: Partial =
-    Partial { key: None, since_ns: 0, received: 0, furthest: 0, len: None, seen: [0; 128] };
+/// An unfinished packet.
+#[derive(Clone)]
+struct Partial {
+    /// `None` if this place is free.
+    key: Option<Key>,
+    /// When the first fragment came.
+    since_ns: u64,
+    /// How many bytes of the payload have come.
+    received: usize,
+    /// The highest offset at which a fragment has ended.
+    furthest_end: usize,
+    /// The payload's whole length, once the last fragment has come.
+    len: Option<usize>,
+    /// A bit for each `FRAGMENT_UNIT` of the payload that has come.
+    bitmap: [u64; BITMAP_WORDS],
+}
+
+const FREE: Partial =
+    Partial { key: None, since_ns: 0, received: 0, furthest_end: 0, len: None, bitmap: [0; _] };
 
 pub struct Reassembly {
     partials: Vec<Partial>,
+    /// `BUFFER_SIZE` bytes for each of `partials`.
     buffers: Vec<u8>,
 }
 
 impl Default for Reassembly {
     fn default() -> Self {
-        Self {
-            partials: vec![UNUSED; PACKETS],
-            buffers: vec![0; PACKETS * (HEADROOM + MAX_PAYLOAD)],
-        }
+        Self { partials: vec![FREE; MAX_PARTIALS], buffers: vec![0; MAX_PARTIALS * BUFFER_SIZE] }
     }
 }
 
 impl Partial {
-    /// Refuses overlaps, which are how fragments smuggle one packet past a check of another.
-    fn note(&mut self, fragment: Fragment, end: usize) -> Option<()> {
-        if !fragment.more && self.len.replace(end).is_some() {
-            return None;
+    /// Records a fragment whose payload ends at offset `end`.
+    ///
+    /// Fails if the fragment overlaps another, since overlaps let an attacker show one packet to a
+    /// filter and another to its receiver. Also fails if the fragments disagree on the packet's end.
+    fn record(&mut self, fragment: Fragment, end: usize) -> Result<(), Dropped> {
+        if !fragment.more {
+            if self.len.is_some() {
+                return Err(Dropped::Fragment);
+            }
+            self.len = Some(end);
         }
-        self.furthest = self.furthest.max(end);
+        self.furthest_end = self.furthest_end.max(end);
         self.received += end - fragment.offset;
-        for block in fragment.offset / 8..end.div_ceil(8) {
-            let (word, bit) = (&mut self.seen[block / 64], 1 << (block % 64));
+        for unit in fragment.offset / FRAGMENT_UNIT..end.div_ceil(FRAGMENT_UNIT) {
+            let word = &mut self.bitmap[unit / 64];
+            let bit = 1 << (unit % 64);
             if *word & bit != 0 {
-                return None;
+                return Err(Dropped::Fragment);
             }
             *word |= bit;
         }
-        (self.furthest <= self.len.unwrap_or(usize::MAX)).then_some(())
+        if self.len.is_some_and(|len| self.furthest_end > len) {
+            return Err(Dropped::Fragment);
+        }
+        Ok(())
     }
 }
 
 impl Reassembly {
-    /// Returns the whole packet, once there is one. An error stands for one packet that was lost.
+    /// The index of the unfinished packet with this key, unless that has timed out.
+    fn find(&self, key: Key, now_ns: u64) -> Option<usize> {
+        self.partials.iter().position(|partial| {
+            partial.key == Some(key) && now_ns.saturating_sub(partial.since_ns) < TIMEOUT_NS
+        })
+    }
+
+    /// The index of a free place, or else that of the oldest unfinished packet.
+    fn free_or_oldest(&self) -> usize {
+        // A free place gives `None`, which sorts before any time.
+        let since =
+            |&index: &usize| self.partials[index].key.map(|_| self.partials[index].since_ns);
+        (0..MAX_PARTIALS).min_by_key(since).unwrap_or(0)
+    }
+
+    /// Adds a fragment, and returns the whole packet if that completes it.
+    ///
+    /// An error means that one packet was lost: either this fragment's, or an older packet whose
+    /// place this fragment has taken.
     pub fn add(
         &mut self,
         ip: &Ip,
         fragment: Fragment,
-        vlans: [u16; 2],
+        vlans: Vlans,
         now_ns: u64,
     ) -> Result<Option<&[u8]>, Dropped> {
         let end = fragment.offset + ip.payload.len();
-        let limit = if ip.source.is_ipv4() { MAX_PAYLOAD - 20 } else { MAX_PAYLOAD };
-        if end > limit || (fragment.more && !end.is_multiple_of(8)) {
+        let max_end =
+            if ip.source.is_ipv4() { MAX_PAYLOAD_LEN - ipv4::HEADER_LEN } else { MAX_PAYLOAD_LEN };
+        if end > max_end || (fragment.more && !end.is_multiple_of(FRAGMENT_UNIT)) {
             return Err(Dropped::Fragment);
         }
-        let key = Some((ip.source, ip.destination, ip.protocol, fragment.id, vlans));
-        let is_it = |partial: &Partial| {
-            partial.key == key && now_ns.saturating_sub(partial.since_ns) < TIMEOUT_NS
+
+        let Ip { source, destination, protocol, .. } = *ip;
+        let key = Key { source, destination, protocol, id: fragment.id, vlans };
+        let mut has_evicted = false;
+        let index = match self.find(key, now_ns) {
+            Some(index) => index,
+            None => {
+                let index = self.free_or_oldest();
+                has_evicted = self.partials[index].key.is_some();
+                self.partials[index] = Partial { key: Some(key), since_ns: now_ns, ..FREE };
+                index
+            }
         };
-        let mut displaced = false;
-        let index = self.partials.iter().position(is_it).unwrap_or_else(|| {
-            let age = |&n: &usize| self.partials[n].key.map(|_| self.partials[n].since_ns);
-            let index = (0..PACKETS).min_by_key(age).unwrap_or(0);
-            displaced = self.partials[index].key.is_some();
-            self.partials[index] = Partial { key, since_ns: now_ns, ..UNUSED };
-            index
-        });
         let partial = &mut self.partials[index];
-        if partial.note(fragment, end).is_none() {
+        if let Err(reason) = partial.record(fragment, end) {
             partial.key = None;
-            return Err(Dropped::Fragment);
+            return Err(reason);
         }
-        let buffer =
-            &mut self.buffers[index * (HEADROOM + MAX_PAYLOAD)..][..HEADROOM + MAX_PAYLOAD];
+        let buffer = &mut self.buffers[index * BUFFER_SIZE..][..BUFFER_SIZE];
         buffer[HEADROOM + fragment.offset..HEADROOM + end].copy_from_slice(ip.payload);
         if partial.len != Some(partial.received) {
-            return if displaced { Err(Dropped::Fragment) } else { Ok(None) };
+            return if has_evicted { Err(Dropped::Fragment) } else { Ok(None) };
         }
+
+        // The payload is whole, so a header goes just before it.
         partial.key = None;
-        let packet = &mut buffer[..HEADROOM + partial.received];
+        let used = &mut buffer[..HEADROOM + partial.received];
         let header =
-            Ip { fragment: None, payload: &packet[HEADROOM..], ..*ip }.header(fragment.id as u16);
-        let packet = &mut packet[HEADROOM - header.len()..];
+            Ip { fragment: None, payload: &used[HEADROOM..], ..*ip }.header(fragment.id as u16);
+        let packet = &mut used[HEADROOM - header.len()..];
         packet[..header.len()].copy_from_slice(&header);
         Ok(Some(packet))
     }

@@ -1,20 +1,30 @@
-//! Builds a TCP reset.
+//! Builds the TCP reset with which the packet gateway refuses or aborts a connection.
 
-use super::TCP;
 use super::ip::Ip;
-use super::tcp::{ACK, RST};
+use super::tcp::{self, ACK, RST};
+use super::{TCP, put16};
 use crate::Reset;
 
-/// Returns the packet's IP header and segment to `send`.
-pub fn with_packet<T>(reset: &Reset, send: impl FnOnce(&Ip) -> T) -> T {
-    let (key, mut segment) = (&reset.key, [0; 20]);
-    segment[0..2].copy_from_slice(&key.service_port.to_be_bytes());
-    segment[2..4].copy_from_slice(&key.client_port.to_be_bytes());
-    segment[if reset.of_syn { 8..12 } else { 4..8 }].copy_from_slice(&reset.number.to_be_bytes());
-    (segment[12], segment[13]) = (5 << 4, if reset.of_syn { RST | ACK } else { RST });
-    let (source, destination) = (key.service_address(), key.client_address());
-    let ip = Ip::new(source, destination, TCP, &[]);
+/// Builds the reset's packet on the stack, and passes it to `send`.
+pub(crate) fn with_packet<T>(reset: &Reset, send: impl FnOnce(&Ip) -> T) -> T {
+    let key = &reset.key;
+    let mut header = tcp::Header {
+        source_port: key.service_port,
+        destination_port: key.client_port,
+        sequence: 0,
+        acknowledged: 0,
+        flags: RST,
+        window: 0,
+    };
+    if reset.of_syn {
+        header.flags |= ACK;
+        header.acknowledged = reset.number;
+    } else {
+        header.sequence = reset.number;
+    }
+    let mut segment = header.to_bytes(0);
+    let ip = Ip::new(key.service_address(), key.client_address(), TCP, &[]);
     let checksum = Ip { payload: &segment, ..ip }.payload_checksum();
-    segment[16..18].copy_from_slice(&checksum.to_be_bytes());
+    put16(&mut segment, tcp::CHECKSUM_AT, checksum);
     send(&Ip { payload: &segment, ..ip })
 }

@@ -1,50 +1,84 @@
-//! Which flow a packet that passes through belongs to.
+//! Classifies a packet that passes through this host, between the clients' link and the uplink:
+//! which flow it belongs to, or whether it is the link's own control traffic.
 
-use super::ip::Ip;
+use super::ip::{Ip, TRANSPORT_START_LEN};
+use super::layout::{DESTINATION_PORT_AT, SOURCE_PORT_AT, icmp, icmp6, ipv4, ipv6};
 use super::tcp::Tcp;
-use super::{ICMP, ICMP6, TCP, UDP, get, get16};
+use super::{ICMP, ICMP6, TCP, UDP, get16};
 use crate::Dropped::{self, Malformed};
 use crate::FlowKey;
+use crate::flow_key::Vlans;
+use crate::route::opposite;
 use mma::abi::FORWARD;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 
+/// 224.0.0.0/24, the IPv4 multicast groups that routers do not forward.
+const LINK_LOCAL_GROUPS_V4: [u8; 3] = [224, 0, 0];
+/// An IPv6 multicast address of link-local scope starts with ff?2, where ? is its flags.
+const LINK_LOCAL_GROUPS_V6: u16 = 0xff02;
+const WITHOUT_GROUP_FLAGS: u16 = 0xff0f;
+/// The longest neighbour solicitation or advertisement that may have two global addresses.
+const MAX_GLOBAL_DISCOVERY_LEN: usize = 40;
+
+/// A packet's flow, and what the packet says of that flow.
 pub(crate) struct Transit {
     pub key: FlowKey,
-    /// It is an ICMP error about the flow.
+    /// The packet is an ICMP error about the flow, and not one of the flow's own packets.
     pub is_error: bool,
-    /// TCP's.
-    pub flags: u8,
+    /// 0 unless the packet is TCP.
+    pub tcp_flags: u8,
 }
 
-/// Whether it keeps the link itself working, and so belongs to no client.
+/// Whether the packet keeps the link itself working, as broadcasts, link-local multicast and
+/// neighbour discovery do. Such a packet belongs to no client, and bypasses every chain.
 pub(crate) fn is_link_control(ip: &Ip) -> bool {
     match ip.destination {
-        IpAddr::V4(to) => to.is_broadcast() || to.octets()[..3] == [224, 0, 0],
+        IpAddr::V4(to) => to.is_broadcast() || to.octets()[..3] == LINK_LOCAL_GROUPS_V4,
         IpAddr::V6(to) => {
-            let is_from_link =
-                matches!(ip.source, IpAddr::V6(from) if from.is_unicast_link_local());
-            // A hop limit of 255 shows that neighbour discovery comes from this link.
-            // A router would forward one between global addresses, so that may be only a short one.
-            let is_local = to.is_unicast_link_local() || is_from_link;
-            let is_discovery = (ip.protocol, ip.hop_limit, ip.fragment) == (ICMP6, 255, None)
-                && match ip.payload {
-                    [135 | 136, 0, ..] if ip.payload.len() <= 40 => true,
-                    [133..=137, 0, ..] => is_local,
-                    _ => false,
-                };
-            // MLD's queries and version 1 reports go to the group that they are about, of any scope.
-            let is_listener_discovery = (ip.protocol, ip.hop_limit, ip.fragment)
-                == (ICMP6, 1, None)
-                && matches!(ip.payload, [130..=132 | 143, 0, ..])
-                && is_from_link
-                && (to.is_multicast() || to.is_unicast_link_local());
-            is_discovery || is_listener_discovery || to.segments()[0] & 0xff0f == 0xff02
+            is_neighbour_discovery(ip, to)
+                || is_listener_discovery(ip, to)
+                || to.segments()[0] & WITHOUT_GROUP_FLAGS == LINK_LOCAL_GROUPS_V6
         }
     }
 }
 
-/// The key without its ports.
-pub(crate) fn addresses(ip: &Ip, direction: u8, vlans: [u16; 2]) -> FlowKey {
+fn has_link_local_source(ip: &Ip) -> bool {
+    matches!(ip.source, IpAddr::V6(source) if source.is_unicast_link_local())
+}
+
+fn is_neighbour_discovery(ip: &Ip, destination: Ipv6Addr) -> bool {
+    if ip.protocol != ICMP6 || ip.hop_limit != icmp6::DISCOVERY_HOP_LIMIT || ip.fragment.is_some() {
+        return false;
+    }
+    // A router would forward a message between global addresses, which could thus carry data past a
+    // firewall. So only a short solicitation or advertisement may have such addresses.
+    let is_short = ip.payload.len() <= MAX_GLOBAL_DISCOVERY_LEN;
+    match ip.payload {
+        [icmp6::NEIGHBOUR_SOLICITATION | icmp6::NEIGHBOUR_ADVERTISEMENT, 0, ..] if is_short => true,
+        [icmp6::ROUTER_SOLICITATION..=icmp6::REDIRECT, 0, ..] => {
+            destination.is_unicast_link_local() || has_link_local_source(ip)
+        }
+        _ => false,
+    }
+}
+
+/// Whether the packet is multicast listener discovery (MLD). Its queries and version 1 reports go to
+/// the group that they are about, which may have any scope.
+fn is_listener_discovery(ip: &Ip, destination: Ipv6Addr) -> bool {
+    use icmp6::{LISTENER_DONE, LISTENER_QUERY, LISTENER_REPORT, LISTENER_REPORT_V2};
+    ip.protocol == ICMP6
+        && ip.hop_limit == 1
+        && ip.fragment.is_none()
+        && matches!(
+            ip.payload,
+            [LISTENER_QUERY | LISTENER_REPORT | LISTENER_DONE | LISTENER_REPORT_V2, 0, ..]
+        )
+        && has_link_local_source(ip)
+        && (destination.is_multicast() || destination.is_unicast_link_local())
+}
+
+/// The key of the packet's flow with both ports 0, which is all that a fragment reveals.
+pub(crate) fn key_without_ports(ip: &Ip, direction: u8, vlans: Vlans) -> FlowKey {
     let (source, destination) = (FlowKey::octets(ip.source), FlowKey::octets(ip.destination));
     let (client, service) =
         if direction == FORWARD { (source, destination) } else { (destination, source) };
@@ -52,62 +86,72 @@ pub(crate) fn addresses(ip: &Ip, direction: u8, vlans: [u16; 2]) -> FlowKey {
     FlowKey { client, service, vlans, protocol, client_port: 0, service_port: 0 }
 }
 
-fn key_of(ip: &Ip, direction: u8, vlans: [u16; 2]) -> FlowKey {
-    let mut key = addresses(ip, direction, vlans);
-    let Some(header) = ip.payload.first_chunk::<8>() else { return key };
-    let (source, destination) = (get16(header, 0), get16(header, 2));
-    (key.client_port, key.service_port) = match (ip.protocol, header[0]) {
+fn key_of(ip: &Ip, direction: u8, vlans: Vlans) -> FlowKey {
+    let mut key = key_without_ports(ip, direction, vlans);
+    let Some(header) = ip.payload.first_chunk::<TRANSPORT_START_LEN>() else { return key };
+    let (source, destination) = (get16(header, SOURCE_PORT_AT), get16(header, DESTINATION_PORT_AT));
+    let icmp_type = header[0];
+    (key.client_port, key.service_port) = match (ip.protocol, icmp_type) {
         (TCP | UDP, _) if direction == FORWARD => (source, destination),
         (TCP | UDP, _) => (destination, source),
-        (ICMP, 0 | 8) | (ICMP6, 128 | 129) => (get16(header, 4), 0),
+        (ICMP, icmp::ECHO_REQUEST | icmp::ECHO_REPLY)
+        | (ICMP6, icmp6::ECHO_REQUEST | icmp6::ECHO_REPLY) => (get16(header, icmp::ECHO_ID_AT), 0),
         _ => (0, 0),
     };
     key
 }
 
-/// The start of the packet that an ICMP error is about, which the error's receiver sent.
-fn quoted<'a>(error: &Ip<'a>) -> Option<Ip<'a>> {
-    let quote = error.payload.get(8..)?;
-    let ip = match (error.source.is_ipv4(), error.protocol, error.payload[0]) {
-        (true, ICMP, 3 | 11 | 12) => {
-            let fixed = quote.first_chunk::<20>().filter(|fixed| get16(fixed, 6) & 0x1fff == 0)?;
-            let payload = quote.get(usize::from(fixed[0] & 15).max(5) * 4..)?;
-            Ip::new(get::<4, _>(fixed, 12).into(), get::<4, _>(fixed, 16).into(), fixed[9], payload)
-        }
-        (false, ICMP6, 1..=4) => {
-            let (fixed, mut payload) = quote.split_first_chunk::<40>()?;
-            let mut protocol = fixed[6];
-            while matches!(protocol, 0 | 43 | 44 | 60) {
-                let header = payload.first_chunk::<8>()?;
-                let len = if protocol == 44 { 8 } else { 8 + usize::from(header[1]) * 8 };
-                (protocol, payload) = (header[0], payload.get(len..)?);
-            }
-            Ip::new(
-                get::<16, _>(fixed, 8).into(),
-                get::<16, _>(fixed, 24).into(),
-                protocol,
-                payload,
-            )
-        }
+/// If the packet is an ICMP error, returns the start of the packet that it quotes. The error's
+/// receiver must be that packet's sender.
+fn quoted_packet<'a>(error: &Ip<'a>) -> Option<Ip<'a>> {
+    let (&[icmp_type, ..], quote) = error.payload.split_first_chunk::<{ icmp::HEADER_LEN }>()?;
+    let quoted = match (error.protocol, error.source) {
+        (ICMP, IpAddr::V4(_)) if icmp::is_error(icmp_type) => parse_quote_v4(quote)?,
+        (ICMP6, IpAddr::V6(_)) if icmp6::is_error(icmp_type) => parse_quote_v6(quote)?,
         _ => return None,
     };
-    (ip.source == error.destination && ip.destination.to_canonical() == ip.destination)
-        .then_some(ip)
+    error.may_be_error_about(&quoted).then_some(quoted)
+}
+
+fn parse_quote_v4(quote: &[u8]) -> Option<Ip<'_>> {
+    let header = quote.first_chunk()?;
+    // Only a packet's first fragment has its ports.
+    if get16(header, ipv4::FRAGMENT_AT) & ipv4::OFFSET_MASK != 0 {
+        return None;
+    }
+    let payload = quote.get(ipv4::header_len(header).max(ipv4::HEADER_LEN)..)?;
+    Some(Ip::of_quoted_v4(header, payload))
+}
+
+fn parse_quote_v6(quote: &[u8]) -> Option<Ip<'_>> {
+    let (header, payload) = quote.split_first_chunk()?;
+    let mut ip = Ip::of_quoted_v6(header, payload);
+    while ipv6::is_extension(ip.protocol) {
+        let extension = ip.payload.first_chunk()?;
+        ip.payload = ip.payload.get(ipv6::extension_len(ip.protocol, extension)..)?;
+        ip.protocol = extension[0];
+    }
+    Some(ip)
 }
 
 impl Transit {
-    pub(crate) fn of(ip: &Ip, direction: u8, vlans: [u16; 2]) -> Result<Self, Dropped> {
-        let flags = match ip.protocol {
-            _ if ip.fragment.is_some() => return Err(Dropped::Fragment),
+    /// Classifies a whole packet that travels in this direction. A fragment is an error.
+    pub(crate) fn of(ip: &Ip, direction: u8, vlans: Vlans) -> Result<Self, Dropped> {
+        if ip.fragment.is_some() {
+            return Err(Dropped::Fragment);
+        }
+        let tcp_flags = match ip.protocol {
             TCP => Tcp::parse(ip.payload)?.flags,
-            UDP | ICMP | ICMP6 if ip.payload.len() < 8 => return Err(Malformed),
+            UDP | ICMP | ICMP6 if ip.payload.len() < TRANSPORT_START_LEN => return Err(Malformed),
             _ => 0,
         };
-        Ok(match matches!(ip.protocol, ICMP | ICMP6).then(|| quoted(ip)).flatten() {
-            Some(about) => {
-                Self { key: key_of(&about, direction ^ 1, vlans), is_error: true, flags }
-            }
-            None => Self { key: key_of(ip, direction, vlans), is_error: false, flags },
-        })
+        if matches!(ip.protocol, ICMP | ICMP6)
+            && let Some(quoted) = quoted_packet(ip)
+        {
+            // The quoted packet travelled in the opposite direction to the error.
+            let key = key_of(&quoted, opposite(direction), vlans);
+            return Ok(Self { key, is_error: true, tcp_flags });
+        }
+        Ok(Self { key: key_of(ip, direction, vlans), is_error: false, tcp_flags })
     }
 }

@@ -1,0 +1,62 @@
+//! The map keys that a plugin read to reach one answer.
+//!
+//! The lookup keeps them with the answer. When the operator edits a map, only the answers that
+//! depend on the edited keys have to be asked for again.
+
+use super::Map;
+use std::sync::Arc;
+
+/// In bytes: enough for four keys that are prefixes, or for one key of the largest size.
+const CAPACITY: usize = 84;
+
+#[derive(Clone, Copy)]
+pub struct MapReads {
+    /// For each read, one byte for the map's number, and then the key.
+    bytes: [u8; CAPACITY],
+    len: u8,
+    /// A read did not fit, so the answer is taken to depend on every key of every map.
+    has_overflowed: bool,
+}
+
+impl Default for MapReads {
+    fn default() -> Self {
+        Self { bytes: [0; _], len: 0, has_overflowed: false }
+    }
+}
+
+/// One step of a multiplicative hash.
+fn mix(hash: u64, revision: u64) -> u64 {
+    const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+    (hash ^ revision).wrapping_mul(GOLDEN_RATIO).rotate_left(32)
+}
+
+impl MapReads {
+    pub(super) fn add(&mut self, map: u8, key: &[u8]) {
+        match self.bytes[self.len.into()..].get_mut(..1 + key.len()) {
+            Some([number, rest @ ..]) => {
+                *number = map;
+                rest.copy_from_slice(key);
+                self.len += 1 + key.len() as u8;
+            }
+            _ => self.has_overflowed = true,
+        }
+    }
+
+    /// Repeats the reads, and hashes the revisions of the entries that they find, along with `seed`.
+    pub(super) fn fingerprint(&self, seed: u64, maps: &[Arc<Map>]) -> u64 {
+        let mut hash = mix(0, seed);
+        if self.has_overflowed {
+            return maps.iter().map(|map| map.revision()).fold(hash, mix);
+        }
+        let mut rest = &self.bytes[..self.len.into()];
+        // The maps may belong to a newer plugin than the reads do, so numbers and sizes are checked.
+        while let Some((&number, after_number)) = rest.split_first()
+            && let Some(map) = maps.get(usize::from(number))
+            && let Some((key, after_key)) = after_number.split_at_checked(map.shape.key_size)
+        {
+            hash = mix(hash, map.revision_of(key));
+            rest = after_key;
+        }
+        hash
+    }
+}

@@ -1,7 +1,11 @@
-//! Sends requests when they are due, whatever has come back, and times each from that moment.
+//! An open-loop load generator: it sends each request when it is due, whatever has come back, and
+//! times the reply from that moment. So a server that stalls cannot hide the delay.
 //!
-//! It is a program apart from the daemon, which thus holds no client's code.
+//! A `Plan` says what to send. `Load` paces the requests, over one of the two kinds of `Clients`, and
+//! fills in `Statistics`. It is a program apart from the daemon, so that the daemon holds no
+//! client's code.
 
+mod clients;
 pub mod multi_source;
 mod pace;
 mod plan;
@@ -13,23 +17,3 @@ mod tls;
 pub use pace::Load;
 pub use plan::Plan;
 pub use statistics::Statistics;
-
-use anyhow::Result;
-
-/// Clients, by number. Each has one request open at most, so a reply can only be to that one.
-trait Clients {
-    /// Puts a client that the server has never seen in this place. It sends nothing yet.
-    fn renew(&mut self, id: usize) -> Result<()>;
-
-    fn ask(&mut self, id: usize) -> Result<()>;
-
-    /// Adds the requests that have ended, without waiting. Returns whether there was anything to do.
-    fn poll(&mut self, ended: &mut Vec<(usize, Result<Next>)>) -> Result<bool>;
-}
-
-/// What a client that has its reply can do.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Next {
-    AskAgain,
-    Leave,
-}

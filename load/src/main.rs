@@ -1,8 +1,12 @@
-//! `edged-load` is `edgectl`'s to use, and is not a public interface.
+//! `edged-load`, the load generator that `edgectl bench` runs. It is not a public interface.
 //!
-//! It reads a plan as a line of JSON, and prints a line when it is ready. The next line that it
-//! reads starts the clock. It prints the outcome, and its clients stay until its input ends.
-//! Given a port, it is instead an echo server, for the far side of a middlebox.
+//! Without an argument, it talks to its parent in lines:
+//!
+//! 1. It reads a `Plan` as JSON, warms up, and prints `ready`.
+//! 2. It reads any line, which starts the clock.
+//! 3. It prints the statistics as JSON. Its clients stay connected until its input ends.
+//!
+//! With a port as its argument, it is a UDP and TCP echo server, for the far side of a middlebox.
 
 use anyhow::{Context, Result};
 use load::{Load, Plan};
@@ -21,18 +25,21 @@ fn generate() -> Result<()> {
     writeln!(io::stdout(), "ready")?;
     next_line()?;
     let mut report = load.run()?.report(plan.seconds);
-    report["clients"] = load.made.into();
+    report["clients"] = load.clients_made.into();
     writeln!(io::stdout(), "{report}")?;
-    await_end()
+    wait_for_end_of_input()
 }
 
-fn await_end() -> Result<()> {
-    Ok(io::copy(&mut io::stdin(), &mut io::sink()).map(drop)?)
+fn wait_for_end_of_input() -> Result<()> {
+    io::copy(&mut io::stdin(), &mut io::sink())?;
+    Ok(())
 }
 
+/// Echoes datagrams and streams on this port, until standard input ends.
 fn echo(port: u16) -> Result<()> {
     let address = (Ipv4Addr::UNSPECIFIED, port);
-    let (datagrams, streams) = (UdpSocket::bind(address)?, TcpListener::bind(address)?);
+    let datagrams = UdpSocket::bind(address)?;
+    let streams = TcpListener::bind(address)?;
     thread::spawn(move || {
         let mut buffer = vec![0; 1 << 16];
         while let Ok((len, source)) = datagrams.recv_from(&mut buffer) {
@@ -46,17 +53,25 @@ fn echo(port: u16) -> Result<()> {
         }
     });
     writeln!(io::stdout(), "ready")?;
-    await_end()
+    wait_for_end_of_input()
 }
 
 fn execute() -> Result<()> {
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
-    std::env::args().nth(1).map_or_else(generate, |port| echo(port.parse()?))
+    // Each client may need a socket of its own.
+    let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit)?;
+    match std::env::args().nth(1) {
+        Some(port) => echo(port.parse()?),
+        None => generate(),
+    }
 }
 
 fn main() -> ExitCode {
-    let Err(error) = execute() else { return ExitCode::SUCCESS };
-    eprintln!("{error:#}");
-    ExitCode::FAILURE
+    match execute() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! What to send, from where and how fast.
+//! The plan of a run: what to send, from where and how fast. `edgectl bench` writes it as JSON.
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;
@@ -21,37 +21,40 @@ pub enum Protocol {
 pub struct Plan {
     pub target: SocketAddr,
     pub protocol: Protocol,
-    /// The name to ask for, if there is TLS.
+    /// The server name to ask for, if the clients use TLS.
     pub tls: Option<String>,
+    /// Whether replies are HTTP responses, which say themselves where they end.
     pub is_http: bool,
+    /// The request. It and `expect` are hexadecimal in JSON.
     #[serde(with = "hex")]
     pub payload: Vec<u8>,
-    /// What a right reply holds. On a stream that is not HTTP, it also ends the reply.
+    /// Bytes that a correct reply contains. On a stream that is not HTTP, they also end the reply.
     #[serde(with = "hex")]
     pub expect: Vec<u8>,
     /// Each client gets the next of these addresses. Without them, clients differ only by port.
     pub sources: Option<Sources>,
-    /// Those that stay; or, with `is_fresh`, the most that wait for a reply at once.
+    /// The number of clients; or with `is_fresh`, the most that wait for a reply at once.
     pub clients: usize,
-    /// Each request is a new client's.
+    /// Whether each request comes from a new client.
     pub is_fresh: bool,
-    /// Requests a second. Without it, one is due whenever a client is free.
+    /// Requests a second. Without a rate, a request is due whenever a client is free.
     pub rate: Option<f64>,
     pub seconds: f64,
     /// Seconds after which a request is lost.
     pub timeout: f64,
 }
 
+/// A range of source addresses, handed out in turn.
 #[derive(Clone, Copy, Deserialize)]
 pub struct Sources {
     first: Ipv4Addr,
     count: u32,
-    /// It goes round again after `count`.
+    /// How many addresses have been handed out. After `count` of them, the range starts again.
     used: u64,
 }
 
 impl Sources {
-    pub fn take(&mut self) -> Ipv4Addr {
+    pub fn next_address(&mut self) -> Ipv4Addr {
         let offset = (self.used % u64::from(self.count.max(1))) as u32;
         self.used += 1;
         self.first.to_bits().wrapping_add(offset).into()
@@ -59,13 +62,16 @@ impl Sources {
 }
 
 impl Plan {
+    /// How many requests the run has. Without a rate, this is only an upper limit.
     pub fn requests(&self) -> u64 {
         self.rate.map_or(MAX_REQUESTS, |rate| (rate * self.seconds).round() as u64)
     }
 
+    /// Fails if the plan is past the generator's limits.
     pub fn check(&self) -> Result<()> {
-        let is_short =
-            [self.seconds, self.timeout].iter().all(|it| (0.0..=MAX_SECONDS).contains(it));
+        let is_short = [self.seconds, self.timeout]
+            .iter()
+            .all(|seconds| (0.0..=MAX_SECONDS).contains(seconds));
         ensure!(is_short, "a run, and the wait for a reply, can each last {MAX_SECONDS} s at most");
         ensure!(self.rate.is_none_or(|rate| rate > 0.0), "the rate must be above 0");
         ensure!(self.requests() <= MAX_REQUESTS, "a run can have {MAX_REQUESTS} requests at most");

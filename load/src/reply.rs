@@ -1,48 +1,81 @@
-//! Whether the bytes that have come are a whole reply, and a right one.
+//! Decides whether the bytes that a client has received are a whole reply, and a correct one.
+//!
+//! A wrong reply is an error. For a stream, `Ok(None)` means that the reply is not whole yet.
 
-use crate::Next;
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use memchr::memmem;
 
-const MAX_REPLY: usize = 64 << 20;
+const MAX_REPLY_LEN: usize = 64 << 20;
+/// How many bytes of a wrong reply its error shows.
+const EXCERPT_LEN: usize = 60;
+const MAX_HTTP_HEADERS: usize = 100;
 
+/// What a client can do after a correct reply.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Next {
+    AskAgain,
+    /// The server is closing the connection, so a new client has to take this one's place.
+    Leave,
+}
+
+/// Checks that a whole reply contains the expected bytes.
 pub fn check(reply: &[u8], expect: &[u8]) -> Result<Next> {
-    let start = &reply[..reply.len().min(60)];
-    let is_right = memmem::find(reply, expect).is_some();
-    ensure!(is_right, "a reply lacks what was expected: `{}`", start.escape_ascii());
+    let excerpt = &reply[..reply.len().min(EXCERPT_LEN)];
+    let is_correct = memmem::find(reply, expect).is_some();
+    ensure!(is_correct, "a reply lacks what was expected: `{}`", excerpt.escape_ascii());
     Ok(Next::AskAgain)
 }
 
-/// The first `old` bytes were not a whole reply.
-pub fn of_stream(received: &[u8], old: usize, expect: &[u8]) -> Result<Option<Next>> {
-    ensure!(received.len() <= MAX_REPLY, "a reply is over {} MiB", MAX_REPLY >> 20);
-    let new = &received[old.saturating_sub(expect.len())..];
-    Ok((!new.is_empty() && memmem::find(new, expect).is_some()).then_some(Next::AskAgain))
+fn check_len(received: &[u8]) -> Result<()> {
+    ensure!(received.len() <= MAX_REPLY_LEN, "a reply is over {} MiB", MAX_REPLY_LEN >> 20);
+    Ok(())
 }
 
+/// Judges a reply that ends with the expected bytes. An earlier call has already searched the first
+/// `searched_len` bytes.
+pub fn of_stream(received: &[u8], searched_len: usize, expect: &[u8]) -> Result<Option<Next>> {
+    check_len(received)?;
+    // The expected bytes may begin in the part that was searched.
+    let tail = &received[searched_len.saturating_sub(expect.len())..];
+    let is_whole = !tail.is_empty() && memmem::find(tail, expect).is_some();
+    Ok(is_whole.then_some(Next::AskAgain))
+}
+
+/// Judges an HTTP response, whose status must be from 200 to 399 and whose body must contain the
+/// expected bytes. `is_closed` is whether the server has closed the connection.
 pub fn of_http(received: &[u8], is_closed: bool, expect: &[u8]) -> Result<Option<Next>> {
-    ensure!(received.len() <= MAX_REPLY, "a reply is over {} MiB", MAX_REPLY >> 20);
-    let mut headers = [httparse::EMPTY_HEADER; 100];
+    const NO_CONTENT: u16 = 204;
+    const NOT_MODIFIED: u16 = 304;
+    check_len(received)?;
+    let mut headers = [httparse::EMPTY_HEADER; MAX_HTTP_HEADERS];
     let mut head = httparse::Response::new(&mut headers);
-    let parsed =
-        head.parse(received).map_err(|error| anyhow::anyhow!("a reply is not HTTP: {error}"));
-    let httparse::Status::Complete(start) = parsed? else { return Ok(None) };
+    let parsed = head.parse(received).map_err(|error| anyhow!("a reply is not HTTP: {error}"))?;
+    let httparse::Status::Complete(head_len) = parsed else { return Ok(None) };
+    let body = &received[head_len..];
     let code = head.code.unwrap_or_default();
     ensure!((200..400).contains(&code), "a reply has status {code}");
     let header = |name| {
-        let found = head.headers.iter().find(|it| it.name.eq_ignore_ascii_case(name));
-        found.map(|it| it.value)
+        let found = head.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name));
+        found.map(|header| header.value)
     };
-    let is_whole = match (header("transfer-encoding"), header("content-length")) {
-        _ if matches!(code, 204 | 304) => true,
-        (Some(_), _) => received.ends_with(b"\r\n0\r\n\r\n"),
-        (None, Some(length)) => received.len() - start >= str::from_utf8(length)?.parse()?,
-        (None, None) => is_closed,
+
+    let is_whole = if matches!(code, NO_CONTENT | NOT_MODIFIED) {
+        true
+    } else if header("transfer-encoding").is_some() {
+        // The last chunk is empty.
+        received.ends_with(b"\r\n0\r\n\r\n")
+    } else if let Some(length) = header("content-length") {
+        body.len() >= str::from_utf8(length)?.parse()?
+    } else {
+        is_closed
     };
-    let is_last = head.version == Some(0)
-        || header("connection").is_some_and(|it| it.eq_ignore_ascii_case(b"close"));
-    let next = if is_last { Next::Leave } else { Next::AskAgain };
-    is_whole.then(|| check(&received[start..], expect).and(Ok(next))).transpose()
+    if !is_whole {
+        return Ok(None);
+    }
+    check(body, expect)?;
+    let is_http_1_0 = head.version == Some(0);
+    let says_close = header("connection").is_some_and(|value| value.eq_ignore_ascii_case(b"close"));
+    Ok(Some(if is_http_1_0 || says_close { Next::Leave } else { Next::AskAgain }))
 }
 
 #[cfg(test)]

@@ -1,7 +1,9 @@
-//! Clients that each have a socket of their own.
+//! Clients that each have a non-blocking socket of their own: TCP with or without TLS, UDP, or ping.
 
-use crate::plan::{Protocol, Sources};
-use crate::{Clients, Next, Plan, reply, tls};
+use crate::clients::{Clients, Completion, POLL_BATCH, RECEIVE_BUFFER_SIZE};
+use crate::plan::{Plan, Protocol, Sources};
+use crate::reply::{self, Next};
+use crate::tls;
 use anyhow::{Context, Result, ensure};
 use nix::libc::{EINPROGRESS, MSG_NOSIGNAL};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
@@ -14,14 +16,18 @@ use std::{net::SocketAddr, sync::Arc};
 struct Client {
     socket: Socket,
     tls: Option<ClientConnection>,
+    /// Bytes for the stream that the socket has not taken yet, already encrypted if there is TLS.
     unsent: Vec<u8>,
+    /// The plaintext of the reply so far.
     received: Vec<u8>,
-    /// What epoll watches it for, which is nothing until it has connected.
+    /// The events that epoll watches the socket for. It is empty until the first request.
     interest: EpollFlags,
+    /// A request is open.
     is_waiting: bool,
 }
 
 impl Client {
+    /// Sends as much pending output as the socket takes.
     fn write(&mut self) -> Result<()> {
         while let Some(tls) = self.tls.as_mut().filter(|tls| tls.wants_write()) {
             tls.write_tls(&mut self.unsent)?;
@@ -29,82 +35,134 @@ impl Client {
         while !self.unsent.is_empty() {
             match self.socket.send_with_flags(&self.unsent, MSG_NOSIGNAL) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                sent => drop(self.unsent.drain(..sent?)),
+                Err(error) => return Err(error.into()),
+                Ok(len) => drop(self.unsent.drain(..len)),
             }
         }
         Ok(())
     }
 
+    /// Has epoll watch for input, and for room to write while there is pending output.
     fn watch(&mut self, epoll: &Epoll, id: usize) -> Result<()> {
         let mut wanted = EpollFlags::EPOLLIN;
         wanted.set(EpollFlags::EPOLLOUT, !self.unsent.is_empty());
         let mut event = EpollEvent::new(wanted, id as u64);
-        match std::mem::replace(&mut self.interest, wanted) {
-            before if before.is_empty() => epoll.add(&self.socket, event)?,
-            before if before != wanted => epoll.modify(&self.socket, &mut event)?,
-            _ => {}
+        let before = std::mem::replace(&mut self.interest, wanted);
+        if before.is_empty() {
+            epoll.add(&self.socket, event)?;
+        } else if before != wanted {
+            epoll.modify(&self.socket, &mut event)?;
         }
         Ok(())
     }
 
-    fn decipher(&mut self, mut data: &[u8]) -> Result<()> {
-        let Some(tls) = &mut self.tls else { return Ok(self.received.write_all(data)?) };
+    /// Appends bytes from the socket to `received`, decrypted if there is TLS.
+    fn append_received(&mut self, mut data: &[u8]) -> Result<()> {
+        let Some(tls) = &mut self.tls else {
+            self.received.extend_from_slice(data);
+            return Ok(());
+        };
         while !data.is_empty() && tls.read_tls(&mut data)? > 0 {
-            let (start, state) = (self.received.len(), tls.process_new_packets()?);
-            self.received.resize(start + state.plaintext_bytes_to_read(), 0);
+            let plaintext_len = tls.process_new_packets()?.plaintext_bytes_to_read();
+            let start = self.received.len();
+            self.received.resize(start + plaintext_len, 0);
             tls.reader().read_exact(&mut self.received[start..])?;
         }
         Ok(())
     }
 
+    /// Reads from the socket once. Returns what the client can do next, if that completes its reply.
+    /// Bytes that come while no request is open are discarded.
     fn read(&mut self, plan: &Plan, buffer: &mut [u8]) -> Result<Option<Next>> {
         let data = match self.socket.read(buffer) {
+            Ok(len) => &buffer[..len],
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
-            len => &buffer[..len?],
+            Err(error) => return Err(error.into()),
         };
         if plan.protocol != Protocol::Tcp {
-            return self.is_waiting.then(|| reply::check(data, &plan.expect)).transpose();
+            return if self.is_waiting {
+                reply::check(data, &plan.expect).map(Some)
+            } else {
+                Ok(None)
+            };
         }
-        let (old, is_closed) = (self.received.len(), data.is_empty());
-        self.decipher(data)?;
-        let next = match plan.is_http {
-            _ if !self.is_waiting => None,
-            true => reply::of_http(&self.received, is_closed, &plan.expect)?,
-            false => reply::of_stream(&self.received, old, &plan.expect)?,
+        let searched_len = self.received.len();
+        let is_closed = data.is_empty();
+        self.append_received(data)?;
+        let next = if !self.is_waiting {
+            None
+        } else if plan.is_http {
+            reply::of_http(&self.received, is_closed, &plan.expect)?
+        } else {
+            reply::of_stream(&self.received, searched_len, &plan.expect)?
         };
         ensure!(next.is_some() || !is_closed, "the server closed before its reply was whole");
         if next.is_some() || !self.is_waiting {
             self.received.clear();
         }
-        Ok(next.map(|next| if is_closed { Next::Leave } else { next }))
+        Ok(if is_closed { Some(Next::Leave) } else { next })
+    }
+
+    /// Handles an epoll event: reads, and then writes. The result is that of `read`.
+    fn on_event(
+        &mut self,
+        plan: &Plan,
+        epoll: &Epoll,
+        id: usize,
+        buffer: &mut [u8],
+    ) -> Result<Option<Next>> {
+        let next = self.read(plan, buffer)?;
+        self.write()?;
+        self.watch(epoll, id)?;
+        Ok(next)
     }
 }
 
-pub struct Sockets<'a> {
+/// What each client's TLS connection is made from.
+struct TlsSettings {
+    config: Arc<ClientConfig>,
+    server_name: ServerName<'static>,
+}
+
+impl TlsSettings {
+    fn new(server_name: &str) -> Result<Self> {
+        Ok(Self { config: tls::config()?, server_name: server_name.to_owned().try_into()? })
+    }
+
+    fn connection(&self) -> Result<ClientConnection> {
+        let mut connection = ClientConnection::new(self.config.clone(), self.server_name.clone())?;
+        // The whole request is written before the handshake is over, however long it is.
+        connection.set_buffer_limit(None);
+        Ok(connection)
+    }
+}
+
+pub struct SocketClients<'a> {
     plan: &'a Plan,
-    tls: Option<(Arc<ClientConfig>, ServerName<'static>)>,
+    tls: Option<TlsSettings>,
     sources: Option<Sources>,
     epoll: Epoll,
+    /// By id. A place is empty only until `renew` fills it.
     all: Vec<Option<Client>>,
     buffer: Vec<u8>,
 }
 
-impl<'a> Sockets<'a> {
+impl<'a> SocketClients<'a> {
     pub fn new(plan: &'a Plan) -> Result<Self> {
-        let tls = plan.tls.clone().map(|name| anyhow::Ok((tls::config()?, name.try_into()?)));
         Ok(Self {
             plan,
-            tls: tls.transpose()?,
+            tls: plan.tls.as_deref().map(TlsSettings::new).transpose()?,
             sources: plan.sources,
             epoll: Epoll::new(EpollCreateFlags::empty())?,
             all: (0..plan.clients).map(|_| None).collect(),
-            buffer: vec![0; 1 << 16],
+            buffer: vec![0; RECEIVE_BUFFER_SIZE],
         })
     }
 }
 
-impl Clients for Sockets<'_> {
+impl Clients for SocketClients<'_> {
     fn renew(&mut self, id: usize) -> Result<()> {
+        // The old socket is closed first, which frees its descriptor.
         self.all[id] = None;
         let (kind, protocol) = match self.plan.protocol {
             Protocol::Tcp => (Type::STREAM, None),
@@ -117,20 +175,24 @@ impl Clients for Sockets<'_> {
         if kind == Type::STREAM {
             socket.set_tcp_nodelay(true)?;
         }
-        if let Some(source) = self.sources.as_mut().map(Sources::take) {
+        if let Some(source) = self.sources.as_mut().map(Sources::next_address) {
             let address = SocketAddr::from((source, 0)).into();
             socket.bind(&address).with_context(|| format!("cannot send from {source}"))?;
         }
-        let tls = self.tls.clone().map(|(config, name)| ClientConnection::new(config, name));
-        let mut tls = tls.transpose()?;
-        tls.iter_mut().for_each(|tls| tls.set_buffer_limit(None));
-        let (unsent, received, interest) = (Vec::new(), Vec::new(), EpollFlags::empty());
-        self.all[id] = Some(Client { socket, tls, unsent, received, interest, is_waiting: false });
+        self.all[id] = Some(Client {
+            socket,
+            tls: self.tls.as_ref().map(TlsSettings::connection).transpose()?,
+            unsent: Vec::new(),
+            received: Vec::new(),
+            interest: EpollFlags::empty(),
+            is_waiting: false,
+        });
         Ok(())
     }
 
-    fn ask(&mut self, id: usize) -> Result<()> {
-        let (plan, client) = (self.plan, self.all[id].as_mut().context("no such client")?);
+    fn send_request(&mut self, id: usize) -> Result<()> {
+        let plan = self.plan;
+        let client = self.all[id].as_mut().context("no such client")?;
         if client.interest.is_empty() {
             match client.socket.connect(&plan.target.into()) {
                 Err(error) if error.raw_os_error() == Some(EINPROGRESS) => {}
@@ -147,18 +209,15 @@ impl Clients for Sockets<'_> {
         client.watch(&self.epoll, id)
     }
 
-    fn poll(&mut self, ended: &mut Vec<(usize, Result<Next>)>) -> Result<bool> {
-        let mut events = [EpollEvent::empty(); 16];
+    fn poll(&mut self, completions: &mut Vec<Completion>) -> Result<bool> {
+        let mut events = [EpollEvent::empty(); POLL_BATCH];
         let count = self.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
         for id in events[..count].iter().map(|event| event.data() as usize) {
             let Some(client) = &mut self.all[id] else { continue };
-            let outcome = client.read(self.plan, &mut self.buffer).and_then(|next| {
-                client.write()?;
-                client.watch(&self.epoll, id).and(Ok(next))
-            });
+            let outcome = client.on_event(self.plan, &self.epoll, id, &mut self.buffer);
             if let Some(outcome) = outcome.transpose() {
                 client.is_waiting = false;
-                ended.push((id, outcome));
+                completions.push(Completion { id, outcome });
             }
         }
         Ok(count > 0)

@@ -1,4 +1,5 @@
-//! TLS 1.3 with X25519 and AES-128-GCM and no resumption, so that every server does the same work.
+//! The clients' TLS configuration: TLS 1.3 with X25519 and AES-128-GCM and no resumption, so that
+//! every server does the same work.
 #![expect(deprecated, reason = "the `tls` stage has no post-quantum key exchange")]
 
 use anyhow::Result;
@@ -8,13 +9,13 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, SignatureScheme};
 use std::sync::Arc;
 
-/// Checking the server's signature would only slow the generator.
+/// Accepts any certificate and signature. Checking them would only slow the generator.
 #[derive(Debug)]
-struct Trusting;
+struct AcceptAnyServer;
 
-type Signed = Result<HandshakeSignatureValid, rustls::Error>;
+type SignatureResult = Result<HandshakeSignatureValid, rustls::Error>;
 
-impl ServerCertVerifier for Trusting {
+impl ServerCertVerifier for AcceptAnyServer {
     fn verify_server_cert(
         &self,
         _: &CertificateDer,
@@ -31,7 +32,7 @@ impl ServerCertVerifier for Trusting {
         _: &[u8],
         _: &CertificateDer,
         _: &DigitallySignedStruct,
-    ) -> Signed {
+    ) -> SignatureResult {
         Ok(HandshakeSignatureValid::assertion())
     }
 
@@ -40,7 +41,7 @@ impl ServerCertVerifier for Trusting {
         _: &[u8],
         _: &CertificateDer,
         _: &DigitallySignedStruct,
-    ) -> Signed {
+    ) -> SignatureResult {
         Ok(HandshakeSignatureValid::assertion())
     }
 
@@ -58,7 +59,7 @@ pub fn config() -> Result<Arc<ClientConfig>> {
     let mut config = ClientConfig::builder_with_provider(provider.into())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(Trusting))
+        .with_custom_certificate_verifier(Arc::new(AcceptAnyServer))
         .with_no_client_auth();
     config.resumption = rustls::client::Resumption::disabled();
     Ok(config.into())

@@ -17,11 +17,16 @@ pub const FEATURE_FILES: [&str; 3] = [
 
 /// Returns the text as proto3, or `None` if it does not start with `edition`.
 pub fn as_proto3(text: &str) -> Option<String> {
-    tokens::of(text).next().filter(|first| first.as_str() == "edition")?;
+    if tokens::of(text).next()?.as_str() != "edition" {
+        return None;
+    }
     let mut in_reserved_names = false;
+    // Each arm matches the tokens before the current token, and the tokens from that token on.
     Some(tokens::rewrite(text, |before, rest| match (before, rest) {
+        // `edition = "..."` becomes `syntax = "proto3"`.
         ([], _) => Some("syntax".into()),
         (["edition", "="], _) => Some(r#""proto3""#.into()),
+        // proto3 has no `import option`, and no `export` or `local`.
         ([.., "import"], ["option", ..]) => Some(String::new()),
         (_, ["export" | "local", "message" | "enum", _, "{", ..]) => Some(String::new()),
         // proto3 has no default values. As an unknown option, a default is dropped with the others.
@@ -69,6 +74,7 @@ fn clear_message_options(message: &mut DescriptorProto) {
     message.enum_type.iter_mut().for_each(clear_enum_options);
 }
 
+/// Keeps only `allow_alias`, without which an enum with two names for a number would be refused.
 fn clear_enum_options(declared: &mut EnumDescriptorProto) {
     if let Some(options) = &mut declared.options {
         let kept = &mut options.uninterpreted_option;

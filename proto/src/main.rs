@@ -1,8 +1,9 @@
-//! `edged-proto FILE FOLDER...` is `edgectl`'s to use, and is not a public interface.
+//! `edged-proto FILE FOLDER...`, the compiler of .proto files that `edgectl` runs. It is not a public
+//! interface.
 //!
-//! It finds a .proto and its imports in those folders, and writes their descriptor set, as
-//! `protoc --include_imports --include_source_info` would. An error starts `FILE:LINE:COLUMN:`
-//! if it has a place.
+//! It finds FILE and its imports in the folders, and writes their descriptor set to standard output,
+//! as `protoc --include_imports --include_source_info` would. An error starts with
+//! `FILE:LINE:COLUMN:` if it has a place.
 
 mod dialect;
 mod edition;
@@ -18,10 +19,13 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::{env, fs, process::ExitCode};
 
-/// `FileDescriptorSet.file` and `FileDescriptorProto.syntax`
+/// The field numbers of `FileDescriptorSet.file` and `FileDescriptorProto.syntax`.
 const FILE_FIELD: u32 = 1;
 const SYNTAX_FIELD: u32 = 12;
 
+const BYTE_ORDER_MARK: char = '\u{feff}';
+
+/// Finds and parses the files that protox asks for.
 struct Folders {
     /// The places to search, before Google's own files.
     paths: Vec<PathBuf>,
@@ -40,8 +44,8 @@ impl FileResolver for Folders {
                 // protoc takes a comment in any encoding.
                 let bytes = fs::read(path).map_err(Error::new)?;
                 let text = String::from_utf8_lossy(&bytes);
-                let (file, is_relabelled) =
-                    dialect::parse(name, text.trim_start_matches('\u{feff}'))?;
+                let dialect::Parsed { file, is_relabelled } =
+                    dialect::parse(name, text.trim_start_matches(BYTE_ORDER_MARK))?;
                 if is_relabelled {
                     self.relabelled.borrow_mut().insert(name.into());
                 }
@@ -53,6 +57,7 @@ impl FileResolver for Folders {
     }
 }
 
+/// Compiles `file`, and writes the descriptor set to standard output.
 fn compile(file: &Path, paths: Vec<PathBuf>) -> Result<(), Error> {
     let relabelled = Rc::default();
     let folders = Folders { paths, relabelled: Rc::clone(&relabelled) };
@@ -62,6 +67,7 @@ fn compile(file: &Path, paths: Vec<PathBuf>) -> Result<(), Error> {
     for file in compiler.descriptor_pool().files() {
         let mut encoded = file.encode_to_vec();
         if relabelled.borrow().contains(file.name()) {
+            // When a field is encoded twice, the last value wins.
             encoding::string::encode(SYNTAX_FIELD, &"proto3".into(), &mut encoded);
         }
         encoding::bytes::encode(FILE_FIELD, &encoded, &mut set);
@@ -72,7 +78,12 @@ fn compile(file: &Path, paths: Vec<PathBuf>) -> Result<(), Error> {
 fn main() -> ExitCode {
     let mut arguments = env::args_os().skip(1).map(PathBuf::from);
     let file = arguments.next().unwrap_or_default();
-    let Err(error) = compile(&file, arguments.collect()) else { return ExitCode::SUCCESS };
-    eprintln!("{error:?}");
-    ExitCode::FAILURE
+    match compile(&file, arguments.collect()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            // protox's `Debug` form is the one that starts with the place.
+            eprintln!("{error:?}");
+            ExitCode::FAILURE
+        }
+    }
 }

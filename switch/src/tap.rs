@@ -60,6 +60,20 @@ pub struct Record {
     pub port: u32,
 }
 
+/// One copied frame or payload, as the capture reads it.
+pub struct Copied {
+    pub record: Record,
+    pub bytes: Vec<u8>,
+}
+
+/// What all the taps have copied since the last `Taps::collect`.
+pub struct Collected {
+    /// In order of time.
+    pub copies: Vec<Copied>,
+    /// How many more did not fit their ring.
+    pub lost: u64,
+}
+
 /// What all of a host's taps share.
 #[derive(Default)]
 pub struct Taps {
@@ -82,21 +96,24 @@ impl Taps {
         self.point.store(point.0, Relaxed);
     }
 
-    /// Empties the rings. Returns each record with its bytes, in order of time, and the number of
-    /// copies that were lost since the last call.
-    pub fn collect(&self) -> (Vec<(Record, Vec<u8>)>, u64) {
-        let (mut all, mut buffer) = (Vec::new(), vec![0; MAX_LEN]);
+    /// Empties the rings.
+    pub fn collect(&self) -> Collected {
+        let mut copies = Vec::new();
+        let mut buffer = vec![0; MAX_LEN];
         for ring in &mut *self.rings.lock().unwrap_or_else(PoisonError::into_inner) {
             let _ = ring.sync();
             while let Ok(Some(message)) = ring.peek() {
                 let (record, bytes) = message.read(&mut buffer).split_at(size_of::<Record>());
-                all.push((bytemuck::pod_read_unaligned::<Record>(record), bytes.to_vec()));
+                copies.push(Copied {
+                    record: bytemuck::pod_read_unaligned(record),
+                    bytes: bytes.to_vec(),
+                });
                 ring.pop();
             }
             ring.release();
         }
-        all.sort_by_key(|(record, _)| record.wall_ns);
-        (all, self.lost.swap(0, Relaxed))
+        copies.sort_by_key(|copied| copied.record.wall_ns);
+        Collected { copies, lost: self.lost.swap(0, Relaxed) }
     }
 }
 

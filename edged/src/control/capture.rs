@@ -21,7 +21,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
-use switch::tap::{Point, Record, Taps};
+use switch::tap::{Collected, Copied, Point, Record, Taps};
 use switch::wire::{self, ethernet};
 use switch::{FlowKey, Route};
 
@@ -128,8 +128,8 @@ impl Capture {
         let mut last_statistics: Option<Instant> = None;
         while frames_left > 0 {
             let collected = self.taps().as_ref().map(|taps| taps.collect());
-            let Some((records, newly_lost)) = collected else { break };
-            for (record, bytes) in records {
+            let Some(Collected { copies, lost: newly_lost }) = collected else { break };
+            for Copied { record, bytes } in copies {
                 // A record that was copied for an earlier capture may come late.
                 if record.point != options.target.point() {
                     continue;
@@ -247,7 +247,8 @@ impl Framer {
             let sequence = next_sequence[sender];
             let acknowledgement = next_sequence[receiver];
             next_sequence[sender] = sequence.wrapping_add(payload.len() as u32);
-            let headers = wire::describe(&key, direction, [sequence, acknowledgement], payload);
+            let numbers = wire::TcpNumbers { sequence, acknowledgement };
+            let headers = wire::made_up_headers(&key, direction, numbers, payload);
             [&link_header[..], &headers, payload].concat()
         };
         if bytes.is_empty() {

@@ -56,7 +56,7 @@ impl Ports {
         let requests = Arc::default();
         for client_port in client_ports {
             let gateway = PacketGateway::new(client_port, uplink_ports.next(), []);
-            gateways.push(Box::new(gateway.sharing(Arc::clone(&requests))));
+            gateways.push(Box::new(gateway.with_dhcp_requests(Arc::clone(&requests))));
         }
         Ok(gateways)
     }

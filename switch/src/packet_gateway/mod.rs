@@ -91,7 +91,7 @@ impl PacketGateway {
 
     /// Makes the gateway use this table of DHCP requests. Gateways on the same links must share one,
     /// because a request and its answer may reach different workers.
-    pub fn sharing(mut self, requests: Arc<DhcpRequests>) -> Self {
+    pub fn with_dhcp_requests(mut self, requests: Arc<DhcpRequests>) -> Self {
         self.links.dhcp = requests;
         self
     }

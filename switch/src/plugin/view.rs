@@ -2,7 +2,7 @@
 
 use crate::flow_key::Vlans;
 use crate::wire::ethernet::{self, Ethernet};
-use crate::wire::{self, TCP, UDP};
+use crate::wire::{self, TCP, TcpNumbers, UDP};
 use crate::{Arrival, FlowKey};
 use bytemuck::{Pod, Zeroable};
 
@@ -49,7 +49,7 @@ impl View {
         if route.has_packets() {
             return Self::of_frame(&[&link_header, data], *direction, Some(key));
         }
-        let made_up = wire::describe(key, *direction, [0; 2], data);
+        let made_up = wire::made_up_headers(key, *direction, TcpNumbers::default(), data);
         Self::of_frame(&[&link_header, &made_up, data], *direction, Some(key))
     }
 

@@ -20,7 +20,7 @@ pub(crate) mod transit;
 use crate::FlowKey;
 use layout::{icmp, udp};
 use mma::abi::FORWARD;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 /// EtherTypes. `VLAN` is 802.1Q's, and `OUTER_VLAN` is 802.1ad's.
 pub const IPV4: u16 = 0x0800;
@@ -87,31 +87,33 @@ fn put32(header: &mut [u8], at: usize, value: u32) {
     header[at..at + 4].copy_from_slice(&value.to_be_bytes());
 }
 
+/// The numbers that `made_up_headers` puts in a TCP header.
+#[derive(Clone, Copy, Default)]
+pub struct TcpNumbers {
+    pub sequence: u32,
+    pub acknowledgement: u32,
+}
+
 /// Makes up IP and transport headers for a payload that has none, as in socket mode, so that a
 /// plugin or a capture can treat it as a packet. Only the IP header has a checksum.
-///
-/// `numbers` are TCP's sequence number and acknowledgement number.
-pub fn describe(
+pub fn made_up_headers(
     key: &FlowKey,
     direction: u8,
-    numbers: [u32; 2],
+    numbers: TcpNumbers,
     payload: &[u8],
 ) -> Bytes<{ ip::MAX_HEADER_LEN + tcp::HEADER_LEN }> {
-    let mut from = (key.client_address(), key.client_port);
-    let mut to = (key.service_address(), key.service_port);
-    if direction != FORWARD {
-        std::mem::swap(&mut from, &mut to);
-    }
-    let ((source, source_port), (destination, destination_port)) = (from, to);
+    let client = SocketAddr::new(key.client_address(), key.client_port);
+    let service = SocketAddr::new(key.service_address(), key.service_port);
+    let (from, to) = if direction == FORWARD { (client, service) } else { (service, client) };
+    let (source_port, destination_port) = (from.port(), to.port());
     let protocol = key.protocol as u8;
     let transport: Bytes<{ tcp::HEADER_LEN }> = match protocol {
         TCP => {
-            let [sequence, acknowledged] = numbers;
             let header = tcp::Header {
                 source_port,
                 destination_port,
-                sequence,
-                acknowledged,
+                sequence: numbers.sequence,
+                acknowledged: numbers.acknowledgement,
                 flags: tcp::ACK,
                 window: u16::MAX,
             };
@@ -128,7 +130,7 @@ pub fn describe(
     // `Ip::header` uses only the length of the payload, so zeros stand in for it.
     static ZEROS: [u8; ip::MAX_PAYLOAD_LEN] = [0; _];
     let len = (transport.len() + payload.len()).min(ZEROS.len());
-    Bytes::of(&[&ip::Ip::new(source, destination, protocol, &ZEROS[..len]).header(0), &transport])
+    Bytes::of(&[&ip::Ip::new(from.ip(), to.ip(), protocol, &ZEROS[..len]).header(0), &transport])
 }
 
 /// Up to `N` bytes on the stack, in which a header or a short packet is built.

@@ -2,7 +2,7 @@
 #include "runtime.h"
 #include <string.h>
 
-struct conn *rt_conn_latest;
+struct conn *rt_conn_cached;
 static uint16_t used, free_list;
 static bool any_refused;
 
@@ -20,10 +20,10 @@ static uint16_t *find(uint32_t id)
     return link;
 }
 
-OUT_OF_LINE struct conn *rt_conn_find(uint32_t id)
+NO_INLINE struct conn *rt_conn_find(uint32_t id)
 {
     uint16_t link = *find(id);
-    return link ? rt_conn_latest = entry(link) : NULL;
+    return link ? rt_conn_cached = entry(link) : NULL;
 }
 
 struct conn *rt_conn_add(uint32_t id, const struct fwp_peer *peer)
@@ -58,11 +58,11 @@ void rt_conn_remove(uint32_t id)
     free_list = removed;
 }
 
-void rt_conn_refused(struct conn *conn)
+void rt_conn_owe_drain(struct conn *conn)
 {
     if (rt_control.stage == glue_stages)
         return;
-    conn->refused |= (uint16_t)(1u << rt_control.stage);
+    conn->drain_owed |= (uint16_t)(1u << rt_control.stage);
     rt_conn_retry_soon();
 }
 
@@ -72,16 +72,16 @@ void rt_conn_retry_soon(void)
     rt_wake_soon();
 }
 
-void rt_conn_drain(void)
+void rt_conn_retry(void)
 {
     if (!any_refused)
         return;
     any_refused = false;
     for (struct conn *conn = NULL; (conn = rt_conn_after(conn));) {
         if (glue_streams && conn->stream)
-            glue_streams->stir(conn);
-        uint16_t owed = conn->refused;
-        conn->refused = 0;
+            glue_streams->mark_ready(conn);
+        uint16_t owed = conn->drain_owed;
+        conn->drain_owed = 0;
         for (uint32_t stage = 0; owed >> stage; stage++)
             if (owed >> stage & 1)
                 rt_hook(stage, HOOK_DRAIN, conn->id);

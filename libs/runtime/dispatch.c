@@ -4,31 +4,31 @@
 
 /* A stage that has called fwp_exit is never run again. While its streams drain, the call returns to
  * whoever ran its handler, because the stages before it are still needed. */
-static uint16_t exited;
-static void **landing;
+static uint16_t exited_stages;
+static void **exit_jump;
 
 static void call(uint32_t stage, struct fwp_msg *msg, enum hook hook, uint32_t conn)
 {
     msg ? glue_handlers[stage][msg->direction != FWP_FORWARD](msg) : glue_hook(stage, hook, conn);
 }
 
-OUT_OF_LINE static void call_with_landing(uint32_t stage, struct fwp_msg *msg, enum hook hook,
-                                          uint32_t conn)
+NO_INLINE static void call_catching_exit(uint32_t stage, struct fwp_msg *msg, enum hook hook,
+                                         uint32_t conn)
 {
-    void *here[5], **outer = landing;
-    landing = here;
-    if (exited >> stage & 1)
+    void *jump[5], **outer = exit_jump;
+    exit_jump = jump;
+    if (exited_stages >> stage & 1)
         fwp_close(conn);
-    else if (!__builtin_setjmp(here))
+    else if (!__builtin_setjmp(jump))
         call(stage, msg, hook, conn);
-    landing = outer;
+    exit_jump = outer;
 }
 
 static void run(uint32_t stage, struct fwp_msg *msg, enum hook hook, uint32_t conn)
 {
     uint32_t caller = rt_control.stage;
     rt_control.stage = stage;
-    glue_streams ? call_with_landing(stage, msg, hook, conn) : call(stage, msg, hook, conn);
+    glue_streams ? call_catching_exit(stage, msg, hook, conn) : call(stage, msg, hook, conn);
     rt_control.stage = caller;
 }
 
@@ -52,8 +52,8 @@ void fwp_exit(void)
             draining |= fwp_close(conn->id) == FWP_OK;
     rt_outbox_put((struct abi_header){.event = ABI_EVENT_EXIT, .more = draining}, NULL);
     if (draining) {
-        exited |= (uint16_t)(1u << rt_control.stage);
-        __builtin_longjmp(landing, 1);
+        exited_stages |= (uint16_t)(1u << rt_control.stage);
+        __builtin_longjmp(exit_jump, 1);
     }
     rt_inbox_release();
     platform_yield();
@@ -64,10 +64,10 @@ void fwp_exit(void)
 /* What the last send returned: a stage learns how its own fared further along the group. */
 static int last_result;
 
-IN_LINE int rt_cross(struct conn *conn, uint32_t edge, const struct fwp_msg *msg)
+ALWAYS_INLINE int rt_cross_edge(struct conn *conn, uint32_t edge, const struct fwp_msg *msg)
 {
     uint8_t kind = rt_kind(conn, edge);
-    if (!rt_stays(conn, edge, msg->direction)) {
+    if (!rt_stays_in_group(conn, edge, msg->direction)) {
         struct abi_header header = {kind,      ABI_EVENT_DATA, msg->direction,
                                     msg->more, msg->conn,      (uint32_t)msg->len};
         return rt_outbox_put(header, msg->data);
@@ -79,14 +79,14 @@ IN_LINE int rt_cross(struct conn *conn, uint32_t edge, const struct fwp_msg *msg
 }
 
 /* A stage may change what it is given. */
-static int cross_as_copy(struct conn *conn, uint32_t edge, struct fwp_msg msg)
+static int cross_with_copy(struct conn *conn, uint32_t edge, struct fwp_msg msg)
 {
     uint8_t copy[msg.len + 1];
     msg.data = memcpy(copy, msg.data, msg.len);
-    return rt_cross(conn, edge, &msg);
+    return rt_cross_edge(conn, edge, &msg);
 }
 
-IN_LINE static int send(const struct fwp_msg *msg, bool may_change)
+ALWAYS_INLINE static int send(const struct fwp_msg *msg, bool may_change)
 {
     struct conn *conn = rt_conn(msg->conn);
     uint32_t edge = rt_edge_out(msg->direction);
@@ -94,14 +94,14 @@ IN_LINE static int send(const struct fwp_msg *msg, bool may_change)
         return last_result = FWP_TOO_BIG;
     if (!conn)
         return last_result = FWP_NO_CONN;
-    if (edge == conn->opened && msg->direction == FWP_FORWARD)
-        rt_open_rest(conn);
+    if (edge == conn->next_to_open && msg->direction == FWP_FORWARD)
+        rt_continue_opening(conn);
     if (rt_is_stream_at(conn, edge))
         return last_result = glue_streams->send(conn, msg, may_change);
-    bool copies = !may_change && rt_stays(conn, edge, msg->direction);
-    int result = copies ? cross_as_copy(conn, edge, *msg) : rt_cross(conn, edge, msg);
+    bool needs_copy = !may_change && rt_stays_in_group(conn, edge, msg->direction);
+    int result = needs_copy ? cross_with_copy(conn, edge, *msg) : rt_cross_edge(conn, edge, msg);
     if (result == FWP_FULL)
-        rt_conn_refused(conn);
+        rt_conn_owe_drain(conn);
     return last_result = result;
 }
 

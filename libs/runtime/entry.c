@@ -6,7 +6,7 @@
 
 bool rt_started;
 static uint32_t first_stage;
-static bool has_own_settings;
+static bool has_subscriber_settings;
 
 static void hook_all(enum hook hook)
 {
@@ -18,7 +18,7 @@ static void init(const struct abi_init *init, size_t len)
 {
     first_stage = init->skip;
     uint8_t *heap = platform_heap(len + init->heap_size + 16);
-    rt_heap_init(rt_settings_keep(heap, init + 1, len - sizeof *init), init->heap_size);
+    rt_heap_init(rt_settings_store(heap, init + 1, len - sizeof *init), init->heap_size);
     hook_all(HOOK_INIT);
 }
 
@@ -29,7 +29,7 @@ static void open_conn(struct abi_header *header)
         rt_ask_close(&(struct conn){.id = header->conn}, true);
         return;
     }
-    conn->first = conn->opened = (uint8_t)first_stage;
+    conn->first = conn->next_to_open = (uint8_t)first_stage;
     conn->last = (uint8_t)glue_stages;
     if (glue_streams && conn->peer.protocol == 6) {
         conn->facts = (char *)(header + 1) + sizeof conn->peer;
@@ -37,7 +37,7 @@ static void open_conn(struct abi_header *header)
         glue_streams->open(conn);
     }
     if (conn->id)
-        rt_open_rest(conn);
+        rt_continue_opening(conn);
 }
 
 static uint32_t edge_in(const struct conn *conn, const struct abi_header *header)
@@ -52,24 +52,24 @@ static bool is_on_stream(const struct conn *conn, const struct abi_header *heade
 
 /* Whether anything may come from the far side. The next group must have been told of the
  * connection, or it could reach stages that have not had on_open. */
-static bool takes_replies(struct conn *conn)
+static bool accepts_replies(struct conn *conn)
 {
-    if (conn->passed_on)
+    if (conn->is_open_downstream)
         return true;
     if (!glue_last_group || rt_is_stream_at(conn, conn->last))
         return false;
     /* In a middlebox the uplink may speak first, and its packet passes the later stages first. */
-    while (conn->opened < conn->last)
-        rt_open_rest(conn);
+    while (conn->next_to_open < conn->last)
+        rt_continue_opening(conn);
     return true;
 }
 
-static void handle_on(struct conn *conn, struct abi_header *header)
+static void handle_for_conn(struct conn *conn, struct abi_header *header)
 {
     bool is_close = header->event == ABI_EVENT_CLOSE;
     bool is_expected = header->direction == FWP_FORWARD
                            ? !rt_is_backend(conn->id)
-                           : header->direction == FWP_REPLY && takes_replies(conn);
+                           : header->direction == FWP_REPLY && accepts_replies(conn);
     if (!is_expected) {
         fwp_drop(NULL);
     } else if (is_close && header->direction == FWP_REPLY && !rt_is_backend(conn->id)) {
@@ -77,12 +77,12 @@ static void handle_on(struct conn *conn, struct abi_header *header)
     } else if (is_on_stream(conn, header) || (is_close && conn->stream)) {
         glue_streams->receive(conn, header);
     } else if (is_close) {
-        rt_finish(conn, header->more);
+        rt_announce_close(conn, header->more);
         rt_conn_remove(conn->id);
     } else if (header->event == ABI_EVENT_DATA) {
         struct fwp_msg msg = {(uint8_t *)(header + 1), header->len, conn->id,
                               .direction = header->direction, .more = header->more};
-        rt_cross(conn, edge_in(conn, header), &msg);
+        rt_cross_edge(conn, edge_in(conn, header), &msg);
     }
 }
 
@@ -92,14 +92,14 @@ static bool handle(struct abi_header *header)
 {
     struct conn *conn = rt_conn(header->conn);
     bool is_data = header->event == ABI_EVENT_DATA;
-    bool is_notice = header->event == ABI_EVENT_OPEN || header->event == ABI_EVENT_CLOSE;
+    bool is_open_or_close = header->event == ABI_EVENT_OPEN || header->event == ABI_EVENT_CLOSE;
 #ifndef ON_BOARD /* where the kernel writes all but data itself */
     if (!is_data && !rt_is_well_formed(header)) {
         fwp_drop(NULL);
         return true;
     }
 #endif
-    if (is_notice && !rt_outbox_has_room(header->len))
+    if (is_open_or_close && !rt_outbox_has_room(header->len))
         return false;
     if (is_data && conn && !is_on_stream(conn, header) && !rt_outbox_has_room(ABI_MAX_LEN))
         return false;
@@ -114,19 +114,19 @@ static bool handle(struct abi_header *header)
         rt_started = true;
         rt_random_seed(header + 1);
         rt_timers_start();
-        if (has_own_settings)
+        if (has_subscriber_settings)
             hook_all(HOOK_SETTINGS);
         hook_all(HOOK_START);
         break;
 #ifndef ON_BOARD
     case ABI_EVENT_SETTINGS:
-        has_own_settings = true;
+        has_subscriber_settings = true;
         if (rt_settings_replace(header + 1, header->len) && rt_started)
             hook_all(HOOK_SETTINGS);
         break;
 #endif
     case ABI_EVENT_TIMER:
-        rt_conn_drain();
+        rt_conn_retry();
         rt_timers_fire();
         break;
     case ABI_EVENT_LEDGER:
@@ -134,7 +134,7 @@ static bool handle(struct abi_header *header)
         break;
     default:
         if (conn)
-            handle_on(conn, header);
+            handle_for_conn(conn, header);
     }
     if (glue_streams)
         glue_streams->pump();

@@ -20,7 +20,7 @@ void rt_ledger_answer(const void *bytes)
     rt_control.stage = glue_stages;
 }
 
-void rt_refuse(int reason)
+void rt_report_refusal(int reason)
 {
     rt_outbox_put((struct abi_header){(uint8_t)reason, ABI_EVENT_DROPPED, .conn = 1}, NULL);
 }

@@ -10,40 +10,40 @@ void fwp_hold_open(void)
     held = true;
 }
 
-OUT_OF_LINE static void open_next_group(struct conn *conn)
+NO_INLINE static void open_next_group(struct conn *conn)
 {
     uint8_t body[sizeof conn->peer + conn->facts_len];
     memcpy(body, &conn->peer, sizeof conn->peer);
     if (conn->facts)
         memcpy(body + sizeof conn->peer, conn->facts, conn->facts_len);
     struct abi_header header = {.event = ABI_EVENT_OPEN, .conn = conn->id, .len = sizeof body};
-    conn->passed_on = rt_outbox_put(header, body) == FWP_OK;
-    conn->owes_open = !conn->passed_on;
-    if (conn->owes_open && !conn->stream)
+    conn->is_open_downstream = rt_outbox_put(header, body) == FWP_OK;
+    conn->is_open_pending = !conn->is_open_downstream;
+    if (conn->is_open_pending && !conn->stream)
         rt_crash("too many connections opened at once");
-    if (conn->owes_open)
+    if (conn->is_open_pending)
         rt_conn_retry_soon();
 }
 
-void rt_open_rest(struct conn *conn)
+void rt_continue_opening(struct conn *conn)
 {
-    for (uint32_t stage = conn->opened; stage < conn->last; stage++) {
-        conn->opened++;
+    for (uint32_t stage = conn->next_to_open; stage < conn->last; stage++) {
+        conn->next_to_open++;
         held = false;
         rt_hook(stage, HOOK_OPEN, conn->id);
-        if (held || conn->opened != stage + 1)
+        if (held || conn->next_to_open != stage + 1)
             return;
     }
-    if (!glue_last_group && !conn->passed_on)
+    if (!glue_last_group && !conn->is_open_downstream)
         open_next_group(conn);
 }
 
 int fwp_open(uint32_t id, const char *const *facts)
 {
     struct conn *conn = rt_conn(id);
-    if (!conn || conn->opened != rt_control.stage + 1)
+    if (!conn || conn->next_to_open != rt_control.stage + 1)
         return FWP_NO_CONN;
-    size_t len = conn->facts_len + rt_pack(NULL, facts);
+    size_t len = conn->facts_len + rt_pack_pairs(NULL, facts);
     if (len > MAX_FACTS || (len && !conn->stream))
         return FWP_TOO_BIG;
     if (len > conn->facts_len) {
@@ -52,12 +52,12 @@ int fwp_open(uint32_t id, const char *const *facts)
             fwp_abort(id);
             return FWP_NO_CONN;
         }
-        rt_pack(all + conn->facts_len, facts);
+        rt_pack_pairs(all + conn->facts_len, facts);
         all[len] = all[len + 1] = 0;
         conn->facts = all;
         conn->facts_len = (uint32_t)len;
     }
-    rt_open_rest(conn);
+    rt_continue_opening(conn);
     return FWP_OK;
 }
 
@@ -75,19 +75,19 @@ const char *fwp_fact(uint32_t id, const char *name)
     return NULL;
 }
 
-bool rt_ask_close(struct conn *conn, bool broken)
+bool rt_ask_close(struct conn *conn, bool is_reset)
 {
     uint8_t direction = rt_is_backend(conn->id) ? FWP_FORWARD : FWP_REPLY;
-    struct abi_header header = {0, ABI_EVENT_CLOSE, direction, broken, conn->id, 0};
+    struct abi_header header = {0, ABI_EVENT_CLOSE, direction, is_reset, conn->id, 0};
     return rt_outbox_put(header, NULL) == FWP_OK;
 }
 
-void rt_finish(struct conn *conn, bool broken)
+void rt_announce_close(struct conn *conn, bool is_reset)
 {
-    if (conn->passed_on && !rt_is_backend(conn->id))
-        rt_outbox_put((struct abi_header){0, ABI_EVENT_CLOSE, FWP_FORWARD, broken, conn->id, 0},
+    if (conn->is_open_downstream && !rt_is_backend(conn->id))
+        rt_outbox_put((struct abi_header){0, ABI_EVENT_CLOSE, FWP_FORWARD, is_reset, conn->id, 0},
                       NULL);
-    for (uint32_t stage = conn->first; stage < conn->opened; stage++)
+    for (uint32_t stage = conn->first; stage < conn->next_to_open; stage++)
         rt_hook(stage, HOOK_CLOSE, conn->id);
 }
 
@@ -100,6 +100,6 @@ int fwp_close(uint32_t id)
         return glue_streams->close(conn);
     if (rt_ask_close(conn, false))
         return FWP_OK;
-    rt_conn_refused(conn);
+    rt_conn_owe_drain(conn);
     return FWP_FULL;
 }

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <strings.h>
 
-size_t rt_pack(char *to, const char *const *pairs)
+size_t rt_pack_pairs(char *to, const char *const *pairs)
 {
     size_t total = 0;
     for (size_t n = 0; pairs && pairs[n & ~(size_t)1] && pairs[n | 1]; n++) {
@@ -64,14 +64,14 @@ const char *fwp_header(const struct fwp_msg *msg, const char *name)
 static int respond(uint32_t conn, int status, const char *const *headers, int64_t length,
                    const void *body, size_t len)
 {
-    size_t headers_len = rt_pack(NULL, headers);
+    size_t headers_len = rt_pack_pairs(NULL, headers);
     struct response_start start = {length, status > UINT16_MAX || status < 0 ? 0 : (uint16_t)status,
                                    rt_is_mid_request(conn), (uint32_t)headers_len};
     if (len > FWP_MAX_LEN || sizeof start + headers_len + len > FWP_MAX_LEN)
         return FWP_TOO_BIG;
     uint8_t data[sizeof start + headers_len + len];
     memcpy(data, &start, sizeof start);
-    rt_pack((char *)data + sizeof start, headers);
+    rt_pack_pairs((char *)data + sizeof start, headers);
     if (len)
         memcpy(data + sizeof start + headers_len, body, len);
     return fwp_forward(

@@ -6,10 +6,10 @@ struct settings {
     char *start, *end;
 };
 
-static struct settings chain, own;
+static struct settings chain, subscriber;
 
 /* Returns the first byte after them. */
-uint8_t *rt_settings_keep(uint8_t *to, const void *settings, size_t len)
+uint8_t *rt_settings_store(uint8_t *to, const void *settings, size_t len)
 {
     chain = (struct settings){memcpy(to, settings, len), (char *)to + len};
     return to + len;
@@ -17,22 +17,23 @@ uint8_t *rt_settings_keep(uint8_t *to, const void *settings, size_t len)
 
 bool rt_settings_replace(const void *settings, size_t len)
 {
-    if ((size_t)(own.end - own.start) == len && (!len || !memcmp(own.start, settings, len)))
+    if ((size_t)(subscriber.end - subscriber.start) == len &&
+        (!len || !memcmp(subscriber.start, settings, len)))
         return false;
-    own.start = glue_own_settings;
-    own.end = (char *)memcpy(own.start, settings, len) + len;
+    subscriber.start = glue_subscriber_settings;
+    subscriber.end = (char *)memcpy(subscriber.start, settings, len) + len;
     return true;
 }
 
 /* Also notes whether any name has the same first part. */
-static const char *find(struct settings in, const char *name, bool *has_kin)
+static const char *find(struct settings settings, const char *name, bool *has_root)
 {
-    size_t part = strcspn(name, ".");
-    for (const char *at = in.start; at < in.end;) {
+    size_t root_len = strcspn(name, ".");
+    for (const char *at = settings.start; at < settings.end;) {
         const char *key = at + 1, *value = key + strlen(key) + 1;
-        if ((uint8_t)*at == rt_control.stage && !strncmp(key, name, part) &&
-            (!key[part] || key[part] == '.')) {
-            *has_kin = true;
+        if ((uint8_t)*at == rt_control.stage && !strncmp(key, name, root_len) &&
+            (!key[root_len] || key[root_len] == '.')) {
+            *has_root = true;
             if (!strcmp(key, name))
                 return value;
         }
@@ -44,6 +45,6 @@ static const char *find(struct settings in, const char *name, bool *has_kin)
 const char *fwp_setting(const char *name)
 {
     bool is_replaced = false;
-    const char *value = find(own, name, &is_replaced);
+    const char *value = find(subscriber, name, &is_replaced);
     return is_replaced ? value : find(chain, name, &is_replaced);
 }

@@ -20,16 +20,16 @@ struct lane {
     uint32_t waiting;   /* bytes in those */
     uint32_t unsettled; /* the cost of what left over a ring and has not been credited */
     uint32_t to_credit; /* and of what came in over one */
-    uint8_t held_by;    /* a bit for each of its receiver's own lanes that must empty first */
+    uint8_t blocked_by; /* a bit for each of its receiver's own lanes that must empty first */
     bool paused, busy, discarding, owes_drain;
     bool ended, end_passed;
 };
 
 struct stream {
-    struct conn *next_stirred;
+    struct conn *next_ready;
     bool stirred;
     bool aborted, abort_sent;
-    bool closed, broken; /* as the host told */
+    bool closed, is_reset; /* as the host told */
     bool mid_request;
     struct lane lanes[][2];
 };
@@ -49,16 +49,16 @@ static struct lane *lane_at(struct conn *conn, uint32_t edge, uint8_t direction)
     return &conn->stream->lanes[edge][direction];
 }
 
-static void stir(struct conn *conn)
+static void mark_ready(struct conn *conn)
 {
     if (!conn->stream->stirred) {
         conn->stream->stirred = true;
-        conn->stream->next_stirred = stirred;
+        conn->stream->next_ready = stirred;
         stirred = conn;
     }
 }
 
-static void empty(struct lane *lane)
+static void clear_queue(struct lane *lane)
 {
     for (struct chunk *chunk; (chunk = lane->first); free(chunk))
         lane->first = chunk->next;
@@ -68,7 +68,7 @@ static void empty(struct lane *lane)
 static int abort_stream(struct conn *conn)
 {
     conn->stream->aborted = true;
-    stir(conn);
+    mark_ready(conn);
     return FWP_NO_CONN;
 }
 
@@ -85,26 +85,27 @@ static struct chunk *new_chunk(const struct fwp_msg *msg, size_t size)
 static int enqueue(struct conn *conn, struct lane *lane, const struct fwp_msg *msg)
 {
     struct chunk *last = lane->first ? lane->last : NULL;
-    bool joins = msg->kind == FWP_STREAM;
-    if (joins && last && last->size - last->end >= msg->len) {
+    bool may_merge = msg->kind == FWP_STREAM;
+    if (may_merge && last && last->size - last->end >= msg->len) {
         memcpy(last->data + last->end, msg->data, msg->len);
         last->end += (uint32_t)msg->len;
     } else {
-        struct chunk *chunk = new_chunk(msg, joins && msg->len < MIN_CHUNK ? MIN_CHUNK : msg->len);
+        struct chunk *chunk =
+            new_chunk(msg, may_merge && msg->len < MIN_CHUNK ? MIN_CHUNK : msg->len);
         if (!chunk)
             return abort_stream(conn);
         lane->last = *(last ? &last->next : &lane->first) = chunk;
     }
     lane->waiting += (uint32_t)msg->len;
-    stir(conn);
+    mark_ready(conn);
     return FWP_OK;
 }
 
-static bool put(struct conn *conn, uint8_t event, struct fwp_msg msg)
+static bool put_in_outbox(struct conn *conn, uint8_t event, struct fwp_msg msg)
 {
     struct abi_header header = {msg.kind, event,    msg.direction,
                                 msg.more, conn->id, (uint32_t)msg.len};
-    bool is_too_soon = conn->owes_open && msg.direction == FWP_FORWARD;
+    bool is_too_soon = conn->is_open_pending && msg.direction == FWP_FORWARD;
     if (!is_too_soon && rt_outbox_put(header, msg.data) == FWP_OK)
         return true;
     rt_conn_retry_soon();
@@ -120,22 +121,22 @@ static bool is_chain_end(const struct conn *conn, uint32_t edge, uint8_t directi
 static bool can_take(struct conn *conn, uint32_t edge, uint8_t direction)
 {
     struct lane *lane = lane_at(conn, edge, direction);
-    if (!rt_stays(conn, edge, direction))
+    if (!rt_stays_in_group(conn, edge, direction))
         return lane->unsettled < ABI_WINDOW;
     uint32_t stage = edge - (direction == FWP_REPLY);
     if (!lane_at(conn, stage + 1, FWP_FORWARD)->first)
-        lane->held_by &= ~(1 << FWP_FORWARD);
+        lane->blocked_by &= ~(1 << FWP_FORWARD);
     if (!lane_at(conn, stage, FWP_REPLY)->first)
-        lane->held_by &= ~(1 << FWP_REPLY);
-    return !lane->paused && !lane->busy && !lane->held_by;
+        lane->blocked_by &= ~(1 << FWP_REPLY);
+    return !lane->paused && !lane->busy && !lane->blocked_by;
 }
 
 /* Hands on a message that can_take allowed, unless a ring is full. Frees the chunk if so. */
-static bool pass(struct conn *conn, uint32_t edge, struct fwp_msg msg, struct chunk *chunk)
+static bool deliver(struct conn *conn, uint32_t edge, struct fwp_msg msg, struct chunk *chunk)
 {
     struct lane *lane = lane_at(conn, edge, msg.direction);
-    bool stays = rt_stays(conn, edge, msg.direction);
-    if (!stays && !put(conn, ABI_EVENT_DATA, msg))
+    bool stays = rt_stays_in_group(conn, edge, msg.direction);
+    if (!stays && !put_in_outbox(conn, ABI_EVENT_DATA, msg))
         return false;
     if (chunk) {
         lane->first = chunk->next;
@@ -158,11 +159,11 @@ static bool pass(struct conn *conn, uint32_t edge, struct fwp_msg msg, struct ch
     return true;
 }
 
-static int offer(struct conn *conn, uint32_t edge, struct fwp_msg msg, bool may_change)
+static int deliver_or_queue(struct conn *conn, uint32_t edge, struct fwp_msg msg, bool may_change)
 {
     struct lane *lane = lane_at(conn, edge, msg.direction);
     msg.kind = rt_kind(conn, edge);
-    if (lane->ended || conn->stream->aborted || conn->stream->broken)
+    if (lane->ended || conn->stream->aborted || conn->stream->is_reset)
         return FWP_NO_CONN;
     if (lane->discarding || (!msg.len && msg.kind == FWP_STREAM))
         return FWP_OK;
@@ -174,11 +175,11 @@ static int offer(struct conn *conn, uint32_t edge, struct fwp_msg msg, bool may_
         return is_whole ? enqueue(conn, lane_at(conn, edge, FWP_REPLY), &answer) : FWP_OK;
     }
     if (!lane->first && can_take(conn, edge, msg.direction)) {
-        bool copies = !may_change && rt_stays(conn, edge, msg.direction);
-        uint8_t copy[copies ? msg.len + 1 : 1];
-        if (copies)
+        bool needs_copy = !may_change && rt_stays_in_group(conn, edge, msg.direction);
+        uint8_t copy[needs_copy ? msg.len + 1 : 1];
+        if (needs_copy)
             msg.data = memcpy(copy, msg.data, msg.len);
-        if (pass(conn, edge, msg, NULL))
+        if (deliver(conn, edge, msg, NULL))
             return FWP_OK;
     }
     return enqueue(conn, lane, &msg);
@@ -189,7 +190,7 @@ static struct lane *own_lane(struct conn *conn, uint32_t edge, uint8_t direction
 {
     if (!conn || !conn->stream || direction > FWP_REPLY || rt_kind(conn, edge) < FWP_STREAM)
         return NULL;
-    bool is_own = rt_control.stage >= conn->first && rt_control.stage < conn->opened;
+    bool is_own = rt_control.stage >= conn->first && rt_control.stage < conn->next_to_open;
     return is_own && (edge == conn->last || !rt_is_backend(conn->id))
                ? lane_at(conn, edge, direction)
                : NULL;
@@ -215,21 +216,21 @@ static int send(struct conn *conn, const struct fwp_msg *msg, bool may_change)
         lane->owes_drain = true;
         return FWP_FULL;
     }
-    int result = offer(conn, rt_edge_out(msg->direction), *msg, may_change);
+    int result = deliver_or_queue(conn, rt_edge_out(msg->direction), *msg, may_change);
     if (lane->first && current.conn == conn && current.stage == rt_control.stage)
-        current.lane->held_by |= 1 << msg->direction;
+        current.lane->blocked_by |= 1 << msg->direction;
     return result;
 }
 
-static bool pass_end(struct conn *conn, uint32_t edge, uint8_t direction)
+static bool deliver_end(struct conn *conn, uint32_t edge, uint8_t direction)
 {
     struct lane *lane = lane_at(conn, edge, direction);
     if (lane->discarding)
         return true;
     if (is_chain_end(conn, edge, direction))
         return lane_at(conn, edge, FWP_REPLY)->ended = true;
-    if (!rt_stays(conn, edge, direction))
-        return put(conn, ABI_EVENT_END, (struct fwp_msg){.direction = direction});
+    if (!rt_stays_in_group(conn, edge, direction))
+        return put_in_outbox(conn, ABI_EVENT_END, (struct fwp_msg){.direction = direction});
     if (!can_take(conn, edge, direction))
         return false;
     bool forward = direction == FWP_FORWARD;
@@ -241,39 +242,39 @@ static bool pass_end(struct conn *conn, uint32_t edge, uint8_t direction)
 static void pump_lane(struct conn *conn, uint32_t edge, uint8_t direction)
 {
     struct lane *lane = lane_at(conn, edge, direction);
-    for (struct chunk *chunk; (chunk = lane->first); stir(conn)) {
+    for (struct chunk *chunk; (chunk = lane->first); mark_ready(conn)) {
         struct fwp_msg msg = {chunk->data + chunk->start,
                               chunk->end - chunk->start,
                               conn->id,
                               rt_kind(conn, edge),
                               direction,
                               chunk->more};
-        if (!can_take(conn, edge, direction) || !pass(conn, edge, msg, chunk))
+        if (!can_take(conn, edge, direction) || !deliver(conn, edge, msg, chunk))
             return;
     }
     if (lane->to_credit >= ABI_WINDOW / 2) {
         struct fwp_msg credit = {(uint8_t *)&lane->to_credit, 4, .direction = !direction};
-        if (put(conn, ABI_EVENT_CREDIT, credit))
+        if (put_in_outbox(conn, ABI_EVENT_CREDIT, credit))
             lane->to_credit = 0;
     }
     if (lane->owes_drain) {
         lane->owes_drain = false;
         rt_hook(edge - (direction == FWP_FORWARD), HOOK_DRAIN, conn->id);
-        stir(conn);
-    } else if (lane->ended && !lane->end_passed && pass_end(conn, edge, direction)) {
+        mark_ready(conn);
+    } else if (lane->ended && !lane->end_passed && deliver_end(conn, edge, direction)) {
         lane->end_passed = true;
-        stir(conn);
+        mark_ready(conn);
     }
 }
 
 static void finish(struct conn *conn)
 {
-    bool broken = conn->stream->broken;
-    conn->stream->broken = conn->stream->stirred = true; /* on_close can neither send nor stir */
-    rt_finish(conn, broken);
+    bool is_reset = conn->stream->is_reset;
+    conn->stream->is_reset = conn->stream->stirred = true; /* on_close can neither send nor stir */
+    rt_announce_close(conn, is_reset);
     for (uint32_t edge = conn->first; edge <= conn->last; edge++) {
-        empty(lane_at(conn, edge, FWP_FORWARD));
-        empty(lane_at(conn, edge, FWP_REPLY));
+        clear_queue(lane_at(conn, edge, FWP_FORWARD));
+        clear_queue(lane_at(conn, edge, FWP_REPLY));
     }
     free(conn->facts);
     free(conn->stream);
@@ -284,24 +285,24 @@ static void pump(void)
 {
     for (struct conn *conn; (conn = stirred);) {
         struct stream *stream = conn->stream;
-        stirred = stream->next_stirred;
+        stirred = stream->next_ready;
         stream->stirred = false;
         if (stream->aborted && !stream->abort_sent &&
             !(stream->abort_sent = rt_ask_close(conn, true)))
             rt_conn_retry_soon();
-        if (conn->owes_open)
-            rt_open_rest(conn);
+        if (conn->is_open_pending)
+            rt_continue_opening(conn);
         /* After a clean close, what had already come in is still owed to the stages. */
         uint8_t inward = rt_is_backend(conn->id) ? FWP_REPLY : FWP_FORWARD;
-        bool owes = false;
-        for (uint32_t edge = conn->first; edge <= conn->last && !stream->aborted && !stream->broken;
-             edge++) {
+        bool has_undelivered = false;
+        for (uint32_t edge = conn->first;
+             edge <= conn->last && !stream->aborted && !stream->is_reset; edge++) {
             pump_lane(conn, edge, FWP_FORWARD);
             pump_lane(conn, edge, FWP_REPLY);
             struct lane *lane = lane_at(conn, edge, inward);
-            owes |= lane->first || lane->ended != lane->end_passed;
+            has_undelivered |= lane->first || lane->ended != lane->end_passed;
         }
-        if (stream->closed && !owes && !stream->stirred)
+        if (stream->closed && !has_undelivered && !stream->stirred)
             rt_outbox_has_room(0) ? finish(conn) : rt_conn_retry_soon();
     }
 }
@@ -312,7 +313,7 @@ static void receive(struct conn *conn, struct abi_header *header)
     uint8_t direction = header->direction;
     uint32_t edge = direction == FWP_FORWARD ? conn->first : conn->last, credit;
     struct lane *in = lane_at(conn, edge, direction), *out = lane_at(conn, edge, !direction);
-    stir(conn);
+    mark_ready(conn);
     switch (header->event) {
     case ABI_EVENT_DATA:
         if (in->to_credit >= ABI_WINDOW) {
@@ -320,10 +321,10 @@ static void receive(struct conn *conn, struct abi_header *header)
             break;
         }
         in->to_credit += header->len + ABI_SLOT;
-        offer(conn, edge,
-              (struct fwp_msg){(uint8_t *)(header + 1), header->len, conn->id, 0, direction,
-                               header->more},
-              true);
+        deliver_or_queue(conn, edge,
+                         (struct fwp_msg){(uint8_t *)(header + 1), header->len, conn->id, 0,
+                                          direction, header->more},
+                         true);
         break;
     case ABI_EVENT_END:
         in->ended = true;
@@ -337,10 +338,10 @@ static void receive(struct conn *conn, struct abi_header *header)
         break;
     case ABI_EVENT_CLOSE:
         conn->stream->closed = true;
-        conn->stream->broken |= header->more != 0;
+        conn->stream->is_reset |= header->more != 0;
         /* Nothing more leaves that way, so nothing may wait for it to. */
         out->discarding = true;
-        empty(out);
+        clear_queue(out);
         break;
     }
 }
@@ -367,12 +368,12 @@ static int close(struct conn *conn)
     if (!in)
         return FWP_NO_CONN;
     in->discarding = true;
-    empty(in);
+    clear_queue(in);
     fwp_end(conn->id, outward);
     return FWP_OK;
 }
 
-const struct stream_calls rt_stream_calls = {open, send, receive, close, stir, pump};
+const struct stream_calls rt_stream_calls = {open, send, receive, close, mark_ready, pump};
 
 bool rt_is_mid_request(uint32_t id)
 {
@@ -395,10 +396,10 @@ int fwp_end(uint32_t id, enum fwp_direction direction)
     struct lane *lane = lane_out(conn, direction);
     if (!lane)
         return FWP_NO_CONN;
-    if (direction == FWP_FORWARD && rt_edge_out(direction) == conn->opened)
-        rt_open_rest(conn);
+    if (direction == FWP_FORWARD && rt_edge_out(direction) == conn->next_to_open)
+        rt_continue_opening(conn);
     lane->ended = true;
-    stir(conn);
+    mark_ready(conn);
     return FWP_OK;
 }
 
@@ -415,7 +416,7 @@ static int set_paused(uint32_t id, uint8_t direction, bool paused)
     if (!lane)
         return FWP_NO_CONN;
     if (lane->paused && !paused)
-        stir(conn);
+        mark_ready(conn);
     lane->paused = paused;
     return FWP_OK;
 }
@@ -456,11 +457,11 @@ int fwp_keep(const struct fwp_msg *msg)
 
 uint32_t fwp_connect(const char *backend)
 {
-    static uint32_t count;
+    static uint32_t next_number;
     uint32_t id;
     if (!glue_streams || !rt_started)
         rt_crash("fwp_connect needs `backends` in chain.yaml, and cannot be called in on_init");
-    while (rt_conn(id = ABI_BACKEND | count++ % ABI_BACKEND_CONNS))
+    while (rt_conn(id = ABI_BACKEND | next_number++ % ABI_BACKEND_CONNS))
         ;
     uint32_t len = (uint32_t)strnlen(backend, 64);
     struct conn *conn =
@@ -468,8 +469,8 @@ uint32_t fwp_connect(const char *backend)
     if (!conn)
         return 0;
     conn->first = (uint8_t)rt_control.stage;
-    conn->opened = conn->last = conn->first + 1;
-    conn->passed_on = true;
+    conn->next_to_open = conn->last = conn->first + 1;
+    conn->is_open_downstream = true;
     open(conn);
     if (!conn->id)
         return 0;

@@ -3,7 +3,7 @@
 #include "runtime.h"
 
 static uint64_t entry_ticks, latest_ns;
-static uint64_t asked = NEVER; /* the wake-up that the host holds */
+static uint64_t host_timer_ns = NEVER; /* the wake-up that the host holds */
 static bool wake_soon;
 
 void rt_time_enter(void)
@@ -29,14 +29,14 @@ uint64_t fwp_wall_ns(void)
 }
 
 /* A timer holds its due time plus one, so that 0 means unset. */
-static uint64_t later(uint64_t time, uint64_t delay)
+static uint64_t saturating_add(uint64_t time, uint64_t delay)
 {
     return delay < NEVER - time ? time + delay : NEVER;
 }
 
 void fwp_set_timer(uint64_t delay_ns)
 {
-    glue_timers[rt_control.stage] = later((rt_started ? fwp_now_ns() : 0) + 1, delay_ns);
+    glue_timers[rt_control.stage] = saturating_add((rt_started ? fwp_now_ns() : 0) + 1, delay_ns);
 }
 
 void fwp_cancel_timer(void)
@@ -49,13 +49,13 @@ void rt_timers_start(void)
     latest_ns = 0; /* the snapshot may come from another boot */
     for (uint32_t stage = 0; stage < glue_stages; stage++)
         if (glue_timers[stage])
-            glue_timers[stage] = later(fwp_now_ns(), glue_timers[stage]);
+            glue_timers[stage] = saturating_add(fwp_now_ns(), glue_timers[stage]);
 }
 
 void rt_timers_fire(void)
 {
     uint64_t now = fwp_now_ns();
-    asked = NEVER;
+    host_timer_ns = NEVER;
     for (uint32_t stage = 0; stage < glue_stages; stage++) {
         if (glue_timers[stage] && glue_timers[stage] <= now) {
             glue_timers[stage] = 0;
@@ -72,14 +72,14 @@ void rt_wake_soon(void)
 void rt_timers_report(void)
 {
     /* A wake-up for on_drain stands until it has come. */
-    uint64_t next = wake_soon || asked == 0 ? 0 : NEVER;
+    uint64_t next = wake_soon || host_timer_ns == 0 ? 0 : NEVER;
     for (uint32_t stage = 0; stage < glue_stages; stage++)
         if (glue_timers[stage] && glue_timers[stage] < next)
             next = glue_timers[stage];
     wake_soon = false;
-    if (rt_started && next != asked) {
+    if (rt_started && next != host_timer_ns) {
         struct abi_header header = {.event = ABI_EVENT_TIMER, .len = sizeof next};
         if (rt_outbox_put(header, &next) == FWP_OK)
-            asked = next;
+            host_timer_ns = next;
     }
 }

@@ -20,7 +20,7 @@ enum {
 
 /* Firecracker delivers nothing until 64 KiB are posted; the link's window comes on top of that. */
 #define BUFFERS 64
-#define BUFFER 2048
+#define BUFFER_SIZE 2048
 #define VIRTIO_HEADER 12
 #define IP (VIRTIO_HEADER + 14)
 #define UDP (IP + 20)
@@ -49,49 +49,51 @@ volatile struct queue net_receive;
 uint16_t net_taken;
 
 static volatile struct queue transmit;
-static uint8_t received[BUFFERS][BUFFER], sending[BUFFERS][BUFFER];
+static uint8_t receive_buffers[BUFFERS][BUFFER_SIZE], transmit_buffers[BUFFERS][BUFFER_SIZE];
 static volatile uint32_t *registers;
 /* QEMU raises no interrupt until the last is acknowledged, so a probe would go unnoticed. That exit
  * delays the reply, and Firecracker does without. */
 static bool acknowledge_at_once;
 
-static void set(uint32_t offset, uint64_t value)
+static void write_register(uint32_t offset, uint64_t value)
 {
     registers[offset / 4] = (uint32_t)value;
 }
 
-static void start_queue(uint32_t index, volatile struct queue *queue, uint8_t (*buffers)[BUFFER])
+static void start_queue(uint32_t index, volatile struct queue *queue,
+                        uint8_t (*buffers)[BUFFER_SIZE])
 {
     for (uint16_t n = 0; n < BUFFERS; n++) {
         queue->descriptors[n].address = physical(buffers[n]);
-        queue->descriptors[n].len = BUFFER;
+        queue->descriptors[n].len = BUFFER_SIZE;
         queue->descriptors[n].flags = queue == &net_receive ? 2 : 0; /* the device writes */
         queue->available.ring[n] = n;
     }
-    set(QUEUE_SELECT, index);
-    set(QUEUE_SIZE, BUFFERS);
-    set(QUEUE_DESCRIPTORS, physical(queue->descriptors));
-    set(QUEUE_AVAILABLE, physical(&queue->available));
-    set(QUEUE_USED, physical(&queue->used));
-    set(QUEUE_READY, 1);
+    write_register(QUEUE_SELECT, index);
+    write_register(QUEUE_SIZE, BUFFERS);
+    write_register(QUEUE_DESCRIPTORS, physical(queue->descriptors));
+    write_register(QUEUE_AVAILABLE, physical(&queue->available));
+    write_register(QUEUE_USED, physical(&queue->used));
+    write_register(QUEUE_READY, 1);
 }
 
 void net_start(uint32_t offset_in_page)
 {
     registers = (uint32_t *)(uintptr_t)(DEVICE + offset_in_page);
     acknowledge_at_once = registers[VENDOR / 4] == 0x554d4551;
-    set(STATUS, 1); /* seen */
-    set(STATUS, 3); /* driven */
-    set(DRIVER_FEATURES_SELECT, 0);
-    set(DRIVER_FEATURES, 1 << 29); /* EVENT_IDX, to be spared interrupts for sent frames */
-    set(DRIVER_FEATURES_SELECT, 1);
-    set(DRIVER_FEATURES, 1); /* VERSION_1 */
-    set(STATUS, 11);         /* features agreed */
-    start_queue(0, &net_receive, received);
-    start_queue(1, &transmit, sending);
+    write_register(STATUS, 1); /* seen */
+    write_register(STATUS, 3); /* driven */
+    write_register(DRIVER_FEATURES_SELECT, 0);
+    write_register(DRIVER_FEATURES,
+                   1 << 29); /* EVENT_IDX, to be spared interrupts for sent frames */
+    write_register(DRIVER_FEATURES_SELECT, 1);
+    write_register(DRIVER_FEATURES, 1); /* VERSION_1 */
+    write_register(STATUS, 11);         /* features agreed */
+    start_queue(0, &net_receive, receive_buffers);
+    start_queue(1, &transmit, transmit_buffers);
     net_receive.available.index = BUFFERS;
-    set(STATUS, 15); /* running */
-    set(QUEUE_NOTIFY, 0);
+    write_register(STATUS, 15); /* running */
+    write_register(QUEUE_NOTIFY, 0);
 }
 
 static void wait_for_frame(void)
@@ -101,14 +103,14 @@ static void wait_for_frame(void)
     static uint16_t notified_at;
     if ((uint16_t)(net_taken - notified_at) >= BUFFERS / 4) {
         notified_at = net_taken;
-        set(QUEUE_NOTIFY, 0);
+        write_register(QUEUE_NOTIFY, 0);
     }
     while (net_receive.used.index == net_taken) {
-        set(INTERRUPT_ACK, 3);
+        write_register(INTERRUPT_ACK, 3);
         machine_wait();
     }
     if (acknowledge_at_once)
-        set(INTERRUPT_ACK, 3);
+        write_register(INTERRUPT_ACK, 3);
     atomic_thread_fence(memory_order_acquire);
 }
 
@@ -117,7 +119,7 @@ size_t wire_receive(struct datagram *datagram)
     for (;;) {
         wait_for_frame();
         uint16_t id = net_receive.used.ring[net_taken % BUFFERS].id % BUFFERS;
-        const uint8_t *frame = received[id];
+        const uint8_t *frame = receive_buffers[id];
         size_t len = inet_get16(frame + UDP + 4) - 8u;
         bool is_ours = inet_get16(frame + IP - 2) == 0x0800 && frame[IP + 9] == INET_UDP &&
                        len <= sizeof *datagram;
@@ -148,7 +150,7 @@ void wire_send(const struct datagram *datagram, size_t len)
         ;
     id = index == transmit.used.index ? 0 : (id + 1) % BUFFERS;
 
-    uint8_t *frame = sending[id];
+    uint8_t *frame = transmit_buffers[id];
     struct fwp_peer host = {.ip_version = 4, .protocol = INET_UDP};
     put_address(host.address, ABI_LINK_HOST);
     put_address(host.local_address, ABI_LINK_GUEST);
@@ -169,5 +171,5 @@ void wire_send(const struct datagram *datagram, size_t len)
     transmit.available.index = index + 1;
     atomic_thread_fence(memory_order_seq_cst);
     if (transmit.used.notify_after == index)
-        set(QUEUE_NOTIFY, 1);
+        write_register(QUEUE_NOTIFY, 1);
 }

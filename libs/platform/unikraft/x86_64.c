@@ -7,17 +7,17 @@
 #include <sys/syscall.h>
 
 /* The stack's guard. Stages are compiled to touch every page of a large frame. */
-#define GUARD (16 * ABI_PAGE)
+#define GUARD_SIZE (16 * ABI_PAGE)
 
 struct abi_control rt_control;
 _Alignas(ABI_SLOT) uint8_t rt_inbox[ABI_RING_SLOTS * ABI_SLOT],
     rt_outbox[ABI_RING_SLOTS * ABI_SLOT];
 uintptr_t link_program, link_stack;
 
-static long udp;
+static long udp_socket;
 static struct sockaddr_in host;
 
-static long call(long number, long a, long b, long c, long d, long e, long f)
+static long system_call(long number, long a, long b, long c, long d, long e, long f)
 {
     register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;
     __asm__ volatile("syscall"
@@ -27,10 +27,10 @@ static long call(long number, long a, long b, long c, long d, long e, long f)
     return number;
 }
 
-static long check(long result, const char *complaint)
+static long check(long result, const char *message)
 {
     if (result < 0) {
-        call(SYS_write, 1, (long)complaint, (long)__builtin_strlen(complaint), 0, 0, 0);
+        system_call(SYS_write, 1, (long)message, (long)__builtin_strlen(message), 0, 0, 0);
         __builtin_trap();
     }
     return result;
@@ -39,7 +39,7 @@ static long check(long result, const char *complaint)
 static uintptr_t map(uintptr_t at, size_t size, int protection)
 {
     long flags = MAP_PRIVATE | MAP_ANONYMOUS | (at ? MAP_FIXED : 0);
-    long mapped = call(SYS_mmap, (long)at, (long)size, protection, flags, -1, 0);
+    long mapped = system_call(SYS_mmap, (long)at, (long)size, protection, flags, -1, 0);
     return (uintptr_t)check(mapped, "edgectl: the kernel gave no memory\n");
 }
 
@@ -48,16 +48,17 @@ size_t wire_receive(struct datagram *datagram)
     long len;
     do {
         socklen_t size = sizeof host;
-        len =
-            call(SYS_recvfrom, udp, (long)datagram, sizeof *datagram, 0, (long)&host, (long)&size);
+        len = system_call(SYS_recvfrom, udp_socket, (long)datagram, sizeof *datagram, 0,
+                          (long)&host, (long)&size);
     } while (len < 0);
     return (size_t)len;
 }
 
 void wire_send(const struct datagram *datagram, size_t len)
 {
-    while (call(SYS_sendto, udp, (long)datagram, (long)len, 0, (long)&host, sizeof host) < 0)
-        call(SYS_sched_yield, 0, 0, 0, 0, 0, 0);
+    while (system_call(SYS_sendto, udp_socket, (long)datagram, (long)len, 0, (long)&host,
+                       sizeof host) < 0)
+        system_call(SYS_sched_yield, 0, 0, 0, 0, 0, 0);
 }
 
 /* With a guard page after it. */
@@ -105,7 +106,7 @@ static void remap_globals(void)
     __builtin_memcpy(copy, constants_end, len);
     map((uintptr_t)constants_end, (size_t)(bss_end - constants_end), PROT_READ | PROT_WRITE);
     __builtin_memcpy(constants_end, copy, len);
-    call(SYS_munmap, (long)copy, (long)len, 0, 0, 0, 0);
+    system_call(SYS_munmap, (long)copy, (long)len, 0, 0, 0, 0);
 }
 
 __attribute__((used)) _Noreturn static void start(void)
@@ -114,17 +115,19 @@ __attribute__((used)) _Noreturn static void start(void)
     __attribute__((visibility("hidden"))) extern const Elf64_Rela relocations[], relocations_end[];
     remap_globals();
     link_program = (uintptr_t)__ehdr_start;
-    for (const Elf64_Rela *each = relocations; each < relocations_end; each++)
-        *(volatile uintptr_t *)(link_program + each->r_offset) =
-            link_program + (uintptr_t)each->r_addend;
+    for (const Elf64_Rela *relocation = relocations; relocation < relocations_end; relocation++)
+        *(volatile uintptr_t *)(link_program + relocation->r_offset) =
+            link_program + (uintptr_t)relocation->r_addend;
     enforce_read_only();
 
-    uintptr_t guard = map(0, GUARD + LINK_STACK_SIZE, PROT_NONE);
-    link_stack = map(guard + GUARD, LINK_STACK_SIZE, PROT_READ | PROT_WRITE);
+    uintptr_t guard = map(0, GUARD_SIZE + LINK_STACK_SIZE, PROT_NONE);
+    link_stack = map(guard + GUARD_SIZE, LINK_STACK_SIZE, PROT_READ | PROT_WRITE);
     struct sockaddr_in address = {.sin_family = AF_INET,
                                   .sin_port = __builtin_bswap16(ABI_LINK_PORT)};
-    udp = check(call(SYS_socket, AF_INET, SOCK_DGRAM, 0, 0, 0, 0), "edgectl: no UDP socket\n");
-    check(call(SYS_bind, udp, (long)&address, sizeof address, 0, 0, 0), "edgectl: cannot bind\n");
+    udp_socket =
+        check(system_call(SYS_socket, AF_INET, SOCK_DGRAM, 0, 0, 0, 0), "edgectl: no UDP socket\n");
+    check(system_call(SYS_bind, udp_socket, (long)&address, sizeof address, 0, 0, 0),
+          "edgectl: cannot bind\n");
     on_empty_stack(link_serve);
 }
 

@@ -70,7 +70,7 @@ static void answer(uint32_t conn, const uint8_t *with, int status, struct bytes 
 
 static void refuse(uint32_t conn, const struct request *request, int reason)
 {
-    rt_refuse(reason);
+    rt_report_refusal(reason);
     if (request->is_authentic)
         answer(conn, request->key, reason, (struct bytes){});
 }
@@ -106,7 +106,7 @@ static void on_reply(struct fwp_msg *msg)
     if (session && msg->len <= MAX_REPLY)
         reply(msg->conn, session, (struct bytes){msg->data, msg->len});
     else
-        rt_refuse(session ? ABI_TOKEN_OVERSIZE : ABI_TOKEN_DENIED);
+        rt_report_refusal(session ? ABI_TOKEN_OVERSIZE : ABI_TOKEN_DENIED);
 }
 
 static bool greet(uint32_t conn, struct session *session, struct bytes theirs)
@@ -130,7 +130,7 @@ static void conclude(struct waiting *it, int reason)
     bool is_own = session && session->token == it->token;
     if (reason == ABI_TOKEN_REPLAYED && is_own && session->sequence == it->sequence &&
         session->reply.at) {
-        rt_refuse(reason);
+        rt_report_refusal(reason);
         return answer(it->conn, request->key, REPEATED, session->reply);
     }
     if (reason)

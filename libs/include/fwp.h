@@ -1,7 +1,8 @@
-/* The whole interface between a stage and edgectl.
+/* The whole interface between a stage and edgectl. FWP stands for "featherweight process", the
+ * EdgeOS paper's name for a small sandbox that serves one client and is then reset for the next.
  *
  * A stage is a set of event handlers. Each runs to its end, and there are no threads. Globals and
- * the heap belong to one instance: each starts as on_init left them, and is wiped when it ends.
+ * the heap belong to one instance: they start as on_init left them, and are wiped when it ends.
  *
  * Stages in one group call each other directly, so a send may run the other stages' handlers, and
  * through them this stage's own, before it returns.
@@ -45,13 +46,16 @@ struct fwp_msg {
     bool more;         /* of a request or response: another part follows. Pass it on as it is. */
 };
 
-/* What each call that returns an int gives. A send is all or nothing. If a packet or a datagram
- * goes to a stage of the same group, the result is that of the last send which that stage made. */
+/* The result of every call that returns an int. A send is all or nothing. If a packet or a datagram
+ * goes to a stage of the same group, the result is that of the last send which the receiving stage
+ * made. */
 enum fwp_result {
     FWP_OK = 0,
     FWP_FULL = -1,    /* no room now; after a send or a close, on_drain follows */
     FWP_TOO_BIG = -2, /* longer than FWP_MAX_LEN, or than the protocol allows */
-    FWP_NO_CONN = -3, /* it is not open, has ended that way, or is no stream and has to be */
+    /* the connection is not open, has ended in that direction, or is not a stream and the call
+     * needs one */
+    FWP_NO_CONN = -3,
 };
 
 /* Send msg on its connection and in its direction, without a copy: the next stage may change its
@@ -64,7 +68,7 @@ void fwp_drop(const struct fwp_msg *msg);
 /* Send a copy of these bytes on msg's connection, back the way that msg came. */
 int fwp_reply(const struct fwp_msg *msg, const void *data, size_t len);
 
-/* The same either way on any open connection, as from a timer. */
+/* Send a copy of these bytes on any open connection, in either direction, as from a timer. */
 int fwp_send(uint32_t conn, enum fwp_direction direction, const void *data, size_t len);
 
 /* ---- Connections ----
@@ -76,14 +80,14 @@ int fwp_send(uint32_t conn, enum fwp_direction direction, const void *data, size
 
 struct fwp_peer {
     uint8_t address[16];       /* the client's; IPv4 is in the first four bytes */
-    uint8_t local_address[16]; /* the one that the client sent to; in a middlebox, the remote end */
+    uint8_t local_address[16]; /* the client's destination; in a middlebox, the remote end */
     uint16_t port, local_port; /* in host byte order */
     uint16_t mtu;              /* of the link, with --interface; or 0 */
     uint8_t ip_version;        /* 4 or 6 */
     uint8_t protocol;          /* IP protocol number */
 };
 
-/* Who is at the other end, or NULL if conn is not open. Valid until on_close returns. */
+/* The addresses and ports of conn, or NULL if it is not open. Valid until on_close returns. */
 const struct fwp_peer *fwp_peer(uint32_t conn);
 
 /* Each stage may keep one pointer with each connection. It starts as NULL. */
@@ -103,43 +107,47 @@ int fwp_abort(uint32_t conn);
 /* Names and values in turn, up to the first NULL: FWP_PAIRS("Content-Type", "text/plain"). */
 #define FWP_PAIRS(...) ((const char *const[]){__VA_ARGS__, NULL})
 
-/* In on_open: keep the connection from the later stages, until fwp_open or this stage's first send
- * to them. fwp_open can add facts for them: FWP_PAIRS or NULL. Only a stream has facts, of up to
- * 600 bytes in all. */
+/* Call fwp_hold_open in on_open to hide the connection from the later stages, until fwp_open or
+ * this stage's first send to them. fwp_open can add facts, which are named strings that the later
+ * stages read with fwp_fact: pass FWP_PAIRS or NULL. Only a stream has facts, of up to 600 bytes in
+ * all. */
 void fwp_hold_open(void);
 int fwp_open(uint32_t conn, const char *const *facts);
 
-/* What an earlier stage found out, such as `tls`'s "server_name"; or NULL. */
+/* A fact that an earlier stage added, such as `tls`'s "server_name"; or NULL. */
 const char *fwp_fact(uint32_t conn, const char *name);
 
 /* ---- Streams and requests ----
- * These are never lost. What the next stage cannot take yet waits on the heap, and a stage whose
- * handler left something waiting gets no more from that side until it has gone. So a stage that
- * only reacts need not look at results; FWP_FULL comes only when 192 KiB are waiting. */
+ * These are never lost. What the next stage cannot take yet waits on the heap. If a stage's handler
+ * leaves something waiting, the stage gets no more input from that side until the wait is over
+ * (backpressure). So a stage that only reacts need not look at results; FWP_FULL comes only when
+ * 192 KiB are waiting. */
 
-/* Whether something that this stage sent that way is waiting. If so, on_drain follows. */
+/* Whether data that this stage sent in that direction is waiting. If so, on_drain follows. */
 bool fwp_is_blocked(uint32_t conn, enum fwp_direction direction);
 
-/* Stop, and go on, taking the messages that travel that way. */
+/* Stop taking the messages that travel in that direction, and start again. */
 int fwp_pause(uint32_t conn, enum fwp_direction direction);
 int fwp_resume(uint32_t conn, enum fwp_direction direction);
 
-/* Pause, and get msg again first after fwp_resume. Move its data and len past what was used, and
- * then call this from its handler. */
+/* Pause, and have msg delivered again, first, after fwp_resume. Call this from msg's handler,
+ * having moved msg's data and len past the bytes that were used. */
 int fwp_keep(const struct fwp_msg *msg);
 
-/* Say that no more will be sent that way: a half-close. The next stage's on_end follows. */
+/* Half-close: send no more in that direction. The next stage's on_end follows. */
 int fwp_end(uint32_t conn, enum fwp_direction direction);
 
-/* Open a stream to one of the chain's `backends`, by its name, for this stage alone. Send on it
- * with FWP_FORWARD at once. It has no on_open and no peer's addresses; its answers go to on_reply,
- * and a failure is an on_close. Returns the connection, or 0 if no more fit. Not in on_init. */
+/* Open a stream to one of the chain's `backends`, by its name, for this stage alone. The stage may
+ * send on it with FWP_FORWARD at once. The stream has no on_open and no peer's addresses; the
+ * backend's answers go to on_reply, and a failure is an on_close. Returns the connection, or 0 if
+ * no more fit. Do not call this in on_init. */
 uint32_t fwp_connect(const char *backend);
 
 /* ---- HTTP, after the `http` stage ----
  * A request is one message; or, if its body is over 48 KiB, several, all but the last with `more`
- * set. The next request comes when this one is answered. One that passes the last stage gets a 404.
- * Use only these calls on the bytes of such messages: their layout is private. */
+ * set. A connection's next request comes when the current one is answered. A request that passes
+ * the last stage gets a 404. Use only these calls on the bytes of such messages: their layout is
+ * private. */
 
 struct fwp_request {
     const char *method;
@@ -149,9 +157,11 @@ struct fwp_request {
     size_t body_len; /* of this message's part */
 };
 
-/* What these two point to lives as long as msg. Each part of a request has all of its headers. */
+/* The pointers from fwp_request and fwp_header live as long as msg. Each part of a request has all
+ * of the request's headers. */
 struct fwp_request fwp_request(const struct fwp_msg *msg);
-const char *fwp_header(const struct fwp_msg *msg, const char *name); /* in any case; or NULL */
+/* ignores case; NULL if absent */
+const char *fwp_header(const struct fwp_msg *msg, const char *name);
 
 /* Answer in one message, which has to hold the headers too. status is 200 to 599, and headers is
  * FWP_PAIRS or NULL. `http` adds Content-Length, Transfer-Encoding and Connection; and Date,
@@ -159,18 +169,19 @@ const char *fwp_header(const struct fwp_msg *msg, const char *name); /* in any c
 int fwp_respond(uint32_t conn, int status, const char *const *headers, const void *body,
                 size_t len);
 
-/* Or in parts, all but the last with `more`. length is the whole body's, or -1 if unknown. */
+/* Answer in parts: fwp_respond_start, then fwp_respond_part, with `more` set on all parts but the
+ * last. length is the whole body's, or -1 if unknown. */
 int fwp_respond_start(uint32_t conn, int status, const char *const *headers, int64_t length);
 int fwp_respond_part(uint32_t conn, const void *data, size_t len, bool more);
 
-/* ---- Time and chance ---- */
+/* ---- Time and randomness ---- */
 
 uint64_t fwp_now_ns(void);  /* never goes back; its zero means nothing */
 uint64_t fwp_wall_ns(void); /* since 1970, UTC */
 
-/* Each stage has one timer: on_timer runs once, no sooner than delay_ns from now. Setting it again
- * replaces it. Set in on_init, it counts from each instance's start. It does not keep an idle
- * instance alive. */
+/* Each stage has one timer: on_timer runs once, no sooner than delay_ns from now. Setting the timer
+ * again replaces it. A timer that is set in on_init counts from each instance's start. A timer does
+ * not keep an idle instance alive. */
 void fwp_set_timer(uint64_t delay_ns);
 void fwp_cancel_timer(void);
 
@@ -182,7 +193,8 @@ void fwp_random(void *buf, size_t len);
 
 /* A value under this stage's `with:` in chain.yaml, as text, or NULL. Nested values have dotted
  * names, and lists count from 0: "rules.0.port". If a subscriber has its own "rules", those take
- * the place of all of the chain's. The text lasts for good; a subscriber's, until on_settings. */
+ * the place of all of the chain's. A chain's text stays valid for the life of the instance, and a
+ * subscriber's until the next on_settings. */
 const char *fwp_setting(const char *name);
 
 /* One line for `edgectl logs`, cut at 512 bytes. printf and puts go there too. */
@@ -192,24 +204,33 @@ void fwp_log(const char *format, ...) __attribute__((format(printf, 1, 2)));
 _Noreturn void fwp_fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 /* End this instance cleanly. What was sent is delivered, and the client's next packet gets a fresh
- * one. In on_init it is a crash. */
+ * instance. Calling this from on_init is a crash. */
 _Noreturn void fwp_exit(void);
 
 /* ---- Declaring a stage ----
  * Write FWP_STAGE(.on_message = handler, ...); once, in one of its files. Any hook may be unset. */
 
 struct fwp_stage {
-    void (*on_init)(void);                   /* once, before the snapshot; there is no client yet */
+    /* Prepares the memory that instances start from, the snapshot. There is no client yet. It may
+     * run many times for one chain, each time on fresh memory, so two instances need not share one
+     * run's results. It runs as a trial in `edgectl build`; on each host that loads the chain,
+     * unless a microVM's snapshot is in that host's cache; and again if a host that was short of
+     * memory has dropped the snapshot of a chain without clients. A board has no snapshot, and runs
+     * it at boot, for each new client and after a crash. */
+    void (*on_init)(void);
     void (*on_start)(void);                  /* a client's instance begins */
     void (*on_message)(struct fwp_msg *msg); /* FWP_FORWARD; unset passes it on */
     void (*on_reply)(struct fwp_msg *msg);   /* FWP_REPLY; unset passes it on */
     void (*on_timer)(void);
     void (*on_open)(uint32_t conn);  /* before its first message */
     void (*on_drain)(uint32_t conn); /* there is room again, after FWP_FULL or fwp_is_blocked */
-    /* A stream has ended that way. Unset passes it on, and past the last stage it turns round. */
+    /* A stream has ended in that direction. Unset passes the end on; an end that passes the last
+     * stage comes back as the end of the replies. */
     void (*on_end)(uint32_t conn, enum fwp_direction direction);
     void (*on_close)(uint32_t conn); /* closed, idle or displaced; not run when the instance ends */
-    void (*on_settings)(void); /* a subscriber has its own, before on_start; or they have changed */
+    /* Runs before on_start if the client's subscriber has settings of its own, and again whenever
+     * those settings change. */
+    void (*on_settings)(void);
 };
 
 #define FWP_STAGE(...) FWP_STAGE_(__VA_ARGS__)

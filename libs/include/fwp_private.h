@@ -1,5 +1,6 @@
-/* How FWP_STAGE works, which no stage may rely on: it defines one function for each hook, which the
- * compiler folds to a direct call. */
+/* How FWP_STAGE works, which no stage may rely on. It defines a function fwp_stage_HOOK for each
+ * hook, which the group's glue calls. The struct of hooks is a constant, so the compiler folds each
+ * function to a direct call of the stage's handler, or to the default for an unset hook. */
 #ifndef FWP_PRIVATE_H
 #define FWP_PRIVATE_H
 
@@ -22,6 +23,7 @@
     {                                                                                              \
         fwp_stage_.hook ? fwp_stage_.hook(conn, direction) : (void)fwp_end(conn, direction);       \
     }
+/* The assertion at the end takes the semicolon that follows FWP_STAGE(...). */
 #define FWP_STAGE_(...)                                                                            \
     static const struct fwp_stage fwp_stage_ = {__VA_ARGS__};                                      \
     FWP_HOOK_(on_init, (void), ())                                                                 \

@@ -12,13 +12,13 @@
 #define ABI_IMAGE_END 0x10000000
 #define ABI_STACK 0x20000000 /* writable from here on; the gap below guards the stack */
 #define ABI_CONTROL 0x20100000
-#define ABI_INBOX 0x20100200 /* shares a page with the control block: one less to reset */
+#define ABI_INBOX 0x20100200 /* in the control block's page, so a reset has one page less */
 #define ABI_OUTBOX 0x20140200
 #define ABI_FAULT_STACK 0x20181000
 #define ABI_DATA 0x20190000 /* globals; then settings and the heap */
 #define ABI_DATA_END 0x24190000
 
-/* A ring is a pool of slots. A message fills consecutive ones: header, then bytes. */
+/* A ring is an array of slots. A message fills consecutive slots: its header, then its bytes. */
 #define ABI_SLOT 64
 #define ABI_RING_SLOTS 4096
 #define ABI_MAX_LEN 66000
@@ -28,25 +28,29 @@
 #define ABI_CLIENT_CONNS 256
 #define ABI_SHARED_CONNS 16384
 
-/* The same on a board, and its longest message. */
+/* A board's limits on connections, and its longest message. */
 #define ABI_BOARD_CLIENT_CONNS 4
 #define ABI_BOARD_SHARED_CONNS 16
 #define ABI_BOARD_MTU 1500
 
-/* `more` on a SYN says that the host has answered it already, with the number in its unused
- * acknowledgement field. */
+/* The events of struct abi_header. "In" is from the host to the guest, and "out" the other way.
+ *
+ * On ABI_EVENT_DATA that holds a TCP SYN, `more` says that the host has already answered with a SYN
+ * cookie, which it has put in the SYN's unused acknowledgement field. */
 #define ABI_EVENT_DATA 1
-#define ABI_EVENT_OPEN 2    /* struct fwp_peer, then facts; for a backend, its name */
-#define ABI_EVENT_CLOSE 3   /* toward the client it asks; away from it, it tells. `more`: a reset */
+#define ABI_EVENT_OPEN 2 /* struct fwp_peer, then facts; for a backend, its name */
+/* Toward the client, a request to close; away from it, the news of a close. `more`: a reset. */
+#define ABI_EVENT_CLOSE 3
 #define ABI_EVENT_INIT 4    /* in: struct abi_init, then settings */
 #define ABI_EVENT_START 5   /* in: ABI_SEED_SIZE bytes of entropy */
-#define ABI_EVENT_TIMER 6   /* out: when to wake, 64 bits, all ones for never; in: it is time */
+#define ABI_EVENT_TIMER 6   /* out: the 64-bit time to wake at, all ones for never; in: it is due */
 #define ABI_EVENT_LOG 7     /* out: text; conn is the stage */
-#define ABI_EVENT_EXIT 8    /* out; `more`: once its streams have closed */
+#define ABI_EVENT_EXIT 8    /* out: end the instance; with `more`, after its streams have closed */
 #define ABI_EVENT_PAD 9     /* the next message is in the ring's first slot */
-#define ABI_EVENT_END 10    /* no more of this stream comes this way */
-#define ABI_EVENT_CREDIT 11 /* 32 bits: so much of what went the other way has been taken */
-#define ABI_EVENT_SETTINGS 12 /* in: a subscriber's own, in place of any before */
+#define ABI_EVENT_END 10    /* a half-close: the stream has ended in this direction */
+#define ABI_EVENT_CREDIT 11 /* 32 bits: the cost of the messages the other way that were consumed  \
+                             */
+#define ABI_EVENT_SETTINGS 12 /* in: a subscriber's settings, which replace any earlier ones */
 #define ABI_EVENT_COUNT 13    /* out: struct abi_count; conn is the stage */
 #define ABI_EVENT_DROPPED 14  /* out: conn is how many messages were refused; kind is why, or 0 */
 #define ABI_EVENT_LEDGER 15   /* out: struct abi_ask; in: the same, with its verdict */
@@ -62,30 +66,35 @@
 #define ABI_TOKEN_REPLAYED 8
 #define ABI_TOKEN_REVOKED 9
 #define ABI_TOKEN_UNAVAILABLE 10
-#define ABI_LEDGER_LATER 255 /* no verdict yet: ask again with the answer */
+#define ABI_LEDGER_LATER 255 /* no verdict yet: send the answer back as the next ask */
 #define ABI_LEDGER_IDS 16
 #define ABI_ASK_SIZE 160
 
-/* Another reason for ABI_EVENT_DROPPED: a stage ended a connection whose client was too slow. */
+/* A kind of ABI_EVENT_DROPPED: a stage ended a connection whose client was too slow. */
 #define ABI_DROP_TIMEOUT 11
-/* And another: `proxy` refused a client whose address has its share of a backend's connections. */
+/* A kind of ABI_EVENT_DROPPED: `proxy` refused a client whose address already has its share of a
+ * backend's connections. */
 #define ABI_DROP_BACKEND_FULL 12
 
-/* A stream's message costs its length plus ABI_SLOT. One may cross a ring only while those that
- * have not been credited cost less than this. */
+/* The flow-control window of a stream, in each direction. A message costs its length plus ABI_SLOT,
+ * and may cross a ring only while the earlier messages that the receiver has not yet credited cost
+ * less than the window. */
 #define ABI_WINDOW 0x10000
 
-/* Marks the number, below ABI_BACKEND_CONNS, that a group gave a connection to a backend. Its
- * messages pass straight between that group and the host. */
+/* A bit that marks a connection to a backend. The rest of the connection's number is chosen by the
+ * group that opened it, and is below ABI_BACKEND_CONNS. Its messages pass straight between that
+ * group and the host. */
 #define ABI_BACKEND 0x80000000
 #define ABI_BACKEND_CONNS 0x1000000
 
+/* The directions and kinds of struct abi_header, with the same values as in fwp.h. */
 #define ABI_FORWARD 0
 #define ABI_REPLY 1
 #define ABI_PACKET 1
 #define ABI_DATAGRAM 2
 #define ABI_STREAM 3
 
+/* Sizes in bytes. */
 #define ABI_SEED_SIZE 32
 #define ABI_HEADER_SIZE 12
 #define ABI_PEER_SIZE 40
@@ -112,15 +121,16 @@
 #define ABI_LINK_SIZE 56
 #define ABI_LINK_FRAMES 16 /* in a backtrace */
 
+/* The types of struct abi_link. */
 #define ABI_LINK_MORE 1  /* slots, and more follow */
 #define ABI_LINK_PAUSE 2 /* slots, and more follow after ABI_LINK_GO_ON */
 #define ABI_LINK_LAST 3  /* slots, and the turn passes */
 #define ABI_LINK_GO_ON 4
-#define ABI_LINK_PING 5  /* answered in kind, with the 64-bit address of the program */
+#define ABI_LINK_PING 5  /* answered by a ping that holds the program's 64-bit load address */
 #define ABI_LINK_PROBE 6 /* asks a guest that is still running for ABI_LINK_FAULT */
 #define ABI_LINK_FAULT 7 /* 64 bits each: the cause, an address, a backtrace */
 
-/* The cause is the processor's exception, or one of these. */
+/* A fault's cause is the number of the processor's exception, or one of these. */
 #define ABI_CAUSE_ABORT 6
 #define ABI_CAUSE_SYSTEM_CALL 32
 #define ABI_CAUSE_PROBE 33
@@ -128,12 +138,14 @@
 #ifndef __ASSEMBLER__
 #include <fwp.h>
 
+/* Starts every message in a ring. `len` bytes follow. */
 struct abi_header {
     uint8_t kind, event, direction, more;
     uint32_t conn, len;
 };
 
-/* Each setting follows as a byte for the stage, then name and value, each ending in a zero. */
+/* The body of ABI_EVENT_INIT. Each setting follows as a byte for the stage, then name and value,
+ * each ending in a zero. */
 struct abi_init {
     uint32_t heap_size;
     uint32_t skip; /* leading stages whose work the host's sockets do */
@@ -144,12 +156,12 @@ struct abi_count {
     uint64_t messages, bytes;
 };
 
-/* A ledger is a chain's durable counters, which only grow. One that is all ones is a revoked
- * token's. This asks to raise `key`'s to `value`, unless it is there already or one of `ids` is
- * revoked. */
+/* A request to the ledger, which is a chain's durable counters. Counters only grow, and a counter
+ * of all ones marks a revoked token. The request is to raise the counter `key` to `value`. It fails
+ * if the counter has reached that value already, or if any of `ids` is revoked. */
 struct abi_ask {
     uint64_t key, value;
-    uint64_t ticket;  /* 0 at first; the host's own */
+    uint64_t ticket;  /* 0 in a new ask; then whatever the host put in its answer */
     uint32_t verdict; /* 0 once it is stored, ABI_LEDGER_LATER, or an ABI_TOKEN_ reason */
     uint32_t id_count;
     uint64_t ids[ABI_LEDGER_IDS];
@@ -169,11 +181,11 @@ struct abi_link {
 
 /* Ring indices count slots, and wrap at 2^32. */
 struct abi_control {
-    _Atomic uint32_t inbox_head, outbox_tail; /* the host writes this line */
+    _Atomic uint32_t inbox_head, outbox_tail; /* the host writes this cache line */
     struct abi_clock clock;
-    _Alignas(64) _Atomic uint32_t inbox_tail; /* the guest writes this one */
+    _Alignas(64) _Atomic uint32_t inbox_tail; /* the guest writes this cache line */
     _Atomic uint32_t outbox_head;
-    volatile uint32_t stage; /* the one that is running, to name it in a crash report */
+    volatile uint32_t stage; /* the running stage, to name it in a crash report */
 };
 
 _Static_assert(sizeof(struct abi_header) == ABI_HEADER_SIZE, "");

@@ -1,13 +1,15 @@
-/* Checks the form of a message before the runtime acts on it. A neighbouring group may have been
- * taken over, and the host looks at little more than the event of what it copies from one. */
+/* Checks the form of a control message before entry.c acts on it. A neighbouring group may have
+ * been taken over, and the host checks little more than the event of a message that it copies from
+ * one group to another. */
 #include "runtime.h"
 #include <string.h>
 
-/* Whether the bytes are whole entries: `skip` bytes, then a name and a value that end in zeros. */
-static bool are_pairs(const char *at, size_t len, size_t skip)
+/* Whether the bytes are whole entries, each of which is `prefix_len` bytes and then a name and a
+ * value that end in zeros. A setting's prefix is its stage, and a fact has none. */
+static bool are_pairs(const char *at, size_t len, size_t prefix_len)
 {
     for (const char *end = at + len; at < end;) {
-        at += skip;
+        at += prefix_len;
         for (int string = 0; string < 2; string++) {
             const char *zero = memchr(at, 0, (size_t)(end - at));
             if (!zero)
@@ -18,14 +20,14 @@ static bool are_pairs(const char *at, size_t len, size_t skip)
     return true;
 }
 
-static bool is_opening(const struct abi_header *header)
+static bool is_valid_open(const struct abi_header *header)
 {
     const struct fwp_peer *peer = (const void *)(header + 1);
     if (!header->conn || rt_is_backend(header->conn) || header->direction != FWP_FORWARD)
         return false;
     if (header->len < sizeof *peer || header->len > sizeof *peer + MAX_FACTS)
         return false;
-    /* Half a fact would take the first name that a stage of this group adds as its value. */
+    /* A fact without a value would take as its value the first name that this group adds. */
     return (peer->ip_version == 4 || peer->ip_version == 6) &&
            are_pairs((const char *)(peer + 1), header->len - sizeof *peer, 0);
 }
@@ -34,7 +36,7 @@ bool rt_is_well_formed(const struct abi_header *header)
 {
     switch (header->event) {
     case ABI_EVENT_OPEN:
-        return is_opening(header);
+        return is_valid_open(header);
     case ABI_EVENT_CREDIT:
         return header->len == sizeof(uint32_t);
     case ABI_EVENT_INIT:

@@ -1,18 +1,21 @@
-/* The open connections. Entries are handed out densely, so a few of them touch few pages. */
+/* The table of open connections: a chained hash table in arrays that the glue sizes. Entries are
+ * handed out from the start of the array, so a few connections touch few pages. A "link" is an
+ * entry's index plus one, and 0 ends a list. */
 #include "runtime.h"
 #include <string.h>
 
 struct conn *rt_conn_cached;
-static uint16_t used, free_list;
-static bool any_refused;
+static uint16_t entries_used; /* how many have ever been handed out */
+static uint16_t free_list;
+static bool needs_retry;
 
 static struct conn *entry(uint16_t link)
 {
     return (void *)(glue_conns + (link - 1u) * CONN_SIZE(glue_stages));
 }
 
-/* The link that leads to id's entry, or the empty one at the end of its bucket. */
-static uint16_t *find(uint32_t id)
+/* Where the link to id's entry is stored; or, if there is no such entry, its bucket's final 0. */
+static uint16_t *find_link(uint32_t id)
 {
     uint16_t *link = &glue_buckets[id & (glue_max_conns - 1)];
     while (*link && entry(*link)->id != id)
@@ -22,16 +25,19 @@ static uint16_t *find(uint32_t id)
 
 NO_INLINE struct conn *rt_conn_find(uint32_t id)
 {
-    uint16_t link = *find(id);
-    return link ? rt_conn_cached = entry(link) : NULL;
+    uint16_t link = *find_link(id);
+    if (!link)
+        return NULL;
+    rt_conn_cached = entry(link);
+    return rt_conn_cached;
 }
 
 struct conn *rt_conn_add(uint32_t id, const struct fwp_peer *peer)
 {
-    uint16_t *link = find(id);
-    if (*link || (!free_list && used == glue_max_conns))
+    uint16_t *link = find_link(id);
+    if (*link || (!free_list && entries_used == glue_max_conns))
         return NULL;
-    *link = free_list ? free_list : ++used;
+    *link = free_list ? free_list : ++entries_used;
     struct conn *conn = entry(*link);
     if (free_list)
         free_list = conn->next;
@@ -44,7 +50,7 @@ struct conn *rt_conn_add(uint32_t id, const struct fwp_peer *peer)
 struct conn *rt_conn_after(struct conn *conn)
 {
     size_t link = conn ? (size_t)((uint8_t *)conn - glue_conns) / CONN_SIZE(glue_stages) + 1 : 0;
-    while (++link <= used)
+    while (++link <= entries_used)
         if (entry((uint16_t)link)->id)
             return entry((uint16_t)link);
     return NULL;
@@ -52,7 +58,7 @@ struct conn *rt_conn_after(struct conn *conn)
 
 void rt_conn_remove(uint32_t id)
 {
-    uint16_t *link = find(id), removed = *link;
+    uint16_t *link = find_link(id), removed = *link;
     *link = entry(removed)->next;
     *entry(removed) = (struct conn){.next = free_list};
     free_list = removed;
@@ -60,7 +66,7 @@ void rt_conn_remove(uint32_t id)
 
 void rt_conn_owe_drain(struct conn *conn)
 {
-    if (rt_control.stage == glue_stages)
+    if (rt_control.stage == glue_stages) /* no stage is running */
         return;
     conn->drain_owed |= (uint16_t)(1u << rt_control.stage);
     rt_conn_retry_soon();
@@ -68,15 +74,15 @@ void rt_conn_owe_drain(struct conn *conn)
 
 void rt_conn_retry_soon(void)
 {
-    any_refused = true;
+    needs_retry = true;
     rt_wake_soon();
 }
 
 void rt_conn_retry(void)
 {
-    if (!any_refused)
+    if (!needs_retry)
         return;
-    any_refused = false;
+    needs_retry = false;
     for (struct conn *conn = NULL; (conn = rt_conn_after(conn));) {
         if (glue_streams && conn->stream)
             glue_streams->mark_ready(conn);

@@ -1,7 +1,8 @@
-/* Numbers for the operator. */
+/* The counts that stages report to the host: refused messages for `edgectl status`, and traffic for
+ * `edgectl flows`. */
 #include "runtime.h"
 
-static uint32_t dropped;
+static uint32_t dropped; /* since the last report, which each entry ends with */
 
 void fwp_drop(const struct fwp_msg *msg)
 {
@@ -22,7 +23,9 @@ int fwp_count(uint32_t id, enum fwp_direction direction, uint64_t messages, uint
     if (!conn)
         return FWP_NO_CONN;
     struct abi_count count = {conn->peer, messages, bytes};
-    struct abi_header header = {0, ABI_EVENT_COUNT,  direction == FWP_REPLY,
-                                0, rt_control.stage, sizeof count};
+    struct abi_header header = {.event = ABI_EVENT_COUNT,
+                                .direction = direction == FWP_REPLY ? ABI_REPLY : ABI_FORWARD,
+                                .conn = rt_control.stage,
+                                .len = sizeof count};
     return rt_outbox_put(header, &count);
 }

@@ -2,14 +2,19 @@
 #include "runtime.h"
 #include <string.h>
 
-/* A stage that has called fwp_exit is never run again. While its streams drain, the call returns to
- * whoever ran its handler, because the stages before it are still needed. */
+/* A bit for each stage that has called fwp_exit while it had open streams. Such a stage never runs
+ * again, but the stages before it must, to deliver what it sent. */
 static uint16_t exited_stages;
+/* The __builtin_setjmp buffer with which fwp_exit returns to the caller of the running handler. */
 static void **exit_jump;
 
+/* Calls the stage's handler for `msg`; or, if that is NULL, its `hook`. */
 static void call(uint32_t stage, struct fwp_msg *msg, enum hook hook, uint32_t conn)
 {
-    msg ? glue_handlers[stage][msg->direction != FWP_FORWARD](msg) : glue_hook(stage, hook, conn);
+    if (msg)
+        glue_handlers[stage][msg->direction != FWP_FORWARD](msg);
+    else
+        glue_hook(stage, hook, conn);
 }
 
 NO_INLINE static void call_catching_exit(uint32_t stage, struct fwp_msg *msg, enum hook hook,
@@ -28,7 +33,10 @@ static void run(uint32_t stage, struct fwp_msg *msg, enum hook hook, uint32_t co
 {
     uint32_t caller = rt_control.stage;
     rt_control.stage = stage;
-    glue_streams ? call_catching_exit(stage, msg, hook, conn) : call(stage, msg, hook, conn);
+    if (glue_streams)
+        call_catching_exit(stage, msg, hook, conn);
+    else
+        call(stage, msg, hook, conn);
     rt_control.stage = caller;
 }
 
@@ -61,24 +69,29 @@ void fwp_exit(void)
 
 /* ---- Sending ---- */
 
-/* What the last send returned: a stage learns how its own fared further along the group. */
+/* The result of the latest send by any stage. A sender whose message the next stage passes on gets
+ * that stage's result, and so learns whether the message left the group. */
 static int last_result;
 
 ALWAYS_INLINE int rt_cross_edge(struct conn *conn, uint32_t edge, const struct fwp_msg *msg)
 {
     uint8_t kind = rt_kind(conn, edge);
     if (!rt_stays_in_group(conn, edge, msg->direction)) {
-        struct abi_header header = {kind,      ABI_EVENT_DATA, msg->direction,
-                                    msg->more, msg->conn,      (uint32_t)msg->len};
+        struct abi_header header = {.kind = kind,
+                                    .event = ABI_EVENT_DATA,
+                                    .direction = msg->direction,
+                                    .more = msg->more,
+                                    .conn = msg->conn,
+                                    .len = (uint32_t)msg->len};
         return rt_outbox_put(header, msg->data);
     }
     struct fwp_msg next = {msg->data, msg->len, msg->conn, kind, msg->direction, msg->more};
     last_result = FWP_OK;
-    rt_message(edge - (next.direction == FWP_REPLY), &next);
+    rt_message(rt_receiver(edge, next.direction), &next);
     return last_result;
 }
 
-/* A stage may change what it is given. */
+/* For bytes that the sender keeps, since the receiving stage may change what it is given. */
 static int cross_with_copy(struct conn *conn, uint32_t edge, struct fwp_msg msg)
 {
     uint8_t copy[msg.len + 1];
@@ -86,6 +99,7 @@ static int cross_with_copy(struct conn *conn, uint32_t edge, struct fwp_msg msg)
     return rt_cross_edge(conn, edge, &msg);
 }
 
+/* Sends from the running stage. `may_change` says whether the receiver may overwrite the bytes. */
 ALWAYS_INLINE static int send(const struct fwp_msg *msg, bool may_change)
 {
     struct conn *conn = rt_conn(msg->conn);
@@ -118,7 +132,7 @@ int fwp_send(uint32_t conn, enum fwp_direction direction, const void *data, size
 
 int fwp_reply(const struct fwp_msg *msg, const void *data, size_t len)
 {
-    return fwp_send(msg->conn, msg->direction == FWP_FORWARD ? FWP_REPLY : FWP_FORWARD, data, len);
+    return fwp_send(msg->conn, rt_opposite(msg->direction), data, len);
 }
 
 int fwp_respond_part(uint32_t conn, const void *data, size_t len, bool more)

@@ -1,11 +1,13 @@
-/* One entry of the guest: turns the host's messages into calls of the stages. */
+/* The guest's event loop. On each entry, rt_run turns the messages in the inbox into calls of the
+ * stages, and then yields. */
 #include "runtime.h"
 
-/* In one entry. Each costs a frame, and the host takes only so many. */
+/* The most data messages in one entry, on a platform with checkpoints. Each checkpoint sends a
+ * frame, and the host accepts only so many. */
 #define MAX_CHECKPOINTS 256
 
 bool rt_started;
-static uint32_t first_stage;
+static uint32_t first_stage; /* the host's sockets do the work of the stages before it */
 static bool has_subscriber_settings;
 
 static void hook_all(enum hook hook)
@@ -17,8 +19,10 @@ static void hook_all(enum hook hook)
 static void init(const struct abi_init *init, size_t len)
 {
     first_stage = init->skip;
-    uint8_t *heap = platform_heap(len + init->heap_size + 16);
-    rt_heap_init(rt_settings_store(heap, init + 1, len - sizeof *init), init->heap_size);
+    /* The settings come first. The extra 16 bytes let the heap after them be aligned. */
+    uint8_t *memory = platform_heap(len + init->heap_size + 16);
+    uint8_t *heap = rt_settings_store(memory, init + 1, len - sizeof *init);
+    rt_heap_init(heap, init->heap_size);
     hook_all(HOOK_INIT);
 }
 
@@ -31,15 +35,16 @@ static void open_conn(struct abi_header *header)
     }
     conn->first = conn->next_to_open = (uint8_t)first_stage;
     conn->last = (uint8_t)glue_stages;
-    if (glue_streams && conn->peer.protocol == 6) {
+    if (glue_streams && conn->peer.protocol == PROTOCOL_TCP) {
         conn->facts = (char *)(header + 1) + sizeof conn->peer;
         conn->facts_len = header->len - (uint32_t)sizeof conn->peer;
         glue_streams->open(conn);
     }
-    if (conn->id)
+    if (conn->id) /* it is freed if the heap had no room for its stream */
         rt_continue_opening(conn);
 }
 
+/* The edge over which a message from the inbox enters the group. */
 static uint32_t edge_in(const struct conn *conn, const struct abi_header *header)
 {
     return header->direction == FWP_FORWARD ? conn->first : conn->last;
@@ -50,8 +55,8 @@ static bool is_on_stream(const struct conn *conn, const struct abi_header *heade
     return rt_is_stream_at(conn, edge_in(conn, header));
 }
 
-/* Whether anything may come from the far side. The next group must have been told of the
- * connection, or it could reach stages that have not had on_open. */
+/* Whether the connection may receive replies. The next group may send them only once it has been
+ * told of the connection, or it could reach stages that have not had on_open. */
 static bool accepts_replies(struct conn *conn)
 {
     if (conn->is_open_downstream)
@@ -64,16 +69,17 @@ static bool accepts_replies(struct conn *conn)
     return true;
 }
 
+/* Handles data, an end, a credit or a close. */
 static void handle_for_conn(struct conn *conn, struct abi_header *header)
 {
     bool is_close = header->event == ABI_EVENT_CLOSE;
     bool is_expected = header->direction == FWP_FORWARD
-                           ? !rt_is_backend(conn->id)
+                           ? !rt_is_backend(conn->id) /* a backend only replies */
                            : header->direction == FWP_REPLY && accepts_replies(conn);
     if (!is_expected) {
         fwp_drop(NULL);
     } else if (is_close && header->direction == FWP_REPLY && !rt_is_backend(conn->id)) {
-        rt_ask_close(conn, header->more);
+        rt_ask_close(conn, header->more); /* the next group's request, on its way to the host */
     } else if (is_on_stream(conn, header) || (is_close && conn->stream)) {
         glue_streams->receive(conn, header);
     } else if (is_close) {
@@ -86,14 +92,15 @@ static void handle_for_conn(struct conn *conn, struct abi_header *header)
     }
 }
 
-/* Returns false, having done nothing, if the outbox has too little room for what might follow. What
- * comes on a stream needs none: that way two groups never wait for each other. */
+/* Handles one message from the inbox. Returns false, having done nothing, if the outbox has too
+ * little room for what the stages might send in response. A stream's message needs no room, because
+ * its output can wait on the heap; so two groups never deadlock on each other's rings. */
 static bool handle(struct abi_header *header)
 {
     struct conn *conn = rt_conn(header->conn);
     bool is_data = header->event == ABI_EVENT_DATA;
     bool is_open_or_close = header->event == ABI_EVENT_OPEN || header->event == ABI_EVENT_CLOSE;
-#ifndef ON_BOARD /* where the kernel writes all but data itself */
+#ifndef ON_BOARD /* on a board, every control message comes from the kernel */
     if (!is_data && !rt_is_well_formed(header)) {
         fwp_drop(NULL);
         return true;
@@ -141,18 +148,21 @@ static bool handle(struct abi_header *header)
     return true;
 }
 
-/* Handles only what is there now. The host empties the outbox, and enters again for the rest. */
+/* Handles the messages that are in the inbox now, while the outbox has room. The host then empties
+ * the outbox, and enters again for the rest. */
 void rt_run(void)
 {
     rt_time_enter();
     rt_control.stage = glue_stages;
     uint32_t end = rt_inbox_end();
-    struct abi_header *header;
-    for (uint32_t data = 0; (header = rt_inbox_next(end)); rt_inbox_release()) {
-        if (platform_checkpoint && header->event == ABI_EVENT_DATA && data++) {
-            if (data > MAX_CHECKPOINTS)
+    uint32_t data_messages = 0;
+    for (struct abi_header *header; (header = rt_inbox_next(end)); rt_inbox_release()) {
+        if (platform_checkpoint && header->event == ABI_EVENT_DATA) {
+            data_messages++;
+            if (data_messages > MAX_CHECKPOINTS)
                 break;
-            platform_checkpoint();
+            if (data_messages > 1)
+                platform_checkpoint();
         }
         if (!handle(header))
             break;

@@ -1,4 +1,4 @@
-/* Lines for the log, and crashes that leave one. */
+/* Sends lines to the host for `edgectl logs`, including the last line before a deliberate crash. */
 #include "runtime.h"
 #include <stdarg.h>
 #include <stdio.h>

@@ -1,13 +1,14 @@
-/* Opens a connection in one stage after another, with the facts that they add, and closes it. */
+/* Opens and closes connections. A connection opens in one stage after another, and then in the next
+ * group. A stage may hold it back, and may add facts for the later stages to read. */
 #include "runtime.h"
 #include <stdlib.h>
 #include <string.h>
 
-static bool held;
+static bool is_held; /* the on_open that is running has called fwp_hold_open */
 
 void fwp_hold_open(void)
 {
-    held = true;
+    is_held = true;
 }
 
 NO_INLINE static void open_next_group(struct conn *conn)
@@ -19,6 +20,7 @@ NO_INLINE static void open_next_group(struct conn *conn)
     struct abi_header header = {.event = ABI_EVENT_OPEN, .conn = conn->id, .len = sizeof body};
     conn->is_open_downstream = rt_outbox_put(header, body) == FWP_OK;
     conn->is_open_pending = !conn->is_open_downstream;
+    /* Only a stream can keep its data until the open has been retried. */
     if (conn->is_open_pending && !conn->stream)
         rt_crash("too many connections opened at once");
     if (conn->is_open_pending)
@@ -29,9 +31,10 @@ void rt_continue_opening(struct conn *conn)
 {
     for (uint32_t stage = conn->next_to_open; stage < conn->last; stage++) {
         conn->next_to_open++;
-        held = false;
+        is_held = false;
         rt_hook(stage, HOOK_OPEN, conn->id);
-        if (held || conn->next_to_open != stage + 1)
+        /* If the stage sent from its on_open, a nested call has opened the later stages. */
+        if (is_held || conn->next_to_open != stage + 1)
             return;
     }
     if (!glue_last_group && !conn->is_open_downstream)
@@ -53,7 +56,7 @@ int fwp_open(uint32_t id, const char *const *facts)
             return FWP_NO_CONN;
         }
         rt_pack_pairs(all + conn->facts_len, facts);
-        all[len] = all[len + 1] = 0;
+        all[len] = all[len + 1] = 0; /* an empty name and value end the list */
         conn->facts = all;
         conn->facts_len = (uint32_t)len;
     }
@@ -78,15 +81,18 @@ const char *fwp_fact(uint32_t id, const char *name)
 bool rt_ask_close(struct conn *conn, bool is_reset)
 {
     uint8_t direction = rt_is_backend(conn->id) ? FWP_FORWARD : FWP_REPLY;
-    struct abi_header header = {0, ABI_EVENT_CLOSE, direction, is_reset, conn->id, 0};
+    struct abi_header header = {
+        .event = ABI_EVENT_CLOSE, .direction = direction, .more = is_reset, .conn = conn->id};
     return rt_outbox_put(header, NULL) == FWP_OK;
 }
 
 void rt_announce_close(struct conn *conn, bool is_reset)
 {
-    if (conn->is_open_downstream && !rt_is_backend(conn->id))
-        rt_outbox_put((struct abi_header){0, ABI_EVENT_CLOSE, FWP_FORWARD, is_reset, conn->id, 0},
-                      NULL);
+    if (conn->is_open_downstream && !rt_is_backend(conn->id)) {
+        struct abi_header header = {
+            .event = ABI_EVENT_CLOSE, .direction = FWP_FORWARD, .more = is_reset, .conn = conn->id};
+        rt_outbox_put(header, NULL);
+    }
     for (uint32_t stage = conn->first; stage < conn->next_to_open; stage++)
         rt_hook(stage, HOOK_CLOSE, conn->id);
 }

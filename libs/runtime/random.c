@@ -11,7 +11,7 @@ void rt_random_seed(const void *seed)
     memcpy(key, seed, sizeof key);
 }
 
-static void mix(uint32_t *sum, uint32_t addend, uint32_t *rotated, int bits)
+static void add_xor_rotate(uint32_t *sum, uint32_t addend, uint32_t *rotated, int bits)
 {
     *sum += addend;
     *rotated = __builtin_rotateleft32(*rotated ^ *sum, (uint32_t)bits);
@@ -19,10 +19,10 @@ static void mix(uint32_t *sum, uint32_t addend, uint32_t *rotated, int bits)
 
 static void quarter_round(uint32_t *x, int a, int b, int c, int d)
 {
-    mix(&x[a], x[b], &x[d], 16);
-    mix(&x[c], x[d], &x[b], 12);
-    mix(&x[a], x[b], &x[d], 8);
-    mix(&x[c], x[d], &x[b], 7);
+    add_xor_rotate(&x[a], x[b], &x[d], 16);
+    add_xor_rotate(&x[c], x[d], &x[b], 12);
+    add_xor_rotate(&x[a], x[b], &x[d], 8);
+    add_xor_rotate(&x[c], x[d], &x[b], 7);
 }
 
 static void next_block(uint32_t out[16])
@@ -34,10 +34,10 @@ static void next_block(uint32_t out[16])
     block_number++;
     memcpy(out, state, sizeof state);
     for (int round = 0; round < 20; round++) {
-        int slant = round % 2; /* columns, then diagonals */
+        int diagonal = round % 2; /* even rounds mix the columns, odd rounds the diagonals */
         for (int i = 0; i < 4; i++)
-            quarter_round(out, i, 4 + (i + slant) % 4, 8 + (i + 2 * slant) % 4,
-                          12 + (i + 3 * slant) % 4);
+            quarter_round(out, i, 4 + (i + diagonal) % 4, 8 + (i + 2 * diagonal) % 4,
+                          12 + (i + 3 * diagonal) % 4);
     }
     for (int i = 0; i < 16; i++)
         out[i] += state[i];

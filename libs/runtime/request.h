@@ -1,7 +1,7 @@
 /* How FWP_REQUEST messages are laid out, for the `http` stage and the calls in fwp.h.
  *
  * A request: the length of its strings in 16 bits; the method, path and query, then each header's
- * name and value, each ending in a zero; then the body. Every part of a long one repeats the
+ * name and value, each ending in a zero; then the body. Every part of a long request repeats the
  * strings.
  */
 #ifndef REQUEST_H
@@ -14,7 +14,7 @@
 struct response_start {
     int64_t length; /* -1 if unknown */
     uint16_t status;
-    uint16_t is_early; /* more parts of the request were to come */
+    uint16_t is_early; /* the stage answered before it had the request's last part */
     uint32_t headers_len;
 };
 

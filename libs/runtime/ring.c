@@ -4,10 +4,12 @@
 #include <stdatomic.h>
 #include <string.h>
 
-/* Slots that data leaves free for logs and closes, and they in turn for a timer or an exit. */
-#define RESERVE 64
+/* Outbox slots that a message must leave free, so that more urgent messages still fit. Data leaves
+ * room for control messages such as logs and closes, which leave room for a timer or an exit. */
+#define DATA_RESERVE 64
+#define CONTROL_RESERVE 16
 
-static struct abi_header *taken;
+static struct abi_header *unreleased; /* the result of rt_inbox_next, until rt_inbox_release */
 
 static uint32_t slots_for(uint32_t len)
 {
@@ -41,31 +43,40 @@ struct abi_header *rt_inbox_next(uint32_t end)
         tail += ABI_RING_SLOTS - tail % ABI_RING_SLOTS;
         store(&rt_control.inbox_tail, tail);
     }
-    return taken = tail == end ? NULL : slot(rt_inbox, tail);
+    unreleased = tail == end ? NULL : slot(rt_inbox, tail);
+    return unreleased;
 }
 
 void rt_inbox_release(void)
 {
-    if (taken)
-        store(&rt_control.inbox_tail, load(&rt_control.inbox_tail) + slots_for(taken->len));
-    taken = NULL;
+    if (unreleased)
+        store(&rt_control.inbox_tail, load(&rt_control.inbox_tail) + slots_for(unreleased->len));
+    unreleased = NULL;
 }
 
-/* Whether such a message fits, even if it has to skip the ring's end. */
+/* Whether a message of this length fits, even after padding to the ring's end, which is shorter
+ * than the message. A caller asks about data with ABI_MAX_LEN, and about a control message with any
+ * other length. */
 bool rt_outbox_has_room(uint32_t len)
 {
     uint32_t used = load(&rt_control.outbox_head) - load(&rt_control.outbox_tail);
-    return used + 2 * slots_for(len) + (len == ABI_MAX_LEN ? RESERVE : RESERVE / 4) <=
-           ABI_RING_SLOTS;
+    uint32_t reserve = len == ABI_MAX_LEN ? DATA_RESERVE : CONTROL_RESERVE;
+    return used + 2 * slots_for(len) + reserve <= ABI_RING_SLOTS;
+}
+
+static uint32_t reserve_for(uint8_t event)
+{
+    if (event == ABI_EVENT_TIMER || event == ABI_EVENT_EXIT)
+        return 0;
+    return event == ABI_EVENT_DATA ? DATA_RESERVE : CONTROL_RESERVE;
 }
 
 int rt_outbox_put(struct abi_header header, const void *data)
 {
     uint32_t head = load(&rt_control.outbox_head);
     uint32_t need = slots_for(header.len), to_end = ABI_RING_SLOTS - head % ABI_RING_SLOTS;
-    uint32_t pad = need > to_end ? to_end : 0;
-    bool must_fit = header.event == ABI_EVENT_TIMER || header.event == ABI_EVENT_EXIT;
-    uint32_t reserve = must_fit ? 0 : header.event == ABI_EVENT_DATA ? RESERVE : RESERVE / 4;
+    uint32_t pad = need > to_end ? to_end : 0; /* a message never wraps */
+    uint32_t reserve = reserve_for(header.event);
     if (head - load(&rt_control.outbox_tail) + pad + need + reserve > ABI_RING_SLOTS)
         return FWP_FULL;
     if (pad)

@@ -1,4 +1,11 @@
-/* What the runtime's files, the platform and a chain's generated glue ask of each other. */
+/* The runtime's internal interface. The runtime is linked into every group's image: it reads the
+ * host's messages from the inbox, runs the stages' handlers, and implements fwp.h. Below it is a
+ * platform (libs/platform, or mcu-port/group.c), and beside it the glue that the build generates
+ * for each group (templates/glue.c.j2).
+ *
+ * An "edge" is a boundary between stages. Edge n lies before stage n, so a group of N stages has
+ * edges 0 to N, and the two outer edges are its rings. An "entry" is one run of the guest, from the
+ * host's call to the guest's yield. */
 #ifndef RUNTIME_H
 #define RUNTIME_H
 
@@ -6,16 +13,16 @@
 
 #define NEVER UINT64_MAX
 #define MAX_FACTS 600 /* bytes for one connection */
+#define PROTOCOL_TCP 6
 
 #ifdef ON_BOARD
 #define MAX_LEN ABI_BOARD_MTU
 #define ALWAYS_INLINE
 #else
 #define MAX_LEN ABI_MAX_LEN
-#define ALWAYS_INLINE                                                                              \
-    __attribute__((always_inline)) /* for what each stage does with each message */
+#define ALWAYS_INLINE __attribute__((always_inline)) /* for the path of every message */
 #endif
-#define NO_INLINE __attribute__((noinline)) /* for what would slow its caller's usual case */
+#define NO_INLINE __attribute__((noinline)) /* keeps a rare case out of a hot caller */
 
 #pragma GCC visibility push(hidden) /* or each global would be reached through a table */
 
@@ -28,7 +35,8 @@ extern uint8_t rt_inbox[], rt_outbox[];
 _Noreturn void platform_yield(void);
 _Noreturn void platform_abort(void);
 uint64_t platform_ticks(void);
-/* Between two data messages, on a platform that cannot report the rings' state after a fault. */
+/* Sends the outbox to the host, between two data messages. Only a platform that cannot report the
+ * rings' state after a fault defines this. */
 __attribute__((weak)) void platform_checkpoint(void);
 /* Memory for the settings and the heap; called once. */
 uint8_t *platform_heap(size_t size);
@@ -47,40 +55,43 @@ enum hook {
     HOOK_END_REPLY,
 };
 
+/* An open connection, as one group knows it. */
 struct conn {
-    uint32_t id;         /* 0 when free */
-    uint16_t next;       /* in its bucket or the free list: an index plus one */
-    uint16_t drain_owed; /* a bit for each stage that is owed on_drain */
+    uint32_t id;         /* 0 when the entry is free */
+    uint16_t next;       /* the next entry of its bucket or of the free list: an index plus one */
+    uint16_t drain_owed; /* a bit for each stage that got FWP_FULL, and so is owed on_drain */
     struct fwp_peer peer;
-    uint8_t first, last;     /* the edges where it enters and leaves: edge n is before stage n */
-    uint8_t next_to_open;    /* the first stage that has not seen it */
-    bool is_open_downstream; /* the next group has */
-    bool is_open_pending;    /* or would have, but the outbox was full */
+    uint8_t first, last;     /* the edges at which forward messages enter and leave */
+    uint8_t next_to_open;    /* the first stage whose on_open has not run */
+    bool is_open_downstream; /* ABI_EVENT_OPEN has gone to the next group, or for a backend */
+    bool is_open_pending;    /* that event has yet to be sent, because the outbox was full */
     uint32_t facts_len;
     char *facts;           /* names and values, each ending in a zero */
-    struct stream *stream; /* or NULL */
-    void *context[];       /* one for each stage */
+    struct stream *stream; /* flow-control state; NULL unless the connection carries a stream */
+    void *context[];       /* fwp_context, for each stage */
 };
 
 #define CONN_SIZE(stages) (sizeof(struct conn) + (stages) * sizeof(void *))
 
-extern const uint32_t glue_stages, glue_max_conns;
-extern const bool glue_last_group;
-extern const uint8_t glue_kinds[][2]; /* on each edge: for other protocols, and for TCP */
-extern const struct stream_calls *const glue_streams; /* NULL leaves them out of the image */
-extern uint64_t glue_timers[];
-extern uint16_t glue_buckets[];
-extern uint8_t glue_conns[];
-extern char glue_subscriber_settings[];                    /* a subscriber's */
+extern const uint32_t glue_stages, glue_max_conns; /* the latter is a power of two */
+extern const bool glue_last_group;                 /* no next group needs to hear of connections */
+extern const uint8_t glue_kinds[][2]; /* enum fwp_kind, by edge and by whether the flow is TCP */
+/* NULL in a chain without streams, so that the linker can leave stream.c out of the image. */
+extern const struct stream_calls *const glue_streams;
+extern uint64_t glue_timers[];  /* by stage; see time.c */
+extern uint16_t glue_buckets[]; /* the hash buckets of conn.c */
+extern uint8_t glue_conns[];    /* its entries, of CONN_SIZE bytes each */
+extern char glue_subscriber_settings[];
 extern void (*const glue_handlers[][2])(struct fwp_msg *); /* by stage and direction */
 
+/* Calls a stage's handler for anything but a message. */
 void glue_hook(uint32_t stage, enum hook hook, uint32_t conn);
 
 /* ---- The runtime ---- */
 
 /* entry.c */
 _Noreturn void rt_run(void);
-extern bool rt_started;
+extern bool rt_started; /* the instance has begun, so this is not on_init */
 
 /* check.c */
 bool rt_is_well_formed(const struct abi_header *header);
@@ -88,11 +99,16 @@ bool rt_is_well_formed(const struct abi_header *header);
 /* dispatch.c */
 void rt_hook(uint32_t stage, enum hook hook, uint32_t conn);
 void rt_message(uint32_t stage, struct fwp_msg *msg);
+/* Passes a packet or datagram over an edge: to the stage beyond it, or to the outbox. */
 int rt_cross_edge(struct conn *conn, uint32_t edge, const struct fwp_msg *msg);
 
 /* opening.c */
+/* Runs on_open in the stages that have not had it, until one holds the connection. If none does,
+ * tells the next group. */
 void rt_continue_opening(struct conn *conn);
+/* Tells the next group of a close, and runs on_close in each stage that has had on_open. */
 void rt_announce_close(struct conn *conn, bool is_reset);
+/* Asks the host to close the connection. Returns false if the outbox is full. */
 bool rt_ask_close(struct conn *conn, bool is_reset);
 
 static inline bool rt_is_backend(uint32_t conn)
@@ -100,20 +116,37 @@ static inline bool rt_is_backend(uint32_t conn)
     return conn & ABI_BACKEND;
 }
 
+/* The enum fwp_kind of the connection's messages on this edge. */
 static inline uint8_t rt_kind(const struct conn *conn, uint32_t edge)
 {
-    return rt_is_backend(conn->id) ? FWP_STREAM : glue_kinds[edge][conn->peer.protocol == 6];
+    if (rt_is_backend(conn->id))
+        return FWP_STREAM;
+    bool is_tcp = conn->peer.protocol == PROTOCOL_TCP;
+    return glue_kinds[edge][is_tcp];
 }
 
+/* Whether this edge is flow-controlled: whether it carries a stream or requests. */
 static inline bool rt_is_stream_at(const struct conn *conn, uint32_t edge)
 {
     return glue_streams && conn->stream && rt_kind(conn, edge) >= FWP_STREAM;
 }
 
-/* The edge over which the running stage sends that way. */
+static inline uint8_t rt_opposite(uint8_t direction)
+{
+    return direction == FWP_FORWARD ? FWP_REPLY : FWP_FORWARD;
+}
+
+/* The edge over which the running stage sends in this direction. */
 static inline uint32_t rt_edge_out(uint8_t direction)
 {
-    return rt_control.stage + (direction == FWP_FORWARD);
+    uint32_t stage = rt_control.stage;
+    return direction == FWP_FORWARD ? stage + 1 : stage;
+}
+
+/* The stage that receives what crosses the edge in this direction. */
+static inline uint32_t rt_receiver(uint32_t edge, uint8_t direction)
+{
+    return direction == FWP_REPLY ? edge - 1 : edge;
 }
 
 /* Whether a stage of this group lies beyond the edge. */
@@ -122,7 +155,7 @@ static inline bool rt_stays_in_group(const struct conn *conn, uint32_t edge, uin
     return edge != (direction == FWP_FORWARD ? conn->last : conn->first);
 }
 
-/* stream.c */
+/* stream.c, which the rest of the runtime calls only through glue_streams. */
 struct stream_calls {
     void (*open)(struct conn *conn);
     int (*send)(struct conn *conn, const struct fwp_msg *msg, bool may_change);
@@ -134,27 +167,34 @@ struct stream_calls {
 extern const struct stream_calls rt_stream_calls;
 
 /* ring.c */
-uint32_t rt_inbox_end(void);
-struct abi_header *rt_inbox_next(uint32_t end); /* the same again until it is released */
+uint32_t rt_inbox_end(void); /* the index after the last message that is there now */
+/* The oldest message before `end`, or NULL. It stays in the inbox until rt_inbox_release. */
+struct abi_header *rt_inbox_next(uint32_t end);
 void rt_inbox_release(void);
 bool rt_outbox_has_room(uint32_t len);
-int rt_outbox_put(struct abi_header header, const void *data);
+int rt_outbox_put(struct abi_header header, const void *data); /* FWP_OK or FWP_FULL */
 
 /* conn.c */
 extern struct conn *rt_conn_cached;
 struct conn *rt_conn_find(uint32_t id);
+/* Returns NULL if the id is in use or the table is full. */
 struct conn *rt_conn_add(uint32_t id, const struct fwp_peer *peer);
-struct conn *rt_conn_after(struct conn *conn); /* NULL starts and ends the list */
+/* Iterates over the open connections: pass NULL to get the first, and get NULL after the last. */
+struct conn *rt_conn_after(struct conn *conn);
 void rt_conn_remove(uint32_t id);
+/* Notes that the running stage got FWP_FULL, and so is owed on_drain. */
 void rt_conn_owe_drain(struct conn *conn);
+/* Asks the host for another entry, in which rt_conn_retry takes up what a full outbox stopped. */
 void rt_conn_retry_soon(void);
 void rt_conn_retry(void);
 
-/* Each stage asks for the same one several times. A free entry's id is 0, which none has. */
+/* Finds an open connection, or returns NULL. The stages look up the same connection several times
+ * for each message, so the last result is cached. The cached entry may have been freed since: then
+ * its id is 0, which no connection has. */
 static inline struct conn *rt_conn(uint32_t id)
 {
-    struct conn *latest = rt_conn_cached;
-    return latest && latest->id == id && id ? latest : rt_conn_find(id);
+    struct conn *cached = rt_conn_cached;
+    return cached && cached->id == id && id ? cached : rt_conn_find(id);
 }
 
 /* time.c */
@@ -164,19 +204,20 @@ void rt_timers_fire(void);
 void rt_timers_report(void);
 void rt_wake_soon(void);
 
-/* request.c: copies FWP_PAIRS, each with its zero, if `to` is not NULL. Returns their length. */
+/* request.c. Copies the strings of FWP_PAIRS to `to`, each with its terminating zero, and returns
+ * their total length. If `to` is NULL, it only measures them. */
 size_t rt_pack_pairs(char *to, const char *const *pairs);
 
-/* ledger.c. An ask that returns true is answered in a later entry. */
+/* ledger.c. If rt_ledger_ask returns true, on_answer runs in a later entry. */
 bool rt_ledger_ask(const struct abi_ask *ask, void (*on_answer)(const struct abi_ask *));
 void rt_ledger_answer(const void *bytes);
-void rt_report_refusal(int reason);
+void rt_report_refusal(int reason); /* counts one drop, for an ABI_TOKEN_ reason */
 
 /* count.c, random.c, settings.c, log.c, malloc.c */
 void rt_drops_report(void);
 void rt_random_seed(const void *seed);
-uint8_t *rt_settings_store(uint8_t *to, const void *settings, size_t len);
-bool rt_settings_replace(const void *settings, size_t len); /* whether they differ */
+uint8_t *rt_settings_store(uint8_t *to, const void *settings, size_t len); /* their end */
+bool rt_settings_replace(const void *settings, size_t len); /* true if they have changed */
 void rt_log(const char *text, size_t len);
 _Noreturn void rt_crash(const char *why);
 void rt_heap_init(uint8_t *start, size_t size);

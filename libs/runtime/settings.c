@@ -1,4 +1,5 @@
-/* The chain's settings, and a subscriber's own, which come before them. */
+/* The values of fwp_setting: the chain's settings, and a subscriber's own, which override them.
+ * Both are stored as the host sent them (see struct abi_init). */
 #include "runtime.h"
 #include <string.h>
 
@@ -8,7 +9,7 @@ struct settings {
 
 static struct settings chain, subscriber;
 
-/* Returns the first byte after them. */
+/* Copies the chain's settings to `to`, and returns the first byte after the copy. */
 uint8_t *rt_settings_store(uint8_t *to, const void *settings, size_t len)
 {
     chain = (struct settings){memcpy(to, settings, len), (char *)to + len};
@@ -25,7 +26,8 @@ bool rt_settings_replace(const void *settings, size_t len)
     return true;
 }
 
-/* Also notes whether any name has the same first part. */
+/* Returns the running stage's value for `name`, or NULL. Sets *has_root if the stage has any
+ * setting with the same root, which is the part of a name before the first dot. */
 static const char *find(struct settings settings, const char *name, bool *has_root)
 {
     size_t root_len = strcspn(name, ".");

@@ -1,13 +1,23 @@
-/* Flow control for streams and requests. Each edge of a connection has a lane each way, which holds
- * what its receiver cannot take yet. A lane that leaves the group is held to ABI_WINDOW. */
+/* Flow control for streams and requests.
+ *
+ * On each edge (see runtime.h), a connection has a lane for each direction: a queue of what the
+ * receiver cannot take yet. A message skips the queue if that is empty and the receiver is ready.
+ * Backpressure works in two ways. Within the group, a stage whose output had to queue gets no more
+ * from the lane that caused it. Over a ring, the sender may have only ABI_WINDOW in flight, until
+ * the receiver returns credit.
+ *
+ * A change that may let a lane move puts its connection on the ready list. entry.c calls `pump`
+ * after each message from the inbox, to work through that list. */
 #include "request.h"
 #include "runtime.h"
 #include <stdlib.h>
 #include <string.h>
 
-#define MAX_WAITING (192 << 10)
-#define MIN_CHUNK 2000 /* so that many small sends share one */
+#define MAX_WAITING (192 << 10) /* bytes in a lane, at which a send gets FWP_FULL */
+#define MIN_CHUNK 2000          /* bytes, so that many small sends share an allocation */
+#define MAX_BACKEND_NAME 64
 
+/* A queued message. Its unread bytes are data[start..end], and `size` is its capacity. */
 struct chunk {
     struct chunk *next;
     uint32_t start, end, size;
@@ -16,32 +26,40 @@ struct chunk {
 };
 
 struct lane {
-    struct chunk *first, *last;
-    uint32_t waiting;   /* bytes in those */
-    uint32_t unsettled; /* the cost of what left over a ring and has not been credited */
-    uint32_t to_credit; /* and of what came in over one */
-    uint8_t blocked_by; /* a bit for each of its receiver's own lanes that must empty first */
-    bool paused, busy, discarding, owes_drain;
-    bool ended, end_passed;
+    struct chunk *first, *last; /* the queue; `last` is stale while `first` is NULL */
+    uint32_t waiting;           /* bytes in the queue */
+    uint32_t unsettled; /* the cost of messages sent over a ring that have not been credited */
+    uint32_t to_credit; /* the cost of messages received over a ring, for which credit is owed */
+    /* A bit for each direction in which the receiving stage's own output must drain before the
+     * stage gets more from this lane. */
+    uint8_t blocked_by;
+    bool paused;     /* by fwp_pause or fwp_keep */
+    bool busy;       /* the receiver's handler is running, and must not be re-entered */
+    bool discarding; /* the receiver has closed, so messages are dropped */
+    bool owes_drain; /* the sender gets on_drain when the queue is empty */
+    bool ended;      /* the sender has half-closed */
+    bool end_passed; /* the receiver has been told of the half-close */
 };
 
 struct stream {
     struct conn *next_ready;
-    bool stirred;
-    bool aborted, abort_sent;
-    bool closed, is_reset; /* as the host told */
-    bool mid_request;
-    struct lane lanes[][2];
+    bool is_ready;          /* it is on the ready list */
+    bool aborted;           /* this group wants the connection reset */
+    bool abort_sent;        /* and has asked the host for that */
+    bool closed;            /* ABI_EVENT_CLOSE has come */
+    bool is_reset;          /* and that close was a reset */
+    bool mid_request;       /* see rt_is_mid_request */
+    struct lane lanes[][2]; /* by edge and direction */
 };
 
-static struct conn *stirred;
+static struct conn *ready_list;
 
 /* The message that a stage is handling. */
 static struct delivery {
     struct conn *conn;
     struct lane *lane;
     uint32_t stage;
-    struct chunk *chunk; /* that it lies in, if it had to wait */
+    struct chunk *chunk; /* holds the message, if it was queued; otherwise NULL */
 } current;
 
 static struct lane *lane_at(struct conn *conn, uint32_t edge, uint8_t direction)
@@ -51,20 +69,24 @@ static struct lane *lane_at(struct conn *conn, uint32_t edge, uint8_t direction)
 
 static void mark_ready(struct conn *conn)
 {
-    if (!conn->stream->stirred) {
-        conn->stream->stirred = true;
-        conn->stream->next_ready = stirred;
-        stirred = conn;
+    if (!conn->stream->is_ready) {
+        conn->stream->is_ready = true;
+        conn->stream->next_ready = ready_list;
+        ready_list = conn;
     }
 }
 
 static void clear_queue(struct lane *lane)
 {
-    for (struct chunk *chunk; (chunk = lane->first); free(chunk))
+    while (lane->first) {
+        struct chunk *chunk = lane->first;
         lane->first = chunk->next;
+        free(chunk);
+    }
     lane->waiting = 0;
 }
 
+/* Has the connection reset at the next pump. Returns the result for the call that failed. */
 static int abort_stream(struct conn *conn)
 {
     conn->stream->aborted = true;
@@ -76,7 +98,8 @@ static struct chunk *new_chunk(const struct fwp_msg *msg, size_t size)
 {
     struct chunk *chunk = malloc(sizeof *chunk + size);
     if (chunk) {
-        *chunk = (struct chunk){NULL, 0, (uint32_t)msg->len, (uint32_t)size, msg->more};
+        *chunk =
+            (struct chunk){.end = (uint32_t)msg->len, .size = (uint32_t)size, .more = msg->more};
         memcpy(chunk->data, msg->data, msg->len);
     }
     return chunk;
@@ -85,7 +108,7 @@ static struct chunk *new_chunk(const struct fwp_msg *msg, size_t size)
 static int enqueue(struct conn *conn, struct lane *lane, const struct fwp_msg *msg)
 {
     struct chunk *last = lane->first ? lane->last : NULL;
-    bool may_merge = msg->kind == FWP_STREAM;
+    bool may_merge = msg->kind == FWP_STREAM; /* requests keep their boundaries */
     if (may_merge && last && last->size - last->end >= msg->len) {
         memcpy(last->data + last->end, msg->data, msg->len);
         last->end += (uint32_t)msg->len;
@@ -94,17 +117,27 @@ static int enqueue(struct conn *conn, struct lane *lane, const struct fwp_msg *m
             new_chunk(msg, may_merge && msg->len < MIN_CHUNK ? MIN_CHUNK : msg->len);
         if (!chunk)
             return abort_stream(conn);
-        lane->last = *(last ? &last->next : &lane->first) = chunk;
+        if (last)
+            last->next = chunk;
+        else
+            lane->first = chunk;
+        lane->last = chunk;
     }
     lane->waiting += (uint32_t)msg->len;
     mark_ready(conn);
     return FWP_OK;
 }
 
+/* Returns false, and arranges a retry, if the outbox is full or the connection's ABI_EVENT_OPEN has
+ * to go first. */
 static bool put_in_outbox(struct conn *conn, uint8_t event, struct fwp_msg msg)
 {
-    struct abi_header header = {msg.kind, event,    msg.direction,
-                                msg.more, conn->id, (uint32_t)msg.len};
+    struct abi_header header = {.kind = msg.kind,
+                                .event = event,
+                                .direction = msg.direction,
+                                .more = msg.more,
+                                .conn = conn->id,
+                                .len = (uint32_t)msg.len};
     bool is_too_soon = conn->is_open_pending && msg.direction == FWP_FORWARD;
     if (!is_too_soon && rt_outbox_put(header, msg.data) == FWP_OK)
         return true;
@@ -112,18 +145,20 @@ static bool put_in_outbox(struct conn *conn, uint8_t event, struct fwp_msg msg)
     return false;
 }
 
+/* Whether the lane leads past the chain's last stage, where nothing receives. */
 static bool is_chain_end(const struct conn *conn, uint32_t edge, uint8_t direction)
 {
     return glue_last_group && !rt_is_backend(conn->id) && edge == conn->last &&
            direction == FWP_FORWARD;
 }
 
+/* Whether the lane's receiver, a stage or a ring, is ready for another message. */
 static bool can_take(struct conn *conn, uint32_t edge, uint8_t direction)
 {
     struct lane *lane = lane_at(conn, edge, direction);
     if (!rt_stays_in_group(conn, edge, direction))
         return lane->unsettled < ABI_WINDOW;
-    uint32_t stage = edge - (direction == FWP_REPLY);
+    uint32_t stage = rt_receiver(edge, direction);
     if (!lane_at(conn, stage + 1, FWP_FORWARD)->first)
         lane->blocked_by &= ~(1 << FWP_FORWARD);
     if (!lane_at(conn, stage, FWP_REPLY)->first)
@@ -131,7 +166,9 @@ static bool can_take(struct conn *conn, uint32_t edge, uint8_t direction)
     return !lane->paused && !lane->busy && !lane->blocked_by;
 }
 
-/* Hands on a message that can_take allowed, unless a ring is full. Frees the chunk if so. */
+/* Gives the lane's receiver a message that can_take has allowed. If the message was queued, `chunk`
+ * is the head of the queue, and is removed. Returns false, having changed nothing, if the outbox is
+ * full. */
 static bool deliver(struct conn *conn, uint32_t edge, struct fwp_msg msg, struct chunk *chunk)
 {
     struct lane *lane = lane_at(conn, edge, msg.direction);
@@ -144,13 +181,13 @@ static bool deliver(struct conn *conn, uint32_t edge, struct fwp_msg msg, struct
     }
     if (stays) {
         struct delivery outer = current;
-        current = (struct delivery){conn, lane, edge - (msg.direction == FWP_REPLY), chunk};
+        current = (struct delivery){conn, lane, rt_receiver(edge, msg.direction), chunk};
         if (msg.kind == FWP_REQUEST && msg.direction == FWP_FORWARD)
             conn->stream->mid_request = msg.more;
         lane->busy = true;
         rt_message(current.stage, &msg);
         lane->busy = false;
-        chunk = current.chunk;
+        chunk = current.chunk; /* NULL if fwp_keep has queued it again */
         current = outer;
     } else {
         lane->unsettled += (uint32_t)msg.len + ABI_SLOT;
@@ -159,6 +196,7 @@ static bool deliver(struct conn *conn, uint32_t edge, struct fwp_msg msg, struct
     return true;
 }
 
+/* Puts a message into a lane. `may_change` says whether the receiver may overwrite its bytes. */
 static int deliver_or_queue(struct conn *conn, uint32_t edge, struct fwp_msg msg, bool may_change)
 {
     struct lane *lane = lane_at(conn, edge, msg.direction);
@@ -168,6 +206,7 @@ static int deliver_or_queue(struct conn *conn, uint32_t edge, struct fwp_msg msg
     if (lane->discarding || (!msg.len && msg.kind == FWP_STREAM))
         return FWP_OK;
     if (is_chain_end(conn, edge, msg.direction)) {
+        /* No stage has taken the message. A request gets a 404 after its last part. */
         struct response_start not_found = {.status = 404};
         struct fwp_msg answer = {(uint8_t *)&not_found, sizeof not_found, conn->id,
                                  FWP_REQUEST,           FWP_REPLY,        false};
@@ -196,14 +235,16 @@ static struct lane *own_lane(struct conn *conn, uint32_t edge, uint8_t direction
                : NULL;
 }
 
+/* The lane on which the running stage sends in this direction, or NULL. */
 static struct lane *lane_out(struct conn *conn, uint8_t direction)
 {
     return own_lane(conn, rt_edge_out(direction), direction);
 }
 
+/* The lane on which the running stage receives what travels in this direction, or NULL. */
 static struct lane *lane_in(struct conn *conn, uint8_t direction)
 {
-    return own_lane(conn, rt_edge_out(!direction), direction);
+    return own_lane(conn, rt_edge_out(rt_opposite(direction)), direction);
 }
 
 static int send(struct conn *conn, const struct fwp_msg *msg, bool may_change)
@@ -211,34 +252,41 @@ static int send(struct conn *conn, const struct fwp_msg *msg, bool may_change)
     struct lane *lane = lane_out(conn, msg->direction);
     if (!lane)
         return FWP_NO_CONN;
-    /* A stage that makes a stream of packets has its own window, and must take what is in it. */
+    /* A stage that takes packets (`tcp`) is exempt. Its own receive window bounds the queue, and it
+     * has to accept whatever that window let in. */
     if (lane->waiting >= MAX_WAITING && rt_kind(conn, rt_control.stage) != FWP_PACKET) {
         lane->owes_drain = true;
         return FWP_FULL;
     }
     int result = deliver_or_queue(conn, rt_edge_out(msg->direction), *msg, may_change);
+    /* Backpressure: the output had to queue, so block the input that led to it. */
     if (lane->first && current.conn == conn && current.stage == rt_control.stage)
         current.lane->blocked_by |= 1 << msg->direction;
     return result;
 }
 
+/* Tells the lane's receiver of a half-close. Returns false if that has to wait. */
 static bool deliver_end(struct conn *conn, uint32_t edge, uint8_t direction)
 {
     struct lane *lane = lane_at(conn, edge, direction);
     if (lane->discarding)
         return true;
-    if (is_chain_end(conn, edge, direction))
-        return lane_at(conn, edge, FWP_REPLY)->ended = true;
+    if (is_chain_end(conn, edge, direction)) {
+        lane_at(conn, edge, FWP_REPLY)->ended = true;
+        return true;
+    }
     if (!rt_stays_in_group(conn, edge, direction))
         return put_in_outbox(conn, ABI_EVENT_END, (struct fwp_msg){.direction = direction});
     if (!can_take(conn, edge, direction))
         return false;
     bool forward = direction == FWP_FORWARD;
-    rt_hook(edge - !forward, forward ? HOOK_END_FORWARD : HOOK_END_REPLY, conn->id);
+    rt_hook(forward ? edge : edge - 1, forward ? HOOK_END_FORWARD : HOOK_END_REPLY, conn->id);
     return true;
 }
 
-/* Moves what it can along one lane. Whatever that may have freed stirs the connection again. */
+/* Delivers what it can of a lane's queue. Once the queue is empty, it sends any credit, on_drain or
+ * half-close that is due. Each step may unblock another lane, so it marks the connection ready
+ * again. */
 static void pump_lane(struct conn *conn, uint32_t edge, uint8_t direction)
 {
     struct lane *lane = lane_at(conn, edge, direction);
@@ -253,13 +301,15 @@ static void pump_lane(struct conn *conn, uint32_t edge, uint8_t direction)
             return;
     }
     if (lane->to_credit >= ABI_WINDOW / 2) {
-        struct fwp_msg credit = {(uint8_t *)&lane->to_credit, 4, .direction = !direction};
+        struct fwp_msg credit = {(uint8_t *)&lane->to_credit, sizeof lane->to_credit,
+                                 .direction = rt_opposite(direction)};
         if (put_in_outbox(conn, ABI_EVENT_CREDIT, credit))
             lane->to_credit = 0;
     }
     if (lane->owes_drain) {
         lane->owes_drain = false;
-        rt_hook(edge - (direction == FWP_FORWARD), HOOK_DRAIN, conn->id);
+        uint32_t sender = direction == FWP_FORWARD ? edge - 1 : edge;
+        rt_hook(sender, HOOK_DRAIN, conn->id);
         mark_ready(conn);
     } else if (lane->ended && !lane->end_passed && deliver_end(conn, edge, direction)) {
         lane->end_passed = true;
@@ -267,10 +317,13 @@ static void pump_lane(struct conn *conn, uint32_t edge, uint8_t direction)
     }
 }
 
+/* Runs on_close in the stages, and frees the connection. */
 static void finish(struct conn *conn)
 {
     bool is_reset = conn->stream->is_reset;
-    conn->stream->is_reset = conn->stream->stirred = true; /* on_close can neither send nor stir */
+    /* These two flags keep on_close from sending, and from putting it on the ready list. */
+    conn->stream->is_reset = true;
+    conn->stream->is_ready = true;
     rt_announce_close(conn, is_reset);
     for (uint32_t edge = conn->first; edge <= conn->last; edge++) {
         clear_queue(lane_at(conn, edge, FWP_FORWARD));
@@ -283,13 +336,15 @@ static void finish(struct conn *conn)
 
 static void pump(void)
 {
-    for (struct conn *conn; (conn = stirred);) {
+    for (struct conn *conn; (conn = ready_list);) {
         struct stream *stream = conn->stream;
-        stirred = stream->next_ready;
-        stream->stirred = false;
-        if (stream->aborted && !stream->abort_sent &&
-            !(stream->abort_sent = rt_ask_close(conn, true)))
-            rt_conn_retry_soon();
+        ready_list = stream->next_ready;
+        stream->is_ready = false;
+        if (stream->aborted && !stream->abort_sent) {
+            stream->abort_sent = rt_ask_close(conn, true);
+            if (!stream->abort_sent)
+                rt_conn_retry_soon();
+        }
         if (conn->is_open_pending)
             rt_continue_opening(conn);
         /* After a clean close, what had already come in is still owed to the stages. */
@@ -302,17 +357,24 @@ static void pump(void)
             struct lane *lane = lane_at(conn, edge, inward);
             has_undelivered |= lane->first || lane->ended != lane->end_passed;
         }
-        if (stream->closed && !has_undelivered && !stream->stirred)
-            rt_outbox_has_room(0) ? finish(conn) : rt_conn_retry_soon();
+        if (stream->closed && !has_undelivered && !stream->is_ready) {
+            if (rt_outbox_has_room(0))
+                finish(conn);
+            else
+                rt_conn_retry_soon();
+        }
     }
 }
 
-/* A neighbour that sends past its window, or credits more than it got, loses the connection. */
+/* Handles a stream's message from the inbox. A neighbour that sends past its window, or credits
+ * more than it was sent, loses the connection. */
 static void receive(struct conn *conn, struct abi_header *header)
 {
     uint8_t direction = header->direction;
-    uint32_t edge = direction == FWP_FORWARD ? conn->first : conn->last, credit;
-    struct lane *in = lane_at(conn, edge, direction), *out = lane_at(conn, edge, !direction);
+    uint32_t edge = direction == FWP_FORWARD ? conn->first : conn->last;
+    uint32_t credit;
+    struct lane *in = lane_at(conn, edge, direction);
+    struct lane *out = lane_at(conn, edge, rt_opposite(direction));
     mark_ready(conn);
     switch (header->event) {
     case ABI_EVENT_DATA:
@@ -322,8 +384,8 @@ static void receive(struct conn *conn, struct abi_header *header)
         }
         in->to_credit += header->len + ABI_SLOT;
         deliver_or_queue(conn, edge,
-                         (struct fwp_msg){(uint8_t *)(header + 1), header->len, conn->id, 0,
-                                          direction, header->more},
+                         (struct fwp_msg){(uint8_t *)(header + 1), header->len, conn->id,
+                                          .direction = direction, .more = header->more},
                          true);
         break;
     case ABI_EVENT_END:
@@ -339,13 +401,15 @@ static void receive(struct conn *conn, struct abi_header *header)
     case ABI_EVENT_CLOSE:
         conn->stream->closed = true;
         conn->stream->is_reset |= header->more != 0;
-        /* Nothing more leaves that way, so nothing may wait for it to. */
+        /* Nothing more can go back toward the closed end, so no stage may wait for that lane. */
         out->discarding = true;
         clear_queue(out);
         break;
     }
 }
 
+/* Allocates a connection's lanes, and copies its facts from the inbox to the heap. If the lanes do
+ * not fit, it resets and frees the connection, whose id is then 0. */
 static void open(struct conn *conn)
 {
     const char *facts = conn->facts;
@@ -361,10 +425,11 @@ static void open(struct conn *conn)
     }
 }
 
+/* fwp_close for a stream: drops the running stage's input, and half-closes its output. */
 static int close(struct conn *conn)
 {
     uint8_t outward = rt_is_backend(conn->id) ? FWP_FORWARD : FWP_REPLY;
-    struct lane *in = lane_in(conn, !outward);
+    struct lane *in = lane_in(conn, rt_opposite(outward));
     if (!in)
         return FWP_NO_CONN;
     in->discarding = true;
@@ -373,7 +438,12 @@ static int close(struct conn *conn)
     return FWP_OK;
 }
 
-const struct stream_calls rt_stream_calls = {open, send, receive, close, mark_ready, pump};
+const struct stream_calls rt_stream_calls = {.open = open,
+                                             .send = send,
+                                             .receive = receive,
+                                             .close = close,
+                                             .mark_ready = mark_ready,
+                                             .pump = pump};
 
 bool rt_is_mid_request(uint32_t id)
 {
@@ -406,7 +476,10 @@ int fwp_end(uint32_t id, enum fwp_direction direction)
 bool fwp_is_blocked(uint32_t id, enum fwp_direction direction)
 {
     struct lane *lane = lane_out(rt_conn(id), direction);
-    return lane && lane->first && (lane->owes_drain = true);
+    if (!lane || !lane->first)
+        return false;
+    lane->owes_drain = true;
+    return true;
 }
 
 static int set_paused(uint32_t id, uint8_t direction, bool paused)
@@ -440,15 +513,19 @@ int fwp_keep(const struct fwp_msg *msg)
     if (msg->len > FWP_MAX_LEN)
         return FWP_TOO_BIG;
     lane->paused = true;
-    /* The tail of a chunk stays where it is, or taking a long one bit by bit would be quadratic. */
+    /* If msg is the tail of a queued chunk, reuse the chunk. Copying would make it quadratic to
+     * consume a long message in small steps. */
     struct chunk *chunk = current.lane == lane ? current.chunk : NULL;
     if (chunk && msg->len <= chunk->end && msg->data + msg->len == chunk->data + chunk->end) {
         chunk->start = chunk->end - (uint32_t)msg->len;
         current.chunk = NULL;
-    } else if (!(chunk = new_chunk(msg, msg->len))) {
-        return abort_stream(conn);
+    } else {
+        chunk = new_chunk(msg, msg->len);
+        if (!chunk)
+            return abort_stream(conn);
     }
-    if (!(chunk->next = lane->first))
+    chunk->next = lane->first;
+    if (!chunk->next)
         lane->last = chunk;
     lane->first = chunk;
     lane->waiting += (uint32_t)msg->len;
@@ -461,11 +538,13 @@ uint32_t fwp_connect(const char *backend)
     uint32_t id;
     if (!glue_streams || !rt_started)
         rt_crash("fwp_connect needs `backends` in chain.yaml, and cannot be called in on_init");
-    while (rt_conn(id = ABI_BACKEND | next_number++ % ABI_BACKEND_CONNS))
-        ;
-    uint32_t len = (uint32_t)strnlen(backend, 64);
-    struct conn *conn =
-        rt_outbox_has_room(len) ? rt_conn_add(id, &(struct fwp_peer){.protocol = 6}) : NULL;
+    do
+        id = ABI_BACKEND | next_number++ % ABI_BACKEND_CONNS;
+    while (rt_conn(id));
+    uint32_t len = (uint32_t)strnlen(backend, MAX_BACKEND_NAME);
+    struct conn *conn = rt_outbox_has_room(len)
+                            ? rt_conn_add(id, &(struct fwp_peer){.protocol = PROTOCOL_TCP})
+                            : NULL;
     if (!conn)
         return 0;
     conn->first = (uint8_t)rt_control.stage;

@@ -1,9 +1,10 @@
-/* Clocks and timers. The host gives the time on each entry, and the processor's counter carries it
- * on from there. The host keeps one timer for the whole group. */
+/* Clocks and timers. The host gives the time on each entry, and the processor's counter measures
+ * the time since. Each stage has a timer, and the host keeps one for the whole group, which is set
+ * to the earliest of them. */
 #include "runtime.h"
 
 static uint64_t entry_ticks, latest_ns;
-static uint64_t host_timer_ns = NEVER; /* the wake-up that the host holds */
+static uint64_t host_timer_ns = NEVER; /* when the host's timer is due */
 static bool wake_soon;
 
 void rt_time_enter(void)
@@ -14,13 +15,15 @@ void rt_time_enter(void)
 static uint64_t since_entry_ns(void)
 {
     uint64_t ticks = platform_ticks() - entry_ticks, scale = rt_control.clock.ns_per_tick;
+    /* ticks * scale / 2^32, in two parts so that the product does not overflow. */
     return (ticks >> 24) * scale / 256 + ((ticks & 0xffffff) * scale >> 32);
 }
 
 uint64_t fwp_now_ns(void)
 {
     uint64_t now = rt_control.clock.now_ns + since_entry_ns();
-    return latest_ns = now > latest_ns ? now : latest_ns;
+    latest_ns = now > latest_ns ? now : latest_ns;
+    return latest_ns;
 }
 
 uint64_t fwp_wall_ns(void)
@@ -28,12 +31,13 @@ uint64_t fwp_wall_ns(void)
     return rt_control.clock.wall_ns + since_entry_ns();
 }
 
-/* A timer holds its due time plus one, so that 0 means unset. */
 static uint64_t saturating_add(uint64_t time, uint64_t delay)
 {
     return delay < NEVER - time ? time + delay : NEVER;
 }
 
+/* A stage's timer holds its due time plus one, so that 0 means unset. In on_init it holds only the
+ * delay plus one, to which rt_timers_start adds the time at which the instance starts. */
 void fwp_set_timer(uint64_t delay_ns)
 {
     glue_timers[rt_control.stage] = saturating_add((rt_started ? fwp_now_ns() : 0) + 1, delay_ns);
@@ -69,9 +73,10 @@ void rt_wake_soon(void)
     wake_soon = true;
 }
 
+/* At the end of an entry: tells the host when to wake the group, if that has changed. */
 void rt_timers_report(void)
 {
-    /* A wake-up for on_drain stands until it has come. */
+    /* An immediate wake-up, which is time 0, stays requested until it has come. */
     uint64_t next = wake_soon || host_timer_ns == 0 ? 0 : NEVER;
     for (uint32_t stage = 0; stage < glue_stages; stage++)
         if (glue_timers[stage] && glue_timers[stage] < next)

@@ -1,15 +1,19 @@
-/* All that runs in ring 0: the way from the PVH boot protocol to user mode, a halt, and handing
- * exceptions back up. A software hypervisor emulates each of these instructions, slowly and without
- * SSE, so the driver and everything else is in ring 3. */
+/* All of the unikernel that runs in ring 0: the boot from the PVH protocol to user mode, the idle
+ * halt, and the forwarding of exceptions to link_fault. A software hypervisor emulates each ring 0
+ * instruction, slowly and without SSE, so the driver and everything else is in ring 3.
+ *
+ * Ring 3 calls ring 0 by running `hlt`, which raises a general protection fault. The handler tells
+ * the two calls (`switch_tables` and `machine_wait`) apart by the faulting address. */
 #include "abi.h"
 #include "machine.h"
 
+/* Selectors in the GDT below. */
 #define KERNEL_CODE 0x10
 #define KERNEL_DATA 0x18
 #define USER_DATA 0x2b
 #define USER_CODE 0x33
 #define TASK 0x40
-#define SAVED_RIP (KERNEL_STACK - 40)
+#define SAVED_RIP (KERNEL_STACK - 40)    /* where an exception pushes the interrupted address */
 
 .intel_syntax noprefix
 
@@ -59,6 +63,7 @@ long_mode:
     lidt [idt_pointer]
     mov eax, TASK
     ltr ax
+    /* STAR, LSTAR and FMASK: a `syscall` lands on `system_call`, which faults. */
     write_msr 0xc0000081, 0, KERNEL_CODE
     write_msr 0xc0000082, "offset system_call"
     write_msr 0xc0000084, 0x47700
@@ -78,7 +83,7 @@ long_mode:
     xor edx, edx
     xsetbv
 1:
-    /* Vectors from 32 on, with an automatic end of interrupt, and every line but the timer's. */
+    /* The two PICs: vectors from 32 on, automatic end of interrupt, and the timer's line masked. */
     write_port 0x20, 0x11
     write_port 0x21, 32
     write_port 0x21, 4
@@ -105,7 +110,7 @@ to_user:                                /* at rax, with the stack at rbx and the
 map_and_switch:                         /* in ring 3 */
     call map_memory
     mov edi, eax
-switch:
+switch_tables:
     hlt
 
 .globl machine_wait
@@ -116,6 +121,7 @@ machine_wait:                           /* in ring 3 */
 system_call:
     ud2
 
+/* Sets the zero flag if no frame is waiting: if the receive queue's used index is net_taken. */
 .macro compare_queue
     push rax
     movzx eax, word ptr [net_receive + ABI_PAGE + 2]
@@ -123,6 +129,8 @@ system_call:
     pop rax
 .endm
 
+/* For machine_wait, halts unless a frame is waiting, and returns past the `hlt`. For `switch_tables`,
+ * loads the new page tables and enters machine_start. Any other fault is reported. */
 protection_fault:
     cmp qword ptr [SAVED_RIP], offset machine_wait
     jne 2f
@@ -134,7 +142,7 @@ protection_fault:
 1:  add rsp, 8
     inc qword ptr [rsp]
     iretq
-2:  cmp qword ptr [SAVED_RIP], offset switch
+2:  cmp qword ptr [SAVED_RIP], offset switch_tables
     jne exceptions + 13 * 8
     mov eax, TOP_TABLE
     mov cr3, rax
@@ -143,6 +151,7 @@ protection_fault:
     mov ecx, 0x202
     jmp to_user
 
+/* A frame that comes while a stage is running can only be the host's probe, so report it. */
 interrupt:
     cmp byte ptr [link_running], 0
     je 1f
@@ -153,6 +162,7 @@ interrupt:
 1:  iretq
 
 .balign 8
+/* A stub for each exception, which puts the vector in rdi and jumps to `report`. */
 exceptions:
 .set vector, 0
 .rept 32
@@ -161,7 +171,7 @@ exceptions:
     .set vector, vector + 1
 .endr
 
-report:                                 /* calls link_fault */
+report:                                 /* calls link_fault in ring 3, on the fault stack */
     mov rsi, cr2
     mov rdx, [SAVED_RIP]
     cmp rdx, offset system_call
@@ -184,7 +194,8 @@ platform_yield:
     xor ebp, ebp
     jmp link_yield
 
-/* Here, because the assembler can only split an address that it knows. */
+/* An IDT entry. The tables are in this section because a gate holds its handler's address in
+ * pieces, and the assembler can only split an address that it knows. */
 .macro gate handler, stack
     .word (ABI_IMAGE + \handler - start) & 0xffff, KERNEL_CODE, 0x8e00 + \stack, ABI_IMAGE >> 16
     .quad 0

@@ -3,7 +3,8 @@
 #include <string.h>
 
 volatile bool link_running;
-static uint32_t outbox_sent, sent_in_turn;
+static uint32_t outbox_sent;  /* the index of the first outbox slot that the host lacks */
+static uint32_t sent_in_turn; /* datagrams, counted against ABI_LINK_WINDOW */
 static struct datagram datagram;
 
 static void send(uint32_t type, uint32_t first_slot, size_t len)
@@ -14,7 +15,7 @@ static void send(uint32_t type, uint32_t first_slot, size_t len)
     wire_send(&datagram, ABI_LINK_SIZE + len);
 }
 
-/* Returns the length of the body. */
+/* Waits for a datagram other than a ping, answering pings meanwhile. Returns its body's length. */
 static size_t receive(void)
 {
     for (;;) {
@@ -31,6 +32,14 @@ static uint8_t *slot(uint8_t *ring, uint32_t index)
     return ring + index % ABI_RING_SLOTS * ABI_SLOT;
 }
 
+static void wait_for_go_on(void)
+{
+    do
+        receive();
+    while (datagram.link.type != ABI_LINK_GO_ON);
+}
+
+/* Sends the outbox's new slots, in at least one datagram. The last has the type `last_type`. */
 static void send_outbox(uint32_t last_type)
 {
     uint32_t left = rt_control.outbox_head - outbox_sent;
@@ -43,8 +52,8 @@ static void send_outbox(uint32_t last_type)
         uint32_t type = left ? ABI_LINK_MORE : last_type;
         bool pause = type == ABI_LINK_MORE && ++sent_in_turn % ABI_LINK_WINDOW == 0;
         send(pause ? ABI_LINK_PAUSE : type, first, slots * ABI_SLOT);
-        while (pause && (receive(), datagram.link.type != ABI_LINK_GO_ON))
-            ;
+        if (pause)
+            wait_for_go_on();
         if (!left)
             return;
     }
@@ -86,6 +95,8 @@ void link_fault(uint64_t cause, uint64_t address, uint64_t instruction, uint64_t
 {
     link_running = false;
     uint64_t report[2 + ABI_LINK_FRAMES] = {cause, address, instruction - link_program};
+    /* Follow the frame pointers while they stay within the stack. Each frame starts with the
+     * caller's frame pointer and the return address, of which the byte before is in the call. */
     for (int n = 3; n < 2 + ABI_LINK_FRAMES && frame - link_stack <= LINK_STACK_SIZE - 16; n++) {
         const uint64_t *saved = (const uint64_t *)(frame & ~7ull);
         report[n] = saved[1] ? saved[1] - 1 - link_program : 0;

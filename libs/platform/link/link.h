@@ -1,4 +1,6 @@
-/* What the microVM platforms have in common: the guest's end of the link that abi.h describes. */
+/* The guest's end of the link that abi.h describes, which both microVM platforms use. Host and
+ * guest take turns: the host sends the inbox's new slots, and the guest runs and sends back the
+ * outbox's. */
 #ifndef LINK_H
 #define LINK_H
 
@@ -12,12 +14,13 @@ struct datagram {
 /* The platform provides these. wire_receive waits for a datagram, and returns its length. */
 size_t wire_receive(struct datagram *datagram);
 void wire_send(const struct datagram *datagram, size_t len);
-extern uintptr_t link_program, link_stack; /* where they start */
+extern uintptr_t link_program, link_stack; /* the lowest addresses of the program and the stack */
 
-/* Whether the runtime has the turn, so that the host would only send a probe. */
+/* Whether it is the guest's turn, in which the only datagram that the host sends is a probe. */
 extern volatile bool link_running;
 
-/* Call these on an empty stack. */
+/* link_serve waits for the host's turn to end, and enters the runtime. link_yield ends the guest's
+ * turn, and then does the same. Call both on an empty stack. */
 _Noreturn void link_serve(void);
 _Noreturn void link_yield(void);
 

@@ -18,7 +18,7 @@ void platform_abort(void)
     __builtin_trap();
 }
 
-/* The host sized the memory for it. */
+/* The host has sized the sandbox's memory to hold the heap, which follows the globals. */
 uint8_t *platform_heap(size_t size)
 {
     extern uint8_t rt_heap[];

@@ -1,5 +1,6 @@
-/* A static PIE for Unikraft's binary-compatibility kernel, which loads it but does not relocate it.
- * Its only system calls are for one UDP socket, its stack and its heap. */
+/* The `unikraft` platform: a static PIE for Unikraft's binary-compatibility kernel, which loads the
+ * program but does not relocate it. The only system calls are for one UDP socket, which carries the
+ * link to the host (link.h), and for memory. */
 #include "../link/link.h"
 #include <elf.h>
 #include <netinet/in.h>
@@ -27,6 +28,7 @@ static long system_call(long number, long a, long b, long c, long d, long e, lon
     return number;
 }
 
+/* Returns a system call's result; or, if the call failed, prints the message and crashes. */
 static long check(long result, const char *message)
 {
     if (result < 0) {
@@ -61,7 +63,7 @@ void wire_send(const struct datagram *datagram, size_t len)
         system_call(SYS_sched_yield, 0, 0, 0, 0, 0, 0);
 }
 
-/* With a guard page after it. */
+/* Maps the heap, with a guard page after it. */
 uint8_t *platform_heap(size_t size)
 {
     size = (size + ABI_PAGE - 1) & -(size_t)ABI_PAGE;
@@ -81,23 +83,24 @@ void platform_yield(void)
     on_empty_stack(link_yield);
 }
 
-/* After a fault only the kernel runs, and the host is left with what it has been told. */
+/* After a fault only the kernel runs, so the host gets only the output that was sent before. */
 void platform_checkpoint(void)
 {
     link_checkpoint();
 }
 
-/* The program runs in ring 0, where a read-only page only is so with CR0.WP, and not every version
- * of the kernel sets that. */
+/* Sets CR0.WP if the program runs in ring 0, which without that bit may write to read-only pages.
+ * Not every version of the kernel sets it. */
 static void enforce_read_only(void)
 {
     uint64_t value;
     __asm__("mov %%cs, %0" : "=r"(value));
-    if (value % 4 == 0)
+    if (value % 4 == 0) /* the privilege level */
         __asm__ volatile("mov %%cr0, %0; or $0x10000, %0; mov %0, %%cr0" : "=r"(value));
 }
 
-/* Not every version of the kernel takes away the right to execute that it loads them with. */
+/* Moves the globals to fresh pages at the same addresses. The kernel loads them executable, and not
+ * every version of it takes that permission away. */
 static void remap_globals(void)
 {
     __attribute__((visibility("hidden"))) extern char constants_end[], data_end[], bss_end[];

@@ -38,7 +38,7 @@ void tcp_timer_needed(void)
 /* While lwIP takes a SYN that the host has answered with a cookie: that cookie. */
 static const uint32_t *cookie;
 
-uint32_t wire_first_number(void)
+uint32_t wire_initial_sequence_number(void)
 {
     uint32_t number;
     fwp_random(&number, sizeof number);

@@ -26,7 +26,7 @@ bool httparse_chunk_size(struct bytes line, uint64_t *size);
 /* ---- rustls. The bytes that it returns are the caller's to free. ---- */
 
 struct rustls_settings {
-    const struct rustls_pair {
+    const struct rustls_certificate {
         struct bytes chain, key; /* PEM */
     } *pairs;
     size_t count;

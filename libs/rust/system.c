@@ -23,9 +23,9 @@ long syscall(long number, ...)
 unsigned long getauxval(unsigned long entry)
 {
     (void)entry;
-    uint64_t has;
-    __asm__("mrs %0, id_aa64isar0_el1" : "=r"(has));
-    unsigned aes = has >> 4 & 15, sha2 = has >> 12 & 15;
+    uint64_t features;
+    __asm__("mrs %0, id_aa64isar0_el1" : "=r"(features));
+    unsigned aes = features >> 4 & 15, sha2 = features >> 12 & 15;
     return HWCAP_ASIMD | (aes >= 1 ? HWCAP_AES : 0) | (aes >= 2 ? HWCAP_PMULL : 0) |
            (sha2 >= 1 ? HWCAP_SHA2 : 0) | (sha2 >= 2 ? HWCAP_SHA512 : 0);
 }

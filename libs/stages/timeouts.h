@@ -100,7 +100,7 @@ static inline void wait_for(struct timeouts *timeouts, struct wait *wait, uint8_
 }
 
 /* Adds to the drop reason `timeout` in `edgectl status`. */
-static inline void timeouts_count(uint32_t count)
+static inline void timeouts_report(uint32_t count)
 {
     struct abi_header header = {
         .kind = ABI_DROP_TIMEOUT, .event = ABI_EVENT_DROPPED, .conn = count};
@@ -123,14 +123,14 @@ static inline void timeouts_expire(struct timeouts *timeouts,
             counted += expire(wait->conn, kind);
         }
     }
-    timeouts_count(counted);
+    timeouts_report(counted);
     timeouts_set_timer(timeouts, now_ns);
 }
 
 /* Gives up on a client that has not closed its side of a stream that the stage has ended. If the
  * stage still has bytes for the client, that is a reset. Otherwise the host ends the connection
  * without one, so that a socket can still deliver what it holds. */
-static inline void stop_lingering(uint32_t conn)
+static inline void give_up_on_close(uint32_t conn)
 {
     if (fwp_is_blocked(conn, FWP_REPLY) || !rt_ask_close(&(struct conn){.id = conn}, false))
         fwp_abort(conn);

@@ -78,13 +78,13 @@ impl Verifier {
     /// Without std, rustls drops the cause of most refusals. This asks webpki for it again.
     fn cause(
         &self,
-        own: &CertificateDer,
+        certificate: &CertificateDer,
         intermediates: &[CertificateDer],
         now: UnixTime,
     ) -> Result<(), webpki::Error> {
         let (algorithms, usage) =
             (self.provider.signature_verification_algorithms.all, webpki::KeyUsage::client_auth());
-        webpki::EndEntityCert::try_from(own)?
+        webpki::EndEntityCert::try_from(certificate)?
             .verify_for_usage(algorithms, &self.roots.roots, intermediates, now, usage, None, None)
             .map(drop)
     }
@@ -105,12 +105,12 @@ impl ClientCertVerifier for Verifier {
 
     fn verify_client_cert(
         &self,
-        own: &CertificateDer,
+        certificate: &CertificateDer,
         intermediates: &[CertificateDer],
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        self.inner.verify_client_cert(own, intermediates, now).inspect_err(|_| {
-            if let Err(cause) = self.cause(own, intermediates, now) {
+        self.inner.verify_client_cert(certificate, intermediates, now).inspect_err(|_| {
+            if let Err(cause) = self.cause(certificate, intermediates, now) {
                 log_refusal(&explain(&cause));
             }
         })
@@ -119,18 +119,22 @@ impl ClientCertVerifier for Verifier {
     fn verify_tls12_signature(
         &self,
         message: &[u8],
-        own: &CertificateDer,
+        certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.inner.verify_tls12_signature(message, own, signature).inspect_err(log_bad_signature)
+        self.inner
+            .verify_tls12_signature(message, certificate, signature)
+            .inspect_err(log_bad_signature)
     }
 
     fn verify_tls13_signature(
         &self,
         message: &[u8],
-        own: &CertificateDer,
+        certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.inner.verify_tls13_signature(message, own, signature).inspect_err(log_bad_signature)
+        self.inner
+            .verify_tls13_signature(message, certificate, signature)
+            .inspect_err(log_bad_signature)
     }
 }

@@ -33,7 +33,7 @@ impl Bytes {
         Self { data: slice.as_ptr(), len: slice.len() }
     }
 
-    fn give(bytes: Vec<u8>) -> Self {
+    fn into_c(bytes: Vec<u8>) -> Self {
         if bytes.is_empty() { Self::NONE } else { Self::of(bytes.leak()) }
     }
 

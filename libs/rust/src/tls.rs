@@ -29,12 +29,12 @@ impl TimeProvider for Clock {
 }
 
 /// Without std, only the resolver is told the name. It leaves it here for the session at work.
-static SERVER_NAME: OneThread = OneThread(Cell::new(None));
+static SERVER_NAME: SingleThreaded = SingleThreaded(Cell::new(None));
 
-struct OneThread(Cell<Option<Vec<u8>>>);
+struct SingleThreaded(Cell<Option<Vec<u8>>>);
 
 // SAFETY: a guest has one thread.
-unsafe impl Sync for OneThread {}
+unsafe impl Sync for SingleThreaded {}
 
 #[derive(Debug)]
 struct Certificates(Vec<Arc<CertifiedKey>>);
@@ -45,14 +45,14 @@ impl ResolvesServerCert for Certificates {
         let name = hello.server_name().map(|name| name.trim_end_matches('.'));
         SERVER_NAME.0.set(name.map(Vec::from));
         let name = name.and_then(|name| ServerName::try_from(name).ok());
-        let has_name = |each: &&Arc<CertifiedKey>| {
-            let parsed = each.end_entity_cert().and_then(ParsedCertificate::try_from).ok();
+        let has_name = |pair: &&Arc<CertifiedKey>| {
+            let parsed = pair.end_entity_cert().and_then(ParsedCertificate::try_from).ok();
             parsed
                 .zip(name.as_ref())
-                .is_some_and(|(it, name)| verify_server_name(&it, name).is_ok())
+                .is_some_and(|(certificate, name)| verify_server_name(&certificate, name).is_ok())
         };
         let schemes = hello.signature_schemes();
-        let mut usable = self.0.iter().filter(|each| each.key.choose_scheme(schemes).is_some());
+        let mut usable = self.0.iter().filter(|pair| pair.key.choose_scheme(schemes).is_some());
         let named = (self.0.len() > 1).then(|| usable.clone().find(has_name)).flatten();
         named.or_else(|| usable.next()).cloned()
     }
@@ -150,7 +150,7 @@ struct Output {
 }
 
 #[derive(Default)]
-struct Work<'a> {
+struct Exchange<'a> {
     send: &'a [u8],
     end: bool,
     to_client: Vec<u8>,
@@ -159,9 +159,9 @@ struct Work<'a> {
     lacks_certificate: bool,
 }
 
-const RECORD: usize = 16_384;
+const MAX_RECORD_LEN: usize = 16_384;
 /// More than a record adds to its contents.
-const OVERHEAD: usize = 64;
+const RECORD_OVERHEAD: usize = 64;
 
 /// Lets `write` fill up to `room` more bytes.
 fn append<E>(
@@ -178,35 +178,39 @@ fn append<E>(
 
 impl Session {
     /// Returns whether there is more to do, or None on an error.
-    fn step(&mut self, used: &mut usize, work: &mut Work) -> Option<bool> {
+    fn step(&mut self, consumed: &mut usize, exchange: &mut Exchange) -> Option<bool> {
         let UnbufferedStatus { discard, state } =
-            self.connection.process_tls_records(&mut self.incoming[*used..]);
-        *used += discard;
-        work.lacks_certificate |= matches!(state, Err(Error::NoCertificatesPresented));
+            self.connection.process_tls_records(&mut self.incoming[*consumed..]);
+        *consumed += discard;
+        exchange.lacks_certificate |= matches!(state, Err(Error::NoCertificatesPresented));
         match state.ok()? {
             ConnectionState::ReadTraffic(mut traffic) => {
                 while let Some(record) = traffic.next_record() {
                     let record = record.ok()?;
-                    *used += record.discard;
-                    work.plain.extend(record.payload);
+                    *consumed += record.discard;
+                    exchange.plain.extend(record.payload);
                 }
             }
             ConnectionState::EncodeTlsData(mut data) => {
                 let Err(EncodeError::InsufficientSize(size)) = data.encode(&mut []) else {
                     return None;
                 };
-                append(&mut work.to_client, size.required_size, |to| data.encode(to)).ok()?;
+                append(&mut exchange.to_client, size.required_size, |to| data.encode(to)).ok()?;
             }
             ConnectionState::TransmitTlsData(data) => data.done(),
-            ConnectionState::PeerClosed => work.client_ended = true,
+            ConnectionState::PeerClosed => exchange.client_ended = true,
             ConnectionState::WriteTraffic(mut traffic) => {
-                if !work.send.is_empty() {
-                    let room = work.send.len() + (work.send.len() / RECORD + 3) * OVERHEAD;
-                    append(&mut work.to_client, room, |to| traffic.encrypt(work.send, to)).ok()?;
-                }
-                if work.end {
-                    append(&mut work.to_client, 2 * OVERHEAD, |to| traffic.queue_close_notify(to))
+                if !exchange.send.is_empty() {
+                    let room = exchange.send.len()
+                        + (exchange.send.len() / MAX_RECORD_LEN + 3) * RECORD_OVERHEAD;
+                    append(&mut exchange.to_client, room, |to| traffic.encrypt(exchange.send, to))
                         .ok()?;
+                }
+                if exchange.end {
+                    append(&mut exchange.to_client, 2 * RECORD_OVERHEAD, |to| {
+                        traffic.queue_close_notify(to)
+                    })
+                    .ok()?;
                 }
                 return Some(false);
             }
@@ -233,31 +237,33 @@ extern "C" fn rustls_work(
     end: bool,
 ) -> Output {
     session.incoming.extend(received.get());
-    let (mut work, mut used) = (Work { send: send.get(), end, ..Work::default() }, 0);
+    let (mut exchange, mut consumed) =
+        (Exchange { send: send.get(), end, ..Exchange::default() }, 0);
     let failed = loop {
-        match session.step(&mut used, &mut work) {
+        match session.step(&mut consumed, &mut exchange) {
             Some(true) => {}
             Some(false) => break false,
             None => break true,
         }
     };
     // What is queued after an error ends in the alert.
-    while failed && session.connection.wants_write() && session.step(&mut used, &mut work).is_some()
-    {
-    }
-    if work.lacks_certificate {
+    while failed
+        && session.connection.wants_write()
+        && session.step(&mut consumed, &mut exchange).is_some()
+    {}
+    if exchange.lacks_certificate {
         client_auth::log_missing_certificate();
     }
     session.server_name = SERVER_NAME.0.take().or(session.server_name.take());
-    session.incoming.drain(..used.min(session.incoming.len()));
+    session.incoming.drain(..consumed.min(session.incoming.len()));
     if session.incoming.is_empty() {
         session.incoming = Vec::new();
     }
     Output {
-        to_client: Bytes::give(work.to_client),
-        plain: Bytes::give(work.plain),
+        to_client: Bytes::into_c(exchange.to_client),
+        plain: Bytes::into_c(exchange.plain),
         established: !failed && !session.connection.is_handshaking(),
-        client_ended: work.client_ended,
+        client_ended: exchange.client_ended,
         failed,
     }
 }
@@ -277,9 +283,9 @@ extern "C" fn rustls_facts(session: &Session) -> Facts {
     let hex =
         digest.iter().flat_map(|digest| digest.as_ref()).flat_map(|byte| [byte >> 4, byte & 15]);
     Facts {
-        server_name: Bytes::give(session.server_name.clone().unwrap_or_default()),
-        alpn: Bytes::give(connection.alpn_protocol().unwrap_or_default().into()),
-        client_certificate: Bytes::give(
+        server_name: Bytes::into_c(session.server_name.clone().unwrap_or_default()),
+        alpn: Bytes::into_c(connection.alpn_protocol().unwrap_or_default().into()),
+        client_certificate: Bytes::into_c(
             hex.map(|digit| b"0123456789abcdef"[usize::from(digit)]).collect(),
         ),
     }

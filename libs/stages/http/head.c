@@ -2,17 +2,17 @@
 #include "http.h"
 #include <ctype.h>
 
-static bool separates(char c)
+static bool is_separator(char c)
 {
     return c == ',' || c == ' ' || c == '\t';
 }
 
-static bool lists(struct bytes text, const char *word)
+static bool list_contains(struct bytes text, const char *word)
 {
     for (size_t at = 0, len; at < text.len; at += len + 1) {
-        for (len = 0; at + len < text.len && !separates(text.data[at + len]);)
+        for (len = 0; at + len < text.len && !is_separator(text.data[at + len]);)
             len++;
-        if (is((struct bytes){text.data + at, len}, word))
+        if (equals_ignoring_case((struct bytes){text.data + at, len}, word))
             return true;
     }
     return false;
@@ -21,12 +21,12 @@ static bool lists(struct bytes text, const char *word)
 static int read_framing(struct connection *connection, const struct httparse_head *head)
 {
     unsigned lengths = 0, encodings = 0, hosts = 0;
-    bool closes = false, stays = !connection->is_old;
+    bool asks_to_close = false, asks_to_stay = !connection->is_http_1_0;
     connection->left = 0;
     connection->wants_continue = false;
     for (size_t n = 0; n < head->count; n++) {
         struct bytes name = head->headers[n].name, value = head->headers[n].value;
-        if (is(name, "content-length")) {
+        if (equals_ignoring_case(name, "content-length")) {
             if (lengths++ || !value.len || value.len > 18)
                 return 400;
             for (size_t i = 0; i < value.len; i++) {
@@ -34,30 +34,30 @@ static int read_framing(struct connection *connection, const struct httparse_hea
                     return 400;
                 connection->left = connection->left * 10 + (uint64_t)(value.data[i] - '0');
             }
-        } else if (is(name, "transfer-encoding")) {
-            if (encodings++ || connection->is_old)
+        } else if (equals_ignoring_case(name, "transfer-encoding")) {
+            if (encodings++ || connection->is_http_1_0)
                 return 400;
-            if (!is(value, "chunked"))
+            if (!equals_ignoring_case(value, "chunked"))
                 return 501;
-        } else if (is(name, "connection")) {
-            closes |= lists(value, "close");
-            stays |= lists(value, "keep-alive");
-        } else if (is(name, "expect") && !connection->is_old) {
-            if (!(connection->wants_continue = is(value, "100-continue")))
+        } else if (equals_ignoring_case(name, "connection")) {
+            asks_to_close |= list_contains(value, "close");
+            asks_to_stay |= list_contains(value, "keep-alive");
+        } else if (equals_ignoring_case(name, "expect") && !connection->is_http_1_0) {
+            if (!(connection->wants_continue = equals_ignoring_case(value, "100-continue")))
                 return 417;
-        } else if (is(name, "host")) {
+        } else if (equals_ignoring_case(name, "host")) {
             if (hosts++ || !host_is_valid(value))
                 return 400;
         }
     }
-    if ((lengths && encodings) || (!hosts && !connection->is_old))
+    if ((lengths && encodings) || (!hosts && !connection->is_http_1_0))
         return 400;
-    connection->keeps_alive = stays && !closes;
+    connection->keeps_alive = asks_to_stay && !asks_to_close;
     connection->reading = encodings ? CHUNK_LINE : BODY;
     return 0;
 }
 
-static char *put(char *to, struct bytes text)
+static char *put_string(char *to, struct bytes text)
 {
     memcpy(to, text.data, text.len);
     to[text.len] = 0;
@@ -68,7 +68,7 @@ static char *put(char *to, struct bytes text)
 static bool is_condition(struct bytes name)
 {
     return (*name.data | 32) == 'i' ? name.len > 3 && !strncasecmp(name.data, "if-", 3)
-                                    : is(name, "range");
+                                    : equals_ignoring_case(name, "range");
 }
 
 /* Appends the values of later headers with the name of header `n`, and removes those. */
@@ -80,7 +80,7 @@ static char *join_repeats(char *to, struct httparse_head *head, size_t n)
         if (other->len == name.len && !strncasecmp(other->data, name.data, name.len)) {
             to[-1] = ',';
             *to++ = ' ';
-            to = put(to, head->headers[n].value);
+            to = put_string(to, head->headers[n].value);
             other->len = 0;
         }
     }
@@ -91,12 +91,12 @@ static char *join_repeats(char *to, struct httparse_head *head, size_t n)
 static char *put_headers(char *to, struct httparse_head *head, struct bytes host)
 {
     if (host.data)
-        to = put(put(to, (struct bytes){"Host", 4}), host);
+        to = put_string(put_string(to, (struct bytes){"Host", 4}), host);
     for (size_t n = 0; n < head->count; n++) {
         struct bytes name = head->headers[n].name;
-        if (!name.len || (host.data && is(name, "host")))
+        if (!name.len || (host.data && equals_ignoring_case(name, "host")))
             continue;
-        to = put(put(to, name), head->headers[n].value);
+        to = put_string(put_string(to, name), head->headers[n].value);
         if (is_condition(name))
             to = join_repeats(to, head, n);
     }
@@ -106,9 +106,9 @@ static char *put_headers(char *to, struct httparse_head *head, struct bytes host
 static char *put_request(char *to, struct httparse_head *head)
 {
     struct bytes target = head->target, host = target_take_host(&target);
-    to = put(to, head->method);
-    if (is(head->target, "*") && is(head->method, "OPTIONS"))
-        to = put(put(to, target), (struct bytes){"", 0});
+    to = put_string(to, head->method);
+    if (equals_ignoring_case(head->target, "*") && equals_ignoring_case(head->method, "OPTIONS"))
+        to = put_string(put_string(to, target), (struct bytes){"", 0});
     else if (host.data ? host_is_valid(host) : *target.data == '/')
         to = target_put(to, target);
     else
@@ -139,9 +139,9 @@ int head_parse(struct connection *connection, const uint8_t *text, size_t len)
     int status = httparse_head((struct bytes){(const char *)text, len}, &head);
     if (status)
         return status == 400 ? parse_other_version(connection, text, len) : status;
-    connection->is_old = head.minor_version == 0;
+    connection->is_http_1_0 = head.minor_version == 0;
     connection->is_head = head.method.len == 4 && !memcmp(head.method.data, "HEAD", 4);
-    if (is(head.method, "CONNECT"))
+    if (equals_ignoring_case(head.method, "CONNECT"))
         return 501;
     if ((status = read_framing(connection, &head)))
         return status;

@@ -23,7 +23,7 @@ bool buffer_add(struct connection *connection, struct buffer *buffer, const void
     return true;
 }
 
-static void drop(struct buffer *buffer)
+static void buffer_free(struct buffer *buffer)
 {
     free(buffer->data);
     *buffer = (struct buffer){0};
@@ -33,7 +33,7 @@ static void ask(struct connection *connection, bool more)
 {
     struct buffer *request = &connection->request;
     struct fwp_msg msg = {request->data, request->len, connection->conn, .more = more};
-    connection->asked = true;
+    connection->awaits_response = true;
     if (more) {
         /* As a copy, since the strings are needed again. */
         uint8_t copy[request->len];
@@ -43,10 +43,10 @@ static void ask(struct connection *connection, bool more)
             fwp_abort(connection->conn);
         return;
     }
-    connection->reading = WHOLE;
+    connection->reading = COMPLETE;
     if (fwp_forward(&msg) == FWP_FULL)
         fwp_abort(connection->conn);
-    drop(request);
+    buffer_free(request);
 }
 
 static void take_head(struct connection *connection, const uint8_t *text, size_t len)
@@ -99,7 +99,7 @@ static bool take_line(struct connection *connection, const uint8_t *text, size_t
 }
 
 /* The status for a line that is too long with the bytes that have just come. */
-static int too_long(const struct connection *connection)
+static int status_for_long_line(const struct connection *connection)
 {
     const struct buffer *line = &connection->line;
     if (connection->reading != HEAD)
@@ -123,10 +123,10 @@ static size_t read_line(struct connection *connection, const uint8_t *data, size
     end = memchr(data, '\n', len);
     len = end ? (size_t)(end - data) + 1 : len;
     if (line->len + len > MAX_HEAD)
-        response_refuse(connection, too_long(connection));
+        response_refuse(connection, status_for_long_line(connection));
     else if (buffer_add(connection, line, data, len) && end &&
              take_line(connection, line->data, line->len))
-        drop(line);
+        buffer_free(line);
     return len;
 }
 
@@ -157,7 +157,7 @@ static void on_message(struct fwp_msg *msg)
         waiting_stop(connection);
     while (msg->len && connection->reading != CLOSED) {
         enum reading reading = connection->reading;
-        if (reading == WHOLE || (reading == HEAD && fwp_is_blocked(msg->conn, FWP_REPLY))) {
+        if (reading == COMPLETE || (reading == HEAD && fwp_is_blocked(msg->conn, FWP_REPLY))) {
             fwp_keep(msg);
             break;
         }
@@ -172,7 +172,7 @@ static void on_message(struct fwp_msg *msg)
 
 static void end_response(struct connection *connection)
 {
-    connection->asked = false;
+    connection->awaits_response = false;
     if (connection->keeps_alive && !connection->client_ended) {
         connection->reading = HEAD;
         connection->is_idle = true;
@@ -186,10 +186,10 @@ static void end_response(struct connection *connection)
 static void on_reply(struct fwp_msg *msg)
 {
     struct connection *connection = fwp_context(msg->conn);
-    if (!connection || !connection->asked || connection->reading == CLOSED)
+    if (!connection || !connection->awaits_response || connection->reading == CLOSED)
         return;
     /* After an early answer, the rest of the body might be answered too. */
-    connection->keeps_alive &= connection->reading == WHOLE;
+    connection->keeps_alive &= connection->reading == COMPLETE;
     if (response_take(connection, msg) && connection->reading != CLOSED)
         end_response(connection);
     waiting_update(connection);
@@ -212,7 +212,7 @@ static void on_end(uint32_t conn, enum fwp_direction direction)
     if (!connection)
         return;
     connection->client_ended = true;
-    if (direction == FWP_REPLY || connection->reading != WHOLE) {
+    if (direction == FWP_REPLY || connection->reading != COMPLETE) {
         connection->reading = CLOSED;
         fwp_close(conn);
     }
@@ -244,8 +244,8 @@ static void on_close(uint32_t conn)
     struct connection *connection = fwp_context(conn);
     if (connection) {
         waiting_stop(connection);
-        drop(&connection->line);
-        drop(&connection->request);
+        buffer_free(&connection->line);
+        buffer_free(&connection->request);
     }
     free(connection);
 }

@@ -21,7 +21,7 @@ enum reading {
     CHUNK,
     CHUNK_END,
     TRAILERS,
-    WHOLE, /* and not yet answered */
+    COMPLETE, /* and not yet answered */
     CLOSED,
 };
 
@@ -41,8 +41,8 @@ struct connection {
     struct buffer request; /* its strings, then as much of its body as has not been passed on */
     size_t strings_len, trailers_len;
     uint64_t left, body_len; /* of the body or the chunk; of all chunks */
-    bool is_head, is_old, keeps_alive, wants_continue;
-    bool asked; /* the next stage has a request that it has not finished answering */
+    bool is_head, is_http_1_0, keeps_alive, wants_continue;
+    bool awaits_response; /* the next stage has a request that it has not finished answering */
     bool client_ended;
     bool is_idle;   /* a response has ended, and nothing has come since */
     bool timed_out; /* and that has been counted */
@@ -53,7 +53,7 @@ struct connection {
     uint64_t sent;         /* bytes of all responses */
 };
 
-static inline bool is(struct bytes text, const char *word)
+static inline bool equals_ignoring_case(struct bytes text, const char *word)
 {
     return text.len == strlen(word) && !strncasecmp(text.data, word, text.len);
 }

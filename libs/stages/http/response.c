@@ -6,7 +6,7 @@
 
 #define MAX_FRAMING 256
 
-static const char *reason(unsigned status)
+static const char *reason_phrase(unsigned status)
 {
     static const struct {
         unsigned status;
@@ -61,13 +61,13 @@ static const char *reason(unsigned status)
     return "";
 }
 
-static const char *date(void)
+static const char *current_date(void)
 {
     static char text[HTTP_DATE_SIZE];
-    static uint64_t written;
+    static uint64_t cached_second;
     uint64_t now = fwp_wall_ns() / 1000000000;
-    if (now != written)
-        http_date_write(text, written = now);
+    if (now != cached_second)
+        http_date_write(text, cached_second = now);
     return text;
 }
 
@@ -76,7 +76,7 @@ static char *put_bytes(char *to, struct bytes text)
     return (char *)memcpy(to, text.data, text.len) + text.len;
 }
 
-static char *put(char *to, const char *text)
+static char *put_text(char *to, const char *text)
 {
     return put_bytes(to, (struct bytes){text, strlen(text)});
 }
@@ -95,24 +95,25 @@ static char *put_start(char *to, struct connection *connection, unsigned status,
     if (status == 205) /* which has no content, but has to say so */
         length = 0;
     connection->has_body = may_have_body && status != 205 && !connection->is_head;
-    connection->is_chunked = connection->has_body && length < 0 && !connection->is_old;
-    connection->keeps_alive &= length >= 0 || !connection->is_old;
+    connection->is_chunked = connection->has_body && length < 0 && !connection->is_http_1_0;
+    connection->keeps_alive &= length >= 0 || !connection->is_http_1_0;
     connection->response_left = connection->has_body && length >= 0 ? length : -1;
-    to = put(put(put_number(put(to, "HTTP/1.1 "), status, 10), " "), reason(status));
+    to = put_text(put_text(put_number(put_text(to, "HTTP/1.1 "), status, 10), " "),
+                  reason_phrase(status));
     if (may_have_body && length >= 0)
-        to = put_number(put(to, "\r\nContent-Length: "), (uint64_t)length, 10);
+        to = put_number(put_text(to, "\r\nContent-Length: "), (uint64_t)length, 10);
     if (connection->is_chunked)
-        to = put(to, "\r\nTransfer-Encoding: chunked");
+        to = put_text(to, "\r\nTransfer-Encoding: chunked");
     if (!connection->keeps_alive)
-        to = put(to, "\r\nConnection: close");
-    else if (connection->is_old)
-        to = put(to, "\r\nConnection: keep-alive");
-    return put(to, "\r\n");
+        to = put_text(to, "\r\nConnection: close");
+    else if (connection->is_http_1_0)
+        to = put_text(to, "\r\nConnection: keep-alive");
+    return put_text(to, "\r\n");
 }
 
 static char *put_date(char *to)
 {
-    return put(put(put(to, "Date: "), date()), "\r\n");
+    return put_text(put_text(put_text(to, "Date: "), current_date()), "\r\n");
 }
 
 void response_refuse(struct connection *connection, int status)
@@ -125,26 +126,27 @@ void response_refuse(struct connection *connection, int status)
         fwp_abort(connection->conn);
         return;
     }
-    char *end = put(put_date(put_start(text, connection, (unsigned)status, 0)), "\r\n");
+    char *end = put_text(put_date(put_start(text, connection, (unsigned)status, 0)), "\r\n");
     fwp_send(connection->conn, FWP_REPLY, text, (size_t)(end - text));
     fwp_close(connection->conn);
 }
 
-static bool is_in_token(uint8_t c)
+static bool is_token_char(uint8_t c)
 {
     return isalpha(c) || isdigit(c) || c == '-' || strchr("!#$%&'*+.^_`|~", c);
 }
 
-static bool is_allowed(struct bytes name, struct bytes value)
+static bool is_allowed_header(struct bytes name, struct bytes value)
 {
     for (size_t n = 0; n < name.len; n++)
-        if (!is_in_token((uint8_t)name.data[n]))
+        if (!is_token_char((uint8_t)name.data[n]))
             return false;
     for (size_t n = 0; n < value.len; n++)
         if (((uint8_t)value.data[n] < ' ' && value.data[n] != '\t') || value.data[n] == 0x7f)
             return false;
-    return name.len && !is(name, "content-length") && !is(name, "transfer-encoding") &&
-           !is(name, "connection");
+    return name.len && !equals_ignoring_case(name, "content-length") &&
+           !equals_ignoring_case(name, "transfer-encoding") &&
+           !equals_ignoring_case(name, "connection");
 }
 
 /* Moves msg on to its body. Returns NULL if it is not valid. */
@@ -168,18 +170,18 @@ static char *put_head(char *to, struct connection *connection, struct fwp_msg *m
             return NULL;
         struct bytes value = {at, strlen(at)};
         at += value.len + 1;
-        if (!is_allowed(name, value))
+        if (!is_allowed_header(name, value))
             return NULL;
-        if (is(name, "date")) {
+        if (equals_ignoring_case(name, "date")) {
             if (has_date)
                 continue;
             has_date = true;
         }
-        to = put(put_bytes(put(put_bytes(to, name), ": "), value), "\r\n");
+        to = put_text(put_bytes(put_text(put_bytes(to, name), ": "), value), "\r\n");
     }
     msg->data += sizeof start + start.headers_len;
     msg->len -= sizeof start + start.headers_len;
-    return put(has_date ? to : put_date(to), "\r\n");
+    return put_text(has_date ? to : put_date(to), "\r\n");
 }
 
 static bool fail(struct connection *connection, const char *why)
@@ -203,13 +205,13 @@ bool response_take(struct connection *connection, struct fwp_msg *msg)
     }
     if (connection->has_body && msg->len) {
         if (connection->is_chunked)
-            to = put(put_number(to, msg->len, 16), "\r\n");
+            to = put_text(put_number(to, msg->len, 16), "\r\n");
         to = (char *)memcpy(to, msg->data, msg->len) + msg->len;
         if (connection->is_chunked)
-            to = put(to, "\r\n");
+            to = put_text(to, "\r\n");
     }
     if (connection->is_chunked && !msg->more)
-        to = put(to, "0\r\n\r\n");
+        to = put_text(to, "0\r\n\r\n");
     connection->responding = msg->more;
     connection->sent += (uint64_t)(to - text);
     for (char *at = text; at < to; at += FWP_MAX_LEN) {

@@ -5,7 +5,7 @@
 bool merges_slashes;
 
 /* RFC 3986's unreserved characters and sub-delimiters, and the % of an escape. */
-static bool is_in_name(uint8_t c)
+static bool is_name_char(uint8_t c)
 {
     return isalnum(c) || c == '.' || c == '-' || (c && strchr("_~!$&'()*+,;=%", c));
 }
@@ -14,12 +14,12 @@ bool host_is_valid(struct bytes host)
 {
     const char *at = host.data, *end = at + host.len;
     if (at < end && *at == '[') {
-        for (at++; at < end && (*at == ':' || is_in_name((uint8_t)*at));)
+        for (at++; at < end && (*at == ':' || is_name_char((uint8_t)*at));)
             at++;
         if (at == end || *at++ != ']' || at - host.data < 4)
             return false;
     } else {
-        for (char before = '.'; at < end && is_in_name((uint8_t)*at); before = *at++)
+        for (char before = '.'; at < end && is_name_char((uint8_t)*at); before = *at++)
             if (*at == '.' && before == '.')
                 return false;
         if (at == host.data)

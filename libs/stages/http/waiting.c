@@ -16,14 +16,14 @@ void waiting_init(void)
     timeouts.duration_ns[WAIT_LINGER] = LINGER_NS;
 }
 
-static uint8_t awaited(const struct connection *connection)
+static uint8_t current_wait(const struct connection *connection)
 {
     if (fwp_is_blocked(connection->conn, FWP_REPLY))
         return WAIT_SEND;
     switch (connection->reading) {
     case HEAD:
         return connection->is_idle ? WAIT_KEEPALIVE : WAIT_HEADER;
-    case WHOLE:
+    case COMPLETE:
         return NOT_WAITING;
     case CLOSED:
         return WAIT_SEND;
@@ -35,7 +35,7 @@ static uint8_t awaited(const struct connection *connection)
 void waiting_update(struct connection *connection)
 {
     if (connection->wait.kind != WAIT_LINGER)
-        wait_for(&timeouts, &connection->wait, awaited(connection));
+        wait_for(&timeouts, &connection->wait, current_wait(connection));
 }
 
 void waiting_stop(struct connection *connection)
@@ -54,11 +54,11 @@ static bool may_be_sending(const struct connection *connection, uint8_t expired)
 static bool expire(uint32_t conn, uint8_t kind)
 {
     struct connection *connection = fwp_context(conn);
-    bool is_first = !connection->timed_out, is_closed = connection->reading == CLOSED;
+    bool is_first_timeout = !connection->timed_out, is_closed = connection->reading == CLOSED;
     connection->timed_out = true;
     connection->reading = CLOSED;
     if (is_closed) {
-        stop_lingering(conn);
+        give_up_on_close(conn);
     } else if (kind == WAIT_SEND) {
         fwp_abort(conn);
     } else {
@@ -69,7 +69,7 @@ static bool expire(uint32_t conn, uint8_t kind)
         wait_for(&timeouts, &connection->wait,
                  may_be_sending(connection, kind) ? WAIT_SEND : WAIT_LINGER);
     }
-    return is_first;
+    return is_first_timeout;
 }
 
 void waiting_on_timer(void)

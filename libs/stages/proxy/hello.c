@@ -16,7 +16,7 @@ static struct span take(struct span *from, size_t len)
     return taken;
 }
 
-static size_t number(struct span *from, size_t size)
+static size_t take_number(struct span *from, size_t size)
 {
     struct span bytes = take(from, size);
     size_t value = 0;
@@ -25,22 +25,22 @@ static size_t number(struct span *from, size_t size)
     return value;
 }
 
-static struct span vector(struct span *from, size_t length_size)
+static struct span take_vector(struct span *from, size_t length_size)
 {
-    return take(from, number(from, length_size));
+    return take(from, take_number(from, length_size));
 }
 
-static struct span name_in(struct span hello)
+static struct span find_server_name(struct span hello)
 {
-    take(&hello, 2 + 32); /* version and random */
-    vector(&hello, 1);    /* session */
-    vector(&hello, 2);    /* cipher suites */
-    vector(&hello, 1);    /* compression */
-    for (struct span extensions = vector(&hello, 2); extensions.len;) {
-        size_t type = number(&extensions, 2);
-        struct span body = vector(&extensions, 2), names = vector(&body, 2);
-        if (type == 0 && number(&names, 1) == 0)
-            return vector(&names, 2);
+    take(&hello, 2 + 32);   /* version and random */
+    take_vector(&hello, 1); /* session */
+    take_vector(&hello, 2); /* cipher suites */
+    take_vector(&hello, 1); /* compression */
+    for (struct span extensions = take_vector(&hello, 2); extensions.len;) {
+        size_t type = take_number(&extensions, 2);
+        struct span body = take_vector(&extensions, 2), names = take_vector(&body, 2);
+        if (type == 0 && take_number(&names, 1) == 0)
+            return take_vector(&names, 2);
     }
     return (struct span){0};
 }
@@ -51,18 +51,18 @@ bool hello_server_name(const uint8_t *data, size_t len, char name[MAX_NAME + 1])
     struct span stream = {data, len}, handshake = {joined, 0};
     *name = 0;
     while (stream.len) {
-        if (number(&stream, 1) != 22)
+        if (take_number(&stream, 1) != 22)
             return true;
         take(&stream, 2);
-        struct span record = vector(&stream, 2);
+        struct span record = take_vector(&stream, 2);
         memcpy(joined + handshake.len, record.data, record.len);
         handshake.len += record.len;
         struct span rest = handshake;
-        size_t type = number(&rest, 1);
-        struct span hello = vector(&rest, 3);
+        size_t type = take_number(&rest, 1);
+        struct span hello = take_vector(&rest, 3);
         if (!hello.len)
             continue;
-        struct span found = name_in(hello);
+        struct span found = find_server_name(hello);
         if (type == 1 && found.len && found.len <= MAX_NAME && !memchr(found.data, 0, found.len))
             ((char *)memcpy(name, found.data, found.len))[found.len] = 0;
         return true;

@@ -12,7 +12,7 @@ static int put_address(char *to, const uint8_t *address, bool v4)
     return len;
 }
 
-size_t preamble_write(uint8_t to[MAX_PREAMBLE], const struct fwp_peer *peer, char version)
+size_t proxy_header_write(uint8_t to[MAX_PROXY_HEADER], const struct fwp_peer *peer, char version)
 {
     bool v4 = peer->ip_version == 4;
     if (version == '1') {

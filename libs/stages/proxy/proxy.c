@@ -22,7 +22,7 @@ struct pair {
     uint8_t *hello; /* what has come, while the backend is not chosen */
     size_t hello_len;
     struct wait wait;
-    struct place place;
+    struct reservation reservation;
 };
 
 static struct timeouts timeouts;
@@ -43,7 +43,7 @@ static void update_wait(struct pair *pair)
 static bool expire(uint32_t conn, uint8_t kind)
 {
     if (kind == WAIT_LINGER)
-        stop_lingering(conn);
+        give_up_on_close(conn);
     else
         fwp_abort(conn);
     return true;
@@ -79,11 +79,11 @@ static const char *backend_for(const char *name)
     return backend ? backend : fwp_setting("backend");
 }
 
-static void dial(struct pair *pair, const char *name)
+static void connect_to_backend(struct pair *pair, const char *name)
 {
     uint32_t client = pair->conns[FWP_FORWARD];
     const char *backend = backend_for(name), *protocol = fwp_setting("proxy_protocol");
-    if (backend && !reserve_take(&pair->place, fwp_peer(client), backend)) {
+    if (backend && !reserve_take(&pair->reservation, fwp_peer(client), backend)) {
         rt_outbox_put((struct abi_header){ABI_DROP_BACKEND_FULL, ABI_EVENT_DROPPED, .conn = 1},
                       NULL);
         backend = NULL;
@@ -94,10 +94,10 @@ static void dial(struct pair *pair, const char *name)
         return;
     }
     fwp_set_context(conn, pair);
-    uint8_t preamble[MAX_PREAMBLE];
+    uint8_t header[MAX_PROXY_HEADER];
     if (*protocol == 'v')
-        fwp_send(conn, FWP_FORWARD, preamble,
-                 preamble_write(preamble, fwp_peer(client), protocol[1]));
+        fwp_send(conn, FWP_FORWARD, header,
+                 proxy_header_write(header, fwp_peer(client), protocol[1]));
 }
 
 static void on_open(uint32_t conn)
@@ -112,7 +112,7 @@ static void on_open(uint32_t conn)
     pair->conns[FWP_FORWARD] = pair->wait.conn = conn;
     fwp_set_context(conn, pair);
     if (!fwp_setting("reads_hello"))
-        dial(pair, name ? name : "");
+        connect_to_backend(pair, name ? name : "");
     else if (!(pair->hello = malloc(MAX_HELLO)))
         fwp_abort(conn);
     update_wait(pair);
@@ -129,7 +129,7 @@ static void read_hello(struct pair *pair, struct fwp_msg *msg)
     if (!hello_server_name(pair->hello, pair->hello_len, name) && pair->hello_len < MAX_HELLO)
         return;
     wait_finish(&timeouts, &pair->wait);
-    dial(pair, name);
+    connect_to_backend(pair, name);
     fwp_send(pair->conns[FWP_REPLY], FWP_FORWARD, pair->hello, pair->hello_len);
     free(pair->hello);
     pair->hello = NULL;
@@ -182,7 +182,7 @@ static void on_close(uint32_t conn)
     int side = conn == pair->conns[FWP_FORWARD] ? FWP_FORWARD : FWP_REPLY;
     pair->conns[side] = 0;
     if (!pair->conns[FWP_REPLY])
-        reserve_give_back(&pair->place);
+        reserve_release(&pair->reservation);
     update_wait(pair);
     if (pair->conns[!side]) {
         (pair->ended[side] && pair->ended[FWP_REPLY] ? fwp_close : fwp_abort)(pair->conns[!side]);

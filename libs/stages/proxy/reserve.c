@@ -26,7 +26,7 @@ static uint16_t *counter_of(const struct fwp_peer *peer, unsigned backend)
     return &by_address[(hash + backend) % (1 << COUNTER_BITS)];
 }
 
-bool reserve_take(struct place *place, const struct fwp_peer *peer, const char *backend)
+bool reserve_take(struct reservation *reservation, const struct fwp_peer *peer, const char *backend)
 {
     char name[80], *rest;
     snprintf(name, sizeof name, "reserve.%s", backend);
@@ -34,22 +34,24 @@ bool reserve_take(struct place *place, const struct fwp_peer *peer, const char *
     if (!setting)
         return true;
     unsigned number = strtoul(setting, &rest, 10) % MAX_BACKENDS;
-    unsigned long most = strtoul(rest, NULL, 10), reserved = most > 1 ? (most + 7) / 8 : 0;
-    unsigned long few = reserved >= 8 ? reserved / 8 : 1;
-    struct place counters = {&by_backend[number], counter_of(peer, number)};
-    if (reserved && *counters.of_backend >= most - reserved && *counters.of_address >= few)
+    unsigned long max_connections = strtoul(rest, NULL, 10),
+                  reserved = max_connections > 1 ? (max_connections + 7) / 8 : 0;
+    unsigned long per_address = reserved >= 8 ? reserved / 8 : 1;
+    struct reservation counters = {&by_backend[number], counter_of(peer, number)};
+    if (reserved && *counters.of_backend >= max_connections - reserved &&
+        *counters.of_address >= per_address)
         return false;
-    *place = counters;
-    ++*place->of_backend;
-    ++*place->of_address;
+    *reservation = counters;
+    ++*reservation->of_backend;
+    ++*reservation->of_address;
     return true;
 }
 
-void reserve_give_back(struct place *place)
+void reserve_release(struct reservation *reservation)
 {
-    if (!place->of_backend)
+    if (!reservation->of_backend)
         return;
-    --*place->of_backend;
-    --*place->of_address;
-    *place = (struct place){0};
+    --*reservation->of_backend;
+    --*reservation->of_address;
+    *reservation = (struct reservation){0};
 }

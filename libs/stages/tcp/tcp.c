@@ -7,7 +7,7 @@
 /* A client that asks for less would cost far more memory than it sends. */
 #define MIN_MSS 216
 
-static bool ticking;
+static bool is_timer_set;
 static uint64_t handshake_timeout_ns;
 
 static bool needs_timer(const struct tcp_pcb *pcb)
@@ -16,10 +16,10 @@ static bool needs_timer(const struct tcp_pcb *pcb)
            pcb->flags & (TF_ACK_DELAY | TF_ACK_NOW | TF_CLOSEPEND | TF_NAGLEMEMERR);
 }
 
-static void tick_for(const struct tcp_pcb *pcb)
+static void set_timer_if_needed(const struct tcp_pcb *pcb)
 {
-    if (!ticking && needs_timer(pcb)) {
-        ticking = true;
+    if (!is_timer_set && needs_timer(pcb)) {
+        is_timer_set = true;
         fwp_set_timer(TCP_TMR_INTERVAL * 1000000ull);
     }
 }
@@ -38,40 +38,40 @@ static void expire_handshakes(void)
             expired++;
         }
     }
-    timeouts_count(expired);
+    timeouts_report(expired);
 }
 
 static void on_timer(void)
 {
-    ticking = false;
+    is_timer_set = false;
     if (handshake_timeout_ns)
         expire_handshakes();
     tcp_tmr();
-    for (struct tcp_pcb *pcb = tcp_active_pcbs; pcb && !ticking; pcb = pcb->next)
-        tick_for(pcb);
+    for (struct tcp_pcb *pcb = tcp_active_pcbs; pcb && !is_timer_set; pcb = pcb->next)
+        set_timer_if_needed(pcb);
 }
 
 static void flush(struct connection *connection)
 {
     if (connection && connection->pcb) {
         tcp_output(connection->pcb);
-        tick_for(connection->pcb);
+        set_timer_if_needed(connection->pcb);
     }
 }
 
 static void open_window(struct connection *connection)
 {
-    while (connection->pcb && connection->unread &&
+    while (connection->pcb && connection->undelivered &&
            !fwp_is_blocked(connection->conn, FWP_FORWARD)) {
-        u16_t len = (u16_t)LWIP_MIN(connection->unread, UINT16_MAX);
-        connection->unread -= len;
+        u16_t len = (u16_t)LWIP_MIN(connection->undelivered, UINT16_MAX);
+        connection->undelivered -= len;
         tcp_recved(connection->pcb, len);
     }
 }
 
 /* ---- lwIP's calls ---- */
 
-static err_t received(void *argument, struct tcp_pcb *pcb, struct pbuf *data, err_t error)
+static err_t on_received(void *argument, struct tcp_pcb *pcb, struct pbuf *data, err_t error)
 {
     (void)pcb, (void)error;
     struct connection *connection = argument;
@@ -80,7 +80,7 @@ static err_t received(void *argument, struct tcp_pcb *pcb, struct pbuf *data, er
         return ERR_OK;
     }
     for (struct pbuf *part = data; part; part = part->next) {
-        connection->unread += part->len;
+        connection->undelivered += part->len;
         fwp_forward(&(struct fwp_msg){part->payload, part->len, connection->conn,
                                       .direction = FWP_FORWARD});
     }
@@ -89,7 +89,7 @@ static err_t received(void *argument, struct tcp_pcb *pcb, struct pbuf *data, er
     return ERR_OK;
 }
 
-static err_t acknowledged(void *argument, struct tcp_pcb *pcb, u16_t len)
+static err_t on_acknowledged(void *argument, struct tcp_pcb *pcb, u16_t len)
 {
     (void)pcb, (void)len;
     fwp_resume(((struct connection *)argument)->conn, FWP_REPLY);
@@ -97,22 +97,22 @@ static err_t acknowledged(void *argument, struct tcp_pcb *pcb, u16_t len)
 }
 
 /* lwIP has freed its part. */
-static void ended(void *argument, err_t error)
+static void on_pcb_freed(void *argument, err_t error)
 {
     struct connection *connection = argument;
     connection->pcb = NULL;
     (error == ERR_CLSD ? fwp_close : fwp_abort)(connection->conn);
 }
 
-static err_t accepted(void *argument, struct tcp_pcb *pcb, err_t error)
+static err_t on_accepted(void *argument, struct tcp_pcb *pcb, err_t error)
 {
     (void)argument;
     if (error != ERR_OK)
         return error;
     struct connection *connection = fwp_context(pcb->remote_ip.addr);
     tcp_nagle_disable(pcb);
-    tcp_recv(pcb, received);
-    tcp_sent(pcb, acknowledged);
+    tcp_recv(pcb, on_received);
+    tcp_sent(pcb, on_acknowledged);
     fwp_open(connection->conn, NULL);
     return ERR_OK;
 }
@@ -124,7 +124,7 @@ static void on_init(void)
     struct tcp_pcb *pcb = tcp_new();
     if (!pcb || tcp_bind(pcb, IP_ADDR_ANY, WIRE_PORT) != ERR_OK || !(pcb = tcp_listen(pcb)))
         fwp_fail("`memory` is too small for tcp");
-    tcp_accept(pcb, accepted);
+    tcp_accept(pcb, on_accepted);
     handshake_timeout_ns = timeout_setting("handshake_timeout");
 }
 
@@ -155,28 +155,30 @@ static void on_message(struct fwp_msg *msg)
     struct connection *connection = fwp_context(msg->conn);
     if (passes(msg) || !connection)
         return;
-    bool is_new = !connection->pcb, is_opening = !is_new && connection->pcb->state == SYN_RCVD;
+    bool is_new = !connection->pcb,
+         was_in_handshake = !is_new && connection->pcb->state == SYN_RCVD;
     wire_input(connection, msg);
     struct tcp_pcb *pcb = is_new ? tcp_active_pcbs : connection->pcb;
     if (is_new && pcb && pcb->remote_ip.addr == msg->conn) {
         connection->pcb = pcb;
-        connection->agreed = pcb->mss = LWIP_MIN(LWIP_MAX(pcb->mss, MIN_MSS), connection->mss);
+        connection->negotiated_mss = pcb->mss =
+            LWIP_MIN(LWIP_MAX(pcb->mss, MIN_MSS), connection->mss);
         pcb->snd_wnd_max = LWIP_MAX(pcb->snd_wnd_max, 2 * MIN_MSS); /* half of it bounds the MSS */
         if (msg->more)
             pcb->rcv_scale = 0; /* as the host's answer said */
         tcp_arg(pcb, connection);
-        tcp_err(pcb, ended);
+        tcp_err(pcb, on_pcb_freed);
     } else if (is_new) {
         fwp_close(msg->conn);
     } else if (pcb && pcb->state == TIME_WAIT) {
         tcp_abort(pcb); /* which sends nothing now; the gateway answers any stray */
-        ended(connection, ERR_CLSD);
-    } else if (is_opening && pcb && pcb->state != SYN_RCVD) {
+        on_pcb_freed(connection, ERR_CLSD);
+    } else if (was_in_handshake && pcb && pcb->state != SYN_RCVD) {
         pcb->cwnd = LWIP_MIN(10u * pcb->mss, LWIP_MAX(2u * pcb->mss, 14600)); /* RFC 6928 */
         tcp_output(pcb);
     }
     if (connection->pcb)
-        tick_for(connection->pcb);
+        set_timer_if_needed(connection->pcb);
 }
 
 static void on_reply(struct fwp_msg *msg)
@@ -185,7 +187,7 @@ static void on_reply(struct fwp_msg *msg)
     if (passes(msg) || !connection || !connection->pcb)
         return;
     struct tcp_pcb *pcb = connection->pcb;
-    pcb->mss = connection->agreed; /* lwIP heeds that option in any segment */
+    pcb->mss = connection->negotiated_mss; /* lwIP heeds that option in any segment */
     while (msg->len) {
         u16_t len = (u16_t)LWIP_MIN(msg->len, LWIP_MIN(pcb->snd_buf, 0x8000));
         /* Half a segment now would only be followed by another half. */

@@ -3,7 +3,7 @@
 #include <lwip/ip.h>
 
 enum {
-    HEADER = 20,
+    INET_TCP_HEADER = 20,
     MIN_MTU = 552,
 };
 
@@ -47,12 +47,12 @@ uint32_t wire_initial_sequence_number(void)
 
 uint16_t wire_mss(const struct fwp_peer *peer, size_t mtu)
 {
-    size_t mss = LWIP_MAX(mtu, MIN_MTU) - inet_header_size(peer) - HEADER;
+    size_t mss = LWIP_MAX(mtu, MIN_MTU) - inet_header_size(peer) - INET_TCP_HEADER;
     return (uint16_t)LWIP_MIN(mss, TCP_MSS);
 }
 
 /* The gateway has checked that the error quotes this connection's addresses and ports. */
-static void take_error(struct connection *connection, const struct fwp_msg *icmp, bool v4)
+static void handle_icmp_error(struct connection *connection, const struct fwp_msg *icmp, bool v4)
 {
     bool is_too_big = v4 ? icmp->data[0] == 3 && icmp->data[1] == 4 : icmp->data[0] == 2;
     size_t at = 8 + (v4 ? 20 : 40) + 4;
@@ -73,8 +73,8 @@ void wire_input(struct connection *connection, struct fwp_msg *msg)
 {
     bool v4 = fwp_peer(connection->conn)->ip_version == 4;
     if (inet_strip(msg, v4 ? INET_ICMP : INET_ICMP6))
-        return take_error(connection, msg, v4);
-    if (!inet_strip(msg, INET_TCP) || msg->len < HEADER || msg->len > UINT16_MAX)
+        return handle_icmp_error(connection, msg, v4);
+    if (!inet_strip(msg, INET_TCP) || msg->len < INET_TCP_HEADER || msg->len > UINT16_MAX)
         return;
     /* A copy, because lwIP keeps what comes out of order. */
     struct pbuf *segment = pbuf_alloc(PBUF_RAW, (u16_t)msg->len, PBUF_RAM);
@@ -104,7 +104,8 @@ err_t ip4_output_if(struct pbuf *segment, const ip4_addr_t *source, const ip4_ad
     const struct tcp_hdr *original = segment->payload;
     size_t header_len = TCPH_HDRLEN_BYTES(original), at = header_len;
     do {
-        size_t part = LWIP_MIN(segment->tot_len - at, connection->mss + HEADER - header_len);
+        size_t part =
+            LWIP_MIN(segment->tot_len - at, connection->mss + INET_TCP_HEADER - header_len);
         size_t len = header_len + part;
         _Alignas(4) uint8_t packet[INET_MAX_HEADER + len];
         uint8_t *bytes = memcpy(packet + INET_MAX_HEADER, original, header_len);
@@ -116,7 +117,7 @@ err_t ip4_output_if(struct pbuf *segment, const ip4_addr_t *source, const ip4_ad
         if ((at += part) < segment->tot_len)
             TCPH_UNSET_FLAG(header, TCP_FIN | TCP_PSH);
         if (TCPH_FLAGS(header) & TCP_SYN) /* whose first option is the MSS */
-            inet_put16(bytes + HEADER + 2, connection->mss);
+            inet_put16(bytes + INET_TCP_HEADER + 2, connection->mss);
         header->chksum = 0;
         header->chksum =
             lwip_htons(inet_checksum(inet_sum(inet_pseudo_sum(peer, len), bytes, len)));

@@ -14,9 +14,9 @@ struct connection {
     struct tcp_pcb *pcb; /* or NULL, before the first SYN and after the end */
     uint64_t opened_ns;
     uint32_t conn;
-    uint32_t unread; /* bytes passed on for which the window is still shut */
-    uint16_t mss;    /* the most that the path carries */
-    uint16_t agreed; /* the MSS of the handshake. lwIP gives up if its own ever shrinks */
+    uint32_t undelivered;    /* bytes passed on for which the window is still shut */
+    uint16_t mss;            /* the most that the path carries */
+    uint16_t negotiated_mss; /* the MSS of the handshake. lwIP gives up if its own ever shrinks */
 };
 
 uint16_t wire_mss(const struct fwp_peer *peer, size_t mtu);

@@ -20,7 +20,7 @@ struct connection {
 };
 
 static const void *config;
-static bool checks_clients;
+static bool verifies_clients;
 static struct timeouts timeouts;
 
 static struct bytes setting(const char *format, size_t number)
@@ -33,7 +33,7 @@ static struct bytes setting(const char *format, size_t number)
 
 static void on_init(void)
 {
-    struct rustls_pair pairs[MAX_CERTIFICATES];
+    struct rustls_certificate pairs[MAX_CERTIFICATES];
     struct rustls_settings settings = {
         .pairs = pairs,
         .alpn = setting("alpn", 0),
@@ -41,26 +41,26 @@ static void on_init(void)
         .client_optional = !strcmp(fwp_setting("client_cert"), "optional"),
         .only_1_3 = !strcmp(fwp_setting("min_version"), "1.3"),
     };
-    checks_clients = settings.client_ca.len;
+    verifies_clients = settings.client_ca.len;
     timeouts.duration_ns[WAIT_HANDSHAKE] = timeout_setting("handshake_timeout");
     timeouts.duration_ns[WAIT_SEND] = timeout_setting("send_timeout");
     for (size_t n = 0; n < MAX_CERTIFICATES && setting("certificates.%zu.key", n).len; n++)
-        pairs[settings.count++] = (struct rustls_pair){setting("certificates.%zu.cert", n),
-                                                       setting("certificates.%zu.key", n)};
+        pairs[settings.count++] = (struct rustls_certificate){setting("certificates.%zu.cert", n),
+                                                              setting("certificates.%zu.key", n)};
     if (!settings.count)
         return; /* a build has no secrets */
-    const char *problem = rustls_configure(&settings, &config);
-    if (problem && settings.blamed < settings.count)
-        fwp_fail("certificate %zu: %s", settings.blamed + 1, problem);
-    if (problem)
-        fwp_fail("%s", problem);
+    const char *error = rustls_configure(&settings, &config);
+    if (error && settings.blamed < settings.count)
+        fwp_fail("certificate %zu: %s", settings.blamed + 1, error);
+    if (error)
+        fwp_fail("%s", error);
 }
 
 static void on_open(uint32_t conn)
 {
     fwp_hold_open(); /* until the handshake is done */
     /* Or an earlier group that was taken over could claim any client's identity. */
-    if (checks_clients && fwp_fact(conn, "client_certificate")) {
+    if (verifies_clients && fwp_fact(conn, "client_certificate")) {
         fwp_abort(conn);
         return;
     }
@@ -74,7 +74,7 @@ static void on_open(uint32_t conn)
     wait_for(&timeouts, &connection->wait, WAIT_HANDSHAKE);
 }
 
-static void give(uint32_t conn, enum fwp_direction direction, struct bytes bytes)
+static void send_and_free(uint32_t conn, enum fwp_direction direction, struct bytes bytes)
 {
     for (size_t at = 0; at < bytes.len; at += FWP_MAX_LEN) {
         size_t len = bytes.len - at < FWP_MAX_LEN ? bytes.len - at : FWP_MAX_LEN;
@@ -85,7 +85,7 @@ static void give(uint32_t conn, enum fwp_direction direction, struct bytes bytes
     free((void *)bytes.data);
 }
 
-static void open_rest(uint32_t conn, const void *session)
+static void open_with_facts(uint32_t conn, const void *session)
 {
     struct rustls_facts found = rustls_facts(session);
     const struct bytes values[] = {found.server_name, found.alpn, found.client_certificate};
@@ -104,24 +104,24 @@ static void open_rest(uint32_t conn, const void *session)
         fwp_abort(conn);
 }
 
-static void work(uint32_t conn, struct bytes received, struct bytes send, bool end)
+static void advance_session(uint32_t conn, struct bytes received, struct bytes send, bool end)
 {
     struct connection *connection = fwp_context(conn);
     if (!connection || !connection->session || connection->failed)
         return;
     struct rustls_output output = rustls_work(connection->session, received, send, end);
     connection->failed = output.failed;
-    give(conn, FWP_REPLY, output.to_client);
+    send_and_free(conn, FWP_REPLY, output.to_client);
     if (output.established && !connection->established) {
         connection->established = true;
         wait_finish(&timeouts, &connection->wait);
-        open_rest(conn, connection->session);
+        open_with_facts(conn, connection->session);
     }
     if (timeouts.duration_ns[WAIT_SEND] && output.established && fwp_is_blocked(conn, FWP_REPLY))
         wait_for(&timeouts, &connection->wait, WAIT_SEND);
     if (!connection->established)
         output.plain.len = 0;
-    give(conn, FWP_FORWARD, output.plain);
+    send_and_free(conn, FWP_FORWARD, output.plain);
     if (output.failed) {
         wait_for(&timeouts, &connection->wait, WAIT_HANDSHAKE);
         fwp_close(conn);
@@ -136,9 +136,9 @@ static void on_message(struct fwp_msg *msg)
     struct bytes none = {0}, bytes = {(const char *)msg->data, msg->len};
     const struct connection *connection = fwp_context(msg->conn);
     if (msg->direction == FWP_REPLY)
-        work(msg->conn, none, bytes, false);
+        advance_session(msg->conn, none, bytes, false);
     else if (connection && !connection->client_ended) /* or rustls would keep it all */
-        work(msg->conn, bytes, none, false);
+        advance_session(msg->conn, bytes, none, false);
 }
 
 /* Many clients end without close_notify, so the protocol inside has to notice a truncation. */
@@ -146,7 +146,7 @@ static void on_end(uint32_t conn, enum fwp_direction direction)
 {
     const struct connection *connection = fwp_context(conn);
     if (direction == FWP_REPLY)
-        work(conn, (struct bytes){0}, (struct bytes){0}, true);
+        advance_session(conn, (struct bytes){0}, (struct bytes){0}, true);
     fwp_end(conn, connection && connection->established ? direction : FWP_REPLY);
 }
 

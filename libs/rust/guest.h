@@ -1,4 +1,5 @@
-/* What the Rust library offers to built-in stages. */
+/* The functions that the Rust library in this folder offers to the `http` and `tls` stages. Each
+ * struct must match its twin in src/. */
 #ifndef GUEST_H
 #define GUEST_H
 
@@ -13,41 +14,52 @@ struct bytes {
 
 struct httparse_head {
     struct bytes method, target;
-    size_t minor_version, count;
+    size_t minor_version;
+    size_t count; /* of headers */
     struct {
         struct bytes name, value;
     } headers[100];
 };
 
-/* text is a whole head. Returns 0, or the status to refuse it with. */
+/* Parses a whole request head. The results point into `text`. Returns 0, or the HTTP status with
+ * which to refuse the request. */
 int httparse_head(struct bytes text, struct httparse_head *head);
+/* Parses the line that starts a chunk. Returns false if it is not valid. */
 bool httparse_chunk_size(struct bytes line, uint64_t *size);
 
 /* ---- rustls. The bytes that it returns are the caller's to free. ---- */
 
 struct rustls_settings {
     const struct rustls_certificate {
-        struct bytes chain, key; /* PEM */
+        struct bytes chain, key; /* a certificate chain and its private key, in PEM */
     } *pairs;
     size_t count;
-    struct bytes alpn; /* joined by commas */
+    struct bytes alpn; /* protocol names, joined by commas */
     struct bytes client_ca;
     bool client_optional, only_1_3;
-    size_t blamed; /* the pair that a problem is about, or `count` for none */
+    /* Set by rustls_configure: the index of the pair that its error is about, or `count` for
+     * none. */
+    size_t blamed;
 };
 
 struct rustls_output {
-    struct bytes to_client, plain;
-    bool established, client_ended, failed;
+    struct bytes to_client; /* TLS records to send */
+    struct bytes plain;     /* what the client sent, decrypted */
+    bool established;       /* the handshake is complete */
+    bool client_ended;      /* close_notify has come */
+    bool failed;            /* to_client ends in any alert */
 };
 
 struct rustls_facts {
-    struct bytes server_name, alpn, client_certificate;
+    struct bytes server_name, alpn;
+    struct bytes client_certificate; /* its SHA-256 digest, in hexadecimal */
 };
 
-/* Returns what is wrong, or NULL. */
+/* Makes the configuration that all sessions share. Returns an error message, or NULL. */
 const char *rustls_configure(struct rustls_settings *settings, const void **config);
 void *rustls_open(const void *config);
+/* Advances a session: takes records `received` from the client, encrypts the plain text `send`, and
+ * then, if `end` is set, adds close_notify. */
 struct rustls_output rustls_work(void *session, struct bytes received, struct bytes send, bool end);
 struct rustls_facts rustls_facts(const void *session);
 void rustls_close(void *session);

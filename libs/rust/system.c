@@ -1,11 +1,12 @@
-/* What the Rust library asks of an operating system. */
+/* Stands in for the few calls that the Rust library's dependencies make to an operating system. */
 #include "runtime.h"
 #include <stdarg.h>
 #include <string.h>
 #include <sys/auxv.h>
 
-/* Only ever `getrandom`. In init that is just to hedge ECDSA's nonces, which also draw on the key
- * and on fresh bytes for each signature. */
+/* The only system call made is `getrandom`. In on_init, which may have no random bytes, it gives
+ * zeros. That is safe because the one use there is to hedge ECDSA's nonces, which also draw on the
+ * key and on fresh bytes for each signature. */
 long syscall(long number, ...)
 {
     va_list arguments;
@@ -13,13 +14,16 @@ long syscall(long number, ...)
     void *to = va_arg(arguments, void *);
     size_t len = va_arg(arguments, size_t);
     va_end(arguments);
-    rt_started ? fwp_random(to, len) : (void)memset(to, 0, len);
+    if (rt_started)
+        fwp_random(to, len);
+    else
+        memset(to, 0, len);
     return (long)len;
 }
 
 #ifdef __aarch64__
-/* Only ever AT_HWCAP, from which ring chooses its code. Linux answers the read of this register
- * with what all of the cores have. */
+/* The only entry asked for is AT_HWCAP, from which the `ring` crate chooses its code. Linux
+ * emulates the read of the feature register, and answers with the features that all cores have. */
 unsigned long getauxval(unsigned long entry)
 {
     (void)entry;

@@ -19,15 +19,24 @@ static inline bool is_leap(unsigned year)
 /* Months count from 0. */
 static inline unsigned days_in_month(unsigned month, unsigned year)
 {
-    return month == 1 ? 28u + is_leap(year) : 31 - month % 7 % 2;
+    if (month == 1)
+        return is_leap(year) ? 29 : 28;
+    /* The lengths alternate from January to July, and again from August. */
+    return month % 7 % 2 ? 30 : 31;
+}
+
+static inline unsigned days_in_year(unsigned year)
+{
+    return is_leap(year) ? 366 : 365;
 }
 
 static inline void http_date_write(char text[HTTP_DATE_SIZE], uint64_t time)
 {
-    unsigned day = (unsigned)(time / 86400), second = time % 86400, weekday = day % 7;
+    unsigned day = (unsigned)(time / 86400), second = time % 86400;
+    unsigned weekday = day % 7; /* from Thursday, as 1 January 1970 was */
     unsigned year = 1970, month = 0;
-    for (; day >= 365u + is_leap(year); year++)
-        day -= 365 + is_leap(year);
+    for (; day >= days_in_year(year); year++)
+        day -= days_in_year(year);
     for (; day >= days_in_month(month, year); month++)
         day -= days_in_month(month, year);
     snprintf(text, HTTP_DATE_SIZE, "%.3s, %02u %.3s %u %02u:%02u:%02u GMT",
@@ -39,18 +48,34 @@ struct http_date {
     unsigned year, month, day, hour, minute, second;
 };
 
-/* In `form`, each of y, d, h, m and s stands for a digit of that field, D for a digit of the day or
- * a space, and b for a month's name. Other characters stand for themselves. */
+/* The field of which this letter of a form stands for a digit, or NULL. */
+static inline unsigned *http_date_field(struct http_date *date, char letter)
+{
+    switch (letter) {
+    case 'y':
+        return &date->year;
+    case 'd':
+    case 'D':
+        return &date->day;
+    case 'h':
+        return &date->hour;
+    case 'm':
+        return &date->minute;
+    case 's':
+        return &date->second;
+    default:
+        return NULL;
+    }
+}
+
+/* Reads `text` into `date`, if it has this form. In `form`, each of y, d, h, m and s stands for a
+ * digit of that field, D for a digit of the day or a space, and b for a month's name. Other
+ * characters stand for themselves. */
 static inline bool http_date_match(const char *text, const char *form, struct http_date *date)
 {
     *date = (struct http_date){0};
     for (; *form; form++, text++) {
-        unsigned *field = *form == 'y'                   ? &date->year
-                          : *form == 'd' || *form == 'D' ? &date->day
-                          : *form == 'h'                 ? &date->hour
-                          : *form == 'm'                 ? &date->minute
-                          : *form == 's'                 ? &date->second
-                                                         : NULL;
+        unsigned *field = http_date_field(date, *form);
         if (*form == 'b') {
             while (strncmp(text, &HTTP_MONTHS[date->month * 3], 3))
                 if (++date->month == 12)
@@ -58,7 +83,10 @@ static inline bool http_date_match(const char *text, const char *form, struct ht
             text += 2;
         } else if (field && isdigit((uint8_t)*text)) {
             *field = *field * 10 + (unsigned)(*text - '0');
-        } else if (*form == 'D' ? *text != ' ' : field || *text != *form) {
+        } else if (*form == 'D') {
+            if (*text != ' ')
+                return false;
+        } else if (field || *text != *form) {
             return false;
         }
     }

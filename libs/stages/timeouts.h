@@ -11,12 +11,13 @@
 #include "../runtime/runtime.h"
 #include <stdlib.h>
 
-#define NOT_WAITING 0 /* a stage numbers its own kinds of wait from 1 */
-#define WAIT_KINDS 6
-#define TIMEOUT_SLACK 128
-#define MAX_EXPIRIES 256 /* in one on_timer, so that their messages fit the outbox */
+#define NOT_WAITING 0     /* a stage numbers its own kinds of wait from 1 */
+#define WAIT_KINDS 6      /* the most that a stage may have, with NOT_WAITING */
+#define TIMEOUT_SLACK 128 /* a wait may be late by its length divided by this */
+#define MAX_EXPIRIES 256  /* in one on_timer, so that their messages fit the outbox */
 
-/* Part of a connection's state. It starts as zeros, but for `conn`. */
+/* What a connection is waiting for. A stage embeds this in its state for each connection, zeroed
+ * except for `conn`. */
 struct wait {
     struct wait *previous, *next; /* in the circular queue of its kind */
     uint64_t due_ns;
@@ -24,21 +25,22 @@ struct wait {
     uint8_t kind;
 };
 
-/* A stage has one of these. */
+/* The queues of all of a stage's waits, indexed by kind. */
 struct timeouts {
     uint64_t timer_ns; /* when the stage's timer is due, or 0 */
     struct wait *first[WAIT_KINDS];
     uint64_t duration_ns[WAIT_KINDS]; /* 0 turns that kind off */
 };
 
-/* The build writes a duration in nanoseconds, and `none` as 0. */
+/* Reads a timeout from the stage's settings, in nanoseconds. The build writes `none` as 0. */
 static inline uint64_t timeout_setting(const char *name)
 {
     const char *value = fwp_setting(name);
     return value ? strtoull(value, NULL, 10) : 0;
 }
 
-/* Sets the timer for the next wait to expire, or cancels it if there is none. */
+/* Sets the timer for the next wait to expire, or cancels it if nothing waits. A timer that is
+ * already due between `earliest` and `latest` is left as it is. */
 static inline void timeouts_set_timer(struct timeouts *timeouts, uint64_t now_ns)
 {
     uint64_t earliest = NEVER, latest = NEVER;
@@ -59,7 +61,8 @@ static inline void timeouts_set_timer(struct timeouts *timeouts, uint64_t now_ns
     }
 }
 
-/* Leaves the timer set, since another wait usually follows soon. Call it before freeing `wait`. */
+/* Stops a wait, and leaves the timer set, since another wait usually follows soon. Call this before
+ * freeing `wait`. */
 static inline void wait_stop(struct timeouts *timeouts, struct wait *wait)
 {
     if (wait->kind == NOT_WAITING)
@@ -71,7 +74,8 @@ static inline void wait_stop(struct timeouts *timeouts, struct wait *wait)
     wait->kind = NOT_WAITING;
 }
 
-/* Stops a wait that none is likely to follow, so that its timer wakes no parked instance. */
+/* Stops a wait and updates the timer, so that a stale timer does not wake a parked instance. Use
+ * this when no other wait is likely to follow. */
 static inline void wait_finish(struct timeouts *timeouts, struct wait *wait)
 {
     wait_stop(timeouts, wait);
@@ -108,7 +112,8 @@ static inline void timeouts_report(uint32_t count)
         rt_outbox_put(header, NULL);
 }
 
-/* For on_timer. Stops each wait that is due and calls `expire`, which says whether to count it. */
+/* For on_timer. Stops each wait that is due and calls `expire`, which returns whether to count the
+ * connection as a drop. */
 static inline void timeouts_expire(struct timeouts *timeouts,
                                    bool (*expire)(uint32_t conn, uint8_t kind))
 {
@@ -120,7 +125,8 @@ static inline void timeouts_expire(struct timeouts *timeouts,
         while (expired < MAX_EXPIRIES && (wait = timeouts->first[kind]) && wait->due_ns <= now_ns) {
             wait_stop(timeouts, wait);
             expired++;
-            counted += expire(wait->conn, kind);
+            if (expire(wait->conn, kind))
+                counted++;
         }
     }
     timeouts_report(counted);

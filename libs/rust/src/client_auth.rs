@@ -1,4 +1,4 @@
-//! Checks clients' certificates with rustls's verifier, and logs why one is refused.
+//! Checks clients' certificates with rustls's verifier, and logs why a certificate is refused.
 
 use alloc::{format, string::String, sync::Arc, vec::Vec};
 use core::ffi::c_char;
@@ -13,6 +13,7 @@ unsafe extern "C" {
     fn fwp_log(format: *const c_char, ...);
 }
 
+/// The keys that a client's certificate may have, for the log's messages.
 const KEYS: &str = "ECDSA on P-256 or P-384, Ed25519, or RSA of 2048 to 8192 bits";
 
 fn log_refusal(cause: &str) {
@@ -53,6 +54,7 @@ fn log_bad_signature(_: &Error) {
     log_refusal(&format!("its signature is wrong, or its key is not {KEYS}"));
 }
 
+/// Wraps rustls's verifier, which alone decides. This adds only the log lines.
 #[derive(Debug)]
 pub struct Verifier {
     inner: Arc<dyn ClientCertVerifier>,
@@ -75,7 +77,8 @@ impl Verifier {
         Some(Self { inner: builder.build().ok()?, roots, provider })
     }
 
-    /// Without std, rustls drops the cause of most refusals. This asks webpki for it again.
+    /// Verifies a refused certificate again with webpki, to learn the cause. Without std, rustls
+    /// drops the cause of most refusals.
     fn cause(
         &self,
         certificate: &CertificateDer,

@@ -1,15 +1,19 @@
+//! httparse's parsers, for the `http` stage. `guest.h` documents these functions.
+
 use crate::Bytes;
 use core::mem::MaybeUninit;
 use httparse::{Error, Request, Status};
 
 const MAX_HEADERS: usize = 100;
 
+/// C's `struct httparse_head`.
 #[repr(C)]
 struct Head {
     method: Bytes,
     target: Bytes,
     minor_version: usize,
     count: usize,
+    /// Each header's name and value. The first `count` are set.
     headers: [[Bytes; 2]; MAX_HEADERS],
 }
 

@@ -1,4 +1,5 @@
-//! Rust inside a guest, on the C library's heap. `guest.h` declares what it offers.
+//! The Rust library that the `tls` and `http` stages call. It runs inside a guest, without std and
+//! on the C library's heap. `guest.h` declares its functions and structs for C.
 
 #![no_std]
 
@@ -18,7 +19,7 @@ unsafe extern "C" {
     fn fwp_fail(format: *const c_char, ...) -> !;
 }
 
-/// Borrowed bytes, or ones that C is to `free`.
+/// C's `struct bytes`: either borrowed bytes, or an allocation that C must `free`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 struct Bytes {
@@ -33,6 +34,7 @@ impl Bytes {
         Self { data: slice.as_ptr(), len: slice.len() }
     }
 
+    /// Hands the allocation over to C.
     fn into_c(bytes: Vec<u8>) -> Self {
         if bytes.is_empty() { Self::NONE } else { Self::of(bytes.leak()) }
     }
@@ -41,17 +43,18 @@ impl Bytes {
         if self.len == 0 {
             return &[];
         }
-        // SAFETY: only C makes the ones that are read, and it lends them for the call.
+        // SAFETY: this is only called on bytes that C has lent for the current call.
         unsafe { core::slice::from_raw_parts(self.data, self.len) }
     }
 }
 
+/// Rust's allocator, on top of C's `malloc`.
 struct Heap;
 
 const MALLOC_ALIGNMENT: usize = 16;
 
-// SAFETY: `malloc` aligns to 16. For more, the block is larger and its start is noted before the
-// address that is handed out.
+// SAFETY: `malloc` aligns to 16. For a larger alignment the block is padded, and its true start is
+// stored just before the address that is handed out.
 unsafe impl GlobalAlloc for Heap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         if layout.align() <= MALLOC_ALIGNMENT {
@@ -85,7 +88,7 @@ fn panic(info: &core::panic::PanicInfo) -> ! {
     unsafe { fwp_fail(c"Rust gave up at %.*s:%u".as_ptr(), file.len() as i32, file.as_ptr(), line) }
 }
 
-/// The prebuilt `alloc` names these, though nothing unwinds.
+/// The prebuilt `alloc` crate refers to this function and the next, though nothing unwinds.
 #[unsafe(no_mangle)]
 extern "C" fn rust_eh_personality() {}
 

@@ -1,4 +1,5 @@
-//! A TLS server as functions from bytes to bytes. Nothing here calls back into a stage.
+//! A TLS server for the `tls` stage, on rustls's unbuffered API. It does no I/O and never calls
+//! back into the stage: each call takes bytes and returns bytes. `guest.h` documents the calls.
 
 use crate::{Bytes, client_auth};
 use alloc::{boxed::Box, sync::Arc, vec::Vec};
@@ -28,7 +29,8 @@ impl TimeProvider for Clock {
     }
 }
 
-/// Without std, only the resolver is told the name. It leaves it here for the session at work.
+/// The server name (SNI) of the ClientHello that is being processed. Without std, rustls tells it
+/// only to the certificate resolver, which leaves it here for `rustls_work` to collect.
 static SERVER_NAME: SingleThreaded = SingleThreaded(Cell::new(None));
 
 struct SingleThreaded(Cell<Option<Vec<u8>>>);
@@ -36,6 +38,8 @@ struct SingleThreaded(Cell<Option<Vec<u8>>>);
 // SAFETY: a guest has one thread.
 unsafe impl Sync for SingleThreaded {}
 
+/// Chooses a certificate among those whose key the client supports: the first that has the server
+/// name, or else the first.
 #[derive(Debug)]
 struct Certificates(Vec<Arc<CertifiedKey>>);
 
@@ -58,8 +62,10 @@ impl ResolvesServerCert for Certificates {
     }
 }
 
+/// C's `struct rustls_settings`.
 #[repr(C)]
 struct Settings {
+    /// Each certificate chain with its private key, in PEM.
     pairs: *const [Bytes; 2],
     count: usize,
     alpn: Bytes,
@@ -81,7 +87,8 @@ fn check_key_matches(pair: &CertifiedKey) -> Result<(), &'static CStr> {
     match pair.keys_match() {
         Ok(()) => Ok(()),
         Err(Error::InconsistentKeys(_)) => Err(c"the key does not match the certificate"),
-        // webpki reads only version 3. The certificate is for clients to judge, so it may still do.
+        // webpki parses only X.509 version 3, but clients may accept another version. So it is
+        // enough that the certificate's bytes contain the public key.
         Err(_) if pair.key.public_key().is_some_and(|key| has_key(&key)) => Ok(()),
         Err(_) => Err(c"the certificate is damaged, or is for another key"),
     }
@@ -90,7 +97,7 @@ fn check_key_matches(pair: &CertifiedKey) -> Result<(), &'static CStr> {
 fn configure(settings: &mut Settings) -> Result<ServerConfig, &'static CStr> {
     #[expect(deprecated, reason = "it has no post-quantum key exchange, but works without std")]
     let (provider, mut all) = (Arc::new(rustls::crypto::ring::default_provider()), Vec::new());
-    // SAFETY: C lends that many.
+    // SAFETY: C lends `count` pairs for the call.
     for [chain, key] in unsafe { core::slice::from_raw_parts(settings.pairs, settings.count) } {
         settings.blamed = all.len();
         let key = PrivateKeyDer::from_pem_slice(key.get())
@@ -140,6 +147,7 @@ struct Session {
     server_name: Option<Vec<u8>>,
 }
 
+/// C's `struct rustls_output`.
 #[repr(C)]
 struct Output {
     to_client: Bytes,
@@ -149,9 +157,12 @@ struct Output {
     failed: bool,
 }
 
+/// The inputs and the growing outputs of one call of `rustls_work`.
 #[derive(Default)]
 struct Exchange<'a> {
+    /// Plain text to encrypt for the client.
     send: &'a [u8],
+    /// Whether to send close_notify after it.
     end: bool,
     to_client: Vec<u8>,
     plain: Vec<u8>,
@@ -160,10 +171,10 @@ struct Exchange<'a> {
 }
 
 const MAX_RECORD_LEN: usize = 16_384;
-/// More than a record adds to its contents.
+/// An upper bound on the bytes that a record adds to its contents.
 const RECORD_OVERHEAD: usize = 64;
 
-/// Lets `write` fill up to `room` more bytes.
+/// Appends to `to` what `write` puts in a buffer of `room` bytes. `write` returns its length.
 fn append<E>(
     to: &mut Vec<u8>,
     room: usize,
@@ -177,7 +188,8 @@ fn append<E>(
 }
 
 impl Session {
-    /// Returns whether there is more to do, or None on an error.
+    /// Takes one step of rustls's state machine, and adds to `consumed` the bytes of `incoming` that
+    /// it used. Returns whether there is more to do, or None on an error.
     fn step(&mut self, consumed: &mut usize, exchange: &mut Exchange) -> Option<bool> {
         let UnbufferedStatus { discard, state } =
             self.connection.process_tls_records(&mut self.incoming[*consumed..]);
@@ -246,7 +258,7 @@ extern "C" fn rustls_work(
             None => break true,
         }
     };
-    // What is queued after an error ends in the alert.
+    // After an error, collect the records that rustls has queued, of which the last is the alert.
     while failed
         && session.connection.wants_write()
         && session.step(&mut consumed, &mut exchange).is_some()
@@ -268,6 +280,7 @@ extern "C" fn rustls_work(
     }
 }
 
+/// C's `struct rustls_facts`.
 #[repr(C)]
 struct Facts {
     server_name: Bytes,

@@ -1,6 +1,9 @@
-/* Judges a request's head. Whatever two servers might frame differently is refused. */
+/* Checks a request's head, and turns it into the strings of runtime/request.h. To prevent request
+ * smuggling, it refuses any request whose end two servers might find in different places. */
 #include "http.h"
 #include <ctype.h>
+
+#define MAX_LENGTH_DIGITS 18 /* so that a Content-Length cannot overflow */
 
 static bool is_separator(char c)
 {
@@ -18,6 +21,8 @@ static bool list_contains(struct bytes text, const char *word)
     return false;
 }
 
+/* Reads the headers that say where the body ends and whether the connection stays open. Returns 0,
+ * or the status with which to refuse the request. */
 static int read_framing(struct connection *connection, const struct httparse_head *head)
 {
     unsigned lengths = 0, encodings = 0, hosts = 0;
@@ -27,7 +32,7 @@ static int read_framing(struct connection *connection, const struct httparse_hea
     for (size_t n = 0; n < head->count; n++) {
         struct bytes name = head->headers[n].name, value = head->headers[n].value;
         if (equals_ignoring_case(name, "content-length")) {
-            if (lengths++ || !value.len || value.len > 18)
+            if (lengths++ || !value.len || value.len > MAX_LENGTH_DIGITS)
                 return 400;
             for (size_t i = 0; i < value.len; i++) {
                 if (!isdigit((uint8_t)value.data[i]))
@@ -43,7 +48,8 @@ static int read_framing(struct connection *connection, const struct httparse_hea
             asks_to_close |= list_contains(value, "close");
             asks_to_stay |= list_contains(value, "keep-alive");
         } else if (equals_ignoring_case(name, "expect") && !connection->is_http_1_0) {
-            if (!(connection->wants_continue = equals_ignoring_case(value, "100-continue")))
+            connection->wants_continue = equals_ignoring_case(value, "100-continue");
+            if (!connection->wants_continue)
                 return 417;
         } else if (equals_ignoring_case(name, "host")) {
             if (hosts++ || !host_is_valid(value))
@@ -57,6 +63,7 @@ static int read_framing(struct connection *connection, const struct httparse_hea
     return 0;
 }
 
+/* Writes the text and a zero. Like every put_ function, it returns the end of what it wrote. */
 static char *put_string(char *to, struct bytes text)
 {
     memcpy(to, text.data, text.len);
@@ -64,11 +71,13 @@ static char *put_string(char *to, struct bytes text)
     return to + text.len + 1;
 }
 
-/* A stage reads only the first header of a name, and a condition must not be half heard. */
+/* Whether a header is `Range` or starts with `If-`. Repeats of these are joined, because fwp_header
+ * gives only the first header of a name, and a stage must not act on half of a condition. */
 static bool is_condition(struct bytes name)
 {
-    return (*name.data | 32) == 'i' ? name.len > 3 && !strncasecmp(name.data, "if-", 3)
-                                    : equals_ignoring_case(name, "range");
+    if ((*name.data | 32) == 'i') /* in either case */
+        return name.len > 3 && !strncasecmp(name.data, "if-", 3);
+    return equals_ignoring_case(name, "range");
 }
 
 /* Appends the values of later headers with the name of header `n`, and removes those. */
@@ -78,7 +87,7 @@ static char *join_repeats(char *to, struct httparse_head *head, size_t n)
     while (++n < head->count) {
         struct bytes *other = &head->headers[n].name;
         if (other->len == name.len && !strncasecmp(other->data, name.data, name.len)) {
-            to[-1] = ',';
+            to[-1] = ','; /* over the zero that ended the value so far */
             *to++ = ' ';
             to = put_string(to, head->headers[n].value);
             other->len = 0;
@@ -87,7 +96,8 @@ static char *join_repeats(char *to, struct httparse_head *head, size_t n)
     return to;
 }
 
-/* The host of an absolute target, if there is one, takes the place of any `Host` header. */
+/* Writes the headers. The host of an absolute target, if there is one, replaces any `Host`
+ * header. */
 static char *put_headers(char *to, struct httparse_head *head, struct bytes host)
 {
     if (host.data)
@@ -103,6 +113,7 @@ static char *put_headers(char *to, struct httparse_head *head, struct bytes host
     return to;
 }
 
+/* Writes the method, path, query and headers. Returns NULL if the target is not valid. */
 static char *put_request(char *to, struct httparse_head *head)
 {
     struct bytes target = head->target, host = target_take_host(&target);
@@ -116,10 +127,12 @@ static char *put_request(char *to, struct httparse_head *head)
     return to ? put_headers(to, head, host) : NULL;
 }
 
-/* httparse knows versions 1.0 and 1.1. A later 1.x counts as 1.1 (RFC 9110 section 2.5). */
+/* Handles a head that httparse has refused, in case the cause is its version, since httparse knows
+ * only 1.0 and 1.1. A later 1.x is parsed again as 1.1 (RFC 9110 section 2.5). */
 static int parse_other_version(struct connection *connection, const uint8_t *text, size_t len)
 {
     const uint8_t *end = memchr(text, '\r', len);
+    /* The request line must end in the nine bytes " HTTP/M.m". */
     if (!end || end - text < 9 || memcmp(end - 9, " HTTP/", 6) || !isdigit(end[-3]) ||
         end[-2] != '.' || !isdigit(end[-1]))
         return 400;
@@ -143,10 +156,12 @@ int head_parse(struct connection *connection, const uint8_t *text, size_t len)
     connection->is_head = head.method.len == 4 && !memcmp(head.method.data, "HEAD", 4);
     if (equals_ignoring_case(head.method, "CONNECT"))
         return 501;
-    if ((status = read_framing(connection, &head)))
+    status = read_framing(connection, &head);
+    if (status)
         return status;
 
-    char strings[2 + len]; /* they leave out more of the head than they add to it */
+    /* A 16-bit length, and then the strings, which are never longer than the head. */
+    char strings[2 + len];
     char *to = put_request(strings + 2, &head);
     if (!to)
         return 400;

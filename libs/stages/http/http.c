@@ -1,7 +1,11 @@
-/* Reads requests, one at a time on each connection: the next waits until this one is answered. */
+/* The hooks of the `http` stage, and the state machine that cuts a stream into requests. A
+ * connection has one request at a time: a pipelined request waits until the one before it is
+ * answered. */
 #include "http.h"
 #include <ctype.h>
 #include <stdlib.h>
+
+#define CONTINUE "HTTP/1.1 100 Continue\r\n\r\n"
 
 static uint64_t max_body;
 
@@ -29,20 +33,26 @@ static void buffer_free(struct buffer *buffer)
     *buffer = (struct buffer){0};
 }
 
-static void ask(struct connection *connection, bool more)
+/* Passes on a full part of a long body, and keeps the request's strings for the next part. It is
+ * out of line so that its callers need no frame of variable size. */
+__attribute__((noinline)) static void forward_part(struct connection *connection)
 {
     struct buffer *request = &connection->request;
-    struct fwp_msg msg = {request->data, request->len, connection->conn, .more = more};
+    uint8_t copy[request->len]; /* the next stage may change what it is given */
+    memcpy(copy, request->data, request->len);
+    struct fwp_msg msg = {copy, request->len, connection->conn, .more = true};
     connection->awaits_response = true;
-    if (more) {
-        /* As a copy, since the strings are needed again. */
-        uint8_t copy[request->len];
-        msg.data = memcpy(copy, request->data, request->len);
-        request->len = connection->strings_len;
-        if (fwp_forward(&msg) == FWP_FULL)
-            fwp_abort(connection->conn);
-        return;
-    }
+    request->len = connection->strings_len;
+    if (fwp_forward(&msg) == FWP_FULL)
+        fwp_abort(connection->conn);
+}
+
+/* Passes on a whole request, or the last part of a long one. */
+static void forward_last_part(struct connection *connection)
+{
+    struct buffer *request = &connection->request;
+    struct fwp_msg msg = {request->data, request->len, connection->conn, .more = false};
+    connection->awaits_response = true;
     connection->reading = COMPLETE;
     if (fwp_forward(&msg) == FWP_FULL)
         fwp_abort(connection->conn);
@@ -57,9 +67,9 @@ static void take_head(struct connection *connection, const uint8_t *text, size_t
     if (status || connection->left > max_body)
         response_refuse(connection, status ? status : 413);
     else if (connection->reading == BODY && !connection->left)
-        ask(connection, false);
+        forward_last_part(connection);
     else if (connection->wants_continue)
-        fwp_send(connection->conn, FWP_REPLY, "HTTP/1.1 100 Continue\r\n\r\n", 25);
+        fwp_send(connection->conn, FWP_REPLY, CONTINUE, strlen(CONTINUE));
 }
 
 static void take_chunk_line(struct connection *connection, const uint8_t *text, size_t len)
@@ -74,7 +84,8 @@ static void take_chunk_line(struct connection *connection, const uint8_t *text, 
     connection->body_len += connection->left;
 }
 
-/* `text` ends with a line. Returns whether it is used up, and if not has done nothing. */
+/* Handles `text`, which ends in a line feed. A head is handled only when it is whole: until `text`
+ * ends in a blank line, this does nothing and returns false. */
 static bool take_line(struct connection *connection, const uint8_t *text, size_t len)
 {
     if (len < 2 || text[len - 2] != '\r') {
@@ -82,7 +93,7 @@ static bool take_line(struct connection *connection, const uint8_t *text, size_t
     } else if (connection->reading == HEAD) {
         if (len > 2 && memcmp(text + len - 3, "\n\r\n", 3))
             return false;
-        if (len > 2)
+        if (len > 2) /* an empty line before a request is ignored */
             take_head(connection, text, len);
     } else if (connection->reading == CHUNK_LINE) {
         take_chunk_line(connection, text, len);
@@ -90,8 +101,8 @@ static bool take_line(struct connection *connection, const uint8_t *text, size_t
         connection->reading = CHUNK_LINE;
         if (len != 2)
             response_refuse(connection, 400);
-    } else if (len == 2) {
-        ask(connection, false);
+    } else if (len == 2) { /* the blank line after the trailers, which are not passed on */
+        forward_last_part(connection);
     } else if ((connection->trailers_len += len) > MAX_HEAD) {
         response_refuse(connection, 431);
     }
@@ -108,14 +119,15 @@ static int status_for_long_line(const struct connection *connection)
     return has_request_line ? 431 : 414;
 }
 
-/* These two return how much they took. */
+/* Reads toward the end of a head or a line. Returns how many bytes it consumed. */
 static size_t read_line(struct connection *connection, const uint8_t *data, size_t len)
 {
     struct buffer *line = &connection->line;
     const uint8_t *end;
-    /* What is whole in one message needs no copy. */
+    /* A head or a line that is whole in this message needs no copy. */
     for (size_t at = 0; !line->len && (end = memchr(data + at, '\n', len - at));) {
-        if ((at = (size_t)(end - data) + 1) > MAX_HEAD)
+        at = (size_t)(end - data) + 1;
+        if (at > MAX_HEAD)
             break;
         if (take_line(connection, data, at))
             return at;
@@ -130,21 +142,25 @@ static size_t read_line(struct connection *connection, const uint8_t *data, size
     return len;
 }
 
+/* Reads bytes of a body or a chunk. Returns how many it consumed. */
 static size_t read_body(struct connection *connection, const uint8_t *data, size_t len)
 {
     size_t room = connection->strings_len + MAX_PART - connection->request.len;
     if (!room) {
-        ask(connection, true);
+        forward_part(connection);
         return 0;
     }
     len = len < room ? len : room;
     len = len < connection->left ? len : connection->left;
-    if (!buffer_add(connection, &connection->request, data, len) || (connection->left -= len))
+    if (!buffer_add(connection, &connection->request, data, len))
+        return len;
+    connection->left -= len;
+    if (connection->left)
         return len;
     if (connection->reading == CHUNK)
         connection->reading = CHUNK_END;
     else
-        ask(connection, false);
+        forward_last_part(connection);
     return len;
 }
 
@@ -153,7 +169,8 @@ static void on_message(struct fwp_msg *msg)
     struct connection *connection = fwp_context(msg->conn);
     if (!connection)
         return;
-    if (connection->wait.kind == WAIT_BODY) /* which is for each piece; a head's is a total */
+    /* A body's timeout starts again with each piece, whereas a head's covers the whole head. */
+    if (connection->wait.kind == WAIT_BODY)
         waiting_stop(connection);
     while (msg->len && connection->reading != CLOSED) {
         enum reading reading = connection->reading;
@@ -162,8 +179,9 @@ static void on_message(struct fwp_msg *msg)
             break;
         }
         connection->is_idle = false;
-        size_t len = (reading == BODY || reading == CHUNK ? read_body : read_line)(
-            connection, msg->data, msg->len);
+        bool is_in_body = reading == BODY || reading == CHUNK;
+        size_t len = is_in_body ? read_body(connection, msg->data, msg->len)
+                                : read_line(connection, msg->data, msg->len);
         msg->data += len;
         msg->len -= len;
     }
@@ -188,8 +206,10 @@ static void on_reply(struct fwp_msg *msg)
     struct connection *connection = fwp_context(msg->conn);
     if (!connection || !connection->awaits_response || connection->reading == CLOSED)
         return;
-    /* After an early answer, the rest of the body might be answered too. */
-    connection->keeps_alive &= connection->reading == COMPLETE;
+    /* Close after a response that comes before the request's end. Otherwise the next stage might
+     * answer the rest of the body too. */
+    if (connection->reading != COMPLETE)
+        connection->keeps_alive = false;
     if (response_take(connection, msg) && connection->reading != CLOSED)
         end_response(connection);
     waiting_update(connection);

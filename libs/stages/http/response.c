@@ -1,9 +1,11 @@
-/* Writes responses. The stage that answers may be in another group, so none of it is trusted. */
+/* Turns a later stage's response (runtime/request.h) into HTTP/1.1. That stage may be in another
+ * group, so nothing in the response is trusted. */
 #include "../../runtime/request.h"
 #include "../http_date.h"
 #include "http.h"
 #include <ctype.h>
 
+/* Room for all that this file adds to one message: the status line, headers and chunk marks. */
 #define MAX_FRAMING 256
 
 static const char *reason_phrase(unsigned status)
@@ -66,11 +68,14 @@ static const char *current_date(void)
     static char text[HTTP_DATE_SIZE];
     static uint64_t cached_second;
     uint64_t now = fwp_wall_ns() / 1000000000;
-    if (now != cached_second)
-        http_date_write(text, cached_second = now);
+    if (now != cached_second) {
+        cached_second = now;
+        http_date_write(text, now);
+    }
     return text;
 }
 
+/* Every put_ function returns the end of what it wrote. */
 static char *put_bytes(char *to, struct bytes text)
 {
     return (char *)memcpy(to, text.data, text.len) + text.len;
@@ -89,6 +94,8 @@ static char *put_number(char *to, uint64_t number, unsigned base)
     return to + 1;
 }
 
+/* Chooses how the body is framed, and writes the status line and the headers that say so. `length`
+ * is -1 if it is unknown. */
 static char *put_start(char *to, struct connection *connection, unsigned status, int64_t length)
 {
     bool may_have_body = status != 204 && status != 304;
@@ -96,10 +103,13 @@ static char *put_start(char *to, struct connection *connection, unsigned status,
         length = 0;
     connection->has_body = may_have_body && status != 205 && !connection->is_head;
     connection->is_chunked = connection->has_body && length < 0 && !connection->is_http_1_0;
-    connection->keeps_alive &= length >= 0 || !connection->is_http_1_0;
+    if (length < 0 && connection->is_http_1_0) /* only a close can end such a body */
+        connection->keeps_alive = false;
     connection->response_left = connection->has_body && length >= 0 ? length : -1;
-    to = put_text(put_text(put_number(put_text(to, "HTTP/1.1 "), status, 10), " "),
-                  reason_phrase(status));
+    to = put_text(to, "HTTP/1.1 ");
+    to = put_number(to, status, 10);
+    to = put_text(to, " ");
+    to = put_text(to, reason_phrase(status));
     if (may_have_body && length >= 0)
         to = put_number(put_text(to, "\r\nContent-Length: "), (uint64_t)length, 10);
     if (connection->is_chunked)
@@ -113,7 +123,9 @@ static char *put_start(char *to, struct connection *connection, unsigned status,
 
 static char *put_date(char *to)
 {
-    return put_text(put_text(put_text(to, "Date: "), current_date()), "\r\n");
+    to = put_text(to, "Date: ");
+    to = put_text(to, current_date());
+    return put_text(to, "\r\n");
 }
 
 void response_refuse(struct connection *connection, int status)
@@ -126,7 +138,9 @@ void response_refuse(struct connection *connection, int status)
         fwp_abort(connection->conn);
         return;
     }
-    char *end = put_text(put_date(put_start(text, connection, (unsigned)status, 0)), "\r\n");
+    char *end = put_start(text, connection, (unsigned)status, 0);
+    end = put_date(end);
+    end = put_text(end, "\r\n");
     fwp_send(connection->conn, FWP_REPLY, text, (size_t)(end - text));
     fwp_close(connection->conn);
 }
@@ -136,6 +150,7 @@ static bool is_token_char(uint8_t c)
     return isalpha(c) || isdigit(c) || c == '-' || strchr("!#$%&'*+.^_`|~", c);
 }
 
+/* A stage may neither inject a line, nor set the headers that frame the response. */
 static bool is_allowed_header(struct bytes name, struct bytes value)
 {
     for (size_t n = 0; n < name.len; n++)
@@ -149,7 +164,8 @@ static bool is_allowed_header(struct bytes name, struct bytes value)
            !equals_ignoring_case(name, "connection");
 }
 
-/* Moves msg on to its body. Returns NULL if it is not valid. */
+/* Writes the head of the response that starts in msg, and moves msg on to its body. Returns NULL if
+ * the head is not valid. */
 static char *put_head(char *to, struct connection *connection, struct fwp_msg *msg)
 {
     struct response_start start;
@@ -161,12 +177,14 @@ static char *put_head(char *to, struct connection *connection, struct fwp_msg *m
     const char *at = (const char *)msg->data + sizeof start, *end = at + start.headers_len;
     if (at < end && end[-1])
         return NULL;
-    connection->keeps_alive &= !start.is_early;
+    if (start.is_early)
+        connection->keeps_alive = false;
     to = put_start(to, connection, start.status, start.length);
     bool has_date = false;
     while (at < end) {
         struct bytes name = {at, strlen(at)};
-        if ((at += name.len + 1) == end)
+        at += name.len + 1;
+        if (at == end)
             return NULL;
         struct bytes value = {at, strlen(at)};
         at += value.len + 1;
@@ -177,13 +195,17 @@ static char *put_head(char *to, struct connection *connection, struct fwp_msg *m
                 continue;
             has_date = true;
         }
-        to = put_text(put_bytes(put_text(put_bytes(to, name), ": "), value), "\r\n");
+        to = put_bytes(to, name);
+        to = put_text(to, ": ");
+        to = put_bytes(to, value);
+        to = put_text(to, "\r\n");
     }
     msg->data += sizeof start + start.headers_len;
     msg->len -= sizeof start + start.headers_len;
     return put_text(has_date ? to : put_date(to), "\r\n");
 }
 
+/* Answers 500 in place of a bad response. Returns true, as response_take must: it is over. */
 static bool fail(struct connection *connection, const char *why)
 {
     fwp_log("a response was not sent: %s", why);
@@ -193,7 +215,7 @@ static bool fail(struct connection *connection, const char *why)
 
 bool response_take(struct connection *connection, struct fwp_msg *msg)
 {
-    /* At worst, a header of three bytes becomes five. */
+    /* Each header grows by two bytes as text, and is at least three bytes long in the message. */
     size_t headers_room = connection->responding ? 0 : msg->len * 2 / 3;
     char text[MAX_FRAMING + headers_room + msg->len], *to = text;
     if (!connection->responding && !(to = put_head(to, connection, msg)))
@@ -216,8 +238,8 @@ bool response_take(struct connection *connection, struct fwp_msg *msg)
     connection->sent += (uint64_t)(to - text);
     for (char *at = text; at < to; at += FWP_MAX_LEN) {
         size_t len = to - at < FWP_MAX_LEN ? (size_t)(to - at) : FWP_MAX_LEN;
-        if (fwp_forward(&(struct fwp_msg){(uint8_t *)at, len, msg->conn, .direction = FWP_REPLY}) ==
-            FWP_FULL)
+        struct fwp_msg part = {(uint8_t *)at, len, msg->conn, .direction = FWP_REPLY};
+        if (fwp_forward(&part) == FWP_FULL)
             fwp_abort(msg->conn);
     }
     return !msg->more;

@@ -1,4 +1,5 @@
-/* A request's target (RFC 9112 section 3.2) and its host (RFC 9110 section 7.2). */
+/* Checks and normalises a request's target (RFC 9112 section 3.2) and its host (RFC 9110 section
+ * 7.2). */
 #include "http.h"
 #include <ctype.h>
 
@@ -10,6 +11,7 @@ static bool is_name_char(uint8_t c)
     return isalnum(c) || c == '.' || c == '-' || (c && strchr("_~!$&'()*+,;=%", c));
 }
 
+/* A host is an IP literal in brackets, or a name without empty labels; and then maybe a port. */
 bool host_is_valid(struct bytes host)
 {
     const char *at = host.data, *end = at + host.len;
@@ -31,12 +33,21 @@ bool host_is_valid(struct bytes host)
     return at == end;
 }
 
+/* The length of the "http://" or "https://" that starts a target, or 0. */
+static size_t scheme_len(const char *target)
+{
+    if (*target == '/')
+        return 0;
+    if (!strncasecmp(target, "http://", 7))
+        return 7;
+    if (!strncasecmp(target, "https://", 8))
+        return 8;
+    return 0;
+}
+
 struct bytes target_take_host(struct bytes *target)
 {
-    size_t scheme = *target->data == '/'                        ? 0
-                    : !strncasecmp(target->data, "http://", 7)  ? 7
-                    : !strncasecmp(target->data, "https://", 8) ? 8
-                                                                : 0;
+    size_t scheme = scheme_len(target->data);
     if (!scheme)
         return (struct bytes){0};
     struct bytes host = {target->data + scheme, 0};
@@ -62,7 +73,8 @@ static char *remove_dot_segment(char *path, char *end)
         return end - 1;
     if (end[-2] != '.' || end[-3] != '/')
         return end;
-    if ((end -= 3) == path)
+    end -= 3;
+    if (end == path)
         return NULL;
     while (end[-1] != '/')
         end--;
@@ -75,28 +87,36 @@ char *target_put(char *to, struct bytes target)
     const char *at = target.data, *end = at + target.len;
     char *path = to;
     *to++ = '/';
-    for (at += at < end && *at == '/'; at < end && *at != '?' && *at != '#'; at++) {
+    if (at < end && *at == '/')
+        at++;
+    for (; at < end && *at != '?' && *at != '#'; at++) {
         char c = *at;
         if (c == '%') {
             if (end - at < 3 || !isxdigit((uint8_t)at[1]) || !isxdigit((uint8_t)at[2]))
                 return NULL;
-            if (!(c = (char)(hex_value(at[1]) << 4 | hex_value(at[2]))))
+            c = (char)(hex_value(at[1]) << 4 | hex_value(at[2]));
+            if (!c)
                 return NULL;
             at += 2;
         }
         if (c == '/') {
             char *before = to;
-            if (!(to = remove_dot_segment(path, to)))
+            to = remove_dot_segment(path, to);
+            if (!to)
                 return NULL;
+            /* The path already ends in a slash if a segment was removed. */
             if (to != before || (merges_slashes && to[-1] == '/'))
                 continue;
         }
         *to++ = c;
     }
-    if (!(to = remove_dot_segment(path, to)))
+    to = remove_dot_segment(path, to);
+    if (!to)
         return NULL;
     *to++ = 0;
-    for (at += at < end && *at == '?'; at < end && *at != '#';)
+    if (at < end && *at == '?')
+        at++;
+    while (at < end && *at != '#')
         *to++ = *at++;
     *to++ = 0;
     return to;

@@ -1,8 +1,10 @@
-/* Ends the connections of clients that are too slow. Time that a handler takes never counts. */
+/* The `http` stage's timeouts, which end the connections of clients that are too slow. Time that a
+ * later stage takes never counts against a client. */
 #include "http.h"
 
 #define LINGER_NS 1000000000
-/* No more than this is sure to have left the earlier stages, even if the client reads nothing. */
+/* Up to this many bytes of responses are sure to have left the earlier stages, even if the client
+ * reads nothing. */
 #define SURELY_SENT (ABI_WINDOW / 2)
 
 static struct timeouts timeouts;
@@ -16,6 +18,7 @@ void waiting_init(void)
     timeouts.duration_ns[WAIT_LINGER] = LINGER_NS;
 }
 
+/* What the connection is waiting for from its client, as an enum waiting. */
 static uint8_t current_wait(const struct connection *connection)
 {
     if (fwp_is_blocked(connection->conn, FWP_REPLY))
@@ -27,7 +30,7 @@ static uint8_t current_wait(const struct connection *connection)
         return NOT_WAITING;
     case CLOSED:
         return WAIT_SEND;
-    default: /* a handler that has paused keeps the body from coming */
+    default: /* in the body, which cannot come while a later stage has paused */
         return fwp_is_blocked(connection->conn, FWP_FORWARD) ? NOT_WAITING : WAIT_BODY;
     }
 }
@@ -51,6 +54,7 @@ static bool may_be_sending(const struct connection *connection, uint8_t expired)
     return connection->sent > SURELY_SENT && (!send_ns || timeouts.duration_ns[expired] < send_ns);
 }
 
+/* Acts on a timeout. Returns whether to count it, which is once for each connection. */
 static bool expire(uint32_t conn, uint8_t kind)
 {
     struct connection *connection = fwp_context(conn);

@@ -2,12 +2,20 @@
 #include "proxy.h"
 #include <string.h>
 
+enum {
+    RECORD_HANDSHAKE = 22,
+    HANDSHAKE_CLIENT_HELLO = 1,
+    EXTENSION_SERVER_NAME = 0,
+    NAME_TYPE_HOST = 0,
+};
+
 struct span {
     const uint8_t *data;
     size_t len;
 };
 
-/* Taking too much leaves nothing, and gives nothing. */
+/* Takes `len` bytes off the front of `from`. If there are too few, both spans become empty, so
+ * every later read of a truncated message gives nothing. */
 static struct span take(struct span *from, size_t len)
 {
     struct span taken = {from->data, len <= from->len ? len : 0};
@@ -16,6 +24,7 @@ static struct span take(struct span *from, size_t len)
     return taken;
 }
 
+/* Takes a big-endian number of `size` bytes. */
 static size_t take_number(struct span *from, size_t size)
 {
     struct span bytes = take(from, size);
@@ -25,6 +34,7 @@ static size_t take_number(struct span *from, size_t size)
     return value;
 }
 
+/* Takes a TLS vector: a length of `length_size` bytes, and then that many bytes. */
 static struct span take_vector(struct span *from, size_t length_size)
 {
     return take(from, take_number(from, length_size));
@@ -38,8 +48,9 @@ static struct span find_server_name(struct span hello)
     take_vector(&hello, 1); /* compression */
     for (struct span extensions = take_vector(&hello, 2); extensions.len;) {
         size_t type = take_number(&extensions, 2);
-        struct span body = take_vector(&extensions, 2), names = take_vector(&body, 2);
-        if (type == 0 && take_number(&names, 1) == 0)
+        struct span body = take_vector(&extensions, 2);
+        struct span names = take_vector(&body, 2);
+        if (type == EXTENSION_SERVER_NAME && take_number(&names, 1) == NAME_TYPE_HOST)
             return take_vector(&names, 2);
     }
     return (struct span){0};
@@ -47,13 +58,13 @@ static struct span find_server_name(struct span hello)
 
 bool hello_server_name(const uint8_t *data, size_t len, char name[MAX_NAME + 1])
 {
-    uint8_t joined[len + 1]; /* it may be split over records */
+    uint8_t joined[len + 1]; /* the ClientHello may be split over records */
     struct span stream = {data, len}, handshake = {joined, 0};
     *name = 0;
     while (stream.len) {
-        if (take_number(&stream, 1) != 22)
+        if (take_number(&stream, 1) != RECORD_HANDSHAKE)
             return true;
-        take(&stream, 2);
+        take(&stream, 2); /* version */
         struct span record = take_vector(&stream, 2);
         memcpy(joined + handshake.len, record.data, record.len);
         handshake.len += record.len;
@@ -61,10 +72,13 @@ bool hello_server_name(const uint8_t *data, size_t len, char name[MAX_NAME + 1])
         size_t type = take_number(&rest, 1);
         struct span hello = take_vector(&rest, 3);
         if (!hello.len)
-            continue;
+            continue; /* not whole yet */
         struct span found = find_server_name(hello);
-        if (type == 1 && found.len && found.len <= MAX_NAME && !memchr(found.data, 0, found.len))
-            ((char *)memcpy(name, found.data, found.len))[found.len] = 0;
+        if (type == HANDSHAKE_CLIENT_HELLO && found.len && found.len <= MAX_NAME &&
+            !memchr(found.data, 0, found.len)) {
+            memcpy(name, found.data, found.len);
+            name[found.len] = 0;
+        }
         return true;
     }
     return false;

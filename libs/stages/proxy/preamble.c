@@ -3,12 +3,19 @@
 #include "proxy.h"
 #include <stdio.h>
 
+#define TCP_OVER_IPV4 0x11
+#define TCP_OVER_IPV6 0x21
+
+/* Writes a space and then the address as text, and returns the length. */
 static int put_address(char *to, const uint8_t *address, bool v4)
 {
     int len = 0;
-    for (int n = 0; n < (v4 ? 4 : 8); n++)
-        len += v4 ? sprintf(to + len, "%c%u", n ? '.' : ' ', address[n])
-                  : sprintf(to + len, "%c%x", n ? ':' : ' ', inet_get16(address + 2 * n));
+    for (int n = 0; n < (v4 ? 4 : 8); n++) {
+        if (v4)
+            len += sprintf(to + len, "%c%u", n ? '.' : ' ', address[n]);
+        else
+            len += sprintf(to + len, "%c%x", n ? ':' : ' ', inet_get16(address + 2 * n));
+    }
     return len;
 }
 
@@ -24,9 +31,9 @@ size_t proxy_header_write(uint8_t to[MAX_PROXY_HEADER], const struct fwp_peer *p
         return (size_t)(text - (char *)to);
     }
     size_t size = v4 ? 4 : 16;
-    memcpy(to, "\r\n\r\n\0\r\nQUIT\n\x21", 13); /* the signature; version 2, for a client */
-    to[13] = v4 ? 0x11 : 0x21;
-    inet_put16(to + 14, 2 * size + 4);
+    memcpy(to, "\r\n\r\n\0\r\nQUIT\n\x21", 13); /* the signature, then version 2's PROXY command */
+    to[13] = v4 ? TCP_OVER_IPV4 : TCP_OVER_IPV6;
+    inet_put16(to + 14, 2 * size + 4); /* the length of the rest */
     memcpy(to + 16, peer->address, size);
     memcpy(to + 16 + size, peer->local_address, size);
     inet_put16(to + 16 + 2 * size, peer->port);

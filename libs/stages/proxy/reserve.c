@@ -1,7 +1,8 @@
 /* Keeps one address from taking all of a backend's connections in a `shared` instance.
  *
- * The last eighth of `max_connections` is only for addresses that hold few. The host applies this
- * rule to other instances, but in a shared one it cannot tell whom a connection is for.
+ * The last eighth of the backend's `max_connections` is reserved for addresses that hold few
+ * connections to it: fewer than an eighth of that reserve, or none. The host applies this rule to
+ * other instances, but in a shared one it cannot tell which client a connection is for.
  */
 #include "proxy.h"
 #include <stdio.h>
@@ -12,10 +13,11 @@
 #define COUNTER_BITS 14
 
 static uint16_t by_backend[MAX_BACKENDS];
-static uint16_t by_address[1 << COUNTER_BITS]; /* hashed, with the backend */
+static uint16_t by_address[1 << COUNTER_BITS]; /* by a hash of address and backend */
 static uint64_t hash_key;
 
-/* An IPv4 address, or the first 64 bits of an IPv6 one. */
+/* The counter for a client and a backend. A client is its IPv4 address, or its IPv6 /64. The hash
+ * is keyed, so that a client cannot choose whose counter it shares. */
 static uint16_t *counter_of(const struct fwp_peer *peer, unsigned backend)
 {
     uint64_t address = 0;
@@ -34,8 +36,8 @@ bool reserve_take(struct reservation *reservation, const struct fwp_peer *peer, 
     if (!setting)
         return true;
     unsigned number = strtoul(setting, &rest, 10) % MAX_BACKENDS;
-    unsigned long max_connections = strtoul(rest, NULL, 10),
-                  reserved = max_connections > 1 ? (max_connections + 7) / 8 : 0;
+    unsigned long max_connections = strtoul(rest, NULL, 10);
+    unsigned long reserved = max_connections > 1 ? (max_connections + 7) / 8 : 0;
     unsigned long per_address = reserved >= 8 ? reserved / 8 : 1;
     struct reservation counters = {&by_backend[number], counter_of(peer, number)};
     if (reserved && *counters.of_backend >= max_connections - reserved &&

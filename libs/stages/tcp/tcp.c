@@ -1,15 +1,20 @@
-/* Joins lwIP's connections to streams. wire.c has their packets. */
+/* The `tcp` stage: ends TCP with lwIP, and gives the later stages a stream for each connection.
+ * This file joins lwIP's callbacks to the stage's hooks, and wire.c handles the packets. */
 #include "../inet.h"
 #include "../timeouts.h"
 #include "wire.h"
 #include <stdlib.h>
 
-/* A client that asks for less would cost far more memory than it sends. */
+/* The smallest MSS that a client gets. With smaller segments, lwIP's memory for each would far
+ * outweigh the data. */
 #define MIN_MSS 216
+#define MAX_WRITE 0x8000 /* bytes in one tcp_write, whose length has 16 bits */
 
 static bool is_timer_set;
 static uint64_t handshake_timeout_ns;
 
+/* Whether lwIP has timed work for the connection. An idle connection needs no timer, so an idle
+ * instance is never woken. */
 static bool needs_timer(const struct tcp_pcb *pcb)
 {
     return pcb->unsent || pcb->unacked || pcb->ooseq ||
@@ -24,7 +29,8 @@ static void set_timer_if_needed(const struct tcp_pcb *pcb)
     }
 }
 
-/* The timer ticks during each handshake, because its SYN-ACK is not acknowledged. */
+/* Abandons the handshakes that have taken too long. The timer always runs during a handshake,
+ * because the SYN-ACK is unacknowledged. */
 static void expire_handshakes(void)
 {
     uint64_t now_ns = fwp_now_ns();
@@ -34,7 +40,7 @@ static void expire_handshakes(void)
         next = pcb->next;
         if (pcb->state == SYN_RCVD && connection &&
             now_ns - connection->opened_ns >= handshake_timeout_ns) {
-            tcp_abandon(pcb, 0); /* which calls `ended` */
+            tcp_abandon(pcb, 0); /* which calls on_pcb_freed */
             expired++;
         }
     }
@@ -59,6 +65,7 @@ static void flush(struct connection *connection)
     }
 }
 
+/* Reopens the receive window, unless the next stage is not keeping up. */
 static void open_window(struct connection *connection)
 {
     while (connection->pcb && connection->undelivered &&
@@ -69,13 +76,13 @@ static void open_window(struct connection *connection)
     }
 }
 
-/* ---- lwIP's calls ---- */
+/* ---- lwIP's callbacks ---- */
 
 static err_t on_received(void *argument, struct tcp_pcb *pcb, struct pbuf *data, err_t error)
 {
     (void)pcb, (void)error;
     struct connection *connection = argument;
-    if (!data) {
+    if (!data) { /* the client's FIN */
         fwp_end(connection->conn, FWP_FORWARD);
         return ERR_OK;
     }
@@ -96,12 +103,15 @@ static err_t on_acknowledged(void *argument, struct tcp_pcb *pcb, u16_t len)
     return ERR_OK;
 }
 
-/* lwIP has freed its part. */
+/* lwIP's error callback, which also reports a clean close. lwIP has already freed the pcb. */
 static void on_pcb_freed(void *argument, err_t error)
 {
     struct connection *connection = argument;
     connection->pcb = NULL;
-    (error == ERR_CLSD ? fwp_close : fwp_abort)(connection->conn);
+    if (error == ERR_CLSD)
+        fwp_close(connection->conn);
+    else
+        fwp_abort(connection->conn);
 }
 
 static err_t on_accepted(void *argument, struct tcp_pcb *pcb, err_t error)
@@ -132,7 +142,7 @@ static void on_open(uint32_t conn)
 {
     const struct fwp_peer *peer = fwp_peer(conn);
     if (peer->protocol != INET_UDP)
-        fwp_hold_open(); /* until the client has proved its address */
+        fwp_hold_open(); /* until the handshake proves the client's address */
     if (peer->protocol != INET_TCP)
         return;
     struct connection *connection = malloc(sizeof *connection);
@@ -144,37 +154,50 @@ static void on_open(uint32_t conn)
     fwp_set_context(conn, connection);
 }
 
-/* A `udp` stage beside this one deals with those. */
-static bool passes(struct fwp_msg *msg)
+/* UDP packets pass through unchanged, for a `udp` stage beside this one. */
+static bool is_udp(const struct fwp_msg *msg)
 {
-    return fwp_peer(msg->conn)->protocol == INET_UDP && (fwp_forward(msg), true);
+    return fwp_peer(msg->conn)->protocol == INET_UDP;
+}
+
+/* Takes over the pcb that lwIP has just made for the connection's SYN. */
+static void adopt_pcb(struct connection *connection, struct tcp_pcb *pcb, const struct fwp_msg *syn)
+{
+    connection->pcb = pcb;
+    pcb->mss = LWIP_MIN(LWIP_MAX(pcb->mss, MIN_MSS), connection->mss);
+    connection->negotiated_mss = pcb->mss;
+    /* lwIP keeps each segment to half of the largest window that the client has offered. */
+    pcb->snd_wnd_max = LWIP_MAX(pcb->snd_wnd_max, 2 * MIN_MSS);
+    if (syn->more)
+        pcb->rcv_scale = 0; /* the host sent the SYN-ACK, with a window scale of 0 */
+    tcp_arg(pcb, connection);
+    tcp_err(pcb, on_pcb_freed);
 }
 
 static void on_message(struct fwp_msg *msg)
 {
     struct connection *connection = fwp_context(msg->conn);
-    if (passes(msg) || !connection)
+    if (is_udp(msg)) {
+        fwp_forward(msg);
         return;
-    bool is_new = !connection->pcb,
-         was_in_handshake = !is_new && connection->pcb->state == SYN_RCVD;
+    }
+    if (!connection)
+        return;
+    bool is_new = !connection->pcb;
+    bool was_in_handshake = !is_new && connection->pcb->state == SYN_RCVD;
     wire_input(connection, msg);
+    /* lwIP puts a new pcb at the head of its list. */
     struct tcp_pcb *pcb = is_new ? tcp_active_pcbs : connection->pcb;
     if (is_new && pcb && pcb->remote_ip.addr == msg->conn) {
-        connection->pcb = pcb;
-        connection->negotiated_mss = pcb->mss =
-            LWIP_MIN(LWIP_MAX(pcb->mss, MIN_MSS), connection->mss);
-        pcb->snd_wnd_max = LWIP_MAX(pcb->snd_wnd_max, 2 * MIN_MSS); /* half of it bounds the MSS */
-        if (msg->more)
-            pcb->rcv_scale = 0; /* as the host's answer said */
-        tcp_arg(pcb, connection);
-        tcp_err(pcb, on_pcb_freed);
+        adopt_pcb(connection, pcb, msg);
     } else if (is_new) {
         fwp_close(msg->conn);
     } else if (pcb && pcb->state == TIME_WAIT) {
-        tcp_abort(pcb); /* which sends nothing now; the gateway answers any stray */
+        tcp_abort(pcb); /* in this state it sends nothing; the gateway answers stray segments */
         on_pcb_freed(connection, ERR_CLSD);
     } else if (was_in_handshake && pcb && pcb->state != SYN_RCVD) {
-        pcb->cwnd = LWIP_MIN(10u * pcb->mss, LWIP_MAX(2u * pcb->mss, 14600)); /* RFC 6928 */
+        /* The initial congestion window of RFC 6928. */
+        pcb->cwnd = LWIP_MIN(10u * pcb->mss, LWIP_MAX(2u * pcb->mss, 14600));
         tcp_output(pcb);
     }
     if (connection->pcb)
@@ -184,18 +207,26 @@ static void on_message(struct fwp_msg *msg)
 static void on_reply(struct fwp_msg *msg)
 {
     struct connection *connection = fwp_context(msg->conn);
-    if (passes(msg) || !connection || !connection->pcb)
+    if (is_udp(msg)) {
+        fwp_forward(msg);
+        return;
+    }
+    if (!connection || !connection->pcb)
         return;
     struct tcp_pcb *pcb = connection->pcb;
-    pcb->mss = connection->negotiated_mss; /* lwIP heeds that option in any segment */
+    /* Restore the MSS: lwIP takes an MSS option from any segment, not only from the SYN. */
+    pcb->mss = connection->negotiated_mss;
     while (msg->len) {
-        u16_t len = (u16_t)LWIP_MIN(msg->len, LWIP_MIN(pcb->snd_buf, 0x8000));
-        /* Half a segment now would only be followed by another half. */
+        u16_t len = (u16_t)LWIP_MIN(msg->len, LWIP_MIN(pcb->snd_buf, MAX_WRITE));
+        /* If only part of the message fits, write whole segments, to avoid sending small ones. */
         if (len < msg->len && len > pcb->mss)
             len -= len % pcb->mss;
         if (!len || tcp_write(pcb, msg->data, len, TCP_WRITE_FLAG_COPY) != ERR_OK) {
-            /* With nothing to be acknowledged, no room will come: the heap is full. */
-            pcb->unsent || pcb->unacked ? fwp_keep(msg) : fwp_abort(msg->conn);
+            /* Wait for an acknowledgement to make room. If none is to come, the heap is full. */
+            if (pcb->unsent || pcb->unacked)
+                fwp_keep(msg);
+            else
+                fwp_abort(msg->conn);
             break;
         }
         msg->data += len;
@@ -208,7 +239,7 @@ static void on_end(uint32_t conn, enum fwp_direction direction)
 {
     struct connection *connection = fwp_context(conn);
     if (direction == FWP_REPLY && connection && connection->pcb)
-        tcp_shutdown(connection->pcb, 0, 1);
+        tcp_shutdown(connection->pcb, 0, 1); /* only the sending side */
     flush(connection);
 }
 

@@ -1,10 +1,12 @@
+/* Stands in for lwIP's IP layer, as wire.h describes: wire_input feeds lwIP, and lwIP sends through
+ * ip4_output_if. */
 #include "wire.h"
 #include "../inet.h"
 #include <lwip/ip.h>
 
 enum {
-    INET_TCP_HEADER = 20,
     MIN_MTU = 552,
+    CODE_FRAGMENTATION_NEEDED = 4, /* of ICMP_UNREACHABLE */
 };
 
 /* What lwIP's own IP layer would define. */
@@ -35,7 +37,9 @@ void tcp_timer_needed(void)
 {
 }
 
-/* While lwIP takes a SYN that the host has answered with a cookie: that cookie. */
+/* The host's SYN cookie, while lwIP is processing a SYN that the host has already answered;
+ * otherwise NULL. lwIP must adopt the cookie as its initial sequence number, and its own SYN-ACK is
+ * not sent. */
 static const uint32_t *cookie;
 
 uint32_t wire_initial_sequence_number(void)
@@ -51,11 +55,16 @@ uint16_t wire_mss(const struct fwp_peer *peer, size_t mtu)
     return (uint16_t)LWIP_MIN(mss, TCP_MSS);
 }
 
-/* The gateway has checked that the error quotes this connection's addresses and ports. */
+/* Path MTU discovery: lowers the connection's MSS for a "too big" error that quotes a sequence
+ * number in flight, and retransmits. The gateway has checked the addresses and ports that the error
+ * quotes. */
 static void handle_icmp_error(struct connection *connection, const struct fwp_msg *icmp, bool v4)
 {
-    bool is_too_big = v4 ? icmp->data[0] == 3 && icmp->data[1] == 4 : icmp->data[0] == 2;
-    size_t at = 8 + (v4 ? 20 : 40) + 4;
+    bool is_too_big =
+        v4 ? icmp->data[0] == ICMP_UNREACHABLE && icmp->data[1] == CODE_FRAGMENTATION_NEEDED
+           : icmp->data[0] == ICMP6_PACKET_TOO_BIG;
+    /* The quoted sequence number follows the quoted IP header and the two ports. */
+    size_t at = INET_ICMP_HEADER + (v4 ? INET_V4_HEADER : INET_V6_HEADER) + 4;
     struct tcp_pcb *pcb = connection->pcb;
     uint32_t number;
     if (!is_too_big || !pcb || icmp->len < at + sizeof number)
@@ -86,13 +95,14 @@ void wire_input(struct connection *connection, struct fwp_msg *msg)
     ip_data.current_netif = ip_data.current_input_netif = &interface;
     ip_data.current_iphdr_src.addr = connection->conn;
     ip_data.current_iphdr_dest = interface.ip_addr;
-    uint32_t number;
-    cookie = msg->more ? memcpy(&number, header + 8, sizeof number) : NULL;
+    uint32_t acknowledgement; /* where the host puts its cookie; see ABI_EVENT_DATA */
+    cookie = msg->more ? memcpy(&acknowledgement, header + 8, sizeof acknowledgement) : NULL;
     tcp_input(segment, &interface);
     cookie = NULL;
 }
 
-/* A segment that was made before the path narrowed leaves as several. */
+/* lwIP calls this to send a segment. It puts in the real ports, the checksum and the IP header, and
+ * splits a segment that is larger than the path's MSS. */
 err_t ip4_output_if(struct pbuf *segment, const ip4_addr_t *source, const ip4_addr_t *destination,
                     u8_t ttl, u8_t tos, u8_t protocol, struct netif *netif)
 {
@@ -114,7 +124,8 @@ err_t ip4_output_if(struct pbuf *segment, const ip4_addr_t *source, const ip4_ad
         header->src = lwip_htons(peer->local_port);
         header->dest = lwip_htons(peer->port);
         header->seqno = lwip_htonl(lwip_ntohl(original->seqno) + (u32_t)(at - header_len));
-        if ((at += part) < segment->tot_len)
+        at += part;
+        if (at < segment->tot_len)
             TCPH_UNSET_FLAG(header, TCP_FIN | TCP_PSH);
         if (TCPH_FLAGS(header) & TCP_SYN) /* whose first option is the MSS */
             inet_put16(bytes + INET_TCP_HEADER + 2, connection->mss);

@@ -1,4 +1,5 @@
-/* Passes each connection's bytes, both ways, through a session of rustls. */
+/* The `tls` stage: passes each connection's bytes, both ways, through a rustls session (libs/rust).
+ * The later stages get the plain text, and hear of a connection only after its handshake. */
 #include "../../rust/guest.h"
 #include "../timeouts.h"
 #include <stdio.h>
@@ -6,11 +7,12 @@
 #include <string.h>
 
 #define MAX_CERTIFICATES 16
+#define FACTS 3
 
 /* What a connection waits for from its client. */
 enum waiting {
-    WAIT_HANDSHAKE = 1, /* to finish that; or to close, after an alert */
-    WAIT_SEND,
+    WAIT_HANDSHAKE = 1, /* to finish the handshake; or to close, after an alert */
+    WAIT_SEND,          /* to read more of the replies */
 };
 
 struct connection {
@@ -23,6 +25,7 @@ static const void *config;
 static bool verifies_clients;
 static struct timeouts timeouts;
 
+/* A setting whose name may have a `%zu`, for the number of a certificate. */
 static struct bytes setting(const char *format, size_t number)
 {
     char name[40];
@@ -48,7 +51,7 @@ static void on_init(void)
         pairs[settings.count++] = (struct rustls_certificate){setting("certificates.%zu.cert", n),
                                                               setting("certificates.%zu.key", n)};
     if (!settings.count)
-        return; /* a build has no secrets */
+        return; /* the trial init of a build has no secrets */
     const char *error = rustls_configure(&settings, &config);
     if (error && settings.blamed < settings.count)
         fwp_fail("certificate %zu: %s", settings.blamed + 1, error);
@@ -59,7 +62,8 @@ static void on_init(void)
 static void on_open(uint32_t conn)
 {
     fwp_hold_open(); /* until the handshake is done */
-    /* Or an earlier group that was taken over could claim any client's identity. */
+    /* This fact must come from this stage, or an earlier group that was taken over could claim any
+     * client's identity. */
     if (verifies_clients && fwp_fact(conn, "client_certificate")) {
         fwp_abort(conn);
         return;
@@ -85,14 +89,16 @@ static void send_and_free(uint32_t conn, enum fwp_direction direction, struct by
     free((void *)bytes.data);
 }
 
+/* Opens the connection in the later stages, with what the handshake has found out. */
 static void open_with_facts(uint32_t conn, const void *session)
 {
     struct rustls_facts found = rustls_facts(session);
-    const struct bytes values[] = {found.server_name, found.alpn, found.client_certificate};
-    const char *names[] = {"server_name", "alpn", "client_certificate"}, *facts[7] = {0},
-               **next = facts;
-    char texts[3][256];
-    for (int n = 0; n < 3; n++) {
+    const char *names[FACTS] = {"server_name", "alpn", "client_certificate"};
+    const struct bytes values[FACTS] = {found.server_name, found.alpn, found.client_certificate};
+    const char *facts[2 * FACTS + 1] = {0}; /* as FWP_PAIRS */
+    const char **next = facts;
+    char texts[FACTS][256];
+    for (int n = 0; n < FACTS; n++) {
         if (values[n].len) {
             snprintf(texts[n], sizeof texts[n], "%.*s", (int)values[n].len, values[n].data);
             *next++ = names[n];
@@ -100,10 +106,12 @@ static void open_with_facts(uint32_t conn, const void *session)
         }
         free((void *)values[n].data);
     }
-    if (fwp_open(conn, facts) != FWP_OK) /* or the first send would open it without them */
+    /* If this failed and the connection lived on, the first send would open it without facts. */
+    if (fwp_open(conn, facts) != FWP_OK)
         fwp_abort(conn);
 }
 
+/* Calls rustls_work with these arguments, and acts on its output. */
 static void advance_session(uint32_t conn, struct bytes received, struct bytes send, bool end)
 {
     struct connection *connection = fwp_context(conn);
@@ -127,7 +135,10 @@ static void advance_session(uint32_t conn, struct bytes received, struct bytes s
         fwp_close(conn);
     } else if (output.client_ended) {
         connection->client_ended = true;
-        connection->established ? fwp_end(conn, FWP_FORWARD) : fwp_close(conn);
+        if (connection->established)
+            fwp_end(conn, FWP_FORWARD);
+        else
+            fwp_close(conn);
     }
 }
 
@@ -137,11 +148,13 @@ static void on_message(struct fwp_msg *msg)
     const struct connection *connection = fwp_context(msg->conn);
     if (msg->direction == FWP_REPLY)
         advance_session(msg->conn, none, bytes, false);
-    else if (connection && !connection->client_ended) /* or rustls would keep it all */
+    else if (connection && !connection->client_ended) /* rustls would buffer later bytes forever */
         advance_session(msg->conn, bytes, none, false);
 }
 
-/* Many clients end without close_notify, so the protocol inside has to notice a truncation. */
+/* Passes a half-close on, with close_notify toward the client. Many clients end without
+ * close_notify, so that is accepted, and the protocol inside has to notice a truncation. If the
+ * client ends during the handshake, the replies end instead. */
 static void on_end(uint32_t conn, enum fwp_direction direction)
 {
     const struct connection *connection = fwp_context(conn);

@@ -2,7 +2,7 @@
 #include "call.h"
 #include "runtime.h"
 
-static uint64_t trap(enum call call, const void *first, const void *second)
+static uint64_t system_call(enum call call, const void *first, const void *second)
 {
     register uint32_t r4 __asm__("r4") = call;
     register uint32_t r5 __asm__("r5") = (uint32_t)first;
@@ -21,13 +21,13 @@ _Noreturn void platform_entry(void)
 
 void platform_yield(void)
 {
-    trap(CALL_YIELD, NULL, NULL);
+    system_call(CALL_YIELD, NULL, NULL);
     __builtin_unreachable();
 }
 
 void platform_abort(void)
 {
-    trap(CALL_ABORT, NULL, NULL);
+    system_call(CALL_ABORT, NULL, NULL);
     __builtin_unreachable();
 }
 
@@ -40,7 +40,7 @@ uint8_t *platform_heap(size_t size)
 
 uint64_t platform_ticks(void)
 {
-    return trap(CALL_TIME, NULL, NULL);
+    return system_call(CALL_TIME, NULL, NULL);
 }
 
 uint32_t rt_inbox_end(void)
@@ -67,5 +67,5 @@ bool rt_outbox_has_room(uint32_t len)
 
 int rt_outbox_put(struct abi_header header, const void *data)
 {
-    return (int)trap(CALL_SEND, &header, data);
+    return (int)system_call(CALL_SEND, &header, data);
 }

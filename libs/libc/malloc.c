@@ -7,21 +7,21 @@
 
 struct block {
     _Alignas(16) uint32_t size; /* header included */
-    uint32_t before;            /* the size of the block below, or 0 */
+    uint32_t previous_size;     /* the size of the block below, or 0 */
     bool free;
 };
 
-struct hole {
+struct free_block {
     struct block block;
-    struct hole *next, **link;
+    struct free_block *next, **link;
 };
 
 #define ROUND(size) (((size) + 15) & ~(size_t)15)
 
 static uint8_t *top, *limit;
 static uint32_t last_size; /* of the block just below top, which is never free */
-static struct hole *holes[32];
-static uint32_t classes; /* a bit for each of those lists that may have a hole */
+static struct free_block *free_lists[32];
+static uint32_t nonempty_classes; /* a bit for each of those lists that may have a hole */
 
 void rt_heap_init(uint8_t *start, size_t size)
 {
@@ -29,12 +29,12 @@ void rt_heap_init(uint8_t *start, size_t size)
     limit = top + size;
 }
 
-static int class_of(uint32_t size)
+static int size_class(uint32_t size)
 {
     return 31 - __builtin_clz(size);
 }
 
-static struct block *after(struct block *block)
+static struct block *next_block(struct block *block)
 {
     return (void *)((uint8_t *)block + block->size);
 }
@@ -42,64 +42,66 @@ static struct block *after(struct block *block)
 static void resize(struct block *block, uint32_t size)
 {
     block->size = size;
-    *((uint8_t *)after(block) == top ? &last_size : &after(block)->before) = size;
+    *((uint8_t *)next_block(block) == top ? &last_size : &next_block(block)->previous_size) = size;
 }
 
-static void unlist(struct block *block)
+static void remove_from_free_list(struct block *block)
 {
-    struct hole *hole = (void *)block;
-    if ((*hole->link = hole->next))
-        hole->next->link = hole->link;
+    struct free_block *free_block = (void *)block;
+    if ((*free_block->link = free_block->next))
+        free_block->next->link = free_block->link;
     block->free = false;
 }
 
 static void release(struct block *block)
 {
     block->free = true; /* stays set in a header that a merge swallows, to catch a second free */
-    if ((uint8_t *)after(block) != top && after(block)->free) {
-        struct block *above = after(block);
-        unlist(above);
+    if ((uint8_t *)next_block(block) != top && next_block(block)->free) {
+        struct block *above = next_block(block);
+        remove_from_free_list(above);
         above->free = true;
         resize(block, block->size + above->size);
     }
-    struct block *below = (void *)((uint8_t *)block - block->before);
-    if (block->before && below->free) {
-        unlist(below);
+    struct block *below = (void *)((uint8_t *)block - block->previous_size);
+    if (block->previous_size && below->free) {
+        remove_from_free_list(below);
         resize(below, below->size + block->size);
         block = below;
         block->free = true;
     }
-    if ((uint8_t *)after(block) == top) {
+    if ((uint8_t *)next_block(block) == top) {
         top = (uint8_t *)block;
-        last_size = block->before;
+        last_size = block->previous_size;
         return;
     }
-    struct hole *hole = (void *)block, **list = &holes[class_of(block->size)];
-    if ((hole->next = *list))
-        hole->next->link = &hole->next;
-    *(hole->link = list) = hole;
-    classes |= 1u << (list - holes);
+    struct free_block *free_block = (void *)block, **list = &free_lists[size_class(block->size)];
+    if ((free_block->next = *list))
+        free_block->next->link = &free_block->next;
+    *(free_block->link = list) = free_block;
+    nonempty_classes |= 1u << (list - free_lists);
 }
 
-static struct block *take_hole(uint32_t size)
+static struct block *take_free_block(uint32_t size)
 {
-    for (uint32_t left = classes & ~0u << class_of(size); left; left &= left - 1) {
-        int class = __builtin_ctz(left);
-        if (!holes[class])
-            classes ^= 1u << class;
+    for (uint32_t candidates = nonempty_classes & ~0u << size_class(size); candidates;
+         candidates &= candidates - 1) {
+        int class = __builtin_ctz(candidates);
+        if (!free_lists[class])
+            nonempty_classes ^= 1u << class;
         /* Holes of its own class may be too small, and a long search would not be worth it. */
         int tries = 16;
-        for (struct hole *hole = holes[class]; hole && tries--; hole = hole->next) {
-            struct block *block = &hole->block;
+        for (struct free_block *free_block = free_lists[class]; free_block && tries--;
+             free_block = free_block->next) {
+            struct block *block = &free_block->block;
             if (block->size < size)
                 continue;
-            unlist(block);
-            uint32_t spare = block->size - size;
-            if (spare >= sizeof(struct hole)) {
+            remove_from_free_list(block);
+            uint32_t remainder = block->size - size;
+            if (remainder >= sizeof(struct free_block)) {
                 block->size = size;
-                *after(block) = (struct block){.before = size};
-                resize(after(block), spare);
-                release(after(block));
+                *next_block(block) = (struct block){.previous_size = size};
+                resize(next_block(block), remainder);
+                release(next_block(block));
             }
             return block;
         }
@@ -109,17 +111,17 @@ static struct block *take_hole(uint32_t size)
 
 static void *out_of_memory(size_t len)
 {
-    static bool said;
+    static bool is_reported;
 #ifdef ON_BOARD /* where formatting would cost 8 KiB */
     static const char text[] = "out of memory; raise `memory` in chain.yaml";
     (void)len;
-    if (!said)
+    if (!is_reported)
         rt_log(text, sizeof text - 1);
 #else
-    if (!said)
+    if (!is_reported)
         fwp_log("out of memory: no room for %zu more bytes; raise `memory` in chain.yaml", len);
 #endif
-    said = true;
+    is_reported = true;
     errno = ENOMEM;
     return NULL;
 }
@@ -129,12 +131,12 @@ void *malloc(size_t len)
     if (len > INT32_MAX)
         return out_of_memory(len);
     uint32_t size = (uint32_t)(sizeof(struct block) + ROUND(len ? len : 1));
-    struct block *block = take_hole(size);
+    struct block *block = take_free_block(size);
     if (!block) {
         if (size > (size_t)(limit - top))
             return out_of_memory(len);
         block = (void *)top;
-        *block = (struct block){.size = size, .before = last_size};
+        *block = (struct block){.size = size, .previous_size = last_size};
         top += last_size = size;
     }
     return block + 1;

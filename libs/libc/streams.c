@@ -8,7 +8,7 @@
 static char line[ABI_MAX_LOG];
 static size_t line_len;
 
-static void add(const unsigned char *text, size_t len)
+static void add_to_line(const unsigned char *text, size_t len)
 {
     for (size_t i = 0; i < len; i++) {
         if (text[i] != '\n' && line_len < sizeof line)
@@ -22,8 +22,8 @@ static void add(const unsigned char *text, size_t len)
 
 static size_t write_log(FILE *stream, const unsigned char *text, size_t len)
 {
-    add(stream->wbase, (size_t)(stream->wpos - stream->wbase));
-    add(text, len);
+    add_to_line(stream->wbase, (size_t)(stream->wpos - stream->wbase));
+    add_to_line(text, len);
     stream->wpos = stream->wbase = stream->buf;
     stream->wend = stream->buf + stream->buf_size;
     return len;
@@ -52,7 +52,7 @@ int fflush(FILE *stream)
 {
     (void)stream;
     if (line_len)
-        add((const unsigned char *)"\n", 1);
+        add_to_line((const unsigned char *)"\n", 1);
     return 0;
 }
 

@@ -4,7 +4,7 @@
 #include <string.h>
 
 /* Or the compiler could make a loop into a call of the function that it is in. */
-#define NOT_ITSELF __attribute__((no_builtin))
+#define NO_BUILTIN __attribute__((no_builtin))
 #define EACH_BYTE 0x0101010101010101
 
 static uint64_t word_at(const void *at)
@@ -15,36 +15,36 @@ static uint64_t word_at(const void *at)
 }
 
 /* Not 0 if any byte is, and then its lowest bit is in the first such byte. */
-static uint64_t zeros(uint64_t word)
+static uint64_t mark_zero_bytes(uint64_t word)
 {
     return (word - EACH_BYTE) & ~word & EACH_BYTE << 7;
 }
 
-static size_t first_byte(uint64_t marks)
+static size_t first_marked_byte(uint64_t marks)
 {
     return (size_t)__builtin_ctzll(marks) / 8;
 }
 
 /* It reads whole aligned words, which never reach into another page. */
-NOT_ITSELF size_t strlen(const char *text)
+NO_BUILTIN size_t strlen(const char *text)
 {
     uintptr_t start = (uintptr_t)text, at = start & -8ull;
     uint64_t before_start = (1ull << start % 8 * 8) - 1;
-    uint64_t marks = zeros(word_at((void *)at) | before_start);
+    uint64_t marks = mark_zero_bytes(word_at((void *)at) | before_start);
     while (!marks)
-        marks = zeros(word_at((void *)(at += 8)));
-    return at + first_byte(marks) - start;
+        marks = mark_zero_bytes(word_at((void *)(at += 8)));
+    return at + first_marked_byte(marks) - start;
 }
 
 /* `len` may reach past the object if the byte is in it, so no word may cross a page's end. */
-NOT_ITSELF void *memchr(const void *data, int byte, size_t len)
+NO_BUILTIN void *memchr(const void *data, int byte, size_t len)
 {
     const uint8_t *at = data;
     while (len) {
         if (len >= 8 && (uintptr_t)at % 4096 <= 4096 - 8) {
-            uint64_t marks = zeros(word_at(at) ^ (uint64_t)(uint8_t)byte * EACH_BYTE);
+            uint64_t marks = mark_zero_bytes(word_at(at) ^ (uint64_t)(uint8_t)byte * EACH_BYTE);
             if (marks)
-                return (void *)(at + first_byte(marks));
+                return (void *)(at + first_marked_byte(marks));
             at += 8, len -= 8;
         } else if (*at == (uint8_t)byte) {
             return (void *)at;
@@ -55,7 +55,7 @@ NOT_ITSELF void *memchr(const void *data, int byte, size_t len)
     return NULL;
 }
 
-NOT_ITSELF int memcmp(const void *one, const void *other, size_t len)
+NO_BUILTIN int memcmp(const void *one, const void *other, size_t len)
 {
     const uint8_t *a = one, *b = other;
     size_t at = 0;

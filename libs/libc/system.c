@@ -39,18 +39,18 @@ time_t time(time_t *out)
 }
 
 /* Until srand asks for a repeatable sequence, no two instances may share one. */
-static bool repeatable;
+static bool is_seeded;
 static unsigned rand_state;
 
 void srand(unsigned seed)
 {
-    repeatable = true;
+    is_seeded = true;
     rand_state = seed;
 }
 
 int rand(void)
 {
-    if (!repeatable)
+    if (!is_seeded)
         fwp_random(&rand_state, sizeof rand_state);
     return rand_r(&rand_state);
 }

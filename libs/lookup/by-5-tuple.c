@@ -12,9 +12,10 @@ struct flow {
 
 EDGE_LOOKUP(packet, client)
 {
-    uint32_t rest = packet->protocol | packet->vlans[0] << 8 | (uint32_t)packet->vlans[1] << 20;
+    uint32_t protocol_and_vlans =
+        packet->protocol | packet->vlans[0] << 8 | (uint32_t)packet->vlans[1] << 20;
     struct flow flow = {packet->client, packet->remote, packet->client_port, packet->remote_port,
-                        rest};
+                        protocol_and_vlans};
     edge_set_key(client, flow);
     const edge_verdict *verdict = edge_find(ports, &flow.remote_port);
     return verdict ? *verdict : EDGE_BY_RULES;

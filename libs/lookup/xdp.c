@@ -45,17 +45,17 @@ EDGE_PROGRAM_ int filter(struct xdp_md *context)
 {
     const uint8_t *data = (void *)(uintptr_t)context->data,
                   *end = (void *)(uintptr_t)context->data_end;
-    const struct port *own = edge_find(port, &(uint32_t){0});
-    if (!own || data + 14 > end || data[0] & 1)
+    const struct port *settings = edge_find(port, &(uint32_t){0});
+    if (!settings || data + 14 > end || data[0] & 1)
         return XDP_PASS;
     /* A longer frame is a run of segments, which may not fit a buffer, and whose segment size only
      * the packet socket is told. */
-    size_t longest = own->longest_frame * 16u;
+    size_t longest = settings->longest_frame * 16u;
     if (longest && data + longest < end)
         return XDP_PASS;
-    bool is_to_us =
-        *(const uint32_t *)data == own->mac_start && *(const uint16_t *)(data + 4) == own->mac_end;
-    if (is_to_us ? !is_claimed(data + 12, end) : !own->has_uplink)
+    bool is_to_us = *(const uint32_t *)data == settings->mac_start &&
+                    *(const uint16_t *)(data + 4) == settings->mac_end;
+    if (is_to_us ? !is_claimed(data + 12, end) : !settings->has_uplink)
         return XDP_PASS;
     int (*redirect)(void *map, uint64_t key, uint64_t otherwise) = (void *)51;
     return redirect(&sockets, context->rx_queue_index, XDP_PASS);

@@ -3,9 +3,9 @@
 
 #define REPORT_EVERY_NS 1000000000
 
-static uint32_t counts[COUNTS];
+static uint32_t counts[COUNT_KINDS];
 static uint64_t next_report_ns;
-static bool has_news;
+static bool has_new_counts;
 
 void print(const char *text)
 {
@@ -14,7 +14,7 @@ void print(const char *text)
 }
 
 /* A stage's text cannot end the line, or steer a terminal. */
-void print_guarded(const char *text, size_t len)
+void print_sanitized(const char *text, size_t len)
 {
     for (; len--; text++)
         board_print(*text >= ' ' && *text <= '~' ? *text : '?');
@@ -52,22 +52,22 @@ void halt(const char *why)
         cpu_wait(0);
 }
 
-void count(enum count which, uint32_t by)
+void add_count(enum add_count which, uint32_t by)
 {
     counts[which] += by;
-    has_news = true;
+    has_new_counts = true;
 }
 
-uint64_t console_attend(void)
+uint64_t console_maintain(void)
 {
     static const char names[] =
         "filtered malformed oversize forged denied expired constrained early replayed revoked "
         "unavailable malformed checksum too_large unclaimed fragment max_clients asleep chain_end "
         "no_flow forged instance_ended evicted crashed";
-    if (!has_news || board_now_ns() < next_report_ns)
-        return has_news ? next_report_ns : NEVER;
+    if (!has_new_counts || board_now_ns() < next_report_ns)
+        return has_new_counts ? next_report_ns : NEVER;
     print("counts:");
-    for (uint32_t i = 0; i < COUNTS; i++) {
+    for (uint32_t i = 0; i < COUNT_KINDS; i++) {
         if (!counts[i])
             continue;
         print(i > FILTERED && i < MALFORMED ? " token_" : " ");
@@ -76,7 +76,7 @@ uint64_t console_attend(void)
         print_number(counts[i], 10);
     }
     print("\n");
-    has_news = false;
+    has_new_counts = false;
     next_report_ns = board_now_ns() + REPORT_EVERY_NS;
     return NEVER;
 }

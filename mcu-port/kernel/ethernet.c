@@ -2,18 +2,18 @@
 #include "kernel.h"
 
 enum {
-    HEAD = 14,
+    HEADER_SIZE = 14,
     ARP_SIZE = 28,
-    OPERATION = 7,
-    SENDER = 8,
-    TARGET = 18,
-    ASKS = 1,
-    TELLS = 2
+    ARP_OPERATION = 7,
+    ARP_SENDER = 8,
+    ARP_TARGET = 18,
+    ARP_REQUEST = 1,
+    ARP_REPLY = 2
 };
 
-static const uint8_t own_mac[6] = MAC, hub_or_router[4] = NEXT_HOP;
-static const uint8_t arp_start[OPERATION] = {0, 1, 8, 0, 6, 4, 0};
-static uint8_t frame[HEAD + MTU];
+static const uint8_t own_mac[6] = MAC, next_hop[4] = NEXT_HOP;
+static const uint8_t arp_start[ARP_OPERATION] = {0, 1, 8, 0, 6, 4, 0};
+static uint8_t frame[HEADER_SIZE + MTU];
 static bool is_finding_hub;
 
 void link_power(bool is_on)
@@ -23,7 +23,7 @@ void link_power(bool is_on)
 
 static void send(const uint8_t *mac, uint8_t type, const uint8_t *body, size_t len)
 {
-    uint8_t head[HEAD] = {[12] = 8, type};
+    uint8_t head[HEADER_SIZE] = {[12] = 8, type};
     memcpy(head, mac, 6);
     memcpy(head + 6, own_mac, 6);
     board_ethernet_send(head, body, len);
@@ -37,41 +37,41 @@ void link_send(const uint8_t *mac, const uint8_t *packet, size_t len)
 static void send_arp(uint8_t operation, const uint8_t *mac, const uint8_t *address)
 {
     uint8_t arp[ARP_SIZE];
-    memcpy(arp, arp_start, OPERATION);
-    arp[OPERATION] = operation;
-    memcpy(arp + SENDER, own_mac, 6);
-    memcpy(arp + SENDER + 6, own_address, 4);
-    memcpy(arp + TARGET, mac, 6);
-    memcpy(arp + TARGET + 6, address, 4);
+    memcpy(arp, arp_start, ARP_OPERATION);
+    arp[ARP_OPERATION] = operation;
+    memcpy(arp + ARP_SENDER, own_mac, 6);
+    memcpy(arp + ARP_SENDER + 6, own_address, 4);
+    memcpy(arp + ARP_TARGET, mac, 6);
+    memcpy(arp + ARP_TARGET + 6, address, 4);
     send(mac, 6, arp, sizeof arp);
 }
 
 void link_find_hub(void)
 {
     is_finding_hub = true;
-    send_arp(ASKS, (const uint8_t *)"\xff\xff\xff\xff\xff\xff", hub_or_router);
+    send_arp(ARP_REQUEST, (const uint8_t *)"\xff\xff\xff\xff\xff\xff", next_hop);
 }
 
-static void take_arp(const uint8_t *arp)
+static void handle_arp(const uint8_t *arp)
 {
-    if (memcmp(arp, arp_start, OPERATION) || memcmp(arp + TARGET + 6, own_address, 4))
+    if (memcmp(arp, arp_start, ARP_OPERATION) || memcmp(arp + ARP_TARGET + 6, own_address, 4))
         return;
-    if (arp[OPERATION] == ASKS) {
-        send_arp(TELLS, arp + SENDER, arp + SENDER + 6);
-    } else if (SLEEPS && is_finding_hub && !memcmp(arp + SENDER + 6, hub_or_router, 4)) {
+    if (arp[ARP_OPERATION] == ARP_REQUEST) {
+        send_arp(ARP_REPLY, arp + ARP_SENDER, arp + ARP_SENDER + 6);
+    } else if (SLEEPS && is_finding_hub && !memcmp(arp + ARP_SENDER + 6, next_hop, 4)) {
         is_finding_hub = false;
-        gateway_poll_hub(arp + SENDER);
+        gateway_poll_hub(arp + ARP_SENDER);
     }
 }
 
-bool link_receive(struct arrival *arrival)
+bool link_receive(struct received *received)
 {
     size_t len = board_ethernet_receive(frame, sizeof frame);
-    if (len <= HEAD || frame[12] != 8 || frame[6] & 1)
+    if (len <= HEADER_SIZE || frame[12] != 8 || frame[6] & 1)
         return len;
     if (frame[13] == 0)
-        *arrival = (struct arrival){frame + HEAD, len - HEAD, frame + 6};
-    else if (frame[13] == 6 && len >= HEAD + ARP_SIZE)
-        take_arp(frame + HEAD);
+        *received = (struct received){frame + HEADER_SIZE, len - HEADER_SIZE, frame + 6};
+    else if (frame[13] == 6 && len >= HEADER_SIZE + ARP_SIZE)
+        handle_arp(frame + HEADER_SIZE);
     return true;
 }

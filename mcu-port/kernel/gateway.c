@@ -9,12 +9,12 @@ enum {
     SOURCE = 12,
     DESTINATION = 16,
     ECHO = 8,
-    FRAGMENTED = 0x3fff
+    FRAGMENT_BITS = 0x3fff
 };
 
 const uint8_t own_address[4] = ADDRESS;
 static const uint16_t ports[] = PORTS;
-static uint64_t poll_ns, doze_ns = NEVER;
+static uint64_t next_poll_ns, link_off_ns = NEVER;
 
 static uint16_t checksum(uint32_t start, const uint8_t *data, size_t len)
 {
@@ -35,7 +35,7 @@ static bool listens_on(uint16_t port)
 }
 
 /* Returns why it is dropped, or COUNTS. */
-static enum count admit(const uint8_t *ip, size_t len, const uint8_t *mac)
+static enum add_count admit(const uint8_t *ip, size_t len, const uint8_t *mac)
 {
     if (len < IP || ip[0] >> 4 != 4)
         return len >= IP && ip[0] >> 4 == 6 ? UNCLAIMED : MALFORMED;
@@ -46,64 +46,66 @@ static enum count admit(const uint8_t *ip, size_t len, const uint8_t *mac)
         return MALFORMED;
     if (checksum(0, ip, start))
         return CHECKSUM;
-    if (inet_get16(ip + FLAGS) & FRAGMENTED)
+    if (inet_get16(ip + FLAGS) & FRAGMENT_BITS)
         return FRAGMENT;
     if (end - start < 8)
         return MALFORMED;
 
-    const uint8_t *inner = ip + start;
-    struct ends ends = {.protocol = ip[PROTOCOL]};
-    memcpy(ends.address, ip + SOURCE, 4);
-    if (ends.protocol == INET_UDP && listens_on(ends.local_port = inet_get16(inner + 2))) {
-        size_t own = inet_get16(inner + 4);
-        if (own < 8 || own > end - start)
+    const uint8_t *transport = ip + start;
+    struct flow_key flow_key = {.protocol = ip[PROTOCOL]};
+    memcpy(flow_key.address, ip + SOURCE, 4);
+    if (flow_key.protocol == INET_UDP &&
+        listens_on(flow_key.local_port = inet_get16(transport + 2))) {
+        size_t udp_len = inet_get16(transport + 4);
+        if (udp_len < 8 || udp_len > end - start)
             return MALFORMED;
-        if (inet_get16(inner + 6) && udp_checksum(ip, inner, own))
+        if (inet_get16(transport + 6) && udp_checksum(ip, transport, udp_len))
             return CHECKSUM;
-        ends.port = inet_get16(inner);
-    } else if (ends.protocol == INET_ICMP && ANSWERS_PING && inner[0] == ECHO) {
-        if (checksum(0, inner, end - start))
+        flow_key.port = inet_get16(transport);
+    } else if (flow_key.protocol == INET_ICMP && ANSWERS_PING && transport[0] == ECHO) {
+        if (checksum(0, transport, end - start))
             return CHECKSUM;
-        ends.port = inet_get16(inner + 4);
+        flow_key.port = inet_get16(transport + 4);
     } else {
         return UNCLAIMED;
     }
-    clients_arrive(&ends, mac, ip, end);
-    return COUNTS;
+    clients_receive(&flow_key, mac, ip, end);
+    return COUNT_KINDS;
 }
 
 bool gateway_receive(void)
 {
-    struct arrival it = {};
-    if (!link_receive(&it))
+    struct received received = {};
+    if (!link_receive(&received))
         return false;
-    enum count reason = it.len > MTU ? TOO_LARGE
-                        : it.len     ? admit(it.packet, it.len, it.mac)
-                                     : COUNTS;
-    if (reason != COUNTS)
-        count(reason, 1);
+    enum add_count reason = received.len > MTU ? TOO_LARGE
+                            : received.len     ? admit(received.packet, received.len, received.mac)
+                                               : COUNT_KINDS;
+    if (reason != COUNT_KINDS)
+        add_count(reason, 1);
     return true;
 }
 
-static bool is_on(const struct ends *ends, const uint8_t *ip, size_t len)
+static bool belongs_to_flow(const struct flow_key *flow_key, const uint8_t *ip, size_t len)
 {
-    const uint8_t *inner = ip + IP;
+    const uint8_t *transport = ip + IP;
     if (len < IP + 8 || ip[0] != 0x45 || inet_get16(ip + 2) != len ||
-        inet_get16(ip + FLAGS) & FRAGMENTED || ip[PROTOCOL] != ends->protocol ||
-        memcmp(ip + SOURCE, own_address, 4) || memcmp(ip + DESTINATION, ends->address, 4))
+        inet_get16(ip + FLAGS) & FRAGMENT_BITS || ip[PROTOCOL] != flow_key->protocol ||
+        memcmp(ip + SOURCE, own_address, 4) || memcmp(ip + DESTINATION, flow_key->address, 4))
         return false;
-    if (ends->protocol == INET_ICMP)
-        return !inner[0] && inet_get16(inner + 4) == ends->port;
-    return inet_get16(inner) == ends->local_port && inet_get16(inner + 2) == ends->port;
+    if (flow_key->protocol == INET_ICMP)
+        return !transport[0] && inet_get16(transport + 4) == flow_key->port;
+    return inet_get16(transport) == flow_key->local_port &&
+           inet_get16(transport + 2) == flow_key->port;
 }
 
 void gateway_send(const struct flow *flow, const uint8_t *packet, size_t len)
 {
-    if (!is_on(&flow->ends, packet, len))
-        return count(FORGED, 1);
-    if (SLEEPS && doze_ns == NEVER)
-        return count(ASLEEP, 1);
-    doze_ns = board_now_ns() + AWAKE_NS;
+    if (!belongs_to_flow(&flow->flow_key, packet, len))
+        return add_count(FORGED, 1);
+    if (SLEEPS && link_off_ns == NEVER)
+        return add_count(ASLEEP, 1);
+    link_off_ns = board_now_ns() + AWAKE_NS;
     link_send(flow->mac, packet, len);
 }
 
@@ -113,19 +115,19 @@ void gateway_poll_hub(const uint8_t *mac)
     link_send(mac, poll, sizeof poll);
 }
 
-uint64_t gateway_attend(void)
+uint64_t gateway_maintain(void)
 {
     if (!SLEEPS)
         return NEVER;
     uint64_t now = board_now_ns();
-    if (now >= poll_ns) {
-        poll_ns = now + EVERY_NS;
-        doze_ns = now + AWAKE_NS;
+    if (now >= next_poll_ns) {
+        next_poll_ns = now + EVERY_NS;
+        link_off_ns = now + AWAKE_NS;
         link_power(true);
         link_find_hub();
-    } else if (now >= doze_ns) {
-        doze_ns = NEVER;
+    } else if (now >= link_off_ns) {
+        link_off_ns = NEVER;
         link_power(false);
     }
-    return earlier(poll_ns, doze_ns);
+    return earlier(next_poll_ns, link_off_ns);
 }

@@ -2,7 +2,7 @@
  * again from flash with its next message, and is told of that message's connection anew. */
 #include "kernel.h"
 
-struct letter {
+struct queued_message {
     int group;
     struct abi_header header;
 };
@@ -11,7 +11,7 @@ struct instance *current;
 
 /* What waits for a group: letters, each with its bytes. */
 static uint8_t queue[GROUPS > 1 ? 4096 : 1];
-static size_t queued;
+static size_t queue_len;
 static bool is_in_init;
 
 static struct flow *flow_of(uint32_t conn)
@@ -22,13 +22,14 @@ static struct flow *flow_of(uint32_t conn)
     return NULL;
 }
 
-static int post(int group, struct abi_header header, const void *data)
+static int enqueue(int group, struct abi_header header, const void *data)
 {
-    if (GROUPS == 1 || queued + sizeof(struct letter) + header.len > sizeof queue)
+    if (GROUPS == 1 || queue_len + sizeof(struct queued_message) + header.len > sizeof queue)
         return FWP_FULL;
-    memcpy(queue + queued, &(struct letter){group, header}, sizeof(struct letter));
-    memcpy(queue + queued + sizeof(struct letter), data, header.len);
-    queued += sizeof(struct letter) + header.len;
+    memcpy(queue + queue_len, &(struct queued_message){group, header},
+           sizeof(struct queued_message));
+    memcpy(queue + queue_len + sizeof(struct queued_message), data, header.len);
+    queue_len += sizeof(struct queued_message) + header.len;
     return FWP_OK;
 }
 
@@ -39,7 +40,7 @@ static void log_line(int group, struct abi_header header, const void *text)
     print("log: ");
     print_stage(group, header.conn);
     print(": ");
-    print_guarded(text, header.len < ABI_MAX_LOG ? header.len : ABI_MAX_LOG);
+    print_sanitized(text, header.len < ABI_MAX_LOG ? header.len : ABI_MAX_LOG);
     print("\n");
 }
 
@@ -47,32 +48,32 @@ static int ask_ledger(int group, struct abi_header header, const void *data)
 {
     struct abi_ask ask;
     if (group != GUARD || GUARD < 0 || header.len != sizeof ask)
-        return count(FORGED, 1), FWP_OK;
-    if (queued + sizeof(struct letter) + sizeof ask > sizeof queue)
+        return add_count(FORGED, 1), FWP_OK;
+    if (queue_len + sizeof(struct queued_message) + sizeof ask > sizeof queue)
         return FWP_FULL;
     ask.verdict = ledger_raise(memcpy(&ask, data, sizeof ask));
-    return post(group, header, &ask);
+    return enqueue(group, header, &ask);
 }
 
 /* A group reaches only its neighbours, so none can be bypassed. */
-static int pass_on(int group, struct abi_header header, const void *data)
+static int route_data(int group, struct abi_header header, const void *data)
 {
     struct flow *flow = flow_of(header.conn);
     int next = header.direction == ABI_FORWARD ? group + 1 : group - 1;
     if (header.len > MTU)
         return FWP_TOO_BIG;
     if (!flow)
-        count(NO_FLOW, 1);
+        add_count(NO_FLOW, 1);
     else if (next < 0)
         gateway_send(flow, data, header.len);
     else if (next == GROUPS)
-        count(CHAIN_END, 1);
+        add_count(CHAIN_END, 1);
     else
-        return post(next, header, data);
+        return enqueue(next, header, data);
     return FWP_OK;
 }
 
-int instance_take(int group, struct abi_header header, const void *data)
+int instance_handle_output(int group, struct abi_header header, const void *data)
 {
     if (header.event == ABI_EVENT_LOG)
         log_line(group, header, data);
@@ -82,11 +83,11 @@ int instance_take(int group, struct abi_header header, const void *data)
     header.direction = header.direction != ABI_FORWARD;
     switch (header.event) {
     case ABI_EVENT_DATA:
-        return pass_on(group, header, data);
+        return route_data(group, header, data);
     case ABI_EVENT_OPEN:
         header.len = 0;
         if (group + 1 < GROUPS)
-            post(group + 1, header, data); /* or else its first message opens it */
+            enqueue(group + 1, header, data); /* or else its first message opens it */
         break;
     case ABI_EVENT_CLOSE:
         if (flow && header.direction == ABI_REPLY)
@@ -104,7 +105,7 @@ int instance_take(int group, struct abi_header header, const void *data)
         current->exited |= 1 << group;
         break;
     case ABI_EVENT_DROPPED:
-        count(header.kind <= ABI_TOKEN_UNAVAILABLE ? header.kind : FILTERED, header.conn);
+        add_count(header.kind <= ABI_TOKEN_UNAVAILABLE ? header.kind : FILTERED, header.conn);
         break;
     case ABI_EVENT_LEDGER:
         return ask_ledger(group, header, data);
@@ -139,7 +140,7 @@ bool instance_init(int group)
     return is_ready;
 }
 
-static bool start(int group)
+static bool ensure_started(int group)
 {
     uint8_t seed[ABI_SEED_SIZE];
     if (current->running >> group & 1)
@@ -155,57 +156,60 @@ void instance_start(void)
 {
     for (int group = 0; group < GROUPS; group++) {
         current->wake_ns[group] = NEVER;
-        start(group);
+        ensure_started(group);
     }
 }
 
-static bool open_flow(int group, struct flow *flow)
+static bool ensure_flow_open(int group, struct flow *flow)
 {
     if (flow->opened >> group & 1)
         return true;
     flow->opened |= 1 << group;
-    const struct ends *ends = &flow->ends;
-    struct fwp_peer peer = {{}, {}, ends->port, ends->local_port, MTU, 4, (uint8_t)ends->protocol};
-    memcpy(peer.address, ends->address, 4);
+    const struct flow_key *flow_key = &flow->flow_key;
+    struct fwp_peer peer = {
+        {}, {}, flow_key->port, flow_key->local_port, MTU, 4, (uint8_t)flow_key->protocol};
+    memcpy(peer.address, flow_key->address, 4);
     memcpy(peer.local_address, own_address, 4);
     struct abi_header header = {.event = ABI_EVENT_OPEN, .conn = flow->conn, .len = sizeof peer};
     return run(group, header, &peer);
 }
 
-static bool is_ready_for(int group, struct abi_header header)
+static bool prepare_for(int group, struct abi_header header)
 {
     bool is_data = header.event == ABI_EVENT_DATA, is_open = header.event == ABI_EVENT_OPEN;
     struct flow *flow = flow_of(header.conn);
     if (!is_data && !is_open)
         return (current->running & ~current->exited) >> group & 1;
     bool is_ready = flow && sandbox_has_time(group) && !(current->exited >> group & 1) &&
-                    start(group) && open_flow(group, flow) && !(current->exited >> group & 1);
+                    ensure_started(group) && ensure_flow_open(group, flow) &&
+                    !(current->exited >> group & 1);
     if (!is_ready && is_data)
-        count(INSTANCE_ENDED, 1);
+        add_count(INSTANCE_ENDED, 1);
     return is_ready && is_data;
 }
 
 void instance_deliver(int group, struct abi_header header, const void *data)
 {
-    if (is_ready_for(group, header))
+    if (prepare_for(group, header))
         run(group, header, data);
 }
 
-static void drain(void)
+static void drain_queue(void)
 {
-    while (GROUPS > 1 && queued) {
-        struct letter letter;
-        memcpy(&letter, queue, sizeof letter);
-        instance_deliver(letter.group, letter.header, queue + sizeof letter);
-        size_t size = sizeof letter + letter.header.len;
-        memmove(queue, queue + size, queued -= size);
+    while (GROUPS > 1 && queue_len) {
+        struct queued_message queued_message;
+        memcpy(&queued_message, queue, sizeof queued_message);
+        instance_deliver(queued_message.group, queued_message.header,
+                         queue + sizeof queued_message);
+        size_t size = sizeof queued_message + queued_message.header.len;
+        memmove(queue, queue + size, queue_len -= size);
     }
 }
 
 /* Leaves nothing waiting, so that another client can take its place. */
-void instance_settle(void)
+void instance_finish_turn(void)
 {
-    drain();
+    drain_queue();
     for (int i = 0; i < CONNS; i++) {
         struct flow *flow = &current->flows[i];
         if (!flow->is_closing)
@@ -216,7 +220,7 @@ void instance_settle(void)
         for (int group = 0; opened >> group; group++)
             if (opened >> group & 1)
                 instance_deliver(group, header, NULL);
-        drain();
+        drain_queue();
         i = -1; /* its handlers may have closed another */
     }
     if (current->exited)

@@ -25,7 +25,7 @@ struct group {
 };
 extern const struct group groups[GROUPS];
 
-struct ends {
+struct flow_key {
     uint8_t address[4];        /* the client's */
     uint16_t port, local_port; /* for ping, its identifier and 0 */
     uint16_t protocol;
@@ -34,7 +34,7 @@ struct ends {
 struct flow {
     uint64_t seen_ns;
     uint32_t conn; /* 0 when free */
-    struct ends ends;
+    struct flow_key flow_key;
     uint8_t mac[6];
     uint16_t opened; /* a bit for each group */
     bool is_closing;
@@ -43,9 +43,9 @@ struct flow {
 struct instance {
     uint64_t seen_ns, wake_ns[GROUPS];
     struct flow flows[CONNS];
-    struct ends ends;
+    struct flow_key flow_key;
     uint16_t running, exited; /* a bit for each group */
-    uint16_t place;           /* 0 in the groups' RAM, or where it is parked */
+    uint16_t slot;            /* 0 in the groups' RAM, or where it is parked */
     bool is_live;
 };
 
@@ -66,7 +66,7 @@ void cpu_tick(bool is_on);
 
 /* sandbox.c */
 void sandbox_restore(int group);
-void sandbox_swap(int place);
+void sandbox_swap(int slot);
 void sandbox_new_turn(void);
 bool sandbox_has_time(int group);
 void sandbox_put(int group, struct abi_header header, const void *data);
@@ -77,28 +77,29 @@ extern struct instance *current;
 bool instance_init(int group);
 void instance_start(void);
 void instance_deliver(int group, struct abi_header header, const void *data);
-void instance_settle(void);
-int instance_take(int group, struct abi_header header, const void *data);
+void instance_finish_turn(void);
+int instance_handle_output(int group, struct abi_header header, const void *data);
 
 /* clients.c */
-void clients_arrive(const struct ends *ends, const uint8_t *mac, const uint8_t *packet, size_t len);
-uint64_t clients_attend(void); /* does one thing that is due, and says when the next is */
+void clients_receive(const struct flow_key *flow_key, const uint8_t *mac, const uint8_t *packet,
+                     size_t len);
+uint64_t clients_maintain(void); /* does one thing that is due, and says when the next is */
 
 /* gateway.c */
 extern const uint8_t own_address[4];
 bool gateway_receive(void); /* false if the link had nothing */
 void gateway_send(const struct flow *flow, const uint8_t *packet, size_t len);
 void gateway_poll_hub(const uint8_t *mac);
-uint64_t gateway_attend(void);
+uint64_t gateway_maintain(void);
 
 /* ethernet.c or serial.c */
-struct arrival {
+struct received {
     uint8_t *packet;
     size_t len; /* 0 for what the link dealt with itself */
     const uint8_t *mac;
 };
 void link_power(bool is_on);
-bool link_receive(struct arrival *arrival);
+bool link_receive(struct received *received);
 void link_send(const uint8_t *mac, const uint8_t *packet, size_t len);
 void link_find_hub(void); /* gateway_poll_hub follows */
 
@@ -107,7 +108,7 @@ bool ledger_start(void);
 uint32_t ledger_raise(const struct abi_ask *ask);
 
 /* console.c. The first counts are the ABI_TOKEN_ reasons. */
-enum count {
+enum add_count {
     FILTERED,
     MALFORMED = ABI_TOKEN_UNAVAILABLE + 1,
     CHECKSUM,
@@ -122,13 +123,13 @@ enum count {
     INSTANCE_ENDED,
     EVICTED,
     CRASHED,
-    COUNTS,
+    COUNT_KINDS,
 };
-void count(enum count which, uint32_t by);
-uint64_t console_attend(void);
+void add_count(enum add_count which, uint32_t by);
+uint64_t console_maintain(void);
 void print(const char *text);
 void print_stage(int group, uint32_t stage);
-void print_guarded(const char *text, size_t len);
+void print_sanitized(const char *text, size_t len);
 void print_number(uint32_t number, uint32_t base);
 _Noreturn void halt(const char *why);
 

@@ -11,7 +11,7 @@ enum {
 };
 
 static struct {
-    uint32_t check, format;
+    uint32_t crc, format;
     uint64_t floor; /* the value of every key that has no counter */
     struct counter {
         uint64_t key, value;
@@ -19,10 +19,10 @@ static struct {
 } table;
 
 /* CRC-32 of all but itself. */
-static uint32_t check(void)
+static uint32_t crc(void)
 {
     uint32_t crc = UINT32_MAX;
-    for (size_t i = sizeof table.check; i < sizeof table; i++) {
+    for (size_t i = sizeof table.crc; i < sizeof table; i++) {
         crc ^= ((uint8_t *)&table)[i];
         for (int bit = 0; bit < 8; bit++)
             crc = crc >> 1 ^ (crc & 1 ? 0xedb88320 : 0);
@@ -33,13 +33,13 @@ static uint32_t check(void)
 /* A copy whose write failed goes first, since until then the other is the only one. */
 static bool store(void)
 {
-    static bool first;
-    table.check = check();
-    if (!board_store(first, &table, sizeof table))
+    static bool first_copy;
+    table.crc = crc();
+    if (!board_store(first_copy, &table, sizeof table))
         return false;
-    bool is_whole = board_store(!first, &table, sizeof table);
-    first ^= !is_whole;
-    return is_whole;
+    bool is_stored = board_store(!first_copy, &table, sizeof table);
+    first_copy ^= !is_stored;
+    return is_stored;
 }
 
 bool ledger_start(void)
@@ -48,7 +48,7 @@ bool ledger_start(void)
         if (!board_load(copy, &table, sizeof table))
             return false;
         /* The other copy may be the damaged one, and is mended first. */
-        if (table.check == check())
+        if (table.crc == crc())
             return table.format == FORMAT && board_store(!copy, &table, sizeof table);
     }
     /* Until the second copy has been written, nothing was admitted. */
@@ -62,24 +62,24 @@ bool ledger_start(void)
 
 uint32_t ledger_raise(const struct abi_ask *ask)
 {
-    struct counter *own = NULL, *lowest = table.counters;
+    struct counter *existing = NULL, *lowest = table.counters;
     int revoked = 0;
     if (ask->id_count > ABI_LEDGER_IDS)
         return ABI_TOKEN_MALFORMED;
-    for (struct counter *it = table.counters; it < table.counters + COUNTERS; it++) {
-        for (uint32_t i = 0; it->value == REVOKED && i < ask->id_count; i++)
-            if (it->key == ask->ids[i])
+    for (struct counter *counter = table.counters; counter < table.counters + COUNTERS; counter++) {
+        for (uint32_t i = 0; counter->value == REVOKED && i < ask->id_count; i++)
+            if (counter->key == ask->ids[i])
                 return ABI_TOKEN_REVOKED;
-        revoked += it->value == REVOKED && it->key != ask->key;
-        own = it->key == ask->key ? it : own;
-        lowest = it->value < lowest->value ? it : lowest;
+        revoked += counter->value == REVOKED && counter->key != ask->key;
+        existing = counter->key == ask->key ? counter : existing;
+        lowest = counter->value < lowest->value ? counter : lowest;
     }
-    if (ask->value != REVOKED && ask->value <= (own ? own->value : table.floor))
+    if (ask->value != REVOKED && ask->value <= (existing ? existing->value : table.floor))
         return ABI_TOKEN_REPLAYED;
     if (ask->value == REVOKED && revoked >= (ask->id_count == 1 ? MAX_REVOKED : COUNTERS / 2))
         return ABI_TOKEN_UNAVAILABLE;
-    if (!own && lowest->value > table.floor)
+    if (!existing && lowest->value > table.floor)
         table.floor = lowest->value;
-    *(own ? own : lowest) = (struct counter){ask->key, ask->value};
+    *(existing ? existing : lowest) = (struct counter){ask->key, ask->value};
     return store() ? 0 : ABI_TOKEN_UNAVAILABLE;
 }

@@ -12,8 +12,8 @@ void kernel_main(void)
     link_power(true);
     print("ready\n");
     for (;;) {
-        uint64_t next_ns = earlier(clients_attend(), gateway_attend());
-        next_ns = earlier(next_ns, console_attend());
+        uint64_t next_ns = earlier(clients_maintain(), gateway_maintain());
+        next_ns = earlier(next_ns, console_maintain());
         if (!gateway_receive())
             board_sleep(next_ns);
     }

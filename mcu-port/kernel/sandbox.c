@@ -3,14 +3,14 @@
 #include "kernel.h"
 
 enum {
-    FRAME = 8,
+    FRAME_WORDS = 8,
     FRAME_PC = 6,
     FRAME_STATUS = 7,
     THUMB = 1 << 24
 };
 
 static uint64_t used_ns[GROUPS];
-static uint16_t overran; /* a bit for each group */
+static uint16_t has_overrun; /* a bit for each group */
 
 void sandbox_restore(int index)
 {
@@ -20,11 +20,11 @@ void sandbox_restore(int index)
 }
 
 /* Changes places with a parked client. Only the state outlasts a yield, so the rest is wiped. */
-void sandbox_swap(int place)
+void sandbox_swap(int slot)
 {
     for (const struct group *group = groups; group < groups + GROUPS; group++) {
         size_t words = (size_t)((uint32_t *)group->ram_end - group->state);
-        uint32_t *parked = group->parked + (size_t)(place - 1) * words;
+        uint32_t *parked = group->parked + (size_t)(slot - 1) * words;
         memset(group->ram, 0, (size_t)((uint8_t *)group->state - group->ram));
         for (size_t i = 0; i < words; i++) {
             uint32_t word = parked[i];
@@ -38,12 +38,12 @@ void sandbox_swap(int place)
 void sandbox_new_turn(void)
 {
     memset(used_ns, 0, sizeof used_ns);
-    overran = 0;
+    has_overrun = 0;
 }
 
 bool sandbox_has_time(int index)
 {
-    return !(overran >> index & 1);
+    return !(has_overrun >> index & 1);
 }
 
 void sandbox_put(int index, struct abi_header header, const void *data)
@@ -58,13 +58,14 @@ static bool is_within(uintptr_t at, size_t len, const uint8_t *start, const uint
     return at >= (uintptr_t)start && at <= (uintptr_t)end && len <= (uintptr_t)end - at;
 }
 
-static bool is_own(const struct group *group, uintptr_t at, size_t len)
+static bool is_in_group(const struct group *group, uintptr_t at, size_t len)
 {
     return !len || is_within(at, len, group->ram, group->ram_end) ||
            is_within(at, len, group->flash, group->flash_end);
 }
 
-static bool crash(int index, const struct context *context, const char *why, uint32_t address)
+static bool report_crash(int index, const struct context *context, const char *why,
+                         uint32_t address)
 {
     const struct group *group = &groups[index];
     print("error: stage ");
@@ -73,18 +74,18 @@ static bool crash(int index, const struct context *context, const char *why, uin
     print(why);
     if (address)
         print(" at 0x"), print_number(address, 16);
-    if (is_own(group, (uintptr_t)context->stack, 4 * FRAME))
+    if (is_in_group(group, (uintptr_t)context->stack, 4 * FRAME_WORDS))
         print(", in code at 0x"), print_number(context->stack[FRAME_PC], 16);
     print("\n");
-    count(CRASHED, 1);
+    add_count(CRASHED, 1);
     return false;
 }
 
-static bool serve(int index, uint64_t start_ns)
+static bool run_until_yield(int index, uint64_t start_ns)
 {
     const struct group *group = &groups[index];
-    struct context context = {.stack = (uint32_t *)group->control - FRAME};
-    memset(context.stack, 0, 4 * FRAME);
+    struct context context = {.stack = (uint32_t *)group->control - FRAME_WORDS};
+    memset(context.stack, 0, 4 * FRAME_WORDS);
     context.stack[FRAME_PC] = group->entry & ~1u;
     context.stack[FRAME_STATUS] = THUMB;
     for (;;) {
@@ -94,11 +95,11 @@ static bool serve(int index, uint64_t start_ns)
         struct abi_header header;
         if (cause != CPU_CALL && cause != CPU_TICK) {
             const char *why = cpu_fault(&address);
-            return crash(index, &context, why, address);
+            return report_crash(index, &context, why, address);
         }
         if (used_ns[index] + now - start_ns > CPU_LIMIT_NS) {
-            overran |= 1 << index;
-            return crash(index, &context, "ran past its cpu_limit without yielding", 0);
+            has_overrun |= 1 << index;
+            return report_crash(index, &context, "ran past its cpu_limit without yielding", 0);
         }
         if (cause == CPU_TICK)
             continue;
@@ -110,15 +111,15 @@ static bool serve(int index, uint64_t start_ns)
             context.r5 = (uint32_t)(now >> 32);
             break;
         case CALL_SEND:
-            if (!is_own(group, address = context.r5, sizeof header))
-                return crash(index, &context, "sent what is not its own", address);
+            if (!is_in_group(group, address = context.r5, sizeof header))
+                return report_crash(index, &context, "sent what is not its own", address);
             memcpy(&header, (void *)address, sizeof header);
-            if (!is_own(group, address = context.r6, header.len))
-                return crash(index, &context, "sent what is not its own", address);
-            context.r4 = (uint32_t)instance_take(index, header, (void *)address);
+            if (!is_in_group(group, address = context.r6, header.len))
+                return report_crash(index, &context, "sent what is not its own", address);
+            context.r4 = (uint32_t)instance_handle_output(index, header, (void *)address);
             break;
         default:
-            return crash(index, &context, "aborted", 0);
+            return report_crash(index, &context, "aborted", 0);
         }
     }
 }
@@ -129,7 +130,7 @@ bool sandbox_run(int index)
     groups[index].control->clock = (struct abi_clock){start_ns, wall_ns, 1ull << 32};
     cpu_protect(&groups[index]);
     cpu_tick(true);
-    bool has_yielded = serve(index, start_ns);
+    bool has_yielded = run_until_yield(index, start_ns);
     cpu_tick(false);
     used_ns[index] += board_now_ns() - start_ns;
     return has_yielded;

@@ -35,7 +35,7 @@ void link_send(const uint8_t *mac, const uint8_t *bytes, size_t len)
 }
 
 /* Takes only so much at a time, so that noise holds up no timer. */
-bool link_receive(struct arrival *arrival)
+bool link_receive(struct received *received)
 {
     static const uint8_t no_mac[6];
     for (int taken = 0, byte; taken < MTU; taken++) {
@@ -45,7 +45,7 @@ bool link_receive(struct arrival *arrival)
         if ((is_escaped = byte == ESCAPE))
             continue;
         if (byte == END) {
-            *arrival = (struct arrival){packet, filled, no_mac};
+            *received = (struct received){packet, filled, no_mac};
             filled = 0;
             break;
         }

@@ -6,7 +6,7 @@ enum {
     ALARM = 0x40001000,
     CONSOLE = 0x40004000,
     SERIAL = 0x40005000,
-    WAKERS = 1 << 2 | 1 << 9 | 1 << 13, /* the serial link, the alarm, Ethernet */
+    WAKE_INTERRUPTS = 1 << 2 | 1 << 9 | 1 << 13, /* the serial link, the alarm, Ethernet */
     NS_PER_TICK = 40,
     BAUD_115200 = 217,
 };
@@ -25,9 +25,9 @@ enum {
     UART_DIVIDER = 16
 };
 enum {
-    SENDS = 1,
-    RECEIVES = 2,
-    INTERRUPTS = 8
+    UART_TX = 1,
+    UART_RX = 2,
+    INTERRUPT_ENABLE = 8
 };
 
 void board_start(void)
@@ -35,35 +35,35 @@ void board_start(void)
     REGISTER(CLOCK + TIMER_RELOAD) = REGISTER(ALARM + TIMER_RELOAD) = UINT32_MAX;
     REGISTER(CLOCK + TIMER_CONTROL) = 1;
     REGISTER(CONSOLE + UART_DIVIDER) = REGISTER(SERIAL + UART_DIVIDER) = BAUD_115200;
-    REGISTER(CONSOLE + UART_CONTROL) = SENDS;
+    REGISTER(CONSOLE + UART_CONTROL) = UART_TX;
 }
 
-static void put(uint32_t uart, uint8_t byte)
+static void uart_send(uint32_t uart, uint8_t byte)
 {
-    while (REGISTER(uart + UART_STATE) & SENDS)
+    while (REGISTER(uart + UART_STATE) & UART_TX)
         ;
     REGISTER(uart + UART_DATA) = byte;
 }
 
 void board_print(char c)
 {
-    put(CONSOLE, (uint8_t)c);
+    uart_send(CONSOLE, (uint8_t)c);
 }
 
 void board_serial_power(bool is_on)
 {
-    REGISTER(SERIAL + UART_CONTROL) = is_on ? SENDS | RECEIVES | INTERRUPTS : 0;
+    REGISTER(SERIAL + UART_CONTROL) = is_on ? UART_TX | UART_RX | INTERRUPT_ENABLE : 0;
 }
 
 int board_serial_receive(void)
 {
-    REGISTER(SERIAL + UART_CLEAR) = RECEIVES;
-    return REGISTER(SERIAL + UART_STATE) & RECEIVES ? (int)REGISTER(SERIAL + UART_DATA) : -1;
+    REGISTER(SERIAL + UART_CLEAR) = UART_RX;
+    return REGISTER(SERIAL + UART_STATE) & UART_RX ? (int)REGISTER(SERIAL + UART_DATA) : -1;
 }
 
 void board_serial_send(uint8_t byte)
 {
-    put(SERIAL, byte);
+    uart_send(SERIAL, byte);
 }
 
 /* The timer counts down, and wraps every 171 s. No sleep or cpu_limit is that long. */
@@ -79,11 +79,11 @@ void board_sleep(uint64_t until_ns)
     uint64_t now = board_now_ns();
     if (until_ns <= now)
         return;
-    uint64_t eights = (until_ns - now) / 8; /* 32 bits of them are 34 s */
+    uint64_t units = (until_ns - now) / 8; /* 32 bits of them are 34 s */
     REGISTER(ALARM + TIMER_VALUE) =
-        (eights >> 32 ? UINT32_MAX : (uint32_t)eights) / (NS_PER_TICK / 8) + 1;
-    REGISTER(ALARM + TIMER_CONTROL) = 1 | INTERRUPTS;
-    cpu_wait(WAKERS);
+        (units >> 32 ? UINT32_MAX : (uint32_t)units) / (NS_PER_TICK / 8) + 1;
+    REGISTER(ALARM + TIMER_CONTROL) = 1 | INTERRUPT_ENABLE;
+    cpu_wait(WAKE_INTERRUPTS);
     REGISTER(ALARM + TIMER_CONTROL) = 0;
     REGISTER(ALARM + TIMER_CLEAR) = 1;
 }

@@ -29,7 +29,7 @@ enum {
     CRC_SIZE = 4
 };
 
-static void set_mac(uint32_t index, uint32_t value)
+static void write_mac_register(uint32_t index, uint32_t value)
 {
     NIC(MAC_CSR_DATA) = value;
     NIC(MAC_CSR_CMD) = 1u << 31 | index;
@@ -39,12 +39,12 @@ static void set_mac(uint32_t index, uint32_t value)
 
 void board_ethernet_power(bool is_on, const uint8_t *mac)
 {
-    set_mac(MAC_ADDRL, mac[0] | mac[1] << 8 | mac[2] << 16 | (uint32_t)mac[3] << 24);
-    set_mac(MAC_ADDRH, mac[4] | mac[5] << 8);
+    write_mac_register(MAC_ADDRL, mac[0] | mac[1] << 8 | mac[2] << 16 | (uint32_t)mac[3] << 24);
+    write_mac_register(MAC_ADDRH, mac[4] | mac[5] << 8);
     NIC(IRQ_CFG) = 0x111; /* on, active high, push-pull */
     NIC(INT_EN) = HAS_FRAME;
-    NIC(TX_CFG) = 6;                 /* on, even when nobody reads its statuses */
-    set_mac(MAC_CR, is_on ? 12 : 0); /* the transmitter and the receiver */
+    NIC(TX_CFG) = 6;                            /* on, even when nobody reads its statuses */
+    write_mac_register(MAC_CR, is_on ? 12 : 0); /* the transmitter and the receiver */
 }
 
 size_t board_ethernet_receive(uint8_t *to, size_t room)

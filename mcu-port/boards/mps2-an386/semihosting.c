@@ -4,19 +4,19 @@
 #include <string.h>
 
 enum {
-    OPEN = 1,
-    CLOSE = 2,
-    WRITE = 5,
-    READ = 6,
-    TIME = 0x11
+    SYS_OPEN = 1,
+    SYS_CLOSE = 2,
+    SYS_WRITE = 5,
+    SYS_READ = 6,
+    SYS_TIME = 0x11
 };
 enum {
-    READING = 1,
-    WRITING = 5,
-    ADDING = 11
+    MODE_READ = 1,
+    MODE_WRITE = 5,
+    MODE_READ_OR_CREATE = 11
 }; /* fopen's "rb", "wb" and "a+b" */
 
-static int call(int operation, const uintptr_t *arguments)
+static int semihosting_call(int operation, const uintptr_t *arguments)
 {
     register int r0 __asm__("r0") = operation;
     register const uintptr_t *r1 __asm__("r1") = arguments;
@@ -27,30 +27,32 @@ static int call(int operation, const uintptr_t *arguments)
 /* Returns how many bytes were not moved, or -1. */
 static int transfer(const char *name, int mode, const void *data, size_t len)
 {
-    int file = call(OPEN, (uintptr_t[]){(uintptr_t)name, (uintptr_t)mode, strlen(name)});
+    int file =
+        semihosting_call(SYS_OPEN, (uintptr_t[]){(uintptr_t)name, (uintptr_t)mode, strlen(name)});
     if (file < 0)
         return -1;
     uintptr_t arguments[] = {(uintptr_t)file, (uintptr_t)data, len};
-    int left = call(mode == WRITING ? WRITE : READ, arguments);
-    return call(CLOSE, arguments) ? -1 : left;
+    int left = semihosting_call(mode == MODE_WRITE ? SYS_WRITE : SYS_READ, arguments);
+    return semihosting_call(SYS_CLOSE, arguments) ? -1 : left;
 }
 
 bool board_entropy(void *to, size_t len)
 {
-    return transfer("/dev/urandom", READING, to, len) == 0;
+    return transfer("/dev/urandom", MODE_READ, to, len) == 0;
 }
 
 uint64_t board_wall_ns(void)
 {
-    return (uint32_t)call(TIME, NULL) * 1000000000ull;
+    return (uint32_t)semihosting_call(SYS_TIME, NULL) * 1000000000ull;
 }
 
 bool board_load(int copy, void *to, size_t len)
 {
-    return transfer(copy ? "ledger.1" : "ledger.0", ADDING, memset(to, 0, len), len) >= 0;
+    return transfer(copy ? "ledger.1" : "ledger.0", MODE_READ_OR_CREATE, memset(to, 0, len), len) >=
+           0;
 }
 
 bool board_store(int copy, const void *from, size_t len)
 {
-    return transfer(copy ? "ledger.1" : "ledger.0", WRITING, from, len) == 0;
+    return transfer(copy ? "ledger.1" : "ledger.0", MODE_WRITE, from, len) == 0;
 }

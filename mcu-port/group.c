@@ -1,4 +1,5 @@
-/* The platform that a group is linked with. It has no rings: the kernel copies each send. */
+/* The runtime's platform on a board, which is linked into each group. It replaces ring.c too: the
+ * inbox holds one message, and each send is a system call that the kernel copies at once. */
 #include "call.h"
 #include "runtime.h"
 
@@ -11,7 +12,7 @@ static uint64_t system_call(enum call call, const void *first, const void *secon
     return (uint64_t)r5 << 32 | r4;
 }
 
-static struct abi_header *unread;
+static struct abi_header *unread; /* this entry's one message, until it is released */
 
 _Noreturn void platform_entry(void)
 {

@@ -1,10 +1,13 @@
 /* The heap. It grows upward from its start and writes nothing beyond the last block, because every
- * page that is touched has to be reset. Freed neighbours merge, and are listed by power of two. */
+ * page that is touched has to be reset. Each block has a header with its own size and the previous
+ * block's (a boundary tag), so a freed block merges with free neighbours. Free blocks are kept in a
+ * list for each size class, which is a power of two. */
 #include "runtime.h"
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
+/* The header before every allocation. */
 struct block {
     _Alignas(16) uint32_t size; /* header included */
     uint32_t previous_size;     /* the size of the block below, or 0 */
@@ -13,15 +16,18 @@ struct block {
 
 struct free_block {
     struct block block;
-    struct free_block *next, **link;
+    struct free_block *next;
+    struct free_block **link; /* the pointer that points to this block */
 };
 
+#define MAX_TRIES 16 /* free blocks examined in one list */
 #define ROUND(size) (((size) + 15) & ~(size_t)15)
 
-static uint8_t *top, *limit;
+static uint8_t *top;       /* the end of the last block */
+static uint8_t *limit;     /* the end of the heap */
 static uint32_t last_size; /* of the block just below top, which is never free */
 static struct free_block *free_lists[32];
-static uint32_t nonempty_classes; /* a bit for each of those lists that may have a hole */
+static uint32_t nonempty_classes; /* a bit for each list that may have a block */
 
 void rt_heap_init(uint8_t *start, size_t size)
 {
@@ -39,20 +45,27 @@ static struct block *next_block(struct block *block)
     return (void *)((uint8_t *)block + block->size);
 }
 
+/* Sets a block's size, both in its header and in the boundary tag above it. */
 static void resize(struct block *block, uint32_t size)
 {
     block->size = size;
-    *((uint8_t *)next_block(block) == top ? &last_size : &next_block(block)->previous_size) = size;
+    if ((uint8_t *)next_block(block) == top)
+        last_size = size;
+    else
+        next_block(block)->previous_size = size;
 }
 
 static void remove_from_free_list(struct block *block)
 {
-    struct free_block *free_block = (void *)block;
-    if ((*free_block->link = free_block->next))
-        free_block->next->link = free_block->link;
+    struct free_block *entry = (void *)block;
+    *entry->link = entry->next;
+    if (entry->next)
+        entry->next->link = entry->link;
     block->free = false;
 }
 
+/* Frees a block and merges it with its free neighbours. The result lowers `top` if it is the last
+ * block, and otherwise goes in a free list. */
 static void release(struct block *block)
 {
     block->free = true; /* stays set in a header that a merge swallows, to catch a second free */
@@ -74,13 +87,17 @@ static void release(struct block *block)
         last_size = block->previous_size;
         return;
     }
-    struct free_block *free_block = (void *)block, **list = &free_lists[size_class(block->size)];
-    if ((free_block->next = *list))
-        free_block->next->link = &free_block->next;
-    *(free_block->link = list) = free_block;
+    struct free_block *entry = (void *)block;
+    struct free_block **list = &free_lists[size_class(block->size)];
+    entry->next = *list;
+    if (entry->next)
+        entry->next->link = &entry->next;
+    entry->link = list;
+    *list = entry;
     nonempty_classes |= 1u << (list - free_lists);
 }
 
+/* Takes the first free block of at least `size` bytes, and splits off what is left. Or NULL. */
 static struct block *take_free_block(uint32_t size)
 {
     for (uint32_t candidates = nonempty_classes & ~0u << size_class(size); candidates;
@@ -88,11 +105,10 @@ static struct block *take_free_block(uint32_t size)
         int class = __builtin_ctz(candidates);
         if (!free_lists[class])
             nonempty_classes ^= 1u << class;
-        /* Holes of its own class may be too small, and a long search would not be worth it. */
-        int tries = 16;
-        for (struct free_block *free_block = free_lists[class]; free_block && tries--;
-             free_block = free_block->next) {
-            struct block *block = &free_block->block;
+        /* Blocks in the request's own class may be too small, so the search is bounded. */
+        int tries = MAX_TRIES;
+        for (struct free_block *entry = free_lists[class]; entry && tries--; entry = entry->next) {
+            struct block *block = &entry->block;
             if (block->size < size)
                 continue;
             remove_from_free_list(block);
@@ -137,7 +153,8 @@ void *malloc(size_t len)
             return out_of_memory(len);
         block = (void *)top;
         *block = (struct block){.size = size, .previous_size = last_size};
-        top += last_size = size;
+        last_size = size;
+        top += size;
     }
     return block + 1;
 }

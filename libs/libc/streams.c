@@ -1,4 +1,5 @@
-/* What musl's formatting code needs around it. stdout and stderr are one stream, into the log. */
+/* The parts of stdio that musl's printf and scanf code needs around it. stdout and stderr are one
+ * stream, which sends each line to the log. */
 #include "runtime.h"
 #include "stdio_impl.h"
 #include <errno.h>
@@ -20,6 +21,7 @@ static void add_to_line(const unsigned char *text, size_t len)
     }
 }
 
+/* musl's write callback: takes what the stream has buffered, and then `text`. */
 static size_t write_log(FILE *stream, const unsigned char *text, size_t len)
 {
     add_to_line(stream->wbase, (size_t)(stream->wpos - stream->wbase));
@@ -56,7 +58,7 @@ int fflush(FILE *stream)
     return 0;
 }
 
-/* There is one thread, so no stream is ever locked, and one locale, in which text is ASCII. */
+/* A guest has one thread, so no stream is ever locked; and one locale, in which text is ASCII. */
 
 int __lockfile(FILE *stream)
 {
@@ -72,14 +74,20 @@ void __unlockfile(FILE *stream)
 int wctomb(char *out, wchar_t wide)
 {
     *out = (char)wide;
-    return (unsigned)wide < 128 ? 1 : (errno = EILSEQ, -1);
+    if ((unsigned)wide < 128)
+        return 1;
+    errno = EILSEQ;
+    return -1;
 }
 
 size_t mbrtowc(wchar_t *out, const char *text, size_t len, mbstate_t *state)
 {
     (void)len, (void)state;
     *out = *text;
-    return (unsigned char)*text < 128 ? *text != 0 : (errno = EILSEQ, (size_t)-1);
+    if ((unsigned char)*text < 128)
+        return *text ? 1 : 0;
+    errno = EILSEQ;
+    return (size_t)-1;
 }
 
 int mbsinit(const mbstate_t *state)
@@ -90,8 +98,14 @@ int mbsinit(const mbstate_t *state)
 
 char *strerror(int number)
 {
-    return number == ENOMEM   ? "Out of memory"
-           : number == ERANGE ? "Result out of range"
-           : number == EINVAL ? "Invalid argument"
-                              : "Unknown error";
+    switch (number) {
+    case ENOMEM:
+        return "Out of memory";
+    case ERANGE:
+        return "Result out of range";
+    case EINVAL:
+        return "Invalid argument";
+    default:
+        return "Unknown error";
+    }
 }

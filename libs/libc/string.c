@@ -1,9 +1,10 @@
-/* Zig's C library does these a byte at a time, which only a board wants. Its own are weak. */
+/* strlen, memchr and memcmp, eight bytes at a time. They override the weak ones in Zig's C library,
+ * which go a byte at a time. A board keeps Zig's, which are smaller. */
 #ifndef ON_BOARD
 #include <stdint.h>
 #include <string.h>
 
-/* Or the compiler could make a loop into a call of the function that it is in. */
+/* Stops the compiler from turning a loop into a call of the very function that it is in. */
 #define NO_BUILTIN __attribute__((no_builtin))
 #define EACH_BYTE 0x0101010101010101
 
@@ -14,7 +15,8 @@ static uint64_t word_at(const void *at)
     return word;
 }
 
-/* Not 0 if any byte is, and then its lowest bit is in the first such byte. */
+/* Returns 0 if no byte of the word is zero. Otherwise the result's lowest set bit is in the first
+ * zero byte. */
 static uint64_t mark_zero_bytes(uint64_t word)
 {
     return (word - EACH_BYTE) & ~word & EACH_BYTE << 7;
@@ -25,14 +27,17 @@ static size_t first_marked_byte(uint64_t marks)
     return (size_t)__builtin_ctzll(marks) / 8;
 }
 
-/* It reads whole aligned words, which never reach into another page. */
+/* Reads whole aligned words, which never reach into another page. The bytes before the start are
+ * made non-zero. */
 NO_BUILTIN size_t strlen(const char *text)
 {
     uintptr_t start = (uintptr_t)text, at = start & -8ull;
     uint64_t before_start = (1ull << start % 8 * 8) - 1;
     uint64_t marks = mark_zero_bytes(word_at((void *)at) | before_start);
-    while (!marks)
-        marks = mark_zero_bytes(word_at((void *)(at += 8)));
+    while (!marks) {
+        at += 8;
+        marks = mark_zero_bytes(word_at((void *)at));
+    }
     return at + first_marked_byte(marks) - start;
 }
 
@@ -45,11 +50,13 @@ NO_BUILTIN void *memchr(const void *data, int byte, size_t len)
             uint64_t marks = mark_zero_bytes(word_at(at) ^ (uint64_t)(uint8_t)byte * EACH_BYTE);
             if (marks)
                 return (void *)(at + first_marked_byte(marks));
-            at += 8, len -= 8;
+            at += 8;
+            len -= 8;
         } else if (*at == (uint8_t)byte) {
             return (void *)at;
         } else {
-            at++, len--;
+            at++;
+            len--;
         }
     }
     return NULL;
@@ -67,6 +74,6 @@ NO_BUILTIN int memcmp(const void *one, const void *other, size_t len)
     return 0;
 }
 
-/* What the compiler makes of a memcmp that only asks whether they are equal. */
+/* The compiler calls bcmp in place of a memcmp whose result is only compared with zero. */
 int bcmp(const void *, const void *, size_t) __attribute__((alias("memcmp")));
 #endif

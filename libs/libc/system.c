@@ -35,10 +35,13 @@ void __assert_fail(const char *expression, const char *file, int line, const cha
 time_t time(time_t *out)
 {
     time_t now = (time_t)(fwp_wall_ns() / 1000000000);
-    return out ? *out = now : now;
+    if (out)
+        *out = now;
+    return now;
 }
 
-/* Until srand asks for a repeatable sequence, no two instances may share one. */
+/* Until srand asks for a repeatable sequence, rand is seeded from fwp_random on each call, so that
+ * no two instances share a sequence. */
 static bool is_seeded;
 static unsigned rand_state;
 

@@ -1,4 +1,5 @@
-/* What eBPF programs have in common: maps, helpers and the kernel's XDP context. */
+/* What lookup plugins (edge_lookup.h) and the AF_XDP filter (xdp.c) have in common: maps, helpers
+ * and the kernel's XDP context. Names that end in an underscore are private. */
 #ifndef EDGE_BPF_H
 #define EDGE_BPF_H
 
@@ -13,6 +14,9 @@ struct xdp_md {
     uint32_t data, data_end, data_meta, ingress_ifindex, rx_queue_index;
 };
 
+/* A map's definition, which the host reads from the "maps" section. `kind` is one of the kernel's
+ * BPF_MAP_TYPE_ numbers, and the types' names tell `edgectl plugin` how to read and show
+ * entries. */
 struct edge_map_ {
     uint32_t kind, key_size, value_size, max_entries;
     char key_type[64], value_type[64];
@@ -24,6 +28,7 @@ struct edge_map_ {
     __attribute__((section("maps"), used)) struct edge_map_ name = {                               \
         kind, sizeof(key), sizeof(value), entries, key_type, value_type}
 
+/* Calls eBPF helper 1, bpf_map_lookup_elem, with the map's own types. */
 #define edge_find(map, key) (((map##_value_ * (*)(void *, const map##_key_ *))1)(&map, key))
 
 EDGE_INLINE_ uint16_t edge_get16(const uint8_t *at)

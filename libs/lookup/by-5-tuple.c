@@ -1,5 +1,5 @@
-/* An instance for each flow. A remote port in `ports` gets that verdict, and any other the chain
- * whose rules fit. */
+/* A lookup plugin that gives each flow its own instance. If the remote port is in the map `ports`,
+ * that gives the verdict. Otherwise the flow goes to the chain whose rules fit. */
 #include <edge_lookup.h>
 
 EDGE_HASH(ports, uint16_t, edge_verdict, 4096);
@@ -7,7 +7,7 @@ EDGE_HASH(ports, uint16_t, edge_verdict, 4096);
 struct flow {
     edge_address client, remote;
     uint16_t client_port, remote_port;
-    uint32_t protocol_and_vlans;
+    uint32_t protocol_and_vlans; /* 8, 12 and 12 bits, so that the key has no padding */
 };
 
 EDGE_LOOKUP(packet, client)

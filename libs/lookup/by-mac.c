@@ -1,5 +1,6 @@
-/* An instance for each link address on each VLAN, whichever IP addresses it uses. An address in
- * `macs` gets that verdict, and any other the chain whose rules fit. */
+/* A lookup plugin that gives an instance to each MAC address on each VLAN, whichever IP addresses
+ * it uses. If the address is in the map `macs`, that gives the verdict. Otherwise the flow goes to
+ * the chain whose rules fit. */
 #include <edge_lookup.h>
 
 EDGE_HASH(macs, edge_mac, edge_verdict, 65536);

@@ -1,5 +1,6 @@
-/* The longest prefix in `prefixes` that holds the client's address gives the verdict. Prefixes with
- * the same number share an instance; without one, the chain's `instance` decides. Others pass. */
+/* A lookup plugin that takes its verdict from the longest prefix in the map `prefixes` that holds
+ * the client's address. Prefixes with the same number share an instance; for a prefix without a
+ * number, the chain's `instance` decides. A client in no prefix is passed on. */
 #include <edge_lookup.h>
 
 EDGE_PREFIXES(prefixes, edge_target, 262144);

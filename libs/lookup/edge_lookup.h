@@ -5,8 +5,9 @@
  *         return packet->remote_port == 23 ? EDGE_DROP : EDGE_BY_RULES;
  *     }
  *
- * It is compiled to eBPF, and must be proven to keep to its memory and to end. So check each read
- * of `data` against `data_end`, check what edge_find returns, and give each loop a constant bound.
+ * A plugin is compiled to eBPF, and a verifier must prove that it stays within its memory and that
+ * it ends. So check each read of `data` against `data_end`, check what edge_find returns, and give
+ * each loop a constant bound.
  */
 #ifndef EDGE_LOOKUP_H
 #define EDGE_LOOKUP_H
@@ -14,11 +15,11 @@
 #include "bpf.h"
 
 /* ---- The verdict ----
- * One of these, or CHAIN_name for one of the host's chains: CHAIN_tenant_name also works, and any
- * `-` or `.` in a name becomes `_`. It holds for the rest of the flow in this direction, and so
- * does the client's key. The plugin is asked again only after `edgectl plugin` loads a plugin or
- * changes what it looked up for that verdict, or if the host had to forget the flow for newer ones
- * (see docs/switch.md). */
+ * A plugin returns one of the values below, or CHAIN_name for one of the host's chains.
+ * CHAIN_tenant_name also works, and any `-` or `.` in a name becomes `_`. The verdict and the
+ * client's key hold for the rest of the flow in this direction. The plugin is asked again only
+ * after `edgectl plugin` loads a plugin or changes a map entry that the verdict looked up, or if
+ * the host had to forget the flow to make room for newer flows (see docs/switch.md). */
 
 typedef uint32_t edge_verdict;
 
@@ -37,14 +38,15 @@ typedef struct {
 
 struct edge_packet {
     const uint8_t *data, *data_end; /* the Ethernet frame's first 256 bytes */
-    uint32_t len;                   /* of all of it */
-    /* The rest names the flow's two ends, so it is the same in both directions, and for an ICMP
-     * error about the flow. */
+    uint32_t len;                   /* of the whole frame */
+    /* The addresses and ports below name the flow's two ends, not the packet's source and
+     * destination. So they are the same in both directions, and for an ICMP error about the
+     * flow. */
     edge_address client, remote;
     uint16_t client_port, remote_port; /* of TCP and UDP, in host byte order */
     uint16_t vlans[2];                 /* the outer and the inner, or 0 */
     edge_mac client_mac;
-    uint8_t ip_version; /* 4 or 6; 0 for anything else, and for the link's own chatter */
+    uint8_t ip_version; /* 4 or 6; 0 for anything else, and for the link's own control traffic */
     uint8_t protocol;
     bool from_uplink;
 };
@@ -70,9 +72,9 @@ struct edge_client {
 
 /* ---- Maps ----
  * edge_find(map, &key) gives a pointer to the value, or NULL. A plugin may change a value,
- * atomically with __sync_fetch_and_add; only `edgectl plugin` adds and removes keys. It reads and
- * shows the types of this file and whole numbers as such, and any other type as hexadecimal bytes.
- */
+ * atomically with __sync_fetch_and_add; only `edgectl plugin` adds and removes keys. That command
+ * reads and shows integers and the types of this file in their usual notation, and any other type
+ * as hexadecimal bytes. */
 
 typedef struct {
     uint32_t length; /* 128, to look an address up */
@@ -93,7 +95,8 @@ typedef struct {
 
 #define edge_now_ns() (((uint64_t (*)(void))5)())
 
-/* The rest is machinery. The host puts this before the frame, as XDP's metadata. */
+/* The rest of this file is private. The host puts this struct before the frame, as XDP's metadata,
+ * and reads the client's key back from it. */
 struct edge_meta_ {
     uint64_t key[EDGE_KEY_SIZE / 8];
     uint8_t has_key, from_uplink, ip_version, protocol;

@@ -13,7 +13,7 @@ void print(const char *text)
         board_print(*text++);
 }
 
-/* A stage's text cannot end the line, or steer a terminal. */
+/* Prints a stage's text as printable ASCII, so that it cannot end the line or steer a terminal. */
 void print_sanitized(const char *text, size_t len)
 {
     for (; len--; text++)
@@ -27,6 +27,7 @@ void print_number(uint32_t number, uint32_t base)
     board_print("0123456789abcdef"[number % base]);
 }
 
+/* Prints one word of a list that is separated by spaces. */
 static void print_word(const char *words, uint32_t index)
 {
     for (; *words; words++)
@@ -36,7 +37,8 @@ static void print_word(const char *words, uint32_t index)
             board_print(*words);
 }
 
-/* `stage` is the group's own word. */
+/* Prints a stage's name. `stage` is an index in the group, which the group wrote and so may be out
+ * of range. */
 void print_stage(int group, uint32_t stage)
 {
     static const char names[] = STAGE_NAMES;
@@ -52,7 +54,7 @@ void halt(const char *why)
         cpu_wait(0);
 }
 
-void add_count(enum add_count which, uint32_t by)
+void add_count(enum count which, uint32_t by)
 {
     counts[which] += by;
     has_new_counts = true;
@@ -60,6 +62,7 @@ void add_count(enum add_count which, uint32_t by)
 
 uint64_t console_maintain(void)
 {
+    /* In the order of enum count. */
     static const char names[] =
         "filtered malformed oversize forged denied expired constrained early replayed revoked "
         "unavailable malformed checksum too_large unclaimed fragment max_clients asleep chain_end "

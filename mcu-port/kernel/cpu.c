@@ -1,6 +1,6 @@
-/* ARMv7-M. The kernel runs in thread mode on the main stack, and a group unprivileged on the
- * process stack. Every exception in a group returns to the kernel, as if from the call that entered
- * it. */
+/* The processor, an ARMv7-M: reset, exceptions, the MPU and sleep. The kernel runs in thread mode
+ * on the main stack, and a group runs unprivileged on the process stack. Every exception in a group
+ * returns to the kernel, as if from the call of cpu_enter that entered the group. */
 #include "kernel.h"
 
 #define SYST_CSR REGISTER(0xe000e010)
@@ -18,6 +18,15 @@
 #define MPU_RBAR REGISTER(0xe000ed9c)
 #define MPU_RASR REGISTER(0xe000eda0)
 
+#define SYST_RUN 7             /* enabled, with its interrupt, on the processor's clock */
+#define AIRCR_RESET 0x05fa0004 /* the register's key, and SYSRESETREQ */
+#define CFSR_MMFAR_VALID 0x80
+#define CFSR_BFAR_VALID 0x8000
+#define CFSR_STACKING 0x1818 /* a fault while pushing or popping an exception's frame */
+#define CFSR_MEMORY_OR_BUS 0xffff
+#define MPU_ENABLE 1
+#define MPU_PRIVDEFENA 4 /* the kernel may use whatever no region covers */
+
 extern uint8_t stack_top[], data_start[], data_end[], data_in_flash[], bss_end[];
 
 _Noreturn void cpu_reset(void)
@@ -25,7 +34,7 @@ _Noreturn void cpu_reset(void)
     memcpy(data_start, data_in_flash, (size_t)(data_end - data_start));
     memset(data_end, 0, (size_t)(bss_end - data_end));
     board_start();
-    if ((MPU_TYPE >> 8 & 0xff) < 8)
+    if ((MPU_TYPE >> 8 & 0xff) < MPU_REGIONS)
         halt("the processor has no MPU with 8 regions");
     kernel_main();
 }
@@ -33,17 +42,21 @@ _Noreturn void cpu_reset(void)
 __attribute__((used)) static _Noreturn void panic(void)
 {
     print("error: the kernel has faulted, and starts again\n");
-    AIRCR = 0x05fa0004;
+    AIRCR = AIRCR_RESET;
     for (;;)
         ;
 }
 
+/* The handler of every exception, which switches between the kernel and a group. Bit 2 of lr says
+ * which stack was in use, and so who was running. The kernel's r0, stacked on the main stack, holds
+ * the struct context on the way in and gets the exception's number on the way back. */
 __attribute__((naked)) static void exception(void)
 {
     __asm__("   mrs r2, ipsr\n"
             "   tst lr, #4\n"
             "   bne 1f\n"
-            /* From the kernel: a late tick, a fault, or cpu_enter. */
+            /* From the kernel: ignore a late tick, panic on a fault, and for cpu_enter's `svc` load
+             * the group's registers and drop privilege. */
             "   cmp r2, #15\n"
             "   it eq\n"
             "   bxeq lr\n"
@@ -55,8 +68,9 @@ __attribute__((naked)) static void exception(void)
             "   msr psp, r1\n"
             "   movs r1, #1\n"
             "   b 2f\n"
-            /* From a group. If its call could not be stacked, that is still pending, and would pass
-             * for the kernel's. */
+            /* From a group. First clear the pending bits in SHCSR: if the group's `svc` could not
+             * be stacked it is still pending, and would be taken for the kernel's. Then save the
+             * group's registers, and restore the kernel's and its privilege. */
             "1: ldr r0, =0xe000ed24\n"
             "   ldr r1, [r0]\n"
             "   bic r1, #0xf000\n"
@@ -87,32 +101,41 @@ int cpu_enter(struct context *context)
 void cpu_protect(const struct group *group)
 {
     MPU_CTRL = 0;
-    for (int i = 0; i < 8; i++) {
-        MPU_RBAR = group->regions[i][0];
-        MPU_RASR = group->regions[i][1];
+    for (int i = 0; i < MPU_REGIONS; i++) {
+        MPU_RBAR = group->regions[i].base;
+        MPU_RASR = group->regions[i].attributes;
     }
-    MPU_CTRL = 5; /* on, and the rest is the kernel's */
+    MPU_CTRL = MPU_ENABLE | MPU_PRIVDEFENA;
     __asm__ volatile("dsb; isb" : : : "memory");
 }
 
-/* Faults are not enabled singly, so each comes as a hard fault. */
+/* The separate fault exceptions are not enabled, so each fault comes as a hard fault, and CFSR
+ * tells them apart. */
 const char *cpu_fault(uint32_t *address)
 {
     uint32_t status = CFSR;
-    *address = status & 0x80 ? MMFAR : status & 0x8000 ? BFAR : 0;
-    CFSR = status;
-    return status & 0x1818   ? "overflowed its stack"
-           : status & 0xffff ? "made a forbidden memory access"
-                             : "ran an illegal instruction";
+    if (status & CFSR_MMFAR_VALID)
+        *address = MMFAR;
+    else if (status & CFSR_BFAR_VALID)
+        *address = BFAR;
+    else
+        *address = 0;
+    CFSR = status; /* writing its bits back clears them */
+    if (status & CFSR_STACKING)
+        return "overflowed its stack";
+    if (status & CFSR_MEMORY_OR_BUS)
+        return "made a forbidden memory access";
+    return "ran an illegal instruction";
 }
 
 void cpu_tick(bool is_on)
 {
     SYST_RVR = CLOCK_HZ / 1000;
     SYST_CVR = 0;
-    SYST_CSR = is_on ? 7 : 0;
+    SYST_CSR = is_on ? SYST_RUN : 0;
 }
 
+/* Interrupts stay masked throughout, so one that is raised ends the `wfi` but runs no handler. */
 void cpu_wait(uint32_t interrupts)
 {
     __asm__ volatile("cpsid i" : : : "memory");

@@ -1,20 +1,24 @@
-/* IPv4: what is for the chain, what may leave it, and when a sleepy device listens. */
+/* The board's IPv4 layer. It checks which packets are for the chain, and that each packet from the
+ * chain belongs to its flow. On a device that sleeps, it also turns the link on and off. */
 #include "inet.h"
 #include "kernel.h"
 
+/* The offsets of fields in an IPv4 header. */
 enum {
-    IP = 20,
     FLAGS = 6,
     PROTOCOL = 9,
     SOURCE = 12,
     DESTINATION = 16,
-    ECHO = 8,
-    FRAGMENT_BITS = 0x3fff
 };
 
+#define FRAGMENT_BITS 0x3fff /* "more fragments", and the offset */
+#define FIRST_MULTICAST 224  /* as the first byte of an address */
+#define NOT_DROPPED COUNT_KINDS
+
 const uint8_t own_address[4] = ADDRESS;
-static const uint16_t ports[] = PORTS;
-static uint64_t next_poll_ns, link_off_ns = NEVER;
+static const uint16_t ports[] = PORTS; /* ends in 0 */
+static uint64_t next_poll_ns;
+static uint64_t link_off_ns = NEVER; /* when to turn the link off; NEVER while it is off */
 
 static uint16_t checksum(uint32_t start, const uint8_t *data, size_t len)
 {
@@ -34,15 +38,16 @@ static bool listens_on(uint16_t port)
     return false;
 }
 
-/* Returns why it is dropped, or COUNTS. */
-static enum add_count admit(const uint8_t *ip, size_t len, const uint8_t *mac)
+/* Checks a packet, and passes it to its client. Returns why it was dropped, or NOT_DROPPED. */
+static enum count admit(const uint8_t *ip, size_t len, const uint8_t *mac)
 {
-    if (len < IP || ip[0] >> 4 != 4)
-        return len >= IP && ip[0] >> 4 == 6 ? UNCLAIMED : MALFORMED;
+    if (len < INET_V4_HEADER || ip[0] >> 4 != 4)
+        return len >= INET_V4_HEADER && ip[0] >> 4 == 6 ? UNCLAIMED : MALFORMED;
     size_t start = (ip[0] & 15u) * 4, end = inet_get16(ip + 2);
     if (memcmp(ip + DESTINATION, own_address, 4))
         return UNCLAIMED;
-    if (start < IP || end > len || start > end || !ip[SOURCE] || ip[SOURCE] >= 224)
+    if (start < INET_V4_HEADER || end > len || start > end || !ip[SOURCE] ||
+        ip[SOURCE] >= FIRST_MULTICAST)
         return MALFORMED;
     if (checksum(0, ip, start))
         return CHECKSUM;
@@ -62,7 +67,8 @@ static enum add_count admit(const uint8_t *ip, size_t len, const uint8_t *mac)
         if (inet_get16(transport + 6) && udp_checksum(ip, transport, udp_len))
             return CHECKSUM;
         flow_key.port = inet_get16(transport);
-    } else if (flow_key.protocol == INET_ICMP && ANSWERS_PING && transport[0] == ECHO) {
+    } else if (flow_key.protocol == INET_ICMP && ANSWERS_PING &&
+               transport[0] == ICMP_ECHO_REQUEST) {
         if (checksum(0, transport, end - start))
             return CHECKSUM;
         flow_key.port = inet_get16(transport + 4);
@@ -70,7 +76,7 @@ static enum add_count admit(const uint8_t *ip, size_t len, const uint8_t *mac)
         return UNCLAIMED;
     }
     clients_receive(&flow_key, mac, ip, end);
-    return COUNT_KINDS;
+    return NOT_DROPPED;
 }
 
 bool gateway_receive(void)
@@ -78,23 +84,25 @@ bool gateway_receive(void)
     struct received received = {};
     if (!link_receive(&received))
         return false;
-    enum add_count reason = received.len > MTU ? TOO_LARGE
-                            : received.len     ? admit(received.packet, received.len, received.mac)
-                                               : COUNT_KINDS;
-    if (reason != COUNT_KINDS)
+    enum count reason = NOT_DROPPED;
+    if (received.len > MTU)
+        reason = TOO_LARGE;
+    else if (received.len)
+        reason = admit(received.packet, received.len, received.mac);
+    if (reason != NOT_DROPPED)
         add_count(reason, 1);
     return true;
 }
 
 static bool belongs_to_flow(const struct flow_key *flow_key, const uint8_t *ip, size_t len)
 {
-    const uint8_t *transport = ip + IP;
-    if (len < IP + 8 || ip[0] != 0x45 || inet_get16(ip + 2) != len ||
+    const uint8_t *transport = ip + INET_V4_HEADER;
+    if (len < INET_V4_HEADER + 8 || ip[0] != 0x45 || inet_get16(ip + 2) != len ||
         inet_get16(ip + FLAGS) & FRAGMENT_BITS || ip[PROTOCOL] != flow_key->protocol ||
         memcmp(ip + SOURCE, own_address, 4) || memcmp(ip + DESTINATION, flow_key->address, 4))
         return false;
     if (flow_key->protocol == INET_ICMP)
-        return !transport[0] && inet_get16(transport + 4) == flow_key->port;
+        return transport[0] == ICMP_ECHO_REPLY && inet_get16(transport + 4) == flow_key->port;
     return inet_get16(transport) == flow_key->local_port &&
            inet_get16(transport + 2) == flow_key->port;
 }

@@ -9,7 +9,7 @@ struct queued_message {
 
 struct instance *current;
 
-/* What waits for a group: letters, each with its bytes. */
+/* The messages that wait for a group: each is a struct queued_message, and then its bytes. */
 static uint8_t queue[GROUPS > 1 ? 4096 : 1];
 static size_t queue_len;
 static bool is_in_init;
@@ -36,7 +36,7 @@ static int enqueue(int group, struct abi_header header, const void *data)
 static void log_line(int group, struct abi_header header, const void *text)
 {
     if (is_in_init && current)
-        return; /* it was shown at the start */
+        return; /* init's lines were shown once, at boot */
     print("log: ");
     print_stage(group, header.conn);
     print(": ");
@@ -47,15 +47,19 @@ static void log_line(int group, struct abi_header header, const void *text)
 static int ask_ledger(int group, struct abi_header header, const void *data)
 {
     struct abi_ask ask;
-    if (group != GUARD || GUARD < 0 || header.len != sizeof ask)
-        return add_count(FORGED, 1), FWP_OK;
+    if (group != GUARD || GUARD < 0 || header.len != sizeof ask) {
+        add_count(FORGED, 1);
+        return FWP_OK;
+    }
+    /* The answer must be sure to fit before the ledger is changed. */
     if (queue_len + sizeof(struct queued_message) + sizeof ask > sizeof queue)
         return FWP_FULL;
     ask.verdict = ledger_raise(memcpy(&ask, data, sizeof ask));
     return enqueue(group, header, &ask);
 }
 
-/* A group reaches only its neighbours, so none can be bypassed. */
+/* Passes data to the next group in its direction, or to the link. A group reaches only its
+ * neighbours, so no group can be bypassed. */
 static int route_data(int group, struct abi_header header, const void *data)
 {
     struct flow *flow = flow_of(header.conn);
@@ -80,14 +84,14 @@ int instance_handle_output(int group, struct abi_header header, const void *data
     if (is_in_init)
         return FWP_OK;
     struct flow *flow = flow_of(header.conn);
-    header.direction = header.direction != ABI_FORWARD;
+    header.direction = header.direction == ABI_FORWARD ? ABI_FORWARD : ABI_REPLY; /* untrusted */
     switch (header.event) {
     case ABI_EVENT_DATA:
         return route_data(group, header, data);
     case ABI_EVENT_OPEN:
         header.len = 0;
         if (group + 1 < GROUPS)
-            enqueue(group + 1, header, data); /* or else its first message opens it */
+            enqueue(group + 1, header, data); /* if the queue is full, the first data opens it */
         break;
     case ABI_EVENT_CLOSE:
         if (flow && header.direction == ABI_REPLY)
@@ -95,7 +99,7 @@ int instance_handle_output(int group, struct abi_header header, const void *data
         break;
     case ABI_EVENT_TIMER:
         if (header.len == sizeof(uint64_t)) {
-            /* Never in the past, or it could stay ahead of all others. */
+            /* Never in the past, or this timer could stay ahead of all others forever. */
             uint64_t now = board_now_ns(), *wake = &current->wake_ns[group];
             memcpy(wake, data, header.len);
             *wake = *wake < now ? now : *wake;
@@ -113,6 +117,7 @@ int instance_handle_output(int group, struct abi_header header, const void *data
     return FWP_OK;
 }
 
+/* Runs a group on one message. If it crashes, marks it as not running and returns false. */
 static bool run(int group, struct abi_header header, const void *data)
 {
     sandbox_put(group, header, data);
@@ -123,8 +128,10 @@ static bool run(int group, struct abi_header header, const void *data)
         current->wake_ns[group] = NEVER;
         for (struct flow *flow = current->flows; flow < current->flows + CONNS; flow++) {
             flow->opened &= ~(1 << group);
-            /* It no longer knows whose they are, and another token must not inherit one. */
-            flow->is_closing |= group == GUARD;
+            /* `caplets` has forgotten which token each flow belongs to, and another token must not
+             * inherit a flow. */
+            if (group == GUARD)
+                flow->is_closing = true;
         }
     }
     return false;
@@ -166,23 +173,32 @@ static bool ensure_flow_open(int group, struct flow *flow)
         return true;
     flow->opened |= 1 << group;
     const struct flow_key *flow_key = &flow->flow_key;
-    struct fwp_peer peer = {
-        {}, {}, flow_key->port, flow_key->local_port, MTU, 4, (uint8_t)flow_key->protocol};
+    struct fwp_peer peer = {.port = flow_key->port,
+                            .local_port = flow_key->local_port,
+                            .mtu = MTU,
+                            .ip_version = 4,
+                            .protocol = (uint8_t)flow_key->protocol};
     memcpy(peer.address, flow_key->address, 4);
     memcpy(peer.local_address, own_address, 4);
     struct abi_header header = {.event = ABI_EVENT_OPEN, .conn = flow->conn, .len = sizeof peer};
     return run(group, header, &peer);
 }
 
+static bool has_exited(int group)
+{
+    return current->exited >> group & 1;
+}
+
+/* Returns whether the group is to be run on this message. For data or an open, it first starts the
+ * group and opens the flow there, if need be; after which an open has nothing left to do. */
 static bool prepare_for(int group, struct abi_header header)
 {
     bool is_data = header.event == ABI_EVENT_DATA, is_open = header.event == ABI_EVENT_OPEN;
     struct flow *flow = flow_of(header.conn);
     if (!is_data && !is_open)
         return (current->running & ~current->exited) >> group & 1;
-    bool is_ready = flow && sandbox_has_time(group) && !(current->exited >> group & 1) &&
-                    ensure_started(group) && ensure_flow_open(group, flow) &&
-                    !(current->exited >> group & 1);
+    bool is_ready = flow && sandbox_has_time(group) && !has_exited(group) &&
+                    ensure_started(group) && ensure_flow_open(group, flow) && !has_exited(group);
     if (!is_ready && is_data)
         add_count(INSTANCE_ENDED, 1);
     return is_ready && is_data;
@@ -197,16 +213,16 @@ void instance_deliver(int group, struct abi_header header, const void *data)
 static void drain_queue(void)
 {
     while (GROUPS > 1 && queue_len) {
-        struct queued_message queued_message;
-        memcpy(&queued_message, queue, sizeof queued_message);
-        instance_deliver(queued_message.group, queued_message.header,
-                         queue + sizeof queued_message);
-        size_t size = sizeof queued_message + queued_message.header.len;
-        memmove(queue, queue + size, queue_len -= size);
+        struct queued_message message;
+        memcpy(&message, queue, sizeof message);
+        instance_deliver(message.group, message.header, queue + sizeof message);
+        size_t size = sizeof message + message.header.len;
+        queue_len -= size;
+        memmove(queue, queue + size, queue_len);
     }
 }
 
-/* Leaves nothing waiting, so that another client can take its place. */
+/* Delivers the queued messages and the closes, so that another client can be swapped in. */
 void instance_finish_turn(void)
 {
     drain_queue();
@@ -221,7 +237,7 @@ void instance_finish_turn(void)
             if (opened >> group & 1)
                 instance_deliver(group, header, NULL);
         drain_queue();
-        i = -1; /* its handlers may have closed another */
+        i = -1; /* start again, since the handlers may have closed an earlier flow */
     }
     if (current->exited)
         current->is_live = false;

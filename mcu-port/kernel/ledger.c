@@ -1,5 +1,7 @@
-/* The durable counters of `caplets`, by the same rules as on a host. Each change is written to both
- * copies in turn, so the first whole one has every change that was answered. */
+/* The durable counters of `caplets`, by the same rules as a host's ledger (see struct abi_ask).
+ * Each change is written to both copies in turn, so the first intact copy has every change that was
+ * answered. When the table is full, the lowest counter is evicted and `floor` rises to its
+ * value. */
 #include "kernel.h"
 
 #define REVOKED UINT64_MAX
@@ -18,8 +20,8 @@ static struct {
     } counters[COUNTERS];
 } table;
 
-/* CRC-32 of all but itself. */
-static uint32_t crc(void)
+/* The CRC-32 of the table, without its `crc` field. */
+static uint32_t table_crc(void)
 {
     uint32_t crc = UINT32_MAX;
     for (size_t i = sizeof table.crc; i < sizeof table; i++) {
@@ -30,15 +32,17 @@ static uint32_t crc(void)
     return ~crc;
 }
 
-/* A copy whose write failed goes first, since until then the other is the only one. */
+/* Writes both copies. A copy whose write has failed is written first the next time, since until
+ * then the other copy is the only intact one. */
 static bool store(void)
 {
     static bool first_copy;
-    table.crc = crc();
+    table.crc = table_crc();
     if (!board_store(first_copy, &table, sizeof table))
         return false;
     bool is_stored = board_store(!first_copy, &table, sizeof table);
-    first_copy ^= !is_stored;
+    if (!is_stored)
+        first_copy = !first_copy;
     return is_stored;
 }
 
@@ -47,11 +51,12 @@ bool ledger_start(void)
     for (int copy = 0; copy < 2; copy++) {
         if (!board_load(copy, &table, sizeof table))
             return false;
-        /* The other copy may be the damaged one, and is mended first. */
-        if (table.crc == crc())
+        /* The other copy may be damaged, so rewrite it before any change is made. */
+        if (table.crc == table_crc())
             return table.format == FORMAT && board_store(!copy, &table, sizeof table);
     }
-    /* Until the second copy has been written, nothing was admitted. */
+    /* Neither copy is intact. If the second is blank (all its bytes are equal), no request was ever
+     * admitted, and it is safe to start afresh. */
     const uint8_t *bytes = (uint8_t *)&table;
     if (memcmp(bytes, bytes + 1, sizeof table - 1))
         return false;
@@ -70,16 +75,22 @@ uint32_t ledger_raise(const struct abi_ask *ask)
         for (uint32_t i = 0; counter->value == REVOKED && i < ask->id_count; i++)
             if (counter->key == ask->ids[i])
                 return ABI_TOKEN_REVOKED;
-        revoked += counter->value == REVOKED && counter->key != ask->key;
-        existing = counter->key == ask->key ? counter : existing;
-        lowest = counter->value < lowest->value ? counter : lowest;
+        if (counter->value == REVOKED && counter->key != ask->key)
+            revoked++;
+        if (counter->key == ask->key)
+            existing = counter;
+        if (counter->value < lowest->value)
+            lowest = counter;
     }
     if (ask->value != REVOKED && ask->value <= (existing ? existing->value : table.floor))
         return ABI_TOKEN_REPLAYED;
+    /* Revocations are never evicted, so they may fill only part of the table. A minted token, which
+     * has one id, may use more of it than a derived one. */
     if (ask->value == REVOKED && revoked >= (ask->id_count == 1 ? MAX_REVOKED : COUNTERS / 2))
         return ABI_TOKEN_UNAVAILABLE;
     if (!existing && lowest->value > table.floor)
         table.floor = lowest->value;
-    *(existing ? existing : lowest) = (struct counter){ask->key, ask->value};
+    struct counter *target = existing ? existing : lowest;
+    *target = (struct counter){ask->key, ask->value};
     return store() ? 0 : ABI_TOKEN_UNAVAILABLE;
 }

@@ -1,3 +1,4 @@
+/* The kernel's start-up checks and its main loop. It sleeps whenever the link has no input. */
 #include "kernel.h"
 
 void kernel_main(void)

@@ -1,7 +1,9 @@
-/* A group's memory, and its runs. Nothing that it wrote is believed. */
+/* Manages a group's memory, runs the group, and serves its system calls (call.h). Nothing that the
+ * group has written is trusted. */
 #include "call.h"
 #include "kernel.h"
 
+/* The frame that the processor pushes for an exception, and pops to enter a group. */
 enum {
     FRAME_WORDS = 8,
     FRAME_PC = 6,
@@ -9,8 +11,8 @@ enum {
     THUMB = 1 << 24
 };
 
-static uint64_t used_ns[GROUPS];
-static uint16_t has_overrun; /* a bit for each group */
+static uint64_t used_ns[GROUPS]; /* in this turn */
+static uint16_t has_overrun;     /* a bit for each group */
 
 void sandbox_restore(int index)
 {
@@ -19,7 +21,8 @@ void sandbox_restore(int index)
     memcpy(group->state, group->globals, group->globals_len);
 }
 
-/* Changes places with a parked client. Only the state outlasts a yield, so the rest is wiped. */
+/* Swaps the client in RAM with the one that is parked in this slot. Only a group's state outlasts a
+ * yield, so the rest of its RAM is wiped. */
 void sandbox_swap(int slot)
 {
     for (const struct group *group = groups; group < groups + GROUPS; group++) {
@@ -64,6 +67,7 @@ static bool is_in_group(const struct group *group, uintptr_t at, size_t len)
            is_within(at, len, group->flash, group->flash_end);
 }
 
+/* Returns false, for its caller to return. */
 static bool report_crash(int index, const struct context *context, const char *why,
                          uint32_t address)
 {
@@ -72,15 +76,20 @@ static bool report_crash(int index, const struct context *context, const char *w
     print_stage(index, group->control->stage);
     print(" ");
     print(why);
-    if (address)
-        print(" at 0x"), print_number(address, 16);
-    if (is_in_group(group, (uintptr_t)context->stack, 4 * FRAME_WORDS))
-        print(", in code at 0x"), print_number(context->stack[FRAME_PC], 16);
+    if (address) {
+        print(" at 0x");
+        print_number(address, 16);
+    }
+    if (is_in_group(group, (uintptr_t)context->stack, 4 * FRAME_WORDS)) {
+        print(", in code at 0x");
+        print_number(context->stack[FRAME_PC], 16);
+    }
     print("\n");
     add_count(CRASHED, 1);
     return false;
 }
 
+/* Enters the group on an empty stack. Returns true when it yields, or false if it crashes. */
 static bool run_until_yield(int index, uint64_t start_ns)
 {
     const struct group *group = &groups[index];
@@ -111,10 +120,12 @@ static bool run_until_yield(int index, uint64_t start_ns)
             context.r5 = (uint32_t)(now >> 32);
             break;
         case CALL_SEND:
-            if (!is_in_group(group, address = context.r5, sizeof header))
+            address = context.r5;
+            if (!is_in_group(group, address, sizeof header))
                 return report_crash(index, &context, "sent what is not its own", address);
             memcpy(&header, (void *)address, sizeof header);
-            if (!is_in_group(group, address = context.r6, header.len))
+            address = context.r6;
+            if (!is_in_group(group, address, header.len))
                 return report_crash(index, &context, "sent what is not its own", address);
             context.r4 = (uint32_t)instance_handle_output(index, header, (void *)address);
             break;
@@ -127,6 +138,7 @@ static bool run_until_yield(int index, uint64_t start_ns)
 bool sandbox_run(int index)
 {
     uint64_t start_ns = board_now_ns(), wall_ns = board_wall_ns ? board_wall_ns() : 0;
+    /* A group's ticks are CALL_TIME's nanoseconds, so the scale is 1. */
     groups[index].control->clock = (struct abi_clock){start_ns, wall_ns, 1ull << 32};
     cpu_protect(&groups[index]);
     cpu_tick(true);

@@ -9,7 +9,7 @@ enum {
 };
 
 static uint8_t packet[MTU];
-static size_t filled; /* up to one past the end */
+static size_t filled; /* bytes of the packet so far; MTU + 1 if it is too long */
 static bool is_escaped;
 
 void link_power(bool is_on)
@@ -25,33 +25,41 @@ void link_find_hub(void)
 void link_send(const uint8_t *mac, const uint8_t *bytes, size_t len)
 {
     (void)mac;
-    board_serial_send(END); /* ends any noise */
+    board_serial_send(END); /* ends whatever line noise the receiver has gathered */
     for (; len--; bytes++) {
-        if (*bytes == END || *bytes == ESCAPE)
+        if (*bytes == END || *bytes == ESCAPE) {
             board_serial_send(ESCAPE);
-        board_serial_send(*bytes == END ? ESCAPED_END : *bytes == ESCAPE ? ESCAPED_ESCAPE : *bytes);
+            board_serial_send(*bytes == END ? ESCAPED_END : ESCAPED_ESCAPE);
+        } else {
+            board_serial_send(*bytes);
+        }
     }
     board_serial_send(END);
 }
 
-/* Takes only so much at a time, so that noise holds up no timer. */
+/* Reads at most MTU bytes in one call, so that line noise cannot hold up the timers. */
 bool link_receive(struct received *received)
 {
     static const uint8_t no_mac[6];
-    for (int taken = 0, byte; taken < MTU; taken++) {
-        if ((byte = board_serial_receive()) < 0)
+    for (int taken = 0; taken < MTU; taken++) {
+        int byte = board_serial_receive();
+        if (byte < 0)
             return false;
         bool was_escaped = is_escaped;
-        if ((is_escaped = byte == ESCAPE))
+        is_escaped = byte == ESCAPE;
+        if (is_escaped)
             continue;
         if (byte == END) {
             *received = (struct received){packet, filled, no_mac};
             filled = 0;
             break;
         }
+        if (was_escaped)
+            byte = byte == ESCAPED_END ? END : ESCAPE;
         if (filled < MTU)
-            packet[filled] = !was_escaped ? (uint8_t)byte : byte == ESCAPED_END ? END : ESCAPE;
-        filled += filled <= MTU;
+            packet[filled] = (uint8_t)byte;
+        if (filled <= MTU)
+            filled++;
     }
     return true;
 }

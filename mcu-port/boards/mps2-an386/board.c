@@ -1,6 +1,8 @@
-/* The console and the serial link are CMSDK UARTs, and the clock and the alarm CMSDK timers. */
+/* Arm's MPS2 board with the AN386 image. Its console and serial link are CMSDK UARTs, and its clock
+ * and alarm are CMSDK timers. */
 #include "board.h"
 
+/* The devices' base addresses, and the board's constants. */
 enum {
     CLOCK = 0x40000000,
     ALARM = 0x40001000,
@@ -8,9 +10,10 @@ enum {
     SERIAL = 0x40005000,
     WAKE_INTERRUPTS = 1 << 2 | 1 << 9 | 1 << 13, /* the serial link, the alarm, Ethernet */
     NS_PER_TICK = 40,
-    BAUD_115200 = 217,
+    BAUD_115200 = 217, /* the UART's divider */
 };
 
+/* The offsets of registers. */
 enum {
     TIMER_CONTROL = 0,
     TIMER_VALUE = 4,
@@ -24,7 +27,9 @@ enum {
     UART_CLEAR = 12,
     UART_DIVIDER = 16
 };
+/* Their bits. In UART_STATE, UART_TX and UART_RX say that that buffer is full. */
 enum {
+    TIMER_ENABLE = 1,
     UART_TX = 1,
     UART_RX = 2,
     INTERRUPT_ENABLE = 8
@@ -33,7 +38,7 @@ enum {
 void board_start(void)
 {
     REGISTER(CLOCK + TIMER_RELOAD) = REGISTER(ALARM + TIMER_RELOAD) = UINT32_MAX;
-    REGISTER(CLOCK + TIMER_CONTROL) = 1;
+    REGISTER(CLOCK + TIMER_CONTROL) = TIMER_ENABLE;
     REGISTER(CONSOLE + UART_DIVIDER) = REGISTER(SERIAL + UART_DIVIDER) = BAUD_115200;
     REGISTER(CONSOLE + UART_CONTROL) = UART_TX;
 }
@@ -66,7 +71,8 @@ void board_serial_send(uint8_t byte)
     uart_send(SERIAL, byte);
 }
 
-/* The timer counts down, and wraps every 171 s. No sleep or cpu_limit is that long. */
+/* Extends the 32-bit timer, which counts down and wraps every 171 s. No wrap is missed, because no
+ * sleep or cpu_limit is that long. */
 uint64_t board_now_ns(void)
 {
     static uint64_t ticks;
@@ -79,10 +85,11 @@ void board_sleep(uint64_t until_ns)
     uint64_t now = board_now_ns();
     if (until_ns <= now)
         return;
-    uint64_t units = (until_ns - now) / 8; /* 32 bits of them are 34 s */
+    /* In units of 8 ns, so that 32 bits hold 34 s and the division below needs only 32 bits. */
+    uint64_t units = (until_ns - now) / 8;
     REGISTER(ALARM + TIMER_VALUE) =
         (units >> 32 ? UINT32_MAX : (uint32_t)units) / (NS_PER_TICK / 8) + 1;
-    REGISTER(ALARM + TIMER_CONTROL) = 1 | INTERRUPT_ENABLE;
+    REGISTER(ALARM + TIMER_CONTROL) = TIMER_ENABLE | INTERRUPT_ENABLE;
     cpu_wait(WAKE_INTERRUPTS);
     REGISTER(ALARM + TIMER_CONTROL) = 0;
     REGISTER(ALARM + TIMER_CLEAR) = 1;

@@ -10,11 +10,13 @@ enum {
     SYS_READ = 6,
     SYS_TIME = 0x11
 };
+
+/* The modes of SYS_OPEN. */
 enum {
-    MODE_READ = 1,
-    MODE_WRITE = 5,
-    MODE_READ_OR_CREATE = 11
-}; /* fopen's "rb", "wb" and "a+b" */
+    MODE_READ = 1,            /* fopen's "rb" */
+    MODE_WRITE = 5,           /* "wb" */
+    MODE_READ_OR_CREATE = 11, /* "a+b" */
+};
 
 static int semihosting_call(int operation, const uintptr_t *arguments)
 {
@@ -24,7 +26,7 @@ static int semihosting_call(int operation, const uintptr_t *arguments)
     return r0;
 }
 
-/* Returns how many bytes were not moved, or -1. */
+/* Reads or writes the start of a file. Returns how many bytes were not transferred, or -1. */
 static int transfer(const char *name, int mode, const void *data, size_t len)
 {
     int file =

@@ -5,12 +5,12 @@
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "numbers are copied as they are");
 
 enum {
-    MAX_FAILURE = 120
+    MAX_ERROR_LEN = 120
 };
 enum wire {
     VARINT,
     FIXED64,
-    SIZED,
+    LENGTH_DELIMITED,
     FIXED32 = 5
 };
 
@@ -18,11 +18,11 @@ struct span {
     uint8_t *start, *end;
 };
 
-static enum wire wire_of(const struct service_field *field)
+static enum wire wire_type_of(const struct service_field *field)
 {
     if (field->type == SERVICE_FIXED)
         return field->size == 8 ? FIXED64 : FIXED32;
-    return field->type < SERVICE_FIXED ? VARINT : SIZED;
+    return field->type < SERVICE_FIXED ? VARINT : LENGTH_DELIMITED;
 }
 
 /* UTF-8 without a zero, which would hide the rest from C. */
@@ -32,16 +32,16 @@ static bool is_text(const uint8_t *at, size_t len)
         uint32_t code = *at++;
         if (code && code < 0x80)
             continue;
-        int more = code >= 0xf0 ? 3 : code >= 0xe0 ? 2 : 1;
-        if (code < 0xc2 || code > 0xf4 || end - at < more)
+        int continuations = code >= 0xf0 ? 3 : code >= 0xe0 ? 2 : 1;
+        if (code < 0xc2 || code > 0xf4 || end - at < continuations)
             return false;
-        code &= 0x3f >> more;
-        for (int i = 0; i < more; i++) {
+        code &= 0x3f >> continuations;
+        for (int i = 0; i < continuations; i++) {
             if (*at >> 6 != 2)
                 return false;
             code = code << 6 | (*at++ & 0x3f);
         }
-        if (code < 2u << 5 * more || code > 0x10ffff || code >> 11 == 0xd800 >> 11)
+        if (code < 2u << 5 * continuations || code > 0x10ffff || code >> 11 == 0xd800 >> 11)
             return false;
     }
     return true;
@@ -61,12 +61,12 @@ static bool take_varint(struct span *in, int max_bytes, uint64_t *value)
 }
 
 /* Gives a number in `value`, or else the bytes in `part`. */
-static bool take(struct span *in, enum wire wire, uint64_t *value, struct span *part)
+static bool take_value(struct span *in, enum wire wire, uint64_t *value, struct span *part)
 {
     if (wire == VARINT)
         return take_varint(in, 10, value);
     uint64_t len = wire == FIXED64 ? 8 : 4;
-    if (wire == SIZED ? !take_varint(in, 5, &len) : wire != FIXED64 && wire != FIXED32)
+    if (wire == LENGTH_DELIMITED ? !take_varint(in, 5, &len) : wire != FIXED64 && wire != FIXED32)
         return false;
     if (len > (size_t)(in->end - in->start))
         return false;
@@ -82,7 +82,7 @@ static bool decode_value(const struct service_field *field, struct span *in, uin
     uint64_t value = 0;
     struct span part = {};
     uint8_t *to = message + field->offset;
-    if (!take(in, wire_of(field), &value, &part))
+    if (!take_value(in, wire_type_of(field), &value, &part))
         return false;
     if (field->shape == SERVICE_OPTIONAL)
         message[field->mark] = true;
@@ -125,15 +125,16 @@ static bool decode(const struct service_field *fields, struct span in, uint8_t *
         while (field->number && field->number != tag >> 3)
             field++;
         enum wire wire = tag & 7;
-        if (field->number && wire == wire_of(field)) {
+        if (field->number && wire == wire_type_of(field)) {
             if (!decode_value(field, &in, message))
                 return false;
             continue;
         }
-        if (!take(&in, wire, &unused, &part))
+        if (!take_value(&in, wire, &unused, &part))
             return false;
         /* It is packed; or it is unknown, and so skipped. */
-        while (wire == SIZED && field->shape == SERVICE_REPEATED && part.start < part.end)
+        while (wire == LENGTH_DELIMITED && field->shape == SERVICE_REPEATED &&
+               part.start < part.end)
             if (!decode_value(field, &part, message))
                 return false;
     }
@@ -196,7 +197,7 @@ static bool encode(const struct service_field *field, const uint8_t *message, st
 {
     for (; field->number; field++) {
         bool is_packed = field->shape == SERVICE_REPEATED && field->type < SERVICE_STRING;
-        enum wire wire = is_packed ? SIZED : wire_of(field);
+        enum wire wire = is_packed ? LENGTH_DELIMITED : wire_type_of(field);
         size_t count = count_of(field, message);
         if (count > field->max_count)
             return false;
@@ -205,7 +206,7 @@ static bool encode(const struct service_field *field, const uint8_t *message, st
                 return false;
             if (is_packed && count)
                 continue;
-            if ((wire == SIZED && !put_varint(out, (size_t)(end - out->end))) ||
+            if ((wire == LENGTH_DELIMITED && !put_varint(out, (size_t)(end - out->end))) ||
                 !put_varint(out, field->number << 3 | wire))
                 return false;
             end = out->end;
@@ -218,34 +219,35 @@ static bool encode(const struct service_field *field, const uint8_t *message, st
 
 static void fail(const struct fwp_msg *msg, const char *why)
 {
-    uint8_t out[1 + MAX_FAILURE] = {1};
-    size_t len = strnlen(why, MAX_FAILURE);
+    uint8_t out[1 + MAX_ERROR_LEN] = {1};
+    size_t len = strnlen(why, MAX_ERROR_LEN);
     memcpy(out + 1, why, len);
     fwp_reply(msg, out, 1 + len);
 }
 
-static void call(const struct service_procedure *it, const struct fwp_msg *msg, struct span in)
+static void call(const struct service_procedure *procedure, const struct fwp_msg *msg,
+                 struct span in)
 {
-    _Alignas(8) uint8_t request[it->request_size], reply[it->reply_size];
-    uint8_t bytes[1 + it->max_encoded];
+    _Alignas(8) uint8_t request[procedure->request_size], reply[procedure->reply_size];
+    uint8_t bytes[1 + procedure->max_encoded];
     struct span out = {bytes + 1, bytes + sizeof bytes};
     memset(request, 0, sizeof request);
     memset(reply, 0, sizeof reply);
-    if (!decode(it->request, in, request))
+    if (!decode(procedure->request, in, request))
         return fail(msg, "the arguments are malformed, or over their limits");
-    const char *why = it->run(request, reply);
-    if (why || !encode(it->reply, reply, &out))
+    const char *why = procedure->run(request, reply);
+    if (why || !encode(procedure->reply, reply, &out))
         return fail(msg, why ? why : "it ran, but its result is over its limits, or not UTF-8");
     *--out.end = 0;
     fwp_reply(msg, out.end, (size_t)(bytes + sizeof bytes - out.end));
 }
 
-void service_dispatch(const struct service_procedure *it, struct fwp_msg *msg)
+void service_dispatch(const struct service_procedure *procedure, struct fwp_msg *msg)
 {
-    for (; it->name; it++) {
-        size_t len = strlen(it->name);
-        if (msg->len > len && msg->data[len] == '\n' && !memcmp(msg->data, it->name, len))
-            return call(it, msg, (struct span){msg->data + len + 1, msg->data + msg->len});
+    for (; procedure->name; procedure++) {
+        size_t len = strlen(procedure->name);
+        if (msg->len > len && msg->data[len] == '\n' && !memcmp(msg->data, procedure->name, len))
+            return call(procedure, msg, (struct span){msg->data + len + 1, msg->data + msg->len});
     }
     fail(msg, "there is no such procedure");
 }

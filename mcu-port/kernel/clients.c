@@ -59,7 +59,7 @@ static struct flow *find_flow(const struct flow_key *flow_key)
             oldest = flow;
     }
     oldest->is_closing = true;
-    instance_finish_turn();
+    instance_flush();
     last_conn = last_conn % (ABI_BACKEND - 1) + 1; /* never 0, nor a backend's */
     *oldest = (struct flow){.conn = last_conn, .flow_key = *flow_key};
     return oldest;
@@ -75,7 +75,7 @@ void clients_receive(const struct flow_key *flow_key, const uint8_t *mac, const 
     memcpy(flow->mac, mac, sizeof flow->mac);
     instance_deliver(
         0, (struct abi_header){.event = ABI_EVENT_DATA, .conn = flow->conn, .len = len}, packet);
-    instance_finish_turn();
+    instance_flush();
 }
 
 uint64_t clients_maintain(void)
@@ -116,6 +116,6 @@ uint64_t clients_maintain(void)
         due_instance->wake_ns[group] = NEVER;
         instance_deliver(group, (struct abi_header){.event = ABI_EVENT_TIMER}, NULL);
     }
-    instance_finish_turn();
+    instance_flush();
     return now;
 }

@@ -223,7 +223,7 @@ static void drain_queue(void)
 }
 
 /* Delivers the queued messages and the closes, so that another client can be swapped in. */
-void instance_finish_turn(void)
+void instance_flush(void)
 {
     drain_queue();
     for (int i = 0; i < CONNS; i++) {

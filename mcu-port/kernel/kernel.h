@@ -94,7 +94,7 @@ extern struct instance *current;
 bool instance_init(int group);
 void instance_start(void);
 void instance_deliver(int group, struct abi_header header, const void *data);
-void instance_finish_turn(void);
+void instance_flush(void);
 /* Acts on a message that a group sends. Returns an enum fwp_result for the group. */
 int instance_handle_output(int group, struct abi_header header, const void *data);
 

@@ -7,10 +7,10 @@
 
 #define REVOKE "caplets.revoke"
 #define ASK_AGAIN_NS 200000
-#define PATIENCE_NS 5000000000
+#define LEDGER_TIMEOUT_NS 5000000000
 
 enum {
-    MAX_WAITING = 64,
+    MAX_PENDING = 64,
     REPEATED = 128, /* a status, beside 0 and the reasons */
     REPLY_HEAD = 2 + NONCE_SIZE + 1,
     MAX_REPLY = MAX_DATAGRAM - REPLY_HEAD - SEAL_SIZE,
@@ -25,8 +25,8 @@ struct session {
     struct bytes reply; /* the last, in case it was lost */
 };
 
-struct waiting {
-    struct waiting *next;
+struct pending_request {
+    struct pending_request *next;
     uint32_t conn;
     uint64_t token, sequence;
     struct request request;
@@ -35,9 +35,9 @@ struct waiting {
 
 static struct bytes key;
 static bool needs_hello;
-static struct waiting *first;
+static struct pending_request *queue_head;
 static uint64_t give_up_ns;
-static bool is_asking;
+static bool awaits_answer;
 
 static void on_init(void)
 {
@@ -55,7 +55,7 @@ static void on_init(void)
 }
 
 /* The nonce is random, since a replayed request has the same key and gets another answer. */
-static void answer(uint32_t conn, const uint8_t *with, int status, struct bytes body)
+static void send_sealed(uint32_t conn, const uint8_t *reply_key, int status, struct bytes body)
 {
     uint8_t out[REPLY_HEAD + body.len + SEAL_SIZE], *nonce = out + 2, *text = nonce + NONCE_SIZE;
     out[0] = VERSION;
@@ -64,7 +64,7 @@ static void answer(uint32_t conn, const uint8_t *with, int status, struct bytes 
     text[0] = (uint8_t)status;
     if (body.len)
         memcpy(text + 1, body.at, body.len);
-    seal(with, nonce, out, 2, text, 1 + body.len);
+    seal(reply_key, nonce, out, 2, text, 1 + body.len);
     fwp_forward(&(struct fwp_msg){out, sizeof out, conn, .direction = FWP_REPLY});
 }
 
@@ -72,7 +72,7 @@ static void refuse(uint32_t conn, const struct request *request, int reason)
 {
     rt_report_refusal(reason);
     if (request->is_authentic)
-        answer(conn, request->key, reason, (struct bytes){});
+        send_sealed(conn, request->key, reason, (struct bytes){});
 }
 
 static void forget_reply(struct session *session)
@@ -84,7 +84,7 @@ static void forget_reply(struct session *session)
 }
 
 /* Kept replies give way, so that they cannot shut a request out. */
-static void *needed(size_t size)
+static void *calloc_evicting(size_t size)
 {
     void *memory = calloc(1, size);
     for (struct conn *conn = NULL; !memory && (conn = rt_conn_after(conn));)
@@ -97,7 +97,7 @@ static void reply(uint32_t conn, struct session *session, struct bytes body)
     free(session->reply.at);
     if ((session->reply = (struct bytes){malloc(body.len), body.len}).at && body.len)
         memcpy(session->reply.at, body.at, body.len);
-    answer(conn, session->key, 0, body);
+    send_sealed(conn, session->key, 0, body);
 }
 
 static void on_reply(struct fwp_msg *msg)
@@ -109,7 +109,7 @@ static void on_reply(struct fwp_msg *msg)
         rt_report_refusal(session ? ABI_TOKEN_OVERSIZE : ABI_TOKEN_DENIED);
 }
 
-static bool greet(uint32_t conn, struct session *session, struct bytes theirs)
+static bool exchange_keys(uint32_t conn, struct session *session, struct bytes theirs)
 {
 #ifdef WITH_X25519
     uint8_t secret[KEY_SIZE], ours[KEY_SIZE] = {9};
@@ -123,104 +123,108 @@ static bool greet(uint32_t conn, struct session *session, struct bytes theirs)
     return session->has_shared;
 }
 
-static void conclude(struct waiting *it, int reason)
+static void act_on_verdict(struct pending_request *pending, int reason)
 {
-    struct request *request = &it->request;
-    struct session *session = fwp_context(it->conn);
-    bool is_own = session && session->token == it->token;
-    if (reason == ABI_TOKEN_REPLAYED && is_own && session->sequence == it->sequence &&
+    struct request *request = &pending->request;
+    struct session *session = fwp_context(pending->conn);
+    bool owns_session = session && session->token == pending->token;
+    if (reason == ABI_TOKEN_REPLAYED && owns_session && session->sequence == pending->sequence &&
         session->reply.at) {
         rt_report_refusal(reason);
-        return answer(it->conn, request->key, REPEATED, session->reply);
+        return send_sealed(pending->conn, request->key, REPEATED, session->reply);
     }
     if (reason)
-        return refuse(it->conn, request, reason);
+        return refuse(pending->conn, request, reason);
     if (request->ask.value == UINT64_MAX)
-        return answer(it->conn, request->key, 0, (struct bytes){});
-    if (!session && fwp_peer(it->conn))
-        is_own = fwp_set_context(it->conn, session = needed(sizeof *session)) == FWP_OK;
-    if (!session || !is_own)
-        return refuse(it->conn, request, ABI_TOKEN_UNAVAILABLE);
+        return send_sealed(pending->conn, request->key, 0, (struct bytes){});
+    if (!session && fwp_peer(pending->conn))
+        owns_session =
+            fwp_set_context(pending->conn, session = calloc_evicting(sizeof *session)) == FWP_OK;
+    if (!session || !owns_session)
+        return refuse(pending->conn, request, ABI_TOKEN_UNAVAILABLE);
 
     forget_reply(session);
-    session->token = it->token;
-    session->sequence = it->sequence;
+    session->token = pending->token;
+    session->sequence = pending->sequence;
     memcpy(session->key, request->key, KEY_SIZE);
     size_t len = request->procedure.len + 1 + request->body.len;
     if (request->type != HELLO)
-        fwp_forward(&(struct fwp_msg){it->message, len, it->conn, .direction = FWP_FORWARD});
-    else if (!greet(it->conn, session, request->body))
-        refuse(it->conn, request, ABI_TOKEN_CONSTRAINED);
+        fwp_forward(
+            &(struct fwp_msg){pending->message, len, pending->conn, .direction = FWP_FORWARD});
+    else if (!exchange_keys(pending->conn, session, request->body))
+        refuse(pending->conn, request, ABI_TOKEN_CONSTRAINED);
 }
 
 static void on_answer(const struct abi_ask *ask);
 
 static void ask_now(void)
 {
-    is_asking = rt_ledger_ask(&first->request.ask, on_answer);
-    fwp_set_timer(is_asking ? PATIENCE_NS : ASK_AGAIN_NS);
+    awaits_answer = rt_ledger_ask(&queue_head->request.ask, on_answer);
+    fwp_set_timer(awaits_answer ? LEDGER_TIMEOUT_NS : ASK_AGAIN_NS);
 }
 
 static void begin_next(void)
 {
-    give_up_ns = fwp_now_ns() + PATIENCE_NS;
-    first ? ask_now() : fwp_cancel_timer();
+    give_up_ns = fwp_now_ns() + LEDGER_TIMEOUT_NS;
+    queue_head ? ask_now() : fwp_cancel_timer();
 }
 
 static void finish_first(int reason)
 {
-    struct waiting *it = first;
-    first = it->next;
-    conclude(it, reason);
-    free(it);
+    struct pending_request *pending = queue_head;
+    queue_head = pending->next;
+    act_on_verdict(pending, reason);
+    free(pending);
     begin_next();
 }
 
 static void on_answer(const struct abi_ask *ask)
 {
-    struct abi_ask *own = first ? &first->request.ask : NULL;
-    if (!own || ask->key != own->key || ask->value != own->value ||
-        memcmp(ask->ids, own->ids, sizeof own->ids))
+    struct abi_ask *expected = queue_head ? &queue_head->request.ask : NULL;
+    if (!expected || ask->key != expected->key || ask->value != expected->value ||
+        memcmp(ask->ids, expected->ids, sizeof expected->ids))
         return; /* it is for one that was given up */
     if (ask->verdict != ABI_LEDGER_LATER)
         return finish_first((int)ask->verdict);
-    own->ticket = ask->ticket;
-    is_asking = false;
+    expected->ticket = ask->ticket;
+    awaits_answer = false;
     fwp_set_timer(ASK_AGAIN_NS);
 }
 
 static void on_timer(void)
 {
-    is_asking || fwp_now_ns() > give_up_ns ? finish_first(ABI_TOKEN_UNAVAILABLE) : ask_now();
+    awaits_answer || fwp_now_ns() > give_up_ns ? finish_first(ABI_TOKEN_UNAVAILABLE) : ask_now();
 }
 
 static int enqueue(uint32_t conn, const struct request *request)
 {
     struct bytes name = request->procedure, body = request->body;
-    bool revokes =
+    bool is_revocation =
         request->type != HELLO && name.len == strlen(REVOKE) && !memcmp(name.at, REVOKE, name.len);
-    if (revokes && body.len != sizeof request->ask.key)
+    if (is_revocation && body.len != sizeof request->ask.key)
         return ABI_TOKEN_DENIED;
-    if (needs_hello && request->type == CALL && !revokes)
+    if (needs_hello && request->type == CALL && !is_revocation)
         return ABI_TOKEN_CONSTRAINED;
 
     const struct session *session = fwp_context(conn);
-    if (session && session->token != request->ask.key && !revokes)
+    if (session && session->token != request->ask.key && !is_revocation)
         return ABI_TOKEN_UNAVAILABLE; /* before its sequence number is spent */
 
-    struct waiting **last = &first, *it;
+    struct pending_request **last = &queue_head, *pending;
     int count = 0;
     for (; *last; last = &(*last)->next)
         count++;
-    if (count == MAX_WAITING || !(it = needed(sizeof *it + name.len + 1 + body.len)))
+    if (count == MAX_PENDING ||
+        !(pending = calloc_evicting(sizeof *pending + name.len + 1 + body.len)))
         return ABI_TOKEN_UNAVAILABLE;
-    *(*last = it) = (struct waiting){NULL, conn, request->ask.key, request->ask.value, *request};
-    memcpy(it->message, name.at, name.len);
-    it->message[name.len] = '\n';
-    it->request.body.at = memcpy(it->message + name.len + 1, body.at, body.len);
-    if (revokes) { /* which does no harm twice, so it needs no counter of its own */
-        memcpy(&it->request.ask.key, body.at, body.len);
-        it->request.ask.value = UINT64_MAX;
+    *(*last = pending) =
+        (struct pending_request){NULL, conn, request->ask.key, request->ask.value, *request};
+    memcpy(pending->message, name.at, name.len);
+    pending->message[name.len] = '\n';
+    pending->request.body.at = memcpy(pending->message + name.len + 1, body.at, body.len);
+    if (is_revocation) { /* which does no harm twice, so it needs no counter of its own */
+        memcpy(&pending->request.ask.key, body.at, body.len);
+        pending->request.ask.value = UINT64_MAX;
     }
     if (!count)
         begin_next();

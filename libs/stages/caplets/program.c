@@ -80,12 +80,12 @@ static int compare(int operation, uint64_t a, uint64_t b, bool is_wide)
     // clang-format on
 }
 
-static bool convert(struct instruction it, uint64_t *value)
+static bool convert_byte_order(struct instruction instruction, uint64_t *value)
 {
-    int bits = it.immediate;
+    int bits = instruction.immediate;
     if (bits != 16 && bits != 32 && bits != 64)
         return false;
-    bool swaps = it.code != 0xd4;
+    bool swaps = instruction.code != 0xd4;
     *value = (swaps ? __builtin_bswap64(*value) : *value << (64 - bits)) >> (64 - bits);
     return true;
 }
@@ -96,13 +96,14 @@ struct memory {
     uint8_t stack[STACK_SIZE];
 };
 
-static bool move(struct memory *memory, struct instruction it, uint64_t address, uint64_t *value)
+static bool access_memory(struct memory *memory, struct instruction instruction, uint64_t address,
+                          uint64_t *value)
 {
-    bool is_load = (it.code & 7) == LDX;
+    bool is_load = (instruction.code & 7) == LDX;
     uint8_t *bytes = (uint8_t *)value;
-    if (it.code >> 5 != 3)
+    if (instruction.code >> 5 != 3)
         return false;
-    for (int size = "\4\2\1\10"[it.code >> 3 & 3]; size--; address++, bytes++) {
+    for (int size = "\4\2\1\10"[instruction.code >> 3 & 3]; size--; address++, bytes++) {
         uint64_t in_stack = address - STACK_AT, in_head = address - REQUEST_AT;
         uint64_t in_body = in_head - sizeof *memory->head;
         if (in_stack < STACK_SIZE)
@@ -122,35 +123,39 @@ bool program_allows(struct bytes code, const struct caplet *head, const uint8_t 
     struct memory memory = {head, body, {}};
     uint64_t registers[16] = {[1] = REQUEST_AT, [10] = STACK_AT + STACK_SIZE};
     for (size_t at = 0, count = code.len / 8; at < count && (*steps)-- > 0; at++) {
-        struct instruction it;
-        memcpy(&it, code.at + at * 8, sizeof it);
-        uint64_t *to = &registers[it.registers & 15], from = registers[it.registers >> 4];
-        uint64_t immediate = (uint64_t)it.immediate, offset = (uint64_t)it.offset;
-        int class = it.code & 7, operation = it.code >> 4;
-        bool is_wide = class == ALU64 || class == JMP, is_done;
+        struct instruction instruction;
+        memcpy(&instruction, code.at + at * 8, sizeof instruction);
+        uint64_t *to = &registers[instruction.registers & 15],
+                 from = registers[instruction.registers >> 4];
+        uint64_t immediate = (uint64_t)instruction.immediate, offset = (uint64_t)instruction.offset;
+        int class = instruction.code & 7, operation = instruction.code >> 4;
+        bool is_wide = class == ALU64 || class == JMP, is_valid;
         uint64_t mask = is_wide ? UINT64_MAX : UINT32_MAX;
-        uint64_t a = *to & mask, b = (it.code & 8 ? from : immediate) & mask;
-        if (it.code == 0x95) {
+        uint64_t a = *to & mask, b = (instruction.code & 8 ? from : immediate) & mask;
+        if (instruction.code == 0x95) {
             return (uint32_t)registers[0] != 0;
         } else if (class == JMP || class == JMP32) {
             int is_taken = compare(operation, a, b, is_wide);
             at += is_taken > 0 ? (size_t)offset : 0;
-            is_done = is_taken >= 0;
+            is_valid = is_taken >= 0;
         } else if (class == ALU || class == ALU64) {
-            is_done = operation == 0xd ? convert(it, to)
-                                       : !offset && (*to = a, calculate(operation, to, b, is_wide));
+            is_valid = operation == 0xd
+                           ? convert_byte_order(instruction, to)
+                           : !offset && (*to = a, calculate(operation, to, b, is_wide));
         } else if (class == LDX) {
             *to = 0;
-            is_done = move(&memory, it, from + offset, to);
+            is_valid = access_memory(&memory, instruction, from + offset, to);
         } else if (class != LD) {
-            is_done = move(&memory, it, *to + offset, class == ST ? &immediate : &from);
-        } else if ((is_done = it.code == 0x18 && it.registers < 16 && ++at < count)) {
+            is_valid =
+                access_memory(&memory, instruction, *to + offset, class == ST ? &immediate : &from);
+        } else if ((is_valid =
+                        instruction.code == 0x18 && instruction.registers < 16 && ++at < count)) {
             *to = immediate;
             memcpy((uint8_t *)to + 4, code.at + at * 8 + 4, 4);
         } else {
             return false;
         }
-        if (!is_done)
+        if (!is_valid)
             return false;
     }
     return false;

@@ -22,8 +22,8 @@ static void respond(const uint8_t *request, uint16_t status, const char *body, u
     inet_put16(header + STATUS, status);
     inet_put16(header + BODY_LENGTH + 2, len);
     memcpy(header + OPAQUE, request + OPAQUE, 4);
-    say(header, sizeof header);
-    say(body, len);
+    emit(header, sizeof header);
+    emit(body, len);
 }
 
 void binary_refuse(struct session *session, const uint8_t header[BINARY_HEADER])

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define MONTH (30 * 24 * 3600)
+#define MAX_RELATIVE_EXPIRY (30 * 24 * 3600)
 #define MALLOC_OVERHEAD 32
 
 struct cache_totals cache_totals;
@@ -38,7 +38,7 @@ uint32_t cache_expiry(int64_t exptime)
 {
     if (!exptime)
         return 0;
-    if (exptime > MONTH)
+    if (exptime > MAX_RELATIVE_EXPIRY)
         exptime -= (int64_t)(fwp_wall_ns() / 1000000000);
     return exptime <= 0 ? now : exptime < UINT32_MAX - now ? now + (uint32_t)exptime : UINT32_MAX;
 }
@@ -69,19 +69,19 @@ static size_t cost(size_t key_len, size_t len)
 
 void cache_release(struct item *item)
 {
-    if (item && !--item->holders) {
+    if (item && !--item->references) {
         cache_totals.bytes -= cost(item->key_len, item->len);
         free(item);
     }
 }
 
-static void unlist(struct item *item)
+static void lru_remove(struct item *item)
 {
     *(item->older ? &item->older->newer : &oldest) = item->newer;
     *(item->newer ? &item->newer->older : &newest) = item->older;
 }
 
-static void list_as_newest(struct item *item)
+static void lru_append(struct item *item)
 {
     item->older = newest;
     item->newer = NULL;
@@ -94,7 +94,7 @@ void cache_remove(struct item *item)
     while (*link != item)
         link = &(*link)->next;
     *link = item->next;
-    unlist(item);
+    lru_remove(item);
     cache_totals.items--;
     cache_release(item);
 }
@@ -120,7 +120,7 @@ struct item *cache_make(const char *key, size_t key_len, size_t len)
     cache_totals.bytes += need;
     *item = (struct item){.hash = hash_of(key, key_len),
                           .len = (uint32_t)len,
-                          .holders = 1,
+                          .references = 1,
                           .key_len = (uint8_t)key_len};
     memcpy(item->data, key, key_len);
     return item;
@@ -148,8 +148,8 @@ struct item *cache_find(const char *key, size_t key_len)
 {
     struct item *item = lookup(key, key_len, hash_of(key, key_len));
     if (item && item != newest) {
-        unlist(item);
-        list_as_newest(item);
+        lru_remove(item);
+        lru_append(item);
     }
     return item;
 }
@@ -193,10 +193,10 @@ void cache_put(struct item *item)
     if (++cache_totals.items > bucket_count)
         grow();
     cache_totals.stored++;
-    item->holders++;
+    item->references++;
     item->cas = cache_next_cas();
     item->generation = generation;
     item->accessed = now;
     add_to_bucket(item);
-    list_as_newest(item);
+    lru_append(item);
 }

@@ -20,7 +20,7 @@ struct item {
     uint32_t expires;    /* in cache_now's seconds; or 0 */
     uint32_t accessed;   /* when it was last stored or fetched, in the same seconds */
     uint32_t generation; /* how many flushes came before it was stored */
-    uint16_t holders;    /* the table, and each connection that is filling or sending it */
+    uint16_t references; /* the table, and each connection that is filling or sending it */
     uint8_t key_len;
     uint8_t marks; /* enum mark */
     char data[];   /* the key, then the value and "\r\n" */

@@ -21,14 +21,14 @@ static void split(struct word line, struct arguments *arguments)
 
 static bool ends_in_noreply(const struct arguments *arguments)
 {
-    return arguments->count && is(arguments->words[arguments->count - 1], "noreply");
+    return arguments->count && word_equals(arguments->words[arguments->count - 1], "noreply");
 }
 
 /* As in memcached, `noreply` hides errors too, since the client will not read them. */
 static void answer(struct session *session, const char *text)
 {
     if (!session->quiet)
-        say_line(text);
+        emit_line(text);
 }
 
 /* ---- Retrieval ---- */
@@ -42,24 +42,24 @@ static void start_value(struct session *session, struct word key)
     cache_mark_fetched(item);
     if (session->touching)
         item->expires = session->expires;
-    say("VALUE ", 6);
-    say(key.data, key.len);
-    say_number(' ', item->flags);
-    say_number(' ', item->len);
+    emit("VALUE ", 6);
+    emit(key.data, key.len);
+    emit_number(' ', item->flags);
+    emit_number(' ', item->len);
     if (session->with_cas)
-        say_number(' ', item->cas);
-    say("\r\n", 2);
+        emit_number(' ', item->cas);
+    emit("\r\n", 2);
     send_value(session, item);
 }
 
 bool command_retrieve(struct session *session)
 {
-    for (size_t room; (room = say_room(session));) {
+    for (size_t room; (room = output_room(session));) {
         struct item *item = session->sending;
         struct word key;
         if (item) {
             size_t left = item->len + 2 - session->sent, len = left < room ? left : room;
-            say(item_value(item) + session->sent, len);
+            emit(item_value(item) + session->sent, len);
             session->sent += len;
             if (len == left) {
                 cache_release(item);
@@ -69,7 +69,7 @@ bool command_retrieve(struct session *session)
             start_value(session, key);
         } else {
             if (session->with_end)
-                say("END\r\n", 5);
+                emit("END\r\n", 5);
             session->retrieving = false;
             return true;
         }
@@ -81,26 +81,26 @@ static void start_retrieval(struct session *session, struct word name, struct wo
 {
     struct word rest = keys, word = next_word(&rest);
     if (!word.len)
-        return say_line("ERROR");
+        return emit_line("ERROR");
     session->with_cas = name.len == 4;
     session->touching = name.data[1] == 'a';
     if (session->touching && !read_expiry(next_word(&keys), &session->expires))
-        return say_line(BAD_EXPIRY);
+        return emit_line(BAD_EXPIRY);
     for (; word.len; word = rest.len ? next_word(&rest) : rest)
         if (word.len > MAX_KEY)
-            return say_line(BAD_FORMAT);
+            return emit_line(BAD_FORMAT);
     session->keys = keys;
     session->retrieving = session->with_end = true;
 }
 
 /* ---- Storage ---- */
 
-static void start_storing(struct session *session, enum storing storing, struct word line)
+static void start_storing(struct session *session, enum store_mode store_mode, struct word line)
 {
     struct arguments arguments;
     split(line, &arguments);
     const struct word *words = arguments.words;
-    size_t needed = storing == CAS ? 5 : 4;
+    size_t needed = store_mode == CAS ? 5 : 4;
     session->quiet = ends_in_noreply(&arguments);
 
     /* An empty key, or one with a space, moves the length to another place in the line. */
@@ -114,17 +114,17 @@ static void start_storing(struct session *session, enum storing storing, struct 
 
     struct word key = words[0];
     uint32_t expires;
-    session->condition = (struct condition){.storing = storing};
+    session->condition = (struct condition){.store_mode = store_mode};
     if (key.len > MAX_KEY || !read_number(words[1], UINT32_MAX, &flags) ||
         !read_expiry(words[2], &expires) ||
-        (storing == CAS && !read_number(words[4], UINT64_MAX, &session->condition.cas)))
+        (store_mode == CAS && !read_number(words[4], UINT64_MAX, &session->condition.cas)))
         return answer(session, BAD_FORMAT);
 
     session->filling = len <= MAX_VALUE ? cache_make(key.data, key.len, len) : NULL;
     if (!session->filling) {
-        if (storing == SET)
-            update_forget(key); /* the old value must not outlive a `set` that failed */
-        return answer(session, why_no_item(len));
+        if (store_mode == SET)
+            update_remove(key); /* the old value must not outlive a `set` that failed */
+        return answer(session, allocation_error(len));
     }
     session->filling->flags = (uint32_t)flags;
     session->filling->expires = expires;
@@ -146,22 +146,22 @@ void command_finish_storing(struct session *session)
 
 /* ---- The rest ---- */
 
-static void count(struct session *session, bool up, struct word key, struct word amount)
+static void count(struct session *session, bool is_increment, struct word key, struct word amount)
 {
-    uint64_t by;
+    uint64_t delta;
     if (key.len > MAX_KEY)
         return answer(session, BAD_FORMAT);
-    if (!read_number(amount, UINT64_MAX, &by))
+    if (!read_number(amount, UINT64_MAX, &delta))
         return answer(session, "CLIENT_ERROR invalid numeric delta argument");
-    enum outcome outcome = update_count(key, up, by, 0);
+    enum outcome outcome = update_count(key, is_increment, delta, 0);
     if (outcome == NOT_FOUND) {
-        up ? counts.incr_misses++ : counts.decr_misses++;
+        is_increment ? counts.incr_misses++ : counts.decr_misses++;
         answer(session, "NOT_FOUND");
     } else if (outcome != DONE) {
         answer(session, outcome == NOT_NUMERIC ? NOT_A_NUMBER : OUT_OF_MEMORY);
     } else if (!session->quiet) {
         struct item *item = cache_peek(key.data, key.len);
-        say(item_value(item), item->len + 2);
+        emit(item_value(item), item->len + 2);
     }
 }
 
@@ -187,7 +187,7 @@ static void delete(struct session *session, const struct arguments *arguments)
     session->quiet &= arguments->count > 1; /* a key may be named "noreply" */
     size_t after_key = arguments->count - 1 - session->quiet;
     /* Old clients send a delay, which has to be 0. */
-    if (after_key > 1 || (after_key == 1 && !is(arguments->words[1], "0")))
+    if (after_key > 1 || (after_key == 1 && !word_equals(arguments->words[1], "0")))
         return answer(session, BAD_FORMAT ".  Usage: delete <key> [noreply]");
     if (key.len > MAX_KEY)
         return answer(session, BAD_FORMAT);
@@ -215,20 +215,21 @@ static void set_verbosity(struct session *session, struct word level)
 }
 
 /* Whether the command has a right number of arguments. If not, this answers it. */
-static bool takes(const struct arguments *arguments, size_t least, size_t most)
+static bool check_argument_count(const struct arguments *arguments, size_t min, size_t max)
 {
-    bool is_right = arguments->count >= least && arguments->count <= most;
+    bool is_right = arguments->count >= min && arguments->count <= max;
     if (!is_right)
-        say_line("ERROR");
+        emit_line("ERROR");
     return is_right;
 }
 
 /* memcached's commands for tuning and watching its own insides. None has a value. */
 static bool is_administrative(struct word name)
 {
-    return is(name, "cache_memlimit") || is(name, "slabs") || is(name, "lru") ||
-           is(name, "lru_crawler") || is(name, "extstore") || is(name, "watch") ||
-           is(name, "shutdown") || is(name, "refresh_certs");
+    return word_equals(name, "cache_memlimit") || word_equals(name, "slabs") ||
+           word_equals(name, "lru") || word_equals(name, "lru_crawler") ||
+           word_equals(name, "extstore") || word_equals(name, "watch") ||
+           word_equals(name, "shutdown") || word_equals(name, "refresh_certs");
 }
 
 /* Whether the line of an unknown command looks as if a value follows: it has a number after a key,
@@ -254,26 +255,26 @@ static bool run_simple(struct session *session, struct word name, struct word li
     split(line, &arguments);
     const struct word *words = arguments.words;
     session->quiet = ends_in_noreply(&arguments);
-    if (is(name, "delete")) {
-        if (takes(&arguments, 1, 3))
+    if (word_equals(name, "delete")) {
+        if (check_argument_count(&arguments, 1, 3))
             delete(session, &arguments);
-    } else if (is(name, "incr") || is(name, "decr")) {
-        if (takes(&arguments, 2, 3))
+    } else if (word_equals(name, "incr") || word_equals(name, "decr")) {
+        if (check_argument_count(&arguments, 2, 3))
             count(session, *name.data == 'i', words[0], words[1]);
-    } else if (is(name, "touch")) {
-        if (takes(&arguments, 2, 3))
+    } else if (word_equals(name, "touch")) {
+        if (check_argument_count(&arguments, 2, 3))
             touch(session, words[0], words[1]);
-    } else if (is(name, "flush_all")) {
-        if (takes(&arguments, 0, 2))
+    } else if (word_equals(name, "flush_all")) {
+        if (check_argument_count(&arguments, 0, 2))
             flush(session, &arguments);
-    } else if (is(name, "verbosity")) {
-        if (takes(&arguments, 1, 2))
+    } else if (word_equals(name, "verbosity")) {
+        if (check_argument_count(&arguments, 1, 2))
             set_verbosity(session, words[0]);
-    } else if (is(name, "stats")) {
+    } else if (word_equals(name, "stats")) {
         stats_run(words[0]);
-    } else if (is(name, "version")) {
-        say_line("VERSION " VERSION);
-    } else if (is(name, "quit")) {
+    } else if (word_equals(name, "version")) {
+        emit_line("VERSION " VERSION);
+    } else if (word_equals(name, "quit")) {
         session->has_quit = true;
     } else if (is_administrative(name)) {
         answer(session, "ERROR");
@@ -286,22 +287,23 @@ static bool run_simple(struct session *session, struct word name, struct word li
 void command_run(struct session *session, struct word line)
 {
     struct word rest = line, name = next_word(&rest);
-    if (is(name, "get") || is(name, "gets") || is(name, "gat") || is(name, "gats"))
+    if (word_equals(name, "get") || word_equals(name, "gets") || word_equals(name, "gat") ||
+        word_equals(name, "gats"))
         return start_retrieval(session, name, rest);
-    if (is(name, "set"))
+    if (word_equals(name, "set"))
         return start_storing(session, SET, rest);
-    if (is(name, "add"))
+    if (word_equals(name, "add"))
         return start_storing(session, ADD, rest);
-    if (is(name, "replace"))
+    if (word_equals(name, "replace"))
         return start_storing(session, REPLACE, rest);
-    if (is(name, "append"))
+    if (word_equals(name, "append"))
         return start_storing(session, APPEND, rest);
-    if (is(name, "prepend"))
+    if (word_equals(name, "prepend"))
         return start_storing(session, PREPEND, rest);
-    if (is(name, "cas"))
+    if (word_equals(name, "cas"))
         return start_storing(session, CAS, rest);
     if (meta_run(session, name, rest) || run_simple(session, name, rest))
         return;
-    say_line("ERROR");
+    emit_line("ERROR");
     session->has_quit = may_have_a_value(line);
 }

@@ -5,49 +5,50 @@
 #include <stdlib.h>
 
 #define MAX_LINE (256 << 10) /* which a `get` of many keys needs */
-#define FRAME 8              /* before each datagram: request, number, count, zero */
-#define DATAGRAM 1400
-#define MAX_UDP_ANSWER (80 * (DATAGRAM - FRAME)) /* a handler is sure of room for so many */
-#define BATCH (32 << 10)
+#define FRAME_HEADER 8       /* before each datagram: request, number, count, zero */
+#define MAX_DATAGRAM 1400
+#define MAX_UDP_ANSWER                                                                             \
+    (80 * (MAX_DATAGRAM - FRAME_HEADER)) /* a handler is sure of room for so many */
+#define BATCH_SIZE (32 << 10)
 #define SLACK 4096 /* for what one command says without asking for room */
 
-static uint8_t said[FRAME + MAX_UDP_ANSWER + SLACK];
-static size_t said_len;
+static uint8_t output[FRAME_HEADER + MAX_UDP_ANSWER + SLACK];
+static size_t output_len;
 
-void say(const void *data, size_t len)
+void emit(const void *data, size_t len)
 {
-    memcpy(said + FRAME + said_len, data, len);
-    said_len += len;
+    memcpy(output + FRAME_HEADER + output_len, data, len);
+    output_len += len;
 }
 
-void say_number(char before, uint64_t number)
+void emit_number(char before, uint64_t number)
 {
     char text[MAX_DIGITS + 1], *start = write_number(text + sizeof text, number);
     *--start = before;
-    say(start, (size_t)(text + sizeof text - start));
+    emit(start, (size_t)(text + sizeof text - start));
 }
 
 void refuse_and_quit(struct session *session, const char *error)
 {
-    say_line(error);
+    emit_line(error);
     session->has_quit = true;
 }
 
-static void send_said(struct session *session)
+static void flush_output(struct session *session)
 {
-    struct fwp_msg msg = {said + FRAME, said_len, session->conn, .direction = FWP_REPLY};
-    said_len = 0;
+    struct fwp_msg msg = {output + FRAME_HEADER, output_len, session->conn, .direction = FWP_REPLY};
+    output_len = 0;
     if (msg.len)
         fwp_forward(&msg);
 }
 
-size_t say_room(struct session *session)
+size_t output_room(struct session *session)
 {
     if (session->is_udp)
-        return said_len < MAX_UDP_ANSWER ? MAX_UDP_ANSWER - said_len : 0;
-    if (said_len >= BATCH)
-        send_said(session);
-    return fwp_is_blocked(session->conn, FWP_REPLY) ? 0 : BATCH - said_len;
+        return output_len < MAX_UDP_ANSWER ? MAX_UDP_ANSWER - output_len : 0;
+    if (output_len >= BATCH_SIZE)
+        flush_output(session);
+    return fwp_is_blocked(session->conn, FWP_REPLY) ? 0 : BATCH_SIZE - output_len;
 }
 
 static void drop_line(struct session *session)
@@ -57,7 +58,7 @@ static void drop_line(struct session *session)
     session->line_len = 0;
 }
 
-static void forget(struct session *session)
+static void free_session_state(struct session *session)
 {
     drop_line(session);
     free(session->meta);
@@ -155,10 +156,10 @@ static size_t take_some(struct session *session, const char *data, size_t len)
 }
 
 /* Moves msg past what it could deal with before the answers have to leave. */
-static void take(struct session *session, struct fwp_msg *msg)
+static void take_input(struct session *session, struct fwp_msg *msg)
 {
     cache_tick();
-    while (msg->len && !session->has_quit && !session->retrieving && say_room(session)) {
+    while (msg->len && !session->has_quit && !session->retrieving && output_room(session)) {
         size_t len = take_some(session, (const char *)msg->data, msg->len);
         msg->data += len;
         msg->len -= len;
@@ -168,29 +169,30 @@ static void take(struct session *session, struct fwp_msg *msg)
 static void take_datagram(struct fwp_msg *msg)
 {
     /* A request has to fit one datagram. */
-    if (msg->len < FRAME || inet_get16(msg->data + 2) != 0 || inet_get16(msg->data + 4) != 1)
+    if (msg->len < FRAME_HEADER || inet_get16(msg->data + 2) != 0 || inet_get16(msg->data + 4) != 1)
         return;
     struct session session = {.conn = msg->conn, .is_udp = true};
     uint16_t request = inet_get16(msg->data);
-    msg->data += FRAME;
-    msg->len -= FRAME;
-    take(&session, msg);
+    msg->data += FRAME_HEADER;
+    msg->len -= FRAME_HEADER;
+    take_input(&session, msg);
     if (session.retrieving || (msg->len && !session.has_quit)) {
-        said_len = 0;
-        say_line("SERVER_ERROR too much for UDP");
+        output_len = 0;
+        emit_line("SERVER_ERROR too much for UDP");
     } else if (session.filling) {
-        say_line(BAD_CHUNK);
+        emit_line(BAD_CHUNK);
     }
-    forget(&session);
-    size_t part = DATAGRAM - FRAME, total = said_len, count = (total + part - 1) / part;
-    said_len = 0;
+    free_session_state(&session);
+    size_t part = MAX_DATAGRAM - FRAME_HEADER, total = output_len,
+           count = (total + part - 1) / part;
+    output_len = 0;
     for (size_t n = 0; n < count; n++) {
-        uint8_t *frame = said + n * part; /* over the end of the part before, which has left */
+        uint8_t *frame = output + n * part; /* over the end of the part before, which has left */
         inet_put16(frame, request);
         inet_put16(frame + 2, n);
         inet_put16(frame + 4, count);
         inet_put16(frame + 6, 0);
-        size_t len = FRAME + (n + 1 < count ? part : total - n * part);
+        size_t len = FRAME_HEADER + (n + 1 < count ? part : total - n * part);
         fwp_forward(&(struct fwp_msg){frame, len, session.conn, .direction = FWP_REPLY});
     }
 }
@@ -202,8 +204,8 @@ static void on_message(struct fwp_msg *msg)
         take_datagram(msg);
     if (!session)
         return;
-    take(session, msg);
-    send_said(session);
+    take_input(session, msg);
+    flush_output(session);
     if (session->has_quit)
         fwp_close(msg->conn);
     else if (msg->len)
@@ -220,7 +222,7 @@ static void on_drain(uint32_t conn)
     cache_tick();
     if (session->retrieving && command_retrieve(session))
         drop_line(session);
-    send_said(session);
+    flush_output(session);
     if (!session->retrieving)
         fwp_resume(conn, FWP_FORWARD);
 }
@@ -249,7 +251,7 @@ static void on_close(uint32_t conn)
 {
     struct session *session = fwp_context(conn);
     if (session) {
-        forget(session);
+        free_session_state(session);
         free(session);
         connections--;
     }

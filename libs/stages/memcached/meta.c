@@ -9,54 +9,55 @@ static const struct word EMPTY = {"", 0};
 /* ---- Answers ---- */
 
 /* The key as the client wrote it, so that a binary one never reaches a line. */
-static void say_key(const struct meta *meta)
+static void emit_key(const struct meta *meta)
 {
-    has(meta, 'b') ? say(meta->spelling, meta->spelling_len) : say(meta->key, meta->key_len);
+    has_flag(meta, 'b') ? emit(meta->encoded_key, meta->encoded_key_len)
+                        : emit(meta->key, meta->key_len);
 }
 
-static void say_flag(char letter, uint64_t number)
+static void emit_flag(char letter, uint64_t number)
 {
-    say(" ", 1);
-    say_number(letter, number);
+    emit(" ", 1);
+    emit_number(letter, number);
 }
 
 /* Says the flags that every answer returns, even a miss: the opaque token and the key. */
-static void say_echo(const struct meta *meta, char letter)
+static void emit_echoed_flag(const struct meta *meta, char letter)
 {
     if (letter == 'O') {
-        say(" O", 2);
-        say(meta->opaque, meta->opaque_len);
+        emit(" O", 2);
+        emit(meta->opaque, meta->opaque_len);
     } else if (letter == 'k') {
-        say(" k", 2);
-        say_key(meta);
-        if (has(meta, 'b'))
-            say(" b", 2);
+        emit(" k", 2);
+        emit_key(meta);
+        if (has_flag(meta, 'b'))
+            emit(" b", 2);
     }
 }
 
 /* Says the seconds that an item has left, after `before`. */
-static void say_ttl(char before, const struct item *item)
+static void emit_ttl(char before, const struct item *item)
 {
     if (item->expires)
-        say_number(before, item->expires - cache_now());
+        emit_number(before, item->expires - cache_now());
     else
-        say((char[]){before, '-', '1'}, 3);
+        emit((char[]){before, '-', '1'}, 3);
 }
 
 /* An answer that has no item to tell of. */
-static void say_status(const struct meta *meta, const char *code)
+static void emit_status(const struct meta *meta, const char *code)
 {
-    say(code, 2);
+    emit(code, 2);
     for (const char *letter = meta->flags.letters; *letter; letter++)
-        say_echo(meta, *letter);
-    say("\r\n", 2);
+        emit_echoed_flag(meta, *letter);
+    emit("\r\n", 2);
 }
 
-static void say_hit(const struct item *item, bool with_value)
+static void emit_hit(const struct item *item, bool with_value)
 {
-    say(with_value ? "VA" : "HD", 2);
+    emit(with_value ? "VA" : "HD", 2);
     if (with_value)
-        say_number(' ', item->len);
+        emit_number(' ', item->len);
 }
 
 static const char *code_of(enum outcome outcome)
@@ -70,7 +71,7 @@ static const char *code_of(enum outcome outcome)
 
 static void apply_new_cas(const struct meta *meta, struct item *item)
 {
-    if (has(meta, 'E'))
+    if (has_flag(meta, 'E'))
         item->cas = meta->flags.new_cas;
 }
 
@@ -83,75 +84,75 @@ static void apply_expiry(const struct meta *meta, char letter, struct item *item
         item->expires = meta->flags.expires_if_created;
 }
 
-static void say_version_flag(char letter, const struct item *item)
+static void emit_cas_or_ttl_flag(char letter, const struct item *item)
 {
     if (letter == 'c') {
-        say_flag('c', item->cas);
+        emit_flag('c', item->cas);
     } else if (letter == 't') {
-        say(" ", 1);
-        say_ttl('t', item);
+        emit(" ", 1);
+        emit_ttl('t', item);
     }
 }
 
 /* ---- mg ---- */
 
 /* Tells one client, and one only, to compute a missing, old or stale value again. */
-static void say_who_recaches(struct item *item, bool is_due)
+static void emit_recache_flags(struct item *item, bool needs_recache)
 {
-    bool is_taken = item->marks & WON, is_stale = item->marks & STALE;
-    if (is_taken)
-        say(" Z", 2);
+    bool is_won = item->marks & WON, is_stale = item->marks & STALE;
+    if (is_won)
+        emit(" Z", 2);
     if (is_stale)
-        say(" X", 2);
-    if (!is_taken && (is_due || is_stale)) {
-        say(" W", 2);
+        emit(" X", 2);
+    if (!is_won && (needs_recache || is_stale)) {
+        emit(" W", 2);
         item->marks |= WON;
     }
 }
 
 static void get(struct session *session, const struct meta *meta)
 {
-    struct item *item = (has(meta, 'u') ? cache_peek : cache_find)(meta->key, meta->key_len);
-    bool is_new = !item && has(meta, 'N');
+    struct item *item = (has_flag(meta, 'u') ? cache_peek : cache_find)(meta->key, meta->key_len);
+    bool is_new = !item && has_flag(meta, 'N');
     if (is_new && (item = update_create(meta_key(meta), EMPTY)))
         apply_new_cas(meta, item);
-    count_fetch(item && has(meta, 'T'), item);
+    count_fetch(item && has_flag(meta, 'T'), item);
     if (!item) {
-        if (!has(meta, 'q'))
-            say_status(meta, "EN");
+        if (!has_flag(meta, 'q'))
+            emit_status(meta, "EN");
         return;
     }
 
-    bool client_has_it = has(meta, 'C') && meta->flags.compare_cas == item->cas;
-    bool with_value = has(meta, 'v') && !client_has_it, is_due = is_new;
-    say_hit(item, with_value);
+    bool client_has_it = has_flag(meta, 'C') && meta->flags.compare_cas == item->cas;
+    bool with_value = has_flag(meta, 'v') && !client_has_it, needs_recache = is_new;
+    emit_hit(item, with_value);
     for (const char *letter = meta->flags.letters; *letter; letter++) {
         switch (*letter) {
         case 'R':
-            is_due |= item->expires && item->expires < meta->flags.recache_before;
+            needs_recache |= item->expires && item->expires < meta->flags.recache_before;
             break;
         case 'f':
-            say_flag('f', item->flags);
+            emit_flag('f', item->flags);
             break;
         case 'h':
-            say_flag('h', (item->marks & FETCHED) != 0);
+            emit_flag('h', (item->marks & FETCHED) != 0);
             break;
         case 'l':
-            say_flag('l', cache_now() - item->accessed);
+            emit_flag('l', cache_now() - item->accessed);
             break;
         case 's':
-            say_flag('s', item->len);
+            emit_flag('s', item->len);
             break;
         default:
             apply_expiry(meta, *letter, item, is_new);
-            say_version_flag(*letter, item);
-            say_echo(meta, *letter);
+            emit_cas_or_ttl_flag(*letter, item);
+            emit_echoed_flag(meta, *letter);
         }
     }
-    say_who_recaches(item, is_due);
-    say("\r\n", 2);
+    emit_recache_flags(item, needs_recache);
+    emit("\r\n", 2);
 
-    if (!has(meta, 'u'))
+    if (!has_flag(meta, 'u'))
         cache_mark_fetched(item);
     if (with_value) {
         send_value(session, item);
@@ -167,16 +168,17 @@ static bool read_condition(const struct meta *meta, struct condition *condition)
 {
     static const char modes[] = {
         [SET] = 'S', [ADD] = 'E', [REPLACE] = 'R', [APPEND] = 'A', [PREPEND] = 'P'};
-    const char *mode = memchr(modes, has(meta, 'M') ? meta->flags.mode : 'S', sizeof modes);
+    const char *mode = memchr(modes, has_flag(meta, 'M') ? meta->flags.mode : 'S', sizeof modes);
     if (!mode)
         return false;
-    enum storing storing = (enum storing)(mode - modes);
-    bool extends = storing == APPEND || storing == PREPEND;
+    enum store_mode store_mode = (enum store_mode)(mode - modes);
+    bool extends = store_mode == APPEND || store_mode == PREPEND;
     *condition = (struct condition){
         .cas = meta->flags.compare_cas,
-        .storing = has(meta, 'C') && (storing == SET || storing == REPLACE) ? CAS : storing,
-        .takes_older_cas = has(meta, 'I'),
-        .creates = extends && has(meta, 'N'),
+        .store_mode =
+            has_flag(meta, 'C') && (store_mode == SET || store_mode == REPLACE) ? CAS : store_mode,
+        .takes_older_cas = has_flag(meta, 'I'),
+        .creates = extends && has_flag(meta, 'N'),
     };
     return true;
 }
@@ -194,8 +196,8 @@ static const char *prepare_set(struct session *session, struct word key, uint64_
     struct item *item = len <= MAX_VALUE ? cache_make(meta.key, meta.key_len, len) : NULL;
     if (!item || !(session->meta = malloc(sizeof meta))) {
         cache_release(item);
-        update_forget(meta_key(&meta)); /* the old value must not outlive a store that failed */
-        return why_no_item(len);
+        update_remove(meta_key(&meta)); /* the old value must not outlive a store that failed */
+        return allocation_error(len);
     }
     *session->meta = meta;
     item->flags = (uint32_t)meta.flags.client_flags;
@@ -213,7 +215,7 @@ static void start_set(struct session *session, struct word arguments)
     session->to_fill = len + 2;
     const char *error = prepare_set(session, key, len, arguments);
     if (error) {
-        say_line(error);
+        emit_line(error);
         /* A key with a space in it moves the true length to where the flags should be. */
         session->has_quit = may_hold_a_length(arguments);
     }
@@ -232,17 +234,17 @@ void meta_finish_set(struct session *session)
         apply_new_cas(meta, item);
         cas = item->cas;
     }
-    if (outcome != DONE || !has(meta, 'q')) {
-        say(code_of(outcome), 2);
+    if (outcome != DONE || !has_flag(meta, 'q')) {
+        emit(code_of(outcome), 2);
         for (const char *letter = meta->flags.letters; *letter; letter++) {
             if (*letter == 'c')
-                say_flag('c', cas);
+                emit_flag('c', cas);
             else if (*letter == 's')
-                say_flag('s', item->len);
+                emit_flag('s', item->len);
             else
-                say_echo(meta, *letter);
+                emit_echoed_flag(meta, *letter);
         }
-        say("\r\n", 2);
+        emit("\r\n", 2);
     }
     free(meta);
     session->meta = NULL;
@@ -266,7 +268,7 @@ static struct item *empty_out(const struct meta *meta, struct item *old)
 
 static void invalidate(const struct meta *meta, struct item *item)
 {
-    if (has(meta, 'T'))
+    if (has_flag(meta, 'T'))
         item->expires = meta->flags.expires;
     item->marks = (uint8_t)((item->marks | STALE) & ~WON);
     item->cas = cache_next_cas();
@@ -276,21 +278,21 @@ static void invalidate(const struct meta *meta, struct item *item)
 static void delete_or_invalidate(const struct meta *meta)
 {
     struct item *item = cache_peek(meta->key, meta->key_len);
-    if (!item || (has(meta, 'C') && meta->flags.compare_cas != item->cas)) {
+    if (!item || (has_flag(meta, 'C') && meta->flags.compare_cas != item->cas)) {
         counts.delete_misses++;
-        return say_status(meta, item ? "EX" : "NF");
+        return emit_status(meta, item ? "EX" : "NF");
     }
-    if (has(meta, 'x') && !(item = empty_out(meta, item)))
-        return say_line(OUT_OF_MEMORY);
-    if (has(meta, 'I')) {
+    if (has_flag(meta, 'x') && !(item = empty_out(meta, item)))
+        return emit_line(OUT_OF_MEMORY);
+    if (has_flag(meta, 'I')) {
         invalidate(meta, item);
     } else {
         counts.delete_hits++;
-        if (!has(meta, 'x'))
+        if (!has_flag(meta, 'x'))
             cache_remove(item);
     }
-    if (!has(meta, 'q'))
-        say_status(meta, "HD");
+    if (!has_flag(meta, 'q'))
+        emit_status(meta, "HD");
 }
 
 /* ---- ma ---- */
@@ -305,68 +307,70 @@ static enum outcome create_counter(const struct meta *meta)
 
 static void arithmetic(const struct meta *meta)
 {
-    char mode = has(meta, 'M') ? meta->flags.mode : 'I';
-    bool up = mode == 'I' || mode == '+';
-    if (!up && mode != 'D' && mode != '-')
-        return say_line("CLIENT_ERROR invalid mode for ma M token");
-    uint64_t delta = has(meta, 'D') ? meta->flags.delta : 1;
-    enum outcome outcome = update_count(meta_key(meta), up, delta, meta->flags.compare_cas);
-    bool is_new = outcome == NOT_FOUND && has(meta, 'N');
+    char mode = has_flag(meta, 'M') ? meta->flags.mode : 'I';
+    bool is_increment = mode == 'I' || mode == '+';
+    if (!is_increment && mode != 'D' && mode != '-')
+        return emit_line("CLIENT_ERROR invalid mode for ma M token");
+    uint64_t delta = has_flag(meta, 'D') ? meta->flags.delta : 1;
+    enum outcome outcome =
+        update_count(meta_key(meta), is_increment, delta, meta->flags.compare_cas);
+    bool is_new = outcome == NOT_FOUND && has_flag(meta, 'N');
     if (is_new)
         outcome = create_counter(meta);
     if (outcome == NOT_NUMERIC || outcome == NO_MEMORY)
-        return say_line(outcome == NOT_NUMERIC ? NOT_A_NUMBER : OUT_OF_MEMORY);
+        return emit_line(outcome == NOT_NUMERIC ? NOT_A_NUMBER : OUT_OF_MEMORY);
     if (outcome == NOT_FOUND)
-        up ? counts.incr_misses++ : counts.decr_misses++;
+        is_increment ? counts.incr_misses++ : counts.decr_misses++;
     if (outcome != DONE)
-        return say_status(meta, code_of(outcome));
+        return emit_status(meta, code_of(outcome));
 
     struct item *item = cache_peek(meta->key, meta->key_len);
-    bool answers = !has(meta, 'q');
+    bool is_answered = !has_flag(meta, 'q');
     apply_new_cas(meta, item);
-    if (answers)
-        say_hit(item, has(meta, 'v'));
+    if (is_answered)
+        emit_hit(item, has_flag(meta, 'v'));
     for (const char *letter = meta->flags.letters; *letter; letter++) {
         apply_expiry(meta, *letter, item, is_new);
-        if (answers) {
-            say_version_flag(*letter, item);
-            say_echo(meta, *letter);
+        if (is_answered) {
+            emit_cas_or_ttl_flag(*letter, item);
+            emit_echoed_flag(meta, *letter);
         }
     }
-    if (answers)
-        say("\r\n", 2);
-    if (answers && has(meta, 'v'))
-        say(item_value(item), item->len + 2);
+    if (is_answered)
+        emit("\r\n", 2);
+    if (is_answered && has_flag(meta, 'v'))
+        emit(item_value(item), item->len + 2);
 }
 
 /* ---- me ---- */
 
-static void say_field(const char *name, uint64_t number)
+static void emit_field(const char *name, uint64_t number)
 {
-    say(name, strlen(name));
-    say_number('=', number);
+    emit(name, strlen(name));
+    emit_number('=', number);
 }
 
 static void describe(struct word arguments)
 {
     struct meta meta;
     struct word key = next_word(&arguments), flag = next_word(&arguments);
-    if (!key.len || key.len > MAX_KEY || meta_parse(&meta, key, is(flag, "b") ? flag : EMPTY))
-        return say_line(BAD_FORMAT);
+    if (!key.len || key.len > MAX_KEY ||
+        meta_parse(&meta, key, word_equals(flag, "b") ? flag : EMPTY))
+        return emit_line(BAD_FORMAT);
     struct item *item = cache_peek(meta.key, meta.key_len);
     if (!item)
-        return say_line("EN");
-    say("ME ", 3);
-    say_key(&meta);
-    say(" exp", 4);
-    say_ttl('=', item);
-    say_field(" la", cache_now() - item->accessed);
-    say_field(" cas", item->cas);
+        return emit_line("EN");
+    emit("ME ", 3);
+    emit_key(&meta);
+    emit(" exp", 4);
+    emit_ttl('=', item);
+    emit_field(" la", cache_now() - item->accessed);
+    emit_field(" cas", item->cas);
     const char *fetched = item->marks & FETCHED ? " fetch=yes" : " fetch=no";
-    say(fetched, strlen(fetched));
-    say_field(" cls", 1);
-    say_field(" size", sizeof *item + item->key_len + item->len + 2);
-    say("\r\n", 2);
+    emit(fetched, strlen(fetched));
+    emit_field(" cls", 1);
+    emit_field(" size", sizeof *item + item->key_len + item->len + 2);
+    emit("\r\n", 2);
 }
 
 /* ---- The choice ---- */
@@ -377,16 +381,16 @@ static void run_keyed(struct session *session, struct word name, struct word arg
     struct meta meta;
     struct word key = next_word(&arguments);
     if (!key.len || key.len > MAX_KEY)
-        return say_line(key.len ? BAD_FORMAT : "ERROR");
+        return emit_line(key.len ? BAD_FORMAT : "ERROR");
     const char *error = meta_parse(&meta, key, arguments);
     /* memcached says less about the flags of md and ma. */
-    if (error && error != META_LONG_OPAQUE && !is(name, "mg"))
+    if (error && error != META_LONG_OPAQUE && !word_equals(name, "mg"))
         error = "CLIENT_ERROR invalid or duplicate flag";
     if (error)
-        say_line(error);
-    else if (is(name, "mg"))
+        emit_line(error);
+    else if (word_equals(name, "mg"))
         get(session, &meta);
-    else if (is(name, "md"))
+    else if (word_equals(name, "md"))
         delete_or_invalidate(&meta);
     else
         arithmetic(&meta);
@@ -394,14 +398,14 @@ static void run_keyed(struct session *session, struct word name, struct word arg
 
 bool meta_run(struct session *session, struct word name, struct word arguments)
 {
-    if (is(name, "mg") || is(name, "md") || is(name, "ma"))
+    if (word_equals(name, "mg") || word_equals(name, "md") || word_equals(name, "ma"))
         run_keyed(session, name, arguments);
-    else if (is(name, "ms"))
+    else if (word_equals(name, "ms"))
         start_set(session, arguments);
-    else if (is(name, "me"))
+    else if (word_equals(name, "me"))
         describe(arguments);
-    else if (is(name, "mn"))
-        say_line("MN");
+    else if (word_equals(name, "mn"))
+        emit_line("MN");
     else
         return false;
     return true;

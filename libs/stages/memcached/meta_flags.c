@@ -85,7 +85,7 @@ const char *meta_parse(struct meta *meta, struct word key, struct word flags)
         char letter = *flag.data;
         if (!memchr(META_LETTERS, letter, sizeof META_LETTERS - 1))
             return "CLIENT_ERROR invalid flag";
-        if (has(meta, letter))
+        if (has_flag(meta, letter))
             return "CLIENT_ERROR duplicate flag";
         meta->flags.given |= 1ull << (letter - 'A');
         meta->flags.letters[count++] = letter;
@@ -93,9 +93,9 @@ const char *meta_parse(struct meta *meta, struct word key, struct word flags)
         if (error)
             return error;
     }
-    if (has(meta, 'b')) {
-        memcpy(meta->spelling, key.data, key.len);
-        meta->spelling_len = (uint8_t)key.len;
+    if (has_flag(meta, 'b')) {
+        memcpy(meta->encoded_key, key.data, key.len);
+        meta->encoded_key_len = (uint8_t)key.len;
         meta->key_len = (uint8_t)decode_base64(key, meta->key);
         return meta->key_len ? NULL : "CLIENT_ERROR error decoding key";
     }

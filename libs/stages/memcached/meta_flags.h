@@ -18,13 +18,13 @@ struct meta {
         char letters[sizeof META_LETTERS]; /* in the client's order, which the answer keeps */
     } flags;
 
-    uint8_t opaque_len, key_len, spelling_len;
+    uint8_t opaque_len, key_len, encoded_key_len;
     char opaque[MAX_OPAQUE];
     char key[MAX_KEY];
-    char spelling[MAX_KEY]; /* the key in base64, if the client sent it so */
+    char encoded_key[MAX_KEY]; /* the key in base64, if the client sent it so */
 };
 
-static inline bool has(const struct meta *meta, char letter)
+static inline bool has_flag(const struct meta *meta, char letter)
 {
     return meta->flags.given >> (letter - 'A') & 1;
 }

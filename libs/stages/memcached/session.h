@@ -45,14 +45,14 @@ struct session {
 /* ---- memcached.c ---- */
 
 /* How much more may be said before the session has to wait. */
-size_t say_room(struct session *session);
-void say(const void *data, size_t len);
-void say_number(char before, uint64_t number);
+size_t output_room(struct session *session);
+void emit(const void *data, size_t len);
+void emit_number(char before, uint64_t number);
 
-static inline void say_line(const char *text)
+static inline void emit_line(const char *text)
 {
-    say(text, strlen(text));
-    say("\r\n", 2);
+    emit(text, strlen(text));
+    emit("\r\n", 2);
 }
 
 /* Says the error even after `noreply`, and takes no more from this connection or datagram. */
@@ -67,13 +67,13 @@ bool command_retrieve(struct session *session);       /* whether it has finished
 /* Has command_retrieve send this item's value next. */
 static inline void send_value(struct session *session, struct item *item)
 {
-    item->holders++;
+    item->references++;
     session->sending = item;
     session->sent = 0;
 }
 
 /* The error for a value of this length that no item could be made for. */
-static inline const char *why_no_item(uint64_t len)
+static inline const char *allocation_error(uint64_t len)
 {
     return len > MAX_VALUE ? "SERVER_ERROR object too large for cache"
                            : OUT_OF_MEMORY " storing object";

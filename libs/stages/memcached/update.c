@@ -27,7 +27,7 @@ static struct item *put_joined(struct word key, struct word first, struct word s
 /* Puts two parts in the place of `old`, with its flags and expiry. */
 static struct item *rewrite(struct item *old, struct word first, struct word second)
 {
-    old->holders++; /* or making room could free it */
+    old->references++; /* or making room could free it */
     struct item *item = put_joined((struct word){old->data, old->key_len}, first, second);
     if (item) {
         item->flags = old->flags;
@@ -41,7 +41,7 @@ static enum outcome extend(struct item *old, struct item *added, const struct co
 {
     if (condition->cas && condition->cas != old->cas)
         return EXISTS;
-    struct item *joined = condition->storing == APPEND
+    struct item *joined = condition->store_mode == APPEND
                               ? rewrite(old, value_of(old), value_of(added))
                               : rewrite(old, value_of(added), value_of(old));
     return joined ? DONE : NOT_STORED;
@@ -54,8 +54,8 @@ static enum outcome compare_and_swap(struct item *old, struct item *item,
         counts.cas_misses++;
         return NOT_FOUND;
     }
-    bool is_late = condition->takes_older_cas && condition->cas && condition->cas < old->cas;
-    if (is_late) {
+    bool is_outdated = condition->takes_older_cas && condition->cas && condition->cas < old->cas;
+    if (is_outdated) {
         item->expires = old->expires;
         item->marks = STALE | (old->marks & WON);
     } else if (condition->cas != old->cas) {
@@ -69,10 +69,10 @@ static enum outcome compare_and_swap(struct item *old, struct item *item,
 
 enum outcome update_store(struct item *item, const struct condition *condition)
 {
-    enum storing storing = condition->storing;
-    struct item *old = storing == SET ? NULL : cache_find(item->data, item->key_len);
+    enum store_mode store_mode = condition->store_mode;
+    struct item *old = store_mode == SET ? NULL : cache_find(item->data, item->key_len);
     counts.cmd_set++;
-    switch (storing) {
+    switch (store_mode) {
     case SET:
         break;
     case ADD:
@@ -107,7 +107,7 @@ static struct word without_padding(struct word value)
     return value;
 }
 
-enum outcome update_count(struct word key, bool up, uint64_t by, uint64_t cas)
+enum outcome update_count(struct word key, bool is_increment, uint64_t delta, uint64_t cas)
 {
     struct item *old = cache_find(key.data, key.len);
     uint64_t value;
@@ -117,11 +117,11 @@ enum outcome update_count(struct word key, bool up, uint64_t by, uint64_t cas)
         return EXISTS;
     if (!read_number(without_padding(value_of(old)), UINT64_MAX, &value))
         return NOT_NUMERIC;
-    if (up) {
-        value += by;
+    if (is_increment) {
+        value += delta;
         counts.incr_hits++;
     } else {
-        value = value > by ? value - by : 0;
+        value = value > delta ? value - delta : 0;
         counts.decr_hits++;
     }
     char text[MAX_DIGITS], *end = text + sizeof text, *start = write_number(end, value);
@@ -138,7 +138,7 @@ struct item *update_create(struct word key, struct word value)
     return put_joined(key, value, NOTHING);
 }
 
-void update_forget(struct word key)
+void update_remove(struct word key)
 {
     struct item *item = cache_peek(key.data, key.len);
     if (item)

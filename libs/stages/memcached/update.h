@@ -4,7 +4,7 @@
 
 #include "words.h"
 
-enum storing {
+enum store_mode {
     SET,
     ADD,
     REPLACE,
@@ -16,7 +16,7 @@ enum storing {
 /* When a new value is stored, and what becomes of the old one. */
 struct condition {
     uint64_t cas; /* what the old item must have. For APPEND and PREPEND, 0 means any. */
-    enum storing storing;
+    enum store_mode store_mode;
     bool takes_older_cas; /* CAS: a lower value stores the item too, as stale */
     bool creates;         /* APPEND and PREPEND: with no old item, the value is stored as it is */
 };
@@ -34,12 +34,12 @@ enum outcome {
 enum outcome update_store(struct item *item, const struct condition *condition);
 
 /* Adds to a counter, which wraps; or subtracts, which stops at 0. A `cas` of 0 means any. */
-enum outcome update_count(struct word key, bool up, uint64_t by, uint64_t cas);
+enum outcome update_count(struct word key, bool is_increment, uint64_t delta, uint64_t cas);
 
 /* Stores a value that the stage made itself, with no flags or expiry. NULL if it does not fit. */
 struct item *update_create(struct word key, struct word value);
 
 /* Removes the item, if there is one. */
-void update_forget(struct word key);
+void update_remove(struct word key);
 
 #endif

@@ -29,7 +29,7 @@ static inline struct word after_first_byte(struct word word)
     return (struct word){word.data + 1, word.len - 1};
 }
 
-static inline bool is(struct word word, const char *text)
+static inline bool word_equals(struct word word, const char *text)
 {
     return word.len == strlen(text) && !memcmp(word.data, text, word.len);
 }
@@ -39,7 +39,7 @@ static inline bool is_digit(char byte)
     return byte >= '0' && byte <= '9';
 }
 
-static inline bool read_number(struct word word, uint64_t most, uint64_t *number)
+static inline bool read_number(struct word word, uint64_t max, uint64_t *number)
 {
     uint64_t value = 0;
     for (size_t n = 0; n < word.len; n++)
@@ -47,7 +47,7 @@ static inline bool read_number(struct word word, uint64_t most, uint64_t *number
             __builtin_add_overflow(value, word.data[n] - '0', &value))
             return false;
     *number = value;
-    return word.len && value <= most;
+    return word.len && value <= max;
 }
 
 static inline bool read_expiry(struct word word, uint32_t *expires)

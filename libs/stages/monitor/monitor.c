@@ -2,57 +2,58 @@
 #include <fwp.h>
 #include <stdlib.h>
 
-#define EVERY_NS 500000000
+#define REPORT_EVERY_NS 500000000
 /* A pace that the host's allowance for counts keeps up with. */
-#define AT_ONCE 256
-#define PAUSE_NS 10000000
+#define REPORTS_PER_BATCH 256
+#define BATCH_PAUSE_NS 10000000
 
 /* A flow has one while it has something to tell. */
-struct tally {
-    struct tally *next;
+struct flow_stats {
+    struct flow_stats *next;
     uint32_t conn; /* 0 once it has closed */
     uint64_t messages[2], bytes[2];
 };
 
-static struct tally *first, **last = &first;
+static struct flow_stats *first, **last = &first;
 
-static bool tell(struct tally *it)
+static bool report(struct flow_stats *stats)
 {
-    for (int way = 0; way < 2 && it->conn; way++) {
-        if (it->messages[way] &&
-            fwp_count(it->conn, way, it->messages[way], it->bytes[way]) == FWP_FULL)
+    for (int direction = 0; direction < 2 && stats->conn; direction++) {
+        if (stats->messages[direction] &&
+            fwp_count(stats->conn, direction, stats->messages[direction],
+                      stats->bytes[direction]) == FWP_FULL)
             return false;
-        it->messages[way] = it->bytes[way] = 0;
+        stats->messages[direction] = stats->bytes[direction] = 0;
     }
     return true;
 }
 
 static void on_timer(void)
 {
-    for (int n = 0; first && n < AT_ONCE && tell(first); n++) {
-        struct tally *told = first;
-        fwp_set_context(told->conn, NULL);
-        first = told->next;
-        free(told);
+    for (int n = 0; first && n < REPORTS_PER_BATCH && report(first); n++) {
+        struct flow_stats *reported = first;
+        fwp_set_context(reported->conn, NULL);
+        first = reported->next;
+        free(reported);
     }
     if (first)
-        fwp_set_timer(PAUSE_NS);
+        fwp_set_timer(BATCH_PAUSE_NS);
     else
         last = &first;
 }
 
 static void on_message(struct fwp_msg *msg)
 {
-    struct tally *it = fwp_context(msg->conn);
-    if (!it && (it = calloc(1, sizeof *it))) {
+    struct flow_stats *stats = fwp_context(msg->conn);
+    if (!stats && (stats = calloc(1, sizeof *stats))) {
         if (!first)
-            fwp_set_timer(EVERY_NS);
-        it->conn = msg->conn;
-        fwp_set_context(msg->conn, *last = it);
-        last = &it->next;
+            fwp_set_timer(REPORT_EVERY_NS);
+        stats->conn = msg->conn;
+        fwp_set_context(msg->conn, *last = stats);
+        last = &stats->next;
     }
-    if (it)
-        it->messages[msg->direction]++, it->bytes[msg->direction] += msg->len;
+    if (stats)
+        stats->messages[msg->direction]++, stats->bytes[msg->direction] += msg->len;
     else
         fwp_count(msg->conn, msg->direction, 1, msg->len);
     fwp_forward(msg);
@@ -60,9 +61,9 @@ static void on_message(struct fwp_msg *msg)
 
 static void on_close(uint32_t conn)
 {
-    struct tally *it = fwp_context(conn);
-    if (it)
-        tell(it), it->conn = 0;
+    struct flow_stats *stats = fwp_context(conn);
+    if (stats)
+        report(stats), stats->conn = 0;
 }
 
 FWP_STAGE(.on_message = on_message, .on_reply = on_message, .on_timer = on_timer,

@@ -3,17 +3,17 @@
 #include <stdlib.h>
 
 #define SECOND 1000000000ull
-#define USUAL_BURST_NS (SECOND / 10)
-#define LEAST_BURST 16384 /* bytes, so that TCP's first window gets through */
+#define DEFAULT_BURST_NS (SECOND / 10)
+#define MIN_DEFAULT_BURST 16384 /* bytes, so that TCP's first window gets through */
 
 struct limit {
-    uint64_t each_second; /* 0 is no limit */
+    uint64_t per_second; /* 0 is no limit */
     uint64_t burst_ns, paid_until_ns;
 };
 
 static struct limit bits[2], packets[2];
 
-static uint64_t number(const char *name)
+static uint64_t number_setting(const char *name)
 {
     const char *text = fwp_setting(name);
     return text ? strtoull(text, NULL, 10) : 0;
@@ -21,12 +21,13 @@ static uint64_t number(const char *name)
 
 static void read_settings(void)
 {
-    for (int way = 0; way < 2; way++) {
-        uint64_t rate = number(way == FWP_FORWARD ? "up" : "down"), burst = number("burst");
-        uint64_t burst_ns = rate ? (burst ? burst : LEAST_BURST) * 8 * SECOND / rate : 0;
-        bits[way] =
-            (struct limit){rate, burst || burst_ns > USUAL_BURST_NS ? burst_ns : USUAL_BURST_NS, 0};
-        packets[way] = (struct limit){number("packets"), USUAL_BURST_NS, 0};
+    for (int direction = 0; direction < 2; direction++) {
+        uint64_t rate = number_setting(direction == FWP_FORWARD ? "up" : "down"),
+                 burst = number_setting("burst");
+        uint64_t burst_ns = rate ? (burst ? burst : MIN_DEFAULT_BURST) * 8 * SECOND / rate : 0;
+        bits[direction] = (struct limit){
+            rate, burst || burst_ns > DEFAULT_BURST_NS ? burst_ns : DEFAULT_BURST_NS, 0};
+        packets[direction] = (struct limit){number_setting("packets"), DEFAULT_BURST_NS, 0};
     }
 }
 
@@ -37,9 +38,9 @@ static bool has_room(const struct limit *limit, uint64_t now)
 
 static void charge(struct limit *limit, uint64_t now, uint64_t amount)
 {
-    if (limit->each_second)
+    if (limit->per_second)
         limit->paid_until_ns = (limit->paid_until_ns > now ? limit->paid_until_ns : now) +
-                               amount * SECOND / limit->each_second;
+                               amount * SECOND / limit->per_second;
 }
 
 static void on_message(struct fwp_msg *msg)

@@ -6,7 +6,7 @@
 #define SEPARATORS ", \t" /* of a list, which may have empty members */
 
 /* Whether a list of entity tags, or `*`, has this one. */
-static bool lists_tag(const char *list, const char *tag, bool may_be_weak)
+static bool list_has_tag(const char *list, const char *tag, bool may_be_weak)
 {
     if (!strcmp(list, "*"))
         return true;
@@ -42,10 +42,10 @@ static bool take_number(const char **text, uint64_t *number)
  */
 static int range_status(const char *text, uint64_t len, struct range *range)
 {
-    unsigned asked = 0, satisfiable = 0;
+    unsigned requested = 0, satisfiable = 0;
     if (strncasecmp(text, "bytes=", 6) || !len)
         return 200;
-    for (text += 6; *(text += strspn(text, SEPARATORS)); asked++) {
+    for (text += 6; *(text += strspn(text, SEPARATORS)); requested++) {
         uint64_t low, high;
         bool has_low = take_number(&text, &low);
         if (*text++ != '-')
@@ -60,7 +60,7 @@ static int range_status(const char *text, uint64_t len, struct range *range)
             satisfiable++;
         }
     }
-    return !asked || satisfiable > 1 ? 200 : satisfiable ? 206 : 416;
+    return !requested || satisfiable > 1 ? 200 : satisfiable ? 206 : 416;
 }
 
 static bool is_same_version(const char *if_range, struct version version)
@@ -77,14 +77,14 @@ int conditions_status(const struct fwp_msg *request, bool is_head, struct versio
     const char *value, *if_range;
     int64_t date;
     if ((value = fwp_header(request, "If-Match"))) {
-        if (!lists_tag(value, version.tag, false))
+        if (!list_has_tag(value, version.tag, false))
             return 412;
     } else if (read_date(fwp_header(request, "If-Unmodified-Since"), version, &date)) {
         if (version.modified > date)
             return 412;
     }
     if ((value = fwp_header(request, "If-None-Match"))) {
-        if (lists_tag(value, version.tag, true))
+        if (list_has_tag(value, version.tag, true))
             return 304;
     } else if (read_date(fwp_header(request, "If-Modified-Since"), version, &date)) {
         if (version.modified <= date)

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define PART (32 << 10)
+#define MAX_PART (32 << 10)
 
 /* The build makes this. Files are sorted by path, and each field but `len` is an offset in it. */
 extern const struct archive {
@@ -28,20 +28,20 @@ static bool merges_slashes;
 static int64_t modified;
 static char modified_text[HTTP_DATE_SIZE];
 
-static const char *text(uint32_t offset)
+static const char *archive_at(uint32_t offset)
 {
     return (const char *)&archive + offset;
 }
 
-static int compare(const void *path, const void *file)
+static int compare_with_file(const void *path, const void *file)
 {
-    return strcmp(path, text(((const struct file *)file)->path));
+    return strcmp(path, archive_at(((const struct file *)file)->path));
 }
 
 /* Only the exact names in the archive exist, so `..` leads nowhere. */
 static const struct file *find(const char *path)
 {
-    return bsearch(path, archive.files, archive.count, sizeof *archive.files, compare);
+    return bsearch(path, archive.files, archive.count, sizeof *archive.files, compare_with_file);
 }
 
 static const struct file *find_in(const char *folder, const char *slash, const char *name)
@@ -70,8 +70,8 @@ static void on_drain(uint32_t conn)
     struct download *download;
     while ((download = fwp_context(conn)) && !fwp_is_blocked(conn, FWP_REPLY)) {
         const uint8_t *at = download->at;
-        bool more = download->end - at > PART;
-        size_t len = more ? PART : (size_t)(download->end - at);
+        bool more = download->end - at > MAX_PART;
+        size_t len = more ? MAX_PART : (size_t)(download->end - at);
         download->at += len;
         if (!more)
             on_close(conn);
@@ -82,32 +82,33 @@ static void on_drain(uint32_t conn)
 
 static void send_file(const struct fwp_msg *msg, const struct file *file, bool is_head)
 {
-    struct version version = {text(file->tag), modified, file->len};
+    struct version version = {archive_at(file->tag), modified, file->len};
     struct range range;
     int status = conditions_status(msg, is_head, version, &range);
-    char part[64];
+    char content_range[64];
     if (status == 304 || status == 412 || status == 416) {
-        sprintf(part, "bytes */%u", file->len);
-        fwp_respond(msg->conn, status,
-                    FWP_PAIRS("ETag", version.tag, status == 416 ? "Content-Range" : NULL, part),
-                    NULL, 0);
+        sprintf(content_range, "bytes */%u", file->len);
+        fwp_respond(
+            msg->conn, status,
+            FWP_PAIRS("ETag", version.tag, status == 416 ? "Content-Range" : NULL, content_range),
+            NULL, 0);
         return;
     }
     uint64_t first = status == 206 ? range.first : 0, end = status == 206 ? range.end : file->len;
-    const char *headers[11] = {"Content-Type", text(file->type), "ETag",
-                               version.tag,    "Accept-Ranges",  "bytes"};
+    const char *headers[11] = {"Content-Type", archive_at(file->type), "ETag",
+                               version.tag,    "Accept-Ranges",        "bytes"};
     const char **next = headers + 6;
     if (modified) {
         *next++ = "Last-Modified";
         *next++ = modified_text;
     }
     if (status == 206) {
-        sprintf(part, "bytes %u-%u/%u", (unsigned)first, (unsigned)end - 1, file->len);
+        sprintf(content_range, "bytes %u-%u/%u", (unsigned)first, (unsigned)end - 1, file->len);
         *next++ = "Content-Range";
-        *next++ = part;
+        *next++ = content_range;
     }
-    const uint8_t *content = (const uint8_t *)text(file->start);
-    if (end - first <= PART) {
+    const uint8_t *content = (const uint8_t *)archive_at(file->start);
+    if (end - first <= MAX_PART) {
         fwp_respond(msg->conn, status, headers, content + first, end - first);
         return;
     }
@@ -140,16 +141,16 @@ static void on_message(struct fwp_msg *msg)
         request.path = copy_with_single_slashes(merged, request.path);
     const char *path = request.path;
     bool is_head = !strcmp(request.method, "HEAD");
-    bool reads = is_head || !strcmp(request.method, "GET");
+    bool is_get_or_head = is_head || !strcmp(request.method, "GET");
     bool is_folder = *path && path[strlen(path) - 1] == '/';
     const struct file *file = is_folder ? find_in(path, "", index_name) : find(path);
-    if (!file && !(reads && find_in(path, "/", index_name)))
+    if (!file && !(is_get_or_head && find_in(path, "/", index_name)))
         fwp_forward(msg);
     else if (msg->more)
         return;
     else if (!file)
         redirect_to_folder(msg->conn, &request);
-    else if (!reads)
+    else if (!is_get_or_head)
         fwp_respond(msg->conn, 405, FWP_PAIRS("Allow", "GET, HEAD"), NULL, 0);
     else
         send_file(msg, file, is_head);

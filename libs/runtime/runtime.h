@@ -63,7 +63,7 @@ struct conn {
     struct fwp_peer peer;
     uint8_t first, last;     /* the edges at which forward messages enter and leave */
     uint8_t next_to_open;    /* the first stage whose on_open has not run */
-    bool is_open_downstream; /* ABI_EVENT_OPEN has gone to the next group, or for a backend */
+    bool is_open_downstream; /* ABI_EVENT_OPEN has gone to the next group or the backend */
     bool is_open_pending;    /* that event has yet to be sent, because the outbox was full */
     uint32_t facts_len;
     char *facts;           /* names and values, each ending in a zero */
@@ -155,7 +155,7 @@ static inline bool rt_stays_in_group(const struct conn *conn, uint32_t edge, uin
     return edge != (direction == FWP_FORWARD ? conn->last : conn->first);
 }
 
-/* stream.c, which the rest of the runtime calls only through glue_streams. */
+/* stream.c. The event loop and the sends reach it through glue_streams. */
 struct stream_calls {
     void (*open)(struct conn *conn);
     int (*send)(struct conn *conn, const struct fwp_msg *msg, bool may_change);

@@ -1,12 +1,24 @@
-/* Protocol Buffers' wire format, to and from structs. It recurses only as deep as the tables do. */
+/* Serves the procedures of a .proto: decodes Protocol Buffers' wire format into C structs, calls
+ * the stage's function, and encodes its reply. It recurses only as deep as the tables nest,
+ * whatever the input. */
 #include "service.h"
 #include <string.h>
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "numbers are copied as they are");
 
 enum {
-    MAX_ERROR_LEN = 120
+    MAX_ERROR_LEN = 120,
+    MAX_VARINT = 10,   /* bytes, for 64 bits */
+    MAX_VARINT_32 = 5, /* for a tag or a length */
 };
+
+/* The first byte of a reply. */
+enum {
+    REPLY_OK,
+    REPLY_ERROR,
+};
+
+/* Protocol Buffers' wire types. */
 enum wire {
     VARINT,
     FIXED64,
@@ -25,7 +37,8 @@ static enum wire wire_type_of(const struct service_field *field)
     return field->type < SERVICE_FIXED ? VARINT : LENGTH_DELIMITED;
 }
 
-/* UTF-8 without a zero, which would hide the rest from C. */
+/* Whether the bytes are valid UTF-8 without a zero, which would hide the rest of a string from
+ * C. */
 static bool is_text(const uint8_t *at, size_t len)
 {
     for (const uint8_t *end = at + len; at < end;) {
@@ -41,6 +54,7 @@ static bool is_text(const uint8_t *at, size_t len)
                 return false;
             code = code << 6 | (*at++ & 0x3f);
         }
+        /* Refuse overlong forms, code points past Unicode's last, and surrogates. */
         if (code < 2u << 5 * continuations || code > 0x10ffff || code >> 11 == 0xd800 >> 11)
             return false;
     }
@@ -60,14 +74,18 @@ static bool take_varint(struct span *in, int max_bytes, uint64_t *value)
     return false;
 }
 
-/* Gives a number in `value`, or else the bytes in `part`. */
+/* Takes one value of this wire type: a varint into `value`, and any other's bytes into `part`. */
 static bool take_value(struct span *in, enum wire wire, uint64_t *value, struct span *part)
 {
     if (wire == VARINT)
-        return take_varint(in, 10, value);
+        return take_varint(in, MAX_VARINT, value);
     uint64_t len = wire == FIXED64 ? 8 : 4;
-    if (wire == LENGTH_DELIMITED ? !take_varint(in, 5, &len) : wire != FIXED64 && wire != FIXED32)
+    if (wire == LENGTH_DELIMITED) {
+        if (!take_varint(in, MAX_VARINT_32, &len))
+            return false;
+    } else if (wire != FIXED64 && wire != FIXED32) {
         return false;
+    }
     if (len > (size_t)(in->end - in->start))
         return false;
     *part = (struct span){in->start, in->start + len};
@@ -85,9 +103,9 @@ static bool decode_value(const struct service_field *field, struct span *in, uin
     if (!take_value(in, wire_type_of(field), &value, &part))
         return false;
     if (field->shape == SERVICE_OPTIONAL)
-        message[field->mark] = true;
+        message[field->count_offset] = true;
     if (field->shape == SERVICE_REPEATED) {
-        uint16_t *count = (uint16_t *)(message + field->mark);
+        uint16_t *count = (uint16_t *)(message + field->count_offset);
         if (*count == field->max_count)
             return false;
         to += (*count)++ * field->size;
@@ -119,7 +137,8 @@ static bool decode(const struct service_field *fields, struct span in, uint8_t *
     while (in.start < in.end) {
         uint64_t tag, unused;
         struct span part = {};
-        if (!take_varint(&in, 5, &tag) || tag > UINT32_MAX || tag < 8)
+        /* A tag is the field's number, which is never 0, and then three bits of wire type. */
+        if (!take_varint(&in, MAX_VARINT_32, &tag) || tag > UINT32_MAX || tag < 8)
             return false;
         const struct service_field *field = fields;
         while (field->number && field->number != tag >> 3)
@@ -132,7 +151,8 @@ static bool decode(const struct service_field *fields, struct span in, uint8_t *
         }
         if (!take_value(&in, wire, &unused, &part))
             return false;
-        /* It is packed; or it is unknown, and so skipped. */
+        /* The wire type is not the field's own. Either this is a packed array, or it is an unknown
+         * field and is skipped. */
         while (wire == LENGTH_DELIMITED && field->shape == SERVICE_REPEATED &&
                part.start < part.end)
             if (!decode_value(field, &part, message))
@@ -141,19 +161,20 @@ static bool decode(const struct service_field *fields, struct span in, uint8_t *
     return true;
 }
 
-/* ---- Encoding, backward from the end of `out`, so that a length is known when it is due ---- */
+/* ---- Encoding, backward from the end of `out`, so that a value's length is known by then ---- */
 
 static bool put(struct span *out, const void *data, size_t len)
 {
     if (len > (size_t)(out->end - out->start))
         return false;
-    memcpy(out->end -= len, data, len);
+    out->end -= len;
+    memcpy(out->end, data, len);
     return true;
 }
 
 static bool put_varint(struct span *out, uint64_t value)
 {
-    uint8_t bytes[10], len = 0;
+    uint8_t bytes[MAX_VARINT], len = 0;
     for (; value >= 0x80; value >>= 7)
         bytes[len++] = (uint8_t)value | 0x80;
     bytes[len++] = (uint8_t)value;
@@ -183,14 +204,20 @@ static bool encode_value(const struct service_field *field, const uint8_t *from,
     return put_varint(out, field->type == SERVICE_ZIGZAG ? value << 1 ^ -(value >> 63) : value);
 }
 
+/* How many values of the field to send. A plain field is left out if it is zero or empty. */
 static size_t count_of(const struct service_field *field, const uint8_t *message)
 {
     if (field->shape == SERVICE_REPEATED)
-        return *(const uint16_t *)(message + field->mark);
+        return *(const uint16_t *)(message + field->count_offset);
     if (field->shape == SERVICE_OPTIONAL)
-        return message[field->mark];
-    size_t len = field->type == SERVICE_STRING ? 1 : field->type == SERVICE_BYTES ? 2 : field->size;
-    return memcmp(message + field->offset, &(uint64_t){0}, len) != 0;
+        return message[field->count_offset];
+    size_t len = field->size;
+    if (field->type == SERVICE_STRING)
+        len = 1; /* its first character */
+    else if (field->type == SERVICE_BYTES)
+        len = sizeof(uint16_t); /* its length */
+    bool is_zero = !memcmp(message + field->offset, &(uint64_t){0}, len);
+    return is_zero ? 0 : 1;
 }
 
 static bool encode(const struct service_field *field, const uint8_t *message, struct span *out)
@@ -205,7 +232,7 @@ static bool encode(const struct service_field *field, const uint8_t *message, st
             if (!encode_value(field, message + field->offset + count * field->size, out))
                 return false;
             if (is_packed && count)
-                continue;
+                continue; /* the whole array has one length and one tag */
             if ((wire == LENGTH_DELIMITED && !put_varint(out, (size_t)(end - out->end))) ||
                 !put_varint(out, field->number << 3 | wire))
                 return false;
@@ -219,7 +246,7 @@ static bool encode(const struct service_field *field, const uint8_t *message, st
 
 static void fail(const struct fwp_msg *msg, const char *why)
 {
-    uint8_t out[1 + MAX_ERROR_LEN] = {1};
+    uint8_t out[1 + MAX_ERROR_LEN] = {REPLY_ERROR};
     size_t len = strnlen(why, MAX_ERROR_LEN);
     memcpy(out + 1, why, len);
     fwp_reply(msg, out, 1 + len);
@@ -238,7 +265,7 @@ static void call(const struct service_procedure *procedure, const struct fwp_msg
     const char *why = procedure->run(request, reply);
     if (why || !encode(procedure->reply, reply, &out))
         return fail(msg, why ? why : "it ran, but its result is over its limits, or not UTF-8");
-    *--out.end = 0;
+    *--out.end = REPLY_OK;
     fwp_reply(msg, out.end, (size_t)(bytes + sizeof bytes - out.end));
 }
 

@@ -1,4 +1,5 @@
-/* The tables that the build makes of a .proto, and the code that follows them. */
+/* The tables that the build generates from a service's .proto (templates/service.c.j2), and the
+ * codec that interprets them. */
 #ifndef SERVICE_H
 #define SERVICE_H
 
@@ -17,18 +18,19 @@ enum service_type {
 
 enum service_shape {
     SERVICE_PLAIN,
-    SERVICE_OPTIONAL, /* its mark is a bool */
-    SERVICE_REPEATED, /* its mark is a uint16_t */
+    SERVICE_OPTIONAL, /* a bool at count_offset says whether it is present */
+    SERVICE_REPEATED, /* a uint16_t at count_offset is the number of items */
 };
 
-/* A message is a list of these from the highest number down, and then one with the number 0. */
+/* A field of a message. A message's table lists its fields from the highest number down, and ends
+ * in an entry with the number 0. */
 struct service_field {
     uint32_t number;
     uint8_t type, shape;
-    uint16_t offset, mark; /* in the struct */
-    uint16_t size;         /* of one value there */
+    uint16_t offset, count_offset; /* in the message's C struct */
+    uint16_t size;                 /* of one value in that struct */
     uint16_t max_size, max_count;
-    const struct service_field *fields; /* of a message */
+    const struct service_field *fields; /* the table of a SERVICE_MESSAGE */
 };
 
 struct service_procedure {
@@ -38,7 +40,8 @@ struct service_procedure {
     uint16_t request_size, reply_size, max_encoded;
 };
 
-/* Takes "PROCEDURE\nARGUMENTS". Replies with a 0 and the result, or with a 1 and a text. */
+/* Runs the call "PROCEDURE\nARGUMENTS". Replies with a byte 0 and the result, or with a byte 1 and
+ * an error's text. */
 void service_dispatch(const struct service_procedure *procedures, struct fwp_msg *msg);
 
 #endif

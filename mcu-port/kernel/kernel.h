@@ -101,8 +101,8 @@ int instance_handle_output(int group, struct abi_header header, const void *data
 /* clients.c */
 void clients_receive(const struct flow_key *flow_key, const uint8_t *mac, const uint8_t *packet,
                      size_t len);
-/* Fires one timer or expires one flow, if any is due. Like each _maintain function, it returns when
- * it next has work. */
+/* Fires one timer or expires one flow, if any is due. Like every _maintain function, it returns the
+ * time of its next work, or NEVER. */
 uint64_t clients_maintain(void);
 
 /* gateway.c */

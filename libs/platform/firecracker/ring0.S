@@ -129,7 +129,7 @@ system_call:
     pop rax
 .endm
 
-/* For machine_wait, halts unless a frame is waiting, and returns past the `hlt`. For `switch_tables`,
+/* For machine_wait, halts unless a frame is waiting, and returns past the `hlt`. For switch_tables,
  * loads the new page tables and enters machine_start. Any other fault is reported. */
 protection_fault:
     cmp qword ptr [SAVED_RIP], offset machine_wait

@@ -188,8 +188,8 @@ fn append<E>(
 }
 
 impl Session {
-    /// Takes one step of rustls's state machine, and adds to `consumed` the bytes of `incoming` that
-    /// it used. Returns whether there is more to do, or None on an error.
+    /// Takes one step of rustls's state machine, and adds to `consumed` the bytes of `incoming`
+    /// that it used. Returns whether there is more to do, or None on an error.
     fn step(&mut self, consumed: &mut usize, exchange: &mut Exchange) -> Option<bool> {
         let UnbufferedStatus { discard, state } =
             self.connection.process_tls_records(&mut self.incoming[*consumed..]);

@@ -1,4 +1,4 @@
-//! crypto.h, from Zig's standard library.
+//! Implements crypto.h with Zig's standard library.
 const cpu = @import("builtin").cpu;
 const crypto = @import("std").crypto;
 const Aead = crypto.aead.chacha_poly.ChaCha20Poly1305;

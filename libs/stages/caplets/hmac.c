@@ -1,4 +1,5 @@
-/* Chooses the fastest SHA-256 that an x86-64 processor has. */
+/* Chooses the fastest HMAC-SHA-256 that an x86-64 processor can run. The build compiles crypto.zig
+ * once for each choice. */
 #include "crypto.h"
 
 #ifdef __x86_64__

@@ -1,4 +1,10 @@
-/* Verifies a request and the token in it. */
+/* Verifies a request and the token in it.
+ *
+ * A token is a chain of frames: one or more grants, and then the request. Each frame's tag is an
+ * HMAC under the tag before it, starting from the root key, so a holder can add frames but not
+ * remove any. The tags are not sent: the last is the key that seals the body. A frame is a list of
+ * items, and may only narrow what its parent allows. Frames and items are both encoded as a byte of
+ * kind, a 16-bit little-endian length and a value. */
 #include "token.h"
 #include <string.h>
 
@@ -7,7 +13,9 @@ enum {
     MAX_GRANTS = ABI_LEDGER_IDS / 2,
     MAX_ITEMS = 32,
     MAX_STEPS = 4096,
-    MAX_EARLY_US = 60000000, /* so that no holder can push a counter out of reach */
+    /* How far ahead of the clock a sequence number may be, so that no holder can push a token's
+     * counter out of reach. */
+    MAX_EARLY_US = 60000000,
 };
 
 enum part {
@@ -28,8 +36,16 @@ enum item {
 };
 
 struct chain {
-    struct bytes frames, last;
-    uint8_t tag[KEY_SIZE];
+    struct bytes frames;   /* all of them */
+    struct bytes last;     /* the items of the request frame */
+    uint8_t tag[KEY_SIZE]; /* of that frame */
+};
+
+/* The chains of a datagram. */
+enum {
+    TOKEN,          /* grants the call */
+    IDENTITY_PROOF, /* optional: proves the names that IDENTITY constraints ask for */
+    CHAINS,
 };
 
 /* Takes the next frame or item. Returns its kind, or 0 if there is no whole one. */
@@ -61,7 +77,7 @@ static bool is_valid_item(int kind, struct bytes value)
                 return false;
         return value.len && value.len < sizeof (struct caplet){}.procedure;
     }
-    if (kind == SOURCE)
+    if (kind == SOURCE) /* a prefix's length in bits, and an IPv4 or IPv6 address */
         return (value.len == 5 || value.len == 17) && value.at[0] <= (value.len - 1) * 8;
     if (kind == PROGRAM)
         return value.len % 8 == 0;
@@ -77,7 +93,9 @@ static bool is_well_formed(struct bytes items)
     return !items.len;
 }
 
-/* Takes grants up to a request, and works out their tags. */
+/* Takes a chain's frames, up to and including its request, and computes their tags. Adds each
+ * grant's id to `ask`, for the ledger to check for revocation. Returns 0 or an ABI_TOKEN_
+ * reason. */
 static int take_chain(struct bytes key, struct bytes *rest, struct chain *chain,
                       struct abi_ask *ask)
 {
@@ -106,13 +124,16 @@ static bool has_item(struct bytes items, int kind, struct bytes wanted)
         if (found != kind)
             continue;
         bool is_wildcard = kind == CAPABILITY && held.at[held.len - 1] == '*';
-        if ((is_wildcard ? wanted.len >= held.len - 1 : wanted.len == held.len) &&
-            !memcmp(held.at, wanted.at, held.len - is_wildcard))
+        size_t compared = is_wildcard ? held.len - 1 : held.len;
+        bool has_right_len = is_wildcard ? wanted.len >= compared : wanted.len == compared;
+        if (has_right_len && !memcmp(held.at, wanted.at, compared))
             return true;
     }
     return false;
 }
 
+/* Whether each frame has only capabilities and names that its parent has, and keeps all of its
+ * parent's constraints. */
 static bool only_narrows(struct bytes frames)
 {
     struct bytes parent = {}, child, value;
@@ -128,14 +149,17 @@ static bool only_narrows(struct bytes frames)
     return true;
 }
 
-/* Finds the one item of this kind. */
+/* Finds the item of this kind. Returns false unless there is exactly one. */
 static bool find_single(struct bytes items, int kind, struct bytes *value)
 {
     struct bytes item;
     int count = 0;
-    for (int found; (found = take_entry(&items, &item));)
-        if (found == kind)
-            *value = item, count++;
+    for (int found; (found = take_entry(&items, &item));) {
+        if (found == kind) {
+            *value = item;
+            count++;
+        }
+    }
     return count == 1;
 }
 
@@ -147,6 +171,8 @@ static bool is_in_prefix(const struct caplet *from, struct bytes prefix)
            !(part && (from->address[whole] ^ prefix.at[1 + whole]) >> (8 - part));
 }
 
+/* Returns 0, or the reason why a frame's constraints refuse the request. `names` is the last frame
+ * of the identity proof. If `body` is NULL, programs are not run. */
 static int check_constraints(struct bytes items, const struct caplet *facts, const uint8_t *body,
                              struct bytes names, int *steps)
 {
@@ -162,7 +188,8 @@ static int check_constraints(struct bytes items, const struct caplet *facts, con
     return 0;
 }
 
-static int authorize(const struct verifier *verifier, const struct chain chains[2],
+/* Decides whether an authentic request is allowed. Returns 0 or an ABI_TOKEN_ reason. */
+static int authorize(const struct verifier *verifier, const struct chain chains[CHAINS],
                      const struct request *request)
 {
     struct caplet facts = {.time = verifier->now_us / 1000000,
@@ -173,10 +200,11 @@ static int authorize(const struct verifier *verifier, const struct chain chains[
     /* A hello runs no procedure, and its body is a public key. */
     const uint8_t *body = request->type == HELLO ? NULL : request->body.at;
     int steps = MAX_STEPS;
-    for (int i = 0; i < 2; i++) {
-        int reason = !only_narrows(chains[i].frames)
-                         ? ABI_TOKEN_DENIED
-                         : check_constraints(chains[i].last, &facts, body, chains[1].last, &steps);
+    for (int i = 0; i < CHAINS; i++) {
+        if (!only_narrows(chains[i].frames))
+            return ABI_TOKEN_DENIED;
+        int reason =
+            check_constraints(chains[i].last, &facts, body, chains[IDENTITY_PROOF].last, &steps);
         if (reason)
             return reason;
     }
@@ -193,20 +221,21 @@ int verify(const struct verifier *verifier, struct bytes datagram, struct reques
     request->type = datagram.at[1];
 
     struct bytes rest = {datagram.at + 2, datagram.len - 2}, sealed, sequence;
-    struct chain chains[2] = {}; /* the token, and the one that proves an identity */
-    int reason = take_chain(verifier->key, &rest, &chains[0], &request->ask);
+    struct chain chains[CHAINS] = {};
+    int reason = take_chain(verifier->key, &rest, &chains[TOKEN], &request->ask);
     if (reason)
         return reason;
     request->ask.key = request->ask.ids[request->ask.id_count - 1];
-    memcpy(request->key, chains[0].tag, KEY_SIZE);
+    memcpy(request->key, chains[TOKEN].tag, KEY_SIZE);
     if (rest.len && rest.at[0] == GRANT) {
-        if ((reason = take_chain(verifier->key, &rest, &chains[1], &request->ask)))
+        reason = take_chain(verifier->key, &rest, &chains[IDENTITY_PROOF], &request->ask);
+        if (reason)
             return reason;
-        hmac_sha256(request->key, request->key, KEY_SIZE, chains[1].tag, KEY_SIZE);
+        hmac_sha256(request->key, request->key, KEY_SIZE, chains[IDENTITY_PROOF].tag, KEY_SIZE);
     }
     if (take_entry(&rest, &sealed) != SEALED || rest.len || sealed.len < SEAL_SIZE ||
-        !find_single(chains[0].last, SEQUENCE, &sequence) ||
-        !find_single(chains[0].last, CAPABILITY, &request->procedure) ||
+        !find_single(chains[TOKEN].last, SEQUENCE, &sequence) ||
+        !find_single(chains[TOKEN].last, CAPABILITY, &request->procedure) ||
         request->procedure.at[request->procedure.len - 1] == '*')
         return ABI_TOKEN_MALFORMED;
     request->ask.value = read_u64(sequence.at);

@@ -1,3 +1,4 @@
+/* The `echo` stage: sends each message back to the client. */
 #include <fwp.h>
 
 static void on_message(struct fwp_msg *msg)

@@ -1,22 +1,36 @@
-/* Rules judge the packet that opens a connection. The rest of it follows that verdict. */
+/* The `firewall` stage, a stateful packet filter. The first rule that matches decides whether a
+ * packet may open a connection, and the connection's later packets follow that verdict. When the
+ * rules change, each connection is checked again at its next packet. */
 #include "../inet.h"
 #include <stdlib.h>
 
-/* As edgectl/_internal/build/stages/firewall.py packs it. Ranges hold both their ends. */
+/* A rule, as the build's firewall.py packs it. Each range includes both of its bounds. */
 struct rule {
-    uint8_t accept, directions, ip_version, protocols[2], source_len, destination_len, unused;
-    uint16_t source_ports[2], ports[2];
+    uint8_t accept;
+    uint8_t directions; /* a bit for each enum fwp_direction */
+    uint8_t ip_version; /* or 0 for both */
+    struct {
+        uint8_t low, high;
+    } protocols;
+    uint8_t source_len, destination_len; /* of the prefixes below, in bits */
+    uint8_t unused;
+    struct {
+        uint16_t low, high;
+    } source_ports, ports;
     uint8_t source[16], destination[16];
 };
 
-/* A connection's context: a bit for each direction in which it was opened; the same again for one
- * that later rules refused; and above them the edition of the rules that judged it. */
+/* A connection's state is kept in the bits of its context pointer, so it needs no memory. The bits
+ * from GENERATION_STEP up hold the generation of the rules that last checked it. */
 enum {
-    OPENED = 3,
-    REVOKED = 3 << 2,
-    ENDING = 16,
-    GENERATION_STEP = 32
+    OPENED = 3, /* a bit for each direction in which it was opened */
+    REVOKED_SHIFT = 2,
+    REVOKED = OPENED << REVOKED_SHIFT, /* where such a bit moves if newer rules refuse it */
+    ENDING = 16,                       /* a FIN or a RST has passed */
+    GENERATION_STEP = 32,
 };
+
+/* TCP's flags. */
 enum {
     FLAG_FIN = 1,
     FLAG_SYN = 2,
@@ -27,7 +41,7 @@ enum {
 static struct rule *rules;
 static size_t rule_count;
 static bool accepts_by_default;
-static uintptr_t generation;
+static uintptr_t generation; /* of the rules; a multiple of GENERATION_STEP */
 
 static uint8_t hex_digit(char digit)
 {
@@ -36,10 +50,10 @@ static uint8_t hex_digit(char digit)
 
 static void read_settings(void)
 {
-    const char *text = fwp_setting("rules");
+    const char *text = fwp_setting("rules"); /* an array of struct rule, in hexadecimal */
     rule_count = strlen(text) / 2 / sizeof *rules;
     free(rules);
-    rules = malloc(rule_count * sizeof *rules + 1);
+    rules = malloc(rule_count * sizeof *rules + 1); /* never 0 bytes */
     if (!rules)
         fwp_fail("the rules do not fit; raise `memory`");
     for (size_t n = 0; n < rule_count * sizeof *rules; n++)
@@ -73,24 +87,25 @@ static bool may_open(const struct fwp_peer *peer, int direction)
     for (const struct rule *rule = rules; rule < rules + rule_count; rule++)
         if (rule->directions >> direction & 1 &&
             (!rule->ip_version || rule->ip_version == peer->ip_version) &&
-            rule->protocols[0] <= peer->protocol && peer->protocol <= rule->protocols[1] &&
-            rule->ports[0] <= endpoints.port && endpoints.port <= rule->ports[1] &&
-            rule->source_ports[0] <= endpoints.source_port &&
-            endpoints.source_port <= rule->source_ports[1] &&
+            rule->protocols.low <= peer->protocol && peer->protocol <= rule->protocols.high &&
+            rule->ports.low <= endpoints.port && endpoints.port <= rule->ports.high &&
+            rule->source_ports.low <= endpoints.source_port &&
+            endpoints.source_port <= rule->source_ports.high &&
             is_in_prefix(rule->source, rule->source_len, endpoints.source) &&
             is_in_prefix(rule->destination, rule->destination_len, endpoints.destination))
             return rule->accept;
     return accepts_by_default;
 }
 
+/* What a packet can do to its connection. */
 enum role {
     INVALID,
-    ORDINARY,     /* it may open a connection, or be part of one */
-    ECHO_REQUEST, /* it opens one, unless one was opened this way */
-    TCP_SYN,      /* the same, and a connection that was ending is over */
-    CONTINUES,    /* it needs one */
-    TCP_END,
-    ECHO_REPLY, /* it needs one that was opened the other way */
+    ORDINARY,     /* may open a connection, or be part of one */
+    ECHO_REQUEST, /* needs a connection that was opened in its own direction, and may open it */
+    TCP_SYN,      /* may open a connection, which replaces one that was ending */
+    CONTINUES,    /* needs an open connection */
+    TCP_END,      /* needs an open connection, and marks it as ending */
+    ECHO_REPLY,   /* needs a connection that was opened in the other direction */
 };
 
 static enum role role_of_tcp(uint8_t flags)
@@ -98,7 +113,7 @@ static enum role role_of_tcp(uint8_t flags)
     switch (flags & (FLAG_FIN | FLAG_SYN | FLAG_RST | FLAG_ACK)) {
     case FLAG_SYN:
         return TCP_SYN;
-    case FLAG_ACK: /* so a connection can outlive an instance */
+    case FLAG_ACK: /* may reopen it, so that a connection can outlive an instance */
         return ORDINARY;
     case FLAG_SYN | FLAG_ACK:
         return CONTINUES;
@@ -116,18 +131,39 @@ static bool are_addresses(const uint8_t *both, struct endpoints endpoints, size_
            !memcmp(both + size, endpoints.destination, size);
 }
 
-/* An earlier group may be hostile, so a packet has to be of the connection that it came on. For an
- * ICMP error, the gateway sees to that. */
+static bool is_icmp_error(uint8_t type, bool v4)
+{
+    if (v4)
+        return type == ICMP_UNREACHABLE || type == ICMP_TIME_EXCEEDED ||
+               type == ICMP_PARAMETER_PROBLEM;
+    return type >= ICMP6_UNREACHABLE && type <= ICMP6_PARAMETER_PROBLEM;
+}
+
+static enum role role_of_icmp(uint8_t type, bool v4)
+{
+    if (type == (v4 ? ICMP_ECHO_REQUEST : ICMP6_ECHO_REQUEST))
+        return ECHO_REQUEST;
+    if (type == (v4 ? ICMP_ECHO_REPLY : ICMP6_ECHO_REPLY))
+        return ECHO_REPLY;
+    return ORDINARY;
+}
+
+/* An earlier group may be hostile, so a packet's addresses and ports have to match the connection
+ * that it came on. For an ICMP error, the gateway checks that. */
 static enum role role_of(const struct fwp_msg *msg, const struct fwp_peer *peer)
 {
     struct fwp_msg inner = {.data = msg->data, .len = msg->len};
     int protocol = inet_unwrap(&inner);
     bool v4 = peer->ip_version == 4, is_icmp = protocol == (v4 ? INET_ICMP : INET_ICMP6);
-    size_t min_len = protocol == INET_TCP ? 20 : protocol == INET_UDP || is_icmp ? 8 : 0;
+    size_t min_len = 0; /* stays 0 for a protocol whose header is not read */
+    if (protocol == INET_TCP)
+        min_len = INET_TCP_HEADER;
+    else if (protocol == INET_UDP || is_icmp)
+        min_len = INET_UDP_HEADER;
     if (protocol < 0 || msg->data[0] >> 4 != peer->ip_version || inner.len < min_len)
         return INVALID;
     uint8_t type = is_icmp ? inner.data[0] : 0;
-    if (is_icmp && (v4 ? type == 3 || type == 11 || type == 12 : type >= 1 && type <= 4))
+    if (is_icmp && is_icmp_error(type, v4))
         return CONTINUES;
     struct endpoints endpoints = endpoints_of(peer, msg->direction);
     bool has_right_addresses = v4 ? are_addresses(msg->data + 12, endpoints, 4)
@@ -135,34 +171,41 @@ static enum role role_of(const struct fwp_msg *msg, const struct fwp_peer *peer)
     if (!has_right_addresses || protocol != peer->protocol)
         return INVALID;
     if (is_icmp)
-        return type == (v4 ? 8 : 128)   ? ECHO_REQUEST
-               : type == (v4 ? 0 : 129) ? ECHO_REPLY
-                                        : ORDINARY;
+        return role_of_icmp(type, v4);
     if (min_len && (inet_get16(inner.data) != endpoints.source_port ||
                     inet_get16(inner.data + 2) != endpoints.port))
         return INVALID;
     return protocol == INET_TCP ? role_of_tcp(inner.data[13]) : ORDINARY;
 }
 
-/* Brings a connection's state up to date, with new rules and with this packet. */
+/* The OPENED bits of which a connection must have one, for a packet to pass. */
+static uintptr_t required_bits(enum role role, uintptr_t own_bit)
+{
+    if (role == ECHO_REQUEST)
+        return own_bit;
+    if (role == ECHO_REPLY)
+        return OPENED ^ own_bit;
+    return role == INVALID ? 0 : OPENED;
+}
+
+/* Brings a connection's state up to date, with any new rules and then with this packet. Returns
+ * whether the packet may pass. */
 __attribute__((noinline)) static bool update_state(const struct fwp_msg *msg, enum role role)
 {
     const struct fwp_peer *peer = fwp_peer(msg->conn);
-    uintptr_t before = (uintptr_t)fwp_context(msg->conn), state = before % GENERATION_STEP;
+    uintptr_t before = (uintptr_t)fwp_context(msg->conn);
+    uintptr_t state = before % GENERATION_STEP;
     for (int direction = 0;
          direction < 2 && before / GENERATION_STEP != generation / GENERATION_STEP; direction++) {
-        uintptr_t opened = 1u << direction, either = opened | opened << 2;
-        if (state & either)
-            state = (state & ~either) | (may_open(peer, direction) ? opened : opened << 2);
+        uintptr_t opened = 1u << direction, revoked = opened << REVOKED_SHIFT;
+        if (state & (opened | revoked))
+            state = (state & ~(opened | revoked)) | (may_open(peer, direction) ? opened : revoked);
     }
 
     uintptr_t own_bit = 1u << msg->direction;
     if (role == TCP_SYN && state & ENDING)
         state = 0;
-    uintptr_t needed = role == ECHO_REQUEST ? own_bit
-                       : role == ECHO_REPLY ? OPENED ^ own_bit
-                       : role == INVALID    ? 0
-                                            : OPENED;
+    uintptr_t needed = required_bits(role, own_bit);
     bool may_start =
         role == ECHO_REQUEST || role == TCP_SYN || (role == ORDINARY && !(state & REVOKED));
     if (!(state & needed) && may_start && may_open(peer, msg->direction))
@@ -174,18 +217,22 @@ __attribute__((noinline)) static bool update_state(const struct fwp_msg *msg, en
     return state & needed;
 }
 
-/* Out of line, so that its frame is gone before the next stage runs. */
+/* Whether the packet may pass. It is out of line, so that its stack frame is gone before the next
+ * stage runs. */
 __attribute__((noinline)) static bool admits(const struct fwp_msg *msg)
 {
     uintptr_t state = (uintptr_t)fwp_context(msg->conn) - generation;
     enum role role = role_of(msg, fwp_peer(msg->conn));
-    bool is_established = state < GENERATION_STEP && state & OPENED; /* by these rules */
+    bool is_established = state < GENERATION_STEP && state & OPENED; /* under the current rules */
     return (is_established && role == ORDINARY) || update_state(msg, role);
 }
 
 static void on_packet(struct fwp_msg *msg)
 {
-    admits(msg) ? (void)fwp_forward(msg) : fwp_drop(msg);
+    if (admits(msg))
+        fwp_forward(msg);
+    else
+        fwp_drop(msg);
 }
 
 FWP_STAGE(.on_init = read_settings, .on_settings = read_settings, .on_message = on_packet,

@@ -1,4 +1,5 @@
-/* A float as JSON. printf's "%.9g" takes nearly as long for ten scores as a small model does. */
+/* Writes a float as JSON, faster than printf, whose "%.9g" takes nearly as long for ten scores as a
+ * small model takes to compute them. */
 #ifndef DECIMAL_H
 #define DECIMAL_H
 
@@ -8,8 +9,8 @@
 
 #define DIGITS 9 /* with which any float reads back the same */
 
-/* Gives the digits of a number above 0, and returns the power of ten of the first. The scaling errs
- * by under 1e-5 of the last digit, so only a near tie can be rounded the other way. */
+/* Writes the digits of a positive number, and returns the power of ten of the first digit. The
+ * scaling errs by under 1e-5 of the last digit, so only a near tie can be rounded the other way. */
 static inline int decimal_digits(double number, char digits[DIGITS])
 {
     int power = DIGITS - 1;
@@ -19,7 +20,7 @@ static inline int decimal_digits(double number, char digits[DIGITS])
         number *= 10;
     for (; number >= 1e9 - 0.5; power++)
         number /= 10;
-    uint32_t whole = (uint32_t)(number + 0x1p52 - 0x1p52); /* to the nearest, or to even */
+    uint32_t whole = (uint32_t)(number + 0x1p52 - 0x1p52); /* rounds to nearest, ties to even */
     for (int n = DIGITS; n--; whole /= 10)
         digits[n] = (char)('0' + whole % 10);
     return power;
@@ -33,10 +34,12 @@ static inline char *decimal_put(char *to, float number)
     if (signbit(number))
         *to++ = '-';
     char digits[DIGITS] = "0";
-    int power = number ? decimal_digits(fabsf(number), digits) : 0, count = number ? DIGITS : 1;
+    int power = number ? decimal_digits(fabsf(number), digits) : 0;
+    int count = number ? DIGITS : 1; /* digits to write, without trailing zeros */
     while (count > 1 && digits[count - 1] == '0')
         count--;
-    int exponent = power < -4 || power >= DIGITS ? power : 0, units = power - exponent;
+    int exponent = power < -4 || power >= DIGITS ? power : 0;
+    int units = power - exponent; /* the index of the digit before the point; negative below 1 */
     for (int n = units < 0 ? units : 0; n < count || n <= units; n++) {
         if (n == units + 1)
             *to++ = '.';

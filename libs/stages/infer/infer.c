@@ -1,21 +1,24 @@
-/* Gathers a POST's body, runs the model on it, and answers with the scores. */
+/* The `infer` stage: gathers the body of a POST, runs the model on it, and answers with the scores
+ * as JSON. The body is the model's input, as bytes or as 32-bit floats. */
 #include "decimal.h"
 #include <fwp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* The build makes this from the model. Its weights are constants, which all instances share. */
+/* The build generates this function from the model. The weights are constants, which all instances
+ * share. */
 void model(const void *input, void *output);
 
 static const char *path;
-static size_t inputs, outputs;
+static size_t inputs, outputs; /* how many floats the model takes and gives */
 
 struct upload {
     size_t len; /* of the body so far, which may be more than was kept */
     _Alignas(16) uint8_t body[];
 };
 
+/* The generated code calls this in place of malloc. */
 void *model_malloc(size_t len)
 {
     void *pointer = malloc(len);
@@ -31,7 +34,7 @@ static void on_init(void)
     outputs = strtoul(fwp_setting("outputs"), NULL, 10);
 }
 
-static void on_close(uint32_t conn)
+static void free_upload(uint32_t conn)
 {
     free(fwp_context(conn));
     fwp_set_context(conn, NULL);
@@ -40,6 +43,8 @@ static void on_close(uint32_t conn)
 static void classify(uint32_t conn, struct upload *upload)
 {
     float *input = (float *)upload->body, scores[outputs];
+    /* Widen bytes to floats in place, from the end, so that none is overwritten before it is
+     * read. */
     if (upload->len == inputs)
         for (size_t n = inputs; n--;)
             input[n] = upload->body[n] / 255.0f;
@@ -53,7 +58,7 @@ static void classify(uint32_t conn, struct upload *upload)
         to = decimal_put(to, scores[n]);
         *to++ = ',';
     }
-    to = stpcpy(to - 1, "]}\n");
+    to = stpcpy(to - 1, "]}\n"); /* over the last comma */
     fwp_respond(conn, 200, FWP_PAIRS("Content-Type", "application/json"), text,
                 (size_t)(to - text));
 }
@@ -89,7 +94,7 @@ static void on_message(struct fwp_msg *msg)
             sprintf(text, "Send %zu bytes, or as many little-endian 32-bit floats.\n", inputs);
         fwp_respond(msg->conn, 400, FWP_PAIRS("Content-Type", "text/plain"), text, (size_t)len);
     }
-    on_close(msg->conn);
+    free_upload(msg->conn);
 }
 
-FWP_STAGE(.on_init = on_init, .on_message = on_message, .on_close = on_close);
+FWP_STAGE(.on_init = on_init, .on_message = on_message, .on_close = free_upload);

@@ -4,14 +4,18 @@
 #include <string.h>
 
 #define MAX_RELATIVE_EXPIRY (30 * 24 * 3600)
-#define MALLOC_OVERHEAD 32
+#define MALLOC_OVERHEAD 32 /* charged to each item, for the heap's header and rounding */
+#define FIRST_BUCKETS 64
 
 struct cache_totals cache_totals;
 
-static struct item *first_buckets[64], **buckets = first_buckets, *oldest, *newest;
-static uint32_t bucket_count = 64, now, flush_at;
+static struct item *first_buckets[FIRST_BUCKETS], **buckets = first_buckets;
+static struct item *oldest, *newest;
+static uint32_t bucket_count = FIRST_BUCKETS;
+static uint32_t now;
+static uint32_t flush_at; /* when a delayed flush is due, or 0 */
 static uint64_t seed[2], started_ns, last_cas;
-static uint32_t generation; /* items of any other are gone */
+static uint32_t generation; /* a flush increments it, which invalidates all earlier items */
 
 void cache_start(uint64_t limit)
 {
@@ -40,7 +44,9 @@ uint32_t cache_expiry(int64_t exptime)
         return 0;
     if (exptime > MAX_RELATIVE_EXPIRY)
         exptime -= (int64_t)(fwp_wall_ns() / 1000000000);
-    return exptime <= 0 ? now : exptime < UINT32_MAX - now ? now + (uint32_t)exptime : UINT32_MAX;
+    if (exptime <= 0)
+        return now;
+    return exptime < UINT32_MAX - now ? now + (uint32_t)exptime : UINT32_MAX;
 }
 
 void cache_flush(uint32_t at)
@@ -55,7 +61,10 @@ static uint32_t hash_of(const char *key, size_t len)
     uint64_t state = seed[0] ^ len;
     for (size_t at = 0; at < len; at += 8) {
         uint64_t word = 0;
-        at + 8 <= len ? memcpy(&word, key + at, 8) : memcpy(&word, key + at, len - at);
+        if (at + 8 <= len)
+            memcpy(&word, key + at, 8); /* a constant size, which compiles to one load */
+        else
+            memcpy(&word, key + at, len - at);
         unsigned __int128 product = (unsigned __int128)(state ^ word) * (seed[1] | 1);
         state = (uint64_t)product ^ (uint64_t)(product >> 64);
     }
@@ -77,15 +86,25 @@ void cache_release(struct item *item)
 
 static void lru_remove(struct item *item)
 {
-    *(item->older ? &item->older->newer : &oldest) = item->newer;
-    *(item->newer ? &item->newer->older : &newest) = item->older;
+    if (item->older)
+        item->older->newer = item->newer;
+    else
+        oldest = item->newer;
+    if (item->newer)
+        item->newer->older = item->older;
+    else
+        newest = item->older;
 }
 
 static void lru_append(struct item *item)
 {
     item->older = newest;
     item->newer = NULL;
-    newest = *(newest ? &newest->newer : &oldest) = item;
+    if (newest)
+        newest->newer = item;
+    else
+        oldest = item;
+    newest = item;
 }
 
 void cache_remove(struct item *item)
@@ -114,7 +133,8 @@ struct item *cache_make(const char *key, size_t key_len, size_t len)
            !(item = malloc(need - MALLOC_OVERHEAD))) {
         if (!oldest)
             return NULL;
-        cache_totals.evictions += is_live(oldest);
+        if (is_live(oldest))
+            cache_totals.evictions++;
         cache_remove(oldest);
     }
     cache_totals.bytes += need;

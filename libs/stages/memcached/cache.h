@@ -1,3 +1,5 @@
+/* The `memcached` stage's store of items, with expiry and least-recently-used eviction. Items are
+ * reference-counted, so that a connection can go on sending one that has been evicted. */
 #ifndef CACHE_H
 #define CACHE_H
 
@@ -20,7 +22,8 @@ struct item {
     uint32_t expires;    /* in cache_now's seconds; or 0 */
     uint32_t accessed;   /* when it was last stored or fetched, in the same seconds */
     uint32_t generation; /* how many flushes came before it was stored */
-    uint16_t references; /* the table, and each connection that is filling or sending it */
+    /* one for the table, and one for each connection that is filling or sending it */
+    uint16_t references;
     uint8_t key_len;
     uint8_t marks; /* enum mark */
     char data[];   /* the key, then the value and "\r\n" */
@@ -35,23 +38,27 @@ static inline char *item_value(struct item *item)
     return item->data + item->key_len;
 }
 
-void cache_start(uint64_t limit);
-void cache_tick(void); /* reads the clock */
-uint32_t cache_now(void);
-uint32_t cache_expiry(int64_t exptime); /* from the protocol's form */
+void cache_start(uint64_t limit); /* in bytes */
+void cache_tick(void);            /* reads the clock, and carries out a flush that is due */
+uint32_t cache_now(void);         /* seconds since cache_start, counted from 1 */
+/* Converts the protocol's `exptime` to cache_now's seconds. 0 means never, up to 30 days is
+ * relative, and more is a Unix time. */
+uint32_t cache_expiry(int64_t exptime);
 
-/* The caller holds the new item. NULL if evicting cannot make room. */
+/* Makes an item that is not in the table yet, with one reference for the caller. Returns NULL if
+ * eviction cannot make room. */
 struct item *cache_make(const char *key, size_t key_len, size_t len);
 void cache_release(struct item *item);
 
-/* The item is valid until the next change. cache_find also makes it the last to be evicted. */
+/* Look up a key. The item is valid until the cache next changes. cache_find also marks it as the
+ * most recently used. */
 struct item *cache_peek(const char *key, size_t key_len);
 struct item *cache_find(const char *key, size_t key_len);
 void cache_mark_fetched(struct item *item);
 
 uint64_t cache_next_cas(void);
-void cache_put(struct item *item); /* gives it the next CAS value */
+void cache_put(struct item *item); /* stores it, with the next CAS value */
 void cache_remove(struct item *item);
-void cache_flush(uint32_t at);
+void cache_flush(uint32_t at); /* invalidates every item at that time */
 
 #endif

@@ -77,6 +77,7 @@ bool command_retrieve(struct session *session)
     return false;
 }
 
+/* Starts `get`, `gets`, `gat` or `gats`. The last two have an exptime before their keys. */
 static void start_retrieval(struct session *session, struct word name, struct word keys)
 {
     struct word rest = keys, word = next_word(&rest);
@@ -104,7 +105,8 @@ static void start_storing(struct session *session, enum store_mode store_mode, s
     session->quiet = ends_in_noreply(&arguments);
 
     /* An empty key, or one with a space, moves the length to another place in the line. */
-    if (arguments.count - session->quiet < needed || arguments.count > needed + 1)
+    size_t without_noreply = session->quiet ? arguments.count - 1 : arguments.count;
+    if (without_noreply < needed || arguments.count > needed + 1)
         return refuse_and_quit(session, "ERROR");
     uint64_t len, flags;
     if (!read_number(words[3], INT32_MAX, &len) ||
@@ -146,7 +148,8 @@ void command_finish_storing(struct session *session)
 
 /* ---- The rest ---- */
 
-static void count(struct session *session, bool is_increment, struct word key, struct word amount)
+static void change_counter(struct session *session, bool is_increment, struct word key,
+                           struct word amount)
 {
     uint64_t delta;
     if (key.len > MAX_KEY)
@@ -155,7 +158,7 @@ static void count(struct session *session, bool is_increment, struct word key, s
         return answer(session, "CLIENT_ERROR invalid numeric delta argument");
     enum outcome outcome = update_count(key, is_increment, delta, 0);
     if (outcome == NOT_FOUND) {
-        is_increment ? counts.incr_misses++ : counts.decr_misses++;
+        count_counter_miss(is_increment);
         answer(session, "NOT_FOUND");
     } else if (outcome != DONE) {
         answer(session, outcome == NOT_NUMERIC ? NOT_A_NUMBER : OUT_OF_MEMORY);
@@ -184,15 +187,19 @@ static void touch(struct session *session, struct word key, struct word exptime)
 static void delete(struct session *session, const struct arguments *arguments)
 {
     struct word key = arguments->words[0];
-    session->quiet &= arguments->count > 1; /* a key may be named "noreply" */
-    size_t after_key = arguments->count - 1 - session->quiet;
+    if (arguments->count == 1)
+        session->quiet = false; /* a key may be named "noreply" */
+    size_t after_key = arguments->count - (session->quiet ? 2 : 1);
     /* Old clients send a delay, which has to be 0. */
     if (after_key > 1 || (after_key == 1 && !word_equals(arguments->words[1], "0")))
         return answer(session, BAD_FORMAT ".  Usage: delete <key> [noreply]");
     if (key.len > MAX_KEY)
         return answer(session, BAD_FORMAT);
     struct item *item = cache_peek(key.data, key.len);
-    item ? counts.delete_hits++ : counts.delete_misses++;
+    if (item)
+        counts.delete_hits++;
+    else
+        counts.delete_misses++;
     answer(session, item ? "DELETED" : "NOT_FOUND");
     if (item)
         cache_remove(item);
@@ -202,7 +209,8 @@ static void flush(struct session *session, const struct arguments *arguments)
 {
     uint32_t at = 0;
     counts.cmd_flush++;
-    if (arguments->count > session->quiet && !read_expiry(arguments->words[0], &at))
+    bool has_delay = arguments->count > (session->quiet ? 1 : 0);
+    if (has_delay && !read_expiry(arguments->words[0], &at))
         return answer(session, BAD_EXPIRY);
     cache_flush(at ? at : cache_now());
     answer(session, "OK");
@@ -214,7 +222,7 @@ static void set_verbosity(struct session *session, struct word level)
     answer(session, read_number(level, UINT32_MAX, &ignored) ? "OK" : BAD_FORMAT);
 }
 
-/* Whether the command has a right number of arguments. If not, this answers it. */
+/* Whether the command has an allowed number of arguments. If not, this answers with an error. */
 static bool check_argument_count(const struct arguments *arguments, size_t min, size_t max)
 {
     bool is_right = arguments->count >= min && arguments->count <= max;
@@ -248,7 +256,8 @@ static bool may_have_a_value(struct word line)
     return false;
 }
 
-/* The commands that are one line each way, or nearly. Returns false if `name` is none of them. */
+/* Runs a command that has no value and needs no flow control. Returns false for any other
+ * `name`. */
 static bool run_simple(struct session *session, struct word name, struct word line)
 {
     struct arguments arguments = {0};
@@ -260,7 +269,7 @@ static bool run_simple(struct session *session, struct word name, struct word li
             delete(session, &arguments);
     } else if (word_equals(name, "incr") || word_equals(name, "decr")) {
         if (check_argument_count(&arguments, 2, 3))
-            count(session, *name.data == 'i', words[0], words[1]);
+            change_counter(session, *name.data == 'i', words[0], words[1]);
     } else if (word_equals(name, "touch")) {
         if (check_argument_count(&arguments, 2, 3))
             touch(session, words[0], words[1]);

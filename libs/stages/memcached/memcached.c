@@ -1,16 +1,19 @@
-/* Cuts streams and datagrams into lines and values, and gathers the answers. */
+/* The hooks of the `memcached` stage. It cuts streams and datagrams into command lines and values,
+ * which commands.c and meta.c run, and gathers their answers in one buffer. */
 #include "../inet.h"
 #include "session.h"
 #include "stats.h"
 #include <stdlib.h>
 
 #define MAX_LINE (256 << 10) /* which a `get` of many keys needs */
-#define FRAME_HEADER 8       /* before each datagram: request, number, count, zero */
+/* A datagram starts with four 16-bit numbers: the request's id, the datagram's index, the count of
+ * datagrams, and zero. */
+#define FRAME_HEADER 8
 #define MAX_DATAGRAM 1400
-#define MAX_UDP_ANSWER                                                                             \
-    (80 * (MAX_DATAGRAM - FRAME_HEADER)) /* a handler is sure of room for so many */
-#define BATCH_SIZE (32 << 10)
-#define SLACK 4096 /* for what one command says without asking for room */
+/* A handler can be sure that this many datagrams fit the outbox. */
+#define MAX_UDP_ANSWER (80 * (MAX_DATAGRAM - FRAME_HEADER))
+#define BATCH_SIZE (32 << 10) /* bytes of answers that are gathered for one send on a stream */
+#define SLACK 4096            /* room for what one command emits without asking output_room */
 
 static uint8_t output[FRAME_HEADER + MAX_UDP_ANSWER + SLACK];
 static size_t output_len;
@@ -82,19 +85,21 @@ static bool add_to_line(struct session *session, const void *data, size_t len)
     return true;
 }
 
-/* Each take_ function returns how much it took. */
+/* Each take_ function that is given `data` returns how many bytes it consumed. */
 static size_t take_line(struct session *session, const char *data, size_t len)
 {
     const char *end = memchr(data, '\n', len);
     struct word line = {data, end ? (size_t)(end - data) : len};
-    len = line.len + !!end;
+    len = end ? line.len + 1 : line.len;
     if (session->line || !end) {
         if (!add_to_line(session, line.data, line.len) || !end)
             return len;
         line = (struct word){session->line, session->line_len};
     }
-    line.len -= line.len && line.data[line.len - 1] == '\r';
+    if (line.len && line.data[line.len - 1] == '\r')
+        line.len--;
     command_run(session, line);
+    /* A retrieval that has to wait outlives the message, so its keys must be on the heap. */
     if (!session->retrieving || command_retrieve(session))
         drop_line(session);
     else if (!session->line && add_to_line(session, session->keys.data, session->keys.len))
@@ -119,7 +124,8 @@ static size_t take_value(struct session *session, const char *data, size_t len)
     struct item *item = session->filling;
     len = len < session->to_fill ? len : session->to_fill;
     memcpy(item_value(item) + item->len + 2 - session->to_fill, data, len);
-    if ((session->to_fill -= len))
+    session->to_fill -= len;
+    if (session->to_fill)
         return len;
     if (memcmp(item_value(item) + item->len, "\r\n", 2))
         refuse_and_quit(session, BAD_CHUNK);
@@ -141,7 +147,9 @@ static size_t take_refused_value(struct session *session, const char *data, size
         session->to_fill -= len;
         return len;
     }
-    session->has_quit = *data != (session->to_fill-- == 2 ? '\r' : '\n');
+    char expected = session->to_fill == 2 ? '\r' : '\n';
+    session->to_fill--;
+    session->has_quit = *data != expected;
     return 1;
 }
 
@@ -155,7 +163,7 @@ static size_t take_some(struct session *session, const char *data, size_t len)
     return take_line(session, data, len);
 }
 
-/* Moves msg past what it could deal with before the answers have to leave. */
+/* Runs commands, and moves msg past them, until the input or the room for answers runs out. */
 static void take_input(struct session *session, struct fwp_msg *msg)
 {
     cache_tick();
@@ -187,7 +195,8 @@ static void take_datagram(struct fwp_msg *msg)
            count = (total + part - 1) / part;
     output_len = 0;
     for (size_t n = 0; n < count; n++) {
-        uint8_t *frame = output + n * part; /* over the end of the part before, which has left */
+        /* Each header overwrites the end of the part before, which has been sent already. */
+        uint8_t *frame = output + n * part;
         inet_put16(frame, request);
         inet_put16(frame + 2, n);
         inet_put16(frame + 4, count);

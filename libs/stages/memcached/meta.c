@@ -8,11 +8,13 @@ static const struct word EMPTY = {"", 0};
 
 /* ---- Answers ---- */
 
-/* The key as the client wrote it, so that a binary one never reaches a line. */
+/* Emits the key as the client wrote it, so that a binary key stays in base64. */
 static void emit_key(const struct meta *meta)
 {
-    has_flag(meta, 'b') ? emit(meta->encoded_key, meta->encoded_key_len)
-                        : emit(meta->key, meta->key_len);
+    if (has_flag(meta, 'b'))
+        emit(meta->encoded_key, meta->encoded_key_len);
+    else
+        emit(meta->key, meta->key_len);
 }
 
 static void emit_flag(char letter, uint64_t number)
@@ -21,7 +23,8 @@ static void emit_flag(char letter, uint64_t number)
     emit_number(letter, number);
 }
 
-/* Says the flags that every answer returns, even a miss: the opaque token and the key. */
+/* Emits the flag if it is one that every answer returns, even a miss: the opaque token or the
+ * key. */
 static void emit_echoed_flag(const struct meta *meta, char letter)
 {
     if (letter == 'O') {
@@ -35,7 +38,7 @@ static void emit_echoed_flag(const struct meta *meta, char letter)
     }
 }
 
-/* Says the seconds that an item has left, after `before`. */
+/* Emits `before`, and then the seconds that the item has left, or -1 if it never expires. */
 static void emit_ttl(char before, const struct item *item)
 {
     if (item->expires)
@@ -44,7 +47,7 @@ static void emit_ttl(char before, const struct item *item)
         emit((char[]){before, '-', '1'}, 3);
 }
 
-/* An answer that has no item to tell of. */
+/* Emits an answer that describes no item: its two-letter code, and the echoed flags. */
 static void emit_status(const struct meta *meta, const char *code)
 {
     emit(code, 2);
@@ -96,7 +99,8 @@ static void emit_cas_or_ttl_flag(char letter, const struct item *item)
 
 /* ---- mg ---- */
 
-/* Tells one client, and one only, to compute a missing, old or stale value again. */
+/* Tells exactly one client (W, for "won") to recompute a missing, expiring or stale value. The
+ * others learn that a client has won (Z), and all learn whether the value is stale (X). */
 static void emit_recache_flags(struct item *item, bool needs_recache)
 {
     bool is_won = item->marks & WON, is_stale = item->marks & STALE;
@@ -112,7 +116,8 @@ static void emit_recache_flags(struct item *item, bool needs_recache)
 
 static void get(struct session *session, const struct meta *meta)
 {
-    struct item *item = (has_flag(meta, 'u') ? cache_peek : cache_find)(meta->key, meta->key_len);
+    struct item *item = has_flag(meta, 'u') ? cache_peek(meta->key, meta->key_len)
+                                            : cache_find(meta->key, meta->key_len);
     bool is_new = !item && has_flag(meta, 'N');
     if (is_new && (item = update_create(meta_key(meta), EMPTY)))
         apply_new_cas(meta, item);
@@ -124,7 +129,8 @@ static void get(struct session *session, const struct meta *meta)
     }
 
     bool client_has_it = has_flag(meta, 'C') && meta->flags.compare_cas == item->cas;
-    bool with_value = has_flag(meta, 'v') && !client_has_it, needs_recache = is_new;
+    bool with_value = has_flag(meta, 'v') && !client_has_it;
+    bool needs_recache = is_new;
     emit_hit(item, with_value);
     for (const char *letter = meta->flags.letters; *letter; letter++) {
         switch (*letter) {
@@ -228,7 +234,8 @@ void meta_finish_set(struct session *session)
     uint64_t cas = 0;
     enum outcome outcome = update_store(item, &session->condition);
     if (outcome == DONE) {
-        /* Appending made another item. One that has expired already is not found. */
+        /* An append stores another item than the one that was filled. An item that has expired
+         * already is not found. */
         struct item *stored = cache_peek(meta->key, meta->key_len);
         item = stored ? stored : item;
         apply_new_cas(meta, item);
@@ -320,7 +327,7 @@ static void arithmetic(const struct meta *meta)
     if (outcome == NOT_NUMERIC || outcome == NO_MEMORY)
         return emit_line(outcome == NOT_NUMERIC ? NOT_A_NUMBER : OUT_OF_MEMORY);
     if (outcome == NOT_FOUND)
-        is_increment ? counts.incr_misses++ : counts.decr_misses++;
+        count_counter_miss(is_increment);
     if (outcome != DONE)
         return emit_status(meta, code_of(outcome));
 
@@ -373,7 +380,7 @@ static void describe(struct word arguments)
     emit("\r\n", 2);
 }
 
-/* ---- The choice ---- */
+/* ---- Dispatch ---- */
 
 /* mg, md and ma, which take a key and then flags. */
 static void run_keyed(struct session *session, struct word name, struct word arguments)
@@ -383,7 +390,7 @@ static void run_keyed(struct session *session, struct word name, struct word arg
     if (!key.len || key.len > MAX_KEY)
         return emit_line(key.len ? BAD_FORMAT : "ERROR");
     const char *error = meta_parse(&meta, key, arguments);
-    /* memcached says less about the flags of md and ma. */
+    /* memcached has one error for nearly every bad flag of md and ma. */
     if (error && error != META_LONG_OPAQUE && !word_equals(name, "mg"))
         error = "CLIENT_ERROR invalid or duplicate flag";
     if (error)

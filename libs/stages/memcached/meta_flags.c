@@ -1,3 +1,4 @@
+/* Parses the key and the flags of a meta command, for meta.c. */
 #include "meta_flags.h"
 #include "session.h"
 

@@ -7,9 +7,10 @@
 #define MAX_OPAQUE 31
 #define META_LETTERS "bcfhklqstuvxCDEFIJLMNOPRT"
 
-/* It points into no line, so an `ms` can keep it until its value has come. */
+/* A parsed meta command. It holds copies, not pointers into the line, so an `ms` can keep it until
+ * its value has come. */
 struct meta {
-    /* What is 0 unless a flag sets it. */
+    /* Each of these is 0 unless a flag sets it. */
     struct meta_flags {
         uint64_t given; /* a bit for each letter, counted from 'A' */
         uint64_t compare_cas, new_cas, delta, initial, client_flags; /* C, E, D, J, F */

@@ -1,4 +1,5 @@
-/* A client's state between messages, and how commands answer it.
+/* What the files of the `memcached` stage share: a client's state between messages, and the calls
+ * with which commands answer.
  *
  * No value is ever run as a command. When a storage command is refused, its value is skipped. When
  * the value's length is in doubt, nothing says where the next command starts, so the session ends.
@@ -19,34 +20,41 @@
 #define BINARY_REQUEST 0x80 /* the first byte of a request in the binary protocol */
 #define BINARY_HEADER 24
 
-/* A TCP connection, or one datagram. */
+/* The protocol state of a TCP connection, or of one datagram. */
 struct session {
     uint32_t conn;
     bool is_udp, is_binary, has_quit;
     bool quiet; /* the command said `noreply` */
 
-    char *line; /* one that is not whole yet, or whose keys are still being looked up */
+    char *line; /* a line that is not whole yet, or whose keys are still being looked up */
     size_t line_len;
 
-    /* A value that is coming. Without an item it is being skipped. */
+    /* The value of a storage command, as it arrives. `to_fill` counts its missing bytes, with the
+     * CRLF. If `filling` is NULL, the command was refused and the value is being skipped. */
     struct item *filling;
     uint64_t to_fill;
     struct condition condition;
     struct meta *meta; /* the flags of an `ms`; NULL for other commands */
 
     /* A retrieval that is under way. */
-    struct word keys;
-    bool retrieving, with_cas, with_end, touching;
+    struct word keys; /* those not yet looked up */
+    bool retrieving;
+    bool with_cas; /* `gets` or `gats` */
+    bool with_end; /* the answer ends in "END", unlike that of `mg` */
+    bool touching; /* `gat` or `gats`, which set `expires` on each item */
     uint32_t expires;
-    struct item *sending;
-    size_t sent;
+    struct item *sending; /* the item whose value is going out */
+    size_t sent;          /* bytes of that value */
 };
 
 /* ---- memcached.c ---- */
 
-/* How much more may be said before the session has to wait. */
+/* How many more bytes may be emitted. At 0 a stream waits for on_drain, and a datagram's answer is
+ * too long. */
 size_t output_room(struct session *session);
+/* Appends to the answer. */
 void emit(const void *data, size_t len);
+/* Appends the character `before`, and then the number in decimal. */
 void emit_number(char before, uint64_t number);
 
 static inline void emit_line(const char *text)
@@ -55,14 +63,14 @@ static inline void emit_line(const char *text)
     emit("\r\n", 2);
 }
 
-/* Says the error even after `noreply`, and takes no more from this connection or datagram. */
+/* Answers with the error even after `noreply`, and reads no more of this connection or datagram. */
 void refuse_and_quit(struct session *session, const char *error);
 
 /* ---- commands.c ---- */
 
 void command_run(struct session *session, struct word line);
 void command_finish_storing(struct session *session); /* once the value has come */
-bool command_retrieve(struct session *session);       /* whether it has finished */
+bool command_retrieve(struct session *session);       /* emits what fits; true once finished */
 
 /* Has command_retrieve send this item's value next. */
 static inline void send_value(struct session *session, struct item *item)

@@ -1,3 +1,4 @@
+/* The counters that the `stats` command shows. */
 #ifndef STATS_H
 #define STATS_H
 
@@ -11,14 +12,26 @@ extern struct counts {
     uint64_t cas_hits, cas_misses, cas_badval;
 } counts;
 
-extern uint64_t connections;
+extern uint64_t connections; /* open now */
 
 static inline void count_fetch(bool is_touch, bool is_hit)
 {
-    if (is_touch)
-        is_hit ? counts.touch_hits++ : counts.touch_misses++;
+    if (is_touch && is_hit)
+        counts.touch_hits++;
+    else if (is_touch)
+        counts.touch_misses++;
+    else if (is_hit)
+        counts.get_hits++;
     else
-        is_hit ? counts.get_hits++ : counts.get_misses++;
+        counts.get_misses++;
+}
+
+static inline void count_counter_miss(bool is_increment)
+{
+    if (is_increment)
+        counts.incr_misses++;
+    else
+        counts.decr_misses++;
 }
 
 /* Answers `stats`, whose argument may be empty. */

@@ -1,3 +1,4 @@
+/* Storing, appending, compare-and-swap and counters, for both commands.c and meta.c. */
 #include "update.h"
 #include "stats.h"
 #include <ctype.h>
@@ -27,7 +28,7 @@ static struct item *put_joined(struct word key, struct word first, struct word s
 /* Puts two parts in the place of `old`, with its flags and expiry. */
 static struct item *rewrite(struct item *old, struct word first, struct word second)
 {
-    old->references++; /* or making room could free it */
+    old->references++; /* or eviction could free it while its value is being copied */
     struct item *item = put_joined((struct word){old->data, old->key_len}, first, second);
     if (item) {
         item->flags = old->flags;

@@ -1,4 +1,5 @@
-/* The words and numbers of a command line. */
+/* Splits a command line of memcached's text protocol into words, and reads and writes its
+ * numbers. */
 #ifndef WORDS_H
 #define WORDS_H
 
@@ -15,8 +16,10 @@ struct word {
 /* Takes the first word off `line`. Its length is 0 when there are no more. */
 static inline struct word next_word(struct word *line)
 {
-    while (line->len && *line->data == ' ')
-        line->data++, line->len--;
+    while (line->len && *line->data == ' ') {
+        line->data++;
+        line->len--;
+    }
     const char *space = memchr(line->data, ' ', line->len);
     struct word word = {line->data, space ? (size_t)(space - line->data) : line->len};
     line->data += word.len;
@@ -50,6 +53,7 @@ static inline bool read_number(struct word word, uint64_t max, uint64_t *number)
     return word.len && value <= max;
 }
 
+/* Reads the protocol's `exptime`, and converts it with cache_expiry. */
 static inline bool read_expiry(struct word word, uint32_t *expires)
 {
     bool is_past = word.len && *word.data == '-';

@@ -1,4 +1,7 @@
-/* Each message pushes a time ahead by what it costs. With that too far ahead, it is dropped. */
+/* The `ratelimit` stage: drops the messages that exceed a rate of bits or of packets, in each
+ * direction. It uses virtual scheduling (GCRA), which is equivalent to a token bucket: each message
+ * moves `paid_until_ns` ahead by the time that it costs at the rate, and a message is dropped if
+ * that is already a burst ahead of now. */
 #include <fwp.h>
 #include <stdlib.h>
 
@@ -11,7 +14,7 @@ struct limit {
     uint64_t burst_ns, paid_until_ns;
 };
 
-static struct limit bits[2], packets[2];
+static struct limit bits[2], packets[2]; /* by direction */
 
 static uint64_t number_setting(const char *name)
 {
@@ -19,15 +22,23 @@ static uint64_t number_setting(const char *name)
     return text ? strtoull(text, NULL, 10) : 0;
 }
 
+/* The time that a burst of `bytes` takes at `rate` bits a second; or the default, for 0 bytes. */
+static uint64_t burst_duration_ns(uint64_t rate, uint64_t bytes)
+{
+    uint64_t duration_ns = rate ? (bytes ? bytes : MIN_DEFAULT_BURST) * 8 * SECOND / rate : 0;
+    if (!bytes && duration_ns < DEFAULT_BURST_NS)
+        return DEFAULT_BURST_NS;
+    return duration_ns;
+}
+
 static void read_settings(void)
 {
-    for (int direction = 0; direction < 2; direction++) {
-        uint64_t rate = number_setting(direction == FWP_FORWARD ? "up" : "down"),
-                 burst = number_setting("burst");
-        uint64_t burst_ns = rate ? (burst ? burst : MIN_DEFAULT_BURST) * 8 * SECOND / rate : 0;
-        bits[direction] = (struct limit){
-            rate, burst || burst_ns > DEFAULT_BURST_NS ? burst_ns : DEFAULT_BURST_NS, 0};
-        packets[direction] = (struct limit){number_setting("packets"), DEFAULT_BURST_NS, 0};
+    for (int direction = FWP_FORWARD; direction <= FWP_REPLY; direction++) {
+        uint64_t rate = number_setting(direction == FWP_FORWARD ? "up" : "down");
+        uint64_t burst_ns = burst_duration_ns(rate, number_setting("burst"));
+        bits[direction] = (struct limit){.per_second = rate, .burst_ns = burst_ns};
+        packets[direction] =
+            (struct limit){.per_second = number_setting("packets"), .burst_ns = DEFAULT_BURST_NS};
     }
 }
 

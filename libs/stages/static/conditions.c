@@ -5,7 +5,7 @@
 
 #define SEPARATORS ", \t" /* of a list, which may have empty members */
 
-/* Whether a list of entity tags, or `*`, has this one. */
+/* Whether a list of entity tags, or `*`, matches `tag`. A weak tag counts only if `may_be_weak`. */
 static bool list_has_tag(const char *list, const char *tag, bool may_be_weak)
 {
     if (!strcmp(list, "*"))
@@ -23,7 +23,8 @@ static bool list_has_tag(const char *list, const char *tag, bool may_be_weak)
     return false;
 }
 
-/* A condition on a date is ignored unless both sides have one. */
+/* Reads the date of a condition. Returns false if the condition is to be ignored: if the header is
+ * absent or not valid, or the file has no date. */
 static bool read_date(const char *text, struct version version, int64_t *date)
 {
     return text && version.modified && http_date_read(text, date);
@@ -38,8 +39,8 @@ static bool take_number(const char **text, uint64_t *number)
     return *text != start;
 }
 
-/* A server may ignore `Range`. This does if it is not valid, or if the answer needs several parts.
- */
+/* The status for a `Range` header on a file of `len` bytes. A server may ignore the header, and
+ * this does so, with a 200, if it is not valid or if the answer would need several parts. */
 static int range_status(const char *text, uint64_t len, struct range *range)
 {
     unsigned requested = 0, satisfiable = 0;
@@ -54,13 +55,17 @@ static int range_status(const char *text, uint64_t len, struct range *range)
         text += strspn(text, " \t");
         if ((*text && *text != ',') || !(has_low || has_high) || (has_high && high < low))
             return 200;
-        uint64_t first = has_low ? low : high < len ? len - high : 0;
+        uint64_t first = low;
+        if (!has_low) /* "-N" means the last N bytes */
+            first = high < len ? len - high : 0;
         if (first < len) {
             *range = (struct range){first, has_low && has_high && high < len ? high + 1 : len};
             satisfiable++;
         }
     }
-    return !requested || satisfiable > 1 ? 200 : satisfiable ? 206 : 416;
+    if (!requested || satisfiable > 1)
+        return 200;
+    return satisfiable ? 206 : 416;
 }
 
 static bool is_same_version(const char *if_range, struct version version)

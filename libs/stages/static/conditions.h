@@ -1,9 +1,11 @@
+/* Chooses the status of a response of the `static` stage, from the request's conditions and
+ * range. */
 #ifndef CONDITIONS_H
 #define CONDITIONS_H
 
 #include <fwp.h>
 
-/* What a request's conditions are held against. */
+/* The version of a file, with which a request's conditions are compared. */
 struct version {
     const char *tag;  /* a strong entity tag, with its quotes */
     int64_t modified; /* seconds since 1970, or 0 if there is no such date */

@@ -1,4 +1,5 @@
-/* Serves the files of an archive that is part of the image. */
+/* The `static` stage: serves the files of an archive that the build has put in the image. A request
+ * for any other path goes on to the next stage. */
 #include "../http_date.h"
 #include "conditions.h"
 #include <ctype.h>
@@ -7,9 +8,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define MAX_PART (32 << 10)
+#define MAX_PART (32 << 10) /* bytes of a file in one message */
 
-/* The build makes this. Files are sorted by path, and each field but `len` is an offset in it. */
+/* The build makes the archive. Files are sorted by path, and each of their fields but `len` is an
+ * offset from the archive's start. */
 extern const struct archive {
     uint32_t count;
     struct file {
@@ -17,6 +19,7 @@ extern const struct archive {
     } files[];
 } archive __asm__("packed");
 
+/* What is left to send of a long file. It is the connection's context while that lasts. */
 struct download {
     const uint8_t *at, *end;
 };
@@ -24,7 +27,7 @@ struct download {
 static const char *index_name;
 static bool merges_slashes;
 
-/* A bundle holds no dates, so every file counts as modified when the host loaded the chain. */
+/* A bundle holds no dates, so every file counts as modified when on_init ran; or 0, for no date. */
 static int64_t modified;
 static char modified_text[HTTP_DATE_SIZE];
 
@@ -59,12 +62,13 @@ static void redirect_to_folder(uint32_t conn, const struct fwp_request *request)
     fwp_respond(conn, 301, FWP_PAIRS("Location", location), NULL, 0);
 }
 
-static void on_close(uint32_t conn)
+static void end_download(uint32_t conn)
 {
     free(fwp_context(conn));
     fwp_set_context(conn, NULL);
 }
 
+/* Sends the parts of a download until the client stops keeping up. */
 static void on_drain(uint32_t conn)
 {
     struct download *download;
@@ -74,9 +78,9 @@ static void on_drain(uint32_t conn)
         size_t len = more ? MAX_PART : (size_t)(download->end - at);
         download->at += len;
         if (!more)
-            on_close(conn);
+            end_download(conn);
         if (fwp_respond_part(conn, at, len, more) != FWP_OK)
-            on_close(conn);
+            end_download(conn);
     }
 }
 
@@ -88,13 +92,16 @@ static void send_file(const struct fwp_msg *msg, const struct file *file, bool i
     char content_range[64];
     if (status == 304 || status == 412 || status == 416) {
         sprintf(content_range, "bytes */%u", file->len);
+        /* A NULL name ends the headers, so only a 416 has the second. */
         fwp_respond(
             msg->conn, status,
             FWP_PAIRS("ETag", version.tag, status == 416 ? "Content-Range" : NULL, content_range),
             NULL, 0);
         return;
     }
-    uint64_t first = status == 206 ? range.first : 0, end = status == 206 ? range.end : file->len;
+    uint64_t first = status == 206 ? range.first : 0;
+    uint64_t end = status == 206 ? range.end : file->len;
+    /* As FWP_PAIRS, with room for two more headers and the NULL. */
     const char *headers[11] = {"Content-Type", archive_at(file->type), "ETag",
                                version.tag,    "Accept-Ranges",        "bytes"};
     const char **next = headers + 6;
@@ -147,7 +154,7 @@ static void on_message(struct fwp_msg *msg)
     if (!file && !(is_get_or_head && find_in(path, "/", index_name)))
         fwp_forward(msg);
     else if (msg->more)
-        return;
+        return; /* answer only the request's last part */
     else if (!file)
         redirect_to_folder(msg->conn, &request);
     else if (!is_get_or_head)
@@ -166,4 +173,5 @@ static void on_init(void)
     http_date_write(modified_text, (uint64_t)modified);
 }
 
-FWP_STAGE(.on_init = on_init, .on_message = on_message, .on_drain = on_drain, .on_close = on_close);
+FWP_STAGE(.on_init = on_init, .on_message = on_message, .on_drain = on_drain,
+          .on_close = end_download);

@@ -1,34 +1,38 @@
+/* The `udp` stage: takes the IP and UDP headers off the client's packets, and puts them on
+ * replies. */
 #include "../inet.h"
 
-enum {
-    UDP_HEADER = 8,
-};
-
-/* A `tcp` stage beside this one deals with those. */
-static bool passes(struct fwp_msg *msg)
+/* TCP packets pass through unchanged, for a `tcp` stage beside this one. */
+static bool is_tcp(const struct fwp_msg *msg)
 {
-    return fwp_peer(msg->conn)->protocol == INET_TCP && (fwp_forward(msg), true);
+    return fwp_peer(msg->conn)->protocol == INET_TCP;
 }
 
-/* The gateway has checked the checksum, and has put fragments together. */
+/* The gateway has verified the checksum, and has reassembled any fragments. */
 static void on_message(struct fwp_msg *msg)
 {
-    if (passes(msg) || !inet_strip(msg, INET_UDP))
+    if (is_tcp(msg)) {
+        fwp_forward(msg);
+        return;
+    }
+    if (!inet_strip(msg, INET_UDP))
         return;
     size_t len = inet_get16(msg->data + 4);
-    if (len < UDP_HEADER || len > msg->len)
+    if (len < INET_UDP_HEADER || len > msg->len)
         return;
-    msg->data += UDP_HEADER;
-    msg->len = len - UDP_HEADER;
+    msg->data += INET_UDP_HEADER;
+    msg->len = len - INET_UDP_HEADER;
     fwp_forward(msg);
 }
 
 static void on_reply(struct fwp_msg *msg)
 {
-    if (passes(msg))
+    if (is_tcp(msg)) {
+        fwp_forward(msg);
         return;
+    }
     const struct fwp_peer *peer = fwp_peer(msg->conn);
-    size_t len = UDP_HEADER + msg->len;
+    size_t len = INET_UDP_HEADER + msg->len;
 #ifndef ON_BOARD /* where no message is that long, and formatting would take most of the image */
     if (len > inet_max_payload(peer)) {
         fwp_log("dropped a reply of %zu bytes, which is too long for a datagram", msg->len);
@@ -40,7 +44,7 @@ static void on_reply(struct fwp_msg *msg)
     inet_put16(udp + 2, peer->port);
     inet_put16(udp + 4, len);
     inet_put16(udp + 6, 0);
-    memcpy(udp + UDP_HEADER, msg->data, msg->len);
+    memcpy(udp + INET_UDP_HEADER, msg->data, msg->len);
     uint16_t checksum = inet_checksum(inet_sum(inet_pseudo_sum(peer, len), udp, len));
     inet_put16(udp + 6, checksum ? checksum : 0xffff); /* 0 would mean "none" */
     msg->data = udp;

@@ -41,15 +41,15 @@
 #define ABI_EVENT_OPEN 2 /* struct fwp_peer, then facts; for a backend, its name */
 /* Toward the client, a request to close; away from it, the news of a close. `more`: a reset. */
 #define ABI_EVENT_CLOSE 3
-#define ABI_EVENT_INIT 4    /* in: struct abi_init, then settings */
-#define ABI_EVENT_START 5   /* in: ABI_SEED_SIZE bytes of entropy */
-#define ABI_EVENT_TIMER 6   /* out: the 64-bit time to wake at, all ones for never; in: it is due */
-#define ABI_EVENT_LOG 7     /* out: text; conn is the stage */
-#define ABI_EVENT_EXIT 8    /* out: end the instance; with `more`, after its streams have closed */
-#define ABI_EVENT_PAD 9     /* the next message is in the ring's first slot */
-#define ABI_EVENT_END 10    /* a half-close: the stream has ended in this direction */
-#define ABI_EVENT_CREDIT 11 /* 32 bits: the cost of the messages the other way that were consumed  \
-                             */
+#define ABI_EVENT_INIT 4  /* in: struct abi_init, then settings */
+#define ABI_EVENT_START 5 /* in: ABI_SEED_SIZE bytes of entropy */
+#define ABI_EVENT_TIMER 6 /* out: the 64-bit time to wake at, all ones for never; in: it is due */
+#define ABI_EVENT_LOG 7   /* out: text; conn is the stage */
+#define ABI_EVENT_EXIT 8  /* out: end the instance; with `more`, after its streams have closed */
+#define ABI_EVENT_PAD 9   /* the next message is in the ring's first slot */
+#define ABI_EVENT_END 10  /* a half-close: the stream has ended in this direction */
+/* 32 bits: the cost (see ABI_WINDOW) of the consumed messages that went the other way. */
+#define ABI_EVENT_CREDIT 11
 #define ABI_EVENT_SETTINGS 12 /* in: a subscriber's settings, which replace any earlier ones */
 #define ABI_EVENT_COUNT 13    /* out: struct abi_count; conn is the stage */
 #define ABI_EVENT_DROPPED 14  /* out: conn is how many messages were refused; kind is why, or 0 */

@@ -109,8 +109,7 @@ struct memory {
     uint8_t stack[STACK_SIZE];
 };
 
-/* Loads or stores *value, a byte at a time. Only the stack is writable. Returns false on a fault.
- */
+/* Loads or stores *value, byte by byte. Only the stack is writable. Returns false on a fault. */
 static bool access_memory(struct memory *memory, struct instruction instruction, uint64_t address,
                           uint64_t *value)
 {

@@ -36,7 +36,7 @@ class Upload:
     """A request's body, to be sent as it is."""
 
     content: bytes
-    content_type: str
+    kind: str  # its Content-Type
 
 
 def deploy_form(request: dict[str, Any], bundle: bytes) -> Upload:
@@ -131,7 +131,7 @@ class Api:
         if self.servers and self.token:
             headers["Authorization"] = f"Bearer {self.token}"
         if body:
-            headers["Content-Type"] = body.content_type
+            headers["Content-Type"] = body.kind
         with closing(http.client.HTTPConnection("localhost")) as connection:
             connection.sock = self._connect()
             connection.sock.settimeout(_READ_SECONDS if method == "GET" else _CHANGE_SECONDS)

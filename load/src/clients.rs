@@ -18,7 +18,8 @@ pub trait Clients {
     /// Sends the plan's request from this client.
     fn send_request(&mut self, id: usize) -> Result<()>;
 
-    /// Appends the requests that have ended, without waiting. Returns whether there was anything to do.
+    /// Appends the requests that have ended, without waiting. Returns whether there was anything to
+    /// do.
     fn poll(&mut self, completions: &mut Vec<Completion>) -> Result<bool>;
 }
 

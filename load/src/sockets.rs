@@ -1,4 +1,5 @@
-//! Clients that each have a non-blocking socket of their own: TCP with or without TLS, UDP, or ping.
+//! Clients that each have a non-blocking socket of their own: TCP with or without TLS, UDP, or
+//! ping.
 
 use crate::clients::{Clients, Completion, POLL_BATCH, RECEIVE_BUFFER_SIZE};
 use crate::plan::{Plan, Protocol, Sources};
@@ -71,8 +72,8 @@ impl Client {
         Ok(())
     }
 
-    /// Reads from the socket once. Returns what the client can do next, if that completes its reply.
-    /// Bytes that come while no request is open are discarded.
+    /// Reads from the socket once. Returns what the client can do next, if that completes its
+    /// reply. Bytes that come while no request is open are discarded.
     fn read(&mut self, plan: &Plan, buffer: &mut [u8]) -> Result<Option<Next>> {
         let data = match self.socket.read(buffer) {
             Ok(len) => &buffer[..len],

@@ -14,7 +14,8 @@ use std::collections::HashSet;
 pub struct Parsed {
     /// The file for protox to link.
     pub file: File,
-    /// The file is proto3 that is labelled as proto2, and must get its own label back after linking.
+    /// The file is proto3 that is labelled as proto2, and must get its own label back after
+    /// linking.
     pub is_relabelled: bool,
 }
 

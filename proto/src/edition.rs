@@ -1,7 +1,8 @@
 //! Reads a file that starts with `edition`, which protox does not know.
 //!
-//! A service may import such a file for its options, but not for its types. So the file is rewritten
-//! as proto3 that declares the same names on the same lines, and its own options are dropped.
+//! A service may import such a file for its options, but not for its types. So the file is
+//! rewritten as proto3 that declares the same names on the same lines, and its own options are
+//! dropped.
 
 use crate::tokens;
 use protox::prost_reflect::prost_types::{
@@ -49,7 +50,8 @@ fn is_name(word: &str) -> bool {
     word.starts_with(|first: char| first.is_ascii_alphabetic() || first == '_')
 }
 
-/// Drops the file's options, since protox would refuse `features` and others that came with editions.
+/// Drops the file's options, since protox would refuse `features` and others that came with
+/// editions.
 pub fn clear_options(file: &mut FileDescriptorProto) {
     file.options = None;
     file.message_type.iter_mut().for_each(clear_message_options);

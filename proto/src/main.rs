@@ -1,8 +1,8 @@
-//! `edged-proto FILE FOLDER...`, the compiler of .proto files that `edgectl` runs. It is not a public
-//! interface.
+//! `edged-proto FILE FOLDER...`, the compiler of .proto files that `edgectl` runs. It is not a
+//! public interface.
 //!
-//! It finds FILE and its imports in the folders, and writes their descriptor set to standard output,
-//! as `protoc --include_imports --include_source_info` would. An error starts with
+//! It finds FILE and its imports in the folders, and writes their descriptor set to standard
+//! output, as `protoc --include_imports --include_source_info` would. An error starts with
 //! `FILE:LINE:COLUMN:` if it has a place.
 
 mod dialect;

@@ -16,7 +16,8 @@ pub struct Claim {
 pub struct Claims {
     /// The number of the chain that holds each claim.
     pub(crate) chains: HashMap<Claim, u32>,
-    /// The addresses in those claims, for which the gateway answers ARP and neighbour solicitations.
+    /// The addresses in those claims, for which the gateway answers ARP and neighbour
+    /// solicitations.
     pub(crate) addresses: HashSet<IpAddr>,
 }
 

@@ -46,7 +46,8 @@ impl<K: Hash + Eq + Clone, V: Clone> CowMap<K, V> {
         (hash >> 32) as usize & self.shard_mask()
     }
 
-    /// Returns a number for the key's entry, to pass to `by_number`. It is valid until the next edit.
+    /// Returns a number for the key's entry, to pass to `by_number`. It is valid until the next
+    /// edit.
     ///
     /// The low `shard_bits` are the shard, and the rest is the index in that shard. So in a map of
     /// capacity 1, the first entry is number 0.

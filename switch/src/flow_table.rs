@@ -218,7 +218,8 @@ impl FlowTable {
         }
     }
 
-    /// Tracks a TCP connection that passes through, by the flags of a packet that its middlebox sent.
+    /// Tracks a TCP connection that passes through, by the flags of a packet that its middlebox
+    /// sent.
     ///
     /// The connection opens with the first packet that is not a SYN, once packets have left in both
     /// directions. A FIN or RST ends it.
@@ -244,7 +245,8 @@ impl FlowTable {
         self.link_as_newest(list, id);
     }
 
-    /// Marks a flow as closed and makes it the oldest. The next packet with its key starts a new flow.
+    /// Marks a flow as closed and makes it the oldest. The next packet with its key starts a new
+    /// flow.
     pub fn close(&mut self, list: &mut Flows, id: u32) {
         self.unindex(id);
         self[id].closed = true;

@@ -8,14 +8,15 @@ use std::os::fd::BorrowedFd;
 pub enum Part {
     /// For a packet gateway: which chain listens for what.
     Claims(Claims),
-    /// For a socket gateway: an index, and the listener to put there, or `None` to empty that place.
-    /// The index is at most one more than the highest so far.
+    /// For a socket gateway: an index, and the listener to put there, or `None` to empty that
+    /// place. The index is at most one more than the highest so far.
     Listener(usize, Option<Listener>),
 }
 
 /// Where a gateway puts what it receives.
 pub trait Sink {
-    /// Takes a packet or a datagram. Returns false if no chain wants it, so that it may be forwarded.
+    /// Takes a packet or a datagram. Returns false if no chain wants it, so that it may be
+    /// forwarded.
     fn take(&mut self, arrival: &mut Arrival, data: &[u8]) -> bool;
 
     /// Takes a new connection. Dropping the connection refuses it.
@@ -44,7 +45,8 @@ pub struct Sent {
 
 /// One worker's access to the network. No method blocks, and only `fds` allocates.
 pub trait Gateway: Send {
-    /// The descriptors of the gateway's ports, for the worker to poll. Listeners are not among them.
+    /// The descriptors of the gateway's ports, for the worker to poll. Listeners are not among
+    /// them.
     fn fds(&self) -> Vec<BorrowedFd<'_>>;
 
     /// Swaps `part` with the gateway's own, so that the caller can free the old one. A part for the

@@ -1,4 +1,5 @@
-//! Queues messages for one `sendmmsg` call. The socket gateway and the AF_PACKET port send this way.
+//! Queues messages for one `sendmmsg` call. The socket gateway and the AF_PACKET port send this
+//! way.
 
 use crate::Dropped;
 use libc::{iovec, mmsghdr};
@@ -78,7 +79,8 @@ impl SendBatch {
         // SAFETY: zero is valid for this C structure.
         let mut vectors: [iovec; MAX_MESSAGES] = unsafe { mem::zeroed() };
         let mut cursor = self.bytes.as_mut_ptr();
-        // Steps over the next `len` bytes, and returns a pointer to them, or null if there are none.
+        // Steps over the next `len` bytes, and returns a pointer to them, or null if there are
+        // none.
         let mut next_piece = |len: usize| {
             let start = if len == 0 { std::ptr::null_mut() } else { cursor.cast() };
             cursor = cursor.wrapping_add(len);

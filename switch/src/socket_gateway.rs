@@ -1,4 +1,5 @@
-//! The gateway of socket mode: the kernel does UDP and TCP, and instances get datagrams and streams.
+//! The gateway of socket mode: the kernel does UDP and TCP, and instances get datagrams and
+//! streams.
 //!
 //! The gateway receives and sends datagrams, and accepts connections. `stream` carries a connection
 //! from there on.

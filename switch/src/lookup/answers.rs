@@ -24,7 +24,8 @@ struct Record {
     answer: Answer,
     /// The map keys that the plugin read to reach the answer.
     reads: MapReads,
-    /// `Plugin::fingerprint` of those reads. The answer is valid while the fingerprint is unchanged.
+    /// `Plugin::fingerprint` of those reads. The answer is valid while the fingerprint is
+    /// unchanged.
     fingerprint: u64,
     is_protected: bool,
 }

@@ -89,8 +89,8 @@ impl Lookup {
         std::mem::swap(&mut self.policy, policy);
     }
 
-    /// Forgets the cached verdicts, but not the plugin's answers. Call it when anything changes that
-    /// a verdict depends on.
+    /// Forgets the cached verdicts, but not the plugin's answers. Call it when anything changes
+    /// that a verdict depends on.
     pub fn empty_cache(&mut self) {
         self.entries.clear();
         self.index.clear();
@@ -123,7 +123,8 @@ impl Lookup {
         if !answer.every_packet && !is_one_off {
             answers.insert(hash, key, plugin, answer, reads);
         }
-        // The flow's second packet must miss the cache too, so that `Answers::get` protects the answer.
+        // The flow's second packet must miss the cache too, so that `Answers::get` protects the
+        // answer.
         Decision { verdict: policy.by_answer(arrival, &answer), may_cache: false }
     }
 

@@ -66,7 +66,8 @@ impl Rules {
         }
     }
 
-    /// Returns the key of the client that a flow belongs to. `chosen` is the plugin's, if it gave one.
+    /// Returns the key of the client that a flow belongs to. `chosen` is the plugin's, if it gave
+    /// one.
     fn client_of(&self, flow: &FlowKey, chosen: Option<ChosenKey>) -> ClientKey {
         let subscriber = self.subscribers.prefixes.find(flow.client_address());
         let mut client = match (self.sharing, chosen) {
@@ -93,7 +94,8 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// Returns the endpoint that listens for the message, or the middlebox that fits it most closely.
+    /// Returns the endpoint that listens for the message, or the middlebox that fits it most
+    /// closely.
     fn chain_by_rules(&self, arrival: &Arrival) -> Option<u32> {
         if !arrival.key.is_through() {
             return (arrival.chain != Arrival::UNCLAIMED).then_some(arrival.chain);

@@ -1,4 +1,5 @@
-//! A middlebox's `match` rules. When several rules match a flow, the policy picks the most specific.
+//! A middlebox's `match` rules. When several rules match a flow, the policy picks the most
+//! specific.
 
 use crate::FlowKey;
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};

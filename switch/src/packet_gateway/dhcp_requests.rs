@@ -1,8 +1,8 @@
 //! The DHCP requests that have lately left for the uplink, so that their answers may come back.
 //!
 //! A request is usually broadcast, from an address that the answer does not go to. So the two are
-//! not one flow, and a client's firewall would drop the answer as unsolicited. The gateway therefore
-//! forwards an answer to a recorded request without offering it to any chain.
+//! not one flow, and a client's firewall would drop the answer as unsolicited. The gateway
+//! therefore forwards an answer to a recorded request without offering it to any chain.
 
 use crate::flow_key::Vlans;
 use crate::wire::dhcp::{Answer, Endpoint, Request, Transaction};
@@ -94,7 +94,8 @@ impl DhcpRequests {
         if let Some(is_admitted) = self.admit_for(&key, answer, now_ns) {
             return is_admitted;
         }
-        // A client without an address is answered at the address that it is offered, or by a broadcast.
+        // A client without an address is answered at the address that it is offered, or by a
+        // broadcast.
         if !is_broadcast && answer.offered != Some(answer.destination.address) {
             return false;
         }

@@ -26,7 +26,8 @@ struct Classified {
 impl Classified {
     fn of(ip: &Ip) -> Result<Self, Dropped> {
         let transport = ip.transport()?;
-        // Only a reassembled packet can still be a fragment here, if it held another fragment header.
+        // Only a reassembled packet can still be a fragment here, if it held another fragment
+        // header.
         if ip.fragment.is_some() {
             return Err(Dropped::Fragment);
         }
@@ -103,7 +104,8 @@ impl Ingress<'_> {
         Ok(false)
     }
 
-    /// Checks a packet for a service's address, reassembles it if need be, and passes it to the sink.
+    /// Checks a packet for a service's address, reassembles it if need be, and passes it to the
+    /// sink.
     pub(super) fn take_for_endpoint<'a>(
         &mut self,
         frame: &Frame,
@@ -155,7 +157,8 @@ impl Ingress<'_> {
 impl Links {
     /// Sends a guest's packet to its client. Fails with `Forged` unless it is a reply on this flow.
     ///
-    /// The gateway builds a new IP header, so a guest's options, such as a source route, never leave.
+    /// The gateway builds a new IP header, so a guest's options, such as a source route, never
+    /// leave.
     pub(super) fn send_reply(&self, key: &FlowKey, route: &Route, ip: Ip) -> Result<Sent, Dropped> {
         let mut sent = Sent::default();
         let (service_port, client_port) = match ip.transport() {

@@ -2,8 +2,8 @@
 //! packets.
 //!
 //! `endpoint` handles the packets that are addressed to a service. If the host has an uplink,
-//! `through` handles the traffic between that and the clients' link. A frame's direction is `FORWARD`
-//! from the clients' link toward the uplink, and `REPLY` the other way.
+//! `through` handles the traffic between that and the clients' link. A frame's direction is
+//! `FORWARD` from the clients' link toward the uplink, and `REPLY` the other way.
 
 mod dhcp_requests;
 mod endpoint;
@@ -89,8 +89,8 @@ impl PacketGateway {
         Self { links, inputs, reassembly: Reassembly::default(), scratch: vec![0; MAX_LEN] }
     }
 
-    /// Makes the gateway use this table of DHCP requests. Gateways on the same links must share one,
-    /// because a request and its answer may reach different workers.
+    /// Makes the gateway use this table of DHCP requests. Gateways on the same links must share
+    /// one, because a request and its answer may reach different workers.
     pub fn with_dhcp_requests(mut self, requests: Arc<DhcpRequests>) -> Self {
         self.links.dhcp = requests;
         self

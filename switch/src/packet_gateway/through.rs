@@ -122,7 +122,8 @@ impl Ingress<'_> {
             return Ok(true);
         }
         // An ICMP error gets the key of the packet that it quotes. A client could quote another's
-        // address to get past its own chain, so such an error is offered under its sender's key too.
+        // address to get past its own chain, so such an error is offered under its sender's key
+        // too.
         let sender = transit::key_without_ports(&ip, self.direction, link.vlans);
         if !is_error || self.direction != FORWARD || sender.client == key.client {
             return Ok(false);

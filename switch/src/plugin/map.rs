@@ -106,7 +106,8 @@ impl Prefix {
     }
 }
 
-/// Makes the atomic words for a value of `size` bytes. It starts with `bytes`, and the rest is zero.
+/// Makes the atomic words for a value of `size` bytes. It starts with `bytes`, and the rest is
+/// zero.
 fn to_words(bytes: &[u8], size: usize) -> Arc<[AtomicU64]> {
     let byte = |at: usize| bytes.get(at).copied().unwrap_or(0);
     let word = |index: usize| u64::from_le_bytes(std::array::from_fn(|n| byte(index * 8 + n)));

@@ -42,14 +42,16 @@ impl MapReads {
         }
     }
 
-    /// Repeats the reads, and hashes the revisions of the entries that they find, along with `seed`.
+    /// Repeats the reads, and hashes the revisions of the entries that they find, along with
+    /// `seed`.
     pub(super) fn fingerprint(&self, seed: u64, maps: &[Arc<Map>]) -> u64 {
         let mut hash = mix(0, seed);
         if self.has_overflowed {
             return maps.iter().map(|map| map.revision()).fold(hash, mix);
         }
         let mut rest = &self.bytes[..self.len.into()];
-        // The maps may belong to a newer plugin than the reads do, so numbers and sizes are checked.
+        // The maps may belong to a newer plugin than the reads do, so numbers and sizes are
+        // checked.
         while let Some((&number, after_number)) = rest.split_first()
             && let Some(map) = maps.get(usize::from(number))
             && let Some((key, after_key)) = after_number.split_at_checked(map.shape.key_size)

@@ -2,7 +2,8 @@
 //! out of bounds gives `None`.
 //!
 //! An address's top byte chooses a region: the packet, the stack, the context or a map. In a map's
-//! region, the next 32 bits are an entry's number, and the low 24 are an offset in that entry's value.
+//! region, the next 32 bits are an entry's number, and the low 24 are an offset in that entry's
+//! value.
 
 use super::map::Map;
 use super::map_reads::MapReads;
@@ -101,7 +102,8 @@ impl<'a> Memory<'a> {
         Self { packet, stack: [0; _], context, maps, reads }
     }
 
-    /// The bytes at an address in the packet, the stack or the context, which only this run can see.
+    /// The bytes at an address in the packet, the stack or the context, which only this run can
+    /// see.
     fn private_bytes(&mut self, address: u64, size: usize) -> Option<&mut [u8]> {
         let (region, start): (&mut [u8], _) = match address >> REGION_SHIFT {
             PACKET_REGION => (self.packet, PACKET_START),

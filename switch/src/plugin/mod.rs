@@ -1,5 +1,5 @@
-//! Lookup plugins: the operator's eBPF programs, in the style of XDP, that choose a flow's chain and
-//! client. `libs/lookup/edge_lookup.h` is their interface.
+//! Lookup plugins: the operator's eBPF programs, in the style of XDP, that choose a flow's chain
+//! and client. `libs/lookup/edge_lookup.h` is their interface.
 //!
 //! `verify` reads a `Program` from an object file and proves it safe. A `Plugin` is that program
 //! with its maps, and the lookup runs it, in the `interpreter`, on a `View` of a packet.
@@ -84,8 +84,8 @@ impl Plugin {
         reads.fingerprint(self.revision, &self.maps)
     }
 
-    /// Runs the plugin, and adds the map keys that it reads to `reads`. Returns `None` if the program
-    /// faults, which the verifier should have ruled out.
+    /// Runs the plugin, and adds the map keys that it reads to `reads`. Returns `None` if the
+    /// program faults, which the verifier should have ruled out.
     pub(crate) fn run(&self, mut view: View, now_ns: u64, reads: &mut MapReads) -> Option<Answer> {
         let code = &self.program.code;
         let result =

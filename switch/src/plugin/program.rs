@@ -1,7 +1,7 @@
 //! Reads a compiled eBPF program from its object file, and links its code to its maps.
 //!
-//! The maps are numbered, and each reference in the code gets its map's number. A section of globals
-//! becomes one more map: an array with a single entry.
+//! The maps are numbered, and each reference in the code gets its map's number. A section of
+//! globals becomes one more map: an array with a single entry.
 
 use super::instruction::{Instruction, opcode, wide};
 use super::map::{ARRAY, Shape};

@@ -166,8 +166,8 @@ fn check(program: &Program) -> Result<(), Problem> {
     analyse(program)
 }
 
-/// Finds an instruction's source line, from the file's BTF. For code that was inlined from edgectl's
-/// own headers, it gives the nearest earlier line of the plugin itself.
+/// Finds an instruction's source line, from the file's BTF. For code that was inlined from
+/// edgectl's own headers, it gives the nearest earlier line of the plugin itself.
 fn line_of(elf: &[u8], instruction: usize) -> Option<SourceLine> {
     const OWN_HEADERS: [&str; 2] = ["/edge_lookup.h", "/bpf.h"];
     let file = object::File::parse(elf).ok()?;

@@ -59,8 +59,8 @@ impl View {
         let mut meta = Meta { len, from_uplink: direction, ..Meta::zeroed() };
         if let Ok(link) = Ethernet::parse(parts[0], None) {
             meta.vlans = link.vlans;
-            // The client is the source of a `FORWARD` frame, and the destination of a `REPLY` frame.
-            // `Ethernet::parse` has swapped the two addresses in `macs[REPLY]`.
+            // The client is the source of a `FORWARD` frame, and the destination of a `REPLY`
+            // frame. `Ethernet::parse` has swapped the two addresses in `macs[REPLY]`.
             meta.client_mac = link.route.macs[usize::from(direction)].source;
         }
         if let Some(flow) = flow {

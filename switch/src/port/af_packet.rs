@@ -1,5 +1,5 @@
-//! The AF_PACKET port, which works on any Ethernet interface. Each worker has a packet socket, which
-//! receives into a mapped `TPACKET_V2` ring and sends with `sendmmsg`.
+//! The AF_PACKET port, which works on any Ethernet interface. Each worker has a packet socket,
+//! which receives into a mapped `TPACKET_V2` ring and sends with `sendmmsg`.
 
 use super::hazards::{self, PortKind};
 use super::interface::Interface;
@@ -219,7 +219,8 @@ impl AfPacket {
         }
         if from.sll_pkttype != libc::PACKET_OUTGOING {
             let segmentation = offloads.segmentation();
-            // A frame of several segments was never on a wire as it is, so it has no checksum to check.
+            // A frame of several segments was never on a wire as it is, so it has no checksum to
+            // check.
             let checksum_is_verified =
                 segmentation.is_some() || header.tp_status & libc::TP_STATUS_CSUM_VALID != 0;
             sink(Frame {

@@ -79,7 +79,8 @@ fn text(bytes: &[u8]) -> String {
 }
 
 impl Device {
-    /// Parses the body of an `RTM_NEWLINK` message. Returns `None` for a device that is not Ethernet.
+    /// Parses the body of an `RTM_NEWLINK` message. Returns `None` for a device that is not
+    /// Ethernet.
     fn parse(message: &[u8]) -> Option<Self> {
         if u16::from_ne_bytes(field(message, LINK_TYPE_AT)?) != libc::ARPHRD_ETHER {
             return None;

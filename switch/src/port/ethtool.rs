@@ -1,6 +1,6 @@
 //! Reads a link's offloads, ring size and driver, and turns offloads off, with the `SIOCETHTOOL`
-//! requests that `ethtool` makes. Every request and answer is an array of 32-bit words, the first of
-//! which is the command.
+//! requests that `ethtool` makes. Every request and answer is an array of 32-bit words, the first
+//! of which is the command.
 
 use super::syscalls::interface_ioctl;
 use std::io;

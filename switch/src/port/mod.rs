@@ -26,12 +26,13 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-/// A received batch ends once it has this many frames, or this many bytes. A batch of that size fits
-/// any instance's inbox.
+/// A received batch ends once it has this many frames, or this many bytes. A batch of that size
+/// fits any instance's inbox.
 pub const BATCH_FRAMES: usize = 256;
 pub const BATCH_BYTES: usize = 96 << 10;
 
-/// The size to ask for, for each of a socket's buffers. The kernel lowers it to what its settings allow.
+/// The size to ask for, for each of a socket's buffers. The kernel lowers it to what its settings
+/// allow.
 pub(crate) const SOCKET_BUFFER: usize = 4 << 20;
 
 /// Describes a frame that stands for several packets: its sender left it to the card to split them
@@ -52,8 +53,9 @@ pub struct Frame<'a> {
     /// The frame was longer than the port's buffer, so `bytes` is only its start.
     pub truncated: bool,
     pub segmentation: Option<Segmentation>,
-    /// Whether the card or the kernel vouches for the TCP or UDP checksum. The field itself may then
-    /// be wrong: a card that joins segments (LRO) checks each, and leaves the first one's there.
+    /// Whether the card or the kernel vouches for the TCP or UDP checksum. The field itself may
+    /// then be wrong: a card that joins segments (LRO) checks each, and leaves the first one's
+    /// there.
     pub checksum_is_verified: bool,
 }
 
@@ -79,7 +81,8 @@ pub trait Port: Send {
 
     fn link(&self) -> Link;
 
-    /// The filter that must be told of claims, for a port to which the kernel does not hand every frame.
+    /// The filter that must be told of claims, for a port to which the kernel does not hand every
+    /// frame.
     fn filter(&self) -> Option<Arc<Filter>> {
         None
     }
@@ -91,8 +94,8 @@ pub trait Port: Send {
     }
 
     /// Passes a batch of frames to `sink`, from the descriptor with this index in `fds`. `sink` may
-    /// send on this port. Returns how many frames are known to have been lost for lack of room since
-    /// the last call.
+    /// send on this port. Returns how many frames are known to have been lost for lack of room
+    /// since the last call.
     fn receive(&self, index: usize, sink: &mut dyn FnMut(Frame)) -> usize;
 
     /// Sends up to three parts as one frame, by the next `flush` at the latest.

@@ -1,7 +1,7 @@
 //! The netmap port: on a card, a port of a VALE switch, or an end of a pipe.
 //!
-//! It uses version 14 of netmap's interface, whose structures `net/netmap.h` describes. Each ring is
-//! opened by itself, so that the rings can be shared out among the workers.
+//! It uses version 14 of netmap's interface, whose structures `net/netmap.h` describes. Each ring
+//! is opened by itself, so that the rings can be shared out among the workers.
 
 use super::hazards::{self, PortKind};
 use super::interface::Interface;
@@ -261,7 +261,8 @@ pub(super) fn open(name: &str, options: &Options) -> io::Result<Opened> {
     let mut losses = Vec::new();
     let mut hazards = Vec::new();
     if let Some(card) = &card {
-        // This comes last, since some drivers forget promiscuous mode as they reset the card for netmap.
+        // This comes last, since some drivers forget promiscuous mode as they reset the card for
+        // netmap.
         ports[0].membership = Some(card.membership_socket(options.promiscuous)?);
         losses.push(card.missed_frames());
         hazards = hazards::of_open_port(card, PortKind::Netmap, options.promiscuous);
@@ -281,7 +282,8 @@ impl Port for Netmap {
 
     fn receive(&self, index: usize, sink: &mut dyn FnMut(Frame)) -> usize {
         let ring = &self.rx_rings[index];
-        // A frame that spans slots is passed on once, as truncated, and its other slots are skipped.
+        // A frame that spans slots is passed on once, as truncated, and its other slots are
+        // skipped.
         let mut deliver = |slot: &mut Slot, buffer: &mut [u8]| {
             let len = buffer.len().min(slot.len.into());
             let has_more = slot.flags & NS_MOREFRAG != 0;

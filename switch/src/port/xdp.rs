@@ -1,8 +1,9 @@
 //! The AF_XDP port.
 //!
-//! A filter in the driver (`xdp_filter`) redirects the plain cases of the chains' traffic to an AF_XDP
-//! socket on each of the card's queues (`xdp_queue`). Every other frame goes on to the host's own
-//! stack, where an AF_PACKET port still sees it. So each worker's port has sockets of both kinds.
+//! A filter in the driver (`xdp_filter`) redirects the plain cases of the chains' traffic to an
+//! AF_XDP socket on each of the card's queues (`xdp_queue`). Every other frame goes on to the
+//! host's own stack, where an AF_PACKET port still sees it. So each worker's port has sockets of
+//! both kinds.
 
 use super::af_packet::AfPacket;
 use super::hazards::{self, Hazard, PortKind};
@@ -43,7 +44,8 @@ fn buffer_size(link: Link) -> io::Result<usize> {
     Ok(size)
 }
 
-/// Binds a socket to each of the card's queues. The first index that the kernel refuses is their count.
+/// Binds a socket to each of the card's queues. The first index that the kernel refuses is their
+/// count.
 fn bind_queues(interface: &Interface) -> io::Result<Vec<Queue>> {
     let size = buffer_size(interface.link)?;
     let mut queues = vec![Queue::bind_with_retries(interface, 0, size)?];

@@ -1,8 +1,8 @@
 //! An AF_XDP socket on one of a card's queues, with its buffers (the UMEM) and its four rings.
 //!
-//! A receive buffer goes to the kernel by the fill ring, and comes back with a frame by the RX ring.
-//! A transmit buffer goes by the TX ring, and comes back by the completion ring. A ring names a
-//! buffer by its offset in the UMEM.
+//! A receive buffer goes to the kernel by the fill ring, and comes back with a frame by the RX
+//! ring. A transmit buffer goes by the TX ring, and comes back by the completion ring. A ring names
+//! a buffer by its offset in the UMEM.
 
 use super::interface::Interface;
 use super::syscalls::{bind, get_option, set_option};
@@ -89,15 +89,14 @@ impl<T> Ring<T> {
 
     /// Whether the driver has stopped taking from this ring until it gets a system call.
     fn needs_wakeup(&self) -> bool {
-        self.shared_word(self.offsets.flags).load(Ordering::Acquire) & libc::XDP_RING_NEED_WAKEUP
-            != 0
+        let flags = self.shared_word(self.offsets.flags).load(Ordering::Acquire);
+        flags & libc::XDP_RING_NEED_WAKEUP != 0
     }
 
     /// How many entries have been pushed that the kernel has not taken yet.
     fn waiting(&self) -> u32 {
-        self.own_index
-            .get()
-            .wrapping_sub(self.shared_word(self.offsets.consumer).load(Ordering::Acquire))
+        let taken = self.shared_word(self.offsets.consumer).load(Ordering::Acquire);
+        self.own_index.get().wrapping_sub(taken)
     }
 }
 
@@ -183,8 +182,8 @@ impl Queue {
         Ok(queue)
     }
 
-    /// Binds a socket to one of the card's queues, and tries again while that queue is busy. After a
-    /// daemon has ended, the kernel takes a moment to free its queues.
+    /// Binds a socket to one of the card's queues, and tries again while that queue is busy. After
+    /// a daemon has ended, the kernel takes a moment to free its queues.
     pub(super) fn bind_with_retries(
         interface: &Interface,
         queue_index: u32,
@@ -242,7 +241,8 @@ impl Queue {
                 }
                 sink(Frame::whole(frame));
             });
-            // The frame starts some way into its buffer, and the fill ring needs the buffer's start.
+            // The frame starts some way into its buffer, and the fill ring needs the buffer's
+            // start.
             self.fill.push(entry.addr & !(self.buffer_size as u64 - 1));
             frames += 1;
             bytes += entry.len as usize;
@@ -265,10 +265,11 @@ impl Queue {
         Ok(())
     }
 
-    /// Has the kernel send what is in the TX ring, and takes back the buffers that it has finished with.
+    /// Has the kernel send what is in the TX ring, and takes back the buffers that it has finished
+    /// with.
     ///
-    /// Without zero-copy, one system call sends only a few frames. So the call is repeated for as long
-    /// as it makes progress.
+    /// Without zero-copy, one system call sends only a few frames. So the call is repeated for as
+    /// long as it makes progress.
     fn transmit(&self) {
         let mut waiting_before = u32::MAX;
         loop {

@@ -42,7 +42,8 @@ impl Buffers {
 }
 
 impl Streams {
-    /// Counts bytes that passed through the socket, and schedules a measurement once there are enough.
+    /// Counts bytes that passed through the socket, and schedules a measurement once there are
+    /// enough.
     pub(super) fn count_traffic(&mut self, id: u32, bytes: usize) {
         let buffers = &mut self.all[id as usize].state.buffers;
         let was_due = buffers.unmeasured >= UNMEASURED_LIMIT;
@@ -94,8 +95,9 @@ impl Streams {
         self.update_charge(id);
     }
 
-    /// Fails one stream that has large buffers and whose tenant or host is over its limit on memory.
-    /// That loses less than evicting an instance does. Returns whether there was such a stream.
+    /// Fails one stream that has large buffers and whose tenant or host is over its limit on
+    /// memory. That loses less than evicting an instance does. Returns whether there was such a
+    /// stream.
     pub fn shed_buffers(&mut self) -> bool {
         let mut candidates = self.measurements.iter().take(MAX_SHED_CANDIDATES).map(|(&id, _)| id);
         let is_worth_shedding =

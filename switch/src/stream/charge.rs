@@ -41,8 +41,8 @@ impl Charge {
         self.buffers >= bytes && !self.account.can_afford(0)
     }
 
-    /// Sets the bytes that are charged for buffers. Returns false, and changes nothing, if the account
-    /// cannot afford an increase.
+    /// Sets the bytes that are charged for buffers. Returns false, and changes nothing, if the
+    /// account cannot afford an increase.
     pub(super) fn set_buffers(&mut self, bytes: usize) -> bool {
         if bytes > self.buffers && !self.account.can_afford(bytes - self.buffers) {
             return false;

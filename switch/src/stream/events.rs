@@ -7,7 +7,8 @@ use super::{Half, Owner, Stream, Streams, errno};
 use nix::errno::Errno;
 use nix::sys::epoll::{EpollEvent, EpollFlags};
 
-/// The most timers that one round acts on, so that thousands that are due at once hold up no client.
+/// The most timers that one round acts on, so that thousands that are due at once hold up no
+/// client.
 const MAX_TIMERS_PER_ROUND: usize = 64;
 /// A stream's epoll token is its id with this bit set, and no higher bit. The worker's other
 /// descriptors share the epoll instance.

@@ -1,8 +1,8 @@
 //! Closes a stream after its flow has ended.
 //!
 //! Closing a socket that has unread input would reset the connection, and the peer could lose what
-//! was written. So the stream lingers: it sends the rest of its output, and discards its input, until
-//! the peer closes too.
+//! was written. So the stream lingers: it sends the rest of its output, and discards its input,
+//! until the peer closes too.
 
 use super::buffers::UNMEASURED_LIMIT;
 use super::charge::queued_in_kernel;
@@ -34,8 +34,8 @@ impl Streams {
         self.mark_ready(id);
     }
 
-    /// Discards a lingering stream's input. Closes its socket once both directions have ended, or the
-    /// stream has failed.
+    /// Discards a lingering stream's input. Closes its socket once both directions have ended, or
+    /// the stream has failed.
     pub(super) fn linger(&mut self, id: u32, scratch: &mut [u8]) {
         let stream = &mut self.all[id as usize];
         if stream.may_read() && stream.state.error.is_none() {
@@ -67,7 +67,8 @@ impl Streams {
 
     /// Stops waiting for a peer that is quiet or too slow. It runs every `CHECK_EVERY_NS`.
     ///
-    /// If all output has been sent, or nearly all, the socket gets an orderly close. If not, it is reset.
+    /// If all output has been sent, or nearly all, the socket gets an orderly close. If not, it is
+    /// reset.
     pub(super) fn check_lingering(&mut self, id: u32) {
         let now_ns = self.now_ns;
         let stream = &mut self.all[id as usize];

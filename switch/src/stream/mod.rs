@@ -74,7 +74,8 @@ struct State {
     reading: Half,
     /// From the guest to the peer.
     writing: Half,
-    /// The socket may have input. Epoll is edge-triggered, so this stays set until a read drains it.
+    /// The socket may have input. Epoll is edge-triggered, so this stays set until a read drains
+    /// it.
     readable: bool,
     /// The peer has closed its end, or the connection has failed.
     hung_up: bool,

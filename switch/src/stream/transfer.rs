@@ -57,7 +57,8 @@ impl Stream {
         match recv(self.socket.as_raw_fd(), buffer, MsgFlags::empty()) {
             Ok(0) => state.reading = Half::Ending,
             Ok(len) => {
-                // A short read has drained the socket, but after a hang-up the end is still to read.
+                // A short read has drained the socket, but after a hang-up the end is still to
+                // read.
                 state.readable = len == buffer.len() || state.hung_up;
                 return len;
             }
@@ -76,8 +77,8 @@ impl Stream {
 }
 
 impl Streams {
-    /// Acts on a guest's message for this stream: credit, the end of its data, or data. A guest that
-    /// writes beyond its window loses the connection.
+    /// Acts on a guest's message for this stream: credit, the end of its data, or data. A guest
+    /// that writes beyond its window loses the connection.
     ///
     /// `body` must be the host's own copy, which the guest cannot change.
     pub fn take(&mut self, id: u32, event: u8, body: &[u8]) {

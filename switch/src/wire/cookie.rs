@@ -1,9 +1,9 @@
 //! SYN cookies, which keep a flood of SYNs from taking instances.
 //!
 //! The host answers a SYN itself and remembers nothing. The sequence number of that SYN-ACK, the
-//! challenge, is the cookie: three bytes of a keyed hash, and one byte for the SYN's options. Only a
-//! client at the SYN's address sees the cookie, so an ACK that returns it is proof of that address.
-//! The host then rebuilds the SYN for the guest's own TCP.
+//! challenge, is the cookie: three bytes of a keyed hash, and one byte for the SYN's options. Only
+//! a client at the SYN's address sees the cookie, so an ACK that returns it is proof of that
+//! address. The host then rebuilds the SYN for the guest's own TCP.
 
 use super::ip::Ip;
 use super::layout::{ipv4, ipv6};

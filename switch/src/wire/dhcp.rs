@@ -48,7 +48,8 @@ pub enum Transaction {
 /// A message from a client or a relay agent to a server.
 pub struct Request {
     pub transaction: Transaction,
-    /// Where the server will send its answer. The address is 0.0.0.0 for a client that has none yet.
+    /// Where the server will send its answer. The address is 0.0.0.0 for a client that has none
+    /// yet.
     pub answer_to: Endpoint,
     /// The request's destination, which may be a broadcast or multicast address.
     pub sent_to: IpAddr,

@@ -34,7 +34,8 @@ pub struct Ethernet<'a> {
 }
 
 impl<'a> Ethernet<'a> {
-    /// Parses a frame. `stripped_tag` is its outer VLAN tag, if the port took that out of the bytes.
+    /// Parses a frame. `stripped_tag` is its outer VLAN tag, if the port took that out of the
+    /// bytes.
     ///
     /// A frame with more than two tags, or from a multicast address, is malformed.
     pub fn parse(frame: &'a [u8], stripped_tag: Option<[u8; TAG_LEN]>) -> Result<Self, Dropped> {

@@ -276,8 +276,8 @@ impl<'a> Ip<'a> {
         quoted.source == self.destination && quoted.destination.to_canonical() == quoted.destination
     }
 
-    /// Parses the transport header. Fails with `Unclaimed` for a protocol or an ICMP message that no
-    /// service takes.
+    /// Parses the transport header. Fails with `Unclaimed` for a protocol or an ICMP message that
+    /// no service takes.
     pub fn transport(&self) -> Result<Transport, Dropped> {
         let header = self.payload.first_chunk::<TRANSPORT_START_LEN>().ok_or(Malformed)?;
         let icmp_type = header[0];

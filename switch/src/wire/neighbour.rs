@@ -30,7 +30,8 @@ const OVERRIDE: u8 = 0x20;
 const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 const ALL_NODES_MAC: [u8; 6] = [0x33, 0x33, 0, 0, 0, 1];
 
-/// If the ARP message is a request for one of this host's addresses, returns the reply that gives `mac`.
+/// If the ARP message is a request for one of this host's addresses, returns the reply that gives
+/// `mac`.
 pub(crate) fn answer_arp(
     message: &[u8],
     mac: [u8; 6],

@@ -62,7 +62,8 @@ impl Partial {
     /// Records a fragment whose payload ends at offset `end`.
     ///
     /// Fails if the fragment overlaps another, since overlaps let an attacker show one packet to a
-    /// filter and another to its receiver. Also fails if the fragments disagree on the packet's end.
+    /// filter and another to its receiver. Also fails if the fragments disagree on the packet's
+    /// end.
     fn record(&mut self, fragment: Fragment, end: usize) -> Result<(), Dropped> {
         if !fragment.more {
             if self.len.is_some() {

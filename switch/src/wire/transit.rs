@@ -62,8 +62,8 @@ fn is_neighbour_discovery(ip: &Ip, destination: Ipv6Addr) -> bool {
     }
 }
 
-/// Whether the packet is multicast listener discovery (MLD). Its queries and version 1 reports go to
-/// the group that they are about, which may have any scope.
+/// Whether the packet is multicast listener discovery (MLD). Its queries and version 1 reports go
+/// to the group that they are about, which may have any scope.
 fn is_listener_discovery(ip: &Ip, destination: Ipv6Addr) -> bool {
     use icmp6::{LISTENER_DONE, LISTENER_QUERY, LISTENER_REPORT, LISTENER_REPORT_V2};
     ip.protocol == ICMP6

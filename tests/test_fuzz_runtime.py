@@ -12,8 +12,8 @@ import pytest
 from support import need
 from test_fuzz import FLAGS, FUZZ, LIBS, RUNS, SEED, head, ip, sources
 
+from edgectl._internal.abi import ABI
 from edgectl._internal.build import templates as toolchain
-from edgectl._internal.build.abi import ABI
 
 HARNESS = FUZZ / "runtime"
 PACKET, DATAGRAM, STREAM, REQUEST = 1, 2, 3, 4

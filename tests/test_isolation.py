@@ -25,7 +25,7 @@ from support import (
     under,
 )
 
-from edgectl._internal.build.abi import ABI
+from edgectl._internal.abi import ABI
 from edgectl.testing import HostError
 
 GETPID, GETPPID = ("ac", "ad") if ON_ARM else ("27", "6e")

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from support import ROOT, eventually, need
 
+from edgectl._internal.abi import ABI
 from edgectl._internal.build import chain
 from edgectl._internal.build import images as build
-from edgectl._internal.build.abi import ABI
 from edgectl.testing import Client
 
 

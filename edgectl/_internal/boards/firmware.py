@@ -16,11 +16,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from edgectl._internal.abi import ABI
 from edgectl._internal.boards import config, mpu
 from edgectl._internal.boards.board import Board
 from edgectl._internal.boards.image import Image, link
 from edgectl._internal.build import cache, link_errors, linking, objects, toolchain
-from edgectl._internal.build.abi import ABI
 from edgectl._internal.build.chain import MAX_SETTINGS, Chain
 from edgectl._internal.build.compilers import c, table
 from edgectl._internal.build.compilers.interface import TenantSource

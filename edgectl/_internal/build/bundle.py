@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from edgectl._internal import places
+from edgectl._internal.abi import ABI
 from edgectl._internal.build import images, oci, platforms, slices
-from edgectl._internal.build.abi import ABI
 from edgectl._internal.build.chain import Chain
 from edgectl._internal.build.stages import Stage
 from edgectl._internal.build.targets import NATIVE, Target

@@ -3,7 +3,7 @@
 import jinja2
 
 from edgectl._internal import places
-from edgectl._internal.build.abi import ABI
+from edgectl._internal.abi import ABI
 
 
 def render(template: str, **values: object) -> str:

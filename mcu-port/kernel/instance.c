@@ -47,7 +47,7 @@ static void log_line(int group, struct abi_header header, const void *text)
 static int ask_ledger(int group, struct abi_header header, const void *data)
 {
     struct abi_ask ask;
-    if (group != GUARD || GUARD < 0 || header.len != sizeof ask) {
+    if (group != CAPLETS_GROUP || CAPLETS_GROUP < 0 || header.len != sizeof ask) {
         add_count(FORGED, 1);
         return FWP_OK;
     }
@@ -130,7 +130,7 @@ static bool run(int group, struct abi_header header, const void *data)
             flow->opened &= ~(1 << group);
             /* `caplets` has forgotten which token each flow belongs to, and another token must not
              * inherit a flow. */
-            if (group == GUARD)
+            if (group == CAPLETS_GROUP)
                 flow->is_closing = true;
         }
     }

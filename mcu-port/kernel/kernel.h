@@ -6,8 +6,8 @@
  * all the work that one packet or one timer leads to.
  *
  * The build makes config.h from the chain (edgectl/_internal/boards/config.py). Among its macros,
- * GUARD is the index of the group that has `caplets`, or -1; and SLEEPS says whether the link is
- * turned off between polls of a hub. */
+ * CAPLETS_GROUP is the index of the group that has `caplets`, or -1; and SLEEPS says whether the
+ * link is turned off between polls of a hub. */
 #ifndef KERNEL_H
 #define KERNEL_H
 

@@ -3,9 +3,9 @@
 
 void kernel_main(void)
 {
-    if (GUARD >= 0 && !board_wall_ns)
+    if (CAPLETS_GROUP >= 0 && !board_wall_ns)
         halt("`caplets` needs the time, and the board has no clock");
-    if (GUARD >= 0 && !ledger_start())
+    if (CAPLETS_GROUP >= 0 && !ledger_start())
         halt("the ledger of spent and revoked tokens is damaged, newer, or cannot be stored");
     for (int group = 0; group < GROUPS; group++)
         if (!instance_init(group))

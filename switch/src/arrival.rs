@@ -21,8 +21,8 @@ pub struct Arrival {
     /// For a TCP packet, the `Reset::number` with which to refuse it.
     pub sequence: u32,
     pub key: FlowKey,
-    /// What the message means for its flow: `OPENS`, `CONTINUES`, `COMPLAINS`, `ACCEPTED` or
-    /// `PROVES`.
+    /// What the message means for its flow: `OPENS`, `CONTINUES`, `REPORTS_ERROR`, `ACCEPTED` or
+    /// `RETURNS_COOKIE`.
     pub role: u8,
     /// `FORWARD`, or `REPLY` for a packet from the uplink.
     pub direction: u8,
@@ -39,11 +39,11 @@ impl Arrival {
     /// A TCP packet that needs a flow, and is answered with a reset without one.
     pub const CONTINUES: u8 = 1;
     /// A reset or an ICMP error, which needs a flow and is never answered.
-    pub const COMPLAINS: u8 = 2;
+    pub const REPORTS_ERROR: u8 = 2;
     /// A new connection in socket mode, which comes with its `Connection`.
     pub const ACCEPTED: u8 = 3;
     /// A TCP packet that returns a valid SYN cookie. It starts the flow, since the SYN did not.
-    pub const PROVES: u8 = 4;
+    pub const RETURNS_COOKIE: u8 = 4;
 
     pub fn new(chain: u32, key: FlowKey, route: Route, role: u8) -> Self {
         Self { chain, key, route, role, direction: FORWARD, ..Zeroable::zeroed() }
@@ -51,12 +51,12 @@ impl Arrival {
 
     /// Returns the TCP reset with which to refuse this message, or `None` if it gets no answer.
     pub fn reset(&self) -> Option<Reset> {
-        let is_answered = matches!(self.role, Self::OPENS | Self::CONTINUES | Self::PROVES);
+        let is_answered = matches!(self.role, Self::OPENS | Self::CONTINUES | Self::RETURNS_COOKIE);
         if !self.key.is_tcp() || !is_answered {
             return None;
         }
-        let of_syn = self.role == Self::OPENS;
-        Some(Reset { key: self.key, route: self.route, number: self.sequence, of_syn })
+        let answers_syn = self.role == Self::OPENS;
+        Some(Reset { key: self.key, route: self.route, number: self.sequence, answers_syn })
     }
 }
 
@@ -64,8 +64,8 @@ impl Arrival {
 pub struct Reset {
     pub key: FlowKey,
     pub route: Route,
-    /// The reset's sequence number; or with `of_syn`, its acknowledgement number.
+    /// The reset's sequence number; or with `answers_syn`, its acknowledgement number.
     pub number: u32,
     /// Whether the reset answers a SYN, and so is sent as RST+ACK.
-    pub of_syn: bool,
+    pub answers_syn: bool,
 }

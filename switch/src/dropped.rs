@@ -55,7 +55,7 @@ pub enum Dropped {
 impl Dropped {
     /// Converts the reason that a guest gave in `EVENT_DROPPED`. A guest can give only the reasons
     /// listed here; any other number counts as `Filtered`.
-    pub fn by_a_stage(kind: u8) -> Self {
+    pub fn from_guest(kind: u8) -> Self {
         match usize::from(kind) {
             abi::TOKEN_MALFORMED => Self::TokenMalformed,
             abi::TOKEN_OVERSIZE => Self::TokenOversize,

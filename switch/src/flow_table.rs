@@ -46,7 +46,7 @@ pub struct Flow {
 
 impl Flow {
     /// Whether the flow is an open TCP connection, to this host or through it.
-    pub fn is_lasting(&self) -> bool {
+    pub fn is_connection(&self) -> bool {
         self.is_connection
     }
 }
@@ -138,7 +138,7 @@ impl FlowTable {
     }
 
     /// Finds a flow as `find` does, but without hashing if its id is `guess`. Any guess is safe.
-    pub fn find_near(&self, key: &FlowKey, guess: u32) -> Option<u32> {
+    pub fn find_with_hint(&self, key: &FlowKey, guess: u32) -> Option<u32> {
         match self.flows.get(guess as usize) {
             Some(flow) if flow.is_indexed && flow.key == *key => Some(guess),
             _ => self.find(key),
@@ -223,7 +223,7 @@ impl FlowTable {
     ///
     /// The connection opens with the first packet that is not a SYN, once packets have left in both
     /// directions. A FIN or RST ends it.
-    pub fn follow(&mut self, list: &mut Flows, id: u32, direction: u8, flags: u8) {
+    pub fn track_tcp(&mut self, list: &mut Flows, id: u32, direction: u8, flags: u8) {
         let flow = &mut self[id];
         if flags & (tcp::FIN | tcp::RST) != 0 {
             flow.sent_directions = 0;

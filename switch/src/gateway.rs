@@ -10,7 +10,7 @@ pub enum Part {
     Claims(Claims),
     /// For a socket gateway: an index, and the listener to put there, or `None` to empty that
     /// place. The index is at most one more than the highest so far.
-    Listener(usize, Option<Listener>),
+    Listener { index: usize, listener: Option<Listener> },
 }
 
 /// Where a gateway puts what it receives.
@@ -38,9 +38,9 @@ pub trait Sink {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Sent {
     /// For a flow that ends on this host: the sequence number after the packet's last.
-    pub next: Option<u32>,
+    pub next_sequence: Option<u32>,
     /// For a flow that passes through: the packet's TCP flags.
-    pub flags: u8,
+    pub tcp_flags: u8,
 }
 
 /// One worker's access to the network. No method blocks, and only `fds` allocates.

@@ -204,7 +204,7 @@ impl Gateway for SocketGateway {
     }
 
     fn exchange(&mut self, part: &mut Part) {
-        if let Part::Listener(index, listener) = part {
+        if let Part::Listener { index, listener } = part {
             if *index >= self.listeners.len() {
                 self.listeners.resize_with(*index + 1, || None);
             }

@@ -87,8 +87,8 @@ impl Rig {
         }
         self.streams.expire(self.now_ns);
         let mut fed = None;
-        for _ in 0..self.streams.stirred() {
-            if let Some((id, _)) = self.streams.next_stirred(&mut self.scratch) {
+        for _ in 0..self.streams.ready_count() {
+            if let Some((id, _)) = self.streams.pop_ready(&mut self.scratch) {
                 let header = Header::new(abi::EVENT_DATA, 1);
                 fed = Some(self.streams.feed(id, &mut self.inbox.0, header, &mut self.scratch));
             }

@@ -89,13 +89,13 @@ def header(chain: Chain, board: Board, key: bytes) -> str:
     file = chain.file
     own_address = address(chain)
     sleep = file.sleep
-    guard = caplets_group(chain)
+    caplets_index = caplets_group(chain)
     # What a board that sleeps sends to its hub when it wakes.
     poll = bytes([channel.VERSION, channel.Type.POLL]) + token.device_id(key)
     macros: dict[str, int | bytes | list[int]] = {
         "CLOCK_HZ": board.facts.clock_hz,
         "GROUPS": len(chain.groups),
-        "GUARD": -1 if guard is None else guard,
+        "CAPLETS_GROUP": -1 if caplets_index is None else caplets_index,
         "STAGE_NAMES": " ".join(stage.name for stage in chain.stages).encode() + b"\0",
         "CLIENTS": clients(chain),
         "REFUSES_NEWCOMERS": _sets_max_clients(chain),

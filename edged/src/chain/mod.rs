@@ -146,7 +146,7 @@ impl Chain {
 
     /// How long the flow may be idle before it is closed.
     pub(crate) fn flow_timeout_ns(&self, flow: &Flow) -> u64 {
-        if flow.is_lasting() {
+        if flow.is_connection() {
             self.manifest.connection_timeout_ns
         } else {
             self.manifest.idle_timeout_ns.unwrap_or(DEFAULT_FLOW_TIMEOUT_NS)

@@ -91,14 +91,15 @@ impl Listeners {
         bound: Vec<Bound>,
         workers: usize,
     ) -> Vec<Vec<Part>> {
-        let removals = || released.values().map(|&index| Part::Listener(index, None)).collect();
+        let removals =
+            || released.values().map(|&index| Part::Listener { index, listener: None }).collect();
         let mut parts_by_worker: Vec<Vec<Part>> = (0..workers).map(|_| removals()).collect();
         let used: HashSet<_> = self.claimed.values().copied().collect();
         let free_indices = (0..).filter(|index| !used.contains(index));
         for (Bound { claim, sockets }, index) in bound.into_iter().zip(free_indices) {
             self.claimed.insert(claim, index);
             for (parts, socket) in parts_by_worker.iter_mut().zip(sockets) {
-                parts.push(Part::Listener(index, Some(socket)));
+                parts.push(Part::Listener { index, listener: Some(socket) });
             }
         }
         parts_by_worker
@@ -141,7 +142,7 @@ fn update_gateways(
     let updates = parts_by_worker.into_iter().map(|parts| GatewayUpdate { parts, result: Ok(()) });
     for update in CommandQueue::run_on_each(command_queues, updates, Worker::update_gateway) {
         for part in update.parts {
-            if let Part::Listener(_, Some(old)) = part {
+            if let Part::Listener { listener: Some(old), .. } = part {
                 old.close();
             }
         }

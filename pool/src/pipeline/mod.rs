@@ -83,6 +83,16 @@ impl Drop for Pipeline {
     }
 }
 
+/// The memory that a delivery to one group touches.
+pub struct GroupAddresses {
+    /// The first slot of the group's inbox.
+    pub first_slot: usize,
+    /// The inbox's `Producer`.
+    pub inbox: usize,
+    /// The group's entry in its pipeline.
+    pub entry: usize,
+}
+
 impl Pipeline {
     /// Makes a sandbox from each template, for the worker on `cpu`. This can block. The calling
     /// thread must outlive the pipeline.
@@ -174,12 +184,11 @@ impl Pipeline {
         &mut self.groups[group].sandbox.mailbox().inbox
     }
 
-    /// The addresses to prefetch before a delivery to `group`. In order: its inbox's first slot,
-    /// its inbox's `Producer`, and its entry in this pipeline.
-    pub fn addresses(&mut self, group: usize) -> [usize; 3] {
+    /// The addresses to prefetch before a delivery to `group`.
+    pub fn prefetch_addresses(&mut self, group: usize) -> GroupAddresses {
         let entry = (&raw const self.groups[group]).addr();
         let inbox = self.inbox(group);
-        [inbox.first_slot(), (&raw const *inbox).addr(), entry]
+        GroupAddresses { first_slot: inbox.first_slot(), inbox: (&raw const *inbox).addr(), entry }
     }
 
     /// Pushes a message to each of `groups`, with the body that `body` returns for that group. If

@@ -41,9 +41,21 @@ pub struct Entry {
 pub struct Hint {
     /// The flow's id in its chain's `FlowTable`.
     pub flow: u32,
-    /// The memory that a delivery touches, so that all of it can be prefetched at once: the inbox's
-    /// first slot, the inbox, the group, the instance and the flow.
-    pub addresses: [usize; 5],
+    pub addresses: PrefetchAddresses,
+}
+
+/// The memory that a delivery on one flow touches, so that the worker can prefetch it all at once.
+/// All are 0 until the worker has delivered on the flow.
+#[derive(Clone, Copy, Default)]
+pub struct PrefetchAddresses {
+    /// The first slot of the inbox's ring.
+    pub first_slot: usize,
+    /// The host's end of that ring.
+    pub inbox: usize,
+    /// The worker's records of the group, the instance and the flow.
+    pub group: usize,
+    pub instance: usize,
+    pub flow: usize,
 }
 
 /// A verdict that did not come from the cache.
@@ -119,7 +131,7 @@ impl Lookup {
         };
         // An accepted socket stays with its instance, and is never looked up again. A reset or an
         // ICMP error is about the flow, and must not decide for the flow's own packets.
-        let is_one_off = matches!(arrival.role, Arrival::ACCEPTED | Arrival::COMPLAINS);
+        let is_one_off = matches!(arrival.role, Arrival::ACCEPTED | Arrival::REPORTS_ERROR);
         if !answer.every_packet && !is_one_off {
             answers.insert(hash, key, plugin, answer, reads);
         }
@@ -171,7 +183,7 @@ impl Lookup {
 
     /// Asks the plugin whether a frame that belongs to no flow, such as ARP, may be forwarded. No
     /// chain can take such a frame. The first part of `frame` is its Ethernet header.
-    pub fn check(&self, frame: &[&[u8]], direction: u8, now_ns: u64) -> Result<(), Dropped> {
+    pub fn check_frame(&self, frame: &[&[u8]], direction: u8, now_ns: u64) -> Result<(), Dropped> {
         let Some(plugin) = &self.policy.plugin else { return Ok(()) };
         let view = View::of_frame(frame, direction, None);
         let answer = plugin.run(view, now_ns, &mut MapReads::default());

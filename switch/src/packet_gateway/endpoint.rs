@@ -38,7 +38,7 @@ impl Classified {
             Transport::Tcp(segment) => Ok(Self::of_tcp(ip.source, &segment)),
             // The ports are those of the quoted packet, which went from the service to the client.
             Transport::Error { client, protocol, source, destination } => Ok(Self {
-                role: Arrival::COMPLAINS,
+                role: Arrival::REPORTS_ERROR,
                 ..Self::opening(client, protocol, destination, source)
             }),
             Transport::EchoRequest(id) => Ok(Self::opening(ip.source, ICMP, id, 0)),
@@ -58,7 +58,7 @@ impl Classified {
         } else if flags & (tcp::ACK | tcp::RST) == tcp::ACK {
             Self { role: Arrival::CONTINUES, sequence: segment.acknowledged, ..flow }
         } else {
-            Self { role: Arrival::COMPLAINS, ..flow }
+            Self { role: Arrival::REPORTS_ERROR, ..flow }
         }
     }
 }
@@ -164,7 +164,7 @@ impl Links {
         let (service_port, client_port) = match ip.transport() {
             Ok(Transport::Udp { source, destination }) => (source, destination),
             Ok(Transport::Tcp(segment)) => {
-                sent.next = Some(segment.next);
+                sent.next_sequence = Some(segment.next);
                 (segment.source, segment.destination)
             }
             Ok(Transport::EchoReply(id)) => (0, id),

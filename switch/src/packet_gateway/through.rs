@@ -115,7 +115,7 @@ impl Ingress<'_> {
     /// packet, and false if the packet is to be forwarded.
     fn offer(&mut self, link: &Ethernet, (ip, bytes): Packet) -> Result<bool, Dropped> {
         let Transit { key, is_error, .. } = Transit::of(&ip, self.direction, link.vlans)?;
-        let role = if is_error { Arrival::COMPLAINS } else { Arrival::OPENS };
+        let role = if is_error { Arrival::REPORTS_ERROR } else { Arrival::OPENS };
         let mut arrival = Arrival::new(Arrival::UNCLAIMED, key, link.route, role);
         arrival.direction = self.direction;
         if self.sink.take(&mut arrival, bytes) {
@@ -154,7 +154,7 @@ impl Links {
         }
         self.record_dhcp_request(route, key.vlans, direction, &ip);
         self.send_packet(route, direction, (ip, bytes))?;
-        Ok(Sent { next: None, flags: transit.tcp_flags })
+        Ok(Sent { next_sequence: None, tcp_flags: transit.tcp_flags })
     }
 
     /// Records the packet if it is a client's DHCP request. Call this only as the packet leaves: a

@@ -27,7 +27,7 @@ impl Stream {
 
 impl Streams {
     /// Returns the id of the stream that an epoll token stands for, or `None` for any other token.
-    pub fn of_token(token: u64) -> Option<u32> {
+    pub fn id_of_token(token: u64) -> Option<u32> {
         (token >> TOKEN_BIT == 1).then_some((token & !TOKEN_FLAG) as u32)
     }
 
@@ -79,7 +79,7 @@ impl Streams {
     }
 
     /// The number of streams in the ready queue.
-    pub fn stirred(&self) -> usize {
+    pub fn ready_count(&self) -> usize {
         self.ready.len()
     }
 
@@ -87,7 +87,7 @@ impl Streams {
     ///
     /// A lingering stream has no owner, so it is served here and the result is `None`. Thus `None`
     /// does not mean that the queue is empty.
-    pub fn next_stirred(&mut self, scratch: &mut [u8]) -> Option<(u32, Owner)> {
+    pub fn pop_ready(&mut self, scratch: &mut [u8]) -> Option<(u32, Owner)> {
         let id = self.ready.pop_front()?;
         let stream = &mut self.all[id as usize];
         stream.state.is_ready = false;

@@ -188,7 +188,7 @@ impl Cookies {
     }
 
     /// Whether this packet acknowledges a valid cookie for this flow.
-    pub fn proves(&self, key: &FlowKey, packet: &[u8], now_ns: u64) -> bool {
+    pub fn is_valid(&self, key: &FlowKey, packet: &[u8], now_ns: u64) -> bool {
         let Some((header, _)) = split(packet) else { return false };
         if now_ns >= self.valid_until_ns || header[tcp::FLAGS_AT] & SYN != 0 {
             return false;
@@ -205,7 +205,7 @@ impl Cookies {
 ///
 /// A SYN does not use its acknowledgement number. Here that field carries the cookie, so that the
 /// guest's TCP can take it as its own first sequence number.
-pub fn syn_of(key: &FlowKey, proof: &[u8]) -> Option<Bytes<MAX_PACKET_LEN>> {
+pub fn rebuild_syn(key: &FlowKey, proof: &[u8]) -> Option<Bytes<MAX_PACKET_LEN>> {
     let (ack, _) = split(proof)?;
     let Proof { syn_sequence, cookie } = Proof::of(ack);
     let options = Options::of_cookie(cookie);
@@ -264,18 +264,18 @@ mod tests {
             assert!(Ip::parse(&answer).unwrap().0.has_good_checksum());
             let [cookie, next] = [4, 8].map(|at| number(split(&answer).unwrap().0, at));
             let proof = packet(&key, [next, cookie.wrapping_add(1)], ACK, &[]);
-            assert!(cookies.proves(&key, &proof, now_ns + PERIOD_NS));
-            assert!(!cookies.proves(&key, &proof, now_ns + 2 * PERIOD_NS));
-            assert!(!cookies.proves(
+            assert!(cookies.is_valid(&key, &proof, now_ns + PERIOD_NS));
+            assert!(!cookies.is_valid(&key, &proof, now_ns + 2 * PERIOD_NS));
+            assert!(!cookies.is_valid(
                 &FlowKey { client_port: !key.client_port, ..key },
                 &proof,
                 now_ns
             ));
             let guess =
                 packet(&key, [next, (cookie ^ 1 << rng.u32(..32)).wrapping_add(1)], ACK, &[]);
-            assert!(!cookies.proves(&key, &guess, now_ns));
+            assert!(!cookies.is_valid(&key, &guess, now_ns));
 
-            let syn = syn_of(&key, &proof).unwrap();
+            let syn = rebuild_syn(&key, &proof).unwrap();
             let (header, options) = split(&syn).unwrap();
             assert_eq!([4, 8].map(|at| number(header, at)), [sequence, cookie]);
             assert!(round % 2 == 0 || options == [2, 4, 5, 180, 1, 3, 3, 7, 1, 1, 4, 2]);

@@ -16,7 +16,7 @@ pub(crate) fn with_packet<T>(reset: &Reset, send: impl FnOnce(&Ip) -> T) -> T {
         flags: RST,
         window: 0,
     };
-    if reset.of_syn {
+    if reset.answers_syn {
         header.flags |= ACK;
         header.acknowledged = reset.number;
     } else {

@@ -56,7 +56,7 @@ impl StatelessReplies {
 
     /// Whether a packet acknowledges a SYN cookie that this worker has lately sent.
     pub fn has_valid_cookie(&self, key: &FlowKey, packet: &[u8], now_ns: u64) -> bool {
-        self.cookies.proves(key, packet, now_ns)
+        self.cookies.is_valid(key, packet, now_ns)
     }
 
     pub fn is_empty(&self) -> bool {

@@ -39,7 +39,7 @@ pub fn match_instance<S: Sandboxes>(
     is_backlogged: impl Fn(&Instance<S>) -> bool,
 ) -> Match {
     match arrival.role {
-        Arrival::OPENS | Arrival::ACCEPTED | Arrival::PROVES => {
+        Arrival::OPENS | Arrival::ACCEPTED | Arrival::RETURNS_COOKIE => {
             match instances.find(&arrival.client) {
                 None => Match::New,
                 // A per-flow client has reused its ports before its instance heard of the close.

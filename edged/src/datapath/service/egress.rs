@@ -89,7 +89,7 @@ impl Egress<'_> {
                 // In this message, `kind` is the reason and `conn` is how many were dropped.
                 self.scope
                     .counters()
-                    .drop_many(Dropped::by_a_stage(header.kind), header.conn as usize);
+                    .drop_many(Dropped::from_guest(header.kind), header.conn as usize);
                 Ok(())
             }
             abi::EVENT_LEDGER => self.answer_ledger_request(group, message, inbox),
@@ -233,16 +233,16 @@ impl Egress<'_> {
         let direction = message.header.direction;
         let flow = &mut self.flows.table[id];
         self.sent += 1;
-        let Sent { next, flags } =
+        let Sent { next_sequence, tcp_flags } =
             self.gateway.send(&flow.key, &flow.route, direction, message.read(self.scratch))?;
         // A reset from the host needs the highest sequence number sent, modulo 2^32.
-        if let Some(next) = next
+        if let Some(next) = next_sequence
             && flow.sequence.is_none_or(|highest| next.wrapping_sub(highest) as i32 > 0)
         {
             flow.sequence = Some(next);
         }
-        if flags != 0 {
-            self.flows.table.follow(self.own_flows, id, direction, flags);
+        if tcp_flags != 0 {
+            self.flows.table.track_tcp(self.own_flows, id, direction, tcp_flags);
         }
         Ok(())
     }

@@ -144,7 +144,7 @@ impl ServiceFlows {
         // A packet from the uplink may not displace a TCP connection that passes through, either.
         let is_from_client = arrival.direction == abi::FORWARD;
         let may_displace =
-            |flow: &Flow| !flow.key.is_tcp() && (is_from_client || !flow.is_lasting());
+            |flow: &Flow| !flow.key.is_tcp() && (is_from_client || !flow.is_connection());
         let displaced = instance.flows.oldest().find(|&flow| may_displace(&self.table[flow]));
         let displaced = displaced.ok_or(Dropped::MaxConnections)?;
         self.retire(instances, id, displaced, context).map_err(|Full| Dropped::RingFull)
@@ -179,7 +179,7 @@ impl ServiceFlows {
         } else if flow.broken
             && let Some(number) = flow.sequence
         {
-            let reset = Reset { key: flow.key, route: flow.route, number, of_syn: false };
+            let reset = Reset { key: flow.key, route: flow.route, number, answers_syn: false };
             context.network.replies.queue_reset(reset);
         }
         self.table.close(own, id);

@@ -167,12 +167,12 @@ impl Worker {
     /// Replaces the gateway's claims or listeners, and keeps epoll in step with the listeners.
     pub fn update_gateway(&mut self, update: &mut GatewayUpdate) {
         for part in &mut update.parts {
-            if let Part::Listener(index, Some(new)) = &part {
+            if let Part::Listener { index, listener: Some(new) } = &part {
                 let event = EpollEvent::new(EpollFlags::EPOLLIN, *index as u64);
                 update.result = update.result.and(self.context.network.epoll.add(new, event));
             }
             self.gateway.exchange(part);
-            if let Part::Listener(_, Some(old)) = &part {
+            if let Part::Listener { listener: Some(old), .. } = &part {
                 let _ = self.context.network.epoll.delete(old);
             }
         }

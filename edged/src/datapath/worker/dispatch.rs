@@ -97,7 +97,7 @@ impl Sink for Dispatch<'_> {
     }
 
     fn lets_pass(&mut self, frame: [&[u8]; 2], direction: u8) -> bool {
-        let checked = self.lookup.check(&frame, direction, self.context.now_ns);
+        let checked = self.lookup.check_frame(&frame, direction, self.context.now_ns);
         checked.inspect_err(|&reason| self.count(reason, 1)).is_ok()
     }
 

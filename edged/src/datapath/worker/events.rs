@@ -87,7 +87,7 @@ impl Worker {
                 if self.preemption.needs_priority {
                     tick.raise_thread_priority();
                 }
-            } else if let Some(stream) = Streams::of_token(token) {
+            } else if let Some(stream) = Streams::id_of_token(token) {
                 self.context.network.streams.notice(stream, event.events(), self.context.now_ns);
                 had_traffic = true;
             } else if let Some(handle) = Handle::from_token(token) {

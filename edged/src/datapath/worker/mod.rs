@@ -179,7 +179,7 @@ impl Worker {
 
     fn has_work(&self) -> bool {
         !self.context.scheduling.scheduler.is_empty()
-            || self.context.network.streams.stirred() > 0
+            || self.context.network.streams.ready_count() > 0
             || !self.context.network.replies.is_empty()
             || self.services.has_active()
     }
@@ -221,10 +221,9 @@ impl Worker {
 
     /// Serves each socket that is ready, once.
     fn feed_streams(&mut self) {
-        for _ in 0..self.context.network.streams.stirred() {
+        for _ in 0..self.context.network.streams.ready_count() {
             self.context.round.gateway_messages += 1;
-            if let Some((stream, owner)) =
-                self.context.network.streams.next_stirred(&mut self.scratch)
+            if let Some((stream, owner)) = self.context.network.streams.pop_ready(&mut self.scratch)
                 && let Some(service) = self.services.activate(owner.slot)
             {
                 service.on_stream_ready(stream, owner.flow, &mut self.context, &mut self.scratch);

@@ -102,14 +102,14 @@ fn only_an_opening_packet_gets_a_new_instance() {
     let matched = |client, role, is_backlogged| {
         admission::match_instance(&fixture.table, &arrival(client, role), |_| is_backlogged)
     };
-    for role in [Arrival::OPENS, Arrival::ACCEPTED, Arrival::PROVES] {
+    for role in [Arrival::OPENS, Arrival::ACCEPTED, Arrival::RETURNS_COOKIE] {
         assert_eq!(matched(unknown, role, false), Match::New);
         assert_eq!(matched(known, role, false), Match::Existing(id));
     }
     assert_eq!(matched(unknown, Arrival::CONTINUES, true), Match::None);
     assert_eq!(matched(known, Arrival::CONTINUES, false), Match::None);
     assert_eq!(matched(known, Arrival::CONTINUES, true), Match::Existing(id));
-    assert_eq!(matched(known, Arrival::COMPLAINS, true), Match::None);
+    assert_eq!(matched(known, Arrival::REPORTS_ERROR, true), Match::None);
 }
 
 #[test]

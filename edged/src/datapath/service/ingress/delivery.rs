@@ -7,7 +7,7 @@ use crate::datapath::service::lifecycle::{Lifecycle, Readiness};
 use mma::Full;
 use mma::abi::{self, Header};
 use pool::pipeline::Pipeline;
-use switch::lookup::Hint;
+use switch::lookup::{Hint, PrefetchAddresses};
 use switch::stream::{Charge, Owner};
 use switch::wire::cookie;
 use switch::{Arrival, Dropped, Payload};
@@ -25,7 +25,7 @@ pub fn prefetch(hint: &Hint) {
             pool::prefetch(address + line * CACHE_LINE);
         }
     };
-    let [first_slot, inbox, group, instance, flow] = hint.addresses;
+    let PrefetchAddresses { first_slot, inbox, group, instance, flow } = hint.addresses;
     fetch(first_slot, 2);
     fetch(inbox, 2);
     fetch(group, 1);
@@ -44,15 +44,20 @@ pub fn refresh_hint(
     let Destination { flow: Some(flow), readiness: Readiness::Ready, .. } = *destination else {
         return;
     };
-    if destination.had_sandboxes && flow == hint.flow && hint.addresses[0] != 0 {
+    if destination.had_sandboxes && flow == hint.flow && hint.addresses.first_slot != 0 {
         return;
     }
     let instance = &mut lifecycle.instances[destination.instance];
     let Some(pipeline) = instance.location.sandboxes_mut() else { return };
-    let [first_slot, inbox, group] = pipeline.addresses(pipeline.entry_group(direction));
-    let instance = (&raw const *instance).addr();
-    let own = (&raw const lifecycle.flows.table[flow]).addr();
-    *hint = Hint { flow, addresses: [first_slot, inbox, group, instance, own] };
+    let group = pipeline.prefetch_addresses(pipeline.entry_group(direction));
+    let addresses = PrefetchAddresses {
+        first_slot: group.first_slot,
+        inbox: group.inbox,
+        group: group.entry,
+        instance: (&raw const *instance).addr(),
+        flow: (&raw const lifecycle.flows.table[flow]).addr(),
+    };
+    *hint = Hint { flow, addresses };
 }
 
 /// Gives an arrival to its instance, and schedules the instance. It is scheduled even if the arrival
@@ -96,7 +101,7 @@ fn put_on_flow(
 
     let instance = &mut instances[destination.instance];
     // A reset or an ICMP error does not keep a flow alive: it may not even come from the client.
-    if arrival.role != Arrival::COMPLAINS {
+    if arrival.role != Arrival::REPORTS_ERROR {
         instance.last_seen_ns = context.now_ns;
         flows.table.touch(&mut instance.flows, flow, arrival.route, context.now_ns);
     }
@@ -114,7 +119,7 @@ fn put_on_flow(
         arrival_times.add(&mut instance.unfinished, has_deadline, arrival.time_ns, end);
     }
 
-    let has_proved_address = matches!(arrival.role, Arrival::ACCEPTED | Arrival::PROVES);
+    let has_proved_address = matches!(arrival.role, Arrival::ACCEPTED | Arrival::RETURNS_COOKIE);
     instance.is_established |= has_proved_address || instance.delivered > 0;
     instance.delivered = instance.delivered.saturating_add(1);
     Ok(())
@@ -133,9 +138,9 @@ fn push_packet(
     let header = Header { direction: arrival.direction, ..Header::new(abi::EVENT_DATA, conn) };
     let group = pipeline.entry_group(arrival.direction);
     let inbox = pipeline.inbox(group);
-    if is_new_flow && arrival.role == Arrival::PROVES {
+    if is_new_flow && arrival.role == Arrival::RETURNS_COOKIE {
         // The host answered this connection's SYN with a cookie, so it rebuilds the SYN for the guest.
-        let syn = cookie::syn_of(&arrival.key, packet).ok_or(Dropped::Malformed)?;
+        let syn = cookie::rebuild_syn(&arrival.key, packet).ok_or(Dropped::Malformed)?;
         inbox.push(Header { more: 1, ..header }, &[&syn]).map_err(|Full| Dropped::RingFull)?;
     }
     inbox.push(header, &[packet]).map_err(|Full| Dropped::RingFull)?;

@@ -26,7 +26,7 @@ impl SynGate {
     }
 
     /// Screens a packet that has no flow. Returns true if it is a SYN that has been answered with a
-    /// cookie, and so goes no further. A packet that returns a valid cookie gets the role `PROVES`.
+    /// cookie, and so goes no further. A packet that returns a valid cookie gets the role `RETURNS_COOKIE`.
     pub fn intercepts(
         &self,
         lifecycle: &Lifecycle,
@@ -43,7 +43,7 @@ impl SynGate {
         if arrival.role == Arrival::CONTINUES
             && replies.has_valid_cookie(&arrival.key, packet, now_ns)
         {
-            arrival.role = Arrival::PROVES;
+            arrival.role = Arrival::RETURNS_COOKIE;
         }
         // While the chain is behind, `check_load` drops a SYN, which is cheaper than answering it.
         if arrival.role != Arrival::OPENS || lifecycle.run_queue.is_behind(&lifecycle.instances) {

@@ -241,7 +241,7 @@ fn find_flow(
     if arrival.role == Arrival::ACCEPTED {
         return None;
     }
-    let flow = lifecycle.flows.table.find_near(&arrival.key, guess)?;
+    let flow = lifecycle.flows.table.find_with_hint(&arrival.key, guess)?;
     let id = lifecycle.flows.table[flow].instance;
     let instance = &mut lifecycle.instances[id];
     if instance.client == arrival.client {

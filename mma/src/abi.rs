@@ -102,7 +102,7 @@ pub struct Link {
 /// `key` to `value`, unless one of `ids` is revoked. The host sends it back with a `verdict`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Ask {
+pub struct LedgerRequest {
     pub key: u64,
     pub value: u64,
     pub ticket: u64,
@@ -112,7 +112,7 @@ pub struct Ask {
 }
 
 const _: () = {
-    assert!(size_of::<Ask>() == ASK_SIZE);
+    assert!(size_of::<LedgerRequest>() == ASK_SIZE);
     assert!(size_of::<Link>() == LINK_SIZE);
     assert!(size_of::<Header>() == HEADER_SIZE);
     assert!(size_of::<Peer>() == PEER_SIZE);

@@ -4,6 +4,7 @@
 //! This waits for guests and for the disk, so it runs on a control thread and never on a worker.
 
 use super::Chain;
+use super::GroupLedger;
 use crate::bundle::lines::Lines;
 use crate::bundle::manifest::{Group, Kind, Listen, Manifest};
 use crate::bundle::settings::Secrets;
@@ -122,7 +123,7 @@ impl Chain {
             spare_size: 0,
             image_size: code_size + lines.iter().map(Lines::size).sum::<usize>(),
             lines,
-            live: AtomicUsize::new(0),
+            instance_count: AtomicUsize::new(0),
             counters: (0..options.workers).map(|_| Counters::default()).collect(),
         };
         chain.spare_size = chain.overhead() + chain.snapshots_size();
@@ -226,20 +227,21 @@ fn backends(manifest: &Manifest) -> Vec<Arc<Backend>> {
     backends
 }
 
-/// Opens the chain's ledger, and returns it with the index of the group that may use it: the first
-/// whose only stage is the built-in `caplets`. Any other stage in that group could reach the ledger
-/// too.
+/// Opens the chain's ledger for the first group whose only stage is the built-in `caplets`. Any other
+/// stage in that group could reach the ledger too.
 fn open_ledger(
     manifest: &Manifest,
     options: &Options,
     tenant: &Arc<Tenant>,
-) -> Result<Option<(usize, Ledger)>> {
+) -> Result<Option<GroupLedger>> {
     let is_caplets_alone = |group: &Group| match &group.stages[..] {
         [stage] => stage.built_in && stage.name == "caplets",
         _ => false,
     };
     match (manifest.groups.iter().position(is_caplets_alone), &options.ledgers) {
-        (Some(group), Some(root)) => Ok(Some((group, Ledger::open(root, tenant, &manifest.name)?))),
+        (Some(group), Some(root)) => {
+            Ok(Some(GroupLedger { group, ledger: Ledger::open(root, tenant, &manifest.name)? }))
+        }
         _ => Ok(None),
     }
 }

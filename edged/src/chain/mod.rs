@@ -1,5 +1,5 @@
 //! A `Chain` is one version of a chain, loaded and ready to serve. All workers share it, and each
-//! has a `Service` with its own instances of it.
+//! has a `Shard` with its own instances of it.
 //!
 //! A control thread makes a `Chain` from a bundle (`load`). Workers call the methods in this file,
 //! which apply the manifest's limits, and those in `sharding`, which divide the chain among the
@@ -44,8 +44,7 @@ pub struct Chain {
     pub templates: Arc<[Template]>,
     /// In the order of `manifest.backends`.
     pub backends: Vec<Arc<Backend>>,
-    /// The index of the one group that may use the ledger, and the ledger.
-    pub(crate) ledger: Option<(usize, Ledger)>,
+    pub(crate) ledger: Option<GroupLedger>,
     /// For each group, its source lines, for backtraces.
     lines: Vec<Lines>,
     /// The bytes that one spare instance takes in a warm pool.
@@ -53,7 +52,7 @@ pub struct Chain {
     /// The bytes of the chain's code, constants and source lines, which all instances share.
     pub(crate) image_size: usize,
     /// The number of instances, on all workers together.
-    pub(crate) live: AtomicUsize,
+    pub(crate) instance_count: AtomicUsize,
     /// Indexed by worker.
     pub(crate) counters: Vec<Counters>,
 }
@@ -69,6 +68,12 @@ pub fn overhead(manifest: &Manifest, isolation: Isolation) -> usize {
     manifest.groups.iter().map(of_sandbox).sum()
 }
 
+/// A chain's ledger, and the index of the one group that may use it.
+pub(crate) struct GroupLedger {
+    pub group: usize,
+    pub ledger: Ledger,
+}
+
 impl Chain {
     /// Whether one instance serves all clients.
     pub(crate) fn is_shared(&self) -> bool {
@@ -77,7 +82,7 @@ impl Chain {
 
     /// Whether an idle instance can be parked: saved as a diff from its snapshots, with no
     /// sandboxes.
-    pub(crate) fn parks(&self) -> bool {
+    pub(crate) fn can_park(&self) -> bool {
         !self.is_shared() && !self.isolation.is_micro_vm()
     }
 
@@ -86,7 +91,7 @@ impl Chain {
     pub(crate) fn max_instances(&self) -> usize {
         if self.is_shared() {
             1
-        } else if self.parks() {
+        } else if self.can_park() {
             self.manifest.max_clients
         } else {
             self.manifest.max_clients.min(self.manifest.pool.max)
@@ -109,7 +114,7 @@ impl Chain {
 
     /// How many spare instances to keep ready, on all workers together: `pool.warm`, but no more
     /// than the chain or its tenant may have, and no more than fit in half of the tenant's memory.
-    pub(crate) fn warm(&self) -> usize {
+    pub(crate) fn warm_target(&self) -> usize {
         let quota = &self.tenant.quota;
         let mut warm = self.manifest.pool.warm.min(self.max_instances());
         if let Some(instances) = quota.instances {
@@ -123,7 +128,7 @@ impl Chain {
 
     /// The bytes that the warm pools of all workers take when they are full.
     pub(crate) fn warm_pools_size(&self) -> usize {
-        self.spare_size * self.warm()
+        self.spare_size * self.warm_target()
     }
 
     /// Whether this version listens on the arrival's protocol and port, and in packet mode on its
@@ -140,7 +145,7 @@ impl Chain {
 
     /// Whether the host may answer a SYN for this chain with a SYN cookie. That needs the built-in
     /// `tcp` stage, which can take up a connection whose handshake the host has done.
-    pub(crate) fn takes_cookies(&self) -> bool {
+    pub(crate) fn accepts_syn_cookies(&self) -> bool {
         self.manifest.stages().any(|stage| stage.socket.as_deref() == Some("tcp"))
     }
 
@@ -165,7 +170,7 @@ impl Chain {
     /// the last group first. So the host tells all groups of a middlebox. In any other chain it
     /// tells the operator's groups at the start, which are a middlebox's, and the chain's own first
     /// group.
-    pub(crate) fn entrances(&self) -> usize {
+    pub(crate) fn groups_told_of_flows(&self) -> usize {
         let groups = &self.manifest.groups;
         if self.manifest.is_middlebox() {
             return groups.len();
@@ -186,20 +191,20 @@ impl Chain {
         }
 
         let increment = |live| (live < limit).then_some(live + 1);
-        if self.live.fetch_update(Relaxed, Relaxed, increment).is_err() {
+        if self.instance_count.fetch_update(Relaxed, Relaxed, increment).is_err() {
             let is_limited_by_clients = self.max_instances() == self.manifest.max_clients;
             return Err(if is_limited_by_clients { Dropped::MaxClients } else { Dropped::PoolMax });
         }
         let admitted = self.tenant.admit(arrival.key.client_address(), self.spare_size, now_ns);
         if admitted.is_err() {
-            self.live.fetch_sub(1, Relaxed);
+            self.instance_count.fetch_sub(1, Relaxed);
         }
         admitted
     }
 
     /// Stops counting an instance that `admit` counted.
     pub(crate) fn release(&self) {
-        self.live.fetch_sub(1, Relaxed);
+        self.instance_count.fetch_sub(1, Relaxed);
         self.tenant.release();
     }
 }

@@ -5,7 +5,7 @@
 //! *place* is its position in that row. With 4 workers, chain 3 and a spread of 2, worker 3 has
 //! place 0, worker 0 has place 1, and the other two have places that get nothing.
 //!
-//! Workers call these methods, `owner` for every packet, so they neither allocate nor block.
+//! Workers call these methods, `owning_worker` for every packet, so they neither allocate nor block.
 
 use super::Chain;
 use ahash::RandomState;
@@ -32,7 +32,12 @@ impl Chain {
     /// The index of the worker that has the instance of the arrival's client. `receiver` is the
     /// worker that read the arrival. All versions of a chain with the same `spread` give the same
     /// answer.
-    pub(crate) fn owner(&self, arrival: &Arrival, receiver: usize, hasher: &RandomState) -> usize {
+    pub(crate) fn owning_worker(
+        &self,
+        arrival: &Arrival,
+        receiver: usize,
+        hasher: &RandomState,
+    ) -> usize {
         let workers = self.workers();
         let spread = self.spread();
         // An accepted connection that gets an instance to itself can stay where it was accepted.
@@ -46,7 +51,7 @@ impl Chain {
 
     /// The share of `total` that falls to the worker at `place`. The first places get the
     /// remainder.
-    pub(crate) fn part_of(&self, total: usize, place: usize) -> usize {
+    pub(crate) fn share_of(&self, total: usize, place: usize) -> usize {
         let spread = self.spread();
         if place >= spread {
             0
@@ -59,8 +64,8 @@ impl Chain {
 
     /// The most instances that the worker at `place` may have in sandboxes, as opposed to parked.
     pub(crate) fn max_in_sandboxes(&self, place: usize) -> usize {
-        if self.parks() {
-            self.part_of(self.manifest.pool.max, place).min(self.max_instances())
+        if self.can_park() {
+            self.share_of(self.manifest.pool.max, place).min(self.max_instances())
         } else {
             self.max_instances()
         }

@@ -10,7 +10,7 @@ use crate::bundle::{Bundle, Position};
 use crate::chain::{Chain, Options};
 use crate::control::resolver::resolve_backends;
 use crate::control::threads::WorkerHandle;
-use crate::datapath::service::Service;
+use crate::datapath::shard::Shard;
 use crate::datapath::worker::CommandQueue;
 use crate::telemetry::log::{Level, Log, Origin};
 use crate::tenancy::budget::Pressure;
@@ -90,7 +90,7 @@ impl Loader {
         chain: &Arc<Chain>,
         workers: &[WorkerHandle],
     ) -> Result<Vec<WarmPool>> {
-        let tables_size = Service::tables_size(chain) * workers.len();
+        let tables_size = Shard::tables_size(chain) * workers.len();
         pool::reserve::check_address_space(tables_size).with_context(|| {
             let name = &chain.manifest.name;
             let mib = tables_size >> 20;
@@ -120,7 +120,7 @@ impl Loader {
             is_failing: AtomicBool::new(false),
         });
         let place = chain.place(index);
-        let target = chain.part_of(chain.warm(), place);
+        let target = chain.share_of(chain.warm_target(), place);
         let capacity = chain.max_in_sandboxes(place) + 1;
         let mut pool = worker.spawner.pool(chain.templates.clone(), capacity, owner.clone());
         pool.grow(target);
@@ -186,6 +186,7 @@ impl Owner for PoolOwner {
 
     /// A chain's snapshots are freed if it has no clients while memory is tight.
     fn may_release_snapshots(&self) -> bool {
-        self.chain.live.load(SeqCst) == 0 && self.chain.tenant.pressure() >= Pressure::Tight
+        self.chain.instance_count.load(SeqCst) == 0
+            && self.chain.tenant.pressure() >= Pressure::Tight
     }
 }

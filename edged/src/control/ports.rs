@@ -91,7 +91,7 @@ impl Ports {
     pub(crate) fn kernel_losses(&self) -> Counters {
         let lost: u64 = self.loss_meters.iter().map(|meter| meter()).sum();
         let counters = Counters::default();
-        counters.drop_many(Dropped::PortFull, lost as usize);
+        counters.count_drops(Dropped::PortFull, lost as usize);
         counters
     }
 }

@@ -122,7 +122,7 @@ impl Control {
     /// Wakes every worker, and waits until each has gone round its loop. It takes no lock, so a
     /// deploy does not hold it up.
     fn check_health(&self) -> Result<Value> {
-        let heartbeats = &self.common.heartbeats;
+        let heartbeats = &self.shared.heartbeats;
         let before: Vec<_> = heartbeats.iter().map(|count| count.load(SeqCst)).collect();
         for worker in &self.workers {
             worker.commands.wake_worker();
@@ -159,7 +159,7 @@ impl Control {
         let mut capture = self.capture.lock().unwrap_or_else(PoisonError::into_inner);
         // The old capture turns the taps off as it ends, so it must end before the new one starts.
         *capture = None;
-        *capture = Capture::start(options, self.common.taps.clone(), port_names, request);
+        *capture = Capture::start(options, self.shared.taps.clone(), port_names, request);
     }
 
     fn capture_options(&self, request: &mut Request) -> Result<capture::Options> {

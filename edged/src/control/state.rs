@@ -4,12 +4,12 @@ use crate::control::capture::Capture;
 use crate::control::loader::Loader;
 use crate::control::registry::ChainRegistry;
 use crate::control::threads::WorkerHandle;
-use crate::datapath::worker::Common;
+use crate::datapath::worker::SharedState;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 pub(crate) struct Control {
     /// What the workers share, such as their counters.
-    pub common: Arc<Common>,
+    pub shared: Arc<SharedState>,
     pub loader: Loader,
     pub workers: Vec<WorkerHandle>,
     /// Its lock serializes all commands to the workers. Loading a chain is slow, and is done

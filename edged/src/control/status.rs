@@ -45,7 +45,7 @@ impl<'a> Row<'a> {
             counters.push(&entry.freed_counters);
             for version in &entry.versions {
                 counters.extend(&version.chain.counters);
-                instances += version.chain.live.load(Relaxed);
+                instances += version.chain.instance_count.load(Relaxed);
             }
         }
         Self { description, instances, totals: Totals(counters) }
@@ -58,7 +58,7 @@ pub(crate) fn host_json(
     only_tenant: Option<&str>,
 ) -> serde_json::Result<String> {
     let registry = control.registry();
-    let common = &control.common;
+    let shared = &control.shared;
     let mode = &registry.listeners.mode;
     let ports = &registry.listeners.ports;
 
@@ -78,7 +78,7 @@ pub(crate) fn host_json(
         .map(|(tenant, entries)| Row::new(describe_tenant(tenant), &entries))
         .collect();
 
-    let workers = common.counters.len();
+    let workers = shared.counters.len();
     let description = json!({
         "pid": std::process::id(),
         "interface": mode.interface(),
@@ -88,11 +88,11 @@ pub(crate) fn host_json(
         "workers": workers,
         "packet_path_allocations": allocations::count(workers),
         "log_lines_lost": control.loader.log.lost(),
-        "memory": common.memory.used(),
-        "memory_limit": common.memory.limit,
+        "memory": shared.memory.used(),
+        "memory_limit": shared.memory.limit,
     });
     let kernel_losses = ports.kernel_losses();
-    let host_counters: Vec<_> = common.counters.iter().chain([&kernel_losses]).collect();
+    let host_counters: Vec<_> = shared.counters.iter().chain([&kernel_losses]).collect();
     serde_json::to_string(&Status { description, drops: Drops(&host_counters), tenants, chains })
 }
 
@@ -102,7 +102,7 @@ pub(crate) fn flows(control: &Control, only_tenant: Option<&str>) -> Value {
     let mut chains: Vec<_> = control.registry().newest().cloned().collect();
     chains.retain(|chain| only_tenant.is_none_or(|name| name == chain.tenant.name));
     let manifests = chains.iter().map(|chain| (chain.number, &chain.manifest)).collect();
-    control.common.flow_statistics.list(&manifests)
+    control.shared.flow_statistics.list(&manifests)
 }
 
 /// A short report on one version alone.
@@ -111,7 +111,7 @@ pub(crate) fn version(version: &Version) -> Value {
     let all: Vec<_> = chain.counters.iter().collect();
     json!({
         "digest": chain.digest,
-        "instances": chain.live.load(Relaxed),
+        "instances": chain.instance_count.load(Relaxed),
         "started": counters::sum(&all, Count::Started),
         "crashed": counters::sum(&all, Count::Crashed),
     })

@@ -4,7 +4,7 @@
 //! can block.
 
 use crate::datapath::handoff::Handoff;
-use crate::datapath::worker::{CommandQueue, Common, Worker};
+use crate::datapath::worker::{CommandQueue, SharedState, Worker};
 use crate::telemetry::log_queue::LogQueue;
 use anyhow::Result;
 use nix::sys::signal;
@@ -50,7 +50,7 @@ pub(crate) struct WorkerHandle {
 
 /// The threads that must be stopped in order, which `stop` does. All others end with the process.
 pub(crate) struct WorkerThreads {
-    common: Arc<Common>,
+    shared: Arc<SharedState>,
     /// Indexed by worker.
     pub handles: Vec<WorkerHandle>,
     workers: Vec<JoinHandle<()>>,
@@ -62,13 +62,13 @@ impl WorkerThreads {
     /// Makes a worker for each gateway, and starts their spawners. The workers take `cpus` in turn.
     /// They are returned without threads, for the caller to `start` or to drive itself.
     pub(crate) fn new(
-        common: Arc<Common>,
+        shared: Arc<SharedState>,
         gateways: Vec<Box<dyn Gateway>>,
         cpus: &[usize],
         log_queue: &LogQueue,
     ) -> Result<(Self, Vec<Worker>)> {
         let mut threads = Self {
-            common: common.clone(),
+            shared: shared.clone(),
             handles: Vec::new(),
             workers: Vec::new(),
             spawners: Vec::new(),
@@ -77,7 +77,7 @@ impl WorkerThreads {
         let handoffs = Handoff::connect(gateways.len())?;
         let mut workers = Vec::new();
         for (index, (gateway, handoff)) in gateways.into_iter().zip(handoffs).enumerate() {
-            let worker = Worker::new(index, common.clone(), gateway, handoff, log_queue.clone())?;
+            let worker = Worker::new(index, shared.clone(), gateway, handoff, log_queue.clone())?;
             let cpu = cpus[index % cpus.len()];
             let spawner = threads.start_spawner(cpu)?;
             threads.handles.push(WorkerHandle { cpu, commands: worker.commands.clone(), spawner });
@@ -108,7 +108,7 @@ impl WorkerThreads {
     /// Stops the workers, and only then the spawners, because a sandbox's process dies with the
     /// spawner thread that made it.
     pub(crate) fn stop(self) -> Result<()> {
-        self.common.stop.store(true, SeqCst);
+        self.shared.stop.store(true, SeqCst);
         for handle in &self.handles {
             handle.commands.wake_worker();
         }

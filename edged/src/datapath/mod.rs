@@ -6,8 +6,8 @@
 //! | Module | Job |
 //! | --- | --- |
 //! | `worker` | The event loop, and the commands by which other threads change a worker |
-//! | `service` | One version of one chain on one worker, and its handling of each event |
-//! | `context` | What a worker's services share: the scheduler, timers, sockets and parking arena |
+//! | `shard` | One version of one chain on one worker, and its handling of each event |
+//! | `context` | What a worker's shards share: the scheduler, timers, sockets and parking arena |
 //! | `instances` | The instance table, and the policies over it. It uses no kernel and no clock. |
 //! | `handoff`, `arrival_queue` | Rings that carry packets between workers, or hold them in a backlog |
 
@@ -15,5 +15,5 @@ mod arrival_queue;
 mod context;
 pub(crate) mod handoff;
 mod instances;
-pub(crate) mod service;
+pub(crate) mod shard;
 pub(crate) mod worker;

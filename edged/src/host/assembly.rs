@@ -14,7 +14,7 @@ use crate::control::registry::ChainRegistry;
 use crate::control::state::Control;
 use crate::control::steering::{Change, Occasion};
 use crate::control::threads::WorkerThreads;
-use crate::datapath::worker::{Common, Room, Worker};
+use crate::datapath::worker::{SharedState, TableSizes, Worker};
 use crate::process::stderr;
 use crate::telemetry::counters::Counters;
 use crate::telemetry::log_queue::LogQueue;
@@ -91,8 +91,12 @@ impl Host {
         }
         loader.check_memory(chains.iter())?;
 
-        let common = Arc::new(Common {
-            room: if is_managed { Room::for_any() } else { Room::for_only(&chains) },
+        let shared = Arc::new(SharedState {
+            table_sizes: if is_managed {
+                TableSizes::for_any()
+            } else {
+                TableSizes::for_only(&chains)
+            },
             memory: loader.tenants().memory.clone(),
             counters: gateways.iter().map(|_| Counters::default()).collect(),
             heartbeats: gateways.iter().map(|_| AtomicU64::new(0)).collect(),
@@ -101,17 +105,17 @@ impl Host {
             taps,
             stop: AtomicBool::new(false),
         });
-        let log_queue = LogQueue::start(loader.log.clone(), common.flow_statistics.clone())?;
-        let (threads, workers) = WorkerThreads::new(common.clone(), gateways, cpus, &log_queue)?;
+        let log_queue = LogQueue::start(loader.log.clone(), shared.flow_statistics.clone())?;
+        let (threads, workers) = WorkerThreads::new(shared.clone(), gateways, cpus, &log_queue)?;
         let registry = ChainRegistry::new(
-            common.clone(),
+            shared.clone(),
             listeners,
             &threads.handles,
             log_queue.clone(),
             if is_managed { Audience::Tenant } else { Audience::Operator },
         );
         let control = Arc::new(Control {
-            common,
+            shared,
             loader,
             workers: threads.handles.clone(),
             registry: Mutex::new(registry),

@@ -15,7 +15,7 @@ mod writer;
 
 use crate::tenancy::tenant::Tenant;
 use anyhow::{Context, Result};
-use mma::abi::{self, Ask};
+use mma::abi::{self, LedgerRequest};
 use nix::errno::Errno;
 use state::State;
 use std::collections::BTreeMap;
@@ -75,23 +75,23 @@ impl Ledger {
 
     /// Fills in the verdict on a stage's request, and the ticket if the request has just changed
     /// the table. The verdict `LEDGER_LATER` tells the stage to ask again with this answer.
-    pub(crate) fn answer(&self, ask: &mut Ask) {
-        let verdict = if ask.ticket == 0 {
-            self.try_raise(ask)
-        } else if ask.ticket <= self.state.changes_stored.load(SeqCst) {
+    pub(crate) fn answer(&self, request: &mut LedgerRequest) {
+        let verdict = if request.ticket == 0 {
+            self.try_raise(request)
+        } else if request.ticket <= self.state.changes_stored.load(SeqCst) {
             STORED
         } else {
             abi::LEDGER_LATER
         };
-        ask.verdict = verdict as u32;
+        request.verdict = verdict as u32;
     }
 
     /// Returns the verdict on a request that has no ticket yet.
-    fn try_raise(&self, ask: &mut Ask) -> usize {
+    fn try_raise(&self, request: &mut LedgerRequest) -> usize {
         let Ok(mut table) = self.state.table.try_lock() else { return abi::LEDGER_LATER };
-        let verdict = match table.raise(ask) {
+        let verdict = match table.raise(request) {
             Ok(()) => {
-                ask.ticket = table.changes;
+                request.ticket = table.changes;
                 abi::LEDGER_LATER
             }
             Err(reason) => reason,

@@ -3,7 +3,7 @@
 //! A worker calls `Table::raise`, which neither allocates nor blocks.
 
 use anyhow::{Result, ensure};
-use mma::abi::{self, Ask};
+use mma::abi::{self, LedgerRequest};
 use serde::{Deserialize, Serialize};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind::NotFound, Write};
@@ -55,28 +55,28 @@ pub(super) struct Table {
 }
 
 impl Table {
-    /// Raises the counter of `ask.key` to `ask.value`. A key without a counter takes over the
+    /// Raises the counter of `request.key` to `request.value`. A key without a counter takes over the
     /// counter with the lowest value. A refusal is one of the `abi::TOKEN_` reasons.
-    pub(super) fn raise(&mut self, ask: &Ask) -> Result<(), usize> {
+    pub(super) fn raise(&mut self, request: &LedgerRequest) -> Result<(), usize> {
         // The ids of the asking token and of its ancestors. A minted token has no ancestors.
-        let ids = ask.ids.get(..ask.id_count as usize).ok_or(abi::TOKEN_MALFORMED)?;
+        let ids = request.ids.get(..request.id_count as usize).ok_or(abi::TOKEN_MALFORMED)?;
         if self.revoked().any(|counter| ids.contains(&counter.key)) {
             return Err(abi::TOKEN_REVOKED);
         }
 
-        let existing = self.counters.iter().position(|counter| counter.key == ask.key);
+        let existing = self.counters.iter().position(|counter| counter.key == request.key);
         let current = existing.map_or(self.floor, |index| self.counters[index].value);
-        if ask.value == REVOKED {
+        if request.value == REVOKED {
             let limit = if ids.len() == 1 { MAX_REVOKED } else { MAX_REVOKED_BY_DERIVED };
             if current != REVOKED && self.revoked().count() >= limit {
                 return Err(abi::TOKEN_UNAVAILABLE);
             }
-        } else if ask.value <= current {
+        } else if request.value <= current {
             return Err(abi::TOKEN_REPLAYED);
         }
 
         let index = existing.unwrap_or_else(|| self.evict_lowest());
-        self.counters[index] = Counter { key: ask.key, value: ask.value };
+        self.counters[index] = Counter { key: request.key, value: request.value };
         self.changes += 1;
         Ok(())
     }
@@ -134,10 +134,10 @@ mod tests {
         for time in 1000..40_000 {
             let key = rng.u64(1..3 * COUNTERS as u64);
             let value = if rng.u8(..25) == 0 { REVOKED } else { time - rng.u64(..1000) };
-            let (mut ask, before): (Ask, _) =
+            let (mut request, before): (LedgerRequest, _) =
                 (bytemuck::Zeroable::zeroed(), highest.get(&key).copied());
-            (ask.key, ask.value, ask.ids[0], ask.id_count) = (key, value, key, 1);
-            let verdict = table.raise(&ask);
+            (request.key, request.value, request.ids[0], request.id_count) = (key, value, key, 1);
+            let verdict = table.raise(&request);
             assert_eq!(verdict == Err(abi::TOKEN_REVOKED), before == Some(REVOKED));
             if verdict.is_ok() {
                 assert!(before < Some(value));

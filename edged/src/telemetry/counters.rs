@@ -112,17 +112,17 @@ impl Counters {
     }
 
     /// Records that each of so many messages had this latency.
-    pub(crate) fn time(&self, latency_ns: u64, messages: usize) {
+    pub(crate) fn record_latency(&self, latency_ns: u64, messages: usize) {
         self.add(Count::LatencySumNs, (latency_ns as usize).wrapping_mul(messages));
         increase(&self.latencies[bucket_of(latency_ns)], messages);
     }
 
     /// Counts one dropped message.
-    pub(crate) fn drop(&self, reason: Dropped) {
-        self.drop_many(reason, 1);
+    pub(crate) fn count_drop(&self, reason: Dropped) {
+        self.count_drops(reason, 1);
     }
 
-    pub(crate) fn drop_many(&self, reason: Dropped, count: usize) {
+    pub(crate) fn count_drops(&self, reason: Dropped, count: usize) {
         increase(&self.drops[reason as usize], count);
     }
 

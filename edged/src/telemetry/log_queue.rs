@@ -38,7 +38,10 @@ pub(crate) enum Event {
     Crash(Crash),
     /// Connecting to the backend with this index failed. With `None`, the stage named a backend
     /// that the chain does not declare.
-    NotConnected(Option<usize>, Errno),
+    NotConnected {
+        backend: Option<usize>,
+        error: Errno,
+    },
     /// Writes of the chain's ledger have begun to fail.
     LedgerNotStored(Errno),
 }
@@ -68,7 +71,7 @@ impl LogRecord {
                 let backtrace = source.backtrace(self.group, crash);
                 log.add(Level::Error, stage(crash.stage), message.as_bytes(), &backtrace);
             }
-            Event::NotConnected(backend, error) => {
+            Event::NotConnected { backend, error } => {
                 match backend.and_then(|index| manifest.backends.keys().nth(index)) {
                     Some(name) => {
                         let cause = why_not_connected(*error);
@@ -180,7 +183,7 @@ impl LogQueue {
     }
 
     /// Queues a sample for the flow statistics. Returns false if their queue is full.
-    pub(crate) fn count(&self, sample: FlowSample) -> bool {
+    pub(crate) fn push_flow_sample(&self, sample: FlowSample) -> bool {
         let is_queued = self.flow_statistics.push(sample);
         self.log_thread.unpark();
         is_queued

@@ -84,13 +84,13 @@ impl Tenant {
     }
 
     /// Applies the quota `log_lines` to a line that a stage logs.
-    pub(crate) fn allows_line(&self, now_ns: u64) -> bool {
+    pub(crate) fn allows_log_line(&self, now_ns: u64) -> bool {
         allows(self.log_lines.as_ref(), now_ns)
     }
 
     /// Applies the quota `log_lines` to a crash report. Reports have a token bucket of their own,
     /// so that a stage that logs a lot cannot hide a crash.
-    pub(crate) fn allows_crash(&self, now_ns: u64) -> bool {
+    pub(crate) fn allows_crash_report(&self, now_ns: u64) -> bool {
         allows(self.crash_reports.as_ref(), now_ns)
     }
 
@@ -132,7 +132,7 @@ impl Tenant {
     }
 
     /// Whether the host has other tenants.
-    pub(crate) fn has_neighbours(&self) -> bool {
+    pub(crate) fn has_other_tenants(&self) -> bool {
         self.host.tenants.load(Relaxed) > 1
     }
 
@@ -182,7 +182,7 @@ impl Tenant {
 // Memory.
 impl Tenant {
     /// Records that something of the tenant's, which took `from` of memory, takes `to`.
-    pub(crate) fn account(&self, from: Usage, to: Usage) {
+    pub(crate) fn change_usage(&self, from: Usage, to: Usage) {
         self.own_budget.change(from, to);
         self.host_budget.change(from, to);
     }
@@ -221,7 +221,7 @@ impl Account for Tenant {
     fn change_memory(&self, from: usize, to: usize) {
         // A decrease wraps around, and so does the addition.
         self.socket_memory.fetch_add(to.wrapping_sub(from), Relaxed);
-        self.account(Usage { needed: from, spare: 0 }, Usage { needed: to, spare: 0 });
+        self.change_usage(Usage { needed: from, spare: 0 }, Usage { needed: to, spare: 0 });
     }
 
     fn release_connection(&self) {

@@ -2,7 +2,7 @@
 
 use crate::chain::Chain;
 use crate::control::steering::Subscriptions;
-use crate::datapath::service::Standing;
+use crate::datapath::shard::Standing;
 use crate::datapath::worker::VersionUpdate;
 use crate::telemetry::counters::Counters;
 use std::sync::Arc;
@@ -27,14 +27,14 @@ pub(super) enum State {
 
 pub(crate) struct Version {
     pub chain: Arc<Chain>,
-    /// The index of the version's service in every worker, which also names it on the control
+    /// The index of the version's shard in every worker, which also names it on the control
     /// socket.
     pub(super) slot: usize,
     pub(super) state: State,
     /// The chain's subscribers, with their settings encoded for this version's stages.
     pub(super) subscribers: Arc<Subscribers>,
-    /// How many workers have given back their service for this version.
-    pub(super) services_removed: usize,
+    /// How many workers have given back their shard for this version.
+    pub(super) shards_removed: usize,
 }
 
 impl Version {
@@ -43,7 +43,7 @@ impl Version {
     }
 
     /// Whether the version may have clients and get traffic.
-    fn is_in_service(&self) -> bool {
+    fn is_serving(&self) -> bool {
         self.state == State::Serving || self.is_draining()
     }
 }
@@ -60,7 +60,7 @@ pub(crate) struct ChainEntry {
 impl ChainEntry {
     /// The versions that are serving or draining, oldest first.
     pub(crate) fn serving(&self) -> impl DoubleEndedIterator<Item = &Version> {
-        self.versions.iter().filter(|version| version.is_in_service())
+        self.versions.iter().filter(|version| version.is_serving())
     }
 
     /// The version that takes new clients.
@@ -80,11 +80,11 @@ impl ChainEntry {
     }
 
     /// Lets the version at this index drain for up to `drain`. It ends at once if it has no clients
-    /// to keep, being out of service, or if there is no newer version to take the new ones.
+    /// to keep, no longer serving, or if there is no newer version to take the new ones.
     pub(super) fn retire(&mut self, index: usize, drain: Duration) {
         let is_newest = self.is_newest(self.versions[index].slot);
         let version = &mut self.versions[index];
-        version.state = if version.is_in_service() && !is_newest && !drain.is_zero() {
+        version.state = if version.is_serving() && !is_newest && !drain.is_zero() {
             State::Draining { until: Instant::now() + drain }
         } else {
             State::Ending
@@ -100,19 +100,19 @@ impl ChainEntry {
         }
     }
 
-    /// What the workers must know of each version. The versions in service form a linked list, from
+    /// What the workers must know of each version. The versions still serving form a linked list, from
     /// the newest through `Standing::older`, along which a worker looks for the version that has a
     /// client.
     pub(super) fn version_updates(&self) -> Vec<VersionUpdate> {
         let newest_slot = self.newest().map(|newest| newest.slot);
-        let mut previous_in_service = None;
+        let mut previous_serving = None;
         let mut updates = Vec::new();
         for version in &self.versions {
             let slot = version.slot;
             let mut older = None;
-            if version.is_in_service() {
-                older = previous_in_service;
-                previous_in_service = Some(slot);
+            if version.is_serving() {
+                older = previous_serving;
+                previous_serving = Some(slot);
             }
             let is_ending = version.state == State::Ending;
             let standing = Standing {

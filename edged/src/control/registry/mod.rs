@@ -21,8 +21,8 @@ use crate::control::claims::{self, Audience, ClaimTable, Claimant};
 use crate::control::listeners::Listeners;
 use crate::control::steering::PluginEditor;
 use crate::control::threads::WorkerHandle;
-use crate::datapath::service::Service;
-use crate::datapath::worker::{CommandQueue, Common, ServiceSlot, Worker};
+use crate::datapath::shard::Shard;
+use crate::datapath::worker::{CommandQueue, ShardSlot, SharedState, Worker};
 use crate::process::allocations::on_huge_pages;
 use crate::telemetry::log_queue::LogQueue;
 use crate::tenancy::tenant::Tenant;
@@ -45,7 +45,7 @@ pub(crate) struct ChainRegistry {
     pub chains: BTreeMap<u32, ChainEntry>,
     pub listeners: Listeners,
     pub plugin_editor: PluginEditor,
-    common: Arc<Common>,
+    shared: Arc<SharedState>,
     /// Indexed by worker.
     command_queues: Vec<Arc<CommandQueue>>,
     log_queue: LogQueue,
@@ -62,7 +62,7 @@ pub(crate) struct ChainRegistry {
 
 impl ChainRegistry {
     pub(crate) fn new(
-        common: Arc<Common>,
+        shared: Arc<SharedState>,
         listeners: Listeners,
         workers: &[WorkerHandle],
         log_queue: LogQueue,
@@ -72,7 +72,7 @@ impl ChainRegistry {
             chains: BTreeMap::new(),
             listeners,
             plugin_editor: PluginEditor::default(),
-            common,
+            shared,
             command_queues: workers.iter().map(|worker| worker.commands.clone()).collect(),
             log_queue,
             audience,
@@ -141,7 +141,7 @@ impl ChainRegistry {
         Ok(())
     }
 
-    /// Adds a version, gives each worker a service for it, and returns its slot. `pools` has a warm
+    /// Adds a version, gives each worker a shard for it, and returns its slot. `pools` has a warm
     /// pool for each worker, and `tenants` is every tenant that has been registered.
     pub(crate) fn add(
         &mut self,
@@ -151,7 +151,7 @@ impl ChainRegistry {
     ) -> Result<usize> {
         let slot = self.slots.iter().position(Option::is_none).unwrap_or(self.slots.len());
         ensure!(
-            slot < self.common.room.versions,
+            slot < self.shared.table_sizes.versions,
             "this host has {slot} versions of chains already"
         );
         let subscriptions = match self.chains.get(&chain.number) {
@@ -160,17 +160,17 @@ impl ChainRegistry {
         };
         let subscribers = Arc::new(subscriptions.encode_for(&chain.manifest)?);
         let wants_huge_pages = chain.manifest.is_middlebox() && slot < SLOTS_WITH_HUGE_PAGES;
-        let mut services = Vec::new();
+        let mut shards = Vec::new();
         for (worker, pool) in pools.into_iter().enumerate() {
-            let make = || Service::new(chain.clone(), slot, worker, pool, subscribers.clone());
-            let service = Box::new(on_huge_pages(wants_huge_pages, make)?);
-            services.push(ServiceSlot { slot, service: Some(service) });
+            let make = || Shard::new(chain.clone(), slot, worker, pool, subscribers.clone());
+            let shard = Box::new(on_huge_pages(wants_huge_pages, make)?);
+            shards.push(ShardSlot { slot, shard: Some(shard) });
         }
 
         // Nothing fails from here on.
         self.schedule_new_tenants(tenants);
         self.log_queue.assign(slot, Some(chain.clone()));
-        CommandQueue::run_on_each(&mut self.command_queues, services, Worker::add_service);
+        CommandQueue::run_on_each(&mut self.command_queues, shards, Worker::add_shard);
         if slot == self.slots.len() {
             self.slots.push(None);
         }
@@ -180,7 +180,7 @@ impl ChainRegistry {
             slot,
             state: State::Waiting,
             subscribers,
-            services_removed: 0,
+            shards_removed: 0,
         });
         Ok(slot)
     }
@@ -225,7 +225,7 @@ impl ChainRegistry {
     }
 
     /// Has a version end after `drain`, or sooner if its clients leave. A chain's newest version
-    /// ends at once. The host stops listening for traffic that no version in service claims any
+    /// ends at once. The host stops listening for traffic that no version still serving claims any
     /// more.
     pub(crate) fn retire(&mut self, slot: usize, drain: Duration) -> Result<()> {
         let (entry, index) = self.locate(slot)?;
@@ -249,7 +249,7 @@ impl ChainRegistry {
             match version.state {
                 State::Draining { until } => {
                     is_any_draining = true;
-                    if until <= Instant::now() || version.chain.live.load(SeqCst) == 0 {
+                    if until <= Instant::now() || version.chain.instance_count.load(SeqCst) == 0 {
                         drained.push(version.slot);
                     }
                 }
@@ -267,19 +267,19 @@ impl ChainRegistry {
         Ok(is_any_draining || !ending.is_empty())
     }
 
-    /// Takes an ending version's service from each worker that is done with it. Once all workers
+    /// Takes an ending version's shard from each worker that is done with it. Once all workers
     /// have given theirs back, the version and its slot are freed.
     fn try_free(&mut self, slot: usize) -> Result<()> {
         let workers = self.command_queues.len();
         let replies = CommandQueue::run_on_each(
             &mut self.command_queues,
-            repeat_with(|| ServiceSlot { slot, service: None }),
-            Worker::remove_service_if_empty,
+            repeat_with(|| ShardSlot { slot, shard: None }),
+            Worker::remove_shard_if_empty,
         );
-        let removed = replies.into_iter().filter_map(|reply| reply.service).count();
+        let removed = replies.into_iter().filter_map(|reply| reply.shard).count();
         let (entry, index) = self.locate(slot)?;
-        entry.versions[index].services_removed += removed;
-        if entry.versions[index].services_removed < workers {
+        entry.versions[index].shards_removed += removed;
+        if entry.versions[index].shards_removed < workers {
             return Ok(());
         }
 
@@ -289,7 +289,7 @@ impl ChainRegistry {
         }
         if entry.versions.is_empty() {
             self.chains.remove(&chain.number);
-            self.common.flow_statistics.forget(chain.number);
+            self.shared.flow_statistics.forget(chain.number);
         }
         self.log_queue.assign(slot, None);
         self.slots[slot] = None;

@@ -1,4 +1,4 @@
-//! What the services of one worker share. The worker owns it, and lends it to a service with each event.
+//! What the shards of one worker share. The worker owns it, and lends it to a shard with each event.
 
 mod network;
 mod stateless_replies;
@@ -37,10 +37,10 @@ pub struct Scheduling {
 }
 
 impl Scheduling {
-    pub fn new(tenants: usize, services: usize, instances: usize) -> Self {
+    pub fn new(tenants: usize, shards: usize, instances: usize) -> Self {
         Self {
             scheduler: Scheduler::with_capacity(tenants, instances),
-            timers: Timers::new(instances + services),
+            timers: Timers::new(instances + shards),
             arrival_times: ArrivalTimes::default(),
             last_preemption_ns: None,
         }
@@ -74,16 +74,16 @@ pub struct Telemetry {
     pub tap: Tap,
 }
 
-/// What the worker and its services tell each other during one round of the loop.
+/// What the worker and its shards tell each other during one round of the loop.
 pub struct Round {
-    /// The worst memory pressure that a service met.
+    /// The worst memory pressure that a shard met.
     pub pressure: Pressure,
     /// A microVM was given work and may need this core, so the worker is to sleep instead of polling.
     pub has_woken_micro_vm: bool,
     /// The kernel may have more events than the worker took, and waiting clients may be among them.
     pub has_unread_events: bool,
     /// The messages that the gateway has handled, for any chain or none. The gateway's time is
-    /// divided by this number, to charge each service for its messages.
+    /// divided by this number, to charge each shard for its messages.
     pub gateway_messages: u64,
 }
 

@@ -1,4 +1,4 @@
-//! A worker's timers: at most one for each instance, and one for each service's maintenance.
+//! A worker's timers: at most one for each instance, and one for each shard's maintenance.
 
 use crate::datapath::instances::InstanceId;
 use hashbrown::DefaultHashBuilder;
@@ -9,7 +9,7 @@ use std::cmp::Reverse;
 /// Names an instance within its worker: in the scheduler, the timers and epoll.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Handle {
-    /// The slot of the instance's service.
+    /// The slot of the instance's shard.
     pub slot: usize,
     pub instance: InstanceId,
 }
@@ -17,7 +17,7 @@ pub struct Handle {
 impl Handle {
     const MAINTENANCE: InstanceId = InstanceId::MAX;
 
-    /// The handle of a service's maintenance timer, which names no instance.
+    /// The handle of a shard's maintenance timer, which names no instance.
     pub fn for_maintenance(slot: usize) -> Self {
         Self { slot, instance: Self::MAINTENANCE }
     }

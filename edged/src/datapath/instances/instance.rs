@@ -9,10 +9,10 @@ use strum::{EnumCount, VariantArray};
 use switch::Flows;
 use switch::lookup::ClientKey;
 
-/// An index into one service's `InstanceTable`. It is reused after the instance has ended.
+/// An index into one shard's `InstanceTable`. It is reused after the instance has ended.
 pub type InstanceId = u32;
 
-/// A service's backlogs, in the order in which they are served.
+/// A shard's backlogs, in the order in which they are served.
 #[derive(Clone, Copy, PartialEq, EnumCount, VariantArray)]
 pub enum BacklogKind {
     /// Packets for instances that have started and are parked.

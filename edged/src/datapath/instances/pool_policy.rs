@@ -1,4 +1,4 @@
-//! Warm pool policy: how many spare sandboxes a service keeps, and when it makes or destroys them.
+//! Warm pool policy: how many spare sandboxes a shard keeps, and when it makes or destroys them.
 //!
 //! The pool aims at `pool.warm` spares, plus some for the instances that are waiting. It prefers
 //! parking an idle instance to making a sandbox, and gives its spares up when memory is short.
@@ -10,12 +10,12 @@ use super::table::InstanceTable;
 use crate::tenancy::budget::Pressure;
 use pool::pipeline::NEVER;
 
-/// How many waiting instances of a service get sandboxes in one round of the worker's loop. The
+/// How many waiting instances of a shard get sandboxes in one round of the worker's loop. The
 /// limit leaves time in each round for the instances that are running already.
 pub const STARTS_PER_ROUND: usize = 8;
 /// Spares beyond the target are destroyed once they have gone unused for this long.
 pub(super) const LINGER_NS: u64 = 2_000_000_000;
-/// How often a service that is short of memory checks whether it still is.
+/// How often a shard that is short of memory checks whether it still is.
 const MEMORY_RECHECK_NS: u64 = 200_000_000;
 /// How many of the warm spares housekeeping may use without the pool making up for them.
 const HOUSEKEEPING_SPARES: usize = 8;
@@ -232,7 +232,7 @@ impl PoolPolicy {
     }
 }
 
-/// Destroys all spares, but for one if the service has instances.
+/// Destroys all spares, but for one if the shard has instances.
 fn shed_under_pressure<S: Sandboxes>(pool: &mut impl SparePool<S>, instances: &InstanceTable<S>) {
     if instances.is_empty() {
         // Even with no spares, this has the spawner see whether the snapshots can go too.

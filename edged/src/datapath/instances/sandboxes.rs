@@ -25,7 +25,7 @@ pub trait Sandboxes {
     fn parked_size(parked: &Self::Parked) -> usize;
 }
 
-/// The spare sandboxes of one service. A *spare* is a whole set, enough for one instance.
+/// The spare sandboxes of one shard. A *spare* is a whole set, enough for one instance.
 pub trait SparePool<S> {
     /// The spares that have been reset.
     fn ready(&self) -> usize;

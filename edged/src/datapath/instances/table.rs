@@ -1,4 +1,4 @@
-//! The instances of one service, indexed by client and by state.
+//! The instances of one shard, indexed by client and by state.
 //!
 //! Every change of an instance's state is a method here, so the counts, the lists and the total of
 //! memory cannot drift from the instances themselves.

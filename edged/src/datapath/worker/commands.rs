@@ -8,7 +8,7 @@ use super::Worker;
 use super::preemption::Preemption;
 use crate::datapath::context::Handle;
 use crate::datapath::handoff::Waker;
-use crate::datapath::service::{Service, Standing};
+use crate::datapath::shard::{Shard, Standing};
 use crossbeam_queue::ArrayQueue;
 use nix::sys::epoll::{EpollEvent, EpollFlags};
 use pool::scheduler::Tenant;
@@ -75,11 +75,11 @@ impl CommandQueue {
     }
 }
 
-/// The argument of `Worker::add_service` and `Worker::remove_service_if_empty`.
-pub struct ServiceSlot {
+/// The argument of `Worker::add_shard` and `Worker::remove_shard_if_empty`.
+pub struct ShardSlot {
     pub slot: usize,
-    /// The service on its way to the worker, or on its way back.
-    pub service: Option<Box<Service>>,
+    /// The shard on its way to the worker, or on its way back.
+    pub shard: Option<Box<Shard>>,
 }
 
 /// What `Worker::update_versions` tells a worker about one version of a chain.
@@ -135,25 +135,25 @@ impl Worker {
         }
     }
 
-    /// Puts the service for a new version into its slot.
-    pub fn add_service(&mut self, new: &mut ServiceSlot) {
-        self.services.exchange(new.slot, &mut new.service);
+    /// Puts the shard for a new version into its slot.
+    pub fn add_shard(&mut self, new: &mut ShardSlot) {
+        self.shards.exchange(new.slot, &mut new.shard);
     }
 
-    /// Moves the slot's service into `removed.service`, unless the service still has instances.
-    pub fn remove_service_if_empty(&mut self, removed: &mut ServiceSlot) {
+    /// Moves the slot's shard into `removed.shard`, unless the shard still has instances.
+    pub fn remove_shard_if_empty(&mut self, removed: &mut ShardSlot) {
         let slot = removed.slot;
-        if self.services.get(slot).is_some_and(Service::is_empty) {
+        if self.shards.get(slot).is_some_and(Shard::is_empty) {
             self.context.scheduling.timers.cancel(Handle::for_maintenance(slot));
-            self.services.exchange(slot, &mut removed.service);
+            self.shards.exchange(slot, &mut removed.shard);
         }
     }
 
-    /// Tells services their place among their chain's versions, and who their subscribers are.
+    /// Tells shards their place among their chain's versions, and who their subscribers are.
     pub fn update_versions(&mut self, updates: &mut Vec<VersionUpdate>) {
         for update in updates {
-            if let Some(service) = self.services.activate(update.slot) {
-                service.update(update.standing, &update.subscribers, &mut self.context);
+            if let Some(shard) = self.shards.activate(update.slot) {
+                shard.update(update.standing, &update.subscribers, &mut self.context);
             }
         }
     }

@@ -1,20 +1,20 @@
 //! Looks up the chain and client of each packet that the gateway receives, and gives the packet to its
-//! service, on this worker or on the one that owns the client's instance.
+//! shard, on this worker or on the one that owns the client's instance.
 
-use super::{Common, Services, Worker};
+use super::{Shards, SharedState, Worker};
 use crate::datapath::context::WorkerContext;
 use crate::datapath::handoff::Handoff;
-use crate::datapath::service::Service;
+use crate::datapath::shard::Shard;
 use switch::lookup::{Lookup, Verdict};
 use switch::{Arrival, Connection, Dropped, FlowKey, Payload, Sink};
 
 /// The parts of a worker that a packet needs, borrowed apart from the gateway that is receiving it.
 struct Dispatch<'a> {
     worker: usize,
-    common: &'a Common,
+    shared: &'a SharedState,
     lookup: &'a mut Lookup,
     handoff: &'a mut Handoff,
-    services: &'a mut Services,
+    shards: &'a mut Shards,
     context: &'a mut WorkerContext,
     /// Whether any packet was for a chain, or is passing from one port to the other.
     had_traffic: bool,
@@ -24,14 +24,14 @@ impl Worker {
     /// Takes a batch from one of the gateway's descriptors. Returns whether any packet was for a chain,
     /// or is passing from one port to the other.
     pub(super) fn dispatch(&mut self, descriptor: usize) -> bool {
-        let Self { index, common, gateway, lookup, handoff, services, context, .. } = self;
+        let Self { index, shared, gateway, lookup, handoff, shards, context, .. } = self;
         let now_ns = context.now_ns;
         let mut dispatch = Dispatch {
             worker: *index,
-            common,
+            shared,
             lookup,
             handoff,
-            services,
+            shards,
             context,
             had_traffic: false,
         };
@@ -63,19 +63,20 @@ impl Dispatch<'_> {
         self.had_traffic = true;
         arrival.time_ns = self.context.now_ns;
 
-        let chain = self.services.get(arrival.slot as usize).map(Service::chain);
-        let owner = chain
-            .map_or(self.worker, |chain| chain.owner(arrival, self.worker, &self.common.hasher));
+        let chain = self.shards.get(arrival.slot as usize).map(Shard::chain);
+        let owner = chain.map_or(self.worker, |chain| {
+            chain.owning_worker(arrival, self.worker, &self.shared.hasher)
+        });
         if owner == self.worker {
             if let Err(reason) =
-                self.services.deliver(*arrival, payload, &mut entry.hint, self.context)
+                self.shards.deliver(*arrival, payload, &mut entry.hint, self.context)
             {
                 self.count(reason, 1);
             }
         } else if let Err(reason) = self.handoff.send(owner, arrival, &mut payload)
             && let Some(chain) = chain
         {
-            chain.counters[self.worker].drop(reason);
+            chain.counters[self.worker].count_drop(reason);
         }
         true
     }
@@ -103,6 +104,6 @@ impl Sink for Dispatch<'_> {
 
     fn count(&mut self, reason: Dropped, times: usize) {
         self.context.round.gateway_messages += times as u64;
-        self.common.counters[self.worker].drop_many(reason, times);
+        self.shared.counters[self.worker].count_drops(reason, times);
     }
 }

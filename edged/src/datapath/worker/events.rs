@@ -3,7 +3,7 @@
 
 use super::Worker;
 use crate::datapath::context::Handle;
-use crate::datapath::service::Service;
+use crate::datapath::shard::Shard;
 use anyhow::Result;
 use nix::sys::epoll::{EpollEvent, EpollTimeout};
 use pool::{Tick, clock};
@@ -91,8 +91,8 @@ impl Worker {
                 self.context.network.streams.notice(stream, event.events(), self.context.now_ns);
                 had_traffic = true;
             } else if let Some(handle) = Handle::from_token(token) {
-                if let Some(service) = self.services.activate(handle.slot) {
-                    service.on_micro_vm_event(handle.instance, &mut self.context);
+                if let Some(shard) = self.shards.activate(handle.slot) {
+                    shard.on_micro_vm_event(handle.instance, &mut self.context);
                 }
             } else {
                 had_traffic |= self.dispatch(token as usize);
@@ -106,9 +106,8 @@ impl Worker {
         self.handoff.receive(&mut self.scratch, |arrival, payload| {
             self.context.round.gateway_messages += 1;
             let no_hint = &mut Hint::default();
-            if let Err(reason) = self.services.deliver(arrival, payload, no_hint, &mut self.context)
-            {
-                self.common.counters[self.index].drop(reason);
+            if let Err(reason) = self.shards.deliver(arrival, payload, no_hint, &mut self.context) {
+                self.shared.counters[self.index].count_drop(reason);
             }
         })
     }
@@ -117,9 +116,9 @@ impl Worker {
     /// memory, or be checking that this worker is alive.
     pub(super) fn on_wakeup(&mut self) {
         let _ = self.handoff.waker.fd.read();
-        self.common.heartbeats[self.index].fetch_add(1, Relaxed);
+        self.shared.heartbeats[self.index].fetch_add(1, Relaxed);
         self.run_command();
-        self.services.activate_if(Service::needs_maintenance);
+        self.shards.activate_if(Shard::needs_maintenance);
     }
 
     pub(super) fn next_timer_ns(&self) -> Option<u64> {

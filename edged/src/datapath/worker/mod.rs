@@ -10,9 +10,9 @@ mod events;
 mod offline;
 mod preemption;
 mod reclaim;
-mod services;
+mod shards;
 
-pub use commands::{CommandQueue, GatewayUpdate, PolicyUpdate, ServiceSlot, VersionUpdate};
+pub use commands::{CommandQueue, GatewayUpdate, PolicyUpdate, ShardSlot, VersionUpdate};
 pub use offline::Offline;
 
 use super::context::{
@@ -20,7 +20,7 @@ use super::context::{
     WorkerContext,
 };
 use super::handoff::Handoff;
-use super::service::Service;
+use super::shard::Shard;
 use crate::chain::Chain;
 use crate::process::allocations::{Watch, on_huge_pages};
 use crate::telemetry::counters::Counters;
@@ -37,7 +37,7 @@ use nix::unistd::Pid;
 use pool::{Tick, clock};
 use preemption::Preemption;
 use reclaim::Reclaimer;
-use services::Services;
+use shards::Shards;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use switch::lookup::Lookup;
@@ -54,7 +54,7 @@ const TIMERS_PER_ROUND: usize = 256;
 
 /// The sizes of a worker's tables. They are reserved as addresses, and take memory only as they fill.
 #[derive(Clone, Copy)]
-pub struct Room {
+pub struct TableSizes {
     pub instances: usize,
     pub versions: usize,
     pub tenants: usize,
@@ -62,7 +62,7 @@ pub struct Room {
     pub has_streams: bool,
 }
 
-impl Room {
+impl TableSizes {
     /// For a host that can be given any chain later.
     pub fn for_any() -> Self {
         Self { instances: 1 << 20, versions: 16_384, tenants: MAX_TENANTS, has_streams: true }
@@ -72,8 +72,8 @@ impl Room {
     pub fn for_only(chains: &[Chain]) -> Self {
         /// The limit for all chains together, unless one alone may have more.
         const MAX_INSTANCES: usize = 1 << 22;
-        let total: usize = chains.iter().map(Service::capacity).sum();
-        let largest = chains.iter().map(Service::capacity).max().unwrap_or(0);
+        let total: usize = chains.iter().map(Shard::capacity).sum();
+        let largest = chains.iter().map(Shard::capacity).max().unwrap_or(0);
         Self {
             instances: total.min(MAX_INSTANCES).max(largest),
             versions: chains.len(),
@@ -84,8 +84,8 @@ impl Room {
 }
 
 /// What all workers share with each other and with the control threads.
-pub struct Common {
-    pub room: Room,
+pub struct SharedState {
+    pub table_sizes: TableSizes,
     /// The memory budget of all tenants together.
     pub memory: Arc<Budget>,
     /// For each worker, the counts of drops that belong to no chain.
@@ -102,13 +102,13 @@ pub struct Common {
 
 pub struct Worker {
     index: usize,
-    common: Arc<Common>,
+    shared: Arc<SharedState>,
     pub commands: Arc<CommandQueue>,
     gateway: Box<dyn Gateway>,
     ports: Ports,
     lookup: Lookup,
     handoff: Handoff,
-    services: Services,
+    shards: Shards,
     context: WorkerContext,
     preemption: Preemption,
     reclaimer: Reclaimer,
@@ -125,31 +125,31 @@ fn pin_to(cpu: usize) -> nix::Result<()> {
 impl Worker {
     pub fn new(
         index: usize,
-        common: Arc<Common>,
+        shared: Arc<SharedState>,
         gateway: Box<dyn Gateway>,
         handoff: Handoff,
         log_queue: LogQueue,
     ) -> Result<Self> {
-        let room = common.room;
+        let sizes = shared.table_sizes;
         let context = WorkerContext {
             now_ns: clock::now_ns(),
-            scheduling: Scheduling::new(room.tenants, room.versions, room.instances),
-            resources: InstanceResources::new(room.instances, common.memory.limit)?,
-            network: Network::new(room.has_streams)?,
-            telemetry: Telemetry { log_queue, tap: common.taps.tap()? },
+            scheduling: Scheduling::new(sizes.tenants, sizes.versions, sizes.instances),
+            resources: InstanceResources::new(sizes.instances, shared.memory.limit)?,
+            network: Network::new(sizes.has_streams)?,
+            telemetry: Telemetry { log_queue, tap: shared.taps.tap()? },
             round: Round::default(),
         };
         let wakeups = EpollEvent::new(EpollFlags::EPOLLIN, WAKER_TOKEN);
         context.network.epoll.add(&handoff.waker.fd, wakeups)?;
         Ok(Self {
             index,
-            common,
+            shared,
             commands: Arc::new(CommandQueue::new(handoff.waker.clone())),
             ports: Ports::of(&*gateway)?,
             gateway,
             lookup: on_huge_pages(true, Lookup::default),
             handoff,
-            services: Services::new(room.versions),
+            shards: Shards::new(sizes.versions),
             context,
             preemption: Preemption::default(),
             reclaimer: Reclaimer::default(),
@@ -157,13 +157,13 @@ impl Worker {
         })
     }
 
-    /// Runs rounds on this thread, pinned to `cpu`, until `Common::stop` is set.
+    /// Runs rounds on this thread, pinned to `cpu`, until `SharedState::stop` is set.
     pub fn serve(&mut self, cpu: usize) -> Result<()> {
         pin_to(cpu)?;
         let mut tick = Tick::new()?;
         let mut poll_until_ns = 0;
         let _allocations = Watch::start();
-        while !self.common.stop.load(Relaxed) {
+        while !self.shared.stop.load(Relaxed) {
             let may_sleep = self.context.now_ns >= poll_until_ns && !self.has_work();
             let had_traffic = self.receive(may_sleep, &mut tick)?;
             if had_traffic {
@@ -181,7 +181,7 @@ impl Worker {
         !self.context.scheduling.scheduler.is_empty()
             || self.context.network.streams.ready_count() > 0
             || !self.context.network.replies.is_empty()
-            || self.services.has_active()
+            || self.shards.has_active()
     }
 
     /// All of a round that comes after receiving.
@@ -190,18 +190,13 @@ impl Worker {
         self.fire_timers();
         self.feed_streams();
         let turns_ns = self.take_turns(tick)?;
-        self.feed_streams(); // the turns have made room in inboxes, and have written to sockets
+        self.feed_streams(); // the turns have made sizes in inboxes, and have written to sockets
         self.flush();
         let message_ns = self.gateway_time_per_message(start_ns, turns_ns);
-        self.services.maintain_active(|service| {
-            service.maintain(message_ns, &mut self.context, &mut self.scratch)
+        self.shards.maintain_active(|shard| {
+            shard.maintain(message_ns, &mut self.context, &mut self.scratch)
         });
-        self.reclaimer.run(
-            &mut self.services,
-            &self.handoff,
-            &self.common.memory,
-            &mut self.context,
-        );
+        self.reclaimer.run(&mut self.shards, &self.handoff, &self.shared.memory, &mut self.context);
         Ok(())
     }
 
@@ -210,11 +205,11 @@ impl Worker {
         self.context.network.streams.expire(now_ns);
         for _ in 0..TIMERS_PER_ROUND {
             let Some(handle) = self.context.scheduling.timers.pop_due(now_ns) else { break };
-            // For a maintenance timer, activating the service is all that is needed.
-            if let Some(service) = self.services.activate(handle.slot)
+            // For a maintenance timer, activating the shard is all that is needed.
+            if let Some(shard) = self.shards.activate(handle.slot)
                 && !handle.is_for_maintenance()
             {
-                service.on_timer(handle.instance, &mut self.context);
+                shard.on_timer(handle.instance, &mut self.context);
             }
         }
     }
@@ -224,9 +219,9 @@ impl Worker {
         for _ in 0..self.context.network.streams.ready_count() {
             self.context.round.gateway_messages += 1;
             if let Some((stream, owner)) = self.context.network.streams.pop_ready(&mut self.scratch)
-                && let Some(service) = self.services.activate(owner.slot)
+                && let Some(shard) = self.shards.activate(owner.slot)
             {
-                service.on_stream_ready(stream, owner.flow, &mut self.context, &mut self.scratch);
+                shard.on_stream_ready(stream, owner.flow, &mut self.context, &mut self.scratch);
             }
         }
     }
@@ -245,15 +240,14 @@ impl Worker {
                 )?;
                 tick.start()?;
                 self.context.now_ns = clock::now_ns();
-            } else if self.services.get(slot).is_some_and(|service| service.was_preempted(instance))
-            {
+            } else if self.shards.get(slot).is_some_and(|shard| shard.was_preempted(instance)) {
                 // This turn will probably take a whole time slice, which the replies so far need not wait for.
                 self.flush();
                 self.context.now_ns = clock::now_ns();
             }
-            if let Some(service) = self.services.activate(slot) {
+            if let Some(shard) = self.shards.activate(slot) {
                 let start_ns = self.context.now_ns;
-                service.run_turn(&job, &mut *self.gateway, &mut self.context, &mut self.scratch);
+                shard.run_turn(&job, &mut *self.gateway, &mut self.context, &mut self.scratch);
                 turns_ns += self.context.now_ns - start_ns;
             }
             if self.context.now_ns > end_ns {
@@ -266,7 +260,7 @@ impl Worker {
     /// Sends the packets that are waiting to leave.
     fn flush(&mut self) {
         self.context.network.replies.send(&mut *self.gateway);
-        self.gateway.flush(&mut |reason| self.common.counters[self.index].drop(reason));
+        self.gateway.flush(&mut |reason| self.shared.counters[self.index].count_drop(reason));
     }
 
     /// What one message through the gateway cost in the round that began at `start_ns`. All of the

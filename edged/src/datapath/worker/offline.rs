@@ -36,7 +36,7 @@ impl Offline {
     }
 
     pub fn chains(&self) -> impl Iterator<Item = &Chain> {
-        self.worker.services.iter().map(|(_, service)| service.chain())
+        self.worker.shards.iter().map(|(_, shard)| shard.chain())
     }
 
     /// Moves a batch of frames into inboxes. Port 0 is the clients' link, and port 1 the uplink.
@@ -54,7 +54,7 @@ impl Offline {
             worker.run_round(&mut self.tick)?;
             let is_due = worker.next_timer_ns().is_some_and(|due| due <= worker.context.now_ns);
             if !is_due && !worker.has_work() {
-                if !worker.services.iter().any(|(_, service)| service.needs_sandboxes()) {
+                if !worker.shards.iter().any(|(_, shard)| shard.needs_sandboxes()) {
                     return Ok(());
                 }
                 std::thread::sleep(POLL_INTERVAL);
@@ -74,11 +74,11 @@ impl Offline {
     /// Empties the first inboxes that `receive` filled, with no sandbox entered. Returns how many
     /// instances had anything.
     pub fn discard(&mut self) -> usize {
-        let Worker { context, services, .. } = &mut self.worker;
+        let Worker { context, shards, .. } = &mut self.worker;
         let mut count = 0;
         while let Some(job) = context.scheduling.scheduler.pop(context.now_ns) {
-            if let Some(service) = services.activate(job.item.slot) {
-                service.skip_turn(&job, context);
+            if let Some(shard) = shards.activate(job.item.slot) {
+                shard.skip_turn(&job, context);
             }
             context.scheduling.scheduler.charge(&job, 0, context.now_ns);
             count += 1;

@@ -1,6 +1,6 @@
 //! Frees memory when a tenant or the host runs short: first all workers' spares, then idle instances.
 
-use super::services::Services;
+use super::shards::Shards;
 use crate::datapath::context::WorkerContext;
 use crate::datapath::handoff::Handoff;
 use crate::tenancy::budget::{Budget, Pressure};
@@ -19,10 +19,10 @@ pub struct Reclaimer {
 }
 
 impl Reclaimer {
-    /// Acts on the memory pressure that the services met in this round.
+    /// Acts on the memory pressure that the shards met in this round.
     pub fn run(
         &mut self,
-        services: &mut Services,
+        shards: &mut Shards,
         handoff: &Handoff,
         host_budget: &Budget,
         context: &mut WorkerContext,
@@ -38,12 +38,12 @@ impl Reclaimer {
             return;
         }
         for _ in 0..EVICTIONS_PER_ROUND {
-            let candidates = services.iter().filter_map(|(slot, service)| {
-                Some((service.next_to_evict(may_end_for_host)?, slot))
-            });
+            let candidates = shards
+                .iter()
+                .filter_map(|(slot, shard)| Some((shard.next_to_evict(may_end_for_host)?, slot)));
             let Some((candidate, slot)) = candidates.min() else { break };
-            if let Some(service) = services.activate(slot) {
-                service.evict(candidate.id, context);
+            if let Some(shard) = shards.activate(slot) {
+                shard.evict(candidate.id, context);
             }
         }
     }

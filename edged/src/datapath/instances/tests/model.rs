@@ -1,4 +1,4 @@
-//! Drives the table and the policies with seeded random events, as a service would, and after each
+//! Drives the table and the policies with seeded random events, as a shard would, and after each
 //! event compares the table with a plain model of it.
 
 use super::fakes::*;

@@ -4,8 +4,8 @@
 //! Every field of such a message is the guest's own word. The host takes each destination from its own
 //! tables, so a guest can reach only its own flows and its chain's backends.
 
-use super::flows::{Close, FlowId, ServiceFlows, host_conn};
-use super::log::{Origin, ServiceLog};
+use super::flows::{Close, FlowId, ShardFlows, host_conn};
+use super::log::{Origin, ShardLog};
 use super::scope::Scope;
 use super::socket_limits::{Peer, SocketLimits};
 use crate::datapath::context::WorkerContext;
@@ -28,9 +28,9 @@ pub struct Egress<'a> {
     pub instance: InstanceId,
     /// The address that the log gives for the instance's client.
     pub client: Option<IpAddr>,
-    pub flows: &'a mut ServiceFlows,
+    pub flows: &'a mut ShardFlows,
     pub own_flows: &'a mut Flows,
-    pub log: &'a ServiceLog,
+    pub log: &'a ShardLog,
     /// Where a capture is running. Edge `n` lies between groups `n - 1` and `n`.
     pub captured_edge: Option<usize>,
     pub gateway: &'a mut dyn Gateway,
@@ -49,7 +49,7 @@ impl MessageSink for Egress<'_> {
             self.capture(message, exit_edge);
         }
         if let Err(reason) = self.handle(group, message, inbox) {
-            self.scope.counters().drop(reason);
+            self.scope.counters().count_drop(reason);
         }
     }
 
@@ -89,7 +89,7 @@ impl Egress<'_> {
                 // In this message, `kind` is the reason and `conn` is how many were dropped.
                 self.scope
                     .counters()
-                    .drop_many(Dropped::from_guest(header.kind), header.conn as usize);
+                    .count_drops(Dropped::from_guest(header.kind), header.conn as usize);
                 Ok(())
             }
             abi::EVENT_LEDGER => self.answer_ledger_request(group, message, inbox),
@@ -126,7 +126,7 @@ impl Egress<'_> {
         inbox: &mut Producer,
     ) -> Result<(), Dropped> {
         let ledger = match &self.scope.chain.ledger {
-            Some((owner, ledger)) if *owner == group => ledger,
+            Some(own) if own.group == group => &own.ledger,
             _ => return Err(Dropped::Forged),
         };
         let mut request = bytemuck::pod_read_unaligned(message.read(self.scratch));
@@ -155,7 +155,7 @@ impl Egress<'_> {
         };
         let Err(error) = connected else { return Ok(()) };
 
-        self.scope.counters().drop(match error {
+        self.scope.counters().count_drop(match error {
             Errno::EUSERS => Dropped::BackendFull,
             Errno::EDQUOT => Dropped::ConnectionQuota,
             Errno::EMFILE | Errno::ENFILE => Dropped::MaxConnections,
@@ -163,7 +163,7 @@ impl Egress<'_> {
         });
         let close = Header::new(abi::EVENT_CLOSE, message.header.conn);
         let _ = inbox.push(Header { direction: abi::REPLY, more: 1, ..close }, &[]);
-        self.log_line(group, Event::NotConnected(backend, error))
+        self.log_line(group, Event::NotConnected { backend, error })
     }
 
     /// Opens the instance's connection `conn` to the backend with this index in the chain. The host's

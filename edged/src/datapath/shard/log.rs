@@ -1,4 +1,4 @@
-//! A service's way into the log and the flow statistics, with the rate limits on each.
+//! A shard's way into the log and the flow statistics, with the rate limits on each.
 
 use super::scope::Scope;
 use crate::datapath::context::WorkerContext;
@@ -23,7 +23,7 @@ pub struct Origin {
 }
 
 /// Each method returns `Dropped::LogLimit` if a rate limit or a full queue made it drop the record.
-pub struct ServiceLog {
+pub struct ShardLog {
     scope: Scope,
     lines: RateLimit,
     crashes: RateLimit,
@@ -31,7 +31,7 @@ pub struct ServiceLog {
     flow_samples: Vec<RateLimit>,
 }
 
-impl ServiceLog {
+impl ShardLog {
     pub fn new(scope: Scope) -> Self {
         let groups = 0..scope.chain.templates.len();
         Self {
@@ -51,7 +51,7 @@ impl ServiceLog {
         context: &WorkerContext,
     ) -> Result<(), Dropped> {
         let now_ns = context.now_ns;
-        if !(self.lines.allow(now_ns) && self.scope.chain.tenant.allows_line(now_ns)) {
+        if !(self.lines.allow(now_ns) && self.scope.chain.tenant.allows_log_line(now_ns)) {
             return Err(Dropped::LogLimit);
         }
         self.push(origin, event, context)
@@ -65,7 +65,7 @@ impl ServiceLog {
         context: &WorkerContext,
     ) -> Result<(), Dropped> {
         let now_ns = context.now_ns;
-        if !(self.crashes.allow(now_ns) && self.scope.chain.tenant.allows_crash(now_ns)) {
+        if !(self.crashes.allow(now_ns) && self.scope.chain.tenant.allows_crash_report(now_ns)) {
             return Err(Dropped::LogLimit);
         }
         self.push(origin, Event::Crash(report()), context)
@@ -73,7 +73,7 @@ impl ServiceLog {
 
     pub fn flow_sample(&self, sample: FlowSample, context: &WorkerContext) -> Result<(), Dropped> {
         let is_allowed = self.flow_samples[sample.group].allow(context.now_ns);
-        if is_allowed && context.telemetry.log_queue.count(sample) {
+        if is_allowed && context.telemetry.log_queue.push_flow_sample(sample) {
             Ok(())
         } else {
             Err(Dropped::LogLimit)

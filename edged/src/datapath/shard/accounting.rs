@@ -1,6 +1,7 @@
-//! Charges a service's use of processor time and memory to its tenant.
+//! Charges a shard's use of processor time and memory to its tenant.
 
 use super::scope::Scope;
+use crate::chain::GroupLedger;
 use crate::datapath::instances::InstanceTable;
 use crate::telemetry::counters::Count;
 use crate::tenancy::budget::Usage;
@@ -14,17 +15,17 @@ const MAX_DEBT_NS: u64 = 10_000_000;
 /// The bytes of the worker's own records for an instance and its first flow.
 const RECORD_SIZE: usize = 640;
 
-/// The processor time that the worker has spent on a service outside its instances' turns.
+/// The processor time that the worker has spent on a shard outside its instances' turns.
 ///
 /// The scheduler charges a tenant only at the end of a turn, so this time is a debt until the
-/// service's next turn in the foreground.
+/// shard's next turn in the foreground.
 pub struct CpuAccount {
     scope: Scope,
     /// Time spent on starting, parking, waking and resetting.
     maintenance_debt_ns: u64,
-    /// The service's part of the gateway's time.
+    /// The shard's part of the gateway's time.
     gateway_debt_ns: u64,
-    /// The service's messages through the gateway in this round.
+    /// The shard's messages through the gateway in this round.
     gateway_messages: u64,
 }
 
@@ -84,14 +85,14 @@ impl CpuAccount {
         counters.add(Count::CpuNs, own_ns as usize);
 
         let mut indirect_ns = std::mem::take(&mut self.gateway_debt_ns);
-        if let Some((_, ledger)) = &self.scope.chain.ledger {
+        if let Some(GroupLedger { ledger, .. }) = &self.scope.chain.ledger {
             indirect_ns += ledger.take_cost_ns();
         }
         own_ns + indirect_ns.min(MAX_DEBT_NS)
     }
 }
 
-/// The memory that a service has reported to its tenant's budget. Dropping this gives it all back.
+/// The memory that a shard has reported to its tenant's budget. Dropping this gives it all back.
 pub struct MemoryAccount {
     scope: Scope,
     /// One of a chain's workers also accounts for the images and snapshots that they all share.
@@ -117,14 +118,14 @@ impl MemoryAccount {
             image_size = chain.image_size;
             usage.needed += image_size;
             // The snapshots of a chain without clients can be dropped, and taken again later.
-            if chain.live.load(Relaxed) == 0 {
+            if chain.instance_count.load(Relaxed) == 0 {
                 usage.spare += chain.snapshots_size();
             } else {
                 usage.needed += chain.snapshots_size();
             }
         }
         if usage != self.reported {
-            chain.tenant.account(self.reported, usage);
+            chain.tenant.change_usage(self.reported, usage);
             self.reported = usage;
         }
 
@@ -139,6 +140,6 @@ impl MemoryAccount {
 
 impl Drop for MemoryAccount {
     fn drop(&mut self) {
-        self.scope.chain.tenant.account(self.reported, Usage::default());
+        self.scope.chain.tenant.change_usage(self.reported, Usage::default());
     }
 }

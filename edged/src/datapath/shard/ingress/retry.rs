@@ -6,7 +6,7 @@ use crate::datapath::context::WorkerContext;
 use crate::datapath::instances::BacklogKind;
 use crate::datapath::instances::admission::{self, Effort};
 use crate::datapath::instances::pool_policy::STARTS_PER_ROUND;
-use crate::datapath::service::lifecycle::{Lifecycle, Readiness};
+use crate::datapath::shard::lifecycle::{Lifecycle, Readiness};
 use pool::pipeline::NEVER;
 use strum::VariantArray;
 use switch::{Arrival, Dropped};

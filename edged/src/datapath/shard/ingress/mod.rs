@@ -1,4 +1,4 @@
-//! A packet's way into a service: to its flow, its instance and that instance's inbox.
+//! A packet's way into a shard: to its flow, its instance and that instance's inbox.
 //!
 //! Every packet takes the same two steps, whether it comes from the gateway or from a backlog:
 //! `route` finds or admits its instance and asks for sandboxes, and `complete` delivers it, queues it
@@ -270,7 +270,7 @@ fn check_limits(
 
 /// Counts a dropped arrival. A TCP packet is also answered with a reset, unless a retry may succeed.
 fn refuse(lifecycle: &Lifecycle, arrival: &Arrival, reason: Dropped, context: &mut WorkerContext) {
-    lifecycle.scope.counters().drop(reason);
+    lifecycle.scope.counters().count_drop(reason);
     if !admission::is_transient(reason, arrival) {
         context.network.replies.reject(arrival);
     }

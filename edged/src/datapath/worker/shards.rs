@@ -1,20 +1,20 @@
-//! A worker's services, each in a numbered slot, and the choice among the versions of one chain.
+//! A worker's shards, each in a numbered slot, and the choice among the versions of one chain.
 
 use crate::datapath::context::WorkerContext;
-use crate::datapath::service::Service;
+use crate::datapath::shard::Shard;
 use std::collections::VecDeque;
 use switch::lookup::Hint;
 use switch::{Arrival, Dropped, Payload};
 
-/// A service is *active* from when it handles an event until its maintenance has nothing left to do.
-/// Only active services are maintained, so the cost of a round does not grow with the idle ones.
-pub struct Services {
-    slots: Vec<Option<Box<Service>>>,
+/// A shard is *active* from when it handles an event until its maintenance has nothing left to do.
+/// Only active shards are maintained, so the cost of a round does not grow with the idle ones.
+pub struct Shards {
+    slots: Vec<Option<Box<Shard>>>,
     active: VecDeque<usize>,
     is_active: Vec<bool>,
 }
 
-impl Services {
+impl Shards {
     pub fn new(slots: usize) -> Self {
         Self {
             slots: Vec::with_capacity(slots),
@@ -23,37 +23,34 @@ impl Services {
         }
     }
 
-    /// Swaps the contents of a slot with `service`.
-    pub fn exchange(&mut self, slot: usize, service: &mut Option<Box<Service>>) {
+    /// Swaps the contents of a slot with `shard`.
+    pub fn exchange(&mut self, slot: usize, shard: &mut Option<Box<Shard>>) {
         if slot >= self.slots.len() {
             self.slots.resize_with(slot + 1, || None); // within the capacity that `new` reserved
         }
-        std::mem::swap(&mut self.slots[slot], service);
+        std::mem::swap(&mut self.slots[slot], shard);
     }
 
-    pub fn get(&self, slot: usize) -> Option<&Service> {
+    pub fn get(&self, slot: usize) -> Option<&Shard> {
         self.slots.get(slot)?.as_deref()
     }
 
-    /// Each service, with its slot.
-    pub fn iter(&self) -> impl Iterator<Item = (usize, &Service)> {
-        self.slots
-            .iter()
-            .enumerate()
-            .filter_map(|(slot, service)| Some((slot, service.as_deref()?)))
+    /// Each shard, with its slot.
+    pub fn iter(&self) -> impl Iterator<Item = (usize, &Shard)> {
+        self.slots.iter().enumerate().filter_map(|(slot, shard)| Some((slot, shard.as_deref()?)))
     }
 
-    /// Borrows a service to give it an event, and has it maintained at the end of this round.
-    pub fn activate(&mut self, slot: usize) -> Option<&mut Service> {
-        let service = self.slots.get_mut(slot)?.as_deref_mut()?;
+    /// Borrows a shard to give it an event, and has it maintained at the end of this round.
+    pub fn activate(&mut self, slot: usize) -> Option<&mut Shard> {
+        let shard = self.slots.get_mut(slot)?.as_deref_mut()?;
         if !self.is_active[slot] {
             self.is_active[slot] = true;
             self.active.push_back(slot);
         }
-        Some(service)
+        Some(shard)
     }
 
-    pub fn activate_if(&mut self, condition: impl Fn(&Service) -> bool) {
+    pub fn activate_if(&mut self, condition: impl Fn(&Shard) -> bool) {
         for slot in 0..self.slots.len() {
             if self.get(slot).is_some_and(&condition) {
                 self.activate(slot);
@@ -65,8 +62,8 @@ impl Services {
         !self.active.is_empty()
     }
 
-    /// Calls `maintain` once for each active service. A service stays active if that returns true.
-    pub fn maintain_active(&mut self, mut maintain: impl FnMut(&mut Service) -> bool) {
+    /// Calls `maintain` once for each active shard. A shard stays active if that returns true.
+    pub fn maintain_active(&mut self, mut maintain: impl FnMut(&mut Shard) -> bool) {
         for _ in 0..self.active.len() {
             let Some(slot) = self.active.pop_front() else { break };
             self.is_active[slot] = false;
@@ -111,12 +108,12 @@ impl Services {
         hint: &mut Hint,
         context: &mut WorkerContext,
     ) -> Result<(), Dropped> {
-        let Some(service) = self.choose_version(&mut arrival).and_then(|slot| self.activate(slot))
+        let Some(shard) = self.choose_version(&mut arrival).and_then(|slot| self.activate(slot))
         else {
             context.network.replies.reject(&arrival);
             return Err(Dropped::NoChain);
         };
-        service.on_arrival(arrival, payload, hint, context);
+        shard.on_arrival(arrival, payload, hint, context);
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! A service's place among the versions of its chain.
+//! A shard's place among the versions of its chain.
 //!
 //! After a deploy, the newest version takes new clients, while older versions *drain*: they go on
 //! serving the clients that they have. A version that is *ending* ends its instances too.

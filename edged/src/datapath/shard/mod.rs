@@ -1,4 +1,4 @@
-//! A *service* is one version of one chain on one worker. `Service` is all that the worker sees of it.
+//! A *shard* is one version of one chain on one worker. `Shard` is all that the worker sees of it.
 //!
 //! Each kind of event has a module that handles it, and each module uses only those below it:
 //!
@@ -34,10 +34,10 @@ use super::instances::InstanceId;
 use super::instances::parking::{self, EvictionCandidate, IdleLimits, Overdraft};
 use crate::chain::Chain;
 use crate::tenancy::budget::Pressure;
-use flows::{FlowId, ServiceFlows};
+use flows::{FlowId, ShardFlows};
 use ingress::Ingress;
 use lifecycle::{End, Lifecycle};
-use log::ServiceLog;
+use log::ShardLog;
 use maintenance::Maintenance;
 use pool::WarmPool;
 use pool::pipeline::Pipeline;
@@ -48,14 +48,14 @@ use switch::lookup::{Hint, Subscribers};
 use switch::{Arrival, Gateway, Payload};
 use turn::Turn;
 
-pub struct Service {
+pub struct Shard {
     lifecycle: Lifecycle,
     ingress: Ingress,
     maintenance: Maintenance,
-    log: ServiceLog,
+    log: ShardLog,
 }
 
-impl Service {
+impl Shard {
     /// The most instances that one worker can have of this chain. The extra one is for a shared
     /// instance's successor, which may start while the old instance is still finishing.
     pub fn capacity(chain: &Chain) -> usize {
@@ -65,10 +65,10 @@ impl Service {
     /// A bound on the address space that `new` reserves.
     pub fn tables_size(chain: &Chain) -> usize {
         const BYTES_PER_ENTRY: usize = 1 << 10;
-        (Self::capacity(chain) + ServiceFlows::max_extra_flows(chain)) * BYTES_PER_ENTRY
+        (Self::capacity(chain) + ShardFlows::max_extra_flows(chain)) * BYTES_PER_ENTRY
     }
 
-    /// Allocates all that the service will need, so it must not be called on a worker. `pool` must
+    /// Allocates all that the shard will need, so it must not be called on a worker. `pool` must
     /// hold the worker's warm spares already.
     pub fn new(
         chain: Arc<Chain>,
@@ -82,7 +82,7 @@ impl Service {
         Ok(Self {
             ingress: Ingress::new(&scope.chain)?,
             maintenance: Maintenance::default(),
-            log: ServiceLog::new(scope.clone()),
+            log: ShardLog::new(scope.clone()),
             lifecycle: Lifecycle::new(scope, capacity, pool, subscribers),
         })
     }
@@ -136,7 +136,7 @@ impl Service {
         self.ingress.receive(&mut self.lifecycle, arrival, payload, hint, context);
     }
 
-    /// Passes on whatever the socket of one of the service's flows has for its instance.
+    /// Passes on whatever the socket of one of the shard's flows has for its instance.
     pub fn on_stream_ready(
         &mut self,
         stream: u32,
@@ -188,7 +188,7 @@ impl Service {
         self.lifecycle.instances[id].location.sandboxes().is_some_and(Pipeline::is_preempted)
     }
 
-    /// Ends the service's round: charges it `message_ns` for each of its messages through the gateway,
+    /// Ends the shard's round: charges it `message_ns` for each of its messages through the gateway,
     /// and does some maintenance. Returns whether there is more maintenance to do at once.
     pub fn maintain(
         &mut self,
@@ -216,7 +216,7 @@ impl Service {
             || housekeeping::has_work(instances, &self.ingress)
     }
 
-    /// Whether the worker can let go of the service: only its maintenance timer still refers to it.
+    /// Whether the worker can let go of the shard: only its maintenance timer still refers to it.
     pub fn is_empty(&self) -> bool {
         self.lifecycle.instances.is_empty() && !self.needs_sandboxes()
     }

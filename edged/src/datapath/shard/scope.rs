@@ -1,4 +1,4 @@
-//! Which chain a service runs and where: the facts that never change, and that all of its parts need.
+//! Which chain a shard runs and where: the facts that never change, and that all of its parts need.
 
 use crate::chain::Chain;
 use crate::datapath::context::Handle;
@@ -9,7 +9,7 @@ use std::sync::Arc;
 #[derive(Clone)]
 pub struct Scope {
     pub chain: Arc<Chain>,
-    /// The service's index in its worker. A version has the same slot in every worker.
+    /// The shard's index in its worker. A version has the same slot in every worker.
     pub slot: usize,
     pub worker: usize,
 }

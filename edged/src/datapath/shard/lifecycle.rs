@@ -4,7 +4,7 @@
 //! flows, the scheduler, the timers and the tenant's accounts in step with the instance table.
 
 use super::accounting::{CpuAccount, MemoryAccount};
-use super::flows::ServiceFlows;
+use super::flows::ShardFlows;
 use super::run_queue::{Reason, RunQueue};
 use super::scope::Scope;
 use super::settings::SubscriberSettings;
@@ -50,7 +50,7 @@ pub struct Lifecycle {
     pub scope: Scope,
     pub standing: Standing,
     pub instances: InstanceTable,
-    pub flows: ServiceFlows,
+    pub flows: ShardFlows,
     pub run_queue: RunQueue,
     pub pool: WarmPool,
     pub pool_policy: PoolPolicy,
@@ -82,14 +82,14 @@ impl Lifecycle {
         let limits = PoolLimits {
             warm: pool.ready(),
             max_in_sandboxes: chain.max_in_sandboxes(chain.place(scope.worker)),
-            chain_parks: chain.parks(),
+            chain_parks: chain.can_park(),
             spare_size: chain.spare_size,
         };
         scope.counters().add(Count::Created, pool.ready() * groups);
         let mut lifecycle = Self {
             standing: Standing::alone(scope.slot),
             instances: InstanceTable::new(capacity, chain.overhead()),
-            flows: ServiceFlows::new(chain.clone(), capacity),
+            flows: ShardFlows::new(chain.clone(), capacity),
             run_queue: RunQueue::new(scope.clone()),
             pool,
             pool_policy: PoolPolicy::new(limits),
@@ -236,7 +236,9 @@ impl Lifecycle {
     pub fn demand_at_rest(&self) -> Demand {
         let chain = &self.scope.chain;
         Demand {
-            possible_newcomers: chain.max_instances().saturating_sub(chain.live.load(Relaxed)),
+            possible_newcomers: chain
+                .max_instances()
+                .saturating_sub(chain.instance_count.load(Relaxed)),
             is_draining: self.standing.is_draining,
             has_waiting_clients: false,
             has_housekeeping: false,

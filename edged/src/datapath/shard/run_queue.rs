@@ -1,4 +1,4 @@
-//! Puts a service's instances in the worker's scheduler, and keeps the score of their deadlines.
+//! Puts a shard's instances in the worker's scheduler, and keeps the score of their deadlines.
 
 use super::scope::Scope;
 use crate::datapath::context::{Handle, WorkerContext};
@@ -96,7 +96,7 @@ impl RunQueue {
         {
             let latency_ns = context.now_ns.saturating_sub(stamp.time_ns);
             let messages = stamp.messages as usize;
-            counters.time(latency_ns, messages);
+            counters.record_latency(latency_ns, messages);
             match deadline_ns {
                 Some(ns) if latency_ns <= ns => counters.add(Count::DeadlinesMet, messages),
                 Some(_) => counters.add(Count::DeadlinesMissed, messages),

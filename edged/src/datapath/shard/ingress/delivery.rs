@@ -3,7 +3,7 @@
 use super::Destination;
 use super::gate::SynGate;
 use crate::datapath::context::WorkerContext;
-use crate::datapath::service::lifecycle::{Lifecycle, Readiness};
+use crate::datapath::shard::lifecycle::{Lifecycle, Readiness};
 use mma::Full;
 use mma::abi::{self, Header};
 use pool::pipeline::Pipeline;

@@ -3,7 +3,7 @@
 use super::egress::Egress;
 use super::ingress::{self, Backlogs, FirstPacket};
 use super::lifecycle::{End, Lifecycle};
-use super::log::{Origin, ServiceLog};
+use super::log::{Origin, ShardLog};
 use super::run_queue::Reason;
 use super::timers;
 use crate::datapath::context::{Handle, WorkerContext};
@@ -30,7 +30,7 @@ pub struct Turn<'a> {
     pub job: &'a Job<Handle>,
     pub lifecycle: &'a mut Lifecycle,
     pub backlogs: &'a mut Backlogs,
-    pub log: &'a ServiceLog,
+    pub log: &'a ShardLog,
     pub gateway: &'a mut dyn Gateway,
     pub context: &'a mut WorkerContext,
     pub scratch: &'a mut [u8],
@@ -111,7 +111,7 @@ impl Turn<'_> {
         let progress = pipeline.advance(cpu_limit, batch_end, &mut egress);
         let Egress { has_asked_to_end, sent, .. } = egress;
 
-        self.gateway.end_turn(&mut |reason| scope.counters().drop(reason));
+        self.gateway.end_turn(&mut |reason| scope.counters().count_drop(reason));
         cpu.count_gateway_messages(sent);
         self.context.round.gateway_messages += sent;
         Outcome { progress, has_asked_to_end: has_asked_to_end || pipeline.has_exited() }
@@ -140,7 +140,7 @@ impl Turn<'_> {
             Progress::Pending => self.await_micro_vm(id),
             Progress::Busy { preempted } => self.schedule_again(id, preempted),
             Progress::DroppedToBreakDeadlock => {
-                self.lifecycle.scope.counters().drop(Dropped::RingFull);
+                self.lifecycle.scope.counters().count_drop(Dropped::RingFull);
                 self.lifecycle.enqueue(id, self.context);
             }
         }
@@ -228,7 +228,7 @@ impl Turn<'_> {
             && let Err(reason) =
                 self.log.crash(origin, || pipeline.crash_report(group, fault), self.context)
         {
-            self.lifecycle.scope.counters().drop(reason);
+            self.lifecycle.scope.counters().count_drop(reason);
         }
         self.lifecycle.end(id, End::Crashed, self.context);
     }

@@ -2,7 +2,7 @@
 
 use super::flows::{Close, FlowId, GuestAddress};
 use super::lifecycle::Lifecycle;
-use super::log::{Origin, ServiceLog};
+use super::log::{Origin, ShardLog};
 use crate::datapath::context::{STREAM_BYTES_PER_MESSAGE, WorkerContext};
 use crate::datapath::instances::Instance;
 use crate::datapath::instances::admission::Effort;
@@ -22,7 +22,7 @@ const MAX_FAREWELL_BYTES: usize = 32;
 /// Passes on whatever the socket `stream`, which belongs to `flow`, has for its instance.
 pub fn feed(
     lifecycle: &mut Lifecycle,
-    log: &ServiceLog,
+    log: &ShardLog,
     stream: u32,
     flow: FlowId,
     context: &mut WorkerContext,
@@ -71,14 +71,14 @@ pub fn feed(
         Fed::Finished => flows.close(&mut instance.flows, flow, Close::Orderly, context),
         Fed::Failed { error, connecting } => {
             if connecting {
-                counters.drop(Dropped::BackendFailed);
+                counters.count_drop(Dropped::BackendFailed);
                 let backend = context.network.streams.backend(stream).and_then(|failed| {
                     scope.chain.backends.iter().position(|backend| Arc::ptr_eq(backend, failed))
                 });
                 let origin = Origin { group, client: instance.address };
-                let _ = log.line(origin, Event::NotConnected(backend, error), context);
+                let _ = log.line(origin, Event::NotConnected { backend, error }, context);
             } else if error == Errno::ENOBUFS {
-                counters.drop(Dropped::Memory);
+                counters.count_drop(Dropped::Memory);
             }
             flows.close(&mut instance.flows, flow, Close::Abort, context);
         }

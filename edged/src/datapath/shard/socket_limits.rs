@@ -41,7 +41,7 @@ impl SocketLimits {
             Peer::Backend => Self { descriptor: ceilings.backends, streams: Network::MAX_STREAMS },
         };
         let many_connections = (limits.descriptor.min(limits.streams) / 64).max(8);
-        if tenant.has_neighbours() && tenant.connections() >= many_connections {
+        if tenant.has_other_tenants() && tenant.connections() >= many_connections {
             return Self {
                 descriptor: without_last_eighth(limits.descriptor),
                 streams: without_last_eighth(limits.streams),

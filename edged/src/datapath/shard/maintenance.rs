@@ -1,4 +1,4 @@
-//! A service's work at the end of each round: resetting used sandboxes, serving the backlogs, parking
+//! A shard's work at the end of each round: resetting used sandboxes, serving the backlogs, parking
 //! idle instances and sizing the warm pool. Each round does only a little, to keep rounds short.
 
 use super::housekeeping::{self, Housekeeping};
@@ -23,7 +23,7 @@ pub struct Maintenance {
 
 impl Maintenance {
     /// Does one round's maintenance. Returns true if there is more to do at once; otherwise the
-    /// service's maintenance timer says when there will be.
+    /// shard's maintenance timer says when there will be.
     pub fn run(
         &mut self,
         lifecycle: &mut Lifecycle,

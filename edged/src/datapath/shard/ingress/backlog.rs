@@ -108,7 +108,7 @@ impl Backlog {
     }
 }
 
-/// A service's backlogs, one of each kind.
+/// A shard's backlogs, one of each kind.
 pub struct Backlogs([Backlog; BacklogKind::COUNT]);
 
 impl Backlogs {

@@ -1,4 +1,4 @@
-//! Opens, times out and closes the flows of a service's instances, and tells the guests of it.
+//! Opens, times out and closes the flows of a shard's instances, and tells the guests of it.
 //!
 //! A flow ends in two steps. *Closing* ends it on the network's side, which can be done at any time.
 //! *Retiring* also tells the instance and frees the entry, so it needs sandboxes and room in an inbox.
@@ -13,7 +13,7 @@ use std::sync::Arc;
 use switch::stream::Account;
 use switch::{Arrival, Dropped, Flow, FlowTable, Flows, Reset};
 
-/// An index into a service's `FlowTable`.
+/// An index into a shard's `FlowTable`.
 pub type FlowId = u32;
 
 /// The most flows in one client's instance of a middlebox.
@@ -66,12 +66,12 @@ struct Expiry {
     flow: FlowId,
 }
 
-pub struct ServiceFlows {
+pub struct ShardFlows {
     chain: Arc<Chain>,
     pub table: FlowTable,
 }
 
-impl ServiceFlows {
+impl ShardFlows {
     pub fn new(chain: Arc<Chain>, instances: usize) -> Self {
         let (per_instance, extra) = if chain.is_shared() {
             (abi::SHARED_CONNS, abi::SHARED_CONNS)
@@ -162,7 +162,9 @@ impl ServiceFlows {
         let peer = arrival.key.peer(&arrival.route);
         let header = Header::new(abi::EVENT_OPEN, conn);
         pipeline
-            .push_to_groups(0..self.chain.entrances(), header, |_| bytemuck::bytes_of(&peer))
+            .push_to_groups(0..self.chain.groups_told_of_flows(), header, |_| {
+                bytemuck::bytes_of(&peer)
+            })
             .map_err(|Full| Dropped::RingFull)?;
         Ok(self.table.add(&mut instance.flows, id, conn, arrival.key))
     }
@@ -225,7 +227,11 @@ impl ServiceFlows {
 
         let GuestAddress { group, header } = GuestAddress::of(&self.table[flow], abi::EVENT_CLOSE);
         let header = Header { more: self.table[flow].broken.into(), ..header };
-        let groups = if header.is_backend() { group..group + 1 } else { 0..self.chain.entrances() };
+        let groups = if header.is_backend() {
+            group..group + 1
+        } else {
+            0..self.chain.groups_told_of_flows()
+        };
         instance.location.sandboxes_mut().ok_or(Full)?.push_to_groups(groups, header, |_| &[])?;
 
         self.free(&mut instance.flows, flow);

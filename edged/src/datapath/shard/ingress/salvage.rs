@@ -7,7 +7,7 @@
 
 use super::backlog::Backlogs;
 use crate::datapath::instances::{BacklogKind, InstanceId};
-use crate::datapath::service::lifecycle::Lifecycle;
+use crate::datapath::shard::lifecycle::Lifecycle;
 use mma::abi::{self, Header};
 use pool::pipeline::Pipeline;
 use switch::{Arrival, Dropped, Payload};
@@ -64,7 +64,7 @@ pub fn salvage(
                 _ => Err(Dropped::InstanceEnded),
             };
             if let Err(reason) = queued {
-                scope.counters().drop(reason);
+                scope.counters().count_drop(reason);
             }
             allowance = allowance.saturating_sub(1);
         }

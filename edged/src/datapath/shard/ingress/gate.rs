@@ -3,7 +3,7 @@
 
 use crate::chain::Chain;
 use crate::datapath::context::WorkerContext;
-use crate::datapath::service::lifecycle::Lifecycle;
+use crate::datapath::shard::lifecycle::Lifecycle;
 use crate::telemetry::counters::Count;
 use crate::tenancy::rate::RateLimit;
 use std::sync::atomic::Ordering::Relaxed;
@@ -22,7 +22,7 @@ pub struct SynGate {
 impl SynGate {
     pub fn new(chain: &Chain) -> Self {
         let bucket = || RateLimit::new(UNPROVEN_SYNS_PER_SECOND, UNPROVEN_SYNS_BURST);
-        Self { unproven_syns: chain.takes_cookies().then(bucket) }
+        Self { unproven_syns: chain.accepts_syn_cookies().then(bucket) }
     }
 
     /// Screens a packet that has no flow. Returns true if it is a SYN that has been answered with a
@@ -75,7 +75,7 @@ fn has_room_for_unproven(chain: &Chain, now_ns: u64) -> bool {
     if chain.is_shared() {
         return true;
     }
-    chain.live.load(Relaxed) < chain.max_instances().div_ceil(2)
+    chain.instance_count.load(Relaxed) < chain.max_instances().div_ceil(2)
         && !chain.tenant.is_half_full(now_ns)
 }
 

@@ -11,6 +11,8 @@ from typing import Any
 from edgectl._internal import syscalls
 from edgectl._internal.errors import Mistake
 
+MAX_WORKERS = 256  # the most that `edged run --workers` takes
+
 
 @functools.cache
 def program() -> Path:

@@ -8,7 +8,8 @@ from typing import Annotated, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
-from edgectl._internal.config import fields, units
+from edgectl._internal import daemon
+from edgectl._internal.config import fields, isolations, units
 from edgectl._internal.config.document import Document, Limits
 from edgectl._internal.config.model import Section, validate
 from edgectl._internal.errors import shown
@@ -163,13 +164,11 @@ class Host(Section):
     example = "bind: 0.0.0.0"
 
     name: fields.Name = Field(
-        default_factory=lambda: re.sub(r"[^\w.-]", "-", socket.gethostname())[:63]
+        default_factory=lambda: re.sub(r"[^\w.-]", "-", socket.gethostname())[: fields.MAX_NAME]
     )
     labels: Annotated[dict[str, str], BeforeValidator(read_labels)] = Field({})
-    isolation: Annotated[
-        str | None, fields.keyword("auto", "process", "kvm", "firecracker", "unikraft")
-    ] = None
-    workers: Annotated[int | None, fields.bounded(units.count, 1, 256)] = None
+    isolation: Annotated[str | None, fields.keyword(*isolations.CHOICES)] = None
+    workers: Annotated[int | None, fields.bounded(units.count, 1, daemon.MAX_WORKERS)] = None
     bind: Annotated[
         ipaddress.IPv4Address | ipaddress.IPv6Address | None, BeforeValidator(_ip_address)
     ] = None

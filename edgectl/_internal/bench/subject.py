@@ -13,6 +13,7 @@ from edgectl._internal.bench.measurement import Measurement, show
 from edgectl._internal.bench.results import Results
 from edgectl._internal.bench.servers import Json, Server
 from edgectl._internal.bench.traffic import Traffic
+from edgectl._internal.config import isolations
 from edgectl._internal.errors import Mistake
 
 CLIENTS = 64  # the default number of clients that stay
@@ -98,7 +99,8 @@ class Subject:
         self, *, rate: float | None = None, seconds: float = 1, clients: int = CLIENTS
     ) -> Measurement:
         """The CPU time for each request, as the host charges it to the chain's tenant."""
-        if (isolation := self._status()["isolation"]) not in ("process", "kvm"):
+        isolation = self._status()["isolation"]
+        if isolations.platform_of(isolation) != isolations.SANDBOX_PLATFORM:
             raise Unmeasurable(f"a host does not count the processor time of {isolation} guests")
         rate = rate or self._default_rate(is_fresh=False)
         # The start is not counted, since it also pays for replacing the spares that clients took.

@@ -8,14 +8,13 @@ from edgectl._internal.boards import frames
 from edgectl._internal.boards.board import Board
 from edgectl._internal.build.chain import Chain
 from edgectl._internal.caplets import channel, token
-from edgectl._internal.config import units
+from edgectl._internal.config import model
 from edgectl._internal.errors import Mistake
 
 DEFAULT_ADDRESS = "198.18.0.10"
 DEFAULT_CLIENTS = 4
 MAX_CLIENTS = 256
-_IDLE_TIMEOUT = 30 * units.SECOND
-# By the chain's `instance`: how many bytes of the kernel's `struct ends` identify a client.
+# By the chain's `instance`: how many bytes of the kernel's `struct flow_key` identify a client.
 _KEY_SIZES = {"shared": 0, "per-client": 4, "per-flow": 10}
 
 
@@ -102,7 +101,7 @@ def header(chain: Chain, board: Board, key: bytes) -> str:
         "KEY_SIZE": _KEY_SIZES[file.sharing],
         "IS_SHARED": file.sharing == "shared",
         "INSTANCES_END": file.sharing != "shared" or bool(file.idle_timeout),
-        "IDLE_NS": file.idle_timeout or _IDLE_TIMEOUT,
+        "IDLE_NS": file.idle_timeout or model.DEFAULT_IDLE_TIMEOUT,
         "CPU_LIMIT_NS": file.cpu_limit,
         "ADDRESS": socket.inet_aton(own_address),
         "MAC": frames.mac(own_address),

@@ -21,13 +21,13 @@ from edgectl._internal.boards import config, mpu
 from edgectl._internal.boards.board import Board
 from edgectl._internal.boards.image import Image, link
 from edgectl._internal.build import cache, link_errors, linking, objects, toolchain
-from edgectl._internal.build.chain import MAX_SETTINGS, Chain
+from edgectl._internal.build.chain import Chain
 from edgectl._internal.build.compilers import c, table
 from edgectl._internal.build.compilers.interface import TenantSource
 from edgectl._internal.build.objects import Objects
 from edgectl._internal.build.stages import Stage
 from edgectl._internal.build.toolchain import ToolError
-from edgectl._internal.config import units
+from edgectl._internal.config import fields, units
 from edgectl._internal.credentials import device_keys
 from edgectl._internal.errors import Mistake
 from edgectl._internal.places import LIBS, MCU_PORT
@@ -108,8 +108,9 @@ def _settings(group: list[Stage], secrets: Mapping[str, str]) -> bytes:
         for name, value in (stage.settings | secret_values).items():
             entries.append(bytes([index]) + f"{name}\0{value}\0".encode())
     packed = b"".join(entries)
-    if len(packed) > MAX_SETTINGS:
-        cause = f"the settings and secrets of group `{group[0].group}` are larger than 64 KiB"
+    if len(packed) > fields.MAX_SETTINGS:
+        limit = units.show_size(fields.MAX_SETTINGS)
+        cause = f"the settings and secrets of group `{group[0].group}` are larger than {limit}"
         raise Mistake(cause, where=group[0].where)
     return packed
 

@@ -4,11 +4,13 @@ import socket
 import struct
 from typing import NamedTuple
 
+from edgectl._internal.abi import ABI
+
 Address = tuple[str, int]  # a socket address: IPv4 address, port
-MAX_PAYLOAD = 1472  # bytes of UDP in a packet of 1,500
 
 _IP_HEADER_SIZE = 20
 _UDP_HEADER_SIZE = 8
+MAX_PAYLOAD = ABI["BOARD_MTU"] - _IP_HEADER_SIZE - _UDP_HEADER_SIZE
 _IP_DESTINATION = slice(16, 20)
 _VERSION_AND_HEADER_LENGTH = 0x45
 _TTL = 64

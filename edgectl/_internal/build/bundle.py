@@ -21,11 +21,15 @@ FORMAT = 1
 SLICED_FORMAT = 2  # only for a bundle with slices, so that any other still loads on an older host
 _TYPE = "application/vnd.edgectl"
 
-# The timeouts of a chain that has no `idle_timeout`.
-_IDLE_TIMEOUT = 30 * units.SECOND
+# The timeouts of TCP connections, in a chain that has no `idle_timeout`.
 _CONNECTION_TIMEOUT = 600 * units.SECOND
 # Just over the two hours after which TCP sends keep-alives.
 _MIDDLEBOX_CONNECTION_TIMEOUT = 7440 * units.SECOND
+
+# The keys of chain.yaml that are not copied to the manifest as they are.
+_REWRITTEN_KEYS = {"listen", "match", "instance", "isolation", "idle_timeout", "backends", "pool"}
+_GROUPS_KEYS = {"memory", "stages"}  # which are in the manifest's `groups`
+_BOARD_KEYS = {"board", "sleep"}  # which a host has no use for
 
 
 @dataclass(frozen=True)
@@ -69,10 +73,9 @@ def _stage(stage: Stage) -> dict[str, object]:
 
 def _backend(backend: model.Backend) -> dict[str, object]:
     return {
+        **backend.model_dump(by_alias=True, exclude={"url"}),
         "host": backend.url.host,
         "port": backend.url.port,
-        "max_connections": backend.max_connections,
-        "connect_timeout_ns": backend.connect_timeout,
     }
 
 
@@ -91,7 +94,7 @@ def _idle_timeout(file: model.ChainFile) -> int | None:
     """How long an instance outlasts its traffic. By default, a shared one never ends."""
     if file.idle_timeout:
         return file.idle_timeout
-    return None if file.sharing == "shared" else _IDLE_TIMEOUT
+    return None if file.sharing == "shared" else model.DEFAULT_IDLE_TIMEOUT
 
 
 def _connection_timeout(file: model.ChainFile) -> int:
@@ -123,23 +126,18 @@ def _manifest(chain: Chain, group_images: list[dict[str, Any]], version: int) ->
         for group, by_platform in zip(chain.groups, group_images, strict=True)
     ]
     return {
+        **file.model_dump(by_alias=True, exclude=_REWRITTEN_KEYS | _GROUPS_KEYS | _BOARD_KEYS),
         "format": version,
         "abi": ABI["VERSION"],
-        "name": file.name,
-        "tenant": file.tenant,
-        "addresses": file.address,
         "listen": [_listen(word) for word in file.listen],
         "matches": [_match(match) for match in file.match],
         "instance": file.sharing,
         "isolation": None if file.isolation == "auto" else file.isolation,
-        "deadline_ns": file.deadline,
-        "cpu_limit_ns": file.cpu_limit,
         "idle_timeout_ns": _idle_timeout(file),
         "connection_timeout_ns": _connection_timeout(file),
         "max_connections": _max_connections(chain),
         "backends": {name: _backend(backend) for name, backend in file.backends.items()},
-        "pool": {"warm": min(file.pool.warm, file.pool.max), "max": file.pool.max},
-        "max_clients": file.max_clients,
+        "pool": file.pool.model_dump(by_alias=True) | {"warm": min(file.pool.warm, file.pool.max)},
         "groups": groups,
     }
 

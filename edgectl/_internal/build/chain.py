@@ -25,9 +25,8 @@ if TYPE_CHECKING:
     from edgectl._internal.proto.service import Service
 
 MAX_SOURCES = 512  # in one stage
-MAX_SETTINGS = fields.MAX_SETTINGS
 _SETTING_OVERHEAD = 3  # bytes in a packed setting: its stage's index, and a zero after each string
-_MAX_STAGE_NAME = 63
+_MAX_SECRET_SUFFIX = 8  # characters, with the dot before it
 _MAX_SUGGESTIONS = 8  # files to offer in place of a `source` that does not exist
 
 # The least default heap of a group, in a chain that has streams.
@@ -54,7 +53,7 @@ class Chain:
 
     def secret_name(self, suffix: str) -> str:
         """The name for a secret that a stage makes from a file. `suffix` has up to 7 characters."""
-        return f"{self.file.name[:55]}.{suffix}"  # a name has at most 63
+        return f"{self.file.name[: fields.MAX_NAME - _MAX_SECRET_SUFFIX]}.{suffix}"
 
 
 def load(path: Path, *, for_deploy: bool = False) -> Chain:
@@ -280,7 +279,7 @@ class _Loader:
 def _stage_name(first_source: str) -> str:
     """Names a tenant's stage after its first file, with only the characters that a host accepts."""
     stem = Path(first_source).name.rpartition(".")[0]
-    name = re.sub(r"[^A-Za-z0-9_.-]", "_", stem)[:_MAX_STAGE_NAME]
+    name = re.sub(r"[^A-Za-z0-9_.-]", "_", stem)[: fields.MAX_NAME]
     return name if name.strip(".") else "stage"  # a host refuses a name of dots alone
 
 
@@ -298,6 +297,7 @@ def _check_size_of_settings(group: list[Stage]) -> None:
         for stage in group
         for name, value in stage.settings.items()
     )
-    if size > MAX_SETTINGS:
-        cause = f"the settings of group `{group[0].group}` are larger than 64 KiB"
+    if size > fields.MAX_SETTINGS:
+        limit = units.show_size(fields.MAX_SETTINGS)
+        cause = f"the settings of group `{group[0].group}` are larger than {limit}"
         raise Mistake(cause, where=group[0].where, fix="Move bulk data into a source file.")

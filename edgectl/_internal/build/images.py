@@ -25,7 +25,8 @@ from edgectl._internal.build.chain import Chain
 from edgectl._internal.build.compilers import c
 from edgectl._internal.build.objects import Objects
 from edgectl._internal.build.platforms import Platform
-from edgectl._internal.build.targets import AARCH64, NATIVE, X86_64, Target
+from edgectl._internal.build.targets import AARCH64, NATIVE, Target
+from edgectl._internal.config import isolations
 from edgectl._internal.errors import Mistake
 
 _ARM_LINK_FLAGS = [
@@ -49,10 +50,12 @@ def check(chain: Chain, target: Target) -> None:
     """Refuses a chain that cannot be built for this processor."""
     arch = target.arch
     isolation = chain.file.isolation
-    if target != X86_64 and isolation not in ("auto", "process"):
+    allowed = ["auto", *isolations.working_on(arch)]
+    if isolation not in allowed:
+        choices = "` or `".join(allowed)
         raise Mistake(
             f"`isolation: {isolation}` needs x86-64, so the chain cannot be built for {arch}",
-            fix="Write `isolation: auto` or `process`, or build with --arch x86_64 alone.",
+            fix=f"Write `isolation: {choices}`, or build with --arch x86_64 alone.",
         )
     for stage in chain.stages:
         if stage.declaration.get("rust") and not places.rust_library(arch).exists():

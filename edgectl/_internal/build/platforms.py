@@ -6,7 +6,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from edgectl._internal.build.targets import X86_64, Target
+from edgectl._internal.build.targets import Target
+from edgectl._internal.config import isolations
 
 _CPIO_MAGIC = b"070701"  # of the "newc" format
 _EXECUTABLE_FILE = 0o100755
@@ -55,14 +56,17 @@ class Platform:
     pack: Callable[[bytes], bytes] = _unchanged  # makes that layer from the ELF file
 
 
-SANDBOX = Platform("sandbox", folders=("sandbox",), link_flags=("--nmagic",))
-FIRECRACKER = Platform("firecracker", folders=("firecracker", "link"))
-UNIKRAFT = Platform(
-    "unikraft",
-    folders=("unikraft", "link"),
-    link_flags=("-pie", "--no-dynamic-linker"),
-    media_type="root+cpio",
-    pack=_root_file_system,
+SANDBOX = Platform(isolations.SANDBOX_PLATFORM, folders=("sandbox",), link_flags=("--nmagic",))
+# Each is named after its isolation.
+MICRO_VMS = (
+    Platform("firecracker", folders=("firecracker", "link")),
+    Platform(
+        "unikraft",
+        folders=("unikraft", "link"),
+        link_flags=("-pie", "--no-dynamic-linker"),
+        media_type="root+cpio",
+        pack=_root_file_system,
+    ),
 )
 
 
@@ -71,5 +75,5 @@ def for_isolation(isolation: str, target: Target) -> list[Platform]:
 
     The sandbox is always among them, since the build runs the stages' init in that image.
     """
-    micro_vms = (FIRECRACKER, UNIKRAFT) if target == X86_64 else ()
+    micro_vms = [vm for vm in MICRO_VMS if vm.name in isolations.working_on(target.arch)]
     return [SANDBOX, *(vm for vm in micro_vms if isolation in ("auto", vm.name))]

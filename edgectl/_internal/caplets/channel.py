@@ -15,6 +15,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
+from edgectl._internal.abi import ABI
 from edgectl._internal.caplets.constraints import expiry
 from edgectl._internal.caplets.token import (
     HEADER,
@@ -49,13 +50,13 @@ class Type(enum.IntEnum):
 
 class Status(enum.IntEnum):
     OK = 0
-    DENIED = 4
-    EXPIRED = 5
-    CONSTRAINED = 6
-    EARLY = 7
-    REPLAYED = 8
-    REVOKED = 9
-    UNAVAILABLE = 10
+    DENIED = ABI["TOKEN_DENIED"]
+    EXPIRED = ABI["TOKEN_EXPIRED"]
+    CONSTRAINED = ABI["TOKEN_CONSTRAINED"]
+    EARLY = ABI["TOKEN_EARLY"]
+    REPLAYED = ABI["TOKEN_REPLAYED"]
+    REVOKED = ABI["TOKEN_REVOKED"]
+    UNAVAILABLE = ABI["TOKEN_UNAVAILABLE"]
     REPEATED = 128  # the device ran this request before, and repeats its reply
 
 

@@ -16,10 +16,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from edgectl._internal.abi import ABI
 from edgectl._internal.credentials.device_keys import TOKEN_PREFIX
 from edgectl._internal.errors import shown
 
-MAX_GRANTS = 8  # frames in a token
+MAX_GRANTS = ABI["LEDGER_IDS"] // 2  # frames in a token; a request may have two tokens
 MAX_ITEMS = 32  # in a frame
 MAX_DATAGRAM = 1472  # bytes
 MAX_TEXT = 4096  # characters in a token's text form

@@ -12,6 +12,7 @@ from edgectl._internal.build import toolchain
 from edgectl._internal.cli import link_checks
 from edgectl._internal.cli.output import print_json, print_table
 from edgectl._internal.cli.parameters import json_option
+from edgectl._internal.config import isolations
 
 PROC = Path("/proc")
 
@@ -76,6 +77,13 @@ def _micro_vm_fix() -> str:
     return "Run as root, or allow user namespaces and give this user /dev/net/tun."
 
 
+def _isolation_fix(isolation: isolations.Isolation) -> str:
+    if isolation.is_micro_vm:
+        return _micro_vm_fix()
+    fixes = {"process": _process_fix, "kvm": _kvm_fix}
+    return fixes[isolation.name]()
+
+
 def _check(problem: str | None, fix: str, using: str = "") -> dict[str, Any]:
     """One entry of the report. `fix` is the general advice, for when there is a `problem`.
 
@@ -116,15 +124,11 @@ def command(as_json: bool) -> None:
     Example: edgectl doctor
     """
     probed = daemon.ask("probe")
-    checks = {
-        "compiler": _check(_compiler_problem(), "Install edgectl again with pip."),
-        "process": _check(fix=_process_fix(), **probed["process"]),
-        "kvm": _check(fix=_kvm_fix(), **probed["kvm"]),
-        "firecracker": _check(fix=_micro_vm_fix(), **probed["firecracker"]),
-        "unikraft": _check(fix=_micro_vm_fix(), **probed["unikraft"]),
-        "packet mode": _check(_packet_problem(), "--interface needs root or CAP_NET_RAW."),
-    }
-    auto = next((name for name in ("kvm", "process") if checks[name]["ok"]), None)
+    checks = {"compiler": _check(_compiler_problem(), "Install edgectl again with pip.")}
+    for isolation in isolations.ALL:
+        checks[isolation.name] = _check(fix=_isolation_fix(isolation), **probed[isolation.name])
+    checks["packet mode"] = _check(_packet_problem(), "--interface needs root or CAP_NET_RAW.")
+    auto = next((name for name in isolations.AUTO_ORDER if checks[name]["ok"]), None)
     links = link_checks.hazards()
     if as_json:
         print_json({"checks": checks, "auto": auto, "links": links})

@@ -16,6 +16,7 @@ from edgectl._internal import daemon, places
 from edgectl._internal.build.on_demand import bundle_for
 from edgectl._internal.cli.chain_names import find_chain, full_name
 from edgectl._internal.cli.parameters import PATH, combined, pairs
+from edgectl._internal.config import isolations
 from edgectl._internal.credentials import chain_secrets
 from edgectl._internal.errors import shown, suggest
 
@@ -35,7 +36,7 @@ secret_option = click.option(
 )
 isolation_option = click.option(
     "--isolation",
-    type=click.Choice(["auto", "process", "kvm", "firecracker", "unikraft"], case_sensitive=False),
+    type=click.Choice(isolations.CHOICES, case_sensitive=False),
     help="For the chains whose own isolation is auto.",
 )
 _CHAIN_OPTIONS = [
@@ -55,7 +56,9 @@ _RULE_OPTIONS = [
 ]
 _PLACE_OPTIONS = [
     isolation_option,
-    click.option("--workers", type=click.IntRange(1, 256), help="[default: one for each CPU]"),
+    click.option(
+        "--workers", type=click.IntRange(1, daemon.MAX_WORKERS), help="[default: one for each CPU]"
+    ),
     click.option(
         "--bind",
         metavar="ADDRESS",

@@ -47,6 +47,7 @@ def _summary(manifest: dict[str, Any]) -> list[list[object]]:
         traffic = ["match", "; ".join(map(_show_match, manifest["matches"]))]
     else:
         traffic = ["listen", ", ".join(manifest["listen"])]
+    deadline = manifest["deadline_ns"]
     idle = manifest["idle_timeout_ns"]
     backends = [
         f"{name} ({backend['host']} port {backend['port']})"
@@ -62,6 +63,7 @@ def _summary(manifest: dict[str, Any]) -> list[list[object]]:
         ["address", ", ".join(manifest["addresses"]) or "none"],
         ["instance", manifest["instance"]],
         ["isolation", manifest["isolation"]],
+        ["deadline", units.show_duration(deadline) if deadline else "none"],
         ["cpu_limit", units.show_duration(manifest["cpu_limit_ns"])],
         ["idle_timeout", units.show_duration(idle) if idle else "none"],
         ["pool", "warm {warm}, max {max}".format_map(manifest["pool"])],

@@ -9,7 +9,7 @@ from edgectl._internal.cli import target
 from edgectl._internal.cli.output import print_json, print_table
 from edgectl._internal.cli.parameters import json_option, parsed
 from edgectl._internal.client.api import Api
-from edgectl._internal.config import units
+from edgectl._internal.config import isolations, units
 from edgectl._internal.errors import printable
 
 
@@ -55,8 +55,8 @@ def command() -> None:
 )
 @click.option(
     "--isolation",
-    type=click.Choice(["process", "kvm", "firecracker"]),
-    help="The weakest that a chain may ask for.  [default: kvm, and auto]",
+    type=click.Choice(isolations.GRANTS),
+    help=f"The weakest that a chain may ask for.  [default: {isolations.AUTO_GRANT}, and auto]",
 )
 @click.option(
     "--chains", type=click.IntRange(0), help="How many the tenant may have.  [default: 100]"

@@ -22,7 +22,7 @@ from edgectl._internal.text_table import table
 Row = dict[str, Any]
 
 # Keys of a tenant's or a chain's status. A gauge is shown as it is, and a counter as a rate.
-_GAUGES = ("instances", "parked", "sandboxes", "memory")
+_GAUGES = ("instances", "parked", "warm", "sandboxes", "memory")
 _COUNTERS = (
     "messages_in",
     "messages_out",

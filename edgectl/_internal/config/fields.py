@@ -7,18 +7,22 @@ first line and the fix on its second.
 import ipaddress
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, Any, NamedTuple
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, WithJsonSchema
 
+from edgectl._internal.abi import ABI
+from edgectl._internal.config import units
 from edgectl._internal.config.document import Quoted
 from edgectl._internal.errors import shown, suggest
 
 MAX_LIST = 64  # entries
 MAX_PORT = 65535
-MAX_SETTINGS = 64 << 10  # bytes, in one stage and also in one group
+MAX_SETTINGS = ABI["MAX_SETTINGS"]  # bytes, in one stage and also in one group
 _MAX_DEFINE = 4096  # characters in a macro's value
-NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
+MAX_NAME = 63  # characters
+NAME = rf"[A-Za-z0-9][A-Za-z0-9_.-]{{0,{MAX_NAME - 1}}}"
 
 # Marks in a setting's value. A user cannot type them, since `text` refuses a zero byte.
 SECRET = "\0"  # followed by the name of a secret
@@ -54,7 +58,8 @@ def text(value: object) -> str:
 
 def name(value: object) -> str:
     if not re.fullmatch(NAME, word := text(value).strip()):
-        fix = "Use up to 63 letters (A-Z), digits, `-`, `_` and `.`. Start with a letter or digit."
+        fix = f"Use up to {MAX_NAME} letters (A-Z), digits, `-`, `_` and `.`."
+        fix += " Start with a letter or digit."
         raise ValueError(f"{shown(value)} is not a valid name\n{fix}")
     return word
 
@@ -68,8 +73,10 @@ def choice(value: object, choices: Sequence[str]) -> str:
 
 
 def keyword(*choices: str) -> BeforeValidator:
-    """A validator for a field that is one of these words."""
-    return BeforeValidator(lambda value: choice(value, choices))
+    """A validator for a field that is one of these words, which the JSON Schema lists."""
+    return BeforeValidator(
+        lambda value: choice(value, choices), json_schema_input_type=Literal[choices]
+    )
 
 
 def within(value: object, number: int, low: int, high: int, show: Callable[[int], str]) -> int:
@@ -81,11 +88,27 @@ def within(value: object, number: int, low: int, high: int, show: Callable[[int]
     return number
 
 
+@dataclass(frozen=True)
+class Bounds:
+    """Reads a number with `read`, and checks that it is from `low` to `high` inclusive.
+
+    The tests find each key's `Bounds` in the model, and hold the daemon and the docs to them.
+    """
+
+    read: Callable[[object], int]
+    low: int
+    high: int
+    show: Callable[[int], str]
+
+    def __call__(self, value: object) -> int:
+        return within(value, self.read(value), self.low, self.high, self.show)
+
+
 def bounded(
     read: Callable[[object], int], low: int, high: int, show: Callable[[int], str] = str
 ) -> BeforeValidator:
     """A validator for a number that `read` parses, from `low` to `high` inclusive."""
-    return BeforeValidator(lambda value: within(value, read(value), low, high, show))
+    return BeforeValidator(Bounds(read, low, high, show))
 
 
 def one_or_more(value: object) -> object:
@@ -211,7 +234,8 @@ def settings(value: object) -> dict[str, str]:
         flat[key] = inner
         size += len(key) + len(inner)
         if size > MAX_SETTINGS:
-            raise ValueError("it is larger than 64 KiB\nMove bulk data into the stage's source.")
+            cause = f"it is larger than {units.show_size(MAX_SETTINGS)}"
+            raise ValueError(f"{cause}\nMove bulk data into the stage's source.")
     return flat
 
 

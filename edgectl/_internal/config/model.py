@@ -3,6 +3,9 @@
 This checks each key by itself, and build/chain.py checks how they fit together. `Section` and
 `validate` serve edgectl's other YAML files too. A model's docstring would appear in the schema,
 so the models have comments instead.
+
+A key of `ChainFile`, `Pool` or `Backend` goes into a bundle's manifest as it is, unless
+build/bundle.py says otherwise. `serialization_alias` is its name there, if that differs.
 """
 
 from collections.abc import Callable
@@ -12,14 +15,16 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import PydanticCustomError
 
-from edgectl._internal.config import fields, traffic, units
+from edgectl._internal.config import fields, isolations, traffic, units
 from edgectl._internal.config.document import Document, Key
 from edgectl._internal.config.fields import AS_AMOUNT, AS_TEXT, bounded, keyword
 from edgectl._internal.errors import Mistake, shown, suggest
 
 MAX_STAGES = 16
 MAX_POOL = 16_384
-KINDS = ("packet", "datagram", "stream", "request")  # of message, in the order of C's numbers
+KINDS = ("packet", "datagram", "stream", "request")  # of message, as in `enum fwp_kind`
+SHARINGS = ("per-client", "per-flow", "shared")  # the values of `instance`
+DEFAULT_IDLE_TIMEOUT = 30 * units.SECOND
 
 
 def _key_error(key: str, message: str) -> PydanticCustomError:
@@ -103,7 +108,7 @@ class Backend(Section):
         int,
         bounded(units.duration_ns, units.MILLISECOND, 60 * units.SECOND, units.show_duration),
         AS_TEXT,
-    ] = 5 * units.SECOND
+    ] = Field(5 * units.SECOND, serialization_alias="connect_timeout_ns")
 
 
 def _backends(value: object) -> object:
@@ -179,8 +184,8 @@ class Stage(Section):
     service: Annotated[str | None, BeforeValidator(fields.text), AS_TEXT] = Field(
         None, description="A .proto file, whose procedures it defines."
     )
-    gives: Annotated[Literal["packet", "datagram", "stream", "request"] | None, keyword(*KINDS)] = (
-        Field(None, description="The kind of message it gives, if not the kind it takes.")
+    gives: Annotated[str | None, keyword(*KINDS)] = Field(
+        None, description="The kind of message it gives, if not the kind it takes."
     )
     group: fields.Name = Field("main", description="A new sandbox starts where this changes.")
     settings: fields.Settings = Field({}, alias="with", description="Data read at run time.")
@@ -194,30 +199,36 @@ class ChainFile(Section):
 
     name: fields.Name = Field(description="Unique within its tenant.")
     tenant: fields.Name = "default"
-    address: fields.Addresses = Field([], description="Service addresses, for --interface.")
+    address: fields.Addresses = Field(
+        [], description="Service addresses, for --interface.", serialization_alias="addresses"
+    )
     listen: fields.Listens = Field([], description="tcp/PORT, udp/PORT or icmp.")
     match: Annotated[
         list[Match],
         BeforeValidator(_matches, json_schema_input_type=Literal["all"] | Match | list[Match]),
     ] = Field([], description="In place of listen: the traffic that passes through a middlebox.")
-    instance: Annotated[
-        Literal["per-client", "per-flow", "shared"] | None,
-        keyword("per-client", "per-flow", "shared"),
-    ] = Field(None, description="Who gets an instance of their own.")
-    isolation: Annotated[
-        Literal["auto", "process", "kvm", "firecracker", "unikraft"],
-        keyword("auto", "process", "kvm", "firecracker", "unikraft"),
-    ] = "auto"
+    instance: Annotated[str | None, keyword(*SHARINGS)] = Field(
+        None, description="Who gets an instance of their own."
+    )
+    isolation: Annotated[str, keyword(*isolations.CHOICES)] = "auto"
     deadline: Annotated[
         int | None,
         bounded(units.duration_ns, 1000, 60 * units.SECOND, units.show_duration),
         AS_TEXT,
-    ] = Field(None, description="From a packet's arrival to its reply leaving.")
+    ] = Field(
+        None,
+        description="From a packet's arrival to its reply leaving.",
+        serialization_alias="deadline_ns",
+    )
     cpu_limit: Annotated[
         int,
         bounded(units.duration_ns, units.MILLISECOND, 60 * units.SECOND, units.show_duration),
         AS_TEXT,
-    ] = Field(units.SECOND, description="How long a group may run without yielding.")
+    ] = Field(
+        units.SECOND,
+        description="How long a group may run without yielding.",
+        serialization_alias="cpu_limit_ns",
+    )
     idle_timeout: Annotated[
         int | None,
         bounded(units.duration_ns, units.MILLISECOND, 7 * units.DAY, units.show_duration),

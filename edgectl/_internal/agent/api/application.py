@@ -25,12 +25,13 @@ from edgectl._internal.agent.api.routes import ROUTES
 from edgectl._internal.agent.api.tenant_limits import TenantLimiter
 from edgectl._internal.agent.host import Host
 from edgectl._internal.agent.problems import Problem
+from edgectl._internal.config import fields
 
 _ANSWER_SECONDS = 120  # for the caller to read the answer
 
 # How many characters of each an audit record keeps.
 _AUDITED_PATH = 200
-_AUDITED_NAME = 63
+_AUDITED_NAME = fields.MAX_NAME
 _AUDITED_OUTCOME = 2000
 _AUDITED_REFUSAL = 500
 

@@ -7,12 +7,10 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from edgectl._internal.agent.devices.allow_list import read_range
 from edgectl._internal.agent.store.records import Needs
-from edgectl._internal.config import fields, traffic
+from edgectl._internal.config import fields, isolations, traffic
 from edgectl._internal.errors import shown
 
 MAX_CHAINS = 4096
-# A grant of an isolation allows every isolation that is at least as strong.
-_STRENGTH = {"process": 0, "auto": 1, "kvm": 1, "firecracker": 2, "unikraft": 2}
 
 
 def _read_listen(text: str) -> str:
@@ -42,7 +40,7 @@ class Grants(BaseModel):
         default=[], max_length=256
     )
     devices: list[Annotated[str, AfterValidator(read_range)]] = Field(default=[], max_length=64)
-    isolation: Literal["process", "kvm", "firecracker"] = "kvm"
+    isolation: Literal[isolations.GRANTS] = isolations.AUTO_GRANT  # type: ignore[valid-type]
     chains: int = Field(default=100, ge=0, le=MAX_CHAINS)
 
 
@@ -81,7 +79,7 @@ def lacking(grants: dict[str, Any], needs: Needs) -> list[str]:
     for backend in needs["backends"]:
         if backend.lower() not in grants["backends"]:
             options.append(f"--backend {backend}")
-    isolation = needs["isolation"]
-    if _STRENGTH[isolation] < _STRENGTH[grants["isolation"]]:
-        options.append(f"--isolation {'kvm' if isolation == 'auto' else isolation}")
+    isolation = isolations.AUTO_GRANT if needs["isolation"] == "auto" else needs["isolation"]
+    if isolations.BY_NAME[isolation].strength < isolations.BY_NAME[grants["isolation"]].strength:
+        options.append(f"--isolation {isolation}")
     return options

@@ -6,39 +6,64 @@ Labels are only tenants, chains and fixed words, which bounds the number of seri
 import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from edgectl._internal.agent.api.views import DeploymentState
 from edgectl._internal.agent.host import Host
 from edgectl._internal.config import units
 
 Row = dict[str, Any]
 
-# Each metric's help text, by the key of its value in the status.
-_CHAIN_GAUGES = {
-    "instances": "Clients that have an instance.",
-    "parked": "Instances without a sandbox.",
-    "warm": "Instances that are ready ahead.",
-    "sandboxes": "Sandboxes in use or ready.",
-}
-_CHAIN_COUNTERS = {
-    "started": "Instances started.",
-    "exited": "Instances that ended by themselves.",
-    "expired": "Instances that were idle for too long, or outlasted a drain.",
-    "crashed": "Instances that crashed.",
-    "evicted": "Instances ended for memory.",
-    "woken": "Parked instances brought back.",
-    "syn_cookies": "SYNs answered with a cookie.",
-    "preemptions": "Turns that were cut short.",
-    "overruns": "Instances put in the background.",
-    "deadlines_met": "Messages finished in time.",
-    "deadlines_missed": "Messages finished late.",
-    "messages_in": "Messages from clients.",
-    "messages_out": "Messages sent.",
-}
+
+class _ChainMetric(NamedTuple):
+    family: type[GaugeMetricFamily | CounterMetricFamily]
+    key: str  # of its value, in a chain's status
+    help_text: str
+    name: str = ""  # after `edgectl_`, if that is not the key
+    unit: int = 1  # by which the value is divided
+
+
+_GAUGE = GaugeMetricFamily
+_COUNTER = CounterMetricFamily
+# A row for each of a chain's counters, except the drops and the latencies, which have more labels.
+_CHAIN_METRICS = (
+    _ChainMetric(_GAUGE, "instances", "Clients that have an instance."),
+    _ChainMetric(_GAUGE, "parked", "Instances without a sandbox."),
+    _ChainMetric(_GAUGE, "warm", "Instances that are ready ahead."),
+    _ChainMetric(_GAUGE, "sandboxes", "Sandboxes in use or ready."),
+    _ChainMetric(_COUNTER, "created", "Sandboxes made."),
+    _ChainMetric(_COUNTER, "started", "Instances started."),
+    _ChainMetric(_COUNTER, "exited", "Instances that ended by themselves."),
+    _ChainMetric(
+        _COUNTER, "expired", "Instances that were idle for too long, or outlasted a drain."
+    ),
+    _ChainMetric(_COUNTER, "crashed", "Instances that crashed."),
+    _ChainMetric(_COUNTER, "evicted", "Instances ended for memory."),
+    _ChainMetric(_COUNTER, "woken", "Parked instances brought back."),
+    _ChainMetric(_COUNTER, "syn_cookies", "SYNs answered with a cookie."),
+    _ChainMetric(_COUNTER, "preemptions", "Turns that were cut short."),
+    _ChainMetric(_COUNTER, "overruns", "Instances put in the background."),
+    _ChainMetric(_COUNTER, "deadlines_met", "Messages finished in time."),
+    _ChainMetric(_COUNTER, "deadlines_missed", "Messages finished late."),
+    _ChainMetric(_COUNTER, "messages_in", "Messages from clients."),
+    _ChainMetric(_COUNTER, "messages_out", "Messages sent."),
+    _ChainMetric(_GAUGE, "memory", "Memory of instances, spares and snapshots.", "memory_bytes"),
+    _ChainMetric(_COUNTER, "bytes_in", "Bytes from clients.", "received_bytes"),
+    _ChainMetric(_COUNTER, "bytes_out", "Bytes sent.", "sent_bytes"),
+    _ChainMetric(_COUNTER, "cpu_ns", "Time in the chain's turns.", "cpu_seconds", units.SECOND),
+    _ChainMetric(
+        _COUNTER,
+        "gateway_ns",
+        "Time that the gateway spent on the chain's traffic.",
+        "gateway_seconds",
+        units.SECOND,
+    ),
+)
+# Each metric's help text, by the key of its value in the host's status.
 _HOST_COUNTERS = {
     "log_lines_lost": "Lines of the daemon's log that standard error did not take.",
     "agent_log_lines_lost": "Lines of the agent's log that standard error did not take.",
@@ -46,7 +71,6 @@ _HOST_COUNTERS = {
 }
 # The histogram's upper bounds, 16 µs to 17 s. Each is also a bound of one of the daemon's buckets.
 _BUCKETS_NS = [1 << power for power in range(14, 35, 2)]
-_STATES = ("live", "rolling", "degraded", "failed")
 _CHAIN_LABELS = ["tenant", "chain"]
 
 
@@ -55,30 +79,11 @@ def _labels(chain: Row) -> list[str]:
 
 
 def _of_chains(chains: list[Row]) -> Iterator[Metric]:
-    def family(
-        kind: type[GaugeMetricFamily | CounterMetricFamily],
-        name: str,
-        help_text: str,
-        key: str,
-        unit: int = 1,
-    ) -> Metric:
-        metric = kind(f"edgectl_{name}", help_text, labels=_CHAIN_LABELS)
+    for row in _CHAIN_METRICS:
+        metric = row.family(f"edgectl_{row.name or row.key}", row.help_text, labels=_CHAIN_LABELS)
         for chain in chains:
-            metric.add_metric(_labels(chain), chain[key] / unit)
-        return metric
-
-    gauge = GaugeMetricFamily
-    counter = CounterMetricFamily
-    for key, help_text in _CHAIN_GAUGES.items():
-        yield family(gauge, key, help_text, key)
-    for key, help_text in _CHAIN_COUNTERS.items():
-        yield family(counter, key, help_text, key)
-    yield family(gauge, "memory_bytes", "Memory of instances, spares and snapshots.", "memory")
-    yield family(counter, "received_bytes", "Bytes from clients.", "bytes_in")
-    yield family(counter, "sent_bytes", "Bytes sent.", "bytes_out")
-    yield family(counter, "cpu_seconds", "Time in the chain's turns.", "cpu_ns", units.SECOND)
-    help_text = "Time that the gateway spent on the chain's traffic."
-    yield family(counter, "gateway_seconds", help_text, "gateway_ns", units.SECOND)
+            metric.add_metric(_labels(chain), chain[row.key] / row.unit)
+        yield metric
 
 
 def _of_tenants(tenants: list[Row]) -> Iterator[Metric]:
@@ -129,8 +134,8 @@ def _of_deployments(deployments: list[Row]) -> Iterator[Metric]:
         labels=_CHAIN_LABELS,
     )
     for deployment in deployments:
-        for state in _STATES:
-            states.add_metric([*_labels(deployment), state], deployment["state"] == state)
+        for state in DeploymentState:
+            states.add_metric([*_labels(deployment), state.value], deployment["state"] == state)
         revisions.add_metric(_labels(deployment), deployment["revision"] or 0)
     yield states
     yield revisions

@@ -1,5 +1,6 @@
 """Turns the store's records of chains and hosts into the JSON that the API shows."""
 
+import enum
 import json
 import zlib
 from collections.abc import Mapping
@@ -9,6 +10,13 @@ from edgectl._internal.agent.rollout.planner import PoolView, why_unfit
 from edgectl._internal.agent.store.records import Chain, Release, newest_release, placed_release
 
 Row = dict[str, Any]
+
+
+class DeploymentState(enum.StrEnum):
+    LIVE = "live"
+    ROLLING = "rolling"
+    DEGRADED = "degraded"
+    FAILED = "failed"
 
 
 def of_tenant(pool: PoolView, tenant: str | None) -> dict[str, Chain]:
@@ -67,17 +75,17 @@ def summary(pool: PoolView, name: str) -> Row:
     wanted = (release["policy"]["replicas"] or len(hosts)) if release else 0
     ready = sum(row["state"] == "ready" for row in hosts.values())
     if target:
-        state = "rolling"
+        state = DeploymentState.ROLLING
     elif not current:
-        state = "failed"
+        state = DeploymentState.FAILED
     elif 0 < wanted <= ready:
-        state = "live"
+        state = DeploymentState.LIVE
     else:
-        state = "degraded"
+        state = DeploymentState.DEGRADED
     return {
         "tenant": tenant,
         "name": short_name,
-        "state": state,
+        "state": state.value,
         "revision": current and current["revision"],
         "digest": current and current["digest"],
         "target": target and target["revision"],

@@ -22,7 +22,7 @@ from edgectl._internal.agent.store.records import (
     newest_release,
     placed_release,
 )
-from edgectl._internal.config import units
+from edgectl._internal.config import isolations, units
 
 # How many entries a chain's history keeps.
 BUNDLES_KEPT = 10  # of rollouts that succeeded, each with a different bundle
@@ -48,14 +48,14 @@ def why_unfit(release: Release, member: Member) -> str | None:
     """Why the host can never serve the release, whatever its load; or None if it fits."""
     needs = release["needs"]
     isolation = _isolation(release, member)
-    platform = f"{member['arch']}-{'sandbox' if isolation in ('process', 'kvm') else isolation}"
+    platform = f"{member['arch']}-{isolations.platform_of(isolation)}"
     for key, value in release["policy"]["labels"].items():
         if member["labels"].get(key) != value:
             return f"it has no label {key}={value}"
     if isolation not in member["isolations"]:
         return f"isolation {isolation} does not work there"
     if platform not in needs["platforms"]:
-        lacks_arch = f"{member['arch']}-sandbox" not in needs["platforms"]
+        lacks_arch = f"{member['arch']}-{isolations.SANDBOX_PLATFORM}" not in needs["platforms"]
         fix = f"; build it with --arch {member['arch']}" if lacks_arch else ""
         return f"the bundle has no image for {platform}{fix}"
     if member["mode"] not in needs["modes"]:

@@ -1,8 +1,13 @@
-//! The kinds of sandbox, and the reasons why a machine may be unable to run one.
+//! The kinds of sandbox with their properties, and the reasons why a machine may be unable to run
+//! one.
+//!
+//! The toolchain has its own table, in `config/isolations.py`. `tests/test_facts.py` holds the two
+//! together.
 
 use crate::error::{Error, Step};
 use nix::unistd::{SysconfVar, sysconf};
 use std::io;
+use strum::VariantArray;
 
 #[derive(
     Clone,
@@ -12,6 +17,7 @@ use std::io;
     serde::Serialize,
     serde::Deserialize,
     strum::Display,
+    strum::EnumCount,
     strum::EnumString,
     strum::VariantArray,
 )]
@@ -25,19 +31,45 @@ pub enum Isolation {
     Unikraft,
 }
 
+struct Properties {
+    is_micro_vm: bool,
+    needs_x86_64: bool,
+    overhead_kib: usize,
+}
+
 impl Isolation {
-    pub fn is_micro_vm(self) -> bool {
+    fn properties(self) -> Properties {
         match self {
-            Self::Process | Self::Kvm => false,
-            Self::Firecracker | Self::Unikraft => true,
+            Self::Process => {
+                Properties { is_micro_vm: false, needs_x86_64: false, overhead_kib: 64 }
+            }
+            Self::Kvm => Properties { is_micro_vm: false, needs_x86_64: true, overhead_kib: 640 },
+            Self::Firecracker | Self::Unikraft => {
+                Properties { is_micro_vm: true, needs_x86_64: true, overhead_kib: 2048 }
+            }
         }
+    }
+
+    /// The isolations that are microVMs.
+    pub fn micro_vms() -> impl Iterator<Item = Self> {
+        Self::VARIANTS.iter().copied().filter(|isolation| isolation.is_micro_vm())
+    }
+
+    /// A microVM has an image of its own in a bundle, and the host cannot see into its memory.
+    pub fn is_micro_vm(self) -> bool {
+        self.properties().is_micro_vm
+    }
+
+    /// The bytes that one sandbox is taken to cost, besides its guest's memory.
+    pub fn overhead(self) -> usize {
+        self.properties().overhead_kib << 10
     }
 
     /// Fails if this machine's processor or page size cannot run the isolation.
     pub fn check_machine(self) -> Result<(), Error> {
         let page_size =
             sysconf(SysconfVar::PAGE_SIZE).step("read the size of a page")?.unwrap_or(0);
-        let cause = if self != Self::Process && !cfg!(target_arch = "x86_64") {
+        let cause = if self.properties().needs_x86_64 && !cfg!(target_arch = "x86_64") {
             let arch = std::env::consts::ARCH;
             format!("{self} needs x86-64, and this machine is {arch}\nUse `isolation: process`.")
         } else if page_size as usize != mma::abi::PAGE {

@@ -158,7 +158,7 @@ impl MappedTemplate {
             Isolation::Kvm => Factory::Kvm(MachineConfig::new(image, memory_size)?),
             #[cfg(not(target_arch = "x86_64"))]
             Isolation::Kvm => return Err(io::ErrorKind::Unsupported).step("make a sandbox"),
-            Isolation::Firecracker | Isolation::Unikraft => {
+            _ => {
                 let cause = format!("{isolation} does not run a sandbox's image");
                 return Err(io::Error::other(cause)).step("make a sandbox");
             }
@@ -226,7 +226,7 @@ mod tests {
 
     #[test]
     fn a_micro_vm_s_isolation_does_not_get_a_process_instead() {
-        for isolation in [Isolation::Firecracker, Isolation::Unikraft] {
+        for isolation in Isolation::micro_vms() {
             assert!(
                 MappedTemplate::new(isolation, &Image::of_code(vec![0]), Setup::default()).is_err()
             );

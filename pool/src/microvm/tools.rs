@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{env, fs};
+use strum::EnumCount;
 
 /// The major and minor version of the first Firecracker with the PVH boot protocol.
 const OLDEST_FIRECRACKER: [u32; 2] = [1, 12];
@@ -165,13 +166,12 @@ fn processor_identity() -> Vec<String> {
 impl Tools {
     /// Finds and checks the programs for a microVM isolation. A success is cached.
     pub fn find(isolation: Isolation) -> Result<Arc<Self>, ToolsError> {
-        static FOR_FIRECRACKER: OnceLock<Arc<Tools>> = OnceLock::new();
-        static FOR_UNIKRAFT: OnceLock<Arc<Tools>> = OnceLock::new();
-        let found = match isolation {
-            Isolation::Firecracker => &FOR_FIRECRACKER,
-            Isolation::Unikraft => &FOR_UNIKRAFT,
-            Isolation::Process | Isolation::Kvm => return Err(ToolsError::NoMicroVm(isolation)),
-        };
+        static FOUND: [OnceLock<Arc<Tools>>; Isolation::COUNT] =
+            [const { OnceLock::new() }; Isolation::COUNT];
+        if !isolation.is_micro_vm() {
+            return Err(ToolsError::NoMicroVm(isolation));
+        }
+        let found = &FOUND[isolation as usize];
         // A failure is not remembered: the host may only have been short of descriptors or
         // processes.
         let tools = match found.get() {

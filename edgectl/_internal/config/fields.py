@@ -100,7 +100,7 @@ class Bounds:
     high: int
     show: Callable[[int], str]
 
-    def __call__(self, value: object) -> int:
+    def __call__(self, value: object) -> int | None:
         return within(value, self.read(value), self.low, self.high, self.show)
 
 

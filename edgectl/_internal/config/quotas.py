@@ -19,17 +19,20 @@ _FILE = Limits(
 )
 
 
+class _BoundsOrNone(fields.Bounds):
+    """Accepts `none` and `unlimited` too, as None."""
+
+    def __call__(self, value: object) -> int | None:
+        if isinstance(value, str) and value.strip().lower() in ("none", "unlimited"):
+            return None
+        return super().__call__(value)
+
+
 def _limit(
     read: Callable[[object], int], low: int, high: int, show: Callable[[int], str] = str
 ) -> BeforeValidator:
-    """As `fields.bounded`, but `none` and `unlimited` are accepted too, as None."""
-
-    def parse(value: object) -> int | None:
-        if isinstance(value, str) and value.strip().lower() in ("none", "unlimited"):
-            return None
-        return fields.within(value, read(value), low, high, show)
-
-    return BeforeValidator(parse)
+    """As `fields.bounded`, for a quota that may be lifted."""
+    return BeforeValidator(_BoundsOrNone(read, low, high, show))
 
 
 def _per_second(value: object) -> int:

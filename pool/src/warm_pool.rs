@@ -34,7 +34,8 @@ pub(crate) struct SharedPool {
 }
 
 impl SharedPool {
-    /// Records the result of an attempt to make a spare, and tells the owner. Returns whether it succeeded.
+    /// Records the result of an attempt to make a spare, and tells the owner. Returns whether it
+    /// succeeded.
     pub fn report_attempt(&self, result: Result<(), Error>) -> bool {
         let has_succeeded = result.is_ok();
         self.is_failing.store(!has_succeeded, SeqCst);
@@ -117,7 +118,8 @@ impl WarmPool {
         !self.shared.made.is_empty()
     }
 
-    /// Takes a spare, resetting a used one if none is ready. A spare whose sandbox has died is skipped.
+    /// Takes a spare, resetting a used one if none is ready. A spare whose sandbox has died is
+    /// skipped.
     pub fn take(&mut self) -> Option<Pipeline> {
         loop {
             while self.ready.is_empty() && self.reset_one() {}
@@ -132,9 +134,9 @@ impl WarmPool {
         }
     }
 
-    /// Gives one new spare its first run, so that no client waits for that. Only some sandboxes leave
-    /// this to the worker's own thread. The spare that will be taken next comes first. Returns whether
-    /// any spare needed it.
+    /// Gives one new spare its first run, so that no client waits for that. Only some sandboxes
+    /// leave this to the worker's own thread. The spare that will be taken next comes first.
+    /// Returns whether any spare needed it.
     pub fn prime_one(&mut self) -> bool {
         self.unprimed.by_ref().rev().any(|index| self.ready[index].prime())
     }
@@ -194,8 +196,8 @@ impl WarmPool {
         }
     }
 
-    /// Destroys up to `count` ready spares, the least recently used first. The spawner then also checks
-    /// whether the snapshots can be released.
+    /// Destroys up to `count` ready spares, the least recently used first. The spawner then also
+    /// checks whether the snapshots can be released.
     pub fn shed(&mut self, count: usize) {
         for pipeline in self.ready.drain(..count.min(self.ready.len())) {
             self.size -= pipeline.size();

@@ -8,7 +8,8 @@ fn job(item: u32, tenant: u32, class: Class, since_ns: u64) -> Job<u32> {
     Job { item, tenant, class, since_ns }
 }
 
-/// Nothing is charged, and among several tenants no job gets so late that their shares would decide.
+/// Nothing is charged, and among several tenants no job gets so late that their shares would
+/// decide.
 #[test]
 fn it_chooses_as_a_sorted_list_would() {
     for seed in 0..40 {

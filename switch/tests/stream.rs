@@ -122,7 +122,8 @@ impl Rig {
         assert_eq!((self.tenant.memory.load(SeqCst), self.tenant.connections.load(SeqCst)), (0, 0));
     }
 
-    /// Writes as a guest that never waits for credit. Returns how the stream failed, and after how much.
+    /// Writes as a guest that never waits for credit. Returns how the stream failed, and after how
+    /// much.
     fn flood(&mut self) -> (Errno, usize) {
         for count in 1..1000 {
             self.streams.take(self.id, abi::EVENT_DATA, &[7; abi::MAX_LEN]);

@@ -1,8 +1,9 @@
-//! A single-producer, single-consumer ring of arrivals with their payloads. It serves as a backlog, and
-//! as the way from one worker to another.
+//! A single-producer, single-consumer ring of arrivals with their payloads. It serves as a backlog,
+//! and as the way from one worker to another.
 //!
-//! A connection travels as the number of its file descriptor, in the message's header. Only this module
-//! makes a `Connection` of that number again, and only once, so no descriptor can be closed twice.
+//! A connection travels as the number of its file descriptor, in the message's header. Only this
+//! module makes a `Connection` of that number again, and only once, so no descriptor can be closed
+//! twice.
 
 use mma::abi::{self, Header};
 use mma::{Consumer, Full, Producer};
@@ -28,8 +29,8 @@ pub(crate) fn rewind(sender: &mut Sender, receiver: &mut Receiver) {
 }
 
 impl Sender {
-    /// Queues an arrival, which the receiver sees after `publish`. The payload's connection moves into
-    /// the queue, unless the queue is full.
+    /// Queues an arrival, which the receiver sees after `publish`. The payload's connection moves
+    /// into the queue, unless the queue is full.
     pub(crate) fn push(&mut self, arrival: &Arrival, payload: &mut Payload) -> Result<(), Full> {
         let descriptor = payload.connection.as_ref().map(AsRawFd::as_raw_fd);
         let header = Header {
@@ -68,7 +69,8 @@ impl Receiver {
         Some(bytemuck::pod_read_unaligned(&bytes))
     }
 
-    /// Takes the oldest arrival, with its data copied into `scratch`, which must hold the longest message.
+    /// Takes the oldest arrival, with its data copied into `scratch`, which must hold the longest
+    /// message.
     pub(crate) fn pop<'a>(&mut self, scratch: &'a mut [u8]) -> Option<(Arrival, Payload<'a>)> {
         let message = self.0.peek().ok()??;
         let (header, bytes) = (message.header, message.read(scratch));

@@ -55,8 +55,8 @@ pub(super) struct Table {
 }
 
 impl Table {
-    /// Raises the counter of `request.key` to `request.value`. A key without a counter takes over the
-    /// counter with the lowest value. A refusal is one of the `abi::TOKEN_` reasons.
+    /// Raises the counter of `request.key` to `request.value`. A key without a counter takes over
+    /// the counter with the lowest value. A refusal is one of the `abi::TOKEN_` reasons.
     pub(super) fn raise(&mut self, request: &LedgerRequest) -> Result<(), usize> {
         // The ids of the asking token and of its ancestors. A minted token has no ancestors.
         let ids = request.ids.get(..request.id_count as usize).ok_or(abi::TOKEN_MALFORMED)?;

@@ -1,4 +1,5 @@
-//! What the shards of one worker share. The worker owns it, and lends it to a shard with each event.
+//! What the shards of one worker share. The worker owns it, and lends it to a shard with each
+//! event.
 
 mod network;
 mod stateless_replies;
@@ -78,7 +79,8 @@ pub struct Telemetry {
 pub struct Round {
     /// The worst memory pressure that a shard met.
     pub pressure: Pressure,
-    /// A microVM was given work and may need this core, so the worker is to sleep instead of polling.
+    /// A microVM was given work and may need this core, so the worker is to sleep instead of
+    /// polling.
     pub has_woken_micro_vm: bool,
     /// The kernel may have more events than the worker took, and waiting clients may be among them.
     pub has_unread_events: bool,

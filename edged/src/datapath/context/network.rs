@@ -1,4 +1,5 @@
-//! A worker's sockets to clients and backends, its epoll set, and the replies that the host itself sends.
+//! A worker's sockets to clients and backends, its epoll set, and the replies that the host itself
+//! sends.
 
 use super::stateless_replies::StatelessReplies;
 use super::timers::Handle;

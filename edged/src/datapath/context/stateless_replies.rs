@@ -1,4 +1,5 @@
-//! The TCP packets that the host sends without any instance: resets, and SYN-ACKs with a SYN cookie.
+//! The TCP packets that the host sends without any instance: resets, and SYN-ACKs with a SYN
+//! cookie.
 //!
 //! They arise while the gateway is busy receiving, so they wait here until the worker flushes it.
 
@@ -6,7 +7,8 @@ use mma::abi::REPLY;
 use switch::wire::{Bytes, cookie::Cookies};
 use switch::{Arrival, FlowKey, Gateway, Reset, Route};
 
-/// The most of each kind in one round. The rest are left out: the client's next packet gets a reply.
+/// The most of each kind in one round. The rest are left out: the client's next packet gets a
+/// reply.
 const MAX_PER_ROUND: usize = 1024;
 
 struct SynAck {

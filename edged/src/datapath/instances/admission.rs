@@ -11,9 +11,11 @@ use switch::{Arrival, Dropped};
 /// backlog, so that a burst of clients needs few sandboxes and does not fill the scheduler.
 pub const MAX_FRESH: usize = 16;
 
-/// More waiting newcomers than this mean overload. Fewer may only have a chain that is slow to start.
+/// More waiting newcomers than this mean overload. Fewer may only have a chain that is slow to
+/// start.
 const OVERLOAD_NEWCOMERS: usize = 64;
-/// How long a newcomer's packet may wait in overload. By then its sender has given up or tried again.
+/// How long a newcomer's packet may wait in overload. By then its sender has given up or tried
+/// again.
 const MAX_PACKET_WAIT_NS: u64 = 2_000_000_000;
 /// How long a newcomer's accepted connection may wait in overload. Such a client is more patient.
 const MAX_CONNECTION_WAIT_NS: u64 = 5_000_000_000;

@@ -84,7 +84,8 @@ impl ArrivalTimes {
         Some(stamp)
     }
 
-    /// The inbox position at which the next turn is to stop, or `None` if it may take every message.
+    /// The inbox position at which the next turn is to stop, or `None` if it may take every
+    /// message.
     pub fn batch_end(&self, unfinished: &Unfinished) -> Option<u32> {
         let oldest = unfinished.oldest?;
         let mut end = oldest.end;

@@ -1,6 +1,7 @@
 //! Deadline policy: how urgent an instance is for the scheduler, and when it has overrun.
 //!
-//! `deadline_ns` is the chain's `deadline`, if it has one: the time allowed from a message's arrival.
+//! `deadline_ns` is the chain's `deadline`, if it has one: the time allowed from a message's
+//! arrival.
 
 use super::instance::Instance;
 use super::sandboxes::Sandboxes;
@@ -13,7 +14,8 @@ const HORIZON_NS: u64 = 1_000_000_000;
 const DEFAULT_ALLOWANCE: Duration = Duration::from_millis(25);
 
 /// The time from which an instance's next turn counts as due: when its oldest unfinished message
-/// arrived. A newcomer's wait for sandboxes is left out, so that it does not get ahead of other clients.
+/// arrived. A newcomer's wait for sandboxes is left out, so that it does not get ahead of other
+/// clients.
 pub fn release_time_ns<S: Sandboxes>(instance: &Instance<S>, now_ns: u64) -> u64 {
     match instance.unfinished.since_ns() {
         Some(arrived_ns) => arrived_ns.max(instance.started_ns),

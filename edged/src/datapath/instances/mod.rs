@@ -1,7 +1,7 @@
 //! The table of a shard's instances, and the policies that decide what becomes of each.
 //!
-//! Nothing here calls the kernel or reads a clock. The time is an argument, and sandboxes are behind
-//! the traits in `sandboxes`, so `tests` can drive all of it with fakes.
+//! Nothing here calls the kernel or reads a clock. The time is an argument, and sandboxes are
+//! behind the traits in `sandboxes`, so `tests` can drive all of it with fakes.
 
 pub mod admission;
 pub mod arrival_times;

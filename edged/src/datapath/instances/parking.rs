@@ -34,8 +34,8 @@ impl IdleLimits {
     pub const SHORT_OF_SANDBOXES: Self =
         Self { unestablished_ns: SHORT_IDLE_NS, established_ns: LONG_IDLE_NS };
 
-    /// Sandboxes hold file descriptors. While those are short, slowing established clients is better
-    /// than refusing new ones.
+    /// Sandboxes hold file descriptors. While those are short, slowing established clients is
+    /// better than refusing new ones.
     pub const SHORT_OF_DESCRIPTORS: Self =
         Self { unestablished_ns: SHORT_IDLE_NS, established_ns: SHORT_IDLE_NS };
 }
@@ -115,8 +115,8 @@ pub fn borrow_sandboxes<S: Sandboxes>(
     pool.take()
 }
 
-/// An idle instance that could free memory. Candidates of all chains are compared, field by field in
-/// this order, and the least goes first.
+/// An idle instance that could free memory. Candidates of all chains are compared, field by field
+/// in this order, and the least goes first.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct EvictionCandidate {
     /// False for an instance that can be parked, which loses nothing.
@@ -132,7 +132,8 @@ pub struct EvictionCandidate {
 pub enum Overdraft {
     /// The tenant's own quota.
     Tenant,
-    /// The host's limit, only just now: other workers may yet free enough without ending any instance.
+    /// The host's limit, only just now: other workers may yet free enough without ending any
+    /// instance.
     HostBriefly,
     /// The host's limit, by far or for too long.
     Host,

@@ -46,8 +46,8 @@ pub struct Demand {
     pub has_housekeeping: bool,
 }
 
-/// What there is to make sandboxes of. For memory, the tenant's budget or the host's counts, whichever
-/// is tighter.
+/// What there is to make sandboxes of. For memory, the tenant's budget or the host's counts,
+/// whichever is tighter.
 #[derive(Clone, Copy)]
 pub struct Headroom {
     pub memory_pressure: Pressure,
@@ -76,7 +76,8 @@ impl PoolPolicy {
         }
     }
 
-    /// The spares to keep in reserve, which is no more than there are clients who could come for one.
+    /// The spares to keep in reserve, which is no more than there are clients who could come for
+    /// one.
     pub fn spares_wanted<S: Sandboxes>(
         &self,
         instances: &InstanceTable<S>,
@@ -94,8 +95,8 @@ impl PoolPolicy {
             && instances.count(State::Unparkable) >= self.limits.max_in_sandboxes
     }
 
-    /// Parks an instance if one is due, and grows or shrinks the pool. Returns when to call this again
-    /// if nothing happens before, or `NEVER`.
+    /// Parks an instance if one is due, and grows or shrinks the pool. Returns when to call this
+    /// again if nothing happens before, or `NEVER`.
     pub fn maintain<S: Sandboxes>(
         &mut self,
         pool: &mut impl SparePool<S>,
@@ -200,8 +201,8 @@ impl PoolPolicy {
         self.limits.max_in_sandboxes.saturating_sub(instances.count_in_sandboxes())
     }
 
-    /// How many spares to add while an idle instance could be parked instead. Making a sandbox takes
-    /// as long as parking dozens of instances, and takes it from the same core.
+    /// How many spares to add while an idle instance could be parked instead. Making a sandbox
+    /// takes as long as parking dozens of instances, and takes it from the same core.
     fn growth_beside_parking(&mut self, demand: Demand) -> usize {
         if std::mem::take(&mut self.is_thrashing) {
             STARTS_PER_ROUND
@@ -212,8 +213,8 @@ impl PoolPolicy {
         }
     }
 
-    /// Destroys the spares beyond `target` that no instance has needed for `LINGER_NS`. Returns when
-    /// the next may be due, or `NEVER`.
+    /// Destroys the spares beyond `target` that no instance has needed for `LINGER_NS`. Returns
+    /// when the next may be due, or `NEVER`.
     fn shed_lingering<S>(
         &mut self,
         pool: &mut impl SparePool<S>,

@@ -100,8 +100,8 @@ impl State {
     }
 }
 
-/// How many instances are in each state and, for the listed states, which. Each list is in the order
-/// in which its instances entered the state.
+/// How many instances are in each state and, for the listed states, which. Each list is in the
+/// order in which its instances entered the state.
 pub(super) struct StateIndex {
     counts: [usize; State::COUNT],
     lists: [List; State::COUNT],

@@ -1,8 +1,8 @@
 //! Acts on the messages that leave an instance during its turn: data for its flows, requests for a
 //! backend or the ledger, and lines for the log.
 //!
-//! Every field of such a message is the guest's own word. The host takes each destination from its own
-//! tables, so a guest can reach only its own flows and its chain's backends.
+//! Every field of such a message is the guest's own word. The host takes each destination from its
+//! own tables, so a guest can reach only its own flows and its chain's backends.
 
 use super::flows::{Close, FlowId, ShardFlows, host_conn};
 use super::log::{Origin, ShardLog};
@@ -166,9 +166,9 @@ impl Egress<'_> {
         self.log_line(group, Event::NotConnected { backend, error })
     }
 
-    /// Opens the instance's connection `conn` to the backend with this index in the chain. The host's
-    /// own refusals are errors too: `EUSERS` for the instance's or the backend's limit, `EDQUOT` for
-    /// the tenant's quota, and `EMFILE` for the host's sockets.
+    /// Opens the instance's connection `conn` to the backend with this index in the chain. The
+    /// host's own refusals are errors too: `EUSERS` for the instance's or the backend's limit,
+    /// `EDQUOT` for the tenant's quota, and `EMFILE` for the host's sockets.
     fn connect(&mut self, conn: u32, backend: usize) -> Result<(), Errno> {
         let table = &mut self.flows.table;
         if !table.has_room(self.own_flows) || table.find_conn(self.instance, conn).is_some() {
@@ -201,7 +201,8 @@ impl Egress<'_> {
         }
     }
 
-    /// Acts on a message for one of the instance's flows: data, a close, or a stream's flow control.
+    /// Acts on a message for one of the instance's flows: data, a close, or a stream's flow
+    /// control.
     fn send(&mut self, group: usize, message: &Message) -> Result<(), Dropped> {
         let header = message.header;
         let is_data = header.event == abi::EVENT_DATA;

@@ -1,7 +1,8 @@
 //! Opens, times out and closes the flows of a shard's instances, and tells the guests of it.
 //!
-//! A flow ends in two steps. *Closing* ends it on the network's side, which can be done at any time.
-//! *Retiring* also tells the instance and frees the entry, so it needs sandboxes and room in an inbox.
+//! A flow ends in two steps. *Closing* ends it on the network's side, which can be done at any
+//! time. *Retiring* also tells the instance and frees the entry, so it needs sandboxes and room in
+//! an inbox.
 
 use crate::chain::Chain;
 use crate::datapath::context::WorkerContext;
@@ -30,7 +31,8 @@ pub enum Close {
 }
 
 /// The number under which the flow table knows the connection that a guest's message names. Each
-/// group numbers its own connections to backends, so the host's number for those includes the group.
+/// group numbers its own connections to backends, so the host's number for those includes the
+/// group.
 pub fn host_conn(group: usize, header: &Header) -> u32 {
     if !header.is_backend() {
         return header.conn;
@@ -115,8 +117,8 @@ impl ShardFlows {
         opened
     }
 
-    /// Sees that the instance has room for one more flow. If it is full, its least recently used flow
-    /// is displaced, but never a TCP connection that ends in the instance.
+    /// Sees that the instance has room for one more flow. If it is full, its least recently used
+    /// flow is displaced, but never a TCP connection that ends in the instance.
     fn make_room(
         &mut self,
         instances: &mut InstanceTable,
@@ -205,16 +207,16 @@ impl ShardFlows {
         }
     }
 
-    /// Has the client's next packet start a new instance. The old instance keeps its TCP connections,
-    /// and can still reply on its other flows.
+    /// Has the client's next packet start a new instance. The old instance keeps its TCP
+    /// connections, and can still reply on its other flows.
     pub fn disown_client(&mut self, instances: &mut InstanceTable, id: InstanceId) {
         if instances.mark_closing(id) {
             self.table.detach(&instances[id].flows);
         }
     }
 
-    /// Closes a flow, tells its instance, and frees it. If the instance cannot be told now, the flow
-    /// stays in the table, closed.
+    /// Closes a flow, tells its instance, and frees it. If the instance cannot be told now, the
+    /// flow stays in the table, closed.
     fn retire(
         &mut self,
         instances: &mut InstanceTable,
@@ -259,7 +261,8 @@ impl ShardFlows {
         self.next_expiry(instance).map_or(NEVER, |expiry| expiry.due_ns)
     }
 
-    /// Retires the instance's flows that are closed or have timed out, as far as its inbox has room.
+    /// Retires the instance's flows that are closed or have timed out, as far as its inbox has
+    /// room.
     pub fn retire_expired(
         &mut self,
         instances: &mut InstanceTable,
@@ -275,7 +278,8 @@ impl ShardFlows {
         }
     }
 
-    /// Has the worker read the instance's sockets again, if one had data that could not be delivered.
+    /// Has the worker read the instance's sockets again, if one had data that could not be
+    /// delivered.
     pub fn resume_stalled_streams(&self, instance: &mut Instance, context: &mut WorkerContext) {
         if !std::mem::take(&mut instance.has_stalled_stream) {
             return;

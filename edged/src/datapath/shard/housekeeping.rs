@@ -67,7 +67,8 @@ impl Housekeeping {
     }
 }
 
-/// Wakes the oldest `ParkedDeferred` instance. Returns false if there is none, or no sandboxes for it.
+/// Wakes the oldest `ParkedDeferred` instance. Returns false if there is none, or no sandboxes for
+/// it.
 fn wake_deferred(lifecycle: &mut Lifecycle, context: &mut WorkerContext) -> bool {
     let Some(id) = lifecycle.instances.oldest(State::ParkedDeferred) else { return false };
     if lifecycle.borrow_sandboxes(id, context) != Readiness::Ready {

@@ -1,7 +1,7 @@
 //! The steps of an instance's life: it is admitted, given sandboxes, scheduled, parked and ended.
 //!
-//! `instances` decides what is to happen. `Lifecycle` carries that out, and keeps the warm pool, the
-//! flows, the scheduler, the timers and the tenant's accounts in step with the instance table.
+//! `instances` decides what is to happen. `Lifecycle` carries that out, and keeps the warm pool,
+//! the flows, the scheduler, the timers and the tenant's accounts in step with the instance table.
 
 use super::accounting::{CpuAccount, MemoryAccount};
 use super::flows::ShardFlows;
@@ -111,8 +111,8 @@ impl Lifecycle {
         std::mem::take(&mut self.recent_starts)
     }
 
-    /// Adds a `Waiting` instance for a new client, unless that would pass a limit of the worker, the
-    /// chain or the tenant.
+    /// Adds a `Waiting` instance for a new client, unless that would pass a limit of the worker,
+    /// the chain or the tenant.
     pub fn admit(
         &mut self,
         arrival: &Arrival,
@@ -250,7 +250,8 @@ impl Lifecycle {
         self.run_queue.enqueue(&mut self.instances, id, context);
     }
 
-    /// Leaves a parked instance, which has only a close or a timer to handle, for housekeeping to wake.
+    /// Leaves a parked instance, which has only a close or a timer to handle, for housekeeping to
+    /// wake.
     pub fn defer(&mut self, id: InstanceId, context: &mut WorkerContext) {
         self.instances.defer(id);
         context.scheduling.timers.set(self.scope.handle(id), self.expiry_ns(id));

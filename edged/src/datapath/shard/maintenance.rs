@@ -62,7 +62,8 @@ impl Maintenance {
     /// whether there may be more. An instance that is in the scheduler ends after its turn instead.
     fn end_unwanted(&mut self, lifecycle: &mut Lifecycle, context: &mut WorkerContext) -> bool {
         if lifecycle.standing.is_draining && lifecycle.scope.chain.is_shared() {
-            // A shared instance may lose its last flow at any time, so it is checked in every round.
+            // A shared instance may lose its last flow at any time, so it is checked in every
+            // round.
             self.sweep_position = 0;
         } else if !lifecycle.standing.is_ending {
             return false;

@@ -107,8 +107,8 @@ impl Shard {
         self.lifecycle.set_subscribers(subscribers, context);
     }
 
-    /// Whether this version, which is not the newest, has the arrival's flow or its client. A shared
-    /// instance keeps only its flows.
+    /// Whether this version, which is not the newest, has the arrival's flow or its client. A
+    /// shared instance keeps only its flows.
     ///
     /// The newest version may tell clients apart in another way, so an arrival on one of this
     /// version's flows is given the client key of that flow's instance.
@@ -151,7 +151,8 @@ impl Shard {
         timers::fire(&mut self.lifecycle, id, context);
     }
 
-    /// Schedules an instance whose microVM has something to say. The event may have outlived the instance.
+    /// Schedules an instance whose microVM has something to say. The event may have outlived the
+    /// instance.
     pub fn on_micro_vm_event(&mut self, id: InstanceId, context: &mut WorkerContext) {
         if self.lifecycle.instances.get(id).is_some_and(|instance| instance.has_sandboxes()) {
             self.lifecycle.enqueue(id, context);
@@ -171,8 +172,8 @@ impl Shard {
             .run();
     }
 
-    /// In place of `run_turn`, empties the instance's first inbox without entering a sandbox. This is
-    /// for benchmarks of the way in.
+    /// In place of `run_turn`, empties the instance's first inbox without entering a sandbox. This
+    /// is for benchmarks of the way in.
     pub fn skip_turn(&mut self, job: &Job<Handle>, context: &mut WorkerContext) {
         let Lifecycle { instances, run_queue, .. } = &mut self.lifecycle;
         run_queue.begin_turn(instances, job, context.now_ns);
@@ -188,8 +189,8 @@ impl Shard {
         self.lifecycle.instances[id].location.sandboxes().is_some_and(Pipeline::is_preempted)
     }
 
-    /// Ends the shard's round: charges it `message_ns` for each of its messages through the gateway,
-    /// and does some maintenance. Returns whether there is more maintenance to do at once.
+    /// Ends the shard's round: charges it `message_ns` for each of its messages through the
+    /// gateway, and does some maintenance. Returns whether there is more maintenance to do at once.
     pub fn maintain(
         &mut self,
         message_ns: u64,
@@ -221,8 +222,8 @@ impl Shard {
         self.lifecycle.instances.is_empty() && !self.needs_sandboxes()
     }
 
-    /// If the tenant's or the host's memory is over its limit, the idle instance that is the first to
-    /// give some up. Unless `may_end_for_host`, no instance is ended for the host's limit alone.
+    /// If the tenant's or the host's memory is over its limit, the idle instance that is the first
+    /// to give some up. Unless `may_end_for_host`, no instance is ended for the host's limit alone.
     pub fn next_to_evict(&self, may_end_for_host: bool) -> Option<EvictionCandidate> {
         let tenant = &self.chain().tenant;
         let overdraft = if tenant.pressure() < Pressure::Over {

@@ -71,7 +71,8 @@ impl RunQueue {
         context.scheduling.scheduler.push(job, now_ns);
     }
 
-    /// Records that the worker has taken a job from the scheduler, and how long the job waited there.
+    /// Records that the worker has taken a job from the scheduler, and how long the job waited
+    /// there.
     pub fn begin_turn(&mut self, instances: &mut InstanceTable, job: &Job<Handle>, now_ns: u64) {
         let id = job.item.instance;
         instances.begin_turn(id);
@@ -85,7 +86,8 @@ impl RunQueue {
         }
     }
 
-    /// After a turn, counts the messages that it finished, and decides whether the instance has overrun.
+    /// After a turn, counts the messages that it finished, and decides whether the instance has
+    /// overrun.
     pub fn end_turn(&self, instance: &mut Instance, is_idle: bool, context: &mut WorkerContext) {
         let Some(pipeline) = instance.location.sandboxes_mut() else { return };
         let counters = self.scope.counters();

@@ -5,7 +5,8 @@ use mma::abi::{self, Header};
 use std::sync::Arc;
 use switch::lookup::Subscribers;
 
-/// One subscriber's settings. A client that is no subscriber has revision 0, and none for any group.
+/// One subscriber's settings. A client that is no subscriber has revision 0, and none for any
+/// group.
 #[derive(Default)]
 pub struct Settings<'a> {
     pub revision: u32,
@@ -22,8 +23,8 @@ impl SubscriberSettings {
         Self { subscribers, groups }
     }
 
-    /// Takes a new table of subscribers, and returns whether it differs from the old. Another thread
-    /// must still hold the old table, since a worker may not free memory.
+    /// Takes a new table of subscribers, and returns whether it differs from the old. Another
+    /// thread must still hold the old table, since a worker may not free memory.
     pub fn replace(&mut self, subscribers: &Arc<Subscribers>) -> bool {
         if Arc::ptr_eq(&self.subscribers, subscribers) {
             return false;
@@ -44,8 +45,8 @@ impl SubscriberSettings {
         instance.settings.revision != self.of(instance).revision
     }
 
-    /// Sends an outdated instance its settings. If an inbox has no room, the instance stays outdated,
-    /// and its next turn tries again.
+    /// Sends an outdated instance its settings. If an inbox has no room, the instance stays
+    /// outdated, and its next turn tries again.
     pub fn send_if_outdated(&self, instance: &mut Instance) {
         if !instance.settings.is_outdated {
             return;

@@ -8,7 +8,8 @@ use switch::{Connection, Dropped};
 
 /// For how long descriptors count as short after a connection got one of the last.
 const SHORTAGE_NS: u64 = 250_000_000;
-/// Clients leave a sixteenth of a worker's sockets, so that their instances can still reach backends.
+/// Clients leave a sixteenth of a worker's sockets, so that their instances can still reach
+/// backends.
 const MAX_CLIENT_STREAMS: usize = Network::MAX_STREAMS - Network::MAX_STREAMS / 16;
 
 /// Who is at the other end of a socket.

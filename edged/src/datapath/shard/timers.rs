@@ -1,5 +1,5 @@
-//! An instance's one timer, which is set to the first of: its expiry, a flow's expiry, a stage's timer,
-//! and the next check on its microVM.
+//! An instance's one timer, which is set to the first of: its expiry, a flow's expiry, a stage's
+//! timer, and the next check on its microVM.
 
 use super::lifecycle::{End, Lifecycle};
 use crate::datapath::context::WorkerContext;
@@ -30,7 +30,8 @@ pub fn fire(lifecycle: &mut Lifecycle, id: InstanceId, context: &mut WorkerConte
     let Some(parked) = instance.location.parked() else {
         return lifecycle.enqueue(id, context);
     };
-    // A chain's deadline also holds for its stages' timers. Any other timer can wait for housekeeping.
+    // A chain's deadline also holds for its stages' timers. Any other timer can wait for
+    // housekeeping.
     let is_stage_timer_due = parked.wake_ns <= context.now_ns;
     if is_stage_timer_due && lifecycle.scope.deadline_ns().is_some() {
         lifecycle.enqueue(id, context);

@@ -43,7 +43,8 @@ struct Outcome {
 }
 
 impl Turn<'_> {
-    /// Runs the instance whose job was just taken from the scheduler, and charges its tenant for that.
+    /// Runs the instance whose job was just taken from the scheduler, and charges its tenant for
+    /// that.
     pub fn run(mut self) {
         let id = self.job.item.instance;
         let start_ns = self.context.now_ns;
@@ -175,7 +176,8 @@ impl Turn<'_> {
         instance.is_closing() && instance.location.sandboxes().is_none_or(is_done)
     }
 
-    /// Whether an instance that is still at work has been expired for longer than it needs to finish.
+    /// Whether an instance that is still at work has been expired for longer than it needs to
+    /// finish.
     fn is_out_of_grace(&self, id: InstanceId) -> bool {
         let chain = &self.lifecycle.scope.chain;
         let grace_ns = if self.lifecycle.standing.is_ending {

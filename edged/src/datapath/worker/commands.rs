@@ -1,8 +1,9 @@
 //! The commands by which a control thread changes a worker, and the queue that carries them.
 //!
 //! A command is a method of `Worker` with one `&mut` argument, which the worker runs between two
-//! batches. A worker may neither allocate nor free, so the argument brings everything that the worker
-//! needs, ready-made, and takes back whatever the worker gives up, for the control thread to free.
+//! batches. A worker may neither allocate nor free, so the argument brings everything that the
+//! worker needs, ready-made, and takes back whatever the worker gives up, for the control thread to
+//! free.
 
 use super::Worker;
 use super::preemption::Preemption;
@@ -118,7 +119,8 @@ impl Worker {
         let _ = self.commands.finished.push(command);
     }
 
-    /// Starts to read frames from the gateway's ports. Until this command, frames queue in the ports.
+    /// Starts to read frames from the gateway's ports. Until this command, frames queue in the
+    /// ports.
     pub fn open_ports(&mut self, result: &mut nix::Result<()>) {
         let ports = &mut self.ports;
         *result = ports.fds.iter().enumerate().try_for_each(|(index, port)| {

@@ -1,5 +1,5 @@
-//! Looks up the chain and client of each packet that the gateway receives, and gives the packet to its
-//! shard, on this worker or on the one that owns the client's instance.
+//! Looks up the chain and client of each packet that the gateway receives, and gives the packet to
+//! its shard, on this worker or on the one that owns the client's instance.
 
 use super::{Shards, SharedState, Worker};
 use crate::datapath::context::WorkerContext;
@@ -21,8 +21,8 @@ struct Dispatch<'a> {
 }
 
 impl Worker {
-    /// Takes a batch from one of the gateway's descriptors. Returns whether any packet was for a chain,
-    /// or is passing from one port to the other.
+    /// Takes a batch from one of the gateway's descriptors. Returns whether any packet was for a
+    /// chain, or is passing from one port to the other.
     pub(super) fn dispatch(&mut self, descriptor: usize) -> bool {
         let Self { index, shared, gateway, lookup, handoff, shards, context, .. } = self;
         let now_ns = context.now_ns;
@@ -41,7 +41,8 @@ impl Worker {
 }
 
 impl Dispatch<'_> {
-    /// Sends an arrival where the lookup says. Returns false if no chain wants it, and nothing drops it.
+    /// Sends an arrival where the lookup says. Returns false if no chain wants it, and nothing
+    /// drops it.
     fn steer(&mut self, arrival: &mut Arrival, mut payload: Payload) -> bool {
         self.context.round.gateway_messages += 1;
         let entry = self.lookup.find(arrival, payload.data, self.context.now_ns);

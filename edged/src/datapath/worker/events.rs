@@ -1,5 +1,5 @@
-//! The start of each round: the worker takes what has come from its ports, its sockets, its microVMs
-//! and other threads. This is the only place where a worker sleeps.
+//! The start of each round: the worker takes what has come from its ports, its sockets, its
+//! microVMs and other threads. This is the only place where a worker sleeps.
 
 use super::Worker;
 use crate::datapath::context::Handle;
@@ -24,7 +24,8 @@ pub const WAKER_TOKEN: u64 = u64::MAX;
 /// The ports of a gateway in packet mode. In socket mode there are none.
 pub struct Ports {
     pub fds: Vec<OwnedFd>,
-    /// The ports are open, and each has a ring in memory that shows new frames without a system call.
+    /// The ports are open, and each has a ring in memory that shows new frames without a system
+    /// call.
     pub may_peek: bool,
     next_epoll_ns: u64,
 }
@@ -62,7 +63,8 @@ impl Worker {
         had_traffic
     }
 
-    /// Takes the events that epoll has. If `may_sleep`, waits for the first, or until the next timer.
+    /// Takes the events that epoll has. If `may_sleep`, waits for the first, or until the next
+    /// timer.
     fn poll_kernel(&mut self, may_sleep: bool, tick: &mut Tick) -> Result<bool> {
         let mut timeout = EpollTimeout::ZERO;
         if may_sleep && self.handoff.set_asleep(true) {

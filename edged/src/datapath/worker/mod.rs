@@ -1,8 +1,9 @@
-//! A worker: one thread, pinned to one core, which owns its instances and runs their sandboxes there.
+//! A worker: one thread, pinned to one core, which owns its instances and runs their sandboxes
+//! there.
 //!
 //! Each pass of its loop is a *round*: receive a batch of events, give instances turns, send their
-//! replies, and do a little maintenance. All its memory is reserved before the loop starts, or comes
-//! to it ready-made with a command.
+//! replies, and do a little maintenance. All its memory is reserved before the loop starts, or
+//! comes to it ready-made with a command.
 
 mod commands;
 mod dispatch;
@@ -52,7 +53,8 @@ const TURNS_PER_ROUND: usize = 4096;
 /// The most timers that fire in one round, so that thousands at once hold up no client.
 const TIMERS_PER_ROUND: usize = 256;
 
-/// The sizes of a worker's tables. They are reserved as addresses, and take memory only as they fill.
+/// The sizes of a worker's tables. They are reserved as addresses, and take memory only as they
+/// fill.
 #[derive(Clone, Copy)]
 pub struct TableSizes {
     pub instances: usize,
@@ -241,7 +243,8 @@ impl Worker {
                 tick.start()?;
                 self.context.now_ns = clock::now_ns();
             } else if self.shards.get(slot).is_some_and(|shard| shard.was_preempted(instance)) {
-                // This turn will probably take a whole time slice, which the replies so far need not wait for.
+                // This turn will probably take a whole time slice, which the replies so far need
+                // not wait for.
                 self.flush();
                 self.context.now_ns = clock::now_ns();
             }

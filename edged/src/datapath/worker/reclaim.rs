@@ -1,4 +1,5 @@
-//! Frees memory when a tenant or the host runs short: first all workers' spares, then idle instances.
+//! Frees memory when a tenant or the host runs short: first all workers' spares, then idle
+//! instances.
 
 use super::shards::Shards;
 use crate::datapath::context::WorkerContext;
@@ -48,7 +49,8 @@ impl Reclaimer {
         }
     }
 
-    /// Whether the host is so far over its limit, or has been over it for so long, that instances may end.
+    /// Whether the host is so far over its limit, or has been over it for so long, that instances
+    /// may end.
     fn is_host_past_grace(&mut self, host_pressure: Pressure, now_ns: u64) -> bool {
         if host_pressure < Pressure::Over {
             self.host_over_since_ns = None;

@@ -73,8 +73,8 @@ impl Shards {
         }
     }
 
-    /// The slot of the version that gets an arrival: an older version that has its flow or its client,
-    /// or else the newest.
+    /// The slot of the version that gets an arrival: an older version that has its flow or its
+    /// client, or else the newest.
     fn choose_version(&self, arrival: &mut Arrival) -> Option<usize> {
         let named = self.get(arrival.slot as usize)?;
         // The arrival may have waited in a ring while its slot went to another chain.
@@ -84,7 +84,8 @@ impl Shards {
         let newest_slot = named.standing().newest;
         let newest = self.get(newest_slot)?;
 
-        // A port that only an older version listens on stays open, but only for that version's clients.
+        // A port that only an older version listens on stays open, but only for that version's
+        // clients.
         let mut is_for_retired_port = false;
         let mut next = newest.standing().older;
         while let Some(slot) = next {
@@ -100,7 +101,8 @@ impl Shards {
         if is_for_retired_port { None } else { Some(newest_slot) }
     }
 
-    /// Gives an arrival to the right version of its chain. If there is none, the caller counts the drop.
+    /// Gives an arrival to the right version of its chain. If there is none, the caller counts the
+    /// drop.
     pub fn deliver(
         &mut self,
         mut arrival: Arrival,

@@ -1,4 +1,5 @@
-//! First-in, first-out queues for the packets and connections whose instances have no sandboxes yet.
+//! First-in, first-out queues for the packets and connections whose instances have no sandboxes
+//! yet.
 
 use crate::datapath::arrival_queue::{self, Receiver, Sender};
 use crate::datapath::instances::{BacklogKind, BacklogPosition, Instance};
@@ -51,7 +52,8 @@ impl Backlog {
         self.len() == 0
     }
 
-    /// Whether only the last sixteenth is free. That is kept for the clients that are admitted already.
+    /// Whether only the last sixteenth is free. That is kept for the clients that are admitted
+    /// already.
     pub fn is_nearly_full(&self) -> bool {
         self.tail.used_slots() > SLOTS - SLOTS / 16
     }
@@ -93,11 +95,12 @@ impl Backlog {
         self.has_stragglers = true;
     }
 
-    /// Returns whether to rotate the queue now, although the arrival at its head must go on waiting.
+    /// Returns whether to rotate the queue now, although the arrival at its head must go on
+    /// waiting.
     ///
-    /// A *rotation* pops every arrival, delivers those whose instances have sandboxes, and pushes the
-    /// rest again. It spares stragglers the wait behind other clients. It also reads the whole queue,
-    /// so there is at most one every `ROTATION_INTERVAL_NS`.
+    /// A *rotation* pops every arrival, delivers those whose instances have sandboxes, and pushes
+    /// the rest again. It spares stragglers the wait behind other clients. It also reads the whole
+    /// queue, so there is at most one every `ROTATION_INTERVAL_NS`.
     pub fn begin_rotation(&mut self, now_ns: u64) -> bool {
         if !self.has_stragglers || now_ns < self.next_rotation_ns {
             return false;

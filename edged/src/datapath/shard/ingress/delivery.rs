@@ -1,4 +1,5 @@
-//! Copies a packet into the inbox of an instance that has sandboxes, or hands it a client's connection.
+//! Copies a packet into the inbox of an instance that has sandboxes, or hands it a client's
+//! connection.
 
 use super::Destination;
 use super::gate::SynGate;
@@ -16,8 +17,8 @@ const CACHE_LINE: usize = 64;
 
 /// Asks the processor for the memory that a delivery on this flow will touch.
 ///
-/// Among many instances none of that memory is in the cache, and each piece holds the pointer to the
-/// next. Fetching it all at once overlaps the misses. A stale address does no harm.
+/// Among many instances none of that memory is in the cache, and each piece holds the pointer to
+/// the next. Fetching it all at once overlaps the misses. A stale address does no harm.
 #[inline]
 pub fn prefetch(hint: &Hint) {
     let fetch = |address: usize, lines: usize| {
@@ -33,7 +34,8 @@ pub fn prefetch(hint: &Hint) {
     fetch(flow, 4);
 }
 
-/// Records the addresses for `prefetch`, if the hint is empty or the flow or its sandboxes have changed.
+/// Records the addresses for `prefetch`, if the hint is empty or the flow or its sandboxes have
+/// changed.
 #[inline]
 pub fn refresh_hint(
     hint: &mut Hint,
@@ -60,8 +62,8 @@ pub fn refresh_hint(
     *hint = Hint { flow, addresses };
 }
 
-/// Gives an arrival to its instance, and schedules the instance. It is scheduled even if the arrival
-/// is dropped: it may have just been given sandboxes, or have a full inbox to work through.
+/// Gives an arrival to its instance, and schedules the instance. It is scheduled even if the
+/// arrival is dropped: it may have just been given sandboxes, or have a full inbox to work through.
 #[inline]
 pub fn deliver(
     lifecycle: &mut Lifecycle,
@@ -139,7 +141,8 @@ fn push_packet(
     let group = pipeline.entry_group(arrival.direction);
     let inbox = pipeline.inbox(group);
     if is_new_flow && arrival.role == Arrival::RETURNS_COOKIE {
-        // The host answered this connection's SYN with a cookie, so it rebuilds the SYN for the guest.
+        // The host answered this connection's SYN with a cookie, so it rebuilds the SYN for the
+        // guest.
         let syn = cookie::rebuild_syn(&arrival.key, packet).ok_or(Dropped::Malformed)?;
         inbox.push(Header { more: 1, ..header }, &[&syn]).map_err(|Full| Dropped::RingFull)?;
     }

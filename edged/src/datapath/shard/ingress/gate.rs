@@ -1,5 +1,5 @@
-//! The checks that turn a packet away as it comes from the gateway, before any instance is made for it:
-//! SYN cookies, overload and the tenant's packet quota.
+//! The checks that turn a packet away as it comes from the gateway, before any instance is made for
+//! it: SYN cookies, overload and the tenant's packet quota.
 
 use crate::chain::Chain;
 use crate::datapath::context::WorkerContext;
@@ -26,7 +26,8 @@ impl SynGate {
     }
 
     /// Screens a packet that has no flow. Returns true if it is a SYN that has been answered with a
-    /// cookie, and so goes no further. A packet that returns a valid cookie gets the role `RETURNS_COOKIE`.
+    /// cookie, and so goes no further. A packet that returns a valid cookie gets the role
+    /// `RETURNS_COOKIE`.
     pub fn intercepts(
         &self,
         lifecycle: &Lifecycle,
@@ -57,7 +58,8 @@ impl SynGate {
         true
     }
 
-    /// Watches the packets of a half-open flow, and refunds its SYN's token when the handshake completes.
+    /// Watches the packets of a half-open flow, and refunds its SYN's token when the handshake
+    /// completes.
     pub fn follow_handshake(&self, flow: &mut Flow, arrival: &Arrival) {
         let acknowledges_syn_ack =
             arrival.role == Arrival::CONTINUES && flow.sequence == Some(arrival.sequence);
@@ -79,8 +81,8 @@ fn has_room_for_unproven(chain: &Chain, now_ns: u64) -> bool {
         && !chain.tenant.is_half_full(now_ns)
 }
 
-/// Sheds load while the chain is behind its deadline, and applies the tenant's packet quota. An open
-/// TCP connection slows down by itself, so overload sheds only datagrams and new connections.
+/// Sheds load while the chain is behind its deadline, and applies the tenant's packet quota. An
+/// open TCP connection slows down by itself, so overload sheds only datagrams and new connections.
 pub fn check_load(
     lifecycle: &Lifecycle,
     arrival: &Arrival,

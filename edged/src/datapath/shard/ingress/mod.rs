@@ -1,8 +1,8 @@
 //! A packet's way into a shard: to its flow, its instance and that instance's inbox.
 //!
 //! Every packet takes the same two steps, whether it comes from the gateway or from a backlog:
-//! `route` finds or admits its instance and asks for sandboxes, and `complete` delivers it, queues it
-//! or refuses it. A packet from the gateway passes the checks in `gate` first.
+//! `route` finds or admits its instance and asks for sandboxes, and `complete` delivers it, queues
+//! it or refuses it. A packet from the gateway passes the checks in `gate` first.
 
 mod backlog;
 mod delivery;
@@ -121,8 +121,8 @@ impl Ingress {
         Ok(Destination { instance: id, flow, had_sandboxes, readiness })
     }
 
-    /// Decides whether an arrival from the gateway can be delivered at once. It may not overtake what
-    /// is waiting already.
+    /// Decides whether an arrival from the gateway can be delivered at once. It may not overtake
+    /// what is waiting already.
     #[inline]
     fn take_place(
         &self,
@@ -133,7 +133,8 @@ impl Ingress {
         context: &mut WorkerContext,
     ) -> Readiness {
         let instance = &lifecycle.instances[id];
-        // An instance that is late and in the background might never be idle again if it were fed on.
+        // An instance that is late and in the background might never be idle again if it were fed
+        // on.
         if instance.has_overrun
             && arrival.role == Arrival::OPENS
             && deadlines::is_late(instance, lifecycle.scope.deadline_ns(), context.now_ns)
@@ -268,7 +269,8 @@ fn check_limits(
     Ok(())
 }
 
-/// Counts a dropped arrival. A TCP packet is also answered with a reset, unless a retry may succeed.
+/// Counts a dropped arrival. A TCP packet is also answered with a reset, unless a retry may
+/// succeed.
 fn refuse(lifecycle: &Lifecycle, arrival: &Arrival, reason: Dropped, context: &mut WorkerContext) {
     lifecycle.scope.counters().count_drop(reason);
     if !admission::is_transient(reason, arrival) {

@@ -1,5 +1,5 @@
-//! Takes arrivals out of the backlogs: to try them again once there are sandboxes, or to refuse those
-//! that have waited for too long.
+//! Takes arrivals out of the backlogs: to try them again once there are sandboxes, or to refuse
+//! those that have waited for too long.
 
 use super::{Destination, Ingress, Source, find_flow, refuse};
 use crate::datapath::context::WorkerContext;
@@ -80,8 +80,8 @@ impl Ingress {
         }
     }
 
-    /// Delivers the oldest close that is waiting for housekeeping. Returns false if there is none, or
-    /// if its instance can get no sandboxes.
+    /// Delivers the oldest close that is waiting for housekeeping. Returns false if there is none,
+    /// or if its instance can get no sandboxes.
     pub fn deliver_close(
         &mut self,
         lifecycle: &mut Lifecycle,

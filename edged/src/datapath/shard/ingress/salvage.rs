@@ -1,9 +1,9 @@
 //! Passes the datagrams that an ending instance never began on to the client's next instance.
 //!
 //! The datagrams are read back from the guest's inbox, so the guest may have changed them, but only
-//! into what the client could have sent itself. Three kinds of traffic are dropped instead: a shared
-//! instance's, which has many clients; TCP, which cannot go on in another instance; and a middlebox's,
-//! which fails closed.
+//! into what the client could have sent itself. Three kinds of traffic are dropped instead: a
+//! shared instance's, which has many clients; TCP, which cannot go on in another instance; and a
+//! middlebox's, which fails closed.
 
 use super::backlog::Backlogs;
 use crate::datapath::instances::{BacklogKind, InstanceId};
@@ -23,7 +23,8 @@ pub enum FirstPacket {
     Innocent,
 }
 
-/// Queues the unread datagrams of an instance that is about to end, as if they came from a newcomer.
+/// Queues the unread datagrams of an instance that is about to end, as if they came from a
+/// newcomer.
 pub fn salvage(
     lifecycle: &mut Lifecycle,
     backlogs: &mut Backlogs,

@@ -1,31 +1,21 @@
 //! Checks a manifest. A bundle may come from anywhere, so all that the toolchain checked is checked
-//! again here, and the rest of the daemon relies on these limits.
+//! again here, and the rest of the daemon relies on these limits. The ranges of single numbers are
+//! in `Manifest::check_ranges`, beside their fields.
+//!
+//! `tests/test_facts.py` holds the limits to the toolchain's.
 
-use super::manifest::{Kind, Listen, Manifest, Sharing};
+use super::manifest::{Kind, Listen, Manifest};
 use anyhow::{Result, ensure};
 use std::collections::HashSet;
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
 
 pub(super) const MAX_STAGES: usize = 16;
 const MAX_NAME_LEN: usize = 63;
 const MAX_HOST_LEN: usize = 255;
 const MAX_MEMORY: u32 = 1 << 30;
 const MAX_FOOTPRINT: usize = 384 << 20;
-const MAX_POOL: usize = 16_384;
-const MAX_CLIENTS: usize = 10_000_000;
-const MAX_BACKEND_CONNECTIONS: usize = 1_000_000;
 /// The most items in `addresses`, `listen`, `backends` or `matches`, or in a list within a match.
 const MAX_LIST: usize = 64;
-
-const MICROSECOND: u64 = 1000;
-const MILLISECOND: u64 = 1_000_000;
-const MAX_CPU_LIMIT_NS: u64 = 60_000 * MILLISECOND;
-const MAX_IDLE_NS: u64 = 7 * 24 * 3_600_000 * MILLISECOND;
-const CPU_LIMIT_NS: RangeInclusive<u64> = MILLISECOND..=MAX_CPU_LIMIT_NS;
-const DEADLINE_NS: RangeInclusive<u64> = MICROSECOND..=MAX_CPU_LIMIT_NS;
-const CONNECT_TIMEOUT_NS: RangeInclusive<u64> = MILLISECOND..=MAX_CPU_LIMIT_NS;
-const IDLE_TIMEOUT_NS: RangeInclusive<u64> = MILLISECOND..=MAX_IDLE_NS;
 
 fn is_alphanumeric_or(punctuation: &[u8], text: &str) -> bool {
     text.bytes().all(|byte| byte.is_ascii_alphanumeric() || punctuation.contains(&byte))
@@ -48,17 +38,8 @@ impl Manifest {
         check_name("chain", &self.name)?;
         check_name("tenant", &self.tenant)?;
         self.check_traffic()?;
-        self.check_times()?;
-        ensure!(
-            (1..=mma::abi::SHARED_CONNS).contains(&self.max_connections),
-            "`max_connections` is out of range"
-        );
+        self.check_ranges()?;
         self.check_backends()?;
-        ensure!(
-            (1..=MAX_POOL).contains(&self.pool.max) && self.pool.warm <= self.pool.max,
-            "`pool` is out of range"
-        );
-        ensure!((1..=MAX_CLIENTS).contains(&self.max_clients), "`max_clients` is out of range");
         self.check_groups()?;
         self.check_stages()
     }
@@ -101,31 +82,12 @@ impl Manifest {
         Ok(())
     }
 
-    fn check_times(&self) -> Result<()> {
-        ensure!(CPU_LIMIT_NS.contains(&self.cpu_limit_ns), "`cpu_limit` is out of range");
-        ensure!(
-            self.deadline_ns.is_none_or(|deadline_ns| DEADLINE_NS.contains(&deadline_ns)),
-            "`deadline` is out of range"
-        );
-        let is_idle_timeout_valid = match self.idle_timeout_ns {
-            Some(timeout_ns) => IDLE_TIMEOUT_NS.contains(&timeout_ns),
-            None => self.instance == Sharing::Shared,
-        };
-        ensure!(
-            is_idle_timeout_valid && IDLE_TIMEOUT_NS.contains(&self.connection_timeout_ns),
-            "`idle_timeout` is out of range"
-        );
-        Ok(())
-    }
-
     fn check_backends(&self) -> Result<()> {
         for (name, backend) in &self.backends {
             check_name("backend", name)?;
             let is_valid = is_alphanumeric_or(b"-_.:", &backend.host)
                 && (1..=MAX_HOST_LEN).contains(&backend.host.len())
-                && backend.port != 0
-                && (1..=MAX_BACKEND_CONNECTIONS).contains(&backend.max_connections)
-                && CONNECT_TIMEOUT_NS.contains(&backend.connect_timeout_ns);
+                && backend.port != 0;
             ensure!(is_valid && self.backends.len() <= MAX_LIST, "`backends` is out of range");
         }
         Ok(())

@@ -1,7 +1,9 @@
 //! A bundle's manifest: chain.yaml with its defaults filled in, and each group's stages and images.
 //!
-//! `docs/chain-yaml.md` explains the keys, and `check` holds them to their limits.
+//! `docs/chain-yaml.md` explains the keys, and `check_ranges` and the module `check` hold them to
+//! their limits.
 
+use anyhow::{Result, ensure};
 use pool::Isolation;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -9,6 +11,12 @@ use std::{fmt, net::IpAddr};
 use switch::lookup::Match;
 pub(crate) use switch::lookup::Sharing;
 use switch::wire;
+
+// In nanoseconds.
+const MICROSECOND: u64 = 1000;
+const MILLISECOND: u64 = 1000 * MICROSECOND;
+const MINUTE: u64 = 60_000 * MILLISECOND;
+const WEEK: u64 = 7 * 24 * 60 * MINUTE;
 
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -46,6 +54,32 @@ pub struct Manifest {
 }
 
 impl Manifest {
+    /// Holds each number to its range, which is that of its key in the toolchain's `model.py`.
+    pub(super) fn check_ranges(&self) -> Result<()> {
+        let check = |key: &str, is_in_range: bool| -> Result<()> {
+            ensure!(is_in_range, "`{key}` is out of range");
+            Ok(())
+        };
+        check("cpu_limit", (MILLISECOND..=MINUTE).contains(&self.cpu_limit_ns))?;
+        if let Some(deadline_ns) = self.deadline_ns {
+            check("deadline", (MICROSECOND..=MINUTE).contains(&deadline_ns))?;
+        }
+        let idle_timeouts = MILLISECOND..=WEEK;
+        match self.idle_timeout_ns {
+            Some(timeout_ns) => check("idle_timeout", idle_timeouts.contains(&timeout_ns))?,
+            None => check("idle_timeout", self.instance == Sharing::Shared)?,
+        }
+        check("idle_timeout", idle_timeouts.contains(&self.connection_timeout_ns))?;
+        check("max_connections", (1..=mma::abi::SHARED_CONNS).contains(&self.max_connections))?;
+        for backend in self.backends.values() {
+            check("backends", (1..=1_000_000).contains(&backend.max_connections))?;
+            check("backends", (MILLISECOND..=MINUTE).contains(&backend.connect_timeout_ns))?;
+        }
+        check("pool", (1..=16_384).contains(&self.pool.max))?;
+        check("pool", self.pool.warm <= self.pool.max)?;
+        check("max_clients", (1..=10_000_000).contains(&self.max_clients))
+    }
+
     /// The stages of all groups, in order.
     pub(crate) fn stages(&self) -> impl Iterator<Item = &Stage> {
         self.groups.iter().flat_map(|group| &group.stages)

@@ -36,7 +36,6 @@ const MAX_LINES_SIZE: usize = 32 << 20;
 /// Loading copies an image a few times, so it needs this multiple of the images' size in address
 /// space.
 const COPIES_WHILE_LOADING: usize = 4;
-const MICRO_VMS: [Isolation; 2] = [Isolation::Firecracker, Isolation::Unikraft];
 const ARTIFACT_TYPE: &str = "application/vnd.edgectl.bundle";
 
 pub struct Bundle {
@@ -166,7 +165,7 @@ impl Bundle {
 
 fn read_file(path: &Path) -> Result<Vec<u8>> {
     let file = File::open(path)?;
-    ensure!(file.metadata()?.len() <= MAX_SIZE, "it is larger than 512 MiB");
+    ensure!(file.metadata()?.len() <= MAX_SIZE, "it is larger than {} MiB", MAX_SIZE >> 20);
     let mut bytes = Vec::new();
     file.take(MAX_SIZE).read_to_end(&mut bytes)?;
     Ok(bytes)
@@ -228,7 +227,7 @@ impl Program {
             .with_context(|| format!("the image of group {} is refused", group.name))?;
 
         let mut micro_vms = Vec::new();
-        for isolation in MICRO_VMS {
+        for isolation in Isolation::micro_vms() {
             if let Some(blobs) = group.images.get(&format!("{arch}-{isolation}")) {
                 micro_vms.push(MicroVmProgram {
                     isolation,

@@ -26,11 +26,6 @@ use switch::{Arrival, Backend, Dropped, Flow, wire};
 /// How long an idle flow is kept, in a chain that has no `idle_timeout`.
 const DEFAULT_FLOW_TIMEOUT_NS: u64 = 30_000_000_000;
 
-// The bytes that one sandbox is taken to cost, besides its guest's memory.
-const PROCESS_OVERHEAD: usize = 64 << 10;
-const KVM_OVERHEAD: usize = 640 << 10;
-const MICRO_VM_OVERHEAD: usize = 2 << 20;
-
 pub struct Chain {
     /// Identifies the chain. All its versions have the same number, and no other chain has it.
     pub number: u32,
@@ -60,10 +55,9 @@ pub struct Chain {
 /// The bytes that one instance's sandboxes take, besides the pages that the host sees their guests
 /// use. The host cannot see into a microVM, so a microVM's overhead includes its whole heap.
 pub fn overhead(manifest: &Manifest, isolation: Isolation) -> usize {
-    let of_sandbox = |group: &Group| match isolation {
-        Isolation::Process => PROCESS_OVERHEAD,
-        Isolation::Kvm => KVM_OVERHEAD,
-        _ => MICRO_VM_OVERHEAD + group.memory as usize,
+    let of_sandbox = |group: &Group| {
+        let heap = if isolation.is_micro_vm() { group.memory as usize } else { 0 };
+        isolation.overhead() + heap
     };
     manifest.groups.iter().map(of_sandbox).sum()
 }

@@ -32,7 +32,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
-use strum::VariantArray;
 
 /// How long a managed host waits for the runtime folder's lock, which a host that has just been
 /// killed may still hold.
@@ -223,8 +222,8 @@ fn needed_capabilities(mode: &Mode, ports: &Ports) -> u64 {
 
 /// Says which programs run the microVMs, for each kind that a chain uses.
 fn print_micro_vm_tools(chains: &[Chain]) -> Result<()> {
-    for &isolation in Isolation::VARIANTS {
-        if isolation.is_micro_vm() && chains.iter().any(|chain| chain.isolation == isolation) {
+    for isolation in Isolation::micro_vms() {
+        if chains.iter().any(|chain| chain.isolation == isolation) {
             stderr::print(&format!("note: using {}", Tools::find(isolation)?.summary));
         }
     }

@@ -101,6 +101,8 @@
 #define ABI_INIT_SIZE 8
 #define ABI_CLOCK_SIZE 24
 #define ABI_COUNT_SIZE 56
+#define ABI_CONTROL_SIZE 128
+#define ABI_HEAP_SLACK 16 /* beyond the settings and the heap, so that the heap can be aligned */
 #define ABI_MAX_SETTINGS 0x10000 /* bytes for one group */
 
 /* Offsets in the control block. */
@@ -195,6 +197,7 @@ _Static_assert(sizeof(struct abi_count) == ABI_COUNT_SIZE, "");
 _Static_assert(sizeof(struct abi_ask) == ABI_ASK_SIZE, "");
 _Static_assert(sizeof(struct abi_link) == ABI_LINK_SIZE, "");
 _Static_assert(sizeof(struct abi_clock) == ABI_CLOCK_SIZE, "");
+_Static_assert(sizeof(struct abi_control) == ABI_CONTROL_SIZE, "");
 _Static_assert(offsetof(struct abi_control, inbox_head) == ABI_INBOX_HEAD, "");
 _Static_assert(offsetof(struct abi_control, outbox_tail) == ABI_OUTBOX_TAIL, "");
 _Static_assert(offsetof(struct abi_control, clock) == ABI_CLOCK, "");

@@ -19,8 +19,8 @@ static void hook_all(enum hook hook)
 static void init(const struct abi_init *init, size_t len)
 {
     first_stage = init->skip;
-    /* The settings come first. The extra 16 bytes let the heap after them be aligned. */
-    uint8_t *memory = platform_heap(len + init->heap_size + 16);
+    /* The settings come first, and the heap after them. */
+    uint8_t *memory = platform_heap(len + init->heap_size + ABI_HEAP_SLACK);
     uint8_t *heap = rt_settings_store(memory, init + 1, len - sizeof *init);
     rt_heap_init(heap, init->heap_size);
     hook_all(HOOK_INIT);

@@ -145,10 +145,9 @@ impl Template {
 
 impl MappedTemplate {
     fn new(isolation: Isolation, image: &Image, setup: Setup) -> Result<Self, Error> {
-        const HEAP_ALIGNMENT: usize = 16;
         isolation.check_machine()?;
         let settings_and_heap = setup.settings.len() + setup.heap_size as usize;
-        let end = abi::DATA + image.globals_size + settings_and_heap + HEAP_ALIGNMENT;
+        let end = abi::DATA + image.globals_size + settings_and_heap + abi::HEAP_SLACK;
         let memory_size = end.next_multiple_of(abi::PAGE) - abi::STACK;
         let factory = match isolation {
             Isolation::Process => {

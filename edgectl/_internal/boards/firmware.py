@@ -34,9 +34,7 @@ from edgectl._internal.places import LIBS, MCU_PORT
 
 KERNEL_STACK = 1024
 DEFAULT_HEAP = "8KiB"
-_CONTROL_SIZE = 128  # sizeof(struct abi_control)
 _ALIGNMENT = 64  # of the parts of a group's RAM
-_HEAP_SLACK = 16  # what libs/runtime/entry.c asks for beyond the init message and the heap
 _TRIAL_RAM = 1 << 29  # where the Cortex-M memory map has SRAM. Flash is at 0.
 _ERASED_FLASH = b"\xff"
 _LARGEST_SHOWN = 6  # parts listed when a chain does not fit
@@ -148,7 +146,7 @@ class _Group:
         longest_message = max(ABI["BOARD_MTU"], ABI["INIT_SIZE"] + len(settings))
         inbox_size = mpu.align(ABI["HEADER_SIZE"] + longest_message, _ALIGNMENT)
         self._stack_size = mpu.align(chain.file.board.stack, _ALIGNMENT)
-        self._state_offset = self._stack_size + _CONTROL_SIZE + inbox_size
+        self._state_offset = self._stack_size + ABI["CONTROL_SIZE"] + inbox_size
         self._trial = self._link(flash=0, ram=_TRIAL_RAM)
         self._heap_size = _heap_size(chain, self.stages) if "malloc" in self._trial.symbols else 0
         self.init_message = _INIT.pack(self._heap_size, 0) + settings
@@ -167,14 +165,16 @@ class _Group:
                 state=ram + self._state_offset,
                 symbols={
                     "rt_control": control,
-                    "rt_inbox": control + _CONTROL_SIZE,
+                    "rt_inbox": control + ABI["CONTROL_SIZE"],
                     "rt_heap": "bss_end",
                 },
             )
 
     def place(self, free_flash: int, free_ram: int) -> Part:
         """Takes flash and RAM at or above these addresses. The result counts the padding too."""
-        state = self._trial.globals_size + len(self.init_message) + _HEAP_SLACK + self._heap_size
+        state = (
+            self._trial.globals_size + len(self.init_message) + ABI["HEAP_SLACK"] + self._heap_size
+        )
         flash_regions = mpu.place(free_flash, len(self._trial.code + self._trial.globals))
         ram_regions = mpu.place(free_ram, self._state_offset + state)
         self._mpu_table = mpu.table(flash_regions, ram_regions)

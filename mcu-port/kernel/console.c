@@ -62,18 +62,14 @@ void add_count(enum count which, uint32_t by)
 
 uint64_t console_maintain(void)
 {
-    /* In the order of enum count. */
-    static const char names[] =
-        "filtered malformed oversize forged denied expired constrained early replayed revoked "
-        "unavailable malformed checksum too_large unclaimed fragment max_clients asleep chain_end "
-        "no_flow forged instance_ended evicted crashed";
+    static const char names[] = COUNT_NAMES;
     if (!has_new_counts || board_now_ns() < next_report_ns)
         return has_new_counts ? next_report_ns : NEVER;
     print("counts:");
     for (uint32_t i = 0; i < COUNT_KINDS; i++) {
         if (!counts[i])
             continue;
-        print(i > FILTERED && i < MALFORMED ? " token_" : " ");
+        print(i > FILTERED && i <= LAST_TOKEN_COUNT ? " token_" : " ");
         print_word(names, i);
         print("=");
         print_number(counts[i], 10);

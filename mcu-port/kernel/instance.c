@@ -109,7 +109,7 @@ int instance_handle_output(int group, struct abi_header header, const void *data
         current->exited |= 1 << group;
         break;
     case ABI_EVENT_DROPPED:
-        add_count(header.kind <= ABI_TOKEN_UNAVAILABLE ? header.kind : FILTERED, header.conn);
+        add_count(header.kind <= LAST_TOKEN_COUNT ? header.kind : FILTERED, header.conn);
         break;
     case ABI_EVENT_LEDGER:
         return ask_ledger(group, header, data);

@@ -14,6 +14,7 @@
 #include "abi.h"
 #include "board.h"
 #include "config.h"
+#include "counts.h"
 #include <string.h>
 
 #define NEVER UINT64_MAX
@@ -127,24 +128,7 @@ void link_find_hub(void); /* finds the next hop to the hub, and then calls gatew
 bool ledger_start(void);
 uint32_t ledger_raise(const struct abi_ask *ask); /* returns the verdict */
 
-/* console.c. The counts from 1 to ABI_TOKEN_UNAVAILABLE are the ABI_TOKEN_ reasons. */
-enum count {
-    FILTERED,
-    MALFORMED = ABI_TOKEN_UNAVAILABLE + 1,
-    CHECKSUM,
-    TOO_LARGE,
-    UNCLAIMED,
-    FRAGMENT,
-    MAX_CLIENTS,
-    ASLEEP,
-    CHAIN_END,
-    NO_FLOW,
-    FORGED,
-    INSTANCE_ENDED,
-    EVICTED,
-    CRASHED,
-    COUNT_KINDS,
-};
+/* console.c */
 void add_count(enum count which, uint32_t by);
 uint64_t console_maintain(void);
 void print(const char *text);

@@ -73,3 +73,22 @@ impl Dropped {
         }
     }
 }
+
+#[test]
+fn each_reason_in_abi_h_is_counted_under_its_own_name() {
+    let mut count = 0;
+    for line in include_str!("../../libs/runtime/abi.h").lines() {
+        let words: Vec<_> = line.split_whitespace().collect();
+        let ["#define", name, number, ..] = words[..] else { continue };
+        let reason = match name.strip_prefix("ABI_DROP_") {
+            Some(reason) => reason,
+            None if name.starts_with("ABI_TOKEN_") => name.trim_start_matches("ABI_"),
+            None => continue,
+        };
+        let counted = Dropped::from_guest(number.parse().unwrap());
+        assert_eq!(<&str>::from(counted), reason.to_lowercase());
+        count += 1;
+    }
+    let known = (0..=u8::MAX).filter(|&kind| Dropped::from_guest(kind) != Dropped::Filtered);
+    assert_eq!(known.count(), count);
+}

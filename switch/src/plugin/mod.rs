@@ -100,3 +100,21 @@ impl Plugin {
         Some(Answer { action, key: view.chosen_key(), every_packet: result & EVERY_PACKET != 0 })
     }
 }
+
+#[test]
+fn the_results_are_those_of_edge_lookup_h() {
+    let header = include_str!("../../../libs/lookup/edge_lookup.h");
+    let definitions = [
+        format!("EDGE_BY_RULES {BY_RULES}"),
+        format!("EDGE_PASS {PASS}"),
+        format!("EDGE_DROP {DROP}"),
+        format!("EDGE_BROADCAST {BROADCAST}"),
+        format!("EDGE_EVERY_PACKET {EVERY_PACKET:#x}"),
+        format!("EDGE_KEY_SIZE {}", size_of::<ChosenKey>()),
+    ];
+    for definition in definitions {
+        let expected = || ["#define"].into_iter().chain(definition.split(' '));
+        let is_found = header.lines().any(|line| line.split_whitespace().take(3).eq(expected()));
+        assert!(is_found, "{definition}");
+    }
+}

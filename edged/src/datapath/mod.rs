@@ -1,5 +1,6 @@
-//! All the code that runs on a worker thread. Once a worker serves, none of it allocates or blocks:
-//! constructors run on other threads, and reserve all the memory that their tables will need.
+//! The worker threads and all that they own. Once a worker serves, it neither allocates nor blocks.
+//! Only constructors and the sending end of a `CommandQueue` run on other threads, and the
+//! constructors reserve all the memory that their tables will need.
 //!
 //! Each module uses only those below it:
 //!

@@ -7,8 +7,9 @@ use super::state::State;
 use super::table::InstanceTable;
 use switch::{Arrival, Dropped};
 
-/// The most instances that may hold sandboxes without having had a turn in them. The rest wait in a
-/// backlog, so that a burst of clients needs few sandboxes and does not fill the scheduler.
+/// While this many instances hold sandboxes without having had a turn in them, packets for
+/// instances without sandboxes wait in a backlog, so that a burst of clients needs few sandboxes
+/// and does not fill the scheduler.
 pub const MAX_FRESH: usize = 16;
 
 /// More waiting newcomers than this mean overload. Fewer may only have a chain that is slow to

@@ -85,7 +85,7 @@ pub struct Instance<S: Sandboxes = Pipeline> {
     pub unfinished: Unfinished,
     /// When the instance got its first sandboxes.
     pub started_ns: u64,
-    /// When the client last sent anything. The idle timeout counts from here.
+    /// When anything last arrived for the instance. The idle timeout counts from here.
     pub last_seen_ns: u64,
     pub backlog: BacklogPosition,
     /// How many packets and connections the instance has been given.

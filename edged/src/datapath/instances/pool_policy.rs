@@ -10,8 +10,9 @@ use super::table::InstanceTable;
 use crate::tenancy::budget::Pressure;
 use pool::pipeline::NEVER;
 
-/// How many waiting instances of a shard get sandboxes in one round of the worker's loop. The
-/// limit leaves time in each round for the instances that are running already.
+/// How many blocked instances a shard wakes in one round of the worker's loop, and for how many
+/// newcomers it parks another instance. The limit leaves time in each round for the instances that
+/// are running already.
 pub const STARTS_PER_ROUND: usize = 8;
 /// Spares beyond the target are destroyed once they have gone unused for this long.
 pub(super) const LINGER_NS: u64 = 2_000_000_000;

@@ -15,7 +15,8 @@ pub trait Sandboxes {
 
     /// The bytes of memory that the guests use.
     fn size(&self) -> usize;
-    /// Saves the idle instance in the arena. If this returns `None`, nothing has changed.
+    /// Saves the idle instance in the arena. If this returns `None`, the instance is still in these
+    /// sandboxes, and `size` has been measured anew.
     fn park(&mut self, arena: &mut Self::Arena) -> Option<Self::Parked>;
     /// Restores a parked instance into these sandboxes, which must be new or reset.
     fn resume(&mut self, parked: Self::Parked, arena: &mut Self::Arena);

@@ -43,7 +43,8 @@ pub enum State {
     ParkedDeferred,
     /// Parked and in the scheduler. It asks for sandboxes when its turn comes.
     ParkedRunnable,
-    /// Parked, and found no sandboxes at its turn. It gets the next ones that become free.
+    /// Parked, and found no sandboxes at its turn. Maintenance wakes it when some are free, ahead
+    /// of the backlogs.
     ParkedBlocked,
 }
 

@@ -1,5 +1,6 @@
-//! An instance's one timer, which is set to the first of: its expiry, a flow's expiry, a stage's
-//! timer, and the next check on its microVM.
+//! Each instance has one timer. For an idle instance it is set to the first of its expiry, a flow's
+//! expiry and a stage's timer. For one that waits to be woken it is set to its expiry, and for one
+//! that awaits a microVM, to the next check on that.
 
 use super::lifecycle::{End, Lifecycle};
 use crate::datapath::context::WorkerContext;

@@ -23,8 +23,8 @@ impl Standing {
         Self { newest: slot, older: None, is_draining: false, is_ending: false }
     }
 
-    /// Whether the version's standing calls for an instance to end now. A shared instance never
-    /// times out, so in a draining version it ends with its last flow.
+    /// Whether the version's standing calls for an instance to end now. A shared instance has no
+    /// idle timeout by default, so in a draining version it ends with its last flow.
     pub(super) fn wants_to_end(&self, instance: &Instance, is_shared: bool) -> bool {
         let has_no_flows = || instance.has_started() && instance.flows.oldest().next().is_none();
         self.is_ending || (self.is_draining && is_shared && has_no_flows())

@@ -192,7 +192,7 @@ impl Worker {
         self.fire_timers();
         self.feed_streams();
         let turns_ns = self.take_turns(tick)?;
-        self.feed_streams(); // the turns have made sizes in inboxes, and have written to sockets
+        self.feed_streams(); // the turns have made room in inboxes, and have written to sockets
         self.flush();
         let message_ns = self.gateway_time_per_message(start_ns, turns_ns);
         self.shards.maintain_active(|shard| {

@@ -82,7 +82,8 @@ fn has_room_for_unproven(chain: &Chain, now_ns: u64) -> bool {
 }
 
 /// Sheds load while the chain is behind its deadline, and applies the tenant's packet quota. An
-/// open TCP connection slows down by itself, so overload sheds only datagrams and new connections.
+/// open TCP connection to this host slows down by itself, so overload sheds only datagrams, new
+/// connections and a middlebox's packets.
 pub fn check_load(
     lifecycle: &Lifecycle,
     arrival: &Arrival,

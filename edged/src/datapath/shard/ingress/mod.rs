@@ -121,8 +121,8 @@ impl Ingress {
         Ok(Destination { instance: id, flow, had_sandboxes, readiness })
     }
 
-    /// Decides whether an arrival from the gateway can be delivered at once. It may not overtake
-    /// what is waiting already.
+    /// Decides whether an arrival from the gateway can be delivered at once. It never overtakes its
+    /// own instance's earlier packets, and a newcomer overtakes no waiting client.
     #[inline]
     fn take_place(
         &self,

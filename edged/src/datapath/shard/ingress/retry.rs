@@ -17,8 +17,8 @@ const TIMEOUTS_PER_ROUND: usize = 64;
 const TIMEOUT_CHECK_NS: u64 = 250_000_000;
 
 impl Ingress {
-    /// Delivers what waiting clients have sent, as far as there are sandboxes. Newcomers get none
-    /// while the client of an instance that has started is still waiting.
+    /// Delivers what waiting clients have sent, as far as there are sandboxes. The newcomers'
+    /// backlog is served only once the backlog of started instances is empty.
     pub fn retry_backlogs(
         &mut self,
         lifecycle: &mut Lifecycle,

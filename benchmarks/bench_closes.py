@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from bench_web import SITE
-from rig import CROWD, HERE, SERVICE, Rig, Server
+from rig import CLIENT_NETWORK, HERE, SERVICE, Rig, Server
 
 from edgectl._internal.bench.results import Results
 from edgectl.testing import Measurement
@@ -19,7 +19,7 @@ def bench_closes(rig: Rig, results: Results) -> None:
     """10,000 HTTP connections have had one reply each and have been idle for 3 s, when their
     process exits. From then on a newcomer asks every 2 ms. A round's figure is the longest wait.
     """
-    load = rig.peer("closing_crowd", HERE / "loads/closing_crowd.c")
+    load = rig.compile("closing_crowd", HERE / "loads/closing_crowd.c")
     (rig.folder / "index.html").write_bytes((SITE / "index.html").read_bytes())
     (rig.folder / "nginx.conf").write_text(NGINX)
     static = {"use": "static", "with": {"root": str(SITE)}}
@@ -35,16 +35,16 @@ def bench_closes(rig: Rig, results: Results) -> None:
         "stderr",
     ]
     servers: dict[str, Server] = {
-        "nginx": lambda: rig.peers(nginx),
+        "nginx": lambda: rig.peer_servers(nginx),
         **rig.in_both_modes(rig.chain("tcp", "http", static, listen="tcp/7000")),
     }
 
     # A round leaves its address's ports in TIME_WAIT.
-    sources = CROWD.hosts()
+    sources = CLIENT_NETWORK.hosts()
 
     def measure(_: object) -> Iterator[Measurement]:
         idle_ms = int(1000 * rig.seconds(3))
-        waits = rig.run_load(load, next(sources), SERVICE, 7000, rig.count(10_000), idle_ms)
+        waits = rig.run_on_client(load, next(sources), SERVICE, 7000, rig.count(10_000), idle_ms)
         yield Measurement("longest wait", "us", [max(waits)])
 
     results.in_turns(servers, measure, rig.rounds())

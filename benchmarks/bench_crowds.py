@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import rivals
 from bench_deadlines import LIGHT, send, servers
-from rig import CROWD, Rig, Server, sealed
+from rig import CLIENT_NETWORK, Rig, Server, build_bundle
 
 from edgectl._internal.bench.results import Results
 from edgectl.testing import Measurement
@@ -19,22 +19,24 @@ def bench_parked(rig: Rig, results: Results) -> None:
     and waking one beside starting one. Every client asks again, and must be told 2.
     """
     chain, sample = rig.counter(idle_timeout="1h", max_clients=1_010_000), rig.count(2000)
-    sealed(chain)
+    build_bundle(chain)
     for name, server in rig.hosts(chain).items():
         sizes, rate = ((100_000, 1_000_000), 20_000) if name == "process" else ((100_000,), 5000)
         before, first = rig.used_memory(), 0
         with server():
             for total in (rig.count(size, size // 10_000) for size in sizes):
                 subject = f"{name}, {total:,} clients"
-                arrived = rig.newcomers(total - first - 1, rate, first)
+                arrived = rig.one_request_each(total - first - 1, rate, first)
                 used = results.add(
                     Measurement("memory", "B", [rig.used_memory() - before], subject)
                 )
-                woken = rig.newcomers(sample, 1000, first, told=2).latency(
+                woken = rig.one_request_each(sample, 1000, first, expected_count=2).latency(
                     "waking", subject=subject
                 )
-                new = rig.newcomers(sample, 1000, total).latency("starting", subject=subject)
-                rest = rig.newcomers(total - first - sample - 2, rate, first + sample + 1, told=2)
+                new = rig.one_request_each(sample, 1000, total).latency("starting", subject=subject)
+                rest = rig.one_request_each(
+                    total - first - sample - 2, rate, first + sample + 1, expected_count=2
+                )
                 assert rest.answered, rest.problem
                 lost = arrived.lost + rest.lost
                 ratio = results.add(woken).value / results.add(new).value
@@ -54,7 +56,7 @@ def bench_churn(rig: Rig, results: Results) -> None:
         low, high, most = 1000.0, 256_000.0, 0.0
         for _ in range(rig.count(7)):
             rate = math.sqrt(low * high)
-            outcome = rig.newcomers(int(rate * rig.seconds(1)), rate)
+            outcome = rig.one_request_each(int(rate * rig.seconds(1)), rate)
             assert outcome.answered, outcome.problem
             if outcome.percentile(99) < 20_000:
                 low = most = rate
@@ -67,7 +69,7 @@ def bench_churn(rig: Rig, results: Results) -> None:
         "staying": rig.counter(name="staying", max_clients=2_000_000),
     }
     fork = rivals.counter(rig, rivals.FORK)
-    each: dict[str, Server] = {"fork": lambda: rig.peers([fork, 0])}
+    each: dict[str, Server] = {"fork": lambda: rig.peer_servers([fork, 0])}
     for name, (fate, chain) in itertools.product(rig.isolations, chains.items()):
         each[f"{name}, {fate}"] = functools.partial(rig.host, chain, name)
     results.in_turns(each, measure, rig.rounds())
@@ -79,15 +81,15 @@ def bench_flood(rig: Rig, results: Results) -> None:
     """200 established clients ask 2,000 times a second, while 100,000 new sources a second do.
     Linux has a process for each of the former, and forks for the latter.
     """
-    kind = dataclasses.replace(LIGHT, clients=200, work=0, deadline=1)
+    tenant = dataclasses.replace(LIGHT, clients=200, work=0, deadline=1)
 
     def measure(_: object) -> Iterator[Measurement]:
-        sources = kind.stream(rig, 100_000, clients=0, first=str(CROWD[100_000]))
-        own, others = send(rig, rig.seconds(3), kind.stream(rig, 2000), sources)
+        sources = tenant.stream(rig, 100_000, clients=0, first=str(CLIENT_NETWORK[100_000]))
+        own, others = send(rig, rig.seconds(3), tenant.stream(rig, 2000), sources)
         yield own.latency("established clients")
-        yield Measurement("their requests lost", "%", [100 - kind.met(own)])
+        yield Measurement("their requests lost", "%", [100 - tenant.percent_met(own)])
         yield others.rate("new sources answered")
 
-    results.in_turns(servers(rig, [kind]), measure, rig.rounds())
+    results.in_turns(servers(rig, [tenant]), measure, rig.rounds())
     for name in rig.isolations:
         results.target(f"{name}: % lost", results.get(name, "their requests lost").value, at_most=1)

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from rig import CROWD, HERE, NATIVE, SERVICE, Rig, Server, output, publish
+from rig import CLIENT_NETWORK, HERE, NATIVE, SERVICE, Rig, Server, add_published, output
 
 from edgectl._internal.bench.generator import Outcome
 from edgectl._internal.bench.results import Results
@@ -18,7 +18,7 @@ ENDLESS = 2**32 - 1
 
 
 @dataclass(frozen=True)
-class Kind:
+class Tenant:
     """One tenant's clients. Times are in seconds."""
 
     name: str
@@ -28,8 +28,8 @@ class Kind:
     deadline: float
 
     @property
-    def first(self) -> str:
-        return str(CROWD[1 + 1000 * (self.port - 7000)])
+    def first_address(self) -> str:
+        return str(CLIENT_NETWORK[1 + 1000 * (self.port - 7000)])
 
     def chain(self, rig: Rig, **keys: object) -> Path:
         stage = {"source": str(HERE / "stages/work.c")}
@@ -37,68 +37,76 @@ class Kind:
         return rig.chain("udp", stage, name=self.name, listen=f"udp/{self.port}", **keys)
 
     def stream(self, rig: Rig, rate: float, **changes: object) -> dict[str, object]:
-        steps = int(self.work * steps_in_second(rig))
-        return {**vars(self), "first": self.first, "rate": rate, "steps": steps} | changes
+        steps = int(self.work * steps_per_second(rig))
+        return {**vars(self), "first": self.first_address, "rate": rate, "steps": steps} | changes
 
-    def met(self, outcome: Outcome) -> float:
+    def percent_met(self, outcome: Outcome) -> float:
         """In percent."""
         counts = (count for ns, count in outcome.histogram.items() if ns <= self.deadline * 1e9)
         return 100 * sum(counts) / max(outcome.answered + outcome.lost, 1)
 
 
-LIGHT = Kind("light", 7000, 50, 40e-6, 0.01)
-HEAVY = Kind("heavy", 7001, 10, 5e-3, 0.5)
-LOOPS = [Kind(f"loop{n}", 7002 + n, 1, 0, 0.01) for n in range(4)]
+LIGHT = Tenant("light", 7000, 50, 40e-6, 0.01)
+HEAVY = Tenant("heavy", 7001, 10, 5e-3, 0.5)
+LOOPS = [Tenant(f"loop{n}", 7002 + n, 1, 0, 0.01) for n in range(4)]
 
 
 @functools.cache
-def _peer(rig: Rig) -> Path:
-    return rig.peer("work_server")
+def _work_server(rig: Rig) -> Path:
+    return rig.compile("work_server")
 
 
 @functools.cache
-def steps_in_second(rig: Rig) -> float:
-    return statistics.median(float(output(*rig.server, _peer(rig))) for _ in range(rig.rounds(5)))
+def steps_per_second(rig: Rig) -> float:
+    return statistics.median(
+        float(output(*rig.server_prefix, _work_server(rig))) for _ in range(rig.rounds(5))
+    )
 
 
 def send(rig: Rig, seconds: float, *streams: dict[str, object]) -> list[Outcome]:
     return list(
-        map(Outcome.of, rig.send("work-load", f"{SERVICE}:0", seconds, json.dumps(streams)))
+        map(
+            Outcome.of, rig.run_generator("work-load", f"{SERVICE}:0", seconds, json.dumps(streams))
+        )
     )
 
 
-def servers(rig: Rig, kinds: list[Kind], *options: str) -> dict[str, Server]:
+def servers(rig: Rig, tenants: list[Tenant], *options: str) -> dict[str, Server]:
     """Each has met all of its clients already."""
 
     @contextmanager
     def warmed(name: str) -> Iterator[object]:
         server: AbstractContextManager[object]
         if name == "Linux":
-            server = rig.peers(*([_peer(rig), it.port, it.first, it.clients] for it in kinds))
+            server = rig.peer_servers(
+                *([_work_server(rig), it.port, it.first_address, it.clients] for it in tenants)
+            )
         else:
-            server = rig.host([kind.chain(rig) for kind in kinds], name, "packets", *options)
+            server = rig.host([tenant.chain(rig) for tenant in tenants], name, "packets", *options)
         with server as host:
-            streams = (it.stream(rig, 40 * it.clients, steps=0, deadline=0.05) for it in kinds)
+            streams = (it.stream(rig, 40 * it.clients, steps=0, deadline=0.05) for it in tenants)
             assert send(rig, rig.seconds(0.5), *streams)[0].answered
             yield host
 
     return {name: functools.partial(warmed, name) for name in ("Linux", *rig.isolations)}
 
 
-def _contenders(rig: Rig, kinds: list[Kind]) -> dict[str, Server]:
+def _servers_with_weighted(rig: Rig, tenants: list[Tenant]) -> dict[str, Server]:
     """Linux gives each process a share. The last of these gives the tenants shares to match."""
     share, first = LIGHT.clients // HEAVY.clients, rig.isolations[0]
     (quotas := rig.folder / "quotas.yaml").write_text(f"tenants: {{light: {{cpu_share: {share}}}}}")
-    weighted = servers(rig, kinds, "--quotas", str(quotas))[first]
-    return servers(rig, kinds) | {f"{first}, {share}:1": weighted}
+    weighted = servers(rig, tenants, "--quotas", str(quotas))[first]
+    return servers(rig, tenants) | {f"{first}, {share}:1": weighted}
 
 
 def _mix(rig: Rig, percent: int, axis: str = "") -> Iterator[Measurement]:
     parts = {LIGHT: 0.8, HEAVY: 0.2}
     streams = (it.stream(rig, percent / 100 * part / it.work) for it, part in parts.items())
-    for kind, outcome in zip(parts, send(rig, rig.seconds(3), *streams), strict=True):
-        name = f"{kind.name} deadlines met"
-        yield Measurement(name, "%", [kind.met(outcome)], axis=axis, at=percent * bool(axis))
+    for tenant, outcome in zip(parts, send(rig, rig.seconds(3), *streams), strict=True):
+        name = f"{tenant.name} deadlines met"
+        yield Measurement(
+            name, "%", [tenant.percent_met(outcome)], axis=axis, at=percent * bool(axis)
+        )
 
 
 def bench_mixed(rig: Rig, results: Results) -> None:
@@ -107,7 +115,7 @@ def bench_mixed(rig: Rig, results: Results) -> None:
     a process for each client. Tenants have equal shares, or 5:1, as Linux gives those processes.
     """
     loads, met = rig.points(80, 50, 60, 70, 100, 90), "light deadlines met"
-    each = _contenders(rig, [LIGHT, HEAVY])
+    each = _servers_with_weighted(rig, [LIGHT, HEAVY])
 
     def measure(_: object) -> Iterator[Measurement]:
         for load in sorted(loads):  # rising, so that no backlog is carried over to a lighter one
@@ -116,7 +124,7 @@ def bench_mixed(rig: Rig, results: Results) -> None:
     results.in_turns(each, measure, rig.rounds())
     for name in each:
         results.add(Measurement(f"{met} at 90% load", "%", results.get(name, met, 90).rounds, name))
-    publish(results, "Edge-RT", f"{met} at 90% load", "%", 95)
+    add_published(results, "Edge-RT", f"{met} at 90% load", "%", 95)
     for name in (it for it in each if it.startswith("process")):
         ours, theirs = ([results.get(it, met, at).value for at in loads] for it in (name, "Linux"))
         least = min(one - other for one, other in zip(ours, theirs, strict=True))
@@ -134,7 +142,9 @@ def bench_loops(rig: Rig, results: Results) -> None:
         after = send(rig, 0.05, *(it.stream(rig, 1e-3, deadline=0.2) for it in LOOPS))
         assert not any(it.answered for it in after), "a loop did not last"
 
-    results.in_turns(each := _contenders(rig, [LIGHT, HEAVY, *LOOPS]), measure, rig.rounds())
+    results.in_turns(
+        each := _servers_with_weighted(rig, [LIGHT, HEAVY, *LOOPS]), measure, rig.rounds()
+    )
     for name in (it for it in each if it.startswith("process")):
         results.target(
             f"{name}: % met", results.get(name, "light deadlines met").value, at_least=99
@@ -144,5 +154,5 @@ def bench_loops(rig: Rig, results: Results) -> None:
 def bench_decisions(rig: Rig, results: Results) -> None:
     """The scheduler's own time for a turn, with 10 and with 5,000 instances runnable."""
     commands = {f"{it:,}": [NATIVE, "decide", it, rig.count(2_000_000)] for it in (10, 5000)}
-    rig.programs(results, commands, Measurement("a turn", "ns", []))
+    rig.compare_programs(results, commands, Measurement("a turn", "ns", []))
     results.target("5,000 / 10", results.ratio("5,000", "10", "a turn"), at_most=1.2)

@@ -25,7 +25,7 @@ from edgectl.testing import Measurement
 ADDRESS = "127.200.0.1"
 
 
-class Serving:
+class HostHome:
     def __init__(self, home: Path) -> None:
         home.mkdir()
         places.cache().mkdir(parents=True, exist_ok=True)
@@ -44,9 +44,9 @@ class Serving:
 
 
 @contextmanager
-def started(rig: Rig, command: list[str]) -> Iterator[Serving]:
+def started(rig: Rig, command: list[str]) -> Iterator[HostHome]:
     """Runs a host's command in a new home, and waits until it is ready."""
-    host = Serving(rig.folder / f"home{time.monotonic_ns()}")
+    host = HostHome(rig.folder / f"home{time.monotonic_ns()}")
     with subprocess.Popen(
         command, env=host.env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
     ) as process:
@@ -60,7 +60,7 @@ def started(rig: Rig, command: list[str]) -> Iterator[Serving]:
 
 def _serving(
     rig: Rig, isolation: str, *options: str, prefix: list[str] | None = None
-) -> AbstractContextManager[Serving]:
+) -> AbstractContextManager[HostHome]:
     return started(rig, [*(prefix or []), *EDGECTL, "serve", "--isolation", isolation, *options])
 
 
@@ -81,7 +81,7 @@ def bench_updates(rig: Rig, results: Results) -> None:
     seconds, isolation, count = max(rig.seconds(120), 2), rig.isolations[0], 0
     with ExitStack() as stack:
         host = stack.enter_context(
-            _serving(rig, isolation, "--interface", "far", prefix=rig.server)
+            _serving(rig, isolation, "--interface", "far", prefix=rig.server_prefix)
         )
         host.timed("deploy", bench_web.https(rig), "--watch", "200ms")
         loads: dict[str, Load] = {}
@@ -106,7 +106,7 @@ def bench_updates(rig: Rig, results: Results) -> None:
     results.target("failed requests", sum(it.lost for it in outcomes.values()), at_most=0)
 
 
-def _first_reply(rig: Rig, host: Serving, number: int, is_new: bool) -> float:
+def _first_reply(rig: Rig, host: HostHome, number: int, is_new: bool) -> float:
     """From the command's start until a new client hears the new version, in milliseconds."""
     word, port = f"word{number}", 7001 + number if is_new else 7000
     path = _version(rig, word, f"new{number}" if is_new else "bench", port, idle_timeout="50ms")
@@ -144,7 +144,7 @@ def bench_deploy(rig: Rig, results: Results) -> None:
         results.target(f"{name} / build", results.ratio(name, "build", "time"), at_most=2)
 
 
-def _fill(rig: Rig, host: Serving, count: int) -> None:
+def _fill(rig: Rig, host: HostHome, count: int) -> None:
     def put(number: int) -> None:
         path = _version(rig, "idle", f"idle{number}", 20_000 + number, pool={"warm": 2})
         content = bundle.seal(chain.load(path)).content
@@ -162,7 +162,7 @@ def bench_many_chains(rig: Rig, results: Results) -> None:
     """An update and `edgectl status`, whole commands, on hosts with 10 chains and with 1,000."""
     counts, numbers, hosts = (rig.count(10, 2), rig.count(1000, 3)), itertools.count(), {}
 
-    def update(host: Serving) -> float:
+    def update(host: HostHome) -> float:
         return host.timed("deploy", _version(rig, f"word{next(numbers)}"), "--watch", "0")
 
     with ExitStack() as stack:

@@ -70,14 +70,14 @@ def bench_tokens(rig: Rig, results: Results) -> None:
     ]
     own += [job() for job in caplets.primitives(NATIVE)]
     flags = [f"-I{folder}", f"-I{LIBS}/runtime", f"-I{LIBS}/include", "-lmacaroons", "-lcrypto"]
-    program = [rig.peer("tokens", HERE / "tokens.c", *own, *flags), rig.seconds(0.3)]
+    program = [rig.compile("tokens", HERE / "tokens.c", *own, *flags), rig.seconds(0.3)]
     commands = {"libmacaroons": [*program, "macaroon"], "ECDSA": [*program, "ecdsa"]}
     names = {4: "five frames, the last the request", 5: "five frames and a request"}
     for grants, name in names.items():
         request = channel.Request.make(_token(grants), "Door.Open", b"front", 1)
         (path := rig.folder / f"request{grants}").write_bytes(request.datagram)
         commands[name] = [*program, "caplets", KEY, path]
-    rig.programs(results, commands, Measurement("verifying", "ns", []))
+    rig.compare_programs(results, commands, Measurement("verifying", "ns", []))
     for peer, least in (("libmacaroons", 1), ("ECDSA", 10)):
         ratio = results.ratio(peer, names[5], "verifying")
         results.target(f"{peer} / {names[5]}", ratio, at_least=least)

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import rivals
-from rig import NATIVE, ROOT, Rig, Server, publish, sealed
+from rig import NATIVE, ROOT, Rig, Server, add_published, build_bundle
 from rivals import BUBBLEWRAP, FORK, PLAIN, WASMTIME
 
 from edgectl._internal.bench.results import Results
@@ -19,13 +19,14 @@ def bench_first_reply(rig: Rig, results: Results) -> None:
     Instances expire after 2.5 ms, so sandboxes are being reset and reused throughout.
     """
     servers: dict[str, Server] = {
-        name: partial(rig.peers, [rivals.counter(rig, name), 0]) for name in (PLAIN, WASMTIME, FORK)
+        name: partial(rig.peer_servers, [rivals.counter(rig, name), 0])
+        for name in (PLAIN, WASMTIME, FORK)
     }
-    slow = {BUBBLEWRAP: partial(rig.peers, [rivals.counter(rig, BUBBLEWRAP), 0])}
+    slow = {BUBBLEWRAP: partial(rig.peer_servers, [rivals.counter(rig, BUBBLEWRAP), 0])}
 
     def measure(count: int, rate: int, _: object) -> Iterator[Measurement]:
-        rig.newcomers(rig.count(count // 10), rate)
-        outcome = rig.newcomers(rig.count(count), rate)
+        rig.one_request_each(rig.count(count // 10), rate)
+        outcome = rig.one_request_each(rig.count(count), rate)
         assert outcome.answered, outcome.problem
         yield outcome.latency("first reply")
         yield Measurement("90% answered within", "us", [outcome.percentile(90)])
@@ -35,7 +36,7 @@ def bench_first_reply(rig: Rig, results: Results) -> None:
     for _ in range(rig.rounds(5)):
         results.in_turns(servers, partial(measure, 2000, 997), 1)
         results.in_turns(slow, partial(measure, 40, 20), 1)
-    publish(results, "EdgeOS", "90% answered within", "us", 50)
+    add_published(results, "EdgeOS", "90% answered within", "us", 50)
     for name, peer, most in (("process", PLAIN, 2), ("process", FORK, 0.2), ("kvm", FORK, 0.7)):
         if name in rig.isolations:
             results.target(
@@ -47,21 +48,21 @@ def bench_cycle(rig: Rig, results: Results) -> None:
     """Start, one message and reset, with no network. Ours goes round 64 sandboxes, or reuses one,
     as Wasmtime does its slot. Fork's child takes 8 page faults. Each round's figure is a mean.
     """
-    bundle, many = sealed(ROOT / "chains/counter.yaml"), rig.count(20_000)
+    bundle, many = build_bundle(ROOT / "chains/counter.yaml"), rig.count(20_000)
     commands: dict[str, list[object]] = {
         WASMTIME: [rivals.counter(rig, WASMTIME), many],
-        FORK: [rig.peer("fork_cycle"), rig.count(4000)],
+        FORK: [rig.compile("fork_cycle"), rig.count(4000)],
         BUBBLEWRAP: [rivals.counter(rig, BUBBLEWRAP), rig.count(100)],
         **{name: [NATIVE, "cycle", bundle, name, 64, many] for name in rig.isolations},
         "process, one sandbox": [NATIVE, "cycle", bundle, "process", 1, many],
     }
     for subject in [*commands] * rig.rounds(5):
-        times = rig.timed(*commands[subject])
+        times = rig.run_on_server(*commands[subject])
         times = times if isinstance(times, list) else [times]
         for name, ns in zip(("cycle", "making a sandbox"), times, strict=False):
             assert results.add(Measurement(name, "us", [ns / 1000], subject)).value
-    publish(results, "EdgeOS's activation", "cycle", "us", 6.2)
-    publish(results, "EdgeOS's creation", "making a sandbox", "us", 48)
+    add_published(results, "EdgeOS's activation", "cycle", "us", 6.2)
+    add_published(results, "EdgeOS's creation", "making a sandbox", "us", 48)
     for name, least in (("process", 12), ("kvm", 2.5)):
         if name in rig.isolations:
             results.target(f"fork / {name}", results.ratio(FORK, name, "cycle"), at_least=least)
@@ -76,12 +77,12 @@ def bench_density(rig: Rig, results: Results) -> None:
     step = rig.count(500, 2)
     steps = range(step, 9 * step, step)
     chain = rig.counter(idle_timeout="10min", pool={"warm": steps[-1], "max": steps[-1]})
-    sealed(chain)
+    build_bundle(chain)
     for name, server in rig.hosts(chain).items():
         before = rig.used_memory()
         with server() as host:
             for live in steps:
-                outcome = rig.newcomers(step - 1, 1000)
+                outcome = rig.one_request_each(step - 1, 1000)
                 results.add(outcome.latency("first reply", subject=name, axis="clients", at=live))
             assert host.status()["chains"][0]["instances"] == steps[-1]
             each = (rig.used_memory() - before) / steps[-1]
@@ -89,7 +90,7 @@ def bench_density(rig: Rig, results: Results) -> None:
         first, last = (results.get(name, "first reply", steps[n]).value for n in (0, -1))
         results.target(f"{name}: KiB each", each / 1024, at_most=160 if name == "process" else 750)
         results.target(f"{name}: the last clients / the first", last / first, at_most=1.2)
-    publish(results, "EdgeOS", "memory for each", "B", 1e9 / 2000)
+    add_published(results, "EdgeOS", "memory for each", "B", 1e9 / 2000)
 
 
 def _cpu_ns(pid: int) -> int:
@@ -103,7 +104,7 @@ def bench_idle(rig: Rig, results: Results) -> None:
     """The processor time of a host with 100 idle instances and a warm pool, sandboxes included."""
 
     def measure(host: Host) -> Iterator[Measurement]:
-        assert not rig.newcomers(rig.count(100), 200).lost
+        assert not rig.one_request_each(rig.count(100), 200).lost
         time.sleep(
             rig.seconds(6)
         )  # until they are parked, and the spares that this leaves have gone

@@ -46,7 +46,7 @@ def bench_warm_pool(rig: Rig, results: Results) -> None:
         servers |= {f"{label}, {name}": partial(_host, rig, chain, label) for label in labels}
 
     def measure(_: Host) -> Iterator[Measurement]:
-        outcome = rig.newcomers(rig.count(30), 10)
+        outcome = rig.one_request_each(rig.count(30), 10)
         assert outcome.answered, outcome.problem
         yield outcome.latency("first reply")
 
@@ -69,7 +69,7 @@ def bench_isolations(rig: Rig, results: Results) -> None:
         before = rig.used_memory()
         chain = rig.counter(idle_timeout="10min", pool={"warm": count, "max": count})
         with _host(rig, chain, label) as host:
-            results.add(rig.newcomers(count - 1, 100).latency("first reply", subject=label))
+            results.add(rig.one_request_each(count - 1, 100).latency("first reply", subject=label))
             assert host.status()["chains"][0]["instances"] == count
             each = (rig.used_memory() - before) / count
         results.add(Measurement("memory for each", "B", [each], label))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from rig import Rig, Server, output, sealed
+from rig import Rig, Server, build_bundle, output
 
 from edgectl._internal.bench.generator import Outcome
 from edgectl._internal.bench.measurement import divide
@@ -24,10 +24,12 @@ FIREWALL = {"use": "firewall", "with": {"rules": RULES}}
 
 
 def middlebox(rig: Rig, *stages: object, warm: int = 1) -> Path:
-    return sealed(rig.chain(*stages, match="all", address=None, pool={"warm": warm, "max": 8192}))
+    return build_bundle(
+        rig.chain(*stages, match="all", address=None, pool={"warm": warm, "max": 8192})
+    )
 
 
-def of_each_length(rig: Rig) -> Iterator[tuple[str, int, Path]]:
+def chains_of_each_length(rig: Rig) -> Iterator[tuple[str, int, Path]]:
     """Chains of 1 to 6 firewalls."""
     for kind in ("one group", "a group each"):
         for count in rig.points(1, 2, 4, 6):
@@ -38,7 +40,7 @@ def of_each_length(rig: Rig) -> Iterator[tuple[str, int, Path]]:
 @contextmanager
 def _edgectl(rig: Rig, path: Path, isolation: str, kind: str) -> Iterator[None]:
     options = ["--interface", f"{kind}:far", "--uplink", f"{kind}:up0"]
-    with Host(path, isolation=isolation, options=options, prefix=rig.server, timeout=600):
+    with Host(path, isolation=isolation, options=options, prefix=rig.server_prefix, timeout=600):
         yield
 
 
@@ -47,7 +49,7 @@ def _open_vswitch(rig: Rig) -> Iterator[None]:
     folder = rig.folder / "ovs"
     folder.mkdir(exist_ok=True)
     (folder / "conf.db").unlink(missing_ok=True)
-    prefix = [*rig.server, "env", *(f"OVS_{it}DIR={folder}" for it in ("RUN", "LOG", "DB"))]
+    prefix = [*rig.server_prefix, "env", *(f"OVS_{it}DIR={folder}" for it in ("RUN", "LOG", "DB"))]
     output(*prefix, "ovsdb-tool", "create")
     with ExitStack() as stack:
         for command in (["ovsdb-server", f"--remote=punix:{folder}/db.sock"], ["ovs-vswitchd"]):
@@ -80,14 +82,19 @@ def _bridge(rig: Rig) -> Iterator[None]:
         f"ct state established,related accept; {rules}ip saddr 198.19.0.0/16 accept; }}; }}"
     )
     with ExitStack() as stack:
-        output(*rig.server, "ip", "link", "add", "br0", "up", "type", "bridge")
-        stack.callback(output, *rig.server, "ip", "link", "delete", "br0")
+        output(*rig.server_prefix, "ip", "link", "add", "br0", "up", "type", "bridge")
+        stack.callback(output, *rig.server_prefix, "ip", "link", "delete", "br0")
         for name in ("far", "up0"):
-            output(*rig.server, "ip", "link", "set", name, "master", "br0")
-        output(*rig.server, "sysctl", "-q", "net.bridge.bridge-nf-call-iptables=1")
-        output(*rig.server, "nft", table)
-        stack.callback(output, *rig.server, "nft", "flush ruleset")
-        steer = [*rig.server, "sh", "-c", 'echo "$0" > /sys/class/net/far/queues/rx-0/rps_cpus']
+            output(*rig.server_prefix, "ip", "link", "set", name, "master", "br0")
+        output(*rig.server_prefix, "sysctl", "-q", "net.bridge.bridge-nf-call-iptables=1")
+        output(*rig.server_prefix, "nft", table)
+        stack.callback(output, *rig.server_prefix, "nft", "flush ruleset")
+        steer = [
+            *rig.server_prefix,
+            "sh",
+            "-c",
+            'echo "$0" > /sys/class/net/far/queues/rx-0/rps_cpus',
+        ]
         output(*steer, f"{1 << max(os.sched_getaffinity(0)):x}")
         stack.callback(output, *steer, "0")
         yield
@@ -96,7 +103,7 @@ def _bridge(rig: Rig) -> Iterator[None]:
 def _load(rig: Rig, size: int, clients: int, seconds: float, *more: object) -> Outcome:
     """After a stretch in which every client gets its instance or its flow entry."""
     frames = ["frame-load", "near", "back", size, clients]
-    rig.send(*frames, max(clients / 2000, rig.seconds(0.3)), "--rate", 20_000)
+    rig.run_generator(*frames, max(clients / 2000, rig.seconds(0.3)), "--rate", 20_000)
     time.sleep(0.1)
     return rig.load(*frames, seconds, *more)
 
@@ -134,7 +141,7 @@ def bench_forwarding(rig: Rig, results: Results) -> None:
 
 def bench_lengths(rig: Rig, results: Results) -> None:
     """64-byte frames between veths through 1 to 6 firewalls, as one group and a group each."""
-    chains, isolation = list(of_each_length(rig)), rig.isolations[0]
+    chains, isolation = list(chains_of_each_length(rig)), rig.isolations[0]
     for kind, count, path in chains * rig.rounds():
         with _edgectl(rig, path, isolation, "packet"):
             outcome = _load(rig, 64, 1, rig.seconds(1))

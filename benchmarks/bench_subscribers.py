@@ -12,7 +12,7 @@ from ipaddress import IPv4Address
 from pathlib import Path
 
 import pytest
-from bench_deploys import Serving, started
+from bench_deploys import HostHome, started
 from rig import EDGECTL, ROOT, Rig, output
 
 from edgectl._internal.bench.results import Results
@@ -56,7 +56,7 @@ def _pool_services(rig: Rig) -> Iterator[None]:
 
 
 @contextmanager
-def _host(rig: Rig, kind: str, address: str) -> Iterator[Serving]:
+def _host(rig: Rig, kind: str, address: str) -> Iterator[HostHome]:
     stage = {"source": str(ROOT / "tests/stages/version.c"), "with": {"word": "none"}}
     chain = rig.chain("udp", stage, listen="udp/7000")
     settings: dict[str, object] = {"health": f"{address}:8080"}
@@ -83,7 +83,7 @@ def _milliseconds(work: Callable[[], object]) -> float:
     return 1000 * (time.monotonic() - start)
 
 
-def _load(host: Serving, file: Path, health: str | None) -> dict[str, float]:
+def _load(host: HostHome, file: Path, health: str | None) -> dict[str, float]:
     """Asks for /health every 10 ms meanwhile."""
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     start, waits = time.monotonic(), []
@@ -97,7 +97,7 @@ def _load(host: Serving, file: Path, health: str | None) -> dict[str, float]:
     return times | ({"the slowest /health in it": max(waits)} if waits else {})
 
 
-def _changes(host: Serving, number: int) -> dict[str, float]:
+def _changes(host: HostHome, number: int) -> dict[str, float]:
     """Changes and removes one subscriber through the API, and then by the commands."""
     name, settings = f"s{number}", {"version": {"word": "changed"}}
     prefixes = [f"{_address(number)}/32"]

@@ -2,8 +2,8 @@
 
 import json
 
-from bench_middlebox import FIREWALL, middlebox, of_each_length
-from rig import NATIVE, Rig, output, publish
+from bench_middlebox import FIREWALL, chains_of_each_length, middlebox
+from rig import NATIVE, Rig, add_published, output
 
 from edgectl._internal.bench.results import Results
 from edgectl._internal.plugins import compiler as plugins
@@ -15,10 +15,10 @@ _FRAMES = Measurement("frames", "/s", [])
 def bench_copying(rig: Rig, results: Results) -> None:
     """1 KiB messages from ring to ring: the MMA, and plain memcpy over the same slots."""
     for _ in range(rig.rounds(5)):
-        rates = rig.timed(NATIVE, "copy", rig.count(50_000))
+        rates = rig.run_on_server(NATIVE, "copy", rig.count(50_000))
         for name, rate in zip(("MMA", "memcpy"), rates, strict=True):
             assert results.add(Measurement("copying", "Gb/s", [rate], name)).value
-    publish(results, "EdgeOS", "copying", "Gb/s", 54)
+    add_published(results, "EdgeOS", "copying", "Gb/s", 54)
     results.target("MMA / memcpy", results.ratio("MMA", "memcpy", "copying"), at_least=0.6)
 
 
@@ -33,8 +33,8 @@ def bench_switch(rig: Rig, results: Results) -> None:
         path = middlebox(rig, FIREWALL, warm=count)
         commands[size] = [NATIVE, "switch", path, "process", count, rig.seconds(1), "--alone"]
         commands[f"{size}, plugin"] = [*commands[size], f"--changes={changes}"]
-    rig.programs(results, commands, _FRAMES)
-    publish(results, "REdge's 5-tuple lookup", "frames", "/s", 9.8e6)
+    rig.compare_programs(results, commands, _FRAMES)
+    add_published(results, "REdge's 5-tuple lookup", "frames", "/s", 9.8e6)
     ratio = results.ratio("many", "one instance", "frames")
     results.target(f"{sizes['many']:,} instances / one", ratio, at_least=0.4)
     for size in sizes:
@@ -44,9 +44,9 @@ def bench_switch(rig: Rig, results: Results) -> None:
 
 def bench_lengths_in_memory(rig: Rig, results: Results) -> None:
     """64-byte frames through 1 to 6 firewalls, with no link to hide what a stage costs."""
-    chains, isolation = list(of_each_length(rig)), rig.isolations[0]
+    chains, isolation = list(chains_of_each_length(rig)), rig.isolations[0]
     for kind, count, path in chains * rig.rounds(5):
-        rate = rig.timed(NATIVE, "switch", path, isolation, 1, rig.seconds(0.4))
+        rate = rig.run_on_server(NATIVE, "switch", path, isolation, 1, rig.seconds(0.4))
         assert rate
         results.add(Measurement("frames", "/s", [rate], kind, axis="stages", at=count))
     six, one = (results.get("one group", "frames", count).value for count in (6, 1))

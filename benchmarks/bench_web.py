@@ -55,10 +55,12 @@ def _https_servers(rig: Rig) -> dict[str, Server]:
     files = [rig.folder / name for name in ("index.html", "cert.pem", "key.pem")]
     files[0].write_bytes((SITE / "index.html").read_bytes())
     (rig.folder / "nginx.conf").write_text(NGINX)
-    fork = rig.peer("fork_server", HERE / "peers/fork_server.c", "-lssl", "-lcrypto")
+    fork = rig.compile("fork_server", HERE / "peers/fork_server.c", "-lssl", "-lcrypto")
     return {
-        "fork": lambda: rig.peers([fork, *files]),
-        "nginx": lambda: rig.peers(["nginx", "-p", rig.folder, "-c", "nginx.conf", "-e", "stderr"]),
+        "fork": lambda: rig.peer_servers([fork, *files]),
+        "nginx": lambda: rig.peer_servers(
+            ["nginx", "-p", rig.folder, "-c", "nginx.conf", "-e", "stderr"]
+        ),
         **rig.in_both_modes(https(rig)),
     }
 
@@ -85,7 +87,7 @@ def bench_new_clients(rig: Rig, results: Results) -> None:
         yield Measurement("for each CPU-second", "/s", [outcome.answered / busy])
 
     results.in_turns(_https_servers(rig), measure, rig.rounds())
-    for name in rig.judged:
+    for name in rig.subjects_with_targets:
         ratio = results.ratio(name, "fork", "for each CPU-second")
         results.target(f"{name} / fork", ratio, at_least=2.3)
 
@@ -93,7 +95,7 @@ def bench_new_clients(rig: Rig, results: Results) -> None:
 def bench_keep_alive(rig: Rig, results: Results) -> None:
     """HTTPS requests from 200 clients that stay connected, and ask again at once."""
     results.in_turns(_https_servers(rig), partial(_requests, rig, get(), 200), rig.rounds())
-    for name in rig.judged:
+    for name in rig.subjects_with_targets:
         ours, theirs = (results.get(it, "latency").percentile(99) for it in (name, "fork"))
         results.target(f"{name} / fork", results.ratio(name, "fork", "requests"), at_least=1.5)
         results.target(f"{name} / fork: p99", ours / theirs, at_most=1)
@@ -148,11 +150,11 @@ def bench_inference(rig: Rig, results: Results, size: str) -> None:
     stage = load(chain).stages[-1]
     sizes = [f"-D{name.upper()}={stage.settings[name]}" for name in ("inputs", "outputs")]
     (compiled := rig.folder / "model.o").write_bytes(infer.compiled(stage, NATIVE).read_bytes())
-    peer = rig.peer("infer_server", "-O3", *sizes, HERE / "peers/fork_server.c", compiled, "-lm")
+    peer = rig.compile("infer_server", "-O3", *sizes, HERE / "peers/fork_server.c", compiled, "-lm")
     image = np.random.default_rng(1).bytes(int(stage.settings["inputs"]))
     head = b"POST /infer HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % len(image)
     traffic = Traffic("tcp", 7000, head + image, b'{"class":', is_http=True)
-    servers = {"fork": lambda: rig.peers([peer]), **rig.in_both_modes(chain)}
+    servers = {"fork": lambda: rig.peer_servers([peer]), **rig.in_both_modes(chain)}
     results.in_turns(servers, partial(_requests, rig, traffic, 100), rig.rounds())
-    for name in rig.judged:
+    for name in rig.subjects_with_targets:
         results.target(f"{name} / fork", results.ratio(name, "fork", "requests"), at_least=0.95)

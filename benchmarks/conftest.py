@@ -30,7 +30,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def rig(pytestconfig: pytest.Config) -> Iterator[Rig]:
     working = [name for name in ("process", "kvm") if not daemon.ask("probe")[name]["problem"]]
     with Rig(pytestconfig.option.isolation or working, pytestconfig.option.scale) as made:
-        made.lay_out()
+        made.set_up()
         yield made
 
 

@@ -29,7 +29,7 @@ ROOT = HERE.parent
 EDGECTL = [sys.executable, "-Pm", "edgectl"]
 NATIVE = ROOT / "target/release/benchmarks"
 SERVICE = "198.18.0.10"
-CROWD = IPv4Network("100.64.0.0/10")
+CLIENT_NETWORK = IPv4Network("100.64.0.0/10")
 
 Server = Callable[[], AbstractContextManager[Any]]
 Point = TypeVar("Point")
@@ -40,11 +40,11 @@ def output(*command: object) -> str:
     return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def sealed(chain: Path) -> Path:
+def build_bundle(chain: Path) -> Path:
     return bundle.seal(load(chain)).write(None)
 
 
-def publish(results: Results, system: str, name: str, unit: str, value: float) -> None:
+def add_published(results: Results, system: str, name: str, unit: str, value: float) -> None:
     """A figure from a paper, to stand beside ours."""
     note = "published, from other hardware"
     results.add(Measurement(name, unit, [value], f"{system} (published)", note=note))
@@ -57,20 +57,40 @@ class Rig(ExitStack):
         super().__init__()
         self.isolations, self.scale = isolations, scale
         # Of `in_both_modes`, those that the targets are for.
-        self.judged = ["process, sockets", "process, packets"] * ("process" in isolations)
+        self.subjects_with_targets = ["process, sockets", "process, packets"] * (
+            "process" in isolations
+        )
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
-        self._edge, self._clients = (f"edgectl-{secrets.token_hex(4)}" for _ in range(2))
-        first, *_, self._cpu = sorted(os.sched_getaffinity(0))
-        self.server = ["ip", "netns", "exec", self._edge, "taskset", "-c", str(self._cpu)]
-        self._client = ["ip", "netns", "exec", self._clients, "taskset", "-c", str(first)]
-        self.generator = Generator(SERVICE, self._client, CROWD)
+        self._server_namespace, self._client_namespace = (
+            f"edgectl-{secrets.token_hex(4)}" for _ in range(2)
+        )
+        first, *_, self._server_cpu = sorted(os.sched_getaffinity(0))
+        self.server_prefix = [
+            "ip",
+            "netns",
+            "exec",
+            self._server_namespace,
+            "taskset",
+            "-c",
+            str(self._server_cpu),
+        ]
+        self._client_prefix = [
+            "ip",
+            "netns",
+            "exec",
+            self._client_namespace,
+            "taskset",
+            "-c",
+            str(first),
+        ]
+        self.generator = Generator(SERVICE, self._client_prefix, CLIENT_NETWORK)
 
-    def lay_out(self) -> None:
+    def set_up(self) -> None:
         # With the daemon's packages named too, what `ci/install` has compiled is used again.
         packages = [f"--package={it}" for it in ("benchmarks", "edged", "load")]
         manifest = f"--manifest-path={ROOT}/Cargo.toml"
         output("cargo", "build", "-q", "--release", "--locked", manifest, *packages)
-        edge, clients = self._edge, self._clients
+        edge, clients = self._server_namespace, self._client_namespace
         for name in (edge, clients):
             output("ip", "netns", "add", name)
             self.callback(output, "ip", "netns", "delete", name)
@@ -79,7 +99,7 @@ class Rig(ExitStack):
             f"{clients} link set lo up",
             f"{clients} link set near up",
             f"{clients} address add 198.18.0.1/24 dev near",
-            f"{clients} route add local {CROWD} dev lo",
+            f"{clients} route add local {CLIENT_NETWORK} dev lo",
             f"{edge} link set far up",
             # A middlebox's uplink leads back to the generator, which also has a bare pair.
             f"{clients} link add back up type veth peer name up0 netns {edge}",
@@ -102,7 +122,7 @@ class Rig(ExitStack):
         """Of a curve. A shrunken one has only its ends."""
         return full if self.scale == 1 else [full[0], full[-1]]
 
-    def peer(self, name: str, *arguments: object) -> Path:
+    def compile(self, name: str, *arguments: object) -> Path:
         """Compiles it from these, or else from the file of its name."""
         arguments = arguments or (HERE / f"peers/{name}.c",)
         output("cc", "-O2", "-Wl,--as-needed,-z,now", *arguments, "-o", self.folder / name)
@@ -122,10 +142,10 @@ class Rig(ExitStack):
         return self.chain("udp", stage, listen="udp/7000", **keys)
 
     @contextmanager
-    def _address(self) -> Iterator[None]:
-        ip = ["ip", "-n", self._edge]
+    def _kernel_address(self) -> Iterator[None]:
+        ip = ["ip", "-n", self._server_namespace]
         output(*ip, "address", "add", f"{SERVICE}/24", "dev", "far")
-        output(*ip, "route", "add", CROWD, "via", "198.18.0.1")
+        output(*ip, "route", "add", CLIENT_NETWORK, "via", "198.18.0.1")
         try:
             yield
         finally:
@@ -138,22 +158,24 @@ class Rig(ExitStack):
         options = [*(["--interface", "far"] if mode == "packets" else ["--bind", SERVICE]), *more]
         paths = [chains] if isinstance(chains, Path) else chains
         with (
-            nullcontext() if mode == "packets" else self._address(),
+            nullcontext() if mode == "packets" else self._kernel_address(),
             Host(
-                *paths, isolation=isolation, options=options, prefix=self.server, timeout=600
+                *paths, isolation=isolation, options=options, prefix=self.server_prefix, timeout=600
             ) as it,
         ):
             yield it
 
     @contextmanager
-    def peers(self, *commands: Sequence[object]) -> Iterator[None]:
+    def peer_servers(self, *commands: Sequence[object]) -> Iterator[None]:
         """Runs servers that each open one socket."""
-        with self._address(), ExitStack() as stack:
+        with self._kernel_address(), ExitStack() as stack:
             for command in commands:
-                server = stack.enter_context(subprocess.Popen([*self.server, *map(str, command)]))
+                server = stack.enter_context(
+                    subprocess.Popen([*self.server_prefix, *map(str, command)])
+                )
                 stack.callback(server.kill)
             deadline = time.monotonic() + 60
-            while len(output(*self.server, "ss", "-Hltun").splitlines()) < len(commands):
+            while len(output(*self.server_prefix, "ss", "-Hltun").splitlines()) < len(commands):
                 assert time.monotonic() < deadline, f"{commands[0][0]} did not start"
                 time.sleep(0.02)
             yield
@@ -169,45 +191,49 @@ class Rig(ExitStack):
             for mode in ("sockets", "packets")
         }
 
-    def newcomers(
-        self, count: int, rate: float, first: int | None = None, told: int = 1
+    def one_request_each(
+        self, count: int, rate: float, first: int | None = None, expected_count: int = 1
     ) -> Outcome:
         """So many of a counter's clients ask once each, after one that is not timed."""
         generator = (
-            self.generator if first is None else Generator(SERVICE, self._client, CROWD, first)
+            self.generator
+            if first is None
+            else Generator(SERVICE, self._client_prefix, CLIENT_NETWORK, first)
         )
-        traffic = Traffic("udp", 7000, b"hi", b"%d\n" % told)
+        traffic = Traffic("udp", 7000, b"hi", b"%d\n" % expected_count)
         return generator.run(traffic, seconds=count / rate, rate=rate, clients=4096, is_fresh=True)
 
-    def run_load(self, *command: object) -> Any:
+    def run_on_client(self, *command: object) -> Any:
         """Runs a program that prints JSON, on the clients' side."""
-        return json.loads(output(*self._client, *command))
+        return json.loads(output(*self._client_prefix, *command))
 
-    def send(self, *arguments: object) -> Any:
+    def run_generator(self, *arguments: object) -> Any:
         """Runs one of the generators in src/."""
-        return self.run_load(NATIVE, *arguments)
+        return self.run_on_client(NATIVE, *arguments)
 
     def load(self, *arguments: object) -> Outcome:
-        outcome = Outcome.of(self.send(*arguments))
+        outcome = Outcome.of(self.run_generator(*arguments))
         assert outcome.answered
         return outcome
 
-    def timed(self, *command: object) -> Any:
+    def run_on_server(self, *command: object) -> Any:
         """Runs a program that times itself, on the server's core."""
-        return json.loads(output(*self.server, *command))
+        return json.loads(output(*self.server_prefix, *command))
 
-    def programs(
+    def compare_programs(
         self, results: Results, commands: Mapping[str, Sequence[object]], like: Measurement
     ) -> None:
         """Five rounds in turns of programs that each print one figure."""
         for name in [*commands] * self.rounds(5):
-            figure = self.timed(*commands[name])
+            figure = self.run_on_server(*commands[name])
             assert figure > 0
             results.add(replace(like, subject=name, rounds=[figure]))
 
     def idle_seconds(self) -> float:
         """Of the server's core."""
-        row = re.findall(rf"^cpu{self._cpu} (.*)", Path("/proc/stat").read_text(), re.MULTILINE)
+        row = re.findall(
+            rf"^cpu{self._server_cpu} (.*)", Path("/proc/stat").read_text(), re.MULTILINE
+        )
         return sum(map(int, row[0].split()[3:5])) / os.sysconf("SC_CLK_TCK")
 
     def used_memory(self) -> int:

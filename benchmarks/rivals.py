@@ -16,4 +16,4 @@ def counter(rig: Rig, rival: str) -> str:
         BUBBLEWRAP: ["bubblewrap", "-static"],
     }[rival]
     folder = HERE / "peers/counter"
-    return str(rig.peer(name, folder / "main.c", folder / f"{name}.c", *flags))
+    return str(rig.compile(name, folder / "main.c", folder / f"{name}.c", *flags))

@@ -11,7 +11,8 @@ from edgectl.testing import Measurement
 
 
 def _memcached_servers(rig: Rig, count: int) -> Server:
-    # Without its background threads, which would only get in each other's way on one core.
+    """`count` memcached processes, on UDP ports from 7000 up."""
+    # memcached's background threads are off, since on one core they would only compete for it.
     command = f"memcached -u root -t 1 -m 64 -p 0 -l {SERVICE}"
     command += " -o no_lru_maintainer,no_lru_crawler,no_slab_reassign,no_slab_automove"
     return lambda: rig.peer_servers(
@@ -20,6 +21,7 @@ def _memcached_servers(rig: Rig, count: int) -> Server:
 
 
 def chains(rig: Rig, count: int) -> list[Path]:
+    """`count` tenants' chains of the `memcached` stage, on UDP ports from 7000 up."""
     return [
         rig.chain(
             "udp",
@@ -48,20 +50,23 @@ def bench_memcached(rig: Rig, results: Results) -> None:
 
 
 def bench_tenants(rig: Rig, results: Results) -> None:
-    """500 tenants' caches, at a steady part of the highest rate that 500 memcached answer."""
-    count, parts = rig.count(500, 2), {"at half": 0.5, "at 90%": 0.9}
-    real = _memcached_servers(rig, count)
-    with real():
-        most = results.add(load(rig, count).rate("the most", subject="memcached")).value
+    """The latency of 500 tenants' caches, at 50% and at 90% of the highest rate that 500 memcached
+    processes answer.
+    """
+    count = rig.count(500, 2)
+    fractions = {"at half": 0.5, "at 90%": 0.9}
+    memcached = _memcached_servers(rig, count)
+    with memcached():
+        peak_rate = results.add(load(rig, count).rate("the most", subject="memcached")).value
 
     def measure(_: object) -> Iterator[Measurement]:
-        for name, part in parts.items():
-            yield load(rig, count, "--rate", part * most).latency(name)
+        for level, fraction in fractions.items():
+            yield load(rig, count, "--rate", fraction * peak_rate).latency(level)
 
-    results.in_turns(
-        {"memcached": real} | rig.in_both_modes(chains(rig, count)), measure, rig.rounds()
-    )
+    servers = {"memcached": memcached} | rig.in_both_modes(chains(rig, count))
+    results.in_turns(servers, measure, rig.rounds())
     for name in rig.subjects_with_targets:
-        for part in parts:
-            ours, theirs = (results.get(it, part).percentile(99) for it in (name, "memcached"))
-            results.target(f"{name} / memcached: p99 {part}", ours / theirs, at_most=0.2)
+        for level in fractions:
+            ours = results.get(name, level).percentile(99)
+            theirs = results.get("memcached", level).percentile(99)
+            results.target(f"{name} / memcached: p99 {level}", ours / theirs, at_most=0.2)

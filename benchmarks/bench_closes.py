@@ -1,4 +1,4 @@
-"""A newcomer's wait while a crowd of idle connections closes."""
+"""How long a new client waits while many idle connections close at once, beside nginx."""
 
 from collections.abc import Iterator
 
@@ -16,8 +16,9 @@ http { access_log off; server { listen 7000 backlog=4096; root .; } }
 
 
 def bench_closes(rig: Rig, results: Results) -> None:
-    """10,000 HTTP connections have had one reply each and have been idle for 3 s, when their
-    process exits. From then on a newcomer asks every 2 ms. A round's figure is the longest wait.
+    """10,000 HTTP connections have had one reply each and have been idle for 3 s, when the process
+    that holds them exits. From then on a new client sends a request every 2 ms. A round's figure is
+    the longest wait for a reply.
     """
     load = rig.compile("closing_crowd", HERE / "loads/closing_crowd.c")
     (rig.folder / "index.html").write_bytes((SITE / "index.html").read_bytes())
@@ -34,12 +35,10 @@ def bench_closes(rig: Rig, results: Results) -> None:
         "-e",
         "stderr",
     ]
-    servers: dict[str, Server] = {
-        "nginx": lambda: rig.peer_servers(nginx),
-        **rig.in_both_modes(rig.chain("tcp", "http", static, listen="tcp/7000")),
-    }
+    edgectl_hosts = rig.in_both_modes(rig.chain("tcp", "http", static, listen="tcp/7000"))
+    servers: dict[str, Server] = {"nginx": lambda: rig.peer_servers(nginx), **edgectl_hosts}
 
-    # A round leaves its address's ports in TIME_WAIT.
+    # Each run takes a new source address, since a run leaves its address's ports in TIME_WAIT.
     sources = CLIENT_NETWORK.hosts()
 
     def measure(_: object) -> Iterator[Measurement]:
@@ -48,5 +47,5 @@ def bench_closes(rig: Rig, results: Results) -> None:
         yield Measurement("longest wait", "us", [max(waits)])
 
     results.in_turns(servers, measure, rig.rounds())
-    for name in list(servers)[1:]:
+    for name in edgectl_hosts:
         results.target(f"{name} / nginx", results.ratio(name, "nginx", "longest wait"), at_most=5)

@@ -1,4 +1,8 @@
-"""Deadlines under load, beside a Linux process for each client."""
+"""The share of deadlines met under load, beside a Linux process for each client.
+
+edgectl runs stages/work.c and Linux runs peers/work_server.c. Both spin for as many steps as a
+request asks for.
+"""
 
 import functools
 import json
@@ -14,21 +18,22 @@ from edgectl._internal.bench.generator import Outcome
 from edgectl._internal.bench.results import Results
 from edgectl.testing import Measurement
 
-ENDLESS = 2**32 - 1
+ENDLESS = 2**32 - 1  # as a number of steps, asks for an endless loop
 
 
 @dataclass(frozen=True)
 class Tenant:
-    """One tenant's clients. Times are in seconds."""
+    """One tenant's workload: its port, its clients, and what each request asks for."""
 
     name: str
     port: int
     clients: int
-    work: float
-    deadline: float
+    work: float  # processor time for each request, in seconds
+    deadline: float  # in seconds
 
     @property
     def first_address(self) -> str:
+        """The first client's address. Each tenant has a block of 1,000 addresses."""
         return str(CLIENT_NETWORK[1 + 1000 * (self.port - 7000)])
 
     def chain(self, rig: Rig, **keys: object) -> Path:
@@ -37,18 +42,19 @@ class Tenant:
         return rig.chain("udp", stage, name=self.name, listen=f"udp/{self.port}", **keys)
 
     def stream(self, rig: Rig, rate: float, **changes: object) -> dict[str, object]:
+        """Describes `rate` requests a second, as a `Stream` of src/work_load.rs."""
         steps = int(self.work * steps_per_second(rig))
         return {**vars(self), "first": self.first_address, "rate": rate, "steps": steps} | changes
 
     def percent_met(self, outcome: Outcome) -> float:
-        """In percent."""
+        """The percentage of requests, lost ones included, that were answered by the deadline."""
         counts = (count for ns, count in outcome.histogram.items() if ns <= self.deadline * 1e9)
         return 100 * sum(counts) / max(outcome.answered + outcome.lost, 1)
 
 
-LIGHT = Tenant("light", 7000, 50, 40e-6, 0.01)
-HEAVY = Tenant("heavy", 7001, 10, 5e-3, 0.5)
-LOOPS = [Tenant(f"loop{n}", 7002 + n, 1, 0, 0.01) for n in range(4)]
+LIGHT = Tenant("light", port=7000, clients=50, work=40e-6, deadline=0.01)
+HEAVY = Tenant("heavy", port=7001, clients=10, work=5e-3, deadline=0.5)
+LOOPS = [Tenant(f"loop{n}", port=7002 + n, clients=1, work=0, deadline=0.01) for n in range(4)]
 
 
 @functools.cache
@@ -58,21 +64,22 @@ def _work_server(rig: Rig) -> Path:
 
 @functools.cache
 def steps_per_second(rig: Rig) -> float:
+    """Measures how many steps of work the server's core does in a second."""
     return statistics.median(
         float(output(*rig.server_prefix, _work_server(rig))) for _ in range(rig.rounds(5))
     )
 
 
 def send(rig: Rig, seconds: float, *streams: dict[str, object]) -> list[Outcome]:
-    return list(
-        map(
-            Outcome.of, rig.run_generator("work-load", f"{SERVICE}:0", seconds, json.dumps(streams))
-        )
-    )
+    """Sends all the streams at once, and returns an outcome for each."""
+    reports = rig.run_generator("work-load", f"{SERVICE}:0", seconds, json.dumps(streams))
+    return [Outcome.of(report) for report in reports]
 
 
 def servers(rig: Rig, tenants: list[Tenant], *options: str) -> dict[str, Server]:
-    """Each has met all of its clients already."""
+    """Linux, and edgectl under each isolation. Starting a server includes a warm-up, in which the
+    tenants' clients get their instances.
+    """
 
     @contextmanager
     def warmed(name: str) -> Iterator[object]:
@@ -92,20 +99,31 @@ def servers(rig: Rig, tenants: list[Tenant], *options: str) -> dict[str, Server]
 
 
 def _servers_with_weighted(rig: Rig, tenants: list[Tenant]) -> dict[str, Server]:
-    """Linux gives each process a share. The last of these gives the tenants shares to match."""
-    share, first = LIGHT.clients // HEAVY.clients, rig.isolations[0]
-    (quotas := rig.folder / "quotas.yaml").write_text(f"tenants: {{light: {{cpu_share: {share}}}}}")
-    weighted = servers(rig, tenants, "--quotas", str(quotas))[first]
-    return servers(rig, tenants) | {f"{first}, {share}:1": weighted}
+    """`servers`, and one more edgectl host whose tenants have shares in the ratio of their clients.
+
+    Linux shares the core in that ratio, since each client has a process.
+    """
+    share = LIGHT.clients // HEAVY.clients
+    isolation = rig.isolations[0]
+    quotas = rig.folder / "quotas.yaml"
+    quotas.write_text(f"tenants: {{light: {{cpu_share: {share}}}}}")
+    weighted = servers(rig, tenants, "--quotas", str(quotas))[isolation]
+    return servers(rig, tenants) | {f"{isolation}, {share}:1": weighted}
 
 
 def _mix(rig: Rig, percent: int, axis: str = "") -> Iterator[Measurement]:
+    """Offers work for `percent` of the core, and yields each tenant's deadlines met.
+
+    With an `axis`, the measurements are points of a curve, at `percent`.
+    """
     parts = {LIGHT: 0.8, HEAVY: 0.2}
-    streams = (it.stream(rig, percent / 100 * part / it.work) for it, part in parts.items())
+    streams = (
+        tenant.stream(rig, percent / 100 * part / tenant.work) for tenant, part in parts.items()
+    )
     for tenant, outcome in zip(parts, send(rig, rig.seconds(3), *streams), strict=True):
         name = f"{tenant.name} deadlines met"
         yield Measurement(
-            name, "%", [tenant.percent_met(outcome)], axis=axis, at=percent * bool(axis)
+            name, "%", [tenant.percent_met(outcome)], axis=axis, at=percent if axis else 0
         )
 
 
@@ -114,38 +132,42 @@ def bench_mixed(rig: Rig, results: Results) -> None:
     work. Another's 10 have requests of 5 ms, due in 500 ms. Load counts that work alone. Linux has
     a process for each client. Tenants have equal shares, or 5:1, as Linux gives those processes.
     """
-    loads, met = rig.points(80, 50, 60, 70, 100, 90), "light deadlines met"
-    each = _servers_with_weighted(rig, [LIGHT, HEAVY])
+    # 80 and 90 are at the ends so that a shrunken run keeps them, for the figures below.
+    loads = rig.points(80, 50, 60, 70, 100, 90)
+    met = "light deadlines met"
+    contenders = _servers_with_weighted(rig, [LIGHT, HEAVY])
 
     def measure(_: object) -> Iterator[Measurement]:
         for load in sorted(loads):  # rising, so that no backlog is carried over to a lighter one
             yield from _mix(rig, load, "the stages' own work, % of the core")
 
-    results.in_turns(each, measure, rig.rounds())
-    for name in each:
+    results.in_turns(contenders, measure, rig.rounds())
+    for name in contenders:
         results.add(Measurement(f"{met} at 90% load", "%", results.get(name, met, 90).rounds, name))
     add_published(results, "Edge-RT", f"{met} at 90% load", "%", 95)
-    for name in (it for it in each if it.startswith("process")):
-        ours, theirs = ([results.get(it, met, at).value for at in loads] for it in (name, "Linux"))
-        least = min(one - other for one, other in zip(ours, theirs, strict=True))
+    for name in (it for it in contenders if it.startswith("process")):
+        least = min(
+            results.get(name, met, load).value - results.get("Linux", met, load).value
+            for load in loads
+        )
         results.target(f"{name}: % met at 80% load", results.get(name, met, 80).value, at_least=95)
         results.target(f"{name}: points above Linux, at worst", least, at_least=0)
 
 
 def bench_loops(rig: Rig, results: Results) -> None:
-    """The same mix at 70% load, while four other tenants each have an endless loop."""
+    """The light and heavy tenants at 70% load, while four others each run an endless loop."""
 
     def measure(_: object) -> Iterator[Measurement]:
+        # At this rate a stream sends just one request, at its start.
         started = send(rig, 0.05, *(it.stream(rig, 1e-3, steps=ENDLESS) for it in LOOPS))
         assert not any(it.answered for it in started), "a loop ended"
         yield from _mix(rig, 70)
         after = send(rig, 0.05, *(it.stream(rig, 1e-3, deadline=0.2) for it in LOOPS))
         assert not any(it.answered for it in after), "a loop did not last"
 
-    results.in_turns(
-        each := _servers_with_weighted(rig, [LIGHT, HEAVY, *LOOPS]), measure, rig.rounds()
-    )
-    for name in (it for it in each if it.startswith("process")):
+    contenders = _servers_with_weighted(rig, [LIGHT, HEAVY, *LOOPS])
+    results.in_turns(contenders, measure, rig.rounds())
+    for name in (it for it in contenders if it.startswith("process")):
         results.target(
             f"{name}: % met", results.get(name, "light deadlines met").value, at_least=99
         )
@@ -153,6 +175,6 @@ def bench_loops(rig: Rig, results: Results) -> None:
 
 def bench_decisions(rig: Rig, results: Results) -> None:
     """The scheduler's own time for a turn, with 10 and with 5,000 instances runnable."""
-    commands = {f"{it:,}": [NATIVE, "decide", it, rig.count(2_000_000)] for it in (10, 5000)}
+    commands = {f"{jobs:,}": [NATIVE, "decide", jobs, rig.count(2_000_000)] for jobs in (10, 5000)}
     rig.compare_programs(results, commands, Measurement("a turn", "ns", []))
     results.target("5,000 / 10", results.ratio("5,000", "10", "a turn"), at_most=1.2)

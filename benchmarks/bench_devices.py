@@ -22,6 +22,7 @@ KEY = "0123456789abcdef0123456789abcdef"
 
 
 def _guarded(rig: Rig, secrecy: str = "optional") -> Path:
+    """Writes a chain of the counter behind the `caplets` stage, which checks tokens."""
     (rig.folder / "device.key").write_text(KEY)
     settings = {"key": "device.key", "forward_secrecy": secrecy}
     guard = {"use": "caplets", "group": "guard", "with": settings}
@@ -32,6 +33,7 @@ def _guarded(rig: Rig, secrecy: str = "optional") -> Path:
 
 
 def _token(frames: int) -> Token:
+    """A token of `frames` frames, at least two, that allows `Door.*` for an hour."""
     token = Token.mint(KEY.encode(), [(Kind.CAPABILITY, b"*")])
     token = token.derive([(Kind.CAPABILITY, b"Door.*")], [constraints.expiry(3600)])
     for _ in range(frames - 2):
@@ -60,22 +62,24 @@ def bench_firmware(rig: Rig, results: Results) -> None:
 
 
 def bench_tokens(rig: Rig, results: Results) -> None:
-    """The stage's own object code, from a request's bytes to its verdict, without the ledger.
-    libmacaroons parses and verifies five caveats. OpenSSL checks one P-256 signature of a digest.
+    """The time to verify one request. For caplets that is the stage's own object code, from the
+    request's bytes to its verdict, without the ledger. libmacaroons parses and verifies five
+    caveats. OpenSSL checks one P-256 signature of a digest.
     """
     folder = LIBS / "stages/caplets"
-    own = [
+    objects = [
         table.compile_own(NATIVE, folder / name, toolchain.RUNTIME_FLAGS)
         for name in ("token.c", "program.c", "hmac.c")
     ]
-    own += [job() for job in caplets.primitives(NATIVE)]
+    objects += [job() for job in caplets.primitives(NATIVE)]
     flags = [f"-I{folder}", f"-I{LIBS}/runtime", f"-I{LIBS}/include", "-lmacaroons", "-lcrypto"]
-    program = [rig.compile("tokens", HERE / "tokens.c", *own, *flags), rig.seconds(0.3)]
+    program = [rig.compile("tokens", HERE / "tokens.c", *objects, *flags), rig.seconds(0.3)]
     commands = {"libmacaroons": [*program, "macaroon"], "ECDSA": [*program, "ecdsa"]}
     names = {4: "five frames, the last the request", 5: "five frames and a request"}
-    for grants, name in names.items():
-        request = channel.Request.make(_token(grants), "Door.Open", b"front", 1)
-        (path := rig.folder / f"request{grants}").write_bytes(request.datagram)
+    for frames, name in names.items():
+        request = channel.Request.make(_token(frames), "Door.Open", b"front", 1)
+        path = rig.folder / f"request{frames}"
+        path.write_bytes(request.datagram)
         commands[name] = [*program, "caplets", KEY, path]
     rig.compare_programs(results, commands, Measurement("verifying", "ns", []))
     for peer, least in (("libmacaroons", 1), ("ECDSA", 10)):
@@ -88,12 +92,14 @@ def bench_guarded_calls(rig: Rig, results: Results) -> None:
     token = _token(5)
     for isolation in rig.isolations:
         with Host(_guarded(rig), isolation=isolation, workers=1) as host:
-            client, times = host.client(), []
+            client = host.client()
+            times_ns = []
             for sequence in range(1, 2 + rig.count(1000)):
                 request = channel.Request.make(token, "Door.Open", b"", sequence)
                 start = time.perf_counter_ns()
                 reply = client.request(request.datagram)
-                times.append(time.perf_counter_ns() - start)
+                times_ns.append(time.perf_counter_ns() - start)
                 assert request.open(reply) == channel.Reply(channel.Status.OK, b"%d\n" % sequence)
-        median, histogram = statistics.median(times) / 1000, Counter(round(it, -3) for it in times)
+        median = statistics.median(times_ns) / 1000
+        histogram = Counter(round(ns, -3) for ns in times_ns)
         results.add(Measurement("a call", "us", [median], isolation, histogram=histogram))

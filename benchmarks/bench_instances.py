@@ -25,7 +25,7 @@ def bench_first_reply(rig: Rig, results: Results) -> None:
     slow = {BUBBLEWRAP: partial(rig.peer_servers, [rivals.counter(rig, BUBBLEWRAP), 0])}
 
     def measure(count: int, rate: int, _: object) -> Iterator[Measurement]:
-        rig.one_request_each(rig.count(count // 10), rate)
+        rig.one_request_each(rig.count(count // 10), rate)  # to warm up
         outcome = rig.one_request_each(rig.count(count), rate)
         assert outcome.answered, outcome.problem
         yield outcome.latency("first reply")
@@ -45,20 +45,23 @@ def bench_first_reply(rig: Rig, results: Results) -> None:
 
 
 def bench_cycle(rig: Rig, results: Results) -> None:
-    """Start, one message and reset, with no network. Ours goes round 64 sandboxes, or reuses one,
-    as Wasmtime does its slot. Fork's child takes 8 page faults. Each round's figure is a mean.
+    """Start, one message and reset, with no network. edgectl takes 64 sandboxes round robin, or
+    reuses one, as Wasmtime reuses its slot. Fork's child takes 8 page faults. Each round's figure
+    is a mean.
     """
-    bundle, many = build_bundle(ROOT / "chains/counter.yaml"), rig.count(20_000)
+    bundle = build_bundle(ROOT / "chains/counter.yaml")
+    cycles = rig.count(20_000)
     commands: dict[str, list[object]] = {
-        WASMTIME: [rivals.counter(rig, WASMTIME), many],
+        WASMTIME: [rivals.counter(rig, WASMTIME), cycles],
         FORK: [rig.compile("fork_cycle"), rig.count(4000)],
         BUBBLEWRAP: [rivals.counter(rig, BUBBLEWRAP), rig.count(100)],
-        **{name: [NATIVE, "cycle", bundle, name, 64, many] for name in rig.isolations},
-        "process, one sandbox": [NATIVE, "cycle", bundle, "process", 1, many],
+        **{name: [NATIVE, "cycle", bundle, name, 64, cycles] for name in rig.isolations},
+        "process, one sandbox": [NATIVE, "cycle", bundle, "process", 1, cycles],
     }
     for subject in [*commands] * rig.rounds(5):
         times = rig.run_on_server(*commands[subject])
-        times = times if isinstance(times, list) else [times]
+        if not isinstance(times, list):  # a peer prints only the time of a cycle
+            times = [times]
         for name, ns in zip(("cycle", "making a sandbox"), times, strict=False):
             assert results.add(Measurement(name, "us", [ns / 1000], subject)).value
     add_published(results, "EdgeOS's activation", "cycle", "us", 6.2)
@@ -77,7 +80,7 @@ def bench_density(rig: Rig, results: Results) -> None:
     step = rig.count(500, 2)
     steps = range(step, 9 * step, step)
     chain = rig.counter(idle_timeout="10min", pool={"warm": steps[-1], "max": steps[-1]})
-    build_bundle(chain)
+    build_bundle(chain)  # now, so that the build is not counted as memory in use
     for name, server in rig.hosts(chain).items():
         before = rig.used_memory()
         with server() as host:
@@ -94,6 +97,7 @@ def bench_density(rig: Rig, results: Results) -> None:
 
 
 def _cpu_ns(pid: int) -> int:
+    """The processor time that a process and its living descendants have used."""
     tasks = list(Path(f"/proc/{pid}/task").iterdir())
     own = sum(int((task / "schedstat").read_text().split()[0]) for task in tasks)
     found = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, text=True)
@@ -105,12 +109,13 @@ def bench_idle(rig: Rig, results: Results) -> None:
 
     def measure(host: Host) -> Iterator[Measurement]:
         assert not rig.one_request_each(rig.count(100), 200).lost
-        time.sleep(
-            rig.seconds(6)
-        )  # until they are parked, and the spares that this leaves have gone
-        before, seconds = _cpu_ns(host.process.pid), rig.seconds(5)
+        # Wait until the instances are parked, and the sandboxes that they gave up are destroyed.
+        time.sleep(rig.seconds(6))
+        seconds = rig.seconds(5)
+        before = _cpu_ns(host.process.pid)
         time.sleep(seconds)
-        yield Measurement("of a core", "%", [(_cpu_ns(host.process.pid) - before) / seconds / 1e7])
+        ns_per_second = (_cpu_ns(host.process.pid) - before) / seconds
+        yield Measurement("of a core", "%", [ns_per_second / 1e7])
 
     results.in_turns(rig.hosts(rig.counter(idle_timeout="10min")), measure, 1)
     for name in rig.isolations:

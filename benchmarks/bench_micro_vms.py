@@ -19,21 +19,28 @@ _UNJAILED = ", no jailer"
 
 
 def _micro_vms(results: Results) -> list[str]:
-    """Each comes twice: as installed, then without the jailer."""
-    found, names = daemon.ask("probe"), []
+    """Labels for the microVM isolations that work here. The others get a note in `results`.
+
+    An isolation that uses the jailer gets a second label, for a run without the jailer.
+    """
+    found = daemon.ask("probe")
+    labels = []
     for name in ("firecracker", "unikraft"):
         if problem := found[name]["problem"]:
             results.notes.append(f"{name} is left out: {problem.splitlines()[0]}")
         else:
-            names += [name, *[name + _UNJAILED] * ("in its jailer" in found[name]["using"])]
-    return names
+            labels.append(name)
+            if "in its jailer" in found[name]["using"]:
+                labels.append(name + _UNJAILED)
+    return labels
 
 
 @contextmanager
 def _host(rig: Rig, chain: Path, label: str) -> Iterator[Host]:
     changes = {"EDGECTL_JAILER": ""} if label.endswith(_UNJAILED) else {}
-    with mock.patch.dict(os.environ, changes), rig.host(chain, label.removesuffix(_UNJAILED)) as it:
-        yield it
+    isolation = label.removesuffix(_UNJAILED)
+    with mock.patch.dict(os.environ, changes), rig.host(chain, isolation) as host:
+        yield host
 
 
 def bench_warm_pool(rig: Rig, results: Results) -> None:
@@ -57,15 +64,16 @@ def bench_warm_pool(rig: Rig, results: Results) -> None:
 
 
 def bench_isolations(rig: Rig, results: Results) -> None:
-    """500 instances are made ahead, and each gets a client that stays. One comes every 10 ms, so
-    the worker is asleep. Memory includes the host's own. Then one memcached instance's rate.
+    """500 instances are made ahead, and each gets a client that stays. A client comes every 10 ms,
+    so it finds the worker asleep. Memory includes the host's own. The request rate is that of one
+    memcached instance.
     """
     count = rig.count(500, 2)
     for label in dict.fromkeys(rig.isolations + _micro_vms(results)):
         with _host(rig, bench_cache.chains(rig, 1)[0], label):
             results.add(bench_cache.load(rig, 1).rate("memcached requests", subject=label))
         with _host(rig, rig.counter(pool={"warm": 0}), label):
-            pass  # so that the caches are full
+            pass  # a first run fills the caches, so that they are not counted below
         before = rig.used_memory()
         chain = rig.counter(idle_timeout="10min", pool={"warm": count, "max": count})
         with _host(rig, chain, label) as host:

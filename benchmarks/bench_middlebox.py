@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from rig import Rig, Server, build_bundle, output
 
@@ -15,7 +16,7 @@ from edgectl._internal.bench.measurement import divide
 from edgectl._internal.bench.results import Results
 from edgectl.testing import Host, Measurement
 
-BLOCKED = [23, 25, 135, 137, 139, 445, 1900, 5353]
+BLOCKED = [23, 25, 135, 137, 139, 445, 1900, 5353]  # the UDP ports that every firewall drops
 RULES = [
     *({"action": "drop", "proto": "udp", "port": port} for port in BLOCKED),
     {"action": "accept", "direction": "out"},
@@ -24,28 +25,37 @@ FIREWALL = {"use": "firewall", "with": {"rules": RULES}}
 
 
 def middlebox(rig: Rig, *stages: object, warm: int = 1) -> Path:
+    """Builds a chain that takes all traffic between two links, and returns its bundle."""
     return build_bundle(
         rig.chain(*stages, match="all", address=None, pool={"warm": warm, "max": 8192})
     )
 
 
-def chains_of_each_length(rig: Rig) -> Iterator[tuple[str, int, Path]]:
-    """Chains of 1 to 6 firewalls."""
-    for kind in ("one group", "a group each"):
-        for count in rig.points(1, 2, 4, 6):
-            stages = ({**FIREWALL, "group": f"g{n * (kind != 'one group')}"} for n in range(count))
-            yield kind, count, middlebox(rig, *stages)
+class FirewallChain(NamedTuple):
+    grouping: str  # "one group" or "a group each"
+    length: int
+    bundle: Path
+
+
+def chains_of_each_length(rig: Rig) -> Iterator[FirewallChain]:
+    """Builds chains of 1 to 6 firewalls, in one sandbox and in a sandbox each."""
+    for grouping in ("one group", "a group each"):
+        for length in rig.points(1, 2, 4, 6):
+            groups = [0] * length if grouping == "one group" else range(length)
+            stages = ({**FIREWALL, "group": f"g{group}"} for group in groups)
+            yield FirewallChain(grouping, length, middlebox(rig, *stages))
 
 
 @contextmanager
-def _edgectl(rig: Rig, path: Path, isolation: str, kind: str) -> Iterator[None]:
-    options = ["--interface", f"{kind}:far", "--uplink", f"{kind}:up0"]
+def _edgectl(rig: Rig, path: Path, isolation: str, port_kind: str) -> Iterator[None]:
+    options = ["--interface", f"{port_kind}:far", "--uplink", f"{port_kind}:up0"]
     with Host(path, isolation=isolation, options=options, prefix=rig.server_prefix, timeout=600):
         yield
 
 
 @contextmanager
 def _open_vswitch(rig: Rig) -> Iterator[None]:
+    """Runs Open vSwitch's user-space datapath, with the same rules as `FIREWALL`."""
     folder = rig.folder / "ovs"
     folder.mkdir(exist_ok=True)
     (folder / "conf.db").unlink(missing_ok=True)
@@ -65,7 +75,8 @@ def _open_vswitch(rig: Rig) -> Iterator[None]:
             "table=1,priority=9,in_port=1,ct_state=+trk+est,actions=2",
             "table=1,priority=9,in_port=2,ct_state=+trk+est,actions=1",
             *(f"table=1,priority=5,udp,tp_dst={port},actions=drop" for port in BLOCKED),
-            # A flow that has had no answer stays new. Its first packet has made its entry.
+            # Conntrack calls a flow new until it is answered. The mark shows that the flow's first
+            # packet has been committed, so that later packets skip the commit.
             "table=1,priority=3,in_port=1,ip,ct_state=+trk+new,ct_mark=1,actions=2",
             "table=1,priority=2,in_port=1,ip,ct_state=+trk+new,actions=ct(commit,exec(set_field:1->ct_mark)),2",
         ):
@@ -75,7 +86,7 @@ def _open_vswitch(rig: Rig) -> Iterator[None]:
 
 @contextmanager
 def _bridge(rig: Rig) -> Iterator[None]:
-    """The kernel would bridge on the generator's core, so steer its work to the server's."""
+    """Sets up a Linux bridge, with the rules of `FIREWALL` in nftables."""
     rules = "".join(f"udp dport {port} drop; " for port in BLOCKED)
     table = (
         "add table inet t { chain f { type filter hook forward priority 0; policy drop; "
@@ -89,6 +100,7 @@ def _bridge(rig: Rig) -> Iterator[None]:
         output(*rig.server_prefix, "sysctl", "-q", "net.bridge.bridge-nf-call-iptables=1")
         output(*rig.server_prefix, "nft", table)
         stack.callback(output, *rig.server_prefix, "nft", "flush ruleset")
+        # The kernel would bridge on the generator's core. RPS moves that work to the server's.
         steer = [
             *rig.server_prefix,
             "sh",
@@ -101,7 +113,9 @@ def _bridge(rig: Rig) -> Iterator[None]:
 
 
 def _load(rig: Rig, size: int, clients: int, seconds: float, *more: object) -> Outcome:
-    """After a stretch in which every client gets its instance or its flow entry."""
+    """Measures frames of `size` bytes, after a warm-up that gives every client its instance or its
+    flow entry.
+    """
     frames = ["frame-load", "near", "back", size, clients]
     rig.run_generator(*frames, max(clients / 2000, rig.seconds(0.3)), "--rate", 20_000)
     time.sleep(0.1)
@@ -110,9 +124,11 @@ def _load(rig: Rig, size: int, clients: int, seconds: float, *more: object) -> O
 
 def bench_forwarding(rig: Rig, results: Results) -> None:
     """From one veth through a firewall of nine rules to another. Open vSwitch has its user-space
-    datapath. Each gets the better of 1,024 frames in flight and a flood of 1.5 times that rate.
+    datapath. Each server's figure is the better of two runs: one with 1,024 frames in flight, and a
+    flood at 1.5 times the rate of that run.
     """
-    path, seconds = middlebox(rig, FIREWALL, warm=100), rig.seconds(1)
+    path = middlebox(rig, FIREWALL, warm=100)
+    seconds = rig.seconds(1)
     loads = {
         f"{size:,} bytes, clients: {count}": (size, count)
         for size, count in rig.points((64, 1), (1500, 1), (64, 100))
@@ -141,18 +157,20 @@ def bench_forwarding(rig: Rig, results: Results) -> None:
 
 def bench_lengths(rig: Rig, results: Results) -> None:
     """64-byte frames between veths through 1 to 6 firewalls, as one group and a group each."""
-    chains, isolation = list(chains_of_each_length(rig)), rig.isolations[0]
-    for kind, count, path in chains * rig.rounds():
+    chains = list(chains_of_each_length(rig))
+    isolation = rig.isolations[0]
+    for grouping, count, path in chains * rig.rounds():
         with _edgectl(rig, path, isolation, "packet"):
             outcome = _load(rig, 64, 1, rig.seconds(1))
-        results.add(outcome.rate("frames", subject=kind, axis="stages", at=count))
+        results.add(outcome.rate("frames", subject=grouping, axis="stages", at=count))
     six, one = (results.get("one group", "frames", count).value for count in (6, 1))
     results.target(f"{isolation}: six stages / one", six / one, at_least=0.7)
 
 
 def bench_firewalls(rig: Rig, results: Results) -> None:
     """The latency through 10 and through 2,000 personal firewalls, at 10,000 frames a second."""
-    counts, pace = (10, rig.count(2000, 20)), (rig.seconds(1), "--rate", 10_000)
+    counts = (10, rig.count(2000, 20))
+    pace = (rig.seconds(1), "--rate", 10_000)
     path = middlebox(rig, FIREWALL, warm=counts[1])
     bare = rig.load("frame-load", "loop0", "loop1", 64, 10, *pace).latency(subject="a bare veth")
     results.add(bare)

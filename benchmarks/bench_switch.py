@@ -1,4 +1,7 @@
-"""The switch and whole workers, between ports in memory."""
+"""The throughput of the switch and of whole workers, between ports in memory.
+
+The Rust program in src/ does the timing. No kernel link is involved.
+"""
 
 import json
 
@@ -28,7 +31,8 @@ def bench_switch(rig: Rig, results: Results) -> None:
     """
     changes = rig.folder / "plugin.json"
     changes.write_text(json.dumps([plugins.build("by-5-tuple", []).change()]))
-    sizes, commands = {"one instance": 1, "many": rig.count(4096, 2)}, {}
+    sizes = {"one instance": 1, "many": rig.count(4096, 2)}
+    commands = {}
     for size, count in sizes.items():
         path = middlebox(rig, FIREWALL, warm=count)
         commands[size] = [NATIVE, "switch", path, "process", count, rig.seconds(1), "--alone"]
@@ -44,20 +48,23 @@ def bench_switch(rig: Rig, results: Results) -> None:
 
 def bench_lengths_in_memory(rig: Rig, results: Results) -> None:
     """64-byte frames through 1 to 6 firewalls, with no link to hide what a stage costs."""
-    chains, isolation = list(chains_of_each_length(rig)), rig.isolations[0]
-    for kind, count, path in chains * rig.rounds(5):
+    chains = list(chains_of_each_length(rig))
+    isolation = rig.isolations[0]
+    for grouping, count, path in chains * rig.rounds(5):
         rate = rig.run_on_server(NATIVE, "switch", path, isolation, 1, rig.seconds(0.4))
         assert rate
-        results.add(Measurement("frames", "/s", [rate], kind, axis="stages", at=count))
+        results.add(Measurement("frames", "/s", [rate], grouping, axis="stages", at=count))
     six, one = (results.get("one group", "frames", count).value for count in (6, 1))
     results.target(f"{isolation}: six stages / one", six / one, at_least=0.7)
 
 
 def bench_workers(rig: Rig, results: Results) -> None:
-    """64-byte frames through firewalls, of 16 clients for each worker, so that batches are as
-    large with two. A frame comes to either worker, and half must be handed to the other.
+    """64-byte frames through firewalls, on one worker and on two. There are 16 clients for each
+    worker, so that batches are equally large in both cases. A frame arrives at either worker, so
+    half must be handed to the other.
     """
-    path, isolation = middlebox(rig, FIREWALL, warm=32), rig.isolations[0]
+    path = middlebox(rig, FIREWALL, warm=32)
+    isolation = rig.isolations[0]
     for count in (1, 2) * rig.rounds(5):
         rate = float(output(NATIVE, "workers", path, isolation, 16 * count, rig.seconds(1), count))
         assert results.add(Measurement("frames", "/s", [rate], f"workers: {count}")).value

@@ -34,7 +34,7 @@ http {
 
 
 def https(rig: Rig, **keys: object) -> Path:
-    """The stages of chains/https.yaml."""
+    """Writes a chain with the stages of chains/https.yaml, and a new key and certificate."""
     options = "-x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost"
     options += " -keyout key.pem -out cert.pem"
     subprocess.run(
@@ -52,12 +52,12 @@ def get(connection: str = "keep-alive") -> Traffic:
 
 
 def _https_servers(rig: Rig) -> dict[str, Server]:
-    files = [rig.folder / name for name in ("index.html", "cert.pem", "key.pem")]
-    files[0].write_bytes((SITE / "index.html").read_bytes())
+    page, cert, key = (rig.folder / name for name in ("index.html", "cert.pem", "key.pem"))
+    page.write_bytes((SITE / "index.html").read_bytes())
     (rig.folder / "nginx.conf").write_text(NGINX)
     fork = rig.compile("fork_server", HERE / "peers/fork_server.c", "-lssl", "-lcrypto")
     return {
-        "fork": lambda: rig.peer_servers([fork, *files]),
+        "fork": lambda: rig.peer_servers([fork, page, cert, key]),
         "nginx": lambda: rig.peer_servers(
             ["nginx", "-p", rig.folder, "-c", "nginx.conf", "-e", "stderr"]
         ),
@@ -66,6 +66,7 @@ def _https_servers(rig: Rig) -> dict[str, Server]:
 
 
 def _requests(rig: Rig, traffic: Traffic, clients: int, _: object) -> Iterator[Measurement]:
+    """Measures clients that stay connected. The last argument is the server, which is unused."""
     outcome = rig.generator.run(traffic, seconds=rig.seconds(3), clients=rig.count(clients, 2))
     assert outcome.answered, outcome.problem
     yield from (outcome.rate("requests"), outcome.latency())
@@ -103,7 +104,8 @@ def bench_keep_alive(rig: Rig, results: Results) -> None:
 
 def bench_idle_clients(rig: Rig, results: Results) -> None:
     """The memory of each of 2,000 TLS clients that made one request and stay connected."""
-    count, servers = rig.count(2000), rig.in_both_modes(https(rig, pool={"warm": 0}))
+    count = rig.count(2000)
+    servers = rig.in_both_modes(https(rig, pool={"warm": 0}))
 
     def measure(host: Host) -> Iterator[Measurement]:
         before = rig.used_memory()
@@ -119,22 +121,22 @@ def bench_idle_clients(rig: Rig, results: Results) -> None:
 
 
 def _larger_model(path: Path) -> Path:
-    """Three convolutions over a 32 by 32 colour image. The weights are random."""
-    rng, nodes, weights, last = np.random.default_rng(1), [], [], "image"
+    """Writes a model of three convolutions over a 32 by 32 colour image, with random weights."""
+    rng = np.random.default_rng(1)
+    nodes = []
+    weights = []
+    last = "image"  # the tensor that the next layer reads
     for n, shape in enumerate([(32, 3, 3, 3), (32, 32, 3, 3), (10, 32, 3, 3)]):
         weights.append(numpy_helper.from_array(rng.normal(0, 0.1, shape).astype("f"), f"w{n}"))
         nodes.append(helper.make_node("Conv", [last, f"w{n}"], [f"c{n}"]))
+        last = f"p{n}"
         nodes.append(
-            helper.make_node(
-                "MaxPool", [f"c{n}"], [last := f"p{n}"], kernel_shape=[2, 2], strides=[2, 2]
-            )
+            helper.make_node("MaxPool", [f"c{n}"], [last], kernel_shape=[2, 2], strides=[2, 2])
         )
     nodes.append(helper.make_node("GlobalAveragePool", [last], ["scores"]))
-    ends = [
-        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)]
-        for name, shape in (("image", (1, 3, 32, 32)), ("scores", (1, 10, 1, 1)))
-    ]
-    graph = helper.make_graph(nodes, "larger", ends[0], ends[1], weights)
+    image = helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, (1, 3, 32, 32))
+    scores = helper.make_tensor_value_info("scores", onnx.TensorProto.FLOAT, (1, 10, 1, 1))
+    graph = helper.make_graph(nodes, "larger", [image], [scores], weights)
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), path)
     return path
 
@@ -149,7 +151,8 @@ def bench_inference(rig: Rig, results: Results, size: str) -> None:
     chain = rig.chain("tcp", "http", entry, listen="tcp/7000")
     stage = load(chain).stages[-1]
     sizes = [f"-D{name.upper()}={stage.settings[name]}" for name in ("inputs", "outputs")]
-    (compiled := rig.folder / "model.o").write_bytes(infer.compiled(stage, NATIVE).read_bytes())
+    compiled = rig.folder / "model.o"
+    compiled.write_bytes(infer.compiled(stage, NATIVE).read_bytes())
     peer = rig.compile("infer_server", "-O3", *sizes, HERE / "peers/fork_server.c", compiled, "-lm")
     image = np.random.default_rng(1).bytes(int(stage.settings["inputs"]))
     head = b"POST /infer HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % len(image)

@@ -1,4 +1,7 @@
-"""`pytest benchmarks/` needs root, cargo, a C compiler and two quiet cores."""
+"""The benchmarks' options and fixtures.
+
+`pytest benchmarks/` needs root, cargo, a C compiler and two quiet cores.
+"""
 
 import os
 from collections.abc import Iterator
@@ -29,9 +32,9 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture(scope="session")
 def rig(pytestconfig: pytest.Config) -> Iterator[Rig]:
     working = [name for name in ("process", "kvm") if not daemon.ask("probe")[name]["problem"]]
-    with Rig(pytestconfig.option.isolation or working, pytestconfig.option.scale) as made:
-        made.set_up()
-        yield made
+    with Rig(pytestconfig.option.isolation or working, pytestconfig.option.scale) as rig:
+        rig.set_up()
+        yield rig
 
 
 @pytest.fixture

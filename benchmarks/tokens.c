@@ -1,5 +1,9 @@
-/* Verifies one thing again and again for a time, and prints the nanoseconds that each took.
- * usage: tokens SECONDS macaroon | ecdsa | caplets KEY FILE */
+/* For bench_devices.py: verifies one credential repeatedly for SECONDS of processor time, and
+ * prints the mean nanoseconds for a verification.
+ *
+ *     tokens SECONDS macaroon
+ *     tokens SECONDS ecdsa
+ *     tokens SECONDS caplets KEY FILE    (FILE holds a request's datagram) */
 #include "token.h"
 #include <assert.h>
 #include <macaroons.h>
@@ -9,15 +13,20 @@
 #include <string.h>
 #include <time.h>
 
-static uint8_t wire[2048];
+enum {
+    BATCH = 200 /* verifications between two readings of the clock */
+};
+
+static uint8_t wire[2048]; /* the serialized request, macaroon or signature */
 static size_t wire_len;
 static char *secret = "0123456789abcdef0123456789abcdef";
 
-static bool caplets(void)
+static bool verify_caplets(void)
 {
-    uint8_t copy[sizeof wire]; /* it decrypts in place */
+    uint8_t copy[sizeof wire]; /* verify() decrypts in place */
     struct fwp_peer peer = {.ip_version = 4};
-    struct verifier verifier = {{(uint8_t *)secret, strlen(secret)}, NULL, &peer, 1};
+    struct verifier verifier = {
+        .key = {(uint8_t *)secret, strlen(secret)}, .peer = &peer, .now_us = 1};
     struct bytes datagram = {memcpy(copy, wire, wire_len), wire_len};
     return verify(&verifier, datagram, &(struct request){}) == 0;
 }
@@ -28,20 +37,21 @@ static enum macaroon_returncode error;
 static void make_macaroon(void)
 {
     rules = macaroon_verifier_create();
-    struct macaroon *it = macaroon_create((uint8_t *)"door", 4, (uint8_t *)secret, strlen(secret),
-                                          (uint8_t *)"12345678", 8, &error);
+    struct macaroon *token = macaroon_create((uint8_t *)"door", 4, (uint8_t *)secret,
+                                             strlen(secret), (uint8_t *)"12345678", 8, &error);
+    /* Five caveats, "rule = 0" to "rule = 4". */
     for (uint8_t caveat[] = "rule = 0"; caveat[7] < '5'; caveat[7]++) {
-        it = macaroon_add_first_party_caveat(it, caveat, 8, &error);
+        token = macaroon_add_first_party_caveat(token, caveat, 8, &error);
         macaroon_verifier_satisfy_exact(rules, caveat, 8, &error);
     }
-    macaroon_serialize(it, (char *)wire, sizeof wire, &error);
+    macaroon_serialize(token, (char *)wire, sizeof wire, &error);
 }
 
-static bool macaroon(void)
+static bool verify_macaroon(void)
 {
-    struct macaroon *it = macaroon_deserialize((char *)wire, &error);
-    int result = macaroon_verify(rules, it, (uint8_t *)secret, strlen(secret), NULL, 0, &error);
-    macaroon_destroy(it);
+    struct macaroon *token = macaroon_deserialize((char *)wire, &error);
+    int result = macaroon_verify(rules, token, (uint8_t *)secret, strlen(secret), NULL, 0, &error);
+    macaroon_destroy(token);
     return result == 0;
 }
 
@@ -57,33 +67,42 @@ static void make_signature(void)
     EVP_PKEY_verify_init(context);
 }
 
-static bool ecdsa(void)
+static bool verify_ecdsa(void)
 {
     return EVP_PKEY_verify(context, wire, wire_len, digest, sizeof digest) == 1;
 }
 
-static double now(void)
+static double cpu_seconds(void)
 {
     struct timespec time;
     clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
     return time.tv_sec + time.tv_nsec / 1e9;
 }
 
-int main(int count, char **words)
+int main(int argc, char **argv)
 {
-    assert(count >= 3);
-    bool (*check)(void) = count == 5 ? caplets : !strcmp(words[2], "ecdsa") ? ecdsa : macaroon;
-    if (check == caplets) {
-        secret = words[3];
-        wire_len = fread(wire, 1, sizeof wire, fopen(words[4], "rb"));
+    assert(argc >= 3);
+    bool (*check)(void);
+    if (argc == 5) {
+        check = verify_caplets;
+        secret = argv[3];
+        wire_len = fread(wire, 1, sizeof wire, fopen(argv[4], "rb"));
+    } else if (!strcmp(argv[2], "ecdsa")) {
+        check = verify_ecdsa;
+        make_signature();
     } else {
-        check == ecdsa ? make_signature() : make_macaroon();
+        check = verify_macaroon;
+        make_macaroon();
     }
-    double start = now();
+    double start = cpu_seconds();
     long done = 0;
-    for (; now() - start < atof(words[1]); done += 200)
-        for (int i = 0; i < 200; i++)
-            if (!check())
-                return fputs("it was refused\n", stderr), 1;
-    printf("%f\n", (now() - start) * 1e9 / done);
+    for (; cpu_seconds() - start < atof(argv[1]); done += BATCH) {
+        for (int i = 0; i < BATCH; i++) {
+            if (!check()) {
+                fputs("it was refused\n", stderr);
+                return 1;
+            }
+        }
+    }
+    printf("%f\n", (cpu_seconds() - start) * 1e9 / done);
 }

@@ -1,11 +1,11 @@
-/* Many idle HTTP connections close together, and newcomers come meanwhile.
+/* The load for bench_closes.py: times new clients while many idle HTTP connections close at once.
  *
  *     closing_crowd SOURCE ADDRESS PORT COUNT IDLE_MS
  *
- * A child process holds the crowd, each of which has had one reply, and after IDLE_MS it exits, so
- * the kernel closes them as fast as it can. From then until a second after the last close,
- * newcomers connect and make one request, one at a time. It prints the microseconds that each
- * waited. */
+ * A child process opens COUNT connections and gets one reply on each. After IDLE_MS the child
+ * exits, so the kernel closes them as fast as it can. From then until a second after the last
+ * close, the parent makes one request at a time, each on a new connection. It prints a JSON list
+ * of the microseconds that each request took. */
 #include <arpa/inet.h>
 #include <err.h>
 #include <stdio.h>
@@ -25,14 +25,14 @@ static double now_us(void)
     return time.tv_sec * 1e6 + time.tv_nsec / 1e3;
 }
 
-/* Returns a connection that has had its reply. */
-static int visit(void)
+/* Connects, sends a request and reads the reply. Returns the socket, still open. */
+static int fetch_page(void)
 {
     static const char request[] = "GET /index.html HTTP/1.1\r\nHost: localhost\r\n\r\n";
-    struct timeval patience = {.tv_sec = 30};
+    struct timeval timeout = {.tv_sec = 30};
     char reply[8192];
     int fd = socket(AF_INET, SOCK_STREAM, 0);
-    if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience) ||
+    if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout) ||
         setsockopt(fd, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, &(int){1}, sizeof(int)) ||
         bind(fd, (struct sockaddr *)&source, sizeof source) ||
         connect(fd, (struct sockaddr *)&server, sizeof server) ||
@@ -43,7 +43,8 @@ static int visit(void)
         ssize_t more = read(fd, reply + len, sizeof reply - 1 - len);
         if (more <= 0)
             err(1, "no whole reply");
-        reply[len += (size_t)more] = 0;
+        len += (size_t)more;
+        reply[len] = 0;
     } while (!strstr(reply, "</html>"));
     return fd;
 }
@@ -61,25 +62,26 @@ int main(int argc, char **argv)
     if (setrlimit(RLIMIT_NOFILE, &files) || pipe(ready))
         err(1, "cannot start");
 
-    pid_t crowd = fork();
-    if (!crowd) {
+    pid_t child = fork();
+    if (!child) {
         for (int left = atoi(argv[4]); left > 0; left--)
-            visit();
+            fetch_page();
         usleep((useconds_t)atoi(argv[5]) * 1000);
-        setpriority(PRIO_PROCESS, 0, 19); /* so that a newcomer does not wait for this core */
+        /* The lowest priority, so that the closes do not keep the parent off this core. */
+        setpriority(PRIO_PROCESS, 0, 19);
         _exit(write(ready[1], "", 1) != 1);
     }
     close(ready[1]);
     if (read(ready[0], &(char){0}, 1) != 1)
         errx(1, "the crowd did not all connect");
 
-    double end_us = 0;
+    double end_us = 0; /* 0 until the child has exited */
     for (const char *separator = "["; !end_us || now_us() < end_us; separator = ",") {
         usleep(2000);
         double start_us = now_us();
-        close(visit());
+        close(fetch_page());
         printf("%s%.0f", separator, now_us() - start_us);
-        if (!end_us && waitpid(crowd, NULL, WNOHANG))
+        if (!end_us && waitpid(child, NULL, WNOHANG))
             end_us = now_us() + 1e6;
     }
     puts("]");

@@ -1,4 +1,5 @@
-/* Forks a child that writes to 8 pages and exits, and waits for it. Prints the mean nanoseconds. */
+/* The cost of a process for each client: forks a child that writes to 8 pages and exits, and waits
+ * for the child. `fork_cycle CYCLES` prints the mean nanoseconds for a cycle. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/wait.h>

@@ -1,4 +1,4 @@
-/* An HTTP server with a process for each connection.
+/* An HTTP server with a process for each connection, which bench_web.py compares with edgectl.
  *
  * With PAGE CERT KEY, it answers every request with that page over TLS. Compiled with INPUTS,
  * OUTPUTS and a model, it takes no arguments and answers as the `infer` stage does. */
@@ -14,6 +14,12 @@
 static char page[4096];
 static size_t page_len;
 
+/* Each variant defines the same five operations:
+ *   prepare(argv)        sets up before the first fork, and is false on failure
+ *   handshake(fd)        starts a connection, and is false on failure
+ *   receive, transmit    work as read() and write() do
+ *   answer(body)         leaves the response's body in `page`
+ * INPUTS is the length of a request's body. */
 #ifdef INPUTS
 void model(const void *input, void *output);
 
@@ -23,7 +29,7 @@ void *model_malloc(size_t len)
 }
 
 #define prepare(argv) (argv)
-#define begin(fd) 1
+#define handshake(fd) 1
 #define receive(fd, to, len) read(fd, to, len)
 #define transmit(fd, data, len) write(fd, data, len)
 
@@ -39,7 +45,9 @@ static void answer(const unsigned char *body)
     char *to = page + sprintf(page, "{\"class\":%d,\"scores\":[", best);
     for (int n = 0; n < OUTPUTS; n++)
         to += sprintf(to, "%.9g,", scores[n]);
-    page_len = (size_t)(to - 1 + sprintf(to - 1, "]}\n") - page);
+    to--; /* back over the last comma */
+    to += sprintf(to, "]}\n");
+    page_len = (size_t)(to - page);
 }
 #else
 #include <openssl/ssl.h>
@@ -47,7 +55,7 @@ static void answer(const unsigned char *body)
 static SSL *session;
 
 #define INPUTS 0
-#define begin(fd) (SSL_set_fd(session, fd) && SSL_accept(session) == 1)
+#define handshake(fd) (SSL_set_fd(session, fd) && SSL_accept(session) == 1)
 #define receive(fd, to, len) ((void)fd, SSL_read(session, to, (int)(len)))
 #define transmit(fd, data, len) SSL_write(session, data, (int)(len))
 #define answer(body)
@@ -85,7 +93,7 @@ static void serve(int fd)
 {
     static char request[1024 + INPUTS], response[256 + sizeof page];
     for (;;) {
-        char *end = NULL;
+        char *end = NULL; /* of the headers: the "\r\n\r\n" before the body */
         size_t len = 0;
         while (!end || request + len < end + 4 + INPUTS) {
             ssize_t got = receive(fd, request + len, sizeof request - len);
@@ -115,12 +123,12 @@ int main(int argc, char **argv)
         return 1;
     }
     signal(SIGCHLD, SIG_IGN);
-    alarm(600);
+    alarm(600); /* ends a server that its benchmark has left behind */
     for (;;) {
         int fd = accept(listener, NULL, NULL);
         if (fd >= 0 && !fork()) {
             close(listener);
-            if (begin(fd))
+            if (handshake(fd))
                 serve(fd);
             _exit(0);
         }

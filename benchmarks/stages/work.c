@@ -1,3 +1,4 @@
+/* The stage of bench_deadlines.py: does the work that a request asks for, and sends it back. */
 #include "work.h"
 #include <fwp.h>
 

@@ -1,4 +1,4 @@
-/* A child for each client. */
+/* A counter that forks a child process for each client. */
 #include "counter.h"
 #include <stdio.h>
 #include <sys/wait.h>
@@ -18,6 +18,6 @@ void serve(const char *message, size_t len)
         reply(line, (size_t)snprintf(line, sizeof line, "%u\n", ++seen));
         _exit(0);
     }
-    /* The child shares this core. Polling on would only keep it waiting. */
+    /* The child shares this core. If the parent went back to polling, it would delay the child. */
     waitpid(child, NULL, 0);
 }

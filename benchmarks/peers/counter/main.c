@@ -1,5 +1,8 @@
-/* With a number, serves so many clients and prints the mean nanoseconds. With 0, serves each
- * datagram to port 7000 as a new client's, and polls for them as edged does. */
+/* The main loop of the counters that edgectl is compared with. See counter.h.
+ *
+ *     PROGRAM CYCLES   serves CYCLES clients with no network, and prints the mean ns for each
+ *     PROGRAM 0        serves each datagram to port 7000 as a new client's, busy-polling as edged
+ *                      does */
 #include "counter.h"
 #include <err.h>
 #include <netinet/in.h>
@@ -9,8 +12,8 @@
 #include <time.h>
 #include <unistd.h>
 
-static int fd = -1;
-static struct sockaddr_in address;
+static int fd = -1;                /* stays -1 when there is no network */
+static struct sockaddr_in address; /* after bind(), the current client's */
 
 void reply(const char *text, size_t len)
 {
@@ -42,7 +45,8 @@ int main(int argc, char **argv)
     address = (struct sockaddr_in){.sin_family = AF_INET, .sin_port = htons(7000)};
     if (bind(fd, (struct sockaddr *)&address, sizeof address))
         err(1, "bind");
-    for (alarm(600);;) {
+    alarm(600); /* ends a server that its benchmark has left behind */
+    for (;;) {
         char message[64];
         socklen_t size = sizeof address;
         ssize_t len = recvfrom(fd, message, sizeof message, 0, (struct sockaddr *)&address, &size);

@@ -1,4 +1,4 @@
-/* No isolation: the server answers by itself. */
+/* The baseline, with no isolation: the server process itself answers every client with 1. */
 #include "counter.h"
 #include <stdio.h>
 

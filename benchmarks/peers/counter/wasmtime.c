@@ -6,13 +6,14 @@
 #include <stdint.h>
 #include <string.h>
 
-/* The wheel has the library without its headers. Handles are opaque, and at most this large. */
+/* Wasmtime's Python wheel has the C library but no headers, so its API is declared here. A handle
+ * is opaque, and at most this large. */
 typedef struct {
     uint64_t words[3];
 } handle;
 typedef struct {
     uint8_t kind;
-    handle of;
+    handle item;
 } export;
 typedef struct {
     size_t size;
@@ -33,14 +34,15 @@ bool wasmtime_instance_export_nth(void *, handle *, size_t, char **, size_t *, e
 char *wasmtime_memory_data(void *, handle *);
 void *wasmtime_func_call_unchecked(void *, handle *, void *, size_t, void **);
 
-/* The count is at address 0, the answer at 16 and the message at 32. */
+/* The counter, in WebAssembly text. In its memory the count is at address 0, the answer at 16 and
+ * the message at 32. Adding 0x0a30 turns the count into an ASCII digit and a newline. */
 static const char source[] = "(module (memory (export \"memory\") 1)"
                              " (func (export \"on_message\")"
                              "  (i32.store (i32.const 0)"
                              "   (i32.add (i32.load (i32.const 0)) (i32.const 1)))"
                              "  (i32.store (i32.const 16)"
                              "   (i32.add (i32.load (i32.const 0)) (i32.const 0x0a30)))))";
-static void *engine, *ready;
+static void *engine, *instance_pre;
 
 void prepare(char **arguments)
 {
@@ -51,7 +53,7 @@ void prepare(char **arguments)
     bytes wasm;
     if (wasmtime_wat2wasm(source, strlen(source), &wasm) ||
         wasmtime_module_new(engine, wasm.data, wasm.size, &module) ||
-        wasmtime_linker_instantiate_pre(wasmtime_linker_new(engine), module, &ready))
+        wasmtime_linker_instantiate_pre(wasmtime_linker_new(engine), module, &instance_pre))
         errx(1, "cannot compile the counter");
 }
 
@@ -63,13 +65,13 @@ void serve(const char *message, size_t len)
     export memory, handler;
     char *name;
     size_t name_len;
-    if (wasmtime_instance_pre_instantiate(ready, context, &instance, &trap) || trap ||
+    if (wasmtime_instance_pre_instantiate(instance_pre, context, &instance, &trap) || trap ||
         !wasmtime_instance_export_nth(context, &instance, 0, &name, &name_len, &memory) ||
         !wasmtime_instance_export_nth(context, &instance, 1, &name, &name_len, &handler))
         errx(1, "cannot start an instance");
-    char *data = wasmtime_memory_data(context, &memory.of);
+    char *data = wasmtime_memory_data(context, &memory.item);
     memcpy(data + 32, message, len);
-    if (wasmtime_func_call_unchecked(context, &handler.of, &instance, 0, &trap) || trap)
+    if (wasmtime_func_call_unchecked(context, &handler.item, &instance, 0, &trap) || trap)
         errx(1, "the instance trapped");
     reply(data + 16, 2);
     wasmtime_store_delete(store);

@@ -1,6 +1,8 @@
-"""Adds edgectl/vendor to the package, so that building a chain needs neither Rust nor a network.
+"""The parts of the wheel's build that pyproject.toml cannot express.
 
-The licence texts that NOTICE speaks of go there too. It also gives the wheel its tag.
+This file fills edgectl/vendor with lwIP's source and the compiled guest libraries, so that building
+a chain needs neither Rust nor a network. The licence texts that NOTICE speaks of go there too. It
+also gives the wheel its tag.
 """
 
 import json
@@ -17,10 +19,11 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).resolve().parent
+# Cargo's arguments for libs/rust, the Rust code that runs in a sandbox.
 GUEST = ["--locked", "--manifest-path", str(ROOT / "libs/rust/Cargo.toml")]
 TRIPLES = {arch: f"{arch}-unknown-linux-gnu" for arch in ("x86_64", "aarch64")}
 LICENCE_FILE = re.compile("licen[cs]e|copying|copyright|notice|mpl-", re.IGNORECASE)
-# Those that the standard library's own notice names without giving their texts.
+# The licences that the notice of Rust's standard library names without giving their texts.
 RUST_LICENCES = ("Apache-2.0", "MIT", "Unicode-3.0")
 
 
@@ -30,10 +33,8 @@ def output(*command: str) -> str:
 
 def can_cross_compile(arch: str) -> bool:
     """Whether Rust's target is installed, and the C compiler that ring's build looks for."""
-    has_target = Path(
-        output("rustc", "--print=target-libdir", f"--target={TRIPLES[arch]}")
-    ).is_dir()
-    return has_target and shutil.which(f"{arch}-linux-gnu-gcc") is not None
+    libdir = output("rustc", "--print=target-libdir", f"--target={TRIPLES[arch]}")
+    return Path(libdir).is_dir() and shutil.which(f"{arch}-linux-gnu-gcc") is not None
 
 
 def add_lwip(vendor: Path, lwip: Path) -> None:
@@ -43,8 +44,13 @@ def add_lwip(vendor: Path, lwip: Path) -> None:
 
 
 def add_guest_libraries(vendor: Path, crates: Path) -> None:
+    """Builds libs/rust for this processor, and for the other if it can be cross-compiled.
+
+    `crates` is the folder in which Cargo has unpacked the dependencies' sources.
+    """
     target = ROOT / "target/guest"
-    # No path of this machine goes into the library, and nothing that needs a thread's own storage.
+    # Keep this machine's paths out of the library, and code that needs thread-local storage, as
+    # the stack protector does.
     env = os.environ | {
         "CARGO_ENCODED_RUSTFLAGS": f"--remap-path-prefix={crates}=<crates>",
         "CFLAGS": f"-fno-stack-protector -U_FORTIFY_SOURCE -ffile-prefix-map={crates}=<crates>",
@@ -59,9 +65,15 @@ def add_guest_libraries(vendor: Path, crates: Path) -> None:
             shutil.copy(target / triple / "release/libguest.a", vendor / f"libguest-{arch}.a")
 
 
-def add_crates_licences(folder: Path, crates: Path, *which: str) -> None:
-    """Macros and build scripts are not linked, and the project's own crates have a path."""
-    tree = output("cargo", "tree", "--edges=normal,no-proc-macro", "--prefix=none", *which)
+def add_crates_licences(folder: Path, crates: Path, *cargo_arguments: str) -> None:
+    """Copies the licence files of the third-party crates that a package links, with an index.
+
+    Macros and build scripts are left out, since they are not linked. So are the project's own
+    crates: `cargo tree` prints a path after their versions, so the pattern does not match them.
+    """
+    tree = output(
+        "cargo", "tree", "--edges=normal,no-proc-macro", "--prefix=none", *cargo_arguments
+    )
     index = {}
     for name, version in sorted(set(re.findall(r"^(\S+) v(\S+)$", tree, re.MULTILINE))):
         source = crates / f"{name}-{version}"
@@ -69,15 +81,17 @@ def add_crates_licences(folder: Path, crates: Path, *which: str) -> None:
         index[source.name] = {key: about.get(key) for key in ("license", "authors", "repository")}
         for file in source.rglob("*"):
             if file.is_file() and LICENCE_FILE.match(file.name):
-                (copy := folder / file.relative_to(crates)).parent.mkdir(
-                    parents=True, exist_ok=True
-                )
+                copy = folder / file.relative_to(crates)
+                copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(file, copy)
     (folder / "index.json").write_text(json.dumps(index, indent=1))
 
 
 def add_rust_licences(folder: Path) -> None:
-    """rustup's toolchains have them. With another, the package works but is not fit to pass on."""
+    """Copies the licence texts of Rust's standard library, which rustup's toolchains have.
+
+    Another toolchain may lack them. The package then works, but is not fit to redistribute.
+    """
     docs = Path(output("rustc", "--print=sysroot"), "share/doc/rust")
     files = [
         docs / "COPYRIGHT-library.html",
@@ -88,17 +102,18 @@ def add_rust_licences(folder: Path) -> None:
         shutil.copy(file, folder)
 
 
-def fill(vendor: Path) -> None:
+def fill_vendor(vendor: Path) -> None:
     packages = json.loads(output("cargo", "metadata", "--format-version=1", *GUEST))["packages"]
     lwip = next(Path(it["manifest_path"]).parent for it in packages if it["name"] == "lwip")
-    crates, licences = lwip.parent, vendor / "licenses"
+    crates = lwip.parent
+    licences = vendor / "licenses"
     shutil.rmtree(vendor, ignore_errors=True)
     add_lwip(vendor, lwip)
     add_guest_libraries(vendor, crates)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
     for program in project["tool"]["setuptools-rust"]["bins"]:
-        which = ("--locked", f"--manifest-path={ROOT / program['path']}")
-        add_crates_licences(licences / program["target"], crates, *which)
+        cargo_arguments = ("--locked", f"--manifest-path={ROOT / program['path']}")
+        add_crates_licences(licences / program["target"], crates, *cargo_arguments)
     targets = (f"--target={it}" for it in TRIPLES.values())
     add_crates_licences(licences / "guest", crates, *GUEST, *targets)
     add_rust_licences(licences / "rust")
@@ -107,15 +122,15 @@ def fill(vendor: Path) -> None:
 class BuildWithVendor(build_py):
     def run(self) -> None:
         super().run()
-        fill(Path(ROOT if self.editable_mode else self.build_lib, "edgectl/vendor"))
+        fill_vendor(Path(ROOT if self.editable_mode else self.build_lib, "edgectl/vendor"))
 
 
 def glibc_needed(program: Path) -> int | None:
-    """The minor version of the oldest glibc 2 that can load it. None if it is for another libc."""
+    """The minor version of the oldest glibc 2 that can load `program`. None for another libc."""
     content = program.read_bytes()
     minors = [int(it) for it in re.findall(rb"\0GLIBC_2\.([0-9]+)", content)]
     if b"\0GLIBC_ABI_DT_RELR\0" in content:
-        minors.append(36)
+        minors.append(36)  # packed relocations came in glibc 2.36
     return max(minors, default=None)
 
 

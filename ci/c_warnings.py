@@ -24,13 +24,15 @@ Command = list[str | Path]
 
 
 def guest(source: Path, *flags: str, target: Target = X86_64) -> Command:
+    """The command that compiles `source` as code for a sandbox."""
     return [toolchain.ZIG, "clang", *flags, *toolchain.c_flags(target), source]
 
 
 def with_service(source: Path, folder: Path, *flags: str) -> Iterator[Command]:
-    """A stage, and the code for the .proto of the same name if there is one."""
+    """Commands for a stage, and for the code generated from its .proto if it has one."""
     if (proto := source.with_suffix(".proto")).exists():
-        schema, tables = compiler.read(proto).schema, folder / f"{proto.stem}.pb.c"
+        schema = compiler.read(proto).schema
+        tables = folder / f"{proto.stem}.pb.c"
         tables.write_text(c_code.tables(schema))
         yield guest(tables, *c_code.FLAGS)
         flags += (*c_code.include_flags(schema),)
@@ -38,6 +40,7 @@ def with_service(source: Path, folder: Path, *flags: str) -> Iterator[Command]:
 
 
 def generated(folder: Path) -> Iterator[Command]:
+    """Commands for the templates' C: the stage of `edgectl init`, and variants of the glue."""
     starter = folder / "starter.c"
     starter.write_text(templates.render("init/stage.c.j2"))
     yield guest(starter)
@@ -50,21 +53,23 @@ def generated(folder: Path) -> Iterator[Command]:
 
 
 def for_a_board() -> Iterator[Command]:
-    found = board.load("mps2-an386", None)
-    flags = firmware.kernel_flags(chain.load(ROOT / "chains/counter.yaml"), found, b"")
+    """Commands for the firmware's kernel and its test stage, on one board."""
+    mps2 = board.load("mps2-an386", None)
+    flags = firmware.kernel_flags(chain.load(ROOT / "chains/counter.yaml"), mps2, b"")
     for source in [*sorted(MCU_PORT.glob("**/*.c")), ROOT / "tests/stages/board.c"]:
-        yield [toolchain.ZIG, "clang", *flags, *toolchain.c_flags(found.target), source]
+        yield [toolchain.ZIG, "clang", *flags, *toolchain.c_flags(mps2.target), source]
 
 
 def commands(folder: Path) -> Iterator[Command]:
+    """A compiler command for each C file. Generated files are written to `folder`."""
     # The installed copy of libs/, since that is where the toolchain's flags look for headers.
     for source in sorted(LIBS.glob("**/*.c")):
         if source.is_relative_to(LIBS / "lookup"):
             yield [toolchain.ZIG, "clang", *plugins.FLAGS, source]
             continue
         is_stage = source.is_relative_to(LIBS / "stages")
-        of_stages = [*tcp.options(1 << 16, 1 << 16), "-DWITH_X25519"] if is_stage else []
-        yield guest(source, *of_stages, *libraries.own_flags(X86_64, source))
+        stage_flags = [*tcp.options(1 << 16, 1 << 16), "-DWITH_X25519"] if is_stage else []
+        yield guest(source, *stage_flags, *libraries.own_flags(X86_64, source))
     for source in sorted(ROOT.glob("chains/**/*.c")):
         yield from with_service(source, folder)
     for source in sorted(ROOT.glob("tests/stages/**/*.c")):

@@ -3,9 +3,11 @@
 # Debian's static busybox prefers its own commands to those on PATH.
 set -eu
 
+# Mounts the outer machine's files under a writable overlay in memory, makes that the root, and runs
+# this script again there for the next step.
 enter_root() {
     /busybox mkdir -p /proc /host /changes /new
-    # The shell starts those commands through /proc/self/exe.
+    # The shell starts busybox's commands through /proc/self/exe.
     /busybox mount -t proc proc /proc
     for module in /modules/*; do
         insmod "$module"
@@ -72,12 +74,13 @@ END
     exec /lib/systemd/systemd --unit=lab.service
 }
 
+# Runs lab.py's command, leaves its output and exit status in the job folder, and powers off.
 run_job() {
     [ "$(uname -m)" = aarch64 ] || /sbin/modprobe kvm-amd
     /sbin/modprobe -a tun veth
     ip link set lo up
 
-    # Through pipes, as a command that reopens /dev/stdout would truncate a file.
+    # Output goes through pipes, since a command that reopens /dev/stdout would truncate a file.
     cd /run/lab
     mkfifo stdout stderr
     cat stdout >job/stdout &

@@ -19,7 +19,7 @@ import tempfile
 import time
 from pathlib import Path
 
-# As timeout(1) has them.
+# Exit statuses, the same as those of timeout(1).
 TIMED_OUT = 124
 LAB_FAILED = 125
 
@@ -28,7 +28,7 @@ PACKAGES = (KERNEL_PACKAGE, "qemu-system-x86", "busybox-static")
 BUSYBOX = "/bin/busybox"
 # Enough to mount the root, from which every other module is loaded.
 BOOT_MODULES = ("virtio_pci", "9pnet_virtio", "9p", "overlay")
-BOOT = "quiet panic=-1 mitigations=off"
+KERNEL_OPTIONS = "quiet panic=-1 mitigations=off"
 RELAY_SECONDS = 0.1
 
 
@@ -70,6 +70,7 @@ def boot_module_files(root: Path, release: str) -> list[Path]:
 
 
 def command_script(command: list[str]) -> bytes:
+    """Return the script that runs `command` in the VM, in this folder and a clean environment."""
     variables = {"HOME": "/root", "LANG": "C.UTF-8", "PATH": os.environ.get("PATH", os.defpath)}
     variables |= {"EDGECTL_TEST_TIMEOUT": "60", "EDGECTL_MICROVM_TIMEOUT": "60"}
     variables |= {name: text for name, text in os.environ.items() if name.startswith("EDGECTL_")}
@@ -80,6 +81,7 @@ def command_script(command: list[str]) -> bytes:
 
 
 def write_initramfs(scratch: Path, root: Path, release: str) -> None:
+    """Pack busybox, lab-init.sh and the boot modules from `root` into scratch/initramfs."""
     tree = scratch / "tree"
     (tree / "modules").mkdir(parents=True)
     shutil.copy(root / "bin/busybox", tree / "busybox")
@@ -95,22 +97,26 @@ def write_initramfs(scratch: Path, root: Path, release: str) -> None:
 def x86_64_machine(cpu: str) -> list[str]:
     # One processor: with two, a nested guest can lock up the kernel under QEMU 7.2.
     # On a busy machine, Linux's check of its timer can miss the ticks and panic.
-    options = f"console=ttyS0 no_timer_check {BOOT}"
+    options = f"console=ttyS0 no_timer_check {KERNEL_OPTIONS}"
     return ["qemu-system-x86_64", "-cpu", cpu, "-smp", "1", "-append", options]
 
 
 def arm64_machine(cpu: str, root: Path) -> list[str]:
-    # The standard's cipher for signing pointers takes most of an emulator's time.
-    cpu += ",pauth-impdef=on" if cpu == "max" else ""
+    if cpu == "max":
+        # Emulating the standard cipher for pointer authentication would take most of QEMU's time.
+        cpu += ",pauth-impdef=on"
     share = f"local,path={str(root).replace(',', ',,')},mount_tag=arm64,security_model=none"
     return [
         *("qemu-system-aarch64", "-machine", "virt", "-cpu", cpu, "-smp", "2"),
-        *("-append", f"console=ttyAMA0 {BOOT}", "-virtfs", f"{share},readonly=on"),
+        *("-append", f"console=ttyAMA0 {KERNEL_OPTIONS}", "-virtfs", f"{share},readonly=on"),
     ]
 
 
 def qemu_command(machine: list[str], kernel: Path, memory_mib: int) -> list[str]:
-    """Paths are relative to the scratch folder, whose name QEMU would split at a comma."""
+    """Return QEMU's command line, which must run in the scratch folder.
+
+    Paths in that folder are relative, because QEMU would split the folder's name at a comma.
+    """
     return [
         # The VM must not outlive this process, even one that is killed outright.
         *("setpriv", "--pdeathsig", "KILL"),
@@ -128,7 +134,7 @@ def relay_output(vm: subprocess.Popen[bytes], job: Path, timeout: float) -> bool
     deadline = time.monotonic() + timeout
     with (job / "stdout").open("rb") as stdout, (job / "stderr").open("rb") as stderr:
         while True:
-            # Asked before the copy, so that the last copy misses nothing.
+            # Poll before copying, so that the last copy misses nothing.
             stopped = vm.poll() is not None
             for source, sink in ((stdout, sys.stdout.buffer), (stderr, sys.stderr.buffer)):
                 shutil.copyfileobj(source, sink)
@@ -139,16 +145,18 @@ def relay_output(vm: subprocess.Popen[bytes], job: Path, timeout: float) -> bool
 
 
 def run(args: argparse.Namespace, scratch: Path) -> int:
+    """Boot the VM, run the command in it, and return the exit status."""
     if args.arm64:
         root = args.arm64.resolve()
-        release, machine = (
-            next((root / "lib/modules").iterdir()).name,
-            arm64_machine(args.cpu, root),
-        )
+        release = next((root / "lib/modules").iterdir()).name
+        machine = arm64_machine(args.cpu, root)
     else:
         require_packages()
-        root, release, machine = Path("/"), kernel_release(), x86_64_machine(args.cpu)
+        root = Path("/")
+        release = kernel_release()
+        machine = x86_64_machine(args.cpu)
     write_initramfs(scratch, root, release)
+    # The only folder that the VM can write to. lab-init.sh reads and writes the files in it.
     job = scratch / "job"
     job.mkdir()
     (job / "command").write_bytes(command_script(args.command))

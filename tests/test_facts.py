@@ -187,7 +187,7 @@ def test_the_daemon_and_the_board_know_each_sharing(describe):
 
 
 @pytest.mark.parametrize("kind", model.KINDS)
-def test_the_daemon_and_the_guest_know_each_kind(describe, kind):
+def test_the_daemon_knows_each_kind(describe, kind):
     (group,) = describe({"source": "through.c", "gives": kind})["groups"]
     assert group["stages"][0]["gives"] == kind
 
@@ -370,6 +370,7 @@ def by_name(members):
 VERDICTS = ("BY_RULES", "PASS", "DROP", "BROADCAST")
 # For each file in libs/, the value that Python has for each of these C expressions.
 C_VALUES = {
+    "include/fwp.h": {f"FWP_{kind.upper()}": number for number, kind in enumerate(model.KINDS, 1)},
     "stages/firewall/firewall.c": {
         **layout(
             "rule",

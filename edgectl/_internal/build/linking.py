@@ -10,6 +10,7 @@ from edgectl._internal.build import templates
 from edgectl._internal.build.chain import Chain
 from edgectl._internal.build.objects import ObjectFile, Objects
 from edgectl._internal.build.stages import Stage
+from edgectl._internal.config import model
 from edgectl._internal.errors import Mistake
 
 # The arguments of `toolchain.zig` that start a link. The caller writes image.ld.
@@ -24,12 +25,12 @@ def glue(chain: Chain, index: int) -> str:
     """The C that joins the stages of the group with this index."""
     group = chain.groups[index]
     is_middlebox = bool(chain.file.match)
-    # The kinds of message before each stage, and after the last.
+    # The kinds of message before each stage, and after the last. C numbers the kinds from 1.
     boundaries = [stage.takes for stage in group] + [group[-1].gives]
     return templates.render(
         "glue.c.j2",
         stages=len(group),
-        kinds=boundaries,
+        kinds=[[model.KINDS.index(kind) + 1 for kind in kinds] for kinds in boundaries],
         streams=chain.file.has_streams,
         shared=chain.file.sharing == "shared" or is_middlebox,
         # A group that is not the last tells the next group when a connection opens. A middlebox's

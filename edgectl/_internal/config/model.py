@@ -22,7 +22,7 @@ from edgectl._internal.errors import Mistake, shown, suggest
 
 MAX_STAGES = 16
 MAX_POOL = 16_384
-KINDS = ("packet", "datagram", "stream", "request")  # of message, as in `enum fwp_kind`
+KINDS = ("packet", "datagram", "stream", "request")  # of message, in `enum fwp_kind`'s order
 SHARINGS = ("per-client", "per-flow", "shared")  # the values of `instance`
 DEFAULT_IDLE_TIMEOUT = 30 * units.SECOND
 

@@ -3,6 +3,7 @@
 
 use super::oci::{Descriptor, Files, parse_json};
 use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
 use std::borrow::Cow;
 use std::collections::HashMap;
 
@@ -10,6 +11,22 @@ const SLICES_TYPE: &str = "application/vnd.edgectl.slices+json";
 /// The most slices in one bundle. A build's slices average 8 KiB or more, so 512 MiB of images and
 /// their source lines need under a third of this.
 const MAX_SLICES: usize = 1 << 18;
+
+/// A range of a layer's stored bytes. The bundle format has it as `[layer, offset, length]`.
+#[derive(Deserialize)]
+#[serde(from = "(String, usize, usize)")]
+struct Slice {
+    /// The layer's digest.
+    layer: String,
+    offset: usize,
+    length: usize,
+}
+
+impl From<(String, usize, usize)> for Slice {
+    fn from((layer, offset, length): (String, usize, usize)) -> Self {
+        Self { layer, offset, length }
+    }
+}
 
 /// A file, as the pieces of the bundle's bytes that join to make it.
 struct File<'a> {
@@ -51,12 +68,11 @@ impl<'a> Layers<'a> {
             if joined.contains_key(digest) {
                 continue;
             }
-            // Each slice is `[DIGEST, OFFSET, LENGTH]`.
-            let slices: Vec<(String, usize, usize)> =
+            let slices: Vec<Slice> =
                 parse_json("list of slices", stored(digest).unwrap_or_default())?;
             count += slices.len();
             ensure!(count <= MAX_SLICES, "it has more than {MAX_SLICES} slices");
-            let parts = slices.iter().map(|(layer, offset, length)| {
+            let parts = slices.iter().map(|Slice { layer, offset, length }| {
                 let bytes = stored(layer).with_context(|| format!("it has no layer {layer:?}"))?;
                 let part = bytes.get(*offset..).and_then(|rest| rest.get(..*length));
                 part.with_context(|| format!("a slice is outside layer {layer:?}"))

@@ -20,7 +20,7 @@ use layers::Layers;
 use lines::Lines;
 use manifest::{Group, Manifest};
 use mma::abi;
-use oci::{Files, MAX_FILES, find_artifact, parse_json};
+use oci::{Files, FoundArtifact, MAX_FILES, find_artifact, parse_json};
 use pool::{Image, Isolation};
 use serde::Deserialize;
 use std::env::consts::ARCH;
@@ -143,7 +143,7 @@ impl Bundle {
     fn parse(bytes: &[u8]) -> Result<Self> {
         let damaged = "it is damaged";
         let files = Files::of_tar(bytes).context(damaged)?;
-        let (digest, artifact) = find_artifact(&files).context(damaged)?;
+        let FoundArtifact { digest, artifact } = find_artifact(&files).context(damaged)?;
         ensure!(artifact.artifact_type == ARTIFACT_TYPE, "it is another kind of OCI artifact");
         ensure!(artifact.layers.len() <= MAX_FILES, "it has more than {MAX_FILES} layers");
         let config = files.blob(&artifact.config).context(damaged)?;

@@ -84,8 +84,14 @@ pub(super) fn parse_json<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> Resul
     serde_json::from_slice(bytes).with_context(|| format!("its {what} is not valid"))
 }
 
-/// Returns the digest and the contents of the one OCI manifest that the layout's index names.
-pub(super) fn find_artifact(files: &Files) -> Result<(String, Artifact)> {
+pub(super) struct FoundArtifact {
+    /// The digest of the artifact's OCI manifest, which identifies the bundle.
+    pub digest: String,
+    pub artifact: Artifact,
+}
+
+/// Reads the one OCI manifest that the layout's index names.
+pub(super) fn find_artifact(files: &Files) -> Result<FoundArtifact> {
     let layout: Value = parse_json("oci-layout", files.get("oci-layout")?)?;
     ensure!(layout == json!({"imageLayoutVersion": "1.0.0"}), "its layout has an unknown version");
     let index: Value = parse_json("index", files.get("index.json")?)?;
@@ -96,5 +102,5 @@ pub(super) fn find_artifact(files: &Files) -> Result<(String, Artifact)> {
     ensure!(is_one_manifest, "its index does not name one manifest");
     let descriptor = Descriptor::deserialize(first).context("its index is not valid")?;
     let artifact = parse_json("OCI manifest", files.blob(&descriptor)?)?;
-    Ok((descriptor.digest, artifact))
+    Ok(FoundArtifact { digest: descriptor.digest, artifact })
 }

@@ -103,10 +103,10 @@ impl Chain {
                 cpu_limit: Duration::from_nanos(manifest.cpu_limit_ns),
             };
             let init = GroupInit { chain: &manifest.name, group, isolation, setup };
-            let (template, group_lines) =
+            let initialized =
                 init.run(program, &options.cache, |stage, text| log(&manifest, stage, text))?;
-            templates.push(template);
-            lines.push(group_lines);
+            templates.push(initialized.template);
+            lines.push(initialized.lines);
         }
 
         let ledger = open_ledger(&manifest, options, &tenant)
@@ -150,15 +150,22 @@ struct GroupInit<'a> {
     setup: Setup,
 }
 
+/// A group whose init has run.
+struct InitializedGroup {
+    /// Holds the snapshot from which the group's sandboxes start.
+    template: Template,
+    /// The source lines of the image in which the init ran.
+    lines: Lines,
+}
+
 impl GroupInit<'_> {
-    /// Runs the init in the program's image for this isolation. Returns the snapshot, and the
-    /// source lines of that image.
+    /// Runs the init in the program's image for this isolation.
     fn run(
         &self,
         program: Program,
         cache: &Path,
         mut log: impl FnMut(&str, &[u8]),
-    ) -> Result<(Template, Lines)> {
+    ) -> Result<InitializedGroup> {
         let &Self { chain, group, isolation, ref setup } = self;
         let mut last_line = None;
         let log = |stage, text: &[u8]| {
@@ -177,7 +184,7 @@ impl GroupInit<'_> {
             (Template::new(isolation, &program.image, setup, log), program.lines)
         };
         match result {
-            Ok(template) => Ok((template, lines)),
+            Ok(template) => Ok(InitializedGroup { template, lines }),
             Err(InitError::Crashed(crash)) => Err(self.explain_crash(&crash, &lines, last_line)),
             Err(error @ (InitError::Sandbox(_) | InitError::Tools(_))) => bail!(
                 "chain {chain}: isolation {isolation} does not work here: {error}\n`edgectl doctor` says what does."

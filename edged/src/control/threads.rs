@@ -58,15 +58,21 @@ pub(crate) struct WorkerThreads {
     stop_spawners: Arc<AtomicBool>,
 }
 
+/// What `WorkerThreads::prepare` makes.
+pub(crate) struct PreparedWorkers {
+    pub threads: WorkerThreads,
+    /// They have no threads yet. Pass them to `WorkerThreads::start`, or drive them directly.
+    pub workers: Vec<Worker>,
+}
+
 impl WorkerThreads {
     /// Makes a worker for each gateway, and starts their spawners. The workers take `cpus` in turn.
-    /// They are returned without threads, for the caller to `start` or to drive itself.
-    pub(crate) fn new(
+    pub(crate) fn prepare(
         shared: Arc<SharedState>,
         gateways: Vec<Box<dyn Gateway>>,
         cpus: &[usize],
         log_queue: &LogQueue,
-    ) -> Result<(Self, Vec<Worker>)> {
+    ) -> Result<PreparedWorkers> {
         let mut threads = Self {
             shared: shared.clone(),
             handles: Vec::new(),
@@ -83,7 +89,7 @@ impl WorkerThreads {
             threads.handles.push(WorkerHandle { cpu, commands: worker.commands.clone(), spawner });
             workers.push(worker);
         }
-        Ok((threads, workers))
+        Ok(PreparedWorkers { threads, workers })
     }
 
     fn start_spawner(&mut self, cpu: usize) -> Result<Arc<Spawner>> {
@@ -97,7 +103,7 @@ impl WorkerThreads {
         Ok(spawner)
     }
 
-    /// Runs each of the workers that `new` returned on a thread of its own.
+    /// Runs each of the workers that `prepare` made on a thread of its own.
     pub(crate) fn start(&mut self, workers: Vec<Worker>) -> Result<()> {
         for (mut worker, &WorkerHandle { cpu, .. }) in workers.into_iter().zip(&self.handles) {
             self.workers.push(spawn_critical("worker", move || worker.serve(cpu))?);

@@ -13,7 +13,7 @@ use crate::control::mode::Mode;
 use crate::control::registry::ChainRegistry;
 use crate::control::state::Control;
 use crate::control::steering::{Change, Occasion};
-use crate::control::threads::WorkerThreads;
+use crate::control::threads::{PreparedWorkers, WorkerThreads};
 use crate::datapath::worker::{SharedState, TableSizes, Worker};
 use crate::process::stderr;
 use crate::telemetry::counters::Counters;
@@ -106,7 +106,8 @@ impl Host {
             stop: AtomicBool::new(false),
         });
         let log_queue = LogQueue::start(loader.log.clone(), shared.flow_statistics.clone())?;
-        let (threads, workers) = WorkerThreads::new(shared.clone(), gateways, cpus, &log_queue)?;
+        let PreparedWorkers { threads, workers } =
+            WorkerThreads::prepare(shared.clone(), gateways, cpus, &log_queue)?;
         let registry = ChainRegistry::new(
             shared.clone(),
             listeners,

@@ -46,6 +46,12 @@ impl Direction {
     }
 }
 
+/// The sides that a packet's two addresses are on.
+struct AddressSides {
+    source: Side,
+    destination: Side,
+}
+
 pub(super) struct Sides {
     /// The prefixes of the clients' addresses. Empty if they are not known.
     pub clients: Vec<IpNet>,
@@ -79,10 +85,13 @@ impl Sides {
         let Ok(Some((ip, _))) = Ethernet::parse(frame, None).and_then(|link| link.ip()) else {
             return Side::Clients;
         };
-        let (source, destination) = if self.clients.is_empty() {
+        let AddressSides { source, destination } = if self.clients.is_empty() {
             self.guess_source_and_destination(&ip)
         } else {
-            (self.by_prefix(ip.source), self.by_prefix(ip.destination))
+            AddressSides {
+                source: self.by_prefix(ip.source),
+                destination: self.by_prefix(ip.destination),
+            }
         };
         if source != destination {
             return source;
@@ -99,7 +108,7 @@ impl Sides {
         if is_client { Side::Clients } else { Side::Uplink }
     }
 
-    fn guess_source_and_destination(&mut self, ip: &Ip) -> (Side, Side) {
+    fn guess_source_and_destination(&mut self, ip: &Ip) -> AddressSides {
         let guess = match self.guessed.get(&ip.destination) {
             Some(destination) => destination.opposite(),
             None => first_guess(ip),
@@ -108,9 +117,10 @@ impl Sides {
         // A multicast or broadcast address is on neither side. It is not recorded, since it says
         // nothing about the others who send to it.
         if ip.destination.is_multicast() || ip.destination == Ipv4Addr::BROADCAST {
-            return (source, source.opposite());
+            return AddressSides { source, destination: source.opposite() };
         }
-        (source, *self.guessed.entry(ip.destination).or_insert(source.opposite()))
+        let destination = *self.guessed.entry(ip.destination).or_insert(source.opposite());
+        AddressSides { source, destination }
     }
 
     /// The sender's side when the addresses do not tell: whoever began the conversation is the

@@ -60,6 +60,14 @@ pub(crate) struct ChainRegistry {
     retired_backends: Vec<Arc<Backend>>,
 }
 
+/// Where the registry keeps a version.
+struct VersionLocation<'a> {
+    /// The version's chain.
+    entry: &'a mut ChainEntry,
+    /// The version's index in `entry.versions`.
+    index: usize,
+}
+
 impl ChainRegistry {
     pub(crate) fn new(
         shared: Arc<SharedState>,
@@ -108,18 +116,17 @@ impl ChainRegistry {
         Ok(version.chain.number)
     }
 
-    /// Finds the version in this slot. Returns its chain, and its index among that chain's
-    /// versions.
-    fn locate(&mut self, slot: usize) -> Result<(&mut ChainEntry, usize)> {
+    /// Finds the version in this slot.
+    fn locate(&mut self, slot: usize) -> Result<VersionLocation<'_>> {
         let missing = "no such version";
         let number = self.slots.get(slot).copied().flatten().context(missing)?;
         let entry = self.chains.get_mut(&number).context(missing)?;
         let index = entry.versions.iter().position(|version| version.slot == slot);
-        Ok((entry, index.context(missing)?))
+        Ok(VersionLocation { entry, index: index.context(missing)? })
     }
 
     pub(crate) fn version(&mut self, slot: usize) -> Result<&mut Version> {
-        let (entry, index) = self.locate(slot)?;
+        let VersionLocation { entry, index } = self.locate(slot)?;
         Ok(&mut entry.versions[index])
     }
 
@@ -217,7 +224,7 @@ impl ChainRegistry {
         let bound = self.listeners.bind(&table, self.command_queues.len())?;
 
         for &slot in slots {
-            let (entry, index) = self.locate(slot)?;
+            let VersionLocation { entry, index } = self.locate(slot)?;
             entry.switch_to(index);
         }
         self.publish(chains.iter().map(|chain| chain.number));
@@ -228,7 +235,7 @@ impl ChainRegistry {
     /// ends at once. The host stops listening for traffic that no version still serving claims any
     /// more.
     pub(crate) fn retire(&mut self, slot: usize, drain: Duration) -> Result<()> {
-        let (entry, index) = self.locate(slot)?;
+        let VersionLocation { entry, index } = self.locate(slot)?;
         let number = entry.versions[index].chain.number;
         entry.retire(index, drain);
         self.publish([number]);
@@ -277,7 +284,7 @@ impl ChainRegistry {
             Worker::remove_shard_if_empty,
         );
         let removed = replies.into_iter().filter_map(|reply| reply.shard).count();
-        let (entry, index) = self.locate(slot)?;
+        let VersionLocation { entry, index } = self.locate(slot)?;
         entry.versions[index].shards_removed += removed;
         if entry.versions[index].shards_removed < workers {
             return Ok(());

@@ -16,6 +16,12 @@ use std::iter::repeat;
 use std::sync::Arc;
 use switch::lookup::{Policy, Rules, Subscribers};
 
+/// The subscribers that the version in `slot` is to have after an edit.
+struct VersionSubscribers {
+    slot: usize,
+    subscribers: Subscribers,
+}
+
 fn rules_of(version: &Version) -> Rules {
     let manifest = &version.chain.manifest;
     Rules {
@@ -93,7 +99,7 @@ impl ChainRegistry {
         // Then the changes take effect.
         self.plugin_editor = plugin_editor;
         let mut old_subscribers = Vec::new();
-        for (slot, subscribers) in subscribers_by_slot {
+        for VersionSubscribers { slot, subscribers } in subscribers_by_slot {
             let version = self.version(slot)?;
             old_subscribers
                 .push(std::mem::replace(&mut version.subscribers, Arc::new(subscribers)));
@@ -108,22 +114,19 @@ impl ChainRegistry {
         Ok(is_in_kernel)
     }
 
-    /// Returns each version's slot, with that version's subscribers after the edit. The edit must
-    /// fit the newest version and any that is waiting, but need not fit one that takes no more new
-    /// clients.
-    fn encode_for_versions(
-        &self,
-        number: u32,
-        edited: &Edited,
-    ) -> Result<Vec<(usize, Subscribers)>> {
+    /// Returns each version's subscribers after the edit. The edit must fit the newest version and
+    /// any that is waiting, but need not fit one that takes no more new clients.
+    fn encode_for_versions(&self, number: u32, edited: &Edited) -> Result<Vec<VersionSubscribers>> {
         let entry = &self.chains[&number];
         let mut encoded = Vec::new();
         for version in &entry.versions {
-            let (subscribers, fit) = edited.update(&version.subscribers, &version.chain.manifest);
-            if entry.is_newest(version.slot) || version.state == State::Waiting {
-                fit?;
+            let updated = edited.update(&version.subscribers, &version.chain.manifest);
+            let must_fit = entry.is_newest(version.slot) || version.state == State::Waiting;
+            if must_fit && let Some(error) = updated.first_error {
+                return Err(error);
             }
-            encoded.push((version.slot, subscribers));
+            encoded
+                .push(VersionSubscribers { slot: version.slot, subscribers: updated.subscribers });
         }
         Ok(encoded)
     }

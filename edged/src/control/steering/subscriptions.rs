@@ -313,29 +313,30 @@ pub(crate) struct Edited {
     set: Vec<Arc<Entry>>,
 }
 
+/// One version's table of subscribers, with an edit made.
+pub(crate) struct UpdatedTable {
+    pub subscribers: Subscribers,
+    /// Why a subscriber does not fit the version, for the first that does not.
+    pub first_error: Option<anyhow::Error>,
+}
+
 impl Edited {
     /// Returns one version's table with the edit made. A subscriber that does not fit the version
-    /// keeps the settings that it had there, and the first such error is returned beside the table.
-    pub(crate) fn update(
-        &self,
-        old: &Subscribers,
-        manifest: &Manifest,
-    ) -> (Subscribers, Result<()>) {
+    /// keeps the settings that it had there.
+    pub(crate) fn update(&self, old: &Subscribers, manifest: &Manifest) -> UpdatedTable {
         let mut new = if self.replace { Subscribers::default() } else { old.clone() };
         new.prefixes = self.subscriptions.prefixes.clone();
         for id in &self.removed_ids {
             new.by_id.remove(id);
         }
-        let mut result = Ok(());
+        let mut first_error = None;
         for entry in &self.set {
             let Err(error) = entry.add_to(&mut new, manifest) else { continue };
-            if result.is_ok() {
-                result = Err(error);
-            }
+            first_error.get_or_insert(error);
             if let Some(kept) = old.by_id.get(&entry.id) {
                 new.by_id.insert(entry.id, kept.clone());
             }
         }
-        (new, result)
+        UpdatedTable { subscribers: new, first_error }
     }
 }

@@ -24,6 +24,7 @@ from edgectl._internal.agent.store.database import Database
 from edgectl._internal.agent.store.records import Needs
 from edgectl._internal.agent.store.vault import Vault, ensure_key_file
 from edgectl._internal.bench.results import Results
+from edgectl._internal.daemon_protocol import LoadReply, StartupInfo
 from edgectl.testing import Measurement
 
 ETCD = "http://127.200.0.4:2379"
@@ -42,11 +43,12 @@ _NEEDS = Needs(
 
 class _Simulated(DaemonClient):
     def __init__(self) -> None:
-        self.startup_info = {"auto": "process"}
+        self.startup_info = StartupInfo(auto="process", keeps_privileges=None, link_hazards=[])
 
     async def read(self, route: str, body: object = None) -> bytes:
         counts = {"memory_limit": 1 << 34, "memory": 0, "started": 0, "crashed": 0, "instances": 0}
-        return json.dumps([0, 1 << 20] if route == "/load" else counts).encode()
+        loaded = LoadReply(slot=0, memory=1 << 20)
+        return json.dumps(loaded if route == "/load" else counts).encode()
 
 
 async def _live(folder: Path, name: str, hosts: dict[str, agent.Host]) -> None:

@@ -1,13 +1,14 @@
 //! `edged`'s command line. It is `edgectl`'s to use, and is not a public interface.
 //!
 //! `run` is the daemon. Each other command is a short job that prints its answer as JSON, except
-//! `launch`.
+//! `launch`. `control::protocol` lists the answers.
 
 use anyhow::Result;
 use clap::Parser;
 use edged::bundle::lines::Lines;
 use edged::bundle::{Bundle, arches};
 use edged::chain::{Chain, Options, check_fits_sockets, overhead};
+use edged::control::protocol::SnapshotReport;
 use edged::host::{Host, Mode};
 use edged::tenancy::tenant::Tenants;
 use pool::{Isolation, Template};
@@ -133,7 +134,7 @@ enum Command {
 }
 
 /// Runs a bundle's inits, and lists the size of each group's snapshot.
-fn snapshot_sizes(path: &Path) -> Result<Value> {
+fn snapshot(path: &Path) -> Result<SnapshotReport> {
     let mut bundle = Bundle::open(path)?;
     // The machine that builds need not be able to run the isolation that the chain asks for.
     bundle.manifest.isolation = None;
@@ -148,7 +149,8 @@ fn snapshot_sizes(path: &Path) -> Result<Value> {
     let tenant = Tenants::default().register(&bundle.manifest)?;
     let no_secrets = Default::default();
     let chain = Chain::load(bundle, &options, &no_secrets, 0, tenant, |_, _, _| {})?;
-    Ok(chain.templates.iter().map(Template::snapshot_size).collect())
+    let snapshot_sizes = chain.templates.iter().map(Template::snapshot_size).collect();
+    Ok(SnapshotReport { snapshot_sizes })
 }
 
 fn inspect(path: &Path) -> Result<Value> {
@@ -198,7 +200,7 @@ fn execute(command: Command) -> Result<()> {
         }
         Command::Verify => json!(edged::control::steering::verify_standard_input()?),
         Command::Inspect { bundle } => inspect(&bundle)?,
-        Command::Snapshot { bundle } => snapshot_sizes(&bundle)?,
+        Command::Snapshot { bundle } => json!(snapshot(&bundle)?),
         Command::Probe => probe_isolations(),
         Command::Launch { firecracker, scratch, jailer, snapshot, within } => {
             // This process becomes Firecracker, so `launch` returns only with an error.

@@ -15,6 +15,7 @@ import aiohttp
 
 from edgectl._internal import daemon, syscalls
 from edgectl._internal.agent.problems import Problem, Unavailable
+from edgectl._internal.daemon_protocol import StartupInfo
 
 # The time limit of a GET. It is less than the 30 s after which an `edgectl` command gives up.
 _READ_SECONDS = 20
@@ -49,7 +50,7 @@ class DaemonClient:
         if not (line := self.process.stdout.readline()):
             raise DaemonEnded(self.process.wait())
         # The daemon prints one line of JSON about itself once it has started.
-        self.startup_info: dict[str, Any] = json.loads(line)
+        self.startup_info: StartupInfo = json.loads(line)
         # A socket's path may have only 108 bytes, so the folder is named by a descriptor.
         self._socket = f"/proc/self/fd/{os.open(folder, os.O_PATH)}/control.sock"
 

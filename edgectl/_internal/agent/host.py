@@ -184,7 +184,7 @@ class Host:
         Traffic that no chain matches passes between the links, so it would bypass them until then.
         """
         await self.reconciler.restored(only_middleboxes=True)
-        await self.daemon.call("/open", 0)
+        await self.daemon.call("/open", {})
         self._takes_traffic.set()
 
     async def ready(self) -> None:

@@ -14,6 +14,7 @@ import click
 from edgectl._internal.build import stage_settings, stages
 from edgectl._internal.config import fields, traffic
 from edgectl._internal.config.document import Document, Key, Limits
+from edgectl._internal.daemon_protocol import Subscriber, SubscribersEdit
 from edgectl._internal.errors import Mistake, shown, suggest
 
 _EXAMPLE = "Write each like `shop: {prefixes: 198.18.0.16/28, with: {ratelimit: {rate: 10Mbit}}}`."
@@ -108,7 +109,7 @@ class _Encoder:
         stage.hook("encode")
         return stage.settings
 
-    def subscriber(self, typed_name: str, value: object) -> dict[str, Any]:
+    def subscriber(self, typed_name: str, value: object) -> Subscriber:
         """Encodes one entry of the file."""
         entry = self.with_known_keys((typed_name,), value, ["prefixes", "with"], "unknown key")
         try:
@@ -150,7 +151,7 @@ def _overlap(one: traffic.Prefix, other: traffic.Prefix) -> bool:
     return one.version == other.version and difference >> host_bits == 0
 
 
-def edit(document: Document, chain: dict[str, Any], *, replace: bool = False) -> dict[str, Any]:
+def edit(document: Document, chain: dict[str, Any], *, replace: bool = False) -> SubscribersEdit:
     """The body of the API request that gives a chain all of a file's subscribers.
 
     With `replace`, the request also removes the subscribers that the file does not have.

@@ -13,6 +13,7 @@ from edgectl._internal.cli import boards, hosting
 from edgectl._internal.cli.inspect import describe
 from edgectl._internal.cli.output import print_groups, print_json
 from edgectl._internal.cli.parameters import PATH, arch_option, json_option, sanitize_option
+from edgectl._internal.daemon_protocol import SnapshotReport
 from edgectl._internal.errors import Mistake, printable
 
 
@@ -53,10 +54,13 @@ def command(
             report.update(describe(file))
         except Mistake as error:
             raise _blame_source(error, file, path) from None
-        runs_here = NATIVE.arch in report["arches"]
-        sizes = daemon.ask("snapshot", "--", file) if runs_here else [None] * len(loaded.groups)
-        for group, size in zip(report["groups"], sizes, strict=True):
-            group["snapshot_size"] = size
+        if NATIVE.arch in report["arches"]:
+            snapshots: SnapshotReport = daemon.ask("snapshot", "--", file)
+            for group, size in zip(report["groups"], snapshots["snapshot_sizes"], strict=True):
+                group["snapshot_size"] = size
+        else:
+            for group in report["groups"]:
+                group["snapshot_size"] = None
 
     sealed = bundle.seal(loaded, targets, sanitize=sanitize)
     report["path"] = str(sealed.write(output, verify_and_snapshot))

@@ -13,6 +13,7 @@ from edgectl._internal.cli.output import print_json, print_table
 from edgectl._internal.cli.parameters import PATH, json_option, pairs
 from edgectl._internal.client.api import Api
 from edgectl._internal.config.document import Document, Value
+from edgectl._internal.daemon_protocol import SubscribersEdit
 from edgectl._internal.errors import Mistake, shown
 
 # By stage and setting: the other settings that it is a shorthand for, and so replaces.
@@ -32,7 +33,7 @@ class _Clients:
         """The subscribers by name. A host of release 0.1.0 ignores `only`, and lists them all."""
         return {entry.pop("name"): entry for entry in self._api.get(self._route, name=only)}
 
-    def edit(self, edit: dict[str, Any]) -> None:
+    def edit(self, edit: SubscribersEdit) -> None:
         self._api.call("PATCH", self._route, edit)
 
 

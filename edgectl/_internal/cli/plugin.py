@@ -9,6 +9,7 @@ from edgectl._internal.cli import hosting, target
 from edgectl._internal.cli.output import print_json, print_table
 from edgectl._internal.cli.parameters import PATH, json_option
 from edgectl._internal.client.api import Api
+from edgectl._internal.daemon_protocol import MapEntry
 from edgectl._internal.errors import Mistake
 from edgectl._internal.plugins import compiler as plugins
 from edgectl._internal.plugins import maps as plugin_maps
@@ -121,7 +122,7 @@ def show(api: Api, name: str | None, as_json: bool) -> None:
             _print_maps(plugin["maps"])
         return
     plugin_map = _find_map(api, name)
-    listed = api.get("/v1/map", number=plugin_map.shape["number"])
+    listed: list[MapEntry] = api.get("/v1/map", number=plugin_map.shape["number"])
     entries = {
         plugin_map.show("key", key): plugin_map.show("value", value) for key, value in listed
     }
@@ -142,8 +143,8 @@ def set_one(api: Api, name: str, key: str, value: str) -> None:
     Example: edgectl plugin set prefixes 198.18.0.0/24 firewall
     """
     plugin_map = _find_map(api, name)
-    entry = [_read(plugin_map, "key", key), _read(plugin_map, "value", value)]
-    api.steer([plugin_map.change(set=[entry])])
+    change = plugin_map.set_entry(_read(plugin_map, "key", key), _read(plugin_map, "value", value))
+    api.steer([change])
 
 
 @command.command("delete")
@@ -156,7 +157,7 @@ def delete(api: Api, name: str, key: str) -> None:
     Example: edgectl plugin delete prefixes 198.18.0.0/24
     """
     plugin_map = _find_map(api, name)
-    api.steer([plugin_map.change(remove=[_read(plugin_map, "key", key)])])
+    api.steer([plugin_map.remove_entry(_read(plugin_map, "key", key))])
 
 
 @command.command("fill")

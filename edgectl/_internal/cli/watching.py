@@ -22,6 +22,7 @@ from edgectl._internal import daemon, places
 from edgectl._internal.cli.chain_names import full_name
 from edgectl._internal.cli.hosting import BuiltChain, Hosting
 from edgectl._internal.client.api import Api
+from edgectl._internal.daemon_protocol import LoadReply, LoadRequest, RetireRequest, VersionRequest
 from edgectl._internal.errors import Mistake, printable
 from edgectl._internal.inputs import Inputs
 
@@ -84,9 +85,16 @@ class _Host:
     def _call(self, route: str, body: object) -> Any:
         return self.api.call("POST", route, body)
 
+    def _load(self, built: BuiltChain, number: int) -> int:
+        """Loads a version of the chain that has this number. Returns the version's slot."""
+        request = LoadRequest(
+            bundle=str(built.bundle), secrets=built.secrets, number=number, is_trial=False
+        )
+        reply: LoadReply = self._call("/load", request)
+        return reply["slot"]
+
     def _retire(self, slot: int) -> None:
-        drain_ns = 0
-        self._call("/retire", [slot, drain_ns])
+        self._call("/retire", RetireRequest(slot=slot, drain_ns=0))
 
     def swap(self, chains: list[BuiltChain], changes: Sequence[object] = ()) -> bool:
         """Serves each chain that has changed in place of its old version. Returns whether any had.
@@ -98,14 +106,13 @@ class _Host:
             for number, built in enumerate(chains):
                 if number in self._served and self._served[number].built == built:
                     continue
-                load = {"bundle": str(built.bundle), "secrets": built.secrets, "number": number}
-                slot, _ = self._call("/load", load | {"is_trial": False})
+                slot = self._load(built, number)
                 undo.callback(self._retire, slot)
                 new[number] = _Version(built, slot)
             if changes:
                 self.api.steer(changes)
             for version in new.values():
-                self._call("/switch", version.slot)
+                self._call("/switch", VersionRequest(slot=version.slot))
             undo.pop_all()
         if not self._served:
             self._call("/open", {})

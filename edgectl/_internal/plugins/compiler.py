@@ -13,6 +13,7 @@ import click
 
 from edgectl._internal import daemon
 from edgectl._internal.build import cache, toolchain
+from edgectl._internal.daemon_protocol import Refusal
 from edgectl._internal.errors import Mistake, printable, shown, suggest
 from edgectl._internal.places import LIBS
 
@@ -119,11 +120,15 @@ def _advice(reason: str) -> str:
     return ""
 
 
-def _refusal_as_mistake(refusal: dict[str, Any], file_or_name: str) -> Mistake:
+def _refusal_as_mistake(refusal: Refusal, file_or_name: str) -> Mistake:
     """Words the verifier's refusal, with the source line if the verifier found one."""
-    file, line, text = refusal["line"] or (file_or_name, None, "")
-    where = f"{Path(file)}:{line}" if line else file_or_name
-    quoted = f"    {text.strip()}" if text.strip() else ""
+    where = file_or_name
+    quoted = ""
+    if line := refusal["line"]:
+        if line["number"]:
+            where = f"{Path(line['file'])}:{line['number']}"
+        if text := line["text"].strip():
+            quoted = f"    {text}"
     fix = "\n".join(filter(None, [quoted, _advice(refusal["reason"])]))
     return Mistake(f"the plugin is refused: {refusal['reason']}", where=where, fix=fix)
 

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from edgectl._internal.config import fields, traffic
 from edgectl._internal.config.document import Limits
+from edgectl._internal.daemon_protocol import HexKey, HexValue, MapEdit, MapEntry
 from edgectl._internal.errors import Mistake, shown, suggest
 from edgectl._internal.plugins.compiler import FIRST_CHAIN
 
@@ -122,11 +123,20 @@ class Map:
             return str(int.from_bytes(data, "little", signed=not c_type.startswith("u")))
         return data.hex(":") if c_type == "edge_mac" else digits
 
-    def change(self, *, replace: bool = False, **edits: list[Any]) -> dict[str, Any]:
-        """A steering change for `Api.steer`. `edits` are `remove` (keys) and `set` (pairs)."""
-        return {
-            "map": {"name": self.shape["name"], "replace": replace, "remove": [], "set": []} | edits
-        }
+    def _change(
+        self, *, replace: bool, remove: list[HexKey], entries: list[MapEntry]
+    ) -> dict[str, Any]:
+        """A steering change, for `Api.steer`."""
+        edit = MapEdit(name=self.shape["name"], replace=replace, remove=remove, set=entries)
+        return {"map": edit}
+
+    def set_entry(self, key: HexKey, value: HexValue) -> dict[str, Any]:
+        """The change that adds or replaces one entry."""
+        return self._change(replace=False, remove=[], entries=[(key, value)])
+
+    def remove_entry(self, key: HexKey) -> dict[str, Any]:
+        """The change that removes one entry."""
+        return self._change(replace=False, remove=[key], entries=[])
 
     def load(self, path: Path) -> dict[str, Any]:
         """The change that replaces all of the map's entries with those in a file."""
@@ -143,7 +153,7 @@ class Map:
                 entries[digits] = self.read("value", fields.text(value))
             except ValueError as error:
                 raise Mistake.of(error, document.where((key,))) from None
-        return self.change(replace=True, set=list(entries.items()))
+        return self._change(replace=True, remove=[], entries=list(entries.items()))
 
 
 def _integer(word: str, size: int, *, signed: bool) -> bytes:

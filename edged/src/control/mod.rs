@@ -11,6 +11,7 @@
 //! | --- | --- |
 //! | `requests`, `background` | The control socket's routes; the periodic jobs |
 //! | `status`, `capture`, `http` | Reports; packet captures; the socket's HTTP server |
+//! | `protocol` | The messages between `edgectl` and the daemon |
 //! | `state` | `Control`, which the control threads share |
 //! | `registry`, `loader`, `resolver` | The host's chains; loading one; its backends' addresses |
 //! | `listeners`, `ports`, `claims`, `steering` | Which traffic comes in, and to which chain it goes |
@@ -24,6 +25,7 @@ pub(crate) mod listeners;
 pub(crate) mod loader;
 pub(crate) mod mode;
 pub(crate) mod ports;
+pub mod protocol;
 pub(crate) mod registry;
 pub(crate) mod requests;
 pub(crate) mod resolver;

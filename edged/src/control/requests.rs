@@ -1,22 +1,21 @@
 //! The routes of the control socket, through which `edgectl` queries and steers the host.
 //!
 //! `http` parses each request and calls `Control::handle`, normally on a thread of the request's
-//! own. Routes under `/v1/`, and `/health`, work on any host. The others are for the agent of
-//! `edgectl serve`, which deploys a version with `/load`, then `/switch`, and then `/retire` for
-//! the version before.
+//! own. `protocol` has a table of the routes, and the types of their messages.
 
-use crate::bundle::settings::Secrets;
 use crate::control::capture::{self, Capture};
 use crate::control::claims::Claimant;
 use crate::control::http::Request;
+use crate::control::protocol::{
+    CaptureRequest, LoadReply, LoadRequest, RetireRequest, SteeringReply, TryEditRequest,
+    VersionRequest,
+};
 use crate::control::state::Control;
 use crate::control::status;
-use crate::control::steering::{Change, Edit, Occasion};
+use crate::control::steering::{Change, Occasion};
 use crate::process::settings;
 use anyhow::{Result, bail, ensure};
-use serde::Deserialize;
 use serde_json::{Value, json};
-use std::path::PathBuf;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, PoisonError};
 use std::thread;
@@ -24,29 +23,6 @@ use std::time::{Duration, Instant};
 
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(1);
 const HEALTH_POLL_INTERVAL: Duration = Duration::from_micros(200);
-
-/// The body of `/load`.
-#[derive(Deserialize)]
-struct LoadRequest {
-    bundle: PathBuf,
-    secrets: Secrets,
-    /// The chain's number.
-    number: u32,
-    /// Only find out whether the chain would start, and keep nothing.
-    is_trial: bool,
-}
-
-/// The body of `/v1/capture`.
-#[derive(Deserialize)]
-struct CaptureRequest {
-    /// As `tenant/name`. Without a chain, the capture is of the host's ports.
-    chain: Option<String>,
-    /// The index of the group before which to capture.
-    #[serde(default)]
-    group: u8,
-    /// Stop after this many frames.
-    count: Option<u64>,
-}
 
 impl Control {
     /// Answers a request.
@@ -73,7 +49,10 @@ impl Control {
                 let tenant = if parameter.is_empty() { None } else { Some(parameter) };
                 status::flows(self, tenant)
             }
-            "/v1/map?number" => self.registry().plugin_editor.list_map(parameter.parse()?)?,
+            "/v1/map?number" => {
+                let entries = self.registry().plugin_editor.list_map(parameter.parse()?)?;
+                return Ok(serde_json::to_string(&entries)?);
+            }
             "/v1/steering" => self.steer(request.json()?)?,
             _ => {
                 if let Some(chain) = chain_in(route, "/clients?name") {
@@ -95,22 +74,22 @@ impl Control {
             "this host was started by `edgectl run`, and serves only the chains that it was given.\nFor this command, start one with `edgectl serve`."
         );
         match route {
-            "/load" => return self.load(request.json()?),
+            "/load" => return Ok(json!(self.load(request.json()?)?)),
             "/version" => {
-                let slot = request.json()?;
+                let VersionRequest { slot } = request.json()?;
                 return Ok(status::version(self.registry().version(slot)?));
             }
             "/switch" => {
-                let slot = request.json()?;
+                let VersionRequest { slot } = request.json()?;
                 self.registry().switch(&[slot])?;
             }
             "/retire" => {
-                let (slot, drain_ns) = request.json()?;
+                let RetireRequest { slot, drain_ns } = request.json()?;
                 self.registry().retire(slot, Duration::from_nanos(drain_ns))?;
                 self.version_retired.notify_one();
             }
             "/try" => {
-                let (chain, edit): (String, Edit) = request.json()?;
+                let TryEditRequest { chain, edit } = request.json()?;
                 self.registry().check_edit(&chain, edit)?;
             }
             "/open" => self.registry().open_ports()?,
@@ -138,8 +117,8 @@ impl Control {
     }
 
     fn steer(&self, changes: Vec<Change>) -> Result<Value> {
-        let is_in_kernel = self.registry().steer(changes, Occasion::Request)?;
-        Ok(json!({"in_kernel": is_in_kernel}))
+        let in_kernel = self.registry().steer(changes, Occasion::Request)?;
+        Ok(json!(SteeringReply { in_kernel }))
     }
 
     fn list_or_edit_subscribers(&self, chain: &str, request: &mut Request) -> Result<Value> {
@@ -175,11 +154,11 @@ impl Control {
     }
 
     /// Loads a version, fills its warm pools and adds it to the registry, where it waits for
-    /// `/switch`. Returns `[SLOT, BYTES]`: the version's slot, and the memory of its warm pools.
+    /// `/switch`. A trial stops short of the warm pools, and returns `None`.
     fn load(
         &self,
         LoadRequest { bundle, secrets, number, is_trial }: LoadRequest,
-    ) -> Result<Value> {
+    ) -> Result<Option<LoadReply>> {
         let bundle = self.loader.open_bundle(&bundle)?;
         self.registry().check_claims(Claimant { number, manifest: &bundle.manifest })?;
         let chain = Arc::new(self.loader.load(bundle, &secrets, number)?);
@@ -187,14 +166,14 @@ impl Control {
             self.registry().newest().filter(|other| other.number != number).cloned().collect();
         self.loader.check_memory(other_chains.iter().chain([&chain]).map(Arc::as_ref))?;
         if is_trial {
-            return Ok(Value::Null);
+            return Ok(None);
         }
         let pools = self.loader.fill_warm_pools(&chain, &self.workers)?;
         let tenants = self.loader.tenants().all.clone();
         let memory = chain.warm_pools_size();
         let slot = self.registry().add(chain, pools, &tenants)?;
         settings::return_free_memory();
-        Ok(json!([slot, memory]))
+        Ok(Some(LoadReply { slot, memory }))
     }
 }
 

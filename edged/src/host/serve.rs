@@ -10,6 +10,7 @@ use crate::chain::{Chain, auto_isolation};
 use crate::control::listeners::Listeners;
 use crate::control::mode::Mode;
 use crate::control::ports::Ports;
+use crate::control::protocol::StartupInfo;
 use crate::control::registry::ChainRegistry;
 use crate::control::state::Control;
 use crate::control::steering::Change;
@@ -147,12 +148,12 @@ impl Startup {
         let ready_message = if control.is_managed {
             let auto = control.loader.options.isolation.unwrap_or_else(auto_isolation);
             spawn("reaper", background::reap_forever)?;
-            json!({
-                "auto": auto,
-                "keeps_privileges": self.keeps_privileges,
-                "link_hazards": control.registry().listeners.ports.hazards,
-            })
-            .to_string()
+            let info = StartupInfo {
+                auto,
+                keeps_privileges: self.keeps_privileges,
+                link_hazards: control.registry().listeners.ports.hazards.clone(),
+            };
+            json!(info).to_string()
         } else {
             ready_line(&control.registry())
         };

@@ -32,25 +32,11 @@ pub struct Refusal {
     pub line: Option<SourceLine>,
 }
 
-/// In JSON this is the array `[file, number, text]`.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(into = "(String, u32, String)", from = "(String, u32, String)")]
 pub struct SourceLine {
     pub file: String,
     pub number: u32,
     pub text: String,
-}
-
-impl From<(String, u32, String)> for SourceLine {
-    fn from((file, number, text): (String, u32, String)) -> Self {
-        Self { file, number, text }
-    }
-}
-
-impl From<SourceLine> for (String, u32, String) {
-    fn from(line: SourceLine) -> Self {
-        (line.file, line.number, line.text)
-    }
 }
 
 /// A reason to refuse a program, before it has been traced to a source line.

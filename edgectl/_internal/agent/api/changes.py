@@ -315,7 +315,7 @@ class Change:
         for planned in self.plan["chains"]:
             if (release := self.releases.get(planned["chain"])) and host in planned["hosts"]:
                 path = upload.path if upload and upload.digest == release["digest"] else None
-                await versions.load(planned["chain"], release, is_trial=True, upload=path)
+                await versions.try_load(planned["chain"], release, upload=path)
 
     async def commit(self) -> bool:
         """Writes the change. Returns False if another change came between."""

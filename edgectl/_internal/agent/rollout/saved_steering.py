@@ -15,6 +15,7 @@ from typing import Any, TypedDict
 from edgectl._internal.agent.daemon_client import DaemonClient
 from edgectl._internal.agent.store.database import Database
 from edgectl._internal.agent.store.desired_state import Key
+from edgectl._internal.daemon_protocol import MapEdit, MapEntry
 
 _SNAPSHOT = ("host", "steering")
 _JOURNAL = ("host", "steering-journal")
@@ -48,10 +49,9 @@ async def _snapshot(daemon: DaemonClient, plugin: dict[str, Any], history: list[
     loads = [change for change in history if isinstance(change, dict) and "plugin" in change]
     snapshot = loads[-1:]
     for plugin_map in plugin["maps"]:
-        entries = await daemon.call(f"/v1/map?number={plugin_map['number']}")
-        snapshot.append(
-            {"map": {"name": plugin_map["name"], "replace": True, "remove": [], "set": entries}}
-        )
+        entries: list[MapEntry] = await daemon.call(f"/v1/map?number={plugin_map['number']}")
+        fill = MapEdit(name=plugin_map["name"], replace=True, remove=[], set=entries)
+        snapshot.append({"map": fill})
     return snapshot
 
 
@@ -70,7 +70,7 @@ async def save(database: Database, daemon: DaemonClient, applied: list[Any]) -> 
     plugin = (await daemon.call("/v1/status?tenant="))["plugin"]
     if plugin and all(map(_is_partial_map_edit, applied)):
         journal = _journal(database)
-        edits = [change["map"] for change in applied]
+        edits: list[MapEdit] = [change["map"] for change in applied]
         edited = max(sum(len(edit["set"]) + len(edit["remove"]) for edit in edits), 1)
         longer = Journal(requests=journal["requests"] + 1, entries=journal["entries"] + edited)
         map_entries = sum(plugin_map["entries"] for plugin_map in plugin["maps"])

@@ -21,6 +21,13 @@ from edgectl._internal.agent.store.records import Release
 from edgectl._internal.agent.store.vault import Vault
 from edgectl._internal.config import units
 from edgectl._internal.credentials.tls_secrets import TlsSecrets
+from edgectl._internal.daemon_protocol import (
+    LoadReply,
+    LoadRequest,
+    RetireRequest,
+    VersionReply,
+    VersionRequest,
+)
 from edgectl._internal.errors import Mistake
 
 # How many versions may be loading at once.
@@ -76,34 +83,44 @@ class Versions:
         except Mistake as error:
             raise Problem(error.message.replace(": error: ", ": ", 1)) from None
 
-    async def _load(self, name: str, release: Release, path: Path, *, is_trial: bool) -> Any:
+    async def _send_load(self, name: str, release: Release, path: Path, *, is_trial: bool) -> Any:
         trial_number = self._database.host_records.get(("numbers", name), _UNUSED_NUMBER)
-        request = {
-            "bundle": str(path),
-            "secrets": await self._secrets(name, release, path),
-            "number": trial_number if is_trial else self._chain_number(name),
-            "is_trial": is_trial,
-        }
+        request = LoadRequest(
+            bundle=str(path),
+            secrets=await self._secrets(name, release, path),
+            number=trial_number if is_trial else self._chain_number(name),
+            is_trial=is_trial,
+        )
         return await self._daemon.call("/load", request)
 
-    async def load(
-        self, name: str, release: Release, *, is_trial: bool = False, upload: Path | None = None
+    async def _load(
+        self, name: str, release: Release, *, is_trial: bool, upload: Path | None = None
     ) -> Any:
-        """Loads a release into the daemon, and returns its slot and memory.
+        """Loads a release into the daemon. Returns a `LoadReply`, or None for a trial.
 
-        A trial keeps nothing loaded, and only raises what would stop the release from starting.
-        `upload` is the bundle's file, if that is not installed yet. If the load fails because the
-        installed file is missing or damaged, that is pulled from the registry.
+        If the load fails because the installed file is missing or damaged, that is pulled from the
+        registry.
         """
         digest = release["digest"]
         path = upload or self._bundles.path(digest)
         with self._bundles.holding(path):
             try:
-                return await self._load(name, release, path, is_trial=is_trial)
+                return await self._send_load(name, release, path, is_trial=is_trial)
             except Problem:
                 if upload or not await self._bundles.repair(digest):
                     raise
-            return await self._load(name, release, path, is_trial=is_trial)
+            return await self._send_load(name, release, path, is_trial=is_trial)
+
+    async def try_load(self, name: str, release: Release, upload: Path | None) -> None:
+        """Raises what would stop the release from starting, and keeps nothing loaded.
+
+        `upload` is the bundle's file, if that is not installed yet.
+        """
+        await self._load(name, release, is_trial=True, upload=upload)
+
+    async def _counts(self, slot: int) -> VersionReply:
+        reply: VersionReply = await self._daemon.call("/version", VersionRequest(slot=slot))
+        return reply
 
     async def _watch(
         self,
@@ -119,7 +136,7 @@ class Versions:
             # A failure here is not this release's fault. The reconciler reports it afterwards.
             with suppress(Problem):
                 await self.subscribers.follow(name, subscribers)
-            counts = await self._daemon.call("/version", slot)
+            counts = await self._counts(slot)
             left = end - time.monotonic()
             crashed = counts["crashed"]
             started = counts["started"]
@@ -157,18 +174,19 @@ class Versions:
             return
         tenant = name.partition("/")[0]
         async with self._tenant_load_limits[tenant], self._load_limit:
-            slot, memory = await self.load(name, release)
+            loaded: LoadReply = await self._load(name, release, is_trial=False)
+        slot = loaded["slot"]
         try:
             if not old:
                 await self.subscribers.begin(name, subscribers)
             if watch_while and not watch_while():
                 raise Problem("it is no longer wanted")
-            await self._daemon.call("/switch", slot)
+            await self._daemon.call("/switch", VersionRequest(slot=slot))
             if watch_while:
                 self.watched.add(name)
                 seconds = policy["watch_ns"] / units.SECOND
                 await self._watch(name, slot, seconds, subscribers, watch_while)
-            self._record(name, ServedVersion(release, slot, memory))
+            self._record(name, ServedVersion(release, slot, loaded["memory"]))
         except Problem:
             if not old:
                 await self.subscribers.withdraw(name)
@@ -181,10 +199,11 @@ class Versions:
 
     async def _retire(self, slot: int, drain_ns: int) -> None:
         """Has the daemon end a version, whose clients may stay for up to `drain_ns`."""
-        await self._daemon.call("/retire", [slot, drain_ns])
+        await self._daemon.call("/retire", RetireRequest(slot=slot, drain_ns=drain_ns))
 
     async def has_clients(self, name: str) -> bool:
-        return bool((await self._daemon.call("/version", self.served[name].slot))["instances"])
+        counts = await self._counts(self.served[name].slot)
+        return counts["instances"] > 0
 
     async def end(self, name: str) -> None:
         """Stops serving the chain at once, and deletes its saved release and subscribers."""

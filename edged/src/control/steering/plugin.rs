@@ -4,14 +4,35 @@
 
 use super::verifier::verify_in_child;
 use anyhow::{Context, Result, bail};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Value, json};
 use std::sync::Arc;
 use switch::plugin::{Map, Plugin};
 
 /// Bytes, which JSON has as a string of hexadecimal digits.
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize)]
 pub struct Hex(#[serde(with = "hex")] pub Vec<u8>);
+
+/// An entry of one of the plugin's maps. JSON has it as `[key, value]`, because agents have stored
+/// it so, and because a map may have a million entries.
+#[derive(Deserialize)]
+#[serde(from = "(Hex, Hex)")]
+pub(crate) struct MapEntry {
+    key: Hex,
+    value: Hex,
+}
+
+impl From<(Hex, Hex)> for MapEntry {
+    fn from((key, value): (Hex, Hex)) -> Self {
+        Self { key, value }
+    }
+}
+
+impl Serialize for MapEntry {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (&self.key, &self.value).serialize(serializer)
+    }
+}
 
 /// An edit of one of the plugin's maps. Its steps are taken in the order of the fields.
 #[derive(Deserialize)]
@@ -22,8 +43,7 @@ pub struct MapEdit {
     replace: bool,
     /// Keys.
     remove: Vec<Hex>,
-    /// Each key with its value.
-    set: Vec<(Hex, Hex)>,
+    set: Vec<MapEntry>,
 }
 
 impl MapEdit {
@@ -31,7 +51,7 @@ impl MapEdit {
         for Hex(key) in &self.remove {
             map.remove(key)?;
         }
-        for (Hex(key), Hex(value)) in &self.set {
+        for MapEntry { key: Hex(key), value: Hex(value) } in &self.set {
             map.set(key, value)?;
         }
         Ok(())
@@ -96,11 +116,12 @@ impl PluginEditor {
         json!({"name": self.name, "instructions": plugin.program.code.len(), "maps": maps})
     }
 
-    /// The entries of the map that `describe` gives this number, each as `[KEY, VALUE]` in
-    /// hexadecimal.
-    pub(crate) fn list_map(&self, number: usize) -> Result<Value> {
+    /// The entries of the map that `describe` gives this number.
+    pub(crate) fn list_map(&self, number: usize) -> Result<Vec<MapEntry>> {
         let map = self.plugin.as_ref().and_then(|plugin| plugin.maps.get(number));
         let entries = map.context("no such map")?.entries();
-        Ok(entries.map(|(key, value)| json!([hex::encode(key), hex::encode(value)])).collect())
+        Ok(entries
+            .map(|(key, value)| MapEntry { key: Hex(key.to_vec()), value: Hex(value) })
+            .collect())
     }
 }

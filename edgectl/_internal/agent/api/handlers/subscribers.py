@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 from pydantic import Field
 
+from edgectl._internal import daemon_protocol
 from edgectl._internal.agent.api.call import CONFLICT_TRIES, Body, Call, parse
 from edgectl._internal.agent.json_stream import JsonStream
 from edgectl._internal.agent.problems import Busy, Problem
@@ -44,9 +45,13 @@ class _Edit(NamedTuple):
 
     def trial(self, chain: str) -> bytes:
         """The request that asks a daemon whether it could make this edit."""
-        # `set` is JSON already, so it is spliced in before the closing "}]".
-        start = json.dumps([chain, {"replace": self.replace, "remove": self.remove}])[:-2]
-        return f'{start}, "set": [{",".join(self.set.values())}]}}]'.encode()
+        request = daemon_protocol.TryEditRequest(
+            chain=chain, edit={"replace": self.replace, "remove": self.remove, "set": []}
+        )
+        # The subscribers are JSON already, so they are spliced into the empty list at the end.
+        end = "]}}"
+        start = json.dumps(request).removesuffix(end)
+        return f"{start}{','.join(self.set.values())}{end}".encode()
 
 
 async def _read_edit(data: bytes) -> _Edit:

@@ -1,0 +1,117 @@
+"""The JSON messages between `edgectl` and `edged`: on the control socket, and from subcommands.
+
+edged/src/control/protocol.rs has the Rust types, and a table of the routes and subcommands.
+"""
+
+from typing import Any, TypedDict
+
+# The routes that deploy versions of chains
+
+
+class LoadRequest(TypedDict):
+    """The body of /load."""
+
+    bundle: str  # the file's path
+    secrets: dict[str, str]  # values, by name
+    number: int  # the chain's, which all of its versions share
+    is_trial: bool  # only find out whether the chain would start, and keep nothing
+
+
+class LoadReply(TypedDict):
+    """The reply to /load, except to a trial, which gets null."""
+
+    slot: int  # names the version in later requests
+    memory: int  # the bytes that the version's warm pools take
+
+
+class VersionRequest(TypedDict):
+    """The body of /switch and of /version."""
+
+    slot: int
+
+
+class VersionReply(TypedDict):
+    """The reply to /version."""
+
+    digest: str  # of the bundle
+    instances: int  # how many exist now
+    started: int  # how many instances have started since the version was loaded
+    crashed: int  # how many of those have crashed
+
+
+class RetireRequest(TypedDict):
+    """The body of /retire."""
+
+    slot: int
+    drain_ns: int  # how long the version's clients may stay
+
+
+# Steering. Hosts store these messages, and get them from an `edgectl` of any release, so their
+# shapes must not change.
+
+HexKey = str
+HexValue = str
+# An entry of a plugin's map, which JSON has as `[key, value]`. It is a plain tuple because a map
+# may have a million entries, and NamedTuples take twice as long to make and encode.
+MapEntry = tuple[HexKey, HexValue]
+
+
+class MapEdit(TypedDict):
+    """An edit of one of the plugin's maps. Its steps are taken in the order of the fields."""
+
+    name: str
+    replace: bool  # start from an empty map
+    remove: list[HexKey]
+    set: list[MapEntry]
+
+
+class Subscriber(TypedDict):
+    name: str
+    prefixes: list[str]
+    settings: dict[str, dict[str, str]]  # by stage and then by name, as the stage reads them
+    given: dict[str, Any]  # the settings as the operator wrote them, to be shown again
+
+
+class SubscribersEdit(TypedDict):
+    """An edit of one chain's subscribers. Its steps are taken in the order of the fields."""
+
+    replace: bool  # start by removing all subscribers
+    remove: list[str]  # names
+    set: list[Subscriber]
+
+
+class TryEditRequest(TypedDict):
+    """The body of /try, which checks an edit and changes nothing."""
+
+    chain: str  # as `tenant/name`
+    edit: SubscribersEdit
+
+
+# What the subcommands print
+
+
+class StartupInfo(TypedDict):
+    """The line that `edged run` prints when it has started with no bundles."""
+
+    auto: str  # the isolation of a chain that asks for none
+    keeps_privileges: str | None  # why the daemon has kept all its capabilities, if it has
+    link_hazards: list[dict[str, str]]  # each has a `link`, a `problem` and a `fix`
+
+
+class SnapshotReport(TypedDict):
+    """What `edged snapshot` prints."""
+
+    snapshot_sizes: list[int]  # in bytes, in the order of the manifest's groups
+
+
+class SourceLine(TypedDict):
+    file: str
+    number: int
+    text: str
+
+
+class Refusal(TypedDict):
+    """Why `edged verify` refuses a plugin."""
+
+    reason: str
+    line: SourceLine | None  # the line that the reason is about, if that is known

@@ -35,11 +35,14 @@
 
 /* The events of struct abi_header. "In" is from the host to the guest, and "out" the other way.
  *
- * On ABI_EVENT_DATA that holds a TCP SYN, `more` says that the host has already answered with a SYN
- * cookie, which it has put in the SYN's unused acknowledgement field. */
+ * The header's `more` is a flag whose meaning depends on the event. On ABI_EVENT_DATA with a
+ * request or response, it says that another part follows. On ABI_EVENT_DATA with a TCP SYN, it says
+ * that the host has already answered with a SYN cookie, and has put the cookie in the SYN's unused
+ * acknowledgement field. On ABI_EVENT_CLOSE it makes the close an abort, and on ABI_EVENT_EXIT it
+ * puts the exit off. */
 #define ABI_EVENT_DATA 1
 #define ABI_EVENT_OPEN 2 /* struct fwp_peer, then facts; for a backend, its name */
-/* Toward the client, a request to close; away from it, the news of a close. `more`: a reset. */
+/* Toward the client, a request to close; away from it, the news of a close. `more`: an abort. */
 #define ABI_EVENT_CLOSE 3
 #define ABI_EVENT_INIT 4  /* in: struct abi_init, then settings */
 #define ABI_EVENT_START 5 /* in: ABI_SEED_SIZE bytes of entropy */
@@ -78,7 +81,7 @@
 
 /* The flow-control window of a stream, in each direction. A message costs its length plus ABI_SLOT,
  * and may cross a ring only while the earlier messages that the receiver has not yet credited cost
- * less than the window. */
+ * less than the window. So the last message may overshoot it. */
 #define ABI_WINDOW 0x10000
 
 /* A bit that marks a connection to a backend. The rest of the connection's number is chosen by the
@@ -140,7 +143,8 @@
 #ifndef __ASSEMBLER__
 #include <fwp.h>
 
-/* Starts every message in a ring. `len` bytes follow. */
+/* Starts every message in a ring. `len` bytes follow. `conn` is the connection's number, unless the
+ * event says otherwise. The list of events above explains `more`. */
 struct abi_header {
     uint8_t kind, event, direction, more;
     uint32_t conn, len;

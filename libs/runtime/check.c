@@ -1,11 +1,12 @@
-/* Checks the form of a control message before entry.c acts on it. A neighbouring group may have
- * been taken over, and the host checks little more than the event of a message that it copies from
- * one group to another. */
+/* Checks the form of a control message before entry.c acts on it. An attacker may have taken over a
+ * neighbouring group, and when the host copies a message from one group to another, it checks
+ * little but the event. */
 #include "runtime.h"
 #include <string.h>
 
 /* Whether the bytes are whole entries, each of which is `prefix_len` bytes and then a name and a
- * value that end in zeros. A setting's prefix is its stage, and a fact has none. */
+ * value that end in zeros. A setting's prefix is its stage's index. A fact, which is a string that
+ * a stage attaches to a connection, has no prefix. */
 static bool are_pairs(const char *at, size_t len, size_t prefix_len)
 {
     for (const char *end = at + len; at < end;) {

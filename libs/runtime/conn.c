@@ -1,6 +1,6 @@
-/* The table of open connections: a chained hash table in arrays that the glue sizes. Entries are
- * handed out from the start of the array, so a few connections touch few pages. A "link" is an
- * entry's index plus one, and 0 ends a list. */
+/* The table of open connections: a chained hash table in arrays that the group's generated code
+ * (the glue) sizes. Entries are handed out from the start of the array, so a few connections touch
+ * few pages. A "link" is an entry's index plus one, and 0 ends a list. */
 #include "runtime.h"
 #include <string.h>
 
@@ -14,7 +14,8 @@ static struct conn *entry(uint16_t link)
     return (void *)(glue_conns + (link - 1u) * CONN_SIZE(glue_stages));
 }
 
-/* Where the link to id's entry is stored; or, if there is no such entry, its bucket's final 0. */
+/* Where the link to the entry of connection `id` is stored; or, if there is no such entry, its
+ * bucket's final 0. */
 static uint16_t *find_link(uint32_t id)
 {
     uint16_t *link = &glue_buckets[id & (glue_max_conns - 1)];

@@ -12,6 +12,7 @@ void fwp_drop(const struct fwp_msg *msg)
 
 void rt_drops_report(void)
 {
+    /* In this event, `conn` carries the count. */
     struct abi_header header = {.event = ABI_EVENT_DROPPED, .conn = dropped};
     if (dropped && rt_outbox_put(header, NULL) == FWP_OK)
         dropped = 0;

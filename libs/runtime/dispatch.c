@@ -8,7 +8,8 @@ static uint16_t exited_stages;
 /* The __builtin_setjmp buffer with which fwp_exit returns to the caller of the running handler. */
 static void **exit_jump;
 
-/* Calls the stage's handler for `msg`; or, if that is NULL, its `hook`. */
+/* Calls the stage's handler for `msg`; or, if `msg` is NULL, the stage's `hook`. `conn` is the
+ * connection's number. */
 static void call(uint32_t stage, struct fwp_msg *msg, enum hook hook, uint32_t conn)
 {
     if (msg)
@@ -58,6 +59,7 @@ void fwp_exit(void)
     for (struct conn *conn = NULL; (conn = rt_conn_after(conn));)
         if (rt_is_stream_at(conn, rt_control.stage))
             draining |= fwp_close(conn->id) == FWP_OK;
+    /* On an exit, `more` asks the host to wait until the instance's streams have closed. */
     rt_outbox_put((struct abi_header){.event = ABI_EVENT_EXIT, .more = draining}, NULL);
     if (draining) {
         exited_stages |= (uint16_t)(1u << rt_control.stage);
@@ -69,8 +71,8 @@ void fwp_exit(void)
 
 /* ---- Sending ---- */
 
-/* The result of the latest send by any stage. A sender whose message the next stage passes on gets
- * that stage's result, and so learns whether the message left the group. */
+/* The result of the latest send by any stage. If the next stage passes a message on, the first
+ * sender gets the result of that later send, and so learns whether the message left the group. */
 static int last_result;
 
 ALWAYS_INLINE int rt_cross_edge(struct conn *conn, uint32_t edge, const struct fwp_msg *msg)
@@ -91,7 +93,8 @@ ALWAYS_INLINE int rt_cross_edge(struct conn *conn, uint32_t edge, const struct f
     return last_result;
 }
 
-/* For bytes that the sender keeps, since the receiving stage may change what it is given. */
+/* rt_cross_edge with a copy of the bytes, for a sender that still needs them: the receiving stage
+ * may change what it is given. The copy has one spare byte, because an array may not be empty. */
 static int cross_with_copy(struct conn *conn, uint32_t edge, struct fwp_msg msg)
 {
     uint8_t copy[msg.len + 1];

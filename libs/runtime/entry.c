@@ -1,9 +1,10 @@
-/* The guest's event loop. On each entry, rt_run turns the messages in the inbox into calls of the
- * stages, and then yields. */
+/* The guest's event loop. On each entry (one run of the guest, from the host's call to the guest's
+ * yield), rt_run turns the messages in the inbox into calls of the stages, and then yields. */
 #include "runtime.h"
 
-/* The most data messages in one entry, on a platform with checkpoints. Each checkpoint sends a
- * frame, and the host accepts only so many. */
+/* The most data messages in one entry, on a platform with checkpoints. A checkpoint sends the
+ * outbox to the host between two messages. Each takes an Ethernet frame, and the host accepts only
+ * so many frames. */
 #define MAX_CHECKPOINTS 256
 
 bool rt_started;
@@ -44,7 +45,8 @@ static void open_conn(struct abi_header *header)
         rt_continue_opening(conn);
 }
 
-/* The edge over which a message from the inbox enters the group. */
+/* The edge (a boundary between stages; see runtime.h) over which a message from the inbox enters
+ * the group. */
 static uint32_t edge_in(const struct conn *conn, const struct abi_header *header)
 {
     return header->direction == FWP_FORWARD ? conn->first : conn->last;
@@ -55,8 +57,8 @@ static bool is_on_stream(const struct conn *conn, const struct abi_header *heade
     return rt_is_stream_at(conn, edge_in(conn, header));
 }
 
-/* Whether the connection may receive replies. The next group may send them only once it has been
- * told of the connection, or it could reach stages that have not had on_open. */
+/* Whether the connection may receive replies. The next group may send replies only once this group
+ * has told it of the connection. An earlier reply could reach stages that have not had on_open. */
 static bool accepts_replies(struct conn *conn)
 {
     if (conn->is_open_downstream)
@@ -69,7 +71,8 @@ static bool accepts_replies(struct conn *conn)
     return true;
 }
 
-/* Handles data, an end, a credit or a close. */
+/* Handles data, a half-close, a credit or a close. On a close, the header's `more` means that it is
+ * an abort. On data, `more` is passed to the stage as it is. */
 static void handle_for_conn(struct conn *conn, struct abi_header *header)
 {
     bool is_close = header->event == ABI_EVENT_CLOSE;

@@ -1,5 +1,6 @@
-/* The calls with which the `caplets` stage uses the host's ledger (struct abi_ask), and reports the
- * requests that it refuses. That stage is alone in its group, and so is stage 0. */
+/* The calls with which the `caplets` stage uses the host's ledger of durable counters (see struct
+ * abi_ask), and reports the requests that it refuses. That stage is alone in its group, and so is
+ * stage 0. */
 #include "runtime.h"
 
 static void (*answer_handler)(const struct abi_ask *);

@@ -1,5 +1,7 @@
 /* Opens and closes connections. A connection opens in one stage after another, and then in the next
- * group. A stage may hold it back, and may add facts for the later stages to read. */
+ * group. A stage may hold the connection back, and may add facts, which are named strings, for the
+ * later stages to read. In the header of a close, `more` means that the close is an abort (a TCP
+ * reset). */
 #include "runtime.h"
 #include <stdlib.h>
 #include <string.h>

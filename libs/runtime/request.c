@@ -18,7 +18,8 @@ size_t rt_pack_pairs(char *to, const char *const *pairs)
     return total;
 }
 
-/* A cursor over a request's strings. `end` is also the start of the body. */
+/* A cursor over a request's strings: its method, path, query and headers. `end` is also the start
+ * of the body. */
 struct strings {
     const char *at, *end;
 };
@@ -69,7 +70,8 @@ const char *fwp_header(const struct fwp_msg *msg, const char *name)
     return NULL;
 }
 
-/* Sends a response's first message. If `body` is NULL, the body follows in later messages. */
+/* Sends a response's first message. If `body` is NULL, the body follows in later messages, and the
+ * message's `more` says so. */
 static int respond(uint32_t conn, int status, const char *const *headers, int64_t length,
                    const void *body, size_t len)
 {

@@ -1,8 +1,8 @@
 /* How FWP_REQUEST messages are laid out, for the `http` stage and the calls in fwp.h.
  *
- * A request: the length of its strings in 16 bits; the method, path and query, then each header's
- * name and value, each ending in a zero; then the body. Every part of a long request repeats the
- * strings.
+ * A request's message holds the length of its strings, in 16 little-endian bits; the strings; and
+ * the body. The strings are the method, path and query, and then each header's name and value, each
+ * ending in a zero. A long request takes several messages, and each repeats the strings.
  */
 #ifndef REQUEST_H
 #define REQUEST_H
@@ -18,7 +18,8 @@ struct response_start {
     uint32_t headers_len;
 };
 
-/* Whether the last request that a stage of this group got on the connection had `more` set. */
+/* Whether the last request that a stage of this group got on the connection had `more` set, which
+ * means that another part of it follows. */
 bool rt_is_mid_request(uint32_t conn);
 
 #endif

@@ -1,11 +1,12 @@
-/* The guest's ends of its two rings. The host may rewind an empty ring between entries, so every
- * index is read from the control block. */
+/* The guest's ends of its two rings. The host may rewind an empty ring while the guest is not
+ * running, so every index is read from the control block. */
 #include "runtime.h"
 #include <stdatomic.h>
 #include <string.h>
 
-/* Outbox slots that a message must leave free, so that more urgent messages still fit. Data leaves
- * room for control messages such as logs and closes, which leave room for a timer or an exit. */
+/* Outbox slots, of ABI_SLOT bytes each, that a message must leave free, so that more urgent
+ * messages still fit. Data leaves room for control messages such as logs and closes, which leave
+ * room for a timer or an exit. */
 #define DATA_RESERVE 64
 #define CONTROL_RESERVE 16
 
@@ -54,9 +55,9 @@ void rt_inbox_release(void)
     unreleased = NULL;
 }
 
-/* Whether a message of this length fits, even after padding to the ring's end, which is shorter
- * than the message. A caller asks about data with ABI_MAX_LEN, and about a control message with any
- * other length. */
+/* Whether a message of this length fits, even after padding to the ring's end. The padding is
+ * shorter than the message, so twice the message's slots are enough. A caller asks about data with
+ * ABI_MAX_LEN, and about a control message with any other length. */
 bool rt_outbox_has_room(uint32_t len)
 {
     uint32_t used = load(&rt_control.outbox_head) - load(&rt_control.outbox_tail);

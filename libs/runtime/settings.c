@@ -46,6 +46,7 @@ static const char *find(struct settings settings, const char *name, bool *has_ro
 
 const char *fwp_setting(const char *name)
 {
+    /* A subscriber's setting replaces all of the chain's settings that have the same root. */
     bool is_replaced = false;
     const char *value = find(subscriber, name, &is_replaced);
     return is_replaced ? value : find(chain, name, &is_replaced);

@@ -3,8 +3,8 @@
  * On each edge (see runtime.h), a connection has a lane for each direction: a queue of what the
  * receiver cannot take yet. A message skips the queue if that is empty and the receiver is ready.
  * Backpressure works in two ways. Within the group, a stage whose output had to queue gets no more
- * from the lane that caused it. Over a ring, the sender may have only ABI_WINDOW in flight, until
- * the receiver returns credit.
+ * from the lane that caused it. Over a ring, the sender must stop once it has ABI_WINDOW in flight,
+ * until the receiver returns credit.
  *
  * A change that may let a lane move puts its connection on the ready list. entry.c calls `pump`
  * after each message from the inbox, to work through that list. */
@@ -17,7 +17,8 @@
 #define MIN_CHUNK 2000          /* bytes, so that many small sends share an allocation */
 #define MAX_BACKEND_NAME 64
 
-/* A queued message. Its unread bytes are data[start..end], and `size` is its capacity. */
+/* A queued message. Its unread bytes are data[start..end], and `size` is its capacity. `more` is
+ * the message's: another part of the request or response follows. */
 struct chunk {
     struct chunk *next;
     uint32_t start, end, size;
@@ -86,7 +87,8 @@ static void clear_queue(struct lane *lane)
     lane->waiting = 0;
 }
 
-/* Has the connection reset at the next pump. Returns the result for the call that failed. */
+/* Has the connection aborted (a TCP reset) at the next pump. Returns FWP_NO_CONN, for the failed
+ * call to return. */
 static int abort_stream(struct conn *conn)
 {
     conn->stream->aborted = true;
@@ -321,7 +323,8 @@ static void pump_lane(struct conn *conn, uint32_t edge, uint8_t direction)
 static void finish(struct conn *conn)
 {
     bool is_reset = conn->stream->is_reset;
-    /* These two flags keep on_close from sending, and from putting it on the ready list. */
+    /* These two flags keep on_close from sending, and from putting the connection on the ready
+     * list. */
     conn->stream->is_reset = true;
     conn->stream->is_ready = true;
     rt_announce_close(conn, is_reset);
@@ -366,8 +369,9 @@ static void pump(void)
     }
 }
 
-/* Handles a stream's message from the inbox. A neighbour that sends past its window, or credits
- * more than it was sent, loses the connection. */
+/* Handles a stream's message from the inbox. A neighbour loses the connection if it starts a
+ * message when its window is already used up, or credits more than it was sent. On a close, the
+ * header's `more` means that the close is an abort. */
 static void receive(struct conn *conn, struct abi_header *header)
 {
     uint8_t direction = header->direction;
@@ -408,8 +412,9 @@ static void receive(struct conn *conn, struct abi_header *header)
     }
 }
 
-/* Allocates a connection's lanes, and copies its facts from the inbox to the heap. If the lanes do
- * not fit, it resets and frees the connection, whose id is then 0. */
+/* Allocates a connection's lanes, and copies its facts (see fwp_open) from the inbox to the heap,
+ * with two zeros to end them. If the lanes do not fit, it aborts and frees the connection, whose id
+ * is then 0. */
 static void open(struct conn *conn)
 {
     const char *facts = conn->facts;

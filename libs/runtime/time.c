@@ -1,6 +1,6 @@
-/* Clocks and timers. The host gives the time on each entry, and the processor's counter measures
- * the time since. Each stage has a timer, and the host keeps one for the whole group, which is set
- * to the earliest of them. */
+/* Clocks and timers. The host gives the time on each entry into the guest, and the processor's
+ * counter measures the time since. Each stage has a timer, and the host keeps one for the whole
+ * group, which is set to the earliest of them. */
 #include "runtime.h"
 
 static uint64_t entry_ticks, latest_ns;

@@ -11,13 +11,18 @@ include!(concat!(env!("OUT_DIR"), "/abi.rs"));
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
 pub struct Header {
-    /// What data is: `PACKET`, `DATAGRAM` or `STREAM`. For `EVENT_DROPPED`, the reason.
+    /// For `EVENT_DATA`, the kind of data: `PACKET`, `DATAGRAM`, `STREAM`, or `fwp.h`'s
+    /// `FWP_REQUEST`. For `EVENT_DROPPED`, the reason.
     pub kind: u8,
     /// One of the `EVENT_` constants.
     pub event: u8,
     /// `FORWARD` (away from the client) or `REPLY` (toward it).
     pub direction: u8,
-    /// A flag whose meaning depends on the event.
+    /// A flag whose meaning depends on the event, and is "more follows" in only one case.
+    ///
+    /// On `EVENT_DATA` with an HTTP request or response: another part follows. On `EVENT_DATA` with
+    /// a TCP SYN: the packet carries the host's SYN cookie. On `EVENT_CLOSE`: the close is an
+    /// abort. On `EVENT_EXIT`: end the instance only after its streams have closed.
     pub more: u8,
     /// The connection's number. Some events carry a stage's index or a count here.
     pub conn: u32,
@@ -55,7 +60,7 @@ pub struct Peer {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Init {
     pub heap_size: u32,
-    /// How many leading stages to skip, because the host's sockets do their work.
+    /// How many of the group's leading stages to skip, because the host's sockets do their work.
     pub skip: u32,
 }
 
@@ -87,7 +92,7 @@ pub struct Clock {
 pub struct Link {
     /// The datagram's type, from `LINK_MORE` to `LINK_FAULT`.
     pub kind: u32,
-    /// The ring index of the first slot in the datagram's body.
+    /// The datagram's body is 64-byte slots of a ring. This is the ring index of the first.
     pub first_slot: u32,
     pub inbox_head: u32,
     pub inbox_tail: u32,
@@ -105,8 +110,12 @@ pub struct Link {
 pub struct LedgerRequest {
     pub key: u64,
     pub value: u64,
+    /// 0 in a new request. The host puts the number of the change here, and the guest sends that
+    /// back to ask whether the change has been stored.
     pub ticket: u64,
+    /// 0 once the change is stored, `LEDGER_LATER` until then, or a `TOKEN_` reason for a refusal.
     pub verdict: u32,
+    /// How many of `ids`, which identify capability tokens, are in use.
     pub id_count: u32,
     pub ids: [u64; LEDGER_IDS],
 }

@@ -32,7 +32,8 @@ enum Destination {
 }
 
 /// Decides where a guest's message goes. A group can reach only its neighbours, so no group can be
-/// bypassed. An event that only the host may send, or a body of the wrong length, is an error.
+/// bypassed. An unknown event, one that only the host may send, or a body of the wrong length, is
+/// an error. The code that later takes the message relies on these checks.
 fn destination(header: &Header, is_middlebox: bool) -> Result<Destination, Corrupt> {
     use abi::{EVENT_CLOSE as CLOSE, EVENT_CREDIT as CREDIT, EVENT_DATA as DATA};
     use abi::{EVENT_END as END, EVENT_OPEN as OPEN};
@@ -76,8 +77,8 @@ impl Mailbox {
     /// Copies the outbox's messages to the neighbours' inboxes, until one does not fit. The caller
     /// must `sync` the outbox before, and publish the inboxes after.
     ///
-    /// `host` gets every other message, including any for a neighbour that is `None`. It also gets
-    /// this group's inbox, in which it may answer.
+    /// The callback `host` gets every other message, including any for a neighbour that is `None`
+    /// because the chain ends there. The callback also gets this group's inbox, for an answer.
     pub fn empty_outbox(
         &mut self,
         mut previous: Option<&mut Producer>,
@@ -106,8 +107,8 @@ impl Mailbox {
         Ok(emptied)
     }
 
-    /// Rewinds each empty ring to its first slot, so that light traffic touches one page of it. The
-    /// guest must have yielded.
+    /// Rewinds each empty ring to its first slot, so that light traffic touches only one page of
+    /// the ring. The guest must have yielded.
     pub fn rewind_if_empty(&mut self) {
         if self.inbox.is_empty() {
             self.inbox.rewind();

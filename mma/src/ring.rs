@@ -7,7 +7,7 @@
 //!
 //! Each end keeps its own copy of both indices. It reads the other end's index once per batch, in
 //! `sync`, and each header once, in `peek`, and checks the copy. No reference to a slot is ever
-//! made. Bytes are only copied in and out, so a peer that writes meanwhile can garble its own
+//! made. Bytes are only copied in and out, so if the other end writes meanwhile, it can garble that
 //! message and nothing else.
 
 use crate::abi::{EVENT_DATA, EVENT_PAD, HEADER_SIZE, Header, MAX_LEN, SLOT};
@@ -200,7 +200,7 @@ impl Producer {
         (slots as usize * SLOT).saturating_sub(HEADER_SIZE).min(MAX_LEN)
     }
 
-    /// Adds one message made of `parts`. The consumer sees it after `publish`.
+    /// Adds one message made of `parts`. The consumer sees the message after `publish`.
     pub fn push(&mut self, header: Header, parts: &[&[u8]]) -> Result<(), Full> {
         let mut to = self.reserve_slots(header, parts.iter().map(|part| part.len()).sum())?;
         for part in parts {
@@ -255,8 +255,9 @@ impl Producer {
         self.publish_to(self.pushed());
     }
 
-    /// Lets the consumer see the messages before `position`, a value from `pushed`. What is
-    /// published already stays so. Returns the previous published index, for `published_since`.
+    /// Lets the consumer see the messages before `position`, a value from `pushed`. A message that
+    /// is published already stays published. Returns the previous published index, for
+    /// `published_since`.
     pub fn publish_to(&mut self, position: u32) -> u32 {
         let published_before = self.published;
         let unpublished = self.head.wrapping_sub(published_before);

@@ -36,7 +36,7 @@ struct Block {
 /// Takes a changed line and its offset in a guest's memory. Returns false to get no more lines.
 pub type LineVisitor<'a> = &'a mut dyn FnMut(u32, &[u8; LINE]) -> bool;
 
-/// Where in an instance a line belongs.
+/// Where in an instance a line belongs: which group's sandbox, and where in its memory.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 pub struct Place {
@@ -48,7 +48,7 @@ pub struct Place {
 /// One instance's changed lines. Its blocks stay allocated until it is passed to
 /// `ParkingArena::clear`.
 pub struct Diff {
-    /// The newest block, which is the only one that may have room.
+    /// The newest block, which is the only one that may have room; or `NONE`.
     first: u32,
     blocks: u32,
 }

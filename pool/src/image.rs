@@ -82,7 +82,8 @@ impl Image {
     }
 
     /// The page-aligned end of the guest's read-only memory. A very small image is padded with
-    /// zeros up to `arch::read_only_end`, as far as the trampoline may read.
+    /// zeros up to `arch::read_only_end`, because the trampoline (the host's code in the sandbox)
+    /// may read that far.
     pub(crate) fn constants_end(&self) -> usize {
         let end = self.code_end() + self.constants.len().next_multiple_of(abi::PAGE);
         end.max(crate::arch::read_only_end())

@@ -1,5 +1,5 @@
-//! Runs a group's init in a sandbox of any isolation. A template does this before it takes a
-//! snapshot.
+//! Runs a group's init, which is its stages' `on_init` hooks, in a sandbox of any isolation. A
+//! `Template` does this before it takes a snapshot.
 
 use crate::error::{Error, Step};
 use crate::isolation::ToolsError;
@@ -69,7 +69,8 @@ pub(crate) fn init(
         .map_err(|fault| InitError::Crashed(Box::new(sandbox.crash_report(fault))))
 }
 
-/// Runs the guest until it yields, faults or passes its time limits. A `Tick` must be running.
+/// Runs the guest until it yields, faults or passes its time limits. A `Tick`, the timer signal
+/// that preempts a guest, must be running.
 fn run_until_yield(sandbox: &mut dyn Sandbox, cpu_limit: Duration) -> Result<(), Fault> {
     let start = Instant::now();
     let mut used = Duration::ZERO;

@@ -1,8 +1,8 @@
 //! The kinds of sandbox with their properties, and the reasons why a machine may be unable to run
 //! one.
 //!
-//! The toolchain has its own table, in `config/isolations.py`. `tests/test_facts.py` holds the two
-//! together.
+//! The toolchain has its own table, in `config/isolations.py`. `tests/test_facts.py` checks that
+//! the two agree.
 
 use crate::error::{Error, Step};
 use nix::unistd::{SysconfVar, sysconf};

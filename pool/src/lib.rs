@@ -3,12 +3,13 @@
 //!
 //! In the order of a sandbox's life:
 //!
-//! - `image` checks a group's ELF file, and `program` lays it out with the host's trampoline.
+//! - `image` checks a group's ELF file, and `program` lays it out with the trampoline, the host's
+//!   code for entering and leaving a guest.
 //! - `template` runs the group's `init` and keeps a `snapshot` of its `memory`.
 //! - `sandbox` is the interface of every `isolation`, and has `process` and `kvm`. `microvm` has
-//!   the other two.
+//!   `firecracker` and `unikraft`.
 //! - `pipeline` is one instance's sandboxes. `spawner` makes pipelines, within the limits of
-//!   `reserve` and `headroom`, and `warm` keeps them ready.
+//!   `reserve` and `headroom`, and `warm_pool` keeps them ready.
 //! - `scheduler` chooses the instance that runs next, and `tick` preempts it.
 //! - `arena` holds the memory of parked instances.
 //!

@@ -23,7 +23,7 @@ use nix::unistd::{Whence, lseek};
 use std::{fs::File, io, os::fd::AsRawFd, sync::Arc};
 
 /// A sandbox with more pages is replaced, because resetting it would hold up the worker for longer
-/// than it saves.
+/// than reusing the sandbox saves.
 const MAX_RESET_PAGES: usize = 256;
 /// A sandbox with more pages is not parked.
 const MAX_PARKED_PAGES: usize = 1024;
@@ -152,7 +152,7 @@ impl Memory {
         if self.measure()? > MAX_RESET_PAGES * PAGE {
             return Err(Errno::EFBIG);
         }
-        // Pages are only ever added, so the list is still right if its length is.
+        // Pages are only ever added, so a list with the right number of pages is still correct.
         if self.size != self.pages.len() * PAGE {
             self.pages.clear();
             Self::for_each_page(&self.file, |offset| {
@@ -166,8 +166,8 @@ impl Memory {
         Ok(())
     }
 
-    /// Passes `visit` each line of the globals and the heap that differs from the snapshot. Fails
-    /// if `visit` refuses a line, or the file has over `MAX_PARKED_PAGES` pages.
+    /// Passes `visit` each 64-byte line of the globals and the heap that differs from the snapshot.
+    /// Fails if `visit` refuses a line, or the file has over `MAX_PARKED_PAGES` pages.
     pub fn visit_changes(&mut self, visit: LineVisitor) -> nix::Result<()> {
         let is_listed = self.list_pages().is_ok();
         if is_listed {

@@ -1,8 +1,9 @@
 //! Keeps descriptors and address space back from clients and sandboxes, so that the daemon can
 //! always answer its control socket. `headroom` does the same for mappings.
 //!
-//! **Descriptors** are rationed by number. Linux gives out the lowest free number, so a high number
-//! means that all below it are in use. Each use has a ceiling. From lowest to highest:
+//! **Descriptors** are rationed by number. Linux gives out the lowest free number, so getting a
+//! high number means that all the lower ones are in use. Each use has a ceiling. From lowest to
+//! highest:
 //!
 //! - sockets, once the host has many connections;
 //! - sandboxes;

@@ -1,8 +1,10 @@
 //! The spawner: the thread that makes and destroys one worker's sandboxes, because both can block.
 //!
-//! Each of the worker's warm pools shares a pair of queues and a count of orders with the spawner,
-//! and unparks it after a change. The spawner serves the warm pools round-robin, one pipeline at a
-//! time. Work that waits for a guest or for the kernel goes to short-lived helper threads.
+//! Each of the worker's warm pools shares a pair of queues and a count of *orders* (spares that it
+//! wants made) with the spawner, and wakes the spawner after a change. "Park" in this file is
+//! `thread::park`, and has nothing to do with parked instances. The spawner serves the warm pools
+//! round-robin, one pipeline (an instance's set of sandboxes) at a time. Work that waits for a
+//! guest or for the kernel goes to short-lived helper threads.
 
 mod backoff;
 

@@ -1,5 +1,5 @@
-//! A `Template` runs a group's init once, keeps the resulting snapshot, and makes any number of
-//! sandboxes that start from it.
+//! A `Template` runs a group's init (its stages' `on_init` hooks), keeps the resulting snapshot,
+//! and makes any number of sandboxes that start from it.
 //!
 //! This is where an `Isolation` becomes a type of sandbox. `process` and `kvm` are handled here,
 //! and microVMs by `microvm::VmTemplate`.

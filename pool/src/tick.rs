@@ -16,7 +16,8 @@ const SHORT_SLICE_NS: u64 = 100_000;
 /// How far `raise_thread_priority` lowers the thread's niceness.
 const NICENESS_BOOST: i32 = 10;
 
-/// A timer that signals the thread that made it. `Sandbox::run` can preempt only while it runs.
+/// A timer that signals the thread that made it. `Sandbox::run` can preempt a guest only while this
+/// timer is running.
 pub struct Tick {
     timer: Timer,
     running: bool,

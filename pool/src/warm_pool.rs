@@ -1,4 +1,6 @@
-//! The warm pool: the spare sandboxes of one chain on one worker. A *spare* is a whole `Pipeline`.
+//! The warm pool: the spare sandboxes of one chain on one worker. A *spare* is a whole `Pipeline`:
+//! a sandbox for each of the chain's groups. To *reset* a spare is to copy the snapshot back into
+//! its memory.
 //!
 //! The worker takes, resets and reuses spares, and decides how many there are to be. Making and
 //! destroying them can block, so the spawner thread does that. The two meet only in `SharedPool`.
@@ -134,9 +136,9 @@ impl WarmPool {
         }
     }
 
-    /// Gives one new spare its first run, so that no client waits for that. Only some sandboxes
-    /// leave this to the worker's own thread. The spare that will be taken next comes first.
-    /// Returns whether any spare needed it.
+    /// Gives one new spare its first run, so that no client waits for that. Only `kvm` on kernels
+    /// before Linux 6.13 leaves this run to the worker's own thread. The spare that will be taken
+    /// next comes first. Returns whether any spare needed it.
     pub fn prime_one(&mut self) -> bool {
         self.unprimed.by_ref().rev().any(|index| self.ready[index].prime())
     }

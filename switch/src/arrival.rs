@@ -12,8 +12,8 @@ use mma::abi::FORWARD;
 pub struct Arrival {
     /// When the gateway read the message. The message's deadline counts from this time.
     pub time_ns: u64,
-    /// The chain's number. A gateway sets the chain that listens for the message, or `UNCLAIMED`;
-    /// the lookup's verdict then replaces it.
+    /// The chain's number, which is the same for all of its versions. A gateway sets the chain that
+    /// listens for the message, or `UNCLAIMED` if none does; the lookup's verdict then replaces it.
     pub chain: u32,
     /// Set from the lookup's verdict.
     pub client: ClientKey,
@@ -24,9 +24,10 @@ pub struct Arrival {
     /// What the message means for its flow: `OPENS`, `CONTINUES`, `REPORTS_ERROR`, `ACCEPTED` or
     /// `RETURNS_COOKIE`.
     pub role: u8,
-    /// `FORWARD`, or `REPLY` for a packet from the uplink.
+    /// `FORWARD`, or `REPLY` for a packet from the uplink, the link on the far side of a middlebox.
     pub direction: u8,
-    /// The index at which each worker keeps a version of the chain. Set from the lookup's verdict.
+    /// The index of the chain's shard among a worker's shards, which is the same on every worker.
+    /// Set from the lookup's verdict.
     pub slot: u32,
 }
 
@@ -34,9 +35,9 @@ impl Arrival {
     /// The `chain` of a message that no chain listens for.
     pub const UNCLAIMED: u32 = u32::MAX;
 
-    /// A packet that starts a flow if it has none.
+    /// A packet that starts a flow, unless its flow exists already.
     pub const OPENS: u8 = 0;
-    /// A TCP packet that needs a flow, and is answered with a reset without one.
+    /// A TCP packet that needs a flow, and is answered with a TCP reset if there is none.
     pub const CONTINUES: u8 = 1;
     /// A reset or an ICMP error, which needs a flow and is never answered.
     pub const REPORTS_ERROR: u8 = 2;
@@ -49,7 +50,8 @@ impl Arrival {
         Self { chain, key, route, role, direction: FORWARD, ..Zeroable::zeroed() }
     }
 
-    /// Returns the TCP reset with which to refuse this message, or `None` if it gets no answer.
+    /// Returns the TCP reset with which to refuse this message, or `None` if such a message is
+    /// refused in silence.
     pub fn reset(&self) -> Option<Reset> {
         let is_answered = matches!(self.role, Self::OPENS | Self::CONTINUES | Self::RETURNS_COOKIE);
         if !self.key.is_tcp() || !is_answered {

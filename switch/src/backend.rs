@@ -11,16 +11,18 @@ use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 
 /// How many of a host name's addresses are kept. A connection tries them in turn.
 const MAX_ADDRESSES: usize = 4;
-/// Connections are counted by a keyed hash of the client's source, in this many buckets. Sources
-/// that collide share a count.
+/// Connections are counted by a keyed hash of the client's source (see `source_of`), in this many
+/// buckets. Sources that collide share a count.
 const SOURCE_BUCKETS: usize = 1024;
 /// One in this many of `max_connections` is reserved for sources that have few connections.
 const RESERVE_DIVISOR: usize = 8;
-/// A source has many connections once it holds the size of the reserve divided by this.
+/// A source with at least `reserve / MANY_DIVISOR` connections has many, and may not use the
+/// reserve.
 const MANY_DIVISOR: usize = 8;
 
 pub struct Backend {
     pub name: String,
+    /// The server's DNS name or IP address.
     pub host: String,
     pub port: u16,
     pub max_connections: usize,
@@ -35,7 +37,8 @@ pub struct Backend {
 /// The right to one of a backend's `max_connections`. Dropping the ticket gives the right back.
 pub struct Ticket {
     pub(crate) backend: Arc<Backend>,
-    /// The bucket of `connections_by_source` that counts this connection.
+    /// The bucket of `connections_by_source` that counts this connection, or `None` if it is not
+    /// for any one client.
     source: Option<usize>,
 }
 
@@ -78,7 +81,7 @@ impl Backend {
         }
     }
 
-    /// Looks up the host's addresses. After a failure the earlier addresses stay in use.
+    /// Looks up the addresses of `host`. After a failure the earlier addresses stay in use.
     ///
     /// It blocks, so a worker must not call it.
     pub fn resolve(&self) -> io::Result<()> {
@@ -92,6 +95,7 @@ impl Backend {
     }
 
     /// Takes one of the backend's connections for this client, or returns `None` at the limit.
+    /// Without a `client`, the connection counts toward no source.
     ///
     /// The last eighth of the connections is reserved for sources that have only a few, so that no
     /// source can take them all.

@@ -1,6 +1,7 @@
 //! A copy-on-write hash map, for large tables that workers read while the operator edits a copy.
 //!
-//! The entries are spread over shards, which clones share. An edit copies one shard and the list of
+//! The entries are spread over *shards*: small hash tables, which have nothing to do with a
+//! worker's shards of chains. Clones of a map share them. An edit copies one shard and the list of
 //! shards, both about the square root of the map's capacity. Reading allocates nothing.
 
 use ahash::RandomState;
@@ -46,11 +47,12 @@ impl<K: Hash + Eq + Clone, V: Clone> CowMap<K, V> {
         (hash >> 32) as usize & self.shard_mask()
     }
 
-    /// Returns a number for the key's entry, to pass to `by_number`. It is valid until the next
-    /// edit.
+    /// Returns a number for the key's entry, to pass to `by_number`. The number is valid until the
+    /// next edit.
     ///
-    /// The low `shard_bits` are the shard, and the rest is the index in that shard. So in a map of
-    /// capacity 1, the first entry is number 0.
+    /// The number's low `shard_bits` are the shard, and the rest is the index in that shard. A map
+    /// of capacity 1 has one shard, so its only entry is number 0. A plugin's globals are such a
+    /// map, and the interpreter relies on that number to address them without a lookup.
     pub fn number_of<Q: Hash + Equivalent<K> + ?Sized>(&self, key: &Q) -> Option<usize> {
         let hash = self.hasher.hash_one(key);
         let shard = self.shard_of(hash);

@@ -21,7 +21,8 @@ pub(crate) const MAPPED_IPV4_AT: usize = 12;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct FlowKey {
     pub client: [u8; 16],
-    /// The service's address; or for a flow through a middlebox, the remote end's.
+    /// The service's address; or for a flow through a middlebox, that of whatever the client is
+    /// talking to.
     pub service: [u8; 16],
     pub client_port: u16,
     pub service_port: u16,
@@ -40,7 +41,8 @@ impl FlowKey {
     /// Set in `protocol` for a flow that passes through this host, and does not end on it.
     pub(crate) const THROUGH: u16 = 0x100;
 
-    /// Whether the flow passes through this host, between the clients' link and the uplink.
+    /// Whether the flow passes through this host, between the clients' link and the uplink, which
+    /// leads to the rest of the network.
     pub fn is_through(&self) -> bool {
         self.protocol & Self::THROUGH != 0
     }

@@ -1,8 +1,9 @@
 //! The flows of one chain on one worker. All of the table's memory is reserved at the start.
 //!
-//! A flow has an id, which is its place in the table. A received packet finds its flow by
-//! `FlowKey`, and a guest's message finds it by instance and `conn`. Each instance also has its
-//! flows in LRU order, in a `Flows`, for timeouts and eviction.
+//! A flow has an id, which is its index in the table. A received packet finds its flow by
+//! `FlowKey`, and a guest's message finds it by instance and `conn`, the number by which the guest
+//! knows the flow. Each instance also has its flows in LRU order, in a `Flows`, for timeouts and
+//! eviction.
 
 use crate::wire::tcp;
 use crate::{FlowKey, Index, Route};
@@ -23,12 +24,12 @@ pub struct Flow {
     pub last_seen_ns: u64,
     /// The flow has ended, and stays in the table only until its instance has been told so.
     pub closed: bool,
-    /// The flow ended with a reset or a failure, and not with an orderly close.
+    /// The flow ended with a TCP reset or a failure, and not with an orderly close.
     pub broken: bool,
     /// The id of the flow's socket in `Streams`, if the host does its TCP.
     pub stream: Option<u32>,
     /// If the guest does the flow's TCP: the next sequence number that the client expects, which a
-    /// reset must carry.
+    /// TCP reset must carry.
     pub sequence: Option<u32>,
     /// The flow began with a SYN, and its client has not acknowledged the SYN-ACK.
     pub is_half_open: bool,
@@ -94,9 +95,9 @@ pub struct FlowTable {
     by_conn: Index,
     hasher: RandomState,
     max_per_instance: usize,
-    /// The unused places that all instances share. Each instance's first flow has a reserved place,
-    /// and only its further flows take these, so one client's many ports never displace another
-    /// client.
+    /// How many more flows fit in the room that all instances share. Each instance's first flow has
+    /// room reserved, and only its further flows count here, so one client's many ports never
+    /// displace another client.
     spare: usize,
 }
 
@@ -294,7 +295,8 @@ impl FlowTable {
         }
     }
 
-    /// Makes two flows neighbours in a list. `None` stands for that end of the list.
+    /// Makes two flows neighbours in a list. If either is `None`, the other becomes the list's
+    /// oldest or newest.
     fn join(&mut self, lru: &mut LruList, older: Option<u32>, newer: Option<u32>) {
         match older {
             Some(id) => self[id].newer = newer,

@@ -6,24 +6,25 @@ use std::os::fd::BorrowedFd;
 
 /// A part of a gateway that `Gateway::exchange` can replace while the gateway runs.
 pub enum Part {
-    /// For a packet gateway: which chain listens for what.
+    /// For a packet gateway: which chain listens on which address, protocol and port.
     Claims(Claims),
-    /// For a socket gateway: an index, and the listener to put there, or `None` to empty that
-    /// place. The index is at most one more than the highest so far.
+    /// For a socket gateway: an index, and the listener to put there, or `None` to remove the
+    /// listener that is there. The index is at most one more than the highest so far.
     Listener { index: usize, listener: Option<Listener> },
 }
 
 /// Where a gateway puts what it receives.
 pub trait Sink {
-    /// Takes a packet or a datagram. Returns false if no chain wants it, so that it may be
-    /// forwarded.
+    /// Takes a packet or a datagram. Returns false if no chain wants the packet, which the gateway
+    /// may then forward.
     fn take(&mut self, arrival: &mut Arrival, data: &[u8]) -> bool;
 
     /// Takes a new connection. Dropping the connection refuses it.
     fn accept(&mut self, arrival: &mut Arrival, connection: Connection);
 
-    /// Whether a chain might want a packet between these addresses. It is asked about a fragment,
-    /// whose ports are unknown, to decide whether to reassemble the packet or forward it as it is.
+    /// Whether a chain might want a packet between these addresses. The gateway asks this about a
+    /// fragment, whose TCP or UDP ports are unknown, to decide whether to reassemble the packet or
+    /// forward the fragment as it is.
     fn may_want(&self, addresses: &FlowKey) -> bool;
 
     /// Whether a frame that belongs to no flow, such as ARP, may be forwarded. `frame` is its
@@ -45,8 +46,8 @@ pub struct Sent {
 
 /// One worker's access to the network. No method blocks, and only `fds` allocates.
 pub trait Gateway: Send {
-    /// The descriptors of the gateway's ports, for the worker to poll. Listeners are not among
-    /// them.
+    /// The descriptors of the gateway's network ports (see `Port`), for the worker to poll. Socket
+    /// mode's listeners are not among them.
     fn fds(&self) -> Vec<BorrowedFd<'_>>;
 
     /// Swaps `part` with the gateway's own, so that the caller can free the old one. A part for the

@@ -34,6 +34,7 @@ impl Index {
     /// Makes an empty index for ids below `capacity`.
     pub fn new(capacity: usize) -> Self {
         Self {
+            // The `+ 1` gives even an index of capacity 0 the one bucket that is always in use.
             buckets: vec![0; BUCKETS_PER_ID * capacity + 1],
             entries: vec![[0; 2]; capacity],
             len: 0,

@@ -1,9 +1,9 @@
 //! The network side of a worker: it turns traffic into messages for instances, and back.
 //!
-//! A [`Gateway`] receives a message, from a [`port`] in packet mode or from a [`Listener`] in
-//! socket mode, and describes it in an [`Arrival`]. The [`lookup`] then chooses its chain and
-//! client, by the chains' rules or by a [`plugin`]. That chain's [`FlowTable`] maps the message to
-//! an instance, and remembers the [`Route`] for replies.
+//! A [`Gateway`] receives a message, from a [`port`] (a worker's access to a network interface) in
+//! packet mode or from a [`Listener`] in socket mode, and describes it in an [`Arrival`]. The
+//! [`lookup`] then chooses its chain and client, by the chains' rules or by a [`plugin`]. That
+//! chain's [`FlowTable`] maps the message to an instance, and remembers the [`Route`] for replies.
 //!
 //! [`stream`] holds the host's TCP sockets to clients and backends, [`wire`] parses and builds
 //! headers, and [`tap`] copies traffic for a capture.

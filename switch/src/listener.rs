@@ -17,7 +17,8 @@ const BIND_RETRIES: usize = 50;
 
 const BIND_PAUSE: Duration = Duration::from_millis(5);
 
-/// A UDP socket or a listening TCP socket, for one claim on one worker.
+/// A UDP socket or a listening TCP socket, for one claim on one worker. A claim is an address,
+/// protocol and port that a chain listens on.
 pub struct Listener {
     pub(crate) socket: Socket,
     pub(crate) address: SocketAddr,
@@ -67,8 +68,8 @@ fn bind_udp(address: SocketAddr, port_use: PortUse) -> io::Result<Socket> {
 
 /// Binds a socket, and tries again for a moment if its port is in use.
 ///
-/// A process that is being started has copies of the daemon's descriptors until it calls `exec`. So
-/// a socket that the daemon has just closed may still hold its port.
+/// A child process has copies of the daemon's descriptors until the child calls `exec`. So a socket
+/// that the daemon has just closed may still hold its port.
 fn bind_with_retries(protocol: u8, address: SocketAddr, port_use: PortUse) -> io::Result<Socket> {
     let bind = if protocol == TCP { bind_tcp } else { bind_udp };
     for _ in 0..BIND_RETRIES {

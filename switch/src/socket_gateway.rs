@@ -228,7 +228,7 @@ impl Gateway for SocketGateway {
     }
 
     fn send(&mut self, key: &FlowKey, route: &Route, _: u8, data: &[u8]) -> Result<Sent, Dropped> {
-        // The flow may have outlived its listener, and another may have taken that index.
+        // The flow may have outlived its listener, and another listener may have taken that index.
         let listener = self.listeners[route.socket as usize].as_ref().ok_or(Dropped::SendFailed)?;
         if listener.protocol != UDP || listener.address.port() != key.service_port {
             return Err(Dropped::SendFailed);

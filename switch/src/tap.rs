@@ -1,8 +1,8 @@
 //! Copies traffic for a packet capture.
 //!
-//! Each worker and each port has a `Tap`, which writes to a ring of its own. The capture chooses a
-//! `Point` and reads all the rings, through `Taps`. A tap never waits for that reader: a copy that
-//! does not fit the ring is counted as lost.
+//! Each worker and each network port (`Port`) has a `Tap`, which writes to a ring of its own. The
+//! capture chooses a `Point` and reads all the rings, through `Taps`. A tap never waits for that
+//! reader: a copy that does not fit the ring is counted as lost.
 
 use crate::port::{Frame, Link, Port};
 use crate::wire::ethernet::MACS_LEN;
@@ -19,9 +19,11 @@ use std::time::SystemTime;
 
 const RING_SLOTS: usize = 65_536;
 
-/// The place at which traffic is copied: nowhere, at the ports, or at an edge of a chain.
+/// The place at which traffic is copied: nowhere, at the ports, or at an edge of a chain, which is
+/// the boundary before or after a group.
 ///
-/// For an edge, the high half is the chain's number plus one, and the low half is the group.
+/// For an edge, the high half is the chain's number plus one, so that no edge equals `NONE` or
+/// `PORTS`. The low half is the index of the group after the edge.
 #[repr(transparent)]
 #[derive(Clone, Copy, Default, PartialEq, Pod, Zeroable)]
 pub struct Point(u64);
@@ -30,7 +32,8 @@ impl Point {
     pub const NONE: Self = Self(0);
     pub const PORTS: Self = Self(1);
 
-    /// The edge before this group of a chain. With the number of groups, the edge after the last.
+    /// The edge before the group with this index. If `group` is the number of groups, the edge
+    /// after the last.
     pub fn edge(chain: usize, group: usize) -> Self {
         Self(((chain as u64 + 1) << 32) | group as u64)
     }
@@ -70,7 +73,7 @@ pub struct Copied {
 pub struct Collected {
     /// In order of time.
     pub copies: Vec<Copied>,
-    /// How many more did not fit their ring.
+    /// How many more copies did not fit their ring.
     pub lost: u64,
 }
 

@@ -1,5 +1,6 @@
-/* Checks a request's head, and turns it into the strings of runtime/request.h. To prevent request
- * smuggling, it refuses any request whose end two servers might find in different places. */
+/* Checks a request's head, and turns it into "strings": the method, path, query and headers, as
+ * runtime/request.h lays them out. To prevent request smuggling, it refuses any request whose end
+ * two servers might find in different places. */
 #include "http.h"
 #include <ctype.h>
 

@@ -1,6 +1,13 @@
 /* The hooks of the `http` stage, and the state machine that cuts a stream into requests. A
  * connection has one request at a time: a pipelined request waits until the one before it is
- * answered. */
+ * answered.
+ *
+ * A request goes to the next stage as its "strings" (the method, path, query and headers, as
+ * runtime/request.h lays them out) and then its body. A long body takes several messages, or parts.
+ * Each part repeats the strings, and all but the last have `more` set.
+ *
+ * After fwp_abort the runtime refuses every send, and on_close follows. So an abort need not set
+ * the state to CLOSED, unless it would be wrong to parse the rest of the message. */
 #include "http.h"
 #include <ctype.h>
 #include <stdlib.h>
@@ -33,8 +40,9 @@ static void buffer_free(struct buffer *buffer)
     *buffer = (struct buffer){0};
 }
 
-/* Passes on a full part of a long body, and keeps the request's strings for the next part. It is
- * out of line so that its callers need no frame of variable size. */
+/* Passes on a full part of a long body, and cuts `request` back to the strings, ready for the next
+ * part. The next stage may answer before the last part, so a response is accepted from here on. The
+ * function is out of line so that its callers need no frame of variable size. */
 __attribute__((noinline)) static void forward_part(struct connection *connection)
 {
     struct buffer *request = &connection->request;
@@ -84,8 +92,9 @@ static void take_chunk_line(struct connection *connection, const uint8_t *text, 
     connection->body_len += connection->left;
 }
 
-/* Handles `text`, which ends in a line feed. A head is handled only when it is whole: until `text`
- * ends in a blank line, this does nothing and returns false. */
+/* Handles `text`, which ends in a line feed, and returns whether it was used up. In the state HEAD,
+ * `text` is not one line but all of the head so far. Until that ends in a blank line, this only
+ * checks that the last line ends in CRLF, and returns false. */
 static bool take_line(struct connection *connection, const uint8_t *text, size_t len)
 {
     if (len < 2 || text[len - 2] != '\r') {
@@ -109,7 +118,7 @@ static bool take_line(struct connection *connection, const uint8_t *text, size_t
     return true;
 }
 
-/* The status for a line that is too long with the bytes that have just come. */
+/* The status for a head or a line that the latest bytes would make too long. */
 static int status_for_long_line(const struct connection *connection)
 {
     const struct buffer *line = &connection->line;
@@ -124,7 +133,8 @@ static size_t read_line(struct connection *connection, const uint8_t *data, size
 {
     struct buffer *line = &connection->line;
     const uint8_t *end;
-    /* A head or a line that is whole in this message needs no copy. */
+    /* If nothing is buffered, try the bytes where they lie: offer take_line everything up to each
+     * line feed in turn. A head or a line that is whole in this message thus needs no copy. */
     for (size_t at = 0; !line->len && (end = memchr(data + at, '\n', len - at));) {
         at = (size_t)(end - data) + 1;
         if (at > MAX_HEAD)
@@ -132,6 +142,7 @@ static size_t read_line(struct connection *connection, const uint8_t *data, size
         if (take_line(connection, data, at))
             return at;
     }
+    /* Otherwise add up to one line to the buffer, and offer take_line the whole buffer. */
     end = memchr(data, '\n', len);
     len = end ? (size_t)(end - data) + 1 : len;
     if (line->len + len > MAX_HEAD)
@@ -142,7 +153,8 @@ static size_t read_line(struct connection *connection, const uint8_t *data, size
     return len;
 }
 
-/* Reads bytes of a body or a chunk. Returns how many it consumed. */
+/* Reads bytes of a body or a chunk. Returns how many it consumed. That is 0 if the current part was
+ * full: the part is then passed on, and the caller calls again. */
 static size_t read_body(struct connection *connection, const uint8_t *data, size_t len)
 {
     size_t room = connection->strings_len + MAX_PART - connection->request.len;
@@ -210,6 +222,7 @@ static void on_reply(struct fwp_msg *msg)
      * answer the rest of the body too. */
     if (connection->reading != COMPLETE)
         connection->keeps_alive = false;
+    /* response_take returns true once the response is over. If it failed, it has closed already. */
     if (response_take(connection, msg) && connection->reading != CLOSED)
         end_response(connection);
     waiting_update(connection);
@@ -231,6 +244,9 @@ static void on_end(uint32_t conn, enum fwp_direction direction)
     struct connection *connection = fwp_context(conn);
     if (!connection)
         return;
+    /* With FWP_REPLY it is the next stage that has ended, not the client. The flag then does no
+     * harm, because the connection is closed at once. A client that ends after a whole request
+     * still gets its response. */
     connection->client_ended = true;
     if (direction == FWP_REPLY || connection->reading != COMPLETE) {
         connection->reading = CLOSED;

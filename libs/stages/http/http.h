@@ -42,8 +42,9 @@ struct connection {
     uint32_t conn;
     enum reading reading;
     struct buffer line; /* a head or a line that is not whole yet */
-    /* The next message for the later stages: the request's strings, as runtime/request.h lays them
-     * out, and then the part of the body that has not been passed on. */
+    /* The next message for the later stages: the request's strings (its method, path, query and
+     * headers), as runtime/request.h lays them out, and then the part of the body that has not been
+     * passed on. */
     struct buffer request;
     size_t strings_len, trailers_len;
     uint64_t left;     /* bytes still to come, of the body or of the current chunk */
@@ -87,7 +88,8 @@ char *target_put(char *to, struct bytes target);
 /* response.c */
 /* Answers with an error status, and closes the connection; or resets it in mid-response. */
 void response_refuse(struct connection *connection, int status);
-/* Sends the next stage's response, or a part of it. Returns whether the response is over. */
+/* Sends the next stage's response, or a part of it. Returns whether the response is over: `msg` was
+ * its last part, or it was invalid and the connection has been closed. */
 bool response_take(struct connection *connection, struct fwp_msg *msg);
 
 /* waiting.c. The client's timeouts. */

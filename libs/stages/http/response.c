@@ -1,5 +1,6 @@
 /* Turns a later stage's response (runtime/request.h) into HTTP/1.1. That stage may be in another
- * group, so nothing in the response is trusted. */
+ * group, so nothing in the response is trusted. A response may come in several messages, all but
+ * the last with `more` set. */
 #include "../../runtime/request.h"
 #include "../http_date.h"
 #include "http.h"
@@ -205,7 +206,8 @@ static char *put_head(char *to, struct connection *connection, struct fwp_msg *m
     return put_text(has_date ? to : put_date(to), "\r\n");
 }
 
-/* Answers 500 in place of a bad response. Returns true, as response_take must: it is over. */
+/* Answers 500 in place of a bad response. Returns true, for response_take to return: the response
+ * is over. */
 static bool fail(struct connection *connection, const char *why)
 {
     fwp_log("a response was not sent: %s", why);

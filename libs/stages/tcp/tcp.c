@@ -1,5 +1,7 @@
 /* The `tcp` stage: ends TCP with lwIP, and gives the later stages a stream for each connection.
- * This file joins lwIP's callbacks to the stage's hooks, and wire.c handles the packets. */
+ * This file joins lwIP's callbacks to the stage's hooks, and wire.c handles the packets. A pcb is
+ * lwIP's record of a connection. The remote address in a pcb is not the client's, but the
+ * connection's number. */
 #include "../inet.h"
 #include "../timeouts.h"
 #include "wire.h"
@@ -160,7 +162,8 @@ static bool is_udp(const struct fwp_msg *msg)
     return fwp_peer(msg->conn)->protocol == INET_UDP;
 }
 
-/* Takes over the pcb that lwIP has just made for the connection's SYN. */
+/* Takes over the pcb that lwIP has just made for the connection's SYN. On a SYN, `more` says that
+ * the host has already answered with a SYN cookie. */
 static void adopt_pcb(struct connection *connection, struct tcp_pcb *pcb, const struct fwp_msg *syn)
 {
     connection->pcb = pcb;

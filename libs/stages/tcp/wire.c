@@ -1,5 +1,9 @@
 /* Stands in for lwIP's IP layer, as wire.h describes: wire_input feeds lwIP, and lwIP sends through
- * ip4_output_if. */
+ * ip4_output_if.
+ *
+ * lwIP never sees a real address or port. A connection's number serves as the client's IPv4
+ * address, so the address of a segment that lwIP sends can be passed to fwp_peer and
+ * fwp_context. */
 #include "wire.h"
 #include "../inet.h"
 #include <lwip/ip.h>
@@ -12,6 +16,7 @@ enum {
 /* What lwIP's own IP layer would define. */
 struct ip_globals ip_data;
 const ip_addr_t ip_addr_any;
+/* lwIP's one interface. Its address is made up: any will do but 0, which means "no address". */
 static struct netif interface = {.ip_addr = {1}};
 struct netif *netif_default = &interface;
 
@@ -70,6 +75,7 @@ static void handle_icmp_error(struct connection *connection, const struct fwp_ms
     if (!is_too_big || !pcb || icmp->len < at + sizeof number)
         return;
     memcpy(&number, icmp->data + at, sizeof number);
+    /* Bytes 6 and 7 of the error are the path's MTU: ICMP's field, or the low half of ICMPv6's. */
     uint16_t mss = wire_mss(fwp_peer(connection->conn), inet_get16(icmp->data + 6));
     if (mss >= connection->mss || !TCP_SEQ_BETWEEN(lwip_ntohl(number), pcb->lastack, pcb->snd_nxt))
         return;
@@ -96,6 +102,8 @@ void wire_input(struct connection *connection, struct fwp_msg *msg)
     ip_data.current_iphdr_src.addr = connection->conn;
     ip_data.current_iphdr_dest = interface.ip_addr;
     uint32_t acknowledgement; /* where the host puts its cookie; see ABI_EVENT_DATA */
+    /* On a SYN, `more` says that the TCP header's acknowledgement field, at byte 8, holds a cookie.
+     * memcpy returns its destination, so `cookie` then points to the copy. */
     cookie = msg->more ? memcpy(&acknowledgement, header + 8, sizeof acknowledgement) : NULL;
     tcp_input(segment, &interface);
     cookie = NULL;
@@ -134,6 +142,8 @@ err_t ip4_output_if(struct pbuf *segment, const ip4_addr_t *source, const ip4_ad
             lwip_htons(inet_checksum(inet_sum(inet_pseudo_sum(peer, len), bytes, len)));
         struct fwp_msg msg = {.data = bytes, .len = len, .conn = connection->conn};
         inet_write_header(&msg, peer);
+        /* fwp_forward sends in the message's own direction. inet_write_header has made that
+         * FWP_REPLY, so the packet goes to the client. */
         if (fwp_forward(&msg) == FWP_FULL)
             return ERR_MEM;
     } while (at < segment->tot_len);

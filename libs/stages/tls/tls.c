@@ -62,8 +62,9 @@ static void on_init(void)
 static void on_open(uint32_t conn)
 {
     fwp_hold_open(); /* until the handshake is done */
-    /* This fact must come from this stage, or an earlier group that was taken over could claim any
-     * client's identity. */
+    /* A fact is a named string that a stage attaches to a connection for the later stages. This one
+     * must come from this stage. Otherwise an attacker who had taken over an earlier group could
+     * claim any client's identity. */
     if (verifies_clients && fwp_fact(conn, "client_certificate")) {
         fwp_abort(conn);
         return;
@@ -106,7 +107,8 @@ static void open_with_facts(uint32_t conn, const void *session)
         }
         free((void *)values[n].data);
     }
-    /* If this failed and the connection lived on, the first send would open it without facts. */
+    /* If fwp_open failed and the connection lived on, the first send would open the connection
+     * without facts. */
     if (fwp_open(conn, facts) != FWP_OK)
         fwp_abort(conn);
 }

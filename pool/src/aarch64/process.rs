@@ -1,6 +1,6 @@
 //! The 64-bit Arm details of a `process` sandbox, for `sandbox/lockdown.rs`. Most of this file
-//! finds out which optional registers the processor has, since the trampoline must wipe each of
-//! them.
+//! finds out which optional registers the processor has, since the trampoline (the host's code in
+//! the sandbox) must wipe each of them before it enters the guest.
 
 use crate::error::{Error, Step};
 use crate::memory::Memory;
@@ -96,8 +96,7 @@ fn auxiliary_value(entry: c_ulong) -> u64 {
 }
 
 /// The end of the user address space, which `munmap` refuses to go past. It depends on how the
-/// kernel was built. It is found from `AT_RANDOM`, which points into the initial stack just below
-/// it.
+/// kernel was built. `AT_RANDOM` points into the initial stack, which is just below that end.
 pub fn user_space_end() -> usize {
     (auxiliary_value(libc::AT_RANDOM) as usize).next_power_of_two()
 }

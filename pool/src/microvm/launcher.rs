@@ -1,6 +1,6 @@
 //! The daemon's `launch` subcommand, which `Vmm::start` runs in a new process. It moves that
-//! process into namespaces of its own, makes a tap and a folder there, and executes Firecracker or
-//! its jailer.
+//! process into namespaces of its own, makes a tap (a virtual Ethernet interface for the guest) and
+//! a folder there, and executes Firecracker or its jailer.
 //!
 //! The tap is alone in an unnamed network namespace without addresses, and the files are on a
 //! private tmpfs. So a guest has nothing to reach, and nothing is left behind when the process

@@ -2,9 +2,9 @@
 //!
 //! A microVM shares no memory with the host. Each side has its own copy of the rings, and the MMA
 //! checks the host's copy like any other. In one *exchange*, the host sends the inbox's unconsumed
-//! slots over the `Link`, the guest handles them, and the guest sends back the outbox slots that it
-//! filled. Either side pauses after a window of datagrams, until the other sends `LINK_GO_ON`.
-//! `abi.h` defines the datagrams.
+//! slots (a ring's 64-byte units) over the `Link`, the guest handles them, and the guest sends back
+//! the outbox slots that it filled. Either side pauses after a window of datagrams, until the other
+//! sends `LINK_GO_ON`. `abi.h` defines the datagrams.
 
 use super::crash::{self, ConsoleCrash};
 use super::link::{Arp, Link, MAX_BODY, MAX_FRAME, Received};
@@ -32,7 +32,8 @@ const MAX_FRAMES_IN_EXCHANGE: usize = 4 * RING_SLOTS / abi::LINK_SLOTS;
 /// How often to refresh the guest's ARP cache: well within the five minutes for which Unikraft's
 /// network stack keeps an entry.
 const ARP_INTERVAL: Duration = Duration::from_secs(60);
-/// Long enough for a clone to answer its client's first message.
+/// Long enough for a clone, a microVM that was restored from the snapshot, to answer its client's
+/// first message.
 const HEAD_START: Duration = Duration::from_millis(2);
 /// How often a guest that is starting is polled and pinged.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -43,9 +44,9 @@ static HEAD_START_ENDS: AtomicU64 = AtomicU64::new(0);
 
 /// Delays a restore until the last clone to get a client has had time to reply.
 ///
-/// Taking a clone from a warm pool orders its replacement. If that started at once on the same
-/// core, it would get whole time slices ahead of the first reply. This sleeps only once, so a
-/// stream of clients cannot stall it.
+/// Taking a clone from a warm pool orders its replacement. If the restore started at once on the
+/// same core, it would get whole time slices ahead of the first reply. This function sleeps only
+/// once, so a stream of clients cannot put the restore off for ever.
 pub(crate) fn wait_for_head_start() {
     let end = Duration::from_nanos(HEAD_START_ENDS.load(Relaxed));
     std::thread::sleep(end.saturating_sub(clock::read(ClockId::CLOCK_MONOTONIC)));
@@ -321,7 +322,7 @@ impl MicroVm {
     }
 
     /// Copies the guest's two ring indices into the host's control block. The outbox's head is set
-    /// to cover only the slots that came, and it is a fault if the guest claims another.
+    /// to cover only the slots that came, and it is a fault if the guest states a different head.
     fn store_indices(&mut self, exchange: &Exchange, header: &abi::Link) -> Result<(), Fault> {
         self.mirror.write(abi::CONTROL + abi::INBOX_TAIL, &header.inbox_tail.to_ne_bytes());
         self.mirror

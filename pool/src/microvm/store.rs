@@ -81,7 +81,7 @@ impl SnapshotStore {
     pub(crate) fn save(&self, state: &[u8], memory: &[u8], load_address: u64) -> io::Result<()> {
         let seal = Self::seal(state, memory, load_address);
         let files = [("state", state), ("memory", memory), ("seal", seal.as_bytes())];
-        // Running clones may have the old files mapped, so those are unlinked and never
+        // Running microVMs may have the old files mapped, so those are unlinked and never
         // overwritten.
         let remove_all = || {
             for (name, _) in files {

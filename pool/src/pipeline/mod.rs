@@ -19,7 +19,8 @@ use std::{ops::Range, os::fd::BorrowedFd, time::Duration};
 
 /// The time of a timer that is not set.
 pub const NEVER: u64 = u64::MAX;
-/// A guest's time slice. The guest is preempted at the first tick after this.
+/// A guest's time slice. The guest is preempted at the first tick (the worker's periodic timer
+/// signal) after this.
 const SLICE: Duration = Duration::from_micros(250);
 
 struct Group {
@@ -85,7 +86,7 @@ impl Drop for Pipeline {
 
 /// The memory that a delivery to one group touches.
 pub struct GroupAddresses {
-    /// The first slot of the group's inbox.
+    /// The start of the ring that is the group's inbox.
     pub first_slot: usize,
     /// The inbox's `Producer`.
     pub inbox: usize,
@@ -143,8 +144,8 @@ impl Pipeline {
         self.groups.iter_mut().any(|group| group.sandbox.is_lost())
     }
 
-    /// Resets every sandbox to its snapshot, for another client. If this returns false, the
-    /// pipeline must be dropped.
+    /// Resets every sandbox's memory to its snapshot, for another client. If this returns false,
+    /// the pipeline must be dropped.
     pub fn recycle(&mut self) -> bool {
         for group in &mut self.groups {
             group.state = GroupState::IDLE;
@@ -256,7 +257,8 @@ impl Pipeline {
         self.states().map(|state| state.busy).max().unwrap_or_default()
     }
 
-    /// Gives microVMs the lowest priority in Linux's scheduler, until they get their next batch.
+    /// Gives microVMs the lowest priority in Linux's scheduler, until they get their next batch of
+    /// messages.
     pub fn lower_priority(&mut self) {
         self.set_priority(Priority::Lowest);
     }

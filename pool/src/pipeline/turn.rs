@@ -46,8 +46,9 @@ impl Pipeline {
     /// enough for a request and its reply. A group that spends over `cpu_limit` on one message
     /// crashes.
     ///
-    /// `batch_end` is a position in the first inbox. Messages past it wait for a later turn, unless
-    /// a reply is queued behind them or needs their room.
+    /// `batch_end` is a position in the first inbox, from `Producer::pushed`. Messages past that
+    /// position wait for a later turn, unless a reply is queued behind them or needs their room.
+    /// With `None`, no message is held back.
     pub fn advance(
         &mut self,
         cpu_limit: Duration,
@@ -118,7 +119,8 @@ impl Pipeline {
     ///
     /// The groups are first forced to run, since flow control means that a guest can always take a
     /// stream's data. If no group consumes anything, the next message of the group `blocked` is
-    /// dropped. That is allowed for a packet or a datagram, or after an exit; otherwise it crashes.
+    /// dropped. That is allowed for a packet or a datagram, or after an exit; otherwise the group
+    /// counts as crashed.
     fn break_deadlock(&mut self, blocked: usize) -> Progress {
         let mut any_forced = false;
         for Group { sandbox, state } in &mut self.groups {
@@ -197,8 +199,8 @@ impl Pipeline {
         let was_forced = std::mem::take(&mut state.forced);
         state.stuck = was_forced && !has_consumed;
         if was_forced && has_consumed {
-            // The guest's outbox may have been too full for a timer request, so wake it to ask
-            // again.
+            // The guest's outbox may have been too full for a timer request. So make the guest's
+            // timer due at once, and the guest will ask again.
             state.wake_ns = 0;
         }
         if state.busy > cpu_limit || state.interrupted_ns.is_some() {
@@ -214,7 +216,7 @@ impl Pipeline {
         Ok(())
     }
 
-    /// Moves a group's output to its neighbours and to `host`. An immediate exit and a timer
+    /// Moves a group's output to its neighbours and to `sink`. An immediate exit and a timer
     /// request are recorded in the group's state instead.
     fn empty_outbox(&mut self, index: usize, sink: &mut dyn MessageSink) -> Result<Emptied, Fault> {
         let (before, rest) = self.groups.split_at_mut(index);
@@ -224,8 +226,8 @@ impl Pipeline {
         let Group { sandbox, state } = &mut current[0];
         Ok(sandbox.mailbox().empty_outbox(previous, next, |message, inbox| {
             match message.header.event {
-                // With `more` set, the exit waits for the instance's streams, which is up to
-                // `host`.
+                // On an exit, `more` means "only after the instance's streams have closed". `sink`
+                // gets that kind of exit, and does the waiting.
                 abi::EVENT_EXIT if message.header.more == 0 => state.exited = true,
                 abi::EVENT_TIMER => {
                     let mut time = [0; size_of::<u64>()];

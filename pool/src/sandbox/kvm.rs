@@ -2,7 +2,8 @@
 //! runs in user mode, on the worker's own thread, and yields by writing to a page that has no
 //! memory behind it.
 //!
-//! This file has the machine's life cycle. `x86_64/kvm.rs` has its registers and page tables.
+//! The *trampoline* is the host's code in the sandbox, which yields and wipes the registers. This
+//! file has the machine's life cycle. `x86_64/kvm.rs` has its registers and page tables.
 
 use super::{Outcome, Sandbox};
 use crate::arch::kvm as cpu;
@@ -78,8 +79,8 @@ impl MachineConfig {
         let cpuid =
             kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).step("read KVM's CPU features")?;
         let program = sealed_file(&cpu::program(image, features)).step("store the image")?;
-        // The file's first page is left out. Its address is the doorbell, which has no memory
-        // behind it.
+        // The file's first page is left out. Its address is the doorbell, which a guest writes to
+        // in order to yield, and which must have no memory behind it.
         let program = MmapOptions::new()
             .offset(abi::PAGE as u64)
             .map_raw_read_only(&program)
@@ -105,7 +106,7 @@ enum State {
 enum Exit {
     Yielded,
     Faulted(FaultSite),
-    /// A signal came, usually the tick.
+    /// A signal came, usually the worker's periodic timer (`Tick`).
     Interrupted,
 }
 

@@ -1,8 +1,10 @@
 //! Builds the executable of a `process` sandbox, and its seccomp filters.
 //!
-//! The executable is the trampoline, the image and a table of system calls. At boot the trampoline
-//! makes those calls, which unmap everything else, map the guest's memory, drop all privileges and
-//! install the strict filter. It then yields. All that precedes the image's first instruction.
+//! The executable is the trampoline (the host's code for entering and leaving the guest), the image
+//! and a table of system calls. At boot the trampoline makes those calls, which unmap everything
+//! else, map the guest's memory, drop all privileges and install the strict filter. The trampoline
+//! then yields, which gives the processor back to the daemon. All of this happens before the
+//! image's first instruction.
 
 use crate::fault::FaultSite;
 use crate::program::{ISOLATION_DATA, PROGRAM, Program, Region, Trampoline, read_only_regions};
@@ -70,8 +72,8 @@ const fn verdict(action: u32) -> sock_filter {
 }
 
 /// The first of a sandbox's two filters, which turns `YIELD` into a notification to the daemon.
-/// `spawn` installs it to get the listener. It allows every other call, but the stricter filter
-/// wins.
+/// `spawn` installs it to get the listener. This filter allows every other call, but
+/// `strict_filter` later forbids them, and the stricter verdict wins.
 pub const NOTIFY_FILTER: [sock_filter; 5] = [
     // This load is only for speed. Linux emulates each new filter for every system call number, to
     // cache the calls that are always allowed. A load of anything but the number or the

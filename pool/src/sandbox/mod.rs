@@ -28,7 +28,8 @@ pub fn wall_clock_limit(cpu_limit: Duration) -> Duration {
     cpu_limit * 16 + Duration::from_secs(10)
 }
 
-/// One isolated copy of a group. The code inside it is the *guest*, and is not trusted.
+/// One isolated copy of a group. The code inside it is the *guest*, and is not trusted. A guest
+/// *yields* when it gives the processor back to the host.
 pub trait Sandbox: Send {
     /// The host's ends of the guest's rings.
     fn mailbox(&mut self) -> &mut Mailbox;
@@ -43,7 +44,8 @@ pub trait Sandbox: Send {
     fn is_lost(&mut self) -> bool;
 
     /// Lets the guest work on its inbox, or resume where it was preempted. The calling thread's
-    /// `Tick` must be running: the first tick after `budget` preempts the guest.
+    /// `Tick` must be running: it is a periodic timer signal, and the first tick after `budget`
+    /// preempts the guest.
     fn run(&mut self, budget: Duration) -> Outcome;
 
     /// For a microVM, the descriptors to poll after `Outcome::Pending`. Call `run` again when
@@ -60,8 +62,8 @@ pub trait Sandbox: Send {
         }
     }
 
-    /// Asks a pending guest to fault, so that it reports a backtrace. Returns whether the request
-    /// was sent.
+    /// Asks a guest that is still running (`Outcome::Pending`) to fault, so that it reports a
+    /// backtrace. Returns whether the request was sent.
     fn interrupt(&mut self) -> bool {
         false
     }
@@ -84,8 +86,8 @@ pub trait Sandbox: Send {
     /// Brings `size` up to date.
     fn measure(&mut self) {}
 
-    /// For parking: passes `visit` each line of a yielded guest's memory that differs from the
-    /// snapshot. Returns false if `visit` refused a line, or the sandbox cannot be parked.
+    /// For parking: passes `visit` each 64-byte line of a yielded guest's memory that differs from
+    /// the snapshot. Returns false if `visit` refused a line, or the sandbox cannot be parked.
     fn visit_changes(&mut self, _visit: LineVisitor) -> bool {
         false
     }

@@ -1,9 +1,10 @@
 //! The `process` isolation: a process that maps only its image and its memory, and whose one
-//! permitted system call is the yield. `spawn` starts it, and `lockdown` builds what it executes.
+//! permitted system call is the *yield*, by which the guest gives the processor back. `spawn`
+//! starts it, and `lockdown` builds what it executes.
 //!
 //! A yield reaches the host as a seccomp notification, and the host's response resumes the guest,
-//! which lets the two swap on one core. The trampoline reports a fault through the same call, in
-//! its arguments. The host preempts with SIGSTOP.
+//! which lets the two swap on one core. The trampoline, which is the host's code in the sandbox,
+//! reports a fault through the same call, in its arguments. The host preempts with SIGSTOP.
 
 use super::spawn::{self, Child};
 use super::{Outcome, Sandbox, lockdown};
@@ -97,7 +98,8 @@ impl Process {
             .map(drop)
     }
 
-    /// Waits for the next notification. At the first tick past `deadline` the error is `ETIMEDOUT`.
+    /// Waits for the next notification. At the first tick (the thread's periodic timer signal) past
+    /// `deadline` the error is `ETIMEDOUT`.
     fn receive(&self, deadline: Instant) -> nix::Result<libc::seccomp_notif> {
         loop {
             // SAFETY: the structure is all integers, and the kernel wants it zeroed.

@@ -2,8 +2,8 @@
 //! descriptors.
 //!
 //! As with `vfork`, the child shares the daemon's memory until it executes the program from
-//! `lockdown`. At first it shares the descriptor table too, which is how the seccomp listener that
-//! it makes ends up in the daemon.
+//! `lockdown`. At first the child shares the descriptor table too, so the seccomp listener that the
+//! child makes ends up in the daemon.
 
 use super::lockdown;
 use crate::error::{Error, Step};
@@ -51,9 +51,9 @@ struct Handover<Fd> {
     memory: Fd,
 }
 
-/// Claimed for the first sandbox, while low numbers are free, and reused for every later one. A
-/// child copies the descriptor table only up to these, and so needs no room for the daemon's
-/// thousands.
+/// Two descriptors that are opened for the first sandbox, while low numbers are free, and reused
+/// for every later one. A child copies the descriptor table only up to these, and so needs no room
+/// for the daemon's thousands.
 static HANDOVER_FDS: Mutex<Option<Handover<OwnedFd>>> = Mutex::new(None);
 
 const CHILD_STACK_SIZE: usize = 64 << 10;

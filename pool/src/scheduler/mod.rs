@@ -1,6 +1,7 @@
 //! Chooses the job that a worker runs next: earliest deadline first (EDF), with a virtual clock for
 //! each tenant that holds it to its weighted share of the core. The queues are timing wheels, so
-//! each operation takes constant time, and deadlines within one slot (0.52 ms) count as equal.
+//! each operation takes constant time, and deadlines within one *slot*, a wheel's 0.52 ms unit of
+//! time, count as equal.
 //!
 //! **The rule.** A job that runs for `t` advances its tenant's virtual clock by `t × (sum of the
 //! waiting tenants' shares) / (this tenant's share)`. The next tenant to run is the one with the

@@ -2,8 +2,8 @@
 //! in 64-bit user mode, with virtual addresses equal to physical ones.
 //!
 //! The guest cannot see its page tables. Its only ways into ring 0 are an exception and a system
-//! call, and each leads to its own `hlt` in the trampoline. The host tells the cause from where the
-//! processor halted.
+//! call, and each leads to its own `hlt` in the trampoline, which is the host's code in the
+//! sandbox. The host tells the cause from where the processor halted.
 
 use super::{
     CPUID_EXTENDED_FEATURES, CPUID_XSAVE, DOORBELL, HAS_FSGSBASE, HAS_PKRU, ISOLATION_DATA,

@@ -1,4 +1,5 @@
-//! All that depends on an x86-64 processor: the trampoline, and how each isolation sets a guest up.
+//! All that depends on an x86-64 processor: the trampoline (the host's code for entering and
+//! leaving a guest), and how each isolation sets a guest up.
 
 pub mod kvm;
 pub mod process;

@@ -1,9 +1,10 @@
-//! The plugin's answer for each flow. Unlike the cache of verdicts, the answers outlast a change
-//! of policy, so that a deploy does not make the plugin judge open flows again.
+//! The lookup plugin's answer for each flow. The lookup combines an answer with the policy (the
+//! chains' rules and subscribers) to reach a verdict. Cached verdicts are forgotten when the policy
+//! changes, but answers are kept, so that a deploy does not make the plugin judge open flows again.
 //!
 //! The table is a segmented LRU. A flow is on probation until its second packet, and is protected
 //! from then on. Only flows on probation are evicted, so a flood of single packets cannot displace
-//! an established flow's answer.
+//! a protected flow's answer.
 
 use super::cache_key::CacheKey;
 use crate::Index;
@@ -102,7 +103,7 @@ impl Answers {
     }
 
     /// Returns the flow's answer, and protects its record. Returns `None` if there is no answer, or
-    /// if the plugin or a map entry that it read has changed since.
+    /// if the plugin, or a map entry that the plugin read, has changed since.
     pub(super) fn get(&mut self, hash: u64, key: &CacheKey, plugin: &Plugin) -> Option<Answer> {
         let id = self.find(hash, key)?;
         self.unlink(id);
@@ -115,7 +116,8 @@ impl Answers {
         (record.fingerprint == plugin.fingerprint(&record.reads)).then_some(record.answer)
     }
 
-    /// Stores a flow's answer. A new flow starts on probation, and a known flow keeps its place.
+    /// Stores a flow's answer. A new flow starts on probation, and a known flow keeps its position
+    /// in its list.
     pub(super) fn insert(
         &mut self,
         hash: u64,

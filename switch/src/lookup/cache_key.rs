@@ -1,4 +1,5 @@
-//! The key under which the lookup remembers a verdict, and a plugin's answer.
+//! The key under which the lookup remembers its verdict on a flow (which chain and client the flow
+//! is for), and a plugin's answer.
 
 use crate::{Arrival, FlowKey};
 use mma::abi::FORWARD;

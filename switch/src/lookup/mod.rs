@@ -24,7 +24,7 @@ use cache_key::CacheKey;
 use hashbrown::HashTable;
 use std::sync::Arc;
 
-/// How many verdicts a worker caches. Each direction of a flow has its own. A place in the cache
+/// How many verdicts a worker caches. Each direction of a flow has its own. An index into the cache
 /// must fit a `u16`.
 const CACHE_CAPACITY: usize = 1 << 16;
 
@@ -48,7 +48,7 @@ pub struct Hint {
 /// All are 0 until the worker has delivered on the flow.
 #[derive(Clone, Copy, Default)]
 pub struct PrefetchAddresses {
-    /// The first slot of the inbox's ring.
+    /// The start of the ring that is the guest's inbox.
     pub first_slot: usize,
     /// The host's end of that ring.
     pub inbox: usize,
@@ -69,12 +69,12 @@ pub struct Lookup {
     policy: Arc<Policy>,
     /// The cache. Once it is full, entries are replaced first in, first out.
     entries: Vec<Entry>,
-    /// The place of each entry in `entries`, by the hash of its key.
+    /// The position of each entry in `entries`, by the hash of its key.
     index: HashTable<u16>,
-    /// The place of the entry that is replaced next.
+    /// The position of the entry that is replaced next.
     oldest: usize,
     hasher: RandomState,
-    /// Holds the result of `find` when that may not be cached.
+    /// Holds the result of `find` when that result must not be cached.
     uncached: Entry,
     answers: Answers,
 }
@@ -84,7 +84,8 @@ impl Default for Lookup {
         Self {
             policy: Arc::default(),
             entries: Vec::with_capacity(CACHE_CAPACITY),
-            // A table that is at most half full rehashes in place, and so never allocates.
+            // A table that is at most half full rehashes in place, and so never allocates. The
+            // `+ 2` is for the entry that is being inserted, which counts toward that half.
             index: HashTable::with_capacity(2 * CACHE_CAPACITY + 2),
             oldest: 0,
             hasher: RandomState::new(),
@@ -129,14 +130,14 @@ impl Lookup {
         let Some(answer) = plugin.run(View::of_arrival(arrival, data), now_ns, &mut reads) else {
             return Decision { verdict: Verdict::Drop(Dropped::PluginFault), may_cache: false };
         };
-        // An accepted socket stays with its instance, and is never looked up again. A reset or an
-        // ICMP error is about the flow, and must not decide for the flow's own packets.
+        // An accepted socket stays with its instance, and is never looked up again. A TCP reset or
+        // an ICMP error is about the flow, and must not decide for the flow's own packets.
         let is_one_off = matches!(arrival.role, Arrival::ACCEPTED | Arrival::REPORTS_ERROR);
         if !answer.every_packet && !is_one_off {
             answers.insert(hash, key, plugin, answer, reads);
         }
-        // The flow's second packet must miss the cache too, so that `Answers::get` protects the
-        // answer.
+        // This verdict is not cached. The flow's second packet must reach `Answers::get`, which
+        // then protects the answer from eviction.
         Decision { verdict: policy.by_answer(arrival, &answer), may_cache: false }
     }
 

@@ -26,7 +26,7 @@ pub enum Sharing {
 pub struct Target {
     /// The chain's number.
     pub chain: u32,
-    /// As in `Rules`.
+    /// The index of the chain's shard among a worker's shards, from `Rules::slot`.
     pub slot: u32,
     pub client: ClientKey,
 }
@@ -35,7 +35,8 @@ pub struct Target {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Verdict {
     Chain(Target),
-    /// No chain wants the message. The gateway forwards it, if it is on its way to another link.
+    /// No chain wants the message. The gateway forwards a message that is on its way to another
+    /// link.
     Pass,
     Drop(Dropped),
 }
@@ -43,13 +44,13 @@ pub enum Verdict {
 /// What the lookup has to know of one chain.
 pub struct Rules {
     pub sharing: Sharing,
-    /// The passing traffic that a middlebox takes. It is empty for an endpoint.
+    /// The passing traffic that a middlebox takes. It is empty for a service.
     pub matches: Vec<Match>,
-    /// The IP protocols that an endpoint listens for.
+    /// The IP protocols that a service listens for.
     pub protocols: Vec<u8>,
     /// Breaks ties: among chains that fit a flow equally well, the first in the alphabet wins.
     pub name: String,
-    /// The index at which each worker keeps the chain's newest version.
+    /// The index at which each worker keeps its shard of the chain's newest version.
     pub slot: u32,
     pub subscribers: Arc<Subscribers>,
 }
@@ -66,8 +67,8 @@ impl Rules {
         }
     }
 
-    /// Returns the key of the client that a flow belongs to. `chosen` is the plugin's, if it gave
-    /// one.
+    /// Returns the key of the client that a flow belongs to. `chosen` is the key that the plugin
+    /// gave, if any.
     fn client_of(&self, flow: &FlowKey, chosen: Option<ChosenKey>) -> ClientKey {
         let subscriber = self.subscribers.prefixes.find(flow.client_address());
         let mut client = match (self.sharing, chosen) {
@@ -94,8 +95,8 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// Returns the endpoint that listens for the message, or the middlebox that fits it most
-    /// closely.
+    /// Returns the number of the service that listens for the message, or of the middlebox whose
+    /// rules fit the message most closely.
     fn chain_by_rules(&self, arrival: &Arrival) -> Option<u32> {
         if !arrival.key.is_through() {
             return (arrival.chain != Arrival::UNCLAIMED).then_some(arrival.chain);

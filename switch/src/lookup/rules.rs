@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
 use std::net::IpAddr;
 
-/// An inclusive range, `(first, last)`, as a bundle's manifest stores it.
+/// An inclusive range, `(first, last)`, as a bundle's copy of chain.yaml stores it.
 type Range = (u16, u16);
 
 /// One rule. A flow must fit an entry of every list, except that an empty list fits any flow.
@@ -17,7 +17,7 @@ pub struct Match {
     pub protocols: Vec<Range>,
     pub clients: Vec<IpNet>,
     pub remotes: Vec<IpNet>,
-    /// The ports at the remote end.
+    /// The TCP or UDP ports at the remote end, which is the one that the client talks to.
     pub ports: Vec<Range>,
     pub client_ports: Vec<Range>,
     /// The ids of the outer VLAN tag, where 0 means untagged.

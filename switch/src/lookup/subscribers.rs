@@ -12,7 +12,7 @@ use std::sync::Arc;
 pub const MAX_SUBSCRIBERS: usize = 100_000;
 
 pub struct Subscriber {
-    /// Changes whenever the settings do.
+    /// A number that changes whenever the settings do.
     pub revision: u32,
     /// The encoded settings for each of the chain's groups, in the format that `abi.h` describes.
     pub settings: Vec<Vec<u8>>,
@@ -31,7 +31,7 @@ struct Length {
 #[derive(Clone)]
 pub struct Prefixes {
     owners: CowMap<IpNet, u32>,
-    /// The longest first.
+    /// The prefix lengths that are in use, the longest first.
     lengths: Vec<Length>,
 }
 

@@ -11,8 +11,8 @@ use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Mutex, MutexGuard};
 
-/// The size of the hash table. A request replaces any other in its slot, whose client then has to
-/// ask again.
+/// The size of the hash table. A request replaces any older one that hashes to the same slot, and
+/// the older one's client then has to ask again.
 const SLOTS: usize = 8192;
 /// How long a request waits for answers. A server may first spend a few seconds on making sure that
 /// an address is free.
@@ -52,8 +52,8 @@ impl Default for DhcpRequests {
 }
 
 impl DhcpRequests {
-    /// Locks the key's slot. A worker never waits, so if another worker holds the lock, the request
-    /// counts as lost.
+    /// Locks the key's slot. A worker never waits, so if another worker holds the lock this returns
+    /// `None`, and the request counts as lost.
     fn slot(&self, key: &Key) -> Option<MutexGuard<'_, Option<Entry>>> {
         self.slots[self.hasher.hash_one(key) as usize % SLOTS].try_lock().ok()
     }

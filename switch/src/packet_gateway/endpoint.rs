@@ -14,7 +14,8 @@ use std::net::{IpAddr, Ipv4Addr};
 /// What a packet for a service says of its flow.
 struct Classified {
     client: IpAddr,
-    /// As in a `Claim`, so a ping of either IP version has `ICMP`.
+    /// The protocol as a `Claim` (what a chain listens on) has it, so a ping of either IP version
+    /// has `ICMP`.
     protocol: u8,
     client_port: u16,
     service_port: u16,
@@ -26,8 +27,8 @@ struct Classified {
 impl Classified {
     fn of(ip: &Ip) -> Result<Self, Dropped> {
         let transport = ip.transport()?;
-        // Only a reassembled packet can still be a fragment here, if it held another fragment
-        // header.
+        // Fragments were reassembled before this. The result is a fragment again only if a second
+        // fragment header was nested inside the first.
         if ip.fragment.is_some() {
             return Err(Dropped::Fragment);
         }
@@ -64,7 +65,7 @@ impl Classified {
 }
 
 impl Ingress<'_> {
-    /// The route from the clients' port back to the frame's sender.
+    /// The route from the clients' link back to the frame's sender.
     fn route_back(&self, link: &Ethernet) -> Route {
         let own = self.links.clients.link();
         let mut route = Route { mtu: own.mtu as u32, ..link.route };
@@ -113,7 +114,8 @@ impl Ingress<'_> {
         (mut ip, mut bytes): Packet<'a>,
         reassembly: &'a mut Reassembly,
     ) -> Result<(), Dropped> {
-        // Joined TCP segments can be taken as one long segment. Joined datagrams cannot.
+        // An offload such as GRO may have joined several packets into this frame. Joined TCP
+        // segments can be taken as one long segment. Joined datagrams cannot.
         if frame.segmentation.is_some_and(|segmentation| segmentation.protocol != TCP) {
             return Err(Dropped::TooLarge);
         }

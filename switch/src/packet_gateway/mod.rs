@@ -1,9 +1,11 @@
 //! The gateway of packet mode: it does the link layer and fragmentation, and instances get whole IP
 //! packets.
 //!
-//! `endpoint` handles the packets that are addressed to a service. If the host has an uplink,
-//! `through` handles the traffic between that and the clients' link. A frame's direction is
-//! `FORWARD` from the clients' link toward the uplink, and `REPLY` the other way.
+//! `endpoint` handles the packets that are addressed to a service. The host may also have an
+//! *uplink*, a second link that leads to the rest of the network. `through` handles the traffic
+//! between the uplink and the clients' link. Each link is reached through a `Port`, and "port" in
+//! this file means that. A frame's direction is `FORWARD` from the clients' link toward the uplink,
+//! and `REPLY` the other way.
 
 mod dhcp_requests;
 mod endpoint;
@@ -36,7 +38,7 @@ pub struct PacketGateway {
 /// A descriptor that frames arrive on.
 #[derive(Clone, Copy)]
 struct Input {
-    /// The direction of those frames, which says whose port the descriptor is.
+    /// The direction of those frames, which says which port the descriptor belongs to.
     direction: u8,
     /// The descriptor's index in that port's own `fds`.
     index_in_port: usize,
@@ -64,7 +66,8 @@ struct Ingress<'a> {
 }
 
 impl PacketGateway {
-    /// `claims` pairs each claim with the number of its chain.
+    /// `claims` pairs each address, protocol and port number that a chain listens on with that
+    /// chain's number.
     pub fn new(
         clients: Box<dyn Port>,
         uplink: Option<Box<dyn Port>>,
@@ -117,7 +120,7 @@ impl Links {
         std::iter::once(&*self.clients).chain(self.uplink.as_deref())
     }
 
-    /// Sends a packet under a new IP header, in fragments if it is longer than `mtu`.
+    /// Sends a packet under a new IP header, in fragments if the packet is longer than `mtu`.
     fn transmit(&self, route: &Route, direction: u8, ip: Ip, mtu: usize) -> Result<(), Dropped> {
         let port = self.output_port(direction)?;
         let count = self.packets_built.get();

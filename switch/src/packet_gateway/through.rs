@@ -1,5 +1,6 @@
-//! Traffic that passes between the clients' link and the uplink. Each packet is offered to the
-//! middlebox chains, and forwarded as it is if none takes it.
+//! Traffic that passes between the clients' link and the uplink, which leads to the rest of the
+//! network. Each packet is offered to the middlebox chains, and forwarded as it is if none takes
+//! it.
 
 use super::{Ingress, Links};
 use crate::flow_key::Vlans;
@@ -14,7 +15,7 @@ use mma::abi::{FORWARD, REPLY};
 
 /// The MTU that every IPv6 path has. No router further on may split a fragment again.
 const IPV6_MIN_MTU: usize = 1280;
-/// A bit that no VLAN id uses. In a key for reassembly it holds the direction.
+/// A bit that no VLAN id uses. In a key for reassembly, this bit holds the direction.
 const DIRECTION_BIT: u32 = 15;
 
 impl Ingress<'_> {
@@ -168,8 +169,8 @@ impl Links {
         }
     }
 
-    /// Sends a whole packet with its own IP header. It is fragmented only if it is too long and its
-    /// flow's packets have come in fragments.
+    /// Sends a whole packet with its own IP header. The packet is fragmented only if it is too
+    /// long, and some packet of its flow has come in fragments.
     fn send_packet(
         &self,
         route: &Route,

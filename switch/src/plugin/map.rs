@@ -2,7 +2,8 @@
 //!
 //! All workers share a map. A plugin may change its values in place, since those are atomic words.
 //! The operator's edits, which alone add and remove keys, are made on a copy that replaces the map.
-//! Each edit gets a revision, by which the lookup tells whether a stored answer is still valid.
+//! Each edit gets a *revision*, a number that is never used again. The lookup stores the plugin's
+//! answer for each flow, and tells by revisions whether that answer is still valid.
 
 use crate::CowMap;
 use serde::{Deserialize, Serialize};
@@ -141,7 +142,7 @@ impl Map {
         }
     }
 
-    /// Changes with each of the operator's edits.
+    /// The map's revision, which changes with each of the operator's edits.
     pub(super) fn revision(&self) -> u64 {
         self.revision
     }

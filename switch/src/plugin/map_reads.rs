@@ -1,4 +1,4 @@
-//! The map keys that a plugin read to reach one answer.
+//! The map keys that a plugin read to reach one answer, which is its decision about a flow.
 //!
 //! The lookup keeps them with the answer. When the operator edits a map, only the answers that
 //! depend on the edited keys have to be asked for again.
@@ -6,7 +6,8 @@
 use super::Map;
 use std::sync::Arc;
 
-/// In bytes: enough for four keys that are prefixes, or for one key of the largest size.
+/// In bytes: enough for four keys that are address prefixes, each with its map's number, or for one
+/// key of the largest size.
 const CAPACITY: usize = 84;
 
 #[derive(Clone, Copy)]
@@ -43,7 +44,7 @@ impl MapReads {
     }
 
     /// Repeats the reads, and hashes the revisions of the entries that they find, along with
-    /// `seed`.
+    /// `seed`. An entry's revision changes whenever the operator edits that entry.
     pub(super) fn fingerprint(&self, seed: u64, maps: &[Arc<Map>]) -> u64 {
         let mut hash = mix(0, seed);
         if self.has_overflowed {

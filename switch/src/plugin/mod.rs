@@ -50,6 +50,7 @@ pub(crate) enum Action {
 #[derive(Clone, Copy)]
 pub(crate) struct Answer {
     pub action: Action,
+    /// The key of the client that the flow belongs to, or `None` to leave that to the chain.
     pub key: Option<ChosenKey>,
     /// The plugin wants to see the flow's next packet too, so this answer must not be kept.
     pub every_packet: bool,
@@ -61,7 +62,8 @@ pub struct Plugin {
     pub program: Arc<Program>,
     /// In the order of `Program::maps`.
     pub maps: Vec<Arc<Map>>,
-    /// Each load has a new revision, which invalidates the answers of earlier plugins.
+    /// A number that is new for each load. It goes into `fingerprint`, and so invalidates the
+    /// stored answers of earlier plugins.
     revision: u64,
 }
 
@@ -92,7 +94,8 @@ impl Plugin {
             interpreter::run(code, &self.maps, view.bytes_mut(), META_LEN, now_ns, reads)? as u32;
         let action = match result & !EVERY_PACKET {
             BY_RULES => Action::ByRules,
-            // A host has only one other link, so to broadcast is to pass.
+            // A frame can leave only by the one link that it did not come from, so to broadcast is
+            // to pass.
             PASS | BROADCAST => Action::Pass,
             DROP => Action::Drop,
             chain => Action::Chain(chain.wrapping_sub(FIRST_CHAIN)),

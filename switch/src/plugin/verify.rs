@@ -1,5 +1,5 @@
-//! Checks a plugin against the host's limits, and has the PREVAIL verifier prove that the plugin
-//! stays within its memory and terminates.
+//! Checks a lookup plugin, which is an eBPF program, against the host's limits, and has the PREVAIL
+//! verifier prove that the plugin stays within its memory and terminates.
 //!
 //! PREVAIL may take long over a hostile file, or panic, so call `verify` in a process of its own.
 
@@ -18,10 +18,12 @@ use prevail::spec::vm_isa::EbpfInst;
 use serde::{Deserialize, Serialize};
 
 const MAX_INSTRUCTIONS: usize = 4096;
+/// The most times that a loop may run.
 const MAX_ITERATIONS: i32 = 1024;
 const MAX_MAPS: usize = 32;
 const MAX_VALUE_SIZE: usize = 4096;
 const MAX_ENTRIES: usize = 1 << 20;
+/// For all the keys and values of one map.
 const MAX_MAP_BYTES: usize = 64 << 20;
 
 /// Why a plugin may not be loaded.
@@ -105,6 +107,7 @@ fn analyse(program: &Program) -> Result<(), Problem> {
         imm: instruction.immediate,
     };
     let code: Vec<_> = program.code.iter().map(convert).collect();
+    // The empty vector takes the decoder's notes on each instruction, which are not needed.
     let decoded =
         prevail::ir::unmarshal::unmarshal(&code, &mut Vec::new(), &info, &platform, &options)
             .map_err(Problem::general)?;
@@ -121,6 +124,8 @@ fn analyse(program: &Program) -> Result<(), Problem> {
     let result = prevail::fwd_analyzer::analyze(&graph, &context, &mut VariableRegistry::new());
     match result.find_first_error() {
         Some(error) => {
+            // A label's `from` is an instruction's index. The label of the graph's entry has -1,
+            // which is discarded because it is no instruction.
             let instruction = error.label.and_then(|label| label.from.try_into().ok());
             Err(Problem { reason: error.message, instruction })
         }
@@ -132,8 +137,11 @@ fn analyse(program: &Program) -> Result<(), Problem> {
     }
 }
 
-/// Whether the instruction calls anything but the two helpers that the interpreter has.
+/// Whether the instruction calls anything but the two eBPF helpers that the interpreter has. A
+/// plugin's source knows `HELPER_LOOKUP` as `edge_find`, and `HELPER_TIME` as `edge_now_ns`.
 fn is_forbidden_call(instruction: &Instruction) -> bool {
+    // In a call to a helper, both register fields are 0. A source field other than 0 makes it a
+    // call to a function of the program or of the kernel.
     let is_known_helper =
         instruction.registers == 0 && matches!(instruction.immediate, HELPER_LOOKUP | HELPER_TIME);
     instruction.opcode == opcode::CALL && !is_known_helper
@@ -152,8 +160,8 @@ fn check(program: &Program) -> Result<(), Problem> {
     analyse(program)
 }
 
-/// Finds an instruction's source line, from the file's BTF. For code that was inlined from
-/// edgectl's own headers, it gives the nearest earlier line of the plugin itself.
+/// Finds an instruction's source line, from the file's debugging information (BTF). For code that
+/// was inlined from edgectl's own headers, it gives the nearest earlier line of the plugin itself.
 fn line_of(elf: &[u8], instruction: usize) -> Option<SourceLine> {
     const OWN_HEADERS: [&str; 2] = ["/edge_lookup.h", "/bpf.h"];
     let file = object::File::parse(elf).ok()?;

@@ -41,7 +41,8 @@ pub(crate) struct View {
 }
 
 impl View {
-    /// The view of a received message. In socket mode it has no headers, so they are made up.
+    /// The view of a received message. In socket mode the message has no headers, so they are made
+    /// up.
     pub(crate) fn of_arrival(arrival: &Arrival, data: &[u8]) -> Self {
         let Arrival { key, route, direction, .. } = arrival;
         let link_header =
@@ -54,6 +55,7 @@ impl View {
     }
 
     /// The view of a frame that is given in parts, of which the first is its Ethernet header.
+    /// `flow` is `None` for a frame that belongs to no flow, such as ARP.
     pub(crate) fn of_frame(parts: &[&[u8]], direction: u8, flow: Option<&FlowKey>) -> Self {
         let len = parts.iter().map(|part| part.len() as u32).sum();
         let mut meta = Meta { len, from_uplink: direction, ..Meta::zeroed() };

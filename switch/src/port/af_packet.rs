@@ -22,8 +22,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-/// The ring's layout. A frame that is too long for a slot is copied to the socket's ordinary queue,
-/// and its slot is marked with `TP_STATUS_COPY`.
+/// The ring's layout: it has a slot for each frame. A frame that is too long for a slot is copied
+/// to the socket's ordinary queue, and its slot is marked with `TP_STATUS_COPY`.
 const SLOT_SIZE: usize = 2048;
 const SLOTS: usize = 4096;
 const BLOCK_SIZE: usize = 64 << 10;
@@ -125,7 +125,8 @@ impl AfPacket {
             }
             ports.push(port);
         }
-        // Until it joined the group, each socket got its own copy of every frame.
+        // Until it joined the fanout group, each socket got its own copy of every frame. Discard
+        // those copies.
         for port in &ports {
             for _ in 0..BATCHES_TO_DRAIN {
                 port.receive(0, &mut |_| {});

@@ -1,5 +1,6 @@
-//! Finds hazards: settings of a link that lose traffic, and that a port cannot put right itself.
-//! The operator is shown each with its fix, when a port is opened and by `edgectl doctor`.
+//! Finds hazards: settings of a link that lose traffic, and that a port (a worker's access to the
+//! link) cannot put right itself. The operator is shown each with its fix, when a port is opened
+//! and by `edgectl doctor`.
 
 use super::devices::Device;
 use super::ethtool::{self, COALESCING, Feature, TAG_STRIPPING};
@@ -62,8 +63,8 @@ impl Survey<'_> {
         self.found.push(Hazard { link, problem: problem.into(), fix: fix.into() });
     }
 
-    /// For features that a port turns off as it opens: which of them are on even then. A port can
-    /// change only its own device, and not a feature that is fixed.
+    /// For features that a port turns off as it opens: which of them will still be on once the port
+    /// is open. A port can change only its own device, and not a feature that is fixed.
     fn still_on(&self, card: &Device, names: &[&str]) -> Vec<String> {
         let port_will_try = !self.is_open && card.index == self.device.index;
         features_on_where(card, names, |feature| feature.is_fixed || !port_will_try)

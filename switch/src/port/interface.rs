@@ -1,4 +1,4 @@
-//! A network interface that a port is opened on: its address and MTU, and the settings that ports
+//! A network interface that a `Port` is opened on: its address and MTU, and the settings that ports
 //! change.
 
 use super::devices::Device;
@@ -45,7 +45,7 @@ impl Interface {
     }
 
     /// Counts the frames that the card misses from now on. This is for a port that supplies the
-    /// card's buffers, whose losses only the card knows of.
+    /// card's buffers, because only the card knows of such a port's losses.
     pub(crate) fn missed_frames(&self) -> LossMeter {
         let index = self.index;
         let read =

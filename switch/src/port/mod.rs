@@ -1,4 +1,5 @@
-//! Ports, through which the packet gateway sends and receives Ethernet frames.
+//! Ports, through which the packet gateway sends and receives Ethernet frames. A port here is one
+//! worker's access to a link (a network interface), and not a TCP or UDP port.
 //!
 //! `open` chooses AF_PACKET, AF_XDP or netmap by a link's name, and gives each worker a `Port` of
 //! that kind. `Memory` is a port for replays and tests.
@@ -69,7 +70,7 @@ impl<'a> Frame<'a> {
 /// The properties of the link that a port is on.
 #[derive(Clone, Copy)]
 pub struct Link {
-    /// The port's link address. Without one, the port takes any address as its own.
+    /// The port's link address. With `None`, the port takes any address as its own.
     pub mac: Option<[u8; 6]>,
     pub mtu: usize,
 }
@@ -81,8 +82,8 @@ pub trait Port: Send {
 
     fn link(&self) -> Link;
 
-    /// The filter that must be told of claims, for a port to which the kernel does not hand every
-    /// frame.
+    /// The filter that must be told which addresses and port numbers chains listen on, or `None` if
+    /// the kernel hands this port every frame.
     fn filter(&self) -> Option<Arc<Filter>> {
         None
     }
@@ -123,7 +124,9 @@ pub struct Opened {
     pub ports: Vec<Box<dyn Port>>,
     /// The kind of port, as `edgectl status` shows it.
     pub kind: &'static str,
+    /// The counts of frames that were lost on the link. Add them up.
     pub losses: Vec<LossMeter>,
+    /// The link's settings that lose traffic.
     pub hazards: Vec<Hazard>,
 }
 

@@ -1,7 +1,8 @@
 //! The netmap port: on a card, a port of a VALE switch, or an end of a pipe.
 //!
-//! It uses version 14 of netmap's interface, whose structures `net/netmap.h` describes. Each ring
-//! is opened by itself, so that the rings can be shared out among the workers.
+//! It uses version 14 of netmap's interface, whose structures `net/netmap.h` describes. A ring is
+//! an array of *slots*, each of which names one frame's buffer. Each ring is opened by itself, so
+//! that the rings can be shared out among the workers.
 
 use super::hazards::{self, PortKind};
 use super::interface::Interface;
@@ -155,7 +156,8 @@ impl Ring {
         let memory = MmapOptions::new().len(body.memory_size as usize).map_raw(&file)?;
 
         // The table lists the transmit rings, the host stack's transmit rings, and then the receive
-        // rings. It has a place for one ring of the host stack even if there is none.
+        // rings. The table has an entry for one transmit ring of the host stack even if there is no
+        // such ring.
         let rings_before = if direction == NR_TX_RINGS_ONLY {
             0
         } else {
@@ -243,7 +245,8 @@ pub(super) fn open(name: &str, options: &Options) -> io::Result<Opened> {
         virtual_link(name)
     };
 
-    // A card has the rings that it has. A virtual port is made with one for each worker.
+    // A card's number of rings is fixed, so it is asked for none. A virtual port is made with one
+    // for each worker.
     let wanted_rings = if is_card { 0 } else { options.workers.min(MAX_RINGS) as u16 };
     let first = Ring::open(name, 0, NR_TX_RINGS_ONLY, wanted_rings)?;
     let (tx_ring_count, rx_ring_count) = (first.port_tx_rings, first.port_rx_rings);

@@ -1,4 +1,4 @@
-//! Shares transmit queues, for a netmap port that has fewer of them than there are workers.
+//! Shares transmit queues, for a netmap link that has fewer of them than there are workers.
 //!
 //! A worker with a queue is an owner. Each other worker is a sender: it writes its frames to a ring
 //! in memory and wakes its owner, which transmits them.
@@ -19,7 +19,8 @@ const RING_SLOTS: usize = 16_384;
 /// Wraps one worker's port.
 struct Relay {
     port: Box<dyn Port>,
-    /// A sender writes to it once its ring has frames. It is the first of the owner's `fds`.
+    /// The owner's eventfd, which a sender writes to once the sender's ring has frames. The eventfd
+    /// is the first of the owner's `fds`.
     waker: Arc<EventFd>,
     role: Role,
 }

@@ -1,9 +1,9 @@
 //! The AF_XDP port.
 //!
-//! A filter in the driver (`xdp_filter`) redirects the plain cases of the chains' traffic to an
-//! AF_XDP socket on each of the card's queues (`xdp_queue`). Every other frame goes on to the
-//! host's own stack, where an AF_PACKET port still sees it. So each worker's port has sockets of
-//! both kinds.
+//! A filter in the driver (`xdp_filter`) redirects the frames that it can tell are for a chain to
+//! an AF_XDP socket on each of the card's queues (`xdp_queue`). Every other frame goes on to the
+//! kernel's network stack, where an AF_PACKET port still sees it. So each worker's port has sockets
+//! of both kinds.
 
 use super::af_packet::AfPacket;
 use super::hazards::{self, Hazard, PortKind};

@@ -43,14 +43,16 @@ impl Filter {
         Ok(Self { _attachment: program.attach(interface.index)?, program })
     }
 
-    /// Makes the filter redirect a claim's traffic to the AF_XDP sockets; or without `is_claimed`,
-    /// leave that traffic to the host's own stack again.
+    /// Makes the filter redirect the traffic for `claim`, an address, protocol and port that a
+    /// chain listens on, to the AF_XDP sockets. If `is_claimed` is false, the filter leaves that
+    /// traffic to the kernel's network stack again.
     pub fn set(&self, claim: &Claim, is_claimed: bool) -> io::Result<()> {
-        // The filter matches on ports, so ICMP is always left to the packet socket.
+        // The filter matches on TCP and UDP ports, so ICMP, whose claims have port 0, is always
+        // left to the packet socket.
         if claim.port == 0 {
             return Ok(());
         }
-        // The key is a `struct claim`.
+        // The key is a `struct claim`, whose last byte is padding.
         let address = FlowKey::octets(claim.address);
         let key = [&address[..], &claim.port.to_be_bytes(), &[claim.protocol, 0]].concat();
         if is_claimed {

@@ -1,5 +1,5 @@
-//! Keeps each stream's `Charge` in step with the memory that its buffers hold: the socket's queues
-//! in the kernel, and the host's send buffer.
+//! Keeps each stream's `Charge`, the memory that its tenant is billed for, in step with the memory
+//! that its buffers hold: the socket's queues in the kernel, and the host's send buffer.
 //!
 //! Asking the kernel takes a system call, so a socket is measured on a timer, and only after enough
 //! traffic.
@@ -96,8 +96,8 @@ impl Streams {
     }
 
     /// Fails one stream that has large buffers and whose tenant or host is over its limit on
-    /// memory. That loses less than evicting an instance does. Returns whether there was such a
-    /// stream.
+    /// memory. Failing a stream loses less than evicting an instance does. Returns whether there
+    /// was such a stream.
     pub fn shed_buffers(&mut self) -> bool {
         let mut candidates = self.measurements.iter().take(MAX_SHED_CANDIDATES).map(|(&id, _)| id);
         let is_worth_shedding =

@@ -51,8 +51,9 @@ impl Attempt {
 }
 
 impl Streams {
-    /// Starts to connect to the ticket's backend, and returns the stream's id. Fails with `EMFILE`
-    /// if the table is full, or if the socket's descriptor is not below `descriptor_limit`.
+    /// Starts to connect to a backend, and returns the stream's id. `ticket` names the backend, and
+    /// is the right to one of its connections. Fails with `EMFILE` if the table is full, or if the
+    /// socket's descriptor is not below `descriptor_limit`.
     pub fn connect(
         &mut self,
         ticket: Ticket,

@@ -17,7 +17,8 @@ const TOKEN_FLAG: u64 = 1 << TOKEN_BIT;
 
 impl Stream {
     /// The stream's registration with epoll. Room to write is of interest only to a stream that has
-    /// had to buffer, and to a backend's stream, where it shows that the connection is made.
+    /// had to buffer, and to a backend's stream (one with a ticket), where room shows that the
+    /// connection is made.
     pub(super) fn epoll_event(&self, id: u32) -> EpollEvent {
         let mut flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLRDHUP | EpollFlags::EPOLLET;
         flags.set(EpollFlags::EPOLLOUT, self.state.has_buffered || self.ticket.is_some());
@@ -52,7 +53,8 @@ impl Streams {
                 return;
             }
             stream.state.connecting = None;
-            // Without an owner the stream is lingering, and its deadline is for that.
+            // The deadline was the connection attempt's. But a stream without an owner is lingering
+            // (see `linger`), and its deadline is that of its next check, which must stay.
             if stream.owner.is_some() {
                 self.deadlines.remove(&id);
             }
@@ -85,8 +87,8 @@ impl Streams {
 
     /// Takes the first stream from the ready queue, and returns its id and owner for `feed`.
     ///
-    /// A lingering stream has no owner, so it is served here and the result is `None`. Thus `None`
-    /// does not mean that the queue is empty.
+    /// The owner is the stream's flow. A lingering stream has outlived its flow, so it is served
+    /// here and the result is `None`. Thus `None` does not mean that the queue is empty.
     pub fn pop_ready(&mut self, scratch: &mut [u8]) -> Option<(u32, Owner)> {
         let id = self.ready.pop_front()?;
         let stream = &mut self.all[id as usize];

@@ -18,8 +18,9 @@ const QUIET_NS: u64 = 5_000_000_000;
 const CHECK_EVERY_NS: u64 = 1_000_000_000;
 
 impl Streams {
-    /// Separates a stream from its flow, which has ended, and lets the stream linger. With `broken`
-    /// the connection is reset; otherwise what the guest wrote is still sent.
+    /// Separates a stream from its flow, which has ended, and lets the stream linger. If the flow
+    /// was aborted (`broken`), the peer gets a TCP reset; otherwise what the guest wrote is still
+    /// sent.
     pub fn release(&mut self, id: u32, broken: bool, now_ns: u64) {
         let stream = &mut self.all[id as usize];
         stream.owner = None;
@@ -67,8 +68,8 @@ impl Streams {
 
     /// Stops waiting for a peer that is quiet or too slow. It runs every `CHECK_EVERY_NS`.
     ///
-    /// If all output has been sent, or nearly all, the socket gets an orderly close. If not, it is
-    /// reset.
+    /// If all output has been sent, or nearly all, the socket gets an orderly close. If not, the
+    /// peer gets a TCP reset.
     pub(super) fn check_lingering(&mut self, id: u32) {
         let now_ns = self.now_ns;
         let stream = &mut self.all[id as usize];
@@ -82,6 +83,7 @@ impl Streams {
         let is_overdue = now_ns >= state.progress_ns + MAX_LINGER_NS;
         let is_quiet = queued == 0 && now_ns >= state.quiet_since_ns + QUIET_NS;
         if state.writing == Half::Ended && queued < UNMEASURED_LIMIT && (is_overdue || is_quiet) {
+            // Act as if the peer had closed, so that `linger` closes the socket.
             state.reading = Half::Ended;
         } else if is_overdue {
             state.error = Some(Errno::ETIMEDOUT);

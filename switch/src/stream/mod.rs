@@ -1,7 +1,8 @@
 //! The host's TCP sockets: to clients in socket mode, and to backends in either mode.
 //!
-//! A stream is one such socket, and `Streams` is a worker's table of them. This file has the table.
-//! The rest of its methods follow a stream's life:
+//! A stream is one such socket, and `Streams` is a worker's table of them. A stream's *peer* is the
+//! client or backend at the other end. This file has the table. The rest of its methods follow a
+//! stream's life:
 //!
 //! - `connect` opens a stream to a backend.
 //! - `events` queues the streams that need attention, after an epoll event or a timer.
@@ -37,16 +38,16 @@ use std::os::fd::AsRawFd;
 use std::{io, ops::Range, sync::Arc};
 
 /// The size of each stream's send buffer, which holds what the guest wrote and the socket has not
-/// taken yet. A guest may start one message of any length while it is within its window, so this is
-/// the most that can be waiting.
+/// taken yet. A guest may start one message of any length while it is within its flow-control
+/// window, so this is the most that can be waiting.
 const SEND_BUFFER_SIZE: usize = (abi::WINDOW + abi::MAX_LEN).next_multiple_of(abi::PAGE);
 
 /// The flow that a stream belongs to.
 #[derive(Clone, Copy)]
 pub struct Owner {
-    /// The index at which the worker keeps the chain's version.
+    /// The index of the flow's shard among the worker's shards.
     pub slot: usize,
-    /// The flow's id in that version's `FlowTable`.
+    /// The flow's id in that shard's `FlowTable`.
     pub flow: u32,
 }
 
@@ -55,7 +56,7 @@ pub struct Owner {
 enum Half {
     #[default]
     Open,
-    /// The sender has ended its data, and the receiver has not been told yet.
+    /// The sender has half-closed, and the receiver has not been told yet.
     Ending,
     Ended,
 }
@@ -97,9 +98,10 @@ struct State {
 
 struct Stream {
     socket: Socket,
-    /// `None` while the stream lingers.
+    /// `None` while the stream lingers: its flow has ended, and its socket is not closed yet.
     owner: Option<Owner>,
-    /// Only a stream to a backend has a ticket.
+    /// For a stream to a backend: its share of that backend's `max_connections`. `None` for a
+    /// client's stream.
     ticket: Option<Ticket>,
     charge: Charge,
     state: State,
@@ -149,7 +151,8 @@ impl Streams {
             capacity,
             epoll,
             ready: VecDeque::with_capacity(capacity),
-            // A hash table that is at most half full rehashes in place, and so never allocates.
+            // A hash table that is at most half full rehashes in place, and so never allocates. The
+            // `+ 2` is for the entry that is being inserted, which counts toward that half.
             deadlines: Timers::with_capacity_and_default_hasher(2 * capacity + 2),
             measurements: Timers::with_capacity_and_default_hasher(2 * capacity + 2),
             now_ns: 0,
@@ -175,7 +178,8 @@ impl Streams {
         id
     }
 
-    /// Takes over a client's connection, and returns the stream's id. `has_room` must be true.
+    /// Takes over a client's accepted connection, and returns the stream's id. `has_room` must be
+    /// true.
     pub fn adopt(&mut self, connection: Connection, owner: Owner, charge: Charge) -> u32 {
         let socket = connection.into_socket();
         let state = State { readable: true, ..State::default() };

@@ -1,8 +1,10 @@
-//! Moves a stream's bytes between its socket and its guest.
+//! Moves a stream's bytes between its socket and its guest. A stream is one of the host's TCP
+//! sockets, and its *peer* is the client or backend at the other end.
 //!
 //! Each direction has credit-based flow control: the sender may start a message only while its
-//! uncredited messages cost less than `abi::WINDOW`. The host credits a guest only once the socket
-//! has taken everything, so whatever the socket will not take yet always fits the send buffer.
+//! uncredited messages cost less than `abi::WINDOW`. So the last message may overshoot the window.
+//! The host credits a guest only once the socket has taken everything. Thus at most a window and
+//! one message ever wait for the socket, and that is the size of the send buffer.
 
 use super::{Half, SEND_BUFFER_SIZE, Stream, Streams, errno, send_buffer_start};
 use mma::Producer;
@@ -24,7 +26,7 @@ pub enum Fed {
         /// Something did not fit. Mark the stream ready again once the inbox has room.
         inbox_is_full: bool,
     },
-    /// Both directions have ended, and everything that was received is in the inbox.
+    /// Both directions have been half-closed, and everything that was received is in the inbox.
     Finished,
     Failed {
         error: Errno,
@@ -57,8 +59,8 @@ impl Stream {
         match recv(self.socket.as_raw_fd(), buffer, MsgFlags::empty()) {
             Ok(0) => state.reading = Half::Ending,
             Ok(len) => {
-                // A short read has drained the socket, but after a hang-up the end is still to
-                // read.
+                // A short read has drained the socket, but after a hang-up one more read is needed:
+                // the one that returns 0 or the error. Epoll will not report the hang-up again.
                 state.readable = len == buffer.len() || state.hung_up;
                 return len;
             }
@@ -78,7 +80,12 @@ impl Stream {
 
 impl Streams {
     /// Acts on a guest's message for this stream: credit, the end of its data, or data. A guest
-    /// that writes beyond its window loses the connection.
+    /// that starts a message of data when its window is already used up loses the connection.
+    ///
+    /// `event` must be `EVENT_CREDIT` with a body of four bytes, `EVENT_END` or `EVENT_DATA`:
+    /// anything else would be written to the socket as data. Two earlier layers keep other messages
+    /// away. `mma`'s `destination` refuses unknown events and credit of another length, and the
+    /// daemon handles the remaining events, such as a close, itself.
     ///
     /// `body` must be the host's own copy, which the guest cannot change.
     pub fn take(&mut self, id: u32, event: u8, body: &[u8]) {
@@ -113,10 +120,12 @@ impl Streams {
                 data = &data[sent..];
             }
         }
-        // The data fits: `take` holds the guest to its window, and `feed` credits nothing until the
-        // send buffer is empty.
+        // `end` is within `SEND_BUFFER_SIZE`: `take` holds the guest to a window and one message,
+        // and `feed` credits nothing until the send buffer is empty.
         let start = stream.state.buffered.end;
         let end = start + data.len();
+        // Either the socket took everything, or the tenant cannot afford the buffer's pages. In the
+        // second case `grow_send_buffer` has failed the stream, so the data is not needed.
         if data.is_empty() || !self.grow_send_buffer(id, end) {
             return;
         }
@@ -124,6 +133,7 @@ impl Streams {
         send_buffer[start..end].copy_from_slice(data);
         let stream = &mut self.all[id as usize];
         stream.state.buffered.end = end;
+        // The first time that data has to wait, ask epoll to report room to write as well.
         if !stream.state.has_buffered {
             stream.state.has_buffered = true;
             let _ = self.epoll.modify(&stream.socket, &mut stream.epoll_event(id));
@@ -152,7 +162,7 @@ impl Streams {
     /// Puts in the guest's inbox what the stream has for it: credit, received data as far as the
     /// window allows, and the end of that data.
     ///
-    /// `header` gives the `conn` and the direction of those messages.
+    /// `header` gives the connection's number (`conn`) and the direction of those messages.
     pub fn feed(
         &mut self,
         id: u32,
@@ -198,6 +208,8 @@ impl Streams {
                 Err(_) => inbox_is_full = true,
             }
         }
+        // Unlike `Finished` below, a failure is reported at once. Any bytes that were moved are in
+        // the inbox all the same, and only the caller's count of them is lost.
         if let Some(error) = state.error {
             return Fed::Failed { error, connecting: state.connecting.is_some() };
         }

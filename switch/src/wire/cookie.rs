@@ -1,8 +1,8 @@
 //! SYN cookies, which keep a flood of SYNs from taking instances.
 //!
-//! The host answers a SYN itself and remembers nothing. The sequence number of that SYN-ACK, the
-//! challenge, is the cookie: three bytes of a keyed hash, and one byte for the SYN's options. Only
-//! a client at the SYN's address sees the cookie, so an ACK that returns it is proof of that
+//! The host answers a SYN itself and remembers nothing. That SYN-ACK is the *challenge*, and its
+//! sequence number is the cookie: three bytes of a keyed hash, and one byte for the SYN's options.
+//! Only a client at the SYN's address sees the cookie, so an ACK that returns it is proof of that
 //! address. The host then rebuilds the SYN for the guest's own TCP.
 
 use super::ip::Ip;
@@ -201,10 +201,11 @@ impl Cookies {
     }
 }
 
-/// Rebuilds the client's SYN from an ACK that `Cookies::proves` has accepted.
+/// Rebuilds the client's SYN from an ACK that `Cookies::is_valid` has accepted.
 ///
 /// A SYN does not use its acknowledgement number. Here that field carries the cookie, so that the
-/// guest's TCP can take it as its own first sequence number.
+/// guest's TCP can take the cookie as its own first sequence number. The caller sets `more` in the
+/// message's header to tell the guest so.
 pub fn rebuild_syn(key: &FlowKey, proof: &[u8]) -> Option<Bytes<MAX_PACKET_LEN>> {
     let (ack, _) = split(proof)?;
     let Proof { syn_sequence, cookie } = Proof::of(ack);

@@ -1,7 +1,7 @@
 //! Checksum offload and segmentation offload, done in software.
 //!
 //! A sender on this machine leaves both jobs to its network card. A virtual link such as a veth has
-//! no card, so its frames reach a port with unfinished checksums, or longer than the MTU.
+//! no card, so its frames reach the gateway with unfinished checksums, or longer than the MTU.
 
 use super::ethernet::Ethernet;
 use super::ip::{Ip, Packet};
@@ -32,8 +32,8 @@ pub fn finish_checksum(frame: &mut [u8], start: usize, offset: usize) -> Option<
 
 /// Finishes the frame's checksum if it is unfinished, and otherwise returns `None`.
 ///
-/// This is for ports that the kernel does not tell which checksums are unfinished. Such a checksum
-/// is recognised by its value, which is the pseudo-header's sum.
+/// This is for AF_XDP and netmap, where the kernel does not say which checksums are unfinished.
+/// Such a checksum is recognised by its value, which is the pseudo-header's sum.
 pub fn finish_checksum_if_due(frame: &mut [u8]) -> Option<()> {
     let link = Ethernet::parse(frame, None).ok()?;
     let (ip, packet) = link.ip().ok()??;

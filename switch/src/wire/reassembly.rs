@@ -29,7 +29,7 @@ struct Key {
 /// An unfinished packet.
 #[derive(Clone)]
 struct Partial {
-    /// `None` if this place is free.
+    /// `None` if this entry and its buffer are free.
     key: Option<Key>,
     /// When the first fragment came.
     since_ns: u64,
@@ -96,9 +96,9 @@ impl Reassembly {
         })
     }
 
-    /// The index of a free place, or else that of the oldest unfinished packet.
+    /// The index of a free entry, or else that of the oldest unfinished packet.
     fn free_or_oldest(&self) -> usize {
-        // A free place gives `None`, which sorts before any time.
+        // A free entry gives `None`, which sorts before any time.
         let since =
             |&index: &usize| self.partials[index].key.map(|_| self.partials[index].since_ns);
         (0..MAX_PARTIALS).min_by_key(since).unwrap_or(0)
@@ -107,7 +107,7 @@ impl Reassembly {
     /// Adds a fragment, and returns the whole packet if that completes it.
     ///
     /// An error means that one packet was lost: either this fragment's, or an older packet whose
-    /// place this fragment has taken.
+    /// buffer this fragment has taken.
     pub fn add(
         &mut self,
         ip: &Ip,

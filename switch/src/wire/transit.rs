@@ -1,5 +1,6 @@
-//! Classifies a packet that passes through this host, between the clients' link and the uplink:
-//! which flow it belongs to, or whether it is the link's own control traffic.
+//! Classifies a packet that passes through this host, between the clients' link and the uplink (the
+//! link to the rest of the network): which flow it belongs to, or whether it is the link's own
+//! control traffic.
 
 use super::ip::{Ip, TRANSPORT_START_LEN};
 use super::layout::{DESTINATION_PORT_AT, SOURCE_PORT_AT, icmp, icmp6, ipv4, ipv6};

@@ -1,7 +1,7 @@
 //! The edgectl host daemon. Its workers join the `switch` crate (traffic in and out), the `pool`
 //! crate (sandboxes and their scheduler) and the `mma` crate (the rings between the two).
 //!
-//! A module uses only the modules that come after it in this table.
+//! A module uses only the modules in later rows of this table.
 //!
 //! | Module | Job | Runs on a worker |
 //! | --- | --- | --- |
@@ -16,7 +16,8 @@
 //! | `bundle` | Reads and checks bundles | only to read a manifest |
 //! | `process` | The allocator, limits, privileges and runtime folder | only to watch the allocator |
 //!
-//! Code that runs on a worker may neither allocate nor block.
+//! Code that runs on a worker may neither allocate nor block, because all of the worker's clients
+//! would wait meanwhile.
 
 pub mod bundle;
 pub mod chain;

@@ -22,7 +22,7 @@ use strum::VariantArray;
 #[global_allocator]
 static ALLOCATOR: edged::process::allocations::Counting = edged::process::allocations::Counting;
 
-/// The loader calls each function in `.init_array` before Rust's own start-up code runs.
+/// The C runtime calls each function in `.init_array` before Rust's own start-up code runs.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static BEFORE_MAIN: extern "C" fn() = edged::forgo_signal_stacks;
@@ -133,7 +133,7 @@ enum Command {
     Lines { image: PathBuf },
 }
 
-/// Runs a bundle's inits, and lists the size of each group's snapshot.
+/// Runs each group's `on_init` hooks, and lists the size of each group's snapshot.
 fn snapshot(path: &Path) -> Result<SnapshotReport> {
     let mut bundle = Bundle::open(path)?;
     // The machine that builds need not be able to run the isolation that the chain asks for.

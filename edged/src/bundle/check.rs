@@ -1,8 +1,8 @@
-//! Checks a manifest. A bundle may come from anywhere, so all that the toolchain checked is checked
-//! again here, and the rest of the daemon relies on these limits. The ranges of single numbers are
-//! in `Manifest::check_ranges`, beside their fields.
+//! Checks a chain's manifest. A bundle may come from anywhere, so the limits that `edgectl build`
+//! enforced are checked again here, and the rest of the daemon relies on these limits. The ranges
+//! of single numbers are in `Manifest::check_ranges`, beside their fields.
 //!
-//! `tests/test_facts.py` holds the limits to the toolchain's.
+//! `tests/test_facts.py` checks that the limits equal those in the Python package.
 
 use super::manifest::{Kind, Listen, Manifest};
 use anyhow::{Result, ensure};
@@ -12,7 +12,9 @@ use std::net::IpAddr;
 pub(super) const MAX_STAGES: usize = 16;
 const MAX_NAME_LEN: usize = 63;
 const MAX_HOST_LEN: usize = 255;
+/// The most bytes in a group's heap.
 const MAX_MEMORY: u32 = 1 << 30;
+/// The most bytes that a microVM may need to load an image.
 const MAX_FOOTPRINT: usize = 384 << 20;
 /// The most items in `addresses`, `listen`, `backends` or `matches`, or in a list within a match.
 const MAX_LIST: usize = 64;
@@ -45,7 +47,7 @@ impl Manifest {
     }
 
     fn check_traffic(&self) -> Result<()> {
-        // An IPv4-mapped IPv6 address is not canonical.
+        // The last condition refuses an IPv4-mapped IPv6 address.
         let is_usable = |address: &IpAddr| {
             !address.is_multicast()
                 && !address.is_unspecified()

@@ -1,5 +1,6 @@
-//! The files that a manifest names by digest. Each is a layer, or from format 2 on may be joined
-//! from slices of layers, so that a bundle holds once what several of its images share.
+//! The files that a chain's manifest names by digest. Each is one *layer* (a blob of the bundle),
+//! or from bundle format 2 on may be joined from slices of layers, so that a bundle holds once what
+//! several of its images share.
 
 use super::oci::{Descriptor, Files, parse_json};
 use anyhow::{Context, Result, ensure};

@@ -37,10 +37,12 @@ pub struct Manifest {
     pub instance: Sharing,
     /// `None` is `auto`.
     pub isolation: Option<Isolation>,
+    /// The time allowed for a message, from its arrival. `None` if the chain sets no deadline.
     pub deadline_ns: Option<u64>,
+    /// The processor time that a guest may spend on one message before it is stopped.
     pub cpu_limit_ns: u64,
-    /// How long an idle instance or flow lasts. Only a shared instance may have `None`, and never
-    /// end.
+    /// How long an idle instance or flow lasts. `None`, which only a shared instance may have,
+    /// means that the instance never times out.
     pub idle_timeout_ns: Option<u64>,
     /// Takes the place of `idle_timeout_ns` for a TCP connection, and for an instance that has one.
     pub connection_timeout_ns: u64,
@@ -49,12 +51,14 @@ pub struct Manifest {
     /// By name.
     pub backends: BTreeMap<String, Backend>,
     pub pool: WarmPoolSize,
+    /// The most instances, parked or not, on all workers together.
     pub max_clients: usize,
     pub groups: Vec<Group>,
 }
 
 impl Manifest {
-    /// Holds each number to its range, which is that of its key in the toolchain's `model.py`.
+    /// Holds each number to its range, which is the range that the Python package's `model.py`
+    /// gives its key in chain.yaml.
     pub(super) fn check_ranges(&self) -> Result<()> {
         let check = |key: &str, is_in_range: bool| -> Result<()> {
             ensure!(is_in_range, "`{key}` is out of range");

@@ -1,5 +1,10 @@
-//! Opens a bundle, and checks its manifest and its images. A bundle is untrusted input, and nothing
-//! in it is written to a disk.
+//! Opens a bundle, and checks its manifest and its images. A bundle is untrusted input, and opening
+//! it writes nothing to a disk.
+//!
+//! A bundle has two manifests. The *OCI manifest* lists its blobs. The chain's `Manifest`, which
+//! "manifest" alone means, describes the chain and its *groups*: stages that share a sandbox, and
+//! are linked into one image. Each image comes with *source lines*, a table from its code addresses
+//! to places in the source.
 //!
 //! From the outside in: `oci` reads the tar file, `layers` finds the files that the manifest names,
 //! `manifest` and `check` describe the chain, and `lines` is an image's table for backtraces.
@@ -27,14 +32,15 @@ use std::env::consts::ARCH;
 use std::{fmt, fs::File, io::Read, path::Path};
 
 const OLDEST_FORMAT: u64 = 1;
-/// The newest format, in which an image or its source lines may be joined from slices of layers.
+/// The newest format, in which an image or its source lines may be joined from slices of layers
+/// (the bundle's blobs), so that data which several images contain is stored only once.
 const SLICED_FORMAT: u64 = 2;
 /// The most bytes in a bundle's file, and also in all its images once they are joined.
 const MAX_SIZE: u64 = 512 << 20;
 /// The most bytes of source lines, for all images together.
 const MAX_LINES_SIZE: usize = 32 << 20;
-/// Loading copies an image a few times, so it needs this multiple of the images' size in address
-/// space.
+/// An image is copied a few times while it is loaded. So the host must have address space for this
+/// multiple of the size of the images and their source lines.
 const COPIES_WHILE_LOADING: usize = 4;
 const ARTIFACT_TYPE: &str = "application/vnd.edgectl.bundle";
 
@@ -122,7 +128,7 @@ impl Bundle {
         let index = match position {
             Position::Before => Some(0),
             Position::After if self.manifest.is_middlebox() => Some(self.manifest.groups.len()),
-            // An endpoint's traffic ends in its last stage, so it would never reach a later group.
+            // A service's traffic ends in its last stage, so it would never reach a later group.
             Position::After => None,
         };
         if let Some(index) = index {
@@ -171,8 +177,8 @@ fn read_file(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Reads only the manifest's two versions, so that a bundle from a newer edgectl is refused for its
-/// version, and not for some key that this daemon does not know.
+/// Reads only the manifest's two version numbers, so that a bundle from a newer edgectl is refused
+/// for its version, and not for some key that this daemon does not know.
 fn check_versions(config: &[u8]) -> Result<()> {
     #[derive(Deserialize)]
     struct Versions {
@@ -190,8 +196,9 @@ fn check_versions(config: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// Limits the memory that the programs will take. That can be far more than the bundle's own size,
-/// because slices may repeat, and because each group that names a file gets its own copy.
+/// Limits the memory that the programs will take, counting the images for all processors, although
+/// only one processor's are read. That memory can be far more than the bundle's own size, because
+/// slices may repeat, and because each group that names a file gets its own copy.
 fn check_sizes(manifest: &Manifest, layers: &Layers) -> Result<()> {
     let mut images_size: usize = 0;
     let mut lines_size: usize = 0;
@@ -254,7 +261,9 @@ pub fn arches(manifest: &Manifest) -> Vec<&'static str> {
     Image::ARCHES.into_iter().map(|(arch, _)| arch).filter(is_complete).collect()
 }
 
-/// The processor whose programs are read: this machine's, unless the bundle has only others'.
+/// Chooses the processor whose images are read. If the bundle is complete for some processor but
+/// not for this machine's, it is the first such one, so that the bundle can still be inspected.
+/// Otherwise it is this machine's.
 fn choose_arch(manifest: &Manifest) -> &'static str {
     let arches = arches(manifest);
     match arches.first() {

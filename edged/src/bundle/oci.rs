@@ -22,7 +22,8 @@ pub(super) struct Descriptor {
     size: usize,
 }
 
-/// An OCI image manifest. The chain's own manifest is the blob that `config` names.
+/// An OCI manifest, which lists the bundle's blobs. The chain's own manifest is the blob that
+/// `config` names.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Artifact {

@@ -14,9 +14,10 @@ pub(crate) fn encode_setting(stage: u8, name: &str, value: &str) -> Vec<u8> {
 }
 
 impl Group {
-    /// Encodes the settings of all the group's stages, for its init. A secret that `secrets` lacks
-    /// is given as empty. To bound the memory taken, encoding stops once the result is longer than
-    /// any message, so that init is sure to refuse it.
+    /// Encodes the settings of all the group's stages, for the message that starts the group's
+    /// `on_init` hooks. A secret that `secrets` lacks is given as empty. To bound the memory taken,
+    /// encoding stops once the result is longer than any message, so the shortened result is still
+    /// refused as too long.
     pub(crate) fn encode_settings(&self, secrets: &Secrets) -> Vec<u8> {
         let mut bytes = Vec::new();
         for (index, stage) in (0..).zip(&self.stages) {

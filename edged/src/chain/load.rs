@@ -1,5 +1,5 @@
-//! Makes a `Chain` from a bundle: chooses its isolation, runs each group's init and opens its
-//! ledger.
+//! Makes a `Chain` from a bundle: chooses its isolation, runs each group's init (its `on_init`
+//! hooks) and opens the chain's ledger (the durable counters of the `caplets` stage).
 //!
 //! This waits for guests and for the disk, so it runs on a control thread and never on a worker.
 
@@ -66,7 +66,8 @@ pub fn check_fits_sockets(manifest: &Manifest) -> Result<()> {
 
 impl Chain {
     /// Runs each group's init, and keeps the snapshots. For each line that an init logs, `log` is
-    /// called with the name of the stage and the text.
+    /// called with the manifest, the name of the stage and the text. `number` becomes
+    /// `Chain::number`.
     pub fn load(
         bundle: Bundle,
         options: &Options,
@@ -234,8 +235,8 @@ fn backends(manifest: &Manifest) -> Vec<Arc<Backend>> {
     backends
 }
 
-/// Opens the chain's ledger for the first group whose only stage is the built-in `caplets`. Any other
-/// stage in that group could reach the ledger too.
+/// Opens the chain's ledger for the first group whose only stage is the built-in `caplets`. The
+/// stage must be alone, because any other stage in its group could reach the ledger too.
 fn open_ledger(
     manifest: &Manifest,
     options: &Options,

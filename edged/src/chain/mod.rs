@@ -1,5 +1,5 @@
 //! A `Chain` is one version of a chain, loaded and ready to serve. All workers share it, and each
-//! has a `Shard` with its own instances of it.
+//! has a `Shard` that holds the worker's own instances.
 //!
 //! A control thread makes a `Chain` from a bundle (`load`). Workers call the methods in this file,
 //! which apply the manifest's limits, and those in `sharding`, which divide the chain among the
@@ -39,8 +39,9 @@ pub struct Chain {
     pub templates: Arc<[Template]>,
     /// In the order of `manifest.backends`.
     pub backends: Vec<Arc<Backend>>,
+    /// The durable counters of the `caplets` stage. `None` if the chain has no ledger.
     pub(crate) ledger: Option<GroupLedger>,
-    /// For each group, its source lines, for backtraces.
+    /// For each group, the table from code addresses to source lines, for backtraces.
     lines: Vec<Lines>,
     /// The bytes that one spare instance takes in a warm pool.
     pub(crate) spare_size: usize,
@@ -125,8 +126,8 @@ impl Chain {
         self.spare_size * self.warm_target()
     }
 
-    /// Whether this version listens on the arrival's protocol and port, and in packet mode on its
-    /// address.
+    /// Whether this version listens on the protocol and port of an arrival (a received packet,
+    /// datagram or connection), and in packet mode on its address.
     pub(crate) fn listens_for(&self, Arrival { key, route, .. }: &Arrival) -> bool {
         let listen = match key.protocol as u8 {
             wire::UDP => Listen::Udp { port: key.service_port },
@@ -161,9 +162,9 @@ impl Chain {
     /// How many groups, counted from the first, the host itself tells when a flow opens or closes.
     ///
     /// A middlebox's groups do not pass those events on, because a packet from the uplink reaches
-    /// the last group first. So the host tells all groups of a middlebox. In any other chain it
-    /// tells the operator's groups at the start, which are a middlebox's, and the chain's own first
-    /// group.
+    /// the last group first. So the host tells all groups of a middlebox. In a service, the host
+    /// tells the service's own first group, and any groups that the operator put before that, since
+    /// those come from a middlebox.
     pub(crate) fn groups_told_of_flows(&self) -> usize {
         let groups = &self.manifest.groups;
         if self.manifest.is_middlebox() {
@@ -175,7 +176,7 @@ impl Chain {
     /// Counts a new instance for this arrival until `release`. Fails if that would exceed one of
     /// the chain's limits or of the tenant's quotas.
     pub(crate) fn admit(&self, arrival: &Arrival, now_ns: u64) -> Result<(), Dropped> {
-        // A shared instance has one key, so a second exists only while the first is finishing.
+        // A shared chain has one instance, but its successor may start while that one is finishing.
         let mut limit = if self.is_shared() { 2 } else { self.max_instances() };
         // The uplink may send to an address at which there is no client. Such traffic, unless it is
         // for a subscriber, must leave a quarter of the instances to the rest.

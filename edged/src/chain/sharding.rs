@@ -1,11 +1,13 @@
 //! How a chain's clients and limits are divided among the workers.
 //!
-//! A chain is served by `spread` workers in a row. The row starts at the chain's number, modulo the
-//! number of workers, so that chains that use few workers do not all use the same ones. A worker's
-//! *place* is its position in that row. With 4 workers, chain 3 and a spread of 2, worker 3 has
-//! place 0, worker 0 has place 1, and the other two have places that get nothing.
+//! A chain is served by a row of consecutive workers, whose length is its *spread*. The row starts
+//! at `Chain::number`, modulo the number of workers, so that chains that use few workers do not all
+//! use the same ones. A worker's *place* is its position in that row. With 4 workers, chain 3 and a
+//! spread of 2, worker 3 has place 0, worker 0 has place 1, and the other two have places that get
+//! nothing.
 //!
-//! Workers call these methods, `owning_worker` for every packet, so they neither allocate nor block.
+//! Workers call these methods, `owning_worker` for every packet, so they neither allocate nor
+//! block.
 
 use super::Chain;
 use ahash::RandomState;
@@ -16,8 +18,8 @@ impl Chain {
         self.counters.len()
     }
 
-    /// How many workers serve the chain. Each needs sandboxes of its own, so `pool.max` limits
-    /// them.
+    /// How many workers serve the chain. Each needs sandboxes of its own, so there are no more such
+    /// workers than `pool.max`.
     pub(crate) fn spread(&self) -> usize {
         if self.is_shared() { 1 } else { self.workers().min(self.manifest.pool.max) }
     }

@@ -12,11 +12,12 @@ const BUSY_REAP_INTERVAL: Duration = Duration::from_millis(50);
 const IDLE_REAP_INTERVAL: Duration = Duration::from_secs(30);
 const RESOLVE_INTERVAL: Duration = Duration::from_secs(30);
 
-/// Frees the versions that have been retired, as their clients leave.
+/// Frees the versions of chains that have been retired (replaced or removed), as their clients
+/// leave.
 pub(crate) fn reap_forever(control: &Control) {
     let mut registry = control.registry();
     loop {
-        // A failure leaves the versions as they were, so the next round tries again.
+        // A failure leaves the versions as they were, so the next pass tries again.
         let has_more_to_do = registry.reap().unwrap_or(true);
         let interval = if has_more_to_do {
             BUSY_REAP_INTERVAL

@@ -46,9 +46,10 @@ const MAX_FLOWS: usize = 1 << 20;
 /// Where traffic is copied.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Target {
-    /// The frames that enter and leave the host's ports.
+    /// The frames that enter and leave the host's network interfaces, in packet mode.
     Ports,
-    /// The messages just before a group of the chain with this number, or after its last group.
+    /// The messages just before the group with this index, in the chain with this number. The index
+    /// after the last group's means the chain's far end.
     BeforeGroup { chain: u32, group: usize },
 }
 
@@ -186,8 +187,8 @@ impl Response {
     fn write_frame(&mut self, target: Target, record: &Record, frame: Vec<u8>) -> Result<()> {
         let mut options = Vec::new();
         if target == Target::Ports {
-            // Direction 0 (from a client) comes in by port 0 (the clients'), and direction 1 by
-            // port 1.
+            // Direction 0 (from a client) comes in by port 0 (the clients' link), and direction 1
+            // (a reply) by port 1 (the uplink). Any other pair is a frame on its way out.
             let is_inbound = record.port == u32::from(record.direction);
             options.push(EnhancedPacketOption::Flags(if is_inbound { INBOUND } else { OUTBOUND }));
         }

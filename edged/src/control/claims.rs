@@ -14,7 +14,7 @@ use switch::Claim;
 /// A version of a chain that claims traffic. Versions of one chain may claim the same traffic.
 #[derive(Clone, Copy)]
 pub(crate) struct Claimant<'a> {
-    /// The chain's number.
+    /// Identifies the chain across its versions.
     pub number: u32,
     pub manifest: &'a Manifest,
 }
@@ -49,7 +49,8 @@ impl Audience {
 }
 
 /// Builds the table of claims of the `existing` chains, which have been checked already, and of the
-/// `new` ones. Fails if a new chain does not fit the mode, or conflicts with any other chain.
+/// `new` ones. Fails if a new chain does not fit the host's mode (sockets or packets), or conflicts
+/// with any other chain.
 pub(crate) fn build_table<'a>(
     mode: &Mode,
     existing: &[Claimant<'a>],

@@ -2,8 +2,8 @@
 //! handler, which is `Control::handle` in `requests`.
 //!
 //! A few `acceptor` threads wait for connections, and start a `request` thread for each. The server
-//! goes on answering when the host is out of descriptors or threads, so that an overloaded host can
-//! be steered.
+//! goes on answering when the host is out of descriptors or threads, so that the operator can still
+//! control an overloaded host.
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;

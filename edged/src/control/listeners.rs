@@ -1,10 +1,11 @@
-//! Keeps the workers' gateways listening for exactly the traffic in a table of claims.
+//! Keeps the workers' gateways listening for exactly the traffic in a table of claims. A *claim* is
+//! an address, protocol and port on which a chain listens.
 //!
 //! In socket mode each worker has a listening socket of its own for each claim. In packet mode each
 //! worker gets a copy of the table, and the XDP filter, if there is one, is told of each change.
 //!
-//! A change takes two steps, so that a port that is in use fails a deploy before anything has
-//! changed: `bind` opens the new sockets, and `apply` hands them to the workers.
+//! A change takes two steps, so that a TCP or UDP port that is in use fails a deploy before
+//! anything has changed: `bind` opens the new sockets, and `apply` hands them to the workers.
 
 use crate::control::claims::ClaimTable;
 use crate::control::mode::Mode;
@@ -19,6 +20,7 @@ use switch::{Claim, Listener, MAX_LISTENERS, Part};
 
 pub(crate) struct Listeners {
     pub mode: Mode,
+    /// The network interfaces of packet mode.
     pub ports: Ports,
     /// The claims in force. In socket mode, each has the index of its socket in every worker's
     /// gateway. In packet mode the index is unused.
@@ -83,8 +85,8 @@ impl Listeners {
         filter_result
     }
 
-    /// Records the new claims, each at the lowest free index. Returns, for each worker, the parts
-    /// that take out its sockets for the `released` claims and put in its new ones.
+    /// Records the new claims, each at the lowest free index. Returns, for each worker, the changes
+    /// to its gateway: its sockets for the `released` claims go out, and its new sockets go in.
     fn socket_changes(
         &mut self,
         released: &HashMap<Claim, usize>,
@@ -106,7 +108,7 @@ impl Listeners {
     }
 
     /// Records the new claims in `table`, and tells the XDP filter of those and of the `released`
-    /// ones. It goes on past an error, and returns the first.
+    /// ones. The work goes on past an error, and returns the first.
     fn update_filter(
         &mut self,
         released: &HashMap<Claim, usize>,
@@ -134,7 +136,8 @@ impl Listeners {
     }
 }
 
-/// Gives each worker its new parts, and closes the sockets that the workers give back.
+/// Swaps the new parts (sockets, or a table of claims) into each worker's gateway, and closes the
+/// sockets that the workers give back.
 fn update_gateways(
     command_queues: &mut [Arc<CommandQueue>],
     parts_by_worker: Vec<Vec<Part>>,

@@ -1,5 +1,5 @@
-//! The slow part of a deploy: opening a bundle, running the chain's inits and filling its warm
-//! pools.
+//! The slow part of a deploy: opening a bundle, running each group's init (its `on_init` hooks) and
+//! filling its warm pools.
 //!
 //! None of it needs the chain registry's lock, so several control threads may load at once. The
 //! caller then gives the chain and its warm pools to `ChainRegistry::add`.
@@ -22,7 +22,8 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
-/// A larger file counts as this size in the check for memory. `Bundle::open` refuses it unread.
+/// A larger file counts as this size in the check for memory. `Bundle::open` refuses such a file
+/// unread, and its error says more than "short of memory" would.
 const MAX_COUNTED_FILE_SIZE: u64 = 1 << 30;
 const FILL_POLL_INTERVAL: Duration = Duration::from_micros(500);
 
@@ -55,7 +56,8 @@ impl Loader {
         Ok(bundle)
     }
 
-    /// Registers the chain's tenant, runs the chain's inits, and resolves its backends.
+    /// Registers the chain's tenant, runs the chain's inits, and resolves its backends. `number`
+    /// identifies the chain across its versions.
     pub(crate) fn load(&self, bundle: Bundle, secrets: &Secrets, number: u32) -> Result<Chain> {
         if let Some(isolation) = bundle.manifest.isolation.or(self.options.isolation) {
             isolation.check_machine().with_context(|| format!("chain {}", bundle.manifest.name))?;
@@ -119,8 +121,12 @@ impl Loader {
             first_fill_error: OnceLock::new(),
             is_failing: AtomicBool::new(false),
         });
+        // A worker's place is its position among the workers that serve this chain, which decides
+        // its share of the chain's limits.
         let place = chain.place(index);
         let target = chain.share_of(chain.warm_target(), place);
+        // One more, because a worker's share may be 0 and the warm pool's queues need a size of at
+        // least 1. It also leaves room for a shared instance's successor to start early.
         let capacity = chain.max_in_sandboxes(place) + 1;
         let mut pool = worker.spawner.pool(chain.templates.clone(), capacity, owner.clone());
         pool.grow(target);
@@ -162,7 +168,8 @@ struct PoolOwner {
     /// Until the first fill is complete, an error fails the deploy. After that, it is only logged.
     has_been_filled: AtomicBool,
     first_fill_error: OnceLock<String>,
-    /// Whether the last try failed. Only the first of a run of failures is logged.
+    /// Whether the spawner's last attempt to make sandboxes failed. Only the first of a run of
+    /// failures is logged.
     is_failing: AtomicBool,
 }
 
@@ -184,7 +191,8 @@ impl Owner for PoolOwner {
         self.commands.wake_worker();
     }
 
-    /// A chain's snapshots are freed if it has no clients while memory is tight.
+    /// A chain's snapshots are freed if it has no clients while memory is tight. When a sandbox is
+    /// next needed, the spawner takes them again by running the inits.
     fn may_release_snapshots(&self) -> bool {
         self.chain.instance_count.load(SeqCst) == 0
             && self.chain.tenant.pressure() >= Pressure::Tight

@@ -5,7 +5,7 @@
 //! control socket, and the `reaper`, `resolver` and `capture` threads. They change a worker only
 //! through its `CommandQueue`.
 //!
-//! A module uses only those in later rows.
+//! A module uses only those in later rows of this table.
 //!
 //! | Modules | Job |
 //! | --- | --- |

@@ -8,7 +8,7 @@ pub enum Mode {
     /// Ordinary UDP and TCP sockets, bound to this address.
     Sockets(IpAddr),
     Packets {
-        /// The link on the clients' side. A prefix such as `xdp:` chooses the kind of port.
+        /// The link on the clients' side. A prefix such as `xdp:` chooses how its frames are read.
         interface: String,
         /// The link on the far side of middleboxes.
         uplink: Option<String>,

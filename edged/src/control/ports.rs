@@ -1,4 +1,6 @@
-//! Opens a gateway for each worker as the host starts: in packet mode, on a port of each link.
+//! Opens a gateway for each worker as the host starts: in packet mode, on a port of each link. A
+//! *link* is a network interface, and a *port* is one worker's means of sending and receiving
+//! frames on it.
 //!
 //! The workers own the gateways. The control threads keep only a `Ports`, with what they need to
 //! report on the links and to filter them.
@@ -16,15 +18,17 @@ use switch::{Dropped, Gateway, PacketGateway, SocketGateway};
 const CLIENTS_LINK: u8 = 0;
 const UPLINK: u8 = 1;
 
-/// All empty in socket mode.
+/// The control threads' view of the host's links. Every field is empty in socket mode.
 #[derive(Default)]
 pub(crate) struct Ports {
     /// For each link, its name with the kind of its ports in brackets. The clients' link is first.
     pub names: Vec<String>,
-    /// The XDP program on the clients' link, if that link has one. It has to be told of each claim.
+    /// The XDP program on the clients' link, if that link has one. It has to be told of each
+    /// address, protocol and TCP or UDP port on which a chain listens.
     pub filter: Option<Arc<Filter>>,
     /// Settings of the links that would lose traffic, to warn the operator of.
     pub hazards: Vec<Hazard>,
+    /// Each returns how many frames were lost before a worker could read them.
     loss_meters: Vec<LossMeter>,
 }
 

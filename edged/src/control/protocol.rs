@@ -1,14 +1,16 @@
 //! The messages between `edgectl` and `edged`: on the control socket, and from the subcommands.
 //!
-//! Both ends are of one install, so a message may change, unless the tables say that it is stored
-//! or public. The Python types are in `edgectl/_internal/daemon_protocol.py`. Every message is
-//! JSON. `requests` answers the routes, and a refusal has status 400 and the body
-//! `{"error": TEXT}`.
+//! Each message is JSON, except the reply to `/v1/capture`. The Python types are in
+//! `edgectl/_internal/daemon_protocol.py`. `requests` answers the routes, and a refusal has status
+//! 400 and the body `{"error": TEXT}`. A client sends a POST if the route has a body, and otherwise
+//! a GET. The daemon looks at the method only for `/v1/chains/CHAIN/clients`.
 //!
 //! # Routes of any host
 //!
-//! The agent's HTTP API has these routes too, and passes many of the messages on unchanged. So they
-//! also reach other programs, and an `edgectl` of another release: only add to them.
+//! Only add to these messages. The agent's public HTTP API has the same routes, and passes many of
+//! the messages on unchanged, so they also reach other programs and other releases of `edgectl`.
+//! The agent also stores map entries, steering changes and the subscribers within an edit, and
+//! sends them again after an upgrade.
 //!
 //! | Route | Body | Reply |
 //! | --- | --- | --- |
@@ -16,17 +18,20 @@
 //! | `/v1/status[?tenant=NAME]` | | `status::host_json` |
 //! | `/v1/logs?after=SEQUENCE` | | A list of `log::Entry` |
 //! | `/v1/flows[?tenant=NAME]` | | `status::flows` |
-//! | `/v1/capture` | `CaptureRequest` | A stream of frames, not JSON: see `capture` |
-//! | `/v1/map?number=NUMBER` | | A list of `steering::plugin::MapEntry`, which the agent stores |
-//! | `/v1/steering` | A list of `steering::Change`, which the agent stores | `SteeringReply` |
+//! | `/v1/capture` | `CaptureRequest` | A pcapng stream: see `capture` |
+//! | `/v1/map?number=NUMBER` | | A list of `steering::plugin::MapEntry` |
+//! | `/v1/steering` | A list of `steering::Change` | `SteeringReply` |
 //! | `/v1/chains/CHAIN/clients[?name=NAME]` | | `Subscriptions::list` or `show` |
-//! | `/v1/chains/CHAIN/clients` | `steering::Edit`, stored in part | `SteeringReply` |
+//! | `/v1/chains/CHAIN/clients` | `steering::Edit` | `SteeringReply` |
 //!
 //! # Routes of a managed host
 //!
 //! A host that starts with no bundles is managed by its parent: the agent of `edgectl serve`, or
 //! `edgectl run --watch`. The parent deploys a version with `/load`, then `/switch`, and then
 //! `/retire` for the version before.
+//!
+//! These messages may change freely, because the parent and the daemon come from the same package.
+//! The exception is the `steering::Edit` within `/try`, which is the public one.
 //!
 //! | Route | Job | Body | Reply |
 //! | --- | --- | --- | --- |
@@ -39,14 +44,17 @@
 //!
 //! # Subcommands
 //!
+//! `edgectl` runs the `edged` of its own package, so an output may change freely, unless its row
+//! says that it is public or stored.
+//!
 //! | Subcommand | Standard output |
 //! | --- | --- |
 //! | `run` | `StartupInfo`, if the host is managed |
-//! | `replay` | The report of `replay::run`, which `edgectl replay --json` makes public |
+//! | `replay` | Counts, notes, drops, flows and logs, which `edgectl replay --json` makes public |
 //! | `verify` | `{"Ok": Program}` or `{"Err": Refusal}`, with the types of `switch::plugin` |
-//! | `inspect` | `inspect` in `main.rs` |
+//! | `inspect` | A bundle's digest, manifest, sizes and processors: see `inspect` in `main.rs` |
 //! | `snapshot` | `SnapshotReport` |
-//! | `probe` | `probe_isolations` in `main.rs` |
+//! | `probe` | `{"problem": TEXT or null, "using": TEXT}` for each isolation, by name |
 //! | `links` | A list of `Hazard`, which `edgectl doctor --json` makes public |
 //! | `lines` | `bundle::lines::Lines`, which bundles store |
 
@@ -62,7 +70,8 @@ use switch::port::hazards::Hazard;
 pub(crate) struct CaptureRequest {
     /// As `tenant/name`. Without a chain, the capture is of the host's ports.
     pub chain: Option<String>,
-    /// The index of the group before which to capture.
+    /// The index of the group before which to capture. One past the last index means after the last
+    /// group.
     #[serde(default)]
     pub group: u8,
     /// Stop after this many frames.
@@ -72,7 +81,8 @@ pub(crate) struct CaptureRequest {
 /// The reply to `/v1/steering`, and to an edit of subscribers.
 #[derive(Serialize)]
 pub(crate) struct SteeringReply {
-    /// Whether a plugin was also installed in the kernel, as a VALE switch's lookup function.
+    /// Whether the change of plugin also went to the kernel, where the plugin is the lookup
+    /// function of a VALE switch (netmap's software switch).
     pub in_kernel: bool,
 }
 
@@ -81,7 +91,8 @@ pub(crate) struct SteeringReply {
 pub(crate) struct LoadRequest {
     pub bundle: PathBuf,
     pub secrets: Secrets,
-    /// The chain's number, which all of its versions share.
+    /// The number that identifies the chain on this host. The parent chooses it, and gives the same
+    /// one to all of the chain's versions.
     pub number: u32,
     /// Only find out whether the chain would start, and keep nothing.
     pub is_trial: bool,
@@ -90,7 +101,7 @@ pub(crate) struct LoadRequest {
 /// The reply to `/load`.
 #[derive(Serialize)]
 pub(crate) struct LoadReply {
-    /// Names the version in later requests.
+    /// The version's index in each worker's table of shards, which names it in later requests.
     pub slot: usize,
     /// The bytes that the version's warm pools take.
     pub memory: usize,
@@ -106,7 +117,7 @@ pub(crate) struct VersionRequest {
 #[derive(Deserialize)]
 pub(crate) struct RetireRequest {
     pub slot: usize,
-    /// How long the version's clients may stay.
+    /// How long the version may go on serving the clients that it has.
     pub drain_ns: u64,
 }
 
@@ -123,7 +134,7 @@ pub(crate) struct TryEditRequest {
 pub(crate) struct StartupInfo {
     /// The isolation of a chain that asks for none.
     pub auto: Isolation,
-    /// Why the daemon has kept all its capabilities, if it has.
+    /// Why the daemon has kept all its Linux capabilities, if it has.
     pub keeps_privileges: Option<&'static str>,
     /// The settings of the host's links that would lose traffic.
     pub link_hazards: Vec<Hazard>,

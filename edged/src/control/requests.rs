@@ -1,7 +1,12 @@
-//! The routes of the control socket, through which `edgectl` queries and steers the host.
+//! The routes of the control socket, through which `edgectl` queries and changes the host.
 //!
-//! `http` parses each request and calls `Control::handle`, normally on a thread of the request's
-//! own. `protocol` has a table of the routes, and the types of their messages.
+//! `http` parses each request and calls `Control::handle`: on a new thread, or on the accepting
+//! thread if none can be started. `protocol` has a table of the routes, and the types of their
+//! messages.
+//!
+//! The `/v1` routes are also part of the public HTTP API, and carry its version. They say `clients`
+//! for a chain's subscribers. *Steering* is the choice of a chain and a client for each packet,
+//! which the lookup plugin, its maps and the subscribers configure.
 
 use crate::control::capture::{self, Capture};
 use crate::control::claims::Claimant;
@@ -49,6 +54,7 @@ impl Control {
                 let tenant = if parameter.is_empty() { None } else { Some(parameter) };
                 status::flows(self, tenant)
             }
+            // This number is the index of one of the lookup plugin's maps.
             "/v1/map?number" => {
                 let entries = self.registry().plugin_editor.list_map(parameter.parse()?)?;
                 return Ok(serde_json::to_string(&entries)?);
@@ -67,7 +73,9 @@ impl Control {
         Ok(answer.to_string())
     }
 
-    /// The routes that only a managed host has. They name a version by its slot.
+    /// The routes that only a *managed* host has: one whose parent process (the agent of
+    /// `edgectl serve`, or `edgectl run --watch`) adds and removes its chains. They name a version
+    /// of a chain by its *slot*, the index that `/load` returned for it.
     fn route_for_agent(&self, route: &str, request: &mut Request) -> Result<Value> {
         ensure!(
             self.is_managed,
@@ -88,6 +96,7 @@ impl Control {
                 self.registry().retire(slot, Duration::from_nanos(drain_ns))?;
                 self.version_retired.notify_one();
             }
+            // Checks an edit of subscribers. A chain is tried by `/load`, with `is_trial`.
             "/try" => {
                 let TryEditRequest { chain, edit } = request.json()?;
                 self.registry().check_edit(&chain, edit)?;
@@ -98,8 +107,8 @@ impl Control {
         Ok(Value::Null)
     }
 
-    /// Wakes every worker, and waits until each has gone round its loop. It takes no lock, so a
-    /// deploy does not hold it up.
+    /// Wakes every worker, and waits until each has answered. The check takes no lock, so a deploy
+    /// does not hold it up.
     fn check_health(&self) -> Result<Value> {
         let heartbeats = &self.shared.heartbeats;
         let before: Vec<_> = heartbeats.iter().map(|count| count.load(SeqCst)).collect();
@@ -116,6 +125,8 @@ impl Control {
         Ok(Value::Null)
     }
 
+    /// Applies changes to the steering of a running host, as opposed to one that is starting. The
+    /// reply says whether the plugin was also installed in the kernel, for a VALE switch.
     fn steer(&self, changes: Vec<Change>) -> Result<Value> {
         let in_kernel = self.registry().steer(changes, Occasion::Request)?;
         Ok(json!(SteeringReply { in_kernel }))
@@ -136,7 +147,8 @@ impl Control {
         };
         let port_names = self.registry().listeners.ports.names.clone();
         let mut capture = self.capture.lock().unwrap_or_else(PoisonError::into_inner);
-        // The old capture turns the taps off as it ends, so it must end before the new one starts.
+        // The taps are where workers copy traffic. The old capture turns them off as it ends, so it
+        // must end before the new one starts.
         *capture = None;
         *capture = Capture::start(options, self.shared.taps.clone(), port_names, request);
     }
@@ -153,13 +165,15 @@ impl Control {
         Ok(capture::Options { target, max_frames: count })
     }
 
-    /// Loads a version, fills its warm pools and adds it to the registry, where it waits for
-    /// `/switch`. A trial stops short of the warm pools, and returns `None`.
+    /// Loads a version, fills its warm pools and adds it to the chain registry, where it waits for
+    /// `/switch`. `number` identifies the chain across its versions. A trial load only finds out
+    /// whether the chain would start: it makes no warm pools, and returns `None`.
     fn load(
         &self,
         LoadRequest { bundle, secrets, number, is_trial }: LoadRequest,
     ) -> Result<Option<LoadReply>> {
         let bundle = self.loader.open_bundle(&bundle)?;
+        // Fails before the slow steps if the chain's addresses and ports are taken.
         self.registry().check_claims(Claimant { number, manifest: &bundle.manifest })?;
         let chain = Arc::new(self.loader.load(bundle, &secrets, number)?);
         let other_chains: Vec<_> =
@@ -169,6 +183,8 @@ impl Control {
             return Ok(None);
         }
         let pools = self.loader.fill_warm_pools(&chain, &self.workers)?;
+        // Each worker's scheduler must learn of new tenants in the order of their indices, so `add`
+        // gets them all. A trial or a failed load may have registered some.
         let tenants = self.loader.tenants().all.clone();
         let memory = chain.warm_pools_size();
         let slot = self.registry().add(chain, pools, &tenants)?;
@@ -177,7 +193,7 @@ impl Control {
     }
 }
 
-/// The chain's `tenant/name`, if the route is `/v1/chains/`, then that, and then `suffix`.
+/// Returns `CHAIN`, which is a `tenant/name`, from a route of the form `/v1/chains/CHAIN{suffix}`.
 fn chain_in<'a>(route: &'a str, suffix: &str) -> Option<&'a str> {
     route.strip_prefix("/v1/chains/")?.strip_suffix(suffix)
 }

@@ -1,4 +1,5 @@
-//! The state that a host's control threads share.
+//! The state that a host's control threads share. Those are the threads that change the host or
+//! report on it, and carry no packets.
 
 use crate::control::capture::Capture;
 use crate::control::loader::Loader;
@@ -12,13 +13,14 @@ pub(crate) struct Control {
     pub shared: Arc<SharedState>,
     pub loader: Loader,
     pub workers: Vec<WorkerHandle>,
-    /// Its lock serializes all commands to the workers. Loading a chain is slow, and is done
-    /// without it.
+    /// The host's chains. This lock also serializes all commands to the workers. Loading a chain is
+    /// slow, and is done without the lock.
     pub registry: Mutex<ChainRegistry>,
-    /// Whether the agent of `edgectl serve` adds and removes chains. Otherwise the host was started
-    /// by `edgectl run`, with all the chains that it will ever have.
+    /// Whether the parent process (the agent of `edgectl serve`, or `edgectl run --watch`) adds and
+    /// removes chains. Otherwise the host was started with all the chains that it will ever have.
     pub is_managed: bool,
-    /// Wakes the `reaper` thread. It goes with the lock of `registry`.
+    /// Wakes the `reaper` thread. That thread frees retired versions of chains, and waits with the
+    /// lock of `registry`.
     pub version_retired: Condvar,
     /// The latest packet capture. A host runs one at a time.
     pub capture: Mutex<Option<Capture>>,

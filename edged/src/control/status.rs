@@ -86,6 +86,7 @@ pub(crate) fn host_json(
         "ports": ports.names,
         "plugin": registry.plugin_editor.describe(),
         "workers": workers,
+        // The workers' calls to the allocator, which should be 0. Null if they are not counted.
         "packet_path_allocations": allocations::count(workers),
         "log_lines_lost": control.loader.log.lost(),
         "memory": shared.memory.used(),
@@ -105,7 +106,7 @@ pub(crate) fn flows(control: &Control, only_tenant: Option<&str>) -> Value {
     control.shared.flow_statistics.list(&manifests)
 }
 
-/// A short report on one version alone.
+/// A short report on one version of a chain, without the counts of the chain's other versions.
 pub(crate) fn version(version: &Version) -> Value {
     let chain = &version.chain;
     let all: Vec<_> = chain.counters.iter().collect();
@@ -126,6 +127,7 @@ fn describe_tenant(tenant: &Tenant) -> Value {
     })
 }
 
+/// Describes a chain by `newest`, the version that takes its new clients.
 fn describe_chain(mode: &Mode, entry: &ChainEntry, newest: &Version) -> Value {
     let chain = &newest.chain;
     let manifest = &chain.manifest;
@@ -135,13 +137,16 @@ fn describe_chain(mode: &Mode, entry: &ChainEntry, newest: &Version) -> Value {
         "number": chain.number,
         "digest": chain.digest,
         "isolation": chain.isolation,
+        // The bytes of code, constants and line tables, which all instances share.
         "image_memory": chain.image_size,
+        // chain.yaml's `instance`: which traffic shares an instance.
         "instance": manifest.instance,
         "addresses": mode.addresses(manifest),
         "listen": manifest.listen.iter().map(ToString::to_string).collect::<Value>(),
         "matches": manifest.matches,
         "groups": manifest.groups.iter().map(describe_group).collect::<Value>(),
         "deadline_ns": manifest.deadline_ns,
+        // Newest first, and without `newest` itself, which is the last that `serving` gives.
         "older_versions": entry.serving().rev().skip(1).map(version).collect::<Value>(),
     })
 }

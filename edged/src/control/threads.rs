@@ -61,12 +61,14 @@ pub(crate) struct WorkerThreads {
 /// What `WorkerThreads::prepare` makes.
 pub(crate) struct PreparedWorkers {
     pub threads: WorkerThreads,
-    /// They have no threads yet. Pass them to `WorkerThreads::start`, or drive them directly.
+    /// The workers have no threads yet. Pass them to `WorkerThreads::start`, or drive them
+    /// directly.
     pub workers: Vec<Worker>,
 }
 
 impl WorkerThreads {
-    /// Makes a worker for each gateway, and starts their spawners. The workers take `cpus` in turn.
+    /// Makes a worker for each gateway, and starts their spawners. The workers are assigned to
+    /// `cpus` round robin.
     pub(crate) fn prepare(
         shared: Arc<SharedState>,
         gateways: Vec<Box<dyn Gateway>>,

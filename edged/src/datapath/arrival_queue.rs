@@ -1,9 +1,10 @@
-//! A single-producer, single-consumer ring of arrivals with their payloads. It serves as a backlog,
-//! and as the way from one worker to another.
+//! A single-producer, single-consumer ring of arrivals with their payloads. An *arrival* describes
+//! a received packet, datagram or connection. The ring serves as a backlog, where arrivals wait for
+//! sandboxes, and as the way from one worker to another.
 //!
-//! A connection travels as the number of its file descriptor, in the message's header. Only this
-//! module makes a `Connection` of that number again, and only once, so no descriptor can be closed
-//! twice.
+//! A connection travels as the number of its file descriptor, in the `conn` of the message's
+//! header, and the header's `more` says that there is one. Only this module makes a `Connection` of
+//! that number again, and only once, so no descriptor can be closed twice.
 
 use mma::abi::{self, Header};
 use mma::{Consumer, Full, Producer};
@@ -17,6 +18,7 @@ const _: () = assert!(size_of::<Arrival>() + 40 + u16::MAX as usize <= abi::MAX_
 pub(crate) struct Sender(Producer);
 pub(crate) struct Receiver(Consumer);
 
+/// Makes a ring with this many slots of 64 bytes. An arrival takes as many slots as it needs.
 pub(crate) fn channel(slots: usize) -> io::Result<(Sender, Receiver)> {
     let (producer, consumer) = mma::channel(slots)?;
     Ok((Sender(producer), Receiver(consumer)))

@@ -24,7 +24,7 @@ impl Waker {
 pub(crate) struct Handoff {
     /// This worker's own waker.
     pub waker: Arc<Waker>,
-    /// Both are indexed by worker. The ring from a worker to itself stays empty.
+    /// This and `incoming` are indexed by worker. The ring from a worker to itself stays empty.
     outgoing: Vec<Outgoing>,
     incoming: Vec<Receiver>,
 }
@@ -39,7 +39,8 @@ struct Outgoing {
 impl Handoff {
     /// Makes the `Handoff` of each worker.
     pub(crate) fn connect(workers: usize) -> io::Result<Vec<Self>> {
-        // About 2 MiB into each worker, and never too little for the longest packet.
+        // A slot is 64 bytes. With up to 8 workers, the rings into one worker take 2 to 4 MiB
+        // together. With more, each ring stays at 256 KiB, so that the longest packet fits.
         let slots = (32_768 / workers).next_power_of_two().max(4096);
         let mut all = Vec::new();
         for _ in 0..workers {
@@ -58,7 +59,8 @@ impl Handoff {
         Ok(all)
     }
 
-    /// Queues an arrival for another worker, which sees it after `flush`.
+    /// Queues an arrival (a packet, datagram or connection) for another worker, which sees it after
+    /// `flush`.
     pub(crate) fn send(
         &mut self,
         worker: usize,
@@ -121,8 +123,9 @@ impl Handoff {
         has_received
     }
 
-    /// Tells the other workers whether this one is going to sleep. Returns whether it may, because
-    /// all its incoming rings are empty.
+    /// Tells the other workers whether this one is going to sleep, and so must be woken for a
+    /// packet. Returns whether all its incoming rings are empty. If they are not, it must not
+    /// sleep.
     pub(crate) fn set_asleep(&mut self, asleep: bool) -> bool {
         self.waker.asleep.store(asleep, SeqCst);
         fence(SeqCst);

@@ -1,6 +1,6 @@
-//! The steps of a host's start that `serve` and `offline` share. In order, they are
-//! `Host::make_loader`, `Host::open_bundles`, `Host::assemble` and, once the workers run,
-//! `start_chains`.
+//! The steps of a host's start that two modules share: `serve`, which runs the daemon, and
+//! `offline`, which runs a replay or a benchmark. In order, they are `Host::make_loader`,
+//! `Host::open_bundles`, `Host::assemble` and, once the workers run, `start_chains`.
 
 use super::Host;
 use crate::bundle::Bundle;
@@ -30,6 +30,7 @@ pub(super) struct Network {
     pub listeners: Listeners,
     /// One for each worker.
     pub gateways: Vec<Box<dyn Gateway>>,
+    /// Where the workers copy traffic for `edgectl capture`.
     pub taps: Arc<Taps>,
 }
 
@@ -39,7 +40,7 @@ pub(super) struct Assembly {
     pub threads: WorkerThreads,
     pub workers: Vec<Worker>,
     pub log_queue: LogQueue,
-    /// The chains to start with. They are loaded, but not yet in the registry.
+    /// The chains to start with. They are loaded, but not yet in the chain registry.
     pub chains: Vec<Chain>,
 }
 
@@ -69,11 +70,14 @@ impl Host {
             .zip(&bundles)
             .map(|(number, bundle)| Claimant { number, manifest: &bundle.manifest })
             .collect();
+        // The table of who listens where is built only for its checks. The chain registry builds it
+        // again when the chains start.
         claims::build_table(mode, &[], &claimants, Audience::Operator)?;
         Ok(bundles)
     }
 
-    /// Runs the chains' inits, makes the workers, and starts the `log` and `spawner` threads.
+    /// Runs the chains' `on_init` hooks, makes the workers, and starts the `log` and `spawner`
+    /// threads.
     pub(super) fn assemble(
         &self,
         loader: Loader,
@@ -108,6 +112,8 @@ impl Host {
         let log_queue = LogQueue::start(loader.log.clone(), shared.flow_statistics.clone())?;
         let PreparedWorkers { threads, workers } =
             WorkerThreads::prepare(shared.clone(), gateways, cpus, &log_queue)?;
+        // The `Audience` is who reads the error when chains conflict. On a managed host that may be
+        // a tenant, who must not learn the names of other tenants' chains.
         let registry = ChainRegistry::new(
             shared.clone(),
             listeners,
@@ -128,8 +134,8 @@ impl Host {
     }
 }
 
-/// Puts the first chains and steering changes in force together, before any traffic. It sends
-/// commands to the workers, so it blocks unless they are running.
+/// Puts the first chains in force, together with the first plugin, maps and subscribers, before any
+/// traffic. The workers must be running already, because this waits for them to run commands.
 pub(super) fn start_chains(
     control: &Control,
     chains: Vec<Chain>,
@@ -149,7 +155,8 @@ pub(super) fn start_chains(
         );
     }
     registry.switch(&slots)?;
-    // A managed host's ports stay shut until its agent asks for `/open`.
+    // A managed host gets its chains later, from its parent process. It reads no frames until the
+    // parent asks for `/open`.
     if !control.is_managed {
         registry.open_ports()?;
     }

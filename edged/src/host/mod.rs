@@ -1,8 +1,8 @@
 //! Starts a host, runs it and stops it, on the main thread.
 //!
 //! A `Host` says what to run. `assembly` builds the workers and the control state from it. Then
-//! either `serve` runs them as the daemon, or `offline` runs them on ports in memory, for a replay
-//! or a benchmark.
+//! either `serve` runs them as the daemon, or `offline` runs them on network ports that are
+//! simulated in memory, for a replay or a benchmark.
 
 mod assembly;
 mod offline;
@@ -20,8 +20,9 @@ use std::path::PathBuf;
 /// What a host starts with.
 #[derive(Default)]
 pub struct Host {
-    /// The chains to serve, which are numbered in this order. With none, the host is *managed*: the
-    /// agent of `edgectl serve` adds and removes chains through the control socket.
+    /// The chains to serve, which are numbered in this order. With none, the host is *managed*: its
+    /// parent (the agent of `edgectl serve`, or `edgectl run --watch`) adds and removes chains
+    /// through the control socket.
     pub bundles: Vec<PathBuf>,
     /// The secrets of each of `bundles`, in the same order.
     pub secrets: Vec<Secrets>,

@@ -1,4 +1,5 @@
-//! Runs a host on ports that the caller provides, for a replay or a benchmark.
+//! Runs a host for a replay or a benchmark, on ports (sources and sinks of frames) that the caller
+//! provides.
 //!
 //! Such a host has no control socket, and reaches no network: its chains lose their backends, and a
 //! chain that asks for a microVM gets the isolation of `auto`.
@@ -42,8 +43,8 @@ impl Host {
         result
     }
 
-    /// Makes one worker on these ports, which has no thread: `drive` runs it step by step. Returns
-    /// a report with the worker's drops, chains, flows and log.
+    /// Makes one worker on these ports. The worker has no thread: `drive` runs it step by step.
+    /// Returns a report with the worker's drops, chains, flows and log.
     pub fn drive_on_ports(
         mut self,
         ports: PortPair,

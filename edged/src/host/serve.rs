@@ -2,7 +2,11 @@
 //!
 //! The main thread opens the network, drops privileges, loads the chains and starts the workers. It
 //! leaves the rest of the start to the `control` thread, and waits for `STOP_SIGNAL`, which comes
-//! from the `signals` thread or from a thread that has failed. Then it stops the workers.
+//! from the `signals` thread or from a thread that has failed. Then the main thread stops the
+//! workers.
+//!
+//! A *managed* host starts with no chains, and gets them from its parent, such as the agent of
+//! `edgectl serve`.
 
 use super::Host;
 use super::assembly::{Assembly, Network, start_chains};
@@ -49,8 +53,9 @@ impl Host {
     ) -> Result<()> {
         let is_managed = self.is_managed();
         let has_started = Arc::new(AtomicBool::new(false));
-        // Each thread has its own capabilities, so a managed host, which drops them, starts no
-        // thread before that. Any other host handles signals from the start.
+        // A managed host drops its Linux capabilities, and each thread has its own. So that host
+        // starts no thread until it has dropped them. Any other host handles signals from the
+        // start.
         if !is_managed {
             handle_signals(has_started.clone())?;
         }
@@ -133,7 +138,7 @@ struct Startup {
 
 impl Startup {
     /// Starts the chains and the other control threads, and then says on standard output that the
-    /// host is ready: in JSON for an agent, and otherwise for a person.
+    /// host is ready: in JSON for a managed host's parent, and otherwise for a person.
     fn finish(self) -> Result<()> {
         let control = self.control;
         start_chains(&control, self.chains, self.changes)?;
@@ -171,7 +176,8 @@ fn print_log_forever(control: &Control) {
 }
 
 /// Starts the `signals` thread, which turns SIGINT, SIGTERM or SIGHUP into `STOP_SIGNAL`. Until
-/// `has_started` is set there is nothing to clean up, so it ends the process at once instead.
+/// `has_started` is set there is nothing to clean up, so the thread ends the process at once
+/// instead.
 ///
 /// This blocks those signals in the caller, whose later threads inherit that. So it must come
 /// before any other thread is started: a signal that went to an earlier thread would kill the
@@ -190,8 +196,8 @@ fn handle_signals(has_started: Arc<AtomicBool>) -> Result<()> {
     Ok(())
 }
 
-/// Starts the `orphan` thread, which ends the process when standard input closes. The agent holds
-/// the other end, and a host that has lost its agent must not keep the runtime folder's lock.
+/// Starts the `orphan` thread, which ends the process when standard input closes. The parent holds
+/// the other end, and a host that has lost its parent must not keep the runtime folder's lock.
 fn exit_with_agent() -> Result<()> {
     spawn_critical("orphan", || {
         let _ = std::io::stdin().read(&mut [0]);
@@ -200,7 +206,8 @@ fn exit_with_agent() -> Result<()> {
     Ok(())
 }
 
-/// Why the host needs all of its capabilities even once its ports are open, if it does.
+/// Why the host needs all of its capabilities even once its network interfaces are open, if it
+/// does.
 fn reason_to_keep_privileges(mode: &Mode) -> Option<&'static str> {
     if nix::unistd::geteuid().is_root() && Tools::find(Isolation::Firecracker).is_ok() {
         Some("Firecracker is installed, and root's microVMs and their jailer need them")
@@ -211,8 +218,8 @@ fn reason_to_keep_privileges(mode: &Mode) -> Option<&'static str> {
     }
 }
 
-/// The capabilities that any other host still needs: to raise a thread's priority, and to listen
-/// for a chain that comes later, on a low port or through the XDP filter.
+/// The capabilities that a managed host keeps when it drops the rest: to raise a thread's priority,
+/// and to listen for a chain that comes later, on a low port or through the XDP filter.
 fn needed_capabilities(mode: &Mode, ports: &Ports) -> u64 {
     match mode {
         Mode::Sockets(_) => CAP_SYS_NICE | CAP_NET_BIND_SERVICE,

@@ -1,10 +1,10 @@
 //! A chain's ledger: the durable counters with which the `caplets` stage refuses replayed requests
 //! and revoked tokens.
 //!
-//! A worker raises a counter in memory (`table`), and gives the stage a ticket, which is the number
-//! of that change. The `ledger` thread (`writer`) stores the table. The stage asks again with its
-//! ticket, and gets a yes only once the change is on the disk, so an admitted request cannot be
-//! replayed even after a power cut.
+//! A worker raises a counter in memory (`table`), and gives the stage a *ticket*, which is the
+//! serial number of that change, from 1. The `ledger` thread (`writer`) stores the table. The stage
+//! asks again with its ticket, and gets a yes only once the change is on the disk, so an admitted
+//! request cannot be replayed even after a power cut.
 //!
 //! A control thread calls `Ledger::open`. Workers call the other methods of `Ledger`, which neither
 //! allocate nor block.

@@ -1,4 +1,5 @@
-//! The state of one open ledger, which the workers and the writer thread share.
+//! The state of one open ledger (a chain's durable counters of spent and revoked tokens), which the
+//! workers and the writer thread share.
 
 use super::table::Table;
 use crate::tenancy::tenant::Tenant;
@@ -10,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-/// Another host gets a second in all to release a ledger's lock.
+/// With `LOCK_RETRY`, this gives another host one second to release a ledger's lock.
 const LOCK_TRIES: usize = 50;
 const LOCK_RETRY: Duration = Duration::from_millis(20);
 /// How many folders above the tenant's are synced, since opening a ledger may have created folders.
@@ -27,8 +28,8 @@ pub(super) struct State {
     pub changes_stored: AtomicU64,
     /// When to write again after a failed write. 0 unless the last write failed.
     pub retry_at_ns: AtomicU64,
-    /// The errno of the first of a run of failed writes, until a worker takes it for the log. Else
-    /// 0.
+    /// The errno of the first of a run of failed writes, until a worker takes it for the log.
+    /// Otherwise 0.
     pub unreported_errno: AtomicI32,
     /// The writer's processor time that has not yet been charged to the tenant.
     pub uncharged_ns: AtomicU64,

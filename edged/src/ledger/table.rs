@@ -1,5 +1,8 @@
 //! A ledger's counters: the rules for raising one, and the file format.
 //!
+//! The `caplets` stage keeps a counter for each capability token. A token is either *minted* with
+//! the chain's key, or *derived* from another token, which is then its ancestor.
+//!
 //! A worker calls `Table::raise`, which neither allocates nor blocks.
 
 use anyhow::{Result, ensure};

@@ -1,7 +1,7 @@
-//! The `ledger` thread, which writes all ledgers to the disk so that no worker has to wait for
-//! that.
+//! The `ledger` thread, which writes all ledgers (chains' counters of spent and revoked tokens) to
+//! the disk so that no worker has to wait for that.
 //!
-//! It serves tenants round robin, with one write each per round, so a tenant gets no more of the
+//! It serves tenants round robin, with one write each per pass, so a tenant gets no more of the
 //! disk by having more chains.
 
 use super::state::State;
@@ -66,7 +66,7 @@ fn store_forever() {
     }
 }
 
-/// One round: writes each tenant's first ledger that is not waiting to retry, if the tenant's quota
+/// One pass: writes each tenant's first ledger that is not waiting to retry, if the tenant's quota
 /// `ledger_writes` allows. Returns whether any write was tried.
 fn store_one_for_each_tenant(ledgers: Vec<Arc<State>>) -> bool {
     let mut served_tenants = HashSet::new();

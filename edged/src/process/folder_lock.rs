@@ -10,7 +10,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(10);
-/// Anyone who can reach the control socket can steer the host, so the folder is its owner's alone.
+/// Anyone who can reach the control socket can control the host, so the folder is its owner's
+/// alone.
 const FOLDER_MODE: u32 = 0o700;
 
 /// An `flock` on the folder itself, which the kernel releases however the daemon ends.

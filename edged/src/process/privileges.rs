@@ -1,4 +1,4 @@
-//! Drops Linux capabilities, which a host no longer needs once its ports are open.
+//! Drops Linux capabilities, which a host no longer needs once its network interfaces are open.
 
 use anyhow::{Context, Result};
 use nix::errno::Errno;

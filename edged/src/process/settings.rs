@@ -18,9 +18,11 @@ pub(crate) fn prepare() -> Result<Vec<usize>> {
     // SAFETY: no handler is installed.
     unsafe { signal::signal(signal::SIGXFSZ, SigHandler::SigIgn) }?;
     tune_heap();
-    // The first check also maps the ballast, on which the allocator falls back.
+    // The first check also maps the ballast: address space that the allocator frees when it runs
+    // out.
     pool::reserve::check_address_space(0).context("cannot set memory aside")?;
-    // The first process sandbox claims low descriptors, so it has to come before the sockets.
+    // The first `process` sandbox reserves low descriptor numbers, so one is made before any socket
+    // can take them.
     let _ = Template::probe(Isolation::Process);
     let allowed = sched_getaffinity(Pid::from_raw(0))?;
     Ok((0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect())

@@ -45,7 +45,7 @@ pub(super) struct Record {
     pub missing: usize,
     /// The index of a pcapng file's interface.
     pub interface: u32,
-    /// The port by which the packet came in, if the file is from `edgectl capture`.
+    /// The side from which the packet came in, if the file is from `edgectl capture`.
     pub port: Option<Side>,
 }
 
@@ -133,8 +133,8 @@ fn next_of_pcapng(reader: &mut PcapNgReader<BufReader<File>>) -> Result<Next> {
     };
     let packet = match block.try_into_block(state)? {
         Block::EnhancedPacket(block) => {
-            // Only edgectl's own captures are known to number their interfaces as a host does its
-            // ports.
+            // Only edgectl's own captures are known to have the clients' link as interface 0, and
+            // the uplink as interface 1.
             let application = SectionHeaderOption::UserApplication(APPLICATION.into());
             let is_own_capture = state.section().options.contains(&application);
             let has_flags = |flags| block.options.contains(&EnhancedPacketOption::Flags(flags));

@@ -1,10 +1,11 @@
 //! `edged replay`: runs chains on a capture file, and writes the frames that leave them to another.
 //!
-//! The main thread drives one worker on ports in memory. The clock is frozen, and follows the
-//! capture's timestamps, so timers fire as they would have, however fast the replay runs.
+//! The main thread drives one worker, whose network ports are simulated in memory. The clock is
+//! frozen, and follows the capture's timestamps, so timers fire as they would have, however fast
+//! the replay runs.
 //!
 //! Each packet goes through `files` (read it), `link_layer` and `restore` (turn it back into the
-//! Ethernet frames that were on the wire) and `sides` (choose the port by which it comes in).
+//! Ethernet frames that were on the wire) and `sides` (choose the link by which it comes in).
 //! `notices` collects what to tell the user about packets that were skipped or altered.
 
 mod files;
@@ -27,8 +28,8 @@ use sides::{Side, Sides};
 use std::path::Path;
 use switch::port::{Link, Memory};
 
-/// The clock moves in steps of at least this to fire timers. A sleeping host's timers are as
-/// coarse.
+/// The clock moves in steps of at least this to fire timers. A real worker's timers are as coarse
+/// while it sleeps.
 const TIMER_STEP_NS: u64 = 1_000_000;
 /// Timers go on firing for this long after the last packet.
 const RUN_ON_NS: u64 = 2_000_000_000;
@@ -60,7 +61,8 @@ impl Replay {
     fn learn_from_chains(&mut self, worker: &Offline) {
         let matches: Vec<_> = worker.chains().flat_map(|chain| &chain.manifest.matches).collect();
         self.has_uplink = !matches.is_empty();
-        // Without `--client`, the matches say who the clients are, provided that all of them do.
+        // Without `--client`, the chains' `match` rules say who the clients are, provided that
+        // every rule has `client` prefixes.
         if self.sides.clients.is_empty() && matches.iter().all(|rule| !rule.clients.is_empty()) {
             self.sides.clients = matches.iter().flat_map(|rule| rule.clients.clone()).collect();
         }
@@ -134,7 +136,8 @@ pub fn run(host: Host, input: &Path, output: &Path, clients: Vec<IpNet>) -> Resu
     let input_name = || input.display().to_string();
     let mut capture = Input::open(input).with_context(input_name)?;
     let mut next = capture.next_record().with_context(input_name)?;
-    // The chains' inits run at the time of the first packet.
+    // The chains' `on_init` hooks run at the time of the first packet. An empty file gets the
+    // earliest time at which the clock can be frozen, 1 ns.
     clock::freeze_at(next.as_ref().map_or(1, |first| first.wall_ns));
     let link = Link { mac: None, mtu: MTU };
     let mut replay = Replay {

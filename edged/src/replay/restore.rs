@@ -1,8 +1,9 @@
 //! Turns a captured packet back into the frames that were on the wire.
 //!
-//! A capture is taken inside the host, on the near side of the network card's offloads. It shows
-//! outgoing packets before the card has cut them into segments and filled in their checksums, and
-//! incoming ones after it has joined them. It also lacks whatever lies past its snap length.
+//! A capture is taken in a machine's kernel, not on the wire. It shows outgoing packets before the
+//! network card's offloads have cut them into segments and filled in their checksums, and incoming
+//! ones after the card has joined them. A capture also lacks whatever lies past its *snap length*,
+//! the most bytes that it keeps of one packet.
 
 use super::files::{MAX_PACKET, Record};
 use super::ip_header::{self, MAX_LENGTH_FIELD, get_u16, put_u16};
@@ -22,7 +23,7 @@ const JUMBO_MTU: usize = 9216;
 const USUAL_MTU: usize = 1500;
 /// No sender cuts smaller segments, whatever its peer announces.
 const SMALLEST_SEGMENT: usize = 48;
-/// A packet's copy from another interface comes within so many packets of it.
+/// A packet's copy from another interface comes within this many packets of the original.
 const REPEAT_WINDOW: usize = 32;
 
 const TCP_MIN_HEADER_LEN: usize = 20;
@@ -48,8 +49,8 @@ struct Sighting {
 
 #[derive(Default)]
 pub(super) struct Restorer {
-    /// The addresses of the chains that are not middleboxes. Those read a packet's data, so a
-    /// truncated packet to them is of no use.
+    /// The addresses of the chains that are not middleboxes. Those chains read a packet's data, so
+    /// a truncated packet to them is of no use.
     pub endpoint_addresses: HashSet<IpAddr>,
     pub notices: Notices,
     /// For each direction of a TCP connection, the maximum segment size (MSS) that its receiver
@@ -184,8 +185,8 @@ impl Restorer {
         Ok(vec![frame])
     }
 
-    /// Records the packet, and returns whether it was recently seen in another place. A host that
-    /// forwards a packet shows it more than once to a capture of all its interfaces.
+    /// Records the packet, and returns whether it was recently seen in another place. A machine
+    /// that forwards a packet shows it more than once to a capture of all its interfaces.
     fn is_repeat(&mut self, ip: &Ip, interface: u32, vantage: Vantage) -> bool {
         let contents_hash = self.hasher.hash_one((ip.source, ip.destination, ip.payload));
         let place_hash = self.hasher.hash_one((interface, vantage));

@@ -1,8 +1,12 @@
-//! Works out by which of a middlebox's two ports a captured frame would have come in.
+//! Works out which side of a middlebox a captured frame came from: the clients' link or the uplink.
 //!
-//! A frame comes in on the side of its source. If the clients' prefixes are known, they decide.
-//! Otherwise the sides are guessed as the capture goes on: whoever speaks first is a client, and
-//! whoever talks to a known address is on the other side from it.
+//! A frame comes in on the side of its source. If the clients' prefixes are known, they give each
+//! address its side. Otherwise the sides are guessed as the capture goes on: whoever speaks first
+//! is a client, and whoever talks to a known address is on the other side from it.
+//!
+//! Both of a frame's addresses may be on one side, as in a capture of loopback. Then whoever began
+//! the conversation is the client, unless the addresses differ and were both guessed to be on the
+//! uplink.
 
 use ipnet::IpNet;
 use std::collections::HashMap;
@@ -10,7 +14,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use switch::wire::ip::{Ip, Transport};
 use switch::wire::{dhcp, ethernet::Ethernet, tcp};
 
-/// Each side's value is the index of its port.
+/// Each side's value is the index of its link in the worker's gateway.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Side {
     Clients = 0,
@@ -82,6 +86,7 @@ impl Sides {
 
     /// The side from which the frame comes. A frame that is not IP counts as a client's.
     pub(super) fn of_frame(&mut self, frame: &[u8]) -> Side {
+        // `None`: no VLAN tag was taken out of the frame's bytes.
         let Ok(Some((ip, _))) = Ethernet::parse(frame, None).and_then(|link| link.ip()) else {
             return Side::Clients;
         };
@@ -96,7 +101,8 @@ impl Sides {
         if source != destination {
             return source;
         }
-        // Traffic between two addresses that were both guessed to be remote makes neither a client.
+        // Two addresses that were both guessed to be on the uplink stay there. An address that
+        // talks to itself, as on loopback, plays both roles, so the conversation has to decide.
         if source == Side::Uplink && self.clients.is_empty() && ip.source != ip.destination {
             return Side::Uplink;
         }
@@ -114,8 +120,8 @@ impl Sides {
             None => first_guess(ip),
         };
         let source = *self.guessed.entry(ip.source).or_insert(guess);
-        // A multicast or broadcast address is on neither side. It is not recorded, since it says
-        // nothing about the others who send to it.
+        // Both sides may send to a multicast or broadcast address, so no side is recorded for it.
+        // For this frame it counts as opposite the source, so that the source's side decides.
         if ip.destination.is_multicast() || ip.destination == Ipv4Addr::BROADCAST {
             return AddressSides { source, destination: source.opposite() };
         }

@@ -36,14 +36,14 @@ pub(crate) enum Count {
     Woken,
     /// TCP SYNs that were answered with a cookie.
     SynCookies,
-    /// Time spent on instances' turns.
+    /// Time spent on instances' turns, and on starting, parking, waking and resetting them.
     CpuNs,
-    /// Time that the host spent on the chain's behalf outside those turns.
+    /// The chain's part of the time that the gateway spent on receiving and sending.
     GatewayNs,
     /// The sum of the latencies in the histogram.
     LatencySumNs,
     Preemptions,
-    /// Times that an instance was demoted for staying busy too long.
+    /// Times that an instance went to the scheduler's background class for staying busy too long.
     Overruns,
     DeadlinesMet,
     DeadlinesMissed,
@@ -111,7 +111,7 @@ impl Counters {
         self.counts[count as usize].store(to as u64, Relaxed);
     }
 
-    /// Records that each of so many messages had this latency.
+    /// Records that this many messages each had this latency.
     pub(crate) fn record_latency(&self, latency_ns: u64, messages: usize) {
         self.add(Count::LatencySumNs, (latency_ns as usize).wrapping_mul(messages));
         increase(&self.latencies[bucket_of(latency_ns)], messages);

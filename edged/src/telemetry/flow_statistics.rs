@@ -21,7 +21,7 @@ const MAX_LISTED: usize = 2 * MAX_FLOWS_PER_GROUP;
 /// One report from a stage. The host fills in `chain` and `group`; the rest comes from the guest,
 /// and may be false.
 pub(crate) struct FlowSample {
-    /// The chain's number.
+    /// Identifies the chain across its versions.
     pub chain: u32,
     pub group: usize,
     pub stage: u32,

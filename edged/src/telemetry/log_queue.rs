@@ -1,8 +1,8 @@
 //! How a worker logs: it pushes a record of fixed size onto a bounded queue, and the `log` thread
 //! turns the record into text for the `Log`. That thread also adds up the flow statistics.
 //!
-//! Workers call `LogQueue::push` and `LogQueue::count`, which neither allocate nor block.
-//! Everything else here runs on the `log` thread or on a control thread.
+//! Workers call `LogQueue::push` and `LogQueue::push_flow_sample`, which neither allocate nor
+//! block. Everything else here runs on the `log` thread or on a control thread.
 
 use crate::bundle::manifest::Manifest;
 use crate::telemetry::flow_statistics::{FlowSample, FlowStatistics};
@@ -20,7 +20,8 @@ const QUEUE_CAPACITY: usize = 2048;
 
 /// What a worker logs.
 pub(crate) struct LogRecord {
-    /// The slot of the chain's version, which `LogQueue::assign` has given a `LogSource`.
+    /// Identifies the chain's version: the index of its shard in every worker. `LogQueue::assign`
+    /// gives each slot a `LogSource`.
     pub slot: usize,
     pub group: usize,
     pub client: Option<IpAddr>,
@@ -29,7 +30,7 @@ pub(crate) struct LogRecord {
 
 #[expect(clippy::large_enum_variant, reason = "a worker may not allocate")]
 pub(crate) enum Event {
-    /// A stage logged the first `len` bytes of `text`.
+    /// The stage with this index in its group logged the first `len` bytes of `text`.
     Line {
         stage: u32,
         len: usize,
@@ -109,8 +110,8 @@ type SourcesBySlot = HashMap<usize, Arc<dyn LogSource>>;
 struct Shared {
     queue: ArrayQueue<LogRecord>,
     log: Arc<Log>,
-    /// Locked from before a record leaves the queue until it is in the log, so that its slot cannot
-    /// pass to another chain in between.
+    /// Locked from before a record leaves the queue until it is in the log, so that the record's
+    /// slot cannot pass to another chain in between.
     sources: Mutex<SourcesBySlot>,
 }
 

@@ -5,7 +5,8 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// How full a budget is. Each level adds a measure to those of the levels before it.
+/// How full a budget is. At each level the workers also do what they do at the levels before it.
+/// `Usage` explains needed and spare memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Pressure {
     None,
@@ -16,8 +17,9 @@ pub(crate) enum Pressure {
     Full,
     /// Needed memory exceeds the limit. Idle instances are parked, and then evicted.
     Over,
-    /// Needed memory exceeds 33/32 of the limit. A worker evicts at once, where at `Over` it first
-    /// gives the other workers time to free memory in ways that cost no client its state.
+    /// Needed memory exceeds 33/32 of the limit. A worker evicts at once. When the host's budget is
+    /// only `Over`, a worker first gives the other workers time to free memory in ways that cost no
+    /// client its state.
     WellOver,
     /// Needed memory exceeds 9/8 of the limit. Even a busy instance is evicted if it grows.
     FarOver,

@@ -1,5 +1,5 @@
-//! The operator's quotas, as `edgectl` passes them to the daemon. `tenant` enforces them, and
-//! `docs/sharing.md` explains each.
+//! The operator's quotas, as `edgectl` passes them to the daemon. The module `tenant` enforces
+//! them, and `docs/sharing.md` explains each.
 
 use crate::bundle::manifest::Manifest;
 use anyhow::{Result, ensure};
@@ -35,7 +35,8 @@ pub struct Quota {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Quotas {
-    /// The bytes of memory that all tenants together may use.
+    /// The bytes of memory that all tenants together may use. `None` is three quarters of what the
+    /// daemon may use at all.
     pub memory: Option<usize>,
     /// By the tenant's name.
     pub tenants: BTreeMap<String, Quota>,

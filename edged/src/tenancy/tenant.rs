@@ -73,8 +73,8 @@ fn increment_below(count: &AtomicUsize, limit: Option<usize>) -> bool {
 
 // Rates. Each `allows_` method uses up a token when it returns true.
 impl Tenant {
-    /// Applies the quota `packets`. A packet that has no flow yet gets only the tokens that
-    /// established flows leave over.
+    /// Applies the quota `packets`. A packet that has no flow yet may use only the upper half of
+    /// the token bucket, so that open flows come first.
     pub(crate) fn allows_packet(&self, has_flow: bool, now_ns: u64) -> bool {
         match &self.packets {
             None => true,
@@ -181,7 +181,7 @@ impl Tenant {
 
 // Memory.
 impl Tenant {
-    /// Records that something of the tenant's, which took `from` of memory, takes `to`.
+    /// Replaces a charge of `from` with a charge of `to`, in the tenant's budget and in the host's.
     pub(crate) fn change_usage(&self, from: Usage, to: Usage) {
         self.own_budget.change(from, to);
         self.host_budget.change(from, to);

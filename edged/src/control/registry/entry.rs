@@ -1,4 +1,4 @@
-//! The registry's record of one chain: its versions, the state of each, and its subscribers.
+//! The chain registry's record of one chain: its versions, the state of each, and its subscribers.
 
 use crate::chain::Chain;
 use crate::control::steering::Subscriptions;
@@ -21,13 +21,13 @@ pub(super) enum State {
     Serving,
     /// Retired. It keeps the clients that it has, until they leave or the time is up.
     Draining { until: Instant },
-    /// The workers are ending its instances, after which it is freed.
+    /// The workers are ending its instances. After that, the version is freed.
     Ending,
 }
 
 pub(crate) struct Version {
     pub chain: Arc<Chain>,
-    /// The index of the version's shard in every worker, which also names it on the control
+    /// The index of the version's shard in every worker. It also names the version on the control
     /// socket.
     pub(super) slot: usize,
     pub(super) state: State,
@@ -79,8 +79,9 @@ impl ChainEntry {
         self.versions.push(version);
     }
 
-    /// Lets the version at this index drain for up to `drain`. It ends at once if it has no clients
-    /// to keep, no longer serving, or if there is no newer version to take the new ones.
+    /// Lets the version at this index drain for up to `drain`. It ends at once instead if `drain`
+    /// is zero, if it is neither serving nor draining, or if no newer version could take the new
+    /// clients.
     pub(super) fn retire(&mut self, index: usize, drain: Duration) {
         let is_newest = self.is_newest(self.versions[index].slot);
         let version = &mut self.versions[index];
@@ -100,9 +101,9 @@ impl ChainEntry {
         }
     }
 
-    /// What the workers must know of each version. The versions still serving form a linked list, from
-    /// the newest through `Standing::older`, along which a worker looks for the version that has a
-    /// client.
+    /// What the workers must know of each version. The versions still serving form a linked list,
+    /// from the newest through `Standing::older`, along which a worker looks for the version that
+    /// has a client.
     pub(super) fn version_updates(&self) -> Vec<VersionUpdate> {
         let newest_slot = self.newest().map(|newest| newest.slot);
         let mut previous_serving = None;

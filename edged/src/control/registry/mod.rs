@@ -1,6 +1,9 @@
 //! The chain registry: the chains that a host has, with their versions. Every command to the
 //! workers goes through it, on whichever control thread holds its lock.
 //!
+//! A chain is known by its *number*, which all of its versions share. A version is known by its
+//! *slot*: the index of its shard in every worker, which is reused once the version is freed.
+//!
 //! A version's life is:
 //!
 //! ```text
@@ -8,8 +11,8 @@
 //! ```
 //!
 //! `switch` gives a version the chain's new clients, while older versions keep the clients that
-//! they have. `retire` says for how long, and may skip `Draining`. `entry` holds one chain's
-//! versions, and `policy` tells the workers' lookup about them.
+//! they have. `retire` says for how long they keep them, and may skip `Draining`. `entry` holds one
+//! chain's versions, and `policy` tells the workers' lookup about them.
 
 mod entry;
 mod policy;
@@ -36,7 +39,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 use switch::Backend;
 
-/// A middlebox in one of the first so many slots has its tables on huge pages. That is quicker, but
+/// A middlebox whose slot is below this has its tables on huge pages. That is quicker, but
 /// costs some 10 MiB on each worker, which a host with many versions could not afford for them all.
 const SLOTS_WITH_HUGE_PAGES: usize = 16;
 
@@ -139,8 +142,8 @@ impl ChainRegistry {
         claims::build_table(&self.listeners.mode, &existing, new, self.audience)
     }
 
-    /// Fails if a new version could not have the traffic that it claims. As a trial, this binds
-    /// each new port once, and closes it again.
+    /// Fails if a new version could not have the addresses and ports that it claims. To find out,
+    /// this binds one socket for each new claim, and closes it again.
     pub(crate) fn check_claims(&self, new: Claimant) -> Result<()> {
         let serving = self.serving();
         let table = self.claim_table(&serving, &[new])?;
@@ -194,7 +197,8 @@ impl ChainRegistry {
 
     /// Adds the tenants that are new to each worker's scheduler.
     fn schedule_new_tenants(&mut self, tenants: &[Arc<Tenant>]) {
-        // The list can be shorter than the last, if another thread's deploy has overtaken this one.
+        // `tenants` can be shorter than in an earlier call, if another thread's deploy has
+        // overtaken this one.
         if tenants.len() <= self.scheduled_tenants {
             return;
         }
@@ -232,8 +236,7 @@ impl ChainRegistry {
     }
 
     /// Has a version end after `drain`, or sooner if its clients leave. A chain's newest version
-    /// ends at once. The host stops listening for traffic that no version still serving claims any
-    /// more.
+    /// ends at once. The host then listens only for what the serving and draining versions claim.
     pub(crate) fn retire(&mut self, slot: usize, drain: Duration) -> Result<()> {
         let VersionLocation { entry, index } = self.locate(slot)?;
         let number = entry.versions[index].chain.number;
@@ -304,7 +307,7 @@ impl ChainRegistry {
         Ok(())
     }
 
-    /// Has the workers start to read frames from the ports.
+    /// Has the workers start to read frames from the network interfaces, in packet mode.
     pub(crate) fn open_ports(&mut self) -> Result<()> {
         let results =
             CommandQueue::run_on_each(&mut self.command_queues, repeat(Ok(())), Worker::open_ports);

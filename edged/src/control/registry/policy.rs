@@ -1,4 +1,4 @@
-//! Builds the lookup's policy from the registry, and applies the operator's changes to it.
+//! Builds the lookup's policy from the chain registry, and applies the operator's changes to it.
 //!
 //! The policy says which chain and client each packet belongs to. It holds each chain's rules and
 //! subscribers, and the plugin. A policy is immutable: after any change, `publish` builds a new one
@@ -16,7 +16,7 @@ use std::iter::repeat;
 use std::sync::Arc;
 use switch::lookup::{Policy, Rules, Subscribers};
 
-/// The subscribers that the version in `slot` is to have after an edit.
+/// The subscribers that one version is to have after an edit. `slot` identifies the version.
 struct VersionSubscribers {
     slot: usize,
     subscribers: Subscribers,
@@ -62,8 +62,8 @@ impl ChainRegistry {
         CommandQueue::run_on_each(&mut self.command_queues, repeat(update), Worker::set_policy);
     }
 
-    /// Makes all of the changes, or none if any fails. Returns whether the plugin was also
-    /// installed in the kernel, as a VALE switch's lookup function.
+    /// Changes the plugin, its maps and the subscribers. Makes all of the changes, or none if any
+    /// fails. Returns whether the change of plugin also went to the kernel, for a VALE switch.
     pub(crate) fn steer(&mut self, changes: Vec<Change>, occasion: Occasion) -> Result<bool> {
         // First everything that can fail, on copies.
         let mut plugin_editor = self.plugin_editor.clone();
@@ -115,7 +115,8 @@ impl ChainRegistry {
     }
 
     /// Returns each version's subscribers after the edit. The edit must fit the newest version and
-    /// any that is waiting, but need not fit one that takes no more new clients.
+    /// any that is waiting for its `switch`, but need not fit an older version, which takes no more
+    /// new clients.
     fn encode_for_versions(&self, number: u32, edited: &Edited) -> Result<Vec<VersionSubscribers>> {
         let entry = &self.chains[&number];
         let mut encoded = Vec::new();

@@ -28,6 +28,7 @@ pub enum Change {
         name: String,
         object: Hex,
     },
+    /// Removes the plugin and its maps.
     NoPlugin,
     Map(MapEdit),
     /// Edits the subscribers of a chain, which is named as `tenant/name`.
@@ -44,7 +45,8 @@ impl Change {
     }
 }
 
-/// When changes are made. At the start, the kernel may still have an earlier host's plugin.
+/// Whether changes are made as the host starts, or for a later request. The difference is that at
+/// the start, the kernel may still have an earlier host's plugin to remove.
 #[derive(Clone, Copy)]
 pub(crate) enum Occasion {
     HostStart,

@@ -41,7 +41,7 @@ pub struct MapEdit {
     name: String,
     /// Start from an empty map.
     replace: bool,
-    /// Keys.
+    /// The keys of the entries to remove.
     remove: Vec<Hex>,
     set: Vec<MapEntry>,
 }
@@ -116,7 +116,7 @@ impl PluginEditor {
         json!({"name": self.name, "instructions": plugin.program.code.len(), "maps": maps})
     }
 
-    /// The entries of the map that `describe` gives this number.
+    /// The entries of a map. `number` is its index in the plugin, as `describe` reports it.
     pub(crate) fn list_map(&self, number: usize) -> Result<Vec<MapEntry>> {
         let map = self.plugin.as_ref().and_then(|plugin| plugin.maps.get(number));
         let entries = map.context("no such map")?.entries();

@@ -37,7 +37,8 @@ struct SubscriptionJson {
 
 #[derive(PartialEq)]
 struct Setting {
-    /// The stage's name. It is shared, or a long name with many settings could fill the memory.
+    /// The stage's name. Its settings share one copy, since a copy of a long name for each of many
+    /// settings could fill the memory.
     stage: Arc<str>,
     name: String,
     value: String,
@@ -73,7 +74,8 @@ impl From<SubscriptionJson> for Subscription {
 }
 
 impl Subscription {
-    /// Encodes the settings for this group's stages. The operator's groups take none.
+    /// Encodes the settings for this group's stages. A group that the operator puts around every
+    /// chain gets none.
     fn encode_settings(&self, group: &Group) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         if group.is_required {
@@ -98,11 +100,11 @@ impl Subscription {
 /// A subscriber that has been added to a chain.
 struct Entry {
     subscription: Subscription,
-    /// Identifies the subscriber to the workers. An edit keeps it, so the subscriber keeps its
+    /// Identifies the subscriber to the workers. An edit keeps the id, so the subscriber keeps its
     /// instances.
     id: u32,
-    /// Changes when the settings do, which tells a worker to send them to the subscriber's
-    /// instances.
+    /// A serial number that changes when the settings do, which tells a worker to send them to the
+    /// subscriber's instances.
     revision: u32,
 }
 
@@ -162,7 +164,7 @@ impl Subscriptions {
             (1..=MAX_PREFIXES).contains(&new.prefixes.len()),
             "subscriber {name:?}: it needs 1 to {MAX_PREFIXES} prefixes"
         );
-        // 0 is skipped, since it stands for a client that is no subscriber.
+        // The id 0 is skipped, since it stands for a client that is no subscriber.
         self.last_serial = self.last_serial.wrapping_add(1).max(1);
         let id = old.map_or(self.last_serial, |old| old.id);
         let revision = match old {
@@ -187,7 +189,7 @@ impl Subscriptions {
     }
 
     /// Builds the workers' table for a new version of the chain. Fails if a subscriber does not fit
-    /// it.
+    /// that version.
     pub(crate) fn encode_for(&self, manifest: &Manifest) -> Result<Subscribers> {
         let mut subscribers =
             Subscribers { prefixes: self.prefixes.clone(), ..Subscribers::default() };

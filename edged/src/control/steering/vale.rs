@@ -22,10 +22,10 @@ fn read_parameter(name: &str) -> String {
     fs::read_to_string(parameter_path(name)).unwrap_or_default()
 }
 
-/// Installs the plugin that the host starts with, and returns whether it did.
+/// Installs the plugin that the host starts with, and returns whether it went into the kernel.
 ///
 /// A host that starts without a plugin removes any that an earlier host left in the kernel, unless
-/// the switch has several hosts, since the plugin may then be another's.
+/// the switch has several hosts, since the plugin may then be another host's.
 pub(crate) fn install_at_start(plugin: Option<&Plugin>, mode: &Mode) -> Result<bool> {
     if plugin.is_some() {
         return install(plugin, mode);

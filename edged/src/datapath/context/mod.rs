@@ -33,7 +33,8 @@ pub struct Scheduling {
     pub scheduler: Scheduler<Handle>,
     pub timers: Timers,
     pub arrival_times: ArrivalTimes,
-    /// When a guest was last preempted. The worker makes its tick faster for a while after.
+    /// When a guest was last preempted. The worker makes its tick, the preemption signal, faster
+    /// for a while after.
     pub last_preemption_ns: Option<u64>,
 }
 
@@ -50,10 +51,12 @@ impl Scheduling {
 
 /// What it takes to admit, start and park an instance, besides its sandboxes.
 pub struct InstanceResources {
-    /// How many more instances the tables in `Scheduling` have room for.
+    /// How many more instances the tables in `Scheduling` have room for. These are not shards'
+    /// slots.
     pub free_slots: usize,
     /// The source of each new instance's random seed.
     pub entropy: StdRng,
+    /// Holds what is saved of the worker's parked instances.
     pub arena: ParkingArena,
 }
 

@@ -14,6 +14,7 @@ pub const STREAM_BYTES_PER_MESSAGE: usize = 4096;
 
 pub struct Network {
     pub epoll: Arc<Epoll>,
+    /// The TCP sockets to clients and backends.
     pub streams: Streams,
     pub replies: StatelessReplies,
     /// Until this time file descriptors count as short, and idle sandboxes give theirs up.
@@ -24,7 +25,7 @@ impl Network {
     /// The most sockets to clients and backends that one worker has.
     pub const MAX_STREAMS: usize = 35_000;
 
-    /// Without `has_streams`, no memory is reserved for sockets.
+    /// Without `has_streams`, the table of sockets has the least size, which is one.
     pub fn new(has_streams: bool) -> Result<Self> {
         let epoll = Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
         let max_streams = if has_streams { Self::MAX_STREAMS } else { 1 };
@@ -37,7 +38,7 @@ impl Network {
     }
 
     /// Asks epoll for one event when a microVM's descriptor becomes readable. An error is ignored,
-    /// because the instance's timer also brings it back.
+    /// because the instance's timer also gets the instance its next turn.
     pub fn watch_micro_vm(&self, fd: BorrowedFd, handle: Handle) {
         let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT;
         let mut event = EpollEvent::new(flags, handle.token());

@@ -1,7 +1,8 @@
-//! The TCP packets that the host sends without any instance: resets, and SYN-ACKs with a SYN
+//! The TCP packets that the host sends without any instance: RSTs (resets), and SYN-ACKs with a SYN
 //! cookie.
 //!
-//! They arise while the gateway is busy receiving, so they wait here until the worker flushes it.
+//! They arise while the gateway is busy receiving, so they wait here until the worker flushes the
+//! gateway.
 
 use mma::abi::REPLY;
 use switch::wire::{Bytes, cookie::Cookies};

@@ -9,7 +9,7 @@ use std::cmp::Reverse;
 /// Names an instance within its worker: in the scheduler, the timers and epoll.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Handle {
-    /// The slot of the instance's shard.
+    /// The index of the instance's shard in the worker's table of shards.
     pub slot: usize,
     pub instance: InstanceId,
 }
@@ -26,7 +26,8 @@ impl Handle {
         self.instance == Self::MAINTENANCE
     }
 
-    /// The handle as an epoll token. The tokens below 2^32 are the gateway's and the streams'.
+    /// The handle as an epoll token. The tokens below 2^32 are the gateway's and the TCP sockets',
+    /// so one is added to the slot to keep slot 0 clear of them.
     pub(super) fn token(self) -> u64 {
         (self.slot as u64 + 1) << 32 | u64::from(self.instance)
     }

@@ -12,8 +12,8 @@ use switch::{Arrival, Dropped};
 /// and does not fill the scheduler.
 pub const MAX_FRESH: usize = 16;
 
-/// More waiting newcomers than this mean overload. Fewer may only have a chain that is slow to
-/// start.
+/// More waiting newcomers than this mean overload. A smaller number may only mean that the chain is
+/// slow to start.
 const OVERLOAD_NEWCOMERS: usize = 64;
 /// How long a newcomer's packet may wait in overload. By then its sender has given up or tried
 /// again.
@@ -23,12 +23,12 @@ const MAX_CONNECTION_WAIT_NS: u64 = 5_000_000_000;
 /// How long anything else may wait.
 const MAX_WAIT_NS: u64 = 60_000_000_000;
 
-/// Which instance gets an arrival that has no flow.
+/// Which instance gets an arrival (a packet, datagram or connection) that has no flow.
 #[derive(Debug, PartialEq)]
 pub enum Match {
     Existing(InstanceId),
     New,
-    /// A new instance, which takes the client's key over from this one.
+    /// A new instance, which takes the client over from the instance with this id.
     Replacing(InstanceId),
     /// No instance: the arrival needs a flow, and cannot open one.
     None,
@@ -45,7 +45,8 @@ pub fn match_instance<S: Sandboxes>(
         Arrival::OPENS | Arrival::ACCEPTED | Arrival::RETURNS_COOKIE => {
             match instances.find(&arrival.client) {
                 None => Match::New,
-                // A per-flow client has reused its ports before its instance heard of the close.
+                // The chain has an instance for each flow, and the client has reused its ports
+                // before the old flow's instance heard of the close.
                 Some(id) if arrival.client.is_flow() && instances[id].delivered > 0 => {
                     Match::Replacing(id)
                 }
@@ -80,7 +81,7 @@ pub fn allowed_effort<S: Sandboxes>(
     for_newcomer: Effort,
 ) -> Effort {
     match instances[id].state() {
-        // Blocked instances get sandboxes from maintenance, in the order in which they blocked.
+        // These get sandboxes from the shard's maintenance, in the order in which they blocked.
         State::ParkedBlocked => Effort::None,
         // The instance is in the scheduler already, so `MAX_FRESH` has nothing to keep out.
         State::ParkedRunnable => Effort::ParkAnother,

@@ -1,4 +1,5 @@
-//! When each message that an instance has not finished arrived. Deadlines count from these times.
+//! The arrival times of the messages that instances have yet to finish. Deadlines count from these
+//! times.
 //!
 //! The times are in the host's own memory. A guest can only say that it has finished a message, and
 //! so give up that message's deadline for a later one.
@@ -9,8 +10,8 @@ use slab::Slab;
 /// One turn takes only messages that arrived within this long of the oldest, so that their
 /// deadlines lie close together.
 const BATCH_WINDOW_NS: u64 = 8_000_000;
-/// The most stamps on one worker, not counting each instance's first. Past it, a message shares the
-/// stamp of the message before it.
+/// The most `Stamp`s on one worker, not counting each instance's first. Past it, a message shares
+/// the stamp of the message before it.
 const MAX_STAMPS: usize = 1 << 18;
 
 /// The arrival time of one or more consecutive messages.

@@ -1,4 +1,5 @@
-//! Deadline policy: how urgent an instance is for the scheduler, and when it has overrun.
+//! Deadline policy: how urgent an instance is for the scheduler, and when it has *overrun*: stayed
+//! at work for so long that it drops to the scheduler's background class.
 //!
 //! `deadline_ns` is the chain's `deadline`, if it has one: the time allowed from a message's
 //! arrival.
@@ -14,8 +15,8 @@ const HORIZON_NS: u64 = 1_000_000_000;
 const DEFAULT_ALLOWANCE: Duration = Duration::from_millis(25);
 
 /// The time from which an instance's next turn counts as due: when its oldest unfinished message
-/// arrived. A newcomer's wait for sandboxes is left out, so that it does not get ahead of other
-/// clients.
+/// arrived. A newcomer's wait for sandboxes is left out, so that the newcomer does not get ahead of
+/// other clients.
 pub fn release_time_ns<S: Sandboxes>(instance: &Instance<S>, now_ns: u64) -> u64 {
     match instance.unfinished.since_ns() {
         Some(arrived_ns) => arrived_ns.max(instance.started_ns),

@@ -1,4 +1,5 @@
-//! The host's record of one instance. Only `InstanceTable` can change its state or its location.
+//! The host's record of one instance. Only `InstanceTable` can change the instance's state or its
+//! location.
 
 use super::arrival_times::Unfinished;
 use super::sandboxes::Sandboxes;
@@ -12,14 +13,16 @@ use switch::lookup::ClientKey;
 /// An index into one shard's `InstanceTable`. It is reused after the instance has ended.
 pub type InstanceId = u32;
 
-/// A shard's backlogs, in the order in which they are served.
+/// A shard's backlogs, where packets wait for their instances to get sandboxes. `Started` is served
+/// before `Newcomers`.
 #[derive(Clone, Copy, PartialEq, EnumCount, VariantArray)]
 pub enum BacklogKind {
     /// Packets for instances that have started and are parked.
     Started,
     /// Packets and connections for instances that have not started.
     Newcomers,
-    /// TCP's FINs and resets for parked instances. Housekeeping delivers these.
+    /// TCP's FINs and RSTs for parked instances. `shard::housekeeping` delivers a few in each
+    /// round.
     Closing,
 }
 
@@ -27,11 +30,13 @@ pub enum BacklogKind {
 #[derive(Clone, Copy)]
 pub struct BacklogPosition {
     pub kind: BacklogKind,
-    /// The packet's serial number in that backlog, counting from 1.
+    /// The packet's serial number in that backlog, counting from 1. It is 0 if the instance has
+    /// never had a packet queued.
     pub number: u64,
 }
 
-/// Which revision of its subscriber's settings an instance has been sent.
+/// Which of its subscriber's settings an instance has been sent. Each change of those settings has
+/// a new serial number, its *revision*.
 #[derive(Default)]
 pub struct SettingsStatus {
     /// 0 for an instance that has no subscriber.
@@ -152,6 +157,7 @@ impl<S: Sandboxes> Instance<S> {
         self.is_closing
     }
 
+    /// The bytes that the instance takes, in sandboxes or parked.
     pub fn size(&self) -> usize {
         self.size
     }

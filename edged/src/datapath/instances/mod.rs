@@ -1,4 +1,5 @@
-//! The table of a shard's instances, and the policies that decide what becomes of each.
+//! The table of a shard's instances, and the policies that decide what becomes of each: admission,
+//! parking, deadlines and the size of the warm pool.
 //!
 //! Nothing here calls the kernel or reads a clock. The time is an argument, and sandboxes are
 //! behind the traits in `sandboxes`, so `tests` can drive all of it with fakes.

@@ -2,7 +2,7 @@
 //! evicted when memory is over its limit.
 //!
 //! A parked instance is the difference between its memory and the snapshot, kept in the worker's
-//! parking arena. It can be resumed in any sandboxes of its chain.
+//! parking arena. The instance can be resumed in any sandboxes of its chain.
 
 use super::admission::Effort;
 use super::instance::InstanceId;
@@ -14,11 +14,13 @@ use pool::pipeline::NEVER;
 /// An instance that has been idle for this long is parked, however many spares there are.
 pub const LONG_IDLE_NS: u64 = 1_000_000_000;
 const SHORT_IDLE_NS: u64 = 5_000_000;
-/// The most instances that are parked to get sandboxes for one. The first may not do, since the
-/// sandboxes of a large instance are destroyed instead of being reused.
+/// The most instances that are parked to get sandboxes for one other instance. Parking the first
+/// may not be enough, since the sandboxes of a large instance are destroyed instead of being
+/// reused.
 const MAX_PARKED_FOR_ONE: usize = 2;
 
-/// How long an instance may stay idle in its sandboxes.
+/// How long an instance may stay idle in its sandboxes. A client is *established* once it has sent
+/// a second packet or has proved its address.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct IdleLimits {
     unestablished_ns: u64,
@@ -29,8 +31,8 @@ impl IdleLimits {
     pub const RELAXED: Self = Self { unestablished_ns: LONG_IDLE_NS, established_ns: LONG_IDLE_NS };
 
     /// Past these limits, parking an instance is better than making a sandbox. Established clients
-    /// keep the long limit: with a short one, being woken would slow a busy set of them down until
-    /// they all looked idle.
+    /// keep the long limit: with a short one, a busy set of them would be parked between packets,
+    /// and the cost of waking would slow them until they all looked idle.
     pub const SHORT_OF_SANDBOXES: Self =
         Self { unestablished_ns: SHORT_IDLE_NS, established_ns: LONG_IDLE_NS };
 
@@ -101,8 +103,9 @@ pub fn obtain_sandboxes<S: Sandboxes>(
     }
 }
 
-/// Finds sandboxes for housekeeping, which is not to make the pool grow. In order of preference: a
-/// spare beyond `spares_wanted`, an idle instance's sandboxes, or any spare.
+/// Finds sandboxes for housekeeping (a parked instance's close or timer), which must not make the
+/// warm pool grow. In order of preference: a spare beyond `spares_wanted`, an idle instance's
+/// sandboxes, or any spare.
 pub fn borrow_sandboxes<S: Sandboxes>(
     instances: &mut InstanceTable<S>,
     pool: &mut impl SparePool<S>,

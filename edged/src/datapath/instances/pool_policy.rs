@@ -1,7 +1,8 @@
 //! Warm pool policy: how many spare sandboxes a shard keeps, and when it makes or destroys them.
 //!
-//! The pool aims at `pool.warm` spares, plus some for the instances that are waiting. It prefers
-//! parking an idle instance to making a sandbox, and gives its spares up when memory is short.
+//! The warm pool aims at chain.yaml's `pool.warm` spares, plus some for the instances that are
+//! waiting. The policy prefers parking an idle instance to making a sandbox, and gives its spares
+//! up when memory is short.
 
 use super::parking::{self, IdleLimits, LONG_IDLE_NS};
 use super::sandboxes::{Sandboxes, SparePool};
@@ -10,15 +11,16 @@ use super::table::InstanceTable;
 use crate::tenancy::budget::Pressure;
 use pool::pipeline::NEVER;
 
-/// How many blocked instances a shard wakes in one round of the worker's loop, and for how many
-/// newcomers it parks another instance. The limit leaves time in each round for the instances that
-/// are running already.
+/// How many `ParkedBlocked` instances a shard wakes in one round of the worker's loop, and for how
+/// many newcomers it parks another instance. The limit leaves time in each round for the instances
+/// that are running already.
 pub const STARTS_PER_ROUND: usize = 8;
 /// Spares beyond the target are destroyed once they have gone unused for this long.
 pub(super) const LINGER_NS: u64 = 2_000_000_000;
 /// How often a shard that is short of memory checks whether it still is.
 const MEMORY_RECHECK_NS: u64 = 200_000_000;
-/// How many of the warm spares housekeeping may use without the pool making up for them.
+/// How many of the warm spares may go to housekeeping (parked instances' closes and timers) without
+/// being replaced.
 const HOUSEKEEPING_SPARES: usize = 8;
 
 /// What a chain's manifest and its tenant's quota allow on this worker.
@@ -47,8 +49,8 @@ pub struct Demand {
     pub has_housekeeping: bool,
 }
 
-/// What there is to make sandboxes of. For memory, the tenant's budget or the host's counts,
-/// whichever is tighter.
+/// The resources that are left for new sandboxes. The memory is that of the tenant's budget or of
+/// the host's, whichever is tighter.
 #[derive(Clone, Copy)]
 pub struct Headroom {
     pub memory_pressure: Pressure,
@@ -136,7 +138,7 @@ impl PoolPolicy {
         }
     }
 
-    /// Grows or shrinks the pool. Returns when that is next due, or `NEVER`.
+    /// Grows or shrinks the pool. Returns the time at which to do so again, or `NEVER`.
     fn resize<S: Sandboxes>(
         &mut self,
         pool: &mut impl SparePool<S>,
@@ -187,8 +189,9 @@ impl PoolPolicy {
         if !self.limits.chain_parks {
             return newcomers;
         }
-        // The clients that wait may all be parked ones, so count one for them. A few spares serve a
-        // long queue, since most instances get the sandboxes of one that went before.
+        // The clients that wait may all be parked, and so not among `newcomers`: add one for them.
+        // A few spares serve a long queue, since most instances get the sandboxes of one that went
+        // before.
         let waiting = if demand.has_waiting_clients { newcomers + 1 } else { newcomers };
         waiting.min(2 * STARTS_PER_ROUND)
     }
@@ -203,7 +206,7 @@ impl PoolPolicy {
     }
 
     /// How many spares to add while an idle instance could be parked instead. Making a sandbox
-    /// takes as long as parking dozens of instances, and takes it from the same core.
+    /// takes as long as parking dozens of instances, and uses the worker's own core.
     fn growth_beside_parking(&mut self, demand: Demand) -> usize {
         if std::mem::take(&mut self.is_thrashing) {
             STARTS_PER_ROUND

@@ -28,9 +28,9 @@ pub trait Sandboxes {
 
 /// The spare sandboxes of one shard. A *spare* is a whole set, enough for one instance.
 pub trait SparePool<S> {
-    /// The spares that have been reset.
+    /// How many spares equal the snapshot, and so can be used at once.
     fn ready(&self) -> usize;
-    /// The spares that are ready or only need a reset.
+    /// How many spares are ready, or only need to be reset to the snapshot.
     fn spare(&self) -> usize;
     /// The least that `ready` has been since `restart_low_water`.
     fn low_water(&self) -> usize;
@@ -38,7 +38,7 @@ pub trait SparePool<S> {
     fn take(&mut self) -> Option<S>;
     /// Takes back sandboxes that an instance has used.
     fn give_back(&mut self, sandboxes: S);
-    /// Orders as many spares as are missing to `target`. They come later.
+    /// Asks for enough new spares to reach `target`. Another thread makes them, so they come later.
     fn grow(&mut self, target: usize);
     /// Destroys up to `count` of the ready spares.
     fn shed(&mut self, count: usize);

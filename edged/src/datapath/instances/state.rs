@@ -12,7 +12,7 @@ use strum::EnumCount;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount)]
 #[cfg_attr(test, derive(Hash, strum::VariantArray))]
 pub enum State {
-    /// Admitted, and waiting for its first sandboxes. Its packets are in a backlog.
+    /// Admitted, and waiting for its first sandboxes. Its packets are queued in a backlog.
     Waiting,
 
     /// Has just been given sandboxes. The caller is about to put it in the scheduler.
@@ -39,12 +39,12 @@ pub enum State {
     ParkedUnestablished,
     /// Parked with nothing to do. Its client is established.
     ParkedEstablished,
-    /// Parked with only a close or a timer to handle, for which housekeeping will wake it.
+    /// Parked with only a close or a timer to handle, for which `shard::housekeeping` will wake it.
     ParkedDeferred,
     /// Parked and in the scheduler. It asks for sandboxes when its turn comes.
     ParkedRunnable,
-    /// Parked, and found no sandboxes at its turn. Maintenance wakes it when some are free, ahead
-    /// of the backlogs.
+    /// Parked, and found no sandboxes at its turn. The shard wakes it when some are free, ahead of
+    /// the packets in the backlogs.
     ParkedBlocked,
 }
 

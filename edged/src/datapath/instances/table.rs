@@ -16,7 +16,7 @@ use switch::lookup::ClientKey;
 /// What `InstanceTable::attach` did.
 #[derive(Debug, PartialEq)]
 pub enum Attachment {
-    /// The instance got its first sandboxes. The caller has to send it its start message.
+    /// The instance got its first sandboxes. The caller has to send the guests their start message.
     Started,
     /// The instance was restored from the parking arena.
     Woken { idle_since_ns: u64 },
@@ -67,7 +67,7 @@ impl<S: Sandboxes> InstanceTable<S> {
         self.instances.get(id as usize)
     }
 
-    /// The client's instance, unless it has none or that is closing.
+    /// The client's instance. An instance that is closing (see `mark_closing`) is not found.
     pub fn find(&self, client: &ClientKey) -> Option<InstanceId> {
         self.by_client.find(self.hasher.hash_one(client), |id| self[id].client == *client)
     }
@@ -108,7 +108,8 @@ impl<S: Sandboxes> InstanceTable<S> {
         self.count_all([State::IdleUnestablished, State::IdleEstablished]) > 0
     }
 
-    /// The instance that has been longest in `state`, which must be one of the listed states.
+    /// The instance that has been longest in `state`, which must be a state for which `is_listed`
+    /// is true.
     pub fn oldest(&self, state: State) -> Option<InstanceId> {
         self.by_state.oldest(state)
     }
@@ -225,7 +226,8 @@ impl<S: Sandboxes> InstanceTable<S> {
         }
     }
 
-    /// Leaves a parked instance for housekeeping to wake, unless it is to be woken already.
+    /// Leaves a parked instance for `shard::housekeeping` to wake, unless it is to be woken
+    /// already.
     pub fn defer(&mut self, id: InstanceId) {
         if matches!(self[id].state, State::ParkedUnestablished | State::ParkedEstablished) {
             self.set_state(id, State::ParkedDeferred);

@@ -18,10 +18,10 @@ const RECORD_SIZE: usize = 640;
 /// The processor time that the worker has spent on a shard outside its instances' turns.
 ///
 /// The scheduler charges a tenant only at the end of a turn, so this time is a debt until the
-/// shard's next turn in the foreground.
+/// shard's next turn in the foreground, which is any turn outside the scheduler's background class.
 pub struct CpuAccount {
     scope: Scope,
-    /// Time spent on starting, parking, waking and resetting.
+    /// Time spent on starting, parking and waking instances, and on resetting sandboxes.
     maintenance_debt_ns: u64,
     /// The shard's part of the gateway's time.
     gateway_debt_ns: u64,
@@ -75,7 +75,8 @@ impl CpuAccount {
     pub fn end_turn(&mut self, before: DebtBeforeTurn, class: Class, turn_ns: u64) -> u64 {
         let counters = self.scope.counters();
         if class == Class::Background {
-            // The background has a share of its own, so debts wait for a turn in the foreground.
+            // The background has a share of the processor of its own, so debts wait for a turn in
+            // the foreground.
             self.maintenance_debt_ns = before.0;
             counters.add(Count::CpuNs, turn_ns as usize);
             return turn_ns;
@@ -92,10 +93,12 @@ impl CpuAccount {
     }
 }
 
-/// The memory that a shard has reported to its tenant's budget. Dropping this gives it all back.
+/// The memory that a shard has reported to its tenant's budget. Dropping the account gives all of
+/// that memory back.
 pub struct MemoryAccount {
     scope: Scope,
-    /// One of a chain's workers also accounts for the images and snapshots that they all share.
+    /// Whether this shard also accounts for the images and snapshots that all workers share. Only
+    /// the shard on the chain's first worker does.
     pays_for_shared: bool,
     reported: Usage,
 }

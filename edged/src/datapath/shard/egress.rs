@@ -1,8 +1,9 @@
 //! Acts on the messages that leave an instance during its turn: data for its flows, requests for a
 //! backend or the ledger, and lines for the log.
 //!
-//! Every field of such a message is the guest's own word. The host takes each destination from its
-//! own tables, so a guest can reach only its own flows and its chain's backends.
+//! The guest wrote every field of such a message, so none is trusted. The host takes each
+//! destination from its own tables, so a guest can reach only its own flows and its chain's
+//! backends.
 
 use super::flows::{Close, FlowId, ShardFlows, host_conn};
 use super::log::{Origin, ShardLog};
@@ -28,15 +29,18 @@ pub struct Egress<'a> {
     pub instance: InstanceId,
     /// The address that the log gives for the instance's client.
     pub client: Option<IpAddr>,
+    /// The table of the flows of all the shard's instances.
     pub flows: &'a mut ShardFlows,
+    /// This instance's lists of its own entries in that table.
     pub own_flows: &'a mut Flows,
     pub log: &'a ShardLog,
-    /// Where a capture is running. Edge `n` lies between groups `n - 1` and `n`.
+    /// The edge of this chain at which `edgectl capture` is copying messages, if any. Edge `n` lies
+    /// between groups `n - 1` and `n`.
     pub captured_edge: Option<usize>,
     pub gateway: &'a mut dyn Gateway,
     pub context: &'a mut WorkerContext,
     pub scratch: &'a mut [u8],
-    /// Set when the instance asks to end once its connections have.
+    /// Set when the instance asks to end once its connections have closed.
     pub has_asked_to_end: bool,
     /// Counts the packets and datagrams that were given to the gateway.
     pub sent: u64,
@@ -81,6 +85,7 @@ impl Egress<'_> {
                 Ok(())
             }
             abi::EVENT_LOG => {
+                // In this message, `conn` is the index of the stage that logged.
                 let mut text = [0; abi::MAX_LOG];
                 let len = message.read(&mut text).len();
                 self.log_line(group, Event::Line { stage: header.conn, len, text })
@@ -94,6 +99,7 @@ impl Egress<'_> {
             }
             abi::EVENT_LEDGER => self.answer_ledger_request(group, message, inbox),
             abi::EVENT_COUNT => {
+                // A stage's count of a flow's traffic. Here too, `conn` is the stage's index.
                 let sample = FlowSample {
                     chain: self.scope.chain.number,
                     group,
@@ -118,7 +124,8 @@ impl Egress<'_> {
         self.log.line(Origin { group, client: self.client }, event, self.context)
     }
 
-    /// Only the group that has the `caplets` stage may use the chain's ledger.
+    /// Only the group that has the `caplets` stage may use the chain's ledger, which has the
+    /// counters of spent and revoked tokens.
     fn answer_ledger_request(
         &mut self,
         group: usize,
@@ -161,14 +168,16 @@ impl Egress<'_> {
             Errno::EMFILE | Errno::ENFILE => Dropped::MaxConnections,
             _ => Dropped::BackendFailed,
         });
+        // On a close, `more: 1` says that the connection broke, as with a TCP reset.
         let close = Header::new(abi::EVENT_CLOSE, message.header.conn);
         let _ = inbox.push(Header { direction: abi::REPLY, more: 1, ..close }, &[]);
         self.log_line(group, Event::NotConnected { backend, error })
     }
 
     /// Opens the instance's connection `conn` to the backend with this index in the chain. The
-    /// host's own refusals are errors too: `EUSERS` for the instance's or the backend's limit,
-    /// `EDQUOT` for the tenant's quota, and `EMFILE` for the host's sockets.
+    /// host's own refusals are errors too: `EUSERS` for the instance's or the backend's limit on
+    /// connections, or for a `conn` that is in use already; `EDQUOT` for the tenant's quota; and
+    /// `EMFILE` for the host's sockets.
     fn connect(&mut self, conn: u32, backend: usize) -> Result<(), Errno> {
         let table = &mut self.flows.table;
         if !table.has_room(self.own_flows) || table.find_conn(self.instance, conn).is_some() {
@@ -180,6 +189,8 @@ impl Egress<'_> {
         if streams.len() >= limits.streams {
             return Err(Errno::EMFILE);
         }
+        // The ticket holds one of the backend's `max_connections`. The charge holds one of the
+        // tenant's connections, and the socket's memory. Each gives its share back when dropped.
         let ticket = chain.backends[backend].ticket(self.client).ok_or(Errno::EUSERS)?;
         chain.tenant.count_connection().map_err(|_| Errno::EDQUOT)?;
         let charge = Charge::new(chain.tenant.clone());
@@ -214,6 +225,7 @@ impl Egress<'_> {
         };
 
         if header.event == abi::EVENT_CLOSE {
+            // On a close, `more` asks for a TCP reset.
             let how = if header.more == 0 { Close::Orderly } else { Close::Abort };
             self.flows.close(self.own_flows, flow, how, self.context);
         } else if let Some(stream) = table[flow].stream {
@@ -229,14 +241,16 @@ impl Egress<'_> {
         Ok(())
     }
 
-    /// Gives a packet or a datagram to the gateway, and follows what it says of its TCP connection.
+    /// Gives a packet or a datagram to the gateway, and updates the flow from the packet's TCP
+    /// header, if it has one.
     fn send_packet(&mut self, id: FlowId, message: &Message) -> Result<(), Dropped> {
         let direction = message.header.direction;
         let flow = &mut self.flows.table[id];
         self.sent += 1;
         let Sent { next_sequence, tcp_flags } =
             self.gateway.send(&flow.key, &flow.route, direction, message.read(self.scratch))?;
-        // A reset from the host needs the highest sequence number sent, modulo 2^32.
+        // If the instance ends, the host aborts the connection with a TCP reset. That needs the
+        // highest sequence number sent, which is compared modulo 2^32.
         if let Some(next) = next_sequence
             && flow.sequence.is_none_or(|highest| next.wrapping_sub(highest) as i32 > 0)
         {
@@ -256,7 +270,8 @@ impl Egress<'_> {
         }
         let Some(flow) = self.flows.table.find_conn(self.instance, conn) else { return };
         let flow = &self.flows.table[flow];
-        // The host's own messages have no kind: they are packets in packet mode.
+        // The host leaves `kind` at 0 in the data that it puts in an inbox. That data is an IP
+        // packet in packet mode, and otherwise a bare payload.
         let is_packet = kind == abi::PACKET || (kind == 0 && flow.route.has_packets());
         let link_header =
             ethernet::header(&flow.route, direction, ethernet::kind_of(flow.key.client_address()));

@@ -1,4 +1,4 @@
-//! Opens, times out and closes the flows of a shard's instances, and tells the guests of it.
+//! Opens, times out and closes the flows of a shard's instances, and tells the guests when they do.
 //!
 //! A flow ends in two steps. *Closing* ends it on the network's side, which can be done at any
 //! time. *Retiring* also tells the instance and frees the entry, so it needs sandboxes and room in
@@ -60,7 +60,7 @@ impl GuestAddress {
     }
 }
 
-/// The flow of an instance that is due to end first.
+/// Of one instance's flows, the one that is due to end first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Expiry {
     /// 0 for a flow that is closed already.
@@ -74,6 +74,8 @@ pub struct ShardFlows {
 }
 
 impl ShardFlows {
+    /// Reserves room for one flow in each of `instances` instances, and for further flows that
+    /// those instances share.
     pub fn new(chain: Arc<Chain>, instances: usize) -> Self {
         let (per_instance, extra) = if chain.is_shared() {
             (abi::SHARED_CONNS, abi::SHARED_CONNS)
@@ -90,7 +92,8 @@ impl ShardFlows {
         if chain.manifest.is_middlebox() { MIDDLEBOX_EXTRA_FLOWS } else { abi::SHARED_CONNS }
     }
 
-    /// Opens a flow for an arrival, in an instance that has sandboxes.
+    /// Opens a flow for an arrival (a packet, datagram or connection), in an instance that has
+    /// sandboxes.
     ///
     /// A TCP connection counts toward the tenant's quota until its socket is closed or, in packet
     /// mode, until its flow is freed.
@@ -117,8 +120,8 @@ impl ShardFlows {
         opened
     }
 
-    /// Sees that the instance has room for one more flow. If it is full, its least recently used
-    /// flow is displaced, but never a TCP connection that ends in the instance.
+    /// Makes sure that the instance has room for one more flow. If the instance is full, its least
+    /// recently used flow is displaced, but never a TCP connection that ends in the instance.
     fn make_room(
         &mut self,
         instances: &mut InstanceTable,
@@ -171,7 +174,7 @@ impl ShardFlows {
         Ok(self.table.add(&mut instance.flows, id, conn, arrival.key))
     }
 
-    /// Ends a flow on the network's side. `own` are the flows of its instance.
+    /// Ends a flow on the network's side. `own` lists the flows of the flow's instance.
     pub fn close(&mut self, own: &mut Flows, id: FlowId, how: Close, context: &mut WorkerContext) {
         let flow = &mut self.table[id];
         if flow.closed {
@@ -207,8 +210,9 @@ impl ShardFlows {
         }
     }
 
-    /// Has the client's next packet start a new instance. The old instance keeps its TCP
-    /// connections, and can still reply on its other flows.
+    /// Detaches an instance from its client, so that the client's next packet starts a new
+    /// instance. The old instance keeps its TCP connections, and can still reply on its other
+    /// flows.
     pub fn disown_client(&mut self, instances: &mut InstanceTable, id: InstanceId) {
         if instances.mark_closing(id) {
             self.table.detach(&instances[id].flows);
@@ -228,6 +232,7 @@ impl ShardFlows {
         self.close(&mut instance.flows, flow, Close::Abort, context);
 
         let GuestAddress { group, header } = GuestAddress::of(&self.table[flow], abi::EVENT_CLOSE);
+        // On a close, `more` says that the connection broke.
         let header = Header { more: self.table[flow].broken.into(), ..header };
         let groups = if header.is_backend() {
             group..group + 1

@@ -1,8 +1,8 @@
 //! Housekeeping: waking parked instances for work that no client is waiting on, which is a
 //! connection's close or a timer.
 //!
-//! Thousands of those can come at once. They are woken a few in each round, in sandboxes that exist
-//! already, so that they neither delay other clients nor make the warm pool grow.
+//! Thousands of those can come at once. The instances are woken a few in each round, in sandboxes
+//! that exist already, so that they neither delay other clients nor make the warm pool grow.
 
 use super::ingress::Ingress;
 use super::lifecycle::{Lifecycle, Readiness};

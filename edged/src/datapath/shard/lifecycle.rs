@@ -1,7 +1,8 @@
 //! The steps of an instance's life: it is admitted, given sandboxes, scheduled, parked and ended.
 //!
-//! `instances` decides what is to happen. `Lifecycle` carries that out, and keeps the warm pool,
-//! the flows, the scheduler, the timers and the tenant's accounts in step with the instance table.
+//! The module `instances` decides what is to happen. `Lifecycle` carries that out, and keeps the
+//! warm pool, the flows, the scheduler, the timers and the tenant's accounts in step with the
+//! instance table.
 
 use super::accounting::{CpuAccount, MemoryAccount};
 use super::flows::ShardFlows;
@@ -48,6 +49,7 @@ pub enum End {
 
 pub struct Lifecycle {
     pub scope: Scope,
+    /// Whether this version of the chain is the newest, draining or ending.
     pub standing: Standing,
     pub instances: InstanceTable,
     pub flows: ShardFlows,
@@ -70,7 +72,8 @@ impl Drop for Lifecycle {
 }
 
 impl Lifecycle {
-    /// `pool` must hold this worker's warm spares already: their number is what it is kept at.
+    /// `pool` must hold this worker's warm spares already: their number becomes the warm pool's
+    /// target.
     pub fn new(
         scope: Scope,
         capacity: usize,
@@ -128,8 +131,9 @@ impl Lifecycle {
         Ok(self.instances.insert(arrival.client, address))
     }
 
-    /// Sees that an instance has sandboxes, by starting or waking it if need be. After that, the
-    /// caller must `enqueue` an instance that had none.
+    /// Tries to get an instance sandboxes, by starting or waking it if need be. If the instance had
+    /// none before and gets some, the caller must `enqueue` it. `for_newcomer` is how hard to try
+    /// if the instance has not started yet.
     pub fn request_sandboxes(
         &mut self,
         id: InstanceId,
@@ -159,7 +163,8 @@ impl Lifecycle {
         Readiness::MustWait
     }
 
-    /// Like `request_sandboxes`, but for housekeeping, which is not to make the warm pool grow.
+    /// Like `request_sandboxes`, but for housekeeping (a parked instance's close or timer), which
+    /// must not make the warm pool grow.
     pub fn borrow_sandboxes(&mut self, id: InstanceId, context: &mut WorkerContext) -> Readiness {
         if self.instances[id].has_sandboxes() {
             return Readiness::Ready;
@@ -275,7 +280,7 @@ impl Lifecycle {
         }
     }
 
-    /// Whether an instance is to end because its version is draining or ending.
+    /// Whether an instance is to end because its version of the chain has been replaced or removed.
     pub fn is_unwanted(&self, id: InstanceId) -> bool {
         self.standing.wants_to_end(&self.instances[id], self.scope.chain.is_shared())
     }

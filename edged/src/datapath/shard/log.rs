@@ -27,7 +27,8 @@ pub struct ShardLog {
     scope: Scope,
     lines: RateLimit,
     crashes: RateLimit,
-    /// One limit for each group, so that a tenant's group cannot use up that of the operator's.
+    /// One limit for each group, so that a tenant's group cannot use up the limit of a group that
+    /// the operator added.
     flow_samples: Vec<RateLimit>,
 }
 

@@ -1,5 +1,6 @@
-//! A shard's work at the end of each round: resetting used sandboxes, serving the backlogs, parking
-//! idle instances and sizing the warm pool. Each round does only a little, to keep rounds short.
+//! A shard's work at the end of each round: resetting used sandboxes, serving the backlogs (the
+//! packets that wait for sandboxes), parking idle instances and sizing the warm pool. Each round
+//! does only a little, to keep rounds short.
 
 use super::housekeeping::{self, Housekeeping};
 use super::ingress::Ingress;
@@ -10,8 +11,8 @@ use crate::datapath::instances::InstanceId;
 use crate::datapath::instances::pool_policy::{Demand, Headroom, STARTS_PER_ROUND};
 use crate::telemetry::counters::Count;
 
-/// How many ids of the instance table one round looks at for instances of an ending version. The
-/// limit spares other chains the wait for a million instances to end.
+/// When a version of a chain ends, each round ends the instances among this many ids of its table.
+/// The limit spares other chains the wait for a million instances to end.
 const SWEPT_PER_ROUND: usize = 64;
 
 #[derive(Default)]
@@ -44,6 +45,7 @@ impl Maintenance {
 
         let has_waiting_clients = ingress.has_waiting_clients(&lifecycle.instances);
         let has_housekeeping = housekeeping::has_work(&lifecycle.instances, ingress);
+        // To prime a spare is to give it its first run, so that no client has to wait for that.
         let is_priming = !has_waiting_clients && lifecycle.pool.prime_one();
         let demand = Demand { has_waiting_clients, has_housekeeping, ..lifecycle.demand_at_rest() };
         let due_ns = park_and_resize(lifecycle, demand, context).min(backlog_due_ns);
@@ -80,7 +82,7 @@ impl Maintenance {
     }
 }
 
-/// Applies the warm pool's policy. Returns when that is next due.
+/// Applies the warm pool's policy. Returns the time at which to apply it again.
 fn park_and_resize(lifecycle: &mut Lifecycle, demand: Demand, context: &mut WorkerContext) -> u64 {
     lifecycle.report_memory();
     let Lifecycle { scope, instances, pool, pool_policy, .. } = lifecycle;

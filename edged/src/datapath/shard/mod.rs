@@ -1,6 +1,6 @@
 //! A *shard* is one version of one chain on one worker. `Shard` is all that the worker sees of it.
 //!
-//! Each kind of event has a module that handles it, and each module uses only those below it:
+//! Each kind of event has a module that handles it, and each module uses only those in later rows:
 //!
 //! | Module | Job |
 //! | --- | --- |
@@ -68,8 +68,9 @@ impl Shard {
         (Self::capacity(chain) + ShardFlows::max_extra_flows(chain)) * BYTES_PER_ENTRY
     }
 
-    /// Allocates all that the shard will need, so it must not be called on a worker. `pool` must
-    /// hold the worker's warm spares already.
+    /// Allocates all that the shard will need, so it must not be called on a worker. `slot` is the
+    /// shard's index in the worker with the index `worker`. `pool` must hold that worker's spares
+    /// already.
     pub fn new(
         chain: Arc<Chain>,
         slot: usize,
@@ -95,8 +96,9 @@ impl Shard {
         &self.lifecycle.standing
     }
 
-    /// Takes the version's new standing and subscribers. The caller must still hold the old
-    /// subscribers, since a worker may not free memory.
+    /// Takes the version's new standing (whether it is the newest, draining or ending) and
+    /// subscribers. The caller must still hold the old subscribers, since a worker may not free
+    /// memory.
     pub fn update(
         &mut self,
         standing: Standing,
@@ -107,8 +109,8 @@ impl Shard {
         self.lifecycle.set_subscribers(subscribers, context);
     }
 
-    /// Whether this version, which is not the newest, has the arrival's flow or its client. A
-    /// shared instance keeps only its flows.
+    /// Whether this version, which is not the newest, has the flow or the client of an arrival (a
+    /// packet, datagram or connection). A shared instance keeps only its flows.
     ///
     /// The newest version may tell clients apart in another way, so an arrival on one of this
     /// version's flows is given the client key of that flow's instance.
@@ -173,7 +175,7 @@ impl Shard {
     }
 
     /// In place of `run_turn`, empties the instance's first inbox without entering a sandbox. This
-    /// is for benchmarks of the way in.
+    /// is for benchmarks of ingress alone.
     pub fn skip_turn(&mut self, job: &Job<Handle>, context: &mut WorkerContext) {
         let Lifecycle { instances, run_queue, .. } = &mut self.lifecycle;
         run_queue.begin_turn(instances, job, context.now_ns);
@@ -189,7 +191,7 @@ impl Shard {
         self.lifecycle.instances[id].location.sandboxes().is_some_and(Pipeline::is_preempted)
     }
 
-    /// Ends the shard's round: charges it `message_ns` for each of its messages through the
+    /// Ends the shard's round: charges the shard `message_ns` for each of its messages through the
     /// gateway, and does some maintenance. Returns whether there is more maintenance to do at once.
     pub fn maintain(
         &mut self,
@@ -210,7 +212,7 @@ impl Shard {
         self.lifecycle.pool.has_new() || self.chain().tenant.pressure() >= Pressure::Tight
     }
 
-    /// Whether any instance is waiting for sandboxes, if only for housekeeping.
+    /// Whether any instance is waiting for sandboxes, if only to handle a close or a timer.
     pub fn needs_sandboxes(&self) -> bool {
         let instances = &self.lifecycle.instances;
         self.ingress.has_waiting_clients(instances)
@@ -222,8 +224,9 @@ impl Shard {
         self.lifecycle.instances.is_empty() && !self.needs_sandboxes()
     }
 
-    /// If the tenant's or the host's memory is over its limit, the idle instance that is the first
-    /// to give some up. Unless `may_end_for_host`, no instance is ended for the host's limit alone.
+    /// If the tenant's or the host's memory is over its limit, returns the idle instance that is
+    /// the first to give memory up. Unless `may_end_for_host`, no instance is ended for the host's
+    /// limit alone.
     pub fn next_to_evict(&self, may_end_for_host: bool) -> Option<EvictionCandidate> {
         let tenant = &self.chain().tenant;
         let overdraft = if tenant.pressure() < Pressure::Over {

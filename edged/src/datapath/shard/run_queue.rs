@@ -1,4 +1,5 @@
-//! Puts a shard's instances in the worker's scheduler, and keeps the score of their deadlines.
+//! Puts a shard's instances in the worker's scheduler, and counts the deadlines that they meet and
+//! miss.
 
 use super::scope::Scope;
 use crate::datapath::context::{Handle, WorkerContext};
@@ -17,7 +18,9 @@ pub enum Reason {
 
 pub struct RunQueue {
     scope: Scope,
-    /// The last instance to run in the foreground had waited for longer than the chain's deadline.
+    /// Whether the last instance to run in the foreground had waited for longer than the chain's
+    /// deadline. The foreground is all but the scheduler's background class, which has the
+    /// instances that have *overrun*: stayed at work for too long on one message.
     was_late: bool,
 }
 
@@ -86,8 +89,8 @@ impl RunQueue {
         }
     }
 
-    /// After a turn, counts the messages that it finished, and decides whether the instance has
-    /// overrun.
+    /// After a turn, counts the messages that the turn finished, and decides whether the instance
+    /// has overrun.
     pub fn end_turn(&self, instance: &mut Instance, is_idle: bool, context: &mut WorkerContext) {
         let Some(pipeline) = instance.location.sandboxes_mut() else { return };
         let counters = self.scope.counters();

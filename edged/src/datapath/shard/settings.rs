@@ -1,15 +1,18 @@
-//! Sends each instance the stage settings of its subscriber, when it starts and when they change.
+//! Sends each instance the stage settings of its subscriber, when the instance starts and when the
+//! settings change.
 
 use crate::datapath::instances::Instance;
 use mma::abi::{self, Header};
 use std::sync::Arc;
 use switch::lookup::Subscribers;
 
-/// One subscriber's settings. A client that is no subscriber has revision 0, and none for any
-/// group.
+/// One subscriber's settings. A client that is no subscriber has revision 0, and an empty
+/// `by_group`.
 #[derive(Default)]
 pub struct Settings<'a> {
+    /// A serial number that changes whenever the subscriber's settings do.
     pub revision: u32,
+    /// The encoded settings, indexed by group.
     pub by_group: &'a [Vec<u8>],
 }
 

@@ -8,7 +8,7 @@ use switch::{Connection, Dropped};
 
 /// For how long descriptors count as short after a connection got one of the last.
 const SHORTAGE_NS: u64 = 250_000_000;
-/// Clients leave a sixteenth of a worker's sockets, so that their instances can still reach
+/// Clients may not take the last sixteenth of a worker's sockets, so that instances can still reach
 /// backends.
 const MAX_CLIENT_STREAMS: usize = Network::MAX_STREAMS - Network::MAX_STREAMS / 16;
 
@@ -22,7 +22,7 @@ pub enum Peer {
 /// What a tenant's next socket must stay below.
 pub struct SocketLimits {
     /// The limit on the number of its file descriptor. Linux gives out the lowest free number, so
-    /// this limits how many the daemon has open.
+    /// this limits how many descriptors the daemon has open.
     pub descriptor: usize,
     /// The limit on how many sockets the worker has.
     pub streams: usize,
@@ -53,7 +53,8 @@ impl SocketLimits {
 }
 
 /// Checks a client's new connection, before an instance is started for it. A connection whose
-/// descriptor is in the last eighth of the range also makes idle sandboxes give theirs up.
+/// descriptor is in the last eighth of the range also marks descriptors as short, so that idle
+/// sandboxes are given up to free theirs.
 pub fn check_connection(
     tenant: &Tenant,
     connection: &Connection,

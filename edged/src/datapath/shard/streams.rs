@@ -88,7 +88,8 @@ pub fn feed(
     }
 }
 
-/// Whether all that a socket has for a parked instance is its end, which no client is waiting on.
+/// Whether all that a socket has for a parked instance is the peer's close. No client waits for an
+/// answer to that, so it can be put off.
 fn is_only_closing(instance: &Instance, stream: u32, context: &WorkerContext) -> bool {
     let streams = &context.network.streams;
     let was_silent = context.now_ns >= instance.last_seen_ns + LONG_IDLE_NS;

@@ -1,6 +1,7 @@
-//! Each instance has one timer. For an idle instance it is set to the first of its expiry, a flow's
-//! expiry and a stage's timer. For one that waits to be woken it is set to its expiry, and for one
-//! that awaits a microVM, to the next check on that.
+//! Each instance has one timer. For an idle instance it is set to the earliest of the instance's
+//! expiry (its idle timeout), a flow's expiry and a stage's timer. For a parked instance that waits
+//! to be woken it is set to the instance's expiry. For an instance that awaits a microVM, it is set
+//! to the next check on the microVM.
 
 use super::lifecycle::{End, Lifecycle};
 use crate::datapath::context::WorkerContext;
@@ -32,7 +33,7 @@ pub fn fire(lifecycle: &mut Lifecycle, id: InstanceId, context: &mut WorkerConte
         return lifecycle.enqueue(id, context);
     };
     // A chain's deadline also holds for its stages' timers. Any other timer can wait for
-    // housekeeping.
+    // `housekeeping`, which wakes a few parked instances in each round.
     let is_stage_timer_due = parked.wake_ns <= context.now_ns;
     if is_stage_timer_due && lifecycle.scope.deadline_ns().is_some() {
         lifecycle.enqueue(id, context);

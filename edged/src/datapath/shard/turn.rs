@@ -17,12 +17,12 @@ use pool::{Fault, clock};
 use std::time::Duration;
 use switch::{Dropped, Gateway};
 
-/// How often a microVM that has not answered is held to its `cpu_limit`.
+/// How often a microVM that has not answered is checked against its `cpu_limit`.
 const MICRO_VM_CHECK_NS: u64 = 20_000_000;
 /// An instance's memory is measured each time that it has run for this long.
 const MEASURE_EVERY_NS: u64 = 200_000;
-/// An instance that is at work may outlast its expiry by this many times the `cpu_limit` of all its
-/// groups. The factor allows for its sharing the core with other instances.
+/// An instance that is at work may outlast its expiry (its idle timeout) by this many times the
+/// `cpu_limit` of all its groups. The factor allows for its sharing the core with other instances.
 const GRACE_FACTOR: u64 = 16;
 
 /// All that a turn works on.
@@ -67,7 +67,7 @@ impl Turn<'_> {
         self.context.scheduling.scheduler.charge(self.job, charge_ns, now_ns);
     }
 
-    /// Adds the host's own news to the inbox: flows that have ended, and changed settings.
+    /// Adds the host's own messages to the inboxes: flows that have ended, and changed settings.
     fn prepare(&mut self, id: InstanceId) {
         let Lifecycle { instances, flows, settings, .. } = &mut *self.lifecycle;
         // While a microVM is at work its flows stay open: even a late reply needs its flow.
@@ -147,8 +147,9 @@ impl Turn<'_> {
         }
     }
 
-    /// Measures the instance's memory if that is due. Returns true if it has grown while memory is
-    /// far over its limit, for which even an instance that is at work is evicted.
+    /// Measures the instance's memory if that is due. Returns true if the instance has grown while
+    /// its tenant or the host is far over its memory limit. Then it is evicted, even if it is at
+    /// work.
     fn measure_memory(&mut self, id: InstanceId, turn_ns: u64) -> bool {
         let instances = &mut self.lifecycle.instances;
         let instance = &mut instances[id];
@@ -166,8 +167,8 @@ impl Turn<'_> {
         has_grown && self.lifecycle.scope.chain.tenant.pressure() == Pressure::FarOver
     }
 
-    /// Whether an idle instance is closing and has nothing left to do. A stage timer at time 0 is a
-    /// guest's request for one more turn.
+    /// Whether an idle instance is closing (it takes no new flows) and has nothing left to do. A
+    /// stage timer at time 0 is a guest's request for one more turn.
     fn has_finished_closing(&self, id: InstanceId) -> bool {
         let instance = &self.lifecycle.instances[id];
         let is_done = |pipeline: &Pipeline| {
@@ -191,6 +192,7 @@ impl Turn<'_> {
     /// Lets the instance rest, unless it has yet to be told of a closed flow or of new settings.
     fn become_idle(&mut self, id: InstanceId) {
         let instance = &self.lifecycle.instances[id];
+        // A flow that is closed already has the expiry 0.
         let has_closed_flow = self.lifecycle.flows.next_expiry_ns(instance) == 0;
         if has_closed_flow || instance.settings.is_outdated {
             return self.lifecycle.enqueue(id, self.context);
@@ -235,6 +237,7 @@ impl Turn<'_> {
         self.lifecycle.end(id, End::Crashed, self.context);
     }
 
+    /// Passes the datagrams that an ending instance has not read on to the client's next instance.
     fn salvage(&mut self, id: InstanceId, first_packet: FirstPacket) {
         let now_ns = self.context.now_ns;
         ingress::salvage(self.lifecycle, self.backlogs, id, first_packet, now_ns, self.scratch);

@@ -1,4 +1,5 @@
-//! A shard's place among the versions of its chain.
+//! How a shard's version stands among the versions of its chain. A version is named by its *slot*,
+//! which is the index of its shard in every worker.
 //!
 //! After a deploy, the newest version takes new clients, while older versions *drain*: they go on
 //! serving the clients that they have. A version that is *ending* ends its instances too.

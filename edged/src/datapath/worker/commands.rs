@@ -1,9 +1,9 @@
 //! The commands by which a control thread changes a worker, and the queue that carries them.
 //!
 //! A command is a method of `Worker` with one `&mut` argument, which the worker runs between two
-//! batches. A worker may neither allocate nor free, so the argument brings everything that the
-//! worker needs, ready-made, and takes back whatever the worker gives up, for the control thread to
-//! free.
+//! batches of packets. A worker may neither allocate nor free, so the argument brings everything
+//! that the worker needs, ready-made, and takes back whatever the worker gives up, for the control
+//! thread to free.
 
 use super::Worker;
 use super::preemption::Preemption;
@@ -76,7 +76,8 @@ impl CommandQueue {
     }
 }
 
-/// The argument of `Worker::add_shard` and `Worker::remove_shard_if_empty`.
+/// The argument of `Worker::add_shard` and `Worker::remove_shard_if_empty`. A *slot* is an index in
+/// the worker's table of shards, and a version of a chain has the same slot in every worker.
 pub struct ShardSlot {
     pub slot: usize,
     /// The shard on its way to the worker, or on its way back.
@@ -105,7 +106,8 @@ pub struct PolicyUpdate {
 
 /// The argument of `Worker::update_gateway`.
 pub struct GatewayUpdate {
-    /// The new parts on the way in, and the parts that they replaced on the way back.
+    /// The gateway's new parts (listening sockets, or a table of who listens where) on the way in,
+    /// and the parts that they replaced on the way back.
     pub parts: Vec<Part>,
     /// Comes back with the first error from adding a new listener to epoll.
     pub result: nix::Result<()>,
@@ -151,7 +153,8 @@ impl Worker {
         }
     }
 
-    /// Tells shards their place among their chain's versions, and who their subscribers are.
+    /// Tells shards whether their versions are the newest, draining or ending, and who their
+    /// subscribers are.
     pub fn update_versions(&mut self, updates: &mut Vec<VersionUpdate>) {
         for update in updates {
             if let Some(shard) = self.shards.activate(update.slot) {
@@ -166,7 +169,8 @@ impl Worker {
         self.preemption = Preemption::new(update.shortest_deadline_ns, update.needs_priority);
     }
 
-    /// Replaces the gateway's claims or listeners, and keeps epoll in step with the listeners.
+    /// Replaces the gateway's listening sockets or its claims (which chain listens where), and
+    /// keeps epoll in step with the listeners.
     pub fn update_gateway(&mut self, update: &mut GatewayUpdate) {
         for part in &mut update.parts {
             if let Part::Listener { index, listener: Some(new) } = &part {
@@ -178,7 +182,8 @@ impl Worker {
                 let _ = self.context.network.epoll.delete(old);
             }
         }
-        // A verdict that was cached since the last policy may rest on the old claims.
+        // The lookup caches its verdict on each flow, and those verdicts may rest on the old
+        // claims.
         self.lookup.empty_cache();
     }
 }

@@ -16,13 +16,13 @@ struct Dispatch<'a> {
     handoff: &'a mut Handoff,
     shards: &'a mut Shards,
     context: &'a mut WorkerContext,
-    /// Whether any packet was for a chain, or is passing from one port to the other.
+    /// Whether any packet was for a chain, or is passing between the clients' link and the uplink.
     had_traffic: bool,
 }
 
 impl Worker {
-    /// Takes a batch from one of the gateway's descriptors. Returns whether any packet was for a
-    /// chain, or is passing from one port to the other.
+    /// Takes a batch from the gateway's port or listening socket whose index is `descriptor`.
+    /// Returns whether any packet was for a chain, or is passing from one link to the other.
     pub(super) fn dispatch(&mut self, descriptor: usize) -> bool {
         let Self { index, shared, gateway, lookup, handoff, shards, context, .. } = self;
         let now_ns = context.now_ns;
@@ -41,8 +41,8 @@ impl Worker {
 }
 
 impl Dispatch<'_> {
-    /// Sends an arrival where the lookup says. Returns false if no chain wants it, and nothing
-    /// drops it.
+    /// Sends an arrival (a packet, datagram or connection) where the lookup says. Returns false if
+    /// the lookup neither gives it to a chain nor drops it, which leaves it to the gateway.
     fn steer(&mut self, arrival: &mut Arrival, mut payload: Payload) -> bool {
         self.context.round.gateway_messages += 1;
         let entry = self.lookup.find(arrival, payload.data, self.context.now_ns);

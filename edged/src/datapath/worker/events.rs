@@ -1,5 +1,5 @@
-//! The start of each round: the worker takes what has come from its ports, its sockets, its
-//! microVMs and other threads. This is the only place where a worker sleeps.
+//! The start of each round: the worker takes what has come from its ports (network interfaces), its
+//! sockets, its microVMs and other threads. This is the only place where a worker sleeps.
 
 use super::Worker;
 use crate::datapath::context::Handle;
@@ -17,8 +17,8 @@ use switch::stream::Streams;
 /// While a worker polls its ports in memory, it calls epoll for everything else only this often.
 const EPOLL_INTERVAL_NS: u64 = 50_000;
 const EVENTS_PER_ROUND: usize = 64;
-/// The epoll token of the worker's `Waker`. A port's token is its index; streams and microVMs make
-/// their own.
+/// The epoll token of the worker's `Waker`. The token of a port or a listening socket is its index
+/// in the gateway; streams and microVMs make their own.
 pub const WAKER_TOKEN: u64 = u64::MAX;
 
 /// The ports of a gateway in packet mode. In socket mode there are none.
@@ -72,7 +72,7 @@ impl Worker {
             timeout = self.time_to_next_timer();
         }
         let mut events = [EpollEvent::empty(); EVENTS_PER_ROUND];
-        // The error is a tick that interrupted the call.
+        // An error means that the tick, the preemption signal, interrupted the call.
         let count = self.context.network.epoll.wait(&mut events, timeout).unwrap_or(0);
         if may_sleep {
             self.handoff.set_asleep(false);

@@ -46,11 +46,11 @@ use switch::{Gateway, tap::Taps};
 
 /// After a packet, a worker polls for this long before it sleeps.
 const POLL_NS: u64 = 2_000_000;
-/// The turns of one round stop after this long, or after one tick if that is shorter, so that the
-/// worker can look for new packets.
+/// The turns of one round stop after this long, or after one tick (the period of the preemption
+/// signal) if that is shorter, so that the worker can look for new packets.
 const MAX_ROUND_NS: u64 = 500_000;
 const TURNS_PER_ROUND: usize = 4096;
-/// The most timers that fire in one round, so that thousands at once hold up no client.
+/// The most timers that fire in one round, so that clients need not wait for thousands at once.
 const TIMERS_PER_ROUND: usize = 256;
 
 /// The sizes of a worker's tables. They are reserved as addresses, and take memory only as they
@@ -58,6 +58,7 @@ const TIMERS_PER_ROUND: usize = 256;
 #[derive(Clone, Copy)]
 pub struct TableSizes {
     pub instances: usize,
+    /// The most versions of chains, and so of shards, at one time.
     pub versions: usize,
     pub tenants: usize,
     /// Whether any chain may have TCP sockets to clients or backends.
@@ -92,7 +93,7 @@ pub struct SharedState {
     pub memory: Arc<Budget>,
     /// For each worker, the counts of drops that belong to no chain.
     pub counters: Vec<Counters>,
-    /// For each worker, how often it has answered its `Waker`. The health check watches these.
+    /// For each worker, how many times it has answered its `Waker`. The health check watches these.
     pub heartbeats: Vec<AtomicU64>,
     /// The keyed hash by which all workers agree on the owner of a client's instance.
     pub hasher: RandomState,
@@ -216,7 +217,7 @@ impl Worker {
         }
     }
 
-    /// Serves each socket that is ready, once.
+    /// Passes on what each ready TCP socket has received, once for each socket.
     fn feed_streams(&mut self) {
         for _ in 0..self.context.network.streams.ready_count() {
             self.context.round.gateway_messages += 1;
@@ -243,8 +244,8 @@ impl Worker {
                 tick.start()?;
                 self.context.now_ns = clock::now_ns();
             } else if self.shards.get(slot).is_some_and(|shard| shard.was_preempted(instance)) {
-                // This turn will probably take a whole time slice, which the replies so far need
-                // not wait for.
+                // This turn will probably take a whole time slice, so the replies so far are sent
+                // first.
                 self.flush();
                 self.context.now_ns = clock::now_ns();
             }

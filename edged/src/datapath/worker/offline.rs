@@ -17,7 +17,8 @@ pub struct Offline {
 }
 
 impl Offline {
-    /// Runs `prepare` on another thread, while the worker carries out the commands that it sends.
+    /// Runs `prepare` on another thread, while the worker carries out the commands that `prepare`
+    /// sends.
     pub(crate) fn new(
         mut worker: Worker,
         cpu: usize,

@@ -16,8 +16,8 @@ const BUSY_FOR_NS: u64 = 10_000_000_000;
 pub struct Preemption {
     /// The period while guests yield by themselves.
     pub quiet_period_ns: u64,
-    /// A guest's process could make a chain miss its deadline, so the worker asks Linux for
-    /// priority.
+    /// Whether the worker asks Linux for priority over guests that run as processes, because one of
+    /// those could make a chain miss its deadline.
     pub needs_priority: bool,
 }
 

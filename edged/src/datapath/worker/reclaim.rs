@@ -1,5 +1,5 @@
-//! Frees memory when a tenant or the host runs short: first all workers' spares, then idle
-//! instances.
+//! Frees memory when a tenant or the host runs short: first the spare sandboxes in all workers'
+//! warm pools, then idle instances.
 
 use super::shards::Shards;
 use crate::datapath::context::WorkerContext;
@@ -8,14 +8,15 @@ use crate::tenancy::budget::{Budget, Pressure};
 
 /// While memory is short, all workers are woken this often, so that even idle ones give up spares.
 const ALERT_INTERVAL_NS: u64 = 50_000_000;
-/// How long the host may be a little over its limit before instances are ended for it. By then the
-/// other workers have parked what they can, and have held tenants to their own quotas.
+/// How long the host may be a little over its limit before instances are ended to free memory. By
+/// then the other workers have parked what they can, and have held tenants to their own quotas.
 const HOST_GRACE_NS: u64 = 2 * ALERT_INTERVAL_NS;
 const EVICTIONS_PER_ROUND: usize = 16;
 
 #[derive(Default)]
 pub struct Reclaimer {
     next_alert_ns: u64,
+    /// When this worker first saw the host over its memory limit. `None` while it is within it.
     host_over_since_ns: Option<u64>,
 }
 

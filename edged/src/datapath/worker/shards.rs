@@ -1,4 +1,5 @@
-//! A worker's shards, each in a numbered slot, and the choice among the versions of one chain.
+//! A worker's shards, each in a numbered slot, and the choice among the versions of one chain. A
+//! version has the same slot in every worker, so the lookup can name it by its slot.
 
 use crate::datapath::context::WorkerContext;
 use crate::datapath::shard::Shard;
@@ -73,8 +74,8 @@ impl Shards {
         }
     }
 
-    /// The slot of the version that gets an arrival: an older version that has its flow or its
-    /// client, or else the newest.
+    /// The slot of the version that gets an arrival (a packet, datagram or connection): an older
+    /// version that has its flow or its client, or else the newest. `None` if no version takes it.
     fn choose_version(&self, arrival: &mut Arrival) -> Option<usize> {
         let named = self.get(arrival.slot as usize)?;
         // The arrival may have waited in a ring while its slot went to another chain.
@@ -84,8 +85,8 @@ impl Shards {
         let newest_slot = named.standing().newest;
         let newest = self.get(newest_slot)?;
 
-        // A port that only an older version listens on stays open, but only for that version's
-        // clients.
+        // A TCP or UDP port that only an older version listens on stays open, but only for that
+        // version's clients.
         let mut is_for_retired_port = false;
         let mut next = newest.standing().older;
         while let Some(slot) = next {

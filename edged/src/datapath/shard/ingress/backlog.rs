@@ -1,5 +1,9 @@
-//! First-in, first-out queues for the packets and connections whose instances have no sandboxes
-//! yet.
+//! Queues for the *arrivals* (packets and connections) whose instances have no sandboxes: an
+//! instance that has not started yet, or one that has started and is parked.
+//!
+//! A backlog is first in, first out, with one exception. An instance that gets sandboxes may have
+//! more packets further back in the queue. These *stragglers* may overtake other instances'
+//! packets: see `Backlog::begin_rotation`.
 
 use crate::datapath::arrival_queue::{self, Receiver, Sender};
 use crate::datapath::instances::{BacklogKind, BacklogPosition, Instance};
@@ -25,7 +29,7 @@ pub struct Backlog {
     /// How many arrivals have ever been pushed, and popped.
     pushed: u64,
     popped: u64,
-    /// An instance that has got its sandboxes still has packets further back in the queue.
+    /// Whether an instance that has got its sandboxes still has packets further back in the queue.
     has_stragglers: bool,
     next_rotation_ns: u64,
 }
@@ -52,8 +56,8 @@ impl Backlog {
         self.len() == 0
     }
 
-    /// Whether only the last sixteenth is free. That is kept for the clients that are admitted
-    /// already.
+    /// Whether less than a sixteenth of the ring is free. That room is kept for the clients that
+    /// are admitted already.
     pub fn is_nearly_full(&self) -> bool {
         self.tail.used_slots() > SLOTS - SLOTS / 16
     }
@@ -122,6 +126,8 @@ impl Backlogs {
     /// Whether a packet of the instance's is still queued. Its later packets must then queue behind
     /// that one, to stay in order.
     pub fn has_packet_of(&self, instance: &Instance) -> bool {
+        // Each backlog numbers its arrivals from 1, so those up to `popped` have left it. An
+        // instance keeps the number of its latest arrival.
         instance.backlog.number > self[instance.backlog.kind].popped
     }
 
@@ -149,8 +155,9 @@ impl Backlogs {
         Ok(())
     }
 
-    /// Makes an instance's later packets queue behind the arrival at the head of a backlog. This is
-    /// for an instance that was admitted for that arrival only after it was queued.
+    /// Records that the arrival at the head of a backlog, whose number is `popped + 1`, belongs to
+    /// this instance, so that the instance's later packets queue behind it. `push_for` normally
+    /// records that, but cannot if the instance was admitted only after the arrival was queued.
     pub fn claim_head(&self, kind: BacklogKind, instance: &mut Instance) {
         if !self.has_packet_of(instance) {
             instance.backlog = BacklogPosition { kind, number: self[kind].popped + 1 };
@@ -172,7 +179,8 @@ impl IndexMut<BacklogKind> for Backlogs {
     }
 }
 
-/// Whether a packet is a FIN or a reset with no data, for a TCP connection that ends on this host.
+/// Whether a packet is a FIN or an RST with no data, on a TCP connection to a service. `is_tcp` is
+/// false for TCP that only passes through a middlebox.
 pub fn is_bare_close(arrival: &Arrival, packet: &[u8]) -> bool {
     const FIN_OR_RST: u8 = 0b101;
     if !arrival.key.is_tcp() {

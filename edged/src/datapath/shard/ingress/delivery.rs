@@ -1,5 +1,5 @@
-//! Copies a packet into the inbox of an instance that has sandboxes, or hands it a client's
-//! connection.
+//! Copies a packet into the inbox of an instance that has sandboxes, or hands the instance a
+//! client's connection.
 
 use super::Destination;
 use super::gate::SynGate;
@@ -26,6 +26,7 @@ pub fn prefetch(hint: &Hint) {
             pool::prefetch(address + line * CACHE_LINE);
         }
     };
+    // `first_slot` is the start of the inbox's ring. Each number is a count of cache lines.
     let PrefetchAddresses { first_slot, inbox, group, instance, flow } = hint.addresses;
     fetch(first_slot, 2);
     fetch(inbox, 2);
@@ -102,7 +103,8 @@ fn put_on_flow(
     }
 
     let instance = &mut instances[destination.instance];
-    // A reset or an ICMP error does not keep a flow alive: it may not even come from the client.
+    // A TCP reset or an ICMP error does not keep a flow alive: it may not even come from the
+    // client.
     if arrival.role != Arrival::REPORTS_ERROR {
         instance.last_seen_ns = context.now_ns;
         flows.table.touch(&mut instance.flows, flow, arrival.route, context.now_ns);
@@ -128,7 +130,8 @@ fn put_on_flow(
 }
 
 /// Copies a packet into the inbox at the end of the chain that it enters by. Returns the position
-/// after the last message in the first group's inbox, by which progress is measured.
+/// after the last message in the first group's inbox. The packet counts as finished once the
+/// instance has worked up to that position.
 #[inline]
 fn push_packet(
     pipeline: &mut Pipeline,
@@ -141,8 +144,8 @@ fn push_packet(
     let group = pipeline.entry_group(arrival.direction);
     let inbox = pipeline.inbox(group);
     if is_new_flow && arrival.role == Arrival::RETURNS_COOKIE {
-        // The host answered this connection's SYN with a cookie, so it rebuilds the SYN for the
-        // guest.
+        // The host answered this connection's SYN with a cookie, so the guest never saw it. The
+        // host rebuilds the SYN, and `more: 1` tells the guest that it has been answered.
         let syn = cookie::rebuild_syn(&arrival.key, packet).ok_or(Dropped::Malformed)?;
         inbox.push(Header { more: 1, ..header }, &[&syn]).map_err(|Full| Dropped::RingFull)?;
     }

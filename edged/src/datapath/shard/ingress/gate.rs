@@ -46,7 +46,8 @@ impl SynGate {
         {
             arrival.role = Arrival::RETURNS_COOKIE;
         }
-        // While the chain is behind, `check_load` drops a SYN, which is cheaper than answering it.
+        // While the chain is behind its deadline, `check_load` drops a SYN, which is cheaper than
+        // answering it.
         if arrival.role != Arrival::OPENS || lifecycle.run_queue.is_behind(&lifecycle.instances) {
             return false;
         }
@@ -72,7 +73,8 @@ impl SynGate {
     }
 }
 
-/// Clients whose addresses may be spoofed can take no more than half of any limit.
+/// Whether a SYN may be taken on trust. Its address may be spoofed, so it gets an instance only
+/// while less than half of each limit is used.
 fn has_room_for_unproven(chain: &Chain, now_ns: u64) -> bool {
     if chain.is_shared() {
         return true;
@@ -81,9 +83,9 @@ fn has_room_for_unproven(chain: &Chain, now_ns: u64) -> bool {
         && !chain.tenant.is_half_full(now_ns)
 }
 
-/// Sheds load while the chain is behind its deadline, and applies the tenant's packet quota. An
-/// open TCP connection to this host slows down by itself, so overload sheds only datagrams, new
-/// connections and a middlebox's packets.
+/// Sheds load while the chain is behind its deadline, and applies the tenant's packet quota. The
+/// sender on an open TCP connection to a service slows down by itself, so overload sheds only
+/// datagrams, new connections and a middlebox's packets.
 pub fn check_load(
     lifecycle: &Lifecycle,
     arrival: &Arrival,

@@ -1,8 +1,11 @@
 //! A packet's way into a shard: to its flow, its instance and that instance's inbox.
 //!
-//! Every packet takes the same two steps, whether it comes from the gateway or from a backlog:
-//! `route` finds or admits its instance and asks for sandboxes, and `complete` delivers it, queues
-//! it or refuses it. A packet from the gateway passes the checks in `gate` first.
+//! Every packet takes the same two steps, whether it comes from the gateway or from a backlog (a
+//! queue of packets that wait for sandboxes): `route` finds or admits its instance and asks for
+//! sandboxes, and `complete` delivers it, queues it or refuses it. A packet from the gateway passes
+//! the checks in `gate` first.
+//!
+//! An *arrival* describes one received packet, datagram or connection.
 
 mod backlog;
 mod delivery;
@@ -31,9 +34,10 @@ use switch::{Arrival, Dropped, Payload};
 enum Source<'a> {
     /// It has just been received. This is its data.
     Gateway(&'a [u8]),
-    /// It has waited in a backlog. This is how hard a newcomer may try.
+    /// It has waited in a backlog. This is how hard a newcomer may try to get sandboxes.
     Backlog(Effort),
-    /// It is a close that has waited for housekeeping.
+    /// It is a TCP close for a parked instance, which has waited for `housekeeping` to wake that
+    /// instance.
     ClosingBacklog,
 }
 
@@ -121,8 +125,8 @@ impl Ingress {
         Ok(Destination { instance: id, flow, had_sandboxes, readiness })
     }
 
-    /// Decides whether an arrival from the gateway can be delivered at once. It never overtakes its
-    /// own instance's earlier packets, and a newcomer overtakes no waiting client.
+    /// Decides whether an arrival from the gateway can be delivered at once. An arrival never
+    /// overtakes its own instance's earlier packets, and a newcomer overtakes no waiting client.
     #[inline]
     fn take_place(
         &self,
@@ -133,8 +137,8 @@ impl Ingress {
         context: &mut WorkerContext,
     ) -> Readiness {
         let instance = &lifecycle.instances[id];
-        // An instance that is late and in the background might never be idle again if it were fed
-        // on.
+        // An instance that has overrun stays in the scheduler's background class until it is idle.
+        // If it is late too, it might never be idle again unless new work is kept from it.
         if instance.has_overrun
             && arrival.role == Arrival::OPENS
             && deadlines::is_late(instance, lifecycle.scope.deadline_ns(), context.now_ns)
@@ -269,7 +273,7 @@ fn check_limits(
     Ok(())
 }
 
-/// Counts a dropped arrival. A TCP packet is also answered with a reset, unless a retry may
+/// Counts a dropped arrival. A TCP packet is also answered with a TCP reset, unless a retry may
 /// succeed.
 fn refuse(lifecycle: &Lifecycle, arrival: &Arrival, reason: Dropped, context: &mut WorkerContext) {
     lifecycle.scope.counters().count_drop(reason);

@@ -1,5 +1,5 @@
-//! Takes arrivals out of the backlogs: to try them again once there are sandboxes, or to refuse
-//! those that have waited for too long.
+//! Takes arrivals (packets and connections) out of the backlogs, where they wait for sandboxes: to
+//! try them again once there are sandboxes, or to refuse those that have waited for too long.
 
 use super::{Destination, Ingress, Source, find_flow, refuse};
 use crate::datapath::context::WorkerContext;
@@ -31,7 +31,9 @@ impl Ingress {
         }
     }
 
-    /// Goes through one backlog in order, until an arrival must go on waiting.
+    /// Goes through one backlog in order, until an arrival must go on waiting. If a rotation is due
+    /// (see `Backlog::begin_rotation`), this goes on to the end instead, and queues again whatever
+    /// must wait.
     fn retry(
         &mut self,
         kind: BacklogKind,
@@ -80,8 +82,8 @@ impl Ingress {
         }
     }
 
-    /// Delivers the oldest close that is waiting for housekeeping. Returns false if there is none,
-    /// or if its instance can get no sandboxes.
+    /// Delivers the oldest TCP close that is waiting for a parked instance. Returns false if there
+    /// is none, or if its instance can get no sandboxes.
     pub fn deliver_close(
         &mut self,
         lifecycle: &mut Lifecycle,

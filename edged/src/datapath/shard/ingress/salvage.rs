@@ -1,9 +1,9 @@
-//! Passes the datagrams that an ending instance never began on to the client's next instance.
+//! When an instance ends, its unread datagrams go to the client's next instance.
 //!
 //! The datagrams are read back from the guest's inbox, so the guest may have changed them, but only
-//! into what the client could have sent itself. Three kinds of traffic are dropped instead: a
-//! shared instance's, which has many clients; TCP, which cannot go on in another instance; and a
-//! middlebox's, which fails closed.
+//! into what the client could have sent itself. Three kinds of traffic are dropped instead: that of
+//! a shared instance, which has many clients; TCP, which cannot go on in another instance; and that
+//! of a middlebox, which fails closed.
 
 use super::backlog::Backlogs;
 use crate::datapath::instances::{BacklogKind, InstanceId};

@@ -66,9 +66,9 @@ impl Replay {
         if self.sides.clients.is_empty() && matches.iter().all(|rule| !rule.clients.is_empty()) {
             self.sides.clients = matches.iter().flat_map(|rule| rule.clients.clone()).collect();
         }
-        let endpoints = worker.chains().filter(|chain| !chain.manifest.is_middlebox());
-        self.restorer.endpoint_addresses =
-            endpoints.flat_map(|chain| chain.manifest.addresses.clone()).collect();
+        let services = worker.chains().filter(|chain| !chain.manifest.is_middlebox());
+        self.restorer.service_addresses =
+            services.flat_map(|chain| chain.manifest.addresses.clone()).collect();
     }
 
     /// Moves the clock to the packet's time, and gives the worker the packet's frames one by one.

@@ -49,9 +49,9 @@ struct Sighting {
 
 #[derive(Default)]
 pub(super) struct Restorer {
-    /// The addresses of the chains that are not middleboxes. Those chains read a packet's data, so
-    /// a truncated packet to them is of no use.
-    pub endpoint_addresses: HashSet<IpAddr>,
+    /// The addresses of the chains that are services. A service reads a packet's data, so a
+    /// truncated packet is of no use to it.
+    pub service_addresses: HashSet<IpAddr>,
     pub notices: Notices,
     /// For each direction of a TCP connection, the maximum segment size (MSS) that its receiver
     /// announced.
@@ -141,7 +141,7 @@ impl Restorer {
             if captured_len < payload_start + needed {
                 return Err(Notice::HeadersCut);
             }
-            if self.endpoint_addresses.contains(&ip.destination) {
+            if self.service_addresses.contains(&ip.destination) {
                 return Err(Notice::ServiceDataCut);
             }
             notices.push(Notice::DataCut);

@@ -51,9 +51,8 @@ impl Scheduling {
 
 /// What it takes to admit, start and park an instance, besides its sandboxes.
 pub struct InstanceResources {
-    /// How many more instances the tables in `Scheduling` have room for. These are not shards'
-    /// slots.
-    pub free_slots: usize,
+    /// How many more instances the tables in `Scheduling` have room for.
+    pub room_for_instances: usize,
     /// The source of each new instance's random seed.
     pub entropy: StdRng,
     /// Holds what is saved of the worker's parked instances.
@@ -63,7 +62,7 @@ pub struct InstanceResources {
 impl InstanceResources {
     pub fn new(instances: usize, host_memory: usize) -> Result<Self> {
         Ok(Self {
-            free_slots: instances,
+            room_for_instances: instances,
             entropy: StdRng::try_from_rng(&mut SysRng)?,
             // This reserves only addresses. The memory budgets limit what is parked.
             arena: ParkingArena::new(host_memory.saturating_mul(2))?,

@@ -122,11 +122,11 @@ impl Lifecycle {
         context: &mut WorkerContext,
     ) -> Result<InstanceId, Dropped> {
         let chain = &self.scope.chain;
-        if context.resources.free_slots == 0 {
+        if context.resources.room_for_instances == 0 {
             return Err(Dropped::MaxClients);
         }
         chain.admit(arrival, context.now_ns)?;
-        context.resources.free_slots -= 1;
+        context.resources.room_for_instances -= 1;
         let address = if chain.is_shared() { None } else { Some(arrival.key.client_address()) };
         Ok(self.instances.insert(arrival.client, address))
     }
@@ -321,7 +321,7 @@ impl Lifecycle {
             None => {}
         }
         context.scheduling.timers.cancel(self.scope.handle(id));
-        context.resources.free_slots += 1;
+        context.resources.room_for_instances += 1;
         self.scope.chain.release();
     }
 }

@@ -114,7 +114,7 @@ impl Shard {
     ///
     /// The newest version may tell clients apart in another way, so an arrival on one of this
     /// version's flows is given the client key of that flow's instance.
-    pub fn claims(&self, arrival: &mut Arrival) -> bool {
+    pub fn has_flow_or_client(&self, arrival: &mut Arrival) -> bool {
         let Lifecycle { instances, flows, .. } = &self.lifecycle;
         let is_new_connection = arrival.role == Arrival::ACCEPTED;
         if !is_new_connection && let Some(flow) = flows.table.find(&arrival.key) {

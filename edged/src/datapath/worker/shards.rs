@@ -91,7 +91,7 @@ impl Shards {
         let mut next = newest.standing().older;
         while let Some(slot) = next {
             let older = self.get(slot)?;
-            if older.claims(arrival) {
+            if older.has_flow_or_client(arrival) {
                 return Some(slot);
             }
             if older.chain().listens_for(arrival) && !newest.chain().listens_for(arrival) {

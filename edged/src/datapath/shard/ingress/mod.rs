@@ -118,7 +118,7 @@ impl Ingress {
         };
         let had_sandboxes = lifecycle.instances[id].has_sandboxes();
         let readiness = match source {
-            Source::Gateway(data) => self.take_place(lifecycle, id, arrival, data, context),
+            Source::Gateway(data) => self.check_readiness(lifecycle, id, arrival, data, context),
             Source::Backlog(effort) => lifecycle.request_sandboxes(id, effort, context),
             Source::ClosingBacklog => lifecycle.borrow_sandboxes(id, context),
         };
@@ -128,7 +128,7 @@ impl Ingress {
     /// Decides whether an arrival from the gateway can be delivered at once. An arrival never
     /// overtakes its own instance's earlier packets, and a newcomer overtakes no waiting client.
     #[inline]
-    fn take_place(
+    fn check_readiness(
         &self,
         lifecycle: &mut Lifecycle,
         id: InstanceId,

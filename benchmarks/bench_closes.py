@@ -17,8 +17,8 @@ http { access_log off; server { listen 7000 backlog=4096; root .; } }
 
 def bench_closes(rig: Rig, results: Results) -> None:
     """10,000 HTTP connections have had one reply each and have been idle for 3 s, when the process
-    that holds them exits. From then on a new client sends a request every 2 ms. A round's figure is
-    the longest wait for a reply.
+    that holds them exits. From then on new clients send a request each, one 2 ms after the reply
+    to the last. A round's figure is the longest wait for a reply.
     """
     load = rig.compile("closing_crowd", HERE / "loads/closing_crowd.c")
     (rig.folder / "index.html").write_bytes((SITE / "index.html").read_bytes())

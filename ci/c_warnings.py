@@ -1,4 +1,8 @@
-"""Compiles all of the project's C, generated code included, with warnings as errors."""
+"""Compiles the product's C, generated code included, with warnings as errors.
+
+It also compiles the examples, the tests' stages, and the benchmarks' peers, loads and stages.
+The VALE module needs a kernel's headers, and is left out.
+"""
 
 import itertools
 import os
@@ -78,8 +82,11 @@ def commands(folder: Path) -> Iterator[Command]:
     for source in sorted([*LIBS.glob("**/*.c"), *ROOT.glob("tests/stages/**/*.c")]):
         if "__aarch64__" in source.read_text() or source.name == "dispatch.c":
             yield guest(source, *libraries.own_flags(AARCH64, source), target=AARCH64)
-    for source in sorted(ROOT.glob("benchmarks/peers/**/*.c")):
-        yield ["cc", "-O2", source]
+    for source in sorted(ROOT.glob("benchmarks/stages/*.c")):
+        yield guest(source)
+    for name in ("peers", "loads"):
+        for source in sorted(ROOT.glob(f"benchmarks/{name}/**/*.c")):
+            yield ["cc", "-O2", source]
     yield ["cc", "-O2", "-DINPUTS=1", "-DOUTPUTS=1", ROOT / "benchmarks/peers/fork_server.c"]
     yield from generated(folder)
     yield from for_a_board()

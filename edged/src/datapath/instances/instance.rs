@@ -79,8 +79,8 @@ impl<S: Sandboxes> Location<S> {
 
 /// One client's copy of a chain.
 ///
-/// `repr(C)` keeps the fields that every packet touches together at the start, where ingress
-/// prefetches them.
+/// `repr(C)` keeps the fields in this order, with those that every packet touches first. Ingress
+/// prefetches the first three cache lines.
 #[repr(C)]
 pub struct Instance<S: Sandboxes = Pipeline> {
     pub client: ClientKey,

@@ -35,7 +35,7 @@ pub(crate) fn reap_forever(control: &Control) {
 pub(crate) fn resolve_forever(control: &Control) {
     loop {
         thread::sleep(RESOLVE_INTERVAL);
-        let chains = control.registry().serving();
+        let chains = control.registry().live_versions();
         for chain in &chains {
             resolve_backends(chain, &control.loader.log);
         }

@@ -146,8 +146,8 @@ fn describe_chain(mode: &Mode, entry: &ChainEntry, newest: &Version) -> Value {
         "matches": manifest.matches,
         "groups": manifest.groups.iter().map(describe_group).collect::<Value>(),
         "deadline_ns": manifest.deadline_ns,
-        // Newest first, and without `newest` itself, which is the last that `serving` gives.
-        "older_versions": entry.serving().rev().skip(1).map(version).collect::<Value>(),
+        // Newest first, and without `newest` itself, which `live_versions` gives last.
+        "older_versions": entry.live_versions().rev().skip(1).map(version).collect::<Value>(),
     })
 }
 

@@ -17,7 +17,8 @@ const MAX_DRAINING: usize = 32;
 pub(super) enum State {
     /// Loaded and warm, but without traffic.
     Waiting,
-    /// Switched to, and not retired. It takes new clients unless a newer version is serving too.
+    /// Activated by `switch`, and not yet retired. It takes new clients unless a newer version is
+    /// serving too.
     Serving,
     /// Retired. It keeps the clients that it has, until they leave or the time is up.
     Draining { until: Instant },
@@ -42,8 +43,8 @@ impl Version {
         matches!(self.state, State::Draining { .. })
     }
 
-    /// Whether the version may have clients and get traffic.
-    fn is_serving(&self) -> bool {
+    /// Whether the version is serving or draining, and so may have clients and get traffic.
+    fn is_live(&self) -> bool {
         self.state == State::Serving || self.is_draining()
     }
 }
@@ -59,13 +60,13 @@ pub(crate) struct ChainEntry {
 
 impl ChainEntry {
     /// The versions that are serving or draining, oldest first.
-    pub(crate) fn serving(&self) -> impl DoubleEndedIterator<Item = &Version> {
-        self.versions.iter().filter(|version| version.is_serving())
+    pub(crate) fn live_versions(&self) -> impl DoubleEndedIterator<Item = &Version> {
+        self.versions.iter().filter(|version| version.is_live())
     }
 
     /// The version that takes new clients.
     pub(crate) fn newest(&self) -> Option<&Version> {
-        self.serving().next_back()
+        self.live_versions().next_back()
     }
 
     pub(super) fn is_newest(&self, slot: usize) -> bool {
@@ -85,7 +86,7 @@ impl ChainEntry {
     pub(super) fn retire(&mut self, index: usize, drain: Duration) {
         let is_newest = self.is_newest(self.versions[index].slot);
         let version = &mut self.versions[index];
-        version.state = if version.is_serving() && !is_newest && !drain.is_zero() {
+        version.state = if version.is_live() && !is_newest && !drain.is_zero() {
             State::Draining { until: Instant::now() + drain }
         } else {
             State::Ending
@@ -106,14 +107,14 @@ impl ChainEntry {
     /// has a client.
     pub(super) fn version_updates(&self) -> Vec<VersionUpdate> {
         let newest_slot = self.newest().map(|newest| newest.slot);
-        let mut previous_serving = None;
+        let mut previous_live = None;
         let mut updates = Vec::new();
         for version in &self.versions {
             let slot = version.slot;
             let mut older = None;
-            if version.is_serving() {
-                older = previous_serving;
-                previous_serving = Some(slot);
+            if version.is_live() {
+                older = previous_live;
+                previous_live = Some(slot);
             }
             let is_ending = version.state == State::Ending;
             let standing = Standing {

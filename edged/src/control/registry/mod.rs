@@ -99,8 +99,8 @@ impl ChainRegistry {
     }
 
     /// Every version that is serving or draining.
-    pub(crate) fn serving(&self) -> Vec<Arc<Chain>> {
-        let versions = self.chains.values().flat_map(ChainEntry::serving);
+    pub(crate) fn live_versions(&self) -> Vec<Arc<Chain>> {
+        let versions = self.chains.values().flat_map(ChainEntry::live_versions);
         versions.map(|version| version.chain.clone()).collect()
     }
 
@@ -135,18 +135,18 @@ impl ChainRegistry {
 
     fn claim_table<'a>(
         &self,
-        serving: &'a [Arc<Chain>],
+        live: &'a [Arc<Chain>],
         new: &[Claimant<'a>],
     ) -> Result<ClaimTable<'a>> {
-        let existing: Vec<_> = serving.iter().map(|chain| Claimant::of(chain)).collect();
+        let existing: Vec<_> = live.iter().map(|chain| Claimant::of(chain)).collect();
         claims::build_table(&self.listeners.mode, &existing, new, self.audience)
     }
 
     /// Fails if a new version could not have the addresses and ports that it claims. To find out,
     /// this binds one socket for each new claim, and closes it again.
     pub(crate) fn check_claims(&self, new: Claimant) -> Result<()> {
-        let serving = self.serving();
-        let table = self.claim_table(&serving, &[new])?;
+        let live = self.live_versions();
+        let table = self.claim_table(&live, &[new])?;
         self.listeners.bind(&table, 1)?;
         Ok(())
     }
@@ -222,9 +222,9 @@ impl ChainRegistry {
             ensure!(version.state != State::Ending, "that version has ended");
             chains.push(version.chain.clone());
         }
-        let serving = self.serving();
+        let live = self.live_versions();
         let new: Vec<_> = chains.iter().map(|chain| Claimant::of(chain)).collect();
-        let table = self.claim_table(&serving, &new)?;
+        let table = self.claim_table(&live, &new)?;
         let bound = self.listeners.bind(&table, self.command_queues.len())?;
 
         for &slot in slots {
@@ -243,8 +243,8 @@ impl ChainRegistry {
         entry.retire(index, drain);
         self.publish([number]);
 
-        let serving = self.serving();
-        let table = self.claim_table(&serving, &[])?;
+        let live = self.live_versions();
+        let table = self.claim_table(&live, &[])?;
         self.listeners.apply(&table, Vec::new(), &mut self.command_queues)
     }
 

@@ -52,8 +52,9 @@ struct edge_packet {
 };
 
 /* ---- The client ----
- * Packets with the same chain and key meet the same instance. Without a key, the chain's `instance`
- * decides. Give a key no padding, and the same value in both directions. */
+ * Packets with the same chain and key meet the same instance, unless they are from different
+ * subscribers or only one is from a subscriber. Without a key, the chain's `instance` decides. Give
+ * a key no padding, and the same value in both directions. */
 
 #define EDGE_KEY_SIZE 40
 

@@ -22,14 +22,14 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
-/// A larger file counts as this size in the check for memory. `Bundle::open` refuses such a file
-/// unread, and its error says more than "short of memory" would.
+/// Caps a bundle's size in the check for memory. So a huge file reaches `Bundle::open`, which
+/// refuses it unread as too large, and is not reported as a shortage of memory.
 const MAX_COUNTED_FILE_SIZE: u64 = 1 << 30;
 const FILL_POLL_INTERVAL: Duration = Duration::from_micros(500);
 
 pub(crate) struct Loader {
     pub options: Options,
-    /// The operator's bundles, whose groups go before and after those of every chain.
+    /// The operator's bundles, whose groups go before every chain's, and after a middlebox's.
     pub required_before: Option<PathBuf>,
     pub required_after: Option<PathBuf>,
     pub tenants: Mutex<Tenants>,
@@ -125,8 +125,8 @@ impl Loader {
         // its share of the chain's limits.
         let place = chain.place(index);
         let target = chain.share_of(chain.warm_target(), place);
-        // One more, because a worker's share may be 0 and the warm pool's queues need a size of at
-        // least 1. It also leaves room for a shared instance's successor to start early.
+        // Add 1 for two reasons. A worker's share may be 0, but the warm pool's queues cannot have
+        // a size of 0. And a shared instance's replacement may start before the old one has ended.
         let capacity = chain.max_in_sandboxes(place) + 1;
         let mut pool = worker.spawner.pool(chain.templates.clone(), capacity, owner.clone());
         pool.grow(target);

@@ -19,8 +19,8 @@ pub(crate) struct Control {
     /// Whether the parent process (the agent of `edgectl serve`, or `edgectl run --watch`) adds and
     /// removes chains. Otherwise the host was started with all the chains that it will ever have.
     pub is_managed: bool,
-    /// Wakes the `reaper` thread. That thread frees retired versions of chains, and waits with the
-    /// lock of `registry`.
+    /// Wakes a managed host's `reaper` thread, which frees retired versions of chains. It is paired
+    /// with the `registry` mutex.
     pub version_retired: Condvar,
     /// The latest packet capture. A host runs one at a time.
     pub capture: Mutex<Option<Capture>>,

@@ -1,5 +1,5 @@
 //! Deadline policy: how urgent an instance is for the scheduler, and when it has *overrun*: stayed
-//! at work for so long that it drops to the scheduler's background class.
+//! at work for so long that it drops to the scheduler's background class, until it is next idle.
 //!
 //! `deadline_ns` is the chain's `deadline`, if it has one: the time allowed from a message's
 //! arrival.
@@ -9,14 +9,14 @@ use super::sandboxes::Sandboxes;
 use pool::scheduler::{Class, IMPLICIT_DEADLINE_NS};
 use std::time::Duration;
 
-/// A longer deadline is scheduled as this one, which is as far ahead as the scheduler sees.
+/// A longer deadline is scheduled as this one, which is within the reach of the scheduler's wheel.
 const HORIZON_NS: u64 = 1_000_000_000;
 /// In a chain without a deadline, the processor time that one message may take before it overruns.
 const DEFAULT_ALLOWANCE: Duration = Duration::from_millis(25);
 
-/// The time from which an instance's next turn counts as due: when its oldest unfinished message
-/// arrived. A newcomer's wait for sandboxes is left out, so that the newcomer does not get ahead of
-/// other clients.
+/// When the clock starts for the deadline of an instance's next turn: when its oldest unfinished
+/// message arrived. A newcomer's wait for sandboxes is left out, so that the newcomer does not get
+/// ahead of other clients.
 pub fn release_time_ns<S: Sandboxes>(instance: &Instance<S>, now_ns: u64) -> u64 {
     match instance.unfinished.since_ns() {
         Some(arrived_ns) => arrived_ns.max(instance.started_ns),

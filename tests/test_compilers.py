@@ -52,4 +52,4 @@ def test_a_cached_build_does_not_import_pyelftools():
         "bundle.seal(chain.load(pathlib.Path(sys.argv[1])))\n"
         "assert 'elftools' not in sys.modules\n"
     )
-    subprocess.run([sys.executable, "-c", program, path], check=True)
+    subprocess.run([sys.executable, "-Pc", program, path], check=True)

@@ -48,6 +48,24 @@ def test_a_live_client_overtakes_a_crowd_of_closes(edge, instance, mode):
 
 
 @under("process")
+@pytest.mark.parametrize("mode", ["sockets", "packets"])
+@pytest.mark.parametrize("delay_ns", [600_000, 5_000_000])
+def test_closes_that_take_longer_than_a_round_make_no_new_sandboxes(edge, mode, delay_ns):
+    host = edge("closing.c", workers=1, instance="per-flow", pool={"warm": 4})
+    crowd = [host.dial(7000) for _ in range(200)]
+    for sock in crowd:
+        sock.sendall(b"delay end %x" % delay_ns)
+        read(sock, 1)
+    eventually(lambda: row(host)["parked"] == len(crowd) and row(host)["sandboxes"] == 4)
+    created = row(host)["created"]
+    with stopped(host):
+        for sock in crowd:
+            sock.close()
+    eventually(lambda: len(host.logs()) == len(crowd))
+    assert row(host)["created"] - created < 5
+
+
+@under("process")
 @pytest.mark.parametrize("mode", ["packets"])
 def test_a_client_whose_close_is_waiting_is_served_on_its_other_connection(edge, link):
     host = edge("closing.c", workers=1, instance="per-client", pool={"warm": 4})

@@ -12,7 +12,7 @@ use crate::datapath::instances::{BacklogKind, InstanceTable, State};
 
 /// How many instances are woken in a round in which no client is waiting.
 const WAKES_PER_QUIET_ROUND: usize = 2;
-/// However busy the worker is, one instance is woken this often.
+/// While clients are waiting, one instance is woken this often.
 const BUSY_WAKE_INTERVAL_NS: u64 = 1_000_000;
 /// Each instance that starts earns one more wake, up to this many in a round, so that closes keep
 /// pace with new connections.
@@ -46,7 +46,11 @@ impl Housekeeping {
         }
         let is_busy =
             ingress.has_waiting_clients(&lifecycle.instances) || context.round.has_unread_events;
-        let free_wakes = if !is_busy {
+        let free_wakes = if lifecycle.is_last_borrower_queued() {
+            // Wakes must not outpace turns. Each instance in the queue would hold sandboxes, which
+            // the warm pool would then replace.
+            0
+        } else if !is_busy {
             WAKES_PER_QUIET_ROUND
         } else if context.now_ns >= self.next_wake_ns {
             1

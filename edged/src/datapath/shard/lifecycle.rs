@@ -61,6 +61,8 @@ pub struct Lifecycle {
     memory: MemoryAccount,
     /// The instances that have started since `take_recent_starts`.
     recent_starts: usize,
+    /// The instance that `borrow_sandboxes` woke last.
+    last_borrower: Option<InstanceId>,
 }
 
 impl Drop for Lifecycle {
@@ -100,6 +102,7 @@ impl Lifecycle {
             cpu: CpuAccount::new(scope.clone()),
             memory: MemoryAccount::new(scope.clone()),
             recent_starts: 0,
+            last_borrower: None,
             scope,
         };
         lifecycle.report_memory();
@@ -175,10 +178,17 @@ impl Lifecycle {
         match parking::borrow_sandboxes(&mut self.instances, &mut self.pool, arena, wanted) {
             Some(pipeline) => {
                 self.attach(id, pipeline, context);
+                self.last_borrower = Some(id);
                 Readiness::Ready
             }
             None => Readiness::MustWait,
         }
+    }
+
+    /// Whether the instance that housekeeping woke last is still waiting for its first turn.
+    pub fn is_last_borrower_queued(&self) -> bool {
+        let borrower = self.last_borrower.and_then(|id| self.instances.get(id));
+        borrower.is_some_and(|instance| instance.state() == State::Fresh)
     }
 
     /// Wakes up to `limit` of the `ParkedBlocked` instances, oldest first.
@@ -322,6 +332,7 @@ impl Lifecycle {
         }
         context.scheduling.timers.cancel(self.scope.handle(id));
         context.resources.room_for_instances += 1;
+        self.last_borrower.take_if(|borrower| *borrower == id); // a newcomer may get this id
         self.scope.chain.release();
     }
 }

@@ -14,7 +14,7 @@ static void on_message(struct fwp_msg *msg)
 {
     if (is(msg, "log"))
         fwp_log("served");
-    if (is(msg, "delay end"))
+    if (is(msg, "delay"))
         delay_at_end_ns = number(msg);
     if (is(msg, "slowly crash")) {
         spin(20000000);

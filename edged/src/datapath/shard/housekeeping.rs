@@ -14,14 +14,17 @@ use crate::datapath::instances::{BacklogKind, InstanceTable, State};
 const WAKES_PER_QUIET_ROUND: usize = 2;
 /// While clients are waiting, one instance is woken this often.
 const BUSY_WAKE_INTERVAL_NS: u64 = 1_000_000;
+/// How long the next wake waits for the last woken instance to finish its work. Without the wait,
+/// slow instances would pile up in their sandboxes, which the warm pool would then replace. Without
+/// a limit to it, one busy instance could hold up all the others.
+const MAX_WAIT_FOR_LAST_NS: u64 = 20_000_000;
 /// Each instance that starts earns one more wake, up to this many in a round, so that closes keep
 /// pace with new connections.
 const MAX_EARNED_WAKES: usize = 2 * STARTS_PER_ROUND;
 
 #[derive(Default)]
 pub struct Housekeeping {
-    /// When a busy worker next wakes an instance.
-    next_wake_ns: u64,
+    last_wake_ns: u64,
     /// The `ParkedDeferred` instances and the backlog of closing packets take turns to go first.
     is_turn_of_deferred: bool,
 }
@@ -46,20 +49,17 @@ impl Housekeeping {
         }
         let is_busy =
             ingress.has_waiting_clients(&lifecycle.instances) || context.round.has_unread_events;
+        let one_after = |wait_ns| usize::from(context.now_ns >= self.last_wake_ns + wait_ns);
         let free_wakes = if lifecycle.is_last_borrower_queued() {
-            // Wakes must not outpace turns. Each instance in the queue would hold sandboxes, which
-            // the warm pool would then replace.
-            0
-        } else if !is_busy {
-            WAKES_PER_QUIET_ROUND
-        } else if context.now_ns >= self.next_wake_ns {
-            1
+            one_after(MAX_WAIT_FOR_LAST_NS)
+        } else if is_busy {
+            one_after(BUSY_WAKE_INTERVAL_NS)
         } else {
-            0
+            WAKES_PER_QUIET_ROUND
         };
 
         for _ in 0..earned_wakes + free_wakes {
-            self.next_wake_ns = context.now_ns + BUSY_WAKE_INTERVAL_NS;
+            self.last_wake_ns = context.now_ns;
             self.is_turn_of_deferred = !self.is_turn_of_deferred;
             let has_woken_one = (self.is_turn_of_deferred && wake_deferred(lifecycle, context))
                 || ingress.deliver_close(lifecycle, context, scratch)

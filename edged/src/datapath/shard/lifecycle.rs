@@ -185,10 +185,10 @@ impl Lifecycle {
         }
     }
 
-    /// Whether the instance that housekeeping woke last is still waiting for its first turn.
+    /// Whether the instance that housekeeping woke last is still waiting for a turn.
     pub fn is_last_borrower_queued(&self) -> bool {
         let borrower = self.last_borrower.and_then(|id| self.instances.get(id));
-        borrower.is_some_and(|instance| instance.state() == State::Fresh)
+        borrower.is_some_and(|instance| instance.state().is_in_scheduler())
     }
 
     /// Wakes up to `limit` of the `ParkedBlocked` instances, oldest first.

@@ -5,7 +5,9 @@ imported only when it is used, which keeps start-up fast. The other modules here
 commands share. A command's docstring is its help text. No library code imports this package.
 """
 
+import atexit
 import difflib
+import gc
 import importlib
 
 import click
@@ -82,3 +84,5 @@ def main() -> None:
 
     Example: edgectl init hello && edgectl run hello
     """
+    # At exit, Python would search all that the imports made for garbage, which slows every command.
+    atexit.register(gc.freeze)

@@ -32,11 +32,11 @@ def _installation_digest() -> bytes:
         *places.TEMPLATES.glob("*.j2"),
         *python_files,
     ]
-    contents = [path.read_bytes() for path in sorted(sources)]
+    digests = [hashlib.sha256(path.read_bytes()).digest() for path in sorted(sources)]
     # The Rust libraries are large, so their sizes and dates stand in for their contents.
     rust_libraries = [path.stat() for path in sorted(VENDOR.glob("libguest-*.a"))]
     stamps = [(status.st_size, status.st_mtime_ns) for status in rust_libraries]
-    return hashlib.sha256(repr([toolchain.ZIGLANG.version, contents, stamps]).encode()).digest()
+    return hashlib.sha256(repr([toolchain.ZIGLANG.version, digests, stamps]).encode()).digest()
 
 
 def entry(*key: object) -> Path:

@@ -84,5 +84,7 @@ def main() -> None:
 
     Example: edgectl init hello && edgectl run hello
     """
-    # At exit, Python would search all that the imports made for garbage, which slows every command.
+    # A command spends most of its time on imports, whose objects never become garbage. So the
+    # collector runs less often than by default, and not at exit.
+    gc.set_threshold(10_000)
     atexit.register(gc.freeze)

@@ -43,13 +43,13 @@ def test_a_row_in_the_table_is_all_that_a_language_needs(tmp_path, monkeypatch):
     assert bundle.seal(chain_with(tmp_path, "b.number")).content
 
 
-def test_a_cached_build_does_not_import_pyelftools():
+def test_a_cached_build_imports_neither_pyelftools_nor_jinja2():
     path = ROOT / "chains/counter.yaml"
     bundle.seal(chain.load(path))
     program = (
         "import pathlib, sys\n"
         "from edgectl._internal.build import bundle, chain\n"
         "bundle.seal(chain.load(pathlib.Path(sys.argv[1])))\n"
-        "assert 'elftools' not in sys.modules\n"
+        "assert not {'elftools', 'jinja2'} & sys.modules.keys()\n"
     )
     subprocess.run([sys.executable, "-Pc", program, path], check=True)

@@ -27,7 +27,7 @@ def glue(chain: Chain, index: int) -> str:
     is_middlebox = bool(chain.file.match)
     # The kinds of message before each stage, and after the last. C numbers the kinds from 1.
     boundaries = [stage.takes for stage in group] + [group[-1].gives]
-    return templates.render(
+    return templates.render_cached(
         "glue.c.j2",
         stages=len(group),
         kinds=[[model.KINDS.index(kind) + 1 for kind in kinds] for kinds in boundaries],

@@ -14,7 +14,7 @@ _SOURCES = ("def", "mem", "memp", "pbuf", "tcp", "tcp_in", "tcp_out")  # in lwip
 
 def options(window: int, send_buffer: int) -> list[str]:
     """Generates lwipopts.h for these sizes in bytes, and returns the flags for C that uses lwIP."""
-    text = templates.render(
+    text = templates.render_cached(
         "lwipopts.h.j2",
         window=window,
         scale=max(0, window.bit_length() - 16),  # TCP's window field has 16 bits

@@ -2,7 +2,7 @@
 //! connection's close or a timer.
 //!
 //! Thousands of those can come at once. The instances are woken a few in each round, in sandboxes
-//! that exist already, so that they neither delay other clients nor make the warm pool grow.
+//! that exist already, so that other clients are not delayed and the warm pool grows little.
 
 use super::ingress::Ingress;
 use super::lifecycle::{Lifecycle, Readiness};

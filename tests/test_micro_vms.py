@@ -7,6 +7,7 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import pytest
 from support import MICRO_VMS, children, eventually, is_alive, need, row, under
 
 from edgectl._internal import places
+from edgectl._internal.build import libraries
 from edgectl.testing import HostError
 
 pytestmark = pytest.mark.on_stand_in
@@ -317,3 +319,27 @@ def test_killing_the_daemon_leaves_no_process_tap_or_file(run, snapshots):
     files = sorted(path.name for path in snapshots.rglob("*") if not path.is_dir())
     assert files == ["memory", "seal", "state"]
     assert str(snapshots) not in Path("/proc/mounts").read_text()
+
+
+def test_an_interrupt_just_before_the_guest_halts_loses_no_frame(run, tmp_path, monkeypatch):
+    """QEMU raises an interrupt for the first frame that a clone sends, and no other until that one
+    is acknowledged. This copy of the driver makes it come after the guest's last acknowledgement.
+    """
+    driver, copy = places.LIBS / "platform/firecracker/net.c", tmp_path / "net.c"
+    notify, halt = "write_register(QUEUE_NOTIFY, TRANSMIT_QUEUE);", "machine_wait();"
+    pause = "for (volatile int n = 0; n < 1000000; n++) {}"
+    text = driver.read_text()
+    assert (text.count(notify), text.count(halt)) == (1, 1)
+    text = text.replace(notify, f"if (datagram->link.type != ABI_LINK_LAST) {notify}")
+    copy.write_text(text.replace(halt, f"{notify} {pause} {halt}"))
+    compile_own = libraries.compile_own
+
+    def compile_copy(target, source, flags):
+        if source == driver:
+            return compile_own(target, copy, [*flags, f"-I{driver.parent}"])
+        return compile_own(target, source, flags)
+
+    monkeypatch.setattr(libraries, "compile_own", compile_copy)
+    client = run(pool={"warm": 1}).client()
+    time.sleep(0.5)  # for the spare to halt
+    assert [client.request(b"hi") for _ in range(2)] == [b"1", b"2"]

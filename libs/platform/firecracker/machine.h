@@ -20,7 +20,8 @@ static inline uint64_t physical(const volatile void *writable)
     return (uintptr_t)writable - ABI_STACK + (uintptr_t)constants_end;
 }
 
-/* ring0.S: sleeps until the receive queue's used index differs from net_taken. */
+/* ring0.S: sleeps until the next interrupt. Returns at once if net_interrupted is set, or if the
+ * receive queue's used index differs from net_taken. */
 void machine_wait(void);
 
 /* net.c */

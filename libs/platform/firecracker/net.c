@@ -66,9 +66,10 @@ struct queue {
     } used;
 };
 
-/* ring0.S reads these two. */
+/* ring0.S uses these three. */
 volatile struct queue net_receive;
 uint16_t net_taken; /* how many of the receive queue's used entries have been read */
+volatile bool net_interrupted; /* ring0.S sets this at each interrupt */
 
 static volatile struct queue transmit;
 static uint8_t receive_buffers[BUFFERS][BUFFER_SIZE], transmit_buffers[BUFFERS][BUFFER_SIZE];
@@ -130,6 +131,9 @@ static void wait_for_frame(void)
         write_register(QUEUE_NOTIFY, RECEIVE_QUEUE);
     }
     while (net_receive.used.index == net_taken) {
+        /* An interrupt can come between the acknowledgement and the halt, and not for a received
+         * frame. QEMU would then raise none for the next frame, so machine_wait must return. */
+        net_interrupted = false;
         write_register(INTERRUPT_ACK, ALL_INTERRUPTS);
         machine_wait();
     }

@@ -129,11 +129,14 @@ system_call:
     pop rax
 .endm
 
-/* For machine_wait, halts unless a frame is waiting, and returns past the `hlt`. For switch_tables,
- * loads the new page tables and enters machine_start. Any other fault is reported. */
+/* For machine_wait, halts unless an interrupt has come or a frame is waiting, and returns past the
+ * `hlt`. For switch_tables, loads the new page tables and enters machine_start. Any other fault is
+ * reported. */
 protection_fault:
     cmp qword ptr [SAVED_RIP], offset machine_wait
     jne 2f
+    cmp byte ptr [net_interrupted], 0
+    jne 1f
     compare_queue
     jne 1f
     sti
@@ -153,6 +156,7 @@ protection_fault:
 
 /* A frame that comes while a stage is running can only be the host's probe, so report it. */
 interrupt:
+    mov byte ptr [net_interrupted], 1
     cmp byte ptr [link_running], 0
     je 1f
     compare_queue

@@ -68,7 +68,7 @@ struct queue {
 
 /* ring0.S uses these three. */
 volatile struct queue net_receive;
-uint16_t net_taken; /* how many of the receive queue's used entries have been read */
+uint16_t net_taken;            /* how many of the receive queue's used entries have been read */
 volatile bool net_interrupted; /* ring0.S sets this at each interrupt */
 
 static volatile struct queue transmit;

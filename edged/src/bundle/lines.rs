@@ -54,7 +54,7 @@ impl Lines {
             let mut frames = dwarf.find_frames(start).map_err(failed)?;
             let mut places = Vec::new();
             while let Some(frame) = frames.next()? {
-                let function = frame.function.as_ref().map(|name| name.raw_name()).transpose()?;
+                let function = frame.function.as_ref().map(|name| name.demangle()).transpose()?;
                 let place = describe_place(function.as_deref(), frame.location.as_ref());
                 let index = index_of_place.entry(place).or_insert_with_key(|place| {
                     lines.places.push(place.clone());

@@ -46,11 +46,11 @@ def with_service(source: Path, folder: Path, *flags: str) -> Iterator[Command]:
 def generated(folder: Path) -> Iterator[Command]:
     """Commands for the templates' C: the stage of `edgectl init`, and variants of the glue."""
     starter = folder / "starter.c"
-    starter.write_text(templates.render("init/stage.c.j2"))
+    starter.write_text(templates.render("init/c/NAME.c.j2"))
     yield guest(starter)
     for stages, shared in itertools.product((1, 3), (False, True)):
         glue = folder / f"glue-{stages}-{shared}.c"
-        values = {"stages": stages, "kinds": [(1, 1)] * (stages + 1)}
+        values = {"stages": stages, "kinds": [(1, 1)] * (stages + 1), "with_constructors": [0]}
         values |= dict.fromkeys(("shared", "last", "streams"), shared)
         glue.write_text(templates.render("glue.c.j2", **values))
         yield guest(glue, *toolchain.RUNTIME_FLAGS)

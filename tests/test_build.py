@@ -84,11 +84,6 @@ def seal(path):
             "aligned",
         ),
         (
-            stage(before='__attribute__((constructor)) void early(void) { fwp_log("a"); }'),
-            "does not link",
-            "a.c has a constructor, which would never run. Call that function from on_init",
-        ),
-        (
             stage("fwp_reply(msg, big, 1);", "char big[65 << 20];"),
             "does not link",
             "64 MiB; use malloc and `memory`\n`big` in a.c takes 65 MiB",

@@ -146,6 +146,7 @@ def stage_files(name, folder):
 def glue(group):
     text = toolchain.render(
         "glue.c.j2",
+        with_constructors=[],
         stages=len(group.kinds) - 1,
         kinds=group.kinds,
         streams=group.streams,

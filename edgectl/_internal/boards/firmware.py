@@ -140,7 +140,7 @@ class _Group:
         self._compiled = compiled
         self._glue = [
             table.compile_own(target, MCU_PORT / "group.c", [*_FLAGS, *target.lto_flags]),
-            c.compile_text(target, linking.glue(chain, index), target.lto_flags),
+            c.compile_text(target, linking.glue(chain, index, compiled), target.lto_flags),
         ]
         # The inbox holds one message: a packet, or the init message.
         longest_message = max(ABI["BOARD_MTU"], ABI["INIT_SIZE"] + len(settings))
@@ -168,6 +168,7 @@ class _Group:
                     "rt_inbox": control + ABI["CONTROL_SIZE"],
                     "rt_heap": "bss_end",
                 },
+                stages=len(self.stages),
             )
 
     def place(self, free_flash: int, free_ram: int) -> Part:

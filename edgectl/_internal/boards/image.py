@@ -60,13 +60,16 @@ def link(
     flash: int,
     state: int,
     symbols: Mapping[str, int | str],
+    stages: int = 0,
 ) -> Image:
     """Links code at the address `flash` and globals at `state`, and defines `symbols`.
 
     `inputs` is called with the folder that the linker runs in, and only if the cache has no result.
     `key` identifies those inputs in the cache.
     """
-    script = templates.render("board.ld.j2", entry=entry, flash=flash, state=state, symbols=symbols)
+    script = templates.render(
+        "board.ld.j2", entry=entry, flash=flash, state=state, symbols=symbols, stages=stages
+    )
 
     def make(out: Path) -> None:
         with tempfile.TemporaryDirectory() as name:

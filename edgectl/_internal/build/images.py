@@ -89,7 +89,7 @@ def _link(chain: Chain, index: int, compiled: Objects, platform: Platform) -> Im
     """Links the group with this index twice: unstripped for its line table, and then stripped."""
     group = chain.groups[index]
     target = compiled.target
-    glue = linking.glue(chain, index)
+    glue = linking.glue(chain, index, compiled)
     # An object file's name in the cache is a hash that stands for its content.
     object_names = [[file.path.name for file in files] for files in compiled.stages]
     image_path = cache.entry(target, platform.name, glue, object_names)
@@ -98,10 +98,15 @@ def _link(chain: Chain, index: int, compiled: Objects, platform: Platform) -> Im
     def make(out: Path) -> None:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            script = templates.render("image.ld.j2", platform=platform.name)
+            unwinds = linking.has_unwind_tables(compiled)
+            script = templates.render(
+                "image.ld.j2", platform=platform.name, stages=len(group), unwinds=unwinds
+            )
             (folder / "image.ld").write_text(script)
             command: list[str | Path] = [*linking.LINKER, *platform.link_flags]
             command += linking.inputs(group, compiled, folder)
+            if unwinds:
+                command.append("--eh-frame-hdr")
             if target == AARCH64:
                 command += _ARM_LINK_FLAGS
             command += libraries.compile_platform(target, platform.folders)

@@ -52,7 +52,7 @@ def _from_objects(objects: list[_TenantObject], output: str) -> _Diagnosis | Non
     """
     # On a board, a thread-local variable shows as a call of the undefined `__aeabi_read_tp`.
     if re.search("no threads|__aeabi_read_tp", output):
-        diagnosis = _find_thread_local(objects) or _find_constructor(objects)
+        diagnosis = _find_thread_local(objects)
         if diagnosis:
             return diagnosis
     if too_large := re.search(r"error: (.* larger than .*)", output):
@@ -68,14 +68,6 @@ def _find_thread_local(objects: list[_TenantObject]) -> _Diagnosis | None:
                 cause = f"{_name(symbol)} in {file.source} is thread-local"
                 fix = f"{cause}, and a stage has no threads. Make it a plain global."
                 return _Diagnosis(file.stage, fix)
-    return None
-
-
-def _find_constructor(objects: list[_TenantObject]) -> _Diagnosis | None:
-    for file in objects:
-        if any(name.startswith(".init_array") for name in elf.section_extents(file.content)):
-            cause = f"{file.source} has a constructor, which would never run"
-            return _Diagnosis(file.stage, f"{cause}. Call that function from on_init.")
     return None
 
 

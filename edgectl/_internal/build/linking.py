@@ -6,7 +6,7 @@ Stages in a group share an image but must not share symbols, so each stage's glo
 
 from pathlib import Path
 
-from edgectl._internal.build import templates
+from edgectl._internal.build import members, templates
 from edgectl._internal.build.chain import Chain
 from edgectl._internal.build.objects import ObjectFile, Objects
 from edgectl._internal.build.stages import Stage
@@ -21,7 +21,21 @@ LINKER = [
 ]
 
 
-def glue(chain: Chain, index: int) -> str:
+def _may_have_section(files: list[ObjectFile], name: bytes) -> bool:
+    """Looks for the name anywhere in the files, since a cached build has no time to parse them.
+
+    A false match costs an image only a few bytes.
+    """
+    return any(name in file.path.read_bytes() for file in files)
+
+
+def has_unwind_tables(objects: Objects) -> bool:
+    """Whether an image must keep .eh_frame, which only a stage that throws exceptions reads."""
+    files = (file.parsed for stage in objects.stages for file in stage)
+    return any(b"__eh_frame_hdr_start" in file.required_globals() for file in files)
+
+
+def glue(chain: Chain, index: int, objects: Objects) -> str:
     """The C that joins the stages of the group with this index."""
     group = chain.groups[index]
     is_middlebox = bool(chain.file.match)
@@ -31,6 +45,11 @@ def glue(chain: Chain, index: int) -> str:
         "glue.c.j2",
         stages=len(group),
         kinds=[[model.KINDS.index(kind) + 1 for kind in kinds] for kinds in boundaries],
+        with_constructors=[
+            number
+            for number, files in enumerate(objects.stages)
+            if not group[number].declaration and _may_have_section(files, b".init_array")
+        ],
         streams=chain.file.has_streams,
         shared=chain.file.sharing == "shared" or is_middlebox,
         # A group that is not the last tells the next group when a connection opens. A middlebox's
@@ -53,12 +72,12 @@ def _write_with_prefix(
     """Writes one stage's object files with its prefix on its globals, and returns their names."""
     parsed = [file.parsed for file in objects]
     defined = {name for file in parsed for name in file.defined_globals()}
-    if b"fwp_stage_on_message" not in defined:
+    if members.STAGE_SYMBOL not in defined:
         fix = "End one of its files with `FWP_STAGE(.on_message = on_message);`."
         raise Mistake(f"stage `{stage.name}` has no FWP_STAGE", where=stage.where, fix=fix)
     names = []
     for number, file in enumerate(parsed):
-        name = f"stage{index}-{number}.o"  # from which link_errors.py tells the stage
+        name = f"stage{index}-{number}.o"  # as link_errors.py and the linker scripts expect
         (folder / name).write_bytes(file.with_prefix(defined, b"stage%d." % index))
         names.append(name)
     return names

@@ -16,10 +16,11 @@ from pathlib import Path
 import click
 
 from edgectl._internal import inputs
-from edgectl._internal.build import cache, elf, libraries, sanitizer
+from edgectl._internal.build import cache, libraries, members, sanitizer
 from edgectl._internal.build.chain import Chain
 from edgectl._internal.build.compilers import table
-from edgectl._internal.build.compilers.interface import Job, TenantSource
+from edgectl._internal.build.compilers.interface import Job, Library, TenantSource
+from edgectl._internal.build.relocatable import Relocatable
 from edgectl._internal.build.stages import Stage
 from edgectl._internal.build.targets import Target
 from edgectl._internal.build.toolchain import ToolError
@@ -32,9 +33,9 @@ class ObjectFile:
     source: str | None = None  # the file in a stage's `source` that it was compiled from, if any
 
     @cached_property
-    def parsed(self) -> elf.Relocatable:
+    def parsed(self) -> Relocatable:
         """Parsed once, although a group is linked for each platform."""
-        return elf.Relocatable(self.path.read_bytes())
+        return Relocatable(self.path.read_bytes())
 
 
 @dataclass(frozen=True)
@@ -78,13 +79,19 @@ def _run(job: Job) -> Path:
 
 
 def _compile_libraries(pool: ThreadPoolExecutor, target: Target) -> list[Path]:
-    """Shows a progress bar unless a marker in the cache says that they were compiled before."""
     jobs = libraries.library_jobs(target)
-    marker = cache.entry("libraries", target)
+    return _run_with_progress(pool, target, "the runtime and C library", jobs)
+
+
+def _run_with_progress(
+    pool: ThreadPoolExecutor, target: Target, name: str, jobs: list[Job]
+) -> list[Path]:
+    """Shows a progress bar unless a marker in the cache says that the jobs have run before."""
+    marker = cache.entry(name, target)
     results = pool.map(_run, jobs)
     if marker.exists():
         return list(results)
-    label = "compiling the runtime and C library (first build only)"
+    label = f"compiling {name} (first build only)"
     with click.progressbar(results, len(jobs), label, file=sys.stderr) as bar:
         paths = list(bar)
     marker.touch()
@@ -123,7 +130,13 @@ def _compile_tenant(
         if compiled.warnings:
             click.echo(printable(_with_full_paths(chain, compiled.warnings)), err=True)
         objects += [ObjectFile(path, source.path) for path in compiled.objects]
-    return objects + generated
+    files = dict(zip(stage.sources, results, strict=True))
+    needed = members.needed(files, partial(_compile_library, pool, target))
+    return objects + generated + [ObjectFile(*member) for member in needed]
+
+
+def _compile_library(pool: ThreadPoolExecutor, target: Target, library: Library) -> list[Path]:
+    return _run_with_progress(pool, target, library.name, library.jobs(target))
 
 
 def _c_flags(stage: Stage, *, sanitize: bool) -> list[str]:

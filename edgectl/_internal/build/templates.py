@@ -18,7 +18,7 @@ def render(template: str, **values: object) -> str:
     return environment.get_template(template).render(abi=ABI, **values)
 
 
-def render_cached(template: str, **values: int | list[list[int]]) -> str:
+def render_cached(template: str, **values: int | list[int] | list[list[int]]) -> str:
     """Like `render`, but through the build cache, which spares a cached build loading Jinja2."""
     path = cache.entry(template, values)
     return cache.cached(path, lambda to: to.write_text(render(template, **values))).read_text()

@@ -1,4 +1,8 @@
-"""`edgectl init`: writes a new chain's folder from templates/init."""
+"""`edgectl init`: writes a new chain's folder from templates/init.
+
+Each language has a folder there, with a template for each file. In a template's path, NAME stands
+for the chain's name, and MODULE for that name as an identifier. The text gets `name` and `module`.
+"""
 
 import json
 import re
@@ -13,10 +17,31 @@ from edgectl._internal.cli.parameters import PATH
 from edgectl._internal.config import fields, model
 from edgectl._internal.errors import Mistake, printable
 
+_STARTERS = places.TEMPLATES / "init"
+
+
+def _starter(language: str, name: str) -> dict[str, str]:
+    """The text of each file, by its path in the chain's folder."""
+    values = {"name": name, "module": re.sub(r"[.-]", "_", name)}
+    files = {}
+    for template in sorted((_STARTERS / language).rglob("*.j2")):
+        path = str(template.relative_to(_STARTERS / language).with_suffix(""))
+        path = re.sub("NAME|MODULE", lambda word: values[word[0].lower()], path)
+        files[path] = templates.render(str(template.relative_to(places.TEMPLATES)), **values)
+    return files
+
 
 @click.command("init")
 @click.argument("folder", metavar="NAME", type=PATH)
-def command(folder: Path) -> None:
+@click.option(
+    "--lang",
+    "language",
+    type=click.Choice(sorted(path.name for path in _STARTERS.iterdir())),
+    default="c",
+    show_default=True,
+    help="The stage's language.",
+)
+def command(folder: Path, language: str) -> None:
     """Start a chain: a folder with a chain.yaml, a stage and a test.
 
     Example: edgectl init hello
@@ -25,18 +50,15 @@ def command(folder: Path) -> None:
         name = fields.name(folder.resolve().name)
     except ValueError as error:
         raise Mistake(str(error)) from None
-    files = {
-        "chain.yaml": templates.render("init/chain.yaml.j2", name=name),
-        f"{name}.c": templates.render("init/stage.c.j2"),
-        f"test_{re.sub(r'[.-]', '_', name)}.py": templates.render("init/test.py.j2"),
-        "chain.schema.json": json.dumps(model.json_schema(), indent=2) + "\n",
-    }
+    files = _starter(language, name)
+    files["chain.schema.json"] = json.dumps(model.json_schema(), indent=2) + "\n"
     for path in (folder, *(folder / file for file in files)):
         is_usable_folder = path == folder and path.is_dir()
         if path.exists() and not is_usable_folder:
             raise Mistake("it already exists", where=str(path), fix="Choose another name.")
     folder.mkdir(parents=True, exist_ok=True)
     for file, text in files.items():
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
         with places.writing(folder / file) as temporary:
             temporary.write_text(text)
     quoted = shlex.quote(str(folder))

@@ -4,6 +4,7 @@ A compiler keeps its output in the build cache, and raises `toolchain.ToolError`
 wrong. Several threads call it at once.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
@@ -26,13 +27,23 @@ class TenantSource(NamedTuple):
     service: "Service | None" = None  # the stage's .proto, parsed
 
 
+class Library(NamedTuple):
+    """Code that a language needs, of which each stage gets its own copy of the objects it uses."""
+
+    name: str  # as the progress bar shows it
+    symbols: re.Pattern[bytes]  # it is compiled only if a stage lacks a symbol that starts so
+    jobs: Callable[[Target], list[Job]]
+
+
 class Compiled(NamedTuple):
     """What a tenant's file compiles to."""
 
-    # Relocatable ELF files, not archives, since linking.py renames their symbols. Each is in the
-    # cache under a name that changes with its content.
+    # Relocatable ELF files. Each is in the cache under a name that changes with its content.
     objects: list[Path]
     warnings: str = ""  # in warnings and errors, a path relative to the chain starts with `./`
+    # Static libraries, named likewise. The stage gets only the members that it needs.
+    archives: Sequence[Path] = ()
+    libraries: Sequence[Library] = ()  # searched after all of the stage's archives, in this order
 
 
 class Compiler(NamedTuple):

@@ -41,10 +41,23 @@ def _installation_digest() -> bytes:
 
 def entry(*key: object) -> Path:
     """The path of the entry for a key, which may not exist yet. The key's `repr` is hashed."""
+    return _path(_installation_digest() + repr(key).encode())
+
+
+def lasting_entry(*key: object) -> Path:
+    """Like `entry`, for what takes long to make from the `ziglang` package's sources alone.
+
+    The hash leaves out edgectl's own sources, so the entry outlasts a change to those. The key must
+    name every flag and file of edgectl's that affects the content.
+    """
+    return _path(repr([toolchain.ZIGLANG.version, key]).encode())
+
+
+def _path(key: bytes) -> Path:
     # Resolved, so that it has one spelling: an entry's path can be part of another entry's key.
     folder = (places.cache() / "objects").resolve()
     folder.mkdir(parents=True, exist_ok=True)
-    return folder / hashlib.sha256(_installation_digest() + repr(key).encode()).hexdigest()
+    return folder / hashlib.sha256(key).hexdigest()
 
 
 def cached(path: Path, make: Callable[[Path], object]) -> Path:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from edgectl._internal import daemon, places
 from edgectl._internal.build import (
+    c_library,
     cache,
     libraries,
     link_errors,
@@ -100,7 +101,11 @@ def _link(chain: Chain, index: int, compiled: Objects, platform: Platform) -> Im
             folder = Path(name)
             unwinds = linking.has_unwind_tables(compiled)
             script = templates.render(
-                "image.ld.j2", platform=platform.name, stages=len(group), unwinds=unwinds
+                "image.ld.j2",
+                platform=platform.name,
+                arch=target.arch,
+                stages=len(group),
+                unwinds=unwinds,
             )
             (folder / "image.ld").write_text(script)
             command: list[str | Path] = [*linking.LINKER, *platform.link_flags]
@@ -114,7 +119,9 @@ def _link(chain: Chain, index: int, compiled: Objects, platform: Platform) -> Im
                 command += libraries.rust_library(target)
             command.append(c.compile_text(target, glue))
 
-            toolchain.zig(*command, "-o", "debug.elf", cwd=folder)
+            command += c_library.link(
+                target, lambda more: toolchain.zig(*command, *more, "-o", "debug.elf", cwd=folder)
+            )
             cache.cached(lines_path, lambda to: to.write_bytes(_line_table(folder / "debug.elf")))
             toolchain.zig(*command, "--strip-all", "-o", out, cwd=folder)
 

@@ -1,5 +1,6 @@
 /* Builds the x86-64 page tables, and then starts the platform. map_memory runs on the boot page
  * tables, before the globals are at their addresses, so it may not use any. */
+#include "../thread_pointer.h"
 #include "machine.h"
 #include <string.h>
 
@@ -75,5 +76,6 @@ uint8_t *platform_heap(size_t size)
 _Noreturn void machine_start(uint32_t device_offset)
 {
     net_start(device_offset);
+    set_thread_pointer(); /* once, since a microVM keeps its registers */
     link_serve();
 }

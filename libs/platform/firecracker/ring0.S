@@ -83,6 +83,16 @@ long_mode:
     xor edx, edx
     xsetbv
 1:
+    /* Let ring 3 set its thread pointer. */
+    mov eax, 7
+    xor ecx, ecx
+    cpuid
+    bt ebx, 0                           /* FSGSBASE */
+    jnc 1f
+    mov rax, cr4
+    or eax, 1 << 16                     /* FSGSBASE */
+    mov cr4, rax
+1:
     /* The two PICs: vectors from 32 on, automatic end of interrupt, and the timer's line masked. */
     write_port 0x20, 0x11
     write_port 0x21, 32

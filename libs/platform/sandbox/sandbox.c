@@ -1,9 +1,10 @@
 /* The platform of the `process` and `kvm` isolations, which look the same from inside. */
-#include "runtime.h"
+#include "../thread_pointer.h"
 
 /* The linker script puts this first, where the host's trampoline enters. */
 __attribute__((section(".entry"))) _Noreturn void platform_entry(void)
 {
+    set_thread_pointer();
     rt_run();
 }
 

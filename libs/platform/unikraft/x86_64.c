@@ -1,7 +1,8 @@
 /* The `unikraft` platform: a static PIE for Unikraft's binary-compatibility kernel, which loads the
  * program but does not relocate it. The only system calls are for one UDP socket, which carries the
- * link to the host (link.h), and for memory. */
+ * link to the host (link.h), for memory, and for the thread pointer. */
 #include "../link/link.h"
+#include "../thread_pointer.h"
 #include <elf.h>
 #include <netinet/in.h>
 #include <sys/mman.h>
@@ -9,6 +10,7 @@
 
 /* The stack's guard. Stages are compiled to touch every page of a large frame. */
 #define GUARD_SIZE (16 * ABI_PAGE)
+#define ARCH_SET_FS 0x1002
 
 struct abi_control rt_control;
 _Alignas(ABI_SLOT) uint8_t rt_inbox[ABI_RING_SLOTS * ABI_SLOT],
@@ -122,6 +124,11 @@ __attribute__((used)) _Noreturn static void start(void)
         *(volatile uintptr_t *)(link_program + relocation->r_offset) =
             link_program + (uintptr_t)relocation->r_addend;
     enforce_read_only();
+    if (has_thread_locals()) {
+        fill_thread_control_block();
+        check(system_call(SYS_arch_prctl, ARCH_SET_FS, (long)thread_pointer, 0, 0, 0, 0),
+              "edgectl: cannot set the thread pointer\n");
+    }
 
     uintptr_t guard = map(0, GUARD_SIZE + LINK_STACK_SIZE, PROT_NONE);
     link_stack = map(guard + GUARD_SIZE, LINK_STACK_SIZE, PROT_READ | PROT_WRITE);

@@ -1,5 +1,5 @@
-/* The parts of stdio that musl's printf and scanf code needs around it. stdout and stderr are one
- * stream, which sends each line to the log. */
+/* A board's stdio: the least that musl's printf and scanf code needs around it. stdout and stderr
+ * are one stream, which sends each line to the log. */
 #include "runtime.h"
 #include "stdio_impl.h"
 #include <errno.h>

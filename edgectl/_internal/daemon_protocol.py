@@ -102,6 +102,7 @@ class SnapshotReport(TypedDict):
     """What `edged snapshot` prints."""
 
     snapshot_sizes: list[int]  # in bytes, in the order of the manifest's groups
+    log: list[tuple[str, str]]  # the stage's name and the text of each line that the inits logged
 
 
 class SourceLine(TypedDict):

@@ -133,7 +133,7 @@ enum Command {
     Lines { image: PathBuf },
 }
 
-/// Runs each group's `on_init` hooks, and lists the size of each group's snapshot.
+/// Runs each group's `on_init` hooks, and lists what they logged and each snapshot's size.
 fn snapshot(path: &Path) -> Result<SnapshotReport> {
     let mut bundle = Bundle::open(path)?;
     // The machine that builds need not be able to run the isolation that the chain asks for.
@@ -148,9 +148,12 @@ fn snapshot(path: &Path) -> Result<SnapshotReport> {
     };
     let tenant = Tenants::default().register(&bundle.manifest)?;
     let no_secrets = Default::default();
-    let chain = Chain::load(bundle, &options, &no_secrets, 0, tenant, |_, _, _| {})?;
+    let mut log = Vec::new();
+    let chain = Chain::load(bundle, &options, &no_secrets, 0, tenant, |_, stage, text| {
+        log.push((stage.to_owned(), String::from_utf8_lossy(text).into_owned()));
+    })?;
     let snapshot_sizes = chain.templates.iter().map(Template::snapshot_size).collect();
-    Ok(SnapshotReport { snapshot_sizes })
+    Ok(SnapshotReport { snapshot_sizes, log })
 }
 
 fn inspect(path: &Path) -> Result<Value> {

@@ -145,4 +145,6 @@ pub(crate) struct StartupInfo {
 pub struct SnapshotReport {
     /// The bytes of each group's snapshot, in the order of the manifest's groups.
     pub snapshot_sizes: Vec<usize>,
+    /// The stage's name and the text of each line that the inits logged.
+    pub log: Vec<(String, String)>,
 }

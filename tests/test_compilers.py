@@ -27,9 +27,9 @@ def chain_with(folder, source):
     return chain.load(folder)
 
 
-@pytest.mark.parametrize("source", ["b.s", "b.S", "b.zig", "b.proto", "b.cc", "b.o"])
-def test_a_stages_source_may_only_be_c(tmp_path, source):
-    with pytest.raises(Mistake, match="is not a C file"):
+@pytest.mark.parametrize("source", ["b.s", "b.S", "b.zig", "b.proto", "b.hpp"])
+def test_a_stages_source_takes_only_some_kinds_of_file(tmp_path, source):
+    with pytest.raises(Mistake, match="is not a kind of file"):
         chain_with(tmp_path, source)
 
 

@@ -7,6 +7,8 @@
  * Stages in one group call each other directly, so a send may run the other stages' handlers, and
  * through them this stage's own, before it returns.
  *
+ * This header is for both C and C++. An exception that leaves a handler is a crash.
+ *
  * Structures may gain members at their ends, so fill them in by name. Names that start with fwp_ or
  * FWP_ are reserved.
  */
@@ -17,6 +19,10 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
 
 /* ---- Messages ---- */
 
@@ -104,8 +110,9 @@ int fwp_close(uint32_t conn);
 /* Reset a stream now, dropping what has not left. For any other connection, this is fwp_close. */
 int fwp_abort(uint32_t conn);
 
-/* Names and values in turn, up to the first NULL: FWP_PAIRS("Content-Type", "text/plain"). */
-#define FWP_PAIRS(...) ((const char *const[]){__VA_ARGS__, NULL})
+/* Names and values in turn, up to the first NULL: FWP_PAIRS("Content-Type", "text/plain"). In
+ * C++ the list lasts only until the end of its statement. */
+#define FWP_PAIRS(...) FWP_PAIRS_(__VA_ARGS__)
 
 /* Call fwp_hold_open in on_open to hide the connection from the later stages, until fwp_open or
  * this stage's first send to them. fwp_open can add facts, which are named strings that the later
@@ -201,11 +208,11 @@ const char *fwp_setting(const char *name);
 void fwp_log(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 /* Log this, and crash. In on_init, it stops the build or the host. */
-_Noreturn void fwp_fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
+FWP_NORETURN_ void fwp_fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 /* End this instance cleanly. What was sent is delivered, and the client's next packet gets a fresh
  * instance. Calling this from on_init is a crash. */
-_Noreturn void fwp_exit(void);
+FWP_NORETURN_ void fwp_exit(void);
 
 /* ---- Declaring a stage ----
  * Write FWP_STAGE(.on_message = handler, ...); once, in one of its files. Any hook may be unset. */
@@ -234,5 +241,9 @@ struct fwp_stage {
 };
 
 #define FWP_STAGE(...) FWP_STAGE_(__VA_ARGS__)
+
+#ifdef __cplusplus
+}
+#endif
 
 #endif

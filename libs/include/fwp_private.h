@@ -4,21 +4,39 @@
 #ifndef FWP_PRIVATE_H
 #define FWP_PRIVATE_H
 
+#ifdef __cplusplus
+/* The linkage is given, in case fwp.h is included in an `extern "C"` block. */
+extern "C++" template <unsigned count>
+const char *const *fwp_pairs_(const char *const (&pairs)[count])
+{
+    return pairs;
+}
+#define FWP_PAIRS_(...) fwp_pairs_({__VA_ARGS__, nullptr})
+#define FWP_NORETURN_ [[noreturn]]
+#define FWP_C_LINKAGE_ extern "C"
+#define FWP_STATIC_ASSERT_ static_assert
+#else
+#define FWP_PAIRS_(...) ((const char *const[]){__VA_ARGS__, NULL})
+#define FWP_NORETURN_ _Noreturn
+#define FWP_C_LINKAGE_
+#define FWP_STATIC_ASSERT_ _Static_assert
+#endif
+
 #define FWP_HOOK_(hook, parameters, arguments)                                                     \
-    void fwp_stage_##hook parameters;                                                              \
+    FWP_C_LINKAGE_ void fwp_stage_##hook parameters;                                               \
     void fwp_stage_##hook parameters                                                               \
     {                                                                                              \
         if (fwp_stage_.hook)                                                                       \
             fwp_stage_.hook arguments;                                                             \
     }
 #define FWP_MESSAGE_HOOK_(hook)                                                                    \
-    void fwp_stage_##hook(struct fwp_msg *msg);                                                    \
+    FWP_C_LINKAGE_ void fwp_stage_##hook(struct fwp_msg *msg);                                     \
     void fwp_stage_##hook(struct fwp_msg *msg)                                                     \
     {                                                                                              \
         fwp_stage_.hook ? fwp_stage_.hook(msg) : (void)fwp_forward(msg);                           \
     }
 #define FWP_END_HOOK_(hook)                                                                        \
-    void fwp_stage_##hook(uint32_t conn, enum fwp_direction direction);                            \
+    FWP_C_LINKAGE_ void fwp_stage_##hook(uint32_t conn, enum fwp_direction direction);             \
     void fwp_stage_##hook(uint32_t conn, enum fwp_direction direction)                             \
     {                                                                                              \
         fwp_stage_.hook ? fwp_stage_.hook(conn, direction) : (void)fwp_end(conn, direction);       \
@@ -36,6 +54,6 @@
     FWP_HOOK_(on_open, (uint32_t conn), (conn))                                                    \
     FWP_HOOK_(on_drain, (uint32_t conn), (conn))                                                   \
     FWP_HOOK_(on_close, (uint32_t conn), (conn))                                                   \
-    _Static_assert(1, "")
+    FWP_STATIC_ASSERT_(1, "")
 
 #endif

@@ -28,6 +28,7 @@ def _installation_digest() -> bytes:
     sources = [
         *LIBS.rglob("*.[chS]"),
         *LIBS.rglob("*.zig"),
+        *LIBS.glob("cxx/*.cpp"),
         *MCU_PORT.rglob("*.[chS]"),
         *places.TEMPLATES.glob("*.j2"),
         *python_files,

@@ -269,11 +269,12 @@ class _Loader:
         return self.mistake(key, f"no file matches {shown(pattern)}", fix)
 
     def not_a_source(self, key: Key, path: str) -> Mistake:
-        compilers = table.source_compilers()
-        languages = dict.fromkeys(compiler.language for compiler in compilers.values())
-        suffixes = ", ".join(f"`{suffix}`" for suffix in compilers)
+        suffixes = ", ".join(f"`{suffix}`" for suffix in table.source_compilers())
+        if re.search(r"\.(so(\.\d+)*|dylib|dll)$", path):
+            cause = f"{shown(path)} is a shared library, and a stage is linked statically"
+            return self.mistake(key, cause, "List the static library (.a), or its source.")
         fix = f"List only {suffixes} files; give the folders of headers under `include`."
-        return self.mistake(key, f"{shown(path)} is not a {' or '.join(languages)} file", fix)
+        return self.mistake(key, f"{shown(path)} is not a kind of file that `source` takes", fix)
 
 
 def _stage_name(first_source: str) -> str:

@@ -26,6 +26,8 @@ from edgectl._internal.build.targets import Target
 from edgectl._internal.build.toolchain import ToolError
 from edgectl._internal.errors import Mistake, printable
 
+_HEADERS = ("*.h", "*.hh", "*.hpp", "*.hxx")
+
 
 @dataclass(frozen=True)
 class ObjectFile:
@@ -112,8 +114,11 @@ def _compile_tenant(
 ) -> list[ObjectFile]:
     # The compiler cannot report a header that is still missing, so any new header is an input.
     for folder in {*stage.include, *(str(Path(source).parent) for source in stage.sources)}:
-        inputs.note_all(chain.folder / folder, "*.h")
+        for pattern in _HEADERS:
+            inputs.note_all(chain.folder / folder, pattern)
     flags = _c_flags(stage, sanitize=sanitize)
+    if not target.is_board and not all(path.lower().endswith(".c") for path in stage.sources):
+        flags.append("-funwind-tables")  # so that an exception can pass through the stage's C
     sources = [TenantSource(chain.folder, path, flags, stage.service) for path in stage.sources]
     try:
         generated = _compile_service(chain, stage, target)

@@ -25,13 +25,14 @@ _KINDS = {
     "type_mismatch": "a pointer that is null, misaligned or past its object",
     "pointer_overflow": "pointer arithmetic that overflows, or is on null",
     "float_cast_overflow": "a float that does not fit its integer type",
-    "load_invalid_value": "a bool that is neither 0 nor 1",
+    "load_invalid_value": "a bool that is neither 0 nor 1, or an enum that is out of range",
     "function_type_mismatch": "a call through a pointer of the wrong type",
     "vla_bound_not_positive": "an array whose length is not positive",
     "nonnull_arg": "a null argument that must not be null",
     "nonnull_return": "a null result that must not be null",
     "alignment_assumption": "an assumed alignment that does not hold",
     "invalid_builtin": "an invalid argument of a builtin",
+    "missing_return": "reaching the end of a function that has to return a value",
     "builtin_unreachable": "reaching code that is marked unreachable",
 }
 

@@ -35,13 +35,24 @@ def compile_text(target: Target, text: str, flags: Sequence[str] = (), data: byt
 
 
 def compile_tenant(target: Target, source: TenantSource) -> Compiled:
-    """The cache key is the preprocessed text, so the preprocessor runs in every build."""
-    arguments = toolchain.c_flags(target)
+    return compile_as(
+        target, source, "c", [*toolchain.c_flags(target), "-Wall", "-Wno-pointer-sign"]
+    )
+
+
+def compile_as(
+    target: Target, source: TenantSource, language: str, flags: Sequence[str]
+) -> Compiled:
+    """Compiles a tenant's file in one of clang's languages, with that language's flags.
+
+    The cache key is the preprocessed text, so the preprocessor runs in every build.
+    """
+    arguments = list(flags)
     if not target.is_board:
         # Stack probes make a large frame touch the stack's guard rather than step over it. A board
         # needs none, because its guard has no end.
         arguments.append("-fstack-clash-protection")
-    arguments += ["-Wall", "-Wno-pointer-sign", *source.c_flags, "-x", "c", f"./{source.path}"]
+    arguments += [*source.c_flags, "-x", language, f"./{source.path}"]
 
     preprocessed = _preprocess(arguments, source.folder)
     path = cache.entry(target, source.path, source.c_flags, hashlib.sha256(preprocessed).digest())

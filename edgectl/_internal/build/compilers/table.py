@@ -3,13 +3,18 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from edgectl._internal.build.compilers import assembly, c, proto, zig
+from edgectl._internal.build.compilers import assembly, c, cxx, prebuilt, proto, zig
 from edgectl._internal.build.compilers.interface import Compiled, Compiler, TenantSource
 from edgectl._internal.build.targets import Target
 
 # A key is the end of a file's name, in lower case, so it can be a whole name too.
 COMPILERS = {
     ".c": c.COMPILER,
+    ".cc": cxx.COMPILER,
+    ".cpp": cxx.COMPILER,
+    ".cxx": cxx.COMPILER,
+    ".o": prebuilt.COMPILER,
+    ".a": prebuilt.COMPILER,
     ".s": assembly.COMPILER,
     ".zig": zig.COMPILER,
     ".proto": proto.COMPILER,

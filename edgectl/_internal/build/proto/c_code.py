@@ -3,6 +3,7 @@
 The .proto compiler has checked that every name is an identifier, so names can go into C unescaped.
 """
 
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,13 @@ FLAGS = [f"-I{LIBS}/service"]  # for compiling the tables
 _RESERVED = """asm auto bool break case char const continue default do double else enum errno extern
 false float for goto if inline int linux long NULL register restrict return short signed sizeof
 static stderr stdin stdout struct switch true typedef typeof union unix unsigned void volatile while
+"""
+# The further keywords of C++, which C code has always been able to use as they are.
+_RESERVED_IN_CXX = """alignas alignof and and_eq bitand bitor catch char8_t char16_t char32_t class
+co_await co_return co_yield compl concept const_cast consteval constexpr constinit decltype delete
+dynamic_cast explicit export friend mutable namespace new noexcept not not_eq nullptr operator or
+or_eq private protected public reinterpret_cast requires static_assert static_cast template this
+thread_local throw try typeid typename using virtual wchar_t xor xor_eq
 """
 
 
@@ -49,6 +57,11 @@ _TYPES = {
 def _c_name(name: str) -> str:
     identifier = name.replace(".", "_")
     return f"{identifier}_" if name in _RESERVED.split() else identifier
+
+
+def _for_cxx(declarations: str) -> str:
+    """Adds an underscore to each name that is a keyword of C++."""
+    return re.sub(rf"\b({'|'.join(_RESERVED_IN_CXX.split())})\b", r"\1_", declarations)
 
 
 class _Namespace(set[str]):
@@ -135,7 +148,12 @@ def _render(template: str, schema: Schema) -> str:
         for procedure in schema.procedures.values()
     ]
     return templates.render(
-        template, name=schema.name, enums=enums, structs=structs, procedures=procedures
+        template,
+        name=schema.name,
+        enums=enums,
+        structs=structs,
+        procedures=procedures,
+        for_cxx=_for_cxx,
     )
 
 

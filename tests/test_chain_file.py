@@ -144,7 +144,7 @@ MISTAKES = [
     (GOOD + "  - source:\n    - a.c\n    - aa.c\n", 8, "no file matches", "`a.c`?"),
     (GOOD + "  - source: src/*.c\n", 6, "no file matches", "relative to"),
     (GOOD + f"  - source: {'a' * 5000}.c\n", 6, "no file matches", "relative to"),
-    (GOOD + "  - source: a.h\n", 6, "not a C file", "`include`"),
+    (GOOD + "  - source: a.h\n", 6, "not a kind of file", "`include`"),
     (GOOD + "    include: inc\n", 6, "no folder `inc`", "relative to"),
     # Features that are not built.
     ("name: a\nmatch: {proto: tcp, port: 80}\n" + STAGES, 4, "passes on packets", "`listen`"),

@@ -168,10 +168,16 @@ impl GroupInit<'_> {
         mut log: impl FnMut(&str, &[u8]),
     ) -> Result<InitializedGroup> {
         let &Self { chain, group, isolation, ref setup } = self;
-        let mut last_line = None;
+        let mut last_line: Option<String> = None;
+        let mut heap_line = None;
         let log = |stage, text: &[u8]| {
             log(group.stage_name(stage), text);
-            last_line = Some(printable(text));
+            // The allocator's report may explain a crash, even if other lines follow it.
+            if let Some(previous) = last_line.replace(printable(text))
+                && previous.starts_with("out of memory: ")
+            {
+                heap_line = Some(previous);
+            }
         };
         let (result, lines) = if isolation.is_micro_vm() {
             let mut micro_vms = program.micro_vms.into_iter();
@@ -186,7 +192,13 @@ impl GroupInit<'_> {
         };
         match result {
             Ok(template) => Ok(InitializedGroup { template, lines }),
-            Err(InitError::Crashed(crash)) => Err(self.explain_crash(&crash, &lines, last_line)),
+            Err(InitError::Crashed(crash)) => {
+                let error = self.explain_crash(&crash, &lines, last_line);
+                match heap_line {
+                    Some(line) => bail!("{error}\nBefore that, it ran {line}"),
+                    None => Err(error),
+                }
+            }
             Err(error @ (InitError::Sandbox(_) | InitError::Tools(_))) => bail!(
                 "chain {chain}: isolation {isolation} does not work here: {error}\n`edgectl doctor` says what does."
             ),

@@ -2,11 +2,36 @@
 #include "runtime.h"
 #include <string.h>
 
-/* A bit for each stage that has called fwp_exit while it had open streams. Such a stage never runs
- * again, but the stages before it must, to deliver what it sent. */
+/* A bit for each stage that has called fwp_exit while it had open streams, or during an exit delay.
+ * Such a stage never runs again, but the stages before it must, to deliver what it sent. */
 static uint16_t exited_stages;
 /* The __builtin_setjmp buffer with which fwp_exit returns to the caller of the running handler. */
 static void **exit_jump;
+
+#ifdef ON_BOARD
+static const bool may_delay_exit = false;
+static const uint16_t delaying_stages = 0;
+static bool is_exit_delayed;
+#else
+static bool may_delay_exit, is_exit_delayed;
+static uint16_t delaying_stages; /* a bit for each stage that has called rt_delay_exit */
+
+void rt_enable_exit_delay(void)
+{
+    may_delay_exit = true;
+}
+
+void rt_delay_exit(void)
+{
+    delaying_stages |= (uint16_t)(1u << rt_control.stage);
+}
+
+bool rt_end_exit_delay(void)
+{
+    delaying_stages &= (uint16_t)~(1u << rt_control.stage);
+    return is_exit_delayed;
+}
+#endif
 
 /* Calls the stage's handler for `msg`; or, if `msg` is NULL, the stage's `hook`. `conn` is the
  * connection's number. */
@@ -34,7 +59,7 @@ static void run(uint32_t stage, struct fwp_msg *msg, enum hook hook, uint32_t co
 {
     uint32_t caller = rt_control.stage;
     rt_control.stage = stage;
-    if (glue_streams)
+    if (glue_streams || may_delay_exit)
         call_catching_exit(stage, msg, hook, conn);
     else
         call(stage, msg, hook, conn);
@@ -51,6 +76,13 @@ void rt_message(uint32_t stage, struct fwp_msg *msg)
     run(stage, msg, 0, msg->conn);
 }
 
+/* Returns to the caller of the running handler, whose stage never runs again. */
+static _Noreturn void leave_stage(void)
+{
+    exited_stages |= (uint16_t)(1u << rt_control.stage);
+    __builtin_longjmp(exit_jump, 1);
+}
+
 void fwp_exit(void)
 {
     if (!rt_started)
@@ -59,12 +91,14 @@ void fwp_exit(void)
     for (struct conn *conn = NULL; (conn = rt_conn_after(conn));)
         if (rt_is_stream_at(conn, rt_control.stage))
             draining |= fwp_close(conn->id) == FWP_OK;
+    if (!draining && delaying_stages) {
+        is_exit_delayed = true;
+        leave_stage();
+    }
     /* On an exit, `more` asks the host to wait until the instance's streams have closed. */
     rt_outbox_put((struct abi_header){.event = ABI_EVENT_EXIT, .more = draining}, NULL);
-    if (draining) {
-        exited_stages |= (uint16_t)(1u << rt_control.stage);
-        __builtin_longjmp(exit_jump, 1);
-    }
+    if (draining)
+        leave_stage();
     rt_inbox_release();
     platform_yield();
 }

@@ -101,6 +101,12 @@ void rt_hook(uint32_t stage, enum hook hook, uint32_t conn);
 void rt_message(uint32_t stage, struct fwp_msg *msg);
 /* Passes a packet or datagram over an edge: to the stage beyond it, or to the outbox. */
 int rt_cross_edge(struct conn *conn, uint32_t edge, const struct fwp_msg *msg);
+/* For the `fwp` crate, which defers a message that comes while one of its stage's handlers runs.
+ * Between a stage's rt_delay_exit and its rt_end_exit_delay, another stage's fwp_exit ends only
+ * that other stage. rt_end_exit_delay then returns true, and its caller must call fwp_exit. */
+void rt_enable_exit_delay(void); /* in on_init */
+void rt_delay_exit(void);
+bool rt_end_exit_delay(void);
 
 /* opening.c */
 /* Runs on_open in the stages that have not had it, until one holds the connection. If none does,

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from edgectl._internal import inputs
 from edgectl._internal.build import kinds, stage_settings, stages
-from edgectl._internal.build.compilers import table
+from edgectl._internal.build.compilers import rust, table
 from edgectl._internal.build.stages import Kinds, Stage
 from edgectl._internal.config import fields, model, units
 from edgectl._internal.config.document import Document, Key
@@ -29,6 +29,7 @@ _SETTING_OVERHEAD = 3  # bytes in a packed setting: its stage's index, and a zer
 _MAX_SECRET_SUFFIX = 8  # characters, with the dot before it
 _MAX_SUGGESTIONS = 8  # files to offer in place of a `source` that does not exist
 
+_RUST_HEAP = 8 << 20  # the least default heap of a group that has a Rust stage
 # The least default heap of a group, in a chain that has streams.
 _STREAM_HEAP = 8 << 20
 _SHARED_STREAM_HEAP = 64 << 20  # with `instance: shared`
@@ -58,7 +59,7 @@ class Chain:
 
 def load(path: Path, *, for_deploy: bool = False) -> Chain:
     """Loads a chain's file, or the chain.yaml in a folder. Raises Mistake at the first error."""
-    looks_like_source = table.is_source(path.suffix) or path.suffix.lower() == ".h"
+    looks_like_source = table.is_source(path.name) or path.suffix.lower() in (".h", ".rs")
     if looks_like_source and not path.is_dir():
         fix = "Give the chain.yaml that lists it under `source`. `edgectl init NAME` writes one."
         raise Mistake("this is a stage's source, not a chain", where=str(path), fix=fix)
@@ -146,6 +147,8 @@ class _Loader:
         if self.file.memory is not None:
             return self.file.memory
         needs = [units.size_bytes(stage.declaration.get("memory", "64KiB")) for stage in group]
+        if any(rust.manifests(stage.sources) for stage in group):
+            needs.append(_RUST_HEAP)
         if self.file.has_streams:
             needs.append(_SHARED_STREAM_HEAP if self.file.sharing == "shared" else _STREAM_HEAP)
         return max(needs)
@@ -201,6 +204,13 @@ class _Loader:
         sources = list(dict.fromkeys(matched))  # two globs may match the same file
         if len(sources) > MAX_SOURCES:
             raise self.mistake(key, f"a stage has over {MAX_SOURCES} files", "Narrow its globs.")
+        crates = rust.manifests(sources)
+        if len(crates) > 1:
+            fix = "List one, and make the others its dependencies, or stages of their own."
+            raise self.mistake((*key, "source"), "a stage can have only one Cargo.toml", fix)
+        if crates and entry.service and len(sources) == 1:
+            fix = "Write the procedures in C, or decode the messages with a crate such as prost."
+            raise self.mistake((*key, "service"), "`service` generates C, and not Rust", fix)
 
         include = [self.relative(path) for path in entry.include]
         for index, path in enumerate(include):
@@ -212,7 +222,7 @@ class _Loader:
         return Stage(
             self.document,
             key,
-            _stage_name(sources[0]),
+            _stage_name(self.folder / sources[0]),
             entry.group,
             sources,
             include=include,
@@ -277,9 +287,12 @@ class _Loader:
         return self.mistake(key, f"{shown(path)} is not a kind of file that `source` takes", fix)
 
 
-def _stage_name(first_source: str) -> str:
+def _stage_name(first_source: Path) -> str:
     """Names a tenant's stage after its first file, with only the characters that a host accepts."""
-    stem = Path(first_source).name.rpartition(".")[0]
+    if first_source.name == rust.MANIFEST:
+        stem = rust.package_name(first_source)
+    else:
+        stem = first_source.name.rpartition(".")[0]
     name = re.sub(r"[^A-Za-z0-9_.-]", "_", stem)[: fields.MAX_NAME]
     return name if name.strip(".") else "stage"  # a host refuses a name of dots alone
 

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from edgectl._internal.build import members, templates
 from edgectl._internal.build.chain import Chain
+from edgectl._internal.build.compilers import rust
 from edgectl._internal.build.objects import ObjectFile, Objects
+from edgectl._internal.build.rust import fwp_crate
 from edgectl._internal.build.stages import Stage
 from edgectl._internal.config import model
 from edgectl._internal.errors import Mistake
@@ -73,6 +75,10 @@ def _write_with_prefix(
     parsed = [file.parsed for file in objects]
     defined = {name for file in parsed for name in file.defined_globals()}
     if members.STAGE_SYMBOL not in defined:
+        if rust.manifests(stage.sources):
+            fix = "Implement `fwp::Stage` for a type, and write `fwp::stage!(TYPE);` in src/lib.rs."
+            fix += f"\nCargo.toml needs `{fwp_crate.DEPENDENCY}` under [dependencies]."
+            raise Mistake(f"stage `{stage.name}` has no `fwp::stage!`", where=stage.where, fix=fix)
         fix = "End one of its files with `FWP_STAGE(.on_message = on_message);`."
         raise Mistake(f"stage `{stage.name}` has no FWP_STAGE", where=stage.where, fix=fix)
     names = []

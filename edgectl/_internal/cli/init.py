@@ -13,6 +13,7 @@ import click
 
 from edgectl._internal import places
 from edgectl._internal.build import templates
+from edgectl._internal.build.rust import fwp_crate
 from edgectl._internal.cli.parameters import PATH
 from edgectl._internal.config import fields, model
 from edgectl._internal.errors import Mistake, printable
@@ -61,6 +62,8 @@ def command(folder: Path, language: str) -> None:
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         with places.writing(folder / file) as temporary:
             temporary.write_text(text)
+    if language == "rust":
+        fwp_crate.write(folder)  # so that Cargo works there before the first build
     quoted = shlex.quote(str(folder))
     click.echo(printable(f"wrote {', '.join(files)} in {folder}"))
     click.echo(printable(f"serve it:  edgectl run {quoted}"))

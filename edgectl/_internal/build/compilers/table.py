@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from edgectl._internal.build.compilers import assembly, c, cxx, prebuilt, proto, zig
+from edgectl._internal.build.compilers import assembly, c, cxx, prebuilt, proto, rust, zig
 from edgectl._internal.build.compilers.interface import Compiled, Compiler, TenantSource
 from edgectl._internal.build.targets import Target
 
-# A key is the end of a file's name, in lower case, so it can be a whole name too.
+# A key is the end of a file's name, so it can be a whole name too. Its case is ignored.
 COMPILERS = {
     ".c": c.COMPILER,
     ".cc": cxx.COMPILER,
@@ -18,6 +18,7 @@ COMPILERS = {
     ".s": assembly.COMPILER,
     ".zig": zig.COMPILER,
     ".proto": proto.COMPILER,
+    rust.MANIFEST: rust.COMPILER,
 }
 
 
@@ -29,12 +30,12 @@ def source_compilers() -> dict[str, Compiler]:
 
 
 def _compiler_for(name: str) -> Compiler:
-    return next(COMPILERS[suffix] for suffix in COMPILERS if name.lower().endswith(suffix))
+    return next(COMPILERS[suffix] for suffix in COMPILERS if name.lower().endswith(suffix.lower()))
 
 
 def is_source(name: str) -> bool:
     """Whether a stage's `source` may list a file of this name."""
-    return name.lower().endswith(tuple(source_compilers()))
+    return name.lower().endswith(tuple(map(str.lower, source_compilers())))
 
 
 def compile_own(target: Target, source: Path, flags: Sequence[str] = ()) -> Path:

@@ -1,0 +1,1 @@
+"""The steps of building a Rust stage, which compilers/rust.py puts together."""

@@ -1,0 +1,210 @@
+//! Calls the stage's handlers for the runtime. It is public only for the `stage!` macro.
+//!
+//! Stages of one group call each other directly, so the runtime may enter this stage again during a
+//! send. A handler holds `&mut self`, so such an event is deferred until that handler returns. Only
+//! messages and opens can come that way: the runtime starts all other events from its own loop.
+
+pub use crate::sys::RawMessage;
+
+use crate::{Connection, Direction, Kind, Message, Request, Result, Stage, http, sys};
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::panic::PanicHookInfo;
+
+/// What is left to do when the running handler returns.
+enum Deferred {
+    /// Handle a copy of a packet or a datagram.
+    Message(RawMessage, Vec<u8>),
+    /// Resume a stream. Its message waits in the runtime's queue, so backpressure still works.
+    Resume(Connection, Direction),
+    /// Run `on_open` for a connection that is held meanwhile.
+    Open(Connection),
+}
+
+thread_local! {
+    /// The stage, which is taken out while one of its handlers runs.
+    static STAGE: Cell<Option<&'static mut dyn Stage>> = const { Cell::new(None) };
+    static DEFERRED: RefCell<VecDeque<Deferred>> = const { RefCell::new(VecDeque::new()) };
+    /// The connection whose `on_open` is running, and whether that has called `hold_open`.
+    static OPENING: Cell<Option<Connection>> = const { Cell::new(None) };
+    static IS_HELD: Cell<bool> = const { Cell::new(false) };
+    static IS_EXITING: Cell<bool> = const { Cell::new(false) };
+}
+
+pub fn init<S: Stage>() {
+    std::panic::set_hook(Box::new(crash_on_panic));
+    sys::rt_enable_exit_delay();
+    match S::init() {
+        Ok(stage) => finish(Box::leak(Box::new(stage))),
+        Err(error) => {
+            log_error("init", &*error);
+            sys::platform_abort()
+        }
+    }
+}
+
+pub fn on_settings() {
+    run("on_settings", |stage| stage.on_settings());
+}
+
+pub fn on_start() {
+    run("on_start", |stage| stage.on_start());
+}
+
+pub fn on_timer() {
+    run("on_timer", |stage| stage.on_timer());
+}
+
+pub fn on_drain(conn: u32) {
+    run("on_drain", |stage| {
+        http::continue_body(Connection(conn))?;
+        stage.on_drain(Connection(conn))
+    });
+}
+
+pub fn on_end(conn: u32, direction: Direction) {
+    run("on_end", |stage| stage.on_end(Connection(conn), direction));
+}
+
+pub fn on_close(conn: u32) {
+    http::forget_body(Connection(conn));
+    run("on_close", |stage| stage.on_close(Connection(conn)));
+}
+
+pub fn on_open(conn: u32) {
+    let Some(stage) = STAGE.take() else {
+        defer(Deferred::Open(Connection(conn)));
+        return sys::fwp_hold_open();
+    };
+    let is_held = handle_open(stage, Connection(conn));
+    finish(stage);
+    if is_held {
+        sys::fwp_hold_open();
+    }
+}
+
+/// Handles a message that travels in either direction.
+///
+/// # Safety
+/// `raw` must be a message from the runtime, whose bytes nothing else uses during this call.
+pub unsafe fn on_message(raw: &RawMessage) {
+    let data = match raw.len {
+        0 => &mut [], // an empty message's pointer may be null
+        // SAFETY: the caller's promise.
+        len => unsafe { std::slice::from_raw_parts_mut(raw.data, len) },
+    };
+    let message = Message::new(*raw, data);
+    if let Some(stage) = STAGE.take() {
+        handle_message(stage, message);
+        finish(stage);
+    } else if message.is_on_stream() {
+        let resume = Deferred::Resume(message.connection(), message.direction());
+        // `keep` fails only if the stream is closed or reset, when the message is of no use.
+        if message.keep().is_ok() {
+            defer(resume);
+        }
+    } else {
+        defer(Deferred::Message(*raw, message.data().to_vec()));
+    }
+}
+
+/// Runs a handler that the runtime never starts during a send.
+fn run(name: &str, handler: impl FnOnce(&mut dyn Stage) -> Result) {
+    let stage = STAGE.take().expect("no other handler is running");
+    if let Err(error) = handler(stage) {
+        log_error(name, &*error);
+    }
+    finish(stage);
+}
+
+/// Returns whether the stage holds the connection.
+fn handle_open(stage: &mut dyn Stage, connection: Connection) -> bool {
+    OPENING.set(Some(connection));
+    if let Err(error) = stage.on_open(connection) {
+        log_error("on_open", &*error);
+    }
+    OPENING.set(None);
+    IS_HELD.take()
+}
+
+fn handle_message(stage: &mut dyn Stage, message: Message) {
+    let (connection, is_on_stream) = (message.connection(), message.is_on_stream());
+    let (name, result) = match (message.direction(), message.kind()) {
+        (Direction::Reply, _) => ("on_reply", stage.on_reply(message)),
+        (_, Kind::Request) => ("on_request", stage.on_request(Request::new(message))),
+        _ => ("on_message", stage.on_message(message)),
+    };
+    if let Err(error) = result {
+        log_error(name, &*error);
+        if is_on_stream {
+            let _ = connection.abort(); // fails only if the connection has gone already
+        }
+    }
+}
+
+/// Queues an event. If another stage calls `fwp_exit` meanwhile, the instance ends only after
+/// `finish` has handled the event, so that a last reply is not lost here.
+fn defer(event: Deferred) {
+    sys::rt_delay_exit();
+    DEFERRED.with_borrow_mut(|events| events.push_back(event));
+}
+
+/// Follows every handler: does the deferred work, puts the stage back, and exits if that is due.
+fn finish(stage: &'static mut dyn Stage) {
+    // A call here fails only if its connection has gone, which leaves nothing to do.
+    while let Some(event) = DEFERRED.with_borrow_mut(VecDeque::pop_front) {
+        match event {
+            Deferred::Message(raw, mut data) => handle_message(stage, Message::new(raw, &mut data)),
+            Deferred::Resume(connection, direction) => _ = connection.resume(direction),
+            Deferred::Open(connection) => {
+                if !handle_open(stage, connection) {
+                    _ = connection.open(&[]);
+                }
+            }
+        }
+    }
+    STAGE.set(Some(stage));
+    let has_another_stage_exited = sys::rt_end_exit_delay();
+    if has_another_stage_exited || (IS_EXITING.get() && !http::has_unsent_bodies()) {
+        // SAFETY: this jumps out of the stage's frames, which have nothing left to drop.
+        unsafe { sys::fwp_exit() }
+    }
+}
+
+/// Leaves a stream paused, now that the stage itself has paused it.
+pub(crate) fn cancel_resume(connection: Connection, direction: Direction) {
+    DEFERRED.with_borrow_mut(|events| {
+        events.retain(|event| {
+            !matches!(*event, Deferred::Resume(of, way) if (of, way) == (connection, direction))
+        })
+    });
+}
+
+#[track_caller]
+pub(crate) fn hold_open(connection: Connection) {
+    assert!(OPENING.get() == Some(connection), "hold_open works only in the connection's on_open");
+    IS_HELD.set(true);
+}
+
+pub(crate) fn request_exit() {
+    IS_EXITING.set(true);
+}
+
+fn log(text: &str) {
+    for line in text.lines() {
+        // SAFETY: the pointer and the length are a string's, which is only read.
+        unsafe { sys::rt_log(line.as_ptr(), line.len()) }
+    }
+}
+
+fn log_error(handler: &str, error: &dyn std::error::Error) {
+    let causes = std::iter::successors(Some(error), |error| error.source());
+    let causes: Vec<_> = causes.map(ToString::to_string).collect();
+    log(&format!("{handler} failed: {}", causes.join(": ")));
+}
+
+/// Takes the place of std's hook, whose backtrace would need files. The host adds its own.
+fn crash_on_panic(info: &PanicHookInfo) {
+    log(&info.to_string().replacen(":\n", ": ", 1));
+    sys::platform_abort()
+}

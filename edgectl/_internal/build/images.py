@@ -26,6 +26,7 @@ from edgectl._internal.build.chain import Chain
 from edgectl._internal.build.compilers import c
 from edgectl._internal.build.objects import Objects
 from edgectl._internal.build.platforms import Platform
+from edgectl._internal.build.rust import backtraces
 from edgectl._internal.build.targets import AARCH64, NATIVE, Target
 from edgectl._internal.config import isolations
 from edgectl._internal.errors import Mistake
@@ -83,6 +84,7 @@ def images(chain: Chain, target: Target = NATIVE, *, sanitize: bool = False) -> 
 def _line_table(elf: Path) -> bytes:
     table = daemon.ask("lines", elf)
     table["places"] = [sanitizer.explained(place) for place in table["places"]]
+    backtraces.tidy(table)
     return json.dumps(table, separators=(",", ":")).encode()
 
 

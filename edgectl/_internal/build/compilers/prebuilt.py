@@ -51,7 +51,7 @@ def _glibc_jobs(target: Target) -> list[Job]:
     return [partial(c.compile_own, target, path, ()) for path in sorted(LIBS.glob("glibc/*.c"))]
 
 
-_GLIBC = Library("glibc's own names", re.compile(rb"__|\w+64$"), _glibc_jobs)
+GLIBC = Library("glibc's own names", re.compile(rb"__|\w+64$"), _glibc_jobs)
 
 
 def compile_tenant(target: Target, source: TenantSource) -> Compiled:
@@ -67,7 +67,7 @@ def compile_tenant(target: Target, source: TenantSource) -> Compiled:
     path = cache.cached(cache.entry(target, hashlib.sha256(content).digest()), make)
     libraries = cxx_library.libraries(target)
     if not target.is_board:
-        libraries.append(_GLIBC)
+        libraries.append(GLIBC)
     if content.startswith(archive.MAGIC):
         return Compiled([], archives=[path], libraries=libraries)
     return Compiled([path], libraries=libraries)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from edgectl._internal.build import cache, toolchain
-from edgectl._internal.build.compilers import c
+from edgectl._internal.build.compilers import c, prebuilt
 from edgectl._internal.build.compilers.interface import Compiled, Compiler, TenantSource
 from edgectl._internal.build.rust import fwp_crate, manifest_file
 from edgectl._internal.build.targets import Target
@@ -43,7 +43,7 @@ def compile_tenant(target: Target, source: TenantSource) -> Compiled:
 
     archive = cache.cached(cache.entry(target, MANIFEST, hashlib.sha256(content).digest()), make)
     support = c.compile_own(target, LIBS / "cargo/std_support.c", toolchain.RUNTIME_FLAGS)
-    return Compiled([support], built.warnings, archives=[archive])
+    return Compiled([support], built.warnings, archives=[archive], libraries=[prebuilt.GLIBC])
 
 
 COMPILER = Compiler("Rust", compile_tenant=compile_tenant, stage_key="source")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from edgectl._internal.build import elf
+from edgectl._internal.build import elf, undefined_symbols
 from edgectl._internal.build.objects import Objects
 from edgectl._internal.build.stages import Stage
 from edgectl._internal.build.toolchain import ToolError
@@ -13,6 +13,8 @@ from edgectl._internal.config import units
 from edgectl._internal.errors import Mistake, shown
 
 _LARGE_SYMBOL = 1 << 20  # bytes, from which a symbol is blamed for an image that is too large
+_MAX_ERRORS = 5  # of the linker's that are shown
+_OBJECT_NAME = re.compile(r"stage(\d+)-(\d+)\.o")  # as linking.py names a stage's files
 
 
 class _TenantObject(NamedTuple):
@@ -41,7 +43,7 @@ def blaming(group: list[Stage], objects: Objects) -> Iterator[None]:
             for file in files
             if file.source
         ]
-        stage, fix = _from_objects(tenant_objects, output) or _from_output(group, output)
+        stage, fix = _from_objects(tenant_objects, output) or _from_output(group, objects, output)
         raise Mistake(f"stage `{stage.name}` does not link", where=stage.where, fix=fix) from None
 
 
@@ -89,18 +91,34 @@ def _name(symbol: elf.Symbol) -> str:
     return shown(symbol.name.decode(errors="replace"))
 
 
-def _from_output(group: list[Stage], output: str) -> _Diagnosis:
+def _from_output(group: list[Stage], objects: Objects, output: str) -> _Diagnosis:
     """Tidies the linker's own message, and blames the stage whose object file that names first."""
-    if object_file := re.search(r"stage(\d+)-\d+\.o", output):  # as linking.py names them
-        stage = group[int(object_file[1])]
+
+    def source_of(name: re.Match[str]) -> str | None:
+        return objects.stages[int(name[1])][int(name[2])].source
+
+    first_file = _OBJECT_NAME.search(output)
+    if first_file:
+        stage = group[int(first_file[1])]
     else:
         tenant_stages = [stage for stage in group if not stage.declaration]
         stage = (tenant_stages or group)[-1]
-    details = [line for line in output.splitlines() if line and not line.startswith(">>>  ")]
-    fix = re.sub(r"ld\.lld: error: |stage\d+\.", "", "\n".join(details))
-    if "undefined" in output:
-        fix += (
-            "\nAdd the file that defines it to `source`. A stage cannot call another stage, and has"
-            "\nno files, sockets or threads: only fwp.h and part of the C library."
+
+    errors = output.split("ld.lld: error: ")
+    lines = "".join(errors[: _MAX_ERRORS + 1]).splitlines()
+    details = "\n".join(line for line in lines if line and not line.startswith(">>>  "))
+    details = re.sub(r"stage\d+\.", "", details)
+    fix = [_OBJECT_NAME.sub(lambda name: source_of(name) or "the C++ library", details)]
+    for error in errors:
+        if undefined := re.match(r"undefined (?:\w+ )?symbol: (.*)", error):
+            user = next(filter(None, map(source_of, _OBJECT_NAME.finditer(error))), None)
+            on_board = objects.target.is_board
+            fix.append(
+                undefined_symbols.advice(undefined[1], user, stage.sources, on_board=on_board)
+            )
+    if "-fPIC" in output:
+        fix.append(
+            "Code for `unikraft` must be position-independent. Compile the prebuilt file again with"
+            "\n-fPIE, or set `isolation` to something other than `auto` or `unikraft`."
         )
-    return _Diagnosis(stage, fix)
+    return _Diagnosis(stage, "\n".join(list(dict.fromkeys(fix))[: _MAX_ERRORS + 1]))

@@ -13,7 +13,7 @@ from edgectl._internal.build.objects import ObjectFile, Objects
 from edgectl._internal.build.rust import fwp_crate
 from edgectl._internal.build.stages import Stage
 from edgectl._internal.config import model
-from edgectl._internal.errors import Mistake
+from edgectl._internal.errors import Mistake, shown
 
 # The arguments of `toolchain.zig` that start a link. The caller writes image.ld.
 LINKER = [
@@ -81,9 +81,28 @@ def _write_with_prefix(
             raise Mistake(f"stage `{stage.name}` has no `fwp::stage!`", where=stage.where, fix=fix)
         fix = "End one of its files with `FWP_STAGE(.on_message = on_message);`."
         raise Mistake(f"stage `{stage.name}` has no FWP_STAGE", where=stage.where, fix=fix)
+    for file in objects:
+        _refuse_what_needs_a_loader(stage, file)
     names = []
     for number, file in enumerate(parsed):
         name = f"stage{index}-{number}.o"  # as link_errors.py and the linker scripts expect
         (folder / name).write_bytes(file.with_prefix(defined, b"stage%d." % index))
         names.append(name)
     return names
+
+
+def _refuse_what_needs_a_loader(stage: Stage, file: ObjectFile) -> None:
+    """Refuses what would link, but would then not work, since no dynamic loader sets it up."""
+    cause = f"stage `{stage.name}` does not link"
+    for name in file.parsed.indirect_functions:
+        fix = (
+            f"{shown(name.decode(errors='replace'))} in {file.source} is an ifunc, which needs a "
+            "dynamic loader.\nCompile it again without `ifunc` and `target_clones`."
+        )
+        raise Mistake(cause, where=stage.where, fix=fix)
+    if any(name.startswith((b".ctors", b".preinit_array")) for name in file.parsed.section_names):
+        fix = (
+            f"{file.source} has constructors in .ctors or .preinit_array, which would never run."
+            "\nCompile it again with -fuse-init-array, or with a newer compiler."
+        )
+        raise Mistake(cause, where=stage.where, fix=fix)

@@ -52,7 +52,6 @@ class Global(NamedTuple):
     name: bytes  # which need not be UTF-8
     is_defined: bool
     is_weak: bool
-    is_indirect: bool  # an ifunc, whose address a dynamic loader would choose
 
 
 class Damaged(ValueError):
@@ -66,6 +65,7 @@ class Relocatable:
         self._elf = elf
         self._globals: dict[int, Global] = {}  # by the offset of each symbol in the file
         self._group_names: dict[int, bytes] = {}  # likewise
+        self.indirect_functions: list[bytes] = []  # ifuncs, which a dynamic loader would resolve
         try:
             self._layout = _LAYOUTS[elf[_CLASS_AND_BYTE_ORDER]]
             self._read_sections()
@@ -102,8 +102,10 @@ class Relocatable:
                 name=_string_at(strings, name),
                 is_defined=section_index != _SHN_UNDEF,
                 is_weak=info >> 4 == _STB_WEAK,
-                is_indirect=info & 0xF == _STT_GNU_IFUNC,
             )
+        self.indirect_functions = [
+            _string_at(strings, name) for name, info, _ in symbols if info & 0xF == _STT_GNU_IFUNC
+        ]
         for section in self._sections:
             if section.type == _SHT_GROUP:
                 name, info, section_index = symbols[section.info]

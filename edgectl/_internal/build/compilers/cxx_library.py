@@ -170,9 +170,9 @@ _THREADS_AND_FILES = Library(
     _jobs(
         {
             _LIBCXX: "atomic barrier condition_variable condition_variable_destructor future"
-            " shared_mutex thread strstream filesystem/directory_entry filesystem/directory_iterator"
-            " filesystem/filesystem_clock filesystem/filesystem_error filesystem/operations"
-            " filesystem/path"
+            " shared_mutex thread strstream filesystem/path filesystem/directory_entry"
+            " filesystem/directory_iterator filesystem/filesystem_clock filesystem/filesystem_error"
+            " filesystem/operations"
         }
     ),
 )

@@ -66,6 +66,8 @@ int open_file(const char *path, int flags)
 /* The build refuses a stage that starts threads, unless it has rayon. With this error, and no
  * other, rayon does its work on the calling thread. */
 CONSTANT(pthread_create, ENOSYS)
+CONSTANT(pthread_getattr_np, ENOSYS)
+CONSTANT(pthread_setname_np, ENOSYS)
 
 /* ---- Unwinding ---- */
 

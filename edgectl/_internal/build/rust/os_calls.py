@@ -41,7 +41,7 @@ def check(target: Target, archive: Path, crates: set[str], manifest: Path) -> No
     stand_ins += "".join(f"void refused_{it}(void) {{}}\n" for it in _REFUSED)
     report = toolchain.zig(
         *("ld.lld", "-static", "--gc-sections", "--strip-all", "--unresolved-symbols=ignore-all"),
-        "--undefined-glob=fwp_stage_*",
+        "--entry=fwp_stage_on_init",  # which refers to all the handlers, as a `dyn Stage`
         *(f"--why-live={name}" for name in refused),
         *(c.compile_text(target, stand_ins), archive, "-o", os.devnull),
     ).stdout.decode(errors="replace")

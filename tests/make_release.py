@@ -22,7 +22,7 @@ from devices import Relay, Sensor
 from hosts import Node, cli, etcd, loopback, registry
 from support import ROOT, STAGES, eventually, tool
 
-from edgectl._internal.build import libraries
+from edgectl._internal.build import c_library, libraries
 from edgectl._internal.build.compilers import c
 from edgectl._internal.caplets import channel
 from edgectl._internal.caplets.token import Token
@@ -181,6 +181,7 @@ def main():
     with (
         tempfile.TemporaryDirectory() as name,
         mock.patch.object(libraries, "library_jobs", own_libraries),
+        mock.patch.object(c_library, "archives", lambda _: []),
     ):
         work, out = Path(name), Path(name, "out")
         os.environ["EDGECTL_HOME"] = str(work / "home")  # no other build may find these images

@@ -2,6 +2,7 @@ import os
 import platform
 import socket
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -144,3 +145,11 @@ def is_dropped(host, client, reason="filtered", index=0):
     before = row(host, index)["drops"][reason]
     client.send(b"hi")
     return eventually(lambda: row(host, index)["drops"][reason] == before + 1)
+
+
+def built(folder):
+    """Builds the chain in a folder as a user would. Returns the bundle, and the error output."""
+    command = [sys.executable, "-Pm", "edgectl", "build", ".", "-o", "a.bundle"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return folder / "a.bundle", done.stderr

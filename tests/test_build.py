@@ -123,6 +123,22 @@ def test_warnings_are_shown_from_the_cache_too(project, capsys):
         assert "app/a.c:3:" in capsys.readouterr().err
 
 
+def test_a_librarys_warnings_are_shown_once(project, capsys):
+    library = "static int idle(int a) { if (a = 1) return 1; return 0; }\n"
+    files = {"a.c": stage(before='#include "header.h"'), "header.h": library, "b.c": library}
+    path = project(files, "source: '*.c'")
+    seal(path)
+    said = capsys.readouterr().err
+    assert said.count("app/header.h:1:") == said.count("app/b.c:1:") > 2
+    seal(path)
+    assert capsys.readouterr().err == ""
+    (path / "a.c").write_text(stage("int unused;", '#include "header.h"'))
+    seal(path)
+    said = capsys.readouterr().err
+    assert said.startswith("app/a.c:3:")
+    assert "header.h" not in said
+
+
 def test_globs_includes_defines_and_odd_file_names(project, reply):
     odd = ["-o.c", "@a b.c", 'q"$(x);é.c', "[x].C"]
     text = '"); fwp_exit(); /* \\ ??/ %s\n#error é'

@@ -13,6 +13,16 @@ long rt_system_call(long number, long a, long b, long c, long d, long e, long f)
 /* Adds text to the line that standard output is collecting, and logs each line that it ends. */
 void rt_write_output(const void *text, size_t len);
 
+/* In init, these log that the clock was read, or that a generator was seeded from it. */
+#ifdef ON_BOARD /* whose init does not run during a build */
+#define rt_note_clock_read()
+#define rt_note_seed(seed)
+#else
+void rt_note_clock_read(void);
+void rt_note_seed(unsigned seed);
+void rt_note_random_bytes(void);
+#endif
+
 /* Allocates zeroed memory at a multiple of `alignment`, which is a power of two. */
 void *rt_allocate_zeroed(size_t alignment, size_t len);
 

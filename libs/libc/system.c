@@ -1,5 +1,5 @@
 /* The parts of the C library that would ask an operating system. */
-#include "runtime.h"
+#include "libc_private.h"
 #include <assert.h>
 #include <errno.h>
 #include <stdlib.h>
@@ -34,6 +34,7 @@ void __assert_fail(const char *expression, const char *file, int line, const cha
 
 time_t time(time_t *out)
 {
+    rt_note_clock_read();
     time_t now = (time_t)(fwp_wall_ns() / 1000000000);
     if (out)
         *out = now;
@@ -47,6 +48,7 @@ static unsigned rand_state;
 
 void srand(unsigned seed)
 {
+    rt_note_seed(seed);
     is_seeded = true;
     rand_state = seed;
 }

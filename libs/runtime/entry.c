@@ -8,6 +8,7 @@
 #define MAX_CHECKPOINTS 256
 
 bool rt_started;
+uintptr_t rt_init_frame;
 static uint32_t first_stage; /* the host's sockets do the work of the stages before it */
 static bool has_subscriber_settings;
 
@@ -24,6 +25,9 @@ static void init(const struct abi_init *init, size_t len)
     uint8_t *memory = platform_heap(len + init->heap_size + ABI_HEAP_SLACK);
     uint8_t *heap = rt_settings_store(memory, init + 1, len - sizeof *init);
     rt_heap_init(heap, init->heap_size);
+#ifndef ON_BOARD
+    rt_init_frame = (uintptr_t)__builtin_frame_address(0);
+#endif
     hook_all(HOOK_INIT);
 }
 

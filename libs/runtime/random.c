@@ -43,14 +43,19 @@ static void next_block(uint32_t out[16])
         out[i] += state[i];
 }
 
-void fwp_random(void *buf, size_t len)
+void rt_random_fill(void *buf, size_t len)
 {
-    if (!rt_started)
-        rt_crash("random bytes were asked for in on_init, so every client would share them; "
-                 "ask in on_start");
     uint32_t block[16];
     for (size_t done = 0; done < len; done += sizeof block) {
         next_block(block);
         memcpy((uint8_t *)buf + done, block, len - done < sizeof block ? len - done : sizeof block);
     }
+}
+
+void fwp_random(void *buf, size_t len)
+{
+    if (!rt_started)
+        rt_crash("random bytes were asked for in on_init, so every client would share them; "
+                 "ask in on_start");
+    rt_random_fill(buf, len);
 }

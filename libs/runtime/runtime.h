@@ -92,6 +92,7 @@ void glue_hook(uint32_t stage, enum hook hook, uint32_t conn);
 /* entry.c */
 _Noreturn void rt_run(void);
 extern bool rt_started; /* the instance has begun, so this is not on_init */
+extern uintptr_t rt_init_frame; /* the frames of every on_init are below this address */
 
 /* check.c */
 bool rt_is_well_formed(const struct abi_header *header);
@@ -204,6 +205,7 @@ static inline struct conn *rt_conn(uint32_t id)
 }
 
 /* time.c */
+extern uint16_t rt_clock_readers; /* a bit for each stage that has read a clock in its init */
 void rt_time_enter(void);
 void rt_timers_start(void);
 void rt_timers_fire(void);
@@ -222,6 +224,7 @@ void rt_report_refusal(int reason); /* counts one drop, for an ABI_TOKEN_ reason
 /* count.c, random.c, settings.c, log.c, malloc.c */
 void rt_drops_report(void);
 void rt_random_seed(const void *seed);
+void rt_random_fill(void *buf, size_t len); /* fwp_random, but it works in init too */
 uint8_t *rt_settings_store(uint8_t *to, const void *settings, size_t len); /* their end */
 bool rt_settings_replace(const void *settings, size_t len); /* true if they have changed */
 void rt_log(const char *text, size_t len);

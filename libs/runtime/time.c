@@ -6,6 +6,7 @@
 static uint64_t entry_ticks, latest_ns;
 static uint64_t host_timer_ns = NEVER; /* when the host's timer is due */
 static bool wake_soon;
+uint16_t rt_clock_readers;
 
 void rt_time_enter(void)
 {
@@ -14,6 +15,10 @@ void rt_time_enter(void)
 
 static uint64_t since_entry_ns(void)
 {
+#ifndef ON_BOARD
+    if (!rt_started)
+        rt_clock_readers |= (uint16_t)(1u << rt_control.stage);
+#endif
     uint64_t ticks = platform_ticks() - entry_ticks, scale = rt_control.clock.ns_per_tick;
     /* ticks * scale / 2^32, in two parts so that the product does not overflow. */
     return (ticks >> 24) * scale / 256 + ((ticks & 0xffffff) * scale >> 32);

@@ -5,7 +5,7 @@ images and their line tables. docs/architecture.md has the format.
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,8 @@ _BOARD_KEYS = {"board", "sleep"}  # which a host has no use for
 class Bundle:
     digest: str  # of its OCI manifest
     content: bytes  # the tar file
+    # Of each group's sandbox image for this machine's processor, if the bundle has those.
+    line_tables: tuple[bytes, ...] = ()
 
     def write(self, path: Path | None, check: Callable[[Path], object] | None = None) -> Path:
         """Writes the bundle atomically: to `path`, or else to the cache under its digest.
@@ -211,10 +213,14 @@ def seal(chain: Chain, targets: Collection[Target] = (), *, sanitize: bool = Fal
 
     layout = Layout()
     group_images: list[dict[str, Any]] = [{} for _ in chain.groups]
+    line_tables: tuple[bytes, ...] = ()
     for target in targets:
         built = images.images(chain, target, sanitize=sanitize)
+        if target == NATIVE:
+            line_tables = tuple(sandbox_image.lines for sandbox_image, *_ in built)
         for by_platform, group in zip(group_images, built, strict=True):
             for image in group:
                 by_platform[f"{target.arch}-{image.platform.name}"] = _add_image(layout, image)
     more = {"annotations": oci.SANITIZED} if sanitize else {}
-    return layout.close(_manifest(chain, group_images, layout.format), **more)
+    sealed = layout.close(_manifest(chain, group_images, layout.format), **more)
+    return replace(sealed, line_tables=line_tables)

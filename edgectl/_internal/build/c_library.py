@@ -20,23 +20,26 @@ from edgectl._internal.build.compilers.table import compile_own
 from edgectl._internal.build.targets import Target
 from edgectl._internal.places import LIBS
 
+# The functions that libs/libc/host_wrappers.c wraps.
+_WRAPPED = ("acosh", "acoshf", "log2", "log10", "powl", "tgammal", "srand48", "srandom")
+LINK_FLAGS = [f"--wrap={name}" for name in _WRAPPED]
+
 _compiling = threading.Lock()  # several links may need the library at once
 
 
-def link(target: Target, run: Callable[[list[Path]], object]) -> list[Path]:
-    """Calls `run` with the extra inputs of a link: first none, and if need be the full library.
-
-    Returns the inputs with which the link succeeded.
+def link(target: Target, run: Callable[[list[str | Path]], object]) -> list[str | Path]:
+    """Calls `run` with a link's extra arguments: first without the full library, and if need be
+    again with it. Returns the arguments with which the link succeeded.
     """
+    arguments: list[str | Path] = [*LINK_FLAGS]
     try:
-        run([])
-        return []
+        run(arguments)
     except toolchain.ToolError as error:
         if "undefined" not in str(error):
             raise
-    inputs = archives(target)
-    run(inputs)
-    return inputs
+        arguments += archives(target)
+        run(arguments)
+    return arguments
 
 
 def archives(target: Target) -> list[Path]:

@@ -68,7 +68,7 @@ def _find_thread_local(objects: list[_TenantObject]) -> _Diagnosis | None:
             is_arm_mapping_symbol = symbol.name.startswith(b"$")
             if symbol.is_thread_local and not is_arm_mapping_symbol:
                 cause = f"{_name(symbol)} in {file.source} is thread-local"
-                fix = f"{cause}, and a stage has no threads. Make it a plain global."
+                fix = f"{cause}, which a board does not support. Make it a plain global."
                 return _Diagnosis(file.stage, fix)
     return None
 

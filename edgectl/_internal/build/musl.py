@@ -4,6 +4,7 @@ The `ziglang` package holds musl's source. It leaves out the functions that Zig 
 are in its lib/c.zig and lib/compiler_rt.zig.
 """
 
+import re
 from pathlib import Path
 
 from edgectl._internal.build.targets import Target
@@ -12,9 +13,7 @@ from edgectl._internal.places import LIBS
 
 _ROOT = ZIG_LIB / "libc/musl"
 
-# Each table has, for a folder of musl, patterns for the names of files.
-
-# The core, which is in every link.
+# The core, which is in every link: the names of files, by musl's folder.
 _CORE = {
     "stdio": "vfprintf vsnprintf snprintf vsprintf sprintf printf vprintf fprintf puts fputs fwrite"
     " __towrite __overflow putc_unlocked vfscanf vsscanf sscanf __toread __uflow",
@@ -32,10 +31,10 @@ _HOST_CORE = {
     "errno": "strerror",
     "locale": "__lctrans",
     "multibyte": "internal mbrtowc mbsinit wcrtomb wctomb",
-    "setjmp": "setjmp longjmp",
     "stdio": "fflush ofl",
 }
-# The full library. What is missing here is either in libs/libc, or can never work in a guest.
+# The full library, as patterns. What is missing is either in libs/libc, or can never work in a
+# guest.
 _FULL = {
     **dict.fromkeys(["complex", "conf", "ctype", "dirent", "fcntl", "fenv", "locale"], "*"),
     **dict.fromkeys(["math", "multibyte", "prng", "regex", "search", "select", "stat"], "*"),
@@ -68,8 +67,11 @@ _LEFT_OUT = {
 
 
 def core_sources(target: Target) -> list[Path]:
-    sources = _matching(_CORE, target)
-    return sources if target.is_board else sources + _matching(_HOST_CORE, target)
+    folders = [*_CORE.items()] if target.is_board else [*_CORE.items(), *_HOST_CORE.items()]
+    files = [f"{folder}/{name}.c" for folder, names in folders for name in names.split()]
+    if not target.is_board:
+        files += [f"setjmp/{target.arch}/{name}.s" for name in ("setjmp", "longjmp")]
+    return [_ROOT / "src" / file for file in files]
 
 
 def full_sources(target: Target) -> list[Path]:
@@ -84,10 +86,18 @@ def _matching(table: dict[str, str], target: Target) -> list[Path]:
         folder = _ROOT / "src" / name
         for pattern in patterns.split():
             paths = sorted(folder.glob(f"{pattern}.c"))
-            if not target.is_board:  # a processor's own version of a file replaces the portable one
-                paths += sorted(folder.glob(f"{target.arch}/{pattern}.[cs]"))
+            # A processor's own version of a file replaces the portable one.
+            paths += sorted(folder.glob(f"{target.arch}/{pattern}.[cs]"))
             found.update({(name, path.stem): path for path in paths})
     return list(found.values())
+
+
+def declares(function: str) -> bool:
+    """Whether one of the C library's usual headers declares a function of this name."""
+    declaration = re.compile(rf"[ *]{re.escape(function)} ?\(")
+    headers = ZIG_LIB / "libc/include/generic-musl"
+    paths = [*headers.glob("*.h"), *headers.glob("sys/*.h")]
+    return any(declaration.search(path.read_text()) for path in paths)
 
 
 def header_flags(target: Target) -> list[str]:

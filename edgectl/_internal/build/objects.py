@@ -16,7 +16,7 @@ from pathlib import Path
 import click
 
 from edgectl._internal import inputs
-from edgectl._internal.build import cache, libraries, members, sanitizer
+from edgectl._internal.build import cache, compiler_warnings, libraries, members, sanitizer
 from edgectl._internal.build.chain import Chain
 from edgectl._internal.build.compilers import table
 from edgectl._internal.build.compilers.interface import Job, Library, TenantSource
@@ -132,8 +132,8 @@ def _compile_tenant(
 
     objects: list[ObjectFile] = []
     for source, compiled in zip(sources, results, strict=True):
-        if compiled.warnings:
-            click.echo(printable(_with_full_paths(chain, compiled.warnings)), err=True)
+        if warnings := compiler_warnings.worth_printing(compiled.warnings, chain.folder):
+            click.echo(printable(_with_full_paths(chain, warnings)), err=True)
         objects += [ObjectFile(path, source.path) for path in compiled.objects]
     files = dict(zip(stage.sources, results, strict=True))
     needed = members.needed(files, partial(_compile_library, pool, target))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from edgectl._internal.build import musl
 from edgectl._internal.errors import shown
 
 # The names are as the linker prints them, so C++'s are demangled. libc++ has std::__1 for std.
@@ -35,6 +36,11 @@ def advice(symbol: str, user: str | None, sources: Sequence[str], *, on_board: b
         return (
             f"{who} calls {shown(symbol)}, which needs an operating system, and a stage has none."
             "\nBuild without the feature that calls it, or define the function in the stage."
+        )
+    if on_board and musl.declares(symbol):
+        return (
+            f"A board has only the core of the C library, which lacks {shown(symbol)}."
+            "\nDefine the function in the stage, or run the chain on a host."
         )
     if is_prebuilt and _INSTRUMENTATION.match(symbol):
         return f"Compile {who} again without -fsanitize, --coverage or -pg."

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from edgectl._internal import daemon
-from edgectl._internal.build import bundle, chain
+from edgectl._internal.build import bundle, chain, init_warnings
 from edgectl._internal.build.on_demand import not_a_bundle
 from edgectl._internal.build.targets import NATIVE, Target
 from edgectl._internal.cli import boards, hosting
@@ -46,6 +46,7 @@ def command(
         return boards.build(path, board, link, secret_files, output, as_json=as_json)
     boards.refuse("needs --board", {"link": link, "secret": secret_files})
     loaded = chain.load(not_a_bundle(path))
+    sealed = bundle.seal(loaded, targets, sanitize=sanitize)
     report: dict[str, Any] = {}
 
     def verify_and_snapshot(file: Path) -> None:
@@ -58,11 +59,13 @@ def command(
             snapshots: SnapshotReport = daemon.ask("snapshot", "--", file)
             for group, size in zip(report["groups"], snapshots["snapshot_sizes"], strict=True):
                 group["snapshot_size"] = size
+            log = snapshots.get("log", [])
+            for warning in init_warnings.warnings(loaded, log, sealed.line_tables):
+                click.echo(printable(warning), err=True)
         else:
             for group in report["groups"]:
                 group["snapshot_size"] = None
 
-    sealed = bundle.seal(loaded, targets, sanitize=sanitize)
     report["path"] = str(sealed.write(output, verify_and_snapshot))
     if as_json:
         print_json(report)

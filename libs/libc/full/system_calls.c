@@ -77,20 +77,25 @@ static long futex(const int *word, int operation, int expected, const struct tim
 
 /* ---- Descriptors ---- */
 
+/* The host gives init no seed, yet libraries refuse to start without random bytes. So in init the
+ * bytes come from the clocks, with a warning unless the caller has said that it needs no secret. */
 static long get_random(void *to, size_t len, unsigned flags)
 {
-    /* Hash tables ask for insecure bytes. In on_init there are no random ones. */
-    if (!rt_started && flags & GRND_INSECURE)
-        memset(to, 0, len);
-    else
-        fwp_random(to, len);
+    if (!rt_started) {
+        uint64_t seed[ABI_SEED_SIZE / 8] = {rt_control.clock.wall_ns, rt_control.clock.now_ns,
+                                            platform_ticks()};
+        rt_random_seed(seed);
+        if (!(flags & GRND_INSECURE))
+            rt_note_random_bytes();
+    }
+    rt_random_fill(to, len);
     return (long)len;
 }
 
 static long open_path(const char *path)
 {
     bool is_random = !strcmp(path, "/dev/urandom") || !strcmp(path, "/dev/random");
-    return is_random && rt_started ? RANDOM_FILENO : -ENOENT;
+    return is_random ? RANDOM_FILENO : -ENOENT;
 }
 
 static bool is_open(int descriptor)
@@ -200,6 +205,7 @@ long rt_system_call(long number, long a, long b, long c, long d, long e, long f)
     (void)e, (void)f;
     switch (number) {
     case SYS_clock_gettime:
+        rt_note_clock_read();
         return store_time((clockid_t)a, now_ns((clockid_t)a), (void *)b);
     case SYS_clock_getres:
         return store_time((clockid_t)a, 1, (void *)b);

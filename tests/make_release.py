@@ -181,7 +181,7 @@ def main():
     with (
         tempfile.TemporaryDirectory() as name,
         mock.patch.object(libraries, "library_jobs", own_libraries),
-        mock.patch.object(c_library, "archives", lambda _: []),
+        mock.patch.object(c_library, "archives", return_value=[]),
     ):
         work, out = Path(name), Path(name, "out")
         os.environ["EDGECTL_HOME"] = str(work / "home")  # no other build may find these images

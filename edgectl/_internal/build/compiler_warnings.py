@@ -9,7 +9,7 @@ from pathlib import Path
 
 from edgectl._internal.build import cache
 
-# One warning of clang's: the chain of includes, the warning's line, and then its excerpts and notes.
+# One warning of clang's: the includes, the warning's line, and then its excerpts and notes.
 _WARNING = re.compile(
     r"^(?:In file included from .*\n)*(?P<line>(?P<file>[^ \n].*?):\d+:\d+: warning: .*\n)"
     r"(?:(?:In file included from .*\n)*.*: note: .*\n| .*\n)*",

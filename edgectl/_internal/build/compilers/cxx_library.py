@@ -28,12 +28,14 @@ _UNWINDER_FLAGS = [
     "-D_LIBUNWIND_IS_NATIVE_ONLY",
     "-D_LIBUNWIND_HAS_NO_THREADS",
     "-D_LIBUNWIND_HIDE_SYMBOLS",
+    "-U__linux__",  # or on Arm it would make a system call, to look for a signal's frame
     "-funwind-tables",
     "-fno-exceptions",
     "-fno-rtti",
     "-g0",
 ]
 _BUILDING_FLAGS = [
+    "-std=gnu++23",
     f"-I{_LIBCXX}",
     f"-I{ZIG_LIB}/libcxx/libc",
     f"-I{ZIG_LIB}/libunwind/include",
@@ -64,7 +66,8 @@ def flags(target: Target) -> list[str]:
         f"-ffile-prefix-map={ZIG_LIB}/libcxx=<libc++>",
         f"-ffile-prefix-map={ZIG_LIB}/libcxx/include=<libc++>",
         f"-include{_CONFIG}",
-        "-std=gnu++23",
+        # Under C++23, libc++'s headers include fewer of each other, which much code relies on.
+        "-std=gnu++20",
         "-fno-c++-static-destructors",  # an instance ends by being wiped
         "-fbinutils-version=none",  # so that an unused function's exception table is dropped too
     ]
@@ -75,8 +78,9 @@ def flags(target: Target) -> list[str]:
 
 def _compile(target: Target, folder: Path, name: str) -> Path:
     if folder == _LIBUNWIND:
-        base = flags(target) if name.endswith(".cpp") else toolchain.c_flags(target)
-        options = [*base, *_UNWINDER_FLAGS]
+        options = [*toolchain.c_flags(target), *_UNWINDER_FLAGS]
+        if name.endswith(".cpp"):
+            options.append("-std=gnu++17")
     else:
         options = [*flags(target), *_FOLDER_FLAGS[folder]]
     command = ["clang", *options, "-DNDEBUG", "-w", "-c", str(folder / name)]
@@ -119,7 +123,7 @@ UNWINDER = Library(
 _SORTING = Library(
     "the C++ library's sorting", re.compile(rb"_ZNSt3__16__sort"), _jobs({_LIBCXX: "algorithm"})
 )
-_CONTAINERS = "string hash memory vector functional any optional variant expected new_helpers"
+_CONTAINERS = "string hash memory vector functional any optional variant new_helpers"
 _ERRORS = "exception stdexcept typeinfo new_handler"
 _RUNTIME = (
     "cxa_aux_runtime cxa_default_handlers cxa_handlers cxa_virtual"
@@ -162,7 +166,7 @@ _UTILITIES = Library(
 _STREAMS = Library(
     "the C++ library's streams",
     _LIBCXX_SYMBOL,
-    _jobs({_LIBCXX: "locale ios.instantiations ios iostream ostream fstream print regex"}),
+    _jobs({_LIBCXX: "locale ios.instantiations ios iostream fstream regex"}),
 )
 _THREADS_AND_FILES = Library(
     "the C++ library's threads and files",

@@ -11,7 +11,7 @@ import pytest
 from hosts import cli
 from support import TIMEOUT, console, line_of
 
-from edgectl._internal.build import bundle, members, toolchain
+from edgectl._internal.build import bundle, cxx_backtraces, members, toolchain
 from edgectl._internal.build import chain as chains
 from edgectl._internal.errors import Mistake
 
@@ -89,7 +89,7 @@ def test_an_uncaught_exception_is_a_crash_with_its_type_and_where_it_was_thrown(
     backtrace = host.wait_for_log("crashed")["backtrace"]
     assert backtrace[0].startswith("shop::Till::sell(int) at ")
     assert backtrace[0].endswith(line_of("standard_library.cpp", "sell"))
-    assert backtrace[-2].endswith(line_of("standard_library.cpp", "on_message"))
+    assert backtrace[-1].endswith(line_of("standard_library.cpp", "on_message"))
     assert not [line for line in backtrace if " at " not in line or "_Z" in line]
     assert client.request(b"count") == b"1"
 
@@ -97,6 +97,23 @@ def test_an_uncaught_exception_is_a_crash_with_its_type_and_where_it_was_thrown(
     host.wait_for_log("uncaught exception of type int")
     host.client().send(b"no such word")
     host.wait_for_log("uncaught exception of type std::out_of_range: map::at")
+
+
+@pytest.mark.parametrize(
+    ("name", "short"),
+    [
+        (
+            "std::__1::vector<int>::at[abi:ne22](unsigned long)",
+            "std::vector<int>::at(unsigned long)",
+        ),
+        (f"Map<Pair<{'a' * 200}> >::operator<(Key<int>)", "Map<...>::operator<(Key<...>)"),
+        ("_ZNSt3__112__vformat_toB9nee220108INS_20back_insert", "std::__vformat_to<...>"),
+        ("_ZL5twiceITkNSt3__18integralEiET_S1_", "twice<...>"),
+        ("a" * 200, "a" * 200),
+    ],
+)
+def test_a_long_name_leaves_room_for_its_line(name, short):
+    assert cxx_backtraces.shortened(f"{name} at a.cpp:1") == f"{short} at a.cpp:1"
 
 
 def test_an_exception_in_a_constructor_fails_the_build(project):

@@ -12,6 +12,7 @@ from edgectl._internal import daemon, places
 from edgectl._internal.build import (
     c_library,
     cache,
+    cxx_backtraces,
     libraries,
     link_errors,
     linked_file,
@@ -85,6 +86,7 @@ def _line_table(elf: Path) -> bytes:
     table = daemon.ask("lines", elf)
     table["places"] = [sanitizer.explained(place) for place in table["places"]]
     backtraces.tidy(table)
+    cxx_backtraces.tidy(table)
     return json.dumps(table, separators=(",", ":")).encode()
 
 

@@ -217,6 +217,8 @@ def test_an_endless_loop_in_init_is_ended(start, isolation):
 CPU_FLAGS = Path("/proc/cpuinfo").read_text().split()
 DIRTY_FLAGS = 0x240ED7  # ID, alignment check, direction and all the arithmetic flags
 TRAP_FLAG = 0x100
+# Pages of the marker's heap, the first half of which may be in its snapshot.
+HEAP = range(ABI["DATA"] + 0x80000, ABI["DATA"] + 0x180000, ABI["PAGE"])
 
 
 # For each part that an Arm processor may have, an instruction that is illegal without it.
@@ -255,11 +257,15 @@ def command(letter, *arguments):
     return struct.pack(f"<8s{len(arguments)}Q", letter, *arguments)
 
 
-@pytest.fixture
-def marker(start, isolation):
+@pytest.fixture(params=[1, 1 << 20], ids=["copied", "shared"])
+def marker(request, start, isolation):
     """A host with one sandbox, and a way for a client to leave it with every register dirty."""
     settings = {"pkru": int("ospke" in CPU_FLAGS), "avx": int("avx" in CPU_FLAGS)}
-    host = start({"source": "marks.c", "with": settings}, workers=1, pool={"warm": 1, "max": 1})
+    stages = [
+        {"source": "marks.c", "with": settings},
+        {"source": "load.c", "with": {"snapshot": request.param}},
+    ]
+    host = start(*stages, workers=1, memory="64M", pool={"warm": 1, "max": 1})
 
     def leave(client, flags=0 if ON_ARM else DIRTY_FLAGS):
         the_yield = ABI["YIELD"] + (12 if ON_ARM else 7 if isolation == "process" else 0)
@@ -282,6 +288,7 @@ def test_no_mark_in_memory_reaches_the_next_client(marker):
         (ABI["OUTBOX"] + 0x1000, ABI["FAULT_STACK"]),
         (ABI["FAULT_STACK"], ABI["DATA"]),
         (ABI["DATA"] + 0x2000, ABI["DATA"] + 0x14000),
+        (HEAP.start, HEAP.stop),
     ]
     for _ in range(3):  # each round dirties pages that the last reset did not know of
         places = in_use + [rng.randrange(*area, 8) for area in areas for _ in range(10)]
@@ -319,12 +326,15 @@ def test_streaming_mode_does_not_reach_the_next_client(marker):
 @under("process")
 def test_a_trap_flag_does_not_reach_the_next_client(marker):
     host, leave = marker
-    first, second = host.client(), host.client()
+    earlier, first, second = host.client(), host.client(), host.client()
+    # These pages are given up after `first`, so the trap flag is set when they are remapped.
+    earlier.request(command(b"m", *HEAP[::8]))
+    leave(earlier)
     fresh = first.request(command(b"r", arm_parts()))
     leave(first, DIRTY_FLAGS | TRAP_FLAG)
     assert second.request(command(b"r", arm_parts())) == fresh
     fault_stack = range(ABI["FAULT_STACK"], ABI["DATA"], ABI["PAGE"])
-    assert second.request(command(b"l", *fault_stack)) == b"0"
+    assert second.request(command(b"l", *fault_stack, *HEAP[::8])) == b"0"
     assert (row(host)["created"], row(host)["crashed"]) == (1, 0)
 
 
@@ -332,11 +342,12 @@ def test_a_trap_flag_does_not_reach_the_next_client(marker):
 def test_a_sandbox_with_too_much_to_reset_is_replaced(marker):
     host, leave = marker
     first, second = host.client(), host.client()
-    pages = list(range(ABI["STACK"], ABI["CONTROL"] - 0x4000, ABI["PAGE"]))
-    for half in (pages[::2], pages[1::2], [ABI["INBOX"] + n * ABI["PAGE"] for n in range(1, 20)]):
-        assert int(first.request(command(b"m", *half))) >= len(half)
+    pages = range(HEAP.start, HEAP.start + (33 << 20), ABI["PAGE"])
+    for at in range(0, len(pages), 200):
+        part = pages[at : at + 200]
+        assert int(first.request(command(b"m", *part))) == len(part)
     leave(first)
-    assert second.request(command(b"l", *pages[::2])) == b"0"
+    assert second.request(command(b"l", *pages[::50])) == b"0"
     assert row(host)["created"] == 2
 
 

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 
 import pytest
-from support import REUSED, assert_silent, children, eventually, read, row, spin, under
+from support import REUSED, children, eventually, read, row, spin, under
 
 pytestmark = under(*REUSED)
 ONE = {"warm": 1, "max": 1}
@@ -76,15 +76,12 @@ def test_one_that_is_at_work_is_not_parked(start):
     assert (waiting.request(b"hi", 60), row(host)["crashed"]) == (b"2", 1)
 
 
-def test_one_that_is_too_large_keeps_its_sandbox(start):
-    host = start("load.c", pool=ONE, memory="16M", cpu_limit="30s")
+def test_one_with_many_megabytes_is_parked_too(start):
+    host = start("load.c", pool=ONE, memory="64M", cpu_limit="30s", idle_timeout="10min")
     large, other = host.client(), host.client()
-    assert (large.request(b"fill 800"), other.request(b"hi")) == (b"1", b"1")
-    assert large.request(b"fill 1000") == b"2"
-    other.send(b"hi")
-    eventually(lambda: row(host)["drops"]["pool_max"] == 1)
-    assert_silent(other)
-    assert large.request(b"hi") == b"3"
+    for turn in (b"1", b"2", b"3"):
+        assert (large.request(b"fill 4000", 60), other.request(b"hi", 60)) == (turn, turn)
+    assert row(host)["woken"] == 4
 
 
 def test_a_tls_transfer_is_parked_at_random_points(edge):

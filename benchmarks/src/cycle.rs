@@ -52,7 +52,7 @@ fn cycle(mut pipeline: Pipeline) -> Result<Pipeline> {
         }
     }
     ensure!(checker.is_fresh, "the instance did not answer as a fresh one");
-    ensure!(pipeline.recycle(), "a reset failed");
+    ensure!(pool::slice::finish(|slice| pipeline.recycle(slice)), "a reset failed");
     Ok(pipeline)
 }
 

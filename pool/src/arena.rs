@@ -19,6 +19,8 @@ pub(crate) const LINE: usize = 64;
 const LINES_PER_BLOCK: usize = 7;
 const BLOCKS_PER_SECTION: u32 = 256;
 const SECTION_SIZE: usize = BLOCKS_PER_SECTION as usize * size_of::<Block>();
+/// How many discarded blocks are freed at a time.
+const BLOCKS_PER_SWEEP: usize = 1024;
 /// The block id that ends a list.
 const NONE: u32 = u32::MAX;
 
@@ -45,17 +47,19 @@ pub struct Place {
     pub offset: u32,
 }
 
-/// One instance's changed lines. Its blocks stay allocated until it is passed to
-/// `ParkingArena::clear`.
+/// One instance's changed lines, in the order in which they were added. Its blocks stay allocated
+/// until it is passed to `ParkingArena::drain` or `ParkingArena::discard`.
 pub struct Diff {
-    /// The newest block, which is the only one that may have room; or `NONE`.
+    /// `NONE` if the diff is empty.
     first: u32,
+    /// The only block that may have room.
+    last: u32,
     blocks: u32,
 }
 
 impl Default for Diff {
     fn default() -> Self {
-        Self { first: NONE, blocks: 0 }
+        Self { first: NONE, last: NONE, blocks: 0 }
     }
 }
 
@@ -85,6 +89,8 @@ pub struct ParkingArena {
     max_sections: usize,
     /// A stack of the indices of the sections that are not full.
     sections_with_room: Vec<u32>,
+    /// The blocks of discarded diffs, which `sweep` has yet to free.
+    discarded: Diff,
 }
 
 impl ParkingArena {
@@ -100,6 +106,7 @@ impl ParkingArena {
             sections: Vec::with_capacity(max_sections),
             max_sections,
             sections_with_room: Vec::with_capacity(max_sections),
+            discarded: Diff::default(),
         })
     }
 
@@ -129,35 +136,83 @@ impl ParkingArena {
         Ok(id)
     }
 
+    /// Moves the blocks of `tail` to the end of `diff`.
+    fn append(&mut self, diff: &mut Diff, tail: Diff) {
+        if diff.first == NONE {
+            *diff = tail;
+        } else if tail.first != NONE {
+            self.block(diff.last).next = tail.first;
+            diff.last = tail.last;
+            diff.blocks += tail.blocks;
+        }
+    }
+
     /// Adds a line to `diff`. Fails if that needs a block and the arena has none.
     pub fn add(&mut self, diff: &mut Diff, place: Place, line: &[u8; LINE]) -> Result<(), Full> {
-        if diff.first == NONE || self.block(diff.first).len as usize == LINES_PER_BLOCK {
+        if diff.first == NONE || self.block(diff.last).len as usize == LINES_PER_BLOCK {
             let id = self.allocate_block()?;
             let block = self.block(id);
-            block.next = diff.first;
+            block.next = NONE;
             block.len = 0;
-            diff.first = id;
-            diff.blocks += 1;
+            self.append(diff, Diff { first: id, last: id, blocks: 1 });
         }
-        let block = self.block(diff.first);
+        let block = self.block(diff.last);
         block.places[block.len as usize] = place;
         block.lines[block.len as usize] = *line;
         block.len += 1;
         Ok(())
     }
 
-    /// Passes each line of `diff` to `visit`, and frees the diff's blocks.
-    pub fn clear(&mut self, diff: Diff, mut visit: impl FnMut(Place, &[u8; LINE])) {
-        let mut id = diff.first;
-        while id != NONE {
-            let block = self.block(id);
+    /// Passes each line of `diff` to `visit` and frees it, until `visit` returns an error. A later
+    /// call carries on from the start of the block that had the error.
+    pub fn drain<E>(
+        &mut self,
+        diff: &mut Diff,
+        mut visit: impl FnMut(Place, &[u8; LINE]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        while diff.first != NONE {
+            let block = self.block(diff.first);
             for n in 0..block.len as usize {
-                visit(block.places[n], &block.lines[n]);
+                visit(block.places[n], &block.lines[n])?;
             }
-            let next = block.next;
-            self.free_block(id);
-            id = next;
+            self.free_first_block(diff);
         }
+        Ok(())
+    }
+
+    /// Frees a diff, or leaves a large one to `sweep`.
+    pub fn discard(&mut self, diff: Diff) {
+        let mut discarded = std::mem::take(&mut self.discarded);
+        let is_small = diff.blocks <= BLOCKS_PER_SECTION;
+        let to_free = if is_small { diff.blocks } else { 0 };
+        self.append(&mut discarded, diff);
+        self.discarded = discarded;
+        self.free_discarded(to_free as usize);
+    }
+
+    /// Whether `sweep` has anything to do.
+    pub fn needs_sweep(&self) -> bool {
+        self.discarded.first != NONE
+    }
+
+    /// Frees a part of the discarded diffs.
+    pub fn sweep(&mut self) {
+        self.free_discarded(BLOCKS_PER_SWEEP);
+    }
+
+    fn free_discarded(&mut self, most: usize) {
+        let mut discarded = std::mem::take(&mut self.discarded);
+        for _ in 0..most.min(discarded.blocks as usize) {
+            self.free_first_block(&mut discarded);
+        }
+        self.discarded = discarded;
+    }
+
+    fn free_first_block(&mut self, diff: &mut Diff) {
+        let id = diff.first;
+        diff.first = self.block(id).next;
+        diff.blocks -= 1;
+        self.free_block(id);
     }
 
     fn free_block(&mut self, id: u32) {
@@ -207,13 +262,38 @@ mod tests {
                 }
                 diffs.push((diff, lines));
             } else if !diffs.is_empty() {
-                let (diff, lines) = diffs.swap_remove(rng.usize(..diffs.len()));
+                let (mut diff, lines) = diffs.swap_remove(rng.usize(..diffs.len()));
+                if rng.bool() {
+                    arena.discard(diff);
+                    continue;
+                }
                 let mut back = Vec::new();
-                arena.clear(diff, |place, line| back.push((place, *line)));
-                back.sort_by_key(|(place, _)| place.offset);
+                let mut visit = |place: Place, line: &_| {
+                    back.truncate(place.offset as usize); // a line may come again after an error
+                    back.push((place, *line));
+                    if rng.usize(..20) == 0 { Err(()) } else { Ok(()) }
+                };
+                while arena.drain(&mut diff, &mut visit).is_err() {}
                 assert_eq!(back, lines);
             }
         }
         assert!(refusals > 0);
+    }
+
+    #[test]
+    fn a_large_diff_is_freed_a_part_at_a_time() {
+        let mut arena = ParkingArena::new(4 << 20).unwrap();
+        for _ in 0..2 {
+            let mut diff = Diff::default();
+            while arena.add(&mut diff, Place { group: 0, offset: 0 }, &[1; LINE]).is_ok() {}
+            assert_eq!(diff.size(), 4 << 20);
+            arena.discard(diff);
+            let mut sweeps = 0;
+            while arena.needs_sweep() {
+                arena.sweep();
+                sweeps += 1;
+            }
+            assert_eq!(sweeps, (4 << 20) / size_of::<Block>() / BLOCKS_PER_SWEEP);
+        }
     }
 }

@@ -5,13 +5,14 @@
 //!
 //! - `image` checks a group's ELF file, and `program` lays it out with the trampoline, the host's
 //!   code for entering and leaving a guest.
-//! - `template` runs the group's `init` and keeps a `snapshot` of its `memory`.
+//! - `template` runs the group's `init` and keeps a snapshot of its `memory`.
 //! - `sandbox` is the interface of every `isolation`, and has `process` and `kvm`. `microvm` has
 //!   `firecracker` and `unikraft`.
 //! - `pipeline` is one instance's sandboxes. `spawner` makes pipelines, within the limits of
 //!   `reserve` and `headroom`, and `warm_pool` keeps them ready.
 //! - `scheduler` chooses the instance that runs next, and `tick` preempts it.
 //! - `arena` holds the memory of parked instances.
+//! - `slice` bounds how long a reset, a park or a wake holds a worker.
 //!
 //! `arch` is the folder for this processor: `x86_64/` or `aarch64/`.
 
@@ -32,7 +33,7 @@ mod program;
 pub mod reserve;
 pub mod sandbox;
 pub mod scheduler;
-mod snapshot;
+pub mod slice;
 mod spawner;
 mod template;
 mod tick;

@@ -19,6 +19,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::ops::Range;
 
+const FILE_NAME: &str = "edgectl-sandbox";
 /// The address that the file's first byte stands for.
 pub(crate) const PROGRAM: usize = abi::YIELD - PAGE;
 /// The page of the trampoline's constants. The part before `PREFAULT_LIST` is for `arch` to fill.
@@ -94,22 +95,27 @@ pub(crate) fn read_only_regions(image: &Image) -> [Region; 4] {
     ]
 }
 
-fn memory_file(flags: MFdFlags) -> nix::Result<File> {
+fn memory_file(name: &str, flags: MFdFlags) -> nix::Result<File> {
     let flags = flags | MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
-    memfd_create("edgectl-sandbox", flags).map(File::from)
+    memfd_create(name, flags).map(File::from)
+}
+
+/// Makes an empty memory file for `seal`.
+pub(crate) fn sealable_file(name: &str) -> nix::Result<File> {
+    memory_file(name, MFdFlags::empty())
 }
 
 /// Makes a memory file of `contents` that can no longer be changed.
 #[cfg(target_arch = "x86_64")]
 pub(crate) fn sealed_file(contents: &[u8]) -> io::Result<File> {
-    fill_and_seal(memory_file(MFdFlags::empty())?, contents)
+    fill_and_seal(sealable_file(FILE_NAME)?, contents)
 }
 
 /// Makes a memory file of `contents` that can be executed, and can no longer be changed.
 pub(crate) fn sealed_executable(contents: &[u8]) -> Result<File, Error> {
-    let file = match memory_file(MFdFlags::from_bits_retain(libc::MFD_EXEC)) {
+    let file = match memory_file(FILE_NAME, MFdFlags::from_bits_retain(libc::MFD_EXEC)) {
         // Linux before 6.3 lacks the flag, and lets every such file be executed.
-        Err(Errno::EINVAL) => memory_file(MFdFlags::empty()).map_err(io::Error::from),
+        Err(Errno::EINVAL) => sealable_file(FILE_NAME).map_err(io::Error::from),
         Err(Errno::EACCES) => Err(io::Error::other(
             "vm.memfd_noexec is 2, which forbids executing a file in memory\n\
              Set it to 1 with sysctl, or use `isolation: kvm`.",
@@ -121,7 +127,12 @@ pub(crate) fn sealed_executable(contents: &[u8]) -> Result<File, Error> {
 
 fn fill_and_seal(mut file: File, contents: &[u8]) -> io::Result<File> {
     file.write_all(contents)?;
-    let seals = SealFlag::F_SEAL_FUTURE_WRITE | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SHRINK;
-    fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
+    seal(&file)?;
     Ok(file)
+}
+
+/// Forbids every later change to a memory file.
+pub(crate) fn seal(file: &File) -> nix::Result<()> {
+    let seals = SealFlag::F_SEAL_FUTURE_WRITE | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SHRINK;
+    fcntl(file, FcntlArg::F_ADD_SEALS(seals)).map(drop)
 }

@@ -6,13 +6,12 @@
 
 use crate::error::{Error, Step};
 use crate::init::{InitError, Setup, init};
-use crate::memory::Memory;
+use crate::memory::snapshot::Snapshot;
 use crate::microvm::{Guest, VmTemplate};
 use crate::program::sealed_executable;
 #[cfg(target_arch = "x86_64")]
 use crate::sandbox::kvm::{Machine, MachineConfig};
 use crate::sandbox::process::Process;
-use crate::snapshot::Snapshot;
 use crate::{Image, Isolation, Sandbox, arch};
 use mma::abi;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -25,6 +24,15 @@ enum Factory {
     Process(File),
     #[cfg(target_arch = "x86_64")]
     Kvm(MachineConfig),
+}
+
+/// The bytes that a snapshot costs each sandbox.
+#[derive(Default)]
+pub struct SandboxCost {
+    /// The sandbox's copy of a snapshot that is too small to be shared.
+    pub copied: usize,
+    /// The kernel's tables for a shared snapshot, once guests have read all of it.
+    pub tables: usize,
 }
 
 /// The source of one group's sandboxes.
@@ -113,6 +121,22 @@ impl Template {
         }
     }
 
+    /// What the snapshot costs each sandbox, if it has not been released.
+    pub fn sandbox_cost(&self) -> SandboxCost {
+        /// A page table maps this many times its own size.
+        const MAPPED_PER_TABLE_BYTE: usize = 512;
+        /// KVM may keep about 10 bytes for each page of a machine's memory.
+        const MAPPED_PER_KVM_BYTE: usize = 400;
+
+        let Kind::Mapped(mapped) = &self.0 else { return SandboxCost::default() };
+        let Some(snapshot) = mapped.snapshot().clone() else { return SandboxCost::default() };
+        let mut tables = snapshot.shared_size() / MAPPED_PER_TABLE_BYTE;
+        if !matches!(mapped.factory, Factory::Process(_)) {
+            tables += snapshot.shared_size() / MAPPED_PER_KVM_BYTE;
+        }
+        SandboxCost { copied: snapshot.copied_size(), tables }
+    }
+
     /// Frees the snapshot, if no sandbox holds it and `is_unused` then confirms that no parked
     /// instance's diff is based on it. A microVM's snapshot is a file, which the kernel evicts from
     /// its cache by itself.
@@ -179,30 +203,27 @@ impl MappedTemplate {
 
     /// Runs init in a temporary sandbox, and keeps that sandbox's memory as the snapshot.
     fn take_snapshot(&self, log: &mut dyn FnMut(u32, &[u8])) -> Result<(), InitError> {
-        let memory = self.memory(self.globals.clone())?;
+        let globals = self.globals.clone();
         let taken = match &self.factory {
             Factory::Process(program) => {
-                let mut process = Process::new(program, memory, None)?;
+                let mut process = Process::new(program, self.memory_size, globals, None)?;
                 init(&mut process, &self.setup, log)?;
-                process.memory.snapshot()
+                Snapshot::take(&mut process.memory.file)
             }
             #[cfg(target_arch = "x86_64")]
             Factory::Kvm(config) => {
-                let mut machine = Machine::new(config, memory)?;
+                let mut machine = Machine::new(config, globals)?;
                 init(&mut machine, &self.setup, log)?;
-                machine.memory.snapshot()
+                Snapshot::take(&mut machine.memory.file)
             }
         };
         let taken = Arc::new(taken.step("take the snapshot")?);
         // Another worker's spawner may have been quicker. Its snapshot stays, since it may be in
         // use.
         let mut snapshot = self.snapshot();
-        self.snapshot_size.store(snapshot.get_or_insert(taken).size(), Relaxed);
+        let snapshot = snapshot.get_or_insert(taken);
+        self.snapshot_size.store(snapshot.copied_size() + snapshot.shared_size(), Relaxed);
         Ok(())
-    }
-
-    fn memory(&self, snapshot: Arc<Snapshot>) -> Result<Memory, Error> {
-        Memory::new(self.memory_size, snapshot).step("make a sandbox's memory")
     }
 
     fn sandbox(
@@ -210,11 +231,12 @@ impl MappedTemplate {
         snapshot: Arc<Snapshot>,
         cpu: Option<usize>,
     ) -> Result<Box<dyn Sandbox>, Error> {
-        let memory = self.memory(snapshot)?;
         Ok(match &self.factory {
-            Factory::Process(program) => Box::new(Process::new(program, memory, cpu)?),
+            Factory::Process(program) => {
+                Box::new(Process::new(program, self.memory_size, snapshot, cpu)?)
+            }
             #[cfg(target_arch = "x86_64")]
-            Factory::Kvm(config) => Box::new(Machine::new(config, memory)?),
+            Factory::Kvm(config) => Box::new(Machine::new(config, snapshot)?),
         })
     }
 }

@@ -7,8 +7,10 @@
 
 use crate::pipeline::Pipeline;
 use crate::sandbox::Error;
+use crate::slice::{Slice, Stop};
 use crate::{Owner, Template};
 use crossbeam_queue::ArrayQueue;
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -55,9 +57,9 @@ pub struct WarmPool {
     ready: Vec<Pipeline>,
     /// The indices in `ready` that `prime_one` has yet to look at.
     unprimed: Range<usize>,
-    /// Spares that have served an instance, and have not been reset yet.
-    used: Vec<Pipeline>,
-    /// The bytes of guest memory in `ready`.
+    /// Spares that have served an instance, and have not been reset yet. The last is reset next.
+    used: VecDeque<Pipeline>,
+    /// The bytes of guest memory in `ready` and `used`.
     size: usize,
     /// How many spares have been ordered and not yet collected.
     expected: usize,
@@ -88,7 +90,7 @@ impl WarmPool {
             spawner,
             ready: Vec::with_capacity(capacity),
             unprimed: 0..0,
-            used: Vec::with_capacity(capacity),
+            used: VecDeque::with_capacity(capacity),
             size: 0,
             expected: 0,
             low_water: 0,
@@ -105,7 +107,7 @@ impl WarmPool {
         self.ready.len() + self.used.len()
     }
 
-    /// The bytes of guest memory in the spares that are ready.
+    /// The bytes of guest memory in the spares.
     pub fn size(&self) -> usize {
         self.size
     }
@@ -120,11 +122,12 @@ impl WarmPool {
         !self.shared.made.is_empty()
     }
 
-    /// Takes a spare, resetting a used one if none is ready. A spare whose sandbox has died is
-    /// skipped.
+    /// Takes a spare, resetting a used one if none is ready and one slice is enough. A spare whose
+    /// sandbox has died is skipped.
     pub fn take(&mut self) -> Option<Pipeline> {
+        let mut slice = Slice::default();
         loop {
-            while self.ready.is_empty() && self.reset_one() {}
+            while self.ready.is_empty() && self.reset_within(&mut slice) {}
             let mut taken = self.ready.pop()?;
             self.size -= taken.size();
             self.low_water = self.low_water.min(self.ready.len());
@@ -150,7 +153,8 @@ impl WarmPool {
 
     /// Takes back sandboxes for `reset_one` to wipe.
     pub fn give_back(&mut self, pipeline: Pipeline) {
-        self.used.push(pipeline);
+        self.size += pipeline.size();
+        self.used.push_back(pipeline);
     }
 
     /// Has the spawner destroy sandboxes that cannot be reused.
@@ -159,13 +163,24 @@ impl WarmPool {
         self.spawner.unpark();
     }
 
-    /// Resets one used spare, or destroys it if it cannot be reset. Returns whether there was any.
-    pub fn reset_one(&mut self) -> bool {
-        let Some(mut pipeline) = self.used.pop() else { return false };
-        if pipeline.recycle() {
-            self.add(pipeline)
-        } else {
-            self.destroy(pipeline)
+    /// Does one slice of resetting a used spare, and destroys a spare that cannot be reset.
+    pub fn reset_one(&mut self) {
+        self.reset_within(&mut Slice::default());
+    }
+
+    /// Returns whether a used spare was finished with.
+    fn reset_within(&mut self, slice: &mut Slice) -> bool {
+        let Some(mut pipeline) = self.used.pop_back() else { return false };
+        self.size -= pipeline.size();
+        match pipeline.recycle(slice) {
+            Ok(()) => self.add(pipeline),
+            Err(Stop::Failed) => self.destroy(pipeline),
+            Err(Stop::SliceEnded) => {
+                // The others go first, since they may be quick.
+                self.size += pipeline.size();
+                self.used.push_front(pipeline);
+                return false;
+            }
         }
         true
     }
@@ -225,7 +240,7 @@ impl WarmPool {
 impl Drop for WarmPool {
     fn drop(&mut self) {
         self.collect();
-        while let Some(pipeline) = self.ready.pop().or_else(|| self.used.pop()) {
+        while let Some(pipeline) = self.ready.pop().or_else(|| self.used.pop_back()) {
             self.destroy(pipeline);
         }
         self.shared.is_closed.store(true, SeqCst);

@@ -112,7 +112,10 @@ impl Chain {
 
         let ledger = open_ledger(&manifest, options, &tenant)
             .with_context(|| format!("chain {}", manifest.name))?;
-        let mut chain = Self {
+        let costs: Vec<_> = templates.iter().map(Template::sandbox_cost).collect();
+        let tables: usize = costs.iter().map(|cost| cost.tables).sum();
+        let overhead = super::overhead(&manifest, isolation) + tables;
+        let chain = Self {
             number,
             digest,
             backends: backends(&manifest),
@@ -121,13 +124,13 @@ impl Chain {
             isolation,
             templates: templates.into(),
             ledger,
-            spare_size: 0,
+            overhead,
+            spare_size: overhead + costs.iter().map(|cost| cost.copied).sum::<usize>(),
             image_size: code_size + lines.iter().map(Lines::size).sum::<usize>(),
             lines,
             instance_count: AtomicUsize::new(0),
             counters: (0..options.workers).map(|_| Counters::default()).collect(),
         };
-        chain.spare_size = chain.overhead() + chain.snapshots_size();
 
         // The least that the chain can run in: one instance, the snapshots themselves, and the
         // images.

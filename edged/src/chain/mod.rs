@@ -43,6 +43,8 @@ pub struct Chain {
     pub(crate) ledger: Option<GroupLedger>,
     /// For each group, the table from code addresses to source lines, for backtraces.
     lines: Vec<Lines>,
+    /// The bytes that one instance's sandboxes take, besides the pages that their guests use.
+    pub(crate) overhead: usize,
     /// The bytes that one spare instance takes in a warm pool.
     pub(crate) spare_size: usize,
     /// The bytes of the chain's code, constants and source lines, which all instances share.
@@ -91,11 +93,6 @@ impl Chain {
         } else {
             self.manifest.max_clients.min(self.manifest.pool.max)
         }
-    }
-
-    /// The bytes that one instance's sandboxes take, as the function `overhead` counts them.
-    pub(crate) fn overhead(&self) -> usize {
-        overhead(&self.manifest, self.isolation)
     }
 
     /// The bytes of the groups' snapshots. A microVM's snapshot counts as none, because it is a

@@ -1,12 +1,10 @@
-//! The 64-bit Arm details of a `process` sandbox, for `sandbox/lockdown.rs`. Most of this file
+//! The 64-bit Arm details of a `process` sandbox, for `sandbox/process/`. Most of this file
 //! finds out which optional registers the processor has, since the trampoline (the host's code in
 //! the sandbox) must wipe each of them before it enters the guest.
 
 use crate::error::{Error, Step};
-use crate::memory::Memory;
 use crate::program::{ISOLATION_DATA, PREFAULT_LIST, sealed_executable};
-use crate::sandbox::lockdown;
-use crate::sandbox::process::Process;
+use crate::sandbox::process::{Process, lockdown};
 use crate::{Fault, Image, Outcome, Sandbox};
 use libc::{AT_HWCAP, AT_HWCAP2, c_ulong, mcontext_t, ucontext_t};
 use mma::abi;
@@ -88,6 +86,15 @@ std::arch::global_asm!(
     saved_x29 = const MCONTEXT_OFFSET + offset_of!(mcontext_t, regs) + 29 * 8,
     saved_pc = const MCONTEXT_OFFSET + offset_of!(mcontext_t, pc),
     fault_address = const lockdown::FAULT_ADDRESS,
+    remap_list = const lockdown::REMAP_LIST,
+    fault_remap = const lockdown::FAULT_REMAP,
+    blocked_signals = const lockdown::BLOCKED_SIGNALS,
+    remap_flags = const libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED,
+    sys_mremap = const libc::SYS_mremap,
+    sys_mprotect = const libc::SYS_mprotect,
+    sys_sigprocmask = const libc::SYS_rt_sigprocmask,
+    sys_sigreturn = const libc::SYS_rt_sigreturn,
+    sigsegv = const libc::SIGSEGV,
 );
 
 fn auxiliary_value(entry: c_ulong) -> u64 {
@@ -123,8 +130,8 @@ fn can_wipe(features: u32) -> Result<bool, Error> {
     let program = sealed_executable(&with_features(&image, size, features))?;
     let allowed = sched_getaffinity(Pid::this()).step("list the processors")?;
     for cpu in (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)) {
-        let memory = Memory::new(size, Arc::default()).step("make a sandbox's memory")?;
-        match Process::new(&program, memory, Some(cpu))?.run(Duration::from_secs(20)) {
+        let mut process = Process::new(&program, size, Arc::default(), Some(cpu))?;
+        match process.run(Duration::from_secs(20)) {
             Outcome::Yielded => {}
             Outcome::Faulted(Fault::Instruction) => return Ok(false),
             other => {

@@ -14,6 +14,7 @@ use crate::error::{Error, Step};
 use crate::fault::{Frames, fault_from_vector};
 use crate::headroom::MappingReservation;
 use crate::sandbox::Priority;
+use crate::slice::{Slice, Stop};
 use crate::{Crash, Fault, Outcome, Sandbox, clock};
 use bytemuck::{Pod, Zeroable};
 use memmap2::{MmapMut, MmapRaw};
@@ -413,8 +414,8 @@ impl Sandbox for MicroVm {
         Crash { fault, stage: self.stage, frames: self.backtrace.unwrap_or_default() }
     }
 
-    fn recycle(&mut self) -> bool {
+    fn recycle(&mut self, _: &mut Slice) -> Result<(), Stop> {
         // A microVM cannot be reset. It serves one client, and is replaced by a new clone.
-        false
+        Err(Stop::Failed)
     }
 }

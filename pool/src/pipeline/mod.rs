@@ -12,9 +12,11 @@ pub use turn::{MessageSink, Progress};
 
 use crate::error::{Error, Step};
 use crate::sandbox::Priority;
+use crate::slice::{Slice, Stop};
 use crate::{Crash, Fault, Sandbox, Template, reserve};
 use mma::abi::{self, Header};
 use mma::{Full, Producer};
+use parking::Transfer;
 use std::{ops::Range, os::fd::BorrowedFd, time::Duration};
 
 /// The time of a timer that is not set.
@@ -75,6 +77,9 @@ impl GroupState {
 /// One sandbox for each of a chain's groups, of which there are at most 32.
 pub struct Pipeline {
     groups: Box<[Group]>,
+    transfer: Option<Transfer>,
+    /// How many groups an unfinished `recycle` has reset.
+    recycled: u8,
 }
 
 impl Drop for Pipeline {
@@ -103,7 +108,7 @@ impl Pipeline {
             Ok(Group { sandbox: template.sandbox(cpu)?, state: GroupState::IDLE })
         };
         let groups = templates.iter().map(make_group).collect::<Result<_, _>>()?;
-        let mut pipeline = Self { groups };
+        let mut pipeline = Self { groups, transfer: None, recycled: 0 };
         pipeline.lower_priority();
         Ok(pipeline)
     }
@@ -144,16 +149,16 @@ impl Pipeline {
         self.groups.iter_mut().any(|group| group.sandbox.is_lost())
     }
 
-    /// Resets every sandbox's memory to its snapshot, for another client. If this returns false,
-    /// the pipeline must be dropped.
-    pub fn recycle(&mut self) -> bool {
-        for group in &mut self.groups {
+    /// Does one more slice of resetting every sandbox's memory to its snapshot, for another client.
+    /// After `Stop::Failed`, the pipeline must be dropped.
+    pub fn recycle(&mut self, slice: &mut Slice) -> Result<(), Stop> {
+        while let Some(group) = self.groups.get_mut(usize::from(self.recycled)) {
             group.state = GroupState::IDLE;
-            if !group.sandbox.recycle() {
-                return false;
-            }
+            group.sandbox.recycle(slice)?;
+            self.recycled += 1;
         }
-        true
+        self.recycled = 0;
+        Ok(())
     }
 
     /// Makes the crash report for a `Progress::Crashed`. The pipeline must then be dropped.
@@ -161,9 +166,11 @@ impl Pipeline {
         self.groups[group].sandbox.crash_report(fault)
     }
 
-    /// The bytes of memory that the guests use, as of the last `measure`, `recycle` or `park`.
+    /// The bytes of memory that the guests use, as of the last `measure`, `recycle` or `park`, and
+    /// that an unfinished park or resume holds in the arena.
     pub fn size(&self) -> usize {
-        self.groups.iter().map(|group| group.sandbox.size()).sum()
+        let in_sandboxes: usize = self.groups.iter().map(|group| group.sandbox.size()).sum();
+        in_sandboxes + self.transfer.as_ref().map_or(0, Transfer::size)
     }
 
     /// Brings `size` up to date, with a system call for each group, and returns it.
@@ -252,9 +259,10 @@ impl Pipeline {
     }
 
     /// The most processor time that any unfinished group has spent on its current message. A
-    /// preempted group's first time slice is not measured.
+    /// preempted group's first time slice is not measured. An unfinished resume counts too.
     pub fn busy_time(&self) -> Duration {
-        self.states().map(|state| state.busy).max().unwrap_or_default()
+        let resuming = self.transfer.as_ref().map(Transfer::time_resuming);
+        self.states().map(|state| state.busy).chain(resuming).max().unwrap_or_default()
     }
 
     /// Gives microVMs the lowest priority in Linux's scheduler, until they get their next batch of

@@ -1,19 +1,18 @@
 //! `Sandbox`, the interface that every isolation implements: a protection domain that holds one
 //! group.
 //!
-//! `process` (with `spawn` and `lockdown`) and `kvm` implement it here, and `crate::microvm` for
+//! `process` and `kvm` implement it here, and `crate::microvm` for
 //! the microVMs. The first two run only within a call to `run`, on the worker's core. A microVM
 //! runs on its own threads, so its `run` returns `Outcome::Pending` and is polled.
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod kvm;
-pub(crate) mod lockdown;
 pub(crate) mod process;
-mod spawn;
 
 pub use crate::error::Error;
 
 use crate::arena::{LINE, LineVisitor};
+use crate::slice::{Slice, Stop};
 use crate::{Crash, Fault};
 use mma::Mailbox;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -72,13 +71,13 @@ pub trait Sandbox: Send {
     /// dropped.
     fn crash_report(&mut self, fault: Fault) -> Crash;
 
-    /// Resets the sandbox to its snapshot. If this returns false, the sandbox must be dropped.
-    fn recycle(&mut self) -> bool;
+    /// Resets the sandbox to its snapshot. After `Stop::Failed`, the sandbox must be dropped.
+    fn recycle(&mut self, slice: &mut Slice) -> Result<(), Stop>;
 
     /// Sets the priority of a guest that runs on its own threads. Other guests ignore it.
     fn set_priority(&mut self, _priority: Priority) {}
 
-    /// The bytes of writable memory that the guest was using when the host last looked.
+    /// The bytes of writable memory that the sandbox had to itself when the host last looked.
     fn size(&self) -> usize {
         0
     }
@@ -87,13 +86,22 @@ pub trait Sandbox: Send {
     fn measure(&mut self) {}
 
     /// For parking: passes `visit` each 64-byte line of a yielded guest's memory that differs from
-    /// the snapshot. Returns false if `visit` refused a line, or the sandbox cannot be parked.
-    fn visit_changes(&mut self, _visit: LineVisitor) -> bool {
-        false
+    /// the snapshot. Fails if `visit` refuses a line, or the sandbox cannot be parked. `next_page`
+    /// is 0 at first, and keeps the position between slices.
+    fn visit_changes(
+        &mut self,
+        _next_page: &mut u32,
+        _slice: &mut Slice,
+        _visit: LineVisitor,
+    ) -> Result<(), Stop> {
+        Err(Stop::Failed)
     }
 
     /// For resuming: writes a line that `visit_changes` found in a sandbox of the same template.
-    fn patch(&mut self, _offset: u32, _line: &[u8; LINE]) {}
+    /// After `Stop::SliceEnded`, the line has not been written.
+    fn patch(&mut self, _offset: u32, _line: &[u8; LINE], _slice: &mut Slice) -> Result<(), Stop> {
+        Err(Stop::Failed)
+    }
 }
 
 /// A microVM's priority in Linux's scheduler.

@@ -1,4 +1,4 @@
-//! The processor state of a `kvm` sandbox (see `sandbox/kvm.rs`): a virtual processor that starts
+//! The processor state of a `kvm` sandbox (see `sandbox/kvm/`): a virtual processor that starts
 //! in 64-bit user mode, with virtual addresses equal to physical ones.
 //!
 //! The guest cannot see its page tables. Its only ways into ring 0 are an exception and a system
@@ -10,7 +10,7 @@ use super::{
     Trampoline,
 };
 use crate::fault::{FaultSite, fault_from_vector};
-use crate::memory::Memory;
+use crate::memory::file::MemoryFile;
 use crate::program::{Region, read_only_regions};
 use crate::{Fault, Image};
 use kvm_bindings::{
@@ -251,7 +251,7 @@ pub fn position(vcpu: &mut VcpuFd) -> Position {
 }
 
 /// Classifies an exit that was not a yield.
-pub fn fault(vcpu: &mut VcpuFd, memory: &Memory) -> FaultSite {
+pub fn fault(vcpu: &mut VcpuFd, memory: &MemoryFile) -> FaultSite {
     let state = vcpu.sync_regs_mut();
     let halts = trampoline().address(&edged_kvm_vectors);
     // Each `hlt` is one byte, and the processor stops after it.

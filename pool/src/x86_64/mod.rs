@@ -8,7 +8,7 @@ use crate::Image;
 use crate::program::{
     ISOLATION_DATA, PREFAULT_LIST, PROGRAM, Program, TRAMPOLINE_DATA, Trampoline,
 };
-use crate::sandbox::lockdown;
+use crate::sandbox::process::lockdown;
 use mma::abi;
 use std::sync::LazyLock;
 
@@ -43,9 +43,20 @@ std::arch::global_asm!(
     has_pkru = const HAS_PKRU,
     has_fsgsbase = const HAS_FSGSBASE,
     yield_number = const lockdown::YIELD,
+    saved_rax = const process::ucontext_offset(libc::REG_RAX),
     saved_rbp = const process::ucontext_offset(libc::REG_RBP),
     saved_rip = const process::ucontext_offset(libc::REG_RIP),
     fault_address = const lockdown::FAULT_ADDRESS,
+    remap_list = const lockdown::REMAP_LIST,
+    fault_remap = const lockdown::FAULT_REMAP,
+    blocked_signals = const lockdown::BLOCKED_SIGNALS,
+    remap_flags = const libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED,
+    sys_mremap = const libc::SYS_mremap,
+    sys_mprotect = const libc::SYS_mprotect,
+    sys_sigprocmask = const libc::SYS_rt_sigprocmask,
+    sys_sigreturn = const libc::SYS_rt_sigreturn,
+    sigsegv = const libc::SIGSEGV,
+    sigtrap = const libc::SIGTRAP,
 );
 
 /// Lays out a guest's read-only memory. The trampoline's constants start with an XSAVE area whose

@@ -1,9 +1,9 @@
-//! The x86-64 details of a `process` sandbox, for `sandbox/lockdown.rs`.
+//! The x86-64 details of a `process` sandbox, for `sandbox/process/lockdown.rs`.
 
 use super::{CPUID_EXTENDED_FEATURES, HAS_FSGSBASE, HAS_PKRU};
 use crate::Image;
 use crate::error::Error;
-use crate::sandbox::lockdown;
+use crate::sandbox::process::lockdown;
 use libc::c_int;
 use mma::abi::PAGE;
 use std::mem::offset_of;

@@ -9,15 +9,19 @@ use super::instance::InstanceId;
 use super::sandboxes::{Sandboxes, SparePool};
 use super::state::State;
 use super::table::InstanceTable;
+use crate::tenancy::budget::Pressure;
 use pool::pipeline::NEVER;
 
 /// An instance that has been idle for this long is parked, however many spares there are.
 pub const LONG_IDLE_NS: u64 = 1_000_000_000;
 const SHORT_IDLE_NS: u64 = 5_000_000;
 /// The most instances that are parked to get sandboxes for one other instance. Parking the first
-/// may not be enough, since the sandboxes of a large instance are destroyed instead of being
-/// reused.
+/// may not be enough, since a large instance takes several slices to park or to reset.
 const MAX_PARKED_FOR_ONE: usize = 2;
+
+/// While an instance is being parked, the host holds it twice. So once memory is full, an instance
+/// that then takes more than this is left in its sandboxes.
+const MAX_SIZE_WHEN_FULL: usize = 8 << 20;
 
 /// How long an instance may stay idle in its sandboxes. A client is *established* once it has sent
 /// a second packet or has proved its address.
@@ -77,6 +81,32 @@ pub fn park_next<S: Sandboxes>(
         pool.give_back(sandboxes);
     }
     true
+}
+
+/// Saves one more slice of the oldest `Parking` instance. Returns false if there is none.
+pub fn continue_parking<S: Sandboxes>(
+    instances: &mut InstanceTable<S>,
+    pool: &mut impl SparePool<S>,
+    arena: &mut S::Arena,
+    pressure: Pressure,
+) -> bool {
+    let Some(id) = instances.oldest(State::Parking) else { return false };
+    if pressure >= Pressure::Full && instances[id].size() > MAX_SIZE_WHEN_FULL {
+        instances.stop_parking(id, arena);
+    } else if let Some(sandboxes) = instances.park(id, arena) {
+        pool.give_back(sandboxes);
+    }
+    true
+}
+
+/// Takes a step in parking any instance, to free memory. Returns false if none can be parked.
+pub fn park_for_memory<S: Sandboxes>(
+    instances: &mut InstanceTable<S>,
+    pool: &mut impl SparePool<S>,
+    arena: &mut S::Arena,
+) -> bool {
+    continue_parking(instances, pool, arena, Pressure::Over)
+        || park_next(instances, pool, arena, IdleLimits::SHORT_OF_SANDBOXES)
 }
 
 /// Finds sandboxes for an instance that a client is waiting for.
@@ -157,7 +187,7 @@ pub fn next_to_evict<S: Sandboxes>(
             id,
         })
     };
-    let parkable = [State::IdleUnestablished, State::IdleEstablished];
+    let parkable = [State::IdleUnestablished, State::IdleEstablished, State::Parking];
     let to_park = parkable.into_iter().filter_map(|state| oldest(state, false)).min();
     if to_park.is_some() || overdraft == Overdraft::HostBriefly {
         return to_park;

@@ -122,7 +122,12 @@ impl PoolPolicy {
         if parking::next_due_ns(instances, idle_limits) <= now_ns {
             parking::park_next(instances, pool, arena, idle_limits);
         }
+        let is_parking =
+            parking::continue_parking(instances, pool, arena, headroom.memory_pressure);
         let resize_due_ns = self.resize(pool, instances, demand, headroom, now_ns);
+        if is_parking {
+            return now_ns;
+        }
         resize_due_ns.min(parking::next_due_ns(instances, idle_limits))
     }
 

@@ -5,6 +5,7 @@
 use pool::WarmPool;
 use pool::arena::ParkingArena;
 use pool::pipeline::{Parked, Pipeline};
+use pool::slice::Stop;
 
 /// The sandboxes of one instance, one for each of its chain's groups.
 pub trait Sandboxes {
@@ -15,11 +16,13 @@ pub trait Sandboxes {
 
     /// The bytes of memory that the guests use.
     fn size(&self) -> usize;
-    /// Saves the idle instance in the arena. If this returns `None`, the instance is still in these
-    /// sandboxes, and `size` has been measured anew.
-    fn park(&mut self, arena: &mut Self::Arena) -> Option<Self::Parked>;
-    /// Restores a parked instance into these sandboxes, which must be new or reset.
-    fn resume(&mut self, parked: Self::Parked, arena: &mut Self::Arena);
+    /// Saves one more slice of the idle instance in the arena. After an error, the instance is still
+    /// in these sandboxes, and `size` has been measured anew.
+    fn park(&mut self, arena: &mut Self::Arena) -> Result<Self::Parked, Stop>;
+    /// Gives a parked instance to these sandboxes, which must be new or reset. Its turns load it.
+    fn resume(&mut self, parked: Self::Parked);
+    /// Frees what an unfinished park or resume holds in the arena.
+    fn abandon_transfer(&mut self, arena: &mut Self::Arena);
     /// Frees a parked instance that will never be resumed.
     fn discard(parked: Self::Parked, arena: &mut Self::Arena);
     /// The bytes that a parked instance takes in the arena.
@@ -52,16 +55,20 @@ impl Sandboxes for Pipeline {
         Pipeline::size(self)
     }
 
-    fn park(&mut self, arena: &mut ParkingArena) -> Option<Parked> {
+    fn park(&mut self, arena: &mut ParkingArena) -> Result<Parked, Stop> {
         Pipeline::park(self, arena)
     }
 
-    fn resume(&mut self, parked: Parked, arena: &mut ParkingArena) {
-        Pipeline::resume(self, parked, arena);
+    fn resume(&mut self, parked: Parked) {
+        Pipeline::resume(self, parked);
+    }
+
+    fn abandon_transfer(&mut self, arena: &mut ParkingArena) {
+        Pipeline::abandon_transfer(self, arena);
     }
 
     fn discard(parked: Parked, arena: &mut ParkingArena) {
-        arena.clear(parked.diff, |_, _| {});
+        arena.discard(parked.diff);
     }
 
     fn parked_size(parked: &Parked) -> usize {

@@ -32,6 +32,8 @@ pub enum State {
     IdleUnestablished,
     /// Idle in its sandboxes, and may be parked. Its client is established.
     IdleEstablished,
+    /// Idle in its sandboxes, and too large to be parked in one slice. Each round saves some more.
+    Parking,
     /// Idle, and keeps its sandboxes: its chain does not park, or the attempt to park it failed.
     Unparkable,
 
@@ -67,7 +69,7 @@ impl State {
     /// Whether the instances in this state are kept in a list. The other states only need a count.
     pub(super) fn is_listed(self) -> bool {
         match self {
-            IdleUnestablished | IdleEstablished | Unparkable => true,
+            IdleUnestablished | IdleEstablished | Parking | Unparkable => true,
             ParkedUnestablished | ParkedEstablished | ParkedDeferred | ParkedBlocked => true,
             Waiting | Attached | Fresh | Runnable | Background | Running => false,
             AwaitingMicroVm | ParkedRunnable => false,
@@ -90,8 +92,9 @@ impl State {
                 Unparkable,
             ],
             AwaitingMicroVm => &[Runnable, Background],
-            IdleUnestablished => &[Runnable, ParkedUnestablished, Unparkable],
-            IdleEstablished => &[Runnable, ParkedEstablished, Unparkable],
+            IdleUnestablished => &[Runnable, Parking, ParkedUnestablished, Unparkable],
+            IdleEstablished => &[Runnable, Parking, ParkedEstablished, Unparkable],
+            Parking => &[Runnable, ParkedUnestablished, ParkedEstablished, Unparkable],
             Unparkable => &[Runnable],
             ParkedUnestablished | ParkedEstablished => &[Attached, ParkedRunnable, ParkedDeferred],
             ParkedDeferred => &[Attached, ParkedRunnable],

@@ -8,6 +8,7 @@ use super::sandboxes::Sandboxes;
 use super::state::{State, StateIndex};
 use ahash::RandomState;
 use pool::pipeline::Pipeline;
+use pool::slice::Stop;
 use slab::Slab;
 use std::net::IpAddr;
 use std::ops::{Index, IndexMut};
@@ -134,19 +135,12 @@ impl<S: Sandboxes> InstanceTable<S> {
         id
     }
 
-    /// Gives sandboxes to an instance that has none, and restores it into them if it was parked.
-    pub fn attach(
-        &mut self,
-        id: InstanceId,
-        mut sandboxes: S,
-        arena: &mut S::Arena,
-        now_ns: u64,
-    ) -> Attachment {
-        self.set_guest_memory(id, sandboxes.size());
+    /// Gives sandboxes to an instance that has none, and resumes it in them if it was parked.
+    pub fn attach(&mut self, id: InstanceId, mut sandboxes: S, now_ns: u64) -> Attachment {
         let instance = &mut self[id];
         let attachment = match std::mem::replace(&mut instance.location.0, Contents::NotStarted) {
             Contents::Parked(parked) => {
-                sandboxes.resume(parked, arena);
+                sandboxes.resume(parked);
                 Attachment::Woken { idle_since_ns: instance.idle_since_ns }
             }
             _ => {
@@ -154,8 +148,10 @@ impl<S: Sandboxes> InstanceTable<S> {
                 Attachment::Started
             }
         };
+        let guest_memory = sandboxes.size();
         instance.location.0 = Contents::InSandboxes(sandboxes);
         let state = if instance.state.is_in_scheduler() { State::Fresh } else { State::Attached };
+        self.set_guest_memory(id, guest_memory);
         self.set_state(id, state);
         attachment
     }
@@ -200,17 +196,22 @@ impl<S: Sandboxes> InstanceTable<S> {
         self.set_state(id, state);
     }
 
-    /// Parks an idle instance, and returns the sandboxes that it leaves. If it cannot be parked, it
-    /// keeps them and is `Unparkable` until after its next turn.
+    /// Parks an idle instance, and returns the sandboxes that it leaves. If one slice is not enough,
+    /// the instance is `Parking`, and another call carries on. If it cannot be parked, it is
+    /// `Unparkable` until after its next turn.
     pub fn park(&mut self, id: InstanceId, arena: &mut S::Arena) -> Option<S> {
         let instance = &mut self[id];
         let sandboxes = instance.location.sandboxes_mut()?;
-        let Some(parked) = sandboxes.park(arena) else {
-            // The attempt has measured the guests' memory.
-            let guest_memory = sandboxes.size();
-            self.set_guest_memory(id, guest_memory);
-            self.set_state(id, State::Unparkable);
-            return None;
+        let parked = match sandboxes.park(arena) {
+            Ok(parked) => parked,
+            Err(Stop::SliceEnded) => {
+                self.keep_in_sandboxes(id, State::Parking);
+                return None;
+            }
+            Err(Stop::Failed) => {
+                self.keep_in_sandboxes(id, State::Unparkable);
+                return None;
+            }
         };
         let size = S::parked_size(&parked);
         let state = match instance.is_established {
@@ -223,6 +224,23 @@ impl<S: Sandboxes> InstanceTable<S> {
         match left {
             Contents::InSandboxes(sandboxes) => Some(sandboxes),
             _ => None,
+        }
+    }
+
+    /// Gives up parking a `Parking` instance, which is then `Unparkable` until after its next turn.
+    pub fn stop_parking(&mut self, id: InstanceId, arena: &mut S::Arena) {
+        if let Some(sandboxes) = self[id].location.sandboxes_mut() {
+            sandboxes.abandon_transfer(arena);
+        }
+        self.keep_in_sandboxes(id, State::Unparkable);
+    }
+
+    /// Records the state and the size of an instance after an attempt to park it.
+    fn keep_in_sandboxes(&mut self, id: InstanceId, state: State) {
+        let guest_memory = self[id].location.sandboxes().map_or(0, S::size);
+        self.set_guest_memory(id, guest_memory);
+        if self[id].state != state {
+            self.set_state(id, state);
         }
     }
 
@@ -259,7 +277,10 @@ impl<S: Sandboxes> InstanceTable<S> {
         self.memory -= instance.size;
         match instance.location.0 {
             Contents::NotStarted => None,
-            Contents::InSandboxes(sandboxes) => Some(sandboxes),
+            Contents::InSandboxes(mut sandboxes) => {
+                sandboxes.abandon_transfer(arena);
+                Some(sandboxes)
+            }
             Contents::Parked(parked) => {
                 S::discard(parked, arena);
                 None

@@ -114,7 +114,7 @@ impl MemoryAccount {
         let chain = &self.scope.chain;
         let mut usage = Usage {
             needed: instances.memory() + instances.len() * RECORD_SIZE,
-            spare: pool.size() + pool.ready() * chain.overhead(),
+            spare: pool.size() + pool.spare() * chain.overhead,
         };
         let mut image_size = 0;
         if self.pays_for_shared {

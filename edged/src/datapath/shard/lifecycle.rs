@@ -93,7 +93,7 @@ impl Lifecycle {
         scope.counters().add(Count::Created, pool.ready() * groups);
         let mut lifecycle = Self {
             standing: Standing::alone(scope.slot),
-            instances: InstanceTable::new(capacity, chain.overhead()),
+            instances: InstanceTable::new(capacity, chain.overhead),
             flows: ShardFlows::new(chain.clone(), capacity),
             run_queue: RunQueue::new(scope.clone()),
             pool,
@@ -221,7 +221,7 @@ impl Lifecycle {
         let was_blocked = self.instances[id].state() == State::ParkedBlocked;
         pipeline.set_middlebox(self.scope.chain.manifest.is_middlebox());
         let resources = &mut context.resources;
-        let attachment = self.instances.attach(id, pipeline, &mut resources.arena, context.now_ns);
+        let attachment = self.instances.attach(id, pipeline, context.now_ns);
 
         let instance = &mut self.instances[id];
         match attachment {

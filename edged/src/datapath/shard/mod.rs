@@ -31,7 +31,7 @@ pub use versions::Standing;
 
 use super::context::{Handle, WorkerContext};
 use super::instances::InstanceId;
-use super::instances::parking::{self, EvictionCandidate, IdleLimits, Overdraft};
+use super::instances::parking::{self, EvictionCandidate, Overdraft};
 use crate::chain::Chain;
 use crate::tenancy::budget::Pressure;
 use flows::{FlowId, ShardFlows};
@@ -246,9 +246,8 @@ impl Shard {
     pub fn evict(&mut self, id: InstanceId, context: &mut WorkerContext) {
         let Lifecycle { instances, pool, .. } = &mut self.lifecycle;
         let arena = &mut context.resources.arena;
-        let has_freed_memory =
-            parking::park_next(instances, pool, arena, IdleLimits::SHORT_OF_SANDBOXES)
-                || context.network.streams.shed_buffers();
+        let has_freed_memory = parking::park_for_memory(instances, pool, arena)
+            || context.network.streams.shed_buffers();
         if !has_freed_memory {
             self.lifecycle.end(id, End::Evicted, context);
         }

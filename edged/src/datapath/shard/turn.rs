@@ -13,6 +13,7 @@ use crate::telemetry::counters::Count;
 use crate::tenancy::budget::Pressure;
 use pool::pipeline::{Pipeline, Progress};
 use pool::scheduler::Job;
+use pool::slice::Stop;
 use pool::{Fault, clock};
 use std::time::Duration;
 use switch::{Dropped, Gateway};
@@ -86,6 +87,14 @@ impl Turn<'_> {
         let Some(pipeline) = instance.location.sandboxes_mut() else {
             return Outcome { progress: Progress::Idle, has_asked_to_end: true };
         };
+        if let Err(stop) = pipeline.prepare_to_run(&mut self.context.resources.arena) {
+            let progress = match stop {
+                // A long wake is scheduled as a long run is, so that other clients can pass it.
+                Stop::SliceEnded => Progress::Busy { preempted: true },
+                Stop::Failed => Progress::Crashed { group: 0, fault: Fault::Lost },
+            };
+            return Outcome { progress, has_asked_to_end: false };
+        }
         pipeline.fire_timers(self.context.now_ns);
 
         // Under a deadline, messages that came much later wait for a turn of their own.

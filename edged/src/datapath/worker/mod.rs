@@ -185,6 +185,7 @@ impl Worker {
             || self.context.network.streams.ready_count() > 0
             || !self.context.network.replies.is_empty()
             || self.shards.has_active()
+            || self.context.resources.arena.needs_sweep()
     }
 
     /// All of a round that comes after receiving.
@@ -200,6 +201,7 @@ impl Worker {
             shard.maintain(message_ns, &mut self.context, &mut self.scratch)
         });
         self.reclaimer.run(&mut self.shards, &self.handoff, &self.shared.memory, &mut self.context);
+        self.context.resources.arena.sweep();
         Ok(())
     }
 

@@ -3,6 +3,7 @@
 use crate::datapath::instances::InstanceTable;
 use crate::datapath::instances::sandboxes::{Sandboxes, SparePool};
 use bytemuck::Zeroable;
+use pool::slice::Stop;
 use switch::Arrival;
 use switch::lookup::ClientKey;
 
@@ -11,6 +12,9 @@ pub type Table = InstanceTable<FakeSandboxes>;
 pub const OVERHEAD: usize = 1000;
 pub const SNAPSHOT_SIZE: usize = 100;
 pub const PARKED_SIZE: usize = 10;
+/// Sandboxes with more memory than this take several slices to park.
+pub const MAX_QUICK_SIZE: usize = 300;
+const SLICES_TO_PARK: usize = 3;
 /// Sandboxes with more memory than this can be neither parked nor reused.
 pub const MAX_REUSABLE_SIZE: usize = 500;
 
@@ -29,10 +33,15 @@ pub fn arrival(client: ClientKey, role: u8) -> Arrival {
 pub struct FakeSandboxes {
     pub handled: u64,
     pub size: usize,
+    /// How many slices an unfinished park has had.
+    pub slices_saved: usize,
+    /// The instance is still in the arena too, as it is until its first turn.
+    pub is_resuming: bool,
 }
 
 impl FakeSandboxes {
-    pub const NEW: Self = Self { handled: 0, size: SNAPSHOT_SIZE };
+    pub const NEW: Self =
+        Self { handled: 0, size: SNAPSHOT_SIZE, slices_saved: 0, is_resuming: false };
 }
 
 pub struct FakeParked {
@@ -42,6 +51,8 @@ pub struct FakeParked {
 #[derive(Default)]
 pub struct FakeArena {
     pub parked: usize,
+    /// The slices of all unfinished parks.
+    pub slices_saved: usize,
 }
 
 impl Sandboxes for FakeSandboxes {
@@ -52,18 +63,29 @@ impl Sandboxes for FakeSandboxes {
         self.size
     }
 
-    fn park(&mut self, arena: &mut FakeArena) -> Option<FakeParked> {
+    fn park(&mut self, arena: &mut FakeArena) -> Result<FakeParked, Stop> {
         if self.size > MAX_REUSABLE_SIZE {
-            return None;
+            return Err(Stop::Failed);
         }
+        if self.size > MAX_QUICK_SIZE && self.slices_saved < SLICES_TO_PARK {
+            self.slices_saved += 1;
+            arena.slices_saved += 1;
+            return Err(Stop::SliceEnded);
+        }
+        self.abandon_transfer(arena);
         arena.parked += 1;
-        Some(FakeParked { handled: self.handled })
+        Ok(FakeParked { handled: self.handled })
     }
 
-    fn resume(&mut self, parked: FakeParked, arena: &mut FakeArena) {
+    fn resume(&mut self, parked: FakeParked) {
         assert_eq!(*self, Self::NEW, "another client's state is still in these sandboxes");
-        arena.parked -= 1;
         self.handled = parked.handled;
+        self.is_resuming = true;
+    }
+
+    fn abandon_transfer(&mut self, arena: &mut FakeArena) {
+        arena.slices_saved -= std::mem::take(&mut self.slices_saved);
+        arena.parked -= usize::from(std::mem::take(&mut self.is_resuming));
     }
 
     fn discard(_: FakeParked, arena: &mut FakeArena) {

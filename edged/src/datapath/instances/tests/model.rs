@@ -3,9 +3,9 @@
 
 use super::fakes::*;
 use crate::datapath::instances::admission::{self, Effort, Match};
-use crate::datapath::instances::parking::{self, IdleLimits, Overdraft};
+use crate::datapath::instances::parking::{self, Overdraft};
 use crate::datapath::instances::pool_policy::{Demand, Headroom, PoolLimits, PoolPolicy};
-use crate::datapath::instances::sandboxes::SparePool;
+use crate::datapath::instances::sandboxes::{Sandboxes, SparePool};
 use crate::datapath::instances::{Attachment, InstanceId, State};
 use crate::tenancy::budget::Pressure;
 use fastrand::Rng;
@@ -103,6 +103,7 @@ impl Simulation {
             }
         }
         let (mut memory, mut in_sandboxes, mut parked) = (0, 0, 0);
+        let (mut slices_saved, mut resuming) = (0, 0);
         for (&id, expected) in &self.model {
             let (state, location) = (expected.state, &self.table[id].location);
             assert_eq!(location.parked().is_some(), State::PARKED.contains(&state));
@@ -115,6 +116,8 @@ impl Simulation {
                 assert_eq!(sandboxes.handled, expected.handled, "the guest lost its state");
                 memory += OVERHEAD + sandboxes.size;
                 in_sandboxes += 1;
+                slices_saved += sandboxes.slices_saved;
+                resuming += usize::from(sandboxes.is_resuming);
             } else if location.parked().is_some() {
                 memory += PARKED_SIZE;
                 parked += 1;
@@ -125,7 +128,8 @@ impl Simulation {
         assert_eq!(self.table.len(), self.model.len());
         assert_eq!(self.table.memory(), memory);
         assert_eq!(self.table.count_in_sandboxes(), in_sandboxes);
-        assert_eq!((self.table.count_parked(), self.arena.parked), (parked, parked));
+        assert_eq!((self.table.count_parked(), self.arena.parked), (parked, parked + resuming));
+        assert_eq!(self.arena.slices_saved, slices_saved);
         assert_eq!(self.pool.existing, in_sandboxes + self.pool.spare(), "sandboxes have leaked");
         if self.policy.limits.chain_parks {
             assert!(self.pool.existing + self.pool.ordered <= self.policy.limits.max_in_sandboxes);
@@ -144,7 +148,7 @@ impl Simulation {
         self.observe();
         let Some(sandboxes) = sandboxes else { return false };
         let had_started = self.table[id].has_started();
-        match self.table.attach(id, sandboxes, &mut self.arena, self.now_ns) {
+        match self.table.attach(id, sandboxes, self.now_ns) {
             Attachment::Started => assert!(!had_started),
             Attachment::Woken { idle_since_ns } => {
                 self.policy.note_wake(idle_since_ns, self.now_ns)
@@ -214,6 +218,7 @@ impl Simulation {
         self.observe();
         let Some(sandboxes) = self.table[id].location.sandboxes_mut() else { return };
         let expected = self.model.get_mut(&id).unwrap();
+        sandboxes.abandon_transfer(&mut self.arena);
         sandboxes.handled += expected.unread;
         expected.handled += std::mem::take(&mut expected.unread);
 
@@ -268,8 +273,7 @@ impl Simulation {
     fn evict(&mut self) {
         let Some(candidate) = parking::next_to_evict(&self.table, Overdraft::Host) else { return };
         assert!(!self.table[candidate.id].state().has_turn_coming(), "a busy instance was evicted");
-        let limits = IdleLimits::SHORT_OF_SANDBOXES;
-        if !parking::park_next(&mut self.table, &mut self.pool, &mut self.arena, limits) {
+        if !parking::park_for_memory(&mut self.table, &mut self.pool, &mut self.arena) {
             self.end(candidate.id);
         }
     }

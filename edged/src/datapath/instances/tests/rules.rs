@@ -59,7 +59,7 @@ impl Fixture {
 
     fn fresh(&mut self) -> InstanceId {
         let id = self.waiting();
-        self.table.attach(id, FakeSandboxes::NEW, &mut self.arena, 0);
+        self.table.attach(id, FakeSandboxes::NEW, 0);
         self.table.mark_scheduled(id);
         id
     }

@@ -5,6 +5,8 @@
 //! The *trampoline* is the host's code in the sandbox, which yields and wipes the registers. This
 //! file has the machine's life cycle. `x86_64/kvm.rs` has its registers and page tables.
 
+mod copies;
+
 use super::{Outcome, Sandbox};
 use crate::arch::kvm as cpu;
 use crate::arena::{LINE, LineVisitor};
@@ -12,9 +14,16 @@ use crate::error::{Error, Step};
 use crate::fault::FaultSite;
 use crate::headroom::MappingReservation;
 use crate::memory::Memory;
+use crate::memory::file::MemoryFile;
+use crate::memory::snapshot::Snapshot;
 use crate::program::sealed_file;
+use crate::slice::{Slice, Stop};
 use crate::{Crash, Fault, Image, clock};
-use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, KVM_MEM_READONLY, kvm_userspace_memory_region};
+use copies::{Copies, MEMORY_SLOT};
+use kvm_bindings::{
+    CpuId, KVM_MAX_CPUID_ENTRIES, KVM_MEM_LOG_DIRTY_PAGES, KVM_MEM_READONLY,
+    kvm_userspace_memory_region,
+};
 use kvm_ioctls::{Kvm, VcpuExit, VcpuFd};
 use memmap2::{MmapOptions, MmapRaw};
 use mma::{Mailbox, abi};
@@ -44,6 +53,7 @@ pub struct MachineConfig {
     cpuid: CpuId,
     program: Arc<MmapRaw>,
     tables: File,
+    memory_size: usize,
 }
 
 impl MachineConfig {
@@ -62,10 +72,8 @@ impl MachineConfig {
         let image = Image::of_code(cpu::trial_code());
         let memory_size = abi::DATA - abi::STACK;
         for features in cpu::FEATURE_SETS {
-            let memory =
-                Memory::new(memory_size, Arc::default()).step("make a sandbox's memory")?;
             let config = Self::with_features(&image, memory_size, features)?;
-            let mut machine = Machine::new(&config, memory)?;
+            let mut machine = Machine::new(&config, Arc::default())?;
             machine.boot()?;
             if machine.run(Duration::MAX) == Outcome::Yielded {
                 return Ok(features);
@@ -86,7 +94,7 @@ impl MachineConfig {
             .map_raw_read_only(&program)
             .step("map the image")?;
         let tables = sealed_file(&cpu::tables(image, memory_size)).step("store page tables")?;
-        Ok(Self { kvm, cpuid, program: Arc::new(program), tables })
+        Ok(Self { kvm, cpuid, program: Arc::new(program), tables, memory_size })
     }
 }
 
@@ -117,7 +125,7 @@ const LOST: FaultSite = FaultSite { fault: Fault::Lost, instruction: 0 };
 pub struct Machine {
     /// Keeps the virtual machine alive. It comes first, so that it is dropped before the memory.
     vcpu: VcpuFd,
-    pub(crate) memory: Memory,
+    pub(crate) memory: Memory<Copies>,
     /// The machine's other two memory regions, which must stay mapped while it lives.
     _program: Arc<MmapRaw>,
     _tables: MmapRaw,
@@ -126,24 +134,29 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub(crate) fn new(config: &MachineConfig, memory: Memory) -> Result<Self, Error> {
+    pub(crate) fn new(config: &MachineConfig, snapshot: Arc<Snapshot>) -> Result<Self, Error> {
         // One mapping for the page tables, and one for the processor's `kvm_run` structure.
         let reserved = MappingReservation::reserve(2).step("create a virtual machine")?;
         let vm = loop {
             match config.kvm.create_vm() {
                 Err(error) if error.errno() == libc::EINTR => {}
-                vm => break vm.step("create a virtual machine")?,
+                vm => break Arc::new(vm.step("create a virtual machine")?),
             }
         };
+        const MAKE_MEMORY: &str = "make a sandbox's memory";
+        let file = MemoryFile::new(config.memory_size, 0).step(MAKE_MEMORY)?;
+        let copies = Copies::new(&vm, &snapshot, &file).step("map the snapshot")?;
+        let logging = if copies.is_some() { KVM_MEM_LOG_DIRTY_PAGES } else { 0 };
+        let memory = Memory::new(file, snapshot, copies).step(MAKE_MEMORY)?;
         // SAFETY: the file is sealed. The copy is private, so no two machines can share a write.
         let tables: MmapRaw =
             unsafe { MmapOptions::new().map_copy(&config.tables) }.step("map page tables")?.into();
         let regions = [
-            (abi::YIELD, &*config.program, KVM_MEM_READONLY),
-            (abi::STACK, &*memory.map, 0),
-            (cpu::TABLES, &tables, 0),
+            (0, abi::YIELD, &*config.program, KVM_MEM_READONLY),
+            (MEMORY_SLOT, abi::STACK, &*memory.file.map, logging),
+            (2, cpu::TABLES, &tables, 0),
         ];
-        for (slot, (address, map, flags)) in (0..).zip(regions) {
+        for (slot, address, map, flags) in regions {
             let region = kvm_userspace_memory_region {
                 slot,
                 flags,
@@ -199,13 +212,13 @@ impl Machine {
         if is_mmio_write && cpu::has_yielded(&mut self.vcpu) {
             Ok(Exit::Yielded)
         } else {
-            Ok(Exit::Faulted(cpu::fault(&mut self.vcpu, &self.memory)))
+            Ok(Exit::Faulted(cpu::fault(&mut self.vcpu, &self.memory.file)))
         }
     }
 
-    /// Whether the registers hold no state of the guest's.
-    fn is_at_rest(&self) -> bool {
-        matches!(self.state, State::New | State::Yielded)
+    /// Fails unless the registers hold no state of the guest's.
+    fn check_at_rest(&self) -> Result<(), Stop> {
+        if matches!(self.state, State::New | State::Yielded) { Ok(()) } else { Err(Stop::Failed) }
     }
 
     fn fail(&mut self, FaultSite { fault, instruction }: FaultSite) -> Outcome {
@@ -216,7 +229,7 @@ impl Machine {
 
 impl Sandbox for Machine {
     fn mailbox(&mut self) -> &mut Mailbox {
-        &mut self.memory.mailbox
+        &mut self.memory.file.mailbox
     }
 
     fn prime(&mut self) -> bool {
@@ -237,7 +250,7 @@ impl Sandbox for Machine {
         let cpu_time = || clock::read(ClockId::CLOCK_THREAD_CPUTIME_ID);
         let cpu_before = match self.state {
             State::Yielded => {
-                self.memory.set_clock();
+                self.memory.file.set_clock();
                 None
             }
             // Reading the CPU clock takes system calls, so only a guest that was preempted is
@@ -268,30 +281,37 @@ impl Sandbox for Machine {
         let cpu::Position { instruction: current, frame } = cpu::position(&mut self.vcpu);
         let frames = match self.state {
             State::New | State::Yielded => Default::default(),
-            State::Preempted => self.memory.backtrace(current, frame),
-            State::Faulted { instruction } => self.memory.backtrace(instruction, frame),
+            State::Preempted => self.memory.file.backtrace(current, frame),
+            State::Faulted { instruction } => self.memory.file.backtrace(instruction, frame),
         };
-        Crash { fault, stage: self.memory.stage(), frames }
+        Crash { fault, stage: self.memory.file.stage(), frames }
     }
 
-    fn recycle(&mut self) -> bool {
-        self.is_at_rest() && self.memory.reset().is_ok()
+    fn recycle(&mut self, slice: &mut Slice) -> Result<(), Stop> {
+        self.check_at_rest()?;
+        self.memory.reset(slice)
     }
 
     fn size(&self) -> usize {
-        self.memory.size
+        self.memory.size()
     }
 
     fn measure(&mut self) {
         let _ = self.memory.measure();
     }
 
-    fn visit_changes(&mut self, visit: LineVisitor) -> bool {
-        self.is_at_rest() && self.memory.visit_changes(visit).is_ok()
+    fn visit_changes(
+        &mut self,
+        next_page: &mut u32,
+        slice: &mut Slice,
+        visit: LineVisitor,
+    ) -> Result<(), Stop> {
+        self.check_at_rest()?;
+        self.memory.visit_changes(next_page, slice, visit)
     }
 
-    fn patch(&mut self, offset: u32, line: &[u8; LINE]) {
-        self.memory.patch(offset, line);
+    fn patch(&mut self, offset: u32, line: &[u8; LINE], slice: &mut Slice) -> Result<(), Stop> {
+        self.memory.patch(offset, line, slice)
     }
 }
 

@@ -5,7 +5,7 @@
 //! `lockdown`. At first the child shares the descriptor table too, so the seccomp listener that the
 //! child makes ends up in the daemon.
 
-use super::lockdown;
+use super::{filters, lockdown};
 use crate::error::{Error, Step};
 use crate::headroom;
 use nix::errno::Errno;
@@ -45,13 +45,14 @@ impl Drop for Child {
     }
 }
 
-/// The two descriptors through which a child gets its files.
+/// The descriptors through which a child gets its files.
 struct Handover<Fd> {
     program: Fd,
     memory: Fd,
+    snapshot: Fd,
 }
 
-/// Two descriptors that are opened for the first sandbox, while low numbers are free, and reused
+/// Descriptors that are opened for the first sandbox, while low numbers are free, and reused
 /// for every later one. A child copies the descriptor table only up to these, and so needs no room
 /// for the daemon's thousands.
 static HANDOVER_FDS: Mutex<Option<Handover<OwnedFd>>> = Mutex::new(None);
@@ -60,24 +61,37 @@ const CHILD_STACK_SIZE: usize = 64 << 10;
 /// The stack on which each child runs until it executes its program.
 static CHILD_STACK: Mutex<[u8; CHILD_STACK_SIZE]> = Mutex::new([0; CHILD_STACK_SIZE]);
 
-/// Starts a process that executes `program`, with `memory` at `lockdown::MEMORY_FD`, pinned to
-/// `cpu`. The process is killed when the calling thread ends.
-pub fn spawn(program: &File, memory: &File, cpu: Option<usize>) -> Result<Child, Error> {
+/// Starts a process that executes `program`, with `memory` at `lockdown::MEMORY_FD` and any
+/// `snapshot` at `lockdown::SNAPSHOT_FD`, pinned to `cpu`. The process is killed when the calling
+/// thread ends.
+pub fn spawn(
+    program: &File,
+    memory: &File,
+    snapshot: Option<&File>,
+    cpu: Option<usize>,
+) -> Result<Child, Error> {
     let mut handover = HANDOVER_FDS.lock().unwrap_or_else(PoisonError::into_inner);
-    let Handover { program: low_program, memory: low_memory } = match &mut *handover {
+    let low = match &mut *handover {
         Some(claimed) => claimed,
         unclaimed => {
             let claim = || program.try_clone().map(OwnedFd::from).step("claim a descriptor");
-            unclaimed.insert(Handover { program: claim()?, memory: claim()? })
+            unclaimed.insert(Handover { program: claim()?, memory: claim()?, snapshot: claim()? })
         }
     };
-    unistd::dup3(program, low_program, OFlag::O_CLOEXEC).step("pass the program")?;
-    unistd::dup3(memory, low_memory, OFlag::O_CLOEXEC).step("pass the memory")?;
+    unistd::dup3(program, &mut low.program, OFlag::O_CLOEXEC).step("pass the program")?;
+    unistd::dup3(memory, &mut low.memory, OFlag::O_CLOEXEC).step("pass the memory")?;
+    if let Some(snapshot) = snapshot {
+        unistd::dup3(snapshot, &mut low.snapshot, OFlag::O_CLOEXEC).step("pass the snapshot")?;
+    }
 
     // The child reports back by writing to these two, in the memory that it shares.
     let mut listener = None;
     let mut failure = None;
-    let fds = Handover { program: low_program.as_raw_fd(), memory: low_memory.as_raw_fd() };
+    let fds = Handover {
+        program: low.program.as_raw_fd(),
+        memory: low.memory.as_raw_fd(),
+        snapshot: low.snapshot.as_raw_fd(),
+    };
     let child = Box::new(|| {
         let Err(error) = become_sandbox(&fds, cpu, &mut listener);
         failure = Some(error);
@@ -88,9 +102,10 @@ pub fn spawn(program: &File, memory: &File, cpu: Option<usize>) -> Result<Child,
     // SAFETY: this thread is suspended until the child has executed or ended, and the child only
     // makes system calls.
     let pid = unsafe { sched::clone(child, &mut *stack, flags, Some(libc::SIGCHLD)) };
-    // Overwrite the memory's descriptor, which would otherwise keep the file alive after the
+    // Overwrite the other descriptors, which would otherwise keep their files alive after the
     // sandbox.
-    let _ = unistd::dup3(program, low_memory, OFlag::O_CLOEXEC);
+    let _ = unistd::dup3(program, &mut low.memory, OFlag::O_CLOEXEC);
+    let _ = unistd::dup3(program, &mut low.snapshot, OFlag::O_CLOEXEC);
     let pid = pid.step("start a process")?;
 
     // SAFETY: the child made this descriptor in the table that it shared with this process.
@@ -110,7 +125,7 @@ pub fn spawn(program: &File, memory: &File, cpu: Option<usize>) -> Result<Child,
 /// The child's side of `spawn`, which returns only if it fails. It runs in the daemon's memory, so
 /// it must not allocate.
 fn become_sandbox(
-    &Handover { program, memory }: &Handover<RawFd>,
+    &Handover { program, memory, snapshot }: &Handover<RawFd>,
     cpu: Option<usize>,
     listener: &mut Option<RawFd>,
 ) -> Result<Infallible, Error> {
@@ -131,7 +146,7 @@ fn become_sandbox(
             .step("pin a process")?;
     }
 
-    let filter = lockdown::NOTIFY_FILTER;
+    let filter = filters::NOTIFY_FILTER;
     let filter = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_ptr().cast_mut() };
     let arguments = [c"edgectl-sandbox".as_ptr(), ptr::null()];
     // SAFETY: every pointer is to a live value of the type that the call takes. Descriptors are
@@ -143,7 +158,7 @@ fn become_sandbox(
         *listener =
             Some(Errno::result(fd).step("install a seccomp filter with a listener")? as RawFd);
         // This call gives the child a descriptor table of its own, with only the low descriptors.
-        let first_unwanted = program.max(memory) + 1;
+        let first_unwanted = program.max(memory).max(snapshot) + 1;
         let closed = libc::syscall(
             libc::SYS_close_range,
             first_unwanted,
@@ -152,6 +167,7 @@ fn become_sandbox(
         );
         Errno::result(closed).step("close descriptors (this needs Linux 5.9)")?;
         Errno::result(libc::dup2(memory, lockdown::MEMORY_FD)).step("pass the memory")?;
+        Errno::result(libc::dup2(snapshot, lockdown::SNAPSHOT_FD)).step("pass the snapshot")?;
         headroom::prefer_as_oom_victim();
         let no_environment = &arguments[1]; // a list with only its closing null
         libc::syscall(

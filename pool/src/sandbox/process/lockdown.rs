@@ -1,4 +1,4 @@
-//! Builds the executable of a `process` sandbox, and its seccomp filters.
+//! Builds the executable of a `process` sandbox, and the system calls that lock the process down.
 //!
 //! The executable is the trampoline (the host's code for entering and leaving the guest), the image
 //! and a table of system calls. At boot the trampoline makes those calls, which unmap everything
@@ -6,21 +6,36 @@
 //! then yields, which gives the processor back to the daemon. All of this happens before the
 //! image's first instruction.
 
+use super::filters::strict_filter;
 use crate::fault::FaultSite;
+use crate::memory::file::MemoryFile;
 use crate::program::{ISOLATION_DATA, PROGRAM, Program, Region, Trampoline, read_only_regions};
 use crate::{Fault, Image, arch};
-use libc::{c_int, sock_filter};
+use libc::c_int;
 use mma::abi::{self, PAGE};
 use nix::sys::signal::Signal::{self, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP, SIGXCPU};
-use std::mem::offset_of;
 
 /// The system call that stands for a yield. The daemon answers it, so the kernel never runs it.
 ///
 /// It has to be a call that a container's seccomp profile allows, because an outer filter's refusal
-/// outranks a notification. Nothing else may make it between `NOTIFY_FILTER` and the first yield.
+/// outranks a notification. Nothing else may make it between the first filter and the first yield.
 pub const YIELD: u32 = libc::SYS_getppid as u32;
-/// The descriptor at which the new process finds its memory file.
+/// The descriptors at which the new process finds its memory file, and a shared snapshot's file.
 pub const MEMORY_FD: c_int = 0;
+pub const SNAPSHOT_FD: c_int = 1;
+/// Where those two files are mapped with no access, if the snapshot is shared. The process keeps no
+/// descriptor, so it maps parts of the files by duplicating these mappings.
+pub const MEMORY_SOURCE: usize = 1 << 32;
+pub const SNAPSHOT_SOURCE: usize = 2 << 32;
+/// Where the host leaves a list of `Remap`s for the trampoline: in the stack, which holds no state
+/// once a guest has yielded. The list ends with a `source` of 0, whose `len` is a receipt that the
+/// trampoline gives back.
+pub const REMAP_LIST: usize = abi::CONTROL - PAGE;
+/// Where the host leaves the `Remap` that answers a fault: in a part of the control block's page
+/// that the guest has no use for.
+pub const FAULT_REMAP: usize = abi::CONTROL + 0x100;
+/// Where the trampoline has the kernel write the set of blocked signals.
+pub const BLOCKED_SIGNALS: usize = FAULT_REMAP + 0x40;
 /// The signal that the host sends to learn where a preempted guest is, for a crash report.
 pub const PROBE: Signal = SIGXCPU;
 /// The signals that the trampoline handles. All others are blocked.
@@ -30,6 +45,13 @@ pub const FAULT_ADDRESS: usize = 16;
 
 /// Where the structures go that the boot-time system calls point to: after the table of calls.
 const CALL_STRUCTURES: usize = ISOLATION_DATA + 0x800;
+
+/// Where the calls go that differ between a group's sandboxes, and then their strict filter. The
+/// host wipes this page before the guest first runs.
+pub const OWN_CALLS: usize = abi::CONTROL - PAGE;
+const OWN_FILTER: usize = OWN_CALLS + 0x200;
+
+const SHARED: usize = (libc::MAP_SHARED | libc::MAP_FIXED) as usize;
 
 // Linux's own numbers, which the `libc` crate lacks.
 const SA_RESTORER: c_int = 0x0400_0000;
@@ -43,72 +65,8 @@ unsafe extern "C" {
     safe static edged_process_features: u8;
     safe static edged_process_boot: u8;
     safe static edged_process_handler: u8;
+    safe static edged_process_faulted: u8;
     safe static edged_process_end: u8;
-}
-
-/// A BPF instruction that loads the 32 bits at `offset` in `seccomp_data`.
-const fn load(offset: usize) -> sock_filter {
-    sock_filter {
-        code: (libc::BPF_LD | libc::BPF_W | libc::BPF_ABS) as u16,
-        jt: 0,
-        jf: 0,
-        k: offset as u32,
-    }
-}
-
-/// A BPF instruction that skips `skip` instructions, unless the last load gave `value`.
-const fn skip_unless_equal(value: u32, skip: u8) -> sock_filter {
-    sock_filter {
-        code: (libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K) as u16,
-        jt: 0,
-        jf: skip,
-        k: value,
-    }
-}
-
-/// A BPF instruction that ends the filter.
-const fn verdict(action: u32) -> sock_filter {
-    sock_filter { code: (libc::BPF_RET | libc::BPF_K) as u16, jt: 0, jf: 0, k: action }
-}
-
-/// The first of a sandbox's two filters, which turns `YIELD` into a notification to the daemon.
-/// `spawn` installs it to get the listener. This filter allows every other call, but
-/// `strict_filter` later forbids them, and the stricter verdict wins.
-pub const NOTIFY_FILTER: [sock_filter; 5] = [
-    // This load is only for speed. Linux emulates each new filter for every system call number, to
-    // cache the calls that are always allowed. A load of anything but the number or the
-    // architecture ends each emulation at once, and leaves no call to emulate for the strict filter
-    // either.
-    load(offset_of!(libc::seccomp_data, instruction_pointer)),
-    load(offset_of!(libc::seccomp_data, nr)),
-    skip_unless_equal(YIELD, 1),
-    verdict(libc::SECCOMP_RET_USER_NOTIF),
-    verdict(libc::SECCOMP_RET_ALLOW),
-];
-
-/// The second filter. It allows only `YIELD`, in 64-bit mode, from the trampoline's one instruction
-/// before the address `resume`. Any other call raises SIGSYS.
-fn strict_filter(resume: u32) -> [u64; 10] {
-    let instruction = offset_of!(libc::seccomp_data, instruction_pointer);
-    // Each failed comparison skips to the last instruction.
-    [
-        load(offset_of!(libc::seccomp_data, arch)),
-        skip_unless_equal(arch::process::AUDIT_ARCH, 7),
-        load(offset_of!(libc::seccomp_data, nr)),
-        skip_unless_equal(YIELD, 5),
-        load(instruction), // the low half
-        skip_unless_equal(resume, 3),
-        load(instruction + 4), // the high half
-        skip_unless_equal(0, 1),
-        verdict(libc::SECCOMP_RET_ALLOW),
-        verdict(libc::SECCOMP_RET_TRAP),
-    ]
-    .map(encode)
-}
-
-/// A BPF instruction as it lies in memory.
-fn encode(sock_filter { code, jt, jf, k }: sock_filter) -> u64 {
-    u64::from(code) | u64::from(jt) << 16 | u64::from(jf) << 24 | u64::from(k) << 32
 }
 
 /// The trampoline of `process`.
@@ -120,6 +78,30 @@ pub fn trampoline() -> Trampoline {
     }
 }
 
+/// The addresses after the trampoline's two instructions that may make the `YIELD` call.
+pub struct Sites {
+    /// After the yield itself.
+    pub resume: u64,
+    /// After the report of a fault.
+    pub faulted: u64,
+}
+
+pub fn sites() -> Sites {
+    let trampoline = trampoline();
+    Sites {
+        resume: trampoline.address(&edged_process_resume),
+        faulted: trampoline.address(&edged_process_faulted),
+    }
+}
+
+/// A row of a table of calls: a number and six arguments. The number 0 ends the table, and its
+/// argument is the address of the next table, or 0.
+fn call(number: libc::c_long, arguments: &[usize]) -> [usize; 7] {
+    let mut row = [number as usize, 0, 0, 0, 0, 0, 0];
+    row[1..][..arguments.len()].copy_from_slice(arguments);
+    row
+}
+
 /// Turns `program`, the trampoline and image as `Trampoline::program` laid them out, into an ELF
 /// executable: adds the header, and the system calls to make at boot.
 pub fn executable(mut program: Program, image: &Image, memory_size: usize) -> Vec<u8> {
@@ -127,15 +109,12 @@ pub fn executable(mut program: Program, image: &Image, memory_size: usize) -> Ve
     put_elf_header(&mut program, image, trampoline.address(&edged_process_boot));
 
     // First the structures that the calls point to. Each `put` returns the next one's address.
-    let filter = strict_filter(trampoline.address(&edged_process_resume) as u32);
-    let filter_header = program.put(CALL_STRUCTURES, &filter);
-    // A `sock_fprog`: the length, and the instructions.
-    let fault_stack = program.put(filter_header, &[filter.len(), CALL_STRUCTURES]);
+    let fault_stack = CALL_STRUCTURES;
     // A `stack_t`: the base, flags and size.
     let action = program.put(fault_stack, &[abi::FAULT_STACK, 0, abi::DATA - abi::FAULT_STACK]);
-    // Two of the kernel's `sigaction`: the handler, flags, restorer and mask. The handler never
-    // returns, so its signal stays blocked, and a second such fault kills the process. The
-    // trampoline relies on that to end itself. Only SIGTRAP may come again, so its action has
+    // Two of the kernel's `sigaction`: the handler, flags, restorer and mask. A signal is blocked
+    // while its handler runs, so a second such fault kills the process. The trampoline relies on
+    // that to end itself. It leaves SIGTRAP's handler without a return, so that action has
     // `SA_NODEFER`.
     let flags = (libc::SA_SIGINFO | libc::SA_ONSTACK | SA_RESTORER) as u64;
     let handler = trampoline.address(&edged_process_handler);
@@ -146,30 +125,51 @@ pub fn executable(mut program: Program, image: &Image, memory_size: usize) -> Ve
     // sets.
     let no_capabilities = program.put(capability_header, &[CAPABILITY_VERSION_3, 0]);
 
-    // Then the table of calls. Each row is a number and six arguments, and the number 0 ends it.
     let end = abi::STACK + memory_size;
     let writable = (libc::PROT_READ | libc::PROT_WRITE) as usize;
-    let shared = (libc::MAP_SHARED | libc::MAP_FIXED) as usize;
-    let mut next = ISOLATION_DATA;
-    let mut call = |number: libc::c_long, arguments: &[usize]| {
-        let first_argument = program.put(next, &[number]);
-        program.put(first_argument, arguments);
-        next = first_argument + 6 * size_of::<usize>();
-    };
-    // Above the guest's memory are the stack and the vDSO that the kernel mapped.
-    call(libc::SYS_munmap, &[end, arch::process::user_space_end() - end]);
-    call(libc::SYS_mmap, &[abi::STACK, memory_size, writable, shared, MEMORY_FD as usize]);
-    call(libc::SYS_close_range, &[0, u32::MAX as usize]);
-    call(libc::SYS_capset, &[capability_header, no_capabilities]);
-    call(libc::SYS_prctl, &[libc::PR_SET_DUMPABLE as usize, 0]);
-    call(libc::SYS_sigaltstack, &[fault_stack]);
-
+    let mut calls = vec![
+        // Above the guest's memory are the stack and the vDSO that the kernel mapped.
+        call(libc::SYS_munmap, &[end, arch::process::user_space_end() - end]),
+        call(libc::SYS_mmap, &[abi::STACK, memory_size, writable, SHARED, MEMORY_FD as usize]),
+        call(libc::SYS_capset, &[capability_header, no_capabilities]),
+        call(libc::SYS_prctl, &[libc::PR_SET_DUMPABLE as usize, 0]),
+        call(libc::SYS_sigaltstack, &[fault_stack]),
+    ];
     for signal in SIGNALS {
         let action = if signal == SIGTRAP { trap_action } else { action };
-        call(libc::SYS_rt_sigaction, &[signal as usize, action, 0, KERNEL_SIGSET_SIZE]);
+        calls.push(call(libc::SYS_rt_sigaction, &[signal as usize, action, 0, KERNEL_SIGSET_SIZE]));
     }
-    call(libc::SYS_seccomp, &[libc::SECCOMP_SET_MODE_FILTER as usize, 0, filter_header]);
+    calls.push(call(0, &[OWN_CALLS]));
+    program.put(ISOLATION_DATA, &calls);
     program.0
+}
+
+/// Writes the last of a new process's calls into its memory. `shared_size` is the size of a shared
+/// snapshot's file, or 0. `key` is what the strict filter asks of the calls that remap.
+pub fn put_own_calls(memory: &MemoryFile, shared_size: usize, key: u64) {
+    let filter = strict_filter(&sites(), key);
+    memory.write(OWN_FILTER, filter);
+    // A `sock_fprog`: the length, and the instructions.
+    let filter_header = OWN_FILTER + size_of_val(&filter);
+    memory.write(filter_header, [filter.len(), OWN_FILTER]);
+
+    let mut calls = Vec::new();
+    if shared_size > 0 {
+        for (address, size, fd) in [
+            (MEMORY_SOURCE, memory.map.len(), MEMORY_FD),
+            (SNAPSHOT_SOURCE, shared_size, SNAPSHOT_FD),
+        ] {
+            let no_access = libc::PROT_NONE as usize;
+            calls.push(call(libc::SYS_mmap, &[address, size, no_access, SHARED, fd as usize]));
+        }
+    }
+    calls.push(call(libc::SYS_close_range, &[0, u32::MAX as usize]));
+    calls
+        .push(call(libc::SYS_seccomp, &[libc::SECCOMP_SET_MODE_FILTER as usize, 0, filter_header]));
+    calls.push(call(0, &[0]));
+    for (index, row) in calls.into_iter().enumerate() {
+        memory.write(OWN_CALLS + index * size_of_val(&row), row);
+    }
 }
 
 fn put_elf_header(program: &mut Program, image: &Image, entry: u64) {

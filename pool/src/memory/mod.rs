@@ -1,0 +1,290 @@
+//! The writable memory of a `process` or `kvm` guest: resets it to the snapshot, and compares it
+//! with the snapshot for parking.
+//!
+//! A sandbox *owns* only some of its pages, and the rest cannot differ from the snapshot. It owns:
+//!
+//! - the pages of its memory `file`, which the kernel lists;
+//! - its *copies* of a shared `snapshot`'s pages. Each isolation has its own `PageCopies`, which
+//!   learns of a copy from the kernel, or makes the copy itself.
+//!
+//! So a reset covers everything that a guest has written, and relies on nothing that the guest says.
+//!
+//! An *address* is the guest's. An *offset* is the address less `abi::STACK`, and a page's *number*
+//! is its offset divided by the page size.
+
+pub(crate) mod file;
+mod kept;
+pub(crate) mod page_set;
+pub(crate) mod snapshot;
+
+use crate::arena::{LINE, LineVisitor};
+use crate::slice::{Slice, Stop, cost};
+use file::MemoryFile;
+use kept::{KeptPages, MAX_KEPT_PAGES};
+use mma::abi::{self, PAGE};
+use nix::errno::Errno;
+use page_set::PageSet;
+use snapshot::Snapshot;
+use std::{ops::Range, sync::Arc};
+
+pub(crate) type Page = [u8; PAGE];
+const ZERO_PAGE: Page = [0; PAGE];
+/// The number of the first page of the globals. The pages below it hold no state once a guest has
+/// yielded.
+const FIRST_DATA_PAGE: usize = (abi::DATA - abi::STACK) / PAGE;
+
+/// The addresses of the pages that every guest touches: the top of the stack, and the first page of
+/// each ring. They are faulted in before the first client comes, and never given up.
+pub(crate) const HOT_PAGES: [usize; 3] =
+    [abi::CONTROL - PAGE, abi::CONTROL, abi::OUTBOX / PAGE * PAGE];
+
+/// A sandbox's own copies of a shared snapshot's pages.
+pub(crate) trait PageCopies {
+    /// The numbers of the pages that have a copy, as of the last `refresh`.
+    fn pages(&self) -> &PageSet;
+
+    /// Finds any copies that the guest has made. Returns how many of all the copies are not pages
+    /// of the memory file.
+    fn refresh(&mut self) -> nix::Result<usize>;
+
+    /// Which page of the host's mapping of the memory file holds the copy of this page.
+    fn place(&self, page: usize) -> usize;
+
+    /// Makes a copy of a page that has none, and perhaps of its neighbours. Returns how many pages
+    /// were copied.
+    fn add(&mut self, file: &MemoryFile, page: usize) -> nix::Result<usize>;
+
+    /// Frees the copies of `pages`, which are in one chunk. The guest then sees the snapshot there.
+    fn remove(&mut self, file: &MemoryFile, pages: Range<usize>) -> nix::Result<()>;
+}
+
+/// How far a reset has got.
+#[derive(Clone, Copy)]
+enum Reset {
+    /// It is adding the last client's new pages to the kept ones, and has looked below this page.
+    Listing(usize),
+    /// It has restored the kept pages before this index.
+    Restoring(usize),
+}
+
+pub(crate) struct Memory<C> {
+    pub file: MemoryFile,
+    /// `None` unless the snapshot is shared.
+    pub copies: Option<C>,
+    snapshot: Arc<Snapshot>,
+    /// The pages that the sandbox owned after its last reset.
+    kept: KeptPages,
+    reset: Reset,
+    /// How many pages the sandbox owned when the host last looked.
+    owned: usize,
+    /// The page of the last `patch`.
+    patched_page: usize,
+}
+
+impl<C: PageCopies> Memory<C> {
+    /// Starts an empty `file` from `snapshot`. The caller maps a shared snapshot over the file.
+    pub fn new(file: MemoryFile, snapshot: Arc<Snapshot>, copies: Option<C>) -> nix::Result<Self> {
+        let kept = KeptPages::new(file.guest_size / PAGE);
+        let mut memory = Self {
+            file,
+            copies,
+            snapshot: snapshot.clone(),
+            kept,
+            reset: Reset::Listing(0),
+            owned: 0,
+            patched_page: 0,
+        };
+        let hot_pages = HOT_PAGES.into_iter().map(|address| (address - abi::STACK) / PAGE);
+        for page in snapshot.copied_pages().chain(hot_pages) {
+            memory.restore(page)?;
+        }
+        memory.owned = memory.file.count_pages()?;
+        Ok(memory)
+    }
+
+    /// The bytes in the pages that the sandbox owned when the host last looked.
+    pub fn size(&self) -> usize {
+        self.owned * PAGE
+    }
+
+    /// Brings `size` up to date.
+    pub fn measure(&mut self) -> nix::Result<()> {
+        let outside_file = self.copies.as_mut().map_or(Ok(0), C::refresh)?;
+        self.owned = self.file.count_pages()? + outside_file;
+        Ok(())
+    }
+
+    /// Whether `kept` has every page that the sandbox owned at the last `measure`. A guest can only
+    /// add pages, so a list of the right length is complete.
+    fn is_listed(&self) -> bool {
+        self.owned == self.kept.len()
+    }
+
+    /// The first page, from `from` on, that the sandbox owned at the last `measure`.
+    fn next_owned(&self, from: usize, slice: &mut Slice) -> Result<Option<usize>, Stop> {
+        slice.spend(cost::PAGE)?;
+        let kept = self.kept.next(from);
+        if kept == Some(from) || self.is_listed() {
+            return Ok(kept);
+        }
+        slice.charge(cost::SEEK);
+        let in_file = self.file.next_page(from)?;
+        let before = from..in_file.unwrap_or(usize::MAX);
+        Ok(self.copies.as_ref().and_then(|copies| copies.pages().first_in(before)).or(in_file))
+    }
+
+    /// The contents of a page that the sandbox owns, and what the snapshot has there.
+    fn page_and_original(&mut self, page: usize) -> nix::Result<(&mut Page, Option<&Page>)> {
+        let place = match &self.copies {
+            Some(copies) if copies.pages().contains(page) => copies.place(page),
+            _ => page,
+        };
+        Ok((self.file.page(place)?, self.snapshot.page(page)))
+    }
+
+    fn restore(&mut self, page: usize) -> nix::Result<()> {
+        match self.page_and_original(page)? {
+            (contents, Some(original)) => contents.copy_from_slice(original),
+            (contents, None) => contents.fill(0),
+        }
+        Ok(())
+    }
+
+    /// Makes the memory equal the snapshot again. After `Stop::Failed`, the memory must not be used.
+    pub fn reset(&mut self, slice: &mut Slice) -> Result<(), Stop> {
+        if let Reset::Listing(from) = self.reset {
+            self.list_new_pages(from, slice)?;
+            self.kept.begin_pass();
+            self.reset = Reset::Restoring(0);
+        }
+        let mut unwanted = 0..0;
+        let restored = self.restore_kept_pages(&mut unwanted, slice);
+        self.give_up(unwanted, slice)?;
+        restored?;
+        self.kept.end_pass();
+        self.owned = self.kept.len();
+        self.reset = Reset::Listing(0);
+        self.patched_page = 0;
+        self.file.mailbox.inbox.rewind();
+        self.file.mailbox.outbox.rewind();
+        Ok(())
+    }
+
+    fn list_new_pages(&mut self, mut from: usize, slice: &mut Slice) -> Result<(), Stop> {
+        self.measure()?;
+        if self.owned > MAX_KEPT_PAGES {
+            return Err(Stop::Failed);
+        }
+        while !self.is_listed()
+            && let Some(page) = self.next_owned(from, slice)?
+        {
+            if !self.kept.add(page) {
+                return Err(Stop::Failed);
+            }
+            from = page + 1;
+            self.reset = Reset::Listing(from);
+        }
+        Ok(())
+    }
+
+    /// Restores each kept page, or gives it up. The pages to give up are collected into runs, and
+    /// the last run is left in `unwanted`.
+    fn restore_kept_pages(
+        &mut self,
+        unwanted: &mut Range<usize>,
+        slice: &mut Slice,
+    ) -> Result<(), Stop> {
+        while let Reset::Restoring(index) = self.reset
+            && let Some(page) = self.kept.page(index)
+        {
+            slice.spend(cost::PAGE)?;
+            if self.kept.is_check_due(index) && self.can_give_up(page, slice)? {
+                self.kept.give_up(index);
+                let starts_chunk = page.is_multiple_of(snapshot::CHUNK_PAGES);
+                if page != unwanted.end || starts_chunk {
+                    self.give_up(std::mem::replace(unwanted, page..page), slice)?;
+                }
+                unwanted.end = page + 1;
+            } else {
+                self.restore(page)?;
+            }
+            self.reset = Reset::Restoring(index + 1);
+        }
+        Ok(())
+    }
+
+    /// Whether the last client left a page as it was, and the guest can do without owning it.
+    fn can_give_up(&mut self, page: usize, slice: &mut Slice) -> nix::Result<bool> {
+        if self.snapshot.is_copied(page) || HOT_PAGES.contains(&(abi::STACK + page * PAGE)) {
+            return Ok(false);
+        }
+        slice.charge(cost::PAGE);
+        let (contents, original) = self.page_and_original(page)?;
+        Ok(contents == original.unwrap_or(&ZERO_PAGE))
+    }
+
+    /// Frees a run of pages that are in one chunk.
+    fn give_up(&mut self, pages: Range<usize>, slice: &mut Slice) -> nix::Result<()> {
+        if pages.is_empty() {
+            return Ok(());
+        }
+        slice.charge(cost::REMAP);
+        match &mut self.copies {
+            Some(copies) if self.snapshot.is_shared(pages.start) => {
+                copies.remove(&self.file, pages)
+            }
+            _ => self.file.free(pages),
+        }
+    }
+
+    /// Passes `visit` each 64-byte line of the globals and the heap that differs from the snapshot,
+    /// in ascending order, and fails if `visit` refuses one. `next_page` is 0 at first, and keeps
+    /// the position between slices.
+    pub fn visit_changes(
+        &mut self,
+        next_page: &mut u32,
+        slice: &mut Slice,
+        visit: LineVisitor,
+    ) -> Result<(), Stop> {
+        /// Storing this many lines takes about as long as comparing a page.
+        const LINES_PER_UNIT: u32 = 6;
+
+        self.measure()?;
+        while let Some(page) = self.next_owned(FIRST_DATA_PAGE.max(*next_page as usize), slice)? {
+            let (contents, original) = self.page_and_original(page)?;
+            let (lines, _) = contents.as_chunks::<LINE>();
+            let (original_lines, _) = original.unwrap_or(&ZERO_PAGE).as_chunks::<LINE>();
+            let mut changed = 0;
+            for (n, (line, original_line)) in lines.iter().zip(original_lines).enumerate() {
+                if line != original_line {
+                    changed += 1;
+                    if !visit((page * PAGE + n * LINE) as u32, line) {
+                        return Err(Stop::Failed);
+                    }
+                }
+            }
+            slice.charge(cost::PAGE + changed / LINES_PER_UNIT);
+            *next_page = page as u32 + 1;
+        }
+        Ok(())
+    }
+
+    /// Writes one line from `visit_changes`, unless the slice has ended.
+    pub fn patch(&mut self, offset: u32, line: &[u8; LINE], slice: &mut Slice) -> Result<(), Stop> {
+        let page = offset as usize / PAGE;
+        if page != self.patched_page {
+            slice.spend(if self.kept.contains(page) { 2 * cost::PAGE } else { cost::NEW_PAGE })?;
+            if let Some(copies) = &mut self.copies
+                && self.snapshot.is_shared(page)
+                && !copies.pages().contains(page)
+            {
+                let copied = copies.add(&self.file, page)?;
+                slice.charge(cost::REMAP + copied as u32 * cost::NEW_PAGE);
+            }
+            self.patched_page = page;
+        }
+        let (lines, _) = self.page_and_original(page)?.0.as_chunks_mut();
+        *lines.get_mut(offset as usize % PAGE / LINE).ok_or(Errno::EFAULT)? = *line;
+        Ok(())
+    }
+}

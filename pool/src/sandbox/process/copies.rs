@@ -1,0 +1,181 @@
+//! Copy-on-write for a shared snapshot under `process`, done by the host.
+//!
+//! The process maps the snapshot read-only, so a guest's first write to a page faults, and the
+//! trampoline reports that. The host copies the page into the sandbox's memory file, and has the
+//! trampoline map the copy in the page's place.
+//!
+//! The kernel's own copy-on-write would make the copy sooner. But finding its copies means reading
+//! the process's page tables, which takes as long as the snapshot is large, and the host could not
+//! reach them with a plain `memcpy`.
+//!
+//! Copies are kept after the guest's part of the memory file. Each chunk of the snapshot gets its
+//! place there when it is first written, so scattered copies need few of the host's page tables.
+
+use super::lockdown::{MEMORY_SOURCE, SNAPSHOT_SOURCE};
+use crate::memory::PageCopies;
+use crate::memory::file::MemoryFile;
+use crate::memory::page_set::PageSet;
+use crate::memory::snapshot::{CHUNK_PAGES, SharedPages, Snapshot};
+use bytemuck::{Pod, Zeroable};
+use mma::abi::{self, PAGE};
+use nix::errno::Errno;
+use std::{ops::Range, os::unix::fs::FileExt, sync::Arc};
+
+/// The most remappings that wait for the trampoline. They fit in the top page of the stack.
+pub const MAX_REMAPS: usize = 100;
+/// Once a sandbox has this many copies, the rest of a chunk is copied along with each page. That
+/// keeps its process within the default `vm.max_map_count`, however it scatters its writes.
+const MAX_SINGLE_COPIES: usize = 16_384;
+
+/// An order to the trampoline: to map, at `target`, what the process has at `source`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Remap {
+    pub source: usize,
+    pub len: usize,
+    pub target: usize,
+    pub protection: usize,
+}
+
+impl Remap {
+    fn new(source: usize, pages: Range<usize>, protection: libc::c_int) -> Self {
+        let target = abi::STACK + pages.start * PAGE;
+        Self { source, len: pages.len() * PAGE, target, protection: protection as usize }
+    }
+
+    fn of_snapshot(first_in_file: usize, pages: Range<usize>) -> Self {
+        Self::new(SNAPSHOT_SOURCE + first_in_file * PAGE, pages, libc::PROT_READ)
+    }
+}
+
+pub struct Copies {
+    snapshot: Arc<Snapshot>,
+    pages: PageSet,
+    /// For each chunk of the guest's memory, the memory file's page at which its copies start; or 0.
+    places: Box<[u32]>,
+    /// The first page of the memory file that no chunk has been given.
+    next_place: usize,
+    /// The pages that were copied last.
+    last: Range<usize>,
+    /// What the trampoline must do before the guest runs again.
+    pub remaps: Vec<Remap>,
+}
+
+impl Copies {
+    /// The bytes that a memory file needs, after the guest's, for the copies of `snapshot`.
+    pub fn room(snapshot: &Snapshot) -> usize {
+        snapshot.shared_size().next_multiple_of(CHUNK_PAGES * PAGE)
+    }
+
+    /// `None` unless the snapshot is shared. The first remappings put the snapshot in place.
+    pub fn new(snapshot: &Arc<Snapshot>, guest_size: usize) -> Option<Self> {
+        let guest_pages = guest_size / PAGE;
+        let extents = snapshot.shared.as_ref()?.extents.iter();
+        let mut remaps = Vec::with_capacity(MAX_REMAPS);
+        remaps.extend(extents.map(|it| Remap::of_snapshot(it.first_in_file, it.pages.clone())));
+        Some(Self {
+            snapshot: snapshot.clone(),
+            pages: PageSet::new(guest_pages),
+            places: vec![0; guest_pages.div_ceil(CHUNK_PAGES)].into(),
+            next_place: guest_pages,
+            last: 0..0,
+            remaps,
+        })
+    }
+
+    fn shared(&self) -> nix::Result<&SharedPages> {
+        self.snapshot.shared.as_ref().ok_or(Errno::EFAULT)
+    }
+
+    /// Handles a guest's fault at `address`. Returns the remapping that lets the guest write there,
+    /// or `None` if the fault had another cause.
+    pub fn on_fault(&mut self, file: &MemoryFile, address: usize) -> nix::Result<Option<Remap>> {
+        let page = address.wrapping_sub(abi::STACK) / PAGE;
+        if self.snapshot.is_shared(page) && !self.pages.contains(page) {
+            self.copy(file, page)?;
+        }
+        // A process that is stopped as it is answered loses the answer, and reports the fault again.
+        Ok((self.last.contains(&page) && self.pages.contains(page)).then(|| self.remap_of_last()))
+    }
+
+    /// The pages to copy for a write to `page`. They are in one chunk, and none has a copy.
+    fn pages_to_copy(&self, page: usize) -> Range<usize> {
+        let chunk_start = page / CHUNK_PAGES * CHUNK_PAGES;
+        let wanted = if self.pages.len() >= MAX_SINGLE_COPIES {
+            chunk_start..chunk_start + CHUNK_PAGES
+        } else if page == self.last.end {
+            // The guest seems to be writing through its memory, so each copy is twice the last.
+            page..(page + 2 * self.last.len()).min(chunk_start + CHUNK_PAGES)
+        } else {
+            page..page + 1
+        };
+        let is_wanted =
+            |other: &usize| self.snapshot.is_shared(*other) && !self.pages.contains(*other);
+        let below = (wanted.start..page).rev().take_while(is_wanted).count();
+        let above = (page + 1..wanted.end).take_while(is_wanted).count();
+        page - below..page + 1 + above
+    }
+
+    /// Copies `page`, and perhaps its neighbours, and sets `last` to them.
+    fn copy(&mut self, file: &MemoryFile, page: usize) -> nix::Result<()> {
+        let pages = self.pages_to_copy(page);
+        let place = &mut self.places[page / CHUNK_PAGES];
+        if *place == 0 {
+            *place = self.next_place as u32;
+            self.next_place += CHUNK_PAGES;
+        }
+        let shared = self.shared()?;
+        let first = shared.place_in_file(pages.start).ok_or(Errno::EFAULT)?;
+        let originals = shared.contents()[first..][..pages.len()].as_flattened();
+        // Unlike a write through the mapping, this returns an error if memory has run out.
+        let offset = (self.place(pages.start) * PAGE) as u64;
+        file.file.write_all_at(originals, offset).map_err(|_| Errno::ENOMEM)?;
+        self.pages.insert(pages.clone());
+        self.last = pages;
+        Ok(())
+    }
+
+    fn remap_of_last(&self) -> Remap {
+        let source = MEMORY_SOURCE + self.place(self.last.start) * PAGE;
+        Remap::new(source, self.last.clone(), libc::PROT_READ | libc::PROT_WRITE)
+    }
+
+    fn order(&mut self, remap: Remap) -> nix::Result<()> {
+        if self.remaps.len() == MAX_REMAPS {
+            return Err(Errno::ENOSPC);
+        }
+        self.remaps.push(remap);
+        Ok(())
+    }
+}
+
+impl PageCopies for Copies {
+    fn pages(&self) -> &PageSet {
+        &self.pages
+    }
+
+    fn refresh(&mut self) -> nix::Result<usize> {
+        Ok(0) // the host makes every copy, in the memory file
+    }
+
+    fn place(&self, page: usize) -> usize {
+        self.places[page / CHUNK_PAGES] as usize + page % CHUNK_PAGES
+    }
+
+    fn add(&mut self, file: &MemoryFile, page: usize) -> nix::Result<usize> {
+        self.copy(file, page)?;
+        self.order(self.remap_of_last())?;
+        Ok(self.last.len())
+    }
+
+    fn remove(&mut self, file: &MemoryFile, pages: Range<usize>) -> nix::Result<()> {
+        let first = self.shared()?.place_in_file(pages.start).ok_or(Errno::EFAULT)?;
+        self.order(Remap::of_snapshot(first, pages.clone()))?;
+        let place = self.place(pages.start);
+        file.free(place..place + pages.len())?;
+        self.pages.remove(pages);
+        // `on_fault` must never map a page that has no copy.
+        self.last = 0..0;
+        Ok(())
+    }
+}

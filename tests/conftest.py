@@ -13,7 +13,7 @@ import pytest
 from frames import read_pcap, write_pcap
 from hosts import Node, bundled
 from links import Link, Wire
-from support import BRIEF, ISOLATIONS, ON_ARM, ROOT, SERVICE, STAGES, STAND_IN, need
+from support import BRIEF, ISOLATIONS, ON_ARM, SERVICE, STAGES, STAND_IN, copy_examples, need
 
 from edgectl._internal import daemon
 from edgectl._internal.places import LIBS
@@ -182,7 +182,7 @@ def example(tmp_path):
     """A copy of a chain in chains/, with a small pool, since microVMs take a while to make."""
 
     def copy(name):
-        path = shutil.copytree(ROOT / "chains", tmp_path / name, dirs_exist_ok=True) / name
+        path = copy_examples(tmp_path / name) / name
         path.write_text(path.read_text() + "pool: {warm: 2}\n")
         return path
 

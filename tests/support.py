@@ -1,5 +1,6 @@
 import os
 import platform
+import shutil
 import socket
 import subprocess
 import sys
@@ -27,6 +28,12 @@ def need(condition, reason, obtainable=True):
     """Skips without `condition`, which may be what `shutil.which` gave for a program."""
     if not condition or programs.is_placeholder(condition):
         programs.lack(reason, obtainable)
+
+
+def copy_examples(folder):
+    """Copies chains/, without what a build of the Rust example has left there."""
+    built = shutil.ignore_patterns("target", ".edgectl")
+    return shutil.copytree(ROOT / "chains", folder, ignore=built, dirs_exist_ok=True)
 
 
 def repeats(count):

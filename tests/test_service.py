@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from hosts import cli
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ROOT, STAGES, need
+from support import ROOT, STAGES, copy_examples, need
 
 from edgectl._internal.build import bundle, chain
 from edgectl._internal.build.proto import compiler
@@ -321,7 +321,7 @@ def test_what_protoc_takes_in_a_file_that_gives_options(tmp_path, start, line):
 
 
 def test_a_chain_with_a_service_builds_the_same_anywhere(tmp_path):
-    folder = shutil.copytree(ROOT / "chains", tmp_path / "-a é")
+    folder = copy_examples(tmp_path / "-a é")
     path, proto = folder / "sensor.yaml", folder / "sensor.proto"
     proto.write_bytes(b"\xef\xbb\xbf" + proto.read_bytes().replace(b"\n", b"\r\n") + b"// \xe9")
     original = bundle.seal(chain.load(ROOT / "chains/sensor.yaml")).content

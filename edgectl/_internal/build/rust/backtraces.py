@@ -1,33 +1,68 @@
-"""Removes from an image's line table what would only clutter the backtrace of a Rust stage."""
+"""Removes from an image's line table what would only clutter the backtrace of a Rust stage.
+
+Rust inlines the standard library many calls deep, and names a function with all its type arguments.
+Left as they are, those would crowd the stage's own calls out of a backtrace, and would make the
+table larger than a host accepts.
+"""
 
 import re
 from typing import Any
 
-_IN_STD = " at <std>/"
-_STD_FOLDER = re.compile(r" at (/rustc/\w+/)?library/")
+_STD_FOLDER = re.compile(r"^(/rustc/\w+/)?library/")
 # The functions between the code that panics and the panic's hook.
-_PANIC_MACHINERY = re.compile(r" at <std>/(\w+/src/panicking\.rs|std/src/(sys/backtrace|rt)\.rs)")
+_PANIC_MACHINERY = re.compile(r"<std>/(\w+/src/panicking|std/src/sys/backtrace)\.rs")
+# A host takes 32 MiB of tables, and a group may have three. A range takes about 40 bytes.
+_MAX_RANGES = 200_000
 
 
 def tidy(table: dict[str, Any]) -> None:
-    """Changes a table of `edged lines`. A table without Rust code stays as it is.
-
-    Rust inlines the standard library many calls deep, so those calls would crowd out the stage's
-    own, and would make up most of the table.
-    """
-    places = [_STD_FOLDER.sub(_IN_STD, place, count=1) for place in table["places"]]
-    is_in_std = [_IN_STD in place for place in places]
-    if not any(is_in_std):
+    """Changes a table of `edged lines`. A table without Rust code stays as it is."""
+    places = [_shortened(place) for place in table["places"]]
+    if not any(" at <std>/" in place for place in places):
         return
-    is_hidden = [bool(_PANIC_MACHINERY.search(place)) for place in places]
+    _rebuild(table, places, only_outermost_in=(" at <std>/",))
+    if len(table["ranges"]) > _MAX_RANGES:  # so keep lines only for the user's own code
+        libraries = (" at <std>/", " at <crates>/")
+        places = [
+            re.sub(r":\d+$", "", place) if any(it in place for it in libraries) else place
+            for place in table["places"]
+        ]
+        _rebuild(table, places, only_outermost_in=libraries)
 
-    new_index: dict[int, int] = {}
+
+def _shortened(place: str) -> str:
+    function, _, file = place.partition(" at ")
+    if not re.search(r"\.rs(:\d+)?$", file):
+        return place
+    return f"{without_type_arguments(function)} at {_STD_FOLDER.sub('<std>/', file)}"
+
+
+def without_type_arguments(function: str) -> str:
+    """Turns `<Vec<u8> as Extend<u8>>::extend::<Take<Bytes>>` into `<Vec as Extend>::extend`."""
+    kept = ""
+    depth = 0  # of the brackets that are being left out
+    for token in re.split(r"(->|<|>)", function):
+        if depth:
+            depth += (token == "<") - (token == ">")
+        elif token == "<" and re.match(r"[\w:]", kept[-1:]):
+            kept = kept.removesuffix("::")
+            depth = 1
+        else:
+            kept += token
+    return kept
+
+
+def _rebuild(table: dict[str, Any], places: list[str], only_outermost_in: tuple[str, ...]) -> None:
+    """Gives the table's places these texts, drops some inlined calls, and merges what is equal."""
+    is_hidden = [bool(_PANIC_MACHINERY.search(place)) for place in places]
+    is_hidden_if_inlined = [any(it in place for it in only_outermost_in) for place in places]
+    index_of: dict[str, int] = {}
     ranges: list[tuple[int, list[int]]] = []
     for start, calls in table["ranges"]:  # the last call is the function that was not inlined
-        kept = [it for it in calls[:-1] if not is_in_std[it]]
+        kept = [it for it in calls[:-1] if not is_hidden_if_inlined[it]]
         kept += [it for it in calls[-1:] if not is_hidden[it]]
-        kept = [new_index.setdefault(it, len(new_index)) for it in kept]
+        kept = [index_of.setdefault(places[it], len(index_of)) for it in kept]
         if not ranges or ranges[-1][1] != kept:
             ranges.append((start, kept))
-    table["places"] = [places[index] for index in new_index]
+    table["places"] = list(index_of)
     table["ranges"] = ranges

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from edgectl._internal.build import toolchain
 from edgectl._internal.build.compilers import c
+from edgectl._internal.build.rust import backtraces
 from edgectl._internal.build.targets import Target
 from edgectl._internal.errors import Mistake
 
@@ -18,18 +19,18 @@ _SOCKETS = (
     "To reach a server, list it under `backends` and call `fwp::Connection::to_backend`.",
 )
 _PROCESSES = ("starts a process", "Use a crate that does the work itself.")
-# What a call of each C function shows that the code does, and what to do instead.
+# What a call of each C function shows that the code does, and what to do instead. The first that
+# is reached is reported: starting a process opens a socket too.
 _REFUSED = {
+    "fork": _PROCESSES,
+    "posix_spawnp": _PROCESSES,
     "socket": _SOCKETS,
     "socketpair": _SOCKETS,
     "getaddrinfo": _SOCKETS,
     "epoll_create1": ("waits for events", "The stage's handlers take the place of an event loop."),
-    "fork": _PROCESSES,
-    "posix_spawnp": _PROCESSES,
     "pthread_create": ("starts a thread", "Do the work in the handler, or later in `on_timer`."),
 }
 _STANDARD_CRATES = ("std", "core", "alloc")
-_MAX_NAME = 200  # characters of a function's name that a message shows
 
 
 def check(target: Target, archive: Path, crates: set[str], manifest: Path) -> None:
@@ -64,5 +65,5 @@ def _culprit(callers: list[str]) -> str:
     for caller in callers:
         crate = re.match(r"[<&]*(\w+)::", caller)
         if crate and crate[1] not in _STANDARD_CRATES:
-            return f"`{caller[:_MAX_NAME]}`"
+            return f"`{backtraces.without_type_arguments(caller)}`"
     return "it"

@@ -22,7 +22,7 @@ from pathlib import Path
 
 import click
 import pytest
-from support import ROOT, TIMEOUT, need
+from support import ROOT, TIMEOUT, copy_examples, need
 
 from edgectl._internal import places
 from edgectl._internal.cli import main
@@ -31,6 +31,7 @@ PAGES = [str(it.relative_to(ROOT)) for it in sorted([*ROOT.glob("*.md"), *ROOT.g
 RUN = [
     "tutorial",
     "stages",
+    "rust",
     "built-in-stages",
     "commands",
     "deploying",
@@ -96,7 +97,7 @@ def test_a_page_does_what_it_says(page, tmp_path):
     for program in ("unshare", "curl", "ip", "ping", "openssl"):
         need(shutil.which(program, path=f"{os.defpath}:/usr/sbin"), f"{program} is not installed")
     need(not subprocess.run([*UNSHARE, "true"]).returncode, "this user cannot make namespaces")
-    shutil.copytree(ROOT / "chains", tmp_path / "chains")
+    copy_examples(tmp_path / "chains")
     (tmp_path / ".venv").symlink_to(sys.prefix)
     (tmp_path / "home").mkdir()
     places.cache().mkdir(parents=True, exist_ok=True)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from edgectl._internal.boards import board, firmware
 from edgectl._internal.build import chain, libraries, templates, toolchain
+from edgectl._internal.build.compilers import cxx_library
 from edgectl._internal.build.proto import c_code, compiler
 from edgectl._internal.build.stages import tcp
 from edgectl._internal.build.targets import AARCH64, X86_64, Target
@@ -56,6 +57,16 @@ def generated(folder: Path) -> Iterator[Command]:
         yield guest(glue, *toolchain.RUNTIME_FLAGS)
 
 
+def in_cxx(folder: Path) -> Iterator[Command]:
+    """Commands for edgectl's part of the C++ library, and for the starter, which uses fwp.h."""
+    starter = folder / "starter.cpp"
+    starter.write_text(templates.render("init/cpp/NAME.cpp.j2"))
+    # FWP_STAGE leaves out the hooks that a stage does not have.
+    flags = [*cxx_library.flags(X86_64), "-Wno-missing-designated-field-initializers"]
+    for source in [starter, *sorted(LIBS.glob("cxx/*.cpp"))]:
+        yield [toolchain.ZIG, "clang", *flags, source]
+
+
 def for_a_board() -> Iterator[Command]:
     """Commands for the firmware's kernel and its test stage, on one board."""
     mps2 = board.load("mps2-an386", None)
@@ -89,6 +100,7 @@ def commands(folder: Path) -> Iterator[Command]:
             yield ["cc", "-O2", source]
     yield ["cc", "-O2", "-DINPUTS=1", "-DOUTPUTS=1", ROOT / "benchmarks/peers/fork_server.c"]
     yield from generated(folder)
+    yield from in_cxx(folder)
     yield from for_a_board()
 
 

@@ -9,7 +9,7 @@ import urllib.request
 
 import pytest
 from hosts import cli
-from support import TIMEOUT, console, line_of
+from support import TIMEOUT, console, eventually, line_of
 
 from edgectl._internal.build import bundle, cxx_backtraces, members, toolchain
 from edgectl._internal.build import chain as chains
@@ -282,11 +282,19 @@ def test_it_builds_for_arm(project):
 
 def test_a_board_has_strings_and_containers(project, serve, on_board):
     before = 'static std::vector<std::string> words{"first"};'
-    body = "words.push_back(text); return words[0] + words.back() + std::to_string(words.size());"
-    path = project({"a.cpp": "#include <vector>\n" + stage(body, before)})
+    body = (
+        'if (text == "throw") return words.at(9);'
+        "words.push_back(*std::make_shared<std::string>(text));"
+        "std::unique_ptr<char[]> large(new (std::nothrow) char[1 << 20]);"
+        "static char *volatile seen; seen = large.get();"
+        "return words[0] + words.back() + std::to_string(words.size() + bool(seen));"
+    )
+    path = project({"a.cpp": "#include <memory>\n#include <vector>\n" + stage(body, before)})
     host = serve(path, options=on_board)
     for _ in range(2):
         assert host.client(7000).request(b" and a long second ") == b"first and a long second 2"
+    host.client(7000).send(b"throw")
+    eventually(lambda: "out_of_range" in console(host))
 
 
 @pytest.mark.parametrize(

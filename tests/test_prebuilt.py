@@ -16,7 +16,9 @@ from support import ON_ARM, TIMEOUT, console
 
 from edgectl._internal.build import archive, bundle, toolchain
 from edgectl._internal.build import chain as chains
+from edgectl._internal.build.compilers import prebuilt
 from edgectl._internal.build.relocatable import Damaged, Relocatable
+from edgectl._internal.build.targets import NATIVE
 from edgectl._internal.errors import Mistake
 from edgectl._internal.places import LIBS
 
@@ -119,6 +121,16 @@ def test_a_hardened_archive(make, project, serve, isolation):
 def test_other_ways_to_compile(make, project, serve, compiler):
     make_library(make, compiler)
     assert serve(project(["libx.a", "main.c"]), workers=1).client().request(b"a2") == b"A 104 7 1"
+
+
+def test_each_of_glibcs_own_names_leads_to_a_function(make, project):
+    objects = [Relocatable(job().read_bytes()) for job in prebuilt.GLIBC.jobs(NATIVE)]
+    names = sorted(name.decode() for file in objects for name in file.defined_globals())
+    assert {"__memcpy_chk", "__isoc23_strtol", "stat64"} <= {*names}
+    source = "".join(f"extern char {name}[];" for name in names)
+    source += f"void *all[] = {{{', '.join(names)}}}; void *answer(void) {{ return all; }}"
+    make({"b.c": source}, "gcc -w -fno-builtin -c b.c")
+    assert bundle.seal(chains.load(project(["main.c", "b.o"]))).content
 
 
 def test_a_whole_stage_in_an_archive_without_an_index(make, project, serve):

@@ -178,7 +178,9 @@ class Stage(Section):
     example = "- use: udp"
 
     use: fields.Name | None = Field(None, description="A built-in stage.")
-    source: fields.Paths | None = Field(None, description="C files, or globs.")
+    source: fields.Paths | None = Field(
+        None, description="C or C++ files, .o or .a files, or globs; or a Cargo.toml."
+    )
     include: fields.Paths = Field([], description="Folders to search for headers.")
     define: fields.Defines = Field({}, description="Macros, each a number or a string.")
     service: Annotated[str | None, BeforeValidator(fields.text), AS_TEXT] = Field(

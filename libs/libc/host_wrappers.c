@@ -58,6 +58,25 @@ long double __wrap_tgammal(long double x)
     return x < 0 ? copysignl(result, is_odd(floorl(x)) ? -1 : 1) : result;
 }
 
+/* On Arm the original is inexact, so this does not call it. Each subtraction here is exact. */
+long double __wrap_remquol(long double x, long double y, int *quotient)
+{
+    long double divisor = fabsl(y), rest = fmodl(fabsl(x), 8 * divisor);
+    int times = 0;
+    for (int step = 4; step; step /= 2) {
+        if (rest >= step * divisor) {
+            rest -= step * divisor;
+            times += step;
+        }
+    }
+    if (2 * rest > divisor || (2 * rest == divisor && times % 2)) { /* a tie goes to even */
+        rest -= divisor;
+        times++;
+    }
+    *quotient = !signbit(x) == !signbit(y) ? times : -times;
+    return signbit(x) ? -rest : rest;
+}
+
 /* ---- Seeds, which in init may need a warning ---- */
 
 REAL(srand48);

@@ -21,7 +21,7 @@ from edgectl._internal.build.targets import Target
 from edgectl._internal.places import LIBS
 
 # The functions that libs/libc/host_wrappers.c wraps.
-_WRAPPED = ("acosh", "acoshf", "log2", "log10", "powl", "tgammal", "srand48", "srandom")
+_WRAPPED = ("acosh", "acoshf", "log2", "log10", "powl", "remquol", "tgammal", "srand48", "srandom")
 LINK_FLAGS = [f"--wrap={name}" for name in _WRAPPED]
 
 _compiling = threading.Lock()  # several links may need the library at once

@@ -92,12 +92,14 @@ def _matching(table: dict[str, str], target: Target) -> list[Path]:
     return list(found.values())
 
 
-def declares(function: str) -> bool:
-    """Whether one of the C library's usual headers declares a function of this name."""
-    declaration = re.compile(rf"[ *]{re.escape(function)} ?\(")
+def function_for(symbol: str) -> str | None:
+    """The function that the C library's usual headers declare for this symbol, if any."""
     headers = ZIG_LIB / "libc/include/generic-musl"
-    paths = [*headers.glob("*.h"), *headers.glob("sys/*.h")]
-    return any(declaration.search(path.read_text()) for path in paths)
+    text = "".join(path.read_text() for path in [*headers.glob("*.h"), *headers.glob("sys/*.h")])
+    # On a 32-bit processor, the headers rename the functions that take a time.
+    if renamed := re.search(rf"__REDIR\((\w+), {re.escape(symbol)}\)", text):
+        return renamed[1]
+    return symbol if re.search(rf"[ *]{re.escape(symbol)} ?\(", text) else None
 
 
 def header_flags(target: Target) -> list[str]:

@@ -37,9 +37,9 @@ def advice(symbol: str, user: str | None, sources: Sequence[str], *, on_board: b
             f"{who} calls {shown(symbol)}, which needs an operating system, and a stage has none."
             "\nBuild without the feature that calls it, or define the function in the stage."
         )
-    if on_board and musl.declares(symbol):
+    if on_board and (function := musl.function_for(symbol)):
         return (
-            f"A board has only the core of the C library, which lacks {shown(symbol)}."
+            f"A board has only the core of the C library, which lacks {shown(function)}."
             "\nDefine the function in the stage, or run the chain on a host."
         )
     if is_prebuilt and _INSTRUMENTATION.match(symbol):

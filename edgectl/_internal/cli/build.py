@@ -59,8 +59,7 @@ def command(
             snapshots: SnapshotReport = daemon.ask("snapshot", "--", file)
             for group, size in zip(report["groups"], snapshots["snapshot_sizes"], strict=True):
                 group["snapshot_size"] = size
-            log = snapshots.get("log", [])
-            for warning in init_warnings.warnings(loaded, log, sealed.line_tables):
+            for warning in init_warnings.warnings(loaded, snapshots["log"], sealed.line_tables):
                 click.echo(printable(warning), err=True)
         else:
             for group in report["groups"]:

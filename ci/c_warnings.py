@@ -61,10 +61,8 @@ def in_cxx(folder: Path) -> Iterator[Command]:
     """Commands for edgectl's part of the C++ library, and for the starter, which uses fwp.h."""
     starter = folder / "starter.cpp"
     starter.write_text(templates.render("init/cpp/NAME.cpp.j2"))
-    # FWP_STAGE leaves out the hooks that a stage does not have.
-    flags = [*cxx_library.flags(X86_64), "-Wno-missing-designated-field-initializers"]
     for source in [starter, *sorted(LIBS.glob("cxx/*.cpp"))]:
-        yield [toolchain.ZIG, "clang", *flags, source]
+        yield [toolchain.ZIG, "clang", *cxx_library.flags(X86_64), source]
 
 
 def for_a_board() -> Iterator[Command]:

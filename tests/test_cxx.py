@@ -167,6 +167,16 @@ def test_two_stages_of_a_group_share_neither_symbols_nor_exceptions(project, ser
     host.wait_for_log("uncaught exception of type std::runtime_error: from the second")
 
 
+def test_constructors_run_in_the_order_of_source_and_have_a_large_heap(project, serve):
+    files = {
+        "a.cpp": stage("return order.substr(1 << 20);", "extern std::string order;"),
+        "z.cpp": "#include <string>\nstd::string order(1 << 20, ' '); auto &z = order += 'z';",
+        "b.cpp": "#include <string>\nextern std::string order; auto &b = order += 'b';",
+    }
+    path = project(files, {"source": ["a.cpp", "z.cpp", "b.cpp"]})
+    assert serve(path, workers=1).client().request(b"") == b"zb"
+
+
 def test_an_exception_passes_through_the_stages_own_c(project, serve):
     body = "try { call([] { throw 5; }); } catch (int n) { return WORD + std::to_string(n); }"
     files = {

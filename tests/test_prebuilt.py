@@ -181,7 +181,7 @@ FWP_STAGE(.on_message = on_message);
 
 @pytest.mark.parametrize("compiler", ["g++", "clang -std=c++17"])
 def test_cxx_objects_in_two_stages_keep_their_own_comdat_groups(make, project, serve, compiler):
-    command = f"{compiler} {HARDENED} -Wall -Werror -I{LIBS}/include -c a.cc"
+    command = f"{compiler} {HARDENED} -Wall -Wextra -Werror -I{LIBS}/include -c a.cc"
     make({"a.cc": SHAPES}, f"{command} -DFIRST=10 -o a.o", f"{command} -DFIRST=20 -o b.o")
     host = serve(project("a.o", "b.o"), workers=1)
     assert host.client().request(b">") == b"> oops 10 23 oops 20 43"

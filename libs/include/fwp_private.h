@@ -15,11 +15,18 @@ const char *const *fwp_pairs_(const char *const (&pairs)[count])
 #define FWP_NORETURN_ [[noreturn]]
 #define FWP_C_LINKAGE_ extern "C"
 #define FWP_STATIC_ASSERT_ static_assert
+/* In C++, -Wextra would warn of each hook that is left unset. */
+#define FWP_HOOKS_(...)                                                                            \
+    _Pragma("GCC diagnostic push") _Pragma(                                                        \
+        "GCC diagnostic ignored \"-Wmissing-field-initializers\"") static const struct fwp_stage   \
+        fwp_stage_ = {__VA_ARGS__};                                                                \
+    _Pragma("GCC diagnostic pop")
 #else
 #define FWP_PAIRS_(...) ((const char *const[]){__VA_ARGS__, NULL})
 #define FWP_NORETURN_ _Noreturn
 #define FWP_C_LINKAGE_
 #define FWP_STATIC_ASSERT_ _Static_assert
+#define FWP_HOOKS_(...) static const struct fwp_stage fwp_stage_ = {__VA_ARGS__};
 #endif
 
 #define FWP_HOOK_(hook, parameters, arguments)                                                     \
@@ -43,7 +50,7 @@ const char *const *fwp_pairs_(const char *const (&pairs)[count])
     }
 /* The assertion at the end takes the semicolon that follows FWP_STAGE(...). */
 #define FWP_STAGE_(...)                                                                            \
-    static const struct fwp_stage fwp_stage_ = {__VA_ARGS__};                                      \
+    FWP_HOOKS_(__VA_ARGS__)                                                                        \
     FWP_HOOK_(on_init, (void), ())                                                                 \
     FWP_HOOK_(on_settings, (void), ())                                                             \
     FWP_HOOK_(on_start, (void), ())                                                                \

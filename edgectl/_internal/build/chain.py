@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from edgectl._internal import inputs
 from edgectl._internal.build import kinds, stage_settings, stages
-from edgectl._internal.build.compilers import rust, table
+from edgectl._internal.build.compilers import cxx, rust, table
 from edgectl._internal.build.stages import Kinds, Stage
 from edgectl._internal.config import fields, model, units
 from edgectl._internal.config.document import Document, Key
@@ -29,7 +29,7 @@ _SETTING_OVERHEAD = 3  # bytes in a packed setting: its stage's index, and a zer
 _MAX_SECRET_SUFFIX = 8  # characters, with the dot before it
 _MAX_SUGGESTIONS = 8  # files to offer in place of a `source` that does not exist
 
-_RUST_HEAP = 8 << 20  # the least default heap of a group that has a Rust stage
+_LIBRARY_HEAP = 8 << 20  # the least default heap of a group that has a Rust or C++ stage
 # The least default heap of a group, in a chain that has streams.
 _STREAM_HEAP = 8 << 20
 _SHARED_STREAM_HEAP = 64 << 20  # with `instance: shared`
@@ -147,8 +147,9 @@ class _Loader:
         if self.file.memory is not None:
             return self.file.memory
         needs = [units.size_bytes(stage.declaration.get("memory", "64KiB")) for stage in group]
-        if any(rust.manifests(stage.sources) for stage in group):
-            needs.append(_RUST_HEAP)
+        sources = [source for stage in group for source in stage.sources]
+        if rust.manifests(sources) or any(map(cxx.is_source, sources)):
+            needs.append(_LIBRARY_HEAP)
         if self.file.has_streams:
             needs.append(_SHARED_STREAM_HEAP if self.file.sharing == "shared" else _STREAM_HEAP)
         return max(needs)

@@ -7,6 +7,8 @@ template's name can be so long that a host would cut off the file and the line t
 import re
 from typing import Any
 
+from edgectl._internal.build import line_tables
+
 _IN_LIBRARY = " at <libc++>/"
 _NOISE = re.compile(r"\[abi:\w+\]|(?<=std::)__1::")
 _STRING = "std::basic_string<char, std::char_traits<char>, std::allocator<char> >"
@@ -16,18 +18,8 @@ _MAX_NAME = 120  # characters
 def tidy(table: dict[str, Any]) -> None:
     """Changes a table of `edged lines`. A table without C++ code stays as it is."""
     places = table["places"] = [shortened(place) for place in table["places"]]
-    is_in_library = [_IN_LIBRARY in place for place in places]
-    if not any(is_in_library):
-        return
-    index_of: dict[str, int] = {}
-    ranges: list[tuple[int, list[int]]] = []
-    for start, calls in table["ranges"]:  # the last call is the function that was not inlined
-        kept = [it for it in calls[:-1] if not is_in_library[it]] + calls[-1:]
-        kept = [index_of.setdefault(places[it], len(index_of)) for it in kept]
-        if not ranges or ranges[-1][1] != kept:
-            ranges.append((start, kept))
-    table["places"] = list(index_of)
-    table["ranges"] = ranges
+    if any(_IN_LIBRARY in place for place in places):
+        line_tables.rebuild(table, places, only_outermost_in=(_IN_LIBRARY,))
 
 
 def shortened(place: str) -> str:

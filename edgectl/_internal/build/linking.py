@@ -81,8 +81,8 @@ def _write_with_prefix(
             raise Mistake(f"stage `{stage.name}` has no `fwp::stage!`", where=stage.where, fix=fix)
         fix = "End one of its files with `FWP_STAGE(.on_message = on_message);`."
         raise Mistake(f"stage `{stage.name}` has no FWP_STAGE", where=stage.where, fix=fix)
-    for file in objects:
-        _refuse_what_needs_a_loader(stage, file)
+    for object_file in objects:
+        _refuse_what_needs_a_loader(stage, object_file)
     names = []
     for number, file in enumerate(parsed):
         name = f"stage{index}-{number}.o"  # as link_errors.py and the linker scripts expect

@@ -5,12 +5,17 @@ from edgectl._internal.build.compilers.interface import Compiled, Compiler, Tena
 from edgectl._internal.build.targets import Target
 from edgectl._internal.build.toolchain import ToolError
 
+SUFFIXES = (".cc", ".cpp", ".cxx")
 _WARNINGS = [
     "-Wall",
     # FWP_STAGE takes its hooks in any order, as it does in C.
     "-Wno-reorder-init-list",
     "-Wno-c99-designator",
 ]
+
+
+def is_source(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
 
 
 def compile_tenant(target: Target, source: TenantSource) -> Compiled:

@@ -10,9 +10,7 @@ from edgectl._internal.build.targets import Target
 # A key is the end of a file's name, so it can be a whole name too. Its case is ignored.
 COMPILERS = {
     ".c": c.COMPILER,
-    ".cc": cxx.COMPILER,
-    ".cpp": cxx.COMPILER,
-    ".cxx": cxx.COMPILER,
+    **dict.fromkeys(cxx.SUFFIXES, cxx.COMPILER),
     ".o": prebuilt.COMPILER,
     ".a": prebuilt.COMPILER,
     ".s": assembly.COMPILER,

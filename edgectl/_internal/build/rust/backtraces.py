@@ -8,6 +8,8 @@ table larger than a host accepts.
 import re
 from typing import Any
 
+from edgectl._internal.build import line_tables
+
 _STD_FOLDER = re.compile(r"^(/rustc/\w+/)?library/")
 # The functions between the code that panics and the panic's hook.
 _PANIC_MACHINERY = re.compile(r"<std>/(\w+/src/panicking|std/src/sys/backtrace)\.rs")
@@ -20,14 +22,14 @@ def tidy(table: dict[str, Any]) -> None:
     places = [_shortened(place) for place in table["places"]]
     if not any(" at <std>/" in place for place in places):
         return
-    _rebuild(table, places, only_outermost_in=(" at <std>/",))
+    line_tables.rebuild(table, places, only_outermost_in=(" at <std>/",), hidden=_PANIC_MACHINERY)
     if len(table["ranges"]) > _MAX_RANGES:  # so keep lines only for the user's own code
         libraries = (" at <std>/", " at <crates>/")
         places = [
             re.sub(r":\d+$", "", place) if any(it in place for it in libraries) else place
             for place in table["places"]
         ]
-        _rebuild(table, places, only_outermost_in=libraries)
+        line_tables.rebuild(table, places, only_outermost_in=libraries, hidden=_PANIC_MACHINERY)
 
 
 def _shortened(place: str) -> str:
@@ -50,19 +52,3 @@ def without_type_arguments(function: str) -> str:
         else:
             kept += token
     return kept
-
-
-def _rebuild(table: dict[str, Any], places: list[str], only_outermost_in: tuple[str, ...]) -> None:
-    """Gives the table's places these texts, drops some inlined calls, and merges what is equal."""
-    is_hidden = [bool(_PANIC_MACHINERY.search(place)) for place in places]
-    is_hidden_if_inlined = [any(it in place for it in only_outermost_in) for place in places]
-    index_of: dict[str, int] = {}
-    ranges: list[tuple[int, list[int]]] = []
-    for start, calls in table["ranges"]:  # the last call is the function that was not inlined
-        kept = [it for it in calls[:-1] if not is_hidden_if_inlined[it]]
-        kept += [it for it in calls[-1:] if not is_hidden[it]]
-        kept = [index_of.setdefault(places[it], len(index_of)) for it in kept]
-        if not ranges or ranges[-1][1] != kept:
-            ranges.append((start, kept))
-    table["places"] = list(index_of)
-    table["ranges"] = ranges

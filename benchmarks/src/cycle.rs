@@ -20,10 +20,14 @@ pub struct Arguments {
     isolation: Isolation,
     sandboxes: usize,
     cycles: u32,
+    /// Keep the sandboxes until standard input ends
+    #[arg(long)]
+    hold: bool,
 }
 
 /// The one connection that each instance gets.
 const CONNECTION: u32 = 1;
+const WARM_UP_USES: u32 = 3;
 const CPU_LIMIT: Duration = Duration::from_secs(1);
 
 /// Stands in for the gateway, and checks the reply.
@@ -62,6 +66,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         sockets: true,
         workers: 0,
         ledgers: None,
+        debug_folder: None,
         cache: PathBuf::new(),
     };
     let bundle = Bundle::open(&arguments.bundle)?;
@@ -82,9 +87,12 @@ pub fn run(arguments: Arguments) -> Result<()> {
         }
         Ok(start.elapsed() / cycles)
     };
-    // To warm up, each sandbox is used once.
-    time_cycles(arguments.sandboxes as u32)?;
+    // To warm up, each sandbox is used until the pages that it keeps have settled.
+    time_cycles(WARM_UP_USES * arguments.sandboxes as u32)?;
     let mean_cycle = time_cycles(arguments.cycles)?;
     println!("{:?}", [mean_cycle.as_nanos(), mean_making.as_nanos()]);
+    if arguments.hold {
+        std::io::stdin().read_line(&mut String::new())?;
+    }
     Ok(())
 }

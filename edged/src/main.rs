@@ -35,6 +35,8 @@ struct HostArguments {
     cache: PathBuf,
     #[arg(long)]
     ledgers: Option<PathBuf>,
+    #[arg(long)]
+    debug_folder: Option<PathBuf>,
     /// A descriptor that holds JSON: for each bundle, its secrets by name
     #[arg(long)]
     secrets: Option<i32>,
@@ -72,6 +74,7 @@ impl HostArguments {
             isolation: self.isolation,
             cache: self.cache,
             ledgers: self.ledgers,
+            debug_folder: self.debug_folder,
         })
     }
 }
@@ -145,6 +148,7 @@ fn snapshot(path: &Path) -> Result<SnapshotReport> {
         workers: 0,
         cache: PathBuf::new(),
         ledgers: None,
+        debug_folder: None,
     };
     let tenant = Tenants::default().register(&bundle.manifest)?;
     let no_secrets = Default::default();

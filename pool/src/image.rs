@@ -4,7 +4,7 @@
 use mma::abi;
 use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64};
-use object::read::elf::{FileHeader, ProgramHeader};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ImageError {
@@ -25,6 +25,8 @@ pub struct Image {
     /// The start of the writable memory at `abi::DATA`; the rest of `globals_size` is zero.
     pub(crate) globals: Vec<u8>,
     pub(crate) globals_size: usize,
+    /// The whole ELF file, if it has symbols.
+    pub(crate) with_symbols: Option<Vec<u8>>,
 }
 
 struct Segment {
@@ -68,12 +70,21 @@ impl Image {
         if code.is_empty() || segments.next().is_some() {
             return Err(ImageError::Layout);
         }
-        Ok(Self { code, constants, globals: globals.bytes, globals_size: globals.size })
+        let sections = header.section_headers(LE, file).unwrap_or_default();
+        let has_symbols = sections.iter().any(|section| section.sh_type(LE) == elf::SHT_SYMTAB);
+        let with_symbols = has_symbols.then(|| file.to_vec());
+        Ok(Self {
+            code,
+            constants,
+            globals: globals.bytes,
+            globals_size: globals.size,
+            with_symbols,
+        })
     }
 
     /// Wraps bare machine code in an image, for the host's own probes of what the machine supports.
     pub(crate) fn of_code(code: Vec<u8>) -> Self {
-        Self { code, constants: vec![0], globals: Vec::new(), globals_size: 0 }
+        Self { code, constants: vec![0], globals: Vec::new(), globals_size: 0, with_symbols: None }
     }
 
     /// The page-aligned address after the code, where the constants start.

@@ -6,6 +6,7 @@ use crate::isolation::ToolsError;
 use crate::sandbox::{INTERRUPT_GRACE, wall_clock_limit};
 use crate::{Crash, Fault, Outcome, Sandbox, Tick};
 use mma::abi::{self, Header};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 /// How often the limits are checked while init runs.
@@ -24,6 +25,9 @@ pub struct Setup {
     pub has_secret: bool,
     /// The most processor time that init may use.
     pub cpu_limit: Duration,
+    /// Under `process`, lets the host's user debug the group's sandboxes, which then run an
+    /// executable that is written to this path.
+    pub debug_executable: Option<PathBuf>,
 }
 
 /// Why a group's snapshot could not be taken.

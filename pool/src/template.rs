@@ -8,20 +8,18 @@ use crate::error::{Error, Step};
 use crate::init::{InitError, Setup, init};
 use crate::memory::snapshot::Snapshot;
 use crate::microvm::{Guest, VmTemplate};
-use crate::program::sealed_executable;
 #[cfg(target_arch = "x86_64")]
 use crate::sandbox::kvm::{Machine, MachineConfig};
-use crate::sandbox::process::Process;
+use crate::sandbox::process::{Process, ProcessConfig};
 use crate::{Image, Isolation, Sandbox, arch};
 use mma::abi;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::{fs::File, io, path::Path};
+use std::{io, path::Path};
 
 /// What all of a group's sandboxes are made from, apart from their writable memory.
 enum Factory {
-    /// The executable that each process runs.
-    Process(File),
+    Process(ProcessConfig),
     #[cfg(target_arch = "x86_64")]
     Kvm(MachineConfig),
 }
@@ -46,7 +44,6 @@ enum Kind {
 /// A template for `process` or `kvm`, the isolations whose memory the host maps.
 struct MappedTemplate {
     factory: Factory,
-    memory_size: usize,
     /// The memory before init. With `setup`, it is all that is needed to run init again.
     globals: Arc<Snapshot>,
     setup: Setup,
@@ -175,7 +172,14 @@ impl MappedTemplate {
         let memory_size = end.next_multiple_of(abi::PAGE) - abi::STACK;
         let factory = match isolation {
             Isolation::Process => {
-                Factory::Process(sealed_executable(&arch::process::program(image, memory_size)?)?)
+                let executable = arch::process::program(image, memory_size)?;
+                let symbols = image.with_symbols.as_deref();
+                Factory::Process(match &setup.debug_executable {
+                    Some(path) => {
+                        ProcessConfig::debuggable(executable, memory_size, symbols, path)?
+                    }
+                    None => ProcessConfig::new(&executable, memory_size)?,
+                })
             }
             #[cfg(target_arch = "x86_64")]
             Isolation::Kvm => Factory::Kvm(MachineConfig::new(image, memory_size)?),
@@ -187,14 +191,7 @@ impl MappedTemplate {
             }
         };
         let globals = Arc::new(Snapshot::of_globals(&image.globals));
-        Ok(Self {
-            factory,
-            memory_size,
-            globals,
-            setup,
-            snapshot: Mutex::default(),
-            snapshot_size: 0.into(),
-        })
+        Ok(Self { factory, globals, setup, snapshot: Mutex::default(), snapshot_size: 0.into() })
     }
 
     fn snapshot(&self) -> MutexGuard<'_, Option<Arc<Snapshot>>> {
@@ -205,8 +202,8 @@ impl MappedTemplate {
     fn take_snapshot(&self, log: &mut dyn FnMut(u32, &[u8])) -> Result<(), InitError> {
         let globals = self.globals.clone();
         let taken = match &self.factory {
-            Factory::Process(program) => {
-                let mut process = Process::new(program, self.memory_size, globals, None)?;
+            Factory::Process(config) => {
+                let mut process = Process::new(config, globals, None)?;
                 init(&mut process, &self.setup, log)?;
                 Snapshot::take(&mut process.memory.file)
             }
@@ -232,9 +229,7 @@ impl MappedTemplate {
         cpu: Option<usize>,
     ) -> Result<Box<dyn Sandbox>, Error> {
         Ok(match &self.factory {
-            Factory::Process(program) => {
-                Box::new(Process::new(program, self.memory_size, snapshot, cpu)?)
-            }
+            Factory::Process(config) => Box::new(Process::new(config, snapshot, cpu)?),
             #[cfg(target_arch = "x86_64")]
             Factory::Kvm(config) => Box::new(Machine::new(config, snapshot)?),
         })

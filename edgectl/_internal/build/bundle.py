@@ -204,8 +204,13 @@ def _add_image(layout: Layout, image: images.Image) -> dict[str, object]:
     }
 
 
-def seal(chain: Chain, targets: Collection[Target] = (), *, sanitize: bool = False) -> Bundle:
-    """Builds a chain's bundle for these processors, or by default for this machine's."""
+def seal(
+    chain: Chain, targets: Collection[Target] = (), *, sanitize: bool = False, debug: bool = False
+) -> Bundle:
+    """Builds a chain's bundle for these processors, or by default for this machine's.
+
+    With `debug`, its images keep their symbols, and are only those for `process`.
+    """
     # Sorted, so that the order in which they were given does not change the digest.
     targets = sorted(set(targets) or {NATIVE}, key=lambda target: target.arch)
     for target in targets:
@@ -215,7 +220,7 @@ def seal(chain: Chain, targets: Collection[Target] = (), *, sanitize: bool = Fal
     group_images: list[dict[str, Any]] = [{} for _ in chain.groups]
     line_tables: tuple[bytes, ...] = ()
     for target in targets:
-        built = images.images(chain, target, sanitize=sanitize)
+        built = images.images(chain, target, sanitize=sanitize, debug=debug)
         if target == NATIVE:
             line_tables = tuple(sandbox_image.lines for sandbox_image, *_ in built)
         for by_platform, group in zip(group_images, built, strict=True):

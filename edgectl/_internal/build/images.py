@@ -44,7 +44,7 @@ class Image:
     """One group, linked for one platform."""
 
     platform: Platform
-    elf: bytes  # stripped
+    elf: bytes  # stripped, unless it is for debugging
     lines: bytes  # JSON that maps addresses to functions and source lines, for backtraces
     footprint: int  # the address at which its last segment ends
 
@@ -70,13 +70,18 @@ def check(chain: Chain, target: Target) -> None:
             )
 
 
-def images(chain: Chain, target: Target = NATIVE, *, sanitize: bool = False) -> list[list[Image]]:
+def images(
+    chain: Chain, target: Target = NATIVE, *, sanitize: bool = False, debug: bool = False
+) -> list[list[Image]]:
     """Returns a list for each group, with its image for each platform that the chain may run on."""
-    wanted = platforms.for_isolation(chain.file.isolation, target)
+    wanted = platforms.for_isolation("process" if debug else chain.file.isolation, target)
     with objects.thread_pool() as pool:
         compiled = objects.compile_groups(pool, chain, target, sanitize=sanitize)
         links = [
-            [pool.submit(_link, chain, index, group_objects, platform) for platform in wanted]
+            [
+                pool.submit(_link, chain, index, group_objects, platform, debug)
+                for platform in wanted
+            ]
             for index, group_objects in enumerate(compiled)
         ]
         return [[link.result() for link in group] for group in links]
@@ -90,14 +95,16 @@ def _line_table(elf: Path) -> bytes:
     return json.dumps(table, separators=(",", ":")).encode()
 
 
-def _link(chain: Chain, index: int, compiled: Objects, platform: Platform) -> Image:
-    """Links the group with this index twice: unstripped for its line table, and then stripped."""
+def _link(
+    chain: Chain, index: int, compiled: Objects, platform: Platform, keeps_symbols: bool
+) -> Image:
+    """Links the group with this index twice: for its line table, and then for its image."""
     group = chain.groups[index]
     target = compiled.target
     glue = linking.glue(chain, index, compiled)
     # An object file's name in the cache is a hash that stands for its content.
     object_names = [[file.path.name for file in files] for files in compiled.stages]
-    image_path = cache.entry(target, platform.name, glue, object_names)
+    image_path = cache.entry(target, platform.name, glue, object_names, keeps_symbols)
     lines_path = image_path.with_suffix(".json")
 
     def make(out: Path) -> None:
@@ -127,7 +134,8 @@ def _link(chain: Chain, index: int, compiled: Objects, platform: Platform) -> Im
                 target, lambda more: toolchain.zig(*command, *more, "-o", "debug.elf", cwd=folder)
             )
             cache.cached(lines_path, lambda to: to.write_bytes(_line_table(folder / "debug.elf")))
-            toolchain.zig(*command, "--strip-all", "-o", out, cwd=folder)
+            strip = [] if keeps_symbols else ["--strip-all"]
+            toolchain.zig(*command, *strip, "-o", out, cwd=folder)
 
     with link_errors.blaming(group, compiled):
         linked = linked_file.read(cache.cached(image_path, make))

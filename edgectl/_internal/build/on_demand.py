@@ -56,6 +56,7 @@ def bundle_for(
     *,
     for_deploy: bool = False,
     sanitize: bool = False,
+    debug: bool = False,
 ) -> BundleFile:
     """Returns `path` if that is a bundle. Otherwise builds its chain into the cache."""
     inputs.note(path / "chain.yaml" if path.is_dir() else path)
@@ -63,9 +64,11 @@ def bundle_for(
         if targets or sanitize:
             option = "--arch" if targets else "--sanitize"
             raise click.UsageError(f"A bundle is built already. Give {option} to `edgectl build`.")
+        if debug:
+            raise click.UsageError("A bundle has no symbols. Give --debug the chain.yaml instead.")
         return BundleFile(path, {})
     from edgectl._internal.build import bundle, chain  # slow to import, and not needed for a bundle
 
     loaded = chain.load(path, for_deploy=for_deploy)
-    cached = bundle.seal(loaded, targets, sanitize=sanitize).write(None)
+    cached = bundle.seal(loaded, targets, sanitize=sanitize, debug=debug).write(None)
     return BundleFile(cached, files_of(loaded))

@@ -14,6 +14,7 @@ import click
 
 from edgectl._internal import daemon, places
 from edgectl._internal.build.on_demand import bundle_for
+from edgectl._internal.cli import debugging
 from edgectl._internal.cli.chain_names import find_chain, full_name
 from edgectl._internal.cli.parameters import PATH, combined, pairs
 from edgectl._internal.config import isolations
@@ -163,9 +164,11 @@ class Hosting:
             changes.append({"clients": {"chain": full_name(chain), "edit": edit}})
         return changes
 
-    def build(self, paths: Sequence[Path], *, sanitize: bool, bind: Any) -> list[BuiltChain]:
+    def build(
+        self, paths: Sequence[Path], *, sanitize: bool, debug: bool, bind: Any
+    ) -> list[BuiltChain]:
         """Builds each chain if need be, and gathers its secrets. `bind` is an address or None."""
-        bundles = [bundle_for(path, sanitize=sanitize) for path in paths]
+        bundles = [bundle_for(path, sanitize=sanitize, debug=debug) for path in paths]
         chains = []
         needs = []
         for number, bundle in enumerate(bundles):
@@ -197,13 +200,17 @@ class Hosting:
             "cache": places.cache(),
         }
 
-    def arguments(self, paths: Sequence[Path], *, sanitize: bool = False, **more: Any) -> list[str]:
+    def arguments(
+        self, paths: Sequence[Path], *, sanitize: bool = False, debug: bool = False, **more: Any
+    ) -> list[str]:
         """Builds the chains, and returns `edged`'s arguments. `more` are further options.
 
         Some arguments are descriptors of this process, so `edged` must inherit those.
         """
-        built = self.build(paths, sanitize=sanitize, bind=more.get("bind"))
+        built = self.build(paths, sanitize=sanitize, debug=debug, bind=more.get("bind"))
         chains = [each.chain for each in built]
+        if debug:
+            debugging.print_commands(paths, chains)
         more["secrets"] = daemon.descriptor([each.secrets for each in built])
         more["changes"] = daemon.descriptor(self.changes(chains))
         bundles = [str(each.bundle) for each in built]

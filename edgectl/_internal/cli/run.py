@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from edgectl._internal import daemon, places
-from edgectl._internal.cli import boards, hosting
+from edgectl._internal.cli import boards, debugging, hosting
 from edgectl._internal.cli.parameters import PATH, sanitize_option
 
 
@@ -21,6 +21,7 @@ from edgectl._internal.cli.parameters import PATH, sanitize_option
 @click.argument("paths", metavar="CHAIN|BUNDLE...", nargs=-1, required=True, type=PATH)
 @click.option("--watch", is_flag=True, help="Build again, and serve that, when a file is saved.")
 @sanitize_option
+@debugging.option
 @hosting.place_options
 @hosting.options
 @boards.options
@@ -28,6 +29,7 @@ def command(
     paths: tuple[Path, ...],
     watch: bool,
     sanitize: bool,
+    debug: bool,
     isolation: str | None,
     workers: int | None,
     bind: ipaddress.IPv4Address | ipaddress.IPv6Address | None,
@@ -52,7 +54,8 @@ def command(
             **hosting_options,
         }
         boards.refuse(
-            "does not go with --board", host_only | {"watch": watch, "sanitize": sanitize}
+            "does not go with --board",
+            host_only | {"watch": watch, "sanitize": sanitize, "debug": debug},
         )
         if len(paths) > 1 or (bind and (interface or bind.version == 6)):
             raise click.UsageError("A board takes one chain, and an IPv4 --bind or --interface.")
@@ -62,12 +65,18 @@ def command(
     boards.refuse("needs --board", {"link": link})
     place = hosting.place(isolation, workers, bind, interface, uplink)
     place["ledgers"] = places.state() / "ledgers"
+    if debug:
+        if isolation not in (None, "auto", "process"):
+            raise click.UsageError(f"--debug works under `process`, and not under `{isolation}`.")
+        place["debug_folder"] = debugging.folder()
     if watch:
         from edgectl._internal.cli import watching  # slow to import
 
-        return watching.serve(paths, hosting.Hosting(**hosting_options), place, sanitize=sanitize)
+        return watching.serve(
+            paths, hosting.Hosting(**hosting_options), place, sanitize=sanitize, debug=debug
+        )
     arguments = hosting.Hosting(**hosting_options).arguments(
-        paths, sanitize=sanitize, runtime_folder=places.runtime(), **place
+        paths, sanitize=sanitize, debug=debug, runtime_folder=places.runtime(), **place
     )
     # Blocked signals stay pending across exec, so the daemon gets one that comes while it starts.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})

@@ -19,6 +19,7 @@ import click
 import watchfiles
 
 from edgectl._internal import daemon, places
+from edgectl._internal.cli import debugging
 from edgectl._internal.cli.chain_names import full_name
 from edgectl._internal.cli.hosting import BuiltChain, Hosting
 from edgectl._internal.client.api import Api
@@ -173,13 +174,15 @@ def _wait_for_save(since: float, is_over: Callable[[], bool]) -> None:
 
 
 def serve(
-    paths: Sequence[Path], hosting: Hosting, place: dict[str, Any], *, sanitize: bool
+    paths: Sequence[Path], hosting: Hosting, place: dict[str, Any], *, sanitize: bool, debug: bool
 ) -> None:
     """Serves the chains, and builds them again at each save. `place` is from `hosting.place`."""
     signal.signal(signal.SIGHUP, lambda *_: sys.exit(0))
     since = time.time()
-    built = hosting.build(paths, sanitize=sanitize, bind=place["bind"])
+    built = hosting.build(paths, sanitize=sanitize, debug=debug, bind=place["bind"])
     chains = [each.chain for each in built]
+    if debug:
+        debugging.print_commands(paths, chains)
     changes = hosting.changes(chains)
     rules = hosting.rules(chains)
     # watchfiles turns what a signal's handler raises into KeyboardInterrupt.
@@ -194,7 +197,7 @@ def serve(
                 sys.exit(1 if host.process.returncode else 0)
             since = time.time()
             try:
-                built = hosting.build(paths, sanitize=sanitize, bind=place["bind"])
+                built = hosting.build(paths, sanitize=sanitize, debug=debug, bind=place["bind"])
                 if host.swap(built) or has_failed:
                     host.say_ready()
                 has_failed = False

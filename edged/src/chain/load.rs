@@ -33,6 +33,9 @@ pub struct Options {
     pub cache: PathBuf,
     /// The folder for ledgers. Without one, `caplets` admits nothing.
     pub ledgers: Option<PathBuf>,
+    /// Makes every chain debuggable. Each group's executable goes in this folder, as
+    /// `TENANT/CHAIN/GROUP`.
+    pub debug_folder: Option<PathBuf>,
 }
 
 /// The isolation that `auto` stands for by default: `kvm` if that works here, and otherwise
@@ -76,7 +79,13 @@ impl Chain {
         tenant: Arc<Tenant>,
         mut log: impl FnMut(&Manifest, &str, &[u8]),
     ) -> Result<Self> {
-        let Bundle { digest, manifest, programs } = bundle;
+        let Bundle { digest, mut manifest, programs } = bundle;
+        if options.debug_folder.is_some() {
+            // A debugger attaches to one process, so every client has to run in that one.
+            manifest.isolation = Some(Isolation::Process);
+            manifest.pool.warm = 1;
+            manifest.pool.max = 1;
+        }
         let isolation = manifest.isolation.or(options.isolation).unwrap_or_else(auto_isolation);
         // A microVM's image is in its snapshot, which is a file, and so does not count as memory.
         let code_size = if isolation.is_micro_vm() {
@@ -102,6 +111,9 @@ impl Chain {
                 settings: group.encode_settings(secrets),
                 has_secret: group.stages.iter().any(|stage| !stage.secrets.is_empty()),
                 cpu_limit: Duration::from_nanos(manifest.cpu_limit_ns),
+                debug_executable: options.debug_folder.as_ref().map(|folder| {
+                    folder.join(&manifest.tenant).join(&manifest.name).join(&group.name)
+                }),
             };
             let init = GroupInit { chain: &manifest.name, group, isolation, setup };
             let initialized =
@@ -122,6 +134,7 @@ impl Chain {
             manifest,
             tenant,
             isolation,
+            is_debuggable: options.debug_folder.is_some(),
             templates: templates.into(),
             ledger,
             overhead,

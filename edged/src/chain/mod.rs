@@ -35,6 +35,8 @@ pub struct Chain {
     pub tenant: Arc<Tenant>,
     /// The isolation in use, with `auto` resolved.
     pub isolation: Isolation,
+    /// Whether a debugger may hold the chain's instances, for any length of time.
+    pub(crate) is_debuggable: bool,
     /// For each group, the snapshot from which its sandboxes are made.
     pub templates: Arc<[Template]>,
     /// In the order of `manifest.backends`.

@@ -53,6 +53,7 @@ impl Host {
                 sockets: mode.is_sockets(),
                 cache: self.cache.clone(),
                 ledgers: self.ledgers.clone(),
+                debug_folder: self.debug_folder.clone(),
                 workers,
             },
             required_before: self.before.take(),

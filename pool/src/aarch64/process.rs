@@ -3,8 +3,8 @@
 //! the sandbox) must wipe each of them before it enters the guest.
 
 use crate::error::{Error, Step};
-use crate::program::{ISOLATION_DATA, PREFAULT_LIST, sealed_executable};
-use crate::sandbox::process::{Process, lockdown};
+use crate::program::{ISOLATION_DATA, PREFAULT_LIST};
+use crate::sandbox::process::{Process, ProcessConfig, lockdown};
 use crate::{Fault, Image, Outcome, Sandbox};
 use libc::{AT_HWCAP, AT_HWCAP2, c_ulong, mcontext_t, ucontext_t};
 use mma::abi;
@@ -127,10 +127,10 @@ fn can_wipe(features: u32) -> Result<bool, Error> {
     let offset = (abi::YIELD.wrapping_sub(abi::IMAGE) / 4) as u32 & OFFSET_MASK;
     let image = Image::of_code((BRANCH | offset).to_le_bytes().into());
     let size = abi::DATA - abi::STACK;
-    let program = sealed_executable(&with_features(&image, size, features))?;
+    let config = ProcessConfig::new(&with_features(&image, size, features), size)?;
     let allowed = sched_getaffinity(Pid::this()).step("list the processors")?;
     for cpu in (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)) {
-        let mut process = Process::new(&program, size, Arc::default(), Some(cpu))?;
+        let mut process = Process::new(&config, Arc::default(), Some(cpu))?;
         match process.run(Duration::from_secs(20)) {
             Outcome::Yielded => {}
             Outcome::Faulted(Fault::Instruction) => return Ok(false),

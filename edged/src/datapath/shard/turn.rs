@@ -192,6 +192,8 @@ impl Turn<'_> {
         let chain = &self.lifecycle.scope.chain;
         let grace_ns = if self.lifecycle.standing.is_ending {
             0
+        } else if chain.is_debuggable {
+            return false;
         } else {
             GRACE_FACTOR * chain.manifest.cpu_limit_ns * chain.templates.len() as u64
         };

@@ -132,7 +132,6 @@ pub fn executable(mut program: Program, image: &Image, memory_size: usize) -> Ve
         call(libc::SYS_munmap, &[end, arch::process::user_space_end() - end]),
         call(libc::SYS_mmap, &[abi::STACK, memory_size, writable, SHARED, MEMORY_FD as usize]),
         call(libc::SYS_capset, &[capability_header, no_capabilities]),
-        call(libc::SYS_prctl, &[libc::PR_SET_DUMPABLE as usize, 0]),
         call(libc::SYS_sigaltstack, &[fault_stack]),
     ];
     for signal in SIGNALS {
@@ -146,7 +145,7 @@ pub fn executable(mut program: Program, image: &Image, memory_size: usize) -> Ve
 
 /// Writes the last of a new process's calls into its memory. `shared_size` is the size of a shared
 /// snapshot's file, or 0. `key` is what the strict filter asks of the calls that remap.
-pub fn put_own_calls(memory: &MemoryFile, shared_size: usize, key: u64) {
+pub fn put_own_calls(memory: &MemoryFile, shared_size: usize, key: u64, is_debuggable: bool) {
     let filter = strict_filter(&sites(), key);
     memory.write(OWN_FILTER, filter);
     // A `sock_fprog`: the length, and the instructions.
@@ -154,6 +153,10 @@ pub fn put_own_calls(memory: &MemoryFile, shared_size: usize, key: u64) {
     memory.write(filter_header, [filter.len(), OWN_FILTER]);
 
     let mut calls = Vec::new();
+    if !is_debuggable {
+        // This also keeps the user's other processes from attaching, or reading the memory.
+        calls.push(call(libc::SYS_prctl, &[libc::PR_SET_DUMPABLE as usize, 0]));
+    }
     if shared_size > 0 {
         for (address, size, fd) in [
             (MEMORY_SOURCE, memory.map.len(), MEMORY_FD),

@@ -1,18 +1,17 @@
 //! The `process` isolation: a process that maps only its image and its memory, and whose guest can
 //! make one system call: the *yield*, by which it gives the processor back. `spawn` starts the
 //! process, `lockdown` builds what it executes, and `filters` has its seccomp filters.
+//! `copies` and `remapping` are for a shared snapshot.
 //!
 //! A yield reaches the host as a seccomp notification, and the host's answer resumes the guest,
 //! which lets the two swap on one core. The trampoline, which is the host's code in the sandbox,
 //! reports a fault through the same call, in its arguments. The host preempts with SIGSTOP.
-//!
-//! The answer is 0 to run the guest. To have the trampoline remap a shared snapshot's pages (see
-//! `copies`), the answer is the sandbox's *key*: a random number without which the filter forbids
-//! those calls. The trampoline clears the key before any guest code runs.
 
 mod copies;
+mod debugging;
 mod filters;
 pub(crate) mod lockdown;
+mod remapping;
 mod spawn;
 
 use super::{Outcome, Sandbox};
@@ -22,20 +21,20 @@ use crate::fault::FaultSite;
 use crate::memory::Memory;
 use crate::memory::file::MemoryFile;
 use crate::memory::snapshot::Snapshot;
-use crate::slice::{self, Slice, Stop};
+use crate::program::sealed_executable;
+use crate::slice::{Slice, Stop};
 use crate::{Crash, Fault, Tick, clock};
-use bytemuck::Zeroable;
-use copies::{Copies, MAX_REMAPS, Remap};
+use copies::{Copies, MAX_REMAPS};
 use mma::Mailbox;
-use mma::abi::{self, PAGE};
+use mma::abi::PAGE;
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{self, Signal};
 use nix::time::ClockId;
-use spawn::Child;
+use spawn::{Child, Options};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsRawFd;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -46,9 +45,6 @@ const SYNC_WAKE_UP: libc::c_ulong = 1;
 const BOOT_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a stopped guest gets to answer `lockdown::PROBE`.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(25);
-/// How long one slice waits for the trampoline's remappings, in milliseconds.
-const REMAP_WAIT_MS: u8 = 1;
-
 enum State {
     /// Blocked in the notification `id`, whose second argument was `receipt`.
     Yielded { id: u64, receipt: u64 },
@@ -60,45 +56,66 @@ enum State {
     Faulted { instruction: u64, frame: u64 },
 }
 
+/// What all the processes of one group have in common.
+pub struct ProcessConfig {
+    executable: File,
+    memory_size: usize,
+    /// Whether the host's user may attach a debugger. Such a process is never stopped, since the
+    /// debugger would be told of each signal. It runs on beside the worker instead.
+    is_debuggable: bool,
+}
+
+impl ProcessConfig {
+    /// `executable` is from `lockdown::executable`.
+    pub(crate) fn new(executable: &[u8], memory_size: usize) -> Result<Self, Error> {
+        Ok(Self { executable: sealed_executable(executable)?, memory_size, is_debuggable: false })
+    }
+
+    /// Like `new`, but the executable is written to `path`, with the symbols of `image_file`.
+    pub(crate) fn debuggable(
+        executable: Vec<u8>,
+        memory_size: usize,
+        image_file: Option<&[u8]>,
+        path: &Path,
+    ) -> Result<Self, Error> {
+        let executable = debugging::store(executable, image_file, path)?;
+        Ok(Self { executable, memory_size, is_debuggable: true })
+    }
+}
+
 /// One `process` sandbox.
 pub struct Process {
     child: Child,
     pub(crate) memory: Memory<Copies>,
     state: State,
     key: u64,
+    is_debuggable: bool,
     /// `recycle` has reset the memory, and waits only for the last remappings.
     is_memory_reset: bool,
-}
-
-fn remap_address(index: usize) -> usize {
-    lockdown::REMAP_LIST + index * size_of::<Remap>()
-}
-
-/// A random key. It is positive, because 0 and negative answers mean other things.
-fn new_key() -> nix::Result<u64> {
-    let mut key = 0_u64;
-    // SAFETY: the call writes at most the bytes of `key`.
-    Errno::result(unsafe { libc::getrandom((&raw mut key).cast(), size_of_val(&key), 0) })?;
-    Ok(key >> 1 | 1)
 }
 
 impl Process {
     /// Starts a process and waits until it is locked down. It lives no longer than the calling
     /// thread.
     pub(crate) fn new(
-        program: &File,
-        memory_size: usize,
+        config: &ProcessConfig,
         snapshot: Arc<Snapshot>,
         cpu: Option<usize>,
     ) -> Result<Self, Error> {
+        let &ProcessConfig { ref executable, memory_size, is_debuggable } = config;
         const MAKE_MEMORY: &str = "make a sandbox's memory";
         let file = MemoryFile::new(memory_size, Copies::room(&snapshot)).step(MAKE_MEMORY)?;
         let copies = Copies::new(&snapshot, memory_size);
         let memory = Memory::new(file, snapshot.clone(), copies).step(MAKE_MEMORY)?;
-        let key = new_key().step("make a key")?;
-        lockdown::put_own_calls(&memory.file, snapshot.shared_size(), key);
+        let key = remapping::new_key().step("make a key")?;
+        lockdown::put_own_calls(&memory.file, snapshot.shared_size(), key, is_debuggable);
         let shared_file = snapshot.shared.as_ref().map(|shared| &shared.file);
-        let child = spawn::spawn(program, &memory.file.file, shared_file, cpu)?;
+        let child = spawn::spawn(
+            executable,
+            &memory.file.file,
+            shared_file,
+            Options { cpu, is_debuggable },
+        )?;
         // If the kernel lacks this flag, runs are only slower.
         // SAFETY: the request takes a number.
         unsafe {
@@ -108,8 +125,14 @@ impl Process {
                 SYNC_WAKE_UP,
             )
         };
-        let mut process =
-            Self { child, memory, state: State::Stopped, key, is_memory_reset: false };
+        let mut process = Self {
+            child,
+            memory,
+            state: State::Stopped,
+            key,
+            is_debuggable,
+            is_memory_reset: false,
+        };
         let mut tick = Tick::new().step("make a timer")?;
         tick.start().step("start a timer")?;
         process.await_lockdown().step("lock down a process")?;
@@ -117,20 +140,6 @@ impl Process {
         process.memory.file.write(lockdown::OWN_CALLS, [0_u64; PAGE / 8]);
         process.map_snapshot(&snapshot).step("map the snapshot")?;
         Ok(process)
-    }
-
-    /// Has the trampoline put a shared snapshot in place.
-    fn map_snapshot(&mut self, snapshot: &Snapshot) -> nix::Result<()> {
-        let Some(shared) = &snapshot.shared else { return Ok(()) };
-        let deadline = Instant::now() + BOOT_TIMEOUT;
-        let is_mapped = slice::finish(|_| {
-            if Instant::now() < deadline { self.apply_remaps() } else { Err(Stop::Failed) }
-        });
-        if !is_mapped {
-            return Err(Errno::ENOMEM);
-        }
-        // The trampoline has touched the first global, so the snapshot may hide a page of the file.
-        shared.extents.first().map_or(Ok(()), |first| self.memory.file.free(first.pages.clone()))
     }
 
     /// Waits for the first yield. Only the host's trampoline has run by then, so what it reports
@@ -205,27 +214,6 @@ impl Process {
         Outcome::Faulted(fault)
     }
 
-    /// If a notification reports the guest's first write to a shared page, copies that page and lets
-    /// the guest carry on. Returns whether it did.
-    fn copy_on_write(&mut self, notification: &libc::seccomp_notif) -> nix::Result<bool> {
-        let Some(copies) = &mut self.memory.copies else { return Ok(false) };
-        let [signal, address, instruction, ..] = notification.data.args;
-        // The key must go only to the code after the handler's report. A jump into the snapshot
-        // faults too, and would go on doing so.
-        if notification.data.instruction_pointer != lockdown::sites().faulted
-            || signal != libc::SIGSEGV as u64
-            || instruction >= abi::STACK as u64
-        {
-            return Ok(false);
-        }
-        let Some(remap) = copies.on_fault(&self.memory.file, address as usize)? else {
-            return Ok(false);
-        };
-        self.memory.file.write(lockdown::FAULT_REMAP, remap);
-        let _ = self.answer(notification.id, self.key);
-        Ok(true)
-    }
-
     /// Waits for the trampoline to report a yield or a fault. Returns `None` at the first tick, or
     /// copy on write, past `deadline`.
     fn await_report(&mut self, deadline: Instant) -> Option<Outcome> {
@@ -244,58 +232,6 @@ impl Process {
         }
     }
 
-    /// The remappings that the trampoline must do before the guest runs again.
-    fn pending_remaps(&self) -> &[Remap] {
-        self.memory.copies.as_ref().map_or(&[], |copies| &copies.remaps)
-    }
-
-    /// Has the trampoline do the pending remappings. This needs no tick.
-    fn apply_remaps(&mut self) -> Result<(), Stop> {
-        while !self.pending_remaps().is_empty() {
-            match self.state {
-                State::Yielded { id, receipt } => {
-                    // A yield that is merely repeated has the old receipt.
-                    let receipt = receipt.wrapping_add(1);
-                    let end = Remap { len: receipt as usize, ..Remap::zeroed() };
-                    for (index, remap) in self.pending_remaps().iter().chain([&end]).enumerate() {
-                        self.memory.file.write(remap_address(index), *remap);
-                    }
-                    if self.answer(id, self.key).is_err() {
-                        self.signal(Signal::SIGCONT);
-                    }
-                    self.state = State::Remapping { receipt };
-                }
-                State::Remapping { receipt } => self.await_remaps(receipt)?,
-                State::Stopped | State::Faulted { .. } => return Err(Stop::Failed),
-            }
-        }
-        Ok(())
-    }
-
-    /// Waits briefly for the trampoline's yield, and clears the remappings if it has `receipt`.
-    fn await_remaps(&mut self, receipt: u64) -> Result<(), Stop> {
-        let mut listener = [PollFd::new(self.child.listener.as_fd(), PollFlags::POLLIN)];
-        let _ = poll(&mut listener, REMAP_WAIT_MS);
-        let is_ready = listener[0].revents().is_some_and(|it| it.contains(PollFlags::POLLIN));
-        let Some(Ok(notification)) = is_ready.then(|| self.receive(Instant::now())) else {
-            self.signal(Signal::SIGCONT); // in case it was stopped from outside
-            return Err(if self.child.has_ended() { Stop::Failed } else { Stop::SliceEnded });
-        };
-        if self.note(&notification) != Outcome::Yielded {
-            return Err(Stop::Failed);
-        }
-        if notification.data.args[1] == receipt
-            && let Some(copies) = &mut self.memory.copies
-        {
-            // The list would tell the next client which pages the last ones wrote.
-            for index in 0..=copies.remaps.len() {
-                self.memory.file.write(remap_address(index), Remap::zeroed());
-            }
-            copies.remaps.clear();
-        }
-        Ok(())
-    }
-
     /// Fails unless the guest has yielded and has nothing pending.
     fn come_to_rest(&mut self) -> Result<(), Stop> {
         self.apply_remaps()?;
@@ -303,6 +239,9 @@ impl Process {
     }
 
     fn signal(&self, signal: Signal) {
+        if self.is_debuggable && matches!(signal, Signal::SIGSTOP | Signal::SIGCONT) {
+            return;
+        }
         // This fails only if the process has ended, which `await_report` finds out.
         let _ = signal::kill(self.child.pid, signal);
     }

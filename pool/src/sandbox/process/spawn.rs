@@ -45,6 +45,13 @@ impl Drop for Child {
     }
 }
 
+#[derive(Clone, Copy)]
+pub struct Options {
+    /// The CPU to pin the process to.
+    pub cpu: Option<usize>,
+    pub is_debuggable: bool,
+}
+
 /// The descriptors through which a child gets its files.
 struct Handover<Fd> {
     program: Fd,
@@ -62,13 +69,12 @@ const CHILD_STACK_SIZE: usize = 64 << 10;
 static CHILD_STACK: Mutex<[u8; CHILD_STACK_SIZE]> = Mutex::new([0; CHILD_STACK_SIZE]);
 
 /// Starts a process that executes `program`, with `memory` at `lockdown::MEMORY_FD` and any
-/// `snapshot` at `lockdown::SNAPSHOT_FD`, pinned to `cpu`. The process is killed when the calling
-/// thread ends.
+/// `snapshot` at `lockdown::SNAPSHOT_FD`. The process is killed when the calling thread ends.
 pub fn spawn(
     program: &File,
     memory: &File,
     snapshot: Option<&File>,
-    cpu: Option<usize>,
+    options: Options,
 ) -> Result<Child, Error> {
     let mut handover = HANDOVER_FDS.lock().unwrap_or_else(PoisonError::into_inner);
     let low = match &mut *handover {
@@ -93,7 +99,7 @@ pub fn spawn(
         snapshot: low.snapshot.as_raw_fd(),
     };
     let child = Box::new(|| {
-        let Err(error) = become_sandbox(&fds, cpu, &mut listener);
+        let Err(error) = become_sandbox(&fds, options, &mut listener);
         failure = Some(error);
         1
     });
@@ -126,12 +132,18 @@ pub fn spawn(
 /// it must not allocate.
 fn become_sandbox(
     &Handover { program, memory, snapshot }: &Handover<RawFd>,
-    cpu: Option<usize>,
+    Options { cpu, is_debuggable }: Options,
     listener: &mut Option<RawFd>,
 ) -> Result<Infallible, Error> {
     let mut blocked = SigSet::all();
     for signal in lockdown::SIGNALS {
         blocked.remove(signal);
+    }
+    if is_debuggable {
+        blocked.remove(signal::SIGINT); // with which gdb interrupts
+        // Where Yama is on, it would let only the daemon attach. Elsewhere this fails.
+        // SAFETY: the option takes a number.
+        unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY) };
     }
     blocked.thread_set_mask().step("block signals")?;
     // Should the daemon die before this, the first yield finds no listener and the process ends.

@@ -1,0 +1,9 @@
+# Prepares gdb for a sandbox of `edgectl run --debug`.
+#
+# A stage's first write to a page of a shared snapshot raises SIGSEGV, and the host then copies the
+# page. Such a fault is an access error (code 2) in the sandbox's writable memory, which is above
+# rt_control and below 4 GiB. gdb is to pass those on, and to stop at any other SIGSEGV.
+handle SIGSEGV nostop noprint pass
+catch signal SIGSEGV
+set $control = (unsigned long)&rt_control
+condition $bpnum $_siginfo.si_code != 2 || (unsigned long)$pc >= $control || (unsigned long)$_siginfo._sifields._sigfault.si_addr - $control >= 0x100000000 - $control

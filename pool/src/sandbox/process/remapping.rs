@@ -1,0 +1,124 @@
+//! Has a sandbox's trampoline remap the pages of a shared snapshot, as `copies` decides.
+//!
+//! The host's answer to a yield is 0 to run the guest. To have the trampoline remap, the answer is
+//! the sandbox's *key*: a random number without which the seccomp filter forbids those calls. The
+//! trampoline clears the key before any guest code runs.
+
+use super::copies::Remap;
+use super::{BOOT_TIMEOUT, Process, State, lockdown};
+use crate::Outcome;
+use crate::memory::snapshot::Snapshot;
+use crate::slice::{self, Stop};
+use bytemuck::Zeroable;
+use mma::abi;
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::signal::Signal;
+use std::{os::fd::AsFd, time::Instant};
+
+/// How long one slice waits for the trampoline's remappings, in milliseconds.
+const REMAP_WAIT_MS: u8 = 1;
+
+fn remap_address(index: usize) -> usize {
+    lockdown::REMAP_LIST + index * size_of::<Remap>()
+}
+
+/// A random key. It is positive, because 0 and negative answers mean other things.
+pub(super) fn new_key() -> nix::Result<u64> {
+    let mut key = 0_u64;
+    // SAFETY: the call writes at most the bytes of `key`.
+    Errno::result(unsafe { libc::getrandom((&raw mut key).cast(), size_of_val(&key), 0) })?;
+    Ok(key >> 1 | 1)
+}
+
+impl Process {
+    /// Has the trampoline put a shared snapshot in place.
+    pub(super) fn map_snapshot(&mut self, snapshot: &Snapshot) -> nix::Result<()> {
+        let Some(shared) = &snapshot.shared else { return Ok(()) };
+        let deadline = Instant::now() + BOOT_TIMEOUT;
+        let is_mapped = slice::finish(|_| {
+            if Instant::now() < deadline { self.apply_remaps() } else { Err(Stop::Failed) }
+        });
+        if !is_mapped {
+            return Err(Errno::ENOMEM);
+        }
+        // The trampoline has touched the first global, so the snapshot may hide a page of the file.
+        shared.extents.first().map_or(Ok(()), |first| self.memory.file.free(first.pages.clone()))
+    }
+
+    /// If a notification reports the guest's first write to a shared page, copies that page and lets
+    /// the guest carry on. Returns whether it did.
+    pub(super) fn copy_on_write(
+        &mut self,
+        notification: &libc::seccomp_notif,
+    ) -> nix::Result<bool> {
+        let Some(copies) = &mut self.memory.copies else { return Ok(false) };
+        let [signal, address, instruction, ..] = notification.data.args;
+        // The key must go only to the code after the handler's report. A jump into the snapshot
+        // faults too, and would go on doing so.
+        if notification.data.instruction_pointer != lockdown::sites().faulted
+            || signal != libc::SIGSEGV as u64
+            || instruction >= abi::STACK as u64
+        {
+            return Ok(false);
+        }
+        let Some(remap) = copies.on_fault(&self.memory.file, address as usize)? else {
+            return Ok(false);
+        };
+        self.memory.file.write(lockdown::FAULT_REMAP, remap);
+        let _ = self.answer(notification.id, self.key);
+        Ok(true)
+    }
+
+    /// The remappings that the trampoline must do before the guest runs again.
+    pub(super) fn pending_remaps(&self) -> &[Remap] {
+        self.memory.copies.as_ref().map_or(&[], |copies| &copies.remaps)
+    }
+
+    /// Has the trampoline do the pending remappings. This needs no tick.
+    pub(super) fn apply_remaps(&mut self) -> Result<(), Stop> {
+        while !self.pending_remaps().is_empty() {
+            match self.state {
+                State::Yielded { id, receipt } => {
+                    // A yield that is merely repeated has the old receipt.
+                    let receipt = receipt.wrapping_add(1);
+                    let end = Remap { len: receipt as usize, ..Remap::zeroed() };
+                    for (index, remap) in self.pending_remaps().iter().chain([&end]).enumerate() {
+                        self.memory.file.write(remap_address(index), *remap);
+                    }
+                    if self.answer(id, self.key).is_err() {
+                        self.signal(Signal::SIGCONT);
+                    }
+                    self.state = State::Remapping { receipt };
+                }
+                State::Remapping { receipt } => self.await_remaps(receipt)?,
+                State::Stopped | State::Faulted { .. } => return Err(Stop::Failed),
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits briefly for the trampoline's yield, and clears the remappings if it has `receipt`.
+    fn await_remaps(&mut self, receipt: u64) -> Result<(), Stop> {
+        let mut listener = [PollFd::new(self.child.listener.as_fd(), PollFlags::POLLIN)];
+        let _ = poll(&mut listener, REMAP_WAIT_MS);
+        let is_ready = listener[0].revents().is_some_and(|it| it.contains(PollFlags::POLLIN));
+        let Some(Ok(notification)) = is_ready.then(|| self.receive(Instant::now())) else {
+            self.signal(Signal::SIGCONT); // in case it was stopped from outside
+            return Err(if self.child.has_ended() { Stop::Failed } else { Stop::SliceEnded });
+        };
+        if self.note(&notification) != Outcome::Yielded {
+            return Err(Stop::Failed);
+        }
+        if notification.data.args[1] == receipt
+            && let Some(copies) = &mut self.memory.copies
+        {
+            // The list would tell the next client which pages the last ones wrote.
+            for index in 0..=copies.remaps.len() {
+                self.memory.file.write(remap_address(index), Remap::zeroed());
+            }
+            copies.remaps.clear();
+        }
+        Ok(())
+    }
+}

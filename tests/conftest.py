@@ -110,7 +110,9 @@ def serve(serve, pytestconfig):
     """That of `edgectl.testing`, but quicker to start for what `chain` wrote."""
 
     def start(*paths, **settings):
-        needs_sources = {"--board", "--sanitize", "--watch"} & {*settings.get("options", ())}
+        needs_sources = {"--board", "--debug", "--sanitize", "--watch"} & {
+            *settings.get("options", ())
+        }
         if not (needs_sources or pytestconfig.pluginmanager.has_plugin("prebuilt")):
             paths = (bundled(it, settings.get("isolation", "auto")) for it in paths)
         return serve(*paths, **settings)

@@ -50,8 +50,8 @@ def _build_peer(chain: Chain) -> Path:
 
 def bench_thumbnails(rig: Rig, results: Results, monkeypatch: pytest.MonkeyPatch) -> None:
     """Thumbnails of a 640 by 480 PNG, 4 uploads at a time, each on a new connection. edgectl gives
-    each a fresh instance. The peer is one process with the same code and compiler flags, and glibc's
-    allocator.
+    each a fresh instance. The peer is one process with the same code and compiler flags, and
+    glibc's allocator.
     """
     monkeypatch.setenv("CARGO_TARGET_DIR", str(ROOT / "target/stages"))  # as the tests have it
     folder = rig.folder / "thumbnail"

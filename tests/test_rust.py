@@ -2,12 +2,24 @@
 
 import http.client
 import random
+import re
 import socket
 import time
 
 import pytest
 from rust_projects import cargo  # noqa: F401
-from support import STAGES, TIMEOUT, assert_silent, eventually, exchange, read, row, under
+from support import (
+    ROOT,
+    STAGES,
+    TIMEOUT,
+    assert_silent,
+    eventually,
+    exchange,
+    read,
+    row,
+    there_and_back,
+    under,
+)
 
 from edgectl.testing import HostError
 
@@ -30,6 +42,19 @@ def body_of(length):
 @pytest.fixture
 def commands(serve, chain):
     return serve(chain("udp", probe(words=["a", "b"]), isolation="process"))
+
+
+def test_the_crate_has_all_that_fwp_h_has():
+    header = re.sub(r"(?s)/\*.*?\*/", "", (ROOT / "libs/include/fwp.h").read_text())
+    crate = "".join(path.read_text() for path in (ROOT / "libs/fwp/src").glob("*.rs"))
+    missing = set(re.findall(r"(fwp_\w+)\(", header)) - set(re.findall(r"sys::(fwp_\w+)", crate))
+    # std, or the stage's own state, does the work of these.
+    assert missing == {
+        *("fwp_reply", "fwp_context", "fwp_set_context"),
+        *("fwp_now_ns", "fwp_wall_ns", "fwp_log", "fwp_fail"),
+    }
+    assert set(re.findall(r"\(\*(on_\w+)\)", header)) == set(re.findall(r"fwp_stage_(\w+)", crate))
+    assert f"MAX_LEN: usize = {int(re.search(r'FWP_MAX_LEN ([0-9]+)', header)[1]):_};" in crate
 
 
 def test_std_and_ordinary_crates_work_in_each_instance_alone(start):
@@ -107,11 +132,15 @@ def test_the_log_explains_a_missing_file_and_a_full_heap(commands):
 
 @pytest.mark.parametrize(
     ("role", "cause"),
-    [("cook", "init failed: no role cook"), ("seeded", "every client would share them")],
+    [
+        ("cook", "init failed: no role cook"),
+        ("seeded", "every client would share them"),
+        ("seeded the old way", "every client would share them"),
+    ],
 )
 def test_an_error_or_a_random_number_in_init_stops_the_build(serve, chain, role, cause):
     with pytest.raises(HostError, match=cause):
-        serve(chain("udp", probe(role=role), isolation="process"))
+        serve(chain("tcp", "http", probe(role=role), listen="tcp/7000", isolation="process"))
 
 
 def test_a_backend(serve, chain):
@@ -138,6 +167,15 @@ def test_a_stream_with_facts_kept_messages_and_an_end(serve, chain):
     stages = ["tcp", probe(role="filter", fact="known"), probe(role="lines")]
     host = serve(chain(*stages, listen="tcp/7000", isolation="process"))
     assert exchange(host.connect(), b"a\nb\nc\n") == b'Some("known")[A\n][B\n][C\n]end'
+
+
+def test_a_middlebox_with_a_subscriber_s_settings(serve, middlebox, wire, edgectl):
+    host = serve(middlebox(probe(role="stamp", mark=1), isolation="process"), **wire.between())
+    client, server = wire.client(4, 1), wire.server()
+    assert there_and_back(client, server, b"ab") == b"a\1"
+    edgectl("client", "set", "test", "home", "198.18.0.1", "--with", "probe.mark=2", home=host.home)
+    assert there_and_back(wire.client(4, 1), server, b"ab") == b"a\2"
+    eventually(lambda: '"bytes_up": 77' in edgectl("flows", "--json", home=host.home))
 
 
 @pytest.fixture(params=["alone", "behind a filter"])

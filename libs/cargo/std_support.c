@@ -1,11 +1,12 @@
 /* What Rust's standard library expects of glibc, beyond what the guest's C library offers. This
  * file is linked as a part of each Rust stage, so other stages do not see its symbols. */
 #define _GNU_SOURCE
-#include "runtime.h"
+#include "../libc/libc_private.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
 #include <sys/random.h>
+#include <sys/syscall.h>
 
 /* Defines a function that ignores its arguments. It is weak, so that a C or C++ file of the same
  * stage can bring the real one. */
@@ -39,6 +40,20 @@ void *find_symbol(void *library, const char *name)
 {
     (void)library;
     return strcmp(name, "getrandom") ? NULL : (void *)getrandom;
+}
+
+/* Older versions of that crate make the system call. Without this, a group that has `tls` or `http`
+ * would give them libs/rust's `syscall`, whose bytes are zeros in on_init. */
+long system_call(long number, long a, long b, long c, long d, long e, long f) __asm__("syscall");
+long system_call(long number, long a, long b, long c, long d, long e, long f)
+{
+    if (number == SYS_getrandom)
+        return getrandom((void *)a, (size_t)b, (unsigned)c);
+    long result = rt_system_call(number, a, b, c, d, e, f);
+    if (result >= 0)
+        return result;
+    errno = (int)-result;
+    return -1;
 }
 
 /* ---- Files ---- */

@@ -164,7 +164,8 @@ struct UnsentBody {
 }
 
 thread_local! {
-    static UNSENT: RefCell<BTreeMap<Connection, UnsentBody>> = const { RefCell::new(BTreeMap::new()) };
+    static UNSENT: RefCell<BTreeMap<Connection, UnsentBody>> =
+        const { RefCell::new(BTreeMap::new()) };
 }
 
 /// Sends the end of a body. If the connection blocks first, returns how many bytes have gone.

@@ -79,6 +79,7 @@ class Project:
         command = ["cargo", "rustc", *selection, "--release", f"--target={self._triple}"]
         command += ["--message-format=json-render-diagnostics", "--color=never"]
         command += [f"--config=profile.release.{setting}" for setting in _PROFILE]
+        command += ["--", "-Cdebuginfo=full"]  # for this crate alone, so that gdb shows variables
         messages, diagnostics = self._run_showing_progress(command)
         artifacts = [it for it in messages if it["reason"] == "compiler-artifact"]
         own = [it for it in artifacts if it["package_id"] == self._package["id"]]

@@ -3,6 +3,7 @@
 mod commands;
 mod filter;
 mod lines;
+mod stamp;
 mod web;
 
 use fwp::{Connection, Direction, Message, Request, Result, Stage};
@@ -15,10 +16,18 @@ impl Stage for Probe {
             None => Box::new(commands::Commands::init()?),
             Some("filter") => Box::new(filter::Filter::init()?),
             Some("lines") => Box::new(lines::Lines::init()?),
+            Some("stamp") => Box::new(stamp::Stamp::init()?),
             Some("web") => Box::new(web::Web::init()?),
             Some("seeded") => return Err(rand::random::<u8>().to_string().into()),
+            Some("seeded the old way") => {
+                return Err(format!("{:?}", old_getrandom::getrandom(&mut [0; 8])).into());
+            }
             Some(other) => return Err(format!("no role {other}").into()),
         }))
+    }
+
+    fn on_settings(&mut self) -> Result {
+        self.0.on_settings()
     }
 
     fn on_start(&mut self) -> Result {

@@ -11,8 +11,10 @@ from typing import Any
 from edgectl._internal.build import line_tables
 
 _STD_FOLDER = re.compile(r"^(/rustc/\w+/)?library/")
-# The functions between the code that panics and the panic's hook.
-_PANIC_MACHINERY = re.compile(r"<std>/(\w+/src/panicking|std/src/sys/backtrace)\.rs")
+# The fwp crate's panic hook, and the functions between the code that panics and that hook.
+_PANIC_MACHINERY = re.compile(
+    r"fwp::dispatch::crash_on_panic|<std>/(\w+/src/panicking|std/src/sys/backtrace)\.rs"
+)
 # A host takes 32 MiB of tables, and a group may have three. A range takes about 40 bytes.
 _MAX_RANGES = 200_000
 

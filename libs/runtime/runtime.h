@@ -91,7 +91,7 @@ void glue_hook(uint32_t stage, enum hook hook, uint32_t conn);
 
 /* entry.c */
 _Noreturn void rt_run(void);
-extern bool rt_started; /* the instance has begun, so this is not on_init */
+extern bool rt_started;         /* the instance has begun, so this is not on_init */
 extern uintptr_t rt_init_frame; /* the frames of every on_init are below this address */
 
 /* check.c */

@@ -33,6 +33,7 @@ RUN = [
     "stages",
     "cpp",
     "rust",
+    "debugging",
     "built-in-stages",
     "commands",
     "deploying",

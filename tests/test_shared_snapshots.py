@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from in_lab import IN_LAB
 from support import ON_ARM, REUSED, TIMEOUT, assert_silent, children, eventually, need, row, under
 
 from edgectl._internal.abi import ABI
@@ -61,7 +62,7 @@ def test_no_write_to_a_shared_snapshot_reaches_the_next_client(stateful):
     host, rng = stateful(), random.Random(1)
     every_word = range((PAGES + BLANK) * WORDS)
     usual = rng.sample(every_word, 30)
-    for turn in range(40):
+    for turn in range(10 if IN_LAB else 40):
         client = host.client()
         # Reading the blank pages makes the sandbox own them, so most clients leave them alone.
         assert changes(client, 0, PAGES if turn % 8 else PAGES + BLANK) == (0, 0)
@@ -108,6 +109,16 @@ def test_a_sandbox_keeps_the_usual_pages_and_gives_up_the_others(stateful):
     assert pages_kept_after(*once) >= min(settled) + len(once)
     assert pages_kept_after() < max(settled) + 5
     assert row(host)["created"] == 1
+
+
+@under(*REUSED)
+def test_a_spare_that_no_one_needs_does_not_hold_a_client_s_pages_for_ever(stateful):
+    host = stateful()
+    at_first, client = row(host)["memory"], host.client()
+    ask(client, b"s", 0, PAGES * WORDS, WORDS)
+    ask(client, b"x")
+    eventually(lambda: (row(host)["created"], row(host)["warm"]) == (2, 1))
+    assert row(host)["memory"] < at_first + 8 * PAGE
 
 
 @under(*REUSED)

@@ -5,7 +5,7 @@
 //! The worker takes, resets and reuses spares, and decides how many there are to be. Making and
 //! destroying them can block, so the spawner thread does that. The two meet only in `SharedPool`.
 
-use crate::pipeline::Pipeline;
+use crate::pipeline::{NEVER, Pipeline};
 use crate::sandbox::Error;
 use crate::slice::{Slice, Stop};
 use crate::{Owner, Template};
@@ -15,6 +15,11 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread::Thread;
+
+/// A spare that has kept more bytes of its clients' pages than this, for each group, is *large*.
+const LARGE_SPARE_SIZE: usize = 1 << 20;
+/// A large spare is destroyed once it has gone unused for this long, or at most twice this.
+const LARGE_SPARE_LINGER_NS: u64 = 2_000_000_000;
 
 /// The part of a warm pool that the worker and the spawner both use.
 pub(crate) struct SharedPool {
@@ -65,6 +70,11 @@ pub struct WarmPool {
     expected: usize,
     /// The least that `ready` has held since `restart_low_water`.
     low_water: usize,
+    /// Whether `ready` may hold a large spare.
+    may_have_large: bool,
+    /// When `shed_large` next acts, or `NEVER`; and the least that `ready` has held since it last did.
+    large_due_ns: u64,
+    large_low_water: usize,
 }
 
 impl WarmPool {
@@ -94,6 +104,9 @@ impl WarmPool {
             size: 0,
             expected: 0,
             low_water: 0,
+            may_have_large: false,
+            large_due_ns: NEVER,
+            large_low_water: 0,
         }
     }
 
@@ -130,7 +143,7 @@ impl WarmPool {
             while self.ready.is_empty() && self.reset_within(&mut slice) {}
             let mut taken = self.ready.pop()?;
             self.size -= taken.size();
-            self.low_water = self.low_water.min(self.ready.len());
+            self.note_low_water();
             self.unprimed.end = self.unprimed.end.min(self.ready.len());
             if !taken.is_lost() {
                 return Some(taken);
@@ -148,6 +161,7 @@ impl WarmPool {
 
     fn add(&mut self, pipeline: Pipeline) {
         self.size += pipeline.size();
+        self.may_have_large |= is_large(&pipeline);
         self.ready.push(pipeline);
     }
 
@@ -222,8 +236,36 @@ impl WarmPool {
         }
         let Range { start, end } = self.unprimed;
         self.unprimed = start.saturating_sub(count)..end.saturating_sub(count);
-        self.low_water = self.low_water.min(self.ready.len());
+        self.note_low_water();
         self.spawner.unpark();
+    }
+
+    /// Destroys the large spares that no client has needed for a while, since a spare gives up pages
+    /// only as clients use it. Returns when to call this again, or `NEVER`.
+    pub fn shed_large(&mut self, now_ns: u64) -> u64 {
+        if now_ns >= self.large_due_ns {
+            for pipeline in self.ready.extract_if(..self.large_low_water, |it| is_large(it)) {
+                self.size -= pipeline.size();
+                let _ = self.shared.spent.push(pipeline);
+            }
+            if !self.unprimed.is_empty() {
+                self.unprimed = 0..self.ready.len();
+            }
+            self.note_low_water();
+            self.spawner.unpark();
+            self.may_have_large = self.ready.iter().any(is_large);
+            self.large_due_ns = NEVER;
+        }
+        if self.may_have_large && self.large_due_ns == NEVER {
+            self.large_due_ns = now_ns + LARGE_SPARE_LINGER_NS;
+            self.large_low_water = self.ready.len();
+        }
+        self.large_due_ns
+    }
+
+    fn note_low_water(&mut self) {
+        self.low_water = self.low_water.min(self.ready.len());
+        self.large_low_water = self.large_low_water.min(self.ready.len());
     }
 
     /// The fewest spares that have been ready at any time since `restart_low_water`. That many have
@@ -235,6 +277,10 @@ impl WarmPool {
     pub fn restart_low_water(&mut self) {
         self.low_water = self.ready.len();
     }
+}
+
+fn is_large(spare: &Pipeline) -> bool {
+    spare.size() > LARGE_SPARE_SIZE * spare.group_count()
 }
 
 impl Drop for WarmPool {

@@ -181,6 +181,10 @@ impl Pipeline {
         self.size()
     }
 
+    pub(crate) fn group_count(&self) -> usize {
+        self.groups.len()
+    }
+
     /// The group at which a message enters the chain: the first for `FORWARD`, the last for
     /// `REPLY`.
     pub fn entry_group(&self, direction: u8) -> usize {

@@ -48,7 +48,9 @@ impl Maintenance {
         // To prime a spare is to give it its first run, so that no client has to wait for that.
         let is_priming = !has_waiting_clients && lifecycle.pool.prime_one();
         let demand = Demand { has_waiting_clients, has_housekeeping, ..lifecycle.demand_at_rest() };
-        let due_ns = park_and_resize(lifecycle, demand, context).min(backlog_due_ns);
+        let large_due_ns = lifecycle.pool.shed_large(context.now_ns);
+        let due_ns =
+            park_and_resize(lifecycle, demand, context).min(backlog_due_ns).min(large_due_ns);
         context.scheduling.timers.set(Handle::for_maintenance(lifecycle.scope.slot), due_ns);
 
         let has_sandboxes_to_give =

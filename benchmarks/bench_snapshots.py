@@ -56,7 +56,7 @@ def bench_large_cycle(rig: Rig, results: Results) -> None:
 
 def bench_large_density(rig: Rig, results: Results) -> None:
     """What each further sandbox costs besides its client's 32 pages: the growth in the whole
-    machine's memory, the kernel's included, from 16 sandboxes to 1,016 that have all served clients.
+    machine's memory, the kernel's included, from 16 sandboxes to 1,016 that have served clients.
     """
     further = rig.count(1000, 2)
 
@@ -64,7 +64,8 @@ def bench_large_density(rig: Rig, results: Results) -> None:
         command = [NATIVE, "cycle", bundle, isolation, sandboxes, 1, "--hold"]
         words = [*rig.server_prefix, *map(str, command)]
         with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as program:
-            assert program.stdout and program.stdout.readline()
+            assert program.stdout
+            assert program.stdout.readline()
             return rig.used_memory()
 
     for size in rig.points(SMALL, LARGE):

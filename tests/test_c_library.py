@@ -143,3 +143,26 @@ def test_the_build_warns_of_a_seed_that_every_client_would_share(tmp_path, on_in
     if expected:
         assert expected in said
         assert "\n    on_init at a.c:7\n" in said
+
+
+INIT_RANDOM = """#include <fwp.h>
+#include <sys/random.h>
+static char from_init[16];
+static void on_init(void) { getrandom(from_init, 16, 0); }
+static void on_message(struct fwp_msg *msg) {
+    char both[32];
+    __builtin_memcpy(both, from_init, 16);
+    getrandom(both + 16, 16, 0);
+    fwp_reply(msg, both, 32);
+}
+FWP_STAGE(.on_init = on_init, .on_message = on_message);
+"""
+
+
+def test_init_s_random_bytes_are_each_snapshot_s_own(serve, chain, tmp_path):
+    (tmp_path / "a.c").write_text(INIT_RANDOM)
+    path = chain("udp", {"source": tmp_path / "a.c"}, isolation="process")
+    hosts = [serve(path), serve(path)]
+    draws = [host.client().request(b"") for host in hosts for _ in range(2)]
+    assert len({draw[:16] for draw in draws}) == 2
+    assert len({draw[16:] for draw in draws}) == 4

@@ -34,22 +34,26 @@ def process_check(edgectl, prefix):
 @under(*REUSED)
 @pytest.mark.parametrize("profile", ["podman", "docker", "fatal"])
 def test_a_sandbox_s_whole_life_under_a_default_profile(serve, chain, isolation, profile):
-    parks = chain("udp", "api.c", pool={"warm": 1, "max": 1})
+    one = {"warm": 1, "max": 1}
+    parks = chain("udp", "api.c", pool=one)
     spins = chain("udp", "spin.c", name="spins", listen="udp/7001", cpu_limit="50ms")
     streams = chain("tcp", "echo", name="streams", listen="tcp/7002")
-    host = serve(parks, spins, streams, isolation=isolation, workers=2, prefix=inside(profile))
+    stage = {"source": "load.c", "with": {"snapshot": 1 << 20}}
+    shares = chain("udp", stage, name="shares", listen="udp/7003", memory="2M", pool=one)
+    chains = (parks, spins, streams, shares)
+    host = serve(*chains, isolation=isolation, workers=2, prefix=inside(profile))
     assert "Seccomp:\t2" in Path(f"/proc/{host.process.pid}/status").read_text()
 
-    clients = [host.client(7000) for _ in range(4)]
+    clients = [host.client(port) for port in (7000, 7003) * 4]
     for count in (b"1", b"2"):
-        assert [client.request(b"hi") for client in clients] == [count] * 4
+        assert [client.request(b"fill 40") for client in clients] == [count] * 8
     assert exchange(host.connect(7002), b"x" * 200_000) == b"x" * 200_000
 
     spinner = host.client(7001)
     assert spinner.request(b"spin") == b"spinning"
     assert "spin.c" in host.wait_for_log("cpu_limit", timeout=60)["backtrace"][0]
     assert spinner.request(b"hi") == b"1"
-    assert [it["crashed"] for it in host.status()["chains"] if it["name"] != "spins"] == [0, 0]
+    assert [it["crashed"] for it in host.status()["chains"] if it["name"] != "spins"] == [0] * 3
 
 
 def test_serve_takes_a_deploy_under_a_default_profile(nodes, version):

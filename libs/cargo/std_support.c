@@ -19,18 +19,14 @@
 
 /* ---- Random bytes ---- */
 
-/* std asks for insecure bytes once, as the keys of every HashMap. If that happens in on_init, there
- * are no random bytes, and the processor's counter stands in. Any other request there is a crash,
- * since all instances would share the generator that it seeds. */
+/* std asks for insecure bytes once, as the keys of every HashMap, and may do so in on_init. Any
+ * other request there is a crash, since all instances would share the generator that it seeds. */
 ssize_t getrandom(void *to, size_t len, unsigned flags)
 {
-    if (rt_started || (len && !(flags & GRND_INSECURE))) {
+    if (len && !(flags & GRND_INSECURE))
         fwp_random(to, len);
-    } else {
-        uint64_t ticks = platform_ticks();
-        for (size_t i = 0; i < len; i++)
-            ((uint8_t *)to)[i] = (uint8_t)(ticks >> i % 8 * 8);
-    }
+    else
+        rt_random_fill(to, len);
     return (ssize_t)len;
 }
 

@@ -46,5 +46,5 @@ void rt_note_seed(unsigned seed)
 
 void rt_note_random_bytes(void)
 {
-    report("took random bytes, which come from the clock and are the same for every client");
+    report("took random bytes, which are the same for every client");
 }

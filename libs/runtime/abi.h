@@ -39,7 +39,10 @@
  * request or response, it says that another part follows. On ABI_EVENT_DATA with a TCP SYN, it says
  * that the host has already answered with a SYN cookie, and has put the cookie in the SYN's unused
  * acknowledgement field. On ABI_EVENT_CLOSE it makes the close an abort, and on ABI_EVENT_EXIT it
- * puts the exit off. */
+ * puts the exit off.
+ *
+ * Before ABI_EVENT_INIT comes ABI_EVENT_DATA on connection 0, with ABI_SEED_SIZE bytes of entropy
+ * for init. A host of release 0.1.0 does not send that, and a guest of that release ignores it. */
 #define ABI_EVENT_DATA 1
 #define ABI_EVENT_OPEN 2 /* struct fwp_peer, then facts; for a backend, its name */
 /* Toward the client, a request to close; away from it, the news of a close. `more`: an abort. */

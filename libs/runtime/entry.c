@@ -8,6 +8,7 @@
 #define MAX_CHECKPOINTS 256
 
 bool rt_started;
+bool rt_has_init_seed;
 uintptr_t rt_init_frame;
 static uint32_t first_stage; /* the host's sockets do the work of the stages before it */
 static bool has_subscriber_settings;
@@ -147,6 +148,12 @@ static bool handle(struct abi_header *header)
         rt_ledger_answer(header + 1);
         break;
     default:
+#ifndef ON_BOARD
+        if (!rt_started && is_data && header->len == ABI_SEED_SIZE) {
+            rt_random_seed(header + 1);
+            rt_has_init_seed = true;
+        }
+#endif
         if (conn)
             handle_for_conn(conn, header);
     }

@@ -223,6 +223,7 @@ void rt_report_refusal(int reason); /* counts one drop, for an ABI_TOKEN_ reason
 
 /* count.c, random.c, settings.c, log.c, malloc.c */
 void rt_drops_report(void);
+extern bool rt_has_init_seed; /* whether the host has given init entropy */
 void rt_random_seed(const void *seed);
 void rt_random_fill(void *buf, size_t len); /* fwp_random, but it works in init too */
 uint8_t *rt_settings_store(uint8_t *to, const void *settings, size_t len); /* their end */

@@ -43,17 +43,21 @@ pub enum InitError {
     Crashed(Box<Crash>),
 }
 
-/// Sends the guest `EVENT_INIT` and runs it until it yields. `log` gets the stage's index and the
-/// text of each line that the guest logs.
+/// Sends the guest a seed and `EVENT_INIT`, and runs it until it yields. `log` gets the stage's
+/// index and the text of each line that the guest logs.
 pub(crate) fn init(
     sandbox: &mut dyn Sandbox,
     setup: &Setup,
     log: &mut dyn FnMut(u32, &[u8]),
 ) -> Result<(), InitError> {
     let fields = abi::Init { heap_size: setup.heap_size, skip: setup.skip };
+    let mut seed = [0; abi::SEED_SIZE];
+    getrandom::fill(&mut seed).map_err(std::io::Error::from).step("get random bytes")?;
+    let body = [bytemuck::bytes_of(&fields), &setup.settings];
     let inbox = &mut sandbox.mailbox().inbox;
     inbox
-        .push(Header::new(abi::EVENT_INIT, 0), &[bytemuck::bytes_of(&fields), &setup.settings])
+        .push(Header::new(abi::EVENT_DATA, 0), &[&seed])
+        .and_then(|()| inbox.push(Header::new(abi::EVENT_INIT, 0), &body))
         .map_err(|_| InitError::Settings)?;
     inbox.publish();
 

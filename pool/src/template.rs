@@ -49,6 +49,8 @@ struct MappedTemplate {
     setup: Setup,
     /// The memory after init, or `None` while it is released to save memory.
     snapshot: Mutex<Option<Arc<Snapshot>>>,
+    /// Held while init runs again, so that several workers' spawners do not each take a snapshot.
+    retaking: Mutex<()>,
     /// The snapshot's size in bytes, readable without the lock.
     snapshot_size: AtomicUsize,
 }
@@ -154,6 +156,7 @@ impl Template {
     /// Runs init again if the snapshot was released. Its log lines are discarded.
     pub(crate) fn retake_snapshot(&self) -> Result<(), Error> {
         let Kind::Mapped(mapped) = &self.0 else { return Ok(()) };
+        let _retaking = mapped.retaking.lock().unwrap_or_else(PoisonError::into_inner);
         if !self.lacks_snapshot() {
             return Ok(());
         }
@@ -191,7 +194,14 @@ impl MappedTemplate {
             }
         };
         let globals = Arc::new(Snapshot::of_globals(&image.globals));
-        Ok(Self { factory, globals, setup, snapshot: Mutex::default(), snapshot_size: 0.into() })
+        Ok(Self {
+            factory,
+            globals,
+            setup,
+            snapshot: Mutex::default(),
+            retaking: Mutex::default(),
+            snapshot_size: 0.into(),
+        })
     }
 
     fn snapshot(&self) -> MutexGuard<'_, Option<Arc<Snapshot>>> {
@@ -215,11 +225,9 @@ impl MappedTemplate {
             }
         };
         let taken = Arc::new(taken.step("take the snapshot")?);
-        // Another worker's spawner may have been quicker. Its snapshot stays, since it may be in
-        // use.
         let mut snapshot = self.snapshot();
-        let snapshot = snapshot.get_or_insert(taken);
-        self.snapshot_size.store(snapshot.copied_size() + snapshot.shared_size(), Relaxed);
+        self.snapshot_size.store(taken.copied_size() + taken.shared_size(), Relaxed);
+        *snapshot = Some(taken);
         Ok(())
     }
 

@@ -25,8 +25,8 @@ _MESSAGES = {
     "seeded": "warning: the init of stage `{stage}` seeds a random generator from the clock, so "
     "every client gets the same numbers{stack}\n"
     "Seed the generator in on_start, from fwp_random. If you already do, all is well.",
-    "took": "warning: the init of stage `{stage}` takes random bytes. In init they come from the "
-    "clock, so they are not secret, and every client gets the same numbers{stack}\n"
+    "took": "warning: the init of stage `{stage}` takes random bytes, so every client starts "
+    "with the same ones, and with whatever is derived from them{stack}\n"
     "Make keys, and seed generators again, in on_start. If you already do, all is well.",
 }
 

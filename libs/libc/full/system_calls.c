@@ -77,16 +77,14 @@ static long futex(const int *word, int operation, int expected, const struct tim
 
 /* ---- Descriptors ---- */
 
-/* The host gives init no seed, yet libraries refuse to start without random bytes. So in init the
- * bytes come from the clocks, with a warning unless the caller has said that it needs no secret. */
+/* Some libraries refuse to start without random bytes, so init may have them too. All instances
+ * share those, so there is a warning, unless the caller has said that it needs no secret. */
 static long get_random(void *to, size_t len, unsigned flags)
 {
-    if (!rt_started) {
-        uint64_t seed[ABI_SEED_SIZE / 8] = {rt_control.clock.wall_ns, rt_control.clock.now_ns,
-                                            platform_ticks()};
-        rt_random_seed(seed);
-        if (!(flags & GRND_INSECURE))
-            rt_note_random_bytes();
+    if (!rt_started && !(flags & GRND_INSECURE)) {
+        if (!rt_has_init_seed)
+            rt_crash("this host gives on_init no random bytes; upgrade it, or ask in on_start");
+        rt_note_random_bytes();
     }
     rt_random_fill(to, len);
     return (long)len;

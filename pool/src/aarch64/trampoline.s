@@ -144,6 +144,7 @@ edged_process_faulted:
     tbz x0, {sigsegv} - 1, .Ldie
     set x19, {fault_remap}
     bl .Lremap
+    str xzr, [x19]                      // the source tells what earlier clients wrote to
     mov x8, {sys_sigreturn}
     svc 0
 .Ldie:                                  // if the handler's report fails too, a second fault kills

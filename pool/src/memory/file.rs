@@ -10,7 +10,7 @@ use crate::clock;
 use crate::fault::Frames;
 use crate::headroom::MappingReservation;
 use bytemuck::Pod;
-use memmap2::MmapRaw;
+use memmap2::{Advice, MmapRaw};
 use mma::Mailbox;
 use mma::abi::{self, PAGE};
 use nix::errno::Errno;
@@ -39,6 +39,8 @@ impl MemoryFile {
         let file = File::from(memfd_create("edgectl-memory", MFdFlags::MFD_CLOEXEC)?);
         file.set_len((guest_size + extra_size) as u64)?;
         let map = Arc::new(MmapRaw::map_raw(&file)?);
+        // Each page of a huge page would have to be reset. A kernel without them refuses this.
+        let _ = map.advise(Advice::NoHugePage);
         let mailbox = Mailbox::new(&map);
         Ok(Self { file, map, mailbox, guest_size, _reserved })
     }

@@ -77,6 +77,8 @@ pub(crate) struct Memory<C> {
     reset: Reset,
     /// How many pages the sandbox owned when the host last looked.
     owned: usize,
+    /// Whether `kept` had all of those pages.
+    is_listed: bool,
     /// The page of the last `patch`.
     patched_page: usize,
 }
@@ -92,13 +94,15 @@ impl<C: PageCopies> Memory<C> {
             kept,
             reset: Reset::Listing(0),
             owned: 0,
+            is_listed: false,
             patched_page: 0,
         };
         let hot_pages = HOT_PAGES.into_iter().map(|address| (address - abi::STACK) / PAGE);
         for page in snapshot.copied_pages().chain(hot_pages) {
             memory.restore(page)?;
+            memory.kept.add(page);
         }
-        memory.owned = memory.file.count_pages()?;
+        memory.owned = memory.kept.len();
         Ok(memory)
     }
 
@@ -111,24 +115,25 @@ impl<C: PageCopies> Memory<C> {
     pub fn measure(&mut self) -> nix::Result<()> {
         let outside_file = self.copies.as_mut().map_or(Ok(0), C::refresh)?;
         self.owned = self.file.count_pages()? + outside_file;
+        // The host has written to each kept page, so the kernel cannot have dropped one, and the
+        // guest can only add pages. A list of the right length is therefore complete.
+        self.is_listed = self.owned == self.kept.len();
         Ok(())
-    }
-
-    /// Whether `kept` has every page that the sandbox owned at the last `measure`. A guest can only
-    /// add pages, so a list of the right length is complete.
-    fn is_listed(&self) -> bool {
-        self.owned == self.kept.len()
     }
 
     /// The first page, from `from` on, that the sandbox owned at the last `measure`.
     fn next_owned(&self, from: usize, slice: &mut Slice) -> Result<Option<usize>, Stop> {
         slice.spend(cost::PAGE)?;
         let kept = self.kept.next(from);
-        if kept == Some(from) || self.is_listed() {
+        if kept == Some(from) || self.is_listed {
             return Ok(kept);
         }
         slice.charge(cost::SEEK);
-        let in_file = self.file.next_page(from)?;
+        let mut in_file = self.file.next_page(from)?;
+        // The file may have pages that the snapshot hides, such as the rest of a huge page.
+        while let Some(extent) = in_file.and_then(|page| self.snapshot.extent_of(page)) {
+            in_file = self.file.next_page(extent.pages.end)?;
+        }
         let before = from..in_file.unwrap_or(usize::MAX);
         Ok(self.copies.as_ref().and_then(|copies| copies.pages().first_in(before)).or(in_file))
     }
@@ -171,11 +176,15 @@ impl<C: PageCopies> Memory<C> {
     }
 
     fn list_new_pages(&mut self, mut from: usize, slice: &mut Slice) -> Result<(), Stop> {
-        self.measure()?;
+        // Once pages have been added to the list, its length proves nothing: the kernel may drop a
+        // page that the guest has only read. So the search then goes on to the end.
+        if from == 0 {
+            self.measure()?;
+        }
         if self.owned > MAX_KEPT_PAGES {
             return Err(Stop::Failed);
         }
-        while !self.is_listed()
+        while !self.is_listed
             && let Some(page) = self.next_owned(from, slice)?
         {
             if !self.kept.add(page) {

@@ -106,6 +106,11 @@ impl Snapshot {
         self.shared.as_ref().is_some_and(|shared| shared.pages.contains(number))
     }
 
+    /// The extent of a shared snapshot that has the page with this number.
+    pub fn extent_of(&self, number: usize) -> Option<&Extent> {
+        extent_of(&self.shared.as_ref()?.extents, number)
+    }
+
     /// The bytes that are copied into each sandbox.
     pub fn copied_size(&self) -> usize {
         self.copied.len() * PAGE
@@ -158,9 +163,13 @@ impl SharedPages {
     }
 }
 
+fn extent_of(extents: &[Extent], number: usize) -> Option<&Extent> {
+    let index = extents.partition_point(|extent| extent.pages.end <= number);
+    extents.get(index).filter(|extent| extent.pages.contains(&number))
+}
+
 fn place_in_file(extents: &[Extent], number: usize) -> Option<usize> {
-    let extent = extents.get(extents.partition_point(|extent| extent.pages.end <= number))?;
-    Some(extent.first_in_file + number.checked_sub(extent.pages.start)?)
+    extent_of(extents, number).map(|extent| extent.first_in_file + number - extent.pages.start)
 }
 
 /// At most `MAX_EXTENTS` runs of whole chunks that cover `pages`, and end by `limit`. If more would

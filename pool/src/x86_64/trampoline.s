@@ -176,6 +176,7 @@
     jnc \name\()_die
     mov ebx, {fault_remap}
     call \name\()_remap
+    mov qword ptr [rbx], 0              # the source tells what earlier clients wrote to
     pop rax                             # the handler's return address
     mov eax, {sys_sigreturn}
     syscall

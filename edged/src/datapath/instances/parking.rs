@@ -21,7 +21,7 @@ const MAX_PARKED_FOR_ONE: usize = 2;
 
 /// While an instance is being parked, the host holds it twice. So once memory is full, an instance
 /// that then takes more than this is left in its sandboxes.
-const MAX_SIZE_WHEN_FULL: usize = 8 << 20;
+pub(super) const MAX_SIZE_WHEN_FULL: usize = 8 << 20;
 
 /// How long an instance may stay idle in its sandboxes. A client is *established* once it has sent
 /// a second packet or has proved its address.
@@ -124,9 +124,10 @@ pub fn obtain_sandboxes<S: Sandboxes>(
                 if let Some(spare) = pool.take() {
                     return Some(spare);
                 }
-                if !park_next(instances, pool, arena, IdleLimits::SHORT_OF_SANDBOXES) {
+                if !instances.has_parkable() {
                     return None;
                 }
+                park_next(instances, pool, arena, IdleLimits::SHORT_OF_SANDBOXES);
             }
             pool.take()
         }
@@ -142,7 +143,7 @@ pub fn borrow_sandboxes<S: Sandboxes>(
     arena: &mut S::Arena,
     spares_wanted: usize,
 ) -> Option<S> {
-    if pool.spare() <= spares_wanted {
+    if pool.spare() <= spares_wanted && instances.has_parkable() {
         park_next(instances, pool, arena, IdleLimits::SHORT_OF_SANDBOXES);
     }
     pool.take()

@@ -165,8 +165,10 @@ impl PoolPolicy {
         }
 
         let linger_until_ns = self.shed_lingering(pool, target, now_ns);
-        let is_parking_due =
-            || parking::next_due_ns(instances, IdleLimits::SHORT_OF_SANDBOXES) <= now_ns;
+        let is_parking_due = || {
+            instances.has_parkable()
+                && parking::next_due_ns(instances, IdleLimits::SHORT_OF_SANDBOXES) <= now_ns
+        };
         if pool.spare() >= target || is_parking_due() {
             return linger_until_ns;
         }

@@ -132,6 +132,7 @@ pub fn executable(mut program: Program, image: &Image, memory_size: usize) -> Ve
         call(libc::SYS_munmap, &[end, arch::process::user_space_end() - end]),
         call(libc::SYS_mmap, &[abi::STACK, memory_size, writable, SHARED, MEMORY_FD as usize]),
         call(libc::SYS_capset, &[capability_header, no_capabilities]),
+        call(libc::SYS_prctl, &[libc::PR_SET_THP_DISABLE as usize, 1]),
         call(libc::SYS_sigaltstack, &[fault_stack]),
     ];
     for signal in SIGNALS {

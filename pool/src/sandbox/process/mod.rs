@@ -13,6 +13,8 @@ mod filters;
 pub(crate) mod lockdown;
 mod remapping;
 mod spawn;
+#[cfg(test)]
+mod tests;
 
 use super::{Outcome, Sandbox};
 use crate::arena::{LINE, LineVisitor};
@@ -49,7 +51,7 @@ enum State {
     /// Blocked in the notification `id`, whose second argument was `receipt`.
     Yielded { id: u64, receipt: u64 },
     /// The trampoline was told to remap, and will yield with this receipt once it has.
-    Remapping { receipt: u64 },
+    Remapping { receipt: u64, since: Instant },
     /// Not known to be in a yield: preempted, or running while the host waits for it.
     Stopped,
     /// The trampoline reported a fault, with this instruction pointer and frame pointer.

@@ -14,35 +14,35 @@ use mma::abi;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::Signal;
-use std::{os::fd::AsFd, time::Instant};
+use std::{
+    io,
+    os::fd::AsFd,
+    time::{Duration, Instant},
+};
 
 /// How long one slice waits for the trampoline's remappings, in milliseconds.
 const REMAP_WAIT_MS: u8 = 1;
+/// A process that has taken this long over its remappings is probably frozen. Slices then only
+/// look, and do not wait. After `BOOT_TIMEOUT` they fail.
+const MAX_WAITING: Duration = Duration::from_millis(100);
 
 fn remap_address(index: usize) -> usize {
     lockdown::REMAP_LIST + index * size_of::<Remap>()
 }
 
 /// A random key. It is positive, because 0 and negative answers mean other things.
-pub(super) fn new_key() -> nix::Result<u64> {
-    let mut key = 0_u64;
-    // SAFETY: the call writes at most the bytes of `key`.
-    Errno::result(unsafe { libc::getrandom((&raw mut key).cast(), size_of_val(&key), 0) })?;
-    Ok(key >> 1 | 1)
+pub(super) fn new_key() -> io::Result<u64> {
+    Ok(getrandom::u64()? >> 1 | 1)
 }
 
 impl Process {
     /// Has the trampoline put a shared snapshot in place.
     pub(super) fn map_snapshot(&mut self, snapshot: &Snapshot) -> nix::Result<()> {
         let Some(shared) = &snapshot.shared else { return Ok(()) };
-        let deadline = Instant::now() + BOOT_TIMEOUT;
-        let is_mapped = slice::finish(|_| {
-            if Instant::now() < deadline { self.apply_remaps() } else { Err(Stop::Failed) }
-        });
-        if !is_mapped {
+        if !slice::finish(|_| self.apply_remaps()) {
             return Err(Errno::ENOMEM);
         }
-        // The trampoline has touched the first global, so the snapshot may hide a page of the file.
+        // The trampoline has touched the first global, which the snapshot may now hide.
         shared.extents.first().map_or(Ok(()), |first| self.memory.file.free(first.pages.clone()))
     }
 
@@ -89,9 +89,11 @@ impl Process {
                     if self.answer(id, self.key).is_err() {
                         self.signal(Signal::SIGCONT);
                     }
-                    self.state = State::Remapping { receipt };
+                    self.state = State::Remapping { receipt, since: Instant::now() };
                 }
-                State::Remapping { receipt } => self.await_remaps(receipt)?,
+                State::Remapping { receipt, since } => {
+                    self.await_remaps(receipt, since.elapsed())?
+                }
                 State::Stopped | State::Faulted { .. } => return Err(Stop::Failed),
             }
         }
@@ -99,13 +101,18 @@ impl Process {
     }
 
     /// Waits briefly for the trampoline's yield, and clears the remappings if it has `receipt`.
-    fn await_remaps(&mut self, receipt: u64) -> Result<(), Stop> {
+    fn await_remaps(&mut self, receipt: u64, waited: Duration) -> Result<(), Stop> {
         let mut listener = [PollFd::new(self.child.listener.as_fd(), PollFlags::POLLIN)];
-        let _ = poll(&mut listener, REMAP_WAIT_MS);
+        let _ = poll(&mut listener, if waited < MAX_WAITING { REMAP_WAIT_MS } else { 0 });
         let is_ready = listener[0].revents().is_some_and(|it| it.contains(PollFlags::POLLIN));
         let Some(Ok(notification)) = is_ready.then(|| self.receive(Instant::now())) else {
             self.signal(Signal::SIGCONT); // in case it was stopped from outside
-            return Err(if self.child.has_ended() { Stop::Failed } else { Stop::SliceEnded });
+            let is_overdue = waited > BOOT_TIMEOUT && !self.is_debuggable;
+            return Err(if is_overdue || self.child.has_ended() {
+                Stop::Failed
+            } else {
+                Stop::SliceEnded
+            });
         };
         if self.note(&notification) != Outcome::Yielded {
             return Err(Stop::Failed);

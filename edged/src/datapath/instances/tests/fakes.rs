@@ -1,6 +1,7 @@
 //! Sandboxes and a warm pool that are only numbers.
 
 use crate::datapath::instances::InstanceTable;
+use crate::datapath::instances::parking::MAX_SIZE_WHEN_FULL;
 use crate::datapath::instances::sandboxes::{Sandboxes, SparePool};
 use bytemuck::Zeroable;
 use pool::slice::Stop;
@@ -13,10 +14,10 @@ pub const OVERHEAD: usize = 1000;
 pub const SNAPSHOT_SIZE: usize = 100;
 pub const PARKED_SIZE: usize = 10;
 /// Sandboxes with more memory than this take several slices to park.
-pub const MAX_QUICK_SIZE: usize = 300;
+pub const MAX_QUICK_SIZE: usize = MAX_SIZE_WHEN_FULL / 2;
 const SLICES_TO_PARK: usize = 3;
 /// Sandboxes with more memory than this can be neither parked nor reused.
-pub const MAX_REUSABLE_SIZE: usize = 500;
+pub const MAX_REUSABLE_SIZE: usize = 2 * MAX_SIZE_WHEN_FULL;
 
 pub fn client(number: u32) -> ClientKey {
     let mut key = ClientKey::zeroed();

@@ -101,7 +101,9 @@ def seeds(group):
     choices = [b"", b"\1", b"\0\x08" * 8, b"\0\x09", bytes(n for it in range(32) for n in (3, it))]
     starts = [opening(6, b"a\0b\0"), opening(17)]
     gap = bytes(40)  # or further choices would be taken from the last record
-    return [
+    # Two probes that answer each other's large datagram, as often as an input has room for.
+    bouncing = b"\0" + opening(17) + large() + gap + b"\2" * 800 + bytes(5)
+    return [bouncing] + [
         b"\0" + start + talk + gap + chosen[::-1]
         for start in starts
         for talk in talks + lies

@@ -30,6 +30,7 @@ extern const bool stages_free_everything;
 void guest_reset(void);
 /* Runs the guest until it yields. Returns false if it crashed on purpose instead. */
 bool guest_enter(void);
+extern uintptr_t stack_at_entry; /* the address of guest_enter's frame */
 
 extern struct heap {
     size_t used, limit;

@@ -16,9 +16,11 @@ enum leaving {
 };
 
 static jmp_buf host;
+uintptr_t stack_at_entry;
 
 bool guest_enter(void)
 {
+    stack_at_entry = (uintptr_t)__builtin_frame_address(0);
     switch (setjmp(host)) {
     case YIELDED:
         return true;

@@ -4,6 +4,7 @@
 
 #define MAX_STAGES 3
 #define MAX_KNOWN 300
+#define MAX_STACK (2 << 20)
 
 /* What one stage has been told of a connection that is open. */
 struct known {
@@ -130,6 +131,13 @@ static void on_open(uint32_t conn)
         act(conn);
 }
 
+/* Two stages can answer each other for as long as the input lasts, and each answer nests a call
+ * with a copy of the message. A counter could not tell how deep, since fwp_exit does not return. */
+static bool is_deeply_nested(void)
+{
+    return stack_at_entry - (uintptr_t)__builtin_frame_address(0) > MAX_STACK;
+}
+
 static void on_message(struct fwp_msg *msg)
 {
     assert(!opened(msg->conn)->ended[msg->direction]);
@@ -141,7 +149,7 @@ static void on_message(struct fwp_msg *msg)
         touch(request.body, request.body_len);
         touch_text(fwp_header(msg, "a"));
     }
-    switch (next_choice() % 4) {
+    switch (is_deeply_nested() ? 0 : next_choice() % 4) {
     case 0:
         fwp_forward(msg);
         return;

@@ -101,6 +101,22 @@ def test_a_second_build_compiles_nothing_and_a_stale_fwp_is_replaced(project, ca
     assert capfd.readouterr().err == ""
 
 
+def test_a_manifest_may_start_with_a_byte_order_mark(project):
+    manifest = project / "Cargo.toml"
+    manifest.write_text(manifest.read_text(), "utf-8-sig")
+    shutil.rmtree(project / ".edgectl")  # as in a fresh clone
+    assert chain.load(project).stages[-1].name == project.name.replace("-", "_")
+    fwp_crate.provide(manifest)
+    assert (project / fwp_crate.PATH / "Cargo.toml").is_file()
+
+
+def test_a_manifest_in_toml_1_1_gets_the_fwp_crate(project):
+    replace(project / "Cargo.toml", '/fwp" }', '/fwp",\n}')
+    shutil.rmtree(project / ".edgectl")
+    fwp_crate.provide(project / "Cargo.toml")
+    assert (project / fwp_crate.PATH / "Cargo.toml").is_file()
+
+
 def test_a_member_of_a_workspace_may_call_c(project, serve):
     (project.parent / "Cargo.toml").write_text(
         f'[workspace]\nresolver = "3"\nmembers = ["{project.name}"]\n'
@@ -176,11 +192,12 @@ def test_such_code_is_harmless_if_no_handler_reaches_it(project):
         ("src/lib.rs", "fwp::stage!(Greeter);", "", "has no `fwp::stage!`", "`fwp::stage!(TYPE);`"),
         ("Cargo.toml", fwp_crate.DEPENDENCY, 'fwp = "0.1"', "not from a registry", ".edgectl/fwp"),
         ("Cargo.toml", "[package]", "[package", "does not compile", "Cargo.toml:1:"),
-        ("chain.yaml", "Cargo.toml", "src/lib.rs", "not a kind of file", "`Cargo.toml`"),
+        ("chain.yaml", "Cargo.toml", "src/lib.rs", "not a kind of file", "package's `Cargo.toml`"),
+        ("chain.yaml", "Cargo.toml", ".", "not a kind of file", "package's `Cargo.toml`"),
         ("chain.yaml", "Cargo.toml", "[Cargo.toml, .edgectl/fwp/Cargo.toml]", "only one", "List"),
         ("chain.yaml", "Cargo.toml", "Cargo.toml\n    service: a.proto", "generates C", "prost"),
     ],
-    ids=["no stage", "registry", "syntax", "file", "two", "service"],
+    ids=["no stage", "registry", "syntax", "file", "folder", "two", "service"],
 )
 def test_a_mistake_has_its_cause_and_fix(project, edgectl, file, old, new, cause, fix):
     replace(project / file, old, new)

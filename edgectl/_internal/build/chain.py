@@ -285,6 +285,8 @@ class _Loader:
             cause = f"{shown(path)} is a shared library, and a stage is linked statically"
             return self.mistake(key, cause, "List the static library (.a), or its source.")
         fix = f"List only {suffixes} files; give the folders of headers under `include`."
+        if path.endswith(".rs") or (self.folder / path / rust.MANIFEST).is_file():
+            fix = f"For a stage in Rust, list its package's `{rust.MANIFEST}`."
         return self.mistake(key, f"{shown(path)} is not a kind of file that `source` takes", fix)
 
 

@@ -7,7 +7,7 @@ makes it match the installed edgectl.
 from pathlib import Path
 
 from edgectl._internal import places
-from edgectl._internal.build.rust.manifest_file import lookup
+from edgectl._internal.build.rust.manifest_file import lookup, workspace
 from edgectl._internal.errors import Mistake
 
 PATH = ".edgectl/fwp"  # of the copy, from the folder of a package or of its workspace
@@ -31,12 +31,13 @@ def provide(manifest: Path) -> None:
     """Writes the copy that a package depends on, directly or through its workspace."""
     if lookup(manifest, "dependencies", "fwp", "workspace"):
         keys = ["workspace", "dependencies", "fwp"]
-        candidates = (folder / manifest.name for folder in manifest.resolve().parents)
-        manifest = next((it for it in candidates if lookup(it, "workspace") is not None), manifest)
+        manifest = workspace(manifest)
     else:
         keys = ["dependencies", "fwp"]
 
-    if typed := lookup(manifest, *keys, "path"):
+    if lookup(manifest) is None:  # Cargo reads a later version of TOML than Python does
+        write(manifest.parent)
+    elif typed := lookup(manifest, *keys, "path"):
         path = Path(str(typed))
         if path.parts[-2:] == Path(PATH).parts:  # any other path is to the user's own copy
             write(manifest.parent / path.parent.parent)

@@ -10,10 +10,12 @@ import time
 from pathlib import Path
 
 import pytest
+from rust_projects import TARGET_FOLDER
 from support import STAGES, children, eventually, line_of, need, row, tool
 
 from edgectl._internal.build import bundle
 from edgectl._internal.build.chain import load
+from edgectl._internal.places import LIBS
 
 HASTY = {"idle_timeout": "100ms", "cpu_limit": "40ms"}
 
@@ -68,6 +70,21 @@ def test_gdb_stops_at_a_source_line_and_the_client_is_still_answered(debugged):
     assert "= 6\n" in said
     assert (row(host)["isolation"], row(host)["crashed"]) == ("process", 0)
     assert client.request(b"hi")
+
+
+def test_gdb_shows_the_sources_of_a_rust_package_in_a_subfolder_and_of_edgectl(
+    debugged, edgectl, tmp_path, monkeypatch
+):
+    need(shutil.which("cargo"), "Rust stages need cargo")
+    monkeypatch.setenv("CARGO_TARGET_DIR", str(TARGET_FOLDER))
+    edgectl("init", tmp_path / "my crates/debugged", "--lang", "rust")
+    host = debugged("../my crates/debugged/Cargo.toml", {"greeting": "hello"})
+    places = ["debugged::{impl#0}::on_message", "fwp/src/message.rs:1", "udp.c:1", "dispatch.c:1"]
+    with attach_gdb(host, [*(f"list {it}" for it in places), "detach"]) as gdb:
+        said = gdb.stdout.read()
+    assert "self.seen += 1;" in said
+    for file in ("fwp/src/message.rs", "stages/udp/udp.c", "runtime/dispatch.c"):
+        assert (LIBS / file).read_text().splitlines()[0] in said
 
 
 def test_gdb_stops_at_a_crash(debugged):

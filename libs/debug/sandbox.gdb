@@ -7,3 +7,9 @@ handle SIGSEGV nostop noprint pass
 catch signal SIGSEGV
 set $control = (unsigned long)&rt_control
 condition $bpnum $_siginfo.si_code != 2 || (unsigned long)$pc >= $control || (unsigned long)$_siginfo._sifields._sigfault.si_addr - $control >= 0x100000000 - $control
+
+# An image has no paths of the machine that built it. These find edgectl's own sources in libs/,
+# which the command gives as a --directory.
+set substitute-path <edgectl> .
+set substitute-path ./<edgectl> .
+set substitute-path ./<built-in> stages

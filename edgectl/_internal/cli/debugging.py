@@ -22,9 +22,8 @@ def folder() -> Path:
 def print_commands(paths: Sequence[Path], chains: Sequence[dict[str, Any]]) -> None:
     """Prints a gdb and a perf command for each group. `paths` are the chains' files or folders."""
     for path, chain in zip(paths, chains, strict=True):
-        sources = (path if path.is_dir() else path.parent).absolute()
-        gdb = shlex.join(["gdb", "-x", str(places.LIBS / "debug/sandbox.gdb"), f"--cd={sources}"])
         for group in chain["groups"]:
+            gdb = shlex.join(["gdb", *_gdb_options(path, group["name"])])
             executable = folder() / chain["tenant"] / chain["name"] / group["name"]
             pid = f"$(pidof {shlex.quote(str(executable))})"
             click.echo(
@@ -33,3 +32,18 @@ def print_commands(paths: Sequence[Path], chains: Sequence[dict[str, Any]]) -> N
                 f"    perf record -g -p {pid}",
                 err=True,
             )
+
+
+def _gdb_options(path: Path, group: str) -> list[str]:
+    """The options with which gdb finds a group's sources. It searches the last directory first."""
+    from edgectl._internal.build.chain import load  # a run of bundles needs no toolchain
+    from edgectl._internal.build.compilers import rust
+    from edgectl._internal.build.rust.manifest_file import workspace
+
+    chain = load(path)
+    sources = chain.folder.resolve()
+    files = [file for stage in chain.stages if stage.group == group for file in stage.sources]
+    # rustc names a file by its path in the Cargo workspace.
+    workspaces = {workspace(sources / it).parent for it in rust.manifests(files)} - {sources}
+    directories = [f"--directory={it}" for it in (places.LIBS, ".", *sorted(workspaces))]
+    return ["-x", str(places.LIBS / "debug/sandbox.gdb"), f"--cd={sources}", *directories]

@@ -250,6 +250,13 @@ def test_the_starter_passes_its_own_test(tmp_path):
     assert "'c', 'cpp'" in cli("init", tmp_path / "other", "--lang", "cobol", status=2)
 
 
+def test_the_starter_names_a_missing_setting(tmp_path):
+    cli("init", tmp_path / "app", "--lang", "cpp")
+    path = tmp_path / "app/chain.yaml"
+    path.write_text(path.read_text().replace("greeting:", "greting:"))
+    assert "`greeting` is not set" in cli("build", path, status=1)
+
+
 def test_a_stage_gets_only_the_parts_of_the_library_that_it_needs(project, monkeypatch):
     asked = []
     choose = members._choose

@@ -212,6 +212,7 @@ def test_an_endless_loop_in_init_is_ended(start, isolation):
     with pytest.raises(HostError, match=r"in its init, stage \w+ ran past its cpu_limit") as error:
         start({"source": "spin.c", "with": {"in_init": 1}}, cpu_limit="50ms")
     assert isolation == "unikraft" or line_of("spin.c", "the loop") in str(error.value)
+    assert "raise `cpu_limit` above 50ms" in str(error.value)
 
 
 CPU_FLAGS = Path("/proc/cpuinfo").read_text().split()

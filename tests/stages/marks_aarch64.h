@@ -104,7 +104,7 @@ static void yield_dirty(uint64_t at, uint64_t streaming, uint64_t parts)
     __asm__ volatile("mov x0, %0; mov x1, %1; mov sp, x1\n"
                      ".irp n, " TO_30 "\n .if \\n\n mov x\\n, x1\n .endif\n .endr\n"
                      "mov x8, 0xf0000000; msr nzcv, x8\n"
-                     "mov x30, x0; mov x0, 0; mov x8, 0xed6e; movk x8, 0xfff, lsl 16\n"
+                     "mov x30, x0; mov x0, 0; mov x8, 173\n" /* getppid, the yield */
                      "ret"
                      :
                      : "r"(at), "r"(MARK)

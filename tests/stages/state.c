@@ -66,9 +66,11 @@ static void forge_fault(uint64_t site, volatile uint64_t *word)
     if (has_forged)
         return;
     has_forged = true;
-    uint64_t *frame = (void *)ABI_FAULT_STACK; /* it starts with an address in the trampoline */
-    while (*frame / ABI_PAGE != ABI_YIELD / ABI_PAGE)
+    /* The frame starts with an address in the trampoline, and a call has left another below it. */
+    uint64_t *frame = (void *)ABI_FAULT_STACK;
+    while (frame[0] / ABI_PAGE != ABI_YIELD / ABI_PAGE)
         frame++;
+    frame++;
     __asm__ volatile("mov %1, %%rsp; jmp *%0"
                      :
                      : "c"(site), "b"(frame), "a"(SYS_getppid), "D"(SIGSEGV),

@@ -211,7 +211,7 @@ impl GroupInit<'_> {
             Err(InitError::Crashed(crash)) => {
                 let error = self.explain_crash(&crash, &lines, last_line);
                 match heap_line {
-                    Some(line) => bail!("{error}\nBefore that, it ran {line}"),
+                    Some(line) => bail!("chain {chain}: its init ran {line}\n{error}"),
                     None => Err(error),
                 }
             }
@@ -237,6 +237,11 @@ impl GroupInit<'_> {
         let mut backtrace = String::new();
         for line in lines.backtrace(&crash.frames) {
             backtrace += &format!("\n    {}", printable(line.as_bytes()));
+        }
+        if fault == Fault::CpuLimit {
+            let limit = humantime::format_duration(self.setup.cpu_limit);
+            backtrace +=
+                &format!("\nIf init has that much to do, raise `cpu_limit` above {limit}.");
         }
         match last_line {
             // `fwp_fail` logs its cause, and then aborts.

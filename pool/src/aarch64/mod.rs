@@ -28,3 +28,15 @@ pub fn prefetch(address: usize) {
         asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
 }
+
+/// Copies a page, with ordinary stores. Whether others would be faster on Arm was not measured.
+///
+/// # Safety
+///
+/// Nothing is required here. The function is unsafe on x86-64.
+pub unsafe fn copy_past_cache(to: &mut [u8; mma::abi::PAGE], from: &[u8; mma::abi::PAGE]) {
+    *to = *from;
+}
+
+/// Has nothing to wait for, since `copy_past_cache` makes ordinary stores.
+pub fn finish_copies() {}

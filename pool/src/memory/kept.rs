@@ -1,28 +1,31 @@
 //! The pages that a sandbox keeps from one client to the next, and when each is given up.
 //!
-//! Copying a kept page back takes a small part of the time of the fault that would make the page
-//! again. So a page is kept for as long as clients change it. That is checked only at some resets,
-//! since a check costs as much as the copy:
+//! Restoring a kept page takes a small part of the time of the fault that would make the page again.
+//! So each page has *credit*, of which each reset takes one. A page without credit is given up.
 //!
-//! | The page | Its next check |
-//! | --- | --- |
-//! | is new | at the next reset, so a page that only one client wrote is gone after one more client |
-//! | had changed at its check | after `CHECK_PERIOD` resets |
-//! | was given up, and at once came back | after `LONG_CHECK_PERIOD` resets. Clients need it, but leave it as they found it. |
+//! - A new page has none, so a page that only one client wrote is gone after one more client.
+//! - A page gets full credit when a later client is found to have changed it, or when it comes back soon after it was
+//!   given up. Full credit is about as many resets as cost the same as one fault.
 
 /// A sandbox with more pages is replaced, not reset.
 pub(super) const MAX_KEPT_PAGES: usize = 8192;
 /// A sandbox with no more pages than this keeps them all.
 const ALWAYS_KEPT_PAGES: usize = 16;
-const CHECK_PERIOD: u8 = 16;
-const LONG_CHECK_PERIOD: u8 = 255;
-/// How many of the pages that one reset gives up are remembered until the next.
-const MAX_REMEMBERED: usize = 1024;
+/// The full credit of a copy of a shared snapshot's page, and of any other page.
+const COPY_CREDIT: u8 = 128;
+const OTHER_CREDIT: u8 = 16;
+/// A comparison costs as much as the reset, so only a page with no more credit than this has one.
+const CHECKED_CREDIT: u8 = 3;
+/// How many pages are remembered after they were given up.
+const REMEMBERED: usize = 1024;
 
 #[derive(Clone, Copy)]
 struct Entry {
     page: u32,
-    resets_until_check: u8,
+    credit: u8,
+    full_credit: u8,
+    /// The page has had no reset yet, so its change is that of the client that made it.
+    is_new: bool,
     is_given_up: bool,
 }
 
@@ -30,8 +33,8 @@ struct Entry {
 pub(super) struct KeptPages {
     /// In ascending order of page.
     entries: Vec<Entry>,
-    /// Pages that the last reset gave up, in ascending order.
-    given_up: Vec<u32>,
+    /// A direct-mapped cache of the pages that were given up.
+    given_up: Box<[u32]>,
     has_given_up: bool,
 }
 
@@ -40,7 +43,7 @@ impl KeptPages {
     pub fn new(guest_pages: usize) -> Self {
         Self {
             entries: Vec::with_capacity(guest_pages.min(MAX_KEPT_PAGES)),
-            given_up: Vec::with_capacity(guest_pages.min(MAX_REMEMBERED)),
+            given_up: vec![u32::MAX; REMEMBERED].into(),
             has_given_up: false,
         }
     }
@@ -67,8 +70,14 @@ impl KeptPages {
         self.next(page) == Some(page)
     }
 
+    /// The place in `given_up` for a page. Fibonacci hashing spreads pages that are evenly spaced.
+    fn memory_of(&mut self, page: u32) -> &mut u32 {
+        let hash = page.wrapping_mul(0x9e37_79b9) as usize;
+        &mut self.given_up[(hash * REMEMBERED) >> u32::BITS]
+    }
+
     /// Adds a page, unless it is kept already. Returns false if the list is full.
-    pub fn add(&mut self, page: usize) -> bool {
+    pub fn add(&mut self, page: usize, is_copy: bool) -> bool {
         let index = self.index_from(page);
         if self.page(index) == Some(page) {
             return true;
@@ -77,37 +86,41 @@ impl KeptPages {
             return false;
         }
         let page = page as u32;
-        let has_come_back = self.given_up.binary_search(&page).is_ok();
-        let resets_until_check = if has_come_back { LONG_CHECK_PERIOD } else { 1 };
-        self.entries.insert(index, Entry { page, resets_until_check, is_given_up: false });
+        let full_credit = if is_copy { COPY_CREDIT } else { OTHER_CREDIT };
+        let credit = if *self.memory_of(page) == page { full_credit } else { 0 };
+        let entry = Entry { page, credit, full_credit, is_new: true, is_given_up: false };
+        self.entries.insert(index, entry);
         true
     }
 
-    /// Starts a reset's pass over the list, once the client's new pages have been added.
-    pub fn begin_pass(&mut self) {
-        self.given_up.clear();
-    }
-
-    /// Counts a reset of the page at `index`, and returns whether its check is due.
-    pub fn is_check_due(&mut self, index: usize) -> bool {
+    /// Records a reset of the page at `index`, and returns whether the page has run out of credit.
+    /// `has_changed` compares the page with the snapshot.
+    pub fn note_reset(&mut self, index: usize, has_changed: impl FnOnce() -> bool) -> bool {
         if self.entries.len() <= ALWAYS_KEPT_PAGES {
             return false;
         }
-        let remaining = &mut self.entries[index].resets_until_check;
-        let is_due = *remaining == 0;
-        *remaining = if is_due { CHECK_PERIOD } else { *remaining - 1 };
-        is_due
+        let entry = &mut self.entries[index];
+        if std::mem::take(&mut entry.is_new) {
+            return false;
+        }
+        if entry.credit <= CHECKED_CREDIT && has_changed() {
+            entry.credit = entry.full_credit;
+            return false;
+        }
+        let has_run_out = entry.credit == 0;
+        entry.credit = entry.credit.saturating_sub(1);
+        has_run_out
     }
 
     /// Marks the page at `index` to leave the list at `end_pass`.
     pub fn give_up(&mut self, index: usize) {
         self.entries[index].is_given_up = true;
         self.has_given_up = true;
-        if self.given_up.len() < self.given_up.capacity() {
-            self.given_up.push(self.entries[index].page);
-        }
+        let page = self.entries[index].page;
+        *self.memory_of(page) = page;
     }
 
+    /// Ends a reset's pass over the list.
     pub fn end_pass(&mut self) {
         if std::mem::take(&mut self.has_given_up) {
             self.entries.retain(|entry| !entry.is_given_up);

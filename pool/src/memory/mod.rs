@@ -15,6 +15,7 @@
 pub(crate) mod file;
 mod kept;
 pub(crate) mod page_set;
+mod restore;
 pub(crate) mod snapshot;
 
 use crate::arena::{LINE, LineVisitor};
@@ -24,11 +25,12 @@ use kept::{KeptPages, MAX_KEPT_PAGES};
 use mma::abi::{self, PAGE};
 use nix::errno::Errno;
 use page_set::PageSet;
+use restore::Restorer;
 use snapshot::Snapshot;
 use std::{ops::Range, sync::Arc};
 
 pub(crate) type Page = [u8; PAGE];
-const ZERO_PAGE: Page = [0; PAGE];
+static ZERO_PAGE: Page = [0; PAGE];
 /// The number of the first page of the globals. The pages below it hold no state once a guest has
 /// yielded.
 const FIRST_DATA_PAGE: usize = (abi::DATA - abi::STACK) / PAGE;
@@ -75,6 +77,7 @@ pub(crate) struct Memory<C> {
     /// The pages that the sandbox owned after its last reset.
     kept: KeptPages,
     reset: Reset,
+    restorer: Restorer,
     /// How many pages the sandbox owned when the host last looked.
     owned: usize,
     /// Whether `kept` had all of those pages.
@@ -93,14 +96,16 @@ impl<C: PageCopies> Memory<C> {
             snapshot: snapshot.clone(),
             kept,
             reset: Reset::Listing(0),
+            restorer: Restorer::default(),
             owned: 0,
             is_listed: false,
             patched_page: 0,
         };
         let hot_pages = HOT_PAGES.into_iter().map(|address| (address - abi::STACK) / PAGE);
         for page in snapshot.copied_pages().chain(hot_pages) {
-            memory.restore(page)?;
-            memory.kept.add(page);
+            let (contents, original) = memory.page_and_original(page)?;
+            *contents = *original;
+            memory.kept.add(page, false);
         }
         memory.owned = memory.kept.len();
         Ok(memory)
@@ -138,32 +143,30 @@ impl<C: PageCopies> Memory<C> {
         Ok(self.copies.as_ref().and_then(|copies| copies.pages().first_in(before)).or(in_file))
     }
 
-    /// The contents of a page that the sandbox owns, and what the snapshot has there.
-    fn page_and_original(&mut self, page: usize) -> nix::Result<(&mut Page, Option<&Page>)> {
-        let place = match &self.copies {
+    /// Which page of the host's mapping holds a page that the sandbox owns.
+    fn place(&self, page: usize) -> usize {
+        match &self.copies {
             Some(copies) if copies.pages().contains(page) => copies.place(page),
             _ => page,
-        };
-        Ok((self.file.page(place)?, self.snapshot.page(page)))
+        }
     }
 
-    fn restore(&mut self, page: usize) -> nix::Result<()> {
-        match self.page_and_original(page)? {
-            (contents, Some(original)) => contents.copy_from_slice(original),
-            (contents, None) => contents.fill(0),
-        }
-        Ok(())
+    /// The contents of a page that the sandbox owns, and what the snapshot has there.
+    fn page_and_original(&mut self, page: usize) -> nix::Result<(&mut Page, &Page)> {
+        let contents = self.file.page(self.place(page))?;
+        Ok((contents, self.snapshot.page(page).unwrap_or(&ZERO_PAGE)))
     }
 
     /// Makes the memory equal the snapshot again. After `Stop::Failed`, the memory must not be used.
     pub fn reset(&mut self, slice: &mut Slice) -> Result<(), Stop> {
         if let Reset::Listing(from) = self.reset {
             self.list_new_pages(from, slice)?;
-            self.kept.begin_pass();
+            self.restorer.begin(self.kept.len());
             self.reset = Reset::Restoring(0);
         }
         let mut unwanted = 0..0;
         let restored = self.restore_kept_pages(&mut unwanted, slice);
+        self.restorer.flush();
         self.give_up(unwanted, slice)?;
         restored?;
         self.kept.end_pass();
@@ -187,7 +190,7 @@ impl<C: PageCopies> Memory<C> {
         while !self.is_listed
             && let Some(page) = self.next_owned(from, slice)?
         {
-            if !self.kept.add(page) {
+            if !self.kept.add(page, self.snapshot.is_shared(page)) {
                 return Err(Stop::Failed);
             }
             from = page + 1;
@@ -207,7 +210,16 @@ impl<C: PageCopies> Memory<C> {
             && let Some(page) = self.kept.page(index)
         {
             slice.spend(cost::PAGE)?;
-            if self.kept.is_check_due(index) && self.can_give_up(page, slice)? {
+            let contents = self.file.page(self.place(page))?;
+            let original = self.snapshot.page(page);
+            let has_changed = || {
+                slice.charge(cost::PAGE);
+                contents != original.unwrap_or(&ZERO_PAGE)
+            };
+            let can_give_up = |page| {
+                !self.snapshot.is_copied(page) && !HOT_PAGES.contains(&(abi::STACK + page * PAGE))
+            };
+            if self.kept.note_reset(index, has_changed) && can_give_up(page) {
                 self.kept.give_up(index);
                 let starts_chunk = page.is_multiple_of(snapshot::CHUNK_PAGES);
                 if page != unwanted.end || starts_chunk {
@@ -215,21 +227,11 @@ impl<C: PageCopies> Memory<C> {
                 }
                 unwanted.end = page + 1;
             } else {
-                self.restore(page)?;
+                self.restorer.restore(contents, original);
             }
             self.reset = Reset::Restoring(index + 1);
         }
         Ok(())
-    }
-
-    /// Whether the last client left a page as it was, and the guest can do without owning it.
-    fn can_give_up(&mut self, page: usize, slice: &mut Slice) -> nix::Result<bool> {
-        if self.snapshot.is_copied(page) || HOT_PAGES.contains(&(abi::STACK + page * PAGE)) {
-            return Ok(false);
-        }
-        slice.charge(cost::PAGE);
-        let (contents, original) = self.page_and_original(page)?;
-        Ok(contents == original.unwrap_or(&ZERO_PAGE))
     }
 
     /// Frees a run of pages that are in one chunk.
@@ -262,7 +264,7 @@ impl<C: PageCopies> Memory<C> {
         while let Some(page) = self.next_owned(FIRST_DATA_PAGE.max(*next_page as usize), slice)? {
             let (contents, original) = self.page_and_original(page)?;
             let (lines, _) = contents.as_chunks::<LINE>();
-            let (original_lines, _) = original.unwrap_or(&ZERO_PAGE).as_chunks::<LINE>();
+            let (original_lines, _) = original.as_chunks::<LINE>();
             let mut changed = 0;
             for (n, (line, original_line)) in lines.iter().zip(original_lines).enumerate() {
                 if line != original_line {

@@ -93,3 +93,22 @@ pub fn prefetch(address: usize) {
     // SAFETY: a prefetch never faults, whatever the address.
     unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(address)) };
 }
+
+/// Copies a page with non-temporal stores, which neither fetch `to` nor leave it in the cache.
+///
+/// # Safety
+///
+/// `to` must be aligned to 16 bytes, and nothing may access it until `finish_copies`.
+pub unsafe fn copy_past_cache(to: &mut [u8; abi::PAGE], from: &[u8; abi::PAGE]) {
+    use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
+    for (to, from) in to.as_chunks_mut::<16>().0.iter_mut().zip(from.as_chunks::<16>().0) {
+        // SAFETY: both are 16 bytes, and the caller promises the rest.
+        unsafe { _mm_stream_si128(to.as_mut_ptr().cast(), _mm_loadu_si128(from.as_ptr().cast())) };
+    }
+}
+
+/// Orders the stores of `copy_past_cache` before all later ones.
+pub fn finish_copies() {
+    // SAFETY: every x86-64 processor has the instruction.
+    unsafe { std::arch::x86_64::_mm_sfence() };
+}

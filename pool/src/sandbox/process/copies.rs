@@ -51,10 +51,11 @@ impl Remap {
 pub struct Copies {
     snapshot: Arc<Snapshot>,
     pages: PageSet,
-    /// For each chunk of the guest's memory, the memory file's page at which its copies start; or 0.
-    places: Box<[u32]>,
-    /// The first page of the memory file that no chunk has been given.
-    next_place: usize,
+    /// For each chunk of the guest's memory, its place among the copies, counting from 1; or 0.
+    places: Box<[u16]>,
+    places_given: u16,
+    /// The page of the memory file at which the copies start.
+    first_place: usize,
     /// The pages that were copied last.
     last: Range<usize>,
     /// What the trampoline must do before the guest runs again.
@@ -77,7 +78,8 @@ impl Copies {
             snapshot: snapshot.clone(),
             pages: PageSet::new(guest_pages),
             places: vec![0; guest_pages.div_ceil(CHUNK_PAGES)].into(),
-            next_place: guest_pages,
+            places_given: 0,
+            first_place: guest_pages,
             last: 0..0,
             remaps,
         })
@@ -121,8 +123,8 @@ impl Copies {
         let pages = self.pages_to_copy(page);
         let place = &mut self.places[page / CHUNK_PAGES];
         if *place == 0 {
-            *place = self.next_place as u32;
-            self.next_place += CHUNK_PAGES;
+            self.places_given = self.places_given.checked_add(1).ok_or(Errno::EFBIG)?;
+            *place = self.places_given;
         }
         let shared = self.shared()?;
         let first = shared.place_in_file(pages.start).ok_or(Errno::EFAULT)?;
@@ -159,7 +161,8 @@ impl PageCopies for Copies {
     }
 
     fn place(&self, page: usize) -> usize {
-        self.places[page / CHUNK_PAGES] as usize + page % CHUNK_PAGES
+        let chunk = usize::from(self.places[page / CHUNK_PAGES]).saturating_sub(1);
+        self.first_place + chunk * CHUNK_PAGES + page % CHUNK_PAGES
     }
 
     fn add(&mut self, file: &MemoryFile, page: usize) -> nix::Result<usize> {

@@ -11,6 +11,8 @@ pub(crate) mod cost {
     pub const SEEK: u32 = 2;
     /// Having the kernel allocate a page.
     pub const NEW_PAGE: u32 = 8;
+    /// Having the kernel unmap a page from guest and host, and free it.
+    pub const FREED_PAGE: u32 = 16;
     /// Having the kernel map, unmap or free a run of pages.
     pub const REMAP: u32 = 32;
 }

@@ -43,6 +43,15 @@ pub(crate) struct SharedPool {
 }
 
 impl SharedPool {
+    /// Sends a pipeline to the spawner to be destroyed, or to `doomed` if it is large.
+    fn discard(&self, pipeline: Pipeline, doomed: &mut Vec<Pipeline>) {
+        if is_large(&pipeline) {
+            doomed.push(pipeline);
+        } else {
+            let _ = self.spent.push(pipeline);
+        }
+    }
+
     /// Records the result of an attempt to make a spare, and tells the owner. Returns whether it
     /// succeeded.
     pub fn report_attempt(&self, result: Result<(), Error>) -> bool {
@@ -64,6 +73,9 @@ pub struct WarmPool {
     unprimed: Range<usize>,
     /// Spares that have served an instance, and have not been reset yet. The last is reset next.
     used: VecDeque<Pipeline>,
+    /// Large pipelines that are to be destroyed, once their memory has been freed in slices. If the
+    /// spawner freed it, Linux could keep the worker from its core for milliseconds at a time.
+    doomed: Vec<Pipeline>,
     /// The bytes of guest memory in `ready` and `used`.
     size: usize,
     /// How many spares have been ordered and not yet collected.
@@ -101,6 +113,7 @@ impl WarmPool {
             ready: Vec::with_capacity(capacity),
             unprimed: 0..0,
             used: VecDeque::with_capacity(capacity),
+            doomed: Vec::with_capacity(capacity),
             size: 0,
             expected: 0,
             low_water: 0,
@@ -172,9 +185,20 @@ impl WarmPool {
     }
 
     /// Has the spawner destroy sandboxes that cannot be reused.
-    pub fn destroy(&self, pipeline: Pipeline) {
-        let _ = self.shared.spent.push(pipeline);
+    pub fn destroy(&mut self, pipeline: Pipeline) {
+        self.shared.discard(pipeline, &mut self.doomed);
         self.spawner.unpark();
+    }
+
+    /// Does one slice of freeing a large pipeline that is to be destroyed.
+    pub fn free_one(&mut self) {
+        let Some(mut pipeline) = self.doomed.pop() else { return };
+        if pipeline.free_memory(&mut Slice::default()) == Err(Stop::SliceEnded) {
+            self.doomed.push(pipeline);
+        } else {
+            let _ = self.shared.spent.push(pipeline);
+            self.spawner.unpark();
+        }
     }
 
     /// Does one slice of resetting a used spare, and destroys a spare that cannot be reset.
@@ -199,8 +223,9 @@ impl WarmPool {
         true
     }
 
-    pub fn needs_reset(&self) -> bool {
-        !self.used.is_empty()
+    /// Whether `reset_one` or `free_one` has anything to do.
+    pub fn has_work(&self) -> bool {
+        !self.used.is_empty() || !self.doomed.is_empty()
     }
 
     /// Takes over the spares that the spawner has made, and returns how many there were.
@@ -232,7 +257,7 @@ impl WarmPool {
     pub fn shed(&mut self, count: usize) {
         for pipeline in self.ready.drain(..count.min(self.ready.len())) {
             self.size -= pipeline.size();
-            let _ = self.shared.spent.push(pipeline);
+            self.shared.discard(pipeline, &mut self.doomed);
         }
         let Range { start, end } = self.unprimed;
         self.unprimed = start.saturating_sub(count)..end.saturating_sub(count);
@@ -246,7 +271,7 @@ impl WarmPool {
         if now_ns >= self.large_due_ns {
             for pipeline in self.ready.extract_if(..self.large_low_water, |it| is_large(it)) {
                 self.size -= pipeline.size();
-                let _ = self.shared.spent.push(pipeline);
+                self.shared.discard(pipeline, &mut self.doomed);
             }
             if !self.unprimed.is_empty() {
                 self.unprimed = 0..self.ready.len();
@@ -286,8 +311,9 @@ fn is_large(spare: &Pipeline) -> bool {
 impl Drop for WarmPool {
     fn drop(&mut self) {
         self.collect();
-        while let Some(pipeline) = self.ready.pop().or_else(|| self.used.pop_back()) {
-            self.destroy(pipeline);
+        for pipeline in self.ready.drain(..).chain(self.used.drain(..)).chain(self.doomed.drain(..))
+        {
+            let _ = self.shared.spent.push(pipeline);
         }
         self.shared.is_closed.store(true, SeqCst);
         self.spawner.unpark();

@@ -10,7 +10,7 @@ use crate::clock;
 use crate::fault::Frames;
 use crate::headroom::MappingReservation;
 use bytemuck::Pod;
-use memmap2::{Advice, MmapRaw};
+use memmap2::{Advice, MmapRaw, UncheckedAdvice};
 use mma::Mailbox;
 use mma::abi::{self, PAGE};
 use nix::errno::Errno;
@@ -117,11 +117,24 @@ impl MemoryFile {
     /// The first page, from `from` on and within the guest's part, that the file has. Nothing asks
     /// where a run of pages ends, since that call takes as long as the run is.
     pub fn next_page(&self, from: usize) -> nix::Result<Option<usize>> {
+        Ok(self.next_page_anywhere(from)?.filter(|page| page * PAGE < self.guest_size))
+    }
+
+    /// Like `next_page`, but also after the guest's part.
+    pub fn next_page_anywhere(&self, from: usize) -> nix::Result<Option<usize>> {
         match lseek(&self.file, (from * PAGE) as i64, Whence::SeekData) {
-            Ok(offset) if (offset as usize) < self.guest_size => Ok(Some(offset as usize / PAGE)),
-            Ok(_) | Err(Errno::ENXIO) => Ok(None),
+            Ok(offset) => Ok(Some(offset as usize / PAGE)),
+            Err(Errno::ENXIO) => Ok(None),
             Err(error) => Err(error),
         }
+    }
+
+    /// Frees the private pages that the host's mapping has in this range, in place of the file's.
+    pub fn free_private(&self, pages: Range<usize>) -> nix::Result<()> {
+        let (offset, len) = (pages.start * PAGE, pages.len() * PAGE);
+        // SAFETY: `page` needs `&mut self`, so nothing refers to these pages.
+        unsafe { self.map.unchecked_advise_range(UncheckedAdvice::DontNeed, offset, len) }
+            .map_err(|_| Errno::EFAULT)
     }
 
     /// Frees pages of the file, which then read as zeros.

@@ -24,7 +24,6 @@ use file::MemoryFile;
 use kept::{KeptPages, MAX_KEPT_PAGES};
 use mma::abi::{self, PAGE};
 use nix::errno::Errno;
-use page_set::PageSet;
 use restore::Restorer;
 use snapshot::Snapshot;
 use std::{ops::Range, sync::Arc};
@@ -42,15 +41,15 @@ pub(crate) const HOT_PAGES: [usize; 3] =
 
 /// A sandbox's own copies of a shared snapshot's pages.
 pub(crate) trait PageCopies {
-    /// The numbers of the pages that have a copy, as of the last `refresh`.
-    fn pages(&self) -> &PageSet;
+    /// The lowest of `pages` that has a copy, as of the last `refresh`.
+    fn first_in(&self, pages: Range<usize>) -> Option<usize>;
 
     /// Finds any copies that the guest has made. Returns how many of all the copies are not pages
     /// of the memory file.
     fn refresh(&mut self) -> nix::Result<usize>;
 
-    /// Which page of the host's mapping of the memory file holds the copy of this page.
-    fn place(&self, page: usize) -> usize;
+    /// Which page of the host's mapping of the memory file holds the copy of this page, if it has one.
+    fn place(&self, page: usize) -> Option<usize>;
 
     /// Makes a copy of a page that has none, and perhaps of its neighbours. Returns how many pages
     /// were copied.
@@ -84,6 +83,8 @@ pub(crate) struct Memory<C> {
     is_listed: bool,
     /// The page of the last `patch`.
     patched_page: usize,
+    /// `free` has freed the host's mapping below this page.
+    freed_to: usize,
 }
 
 impl<C: PageCopies> Memory<C> {
@@ -100,6 +101,7 @@ impl<C: PageCopies> Memory<C> {
             owned: 0,
             is_listed: false,
             patched_page: 0,
+            freed_to: 0,
         };
         let hot_pages = HOT_PAGES.into_iter().map(|address| (address - abi::STACK) / PAGE);
         for page in snapshot.copied_pages().chain(hot_pages) {
@@ -140,15 +142,12 @@ impl<C: PageCopies> Memory<C> {
             in_file = self.file.next_page(extent.pages.end)?;
         }
         let before = from..in_file.unwrap_or(usize::MAX);
-        Ok(self.copies.as_ref().and_then(|copies| copies.pages().first_in(before)).or(in_file))
+        Ok(self.copies.as_ref().and_then(|copies| copies.first_in(before)).or(in_file))
     }
 
     /// Which page of the host's mapping holds a page that the sandbox owns.
     fn place(&self, page: usize) -> usize {
-        match &self.copies {
-            Some(copies) if copies.pages().contains(page) => copies.place(page),
-            _ => page,
-        }
+        self.copies.as_ref().and_then(|copies| copies.place(page)).unwrap_or(page)
     }
 
     /// The contents of a page that the sandbox owns, and what the snapshot has there.
@@ -248,6 +247,21 @@ impl<C: PageCopies> Memory<C> {
         }
     }
 
+    /// Frees every page that the sandbox owns. The memory must not be used afterwards.
+    pub fn free(&mut self, slice: &mut Slice) -> Result<(), Stop> {
+        const PAGES_PER_STEP: usize = 64;
+        loop {
+            slice.spend(PAGES_PER_STEP as u32 * cost::FREED_PAGE)?;
+            let in_file = self.file.next_page_anywhere(self.freed_to)?;
+            let before = self.freed_to..in_file.unwrap_or(usize::MAX);
+            let copy = self.copies.as_ref().and_then(|copies| copies.first_in(before));
+            let Some(start) = copy.or(in_file) else { return Ok(()) };
+            self.freed_to = (start + PAGES_PER_STEP).min(self.file.map.len() / PAGE);
+            self.file.free(start..self.freed_to)?;
+            self.file.free_private(start..self.freed_to)?;
+        }
+    }
+
     /// Passes `visit` each 64-byte line of the globals and the heap that differs from the snapshot,
     /// in ascending order, and fails if `visit` refuses one. `next_page` is 0 at first, and keeps
     /// the position between slices.
@@ -287,7 +301,7 @@ impl<C: PageCopies> Memory<C> {
             slice.spend(if self.kept.contains(page) { 2 * cost::PAGE } else { cost::NEW_PAGE })?;
             if let Some(copies) = &mut self.copies
                 && self.snapshot.is_shared(page)
-                && !copies.pages().contains(page)
+                && copies.place(page).is_none()
             {
                 let copied = copies.add(&self.file, page)?;
                 slice.charge(cost::REMAP + copied as u32 * cost::NEW_PAGE);

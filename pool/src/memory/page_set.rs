@@ -31,6 +31,7 @@ impl PageSet {
         }
     }
 
+    #[cfg(target_arch = "x86_64")]
     pub fn remove(&mut self, pages: Range<usize>) {
         for page in pages {
             self.len -= usize::from(self.contains(page));
@@ -49,6 +50,7 @@ impl PageSet {
     }
 
     /// The lowest of `pages` that is in the set.
+    #[cfg(target_arch = "x86_64")]
     pub fn first_in(&self, pages: Range<usize>) -> Option<usize> {
         let mut page = pages.start;
         while page < pages.end {
@@ -63,7 +65,7 @@ impl PageSet {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, target_arch = "x86_64"))]
 mod tests {
     use super::*;
     use std::collections::BTreeSet;

@@ -161,6 +161,11 @@ impl Pipeline {
         Ok(())
     }
 
+    /// Does one more slice of freeing the memory of a pipeline that is about to be dropped.
+    pub(crate) fn free_memory(&mut self, slice: &mut Slice) -> Result<(), Stop> {
+        self.groups.iter_mut().try_for_each(|group| group.sandbox.free_memory(slice))
+    }
+
     /// Makes the crash report for a `Progress::Crashed`. The pipeline must then be dropped.
     pub fn crash_report(&mut self, group: usize, fault: Fault) -> Crash {
         self.groups[group].sandbox.crash_report(fault)

@@ -74,6 +74,11 @@ pub trait Sandbox: Send {
     /// Resets the sandbox to its snapshot. After `Stop::Failed`, the sandbox must be dropped.
     fn recycle(&mut self, slice: &mut Slice) -> Result<(), Stop>;
 
+    /// Frees the memory of a sandbox that is about to be dropped.
+    fn free_memory(&mut self, _slice: &mut Slice) -> Result<(), Stop> {
+        Ok(())
+    }
+
     /// Sets the priority of a guest that runs on its own threads. Other guests ignore it.
     fn set_priority(&mut self, _priority: Priority) {}
 

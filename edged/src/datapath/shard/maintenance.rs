@@ -35,6 +35,7 @@ impl Maintenance {
         let is_sweeping = self.end_unwanted(lifecycle, context);
 
         lifecycle.pool.reset_one();
+        lifecycle.pool.free_one();
         let created = lifecycle.pool.collect() * lifecycle.scope.chain.templates.len();
         lifecycle.scope.counters().add(Count::Created, created);
 
@@ -57,7 +58,7 @@ impl Maintenance {
             lifecycle.pool.ready() > 0 || lifecycle.instances.has_parkable();
         is_sweeping
             || is_priming
-            || lifecycle.pool.needs_reset()
+            || lifecycle.pool.has_work()
             || due_ns <= context.now_ns
             || (has_sandboxes_to_give && (has_waiting_clients || has_housekeeping))
     }

@@ -14,7 +14,6 @@ use kvm_bindings::{
     kvm_clear_dirty_log, kvm_dirty_log, kvm_enable_cap,
 };
 use kvm_ioctls::VmFd;
-use memmap2::UncheckedAdvice;
 use mma::abi::PAGE;
 use nix::errno::Errno;
 use std::{io, ops::Range, os::fd::AsRawFd, sync::Arc};
@@ -76,8 +75,8 @@ impl Copies {
 }
 
 impl PageCopies for Copies {
-    fn pages(&self) -> &PageSet {
-        &self.pages
+    fn first_in(&self, pages: Range<usize>) -> Option<usize> {
+        self.pages.first_in(pages)
     }
 
     fn refresh(&mut self) -> nix::Result<usize> {
@@ -90,8 +89,8 @@ impl PageCopies for Copies {
         Ok(self.pages.len())
     }
 
-    fn place(&self, page: usize) -> usize {
-        page
+    fn place(&self, page: usize) -> Option<usize> {
+        self.pages.contains(page).then_some(page)
     }
 
     fn add(&mut self, _: &MemoryFile, page: usize) -> nix::Result<usize> {
@@ -101,10 +100,7 @@ impl PageCopies for Copies {
     }
 
     fn remove(&mut self, file: &MemoryFile, pages: Range<usize>) -> nix::Result<()> {
-        let (offset, len) = (pages.start * PAGE, pages.len() * PAGE);
-        // SAFETY: the guest is not running, and the host holds no reference to these pages.
-        unsafe { file.map.unchecked_advise_range(UncheckedAdvice::DontNeed, offset, len) }
-            .map_err(|_| Errno::EFAULT)?;
+        file.free_private(pages.clone())?;
 
         // A chunk is within one word of the log.
         let first_page = pages.start / PAGES_PER_WORD * PAGES_PER_WORD;

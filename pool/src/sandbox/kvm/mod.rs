@@ -292,6 +292,10 @@ impl Sandbox for Machine {
         self.memory.reset(slice)
     }
 
+    fn free_memory(&mut self, slice: &mut Slice) -> Result<(), Stop> {
+        self.memory.free(slice)
+    }
+
     fn size(&self) -> usize {
         self.memory.size()
     }

@@ -11,10 +11,10 @@
 //! Copies are kept after the guest's part of the memory file. Each chunk of the snapshot gets its
 //! place there when it is first written, so scattered copies need few of the host's page tables.
 
+use super::chunks::ChunkTable;
 use super::lockdown::{MEMORY_SOURCE, SNAPSHOT_SOURCE};
 use crate::memory::PageCopies;
 use crate::memory::file::MemoryFile;
-use crate::memory::page_set::PageSet;
 use crate::memory::snapshot::{CHUNK_PAGES, SharedPages, Snapshot};
 use bytemuck::{Pod, Zeroable};
 use mma::abi::{self, PAGE};
@@ -50,10 +50,7 @@ impl Remap {
 
 pub struct Copies {
     snapshot: Arc<Snapshot>,
-    pages: PageSet,
-    /// For each chunk of the guest's memory, its place among the copies, counting from 1; or 0.
-    places: Box<[u16]>,
-    places_given: u16,
+    chunks: ChunkTable,
     /// The page of the memory file at which the copies start.
     first_place: usize,
     /// The pages that were copied last.
@@ -76,9 +73,7 @@ impl Copies {
         remaps.extend(extents.map(|it| Remap::of_snapshot(it.first_in_file, it.pages.clone())));
         Some(Self {
             snapshot: snapshot.clone(),
-            pages: PageSet::new(guest_pages),
-            places: vec![0; guest_pages.div_ceil(CHUNK_PAGES)].into(),
-            places_given: 0,
+            chunks: ChunkTable::new(guest_pages),
             first_place: guest_pages,
             last: 0..0,
             remaps,
@@ -93,17 +88,17 @@ impl Copies {
     /// or `None` if the fault had another cause.
     pub fn on_fault(&mut self, file: &MemoryFile, address: usize) -> nix::Result<Option<Remap>> {
         let page = address.wrapping_sub(abi::STACK) / PAGE;
-        if self.snapshot.is_shared(page) && !self.pages.contains(page) {
+        if self.lacks_copy(page) {
             self.copy(file, page)?;
         }
         // A process that is stopped as it is answered loses the answer, and reports the fault again.
-        Ok((self.last.contains(&page) && self.pages.contains(page)).then(|| self.remap_of_last()))
+        self.last.contains(&page).then(|| self.remap_of_last()).transpose()
     }
 
     /// The pages to copy for a write to `page`. They are in one chunk, and none has a copy.
     fn pages_to_copy(&self, page: usize) -> Range<usize> {
         let chunk_start = page / CHUNK_PAGES * CHUNK_PAGES;
-        let wanted = if self.pages.len() >= MAX_SINGLE_COPIES {
+        let wanted = if self.chunks.copies() >= MAX_SINGLE_COPIES {
             chunk_start..chunk_start + CHUNK_PAGES
         } else if page == self.last.end {
             // The guest seems to be writing through its memory, so each copy is twice the last.
@@ -111,35 +106,38 @@ impl Copies {
         } else {
             page..page + 1
         };
-        let is_wanted =
-            |other: &usize| self.snapshot.is_shared(*other) && !self.pages.contains(*other);
-        let below = (wanted.start..page).rev().take_while(is_wanted).count();
-        let above = (page + 1..wanted.end).take_while(is_wanted).count();
+        let below = (wanted.start..page).rev().take_while(|&it| self.lacks_copy(it)).count();
+        let above = (page + 1..wanted.end).take_while(|&it| self.lacks_copy(it)).count();
         page - below..page + 1 + above
     }
 
     /// Copies `page`, and perhaps its neighbours, and sets `last` to them.
     fn copy(&mut self, file: &MemoryFile, page: usize) -> nix::Result<()> {
         let pages = self.pages_to_copy(page);
-        let place = &mut self.places[page / CHUNK_PAGES];
-        if *place == 0 {
-            self.places_given = self.places_given.checked_add(1).ok_or(Errno::EFBIG)?;
-            *place = self.places_given;
-        }
+        // If the copy fails, the sandbox is destroyed.
+        self.chunks.set(pages.clone(), true);
+        self.last = pages.clone();
         let shared = self.shared()?;
         let first = shared.place_in_file(pages.start).ok_or(Errno::EFAULT)?;
         let originals = shared.contents()[first..][..pages.len()].as_flattened();
         // Unlike a write through the mapping, this returns an error if memory has run out.
-        let offset = (self.place(pages.start) * PAGE) as u64;
-        file.file.write_all_at(originals, offset).map_err(|_| Errno::ENOMEM)?;
-        self.pages.insert(pages.clone());
-        self.last = pages;
-        Ok(())
+        let offset = self.offset_of_copy(pages.start)? as u64;
+        file.file.write_all_at(originals, offset).map_err(|_| Errno::ENOMEM)
     }
 
-    fn remap_of_last(&self) -> Remap {
-        let source = MEMORY_SOURCE + self.place(self.last.start) * PAGE;
-        Remap::new(source, self.last.clone(), libc::PROT_READ | libc::PROT_WRITE)
+    /// Where in the memory file the copy of a page is.
+    fn offset_of_copy(&self, page: usize) -> nix::Result<usize> {
+        Ok(self.place(page).ok_or(Errno::EFAULT)? * PAGE)
+    }
+
+    fn remap_of_last(&self) -> nix::Result<Remap> {
+        let source = MEMORY_SOURCE + self.offset_of_copy(self.last.start)?;
+        Ok(Remap::new(source, self.last.clone(), libc::PROT_READ | libc::PROT_WRITE))
+    }
+
+    /// Whether the snapshot has this page, and the sandbox has no copy of it.
+    fn lacks_copy(&self, page: usize) -> bool {
+        self.snapshot.is_shared(page) && self.chunks.place(page).is_none()
     }
 
     fn order(&mut self, remap: Remap) -> nix::Result<()> {
@@ -152,31 +150,30 @@ impl Copies {
 }
 
 impl PageCopies for Copies {
-    fn pages(&self) -> &PageSet {
-        &self.pages
+    fn first_in(&self, pages: Range<usize>) -> Option<usize> {
+        self.chunks.first_in(pages)
     }
 
     fn refresh(&mut self) -> nix::Result<usize> {
         Ok(0) // the host makes every copy, in the memory file
     }
 
-    fn place(&self, page: usize) -> usize {
-        let chunk = usize::from(self.places[page / CHUNK_PAGES]).saturating_sub(1);
-        self.first_place + chunk * CHUNK_PAGES + page % CHUNK_PAGES
+    fn place(&self, page: usize) -> Option<usize> {
+        Some(self.first_place + self.chunks.place(page)?)
     }
 
     fn add(&mut self, file: &MemoryFile, page: usize) -> nix::Result<usize> {
         self.copy(file, page)?;
-        self.order(self.remap_of_last())?;
+        self.order(self.remap_of_last()?)?;
         Ok(self.last.len())
     }
 
     fn remove(&mut self, file: &MemoryFile, pages: Range<usize>) -> nix::Result<()> {
         let first = self.shared()?.place_in_file(pages.start).ok_or(Errno::EFAULT)?;
         self.order(Remap::of_snapshot(first, pages.clone()))?;
-        let place = self.place(pages.start);
+        let place = self.place(pages.start).ok_or(Errno::EFAULT)?;
         file.free(place..place + pages.len())?;
-        self.pages.remove(pages);
+        self.chunks.set(pages, false);
         // `on_fault` must never map a page that has no copy.
         self.last = 0..0;
         Ok(())

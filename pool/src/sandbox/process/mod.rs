@@ -7,6 +7,7 @@
 //! which lets the two swap on one core. The trampoline, which is the host's code in the sandbox,
 //! reports a fault through the same call, in its arguments. The host preempts with SIGSTOP.
 
+mod chunks;
 mod copies;
 mod debugging;
 mod filters;
@@ -335,6 +336,10 @@ impl Sandbox for Process {
         self.apply_remaps()?;
         self.is_memory_reset = false;
         Ok(())
+    }
+
+    fn free_memory(&mut self, slice: &mut Slice) -> Result<(), Stop> {
+        self.memory.free(slice)
     }
 
     fn size(&self) -> usize {

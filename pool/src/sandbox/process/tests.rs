@@ -39,7 +39,7 @@ impl Guest {
         if let Some(copies) = self.memory.copies.as_mut().filter(|_| self.snapshot.is_shared(page))
         {
             copies.on_fault(&self.memory.file, abi::STACK + offset).unwrap();
-            page = copies.place(page);
+            page = copies.place(page).unwrap();
         }
         self.memory.file.page(page).unwrap()[offset % PAGE] = byte;
     }
@@ -48,8 +48,8 @@ impl Guest {
     fn contents(&self) -> Vec<u8> {
         let mut bytes = vec![0; (PAGES - FIRST) * PAGE];
         for (page, to) in (FIRST..).zip(bytes.chunks_mut(PAGE)) {
-            let place = match &self.memory.copies {
-                Some(copies) if copies.pages().contains(page) => copies.place(page),
+            let place = match self.memory.copies.as_ref().and_then(|copies| copies.place(page)) {
+                Some(place) => place,
                 _ if self.snapshot.is_shared(page) => {
                     to.copy_from_slice(self.snapshot.page(page).unwrap());
                     continue;

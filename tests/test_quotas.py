@@ -169,7 +169,7 @@ def test_memory_gives_way_in_order(limited, chain, isolation):
         assert len(clients) < 200
         return served
 
-    assert (row(host, 1)["warm"], row(host, 1)["memory"] > 9 * MIB) == (8, True)
+    assert (row(host, 1)["warm"], MIB < row(host, 1)["memory"] < 8 * MIB) == (8, True)
     while join():
         assert row(host, 1)["warm"] == 0 or row(host, 1)["memory"] > MIB
     eventually(lambda: row(host, 1)["memory"] == 0)  # its spares, and then its snapshot

@@ -189,13 +189,12 @@ def test_a_starved_host_keeps_its_clients_counts_its_refusals_and_recovers(
 
 @under(*REUSED)
 def test_one_tenant_s_sandboxes_leave_descriptors_for_another_s_clients(serve, chain, isolation):
-    # Its instances are too large to park, so each keeps its sandbox.
-    large = {"source": "load.c", "with": {"snapshot": 5 << 20}}
-    greedy = chain("udp", large, tenant="acme", memory="6M")
+    # Its instances stay at work, so each keeps its sandbox.
+    greedy = chain("udp", "spin.c", tenant="acme", cpu_limit="60s")
     other = chain("tcp", "echo", tenant="other", listen="tcp/7000", instance="shared")
     host = serve(greedy, other, isolation=isolation, workers=1, prefix=["prlimit", "--nofile=160"])
     for _ in range(80):
-        host.client(7000).send(b"hi")
+        host.client(7000).send(b"spin")
     host.wait_for_log("Too many open files", 8 * TIMEOUT)
     assert all(echoes(host.connect(7000)) for _ in range(2))
 

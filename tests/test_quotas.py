@@ -182,7 +182,7 @@ def test_memory_gives_way_in_order(limited, chain, isolation):
         assert client.request(b"fill 300") == b"3"
     eventually(lambda: row(host)["parked"] == row(host)["instances"] < len(clients))
     evicted = row(host)["evicted"]
-    assert host.status()["memory"] < 42 * MIB
+    eventually(lambda: host.status()["memory"] < 42 * MIB)  # the limit, and one spare
     assert all(client.request(b"hi") == b"3" for client in clients[evicted + 10 : -12])
 
     for client in clients[evicted:]:

@@ -122,6 +122,18 @@ def test_a_spare_that_no_one_needs_does_not_hold_a_client_s_pages_for_ever(state
 
 
 @under(*REUSED)
+def test_large_sandboxes_of_any_group_are_freed_and_replaced(start):
+    stages = ("through.c", {"source": "load.c", "group": "app"})
+    host = start(*stages, workers=1, pool=ONE, memory="64M", cpu_limit="60s")
+    for _ in range(4):  # more than the warm pool could hold, if any stayed
+        client = host.client()
+        assert client.request(b"fill 2000", 4 * TIMEOUT) == b"1"
+        client.send(b"crash")
+        host.wait_for_log(f"client {client.address}: crashed")
+    eventually(lambda: len(children(host.process.pid)) <= 2)
+
+
+@under(*REUSED)
 def test_a_snapshot_is_held_and_counted_once(stateful, isolation):
     def shared_memory():
         lines = Path("/proc/meminfo").read_text().splitlines()

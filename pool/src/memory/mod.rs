@@ -251,11 +251,11 @@ impl<C: PageCopies> Memory<C> {
     pub fn free(&mut self, slice: &mut Slice) -> Result<(), Stop> {
         const PAGES_PER_STEP: usize = 64;
         loop {
-            slice.spend(PAGES_PER_STEP as u32 * cost::FREED_PAGE)?;
             let in_file = self.file.next_page_anywhere(self.freed_to)?;
             let before = self.freed_to..in_file.unwrap_or(usize::MAX);
             let copy = self.copies.as_ref().and_then(|copies| copies.first_in(before));
             let Some(start) = copy.or(in_file) else { return Ok(()) };
+            slice.spend(PAGES_PER_STEP as u32 * cost::FREED_PAGE)?;
             self.freed_to = (start + PAGES_PER_STEP).min(self.file.map.len() / PAGE);
             self.file.free(start..self.freed_to)?;
             self.file.free_private(start..self.freed_to)?;

@@ -133,7 +133,7 @@ def test_quickjs(serve, port):
     assert ask("new Date(2024, 1, 30).toISOString()") == "2024-03-01T00:00:00.000Z"
     assert abs(int(ask("Date.now()")) / 1000 - time.time()) < 60
     assert ask("(function f() { f() })()").startswith("RangeError")
-    assert "every client gets the same numbers" in said
+    assert "takes random bytes, so every client starts with the same ones" in said
     assert "JS_NewRuntime at quickjs/quickjs.c:" in said
 
 

@@ -6,6 +6,7 @@ import random
 import select
 import shutil
 import subprocess
+import sys
 
 import pytest
 from rust_projects import cargo  # noqa: F401
@@ -52,7 +53,7 @@ def test_the_starter_passes_its_test_and_plain_cargo_works_on_it(project, monkey
         source.write("fn calls() { Greeter::init().ok(); }\n")
     monkeypatch.chdir(project)
     assert "1 passed" in tool("cargo", "test", "--lib")
-    assert "1 passed" in tool("pytest", "-p", "no:cacheprovider")
+    assert "1 passed" in tool(sys.executable, "-m", "pytest", "-p", "no:cacheprovider")
     for name in ("Cargo.toml", "Cargo.lock", "chain.yaml"):
         assert str(project.parent) not in (project / name).read_text()
         assert "site-packages" not in (project / name).read_text()

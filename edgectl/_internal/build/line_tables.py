@@ -3,6 +3,9 @@
 import re
 from typing import Any
 
+# A host prints no place in edgectl's own code, but may print an address that has no place at all.
+_HIDDEN_PLACE = "? at <edgectl>/"
+
 
 def rebuild(
     table: dict[str, Any],
@@ -22,7 +25,8 @@ def rebuild(
     for start, calls in table["ranges"]:  # the last call is the function that was not inlined
         kept = [it for it in calls[:-1] if not is_hidden_if_inlined[it]]
         kept += [it for it in calls[-1:] if not is_hidden[it]]
-        kept = [index_of.setdefault(places[it], len(index_of)) for it in kept]
+        texts = [places[it] for it in kept] or ([_HIDDEN_PLACE] if calls else [])
+        kept = [index_of.setdefault(text, len(index_of)) for text in texts]
         if not ranges or ranges[-1][1] != kept:
             ranges.append((start, kept))
     table["places"] = list(index_of)

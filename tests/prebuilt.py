@@ -4,7 +4,6 @@ On x86-64, a test only cross-builds the first chain that it would serve. On Arm,
 """
 
 import hashlib
-import re
 from pathlib import Path
 
 import pytest
@@ -18,10 +17,11 @@ from edgectl._internal.build.targets import AARCH64
 
 @pytest.fixture(autouse=True)
 def prebuilt(request, monkeypatch):
+    # The features of the x86-64 processor mean nothing on Arm.
+    monkeypatch.setattr(request.module, "CPU_FLAGS", [], raising=False)
+
     def place(path):
-        # These settings of marks.c describe an x86-64 processor, and mean nothing on Arm.
-        text = re.sub(rb'"(pkru|avx)": \d', b"", Path(path).read_bytes())
-        key = hashlib.sha256(request.function.__name__.encode() + text)
+        key = hashlib.sha256(request.function.__name__.encode() + Path(path).read_bytes())
         return places.cache() / "prebuilt" / f"{key.hexdigest()}.bundle"
 
     def build(path, *_, **__):

@@ -130,13 +130,20 @@ def test_a_soak_ends_where_it_began(flooded, link):
             with link.connect() as sock:
                 sock.sendall(rng.choice([b"crash", b"hi"]))
         eventually(lambda: holdings() == before, timeout=60)
+        # A spare keeps its last clients' pages, which vary. Crashes replace the spares.
+        crashed = row(host)["crashed"]
+        host.forge(sources[:4], frames.udp, b"crash")
+        eventually(lambda: row(host)["crashed"] >= crashed + 4 and holdings() == before, timeout=60)
 
     time.sleep(0.2)
     before = holdings()
-    storm(0)  # the first use of each table takes its pages for good
-    resident, counted = resident_kib(), host.status()["memory"]
+    # The first use of each table takes its pages for good. The verdict cache has 65,536 entries.
+    host.forge(range(30_000, 100_000), frames.tcp, frames.SYN)
+    storm(0)
     storm(12)
+    resident, counted = resident_kib(), host.status()["memory"]
     storm(24)
+    storm(36)
     assert resident_kib() < resident + 3072
     assert host.status()["memory"] < counted + (2 << 20)
     assert min(row(host)[key] for key in ("crashed", "woken", "syn_cookies", "expired")) > 0

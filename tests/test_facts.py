@@ -343,7 +343,7 @@ def test_the_docs_list_each_state_of_a_deployment():
     assert quoted(row[1]) == list(DeploymentState)
 
 
-# ---- What Python shares with C, checked by the compiler ----
+# ---- What Python and Rust share with C, checked by the compiler ----
 
 
 def clang(*arguments):
@@ -423,6 +423,24 @@ def assert_in_c(folder, text, values):
 @pytest.mark.parametrize("file", C_VALUES)
 def test_python_has_the_values_that_c_has(tmp_path, file):
     assert_in_c(tmp_path, f'#include "{LIBS / file}"', C_VALUES[file])
+
+
+RUST_CODES = {"[u8; 16]": "16s", "usize": "Q", "u32": "I", "u16": "H", "u8": "B", "bool": "B"}
+
+
+@pytest.mark.parametrize("name", ["fwp_msg", "fwp_peer", "fwp_request"])
+def test_the_fwp_crate_has_the_structs_that_c_has(tmp_path, name):
+    source = (LIBS / "fwp/src/sys.rs").read_text()
+    body = re.search(rf"`struct {name}`[^{{]*\{{(.*?)\}}", source, re.DOTALL)[1]
+    values, codes = {}, ""
+    for member, kind in re.findall(r"(\w+): (.*),", body):
+        code = "P" if kind.startswith("*") else RUST_CODES[kind]
+        codes += code
+        size = struct.calcsize(code)
+        values[f"sizeof((struct {name}){{}}.{member})"] = size
+        values[f"offsetof(struct {name}, {member})"] = struct.calcsize(codes) - size
+    values[f"sizeof(struct {name})"] = struct.calcsize(f"{codes}0{'P' if 'P' in codes else 'H'}")
+    assert_in_c(tmp_path, f'#include "{LIBS}/include/fwp.h"', values)
 
 
 def test_the_vale_module_has_a_plugin_s_verdicts(tmp_path):

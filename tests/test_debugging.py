@@ -51,14 +51,17 @@ def attach_gdb(host, *commands):
         stderr=subprocess.STDOUT,
         text=True,
     )
-    assert "attached\n" in iter(gdb.stdout.readline, "")
+    for line in iter(gdb.stdout.readline, "attached\n"):
+        assert line, "gdb ended"
+        assert "outside of ELF segments" not in line
     return gdb
 
 
 def test_gdb_stops_at_a_source_line_and_the_client_is_still_answered(debugged):
     # The stage writes to a shared snapshot, and is held for longer than it may be idle or busy.
     host = debugged("load.c", {"snapshot": 1 << 20}, memory="4M", isolation="kvm", **HASTY)
-    after = ["continue", "backtrace", "print msg->len", "shell sleep 1", "next", "delete", "detach"]
+    prints = ["backtrace", "print msg->len", "print waiting"]
+    after = ["continue", *prints, "shell sleep 1", "next", "delete", "detach"]
     with attach_gdb(host, "break on_message", after) as gdb:
         assert (client := host.client()).request(b"fill 9", 60) == b"1"
         said = gdb.stdout.read()
@@ -67,7 +70,7 @@ def test_gdb_stops_at_a_source_line_and_the_client_is_still_answered(debugged):
         r'(?m)^\d+\t +if \(is\(msg, "work"\)\)|^\d+\t +return msg->len >= len', said
     ), said
     assert "SIGSEGV" not in said
-    assert "= 6\n" in said
+    assert "$1 = 6\n$2 = 0\n" in said
     assert (row(host)["isolation"], row(host)["crashed"]) == ("process", 0)
     assert client.request(b"hi")
 

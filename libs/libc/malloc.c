@@ -39,9 +39,8 @@ struct free_lists {
 
 #define MAX_TRIES 16 /* free blocks examined in one list */
 #define MAX_ALLOCATION (IS_HOST ? UINT32_MAX - ABI_PAGE : INT32_MAX)
-#define LARGE_HEAP                                                                                 \
-    (256 << 10) /* bytes in use, from which init's free blocks count as scattered                  \
-                 */
+/* With this many bytes in use, init's free blocks count as scattered. */
+#define LARGE_HEAP (256 << 10)
 #define ROUND(size) (((size) + 15) & ~(size_t)15)
 
 static uint8_t *top;       /* the end of the last block */

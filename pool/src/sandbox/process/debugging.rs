@@ -8,7 +8,7 @@ use crate::error::{Error, Step};
 use crate::program::PROGRAM;
 use mma::abi::{self, PAGE};
 use object::LittleEndian as LE;
-use object::elf::FileHeader64;
+use object::elf::{FileHeader64, SHT_NOBITS};
 use object::pod;
 use object::read::elf::FileHeader;
 use std::fs::{self, DirBuilder, File, OpenOptions};
@@ -46,6 +46,10 @@ fn add_sections(executable: &mut Vec<u8>, image_file: &[u8]) -> io::Result<()> {
             image_offset.wrapping_add(section.sh_offset.get(LE))
         };
         section.sh_offset.set(LE, offset);
+        // The globals are in the sandbox's memory, and gdb warns of contents that no segment loads.
+        if address >= abi::DATA as u64 {
+            section.sh_type.set(LE, SHT_NOBITS);
+        }
     }
     executable.extend(pod::bytes_of_slice(&sections));
 

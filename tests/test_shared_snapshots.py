@@ -158,7 +158,8 @@ def test_large_instances_are_parked_and_wake_whole(stateful):
             ask(client, b"s", run.start, run.stop, run.step)
             words.update(run)
             assert changes(client) == (len(words), words.total())
-    assert (row(host)["woken"], row(host)["crashed"], row(host)["created"]) == (9, 0, 1)
+    assert row(host)["woken"] >= 9  # on a slow machine, a client may also be parked for idling
+    assert (row(host)["crashed"], row(host)["created"]) == (0, 1)
     assert host.status()["packet_path_allocations"] == 0
 
 

@@ -1,15 +1,17 @@
 """What a large snapshot, or an instance that writes a lot, costs."""
 
+import statistics
 import subprocess
+import sys
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from rig import HERE, NATIVE, ROOT, Rig, build_bundle
+from rig import HERE, NATIVE, ROOT, SERVICE, Rig, build_bundle
 from rivals import FORK
 
 from edgectl._internal.bench.results import Results
-from edgectl._internal.bench.traffic import Traffic
 from edgectl.testing import Measurement
 
 SMALL, LARGE = 64, 512  # the snapshots' sizes, in MiB
@@ -89,6 +91,9 @@ def bench_large_neighbour(rig: Rig, results: Results) -> None:
     hoard = rig.chain("udp", stage, name="hoard", tenant="other", **keys)
     counter = rig.counter(idle_timeout="2500us", deadline="5ms")
     seconds = rig.seconds(12)
+    requests, interval = rig.count(6, 2), rig.seconds(2)
+    occasional_client = [sys.executable, HERE / "occasional_client.py", SERVICE, 7001]
+    occasional_client += [requests, interval]
 
     def counter_figures(case: str) -> Iterator[Measurement]:
         outcome = rig.one_request_each(int(seconds * 997), 997)
@@ -99,10 +104,10 @@ def bench_large_neighbour(rig: Rig, results: Results) -> None:
     def measure(_: object) -> Iterator[Measurement]:
         yield from counter_figures("alone")
         with ThreadPoolExecutor(1) as thread:
-            traffic = Traffic("udp", 7001, b"hi", b"ok")
-            large = thread.submit(rig.generator.run, traffic, seconds=seconds, rate=0.5, clients=1)
+            large = thread.submit(rig.run_on_client, *occasional_client)
+            time.sleep(0.2)  # while Python starts on the generator's core
             yield from counter_figures("beside it")
-            if large.result().answered:
-                yield large.result().latency("the large client's reply")
+            _first, *wakes = large.result()
+            yield Measurement("the large client's reply", "us", [statistics.median(wakes)])
 
     results.in_turns(rig.hosts([counter, hoard]), measure, rig.rounds(3))

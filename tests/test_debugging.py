@@ -60,7 +60,8 @@ def attach_gdb(host, *commands):
 def test_gdb_stops_at_a_source_line_and_the_client_is_still_answered(debugged):
     # The stage writes to a shared snapshot, and is held for longer than it may be idle or busy.
     host = debugged("load.c", {"snapshot": 1 << 20}, memory="4M", isolation="kvm", **HASTY)
-    prints = ["backtrace", "print msg->len", "print waiting"]
+    # The heap's `top` is a global that is 0 in the executable, and set in the sandbox.
+    prints = ["backtrace", "print msg->len", "print 'malloc.c'::top != 0"]
     after = ["continue", *prints, "shell sleep 1", "next", "delete", "detach"]
     with attach_gdb(host, "break on_message", after) as gdb:
         assert (client := host.client()).request(b"fill 9", 60) == b"1"
@@ -70,7 +71,7 @@ def test_gdb_stops_at_a_source_line_and_the_client_is_still_answered(debugged):
         r'(?m)^\d+\t +if \(is\(msg, "work"\)\)|^\d+\t +return msg->len >= len', said
     ), said
     assert "SIGSEGV" not in said
-    assert "$1 = 6\n$2 = 0\n" in said
+    assert "$1 = 6\n$2 = 1\n" in said
     assert (row(host)["isolation"], row(host)["crashed"]) == ("process", 0)
     assert client.request(b"hi")
 

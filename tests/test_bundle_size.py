@@ -133,7 +133,8 @@ def with_slices():
         made = make(blobs["image"], len(image.elf))
         content = made if isinstance(made, bytes) else json.dumps(made).encode()
         blobs[key] = layout.layer("slices+json", content)
-        manifest = bundle._manifest(counter, [{f"{NATIVE.arch}-sandbox": blobs}], version)
+        group = bundle._group(counter.groups[0], {f"{NATIVE.arch}-sandbox": blobs})
+        manifest = bundle._manifest(counter, [group], version)
         return layout.close(manifest).write(folder / "a.bundle")
 
     return seal

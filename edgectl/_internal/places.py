@@ -24,6 +24,11 @@ def rust_library(arch: str) -> Path:
     return VENDOR / f"libguest-{arch}.a"
 
 
+def linux_layer() -> Path:
+    """The image of libs/linux, which is the guest of every group that is a program."""
+    return VENDOR / "linux-x86_64.elf"
+
+
 def _in_home(name: str, default: Path) -> Path:
     home = os.environ.get("EDGECTL_HOME")
     return Path(home).absolute() / name if home else default

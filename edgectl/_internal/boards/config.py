@@ -27,6 +27,9 @@ def check(chain: Chain) -> None:
         fix = "Boards serve UDP and ping, over IPv4."
         raise Mistake(f"a board cannot {what}", where=where((key,)), fix=fix)
 
+    if chain.program:
+        fix = "A program needs a Linux host. For a board, write the stage in C."
+        raise Mistake("a board cannot run a program", where=chain.program.where, fix=fix)
     if file.match:
         refuse("match", "be a middlebox")
     if file.listens_for("tcp"):

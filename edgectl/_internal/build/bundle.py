@@ -1,24 +1,33 @@
 """Seals a chain and its images into a bundle: an OCI image layout in a tar file.
 
 The bundle's config blob is edgectl's own manifest, which edged/src/bundle reads. Its layers are the
-images and their line tables. docs/architecture.md has the format.
+images, their line tables and a program's files. docs/bundles.md has the format.
 """
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import click
 
 from edgectl._internal import places
 from edgectl._internal.abi import ABI
 from edgectl._internal.build import images, oci, platforms, slices
 from edgectl._internal.build.chain import Chain
 from edgectl._internal.build.stages import Stage
-from edgectl._internal.build.targets import NATIVE, Target
+from edgectl._internal.build.targets import NATIVE, X86_64, Target
 from edgectl._internal.config import model, units
+from edgectl._internal.errors import printable
+
+if TYPE_CHECKING:
+    from edgectl._internal.build.programs.assembly import Program
 
 FORMAT = 1
 SLICED_FORMAT = 2  # only for a bundle with slices, so that any other still loads on an older host
+PROGRAM_FORMAT = 3  # likewise only for a bundle with a program
+_PROGRAM_ABI = 2
+_NO_LINES = b'{"places":[],"ranges":[]}'
 _TYPE = "application/vnd.edgectl"
 
 # The timeouts of TCP connections, in a chain that has no `idle_timeout`.
@@ -35,9 +44,14 @@ _BOARD_KEYS = {"board", "sleep"}  # which a host has no use for
 @dataclass(frozen=True)
 class Bundle:
     digest: str  # of its OCI manifest
-    content: bytes  # the tar file
+    blobs: dict[str, oci.Blob]  # by digest
     # Of each group's sandbox image for this machine's processor, if the bundle has those.
     line_tables: tuple[bytes, ...] = ()
+
+    @property
+    def content(self) -> bytes:
+        """The tar file. Unlike `write`, this holds all of it in memory."""
+        return b"".join(oci.archive(self.digest, self.blobs))
 
     def write(self, path: Path | None, check: Callable[[Path], object] | None = None) -> Path:
         """Writes the bundle atomically: to `path`, or else to the cache under its digest.
@@ -48,7 +62,8 @@ class Bundle:
             path = places.cache() / "bundles" / f"{self.digest.replace(':', '-')}.bundle"
             path.parent.mkdir(parents=True, exist_ok=True)
         with places.writing(path, durably=True) as temporary:
-            temporary.write_bytes(self.content)
+            with temporary.open("wb") as file:
+                file.writelines(oci.archive(self.digest, self.blobs))
             if check:
                 check(temporary)
         return path
@@ -115,22 +130,23 @@ def _max_connections(chain: Chain) -> int:
     return min(limits, default=ABI["SHARED_CONNS"])
 
 
-def _manifest(chain: Chain, group_images: list[dict[str, Any]], version: int) -> dict[str, object]:
-    """The bundle's config. `group_images` has each group's layers, by architecture and platform."""
+def _group(stages: list[Stage], by_platform: dict[str, Any]) -> dict[str, object]:
+    """A group's entry in the manifest. `by_platform` has its images, by processor and platform."""
+    return {
+        "name": stages[0].group,
+        "memory": stages[0].memory,
+        "stages": [_stage(stage) for stage in stages],
+        "images": by_platform,
+    }
+
+
+def _manifest(chain: Chain, groups: list[dict[str, object]], version: int) -> dict[str, object]:
+    """The bundle's config."""
     file = chain.file
-    groups = [
-        {
-            "name": group[0].group,
-            "memory": group[0].memory,
-            "stages": [_stage(stage) for stage in group],
-            "images": by_platform,
-        }
-        for group, by_platform in zip(chain.groups, group_images, strict=True)
-    ]
     return {
         **file.model_dump(by_alias=True, exclude=_REWRITTEN_KEYS | _GROUPS_KEYS | _BOARD_KEYS),
         "format": version,
-        "abi": ABI["VERSION"],
+        "abi": _PROGRAM_ABI if chain.program else ABI["VERSION"],
         "listen": [_listen(word) for word in file.listen],
         "matches": [_match(match) for match in file.match],
         "instance": file.sharing,
@@ -148,18 +164,18 @@ class Layout:
     """An OCI image layout that is being made: add its layers, and then `close` it."""
 
     def __init__(self) -> None:
-        self._blobs: dict[str, bytes] = {}
+        self._blobs: dict[str, oci.Blob] = {}
         self._layers: list[dict[str, Any]] = []
         self._index = slices.Index()
         self.format = FORMAT
 
-    def _blob(self, media_type: str, content: bytes) -> dict[str, Any]:
+    def _blob(self, media_type: str, content: bytes | oci.Blob) -> dict[str, Any]:
         """Stores a blob, and returns its OCI descriptor."""
-        digest = oci.digest_of(content)
-        self._blobs[digest] = content
-        return {"mediaType": media_type, "digest": digest, "size": len(content)}
+        blob = content if isinstance(content, oci.Blob) else oci.Blob.of(content)
+        self._blobs[blob.digest] = blob
+        return {"mediaType": media_type, "digest": blob.digest, "size": blob.size}
 
-    def layer(self, kind: str, content: bytes) -> str:
+    def layer(self, kind: str, content: bytes | oci.Blob) -> str:
         """Adds a layer whose media type ends in `kind`, and returns its digest."""
         descriptor = self._blob(f"{_TYPE}.{kind}", content)
         self._layers.append(descriptor)
@@ -191,7 +207,7 @@ class Layout:
             **more,
         }
         digest = self._blob(oci.MANIFEST, oci.encode(artifact))["digest"]
-        return Bundle(digest, oci.pack(digest, self._blobs))
+        return Bundle(digest, dict(self._blobs))
 
 
 def _add_image(layout: Layout, image: images.Image) -> dict[str, object]:
@@ -201,6 +217,39 @@ def _add_image(layout: Layout, image: images.Image) -> dict[str, object]:
         "image": layout.file(image.platform.media_type, image.platform.pack(image.elf)),
         "lines": layout.file("lines+json", image.lines),
         "footprint": image.footprint if is_micro_vm else 0,  # a host sizes the VM's memory by it
+    }
+
+
+def _assemble_program(chain: Chain) -> "Program":
+    from edgectl._internal.build.programs import assembly  # slow to import
+
+    program = assembly.assemble(chain)
+    for warning in program.warnings:
+        click.echo(printable(warning), err=True)
+    return program
+
+
+def _add_program(layout: Layout, stage: Stage, program: "Program") -> dict[str, object]:
+    """Adds the Linux layer and a program's files, and returns their group's entry."""
+    from edgectl._internal.build.programs import assembly, packing
+
+    assert stage.program
+    with assembly.blaming(stage):
+        packed = packing.pack(program.root)
+    image = {
+        "image": layout.layer(platforms.SANDBOX.media_type, places.linux_layer().read_bytes()),
+        "lines": layout.layer("lines+json", _NO_LINES),
+        "footprint": 0,
+    }
+    by_platform = {f"{X86_64.arch}-{platforms.SANDBOX.name}": image}
+    layout.format = PROGRAM_FORMAT
+    return {
+        **_group([replace(stage, settings=program.settings)], by_platform),
+        "program": {
+            "tree": layout.layer("tree", packed.tree),
+            "layers": [layout.layer("files", blob) for blob in packed.layers],
+            "start_timeout_ns": stage.program.start_timeout,
+        },
     }
 
 
@@ -216,8 +265,11 @@ def seal(
     for target in targets:
         images.check(chain, target)
 
+    # Before any compiling, so that a missing file is reported at once.
+    program = _assemble_program(chain) if chain.program else None
+
     layout = Layout()
-    group_images: list[dict[str, Any]] = [{} for _ in chain.groups]
+    group_images: list[dict[str, Any]] = [{} for _ in chain.linked_groups]
     line_tables: tuple[bytes, ...] = ()
     for target in targets:
         built = images.images(chain, target, sanitize=sanitize, debug=debug)
@@ -226,6 +278,9 @@ def seal(
         for by_platform, group in zip(group_images, built, strict=True):
             for image in group:
                 by_platform[f"{target.arch}-{image.platform.name}"] = _add_image(layout, image)
+    groups = list(map(_group, chain.linked_groups, group_images))
+    if chain.program and program:
+        groups.append(_add_program(layout, chain.program, program))
     more = {"annotations": oci.SANITIZED} if sanitize else {}
-    sealed = layout.close(_manifest(chain, group_images, layout.format), **more)
+    sealed = layout.close(_manifest(chain, groups, layout.format), **more)
     return replace(sealed, line_tables=line_tables)

@@ -8,6 +8,7 @@ import glob
 import itertools
 import os
 import re
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -33,6 +34,8 @@ _LIBRARY_HEAP = 8 << 20  # the least default heap of a group that has a Rust or 
 # The least default heap of a group, in a chain that has streams.
 _STREAM_HEAP = 8 << 20
 _SHARED_STREAM_HEAP = 64 << 20  # with `instance: shared`
+_PROGRAM_MEMORY = 512 << 20  # what a program may touch by default
+_PROGRAM_GROUP = "program"
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,18 @@ class Chain:
     file: model.ChainFile
     groups: list[list[Stage]]
     for_deploy: bool  # as opposed to a local run or a bundle file; `tls` and `caplets` differ
+    secret_files: Collection[Path] = ()  # from the command line; a program's `files` omit them
+
+    @property
+    def program(self) -> Stage | None:
+        """The last stage, if that is a program. It is alone in the last group."""
+        last = self.groups[-1][-1]
+        return last if last.program else None
+
+    @property
+    def linked_groups(self) -> list[list[Stage]]:
+        """The groups that are compiled and linked, which are all but a program's."""
+        return self.groups[:-1] if self.program else self.groups
 
     @property
     def stages(self) -> list[Stage]:
@@ -57,14 +72,14 @@ class Chain:
         return f"{self.file.name[: fields.MAX_NAME - _MAX_SECRET_SUFFIX]}.{suffix}"
 
 
-def load(path: Path, *, for_deploy: bool = False) -> Chain:
+def load(path: Path, *, for_deploy: bool = False, secret_files: Collection[Path] = ()) -> Chain:
     """Loads a chain's file, or the chain.yaml in a folder. Raises Mistake at the first error."""
     looks_like_source = table.is_source(path.name) or path.suffix.lower() in (".h", ".rs")
     if looks_like_source and not path.is_dir():
         fix = "Give the chain.yaml that lists it under `source`. `edgectl init NAME` writes one."
         raise Mistake("this is a stage's source, not a chain", where=str(path), fix=fix)
     document = Document(path / "chain.yaml" if path.is_dir() else path)
-    return _Loader(document).chain(for_deploy=for_deploy)
+    return _Loader(document).chain(for_deploy=for_deploy, secret_files=secret_files)
 
 
 class _Loader:
@@ -78,18 +93,18 @@ class _Loader:
     def mistake(self, key: Key, cause: str, fix: str) -> Mistake:
         return Mistake(cause, where=self.document.where(key), fix=fix)
 
-    def chain(self, *, for_deploy: bool) -> Chain:
+    def chain(self, *, for_deploy: bool, secret_files: Collection[Path]) -> Chain:
         self.check_top_level_keys()
         all_stages = self.load_stages()
         self.check_stages_against_keys(all_stages)
 
         groups = [list(run) for _, run in itertools.groupby(all_stages, lambda stage: stage.group)]
-        chain = Chain(self.folder, self.file, groups, for_deploy)
+        chain = Chain(self.folder, self.file, groups, for_deploy, secret_files)
         for group in groups:
             for stage in group:
                 stage.memory = self.heap_size(group)
                 stage.hook("prepare", chain)
-            _check_size_of_settings(group)
+            check_size_of_settings((stage.settings for stage in group), group[0])
         return chain
 
     def check_top_level_keys(self) -> None:
@@ -115,10 +130,7 @@ class _Loader:
         arriving = Kinds(other="packet", tcp="packet")
         for index, entry in enumerate(self.file.stages):
             key = ("stages", index)
-            if (entry.use is None) == (entry.source is None):
-                fix = "Give each stage its own `- use: NAME` or `- source: FILE.c`."
-                raise self.mistake(key, "a stage needs exactly one of `use` and `source`", fix)
-            stage = self.built_in_stage(key, entry) if entry.use else self.tenant_stage(key, entry)
+            stage = self.stage(key, entry, loaded)
             _separate_secrets(stage)
 
             stage.takes = arriving
@@ -133,6 +145,62 @@ class _Loader:
             loaded.append(stage)
         return loaded
 
+    def stage(self, key: Key, entry: model.Stage, earlier: list[Stage]) -> Stage:
+        if [entry.use is not None, entry.source is not None, entry.is_program].count(True) != 1:
+            cause = "a stage needs exactly one of `use`, `source`, and `program` or `image`"
+            fix = (
+                "Give each stage its own `- use: NAME`, `- source: FILE.c` or `- program: [PATH]`."
+            )
+            raise self.mistake(key, cause, fix)
+        if entry.is_program:
+            return self.program_stage(key, entry, earlier)
+        if misplaced := entry.model_fields_set & model.PROGRAM_KEYS:
+            first = min(misplaced)
+            cause = f"`{first}` is only for a stage with `program` or `image`"
+            raise self.mistake((*key, first), cause, "Remove it.")
+        return self.built_in_stage(key, entry) if entry.use else self.tenant_stage(key, entry)
+
+    def program_stage(self, key: Key, entry: model.Stage, earlier: list[Stage]) -> Stage:
+        """Checks what needs none of the program's files, which build/programs reads."""
+        if misplaced := entry.model_fields_set & {"include", "define", "gives", "service"}:
+            first = min(misplaced)
+            raise self.mistake((*key, first), f"`{first}` is not for a program", "Remove it.")
+        if entry.settings:
+            fix = "Give it arguments in `program`, or variables in `env`."
+            raise self.mistake((*key, "with"), "`with` is not for a program", fix)
+        if len(earlier) + 1 < len(self.file.stages):
+            fix = "Move the stages after it to before it."
+            raise self.mistake(key, "a program must be the last stage", fix)
+        if self.file.match:
+            fix = "Use `listen` in place of `match`."
+            raise self.mistake(key, "a middlebox cannot have a program", fix)
+        if earlier and "request" in earlier[-1].gives:
+            cause = (
+                f"a program reads its connections itself, but `{earlier[-1].name}` gives requests"
+            )
+            fix = "Remove `http`, and the stages that take its requests. The program speaks HTTP."
+            raise self.mistake(key, cause, fix)
+        if self.file.isolation in ("firecracker", "unikraft"):
+            cause = f"`isolation: {self.file.isolation}` cannot run a program"
+            raise self.mistake(("isolation",), cause, "Write `auto`, `process` or `kvm`.")
+        if entry.warm_up and not self.file.listens_for("tcp"):
+            cause = "`warm_up` sends HTTP requests, but `listen` has no TCP port"
+            raise self.mistake((*key, "warm_up"), cause, "Remove it.")
+
+        group = entry.group if "group" in entry.model_fields_set else _PROGRAM_GROUP
+        if earlier and earlier[-1].group == group:
+            cause = f"a program needs a group of its own, but the stage before it is in `{group}`"
+            raise self.mistake((*key, "group"), cause, "Give one of the two another `group`.")
+        return Stage(
+            self.document,
+            key,
+            _program_name(entry),
+            group,
+            sources=[],
+            settings={f"env.{name}": value for name, value in entry.env.items()},
+            program=entry,
+        )
+
     def check_stages_against_keys(self, all_stages: list[Stage]) -> None:
         if all_stages[0].socket and self.file.listens_for("icmp"):
             fix = "Put `- use: ping` first, or remove `icmp`."
@@ -146,6 +214,8 @@ class _Loader:
         """The chain's `memory`, or else the most that a stage of the group or streams need."""
         if self.file.memory is not None:
             return self.file.memory
+        if group[0].program:
+            return _PROGRAM_MEMORY
         needs = [units.size_bytes(stage.declaration.get("memory", "64KiB")) for stage in group]
         sources = [source for stage in group for source in stage.sources]
         if rust.manifests(sources) or any(map(cxx.is_source, sources)):
@@ -291,11 +361,21 @@ class _Loader:
 
 
 def _stage_name(first_source: Path) -> str:
-    """Names a tenant's stage after its first file, with only the characters that a host accepts."""
+    """Names a tenant's stage after its first file."""
     if first_source.name == rust.MANIFEST:
-        stem = rust.package_name(first_source)
-    else:
-        stem = first_source.name.rpartition(".")[0]
+        return _valid_name(rust.package_name(first_source))
+    return _valid_name(first_source.name.rpartition(".")[0])
+
+
+def _program_name(entry: model.Stage) -> str:
+    """Names a program after its file, or else after its image without the tag or digest."""
+    if entry.program:
+        return _valid_name(Path(entry.program[0]).name)
+    return _valid_name(re.split("[:@]", Path(str(entry.image)).name)[0].removesuffix(".tar"))
+
+
+def _valid_name(stem: str) -> str:
+    """A stage's name, with only the characters that a host accepts."""
     name = re.sub(r"[^A-Za-z0-9_.-]", "_", stem)[: fields.MAX_NAME]
     return name if name.strip(".") else "stage"  # a host refuses a name of dots alone
 
@@ -308,13 +388,15 @@ def _separate_secrets(stage: Stage) -> None:
             stage.secrets[name] = value.removeprefix(fields.SECRET)
 
 
-def _check_size_of_settings(group: list[Stage]) -> None:
+def check_size_of_settings(settings: Iterable[Mapping[str, str]], first: Stage) -> None:
+    """Checks the settings of all the stages in a group, of which `first` is the first."""
     size = sum(
         len(name.encode()) + len(value.encode()) + _SETTING_OVERHEAD
-        for stage in group
-        for name, value in stage.settings.items()
+        for of_stage in settings
+        for name, value in of_stage.items()
     )
     if size > fields.MAX_SETTINGS:
         limit = units.show_size(fields.MAX_SETTINGS)
-        cause = f"the settings of group `{group[0].group}` are larger than {limit}"
-        raise Mistake(cause, where=group[0].where, fix="Move bulk data into a source file.")
+        cause = f"the settings of group `{first.group}` are larger than {limit}"
+        fix = f"Move bulk data into {'`files`' if first.program else 'a source file'}."
+        raise Mistake(cause, where=first.where, fix=fix)

@@ -28,7 +28,7 @@ from edgectl._internal.build.compilers import c
 from edgectl._internal.build.objects import Objects
 from edgectl._internal.build.platforms import Platform
 from edgectl._internal.build.rust import backtraces
-from edgectl._internal.build.targets import AARCH64, NATIVE, Target
+from edgectl._internal.build.targets import AARCH64, NATIVE, X86_64, Target
 from edgectl._internal.config import isolations
 from edgectl._internal.errors import Mistake
 
@@ -52,6 +52,12 @@ class Image:
 def check(chain: Chain, target: Target) -> None:
     """Refuses a chain that cannot be built for this processor."""
     arch = target.arch
+    if chain.program and target != X86_64:
+        raise Mistake(
+            f"programs run only on x86-64, so the chain cannot be built for {arch}",
+            where=chain.program.where,
+            fix="Build with --arch x86_64 alone.",
+        )
     isolation = chain.file.isolation
     allowed = ["auto", *isolations.working_on(arch)]
     if isolation not in allowed:
@@ -73,8 +79,9 @@ def check(chain: Chain, target: Target) -> None:
 def images(
     chain: Chain, target: Target = NATIVE, *, sanitize: bool = False, debug: bool = False
 ) -> list[list[Image]]:
-    """Returns a list for each group, with its image for each platform that the chain may run on."""
-    wanted = platforms.for_isolation("process" if debug else chain.file.isolation, target)
+    """Returns a list for each linked group, with its image for each platform that it may run on."""
+    is_sandbox_only = debug or (chain.program and chain.file.isolation == "auto")
+    wanted = platforms.for_isolation("process" if is_sandbox_only else chain.file.isolation, target)
     with objects.thread_pool() as pool:
         compiled = objects.compile_groups(pool, chain, target, sanitize=sanitize)
         links = [

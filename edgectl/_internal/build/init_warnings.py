@@ -43,7 +43,7 @@ def warnings(
     """`log` has a stage's name and the text of each line, and `line_tables` one for each group."""
     tables = {
         stage.name: table
-        for group, table in zip(chain.groups, line_tables, strict=True)
+        for group, table in zip(chain.linked_groups, line_tables, strict=True)
         for stage in group
     }
     found = []

@@ -35,6 +35,9 @@ class Signature:
         """For an entry of `stages`. An invalid one takes any kind, and chain.py reports it."""
         if (name := str(entry.use).lower()) in stages.names():
             return cls.of_built_in(name)
+        if entry.is_program:
+            name = entry.program[0] if entry.program else str(entry.image)
+            return cls(name, ["datagram", "stream"], gives=None, socket=None)
         takes = ["datagram"] if entry.service else model.KINDS
         return cls(entry.source[0] if entry.source else name, takes, entry.gives, socket=None)
 

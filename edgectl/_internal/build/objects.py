@@ -62,14 +62,14 @@ def thread_pool() -> Iterator[ThreadPoolExecutor]:
 def compile_groups(
     pool: ThreadPoolExecutor, chain: Chain, target: Target, *, sanitize: bool = False
 ) -> list[Objects]:
-    """Returns the object files of each of the chain's groups."""
+    """Returns the object files of each of the chain's groups that is linked."""
 
     def compile_stage(stage: Stage) -> list[ObjectFile]:
         if stage.declaration:
             return _compile_built_in(pool, stage, target)
         return _compile_tenant(pool, chain, stage, target, sanitize=sanitize)
 
-    groups = [[compile_stage(stage) for stage in group] for group in chain.groups]
+    groups = [[compile_stage(stage) for stage in group] for group in chain.linked_groups]
     library_objects = _compile_libraries(pool, target)
     if sanitize:
         library_objects.append(sanitizer.handlers(target))

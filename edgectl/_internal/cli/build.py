@@ -55,7 +55,7 @@ def command(
             report.update(describe(file))
         except Mistake as error:
             raise _blame_source(error, file, path) from None
-        if NATIVE.arch in report["arches"]:
+        if not _why_not_tried(loaded, report):
             snapshots: SnapshotReport = daemon.ask("snapshot", "--", file)
             for group, size in zip(report["groups"], snapshots["snapshot_sizes"], strict=True):
                 group["snapshot_size"] = size
@@ -69,12 +69,21 @@ def command(
     if as_json:
         print_json(report)
         return
-    if NATIVE.arch in report["arches"]:
-        print_groups(report["groups"], "image_size", "snapshot_size")
-    else:
+    if reason := _why_not_tried(loaded, report):
         print_groups(report["groups"], "image_size")
-        click.echo(f"init was not tried, since this machine is {NATIVE.arch}")
+        click.echo(reason)
+    else:
+        print_groups(report["groups"], "image_size", "snapshot_size")
     click.echo(printable(f"digest: {report['digest']}\nbundle: {report['path']}"))
+
+
+def _why_not_tried(loaded: chain.Chain, report: dict[str, Any]) -> str | None:
+    """Says why the build cannot run the chain's init, if it cannot."""
+    if NATIVE.arch not in report["arches"]:
+        return f"init was not tried, since this machine is {NATIVE.arch}"
+    if loaded.program and (secrets := sorted(set(loaded.program.secrets.values()))):
+        return f"the program was not started, since a build has no secrets ({', '.join(secrets)})"
+    return None
 
 
 def _blame_source(error: Mistake, temporary: Path, source: Path) -> Mistake:

@@ -15,7 +15,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import PydanticCustomError
 
-from edgectl._internal.config import fields, isolations, traffic, units
+from edgectl._internal.config import fields, isolations, programs, traffic, units
 from edgectl._internal.config.document import Document, Key
 from edgectl._internal.config.fields import AS_AMOUNT, AS_TEXT, bounded, keyword
 from edgectl._internal.errors import Mistake, shown, suggest
@@ -173,6 +173,25 @@ def _matches(value: object) -> object:
     return fields.one_or_more(value)
 
 
+# A request that a program serves before its snapshot is taken.
+class WarmUp(Section):
+    example = "warm_up: [/, {path: /search, times: 100}]"
+
+    path: Annotated[str, BeforeValidator(programs.request_target), AS_TEXT]
+    times: Annotated[int, bounded(units.count, 1, 100_000), AS_AMOUNT] = 1
+
+
+def _warm_ups(value: object) -> object:
+    """Reads `warm_up` as a list, and expands the short form `PATH`."""
+    if value == []:
+        return []
+    items = fields.one_or_more(value)
+    assert isinstance(items, list)
+    return [
+        {"path": programs.request_target(item)} if isinstance(item, str) else item for item in items
+    ]
+
+
 # An entry of `stages`, as typed. build/stages has the stage that is made from it.
 class Stage(Section):
     example = "- use: udp"
@@ -191,6 +210,50 @@ class Stage(Section):
     )
     group: fields.Name = Field("main", description="A new sandbox starts where this changes.")
     settings: fields.Settings = Field({}, alias="with", description="Data read at run time.")
+
+    program: programs.Command | None = Field(
+        None, description="An unmodified Linux program, and its arguments."
+    )
+    image: Annotated[str | None, BeforeValidator(fields.text), AS_TEXT] = Field(
+        None, description="A registry's reference, an OCI layout or a `docker save` file."
+    )
+    files: programs.Files = Field(
+        {}, description="By path inside: a file or a folder of the building machine."
+    )
+    allow_private_keys: fields.Paths = Field(
+        [], description="Files or folders that may be packed although they hold private keys."
+    )
+    env: programs.Environment = Field({}, description="The program's environment variables.")
+    workdir: Annotated[str | None, BeforeValidator(programs.path_inside), AS_TEXT] = Field(
+        None, description="The folder that the program starts in."
+    )
+    user: Annotated[str | None, BeforeValidator(programs.user), AS_AMOUNT] = Field(
+        None, description="USER or USER:GROUP, by name or number."
+    )
+    port: Annotated[int | None, bounded(units.count, 1, fields.MAX_PORT), AS_AMOUNT] = Field(
+        None, description="The program's port that gets the clients, if it listens on several."
+    )
+    warm_up: Annotated[
+        list[WarmUp],
+        BeforeValidator(_warm_ups, json_schema_input_type=str | WarmUp | list[str | WarmUp]),
+    ] = Field([], description="HTTP GETs that are served before the snapshot.")
+    start_timeout: Annotated[
+        int,
+        bounded(
+            units.duration_ns, 100 * units.MILLISECOND, 600 * units.SECOND, units.show_duration
+        ),
+        AS_TEXT,
+    ] = Field(30 * units.SECOND, description="For the program to listen, and serve the warm-up.")
+
+    @property
+    def is_program(self) -> bool:
+        return self.program is not None or self.image is not None
+
+
+# The keys that only a program has.
+PROGRAM_KEYS = frozenset(
+    ("files", "allow_private_keys", "env", "workdir", "user", "port", "warm_up", "start_timeout")
+)
 
 
 class ChainFile(Section):
@@ -284,6 +347,8 @@ def validate(model: type[Model], document: Document) -> Model:
     elif error["type"] == "missing":
         hints = {"backends": "A backend needs it.", "sleep": f"Write it like `{Sleep.example}`."}
         needs = hints.get(str(key[0]), document.limits.content)
+        if "warm_up" in key:
+            needs = f"Write it like `{WarmUp.example}`."
         message = f"{field} is missing\n{needs}"
     else:  # `stages` is the only field that pydantic checks without a reader of ours
         message = f"{field} must be a list of 1 to {MAX_STAGES}\nStart each like `- use: udp`."

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from edgectl._internal import inputs
+from edgectl._internal.config import model
 from edgectl._internal.config.document import Document, Key
 from edgectl._internal.errors import Mistake, shown
 from edgectl._internal.places import LIBS
@@ -34,7 +35,7 @@ class Kinds(NamedTuple):
 
 @dataclass
 class Stage:
-    """A built-in stage or a tenant's. chain.py makes it, and it and the hooks fill it in."""
+    """A built-in stage, a tenant's or a program. chain.py makes it, and the hooks fill it in."""
 
     document: Document
     key: Key  # of the stage's entry in `document`
@@ -51,6 +52,7 @@ class Stage:
     service: "Service | None" = None
     service_file: str = ""  # relative to the chain's folder
     packed: Path = Path()  # what is packed into the image: `static`'s folder or `infer`'s model
+    program: model.Stage | None = None  # the entry of a stage that is a program
     takes: Kinds = field(default=Kinds("", ""))
     gives: Kinds = field(default=Kinds("", ""))
     memory: int = 0  # the bytes in its group's heap

@@ -2,13 +2,12 @@
 
 import hashlib
 import os
-import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from edgectl._internal import inputs
-from edgectl._internal.build import media_types
+from edgectl._internal.build import media_types, private_keys
 from edgectl._internal.build.chain import Chain
 from edgectl._internal.build.compilers import assembly
 from edgectl._internal.build.compilers.interface import Job
@@ -21,11 +20,6 @@ MAX_BYTES = 100 << 20
 MAX_DEPTH = 32
 _COUNT = struct.Struct("<I")  # the start of static.c's `struct archive`
 _FILE = struct.Struct("<5I")  # its `struct file`
-# A PEM label is a key only if base64 follows, after any headers. Scripts may hold the label alone.
-_PRIVATE_KEY = re.compile(
-    rb"-----BEGIN [A-Z ]*PRIVATE KEY-----[ \t]*[\r\n]"
-    rb"(?:\W{0,200}(?:Proc-Type|DEK-Info):[^\r\n]{0,200}[\r\n]){0,2}\W{0,200}[A-Za-z0-9+/]{32}"
-)
 
 
 def _walk(stage: Stage, folder: Path, depth: int) -> Iterator[Path]:
@@ -67,7 +61,7 @@ def _refuse_private_keys(stage: Stage, files: dict[bytes, Path]) -> None:
             raise stage.mistake(setting, cause, "Give its path from `root`.")
         allowed.add(name)
     for name, path in files.items():
-        if name not in allowed and _PRIVATE_KEY.search(path.read_bytes()):
+        if name not in allowed and private_keys.holds_one(path.read_bytes()):
             cause = f"{path} holds a private key, which anyone could then download"
             fix = "Move it out of `root`; or, if it is meant to be public, add "
             fix += f"`allow_private_keys: [{path.relative_to(stage.packed)}]`."

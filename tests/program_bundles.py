@@ -1,0 +1,114 @@
+"""Reads a program's files back from a bundle, as docs/bundles.md describes them."""
+
+import json
+import os
+import stat
+import struct
+import subprocess
+from typing import NamedTuple
+
+from edgectl._internal.build import bundle, chain
+
+
+class Node(NamedTuple):
+    mode: int
+    uid: int
+    gid: int
+    mtime: int
+    data: bytes | None  # a file's content or a link's target
+    place: tuple[int, int] | None  # a file's layer and offset
+
+
+class Built:
+    """The bundle of the chain at `path`."""
+
+    def __init__(self, path, **options):
+        self.bundle = bundle.seal(chain.load(path, **options))
+        self.manifest = json.loads(self.blob(self.artifact()["config"]["digest"]))
+        self.group = self.manifest["groups"][-1]
+        [self.stage] = self.group["stages"]
+        self.settings = self.stage["settings"]
+        self.layers = self.group["program"]["layers"]
+        self.nodes = _read_tree(
+            self.blob(self.group["program"]["tree"]), [self.blob(it) for it in self.layers]
+        )
+
+    def blob(self, digest):
+        return b"".join(self.bundle.blobs[digest].chunks())
+
+    def artifact(self):
+        return json.loads(self.blob(self.bundle.digest))
+
+    def listed(self, name):
+        """The values of the settings `NAME.0000` and so on."""
+        return [value for key, value in sorted(self.settings.items()) if key.startswith(f"{name}.")]
+
+    def environment(self):
+        items = self.settings.items()
+        return {key[4:]: value for key, value in items if key.startswith("env.")}
+
+    def under(self, folder):
+        """The paths of all but folders within a folder, relative to it."""
+        return {
+            path.removeprefix(f"{folder}/")
+            for path, node in self.nodes.items()
+            if path.startswith(f"{folder}/") and not stat.S_ISDIR(node.mode)
+        }
+
+    def run_on_linux(self, folder):
+        """Writes the files to a new folder, and runs the command with that as its root."""
+        folder.mkdir()
+        for name, node in self.nodes.items():
+            path = folder / name[1:]
+            if stat.S_ISDIR(node.mode):
+                path.mkdir(exist_ok=True)
+            elif stat.S_ISLNK(node.mode):
+                path.symlink_to(os.fsdecode(node.data))
+            else:
+                path.write_bytes(node.data)
+                path.chmod(node.mode & 0o777)
+                os.utime(path, (node.mtime, node.mtime))
+        command = ["bwrap", "--bind", folder, "/", "--dev", "/dev", "--ro-bind", "/proc", "/proc"]
+        command += ["--chdir", self.settings["cwd"], "--clearenv"]
+        for name, value in self.environment().items():
+            command += ["--setenv", name, value]
+        done = subprocess.run([*command, *self.listed("arg")], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+
+def _read_tree(tree, layers):
+    """Each node by its path, with folders before what they hold."""
+    magic, version, count = struct.unpack_from("<8sII", tree)
+    assert (magic, version) == (b"edgetree", 1)
+    rows = list(struct.iter_unpack("<6IQQq", tree[16 : 16 + 48 * count]))
+    strings = tree[16 + 48 * count :]
+    nodes = {}
+
+    def name_of(index):
+        return strings[rows[index][3] :][: rows[index][4]]
+
+    def visit(index, path, parent):
+        mode, uid, gid, _, _, link, offset, size, mtime = rows[index]
+        data = place = None
+        if stat.S_ISREG(mode):
+            data, place = layers[link][offset : offset + size], (link, offset)
+            assert len(data) == size
+            assert size < 64 << 10 or offset % 4096 == 0
+        elif stat.S_ISLNK(mode):
+            data = strings[offset : offset + size]
+        nodes[path] = Node(mode, uid, gid, mtime, data, place)
+        if data is None:
+            assert stat.S_ISDIR(mode)
+            assert link == parent
+            names = [name_of(child) for child in range(offset, offset + size)]
+            assert names == sorted(set(names))
+            for child, name in enumerate(names, offset):
+                assert name not in (b"", b".", b"..")
+                assert b"/" not in name
+                assert b"\0" not in name
+                visit(child, f"{path}/{os.fsdecode(name)}", index)
+
+    visit(0, "", 0)
+    assert len(nodes) == count
+    return nodes

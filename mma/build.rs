@@ -1,14 +1,14 @@
 //! Turns each `#define ABI_NAME VALUE` in the guest's `abi.h` into a constant `NAME` of
-//! `src/abi.rs`.
+//! `src/abi.rs`. The Linux layer, which shares that file, runs this script too.
 
 use std::{env, error::Error, fmt::Write, fs, path::Path};
 
-const HEADER: &str = "../libs/runtime/abi.h";
+const HEADER: &str = include_str!("../libs/runtime/abi.h");
 
-fn main() -> Result<(), Box<dyn Error>> {
-    println!("cargo::rerun-if-changed={HEADER}");
+pub fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=build.rs");
     let mut constants = String::new();
-    for line in fs::read_to_string(HEADER)?.lines() {
+    for line in HEADER.lines() {
         let mut words = line.strip_prefix("#define ABI_").unwrap_or("").split_whitespace();
         if let (Some(name), Some(value)) = (words.next(), words.next()) {
             // Values of a header's one-byte fields get that type.

@@ -42,7 +42,11 @@
  * puts the exit off.
  *
  * Before ABI_EVENT_INIT comes ABI_EVENT_DATA on connection 0, with ABI_SEED_SIZE bytes of entropy
- * for init. A host of release 0.1.0 does not send that, and a guest of that release ignores it. */
+ * for init. A host of release 0.1.0 does not send that, and a guest of that release ignores it.
+ *
+ * A program's init may take many entries: it goes on while the guest asks for a timer, and fails
+ * with ABI_EVENT_EXIT, whose body is the cause. ABI_EVENT_OPEN to a backend may have `more`, which
+ * asks for an ABI_EVENT_CREDIT of 0 once the connection is made. */
 #define ABI_EVENT_DATA 1
 #define ABI_EVENT_OPEN 2 /* struct fwp_peer, then facts; for a backend, its name */
 /* Toward the client, a request to close; away from it, the news of a close. `more`: an abort. */
@@ -143,6 +147,39 @@
 #define ABI_CAUSE_SYSTEM_CALL 32
 #define ABI_CAUSE_PROBE 33
 
+/* A program's sandbox, which is version 2 of the interface. Its image is the Linux layer. The stack
+ * and the rings are where a stage's are, and the trampoline and the image have moved out of the way
+ * of programs that load at a fixed address. Every address from ABI_WINDOW_SIZE to ABI_FILES is the
+ * program's, but for those from ABI_LINUX_START to ABI_LINUX_END. */
+#define ABI_LINUX_VERSION 2
+#define ABI_LINUX_START 0x1f000000
+#define ABI_LINUX_YIELD 0x1f001000
+#define ABI_LINUX_CALL 0x1f001800 /* a function of the trampoline's; see ABI_DISCARD */
+#define ABI_LINUX_IMAGE 0x1f003000
+#define ABI_LINUX_END 0x20200000
+/* Read-only: the 64-bit offsets of the tree of files and of each layer, and then those parts. */
+#define ABI_FILES 0x700000000000
+/* The host gives memory to a program's addresses a window at a time, when it is first touched. */
+#define ABI_WINDOW_SIZE 0x200000
+
+/* The layer's other entries, as offsets from ABI_LINUX_IMAGE. */
+#define ABI_ENTRY_INTERRUPT 16 /* with the program's registers, and struct abi_trap filled in */
+#define ABI_ENTRY_SIGNAL 32    /* as a Linux signal handler for SIGSYS or SIGTRAP, on the fault stack */
+#define ABI_ENTRY_SYSCALL 48   /* as after `syscall`, but with rcx in the trap's `instruction` */
+
+/* The layer's table of protections: a 64-bit count, then that many entries in ascending order. An
+ * entry is a page's address plus PROT_ bits, which hold from there up to the next entry. */
+#define ABI_PROTECTIONS 0x201f0000
+#define ABI_MAX_PROTECTIONS 8191
+
+/* Further offsets in the control block. ABI_DISCARD is two 64-bit addresses. ABI_LINUX_CALL has the
+ * host apply the table of protections, and zero some of the pages from the first address up to the
+ * second. The host moves the first address past those. */
+#define ABI_TRAP 128
+#define ABI_TRAP_SIZE 32
+#define ABI_DISCARD 160
+#define ABI_LAYER_SCRATCH 384 /* 128 bytes that the host leaves alone */
+
 #ifndef __ASSEMBLER__
 #include <fwp.h>
 
@@ -157,7 +194,8 @@ struct abi_header {
  * each ending in a zero. */
 struct abi_init {
     uint32_t heap_size;
-    uint32_t skip; /* leading stages whose work the host's sockets do */
+    /* Leading stages whose work the host's sockets do. For a program: its start_timeout, in ms. */
+    uint32_t skip;
 };
 
 struct abi_count {
@@ -181,6 +219,14 @@ struct abi_clock {
     uint64_t ns_per_tick;     /* of the processor's counter, times 2^32 */
 };
 
+/* Why the host has interrupted a program. */
+struct abi_trap {
+    uint64_t signal;      /* Linux's number for the fault, or 0 if the program has run for long */
+    uint64_t address;     /* that a page fault tried to access */
+    uint64_t access;      /* PROT_READ, PROT_WRITE or PROT_EXEC */
+    uint64_t instruction; /* where the program was */
+};
+
 /* Starts every datagram on the link. The indices and the stage are the sender's. */
 struct abi_link {
     uint32_t type, first_slot;
@@ -202,6 +248,7 @@ _Static_assert(sizeof(struct fwp_peer) == ABI_PEER_SIZE, "");
 _Static_assert(sizeof(struct abi_init) == ABI_INIT_SIZE, "");
 _Static_assert(sizeof(struct abi_count) == ABI_COUNT_SIZE, "");
 _Static_assert(sizeof(struct abi_ask) == ABI_ASK_SIZE, "");
+_Static_assert(sizeof(struct abi_trap) == ABI_TRAP_SIZE, "");
 _Static_assert(sizeof(struct abi_link) == ABI_LINK_SIZE, "");
 _Static_assert(sizeof(struct abi_clock) == ABI_CLOCK_SIZE, "");
 _Static_assert(sizeof(struct abi_control) == ABI_CONTROL_SIZE, "");

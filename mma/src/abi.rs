@@ -85,6 +85,20 @@ pub struct Clock {
     pub ns_per_tick: u64,
 }
 
+/// Why the host has interrupted a program: `struct abi_trap`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Trap {
+    /// Linux's number for the fault, or 0 if the program has only run for long.
+    pub signal: usize,
+    /// What a page fault tried to access.
+    pub address: usize,
+    /// How it did: `PROT_READ`, `PROT_WRITE` or `PROT_EXEC`.
+    pub access: usize,
+    /// Where the program was.
+    pub instruction: usize,
+}
+
 /// The header of each datagram between the host and a microVM: `struct abi_link`. The ring indices
 /// and the stage are the sender's.
 #[repr(C)]
@@ -122,6 +136,7 @@ pub struct LedgerRequest {
 
 const _: () = {
     assert!(size_of::<LedgerRequest>() == ASK_SIZE);
+    assert!(size_of::<Trap>() == TRAP_SIZE);
     assert!(size_of::<Link>() == LINK_SIZE);
     assert!(size_of::<Header>() == HEADER_SIZE);
     assert!(size_of::<Peer>() == PEER_SIZE);

@@ -35,16 +35,29 @@ struct Block {
     lines: [[u8; LINE]; LINES_PER_BLOCK],
 }
 
-/// Takes a changed line and its offset in a guest's memory. Returns false to get no more lines.
-pub type LineVisitor<'a> = &'a mut dyn FnMut(u32, &[u8; LINE]) -> bool;
+/// Takes a changed line and its address in a guest. Returns false to get no more lines.
+pub type LineVisitor<'a> = &'a mut dyn FnMut(usize, &[u8; LINE]) -> bool;
 
 /// Where in an instance a line belongs: which group's sandbox, and where in its memory.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
-pub struct Place {
-    pub group: u32,
-    /// In the group's writable memory.
-    pub offset: u32,
+pub struct Place(usize);
+
+impl Place {
+    /// The group's index goes in the top byte, which no guest's address uses.
+    const GROUP_SHIFT: u32 = usize::BITS - u8::BITS;
+
+    pub fn new(group: u8, address: usize) -> Self {
+        Self(usize::from(group) << Self::GROUP_SHIFT | address)
+    }
+
+    pub fn group(self) -> usize {
+        self.0 >> Self::GROUP_SHIFT
+    }
+
+    pub fn address(self) -> usize {
+        self.0 & ((1 << Self::GROUP_SHIFT) - 1)
+    }
 }
 
 /// One instance's changed lines, in the order in which they were added. Its blocks stay allocated
@@ -251,7 +264,7 @@ mod tests {
             if rng.usize(..10) < if step / 2000 % 2 == 0 { 7 } else { 2 } {
                 let (mut diff, mut lines) = (Diff::default(), Vec::new());
                 for n in 0..rng.u32(..40) {
-                    let line = (Place { group: step, offset: n }, [rng.u8(..); LINE]);
+                    let line = (Place::new(step as u8, n as usize), [rng.u8(..); LINE]);
                     if arena.add(&mut diff, line.0, &line.1).is_err() {
                         let taken = diffs.iter().map(|(diff, _)| diff.size()).sum::<usize>();
                         assert_eq!(taken + diff.size(), 512 << 10);
@@ -269,7 +282,7 @@ mod tests {
                 }
                 let mut back = Vec::new();
                 let mut visit = |place: Place, line: &_| {
-                    back.truncate(place.offset as usize); // a line may come again after an error
+                    back.truncate(place.address()); // a line may come again after an error
                     back.push((place, *line));
                     if rng.usize(..20) == 0 { Err(()) } else { Ok(()) }
                 };
@@ -285,7 +298,7 @@ mod tests {
         let mut arena = ParkingArena::new(4 << 20).unwrap();
         for _ in 0..2 {
             let mut diff = Diff::default();
-            while arena.add(&mut diff, Place { group: 0, offset: 0 }, &[1; LINE]).is_ok() {}
+            while arena.add(&mut diff, Place::new(0, 0), &[1; LINE]).is_ok() {}
             assert_eq!(diff.size(), 4 << 20);
             arena.discard(diff);
             let mut sweeps = 0;

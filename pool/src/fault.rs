@@ -19,6 +19,10 @@ pub enum Fault {
     Arithmetic,
     #[error("ran past its cpu_limit without yielding")]
     CpuLimit,
+    #[error("touched more memory than the chain's `memory` allows")]
+    OutOfMemory,
+    #[error("touched memory in more separate places than the chain's `memory` allows")]
+    Scattered,
     #[error("damaged its rings: {0}")]
     Ring(#[from] Corrupt),
     #[error("yielded without taking its messages")]

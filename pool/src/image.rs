@@ -1,6 +1,7 @@
 //! Parses and checks a group's ELF image, and copies its three segments out. The kernel never sees
 //! the tenant's file, only those bytes, laid out again by `program`.
 
+use crate::Layout;
 use mma::abi;
 use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64};
@@ -18,7 +19,8 @@ pub enum ImageError {
 
 /// The contents of a group's image.
 pub struct Image {
-    /// Read and execute, at `abi::IMAGE`.
+    pub(crate) layout: Layout,
+    /// Read and execute, at the layout's `image`.
     pub(crate) code: Vec<u8>,
     /// Read only, from the page after the code.
     pub(crate) constants: Vec<u8>,
@@ -42,7 +44,12 @@ impl Image {
 
     /// Parses an image built for `arch`. It must have exactly three loadable segments, in this
     /// order and at the addresses that `abi.h` fixes: code, constants and globals.
-    pub fn parse(file: &[u8], arch: &str) -> Result<Self, ImageError> {
+    pub fn parse(file: &[u8], arch: &str, layout: Layout) -> Result<Self, ImageError> {
+        let (image_end, globals_end) = match layout {
+            Layout::Stages => (abi::IMAGE_END, abi::DATA_END),
+            Layout::Linux if arch == "x86_64" => (abi::STACK, abi::PROTECTIONS),
+            Layout::Linux => return Err(ImageError::Processor),
+        };
         let header = FileHeader64::<LE>::parse(file)?;
         if !Self::ARCHES.contains(&(arch, header.e_machine(LE))) {
             return Err(ImageError::Processor);
@@ -63,10 +70,10 @@ impl Image {
                 Err(ImageError::Layout)
             }
         };
-        let code = next_segment(elf::PF_R | elf::PF_X, abi::IMAGE, abi::IMAGE_END)?.bytes;
-        let code_end = abi::IMAGE + code.len().next_multiple_of(abi::PAGE);
-        let constants = next_segment(elf::PF_R, code_end, abi::IMAGE_END)?.bytes;
-        let globals = next_segment(elf::PF_R | elf::PF_W, abi::DATA, abi::DATA_END)?;
+        let code = next_segment(elf::PF_R | elf::PF_X, layout.image(), image_end)?.bytes;
+        let code_end = layout.image() + code.len().next_multiple_of(abi::PAGE);
+        let constants = next_segment(elf::PF_R, code_end, image_end)?.bytes;
+        let globals = next_segment(elf::PF_R | elf::PF_W, abi::DATA, globals_end)?;
         if code.is_empty() || segments.next().is_some() {
             return Err(ImageError::Layout);
         }
@@ -74,6 +81,7 @@ impl Image {
         let has_symbols = sections.iter().any(|section| section.sh_type(LE) == elf::SHT_SYMTAB);
         let with_symbols = has_symbols.then(|| file.to_vec());
         Ok(Self {
+            layout,
             code,
             constants,
             globals: globals.bytes,
@@ -84,12 +92,19 @@ impl Image {
 
     /// Wraps bare machine code in an image, for the host's own probes of what the machine supports.
     pub(crate) fn of_code(code: Vec<u8>) -> Self {
-        Self { code, constants: vec![0], globals: Vec::new(), globals_size: 0, with_symbols: None }
+        Self {
+            layout: Layout::Stages,
+            code,
+            constants: vec![0],
+            globals: Vec::new(),
+            globals_size: 0,
+            with_symbols: None,
+        }
     }
 
     /// The page-aligned address after the code, where the constants start.
     pub(crate) fn code_end(&self) -> usize {
-        abi::IMAGE + self.code.len().next_multiple_of(abi::PAGE)
+        self.layout.image() + self.code.len().next_multiple_of(abi::PAGE)
     }
 
     /// The page-aligned end of the guest's read-only memory. A very small image is padded with
@@ -97,6 +112,6 @@ impl Image {
     /// may read that far.
     pub(crate) fn constants_end(&self) -> usize {
         let end = self.code_end() + self.constants.len().next_multiple_of(abi::PAGE);
-        end.max(crate::arch::read_only_end())
+        end.max(crate::arch::read_only_end(self.layout))
     }
 }

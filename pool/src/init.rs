@@ -4,9 +4,10 @@
 use crate::error::{Error, Step};
 use crate::isolation::ToolsError;
 use crate::sandbox::{INTERRUPT_GRACE, wall_clock_limit};
-use crate::{Crash, Fault, Outcome, Sandbox, Tick};
+use crate::{Crash, Fault, Files, Outcome, Sandbox, Tick};
 use mma::abi::{self, Header};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// How often the limits are checked while init runs.
@@ -28,6 +29,15 @@ pub struct Setup {
     /// Under `process`, lets the host's user debug the group's sandboxes, which then run an
     /// executable that is written to this path.
     pub debug_executable: Option<PathBuf>,
+    /// For a group whose image is the Linux layer. `heap_size` is then all that it may touch.
+    pub linux: Option<LinuxSetup>,
+}
+
+#[derive(Clone)]
+pub struct LinuxSetup {
+    pub files: Arc<Files>,
+    /// How long the program may take to start, and to serve its warm-up.
+    pub start_timeout: Duration,
 }
 
 /// Why a group's snapshot could not be taken.
@@ -41,16 +51,16 @@ pub enum InitError {
     Settings,
     #[error("init {}", .0.fault)]
     Crashed(Box<Crash>),
+    /// Holds the cause, which may be in the guest's own words.
+    #[error("its program {0}")]
+    NotStarted(String),
 }
 
-/// Sends the guest a seed and `EVENT_INIT`, and runs it until it yields. `log` gets the stage's
-/// index and the text of each line that the guest logs.
-pub(crate) fn init(
-    sandbox: &mut dyn Sandbox,
-    setup: &Setup,
-    log: &mut dyn FnMut(u32, &[u8]),
-) -> Result<(), InitError> {
-    let fields = abi::Init { heap_size: setup.heap_size, skip: setup.skip };
+/// Sends the guest a seed and `EVENT_INIT`.
+pub(crate) fn send_init(sandbox: &mut dyn Sandbox, setup: &Setup) -> Result<(), InitError> {
+    // A program's group has no stage to skip, so that field has the time allowed.
+    let skip = setup.linux.as_ref().map_or(setup.skip, |it| it.start_timeout.as_millis() as u32);
+    let fields = abi::Init { heap_size: setup.heap_size, skip };
     let mut seed = [0; abi::SEED_SIZE];
     getrandom::fill(&mut seed).map_err(std::io::Error::from).step("get random bytes")?;
     let body = [bytemuck::bytes_of(&fields), &setup.settings];
@@ -60,7 +70,19 @@ pub(crate) fn init(
         .and_then(|()| inbox.push(Header::new(abi::EVENT_INIT, 0), &body))
         .map_err(|_| InitError::Settings)?;
     inbox.publish();
+    Ok(())
+}
 
+/// Runs the guest's init. `log` gets the stage's index and the text of each line that it logs.
+pub(crate) fn init(
+    sandbox: &mut dyn Sandbox,
+    setup: &Setup,
+    log: &mut dyn FnMut(u32, &[u8]),
+) -> Result<(), InitError> {
+    if let Some(linux) = &setup.linux {
+        return crate::linux::start::start(sandbox, setup, linux.start_timeout, log);
+    }
+    send_init(sandbox, setup)?;
     let mut tick = Tick::new().step("make a timer")?;
     tick.start().step("start a timer")?;
     let ran = run_until_yield(sandbox, setup.cpu_limit);

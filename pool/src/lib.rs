@@ -8,6 +8,7 @@
 //! - `template` runs the group's `init` and keeps a snapshot of its `memory`.
 //! - `sandbox` is the interface of every `isolation`, and has `process` and `kvm`. `microvm` has
 //!   `firecracker` and `unikraft`.
+//! - `linux` is what those two add for a program.
 //! - `pipeline` is one instance's sandboxes. `spawner` makes pipelines, within the limits of
 //!   `reserve` and `headroom`, and `warm_pool` keeps them ready.
 //! - `scheduler` chooses the instance that runs next, and `tick` preempts it.
@@ -24,6 +25,7 @@ mod headroom;
 mod image;
 mod init;
 mod isolation;
+mod linux;
 pub mod list;
 mod memory;
 pub mod microvm;
@@ -49,9 +51,11 @@ mod arch;
 pub use arch::prefetch;
 pub use fault::{Crash, Fault};
 pub use image::{Image, ImageError};
-pub use init::{InitError, Setup};
+pub use init::{InitError, LinuxSetup, Setup};
 pub use isolation::Isolation;
+pub use linux::Files;
 pub use owner::Owner;
+pub use program::Layout;
 pub use sandbox::{Outcome, Sandbox};
 pub use spawner::Spawner;
 pub use template::Template;

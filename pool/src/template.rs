@@ -6,12 +6,13 @@
 
 use crate::error::{Error, Step};
 use crate::init::{InitError, Setup, init};
+use crate::linux::address_space::{self, AddressSpace};
 use crate::memory::snapshot::Snapshot;
 use crate::microvm::{Guest, VmTemplate};
 #[cfg(target_arch = "x86_64")]
 use crate::sandbox::kvm::{Machine, MachineConfig};
 use crate::sandbox::process::{Process, ProcessConfig};
-use crate::{Image, Isolation, Sandbox, arch};
+use crate::{Image, Isolation, Layout, Sandbox, arch};
 use mma::abi;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -132,6 +133,10 @@ impl Template {
         let mut tables = snapshot.shared_size() / MAPPED_PER_TABLE_BYTE;
         if !matches!(mapped.factory, Factory::Process(_)) {
             tables += snapshot.shared_size() / MAPPED_PER_KVM_BYTE;
+            if let Some(linux) = &mapped.setup.linux {
+                let memory_size = address_space::memory_size(mapped.setup.heap_size as usize);
+                tables += (memory_size + linux.files.size()) / MAPPED_PER_KVM_BYTE;
+            }
         }
         SandboxCost { copied: snapshot.copied_size(), tables }
     }
@@ -170,22 +175,36 @@ impl Template {
 impl MappedTemplate {
     fn new(isolation: Isolation, image: &Image, setup: Setup) -> Result<Self, Error> {
         isolation.check_machine()?;
-        let settings_and_heap = setup.settings.len() + setup.heap_size as usize;
-        let end = abi::DATA + image.globals_size + settings_and_heap + abi::HEAP_SLACK;
-        let memory_size = end.next_multiple_of(abi::PAGE) - abi::STACK;
+        let heap_size = setup.heap_size as usize;
+        let files = setup.linux.as_ref().map(|linux| linux.files.clone());
+        let mut globals = Snapshot::of_globals(&image.globals);
+        let memory_size = match (image.layout, &files) {
+            (Layout::Stages, None) => {
+                let end = abi::DATA + image.globals_size + setup.settings.len() + heap_size;
+                (end + abi::HEAP_SLACK).next_multiple_of(abi::PAGE) - abi::STACK
+            }
+            (Layout::Linux, Some(_)) => {
+                arch::check_can_run_programs().step("run a program")?;
+                globals.space = Some(AddressSpace::new(heap_size).into());
+                address_space::memory_size(heap_size)
+            }
+            _ => return Err(io::ErrorKind::InvalidInput).step("give an image its files"),
+        };
         let factory = match isolation {
             Isolation::Process => {
                 let executable = arch::process::program(image, memory_size)?;
                 let symbols = image.with_symbols.as_deref();
                 Factory::Process(match &setup.debug_executable {
-                    Some(path) => {
+                    Some(path) if files.is_none() => {
                         ProcessConfig::debuggable(executable, memory_size, symbols, path)?
                     }
-                    None => ProcessConfig::new(&executable, memory_size)?,
+                    _ => ProcessConfig::new(&executable, memory_size, files)?,
                 })
             }
             #[cfg(target_arch = "x86_64")]
-            Isolation::Kvm => Factory::Kvm(MachineConfig::new(image, memory_size)?),
+            Isolation::Kvm => {
+                Factory::Kvm(MachineConfig::new(image, memory_size, files.as_deref())?)
+            }
             #[cfg(not(target_arch = "x86_64"))]
             Isolation::Kvm => return Err(io::ErrorKind::Unsupported).step("make a sandbox"),
             _ => {
@@ -193,10 +212,9 @@ impl MappedTemplate {
                 return Err(io::Error::other(cause)).step("make a sandbox");
             }
         };
-        let globals = Arc::new(Snapshot::of_globals(&image.globals));
         Ok(Self {
             factory,
-            globals,
+            globals: Arc::new(globals),
             setup,
             snapshot: Mutex::default(),
             retaking: Mutex::default(),
@@ -215,13 +233,13 @@ impl MappedTemplate {
             Factory::Process(config) => {
                 let mut process = Process::new(config, globals, None)?;
                 init(&mut process, &self.setup, log)?;
-                Snapshot::take(&mut process.memory.file)
+                process.memory.take_snapshot()
             }
             #[cfg(target_arch = "x86_64")]
             Factory::Kvm(config) => {
                 let mut machine = Machine::new(config, globals)?;
                 init(&mut machine, &self.setup, log)?;
-                Snapshot::take(&mut machine.memory.file)
+                machine.memory.take_snapshot()
             }
         };
         let taken = Arc::new(taken.step("take the snapshot")?);

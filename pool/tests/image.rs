@@ -1,7 +1,7 @@
 #![cfg(test)]
 
 use mma::abi::{DATA, DATA_END, IMAGE, IMAGE_END, PAGE};
-use pool::{Image, ImageError};
+use pool::{Image, ImageError, Layout};
 
 const HEADERS: usize = 64 + 4 * 56;
 const FILE_SIZE: usize = 2 * PAGE;
@@ -19,7 +19,7 @@ const CONSTANTS: Segment = Segment { flags: 4, address: IMAGE + PAGE, ..CODE };
 const GLOBALS: Segment = Segment { flags: 6, address: DATA, in_memory: DATA_END - DATA, ..CODE };
 
 fn parse(file: &[u8]) -> Result<Image, ImageError> {
-    Image::parse(file, "x86_64")
+    Image::parse(file, "x86_64", Layout::Stages)
 }
 
 fn elf(segments: &[Segment]) -> Vec<u8> {
@@ -70,7 +70,7 @@ fn another_processor_or_format_is_named() {
     let mut file = elf(&[CODE, CONSTANTS, GLOBALS]);
     file[18] = libc::EM_AARCH64 as u8;
     assert!(matches!(parse(&file), Err(ImageError::Processor)));
-    assert!(Image::parse(&file, "aarch64").is_ok());
+    assert!(Image::parse(&file, "aarch64", Layout::Stages).is_ok());
     file[4] = libc::ELFCLASS32;
     assert!(matches!(parse(&file), Err(ImageError::Format(_))));
 }

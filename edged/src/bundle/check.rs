@@ -109,6 +109,17 @@ impl Manifest {
             );
             ensure!(group.memory <= MAX_MEMORY, "`memory` is out of range");
         }
+        let mut from_last = self.groups.iter().rev();
+        let last = from_last.next().filter(|group| group.program.is_some());
+        ensure!(
+            last.is_none_or(|group| group.stages.len() == 1 && !self.is_middlebox())
+                && from_last.all(|group| group.program.is_none()),
+            "a program is not the only stage of a service's last group"
+        );
+        ensure!(
+            last.is_some() == (self.abi == mma::abi::LINUX_VERSION as u64),
+            "its interface version does not fit its groups"
+        );
         Ok(())
     }
 

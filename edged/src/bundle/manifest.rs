@@ -79,6 +79,10 @@ impl Manifest {
             check("backends", (1..=1_000_000).contains(&backend.max_connections))?;
             check("backends", (MILLISECOND..=MINUTE).contains(&backend.connect_timeout_ns))?;
         }
+        for program in self.groups.iter().flat_map(|group| &group.program) {
+            let timeouts = MILLISECOND..=10 * MINUTE;
+            check("start_timeout", timeouts.contains(&program.start_timeout_ns))?;
+        }
         check("pool", (1..=16_384).contains(&self.pool.max))?;
         check("pool", self.pool.warm <= self.pool.max)?;
         check("max_clients", (1..=10_000_000).contains(&self.max_clients))
@@ -162,6 +166,9 @@ pub struct Group {
     pub stages: Vec<Stage>,
     /// By platform, such as `x86_64-sandbox`.
     pub images: BTreeMap<String, Blobs>,
+    /// For a group whose image is the Linux layer.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub program: Option<LinuxProgram>,
     /// Whether the group is not the tenant's, but one that the operator puts around every chain.
     #[serde(skip)]
     pub is_required: bool,
@@ -173,6 +180,17 @@ impl Group {
     pub(crate) fn stage_name(&self, index: u32) -> &str {
         self.stages.get(index as usize).map_or(&self.name, |stage| &stage.name)
     }
+}
+
+/// An unmodified Linux program. Its command and the like are its stage's settings.
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct LinuxProgram {
+    /// The digest of the tree of its files.
+    pub tree: String,
+    /// The digests of the layers that have the files' contents.
+    pub layers: Vec<String>,
+    pub start_timeout_ns: u64,
 }
 
 /// A group's files for one platform.

@@ -23,18 +23,20 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use check::MAX_STAGES;
 use layers::Layers;
 use lines::Lines;
-use manifest::{Group, Manifest};
+use manifest::{Group, LinuxProgram, Manifest};
 use mma::abi;
 use oci::{Files, FoundArtifact, MAX_FILES, find_artifact, parse_json};
-use pool::{Image, Isolation};
+use pool::{Image, Isolation, Layout};
 use serde::Deserialize;
 use std::env::consts::ARCH;
-use std::{fmt, fs::File, io::Read, path::Path};
+use std::{fmt, fs::File, io::Read, path::Path, sync::Arc};
 
 const OLDEST_FORMAT: u64 = 1;
-/// The newest format, in which an image or its source lines may be joined from slices of layers
+/// The format from which on an image or its source lines may be joined from slices of layers
 /// (the bundle's blobs), so that data which several images contain is stored only once.
 const SLICED_FORMAT: u64 = 2;
+/// The newest format, in which a group may have an unmodified program and its files.
+const PROGRAM_FORMAT: u64 = 3;
 /// The most bytes in a bundle's file, and also in all its images once they are joined.
 const MAX_SIZE: u64 = 512 << 20;
 /// The most bytes of source lines, for all images together.
@@ -56,9 +58,11 @@ pub struct Bundle {
 pub struct Program {
     /// The image that the isolations `process` and `kvm` run.
     pub image: Image,
-    /// The size of that image's file, in bytes.
+    /// The size of that image's file and of `files`, in bytes.
     pub image_size: usize,
     pub lines: Lines,
+    /// For an unmodified program: its files.
+    pub files: Option<Arc<pool::Files>>,
     /// The group's images for microVMs, if the bundle has any.
     pub micro_vms: Vec<MicroVmProgram>,
 }
@@ -186,11 +190,14 @@ fn check_versions(config: &[u8]) -> Result<()> {
         abi: u64,
     }
     let Versions { format, abi } = parse_json("manifest", config)?;
-    if !(OLDEST_FORMAT..=SLICED_FORMAT).contains(&format) || abi != abi::VERSION as u64 {
+    let newest_abi = if format == PROGRAM_FORMAT { abi::LINUX_VERSION } else { abi::VERSION };
+    if !(OLDEST_FORMAT..=PROGRAM_FORMAT).contains(&format)
+        || !(abi::VERSION..=newest_abi).contains(&(abi as usize))
+    {
         bail!(
             "it has format {format} and interface version {abi}, and this edgectl knows formats up to \
-             {SLICED_FORMAT} and version {}; one from a newer edgectl needs an upgrade here",
-            abi::VERSION
+             {PROGRAM_FORMAT} and versions up to {}; one from a newer edgectl needs an upgrade here",
+            abi::LINUX_VERSION
         );
     }
     Ok(())
@@ -230,7 +237,8 @@ impl Program {
             .get(&platform)
             .with_context(|| format!("it has no image for {platform}"))?;
         let file = layers.file(&blobs.image)?;
-        let image = Image::parse(&file, arch)
+        let layout = if group.program.is_some() { Layout::Linux } else { Layout::Stages };
+        let image = Image::parse(&file, arch, layout)
             .with_context(|| format!("the image of group {} is refused", group.name))?;
 
         let mut micro_vms = Vec::new();
@@ -244,8 +252,19 @@ impl Program {
                 });
             }
         }
-        Ok(Self { image, image_size: file.len(), lines: read_lines(&blobs.lines)?, micro_vms })
+        let files = group.program.as_ref().map(|it| read_files(it, layers)).transpose()?;
+        let image_size = file.len() + files.as_ref().map_or(0, |files| files.size());
+        Ok(Self { image, image_size, lines: read_lines(&blobs.lines)?, files, micro_vms })
     }
+}
+
+fn read_files(program: &LinuxProgram, layers: &Layers) -> Result<Arc<pool::Files>> {
+    let digests = || [&program.tree].into_iter().chain(&program.layers);
+    let size = digests().fold(0, |size: usize, digest| size.saturating_add(layers.size(digest)));
+    ensure!(size <= MAX_SIZE as usize, "its program's files take over {} MiB", MAX_SIZE >> 20);
+    let parts = digests().map(|digest| layers.file(digest)).collect::<Result<Vec<_>>>()?;
+    let parts: Vec<&[u8]> = parts.iter().map(|part| &part[..]).collect();
+    Ok(Arc::new(pool::Files::new(&parts).context("its program's files cannot be loaded")?))
 }
 
 /// The key in `Group::images` of the image for the isolations `process` and `kvm`.

@@ -15,12 +15,16 @@ use crate::telemetry::log::printable;
 use crate::tenancy::tenant::Tenant;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use pool::microvm::Guest;
-use pool::{Crash, Fault, InitError, Isolation, Setup, Template};
+use pool::{Crash, Fault, InitError, Isolation, LinuxSetup, Setup, Template};
+use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use switch::Backend;
+
+/// How much of a program's output is shown when it fails to start.
+const MAX_LAST_LINES: usize = 20;
 
 /// What loading needs to know about the host.
 pub struct Options {
@@ -111,6 +115,12 @@ impl Chain {
                 settings: group.encode_settings(secrets),
                 has_secret: group.stages.iter().any(|stage| !stage.secrets.is_empty()),
                 cpu_limit: Duration::from_nanos(manifest.cpu_limit_ns),
+                linux: Option::zip(group.program.as_ref(), program.files.clone()).map(
+                    |(program, files)| LinuxSetup {
+                        files,
+                        start_timeout: Duration::from_nanos(program.start_timeout_ns),
+                    },
+                ),
                 debug_executable: options.debug_folder.as_ref().map(|folder| {
                     folder.join(&manifest.tenant).join(&manifest.name).join(&group.name)
                 }),
@@ -186,8 +196,13 @@ impl GroupInit<'_> {
         let &Self { chain, group, isolation, ref setup } = self;
         let mut last_line: Option<String> = None;
         let mut heap_line = None;
+        let mut last_lines = VecDeque::new();
         let log = |stage, text: &[u8]| {
             log(group.stage_name(stage), text);
+            if last_lines.len() == MAX_LAST_LINES {
+                last_lines.pop_front();
+            }
+            last_lines.push_back(printable(text));
             // The allocator's report may explain a crash, even if other lines follow it.
             if let Some(previous) = last_line.replace(printable(text))
                 && previous.starts_with("out of memory: ")
@@ -214,6 +229,16 @@ impl GroupInit<'_> {
                     Some(line) => bail!("chain {chain}: its init ran {line}\n{error}"),
                     None => Err(error),
                 }
+            }
+            Err(InitError::NotStarted(cause)) => {
+                let name = group.stage_name(0);
+                let lines = cause.lines().map(|line| printable(line.as_bytes()));
+                let mut error = lines.collect::<Vec<_>>().join("\n");
+                if !last_lines.is_empty() {
+                    error += "\nThe end of its output:";
+                    error.extend(last_lines.iter().map(|line| format!("\n    {line}")));
+                }
+                bail!("chain {chain}: program {name} {error}")
             }
             Err(error @ (InitError::Sandbox(_) | InitError::Tools(_))) => bail!(
                 "chain {chain}: isolation {isolation} does not work here: {error}\n`edgectl doctor` says what does."

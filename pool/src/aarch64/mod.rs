@@ -8,8 +8,8 @@ pub const ELF_MACHINE: object::elf::Machine = object::elf::EM_AARCH64;
 
 /// The address up to which a guest's read-only memory must be mapped. This trampoline reads nothing
 /// past its own constants.
-pub fn read_only_end() -> usize {
-    mma::abi::IMAGE
+pub fn read_only_end(layout: crate::Layout) -> usize {
+    layout.image()
 }
 
 /// Reads the processor's virtual counter.
@@ -40,3 +40,8 @@ pub unsafe fn copy_past_cache(to: &mut [u8; mma::abi::PAGE], from: &[u8; mma::ab
 
 /// Has nothing to wait for, since `copy_past_cache` makes ordinary stores.
 pub fn finish_copies() {}
+
+/// Fails, since there is no Linux layer for this processor.
+pub fn check_can_run_programs() -> std::io::Result<()> {
+    Err(std::io::Error::other("programs need an x86-64 processor"))
+}

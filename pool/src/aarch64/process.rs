@@ -3,9 +3,8 @@
 //! the sandbox) must wipe each of them before it enters the guest.
 
 use crate::error::{Error, Step};
-use crate::program::{ISOLATION_DATA, PREFAULT_LIST};
 use crate::sandbox::process::{Process, ProcessConfig, lockdown};
-use crate::{Fault, Image, Outcome, Sandbox};
+use crate::{Fault, Image, Layout, Outcome, Sandbox};
 use libc::{AT_HWCAP, AT_HWCAP2, c_ulong, mcontext_t, ucontext_t};
 use mma::abi;
 use nix::sched::{CpuSet, sched_getaffinity};
@@ -71,8 +70,8 @@ std::arch::global_asm!(
     include_str!("trampoline.s"),
     code = const abi::YIELD,
     image = const abi::IMAGE,
-    touches = const PREFAULT_LIST,
-    calls = const ISOLATION_DATA,
+    touches = const Layout::Stages.prefault_list(),
+    calls = const Layout::Stages.isolation_data(),
     stack = const abi::STACK,
     stack_top = const abi::CONTROL,
     sve = const Feature::Sve as u32,
@@ -113,7 +112,8 @@ fn with_features(image: &Image, memory_size: usize, features: u32) -> Vec<u8> {
     // The patched word is a whole instruction, `mov w9, features`.
     const MOV_W9: u32 = 0x5280_0009;
     const IMMEDIATE_SHIFT: u32 = 5;
-    let program = lockdown::trampoline().program(image, MOV_W9 | features << IMMEDIATE_SHIFT);
+    let program =
+        lockdown::trampoline(Layout::Stages).program(image, MOV_W9 | features << IMMEDIATE_SHIFT);
     lockdown::executable(program, image, memory_size)
 }
 
@@ -127,7 +127,7 @@ fn can_wipe(features: u32) -> Result<bool, Error> {
     let offset = (abi::YIELD.wrapping_sub(abi::IMAGE) / 4) as u32 & OFFSET_MASK;
     let image = Image::of_code((BRANCH | offset).to_le_bytes().into());
     let size = abi::DATA - abi::STACK;
-    let config = ProcessConfig::new(&with_features(&image, size, features), size)?;
+    let config = ProcessConfig::new(&with_features(&image, size, features), size, None)?;
     let allowed = sched_getaffinity(Pid::this()).step("list the processors")?;
     for cpu in (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)) {
         let mut process = Process::new(&config, Arc::default(), Some(cpu))?;

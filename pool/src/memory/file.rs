@@ -137,6 +137,19 @@ impl MemoryFile {
             .map_err(|_| Errno::EFAULT)
     }
 
+    /// Makes KVM drop what it and the processor have cached about these pages. KVM does not see the
+    /// host's writes to a guest's page tables, but does follow the host's own protections.
+    #[cfg(target_arch = "x86_64")]
+    pub fn forget_translations(&self, pages: Range<usize>) -> nix::Result<()> {
+        let start = self.map.as_mut_ptr().wrapping_add(pages.start * PAGE).cast();
+        for protection in [libc::PROT_NONE, libc::PROT_READ | libc::PROT_WRITE] {
+            // SAFETY: `page` needs `&mut self`, so nothing refers to these pages meanwhile. After
+            // an error the sandbox is destroyed.
+            Errno::result(unsafe { libc::mprotect(start, pages.len() * PAGE, protection) })?;
+        }
+        Ok(())
+    }
+
     /// Frees pages of the file, which then read as zeros.
     pub fn free(&self, pages: Range<usize>) -> nix::Result<()> {
         let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;

@@ -10,15 +10,18 @@
 //! So a reset covers everything that a guest has written, and relies on nothing that the guest says.
 //!
 //! An *address* is the guest's. An *offset* is the address less `abi::STACK`, and a page's *number*
-//! is its offset divided by the page size.
+//! is its offset divided by the page size. Only a program's addresses are translated in another way,
+//! by its address space.
 
 pub(crate) mod file;
 mod kept;
 pub(crate) mod page_set;
+mod paging;
 mod restore;
 pub(crate) mod snapshot;
 
 use crate::arena::{LINE, LineVisitor};
+use crate::linux::address_space::AddressSpace;
 use crate::slice::{Slice, Stop, cost};
 use file::MemoryFile;
 use kept::{KeptPages, MAX_KEPT_PAGES};
@@ -26,7 +29,7 @@ use mma::abi::{self, PAGE};
 use nix::errno::Errno;
 use restore::Restorer;
 use snapshot::Snapshot;
-use std::{ops::Range, sync::Arc};
+use std::{io, ops::Range, sync::Arc};
 
 pub(crate) type Page = [u8; PAGE];
 static ZERO_PAGE: Page = [0; PAGE];
@@ -72,7 +75,9 @@ pub(crate) struct Memory<C> {
     pub file: MemoryFile,
     /// `None` unless the snapshot is shared.
     pub copies: Option<C>,
-    snapshot: Arc<Snapshot>,
+    /// `None` unless the guest is a program.
+    pub space: Option<Box<AddressSpace>>,
+    pub snapshot: Arc<Snapshot>,
     /// The pages that the sandbox owned after its last reset.
     kept: KeptPages,
     reset: Reset,
@@ -94,6 +99,7 @@ impl<C: PageCopies> Memory<C> {
         let mut memory = Self {
             file,
             copies,
+            space: snapshot.space.as_ref().map(|space| space.for_sandbox().into()),
             snapshot: snapshot.clone(),
             kept,
             reset: Reset::Listing(0),
@@ -111,6 +117,13 @@ impl<C: PageCopies> Memory<C> {
         }
         memory.owned = memory.kept.len();
         Ok(memory)
+    }
+
+    /// Moves the memory's contents into a new snapshot.
+    pub fn take_snapshot(&mut self) -> io::Result<Snapshot> {
+        let mut snapshot = Snapshot::take(&mut self.file)?;
+        snapshot.space = self.space.take();
+        Ok(snapshot)
     }
 
     /// The bytes in the pages that the sandbox owned when the host last looked.
@@ -169,6 +182,11 @@ impl<C: PageCopies> Memory<C> {
         self.give_up(unwanted, slice)?;
         restored?;
         self.kept.end_pass();
+        if let (Some(space), Some(original)) = (&mut self.space, &self.snapshot.space)
+            && !space.reset(original)
+        {
+            return Err(Stop::Failed);
+        }
         self.owned = self.kept.len();
         self.reset = Reset::Listing(0);
         self.patched_page = 0;
@@ -263,7 +281,7 @@ impl<C: PageCopies> Memory<C> {
     }
 
     /// Passes `visit` each 64-byte line of the globals and the heap that differs from the snapshot,
-    /// in ascending order, and fails if `visit` refuses one. `next_page` is 0 at first, and keeps
+    /// with its address, and fails if `visit` refuses one. `next_page` is 0 at first, and keeps
     /// the position between slices.
     pub fn visit_changes(
         &mut self,
@@ -276,6 +294,10 @@ impl<C: PageCopies> Memory<C> {
 
         self.measure()?;
         while let Some(page) = self.next_owned(FIRST_DATA_PAGE.max(*next_page as usize), slice)? {
+            let address = match &self.space {
+                Some(space) => space.address_of(page).ok_or(Stop::Failed)?,
+                None => abi::STACK + page * PAGE,
+            };
             let (contents, original) = self.page_and_original(page)?;
             let (lines, _) = contents.as_chunks::<LINE>();
             let (original_lines, _) = original.as_chunks::<LINE>();
@@ -283,7 +305,7 @@ impl<C: PageCopies> Memory<C> {
             for (n, (line, original_line)) in lines.iter().zip(original_lines).enumerate() {
                 if line != original_line {
                     changed += 1;
-                    if !visit((page * PAGE + n * LINE) as u32, line) {
+                    if !visit(address + n * LINE, line) {
                         return Err(Stop::Failed);
                     }
                 }
@@ -295,21 +317,28 @@ impl<C: PageCopies> Memory<C> {
     }
 
     /// Writes one line from `visit_changes`, unless the slice has ended.
-    pub fn patch(&mut self, offset: u32, line: &[u8; LINE], slice: &mut Slice) -> Result<(), Stop> {
-        let page = offset as usize / PAGE;
+    pub fn patch(
+        &mut self,
+        address: usize,
+        line: &[u8; LINE],
+        slice: &mut Slice,
+    ) -> Result<(), Stop> {
+        let page = match &mut self.space {
+            Some(space) => space.back(address).ok_or(Stop::Failed)?,
+            None => (address - abi::STACK) / PAGE,
+        };
         if page != self.patched_page {
             slice.spend(if self.kept.contains(page) { 2 * cost::PAGE } else { cost::NEW_PAGE })?;
-            if let Some(copies) = &mut self.copies
-                && self.snapshot.is_shared(page)
-                && copies.place(page).is_none()
-            {
-                let copied = copies.add(&self.file, page)?;
+            if let copied @ 1.. = self.own(page)? {
                 slice.charge(cost::REMAP + copied as u32 * cost::NEW_PAGE);
+            }
+            if let Some(space) = &mut self.space {
+                space.has_unread_protections |= paging::TABLE_PAGES.contains(&page);
             }
             self.patched_page = page;
         }
         let (lines, _) = self.page_and_original(page)?.0.as_chunks_mut();
-        *lines.get_mut(offset as usize % PAGE / LINE).ok_or(Errno::EFAULT)? = *line;
+        *lines.get_mut(address % PAGE / LINE).ok_or(Errno::EFAULT)? = *line;
         Ok(())
     }
 }

@@ -8,6 +8,7 @@ use super::file::MemoryFile;
 use super::page_set::PageSet;
 use super::{FIRST_DATA_PAGE, Page, ZERO_PAGE};
 use crate::headroom::MappingReservation;
+use crate::linux::address_space::AddressSpace;
 use crate::program::{seal, sealable_file};
 use memmap2::Mmap;
 use mma::abi::PAGE;
@@ -27,6 +28,8 @@ pub(crate) struct Snapshot {
     /// The pages of a copied snapshot, by number.
     copied: BTreeMap<usize, Box<Page>>,
     pub shared: Option<SharedPages>,
+    /// For a program: the addresses of the pages.
+    pub space: Option<Box<AddressSpace>>,
 }
 
 /// A run of a guest's pages that a shared snapshot covers.
@@ -109,6 +112,13 @@ impl Snapshot {
     /// The extent of a shared snapshot that has the page with this number.
     pub fn extent_of(&self, number: usize) -> Option<&Extent> {
         extent_of(&self.shared.as_ref()?.extents, number)
+    }
+
+    /// The first page of a shared snapshot, from this number on.
+    pub fn next_shared(&self, number: usize) -> Option<usize> {
+        let extents = &self.shared.as_ref()?.extents;
+        let next = extents.partition_point(|extent| extent.pages.end <= number);
+        Some(extents.get(next)?.pages.start.max(number))
     }
 
     /// The bytes that are copied into each sandbox.

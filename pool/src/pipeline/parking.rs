@@ -50,9 +50,8 @@ impl Pipeline {
         };
         let mut slice = Slice::default();
         for group in first_group..self.groups.len() as u8 {
-            let mut save = |offset, line: &_| {
-                arena.add(&mut diff, Place { group: group.into(), offset }, line).is_ok()
-            };
+            let mut save =
+                |address, line: &_| arena.add(&mut diff, Place::new(group, address), line).is_ok();
             let sandbox = &mut self.groups[usize::from(group)].sandbox;
             match sandbox.visit_changes(&mut next_page, &mut slice, &mut save) {
                 Ok(()) => next_page = 0,
@@ -87,7 +86,7 @@ impl Pipeline {
             *slices += 1;
             let mut slice = Slice::default();
             arena.drain(diff, |place, line| {
-                self.groups[place.group as usize].sandbox.patch(place.offset, line, &mut slice)
+                self.groups[place.group()].sandbox.patch(place.address(), line, &mut slice)
             })?;
         }
         self.abandon_transfer(arena);

@@ -104,7 +104,12 @@ pub trait Sandbox: Send {
 
     /// For resuming: writes a line that `visit_changes` found in a sandbox of the same template.
     /// After `Stop::SliceEnded`, the line has not been written.
-    fn patch(&mut self, _offset: u32, _line: &[u8; LINE], _slice: &mut Slice) -> Result<(), Stop> {
+    fn patch(
+        &mut self,
+        _address: usize,
+        _line: &[u8; LINE],
+        _slice: &mut Slice,
+    ) -> Result<(), Stop> {
         Err(Stop::Failed)
     }
 }

@@ -2,21 +2,23 @@
 //! leaving a guest), and how each isolation sets a guest up.
 
 pub mod kvm;
+pub mod page_tables;
 pub mod process;
 
-use crate::Image;
-use crate::program::{
-    ISOLATION_DATA, PREFAULT_LIST, PROGRAM, Program, TRAMPOLINE_DATA, Trampoline,
-};
+use crate::program::{Program, Trampoline};
 use crate::sandbox::process::lockdown;
+use crate::{Image, Layout};
 use mma::abi;
+use std::mem::offset_of;
 use std::sync::LazyLock;
 
 pub const ELF_MACHINE: object::elf::Machine = object::elf::EM_X86_64;
 
-/// The address that a `kvm` guest writes to in order to yield. No memory is behind it, so the write
-/// exits to the host.
-const DOORBELL: usize = PROGRAM;
+/// The address that a `kvm` guest writes to in order to yield, and that any Linux layer writes to
+/// for a host call. No memory is behind it, so the write exits to the host.
+const fn doorbell(layout: Layout) -> usize {
+    layout.start()
+}
 
 // The bits of the trampoline's feature word: the optional registers that it has to wipe.
 /// The protection-key rights register.
@@ -30,12 +32,17 @@ const CPUID_XSAVE: u32 = 0xd;
 
 std::arch::global_asm!(
     include_str!("trampoline.s"),
-    code = const abi::YIELD,
-    data = const TRAMPOLINE_DATA,
-    image = const abi::IMAGE,
-    doorbell = const DOORBELL,
-    touches = const PREFAULT_LIST,
-    calls = const ISOLATION_DATA,
+    stages_code = const abi::YIELD,
+    linux_code = const abi::LINUX_YIELD,
+    data = const Layout::Stages.constants() - abi::YIELD,
+    image = const abi::IMAGE - abi::YIELD,
+    doorbell = const abi::YIELD - doorbell(Layout::Stages),
+    touches = const Layout::Stages.prefault_list() - abi::YIELD,
+    calls = const Layout::Stages.isolation_data() - abi::YIELD,
+    host_call = const abi::LINUX_CALL - abi::LINUX_YIELD,
+    signal_entry = const abi::ENTRY_SIGNAL,
+    syscall_entry = const abi::ENTRY_SYSCALL,
+    trap_instruction = const abi::CONTROL + abi::TRAP + offset_of!(abi::Trap, instruction),
     stack = const abi::STACK,
     stack_top = const abi::CONTROL,
     fault_stack = const abi::FAULT_STACK,
@@ -46,6 +53,9 @@ std::arch::global_asm!(
     saved_rax = const process::ucontext_offset(libc::REG_RAX),
     saved_rbp = const process::ucontext_offset(libc::REG_RBP),
     saved_rip = const process::ucontext_offset(libc::REG_RIP),
+    saved_error = const process::ucontext_offset(libc::REG_ERR),
+    saved_vector = const process::ucontext_offset(libc::REG_TRAPNO),
+    saved_cr2 = const process::ucontext_offset(libc::REG_CR2),
     fault_address = const lockdown::FAULT_ADDRESS,
     remap_list = const lockdown::REMAP_LIST,
     fault_remap = const lockdown::FAULT_REMAP,
@@ -56,6 +66,7 @@ std::arch::global_asm!(
     sys_sigprocmask = const libc::SYS_rt_sigprocmask,
     sys_sigreturn = const libc::SYS_rt_sigreturn,
     sigsegv = const libc::SIGSEGV,
+    sigsys = const libc::SIGSYS,
     sigtrap = const libc::SIGTRAP,
 );
 
@@ -67,17 +78,26 @@ fn program(trampoline: &Trampoline, image: &Image, features: u32) -> Program {
     const MXCSR_OFFSET: usize = 24;
     const MXCSR_DEFAULT: u32 = 0x1f80;
     let mut program = trampoline.program(image, features);
-    program.put(TRAMPOLINE_DATA + MXCSR_OFFSET, &[MXCSR_DEFAULT]);
+    program.put(image.layout.constants() + MXCSR_OFFSET, &[MXCSR_DEFAULT]);
     program
 }
 
 /// The address up to which a guest's read-only memory must be mapped. The trampoline restores every
 /// component of the extended state, and XRSTOR may touch a component's place in the XSAVE area even
 /// to initialise it. With AMX the area takes three pages, and so overlaps the image.
-pub fn read_only_end() -> usize {
+pub fn read_only_end(layout: Layout) -> usize {
     static XSAVE_SIZE: LazyLock<u32> =
         LazyLock::new(|| std::arch::x86_64::__cpuid_count(CPUID_XSAVE, 0).ecx);
-    (TRAMPOLINE_DATA + *XSAVE_SIZE as usize).next_multiple_of(abi::PAGE)
+    (layout.constants() + *XSAVE_SIZE as usize).next_multiple_of(abi::PAGE)
+}
+
+/// Fails unless a guest can set its own thread pointer, as the Linux layer does.
+pub fn check_can_run_programs() -> std::io::Result<()> {
+    if process::features() & HAS_FSGSBASE == 0 {
+        let cause = "the processor lacks FSGSBASE, or Linux was booted with `nofsgsbase`";
+        return Err(std::io::Error::other(cause));
+    }
+    Ok(())
 }
 
 /// Reads the processor's time-stamp counter.

@@ -22,7 +22,7 @@ pub const fn ucontext_offset(register: c_int) -> usize {
 }
 
 /// The optional registers that Linux lets a process write, and that the trampoline must thus wipe.
-fn features() -> u32 {
+pub(super) fn features() -> u32 {
     const OSPKE: u32 = 1 << 4;
     const HWCAP2_FSGSBASE: u64 = 1 << 1;
     let mut features = 0;
@@ -38,6 +38,6 @@ fn features() -> u32 {
 
 /// The executable for a group's sandboxes.
 pub fn program(image: &Image, memory_size: usize) -> Result<Vec<u8>, Error> {
-    let program = super::program(&lockdown::trampoline(), image, features());
+    let program = super::program(&lockdown::trampoline(image.layout), image, features());
     Ok(lockdown::executable(program, image, memory_size))
 }

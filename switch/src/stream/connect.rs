@@ -75,6 +75,11 @@ impl Streams {
         Ok(id)
     }
 
+    /// Has `feed` give the guest a credit of 0 once this stream's connection is made.
+    pub fn announce_connection(&mut self, id: u32) {
+        self.all[id as usize].state.owes_announcement = true;
+    }
+
     /// Tries the backend's next address after a failed attempt. If none is left to try, fails the
     /// stream with `error`.
     pub(super) fn retry_connect(&mut self, id: u32, error: Errno, now_ns: u64) {

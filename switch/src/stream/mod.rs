@@ -82,6 +82,8 @@ struct State {
     hung_up: bool,
     /// Set while the connection to a backend is being made.
     connecting: Option<Attempt>,
+    /// The guest has asked to be told when that connection is made, and has not been told yet.
+    owes_announcement: bool,
     /// Why the stream has failed.
     error: Option<Errno>,
     /// The stream is in `Streams::ready`.

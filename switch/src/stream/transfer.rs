@@ -172,6 +172,12 @@ impl Streams {
     ) -> Fed {
         let stream = &mut self.all[id as usize];
         let mut inbox_is_full = false;
+        if stream.state.owes_announcement && stream.state.connecting.is_none() {
+            let no_credit = 0_u32.to_le_bytes();
+            inbox_is_full =
+                inbox.push(Header { event: abi::EVENT_CREDIT, ..header }, &[&no_credit]).is_err();
+            stream.state.owes_announcement = inbox_is_full;
+        }
         if stream.state.buffered.is_empty()
             && stream.state.uncredited_from_guest >= CREDIT_THRESHOLD
         {

@@ -160,7 +160,15 @@ impl Egress<'_> {
             Some(backend) => self.connect(host_conn(group, &message.header), backend),
             None => Err(Errno::EPERM),
         };
-        let Err(error) = connected else { return Ok(()) };
+        let error = match connected {
+            // On an open, `more` asks to be told when the connection is made.
+            Ok(stream) if message.header.more != 0 => {
+                self.context.network.streams.announce_connection(stream);
+                return Ok(());
+            }
+            Ok(_) => return Ok(()),
+            Err(error) => error,
+        };
 
         self.scope.counters().count_drop(match error {
             Errno::EUSERS => Dropped::BackendFull,
@@ -174,11 +182,11 @@ impl Egress<'_> {
         self.log_line(group, Event::NotConnected { backend, error })
     }
 
-    /// Opens the instance's connection `conn` to the backend with this index in the chain. The
-    /// host's own refusals are errors too: `EUSERS` for the instance's or the backend's limit on
+    /// Opens the instance's connection `conn` to the backend with this index in the chain, and
+    /// returns its stream. The host's own refusals are errors too: `EUSERS` for the instance's or the backend's limit on
     /// connections, or for a `conn` that is in use already; `EDQUOT` for the tenant's quota; and
     /// `EMFILE` for the host's sockets.
-    fn connect(&mut self, conn: u32, backend: usize) -> Result<(), Errno> {
+    fn connect(&mut self, conn: u32, backend: usize) -> Result<u32, Errno> {
         let table = &mut self.flows.table;
         if !table.has_room(self.own_flows) || table.find_conn(self.instance, conn).is_some() {
             return Err(Errno::EUSERS);
@@ -203,7 +211,7 @@ impl Egress<'_> {
         match streams.connect(ticket, owner, charge, limits.descriptor, now_ns) {
             Ok(stream) => {
                 table[flow].stream = Some(stream);
-                Ok(())
+                Ok(stream)
             }
             Err(error) => {
                 table.remove(self.own_flows, flow);

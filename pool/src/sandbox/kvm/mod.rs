@@ -3,12 +3,15 @@
 //! memory behind it.
 //!
 //! The *trampoline* is the host's code in the sandbox, which yields and wipes the registers. This
-//! file has the machine's life cycle. `x86_64/kvm.rs` has its registers and page tables.
+//! file has the machine's life cycle, and `traps` is for a program. `x86_64/` has the machine's
+//! registers and page tables.
 
 mod copies;
+mod traps;
 
 use super::{Outcome, Sandbox};
 use crate::arch::kvm as cpu;
+use crate::arch::page_tables::{self, PageTables};
 use crate::arena::{LINE, LineVisitor};
 use crate::error::{Error, Step};
 use crate::fault::FaultSite;
@@ -16,9 +19,9 @@ use crate::headroom::MappingReservation;
 use crate::memory::Memory;
 use crate::memory::file::MemoryFile;
 use crate::memory::snapshot::Snapshot;
-use crate::program::sealed_file;
+use crate::program::{seal, sealable_file, sealed_file};
 use crate::slice::{Slice, Stop};
-use crate::{Crash, Fault, Image, clock};
+use crate::{Crash, Fault, Files, Image, Layout, clock};
 use copies::{Copies, MEMORY_SLOT};
 use kvm_bindings::{
     CpuId, KVM_MAX_CPUID_ENTRIES, KVM_MEM_LOG_DIRTY_PAGES, KVM_MEM_READONLY,
@@ -52,18 +55,27 @@ pub struct MachineConfig {
     kvm: Kvm,
     cpuid: CpuId,
     program: Arc<MmapRaw>,
+    layout: Layout,
+    /// A program's files.
+    files: Option<Arc<MmapRaw>>,
     tables: File,
+    /// How many pages of `tables` are in use.
+    tables_used: usize,
     memory_size: usize,
 }
 
 impl MachineConfig {
-    pub(crate) fn new(image: &Image, memory_size: usize) -> Result<Self, Error> {
+    pub(crate) fn new(
+        image: &Image,
+        memory_size: usize,
+        files: Option<&Files>,
+    ) -> Result<Self, Error> {
         static FEATURES: OnceLock<u32> = OnceLock::new();
         let features = match FEATURES.get() {
             Some(&features) => features,
             None => Self::find_features()?,
         };
-        Self::with_features(image, memory_size, *FEATURES.get_or_init(|| features))
+        Self::with_features(image, memory_size, files, *FEATURES.get_or_init(|| features))
     }
 
     /// Finds the largest set of processor features that the trampoline can wipe without faulting,
@@ -72,7 +84,7 @@ impl MachineConfig {
         let image = Image::of_code(cpu::trial_code());
         let memory_size = abi::DATA - abi::STACK;
         for features in cpu::FEATURE_SETS {
-            let config = Self::with_features(&image, memory_size, features)?;
+            let config = Self::with_features(&image, memory_size, None, features)?;
             let mut machine = Machine::new(&config, Arc::default())?;
             machine.boot()?;
             if machine.run(Duration::MAX) == Outcome::Yielded {
@@ -82,7 +94,12 @@ impl MachineConfig {
         Err(io::Error::other("the trampoline faults")).step("enter a virtual machine")
     }
 
-    fn with_features(image: &Image, memory_size: usize, features: u32) -> Result<Self, Error> {
+    fn with_features(
+        image: &Image,
+        memory_size: usize,
+        files: Option<&Files>,
+        features: u32,
+    ) -> Result<Self, Error> {
         let kvm = Kvm::new().step("open /dev/kvm")?;
         let cpuid =
             kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).step("read KVM's CPU features")?;
@@ -93,9 +110,24 @@ impl MachineConfig {
             .offset(abi::PAGE as u64)
             .map_raw_read_only(&program)
             .step("map the image")?;
-        let tables = sealed_file(&cpu::tables(image, memory_size)).step("store page tables")?;
-        Ok(Self { kvm, cpuid, program: Arc::new(program), tables, memory_size })
+        let files_size = files.map_or(0, Files::size);
+        let (tables, tables_used) =
+            store_tables(image, memory_size, files_size).step("store page tables")?;
+        let map_files = |files: &Files| MmapOptions::new().map_raw_read_only(&files.file);
+        let files = files.map(map_files).transpose().step("map the files")?.map(Arc::new);
+        let (program, layout) = (Arc::new(program), image.layout);
+        Ok(Self { kvm, cpuid, program, layout, files, tables, tables_used, memory_size })
     }
+}
+
+/// Makes the sealed file of the page tables that machines start with, and counts those in use.
+fn store_tables(image: &Image, memory_size: usize, files_size: usize) -> io::Result<(File, usize)> {
+    let file = sealable_file("edgectl-tables")?;
+    file.set_len(page_tables::room(memory_size, image.layout) as u64)?;
+    let mut tables = PageTables::new(MmapRaw::map_raw(&file)?, 1);
+    cpu::map(&mut tables, image, memory_size, files_size).ok_or(io::ErrorKind::OutOfMemory)?;
+    seal(&file)?;
+    Ok((file, tables.used()))
 }
 
 #[derive(PartialEq)]
@@ -114,6 +146,8 @@ enum State {
 enum Exit {
     Yielded,
     Faulted(FaultSite),
+    /// A program trapped, and can carry on.
+    Trapped,
     /// A signal came, usually the worker's periodic timer (`Tick`).
     Interrupted,
 }
@@ -126,11 +160,15 @@ pub struct Machine {
     /// Keeps the virtual machine alive. It comes first, so that it is dropped before the memory.
     vcpu: VcpuFd,
     pub(crate) memory: Memory<Copies>,
-    /// The machine's other two memory regions, which must stay mapped while it lives.
+    /// The machine's other memory regions, which must stay mapped while it lives.
     _program: Arc<MmapRaw>,
-    _tables: MmapRaw,
+    _files: Option<Arc<MmapRaw>>,
+    tables: PageTables,
     _reserved: MappingReservation,
+    layout: Layout,
     state: State,
+    /// The processor time that a program has used since it yielded or was interrupted.
+    uninterrupted: Duration,
 }
 
 impl Machine {
@@ -152,11 +190,12 @@ impl Machine {
         let tables: MmapRaw =
             unsafe { MmapOptions::new().map_copy(&config.tables) }.step("map page tables")?.into();
         let regions = [
-            (0, abi::YIELD, &*config.program, KVM_MEM_READONLY),
+            (0, config.layout.trampoline(), &*config.program, KVM_MEM_READONLY),
             (MEMORY_SLOT, abi::STACK, &*memory.file.map, logging),
-            (2, cpu::TABLES, &tables, 0),
+            (2, page_tables::TABLES, &tables, 0),
         ];
-        for (slot, address, map, flags) in regions {
+        let files = config.files.as_deref().map(|files| (3, cpu::FILES, files, KVM_MEM_READONLY));
+        for (slot, address, map, flags) in regions.into_iter().chain(files) {
             let region = kvm_userspace_memory_region {
                 slot,
                 flags,
@@ -169,15 +208,20 @@ impl Machine {
                 .step("give a virtual machine its memory")?;
         }
         let mut vcpu = vm.create_vcpu(0).step("create a virtual processor")?;
-        cpu::configure(&mut vcpu, &config.cpuid).step("set up a virtual processor")?;
+        cpu::configure(&mut vcpu, &config.cpuid, config.layout)
+            .step("set up a virtual processor")?;
         let mut machine = Self {
             vcpu,
             memory,
             _program: config.program.clone(),
-            _tables: tables,
+            _files: config.files.clone(),
+            tables: PageTables::new(tables, config.tables_used),
             _reserved: reserved,
+            layout: config.layout,
             state: State::New,
+            uninterrupted: Duration::ZERO,
         };
+        machine.map_stale_pages().map_err(io::Error::other).step("map a program's memory")?;
         if *CAN_CHANGE_THREADS {
             machine.boot()?;
         }
@@ -194,7 +238,7 @@ impl Machine {
                 Ok(Exit::Faulted(FaultSite { fault, .. })) => {
                     return Err(io::Error::other(format!("it {fault}"))).step(STEP);
                 }
-                Ok(Exit::Interrupted) => {}
+                Ok(Exit::Interrupted | Exit::Trapped) => {}
                 Err(error) => return Err(error).step(STEP),
             }
         }
@@ -209,8 +253,11 @@ impl Machine {
             Err(error) if error.errno() == libc::EINTR => return Ok(Exit::Interrupted),
             Err(error) => return Err(error),
         };
-        if is_mmio_write && cpu::has_yielded(&mut self.vcpu) {
+        if is_mmio_write && cpu::has_yielded(&mut self.vcpu, self.layout) {
             Ok(Exit::Yielded)
+        } else if self.layout == Layout::Linux {
+            let failed = |fault| Exit::Faulted(FaultSite { fault, instruction: 0 });
+            Ok(self.on_trap(is_mmio_write).map_or_else(failed, |()| Exit::Trapped))
         } else {
             Ok(Exit::Faulted(cpu::fault(&mut self.vcpu, &self.memory.file)))
         }
@@ -246,6 +293,11 @@ impl Sandbox for Machine {
 
     fn run(&mut self, budget: Duration) -> Outcome {
         self.prime();
+        if self.layout == Layout::Linux
+            && let Err(fault) = self.prepare_program()
+        {
+            return self.fail(FaultSite { fault, instruction: 0 });
+        }
         let start = Instant::now();
         let cpu_time = || clock::read(ClockId::CLOCK_THREAD_CPUTIME_ID);
         let cpu_before = match self.state {
@@ -265,11 +317,13 @@ impl Sandbox for Machine {
                     return Outcome::Yielded;
                 }
                 Ok(Exit::Faulted(site)) => return self.fail(site),
-                Ok(Exit::Interrupted) if start.elapsed() < budget => {}
-                Ok(Exit::Interrupted) => {
+                Ok(Exit::Interrupted | Exit::Trapped) if start.elapsed() < budget => {}
+                Ok(Exit::Interrupted | Exit::Trapped) => {
                     self.state = State::Preempted;
                     let used = cpu_before
                         .map_or(Duration::ZERO, |before| cpu_time().saturating_sub(before));
+                    self.uninterrupted += used;
+                    self.memory.measure_if_limited();
                     return Outcome::Preempted(used);
                 }
                 Err(_) => return self.fail(LOST),
@@ -280,6 +334,7 @@ impl Sandbox for Machine {
     fn crash_report(&mut self, fault: Fault) -> Crash {
         let cpu::Position { instruction: current, frame } = cpu::position(&mut self.vcpu);
         let frames = match self.state {
+            _ if self.layout == Layout::Linux => Default::default(),
             State::New | State::Yielded => Default::default(),
             State::Preempted => self.memory.file.backtrace(current, frame),
             State::Faulted { instruction } => self.memory.file.backtrace(instruction, frame),
@@ -314,8 +369,8 @@ impl Sandbox for Machine {
         self.memory.visit_changes(next_page, slice, visit)
     }
 
-    fn patch(&mut self, offset: u32, line: &[u8; LINE], slice: &mut Slice) -> Result<(), Stop> {
-        self.memory.patch(offset, line, slice)
+    fn patch(&mut self, address: usize, line: &[u8; LINE], slice: &mut Slice) -> Result<(), Stop> {
+        self.memory.patch(address, line, slice)
     }
 }
 

@@ -12,41 +12,18 @@
 //! place there when it is first written, so scattered copies need few of the host's page tables.
 
 use super::chunks::ChunkTable;
-use super::lockdown::{MEMORY_SOURCE, SNAPSHOT_SOURCE};
 use crate::memory::PageCopies;
 use crate::memory::file::MemoryFile;
 use crate::memory::snapshot::{CHUNK_PAGES, SharedPages, Snapshot};
-use bytemuck::{Pod, Zeroable};
-use mma::abi::{self, PAGE};
+use mma::abi::PAGE;
 use nix::errno::Errno;
 use std::{ops::Range, os::unix::fs::FileExt, sync::Arc};
 
-/// The most remappings that wait for the trampoline. They fit in the top page of the stack.
-pub const MAX_REMAPS: usize = 100;
+/// The most runs of pages that wait to be remapped.
+pub const MAX_CHANGED: usize = 100;
 /// Once a sandbox has this many copies, the rest of a chunk is copied along with each page. That
 /// keeps its process within the default `vm.max_map_count`, however it scatters its writes.
 const MAX_SINGLE_COPIES: usize = 16_384;
-
-/// An order to the trampoline: to map, at `target`, what the process has at `source`.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Remap {
-    pub source: usize,
-    pub len: usize,
-    pub target: usize,
-    pub protection: usize,
-}
-
-impl Remap {
-    fn new(source: usize, pages: Range<usize>, protection: libc::c_int) -> Self {
-        let target = abi::STACK + pages.start * PAGE;
-        Self { source, len: pages.len() * PAGE, target, protection: protection as usize }
-    }
-
-    fn of_snapshot(first_in_file: usize, pages: Range<usize>) -> Self {
-        Self::new(SNAPSHOT_SOURCE + first_in_file * PAGE, pages, libc::PROT_READ)
-    }
-}
 
 pub struct Copies {
     snapshot: Arc<Snapshot>,
@@ -55,8 +32,9 @@ pub struct Copies {
     first_place: usize,
     /// The pages that were copied last.
     last: Range<usize>,
-    /// What the trampoline must do before the guest runs again.
-    pub remaps: Vec<Remap>,
+    /// The runs of pages that the trampoline must remap before the guest runs again. Each run has
+    /// just been copied, or given up.
+    pub changed: Vec<Range<usize>>,
 }
 
 impl Copies {
@@ -65,18 +43,18 @@ impl Copies {
         snapshot.shared_size().next_multiple_of(CHUNK_PAGES * PAGE)
     }
 
-    /// `None` unless the snapshot is shared. The first remappings put the snapshot in place.
+    /// `None` unless the snapshot is shared. At first, all of its pages are `changed`.
     pub fn new(snapshot: &Arc<Snapshot>, guest_size: usize) -> Option<Self> {
         let guest_pages = guest_size / PAGE;
         let extents = snapshot.shared.as_ref()?.extents.iter();
-        let mut remaps = Vec::with_capacity(MAX_REMAPS);
-        remaps.extend(extents.map(|it| Remap::of_snapshot(it.first_in_file, it.pages.clone())));
+        let mut changed = Vec::with_capacity(MAX_CHANGED);
+        changed.extend(extents.map(|extent| extent.pages.clone()));
         Some(Self {
             snapshot: snapshot.clone(),
             chunks: ChunkTable::new(guest_pages),
             first_place: guest_pages,
             last: 0..0,
-            remaps,
+            changed,
         })
     }
 
@@ -84,15 +62,18 @@ impl Copies {
         self.snapshot.shared.as_ref().ok_or(Errno::EFAULT)
     }
 
-    /// Handles a guest's fault at `address`. Returns the remapping that lets the guest write there,
-    /// or `None` if the fault had another cause.
-    pub fn on_fault(&mut self, file: &MemoryFile, address: usize) -> nix::Result<Option<Remap>> {
-        let page = address.wrapping_sub(abi::STACK) / PAGE;
+    /// Handles a stage's fault in `page`. Returns the pages to remap so that the guest can write
+    /// there, or `None` if the fault had another cause.
+    pub fn on_fault(
+        &mut self,
+        file: &MemoryFile,
+        page: usize,
+    ) -> nix::Result<Option<Range<usize>>> {
         if self.lacks_copy(page) {
             self.copy(file, page)?;
         }
         // A process that is stopped as it is answered loses the answer, and reports the fault again.
-        self.last.contains(&page).then(|| self.remap_of_last()).transpose()
+        Ok(self.last.contains(&page).then(|| self.last.clone()))
     }
 
     /// The pages to copy for a write to `page`. They are in one chunk, and none has a copy.
@@ -130,21 +111,16 @@ impl Copies {
         Ok(self.place(page).ok_or(Errno::EFAULT)? * PAGE)
     }
 
-    fn remap_of_last(&self) -> nix::Result<Remap> {
-        let source = MEMORY_SOURCE + self.offset_of_copy(self.last.start)?;
-        Ok(Remap::new(source, self.last.clone(), libc::PROT_READ | libc::PROT_WRITE))
-    }
-
     /// Whether the snapshot has this page, and the sandbox has no copy of it.
     fn lacks_copy(&self, page: usize) -> bool {
         self.snapshot.is_shared(page) && self.chunks.place(page).is_none()
     }
 
-    fn order(&mut self, remap: Remap) -> nix::Result<()> {
-        if self.remaps.len() == MAX_REMAPS {
+    fn note_change(&mut self, pages: Range<usize>) -> nix::Result<()> {
+        if self.changed.len() == MAX_CHANGED {
             return Err(Errno::ENOSPC);
         }
-        self.remaps.push(remap);
+        self.changed.push(pages);
         Ok(())
     }
 }
@@ -164,13 +140,12 @@ impl PageCopies for Copies {
 
     fn add(&mut self, file: &MemoryFile, page: usize) -> nix::Result<usize> {
         self.copy(file, page)?;
-        self.order(self.remap_of_last()?)?;
+        self.note_change(self.last.clone())?;
         Ok(self.last.len())
     }
 
     fn remove(&mut self, file: &MemoryFile, pages: Range<usize>) -> nix::Result<()> {
-        let first = self.shared()?.place_in_file(pages.start).ok_or(Errno::EFAULT)?;
-        self.order(Remap::of_snapshot(first, pages.clone()))?;
+        self.note_change(pages.clone())?;
         let place = self.place(pages.start).ok_or(Errno::EFAULT)?;
         file.free(place..place + pages.len())?;
         self.chunks.set(pages, false);

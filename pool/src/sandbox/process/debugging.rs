@@ -4,8 +4,8 @@
 //! executable by its name, and read its sections. So this one is on disk, and has the sections of the
 //! group's image. The kernel reads no section.
 
+use crate::Layout;
 use crate::error::{Error, Step};
-use crate::program::PROGRAM;
 use mma::abi::{self, PAGE};
 use object::LittleEndian as LE;
 use object::elf::{FileHeader64, SHT_NOBITS};
@@ -41,7 +41,7 @@ fn add_sections(executable: &mut Vec<u8>, image_file: &[u8]) -> io::Result<()> {
         // perf finds a function by its offset in the file that is mapped.
         let address = section.sh_addr.get(LE);
         let offset = if (abi::IMAGE..abi::IMAGE_END).contains(&(address as usize)) {
-            address - PROGRAM as u64
+            address - Layout::Stages.start() as u64
         } else {
             image_offset.wrapping_add(section.sh_offset.get(LE))
         };

@@ -3,7 +3,6 @@
 use super::lockdown::{Sites, YIELD};
 use crate::arch;
 use libc::sock_filter;
-use mma::abi;
 use std::mem::offset_of;
 
 /// A BPF instruction that loads the 32 bits at `offset` in `seccomp_data`.
@@ -54,12 +53,12 @@ pub const NOTIFY_FILTER: [sock_filter; 5] = [
 ///   argument is `key`.
 ///
 /// Any other call raises SIGSYS.
-pub fn strict_filter(sites: &Sites, key: u64) -> [u64; 21] {
+pub fn strict_filter(sites: &Sites, key: u64) -> [u64; 22] {
     // The indices of the instructions that others go to.
     const OTHER_CALLS: u8 = 9;
     const KEY_CHECK: u8 = 13;
-    const ALLOW: u8 = 19;
-    const TRAP: u8 = 20;
+    const ALLOW: u8 = 20;
+    const TRAP: u8 = 21;
     let instruction = offset_of!(libc::seccomp_data, instruction_pointer);
     let sixth_argument = offset_of!(libc::seccomp_data, args) + 5 * size_of::<u64>();
     // The instruction at `index` goes to `yes` if the last load gave `value`, and otherwise to `no`.
@@ -80,12 +79,14 @@ pub fn strict_filter(sites: &Sites, key: u64) -> [u64; 21] {
         if_equal(10, libc::SYS_mprotect as u32, KEY_CHECK, 11),
         if_equal(11, libc::SYS_rt_sigprocmask as u32, KEY_CHECK, 12),
         if_equal(12, libc::SYS_rt_sigreturn as u32, KEY_CHECK, TRAP),
-        load(sixth_argument),
-        if_equal(14, key as u32, 15, TRAP),
-        load(sixth_argument + 4),
-        if_equal(16, (key >> 32) as u32, 17, TRAP),
+        // The address comes first. A program survives its own calls, and so could time this filter.
         load(instruction),
-        branch(libc::BPF_JGE, abi::IMAGE as u32, 1, 0),
+        branch(libc::BPF_JGE, sites.layout.trampoline() as u32, 0, TRAP - 15),
+        branch(libc::BPF_JGE, sites.layout.image() as u32, TRAP - 16, 0),
+        load(sixth_argument),
+        if_equal(17, key as u32, 18, TRAP),
+        load(sixth_argument + 4),
+        if_equal(19, (key >> 32) as u32, ALLOW, TRAP),
         verdict(libc::SECCOMP_RET_ALLOW),
         verdict(libc::SECCOMP_RET_TRAP),
     ]

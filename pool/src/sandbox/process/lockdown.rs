@@ -6,11 +6,12 @@
 //! then yields, which gives the processor back to the daemon. All of this happens before the
 //! image's first instruction.
 
+use super::ProcessConfig;
 use super::filters::strict_filter;
 use crate::fault::FaultSite;
 use crate::memory::file::MemoryFile;
-use crate::program::{ISOLATION_DATA, PROGRAM, Program, Region, Trampoline, read_only_regions};
-use crate::{Fault, Image, arch};
+use crate::program::{Program, Region, Trampoline, read_only_regions};
+use crate::{Fault, Files, Image, Layout, arch};
 use libc::c_int;
 use mma::abi::{self, PAGE};
 use nix::sys::signal::Signal::{self, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP, SIGXCPU};
@@ -20,13 +21,11 @@ use nix::sys::signal::Signal::{self, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SI
 /// It has to be a call that a container's seccomp profile allows, because an outer filter's refusal
 /// outranks a notification. Nothing else may make it between the first filter and the first yield.
 pub const YIELD: u32 = libc::SYS_getppid as u32;
-/// The descriptors at which the new process finds its memory file, and a shared snapshot's file.
+/// The descriptors at which the new process finds its memory file, a shared snapshot's file, and a
+/// program's files.
 pub const MEMORY_FD: c_int = 0;
 pub const SNAPSHOT_FD: c_int = 1;
-/// Where those two files are mapped with no access, if the snapshot is shared. The process keeps no
-/// descriptor, so it maps parts of the files by duplicating these mappings.
-pub const MEMORY_SOURCE: usize = 1 << 32;
-pub const SNAPSHOT_SOURCE: usize = 2 << 32;
+pub const FILES_FD: c_int = 2;
 /// Where the host leaves a list of `Remap`s for the trampoline: in the stack, which holds no state
 /// once a guest has yielded. The list ends with a `source` of 0, whose `len` is a receipt that the
 /// trampoline gives back.
@@ -36,20 +35,21 @@ pub const REMAP_LIST: usize = abi::CONTROL - PAGE;
 pub const FAULT_REMAP: usize = abi::CONTROL + 0x100;
 /// Where the trampoline has the kernel write the set of blocked signals.
 pub const BLOCKED_SIGNALS: usize = FAULT_REMAP + 0x40;
-/// The signal that the host sends to learn where a preempted guest is, for a crash report.
+/// The signal that the host sends to learn where a preempted guest is: for a crash report, or to
+/// interrupt a program.
 pub const PROBE: Signal = SIGXCPU;
 /// The signals that the trampoline handles. All others are blocked.
 pub const SIGNALS: [Signal; 7] = [SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP, SIGSYS, PROBE];
 /// The offset of `si_addr` in `siginfo_t`.
 pub const FAULT_ADDRESS: usize = 16;
 
-/// Where the structures go that the boot-time system calls point to: after the table of calls.
-const CALL_STRUCTURES: usize = ISOLATION_DATA + 0x800;
+/// How far after the table of boot-time system calls the structures go that they point to.
+const CALL_STRUCTURES: usize = 0x800;
 
 /// Where the calls go that differ between a group's sandboxes, and then their strict filter. The
 /// host wipes this page before the guest first runs.
 pub const OWN_CALLS: usize = abi::CONTROL - PAGE;
-const OWN_FILTER: usize = OWN_CALLS + 0x200;
+const OWN_FILTER: usize = OWN_CALLS + 0x400;
 
 const SHARED: usize = (libc::MAP_SHARED | libc::MAP_FIXED) as usize;
 
@@ -58,39 +58,53 @@ const SA_RESTORER: c_int = 0x0400_0000;
 const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
 const KERNEL_SIGSET_SIZE: usize = 8;
 
-// Labels in `trampoline.s`.
-unsafe extern "C" {
-    safe static edged_process_start: u8;
-    safe static edged_process_resume: u8;
-    safe static edged_process_features: u8;
-    safe static edged_process_boot: u8;
-    safe static edged_process_handler: u8;
-    safe static edged_process_faulted: u8;
-    safe static edged_process_end: u8;
-}
-
-/// The trampoline of `process`.
-pub fn trampoline() -> Trampoline {
-    Trampoline {
-        start: &edged_process_start,
-        features: &edged_process_features,
-        end: &edged_process_end,
-    }
-}
-
-/// The addresses after the trampoline's two instructions that may make the `YIELD` call.
+/// The addresses that matter to the daemon in one layout's trampoline, and in its process.
+#[derive(Clone, Copy)]
 pub struct Sites {
-    /// After the yield itself.
+    pub layout: Layout,
+    /// After the yield. This instruction and the next are the two that may make the `YIELD` call.
     pub resume: u64,
     /// After the report of a fault.
     pub faulted: u64,
+    /// Where the memory file and the snapshot's file are mapped, with no access. The process keeps
+    /// no descriptor, so it maps parts of the files by duplicating these mappings.
+    pub memory_source: usize,
+    pub snapshot_source: usize,
 }
 
-pub fn sites() -> Sites {
-    let trampoline = trampoline();
+/// Returns a variant of the trampoline and its label `faulted`, from the labels of `trampoline.s`.
+macro_rules! variant {
+    ($layout:expr, $name:literal) => {{
+        unsafe extern "C" {
+            #[link_name = concat!($name, "_faulted")]
+            safe static FAULTED: u8;
+        }
+        (crate::program::trampoline!($layout, $name), &raw const FAULTED)
+    }};
+}
+
+fn labels(layout: Layout) -> (Trampoline, *const u8) {
+    match layout {
+        #[cfg(target_arch = "x86_64")]
+        Layout::Linux => variant!(layout, "edged_linux_process"),
+        _ => variant!(layout, "edged_process"),
+    }
+}
+
+/// The trampoline of `process`.
+pub fn trampoline(layout: Layout) -> Trampoline {
+    labels(layout).0
+}
+
+pub fn sites(layout: Layout) -> Sites {
+    let (trampoline, faulted) = labels(layout);
+    let unused = if layout == Layout::Linux { abi::FILES + Files::MAX_SIZE } else { 0 };
     Sites {
-        resume: trampoline.address(&edged_process_resume),
-        faulted: trampoline.address(&edged_process_faulted),
+        layout,
+        resume: trampoline.address(trampoline.resume),
+        faulted: trampoline.address(faulted),
+        memory_source: unused + (1 << 32),
+        snapshot_source: unused + (2 << 32),
     }
 }
 
@@ -105,26 +119,29 @@ fn call(number: libc::c_long, arguments: &[usize]) -> [usize; 7] {
 /// Turns `program`, the trampoline and image as `Trampoline::program` laid them out, into an ELF
 /// executable: adds the header, and the system calls to make at boot.
 pub fn executable(mut program: Program, image: &Image, memory_size: usize) -> Vec<u8> {
-    let trampoline = trampoline();
-    put_elf_header(&mut program, image, trampoline.address(&edged_process_boot));
+    let layout = image.layout;
+    let trampoline = trampoline(layout);
+    put_elf_header(&mut program, image, trampoline.address(trampoline.boot));
 
     // First the structures that the calls point to. Each `put` returns the next one's address.
-    let fault_stack = CALL_STRUCTURES;
+    let fault_stack = layout.isolation_data() + CALL_STRUCTURES;
     // A `stack_t`: the base, flags and size.
     let action = program.put(fault_stack, &[abi::FAULT_STACK, 0, abi::DATA - abi::FAULT_STACK]);
-    // Two of the kernel's `sigaction`: the handler, flags, restorer and mask. A signal is blocked
-    // while its handler runs, so a second such fault kills the process. The trampoline relies on
-    // that to end itself. It leaves SIGTRAP's handler without a return, so that action has
-    // `SA_NODEFER`.
-    let flags = (libc::SA_SIGINFO | libc::SA_ONSTACK | SA_RESTORER) as u64;
-    let handler = trampoline.address(&edged_process_handler);
-    let trap_action = program.put(action, &[handler, flags, handler, 0]);
+    // Two of the kernel's `sigaction`: the handler, flags, restorer and mask. The first blocks every
+    // signal, so a second fault kills the process. The trampoline relies on that to end itself, and
+    // to keep its key out of other signals' frames. The second action blocks nothing, and is for
+    // the signals whose handler never returns.
+    let flags = (libc::SA_SIGINFO | libc::SA_ONSTACK | libc::SA_RESTART | SA_RESTORER) as u64;
+    let handler = trampoline.address(trampoline.handler);
+    let trap_action = program.put(action, &[handler, flags, handler, u64::MAX]);
     let capability_header =
         program.put(trap_action, &[handler, flags | libc::SA_NODEFER as u64, handler, 0]);
     // The header of `capset`: a version, and pid 0. The zeros after it are the empty capability
     // sets.
     let no_capabilities = program.put(capability_header, &[CAPABILITY_VERSION_3, 0]);
 
+    // The rest of a program's memory is mapped a window at a time.
+    let memory_size = if layout == Layout::Linux { abi::WINDOW_SIZE } else { memory_size };
     let end = abi::STACK + memory_size;
     let writable = (libc::PROT_READ | libc::PROT_WRITE) as usize;
     let mut calls = vec![
@@ -136,18 +153,20 @@ pub fn executable(mut program: Program, image: &Image, memory_size: usize) -> Ve
         call(libc::SYS_sigaltstack, &[fault_stack]),
     ];
     for signal in SIGNALS {
-        let action = if signal == SIGTRAP { trap_action } else { action };
+        let never_returns = signal == SIGTRAP || (signal == SIGSYS && layout == Layout::Linux);
+        let action = if never_returns { trap_action } else { action };
         calls.push(call(libc::SYS_rt_sigaction, &[signal as usize, action, 0, KERNEL_SIGSET_SIZE]));
     }
     calls.push(call(0, &[OWN_CALLS]));
-    program.put(ISOLATION_DATA, &calls);
-    program.0
+    program.put(layout.isolation_data(), &calls);
+    program.bytes
 }
 
 /// Writes the last of a new process's calls into its memory. `shared_size` is the size of a shared
 /// snapshot's file, or 0. `key` is what the strict filter asks of the calls that remap.
-pub fn put_own_calls(memory: &MemoryFile, shared_size: usize, key: u64, is_debuggable: bool) {
-    let filter = strict_filter(&sites(), key);
+pub fn put_own_calls(memory: &MemoryFile, config: &ProcessConfig, shared_size: usize, key: u64) {
+    let ProcessConfig { sites, files, is_debuggable, .. } = config;
+    let filter = strict_filter(sites, key);
     memory.write(OWN_FILTER, filter);
     // A `sock_fprog`: the length, and the instructions.
     let filter_header = OWN_FILTER + size_of_val(&filter);
@@ -158,14 +177,18 @@ pub fn put_own_calls(memory: &MemoryFile, shared_size: usize, key: u64, is_debug
         // This also keeps the user's other processes from attaching, or reading the memory.
         calls.push(call(libc::SYS_prctl, &[libc::PR_SET_DUMPABLE as usize, 0]));
     }
+    let mut map = |address, size, protection: c_int, fd: c_int| {
+        calls
+            .push(call(libc::SYS_mmap, &[address, size, protection as usize, SHARED, fd as usize]));
+    };
+    if shared_size > 0 || files.is_some() {
+        map(sites.memory_source, memory.map.len(), libc::PROT_NONE, MEMORY_FD);
+    }
     if shared_size > 0 {
-        for (address, size, fd) in [
-            (MEMORY_SOURCE, memory.map.len(), MEMORY_FD),
-            (SNAPSHOT_SOURCE, shared_size, SNAPSHOT_FD),
-        ] {
-            let no_access = libc::PROT_NONE as usize;
-            calls.push(call(libc::SYS_mmap, &[address, size, no_access, SHARED, fd as usize]));
-        }
+        map(sites.snapshot_source, shared_size, libc::PROT_NONE, SNAPSHOT_FD);
+    }
+    if let Some(files) = files {
+        map(abi::FILES, files.size(), libc::PROT_READ, FILES_FD);
     }
     calls.push(call(libc::SYS_close_range, &[0, u32::MAX as usize]));
     calls
@@ -182,7 +205,7 @@ fn put_elf_header(program: &mut Program, image: &Image, entry: u64) {
     let regions = read_only_regions(image);
     let segments = regions.len() as u16 + 1;
     // e_ident: 64-bit, little-endian, version 1
-    let mut at = program.put(PROGRAM, b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0");
+    let mut at = program.put(image.layout.start(), b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0");
     // e_type, e_machine, e_version (two halves)
     at = program.put(at, &[libc::ET_EXEC, arch::ELF_MACHINE.0, 1, 0]);
     // e_entry, e_phoff, e_shoff
@@ -194,7 +217,7 @@ fn put_elf_header(program: &mut Program, image: &Image, entry: u64) {
         // p_type, p_flags
         at = program.put(at, &[libc::PT_LOAD, flags]);
         // p_offset, p_vaddr, p_paddr, p_filesz, p_memsz, p_align
-        let offset = range.start - PROGRAM;
+        let offset = range.start - image.layout.start();
         at = program.put(at, &[offset, range.start, 0, range.len(), range.len(), PAGE]);
     }
     // Without this segment, older kernels make every readable page executable.

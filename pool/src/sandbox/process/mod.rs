@@ -1,7 +1,7 @@
 //! The `process` isolation: a process that maps only its image and its memory, and whose guest can
 //! make one system call: the *yield*, by which it gives the processor back. `spawn` starts the
 //! process, `lockdown` builds what it executes, and `filters` has its seccomp filters.
-//! `copies` and `remapping` are for a shared snapshot.
+//! `copies`, `orders` and `remapping` are for a shared snapshot, and `traps` is for a program.
 //!
 //! A yield reaches the host as a seccomp notification, and the host's answer resumes the guest,
 //! which lets the two swap on one core. The trampoline, which is the host's code in the sandbox,
@@ -12,10 +12,12 @@ mod copies;
 mod debugging;
 mod filters;
 pub(crate) mod lockdown;
+mod orders;
 mod remapping;
 mod spawn;
 #[cfg(test)]
 mod tests;
+mod traps;
 
 use super::{Outcome, Sandbox};
 use crate::arena::{LINE, LineVisitor};
@@ -26,13 +28,15 @@ use crate::memory::file::MemoryFile;
 use crate::memory::snapshot::Snapshot;
 use crate::program::sealed_executable;
 use crate::slice::{Slice, Stop};
-use crate::{Crash, Fault, Tick, clock};
-use copies::{Copies, MAX_REMAPS};
+use crate::{Crash, Fault, Files, Layout, Tick, clock};
+use copies::{Copies, MAX_CHANGED};
+use lockdown::Sites;
 use mma::Mailbox;
 use mma::abi::PAGE;
 use nix::errno::Errno;
 use nix::sys::signal::{self, Signal};
 use nix::time::ClockId;
+use orders::{MAX_REMAPS, Remap};
 use spawn::{Child, Options};
 use std::fs::File;
 use std::io;
@@ -40,6 +44,7 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use traps::Interrupts;
 
 /// `SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP`: from Linux 6.6, each side is woken on the core that the
 /// other is leaving.
@@ -63,6 +68,9 @@ enum State {
 pub struct ProcessConfig {
     executable: File,
     memory_size: usize,
+    sites: Sites,
+    /// `None` unless the guest is a program.
+    files: Option<Arc<Files>>,
     /// Whether the host's user may attach a debugger. Such a process is never stopped, since the
     /// debugger would be told of each signal. It runs on beside the worker instead.
     is_debuggable: bool,
@@ -70,11 +78,22 @@ pub struct ProcessConfig {
 
 impl ProcessConfig {
     /// `executable` is from `lockdown::executable`.
-    pub(crate) fn new(executable: &[u8], memory_size: usize) -> Result<Self, Error> {
-        Ok(Self { executable: sealed_executable(executable)?, memory_size, is_debuggable: false })
+    pub(crate) fn new(
+        executable: &[u8],
+        memory_size: usize,
+        files: Option<Arc<Files>>,
+    ) -> Result<Self, Error> {
+        let sites = lockdown::sites(if files.is_some() { Layout::Linux } else { Layout::Stages });
+        Ok(Self {
+            executable: sealed_executable(executable)?,
+            memory_size,
+            sites,
+            files,
+            is_debuggable: false,
+        })
     }
 
-    /// Like `new`, but the executable is written to `path`, with the symbols of `image_file`.
+    /// Like `new` for stages, but the executable is written to `path`, with the symbols of `image_file`.
     pub(crate) fn debuggable(
         executable: Vec<u8>,
         memory_size: usize,
@@ -82,7 +101,8 @@ impl ProcessConfig {
         path: &Path,
     ) -> Result<Self, Error> {
         let executable = debugging::store(executable, image_file, path)?;
-        Ok(Self { executable, memory_size, is_debuggable: true })
+        let sites = lockdown::sites(Layout::Stages);
+        Ok(Self { executable, memory_size, sites, files: None, is_debuggable: true })
     }
 }
 
@@ -92,6 +112,10 @@ pub struct Process {
     pub(crate) memory: Memory<Copies>,
     state: State,
     key: u64,
+    sites: Sites,
+    /// The orders that the trampoline has been given, and may not have carried out yet.
+    remaps: Vec<Remap>,
+    interrupts: Interrupts,
     is_debuggable: bool,
     /// `recycle` has reset the memory, and waits only for the last remappings.
     is_memory_reset: bool,
@@ -105,18 +129,20 @@ impl Process {
         snapshot: Arc<Snapshot>,
         cpu: Option<usize>,
     ) -> Result<Self, Error> {
-        let &ProcessConfig { ref executable, memory_size, is_debuggable } = config;
+        let &ProcessConfig { ref executable, memory_size, sites, ref files, is_debuggable } =
+            config;
         const MAKE_MEMORY: &str = "make a sandbox's memory";
         let file = MemoryFile::new(memory_size, Copies::room(&snapshot)).step(MAKE_MEMORY)?;
         let copies = Copies::new(&snapshot, memory_size);
         let memory = Memory::new(file, snapshot.clone(), copies).step(MAKE_MEMORY)?;
         let key = remapping::new_key().step("make a key")?;
-        lockdown::put_own_calls(&memory.file, snapshot.shared_size(), key, is_debuggable);
+        lockdown::put_own_calls(&memory.file, config, snapshot.shared_size(), key);
         let shared_file = snapshot.shared.as_ref().map(|shared| &shared.file);
         let child = spawn::spawn(
             executable,
             &memory.file.file,
             shared_file,
+            files.as_ref().map(|files| &files.file),
             Options { cpu, is_debuggable },
         )?;
         // If the kernel lacks this flag, runs are only slower.
@@ -128,11 +154,15 @@ impl Process {
                 SYNC_WAKE_UP,
             )
         };
+        let has_remaps = shared_file.is_some() || files.is_some();
         let mut process = Self {
             child,
             memory,
             state: State::Stopped,
             key,
+            sites,
+            remaps: Vec::with_capacity(if has_remaps { MAX_REMAPS } else { 0 }),
+            interrupts: Interrupts::default(),
             is_debuggable,
             is_memory_reset: false,
         };
@@ -208,7 +238,7 @@ impl Process {
     /// Records a notification in `state`, as a yield or a fault.
     fn note(&mut self, notification: &libc::seccomp_notif) -> Outcome {
         let [signal, address, instruction, frame, ..] = notification.data.args;
-        if signal == 0 && notification.data.instruction_pointer == lockdown::sites().resume {
+        if signal == 0 && notification.data.instruction_pointer == self.sites.resume {
             self.state = State::Yielded { id: notification.id, receipt: address };
             return Outcome::Yielded;
         }
@@ -218,7 +248,7 @@ impl Process {
     }
 
     /// Waits for the trampoline to report a yield or a fault. Returns `None` at the first tick, or
-    /// copy on write, past `deadline`.
+    /// fault that the guest survives, past `deadline`.
     fn await_report(&mut self, deadline: Instant) -> Option<Outcome> {
         loop {
             let notification = match self.receive(deadline) {
@@ -226,11 +256,18 @@ impl Process {
                 Err(Errno::ETIMEDOUT) => return None,
                 Err(_) => return Some(Outcome::Faulted(Fault::Lost)),
             };
-            match self.copy_on_write(&notification) {
+            let is_handled = match self.sites.layout {
+                Layout::Stages => self.copy_on_write(&notification).map_err(|_| Fault::Lost),
+                Layout::Linux => self.on_trap(&notification),
+            };
+            match is_handled {
                 Ok(false) => return Some(self.note(&notification)),
                 Ok(true) if Instant::now() >= deadline => return None,
                 Ok(true) => {}
-                Err(_) => return Some(Outcome::Faulted(Fault::Lost)),
+                Err(fault) => {
+                    self.state = State::Faulted { instruction: 0, frame: 0 };
+                    return Some(Outcome::Faulted(fault));
+                }
             }
         }
     }
@@ -268,10 +305,15 @@ impl Sandbox for Process {
     }
 
     fn run(&mut self, budget: Duration) -> Outcome {
-        match self.apply_remaps() {
-            Ok(()) => {}
-            Err(Stop::SliceEnded) => return Outcome::Preempted(Duration::ZERO),
-            Err(Stop::Failed) => return Outcome::Faulted(Fault::Lost),
+        if let Err(fault) = self.memory.prepare_to_run() {
+            return Outcome::Faulted(fault);
+        }
+        if !matches!(self.state, State::Stopped) {
+            match self.apply_remaps() {
+                Ok(()) => {}
+                Err(Stop::SliceEnded) => return Outcome::Preempted(Duration::ZERO),
+                Err(Stop::Failed) => return Outcome::Faulted(Fault::Lost),
+            }
         }
         let deadline = Instant::now() + budget;
         // Reading the CPU clock takes system calls, so only a guest that was preempted is timed.
@@ -294,7 +336,10 @@ impl Sandbox for Process {
                     }
                 }
                 State::Stopped => {
-                    cpu_before = Some(self.cpu_time());
+                    let now = *cpu_before.insert(self.cpu_time());
+                    if self.sites.layout == Layout::Linux {
+                        self.interrupt_if_due(now);
+                    }
                     self.signal(Signal::SIGCONT);
                     break;
                 }
@@ -308,12 +353,16 @@ impl Sandbox for Process {
             return outcome;
         }
         self.signal(Signal::SIGSTOP);
+        self.memory.measure_if_limited();
         let used =
             cpu_before.map_or(Duration::ZERO, |before| self.cpu_time().saturating_sub(before));
         Outcome::Preempted(used)
     }
 
     fn crash_report(&mut self, fault: Fault) -> Crash {
+        if self.sites.layout == Layout::Linux {
+            return Crash { fault, stage: 0, frames: Default::default() };
+        }
         if matches!(self.state, State::Stopped) && fault != Fault::Lost {
             // The trampoline's handler reports the registers before any more of the guest runs.
             self.signal(lockdown::PROBE);
@@ -360,12 +409,12 @@ impl Sandbox for Process {
         self.memory.visit_changes(next_page, slice, visit)
     }
 
-    fn patch(&mut self, offset: u32, line: &[u8; LINE], slice: &mut Slice) -> Result<(), Stop> {
+    fn patch(&mut self, address: usize, line: &[u8; LINE], slice: &mut Slice) -> Result<(), Stop> {
         if matches!(self.state, State::Remapping { .. })
-            || self.pending_remaps().len() > MAX_REMAPS / 4
+            || self.memory.copies.as_ref().is_some_and(|it| it.changed.len() > MAX_CHANGED / 4)
         {
             self.apply_remaps()?;
         }
-        self.memory.patch(offset, line, slice)
+        self.memory.patch(address, line, slice)
     }
 }

@@ -57,6 +57,7 @@ struct Handover<Fd> {
     program: Fd,
     memory: Fd,
     snapshot: Fd,
+    files: Fd,
 }
 
 /// Descriptors that are opened for the first sandbox, while low numbers are free, and reused
@@ -68,12 +69,13 @@ const CHILD_STACK_SIZE: usize = 64 << 10;
 /// The stack on which each child runs until it executes its program.
 static CHILD_STACK: Mutex<[u8; CHILD_STACK_SIZE]> = Mutex::new([0; CHILD_STACK_SIZE]);
 
-/// Starts a process that executes `program`, with `memory` at `lockdown::MEMORY_FD` and any
-/// `snapshot` at `lockdown::SNAPSHOT_FD`. The process is killed when the calling thread ends.
+/// Starts a process that executes `program`, with the other files at the descriptors that `lockdown`
+/// names. The process is killed when the calling thread ends.
 pub fn spawn(
     program: &File,
     memory: &File,
     snapshot: Option<&File>,
+    files: Option<&File>,
     options: Options,
 ) -> Result<Child, Error> {
     let mut handover = HANDOVER_FDS.lock().unwrap_or_else(PoisonError::into_inner);
@@ -81,13 +83,21 @@ pub fn spawn(
         Some(claimed) => claimed,
         unclaimed => {
             let claim = || program.try_clone().map(OwnedFd::from).step("claim a descriptor");
-            unclaimed.insert(Handover { program: claim()?, memory: claim()?, snapshot: claim()? })
+            unclaimed.insert(Handover {
+                program: claim()?,
+                memory: claim()?,
+                snapshot: claim()?,
+                files: claim()?,
+            })
         }
     };
     unistd::dup3(program, &mut low.program, OFlag::O_CLOEXEC).step("pass the program")?;
     unistd::dup3(memory, &mut low.memory, OFlag::O_CLOEXEC).step("pass the memory")?;
     if let Some(snapshot) = snapshot {
         unistd::dup3(snapshot, &mut low.snapshot, OFlag::O_CLOEXEC).step("pass the snapshot")?;
+    }
+    if let Some(files) = files {
+        unistd::dup3(files, &mut low.files, OFlag::O_CLOEXEC).step("pass the files")?;
     }
 
     // The child reports back by writing to these two, in the memory that it shares.
@@ -97,6 +107,7 @@ pub fn spawn(
         program: low.program.as_raw_fd(),
         memory: low.memory.as_raw_fd(),
         snapshot: low.snapshot.as_raw_fd(),
+        files: low.files.as_raw_fd(),
     };
     let child = Box::new(|| {
         let Err(error) = become_sandbox(&fds, options, &mut listener);
@@ -110,8 +121,9 @@ pub fn spawn(
     let pid = unsafe { sched::clone(child, &mut *stack, flags, Some(libc::SIGCHLD)) };
     // Overwrite the other descriptors, which would otherwise keep their files alive after the
     // sandbox.
-    let _ = unistd::dup3(program, &mut low.memory, OFlag::O_CLOEXEC);
-    let _ = unistd::dup3(program, &mut low.snapshot, OFlag::O_CLOEXEC);
+    for descriptor in [&mut low.memory, &mut low.snapshot, &mut low.files] {
+        let _ = unistd::dup3(program, descriptor, OFlag::O_CLOEXEC);
+    }
     let pid = pid.step("start a process")?;
 
     // SAFETY: the child made this descriptor in the table that it shared with this process.
@@ -131,7 +143,7 @@ pub fn spawn(
 /// The child's side of `spawn`, which returns only if it fails. It runs in the daemon's memory, so
 /// it must not allocate.
 fn become_sandbox(
-    &Handover { program, memory, snapshot }: &Handover<RawFd>,
+    &Handover { program, memory, snapshot, files }: &Handover<RawFd>,
     Options { cpu, is_debuggable }: Options,
     listener: &mut Option<RawFd>,
 ) -> Result<Infallible, Error> {
@@ -170,7 +182,7 @@ fn become_sandbox(
         *listener =
             Some(Errno::result(fd).step("install a seccomp filter with a listener")? as RawFd);
         // This call gives the child a descriptor table of its own, with only the low descriptors.
-        let first_unwanted = program.max(memory).max(snapshot) + 1;
+        let first_unwanted = program.max(memory).max(snapshot).max(files) + 1;
         let closed = libc::syscall(
             libc::SYS_close_range,
             first_unwanted,
@@ -180,6 +192,7 @@ fn become_sandbox(
         Errno::result(closed).step("close descriptors (this needs Linux 5.9)")?;
         Errno::result(libc::dup2(memory, lockdown::MEMORY_FD)).step("pass the memory")?;
         Errno::result(libc::dup2(snapshot, lockdown::SNAPSHOT_FD)).step("pass the snapshot")?;
+        Errno::result(libc::dup2(files, lockdown::FILES_FD)).step("pass the files")?;
         headroom::prefer_as_oom_victim();
         let no_environment = &arguments[1]; // a list with only its closing null
         libc::syscall(

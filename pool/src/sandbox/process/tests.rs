@@ -38,7 +38,7 @@ impl Guest {
         let mut page = offset / PAGE;
         if let Some(copies) = self.memory.copies.as_mut().filter(|_| self.snapshot.is_shared(page))
         {
-            copies.on_fault(&self.memory.file, abi::STACK + offset).unwrap();
+            copies.on_fault(&self.memory.file, page).unwrap();
             page = copies.place(page).unwrap();
         }
         self.memory.file.page(page).unwrap()[offset % PAGE] = byte;
@@ -67,12 +67,12 @@ impl Guest {
         mut work: impl FnMut(&mut Memory<Copies>, &mut Slice) -> Result<(), Stop>,
     ) {
         assert!(slice::finish(|slice| {
-            self.memory.copies.iter_mut().for_each(|copies| copies.remaps.clear());
+            self.memory.copies.iter_mut().for_each(|copies| copies.changed.clear());
             work(&mut self.memory, slice)
         }));
     }
 
-    fn changes(&mut self) -> Vec<(u32, [u8; LINE])> {
+    fn changes(&mut self) -> Vec<(usize, [u8; LINE])> {
         let (mut lines, mut next_page) = (Vec::new(), 0);
         self.finish(|memory, slice| {
             memory.visit_changes(&mut next_page, slice, &mut |offset, line| {

@@ -198,7 +198,8 @@ def test_the_daemon_s_newest_format_is_the_toolchain_s(describe):
 
     describe_format(bundle.FORMAT)
     describe_format(bundle.SLICED_FORMAT)
-    assert_host_refuses("newer edgectl", lambda: describe_format(bundle.SLICED_FORMAT + 1))
+    describe_format(bundle.PROGRAM_FORMAT)
+    assert_host_refuses("newer edgectl", lambda: describe_format(bundle.PROGRAM_FORMAT + 1))
 
 
 def test_the_largest_upload_is_the_daemon_s_largest_bundle(tmp_path):

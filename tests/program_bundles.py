@@ -7,7 +7,10 @@ import struct
 import subprocess
 from typing import NamedTuple
 
+import pytest
+
 from edgectl._internal.build import bundle, chain
+from edgectl._internal.errors import Mistake
 
 
 class Node(NamedTuple):
@@ -34,7 +37,7 @@ class Built:
         )
 
     def blob(self, digest):
-        return b"".join(self.bundle.blobs[digest].chunks())
+        return self.bundle.blobs[digest].read()
 
     def artifact(self):
         return json.loads(self.blob(self.bundle.digest))
@@ -70,6 +73,7 @@ class Built:
                 os.utime(path, (node.mtime, node.mtime))
         command = ["bwrap", "--bind", folder, "/", "--dev", "/dev", "--ro-bind", "/proc", "/proc"]
         command += ["--chdir", self.settings["cwd"], "--clearenv"]
+        command += ["--unshare-user", "--uid", self.settings["uid"], "--gid", self.settings["gid"]]
         for name, value in self.environment().items():
             command += ["--setenv", name, value]
         done = subprocess.run([*command, *self.listed("arg")], capture_output=True, text=True)
@@ -112,3 +116,26 @@ def _read_tree(tree, layers):
     visit(0, "", 0)
     assert len(nodes) == count
     return nodes
+
+
+def write_chain(folder, top=None, before=("tcp",), **stage):
+    """Writes a chain.yaml whose last stage has these keys, and returns the folder."""
+    folder.mkdir(exist_ok=True)
+    stages = [*({"use": name} for name in before), stage]
+    keys = {"name": "test", "listen": "tcp/7000", "stages": stages, **(top or {})}
+    (folder / "chain.yaml").write_text(json.dumps(keys, indent=1))
+    return folder
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder
+
+
+def refusal(folder, **options):
+    """The message with which the build refuses a chain."""
+    with pytest.raises(Mistake) as refused:
+        bundle.seal(chain.load(folder, **options))
+    return refused.value.message

@@ -197,7 +197,7 @@ def test_bad_requests_get_a_named_error_and_change_nothing(node, version, tmp_pa
         (form({"replicas": -1}, bundle), "replicas: Input should be greater"),
         (form({"labels": {"a b": "c"}}, bundle), "is not a valid name"),
         (form({"secrets": {"a": "\0"}}, bundle), "secrets.a: String should match"),
-        (Upload(bundle, "application/x-tar"), "must be multipart/form-data"),
+        (Upload.of(bundle, "application/x-tar"), "must be multipart/form-data"),
     ]:
         with pytest.raises(Refused, match=said):
             api.call("PUT", path, body)
@@ -233,7 +233,7 @@ def test_bad_requests_get_a_named_error_and_change_nothing(node, version, tmp_pa
 
 def test_a_bundle_cannot_make_the_host_hold_far_more_than_it_is(node, version, tmp_path):
     cli("build", version({"secret": "word"}), "-o", tmp_path / "one.bundle")
-    blobs = oci.unpack(tmp_path / "one.bundle")
+    blobs = {name: blob.read() for name, blob in oci.stored(tmp_path / "one.bundle").items()}
 
     def refusal(edit):
         manifest = json.loads(next(it for it in blobs.values() if it.startswith(b'{"abi"')))

@@ -24,9 +24,10 @@ from support import TIMEOUT, eventually, need, tool
 from edgectl._internal.agent import http_client as outside
 from edgectl._internal.agent import settings
 from edgectl._internal.agent.problems import Unavailable
+from edgectl._internal.agent.rollout.bundles import BundleFiles
 from edgectl._internal.agent.rollout.registry import Registry
-from edgectl._internal.agent.rollout.registry_client import challenges, explanation, retry_after
 from edgectl._internal.build import oci
+from edgectl._internal.registry_client import challenges, explanation, retry_after
 
 HANG_UP = "hang up"
 
@@ -81,8 +82,8 @@ class World(ExitStack):
             }
         )
         self.digest, self.bundle = oci.digest_of(manifest), folder / "test.bundle"
-        blobs = {oci.digest_of(it): it for it in (config, layer, manifest)}
-        self.bundle.write_bytes(oci.pack(self.digest, blobs))
+        blobs = {oci.digest_of(it): oci.Blob.of(it) for it in (config, layer, manifest)}
+        oci.write(self.bundle, self.digest, blobs)
 
     def server(self, answer, address=None, port=0, pair=None):
         """`answer` gives a status, headers and a body; or None, for the real registry's."""
@@ -112,7 +113,9 @@ class World(ExitStack):
             try:
                 await client.push(self.digest, self.bundle)
                 between()
-                assert await client.pull(self.digest) == self.bundle.read_bytes()
+                files = BundleFiles(self.folder / secrets.token_hex(4), client)
+                assert await files.repair(self.digest)
+                assert files.path(self.digest).read_bytes() == self.bundle.read_bytes()
             finally:
                 await client.close()
                 # A TLS socket stays open until the server ends it too, and needs the loop for that.

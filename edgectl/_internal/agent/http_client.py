@@ -1,7 +1,5 @@
 """Makes the TLS contexts and HTTP sessions for reaching etcd, the registry and other hosts."""
 
-import os
-import re
 import socket
 import ssl
 from pathlib import Path
@@ -12,8 +10,6 @@ import aiohttp
 from edgectl._internal.agent.problems import Problem, Unavailable
 from edgectl._internal.agent.settings import Service
 
-# What a request raises if the network or the server fails it. `cause` describes any of these.
-FAILURES = (aiohttp.ClientError, OSError, ValueError)
 _KEEPALIVE = {
     socket.TCP_KEEPIDLE: 3,  # seconds of silence before the first probe
     socket.TCP_KEEPINTVL: 3,  # seconds between probes
@@ -67,20 +63,3 @@ def session(
         timeout=aiohttp.ClientTimeout(total=600, connect=5, sock_read=30),
         cookie_jar=aiohttp.DummyCookieJar(),
     )
-
-
-def cause(error: BaseException) -> str:
-    """Describes a failed request for people. A URL loses its query, which may be a credential."""
-    if (
-        isinstance(error, aiohttp.ClientConnectorError)
-        and isinstance(error.os_error, ConnectionError)
-        and error.errno
-    ):
-        return os.strerror(error.errno)
-    if isinstance(error, aiohttp.ClientResponseError):
-        return f"its answer is not HTTP: {' '.join(error.message.split())[:200]}"
-    if isinstance(error, aiohttp.ClientPayloadError):
-        return "its answer was cut short"
-    if isinstance(error, TimeoutError):
-        return "it did not answer in time"
-    return re.sub(r"(://[^\s?]*)\?\S*", r"\1", str(error)) or type(error).__name__

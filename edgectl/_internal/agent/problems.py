@@ -1,5 +1,8 @@
 """The errors that the agent expects. Each has the HTTP status with which the API reports it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Problem(Exception):
     """A refusal or an expected failure. Its message's first line is the cause; the rest, a fix."""
@@ -21,6 +24,12 @@ class NotFound(Problem):
 
 class TooSlow(Problem):
     status = 408
+
+
+class Incomplete(Problem):
+    """An upload leaves out a blob that the host does not have."""
+
+    status = 409
 
 
 class TooLarge(Problem):
@@ -45,3 +54,14 @@ class Unavailable(Problem):
 
 class DiskError(Problem):
     status = 507
+
+
+@contextmanager
+def storing() -> Iterator[None]:
+    """Turns the block's failure to write a bundle into a DiskError."""
+    try:
+        yield
+    except OSError as error:
+        raise DiskError(
+            f"cannot store the bundle: {error.strerror}\nNothing was changed."
+        ) from None

@@ -4,7 +4,11 @@ The bundle's config blob is edgectl's own manifest, which edged/src/bundle reads
 images, their line tables and a program's files. docs/bundles.md has the format.
 """
 
+import functools
+import os
+import time
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,7 +22,7 @@ from edgectl._internal.build.chain import Chain
 from edgectl._internal.build.stages import Stage
 from edgectl._internal.build.targets import NATIVE, X86_64, Target
 from edgectl._internal.config import model, units
-from edgectl._internal.errors import printable
+from edgectl._internal.errors import Mistake, printable
 
 if TYPE_CHECKING:
     from edgectl._internal.build.programs.assembly import Program
@@ -28,6 +32,8 @@ SLICED_FORMAT = 2  # only for a bundle with slices, so that any other still load
 PROGRAM_FORMAT = 3  # likewise only for a bundle with a program
 _PROGRAM_ABI = 2
 _NO_LINES = b'{"places":[],"ranges":[]}'
+_KEPT_BUNDLES = 2  # in the cache, of each chain with a program, beside the newest
+_IN_USE_SECONDS = 60
 _TYPE = "application/vnd.edgectl"
 
 # The timeouts of TCP connections, in a chain that has no `idle_timeout`.
@@ -47,6 +53,8 @@ class Bundle:
     blobs: dict[str, oci.Blob]  # by digest
     # Of each group's sandbox image for this machine's processor, if the bundle has those.
     line_tables: tuple[bytes, ...] = ()
+    # For a bundle with a program, which is large: its chain's folder in the cache.
+    cache_folder: str | None = None
 
     @property
     def content(self) -> bytes:
@@ -59,14 +67,28 @@ class Bundle:
         `check` gets the temporary file, and can raise to leave `path` as it was.
         """
         if path is None:
-            path = places.cache() / "bundles" / f"{self.digest.replace(':', '-')}.bundle"
-            path.parent.mkdir(parents=True, exist_ok=True)
+            folder = places.cache() / "bundles" / (self.cache_folder or "")
+            folder.mkdir(parents=True, exist_ok=True)
+            path = folder / f"{self.digest.replace(':', '-')}.bundle"
+            if self.cache_folder:
+                _delete_old_bundles(folder)
+                if path.exists() and not check:
+                    os.utime(path)
+                    return path
         with places.writing(path, durably=True) as temporary:
-            with temporary.open("wb") as file:
-                file.writelines(oci.archive(self.digest, self.blobs))
+            oci.write(temporary, self.digest, self.blobs)
             if check:
                 check(temporary)
         return path
+
+
+def _delete_old_bundles(folder: Path) -> None:
+    """Keeps the newest few, and any that another command may be about to open."""
+    with suppress(FileNotFoundError):  # another build is doing the same
+        by_age = sorted((time.time() - it.stat().st_mtime, it) for it in folder.glob("*.bundle"))
+        for age, path in by_age[_KEPT_BUNDLES:]:
+            if age > _IN_USE_SECONDS:
+                path.unlink()
 
 
 def _listen(word: str) -> dict[str, object]:
@@ -226,7 +248,26 @@ def _assemble_program(chain: Chain) -> "Program":
     program = assembly.assemble(chain)
     for warning in program.warnings:
         click.echo(printable(warning), err=True)
+    _warn_of_generators()
     return program
+
+
+@functools.cache  # so that `run --watch` says it only once
+def _warn_of_generators() -> None:
+    click.echo(
+        "note: a random generator that the program seeds as it starts gives every instance the "
+        "same numbers. Seed it again on SIGCONT.",
+        err=True,
+    )
+
+
+def _check_options(chain: Chain, *, sanitize: bool, debug: bool) -> None:
+    """Refuses an option that would do nothing for a chain with a program."""
+    has_own_stage = any(stage.sources and not stage.declaration for stage in chain.stages)
+    if chain.program and not has_own_stage and (sanitize or debug):
+        cause = f"--{'sanitize' if sanitize else 'debug'} is for `source` stages, not for a program"
+        fix = "Run the program by itself under its language's own tools."
+        raise Mistake(cause, where=chain.program.where, fix=fix)
 
 
 def _add_program(layout: Layout, stage: Stage, program: "Program") -> dict[str, object]:
@@ -265,6 +306,7 @@ def seal(
     for target in targets:
         images.check(chain, target)
 
+    _check_options(chain, sanitize=sanitize, debug=debug)
     # Before any compiling, so that a missing file is reported at once.
     program = _assemble_program(chain) if chain.program else None
 
@@ -283,4 +325,5 @@ def seal(
         groups.append(_add_program(layout, chain.program, program))
     more = {"annotations": oci.SANITIZED} if sanitize else {}
     sealed = layout.close(_manifest(chain, groups, layout.format), **more)
-    return replace(sealed, line_tables=line_tables)
+    cache_folder = f"{chain.file.tenant}/{chain.file.name}" if program else None
+    return replace(sealed, line_tables=line_tables, cache_folder=cache_folder)

@@ -1,10 +1,12 @@
 """Packs and unpacks an OCI image layout in a tar file, which is the container of a bundle.
 
-Blobs are passed as a dict from digest to content. The agent's registry code uses this too.
+A blob may be larger than memory, so it is read a chunk at a time. The agent uses this too.
 """
 
 import hashlib
 import json
+import os
+import re
 import tarfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -15,6 +17,9 @@ MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 # The annotation of a bundle that was built with --sanitize. Hosts do not read it.
 SANITIZED = {"edgectl.sanitize": "undefined"}
 _LAYOUT = b'{"imageLayoutVersion":"1.0.0"}'
+_BLOB_NAME = re.compile(r"(?:\./)?blobs/sha256/([0-9a-f]{64})")
+_MAX_HEADERS = 1024  # over two for each file that the daemon allows
+_CHUNK = 1 << 20
 
 
 def encode(value: object) -> bytes:
@@ -23,7 +28,14 @@ def encode(value: object) -> bytes:
 
 
 def digest_of(content: bytes) -> str:
-    return f"sha256:{hashlib.sha256(content).hexdigest()}"
+    return digest_of_chunks([content])
+
+
+def digest_of_chunks(chunks: Iterable[bytes]) -> str:
+    hashed = hashlib.sha256()
+    for chunk in chunks:
+        hashed.update(chunk)
+    return f"sha256:{hashed.hexdigest()}"
 
 
 @dataclass(frozen=True)
@@ -37,6 +49,22 @@ class Blob:
     @classmethod
     def of(cls, content: bytes) -> Self:
         return cls(digest_of(content), len(content), lambda: [content])
+
+    @classmethod
+    def in_file(cls, digest: str, path: Path, start: int, size: int) -> Self:
+        def chunks() -> Iterator[bytes]:
+            with path.open("rb") as file:
+                file.seek(start)
+                for done in range(0, size, _CHUNK):
+                    yield file.read(min(_CHUNK, size - done))
+
+        return cls(digest, size, chunks)
+
+    def read(self) -> bytes:
+        return b"".join(self.chunks())
+
+    def is_intact(self) -> bool:
+        return digest_of_chunks(self.chunks()) == self.digest
 
 
 def blob_sizes(manifest: bytes) -> dict[str, int]:
@@ -71,12 +99,6 @@ def archive(manifest_digest: str, blobs: Mapping[str, Blob]) -> Iterator[bytes]:
     yield bytes(end_mark + -(length + end_mark) % tarfile.RECORDSIZE)
 
 
-def pack(manifest_digest: str, blobs: dict[str, bytes]) -> bytes:
-    """Returns the tar file. `blobs` must include the manifest."""
-    lazy = {digest: Blob.of(content) for digest, content in blobs.items()}
-    return b"".join(archive(manifest_digest, lazy))
-
-
 def was_packed_here(path: Path, size: int) -> bool:
     """Whether a file of this size starts as `archive` starts a bundle."""
     if not size or size % tarfile.RECORDSIZE:
@@ -86,13 +108,29 @@ def was_packed_here(path: Path, size: int) -> bool:
         return file.read(len(start)) == start
 
 
-def unpack(path: Path) -> dict[str, bytes]:
-    """Returns every file in the archive, by the digest of its content.
+def stored(path: Path) -> dict[str, Blob]:
+    """The blobs in a bundle's file, by the digests in their names, which this does not verify.
 
-    A compressed archive is refused and sparse files are skipped, so the result is never larger than
-    the archive.
+    Only the headers are read, and of a damaged or hostile file only so many. Raises OSError.
     """
-    with tarfile.open(path, "r:") as archive:
-        plain = (member for member in archive if member.isreg() and not member.issparse())
-        contents = [file.read() for member in plain if (file := archive.extractfile(member))]
-    return {digest_of(content): content for content in contents}
+    blobs = {}
+    with path.open("rb") as file:
+        file_size = os.fstat(file.fileno()).st_size
+        for _ in range(_MAX_HEADERS):
+            try:
+                member = tarfile.TarInfo.frombuf(file.read(tarfile.BLOCKSIZE), "utf-8", "replace")
+            except tarfile.HeaderError:  # as at the end
+                break
+            start = file.tell()
+            if not 0 <= member.size <= file_size - start:
+                break
+            if name := _BLOB_NAME.fullmatch(member.name):
+                digest = f"sha256:{name[1]}"
+                blobs[digest] = Blob.in_file(digest, path, start, member.size)
+            file.seek(start + member.size + -member.size % tarfile.BLOCKSIZE)
+    return blobs
+
+
+def write(path: Path, manifest_digest: str, blobs: Mapping[str, Blob]) -> None:
+    with path.open("wb") as file:
+        file.writelines(archive(manifest_digest, blobs))

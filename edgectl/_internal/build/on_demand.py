@@ -57,6 +57,7 @@ def bundle_for(
     for_deploy: bool = False,
     sanitize: bool = False,
     debug: bool = False,
+    secret_files: Collection[Path] = (),
 ) -> BundleFile:
     """Returns `path` if that is a bundle. Otherwise builds its chain into the cache."""
     inputs.note(path / "chain.yaml" if path.is_dir() else path)
@@ -69,6 +70,6 @@ def bundle_for(
         return BundleFile(path, {})
     from edgectl._internal.build import bundle, chain  # slow to import, and not needed for a bundle
 
-    loaded = chain.load(path, for_deploy=for_deploy)
+    loaded = chain.load(path, for_deploy=for_deploy, secret_files=secret_files)
     cached = bundle.seal(loaded, targets, sanitize=sanitize, debug=debug).write(None)
     return BundleFile(cached, files_of(loaded))

@@ -44,8 +44,10 @@ def command(
     if board is not None:
         boards.refuse("does not go with --board", {"arch": targets, "sanitize": sanitize})
         return boards.build(path, board, link, secret_files, output, as_json=as_json)
-    boards.refuse("needs --board", {"link": link, "secret": secret_files})
-    loaded = chain.load(not_a_bundle(path))
+    boards.refuse("needs --board", {"link": link})
+    loaded = chain.load(not_a_bundle(path), secret_files=hosting.paths_of_secrets(secret_files))
+    if not loaded.program:  # whose `files` would otherwise pack the secrets' files
+        boards.refuse("needs --board", {"secret": secret_files})
     sealed = bundle.seal(loaded, targets, sanitize=sanitize)
     report: dict[str, Any] = {}
 

@@ -33,6 +33,18 @@ def _check_tls(loaded: chain.Chain) -> dict[str, str]:
     return tls.certificates()
 
 
+def _check_program(loaded: chain.Chain) -> None:
+    """Checks the program's files and libraries, unless that would need the network."""
+    from edgectl._internal.build.programs import assembly  # slow to import
+
+    if assembly.needs_registry(loaded):
+        notes = ["note: the image and the files are not checked, since the image is in a registry"]
+    else:
+        notes = assembly.assemble(loaded).warnings
+    for note in notes:
+        click.echo(printable(note), err=True)
+
+
 def _print_header(loaded: chain.Chain, path: Path) -> None:
     from edgectl._internal.build.proto import c_code  # slow to import
 
@@ -57,6 +69,8 @@ def command(path: Path, header: bool, as_json: bool) -> None:
     if header:
         _print_header(loaded, path)
         return
+    if loaded.program:
+        _check_program(loaded)
     file = loaded.file
     groups = [[stage.name for stage in group] for group in loaded.groups]
     certificates = expiry.report(_check_tls(loaded))

@@ -23,6 +23,8 @@ def print_commands(paths: Sequence[Path], chains: Sequence[dict[str, Any]]) -> N
     """Prints a gdb and a perf command for each group. `paths` are the chains' files or folders."""
     for path, chain in zip(paths, chains, strict=True):
         for group in chain["groups"]:
+            if group.get("program"):
+                continue
             gdb = shlex.join(["gdb", *_gdb_options(path, group["name"])])
             executable = folder() / chain["tenant"] / chain["name"] / group["name"]
             pid = f"$(pidof {shlex.quote(str(executable))})"

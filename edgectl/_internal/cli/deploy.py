@@ -1,5 +1,6 @@
 """`edgectl deploy`: uploads a chain's bundle and secrets to a host, and follows the rollout."""
 
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from edgectl._internal.build.targets import Target
 from edgectl._internal.cli import rollout, target
 from edgectl._internal.cli.chain_names import full_name
 from edgectl._internal.cli.parameters import PATH, arch_option, pairs, parsed
-from edgectl._internal.client.api import Api, deploy_form
+from edgectl._internal.client import uploads
+from edgectl._internal.client.api import Api, Refused
 from edgectl._internal.config import units
 from edgectl._internal.credentials import secrets
 
@@ -36,6 +38,23 @@ def _warn_of_expiry(
     from edgectl._internal.credentials.tls_secrets import TlsSecrets
 
     expiry.warn(TlsSecrets.of(manifest, values, files).certificates())
+
+
+def _send(api: Api, route: str, request: dict[str, Any], bundle: Path, digest: str) -> rollout.Row:
+    """Uploads what the host lacks of the bundle, and returns the host's plan."""
+    if partial := uploads.partial(api, route, request, bundle, digest):
+        sent, total = map(units.show_size, (partial.sent, bundle.stat().st_size))
+        click.echo(f"sending {sent} of {total}; the host has the rest", err=True)
+        try:
+            return rollout.request_plan(api, "PUT", route, partial.body)
+        except Refused as refusal:
+            # A blob may have gone since the host listed it, or another host may have answered. A
+            # host of release 0.1.0 refuses the key `partial`.
+            is_old = refusal.message.startswith("error: partial: ")
+            if refusal.status != HTTPStatus.CONFLICT and not is_old:
+                raise
+        click.echo(f"sending all {total}, since the host lacks some after all", err=True)
+    return rollout.request_plan(api, "PUT", route, uploads.whole(request, bundle, digest))
 
 
 @click.command("deploy")
@@ -95,7 +114,7 @@ def command(
         raise click.UsageError("A host has one value for a label, so give each KEY once.")
     policy["labels"] = label_values if labels or any_host else None
     option_files = {name: Path(file) for name, file in pairs("--secret", "NAME=FILE", files)}
-    bundle = bundle_for(path, targets, for_deploy=True)
+    bundle = bundle_for(path, targets, for_deploy=True, secret_files=option_files.values())
     manifest = daemon.describe(bundle.path)
 
     # What the request leaves out of the policy stays as the last deploy set it.
@@ -111,6 +130,6 @@ def command(
     if manifest["secrets"]:
         _warn_of_expiry(manifest, request["secrets"] | request["file_secrets"], all_files)
     route = f"/v1/chains/{full_name(manifest)}"
-    body = deploy_form(request, bundle.path.read_bytes())
     with secrets.naming_files(all_files):
-        rollout.request_and_follow(api, "PUT", route, body, dry_run=dry_run, as_json=as_json)
+        plan = _send(api, route, request, bundle.path, manifest["digest"])
+        rollout.follow_plan(api, plan, dry_run=dry_run, as_json=as_json)

@@ -107,6 +107,11 @@ def place(
     }
 
 
+def paths_of_secrets(options: Sequence[str]) -> list[Path]:
+    """The files of --secret, which a program's `files` must leave out."""
+    return [Path(file) for _, file in pairs("--secret", "NAME=FILE", options)]
+
+
 def plugin_changes(
     file_or_name: str, maps: Sequence[str], chains: list[dict[str, Any]]
 ) -> list[dict[str, Any]]:
@@ -168,7 +173,11 @@ class Hosting:
         self, paths: Sequence[Path], *, sanitize: bool, debug: bool, bind: Any
     ) -> list[BuiltChain]:
         """Builds each chain if need be, and gathers its secrets. `bind` is an address or None."""
-        bundles = [bundle_for(path, sanitize=sanitize, debug=debug) for path in paths]
+        secret_files = paths_of_secrets(self.secret_files)
+        bundles = [
+            bundle_for(path, sanitize=sanitize, debug=debug, secret_files=secret_files)
+            for path in paths
+        ]
         chains = []
         needs = []
         for number, bundle in enumerate(bundles):

@@ -1,7 +1,7 @@
 """`edgectl inspect`: verifies a bundle, and prints its manifest."""
 
 import json
-import tarfile
+import shlex
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,14 @@ from edgectl._internal.build.on_demand import bundle_for
 from edgectl._internal.cli.output import print_groups, print_json, print_table
 from edgectl._internal.cli.parameters import PATH, json_option
 from edgectl._internal.config import units
+from edgectl._internal.errors import printable
 
 
 def describe(path: Path) -> dict[str, Any]:
     """What `daemon.describe` says of a bundle, and whether it was built with --sanitize."""
     manifest: dict[str, Any] = {**daemon.describe(path), "sanitize": False}
-    with suppress(tarfile.TarError, LookupError, ValueError, TypeError, AttributeError):
-        annotations = json.loads(oci.unpack(path)[manifest["digest"]])["annotations"]
+    with suppress(LookupError, ValueError, TypeError, AttributeError):
+        annotations = json.loads(oci.stored(path)[manifest["digest"]].read())["annotations"]
         manifest["sanitize"] = oci.SANITIZED.items() <= annotations.items()
     return manifest
 
@@ -73,6 +74,31 @@ def _summary(manifest: dict[str, Any]) -> list[list[object]]:
     ]
 
 
+def _program_summary(group: dict[str, Any], bundle: Path) -> list[list[object]]:
+    """The rows for a group that is a program. They have no variable's value."""
+    stage = group["stages"][0]
+    settings = sorted(stage["settings"].items())
+
+    def listed(prefix: str) -> list[str]:
+        return [value for name, value in settings if name.startswith(prefix)]
+
+    names = sorted([*stage["settings"], *stage["secrets"]])
+    variables = [name.removeprefix("env.") for name in names if name.startswith("env.")]
+    warm_up = [" x ".join(entry.split(" ", 1)) for entry in listed("warm_up.")]
+    blobs = oci.stored(bundle)
+    sizes = [blobs[digest].size for digest in group["program"]["layers"] if digest in blobs]
+    rows = [
+        ["program", shlex.join(listed("arg."))],
+        ["workdir", stage["settings"].get("cwd", "/")],
+        ["env", ", ".join(variables) or "none"],
+        ["port", stage["settings"].get("port", "the only one")],
+        ["warm_up", ", ".join(warm_up) or "none"],
+        ["start_timeout", units.show_duration(group["program"]["start_timeout_ns"])],
+        ["files", f"{units.show_size(sum(sizes))} in {len(sizes)} layers"],
+    ]
+    return [[name, printable(value).replace("\n", "\\n")] for name, value in rows]
+
+
 @click.command("inspect")
 @click.argument("path", metavar="BUNDLE|CHAIN", type=PATH)
 @json_option
@@ -92,6 +118,9 @@ def command(path: Path, as_json: bool) -> None:
             manifest["certificates"] = certificates
         print_json(manifest)
         return
-    print_table([*_summary(manifest), *(["certificate", expiry.show(row)] for row in certificates)])
+    rows = _summary(manifest)
+    if (last := manifest["groups"][-1]).get("program"):
+        rows += _program_summary(last, bundle.path)
+    print_table([*rows, *(["certificate", expiry.show(row)] for row in certificates)])
     click.echo()
     print_groups(manifest["groups"], "image_size", "memory")

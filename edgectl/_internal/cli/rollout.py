@@ -48,7 +48,7 @@ def print_hosts(chain: Row) -> None:
     print_table(rows)
 
 
-def _request(api: Api, method: str, route: str, body: object) -> Row:
+def request_plan(api: Api, method: str, route: str, body: object) -> Row:
     """Sends the request, and returns the host's plan. Retries while another rollout is running."""
     deadline = time.monotonic() + _MAX_BUSY_SECONDS
     has_told_user = False
@@ -122,11 +122,15 @@ def _problem(name: str, revision: int, chain: Row) -> str | None:
 def request_and_follow(
     api: Api, method: str, route: str, body: object, *, dry_run: bool, as_json: bool
 ) -> None:
-    """Sends a request that starts rollouts, prints its plan, and follows each chain's rollout.
+    """Sends a request that starts rollouts, and follows them."""
+    follow_plan(api, request_plan(api, method, route, body), dry_run=dry_run, as_json=as_json)
+
+
+def follow_plan(api: Api, plan: Row, *, dry_run: bool, as_json: bool) -> None:
+    """Prints a host's plan, and follows each chain's rollout.
 
     Raises a Mistake unless each of those chains ends up live on all of its hosts.
     """
-    plan = _request(api, method, route, body)
     problems = []
 
     def say(text: str) -> None:

@@ -1,12 +1,13 @@
 """A client of a host's HTTP API: on its private socket, or over TLS with a token."""
 
 import http.client
+import itertools
 import json
 import os
 import socket
 import ssl
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from http import HTTPStatus
@@ -17,6 +18,7 @@ from urllib.parse import urlencode
 from edgectl._internal.errors import Mistake
 
 DEFAULT_PORT = 7443
+BUNDLE_KIND = "application/x-tar"
 _CONNECT_SECONDS = 5
 _READ_SECONDS = 30  # to wait for the answer to a GET
 _CHANGE_SECONDS = 600  # to wait for the answer to any other method
@@ -35,19 +37,34 @@ class Refused(Mistake):
 class Upload:
     """A request's body, to be sent as it is."""
 
-    content: bytes
+    size: int
+    chunks: Callable[[], Iterable[bytes]]  # called again for each try
     kind: str  # its Content-Type
 
+    @classmethod
+    def of(cls, content: bytes, kind: str) -> Self:
+        return cls(len(content), lambda: [content], kind)
 
-def deploy_form(request: dict[str, Any], bundle: bytes) -> Upload:
+    @property
+    def content(self) -> bytes:
+        return b"".join(self.chunks())
+
+
+def deploy_form(request: dict[str, Any], bundle: bytes | Upload) -> Upload:
     """The multipart body of a deploy: its options as JSON, and then the bundle."""
+    part = bundle if isinstance(bundle, Upload) else Upload.of(bundle, BUNDLE_KIND)
     boundary = os.urandom(16).hex()
-    parts = [
-        f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"\r\n\r\n'.encode() + content
-        for name, content in (("request", json.dumps(request).encode()), ("bundle", bundle))
-    ]
-    content = b"\r\n".join([*parts, f"--{boundary}--\r\n".encode()])
-    return Upload(content, f"multipart/form-data; boundary={boundary}")
+
+    def heading(name: str) -> str:
+        return f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"\r\n\r\n'
+
+    before = f"{heading('request')}{json.dumps(request)}\r\n{heading('bundle')}".encode()
+    after = f"\r\n--{boundary}--\r\n".encode()
+    return Upload(
+        len(before) + part.size + len(after),
+        lambda: itertools.chain([before], part.chunks(), [after]),
+        f"multipart/form-data; boundary={boundary}",
+    )
 
 
 @dataclass(frozen=True)
@@ -126,19 +143,20 @@ class Api:
         parameters = {name: value for name, value in query.items() if value is not None}
         url = f"{route}?{urlencode(parameters)}" if parameters else route
         if body is not None and not isinstance(body, Upload):
-            body = Upload(json.dumps(body).encode(), "application/json")
+            body = Upload.of(json.dumps(body).encode(), "application/json")
         headers = {}
         if self.servers and self.token:
             headers["Authorization"] = f"Bearer {self.token}"
         if body:
             headers["Content-Type"] = body.kind
+            headers["Content-Length"] = str(body.size)
         with closing(http.client.HTTPConnection("localhost")) as connection:
             connection.sock = self._connect()
             connection.sock.settimeout(_READ_SECONDS if method == "GET" else _CHANGE_SECONDS)
             with _explaining_failures(method):
                 # The host may refuse before it has read the whole body. Its answer says why.
                 with suppress(ConnectionError, ssl.SSLEOFError):
-                    connection.request(method, url, body.content if body else None, headers)
+                    connection.request(method, url, body.chunks() if body else None, headers)
                 response = connection.getresponse()
                 if response.status != HTTPStatus.OK:
                     with response:

@@ -214,11 +214,14 @@ class Stage(Section):
     program: programs.Command | None = Field(
         None, description="An unmodified Linux program, and its arguments."
     )
-    image: Annotated[str | None, BeforeValidator(fields.text), AS_TEXT] = Field(
+    image: Annotated[str | None, BeforeValidator(programs.image), AS_TEXT] = Field(
         None, description="A registry's reference, an OCI layout or a `docker save` file."
     )
     files: programs.Files = Field(
         {}, description="By path inside: a file or a folder of the building machine."
+    )
+    exclude: programs.Patterns = Field(
+        [], description="Paths inside that the folders of `files` are packed without."
     )
     allow_private_keys: fields.Paths = Field(
         [], description="Files or folders that may be packed although they hold private keys."
@@ -252,7 +255,8 @@ class Stage(Section):
 
 # The keys that only a program has.
 PROGRAM_KEYS = frozenset(
-    ("files", "allow_private_keys", "env", "workdir", "user", "port", "warm_up", "start_timeout")
+    {"files", "exclude", "allow_private_keys", "env", "workdir", "user"}
+    | {"port", "warm_up", "start_timeout"}
 )
 
 

@@ -101,6 +101,12 @@ def request_target(value: object) -> str:
     return target
 
 
+def image(value: object) -> str:
+    if not (word := fields.text(value).strip()):
+        raise ValueError("it is empty\nWrite it like `python:3.12-slim` or `./app.tar`.")
+    return word
+
+
 def user(value: object) -> str:
     if not re.fullmatch(r"[\w.-]{1,64}(:[\w.-]{1,64})?", word := fields.text(value).strip()):
         raise ValueError(f"{shown(value)} cannot be read\nWrite `USER` or `USER:GROUP`.")
@@ -130,6 +136,11 @@ Files = Annotated[
             "additionalProperties": {"type": "string"},
         }
     ),
+]
+Patterns = Annotated[
+    list[Annotated[str, BeforeValidator(path_inside)]],
+    BeforeValidator(fields.one_or_more),
+    WithJsonSchema({"type": ["array", "string"], "items": {"type": "string"}}),
 ]
 Environment = Annotated[
     dict[str, str],

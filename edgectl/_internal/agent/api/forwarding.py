@@ -9,7 +9,7 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from edgectl._internal.agent import http_client
+from edgectl._internal import http_failures
 from edgectl._internal.agent.api import tokens
 from edgectl._internal.agent.api.call import Call
 from edgectl._internal.agent.problems import NotFound, Unavailable
@@ -67,5 +67,5 @@ async def forward(call: Call, to: str) -> web.StreamResponse:
             request.method, url, data=body, headers=headers, allow_redirects=False
         ) as source:
             return await relay(call, source)
-    except http_client.FAILURES as error:
-        raise Unavailable(f"{host.name} cannot reach it: {http_client.cause(error)}") from None
+    except http_failures.FAILURES as error:
+        raise Unavailable(f"{host.name} cannot reach it: {http_failures.cause(error)}") from None

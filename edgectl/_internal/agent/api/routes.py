@@ -47,6 +47,7 @@ ROUTES = [
     ),
     Route("PUT", _CHAIN, "tenant", chains.deploy, chains.Deploy),
     Route("DELETE", _CHAIN, "tenant", chains.remove),
+    Route("GET", f"{_CHAIN}/blobs", "tenant", chains.list_blobs),
     Route("POST", f"{_CHAIN}/rollback", "tenant", chains.roll_back, chains.Rollback),
     Route(
         "GET",

@@ -3,15 +3,17 @@
 import asyncio
 import os
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from edgectl._internal import daemon, places
-from edgectl._internal.agent.problems import DiskError, Problem, Unavailable
+from edgectl._internal.agent.problems import Incomplete, Problem, TooLarge, Unavailable, storing
 from edgectl._internal.agent.rollout.registry import Registry
 from edgectl._internal.agent.store.records import Needs
+from edgectl._internal.build import oci
+from edgectl._internal.config import units
 from edgectl._internal.errors import Mistake
 
 
@@ -45,17 +47,6 @@ def needs_of(bundle: dict[str, Any]) -> Needs:
     }
 
 
-@contextmanager
-def storing() -> Iterator[None]:
-    """Turns the block's failure to write a bundle into a DiskError."""
-    try:
-        yield
-    except OSError as error:
-        raise DiskError(
-            f"cannot store the bundle: {error.strerror}\nNothing was changed."
-        ) from None
-
-
 async def describe(path: Path) -> dict[str, Any]:
     """Has `edged` verify and describe a bundle. Raises Problem if the bundle is invalid."""
     try:
@@ -64,6 +55,27 @@ async def describe(path: Path) -> dict[str, Any]:
         raise Problem(error.message.removeprefix("error: ").replace(f"{path}: ", "")) from None
     except OSError as error:
         raise Unavailable(f"cannot check the bundle: {error.strerror}") from None
+
+
+def _blobs(paths: Iterable[Path]) -> Iterator[oci.Blob]:
+    """The blobs in those of these files that can be read."""
+    for path in paths:
+        with suppress(OSError):
+            yield from oci.stored(path).values()
+
+
+def _intact_blobs(paths: Iterable[Path], sizes: Mapping[str, int]) -> dict[str, oci.Blob]:
+    """Finds in these files an undamaged copy of each blob that `sizes` names, if there is one."""
+    found: dict[str, oci.Blob] = {}
+    for blob in _blobs(paths):
+        with suppress(OSError):
+            if (
+                blob.digest not in found
+                and sizes.get(blob.digest) == blob.size
+                and blob.is_intact()
+            ):
+                found[blob.digest] = blob
+    return found
 
 
 class BundleFiles:
@@ -83,7 +95,16 @@ class BundleFiles:
         try:
             yield
         finally:
-            self._held -= Counter([path])
+            self._held[path] -= 1
+            if not self._held[path]:
+                del self._held[path]
+
+    @contextmanager
+    def _holding_all(self, paths: Iterable[Path]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for path in paths:
+                stack.enter_context(self.holding(path))
+            yield
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -118,12 +139,49 @@ class BundleFiles:
         if self.registry is None:
             problem = "is damaged" if self.path(digest).exists() else "is missing"
             raise Problem(f"this host's copy of bundle {digest} {problem}\nDeploy it again.")
-        content = await self.registry.pull(digest)
-        with self.scratch() as scratch:
-            with storing():
-                await asyncio.to_thread(scratch.write_bytes, content)
-            await self.install(digest, scratch)
+        await self._pull(self.registry, digest)
         return True
+
+    async def _pull(self, registry: Registry, digest: str) -> None:
+        """Fetches only the blobs that no bundle on this host has."""
+        manifest = await registry.pull_manifest(digest)
+        sizes = oci.blob_sizes(manifest)
+        paths = list(self._folder.glob("*.bundle"))
+        with self._holding_all(paths), self.scratch() as downloads, self.scratch() as scratch:
+            blobs = await asyncio.to_thread(_intact_blobs, paths, sizes)
+            lacking = {name: size for name, size in sizes.items() if name not in blobs}
+            blobs |= await registry.pull_blobs(lacking, downloads)
+            blobs[digest] = oci.Blob.of(manifest)
+            with storing():
+                await asyncio.to_thread(oci.write, scratch, digest, blobs)
+            await self.install(digest, scratch)
+
+    async def blobs_in(self, digests: Iterable[str]) -> list[str]:
+        """The digests of the blobs in those of these bundles that this host has."""
+        blobs = await asyncio.to_thread(list, _blobs(list(map(self.path, digests))))
+        return sorted({blob.digest for blob in blobs})
+
+    async def complete(
+        self, upload: Path, digest: str, left_out: list[str], sources: Iterable[str], max_size: int
+    ) -> None:
+        """Adds the blobs that an upload leaves out, from the bundles whose digests are `sources`.
+
+        `digest` is that of the upload's manifest. The result has yet to be verified.
+        """
+        paths = list(map(self.path, sources))
+        with self._holding_all(paths), self.scratch() as scratch, storing():
+            blobs = await asyncio.to_thread(oci.stored, upload)
+            if digest not in blobs:
+                raise Problem("the part `bundle` lacks the manifest that `partial` names")
+            known = await asyncio.to_thread(list, _blobs(paths))
+            sizes = {blob.digest: blob.size for blob in known if blob.digest in left_out}
+            if upload.stat().st_size + sum(sizes.values()) > max_size:
+                raise TooLarge(f"the bundle is larger than {units.show_size(max_size)}")
+            blobs |= await asyncio.to_thread(_intact_blobs, paths, sizes)
+            if lacking := set(left_out) - blobs.keys():
+                raise Incomplete(f"this host lacks the blob {min(lacking)}\nSend the whole bundle.")
+            await asyncio.to_thread(oci.write, scratch, digest, blobs)
+            scratch.replace(upload)
 
     def delete_all_but(self, digests: set[str]) -> None:
         """Deletes every file but those of these digests, and those that are held."""

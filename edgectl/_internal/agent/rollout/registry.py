@@ -4,36 +4,25 @@ registry_client.py handles the HTTP beneath: logins, redirects and rate limits.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+import hashlib
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
-import aiohttp
 from yarl import URL
 
+from edgectl._internal import http_failures, registry_client
 from edgectl._internal.agent import http_client, settings
-from edgectl._internal.agent.problems import Unavailable
-from edgectl._internal.agent.rollout.registry_client import (
-    RegistryClient,
-    Request,
-    Sessions,
-    TransientError,
-)
+from edgectl._internal.agent.logs import log_sparingly
+from edgectl._internal.agent.problems import Problem, Unavailable, storing
 from edgectl._internal.build import oci
+from edgectl._internal.registry_client import Content, Login, RegistryClient, Request, Sessions
 
 Result = TypeVar("Result")
 
 _MAX_MANIFEST = 4 << 20
 _ACCEPT = {"Accept": oci.MANIFEST}
-_RETRY_PAUSES = (0.25, 1)  # seconds before each retry of a step
-_RETRIABLE = (
-    TransientError,
-    aiohttp.ServerDisconnectedError,
-    aiohttp.ClientPayloadError,
-    aiohttp.ClientOSError,
-)
 
 
 def tag_of(digest: str) -> str:
@@ -43,6 +32,16 @@ def tag_of(digest: str) -> str:
     attach something to the bundle.
     """
     return f"bundle-{digest.partition(':')[2]}"
+
+
+def _parts(digest: str, bundle: Path) -> tuple[bytes, list[oci.Blob]]:
+    """A verified bundle's OCI manifest, and the blobs that it names."""
+    blobs = oci.stored(bundle)
+    if digest in blobs and blobs[digest].size <= _MAX_MANIFEST and blobs[digest].is_intact():
+        manifest = blobs[digest].read()
+        if blobs.keys() >= (names := oci.blob_sizes(manifest)).keys():
+            return manifest, [blobs[name] for name in names]
+    raise Problem("the bundle's tar file has unusual headers\nMake it again with `edgectl build`.")
 
 
 class Registry:
@@ -64,30 +63,45 @@ class Registry:
         await self._sessions.identified.close()
         await self._sessions.anonymous.close()
 
+    def _client(self) -> RegistryClient:
+        def login() -> Login | None:
+            user = self._settings.user
+            return Login(user, http_client.password(self._settings)) if user else None
+
+        def warn(warning: str) -> None:
+            log_sparingly("warning", "the registry warns", warning=warning)
+
+        return RegistryClient(URL(self._settings.url), self._sessions, login, warn)
+
     async def push(self, digest: str, bundle: Path) -> None:
-        client = RegistryClient(self._settings, self._sessions)
-        blobs = await self._with_retries(partial(asyncio.to_thread, oci.unpack, bundle))
-        for name in oci.blob_sizes(blobs[digest]):
-            await self._with_retries(partial(self._push_blob, client, name, blobs[name]))
-        await self._with_retries(partial(self._push_manifest, client, digest, blobs[digest]))
-
-    async def pull(self, digest: str) -> bytes:
-        """Returns the content of the bundle's file.
-
-        The manifest can be trusted: it has the digest of one that a host verified at its deploy.
-        """
-        client = RegistryClient(self._settings, self._sessions)
-        manifest = await self._with_retries(
-            partial(self._get, client, "manifests", digest, _MAX_MANIFEST)
+        """Sends those of a verified bundle's blobs that the registry lacks."""
+        client = self._client()
+        manifest, blobs = await self._with_retries(
+            partial(asyncio.to_thread, _parts, digest, bundle)
         )
-        blobs = {digest: manifest}
-        for name, size in oci.blob_sizes(manifest).items():
-            blobs[name] = await self._with_retries(partial(self._get, client, "blobs", name, size))
-        return await asyncio.to_thread(oci.pack, digest, blobs)
+        for blob in blobs:
+            await self._with_retries(partial(self._push_blob, client, blob))
+        await self._with_retries(partial(self._push_manifest, client, digest, manifest))
+
+    async def pull_manifest(self, digest: str) -> bytes:
+        """The manifest can be trusted: a host verified one with its digest, at the deploy."""
+        return await self._with_retries(partial(self._get_manifest, self._client(), digest))
+
+    async def pull_blobs(self, sizes: Mapping[str, int], to: Path) -> dict[str, oci.Blob]:
+        """Writes the blobs with these digests and sizes to one file, and returns them."""
+        client = self._client()
+        blobs = {}
+        start = 0
+        with storing(), to.open("wb") as file:
+            for digest, size in sizes.items():
+                await self._with_retries(partial(self._get_blob, client, digest, size, file, start))
+                blobs[digest] = oci.Blob.in_file(digest, to, start, size)
+                start += size
+        return blobs
 
     async def tag(self, digest: str) -> bool:
         """Tags a bundle that was pushed without its tag. False if the registry lacks the bundle."""
-        client = RegistryClient(self._settings, self._sessions)
+        client = self._client()
 
         async def status_of(reference: str) -> int:
             request = Request("HEAD", self._base / "manifests" / reference, _ACCEPT)
@@ -98,26 +112,22 @@ class Registry:
                 return True
             if await status_of(digest) == 404:
                 return False
-            manifest = await self._get(client, "manifests", digest, _MAX_MANIFEST)
+            manifest = await self._get_manifest(client, digest)
             await self._push_manifest(client, digest, manifest)
             return True
 
         return await self._with_retries(step)
 
     async def _with_retries(self, step: Callable[[], Awaitable[Result]]) -> Result:
-        """Runs a step, and retries all of it if it breaks off: an upload cannot be resumed."""
         try:
-            for pause in _RETRY_PAUSES:
-                with suppress(*_RETRIABLE):
-                    return await step()
-                await asyncio.sleep(pause)
-            return await step()
-        except http_client.FAILURES as error:
+            return await registry_client.with_retries(step)
+        except http_failures.FAILURES as error:
             raise Unavailable(
-                f"the registry at {self._base.origin()}: {http_client.cause(error)}"
+                f"the registry at {self._base.origin()}: {http_failures.cause(error)}"
             ) from None
 
-    async def _push_blob(self, client: RegistryClient, digest: str, content: bytes) -> None:
+    async def _push_blob(self, client: RegistryClient, blob: oci.Blob) -> None:
+        digest = blob.digest
         # Any refusal of the HEAD counts as "absent". It has no body, so the POST's explains more.
         if (await client.send(Request("HEAD", self._base / "blobs" / digest, {}))).is_ok:
             return
@@ -126,16 +136,33 @@ class Registry:
         separator = "&" if location.raw_query_string else "?"
         url = URL(f"{location}{separator}digest={digest}", encoded=True)
         headers = {"Content-Type": "application/octet-stream"}
-        (await client.send(Request("PUT", url, headers, content))).checked()
+        (await client.send(Request("PUT", url, headers, Content(blob.size, blob.chunks)))).checked()
 
     async def _push_manifest(self, client: RegistryClient, digest: str, content: bytes) -> None:
         url = self._base / "manifests" / tag_of(digest)
-        (await client.send(Request("PUT", url, {"Content-Type": oci.MANIFEST}, content))).checked()
+        body = Content(len(content), lambda: [content])
+        (await client.send(Request("PUT", url, {"Content-Type": oci.MANIFEST}, body))).checked()
 
-    async def _get(self, client: RegistryClient, kind: str, digest: str, max_size: int) -> bytes:
-        """Fetches from "manifests" or "blobs", and checks the content against its digest."""
-        request = Request("GET", self._base / kind / digest, _ACCEPT, max_size=max_size)
-        content = (await client.send(request)).checked().body
-        if await asyncio.to_thread(oci.digest_of, content) != digest:
+    async def _get_manifest(self, client: RegistryClient, digest: str) -> bytes:
+        url = self._base / "manifests" / digest
+        answer = await client.send(Request("GET", url, _ACCEPT, max_size=_MAX_MANIFEST))
+        if oci.digest_of(answer.checked().body) != digest:
             raise ValueError(f"its copy of {digest} is corrupt")
-        return content
+        return answer.body
+
+    async def _get_blob(
+        self, client: RegistryClient, digest: str, size: int, file: BinaryIO, start: int
+    ) -> None:
+        """Writes a blob at `start` in the file."""
+        hashed = hashlib.sha256()
+
+        def keep(chunk: bytes) -> None:
+            hashed.update(chunk)
+            with storing():
+                file.write(chunk)
+
+        file.seek(start)
+        url = self._base / "blobs" / digest
+        (await client.send(Request("GET", url, _ACCEPT, max_size=size, sink=keep))).checked()
+        if f"sha256:{hashed.hexdigest()}" != digest:
+            raise ValueError(f"its copy of {digest} is corrupt")

@@ -10,6 +10,7 @@ from typing import Any
 
 import aiohttp
 
+from edgectl._internal import http_failures
 from edgectl._internal.agent import http_client, settings
 from edgectl._internal.agent.problems import Problem, Unavailable
 from edgectl._internal.agent.tasks import cancel_all, first_of
@@ -102,7 +103,7 @@ class EtcdClient:
         )
 
     async def _exchange(self, member: str, route: str, body: object, seconds: float) -> Any:
-        """Sends a request, logging in if etcd asks. Raises one of `http_client.FAILURES`."""
+        """Sends a request, logging in if etcd asks. Raises one of `http_failures.FAILURES`."""
 
         async def send(route: str, body: object, token: str) -> Any:
             timeout = aiohttp.ClientTimeout(seconds)
@@ -123,8 +124,8 @@ class EtcdClient:
         member = self.member
         try:
             answer = await self._exchange(member, route, body, seconds)
-        except http_client.FAILURES as error:
-            raise _unavailable({member: http_client.cause(error)}) from None
+        except http_failures.FAILURES as error:
+            raise _unavailable({member: http_failures.cause(error)}) from None
         self._last_answer = time.monotonic()
         return answer
 
@@ -164,8 +165,8 @@ class EtcdClient:
                         member = attempts.pop(task)
                         try:
                             answer = task.result()
-                        except (Problem, *http_client.FAILURES) as error:
-                            causes[member] = http_client.cause(error)
+                        except (Problem, *http_failures.FAILURES) as error:
+                            causes[member] = http_failures.cause(error)
                         else:
                             self._move_to(member)
                             return answer
@@ -173,7 +174,7 @@ class EtcdClient:
                 interval *= 2
         finally:
             await cancel_all(attempts)
-        timed_out = dict.fromkeys(attempts.values(), http_client.cause(TimeoutError()))
+        timed_out = dict.fromkeys(attempts.values(), http_failures.cause(TimeoutError()))
         raise _unavailable(timed_out | causes)
 
     def _move_to(self, member: str) -> None:
@@ -218,6 +219,6 @@ class EtcdClient:
                             raise ValueError(message.get("cancel_reason") or "it was compacted")
                         yield message
             cause = "its watch has ended"
-        except http_client.FAILURES as error:
-            cause = f"its watch has ended: {http_client.cause(error)}"
+        except http_failures.FAILURES as error:
+            cause = f"its watch has ended: {http_failures.cause(error)}"
         raise _unavailable({member: cause})

@@ -14,7 +14,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from typing import Any, NamedTuple
 
-from edgectl._internal.agent import http_client, settings
+from edgectl._internal import http_failures
+from edgectl._internal.agent import settings
 from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem, TooLarge, Unavailable
 from edgectl._internal.agent.store.compaction import Compactor
@@ -246,9 +247,9 @@ class EtcdStore(Store):
             previous = self.problem
             try:
                 await self._follow()
-            except (Problem, MemoryError, *http_client.FAILURES) as error:
+            except (Problem, MemoryError, *http_failures.FAILURES) as error:
                 previous = self.problem
-                self.problem = http_client.cause(error)
+                self.problem = http_failures.cause(error)
                 self.notify("pool", "pool")
                 if previous != self.problem:
                     log("error", "out of touch with the pool", error=self.problem)

@@ -1,11 +1,12 @@
 """Makes the root file system and the settings of a stage that is an unmodified Linux program.
 
 assembly.py is the entry point, and calls the rest in this order:
-    images/         reads `image` into a root file system, whose model is root.py and contents.py
-    files.py        adds `files`, with scanning.py and bytecode.py
-    executables.py  adds the program and its interpreter from this machine, with mirroring.py
-    libraries.py    adds the shared libraries, with elf_files.py and loader_cache.py
-    accounts.py     finds the user, and hosts.py gives the backends their addresses
+    container_images/  reads `image` into a root file system: root.py and contents.py
+    files.py           adds `files`, with scanning.py and bytecode.py
+    executables.py     adds the program and its interpreter from this machine, with mirroring.py
+    libraries.py       adds libraries, with elf_files.py, search_paths.py and loader_cache.py
+    runtimes.py        does what only Python or Node needs
+    accounts.py        finds the user, and hosts.py gives the backends their addresses
 
 packing.py then turns the root file system into a bundle's tree and layers. Nothing here runs a
 tenant's code, or writes a tenant's file under a name of the tenant's choosing.

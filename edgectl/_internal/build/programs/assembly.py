@@ -9,7 +9,17 @@ from pathlib import Path
 
 from edgectl._internal import inputs, places
 from edgectl._internal.build.chain import Chain, check_size_of_settings
-from edgectl._internal.build.programs import accounts, elf_files, files, hosts, libraries, root
+from edgectl._internal.build.programs import (
+    accounts,
+    elf_files,
+    files,
+    hosts,
+    libraries,
+    root,
+    runtimes,
+)
+from edgectl._internal.build.programs.container_images import reading
+from edgectl._internal.build.programs.container_images.documents import Defaults
 from edgectl._internal.build.programs.contents import Content
 from edgectl._internal.build.programs.errors import ProgramError, quoted
 from edgectl._internal.build.programs.executables import Executable, Finder
@@ -39,6 +49,15 @@ def assemble(chain: Chain) -> Program:
     return _Assembler(chain, chain.stages[-1]).program()
 
 
+def needs_registry(chain: Chain) -> bool:
+    """Whether `assemble` may have to fetch the chain's image."""
+    stage = chain.stages[-1]
+    if not stage.program or stage.program.image is None:
+        return False
+    with blaming(stage, "image"):
+        return not isinstance(reading.locate(stage.program.image, chain.folder), reading.LocalImage)
+
+
 @contextmanager
 def blaming(stage: Stage, *key: str | int) -> Iterator[None]:
     """Reports the block's ProgramError at the line of one of the stage's keys."""
@@ -62,33 +81,38 @@ class _Assembler:
         self.folder = chain.folder.resolve()
         self.root = Root()
         self.warnings: list[str] = []
+        self.image_files: list[Path] = []  # which `files` leaves out
 
     def program(self) -> Program:
         entry = self.entry
-        scanner = Scanner(f"what {self.folder} needs")
+        defaults = self.add_image()
+        scanner = None if entry.image else Scanner(f"what {self.folder} needs")
         mirror = Mirror(self.root, scanner)
         self.add_files(mirror)
 
-        command = entry.program or []
-        cwd = entry.workdir or self.place_of_chain_folder() or "/"
+        command = entry.program or [*defaults.entrypoint, *defaults.arguments]
+        cwd = entry.workdir or posixpath.join("/", defaults.workdir)
         with blaming(self.stage, "user"):
-            account = accounts.find(self.root, entry.user or accounts.DEFAULT_USER)
-        environment = {"PATH": DEFAULT_PATH, "HOME": account.home} | entry.env
-        environment = {
-            name: value
-            for name, value in environment.items()
-            if not value.startswith(fields.SECRET)
-        }
+            account = accounts.find(self.root, entry.user or defaults.user)
+        environment = self.environment(defaults, account)
         with blaming(self.stage, "program"):
+            if not command or not command[0]:
+                fix = "Add one, like `program: [python3, app.py]`."
+                raise ProgramError("the image has no command", fix)
             executables = Finder(mirror, environment, cwd).executables(command)
+            if mirror.uses_this_machine:
+                runtimes.check_python(self.root, executables[-1], environment)
             self.add_libraries(libraries.Resolver(mirror, environment, cwd), executables)
+            prefixes = self.add_node_option(environment) if runtimes.prepare_node(mirror) else {}
             routes = self.add_system_files(account)
-        scanner.save()
+        if scanner:
+            scanner.save()
 
         protocols = [name for name in ("tcp", "udp") if self.chain.file.listens_for(name)]
         settings = {
             **_numbered("arg", command),
             **{f"env.{name}": value for name, value in environment.items()},
+            **{f"prefix.{name}": value for name, value in prefixes.items()},
             "cwd": cwd,
             "uid": str(account.uid),
             "gid": str(account.gid),
@@ -99,6 +123,36 @@ class _Assembler:
         }
         check_size_of_settings([settings], self.stage)
         return Program(self.root, command, executables, settings, self.warnings)
+
+    def add_image(self) -> Defaults:
+        """Returns the image's defaults, or those for a program that has no image."""
+        if self.entry.image is None:
+            workdir = self.place_of_chain_folder() or "/"
+            return Defaults.model_construct(workdir=workdir, user=accounts.DEFAULT_USER)
+        with blaming(self.stage, "image"):
+            image = reading.locate(self.entry.image, self.folder)
+            if isinstance(image, reading.LocalImage):
+                self.image_files.append(image.path)
+            return reading.read(image, self.root)
+
+    def environment(self, defaults: Defaults, account: accounts.Account) -> dict[str, str]:
+        """The variables that are not secret."""
+        variables = {"PATH": DEFAULT_PATH, "HOME": account.home}
+        for assignment in defaults.environment:
+            name, equals_sign, value = assignment.partition("=")
+            if name and equals_sign:
+                variables[name] = value
+        variables |= self.entry.env
+        return {name: it for name, it in variables.items() if not it.startswith(fields.SECRET)}
+
+    def add_node_option(self, environment: dict[str, str]) -> dict[str, str]:
+        """Returns the text that a variable must still have after an entrypoint script sets it."""
+        name, option = runtimes.NODE_VARIABLE, runtimes.NODE_OPTION
+        if f"env.{name}" in self.stage.secrets:
+            cause = f"{name} cannot be a secret, since the build has to add to it"
+            raise ProgramError(cause, "Give its value in `env`.")
+        environment[name] = f"{option} {environment.get(name, '')}".strip()
+        return {name: option}
 
     def source_of(self, typed: str) -> Path:
         """The path on this machine that the user typed, with the links in it."""
@@ -113,8 +167,9 @@ class _Assembler:
     def add_files(self, mirror: Mirror) -> None:
         secret_files = [path for it in self.chain.stages for path in it.secret_files.values()]
         secrets = files.identities([*secret_files, *self.chain.secret_files])
-        own_folders = files.identities([places.cache(), places.state(), places.runtime()])
-        packer = files.Packer(self.root, self.folder, secrets | own_folders)
+        others = [places.cache(), places.state(), places.runtime(), *self.image_files]
+        left_out = secrets | files.identities(others)
+        packer = files.Packer(self.root, self.folder, left_out, self.entry.exclude)
         # Sorted, so that an entry within another's folder goes on top of it.
         for number, (inside, typed) in enumerate(sorted(self.entry.files.items())):
             source = self.source_of(typed)
@@ -135,7 +190,10 @@ class _Assembler:
                 real_source = source.resolve()
                 if posixpath.normpath(typed) == inside and mirror.uses_this_machine:
                     mirror.add_folders_and_links(inside)
-                    if self.root.find(inside) is None and self.root.find(inside, follow=False):
+                    is_dangling = not self.root.find(inside) and self.root.find(
+                        inside, follow=False
+                    )
+                    if is_dangling and real_source.is_file():
                         inside = str(real_source)  # where the link that was just added leads
                 packer.add(inside, real_source, number)
         self.refuse_private_keys(packer.private_keys)

@@ -8,6 +8,7 @@ import os
 import stat
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from edgectl._internal import inputs
@@ -40,6 +41,7 @@ class Packer:
     root: Root
     chain_folder: Path  # with no link in it
     left_out: Collection[tuple[int, int]]  # the `identities` of secret files and the like
+    excluded: list[str]  # patterns for paths inside
     private_keys: list[Path] = field(default_factory=list)  # those found among the chain's own
     size: int = 0  # of the files so far
 
@@ -53,7 +55,9 @@ class Packer:
         try:
             status = source.stat()
             if stat.S_ISDIR(status.st_mode):
-                entry.add_folder(*self.root.make_folder(inside), str(source), layer)
+                entry.typed_place = inside.rstrip("/")
+                entry.real_place, folder = self.root.make_folder(inside)
+                entry.add_folder(entry.real_place, folder, str(source), layer)
             elif stat.S_ISREG(status.st_mode):
                 self._check_place_of_file(inside, source)
                 content, _ = entry.read(str(source), status)
@@ -76,6 +80,9 @@ class _Entry:
     packer: Packer
     scanner: Scanner
     is_own: bool  # whether it is under the chain's folder, or around it
+    # Its folder inside as the user typed it, and with the links in that resolved.
+    typed_place: str = ""
+    real_place: str = ""
 
     def read(self, source: str, status: os.stat_result) -> tuple[Content, bool]:
         """Returns a file's content, and whether that has a private key."""
@@ -95,10 +102,10 @@ class _Entry:
             # Folders come last, since bytecode needs its sources.
             items = sorted(listing, key=lambda it: (it.is_dir(follow_symlinks=False), it.name))
         for item in items:
-            status = item.stat(follow_symlinks=False)
-            if self._is_left_out(item, status):
-                continue
             item_path = f"{path}/{item.name}"
+            status = item.stat(follow_symlinks=False)
+            if self._is_left_out(item, status) or self._is_excluded(item_path):
+                continue
             if item.is_symlink():
                 self.packer.root.attach(folder, item_path, Link(os.readlink(item)))  # noqa: PTH115
             elif item.is_dir():
@@ -119,6 +126,10 @@ class _Entry:
         if self.is_own and item.name in _DEPENDENCY_FOLDERS:
             layer = Layer(root.DEPENDENCIES, layer.number)
         self.add_folder(path, folder, item.path, layer, parent)
+
+    def _is_excluded(self, real_path: str) -> bool:
+        typed_path = self.typed_place + real_path.removeprefix(self.real_place)
+        return any(fnmatchcase(typed_path, pattern) for pattern in self.packer.excluded)
 
     def _is_left_out(self, item: os.DirEntry[str], status: os.stat_result) -> bool:
         if (status.st_dev, status.st_ino) in self.packer.left_out:

@@ -1,6 +1,5 @@
 """Turns a root file system into a bundle's tree and layers. docs/bundles.md has their formats."""
 
-import hashlib
 import stat
 import struct
 from collections.abc import Iterator
@@ -52,14 +51,8 @@ class _Layer:
             end = offset + content.size
 
     def blob(self) -> oci.Blob:
-        def digest() -> str:
-            hashed = hashlib.sha256()
-            for chunk in self.chunks():
-                hashed.update(chunk)
-            return f"sha256:{hashed.hexdigest()}"
-
         entry = cache.entry("layer", [content.digest for content in self.contents.values()])
-        path = cache.cached(entry, lambda to: to.write_text(digest()))
+        path = cache.cached(entry, lambda to: to.write_text(oci.digest_of_chunks(self.chunks())))
         return oci.Blob(path.read_text(), self.size, self.chunks)
 
 

@@ -21,7 +21,7 @@ from edgectl._internal.agent.api.call import (
     parse,
 )
 from edgectl._internal.agent.api.changes import Change, Plan, Upload, chains_by_secret
-from edgectl._internal.agent.problems import Busy, Problem, TooLarge
+from edgectl._internal.agent.problems import Busy, Problem, TooLarge, storing
 from edgectl._internal.agent.rollout import bundles
 from edgectl._internal.agent.store import subscriber_writes
 from edgectl._internal.agent.store.desired_state import Transaction
@@ -39,6 +39,16 @@ Secrets = dict[
 ]
 
 
+Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
+
+
+class Partial(Body):
+    """Says that the part `bundle` leaves out blobs that the host has."""
+
+    digest: Digest = Field(description="The bundle's.")
+    left_out: list[Digest] = Field(max_length=256)
+
+
 class Deploy(Body):
     """What is left out stays as the last deploy set it."""
 
@@ -51,6 +61,7 @@ class Deploy(Body):
     file_secrets: Secrets = Field(
         {}, description="Secrets that are set only if they differ from the last deploy's."
     )
+    partial: Partial | None = None
     dry_run: bool = False
 
 
@@ -98,15 +109,37 @@ async def _apply(
     raise Busy("others keep changing the same chain")
 
 
+def _max_upload(call: Call) -> int:
+    api = call.host.settings.api
+    return api.max_upload if api else settings.MAX_UPLOAD
+
+
+def _reusable_bundles(call: Call) -> list[str]:
+    """The bundles from which a deploy may take blobs.
+
+    Only the tenant's own count, or a digest would be enough to get another tenant's files.
+    """
+    releases: list[Any] = []
+    for name, chain in views.of_tenant(call.pool(), call.name("tenant")).items():
+        releases += [chain["current"], chain["target"]]
+        if name == call.chain:
+            releases += chain["history"]
+    return list(dict.fromkeys(release["digest"] for release in releases if release))
+
+
+async def list_blobs(call: Call) -> Any:
+    """List the digests of the blobs that a deploy of this chain to this host may leave out."""
+    return await call.host.bundles.blobs_in(_reusable_bundles(call))
+
+
 async def _receive(call: Call, path: Path) -> Deploy:
     """Reads a deploy's multipart body: writes the part `bundle` to `path`, and parses `request`."""
     wrong_shape = "the request must be multipart/form-data, with the parts `request` and `bundle`"
     if call.request.content_type != "multipart/form-data":
         raise Problem(wrong_shape)
-    api = call.host.settings.api
     request = bytearray()
     has_bundle = False
-    async with call.receiving(api.max_upload if api else settings.MAX_UPLOAD):
+    async with call.receiving(_max_upload(call)):
         try:
             async for part in await call.request.multipart():
                 if not isinstance(part, BodyPartReader):
@@ -114,7 +147,7 @@ async def _receive(call: Call, path: Path) -> Deploy:
                 if part.name == "bundle" and not has_bundle:
                     has_bundle = True
                     while chunk := await part.read_chunk(_CHUNK):
-                        with bundles.storing(), path.open("ab") as file:
+                        with storing(), path.open("ab") as file:
                             file.write(chunk)
                 elif part.name == "request":
                     while chunk := await part.read_chunk(_CHUNK):
@@ -138,6 +171,9 @@ async def deploy(call: Call) -> Any:
     call.host.store.check_fresh()
     with files.scratch() as path:
         request = await _receive(call, path)
+        if partial := request.partial:
+            sources = _reusable_bundles(call)
+            await files.complete(path, partial.digest, partial.left_out, sources, _max_upload(call))
         bundle = await bundles.describe(path)
         bundle_name = f"{bundle['tenant']}/{bundle['name']}"
         if bundle_name != name:
@@ -148,7 +184,7 @@ async def deploy(call: Call) -> Any:
             fix = "`edgectl inspect` lists them."
             raise Problem(f"the chain does not use the secret {shown(min(unused))}\n{fix}")
         policy = request.model_dump(
-            exclude_none=True, exclude={"secrets", "file_secrets", "dry_run"}
+            exclude_none=True, exclude={"secrets", "file_secrets", "partial", "dry_run"}
         )
 
         def edit(change: Change) -> None:

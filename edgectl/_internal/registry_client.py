@@ -2,26 +2,28 @@
 
 The password and the client certificate go only to the registry, and to the token service that the
 registry itself names. Redirects are followed here, since aiohttp would hide who answered.
+
+A host uses this for bundles, and a build for container images.
 """
 
 import asyncio
 import base64
 import email.utils
-import io
 import json
 import random
 import re
 import time
-from collections.abc import Mapping
+import urllib.request
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 from urllib.parse import quote, urljoin
 
 import aiohttp
 from yarl import URL
 
-from edgectl._internal.agent import http_client, settings
-from edgectl._internal.agent.logs import log_sparingly
+Result = TypeVar("Result")
 
 _MAX_REDIRECTS = 10
 _MAX_TOKEN_ANSWER = 1 << 20  # bytes
@@ -29,6 +31,8 @@ _MAX_ERROR_BODY = 8 << 10  # bytes
 _MAX_ERROR_SHOWN = 300  # characters
 _TRIES_WHEN_BUSY = 6
 _MAX_WAIT = 120  # seconds that one push or pull may wait for a busy registry, in all
+_RETRY_PAUSES = (0.25, 1)  # seconds before each retry of a step
+_SLOWEST_RATE = 64 << 10  # bytes a second, at which a large blob is given time to travel
 
 # HTTP statuses.
 _REDIRECTS = (301, 302, 303, 307, 308)
@@ -40,13 +44,43 @@ class TransientError(ValueError):
     """A server's fault that may pass. The request may have been partly carried out."""
 
 
+_RETRIABLE = (
+    TransientError,
+    aiohttp.ServerDisconnectedError,
+    aiohttp.ClientPayloadError,
+    aiohttp.ClientOSError,
+)
+
+
+async def with_retries(step: Callable[[], Awaitable[Result]]) -> Result:
+    """Runs a step, and retries all of it if it breaks off: a transfer is not resumed."""
+    for pause in _RETRY_PAUSES:
+        with suppress(*_RETRIABLE):
+            return await step()
+        await asyncio.sleep(pause)
+    return await step()
+
+
+class Login(NamedTuple):
+    user: str
+    password: str
+
+
+class Content(NamedTuple):
+    """A request's body, which is read again each time that it is sent."""
+
+    size: int
+    chunks: Callable[[], Iterable[bytes]]
+
+
 @dataclass(frozen=True)
 class Request:
     method: str
     url: URL
     headers: Mapping[str, str]
-    content: bytes = b""
+    content: Content | None = None
     max_size: int = _MAX_ERROR_BODY  # reading a successful answer stops past this many bytes
+    sink: Callable[[bytes], object] | None = None  # gets a successful answer, in place of `body`
 
 
 @dataclass(frozen=True)
@@ -128,15 +162,24 @@ def _is_same_origin(one: URL, other: URL) -> bool:
 class Sessions:
     identified: aiohttp.ClientSession  # shows the client certificate
     anonymous: aiohttp.ClientSession
+    uses_proxy: bool = False  # whether HTTPS_PROXY and its kin apply
 
 
 class RegistryClient:
     """The state of one push or pull. Each logs in afresh, so a changed password takes effect."""
 
-    def __init__(self, registry: settings.Registry, sessions: Sessions) -> None:
-        self._settings = registry
+    def __init__(
+        self,
+        url: URL,
+        sessions: Sessions,
+        login: Callable[[], Login | None],
+        warn: Callable[[str], object],
+    ) -> None:
+        """`login` is called when the registry asks for one, and `warn` gets its Warning headers."""
+        self._url = url
         self._sessions = sessions
-        self._url = URL(registry.url)
+        self._login = login
+        self._warn = warn
         self._credentials: dict[str, str] = {}  # the headers that the latest login gave
         self._waited = 0.0  # seconds of backoff so far
 
@@ -144,7 +187,7 @@ class RegistryClient:
         """Sends a request, and logs in if the registry asks for that.
 
         A refusal is returned like any other answer. Other failures raise one of
-        `http_client.FAILURES`.
+        `http_failures.FAILURES`.
         """
         answer = await self._send_following_redirects(request, self._url, self._credentials)
         if answer.response.status == 401 and _is_same_origin(answer.request.url, self._url):
@@ -155,8 +198,8 @@ class RegistryClient:
     async def _log_in(self, refusal: Answer) -> dict[str, str]:
         """Answers a 401's challenge. Returns the headers for Basic or Bearer authentication."""
         login = {}
-        if user := self._settings.user:
-            pair = f"{user}:{http_client.password(self._settings)}"
+        if given := self._login():
+            pair = f"{given.user}:{given.password}"
             login["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
         offered = challenges(", ".join(refusal.response.headers.getall("WWW-Authenticate", [])))
         if (bearer := offered.get("bearer")) is None:
@@ -193,7 +236,7 @@ class RegistryClient:
                 return answer
             request = replace(request, url=answer.location)
             if answer.response.status == 303 and request.method != "HEAD":
-                request = replace(request, method="GET", content=b"")
+                request = replace(request, method="GET", content=None)
         raise ValueError(f"it redirects more than {_MAX_REDIRECTS} times")
 
     async def _send_with_backoff(
@@ -202,7 +245,10 @@ class RegistryClient:
         """Asks again, with exponential backoff, while the server says that it is busy."""
         tries = 0
         while True:
-            answer = await _exchange(session, request, credentials)
+            proxy = _proxy_for(request.url) if self._sessions.uses_proxy else None
+            answer = await _exchange(session, request, credentials, proxy)
+            if warnings := answer.response.headers.getall("Warning", []):
+                self._warn(", ".join(warnings)[:1000])
             if answer.response.status not in _BUSY:
                 return answer
             asked = retry_after(answer.response.headers.get("Retry-After", ""))
@@ -215,22 +261,48 @@ class RegistryClient:
             await asyncio.sleep(pause)
 
 
+def _proxy_for(url: URL) -> str | None:
+    """aiohttp's `trust_env` would do this, but would also send the passwords of ~/.netrc."""
+    if urllib.request.proxy_bypass(url.host_port_subcomponent or ""):
+        return None
+    return urllib.request.getproxies().get(url.scheme)
+
+
+async def _read_in_thread(content: Content) -> AsyncIterator[bytes]:
+    chunks = iter(content.chunks())
+    while (chunk := await asyncio.to_thread(next, chunks, None)) is not None:
+        yield chunk
+
+
 async def _exchange(
-    session: aiohttp.ClientSession, request: Request, credentials: dict[str, str]
+    session: aiohttp.ClientSession, request: Request, credentials: dict[str, str], proxy: str | None
 ) -> Answer:
     if request.url.scheme not in ("http", "https"):
         raise ValueError("it names a location that is not an HTTP URL")
+    headers = {**request.headers, **credentials}
+    size = request.max_size
+    if request.content:
+        size = request.content.size
+        headers["Content-Length"] = str(size)
+    usual = session.timeout
     async with session.request(
         request.method,
         request.url,
-        headers={**request.headers, **credentials},
-        data=io.BytesIO(request.content) if request.content else None,
+        headers=headers,
+        data=_read_in_thread(request.content) if request.content else None,
         allow_redirects=False,
+        proxy=proxy,
+        timeout=aiohttp.ClientTimeout(
+            total=usual.total and usual.total + size / _SLOWEST_RATE,
+            connect=usual.connect,
+            sock_read=usual.sock_read,
+        ),
     ) as response:
         body = bytearray()
-        max_size = request.max_size if response.status < 300 else _MAX_ERROR_BODY
-        while len(body) <= max_size and (part := await response.content.readany()):
-            body += part
-    if warnings := response.headers.getall("Warning", []):
-        log_sparingly("warning", "the registry warns", warning=", ".join(warnings)[:1000])
+        is_ok = 200 <= response.status < 300
+        write = request.sink if is_ok and request.sink else body.extend
+        room = request.max_size if is_ok else _MAX_ERROR_BODY
+        while room >= 0 and (part := await response.content.readany()):
+            write(part)
+            room -= len(part)
     return Answer(request, response, bytes(body))

@@ -19,8 +19,9 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).resolve().parent
-# Cargo's arguments for libs/rust, the Rust code that runs in a sandbox.
+# Cargo's arguments for libs/rust and libs/linux, the Rust code that runs in a sandbox.
 GUEST = ["--locked", "--manifest-path", str(ROOT / "libs/rust/Cargo.toml")]
+LAYER = ["--locked", "--manifest-path", str(ROOT / "libs/linux/Cargo.toml")]
 TRIPLES = {arch: f"{arch}-unknown-linux-gnu" for arch in ("x86_64", "aarch64")}
 LICENCE_FILE = re.compile("licen[cs]e|copying|copyright|notice|mpl-", re.IGNORECASE)
 # The licences that the notice of Rust's standard library names without giving their texts.
@@ -63,6 +64,34 @@ def add_guest_libraries(vendor: Path, crates: Path) -> None:
         elif can_cross_compile(arch):
             subprocess.run([*command, f"--target={triple}"], check=True, env=env)
             shutil.copy(target / triple / "release/libguest.a", vendor / f"libguest-{arch}.a")
+
+
+def add_linux_layer(vendor: Path, crates: Path) -> None:
+    """Builds libs/linux, the image of a program's group, if this machine can link for x86-64."""
+    triple = TRIPLES["x86_64"]
+    flags = [
+        "-Crelocation-model=static",
+        "-Cstrip=symbols",
+        f"--remap-path-prefix={crates}=<crates>",
+    ]
+    flags += [f"--remap-path-prefix={ROOT}/=", "--remap-path-prefix=src=libs/linux/src"]
+    if platform.machine() != "x86_64":
+        if not can_cross_compile("x86_64"):
+            return
+        flags.append("-Clinker=x86_64-linux-gnu-gcc")
+    target = ROOT / "target/linux"
+    # With a --target, the flags do not reach build scripts and macros.
+    command = [
+        "cargo",
+        "build",
+        "--release",
+        f"--target-dir={target}",
+        f"--target={triple}",
+        *LAYER,
+    ]
+    env = os.environ | {"CARGO_ENCODED_RUSTFLAGS": "\x1f".join(flags)}
+    subprocess.run(command, check=True, env=env)
+    shutil.copyfile(target / triple / "release/layer", vendor / "linux-x86_64.elf")
 
 
 def add_crates_licences(folder: Path, crates: Path, *cargo_arguments: str) -> None:
@@ -110,12 +139,14 @@ def fill_vendor(vendor: Path) -> None:
     shutil.rmtree(vendor, ignore_errors=True)
     add_lwip(vendor, lwip)
     add_guest_libraries(vendor, crates)
+    add_linux_layer(vendor, crates)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
     for program in project["tool"]["setuptools-rust"]["bins"]:
         cargo_arguments = ("--locked", f"--manifest-path={ROOT / program['path']}")
         add_crates_licences(licences / program["target"], crates, *cargo_arguments)
     targets = (f"--target={it}" for it in TRIPLES.values())
     add_crates_licences(licences / "guest", crates, *GUEST, *targets)
+    add_crates_licences(licences / "linux", crates, *LAYER, f"--target={TRIPLES['x86_64']}")
     add_rust_licences(licences / "rust")
 
 

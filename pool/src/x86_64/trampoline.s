@@ -128,13 +128,14 @@
     mov rdx, [rbx + 8]
     mov r10d, {remap_flags}
     mov r8, [rbx + 16]
+    mov r12, [rbx + 24]                 # read now, since the order may cover its own page
     mov eax, {sys_mremap}
     syscall
     test rax, rax
     js \name\()_die
     mov rdi, r8
     mov rsi, rdx
-    mov rdx, [rbx + 24]
+    mov rdx, r12
     mov eax, {sys_mprotect}
     syscall
     test rax, rax

@@ -1,0 +1,135 @@
+//! Mappings of files. Each is a copy, so a shared one has to be kept in step with its file: it is
+//! written back before the file is read or the mapping ends, and updated after the file is written.
+//! Two shared mappings of the same bytes do not see each other's writes until then.
+
+use super::READ_WRITE;
+use super::areas::{Area, MappedFile};
+use crate::files::Kind;
+use crate::fs::{Device, Ino};
+use crate::host::abi::{self, PAGE};
+use crate::kernel::Kernel;
+use crate::{Errno, Result, require};
+use alloc::vec::Vec;
+use core::ops::Range;
+use linux_raw_sys::general::*;
+
+/// A read-only mapping of at least this much of one of the image's files is not copied.
+const MIN_SIZE_IN_PLACE: usize = 1 << 20;
+
+/// The addresses of `area` that are in `range`.
+fn overlap(area: &Area, range: &Range<usize>) -> Range<usize> {
+    area.range.start.max(range.start)..area.range.end.min(range.end)
+}
+
+impl Kernel {
+    /// Maps a descriptor's file at `area`, or perhaps elsewhere if `flags` allow. Returns where.
+    pub(super) fn map_file(&mut self, area: Area, flags: u32, fd: i32, offset: usize) -> Result {
+        let file = &self.files[self.files.find(fd)?];
+        let Kind::Inode(open) = &file.kind else { return Err(Errno::ENODEV) };
+        let start = area.range.start;
+        if self.fs.device(open.ino) == Some(Device::Zero) {
+            return self.memory.map(area, &[]).map(|()| start);
+        }
+        require(self.fs.attributes(open.ino).is(S_IFREG), Errno::ENODEV)?;
+        let is_shared = flags & MAP_TYPE != MAP_PRIVATE;
+        let needs_writing = is_shared && area.rights & PROT_WRITE != 0;
+        require(file.is_readable() && (file.is_writable() || !needs_writing), Errno::EACCES)?;
+
+        let contents = self.fs.contents(open.ino);
+        let is_placed = flags & (MAP_FIXED | MAP_FIXED_NOREPLACE | MAP_32BIT) != 0;
+        let fits = offset.saturating_add(area.range.len()) <= contents.len().next_multiple_of(PAGE);
+        // A loader maps over the parts of an ELF file's first mapping.
+        if contents.as_ptr().addr() >= abi::FILES
+            && area.range.len() >= MIN_SIZE_IN_PLACE
+            && area.rights == PROT_READ
+            && fits
+            && !is_placed
+            && !file.is_writable()
+            && !contents.starts_with(b"\x7fELF")
+        {
+            return Ok(contents.as_ptr().addr() + offset);
+        }
+
+        let file = MappedFile {
+            ino: open.ino,
+            path: self.fs.path_of(open.place()).into(),
+            origin: start.wrapping_sub(offset),
+            is_shared,
+            writes_back: is_shared && file.is_writable(),
+        };
+        self.map_afresh(Area { file: Some(file), ..area }).map(|()| start)
+    }
+
+    /// Maps an area, with what its file has now.
+    pub(super) fn map_afresh(&mut self, area: Area) -> Result<()> {
+        let Some(file) = &area.file else { return self.memory.map(area, &[]) };
+        let offset = area.range.start.wrapping_sub(file.origin);
+        self.before_reading(file.ino, offset..offset.saturating_add(area.range.len()));
+        let contents = self.fs.contents(file.ino).get(offset..).unwrap_or_default();
+        self.memory.map(area, contents)
+    }
+
+    /// Drops the private changes to the areas in `range`.
+    pub(super) fn reload_files(&mut self, range: Range<usize>) -> Result<()> {
+        let part = |area: &Area| Area { range: overlap(area, &range), ..area.clone() };
+        let parts: Vec<Area> = self.memory.areas.overlapping(range.clone()).map(part).collect();
+        parts.into_iter().try_for_each(|area| self.map_afresh(area))
+    }
+
+    /// Copies the shared mappings in `range` to their files.
+    pub fn write_back(&mut self, range: Range<usize>) {
+        if !self.memory.has_shared_files {
+            return;
+        }
+        for area in self.memory.areas.overlapping(range.clone()) {
+            if let Some(file) = area.file.as_ref().filter(|file| file.writes_back)
+                && let part = overlap(area, &range)
+                && let Ok(bytes) = self.memory.bytes(part.start, part.len())
+            {
+                let offset = part.start.wrapping_sub(file.origin);
+                let room = self.fs.attributes(file.ino).size.saturating_sub(offset);
+                self.fs.write(file.ino, offset, &bytes[..bytes.len().min(room)]);
+            }
+        }
+    }
+
+    /// The parts of shared mappings that have these bytes of a file.
+    fn shared_mappings(&self, ino: Ino, offsets: Range<usize>) -> Vec<Area> {
+        let areas = if self.memory.has_shared_files { self.memory.areas.all() } else { &[] };
+        let part = |area: &Area| {
+            let file = area.file.as_ref().filter(|file| file.is_shared && file.ino == ino)?;
+            let first = area.range.start.wrapping_sub(file.origin);
+            let (start, end) =
+                (offsets.start.max(first), offsets.end.min(first + area.range.len()));
+            let range = file.origin.wrapping_add(start)..file.origin.wrapping_add(end);
+            (start < end).then(|| Area { range, ..area.clone() })
+        };
+        areas.iter().filter_map(part).collect()
+    }
+
+    /// Brings these bytes of a file up to date with its mappings.
+    pub fn before_reading(&mut self, ino: Ino, offsets: Range<usize>) {
+        for area in self.shared_mappings(ino, offsets) {
+            self.write_back(area.range);
+        }
+    }
+
+    /// Brings a file's mappings up to date with these of its bytes.
+    pub fn after_writing(&mut self, ino: Ino, offsets: Range<usize>) -> Result<()> {
+        for Area { range, rights, file, .. } in self.shared_mappings(ino, offsets) {
+            let offset = range.start.wrapping_sub(file.map_or(0, |file| file.origin));
+            let whole_pages = range.start / PAGE * PAGE..range.end.next_multiple_of(PAGE);
+            self.memory.protect(whole_pages.clone(), rights | READ_WRITE)?;
+            let bytes = self.memory.bytes_mut(range.start, range.len())?;
+            let len = self.fs.read(ino, offset, bytes);
+            bytes[len..].fill(0);
+            self.memory.protect(whole_pages, rights)?;
+        }
+        Ok(())
+    }
+
+    /// Whether any area is a mapping of this file.
+    pub fn is_mapped(&self, ino: Ino) -> bool {
+        self.memory.areas.all().iter().flat_map(|area| &area.file).any(|file| file.ino == ino)
+    }
+}

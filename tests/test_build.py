@@ -310,7 +310,7 @@ BY_BOTH = {
     "truncated": (lambda content: content[: len(content) // 2], "cut short"),
     "edited": (lambda content: content.replace(b'"counter"', b'"countex"'), "its digest"),
     "another tar": (lambda _: pack({"../a": b"a"}), "oci-layout"),
-    "newer": (resealed(format=3, novelty=1), "newer edgectl"),
+    "newer": (resealed(format=bundle.PROGRAM_FORMAT + 1, novelty=1), "newer edgectl"),
     "writable code": (resealed(patch=(CODE + 4, b"\7")), "segments"),
 }
 BAD = BY_BOTH | {

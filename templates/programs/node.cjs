@@ -51,7 +51,8 @@ replace(crypto, "randomInt", (original) => (first, second, third) => {
   const hasMin = second !== undefined && typeof second !== "function";
   const [min, max, callback] = hasMin ? [first, second, third] : [0, first, second];
   // Node's own function throws if an argument is not valid.
-  original(min, max, typeof callback === "function" ? undefined : callback);
+  if (hasMin) original(min, max, typeof callback === "function" ? undefined : callback);
+  else original(max);
   const result = min + uniform(max - min);
   return callback ? process.nextTick(callback, undefined, result) : result;
 });

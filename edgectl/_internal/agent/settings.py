@@ -15,7 +15,7 @@ from edgectl._internal.config.model import Section, validate
 from edgectl._internal.errors import shown
 
 MAX_LABELS = 32
-MAX_UPLOAD = 512 << 20
+MAX_UPLOAD = 5 << 30
 _FILE_LIMITS = Limits(64 << 10, 2000, "docs/deploying.md lists a host's settings.", "Shorten it.")
 
 name = fields.name

@@ -3,7 +3,7 @@
 //! several of its images share.
 
 use super::oci::{Descriptor, Files, parse_json};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -87,6 +87,13 @@ impl<'a> Layers<'a> {
     /// The file's size in bytes, or 0 if there is no such file.
     pub(super) fn size(&self, digest: &str) -> usize {
         self.0.get(digest).map_or(0, |file| file.size)
+    }
+
+    /// Returns a file that must be in one piece, and so needs no copy.
+    pub(super) fn unsliced(&self, digest: &str) -> Result<&'a [u8]> {
+        let file = self.0.get(digest).with_context(|| format!("it has no layer {digest:?}"))?;
+        let [whole] = file.parts[..] else { bail!("its layer {digest:?} may not have slices") };
+        Ok(whole)
     }
 
     /// Returns the file's contents. Slices may repeat, so a file can be far larger than the bundle,

@@ -6,13 +6,14 @@
 //! are linked into one image. Each image comes with *source lines*, a table from its code addresses
 //! to places in the source.
 //!
-//! From the outside in: `oci` reads the tar file, `layers` finds the files that the manifest names,
-//! `manifest` and `check` describe the chain, and `lines` is an image's table for backtraces.
-//! `settings` encodes the manifest's settings for a guest.
+//! From the outside in: `file` holds the bytes, `oci` reads them as a tar file, `layers` finds the
+//! files that the manifest names, `manifest` and `check` describe the chain, and `lines` is an
+//! image's table for backtraces. `settings` encodes the manifest's settings for a guest.
 //!
 //! All of this runs on the main thread or on a control thread. Workers only read a `Manifest`.
 
 pub(crate) mod check;
+mod file;
 mod layers;
 pub mod lines;
 pub(crate) mod manifest;
@@ -21,6 +22,7 @@ pub(crate) mod settings;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use check::MAX_STAGES;
+use file::{Contents, MAX_SIZE, ProgramFiles};
 use layers::Layers;
 use lines::Lines;
 use manifest::{Group, LinuxProgram, Manifest};
@@ -29,7 +31,7 @@ use oci::{Files, FoundArtifact, MAX_FILES, find_artifact, parse_json};
 use pool::{Image, Isolation, Layout};
 use serde::Deserialize;
 use std::env::consts::ARCH;
-use std::{fmt, fs::File, io::Read, path::Path, sync::Arc};
+use std::{fmt, path::Path, sync::Arc};
 
 const OLDEST_FORMAT: u64 = 1;
 /// The format from which on an image or its source lines may be joined from slices of layers
@@ -37,8 +39,7 @@ const OLDEST_FORMAT: u64 = 1;
 const SLICED_FORMAT: u64 = 2;
 /// The newest format, in which a group may have an unmodified program and its files.
 const PROGRAM_FORMAT: u64 = 3;
-/// The most bytes in a bundle's file, and also in all its images once they are joined.
-const MAX_SIZE: u64 = 512 << 20;
+const MAX_PROGRAM_LAYERS: usize = 200;
 /// The most bytes of source lines, for all images together.
 const MAX_LINES_SIZE: usize = 32 << 20;
 /// An image is copied a few times while it is loaded. So the host must have address space for this
@@ -62,7 +63,7 @@ pub struct Program {
     pub image_size: usize,
     pub lines: Lines,
     /// For an unmodified program: its files.
-    pub files: Option<Arc<pool::Files>>,
+    pub files: Option<ProgramFiles>,
     /// The group's images for microVMs, if the bundle has any.
     pub micro_vms: Vec<MicroVmProgram>,
 }
@@ -108,9 +109,9 @@ impl Bundle {
 
     /// Opens a bundle to inspect it. The programs may be for another processor than this machine's.
     pub fn open_for_any_arch(path: &Path) -> Result<Self> {
-        let bytes = read_file(path)
+        let contents = Contents::open(path)
             .with_context(|| format!("{}: cannot read the bundle", path.display()))?;
-        Self::parse(&bytes).map_err(|error| {
+        Self::parse(&Arc::new(contents)).map_err(|error| {
             let fix = if error.is::<TooLarge>() {
                 "Use fewer groups, or set `isolation`: with `auto`, each group has three images."
             } else {
@@ -150,9 +151,9 @@ impl Bundle {
         Ok(())
     }
 
-    fn parse(bytes: &[u8]) -> Result<Self> {
+    fn parse(contents: &Arc<Contents>) -> Result<Self> {
         let damaged = "it is damaged";
-        let files = Files::of_tar(bytes).context(damaged)?;
+        let files = Files::of_tar(contents).context(damaged)?;
         let FoundArtifact { digest, artifact } = find_artifact(&files).context(damaged)?;
         ensure!(artifact.artifact_type == ARTIFACT_TYPE, "it is another kind of OCI artifact");
         ensure!(artifact.layers.len() <= MAX_FILES, "it has more than {MAX_FILES} layers");
@@ -162,23 +163,22 @@ impl Bundle {
         check_versions(config)?;
         let manifest: Manifest = parse_json("manifest", config)?;
         manifest.check()?;
+        ensure!(
+            contents.len() as u64 <= MAX_SIZE
+                || manifest.groups.iter().any(|group| group.program.is_some()),
+            "it is larger than {} MiB, and has no program",
+            MAX_SIZE >> 20
+        );
         if manifest.format >= SLICED_FORMAT {
             layers.resolve_slices(&artifact.layers)?;
         }
         check_sizes(&manifest, &layers)?;
 
         let arch = choose_arch(&manifest);
-        let programs = manifest.groups.iter().map(|group| Program::read(group, arch, &layers));
+        let programs =
+            manifest.groups.iter().map(|group| Program::read(group, arch, &layers, contents));
         Ok(Self { digest, programs: programs.collect::<Result<_>>()?, manifest })
     }
-}
-
-fn read_file(path: &Path) -> Result<Vec<u8>> {
-    let file = File::open(path)?;
-    ensure!(file.metadata()?.len() <= MAX_SIZE, "it is larger than {} MiB", MAX_SIZE >> 20);
-    let mut bytes = Vec::new();
-    file.take(MAX_SIZE).read_to_end(&mut bytes)?;
-    Ok(bytes)
 }
 
 /// Reads only the manifest's two version numbers, so that a bundle from a newer edgectl is refused
@@ -227,7 +227,12 @@ fn check_sizes(manifest: &Manifest, layers: &Layers) -> Result<()> {
 }
 
 impl Program {
-    fn read(group: &Group, arch: &'static str, layers: &Layers) -> Result<Self> {
+    fn read(
+        group: &Group,
+        arch: &'static str,
+        layers: &Layers,
+        contents: &Arc<Contents>,
+    ) -> Result<Self> {
         let read_lines = |digest: &str| -> Result<Lines> {
             serde_json::from_slice(&layers.file(digest)?).context("its source lines are not valid")
         };
@@ -252,19 +257,25 @@ impl Program {
                 });
             }
         }
-        let files = group.program.as_ref().map(|it| read_files(it, layers)).transpose()?;
-        let image_size = file.len() + files.as_ref().map_or(0, |files| files.size());
+        let files =
+            group.program.as_ref().map(|it| find_files(it, layers, contents)).transpose()?;
+        let image_size = file.len() + files.as_ref().map_or(0, ProgramFiles::size);
         Ok(Self { image, image_size, lines: read_lines(&blobs.lines)?, files, micro_vms })
     }
 }
 
-fn read_files(program: &LinuxProgram, layers: &Layers) -> Result<Arc<pool::Files>> {
-    let digests = || [&program.tree].into_iter().chain(&program.layers);
-    let size = digests().fold(0, |size: usize, digest| size.saturating_add(layers.size(digest)));
-    ensure!(size <= MAX_SIZE as usize, "its program's files take over {} MiB", MAX_SIZE >> 20);
-    let parts = digests().map(|digest| layers.file(digest)).collect::<Result<Vec<_>>>()?;
-    let parts: Vec<&[u8]> = parts.iter().map(|part| &part[..]).collect();
-    Ok(Arc::new(pool::Files::new(&parts).context("its program's files cannot be loaded")?))
+fn find_files(
+    program: &LinuxProgram,
+    layers: &Layers,
+    contents: &Arc<Contents>,
+) -> Result<ProgramFiles> {
+    ensure!(
+        program.layers.len() <= MAX_PROGRAM_LAYERS,
+        "its program has more than {MAX_PROGRAM_LAYERS} layers"
+    );
+    let digests = [&program.tree].into_iter().chain(&program.layers);
+    let parts = digests.map(|digest| layers.unsliced(digest)).collect::<Result<Vec<_>>>()?;
+    ProgramFiles::new(contents, &parts)
 }
 
 /// The key in `Group::images` of the image for the isolations `process` and `kvm`.

@@ -5,7 +5,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-use std::collections::HashMap;
+use std::{collections::HashMap, io::Cursor};
 
 /// The most files in the tar file, and the most layers in the artifact.
 pub(super) const MAX_FILES: usize = 256;
@@ -43,7 +43,10 @@ impl<'a> Files<'a> {
         let mut end = 0_usize;
         let is_padding =
             |gap: Option<&[u8]>| gap.is_some_and(|gap| gap.iter().all(|&byte| byte == 0));
-        for (count, entry) in tar::Archive::new(bytes).entries()?.enumerate() {
+        // Raw, since otherwise an extended header of any size would be copied to memory. No name in
+        // a layout needs one.
+        let mut archive = tar::Archive::new(Cursor::new(bytes));
+        for (count, entry) in archive.entries_with_seek()?.raw(true).enumerate() {
             ensure!(count < MAX_FILES, "it has more than {MAX_FILES} files");
             let entry = entry.ok().context("it is not a whole tar file")?;
             let start = entry.raw_file_position() as usize;

@@ -106,21 +106,30 @@ impl Chain {
 
         let mut templates = Vec::new();
         let mut lines = Vec::new();
-        for (group, program) in manifest.groups.iter().zip(programs) {
+        for (group, mut program) in manifest.groups.iter().zip(programs) {
             let skip = stages_to_skip.min(group.stages.len());
             stages_to_skip -= skip;
+            if let Some(files) = &program.files {
+                ensure!(
+                    tenant.has_room_for(files.size()),
+                    "chain {}: its program's files take {} MiB, more than its tenant or this host has left.\nRaise the quota `memory`, or leave files out.",
+                    manifest.name,
+                    files.size().div_ceil(1 << 20)
+                );
+            }
+            let files = program.files.take().map(|files| files.copy()).transpose()?;
             let setup = Setup {
                 heap_size: group.memory,
                 skip: skip as u32,
                 settings: group.encode_settings(secrets),
                 has_secret: group.stages.iter().any(|stage| !stage.secrets.is_empty()),
                 cpu_limit: Duration::from_nanos(manifest.cpu_limit_ns),
-                linux: Option::zip(group.program.as_ref(), program.files.clone()).map(
-                    |(program, files)| LinuxSetup {
+                linux: Option::zip(group.program.as_ref(), files).map(|(program, files)| {
+                    LinuxSetup {
                         files,
                         start_timeout: Duration::from_nanos(program.start_timeout_ns),
-                    },
-                ),
+                    }
+                }),
                 debug_executable: options.debug_folder.as_ref().map(|folder| {
                     folder.join(&manifest.tenant).join(&manifest.name).join(&group.name)
                 }),

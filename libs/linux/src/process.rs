@@ -4,6 +4,7 @@ use crate::files::{MAX_DESCRIPTORS, output};
 use crate::host::abi::{self, Header, Trap};
 use crate::host::clock::{self, SECOND};
 use crate::kernel::Kernel;
+use crate::loader::Prefix;
 use crate::memory::STACK;
 use crate::threads::time::{MICROSECONDS, to_time};
 use crate::{Errno, Result, host, require};
@@ -29,6 +30,8 @@ pub struct Process {
     pub gid: u32,
     /// What was executed.
     pub path: Vec<u8>,
+    /// Applied to the environment of whatever is executed.
+    pub prefixes: Vec<Prefix>,
     /// These three are for `/proc`.
     pub command_line: Vec<u8>,
     pub auxiliary_vector: Vec<u8>,
@@ -49,6 +52,7 @@ impl Default for Process {
             uid: 0,
             gid: 0,
             path: Vec::new(),
+            prefixes: Vec::new(),
             command_line: Vec::new(),
             auxiliary_vector: Vec::new(),
             initial_stack: 0,

@@ -28,6 +28,25 @@ pub struct Command {
     pub environment: Vec<Vec<u8>>,
 }
 
+/// Text that an environment variable must have, even after an entrypoint script has set it.
+pub struct Prefix {
+    pub name: String,
+    pub text: String,
+}
+
+impl Prefix {
+    fn apply(&self, environment: &mut Vec<Vec<u8>>) {
+        let (start, text) = (format!("{}=", self.name), self.text.as_bytes());
+        match environment.iter_mut().find(|variable| variable.starts_with(start.as_bytes())) {
+            None => environment.push([start.as_bytes(), text].concat()),
+            Some(variable) if !String::from_utf8_lossy(variable).contains(&self.text) => {
+                *variable = [start.as_bytes(), text, b" ", &variable[start.len()..]].concat();
+            }
+            Some(_) => {}
+        }
+    }
+}
+
 /// Why a command cannot be run, and the file that is at fault.
 pub struct ExecError {
     pub error: Errno,
@@ -113,6 +132,9 @@ impl Kernel {
             let script = core::mem::replace(&mut path, interpreter[0].clone());
             let first = ..command.arguments.len().min(1);
             command.arguments.splice(first, interpreter.into_iter().chain([script]));
+        }
+        for prefix in &self.process.prefixes {
+            prefix.apply(&mut command.environment);
         }
         let program = self.find_elf(&path)?;
         let loader = program.1.interpreter.as_ref().map(|path| self.find_elf(path)).transpose()?;

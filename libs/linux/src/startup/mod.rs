@@ -88,6 +88,7 @@ impl Kernel {
             warm_up: warm_up.into(),
         }));
         self.network.backends = settings.backends;
+        self.process.prefixes = settings.prefixes;
         self.fs.add_special_files();
         let _ = self.set_id(&[settings.uid as usize], false);
         let _ = self.set_id(&[settings.gid as usize], true);

@@ -1,5 +1,6 @@
 //! The program's settings, which the build has made from chain.yaml. `docs/bundles.md` lists them.
 
+use crate::loader::Prefix;
 use crate::net::Backend;
 use alloc::{string::String, vec::Vec};
 
@@ -14,6 +15,7 @@ pub struct Settings {
     pub arguments: Vec<Vec<u8>>,
     /// Each as `NAME=VALUE`.
     pub environment: Vec<Vec<u8>>,
+    pub prefixes: Vec<Prefix>,
     pub working_folder: String,
     pub uid: u32,
     pub gid: u32,
@@ -43,6 +45,9 @@ impl Settings {
         match name.split_once('.').unwrap_or((name, "")) {
             ("arg", _) => self.arguments.push(value.into()),
             ("env", name) => self.environment.push([name, "=", value].concat().into()),
+            ("prefix", name) => {
+                self.prefixes.push(Prefix { name: name.into(), text: value.into() })
+            }
             ("cwd", _) => self.working_folder = value.into(),
             ("uid", _) => self.uid = value.parse().ok()?,
             ("gid", _) => self.gid = value.parse().ok()?,

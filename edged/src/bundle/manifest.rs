@@ -178,7 +178,14 @@ impl Group {
     /// The name of the stage with this index. The index comes from a guest and may be out of range,
     /// in which case this returns the group's name.
     pub(crate) fn stage_name(&self, index: u32) -> &str {
-        self.stages.get(index as usize).map_or(&self.name, |stage| &stage.name)
+        self.guest_stages().get(index as usize).map_or(&self.name, |stage| &stage.name)
+    }
+
+    /// The stages that the group's image has. A program's has only the program, although the group
+    /// may have been given the stages before it, whose work the host's sockets do.
+    pub(crate) fn guest_stages(&self) -> &[Stage] {
+        let first = if self.program.is_some() { self.stages.len().saturating_sub(1) } else { 0 };
+        &self.stages[first..]
     }
 }
 

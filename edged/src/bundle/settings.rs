@@ -20,7 +20,7 @@ impl Group {
     /// refused as too long.
     pub(crate) fn encode_settings(&self, secrets: &Secrets) -> Vec<u8> {
         let mut bytes = Vec::new();
-        for (index, stage) in (0..).zip(&self.stages) {
+        for (index, stage) in (0..).zip(self.guest_stages()) {
             let plain = stage.settings.iter().map(|(name, value)| (name, value.as_str()));
             let secret = stage
                 .secrets

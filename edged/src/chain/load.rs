@@ -83,7 +83,10 @@ impl Chain {
         tenant: Arc<Tenant>,
         mut log: impl FnMut(&Manifest, &str, &[u8]),
     ) -> Result<Self> {
-        let Bundle { digest, mut manifest, programs } = bundle;
+        let Bundle { digest, mut manifest, mut programs } = bundle;
+        if options.sockets {
+            join_socket_stages_to_program(&mut manifest, &mut programs);
+        }
         if options.debug_folder.is_some() {
             // A debugger attaches to one process, so every client has to run in that one.
             manifest.isolation = Some(Isolation::Process);
@@ -174,6 +177,19 @@ impl Chain {
             least.div_ceil(1 << 20)
         );
         Ok(chain)
+    }
+}
+
+/// If only stages whose work the host's sockets do come before a program, moves them into the
+/// program's group. Their own sandboxes would do nothing but pass each message on.
+fn join_socket_stages_to_program(manifest: &mut Manifest, programs: &mut Vec<Program>) {
+    let Some((last, before)) = manifest.groups.split_last_mut() else { return };
+    let is_done_by_sockets = |group: &Group| group.stages.iter().all(|it| it.socket.is_some());
+    if last.program.is_some() && before.iter().all(is_done_by_sockets) {
+        last.stages.splice(..0, before.iter_mut().flat_map(|group| group.stages.drain(..)));
+        let count = before.len();
+        manifest.groups.drain(..count);
+        programs.drain(..count);
     }
 }
 

@@ -1,5 +1,6 @@
 """The bundle of a program that has no image. Its files are tried on Linux, in bubblewrap."""
 
+import json
 import os
 import py_compile
 import random
@@ -14,11 +15,13 @@ from hosts import certificate, cli
 from program_bundles import Built, refusal, write_chain, write_files
 from support import ON_ARM, need, tool
 
+from edgectl._internal import daemon
 from edgectl._internal.build import bundle, chain
-from edgectl._internal.build.programs import elf_files, root
+from edgectl._internal.build.programs import elf_files, packing, root
 from edgectl._internal.build.programs.contents import Content
 from edgectl._internal.build.targets import AARCH64
 from edgectl._internal.errors import Mistake
+from edgectl.testing import Host, HostError
 
 PYTHON = Path("/usr/bin/python3")  # Debian's
 MAIN = '#include <stdio.h>\nint answer(void);\nint main(void) { printf("%d", answer()); }'
@@ -128,7 +131,7 @@ def test_after_udp_a_program_gets_datagrams(app):
         ({"program": "a 'b"}, "no closing quotation"),
         ({"program": "/no/such"}, "the program `/no/such` does not exist"),
         ({"program": "no-such"}, "`no-such` is in no folder of its PATH"),
-        ({"program": "/etc/passwd"}, "neither a program nor a script"),
+        ({"program": "/etc/passwd"}, "`/etc/passwd` is not executable"),
         (
             {"program": str(PYTHON)},
             "without its standard library\nAdd it under `files`, as `/usr/lib/",
@@ -287,12 +290,14 @@ def with_bytes(content, offset, new):
         (lambda _: b"#!/bin/sh\r\n", "ends with a carriage return"),
         (lambda _: b"#!/no/such\n", "is a script, and the program `/no/such` does not exist"),
         (lambda _: b"#!/app/server\n", "leads only to other scripts"),
+        (lambda _: b"print(1)\n", "neither a program nor a script"),
         (lambda _: b"#!\n", "names no interpreter"),
     ],
     ids=lambda it: it[:20] if isinstance(it, str) else "",
 )
 def test_a_file_that_cannot_run_is_named(app, make, said):
     write_files(app, {"server": make(Path("/bin/true").read_bytes())})
+    (app / "server").chmod(0o755)
     assert said in refusal(packing_all(app, program="./server"))
 
 
@@ -425,9 +430,58 @@ def test_the_limits_hold(app, monkeypatch):
 
 
 def test_the_cache_keeps_only_a_chain_s_newest_bundles(app):
-    paths = []
+    name, paths = os.urandom(8).hex(), []
     for number in range(5):
         write_files(app, {"a": str(number)})
-        paths.append(Built(packing_all(app, top={"name": "pruned"})).bundle.write(None))
+        paths.append(Built(packing_all(app, top={"name": name})).bundle.write(None))
         os.utime(paths[-1], (number, number))
     assert [path.exists() for path in paths] == [False, False, True, True, True]
+
+
+# ---- The host's side ----
+
+
+def test_only_a_bundle_with_a_program_may_be_large(app, tmp_path):
+    sealed = Built(packing_all(app)).bundle
+    plain = bundle.seal(chain.load(write_chain(tmp_path / "plain", use="echo")))
+    for each in (sealed, plain):
+        with each.write(tmp_path / each.digest).open("ab") as file:
+            file.truncate(513 << 20)  # a tar file may end with any number of zeros
+    assert daemon.describe(tmp_path / sealed.digest)["digest"] == sealed.digest
+    with pytest.raises(Mistake, match="larger than 512 MiB, and has no program"):
+        daemon.describe(tmp_path / plain.digest)
+
+
+def test_a_program_s_files_cannot_be_multiplied(app, tmp_path):
+    built = Built(packing_all(write_files(app, {"a": bytes(30 << 20)})))
+    layer = built.layers[-1]
+
+    def refusal_of(layers):
+        layout = bundle.Layout()
+        for blob in built.bundle.blobs.values():
+            layout.layer("any", blob)
+        sliced = layout.layer("slices+json", json.dumps([[layer, 0, 1 << 20]] * 2).encode())
+        built.group["program"]["layers"] = [it or sliced for it in layers]
+        with pytest.raises(Mistake) as refused:
+            daemon.describe(layout.close(built.manifest).write(tmp_path / "a.bundle"))
+        return refused.value.message
+
+    assert "files take over 5 GiB" in refusal_of([layer] * packing.MAX_LAYERS)
+    assert "more than 200 layers" in refusal_of([layer] * (packing.MAX_LAYERS + 1))
+    assert "may not have slices" in refusal_of([None])
+
+    write_files(tmp_path, {"quotas.yaml": "every_tenant: {memory: 16MiB}"})
+    with pytest.raises(HostError, match=r"its program's files take \d+ MiB, more than its tenant"):
+        Host(app, options=["--quotas", str(tmp_path / "quotas.yaml")])
+
+
+def test_inspect_shows_a_program_but_no_variable_s_value(app, tmp_path):
+    environment = {"MODE": "private", "TOKEN": {"secret": "api-token"}}
+    packing_all(app, program=["/bin/true", "a b\x1b"], env=environment, warm_up=["/"])
+    write_files(app, {"token": "sesame"})
+    said = cli("build", app, "-o", tmp_path / "a.bundle", "--secret", f"api-token={app}/token")
+    assert "the program was not started, since a build has no secrets (api-token)" in said
+    assert b"sesame" not in (tmp_path / "a.bundle").read_bytes()
+    rows = [" ".join(line.split()) for line in cli("inspect", tmp_path / "a.bundle").splitlines()]
+    expected = ["program /bin/true 'a b\\x1b'", "env HOME, MODE, PATH, TOKEN", "warm_up 1 x /"]
+    assert {*expected, "secrets api-token", "workdir /app"} <= set(rows)

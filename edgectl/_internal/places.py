@@ -52,6 +52,16 @@ def state() -> Path:
     return runtime().with_name("state")
 
 
+def certificates() -> Path:
+    """The folder for the self-signed certificates of `edgectl run`, and their keys."""
+    return runtime().with_name("certificates")
+
+
+def all_of_user() -> list[Path]:
+    """Every folder that edgectl keeps for the user."""
+    return [cache(), runtime(), state(), certificates()]
+
+
 def sync(path: Path) -> None:
     """Flushes a file, or a folder's entries, to the disk so that they outlast a power cut."""
     descriptor = os.open(path, os.O_RDONLY)

@@ -62,7 +62,7 @@ def self_signed_files(tenant: str, chain: str, addresses: Sequence[str]) -> dict
 
     Later runs reuse the files, so that a client can be told to trust the certificate.
     """
-    folder = places.runtime().parent / "certificates" / tenant / chain
+    folder = places.certificates() / tenant / chain
     cert, key = folder / "cert.pem", folder / "key.pem"
     if not (cert.exists() and key.exists() and _is_reusable(cert, addresses)):
         texts = self_signed(addresses)

@@ -167,7 +167,7 @@ class _Assembler:
     def add_files(self, mirror: Mirror) -> None:
         secret_files = [path for it in self.chain.stages for path in it.secret_files.values()]
         secrets = files.identities([*secret_files, *self.chain.secret_files])
-        others = [places.cache(), places.state(), places.runtime(), *self.image_files]
+        others = [*places.all_of_user(), *self.image_files]
         left_out = secrets | files.identities(others)
         packer = files.Packer(self.root, self.folder, left_out, self.entry.exclude)
         # Sorted, so that an entry within another's folder goes on top of it.

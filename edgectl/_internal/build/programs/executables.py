@@ -64,8 +64,12 @@ class Finder:
     def _locate(self, word: str) -> tuple[str, File]:
         for folder in [""] if "/" in word else self._search_path:
             path = posixpath.join(self._cwd, folder, word)
-            if file := self._mirror.peek(path):
+            file = self._mirror.peek(path)
+            if file and file.metadata.permissions & 0o111:
                 return self._mirror.add(path), file
+            if file and "/" in word:
+                fix = "Run `chmod +x` on it, or put its interpreter first: `[python3, app.py]`."
+                raise ProgramError(f"{quoted(path)} is not executable", fix)
         raise self._missing(word)
 
     def _missing(self, word: str) -> ProgramError:

@@ -171,7 +171,12 @@ def bench_idle_programs(rig: Rig, results: Results) -> None:
                 rig.generator.used = first
                 traffic = request("/", f"hello {served.warm_ups + number}\n")
                 outcome = rig.generator.run(
-                    traffic, seconds=count / rate, rate=rate, clients=4096, is_fresh=True, timeout=30
+                    traffic,
+                    seconds=count / rate,
+                    rate=rate,
+                    clients=4096,
+                    is_fresh=True,
+                    timeout=30,
                 )
                 assert outcome.answered >= count, outcome.problem
                 results.add(outcome.latency(f"request {number}", subject=isolation))

@@ -1,4 +1,4 @@
-"""A Flask app for the benchmarks: `app.py PORT [fork]`. With `fork`, each connection gets a child."""
+"""A Flask app for the benchmarks: `app.py PORT [fork]`. `fork` gives each connection a child."""
 
 import gc
 import socketserver

@@ -362,6 +362,15 @@ def test_what_is_private_or_derived_is_left_out(app, tmp_path):
     assert "one of the chain's secret files" in refusal(app, secret_files=[app / "token"])
 
 
+def test_a_link_into_a_dot_folder_is_pointed_out(app, capsys):
+    write_files(app, {".store/a": ""})
+    (app / "a").symlink_to("./.store/a")
+    Built(packing_all(app))
+    assert "the link `/app/a` leads to a dot-file" in capsys.readouterr().err
+    Built(packing_all(app, files={"/app": ".", "/app/.store": ".store"}))
+    assert "warning" not in capsys.readouterr().err
+
+
 def test_a_private_key_is_packed_only_by_name(app):
     (app / "keys").mkdir()
     key = Path(certificate(app / "keys", "a")["key"])
@@ -481,6 +490,7 @@ def test_inspect_shows_a_program_but_no_variable_s_value(app, tmp_path):
     write_files(app, {"token": "sesame"})
     said = cli("build", app, "-o", tmp_path / "a.bundle", "--secret", f"api-token={app}/token")
     assert "the program was not started, since a build has no secrets (api-token)" in said
+    assert "a build without this --secret would pack it" in cli.said
     assert b"sesame" not in (tmp_path / "a.bundle").read_bytes()
     rows = [" ".join(line.split()) for line in cli("inspect", tmp_path / "a.bundle").splitlines()]
     expected = ["program /bin/true 'a b\\x1b'", "env HOME, MODE, PATH, TOKEN", "warm_up 1 x /"]

@@ -14,6 +14,7 @@ from program_bundles import Built, refusal, write_chain, write_files
 from support import ON_ARM, console, eventually, need, tool
 from test_watch import await_ready
 
+from edgectl._internal.bench import servers, traffic
 from edgectl._internal.places import TEMPLATES
 
 SMALL_POOL = {"pool": {"warm": 2}}
@@ -68,6 +69,12 @@ def test_a_build_starts_the_program_and_shows_why_that_fails(python_app):
     edit(python_app / "app.py", "import random", "import no_such_module")
     said = cli("build", python_app, status=1)
     assert "No module named 'no_such_module'" in said
+
+
+def test_bench_sends_a_program_http_requests(python_app):
+    manifest = servers.describe(python_app)
+    assert traffic.for_chain(manifest, traffic.Choices()).payload.startswith(b"GET / HTTP/1.1")
+    assert traffic.for_chain(manifest, traffic.Choices(payload=b"PING")).payload == b"PING"
 
 
 def test_watch_follows_the_app_s_files(python_app, serve):

@@ -35,9 +35,9 @@ class Server:
     restart: Callable[[], None] | None = None
 
 
-def describe(path: Path) -> Json:
+def describe(path: Path, secret_files: Sequence[Path] = ()) -> Json:
     """The manifest of a bundle, or of a chain, which this builds."""
-    return daemon.describe(bundle_for(path).path)
+    return daemon.describe(bundle_for(path, secret_files=secret_files).path)
 
 
 def _loopback_sources() -> IPv4Network:

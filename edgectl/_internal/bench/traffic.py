@@ -132,11 +132,12 @@ def for_chain(chain: dict[str, Any], choices: Choices) -> Traffic:
     built_in = {stage["name"]: stage["settings"] for stage in stages if stage["built_in"]}
     payload, expect, path = choices.payload, choices.expect, choices.path
     echoes = "echo" in built_in or not chain["listen"]  # a middlebox gets an echo server behind it
+    may_be_http = "proxy" in built_in or "program" in chain["groups"][-1]
     if "infer" in built_in and path is None:
         path = built_in["infer"]["path"]
         if payload is None:
             payload = bytes(int(built_in["infer"]["inputs"]))
-    elif protocol == "tcp" and ("http" in built_in or ("proxy" in built_in and payload is None)):
+    elif protocol == "tcp" and ("http" in built_in or (may_be_http and payload is None)):
         path = path or "/"
     elif "memcached" in built_in:
         if payload is None:

@@ -191,7 +191,7 @@ def command(
     choices = traffic.Choices(
         _payload(payload, payload_file, size), os.fsencode(expect), path, domain, listen
     )
-    manifest = servers.describe(chain)
+    manifest = servers.describe(chain, hosting.paths_of_secrets(secret_files))
     requests = traffic.for_chain(manifest, choices)
     try:
         with ExitStack() as stack:

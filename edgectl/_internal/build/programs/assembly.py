@@ -197,6 +197,21 @@ class _Assembler:
                         inside = str(real_source)  # where the link that was just added leads
                 packer.add(inside, real_source, number)
         self.refuse_private_keys(packer.private_keys)
+        self.warn_of_left_out(packer)
+
+    def warn_of_left_out(self, packer: files.Packer) -> None:
+        for path in self.chain.secret_files:
+            if files.identities([path]) & packer.skipped:
+                self.warnings.append(
+                    f"warning: {quoted(path)} is left out, but a build without this --secret would "
+                    "pack it. Move it out of the folder, or start its name with a dot."
+                )
+        dangling = (path for path in packer.links_to_dot_files if not self.root.find(path))
+        if path := next(dangling, None):
+            self.warnings.append(
+                f"warning: the link {quoted(path)} leads to a dot-file, and those are left out. "
+                "To pack one, such as pnpm's `node_modules/.pnpm`, give it an entry in `files`."
+            )
 
     def refuse_private_keys(self, found: list[Path]) -> None:
         allowed = []

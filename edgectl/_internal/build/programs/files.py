@@ -5,6 +5,7 @@ all or by none, and has a time that is derived from its content.
 """
 
 import os
+import re
 import stat
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from edgectl._internal.build.programs.scanning import Scanner
 
 # Folders that change less often than the app around them, and so get a layer of their own.
 _DEPENDENCY_FOLDERS = ("node_modules", "site-packages", "vendor")
+_RELATIVE_WITH_DOT_FILE = re.compile(r"([^/].*/)?\.[^./]")
 
 
 def file_node(content: Content, status: os.stat_result, layer: Layer) -> File:
@@ -43,6 +45,8 @@ class Packer:
     left_out: Collection[tuple[int, int]]  # the `identities` of secret files and the like
     excluded: list[str]  # patterns for paths inside
     private_keys: list[Path] = field(default_factory=list)  # those found among the chain's own
+    skipped: set[tuple[int, int]] = field(default_factory=set)  # those of `left_out` that were met
+    links_to_dot_files: list[str] = field(default_factory=list)  # their paths inside
     size: int = 0  # of the files so far
 
     def add(self, inside: str, source: Path, number: int) -> None:
@@ -104,10 +108,13 @@ class _Entry:
         for item in items:
             item_path = f"{path}/{item.name}"
             status = item.stat(follow_symlinks=False)
-            if self._is_left_out(item, status) or self._is_excluded(item_path):
+            if self._is_excluded(item_path) or self._is_left_out(item, status):
                 continue
             if item.is_symlink():
-                self.packer.root.attach(folder, item_path, Link(os.readlink(item)))  # noqa: PTH115
+                link = Link(os.readlink(item))  # noqa: PTH115
+                self.packer.root.attach(folder, item_path, link)
+                if self.is_own and _RELATIVE_WITH_DOT_FILE.match(link.target):
+                    self.packer.links_to_dot_files.append(item_path)
             elif item.is_dir():
                 self._add_subfolder(item, item_path, folder, layer)
             elif item.is_file() and (content := self._content(item, status, parent)):
@@ -132,13 +139,13 @@ class _Entry:
         return any(fnmatchcase(typed_path, pattern) for pattern in self.packer.excluded)
 
     def _is_left_out(self, item: os.DirEntry[str], status: os.stat_result) -> bool:
-        if (status.st_dev, status.st_ino) in self.packer.left_out:
+        if self.is_own and (item.name.startswith(".") or item.name == bytecode.CACHE_FOLDER):
             return True
-        if not self.is_own:
-            return False
-        if item.name.startswith(".") or item.name == bytecode.CACHE_FOLDER:
+        if (identity := (status.st_dev, status.st_ino)) in self.packer.left_out:
+            self.packer.skipped.add(identity)
             return True
-        return stat.S_ISREG(status.st_mode) and oci.was_packed_here(Path(item), status.st_size)
+        is_own_file = self.is_own and stat.S_ISREG(status.st_mode)
+        return is_own_file and oci.was_packed_here(Path(item), status.st_size)
 
     def _content(
         self, item: os.DirEntry[str], status: os.stat_result, parent: Folder | None

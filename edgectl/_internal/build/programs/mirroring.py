@@ -61,8 +61,6 @@ class Mirror:
             return None
         try:
             status = os.stat(source)  # noqa: PTH116
-            if not status.st_size:  # as in /proc, where reading may never end
-                return None
             if status.st_size > root.MAX_BYTES:
                 raise root.too_many_bytes()
             stamp = Stamp.of(status)

@@ -65,6 +65,8 @@ class Scanner:
         key = " ".join(map(str, stamp))
         if key in self._earlier:
             result = Scan(*self._earlier[key])
+        elif not stamp.size:  # not read, since in /proc that may never end
+            result = scan([])
         else:
             with open(path, "rb") as file:  # noqa: PTH123
                 chunks = iter(partial(os.read, file.fileno(), CHUNK), b"")

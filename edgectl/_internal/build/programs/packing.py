@@ -16,7 +16,7 @@ _MAGIC = b"edgetree"
 _VERSION = 1
 _HEADER = struct.Struct("<8sII")
 _NODE = struct.Struct("<6IQQq")
-# A large file starts on a page, so that a guest can map it.
+# A large file has its pages to itself, so that a guest can map it and find zeros after its end.
 _PAGE = 4096
 _LARGE_FILE = 64 << 10
 
@@ -35,10 +35,13 @@ class _Place(NamedTuple):
 class _Layer:
     contents: dict[int, Content] = field(default_factory=dict)  # by offset
     size: int = 0
+    ends_in_large_file: bool = False
 
     def append(self, content: Content) -> int:
         """Returns the content's offset."""
-        offset = self.size + (-self.size % _PAGE if content.size >= _LARGE_FILE else 0)
+        is_large = content.size >= _LARGE_FILE
+        offset = self.size + (-self.size % _PAGE if is_large or self.ends_in_large_file else 0)
+        self.ends_in_large_file = is_large
         self.contents[offset] = content
         self.size = offset + content.size
         return offset

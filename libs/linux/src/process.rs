@@ -32,8 +32,9 @@ pub struct Process {
     pub path: Vec<u8>,
     /// Applied to the environment of whatever is executed.
     pub prefixes: Vec<Prefix>,
-    /// These three are for `/proc`.
+    /// These four are for `/proc`.
     pub command_line: Vec<u8>,
+    pub environment: Vec<u8>,
     pub auxiliary_vector: Vec<u8>,
     pub initial_stack: usize,
     /// The soft and hard limits. Only the one on descriptors has an effect.
@@ -54,6 +55,7 @@ impl Default for Process {
             path: Vec::new(),
             prefixes: Vec::new(),
             command_line: Vec::new(),
+            environment: Vec::new(),
             auxiliary_vector: Vec::new(),
             initial_stack: 0,
             limits,
@@ -154,6 +156,22 @@ impl Kernel {
     /// Writes `id` as the real, the effective and the saved one.
     pub fn write_ids(&self, addresses: [usize; 3], id: u32) -> Result {
         addresses.iter().try_fold(0, |_, &address| self.memory.write(address, id))
+    }
+
+    /// Root has every capability, and any other user has none.
+    pub fn capget(&self, header: usize, data: usize) -> Result {
+        let all = if self.process.uid == 0 { u32::MAX } else { 0 };
+        // The effective, permitted and inheritable sets, in two halves.
+        match self.memory.read(header)? {
+            _LINUX_CAPABILITY_VERSION_1 => self.memory.write_optional(data, [all, all, 0]),
+            _LINUX_CAPABILITY_VERSION_2 | _LINUX_CAPABILITY_VERSION_3 => {
+                self.memory.write_optional(data, [[all, all, 0]; 2])
+            }
+            _ => {
+                self.memory.write(header, _LINUX_CAPABILITY_VERSION_3)?;
+                require(data == 0, Errno::EINVAL).map(|()| 0)
+            }
+        }
     }
 
     pub fn uname(&self, address: usize) -> Result {

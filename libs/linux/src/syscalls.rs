@@ -34,6 +34,8 @@ impl Kernel {
             pwritev => self.writev(fd, b, c, Some(d as _)),
             pwritev2 => self.writev(fd, b, c, offset_unless_own),
             sendfile => self.sendfile(fd, b as _, c, d),
+            // This error has Go and others copy the bytes themselves, which ENOSYS does not.
+            splice => Err(Errno::EINVAL),
             lseek => self.lseek(fd, b as _, c as _),
             getdents64 => self.getdents(fd, b, c as u32 as _),
 
@@ -46,6 +48,10 @@ impl Kernel {
             pipe2 => self.pipe(a, b as _),
             eventfd => self.eventfd(a as _, 0),
             eventfd2 => self.eventfd(a as _, b as _),
+            inotify_init => self.inotify_init(0),
+            inotify_init1 => self.inotify_init(a as _),
+            inotify_add_watch => self.inotify_add_watch(fd, b, c as _),
+            inotify_rm_watch => self.inotify_rm_watch(fd, b as _),
             close => self.close(fd),
             close_range => self.close_range(a as _, b as _, c as _),
             dup => self.dup(fd),
@@ -145,7 +151,7 @@ impl Kernel {
             mmap => self.mmap(arguments),
             munmap => self.munmap(a, b),
             mremap => self.mremap(arguments),
-            mprotect => self.memory.mprotect(a, b, c as _),
+            mprotect => self.mprotect(a, b, c as _),
             madvise => self.madvise(a, b, c as _),
             msync => self.msync(a, b),
             mincore => self.memory.mincore(a, b, c),
@@ -209,7 +215,7 @@ impl Kernel {
             setreuid | setregid | setresuid | setresgid => {
                 self.set_id(&[a, b], matches!(call, setregid | setresgid))
             }
-            capget => self.memory.write_optional(b, [0_u32; 6]),
+            capget => self.capget(a, b),
             uname => self.uname(a),
             sysinfo => self.sysinfo(a),
             getrusage => self.getrusage(b),
@@ -231,7 +237,7 @@ impl Kernel {
             | sched_get_priority_max | timer_getoverrun => Ok(0),
 
             // Programs try these, and do without them. So they are not logged.
-            clone3 | rseq | membarrier | io_uring_setup | openat2 | copy_file_range | splice
+            clone3 | rseq | membarrier | io_uring_setup | openat2 | copy_file_range
             | pidfd_open | pkey_alloc | get_mempolicy | set_mempolicy | mbind => Err(Errno::ENOSYS),
 
             _ => self.unsupported(format_args!("the system call {}", call.name())),

@@ -1,7 +1,6 @@
 //! `fcntl` and `ioctl`.
 
 use super::{Descriptor, Kind};
-use crate::fs::Device;
 use crate::kernel::Kernel;
 use crate::{Errno, Result, require};
 use linux_raw_sys::general::*;
@@ -45,10 +44,7 @@ impl Kernel {
 
     pub fn ioctl(&mut self, fd: i32, request: u32, address: usize) -> Result {
         let file = self.files.find(fd)?;
-        let is_terminal = matches!(
-            &self.files[file].kind,
-            Kind::Inode(open) if matches!(self.fs.device(open.ino), Some(Device::Output(_)))
-        );
+        let is_terminal = self.is_output(file);
         match (request, &self.files[file].kind) {
             (FIOCLEX | FIONCLEX, _) => self.set_close_on_exec(fd, request == FIOCLEX),
             (FIONBIO, _) => {
@@ -63,7 +59,13 @@ impl Kernel {
                 let left = self.fs.attributes(open.ino).size.saturating_sub(open.offset);
                 self.memory.write(address, left as i32)
             }
-            (TIOCOUTQ, Kind::Socket(_)) => self.memory.write(address, 0_i32),
+            (FIONREAD, Kind::Watches(_)) | (TIOCOUTQ, Kind::Socket(_)) => {
+                self.memory.write(address, 0_i32)
+            }
+            (SIOCGIFCONF, Kind::Socket(_)) => self.list_interfaces(address),
+            (SIOCGIFNAME..=SIOCGIFINDEX, Kind::Socket(_)) => {
+                self.describe_interface(request, address)
+            }
             // SAFETY: the structure is all integers.
             (TCGETS, _) if is_terminal => {
                 self.memory.write::<termios>(address, unsafe { core::mem::zeroed() })

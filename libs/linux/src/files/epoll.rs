@@ -52,7 +52,8 @@ impl Kernel {
         let event =
             if operation == EPOLL_CTL_DEL { None } else { Some(self.memory.read(address)?) };
         let (epoll, file) = (self.files.find(epoll_fd)?, self.files.find(fd)?);
-        require(!matches!(self.files[file].kind, Kind::Inode(_)), Errno::EPERM)?;
+        let is_inode = matches!(self.files[file].kind, Kind::Inode(_));
+        require(!is_inode || self.is_output(file), Errno::EPERM)?;
         require(epoll != file, Errno::EINVAL)?;
         let is_known = self.epoll(epoll)?.interests.contains_key(&(fd, file));
         let waiter = Waiter::Epoll(epoll, fd);

@@ -4,6 +4,7 @@ use super::{FileId, Kind};
 use crate::kernel::Kernel;
 use crate::memory::Memory;
 use crate::net::address::Address;
+use crate::threads::signals::SIGNALFD_RECORD_SIZE;
 use crate::threads::time::Timeout;
 use crate::{Errno, Result, WAIT, WAIT_UNLESS_SIGNALLED, require};
 use alloc::vec;
@@ -40,7 +41,9 @@ impl Kernel {
             Kind::Socket(socket) => socket.options.timeout_ns(option),
             _ => None,
         };
-        let may_wait = self.files[file].flags & O_NONBLOCK == 0 && flags & MSG_DONTWAIT == 0;
+        let is_blocking = self.files[file].flags & O_NONBLOCK == 0 && flags & MSG_DONTWAIT == 0;
+        // The log's wait is short, and few programs expect their output to be refused.
+        let may_wait = is_blocking || self.is_output(file);
         if !may_wait || self.has_timed_out(Timeout::After(timeout)) {
             return Errno::EAGAIN;
         }
@@ -68,17 +71,20 @@ impl Kernel {
             Kind::Socket(_) if room == 0 => return Ok(0),
             Kind::Socket(_) => return self.receive_into(file, buffers, 0).map(|it| it.len),
             Kind::Signals(set) => {
-                const INFO_WORDS: usize = 32;
-                require(room >= INFO_WORDS * size_of::<u32>(), Errno::EINVAL)?;
-                let info = self.take_signal(set);
-                let info = info.ok_or_else(|| self.wait_for(file, 0, SO_RCVTIMEO_OLD))?;
-                let (sender, mut words) = (info.details[0], [0; INFO_WORDS]);
-                let fields =
-                    [info.signal, 0, info.code as u32, sender as u32, (sender >> 32) as u32];
-                words[..fields.len()].copy_from_slice(&fields);
-                return Ok(scatter(buffers, 0, bytemuck::cast_slice(&words)));
+                require(room >= SIGNALFD_RECORD_SIZE, Errno::EINVAL)?;
+                let mut total = 0;
+                while total + SIGNALFD_RECORD_SIZE <= room
+                    && let Some(info) = self.take_signal(set)
+                {
+                    total += scatter(buffers, total, &info.signalfd_record());
+                }
+                if total > 0 {
+                    return Ok(total);
+                }
+                0
             }
             Kind::Epoll(_) => return Err(Errno::EINVAL),
+            Kind::Watches(_) => 0,
             _ if room < size_of::<u64>() => return Err(Errno::EINVAL),
             Kind::Timer(timer) => core::mem::take(&mut self.timers.all[timer].expirations),
             Kind::Counter { ref mut count, is_semaphore } => {
@@ -189,6 +195,9 @@ impl Kernel {
     pub fn sendfile(&mut self, to: i32, from: i32, offset_address: usize, count: usize) -> Result {
         /// The most that goes through the layer's heap at once.
         const STEP: usize = 16 << 10;
+        /// The most that one call moves, as on Linux.
+        const MAX_COUNT: usize = 0x7fff_f000;
+        let count = count.min(MAX_COUNT);
         let (target, source) = (self.file_for_call(to)?, self.files.find(from)?);
         require(
             self.files[target].is_writable() && self.files[source].is_readable(),

@@ -7,6 +7,7 @@ pub mod output;
 mod poll;
 
 use crate::fs::open::OpenInode;
+use crate::fs::watches::Watches;
 use crate::kernel::Kernel;
 use crate::net::Socket;
 use crate::threads::ThreadId;
@@ -37,6 +38,8 @@ pub enum Kind {
     Timer(usize),
     /// A `signalfd`.
     Signals(SignalSet),
+    /// An `inotify`.
+    Watches(Watches),
 }
 
 /// What is to be told when a file becomes ready.
@@ -158,6 +161,11 @@ impl Kernel {
         Ok(fd)
     }
 
+    /// For a call that must have no effect if it can give no descriptor.
+    pub fn check_descriptor_is_free(&mut self) -> Result<()> {
+        self.files.free_descriptor(0, self.process.descriptor_limit()).map(drop)
+    }
+
     /// Turns the caller's reference to a file into a descriptor.
     pub fn install(&mut self, file: FileId, flags: u32) -> Result {
         let fd = self.duplicate(file, 0, flags & O_CLOEXEC != 0);
@@ -187,7 +195,7 @@ impl Kernel {
             Kind::Socket(socket) => self.close_socket(id, *socket),
             Kind::Epoll(epoll) => self.close_epoll(id, epoll),
             Kind::Timer(timer) => drop(self.timers.all.remove(timer)),
-            Kind::Counter { .. } | Kind::Signals(_) => {}
+            Kind::Counter { .. } | Kind::Signals(_) | Kind::Watches(_) => {}
         }
     }
 
@@ -273,7 +281,9 @@ impl Kernel {
     fn readiness(&mut self, file: FileId) -> u32 {
         let when = |condition: bool, events: u32| if condition { events } else { 0 };
         let events = match self.files[file].kind {
+            Kind::Inode(_) if self.is_output(file) => POLLOUT,
             Kind::Inode(_) => POLLIN | POLLOUT,
+            Kind::Watches(_) => 0,
             Kind::Socket(_) => self.socket_readiness(file),
             Kind::Epoll(_) => when(self.has_ready_interest(file), POLLIN),
             Kind::Counter { count, .. } => {

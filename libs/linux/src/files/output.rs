@@ -4,7 +4,8 @@
 //! an instance never flushes, and which the snapshot would copy into every instance. The colours
 //! that programs add for a terminal are taken out again.
 
-use super::FileId;
+use super::{FileId, Kind};
+use crate::fs::Device;
 use crate::host::abi::{self, Header};
 use crate::host::rings;
 use crate::kernel::Kernel;
@@ -51,6 +52,12 @@ impl Output {
 }
 
 impl Kernel {
+    /// Whether the file is standard output or standard error.
+    pub(super) fn is_output(&self, file: FileId) -> bool {
+        let Kind::Inode(open) = &self.files[file].kind else { return false };
+        matches!(self.fs.device(open.ino), Some(Device::Output(_)))
+    }
+
     /// Takes `data` up to the end of its first line, and returns how much that is.
     pub fn write_output(&mut self, file: FileId, stream: usize, data: &[u8]) -> Result {
         if !self.check_outbox(file) {

@@ -49,7 +49,9 @@ impl Kernel {
 
     /// `unit` is that of the timeout's fraction of a second.
     pub fn select(&mut self, count: i32, sets: [usize; 3], timeout: usize, unit: u64) -> Result {
-        let count = usize::try_from(count).map_err(|_| Errno::EINVAL)?.min(super::MAX_DESCRIPTORS);
+        // As on Linux, the sets are read only as far as the table of descriptors goes.
+        let table_size = self.files.descriptors.len().next_multiple_of(64);
+        let count = usize::try_from(count).map_err(|_| Errno::EINVAL)?.min(table_size);
         let time_allowed = self.memory.read_optional(timeout)?;
         let time_allowed = time_allowed.map(|it| time::from_time(it, unit)).transpose()?;
         let len = count.div_ceil(64) * size_of::<u64>();

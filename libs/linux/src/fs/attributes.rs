@@ -13,6 +13,9 @@ use crate::{Errno, Result, require};
 use linux_raw_sys::general::*;
 
 const BLOCK_SIZE: usize = 512;
+/// .NET makes a sparse file larger than this, to map its code twice, and does without if it cannot.
+/// That is as well, since two mappings of a file are two copies here.
+const MAX_FILE_SIZE: usize = 256 << 30;
 
 /// The number that the program sees. It is never 0, and the root's is the usual 2.
 pub(super) fn number(ino: Ino) -> u64 {
@@ -91,7 +94,7 @@ impl Kernel {
         let mut out: statfs = unsafe { core::mem::zeroed() };
         (out.f_type, out.f_namelen) = (TMPFS_MAGIC.into(), NAME_MAX.into());
         [out.f_bsize, out.f_frsize] = [PAGE as i64; 2];
-        let pages = (self.memory.limit / PAGE) as i64;
+        let pages = (self.room_for_files() / PAGE) as i64;
         [out.f_blocks, out.f_bfree, out.f_bavail, out.f_files, out.f_ffree] = [pages; 5];
         self.memory.write(address, out)
     }
@@ -149,6 +152,7 @@ impl Kernel {
     pub fn truncate(&mut self, fd: i32, path: usize, flags: u32, size: isize) -> Result {
         require(size >= 0, Errno::EINVAL)?;
         let ino = self.resizable(fd, path, flags)?;
+        require(size as usize <= MAX_FILE_SIZE, Errno::EFBIG)?;
         self.resize(ino, size as usize).map(|()| 0)
     }
 
@@ -156,7 +160,7 @@ impl Kernel {
         require(offset >= 0 && len > 0, Errno::EINVAL)?;
         require(mode & !FALLOC_FL_KEEP_SIZE == 0, Errno::EOPNOTSUPP)?;
         let (ino, end) = (self.resizable(fd, 0, AT_EMPTY_PATH)?, offset as usize + len as usize);
-        require(end <= self.memory.limit, Errno::ENOSPC)?;
+        require(end <= self.room_for_files(), Errno::ENOSPC)?;
         if mode == 0 && end > self.fs.attributes(ino).size {
             self.resize(ino, end)?;
         }

@@ -13,7 +13,7 @@ impl Kernel {
 
     /// Finds where a new entry with this path would go.
     fn find_vacant(&mut self, fd: i32, path: &[u8], file_type: u32) -> Result<Lookup> {
-        let found = self.resolve(fd, path, false)?;
+        let found = self.find_entry(fd, path)?;
         require(found.ino.is_none(), Errno::EEXIST)?;
         require(!found.ends_in_slash || file_type == S_IFDIR, Errno::ENOENT)?;
         self.check_not_removed(found.folder).map(|()| found)
@@ -78,29 +78,36 @@ impl Kernel {
     }
 
     pub fn unlinkat(&mut self, fd: i32, path: usize, flags: u32) -> Result {
-        let found = self.look_up(fd, path, false)?;
+        let found = self.find_entry(fd, self.memory.string(path)?)?;
         let ino = found.place()?.ino;
         require(!found.name.is_empty() || flags & AT_REMOVEDIR == 0, Errno::EINVAL)?;
         self.check_removable(ino, flags & AT_REMOVEDIR != 0)?;
+        require(!found.ends_in_slash || flags & AT_REMOVEDIR != 0, Errno::ENOTDIR)?;
         self.fs.set_entry(found.folder, &found.name, None);
         self.free_if_unused(ino);
         Ok(0)
     }
 
+    /// Whether `folder` is `outer`, or is somewhere in that.
+    fn is_within(&self, folder: Ino, outer: Ino) -> bool {
+        let parent = |&folder: &Ino| (folder != ROOT).then(|| self.fs.parent(folder));
+        core::iter::successors(Some(folder), parent).any(|folder| folder == outer)
+    }
+
     pub fn renameat(&mut self, from: (i32, usize), to: (i32, usize), flags: u32) -> Result {
         require(flags & !RENAME_NOREPLACE == 0, Errno::EINVAL)?;
-        let (from, to) = (self.look_up(from.0, from.1, false)?, self.look_up(to.0, to.1, false)?);
-        let ino = from.place()?.ino;
+        let from = self.find_entry(from.0, self.memory.string(from.1)?)?;
+        let to = self.find_entry(to.0, self.memory.string(to.1)?)?;
         require(!from.name.is_empty() && !to.name.is_empty(), Errno::EBUSY)?;
+        let ino = from.place()?.ino;
         require(to.ino.is_none() || flags == 0, Errno::EEXIST)?;
+        let is_folder = self.fs.attributes(ino).is(S_IFDIR);
+        require(is_folder || !(from.ends_in_slash || to.ends_in_slash), Errno::ENOTDIR)?;
+        require(!self.is_within(to.folder, ino), Errno::EINVAL)?;
+        require(to.ino.is_none_or(|old| !self.is_within(from.folder, old)), Errno::ENOTEMPTY)?;
         if to.ino == Some(ino) {
             return Ok(0);
         }
-        let is_folder = self.fs.attributes(ino).is(S_IFDIR);
-        require(is_folder || !to.ends_in_slash, Errno::ENOTDIR)?;
-        let parent = |&folder: &Ino| (folder != ROOT).then(|| self.fs.parent(folder));
-        let mut above_target = core::iter::successors(Some(to.folder), parent);
-        require(!above_target.any(|folder| folder == ino), Errno::EINVAL)?;
         to.ino.map_or(Ok(()), |old| self.check_removable(old, is_folder))?;
         self.check_not_removed(to.folder)?;
 

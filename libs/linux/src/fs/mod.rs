@@ -10,6 +10,7 @@ pub mod open;
 mod path;
 mod special;
 mod tree;
+pub mod watches;
 
 pub use path::Place;
 pub use special::Device;
@@ -50,6 +51,8 @@ enum Body {
         entries: BTreeMap<Vec<u8>, Option<Ino>>,
     },
     Device(Device),
+    /// A link in `/proc/self/fd` to a file that has no path.
+    Nameless(Ino),
     /// A file whose contents are made each time that it is opened.
     Generated(fn(&Kernel) -> Vec<u8>),
 }
@@ -122,6 +125,7 @@ impl FileSystem {
     pub fn contents(&self, ino: Ino) -> &[u8] {
         match self.body(ino) {
             Some(Body::Bytes(bytes)) => bytes,
+            Some(Body::Nameless(_)) => b"/memfd: (deleted)",
             Some(_) => &[],
             None => self.tree.node(ino).map_or(&[], |node| self.tree.contents(node)),
         }
@@ -231,6 +235,19 @@ impl FileSystem {
         data.copy_from_slice(&stored[..data.len()]);
         hole.fill(0);
         len
+    }
+
+    /// Whether a file's contents can grow to `end`, if all files together may have `limit` bytes. The
+    /// files are added up only when one reaches another mebibyte.
+    pub fn has_room(&self, ino: Ino, end: usize, limit: usize) -> bool {
+        let own_size = |body: &Body| match body {
+            Body::Bytes(Cow::Owned(bytes)) => bytes.len(),
+            _ => 0,
+        };
+        let before = self.body(ino).map_or(0, own_size);
+        let after = end.max(self.contents(ino).len());
+        let total = || self.changed.values().map(|inode| own_size(&inode.body)).sum::<usize>();
+        after >> 20 == before >> 20 || after - before <= limit.saturating_sub(total())
     }
 
     pub fn write(&mut self, ino: Ino, offset: usize, data: &[u8]) {

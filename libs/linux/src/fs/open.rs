@@ -33,6 +33,10 @@ impl Kernel {
     }
 
     pub fn open_path(&mut self, fd: i32, path: &[u8], flags: u32, mode: u32) -> Result {
+        self.check_descriptor_is_free()?;
+        if flags & O_CREAT != 0 && path.ends_with(b"/") {
+            require(self.find_entry(fd, path)?.name.is_empty(), Errno::EISDIR)?;
+        }
         let is_exclusive = flags & (O_CREAT | O_EXCL) == O_CREAT | O_EXCL;
         let found = self.resolve(fd, path, flags & O_NOFOLLOW == 0 && !is_exclusive)?;
         let new_mode = S_IFREG | mode & 0o7777 & !self.fs.umask;
@@ -59,7 +63,7 @@ impl Kernel {
             match attributes.mode & S_IFMT {
                 S_IFLNK => return Err(Errno::ELOOP),
                 S_IFSOCK => return Err(Errno::ENXIO),
-                S_IFDIR if writes || flags & O_CREAT != 0 => return Err(Errno::EISDIR),
+                S_IFDIR if writes || flags & (O_CREAT | O_TRUNC) != 0 => return Err(Errno::EISDIR),
                 S_IFREG if flags & O_TRUNC != 0 => self.resize(place.ino, 0)?,
                 _ => {}
             }
@@ -72,6 +76,11 @@ impl Kernel {
         let ino = self.fs.create(S_IFREG | 0o777, Body::EMPTY);
         let close_on_exec = if flags & MFD_CLOEXEC != 0 { O_CLOEXEC } else { 0 };
         self.open_file(OpenInode::at(Place { ino, folder: super::ROOT }), O_RDWR | close_on_exec)
+    }
+
+    /// The instance's own files may take half of its memory, as those of a tmpfs may.
+    pub fn room_for_files(&self) -> usize {
+        self.memory.limit / 2
     }
 
     pub(super) fn resize(&mut self, ino: Ino, size: usize) -> Result<()> {
@@ -123,7 +132,7 @@ impl Kernel {
             None => {
                 let start = if appends { self.fs.attributes(ino).size } else { offset };
                 let end = start.saturating_add(data.len());
-                require(end <= self.memory.limit, Errno::ENOSPC)?;
+                require(self.fs.has_room(ino, end, self.room_for_files()), Errno::ENOSPC)?;
                 self.fs.write(ino, start, data);
                 if position.is_none() {
                     self.open_inode(file)?.offset = end;

@@ -1,6 +1,6 @@
 //! Finds what a path names, and the path of a file.
 
-use super::{FileSystem, Ino, ROOT};
+use super::{Body, FileSystem, Ino, ROOT};
 use crate::files::Kind;
 use crate::kernel::Kernel;
 use crate::{Errno, Result, require};
@@ -58,6 +58,14 @@ impl FileSystem {
             let attributes = ino.map(|ino| (ino, self.attributes(ino)));
             match attributes {
                 Some((link, it)) if it.is(S_IFLNK) && (follows || !is_last || ends_in_slash) => {
+                    if let (Some(&Body::Nameless(ino)), false) = (self.body(link), ends_in_slash) {
+                        return Ok(Lookup {
+                            folder,
+                            name: name.into(),
+                            ino: Some(ino),
+                            ends_in_slash,
+                        });
+                    }
                     links_followed += 1;
                     require(links_followed <= MAX_LINKS_FOLLOWED, Errno::ELOOP)?;
                     require(it.size > 0, Errno::ENOENT)?;
@@ -108,6 +116,13 @@ impl Kernel {
             Some(_) => self.place_of(fd)?.ok_or(Errno::ENOTDIR)?.ino,
         };
         self.fs.resolve(start, path, follows)
+    }
+
+    /// Finds the entry that a call would add, remove or rename. That may be a link or a file, even if
+    /// the path ends in a slash.
+    pub fn find_entry(&mut self, fd: i32, path: &[u8]) -> Result<Lookup> {
+        let len = path.iter().rposition(|&byte| byte != b'/').map_or(path.len(), |last| last + 1);
+        Ok(Lookup { ends_in_slash: len < path.len(), ..self.resolve(fd, &path[..len], false)? })
     }
 
     /// `resolve`, for the path at an address of the program's.

@@ -5,7 +5,7 @@ use super::{Body, FileSystem, Ino, ROOT};
 use crate::files::Kind;
 use crate::host::clock::{self, SECOND};
 use crate::kernel::Kernel;
-use crate::memory::STACK;
+use crate::memory::{STACK, areas::Sharing};
 use crate::process::{HOST_NAME, KERNEL_RELEASE};
 use alloc::{format, string::String, string::ToString, vec::Vec};
 use core::fmt::Write;
@@ -54,9 +54,12 @@ const LINKS: [(&str, &str); 6] = [
     ("/proc/self/cwd", "."),
 ];
 
-const TEXTS: [(&str, &str); 14] = [
+const TEXTS: [(&str, &str); 17] = [
     ("/proc/cpuinfo", "processor\t: 0\nphysical id\t: 0\ncore id\t\t: 0\ncpu cores\t: 1\n\n"),
     ("/proc/loadavg", "0.00 0.00 0.00 1/1 1\n"),
+    ("/proc/net/if_inet6", "00000000000000000000000000000001 01 80 10 80 lo\n"),
+    ("/proc/version", "Linux version 6.1.0\n"),
+    ("/proc/self/comm", "program\n"),
     ("/proc/stat", "cpu  0 0 0 0 0 0 0 0 0 0\ncpu0 0 0 0 0 0 0 0 0 0 0\nbtime 0\n"),
     ("/proc/self/cgroup", "0::/\n"),
     ("/proc/self/mounts", "tmpfs / tmpfs rw 0 0\n"),
@@ -73,10 +76,11 @@ const TEXTS: [(&str, &str); 14] = [
 
 type Generator = fn(&Kernel) -> Vec<u8>;
 
-const GENERATED: [(&str, Generator); 8] = [
+const GENERATED: [(&str, Generator); 9] = [
     ("/proc/meminfo", meminfo),
     ("/proc/uptime", |_| format!("{}.00 0.00\n", clock::now() / SECOND).into()),
     ("/proc/self/cmdline", |kernel| kernel.process.command_line.clone()),
+    ("/proc/self/environ", |kernel| kernel.process.environment.clone()),
     ("/proc/self/auxv", |kernel| kernel.process.auxiliary_vector.clone()),
     ("/proc/self/maps", maps),
     ("/proc/self/stat", stat),
@@ -107,7 +111,7 @@ fn maps(kernel: &Kernel) -> Vec<u8> {
         let _ = match &area.file {
             Some(file) => {
                 let (offset, number) = (start.wrapping_sub(file.origin), file.ino + 2);
-                let sharing = if file.is_shared { 's' } else { 'p' };
+                let sharing = if file.sharing == Sharing::Private { 'p' } else { 's' };
                 let path = String::from_utf8_lossy(&file.path);
                 writeln!(text, "{sharing} {offset:08x} 00:01 {number} {path}")
             }
@@ -188,7 +192,7 @@ impl FileSystem {
         for path in ["/dev", "/proc", "/sys"] {
             self.put(path, S_IFDIR | 0o755, Body::folder(ROOT));
         }
-        for path in ["/tmp", "/dev/shm"] {
+        for path in ["/tmp", "/dev/shm", "/var/tmp", "/run", "/var/run"] {
             if self.resolve(ROOT, path.as_bytes(), true).and_then(|it| it.place()).is_err() {
                 self.put(path, S_IFDIR | 0o1777, Body::folder(ROOT));
             }
@@ -216,7 +220,9 @@ impl Kernel {
         };
         let has = |name: &[u8]| rest.split(|&byte| byte == b'/').any(|part| part == name);
         if rest.first().is_some_and(u8::is_ascii_digit) {
-            self.fs.put_link(&format!("/proc/{}", self.process.pid), "self".into());
+            for pid in [self.process.pid, self.process.main_tid] {
+                self.fs.put_link(&format!("/proc/{pid}"), "self".into());
+            }
         }
         if has(b"cwd") {
             let place = super::Place { ino: self.fs.working_folder, folder: ROOT };
@@ -238,7 +244,12 @@ impl Kernel {
         if has(b"fd") {
             self.fs.empty("/proc/self/fd");
             for (fd, file) in self.files.descriptors() {
+                let link = format!("/proc/self/fd/{fd}");
                 let target = match &self.files[file].kind {
+                    Kind::Inode(open) if self.fs.attributes(open.ino).links == 0 => {
+                        self.fs.put(&link, S_IFLNK | 0o777, Body::Nameless(open.ino));
+                        continue;
+                    }
                     Kind::Inode(open) => self.fs.path_of(open.place()),
                     Kind::Socket(socket) if socket.is_pipe() => {
                         format!("pipe:[{}]", file + 1).into()
@@ -246,7 +257,7 @@ impl Kernel {
                     Kind::Socket(_) => format!("socket:[{}]", file + 1).into(),
                     _ => "anon_inode:[]".to_string().into(),
                 };
-                self.fs.put_link(&format!("/proc/self/fd/{fd}"), target);
+                self.fs.put_link(&link, target);
             }
         }
     }

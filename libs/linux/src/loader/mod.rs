@@ -7,7 +7,7 @@ use crate::fs::Place;
 use crate::host::abi::PAGE;
 use crate::kernel::Kernel;
 use crate::memory::STACK;
-use crate::memory::areas::{Area, MappedFile};
+use crate::memory::areas::{Area, MappedFile, Sharing};
 use crate::process::Ending;
 use crate::{Errno, Result, require};
 use alloc::{format, rc::Rc, string::String, vec, vec::Vec};
@@ -17,7 +17,7 @@ use linux_raw_sys::general::*;
 use rand_chacha::rand_core::Rng;
 
 /// How many scripts may each name the next as their interpreter, as on Linux.
-const MAX_SCRIPTS: usize = 4;
+const MAX_SCRIPTS: usize = 5;
 const MAX_SCRIPT_LINE: usize = 256;
 /// The most bytes of arguments and environment: a quarter of the stack, as on Linux.
 const MAX_ARGUMENTS_SIZE: usize = 2 << 20;
@@ -126,9 +126,15 @@ impl Kernel {
     /// Replaces the program. Its main thread is then ready to run.
     pub fn execute(&mut self, mut command: Command) -> core::result::Result<(), ExecError> {
         let mut path = command.path.clone();
-        for _ in 0..MAX_SCRIPTS {
+        for scripts in 0.. {
             let Ok(place) = self.find_executable(&path) else { break };
             let Some(interpreter) = interpreter_of(self.fs.contents(place.ino)) else { break };
+            if scripts == MAX_SCRIPTS {
+                return Err(ExecError {
+                    error: Errno::ELOOP,
+                    path: String::from_utf8_lossy(&path).into(),
+                });
+            }
             let script = core::mem::replace(&mut path, interpreter[0].clone());
             let first = ..command.arguments.len().min(1);
             command.arguments.splice(first, interpreter.into_iter().chain([script]));
@@ -174,8 +180,7 @@ impl Kernel {
                 ino: place.ino,
                 path: path.clone(),
                 origin,
-                is_shared: false,
-                writes_back: false,
+                sharing: Sharing::Private,
             };
             let stored = Area {
                 file: Some(file),
@@ -204,8 +209,10 @@ impl Kernel {
         let vdso = self.memory.find_room(PAGE, PAGE)?;
         self.memory
             .map(Area::anonymous(vdso..vdso + PAGE, PROT_READ | PROT_EXEC), &vdso::image())?;
-        self.memory
-            .map(Area { is_stack: true, ..Area::anonymous(STACK, PROT_READ | PROT_WRITE) }, &[])?;
+        self.memory.map(
+            Area { keeps_contents: true, ..Area::anonymous(STACK, PROT_READ | PROT_WRITE) },
+            &[],
+        )?;
 
         let mut stack = StackWriter { top: STACK.end - size_of::<usize>() };
         let path = stack.push_strings(core::slice::from_ref(&command.path))[0];
@@ -247,8 +254,11 @@ impl Kernel {
 
         self.fs.put_link("/proc/self/exe", self.fs.path_of(program.0));
         let process = &mut self.process;
-        process.command_line =
-            command.arguments.iter().flat_map(|it| it.iter().chain(&[0])).copied().collect();
+        let joined = |strings: &[Vec<u8>]| {
+            strings.iter().flat_map(|it| it.iter().chain(&[0])).copied().collect()
+        };
+        process.command_line = joined(&command.arguments);
+        process.environment = joined(&command.environment);
         process.auxiliary_vector = bytemuck::cast_slice(&auxiliary).into();
         (process.initial_stack, process.main_tid) = (stack_pointer, process.pid);
         process.path = command.path.clone();

@@ -9,7 +9,8 @@ pub struct Area {
     pub range: Range<usize>,
     /// `PROT_` bits.
     pub rights: u32,
-    pub is_stack: bool,
+    /// Whether `MADV_DONTNEED` leaves the area as it is.
+    pub keeps_contents: bool,
     /// Set by `MADV_WIPEONFORK`.
     pub is_wiped_on_start: bool,
     pub file: Option<MappedFile>,
@@ -22,10 +23,19 @@ pub struct MappedFile {
     pub path: Rc<[u8]>,
     /// The address at which the file's first byte would be. It may wrap.
     pub origin: usize,
-    /// Whether the file's changes reach the area.
-    pub is_shared: bool,
-    /// Whether the area's changes reach the file.
-    pub writes_back: bool,
+    pub sharing: Sharing,
+}
+
+/// The file's changes reach an area of any kind but `Private`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sharing {
+    Private,
+    /// The file was not open for writing.
+    ReadOnly,
+    /// The area has never been writable.
+    Clean,
+    /// The area may have changes that its file lacks.
+    Dirty,
 }
 
 impl Area {
@@ -33,10 +43,14 @@ impl Area {
         Self { range, rights, ..Self::default() }
     }
 
+    pub fn sharing(&self) -> Sharing {
+        self.file.as_ref().map_or(Sharing::Private, |file| file.sharing)
+    }
+
     fn can_join(&self, next: &Self) -> bool {
         self.range.end == next.range.start
-            && (self.rights, self.is_stack, self.is_wiped_on_start, &self.file)
-                == (next.rights, next.is_stack, next.is_wiped_on_start, &next.file)
+            && (self.rights, self.keeps_contents, self.is_wiped_on_start, &self.file)
+                == (next.rights, next.keeps_contents, next.is_wiped_on_start, &next.file)
     }
 }
 

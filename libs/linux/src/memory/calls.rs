@@ -1,8 +1,8 @@
 //! The system calls that change the address space.
 
 use super::areas::Area;
-use super::{BREAK, LOW_MAPPINGS, Memory, OPEN, READ_WRITE};
-use crate::host::abi::{self, PAGE, WINDOW_SIZE};
+use super::{BREAK, LOW_MAPPINGS, Memory, OPEN, READ_WRITE, is_in_image};
+use crate::host::abi::{PAGE, WINDOW_SIZE};
 use crate::kernel::Kernel;
 use crate::{Errno, Result, host, require};
 use core::ops::Range;
@@ -18,11 +18,6 @@ fn pages(address: usize, len: usize) -> Result<Range<usize>> {
     require(address.is_multiple_of(PAGE), Errno::EINVAL)?;
     let end = len.checked_next_multiple_of(PAGE).and_then(|len| address.checked_add(len));
     Ok(address..end.ok_or(Errno::ENOMEM)?)
-}
-
-/// Whether the address is of a large file that `map_in_place` has "mapped".
-fn is_in_image(address: usize) -> bool {
-    (abi::FILES..crate::fs::end_of_files()).contains(&address)
 }
 
 impl Memory {
@@ -71,17 +66,6 @@ impl Memory {
         Ok(new)
     }
 
-    pub fn mprotect(&mut self, address: usize, len: usize, rights: u32) -> Result {
-        let range = pages(address, len)?;
-        require(rights & !(ALL_RIGHTS | PROT_GROWSDOWN) == 0, Errno::EINVAL)?;
-        if is_in_image(address) {
-            require(rights & !PROT_READ == 0, Errno::EACCES)?;
-        } else if len > 0 {
-            self.protect(range, rights & ALL_RIGHTS)?;
-        }
-        Ok(0)
-    }
-
     /// Every mapped page counts as resident.
     pub fn mincore(&self, address: usize, len: usize, vector: usize) -> Result {
         let range = pages(address, len)?;
@@ -98,9 +82,12 @@ impl Kernel {
         require(len > 0 && has_sharing && offset.is_multiple_of(PAGE), Errno::EINVAL)?;
         require(flags & MAP_HUGETLB == 0, Errno::ENOMEM)?;
         let range = self.memory.place(address, len, flags)?;
+        require(flags & MAP_ANONYMOUS != 0 || offset <= isize::MAX as usize / 2, Errno::EOVERFLOW)?;
         let start = range.start;
         self.write_back(range.clone());
-        let area = Area { is_stack: flags & MAP_STACK != 0, ..Area::anonymous(range, rights) };
+        // glibc gives back a thread's stack whenever the thread ends, and never relies on zeros.
+        let keeps_contents = flags & MAP_STACK != 0 || flags & MAP_TYPE != MAP_PRIVATE;
+        let area = Area { keeps_contents, ..Area::anonymous(range, rights) };
         if flags & MAP_ANONYMOUS == 0 {
             return self.map_file(area, flags, fd as i32, offset);
         }
@@ -112,6 +99,18 @@ impl Kernel {
         require(len > 0, Errno::EINVAL)?;
         self.write_back(range.clone());
         self.memory.unmap(range).map(|()| 0)
+    }
+
+    pub fn mprotect(&mut self, address: usize, len: usize, rights: u32) -> Result {
+        let range = pages(address, len)?;
+        require(rights & !(ALL_RIGHTS | PROT_GROWSDOWN) == 0, Errno::EINVAL)?;
+        if is_in_image(address) {
+            require(rights & !PROT_READ == 0, Errno::EACCES)?;
+        } else if len > 0 {
+            self.before_protecting(range.clone(), rights & ALL_RIGHTS)?;
+            self.memory.protect(range, rights & ALL_RIGHTS)?;
+        }
+        Ok(0)
     }
 
     pub fn msync(&mut self, address: usize, len: usize) -> Result {
@@ -166,8 +165,7 @@ impl Kernel {
         let memory = &mut self.memory;
         require(memory.areas.covers(range.clone(), |_| true), Errno::ENOMEM)?;
         match advice {
-            // glibc gives back a thread's stack whenever the thread ends, and never relies on zeros.
-            MADV_DONTNEED if memory.areas.covers(range.clone(), |area| area.is_stack) => {}
+            MADV_DONTNEED if memory.areas.covers(range.clone(), |area| area.keeps_contents) => {}
             MADV_DONTNEED if !memory.areas.covers(range.clone(), |area| area.file.is_none()) => {
                 self.reload_files(range)?;
             }

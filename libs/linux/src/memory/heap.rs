@@ -6,6 +6,17 @@ use core::alloc::{GlobalAlloc, Layout};
 use core::cell::{Cell, UnsafeCell};
 use dlmalloc::{Allocator, Dlmalloc};
 
+/// The pages of a block of this size, such as a large file, go back to the host when it is freed.
+const LARGE: usize = 1 << 20;
+
+/// Gives back the whole pages among these bytes, which then read as zero.
+fn discard(start: *mut u8, len: usize) {
+    let pages = start.addr().next_multiple_of(PAGE)..(start.addr() + len) / PAGE * PAGE;
+    if !pages.is_empty() {
+        host::sync_memory(pages);
+    }
+}
+
 /// Hands out the addresses of `LAYER_HEAP` in order, and takes back those at the end.
 struct Addresses {
     end: Cell<usize>,
@@ -74,12 +85,33 @@ unsafe impl GlobalAlloc for Heap {
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        if layout.size() >= LARGE {
+            discard(pointer, layout.size());
+        }
         // SAFETY: see above.
         unsafe { (*self.0.get()).free(pointer, layout.size(), layout.align()) }
     }
 
     unsafe fn realloc(&self, pointer: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: see above.
-        unsafe { (*self.0.get()).realloc(pointer, layout.size(), layout.align(), size) }
+        if layout.size() < LARGE || size < layout.size() {
+            // SAFETY: see above.
+            return unsafe {
+                (*self.0.get()).realloc(pointer, layout.size(), layout.align(), size)
+            };
+        }
+        // A large block moves a part at a time, so that it is never in memory twice.
+        // SAFETY: see above. Both blocks have at least `layout.size()` bytes.
+        unsafe {
+            let new = (*self.0.get()).malloc(size, layout.align());
+            if !new.is_null() {
+                for offset in (0..layout.size()).step_by(LARGE) {
+                    let len = LARGE.min(layout.size() - offset);
+                    new.add(offset).copy_from_nonoverlapping(pointer.add(offset), len);
+                    discard(pointer.add(offset), len);
+                }
+                self.dealloc(pointer, layout);
+            }
+            new
+        }
     }
 }

@@ -1,9 +1,9 @@
 //! Mappings of files. Each is a copy, so a shared one has to be kept in step with its file: it is
 //! written back before the file is read or the mapping ends, and updated after the file is written.
-//! Two shared mappings of the same bytes do not see each other's writes until then.
+//! Two shared mappings of the same bytes see each other's writes only when those are written back.
 
 use super::READ_WRITE;
-use super::areas::{Area, MappedFile};
+use super::areas::{Area, MappedFile, Sharing};
 use crate::files::Kind;
 use crate::fs::{Device, Ino};
 use crate::host::abi::{self, PAGE};
@@ -50,13 +50,25 @@ impl Kernel {
             return Ok(contents.as_ptr().addr() + offset);
         }
 
-        let file = MappedFile {
-            ino: open.ino,
-            path: self.fs.path_of(open.place()).into(),
-            origin: start.wrapping_sub(offset),
-            is_shared,
-            writes_back: is_shared && file.is_writable(),
+        let sharing = match (is_shared, file.is_writable(), needs_writing) {
+            (false, ..) => Sharing::Private,
+            (true, false, _) => Sharing::ReadOnly,
+            (true, true, false) => Sharing::Clean,
+            (true, true, true) => Sharing::Dirty,
         };
+        let (ino, path) = (open.ino, self.fs.path_of(open.place()).into());
+        let others = self.shared_mappings(ino, offset..offset.saturating_add(area.range.len()));
+        let diverges = |other: &Area| {
+            overlap(other, &area.range).is_empty()
+                && (needs_writing || other.sharing() == Sharing::Dirty)
+        };
+        if is_shared && others.iter().any(diverges) {
+            self.log_once(
+                "the program has two shared mappings of the same bytes of a file. Each sees the \
+                 other's writes only after `msync`.",
+            );
+        }
+        let file = MappedFile { ino, path, origin: start.wrapping_sub(offset), sharing };
         self.map_afresh(Area { file: Some(file), ..area }).map(|()| start)
     }
 
@@ -76,28 +88,60 @@ impl Kernel {
         parts.into_iter().try_for_each(|area| self.map_afresh(area))
     }
 
-    /// Copies the shared mappings in `range` to their files.
+    /// The parts in `range` of the mappings that may have changes for their files.
+    fn dirty_mappings(&self, range: Range<usize>) -> Vec<Area> {
+        let dirty = self
+            .memory
+            .areas
+            .overlapping(range.clone())
+            .filter(|it| it.sharing() == Sharing::Dirty);
+        dirty.map(|area| Area { range: overlap(area, &range), ..area.clone() }).collect()
+    }
+
+    /// Copies the shared mappings in `range` to their files, and from there to any other mappings.
     pub fn write_back(&mut self, range: Range<usize>) {
         if !self.memory.has_shared_files {
             return;
         }
-        for area in self.memory.areas.overlapping(range.clone()) {
-            if let Some(file) = area.file.as_ref().filter(|file| file.writes_back)
-                && let part = overlap(area, &range)
-                && let Ok(bytes) = self.memory.bytes(part.start, part.len())
-            {
-                let offset = part.start.wrapping_sub(file.origin);
-                let room = self.fs.attributes(file.ino).size.saturating_sub(offset);
-                self.fs.write(file.ino, offset, &bytes[..bytes.len().min(room)]);
+        for Area { range, file, .. } in self.dirty_mappings(range) {
+            if let (Some(file), Ok(bytes)) = (file, self.memory.bytes(range.start, range.len())) {
+                let offset = range.start.wrapping_sub(file.origin);
+                let size = self.fs.attributes(file.ino).size.min(self.room_for_files());
+                let len = bytes.len().min(size.saturating_sub(offset));
+                self.fs.write(file.ino, offset, &bytes[..len]);
+                if self.shared_mappings(file.ino, offset..offset + len).len() > 1 {
+                    let _ = self.after_writing(file.ino, offset..offset + len);
+                }
             }
         }
+    }
+
+    /// Prepares the shared mappings in `range` for these rights.
+    pub(super) fn before_protecting(&mut self, range: Range<usize>, rights: u32) -> Result<()> {
+        if rights == PROT_NONE {
+            self.write_back(range);
+        } else if rights & PROT_WRITE != 0 && self.memory.has_shared_files {
+            let areas = &mut self.memory.areas;
+            let is_read_only = |area: &Area| area.sharing() == Sharing::ReadOnly;
+            require(!areas.overlapping(range.clone()).any(is_read_only), Errno::EACCES)?;
+            require(areas.all().len() < super::MAX_AREAS, Errno::ENOMEM)?;
+            areas.change(range, |area| {
+                if let Some(MappedFile { sharing: sharing @ Sharing::Clean, .. }) = &mut area.file {
+                    *sharing = Sharing::Dirty;
+                }
+            });
+        }
+        Ok(())
     }
 
     /// The parts of shared mappings that have these bytes of a file.
     fn shared_mappings(&self, ino: Ino, offsets: Range<usize>) -> Vec<Area> {
         let areas = if self.memory.has_shared_files { self.memory.areas.all() } else { &[] };
         let part = |area: &Area| {
-            let file = area.file.as_ref().filter(|file| file.is_shared && file.ino == ino)?;
+            let file = area
+                .file
+                .as_ref()
+                .filter(|file| file.sharing != Sharing::Private && file.ino == ino)?;
             let first = area.range.start.wrapping_sub(file.origin);
             let (start, end) =
                 (offsets.start.max(first), offsets.end.min(first + area.range.len()));

@@ -14,7 +14,7 @@ pub mod user;
 
 use crate::host::abi::{self, PAGE, WINDOW_SIZE};
 use crate::{Errno, Result, host, require};
-use areas::{Area, Areas};
+use areas::{Area, Areas, Sharing};
 use core::ops::Range;
 use linux_raw_sys::general::{PROT_READ, PROT_WRITE};
 use rand_chacha::rand_core::Rng;
@@ -88,6 +88,11 @@ impl TableWriter {
     }
 }
 
+/// Whether the address is of a large file that `map_file` has "mapped" where it lies.
+fn is_in_image(address: usize) -> bool {
+    (abi::FILES..crate::fs::end_of_files()).contains(&address)
+}
+
 impl Memory {
     /// An empty address space. The layer's heap can be used once this has returned.
     pub fn new(limit: usize, random: &mut impl Rng) -> Self {
@@ -136,6 +141,10 @@ impl Memory {
         self.floor <= range.start && range.end <= MAPPINGS.end
     }
 
+    pub fn is_mapped(&self, address: usize) -> bool {
+        self.areas.at(address).is_some() || is_in_image(address)
+    }
+
     /// Finds `len` free bytes.
     pub fn find_room(&self, len: usize, alignment: usize) -> Result {
         self.areas.find_gap(self.floor..MAPPINGS.end, len, alignment).ok_or(Errno::ENOMEM)
@@ -146,7 +155,7 @@ impl Memory {
         let (range, rights) = (area.range.clone(), area.rights);
         require(Self::is_usable(&range) && self.areas.all().len() < MAX_AREAS, Errno::ENOMEM)?;
         let is_zero = self.is_kept_clean(&range) && self.areas.is_free(range.clone());
-        self.has_shared_files |= area.file.as_ref().is_some_and(|file| file.is_shared);
+        self.has_shared_files |= area.sharing() != Sharing::Private;
         let rights_at_first = if contents.is_empty() { rights } else { READ_WRITE };
         self.areas.insert(Area { rights: rights_at_first, ..area });
         self.commit(if is_zero { 0..0 } else { range.clone() });

@@ -4,7 +4,7 @@ use crate::memory::Memory;
 use crate::{Errno, Result, require};
 use alloc::vec::Vec;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use linux_raw_sys::net::{AF_INET, AF_INET6, AF_UNIX, AF_UNSPEC};
+use linux_raw_sys::net::{AF_INET, AF_INET6, AF_NETLINK, AF_UNIX, AF_UNSPEC};
 
 const MAX_UNIX_PATH: usize = 108;
 
@@ -16,6 +16,7 @@ pub enum Address {
     Ip(SocketAddr),
     /// A path, or an abstract name, which starts with a zero.
     Unix(Vec<u8>),
+    Netlink(u32),
 }
 
 impl Address {
@@ -47,13 +48,14 @@ impl Address {
                 let path = name.split(|&byte| byte == 0).next().filter(|path| !path.is_empty());
                 Ok(Self::Unix(path.unwrap_or(name).into()))
             }
+            (AF_NETLINK, AF_NETLINK, 12..) => Ok(Self::Netlink(0)),
             _ if given == family || family == AF_UNIX => Err(Errno::EINVAL),
             _ => Err(Errno::EAFNOSUPPORT),
         }
     }
 
     /// The `struct sockaddr` that a socket of this family shows.
-    fn encode(&self, family: u32) -> Vec<u8> {
+    pub(super) fn encode(&self, family: u32) -> Vec<u8> {
         let ip = self.ip().map(|address| address.ip());
         let port = self.ip().map_or(0, |address| address.port()).to_be_bytes();
         let family_bytes = (family as u16).to_le_bytes();
@@ -67,6 +69,7 @@ impl Address {
             (AF_INET6, _) => [&family_bytes[..], &port, &[0; 4], &v6.octets(), &[0; 4]].concat(),
             (_, Self::Unix(name)) if name.starts_with(&[0]) => [&family_bytes[..], name].concat(),
             (_, Self::Unix(path)) => [&family_bytes[..], path, &[0]].concat(),
+            (_, Self::Netlink(port)) => bytemuck::bytes_of(&[family, *port, 0]).into(),
             _ => family_bytes.into(),
         }
     }

@@ -1,16 +1,21 @@
 //! The system calls that make sockets and pipes, and that send and receive on sockets.
 
 use super::address::Address;
-use super::options::{IPPROTO_TCP, IPPROTO_UDP};
+use super::interfaces::{LOOPBACK_INDEX, NETLINK_PORT};
+use super::options::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, IPPROTO_UDP};
 use super::{ALL_EVENTS, PIPE, Peer, SOCK_DGRAM, SOCK_SEQPACKET, SOCK_STREAM, Socket};
 use crate::files::FileId;
 use crate::kernel::Kernel;
 use crate::memory::Memory;
 use crate::{Errno, Result, require};
+use alloc::vec::Vec;
 use core::mem::offset_of;
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use linux_raw_sys::general::{O_CLOEXEC, O_NONBLOCK, O_RDONLY, O_RDWR, O_WRONLY, UIO_MAXIOV};
 use linux_raw_sys::net::*;
+use linux_raw_sys::netlink::NETLINK_ROUTE;
 
+const SOCK_RAW: u32 = 3;
 const DESCRIPTOR_FLAGS: u32 = O_NONBLOCK | O_CLOEXEC;
 
 fn new_socket(family: u32, kind: u32, protocol: u32) -> Result<Socket> {
@@ -19,8 +24,34 @@ fn new_socket(family: u32, kind: u32, protocol: u32) -> Result<Socket> {
         (AF_UNIX, SOCK_STREAM | SOCK_DGRAM | SOCK_SEQPACKET, 0)
         | (AF_INET | AF_INET6, SOCK_STREAM, 0 | IPPROTO_TCP)
         | (AF_INET | AF_INET6, SOCK_DGRAM, 0 | IPPROTO_UDP) => Ok(Socket::new(family, kind)),
-        (AF_UNIX | AF_INET | AF_INET6, ..) => Err(Errno::EPROTONOSUPPORT),
+        (AF_NETLINK, SOCK_RAW | SOCK_DGRAM, NETLINK_ROUTE) => {
+            Ok(Socket { local: Address::Netlink(NETLINK_PORT), ..Socket::new(family, SOCK_DGRAM) })
+        }
+        (AF_UNIX | AF_INET | AF_INET6 | AF_NETLINK, ..) => Err(Errno::EPROTONOSUPPORT),
         _ => Err(Errno::EAFNOSUPPORT),
+    }
+}
+
+impl Socket {
+    /// The control message for each datagram, if the program has asked where those were sent to. A
+    /// socket that is bound to any address gets them all at the loopback's.
+    fn control_message(&self) -> Vec<u8> {
+        let ip = self.local.ip().map(|local| local.ip()).filter(|ip| !ip.is_unspecified());
+        let index = LOOPBACK_INDEX.to_le_bytes();
+        let is_on = |key| self.kind == SOCK_DGRAM && self.options.number(key) != 0;
+        let (level, kind, data) = if is_on((IPPROTO_IPV6, IPV6_RECVPKTINFO)) {
+            let ip = if let Some(IpAddr::V6(ip)) = ip { ip } else { Ipv6Addr::LOCALHOST };
+            (IPPROTO_IPV6, IPV6_PKTINFO, [&ip.octets()[..], &index].concat())
+        } else if is_on((IPPROTO_IP, IP_PKTINFO)) {
+            let ip = if let Some(IpAddr::V4(ip)) = ip { ip } else { Ipv4Addr::LOCALHOST };
+            (IPPROTO_IP, IP_PKTINFO, [index, ip.octets(), ip.octets()].concat())
+        } else {
+            return Vec::new();
+        };
+        let header = [(size_of::<cmsghdr>() + data.len()) as u32, 0, level, kind];
+        let mut message = [bytemuck::bytes_of(&header), &data].concat();
+        message.resize(message.len().next_multiple_of(size_of::<usize>()), 0);
+        message
     }
 }
 
@@ -180,8 +211,16 @@ impl Kernel {
         let mut buffers =
             self.memory.buffers(header.msg_iov.addr(), header.msg_iovlen, Memory::bytes_mut)?;
         let sender = (header.msg_name.addr(), address + offset_of!(msghdr, msg_namelen));
-        let (len, flags) = self.receive_from(fd, &mut buffers, sender, flags)?;
-        self.memory.write(address + offset_of!(msghdr, msg_controllen), 0_usize)?;
+        let (len, mut flags) = self.receive_from(fd, &mut buffers, sender, flags)?;
+        let file = self.find_socket(fd)?;
+        let control = self.socket_of(file).control_message();
+        let control_len = if control.len() <= header.msg_controllen {
+            self.memory.write_some(header.msg_control.addr(), control.len(), &control)?
+        } else {
+            flags |= MSG_CTRUNC;
+            0
+        };
+        self.memory.write(address + offset_of!(msghdr, msg_controllen), control_len)?;
         self.memory.write(address + offset_of!(msghdr, msg_flags), flags).map(|_| len)
     }
 

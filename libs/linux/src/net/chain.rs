@@ -121,10 +121,12 @@ impl Kernel {
         let file = connection.file;
         match (header.event, connection.client) {
             (abi::EVENT_DATA, Some(client)) => {
+                let (sender, port) = (Address::Ip(client), self.chain.udp_port);
+                let own = self.socket_connected_to(&sender, port);
                 if let Some(file) =
-                    self.socket_for_clients(SOCK_DGRAM, self.chain.udp_port, client.ip())
+                    own.or_else(|| self.socket_for_clients(SOCK_DGRAM, port, client.ip()))
                 {
-                    self.deliver_datagram(file, body, Address::Ip(client));
+                    self.deliver_datagram(file, body, sender);
                 }
             }
             (abi::EVENT_DATA, None) => {

@@ -4,6 +4,7 @@
 //! stand for the chain's backends. The host checks each backend's name again.
 
 use super::address::Address;
+use super::interfaces::is_local;
 use super::{ALL_EVENTS, Peer, SOCK_DGRAM, SOCK_STREAM, Socket};
 use crate::files::FileId;
 use crate::kernel::Kernel;
@@ -90,6 +91,13 @@ impl Kernel {
             .map(|(file, _)| file)
     }
 
+    /// The UDP socket at `port` that is connected to `sender`. It comes before any other there.
+    pub(super) fn socket_connected_to(&self, sender: &Address, port: u16) -> Option<FileId> {
+        let is_at_port = |socket: &Socket| socket.local.ip().is_some_and(|it| it.port() == port);
+        let mut sockets = self.bound_sockets().filter(|(_, it)| it.kind == SOCK_DGRAM);
+        sockets.find(|(_, it)| it.remote == *sender && is_at_port(it)).map(|(file, _)| file)
+    }
+
     /// The program's own socket of this kind at `address`.
     pub(super) fn local_socket(&mut self, kind: u32, address: &Address) -> Result<Option<FileId>> {
         let ino = match address {
@@ -99,7 +107,7 @@ impl Kernel {
             _ => None,
         };
         let is_there = |socket: &Socket| match address {
-            Address::Ip(address) if address.ip().is_loopback() => socket.is_at(*address),
+            Address::Ip(address) if is_local(address.ip()) => socket.is_at(*address),
             _ if ino.is_some() => socket.ino == ino,
             _ => socket.local == *address,
         };
@@ -122,6 +130,9 @@ impl Kernel {
     }
 
     pub(super) fn bind_to(&mut self, file: FileId, mut address: Address) -> Result {
+        if let Address::Netlink(_) = address {
+            return Ok(0);
+        }
         require(self.socket_of(file).local == Address::None, Errno::EINVAL)?;
         match &mut address {
             Address::None => return Err(Errno::EAFNOSUPPORT),
@@ -192,6 +203,7 @@ impl Kernel {
         require(flags & !(O_NONBLOCK | O_CLOEXEC) == 0, Errno::EINVAL)?;
         let listener = self.find_socket(fd)?;
         require(self.socket_of(listener).kind != SOCK_DGRAM, Errno::EOPNOTSUPP)?;
+        self.check_descriptor_is_free()?;
         let Some(file) = self.socket_mut(listener).queue.as_mut().ok_or(Errno::EINVAL)?.pop_front()
         else {
             return Err(self.wait_for(listener, 0, SO_RCVTIMEO_OLD));
@@ -223,8 +235,11 @@ impl Kernel {
         } else if socket.peer == Peer::None && socket.queue.is_none() {
             let is_unix = socket.family == AF_UNIX;
             self.start_connecting(file, remote)?;
-            require(is_blocking || is_unix, Errno::EINPROGRESS)?;
-        } else if !is_retry && !socket.is_connecting && socket.error.is_none() {
+            if !is_blocking && !is_unix {
+                self.socket_mut(file).is_in_progress = true;
+                return Err(Errno::EINPROGRESS);
+            }
+        } else if !(is_retry || socket.is_connecting || socket.is_in_progress) {
             return Err(Errno::EISCONN);
         }
 
@@ -233,6 +248,7 @@ impl Kernel {
             let error = self.wait_for(file, 0, SO_SNDTIMEO_OLD);
             return Err(if error == Errno::EAGAIN { Errno::EINPROGRESS } else { error });
         }
+        socket.is_in_progress = false;
         let Some(error) = socket.error.take() else { return Ok(0) };
         // The socket can be connected again.
         (socket.peer, socket.has_input_ended, socket.has_output_ended) = (Peer::None, false, false);
@@ -253,7 +269,7 @@ impl Kernel {
         if let Some(remote) = remote.ip() {
             self.bind_if_unbound(file)?;
             self.choose_source(file, remote)?;
-        } else if remote != Address::None {
+        } else if let Address::Unix(_) = remote {
             self.local_socket(SOCK_DGRAM, &remote)?.ok_or(Errno::ECONNREFUSED)?;
         }
         self.socket_mut(file).remote = remote;
@@ -295,7 +311,7 @@ impl Kernel {
             self.log_once(&format!(
                 "the program tried to connect to {address}, which is not among the chain's `backends`"
             ));
-            require(address.ip().is_loopback(), Errno::ENETUNREACH)?;
+            require(is_local(address.ip()), Errno::ENETUNREACH)?;
             self.socket_mut(file).reset(Errno::ECONNREFUSED);
             return Ok(());
         };

@@ -5,6 +5,7 @@ pub mod address;
 mod calls;
 pub mod chain;
 mod connect;
+mod interfaces;
 mod options;
 mod transfer;
 
@@ -50,6 +51,8 @@ pub struct Socket {
     peer: Peer,
     /// The backend that is its peer has yet to accept.
     is_connecting: bool,
+    /// `connect` has failed with `EINPROGRESS`, and has not been called again.
+    is_in_progress: bool,
     /// For a listener: the connections that wait to be accepted.
     queue: Option<VecDeque<FileId>>,
     /// The input that has not been read.

@@ -1,6 +1,7 @@
 //! Moves bytes and datagrams through sockets and pipes.
 
 use super::address::Address;
+use super::interfaces::is_local;
 use super::{ALL_EVENTS, Peer, SOCK_DGRAM, Socket};
 use crate::files::FileId;
 use crate::files::io::scatter;
@@ -8,7 +9,7 @@ use crate::kernel::Kernel;
 use crate::{Errno, Result, require};
 use alloc::vec::Vec;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use linux_raw_sys::general::{PIPE_BUF, POLLERR, POLLIN, POLLOUT, SIGPIPE};
+use linux_raw_sys::general::{PIPE_BUF, POLLERR, POLLIN, POLLOUT};
 use linux_raw_sys::net::*;
 
 const MAX_UDP_PAYLOAD: usize = 65_507;
@@ -41,8 +42,11 @@ impl Kernel {
         flags: u32,
     ) -> Result<Received> {
         let socket = self.socket_mut(file);
-        if socket.bytes.is_empty() && socket.datagrams.is_empty() {
-            socket.error.take().map_or(Ok(()), Err)?;
+        let is_empty = socket.bytes.is_empty() && socket.datagrams.is_empty();
+        if is_empty || socket.has_datagrams() {
+            socket.error.take_if(|error| *error != Errno::EPIPE).map_or(Ok(()), Err)?;
+        }
+        if is_empty {
             require(socket.peer != Peer::None || socket.kind == SOCK_DGRAM, Errno::ENOTCONN)?;
             return require(socket.has_input_ended, Errno::EAGAIN).map(|()| Received::default());
         }
@@ -101,12 +105,15 @@ impl Kernel {
         let is_unconnected = socket.peer == Peer::None && socket.kind != SOCK_DGRAM;
         require(!is_unconnected || socket.family != AF_UNIX, Errno::ENOTCONN)?;
         let has_ended = socket.has_output_ended || is_unconnected;
-        let Some(error) = socket.error.take().or(has_ended.then_some(Errno::EPIPE)) else {
+        // A Unix stream keeps its error for the next read.
+        let keeps_error = socket.family == AF_UNIX && !socket.has_datagrams();
+        let Some(error) =
+            socket.error.take_if(|_| !keeps_error).or(has_ended.then_some(Errno::EPIPE))
+        else {
             return Ok(());
         };
         if error == Errno::EPIPE && flags & MSG_NOSIGNAL == 0 && socket.kind != SOCK_DGRAM {
-            let tid = self.threads.current().tid;
-            self.tkill(tid, SIGPIPE)?;
+            self.signal_broken_pipe()?;
         }
         Err(error)
     }
@@ -129,7 +136,7 @@ impl Kernel {
             }
             // The bytes go out, and a TCP reset comes back.
             Peer::None | Peer::Gone => {
-                socket.has_output_ended = true;
+                socket.reset(Errno::EPIPE);
                 self.notify(file, ALL_EVENTS);
                 Ok(data.len())
             }
@@ -164,6 +171,10 @@ impl Kernel {
         let (source, has_address) = (socket.local.clone(), to != Address::None);
         let to = if has_address { to } else { socket.remote.clone() };
         let is_sent = match (socket.peer, &to) {
+            (_, Address::Netlink(_)) => return self.answer_netlink(file, &data),
+            (_, Address::None) if socket.family == AF_NETLINK => {
+                return self.answer_netlink(file, &data);
+            }
             (_, Address::Ip(to)) => self.send_udp(file, &data, *to)?,
             (Peer::Local(peer), _) if !has_address => self.deliver_datagram(peer, &data, source),
             (Peer::Gone, Address::None) => return Err(Errno::ECONNREFUSED),
@@ -192,10 +203,11 @@ impl Kernel {
         }
         if let Some(target) = self.local_socket(SOCK_DGRAM, &Address::Ip(to))? {
             let source = self.address_for_clients(file, loopback);
+            let target = self.socket_connected_to(&source, to.port()).unwrap_or(target);
             self.deliver_datagram(target, data, source);
             return Ok(true);
         }
-        require(to.ip().is_loopback(), Errno::ENETUNREACH)?;
+        require(is_local(to.ip()), Errno::ENETUNREACH)?;
         // On Linux, an ICMP message would tell a connected socket that nothing is there.
         if self.socket_of(file).remote != Address::None {
             self.socket_mut(file).error = Some(Errno::ECONNREFUSED);

@@ -25,6 +25,9 @@ impl Kernel {
         if self.threads.running != Some(id) {
             return;
         }
+        if !matches!(result, Err(WAIT | WAIT_UNLESS_SIGNALLED)) {
+            self.threads.current().signals.restore_blocked();
+        }
         let value = match result {
             Ok(value) => value,
             Err(wait @ (WAIT | WAIT_UNLESS_SIGNALLED)) => {
@@ -135,7 +138,9 @@ impl Kernel {
         let registers = Registers { rip: entry, rsp: stack, ..Registers::default() };
         let mut main = Thread::new(self.process.pid, registers);
         if self.threads.is_running() {
-            main.signals.blocked = self.threads.current().signals.blocked;
+            let old = &mut self.threads.current().signals;
+            (main.signals.blocked, main.signals.pending) =
+                (old.blocked, core::mem::take(&mut old.pending));
         }
         let len = name.len().min(main.name.len() - 1);
         main.name[..len].copy_from_slice(&name[..len]);

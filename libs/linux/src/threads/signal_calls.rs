@@ -101,6 +101,12 @@ impl Kernel {
         self.send_signal(self.own_signal(signal, SI_TKILL), tid)
     }
 
+    /// Sends the running thread SIGPIPE.
+    pub fn signal_broken_pipe(&mut self) -> Result {
+        let tid = self.threads.current().tid;
+        self.send_signal(self.own_signal(SIGPIPE, SI_USER as i32), tid)
+    }
+
     /// Sends a signal with the program's own `siginfo_t`, to a thread or with 0 to the process.
     pub fn sigqueueinfo(&mut self, pid: u32, tid: u32, signal: u32, address: usize) -> Result {
         require(self.process.is(pid), Errno::ESRCH)?;

@@ -29,6 +29,7 @@ const IGNORED_BY_DEFAULT: SignalSet = bit(SIGCHLD)
 pub(super) const DEFAULT: usize = 0;
 const IGNORE: usize = 1;
 const MAX_QUEUED: usize = 4096;
+pub const SIGNALFD_RECORD_SIZE: usize = 128;
 
 /// The start of a `siginfo_t`.
 #[repr(C)]
@@ -44,6 +45,16 @@ pub struct SignalInfo {
 impl SignalInfo {
     pub fn new(signal: u32, code: i32, details: [usize; 2]) -> Self {
         Self { signal, errno: 0, code, details }
+    }
+
+    /// A `struct signalfd_siginfo`.
+    pub fn signalfd_record(self) -> [u8; SIGNALFD_RECORD_SIZE] {
+        let [pid, uid, low, high]: [u32; 4] = bytemuck::cast(self.details);
+        let mut words = [0; SIGNALFD_RECORD_SIZE / 4];
+        words[..5].copy_from_slice(&[self.signal, 0, self.code as u32, pid, uid]);
+        // The value, as an integer and as a pointer.
+        words[11..14].copy_from_slice(&[low, low, high]);
+        bytemuck::cast(words)
     }
 
     /// The whole `siginfo_t`.
@@ -99,6 +110,13 @@ pub(super) struct ThreadSignals {
     pub blocked_before_call: Option<SignalSet>,
     pub pending: Vec<SignalInfo>,
     pub stack: SignalStack,
+}
+
+impl ThreadSignals {
+    /// Undoes `block_signals_during_call`. Returns false if there was nothing to undo.
+    pub fn restore_blocked(&mut self) -> bool {
+        self.blocked_before_call.take().map(|blocked| self.blocked = blocked).is_some()
+    }
 }
 
 pub struct Signals {
@@ -190,7 +208,7 @@ impl Kernel {
             return;
         }
         let (code, address) = match signal {
-            SIGSEGV if self.memory.areas.at(trap.address).is_some() => (SEGV_ACCERR, trap.address),
+            SIGSEGV if self.memory.is_mapped(trap.address) => (SEGV_ACCERR, trap.address),
             SIGSEGV => (SEGV_MAPERR, trap.address),
             SIGBUS => (BUS_ADRERR, trap.address),
             SIGFPE => (FPE_INTDIV, trap.instruction),
@@ -252,11 +270,8 @@ impl Kernel {
                 }
                 Some(info) if self.signals.is_ignored(info.signal) => {}
                 Some(info) => drop(self.exit(Ending::Signal(info.signal))),
-                None => {
-                    let thread = &mut self.threads.current().signals;
-                    let Some(blocked) = thread.blocked_before_call.take() else { return };
-                    thread.blocked = blocked;
-                }
+                None if self.threads.current().signals.restore_blocked() => {}
+                None => return,
             }
         }
     }

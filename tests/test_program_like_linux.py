@@ -1,0 +1,134 @@
+"""The programs in like_linux/ print what system calls return, on Linux and under the Linux layer.
+
+docs/programs.md lists the deliberate differences, which no case here touches.
+"""
+
+import functools
+import os
+import random
+import re
+import subprocess
+import tempfile
+from contextlib import suppress
+
+import pytest
+from program_hosts import bundled, isolation, launcher_output  # noqa: F401
+from support import ROOT, TIMEOUT, tool
+
+from edgectl.testing import Host
+
+SOURCES = sorted((ROOT / "tests/like_linux").glob("*.c"))
+NAMES = [name for it in SOURCES for name in re.findall(r"^CASE\((\w+)\)", it.read_text(), re.M)]
+RANDOM = [name for name in NAMES if name.startswith("random_")]
+CASES = [name for name in NAMES if name not in (*RANDOM, "wild_calls", "a_full_disk")]
+SEEDS = range(1, 1 + int(os.environ.get("EDGECTL_TEST_SEEDS", "5")))
+# The compiler of each kind of program, and how it links. The first is the chain's own program.
+KINDS = {
+    "pie": ["cc", "-pie"],
+    "fixed": ["cc", "-no-pie"],
+    "static": ["cc", "-static"],
+    "static-pie": ["cc", "-static-pie"],
+    "musl": ["musl-gcc"],
+    "musl-static": ["musl-gcc", "-static"],
+}
+FOR_EACH_KIND = [
+    "clocks",
+    "execve",
+    "faults",
+    "many_threads",
+    "mapping",
+    "posix_timers",
+    "stack_overflow",
+    "tcp_streams",
+    "thread_attributes_and_cancelling",
+]
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("programs")
+    for compiler in ("cc", "musl-gcc"):
+        sources = [it for it in SOURCES if compiler == "cc" or it.stem != "wild_calls"]
+        flags = ["-fPIE", "-Wall", "-Werror", "-Wno-stringop-overflow", "-nostdlib", "-r"]
+        tool(compiler, *flags, *sources, "-o", folder / f"{compiler}.o")
+    for kind, (compiler, *flags) in KINDS.items():
+        tool(compiler, *flags, folder / f"{compiler}.o", "-o", folder / kind)
+    (folder / "large").write_bytes(random.Random(1).randbytes((1 << 20) + 100))
+    (folder / "large's neighbour").write_text("comes next in the layer")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def bundle(programs, tmp_path_factory):
+    # glibc loads libgcc_s only when a thread is cancelled.
+    libgcc = tool("cc", "-print-file-name=libgcc_s.so.1").strip()
+    files = {"/app": str(programs), "/usr/lib/libgcc_s.so.1": os.path.realpath(libgcc)}
+    folder = tmp_path_factory.mktemp("chain")
+    stage = {"program": ["/app/pie"], "files": files, "workdir": "/tmp/empty"}
+    return bundled(folder, {"memory": "64MiB", "cpu_limit": "60s"}, **stage)
+
+
+@pytest.fixture(scope="module")
+def host(bundle, isolation):  # noqa: F811
+    with Host(bundle, isolation=isolation, workers=1) as host:
+        yield host
+
+
+@functools.cache
+def on_linux(program, *words):
+    # The layer's file system follows tmpfs, where file systems differ.
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        done = subprocess.run(
+            [program, *map(str, words)],
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            timeout=4 * TIMEOUT,
+        )
+    assert done.stdout.endswith("\nthe end\n")
+    return done.stdout.splitlines()
+
+
+def on_layer(host, *words):
+    lines = []
+    # After a crash or a hang, the lines so far say more than the error does.
+    with launcher_output(host, *words) as output, suppress(OSError):
+        lines.extend(line.rstrip("\n") for line in output)
+    return lines
+
+
+def assert_same(got, expected):
+    """Shows only the first differences, since pytest is slow to compare thousands of lines."""
+    pairs = zip([*got, "(no more)"], [*expected, "(no more)"], strict=False)
+    differences = [f"layer: {ours}\nLinux: {theirs}" for ours, theirs in pairs if ours != theirs]
+    assert not differences, "\n".join(differences[:12])
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_case_prints_the_same(host, programs, case):
+    assert_same(on_layer(host, case), on_linux(programs / "pie", case))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_program_prints_the_same(host, programs, kind):
+    for case in FOR_EACH_KIND:
+        assert_same(on_layer(host, f"/app/{kind}", case), on_linux(programs / kind, case))
+
+
+@pytest.mark.parametrize("case", RANDOM)
+def test_a_random_sequence_of_calls_prints_the_same(host, programs, case):
+    for seed in SEEDS:
+        assert_same(on_layer(host, case, seed), on_linux(programs / "pie", case, seed))
+
+
+def test_files_may_take_half_of_the_memory(host):
+    assert on_layer(host, "a_full_disk") == [*["32 MiB: No space left on device"] * 3, "the end"]
+
+
+def test_wild_arguments_do_not_crash_the_layer(host):
+    for seed in SEEDS:
+        [successes, end] = on_layer(host, "wild_calls", seed) or ["", f"seed {seed} crashed"]
+        assert (successes[-3:], end) == ("= 1", "the end")

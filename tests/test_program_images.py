@@ -283,6 +283,11 @@ def test_a_decompression_bomb_is_refused_at_once(tmp_path):
     assert time.process_time() - start < 2
     assert not list((places.cache() / "images").rglob("*.*"))
 
+    headers = entry("a", pax_headers={"comment": "x" * 30_000})[0].tobuf()
+    layout = Layout(tmp_path / "image")
+    layout.tag("v1", layout.image([zstandard.compress(headers * 100) * 5000], bytes))
+    assert "headers in a layer take over 128 MiB" in refusal(tmp_path)
+
 
 def test_the_wrong_image_is_named(chain_with, tmp_path):
     def said(image):
@@ -527,3 +532,16 @@ def test_a_real_registry_s_password_is_asked_for_by_name(tmp_path):
         options = ["--tls-verify=false", f"--authfile={tmp_path}/docker/config.json"]
         tool("skopeo", "login", *options, "-u", "edge", "-p", "sesame", f"{address}:5000")
         assert Built(app).listed("arg") == ["/bin/sh"]
+
+
+def test_a_proxy_is_used_but_not_the_passwords_in_netrc(world, tmp_path, monkeypatch):
+    proxy = world.server(lambda _: None)
+    write_files(tmp_path, {"netrc": "default login edge password sesame\n"})
+    for name, value in {
+        "http_proxy": proxy.url,
+        "no_proxy": "",
+        "NETRC": tmp_path / "netrc",
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    Built(write_chain(tmp_path / "app", image="http://{}:{}/app:v1".format(*world.real.address)))
+    assert {it.headers["Authorization"] for it in proxy.requests} == {None}

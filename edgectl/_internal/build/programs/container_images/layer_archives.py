@@ -30,7 +30,9 @@ _CACHE_VERSION = 1
 _MAX_HEADERS = 32 << 10  # bytes before one entry, which tarfile holds in memory
 _MAX_GLOBAL_HEADERS = 64
 _MAX_PADDING = 16 << 20  # bytes after the last entry
-_MAX_NAMES = 128 << 20  # bytes in all of one layer's paths and targets
+_USUAL_HEADERS = 2 << 10
+# Bytes in one layer's paths and targets, and in its headers beyond each entry's usual size.
+_MAX_NAMES = 128 << 20
 _GZIP_MAGIC = b"\x1f\x8b"
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
@@ -222,10 +224,9 @@ def _entries(stream: _Stream, contents: IO[bytes], budget: Budget) -> Iterator[E
         entry = _entry(member)
         budget.spend(member.size if entry.kind == "file" else 0)
         names_size += len(entry.path) + len(entry.target)
+        names_size += max(0, _MAX_HEADERS - stream.room - _USUAL_HEADERS)
         if names_size > _MAX_NAMES:
-            raise ProgramError(
-                f"the paths in a layer of the image take over {_MAX_NAMES >> 20} MiB"
-            )
+            raise ProgramError(f"the paths and headers in a layer take over {_MAX_NAMES >> 20} MiB")
         if entry.kind == "file":
             start = contents.tell()
             scan = scanning.scan(copied(member.size))

@@ -1,7 +1,7 @@
 //! `edged`'s command line. It is `edgectl`'s to use, and is not a public interface.
 //!
 //! `run` is the daemon. Each other command is a short job that prints its answer as JSON, except
-//! `launch`. `control::protocol` lists the answers.
+//! `launch` and `bridge`. `control::protocol` lists the answers.
 
 use anyhow::Result;
 use clap::Parser;
@@ -132,6 +132,8 @@ enum Command {
         #[arg(long)]
         within: Vec<PathBuf>,
     },
+    /// Be the network of one microVM that runs a program
+    Bridge,
     /// Give the source lines of an image that has DWARF
     Lines { image: PathBuf },
 }
@@ -220,6 +222,7 @@ fn execute(command: Command) -> Result<()> {
             );
             return Err(error.into());
         }
+        Command::Bridge => return Ok(pool::microvm::bridge()?),
         Command::Links => json!(switch::port::hazards::of_all_links()?),
         Command::Lines { image } => json!(Lines::of_elf(&image)?),
     };

@@ -29,6 +29,10 @@ pub enum Fault {
     Stalled,
     #[error("flooded its link to the host")]
     Flood,
+    #[error("exited, or its kernel shut down")]
+    ShutDown,
+    #[error("no longer listens on its port")]
+    NotListening,
     #[error("lost its sandbox, which was killed or could not be entered")]
     Lost,
 }

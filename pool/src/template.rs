@@ -5,9 +5,10 @@
 //! and microVMs by `microvm::VmTemplate`.
 
 use crate::error::{Error, Step};
-use crate::init::{InitError, Setup, init};
+use crate::init::{InitError, LinuxSetup, Setup, init};
 use crate::linux::address_space::{self, AddressSpace};
 use crate::memory::snapshot::Snapshot;
+use crate::microvm::booted::BootedTemplate;
 use crate::microvm::{Guest, VmTemplate};
 #[cfg(target_arch = "x86_64")]
 use crate::sandbox::kvm::{Machine, MachineConfig};
@@ -40,6 +41,7 @@ pub struct Template(Kind);
 enum Kind {
     Mapped(MappedTemplate),
     MicroVm(VmTemplate),
+    Booted(BootedTemplate),
 }
 
 /// A template for `process` or `kvm`, the isolations whose memory the host maps.
@@ -82,6 +84,18 @@ impl Template {
         Ok(Self(Kind::MicroVm(VmTemplate::new(guest, setup, cache, &mut log)?)))
     }
 
+    /// Like `new`, for a program under `unikraft`. There is no snapshot: each sandbox is booted.
+    ///
+    /// The calling program must also implement a `bridge` subcommand that calls `microvm::bridge`.
+    pub fn of_booted(
+        setup: &Setup,
+        linux: &LinuxSetup,
+        cache: &Path,
+        mut log: impl FnMut(u32, &[u8]),
+    ) -> Result<Self, InitError> {
+        Ok(Self(Kind::Booted(BootedTemplate::new(setup, linux, cache, &mut |line| log(0, line))?)))
+    }
+
     /// Checks that an isolation works on this machine, by starting a sandbox. Returns a description
     /// of the external programs that it uses, which is empty for `process` and `kvm`.
     pub fn probe(isolation: Isolation) -> Result<String, InitError> {
@@ -106,11 +120,12 @@ impl Template {
                 mapped.sandbox(snapshot, cpu)
             }
             Kind::MicroVm(template) => template.restore(),
+            Kind::Booted(template) => template.boot(),
         }
     }
 
     pub(crate) fn is_micro_vm(&self) -> bool {
-        matches!(self.0, Kind::MicroVm(_))
+        matches!(self.0, Kind::MicroVm(_) | Kind::Booted(_))
     }
 
     /// The snapshot's size in bytes, or 0 while it is released.
@@ -118,6 +133,7 @@ impl Template {
         match &self.0 {
             Kind::Mapped(mapped) => mapped.snapshot_size.load(Relaxed),
             Kind::MicroVm(template) => template.size(),
+            Kind::Booted(_) => 0,
         }
     }
 

@@ -31,6 +31,7 @@ FORMAT = 1
 SLICED_FORMAT = 2  # only for a bundle with slices, so that any other still loads on an older host
 PROGRAM_FORMAT = 3  # likewise only for a bundle with a program
 _PROGRAM_ABI = 2
+_BOOTED_SPARES = 4  # the default `pool.warm` where each spare has all of its own memory
 _NO_LINES = b'{"places":[],"ranges":[]}'
 _KEPT_BUNDLES = 2  # in the cache, of each chain with a program, beside the newest
 _IN_USE_SECONDS = 60
@@ -165,6 +166,9 @@ def _group(stages: list[Stage], by_platform: dict[str, Any]) -> dict[str, object
 def _manifest(chain: Chain, groups: list[dict[str, object]], version: int) -> dict[str, object]:
     """The bundle's config."""
     file = chain.file
+    if chain.is_booted and "warm" not in file.pool.model_fields_set:
+        pool = file.pool.model_copy(update={"warm": min(_BOOTED_SPARES, file.pool.max)})
+        file = file.model_copy(update={"pool": pool})
     return {
         **file.model_dump(by_alias=True, exclude=_REWRITTEN_KEYS | _GROUPS_KEYS | _BOARD_KEYS),
         "format": version,
@@ -243,12 +247,13 @@ def _add_image(layout: Layout, image: images.Image) -> dict[str, object]:
 
 
 def _assemble_program(chain: Chain) -> "Program":
-    from edgectl._internal.build.programs import assembly  # slow to import
+    from edgectl._internal.build.programs import assembly, unikernels  # slow to import
 
-    program = assembly.assemble(chain)
+    program = unikernels.assemble(chain) if chain.has_unikernel else assembly.assemble(chain)
     for warning in program.warnings:
         click.echo(printable(warning), err=True)
-    _warn_of_generators()
+    if not chain.is_booted:
+        _warn_of_generators()
     return program
 
 
@@ -270,7 +275,9 @@ def _check_options(chain: Chain, *, sanitize: bool, debug: bool) -> None:
         raise Mistake(cause, where=chain.program.where, fix=fix)
 
 
-def _add_program(layout: Layout, stage: Stage, program: "Program") -> dict[str, object]:
+def _add_program(
+    layout: Layout, stage: Stage, program: "Program", *, is_booted: bool
+) -> dict[str, object]:
     """Adds the Linux layer and a program's files, and returns their group's entry."""
     from edgectl._internal.build.programs import assembly, packing
 
@@ -283,6 +290,8 @@ def _add_program(layout: Layout, stage: Stage, program: "Program") -> dict[str, 
         "footprint": 0,
     }
     by_platform = {f"{X86_64.arch}-{platforms.SANDBOX.name}": image}
+    if is_booted:  # no image runs under unikraft, and this entry only says that the group can
+        by_platform[f"{X86_64.arch}-unikraft"] = image
     layout.format = PROGRAM_FORMAT
     return {
         **_group([replace(stage, settings=program.settings)], by_platform),
@@ -322,7 +331,7 @@ def seal(
                 by_platform[f"{target.arch}-{image.platform.name}"] = _add_image(layout, image)
     groups = list(map(_group, chain.linked_groups, group_images))
     if chain.program and program:
-        groups.append(_add_program(layout, chain.program, program))
+        groups.append(_add_program(layout, chain.program, program, is_booted=chain.is_booted))
     more = {"annotations": oci.SANITIZED} if sanitize else {}
     sealed = layout.close(_manifest(chain, groups, layout.format), **more)
     cache_folder = f"{chain.file.tenant}/{chain.file.name}" if program else None

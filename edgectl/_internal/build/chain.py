@@ -55,6 +55,16 @@ class Chain:
         return last if last.program else None
 
     @property
+    def is_booted(self) -> bool:
+        """Whether it has a program under `unikraft`, which is booted for each instance."""
+        return self.program is not None and self.file.isolation == "unikraft"
+
+    @property
+    def has_unikernel(self) -> bool:
+        """Whether the last stage is the tenant's own Unikraft image, which counts as a program."""
+        return self.file.stages[-1].unikernel is not None
+
+    @property
     def linked_groups(self) -> list[list[Stage]]:
         """The groups that are compiled and linked, which are all but a program's."""
         return self.groups[:-1] if self.program else self.groups
@@ -152,6 +162,10 @@ class _Loader:
                 "Give each stage its own `- use: NAME`, `- source: FILE.c` or `- program: [PATH]`."
             )
             raise self.mistake(key, cause, fix)
+        if entry.unikernel is None and (misplaced := entry.model_fields_set & model.UNIKERNEL_KEYS):
+            first = min(misplaced)
+            cause = f"`{first}` is only for a stage with `unikernel`"
+            raise self.mistake((*key, first), cause, "Remove it.")
         if entry.is_program:
             return self.program_stage(key, entry, earlier)
         if misplaced := entry.model_fields_set & model.PROGRAM_KEYS:
@@ -180,9 +194,7 @@ class _Loader:
             )
             fix = "Remove `http`, and the stages that take its requests. The program speaks HTTP."
             raise self.mistake(key, cause, fix)
-        if self.file.isolation in ("firecracker", "unikraft"):
-            cause = f"`isolation: {self.file.isolation}` cannot run a program"
-            raise self.mistake(("isolation",), cause, "Write `auto`, `process` or `kvm`.")
+        self.check_program_s_isolation(key, entry)
         if entry.warm_up and not self.file.listens_for("tcp"):
             cause = "`warm_up` sends HTTP requests, but `listen` has no TCP port"
             raise self.mistake((*key, "warm_up"), cause, "Remove it.")
@@ -200,6 +212,24 @@ class _Loader:
             settings={f"env.{name}": value for name, value in entry.env.items()},
             program=entry,
         )
+
+    def check_program_s_isolation(self, key: Key, entry: model.Stage) -> None:
+        isolation = self.file.isolation
+        if entry.unikernel is not None:
+            allowed = model.UNIKERNEL_KEYS | model.UNIKERNEL_SHARED_KEYS | {"settings"}
+            if misplaced := entry.model_fields_set - allowed:
+                first = min(misplaced)
+                fix = "Remove it. Arguments go in `args`, and files in `initrd`."
+                raise self.mistake((*key, first), f"`{first}` is not for a `unikernel`", fix)
+            if isolation != "unikraft":
+                cause = "a `unikernel` runs only under `isolation: unikraft`"
+                raise self.mistake((*key, "unikernel"), cause, "Write that at the top level.")
+        if isolation == "firecracker":
+            fix = "Write `auto`, `process`, `kvm` or `unikraft`."
+            raise self.mistake(("isolation",), "`isolation: firecracker` cannot run a program", fix)
+        if isolation == "unikraft" and entry.port is None:
+            cause = "under unikraft the host cannot see which port the program listens on"
+            raise self.mistake(key, cause, "Add it, like `port: 8000`.")
 
     def check_stages_against_keys(self, all_stages: list[Stage]) -> None:
         if all_stages[0].socket and self.file.listens_for("icmp"):
@@ -371,7 +401,9 @@ def _program_name(entry: model.Stage) -> str:
     """Names a program after its file, or else after its image without the tag or digest."""
     if entry.program:
         return _valid_name(Path(entry.program[0]).name)
-    return _valid_name(re.split("[:@]", Path(str(entry.image)).name)[0].removesuffix(".tar"))
+    return _valid_name(
+        re.split("[:@]", Path(str(entry.image or entry.unikernel)).name)[0].removesuffix(".tar")
+    )
 
 
 def _valid_name(stem: str) -> str:

@@ -36,7 +36,7 @@ class Signature:
         if (name := str(entry.use).lower()) in stages.names():
             return cls.of_built_in(name)
         if entry.is_program:
-            name = entry.program[0] if entry.program else str(entry.image)
+            name = entry.program[0] if entry.program else str(entry.image or entry.unikernel)
             return cls(name, ["datagram", "stream"], gives=None, socket=None)
         takes = ["datagram"] if entry.service else model.KINDS
         return cls(entry.source[0] if entry.source else name, takes, entry.gives, socket=None)

@@ -83,6 +83,8 @@ def _why_not_tried(loaded: chain.Chain, report: dict[str, Any]) -> str | None:
     """Says why the build cannot run the chain's init, if it cannot."""
     if NATIVE.arch not in report["arches"]:
         return f"init was not tried, since this machine is {NATIVE.arch}"
+    if loaded.is_booted:
+        return "the program was not started, since only a host boots Unikraft"
     if loaded.program and (secrets := sorted(set(loaded.program.secrets.values()))):
         return f"the program was not started, since a build has no secrets ({', '.join(secrets)})"
     return None

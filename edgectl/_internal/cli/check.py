@@ -35,12 +35,13 @@ def _check_tls(loaded: chain.Chain) -> dict[str, str]:
 
 def _check_program(loaded: chain.Chain) -> None:
     """Checks the program's files and libraries, unless that would need the network."""
-    from edgectl._internal.build.programs import assembly  # slow to import
+    from edgectl._internal.build.programs import assembly, unikernels  # slow to import
 
     if assembly.needs_registry(loaded):
         notes = ["note: the image and the files are not checked, since the image is in a registry"]
     else:
-        notes = assembly.assemble(loaded).warnings
+        assemble = unikernels.assemble if loaded.has_unikernel else assembly.assemble
+        notes = assemble(loaded).warnings
     for note in notes:
         click.echo(printable(note), err=True)
 

@@ -217,6 +217,13 @@ class Stage(Section):
     image: Annotated[str | None, BeforeValidator(programs.image), AS_TEXT] = Field(
         None, description="A registry's reference, an OCI layout or a `docker save` file."
     )
+    unikernel: Annotated[str | None, BeforeValidator(fields.text), AS_TEXT] = Field(
+        None, description="Your own Unikraft image: its kernel's file, or KraftKit's OCI package."
+    )
+    initrd: Annotated[str | None, BeforeValidator(fields.text), AS_TEXT] = Field(
+        None, description="The root file system of a `unikernel`, as a cpio archive."
+    )
+    args: programs.Arguments | None = Field(None, description="The arguments of a `unikernel`.")
     files: programs.Files = Field(
         {}, description="By path inside: a file or a folder of the building machine."
     )
@@ -250,9 +257,12 @@ class Stage(Section):
 
     @property
     def is_program(self) -> bool:
-        return self.program is not None or self.image is not None
+        return self.program is not None or self.image is not None or self.unikernel is not None
 
 
+# The keys that only a `unikernel` has, and those that it shares with other programs.
+UNIKERNEL_KEYS = frozenset(("unikernel", "initrd", "args"))
+UNIKERNEL_SHARED_KEYS = frozenset(("group", "env", "port", "warm_up", "start_timeout"))
 # The keys that only a program has.
 PROGRAM_KEYS = frozenset(
     {"files", "exclude", "allow_private_keys", "env", "workdir", "user"}

@@ -36,6 +36,10 @@ def _command(value: object) -> list[str]:
     return words
 
 
+def _arguments(value: object) -> list[str]:
+    return [] if value in ([], "") else _command(value)
+
+
 def path_inside(value: object) -> str:
     """Reads an absolute path in the program's root file system, and returns its shortest form."""
     path = fields.text(value).strip()
@@ -125,6 +129,11 @@ Command = Annotated[
     list[str],
     BeforeValidator(_command),
     WithJsonSchema({"type": ["array", "string"], "items": _SCALAR, "minItems": 1}),
+]
+Arguments = Annotated[
+    list[str],
+    BeforeValidator(_arguments),
+    WithJsonSchema({"type": ["array", "string"], "items": _SCALAR}),
 ]
 Files = Annotated[
     dict[str, str],

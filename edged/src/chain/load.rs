@@ -94,8 +94,15 @@ impl Chain {
             manifest.pool.max = 1;
         }
         let isolation = manifest.isolation.or(options.isolation).unwrap_or_else(auto_isolation);
+        let is_booted = isolation == Isolation::Unikraft
+            && manifest.groups.iter().any(|group| group.program.is_some());
+        ensure!(
+            !is_booted || programs.iter().all(|program| !program.micro_vms.is_empty()),
+            "chain {}: its program was not built for unikraft\nWrite `isolation: unikraft` in chain.yaml.",
+            manifest.name
+        );
         // A microVM's image is in its snapshot, which is a file, and so does not count as memory.
-        let code_size = if isolation.is_micro_vm() {
+        let code_size = if isolation.is_micro_vm() && !is_booted {
             0
         } else {
             programs.iter().map(|program| program.image_size).sum()
@@ -235,7 +242,14 @@ impl GroupInit<'_> {
                 heap_line = Some(previous);
             }
         };
-        let (result, lines) = if isolation.is_micro_vm() {
+        let (result, lines) = if let (Isolation::Unikraft, Some(linux)) = (isolation, &setup.linux)
+        {
+            (Template::of_booted(setup, linux, cache, log), program.lines)
+        } else if setup.linux.is_some()
+            && group.guest_stages().iter().any(|it| it.settings.contains_key("kernel"))
+        {
+            bail!("chain {chain}: its `unikernel` runs only under unikraft, not under {isolation}");
+        } else if isolation.is_micro_vm() {
             let mut micro_vms = program.micro_vms.into_iter();
             let program =
                 micro_vms.find(|program| program.isolation == isolation).with_context(|| {

@@ -232,7 +232,9 @@ fn needed_capabilities(mode: &Mode, ports: &Ports) -> u64 {
 fn print_micro_vm_tools(chains: &[Chain]) -> Result<()> {
     for isolation in Isolation::micro_vms() {
         if chains.iter().any(|chain| chain.isolation == isolation) {
-            stderr::print(&format!("note: using {}", Tools::find(isolation)?.summary));
+            // A tenant's own unikernel needs only Firecracker.
+            let tools = Tools::find(isolation).or_else(|_| Tools::find(Isolation::Firecracker))?;
+            stderr::print(&format!("note: using {}", tools.summary));
         }
     }
     Ok(())

@@ -8,7 +8,10 @@
 //! - `vmm` is the daemon's handle on that process.
 //! - `machine` implements `Sandbox`, by exchanging ring slots with the guest over a `link`.
 //! - `crash` parses Unikraft's crash messages, and `store` caches snapshots on disk.
+//! - `booted` runs a program on Unikraft, without a snapshot, and `bridge` is that guest's network.
 
+pub(crate) mod booted;
+mod bridge;
 mod crash;
 mod launcher;
 mod link;
@@ -18,6 +21,7 @@ mod tools;
 mod vmm;
 
 pub use crate::isolation::ToolsError;
+pub use bridge::bridge;
 pub use launcher::launch;
 pub use tools::Tools;
 
@@ -134,34 +138,20 @@ impl VmTemplate {
         // Twice the 8 bytes that a page's entry takes, and a fixed allowance.
         let page_tables = (guest.footprint + heap) / 256 + 64 * abi::PAGE;
         let mut memory = guest.footprint + heap + page_tables;
-        let mut source =
-            json!({"kernel_image_path": "kernel", "boot_args": format!("heap={heap:#x}")});
+        let mut boot_args = format!("heap={heap:#x}");
         if let Some(kernel) = &self.tools.kernel {
             let host = Ipv4Addr::from_bits(abi::LINK_HOST as u32);
             let guest_address = Ipv4Addr::from_bits(abi::LINK_GUEST as u32);
             // `ramfs=2` mounts a root only if the kernel has none built in.
-            source["boot_args"] = json!(format!(
+            boot_args = format!(
                 r#"kernel netdev.ip={guest_address}/24:{host} vfs.fstab=[ "initrd0:/:extract::ramfs=2:" ] -- /program"#
-            ));
-            source["initrd_path"] = json!("root");
+            );
             // The guest holds its file system twice: packed and unpacked.
             memory += UNIKRAFT_MEMORY + kernel.len() + 2 * guest.image.len();
             vmm.write_file("root", guest.image)?;
         }
         vmm.write_file("kernel", self.tools.kernel.as_deref().unwrap_or(guest.image))?;
-        let mac = link::mac(abi::LINK_GUEST).map(|byte| format!("{byte:02x}")).join(":");
-        vmm.call_api(
-            "PUT",
-            "/machine-config",
-            json!({"vcpu_count": 1, "mem_size_mib": memory.div_ceil(1 << 20)}),
-        )?;
-        vmm.call_api("PUT", "/boot-source", source)?;
-        vmm.call_api(
-            "PUT",
-            "/network-interfaces/link",
-            json!({"iface_id": "link", "host_dev_name": launcher::TAP, "guest_mac": mac}),
-        )?;
-        vmm.call_api("PUT", "/actions", json!({"action_type": "InstanceStart"}))?;
+        vmm.boot(memory, &boot_args, self.tools.kernel.is_some())?;
 
         let mut machine = MicroVm::new(vmm, link, 0)?;
         self.load_address = machine.await_boot()?;

@@ -163,6 +163,15 @@ fn processor_identity() -> Vec<String> {
         .collect()
 }
 
+/// Whether the modules of PVM, of Intel's KVM and of AMD's are loaded.
+fn loaded_hypervisors() -> [bool; 3] {
+    ["kvm_pvm", "kvm_intel", "kvm_amd"].map(|name| Path::new("/sys/module").join(name).exists())
+}
+
+fn is_software_kvm() -> bool {
+    loaded_hypervisors() == [true, false, false] && Path::new("/dev/kvm").exists()
+}
+
 impl Tools {
     /// Finds and checks the programs for a microVM isolation. A success is cached.
     pub fn find(isolation: Isolation) -> Result<Arc<Self>, ToolsError> {
@@ -181,18 +190,23 @@ impl Tools {
         Ok(found.get_or_init(|| tools).clone())
     }
 
+    /// Finds the programs for a tenant's own Unikraft image, which needs no kernel of the operator's.
+    pub(super) fn find_for_own_kernel() -> Result<Arc<Self>, ToolsError> {
+        if is_software_kvm() {
+            return Err(ToolsError::SoftwareKvm);
+        }
+        Self::find(Isolation::Firecracker)
+    }
+
     fn search(isolation: Isolation) -> Result<Self, ToolsError> {
         let is_unikraft = isolation == Isolation::Unikraft;
         let kernel = is_unikraft.then(find_kernel).transpose();
-        let hypervisors = ["kvm_pvm", "kvm_intel", "kvm_amd"]
-            .map(|name| Path::new("/sys/module").join(name).exists());
-        let [has_pvm, has_intel, has_amd] = hypervisors;
+        let hypervisors = loaded_hypervisors();
         // A bad kernel that the operator named is reported first, so that the mistake shows on any
         // machine.
         let is_named_kernel_bad =
             kernel.is_err() && env::var_os("EDGECTL_UNIKRAFT_KERNEL").is_some();
-        let is_pvm = has_pvm && !has_intel && !has_amd && Path::new("/dev/kvm").exists();
-        if is_unikraft && is_pvm && !is_named_kernel_bad {
+        if is_unikraft && is_software_kvm() && !is_named_kernel_bad {
             return Err(ToolsError::SoftwareKvm);
         }
         let kernel = kernel.map_err(ToolsError::Kernel)?;

@@ -1,8 +1,8 @@
 //! The daemon's handle on one Firecracker process, a virtual machine monitor (VMM). It starts the
 //! process through `launcher`, calls its HTTP API, reads its console, and kills it when dropped.
 
-use super::launcher::API_SOCKET;
-use super::link::Link;
+use super::launcher::{API_SOCKET, TAP};
+use super::link::{self, Link};
 use super::tools::{Tools, start_timeout};
 use crate::error::{Error, Step};
 use crate::sandbox::Priority;
@@ -10,7 +10,8 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::time::ClockId;
 use nix::unistd::Pid;
-use std::fs::{self, Permissions};
+use serde_json::json;
+use std::fs::{File, Permissions};
 use std::io::{self, ErrorKind, PipeReader, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::PermissionsExt;
@@ -128,10 +129,47 @@ impl Vmm {
 
     /// Puts a read-only file in Firecracker's folder.
     pub(crate) fn write_file(&self, name: &str, contents: &[u8]) -> Result<(), Error> {
-        let path = self.file(name);
-        fs::write(&path, contents)
-            .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o444)))
+        self.create_file(name)
+            .and_then(|mut file| file.write_all(contents))
             .step("give Firecracker a file")
+    }
+
+    /// Like `write_file`, for the caller to fill.
+    pub(crate) fn create_file(&self, name: &str) -> io::Result<File> {
+        let file = File::create(self.file(name))?;
+        file.set_permissions(Permissions::from_mode(0o444))?;
+        Ok(file)
+    }
+
+    /// Boots the file `kernel` with `memory` bytes, and with the file `root` if `has_initrd`.
+    pub(crate) fn boot(
+        &mut self,
+        memory: usize,
+        boot_args: &str,
+        has_initrd: bool,
+    ) -> Result<(), Error> {
+        let mut source = json!({"kernel_image_path": "kernel", "boot_args": boot_args});
+        if has_initrd {
+            source["initrd_path"] = json!("root");
+        }
+        let mac = link::mac(mma::abi::LINK_GUEST).map(|byte| format!("{byte:02x}")).join(":");
+        self.call_api(
+            "PUT",
+            "/machine-config",
+            json!({"vcpu_count": 1, "mem_size_mib": memory.div_ceil(1 << 20)}),
+        )?;
+        self.call_api("PUT", "/boot-source", source)?;
+        self.call_api(
+            "PUT",
+            "/network-interfaces/link",
+            json!({"iface_id": "link", "host_dev_name": TAP, "guest_mac": mac}),
+        )?;
+        self.call_api("PUT", "/actions", json!({"action_type": "InstanceStart"}))
+    }
+
+    /// Firecracker's process id.
+    pub(crate) fn id(&self) -> u32 {
+        self.child.id()
     }
 
     pub(crate) fn call_api(
@@ -167,17 +205,20 @@ impl Vmm {
 
     /// Reads some of the console's output without blocking. Returns false if Firecracker has ended.
     pub(crate) fn read_console(&mut self) -> bool {
+        self.take_console().is_some()
+    }
+
+    /// Like `read_console`, but returns what it read, or `None` if Firecracker has ended.
+    pub(crate) fn take_console(&mut self) -> Option<&[u8]> {
         let mut text = [0; CONSOLE_TAIL_SIZE];
-        match self.console.read(&mut text) {
-            Ok(0) => return false,
-            Ok(len) => {
-                self.console_tail
-                    .drain(..self.console_tail.len().saturating_sub(CONSOLE_TAIL_SIZE));
-                self.console_tail.extend(&text[..len]);
-            }
-            Err(_) => {}
-        }
-        true
+        let len = match self.console.read(&mut text) {
+            Ok(0) => return None,
+            Ok(len) => len,
+            Err(_) => return Some(&[]),
+        };
+        self.console_tail.drain(..self.console_tail.len().saturating_sub(CONSOLE_TAIL_SIZE));
+        self.console_tail.extend(&text[..len]);
+        Some(&self.console_tail[self.console_tail.len() - len..])
     }
 
     /// Rewords an error for the operator, and adds the console's last lines.

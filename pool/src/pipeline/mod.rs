@@ -252,6 +252,22 @@ impl Pipeline {
         pending.filter_map(|group| group.sandbox.fds()).flatten()
     }
 
+    /// The descriptors of a last group that can have output at any time, as a program under
+    /// `unikraft` can. Call `expect_output` and then `advance` when either is readable. There are
+    /// none while the group's outbox is blocked, since it could not run.
+    pub fn output_fds(&mut self) -> Option<[BorrowedFd<'_>; 2]> {
+        let sandbox = &mut self.groups.last_mut()?.sandbox;
+        let is_watched = sandbox.speaks_unasked() && sandbox.mailbox().outbox.is_empty();
+        if is_watched { sandbox.fds() } else { None }
+    }
+
+    /// Has the next turn run the group that `output_fds` belong to, if there is one.
+    pub fn expect_output(&mut self) {
+        if let Some(group) = self.groups.last_mut().filter(|last| last.sandbox.speaks_unasked()) {
+            group.state.wake_ns = 0;
+        }
+    }
+
     /// Whether any group was stopped in mid-run.
     pub fn is_preempted(&self) -> bool {
         self.states().any(|state| state.preempted)

@@ -53,6 +53,11 @@ pub trait Sandbox: Send {
         None
     }
 
+    /// Whether the guest can have output at any time. Then `fds` are polled after a yield too.
+    fn speaks_unasked(&self) -> bool {
+        false
+    }
+
     /// Blocks until one of `fds` is readable, or for `timeout`. Without `fds` it returns at once.
     fn wait(&self, timeout: Duration) {
         if let Some(fds) = self.fds() {

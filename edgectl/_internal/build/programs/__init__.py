@@ -8,6 +8,9 @@ assembly.py is the entry point, and calls the rest in this order:
     runtimes.py        does what only Python or Node needs
     accounts.py        finds the user, and hosts.py gives the backends their addresses
 
+unikraft.py checks a program for `isolation: unikraft`, and unikernels.py takes the place of
+assembly.py for a tenant's own Unikraft image.
+
 packing.py then turns the root file system into a bundle's tree and layers. Nothing here runs a
 tenant's code, or writes a tenant's file under a name of the tenant's choosing.
 """

@@ -26,6 +26,7 @@ from edgectl._internal.build.programs.executables import Executable, Finder
 from edgectl._internal.build.programs.mirroring import Mirror
 from edgectl._internal.build.programs.root import File, Layer, Root
 from edgectl._internal.build.programs.scanning import Scanner
+from edgectl._internal.build.programs.unikraft import command_for_loader
 from edgectl._internal.build.stages import Stage
 from edgectl._internal.config import fields
 from edgectl._internal.errors import Mistake
@@ -52,10 +53,11 @@ def assemble(chain: Chain) -> Program:
 def needs_registry(chain: Chain) -> bool:
     """Whether `assemble` may have to fetch the chain's image."""
     stage = chain.stages[-1]
-    if not stage.program or stage.program.image is None:
+    key = "unikernel" if chain.has_unikernel else "image"
+    if not stage.program or (typed := getattr(stage.program, key)) is None:
         return False
-    with blaming(stage, "image"):
-        return not isinstance(reading.locate(stage.program.image, chain.folder), reading.LocalImage)
+    with blaming(stage, key):
+        return not isinstance(reading.locate(typed, chain.folder), reading.LocalImage)
 
 
 @contextmanager
@@ -70,6 +72,18 @@ def blaming(stage: Stage, *key: str | int) -> Iterator[None]:
 
 def _numbered(name: str, values: list[str]) -> dict[str, str]:
     return {f"{name}.{index:04}": value for index, value in enumerate(values)}
+
+
+def common_settings(chain: Chain, command: list[str], routes: list[hosts.Route]) -> dict[str, str]:
+    """The settings that a `unikernel` has too."""
+    entry = chain.file.stages[-1]
+    return {
+        **_numbered("arg", command),
+        **({"port": str(entry.port)} if entry.port else {}),
+        "protocols": " ".join(name for name in ("tcp", "udp") if chain.file.listens_for(name)),
+        **_numbered("warm_up", [f"{it.times} {it.path}" for it in entry.warm_up]),
+        **_numbered("backend", [f"{it.address} {it.port} {it.backend}" for it in routes]),
+    }
 
 
 class _Assembler:
@@ -100,6 +114,8 @@ class _Assembler:
                 fix = "Add one, like `program: [python3, app.py]`."
                 raise ProgramError("the image has no command", fix)
             executables = Finder(mirror, environment, cwd).executables(command)
+            if self.chain.is_booted:
+                command = command_for_loader(self.root, command, executables, environment, cwd)
             if mirror.uses_this_machine:
                 runtimes.check_python(self.root, executables[-1], environment)
             self.add_libraries(libraries.Resolver(mirror, environment, cwd), executables)
@@ -108,18 +124,13 @@ class _Assembler:
         if scanner:
             scanner.save()
 
-        protocols = [name for name in ("tcp", "udp") if self.chain.file.listens_for(name)]
         settings = {
-            **_numbered("arg", command),
             **{f"env.{name}": value for name, value in environment.items()},
             **{f"prefix.{name}": value for name, value in prefixes.items()},
             "cwd": cwd,
             "uid": str(account.uid),
             "gid": str(account.gid),
-            **({"port": str(entry.port)} if entry.port else {}),
-            "protocols": " ".join(protocols),
-            **_numbered("warm_up", [f"{it.times} {it.path}" for it in entry.warm_up]),
-            **_numbered("backend", [f"{it.address} {it.port} {it.backend}" for it in routes]),
+            **common_settings(self.chain, command, routes),
         }
         check_size_of_settings([settings], self.stage)
         return Program(self.root, command, executables, settings, self.warnings)
@@ -267,6 +278,9 @@ class _Assembler:
         for path, text in accounts.default_files(account).items():
             if not self.root.file(path):
                 write(path, text.encode())
+        if self.chain.is_booted:
+            # Unikraft's loader may replace /etc/hosts, so the host also answers DNS queries.
+            write("/etc/nsswitch.conf", b"passwd: files\ngroup: files\nhosts: files dns\n")
         names = hosts.of(self.chain.file.backends)
         given = self.root.file("/etc/hosts")
         more_names = given.content.read() if given and given.layer.rank != root.IMAGE else b""

@@ -156,7 +156,10 @@ impl Shard {
     /// Schedules an instance whose microVM has something to say. The event may have outlived the
     /// instance.
     pub fn on_micro_vm_event(&mut self, id: InstanceId, context: &mut WorkerContext) {
-        if self.lifecycle.instances.get(id).is_some_and(|instance| instance.has_sandboxes()) {
+        if self.lifecycle.instances.get(id).is_some()
+            && let Some(pipeline) = self.lifecycle.instances[id].location.sandboxes_mut()
+        {
+            pipeline.expect_output();
             self.lifecycle.enqueue(id, context);
         }
     }

@@ -137,6 +137,12 @@ impl Turn<'_> {
             flows.disown_client(instances, id);
         }
         flows.resume_stalled_streams(&mut instances[id], self.context);
+        if let Some(fds) = instances[id].location.sandboxes_mut().and_then(Pipeline::output_fds) {
+            for fd in fds {
+                self.context.network.watch_micro_vm(fd, self.job.item);
+            }
+            self.context.round.has_woken_micro_vm = true;
+        }
 
         match outcome.progress {
             Progress::Crashed { group, fault } => self.end_crashed(id, group, fault),

@@ -4,7 +4,7 @@ Docker's own manifests and manifest lists have the same keys.
 """
 
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError
 
@@ -14,12 +14,25 @@ from edgectl._internal.build.programs.errors import ProgramError, quoted
 MAX_SIZE = 4 << 20  # bytes in one document
 MAX_LAYERS = 128
 _MAX_INDEXES = 16  # that are read in the search for one image
-_PLATFORM = "linux/amd64"
-_BUILD_FOR_PLATFORM = f"Use one that was built with `--platform {_PLATFORM}`."
 
 Parsed = TypeVar("Parsed")
 Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+
+
+class Wanted(NamedTuple):
+    """The platform that an image must be for, and the words for one that is not."""
+
+    platform: str
+    users: str
+    fix: str
+
+    def refusal(self, found: str) -> ProgramError:
+        cause = f"the image is for {found}, and {self.users} run only on {self.platform}"
+        return ProgramError(cause, self.fix)
+
+
+LINUX = Wanted("linux/amd64", "programs", "Use one that was built with `--platform linux/amd64`.")
 
 
 def _null_as(empty: object) -> BeforeValidator:
@@ -91,28 +104,27 @@ def verified(digest: str, data: bytes) -> bytes:
     return data
 
 
-def parse_config(data: bytes) -> Config:
+def parse_config(data: bytes, wanted: Wanted) -> Config:
     config = parse(Config, "configuration", data)
-    if config.name != _PLATFORM:
-        cause = f"the image is for {quoted(config.name)}, and programs run only on {_PLATFORM}"
-        raise ProgramError(cause, _BUILD_FOR_PLATFORM)
+    if config.name != wanted.platform:
+        raise wanted.refusal(quoted(config.name))
     return config
 
 
-def fitting(descriptors: list[Descriptor]) -> list[Descriptor]:
+def fitting(descriptors: list[Descriptor], wanted: Wanted) -> list[Descriptor]:
     """The entries of an index that are not marked as for another platform, best first."""
-    found = [it for it in descriptors if not it.platform or it.platform.name == _PLATFORM]
+    found = [it for it in descriptors if not it.platform or it.platform.name == wanted.platform]
     if not found:
         names = sorted(
             {it.platform.name for it in descriptors if it.platform} - {"unknown/unknown"}
         )
-        listed = quoted(", ".join(names)) if names else "no platform"
-        cause = f"the image is for {listed}, and programs run only on {_PLATFORM}"
-        raise ProgramError(cause, _BUILD_FOR_PLATFORM)
+        raise wanted.refusal(quoted(", ".join(names)) if names else "no platform")
     return sorted(found, key=lambda descriptor: descriptor.platform is None)
 
 
-def choose(data: bytes, fetch: Callable[[str], bytes]) -> tuple[Descriptor, list[Descriptor]]:
+def choose(
+    data: bytes, fetch: Callable[[str], bytes], wanted: Wanted
+) -> tuple[Descriptor, list[Descriptor]]:
     """Follows any indexes from a manifest, and returns the image's config and layers.
 
     `fetch` gives the verified manifest that has a digest.
@@ -124,5 +136,5 @@ def choose(data: bytes, fetch: Callable[[str], bytes]) -> tuple[Descriptor, list
         if not manifest.manifests:
             cause = "the image's manifest names no configuration, and no other manifest"
             raise ProgramError(cause, "If it has Docker's old schema 1, push it again.")
-        data = fetch(fitting(manifest.manifests)[0].digest)
+        data = fetch(fitting(manifest.manifests, wanted)[0].digest)
     raise damaged(f"its indexes are nested over {_MAX_INDEXES} deep")

@@ -16,7 +16,12 @@ from pydantic import BaseModel, BeforeValidator, Field
 from edgectl._internal import inputs
 from edgectl._internal.build.programs import root
 from edgectl._internal.build.programs.container_images import documents, layer_archives
-from edgectl._internal.build.programs.container_images.documents import Config, Descriptor, damaged
+from edgectl._internal.build.programs.container_images.documents import (
+    Config,
+    Descriptor,
+    Wanted,
+    damaged,
+)
 from edgectl._internal.build.programs.container_images.layer_archives import Source
 from edgectl._internal.build.programs.contents import CHUNK
 from edgectl._internal.build.programs.errors import ProgramError, quoted
@@ -141,7 +146,9 @@ def _blob_name(digest: str) -> str:
     return f"blobs/{digest.replace(':', '/')}"
 
 
-def read(path: Path, tag: str | None, stack: ExitStack) -> tuple[Config, list[Source]]:
+def read(
+    path: Path, tag: str | None, stack: ExitStack, wanted: Wanted
+) -> tuple[Config, list[Source]]:
     """`tag` picks one of several images. The layers can be read until `stack` closes."""
     if path.is_dir():
         inputs.note_all(path, "*.json")
@@ -152,9 +159,9 @@ def read(path: Path, tag: str | None, stack: ExitStack) -> tuple[Config, list[So
     if files.has(OCI_INDEX):
         index = documents.parse(documents.Manifest, OCI_INDEX, files.document(OCI_INDEX))
         if index.manifests:
-            return _read_layout(files, index.manifests, tag)
+            return _read_layout(files, index.manifests, tag, wanted)
     if files.has(DOCKER_INDEX):
-        return _read_saved(files, tag)
+        return _read_saved(files, tag, wanted)
     cause = f"{quoted(path)} has no image: it lacks both {OCI_INDEX} and {DOCKER_INDEX}"
     raise ProgramError(cause, "Give an OCI layout, or a file from `docker save` (not `export`).")
 
@@ -183,26 +190,26 @@ def _choose_one(cause: str, named: list[tuple[list[str], Choice]]) -> ProgramErr
 
 
 def _read_layout(
-    files: _Files, entries: list[Descriptor], tag: str | None
+    files: _Files, entries: list[Descriptor], tag: str | None, wanted: Wanted
 ) -> tuple[Config, list[Source]]:
     named = [(_names_of(entry), entry) for entry in entries]
-    candidates = documents.fitting(_with_tag(named, tag))
+    candidates = documents.fitting(_with_tag(named, tag), wanted)
     if len({entry.digest for entry in candidates if _names_of(entry)}) > 1:
         raise _choose_one("it has several images", named)
-    config, layers = documents.choose(files.blob(candidates[0].digest), files.blob)
+    config, layers = documents.choose(files.blob(candidates[0].digest), files.blob, wanted)
     sources = [
         Source(it.digest, False, partial(files.open, _blob_name(it.digest))) for it in layers
     ]
-    return documents.parse_config(files.blob(config.digest)), sources
+    return documents.parse_config(files.blob(config.digest), wanted), sources
 
 
-def _read_saved(files: _Files, tag: str | None) -> tuple[Config, list[Source]]:
+def _read_saved(files: _Files, tag: str | None, wanted: Wanted) -> tuple[Config, list[Source]]:
     listed = documents.parse(list[_Saved], DOCKER_INDEX, files.document(DOCKER_INDEX))
     named = [(saved.tags, saved) for saved in listed]
     saved, *others = _with_tag(named, tag)
     if others:
         raise _choose_one("it has several images", named)
-    config = documents.parse_config(files.document(saved.config))
+    config = documents.parse_config(files.document(saved.config), wanted)
     if len(config.rootfs.diff_ids) != len(saved.layers):
         raise damaged(f"its {DOCKER_INDEX} and its configuration have different numbers of layers")
     layers = zip(config.rootfs.diff_ids, saved.layers, strict=True)

@@ -51,17 +51,19 @@ def locate(typed: str, chain_folder: Path) -> LocalImage | Reference:
     return references.parse(typed)
 
 
-def read(image: LocalImage | Reference, tree: Root) -> Defaults:
+def read(
+    image: LocalImage | Reference, tree: Root, wanted: documents.Wanted = documents.LINUX
+) -> Defaults:
     try:
         with ExitStack() as stack:
             if isinstance(image, LocalImage):
-                config, sources = local.read(image.path, image.tag, stack)
+                config, sources = local.read(image.path, image.tag, stack, wanted)
             else:
                 from edgectl._internal.build.programs.container_images import (  # slow to import
                     remote,
                 )
 
-                config, sources = remote.read(image, stack)
+                config, sources = remote.read(image, stack, wanted)
             if len(sources) > documents.MAX_LAYERS:
                 raise ProgramError(f"the image has more than {documents.MAX_LAYERS} layers")
             budget = layer_archives.Budget()

@@ -39,7 +39,9 @@ _DOCKER_CERTIFICATES = Path("/etc/docker/certs.d")
 _resolved: dict[Reference, str] = {}
 
 
-def read(reference: Reference, stack: ExitStack) -> tuple[Config, list[Source]]:
+def read(
+    reference: Reference, stack: ExitStack, wanted: documents.Wanted
+) -> tuple[Config, list[Source]]:
     """The layers can be read until `stack` closes."""
     repository = _Repository(reference, stack)
     if reference.is_pinned:
@@ -47,8 +49,8 @@ def read(reference: Reference, stack: ExitStack) -> tuple[Config, list[Source]]:
     elif not (digest := _resolved.get(reference, "")):
         digest = _resolved[reference] = repository.resolve_tag()
     manifest_with = partial(repository.document, "manifests")
-    descriptor, layers = documents.choose(manifest_with(digest), manifest_with)
-    config = documents.parse_config(repository.document("blobs", descriptor.digest))
+    descriptor, layers = documents.choose(manifest_with(digest), manifest_with, wanted)
+    config = documents.parse_config(repository.document("blobs", descriptor.digest), wanted)
     if sum(layer.size for layer in layers) > root.MAX_BYTES:
         raise root.too_many_bytes()
     return config, [Source(it.digest, False, partial(repository.layer, it)) for it in layers]

@@ -1,16 +1,16 @@
-"""Hosts that serve a program for all the tests of a module."""
+"""What the tests that run programs on the Linux layer share."""
 
-import socket
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 from program_bundles import write_chain
-from support import ON_ARM, REUSED, TIMEOUT, need
+from support import ON_ARM, REUSED, ROOT, need
 
 from edgectl._internal import daemon
 from edgectl._internal.build import bundle, chain
-from edgectl.testing import Host
+
+SERVERS = ROOT / "tests/servers"
+PYTHON_LIBRARY = "/usr/lib/python3.11"  # Debian's
 
 
 @pytest.fixture(scope="module", params=REUSED)
@@ -27,14 +27,3 @@ def bundled(folder, top=None, **stage):
     """Builds a chain that ends in this program, without the start that `edgectl build` tries."""
     path = write_chain(folder, {"pool": {"warm": 2}, **(top or {})}, **stage)
     return bundle.seal(chain.load(path)).write(folder / ".bundle")
-
-
-@contextmanager
-def launcher_output(host: Host, *words, timeout=4 * TIMEOUT):
-    """Has tests/like_linux/main.c run these words. Gives a file with what they print."""
-    with host.connect() as client:
-        client.settimeout(timeout)
-        client.sendall(" ".join(map(str, words)).encode())
-        client.shutdown(socket.SHUT_WR)
-        with client.makefile(errors="replace") as output:
-            yield output

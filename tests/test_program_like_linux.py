@@ -7,12 +7,13 @@ import functools
 import os
 import random
 import re
+import socket
 import subprocess
 import tempfile
 from contextlib import suppress
 
 import pytest
-from program_hosts import bundled, isolation, launcher_output  # noqa: F401
+from program_hosts import bundled, isolation  # noqa: F401
 from support import ROOT, TIMEOUT, tool
 
 from edgectl.testing import Host
@@ -95,7 +96,10 @@ def on_linux(program, *words):
 def on_layer(host, *words):
     lines = []
     # After a crash or a hang, the lines so far say more than the error does.
-    with launcher_output(host, *words) as output, suppress(OSError):
+    with host.connect() as client, client.makefile(errors="replace") as output, suppress(OSError):
+        client.settimeout(4 * TIMEOUT)
+        client.sendall(" ".join(map(str, words)).encode())
+        client.shutdown(socket.SHUT_WR)
         lines.extend(line.rstrip("\n") for line in output)
     return lines
 

@@ -121,6 +121,16 @@ impl Kernel {
             INSTANCE_PIDS.start + self.random.next_u32() % INSTANCE_PIDS.len() as u32;
     }
 
+    /// Python's asyncio, up to 3.11, forgets its running loop when the pid changes. So that one
+    /// module is told the snapshot's pid. A C library's `getpid` has its caller on top of the stack.
+    pub fn getpid(&mut self) -> Result {
+        let caller = self.memory.read(self.threads.current().registers.rsp).unwrap_or(0);
+        let file = self.memory.areas.at(caller).and_then(|area| area.file.as_ref());
+        let name = file.and_then(|file| file.path.rsplit(|&byte| byte == b'/').next());
+        let is_asyncio = name.is_some_and(|name| name.starts_with(b"_asyncio."));
+        Ok(if is_asyncio { self.process.main_tid } else { self.process.pid } as usize)
+    }
+
     /// Ends the program, and with it the instance once its connections have closed. A signal counts
     /// as a crash, and so does a failure before any client has had an answer.
     pub fn exit(&mut self, ending: Ending) -> Result {

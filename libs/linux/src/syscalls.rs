@@ -205,7 +205,8 @@ impl Kernel {
             timerfd_gettime => self.timerfd_gettime(fd, b),
 
             // The process and the machine
-            getpid | getpgrp | getpgid | getsid | setsid => Ok(self.process.pid as _),
+            getpid => self.getpid(),
+            getpgrp | getpgid | getsid | setsid => Ok(self.process.pid as _),
             getppid => Ok(1),
             getuid | geteuid => Ok(self.process.uid as _),
             getgid | getegid => Ok(self.process.gid as _),

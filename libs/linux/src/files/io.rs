@@ -195,9 +195,6 @@ impl Kernel {
     pub fn sendfile(&mut self, to: i32, from: i32, offset_address: usize, count: usize) -> Result {
         /// The most that goes through the layer's heap at once.
         const STEP: usize = 16 << 10;
-        /// The most that one call moves, as on Linux.
-        const MAX_COUNT: usize = 0x7fff_f000;
-        let count = count.min(MAX_COUNT);
         let (target, source) = (self.file_for_call(to)?, self.files.find(from)?);
         require(
             self.files[target].is_writable() && self.files[source].is_readable(),
@@ -207,6 +204,9 @@ impl Kernel {
         let given = self.memory.read_optional(offset_address)?.map_or(Ok(None), position)?;
         let mut offset = given.unwrap_or(open.offset);
         let mut done = self.threads.current().call.progress;
+        let attributes = self.fs.attributes(open.ino);
+        require(attributes.is(S_IFREG), Errno::EINVAL)?;
+        let count = count.min(done + attributes.size.saturating_sub(offset));
         let mut buffer = vec![0; STEP.min(count)];
         let mut result = Ok(0);
         while done < count {

@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 import stat
 import struct
 import subprocess
 from typing import NamedTuple
 
 import pytest
+from support import need
 
 from edgectl._internal.build import bundle, chain
 from edgectl._internal.errors import Mistake
@@ -60,6 +62,9 @@ class Built:
 
     def run_on_linux(self, folder):
         """Writes the files to a new folder, and runs the command with that as its root."""
+        need(shutil.which("bwrap"), "bubblewrap is not installed")
+        trial = subprocess.run(["bwrap", "--unshare-user", "--bind", "/", "/", "true"])
+        need(not trial.returncode, "this user cannot make namespaces")
         folder.mkdir()
         for name, node in self.nodes.items():
             path = folder / name[1:]

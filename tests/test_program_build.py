@@ -40,7 +40,6 @@ def app(tmp_path):
 
 @pytest.fixture
 def run(tmp_path):
-    need(shutil.which("bwrap"), "bubblewrap is not installed")
     return lambda folder: Built(folder).run_on_linux(tmp_path / "root")
 
 

@@ -250,6 +250,10 @@ impl GroupInit<'_> {
         {
             bail!("chain {chain}: its `unikernel` runs only under unikraft, not under {isolation}");
         } else if isolation.is_micro_vm() {
+            ensure!(
+                setup.linux.is_none(),
+                "chain {chain}: {isolation} cannot run a program.\nWrite `isolation: process` or `isolation: kvm` in chain.yaml."
+            );
             let mut micro_vms = program.micro_vms.into_iter();
             let program =
                 micro_vms.find(|program| program.isolation == isolation).with_context(|| {

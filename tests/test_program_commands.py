@@ -41,7 +41,8 @@ def python_app(tmp_path):
 
 
 def edit(path, old, new):
-    assert old in (text := path.read_text())
+    text = path.read_text()
+    assert old in text
     path.write_text(text.replace(old, new))
 
 
@@ -179,7 +180,7 @@ def test_node_s_buffers_of_random_bytes_are_not_shared(node_chain, serve, tmp_pa
 def test_node_s_replaced_functions_behave_as_its_own(node_chain):
     script = """
     const crypto = require("crypto");
-    const outcome = (call) => { try { return typeof call(); } catch (error) { return error.code; } };
+    const outcome = (call) => { try { return typeof call(); } catch ({ code }) { return code; } };
     const values = [undefined, null, -1, 0, 3, 1.5, 2 ** 48, "1", {}, () => {}];
     const outcomes = values.flatMap((a) => [
       outcome(() => crypto.randomUUID(a)),

@@ -2,6 +2,7 @@
 
 In the order of a build:
     chain.py        loads and checks a chain, with kinds.py, stage_settings.py, stages/ and proto/
+    programs/       gathers the files of a program, whose entry program_stage.py has checked
     objects.py      compiles its stages and libraries.py's list, through compilers/
     images.py       links each group for each of platforms.py's platforms, with linking.py
     bundle.py       packs the images and a manifest, with oci.py and slices.py

@@ -279,10 +279,10 @@ def _add_program(
     layout: Layout, stage: Stage, program: "Program", *, is_booted: bool
 ) -> dict[str, object]:
     """Adds the Linux layer and a program's files, and returns their group's entry."""
-    from edgectl._internal.build.programs import assembly, packing
+    from edgectl._internal.build.programs import errors, packing
 
     assert stage.program
-    with assembly.blaming(stage):
+    with errors.blaming(stage):
         packed = packing.pack(program.root)
     image = {
         "image": layout.layer(platforms.SANDBOX.media_type, places.linux_layer().read_bytes()),

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from edgectl._internal import inputs
-from edgectl._internal.build import kinds, stage_settings, stages
+from edgectl._internal.build import kinds, program_stage, stage_settings, stages
 from edgectl._internal.build.compilers import cxx, rust, table
 from edgectl._internal.build.stages import Kinds, Stage
 from edgectl._internal.config import fields, model, units
@@ -35,7 +35,6 @@ _LIBRARY_HEAP = 8 << 20  # the least default heap of a group that has a Rust or 
 _STREAM_HEAP = 8 << 20
 _SHARED_STREAM_HEAP = 64 << 20  # with `instance: shared`
 _PROGRAM_MEMORY = 512 << 20  # what a program may touch by default
-_PROGRAM_GROUP = "program"
 
 
 @dataclass(frozen=True)
@@ -158,78 +157,19 @@ class _Loader:
     def stage(self, key: Key, entry: model.Stage, earlier: list[Stage]) -> Stage:
         if [entry.use is not None, entry.source is not None, entry.is_program].count(True) != 1:
             cause = "a stage needs exactly one of `use`, `source`, and `program` or `image`"
-            fix = (
-                "Give each stage its own `- use: NAME`, `- source: FILE.c` or `- program: [PATH]`."
-            )
+            fix = "Give each stage its own `- use: NAME`, `- source: FILE.c` or `- program: PATH`."
             raise self.mistake(key, cause, fix)
         if entry.unikernel is None and (misplaced := entry.model_fields_set & model.UNIKERNEL_KEYS):
             first = min(misplaced)
             cause = f"`{first}` is only for a stage with `unikernel`"
             raise self.mistake((*key, first), cause, "Remove it.")
         if entry.is_program:
-            return self.program_stage(key, entry, earlier)
+            return program_stage.load(self.document, self.file, earlier)
         if misplaced := entry.model_fields_set & model.PROGRAM_KEYS:
             first = min(misplaced)
             cause = f"`{first}` is only for a stage with `program` or `image`"
             raise self.mistake((*key, first), cause, "Remove it.")
         return self.built_in_stage(key, entry) if entry.use else self.tenant_stage(key, entry)
-
-    def program_stage(self, key: Key, entry: model.Stage, earlier: list[Stage]) -> Stage:
-        """Checks what needs none of the program's files, which build/programs reads."""
-        if misplaced := entry.model_fields_set & {"include", "define", "gives", "service"}:
-            first = min(misplaced)
-            raise self.mistake((*key, first), f"`{first}` is not for a program", "Remove it.")
-        if entry.settings:
-            fix = "Give it arguments in `program`, or variables in `env`."
-            raise self.mistake((*key, "with"), "`with` is not for a program", fix)
-        if len(earlier) + 1 < len(self.file.stages):
-            fix = "Move the stages after it to before it."
-            raise self.mistake(key, "a program must be the last stage", fix)
-        if self.file.match:
-            fix = "Use `listen` in place of `match`."
-            raise self.mistake(key, "a middlebox cannot have a program", fix)
-        if earlier and "request" in earlier[-1].gives:
-            cause = (
-                f"a program reads its connections itself, but `{earlier[-1].name}` gives requests"
-            )
-            fix = "Remove `http`, and the stages that take its requests. The program speaks HTTP."
-            raise self.mistake(key, cause, fix)
-        self.check_program_s_isolation(key, entry)
-        if entry.warm_up and not self.file.listens_for("tcp"):
-            cause = "`warm_up` sends HTTP requests, but `listen` has no TCP port"
-            raise self.mistake((*key, "warm_up"), cause, "Remove it.")
-
-        group = entry.group if "group" in entry.model_fields_set else _PROGRAM_GROUP
-        if earlier and earlier[-1].group == group:
-            cause = f"a program needs a group of its own, but the stage before it is in `{group}`"
-            raise self.mistake((*key, "group"), cause, "Give one of the two another `group`.")
-        return Stage(
-            self.document,
-            key,
-            _program_name(entry),
-            group,
-            sources=[],
-            settings={f"env.{name}": value for name, value in entry.env.items()},
-            program=entry,
-        )
-
-    def check_program_s_isolation(self, key: Key, entry: model.Stage) -> None:
-        isolation = self.file.isolation
-        if entry.unikernel is not None:
-            allowed = model.UNIKERNEL_KEYS | model.UNIKERNEL_SHARED_KEYS | {"settings"}
-            if misplaced := entry.model_fields_set - allowed:
-                first = min(misplaced)
-                fix = "Remove it. Arguments go in `args`, and files in `initrd`."
-                raise self.mistake((*key, first), f"`{first}` is not for a `unikernel`", fix)
-            if isolation != "unikraft":
-                cause = "a `unikernel` runs only under `isolation: unikraft`"
-                raise self.mistake((*key, "unikernel"), cause, "Write that at the top level.")
-        if isolation == "firecracker":
-            fix = "Write `auto`, `process`, `kvm` or `unikraft`."
-            raise self.mistake(("isolation",), "`isolation: firecracker` cannot run a program", fix)
-        if isolation == "unikraft" and entry.port is None:
-            cause = "under unikraft the host cannot see which port the program listens on"
-            raise self.mistake(key, cause, "Add it, like `port: 8000`.")
 
     def check_stages_against_keys(self, all_stages: list[Stage]) -> None:
         if all_stages[0].socket and self.file.listens_for("icmp"):
@@ -393,23 +333,8 @@ class _Loader:
 def _stage_name(first_source: Path) -> str:
     """Names a tenant's stage after its first file."""
     if first_source.name == rust.MANIFEST:
-        return _valid_name(rust.package_name(first_source))
-    return _valid_name(first_source.name.rpartition(".")[0])
-
-
-def _program_name(entry: model.Stage) -> str:
-    """Names a program after its file, or else after its image without the tag or digest."""
-    if entry.program:
-        return _valid_name(Path(entry.program[0]).name)
-    return _valid_name(
-        re.split("[:@]", Path(str(entry.image or entry.unikernel)).name)[0].removesuffix(".tar")
-    )
-
-
-def _valid_name(stem: str) -> str:
-    """A stage's name, with only the characters that a host accepts."""
-    name = re.sub(r"[^A-Za-z0-9_.-]", "_", stem)[: fields.MAX_NAME]
-    return name if name.strip(".") else "stage"  # a host refuses a name of dots alone
+        return stages.valid_name(rust.package_name(first_source))
+    return stages.valid_name(first_source.name.rpartition(".")[0])
 
 
 def _separate_secrets(stage: Stage) -> None:

@@ -2,7 +2,7 @@
 
 assembly.py is the entry point, and calls the rest in this order:
     container_images/  reads `image` into a root file system: root.py and contents.py
-    files.py           adds `files`, with scanning.py and bytecode.py
+    entries.py         adds `files`, with files.py, scanning.py and bytecode.py
     executables.py     adds the program and its interpreter from this machine, with mirroring.py
     libraries.py       adds libraries, with elf_files.py, search_paths.py and loader_cache.py
     runtimes.py        does what only Python or Node needs

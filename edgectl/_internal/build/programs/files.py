@@ -1,4 +1,4 @@
-"""Adds the entries of `files` to a root file system.
+"""Packs a file or a folder of this machine, which an entry of `files` names.
 
 Nothing of this machine but names and contents goes in: every file belongs to root, is executable by
 all or by none, and has a time that is derived from its content.

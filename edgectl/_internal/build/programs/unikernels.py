@@ -11,11 +11,11 @@ from pathlib import Path
 from edgectl._internal import inputs
 from edgectl._internal.build.chain import Chain, check_size_of_settings
 from edgectl._internal.build.programs import assembly, elf_files, files, hosts, root
-from edgectl._internal.build.programs.assembly import Program, blaming
+from edgectl._internal.build.programs.assembly import Program
 from edgectl._internal.build.programs.container_images import reading
 from edgectl._internal.build.programs.container_images.documents import Defaults, Wanted
 from edgectl._internal.build.programs.contents import Content
-from edgectl._internal.build.programs.errors import ProgramError, quoted
+from edgectl._internal.build.programs.errors import ProgramError, blaming, quoted
 from edgectl._internal.build.programs.root import File, Layer, Root
 from edgectl._internal.build.programs.scanning import ELF_MAGIC
 from edgectl._internal.config import fields

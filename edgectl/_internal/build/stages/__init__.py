@@ -11,13 +11,14 @@ build, it has a module of its name in this folder, which defines any of these ho
 import functools
 import importlib
 import importlib.util
+import re
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from edgectl._internal import inputs
-from edgectl._internal.config import model
+from edgectl._internal.config import fields, model
 from edgectl._internal.config.document import Document, Key
 from edgectl._internal.errors import Mistake, shown
 from edgectl._internal.places import LIBS
@@ -94,6 +95,12 @@ class Stage:
             return None
         function = getattr(importlib.import_module(module), name, None)
         return function(self, *arguments) if function else None
+
+
+def valid_name(stem: str) -> str:
+    """A stage's name, with only the characters that a host accepts."""
+    name = re.sub(r"[^A-Za-z0-9_.-]", "_", stem)[: fields.MAX_NAME]
+    return name if name.strip(".") else "stage"  # a host refuses a name of dots alone
 
 
 def names() -> list[str]:

@@ -3,7 +3,7 @@
     .venv/bin/python tests/cpython_suite.py [--isolation kvm] [MODULE ...]
 
 It needs Debian's libpython3.11-testsuite, and takes some minutes. Only the tests that pass on Linux
-count, and those that start a process there are counted apart. A test that is skipped has not passed.
+count, and those that start a process there are counted apart. A skipped test has not passed.
 """
 
 import argparse

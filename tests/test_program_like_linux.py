@@ -129,7 +129,8 @@ def test_a_random_sequence_of_calls_prints_the_same(host, programs, case):
 
 
 def test_files_may_take_half_of_the_memory(host):
-    assert on_layer(host, "a_full_disk") == [*["32 MiB: No space left on device"] * 3, "the end"]
+    full = "32 MiB: No space left on device"
+    assert on_layer(host, "a_full_disk") == [full, full, full, "File too large", "the end"]
 
 
 def test_wild_arguments_do_not_crash_the_layer(host):

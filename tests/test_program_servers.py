@@ -34,7 +34,7 @@ exec "$@" "$PORT"
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    """Builds each chain once. A chain is a function that writes to a folder, and gives its stage."""
+    """Builds each chain once. A chain is a function that writes a folder and gives its stage."""
 
     @functools.cache
     def build(chain, *arguments):

@@ -145,7 +145,7 @@ CASE(attributes)
     SHOW(status("private").st_mode);
     SHOW(readlink("a", buffer, 9));
     SHOW(truncate(".", 0));
-    SHOW(truncate("link", 1 << 30));
+    SHOW(truncate("link", 1 << 24));
     SHOW(status("a").st_size);
 }
 
@@ -204,4 +204,5 @@ CASE(a_full_disk)
             total += sizeof buffer;
         printf("%ld MiB: %s\n", (total + (1 << 19)) >> 20, strerror(errno));
     }
+    puts(truncate("a", 64 << 20) ? strerror(errno) : "a sparse file");
 }

@@ -54,7 +54,7 @@ def run(module, left_out, output):
 
 
 if sys.argv[1:]:
-    own_output = open(os.dup(1), "w")  # noqa: SIM115
+    own_output = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     run(*sys.argv[1:], own_output)
 with socket.create_server(("", 8000)) as listener:

@@ -13,9 +13,6 @@ use crate::{Errno, Result, require};
 use linux_raw_sys::general::*;
 
 const BLOCK_SIZE: usize = 512;
-/// .NET makes a sparse file larger than this, to map its code twice, and does without if it cannot.
-/// That is as well, since two mappings of a file are two copies here.
-const MAX_FILE_SIZE: usize = 256 << 30;
 
 /// The number that the program sees. It is never 0, and the root's is the usual 2.
 pub(super) fn number(ino: Ino) -> u64 {
@@ -152,7 +149,10 @@ impl Kernel {
     pub fn truncate(&mut self, fd: i32, path: usize, flags: u32, size: isize) -> Result {
         require(size >= 0, Errno::EINVAL)?;
         let ino = self.resizable(fd, path, flags)?;
-        require(size as usize <= MAX_FILE_SIZE, Errno::EFBIG)?;
+        // A file may not be larger than could be filled. .NET asks for one in order to map its code
+        // twice, which does not work here, and does without when it is refused.
+        let largest = self.room_for_files().max(self.fs.attributes(ino).size);
+        require(size as usize <= largest, Errno::EFBIG)?;
         self.resize(ino, size as usize).map(|()| 0)
     }
 

@@ -170,6 +170,7 @@ impl Kernel {
         let file = self.find_socket(fd)?;
         let header: msghdr = self.memory.read(address)?;
         if header.msg_controllen > 0 && self.socket_of(file).family == AF_UNIX {
+            self.log_once("passing descriptors over a Unix socket is not supported");
             return Err(Errno::EOPNOTSUPP);
         }
         let buffers =

@@ -1,6 +1,6 @@
 """The programs in like_linux/ print what system calls return, on Linux and under the Linux layer.
 
-docs/programs.md lists the deliberate differences, which no case here touches.
+docs/programs.md lists the deliberate differences. EDGECTL_TEST_SEEDS=200 tries more random calls.
 """
 
 import functools
@@ -8,8 +8,6 @@ import os
 import random
 import re
 import socket
-import subprocess
-import tempfile
 from contextlib import suppress
 
 import pytest
@@ -18,10 +16,15 @@ from support import ROOT, TIMEOUT, tool
 
 from edgectl.testing import Host
 
-SOURCES = sorted((ROOT / "tests/like_linux").glob("*.c"))
-NAMES = [name for it in SOURCES for name in re.findall(r"^CASE\((\w+)\)", it.read_text(), re.M)]
-RANDOM = [name for name in NAMES if name.startswith("random_")]
-CASES = [name for name in NAMES if name not in (*RANDOM, "wild_calls", "a_full_disk")]
+FOLDER = ROOT / "tests/like_linux"
+
+
+def cases_in(*stems):
+    texts = ((FOLDER / f"{stem}.c").read_text() for stem in stems)
+    return [name for text in texts for name in re.findall(r"^CASE\((\w+)\)", text, re.M)]
+
+
+CASES = cases_in("events", "files", "memory", "process", "signals", "sockets", "threads")
 SEEDS = range(1, 1 + int(os.environ.get("EDGECTL_TEST_SEEDS", "5")))
 # The compiler of each kind of program, and how it links. The first is the chain's own program.
 KINDS = {
@@ -49,7 +52,8 @@ FOR_EACH_KIND = [
 def programs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("programs")
     for compiler in ("cc", "musl-gcc"):
-        sources = [it for it in SOURCES if compiler == "cc" or it.stem != "wild_calls"]
+        left_out = [] if compiler == "cc" else ["differences", "random_calls", "wild_calls"]
+        sources = [it for it in sorted(FOLDER.glob("*.c")) if it.stem not in left_out]
         flags = ["-fPIE", "-Wall", "-Werror", "-Wno-stringop-overflow", "-nostdlib", "-r"]
         tool(compiler, *flags, *sources, "-o", folder / f"{compiler}.o")
     for kind, (compiler, *flags) in KINDS.items():
@@ -78,19 +82,10 @@ def host(bundle, isolation):  # noqa: F811
 @functools.cache
 def on_linux(program, *words):
     # The layer's file system follows tmpfs, where file systems differ.
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        done = subprocess.run(
-            [program, *map(str, words)],
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            timeout=4 * TIMEOUT,
-        )
-    assert done.stdout.endswith("\nthe end\n")
-    return done.stdout.splitlines()
+    sandbox = ["bwrap", "--dev-bind", "/", "/", "--tmpfs", "/dev/shm", "--chdir", "/dev/shm"]
+    output = tool(*sandbox, "--unshare-net", "--die-with-parent", program, *words)
+    assert output.endswith("\nthe end\n")
+    return output.splitlines()
 
 
 def on_layer(host, *words):
@@ -122,15 +117,23 @@ def test_each_kind_of_program_prints_the_same(host, programs, kind):
         assert_same(on_layer(host, f"/app/{kind}", case), on_linux(programs / kind, case))
 
 
-@pytest.mark.parametrize("case", RANDOM)
+@pytest.mark.parametrize("case", cases_in("random_calls"))
 def test_a_random_sequence_of_calls_prints_the_same(host, programs, case):
     for seed in SEEDS:
         assert_same(on_layer(host, case, seed), on_linux(programs / "pie", case, seed))
 
 
-def test_files_may_take_half_of_the_memory(host):
-    full = "32 MiB: No space left on device"
-    assert on_layer(host, "a_full_disk") == [full, full, full, "File too large", "the end"]
+@pytest.mark.parametrize("case", cases_in("differences"))
+def test_a_deliberate_difference(host, case):
+    *shown, end = on_layer(host, case)
+    assert ({line[-4:] for line in shown}, end) == ({" = 1"}, "the end"), shown
+
+
+def test_a_missing_call_is_logged_once_by_name(serve, bundle, isolation):  # noqa: F811
+    host = serve(bundle, isolation=isolation, workers=1)
+    on_layer(host, "missing_calls")
+    host.wait_for_log("the system call ustat is not supported")
+    assert sum("the system call sysfs" in record["text"] for record in host.logs()) == 1
 
 
 def test_wild_arguments_do_not_crash_the_layer(host):

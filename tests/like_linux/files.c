@@ -193,16 +193,3 @@ CASE(watching_files_that_do_not_change)
     SHOW(inotify_rm_watch(fd, 2));
     SHOW(inotify_rm_watch(fd, 2));
 }
-
-/* This never runs on Linux itself, where it would fill a real file system. */
-CASE(a_full_disk)
-{
-    for (int round = 0; round < 3; round++) {
-        int fds[] = {make("a", ""), make("b", "")};
-        long total = 0;
-        for (int i = 0; total < 1 << 30 && write(fds[i % 2], buffer, sizeof buffer) > 0; i++)
-            total += sizeof buffer;
-        printf("%ld MiB: %s\n", (total + (1 << 19)) >> 20, strerror(errno));
-    }
-    puts(truncate("a", 64 << 20) ? strerror(errno) : "a sparse file");
-}

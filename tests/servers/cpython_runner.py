@@ -4,6 +4,7 @@ The arguments are the module and how many of its tests to leave out. With no arg
 for a client, reads them from that, and prints to that.
 """
 
+import gc
 import os
 import socket
 import sys
@@ -47,6 +48,7 @@ def run(module, left_out, output):
     tests = list(flatten(unittest.defaultTestLoader.loadTestsFromName(f"test.{module}")))
     for position, test in enumerate(tests):
         test.position = position
+    gc.freeze()  # many tests collect garbage, which would go through all the others each time
     result = Result(output)
     unittest.TestSuite(tests[int(left_out) :]).run(result)
     result.say("done")

@@ -66,13 +66,9 @@ impl Kernel {
             (SIOCGIFNAME..=SIOCGIFINDEX, Kind::Socket(_)) => {
                 self.describe_interface(request, address)
             }
-            // SAFETY: the structure is all integers.
-            (TCGETS, _) if is_terminal => {
-                self.memory.write::<termios>(address, unsafe { core::mem::zeroed() })
-            }
-            // SAFETY: as above.
+            (TCGETS, _) if is_terminal => self.memory.write(address, [0_u8; size_of::<termios>()]),
             (TCGETS2, _) if is_terminal => {
-                self.memory.write::<termios2>(address, unsafe { core::mem::zeroed() })
+                self.memory.write(address, [0_u8; size_of::<termios2>()])
             }
             (TCSETS | TCSETSW | TCSETSF, _) if is_terminal => Ok(0),
             // The rows and columns, and no size in pixels.

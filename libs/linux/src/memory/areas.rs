@@ -178,7 +178,7 @@ mod tests {
             }
             assert!((0..100).map(|page| areas.at(page).map(|area| area.rights)).eq(pages));
             assert!(areas.all().windows(2).all(|pair| !pair[0].can_join(&pair[1])));
-            let is_gap = |at: &usize| at % 2 == 0 && pages[*at..at + 5] == [None; 5];
+            let is_gap = |at: &usize| at.is_multiple_of(2) && pages[*at..at + 5] == [None; 5];
             assert_eq!(areas.find_gap(start..100, 5, 2), (start..=95).find(is_gap));
         }
     }

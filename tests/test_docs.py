@@ -30,6 +30,7 @@ from edgectl._internal.cli import main
 PAGES = [str(it.relative_to(ROOT)) for it in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])]
 RUN = [
     "tutorial",
+    "programs",
     "stages",
     "cpp",
     "rust",

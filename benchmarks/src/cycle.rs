@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use edged::bundle::Bundle;
 use edged::chain::{Chain, Options};
 use mma::abi::{self, Header, Peer};
-use pool::pipeline::{MessageSink, Pipeline, Progress};
+use pool::pipeline::{Limits, MessageSink, Pipeline, Progress, SLICE};
 use pool::{Isolation, Tick};
 use std::collections::VecDeque;
 use std::path::PathBuf;
@@ -50,7 +50,11 @@ fn cycle(mut pipeline: Pipeline) -> Result<Pipeline> {
     ensure!(opened.is_ok() && sent.is_ok());
     let mut checker = ReplyChecker { is_fresh: false };
     loop {
-        match pipeline.advance(CPU_LIMIT, None, &mut checker) {
+        match pipeline.advance(
+            Limits { cpu_limit: CPU_LIMIT, last_slice: SLICE },
+            None,
+            &mut checker,
+        ) {
             Progress::Idle => break,
             progress => ensure!(matches!(progress, Progress::Busy { .. }), "{progress:?}"),
         }

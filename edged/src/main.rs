@@ -155,10 +155,13 @@ fn snapshot(path: &Path) -> Result<SnapshotReport> {
     let tenant = Tenants::default().register(&bundle.manifest)?;
     let no_secrets = Default::default();
     let mut log = Vec::new();
+    let group_count = bundle.manifest.groups.len();
     let chain = Chain::load(bundle, &options, &no_secrets, 0, tenant, |_, stage, text| {
         log.push((stage.to_owned(), String::from_utf8_lossy(text).into_owned()));
     })?;
-    let snapshot_sizes = chain.templates.iter().map(Template::snapshot_size).collect();
+    // The groups before a program have no snapshot if the host's sockets do all their work.
+    let mut snapshot_sizes = vec![0; group_count - chain.templates.len()];
+    snapshot_sizes.extend(chain.templates.iter().map(Template::snapshot_size));
     Ok(SnapshotReport { snapshot_sizes, log })
 }
 

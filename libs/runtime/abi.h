@@ -46,7 +46,8 @@
  *
  * A program's init may take many entries: it goes on while the guest asks for a timer, and fails
  * with ABI_EVENT_EXIT, whose body is the cause. ABI_EVENT_OPEN to a backend may have `more`, which
- * asks for an ABI_EVENT_CREDIT of 0 once the connection is made. */
+ * asks for an ABI_EVENT_CREDIT of 0 once the connection is made. `more` on ABI_EVENT_END says that
+ * the sender will read no more either, so that the host may close the connection. */
 #define ABI_EVENT_DATA 1
 #define ABI_EVENT_OPEN 2 /* struct fwp_peer, then facts; for a backend, its name */
 /* Toward the client, a request to close; away from it, the news of a close. `more`: an abort. */

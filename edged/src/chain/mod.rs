@@ -79,6 +79,12 @@ impl Chain {
         self.manifest.instance == Sharing::Shared
     }
 
+    /// Whether the last group is a program, under `process` or `kvm`.
+    pub(crate) fn has_linux_layer(&self) -> bool {
+        let is_program = |group: &Group| group.program.is_some();
+        !self.isolation.is_micro_vm() && self.manifest.groups.last().is_some_and(is_program)
+    }
+
     /// Whether an idle instance can be parked: saved as a diff from its snapshots, with no
     /// sandboxes.
     pub(crate) fn can_park(&self) -> bool {

@@ -4,26 +4,29 @@
 //! So each page has *credit*, of which each reset takes one. A page without credit is given up.
 //!
 //! - A new page has none, so a page that only one client wrote is gone after one more client.
-//! - A page gets full credit when a later client is found to have changed it, or when it comes back soon after it was
-//!   given up. Full credit is about as many resets as cost the same as one fault.
+//! - A page gets full credit when a later client is found to have changed it. Full credit is about as
+//!   many resets as cost the same as one fault.
+//! - A page that comes back soon after it was given up gets several times that. Such a page is often
+//!   written and left as it was, as by a reference count that goes up and down.
 
 /// A sandbox with more pages is replaced, not reset.
 pub(super) const MAX_KEPT_PAGES: usize = 8192;
 /// A sandbox with no more pages than this keeps them all.
 const ALWAYS_KEPT_PAGES: usize = 16;
 /// The full credit of a copy of a shared snapshot's page, and of any other page.
-const COPY_CREDIT: u8 = 128;
-const OTHER_CREDIT: u8 = 16;
+const COPY_CREDIT: u16 = 128;
+const OTHER_CREDIT: u16 = 16;
+const RETURN_FACTOR: u16 = 16;
 /// A comparison costs as much as the reset, so only a page with no more credit than this has one.
-const CHECKED_CREDIT: u8 = 3;
+const CHECKED_CREDIT: u16 = 3;
 /// How many pages are remembered after they were given up.
 const REMEMBERED: usize = 1024;
 
 #[derive(Clone, Copy)]
 struct Entry {
     page: u32,
-    credit: u8,
-    full_credit: u8,
+    credit: u16,
+    full_credit: u16,
     /// The page has had no reset yet, so its change is that of the client that made it.
     is_new: bool,
     is_given_up: bool,
@@ -87,7 +90,7 @@ impl KeptPages {
         }
         let page = page as u32;
         let full_credit = if is_copy { COPY_CREDIT } else { OTHER_CREDIT };
-        let credit = if *self.memory_of(page) == page { full_credit } else { 0 };
+        let credit = if *self.memory_of(page) == page { RETURN_FACTOR * full_credit } else { 0 };
         let entry = Entry { page, credit, full_credit, is_new: true, is_given_up: false };
         self.entries.insert(index, entry);
         true

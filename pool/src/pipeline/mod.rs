@@ -8,7 +8,7 @@ mod parking;
 mod turn;
 
 pub use parking::Parked;
-pub use turn::{MessageSink, Progress};
+pub use turn::{Limits, MessageSink, Progress};
 
 use crate::error::{Error, Step};
 use crate::sandbox::Priority;
@@ -23,7 +23,7 @@ use std::{ops::Range, os::fd::BorrowedFd, time::Duration};
 pub const NEVER: u64 = u64::MAX;
 /// A guest's time slice. The guest is preempted at the first tick (the worker's periodic timer
 /// signal) after this.
-const SLICE: Duration = Duration::from_micros(250);
+pub const SLICE: Duration = Duration::from_micros(250);
 
 struct Group {
     sandbox: Box<dyn Sandbox>,

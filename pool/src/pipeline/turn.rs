@@ -23,6 +23,15 @@ pub trait MessageSink {
     fn observe_inbox(&mut self, _group: usize, _inbox: &Producer, _since: u32) {}
 }
 
+/// How long an instance's guests may run.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// A group that spends more than this on one message crashes.
+    pub cpu_limit: Duration,
+    /// The time slice of the last group. That of any other is `SLICE`.
+    pub last_slice: Duration,
+}
+
 /// The state of an instance after a turn.
 #[derive(Debug, PartialEq)]
 pub enum Progress {
@@ -43,15 +52,14 @@ pub enum Progress {
 
 impl Pipeline {
     /// Gives the instance one turn: a pass from the first group to the last and back, which is
-    /// enough for a request and its reply. A group that spends over `cpu_limit` on one message
-    /// crashes.
+    /// enough for a request and its reply.
     ///
     /// `batch_end` is a position in the first inbox, from `Producer::pushed`. Messages past that
     /// position wait for a later turn, unless a reply is queued behind them or needs their room.
     /// With `None`, no message is held back.
     pub fn advance(
         &mut self,
-        cpu_limit: Duration,
+        limits: Limits,
         batch_end: Option<u32>,
         sink: &mut dyn MessageSink,
     ) -> Progress {
@@ -66,7 +74,7 @@ impl Pipeline {
                     && self.first_blocked().is_none()
             });
             if unfinished & (1 << index) == 0
-                && let Err(fault) = self.run_group(index, cpu_limit, batch_end, sink)
+                && let Err(fault) = self.run_group(index, limits, batch_end, sink)
             {
                 return Progress::Crashed { group: index, fault };
             }
@@ -150,7 +158,7 @@ impl Pipeline {
     fn run_group(
         &mut self,
         index: usize,
-        cpu_limit: Duration,
+        Limits { cpu_limit, last_slice }: Limits,
         batch_end: Option<u32>,
         sink: &mut dyn MessageSink,
     ) -> Result<(), Fault> {
@@ -158,6 +166,7 @@ impl Pipeline {
         if !self.can_run(index) {
             return Ok(());
         }
+        let slice = if index + 1 == self.groups.len() { last_slice } else { SLICE };
         let Group { sandbox, state } = &mut self.groups[index];
         let was_preempted = state.preempted;
         let inbox = &mut sandbox.mailbox().inbox;
@@ -171,7 +180,7 @@ impl Pipeline {
         if !state.is_unfinished() {
             sandbox.set_priority(Priority::Normal);
         }
-        let outcome = sandbox.run(SLICE);
+        let outcome = sandbox.run(slice);
         if let Outcome::Pending(used) = outcome {
             return state.limit_pending_run(&mut **sandbox, used, cpu_limit);
         }

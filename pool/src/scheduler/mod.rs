@@ -198,6 +198,11 @@ impl<T: Copy> Scheduler<T> {
         self.tenants.push(tenant);
     }
 
+    /// How many jobs are queued.
+    pub fn len(&self) -> usize {
+        self.jobs.len()
+    }
+
     /// Whether no job is queued.
     pub fn is_empty(&self) -> bool {
         self.jobs.is_empty()

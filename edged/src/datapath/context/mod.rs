@@ -13,9 +13,11 @@ use crate::telemetry::log_queue::LogQueue;
 use crate::tenancy::budget::Pressure;
 use anyhow::Result;
 use pool::arena::ParkingArena;
+use pool::pipeline::SLICE;
 use pool::scheduler::Scheduler;
 use rand::SeedableRng;
 use rand::rngs::{StdRng, SysRng};
+use std::time::Duration;
 use switch::tap::Tap;
 
 pub struct WorkerContext {
@@ -36,6 +38,8 @@ pub struct Scheduling {
     /// When a guest was last preempted. The worker makes its tick, the preemption signal, faster
     /// for a while after.
     pub last_preemption_ns: Option<u64>,
+    /// The time slice of a program, which `Preemption` chooses.
+    pub program_slice: Duration,
 }
 
 impl Scheduling {
@@ -45,6 +49,7 @@ impl Scheduling {
             timers: Timers::new(instances + shards),
             arrival_times: ArrivalTimes::default(),
             last_preemption_ns: None,
+            program_slice: SLICE,
         }
     }
 }

@@ -12,6 +12,20 @@ use switch::{Arrival, Dropped};
 /// and does not fill the scheduler.
 pub const MAX_FRESH: usize = 16;
 
+/// That limit for a chain. `queued_jobs` is how many the worker's scheduler has, for all chains.
+///
+/// A program's request touches megabytes. So its clients start one at a time, and each can get the
+/// sandbox that the last one left in the cache. But while other chains have work too, the program
+/// needs a queue of its own in the scheduler, or it would not get its share.
+pub fn max_fresh<S: Sandboxes>(
+    instances: &InstanceTable<S>,
+    has_large_sandboxes: bool,
+    queued_jobs: usize,
+) -> usize {
+    let own_jobs = || instances.count_in_foreground() + instances.count(State::Background);
+    if has_large_sandboxes && queued_jobs <= own_jobs() { 1 } else { MAX_FRESH }
+}
+
 /// More waiting newcomers than this mean overload. A smaller number may only mean that the chain is
 /// slow to start.
 const OVERLOAD_NEWCOMERS: usize = 64;
@@ -79,13 +93,14 @@ pub fn allowed_effort<S: Sandboxes>(
     instances: &InstanceTable<S>,
     id: InstanceId,
     for_newcomer: Effort,
+    max_fresh: usize,
 ) -> Effort {
     match instances[id].state() {
         // These get sandboxes from the shard's maintenance, in the order in which they blocked.
         State::ParkedBlocked => Effort::None,
-        // The instance is in the scheduler already, so `MAX_FRESH` has nothing to keep out.
+        // The instance is in the scheduler already, so `max_fresh` has nothing to keep out.
         State::ParkedRunnable => Effort::ParkAnother,
-        _ if instances.count_fresh() >= MAX_FRESH => Effort::None,
+        _ if instances.count_fresh() >= max_fresh => Effort::None,
         State::Waiting => for_newcomer,
         _ => Effort::ParkAnother,
     }

@@ -42,6 +42,8 @@ pub struct Egress<'a> {
     pub scratch: &'a mut [u8],
     /// Set when the instance asks to end once its connections have closed.
     pub has_asked_to_end: bool,
+    /// A client's connection that the guest has closed in both directions.
+    pub closed_client: Option<FlowId>,
     /// Counts the packets and datagrams that were given to the gateway.
     pub sent: u64,
 }
@@ -236,6 +238,13 @@ impl Egress<'_> {
             // On a close, `more` asks for a TCP reset.
             let how = if header.more == 0 { Close::Orderly } else { Close::Abort };
             self.flows.close(self.own_flows, flow, how, self.context);
+        } else if header.event == abi::EVENT_END && header.more != 0 && table[flow].stream.is_some()
+        {
+            // On an end, `more` says that the guest will read no more either.
+            self.flows.close(self.own_flows, flow, Close::Orderly, self.context);
+            if !header.is_backend() {
+                self.closed_client = Some(flow);
+            }
         } else if let Some(stream) = table[flow].stream {
             self.context.network.streams.take(stream, header.event, message.read(self.scratch));
         } else if is_data {

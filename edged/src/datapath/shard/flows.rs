@@ -193,7 +193,7 @@ impl ShardFlows {
     }
 
     /// Takes a closed flow out of the table.
-    fn free(&mut self, own: &mut Flows, id: FlowId) {
+    pub fn free(&mut self, own: &mut Flows, id: FlowId) {
         let flow = &self.table[id];
         // In socket mode, the connection is counted until its socket is closed instead.
         if flow.key.is_tcp() && flow.route.has_packets() {

@@ -151,7 +151,9 @@ impl Lifecycle {
         if !instance.has_started() && !chain.tenant.has_room_for(chain.spare_size) {
             return Readiness::Refused(Dropped::Memory);
         }
-        let effort = admission::allowed_effort(&self.instances, id, for_newcomer);
+        let queued_jobs = context.scheduling.scheduler.len();
+        let max_fresh = admission::max_fresh(&self.instances, chain.has_linux_layer(), queued_jobs);
+        let effort = admission::allowed_effort(&self.instances, id, for_newcomer, max_fresh);
         if effort != Effort::None {
             let stopwatch = self.cpu.start_stopwatch();
             let is_attached = self.obtain_and_attach(id, effort, context);

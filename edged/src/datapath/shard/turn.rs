@@ -11,7 +11,7 @@ use crate::datapath::instances::InstanceId;
 use crate::datapath::instances::admission::Effort;
 use crate::telemetry::counters::Count;
 use crate::tenancy::budget::Pressure;
-use pool::pipeline::{Pipeline, Progress};
+use pool::pipeline::{Limits, Pipeline, Progress, SLICE};
 use pool::scheduler::Job;
 use pool::slice::Stop;
 use pool::{Fault, clock};
@@ -103,6 +103,8 @@ impl Turn<'_> {
         } else {
             None
         };
+        let last_slice =
+            if chain.has_linux_layer() { self.context.scheduling.program_slice } else { SLICE };
         let mut egress = Egress {
             scope,
             instance: id,
@@ -115,16 +117,27 @@ impl Turn<'_> {
             context: self.context,
             scratch: self.scratch,
             has_asked_to_end: false,
+            closed_client: None,
             sent: 0,
         };
         let cpu_limit = Duration::from_nanos(chain.manifest.cpu_limit_ns);
-        let progress = pipeline.advance(cpu_limit, batch_end, &mut egress);
-        let Egress { has_asked_to_end, sent, .. } = egress;
+        let progress = pipeline.advance(Limits { cpu_limit, last_slice }, batch_end, &mut egress);
+        let Egress { has_asked_to_end, closed_client, sent, .. } = egress;
 
         self.gateway.end_turn(&mut |reason| scope.counters().count_drop(reason));
         cpu.count_gateway_messages(sent);
         self.context.round.gateway_messages += sent;
-        Outcome { progress, has_asked_to_end: has_asked_to_end || pipeline.has_exited() }
+        let mut has_asked_to_end = has_asked_to_end || pipeline.has_exited();
+        // An instance that exists for one connection, and has closed it, need not be told of that.
+        if let Some(flow) = closed_client
+            && progress == Progress::Idle
+            && instance.client.is_flow()
+            && instance.flows.connections == 1
+        {
+            flows.free(&mut instance.flows, flow);
+            has_asked_to_end = true;
+        }
+        Outcome { progress, has_asked_to_end }
     }
 
     /// Moves the instance from `Running` to its next state, or ends it.

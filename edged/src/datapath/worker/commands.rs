@@ -167,6 +167,7 @@ impl Worker {
     pub fn set_policy(&mut self, update: &mut PolicyUpdate) {
         self.lookup.adopt(&mut update.policy);
         self.preemption = Preemption::new(update.shortest_deadline_ns, update.needs_priority);
+        self.context.scheduling.program_slice = self.preemption.program_slice();
     }
 
     /// Replaces the gateway's listening sockets or its claims (which chain listens where), and

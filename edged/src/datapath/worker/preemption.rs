@@ -3,6 +3,7 @@
 //! Each tick leaves the caches cold, so the period is as long as the chains' deadlines allow, and
 //! shorter only while some guest needs preempting.
 
+use pool::pipeline::SLICE;
 use std::time::Duration;
 
 /// The tick fires this many times within the shortest deadline, as far as these bounds allow.
@@ -31,6 +32,13 @@ impl Preemption {
     pub fn new(shortest_deadline_ns: Option<u64>, needs_priority: bool) -> Self {
         let period_ns = shortest_deadline_ns.map_or(MAX_PERIOD_NS, |ns| ns / TICKS_PER_DEADLINE);
         Self { quiet_period_ns: period_ns.clamp(MIN_PERIOD_NS, MAX_PERIOD_NS), needs_priority }
+    }
+
+    /// How long a program may run before a tick preempts it: a quarter of the longest period. Most
+    /// of a program's requests take longer than a stage's slice, and each that is preempted lets
+    /// another push its pages out of the cache.
+    pub fn program_slice(&self) -> Duration {
+        Duration::from_nanos(self.quiet_period_ns / 4).max(SLICE)
     }
 
     pub fn period(&self, last_preemption_ns: Option<u64>, now_ns: u64) -> Duration {

@@ -285,7 +285,8 @@ impl Kernel {
         if is_reset {
             self.chain.send_control(Header { more: 1, ..outward(abi::EVENT_CLOSE, conn) }, &[]);
         } else {
-            self.end_connection(conn);
+            // `more` lets the host close the connection. A group in between only passes an end on.
+            self.chain.send_control(Header { more: 1, ..outward(abi::EVENT_END, conn) }, &[]);
             self.return_credit(conn);
         }
     }

@@ -166,7 +166,10 @@ impl Simulation {
 
     fn request_sandboxes(&mut self, id: InstanceId, for_newcomer: Effort) -> bool {
         self.table[id].has_sandboxes()
-            || self.obtain(id, admission::allowed_effort(&self.table, id, for_newcomer))
+            || self.obtain(
+                id,
+                admission::allowed_effort(&self.table, id, for_newcomer, admission::MAX_FRESH),
+            )
     }
 
     fn deliver(&mut self, id: InstanceId) {

@@ -122,9 +122,12 @@ fn a_burst_of_clients_waits_until_the_fresh_instances_have_had_a_turn() {
     let fresh: Vec<_> = (0..MAX_FRESH).map(|_| fixture.fresh()).collect();
     let efforts = |table: &Table| {
         [newcomer, parked, scheduled]
-            .map(|id| admission::allowed_effort(table, id, Effort::TakeSpare))
+            .map(|id| admission::allowed_effort(table, id, Effort::TakeSpare, MAX_FRESH))
     };
     assert_eq!(efforts(&fixture.table), [Effort::None, Effort::None, Effort::ParkAnother]);
+    let limit =
+        |is_large, others| admission::max_fresh(&fixture.table, is_large, MAX_FRESH + 1 + others);
+    assert_eq!([limit(true, 0), limit(true, 1), limit(false, 0)], [1, MAX_FRESH, MAX_FRESH]);
     fixture.table.begin_turn(fresh[0]);
     assert_eq!(
         efforts(&fixture.table),

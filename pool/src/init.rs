@@ -38,6 +38,8 @@ pub struct LinuxSetup {
     pub files: Arc<Files>,
     /// How long the program may take to start, and to serve its warm-up.
     pub start_timeout: Duration,
+    /// What an ordinary client sends, if that is known.
+    pub usual_request: Vec<u8>,
 }
 
 /// Why a group's snapshot could not be taken.

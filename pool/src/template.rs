@@ -7,6 +7,7 @@
 use crate::error::{Error, Step};
 use crate::init::{InitError, LinuxSetup, Setup, init};
 use crate::linux::address_space::{self, AddressSpace};
+use crate::linux::rehearsal::rehearse;
 use crate::memory::snapshot::Snapshot;
 use crate::microvm::booted::BootedTemplate;
 use crate::microvm::{Guest, VmTemplate};
@@ -29,7 +30,7 @@ enum Factory {
 /// The bytes that a snapshot costs each sandbox.
 #[derive(Default)]
 pub struct SandboxCost {
-    /// The sandbox's copy of a snapshot that is too small to be shared.
+    /// The sandbox's copy of a snapshot that is too small to be shared, or of a program's usual pages.
     pub copied: usize,
     /// The kernel's tables for a shared snapshot, once guests have read all of it.
     pub tables: usize,
@@ -259,9 +260,31 @@ impl MappedTemplate {
             }
         };
         let taken = Arc::new(taken.step("take the snapshot")?);
+        if let Some(linux) = &self.setup.linux {
+            self.find_usual_pages(taken.clone(), &linux.usual_request)?;
+        }
         let mut snapshot = self.snapshot();
         self.snapshot_size.store(taken.copied_size() + taken.shared_size(), Relaxed);
         *snapshot = Some(taken);
+        Ok(())
+    }
+
+    fn find_usual_pages(&self, snapshot: Arc<Snapshot>, request: &[u8]) -> Result<(), Error> {
+        match &self.factory {
+            Factory::Process(config) => {
+                let mut process = Process::new(config, snapshot, None)?;
+                rehearse(&mut process, request);
+                process.measure();
+                process.memory.note_usual_pages();
+            }
+            #[cfg(target_arch = "x86_64")]
+            Factory::Kvm(config) => {
+                let mut machine = Machine::new(config, snapshot)?;
+                rehearse(&mut machine, request);
+                machine.measure();
+                machine.memory.note_usual_pages();
+            }
+        }
         Ok(())
     }
 

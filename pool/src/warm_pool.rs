@@ -305,7 +305,7 @@ impl WarmPool {
 }
 
 fn is_large(spare: &Pipeline) -> bool {
-    spare.size() > LARGE_SPARE_SIZE * spare.group_count()
+    spare.growth() > LARGE_SPARE_SIZE * spare.group_count()
 }
 
 impl Drop for WarmPool {

@@ -138,6 +138,7 @@ impl Chain {
                     LinuxSetup {
                         files,
                         start_timeout: Duration::from_nanos(program.start_timeout_ns),
+                        usual_request: usual_request(group),
                     }
                 }),
                 debug_executable: options.debug_folder.as_ref().map(|folder| {
@@ -198,6 +199,15 @@ fn join_socket_stages_to_program(manifest: &mut Manifest, programs: &mut Vec<Pro
         manifest.groups.drain(..count);
         programs.drain(..count);
     }
+}
+
+/// The last request of a program's warm-up, or nothing if it has none.
+fn usual_request(group: &Group) -> Vec<u8> {
+    let settings = group.guest_stages().iter().flat_map(|stage| &stage.settings);
+    let warm_ups = settings.filter(|(name, _)| name.starts_with("warm_up."));
+    let target = warm_ups.filter_map(|(_, value)| Some(value.split_once(' ')?.1)).next_back();
+    let request = |it| format!("GET {it} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n");
+    target.map(request).unwrap_or_default().into()
 }
 
 /// One group's init, ready to run.

@@ -20,7 +20,14 @@ pub(crate) fn rehearse(sandbox: &mut dyn Sandbox, request: &[u8]) -> Option<()> 
     let mut address = [0; 16];
     address[..4].copy_from_slice(&Ipv4Addr::LOCALHOST.octets());
     let protocol = libc::IPPROTO_TCP as u8;
-    let peer = Peer { address, local_address: address, port: 1, ip_version: 4, protocol, ..Peer::default() };
+    let peer = Peer {
+        address,
+        local_address: address,
+        port: 1,
+        ip_version: 4,
+        protocol,
+        ..Peer::default()
+    };
 
     let inbox = &mut sandbox.mailbox().inbox;
     inbox.push(Header::new(abi::EVENT_START, 0), &[&seed]).ok()?;

@@ -96,6 +96,12 @@ impl KeptPages {
         true
     }
 
+    /// Adds a page that clients are known to write.
+    pub fn add_usual(&mut self, page: usize, is_copy: bool) {
+        *self.memory_of(page as u32) = page as u32;
+        self.add(page, is_copy);
+    }
+
     /// Records a reset of the page at `index`, and returns whether the page has run out of credit.
     /// `has_changed` compares the page with the snapshot.
     pub fn note_reset(&mut self, index: usize, has_changed: impl FnOnce() -> bool) -> bool {

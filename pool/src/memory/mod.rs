@@ -115,8 +115,31 @@ impl<C: PageCopies> Memory<C> {
             *contents = *original;
             memory.kept.add(page, false);
         }
+        // From the last, so that the copies do not grow as they do for a guest that writes in order.
+        for &page in snapshot.usual_pages.get().into_iter().flatten().rev() {
+            memory.own(page)?;
+            let (contents, original) = memory.page_and_original(page)?;
+            *contents = *original;
+            memory.kept.add_usual(page, snapshot.is_shared(page));
+        }
         memory.owned = memory.kept.len();
         Ok(memory)
+    }
+
+    /// Makes the pages that the sandbox owned at the last `measure` the snapshot's usual ones.
+    pub fn note_usual_pages(&self) {
+        /// Each spare sandbox holds them all.
+        const MAX_USUAL_PAGES: usize = 512;
+
+        let has_address = |&page: &usize| {
+            self.snapshot.space.as_ref().is_some_and(|space| space.address_of(page).is_some())
+        };
+        let next = |from| self.next_owned(from, &mut Slice::default()).ok().flatten();
+        let owned = std::iter::successors(next(0), |page| next(page + 1));
+        let _ = self
+            .snapshot
+            .usual_pages
+            .set(owned.take_while(has_address).take(MAX_USUAL_PAGES).collect());
     }
 
     /// Moves the memory's contents into a new snapshot.

@@ -14,7 +14,7 @@ use memmap2::Mmap;
 use mma::abi::PAGE;
 use std::collections::BTreeMap;
 use std::os::unix::fs::FileExt;
-use std::{fs::File, io, ops::Range};
+use std::{fs::File, io, ops::Range, sync::OnceLock};
 
 /// A snapshot with more pages is shared.
 const MAX_COPIED_PAGES: usize = 32;
@@ -30,6 +30,8 @@ pub(crate) struct Snapshot {
     pub shared: Option<SharedPages>,
     /// For a program: the addresses of the pages.
     pub space: Option<Box<AddressSpace>>,
+    /// For a program: the pages that each sandbox owns from its start, in ascending order.
+    pub usual_pages: OnceLock<Vec<usize>>,
 }
 
 /// A run of a guest's pages that a shared snapshot covers.
@@ -123,7 +125,7 @@ impl Snapshot {
 
     /// The bytes that are copied into each sandbox.
     pub fn copied_size(&self) -> usize {
-        self.copied.len() * PAGE
+        (self.copied.len() + self.usual_pages.get().map_or(0, Vec::len)) * PAGE
     }
 
     /// The bytes that each sandbox maps.

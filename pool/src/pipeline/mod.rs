@@ -80,6 +80,8 @@ pub struct Pipeline {
     transfer: Option<Transfer>,
     /// How many groups an unfinished `recycle` has reset.
     recycled: u8,
+    /// `size` before any client came.
+    size_when_new: usize,
 }
 
 impl Drop for Pipeline {
@@ -108,7 +110,8 @@ impl Pipeline {
             Ok(Group { sandbox: template.sandbox(cpu)?, state: GroupState::IDLE })
         };
         let groups = templates.iter().map(make_group).collect::<Result<_, _>>()?;
-        let mut pipeline = Self { groups, transfer: None, recycled: 0 };
+        let mut pipeline = Self { groups, transfer: None, recycled: 0, size_when_new: 0 };
+        pipeline.size_when_new = pipeline.size();
         pipeline.lower_priority();
         Ok(pipeline)
     }
@@ -176,6 +179,11 @@ impl Pipeline {
     pub fn size(&self) -> usize {
         let in_sandboxes: usize = self.groups.iter().map(|group| group.sandbox.size()).sum();
         in_sandboxes + self.transfer.as_ref().map_or(0, Transfer::size)
+    }
+
+    /// The part of `size` that clients have added.
+    pub(crate) fn growth(&self) -> usize {
+        self.size().saturating_sub(self.size_when_new)
     }
 
     /// Brings `size` up to date, with a system call for each group, and returns it.

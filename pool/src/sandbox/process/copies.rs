@@ -19,7 +19,7 @@ use mma::abi::PAGE;
 use nix::errno::Errno;
 use std::{ops::Range, os::unix::fs::FileExt, sync::Arc};
 
-/// The most runs of pages that wait to be remapped.
+/// The most runs of pages that wait to be remapped. Past that, they become one that spans them.
 pub const MAX_CHANGED: usize = 100;
 /// Once a sandbox has this many copies, the rest of a chunk is copied along with each page. That
 /// keeps its process within the default `vm.max_map_count`, however it scatters its writes.
@@ -32,8 +32,7 @@ pub struct Copies {
     first_place: usize,
     /// The pages that were copied last.
     last: Range<usize>,
-    /// The runs of pages that the trampoline must remap before the guest runs again. Each run has
-    /// just been copied, or given up.
+    /// The runs of pages that the trampoline must remap before the guest runs again.
     pub changed: Vec<Range<usize>>,
 }
 
@@ -116,12 +115,12 @@ impl Copies {
         self.snapshot.is_shared(page) && self.chunks.place(page).is_none()
     }
 
-    fn note_change(&mut self, pages: Range<usize>) -> nix::Result<()> {
+    fn note_change(&mut self, mut pages: Range<usize>) {
         if self.changed.len() == MAX_CHANGED {
-            return Err(Errno::ENOSPC);
+            let join = |a: Range<usize>, b: Range<usize>| a.start.min(b.start)..a.end.max(b.end);
+            pages = self.changed.drain(..).fold(pages, join);
         }
         self.changed.push(pages);
-        Ok(())
     }
 }
 
@@ -140,12 +139,12 @@ impl PageCopies for Copies {
 
     fn add(&mut self, file: &MemoryFile, page: usize) -> nix::Result<usize> {
         self.copy(file, page)?;
-        self.note_change(self.last.clone())?;
+        self.note_change(self.last.clone());
         Ok(self.last.len())
     }
 
     fn remove(&mut self, file: &MemoryFile, pages: Range<usize>) -> nix::Result<()> {
-        self.note_change(pages.clone())?;
+        self.note_change(pages.clone());
         let place = self.place(pages.start).ok_or(Errno::EFAULT)?;
         file.free(place..place + pages.len())?;
         self.chunks.set(pages, false);

@@ -273,6 +273,7 @@ impl MappedTemplate {
         match &self.factory {
             Factory::Process(config) => {
                 let mut process = Process::new(config, snapshot, None)?;
+                process.memory.copies.iter_mut().for_each(|copies| copies.is_exact = true);
                 rehearse(&mut process, request);
                 process.measure();
                 process.memory.note_usual_pages();

@@ -129,7 +129,7 @@ impl<C: PageCopies> Memory<C> {
     /// Makes the pages that the sandbox owned at the last `measure` the snapshot's usual ones.
     pub fn note_usual_pages(&self) {
         /// Each spare sandbox holds them all.
-        const MAX_USUAL_PAGES: usize = 512;
+        const MAX_USUAL_PAGES: usize = 768;
 
         let has_address = |&page: &usize| {
             self.snapshot.space.as_ref().is_some_and(|space| space.address_of(page).is_some())
@@ -267,7 +267,8 @@ impl<C: PageCopies> Memory<C> {
                 }
                 unwanted.end = page + 1;
             } else {
-                self.restorer.restore(contents, original);
+                // SAFETY: `reset` flushes, and only other pages are given up before that.
+                unsafe { self.restorer.restore(contents, original) };
             }
             self.reset = Reset::Restoring(index + 1);
         }

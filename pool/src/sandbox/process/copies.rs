@@ -32,6 +32,8 @@ pub struct Copies {
     first_place: usize,
     /// The pages that were copied last.
     last: Range<usize>,
+    /// Whether to copy no page but those that the guest writes, however it writes them.
+    pub is_exact: bool,
     /// The runs of pages that the trampoline must remap before the guest runs again.
     pub changed: Vec<Range<usize>>,
 }
@@ -53,6 +55,7 @@ impl Copies {
             chunks: ChunkTable::new(guest_pages),
             first_place: guest_pages,
             last: 0..0,
+            is_exact: false,
             changed,
         })
     }
@@ -80,7 +83,7 @@ impl Copies {
         let chunk_start = page / CHUNK_PAGES * CHUNK_PAGES;
         let wanted = if self.chunks.copies() >= MAX_SINGLE_COPIES {
             chunk_start..chunk_start + CHUNK_PAGES
-        } else if page == self.last.end {
+        } else if page == self.last.end && !self.is_exact {
             // The guest seems to be writing through its memory, so each copy is twice the last.
             page..(page + 2 * self.last.len()).min(chunk_start + CHUNK_PAGES)
         } else {

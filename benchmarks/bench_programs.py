@@ -155,9 +155,9 @@ def bench_computing_program(rig: Rig, results: Results, name: str) -> None:
 
 
 def bench_idle_programs(rig: Rig, results: Results) -> None:
-    """The memory of 10,000 idle Flask instances, each of which has served a request, with the host's
-    own and the kernel's. Each client then sends a second request, whose reply shows that it has
-    its own instance still.
+    """The memory of 10,000 idle Flask instances, each of which has served a request, with the
+    host's own and the kernel's. Each client then sends a second request, whose reply shows that it
+    has its own instance still.
     """
     served = program(rig, "flask")
     bundle = bundle_of(rig, served, instance="per-client", idle_timeout="1h")

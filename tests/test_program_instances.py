@@ -208,13 +208,23 @@ def test_a_busy_thread_holds_up_neither_its_instance_nor_others_until_its_cpu_li
     assert (busy.line(), connect(host).ask("count")) == ("", "1")
 
 
+def test_a_new_sandbox_has_the_pages_that_the_warm_up_wrote(start):
+    def memory(**keys):
+        host = start(stage(**keys), pool=ONE_SANDBOX)
+        eventually(lambda: row(host)["sandboxes"] == 1)
+        return row(host)["memory"]
+
+    assert memory(warm_up=["/table"]) >= memory(warm_up=["/"]) + 60 * PAGE
+
+
 def test_its_deadlines_are_counted(start):
     host = start(deadline="2s")
     assert connect(host).ask("count") == "1"
     eventually(lambda: row(host)["deadlines_met"] > 0)
-    host = start(deadline="1ms")
-    connect(host).ask("work", 20)
+    host = start(deadline="100ms")
+    connect(host).ask("work", 300)
     eventually(lambda: row(host)["deadlines_missed"] > 0)
+    assert row(host)["latency_sum_ns"] > 290_000_000
 
 
 def test_it_may_touch_its_memory_and_no_more(start):

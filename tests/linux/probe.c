@@ -173,6 +173,8 @@ static void *serve(void *argument)
         uint64_t numbers[MAX_WORDS] = {0};
         const char *command = strtok_r(line, " \r\n", &rest);
         if (!command || !strcmp(command, "GET")) {
+            for (int page = 0; command && !strncmp(rest, "/table", 6) && page < TABLE_PAGES; page++)
+                table[page * PAGE / 8]++;
             dprintf(sock, "HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n%lu\n", ++count % 10);
             while (fgets(line, sizeof line, input) && line[0] != '\r')
                 ;

@@ -96,9 +96,10 @@ impl RunQueue {
         let counters = self.scope.counters();
         let deadline_ns = self.scope.deadline_ns();
         let arrival_times = &mut context.scheduling.arrival_times;
-        while let Some(stamp) = arrival_times
-            .pop_if(&mut instance.unfinished, |end| is_idle || pipeline.has_finished(end))
-        {
+        // A program takes a message from its inbox before it has begun to work on it.
+        let is_at_work = self.scope.chain.has_linux_layer() && pipeline.is_preempted();
+        let mut is_finished = |end| is_idle || (!is_at_work && pipeline.has_finished(end));
+        while let Some(stamp) = arrival_times.pop_if(&mut instance.unfinished, &mut is_finished) {
             let latency_ns = context.now_ns.saturating_sub(stamp.time_ns);
             let messages = stamp.messages as usize;
             counters.record_latency(latency_ns, messages);

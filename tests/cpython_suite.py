@@ -36,6 +36,7 @@ HANG_SECONDS = 45
 
 
 class Outcome(NamedTuple):
+    position: str
     cause: str  # PASSED, or the last line of the error
     starts_a_process: bool = False
 
@@ -61,7 +62,7 @@ def on_linux(module, left_out):
     command = ["bwrap", "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
     command += ["--tmpfs", "/tmp", "--ro-bind", RUNNER, "/tmp/runner.py", "--chdir", "/tmp"]
     command += ["--unshare-all", "--uid", "1000", "--hostname", "localhost", "--die-with-parent"]
-    command += ["--clearenv", "/usr/bin/python3", "/tmp/runner.py", module, str(left_out)]
+    command += ["--clearenv", "/usr/bin/python3", "/tmp/runner.py", module, *left_out]
     ours, theirs = socket.socketpair()
     quiet = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with ours, subprocess.Popen(command, stdout=theirs, **quiet) as process:
@@ -75,36 +76,39 @@ def on_linux(module, left_out):
 @contextmanager
 def on_layer(host, module, left_out):
     with host.connect() as client:
-        client.sendall(f"{module} {left_out}\n".encode())
+        client.sendall(" ".join([module, *left_out, "\n"]).encode())
         yield client
 
 
-def outcomes(start, module):
+def outcomes(start, module, left_out=()):
     """Each test's outcome. After a test that crashes or hangs, the rest start afresh."""
-    found, left_out = {}, 0
+    found, left_out = {}, list(left_out)
     while True:
-        before = left_out
+        before = len(left_out)
         with start(module, left_out) as sock, sock.makefile() as lines, suppress(OSError):
             sock.settimeout(HANG_SECONDS)
             for line in lines:
                 match line.rstrip("\n").split("\t"):
                     case ["start", position, name]:
-                        found[name], left_out = Outcome("crashed or hung"), int(position) + 1
+                        found[name] = Outcome(position, "crashed or hung")
+                        left_out.append(position)
                     case ["end", cause, starts_a_process]:
-                        found[name] = Outcome(cause, starts_a_process == "1")
+                        found[name] = Outcome(position, cause, starts_a_process == "1")
                     case ["done"]:
                         return found
-        if left_out == before:
+        if len(left_out) == before:
             return found
 
 
 def compare(host, module):
-    native = {name: it for name, it in outcomes(on_linux, module).items() if it.cause == PASSED}
-    layer = outcomes(partial(on_layer, host), module)
-    counted = [name for name, it in native.items() if not it.starts_a_process]
-    causes = {name: layer.get(name, Outcome("did not run")).cause for name in counted}
-    failed = {name: cause for name, cause in causes.items() if cause != PASSED}
-    return Comparison(len(counted) - len(failed), failed, len(native) - len(counted))
+    native = outcomes(on_linux, module)
+    passing = {name: it for name, it in native.items() if it.cause == PASSED}
+    counted = {name for name, it in passing.items() if not it.starts_a_process}
+    left_out = [it.position for name, it in native.items() if name not in counted]
+    layer = outcomes(partial(on_layer, host), module, left_out)
+    causes = {name: layer[name].cause if name in layer else "did not run" for name in counted}
+    failed = {name: cause for name, cause in sorted(causes.items()) if cause != PASSED}
+    return Comparison(len(counted) - len(failed), failed, len(passing) - len(counted))
 
 
 def main():

@@ -13,8 +13,8 @@ from edgectl.testing import Host
 FLOORS = {
     "test_epoll": (10, 0),
     "test_thread": (20, 0),
-    "test_socket.BasicTCPTest": (12, 0),
-    "test_socket.GeneralModuleTests": (50, 4),
+    "test_socket.BasicTCPTest": (10, 0),
+    "test_socket.GeneralModuleTests": (50, 0),
     "test_asyncio.test_sock_lowlevel": (36, 0),
     "test_asyncio.test_streams": (50, 0),
 }

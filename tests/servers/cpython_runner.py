@@ -1,7 +1,7 @@
 """Runs a module of CPython's own suite, and prints a line as each test starts and as it ends.
 
-The arguments are the module and how many of its tests to leave out. With no arguments, this waits
-for a client, reads them from that, and prints to that.
+The arguments are the module and the positions of the tests to leave out. With no arguments, this
+waits for a client, reads them from that, and prints to that.
 """
 
 import gc
@@ -43,14 +43,14 @@ def flatten(suite):
         yield from flatten(test) if isinstance(test, unittest.TestSuite) else [test]
 
 
-def run(module, left_out, output):
+def run(output, module, *left_out):
     support.use_resources = []  # so no test uses the internet
     tests = list(flatten(unittest.defaultTestLoader.loadTestsFromName(f"test.{module}")))
     for position, test in enumerate(tests):
         test.position = position
     gc.freeze()  # many tests collect garbage, which would go through all the others each time
     result = Result(output)
-    unittest.TestSuite(tests[int(left_out) :]).run(result)
+    unittest.TestSuite(it for it in tests if str(it.position) not in left_out).run(result)
     result.say("done")
     os._exit(0)
 
@@ -58,7 +58,7 @@ def run(module, left_out, output):
 if sys.argv[1:]:
     own_output = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    run(*sys.argv[1:], own_output)
+    run(own_output, *sys.argv[1:])
 with socket.create_server(("", 8000)) as listener:
     client = listener.accept()[0].makefile("rw")
-run(*client.readline().split(), client)
+run(client, *client.readline().split())

@@ -8,6 +8,7 @@ import os
 import random
 import shutil
 import socket
+import ssl
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -59,23 +60,37 @@ def kind():
 
 
 @pytest.fixture
-def run(request, serve, chain, servers, kind, tmp_path, monkeypatch):
-    """Serves the test's server. `stage` has further keys for its stage."""
-    need(servers[kind], "EDGECTL_TEST_UNIKERNEL is not set", obtainable=False)
-    if not ON_UNIKRAFT:
-        need(os.geteuid() == 0, "the stand-in for Unikraft needs root")
-        need(shutil.which("busybox"), "the stand-in for Unikraft needs busybox")
-        request.getfixturevalue("stand_in")
-        if kind == "program":
-            (tmp_path / "loader").write_bytes(b"\x7fELF .uk_")
-            monkeypatch.setenv("EDGECTL_UNIKRAFT_KERNEL", str(tmp_path / "loader"))
+def prefix(request, tmp_path, monkeypatch):
+    """What goes before a host's command. Sets up the stand-in if Unikraft does not work here."""
+    if ON_UNIKRAFT:
+        return []
+    need(os.geteuid() == 0, "the stand-in for Unikraft needs root")
+    need(shutil.which("busybox"), "the stand-in for Unikraft needs busybox")
+    request.getfixturevalue("stand_in")
+    if request.getfixturevalue("kind") == "program":
+        (tmp_path / "loader").write_bytes(b"\x7fELF .uk_")
+        monkeypatch.setenv("EDGECTL_UNIKRAFT_KERNEL", str(tmp_path / "loader"))
+    return HIDE_PVM
 
-    def run(stage=(), *, before=("tcp",), options=(), **keys):
+
+@pytest.fixture
+def write(chain, servers, kind):
+    """Writes a chain of the test's server. `stage` has further keys for its stage."""
+    need(servers[kind], "EDGECTL_TEST_UNIKERNEL is not set", obtainable=False)
+
+    def write(stage=(), *, before=("tcp",), **keys):
         stage = {**servers[kind], "port": 8000, "start_timeout": f"{4 * TIMEOUT}s", **dict(stage)}
         defaults = {"listen": "tcp/7000", "pool": {"warm": 1}, "memory": "64MiB"}
         keys = {**defaults, "cpu_limit": f"{min(TIMEOUT, 20)}s", **keys}
-        path = chain(*before, stage, isolation="unikraft", **keys)
-        return serve(path, workers=1, options=options, prefix=() if ON_UNIKRAFT else HIDE_PVM)
+        return chain(*before, stage, isolation="unikraft", **keys)
+
+    return write
+
+
+@pytest.fixture
+def run(serve, write, prefix):
+    def run(*stage, options=(), **keys):
+        return serve(write(*stage, **keys), workers=1, options=options, prefix=prefix)
 
     return run
 
@@ -236,3 +251,24 @@ def test_a_program_that_does_not_start_is_explained(run, stage, keys, expected):
         run({"start_timeout": "15s" if ON_UNIKRAFT else "2s", **stage}, **keys)
     for text in expected:
         assert text in str(error.value)
+
+
+def test_a_deploy_replaces_the_program_and_lets_a_connection_finish(nodes, write, prefix):
+    node = nodes(prefix=prefix, workers=1).start()
+    node.cli("deploy", write({"env": {"WORD": "old"}}))
+    early = ask(node.socket(kind=socket.SOCK_STREAM), "echo")
+    node.cli("deploy", write({"env": {"WORD": "new"}}))
+    assert read(ask(node.socket(kind=socket.SOCK_STREAM), "env/WORD")) == b"new"
+    assert exchange(early, b"still here") == b"still here"
+
+
+def test_tls_ends_in_a_micro_vm_of_its_own_before_the_program(run):
+    need(ON_UNIKRAFT, "the stand-in for Unikraft runs no stages", obtainable=False)
+    host = run(before=["tcp", "tls"], instance="shared")
+    context = ssl.create_default_context()
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    data = random.Random(1).randbytes(10_000)
+    with ask(context.wrap_socket(host.connect()), "echo") as sock:
+        for _ in range(20):
+            sock.sendall(data)
+            assert read(sock, len(data)) == data

@@ -117,17 +117,32 @@ def guests(host):
 
 
 @both_kinds
-def test_each_client_has_a_warm_guest_with_its_own_random_bytes_and_the_time(run):
+def test_each_client_has_a_warm_guest_with_its_own_random_bytes(run):
     host = run({"warm_up": ["/count", {"path": "/time", "times": 2}]})
     assert [get(host, "count") for _ in range(2)] == ["4", "4"]
     first, second = (bytes.fromhex(get(host, "random")) for _ in range(2))
     assert len(first) == len(second) == 16
     assert first != second
-    before = time.time()
-    told = float(get(host, "time"))
-    # An emulated machine disturbs the guest's measurement of its own speed.
-    slack = 2 + (TIMEOUT > 30) * 20
-    assert before - slack < told < time.time() + slack
+
+
+@both_kinds
+def test_the_clock_starts_right_and_keeps_time_while_the_guest_is_paused(run):
+    host = run(instance="shared", pool={"warm": 1, "max": 1})
+
+    def lead():
+        """The least and the most by which the guest's clock can be ahead."""
+        before, told, after = time.time(), float(get(host, "time")), time.time()
+        return told - after, told - before
+
+    least, most = lead()
+    # The clock stands still until the kernel starts, which takes long on an emulated machine.
+    assert least < 1
+    assert most > -1 - TIMEOUT / 5
+    eventually(lambda: list(guests(host).values()) == ["T"])
+    time.sleep(TIMEOUT / 5)
+    later_least, later_most = lead()
+    assert later_least < most + 0.01
+    assert later_most > least - 0.01
 
 
 @both_kinds
@@ -155,7 +170,8 @@ def test_streams_lose_nothing_under_backpressure(run):
 def test_datagrams_of_any_size_go_back_to_their_own_client(run):
     host = run(before=["udp"], listen="udp/7000", instance="shared")
     first, second = host.client(), host.client()
-    for size in (1, 1472, 1473, 9000):
+    # Unikraft sends no fragments.
+    for size in (1, 1472) if ON_UNIKRAFT else (1, 1472, 1473, 9000):
         for client in (first, second):
             data = os.urandom(size)
             assert client.request(data) == data

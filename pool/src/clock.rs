@@ -52,13 +52,16 @@ impl Sample {
 
 /// Nanoseconds per tick of the processor's counter, times 2^32. Calibrating it sleeps, but that
 /// happens when the first snapshot is taken, so no client waits for it.
-static NS_PER_TICK: LazyLock<u64> = LazyLock::new(|| {
+static NS_PER_TICK: LazyLock<u64> = LazyLock::new(|| measure_ns_per_tick(Duration::from_millis(2)));
+
+/// Measures `NS_PER_TICK`, the more exactly the longer the `duration` for which this sleeps.
+pub(crate) fn measure_ns_per_tick(duration: Duration) -> u64 {
     let start = Sample::take();
-    std::thread::sleep(Duration::from_millis(2));
+    std::thread::sleep(duration);
     let end = Sample::take();
     let ticks = end.ticks_before.wrapping_sub(start.ticks_before).max(1);
     ((u128::from(end.ns - start.ns) << 32) / u128::from(ticks)) as u64
-});
+}
 
 /// The time to give a guest that is about to be entered.
 pub(crate) fn for_guest() -> Clock {

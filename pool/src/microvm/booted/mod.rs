@@ -7,14 +7,14 @@
 //!
 //! - `settings` reads the stage's settings, and `command_line` passes them to the kernel.
 //! - `tree` reads the bundle's files, and `initrd` packs them for the kernel.
-//! - `rtc` gives the kernel the time.
+//! - `clocks` gives the kernel the time.
 //! - `start` waits for the guest to listen, and runs the warm-up.
 //! - `relay` implements `Sandbox`.
 
+mod clocks;
 mod command_line;
 mod initrd;
 mod relay;
-mod rtc;
 mod settings;
 mod start;
 mod tree;
@@ -104,7 +104,7 @@ impl BootedTemplate {
         }
         command_line::make(&self.settings, initrd_size > 0, [u32::MAX; _])?;
 
-        if rtc::with_time(kernel, SystemTime::now()).is_none() {
+        if clocks::with_time(kernel, SystemTime::now(), *clocks::COUNTER_KHZ).is_none() {
             log(b"warning: edgectl cannot set this kernel's clock, which may start in 1999");
         }
         if let Some(warning) = command_line::warn_of_lost_variables(&self.settings) {
@@ -144,7 +144,7 @@ impl BootedTemplate {
         let boot_args =
             command_line::make(&self.settings, has_initrd, seed).map_err(InitError::NotStarted)?;
         let kernel = self.kernel().step("read the kernel")?;
-        let timed = rtc::with_time(kernel, SystemTime::now());
+        let timed = clocks::with_time(kernel, SystemTime::now(), *clocks::COUNTER_KHZ);
         vmm.write_file("kernel", timed.as_deref().unwrap_or(kernel))?;
         vmm.boot(self.memory, &boot_args, has_initrd)?;
         // The guest's memory has these now.

@@ -24,7 +24,10 @@ pub(super) fn start(
     let mut start = Start { relay, deadline: Instant::now() + timeout, log };
     while !start.relay.is_ready {
         start.wait().ok_or_else(|| {
-            format!("did not listen on port {port} within its `start_timeout` of {timeout:?}")
+            format!(
+                "did not listen on port {port} within its `start_timeout` of {timeout:?}\n\
+                 It may have exited, which some kernels do not report."
+            )
         })?;
         start.exchange(0)?;
     }

@@ -165,9 +165,8 @@
 
 /* The layer's other entries, as offsets from ABI_LINUX_IMAGE. */
 #define ABI_ENTRY_INTERRUPT 16 /* with the program's registers, and struct abi_trap filled in */
-#define ABI_ENTRY_SIGNAL                                                                           \
-    32 /* as a Linux signal handler for SIGSYS or SIGTRAP, on the fault stack */
-#define ABI_ENTRY_SYSCALL 48 /* as after `syscall`, but with rcx in the trap's `instruction` */
+#define ABI_ENTRY_SIGNAL 32    /* as the handler of SIGSYS or SIGTRAP, on the fault stack */
+#define ABI_ENTRY_SYSCALL 48   /* as after `syscall`, but with rcx in the trap's `instruction` */
 
 /* The layer's table of protections: a 64-bit count, then that many entries in ascending order. An
  * entry is a page's address plus PROT_ bits, which hold from there up to the next entry. */

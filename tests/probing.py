@@ -12,7 +12,8 @@ ONE_SANDBOX = {"warm": 1, "max": 1}
 # x86-64's numbers.
 CALLS = {"read": 0, "write": 1, "open": 2, "mmap": 9, "mprotect": 10, "munmap": 11, "madvise": 28}
 CALLS |= {"pause": 34, "getpid": 39, "socket": 41, "listen": 50, "kill": 62, "ptrace": 101}
-CALLS |= {"getppid": 110, "exit_group": 231, "getrandom": 318}
+CALLS |= {"getppid": 110, "exit_group": 231, "getrandom": 318, "rt_sigprocmask": 14}
+CALLS |= {"rt_sigreturn": 15}
 READ, WRITE, EXECUTE = 1, 2, 4
 PRIVATE_ANONYMOUS, FIXED = 0x22, 0x10
 

@@ -275,6 +275,26 @@ def test_a_program_cannot_name_a_private_file_as_its_library_or_loader(app, tmp_
     assert "needs the loader" in refusal(packing_all(app, program="./other"))
 
 
+def test_a_link_cannot_pass_a_private_file_off_as_musl_s_list_of_folders(app, tmp_path):
+    (private := tmp_path / "private").write_text("a password")
+    library(app / "lib/ld-musl-x86_64.so.1")
+    loader = "-Wl,--dynamic-linker,/app/lib/ld-musl-x86_64.so.1"
+    compile_c(app / "other", "int main(void) {}", loader)
+    (app / "etc").mkdir()
+    (app / "etc/ld-musl-x86_64.path").symlink_to(private)
+    assert b"a password" not in Built(packing_all(app)).bundle.content
+
+
+def test_a_link_cannot_pass_a_private_file_off_as_one_of_node_s_modules(app, tmp_path):
+    write_files(tmp_path, {"private/settings.js": "a password"})
+    names = 'char *names[] = {"NODE_OPTIONS", "/usr/share/nodejs/made-up/settings.js"};'
+    library(app / "node", names)
+    (app / "made-up").symlink_to(tmp_path / "private")
+    built = Built(packing_all(app, files={"/usr/share/nodejs": "."}))
+    assert "/.edgectl/node.cjs" in built.nodes
+    assert b"a password" not in built.bundle.content
+
+
 def with_bytes(content, offset, new):
     return content[:offset] + new + content[offset + len(new) :]
 

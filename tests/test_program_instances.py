@@ -238,13 +238,42 @@ def test_it_may_touch_its_memory_and_no_more(start):
     host.wait_for_log("touched more memory than the chain's `memory` allows")
 
 
+def test_a_start_that_sleeps_often_is_held_to_its_memory_and_its_tenant_s_quotas(start, tmp_path):
+    address, pages = 1 << 32, 32
+    first = [f"call,{CALLS['mmap']:x},{address:x},{1 << 30:x},3,32,0,0"]
+    for step in range(160):  # 20 MiB
+        first += [f"fill,{address + step * pages * PAGE:x},{pages:x},{PAGE:x},1", "call,7,0,0,1"]
+    first += [f"call,{CALLS['munmap']:x},{address:x},{1 << 30:x}"]
+    with pytest.raises(HostError, match="touched more memory than the chain's `memory` allows"):
+        start(stage(*first), memory="8MiB")
+    (quotas := tmp_path / "quotas.yaml").write_text("every_tenant: {memory: 16MiB}")
+    with pytest.raises(HostError, match="more memory as it started than its tenant"):
+        start(stage(*first), options=["--quotas", str(quotas)])
+    quotas.write_text("every_tenant: {max_start_timeout: 5s}")
+    with pytest.raises(HostError, match="Set `start_timeout` to 5s or less"):
+        start(options=["--quotas", str(quotas)])
+
+
+def test_the_page_tables_of_scattered_addresses_count_as_its_memory(start):
+    host = start(pool=ONE_SANDBOX, cpu_limit="20s")
+    probe, windows = connect(host), 400
+    address, before = probe.map(windows << 30), row(host)["memory"]
+    assert probe.ask("fill", address, windows, 1 << 30, 1) == "0"
+    assert probe.call("munmap", address, windows << 30) == 0
+    probe.ask("work", 5)
+    eventually(lambda: row(host)["memory"] > before + windows * 2 * PAGE)
+
+
 def test_its_tenant_s_quotas_count_its_files_and_its_instances(start, tmp_path):
     (quotas := tmp_path / "quotas.yaml").write_text("every_tenant: {memory: 1MiB}")
     with pytest.raises(HostError, match="more than its tenant"):
         start(options=["--quotas", str(quotas)])
     quotas.write_text("every_tenant: {instances: 2}")
     host = start(options=["--quotas", str(quotas)])
-    assert [connect(host).ask("count") for _ in range(3)] == ["1", "1", ""]
+    assert [connect(host).ask("count") for _ in range(2)] == ["1", "1"]
+    with suppress(ConnectionError):
+        assert connect(host).ask("count") == ""
+    eventually(lambda: row(host)["dropped"].get("instance_quota") == 1)
 
 
 def test_it_reaches_a_backend_by_name_and_by_address(start, echo_server):

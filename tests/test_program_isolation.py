@@ -1,16 +1,15 @@
 """A program that is wholly taken over, its Linux layer included, harms only its own instance."""
 
-import ctypes
 import os
 import random
+import signal
 import socket
-import struct
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
 from probing import CALLS, EXECUTE, ONE_SANDBOX, PAGE, READ, WRITE, Probe, stage
 from support import REUSED, children, eventually, need, row, under
+from tracing import key_of, system_call_stops, tracing
 
 from edgectl._internal.abi import ABI
 
@@ -145,6 +144,22 @@ def test_its_protections_do_not_reach_the_next_client(host):
     assert row(host)["created"] == 1
 
 
+def test_a_change_of_protections_over_many_windows_is_whole_before_it_runs_on(host):
+    probe, windows = connect(host), 300
+    start = probe.map(windows * WINDOW)
+    assert probe.ask("fill", start, windows, WINDOW, 1) == "0"
+    assert probe.call("mprotect", start, windows * WINDOW, READ) == 0
+    for window in (windows - 1, windows // 2, 0):
+        assert probe.ask("poke", start + window * WINDOW, 2) == "fault"
+
+
+def test_the_host_zeroes_no_signal_frame_for_it(host):
+    probe = connect(host)
+    probe.ask("poke", ABI["CONTROL"] + ABI["DISCARD"] + 8, ABI["FAULT_STACK"] + PAGE)
+    probe.ask("poke", ABI["CONTROL"] + ABI["DISCARD"], ABI["FAULT_STACK"])
+    assert probe.ask("jump", ABI["LINUX_CALL"]) == ""
+
+
 def test_its_data_cannot_be_executed_unless_it_asks(host):
     probe, returns = connect(host), 0xC3
     page = probe.map(PAGE)
@@ -203,10 +218,29 @@ def test_no_forged_report_lets_its_code_run_again(host):
     table = probe.number("table")
     probe.leave(host)
     trap_flag = 0x302
-    for signal, flags in [(11, 0), (24, 0), (11, trap_flag), (5, trap_flag)]:
+    for number, flags in [(11, 0), (24, 0), (11, trap_flag), (5, trap_flag)]:
         probe = connect(host)
-        assert probe.ask("jump", report, CALLS["getppid"], signal, table, table, 2, flags) == ""
+        assert probe.ask("jump", report, CALLS["getppid"], number, table, table, 2, flags) == ""
     assert connect(host).ask("count") == "1"
+
+
+@under("process")
+def test_an_interrupt_does_not_get_a_forged_report_past_the_trampoline_s_check(host):
+    need(os.geteuid() == 0, "only root may trace a sandbox")
+    report = call_sites(probe := connect(host))[-3]
+    pid = children(host.process.pid)[0]
+    calls = []
+    with tracing(pid):
+        probe.send("jump", report, CALLS["getppid"], signal.SIGXCPU, 0, ABI["LINUX_IMAGE"])
+        for number, stack in system_call_stops(pid):
+            # The forged report is the one that is made on the program's own stack.
+            if not ABI["STACK"] <= stack < ABI["DATA"]:
+                calls.append(number)
+                if calls[-2:] == [CALLS["rt_sigprocmask"]] * 2:  # as that call returns
+                    os.kill(pid, signal.SIGXCPU)
+    assert CALLS["rt_sigprocmask"] in calls
+    assert CALLS["rt_sigreturn"] not in calls
+    assert probe.line() == ""
 
 
 @under("process")
@@ -224,24 +258,6 @@ def test_the_key_is_in_no_frame_however_faults_and_interrupts_meet(host):
         probe.leave(host)
         probe = connect(host)
     assert row(host)["created"] == 1
-
-
-def key_of(pid):
-    """Reads a sandbox's key from its seccomp filter, in which each half follows a load of r9."""
-    seize, interrupt, detach, get_filter, wait_all = 0x4206, 0x4207, 17, 0x420C, 0x4000_0000
-    ptrace = ctypes.CDLL(None).ptrace
-    ptrace.argtypes = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p]
-    assert ptrace(seize, pid, 0, 0) == ptrace(interrupt, pid, 0, 0) == 0
-    os.waitpid(pid, wait_all)
-    buffer = ctypes.create_string_buffer(8 * 4096)
-    halves = {}
-    for index in range(8):
-        count = ptrace(get_filter, pid, index, buffer)
-        rows = list(struct.iter_unpack("<HBBI", buffer.raw[: 8 * max(count, 0)]))
-        halves |= {a[3]: b[3] for a, b in pairwise(rows) if a[0] == 0x20}
-    ptrace(detach, pid, 0, 0)
-    need(56 in halves, "this kernel does not show seccomp filters", obtainable=False)
-    return struct.pack("<II", halves[56], halves[60])
 
 
 def test_it_reaches_no_address_but_its_backends(serve, chain, isolation):

@@ -38,6 +38,8 @@ pub struct LinuxSetup {
     pub files: Arc<Files>,
     /// How long the program may take to start, and to serve its warm-up.
     pub start_timeout: Duration,
+    /// The bytes that the program's tenant has left for the start.
+    pub memory_left: usize,
     /// What an ordinary client sends, if that is known.
     pub usual_request: Vec<u8>,
 }
@@ -82,7 +84,7 @@ pub(crate) fn init(
     log: &mut dyn FnMut(u32, &[u8]),
 ) -> Result<(), InitError> {
     if let Some(linux) = &setup.linux {
-        return crate::linux::start::start(sandbox, setup, linux.start_timeout, log);
+        return crate::linux::start::start(sandbox, setup, linux, log);
     }
     send_init(sandbox, setup)?;
     let mut tick = Tick::new().step("make a timer")?;

@@ -147,12 +147,13 @@ impl Template {
 
         let Kind::Mapped(mapped) = &self.0 else { return SandboxCost::default() };
         let Some(snapshot) = mapped.snapshot().clone() else { return SandboxCost::default() };
-        let mut tables = snapshot.shared_size() / MAPPED_PER_TABLE_BYTE;
+        let files_size = mapped.setup.linux.as_ref().map_or(0, |linux| linux.files.size());
+        let mut tables = (snapshot.shared_size() + files_size) / MAPPED_PER_TABLE_BYTE;
         if !matches!(mapped.factory, Factory::Process(_)) {
             tables += snapshot.shared_size() / MAPPED_PER_KVM_BYTE;
-            if let Some(linux) = &mapped.setup.linux {
+            if mapped.setup.linux.is_some() {
                 let memory_size = address_space::memory_size(mapped.setup.heap_size as usize);
-                tables += (memory_size + linux.files.size()) / MAPPED_PER_KVM_BYTE;
+                tables += (memory_size + files_size) / MAPPED_PER_KVM_BYTE;
             }
         }
         SandboxCost { copied: snapshot.copied_size(), tables }

@@ -47,6 +47,10 @@ Rate = Annotated[int | None, _limit(_per_second, 1, 10**8)]
 Time = Annotated[
     int | None, _limit(units.duration_ns, units.MILLISECOND, 60 * units.SECOND, units.show_duration)
 ]
+StartTime = Annotated[
+    int | None,
+    _limit(units.duration_ns, units.MILLISECOND, 600 * units.SECOND, units.show_duration),
+]
 
 
 class Quota(Section):
@@ -63,6 +67,7 @@ class Quota(Section):
     ledger_writes: Rate = None
     min_deadline: Time = None
     max_cpu_limit: Time = None
+    max_start_timeout: StartTime = None
 
 
 def _by_name(value: object) -> object:

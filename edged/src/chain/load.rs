@@ -136,6 +136,7 @@ impl Chain {
                 cpu_limit: Duration::from_nanos(manifest.cpu_limit_ns),
                 linux: Option::zip(group.program.as_ref(), files).map(|(program, files)| {
                     LinuxSetup {
+                        memory_left: tenant.memory_left().saturating_sub(files.size()),
                         files,
                         start_timeout: Duration::from_nanos(program.start_timeout_ns),
                         usual_request: usual_request(group),

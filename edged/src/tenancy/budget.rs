@@ -80,6 +80,11 @@ impl Budget {
         self.needed.load(Relaxed).saturating_add(bytes) <= self.limit
     }
 
+    /// The bytes by which needed memory is below the limit.
+    pub(crate) fn left(&self) -> usize {
+        self.limit.saturating_sub(self.needed.load(Relaxed))
+    }
+
     pub(crate) fn pressure(&self) -> Pressure {
         let limit = self.limit;
         let needed = self.needed.load(Relaxed);

@@ -30,6 +30,7 @@ pub struct Quota {
     // Bounds on what a chain's manifest may ask for, in nanoseconds.
     pub min_deadline: Option<u64>,
     pub max_cpu_limit: Option<u64>,
+    pub max_start_timeout: Option<u64>,
 }
 
 #[derive(Default, Deserialize)]
@@ -51,8 +52,8 @@ impl Quotas {
 }
 
 impl Quota {
-    /// Fails if the chain asks for a shorter deadline or a longer `cpu_limit` than this quota
-    /// allows.
+    /// Fails if the chain asks for a shorter deadline, or a longer `cpu_limit` or `start_timeout`,
+    /// than this quota allows.
     pub(super) fn check(&self, manifest: &Manifest) -> Result<()> {
         let Manifest { name, tenant, .. } = manifest;
         let shown = |ns| humantime::format_duration(Duration::from_nanos(ns));
@@ -69,6 +70,15 @@ impl Quota {
             shown(manifest.cpu_limit_ns),
             shown(longest_cpu_limit_ns)
         );
+        let longest_start_ns = self.max_start_timeout.unwrap_or(u64::MAX);
+        for program in manifest.groups.iter().filter_map(|group| group.program.as_ref()) {
+            ensure!(
+                program.start_timeout_ns <= longest_start_ns,
+                "chain {name}: its start_timeout of {} is longer than tenant {tenant} may claim.\nSet `start_timeout` to {} or less, or raise the quota `max_start_timeout`.",
+                shown(program.start_timeout_ns),
+                shown(longest_start_ns)
+            );
+        }
         Ok(())
     }
 }

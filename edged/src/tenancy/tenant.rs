@@ -197,6 +197,11 @@ impl Tenant {
         self.own_budget.has_room_for(newcomer_size) && self.host_budget.has_room_for(newcomer_size)
     }
 
+    /// The bytes that the tenant can take before it reaches its own limit or the host's.
+    pub(crate) fn memory_left(&self) -> usize {
+        self.own_budget.left().min(self.host_budget.left())
+    }
+
     /// Whether the tenant exceeds its own quota `memory`, whatever the state of the host's.
     pub(crate) fn is_over_own_memory(&self) -> bool {
         self.own_budget.pressure() >= Pressure::Over

@@ -89,6 +89,14 @@ impl AddressSpace {
         space
     }
 
+    /// The most that the kernel needs for the windows' page tables, and for the mappings.
+    pub fn kernel_size(&self) -> usize {
+        /// A window may need a table at every level but the top.
+        const WINDOW_COST: usize = 3 * PAGE;
+        const MAPPING_COST: usize = 256;
+        self.windows.len() * WINDOW_COST + self.protections.len() * MAPPING_COST
+    }
+
     /// The position in `by_address` of the first window that ends after `address`.
     fn position(&self, address: usize) -> usize {
         let ends_before = |&slot: &u16| self.windows[usize::from(slot)] + WINDOW_SIZE <= address;

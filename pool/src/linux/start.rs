@@ -2,7 +2,7 @@
 //! The Linux layer watches for all of that. The host is the layer's clock, and holds it to its time.
 
 use crate::error::Step;
-use crate::init::{self, InitError, Setup};
+use crate::init::{self, InitError, LinuxSetup, Setup};
 use crate::{Fault, Outcome, Sandbox, Tick, clock};
 use mma::abi::{self, Header};
 use std::time::{Duration, Instant};
@@ -11,6 +11,8 @@ use std::time::{Duration, Instant};
 const CHECK_INTERVAL: Duration = Duration::from_millis(2);
 /// The layer gives up by itself, and says why. It gets this much longer before the host stops it.
 const GRACE: Duration = Duration::from_secs(2);
+const OVER_QUOTA: &str = "took more memory as it started than its tenant or this host has left.\n\
+    Raise the quota `memory`, or make the program smaller.";
 
 /// What the guest has asked of the host.
 #[derive(Default)]
@@ -24,12 +26,12 @@ struct Requests {
 pub(crate) fn start(
     sandbox: &mut dyn Sandbox,
     setup: &Setup,
-    timeout: Duration,
+    linux: &LinuxSetup,
     log: &mut dyn FnMut(u32, &[u8]),
 ) -> Result<(), InitError> {
     init::send_init(sandbox, setup)?;
     let mut tick = Tick::new().step("make a timer")?;
-    let deadline = Instant::now() + timeout + GRACE;
+    let deadline = Instant::now() + linux.start_timeout + GRACE;
     let mut requests = Requests::default();
     tick.start().step("start a timer")?;
     loop {
@@ -39,9 +41,13 @@ pub(crate) fn start(
         if let Some(cause) = requests.failure {
             return Err(InitError::NotStarted(cause));
         }
+        sandbox.measure();
         match (outcome, read) {
             (Outcome::Faulted(fault), _) | (_, Err(fault)) => {
                 return Err(InitError::NotStarted(fault.to_string()));
+            }
+            _ if sandbox.size() > linux.memory_left => {
+                return Err(InitError::NotStarted(OVER_QUOTA.into()));
             }
             _ if Instant::now() > deadline => {
                 return Err(InitError::NotStarted("ran past its `start_timeout`".into()));

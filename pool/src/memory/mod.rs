@@ -149,9 +149,10 @@ impl<C: PageCopies> Memory<C> {
         Ok(snapshot)
     }
 
-    /// The bytes in the pages that the sandbox owned when the host last looked.
+    /// The bytes in the pages that the sandbox owned when the host last looked, and those that the
+    /// kernel needs for a program's address space.
     pub fn size(&self) -> usize {
-        self.owned * PAGE
+        self.owned * PAGE + self.space.as_ref().map_or(0, |space| space.kernel_size())
     }
 
     /// Brings `size` up to date.

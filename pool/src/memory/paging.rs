@@ -1,7 +1,7 @@
 //! What a program's memory can do and a stage's cannot: get pages at any address, change their
 //! protections, and have them zeroed. `linux::address_space` says where its pages are.
 
-use super::{Memory, Page, PageCopies, ZERO_PAGE};
+use super::{FIRST_DATA_PAGE, Memory, Page, PageCopies, ZERO_PAGE};
 use crate::Fault;
 use crate::slice::{Slice, cost};
 use mma::abi::{self, PAGE};
@@ -55,7 +55,7 @@ impl<C: PageCopies> Memory<C> {
     /// wake, puts the program's protections in force.
     pub fn prepare_to_run(&mut self) -> Result<(), Fault> {
         match &self.space {
-            Some(space) if self.size() > space.limit => Err(Fault::OutOfMemory),
+            Some(space) if self.owned * PAGE > space.limit => Err(Fault::OutOfMemory),
             Some(space) if space.has_unread_protections => self.read_protections(),
             _ => Ok(()),
         }
@@ -125,6 +125,10 @@ impl<C: PageCopies> Memory<C> {
         const PAGES_PER_STEP: usize = 64;
 
         let first = pages.start;
+        // Under `process` the host call's own signal frame is there, with the mask to return to.
+        if first < FIRST_DATA_PAGE {
+            return Err(Errno::EINVAL);
+        }
         // A reset relies on finding each kept page, so none is freed.
         if self.snapshot.is_shared(first) || self.kept.contains(first) {
             if *self.contents(first)? != ZERO_PAGE {

@@ -146,8 +146,10 @@
 \name\()_handler:                       # edi: signal, rsi: siginfo_t, rdx: ucontext_t
 .if \is_linux
     # The kernel describes the last fault in every frame, and that may have been another client's.
-    mov r9, [rdx + {saved_error}]
     xor eax, eax
+    xor r9d, r9d
+    cmp edi, {sigsegv}
+    cmove r9, [rdx + {saved_error}]
     mov [rdx + {saved_error}], rax
     mov [rdx + {saved_vector}], rax
     mov [rdx + {saved_cr2}], rax

@@ -5,12 +5,13 @@ mean inside what they mean here. What the root file system has already is never 
 """
 
 import os
+import posixpath
 import stat
 
 from edgectl._internal.build.programs import files, root
 from edgectl._internal.build.programs.contents import Stamp
 from edgectl._internal.build.programs.errors import ProgramError, quoted
-from edgectl._internal.build.programs.root import File, Folder, Layer, Link, Node, Root
+from edgectl._internal.build.programs.root import File, Folder, Found, Layer, Link, Node, Root
 from edgectl._internal.build.programs.scanning import Scanner
 
 
@@ -27,6 +28,10 @@ class Mirror:
 
     def peek(self, path: str) -> File | None:
         """The file that `add` would give for a path, without adding anything."""
+        found = self._find(path)
+        return found.node if found and isinstance(found.node, File) else None
+
+    def _find(self, path: str) -> Found | None:
         supplied: list[str] = []
 
         def supply(missing: str) -> Node | None:
@@ -34,11 +39,10 @@ class Mirror:
             return self._node_at(missing)
 
         try:
-            found = self.root.find(path, supply=supply)
+            return self.root.find(path, supply=supply)
         finally:
             for added in reversed(supplied):
                 self.root.remove(added)
-        return found.node if found and isinstance(found.node, File) else None
 
     def add(self, path: str) -> str:
         """Adds what is missing on the way to a file that `peek` found. Returns its real path."""
@@ -46,6 +50,16 @@ class Mirror:
         if not found:
             raise ProgramError(f"{quoted(path)} changed during the build", "Build again.")
         return found.path
+
+    def add_data_file(self, path: str) -> None:
+        """Adds a file whose contents nobody checks, if it is this machine's own of that name.
+
+        A link among a chain's files could otherwise lead the path to any private file.
+        """
+        found, real = self._find(path), os.path.realpath(path)
+        is_named = posixpath.basename(real) == posixpath.basename(path)
+        if found and isinstance(found.node, File) and found.path == real and is_named:
+            self.add(path)
 
     def add_folders_and_links(self, path: str) -> None:
         """Adds only the way to a path, so that an entry of `files` lands where it is here."""

@@ -52,8 +52,7 @@ def prepare_node(mirror: Mirror) -> bool:
     if mirror.uses_this_machine:
         for content in nodes.values():
             for path in _built_in_files(content):
-                if mirror.peek(path):
-                    mirror.add(path)
+                mirror.add_data_file(path)
     return True
 
 

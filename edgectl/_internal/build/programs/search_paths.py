@@ -28,9 +28,9 @@ def of_musl(mirror: Mirror, loader: str) -> list[str]:
     """musl's loader reads a file in the `etc` beside its own folder, which this adds."""
     prefix = posixpath.dirname(posixpath.dirname(loader)).rstrip("/")
     path = f"{prefix}/etc/ld-musl-x86_64.path"
-    if (text := _text(mirror, path)) is None:
+    mirror.add_data_file(path)
+    if not mirror.root.find(path) or (text := _text(mirror, path)) is None:
         return _MUSL_DEFAULTS
-    mirror.add(path)
     return re.findall(r"[^:\n\0]+", text)[:_MAX_FOLDERS]
 
 

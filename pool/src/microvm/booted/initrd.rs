@@ -66,7 +66,7 @@ pub(super) fn write(tree: &Tree, cwd: &str, out: &mut impl Write) -> io::Result<
         };
         let node = tree.node(index)?;
         path.truncate(*path_len);
-        path.extend(tree.name(node)?);
+        path.extend(tree.name(node)?.iter().take(MAX_PATH + 1));
         archive.add(&path, node.mode, node.mtime as u32, tree.contents(node)?)?;
         if node.is_folder() {
             path.push(b'/');

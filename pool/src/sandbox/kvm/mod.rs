@@ -20,7 +20,7 @@ use crate::memory::Memory;
 use crate::memory::file::MemoryFile;
 use crate::memory::snapshot::Snapshot;
 use crate::program::{seal, sealable_file, sealed_file};
-use crate::slice::{Slice, Stop};
+use crate::slice::{self, Slice, Stop};
 use crate::{Crash, Fault, Files, Image, Layout, clock};
 use copies::{Copies, MEMORY_SLOT};
 use kvm_bindings::{
@@ -221,7 +221,9 @@ impl Machine {
             state: State::New,
             uninterrupted: Duration::ZERO,
         };
-        machine.map_stale_pages().map_err(io::Error::other).step("map a program's memory")?;
+        if !slice::finish(|slice| machine.map_stale_pages(slice)) {
+            return Err(io::Error::other(Fault::Lost)).step("map a program's memory");
+        }
         if *CAN_CHANGE_THREADS {
             machine.boot()?;
         }
@@ -311,7 +313,12 @@ impl Sandbox for Machine {
             State::New | State::Faulted { .. } => return Outcome::Faulted(Fault::Lost),
         };
         loop {
-            match self.enter() {
+            let exit = match self.map_stale_pages(&mut Slice::default()) {
+                Ok(()) => self.enter(),
+                Err(Stop::SliceEnded) => Ok(Exit::Trapped),
+                Err(Stop::Failed) => return self.fail(LOST),
+            };
+            match exit {
                 Ok(Exit::Yielded) => {
                     self.state = State::Yielded;
                     return Outcome::Yielded;

@@ -6,6 +6,7 @@ use crate::Fault;
 use crate::arch::kvm as cpu;
 use crate::linux::address_space::Run;
 use crate::linux::trap::{self, CALL_LENGTH, THREAD_SLICE};
+use crate::slice::{Slice, Stop, cost};
 use mma::abi::{self, PAGE, Trap};
 use std::time::Duration;
 
@@ -24,7 +25,7 @@ impl Machine {
                 cpu::jump(&mut self.vcpu, resume_at);
             }
         }
-        self.map_stale_pages()
+        Ok(())
     }
 
     /// Handles an exit that was not a yield, so that the program can carry on.
@@ -37,17 +38,25 @@ impl Machine {
             let resume_at = trap::handle(&mut self.memory, trap.ok_or(Fault::Protection)?)?;
             cpu::jump(&mut self.vcpu, resume_at);
         }
-        self.map_stale_pages()
+        Ok(())
     }
 
-    /// Brings the page tables up to date with a program's address space.
-    pub(super) fn map_stale_pages(&mut self) -> Result<(), Fault> {
+    /// Brings the page tables up to date with a program's address space. That must finish before
+    /// the guest runs.
+    pub(super) fn map_stale_pages(&mut self, slice: &mut Slice) -> Result<(), Stop> {
+        /// Writing this many entries takes about as long as copying a page.
+        const ENTRIES_PER_UNIT: u32 = 32;
+
         let Some(space) = &mut self.memory.space else { return Ok(()) };
-        while let Some(Run { pages, address, rights }) = space.take_stale(|pages| pages.end) {
+        while space.has_stale_pages() {
+            slice.spend(cost::PAGE)?;
+            let Some(Run { pages, address, rights }) = space.take_stale(|it| it.end) else { break };
+            slice.charge(pages.len() as u32 / ENTRIES_PER_UNIT);
             let addresses = address..address + pages.len() * PAGE;
             let physical = abi::STACK + pages.start * PAGE;
-            if self.tables.map(addresses, physical, rights).ok_or(Fault::Lost)? {
-                self.memory.file.forget_translations(pages).map_err(|_| Fault::Lost)?;
+            if self.tables.map(addresses, physical, rights).ok_or(Stop::Failed)? {
+                slice.charge(2 * cost::REMAP);
+                self.memory.file.forget_translations(pages)?;
             }
         }
         Ok(())

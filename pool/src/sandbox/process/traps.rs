@@ -5,7 +5,7 @@ use super::orders::ListEnd;
 use super::{Process, lockdown};
 use crate::Fault;
 use crate::linux::trap::{self, THREAD_SLICE};
-use mma::abi::Trap;
+use mma::abi::{LINUX_CALL, Trap};
 use std::time::Duration;
 
 /// When a program that runs on is next interrupted.
@@ -48,6 +48,11 @@ impl Process {
         let [signal, address, instruction, _, _, error_code] = notification.data.args;
         let is_interrupt = signal == lockdown::PROBE as u64;
         self.interrupts.is_pending &= !is_interrupt;
+        // The handler blocks every signal, so only a guest that forged a report is interrupted after
+        // one. The interrupt's own handler would then pass the trampoline's check on its behalf.
+        if is_interrupt && (self.sites.faulted..LINUX_CALL as u64).contains(&instruction) {
+            return Err(Fault::Protection);
+        }
         let trap = Trap {
             signal: if is_interrupt { 0 } else { signal as usize },
             address: address as usize,
@@ -57,7 +62,7 @@ impl Process {
         let mut resume_at = trap::handle(&mut self.memory, trap)?;
         self.fill_list();
         // A host call is made again until all that it changed is mapped.
-        if self.has_unlisted_changes() && trap.instruction == mma::abi::LINUX_CALL {
+        if self.has_unlisted_changes() && trap.instruction == LINUX_CALL {
             resume_at = trap.instruction;
         }
         self.write_list(ListEnd { resume_at, ..ListEnd::default() });

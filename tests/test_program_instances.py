@@ -273,7 +273,7 @@ def test_its_tenant_s_quotas_count_its_files_and_its_instances(start, tmp_path):
     assert [connect(host).ask("count") for _ in range(2)] == ["1", "1"]
     with suppress(ConnectionError):
         assert connect(host).ask("count") == ""
-    eventually(lambda: row(host)["dropped"].get("instance_quota") == 1)
+    eventually(lambda: row(host)["drops"].get("instance_quota") == 1)
 
 
 def test_it_reaches_a_backend_by_name_and_by_address(start, echo_server):

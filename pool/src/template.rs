@@ -265,7 +265,7 @@ impl MappedTemplate {
             self.find_usual_pages(taken.clone(), &linux.usual_request)?;
         }
         let mut snapshot = self.snapshot();
-        self.snapshot_size.store(taken.copied_size() + taken.shared_size(), Relaxed);
+        self.snapshot_size.store(taken.size(), Relaxed);
         *snapshot = Some(taken);
         Ok(())
     }
@@ -277,17 +277,17 @@ impl MappedTemplate {
                 process.memory.copies.iter_mut().for_each(|copies| copies.is_exact = true);
                 rehearse(&mut process, request);
                 process.measure();
-                process.memory.note_usual_pages();
+                process.memory.note_usual_pages()
             }
             #[cfg(target_arch = "x86_64")]
             Factory::Kvm(config) => {
                 let mut machine = Machine::new(config, snapshot)?;
                 rehearse(&mut machine, request);
                 machine.measure();
-                machine.memory.note_usual_pages();
+                machine.memory.note_usual_pages()
             }
         }
-        Ok(())
+        .step("keep a program's usual pages")
     }
 
     fn sandbox(

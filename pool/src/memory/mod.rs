@@ -19,6 +19,7 @@ pub(crate) mod page_set;
 mod paging;
 mod restore;
 pub(crate) mod snapshot;
+mod usual;
 
 use crate::arena::{LINE, LineVisitor};
 use crate::linux::address_space::AddressSpace;
@@ -30,6 +31,7 @@ use nix::errno::Errno;
 use restore::Restorer;
 use snapshot::Snapshot;
 use std::{io, ops::Range, sync::Arc};
+use usual::UsualPages;
 
 pub(crate) type Page = [u8; PAGE];
 static ZERO_PAGE: Page = [0; PAGE];
@@ -116,7 +118,7 @@ impl<C: PageCopies> Memory<C> {
             memory.kept.add(page, false);
         }
         // From the last, so that the copies do not grow as they do for a guest that writes in order.
-        for &page in snapshot.usual_pages.get().into_iter().flatten().rev() {
+        for &page in snapshot.usual_pages.get().iter().flat_map(|it| &it.numbers).rev() {
             memory.own(page)?;
             let (contents, original) = memory.page_and_original(page)?;
             *contents = *original;
@@ -127,7 +129,7 @@ impl<C: PageCopies> Memory<C> {
     }
 
     /// Makes the pages that the sandbox owned at the last `measure` the snapshot's usual ones.
-    pub fn note_usual_pages(&self) {
+    pub fn note_usual_pages(&self) -> io::Result<()> {
         /// Each spare sandbox holds them all.
         const MAX_USUAL_PAGES: usize = 768;
 
@@ -136,10 +138,10 @@ impl<C: PageCopies> Memory<C> {
         };
         let next = |from| self.next_owned(from, &mut Slice::default()).ok().flatten();
         let owned = std::iter::successors(next(0), |page| next(page + 1));
-        let _ = self
-            .snapshot
-            .usual_pages
-            .set(owned.take_while(has_address).take(MAX_USUAL_PAGES).collect());
+        let numbers = owned.take_while(has_address).take(MAX_USUAL_PAGES).collect();
+        let usual = UsualPages::new(numbers, |number| self.snapshot.page(number))?;
+        let _ = self.snapshot.usual_pages.set(usual);
+        Ok(())
     }
 
     /// Moves the memory's contents into a new snapshot.
@@ -247,12 +249,15 @@ impl<C: PageCopies> Memory<C> {
         unwanted: &mut Range<usize>,
         slice: &mut Slice,
     ) -> Result<(), Stop> {
+        let mut position = 0;
         while let Reset::Restoring(index) = self.reset
             && let Some(page) = self.kept.page(index)
         {
             slice.spend(cost::PAGE)?;
             let contents = self.file.page(self.place(page))?;
-            let original = self.snapshot.page(page);
+            let usual = self.snapshot.usual_pages.get();
+            let original = usual.and_then(|usual| usual.original(page, &mut position));
+            let original = original.or_else(|| self.snapshot.page(page));
             let has_changed = || {
                 slice.charge(cost::PAGE);
                 contents != original.unwrap_or(&ZERO_PAGE)

@@ -6,6 +6,7 @@
 
 use super::file::MemoryFile;
 use super::page_set::PageSet;
+use super::usual::UsualPages;
 use super::{FIRST_DATA_PAGE, Page, ZERO_PAGE};
 use crate::headroom::MappingReservation;
 use crate::linux::address_space::AddressSpace;
@@ -30,8 +31,8 @@ pub(crate) struct Snapshot {
     pub shared: Option<SharedPages>,
     /// For a program: the addresses of the pages.
     pub space: Option<Box<AddressSpace>>,
-    /// For a program: the pages that each sandbox owns from its start, in ascending order.
-    pub usual_pages: OnceLock<Vec<usize>>,
+    /// For a program: the pages that each sandbox owns from its start.
+    pub usual_pages: OnceLock<UsualPages>,
 }
 
 /// A run of a guest's pages that a shared snapshot covers.
@@ -125,7 +126,14 @@ impl Snapshot {
 
     /// The bytes that are copied into each sandbox.
     pub fn copied_size(&self) -> usize {
-        (self.copied.len() + self.usual_pages.get().map_or(0, Vec::len)) * PAGE
+        (self.copied.len() + self.usual_pages.get().map_or(0, |usual| usual.numbers.len())) * PAGE
+    }
+
+    /// The bytes that the snapshot itself takes.
+    pub fn size(&self) -> usize {
+        self.copied.len() * PAGE
+            + self.shared_size()
+            + self.usual_pages.get().map_or(0, UsualPages::size)
     }
 
     /// The bytes that each sandbox maps.

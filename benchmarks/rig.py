@@ -102,6 +102,7 @@ class Rig(ExitStack):
             f"{clients} link set near up",
             f"{clients} address add 198.18.0.1/24 dev near",
             f"{clients} route add local {CLIENT_NETWORK} dev lo",
+            f"{edge} link set lo up",
             f"{edge} link set far up",
             # A middlebox's uplink, `up0`, leads back to the generator.
             f"{clients} link add back up type veth peer name up0 netns {edge}",

@@ -71,7 +71,9 @@ def shared_and_fresh(rig: Rig, program: Program, bundle: Path) -> dict[str, Serv
 def started_for_each(rig: Rig, program: Program) -> dict[str, Server]:
     sandboxes = {
         "bubblewrap": "bwrap --unshare-all --share-net --die-with-parent --ro-bind / / --dev /dev",
-        "gVisor": f"runsc --network=host --ignore-cgroups --root={rig.folder}/runsc do --quiet",
+        # Without `--rootless`, `runsc do` makes a network of its own, whatever `--network` says.
+        "gVisor": f"setpriv --pdeathsig KILL env TMPDIR={rig.folder} runsc --rootless "
+        f"--ignore-cgroups --network=host --root={rig.folder}/runsc do --quiet",
     }
     launcher = [sys.executable, PROGRAMS / "start_each.py", PORT]
     return {

@@ -104,12 +104,16 @@ impl<S: Sandboxes> InstanceTable<S> {
         self.count_all([State::Fresh, State::Runnable, State::ParkedRunnable])
     }
 
+    /// Whether any instance is idle in sandboxes that parking would free.
+    pub fn has_idle(&self) -> bool {
+        self.count_all([State::IdleUnestablished, State::IdleEstablished]) > 0
+    }
+
     /// Whether an idle instance could be parked to free its sandboxes for another. While large
     /// instances are being parked, one waiting client must not start to park all the rest.
     pub fn has_parkable(&self) -> bool {
         const MAX_PARKING: usize = 2;
-        self.count_all([State::IdleUnestablished, State::IdleEstablished]) > 0
-            && self.count(State::Parking) < MAX_PARKING
+        self.has_idle() && self.count(State::Parking) < MAX_PARKING
     }
 
     /// The instance that has been longest in `state`, which must be a state for which `is_listed`

@@ -57,6 +57,7 @@ impl Simulation {
         let max_in_sandboxes = if chain_parks { rng.usize(1..24) } else { CAPACITY };
         let warm = rng.usize(..=max_in_sandboxes.min(12));
         let spare_size = OVERHEAD + SNAPSHOT_SIZE;
+        let has_large_sandboxes = seed.is_multiple_of(3);
         Self {
             rng,
             now_ns: 0,
@@ -64,7 +65,13 @@ impl Simulation {
             table: Table::new(CAPACITY, OVERHEAD),
             pool: FakePool::with_ready(warm),
             arena: FakeArena::default(),
-            policy: PoolPolicy::new(PoolLimits { warm, max_in_sandboxes, chain_parks, spare_size }),
+            policy: PoolPolicy::new(PoolLimits {
+                warm,
+                max_in_sandboxes,
+                chain_parks,
+                spare_size,
+                has_large_sandboxes,
+            }),
             scheduler: VecDeque::new(),
             backlog: VecDeque::new(),
             model: BTreeMap::new(),

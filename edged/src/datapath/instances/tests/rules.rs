@@ -32,8 +32,13 @@ struct Fixture {
 
 impl Fixture {
     fn new(warm: usize, ready: usize) -> Self {
-        let limits =
-            PoolLimits { warm, max_in_sandboxes: 100, chain_parks: true, spare_size: SPARE_SIZE };
+        let limits = PoolLimits {
+            warm,
+            max_in_sandboxes: 100,
+            chain_parks: true,
+            spare_size: SPARE_SIZE,
+            has_large_sandboxes: false,
+        };
         Self {
             table: Table::new(1000, OVERHEAD),
             pool: FakePool::with_ready(ready),
@@ -252,6 +257,21 @@ fn the_pool_grows_slowly_while_parking_could_serve_unless_instances_thrash() {
     fixture.policy.note_wake(0, MILLISECOND);
     fixture.maintain(MILLISECOND);
     assert_eq!(fixture.pool.ordered, STARTS_PER_ROUND);
+}
+
+#[test]
+fn large_sandboxes_are_made_seldom_while_any_instance_is_idle_and_parked_soon() {
+    let mut fixture = Fixture::new(20, 0);
+    fixture.policy.limits.has_large_sandboxes = true;
+    for _ in 0..4 {
+        fixture.idle(State::IdleEstablished, 0);
+    }
+    fixture.maintain(MILLISECOND);
+    fixture.policy.note_wake(0, MILLISECOND);
+    fixture.maintain(2 * MILLISECOND);
+    assert_eq!((fixture.pool.ordered, fixture.table.count_parked()), (1, 0));
+    fixture.maintain(10 * MILLISECOND);
+    assert_eq!((fixture.pool.ordered, fixture.table.count_parked()), (1, 1));
 }
 
 #[test]

@@ -165,7 +165,7 @@ def bench_idle_programs(rig: Rig, results: Results) -> None:
     bundle = bundle_of(rig, served, instance="per-client", idle_timeout="1h")
     count = rig.count(10_000, 20)
     for isolation in rig.isolations:
-        rate = 500 if isolation == "process" else 100
+        rate = 300 if isolation == "process" else 100
         before = rig.used_memory()
         with rig.host(bundle, isolation, "sockets"):
             first = rig.generator.used

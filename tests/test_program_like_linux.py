@@ -24,7 +24,9 @@ def cases_in(*stems):
     return [name for text in texts for name in re.findall(r"^CASE\((\w+)\)", text, re.M)]
 
 
-CASES = cases_in("events", "files", "memory", "process", "signals", "sockets", "threads")
+CASES = cases_in(
+    "call_sites", "events", "files", "memory", "process", "signals", "sockets", "threads"
+)
 SEEDS = range(1, 1 + int(os.environ.get("EDGECTL_TEST_SEEDS", "5")))
 # The compiler of each kind of program, and how it links. The first is the chain's own program.
 KINDS = {

@@ -21,6 +21,14 @@ CASE(files_may_take_half_of_the_memory)
     SHOW(FAILS(truncate("a", 64 << 20), EFBIG));
 }
 
+CASE(some_syscall_instructions_become_jumps)
+{
+    extern const uint8_t padded_site[], compared_site[], bare_site[];
+    SHOW(padded_site[0] == 0xeb);
+    SHOW(compared_site[0] == 0xe9);
+    SHOW(bare_site[0] == 0x0f);
+}
+
 CASE(the_log_is_a_terminal)
 {
     int fd = open("/dev/stdout", O_WRONLY | O_NONBLOCK);

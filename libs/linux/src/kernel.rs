@@ -74,7 +74,12 @@ pub fn enter_from_program(event: Event, registers: &Registers, vectors: usize) -
     let Some(kernel) = kernel() else { host::crash(format_args!("no program is running")) };
     kernel.threads.enter(registers, vectors);
     match event {
-        Event::SystemCall => kernel.threads.current().call.is_active = true,
+        Event::SystemCall => {
+            if kernel.startup.is_some() {
+                kernel.memory.note_call_site(registers.rip);
+            }
+            kernel.threads.current().call.is_active = true;
+        }
         Event::Trap(Trap { signal: 0, .. }) => kernel.next_poll_ns = 0,
         Event::Trap(trap) => kernel.signal_fault(trap),
     }

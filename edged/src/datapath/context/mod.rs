@@ -37,9 +37,15 @@ pub struct Scheduling {
     pub arrival_times: ArrivalTimes,
     /// When a guest was last preempted. The worker makes its tick, the preemption signal, faster
     /// for a while after.
-    pub last_preemption_ns: Option<u64>,
+    pub last_preemptions: LastPreemptions,
     /// The time slice of a program, which `Preemption` chooses.
     pub program_slice: Duration,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct LastPreemptions {
+    pub of_stage_ns: Option<u64>,
+    pub of_program_ns: Option<u64>,
 }
 
 impl Scheduling {
@@ -48,7 +54,7 @@ impl Scheduling {
             scheduler: Scheduler::with_capacity(tenants, instances),
             timers: Timers::new(instances + shards),
             arrival_times: ArrivalTimes::default(),
-            last_preemption_ns: None,
+            last_preemptions: LastPreemptions::default(),
             program_slice: SLICE,
         }
     }

@@ -6,7 +6,7 @@ use super::lifecycle::{End, Lifecycle};
 use super::log::{Origin, ShardLog};
 use super::run_queue::Reason;
 use super::timers;
-use crate::datapath::context::{Handle, WorkerContext};
+use crate::datapath::context::{Handle, LastPreemptions, WorkerContext};
 use crate::datapath::instances::InstanceId;
 use crate::datapath::instances::admission::Effort;
 use crate::telemetry::counters::Count;
@@ -248,7 +248,10 @@ impl Turn<'_> {
         let Lifecycle { scope, instances, run_queue, .. } = &mut *self.lifecycle;
         if was_preempted {
             scope.counters().add(Count::Preemptions, 1);
-            self.context.scheduling.last_preemption_ns = Some(self.context.now_ns);
+            let LastPreemptions { of_stage_ns, of_program_ns } =
+                &mut self.context.scheduling.last_preemptions;
+            let last_ns = if scope.chain.has_linux_layer() { of_program_ns } else { of_stage_ns };
+            *last_ns = Some(self.context.now_ns);
         }
         let reason = Reason::Unfinished { since_ns: self.job.since_ns, was_preempted };
         run_queue.schedule(instances, id, reason, self.context);

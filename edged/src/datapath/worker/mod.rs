@@ -241,7 +241,7 @@ impl Worker {
             let Handle { slot, instance } = job.item;
             if turn == 0 {
                 tick.set_period(
-                    self.preemption.period(scheduling.last_preemption_ns, self.context.now_ns),
+                    self.preemption.period(scheduling.last_preemptions, self.context.now_ns),
                 )?;
                 tick.start()?;
                 self.context.now_ns = clock::now_ns();

@@ -3,6 +3,7 @@
 //! Each tick leaves the caches cold, so the period is as long as the chains' deadlines allow, and
 //! shorter only while some guest needs preempting.
 
+use crate::datapath::context::LastPreemptions;
 use pool::pipeline::SLICE;
 use std::time::Duration;
 
@@ -10,8 +11,10 @@ use std::time::Duration;
 const TICKS_PER_DEADLINE: u64 = 10;
 const MIN_PERIOD_NS: u64 = 250_000;
 const MAX_PERIOD_NS: u64 = 8_000_000;
-/// For `BUSY_FOR_NS` after a guest was preempted, the period is at most `BUSY_PERIOD_NS`.
+/// For `BUSY_FOR_NS` after a stage was preempted, the period is at most `BUSY_PERIOD_NS`. A
+/// program's slice is longer, so after one of those it need only be a little over that slice.
 const BUSY_PERIOD_NS: u64 = 1_000_000;
+const BUSY_PROGRAM_PERIOD_NS: u64 = 3_000_000;
 const BUSY_FOR_NS: u64 = 10_000_000_000;
 
 pub struct Preemption {
@@ -41,9 +44,15 @@ impl Preemption {
         Duration::from_nanos(self.quiet_period_ns / 4).max(SLICE)
     }
 
-    pub fn period(&self, last_preemption_ns: Option<u64>, now_ns: u64) -> Duration {
-        let is_busy = last_preemption_ns.is_some_and(|then_ns| now_ns < then_ns + BUSY_FOR_NS);
-        let limit_ns = if is_busy { BUSY_PERIOD_NS } else { MAX_PERIOD_NS };
+    pub fn period(&self, last: LastPreemptions, now_ns: u64) -> Duration {
+        let is_recent = |then_ns: Option<u64>| then_ns.is_some_and(|it| now_ns < it + BUSY_FOR_NS);
+        let limit_ns = if is_recent(last.of_stage_ns) {
+            BUSY_PERIOD_NS
+        } else if is_recent(last.of_program_ns) {
+            BUSY_PROGRAM_PERIOD_NS
+        } else {
+            MAX_PERIOD_NS
+        };
         Duration::from_nanos(self.quiet_period_ns.min(limit_ns))
     }
 }

@@ -5,6 +5,7 @@
 //! | `on_entry` | both | The host resumes the guest after a yield. |
 //! | `on_signal` | `process` | seccomp has turned a system call into SIGSYS; or a breakpoint. |
 //! | `on_trap` | `kvm` | A system call. |
+//! | `on_trap` | both | A system call whose instruction `memory::call_sites` has replaced. |
 //! | `on_trap` | both | The host has interrupted the program, for a fault or at the end of a slice. |
 
 use super::abi::{self, Trap};
@@ -124,6 +125,14 @@ pub fn resume(mut registers: Registers, vectors: usize) -> ! {
     registers.flags = registers.flags & PROGRAMS_FLAGS | ALWAYS_SET;
     // SAFETY: nothing on the layer's stack is used again.
     unsafe { layer_resume(&registers, vectors) }
+}
+
+/// Where the stub of a replaced system call jumps to.
+pub fn stub_entry() -> usize {
+    unsafe extern "C" {
+        fn layer_stub_entry();
+    }
+    (layer_stub_entry as *const ()).addr()
 }
 
 /// The FS and GS base addresses.

@@ -20,6 +20,14 @@ layer_entry:                            # from the trampoline
     mov rcx, [{trap_instruction}]
     mov byte ptr [{is_syscall}], 1
     jmp .Lsave
+.globl layer_stub_entry
+layer_stub_entry:                       # a system call from a patched site. rcx: where it returns to
+    mov [{trap_instruction}], rcx
+    mov [{saved_stack}], rsp
+    mov esp, {stack_top}
+    pushfq
+    mov byte ptr [{is_syscall}], 1
+    jmp .Lsave
 .Linterrupt:
     mov [{saved_stack}], rsp
     mov esp, {stack_top}

@@ -9,7 +9,7 @@ use crate::fs::{Device, Ino};
 use crate::host::abi::{self, PAGE};
 use crate::kernel::Kernel;
 use crate::{Errno, Result, require};
-use alloc::vec::Vec;
+use alloc::{rc::Rc, vec::Vec};
 use core::ops::Range;
 use linux_raw_sys::general::*;
 
@@ -56,7 +56,7 @@ impl Kernel {
             (true, true, false) => Sharing::Clean,
             (true, true, true) => Sharing::Dirty,
         };
-        let (ino, path) = (open.ino, self.fs.path_of(open.place()).into());
+        let (ino, path) = (open.ino, Rc::<[u8]>::from(self.fs.path_of(open.place())));
         let others = self.shared_mappings(ino, offset..offset.saturating_add(area.range.len()));
         let diverges = |other: &Area| {
             overlap(other, &area.range).is_empty()
@@ -67,6 +67,9 @@ impl Kernel {
                 "the program has two shared mappings of the same bytes of a file. Each sees the \
                  other's writes only after `msync`.",
             );
+        }
+        if path.ends_with(b"/libc.so.6") && !is_placed {
+            self.memory.leave_room_for_stubs(area.range.end);
         }
         let file = MappedFile { ino, path, origin: start.wrapping_sub(offset), sharing };
         self.map_afresh(Area { file: Some(file), ..area }).map(|()| start)

@@ -7,6 +7,7 @@
 //! A mapping of a file is a copy of it. `mapped_files` keeps shared ones in step with their files.
 
 pub mod areas;
+mod call_sites;
 mod calls;
 pub mod heap;
 mod mapped_files;
@@ -14,6 +15,7 @@ pub mod user;
 
 use crate::host::abi::{self, PAGE, WINDOW_SIZE};
 use crate::{Errno, Result, host, require};
+use alloc::vec::Vec;
 use areas::{Area, Areas, Sharing};
 use core::ops::Range;
 use linux_raw_sys::general::{PROT_READ, PROT_WRITE};
@@ -46,6 +48,8 @@ pub struct Memory {
     /// Whether any area has ever been a shared mapping of a file, or marked to be wiped.
     has_shared_files: bool,
     has_wiped_areas: bool,
+    /// The `syscall` instructions that the program has used so far in its start.
+    call_sites: Vec<usize>,
 }
 
 /// Writes the table of protections, an entry at a time. It touches only the entries that change.
@@ -106,6 +110,7 @@ impl Memory {
             floor: MAPPINGS.start + 256 * random_offset(),
             has_shared_files: false,
             has_wiped_areas: false,
+            call_sites: Vec::new(),
         };
         memory.commit(0..0);
         memory
@@ -196,14 +201,16 @@ impl Memory {
     /// Unmaps everything, for `execve`.
     pub fn clear(&mut self) {
         self.areas = Areas::default();
+        self.call_sites.clear();
         self.program_break.end = self.program_break.start;
         self.commit(abi::LINUX_END..LAYER_HEAP.start);
         self.commit(WINDOW_SIZE..abi::LINUX_START);
         self.commit(LAYER_HEAP.end..abi::FILES);
     }
 
-    /// Keeps later mappings clear of those that the snapshot will have.
+    /// Speeds up the program's system calls, and keeps later mappings clear of the snapshot's.
     pub fn prepare_for_snapshot(&mut self) {
+        self.patch_call_sites();
         let last = self.areas.overlapping(self.floor..MAPPINGS.end).last();
         self.floor = last.map_or(self.floor, |area| area.range.end);
     }

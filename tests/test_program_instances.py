@@ -214,7 +214,8 @@ def test_a_new_sandbox_has_the_pages_that_the_warm_up_wrote(start):
         eventually(lambda: row(host)["sandboxes"] == 1)
         return row(host)["memory"]
 
-    assert memory(warm_up=["/table"]) >= memory(warm_up=["/"]) + 60 * PAGE
+    # The table has 64 pages. The count of the others varies by a few from one start to the next.
+    assert memory(warm_up=["/table"]) >= memory(warm_up=["/"]) + 48 * PAGE
 
 
 def test_its_deadlines_are_counted(start):

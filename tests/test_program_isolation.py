@@ -1,5 +1,6 @@
 """A program that is wholly taken over, its Linux layer included, harms only its own instance."""
 
+import contextlib
 import os
 import random
 import signal
@@ -291,13 +292,16 @@ def test_random_writes_to_the_layer_harm_no_other_client(serve, chain, isolation
     targets = [(ABI["CONTROL"], 512), (ABI["DATA"], 1024), (LAYERS_HEAP, 8 * PAGE)]
     targets += [(ABI["PROTECTIONS"], 256), (ABI["CONTROL"] - PAGE, PAGE), (ABI["OUTBOX"], 128)]
     for count in range(1, 41):
-        probe = connect(host)
+        probe, commands = connect(host), []
         for _ in range(30):
             start, size = rng.choice(targets)
             value = rng.choice([0, 1, ALL_ONES, rng.getrandbits(12), rng.getrandbits(47)])
-            probe.send("poke", start + rng.randrange(0, size, 8), value)
-            probe.send(*rng.choice([["jump", ABI["LINUX_CALL"]], ["work", 1], ["count"]]))
-        probe.socket.shutdown(socket.SHUT_WR)
+            commands.append(["poke", start + rng.randrange(0, size, 8), value])
+            commands.append(rng.choice([["jump", ABI["LINUX_CALL"]], ["work", 1], ["count"]]))
+        with contextlib.suppress(OSError):  # a crash resets the connection
+            for command in commands:
+                probe.send(*command)
+            probe.socket.shutdown(socket.SHUT_WR)
         assert bystander.number("count") == count
     assert connect(host).ask("count") == "1"
     eventually(lambda: row(host)["crashed"] > 0)

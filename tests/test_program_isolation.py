@@ -128,7 +128,11 @@ def test_nothing_that_it_leaves_in_memory_reaches_the_next_client(host):
     assert row(host)["created"] == 1
 
 
-def test_its_protections_do_not_reach_the_next_client(host):
+def test_its_protections_do_not_reach_the_next_client(serve, chain, isolation):
+    # The warm-up leaves a thread's stack to reuse. Mapping a new one would make the host read the
+    # new instance's protections, whatever the reset had done.
+    path = chain("tcp", stage(warm_up=["/"]), listen="tcp/7000", pool=ONE_SANDBOX)
+    host = serve(path, isolation=isolation, workers=1)
     probe = connect(host)
     table, code = probe.number("table"), probe.number("code")
     assert probe.ask("poke", code, probe.number("peek", code)) == "fault"

@@ -46,6 +46,13 @@ def set_protections(probe, *entries):
     return probe.ask("jump", ABI["LINUX_CALL"])
 
 
+def discard(probe, page):
+    """Asks the host to zero a page, as a layer that was taken over would."""
+    probe.ask("poke", ABI["CONTROL"] + ABI["DISCARD"] + 8, page + PAGE)
+    probe.ask("poke", ABI["CONTROL"] + ABI["DISCARD"], page)
+    return probe.ask("jump", ABI["LINUX_CALL"])
+
+
 def test_it_reaches_no_file_and_no_process_of_the_host(host, tmp_path):
     (secret := tmp_path / "secret").write_text("secret")
     probe, creates = connect(host), os.O_CREAT | os.O_WRONLY
@@ -128,6 +135,19 @@ def test_nothing_that_it_leaves_in_memory_reaches_the_next_client(host):
     assert row(host)["created"] == 1
 
 
+def test_giving_back_one_page_does_not_hide_another_from_the_reset(host):
+    """A reset looks for new pages only if the sandbox's count of pages has changed."""
+    start, pages = 1 << 40, 8
+    for page in range(start, start + (pages - 1) * PAGE, PAGE):
+        probe = connect(host)
+        assert set_protections(probe, WINDOW + (READ | WRITE | EXECUTE)) == "0"
+        assert probe.number("peek", page) == 0  # the last client wrote it
+        assert discard(probe, page) == "0"
+        assert probe.number("poke", page + PAGE, MARK) == MARK
+        probe.leave(host)
+    assert row(host)["created"] == 1
+
+
 def test_its_protections_do_not_reach_the_next_client(serve, chain, isolation):
     # The warm-up leaves a thread's stack to reuse. Mapping a new one would make the host read the
     # new instance's protections, whatever the reset had done.
@@ -159,10 +179,7 @@ def test_a_change_of_protections_over_many_windows_is_whole_before_it_runs_on(ho
 
 
 def test_the_host_zeroes_no_signal_frame_for_it(host):
-    probe = connect(host)
-    probe.ask("poke", ABI["CONTROL"] + ABI["DISCARD"] + 8, ABI["FAULT_STACK"] + PAGE)
-    probe.ask("poke", ABI["CONTROL"] + ABI["DISCARD"], ABI["FAULT_STACK"])
-    assert probe.ask("jump", ABI["LINUX_CALL"]) == ""
+    assert discard(connect(host), ABI["FAULT_STACK"]) == ""
 
 
 def test_its_data_cannot_be_executed_unless_it_asks(host):
@@ -230,7 +247,8 @@ def test_no_forged_report_lets_its_code_run_again(host):
 
 
 @under("process")
-def test_an_interrupt_does_not_get_a_forged_report_past_the_trampoline_s_check(host):
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_a_forged_report_never_reaches_sigreturn(host, is_interrupted):
     need(os.geteuid() == 0, "only root may trace a sandbox")
     report = call_sites(probe := connect(host))[-3]
     pid = children(host.process.pid)[0]
@@ -241,8 +259,8 @@ def test_an_interrupt_does_not_get_a_forged_report_past_the_trampoline_s_check(h
             # The forged report is the one that is made on the program's own stack.
             if not ABI["STACK"] <= stack < ABI["DATA"]:
                 calls.append(number)
-                if calls[-2:] == [CALLS["rt_sigprocmask"]] * 2:  # as that call returns
-                    os.kill(pid, signal.SIGXCPU)
+                if is_interrupted and calls[-2:] == [CALLS["rt_sigprocmask"]] * 2:
+                    os.kill(pid, signal.SIGXCPU)  # as that call returns
     assert CALLS["rt_sigprocmask"] in calls
     assert CALLS["rt_sigreturn"] not in calls
     assert probe.line() == ""

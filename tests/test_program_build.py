@@ -130,6 +130,11 @@ def test_after_udp_a_program_gets_datagrams(app):
         ({"program": "a 'b"}, "no closing quotation"),
         ({"program": "/no/such"}, "the program `/no/such` does not exist"),
         ({"program": "no-such"}, "`no-such` is in no folder of its PATH"),
+        ({"program": ["/bin/echo hi"]}, "put commas between them"),
+        ({"program": "PORT=80 /bin/true"}, "set variables in `env`"),
+        ({"command": "/bin/true"}, "Did you mean `program`?"),
+        ({"cpu_limit": "5s"}, "Move it to the top level"),
+        ({"warm_up": [{"path": "/", "method": "POST"}]}, "A warm-up is a GET"),
         ({"program": "/etc/passwd"}, "`/etc/passwd` is not executable"),
         (
             {"program": str(PYTHON)},
@@ -205,6 +210,35 @@ print(sys.executable, getpass.getuser(), socket.gethostbyname("db"))
     assert nodes["/lib"].data == b"usr/lib"
     assert "/usr/lib/x86_64-linux-gnu/libgcc_s.so.1" in nodes
     assert not any("/config-3" in path for path in nodes)
+
+
+def virtual_environment(folder):
+    """Makes one with a package, and with a script as pip would write it. Returns Python's files."""
+    tool(PYTHON, "-m", "venv", "--without-pip", folder)
+    name = PYTHON.resolve().name
+    write_files(folder, {f"lib/{name}/site-packages/package.py": "print('imported')"})
+    write_files(folder, {"bin/serve": f"#!{folder}/bin/python3\nimport package"})
+    (folder / "bin/serve").chmod(0o755)
+    return {f"/usr/lib/{name}": f"/usr/lib/{name}"}
+
+
+@pytest.mark.parametrize("program", ["venv/bin/serve", "{app}/venv/bin/python -m package"])
+def test_a_virtual_environment_works_wherever_it_is_packed(app, run, program):
+    files = {"/app": ".", **virtual_environment(app / "venv")}
+    write_chain(app, program=program.format(app=app), files=files)
+    assert run(app) == "imported\n"
+
+
+def test_a_virtual_environment_that_is_not_packed_is_pointed_out(app, run, tmp_path):
+    files = {"/app": ".", **virtual_environment(app / ".venv")}
+    for program in (".venv/bin/serve", f"{app}/.venv/bin/python"):
+        said = refusal(write_chain(app, program=program, files=files))
+        assert "Add `/app/.venv: .venv` under `files`" in said
+    virtual_environment(other := tmp_path / "other")
+    said = refusal(write_chain(app, program=f"{other}/bin/serve", files=files))
+    assert f"as `{other}: {other}`" in said
+    write_chain(app, program=".venv/bin/serve", files=files | {"/app/.venv": ".venv"})
+    assert run(app) == "imported\n"
 
 
 @pytest.mark.parametrize("tags", ["--enable-new-dtags", "--disable-new-dtags"])
@@ -388,6 +422,15 @@ def test_a_link_into_a_dot_folder_is_pointed_out(app, capsys):
     assert "the link `/app/a` leads to a dot-file" in capsys.readouterr().err
     Built(packing_all(app, files={"/app": ".", "/app/.store": ".store"}))
     assert "warning" not in capsys.readouterr().err
+
+
+def test_a_file_of_variables_that_is_left_out_is_pointed_out(app, capsys):
+    write_files(app, {".env": "A=1", "node_modules/a/.env": "B=1"})
+    Built(packing_all(app))
+    assert capsys.readouterr().err.count("will not find") == 1
+    Built(packing_all(app, exclude=["/app/.env"]))
+    Built(packing_all(app, files={"/app": ".", "/app/.env": ".env"}))
+    assert "will not find" not in capsys.readouterr().err
 
 
 def test_a_private_key_is_packed_only_by_name(app):

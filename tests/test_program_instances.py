@@ -311,6 +311,8 @@ def test_it_speaks_its_own_tls_to_a_backend(start, echo_server, tmp_path):
     ("first", "keys", "said"),
     [
         (["print,30,line", "call,e7,3"], {}, r"exited with status 3(.|\n)*output:\n    line 29\n"),
+        (["call,39", "print,30,line", "call,e7,1"], {}, "Before that, .* there is no `fork`"),
+        ([], {"warm_up": ["/broken"]}, "answered its `warm_up` of /broken with HTTP/1.1 500"),
         (["jump,8"], {}, "was killed by SIGSEGV at 0x8"),
         ([f"call,{CALLS['pause']:x}"], {}, "does not listen, and waits for what will never come"),
         (["tick", "call,22"], {"start_timeout": "200ms"}, "did not listen within its `start_"),

@@ -175,7 +175,8 @@ static void *serve(void *argument)
         if (!command || !strcmp(command, "GET")) {
             for (int page = 0; command && !strncmp(rest, "/table", 6) && page < TABLE_PAGES; page++)
                 table[page * PAGE / 8]++;
-            dprintf(sock, "HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n%lu\n", ++count % 10);
+            const char *status = command && !strncmp(rest, "/broken", 7) ? "500 Error" : "200 OK";
+            dprintf(sock, "HTTP/1.1 %s\r\nContent-Length: 2\r\n\r\n%lu\n", status, ++count % 10);
             while (fgets(line, sizeof line, input) && line[0] != '\r')
                 ;
             continue;

@@ -24,6 +24,13 @@ MAX_STAGES = 16
 MAX_POOL = 16_384
 KINDS = ("packet", "datagram", "stream", "request")  # of message, in `enum fwp_kind`'s order
 SHARINGS = ("per-client", "per-flow", "shared")  # the values of `instance`
+# Docker Compose's keys, and a stage's keys for the same.
+_COMPOSE_KEYS = {
+    "command": "program",
+    "entrypoint": "program",
+    "environment": "env",
+    "volumes": "files",
+}
 DEFAULT_IDLE_TIMEOUT = 30 * units.SECOND
 
 
@@ -37,6 +44,11 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
     example: ClassVar[str]  # shown to a user who wrote something other than a map
 
+    @classmethod
+    def advice_on_key(cls, _key: str) -> str | None:
+        """What to do about an unknown key that is no typing mistake."""
+        return None
+
     @model_validator(mode="before")
     @classmethod
     def _normalise_keys(cls, value: object) -> object:
@@ -47,7 +59,8 @@ class Section(BaseModel):
         for key, inner in value.items():
             word = key.strip().lower()
             if word not in known:
-                raise _key_error(key, f"unknown key {shown(key)}\n{suggest(word, known)}")
+                fix = cls.advice_on_key(word) or suggest(word, known)
+                raise _key_error(key, f"unknown key {shown(key)}\n{fix}")
             if word in normalised:
                 raise _key_error(key, f"`{word}` is given twice\nRemove one of the two.")
             normalised[word] = inner
@@ -180,6 +193,11 @@ class WarmUp(Section):
     path: Annotated[str, BeforeValidator(programs.request_target), AS_TEXT]
     times: Annotated[int, bounded(units.count, 1, 100_000), AS_AMOUNT] = 1
 
+    @classmethod
+    def advice_on_key(cls, key: str) -> str | None:
+        is_of_request = key in ("method", "headers", "host", "body")
+        return "A warm-up is a GET, with only a `path` and `times`." if is_of_request else None
+
 
 def _warm_ups(value: object) -> object:
     """Reads `warm_up` as a list, and expands the short form `PATH`."""
@@ -195,6 +213,12 @@ def _warm_ups(value: object) -> object:
 # An entry of `stages`, as typed. build/stages has the stage that is made from it.
 class Stage(Section):
     example = "- use: udp"
+
+    @classmethod
+    def advice_on_key(cls, key: str) -> str | None:
+        if key in ChainFile.model_fields:
+            return "It is a key of the whole chain. Move it to the top level, beside `stages`."
+        return f"Did you mean `{_COMPOSE_KEYS[key]}`?" if key in _COMPOSE_KEYS else None
 
     use: fields.Name | None = Field(None, description="A built-in stage.")
     source: fields.Paths | None = Field(

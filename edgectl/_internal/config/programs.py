@@ -100,7 +100,7 @@ def request_target(value: object) -> str:
     """Reads a path with any query, which goes into an HTTP request's first line as it is."""
     target = fields.text(value).strip()
     if not re.fullmatch(r"/[!-~]{0,2047}", target):
-        fix = "Write it like `/` or `/search?q=a%20b`: up to 2,048 characters of visible ASCII."
+        fix = "Give a path to GET, like `/search?q=a%20b`: up to 2,048 characters of visible ASCII."
         raise ValueError(f"{shown(value)} is not a path that can be requested\n{fix}")
     return target
 

@@ -20,6 +20,10 @@ pub const KERNEL_RELEASE: &str = "6.1.0-edgectl";
 const FIRST_PID: u32 = 2;
 /// Instances' pids, which are above any thread's id and within Linux's highest limit.
 const INSTANCE_PIDS: core::ops::Range<u32> = 1 << 20..1 << 22;
+pub const NO_FORK: &str = "the program tried to start another process, and there is no `fork` here. \
+    Run it as one process: turn off its workers, its daemon mode and its reloader, and have a script \
+    do no more than `exec` the server. gunicorn always forks, so use waitress or uvicorn. Each \
+    client gets its own copy already.";
 const UNLIMITED: u64 = u64::MAX;
 
 pub struct Process {

@@ -97,7 +97,7 @@ class _Assembler:
             if not command or not command[0]:
                 fix = "Add one, like `program: [python3, app.py]`."
                 raise ProgramError("the image has no command", fix)
-            executables = Finder(mirror, environment, cwd).executables(command)
+            executables = Finder(mirror, self.entries, environment, cwd).executables(command)
             if self.chain.is_booted:
                 command = command_for_loader(self.root, command, executables, environment, cwd)
             if mirror.uses_this_machine:

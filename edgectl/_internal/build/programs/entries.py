@@ -3,7 +3,7 @@
 import os
 import posixpath
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from edgectl._internal import inputs, places
 from edgectl._internal.build.chain import Chain
@@ -28,6 +28,29 @@ class Entries:
         for inside, typed in sorted(self._keys.files.items()):
             if os.path.realpath(self._path_here(typed)) == str(self._folder):
                 return inside
+        return None
+
+    def place_of(self, source: Path) -> str | None:
+        """The path inside of a file or folder here, if an entry names it or a folder around it."""
+        source = source.resolve()
+        # In reverse, since an entry with a longer path goes on top.
+        for inside, typed in sorted(self._keys.files.items(), reverse=True):
+            if source.is_relative_to(folder := self._path_here(typed).resolve()):
+                return str(PurePosixPath(inside, source.relative_to(folder)))
+        return None
+
+    def advice_on_dot_name(self, path: str) -> str | None:
+        """How to pack a path inside, if an entry has it here under a name with a leading dot."""
+        for inside, typed in sorted(self._keys.files.items(), reverse=True):
+            if not PurePosixPath(path).is_relative_to(inside):
+                continue
+            rest = PurePosixPath(path).relative_to(inside)
+            starts = [*reversed(rest.parents), rest]
+            hidden = next((start for start in starts if start.name.startswith(".")), None)
+            if not hidden or not os.path.lexists(self._path_here(typed) / rest):
+                return None
+            entry = f"{inside / hidden}: {typed / hidden}"
+            return f"Names that start with a dot are left out. Add `{entry}` under `files`."
         return None
 
     def add(self, mirror: Mirror, left_out: Iterable[Path]) -> list[str]:
@@ -89,6 +112,12 @@ class Entries:
                 yield (
                     f"warning: {quoted(path)} is left out, but a build without this --secret would "
                     "pack it. Move it out of the folder, or start its name with a dot."
+                )
+        for path in packer.environment_files[:MAX_NAMED]:
+            if not packer.root.find(path) and (advice := self.advice_on_dot_name(path)):
+                yield (
+                    f"warning: the program will not find {quoted(path)}. {advice} If it needs none "
+                    "of that file, list it in `exclude`."
                 )
         dangling = (path for path in packer.links_to_dot_files if not packer.root.find(path))
         if link := next(dangling, None):

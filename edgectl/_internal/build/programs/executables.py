@@ -6,8 +6,9 @@ import shutil
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from edgectl._internal.build.programs import elf_files
+from edgectl._internal.build.programs import elf_files, virtual_environments
 from edgectl._internal.build.programs.elf_files import Elf
+from edgectl._internal.build.programs.entries import Entries
 from edgectl._internal.build.programs.errors import ProgramError, quoted
 from edgectl._internal.build.programs.mirroring import Mirror
 from edgectl._internal.build.programs.root import File
@@ -27,8 +28,11 @@ class Executable(NamedTuple):
 class Finder:
     """Finds executables, and adds to the root file system those that only this machine has."""
 
-    def __init__(self, mirror: Mirror, environment: Mapping[str, str], cwd: str) -> None:
+    def __init__(
+        self, mirror: Mirror, entries: Entries, environment: Mapping[str, str], cwd: str
+    ) -> None:
         self._mirror = mirror
+        self._entries = entries
         self._search_path = environment.get("PATH", "").split(":")
         self._cwd = cwd
 
@@ -65,6 +69,9 @@ class Finder:
         for folder in [""] if "/" in word else self._search_path:
             path = posixpath.join(self._cwd, folder, word)
             file = self._mirror.peek(path)
+            if file and self._mirror.uses_this_machine:
+                virtual_environments.link_or_refuse(path, self._mirror.root, self._entries)
+                file = self._mirror.peek(path)
             if file and file.metadata.permissions & 0o111:
                 return self._mirror.add(path), file
             if file and "/" in word:
@@ -73,10 +80,18 @@ class Finder:
         raise self._missing(word)
 
     def _missing(self, word: str) -> ProgramError:
+        path = posixpath.join(self._cwd, word)
         if "/" in word:
-            cause = f"the program {quoted(posixpath.join(self._cwd, word))} does not exist"
+            cause = f"the program {quoted(path)} does not exist"
         else:
             cause = f"the program {quoted(word)} is in no folder of its PATH"
+        if "=" in word:
+            return ProgramError(cause, "No shell reads the command, so set variables in `env`.")
+        if " " in word:
+            fix = "If that is several words, put commas between them: `[python3, app.py]`."
+            return ProgramError(cause, fix)
+        if fix_for_dot := self._entries.advice_on_dot_name(path):
+            return ProgramError(cause, fix_for_dot)
         if not self._mirror.uses_this_machine:
             return ProgramError(cause, "Give its path in the image, or add it under `files`.")
         if "/" not in word and (here := shutil.which(word)):

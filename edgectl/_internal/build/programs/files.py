@@ -47,6 +47,7 @@ class Packer:
     private_keys: list[Path] = field(default_factory=list)  # those found among the chain's own
     skipped: set[tuple[int, int]] = field(default_factory=set)  # those of `left_out` that were met
     links_to_dot_files: list[str] = field(default_factory=list)  # their paths inside
+    environment_files: list[str] = field(default_factory=list)  # each `.env` that was left out
     size: int = 0  # of the files so far
 
     def add(self, inside: str, source: Path, number: int) -> None:
@@ -108,7 +109,11 @@ class _Entry:
         for item in items:
             item_path = f"{path}/{item.name}"
             status = item.stat(follow_symlinks=False)
-            if self._is_excluded(item_path) or self._is_left_out(item, status):
+            if self._is_excluded(item_path):
+                continue
+            if self._is_left_out(item, status):
+                if item.name == ".env" and item.is_file() and layer.rank == root.OWN_FILES:
+                    self.packer.environment_files.append(item_path)
                 continue
             if item.is_symlink():
                 link = Link(os.readlink(item))  # noqa: PTH115

@@ -45,6 +45,11 @@ fn log_and_clear(line: &mut Vec<u8>) {
 }
 
 impl Output {
+    /// Whether `log_once` has logged this message.
+    pub fn has_logged(&self, message: &str) -> bool {
+        self.notices.iter().any(|notice| notice == message)
+    }
+
     /// Logs the lines that have not been finished.
     pub fn flush(&mut self) {
         self.lines.iter_mut().for_each(log_and_clear);
@@ -75,10 +80,9 @@ impl Kernel {
 
     /// Logs a message of the layer's own, unless this instance or its snapshot has already.
     pub fn log_once(&mut self, message: &str) {
-        let notices = &mut self.output.notices;
-        if notices.len() < MAX_NOTICES && notices.iter().all(|notice| notice != message) {
+        if self.output.notices.len() < MAX_NOTICES && !self.output.has_logged(message) {
             log(format!("edgectl: {message}").as_bytes());
-            notices.push(message.into());
+            self.output.notices.push(message.into());
         }
     }
 

@@ -5,6 +5,7 @@ mod settings;
 
 pub use settings::Settings;
 
+use crate::Errno;
 use crate::files::{FileId, output};
 use crate::host::abi::{self, Header};
 use crate::host::clock::{self, MILLISECOND};
@@ -12,7 +13,7 @@ use crate::host::{self, rings};
 use crate::kernel::Kernel;
 use crate::loader::{Command, ExecError};
 use crate::net::{SOCK_DGRAM, SOCK_STREAM};
-use crate::{Errno, process};
+use crate::process::{self, NO_FORK};
 use alloc::{
     boxed::Box, collections::VecDeque, format, string::String, string::ToString, vec::Vec,
 };
@@ -133,7 +134,11 @@ impl Kernel {
     /// Tells the host why there will be no snapshot. `cause` follows the program's name.
     pub fn fail_startup(&mut self, cause: fmt::Arguments) -> ! {
         self.output.flush();
-        let cause = cause.to_string();
+        let mut cause = cause.to_string();
+        // A long traceback may have pushed this out of the lines that the host shows.
+        if self.output.has_logged(NO_FORK) {
+            cause = format!("{cause}\nBefore that, {NO_FORK}");
+        }
         let cause = &cause.as_bytes()[..cause.len().min(abi::MAX_LOG)];
         rings::put_urgent(Header::new(abi::EVENT_EXIT, 0), cause);
         rings::publish();
@@ -273,8 +278,11 @@ impl Kernel {
             ));
         };
         warm_up.times = warm_up.times.saturating_sub(1);
-        let is_good = status.split(' ').nth(1).is_some_and(|code| code.starts_with(['2', '3']));
-        if warm_up.times == 0 && !is_good {
+        let code = status.strip_prefix("HTTP/").and_then(|rest| rest.split(' ').nth(1));
+        if warm_up.times == 0 && code.is_some_and(|code| code.starts_with('5')) {
+            self.fail_startup(format_args!("answered its `warm_up` of {target} with {status}."));
+        }
+        if warm_up.times == 0 && !code.is_some_and(|code| code.starts_with(['2', '3'])) {
             output::log(
                 format!("edgectl: the `warm_up` of {target} was answered with {status}").as_bytes(),
             );

@@ -96,11 +96,7 @@ impl Kernel {
     }
 
     pub fn fork(&mut self) -> Result {
-        self.log_once(
-            "the program tried to start another process, and there is no `fork` here. Run it as one \
-             process: turn its workers and its daemon mode off, use threads, and have a script do \
-             no more than `exec` the server. Each client gets its own copy already.",
-        );
+        self.log_once(crate::process::NO_FORK);
         Err(Errno::ENOSYS)
     }
 

@@ -209,7 +209,8 @@ def test_a_sandbox_with_too_many_windows_is_replaced_and_one_instance_is_bounded
     assert probe.ask("fill", start, 100, 1 << 30, 1) == "0"
     probe.leave(host)
     probe = connect(host)
-    assert (probe.ask("count"), row(host)["created"]) == ("1", 2)
+    # If the first instance was parked and woken, it has used up two sandboxes.
+    assert (probe.ask("count"), row(host)["created"]) in [("1", 2), ("1", 3)]
     assert probe.ask("fill", probe.map(1 << 42), 4000, 1 << 30, 1) == ""
     host.wait_for_log("in more separate places than the chain's `memory` allows")
 

@@ -135,7 +135,7 @@ def bench_computing_program(rig: Rig, results: Results, name: str) -> None:
     served = program(rig, name)
 
     def latency(steps: int, seconds: float) -> Measurement:
-        traffic = request(f"/work/{steps}", "hello")
+        traffic = request(f"/compute/{steps}", "hello")
         outcome = rig.generator.run(traffic, seconds=max(seconds, 0.2), clients=1, is_fresh=True)
         assert outcome.answered, outcome.problem
         return outcome.latency()
@@ -149,7 +149,7 @@ def bench_computing_program(rig: Rig, results: Results, name: str) -> None:
         latency(steps, rig.seconds(0.5))
         yield latency(steps, rig.seconds(2))
 
-    bundle = bundle_of(rig, served, {"path": f"/work/{steps}", "times": 10})
+    bundle = bundle_of(rig, served, {"path": f"/compute/{steps}", "times": 10})
     results.in_turns(shared_and_fresh(rig, served, bundle), measure, rig.rounds(7))
     if "process" in rig.isolations:
         ratio = results.ratio("process", "shared", "latency")

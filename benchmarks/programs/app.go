@@ -17,8 +17,8 @@ func main() {
 	http.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
 		fmt.Fprintln(w, "hello", requests.Add(1))
 	})
-	http.HandleFunc("/work/", func(w http.ResponseWriter, r *http.Request) {
-		steps, _ := strconv.Atoi(strings.TrimPrefix(r.URL.Path, "/work/"))
+	http.HandleFunc("/compute/", func(w http.ResponseWriter, r *http.Request) {
+		steps, _ := strconv.Atoi(strings.TrimPrefix(r.URL.Path, "/compute/"))
 		value := uint64(1)
 		for i := 0; i < steps; i++ {
 			value = value * 48271 % 2147483647

@@ -25,7 +25,7 @@ def work(steps: int) -> str:
 
 
 app.add_url_rule("/", view_func=hello)
-app.add_url_rule("/work/<int:steps>", view_func=work)
+app.add_url_rule("/compute/<int:steps>", view_func=work)
 
 
 class QuietHandler(WSGIRequestHandler):

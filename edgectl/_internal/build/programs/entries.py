@@ -113,11 +113,11 @@ class Entries:
                     f"warning: {quoted(path)} is left out, but a build without this --secret would "
                     "pack it. Move it out of the folder, or start its name with a dot."
                 )
-        for path in packer.environment_files[:MAX_NAMED]:
-            if not packer.root.find(path) and (advice := self.advice_on_dot_name(path)):
+        for inside in packer.environment_files[:MAX_NAMED]:
+            if not packer.root.find(inside) and (advice := self.advice_on_dot_name(inside)):
                 yield (
-                    f"warning: the program will not find {quoted(path)}. {advice} If it needs none "
-                    "of that file, list it in `exclude`."
+                    f"warning: the program will not find {quoted(inside)}. {advice} If it needs "
+                    "none of that file, list it in `exclude`."
                 )
         dangling = (path for path in packer.links_to_dot_files if not packer.root.find(path))
         if link := next(dangling, None):

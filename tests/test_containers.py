@@ -7,6 +7,7 @@ from pathlib import Path
 
 import container
 import pytest
+from probing import ONE_SANDBOX, PAGE, Probe, stage
 from support import REUSED, exchange, need, row, under
 
 from edgectl.testing import HostError
@@ -38,8 +39,8 @@ def test_a_sandbox_s_whole_life_under_a_default_profile(serve, chain, isolation,
     parks = chain("udp", "api.c", pool=one)
     spins = chain("udp", "spin.c", name="spins", listen="udp/7001", cpu_limit="50ms")
     streams = chain("tcp", "echo", name="streams", listen="tcp/7002")
-    stage = {"source": "load.c", "with": {"snapshot": 1 << 20}}
-    shares = chain("udp", stage, name="shares", listen="udp/7003", memory="2M", pool=one)
+    loads = {"source": "load.c", "with": {"snapshot": 1 << 20}}
+    shares = chain("udp", loads, name="shares", listen="udp/7003", memory="2M", pool=one)
     chains = (parks, spins, streams, shares)
     host = serve(*chains, isolation=isolation, workers=2, prefix=inside(profile))
     assert "Seccomp:\t2" in Path(f"/proc/{host.process.pid}/status").read_text()
@@ -54,6 +55,21 @@ def test_a_sandbox_s_whole_life_under_a_default_profile(serve, chain, isolation,
     assert "spin.c" in host.wait_for_log("cpu_limit", timeout=60)["backtrace"][0]
     assert spinner.request(b"hi") == b"1"
     assert [it["crashed"] for it in host.status()["chains"] if it["name"] != "spins"] == [0] * 3
+
+
+@under(*REUSED)
+@pytest.mark.parametrize("profile", ["docker", "fatal"])
+def test_a_program_s_whole_life_under_a_default_profile(serve, chain, isolation, profile):
+    path = chain("tcp", stage(warm_up=["/table"]), listen="tcp/7000", pool=ONE_SANDBOX)
+    host = serve(path, isolation=isolation, workers=1, prefix=inside(profile))
+    probes = [Probe(host.connect(7000)) for _ in range(3)]
+    for count in (1, 2):
+        for probe in probes:
+            probe.ask("work", 20)
+            assert probe.ask("fill", probe.map(8 * PAGE), 8, PAGE, 1) == "0"
+            assert probe.ask("peek", 8) == "fault"
+            assert probe.number("count") == count
+    assert (row(host)["woken"] > 0, row(host)["crashed"]) == (True, 0)
 
 
 def test_serve_takes_a_deploy_under_a_default_profile(nodes, version):

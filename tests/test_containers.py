@@ -63,7 +63,7 @@ def test_a_program_s_whole_life_under_a_default_profile(serve, chain, isolation,
     path = chain("tcp", stage(warm_up=["/table"]), listen="tcp/7000", pool=ONE_SANDBOX)
     host = serve(path, isolation=isolation, workers=1, prefix=inside(profile))
     probes = [Probe(host.connect(7000)) for _ in range(3)]
-    for count in (1, 2):
+    for count in (2, 3):  # the warm-up was the first
         for probe in probes:
             probe.ask("work", 20)
             assert probe.ask("fill", probe.map(8 * PAGE), 8, PAGE, 1) == "0"

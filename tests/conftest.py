@@ -13,7 +13,9 @@ import pytest
 from frames import read_pcap, write_pcap
 from hosts import Node, bundled
 from links import Link, Wire
+from routing import HTTP
 from support import BRIEF, ISOLATIONS, ON_ARM, SERVICE, STAGES, STAND_IN, copy_examples, need
+from web import Origin
 
 from edgectl._internal import daemon
 from edgectl._internal.places import LIBS
@@ -176,6 +178,25 @@ def edge(request, serve, chain, isolation, mode):
 
     link = request.getfixturevalue("link") if mode == "packets" else None
     start.socket = (lambda: link.socket(namespace=link.edge)) if link else socket.socket
+    return start
+
+
+@pytest.fixture
+def origin():
+    with Origin() as origin:
+        yield origin
+
+
+@pytest.fixture
+def front(serve, chain, origin):
+    """Serves these routes, by default one for everything, in front of `origin`."""
+
+    def start(*routes, before=(), after=(), group="main", keys=None, **settings):
+        routes = [it if "redirect" in it else {"backend": "app", **it} for it in routes or [{}]]
+        route = {"use": "route", "group": group, "with": {"routes": routes, **settings}}
+        keys = {"listen": "tcp/7000", "backends": {"app": origin.url}, **(keys or {})}
+        return serve(chain("tcp", HTTP, *before, route, *after, **keys), isolation="process")
+
     return start
 
 

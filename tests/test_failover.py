@@ -126,7 +126,7 @@ def test_a_program_reaches_a_backend_by_each_of_its_urls(tmp_path, typed):
         ("[tcp://a:80, A:80]", "is given twice"),
         ("[tls://a:443, tcp://b:80]", "both tcp:// and tls://"),
         ("tcp://a:80, tcp://b:80", "Put several in a list"),
-        ("https://a", "write it like `tls://origin.example:443`"),
+        ("https://a", "Write `tls://a:443`"),
         ("tls://a", "with a port"),
         ("tls://a..b:443", "neither a DNS name nor an IP address"),
         ("{url: a:80, balance: random}", "round-robin"),

@@ -41,7 +41,7 @@ def loaded(folder, *routes, end=""):
         ("{backend: app, redirect: /b}", "exactly one of"),
         ("{backend: app, path: b}", "is not a path"),
         ("{backend: app, path: '/b?c'}", "is not a path"),
-        ("{backend: app, path: [/b, /c]}", "routes.\\*.path"),
+        ("{backend: app, path: [/b, /c]}", "one value, not a list"),
         ("{backend: app, path: '/b/*'}", "wildcard"),
         ("{backend: app, path: /b/%2e%2e/c}", "can never match"),
         ("{backend: app, method: connect}", "can never match"),

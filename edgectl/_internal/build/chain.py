@@ -24,7 +24,7 @@ from edgectl._internal.build import (
 )
 from edgectl._internal.build.compilers import cxx, rust, table
 from edgectl._internal.build.stages import Kinds, Stage
-from edgectl._internal.config import fields, model, units
+from edgectl._internal.config import fields, model, other_servers, units
 from edgectl._internal.config.document import Document, Key
 from edgectl._internal.errors import Mistake, shown, suggest
 from edgectl._internal.places import LIBS
@@ -241,7 +241,7 @@ class _Loader:
             if table.is_source(name):
                 fix = f"For a stage of your own, write `source: {entry.use}`."
             else:
-                fix = suggest(name, stages.names())
+                fix = other_servers.advice(name) or suggest(name, stages.names())
             raise self.mistake((*key, "use"), f"the built-in stage `{name}` does not exist", fix)
         if misplaced := entry.model_fields_set & {"include", "define", "gives", "service"}:
             first = min(misplaced)

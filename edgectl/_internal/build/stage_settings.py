@@ -8,12 +8,14 @@ index, and `**` for any name. A rule gives a `kind`, and may give bounds, `choic
 import re
 from typing import Any, TypeAlias
 
+from edgectl._internal.build import stages
 from edgectl._internal.build.stages import Stage
-from edgectl._internal.config import fields, units
+from edgectl._internal.config import fields, other_servers, units
 from edgectl._internal.errors import Mistake, shown, suggest
 
 _Rule: TypeAlias = dict[str, Any]
 _MAX_SHAPES = 6  # to list in an error
+_WEB_STAGES = ("tls", "http", "route", "static")
 
 
 def check(stage: Stage) -> None:
@@ -59,26 +61,55 @@ def _first_part(dotted_name: str) -> str:
     return dotted_name.partition(".")[0]
 
 
+def _advice(stage: Stage, key: str, known: list[str]) -> str:
+    """The fix for an unknown key, which may be another stage's or another web server's."""
+    fix = suggest(key, dict.fromkeys(known))
+    if stage.name not in (*_WEB_STAGES, "proxy"):
+        return fix
+    for other in _WEB_STAGES:
+        for pattern in stages.declaration(other)["settings"]:
+            if key in pattern.split("."):
+                under = "" if _first_part(pattern) == key else f", under `{_first_part(pattern)}`"
+                return f"{fix} The `{other}` stage has `{key}`{under}."
+    return other_servers.advice(key) or fix
+
+
 def _unknown_setting(stage: Stage, typed: str, patterns: list[str]) -> Mistake:
     name = typed.strip().lower()
-    similar = [pattern for pattern in patterns if _first_part(pattern) == _first_part(name)]
+    first = _first_part(name)
+    similar = [pattern for pattern in patterns if _first_part(pattern) == first]
+    if not similar:
+        fix = _advice(stage, first, [*map(_first_part, patterns)]) if patterns else "Remove it."
+        cause = f"`{stage.name}` has no setting {shown(_first_part(typed))}"
+        return stage.mistake(typed, cause, fix)
+
+    def is_known(dotted_name: str) -> bool:
+        return any(re.fullmatch(_regex(pattern), dotted_name) for pattern in similar)
+
+    def keys_under(prefix: str) -> list[str]:
+        rests = (it.removeprefix(prefix) for it in similar if it.startswith(prefix))
+        return list(dict.fromkeys(_first_part(rest) for rest in rests if rest[0] != "*"))
+
+    listed = re.fullmatch(r"((?:.*\.)?([a-z_]+))\.0", name)
+    if listed and is_known(listed[1]) and not is_known(f"{name}.key"):
+        return stage.mistake(typed, f"`{listed[2]}` takes one value, not a list", "Give just one.")
     # In a list of maps, only the entry's own key matters.
-    if entry := re.fullmatch(r"(\w+)\.\d+\.([^.]+).*", name):
-        prefix = f"{entry[1]}.*."
-        keys = [_first_part(it.removeprefix(prefix)) for it in similar if it.startswith(prefix)]
-        if keys and entry[2] not in keys:
-            cause = f"an entry of `{entry[1]}` has no key {shown(entry[2])}"
-            return stage.mistake(typed, cause, suggest(entry[2], dict.fromkeys(keys)))
-        similar = [it for it in similar if it.startswith(prefix + entry[2])] or similar
-    if len(similar) > _MAX_SHAPES:
-        fix = f"Write `{_first_part(name)}` as a list of maps, each after a `-`."
-    elif similar:
+    if entry := re.fullmatch(r"\w+\.\d+\.([^.]+).*", name):
+        keys = keys_under(f"{first}.*.")
+        if keys and entry[1] not in keys:
+            cause = f"an entry of `{first}` has no key {shown(entry[1])}"
+            return stage.mistake(typed, cause, _advice(stage, entry[1], keys))
+        similar = [it for it in similar if it.startswith(f"{first}.*.{entry[1]}")] or similar
+    keys, inner = keys_under(f"{first}."), _first_part(name.partition(".")[2])
+    if keys and (not inner or inner.isdecimal()):
+        return stage.mistake(typed, f"`{first}` must be a map", f"Its keys are: {', '.join(keys)}.")
+    if keys and inner not in keys:
+        fix = suggest(inner, keys)
+    elif len(similar) > _MAX_SHAPES:
+        fix = f"Write `{first}` as a list of maps, each after a `-`."
+    else:
         shapes = " or ".join(f"`{pattern}`" for pattern in similar)
         fix = f"Its shape is {shapes}, with `*` for a list and `**` for the keys of a map."
-    elif patterns:
-        fix = suggest(name, dict.fromkeys(map(_first_part, patterns)))
-    else:
-        fix = "Remove it."
     return stage.mistake(typed, f"`{stage.name}` has no setting {shown(typed)}", fix)
 
 

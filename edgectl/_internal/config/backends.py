@@ -13,6 +13,7 @@ from edgectl._internal.errors import shown
 MAX_URLS = ABI["BACKEND_URLS"]
 BALANCES = ("first", "round-robin")
 _MAX_DNS_NAME = 253
+_HOST = r"\[[0-9a-f:.]{2,45}\]|[a-z0-9_.-]{1,253}"
 _LABEL = r"[a-z0-9_](?:[a-z0-9_-]{0,61}[a-z0-9_])?"
 
 
@@ -22,15 +23,33 @@ class Url(NamedTuple):
     is_tls: bool
 
 
+def _fix_for_web_url(word: str) -> str | None:
+    """What to write in place of an `http://` or `https://` URL."""
+    match = re.fullmatch(rf"http(s?)://({_HOST})(?::([0-9]{{1,5}}))?(/.*)?", word)
+    if not match:
+        return None
+    is_tls, host, port, path = match.groups()
+    scheme, default_port = ("tls", 443) if is_tls else ("tcp", 80)
+    fix = f"Write `{scheme}://{host}:{port or default_port}`."
+    if path == "/":
+        fix += " For what nginx does with that final slash, give the route `strip_prefix: true`."
+    elif path:
+        fix += " A backend has no path, and a route cannot add one."
+    return fix
+
+
 def url(value: object) -> Url:
     """Reads `tcp://HOST:PORT` or `tls://HOST:PORT`. Without a scheme it is `tcp://`."""
     word = fields.text(value).strip().lower()
-    pattern = r"(?:(tcp|tls)://)?(?:\[([0-9a-f:.]{2,45})\]|([a-z0-9_.-]{1,253})):([0-9]{1,5})/?"
-    match = re.fullmatch(pattern, word)
-    if match and 1 <= int(match[4]) <= fields.MAX_PORT:
-        return Url(match[2] or match[3], int(match[4]), match[1] == "tls")
+    match = re.fullmatch(rf"(?:(tcp|tls)://)?({_HOST}):([0-9]{{1,5}})/?", word)
+    if match and 1 <= int(match[3]) <= fields.MAX_PORT:
+        return Url(match[2].strip("[]"), int(match[3]), match[1] == "tls")
     if re.search(r"[,\s]\s*(tcp|tls):", word):
         fix = "Put several in a list, like `[tcp://a.example:80, tcp://b.example:80]`."
+    elif web_fix := _fix_for_web_url(word):
+        fix = web_fix
+    elif word.startswith(("unix:", "unix/", "http://unix:", "/")):
+        fix = "A backend cannot be a Unix socket. Have the server listen on 127.0.0.1 and a port."
     elif word.startswith(("tls:", "ssl:", "https:", "wss:", "grpcs:")):
         fix = "For TLS, write it like `tls://origin.example:443`, with a port and no path."
     else:

@@ -68,7 +68,10 @@ def choice(value: object, choices: Sequence[str]) -> str:
     """Reads one of the choices, in any case, and with `_` or a space in place of `-`."""
     word = re.sub(r"[_\s]", "-", text(value).strip().lower())
     if word not in choices:
-        raise ValueError(f"{shown(value)} is not known\n{suggest(word, choices)}")
+        # A number is no typing mistake for the nearest one: 403 for 303, or http2 for http1.
+        has_digit = re.search("[0-9]", word)
+        fix = f"Choose from: {', '.join(choices)}." if has_digit else suggest(word, choices)
+        raise ValueError(f"{shown(value)} is not known\n{fix}")
     return word
 
 
@@ -154,7 +157,10 @@ def _listen(value: object) -> str:
         return word
     match = re.fullmatch(r"(udp|tcp)/([0-9]{1,9})", word)
     if not match:
-        raise ValueError(f"{shown(value)} cannot be read\nWrite `tcp/443`, `udp/7000` or `icmp`.")
+        fix = "Write `tcp/443`, `udp/7000` or `icmp`."
+        if ":" in word:
+            fix += " The host's `--bind` chooses the address."
+        raise ValueError(f"{shown(value)} cannot be read\n{fix}")
     if not 1 <= int(match[2]) <= MAX_PORT:
         raise ValueError(f"{match[2]} is not a port\nChoose from 1 to {MAX_PORT}.")
     return f"{match[1]}/{int(match[2])}"

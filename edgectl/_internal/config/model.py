@@ -16,7 +16,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import PydanticCustomError
 
 from edgectl._internal.config import backends as backend_fields
-from edgectl._internal.config import fields, isolations, programs, traffic, units
+from edgectl._internal.config import fields, isolations, other_servers, programs, traffic, units
 from edgectl._internal.config.document import Document, Key
 from edgectl._internal.config.fields import AS_AMOUNT, AS_TEXT, bounded, keyword
 from edgectl._internal.errors import Mistake, shown, suggest
@@ -155,7 +155,7 @@ class Backend(Section):
     def advice_on_key(cls, key: str) -> str | None:
         if "verify" in key or "insecure" in key:
             return "Verification cannot be turned off. Give the server's own certificate as `ca`."
-        return None
+        return "Give `url` a list of addresses." if key in ("servers", "upstreams") else None
 
     @model_validator(mode="after")
     def _check_tls(self) -> Self:
@@ -278,7 +278,10 @@ class Stage(Section):
     def advice_on_key(cls, key: str) -> str | None:
         if key in ChainFile.model_fields:
             return "It is a key of the whole chain. Move it to the top level, beside `stages`."
-        return f"Did you mean `{_COMPOSE_KEYS[key]}`?" if key in _COMPOSE_KEYS else None
+        if key in _COMPOSE_KEYS:
+            return f"Did you mean `{_COMPOSE_KEYS[key]}`?"
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        return f"{suggest(key, known)} The stage's own settings go under `with:`."
 
     use: fields.Name | None = Field(None, description="A built-in stage.")
     source: fields.Paths | None = Field(
@@ -359,6 +362,10 @@ class ChainFile(Section):
 
     model_config = ConfigDict(title="chain.yaml")
     example = "name: counter"
+
+    @classmethod
+    def advice_on_key(cls, key: str) -> str | None:
+        return other_servers.advice(key)
 
     name: fields.Name = Field(description="Unique within its tenant.")
     tenant: fields.Name = "default"

@@ -17,10 +17,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import click
+
 from edgectl._internal import inputs
 from edgectl._internal.config import fields, model
 from edgectl._internal.config.document import Document, Key
-from edgectl._internal.errors import Mistake, shown
+from edgectl._internal.errors import Mistake, printable, shown
 from edgectl._internal.places import LIBS
 
 if TYPE_CHECKING:
@@ -86,6 +88,10 @@ class Stage:
     def mistake(self, setting: str, cause: str, fix: str = "") -> Mistake:
         """An error at the line of a setting, given by its dotted name."""
         return Mistake(cause, where=self.where_is(setting), fix=fix)
+
+    def warn(self, setting: str, text: str) -> None:
+        """Prints a warning at the line of a setting, given by its dotted name."""
+        click.echo(printable(f"{self.where_is(setting)}: warning: {text}"), err=True)
 
     def pop_path(self, setting: str, *, is_folder: bool = False) -> Path:
         """Removes a setting that names a file or a folder, and returns the path, which exists."""

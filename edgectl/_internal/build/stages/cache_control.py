@@ -7,10 +7,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-import click
-
 from edgectl._internal.build.stages import Stage
-from edgectl._internal.errors import printable, shown, suggest
+from edgectl._internal.errors import shown, suggest
 
 # The directives of a response, from RFCs 9111, 8246 and 5861.
 _WITH_SECONDS = ("max-age", "s-maxage", "stale-while-revalidate", "stale-if-error")
@@ -114,8 +112,6 @@ def check(stage: Stage, paths: Iterable[bytes]) -> None:
     used = {rule.setting for path in paths if (rule := rule_for(rules, path))}
     for rule in rules:
         if rule.setting not in used:
-            where = stage.where_is(rule.setting)
-            warning = f"{where}: warning: no file gets this rule of "
-            warning += "`cache_control`. Patterns are for paths from `root`, and the first rule "
-            warning += "that fits a file counts."
-            click.echo(printable(warning), err=True)
+            warning = "no file gets this rule of `cache_control`. Patterns are for paths from "
+            warning += "`root`, and the first rule that fits a file counts."
+            stage.warn(rule.setting, warning)

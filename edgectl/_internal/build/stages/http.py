@@ -16,6 +16,9 @@ def prepare(stage: Stage, chain: Chain) -> None:
     # A chain's own `idle_timeout` already says how long its idle connections are to last.
     keepalive = 0 if chain.file.idle_timeout else KEEPALIVE_TIMEOUT
     stage.settings.setdefault("keepalive_timeout", str(keepalive))
+    if stage.settings["max_body"] == "0":
+        fix = "For what 0 means to nginx, write the largest limit, `1024GiB`."
+        stage.warn("max_body", f"`max_body: 0` refuses every request that has a body. {fix}")
     _choose_who_merges_slashes(stage, chain)
     _choose_what_is_streamed(stage, chain)
 

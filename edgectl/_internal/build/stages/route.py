@@ -5,7 +5,7 @@ import urllib.parse
 from edgectl._internal.build import nghttp2
 from edgectl._internal.build.chain import Chain
 from edgectl._internal.build.compilers.interface import Job
-from edgectl._internal.build.stages import Stage, route_rules
+from edgectl._internal.build.stages import Stage, route_rules, route_warnings
 from edgectl._internal.build.stages.route_rules import HeaderChanges, Route
 from edgectl._internal.build.targets import Target
 from edgectl._internal.config import traffic
@@ -123,6 +123,7 @@ def prepare(stage: Stage, chain: Chain) -> None:
     for number, route in enumerate(routes):
         _check(stage, chain, route, routes[:number])
     _refuse_hidden_stages(stage, chain, routes)
+    route_warnings.show(stage, chain, routes)
     default_timeout = stage.settings.pop("timeout")
     for number, route in enumerate(routes):
         _write(stage, number, route, default_timeout)

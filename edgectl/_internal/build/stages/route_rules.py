@@ -20,6 +20,15 @@ _HOP_BY_HOP = {
     *("connection", "content-length", "keep-alive", "proxy-connection", "te", "trailer"),
     *("transfer-encoding", "upgrade"),
 }
+# nginx's usual variables, `${NAME}`, and Caddy's placeholders. Any other `$` or `{` is text.
+_VARIABLE = re.compile(
+    r"""\$ (?: host | scheme | uri | args | connection_upgrade
+            | (?: http | proxy | remote | request | server | ssl | upstream ) _\w+ ) \b
+      | \$\{ \w+ \}
+      | \{ (?: host | hostport | scheme | uri | path | query | remote | client_ip | \$\w+
+            | (?: remote | upstream ) _\w+ | (?: http | header | env ) \.[\w.-]+ ) \}""",
+    re.VERBOSE,
+)
 
 
 @dataclass
@@ -56,11 +65,13 @@ def host(typed: str) -> str:
     star, name = ("*.", word[2:]) if word.startswith("*.") else ("", word)
     with contextlib.suppress(UnicodeError):
         name = name.encode("idna").decode()
-    if re.fullmatch(rf"(?:{_LABEL}\.)*{_LABEL}", name):
+    if re.fullmatch(rf"(?:{_LABEL}\.)*{_LABEL}", name) and word != "_":
         return star + name
     fix = 'Write it like `example.com` or `"*.example.com"`, with no scheme, port or path.'
-    if word == "*":
+    if word in ("*", "_"):
         fix = "For any host, leave `host` out."
+    elif " " in word or word.startswith("."):
+        fix = 'Put several names in a list, like `[example.com, "*.example.com"]`.'
     raise ValueError(f"{shown(typed)} is not a host's name\n{fix}")
 
 
@@ -76,6 +87,13 @@ def method(typed: str) -> str:
 
 def path(typed: str) -> bytes:
     word = typed.strip()
+    if word.startswith(("~", "^", "=")):
+        fix = "A path is always a prefix by whole segments. Write it like `/api`."
+        raise ValueError(f"{shown(typed)} is a regular expression or an exact match\n{fix}")
+    if parameter := re.search(r"/(:\w+|\{[^/]*\}|<[^/]*>)(?=/|$)", word):
+        fix = "A path is a prefix by whole segments, so end it before that one. "
+        fix += f"For that very text, write {shown(urllib.parse.quote(parameter[1]))}."
+        raise ValueError(f"{shown(typed)} has the parameter {shown(parameter[1])}\n{fix}")
     if "*" in word:
         fix = "A path is a prefix by whole segments, so `/api` covers `/api/users` too."
         raise ValueError(f"{shown(typed)} has a wildcard\n{fix}")
@@ -93,13 +111,15 @@ def path(typed: str) -> bytes:
 
 def redirect(typed: str) -> str:
     word = typed.strip()
+    if _VARIABLE.search(word) or re.search(r"[{}]|\$[1-9]\b", word):
+        fix = "Remove it: the rest of the request's path, and its query, are added anyway."
+        if re.match(r"https://[${]", word):
+            fix = "Write the name out. To redirect plain HTTP to HTTPS, use `tls`'s `http_port`."
+        raise ValueError(f"{shown(typed)} has a variable\n{fix}")
     start = re.match(r"(?i:https?)://[A-Za-z0-9._:\[\]-]+(?=[/?#]|$)|/(?![/\\])", word)
     if not start or re.search(r"[\x00-\x1f\x7f]", word) or len(word) > MAX_TEXT:
         fix = "Write it like `https://new.example`, `https://new.example/docs` or `/docs`."
         raise ValueError(f"{shown(typed)} is neither a URL nor a path\n{fix}")
-    if re.search(r"[{}]|\$(?:request_uri|uri|host)\b", word):
-        fix = "Remove it: the rest of the request's path, and its query, are added anyway."
-        raise ValueError(f"{shown(typed)} has a variable\n{fix}")
     return start[0] + urllib.parse.quote(word[start.end() :], safe="/?#%:@!$&'()*+,;=[]")
 
 
@@ -118,6 +138,10 @@ def header_value(typed: str) -> str:
     if re.search(r"[\x00-\x08\x0a-\x1f\x7f]", word):
         fix = "Keep it on one line, or fold it with `>-`."
         raise ValueError(f"its value has a line break or a control character\n{fix}")
+    if variable := _VARIABLE.search(word):
+        fix = "A value is fixed text, or for a request `{secret: NAME}`. A backend gets the "
+        fix += "client's Host, X-Forwarded-For and X-Forwarded-Proto without a setting."
+        raise ValueError(f"{shown(variable[0])} is a variable, which would be sent as it is\n{fix}")
     return word
 
 
@@ -156,7 +180,8 @@ def _header_changes(stage: Stage, route: str, side: str) -> HeaderChanges:
         with blaming(stage, prefix + typed):
             if re.search(r"^\d+(\.|$)|\.\d+$", typed):
                 raise ValueError("it is a list\nWrite a map, like `{X-Frame-Options: DENY}`.")
-            changes.values[header_name(typed)] = header_value(value)
+            name = header_name(typed)
+            changes.values[name] = header_value(value)
     for typed, secret in _pop_under(stage.secrets, prefix).items():
         with blaming(stage, prefix + typed):
             changes.secrets[header_name(typed)] = secret

@@ -102,6 +102,13 @@ def _refuse_if_shadowed(stage: Stage, chain: Chain) -> None:
             raise stage.mistake("prefix", cause, fix)
 
 
+def _warn_of_missing_index(stage: Stage, files: dict[bytes, Path]) -> None:
+    index = stage.settings["index"]
+    is_default = index == stage.declaration["settings"]["index"]["default"]
+    if not is_default and not any(name.endswith(os.fsencode(f"/{index}")) for name in files):
+        stage.warn("index", f"no folder has a file {shown(index)}. `index` is one file's name.")
+
+
 def prepare(stage: Stage, chain: Chain) -> None:
     stage.packed = stage.pop_path("root", is_folder=True)
     if not (files := _files(stage)):
@@ -110,6 +117,7 @@ def prepare(stage: Stage, chain: Chain) -> None:
         )
     _refuse_private_keys(stage, files)
     cache_control.check(stage, files)
+    _warn_of_missing_index(stage, files)
     for setting in _PAGES:
         if setting in stage.settings:
             stage.settings[setting] = _named_file(stage, setting, files)

@@ -134,6 +134,9 @@ def _prepare_send_timeout(stage: Stage, chain: Chain) -> None:
 def _prepare_http_port(stage: Stage, chain: Chain) -> None:
     """Checks `http_port`, and adds `https_port`, which is the chain's first other TCP port."""
     if "http_port" not in stage.settings:
+        if {"tcp/80", "tcp/443"} <= {*chain.file.listen} and "is_inner" not in stage.settings:
+            fix = "To redirect plain HTTP to HTTPS, add `with: {http_port: 80}`."
+            stage.warn("http_port", f"port 80 expects TLS too, so no `http://` URL works. {fix}")
         return
     plain = stage.settings["http_port"]
     ports = [word.removeprefix("tcp/") for word in chain.file.listen if word.startswith("tcp/")]
@@ -182,9 +185,9 @@ def prepare(stage: Stage, chain: Chain) -> None:
         tls_acme.prepare(stage, chain, _stages_after(stage, chain))
     _prepare_client_certificates(stage)
     _prepare_alpn(stage, chain)
-    _prepare_http_port(stage, chain)
     if next(other for other in chain.stages if other.is_built_in("tls")) is not stage:
         stage.settings["is_inner"] = "yes"  # TLS inside TLS
+    _prepare_http_port(stage, chain)
     _prepare_keyless(stage)
     has_http = any(other.is_built_in("http") for other in _stages_after(stage, chain))
     if "tickets" in stage.services and not has_http:  # an HTTP client always reads

@@ -1,6 +1,6 @@
 //! The bodies of the two control threads that do periodic work: `reaper` and `resolver`.
 
-use crate::control::resolver::resolve_backends;
+use crate::control::resolver::Refresher;
 use crate::control::state::Control;
 use crate::process::settings;
 use std::sync::PoisonError;
@@ -33,11 +33,10 @@ pub(crate) fn reap_forever(control: &Control) {
 
 /// Keeps the addresses of the backends fresh, for every version that serves clients.
 pub(crate) fn resolve_forever(control: &Control) {
+    let mut refresher = Refresher::default();
     loop {
         thread::sleep(RESOLVE_INTERVAL);
         let chains = control.registry().live_versions();
-        for chain in &chains {
-            resolve_backends(chain, &control.loader.log);
-        }
+        refresher.refresh(chains, &control.loader.log);
     }
 }

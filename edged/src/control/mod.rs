@@ -2,8 +2,8 @@
 //!
 //! None of it runs on a worker, so all of it may allocate and block. It runs on the *control
 //! threads*: `control` while the host starts, then a `request` thread for each request on the
-//! control socket, and the `reaper`, `resolver` and `capture` threads. They change a worker only
-//! through its `CommandQueue`.
+//! control socket, and the `reaper`, `resolver`, `lookup` and `capture` threads. They change a
+//! worker only through its `CommandQueue`.
 //!
 //! A module uses only those in later rows of this table.
 //!

@@ -2,6 +2,7 @@
 
 import datetime
 import http.client
+import itertools
 import json
 import os
 import re
@@ -10,7 +11,7 @@ import socket
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext, suppress
 
 import pytest
 from hosts import Traffic, certificate, cli
@@ -337,6 +338,87 @@ def test_a_rollout_stops_when_only_the_new_version_answers_5xx(node, web):
     assert ask() == 201
     eventually(lambda: shown(node)[-1]["status"] == 201)
     assert shown(node)[-1]["revision"] == 4
+
+
+def abandon(node):
+    """Begins a request, and leaves once `http` has read its head."""
+    with node.socket(kind=socket.SOCK_STREAM) as sock:
+        sock.sendall(
+            b"POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 1\r\nExpect: 100-continue\r\n\r\n"
+        )
+        assert sock.recv(100).startswith(b"HTTP/1.1 100 ")
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+def test_clients_that_leave_neither_stop_a_rollout_nor_hide_its_5xx(node, web):
+    statuses = itertools.count(201)
+
+    def deploy_is_warned_of():
+        node.cli("deploy", web(next(statuses)), "--watch", "1100ms")
+        return node.records("most clients leave before it answers: it may hang")
+
+    def most_leave():
+        for _ in range(3):
+            abandon(node)
+        with node.socket(kind=socket.SOCK_STREAM) as sock:
+            return fetch(sock, "/")
+
+    node.cli("deploy", web())
+    with Traffic(lambda: abandon(node)):
+        eventually(deploy_is_warned_of)
+    assert node.samples()["edgectl_abandoned_requests_total", "test", "default"] >= 10
+    with Traffic(most_leave):
+        said = node.cli("deploy", web(500), "--watch", "20s", status=1)
+    assert re.search(r"it answered \d+ of its first \d+ requests with 5xx", said)
+
+
+@pytest.mark.parametrize("instance", ["shared", "per-flow"])
+def test_a_rollout_stops_when_every_request_crashes_even_among_tcp_checks(node, web, instance):
+    def check_and_crash():
+        for _ in range(3):
+            node.socket(kind=socket.SOCK_STREAM).close()
+        with node.socket(kind=socket.SOCK_STREAM) as sock, suppress(OSError):
+            fetch(sock, "/crash")
+
+    node.cli("deploy", web(instance=instance))
+    with Traffic(check_and_crash, 0.05):
+        said = node.cli("deploy", web(201, instance=instance), "--watch", "20s", status=1)
+    assert re.search(r"failed on edge: it crashed .*\n`edgectl logs` shows where", said)
+
+
+@under("process")
+def test_the_connections_that_a_crash_cuts_are_counted(edge):
+    host = edge(LOGGING, "records.c", instance="shared")
+    socks = [host.dial(7000) for _ in range(3)]
+    for sock in socks[1:]:
+        sock.sendall(b"GET /hang HTTP/1.1\r\nHost: a\r\n\r\n")
+    eventually(lambda: sum(it["message"] == "hanging" for it in host.logs()) == 2)
+    with pytest.raises(ConnectionError):
+        fetch(socks[0], "/crash")
+    eventually(lambda: (row(host)["crashed"], row(host)["crashed_connections"]) == (1, 3))
+
+
+@pytest.mark.parametrize(
+    ("crashed", "responses", "reports_responses", "elapsed", "fails"),
+    [
+        (5, 4, True, 1, True),
+        (5, 5, True, 1, False),  # not most
+        (4, 0, True, 1, False),  # too few to judge
+        (5, 0, True, 0.5, False),  # its first responses may be under way
+        (5, 0, False, 1, False),  # it serves no HTTP, or release 0.1.0 built it
+    ],
+)
+def test_the_verdict_on_crashes_among_many_clients(
+    crashed, responses, reports_responses, elapsed, fails
+):
+    new = {
+        "started": 100,
+        "crashed": crashed,
+        "responses": responses,
+        "reports_responses": reports_responses,
+    }
+    with pytest.raises(Problem) if fails else nullcontext():
+        verdicts.check_crashes(new, elapsed, is_over=False)
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,8 @@ class VersionReply(TypedDict):
     instances: int  # how many exist now
     started: int  # how many instances have started since the version was loaded
     crashed: int  # how many of those have crashed
+    reports_responses: bool  # whether it has an `http` stage that counts its responses
+    abandoned_requests: int  # how many HTTP requests have ended without a response (status 499)
     responses: int  # how many HTTP responses it has given
     responses_5xx: int  # how many of those were server errors
     recent_5xx: list[bool]  # whether each of its last 32 responses was one, the latest first

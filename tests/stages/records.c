@@ -3,6 +3,7 @@
  * /forge?CONN  sends the request's body as a record, for that connection, or with 0 for its own.
  * /flood?N     sends the body N times, numbered in `sent`, and answers when all have gone.
  * /hang        never answers.
+ * /crash       crashes.
  * /NNN         answers with that status. Any other path gets that of the setting `status`.
  */
 #include "runtime.h"
@@ -47,6 +48,8 @@ static void on_message(struct fwp_msg *msg)
     }
     if (!strcmp(request.path, "/hang"))
         return fwp_log("hanging");
+    if (!strcmp(request.path, "/crash"))
+        __builtin_trap();
     if (!strcmp(request.path, "/forge")) {
         header.conn = number ? number : msg->conn;
         rt_outbox_put(header, &record);

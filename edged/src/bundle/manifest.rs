@@ -108,6 +108,12 @@ impl Manifest {
         self.stages().any(|stage| stage.is_http() && is_on(stage))
     }
 
+    /// Whether the chain tells the host of its HTTP responses. The `http` stage of release 0.1.0,
+    /// which had no host calls either, does not.
+    pub(crate) fn reports_responses(&self) -> bool {
+        self.has_host_calls() && self.stages().any(Stage::is_http)
+    }
+
     /// Whether the bundle's guests reach the host's services by host calls.
     pub(crate) fn has_host_calls(&self) -> bool {
         self.abi >= mma::abi::CALLS_VERSION as u64

@@ -113,13 +113,15 @@ pub(crate) fn flows(control: &Control, only_tenant: Option<&str>) -> Value {
 pub(crate) fn version(version: &Version) -> Value {
     let chain = &version.chain;
     let all: Vec<_> = chain.counters.iter().collect();
-    let responses: u64 = Count::RESPONSES.iter().map(|&class| counters::sum(&all, class)).sum();
+    let requests: u64 = Count::RESPONSES.iter().map(|&class| counters::sum(&all, class)).sum();
+    let abandoned = counters::sum(&all, Count::AbandonedRequests);
     json!({
         "digest": chain.digest,
         "instances": chain.instance_count.load(Relaxed),
         "started": counters::sum(&all, Count::Started),
         "crashed": counters::sum(&all, Count::Crashed),
-        "responses": responses,
+        "responses": requests.saturating_sub(abandoned),
+        "abandoned_requests": abandoned,
         "responses_5xx": counters::sum(&all, Count::Responses5xx),
     })
 }
@@ -129,6 +131,7 @@ pub(crate) fn version_health(of: &Version) -> Value {
     let mut report = version(of);
     let responses = report["responses"].as_u64().unwrap_or(0);
     report["recent_5xx"] = json!(of.chain.recent_responses.errors(responses));
+    report["reports_responses"] = json!(of.chain.manifest.reports_responses());
     report
 }
 

@@ -32,6 +32,8 @@ pub(crate) enum Count {
     Expired,
     Crashed,
     Evicted,
+    /// Clients' TCP connections that were open when their instance crashed.
+    CrashedConnections,
     /// Times that a parked instance was put back into sandboxes.
     Woken,
     /// TCP SYNs that were answered with a cookie.
@@ -68,6 +70,8 @@ pub(crate) enum Count {
     Responses4xx,
     #[strum(serialize = "responses_5xx")]
     Responses5xx,
+    /// Requests that ended before their response began. `Responses4xx` counts them too.
+    AbandonedRequests,
     /// Lines that were written to the access log, and lines that could not be.
     AccessLines,
     AccessLinesLost,

@@ -45,6 +45,7 @@ _CHAIN_METRICS = (
         _COUNTER, "expired", "Instances that were idle for too long, or outlasted a drain."
     ),
     _ChainMetric(_COUNTER, "crashed", "Instances that crashed."),
+    _ChainMetric(_COUNTER, "crashed_connections", "Clients' connections that a crash cut."),
     _ChainMetric(_COUNTER, "evicted", "Instances ended for memory."),
     _ChainMetric(_COUNTER, "woken", "Parked instances brought back."),
     _ChainMetric(_COUNTER, "syn_cookies", "SYNs answered with a cookie."),
@@ -57,6 +58,7 @@ _CHAIN_METRICS = (
     _ChainMetric(_COUNTER, "deadlines_missed", "Messages finished late."),
     _ChainMetric(_COUNTER, "messages_in", "Messages from clients."),
     _ChainMetric(_COUNTER, "messages_out", "Messages sent."),
+    _ChainMetric(_COUNTER, "abandoned_requests", "HTTP requests that ended with no response."),
     _ChainMetric(_COUNTER, "access_lines", "Lines written to the access log."),
     _ChainMetric(_COUNTER, "access_lines_lost", "Lines that the access log's disk did not take."),
     _ChainMetric(_GAUGE, "memory", "Memory of instances, spares and snapshots.", "memory_bytes"),

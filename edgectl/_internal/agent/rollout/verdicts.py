@@ -15,12 +15,30 @@ _MARGIN = 0.25
 _OUTAGE_STREAK = 5  # an old version whose last so many responses were all 5xx is failing now
 
 
-def check_crashes(new: VersionReply, *, is_over: bool) -> None:
-    """Raises Problem if most instances have crashed. `is_over` says that the watch has ended."""
-    crashed, started = new["crashed"], new["started"]
-    if 2 * crashed > started and (crashed >= _CONCLUSIVE_CRASHES or is_over):
-        fix = "`edgectl logs` shows where."
+def check_crashes(new: VersionReply, elapsed: float, *, is_over: bool) -> None:
+    """Raises Problem if most instances or most requests have crashed.
+
+    `is_over` says that the watch has ended.
+    """
+    crashed, started, responses = new["crashed"], new["started"], new["responses"]
+    is_conclusive = crashed >= _CONCLUSIVE_CRASHES
+    fix = "`edgectl logs` shows where."
+    if 2 * crashed > started and (is_conclusive or is_over):
         raise Problem(f"it crashed on {crashed} of its first {started} clients\n{fix}")
+    # Clients that send no request, such as a load balancer's TCP checks, can be most instances.
+    has_had_time = is_over or elapsed >= _CONCLUSIVE_SECONDS
+    if new["reports_responses"] and crashed > responses and is_conclusive and has_had_time:
+        cause = f"it crashed {crashed} times, and answered {responses} of its requests"
+        raise Problem(f"{cause}\n{fix}")
+
+
+def is_mostly_abandoned(new: VersionReply) -> bool:
+    """Whether most requests ended without a response, as they do when a version hangs.
+
+    That earns only a warning, since any client can send a healthy version requests and leave.
+    """
+    abandoned = new["abandoned_requests"]
+    return abandoned > new["responses"] and abandoned >= _MIN_RESPONSES
 
 
 def answers_mostly_5xx(new: VersionReply, elapsed: float, *, is_over: bool) -> bool:

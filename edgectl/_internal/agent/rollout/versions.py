@@ -144,7 +144,7 @@ class Versions:
             counts = await self._counts(slot)
             elapsed = time.monotonic() - start
             left = seconds - elapsed
-            verdicts.check_crashes(counts, is_over=left <= 0)
+            verdicts.check_crashes(counts, elapsed, is_over=left <= 0)
             if seconds and verdicts.answers_mostly_5xx(counts, elapsed, is_over=left <= 0):
                 verdicts.check_5xx(counts, await self._counts(old.slot) if old else None)
                 if left <= 0:
@@ -152,6 +152,8 @@ class Versions:
             if not is_wanted():
                 raise Problem("it is no longer wanted")
             if left <= 0:
+                if verdicts.is_mostly_abandoned(counts):
+                    log("warning", "most clients leave before it answers: it may hang", chain=name)
                 return
             await asyncio.sleep(min(left, _WATCH_POLL))
 

@@ -342,7 +342,11 @@ impl Lifecycle {
             End::Exited => counters.add(Count::Exited, 1),
             End::Expired => counters.add(Count::Expired, 1),
             End::Evicted => counters.add(Count::Evicted, 1),
-            End::Crashed => counters.add(Count::Crashed, 1),
+            End::Crashed => {
+                let flows = &self.instances[id].flows;
+                counters.add(Count::Crashed, 1);
+                counters.add(Count::CrashedConnections, flows.connections - flows.backends);
+            }
         }
         self.flows.disown_client(&mut self.instances, id);
         let instance = &mut self.instances[id];

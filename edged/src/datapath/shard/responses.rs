@@ -9,6 +9,9 @@ use mma::abi;
 use std::net::IpAddr;
 use switch::{Dropped, FlowKey};
 
+/// The status that `http` gives a request that ended before its response began.
+const ABANDONED: u16 = 499;
+
 /// Where and when a record came from, as the host knows it.
 pub struct Origin {
     pub group: usize,
@@ -49,7 +52,11 @@ impl Responses {
         let class = Count::of_status(response.status);
         let counters = self.scope.counters();
         counters.add(class, 1);
-        self.scope.chain.recent_responses.add(matches!(class, Count::Responses5xx));
+        if response.status == ABANDONED {
+            counters.add(Count::AbandonedRequests, 1);
+        } else {
+            self.scope.chain.recent_responses.add(matches!(class, Count::Responses5xx));
+        }
 
         let Some(access_log) = &mut self.access_log else { return Ok(()) };
         let (address, port) = match flows.find_client(origin.conn) {

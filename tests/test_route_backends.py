@@ -193,3 +193,18 @@ def test_a_client_that_leaves_frees_the_backend(front, origin):
     path.client.shutdown(socket.SHUT_WR)  # this client is still there
     path.server.sendall(OK)
     assert read_message(path.client)[1] == b"ok"
+
+
+def test_a_burst_that_fills_the_outbox_gets_its_connections(front, origin):
+    """The requests come in one read, and the first few fill the guest's ring to the host."""
+    client = Http2(front().connect())
+    padding = ("x-a", "a" * 3000)  # which HPACK sends once
+    counts = [5] * 17 + [1] * 4 + [0] * 79
+    streams = [client.start("/", *[padding] * count, flush=False) for count in counts]
+    client.flush()
+    for _ in streams:
+        server = origin.accept()
+        with server.makefile("rb") as lines:
+            assert list(iter(lines.readline, b"\r\n"))
+        server.sendall(OK)
+    assert [client.result(it).status for it in streams] == [200] * 100

@@ -1,9 +1,44 @@
 /* Opens connections to the chain's backends. */
 #include "backend_tls.h"
 #include "runtime.h"
+#include <stdlib.h>
 #include <string.h>
 
 #define MAX_BACKEND_NAME 64
+
+/* Returns false, and arranges a retry, if the outbox is full. */
+static bool send_open(const struct conn *conn, const char *backend)
+{
+    /* On an open, `more` asks to be told when the connection is made. */
+    struct abi_header open = {.event = ABI_EVENT_OPEN,
+                              .more = rt_has_tls(conn),
+                              .conn = conn->id,
+                              .len = (uint32_t)strnlen(backend, MAX_BACKEND_NAME)};
+    if (rt_outbox_put(open, backend) == FWP_OK)
+        return true;
+    rt_conn_retry_soon();
+    return false;
+}
+
+/* Keeps the backend's name for rt_continue_connecting. Returns false if the heap is full. */
+static bool postpone_open(struct conn *conn, const char *backend)
+{
+    size_t len = strnlen(backend, MAX_BACKEND_NAME);
+    conn->is_open_pending = true;
+    conn->pending_backend = calloc(1, len + 1);
+    if (conn->pending_backend)
+        memcpy(conn->pending_backend, backend, len);
+    return conn->pending_backend;
+}
+
+void rt_continue_connecting(struct conn *conn)
+{
+    if (!send_open(conn, conn->pending_backend))
+        return;
+    conn->is_open_pending = false;
+    free(conn->pending_backend);
+    conn->pending_backend = NULL;
+}
 
 uint32_t rt_connect(const char *backend, const char *alpn)
 {
@@ -14,10 +49,7 @@ uint32_t rt_connect(const char *backend, const char *alpn)
     do
         id = ABI_BACKEND | next_number++ % ABI_BACKEND_CONNS;
     while (rt_conn(id));
-    uint32_t len = (uint32_t)strnlen(backend, MAX_BACKEND_NAME);
-    struct conn *conn = rt_outbox_has_room(len)
-                            ? rt_conn_add(id, &(struct fwp_peer){.protocol = PROTOCOL_TCP})
-                            : NULL;
+    struct conn *conn = rt_conn_add(id, &(struct fwp_peer){.protocol = PROTOCOL_TCP});
     if (!conn)
         return 0;
     conn->first = (uint8_t)rt_control.stage;
@@ -30,10 +62,10 @@ uint32_t rt_connect(const char *backend, const char *alpn)
     glue_streams->open(conn);
     if (!conn->id)
         return 0;
-    /* On an open, `more` asks to be told when the connection is made. */
-    struct abi_header open = {
-        .event = ABI_EVENT_OPEN, .more = rt_has_tls(conn), .conn = id, .len = len};
-    rt_outbox_put(open, backend);
+    if (!send_open(conn, backend) && !postpone_open(conn, backend)) {
+        glue_streams->discard(conn);
+        return 0;
+    }
     return id;
 }
 

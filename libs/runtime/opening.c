@@ -88,6 +88,8 @@ bool rt_ask_close(struct conn *conn, bool is_reset)
             glue_streams->reset(conn);
         return true;
     }
+    if (rt_is_backend(conn->id) && conn->is_open_pending)
+        return false;
     uint8_t direction = rt_is_backend(conn->id) ? FWP_FORWARD : FWP_REPLY;
     struct abi_header header = {
         .event = ABI_EVENT_CLOSE, .direction = direction, .more = is_reset, .conn = conn->id};

@@ -80,7 +80,10 @@ struct conn {
     void (*on_tunnel)(const struct fwp_websocket_msg *msg); /* see rt_accept_tunnel */
 #endif
     uint32_t facts_len;
-    char *facts;           /* names and values, each ending in a zero */
+    union {
+        char *facts;           /* names and values, each ending in a zero */
+        char *pending_backend; /* a backend's name, while its connection has `is_open_pending` */
+    };
     struct stream *stream; /* flow-control state; NULL unless the connection carries a stream */
     void *context[];       /* fwp_context, for each stage */
 };
@@ -133,12 +136,15 @@ void rt_announce_close(struct conn *conn, bool is_reset);
 /* A library's function, or NULL. It runs when a `per-flow` instance's client has closed, since the
  * instance ends only once its connections to backends have closed too. */
 extern void (*rt_on_client_gone)(void);
-/* Asks the host to close the connection. Returns false if the outbox is full. */
+/* Asks the host to close the connection. Returns false if the outbox is full, or if the host has
+ * yet to get the open of this connection to a backend. */
 bool rt_ask_close(struct conn *conn, bool is_reset);
 
 /* backend.c. fwp_connect, which offers the protocol `alpn` (or none, for NULL) to a tls:// backend.
  */
 uint32_t rt_connect(const char *backend, const char *alpn);
+/* Tries again to send the open of a backend's connection that has `is_open_pending`. */
+void rt_continue_connecting(struct conn *conn);
 
 /* host_children.c. A child connection runs from the stage that opens it to the chain's end, and has
  * its parent's peer and facts. The opener must close it, at the latest when the parent closes. If a
@@ -228,7 +234,8 @@ struct stream_calls {
     int (*send)(struct conn *conn, const struct fwp_msg *msg, bool may_change);
     void (*receive)(struct conn *conn, struct abi_header *header);
     int (*close)(struct conn *conn);
-    void (*reset)(struct conn *conn); /* as if an abort had come from the host */
+    void (*reset)(struct conn *conn);   /* as if an abort had come from the host */
+    void (*discard)(struct conn *conn); /* frees a connection that has just been opened */
     void (*mark_ready)(struct conn *conn);
     void (*pump)(void);
 };

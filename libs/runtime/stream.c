@@ -331,6 +331,16 @@ static void pump_lane(struct conn *conn, uint32_t edge, uint8_t direction)
     }
 }
 
+/* Frees a connection that has nothing queued and is not on the ready list. No stage is told. */
+static void discard(struct conn *conn)
+{
+    if (rt_has_tls(conn))
+        rt_tls_free(conn);
+    free(conn->facts);
+    free(conn->stream);
+    rt_conn_remove(conn->id);
+}
+
 /* Runs on_close in the stages, and frees the connection. */
 static void finish(struct conn *conn)
 {
@@ -344,11 +354,7 @@ static void finish(struct conn *conn)
         clear_queue(lane_at(conn, edge, FWP_FORWARD));
         clear_queue(lane_at(conn, edge, FWP_REPLY));
     }
-    if (rt_has_tls(conn))
-        rt_tls_free(conn);
-    free(conn->facts);
-    free(conn->stream);
-    rt_conn_remove(conn->id);
+    discard(conn);
 }
 
 static void pump(void)
@@ -362,7 +368,9 @@ static void pump(void)
             if (!stream->abort_sent)
                 rt_conn_retry_soon();
         }
-        if (conn->is_open_pending)
+        if (conn->is_open_pending && rt_is_backend(conn->id))
+            rt_continue_connecting(conn);
+        else if (conn->is_open_pending)
             rt_continue_opening(conn);
         if (rt_has_tls(conn) && !stream->aborted)
             rt_tls_flush(conn);
@@ -451,9 +459,7 @@ static void open(struct conn *conn)
         conn->facts_len = 0;
     if (!conn->stream) {
         rt_ask_close(conn, true);
-        if (rt_has_tls(conn))
-            rt_tls_free(conn);
-        rt_conn_remove(conn->id);
+        discard(conn);
     }
 }
 
@@ -483,6 +489,7 @@ const struct stream_calls rt_stream_calls = {.open = open,
                                              .receive = receive,
                                              .close = close,
                                              .reset = reset,
+                                             .discard = discard,
                                              .mark_ready = mark_ready,
                                              .pump = pump};
 

@@ -152,3 +152,20 @@ def test_http2_passes_to_a_grpc_backend_with_its_trailers(front, origin):
         server.frames.send_headers(number, [("grpc-status", "0")], end_stream=True)
         server.flush()
         assert client.result(call).trailers == {"grpc-status": "0"}
+
+
+def test_the_next_request_does_not_complete_an_upload_that_a_handler_refused(front, origin):
+    client = front(before=["inspector.c"]).connect()
+    client.sendall(request("/", "Transfer-Encoding: chunked", method="POST") + b"1\r\na\r\n")
+    server = origin.accept()
+    read_head(server)
+    assert read_chunk(server) == b"a"
+    client.sendall(b"1\r\n!\r\n0\r\n\r\n")
+    assert read_message(client)[0].status == 403
+    client.sendall(request("/next"))
+    with pytest.raises(ConnectionResetError):
+        server.recv(100)
+    server = origin.accept()
+    assert read_head(server).target == "/next"
+    server.sendall(OK)
+    assert read_message(client)[1] == b"ok"

@@ -50,11 +50,11 @@ struct exchange;
 /* These run from the event loop, and never during a call of the client. */
 struct exchange_hooks {
     void (*on_response)(struct exchange *exchange, const struct client_response *response);
-    void (*on_error)(struct exchange *exchange, enum client_error error); /* it is over */
-    void (*on_drain)(struct exchange *exchange); /* after exchange_is_blocked */
+    void (*on_error)(struct exchange *exchange, enum client_error error); /* ends the exchange */
+    void (*on_drain)(struct exchange *exchange); /* the link is no longer blocked */
 };
 
-/* Its owner sets all but `link`, and keeps it in place until it is over. */
+/* The owner sets every field but `link`, and may not move or free an exchange that is under way. */
 struct exchange {
     const struct exchange_hooks *hooks;
     uint64_t timeout_ns;   /* for the backend's silence while it owes something; 0 for none */
@@ -97,7 +97,7 @@ struct link {
     enum client_error error; /* why it has been aborted, or 0 */
     bool was_kept;           /* it has carried an earlier exchange */
     bool has_heard;          /* the backend has sent something for this exchange */
-    bool is_sent;            /* all of the request has been given to it */
+    bool is_sent;            /* the link has been given all of the request */
     bool is_responding, has_length, is_paused;
 };
 
@@ -109,7 +109,7 @@ struct codec {
     bool (*send)(struct link *, struct bytes body, bool more);
     void (*receive)(struct link *, uint8_t *data, size_t len);
     void (*on_end)(struct link *); /* the backend has half-closed */
-    bool (*flush)(struct link *);  /* sends what it holds, and returns whether any is left */
+    bool (*flush)(struct link *);  /* sends what it can, and returns whether it is blocked */
     void (*free)(struct link *);
 };
 
@@ -119,7 +119,8 @@ extern const struct codec http1_codec;
 void link_deliver(struct link *link, const struct client_response *response, bool is_reusable);
 /* Ends the link's exchange, if it has one, with an error. The link is then gone. */
 void link_fail(struct link *link, enum client_error error);
-/* Has the link's exchange fail when its connection closes, since only then its own stage runs. */
+/* Aborts the link's connection. The exchange gets its error later, when the connection closes, so
+ * this may be called from the timer, which runs as any stage, and during a call of the client. */
 void link_fail_soon(struct link *link, enum client_error error);
 /* Tells the exchange that the link has sent all that it held. */
 void link_on_drain(struct link *link);

@@ -143,7 +143,7 @@ static struct bytes copy(char **to, struct bytes text)
     return copied;
 }
 
-/* Copies the headers to the request, but for a Host, which replaces its own. */
+/* Copies the headers to the request, except a Host, which replaces `request->host`. */
 static void copy_headers(char *to, struct client_request *request, const char *const *pairs)
 {
     const char *host = NULL;

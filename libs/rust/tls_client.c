@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define MAX_UNSENT (256 << 10) /* bytes; only a server that floods us with requests gets there */
+#define MAX_UNSENT (256 << 10) /* bytes; only a flood of key updates from a server reaches it */
 
 enum state {
     CONNECTING,

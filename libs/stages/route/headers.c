@@ -74,8 +74,7 @@ static bool is_removed(const struct header_changes *changes, struct bytes name)
     return false;
 }
 
-/* Whether a header is one in which a proxy says who the client is, and which a backend may believe.
- */
+/* Whether a proxy uses this header to tell a backend who the client is. */
 static bool is_from_a_proxy(struct bytes name)
 {
     return starts_like(name, bytes_of("x-forwarded-")) || is_like(name, "forwarded") ||
@@ -131,7 +130,8 @@ static char *put_clients_headers(char *to, const struct client *client, struct b
             is_removed(&client->route->request, name) ||
             (has_named && is_named_by_connection(headers, name)))
             continue;
-        /* A trusted proxy passes on a client's X_Forwarded_Proto, not knowing it for its own. */
+        /* A name such as X_Forwarded_Proto is dropped even from a trusted proxy, which may have
+         * passed it on from its client without recognising it. */
         if (is_from_a_proxy(name) &&
             (!client->is_trusted || has_odd_mark(name) || is_like(name, "x-forwarded-for")))
             continue;

@@ -89,8 +89,8 @@ static void begin_request(struct client *client, struct fwp_msg *msg, const stru
 {
     bool is_refused = has_dot_segment(head->target);
     const struct route *route = is_refused ? NULL : route_for(head);
-    exchange_cancel(
-        &client->exchange); /* which lasts only if an earlier stage has answered for it */
+    /* The previous exchange is still running if an earlier stage has answered its request. */
+    exchange_cancel(&client->exchange);
     buffer_clear(&client->request);
     client->route = route;
     client->has_responded = false;
@@ -117,7 +117,11 @@ static void on_message(struct fwp_msg *msg)
         fwp_abort(msg->conn);
         return;
     }
+    /* An earlier stage that answers a request itself may keep back the request's last part. The
+     * next request must not be taken for that part. */
     enum handling handling = client->handling;
+    if (handling != BETWEEN_REQUESTS && memcmp(client->id, head.id.data, REQUEST_ID_LEN))
+        handling = BETWEEN_REQUESTS;
     if (!msg->more)
         client->handling = BETWEEN_REQUESTS;
     if (handling == BETWEEN_REQUESTS)

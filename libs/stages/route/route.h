@@ -88,8 +88,8 @@ struct bytes target_after(const struct route *route, struct bytes target, bool *
 /* headers.c */
 /* Returns false if the message is malformed, which only a hostile group could have sent. */
 bool head_read(const struct fwp_msg *msg, struct head *head);
-/* Whether a backend would read the head as this stage does. `http` makes no other, unless its group
- * has been taken over. `more` says that another part of the request follows. */
+/* Whether a backend would read the head as this stage does. Every head from `http` passes,
+ * unless another stage has changed it. `more` says that another part of the request follows. */
 bool head_is_sendable(const struct head *head, bool more);
 size_t request_headers_room(const struct route *route, const struct head *head);
 /* Writes the headers for the backend, as strings, and returns their end. */

@@ -204,7 +204,7 @@ static void deliver(struct h2_link *own)
         fields = own->fields;
         own->fields = (struct buffer){0};
     }
-    /* What is left of a body that the backend has refused would start the next request's. */
+    /* On a kept link, any unsent bytes of this request's body would start the next request's. */
     bool is_reusable = !outgoing_len(&own->request_body) &&
                        nghttp2_session_check_request_allowed(own->frames) &&
                        !nghttp2_session_find_stream(own->frames, own->id);

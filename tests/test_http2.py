@@ -4,6 +4,7 @@ import random
 import struct
 import time
 
+import h2.settings
 import hpack
 import pytest
 from support import eventually, read, row
@@ -80,6 +81,43 @@ def test_streams_do_not_wait_for_each_other(site, group):
         client.frames.increment_flow_control_window(len(LARGE), stream)
     client.flush()
     assert all(client.result(it).body == LARGE for it in stalled[:5])
+
+
+def slow_client(host):
+    """A client whose streams have room, but whose connection takes only what `take` allows."""
+    client = Http2(host.connect(), extra_window=1)
+    client.reads = False
+    client.frames.update_settings({h2.settings.SettingCodes.INITIAL_WINDOW_SIZE: len(LARGE)})
+    return client
+
+
+def take(client, count):
+    client.frames.increment_flow_control_window(count)
+    client.flush()
+    client.wait(lambda: not client.frames.inbound_flow_control_window)
+
+
+def test_streams_take_turns_on_a_slow_connection(site):
+    client = slow_client(site())
+    downloads = [client.start("/large") for _ in range(3)]
+    small = client.start("/a")
+    client.wait(lambda: client.streams[small].headers)
+    for _ in range(40):
+        take(client, 4000)
+    assert client.streams[small].has_ended
+    assert all(client.streams[it].body for it in downloads)
+
+
+def test_a_stream_that_waits_for_its_turn_does_not_time_out(site):
+    client = slow_client(site(send_timeout="1500ms"))
+    urgent = client.start("/large", ("priority", "u=0"))
+    client.wait(lambda: not client.frames.inbound_flow_control_window)
+    waiting = client.start("/a")
+    for _ in range(40):
+        take(client, 100)
+        time.sleep(0.05)
+    assert (client.streams[waiting].body, client.streams[waiting].reset) == (b"", None)
+    assert [client.result(it).reset for it in (urgent, waiting)] == [CANCEL] * 2  # once it stops
 
 
 def test_streams_leave_nothing_behind(site):

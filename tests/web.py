@@ -134,7 +134,7 @@ class Stream:
 class Http2:
     """One end of an HTTP/2 connection, which sends whatever it is told to."""
 
-    def __init__(self, sock, is_client=True):
+    def __init__(self, sock, is_client=True, extra_window=1 << 30):
         config = h2.config.H2Configuration(
             client_side=is_client,
             header_encoding="latin-1",
@@ -146,7 +146,7 @@ class Http2:
         self.goaway = None
         self.reads = True  # whether it reopens the streams' windows
         self.frames.initiate_connection()
-        self.frames.increment_flow_control_window(1 << 30)
+        self.frames.increment_flow_control_window(extra_window)
         self.flush()
 
     def flush(self):

@@ -43,7 +43,7 @@ static void on_open(uint32_t conn)
     connection->may_start_h2 = WITH_H2 && !protocol && !is_plain_port;
     if (WITH_H2 && protocol && !strcmp(protocol, "h2"))
         h2_start(connection);
-    if (is_plain_port) /* whose requests this stage answers itself */
+    if (is_plain_port) /* this stage answers that port itself, so no later stage is told */
         fwp_hold_open();
     waiting_update(connection);
 }
@@ -53,7 +53,7 @@ static void on_message(struct fwp_msg *msg)
     struct connection *connection = context_of(msg->conn).connection;
     if (!connection)
         return;
-    http1_on_message(connection, msg); /* which takes nothing once HTTP/2 has begun */
+    http1_on_message(connection, msg); /* consumes nothing once HTTP/2 has begun */
     if (WITH_H2 && connection->reading == HTTP2 && msg->len) {
         if (fwp_is_blocked(msg->conn, FWP_REPLY))
             fwp_keep(msg);

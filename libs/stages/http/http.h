@@ -30,7 +30,7 @@ extern struct http_settings {
 
 /* A request and its response. */
 struct request {
-    uint32_t conn;   /* toward the later stages */
+    uint32_t conn;   /* the connection on which the later stages get the request */
     uint32_t client; /* the client's connection, which over HTTP/1.1 is the same */
     /* The next message for the later stages: `head_len` bytes, as runtime/request.h lays them out,
      * and then the part of the body that has not been passed on. */
@@ -38,7 +38,7 @@ struct request {
     size_t head_len;
     bool is_head; /* the method is HEAD */
     bool is_websocket, is_streamed;
-    bool awaits_response; /* the later stages have it, and have not finished answering */
+    bool awaits_response; /* the later stages have the request, and have not finished answering */
 
     bool responding; /* the response's head has been sent, and more parts follow */
     bool has_body, has_trailers;
@@ -75,7 +75,7 @@ enum waiting {
 };
 
 struct connection {
-    bool is_stream; /* false. A stream of HTTP/2, which is a context too, starts with true. */
+    bool is_stream; /* false; context_of tells this struct from a struct h2_stream by it */
     uint32_t conn;
     enum reading reading;
     bool is_tls;
@@ -95,7 +95,7 @@ struct connection {
     bool is_http_1_0;
     bool keeps_alive;      /* the connection stays open after the response */
     bool wants_continue;   /* the request has `Expect: 100-continue` */
-    bool is_chunked;       /* the response is */
+    bool is_chunked;       /* the response's body is sent in chunks */
     int websocket_refusal; /* 0, or the status for a request that cannot become a WebSocket */
     char websocket_key[WEBSOCKET_KEY_LEN];
     struct websocket *websocket;
@@ -207,7 +207,8 @@ void h2_stream_on_reply(struct h2_stream *stream, const struct fwp_msg *msg);
 void h2_stream_on_drain(struct h2_stream *stream);
 void h2_stream_on_end(struct h2_stream *stream);
 void h2_stream_on_close(struct h2_stream *stream);
-void h2_stream_on_timeout(struct h2_stream *stream, uint8_t kind);
+/* Returns false if the stream was not to blame, and has been given more time. */
+bool h2_stream_on_timeout(struct h2_stream *stream, uint8_t kind, uint64_t duration_ns);
 
 /* The context of a connection is one of these two, and the other is NULL. */
 struct context {

@@ -70,10 +70,8 @@ static bool may_be_sending(const struct connection *connection, uint8_t expired)
 static bool expire(uint32_t conn, uint8_t kind)
 {
     struct context context = context_of(conn);
-    if (WITH_H2 && context.stream) {
-        h2_stream_on_timeout(context.stream, kind);
-        return true;
-    }
+    if (WITH_H2 && context.stream)
+        return h2_stream_on_timeout(context.stream, kind, timeouts.duration_ns[kind]);
     struct connection *connection = context.connection;
     bool is_first_timeout = !connection->timed_out;
     connection->timed_out = true;

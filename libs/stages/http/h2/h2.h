@@ -2,9 +2,10 @@
  * request of a header block, stream.c joins a stream to its child connection, output.c writes
  * frames, and linger.c ends the streams that were answered early.
  *
- * nghttp2's callbacks only take notes. The later stages run after nghttp2 has returned, so they
- * never hear of a stream that the client opens and resets in one message. Frames are written once,
- * at the end of an entry, so that many responses share a TLS record and a write to the socket. */
+ * nghttp2's callbacks only record what has come. The later stages run after nghttp2 has returned,
+ * so they never hear of a stream that the client opens and resets in one message. Frames are
+ * written once, at the end of an entry, so that many responses share a TLS record and a write to
+ * the socket. */
 #ifndef H2_H
 #define H2_H
 
@@ -25,10 +26,11 @@ struct h2_stream {
     struct h2_stream *previous, *next;
     struct request request; /* whose `conn` is the child, or 0 while there is none */
     struct wait wait;
-    bool has_news;    /* something has come that the later stages have not been offered */
+    bool has_input;   /* frames have come that the later stages have not been offered */
     bool has_ended;   /* the client has sent all of the request */
     bool is_finished; /* no more of the request goes to the later stages */
     bool is_grpc;
+    bool is_bulk;         /* its response is so long that its child has been paused */
     struct outgoing body; /* of the response */
     struct buffer trailers;
     struct linger linger;
@@ -46,13 +48,14 @@ struct h2_session {
     struct h2_session *next_to_flush;
     bool is_to_flush;
     bool has_had_request, is_winding_down;
+    uint64_t data_sent_ns; /* when a DATA frame of any stream last left */
 
     /* The frame that is being read. */
     struct frame_start frame_start;
     uint32_t frame_left; /* bytes that go straight to nghttp2 */
     bool is_in_fields, expects_continuation;
-    /* The highest stream that the client has opened, and the highest that this side has ended
-     * without waiting for the client. */
+    /* The highest stream that the client has opened, and the highest that the server has reset or
+     * refused, on which the client's frames may still be in flight. */
     int32_t last_opened, last_cut_short;
 
     /* The header block that is being read. A connection has one at a time. */
@@ -87,7 +90,7 @@ void h2_stream_take_data(struct h2_stream *stream, const uint8_t *data, size_t l
 void h2_stream_forward(struct h2_stream *stream);
 void h2_stream_refuse(struct h2_stream *stream, int status);
 void h2_stream_reset(struct h2_stream *stream, uint32_t code);
-void h2_stream_on_sent(struct h2_stream *stream);     /* some of its body has left */
+void h2_stream_on_sent(struct h2_stream *stream);     /* some of the response's body has left */
 void h2_stream_end_request(struct h2_stream *stream); /* closes its child, and logs it */
 void h2_stream_free(struct h2_stream *stream);
 void h2_close_streams(struct h2_session *session); /* once nghttp2 will not be run again */

@@ -6,7 +6,7 @@
 #define INTERVAL_NS 1000000000
 #define MAX_INCREMENT (1 << 30) /* of a window, which may not pass 2^31 - 1 */
 
-static struct h2_stream *lingering; /* a list */
+static struct h2_stream *lingering; /* the first of a list, linked by `linger.next` */
 
 static void reset_silent_streams(void);
 static struct task timer = {.run = reset_silent_streams};

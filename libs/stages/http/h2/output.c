@@ -1,7 +1,7 @@
 /* Writes the frames that nghttp2 has queued, in messages that are as large as can be. */
 #include "h2.h"
 
-static struct h2_session *to_flush; /* a list */
+static struct h2_session *to_flush; /* the list of sessions that have frames to write */
 
 /* The message that h2_flush is filling. */
 static struct fwp_msg *filling;

@@ -1,10 +1,10 @@
-/* A connection's HTTP/2 session: sets nghttp2 up, and takes note of the frames that it reads. */
+/* A connection's HTTP/2 session: sets nghttp2 up, and records the frames that nghttp2 reads. */
 #include "h2.h"
 
 /* What a client may send of one request's body ahead of the later stages. */
 #define STREAM_WINDOW (256 << 10)
 /* The streams' windows bound the memory, so the connection's is renewed as soon as data comes. It
- * is this large for the clients in linger.c that read no renewal. */
+ * is this large because curl 7.88 reads no renewal after an early response; see linger.c. */
 #define CONNECTION_WINDOW (1 << 30)
 /* A client may cancel this many streams at once, and then this many a second. */
 #define RESET_BURST 500
@@ -73,7 +73,7 @@ static int on_frame(nghttp2_session *frames, const nghttp2_frame *frame, void *c
     (void)frames;
     if (!stream || (frame->hd.type != NGHTTP2_HEADERS && frame->hd.type != NGHTTP2_DATA))
         return 0;
-    stream->has_news = true;
+    stream->has_input = true;
     stream->has_ended = frame->hd.flags & NGHTTP2_FLAG_END_STREAM;
     if (is_request(frame)) {
         session->has_had_request = true;
@@ -180,7 +180,7 @@ void h2_receive(struct connection *connection, const uint8_t *data, size_t len)
     h2_flush_soon(session);
     /* Only reading and writing frames frees a stream, so the list does not change meanwhile. */
     for (struct h2_stream *stream = session->first; stream; stream = stream->next)
-        if (stream->has_news)
+        if (stream->has_input)
             h2_stream_forward(stream);
 }
 

@@ -64,15 +64,15 @@ void h2_stream_reset(struct h2_stream *stream, uint32_t code)
     h2_flush_soon(stream->session);
 }
 
-/* A client's silence counts only until the response begins. After that it is part of a dialogue, as
- * in gRPC. */
+/* `body_timeout` applies only until the response begins. After that the client may be silent for as
+ * long as it likes, as in a gRPC stream. */
 static void update_wait(struct h2_stream *stream)
 {
     const struct request *request = &stream->request;
     uint8_t kind = NOT_WAITING;
     if (!request->conn)
         return;
-    if (outgoing_len(&stream->body) || stream->body.has_ended) /* even an end needs a window */
+    if (outgoing_len(&stream->body) || stream->body.has_ended) /* the last frame may wait too */
         kind = WAIT_SEND;
     else if (!stream->has_ended && !request->responding &&
              !fwp_is_blocked(request->conn, FWP_FORWARD))
@@ -89,7 +89,7 @@ void h2_stream_take_data(struct h2_stream *stream, const uint8_t *data, size_t l
         return;
     if (stream->wait.kind == WAIT_BODY)
         waiting_stop(&stream->wait);
-    stream->has_news = true;
+    stream->has_input = true;
     request->record.received += len;
     if (request->record.received > http_settings.max_body)
         h2_stream_refuse(stream, 413);
@@ -123,7 +123,7 @@ static bool has_part(const struct h2_stream *stream)
 void h2_stream_forward(struct h2_stream *stream)
 {
     struct request *request = &stream->request;
-    stream->has_news = false;
+    stream->has_input = false;
     if (stream->is_finished || (!request->conn && !open_child(stream)))
         return;
     while (!stream->is_finished && has_part(stream) &&
@@ -224,6 +224,21 @@ void h2_stream_refuse(struct h2_stream *stream, int status)
     h2_flush_soon(stream->session);
 }
 
+/* nghttp2 sends the streams of one urgency in order, each to its end, unless they are incremental
+ * (RFC 9218). Most clients other than browsers give no priority, so their downloads would hold up
+ * all later responses. A long response of the default urgency therefore takes turns with others. */
+static void mark_as_bulk(struct h2_stream *stream)
+{
+    nghttp2_session *frames = stream->session->frames;
+    nghttp2_extpri priority;
+    stream->is_bulk = true;
+    if (nghttp2_session_get_extpri_stream_priority(frames, &priority, stream->id) ||
+        priority.urgency != NGHTTP2_EXTPRI_DEFAULT_URGENCY)
+        return;
+    priority.inc = true;
+    nghttp2_session_change_extpri_stream_priority(frames, stream->id, &priority, false);
+}
+
 void h2_stream_on_reply(struct h2_stream *stream, const struct fwp_msg *msg)
 {
     struct request *request = &stream->request;
@@ -247,14 +262,18 @@ void h2_stream_on_reply(struct h2_stream *stream, const struct fwp_msg *msg)
     }
     if (!response.has_head)
         nghttp2_session_resume_data(stream->session->frames, stream->id);
-    if (response.more && outgoing_len(&stream->body) >= MAX_WAITING_BODY)
+    if (response.more && outgoing_len(&stream->body) >= MAX_WAITING_BODY) {
         fwp_pause(request->conn, FWP_REPLY);
+        if (!stream->is_bulk)
+            mark_as_bulk(stream);
+    }
     update_wait(stream);
     h2_flush_soon(stream->session);
 }
 
 void h2_stream_on_sent(struct h2_stream *stream)
 {
+    stream->session->data_sent_ns = rt_control.clock.now_ns;
     if (outgoing_len(&stream->body) < MAX_WAITING_BODY)
         fwp_resume(stream->request.conn, FWP_REPLY);
     waiting_stop(&stream->wait);
@@ -275,10 +294,24 @@ void h2_stream_on_close(struct h2_stream *stream)
     h2_stream_reset(stream, NGHTTP2_INTERNAL_ERROR);
 }
 
-void h2_stream_on_timeout(struct h2_stream *stream, uint8_t kind)
+/* Whether the client has room for the stream, and has taken other streams' data in the last
+ * `period_ns`. The stream is then only waiting for its turn. */
+static bool is_waiting_for_turn(const struct h2_stream *stream, uint64_t period_ns)
 {
+    const struct h2_session *session = stream->session;
+    return nghttp2_session_get_stream_remote_window_size(session->frames, stream->id) > 0 &&
+           session->data_sent_ns + period_ns > fwp_now_ns();
+}
+
+bool h2_stream_on_timeout(struct h2_stream *stream, uint8_t kind, uint64_t duration_ns)
+{
+    if (kind == WAIT_SEND && is_waiting_for_turn(stream, duration_ns)) {
+        update_wait(stream);
+        return false;
+    }
     if (kind == WAIT_BODY)
         h2_stream_refuse(stream, 408);
     else
         h2_stream_reset(stream, NGHTTP2_CANCEL);
+    return true;
 }

@@ -112,6 +112,19 @@ def test_a_response_that_is_cut_short_does_not_look_whole(front, origin, start):
     assert client.result(other).body == b"ok"
 
 
+def test_a_reset_during_an_upload_does_not_end_a_response_that_has_no_length(front, origin):
+    client = Http2(front().connect())
+    for _ in range(10):
+        stream = client.start(method="POST", end=False)
+        client.send(stream, b"unread", end=False)
+        with origin.accept() as server:
+            read_head(server)
+            server.recv(1, socket.MSG_PEEK)
+            server.sendall(b"HTTP/1.1 200 OK\r\n\r\nhalf")
+            client.send(stream, bytes(50_000), end=False)
+        assert not client.result(stream).has_ended
+
+
 def test_a_silent_backend_gives_a_504(front, origin):
     host = front({"path": "/patient", "timeout": "none"}, {}, timeout="300ms")
     patient, events, stalled = (Proxied(host, origin) for _ in range(3))

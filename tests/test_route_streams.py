@@ -58,6 +58,20 @@ def test_a_slow_reader_slows_its_sender_down(front, origin, group):
         sending.result()
 
 
+def test_an_early_answer_arrives_although_the_backend_then_resets(front, origin):
+    """A server that closes with a part of the upload unread sends a reset."""
+    host = front()
+    upload = request("/", f"Content-Length: {len(LARGE)}", method="POST") + LARGE
+    for _ in range(10):
+        with host.connect() as client, ThreadPoolExecutor(1) as pool:
+            pool.submit(client.sendall, upload)
+            with origin.accept() as server:
+                read_head(server)
+                server.sendall(b"HTTP/1.1 413 a\r\nContent-Length: 2\r\n\r\nno")
+            head, body = read_message(client)
+            assert (head.status, body) == (413, b"no")
+
+
 def test_an_early_answer_ends_an_upload(front, origin):
     client = front().connect()
     client.sendall(request("/", "Content-Length: 1000", method="POST") + b"a")

@@ -53,7 +53,10 @@ impl Stream {
         match self.socket.send_with_flags(data, libc::MSG_NOSIGNAL).map_err(errno) {
             Ok(len) => return len,
             Err(Errno::EAGAIN | Errno::EINTR) => {}
-            Err(error) => self.state.error = self.state.error.or(Some(error)),
+            Err(error) => {
+                self.state.error = self.state.error.or(Some(error));
+                self.state.readable = true; // epoll may not have reported the peer's last bytes yet
+            }
         }
         0
     }
@@ -63,6 +66,8 @@ impl Stream {
     pub(super) fn read(&mut self, buffer: &mut [u8]) -> usize {
         let state = &mut self.state;
         match recv(self.socket.as_raw_fd(), buffer, MsgFlags::empty()) {
+            // A write has taken the socket's error, so this is not a half-close.
+            Ok(0) if state.error.is_some() => state.readable = false,
             Ok(0) => state.reading = Half::Ending,
             Ok(len) => {
                 // A short read has drained the socket, but after a hang-up one more read is needed:
@@ -72,9 +77,15 @@ impl Stream {
             }
             Err(Errno::EAGAIN) => state.readable = false,
             Err(Errno::EINTR) => {}
-            Err(error) => state.error = Some(error),
+            Err(error) => (state.error, state.readable) = (Some(error), false),
         }
         0
+    }
+
+    /// Whether a backend has reset the connection. It may have answered first, as an HTTP server
+    /// does when it refuses an upload, so the guest still gets what the socket has received.
+    fn is_reset_by_backend(&self) -> bool {
+        self.ticket.is_some() && matches!(self.state.error, Some(Errno::ECONNRESET | Errno::EPIPE))
     }
 
     /// Whether a read could give anything.
@@ -202,7 +213,7 @@ impl Streams {
         let mut moved = 0;
         while stream.may_read()
             && stream.state.uncredited_to_guest < abi::WINDOW
-            && stream.state.error.is_none()
+            && (stream.state.error.is_none() || stream.is_reset_by_backend())
         {
             let room = inbox.room().min(abi::WINDOW);
             if room == 0 {

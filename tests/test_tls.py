@@ -263,6 +263,18 @@ def test_bulk_data_and_garbage(secure):
     assert row(host)["crashed"] == 0
 
 
+def test_plain_http_on_the_port_of_a_web_server_is_told_to_use_https(secure):
+    host = secure({}, "http")
+    plain = host.connect()
+    plain.sendall(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n")
+    answer = read(plain)
+    assert answer.startswith(b"HTTP/1.1 400")
+    assert answer.endswith(b"use https://\n")
+    with shake(host) as sock:
+        sock.sendall(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n")
+        assert read(sock, 12) == b"HTTP/1.1 404"
+
+
 def test_handshakes_in_one_reused_sandbox_share_no_random(serve, chain):
     path = chain("tcp", "tls", "echo", listen="tcp/7000", pool={"warm": 1, "max": 1})
     host, randoms = serve(path, isolation="process", workers=1), set()

@@ -27,7 +27,7 @@ enum waiting {
 struct connection {
     void *session;
     bool is_plain; /* it came to `http_port`, and has no session */
-    bool established, client_ended, failed;
+    bool has_input, established, client_ended, failed;
     struct wait wait;
     struct bytes ticket; /* its record, while send_records holds that back */
 
@@ -42,6 +42,7 @@ struct connection {
 
 static const void *config;
 static bool verifies_clients, delays_tickets;
+static bool serves_http;       /* `alpn` offers HTTP/1.1 */
 static bool is_inner;          /* an earlier stage is `tls` too */
 static uint16_t http_port;     /* or 0 */
 static const char *https_port; /* set if `http_port` is */
@@ -76,6 +77,7 @@ static void on_init(void)
     settings.is_keyless = setting("certificates.0.algorithm", 0).len;
     settings.resumes = settings.is_keyless && !strcmp(fwp_setting("resumption"), "true");
     verifies_clients = settings.client_ca.len;
+    serves_http = settings.alpn.len && strstr(settings.alpn.data, "http/1.1");
     is_inner = fwp_setting("is_inner");
     delays_tickets = fwp_setting("delays_tickets");
     if ((https_port = fwp_setting("https_port")))
@@ -296,6 +298,24 @@ static void finish_abandoned(void)
 
 /* ---- The stage's handlers ---- */
 
+/* If a connection starts like an HTTP method, and so not like TLS, tells the client of its mistake
+ * in plain text, closes the connection and returns true. */
+static bool refuse_plain_http(struct connection *connection, struct bytes received)
+{
+    static const char response[] = "HTTP/1.1 400 Bad Request\r\n"
+                                   "Content-Type: text/plain\r\n"
+                                   "Connection: close\r\n\r\n"
+                                   "400 Bad Request: this port speaks TLS, so use https://\n";
+    bool is_start = !connection->has_input && received.len;
+    connection->has_input |= is_start;
+    if (!serves_http || !is_start || *received.data < 'A' || *received.data > 'Z')
+        return false;
+    connection->failed = true;
+    fwp_send(connection->wait.conn, FWP_REPLY, response, sizeof response - 1);
+    fwp_close(connection->wait.conn);
+    return true;
+}
+
 /* Calls rustls_work with these arguments, and acts on its output. */
 static void advance_session(uint32_t conn, struct bytes received, struct bytes send, bool end)
 {
@@ -305,7 +325,7 @@ static void advance_session(uint32_t conn, struct bytes received, struct bytes s
         return;
     if (connection->established)
         act_on_output(connection, rustls_work(connection->session, received, send, end));
-    else
+    else if (!refuse_plain_http(connection, received))
         start_handshake_step(connection, received);
 }
 

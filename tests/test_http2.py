@@ -161,7 +161,8 @@ def test_it_is_off_by_default(serve, chain):
 
 
 def test_a_bad_request_ends_only_its_stream(site):
-    client = Http2(site(max_body="1000").connect())
+    host = site(max_body="1000")
+    client = Http2(host.connect())
     refused = [
         (("/../a",), 400),
         (("/%zz",), 400),
@@ -175,6 +176,7 @@ def test_a_bad_request_ends_only_its_stream(site):
     assert client.get("/", *[("cookie", "a=b")] * 200).status == 200
     assert client.post("/", bytes(1001)).status == 413
     assert client.get("/", ("content-length", "1001"), method="POST", end=False).status == 413
+    host.wait_for_log("longer than `max_body`, which is 1000 bytes")
 
 
 def test_timeouts(site):

@@ -115,6 +115,7 @@ struct response {
 /* request.c. Writes the head's strings into `message`. `length` is the body's, or -1 if that is
  * unknown. Returns 0, or the HTTP status with which to refuse the request. */
 int request_begin(struct request *request, struct httparse_head *head, int64_t length);
+int request_too_large(void); /* logs that a body is over `max_body`, and returns the status */
 size_t request_unsent(const struct request *request); /* bytes of body in `message` */
 /* Passes on up to one part of the body, and returns its length. If `has_ended`, and the part is all
  * that is left, it is the last. */

@@ -77,7 +77,7 @@ static void take_chunk_line(struct connection *connection, const uint8_t *text, 
     if (!isxdigit(*text) || !httparse_chunk_size(line, &connection->left))
         http1_refuse(connection, 400);
     else if (connection->left > http_settings.max_body - connection->request.record.received)
-        http1_refuse(connection, 413);
+        http1_refuse(connection, request_too_large());
     else
         connection->reading = connection->left ? CHUNK : TRAILERS;
 }

@@ -78,6 +78,13 @@ static size_t room_for(const struct httparse_head *head)
     return room;
 }
 
+int request_too_large(void)
+{
+    fwp_log("a request was refused: its body is longer than `max_body`, which is %llu bytes",
+            (unsigned long long)http_settings.max_body);
+    return 413;
+}
+
 int request_begin(struct request *request, struct httparse_head *head, int64_t length)
 {
     struct request_start start = {.version = request->record.version};
@@ -86,7 +93,7 @@ int request_begin(struct request *request, struct httparse_head *head, int64_t l
     if (!end)
         return 400;
     if (length > 0 && (uint64_t)length > http_settings.max_body)
-        return 413;
+        return request_too_large();
     request->head_len = (size_t)(end - text);
     start.strings_len = (uint16_t)(request->head_len - sizeof start);
     start.flags = (request->record.is_tls ? REQUEST_IS_TLS : 0) |

@@ -92,7 +92,7 @@ void h2_stream_take_data(struct h2_stream *stream, const uint8_t *data, size_t l
     stream->has_input = true;
     request->record.received += len;
     if (request->record.received > http_settings.max_body)
-        h2_stream_refuse(stream, 413);
+        h2_stream_refuse(stream, request_too_large());
     else if (!buffer_add(&request->message, data, len))
         h2_stream_reset(stream, NGHTTP2_INTERNAL_ERROR);
 }

@@ -6,10 +6,10 @@ _ADVICE = {
         "that backend's name as `backend`."
     ),
     "location handle handle_path": "A route of the `route` stage chooses requests by `path`.",
-    "server_name": "A route of the `route` stage chooses requests by `host`.",
+    "server_name": "A route of the `route` stage, or a `static` stage, chooses requests by `host`.",
     "proxy_set_header header_up": "A route sets headers with `request_headers`.",
-    "add_header header_down": "A route sets headers with `response_headers`.",
-    "hsts": "Put `Strict-Transport-Security` in a route's `response_headers`.",
+    "add_header header_down": "A route or a `static` stage sets headers with `response_headers`.",
+    "hsts": "Put `Strict-Transport-Security` in `response_headers`, on a route or on `static`.",
     "return redir": "A route redirects with `redirect`. A request that nothing takes gets a 404.",
     "rewrite": "A route can only take its `path` off a request, with `strip_prefix: true`.",
     "websocket websockets": "Remove it. `route` passes WebSockets on without a setting.",

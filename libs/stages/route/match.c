@@ -1,5 +1,6 @@
 /* Chooses a request's route. The backend gets the target as it came, and may decode it or merge its
  * slashes. So matching does both: `//%61dmin` fits the route for `/admin`. */
+#include "../../http/hosts.h"
 #include "route.h"
 
 #define END (-1)
@@ -57,47 +58,9 @@ struct bytes target_after(const struct route *route, struct bytes target, bool *
     return target;
 }
 
-/* Takes the first of some words that are joined by spaces. */
-static struct bytes take_word(struct bytes *words)
-{
-    const char *space = memchr(words->data, ' ', words->len);
-    struct bytes word = {words->data, space ? (size_t)(space - words->data) : words->len};
-    size_t used = word.len + !!space;
-    *words = (struct bytes){words->data + used, words->len - used};
-    return word;
-}
-
-/* The name in a Host header, without its port and any final dot. */
-static struct bytes name_in(struct bytes host)
-{
-    size_t len = host.len;
-    while (len && isdigit((uint8_t)host.data[len - 1]))
-        len--;
-    if (len && host.data[len - 1] == ':')
-        host.len = len - 1;
-    if (host.len && host.data[host.len - 1] == '.')
-        host.len--;
-    return host;
-}
-
-/* In `*.example.com`, the star stands for one label. */
-static bool has_host(struct bytes hosts, struct bytes name)
-{
-    const char *dot = name.len ? memchr(name.data, '.', name.len) : NULL;
-    struct bytes domain = {dot, dot ? name.len - (size_t)(dot - name.data) : 0};
-    while (hosts.len) {
-        struct bytes host = take_word(&hosts);
-        if (*host.data == '*'
-                ? same_ignoring_case((struct bytes){host.data + 1, host.len - 1}, domain)
-                : same_ignoring_case(host, name))
-            return true;
-    }
-    return false;
-}
-
 const struct route *route_for(const struct head *head)
 {
-    struct bytes name = name_in(head->host);
+    struct bytes name = host_name_in(head->host);
     for (const struct route *route = table.routes; route < table.routes + table.count; route++) {
         struct bytes target = head->target;
         /* Some backends ignore a method's case, so `delete` fits a route for DELETE. */

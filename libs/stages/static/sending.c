@@ -2,6 +2,7 @@
 #include "sending.h"
 #include "../http_date.h"
 #include "conditions.h"
+#include "response_headers.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,15 +13,13 @@
 #define SMALL_PART (16 << 10)
 #define MANY_DOWNLOADS 8
 
-#define MAX_HEADERS 8
-
 /* What is left to send of a long file. It is the connection's context while that lasts. */
 struct download {
     const uint8_t *at, *end;
 };
 
 struct headers {
-    const char *pairs[2 * MAX_HEADERS + 1]; /* as FWP_PAIRS */
+    const char *pairs[2 * MAX_OWN_HEADERS + 1]; /* as FWP_PAIRS */
     size_t len;
 };
 
@@ -70,8 +69,9 @@ void continue_download(uint32_t conn)
 static void respond(uint32_t conn, int status, const struct headers *headers,
                     const uint8_t *content, size_t len, bool is_head)
 {
+    const char *const *pairs = with_response_headers(headers->pairs);
     if (len <= part_size()) {
-        fwp_respond(conn, status, headers->pairs, content, len);
+        fwp_respond(conn, status, pairs, content, len);
         return;
     }
     struct download *download = malloc(sizeof *download);
@@ -82,7 +82,7 @@ static void respond(uint32_t conn, int status, const struct headers *headers,
     *download = (struct download){content, is_head ? content : content + len};
     fwp_set_context(conn, download);
     download_count++;
-    fwp_respond_start(conn, status, headers->pairs, (int64_t)len);
+    fwp_respond_start(conn, status, pairs, (int64_t)len);
     continue_download(conn);
 }
 
@@ -150,7 +150,7 @@ void send_answer(const struct fwp_msg *request, struct answer answer)
         add_header(&headers, "Content-Range", content_range);
     }
     if (status == 304 || status == 412 || status == 416) {
-        fwp_respond(request->conn, status, headers.pairs, NULL, 0);
+        fwp_respond(request->conn, status, with_response_headers(headers.pairs), NULL, 0);
         return;
     }
 

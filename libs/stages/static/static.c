@@ -1,6 +1,8 @@
 /* The `static` stage: serves the files of an archive that the build has put in the image. This file
  * decides which file answers a request. A request that has none goes on to the next stage. */
+#include "../../http/hosts.h"
 #include "archive.h"
+#include "response_headers.h"
 #include "sending.h"
 #include <ctype.h>
 #include <fwp.h>
@@ -8,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+static struct bytes hosts; /* joined by spaces; empty for any */
 static const char *prefix; /* without a final slash, so "" for the whole site */
 static const char *index_name;
 static const struct file *fallback, *not_found_page; /* or NULL */
@@ -36,7 +39,7 @@ static void redirect_to_folder(uint32_t conn, const struct fwp_request *request)
     for (const uint8_t *at = (const uint8_t *)request->path; *at; at++)
         to += sprintf(to, isalnum(*at) || strchr("/-._~", *at) ? "%c" : "%%%02X", *at);
     sprintf(to, "/%s%s", *request->query ? "?" : "", request->query);
-    fwp_respond(conn, 301, FWP_PAIRS("Location", location), NULL, 0);
+    fwp_respond(conn, 301, with_response_headers(FWP_PAIRS("Location", location)), NULL, 0);
 }
 
 static const char *copy_with_single_slashes(char *copy, const char *path)
@@ -73,6 +76,11 @@ static void choose_page(const struct fwp_msg *msg, const char *path, struct answ
     answer->file = answer->is_not_found ? not_found_page : fallback;
 }
 
+static bool is_for_our_host(const struct fwp_msg *msg)
+{
+    return !hosts.len || has_host(hosts, host_name_in(bytes_of(fwp_header(msg, "Host") ?: "")));
+}
+
 static void on_message(struct fwp_msg *msg)
 {
     struct fwp_request request = fwp_request(msg);
@@ -80,7 +88,7 @@ static void on_message(struct fwp_msg *msg)
     if (merges_slashes)
         request.path = copy_with_single_slashes(merged, request.path);
     const char *path = after_prefix(request.path);
-    if (!path) {
+    if (!path || !is_for_our_host(msg)) {
         fwp_forward(msg);
         return;
     }
@@ -103,7 +111,8 @@ static void on_message(struct fwp_msg *msg)
     else if (lacks_slash)
         redirect_to_folder(msg->conn, &request);
     else if (!is_get_or_head)
-        fwp_respond(msg->conn, 405, FWP_PAIRS("Allow", "GET, HEAD"), NULL, 0);
+        fwp_respond(msg->conn, 405, with_response_headers(FWP_PAIRS("Allow", "GET, HEAD")), NULL,
+                    0);
     else
         send_answer(msg, answer);
 }
@@ -116,6 +125,7 @@ static const struct file *file_in_setting(const char *name)
 
 static void on_init(void)
 {
+    hosts = bytes_of(fwp_setting("hosts") ?: "");
     prefix = fwp_setting("prefix") ? fwp_setting("prefix") : "";
     index_name = fwp_setting("index");
     fallback = file_in_setting("fallback");
@@ -123,6 +133,7 @@ static void on_init(void)
     merges_slashes = fwp_setting("merges_slashes");
     const char *is_dated = fwp_setting("last_modified");
     sending_init(!is_dated || !strcmp(is_dated, "true"));
+    response_headers_init();
 }
 
 FWP_STAGE(.on_init = on_init, .on_message = on_message, .on_drain = continue_download,

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from edgectl._internal import inputs
+from edgectl._internal.build.routes import Route
 from edgectl._internal.config import fields, model
 from edgectl._internal.config.document import Document, Key
 from edgectl._internal.errors import Mistake, printable, shown
@@ -57,6 +58,7 @@ class Stage:
     service: "Service | None" = None
     service_file: str = ""  # relative to the chain's folder
     packed: Path = Path()  # what is packed into the image: `static`'s folder or `infer`'s model
+    answers: list[Route] = field(default_factory=list)  # requests that it never passes on
     program: model.Stage | None = None  # the entry of a stage that is a program
     takes: Kinds = field(default=Kinds("", ""))
     gives: Kinds = field(default=Kinds("", ""))

@@ -5,8 +5,8 @@ import urllib.parse
 from edgectl._internal.build import nghttp2
 from edgectl._internal.build.chain import Chain
 from edgectl._internal.build.compilers.interface import Job
+from edgectl._internal.build.routes import Route, hidden_by
 from edgectl._internal.build.stages import Stage, route_rules, route_warnings
-from edgectl._internal.build.stages.route_rules import HeaderChanges, Route
 from edgectl._internal.build.targets import Target
 from edgectl._internal.config import traffic
 from edgectl._internal.errors import Mistake, shown, suggest
@@ -57,23 +57,11 @@ def _check(stage: Stage, chain: Chain, route: Route, earlier: list[Route]) -> No
         _check_backend(stage, chain, route)
     else:
         _check_redirect(stage, route)
-    if hiding := route_rules.hidden_by(route, earlier):
+    if hiding := hidden_by(route, earlier):
         where = stage.where_is(hiding.setting)
         cause = f"this route can never match, since the one at {where} takes its requests"
         fix = "The first route that fits is used, so put the narrower one first."
         raise stage.mistake(route.setting, cause, fix)
-
-
-def _write_headers(stage: Stage, prefix: str, changes: HeaderChanges) -> None:
-    names = [*changes.values, *changes.secrets]
-    if removed := " ".join(dict.fromkeys([*changes.removed, *names])):
-        stage.settings[f"{prefix}.remove"] = removed
-    for number, name in enumerate(names):
-        stage.settings[f"{prefix}.{number}.name"] = name.title()
-        if name in changes.values:
-            stage.settings[f"{prefix}.{number}.value"] = changes.values[name]
-        else:
-            stage.secrets[f"{prefix}.{number}.value"] = changes.secrets[name]
 
 
 def _write(stage: Stage, number: int, route: Route, default_timeout: str) -> None:
@@ -89,8 +77,8 @@ def _write(stage: Stage, number: int, route: Route, default_timeout: str) -> Non
         **route.others,
     }
     stage.settings |= {f"{number}.{key}": value for key, value in values.items() if value}
-    _write_headers(stage, f"{number}.request", route.request)
-    _write_headers(stage, f"{number}.response", route.response)
+    route_rules.write_headers(stage, f"{number}.request", route.request)
+    route_rules.write_headers(stage, f"{number}.response", route.response)
 
 
 def _write_trusted_proxies(stage: Stage) -> None:
@@ -124,6 +112,7 @@ def prepare(stage: Stage, chain: Chain) -> None:
         _check(stage, chain, route, routes[:number])
     _refuse_hidden_stages(stage, chain, routes)
     route_warnings.show(stage, chain, routes)
+    stage.answers = routes
     default_timeout = stage.settings.pop("timeout")
     for number, route in enumerate(routes):
         _write(stage, number, route, default_timeout)

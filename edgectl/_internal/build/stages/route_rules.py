@@ -1,4 +1,4 @@
-"""Reads and checks the `routes` of a `route` stage."""
+"""Reads and checks the `routes` of a `route` stage, and the same keys on a `static` stage."""
 
 import contextlib
 import ipaddress
@@ -6,8 +6,8 @@ import itertools
 import re
 import urllib.parse
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 
+from edgectl._internal.build.routes import HeaderChanges, Route, hidden_by
 from edgectl._internal.build.stages import Stage
 from edgectl._internal.errors import shown
 
@@ -29,33 +29,6 @@ _VARIABLE = re.compile(
             | (?: remote | upstream ) _\w+ | (?: http | header | env ) \.[\w.-]+ ) \}""",
     re.VERBOSE,
 )
-
-
-@dataclass
-class HeaderChanges:
-    values: dict[str, str] = field(default_factory=dict)  # by the header's name in lower case
-    secrets: dict[str, str] = field(default_factory=dict)  # the names of secrets, likewise
-    removed: list[str] = field(default_factory=list)
-
-
-@dataclass
-class Route:
-    setting: str  # its dotted name, such as `routes.0`
-    hosts: list[str]  # empty for any, like `methods` and `path`
-    methods: list[str]
-    path: bytes  # decoded, with no final slash
-    request: HeaderChanges
-    response: HeaderChanges
-    others: dict[str, str]  # its remaining keys
-
-    def covers(self, host: str, method: str, path: bytes) -> bool:
-        """Whether it takes every such request. An empty host or method stands for any."""
-        wildcard = host and "*." + host.partition(".")[2]
-        return (
-            (not self.hosts or host in self.hosts or wildcard in self.hosts)
-            and (not self.methods or method in self.methods)
-            and (path + b"/").startswith(self.path + b"/")
-        )
 
 
 def host(typed: str) -> str:
@@ -173,9 +146,11 @@ def _pop_under(settings: dict[str, str], prefix: str) -> dict[str, str]:
     return {name.removeprefix(prefix): settings.pop(name) for name in names}
 
 
-def _header_changes(stage: Stage, route: str, side: str) -> HeaderChanges:
-    prefix = f"{route}.{side}_headers."
-    changes = HeaderChanges(removed=pop_list(stage, f"{route}.remove_{side}_headers", header_name))
+def pop_headers(stage: Stage, side: str, under: str = "") -> HeaderChanges:
+    """Removes the header settings of the `request` or `response` side. A route's are `under` its
+    dotted name and a dot."""
+    prefix = f"{under}{side}_headers."
+    changes = HeaderChanges(removed=pop_list(stage, f"{under}remove_{side}_headers", header_name))
     for typed, value in _pop_under(stage.settings, prefix).items():
         with blaming(stage, prefix + typed):
             if re.search(r"^\d+(\.|$)|\.\d+$", typed):
@@ -191,6 +166,19 @@ def _header_changes(stage: Stage, route: str, side: str) -> HeaderChanges:
     return changes
 
 
+def write_headers(stage: Stage, prefix: str, changes: HeaderChanges) -> None:
+    """Adds the settings, under `prefix`, from which a stage's C reads the changes."""
+    names = [*changes.values, *changes.secrets]
+    if removed := " ".join(dict.fromkeys([*changes.removed, *names])):
+        stage.settings[f"{prefix}.remove"] = removed
+    for number, name in enumerate(names):
+        stage.settings[f"{prefix}.{number}.name"] = name.title()
+        if name in changes.values:
+            stage.settings[f"{prefix}.{number}.value"] = changes.values[name]
+        else:
+            stage.secrets[f"{prefix}.{number}.value"] = changes.secrets[name]
+
+
 def _route(stage: Stage, setting: str) -> Route:
     with blaming(stage, f"{setting}.path"):
         prefix = path(stage.settings.pop(f"{setting}.path", "/"))
@@ -199,8 +187,8 @@ def _route(stage: Stage, setting: str) -> Route:
         hosts=pop_list(stage, f"{setting}.host", host),
         methods=pop_list(stage, f"{setting}.method", method),
         path=prefix,
-        request=_header_changes(stage, setting, "request"),
-        response=_header_changes(stage, setting, "response"),
+        request=pop_headers(stage, "request", under=f"{setting}."),
+        response=pop_headers(stage, "response", under=f"{setting}."),
         others=_pop_under(stage.settings, f"{setting}."),
     )
 
@@ -215,12 +203,7 @@ def pop_routes(stage: Stage) -> list[Route]:
     return [_route(stage, f"routes.{index}") for index in range(count(stage))]
 
 
-def hidden_by(route: Route, earlier: list[Route]) -> Route | None:
-    """If earlier routes take all of this route's requests, returns one of them."""
-    above = [other for other in earlier if (route.path + b"/").startswith(other.path + b"/")]
-    found = None
-    for name, verb in itertools.product(route.hosts or [""], route.methods or [""]):
-        found = next((other for other in above if other.covers(name, verb, route.path)), None)
-        if not found:
-            return None
-    return found
+def stage_that_hides(route: Route, earlier: list[Stage]) -> Stage | None:
+    """If earlier stages answer all of this route's requests, returns one of them."""
+    hiding = hidden_by(route, [answered for stage in earlier for answered in stage.answers])
+    return next((stage for stage in earlier if hiding in stage.answers), None)

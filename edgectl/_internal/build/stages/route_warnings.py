@@ -1,11 +1,13 @@
 """Warns of routes that are valid, but hardly what their author meant."""
 
+import dataclasses
 import re
 import urllib.parse
 
 from edgectl._internal.build.chain import Chain
+from edgectl._internal.build.routes import Route
 from edgectl._internal.build.stages import Stage
-from edgectl._internal.build.stages.route_rules import Route
+from edgectl._internal.build.stages.route_rules import stage_that_hides
 
 
 def _redirects_to_itself(route: Route, earlier: list[Route], has_https: bool) -> bool:
@@ -28,12 +30,8 @@ def _static_that_hides(route: Route, before: list[Stage]) -> Stage | None:
     """The earlier `static`, if any, whose page for missing files answers the route's GETs."""
     if route.methods and "GET" not in route.methods:
         return None
-    for other in before:
-        has_page = other.is_built_in("static") and {"fallback", "not_found"} & {*other.settings}
-        prefix = other.settings.get("prefix", "") + "/"
-        if has_page and (route.path + b"/").startswith(prefix.encode()):
-            return other
-    return None
+    statics = [other for other in before if other.is_built_in("static")]
+    return stage_that_hides(dataclasses.replace(route, methods=["GET"]), statics)
 
 
 def show(stage: Stage, chain: Chain, routes: list[Route]) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import itertools
 import os
 import re
 import struct
@@ -14,7 +13,8 @@ from edgectl._internal.build import media_types, objects, private_keys
 from edgectl._internal.build.chain import Chain
 from edgectl._internal.build.compilers import assembly
 from edgectl._internal.build.compilers.interface import Job
-from edgectl._internal.build.stages import Stage, cache_control
+from edgectl._internal.build.routes import Route
+from edgectl._internal.build.stages import Stage, cache_control, route_rules
 from edgectl._internal.build.targets import Target
 from edgectl._internal.errors import shown
 
@@ -26,6 +26,8 @@ _FILE = struct.Struct("<3I")  # the start of its `struct file`, which has a body
 _BODY = struct.Struct("<3I")  # its `struct body`
 _CODINGS = 3  # identity, gzip and Brotli, in that order
 _PAGES = ("fallback", "not_found")  # the settings that name a page for paths without a file
+# A fixed value for any of these would misdescribe a body, or break conditions or redirects.
+_OWN_HEADERS = ("content-encoding", "content-range", "etag", "last-modified", "location")
 
 
 def _walk(stage: Stage, folder: Path, depth: int) -> Iterator[Path]:
@@ -90,16 +92,30 @@ def _prefix(stage: Stage) -> str:
     return "".join(f"/{segment}" for segment in segments)
 
 
-def _refuse_if_shadowed(stage: Stage, chain: Chain) -> None:
-    """Refuses a stage whose paths an earlier `static` answers with a page for missing files."""
-    folder = stage.settings.get("prefix", "") + "/"
-    for earlier in itertools.takewhile(lambda other: other is not stage, chain.stages):
-        page = next((setting for setting in _PAGES if setting in earlier.settings), None)
-        covers = folder.startswith(earlier.settings.get("prefix", "") + "/")
-        if earlier.is_built_in("static") and page and covers:
-            cause = f"the `{page}` of the `static` at {earlier.where} hides this stage's files"
-            fix = f"Put this stage before that one, or move `{page}` here."
-            raise stage.mistake("prefix", cause, fix)
+def _check_reachable(stage: Stage, chain: Chain, requests: Route) -> None:
+    """Refuses a stage whose requests an earlier `static` answers with a page for missing files, and
+    warns of one whose requests earlier routes take."""
+    before = chain.stages[: chain.position_of(stage)]
+    statics = [other for other in before if other.is_built_in("static")]
+    if earlier := route_rules.stage_that_hides(requests, statics):
+        page = next(setting for setting in _PAGES if setting in earlier.settings)
+        cause = f"the `{page}` of the `static` at {earlier.where} hides this stage's files"
+        fix = f"Put this stage before that one, or move `{page}` here."
+        if requests.hosts:
+            fix = "Put this stage before that one, or give the two different hosts."
+        raise stage.mistake("host" if requests.hosts else "prefix", cause, fix)
+    if earlier := route_rules.stage_that_hides(requests, before):
+        cause = f"the `{earlier.name}` at {earlier.where} answers every GET for this stage's files."
+        stage.warn("host", f"{cause} Put this stage before that one.")
+
+
+def _prepare_response_headers(stage: Stage) -> None:
+    changes = route_rules.pop_headers(stage, "response")
+    for name in changes.values:
+        if name in _OWN_HEADERS:
+            cause = f"`response_headers`: `static` writes {shown(name)} itself, for each response"
+            raise stage.mistake(f"response_headers.{name}", cause, "Remove it.")
+    route_rules.write_headers(stage, "response", changes)
 
 
 def _warn_of_missing_index(stage: Stage, files: dict[bytes, Path]) -> None:
@@ -123,7 +139,13 @@ def prepare(stage: Stage, chain: Chain) -> None:
             stage.settings[setting] = _named_file(stage, setting, files)
     if "prefix" in stage.settings:
         stage.settings["prefix"] = _prefix(stage)
-    _refuse_if_shadowed(stage, chain)
+    if hosts := route_rules.pop_list(stage, "host", route_rules.host):
+        stage.settings["hosts"] = " ".join(hosts)
+    _prepare_response_headers(stage)
+    requests = Route("", hosts, ["GET"], stage.settings.get("prefix", "").encode())
+    _check_reachable(stage, chain, requests)
+    if any(page in stage.settings for page in _PAGES):
+        stage.answers = [requests]
 
 
 def _compressed(stage: Stage, site: dict[bytes, bytes]) -> list[tuple[bytes, bytes]]:

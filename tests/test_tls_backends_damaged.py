@@ -87,7 +87,7 @@ class DamagedServer:
 def test_damaged_records_give_a_502_or_a_cut_response(front, origin, tmp_path, seed):
     cert, key = certificate(tmp_path, "own.example").values()
     backend = {"url": origin.url.replace("tcp", "tls"), "ca": cert, "server_name": "own.example"}
-    # With so little memory, a session that is left behind after a failure soon fills the heap.
+    # The heap is small so that a leak after each failure would add up to an error.
     host = front(keys={"backends": {"app": backend}, "memory": "1MiB"})
     client, rng = Http2(host.connect()), random.Random(seed)
 

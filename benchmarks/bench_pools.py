@@ -24,7 +24,7 @@ from edgectl._internal.agent.store.database import Database
 from edgectl._internal.agent.store.records import Needs
 from edgectl._internal.agent.store.vault import Vault, ensure_key_file
 from edgectl._internal.bench.results import Results
-from edgectl._internal.daemon_protocol import LoadReply, StartupInfo
+from edgectl._internal.daemon_protocol import LoadReply, StartupInfo, VersionReply
 from edgectl.testing import Measurement
 
 ETCD = "http://127.200.0.4:2379"
@@ -39,6 +39,22 @@ _NEEDS = Needs(
     backends=[],
     secrets=[],
 )
+# What the simulated daemon answers, by route. Any other route gets `_STATUS`.
+_REPLIES = {
+    "/load": LoadReply(slot=0, memory=1 << 20),
+    "/version": VersionReply(
+        digest="",
+        instances=0,
+        started=0,
+        crashed=0,
+        reports_responses=False,
+        abandoned_requests=0,
+        responses=0,
+        responses_5xx=0,
+        recent_5xx=[],
+    ),
+}
+_STATUS = {"memory_limit": 1 << 34, "memory": 0}
 
 
 class _Simulated(DaemonClient):
@@ -46,9 +62,7 @@ class _Simulated(DaemonClient):
         self.startup_info = StartupInfo(auto="process", keeps_privileges=None, link_hazards=[])
 
     async def read(self, route: str, body: object = None) -> bytes:
-        counts = {"memory_limit": 1 << 34, "memory": 0, "started": 0, "crashed": 0, "instances": 0}
-        loaded = LoadReply(slot=0, memory=1 << 20)
-        return json.dumps(loaded if route == "/load" else counts).encode()
+        return json.dumps(_REPLIES.get(route, _STATUS)).encode()
 
 
 async def _live(folder: Path, name: str, hosts: dict[str, agent.Host]) -> None:
@@ -78,6 +92,9 @@ async def _measure(results: Results, folder: Path, count: int, etcd: int, rest: 
         start, own, other = time.monotonic(), time.process_time(), etcd_seconds()
         async with asyncio.timeout(600):
             while not is_done():
+                for life in lives:
+                    if life.done() and not life.cancelled():
+                        life.result()  # raises whatever ended that host
                 await asyncio.sleep(0.05)
         for name, unit, value in (
             ("time", "s", time.monotonic() - start),

@@ -14,6 +14,7 @@ pub fn main() -> Result<(), Box<dyn Error>> {
             // Values of a header's one-byte fields get that type.
             let is_header_byte = name.starts_with("EVENT_")
                 || name.starts_with("CALL_")
+                || name.starts_with("KEY_")
                 || matches!(name, "FORWARD" | "REPLY" | "PACKET" | "DATAGRAM" | "STREAM");
             let rust_type = if is_header_byte { "u8" } else { "usize" };
             writeln!(constants, "pub const {name}: {rust_type} = {value};")?;

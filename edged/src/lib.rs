@@ -11,6 +11,7 @@
 //! | `datapath` | Carries packets to and from instances | yes |
 //! | `chain` | A loaded version of a chain, which all workers share | in part |
 //! | `services` | What guests reach by host calls: the ledger, signing and tickets | in part |
+//! | `keys` | The keys that name instances, and the cookies of sessions | yes |
 //! | `ledger` | Durable counters for the `caplets` stage | in part |
 //! | `telemetry` | Counters, the log and flow statistics | in part |
 //! | `tenancy` | Quotas and their accounting | in part |
@@ -25,6 +26,7 @@ pub mod chain;
 pub mod control;
 mod datapath;
 pub mod host;
+pub mod keys;
 mod ledger;
 pub mod process;
 pub mod replay;

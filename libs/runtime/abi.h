@@ -70,6 +70,32 @@
 #define ABI_EVENT_CALL 16     /* out: a host call; in: its answer */
 #define ABI_EVENT_RESPONSE 17 /* out: struct abi_response; conn is the client's connection */
 #define ABI_EVENT_CAPTURE 18  /* out: a copy of a stream's bytes; see ABI_CAPTURE */
+#define ABI_EVENT_KEY 19      /* in, before ABI_EVENT_START: a key's text; kind is an ABI_KEY_ */
+/* In, on a connection that was opened with ABI_KEY_SESSION: the cookie that the client is to keep
+ * from now on, after its 32-bit lifetime in seconds. It comes before the connection's data. */
+#define ABI_EVENT_COOKIE 20
+/* Out: the instance wants notice before it is ended for being idle. In, to every group: that
+ * notice. The host then ends the instance after the chain's `stop_grace`, or as soon as it exits.
+ * It ends stages sooner, once they are idle and have no connection and no unanswered host call. */
+#define ABI_EVENT_IDLE 21
+
+/* The kinds of key, each a namespace of its own. An instance's key is a name, which is public; a
+ * session, of which it sees only a hash in hexadecimal; or an account, which only a session that
+ * has been bound to it reaches. A name or an account is 1 to ABI_MAX_KEY bytes of UTF-8, without
+ * control characters.
+ *
+ * The body of an ABI_EVENT_OPEN to a chain:// backend may go on after the backend's name: a zero,
+ * the 32-bit number of the client's connection for which the call is made or 0, and then a key
+ * whose kind is the header's. With ABI_KEY_SESSION, that is the client's cookie or nothing. With
+ * ABI_KEY_NONE, the call has the caller's own key, if any. A guest cannot name an ABI_KEY_ACCOUNT.
+ */
+#define ABI_KEY_NONE 0
+#define ABI_KEY_NAME 1
+#define ABI_KEY_SESSION 2
+#define ABI_KEY_ACCOUNT 3
+#define ABI_MAX_KEY 256
+#define ABI_MAX_COOKIE 640   /* characters, each a letter or a digit */
+#define ABI_MAX_CALL_DEPTH 8 /* chains that a client's request may pass after the first */
 
 /* A host call is a request to a service that the manifest grants to the group. In its header,
  * `kind` is one of these, and `conn` is the caller's own tag. Its one answer has the same two, and
@@ -88,12 +114,37 @@
 /* Name, ticket, the hash that the binder covers, the binder, the key exchange's shared secret.
  * Answer: the handshake secret. */
 #define ABI_CALL_RESUME 5
-#define ABI_CALL_KINDS 6
+/* The calls of `storage`, on the store of the instance's own key: a sorted map from names to
+ * values. Each *entry* in a request or an answer is a struct abi_entry, the name, and then the
+ * value. An instance's calls take effect, and are answered, in the order in which it made them.
+ *
+ * Read: struct abi_read, a prefix, and then the name after which to go on. Answer: struct
+ * abi_listing, and as many of the entries with that prefix as fit, in order.
+ *
+ * Write: a byte, which is 1 if the transaction has further parts, and then entries. The last part
+ * is answered once the whole transaction is on disk, with struct abi_listing and no entries. If any
+ * part fails, so do the later ones, and none has any effect. */
+#define ABI_CALL_READ 6
+#define ABI_CALL_WRITE 7
+#define ABI_CALL_KINDS 8
+
+#define ABI_MAX_NAME 1100   /* bytes in a name, which is not empty */
+#define ABI_MAX_VALUE 61440 /* bytes in a value */
+#define ABI_ENTRY_COST 32   /* an entry takes this much of `storage`, plus its name and value */
+#define ABI_PENDING_CALLS 8 /* of storage, for one instance; a further call is ABI_ANSWER_BUSY */
+#define ABI_WRITE_PUT 0
+#define ABI_WRITE_DELETE 1
+#define ABI_WRITE_DELETE_PREFIX                                                                    \
+    2                         /* every entry whose name starts with this one's; it may be empty */
+#define ABI_READ_EXACT 1      /* a flag: the prefix is a whole name */
+#define ABI_READ_NAMES_ONLY 2 /* a flag: leave the values out */
 
 #define ABI_ANSWER_OK 0
 #define ABI_ANSWER_REFUSED 1 /* the call is malformed, or the group may not make it */
 #define ABI_ANSWER_BUSY 2    /* nothing was done, and the call may be made again later */
 #define ABI_ANSWER_FAILED 3
+#define ABI_ANSWER_FULL 4 /* a write would pass `storage`, the tenant's quota, or the disk's size  \
+                           */
 /* A call stays in the outbox until the inbox has room for an answer of this many bytes. A longer
  * answer comes in a later turn. */
 #define ABI_QUICK_ANSWER 512
@@ -280,6 +331,24 @@ struct abi_ask {
     uint32_t verdict; /* 0 once it is stored, ABI_LEDGER_LATER, or an ABI_TOKEN_ reason */
     uint32_t id_count;
     uint64_t ids[ABI_LEDGER_IDS];
+};
+
+/* The headers in the calls of `storage`. None is aligned. */
+struct abi_entry {
+    uint16_t operation; /* in a write, an ABI_WRITE_ number; otherwise 0 */
+    uint16_t name_len;
+    uint32_t value_len;
+};
+
+struct abi_read {
+    uint16_t flags, prefix_len;
+    uint32_t limit; /* the most entries to answer with; 0 for as many as fit */
+};
+
+struct abi_listing {
+    uint64_t used, limit; /* bytes of the key's store */
+    uint32_t count;       /* of the entries that follow */
+    uint32_t has_more;    /* 1 if further entries have the prefix */
 };
 
 struct abi_clock {

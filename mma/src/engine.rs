@@ -59,7 +59,7 @@ fn destination(header: &Header, is_middlebox: bool) -> Result<Destination, Corru
         (abi::EVENT_RESPONSE, _) if (abi::RESPONSE_SIZE..=abi::MAX_RESPONSE).contains(&len) => {
             Ok(Destination::Host)
         }
-        (abi::EVENT_CALL, _) => Ok(Destination::Host),
+        (abi::EVENT_CALL | abi::EVENT_IDLE, _) => Ok(Destination::Host),
         (abi::EVENT_CAPTURE, abi::FORWARD | abi::REPLY) => Ok(Destination::Host),
         (abi::EVENT_LOG | abi::EVENT_EXIT | abi::EVENT_DROPPED, _) => Ok(Destination::Host),
         _ => Err(Corrupt::Event),

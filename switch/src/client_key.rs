@@ -24,6 +24,8 @@ pub(crate) enum Origin {
     Flow = 1,
     /// A key that a plugin chose.
     Plugin = 2,
+    /// The key of a call to a `per-key` chain.
+    Key = 3,
 }
 
 impl ClientKey {
@@ -31,6 +33,11 @@ impl ClientKey {
         let mut key = Self { origin: origin as u8, ..Self::zeroed() };
         key.bytes[..bytes.len()].copy_from_slice(bytes);
         key
+    }
+
+    /// The client of a `per-key` chain, by the digest of its key.
+    pub fn of_key(digest: &[u8; 32]) -> Self {
+        Self::new(digest, Origin::Key)
     }
 
     /// Whether the key belongs to a single flow, as in a chain with an instance for each flow.

@@ -63,14 +63,17 @@ impl Manifest {
         let has_port_zero = self.listen.contains(&Listen::Udp { port: 0 })
             || self.listen.contains(&Listen::Tcp { port: 0 });
         let has_repeats = self.listen.iter().collect::<HashSet<_>>().len() < self.listen.len();
-        let has_listen_or_matches_alone = self.listen.is_empty() != self.matches.is_empty();
+        let has_listen_and_matches = !self.listen.is_empty() && !self.matches.is_empty();
         ensure!(
             self.listen.len() <= MAX_LIST
                 && !has_port_zero
                 && !has_repeats
-                && has_listen_or_matches_alone,
+                && !has_listen_and_matches
+                && (!self.is_internal() || self.has_host_calls())
+                && (!self.is_keyed() || self.is_internal()),
             "`listen` is out of range"
         );
+        ensure!(self.storage.is_none() || self.is_keyed(), "it has `storage`, but no keys");
 
         ensure!(
             self.matches.len() <= MAX_LIST
@@ -93,6 +96,10 @@ impl Manifest {
     fn check_backends(&self) -> Result<()> {
         for (name, backend) in &self.backends {
             check_name("backend", name)?;
+            if let Some(chain) = &backend.chain {
+                check_name("chain", chain)?;
+                ensure!(self.has_host_calls() && !backend.tls, "`backends` is out of range");
+            }
             let is_valid = |server: &Server| {
                 is_alphanumeric_or(b"-_.:", &server.host)
                     && (1..=MAX_HOST_LEN).contains(&server.host.len())
@@ -150,6 +157,7 @@ impl Manifest {
                 let fits = match service {
                     Service::Ledger => group.is_caplets_alone(),
                     Service::Sign => tls.is_some(),
+                    Service::Storage => self.storage.is_some(),
                     Service::Tickets => {
                         group.services.contains(&Service::Sign) && tls.is_some_and(admits_anyone)
                     }
@@ -169,11 +177,16 @@ impl Manifest {
         // What the previous stage gives, and what it lets through from the stage before it. The two
         // differ only after a transport stage: `udp` and `tcp` let each other's traffic through, so
         // a stage that comes after both may take either kind.
-        let mut given = Kind::Packet;
-        let mut let_through = Kind::Packet;
+        let mut given = if self.is_internal() { Kind::Stream } else { Kind::Packet };
+        let mut let_through = given;
         for stage in self.stages() {
             check_name("stage", &stage.name)?;
             let is_transport = stage.socket.is_some() && stage.takes == Kind::Packet;
+            ensure!(
+                !self.is_internal() || stage.socket.is_none(),
+                "stage {} needs a chain that listens",
+                stage.name
+            );
             ensure!(
                 is_transport || stage.takes == given || stage.takes == let_through,
                 "stage {} does not fit the one before it",

@@ -17,8 +17,10 @@ use switch::wire;
 // In nanoseconds.
 const MICROSECOND: u64 = 1000;
 const MILLISECOND: u64 = 1000 * MICROSECOND;
-const MINUTE: u64 = 60_000 * MILLISECOND;
-const WEEK: u64 = 7 * 24 * 60 * MINUTE;
+const SECOND: u64 = 1000 * MILLISECOND;
+const MINUTE: u64 = 60 * SECOND;
+const DAY: u64 = 24 * 60 * MINUTE;
+const WEEK: u64 = 7 * DAY;
 
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -31,7 +33,8 @@ pub struct Manifest {
     pub tenant: String,
     /// The chain's own addresses, which it needs on a host that has an `--interface`.
     pub addresses: Vec<IpAddr>,
-    /// The traffic that ends at the chain. Empty for a middlebox.
+    /// The traffic that ends at the chain. Empty for a middlebox, and for a chain that only other
+    /// chains call.
     pub listen: Vec<Listen>,
     /// The traffic that passes through the chain. Empty unless it is a middlebox.
     pub matches: Vec<Match>,
@@ -58,6 +61,18 @@ pub struct Manifest {
     pub pool: WarmPoolSize,
     /// The most instances, parked or not, on all workers together.
     pub max_clients: usize,
+    /// The bytes that each key may store.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub storage: Option<u64>,
+    /// How long the store of a name or an account outlasts its last use. `None` is for ever.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expire_after_ns: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    session_lifetime_ns: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    new_session_lifetime_ns: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    stop_grace_ns: Option<u64>,
     pub groups: Vec<Group>,
 }
 
@@ -92,9 +107,41 @@ impl Manifest {
             let timeouts = MILLISECOND..=10 * MINUTE;
             check("start_timeout", timeouts.contains(&program.start_timeout_ns))?;
         }
+        let is_within =
+            |value: Option<u64>, low, high| value.is_none_or(|it| low <= it && it <= high);
+        check("storage", is_within(self.storage, 1 << 10, 1 << 30))?;
+        check("expire_after", is_within(self.expire_after_ns, SECOND, 3650 * DAY))?;
+        check("session_lifetime", is_within(self.session_lifetime_ns, SECOND, 400 * DAY))?;
+        check("new_session_lifetime", is_within(self.new_session_lifetime_ns, SECOND, 400 * DAY))?;
+        check("stop_grace", is_within(self.stop_grace_ns, MILLISECOND, MINUTE))?;
         check("pool", (1..=16_384).contains(&self.pool.max))?;
         check("pool", self.pool.warm <= self.pool.max)?;
         check("max_clients", (1..=10_000_000).contains(&self.max_clients))
+    }
+
+    /// How long a session outlasts its last request.
+    pub(crate) fn session_lifetime_ns(&self) -> u64 {
+        self.session_lifetime_ns.unwrap_or(30 * DAY)
+    }
+
+    /// How long a session lasts if its cookie never comes back.
+    pub(crate) fn new_session_lifetime_ns(&self) -> u64 {
+        self.new_session_lifetime_ns.unwrap_or(15 * MINUTE).min(self.session_lifetime_ns())
+    }
+
+    /// How long an instance may go on after it has had notice of its end.
+    pub(crate) fn stop_grace_ns(&self) -> u64 {
+        self.stop_grace_ns.unwrap_or(5 * SECOND)
+    }
+
+    /// Whether each key has an instance of its own.
+    pub(crate) fn is_keyed(&self) -> bool {
+        self.instance == Sharing::PerKey
+    }
+
+    /// Whether only other chains reach the chain.
+    pub(crate) fn is_internal(&self) -> bool {
+        self.listen.is_empty() && self.matches.is_empty()
     }
 
     /// The stages of all groups, in order.
@@ -167,12 +214,17 @@ impl fmt::Display for Listen {
     }
 }
 
-/// A server to which the chain may connect.
+/// A server to which the chain may connect, or another chain that it may call.
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Backend {
+    /// For a `chain://` URL, the name of a chain of the same tenant. There is then no `host`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub chain: Option<String>,
     /// With `port`, the first URL.
+    #[serde(default)]
     pub host: String,
+    #[serde(default)]
     pub port: u16,
     /// The URLs after the first.
     #[serde(default)]
@@ -195,6 +247,9 @@ fn default_retry_after_ns() -> u64 {
 impl Backend {
     /// The host and port of each URL.
     pub(crate) fn servers(&self) -> Vec<Server> {
+        if self.chain.is_some() {
+            return Vec::new();
+        }
         let first = Server { host: self.host.clone(), port: self.port };
         [&[first], &self.others[..]].concat()
     }
@@ -237,6 +292,7 @@ pub struct Group {
 pub enum Service {
     Ledger,
     Sign,
+    Storage,
     Tickets,
 }
 

@@ -131,6 +131,8 @@ impl Bundle {
             "chain {name} cannot be put around others.\nIt needs `match: all`, and no backends or secrets."
         );
         let index = match position {
+            // No packet reaches a chain that only other chains call.
+            Position::Before if self.manifest.is_internal() => None,
             Position::Before => Some(0),
             Position::After if self.manifest.is_middlebox() => Some(self.manifest.groups.len()),
             // A service's traffic ends in its last stage, so it would never reach a later group.

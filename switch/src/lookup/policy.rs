@@ -19,6 +19,8 @@ pub enum Sharing {
     PerClient,
     PerFlow,
     Shared,
+    /// Only calls from other chains reach such a chain, and each call names its key.
+    PerKey,
 }
 
 /// The chain and the client that a message is for.
@@ -74,7 +76,9 @@ impl Rules {
         let mut client = match (self.sharing, chosen) {
             (Sharing::Shared, _) => return ClientKey::new(&[], Origin::Common),
             (_, Some(chosen)) => ClientKey::new(&chosen, Origin::Plugin),
-            (Sharing::PerFlow, None) => ClientKey::new(bytemuck::bytes_of(flow), Origin::Flow),
+            (Sharing::PerFlow | Sharing::PerKey, None) => {
+                ClientKey::new(bytemuck::bytes_of(flow), Origin::Flow)
+            }
             (Sharing::PerClient, None) => {
                 // All of a subscriber's addresses are one client, so the address is left out.
                 let client = if subscriber.is_some() { [0; 16] } else { flow.client };

@@ -134,17 +134,15 @@
 #define ABI_PENDING_CALLS 8 /* of storage, for one instance; a further call is ABI_ANSWER_BUSY */
 #define ABI_WRITE_PUT 0
 #define ABI_WRITE_DELETE 1
-#define ABI_WRITE_DELETE_PREFIX                                                                    \
-    2                         /* every entry whose name starts with this one's; it may be empty */
-#define ABI_READ_EXACT 1      /* a flag: the prefix is a whole name */
-#define ABI_READ_NAMES_ONLY 2 /* a flag: leave the values out */
+#define ABI_WRITE_DELETE_PREFIX 2 /* the name is a prefix, and may be empty */
+#define ABI_READ_EXACT 1          /* a flag: the prefix is a whole name */
+#define ABI_READ_NAMES_ONLY 2     /* a flag: leave the values out */
 
 #define ABI_ANSWER_OK 0
 #define ABI_ANSWER_REFUSED 1 /* the call is malformed, or the group may not make it */
 #define ABI_ANSWER_BUSY 2    /* nothing was done, and the call may be made again later */
 #define ABI_ANSWER_FAILED 3
-#define ABI_ANSWER_FULL 4 /* a write would pass `storage`, the tenant's quota, or the disk's size  \
-                           */
+#define ABI_ANSWER_FULL 4 /* a write would pass `storage`, the quota, or the disk's size */
 /* A call stays in the outbox until the inbox has room for an answer of this many bytes. A longer
  * answer comes in a later turn. */
 #define ABI_QUICK_ANSWER 512

@@ -7,10 +7,14 @@
 //! - `abi` is the layout that host and guest agree on.
 //! - `ring` is one ring, whose other end may be hostile.
 //! - `engine` checks each message in a sandbox's outbox, and routes it.
+//! - `pipe` carries a call between instances of two chains, and `doorbell` tells their workers of it.
 
 pub mod abi;
+mod doorbell;
 mod engine;
+pub mod pipe;
 mod ring;
 
+pub use doorbell::Doorbell;
 pub use engine::{Emptied, Mailbox};
 pub use ring::{Consumer, Corrupt, Full, Message, Producer, Ring, channel};

@@ -41,7 +41,7 @@ impl Arrival {
     pub const CONTINUES: u8 = 1;
     /// A reset or an ICMP error, which needs a flow and is never answered.
     pub const REPORTS_ERROR: u8 = 2;
-    /// A new connection in socket mode, which comes with its `Connection`.
+    /// A new connection in socket mode, or a call from another chain. It comes with its `Incoming`.
     pub const ACCEPTED: u8 = 3;
     /// A TCP packet that returns a valid SYN cookie. It starts the flow, since the SYN did not.
     pub const RETURNS_COOKIE: u8 = 4;

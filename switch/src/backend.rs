@@ -19,6 +19,8 @@ const MANY_DIVISOR: usize = 8;
 
 pub struct Backend {
     pub name: String,
+    /// For a `chain://` backend, which has no addresses: the chain, as `tenant/name`.
+    pub chain: Option<String>,
     pub failover: Failover,
     /// The backend's URLs are `tls://`. Guests do the TLS, and the host refuses plain text.
     pub is_tls: bool,
@@ -66,6 +68,7 @@ impl Backend {
     ) -> Self {
         Self {
             name,
+            chain: None,
             failover,
             is_tls,
             max_connections,

@@ -1,5 +1,6 @@
 //! The key that decides which flows share an instance. The lookup gives one to each flow.
 
+use crate::FlowKey;
 use bytemuck::{Pod, Zeroable};
 use std::hash::{Hash, Hasher};
 
@@ -33,6 +34,23 @@ impl ClientKey {
         let mut key = Self { origin: origin as u8, ..Self::zeroed() };
         key.bytes[..bytes.len()].copy_from_slice(bytes);
         key
+    }
+
+    /// The one client of a shared chain.
+    pub fn of_shared() -> Self {
+        Self::new(&[], Origin::Common)
+    }
+
+    /// The client that has all flows from this flow's address.
+    pub fn of_address(flow: &FlowKey) -> Self {
+        let common = FlowKey { client: flow.client, vlans: flow.vlans, ..FlowKey::default() };
+        Self::new(bytemuck::bytes_of(&common), Origin::Common)
+    }
+
+    /// The client of a `per-flow` chain that is one call from another chain. `serial` is unique to
+    /// the call. No flow has such a key, since its protocol would be 0.
+    pub fn of_call(serial: [u64; 2]) -> Self {
+        Self::new(bytemuck::bytes_of(&serial), Origin::Flow)
     }
 
     /// The client of a `per-key` chain, by the digest of its key.

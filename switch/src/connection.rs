@@ -1,5 +1,6 @@
 //! A client's TCP connection in socket mode, from `accept` until `Streams::adopt` takes it over.
 
+use mma::pipe::End;
 use socket2::Socket;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
@@ -43,10 +44,27 @@ impl Drop for Connection {
     }
 }
 
-/// The contents of an `Arrival`: the bytes of a packet or a datagram, or else a new connection.
+/// A new stream for an instance. Dropping it refuses the client or the caller.
+pub enum Incoming {
+    Socket(Connection),
+    /// The callee's end of the pipe of a call from another chain.
+    Call(End),
+}
+
+impl Incoming {
+    pub fn descriptor(&self) -> Option<RawFd> {
+        match self {
+            Self::Socket(socket) => Some(socket.as_raw_fd()),
+            Self::Call(_) => None,
+        }
+    }
+}
+
+/// The contents of an `Arrival`: the bytes of a packet or a datagram, or else a new connection. A
+/// call has both a connection and data.
 pub struct Payload<'a> {
     pub data: &'a [u8],
-    pub connection: Option<Connection>,
+    pub connection: Option<Incoming>,
 }
 
 impl<'a> From<&'a [u8]> for Payload<'a> {

@@ -93,6 +93,11 @@ impl Flows {
         [self.connectionless_lru.oldest, self.connection_lru.oldest].into_iter().flatten()
     }
 
+    /// The `conn` of the client's newest flow, which may have ended.
+    pub fn last_conn(&self) -> u32 {
+        self.last_conn
+    }
+
     /// The list that this flow belongs in.
     fn lru_of(&mut self, flow: &Flow) -> &mut LruList {
         if flow.is_connection { &mut self.connection_lru } else { &mut self.connectionless_lru }

@@ -37,7 +37,7 @@ pub mod wire;
 pub use arrival::{Arrival, Reset};
 pub use backend::{Backend, Ticket, source_of};
 pub use claim::{Claim, Claims};
-pub use connection::{Connection, Payload};
+pub use connection::{Connection, Incoming, Payload};
 pub use cow_map::CowMap;
 pub use dropped::Dropped;
 pub use flow_key::FlowKey;

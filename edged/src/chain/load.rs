@@ -8,6 +8,7 @@ use crate::bundle::lines::Lines;
 use crate::bundle::manifest::{Group, Kind, Listen, Manifest};
 use crate::bundle::settings::Secrets;
 use crate::bundle::{Bundle, Program};
+use crate::keys::{Lifetimes, SessionSecret, Sessions};
 use crate::services::{Services, tls::TicketSecret};
 use crate::telemetry::counters::Counters;
 use crate::telemetry::log::printable;
@@ -161,6 +162,13 @@ impl Chain {
             lines.push(initialized.lines);
         }
 
+        static SESSION_SECRET: OnceLock<SessionSecret> = OnceLock::new();
+        let session_secret = *SESSION_SECRET.get_or_init(|| {
+            let mut secret = [0; 32];
+            rand::TryRng::try_fill_bytes(&mut rand::rngs::SysRng, &mut secret)
+                .map(|()| secret)
+                .expect("random bytes")
+        });
         let costs: Vec<_> = templates.iter().map(Template::sandbox_cost).collect();
         let tables: usize = costs.iter().map(|cost| cost.tables).sum();
         let overhead = super::overhead(&manifest, isolation) + tables;
@@ -168,6 +176,8 @@ impl Chain {
             number,
             digest,
             backends: backends(&manifest),
+            takes_calls: takes_calls(&manifest, options),
+            sessions: manifest.is_keyed().then(|| sessions(&manifest, &session_secret)),
             manifest,
             tenant,
             isolation,
@@ -341,16 +351,33 @@ impl GroupInit<'_> {
     }
 }
 
+/// A chain that listens for TCP takes calls too, if the host's sockets do the work of its `tcp`.
+fn takes_calls(manifest: &Manifest, options: &Options) -> bool {
+    let listens_for_tcp = manifest.listen.iter().any(|it| matches!(it, Listen::Tcp { .. }));
+    manifest.is_internal() || (options.sockets && listens_for_tcp)
+}
+
+fn sessions(manifest: &Manifest, secret: &SessionSecret) -> Sessions {
+    let seconds = |ns| Duration::from_nanos(ns).as_secs();
+    let lifetimes = Lifetimes {
+        session_s: seconds(manifest.session_lifetime_ns()),
+        new_session_s: seconds(manifest.new_session_lifetime_ns()),
+    };
+    Sessions::new(secret, lifetimes)
+}
+
 fn backends(manifest: &Manifest) -> Vec<Arc<Backend>> {
     let mut backends = Vec::new();
     for (name, declared) in &manifest.backends {
-        backends.push(Arc::new(Backend::new(
+        let mut backend = Backend::new(
             name.clone(),
             Failover::new(declared.servers(), declared.balance, declared.retry_after_ns),
             declared.tls,
             declared.max_connections,
             declared.connect_timeout_ns,
-        )));
+        );
+        backend.chain = declared.chain.as_ref().map(|chain| format!("{}/{chain}", manifest.tenant));
+        backends.push(Arc::new(backend));
     }
     backends
 }

@@ -13,6 +13,7 @@ pub use load::{Options, check_fits_sockets};
 
 use crate::bundle::lines::Lines;
 use crate::bundle::manifest::{Group, Listen, Manifest, Sharing};
+use crate::keys::Sessions;
 use crate::services::Services;
 use crate::telemetry::counters::Counters;
 use crate::telemetry::log_queue::LogSource;
@@ -42,6 +43,10 @@ pub struct Chain {
     pub templates: Arc<[Template]>,
     /// In the order of `manifest.backends`.
     pub backends: Vec<Arc<Backend>>,
+    /// Whether other chains can call this one: its first stage that runs takes a stream.
+    pub(crate) takes_calls: bool,
+    /// For a `per-key` chain, what mints and verifies its cookies.
+    pub(crate) sessions: Option<Sessions>,
     /// What the chain's groups can reach by host calls.
     pub(crate) services: Services,
     /// For each group, the table from code addresses to source lines, for backtraces.
@@ -172,6 +177,7 @@ impl Chain {
     /// Whether the chain may need TCP sockets of the host's, for clients or for backends.
     pub(crate) fn has_streams(&self) -> bool {
         !self.backends.is_empty()
+            || self.takes_calls
             || self.manifest.listen.iter().any(|listen| matches!(listen, Listen::Tcp { .. }))
     }
 
@@ -190,14 +196,20 @@ impl Chain {
     }
 
     /// Counts a new instance for this arrival until `release`. Fails if that would exceed one of
-    /// the chain's limits or of the tenant's quotas.
-    pub(crate) fn admit(&self, arrival: &Arrival, now_ns: u64) -> Result<(), Dropped> {
+    /// the chain's limits or of the tenant's quotas. `is_new_session` says that the arrival is a call
+    /// for a client without a cookie.
+    pub(crate) fn admit(
+        &self,
+        arrival: &Arrival,
+        is_new_session: bool,
+        now_ns: u64,
+    ) -> Result<(), Dropped> {
         // A shared chain has one instance, but its successor may start while that one is finishing.
         let mut limit = if self.is_shared() { 2 } else { self.max_instances() };
         // The uplink may send to an address at which there is no client. Such traffic, unless it is
-        // for a subscriber, must leave a quarter of the instances to the rest.
+        // for a subscriber, must leave a quarter of the instances to the rest. So must new sessions.
         let is_unsolicited = arrival.direction == REPLY && arrival.client.subscriber == 0;
-        if is_unsolicited {
+        if is_unsolicited || is_new_session {
             limit -= limit / 4;
         }
 

@@ -119,7 +119,7 @@ fn check_fits_mode(mode: &Mode, manifest: &Manifest) -> Result<()> {
             "chain {name} is a middlebox, so it needs a second link.\nAdd --uplink NAME."
         ),
         Mode::Packets { .. } => ensure!(
-            !manifest.addresses.is_empty(),
+            manifest.is_internal() || !manifest.addresses.is_empty(),
             "chain {name} has no address, and --interface needs one.\nAdd `address:` to its chain.yaml."
         ),
     }

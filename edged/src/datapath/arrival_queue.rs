@@ -2,15 +2,26 @@
 //! a received packet, datagram or connection. The ring serves as a backlog, where arrivals wait for
 //! sandboxes, and as the way from one worker to another.
 //!
-//! A connection travels as the number of its file descriptor, in the `conn` of the message's
-//! header, and the header's `more` says that there is one. Only this module makes a `Connection` of
-//! that number again, and only once, so no descriptor can be closed twice.
+//! The `kind` in a message's header says whether it has a connection. A socket travels as the number
+//! of its file descriptor, in the header's `conn`, and the end of a pipe in its raw form, after the
+//! arrival. Only this module makes a connection of those again, and only once, so none can be closed
+//! twice.
 
+use super::context::KeyedCall;
 use mma::abi::{self, Header};
+use mma::pipe::End;
 use mma::{Consumer, Full, Producer};
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
-use switch::{Arrival, Connection, Payload};
+use switch::{Arrival, Connection, Incoming, Payload};
+
+// The kinds of message that have a connection.
+const SOCKET: u8 = 1;
+const CALL: u8 = 2;
+/// The bytes before the data, in a message that has a connection.
+const CONNECTION_SIZE: usize = size_of::<Arrival>() + size_of::<RawEnd>();
+
+type RawEnd = [usize; 2];
 
 // The longest IPv6 packet, with its 40-byte header, must fit in one message.
 const _: () = assert!(size_of::<Arrival>() + 40 + u16::MAX as usize <= abi::MAX_LEN);
@@ -34,13 +45,16 @@ impl Sender {
     /// Queues an arrival, which the receiver sees after `publish`. The payload's connection moves
     /// into the queue, unless the queue is full.
     pub(crate) fn push(&mut self, arrival: &Arrival, payload: &mut Payload) -> Result<(), Full> {
-        let descriptor = payload.connection.as_ref().map(AsRawFd::as_raw_fd);
-        let header = Header {
-            more: descriptor.is_some().into(),
-            conn: descriptor.unwrap_or_default() as u32,
-            ..Header::default()
+        let arrival = bytemuck::bytes_of(arrival);
+        let (kind, conn, raw_end) = match &payload.connection {
+            None => return self.0.push(Header::default(), &[arrival, payload.data]),
+            Some(Incoming::Socket(socket)) => {
+                (SOCKET, socket.as_raw_fd() as u32, RawEnd::default())
+            }
+            Some(Incoming::Call(end)) => (CALL, 0, end.as_raw()),
         };
-        self.0.push(header, &[bytemuck::bytes_of(arrival), payload.data])?;
+        let header = Header { kind, conn, ..Header::default() };
+        self.0.push(header, &[arrival, bytemuck::bytes_of(&raw_end), payload.data])?;
         std::mem::forget(payload.connection.take());
         Ok(())
     }
@@ -71,6 +85,13 @@ impl Receiver {
         Some(bytemuck::pod_read_unaligned(&bytes))
     }
 
+    /// The data of the oldest arrival, if that is a call to a `per-key` chain.
+    pub(crate) fn peek_keyed_call(&mut self) -> Option<KeyedCall> {
+        let message = self.0.peek().ok()?.filter(|message| message.header.kind == CALL)?;
+        let mut bytes = [0; CONNECTION_SIZE + size_of::<KeyedCall>()];
+        bytemuck::try_pod_read_unaligned(&message.read(&mut bytes)[CONNECTION_SIZE..]).ok()
+    }
+
     /// Takes the oldest arrival, with its data copied into `scratch`, which must hold the longest
     /// message.
     pub(crate) fn pop<'a>(&mut self, scratch: &'a mut [u8]) -> Option<(Arrival, Payload<'a>)> {
@@ -78,11 +99,20 @@ impl Receiver {
         let (header, bytes) = (message.header, message.read(scratch));
         self.0.pop();
         let (arrival, data) = bytes.split_at(size_of::<Arrival>());
-        // SAFETY: `push` gave this descriptor up, and its message has just left the queue.
-        let descriptor =
-            (header.more != 0).then(|| unsafe { OwnedFd::from_raw_fd(header.conn as RawFd) });
-        let connection = descriptor.map(|descriptor| Connection::new(descriptor.into()));
-        Some((bytemuck::pod_read_unaligned(arrival), Payload { data, connection }))
+        let arrival = bytemuck::pod_read_unaligned(arrival);
+        if header.kind != SOCKET && header.kind != CALL {
+            return Some((arrival, Payload { data, connection: None }));
+        }
+        let (raw_end, data) = data.split_at(size_of::<RawEnd>());
+        // SAFETY: `push` gave this connection up, and its message has just left the queue.
+        let connection = unsafe {
+            if header.kind == CALL {
+                Incoming::Call(End::from_raw(bytemuck::pod_read_unaligned(raw_end)))
+            } else {
+                Incoming::Socket(Connection::new(OwnedFd::from_raw_fd(header.conn as RawFd).into()))
+            }
+        };
+        Some((arrival, Payload { data, connection: Some(connection) }))
     }
 
     /// Gives the room of all that was popped back to the sender.
@@ -95,7 +125,7 @@ impl Drop for Receiver {
     /// Closes the connections that are left.
     fn drop(&mut self) {
         self.sync();
-        while self.pop(&mut [0; size_of::<Arrival>()]).is_some() {}
+        while self.pop(&mut [0; CONNECTION_SIZE]).is_some() {}
     }
 }
 
@@ -118,7 +148,7 @@ mod tests {
         let mut peers = Vec::new();
         loop {
             let (own, peer) = UnixStream::pair().unwrap();
-            let connection = Some(Connection::new(OwnedFd::from(own).into()));
+            let connection = Some(Incoming::Socket(Connection::new(OwnedFd::from(own).into())));
             let mut payload = Payload { data: &[], connection };
             let is_queued = sender.push(&arrival, &mut payload).is_ok();
             drop(payload);

@@ -1,6 +1,8 @@
 //! Passes a packet to the worker that owns its instance, through a ring for each pair of workers.
 
 use crate::datapath::arrival_queue::{self, Receiver, Sender};
+use crate::datapath::context::Network;
+use mma::Doorbell;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use std::io;
 use std::sync::Arc;
@@ -18,12 +20,20 @@ impl Waker {
     pub(crate) fn wake(&self) {
         let _ = self.fd.write(1);
     }
+
+    fn wake_if_asleep(&self) {
+        if self.asleep.load(SeqCst) {
+            self.wake();
+        }
+    }
 }
 
 /// One worker's ends of the rings to and from all the others.
 pub(crate) struct Handoff {
     /// This worker's own waker.
     pub waker: Arc<Waker>,
+    /// Indexed by worker. Each is rung with the ids of that worker's streams whose pipes have news.
+    pub doorbells: Arc<[Doorbell]>,
     /// This and `incoming` are indexed by worker. The ring from a worker to itself stays empty.
     outgoing: Vec<Outgoing>,
     incoming: Vec<Receiver>,
@@ -42,12 +52,22 @@ impl Handoff {
         // A slot is 64 bytes. With up to 8 workers, the rings into one worker take 2 to 4 MiB
         // together. With more, each ring stays at 256 KiB, so that the longest packet fits.
         let slots = (32_768 / workers).next_power_of_two().max(4096);
-        let mut all = Vec::new();
+        let mut wakers = Vec::new();
         for _ in 0..workers {
             let fd = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
-            let waker = Arc::new(Waker { fd, asleep: AtomicBool::new(false) });
-            all.push(Self { waker, outgoing: Vec::new(), incoming: Vec::new() });
+            wakers.push(Arc::new(Waker { fd, asleep: AtomicBool::new(false) }));
         }
+        let doorbell = |waker: Arc<Waker>| {
+            Doorbell::new(Network::MAX_STREAMS, Box::new(move || waker.wake_if_asleep()))
+        };
+        let doorbells: Arc<[_]> = wakers.iter().cloned().map(doorbell).collect();
+        let handoff = |waker| Self {
+            waker,
+            doorbells: doorbells.clone(),
+            outgoing: Vec::new(),
+            incoming: Vec::new(),
+        };
+        let mut all: Vec<_> = wakers.into_iter().map(handoff).collect();
         for from in 0..workers {
             for to in 0..workers {
                 let (ring, consumer) = arrival_queue::channel(slots)?;
@@ -90,9 +110,7 @@ impl Handoff {
             // This fence pairs with the one in `set_asleep`: either the receiver sees the packet
             // before it sleeps, or this worker sees that the receiver is asleep.
             fence(SeqCst);
-            if to.waker.asleep.load(SeqCst) {
-                to.waker.wake();
-            }
+            to.waker.wake_if_asleep();
         }
     }
 

@@ -8,7 +8,7 @@ use crate::bundle::manifest::Manifest;
 use crate::telemetry::flow_statistics::{FlowSample, FlowStatistics};
 use crate::telemetry::log::{Level, Log, Origin};
 use crossbeam_queue::ArrayQueue;
-use mma::abi::MAX_LOG;
+use mma::abi::{MAX_CALL_DEPTH, MAX_KEY, MAX_LOG};
 use nix::errno::Errno;
 use pool::Crash;
 use std::collections::HashMap;
@@ -88,9 +88,12 @@ impl LogRecord {
                 log.add(level, chain, message.as_bytes(), &[]);
             }
             Event::NotConnected { backend, error } => {
-                match backend.and_then(|index| manifest.backends.keys().nth(index)) {
-                    Some(name) => {
-                        let cause = why_not_connected(*error);
+                match backend.and_then(|index| manifest.backends.iter().nth(index)) {
+                    Some((name, backend)) => {
+                        let cause = match &backend.chain {
+                            Some(callee) => why_not_called(callee, *error),
+                            None => why_not_connected(*error).into(),
+                        };
                         log.error(chain, &format!("cannot connect to backend {name}: {cause}"));
                     }
                     None => {
@@ -119,6 +122,22 @@ fn why_not_connected(error: Errno) -> &'static str {
             "it is declared as tls://, but was to be sent plain text. A program does its own TLS"
         }
         other => other.desc(),
+    }
+}
+
+/// Explains an error from calling the chain `callee`.
+fn why_not_called(callee: &str, error: Errno) -> String {
+    match error {
+        Errno::ENOENT => format!("chain {callee} is not deployed on this host"),
+        Errno::EOPNOTSUPP => format!("chain {callee} takes no calls, since it needs packets"),
+        Errno::ENOKEY => format!("chain {callee} is per-key, and the call has no key"),
+        Errno::EKEYREJECTED => {
+            format!("a key is 1 to {MAX_KEY} bytes of UTF-8, without control characters")
+        }
+        Errno::EACCES => "only a per-flow chain may use sessions".into(),
+        Errno::ELOOP => format!("calls are nested over {MAX_CALL_DEPTH} deep, perhaps in a loop"),
+        Errno::ENOBUFS => "the host has too many open calls".into(),
+        other => why_not_connected(other).into(),
     }
 }
 

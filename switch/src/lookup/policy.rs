@@ -74,7 +74,7 @@ impl Rules {
     fn client_of(&self, flow: &FlowKey, chosen: Option<ChosenKey>) -> ClientKey {
         let subscriber = self.subscribers.prefixes.find(flow.client_address());
         let mut client = match (self.sharing, chosen) {
-            (Sharing::Shared, _) => return ClientKey::new(&[], Origin::Common),
+            (Sharing::Shared, _) => return ClientKey::of_shared(),
             (_, Some(chosen)) => ClientKey::new(&chosen, Origin::Plugin),
             (Sharing::PerFlow | Sharing::PerKey, None) => {
                 ClientKey::new(bytemuck::bytes_of(flow), Origin::Flow)
@@ -82,8 +82,7 @@ impl Rules {
             (Sharing::PerClient, None) => {
                 // All of a subscriber's addresses are one client, so the address is left out.
                 let client = if subscriber.is_some() { [0; 16] } else { flow.client };
-                let common = FlowKey { client, vlans: flow.vlans, ..FlowKey::default() };
-                ClientKey::new(bytemuck::bytes_of(&common), Origin::Common)
+                ClientKey::of_address(&FlowKey { client, ..*flow })
             }
         };
         client.subscriber = subscriber.unwrap_or(0);

@@ -5,13 +5,27 @@ use crate::FlowKey;
 use crate::wire::TCP;
 use socket2::SockAddr;
 use std::io;
+use std::net::Ipv4Addr;
 use std::os::fd::AsRawFd;
+
+const FIRST_CALL_PORT: u16 = 20_000;
 
 impl Streams {
     /// The stream's two ends as a flow, with this host as the client. While the connection is being
-    /// made, the other end is the address that is being tried.
+    /// made, the other end is the address that is being tried. A call to another chain has no
+    /// addresses, so it is shown as a connection on loopback, from a port that tells it from others.
     pub fn outgoing_flow(&self, id: u32) -> Option<FlowKey> {
-        let socket = &self.all[id as usize].socket;
+        let Some(socket) = self.all[id as usize].transport.socket() else {
+            let loopback = FlowKey::octets(Ipv4Addr::LOCALHOST.into());
+            return Some(FlowKey {
+                client: loopback,
+                service: loopback,
+                client_port: FIRST_CALL_PORT.wrapping_add(id as u16),
+                service_port: 80,
+                vlans: [0; 2],
+                protocol: TCP.into(),
+            });
+        };
         let local = socket.local_addr().ok()?;
         // Unlike `getpeername`, this option works before the handshake has ended. It refuses a
         // buffer that is longer than the address.

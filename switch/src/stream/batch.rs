@@ -30,7 +30,7 @@ impl Streams {
     /// Like `take` for data, but short data waits for `send_batch`, or for whatever else happens to
     /// its stream first. Returns whether it waits. The caller must call `send_batch` before `feed`.
     pub fn take_into_batch(&mut self, id: u32, data: &[u8]) -> bool {
-        if data.len() > MAX_WRITE {
+        if data.len() > MAX_WRITE || self.pipe(id).is_some() {
             self.take(id, abi::EVENT_DATA, data);
             return false;
         }

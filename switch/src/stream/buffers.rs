@@ -4,7 +4,6 @@
 //! Asking the kernel takes a system call, so a socket is measured on a timer, and only after enough
 //! traffic.
 
-use super::charge::queued_in_kernel;
 use super::{Half, SEND_BUFFER_SIZE, Streams, send_buffer_start};
 use memmap2::UncheckedAdvice;
 use mma::abi;
@@ -85,7 +84,7 @@ impl Streams {
         }
         let stream = &mut self.all[id as usize];
         let state = &mut stream.state;
-        state.buffers.in_kernel = queued_in_kernel(&stream.socket);
+        state.buffers.in_kernel = stream.transport.measure();
         state.buffers.unmeasured = 0;
         // While the guest's window is full, the peer can fill the receive queue unnoticed.
         let may_fill = state.reading == Half::Open && state.uncredited_to_guest >= abi::WINDOW;

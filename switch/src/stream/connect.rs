@@ -2,7 +2,7 @@
 //! that `failover` chooses, each for up to the backend's `connect_timeout_ns`. What the guest writes
 //! meanwhile waits in the send buffer, so only the address that answers gets it.
 
-use super::{Charge, MAX_UNSENT, Owner, State, Stream, Streams, errno};
+use super::{Charge, MAX_UNSENT, Owner, State, Stream, Streams, Transport, errno};
 use crate::failover::{self, Slots};
 use crate::{Backend, Ticket};
 use nix::errno::Errno;
@@ -124,8 +124,9 @@ impl Streams {
         let due_ns = now_ns + backend.connect_timeout_ns;
         let state =
             State { connecting: Some(attempt), must_start_tls: backend.is_tls, ..State::default() };
+        let transport = Transport::Socket(socket);
         let id =
-            self.add(Stream { socket, owner: Some(owner), ticket: Some(ticket), charge, state });
+            self.add(Stream { transport, owner: Some(owner), ticket: Some(ticket), charge, state });
         self.deadlines.push(id, Reverse(due_ns));
         Ok(id)
     }
@@ -133,6 +134,7 @@ impl Streams {
     /// Has `feed` give the guest a credit of 0 once this stream's connection is made.
     pub fn announce_connection(&mut self, id: u32) {
         self.all[id as usize].state.owes_announcement = true;
+        self.mark_ready(id);
     }
 
     /// Tries another of the backend's addresses, after an attempt has failed with `error`. If none
@@ -144,7 +146,7 @@ impl Streams {
         let due_ns = now_ns + backend.connect_timeout_ns;
         match start(backend, failed.tried, failed.descriptor_limit, now_ns) {
             Ok((socket, attempt)) => {
-                stream.socket = socket;
+                stream.transport = Transport::Socket(socket);
                 stream.state.connecting = Some(attempt);
                 self.deadlines.push(id, Reverse(due_ns));
                 self.watch(id);

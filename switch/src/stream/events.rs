@@ -35,7 +35,8 @@ impl Streams {
     /// Adds the stream's socket to epoll, or fails the stream if that is not possible.
     pub(super) fn watch(&mut self, id: u32) {
         let stream = &mut self.all[id as usize];
-        stream.state.error = self.epoll.add(&stream.socket, stream.epoll_event(id)).err();
+        let socket = stream.transport.socket();
+        stream.state.error = socket.and_then(|it| self.epoll.add(it, stream.epoll_event(id)).err());
         self.mark_ready(id);
     }
 
@@ -44,9 +45,11 @@ impl Streams {
     /// The event may have outlived its stream, so `id` may be unused or belong to a newer stream.
     pub fn notice(&mut self, id: u32, flags: EpollFlags, now_ns: u64) {
         let Some(stream) = self.all.get_mut(id as usize) else { return };
-        if stream.state.connecting.is_some() {
-            let is_connected = stream.socket.peer_addr().is_ok();
-            if let Ok(Some(error)) = stream.socket.take_error() {
+        if stream.state.connecting.is_some()
+            && let Some(socket) = stream.transport.socket()
+        {
+            let is_connected = socket.peer_addr().is_ok();
+            if let Ok(Some(error)) = socket.take_error() {
                 return self.retry_connect(id, errno(error), now_ns);
             }
             if !is_connected {

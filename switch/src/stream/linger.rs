@@ -5,9 +5,7 @@
 //! until the peer closes too.
 
 use super::buffers::UNMEASURED_LIMIT;
-use super::charge::queued_in_kernel;
 use super::{Half, Streams};
-use crate::connection::reset_on_close;
 use nix::errno::Errno;
 use std::cmp::Reverse;
 
@@ -50,15 +48,13 @@ impl Streams {
         }
         let state = &stream.state;
         if state.error.is_some() {
-            reset_on_close(&stream.socket);
+            stream.transport.reset_on_close();
         } else if state.reading == Half::Open || state.writing != Half::Ended {
             if stream.may_read() {
                 self.mark_ready(id);
             }
             return;
-        } else if state.buffers.may_hold_much()
-            && queued_in_kernel(&stream.socket) >= UNMEASURED_LIMIT
-        {
+        } else if state.buffers.may_hold_much() && stream.transport.queued() >= UNMEASURED_LIMIT {
             // After a close the kernel would keep the queued data, at no tenant's charge.
             return;
         }
@@ -76,7 +72,7 @@ impl Streams {
         let now_ns = self.now_ns;
         let stream = &mut self.all[id as usize];
         let state = &mut stream.state;
-        let queued = queued_in_kernel(&stream.socket);
+        let queued = stream.transport.queued();
         let unsent = queued + state.buffered.len();
         if unsent < state.unsent {
             state.progress_ns = now_ns;

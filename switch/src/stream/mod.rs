@@ -1,10 +1,11 @@
-//! The host's TCP sockets: to clients in socket mode, and to backends in either mode.
+//! The host's TCP sockets: to clients in socket mode, and to backends in either mode. The ends of
+//! calls between chains are pipes, which `transport` makes look like sockets.
 //!
 //! A stream is one such socket, and `Streams` is a worker's table of them. A stream's *peer* is the
 //! client or backend at the other end. This file has the table. The rest of its methods follow a
 //! stream's life:
 //!
-//! - `connect` opens a stream to a backend.
+//! - `connect` opens a stream to a backend, and `pipes` one for either end of a call.
 //! - `events` queues the streams that need attention, after an epoll event or a timer.
 //! - `transfer` moves bytes between the socket and the guest, under credit-based flow control.
 //! - `batch` holds short writes, so that those of several turns leave together.
@@ -19,7 +20,9 @@ mod charge;
 mod connect;
 mod events;
 mod linger;
+mod pipes;
 mod transfer;
+mod transport;
 
 pub(crate) use charge::MAX_UNSENT;
 pub use charge::{Account, Charge};
@@ -36,11 +39,10 @@ use nix::errno::Errno;
 use nix::sys::epoll::Epoll;
 use priority_queue::PriorityQueue;
 use slab::Slab;
-use socket2::Socket;
 use std::cmp::Reverse;
 use std::collections::VecDeque;
-use std::os::fd::AsRawFd;
 use std::{io, ops::Range, sync::Arc};
+use transport::Transport;
 
 /// The size of each stream's send buffer, which holds what the guest wrote and the socket has not
 /// taken yet. A guest may start one message of any length while it is within its flow-control
@@ -110,7 +112,7 @@ struct State {
 }
 
 struct Stream {
-    socket: Socket,
+    transport: Transport,
     /// `None` while the stream lingers: its flow has ended, and its socket is not closed yet.
     owner: Option<Owner>,
     /// For a stream to a backend: its share of that backend's `max_connections`. `None` for a
@@ -196,9 +198,9 @@ impl Streams {
     /// Takes over a client's accepted connection, and returns the stream's id. `has_room` must be
     /// true.
     pub fn adopt(&mut self, connection: Connection, owner: Owner, charge: Charge) -> u32 {
-        let socket = connection.into_socket();
+        let transport = Transport::Socket(connection.into_socket());
         let state = State { readable: true, ..State::default() };
-        self.add(Stream { socket, owner: Some(owner), ticket: None, charge, state })
+        self.add(Stream { transport, owner: Some(owner), ticket: None, charge, state })
     }
 
     /// Whether the peer has closed its end, or the connection has failed.
@@ -208,12 +210,7 @@ impl Streams {
 
     /// How many bytes the socket has received that the host has not read.
     pub fn unread(&self, id: u32) -> usize {
-        let descriptor = self.all[id as usize].socket.as_raw_fd();
-        let mut unread: libc::c_int = 0;
-        // Unlike a read with `MSG_PEEK`, this request leaves a pending error in place.
-        // SAFETY: the request writes one int.
-        unsafe { libc::ioctl(descriptor, libc::FIONREAD, &mut unread) };
-        unread as usize
+        self.all[id as usize].transport.unread()
     }
 
     /// The backend that the stream leads to, or `None` for a client's stream.

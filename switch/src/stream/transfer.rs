@@ -6,13 +6,10 @@
 //! The host credits a guest only once the socket has taken everything. Thus at most a window and
 //! one message ever wait for the socket, and that is the size of the send buffer.
 
-use super::{Half, SEND_BUFFER_SIZE, Stream, Streams, errno, send_buffer_start};
+use super::{Half, SEND_BUFFER_SIZE, Stream, Streams, send_buffer_start};
 use mma::Producer;
 use mma::abi::{self, Header};
 use nix::errno::Errno;
-use nix::sys::socket::{MsgFlags, recv};
-use std::net::Shutdown;
-use std::os::fd::AsRawFd;
 
 /// The host sends credit once the guest has used this much of its window.
 const CREDIT_THRESHOLD: usize = abi::WINDOW / 2;
@@ -50,7 +47,7 @@ fn may_start_tls(data: &[u8]) -> bool {
 impl Stream {
     /// Writes to the socket, and returns how many bytes it took. The stream's first error is kept.
     fn send(&mut self, data: &[u8]) -> usize {
-        match self.socket.send_with_flags(data, libc::MSG_NOSIGNAL).map_err(errno) {
+        match self.transport.send(data) {
             Ok(len) => return len,
             Err(Errno::EAGAIN | Errno::EINTR) => {}
             Err(error) => {
@@ -65,7 +62,7 @@ impl Stream {
     /// socket is drained, has ended or has failed.
     pub(super) fn read(&mut self, buffer: &mut [u8]) -> usize {
         let state = &mut self.state;
-        match recv(self.socket.as_raw_fd(), buffer, MsgFlags::empty()) {
+        match self.transport.receive(buffer) {
             // A write has taken the socket's error, so this is not a half-close.
             Ok(0) if state.error.is_some() => state.readable = false,
             Ok(0) => state.reading = Half::Ending,
@@ -156,9 +153,11 @@ impl Streams {
         let stream = &mut self.all[id as usize];
         stream.state.buffered.end = end;
         // The first time that data has to wait, ask epoll to report room to write as well.
-        if !stream.state.has_buffered {
+        if !stream.state.has_buffered
+            && let Some(socket) = stream.transport.socket()
+        {
             stream.state.has_buffered = true;
-            let _ = self.epoll.modify(&stream.socket, &mut stream.epoll_event(id));
+            let _ = self.epoll.modify(socket, &mut stream.epoll_event(id));
         }
     }
 
@@ -177,7 +176,7 @@ impl Streams {
         if stream.state.buffered.is_empty() && stream.state.writing == Half::Ending {
             stream.state.writing = Half::Ended;
             stream.state.quiet_since_ns = self.now_ns;
-            let _ = stream.socket.shutdown(Shutdown::Write);
+            stream.transport.shut_down();
         }
     }
 

@@ -12,9 +12,11 @@
 //!
 //! `switch` gives a version the chain's new clients, while older versions keep the clients that
 //! they have. `retire` says for how long they keep them, and may skip `Draining`. `entry` holds one
-//! chain's versions, and `policy` tells the workers' lookup about them.
+//! chain's versions, `policy` tells the workers' lookup about them, and `instances` reaches the
+//! instances of keys.
 
 mod entry;
+mod instances;
 mod policy;
 
 pub(crate) use entry::{ChainEntry, Version};

@@ -7,7 +7,7 @@
 use super::ChainRegistry;
 use super::entry::{State, Version};
 use crate::control::steering::{Change, Draft, Edit, Edited, Occasion, vale};
-use crate::datapath::worker::{CommandQueue, PolicyUpdate, Worker};
+use crate::datapath::worker::{Callee, CommandQueue, PolicyUpdate, Worker};
 use anyhow::Result;
 use pool::Isolation;
 use serde_json::Value;
@@ -54,7 +54,13 @@ impl ChainRegistry {
         let shortest_deadline_ns =
             self.newest().filter_map(|chain| chain.manifest.deadline_ns).min();
         let has_processes = self.newest().any(|chain| chain.isolation == Isolation::Process);
+        let callees = self.chains.values().filter_map(|entry| entry.newest()).map(|version| {
+            let Version { chain, slot, .. } = version;
+            let name = format!("{}/{}", chain.manifest.tenant, chain.manifest.name);
+            (name, Callee { chain: chain.clone(), slot: *slot })
+        });
         let update = PolicyUpdate {
+            directory: Arc::new(callees.collect()),
             policy: Arc::new(Policy { rules, plugin: self.plugin_editor.plugin.clone() }),
             shortest_deadline_ns,
             needs_priority: shortest_deadline_ns.is_some() && has_processes,

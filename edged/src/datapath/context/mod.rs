@@ -1,10 +1,12 @@
 //! What the shards of one worker share. The worker owns it, and lends it to a shard with each
 //! event.
 
+mod calls;
 mod network;
 mod stateless_replies;
 mod timers;
 
+pub use calls::{Callee, Calls, Directory, KeyedCall, Outgoing};
 pub use network::{Network, STREAM_BYTES_PER_MESSAGE};
 pub use timers::{Handle, Timers};
 
@@ -26,6 +28,7 @@ pub struct WorkerContext {
     pub scheduling: Scheduling,
     pub resources: InstanceResources,
     pub network: Network,
+    pub calls: Calls,
     pub telemetry: Telemetry,
     pub round: Round,
 }

@@ -6,6 +6,7 @@
 
 use super::instance::Instance;
 use super::sandboxes::Sandboxes;
+use pool::pipeline::NEVER;
 use pool::scheduler::{Class, IMPLICIT_DEADLINE_NS};
 use std::time::Duration;
 
@@ -37,14 +38,24 @@ pub fn class<S: Sandboxes>(
         return Class::Background;
     }
     let released_ns = release_time_ns(instance, now_ns);
-    match deadline_ns {
-        Some(deadline_ns) => Class::Due(released_ns + deadline_ns.min(HORIZON_NS)),
-        None if was_preempted => Class::Unfinished,
-        None => Class::Due(released_ns + IMPLICIT_DEADLINE_NS),
+    match due_ns(instance, deadline_ns, released_ns) {
+        NEVER if was_preempted => Class::Unfinished,
+        NEVER => Class::Due(released_ns + IMPLICIT_DEADLINE_NS),
+        due_ns => Class::Due(due_ns.min(released_ns + HORIZON_NS)),
     }
 }
 
-/// The class of a turn for a backend's answer, in a chain without a deadline. It keeps the place of
+/// When a message that arrived at `arrived_ns` is due, by the chain's own deadline or by that of the
+/// chain which called it, whichever is earlier. It is `NEVER` if neither has one.
+pub fn due_ns<S: Sandboxes>(
+    instance: &Instance<S>,
+    deadline_ns: Option<u64>,
+    arrived_ns: u64,
+) -> u64 {
+    deadline_ns.map_or(NEVER, |ns| arrived_ns + ns).min(instance.causes.current.due_ns)
+}
+
+/// The class of a turn for a backend's answer or a call, in a chain without a deadline. It keeps the place of
 /// the client's message at `asked_ns`, and so passes newer requests while its instance's pages are
 /// still in the processor's cache.
 pub fn class_of_answer(class: Class, asked_ns: u64, now_ns: u64) -> Class {

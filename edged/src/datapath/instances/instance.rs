@@ -2,6 +2,7 @@
 //! location.
 
 use super::arrival_times::Unfinished;
+use super::cause::Causes;
 use super::sandboxes::Sandboxes;
 use super::state::State;
 use pool::pipeline::{NEVER, Pipeline};
@@ -43,6 +44,17 @@ pub struct SettingsStatus {
     pub revision: u32,
     /// Newer settings are waiting to be sent.
     pub is_outdated: bool,
+}
+
+/// Whether an instance is told before it ends for being idle or unwanted.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Notice {
+    NotWanted,
+    Wanted,
+    /// The instance has been told, and ends by this time.
+    Given {
+        until_ns: u64,
+    },
 }
 
 pub(super) enum Contents<S: Sandboxes> {
@@ -119,6 +131,10 @@ pub struct Instance<S: Sandboxes = Pipeline> {
     pub unmeasured_ns: u64,
     /// Its host calls that went to another thread, and whose answers it has yet to be given.
     pub pending_calls: u32,
+    pub causes: Causes,
+    pub notice: Notice,
+    /// Its tenant has asked for it to end.
+    pub is_dismissed: bool,
 }
 
 impl<S: Sandboxes> Instance<S> {
@@ -145,6 +161,9 @@ impl<S: Sandboxes> Instance<S> {
             timer_ns: NEVER,
             unmeasured_ns: 0,
             pending_calls: 0,
+            causes: Causes::default(),
+            notice: Notice::NotWanted,
+            is_dismissed: false,
         }
     }
 

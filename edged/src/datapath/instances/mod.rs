@@ -6,6 +6,7 @@
 
 pub mod admission;
 pub mod arrival_times;
+pub mod cause;
 pub mod deadlines;
 mod instance;
 pub mod parking;
@@ -16,6 +17,6 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-pub use instance::{BacklogKind, BacklogPosition, Instance, InstanceId};
+pub use instance::{BacklogKind, BacklogPosition, Instance, InstanceId, Notice};
 pub use state::State;
 pub use table::{Attachment, InstanceTable};

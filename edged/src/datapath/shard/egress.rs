@@ -5,7 +5,8 @@
 //! destination from its own tables, so a guest can reach only its own flows and its chain's
 //! backends.
 
-use super::backends::report_health;
+use super::backends::{self, report_health};
+use super::calls::{MAX_OPEN_SIZE, Open};
 use super::closed_flows::ConnId;
 use super::flows::{Close, FlowId, ShardFlows, host_conn};
 use super::log::{Origin, ShardLog};
@@ -14,7 +15,9 @@ use super::responses::{self, Responses};
 use super::scope::Scope;
 use super::socket_limits::{Peer, SocketLimits};
 use crate::datapath::context::WorkerContext;
-use crate::datapath::instances::InstanceId;
+use crate::datapath::instances::cause::Cause;
+use crate::datapath::instances::{InstanceId, Notice};
+use crate::keys::KeyUse;
 use crate::telemetry::counters::Count;
 use crate::telemetry::flow_statistics::FlowSample;
 use crate::telemetry::log_queue::Event;
@@ -25,7 +28,7 @@ use pool::pipeline::MessageSink;
 use std::net::IpAddr;
 use switch::stream::{Charge, Owner};
 use switch::tap::Place;
-use switch::{Dropped, FlowKey, Flows, Gateway, Route, Sent, wire};
+use switch::{Dropped, FlowKey, Flows, Gateway, Route, Sent, Ticket, wire};
 
 pub struct Egress<'a> {
     pub scope: &'a Scope,
@@ -34,6 +37,11 @@ pub struct Egress<'a> {
     pub started_ns: u64,
     /// The address that the log gives for the instance's client.
     pub client: Option<IpAddr>,
+    /// The instance's key, in a `per-key` chain.
+    pub key_use: Option<&'a KeyUse>,
+    /// What this turn's work is for.
+    pub cause: Cause,
+    pub notice: &'a mut Notice,
     /// The table of the flows of all the shard's instances.
     pub flows: &'a mut ShardFlows,
     /// This instance's lists of its own entries in that table.
@@ -86,6 +94,12 @@ impl Egress<'_> {
         match header.event {
             abi::EVENT_EXIT => {
                 self.has_asked_to_end = true;
+                Ok(())
+            }
+            abi::EVENT_IDLE => {
+                if *self.notice == Notice::NotWanted {
+                    *self.notice = Notice::Wanted;
+                }
                 Ok(())
             }
             abi::EVENT_LOG => {
@@ -144,11 +158,13 @@ impl Egress<'_> {
         message: &Message,
         inbox: &mut Producer,
     ) -> Result<(), Dropped> {
-        let name = message.read(self.scratch);
+        let mut body = [0; MAX_OPEN_SIZE];
+        let open = Open::parse(message.header, message.read(&mut body));
         let backends = &self.scope.chain.backends;
-        let backend = backends.iter().position(|backend| backend.name.as_bytes() == name);
-        let connected = match backend {
-            Some(backend) => self.connect(host_conn(group, &message.header), backend),
+        let backend = backends.iter().position(|backend| backend.name.as_bytes() == open.backend);
+        let connected = match backend.map(|index| (index, &backends[index].chain)) {
+            Some((index, Some(callee))) => self.call(group, &open, index, callee, inbox),
+            Some((index, None)) => self.connect(host_conn(group, &message.header), index),
             None => Err(Errno::EPERM),
         };
         let error = match connected {
@@ -167,7 +183,7 @@ impl Egress<'_> {
         self.scope.counters().count_drop(match error {
             Errno::EUSERS => Dropped::BackendFull,
             Errno::EDQUOT => Dropped::ConnectionQuota,
-            Errno::EMFILE | Errno::ENFILE => Dropped::MaxConnections,
+            Errno::EMFILE | Errno::ENFILE | Errno::ENOBUFS => Dropped::MaxConnections,
             _ => Dropped::BackendFailed,
         });
         // On a close, `more: 1` says that the connection broke, as with a TCP reset.
@@ -176,42 +192,56 @@ impl Egress<'_> {
         self.log_line(group, Event::NotConnected { backend, error })
     }
 
-    /// Opens the instance's connection `conn` to the backend with this index in the chain, and
-    /// returns its stream. The host's own refusals are errors too: `EUSERS` for the instance's or the backend's limit on
-    /// connections, or for a `conn` that is in use already; `EDQUOT` for the tenant's quota; and
-    /// `EMFILE` for the host's sockets.
-    fn connect(&mut self, conn: u32, backend: usize) -> Result<u32, Errno> {
-        let table = &mut self.flows.table;
+    /// Takes what the instance's connection `conn` to the backend with this index needs, on behalf of
+    /// `client`. The ticket holds one of the backend's `max_connections`. The charge holds one of the
+    /// tenant's connections, and the socket's memory. Each gives its share back when dropped.
+    ///
+    /// It fails with `EUSERS` for the instance's or the backend's limit on connections, or for a
+    /// `conn` that is in use already; `EDQUOT` for the tenant's quota; and `EMFILE` for the host's
+    /// sockets.
+    pub(super) fn reserve_connection(
+        &self,
+        conn: u32,
+        backend: usize,
+        client: Option<IpAddr>,
+    ) -> Result<(Ticket, Charge), Errno> {
+        let table = &self.flows.table;
         if !table.has_room(self.own_flows) || table.find_conn(self.instance, conn).is_some() {
             return Err(Errno::EUSERS);
         }
         let chain = &self.scope.chain;
-        let streams = &mut self.context.network.streams;
-        let limits = SocketLimits::of(&chain.tenant, Peer::Backend);
-        if streams.len() >= limits.streams {
+        if self.context.network.streams.len()
+            >= SocketLimits::of(&chain.tenant, Peer::Backend).streams
+        {
             return Err(Errno::EMFILE);
         }
-        // The ticket holds one of the backend's `max_connections`. The charge holds one of the
-        // tenant's connections, and the socket's memory. Each gives its share back when dropped.
-        let ticket = chain.backends[backend].ticket(self.client).ok_or(Errno::EUSERS)?;
+        let ticket = chain.backends[backend].ticket(client).ok_or(Errno::EUSERS)?;
         chain.tenant.count_connection().map_err(|_| Errno::EDQUOT)?;
-        let charge = Charge::new(chain.tenant.clone());
+        Ok((ticket, Charge::new(chain.tenant.clone())))
+    }
 
-        let now_ns = self.context.now_ns;
+    /// Adds the flow of a connection for which `reserve_connection` has succeeded.
+    pub(super) fn add_backend_flow(&mut self, conn: u32) -> FlowId {
         let key = FlowKey { protocol: wire::TCP.into(), ..FlowKey::default() };
-        let flow = table.add(self.own_flows, self.instance, conn, key);
-        table.touch(self.own_flows, flow, Route::default(), now_ns);
+        let flow = self.flows.table.add(self.own_flows, self.instance, conn, key);
+        self.flows.table.touch(self.own_flows, flow, Route::default(), self.context.now_ns);
+        flow
+    }
+
+    /// Opens the instance's connection `conn` to the server that is the backend with this index in
+    /// the chain, and returns its stream.
+    fn connect(&mut self, conn: u32, backend: usize) -> Result<u32, Errno> {
+        let (ticket, charge) = self.reserve_connection(conn, backend, self.client)?;
+        let flow = self.add_backend_flow(conn);
         let owner = Owner { slot: self.scope.slot, flow };
-        match streams.connect(ticket, owner, charge, limits.descriptor, now_ns) {
-            Ok(stream) => {
-                table[flow].stream = Some(stream);
-                Ok(stream)
-            }
-            Err(error) => {
-                table.remove(self.own_flows, flow);
-                Err(error)
-            }
+        let limit = SocketLimits::of(&self.scope.chain.tenant, Peer::Backend).descriptor;
+        let WorkerContext { network, now_ns, .. } = self.context;
+        let connected = network.streams.connect(ticket, owner, charge, limit, *now_ns);
+        match connected {
+            Ok(stream) => self.flows.table[flow].stream = Some(stream),
+            Err(_) => self.flows.table.remove(self.own_flows, flow),
         }
+        connected
     }
 
     /// Acts on a message for one of the instance's flows: data, a close, or a stream's flow
@@ -238,6 +268,10 @@ impl Egress<'_> {
                 self.closed_client = Some(flow);
             }
         } else if let Some(stream) = table[flow].stream {
+            if is_data && header.is_backend() && self.context.network.streams.pipe(stream).is_some()
+            {
+                self.label_call(group, flow, stream)?;
+            }
             let (streams, body) = (&mut self.context.network.streams, message.read(self.scratch));
             if is_data && !self.context.scheduling.scheduler.is_empty() {
                 self.sent += u64::from(streams.take_into_batch(stream, body));
@@ -253,6 +287,25 @@ impl Egress<'_> {
             counters.add(Count::BytesOut, header.len as usize);
         }
         Ok(())
+    }
+
+    /// Passes this turn's cause on with the data that is about to be sent on a call, which may have
+    /// been kept from an earlier request. If the call would now be too deep, it is aborted.
+    fn label_call(&mut self, group: usize, flow: FlowId, stream: u32) -> Result<(), Dropped> {
+        let streams = &self.context.network.streams;
+        match self.cause_of_calls() {
+            Ok(cause) => {
+                streams.pipe(stream).inspect(|end| end.set_label(cause.label()));
+                Ok(())
+            }
+            Err(error) => {
+                let backend =
+                    streams.backend(stream).and_then(|it| backends::index_of(self.scope, it));
+                self.flows.close(self.own_flows, flow, Close::Abort, self.context);
+                self.log_line(group, Event::NotConnected { backend, error })?;
+                Err(Dropped::BackendFailed)
+            }
+        }
     }
 
     /// Gives a packet or a datagram to the gateway, and updates the flow from the packet's TCP

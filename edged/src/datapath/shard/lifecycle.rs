@@ -6,18 +6,21 @@
 
 use super::accounting::{CpuAccount, MemoryAccount};
 use super::flows::ShardFlows;
+use super::keys::InstanceKeys;
 use super::pending_calls::PendingCalls;
 use super::responses::Responses;
 use super::run_queue::{Reason, RunQueue};
 use super::scope::Scope;
 use super::settings::SubscriberSettings;
 use super::versions::Standing;
-use crate::datapath::context::WorkerContext;
+use crate::datapath::context::{KeyedCall, WorkerContext};
 use crate::datapath::instances::admission::{self, Effort};
 use crate::datapath::instances::pool_policy::{Demand, PoolLimits, PoolPolicy};
-use crate::datapath::instances::{Attachment, InstanceId, InstanceTable, State, parking};
+use crate::datapath::instances::{Attachment, InstanceId, InstanceTable, Notice, State, parking};
+use crate::keys::KeyUse;
 use crate::telemetry::access_log::Sender;
 use crate::telemetry::counters::Count;
+use mma::abi::{self, Header};
 use pool::WarmPool;
 use pool::pipeline::{NEVER, Pipeline};
 use rand::RngExt;
@@ -55,6 +58,7 @@ pub struct Lifecycle {
     /// Whether this version of the chain is the newest, draining or ending.
     pub standing: Standing,
     pub instances: InstanceTable,
+    pub keys: InstanceKeys,
     pub flows: ShardFlows,
     pub responses: Responses,
     pub run_queue: RunQueue,
@@ -102,6 +106,7 @@ impl Lifecycle {
         let mut lifecycle = Self {
             standing: Standing::alone(scope.slot),
             instances: InstanceTable::new(capacity, chain.overhead),
+            keys: InstanceKeys::new(chain, capacity),
             flows: ShardFlows::new(chain.clone(), capacity),
             responses: Responses::new(scope.clone(), access_log),
             run_queue: RunQueue::new(scope.clone()),
@@ -128,20 +133,28 @@ impl Lifecycle {
     }
 
     /// Adds a `Waiting` instance for a new client, unless that would pass a limit of the worker,
-    /// the chain or the tenant.
+    /// the chain or the tenant. In a `per-key` chain, `call` has the client's key.
     pub fn admit(
         &mut self,
         arrival: &Arrival,
+        call: Option<&KeyedCall>,
         context: &mut WorkerContext,
     ) -> Result<InstanceId, Dropped> {
         let chain = &self.scope.chain;
         if context.resources.room_for_instances == 0 {
             return Err(Dropped::MaxClients);
         }
-        chain.admit(arrival, context.now_ns)?;
+        if chain.manifest.is_keyed() != call.is_some() {
+            return Err(Dropped::NoChain); // the call was made for a version of another kind
+        }
+        chain.admit(arrival, call.is_some_and(|call| call.is_new_session != 0), context.now_ns)?;
         context.resources.room_for_instances -= 1;
         let address = if chain.is_shared() { None } else { Some(arrival.key.client_address()) };
-        Ok(self.instances.insert(arrival.client, address))
+        let id = self.instances.insert(arrival.client, address);
+        if let Some(call) = call {
+            self.keys.insert(id, call.key_use);
+        }
+        Ok(id)
     }
 
     /// Tries to get an instance sandboxes, by starting or waking it if need be. If the instance had
@@ -241,6 +254,13 @@ impl Lifecycle {
                 let settings = self.settings.of(instance);
                 instance.settings.revision = settings.revision;
                 if let Some(pipeline) = instance.location.sandboxes_mut() {
+                    if let Some(KeyUse { key, .. }) = self.keys.get(id) {
+                        let header =
+                            Header { kind: key.kind() as u8, ..Header::new(abi::EVENT_KEY, 0) };
+                        let groups = 0..self.scope.chain.templates.len();
+                        // The inboxes are empty, so the key fits.
+                        let _ = pipeline.push_to_groups(groups, header, |_| key.text().as_bytes());
+                    }
                     pipeline.start(settings.by_group, || resources.entropy.random());
                 }
                 self.recent_starts += 1;
@@ -313,14 +333,28 @@ impl Lifecycle {
         }
     }
 
-    /// Whether an instance is to end because its version of the chain has been replaced or removed.
+    /// Whether an instance is to end because its tenant has asked for that, or because its version of
+    /// the chain has been replaced or removed.
     pub fn is_unwanted(&self, id: InstanceId) -> bool {
-        self.standing.wants_to_end(&self.instances[id], self.scope.chain.is_shared())
+        let (instance, chain) = (&self.instances[id], &self.scope.chain);
+        let is_long_lived = chain.is_shared() || chain.manifest.is_keyed();
+        instance.is_dismissed || self.standing.wants_to_end(instance, is_long_lived)
     }
 
-    /// When an instance expires unless its client sends more: 0 if it is unwanted, `NEVER` if its
-    /// chain has no idle timeout.
+    /// When an instance is ended, unless its client sends more. One that wants notice first is not
+    /// ended before it has had that, unless its version is ending.
     pub fn expiry_ns(&self, id: InstanceId) -> u64 {
+        match self.instances[id].notice {
+            _ if self.standing.is_ending => 0,
+            Notice::NotWanted => self.idle_expiry_ns(id),
+            Notice::Wanted => NEVER,
+            Notice::Given { until_ns } => until_ns,
+        }
+    }
+
+    /// When an instance has been idle for too long: 0 if it is unwanted, `NEVER` if its chain has no
+    /// idle timeout.
+    pub fn idle_expiry_ns(&self, id: InstanceId) -> u64 {
         if self.is_unwanted(id) {
             return 0;
         }

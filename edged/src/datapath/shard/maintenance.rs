@@ -28,6 +28,11 @@ pub struct Maintenance {
 }
 
 impl Maintenance {
+    /// Has `end_unwanted` look at every instance again.
+    pub fn restart_sweep(&mut self) {
+        self.sweep_position = 0;
+    }
+
     /// Does one round's maintenance. Returns true if there is more to do at once; otherwise the
     /// shard's maintenance timer says when there will be.
     pub fn run(
@@ -79,7 +84,9 @@ impl Maintenance {
             // A shared instance may lose its last flow at any time, so it is checked in every
             // round.
             self.sweep_position = 0;
-        } else if !lifecycle.standing.is_ending {
+        } else if !lifecycle.standing.is_ending
+            && !(lifecycle.standing.is_draining && lifecycle.scope.chain.manifest.is_keyed())
+        {
             return false;
         }
         let capacity = lifecycle.instances.capacity();

@@ -5,13 +5,14 @@
 //! | Module | Job |
 //! | --- | --- |
 //! | `maintenance`, `housekeeping` | The work at the end of a round |
-//! | `turn`, `egress`, `host_calls` | An instance's turn on the core, and the messages that leave it |
+//! | `turn`, `egress`, `calls`, `host_calls` | An instance's turn on the core, and the messages that leave it |
 //! | `ingress`, `streams`, `timers` | A packet, data on a socket, and an instance's timer |
-//! | `lifecycle` | Owns the instances. Admits, starts, wakes and ends them for the handlers above. |
+//! | `lifecycle`, `notice` | Owns the instances. Admits, starts, wakes and ends them for the handlers above. |
 //! | the rest | Parts with one job each, such as `flows`, `run_queue` and `accounting` |
 
 mod accounting;
 mod backends;
+mod calls;
 mod capture;
 mod closed_flows;
 mod egress;
@@ -19,9 +20,11 @@ mod flows;
 mod host_calls;
 mod housekeeping;
 mod ingress;
+mod keys;
 mod lifecycle;
 mod log;
 mod maintenance;
+mod notice;
 mod pending_calls;
 mod responses;
 mod run_queue;
@@ -36,14 +39,16 @@ mod versions;
 pub use versions::Standing;
 
 use super::context::{Handle, WorkerContext};
-use super::instances::InstanceId;
 use super::instances::parking::{self, EvictionCandidate, Overdraft};
+use super::instances::{InstanceId, Notice};
 use crate::chain::Chain;
+use crate::keys::Key;
 use crate::services::call::Wake;
 use crate::telemetry::access_log::Sender;
 use crate::tenancy::budget::Pressure;
 use flows::{FlowId, ShardFlows};
 use ingress::Ingress;
+use keys::InstanceKeys;
 use lifecycle::{End, Lifecycle};
 use log::ShardLog;
 use maintenance::Maintenance;
@@ -53,9 +58,27 @@ use pool::pipeline::Pipeline;
 use pool::scheduler::Job;
 use scope::Scope;
 use std::{io, sync::Arc};
-use switch::lookup::{Hint, Subscribers};
+use switch::lookup::{ClientKey, Hint, Subscribers};
 use switch::{Arrival, Gateway, Payload};
 use turn::Turn;
+
+/// A key that has an instance.
+#[derive(Clone, Copy)]
+pub struct LiveKey {
+    pub key: Key,
+    pub is_parked: bool,
+    /// For a session, when it expires, in seconds since 1970; otherwise 0.
+    pub expires_s: u64,
+    /// How long ago the instance last had any input.
+    pub idle_ns: u64,
+}
+
+/// Whether an instance that is told to end first gets the notice that it has asked for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Warning {
+    Give,
+    Skip,
+}
 
 pub struct Shard {
     lifecycle: Lifecycle,
@@ -74,7 +97,9 @@ impl Shard {
     /// A bound on the address space that `new` reserves.
     pub fn tables_size(chain: &Chain) -> usize {
         const BYTES_PER_ENTRY: usize = 1 << 10;
+        let keys = if chain.manifest.is_keyed() { Self::capacity(chain) } else { 0 };
         (Self::capacity(chain) + ShardFlows::max_extra_flows(chain)) * BYTES_PER_ENTRY
+            + keys * InstanceKeys::BYTES_PER_INSTANCE
     }
 
     /// Allocates all that the shard will need, so it must not be called on a worker. `slot` is the
@@ -124,7 +149,9 @@ impl Shard {
         subscribers: &Arc<Subscribers>,
         context: &mut WorkerContext,
     ) {
-        self.lifecycle.standing = standing;
+        if std::mem::replace(&mut self.lifecycle.standing, standing) != standing {
+            self.maintenance.restart_sweep();
+        }
         self.lifecycle.set_subscribers(subscribers, context);
     }
 
@@ -146,7 +173,50 @@ impl Shard {
         instances.find(&arrival.client).is_some()
     }
 
-    /// Takes a packet, a datagram or a new connection.
+    /// Adds the keys of the instances from id `first` on to `keys`, as far as its capacity goes.
+    /// Returns the id at which to go on, if there may be more.
+    pub fn list_keys(&self, first: InstanceId, keys: &mut Vec<LiveKey>) -> Option<InstanceId> {
+        let now_ns = pool::clock::now_ns();
+        let end = first + (keys.capacity() - keys.len()) as InstanceId;
+        for id in first..end {
+            if let Some(instance) = self.lifecycle.instances.get(id)
+                && let Some(key_use) = self.lifecycle.keys.get(id)
+                && instance.has_started()
+                && !instance.is_closing()
+            {
+                keys.push(LiveKey {
+                    key: key_use.key,
+                    is_parked: !instance.has_sandboxes(),
+                    expires_s: key_use.expires_s,
+                    idle_ns: now_ns.saturating_sub(instance.last_seen_ns),
+                });
+            }
+        }
+        self.lifecycle.keys.get(end).map(|_| end)
+    }
+
+    /// Has a client's instance end, and returns whether there was one. The client's next arrival gets
+    /// a new instance.
+    pub fn dismiss(
+        &mut self,
+        client: &ClientKey,
+        warning: Warning,
+        context: &mut WorkerContext,
+    ) -> bool {
+        let Lifecycle { instances, flows, .. } = &mut self.lifecycle;
+        let Some(id) = instances.find(client).filter(|&id| instances[id].has_started()) else {
+            return false;
+        };
+        flows.disown_client(instances, id);
+        instances[id].is_dismissed = true;
+        if warning == Warning::Skip {
+            instances[id].notice = Notice::Given { until_ns: 0 };
+        }
+        timers::fire(&mut self.lifecycle, id, context);
+        true
+    }
+
+    /// Takes a packet, a datagram, a new connection or a call.
     pub fn on_arrival(
         &mut self,
         arrival: Arrival,

@@ -5,6 +5,7 @@ use super::scope::Scope;
 use crate::datapath::context::{Handle, WorkerContext};
 use crate::datapath::instances::{Instance, InstanceId, InstanceTable, deadlines};
 use crate::telemetry::counters::Count;
+use pool::pipeline::NEVER;
 use pool::scheduler::{Class, Job};
 
 /// Why an instance is put in the scheduler.
@@ -12,7 +13,8 @@ use pool::scheduler::{Class, Job};
 pub enum Reason {
     /// The instance has new work, or has got the sandboxes that its work was waiting for.
     Woken,
-    /// A backend has sent its first data since the client's at `asked_ns`.
+    /// A backend has sent its first data since the client's at `asked_ns`, or another chain has
+    /// passed that data on.
     Answered { asked_ns: u64 },
     /// A turn ended before the work did. The instance keeps `since_ns`, when it began to wait.
     Unfinished { since_ns: u64, was_preempted: bool },
@@ -100,6 +102,7 @@ impl RunQueue {
     /// After a turn, counts the messages that the turn finished, and decides whether the instance
     /// has overrun.
     pub fn end_turn(&self, instance: &mut Instance, is_idle: bool, context: &mut WorkerContext) {
+        let inherited_due_ns = instance.causes.current.due_ns;
         let Some(pipeline) = instance.location.sandboxes_mut() else { return };
         let counters = self.scope.counters();
         let deadline_ns = self.scope.deadline_ns();
@@ -111,15 +114,16 @@ impl RunQueue {
             let latency_ns = context.now_ns.saturating_sub(stamp.time_ns);
             let messages = stamp.messages as usize;
             counters.record_latency(latency_ns, messages);
-            match deadline_ns {
-                Some(ns) if latency_ns <= ns => counters.add(Count::DeadlinesMet, messages),
-                Some(_) => counters.add(Count::DeadlinesMissed, messages),
-                None => {}
+            match deadline_ns.map_or(NEVER, |ns| stamp.time_ns + ns).min(inherited_due_ns) {
+                NEVER => {}
+                due_ns if context.now_ns <= due_ns => counters.add(Count::DeadlinesMet, messages),
+                _ => counters.add(Count::DeadlinesMissed, messages),
             }
         }
 
         if is_idle {
             instance.has_overrun = false;
+            instance.causes.finish();
             return;
         }
         let busy = pipeline.busy_time();

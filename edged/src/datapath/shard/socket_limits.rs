@@ -3,8 +3,8 @@
 use crate::datapath::context::{Network, WorkerContext};
 use crate::tenancy::tenant::Tenant;
 use pool::reserve::SocketCeilings;
-use std::os::fd::AsRawFd;
-use switch::{Connection, Dropped};
+use std::os::fd::RawFd;
+use switch::Dropped;
 
 /// For how long descriptors count as short after a connection got one of the last.
 const SHORTAGE_NS: u64 = 250_000_000;
@@ -52,17 +52,17 @@ impl SocketLimits {
     }
 }
 
-/// Checks a client's new connection, before an instance is started for it. A connection whose
+/// Checks a new connection or call, before an instance is started for it. A connection whose
 /// descriptor is in the last eighth of the range also marks descriptors as short, so that idle
 /// sandboxes are given up to free theirs.
 pub fn check_connection(
     tenant: &Tenant,
-    connection: &Connection,
+    descriptor: Option<RawFd>,
     context: &mut WorkerContext,
 ) -> Result<(), Dropped> {
     tenant.check_connection()?;
     let limits = SocketLimits::of(tenant, Peer::Client);
-    let descriptor = connection.as_raw_fd() as usize;
+    let descriptor = descriptor.unwrap_or(0) as usize; // a call has none
     if descriptor >= without_last_eighth(limits.descriptor) {
         context.network.descriptors_short_until_ns = context.now_ns + SHORTAGE_NS;
     }

@@ -5,7 +5,7 @@
 
 use super::lifecycle::{End, Lifecycle};
 use crate::datapath::context::WorkerContext;
-use crate::datapath::instances::{InstanceId, State};
+use crate::datapath::instances::{InstanceId, Notice, State};
 use pool::pipeline::NEVER;
 
 /// Sets or moves an instance's timer. Most turns leave it as it was, which costs no lookup.
@@ -19,8 +19,10 @@ pub fn set(lifecycle: &mut Lifecycle, id: InstanceId, due_ns: u64, context: &mut
 pub fn set_for_idle(lifecycle: &mut Lifecycle, id: InstanceId, context: &mut WorkerContext) {
     let instance = &lifecycle.instances[id];
     let stage_timer_ns = instance.location.sandboxes().map_or(NEVER, |pipeline| pipeline.wake_ns());
-    let due_ns =
-        lifecycle.expiry_ns(id).min(lifecycle.flows.next_expiry_ns(instance)).min(stage_timer_ns);
+    let wants_notice = instance.notice == Notice::Wanted;
+    let expiry_ns =
+        if wants_notice { lifecycle.idle_expiry_ns(id) } else { lifecycle.expiry_ns(id) };
+    let due_ns = expiry_ns.min(lifecycle.flows.next_expiry_ns(instance)).min(stage_timer_ns);
     set(lifecycle, id, due_ns, context);
 }
 

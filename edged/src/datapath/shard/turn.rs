@@ -7,8 +7,9 @@ use super::log::{Origin, ShardLog};
 use super::run_queue::Reason;
 use super::timers;
 use crate::datapath::context::{Handle, LastPreemptions, WorkerContext};
-use crate::datapath::instances::InstanceId;
 use crate::datapath::instances::admission::Effort;
+use crate::datapath::instances::cause::Cause;
+use crate::datapath::instances::{InstanceId, Notice, deadlines};
 use crate::telemetry::counters::Count;
 use crate::tenancy::budget::Pressure;
 use pool::pipeline::{Limits, Pipeline, Progress, SLICE};
@@ -71,8 +72,8 @@ impl Turn<'_> {
         self.context.scheduling.scheduler.charge(self.job, charge_ns, now_ns);
     }
 
-    /// Adds the host's own messages to the inboxes: flows that have ended, changed settings, and
-    /// answers to host calls.
+    /// Adds the host's own messages to the inboxes: flows that have ended, changed settings, answers
+    /// to host calls, and the notice of the instance's end.
     fn prepare(&mut self, id: InstanceId) {
         let Lifecycle { instances, flows, settings, pending_calls, .. } = &mut *self.lifecycle;
         // While a microVM is at work its flows stay open: even a late reply needs its flow.
@@ -82,14 +83,18 @@ impl Turn<'_> {
         }
         settings.send_if_outdated(&mut instances[id]);
         pending_calls.deliver(id, &mut instances[id]);
+        self.lifecycle.give_notice_if_due(id, self.context.now_ns);
     }
 
     /// Lets the guests work through their inboxes. What they send leaves through an `Egress`.
     fn run_guests(&mut self, id: InstanceId) -> Outcome {
-        let Lifecycle { scope, instances, flows, responses, cpu, pending_calls, .. } =
+        let Lifecycle { scope, instances, keys, flows, responses, cpu, pending_calls, .. } =
             &mut *self.lifecycle;
         let chain = &scope.chain;
         let instance = &mut instances[id];
+        let arrived_ns = instance.unfinished.since_ns().unwrap_or(self.context.now_ns);
+        let due_ns = deadlines::due_ns(instance, scope.deadline_ns(), arrived_ns);
+        let cause = Cause { due_ns, ..instance.causes.current };
         let Some(pipeline) = instance.location.sandboxes_mut() else {
             return Outcome { progress: Progress::Idle, has_asked_to_end: true };
         };
@@ -116,6 +121,9 @@ impl Turn<'_> {
             instance: id,
             started_ns: instance.started_ns,
             client: instance.address,
+            key_use: keys.get(id),
+            cause,
+            notice: &mut instance.notice,
             flows,
             own_flows: &mut instance.flows,
             pending_calls,
@@ -172,7 +180,13 @@ impl Turn<'_> {
             Progress::Crashed { group, fault } => self.end_crashed(id, group, fault),
             Progress::Idle if self.has_finished_closing(id) => {
                 self.salvage(id, FirstPacket::Innocent);
-                self.lifecycle.end(id, End::Exited, self.context);
+                let had_notice =
+                    matches!(self.lifecycle.instances[id].notice, Notice::Given { .. });
+                self.lifecycle.end(
+                    id,
+                    if had_notice { End::Expired } else { End::Exited },
+                    self.context,
+                );
             }
             _ if has_outgrown_memory => self.lifecycle.end(id, End::Evicted, self.context),
             Progress::Idle => self.become_idle(id),
@@ -211,7 +225,9 @@ impl Turn<'_> {
     fn has_finished_closing(&self, id: InstanceId) -> bool {
         let instance = &self.lifecycle.instances[id];
         let is_done = |pipeline: &Pipeline| {
-            pipeline.has_exited() || (instance.flows.connections == 0 && pipeline.wake_ns() > 0)
+            let is_stopping = self.lifecycle.is_stopping(id, self.context.now_ns);
+            pipeline.has_exited()
+                || (instance.flows.connections == 0 && pipeline.wake_ns() > 0 && !is_stopping)
         };
         instance.is_closing() && instance.location.sandboxes().is_none_or(is_done)
     }
@@ -220,7 +236,8 @@ impl Turn<'_> {
     /// finish.
     fn is_out_of_grace(&self, id: InstanceId) -> bool {
         let chain = &self.lifecycle.scope.chain;
-        let grace_ns = if self.lifecycle.standing.is_ending {
+        let had_notice = matches!(self.lifecycle.instances[id].notice, Notice::Given { .. });
+        let grace_ns = if self.lifecycle.standing.is_ending || had_notice {
             0
         } else if chain.is_debuggable {
             return false;

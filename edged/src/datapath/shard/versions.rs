@@ -6,7 +6,7 @@
 
 use crate::datapath::instances::Instance;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Standing {
     /// The slot of the version that takes new clients.
     pub newest: usize,
@@ -25,9 +25,10 @@ impl Standing {
     }
 
     /// Whether the version's standing calls for an instance to end now. A shared instance has no
-    /// idle timeout by default, so in a draining version it ends with its last flow.
-    pub(super) fn wants_to_end(&self, instance: &Instance, is_shared: bool) -> bool {
+    /// idle timeout by default, and a key may never be idle for long. So in a draining version, such
+    /// an instance (`is_long_lived`) ends with its last flow.
+    pub(super) fn wants_to_end(&self, instance: &Instance, is_long_lived: bool) -> bool {
         let has_no_flows = || instance.has_started() && instance.flows.oldest().next().is_none();
-        self.is_ending || (self.is_draining && is_shared && has_no_flows())
+        self.is_ending || (self.is_draining && is_long_lived && has_no_flows())
     }
 }

@@ -7,7 +7,7 @@
 
 use super::Worker;
 use super::preemption::Preemption;
-use crate::datapath::context::Handle;
+use crate::datapath::context::{Directory, Handle};
 use crate::datapath::handoff::Waker;
 use crate::datapath::shard::{Shard, Standing};
 use crossbeam_queue::ArrayQueue;
@@ -97,6 +97,8 @@ pub struct VersionUpdate {
 pub struct PolicyUpdate {
     /// The new lookup policy on the way in, and the old one on the way back.
     pub policy: Arc<Policy>,
+    /// The chains that instances can call, likewise.
+    pub directory: Arc<Directory>,
     /// The shortest deadline among the chains that take new clients, if any has one.
     pub shortest_deadline_ns: Option<u64>,
     /// Whether a guest that runs as a process could make a chain miss its deadline, so that the
@@ -166,6 +168,7 @@ impl Worker {
     /// Replaces the lookup's policy, and fits preemption to the deadlines of the chains in it.
     pub fn set_policy(&mut self, update: &mut PolicyUpdate) {
         self.lookup.adopt(&mut update.policy);
+        std::mem::swap(&mut self.context.calls.directory, &mut update.directory);
         self.preemption = Preemption::new(update.shortest_deadline_ns, update.needs_priority);
         self.context.scheduling.program_slice = self.preemption.program_slice();
     }

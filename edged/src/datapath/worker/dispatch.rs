@@ -6,7 +6,7 @@ use crate::datapath::context::WorkerContext;
 use crate::datapath::handoff::Handoff;
 use crate::datapath::shard::Shard;
 use switch::lookup::{Lookup, Verdict};
-use switch::{Arrival, Connection, Dropped, FlowKey, Gateway, Payload, Sink};
+use switch::{Arrival, Connection, Dropped, FlowKey, Gateway, Incoming, Payload, Sink};
 
 /// The parts of a worker that a packet needs, borrowed apart from the gateway that is receiving it.
 pub(super) struct Dispatch<'a> {
@@ -53,7 +53,7 @@ impl Dispatch<'_> {
         connection: Connection,
         from_balancer: Option<FlowKey>,
     ) {
-        let payload = Payload { data: &[], connection: Some(connection) };
+        let payload = Payload { data: &[], connection: Some(Incoming::Socket(connection)) };
         if !self.steer(arrival, payload, from_balancer.as_ref()) {
             self.count(Dropped::Unclaimed, 1);
         }

@@ -50,7 +50,8 @@ impl Worker {
             if needs_epoll { self.poll_kernel(may_sleep, tick)? } else { self.peek_at_ports() };
         self.handoff.flush();
         let had_handoffs = self.receive_handoffs();
-        Ok(had_traffic || had_handoffs)
+        let had_calls = self.answer_doorbell();
+        Ok(had_traffic || had_handoffs || had_calls)
     }
 
     fn peek_at_ports(&mut self) -> bool {
@@ -68,7 +69,10 @@ impl Worker {
     /// timer.
     fn poll_kernel(&mut self, may_sleep: bool, tick: &mut Tick) -> Result<bool> {
         let mut timeout = EpollTimeout::ZERO;
-        if may_sleep && self.handoff.set_asleep(true) {
+        if may_sleep
+            && self.handoff.set_asleep(true)
+            && !self.handoff.doorbells[self.index].has_rung()
+        {
             tick.stop()?;
             timeout = self.time_to_next_timer();
         }

@@ -5,21 +5,25 @@
 //! replies, and do a little maintenance. All its memory is reserved before the loop starts, or
 //! comes to it ready-made with a command.
 
+mod calls;
 mod commands;
 mod dispatch;
 mod events;
+mod instances;
 mod offline;
 mod preemption;
 mod proxied;
 mod reclaim;
 mod shards;
 
+pub use super::context::Callee;
 pub use commands::{CommandQueue, GatewayUpdate, PolicyUpdate, ShardSlot, VersionUpdate};
+pub use instances::{EndInstance, InstancePage};
 pub use offline::Offline;
 
 use super::context::{
-    Handle, InstanceResources, Network, Round, STREAM_BYTES_PER_MESSAGE, Scheduling, Telemetry,
-    WorkerContext,
+    Calls, Handle, InstanceResources, Network, Round, STREAM_BYTES_PER_MESSAGE, Scheduling,
+    Telemetry, WorkerContext,
 };
 use super::handoff::Handoff;
 use super::shard::Shard;
@@ -142,6 +146,7 @@ impl Worker {
             scheduling: Scheduling::new(sizes.tenants, sizes.versions, sizes.instances),
             resources: InstanceResources::new(sizes.instances, shared.memory.limit)?,
             network: Network::new(sizes.has_streams)?,
+            calls: Calls::new(sizes.has_streams, handoff.doorbells.clone())?,
             telemetry: Telemetry { log_queue, tap: shared.taps.tap()? },
             round: Round::default(),
         };
@@ -186,6 +191,7 @@ impl Worker {
     fn has_work(&self) -> bool {
         !self.context.scheduling.scheduler.is_empty()
             || self.context.network.streams.ready_count() > 0
+            || self.handoff.doorbells[self.index].has_rung()
             || !self.context.network.replies.is_empty()
             || self.shards.has_active()
             || self.context.resources.arena.needs_sweep()
@@ -226,6 +232,7 @@ impl Worker {
 
     /// Passes on what each ready TCP socket has received, once for each socket.
     fn feed_streams(&mut self) {
+        self.answer_doorbell();
         for _ in 0..self.context.network.streams.ready_count() {
             self.context.round.gateway_messages += 1;
             if let Some((stream, owner)) = self.context.network.streams.pop_ready(&mut self.scratch)
@@ -261,6 +268,9 @@ impl Worker {
                 let start_ns = self.context.now_ns;
                 shard.run_turn(&job, &mut *self.gateway, &mut self.context, &mut self.scratch);
                 turns_ns += self.context.now_ns - start_ns;
+            }
+            if !self.context.calls.outgoing.is_empty() {
+                self.dispatch_calls();
             }
             if self.context.now_ns > end_ns {
                 break;

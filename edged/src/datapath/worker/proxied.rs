@@ -9,6 +9,7 @@ use super::dispatch::Dispatch;
 use crate::chain::Chain;
 use crate::datapath::shard::socket_limits::{self, Peer, SocketLimits};
 use nix::sys::epoll::EpollFlags;
+use std::os::fd::AsRawFd;
 use switch::proxy_protocol::{Header, Pending, read_header};
 use switch::stream::Charge;
 use switch::{Arrival, Connection, Dropped};
@@ -76,7 +77,7 @@ impl Dispatch<'_> {
         let shard = self.lookup.slot_of(arrival.chain).and_then(|slot| self.shards.get(slot));
         let Chain { tenant, manifest, .. } = shard.ok_or(Dropped::NoChain)?.chain();
         let settings = manifest.proxy_protocol.as_ref().ok_or(Dropped::NoChain)?;
-        socket_limits::check_connection(tenant, &connection, self.context)?;
+        socket_limits::check_connection(tenant, Some(connection.as_raw_fd()), self.context)?;
         let awaiting_header = &mut self.context.network.awaiting_header;
         if awaiting_header.count() >= SocketLimits::of(tenant, Peer::Client).streams {
             return Err(Dropped::ProxyFull);

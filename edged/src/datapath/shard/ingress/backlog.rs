@@ -6,6 +6,7 @@
 //! packets: see `Backlog::begin_rotation`.
 
 use crate::datapath::arrival_queue::{self, Receiver, Sender};
+use crate::datapath::context::KeyedCall;
 use crate::datapath::instances::{BacklogKind, BacklogPosition, Instance};
 use crate::tenancy::tenant::Tenant;
 use mma::Full;
@@ -77,6 +78,11 @@ impl Backlog {
     pub fn peek(&mut self) -> Option<Arrival> {
         self.head.sync();
         self.head.peek()
+    }
+
+    /// The data of the arrival that `peek` returned, if that is a call to a `per-key` chain.
+    pub fn peek_keyed_call(&mut self) -> Option<KeyedCall> {
+        self.head.peek_keyed_call()
     }
 
     /// Removes the arrival that `peek` returned, and gives its payload.

@@ -1,9 +1,10 @@
 //! Copies a packet into the inbox of an instance that has sandboxes, or hands the instance a
-//! client's connection.
+//! client's connection or a call.
 
-use super::Destination;
 use super::gate::SynGate;
+use super::{Destination, keyed_call};
 use crate::datapath::context::WorkerContext;
+use crate::datapath::instances::cause::Cause;
 use crate::datapath::shard::lifecycle::{Lifecycle, Readiness};
 use mma::Full;
 use mma::abi::{self, Header};
@@ -11,7 +12,7 @@ use pool::pipeline::Pipeline;
 use switch::lookup::{Hint, PrefetchAddresses};
 use switch::stream::{Charge, Owner};
 use switch::wire::cookie;
-use switch::{Arrival, Dropped, Payload};
+use switch::{Arrival, Dropped, Incoming, Payload};
 
 const CACHE_LINE: usize = 64;
 
@@ -88,7 +89,7 @@ fn put_on_flow(
     payload: &mut Payload,
     context: &mut WorkerContext,
 ) -> Result<(), Dropped> {
-    let Lifecycle { scope, instances, flows, .. } = lifecycle;
+    let Lifecycle { scope, instances, keys, flows, .. } = lifecycle;
     let is_new_flow = destination.flow.is_none();
     let flow = match destination.flow {
         Some(flow) => flow,
@@ -110,10 +111,22 @@ fn put_on_flow(
         flows.table.touch(&mut instance.flows, flow, arrival.route, context.now_ns);
     }
 
+    let mut is_new_session = false;
+    if let Some(call) = keyed_call(payload) {
+        keys.note_use(destination.instance, &call.key_use);
+        is_new_session = call.is_new_session != 0;
+    }
     if let Some(connection) = payload.connection.take() {
         let owner = Owner { slot: scope.slot, flow };
         let charge = Charge::new(scope.chain.tenant.clone());
-        flows.table[flow].stream = Some(context.network.streams.adopt(connection, owner, charge));
+        let streams = &mut context.network.streams;
+        flows.table[flow].stream = Some(match connection {
+            Incoming::Socket(socket) => streams.adopt(socket, owner, charge),
+            Incoming::Call(end) => {
+                instance.causes.add(Cause::from_label(end.label()));
+                streams.adopt_pipe(end, scope.worker, owner, None, charge)
+            }
+        });
     } else {
         let pipeline = instance.location.sandboxes_mut().ok_or(Dropped::InstanceEnded)?;
         let conn = flows.table[flow].conn;
@@ -124,7 +137,8 @@ fn put_on_flow(
     }
 
     let has_proved_address = matches!(arrival.role, Arrival::ACCEPTED | Arrival::RETURNS_COOKIE);
-    instance.is_established |= has_proved_address || instance.delivered > 0;
+    // A session is not established until its cookie has come back.
+    instance.is_established |= (has_proved_address && !is_new_session) || instance.delivered > 0;
     instance.delivered = instance.delivered.saturating_add(1);
     Ok(())
 }

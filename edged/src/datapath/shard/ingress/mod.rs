@@ -20,14 +20,14 @@ use super::flows::{Close, FlowId};
 use super::lifecycle::{End, Lifecycle, Readiness};
 use super::socket_limits;
 use crate::chain::Chain;
-use crate::datapath::context::WorkerContext;
+use crate::datapath::context::{KeyedCall, WorkerContext};
 use crate::datapath::instances::admission::{self, Effort, Match};
 use crate::datapath::instances::{BacklogKind, InstanceId, InstanceTable, State, deadlines};
 use crate::telemetry::counters::Count;
 use gate::SynGate;
 use std::io;
 use switch::lookup::Hint;
-use switch::{Arrival, Dropped, Payload};
+use switch::{Arrival, Dropped, Incoming, Payload};
 
 /// Where an arrival comes from, which decides how its instance may get sandboxes.
 #[derive(Clone, Copy)]
@@ -82,8 +82,8 @@ impl Ingress {
         let counters = lifecycle.scope.counters();
         if arrival.role != Arrival::ACCEPTED {
             counters.add(Count::MessagesIn, 1);
+            counters.add(Count::BytesIn, payload.data.len());
         }
-        counters.add(Count::BytesIn, payload.data.len());
         lifecycle.cpu.count_gateway_messages(1);
 
         let flow = find_flow(lifecycle, &arrival, hint.flow, context);
@@ -94,7 +94,8 @@ impl Ingress {
         }
         let routed =
             check_limits(lifecycle, &arrival, &payload, flow.is_some(), context).and_then(|()| {
-                self.route(lifecycle, &arrival, flow, Source::Gateway(payload.data), context)
+                let (call, source) = (keyed_call(&payload), Source::Gateway(payload.data));
+                self.route(lifecycle, &arrival, call.as_ref(), flow, source, context)
             });
         if let Ok(destination) = &routed {
             delivery::refresh_hint(hint, lifecycle, destination, arrival.direction);
@@ -108,13 +109,14 @@ impl Ingress {
         &self,
         lifecycle: &mut Lifecycle,
         arrival: &Arrival,
+        call: Option<&KeyedCall>,
         flow: Option<FlowId>,
         source: Source,
         context: &mut WorkerContext,
     ) -> Result<Destination, Dropped> {
         let id = match flow {
             Some(flow) => lifecycle.flows.table[flow].instance,
-            None => self.find_or_admit(lifecycle, arrival, context)?,
+            None => self.find_or_admit(lifecycle, arrival, call, context)?,
         };
         let had_sandboxes = lifecycle.instances[id].has_sandboxes();
         let readiness = match source {
@@ -164,6 +166,7 @@ impl Ingress {
         &self,
         lifecycle: &mut Lifecycle,
         arrival: &Arrival,
+        call: Option<&KeyedCall>,
         context: &mut WorkerContext,
     ) -> Result<InstanceId, Dropped> {
         let is_backlogged = |instance: &_| self.backlogs.has_packet_of(instance);
@@ -183,7 +186,7 @@ impl Ingress {
         if self.backlogs[BacklogKind::Newcomers].is_nearly_full() {
             return Err(Dropped::BacklogFull);
         }
-        lifecycle.admit(arrival, context)
+        lifecycle.admit(arrival, call, context)
     }
 
     /// The second step: delivers the arrival, queues it or refuses it, as `route` has decided.
@@ -235,6 +238,13 @@ impl Ingress {
     }
 }
 
+/// The data of a call to a `per-key` chain. No client can make such a payload.
+#[inline]
+fn keyed_call(payload: &Payload) -> Option<KeyedCall> {
+    let is_call = matches!(payload.connection, Some(Incoming::Call(_)));
+    if is_call { bytemuck::try_pod_read_unaligned(payload.data).ok() } else { None }
+}
+
 /// The flow that an arrival belongs to, if it has one. The search is quicker if `guess` is right.
 #[inline]
 fn find_flow(
@@ -268,7 +278,11 @@ fn check_limits(
 ) -> Result<(), Dropped> {
     gate::check_load(lifecycle, arrival, has_flow, context.now_ns)?;
     if let Some(connection) = &payload.connection {
-        socket_limits::check_connection(&lifecycle.scope.chain.tenant, connection, context)?;
+        socket_limits::check_connection(
+            &lifecycle.scope.chain.tenant,
+            connection.descriptor(),
+            context,
+        )?;
     }
     Ok(())
 }

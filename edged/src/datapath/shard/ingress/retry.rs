@@ -2,7 +2,7 @@
 //! try them again once there are sandboxes, or to refuse those that have waited for too long.
 
 use super::{Destination, Ingress, Source, find_flow, refuse};
-use crate::datapath::context::WorkerContext;
+use crate::datapath::context::{KeyedCall, WorkerContext};
 use crate::datapath::instances::BacklogKind;
 use crate::datapath::instances::admission::{self, Effort};
 use crate::datapath::instances::pool_policy::STARTS_PER_ROUND;
@@ -55,7 +55,9 @@ impl Ingress {
             } else {
                 Effort::TakeSpare
             };
-            let routed = self.route_queued(lifecycle, &arrival, Source::Backlog(effort), context);
+            let call = self.backlogs[kind].peek_keyed_call();
+            let source = Source::Backlog(effort);
+            let routed = self.route_queued(lifecycle, &arrival, call.as_ref(), source, context);
 
             if let Ok(destination) = routed {
                 if !destination.had_sandboxes {
@@ -91,7 +93,7 @@ impl Ingress {
         scratch: &mut [u8],
     ) -> bool {
         let Some(arrival) = self.backlogs[BacklogKind::Closing].peek() else { return false };
-        let routed = self.route_queued(lifecycle, &arrival, Source::ClosingBacklog, context);
+        let routed = self.route_queued(lifecycle, &arrival, None, Source::ClosingBacklog, context);
         if let Ok(Destination { readiness: Readiness::MustWait, .. }) = routed {
             return false;
         }
@@ -107,12 +109,13 @@ impl Ingress {
         &self,
         lifecycle: &mut Lifecycle,
         arrival: &Arrival,
+        call: Option<&KeyedCall>,
         source: Source,
         context: &mut WorkerContext,
     ) -> Result<Destination, Dropped> {
         let no_guess = 0;
         let flow = find_flow(lifecycle, arrival, no_guess, context);
-        self.route(lifecycle, arrival, flow, source, context)
+        self.route(lifecycle, arrival, call, flow, source, context)
     }
 
     /// Refuses what has waited for too long. Returns when to call this again, or `NEVER`.

@@ -1,0 +1,157 @@
+//! Opens an instance's calls to `chain://` backends.
+//!
+//! The guest gives the name of one of its own chain's backends, and perhaps a public name or a
+//! cookie. All else is the host's: the callee is of the caller's tenant, a secret key comes only from
+//! a valid cookie or from the caller's own key, and the client's address is from the flow table.
+
+use super::egress::Egress;
+use super::flows::host_conn;
+use crate::bundle::manifest::Sharing;
+use crate::datapath::context::{KeyedCall, Outgoing};
+use crate::datapath::instances::cause::Cause;
+use crate::keys::{self, Cookie, Key, KeyKind, KeyUse, Sessions};
+use mma::Producer;
+use mma::abi::{self, Header};
+use nix::errno::Errno;
+use rand::RngExt;
+use switch::stream::Owner;
+use switch::{Arrival, FlowKey, Route, wire};
+
+/// The most bytes of an `EVENT_OPEN` to a backend that the host reads. Any more would make its key
+/// invalid.
+pub const MAX_OPEN_SIZE: usize = 128 + abi::MAX_COOKIE;
+
+/// A guest's `EVENT_OPEN` to a backend.
+pub struct Open<'a> {
+    pub header: Header,
+    pub backend: &'a [u8],
+    /// The client's connection for which the call is made, or 0.
+    client_conn: u32,
+    /// A name or a cookie, as `header.kind` says.
+    key: &'a [u8],
+}
+
+impl<'a> Open<'a> {
+    pub fn parse(header: Header, body: &'a [u8]) -> Self {
+        let (backend, rest) = body.split_at(memchr::memchr(0, body).unwrap_or(body.len()));
+        let (client_conn, key) = match rest {
+            &[_, a, b, c, d, ref key @ ..] => (u32::from_le_bytes([a, b, c, d]), key),
+            _ => (0, &[][..]),
+        };
+        Self { header, backend, client_conn, key }
+    }
+}
+
+/// A cookie for the caller to give to its client.
+struct NewCookie {
+    value: Cookie,
+    lifetime_s: u32,
+}
+
+impl Egress<'_> {
+    /// The cause that the instance's calls pass on. Fails with `ELOOP` if they would be too deep.
+    pub(super) fn cause_of_calls(&self) -> Result<Cause, Errno> {
+        let depth = self.cause.depth + 1;
+        if depth > abi::MAX_CALL_DEPTH as u64 {
+            return Err(Errno::ELOOP);
+        }
+        Ok(Cause { depth, asked_ns: self.cause.asked_ns.min(self.context.now_ns), ..self.cause })
+    }
+
+    /// Opens a call to the chain `callee`, which is the backend with this index, and returns the
+    /// caller's stream. Besides the errors of `connect`, it fails with those that the log's
+    /// `why_not_connected` explains.
+    pub(super) fn call(
+        &mut self,
+        group: usize,
+        open: &Open,
+        backend: usize,
+        callee: &str,
+        inbox: &mut Producer,
+    ) -> Result<u32, Errno> {
+        let cause = self.cause_of_calls()?;
+        let directory = self.context.calls.directory.clone();
+        let callee = directory.get(callee).ok_or(Errno::ENOENT)?;
+        if !callee.chain.takes_calls {
+            return Err(Errno::EOPNOTSUPP);
+        }
+        let (keyed, cookie) = match &callee.chain.sessions {
+            Some(sessions) => {
+                self.find_key(open, sessions).map(|(it, cookie)| (Some(it), cookie))?
+            }
+            None => (None, None),
+        };
+        let client = self.client_of_call(open.client_conn);
+        let conn = host_conn(group, &open.header);
+        let (ticket, charge) =
+            self.reserve_connection(conn, backend, Some(client.client_address()))?;
+        let calls = &mut self.context.calls;
+        let (near, far) = calls.pipes.open().filter(|_| calls.has_room()).ok_or(Errno::ENOBUFS)?;
+        if let Some(NewCookie { value, lifetime_s }) = cookie {
+            let header = Header::new(abi::EVENT_COOKIE, open.header.conn);
+            let header = Header { direction: abi::REPLY, ..header };
+            inbox.push(header, &[&lifetime_s.to_le_bytes(), &value]).or(Err(Errno::ENOBUFS))?;
+        }
+        near.set_label(cause.label());
+
+        let mut arrival =
+            Arrival::new(callee.chain.number, client, Route::default(), Arrival::ACCEPTED);
+        arrival.slot = callee.slot as u32;
+        arrival.time_ns = self.context.now_ns;
+        calls.opened += 1;
+        let serial = [self.scope.worker as u64, calls.opened];
+        calls.outgoing.push_back(Outgoing { arrival, keyed, end: far, serial });
+
+        let flow = self.add_backend_flow(conn);
+        let owner = Owner { slot: self.scope.slot, flow };
+        let streams = &mut self.context.network.streams;
+        let stream = streams.adopt_pipe(near, self.scope.worker, owner, Some(ticket), charge);
+        self.flows.table[flow].stream = Some(stream);
+        Ok(stream)
+    }
+
+    /// The key of a call to a `per-key` chain, whose sessions these are.
+    fn find_key(
+        &mut self,
+        open: &Open,
+        sessions: &Sessions,
+    ) -> Result<(KeyedCall, Option<NewCookie>), Errno> {
+        let key_use = match open.header.kind {
+            abi::KEY_NONE => *self.key_use.ok_or(Errno::ENOKEY)?,
+            abi::KEY_NAME => {
+                let key = Key::new(KeyKind::Name, open.key).ok_or(Errno::EKEYREJECTED)?;
+                KeyUse { key, expires_s: 0 }
+            }
+            // Any other instance meets several clients, and so could collect their cookies.
+            abi::KEY_SESSION if self.scope.chain.manifest.instance != Sharing::PerFlow => {
+                return Err(Errno::EACCES);
+            }
+            abi::KEY_SESSION => {
+                let entropy = &mut self.context.resources.entropy;
+                let resumed = sessions.resume(open.key, keys::now_s(), || entropy.random());
+                let keys::Lifetimes { session_s, new_session_s } = sessions.lifetimes;
+                let lifetime_s = if resumed.is_new { new_session_s } else { session_s } as u32;
+                let call =
+                    KeyedCall { key_use: resumed.key_use, is_new_session: resumed.is_new.into() };
+                return Ok((call, resumed.cookie.map(|value| NewCookie { value, lifetime_s })));
+            }
+            _ => return Err(Errno::EKEYREJECTED),
+        };
+        Ok((KeyedCall { key_use, is_new_session: 0 }, None))
+    }
+
+    /// The addresses that the callee sees: those of the instance's own flow `conn`, or else of its
+    /// newest flow from a client, or else only the address of the client that it was started for.
+    fn client_of_call(&self, conn: u32) -> FlowKey {
+        let table = &self.flows.table;
+        let of_client = [conn, self.own_flows.last_conn()]
+            .into_iter()
+            .filter(|&conn| (conn as usize) < abi::BACKEND)
+            .find_map(|conn| table.find_conn(self.instance, conn));
+        let key = of_client.map(|flow| table[flow].key).unwrap_or_else(|| {
+            let client = self.client.map(FlowKey::octets).unwrap_or_default();
+            FlowKey { client, ..FlowKey::default() }
+        });
+        FlowKey { protocol: wire::TCP.into(), ..key }
+    }
+}

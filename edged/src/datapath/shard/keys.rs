@@ -1,0 +1,52 @@
+//! The keys of a shard's instances, in a `per-key` chain.
+
+use crate::chain::Chain;
+use crate::datapath::instances::InstanceId;
+use crate::keys::{self, KeyUse};
+use bytemuck::Zeroable;
+
+/// While an instance gets calls, its key's use is noted this often.
+const NOTE_EVERY_S: u64 = 60;
+
+#[derive(Clone, Copy, Zeroable)]
+struct Record {
+    key_use: KeyUse,
+    /// When the key's use was last noted, in seconds since 1970; 0 if that is still to be done.
+    noted_s: u64,
+}
+
+pub struct InstanceKeys {
+    /// By instance. Empty unless the chain is `per-key`.
+    records: Vec<Record>,
+}
+
+impl InstanceKeys {
+    pub const BYTES_PER_INSTANCE: usize = size_of::<Record>();
+
+    pub fn new(chain: &Chain, capacity: usize) -> Self {
+        Self { records: Vec::with_capacity(if chain.manifest.is_keyed() { capacity } else { 0 }) }
+    }
+
+    /// The key of an instance that exists.
+    pub fn get(&self, id: InstanceId) -> Option<&KeyUse> {
+        self.records.get(id as usize).map(|record| &record.key_use)
+    }
+
+    /// Records the key of an instance that has just been admitted.
+    pub fn insert(&mut self, id: InstanceId, key_use: KeyUse) {
+        if id as usize >= self.records.len() {
+            self.records.resize(id as usize + 1, Record::zeroed()); // within the reserved capacity
+        }
+        self.records[id as usize] = Record { key_use, noted_s: 0 };
+    }
+
+    /// Records a call that has been delivered to the instance.
+    pub fn note_use(&mut self, id: InstanceId, call: &KeyUse) {
+        let Some(record) = self.records.get_mut(id as usize) else { return };
+        let now_s = keys::now_s();
+        if call.expires_s > record.key_use.expires_s || now_s >= record.noted_s + NOTE_EVERY_S {
+            record.key_use.expires_s = record.key_use.expires_s.max(call.expires_s);
+            record.noted_s = now_s;
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! Gives an instance notice before it ends for being idle or unwanted, if it has asked for that.
+//!
+//! The notice is `EVENT_IDLE`, at the start of a turn. From then on the instance takes no new flows,
+//! so its client gets a new one, and it has the chain's `stop_grace` in which to finish.
+
+use super::lifecycle::Lifecycle;
+use crate::datapath::instances::{InstanceId, Notice};
+use mma::abi::{self, Header};
+
+/// After its notice, stages that have a timer due within this long are still at work: they may be
+/// about to make a host call again that was answered as busy.
+const RETRY_NS: u64 = 10_000_000;
+
+impl Lifecycle {
+    /// Gives the instance its notice if that is due, and its inboxes have room.
+    pub(super) fn give_notice_if_due(&mut self, id: InstanceId, now_ns: u64) {
+        if self.instances[id].notice != Notice::Wanted || now_ns < self.idle_expiry_ns(id) {
+            return;
+        }
+        let (instance, chain) = (&mut self.instances[id], &self.scope.chain);
+        let Some(pipeline) = instance.location.sandboxes_mut() else { return };
+        let header = Header::new(abi::EVENT_IDLE, 0);
+        let is_sent = pipeline.push_to_groups(0..chain.templates.len(), header, |_| &[]).is_ok();
+        // An instance that keeps its inbox full gets no more time for that.
+        let grace_ns = if is_sent { chain.manifest.stop_grace_ns() } else { 0 };
+        instance.notice = Notice::Given { until_ns: now_ns + grace_ns };
+        self.flows.disown_client(&mut self.instances, id);
+    }
+
+    /// Whether an idle instance has had its notice, and has yet to finish acting on it. A program
+    /// has finished only when it exits.
+    pub(super) fn is_stopping(&self, id: InstanceId, now_ns: u64) -> bool {
+        let instance = &self.instances[id];
+        let will_retry =
+            || instance.location.sandboxes().is_some_and(|it| it.wake_ns() < now_ns + RETRY_NS);
+        matches!(instance.notice, Notice::Given { .. })
+            && (self.scope.chain.has_linux_layer() || instance.pending_calls > 0 || will_retry())
+    }
+}

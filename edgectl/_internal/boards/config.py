@@ -32,6 +32,8 @@ def check(chain: Chain) -> None:
         raise Mistake("a board cannot run a program", where=chain.program.where, fix=fix)
     if file.match:
         refuse("match", "be a middlebox")
+    if file.is_internal:
+        refuse("instance", "be called by other chains")
     if file.listens_for("tcp"):
         refuse("listen", "serve TCP")
     if file.backends:

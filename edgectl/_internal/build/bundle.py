@@ -44,6 +44,8 @@ _MIDDLEBOX_CONNECTION_TIMEOUT = 7440 * units.SECOND
 # The keys of chain.yaml that are not copied to the manifest as they are.
 _REWRITTEN_KEYS = {"listen", "match", "instance", "isolation", "idle_timeout", "backends", "pool"}
 _REWRITTEN_KEYS |= {"proxy_protocol"}
+# Keys that are left out unless chain.yaml has them, so that older hosts take other bundles.
+_OPTIONAL_KEYS = model.PER_KEY_KEYS | {"stop_grace"}
 _GROUPS_KEYS = {"memory", "stages"}  # which are in the manifest's `groups`
 _BOARD_KEYS = {"board", "sleep"}  # which a host has no use for
 
@@ -113,7 +115,13 @@ def _stage(stage: Stage) -> dict[str, object]:
 
 def _backend(backend: model.Backend) -> dict[str, object]:
     """A backend's entry. A key that release 0.1.0 lacks is left out while it has its default."""
-    first, *others = [{"host": url.host, "port": url.port} for url in backend.url]
+    if backend.chain:
+        return {
+            "chain": backend.chain,
+            "max_connections": backend.connection_limit,
+            "connect_timeout_ns": backend.connect_timeout,
+        }
+    first, *others = [{"host": url.host, "port": url.port} for url in backend.servers]
     newer = {"others": others, "tls": backend.is_tls}
     return {
         **first,
@@ -185,7 +193,9 @@ def _abi(chain: Chain) -> int:
         return ABI["LINUX_VERSION"]
     # `http` reports each response, with an event for which an older host would end the instance.
     is_newer = any(stage.services or stage.is_built_in("http") for stage in chain.stages)
-    return ABI["CALLS_VERSION" if is_newer else "VERSION"]
+    file = chain.file
+    has_calls = file.is_internal or any(backend.chain for backend in file.backends.values())
+    return ABI["CALLS_VERSION" if is_newer or has_calls else "VERSION"]
 
 
 def _manifest(chain: Chain, groups: list[dict[str, object]], version: int) -> dict[str, object]:
@@ -194,8 +204,10 @@ def _manifest(chain: Chain, groups: list[dict[str, object]], version: int) -> di
     if chain.is_booted and "warm" not in file.pool.model_fields_set:
         pool = file.pool.model_copy(update={"warm": min(_BOOTED_SPARES, file.pool.max)})
         file = file.model_copy(update={"pool": pool})
+    left_out = _REWRITTEN_KEYS | _GROUPS_KEYS | _BOARD_KEYS
+    left_out |= _OPTIONAL_KEYS - file.model_fields_set
     return {
-        **file.model_dump(by_alias=True, exclude=_REWRITTEN_KEYS | _GROUPS_KEYS | _BOARD_KEYS),
+        **file.model_dump(by_alias=True, exclude=left_out),
         "format": version,
         "abi": _abi(chain),
         "listen": [_listen(word) for word in file.listen],

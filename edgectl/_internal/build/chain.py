@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from edgectl._internal import inputs
 from edgectl._internal.build import (
     http_client,
+    keyed,
     kinds,
     program_stage,
     stage_settings,
@@ -122,6 +123,7 @@ class _Loader:
         self.check_top_level_keys()
         all_stages = self.load_stages()
         self.check_stages_against_keys(all_stages)
+        keyed.grant_storage(self.document, self.file, all_stages)
 
         groups = [list(run) for _, run in itertools.groupby(all_stages, lambda stage: stage.group)]
         chain = Chain(self.folder, self.file, groups, for_deploy, secret_files)
@@ -138,7 +140,9 @@ class _Loader:
         fix = "A service needs `listen`, and a middlebox `match`."
         if file.listen and file.match:
             raise self.mistake(("match",), "a chain cannot have both `listen` and `match`", fix)
-        if not file.listen and not file.match:
+        keyed.check_keys(self.document, file)
+        if file.is_internal and not file.instance:
+            fix += " A chain that only other chains call needs `instance`."
             raise self.mistake(("match",), "`listen` is missing", fix)
         if file.match and file.address:
             fix = "Remove it. To match by address, write `match: {remote: ADDRESS}`."
@@ -156,7 +160,7 @@ class _Loader:
 
     def load_stages(self) -> list[Stage]:
         loaded: list[Stage] = []
-        arriving = Kinds(other="packet", tcp="packet")
+        arriving = Kinds(other=self.traffic.first_kind, tcp=self.traffic.first_kind)
         for index, entry in enumerate(self.file.stages):
             key = ("stages", index)
             stage = self.stage(key, entry, loaded)
@@ -219,6 +223,13 @@ class _Loader:
         """The kinds that the stage gives. Raises if it cannot take those in `stage.takes`."""
         traffic = self.traffic
         signature = self.signatures[index]
+        if traffic.is_internal and signature.socket:
+            cause = f"`{stage.name}` needs packets, but `listen` is missing"
+            fix = "Add `listen`. Or, if only other chains call this one, remove the stage."
+            if self.file.sharing == "per-key":
+                cause = f"`{stage.name}` needs packets, but a `per-key` chain gets streams"
+                fix = "Remove it. The first stage is `http`, a program or a stage of your own."
+            raise self.mistake(stage.key, cause, fix)
         if traffic.starves(signature):
             cause = f"`{stage.name}` would get nothing, since `listen` has no {stage.socket} port"
             fix = f"Use `{traffic.other_protocol}`, or change `listen`."

@@ -53,9 +53,11 @@ class Traffic:
     """The protocols that a chain gets from its clients, and how they pass through stages."""
 
     def __init__(self, file: model.ChainFile) -> None:
-        self.listened = [name for name in ("udp", "tcp") if file.listens_for(name)]
+        self.listened = [name for name in ("udp", "tcp") if file.serves(name)]
         self.has_both = len(self.listened) == 2
         self.is_middlebox = bool(file.match)
+        self.is_internal = file.is_internal
+        self.first_kind = "stream" if file.is_internal else "packet"
         # The protocols that are followed for `Kinds.other` and `Kinds.tcp`. They are the same
         # unless the chain listens for both.
         self.other_protocol = self.listened[0] if self.listened else "udp"
@@ -76,7 +78,7 @@ class Traffic:
     def fits(self, chain: Sequence[Signature]) -> bool:
         """Whether every stage takes what reaches it."""
         for protocol in (self.other_protocol, self.tcp_protocol):
-            kind = "packet"
+            kind = self.first_kind
             for stage in chain:
                 given = self.kind_after(stage, protocol, kind)
                 if not given or self.starves(stage) or (self.is_middlebox and given != "packet"):
@@ -95,6 +97,8 @@ class Traffic:
         stage = chain[index]
         if self.is_middlebox:
             return "A middlebox's stages all take packets. For a service, use `listen`."
+        if self.is_internal and not {"stream", "request"} & {*stage.takes}:
+            return "A chain without `listen` gets streams from its callers. Give it a `listen`."
         works_over_both = "datagram" in stage.takes and "stream" in stage.takes
         if "packet" not in stage.takes and not works_over_both:
             needed = "udp" if "datagram" in stage.takes else "tcp"

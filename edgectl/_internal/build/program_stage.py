@@ -39,7 +39,7 @@ def load(document: Document, file: model.ChainFile, earlier: list[Stage]) -> Sta
         fix = "Remove `http`, and the stages that take its requests. The program speaks HTTP."
         raise _mistake(document, key, cause, fix)
     _check_isolation(document, key, entry, file.isolation)
-    if entry.warm_up and not file.listens_for("tcp"):
+    if entry.warm_up and not file.serves("tcp"):
         cause = "`warm_up` sends HTTP requests, but `listen` has no TCP port"
         raise _mistake(document, (*key, "warm_up"), cause, "Remove it.")
 

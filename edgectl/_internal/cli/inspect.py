@@ -42,6 +42,8 @@ def _show_match(match: dict[str, list[Any]]) -> str:
 
 
 def _show_backend(name: str, backend: dict[str, Any]) -> str:
+    if "chain" in backend:
+        return f"{name} (chain://{backend['chain']})"
     servers = " or ".join(f"{it['host']} port {it['port']}" for it in (backend, *backend["others"]))
     return f"{name} ({servers}{', with TLS' if backend['tls'] else ''})"
 
@@ -52,7 +54,7 @@ def _summary(manifest: dict[str, Any]) -> list[list[object]]:
     if manifest["matches"]:
         traffic = ["match", "; ".join(map(_show_match, manifest["matches"]))]
     else:
-        traffic = ["listen", ", ".join(manifest["listen"])]
+        traffic = ["listen", ", ".join(manifest["listen"]) or "none: other chains call it"]
     deadline = manifest["deadline_ns"]
     idle = manifest["idle_timeout_ns"]
     backends = [_show_backend(name, backend) for name, backend in manifest["backends"].items()]
@@ -65,6 +67,7 @@ def _summary(manifest: dict[str, Any]) -> list[list[object]]:
         traffic,
         ["address", ", ".join(manifest["addresses"]) or "none"],
         ["instance", manifest["instance"]],
+        *([["storage", units.show_size(manifest["storage"])]] if "storage" in manifest else []),
         ["isolation", manifest["isolation"]],
         ["deadline", units.show_duration(deadline) if deadline else "none"],
         ["cpu_limit", units.show_duration(manifest["cpu_limit_ns"])],

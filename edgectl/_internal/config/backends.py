@@ -4,7 +4,7 @@ import ipaddress
 import re
 from typing import Annotated, NamedTuple
 
-from pydantic import BeforeValidator, WithJsonSchema
+from pydantic import BeforeValidator, PlainValidator, WithJsonSchema
 
 from edgectl._internal.abi import ABI
 from edgectl._internal.config import fields
@@ -21,6 +21,12 @@ class Url(NamedTuple):
     host: str
     port: int
     is_tls: bool
+
+
+class ChainUrl(NamedTuple):
+    """`chain://NAME`: another chain of the same tenant."""
+
+    name: str
 
 
 def _fix_for_web_url(word: str) -> str | None:
@@ -57,8 +63,29 @@ def url(value: object) -> Url:
     raise ValueError(f"{shown(value)} is not a TCP host and port\n{fix}")
 
 
-def _urls(value: object) -> list[Url]:
+def _is_chain_url(value: object) -> bool:
+    return isinstance(value, str) and bool(re.match(r"\s*chains?:(?![0-9]+/?\s*$)", value, re.I))
+
+
+def _chain_url(value: object) -> ChainUrl:
+    word = fields.text(value).strip()
+    if match := re.fullmatch(rf"(?i:chain)://({fields.NAME})/?", word):
+        return ChainUrl(match[1])
+    fix = "Write it like `chain://notes-app`, with the `name` of a chain of the same tenant."
+    if re.search(r"://[^/]*:[0-9]", word):
+        fix = "Remove the port: a chain is called by its name alone."
+    elif re.search(r"://[^/]+/.", word):
+        fix = "Give the name alone. The chain is of the same tenant, and a backend has no path."
+    raise ValueError(f"{shown(value)} does not name a chain\n{fix}")
+
+
+def _urls(value: object) -> list[Url] | ChainUrl:
     items = value if isinstance(value, list) else [value]
+    if any(map(_is_chain_url, items)):
+        if len(items) > 1:
+            fix = "Give it a backend of its own: there is no failover to or from a chain."
+            raise ValueError(f"a chain:// URL cannot be one of several\n{fix}")
+        return _chain_url(items[0])
     if not 1 <= len(items) <= MAX_URLS:
         raise ValueError(f"it has {len(items)} entries\nGive it 1 to {MAX_URLS}.")
     urls = [url(item) for item in items]
@@ -105,8 +132,8 @@ _SECRET = {
 }
 
 Urls = Annotated[
-    list[Url],
-    BeforeValidator(_urls),
+    list[Url] | ChainUrl,
+    PlainValidator(_urls),
     WithJsonSchema(
         {"type": ["string", "array"], "items": _TEXT, "minItems": 1, "maxItems": MAX_URLS}
     ),

@@ -23,8 +23,9 @@ from edgectl._internal.errors import Mistake, shown, suggest
 
 MAX_STAGES = 16
 MAX_POOL = 16_384
+_MAX_BACKEND_CONNECTIONS = 10**6
 KINDS = ("packet", "datagram", "stream", "request")  # of message, in `enum fwp_kind`'s order
-SHARINGS = ("per-client", "per-flow", "shared")  # the values of `instance`
+SHARINGS = ("per-client", "per-flow", "per-key", "shared")  # the values of `instance`
 # Docker Compose's keys, and a stage's keys for the same.
 _COMPOSE_KEYS = {
     "command": "program",
@@ -33,6 +34,8 @@ _COMPOSE_KEYS = {
     "volumes": "files",
 }
 DEFAULT_IDLE_TIMEOUT = 30 * units.SECOND
+# The keys that only a `per-key` chain has.
+PER_KEY_KEYS = frozenset(("storage", "expire_after", "session_lifetime", "new_session_lifetime"))
 
 
 def _key_error(key: str, message: str) -> PydanticCustomError:
@@ -110,11 +113,13 @@ class Sleep(Section):
     awake: _Period = Field(units.SECOND, description="How long it listens after a poll or a reply.")
 
 
-# A server that the chain's instances may connect to.
+# A server that the chain's instances may connect to, or another chain that they may call.
 class Backend(Section):
     example = "origin: tcp://127.0.0.1:8080"
 
-    url: backend_fields.Urls = Field(description="tcp://HOST:PORT or tls://HOST:PORT, or several.")
+    url: backend_fields.Urls = Field(
+        description="tcp://HOST:PORT or tls://HOST:PORT, or several; or chain://NAME."
+    )
     balance: Annotated[str, keyword(*backend_fields.BALANCES)] = Field(
         "first", description="Which of several addresses a connection takes."
     )
@@ -133,7 +138,7 @@ class Backend(Section):
     server_name: Annotated[str | None, BeforeValidator(backend_fields.server_name), AS_TEXT] = (
         Field(None, description="For tls://: the name to verify, if not the URL's host.")
     )
-    max_connections: Annotated[int, bounded(units.count, 1, 10**6), AS_AMOUNT] = Field(
+    max_connections: Annotated[int, bounded(units.count, 1, _MAX_BACKEND_CONNECTIONS), AS_AMOUNT] = Field(
         1024, description="From all of the chain's instances."
     )
     connect_timeout: Annotated[
@@ -143,13 +148,29 @@ class Backend(Section):
     ] = Field(5 * units.SECOND, serialization_alias="connect_timeout_ns")
 
     @property
+    def chain(self) -> str | None:
+        """The name of the chain that a chain:// backend calls."""
+        return self.url.name if isinstance(self.url, backend_fields.ChainUrl) else None
+
+    @property
+    def servers(self) -> list[backend_fields.Url]:
+        """The hosts and ports, of which a chain:// backend has none."""
+        return [] if isinstance(self.url, backend_fields.ChainUrl) else self.url
+
+    @property
     def is_tls(self) -> bool:
-        return self.url[0].is_tls
+        return any(server.is_tls for server in self.servers)
+
+    @property
+    def connection_limit(self) -> int:
+        """`max_connections`. A called chain has limits of its own, so its default is high."""
+        is_default = "max_connections" not in self.model_fields_set
+        return _MAX_BACKEND_CONNECTIONS if self.chain and is_default else self.max_connections
 
     @property
     def server_names(self) -> list[str]:
         """For each URL, the name that its server's certificate must have."""
-        return [self.server_name or backend_fields.server_name(url.host) for url in self.url]
+        return [self.server_name or backend_fields.server_name(url.host) for url in self.servers]
 
     @classmethod
     def advice_on_key(cls, key: str) -> str | None:
@@ -158,7 +179,11 @@ class Backend(Section):
         return "Give `url` a list of addresses." if key in ("servers", "upstreams") else None
 
     @model_validator(mode="after")
-    def _check_tls(self) -> Self:
+    def _check_keys_against_url(self) -> Self:
+        if self.chain and (misplaced := self.model_fields_set & _SERVER_KEYS):
+            key = min(misplaced)
+            fix = "Remove it: a call has one destination, and does not cross a network."
+            raise _key_error(key, f"`{key}` is not for a chain:// backend\n{fix}")
         if not self.is_tls and (misplaced := self.model_fields_set & TLS_KEYS):
             key = min(misplaced)
             raise _key_error(key, f"`{key}` is only for TLS\nWrite the URL like `tls://HOST:443`.")
@@ -168,6 +193,7 @@ class Backend(Section):
 
 
 TLS_KEYS = frozenset(("ca", "server_name"))  # of a backend
+_SERVER_KEYS = TLS_KEYS | {"balance", "retry_after"}
 
 
 def _backends(value: object) -> object:
@@ -357,6 +383,11 @@ PROGRAM_KEYS = frozenset(
 )
 
 
+_SessionLifetime = Annotated[
+    int, bounded(units.duration_ns, units.SECOND, 400 * units.DAY, units.show_duration), AS_TEXT
+]
+
+
 class ChainFile(Section):
     """An edgectl chain."""
 
@@ -412,6 +443,37 @@ class ChainFile(Section):
     ] = Field(None, description="The heap of each group.")
     pool: Pool = Pool.model_construct()
     max_clients: Annotated[int, bounded(units.count, 1, 10**7), AS_AMOUNT] = 100_000
+    storage: Annotated[
+        int | None, bounded(units.size_bytes, 1 << 10, 1 << 30, units.show_size), AS_AMOUNT
+    ] = Field(None, description="With per-key: how much each key may store.")
+    expire_after: Annotated[
+        int | None,
+        bounded(units.duration_ns, units.SECOND, 3650 * units.DAY, units.show_duration),
+        AS_TEXT,
+    ] = Field(
+        None,
+        description="How long the storage of a name or an account outlasts its last use.",
+        serialization_alias="expire_after_ns",
+    )
+    session_lifetime: _SessionLifetime = Field(
+        30 * units.DAY,
+        description="How long a session outlasts its last request.",
+        serialization_alias="session_lifetime_ns",
+    )
+    new_session_lifetime: _SessionLifetime = Field(
+        900 * units.SECOND,
+        description="How long a session lasts if its cookie never comes back.",
+        serialization_alias="new_session_lifetime_ns",
+    )
+    stop_grace: Annotated[
+        int,
+        bounded(units.duration_ns, units.MILLISECOND, 60 * units.SECOND, units.show_duration),
+        AS_TEXT,
+    ] = Field(
+        5 * units.SECOND,
+        description="How long an instance may go on after notice of its end.",
+        serialization_alias="stop_grace_ns",
+    )
     backends: Annotated[
         dict[str, Backend],
         BeforeValidator(_backends, json_schema_input_type=dict[str, str | list[str] | Backend]),
@@ -424,6 +486,15 @@ class ChainFile(Section):
         return any(word.startswith(protocol) for word in self.listen)
 
     @property
+    def is_internal(self) -> bool:
+        """Whether only other chains reach the chain."""
+        return not self.listen and not self.match
+
+    def serves(self, protocol: str) -> bool:
+        """Like `listens_for`, but a call to an internal chain counts as a TCP connection."""
+        return protocol == "tcp" if self.is_internal else self.listens_for(protocol)
+
+    @property
     def sharing(self) -> str:
         """`instance`, with its default filled in."""
         only_tcp = self.listens_for("tcp") and not self.listens_for("udp")
@@ -431,7 +502,7 @@ class ChainFile(Section):
 
     @property
     def has_streams(self) -> bool:
-        return self.listens_for("tcp") or bool(self.backends)
+        return self.serves("tcp") or bool(self.backends)
 
 
 def parse(document: Document) -> ChainFile:

@@ -63,7 +63,7 @@ def common_settings(chain: Chain, command: list[str], routes: list[hosts.Route])
     return {
         **_numbered("arg", command),
         **({"port": str(entry.port)} if entry.port else {}),
-        "protocols": " ".join(name for name in ("tcp", "udp") if chain.file.listens_for(name)),
+        "protocols": " ".join(name for name in ("tcp", "udp") if chain.file.serves(name)),
         **_numbered("warm_up", [f"{it.times} {it.path}" for it in entry.warm_up]),
         **_numbered("backend", [f"{it.address} {it.port} {it.backend}" for it in routes]),
     }

@@ -35,7 +35,7 @@ def _literal(host: str) -> str | None:
 
 
 def of(backends: Mapping[str, model.Backend]) -> Hosts:
-    literals = {_literal(url.host) for backend in backends.values() for url in backend.url}
+    literals = {_literal(url.host) for backend in backends.values() for url in backend.servers}
     unused = (str(address) for address in _MADE_UP.hosts() if str(address) not in literals)
     made_up: dict[str, str] = {}  # addresses, by name
 
@@ -50,7 +50,7 @@ def of(backends: Mapping[str, model.Backend]) -> Hosts:
         return [made_up[name]]
 
     ordered = sorted(backends.items())
-    wanted = [(url.host, url.port, name) for name, backend in ordered for url in backend.url]
+    wanted = [(url.host, url.port, name) for name, backend in ordered for url in backend.servers]
     wanted += [(name, ANY_PORT, name) for name, _ in ordered]
     routes: dict[tuple[str, int], Route] = {}
     for host, port, name in wanted:

@@ -35,7 +35,7 @@ def prepare(stage: Stage, chain: Chain) -> None:
     if chain.file.sharing == "shared":
         # With these, reserve.c keeps one client from taking all of a backend's connections.
         for number, (name, backend) in enumerate(chain.file.backends.items()):
-            stage.settings[f"reserve.{name}"] = f"{number} {backend.max_connections}"
+            stage.settings[f"reserve.{name}"] = f"{number} {backend.connection_limit}"
 
 
 def _remove_trailing_dots(stage: Stage) -> None:

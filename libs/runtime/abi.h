@@ -187,8 +187,10 @@
  * of HTTP/2. The host's own numbers are below it, and the host only copies a child's messages
  * between groups. */
 #define ABI_CHILD 0x40000000
-/* The kind of a backend's ABI_EVENT_CLOSE if connecting timed out. It is 0 for any other cause. */
+/* The kind of a backend's ABI_EVENT_CLOSE if connecting timed out, or if the host refused the open,
+ * so that no byte can have arrived. It is 0 for any other cause. */
 #define ABI_CLOSE_TIMED_OUT 1
+#define ABI_CLOSE_REFUSED 2
 /* The most URLs of a backend. The kind of the ABI_EVENT_CREDIT that announces a connection is the
  * index of the URL to which it was made. */
 #define ABI_BACKEND_URLS 16

@@ -188,7 +188,8 @@ impl Egress<'_> {
         });
         // On a close, `more: 1` says that the connection broke, as with a TCP reset.
         let close = Header::new(abi::EVENT_CLOSE, message.header.conn);
-        let _ = inbox.push(Header { direction: abi::REPLY, more: 1, ..close }, &[]);
+        let kind = abi::CLOSE_REFUSED as u8;
+        let _ = inbox.push(Header { kind, direction: abi::REPLY, more: 1, ..close }, &[]);
         self.log_line(group, Event::NotConnected { backend, error })
     }
 

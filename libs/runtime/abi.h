@@ -346,9 +346,11 @@ struct abi_read {
 };
 
 struct abi_listing {
-    uint64_t used, limit; /* bytes of the key's store */
-    uint32_t count;       /* of the entries that follow */
-    uint32_t has_more;    /* 1 if further entries have the prefix */
+    /* The bytes in the key's store, and how many it could have now: `storage`, or fewer if the
+     * tenant's quota or the disk has less room. */
+    uint64_t used, limit;
+    uint32_t count;    /* of the entries that follow */
+    uint32_t has_more; /* 1 if further entries have the prefix */
 };
 
 struct abi_clock {

@@ -88,6 +88,7 @@ def _glue(group):
         streams=group.streams,
         shared=False,
         per_flow=False,
+        calls_chains=False,
         children=False,
         last=group.last,
     )

@@ -62,7 +62,9 @@ enum fwp_result {
     /* the connection is not open, has ended in that direction, or is not a stream and the call
      * needs one */
     FWP_NO_CONN = -3,
-    FWP_INVALID = -4, /* an argument is not allowed; fwp_fetch logs which */
+    FWP_INVALID = -4,   /* an argument is not allowed; fwp_fetch and storage log which */
+    FWP_NOT_FOUND = -5, /* the store has no such name */
+    FWP_FAILED = -6,    /* the host could not read or write the store */
 };
 
 /* Send msg on its connection and in its direction, without a copy: the next stage may change its
@@ -150,6 +152,96 @@ int fwp_end(uint32_t conn, enum fwp_direction direction);
  * backend's answers go to on_reply, and a failure is an on_close. Returns the connection, or 0 if
  * no more fit. Do not call this in on_init. */
 uint32_t fwp_connect(const char *backend);
+
+/* ---- Keys ----
+ * A `per-key` chain has an instance for each key, which other chains reach as a chain:// backend.
+ */
+
+#define FWP_MAX_KEY 256 /* bytes */
+
+enum fwp_key_kind {
+    FWP_KEY_NONE,    /* the chain is not `per-key`, or this is on_init */
+    FWP_KEY_NAME,    /* public: whoever knows the name can reach the instance */
+    FWP_KEY_SESSION, /* the text is a hash of the client's cookie, in 64 hexadecimal digits */
+    FWP_KEY_ACCOUNT, /* reached by the sessions that a login service has bound to it */
+};
+
+struct fwp_key {
+    enum fwp_key_kind kind;
+    const char *text; /* UTF-8, or "" for no key; valid for the life of the instance */
+};
+
+/* The instance's key, from on_start on. A name may be any text that a client has sent. */
+struct fwp_key fwp_key(void);
+
+/* fwp_connect to a chain:// backend's instance for the key `name`: 1 to FWP_MAX_KEY bytes of UTF-8,
+ * without control characters. Any other name is a failure, whose cause the host logs. NULL, like
+ * fwp_connect, passes on this instance's own key. A backend that is not `per-key` ignores the key.
+ */
+uint32_t fwp_connect_key(const char *backend, const char *name);
+
+/* ---- Storage ----
+ * With `storage` in chain.yaml, each key has a private store: a sorted map from names to values,
+ * which outlives instances, deploys and crashes. It is for the chain's last group that has a stage
+ * of your own. A call from another group, without `storage`, or in on_init is a crash.
+ *
+ * Writes take effect at once for this instance, and are committed after their handler returns, all
+ * together or not at all. Whatever the group sends after a write waits until that is on disk. So a
+ * stage may put and then reply, and never acknowledges what a crash could lose.
+ *
+ * A callback runs once, after the calling handler has returned, if the call's result was FWP_OK.
+ * While a read or a commit is under way, the stages that use storage get no other event. So nothing
+ * comes between a get and a put in its callback, and on_start can load state before any message.
+ *
+ * A name that is empty gets FWP_INVALID, and a name or value that is too long FWP_TOO_BIG. FWP_FULL
+ * from a call means that the heap is full, and no on_drain follows. */
+
+#define FWP_MAX_NAME 1100   /* bytes */
+#define FWP_MAX_VALUE 61440 /* bytes */
+
+/* Read a value, as it is when on_value runs. The result is FWP_OK, FWP_NOT_FOUND or FWP_FAILED. The
+ * value is aligned for any type, is followed by a zero, and lives until on_value returns. Without
+ * FWP_OK, it is NULL. */
+int fwp_storage_get(const char *name,
+                    void (*on_value)(void *context, int result, const void *value, size_t len),
+                    void *context);
+
+/* These copy their arguments. After FWP_FULL from either, the whole commit fails with FWP_FULL. */
+int fwp_storage_put(const char *name, const void *value, size_t len);
+int fwp_storage_delete(const char *name);
+
+/* Learn how the commit of the writes so far ends: FWP_OK, FWP_FULL if the store or the disk is
+ * full, or FWP_FAILED. After a failure the store is as it was before the commit. Call this from the
+ * handler that wrote, and reply from on_commit. If a commit fails, and a handler has written
+ * without this call or has sent anything after the write, the instance crashes instead, and nothing
+ * that followed the write leaves. Handlers that run close together share a commit, and its result.
+ */
+int fwp_storage_sync(void (*on_commit)(void *context, int result), void *context);
+
+struct fwp_entry {
+    const char *name;
+    const void *value; /* as for fwp_storage_get; empty with `names_only` */
+    size_t len;
+};
+
+struct fwp_page {
+    const struct fwp_entry *entries; /* in the order of strcmp; they live until on_page returns */
+    size_t count;
+    bool more; /* for the next page, list again with the last name as `after` */
+};
+
+struct fwp_list {
+    const char *prefix; /* NULL for all names */
+    const char *after;  /* start after this name; NULL for the first page */
+    size_t limit;       /* the most entries; a page never has over 1000, or over 64 KiB */
+    bool names_only;
+    /* The result is FWP_OK, or FWP_FAILED with an empty page. */
+    void (*on_page)(void *context, int result, const struct fwp_page *page);
+    void *context;
+};
+
+/* List the entries whose names start with a prefix. Any earlier writes are committed first. */
+int fwp_storage_list(const struct fwp_list *list);
 
 /* ---- HTTP, after the `http` stage ----
  * A request is one message; or, if its body is over 48 KiB, several, all but the last with `more`
@@ -329,6 +421,10 @@ struct fwp_stage {
     /* Runs before on_start if the client's subscriber has settings of its own, and again whenever
      * those settings change. */
     void (*on_settings)(void);
+    /* The host is about to end the instance, because it is idle or no longer wanted. The hook may
+     * write to storage and call backends: the instance ends once that work is done, or after the
+     * chain's `stop_grace`. It does not run after a crash or fwp_exit, nor on a board. */
+    void (*on_idle)(void);
 };
 
 #define FWP_STAGE(...) FWP_STAGE_(__VA_ARGS__)

@@ -46,6 +46,13 @@ bool rt_is_well_formed(const struct abi_header *header)
     case ABI_EVENT_SETTINGS:
         return header->len <= ABI_MAX_SETTINGS &&
                are_pairs((const char *)(header + 1), header->len, 1);
+    case ABI_EVENT_KEY:
+        return !rt_started && header->kind <= ABI_KEY_ACCOUNT && header->len <= ABI_MAX_KEY;
+    case ABI_EVENT_COOKIE:
+        return rt_is_backend(header->conn) && header->len > sizeof(uint32_t) &&
+               header->len <= sizeof(uint32_t) + ABI_MAX_COOKIE;
+    case ABI_EVENT_IDLE:
+        return rt_started;
     case ABI_EVENT_CALL: /* only the host can send it */
     case ABI_EVENT_DATA:
     case ABI_EVENT_END:

@@ -8,6 +8,7 @@
 static uint16_t exited_stages;
 /* The __builtin_setjmp buffer with which fwp_exit returns to the caller of the running handler. */
 static void **exit_jump;
+uint32_t rt_handled_conn;
 
 #ifdef ON_BOARD
 static const bool may_delay_exit = false;
@@ -74,11 +75,18 @@ NO_INLINE static void call_catching_exit(uint32_t stage, struct fwp_msg *msg, en
 {
     void *jump[5], **outer = exit_jump;
     exit_jump = jump;
+#ifndef ON_BOARD
+    uint32_t outer_conn = rt_handled_conn;
+    rt_handled_conn = conn;
+#endif
     if (exited_stages >> stage & 1)
         fwp_close(conn);
     else if (!__builtin_setjmp(jump))
         call(stage, msg, hook, conn);
     exit_jump = outer;
+#ifndef ON_BOARD
+    rt_handled_conn = outer_conn;
+#endif
 }
 
 static void run(uint32_t stage, struct fwp_msg *msg, enum hook hook, uint32_t conn)

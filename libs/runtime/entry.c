@@ -142,6 +142,15 @@ static bool handle(struct abi_header *header)
         if (rt_settings_replace(header + 1, header->len) && rt_started)
             hook_all(HOOK_SETTINGS);
         break;
+    case ABI_EVENT_KEY:
+        rt_key_receive(header);
+        break;
+    case ABI_EVENT_COOKIE:
+        if (conn)
+            rt_cookie_receive(conn, header);
+        break;
+    case ABI_EVENT_IDLE:
+        break;
 #endif
     case ABI_EVENT_TIMER:
         rt_conn_retry();

@@ -15,6 +15,7 @@ uint32_t rt_open_child(uint32_t parent_id)
     if (!child)
         return 0;
     child->is_own_child = true;
+    child->client_conn = parent_id;
     child->first = (uint8_t)rt_control.stage;
     child->next_to_open = child->first + 1;
     child->last = parent->last;

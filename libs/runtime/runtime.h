@@ -78,11 +78,12 @@ struct conn {
     const struct backend_hooks *backend_hooks;
     struct tls *tls; /* for a tls:// backend; see backend_tls.h */
     void (*on_tunnel)(const struct fwp_websocket_msg *msg); /* see rt_accept_tunnel */
+    uint32_t client_conn; /* of an own child or a backend's connection; see rt_client_conn */
 #endif
     uint32_t facts_len;
     union {
-        char *facts;           /* names and values, each ending in a zero */
-        char *pending_backend; /* a backend's name, while its connection has `is_open_pending` */
+        char *facts;                       /* names and values, each ending in a zero */
+        struct pending_open *pending_open; /* while a backend's connection has `is_open_pending` */
     };
     struct stream *stream; /* flow-control state; NULL unless the connection carries a stream */
     void *context[];       /* fwp_context, for each stage */
@@ -93,6 +94,7 @@ struct conn {
 extern const uint32_t glue_stages, glue_max_conns; /* the latter is a power of two */
 extern const bool glue_last_group;                 /* no next group needs to hear of connections */
 extern const bool glue_is_per_flow;
+extern const bool glue_calls_chains;  /* the chain has a chain:// backend */
 extern const uint8_t glue_kinds[][2]; /* enum fwp_kind, by edge and by whether the flow is TCP */
 /* NULL in a chain without streams, so that the linker can leave stream.c out of the image. */
 extern const struct stream_calls *const glue_streams;
@@ -118,6 +120,7 @@ bool rt_is_well_formed(const struct abi_header *header);
 /* dispatch.c */
 void rt_hook(uint32_t stage, enum hook hook, uint32_t conn);
 void rt_message(uint32_t stage, struct fwp_msg *msg);
+extern uint32_t rt_handled_conn; /* that of the running handler's event, or 0; only with streams */
 /* Passes a packet or datagram over an edge: to the stage beyond it, or to the outbox. */
 int rt_cross_edge(struct conn *conn, uint32_t edge, const struct fwp_msg *msg);
 /* For the `fwp` crate, which defers a message that comes while one of its stage's handlers runs.
@@ -143,8 +146,28 @@ bool rt_ask_close(struct conn *conn, bool is_reset);
 /* backend.c. fwp_connect, which offers the protocol `alpn` (or none, for NULL) to a tls:// backend.
  */
 uint32_t rt_connect(const char *backend, const char *alpn);
+/* The key of a call to a chain:// backend. Any other backend ignores it. */
+struct rt_key {
+    uint8_t kind;     /* an ABI_KEY_ number */
+    const void *data; /* a name, or a session's cookie; not ended by a zero */
+    size_t len;
+    /* The connection for which the call is made, whose client's address the callee sees. It may be
+     * a child. 0 stands for that of the event being handled. */
+    uint32_t client_conn;
+};
+uint32_t rt_connect_key(const char *backend, const char *alpn, struct rt_key key);
 /* Tries again to send the open of a backend's connection that has `is_open_pending`. */
 void rt_continue_connecting(struct conn *conn);
+
+/* host_keys.c */
+/* A library's function, or NULL. It gets the new or renewed cookie of a connection that was opened
+ * with ABI_KEY_SESSION, before any of its data, and runs as the stage that opened it. */
+extern void (*rt_on_cookie)(uint32_t conn, uint32_t max_age_s, const char *cookie, size_t len);
+void rt_key_receive(const struct abi_header *header);
+void rt_cookie_receive(const struct conn *conn, const struct abi_header *header);
+/* The host's number of the client's connection that `conn` is, is a child of, or was opened for; or
+ * 0 if there is none. */
+uint32_t rt_client_conn(uint32_t conn);
 
 /* host_children.c. A child connection runs from the stage that opens it to the chain's end, and has
  * its parent's peer and facts. The opener must close it, at the latest when the parent closes. If a

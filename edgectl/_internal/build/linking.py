@@ -59,6 +59,7 @@ def glue(chain: Chain, index: int, objects: Objects) -> str:
         ],
         streams=chain.file.has_streams,
         per_flow=chain.file.sharing == "per-flow",
+        calls_chains=any(backend.chain for backend in chain.file.backends.values()),
         children=chain.has_http2,
         shared=chain.file.sharing == "shared" or is_middlebox,
         # A group that is not the last tells the next group when a connection opens. A middlebox's

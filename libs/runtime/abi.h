@@ -123,7 +123,11 @@
  *
  * Write: a byte, which is 1 if the transaction has further parts, and then entries. The last part
  * is answered once the whole transaction is on disk, with struct abi_listing and no entries. If any
- * part fails, so do the later ones, and none has any effect. */
+ * part fails, so do the later ones, and none has any effect.
+ *
+ * ABI_ANSWER_BUSY is no such failure, and may overtake earlier answers. After it, each call of
+ * `storage` is busy too, until the instance repeats the first busy call's tag. So a guest gives the
+ * calls that it has in flight different tags, and makes the busy ones again in order. */
 #define ABI_CALL_READ 6
 #define ABI_CALL_WRITE 7
 #define ABI_CALL_KINDS 8
@@ -131,7 +135,7 @@
 #define ABI_MAX_NAME 1100   /* bytes in a name, which is not empty */
 #define ABI_MAX_VALUE 61440 /* bytes in a value */
 #define ABI_ENTRY_COST 32   /* an entry takes this much of `storage`, plus its name and value */
-#define ABI_PENDING_CALLS 8 /* of storage, for one instance; a further call is ABI_ANSWER_BUSY */
+#define ABI_PENDING_CALLS 8 /* unanswered, for one instance; a further one is ABI_ANSWER_BUSY */
 #define ABI_WRITE_PUT 0
 #define ABI_WRITE_DELETE 1
 #define ABI_WRITE_DELETE_PREFIX 2 /* the name is a prefix, and may be empty */

@@ -94,7 +94,7 @@ def test_every_route_with_a_bad_token_or_another_tenant_s(node, version, tmp_pat
             open_to_all.add(f"{method} {path.removeprefix('/v1/')}")
             # Its audit log holds the paths that it has just asked for itself.
             assert path == "/v1/audit" or not re.search(rb'acme|shop|hidden|"pid"', answer), path
-    reads = "openapi.json self chains status metrics logs audit flows hosts devices"
+    reads = "openapi.json self chains status metrics logs audit flows hosts devices storage"
     assert open_to_all == {f"GET {it}" for it in reads.split()}
     assert {it["by"] for it in rival.api.get("/v1/audit")} == {f"token {rival.token.split('_')[1]}"}
     assert (

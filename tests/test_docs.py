@@ -175,7 +175,8 @@ def test_each_command_and_option_in_the_prose_exists(page):
                 words += (word,)
             elif isinstance(commands[words], click.Group):
                 named = re.split(r"\\\|", word)
-                assert word[0] in "-A" or all((*words, it) in commands for it in named), span
+                is_argument = word[0] in "-A" or (words, word) == (("instances",), "CHAIN")
+                assert is_argument or all((*words, it) in commands for it in named), span
                 break
         options = commands[words].get_params(click.Context(commands[words]))
         known = {flag for it in options for flag in it.opts} | {"-h"}

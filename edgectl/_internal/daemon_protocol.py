@@ -105,6 +105,27 @@ class TryEditRequest(TypedDict):
     edit: SubscribersEdit
 
 
+# The routes under /v1/chains/CHAIN/instances
+
+MAX_PAGE = 1000  # keys in one reply of the list
+HAS_DATA = "has data"  # is in the refusal of an import that would have to replace a key's data
+
+
+class KeyRow(TypedDict):
+    key: str  # as lists show it
+    state: str  # "running", "parked" or "stored"
+    size: int  # in bytes
+    last_used: int  # a Unix time
+    expires: int | None  # likewise
+
+
+class Summary(TypedDict):
+    """The reply to /summary."""
+
+    count: int  # of the keys that have data
+    size: int  # in bytes
+
+
 # What the subcommands print
 
 

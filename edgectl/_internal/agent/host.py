@@ -3,6 +3,7 @@
 import asyncio
 import os
 import platform
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,9 @@ class Host:
         else:
             self.store = LocalStore(database)
         self.bundles = BundleFiles(folder / "bundles", Registry(pool.registry) if pool else None)
+        # For exports, imports and backups on their way. A crash may have left some there.
+        self.scratch = folder / "scratch"
+        shutil.rmtree(self.scratch, ignore_errors=True)
         self.versions = Versions(daemon, database, self.bundles, vault)
         self.reconciler = Reconciler(self.store, self.versions, self.name)
         # For requests that are forwarded to the APIs of other hosts.

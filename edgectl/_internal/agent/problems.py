@@ -57,11 +57,11 @@ class DiskError(Problem):
 
 
 @contextmanager
-def storing() -> Iterator[None]:
-    """Turns the block's failure to write a bundle into a DiskError."""
+def storing(what: str = "bundle") -> Iterator[None]:
+    """Turns the block's failure to write a file into a DiskError."""
     try:
         yield
     except OSError as error:
         raise DiskError(
-            f"cannot store the bundle: {error.strerror}\nNothing was changed."
+            f"cannot store the {what}: {error.strerror}\nNothing was changed."
         ) from None

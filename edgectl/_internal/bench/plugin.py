@@ -49,6 +49,7 @@ class Bench:
         listen: str | None = None,
         isolation: str = "auto",
         options: Sequence[str] = (),
+        callees: Sequence[str | os.PathLike[str]] = (),
     ) -> Subject:
         choices = traffic.Choices(payload, expect, path, domain, listen)
         if isinstance(target, str) and "://" in target:
@@ -59,7 +60,8 @@ class Bench:
             file = self._folder / target
             chain = servers.describe(file)
             requests = traffic.for_chain(chain, choices)
-            server = servers.start(self._stack, file, chain, requests, isolation, options)
+            others = [self._folder / callee for callee in callees]
+            server = servers.start(self._stack, file, chain, requests, isolation, options, others)
             default_name = chain["name"]
         name = name or default_name
         self._names.append(name)

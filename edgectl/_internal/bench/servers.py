@@ -9,7 +9,7 @@ from ipaddress import IPv4Network, ip_address, ip_network
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from edgectl._internal import daemon
+from edgectl._internal import chain_calls, daemon
 from edgectl._internal.bench import link
 from edgectl._internal.bench.generator import Generator, split_cpus
 from edgectl._internal.bench.traffic import Traffic
@@ -129,8 +129,15 @@ def start(
     traffic: Traffic,
     isolation: str,
     options: Sequence[str],
+    callees: Sequence[Path] = (),
 ) -> Server:
-    """Starts a temporary host on all CPUs but the generator's. It lasts as long as `stack`."""
+    """Starts a temporary host on all CPUs but the generator's. It lasts as long as `stack`.
+
+    The host also serves `callees`, the chains that the measured one calls.
+    """
+    if not callees and (missing := chain_calls.callees_of(chain).keys() - {chain["name"]}):
+        cause = f"chain {chain['name']} calls chain://{min(missing)}, which would not be served"
+        raise Mistake(cause, fix="Give that chain's file with --callee, or in a test as `callees`.")
     pinning = split_cpus()
     host_prefix = pinning.server
     if chain["fits_sockets"]:
@@ -145,7 +152,7 @@ def start(
     lifetime = stack.enter_context(ExitStack())
 
     def start_host() -> Host:
-        new_host = Host(path, isolation=isolation, options=options, prefix=host_prefix)
+        new_host = Host(path, *callees, isolation=isolation, options=options, prefix=host_prefix)
         lifetime.enter_context(new_host)
         generator.used = 0
         if chain["fits_sockets"]:

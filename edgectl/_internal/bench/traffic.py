@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from edgectl._internal import chain_calls
 from edgectl._internal.errors import Mistake, shown, suggest
 
 MAX_PAYLOAD = 16 << 20
@@ -115,6 +116,9 @@ def _matched_ports(match: dict[str, Any]) -> list[str]:
 
 def _choose_port(chain: dict[str, Any], chosen: str | None) -> tuple[str, int]:
     """The protocol and port to send to: the user's choice, or else the chain's first."""
+    if chain_calls.is_internal(chain):
+        fix = "Measure a chain that calls it, and name this one as that chain's callee."
+        raise Mistake(f"chain {chain['name']} has no `listen`, so no client reaches it", fix=fix)
     offered = chain["listen"] or _matched_ports(chain["matches"][0])
     word = chosen.strip().lower() if chosen else next(iter(offered), "")
     is_well_formed = re.fullmatch(r"(udp|tcp)/[1-9][0-9]{0,4}|icmp", word)

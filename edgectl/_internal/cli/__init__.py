@@ -25,6 +25,7 @@ _COMMANDS = [
     "deploy",
     "rollback",
     "remove",
+    "instances",
     "status",
     "top",
     "logs",

@@ -129,6 +129,14 @@ def _print_results(results: Results) -> None:
 @click.option(
     "--listen", metavar="PROTO/PORT", help="Which of the chain's ports.  [default: its first]"
 )
+@click.option(
+    "--callee",
+    "callees",
+    metavar="CHAIN",
+    type=PATH,
+    multiple=True,
+    help="Also serve this chain, which the measured one calls.",
+)
 @hosting.isolation_option
 @hosting.secret_option
 @click.option(
@@ -163,6 +171,7 @@ def command(
     path: str | None,
     domain: str,
     listen: str | None,
+    callees: tuple[Path, ...],
     isolation: str | None,
     secret_files: tuple[str, ...],
     host: str | None,
@@ -183,8 +192,10 @@ def command(
 
     if host is None and (address or sources):
         raise click.UsageError("--address and --sources need --host.")
-    if host is not None and (isolation or secret_files):
-        raise click.UsageError("--isolation and --secret do not go with --host, which has its own.")
+    if host is not None and (isolation or secret_files or callees):
+        raise click.UsageError(
+            "--callee, --isolation and --secret do not go with --host, which has its own."
+        )
     if report and (report.is_dir() or not os.access(report.parent, os.W_OK)):
         raise Mistake("it is not a file that can be written", where=str(report))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the host is stopped
@@ -198,7 +209,7 @@ def command(
             if host is None:
                 options = [f"--secret={word}" for word in secret_files]
                 server = servers.start(
-                    stack, chain, manifest, requests, isolation or "auto", options
+                    stack, chain, manifest, requests, isolation or "auto", options, callees
                 )
             else:
                 api = target.make_api(host=host, pool=None, token=token, ca=ca)

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from edgectl._internal import daemon, places
+from edgectl._internal import chain_calls, daemon, places
 from edgectl._internal.build.on_demand import bundle_for
 from edgectl._internal.cli import debugging
 from edgectl._internal.cli.chain_names import find_chain, full_name
@@ -194,6 +194,9 @@ class Hosting:
                     manifest=chain,
                 )
             )
+        roles = {full_name(chain): chain_calls.role_of(chain) for chain in chains}
+        for warning in chain_calls.warnings(roles, absent="is not among the chains given"):
+            click.echo(f"warning: {warning}", err=True)
         addresses = binding.addresses(bind) if bind else []
         bound = [str(address) for address in addresses if not address.is_unspecified]
         all_secrets = chain_secrets.gather(needs, self.secret_files, bound)

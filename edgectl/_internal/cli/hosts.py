@@ -30,7 +30,9 @@ def command(api: Api, action: str, name: str | None, as_json: bool) -> None:
         if action == "forget":
             api.call("DELETE", route)
         else:
-            api.call("PATCH", route, {"draining": action == "drain"})
+            answer = api.call("PATCH", route, {"draining": action == "drain"})
+            for chain in answer.get("staying", []):
+                click.echo(f"warning: {chain} stays there, with the data of its keys", err=True)
     hosts = api.get("/v1/hosts")
     if as_json:
         print_json(hosts)

@@ -48,13 +48,24 @@ def _show_backend(name: str, backend: dict[str, Any]) -> str:
     return f"{name} ({servers}{', with TLS' if backend['tls'] else ''})"
 
 
+def _key_settings(manifest: dict[str, Any]) -> list[list[object]]:
+    """A row for each setting of keys and their instances that chain.yaml gives."""
+    rows: list[list[object]] = []
+    if "storage" in manifest:
+        rows.append(["storage", f"{units.show_size(manifest['storage'])} for each key"])
+    for name in ("expire_after", "session_lifetime", "new_session_lifetime", "stop_grace"):
+        if ns := manifest.get(f"{name}_ns"):
+            rows.append([name, units.show_duration(ns)])
+    return rows
+
+
 def _summary(manifest: dict[str, Any]) -> list[list[object]]:
     """A row for each setting of the whole chain."""
     traffic: list[object]
     if manifest["matches"]:
         traffic = ["match", "; ".join(map(_show_match, manifest["matches"]))]
     else:
-        traffic = ["listen", ", ".join(manifest["listen"]) or "none: other chains call it"]
+        traffic = ["listen", ", ".join(manifest["listen"]) or "none: only other chains call it"]
     deadline = manifest["deadline_ns"]
     idle = manifest["idle_timeout_ns"]
     backends = [_show_backend(name, backend) for name, backend in manifest["backends"].items()]
@@ -67,7 +78,7 @@ def _summary(manifest: dict[str, Any]) -> list[list[object]]:
         traffic,
         ["address", ", ".join(manifest["addresses"]) or "none"],
         ["instance", manifest["instance"]],
-        *([["storage", units.show_size(manifest["storage"])]] if "storage" in manifest else []),
+        *_key_settings(manifest),
         ["isolation", manifest["isolation"]],
         ["deadline", units.show_duration(deadline) if deadline else "none"],
         ["cpu_limit", units.show_duration(manifest["cpu_limit_ns"])],

@@ -27,6 +27,12 @@ def print_groups(groups: list[dict[str, Any]], *sizes: str) -> None:
     print_table(rows)
 
 
+def show_stored(summary: Mapping[str, Any]) -> str:
+    """For example, "3 keys (12 KiB)"."""
+    count = summary["count"]
+    return f"{count:,} {'key' if count == 1 else 'keys'} ({units.show_size(summary['size'])})"
+
+
 def show_drops(drops: Mapping[str, float]) -> str:
     """The reasons whose count is not zero, each with its count; or "none"."""
     return ", ".join(f"{reason} {count}" for reason, count in drops.items() if count) or "none"

@@ -35,9 +35,13 @@ _COLUMNS = {
 }
 
 
+def _listen(chain: Row) -> str:
+    return ",".join(chain["listen"]) or ("(middlebox)" if chain["matches"] else "(internal)")
+
+
 def _cells(rows: list[Row]) -> list[object]:
     """The cells for one chain, summed over `rows`: its status on each host that serves it."""
-    listen = {",".join(row["listen"]) or "(middlebox)": None for row in rows}
+    listen = dict.fromkeys(map(_listen, rows))
     drops = Counter[str]()
     for row in rows:
         drops.update({reason: count for reason, count in row["drops"].items() if count})

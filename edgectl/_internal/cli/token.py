@@ -32,6 +32,9 @@ def command() -> None:
     callback=parsed(units.duration_ns),
 )
 @click.option("--only-metrics", is_flag=True, help="It may do nothing but read the metrics.")
+@click.option(
+    "--only-bind", metavar="CHAIN", help="It may do nothing but bind this chain's sessions."
+)
 @click.option("--note", default="", help="What it is for.")
 @click.option(
     "--listen",
@@ -68,6 +71,7 @@ def create(
     tenant: str | None,
     operator: bool,
     only_metrics: bool,
+    only_bind: str | None,
     expires: int,
     note: str,
     as_json: bool,
@@ -83,13 +87,17 @@ def create(
     if operator and grants:
         raise click.UsageError("Grants are for a tenant. The operator may claim anything.")
     body = {"tenant": tenant, "lifetime_ns": expires, "note": note, "grants": grants}
+    if only_bind is not None:  # a host of release 0.1.0 refuses the key
+        body["only_bind"] = only_bind.removeprefix(f"{tenant}/")
     created = api.call("POST", "/v1/tokens", body | {"only_metrics": only_metrics})
     if as_json:
         print_json(created)
         return
     click.echo(f"token {created['id']} expires at {created['expires']}", err=True)
-    if tenant and not only_metrics and not {"listen", "matches", "devices"} & grants.keys():
-        click.echo("note: without --listen or --match, it cannot deploy anything", err=True)
+    is_limited = only_metrics or only_bind
+    if tenant and not is_limited and not {"listen", "matches", "devices"} & grants.keys():
+        note = "note: without --listen or --match, it cannot deploy anything that clients reach"
+        click.echo(note, err=True)
     click.echo(created["token"])
 
 
@@ -113,6 +121,8 @@ def list_all(api: Api, as_json: bool) -> None:
             if granted != []
         )
         grants = "only metrics" if token["only_metrics"] else grants or "all"
+        if chain := token.get("only_bind"):
+            grants = f"only bind for {chain}"
         owner = token["tenant"] or "(operator)"
         rows.append([token["id"], owner, token["expires"], grants, printable(token["note"])])
     print_table(rows)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import click
 import watchfiles
 
-from edgectl._internal import daemon, places
+from edgectl._internal import chain_calls, daemon, places
 from edgectl._internal.cli import debugging
 from edgectl._internal.cli.chain_names import full_name
 from edgectl._internal.cli.hosting import BuiltChain, Hosting
@@ -124,6 +124,8 @@ class _Host:
 
     def say_ready(self) -> None:
         def where(chain: dict[str, Any]) -> str:
+            if chain_calls.is_internal(chain):
+                return f"at chain://{chain['name']}"
             listens = f"on {', '.join(chain['listen'])} at {', '.join(chain['addresses'])}"
             return listens if chain["listen"] else "as a middlebox"
 

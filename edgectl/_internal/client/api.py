@@ -12,13 +12,14 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 from urllib.parse import urlencode
 
 from edgectl._internal.errors import Mistake
 
 DEFAULT_PORT = 7443
 BUNDLE_KIND = "application/x-tar"
+_CHUNK = 1 << 20  # bytes of a file that are sent or received at a time
 _CONNECT_SECONDS = 5
 _READ_SECONDS = 30  # to wait for the answer to a GET
 _CHANGE_SECONDS = 600  # to wait for the answer to any other method
@@ -45,6 +46,16 @@ class Upload:
     def of(cls, content: bytes, kind: str) -> Self:
         return cls(len(content), lambda: [content], kind)
 
+    @classmethod
+    def of_file(cls, path: Path, kind: str) -> Self:
+        def chunks() -> Iterator[bytes]:
+            with path.open("rb") as file:
+                while chunk := file.read(_CHUNK):
+                    yield chunk
+
+        with path.open("rb") as file:  # a file that cannot be read fails before any request
+            return cls(file.seek(0, os.SEEK_END), chunks, kind)
+
     @property
     def content(self) -> bytes:
         return b"".join(self.chunks())
@@ -53,12 +64,17 @@ class Upload:
 def deploy_form(request: dict[str, Any], bundle: bytes | Upload) -> Upload:
     """The multipart body of a deploy: its options as JSON, and then the bundle."""
     part = bundle if isinstance(bundle, Upload) else Upload.of(bundle, BUNDLE_KIND)
+    return form(request, "bundle", part)
+
+
+def form(request: dict[str, Any], part_name: str, part: Upload) -> Upload:
+    """A multipart body: the part `request` as JSON, and then a file."""
     boundary = os.urandom(16).hex()
 
     def heading(name: str) -> str:
         return f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"\r\n\r\n'
 
-    before = f"{heading('request')}{json.dumps(request)}\r\n{heading('bundle')}".encode()
+    before = f"{heading('request')}{json.dumps(request)}\r\n{heading(part_name)}".encode()
     after = f"\r\n--{boundary}--\r\n".encode()
     return Upload(
         len(before) + part.size + len(after),
@@ -174,14 +190,22 @@ class Api:
             ):
                 return json.load(response)
 
-        for seconds in _BACKOFF_SECONDS:
-            try:
-                return attempt()
-            except Refused as refusal:
-                if refusal.status != HTTPStatus.TOO_MANY_REQUESTS:
-                    raise
-                time.sleep(seconds)
-        return attempt()
+        return _with_backoff(attempt)
+
+    def download(self, route: str, body: object, output: IO[bytes]) -> None:
+        """Sends a POST, and copies its answer to `output`. A cut answer is a Mistake."""
+
+        def attempt() -> None:
+            with self.request("POST", route, body) as response:
+                while response.length:  # the bytes that are still to come
+                    with _explaining_failures("GET"):
+                        if not (chunk := response.read(_CHUNK)):
+                            raise ConnectionError("its answer was cut short")
+                    output.write(chunk)
+                if response.length is None:
+                    raise Mistake("the answer has no Content-Length", fix="Check for a proxy.")
+
+        _with_backoff(attempt)
 
     def get(self, route: str, **query: object) -> Any:
         return self.call("GET", route, **query)
@@ -195,6 +219,17 @@ class Api:
         The changes are in force when this returns.
         """
         return self.call("POST", "/v1/steering", changes)
+
+
+def _with_backoff(attempt: Callable[[], Any]) -> Any:
+    for seconds in _BACKOFF_SECONDS:
+        try:
+            return attempt()
+        except Refused as refusal:
+            if refusal.status != HTTPStatus.TOO_MANY_REQUESTS:
+                raise
+            time.sleep(seconds)
+    return attempt()
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from typing import Any, Self
 
 from edgectl._internal import places
 from edgectl._internal.client.api import Api
+from edgectl._internal.client.instances import OfDaemon
 
 # Seconds to wait for a reply or a log record, unless a test says otherwise.
 _TIMEOUT = float(os.environ.get("EDGECTL_TEST_TIMEOUT", "5"))
@@ -81,9 +82,15 @@ class Host:
             command += ["--workers", str(workers)]
         if "--bind" not in options and "--interface" not in options:
             command += ["--bind", self.address]
-        with (self.home / "stderr").open("wb") as stderr:
+        self._command = [*command, *options, "--", *map(str, chains)]
+        self._start_timeout = timeout
+        self._start()
+
+    def _start(self) -> None:
+        timeout = self._start_timeout
+        with (self.home / "stderr").open("ab") as stderr:
             self.process = subprocess.Popen(
-                [*command, *options, "--", *map(str, chains)],
+                self._command,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
@@ -124,6 +131,31 @@ class Host:
         sock.connect((self.address, port))
         return sock
 
+    def restart(self, *, crash: bool = False) -> None:
+        """Stops the host, or with `crash` kills it, and starts it again at the same address.
+
+        Storage and sessions stay. Instances, connections, counters and `logs` do not.
+        """
+        if crash:
+            self.process.kill()
+            self.process.wait()
+        else:
+            self._stop()
+        self._start()
+
+    def _keys_of(self, chain: str) -> OfDaemon:
+        names = (f"{row['tenant']}/{row['name']}" for row in self.status()["chains"])
+        full_name = next((name for name in names if name.endswith(f"/{chain}")), chain)
+        return OfDaemon(Api(self.home / "run"), full_name)
+
+    def instances(self, chain: str) -> list[dict[str, Any]]:
+        """What `edgectl instances CHAIN --json` prints."""
+        return [dict(row) for row in self._keys_of(chain).rows()]
+
+    def end_instance(self, chain: str, key: str) -> bool:
+        """Does what `edgectl instances end` does. Returns whether the key had an instance."""
+        return bool(self._keys_of(chain).end(key)["ended"])
+
     def status(self) -> dict[str, Any]:
         """What `edgectl status --json` prints."""
         return Api(self.home / "run").status()
@@ -141,15 +173,17 @@ class Host:
             time.sleep(0.01)
         return found[0]
 
+    def _stop(self) -> None:
+        self.process.terminate()
+        if status := self.process.wait(_STOP_SECONDS):
+            raise HostError(f"the host ended with status {status}:\n{self._stderr()}")
+
     def close(self) -> None:
         """Stops the host, and prints its log, which pytest shows if the test has failed."""
         with self._stack:
             if self.process.returncode is None:
-                self.process.terminate()
-                status = self.process.wait(_STOP_SECONDS)
+                self._stop()
                 print(self._stderr(), end="", file=sys.stderr)
-                if status:
-                    raise HostError(f"the host ended with status {status}:\n{self._stderr()}")
 
     def __enter__(self) -> Self:
         return self

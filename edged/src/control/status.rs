@@ -158,6 +158,9 @@ fn describe_chain(mode: &Mode, entry: &ChainEntry, newest: &Version) -> Value {
         "image_memory": chain.image_size,
         // chain.yaml's `instance`: which traffic shares an instance.
         "instance": manifest.instance,
+        // chain.yaml's `storage`: the bytes that each key may store.
+        "storage": manifest.storage,
+        "has_program": manifest.groups.iter().any(|group| group.program.is_some()),
         "addresses": mode.addresses(manifest),
         "listen": manifest.listen.iter().map(ToString::to_string).collect::<Value>(),
         "matches": manifest.matches,

@@ -249,6 +249,8 @@ fn ready_line(registry: &ChainRegistry) -> String {
         let manifest = &chain.manifest;
         let role = if manifest.is_middlebox() {
             "as a middlebox".into()
+        } else if manifest.is_internal() {
+            format!("at chain://{}", manifest.name)
         } else {
             format!(
                 "on {} at {}",

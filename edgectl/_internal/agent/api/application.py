@@ -19,7 +19,7 @@ from aiohttp import web
 from edgectl._internal.agent.api import health, tokens
 from edgectl._internal.agent.api.call import Call, Route
 from edgectl._internal.agent.api.forwarding import forward
-from edgectl._internal.agent.api.handlers import administration, chains
+from edgectl._internal.agent.api.handlers import administration, instances, removal
 from edgectl._internal.agent.api.http_server import HttpServer
 from edgectl._internal.agent.api.routes import ROUTES
 from edgectl._internal.agent.api.tenant_limits import TenantLimiter
@@ -44,15 +44,17 @@ class Sockets(NamedTuple):
 
 
 def _is_removal(route: Route, call: Call) -> bool:
-    """Whether the request will remove a chain or a token, and so may use the disk reserve.
+    """Whether the request will remove a chain, data or a token, and so may use the disk reserve.
 
     A request that will be refused does not count, or anybody's mistakes would use the reserve up.
     """
     store = call.host.store
     path = call.request.match_info
     tenant = call.caller.tenant
-    if route.handler is chains.remove and tenant in (None, path["tenant"]):
+    if route.handler is removal.remove and tenant in (None, path["tenant"]):
         record = store.get("chains", f"{path['tenant']}/{path['name']}")
+    elif route.handler is removal.purge and tenant in (None, path["tenant"]):
+        record = store.get("homes", f"{path['tenant']}/{path['name']}")
     elif route.handler is administration.revoke_token and tenant is None:
         record = store.get("tokens", path["id"])
     else:
@@ -79,7 +81,7 @@ class _ApiServer(HttpServer):
         else:
             header = request.headers.get("Authorization", "")
             caller = tokens.authenticate(
-                host.store, host.vault, host.name, header, for_metrics=route.path == "/v1/metrics"
+                host.store, host.vault, host.name, header, request.rel_url.raw_path
             )
         respond = functools.partial(self._respond, route, Call(host, request, caller))
         if caller.tenant is None:
@@ -142,6 +144,9 @@ class _ApiServer(HttpServer):
         wanted_host = call.request.query.get("host", self._host.name)
         if route.is_per_host and wanted_host != self._host.name:
             return await forward(call, wanted_host)
+        if route.is_at_home and (home := instances.home_host(call)) != self._host.name:
+            call.outcome = [f"passed on to host {home}"]
+            return await forward(call, home, is_bulk=True)
         answer = await route.handler(call)
         if isinstance(answer, web.StreamResponse):
             return answer

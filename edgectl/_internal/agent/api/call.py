@@ -20,6 +20,7 @@ from edgectl._internal.errors import shown
 PATIENCE = 10  # seconds over which the rate of a body's arrival is measured
 MIN_BODY_RATE = 16 << 10  # bytes a second; a body that arrives more slowly is refused
 MAX_BODY = 1 << 20  # bytes, unless the handler allows another size
+LONGEST_WAIT = 10  # seconds for which a handler waits for the hosts to act
 CONFLICT_TRIES = 5  # how often a handler tries a change that keeps conflicting with others
 
 
@@ -138,6 +139,8 @@ class Route:
     query: dict[str, str] = field(default_factory=dict)  # each parameter's description
     content_type: str = "application/json"  # of the answer
     is_per_host: bool = False  # each host answers for itself, so `?host=NAME` forwards the request
+    is_at_home: bool = False  # it goes to the host that has the data of the chain's keys
+    upload: str | None = None  # only for OpenAPI: a file in the body, beside any `body`
     is_public: bool = True  # False if it exposes the daemon's own encodings, which may change
 
     @property

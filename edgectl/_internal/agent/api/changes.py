@@ -11,16 +11,18 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypedDict, cast
 
 from edgectl._internal.agent.acme import deploys as acme
-from edgectl._internal.agent.api import views
+from edgectl._internal.agent.api import call_warnings, views
 from edgectl._internal.agent.api.grants import MAX_CHAINS
 from edgectl._internal.agent.api.tokens import Caller
 from edgectl._internal.agent.logs import timestamp
 from edgectl._internal.agent.problems import Busy, Forbidden, NotFound, Problem, TooLarge
+from edgectl._internal.agent.rollout import homes
 from edgectl._internal.agent.rollout.planner import PoolView
 from edgectl._internal.agent.rollout.versions import Versions
 from edgectl._internal.agent.store.desired_state import Store, Transaction
 from edgectl._internal.agent.store.records import (
     Chain,
+    Home,
     Needs,
     Policy,
     Release,
@@ -213,12 +215,16 @@ class Change:
                 found.append(f"{key.removesuffix('_ns')} {old} -> {_show_policy_value(key, value)}")
         return found
 
-    def _check_room_for_chain(self) -> None:
+    def _check_room_for_chain(self, name: str) -> None:
         if len(self._pool.chains) >= MAX_CHAINS:
             raise Problem(f"there are {MAX_CHAINS} chains already, which is the most")
         limit = self._caller.grants.get("chains", MAX_CHAINS)
-        if self._caller.tenant and len(views.of_tenant(self._pool, self._tenant)) >= limit:
+        chains = views.of_tenant(self._pool, self._tenant).keys()
+        kept = homes.of_tenant(self._transaction.store, self._tenant).keys() - chains - {name}
+        if self._caller.tenant and len(chains) + len(kept) >= limit:
             fix = "Remove one, or ask the operator for a token with a higher --chains."
+            if kept:
+                fix += f" A removed chain counts while its data is kept, as {min(kept)} does."
             raise Forbidden(f"tenant {self._tenant} may have {limit} chains\n{fix}")
 
     def _choose_hosts(self, name: str, chain: Chain, release: Release) -> list[str]:
@@ -227,11 +233,23 @@ class Change:
         if not chosen:
             hosts = sorted(self._pool.members)[:10]
             reasons = (f"{host}: {self._pool.obstacle(chain, release, host)}" for host in hosts)
-            raise Problem("\n".join([f"no host can serve {name}", *reasons]))
+            fix = [homes.HOW_TO_MOVE] if "home" in release and len(hosts) > 1 else []
+            raise Problem("\n".join([f"no host can serve {name}", *reasons, *fix]))
         replicas = release["policy"]["replicas"]
         if len(chosen) < replicas:
             self._note(f"{name}: only {len(chosen)} of {replicas} hosts can be had")
         return chosen
+
+    def _pin(self, name: str, chain: Chain, release: Release) -> None:
+        """Ties a per-key release to the chain's home, which the first such release chooses."""
+        home: Home | None = self._transaction.get("homes", name)
+        if home:
+            homes.check_replicas(name, release["policy"]["replicas"])
+        else:
+            home = homes.choose(self._pool, name, release, self._choose_hosts(name, chain, release))
+            self._transaction.put("homes", name, home)
+        homes.check_members(self._pool)
+        release["home"] = home
 
     def release(self, name: str, digest: str, needs: Needs, policy: dict[str, Any]) -> None:
         """Starts a rollout of a bundle, with the tenant's present secrets.
@@ -241,7 +259,7 @@ class Change:
         """
         chain: Chain | None = self._transaction.get("chains", name)
         if chain is None:
-            self._check_room_for_chain()
+            self._check_room_for_chain(name)
             chain = _NEW_CHAIN
         before = newest_release(chain)
         values = self._secrets_for(name, needs)
@@ -257,6 +275,8 @@ class Change:
             by=self._caller.name,
         )
         _check_size(name, release)
+        if "per_key" in needs:
+            self._pin(name, chain, release)
         request = needs.get("acme")
         if request and (note := acme.hasten(self._transaction, self._tenant, request["domains"])):
             self._note(f"{name}: {note}")
@@ -272,6 +292,8 @@ class Change:
             raise Busy(f"revision {chain['target']['revision']} of {name} is still rolling out")
         hosts = self._choose_hosts(name, chain, release)
         self._add_to_plan(name, release["revision"], changes, hosts)
+        for warning in call_warnings.of_release(self._pool, name, needs, hosts):
+            self._note(f"warning: {warning}")
         self._transaction.put("chains", name, {**chain, "target": release})
         self.releases[name] = release
 

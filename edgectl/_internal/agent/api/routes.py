@@ -3,16 +3,20 @@
 import re
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from edgectl._internal.agent.api.call import Call, Route
+from edgectl._internal.agent.api.call import Call, Handler, Route
 from edgectl._internal.agent.api.handlers import (
     administration,
     chains,
     devices,
+    instances,
     monitoring,
+    removal,
     subscribers,
 )
+from edgectl._internal.daemon_protocol import MAX_PAGE
 
 _CHAIN = "/v1/chains/{tenant}/{name}"
 _DEVICE = "/v1/devices/{tenant}/{device}"
@@ -34,6 +38,13 @@ async def describe(_: Call) -> Any:
     return openapi()
 
 
+def _at_home(
+    method: str, path: str, handler: Handler, body: type[BaseModel] | None = None, **more: Any
+) -> Route:
+    """A route of a per-key chain, which the host that has the chain's data answers."""
+    return Route(method, f"{_CHAIN}/{path}", "tenant", handler, body, **more, is_at_home=True)
+
+
 ROUTES = [
     Route("GET", "/v1/openapi.json", "anyone", describe),
     Route("GET", "/v1/self", "anyone", administration.show_self),
@@ -45,8 +56,14 @@ ROUTES = [
         chains.show_chain,
         query={"after": "Wait up to 10 s for the answer's `tag` to differ from this."},
     ),
-    Route("PUT", _CHAIN, "tenant", chains.deploy, chains.Deploy),
-    Route("DELETE", _CHAIN, "tenant", chains.remove),
+    Route("PUT", _CHAIN, "tenant", chains.deploy, chains.Deploy, upload="bundle"),
+    Route(
+        "DELETE",
+        _CHAIN,
+        "tenant",
+        removal.remove,
+        query={"data": "`delete` also deletes the data of its keys. The default is `keep`."},
+    ),
     Route("GET", f"{_CHAIN}/blobs", "tenant", chains.list_blobs),
     Route("POST", f"{_CHAIN}/rollback", "tenant", chains.roll_back, chains.Rollback),
     Route(
@@ -66,6 +83,37 @@ ROUTES = [
         is_per_host=True,
         is_public=False,
     ),
+    _at_home(
+        "GET",
+        "instances",
+        instances.list_keys,
+        query={
+            "after": "The `next` of the page before.",
+            "limit": f"The most keys on the page, up to and by default {MAX_PAGE}.",
+        },
+    ),
+    _at_home("POST", "instances/end", instances.end, instances.OneKey),
+    _at_home("POST", "instances/delete", instances.delete, instances.OneKey),
+    _at_home(
+        "POST",
+        "instances/export",
+        instances.export,
+        instances.OneKey,
+        content_type="application/x-tar",
+    ),
+    _at_home("POST", "instances/import", instances.import_, instances.Import, upload="archive"),
+    _at_home("POST", "instances/bind", instances.bind, instances.Bind),
+    Route("GET", "/v1/storage", "anyone", instances.list_homes),
+    _at_home("GET", "storage", instances.summary),
+    Route(
+        "DELETE",
+        f"{_CHAIN}/storage",
+        "tenant",
+        removal.purge,
+        query={"if_empty": "1 deletes nothing if a key has data."},
+    ),
+    _at_home("POST", "storage/backup", instances.backup, content_type="application/octet-stream"),
+    _at_home("POST", "storage/restore", instances.restore, upload="backup"),
     Route("GET", "/v1/secrets/{tenant}", "tenant", chains.list_secrets),
     Route("PATCH", "/v1/secrets/{tenant}", "tenant", chains.edit_secrets, chains.SecretsEdit),
     Route(
@@ -164,14 +212,20 @@ def _openapi_operation(route: Route) -> dict[str, Any]:
             },
         },
     }
-    if route.body is None:
+    schema: dict[str, Any]
+    if route.body:
+        media_type = "application/json"
+        schema = {"$ref": f"#/components/schemas/{route.body.__name__}"}
+        if route.upload:
+            file = string | {"contentMediaType": "application/x-tar"}
+            parts = {"request": schema, route.upload: file}
+            media_type = "multipart/form-data"
+            schema = {"type": "object", "properties": parts, "required": [route.upload]}
+    elif route.upload:  # the file is the whole body
+        media_type = "application/octet-stream"
+        schema = string | {"contentMediaType": media_type}
+    else:
         return operation
-    media_type = "application/json"
-    schema: dict[str, Any] = {"$ref": f"#/components/schemas/{route.body.__name__}"}
-    if route.body is chains.Deploy:
-        parts = {"request": schema, "bundle": string | {"contentMediaType": "application/x-tar"}}
-        media_type = "multipart/form-data"
-        schema = {"type": "object", "properties": parts, "required": ["bundle"]}
     content = {media_type: {"schema": schema}}
     return operation | {"requestBody": {"required": True, "content": content}}
 

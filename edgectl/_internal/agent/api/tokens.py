@@ -20,6 +20,7 @@ from edgectl._internal.agent.store.records import Needs, Token
 from edgectl._internal.agent.store.vault import Vault
 from edgectl._internal.errors import shown
 
+_METRICS = "/v1/metrics"
 _FORWARDING_PREFIX = "host_"
 # The life of a forwarding token, which is also how far hosts' clocks may differ.
 _FORWARDING_SECONDS = 60
@@ -62,7 +63,13 @@ def _hash(text: str) -> str:
 
 
 def mint(
-    *, tenant: str | None, seconds: float, grants: Grants, only_metrics: bool, note: str
+    *,
+    tenant: str | None,
+    seconds: float,
+    grants: Grants,
+    only_metrics: bool,
+    note: str,
+    only_bind: str | None = None,
 ) -> MintedToken:
     """Makes a token that lasts for `seconds`. The caller stores its record."""
     token_id = os.urandom(6).hex()
@@ -75,6 +82,8 @@ def mint(
         note=note,
         only_metrics=only_metrics,
     )
+    if only_bind:
+        record |= {"only_bind": f"{tenant}/{only_bind}", "only_metrics": True, "grants": {}}
     return MintedToken(token_id, text, record)
 
 
@@ -84,10 +93,17 @@ def forwarding_token(vault: Vault, caller: Caller, host: str) -> str:
     return _FORWARDING_PREFIX + vault.seal(f"a request to {host}", claims)
 
 
-def authenticate(
-    store: Store, vault: Vault, host: str, header: str, *, for_metrics: bool
-) -> Caller:
-    """Finds the caller from an Authorization header, on the host named `host`.
+def _check_scope(token: Token, path: str) -> None:
+    """Raises Forbidden if the token is for one purpose, and a request for `path` has another."""
+    if chain := token.get("only_bind"):
+        if path not in ("/v1/self", f"/v1/chains/{chain}/instances/bind"):
+            raise Forbidden(f"this token is only for binding the sessions of {chain}")
+    elif token["only_metrics"] and path != _METRICS:
+        raise Forbidden(f"this token is only for {_METRICS}")
+
+
+def authenticate(store: Store, vault: Vault, host: str, header: str, path: str) -> Caller:
+    """Finds the caller from the Authorization header of a request for `path` on the host `host`.
 
     A host that is out of touch with its store could miss a revocation. It then takes no user's
     token, except for the metrics, which are needed most at such a time.
@@ -109,7 +125,7 @@ def authenticate(
         raise unknown
     token_id = found[1]
     token: Token | None = store.get("tokens", token_id)
-    if store.problem and not (for_metrics and token):
+    if store.problem and not (path == _METRICS and token):
         fix = "Try another host, or `--host local` on this one."
         raise Unavailable(
             f"this host is out of touch with its pool, so it cannot check a token\n{fix}"
@@ -118,6 +134,5 @@ def authenticate(
         raise unknown
     if time.time() >= token["expires"]:
         raise Unauthorized(f"this token expired at {timestamp(token['expires'])}")
-    if token["only_metrics"] and not for_metrics:
-        raise Forbidden("this token is only for /v1/metrics")
+    _check_scope(token, path)
     return Caller(f"token {token_id}", token["tenant"], token["grants"])

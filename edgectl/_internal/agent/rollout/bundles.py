@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from edgectl._internal import daemon, places
+from edgectl._internal import chain_calls, daemon, places
 from edgectl._internal.agent.problems import Incomplete, Problem, TooLarge, Unavailable, storing
 from edgectl._internal.agent.rollout.registry import Registry
 from edgectl._internal.agent.store.records import Needs
@@ -24,7 +24,9 @@ def _modes_of(bundle: dict[str, Any]) -> list[str]:
         modes.append("sockets")
     if bundle["matches"]:
         modes.append("middlebox")
-    elif bundle["addresses"] and "proxy_protocol" not in bundle:
+    elif chain_calls.is_internal(bundle) or (
+        bundle["addresses"] and "proxy_protocol" not in bundle
+    ):
         modes += ["endpoint", "middlebox"]
     return modes
 
@@ -34,7 +36,8 @@ def needs_of(bundle: dict[str, Any]) -> Needs:
     max_instances = 1 if bundle["instance"] == "shared" else bundle["max_clients"]
     warm_instances = min(bundle["pool"]["warm"], max_instances)
     platforms = set.intersection(*(set(group["images"]) for group in bundle["groups"]))
-    backends = bundle["backends"].values()
+    # A call to the tenant's own chain needs no grant.
+    backends = [backend for backend in bundle["backends"].values() if "chain" not in backend]
     servers = [it for backend in backends for it in (backend, *backend["others"])]
     needs: Needs = {
         "platforms": sorted(platforms),
@@ -47,6 +50,10 @@ def needs_of(bundle: dict[str, Any]) -> Needs:
         "backends": [f"{server['host']}:{server['port']}" for server in servers],
         "secrets": bundle["secrets"],
     }
+    if callees := chain_calls.callees_of(bundle):
+        needs["callees"] = callees
+    if bundle["instance"] == "per-key":
+        needs["per_key"] = True
     try:
         request = acme_settings.of_manifest(bundle)
     except ValueError as error:

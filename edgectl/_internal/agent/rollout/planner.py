@@ -50,6 +50,8 @@ def why_unfit(release: Release, member: Member) -> str | None:
     needs = release["needs"]
     isolation = _isolation(release, member)
     platform = f"{member['arch']}-{isolations.platform_of(isolation)}"
+    if (home := release.get("home")) and home["identity"] != member["identity"]:
+        return f"the data of the chain's keys is in the state folder of host {home['host']}"
     for key, value in release["policy"]["labels"].items():
         if member["labels"].get(key) != value:
             return f"it has no label {key}={value}"

@@ -6,6 +6,7 @@
 | chains | TENANT/NAME | `Chain` |
 | subscribers | TENANT/NAME | A list of `Segment`. In format 1, the packed list of subscribers. |
 | subscriber-parts | TENANT/NAME/ID-NUMBER | A packed map of subscribers, by name |
+| homes | TENANT/NAME | `Home` |
 | secrets | TENANT | A map of `Secret`, by name |
 | tokens | ID | `Token` |
 | members | HOST | `Member` |
@@ -59,6 +60,18 @@ class Needs(TypedDict):
     backends: list[str]
     secrets: list[str]  # their names, except for those that `acme` supplies
     acme: NotRequired[acme_settings.Request]
+    callees: NotRequired[dict[str, bool]]  # as `chain_calls.Role` has them
+    per_key: NotRequired[Literal[True]]
+
+
+class Home(TypedDict):
+    """The one host that has a per-key chain's storage and session secret.
+
+    The record is made by the chain's first per-key release, and outlasts the chain if data is kept.
+    """
+
+    identity: str  # as in the host's `Member`, since the data is in its state folder
+    host: str  # the host's name at the time
 
 
 class Issued(TypedDict):
@@ -85,6 +98,7 @@ class Release(TypedDict):
     policy: Policy
     time: str
     by: str  # who deployed it
+    home: NotRequired[Home]  # if the chain is per-key: the only host that may serve the release
     certificate: NotRequired[Issued]  # only in a host's own copy; see `with_certificate`
 
 
@@ -129,6 +143,9 @@ class Token(TypedDict):
     grants: dict[str, Any]
     note: str
     only_metrics: bool
+    # The TENANT/NAME of the one chain whose sessions the token may bind, which is all that it may
+    # do. Such a token has `only_metrics` too, or a host of release 0.1.0 would allow it everything.
+    only_bind: NotRequired[str]
 
 
 class Member(TypedDict):

@@ -13,7 +13,7 @@ from edgectl._internal.agent.logs import timestamp
 from edgectl._internal.agent.problems import DiskError, NotFound, Problem
 from edgectl._internal.agent.rollout import saved_steering
 from edgectl._internal.agent.store.desired_state import Transaction
-from edgectl._internal.agent.store.records import Token
+from edgectl._internal.agent.store.records import Token, newest_release
 from edgectl._internal.config import fields, units
 from edgectl._internal.errors import shown, suggest
 
@@ -32,6 +32,9 @@ class NewToken(Body):
     lifetime_ns: Annotated[int, duration_between(units.SECOND, 3650 * units.DAY)]
     grants: Grants = Grants()
     only_metrics: bool = False
+    only_bind: Annotated[str, AfterValidator(fields.name)] | None = Field(
+        None, description="The tenant's one chain whose sessions it may bind, and nothing else."
+    )
     note: str = Field("", max_length=200)
 
 
@@ -61,7 +64,7 @@ def _existing_member(transaction: Transaction, name: str) -> dict[str, Any]:
 
 
 async def edit_host(call: Call) -> Any:
-    """Drain a host, or resume it."""
+    """Drain a host, or resume it. `staying` lists the per-key chains, which cannot leave it."""
     name = call.name()
     draining = (await call.body(HostEdit)).draining
 
@@ -71,7 +74,13 @@ async def edit_host(call: Call) -> Any:
 
     await call.host.store.transact(edit)
     call.outcome = ["draining" if draining else "resumed"]
-    return {}
+    chains = call.pool().chains.items() if draining else {}.items()
+    staying = [
+        chain_name
+        for chain_name, chain in chains
+        if name in chain["seats"] and "home" in (newest_release(chain) or {})
+    ]
+    return {"staying": sorted(staying)}
 
 
 async def forget_host(call: Call) -> Any:
@@ -90,6 +99,8 @@ async def forget_host(call: Call) -> Any:
 
 def _token_row(token_id: str, token: Token) -> dict[str, Any]:
     public = {key: value for key, value in token.items() if key != "hash"}
+    if "only_bind" in token:
+        public["only_metrics"] = False
     return {"id": token_id, **public, "expires": timestamp(token["expires"])}
 
 
@@ -103,11 +114,14 @@ async def list_tokens(call: Call) -> Any:
 async def create_token(call: Call) -> Any:
     """Make a token. Only this answer has its text."""
     body = await call.body(NewToken)
+    if body.only_bind and (not body.tenant or body.only_metrics or body.grants != Grants()):
+        raise Problem("a token that only binds sessions is a tenant's, and can have nothing else")
     new = tokens.mint(
         tenant=body.tenant,
         seconds=body.lifetime_ns / units.SECOND,
         grants=body.grants,
         only_metrics=body.only_metrics,
+        only_bind=body.only_bind,
         note=body.note,
     )
 

@@ -2,36 +2,26 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from typing import Annotated, Any
 
-from aiohttp import BodyPartReader
-from aiohttp.http import HttpProcessingError
 from pydantic import AfterValidator, Field
 
 from edgectl._internal.agent import settings
-from edgectl._internal.agent.api import views
+from edgectl._internal.agent.api import transfers, views
 from edgectl._internal.agent.api.call import (
     CONFLICT_TRIES,
-    MAX_BODY,
+    LONGEST_WAIT,
     Body,
     Call,
     duration_between,
-    parse,
 )
 from edgectl._internal.agent.api.changes import Change, Plan, Upload, chains_by_secret
-from edgectl._internal.agent.problems import Busy, Problem, TooLarge, storing
+from edgectl._internal.agent.problems import Busy, Problem
 from edgectl._internal.agent.rollout import bundles
-from edgectl._internal.agent.store import subscriber_writes
-from edgectl._internal.agent.store.desired_state import Transaction
 from edgectl._internal.agent.store.records import Secret
 from edgectl._internal.config import fields, units
 from edgectl._internal.credentials import expiry, secrets
 from edgectl._internal.errors import shown
-
-_LONGEST_WAIT = 10  # seconds for which a handler waits for the hosts to act
-_CHUNK = 1 << 20  # bytes of an upload that are read at a time
 
 Name = Annotated[str, AfterValidator(fields.name)]
 Secrets = dict[
@@ -109,11 +99,6 @@ async def _apply(
     raise Busy("others keep changing the same chain")
 
 
-def _max_upload(call: Call) -> int:
-    api = call.host.settings.api
-    return api.max_upload if api else settings.MAX_UPLOAD
-
-
 def _reusable_bundles(call: Call) -> list[str]:
     """The bundles from which a deploy may take blobs.
 
@@ -132,48 +117,17 @@ async def list_blobs(call: Call) -> Any:
     return await call.host.bundles.blobs_in(_reusable_bundles(call))
 
 
-async def _receive(call: Call, path: Path) -> Deploy:
-    """Reads a deploy's multipart body: writes the part `bundle` to `path`, and parses `request`."""
-    wrong_shape = "the request must be multipart/form-data, with the parts `request` and `bundle`"
-    if call.request.content_type != "multipart/form-data":
-        raise Problem(wrong_shape)
-    request = bytearray()
-    has_bundle = False
-    async with call.receiving(_max_upload(call)):
-        try:
-            async for part in await call.request.multipart():
-                if not isinstance(part, BodyPartReader):
-                    raise Problem(wrong_shape)
-                if part.name == "bundle" and not has_bundle:
-                    has_bundle = True
-                    while chunk := await part.read_chunk(_CHUNK):
-                        with storing(), path.open("ab") as file:
-                            file.write(chunk)
-                elif part.name == "request":
-                    while chunk := await part.read_chunk(_CHUNK):
-                        request += chunk
-                        if len(request) > MAX_BODY:
-                            raise TooLarge("the part `request` is larger than 1 MiB")
-                else:
-                    raise Problem(wrong_shape)
-        # aiohttp raises any of these for a malformed body.
-        except (ValueError, AssertionError, RuntimeError, HttpProcessingError):
-            raise Problem(wrong_shape) from None
-    if not path.exists():
-        raise Problem(wrong_shape)
-    return parse(Deploy, request or b"{}")
-
-
 async def deploy(call: Call) -> Any:
     """Start a rollout of a bundle. The answer lists each chain that changes, with its revision."""
     name = call.chain
     files = call.host.bundles
     call.host.store.check_fresh()
     with files.scratch() as path:
-        request = await _receive(call, path)
+        limit = transfers.max_upload(call)
+        request = await transfers.receive_form(call, Deploy, "bundle", path, limit)
         if partial := request.partial:
             sources = _reusable_bundles(call)
-            await files.complete(path, partial.digest, partial.left_out, sources, _max_upload(call))
+            await files.complete(path, partial.digest, partial.left_out, sources, limit)
         bundle = await bundles.describe(path)
         bundle_name = f"{bundle['tenant']}/{bundle['name']}"
         if bundle_name != name:
@@ -245,28 +199,6 @@ async def show_chain(call: Call) -> Any:
     name = call.chain
     after = call.request.query.get("after")
     await call.host.store.until(
-        lambda: views.detail(call.pool(name), name)["tag"] != after, _LONGEST_WAIT
+        lambda: views.detail(call.pool(name), name)["tag"] != after, LONGEST_WAIT
     )
     return views.detail(call.pool(name), name)
-
-
-async def remove(call: Call) -> Any:
-    """End a chain everywhere. `missed` lists the hosts that may still serve it."""
-    name = call.chain
-    store = call.host.store
-    hosts = set(call.pool(name).chains[name]["seats"])
-
-    def edit(transaction: Transaction) -> None:
-        for kind in ("chains", "subscribers"):
-            transaction.put(kind, name, None)
-
-    def still_serving() -> set[str]:
-        return {host for host in hosts if store.get("reports", f"{name}/{host}")}
-
-    await store.transact(edit)
-    with suppress(Problem):  # the chain is gone anyway, and the next removal tries this again
-        await subscriber_writes.delete_orphans(store)
-    await store.until(lambda: not still_serving(), _LONGEST_WAIT)
-    call.host.delete_unused_bundles()
-    missed = still_serving() | (hosts - store.values["hosts"].keys())
-    return {"chain": name, "hosts": sorted(hosts - missed), "missed": sorted(missed)}

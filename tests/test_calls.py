@@ -270,7 +270,7 @@ def test_new_sessions_leave_room_for_clients_that_have_cookies(serve, front, rel
     flood = [dial(host, f"call app {SESSION}") for _ in range(12)]
     with ThreadPoolExecutor(len(flood)) as pool:
         assert sum(bool(it) for it in pool.map(Line.who, flood)) == 6
-    assert status(host, "app")["dropped"]["max_clients"] == 6
+    assert status(host, "app")["drops"]["max_clients"] == 6
     assert dial(host, f"call app {SESSION} {known.cookie}").who().key == key
 
 
@@ -286,7 +286,8 @@ def test_calls_give_back_all_that_they_hold(serve, chain, relay, dial):
         if seeded.random() < 0.5:
             line.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, b"\1\0\0\0\0\0\0\0")
         line.close()
-    eventually(lambda: status(host, "app")["instances"] == status(host, "front")["instances"] == 0, 6 * TIMEOUT)
+    eventually(
+        lambda: status(host, "app")["instances"] == status(host, "front")["instances"] == 0,
+        6 * TIMEOUT,
+    )
     assert host.status()["packet_path_allocations"] == 0
-
-

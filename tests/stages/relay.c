@@ -1,11 +1,11 @@
-/* Takes a line with a command on each stream, as a front or as a callee. It calls as a stage that has
- * been taken over could, with any kind of key.
+/* Takes a line with a command on each stream, as a front or as a callee. It calls as a stage that
+ * has been taken over could, with any kind of key.
  *
- *   who                     answers with the instance's key, its count of `who`s and the client's address
- *   call BACKEND KIND KEY   joins the stream to a new call; a cookie is passed back as a line
+ *   who                     answers with the instance's key, its count of `who`s and the client's
+ * address call BACKEND KIND KEY   joins the stream to a new call; a cookie is passed back as a line
  *   as CONN BACKEND         the same, without a key, and in the name of that connection
- *   loop BACKEND            answers with a dot, calls a key that is one longer, and tells that to loop
- *   echo, crash
+ *   loop BACKEND            answers with a dot, calls a key that is one longer, and tells that to
+ * loop echo, crash
  */
 #include "command.h"
 #include <runtime.h>
@@ -57,7 +57,8 @@ static void run(uint32_t conn, char *line)
     const char *own = fwp_key().text ? fwp_key().text : "";
     if (!strcmp(command, "who")) {
         const uint8_t *at = fwp_peer(conn)->address;
-        say(conn, "%u %u.%u.%u.%u %u %s\n", ++visits, at[0], at[1], at[2], at[3], fwp_key().kind, own);
+        say(conn, "%u %u.%u.%u.%u %u %s\n", ++visits, at[0], at[1], at[2], at[3], fwp_key().kind,
+            own);
     } else if (!strcmp(command, "call")) {
         uint8_t kind = (uint8_t)atoi(strsep(&line, " "));
         join(conn, first, (struct rt_key){kind, line, line ? strlen(line) : 0, conn});

@@ -25,42 +25,52 @@ impl Cause {
     pub fn label(self) -> Label {
         [self.depth, self.asked_ns, self.due_ns]
     }
+}
 
-    /// The cause of one turn's work on two inputs. The host cannot tell which of them a call is for,
-    /// so the call gets the earlier deadline, and the lesser depth: one client's loop must not make
-    /// another client's calls fail.
-    pub fn merge(self, other: Self) -> Self {
-        Self {
-            depth: self.depth.min(other.depth),
-            asked_ns: self.asked_ns.min(other.asked_ns),
-            due_ns: self.due_ns.min(other.due_ns),
-        }
-    }
+/// What an instance has been given.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Input {
+    /// Data on a call that the instance has made.
+    Answer,
+    /// Data from a client or a caller.
+    Request,
 }
 
 /// An instance's `Cause`, as inputs and turns change it.
 pub struct Causes {
     pub current: Cause,
-    /// No turn has finished since the last input.
-    is_fresh: bool,
+    /// The greatest kind of input since the instance was last idle.
+    input: Option<Input>,
 }
 
 impl Default for Causes {
     fn default() -> Self {
-        Self { current: Cause::NONE, is_fresh: false }
+        Self { current: Cause::NONE, input: None }
     }
 }
 
 impl Causes {
-    pub fn add(&mut self, cause: Cause) {
-        self.current = if self.is_fresh { self.current.merge(cause) } else { cause };
-        self.is_fresh = true;
+    /// If one turn has several inputs, the host cannot tell which of them a call is for. So the call
+    /// gets the earliest deadline, and the least depth: one client's loop must not make another
+    /// client's calls fail. But answers give way to requests, since a loop's own answers are all
+    /// less deep than its newest request.
+    pub fn add(&mut self, input: Input, cause: Cause) {
+        let before = if self.input.is_some() { self.current } else { cause };
+        let depth = match self.input {
+            Some(earlier) if earlier > input => before.depth,
+            Some(earlier) if earlier == input => before.depth.min(cause.depth),
+            _ => {
+                self.input = Some(input);
+                cause.depth
+            }
+        };
+        let asked_ns = before.asked_ns.min(cause.asked_ns);
+        self.current = Cause { depth, asked_ns, due_ns: before.due_ns.min(cause.due_ns) };
     }
 
     /// Records that the instance has worked through its input. Its deadline has then been served. Its
     /// depth stays, so that a loop which goes through a timer or a store is still bounded.
     pub fn finish(&mut self) {
-        *self =
-            Self { current: Cause { depth: self.current.depth, ..Cause::NONE }, is_fresh: false };
+        *self = Self { current: Cause { depth: self.current.depth, ..Cause::NONE }, input: None };
     }
 }

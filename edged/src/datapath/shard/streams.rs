@@ -8,7 +8,7 @@ use super::run_queue::Reason;
 use crate::datapath::context::{STREAM_BYTES_PER_MESSAGE, WorkerContext};
 use crate::datapath::instances::Instance;
 use crate::datapath::instances::admission::Effort;
-use crate::datapath::instances::cause::Cause;
+use crate::datapath::instances::cause::{Cause, Input};
 use crate::datapath::instances::parking::LONG_IDLE_NS;
 use crate::telemetry::counters::Count;
 use crate::telemetry::log_queue::Event;
@@ -72,12 +72,14 @@ pub fn feed(
                 asked_ns = instance.asked_ns.take();
                 // A call's answer takes the caller back to where it was when it made the call.
                 if let Some(call) = of_call {
-                    instance.causes.add(Cause { depth: call.depth.saturating_sub(1), ..call });
+                    instance
+                        .causes
+                        .add(Input::Answer, Cause { depth: call.depth.saturating_sub(1), ..call });
                 }
             } else if moved > 0 {
                 asked_ns = of_call.map(|call| call.asked_ns);
                 let cause = of_call.unwrap_or(Cause { asked_ns: context.now_ns, ..Cause::NONE });
-                instance.causes.add(cause);
+                instance.causes.add(Input::Request, cause);
                 instance.asked_ns = Some(cause.asked_ns);
                 let has_deadline = scope.deadline_ns().is_some();
                 let end = pipeline.inbox(0).pushed();

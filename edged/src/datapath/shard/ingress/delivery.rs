@@ -4,7 +4,7 @@
 use super::gate::SynGate;
 use super::{Destination, keyed_call};
 use crate::datapath::context::WorkerContext;
-use crate::datapath::instances::cause::Cause;
+use crate::datapath::instances::cause::{Cause, Input};
 use crate::datapath::shard::lifecycle::{Lifecycle, Readiness};
 use mma::Full;
 use mma::abi::{self, Header};
@@ -123,7 +123,7 @@ fn put_on_flow(
         flows.table[flow].stream = Some(match connection {
             Incoming::Socket(socket) => streams.adopt(socket, owner, charge),
             Incoming::Call(end) => {
-                instance.causes.add(Cause::from_label(end.label()));
+                instance.causes.add(Input::Request, Cause::from_label(end.label()));
                 streams.adopt_pipe(end, scope.worker, owner, None, charge)
             }
         });

@@ -2,20 +2,31 @@
  *
  * An "exchange" is a request and its response. It runs on a "link", which is a connection to a
  * backend that carries one exchange at a time and is kept for the next. Links are in the instance's
- * memory, so no instance can use another's. A "codec" is the protocol that a link speaks. */
+ * memory, so no instance can use another's. A "codec" is the protocol that a link speaks.
+ *
+ * A link to a chain:// backend is a "call". The host chooses its callee as it opens, by its key and
+ * its client, so a call carries only requests that have the same two. */
 #ifndef HTTP_CLIENT_H
 #define HTTP_CLIENT_H
 
 #include "buffer.h"
 #include "text.h"
+#include <fwp.h>
 
 #define NO_BODY (-2)
 #define UNKNOWN_LENGTH (-1)
 #define MAX_RESPONSE_HEAD (32 << 10) /* bytes */
 #define MAX_BACKEND_NAME 64
 
+struct client_key {
+    uint8_t kind;      /* an ABI_KEY_ */
+    struct bytes text; /* a name, or a session's cookie */
+};
+
 struct client_request {
     const char *backend;
+    struct client_key key; /* only for a chain:// backend */
+    uint32_t client_conn;  /* the connection for which the request is made, or 0 */
     const struct codec *codec;
     struct bytes method, target, host;
     struct bytes headers; /* names and values, each ending in a zero; none that is hop-by-hop */
@@ -52,6 +63,9 @@ struct exchange_hooks {
     void (*on_response)(struct exchange *exchange, const struct client_response *response);
     void (*on_error)(struct exchange *exchange, enum client_error error); /* ends the exchange */
     void (*on_drain)(struct exchange *exchange); /* the link is no longer blocked */
+    /* Only for a session's key: the client is to keep this cookie. Returns false if the heap is
+     * full. */
+    bool (*on_cookie)(struct exchange *exchange, struct bytes cookie, uint32_t max_age_s);
 };
 
 /* The owner sets every field but `link`, and may not move or free an exchange that is under way. */
@@ -75,9 +89,14 @@ void exchange_set_paused(struct exchange *exchange, bool is_paused); /* for the 
 void exchange_cancel(struct exchange *exchange); /* resets its link, and runs no hook */
 
 const char *client_error_text(enum client_error error);
-/* The host and port in the URL of one of the chain's backends, or NULL if there is none such. */
+/* What follows the scheme in the URL of one of the chain's backends, or NULL if there is none such.
+ */
 const char *backend_host(const char *backend);
 bool backend_is_tls(const char *backend);
+bool backend_is_chain(const char *backend);
+
+/* key.c. Why the text cannot be the name of a key, or NULL if it can. */
+const char *key_problem(struct bytes name);
 
 /* headers.c */
 /* Whether a header is about one connection or its framing, and so is never passed on. */
@@ -88,11 +107,16 @@ bool is_idempotent(struct bytes method);
 /* ---- For codecs ---- */
 
 struct link {
-    struct link *previous, *next; /* in the list of busy links, or of idle ones */
+    struct link **list; /* of busy links, of idle calls, or of other idle links */
+    struct link *previous, *next;
     const struct codec *codec;
     struct exchange *exchange; /* NULL while it is idle */
     uint32_t conn, stage;
     char backend[MAX_BACKEND_NAME];
+    bool is_call;
+    struct client_key key;   /* of a call; its text follows the codec's struct */
+    struct fwp_peer client;  /* of a call */
+    uint64_t retires_ns;     /* from then on it takes no new exchange; or NEVER */
     uint64_t due_ns;         /* of its exchange's timeout, or of its own close; or NEVER */
     enum client_error error; /* why it has been aborted, or 0 */
     bool was_kept;           /* it has carried an earlier exchange */

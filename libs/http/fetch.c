@@ -162,7 +162,7 @@ static void copy_headers(char *to, struct client_request *request, const char *c
 
 int fwp_fetch(const struct fwp_fetch *given)
 {
-    static const struct exchange_hooks hooks = {on_response, on_error, send_rest};
+    static const struct exchange_hooks hooks = {on_response, on_error, send_rest, NULL};
     const char *host = given->backend ? backend_host(given->backend) : NULL;
     struct bytes method = bytes_of(given->method ?: "GET"), target = bytes_of(given->target ?: "/");
     if (!rt_started)
@@ -175,11 +175,16 @@ int fwp_fetch(const struct fwp_fetch *given)
         return refuse("its target must start with /, and have no space or control character");
     if (!are_allowed_headers(given->headers))
         return refuse("a header is malformed, or is about the connection or the body's length");
+    struct bytes key = bytes_of(given->key ?: "");
+    if (given->key && !backend_is_chain(given->backend))
+        return refuse("it has a key, which is only for a chain:// backend");
+    if (given->key && key_problem(key))
+        return refuse(key_problem(key));
     size_t head_len = method.len + target.len + rt_pack_pairs(NULL, given->headers);
     if (head_len > MAX_REQUEST_HEAD || given->body_len > UINT32_MAX)
         return FWP_TOO_BIG;
     struct bytes backend = bytes_of(given->backend), body = {given->body, given->body_len};
-    struct fetch *fetch = malloc(sizeof *fetch + backend.len + head_len + body.len + 4);
+    struct fetch *fetch = malloc(sizeof *fetch + backend.len + key.len + head_len + body.len + 5);
     if (!fetch)
         return FWP_FULL;
 
@@ -195,6 +200,8 @@ int fwp_fetch(const struct fwp_fetch *given)
     struct client_request *request = &fetch->request;
     bool expects_body = equals(method, "POST") || equals(method, "PUT") || equals(method, "PATCH");
     request->backend = copy(&to, backend).data;
+    request->key = (struct client_key){given->key ? ABI_KEY_NAME : ABI_KEY_NONE, copy(&to, key)};
+    request->client_conn = rt_client_conn(rt_handled_conn);
     request->codec = &http1_codec;
     request->method = copy(&to, method);
     request->target = copy(&to, target);

@@ -9,12 +9,19 @@
 /* Each run of the timer looks at every link, so runs are at least this far apart. */
 #define TIMER_STEP_NS 10000000
 #define ORIGIN_SETTING "edgectl:origin."
+/* Only as a call opens does the host check and renew a session, and choose the callee's newest
+ * version. So a call, which is cheap to open, takes no new exchange after this long. */
+#define CALL_LIFETIME_NS 1000000000
+/* The most idle calls, in an instance of one client's connection and in any other. Each holds a
+ * connection of its callee. */
+#define MAX_IDLE_CALLS (glue_is_per_flow ? 8 : 64)
 
-static struct link *busy, *idle; /* the newest first */
+static struct link *busy, *idle, *idle_calls; /* the newest first */
 static bool is_client_gone;
 
 static void list_add(struct link **list, struct link *link)
 {
+    link->list = list;
     link->previous = NULL;
     link->next = *list;
     if (*list)
@@ -28,10 +35,8 @@ static void unlist(struct link *link)
         link->next->previous = link->previous;
     if (link->previous)
         link->previous->next = link->next;
-    else if (busy == link)
-        busy = link->next;
     else
-        idle = link->next;
+        *link->list = link->next;
 }
 
 /* The link's connection, or NULL if that has gone. A link outlasts its connection only after
@@ -83,10 +88,9 @@ void link_fail_soon(struct link *link, enum client_error error)
     fwp_abort(link->conn);
 }
 
-/* Returns when the list's next link is due. */
-static uint64_t expire_in(struct link *link, uint64_t now_ns)
+/* Returns when the list's next link is due, or `earliest` if that is sooner. */
+static uint64_t expire_in(struct link *link, uint64_t now_ns, uint64_t earliest)
 {
-    uint64_t earliest = NEVER;
     for (struct link *next; link; link = next) {
         next = link->next;
         if (link->due_ns > now_ns)
@@ -102,8 +106,9 @@ static uint64_t expire_in(struct link *link, uint64_t now_ns)
 static void expire(void)
 {
     uint64_t now_ns = fwp_now_ns(), soonest = now_ns + TIMER_STEP_NS;
-    uint64_t of_busy = expire_in(busy, now_ns), of_idle = expire_in(idle, now_ns);
-    uint64_t next = of_busy < of_idle ? of_busy : of_idle;
+    uint64_t next = expire_in(busy, now_ns, NEVER);
+    next = expire_in(idle, now_ns, next);
+    next = expire_in(idle_calls, now_ns, next);
     if (next != NEVER)
         rt_task_schedule(&timer, next < soonest ? soonest : next);
 }
@@ -124,28 +129,65 @@ static void restart_timeout(struct link *link)
 
 /* ---- The pool ---- */
 
-/* The running stage's newest idle link to the backend, or NULL. */
+/* Whether the link is the running stage's, and goes to this backend with this codec. */
+static bool leads_to(const struct link *link, const char *backend, const struct codec *codec)
+{
+    return link->stage == rt_control.stage && link->codec == codec &&
+           !strcmp(link->backend, backend);
+}
+
+/* The running stage's newest idle link to a server, or NULL. */
 static struct link *find_idle(const char *backend, const struct codec *codec)
 {
     struct link *link = idle;
-    while (link && (link->stage != rt_control.stage || link->codec != codec ||
-                    strcmp(link->backend, backend)))
+    while (link && !leads_to(link, backend, codec))
         link = link->next;
     return link;
 }
 
+static const struct fwp_peer *client_of(const struct client_request *request)
+{
+    static const struct fwp_peer nobody;
+    return fwp_peer(request->client_conn) ?: &nobody;
+}
+
+static struct link *find_idle_call(const struct client_request *request)
+{
+    for (struct link *link = idle_calls; link; link = link->next)
+        if (link->key.kind == request->key.kind && same(link->key.text, request->key.text) &&
+            leads_to(link, request->backend, request->codec) &&
+            !memcmp(&link->client, client_of(request), sizeof link->client) &&
+            fwp_now_ns() < link->retires_ns)
+            return link;
+    return NULL;
+}
+
+/* Closes the least recently used idle call, if there is no room for another. */
+static void make_room_for_idle_call(void)
+{
+    struct link *link = idle_calls;
+    for (int count = 1; link && count < MAX_IDLE_CALLS; count++)
+        link = link->next;
+    if (link)
+        link_close(link);
+}
+
 static void keep(struct link *link)
 {
-    uint64_t now_ns = fwp_now_ns(), keepalive_ns = link->exchange->keepalive_ns;
-    struct link *spare = find_idle(link->backend, link->codec);
-    if (spare && spare->due_ns > now_ns + SPARE_LINK_NS)
-        set_due(spare, now_ns + SPARE_LINK_NS);
+    uint64_t now_ns = fwp_now_ns(), due_ns = now_ns + link->exchange->keepalive_ns;
+    if (link->is_call) {
+        make_room_for_idle_call();
+    } else {
+        struct link *spare = find_idle(link->backend, link->codec);
+        if (spare && spare->due_ns > now_ns + SPARE_LINK_NS)
+            set_due(spare, now_ns + SPARE_LINK_NS);
+    }
     unlist(link);
-    list_add(&idle, link);
+    list_add(link->is_call ? &idle_calls : &idle, link);
     link->exchange->link = NULL;
     link->exchange = NULL;
     link->was_kept = true;
-    set_due(link, now_ns + keepalive_ns);
+    set_due(link, due_ns < link->retires_ns ? due_ns : link->retires_ns);
     if (link->is_paused)
         fwp_resume(link->conn, FWP_REPLY);
 }
@@ -155,6 +197,8 @@ static void on_client_gone(void)
     is_client_gone = true;
     while (idle)
         link_close(idle);
+    while (idle_calls)
+        link_close(idle_calls);
 }
 
 /* ---- Events ---- */
@@ -172,7 +216,7 @@ void link_deliver(struct link *link, const struct client_response *response, boo
         /* The backend has answered early. It must not take a part of the body for all of it. */
         fwp_abort(link->conn);
         link_free(link);
-    } else if (is_reusable && !is_client_gone) {
+    } else if (is_reusable && !is_client_gone && fwp_now_ns() < link->retires_ns) {
         keep(link);
     } else {
         link_close(link);
@@ -236,18 +280,52 @@ void link_on_drain(struct link *link)
 
 /* ---- Exchanges ---- */
 
-static struct link *link_open(const char *backend, const struct codec *codec)
+static const struct backend_hooks link_hooks = {on_reply, on_hook};
+
+/* The call was opened without the cookie that now stands for its session, so it is not kept. */
+static void on_cookie(uint32_t id, uint32_t max_age_s, const char *cookie, size_t len)
 {
-    static const struct backend_hooks hooks = {on_reply, on_hook};
-    struct link *link = calloc(1, codec->link_size);
-    uint32_t conn = link ? rt_connect(backend, codec->alpn) : 0;
+    const struct conn *conn = rt_conn(id);
+    struct link *link = conn && conn->backend_hooks == &link_hooks ? fwp_context(id) : NULL;
+    if (!link || link->key.kind != ABI_KEY_SESSION || !link->exchange)
+        return;
+    link->retires_ns = 0;
+    if (!link->exchange->hooks->on_cookie(link->exchange, (struct bytes){cookie, len}, max_age_s))
+        link_fail_soon(link, CLIENT_NO_ROOM);
+}
+
+static uint32_t open_call(struct link *link, const struct client_request *request)
+{
+    struct client_key key = request->key;
+    char *text = (char *)link + request->codec->link_size;
+    put_bytes(text, key.text);
+    link->is_call = true;
+    link->key = (struct client_key){key.kind, {text, key.text.len}};
+    link->client = *client_of(request);
+    link->retires_ns = fwp_now_ns() + CALL_LIFETIME_NS;
+    if (key.kind == ABI_KEY_SESSION)
+        rt_on_cookie = on_cookie;
+    struct rt_key given = {key.kind, text, key.text.len, request->client_conn};
+    return rt_connect_key(request->backend, request->codec->alpn, given);
+}
+
+static struct link *link_open(const struct client_request *request)
+{
+    const char *backend = request->backend;
+    const struct codec *codec = request->codec;
+    struct link *link = calloc(1, codec->link_size + request->key.text.len);
+    if (!link)
+        return NULL;
+    *link = (struct link){.codec = codec, .stage = rt_control.stage, .retires_ns = NEVER};
+    uint32_t conn =
+        backend_is_chain(backend) ? open_call(link, request) : rt_connect(backend, codec->alpn);
     if (!conn) {
         free(link);
         return NULL;
     }
-    *link = (struct link){.codec = codec, .conn = conn, .stage = rt_control.stage};
+    link->conn = conn;
     memcpy(link->backend, backend, strnlen(backend, sizeof link->backend - 1));
-    rt_conn(conn)->backend_hooks = &hooks;
+    rt_conn(conn)->backend_hooks = &link_hooks;
     fwp_set_context(conn, link);
     rt_on_client_gone = on_client_gone;
     return link;
@@ -256,10 +334,12 @@ static struct link *link_open(const char *backend, const struct codec *codec)
 bool exchange_start(struct exchange *exchange, const struct client_request *request,
                     struct bytes body, bool more, bool is_retry)
 {
-    struct link *link = is_retry ? NULL : find_idle(request->backend, request->codec);
+    struct link *link = NULL;
+    if (!is_retry)
+        link = find_idle_call(request) ?: find_idle(request->backend, request->codec);
     if (link)
         unlist(link);
-    else if (!(link = link_open(request->backend, request->codec)))
+    else if (!(link = link_open(request)))
         return false;
     list_add(&busy, link);
     exchange->link = link;
@@ -344,4 +424,9 @@ const char *backend_host(const char *backend)
 bool backend_is_tls(const char *backend)
 {
     return !strncmp(origin_of(backend), "https:", strlen("https:"));
+}
+
+bool backend_is_chain(const char *backend)
+{
+    return !strncmp(origin_of(backend), "chain:", strlen("chain:"));
 }

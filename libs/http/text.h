@@ -14,6 +14,11 @@ static inline struct bytes bytes_of(const char *text)
     return (struct bytes){text, strlen(text)};
 }
 
+static inline bool same(struct bytes one, struct bytes other)
+{
+    return one.len == other.len && (!one.len || !memcmp(one.data, other.data, one.len));
+}
+
 static inline bool same_ignoring_case(struct bytes one, struct bytes other)
 {
     return one.len == other.len && (!one.len || !strncasecmp(one.data, other.data, one.len));

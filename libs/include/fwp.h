@@ -355,6 +355,7 @@ struct fwp_fetch {
      * returns. The client's connection may have closed meanwhile. */
     void (*on_response)(void *context, const struct fwp_response *response);
     void *context;
+    const char *key; /* for a chain:// backend, as in fwp_connect_key */
 };
 
 /* Start a request, of which it makes a copy. The result is FWP_TOO_BIG for a head over 32 KiB, and

@@ -98,6 +98,7 @@ static int fetch_for_request(const struct fwp_msg *msg, struct job *job)
         .max_body = strtoull(option(msg, "Fetch-Max-Body", "0"), NULL, 10),
         .on_response = on_response,
         .context = job,
+        .key = option(msg, "Fetch-Key", NULL),
     });
 }
 

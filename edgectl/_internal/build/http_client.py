@@ -8,7 +8,7 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 def _origin(backend: model.Backend) -> str:
     if backend.chain:
-        return f"http://{backend.chain}"
+        return f"chain://{backend.chain}"
     first = backend.servers[0]
     scheme = "https" if backend.is_tls else "http"
     host = backend.server_names[0] if backend.is_tls else first.host

@@ -31,6 +31,7 @@ pub struct Fetch<'a> {
     body: &'a [u8],
     timeout: Option<Duration>,
     max_body: Option<usize>,
+    key: Option<&'a str>,
     connection: Option<Connection>,
 }
 
@@ -61,6 +62,7 @@ impl<'a> Fetch<'a> {
             body: &[],
             timeout: None,
             max_body: None,
+            key: None,
             connection: None,
         }
     }
@@ -87,6 +89,12 @@ impl<'a> Fetch<'a> {
         Self { max_body: Some(len), ..self }
     }
 
+    /// Chooses the instance of a `per-key` chain, for a `chain://` backend. The default is this
+    /// instance's own key.
+    pub fn key(self, name: &'a str) -> Self {
+        Self { key: Some(name), ..self }
+    }
+
     /// Names the client's connection that waits for the answer, for [`Response::connection`].
     pub fn for_connection(self, connection: Connection) -> Self {
         Self { connection: Some(connection), ..self }
@@ -96,7 +104,7 @@ impl<'a> Fetch<'a> {
     /// then runs once, unless this has failed or the instance ends first.
     ///
     /// The error is [`Invalid`](ConnectionError::Invalid) for an unknown backend, or a method,
-    /// target or header that is not allowed; [`TooBig`](ConnectionError::TooBig) for a head over
+    /// target, key or header that is not allowed; [`TooBig`](ConnectionError::TooBig) for a head over
     /// 32 KiB; and [`Full`](ConnectionError::Full), with no `on_drain`, if the instance has no room.
     /// Calling this from [`init`](crate::Stage::init) is a crash.
     #[inline] // so that the build links the HTTP parser only into a stage that calls this
@@ -104,6 +112,7 @@ impl<'a> Fetch<'a> {
         let c_string = |text: &str| CString::new(text).map_err(|_| ConnectionError::ZeroByte);
         let (backend, method) = (c_string(self.backend)?, c_string(self.method)?);
         let (target, headers) = (c_string(self.target)?, Pairs::new(&self.headers)?);
+        let key = self.key.map(c_string).transpose()?;
         let timeout_ns = self.timeout.map(|it| it.as_nanos().try_into().unwrap_or(u64::MAX));
         LAST_ID.set(LAST_ID.get() + 1);
         let id = FetchId(LAST_ID.get());
@@ -120,6 +129,7 @@ impl<'a> Fetch<'a> {
             max_body: self.max_body.map_or(0, |it| it.max(1)),
             on_response,
             context: pending.cast(),
+            key: key.as_ref().map_or(std::ptr::null(), |it| it.as_ptr()),
         };
         // SAFETY: each pointer is valid for this call, which copies all but the context.
         let result = check(unsafe { sys::fwp_fetch(&raw) });

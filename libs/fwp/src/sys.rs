@@ -88,6 +88,7 @@ pub struct RawFetch {
     pub max_body: usize,
     pub on_response: unsafe extern "C" fn(context: *mut c_void, response: &RawResponse),
     pub context: *mut c_void,
+    pub key: *const c_char,
 }
 
 /// Declares the runtime's functions. Outside edgectl's build they are defined to panic, so that a

@@ -1,5 +1,6 @@
 /* Reads and writes the frames of a WebSocket (RFC 6455) that a handler has accepted. No extension
  * is offered. A WebSocket that `route` passes to a backend does not come here. */
+#include "../../http/utf8.h"
 #include "http.h"
 
 #define MAX_HEADER 14   /* bytes: two, eight of length, and four of mask */
@@ -15,12 +16,6 @@ enum close_code {
     CLOSE_NOT_UTF8 = 1007,
     CLOSE_TOO_BIG = 1009,
     CLOSE_INTERNAL_ERROR = 1011,
-};
-
-/* Where a check of UTF-8 has got to: how many more bytes the character has, and the next one's
- * range. */
-struct utf8 {
-    uint8_t left, low, high;
 };
 
 struct websocket {
@@ -43,26 +38,6 @@ struct websocket {
     bool owes_pong;
     uint8_t pong[MAX_CONTROL], pong_len;
 };
-
-/* Returns false at a byte that no UTF-8 has there (RFC 3629 section 4). */
-static bool utf8_continue(struct utf8 *state, const uint8_t *data, size_t len)
-{
-    for (size_t n = 0; n < len; n++) {
-        uint8_t byte = data[n];
-        if (state->left) {
-            if (byte < state->low || byte > state->high)
-                return false;
-            *state = (struct utf8){state->left - 1, 0x80, 0xbf};
-        } else if (byte >= 0x80) {
-            if (byte < 0xc2 || byte > 0xf4)
-                return false;
-            state->left = 1 + (byte >= 0xe0) + (byte >= 0xf0);
-            state->low = byte == 0xe0 ? 0xa0 : byte == 0xf0 ? 0x90 : 0x80;
-            state->high = byte == 0xed ? 0x9f : byte == 0xf4 ? 0x8f : 0xbf;
-        }
-    }
-    return true;
-}
 
 /* How many bytes before `end` belong to a character that is not whole yet. */
 static size_t utf8_unfinished(const struct utf8 *state, const uint8_t *end)

@@ -20,6 +20,7 @@ static void end_forwarding(struct client *client)
 void forward_refuse(struct client *client, int status, const char *text)
 {
     end_forwarding(client);
+    client->sets_cookie = false; /* or a session that the host has turned away could come back */
     if (client->has_responded) { /* only a reset can now tell the client that something is wrong */
         fwp_abort(client->conn);
         return;
@@ -32,10 +33,14 @@ void forward_refuse(struct client *client, int status, const char *text)
     respond(client, start, (struct bytes){headers, sizeof headers}, bytes_of(text), false);
 }
 
+static void log_failure(const struct client *client, const char *cause)
+{
+    fwp_log("backend %s failed request %s: %s", client->route->backend, client->id, cause);
+}
+
 static void fail(struct client *client, enum client_error error)
 {
-    fwp_log("backend %s failed request %s: %s", client->route->backend, client->id,
-            client_error_text(error));
+    log_failure(client, client_error_text(error));
     if (error == CLIENT_TIMED_OUT)
         forward_refuse(client, 504, "504 Gateway Timeout\n");
     else
@@ -72,12 +77,22 @@ static int send_piece(struct client *client, const struct client_response *respo
     }
     if (result || response->more || !client->has_trailers)
         return result;
-    return fwp_respond_part(client->conn, response->trailers.data, response->trailers.len, false);
+    char trailers[response->trailers.len + 1], *end = put_bytes(trailers, response->trailers);
+    if (table.has_sessions)
+        end = session_guard(trailers, end);
+    return fwp_respond_part(client->conn, trailers, (size_t)(end - trailers), false);
 }
 
 static void on_response(struct exchange *exchange, const struct client_response *response)
 {
     struct client *client = client_of(exchange);
+    bool may_log_in = response->has_head && client->route->login_for;
+    const char *problem = may_log_in ? session_read_login(client, response->headers) : NULL;
+    if (problem) {
+        log_failure(client, problem);
+        forward_refuse(client, 502, "502 Bad Gateway\n");
+        return;
+    }
     if (response->has_head) {
         client->has_responded = true;
         client->has_trailers = response->may_have_trailers;
@@ -92,6 +107,11 @@ static void on_response(struct exchange *exchange, const struct client_response 
         fwp_abort(client->conn);
     else if (response->more && fwp_is_blocked(client->conn, FWP_REPLY))
         exchange_set_paused(exchange, true);
+}
+
+static bool on_cookie(struct exchange *exchange, struct bytes cookie, uint32_t max_age_s)
+{
+    return session_set_cookie(client_of(exchange), cookie, max_age_s);
 }
 
 /* ---- The request ---- */
@@ -144,6 +164,8 @@ static void start(struct client *client, const struct fwp_msg *msg, const struct
     char headers[request_headers_room(route, head)], stripped[1 + head->target.len];
     struct client_request request = {
         .backend = route->backend,
+        .key = key_of(client),
+        .client_conn = client->conn,
         .codec = codec_for(route, msg, head),
         .method = head->method,
         .target = head->target,
@@ -186,7 +208,7 @@ static void on_drain(struct exchange *exchange)
 
 void forward_start(struct client *client, const struct fwp_msg *msg, const struct head *head)
 {
-    static const struct exchange_hooks hooks = {on_response, on_error, on_drain};
+    static const struct exchange_hooks hooks = {on_response, on_error, on_drain, on_cookie};
     client->exchange = (struct exchange){.hooks = &hooks,
                                          .timeout_ns = client->route->timeout_ns,
                                          .keepalive_ns = table.keepalive_ns};

@@ -58,7 +58,7 @@ static bool starts_like(struct bytes name, struct bytes word)
     return true;
 }
 
-static bool is_like(struct bytes name, const char *word)
+bool is_like(struct bytes name, const char *word)
 {
     return name.len == strlen(word) && starts_like(name, bytes_of(word));
 }
@@ -98,8 +98,7 @@ static bool is_named_by_connection(struct bytes headers, struct bytes name)
     return false;
 }
 
-/* The value of the first header of this name. Its data is NULL if there is none. */
-static struct bytes find(struct bytes headers, const char *name)
+struct bytes find_header(struct bytes headers, const char *name)
 {
     while (headers.len) {
         struct bytes other = take_string(&headers), value = take_string(&headers);
@@ -159,7 +158,7 @@ static char *put_own(char *to, const struct client *client, struct bytes kept, c
                      struct bytes value)
 {
     if (!value.len || is_removed(&client->route->request, bytes_of(name)) ||
-        (client->is_trusted && find(kept, name).data))
+        (client->is_trusted && find_header(kept, name).data))
         return to;
     return put_string(put_string(to, bytes_of(name)), value);
 }
@@ -167,7 +166,7 @@ static char *put_own(char *to, const struct client *client, struct bytes kept, c
 size_t request_headers_room(const struct route *route, const struct head *head)
 {
     return head->headers.len + head->host.len + route->path.len + route->request.set.len +
-           MAX_OWN_HEADERS;
+           MAX_OWN_HEADERS + (route->login_for ? MAX_SESSION_HEADERS : 0);
 }
 
 char *put_request_headers(char *to, const struct client *client, const struct head *head)
@@ -188,7 +187,9 @@ char *put_request_headers(char *to, const struct client *client, const struct he
         put_string(put_text(text, "Hash="), bytes_of(hash));
         to = put_own(to, client, kept, "X-Forwarded-Client-Cert", bytes_of(text));
     }
-    return put_bytes(to, (struct bytes){(char *)route->request.set.data, route->request.set.len});
+    if (route->login_for)
+        to = put_login_header(to, client);
+    return put_bytes(to, text_in(&route->request.set));
 }
 
 int respond(const struct client *client, struct response_start start, struct bytes headers,
@@ -196,7 +197,7 @@ int respond(const struct client *client, struct response_start start, struct byt
 {
     static const struct header_changes none;
     const struct header_changes *changes = client->route ? &client->route->response : &none;
-    char data[sizeof start + headers.len + changes->set.len + body.len];
+    char data[sizeof start + headers.len + changes->set.len + MAX_SESSION_HEADERS + body.len];
     char *first = data + sizeof start, *to = first;
     if (!changes->remove.len)
         to = put_bytes(to, headers);
@@ -205,7 +206,9 @@ int respond(const struct client *client, struct response_start start, struct byt
         if (!is_removed(changes, name))
             to = put_string(put_string(to, name), value);
     }
-    to = put_bytes(to, (struct bytes){(char *)changes->set.data, changes->set.len});
+    to = put_bytes(to, text_in(&changes->set));
+    if (table.has_sessions)
+        to = session_rewrite(client, first, to);
     start.headers_len = (uint32_t)(to - first);
     if (client->handling != BETWEEN_REQUESTS)
         start.flags |= RESPONSE_IS_EARLY;

@@ -58,6 +58,28 @@ struct bytes target_after(const struct route *route, struct bytes target, bool *
     return target;
 }
 
+/* A client that escapes a slash means it as text, but matching and many backends take it for the
+ * end of a segment. So up to the segment's end, an escaped slash is refused. */
+struct refusal target_segment(struct bytes target, unsigned number, char *to, size_t *len)
+{
+    size_t room = *len;
+    unsigned current = 0;
+    *len = 0;
+    for (int previous = END, byte;; previous = byte) {
+        bool is_escape = target.len && *target.data == '%';
+        byte = next_byte(&target);
+        if (byte == '/' && is_escape)
+            return (struct refusal){400, "the path has an escaped slash in or before its key"};
+        if (byte == END || (byte == '/' && current == number))
+            break;
+        if (byte != '/' && previous == '/')
+            current++;
+        if (current == number && *len < room)
+            to[(*len)++] = (char)byte;
+    }
+    return *len ? (struct refusal){0} : (struct refusal){404, "the path ends before its key"};
+}
+
 const struct route *route_for(const struct head *head)
 {
     struct bytes name = host_name_in(head->host);

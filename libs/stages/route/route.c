@@ -85,22 +85,46 @@ static void pass_on(struct client *client, struct fwp_msg *msg, const struct hea
     }
 }
 
-static void begin_request(struct client *client, struct fwp_msg *msg, const struct head *head)
+static void refuse(struct client *client, struct refusal refusal)
 {
-    bool is_refused = has_dot_segment(head->target);
-    const struct route *route = is_refused ? NULL : route_for(head);
+    const char *status = refusal.status == 400   ? "400 Bad Request: "
+                         : refusal.status == 403 ? "403 Forbidden: "
+                         : refusal.status == 404 ? "404 Not Found: "
+                                                 : "502 Bad Gateway: ";
+    char text[strlen(status) + strlen(refusal.reason) + sizeof "\n"];
+    put_string(put_text(put_text(text, status), refusal.reason), bytes_of("\n"));
+    forward_refuse(client, refusal.status, text);
+}
+
+/* Sets the request's route, which is NULL if none fits, and its key. */
+static struct refusal choose_route(struct client *client, const struct head *head)
+{
+    client->route = NULL;
+    if (has_dot_segment(head->target))
+        return (struct refusal){400, "the path has a `.` or `..` segment"};
+    client->route = route_for(head);
+    return client->route ? key_read(client, head) : (struct refusal){0};
+}
+
+static void begin_request(struct client *client, struct fwp_msg *msg, struct head *head)
+{
     /* The previous exchange is still running if an earlier stage has answered its request. */
     exchange_cancel(&client->exchange);
     buffer_clear(&client->request);
-    client->route = route;
-    client->has_responded = false;
+    client->has_responded = client->sets_cookie = false;
+    client->later_response = BEFORE_HEAD;
+    client->is_tls = head->start.flags & REQUEST_IS_TLS;
     memcpy(client->id, head->id.data, REQUEST_ID_LEN);
+    struct refusal refusal = choose_route(client, head);
+    const struct route *route = client->route;
+    if (table.has_sessions)
+        session_hide(msg, head);
     if (msg->more)
-        client->handling = route && route->backend ? FORWARDING
-                           : route || is_refused   ? DISCARDING
-                                                   : PASSING;
-    if (is_refused)
-        forward_refuse(client, 400, "400 Bad Request: the path has a `.` or `..` segment\n");
+        client->handling = route && route->backend   ? FORWARDING
+                           : route || refusal.status ? DISCARDING
+                                                     : PASSING;
+    if (refusal.status)
+        refuse(client, refusal);
     else if (!route)
         pass_on(client, msg, head);
     else if (route->backend)
@@ -124,12 +148,22 @@ static void on_message(struct fwp_msg *msg)
         handling = BETWEEN_REQUESTS;
     if (!msg->more)
         client->handling = BETWEEN_REQUESTS;
+    if (handling == PASSING && table.has_sessions)
+        session_hide(msg, &head);
     if (handling == BETWEEN_REQUESTS)
         begin_request(client, msg, &head);
     else if (handling == FORWARDING)
         forward_body(client, head.body, msg->more);
     else if (handling == PASSING)
         pass_on(client, msg, &head);
+}
+
+static void on_reply(struct fwp_msg *msg)
+{
+    struct client *client = table.has_sessions ? fwp_context(msg->conn) : NULL;
+    if (client)
+        session_guard_reply(client, msg);
+    fwp_forward(msg);
 }
 
 static void on_drain(uint32_t conn)
@@ -154,6 +188,8 @@ static void on_close(uint32_t conn)
     if (client) {
         exchange_cancel(&client->exchange);
         buffer_free(&client->request);
+        buffer_free(&client->key);
+        buffer_free(&client->new_cookie);
     }
     free(client);
 }
@@ -165,5 +201,5 @@ static void on_init(void)
         h2_codec_init();
 }
 
-FWP_STAGE(.on_init = on_init, .on_message = on_message, .on_drain = on_drain, .on_end = on_end,
-          .on_close = on_close);
+FWP_STAGE(.on_init = on_init, .on_message = on_message, .on_reply = on_reply, .on_drain = on_drain,
+          .on_end = on_end, .on_close = on_close);

@@ -50,6 +50,20 @@ static void read_headers(struct buffer *to, size_t route, const char *names, con
     }
 }
 
+static void read_key(struct route *route, size_t n)
+{
+    const char *header = setting("%zu.key.header", n, 0), *cookie = setting("%zu.key.cookie", n, 0);
+    route->key_segment = (unsigned)strtoull(text_setting("%zu.key.segment", n).data, NULL, 10);
+    route->key_name = header ?: cookie;
+    if (route->key_segment)
+        route->key_source = KEY_FROM_SEGMENT;
+    else if (route->key_name)
+        route->key_source = header ? KEY_FROM_HEADER : KEY_FROM_COOKIE;
+    else if (setting("%zu.key", n, 0))
+        route->key_source = KEY_FROM_SESSION;
+    table.has_sessions |= route->key_source == KEY_FROM_SESSION;
+}
+
 static void read_route(struct route *route, size_t n)
 {
     struct bytes protocol = text_setting("%zu.protocol", n);
@@ -59,6 +73,7 @@ static void read_route(struct route *route, size_t n)
         .path = text_setting("%zu.path", n),
         .backend = setting("%zu.backend", n, 0),
         .host = setting("%zu.host", n, 0),
+        .login_for = setting("%zu.login_for", n, 0),
         .strips_prefix = setting("%zu.strips_prefix", n, 0),
         .protocol = equals(protocol, "h2")      ? PROTOCOL_H2
                     : equals(protocol, "http1") ? PROTOCOL_HTTP1
@@ -69,6 +84,7 @@ static void read_route(struct route *route, size_t n)
         .request.remove = text_setting("%zu.request.remove", n),
         .response.remove = text_setting("%zu.response.remove", n),
     };
+    read_key(route, n);
     read_headers(&route->request.set, n, "%zu.request.%zu.name", "%zu.request.%zu.value");
     read_headers(&route->response.set, n, "%zu.response.%zu.name", "%zu.response.%zu.value");
 }

@@ -6,7 +6,7 @@ from edgectl._internal.build import nghttp2
 from edgectl._internal.build.chain import Chain
 from edgectl._internal.build.compilers.interface import Job
 from edgectl._internal.build.routes import Route, hidden_by
-from edgectl._internal.build.stages import Stage, route_rules, route_warnings
+from edgectl._internal.build.stages import Stage, route_keys, route_rules, route_warnings
 from edgectl._internal.build.targets import Target
 from edgectl._internal.config import traffic
 from edgectl._internal.errors import Mistake, shown, suggest
@@ -14,7 +14,7 @@ from edgectl._internal.errors import Mistake, shown, suggest
 MAX_ROUTES = 256
 MAX_TRUSTED_PROXIES = 256
 _DEFAULT_REDIRECT_STATUS = "308"  # which is permanent, and keeps the method
-_ONLY_FOR_BACKENDS = ("strip_prefix", "protocol", "timeout")
+_ONLY_FOR_BACKENDS = ("strip_prefix", "protocol", "timeout", "login_for", *route_keys.SETTINGS)
 
 
 def _check_backend(stage: Stage, chain: Chain, route: Route) -> None:
@@ -42,7 +42,7 @@ def _check_redirect(stage: Stage, route: Route) -> None:
     misplaced += ["request_headers"] * bool(route.request.values or route.request.secrets)
     misplaced += ["remove_request_headers"] * bool(route.request.removed)
     if misplaced:
-        cause = f"`{misplaced[0]}` is for a route with `backend`"
+        cause = f"`{misplaced[0].partition('.')[0]}` is for a route with `backend`"
         raise stage.mistake(f"{route.setting}.{misplaced[0]}", cause, "Remove it.")
     with route_rules.blaming(stage, f"{route.setting}.redirect"):
         route.others["redirect"] = route_rules.redirect(route.others["redirect"])
@@ -110,6 +110,7 @@ def prepare(stage: Stage, chain: Chain) -> None:
     routes = route_rules.pop_routes(stage)
     for number, route in enumerate(routes):
         _check(stage, chain, route, routes[:number])
+    route_keys.check(stage, chain, routes)
     _refuse_hidden_stages(stage, chain, routes)
     route_warnings.show(stage, chain, routes)
     stage.answers = routes

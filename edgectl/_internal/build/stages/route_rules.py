@@ -13,7 +13,7 @@ from edgectl._internal.errors import shown
 
 MAX_TEXT = 2048  # characters of a path, a redirect or a header's value
 MAX_HEADERS = 8 << 10  # bytes of the headers that one route sets, in each direction
-_TOKEN = r"[A-Za-z0-9!#$%&'*+.^_`|~-]{1,128}"
+TOKEN = r"[A-Za-z0-9!#$%&'*+.^_`|~-]{1,128}"
 _LABEL = r"[a-z0-9_-]{1,63}"
 # `route` and `http` write these themselves, for each hop.
 _HOP_BY_HOP = {
@@ -98,7 +98,7 @@ def redirect(typed: str) -> str:
 
 def header_name(typed: str) -> str:
     word = typed.strip().lower()
-    if not re.fullmatch(_TOKEN, word):
+    if not re.fullmatch(TOKEN, word):
         raise ValueError(f"{shown(typed)} is not a header's name\nWrite it like `X-Frame-Options`.")
     if word in _HOP_BY_HOP:
         fix = "Remove it. Bodies and WebSockets pass through without it."

@@ -1,6 +1,7 @@
 """Warns of what the stages' init did during a build: reading the clock, or running out of memory.
 
-The C library logs both; see libs/libc/host_clock_reads.c and malloc.c.
+The C library logs both; see libs/libc/host_clock_reads.c and malloc.c. The Linux layer logs when it
+took the snapshot of a `per-key` program, and that is passed on too.
 """
 
 import bisect
@@ -51,6 +52,8 @@ def warnings(
     for stage, text in log:
         if text.startswith("out of memory: "):
             found.append(f"warning: the init of stage `{stage}` ran {text}")
+        elif text.startswith("edgectl: the snapshot "):
+            found.append(f"note: {text.removeprefix('edgectl: ')}")
         elif (event := _CLOCK_LINE.fullmatch(text)) and stage in tables:
             kind = event[1]
             calls = list(_calls(tables[stage], [int(word, 16) for word in event[2].split()]))

@@ -39,6 +39,9 @@ def load(document: Document, file: model.ChainFile, earlier: list[Stage]) -> Sta
         fix = "Remove `http`, and the stages that take its requests. The program speaks HTTP."
         raise _mistake(document, key, cause, fix)
     _check_isolation(document, key, entry, file.isolation)
+    if file.isolation == "unikraft" and "stop_grace" in file.model_fields_set:
+        cause = "a program under `unikraft` gets no SIGTERM, so it has no `stop_grace`"
+        raise _mistake(document, ("stop_grace",), cause, "Remove it, or choose another isolation.")
     if entry.warm_up and not file.serves("tcp"):
         cause = "`warm_up` sends HTTP requests, but `listen` has no TCP port"
         raise _mistake(document, (*key, "warm_up"), cause, "Remove it.")

@@ -7,11 +7,13 @@ use crate::host::abi::{self, Header, Trap};
 use crate::host::clock::{self, Clock, MILLISECOND};
 use crate::host::cpu::{self, Registers};
 use crate::host::{self, rings};
+use crate::instance::Instance;
 use crate::memory::Memory;
 use crate::net::Network;
 use crate::net::chain::Chain;
 use crate::process::Process;
 use crate::startup::{Settings, Startup};
+use crate::storage::Storage;
 use crate::threads::Threads;
 use crate::threads::signals::Signals;
 use crate::threads::timers::Timers;
@@ -32,14 +34,16 @@ pub struct Kernel {
     pub timers: Timers,
     pub memory: Memory,
     pub fs: FileSystem,
+    pub storage: Storage,
     pub files: Files,
     pub network: Network,
     pub chain: Chain,
     pub output: Output,
     pub process: Process,
+    pub instance: Instance,
     pub clock: Clock,
     pub random: ChaCha20Rng,
-    /// `None` once the snapshot has been taken.
+    /// `None` once the program is ready for clients.
     pub startup: Option<Box<Startup>>,
     /// The host's time at which it will send `EVENT_TIMER`.
     host_timer_ns: u64,
@@ -65,6 +69,7 @@ fn kernel() -> Option<&'static mut Kernel> {
 pub fn enter_from_host() -> ! {
     let kernel = kernel().unwrap_or_else(boot);
     kernel.clock.enter();
+    kernel.storage.enter();
     kernel.poll();
     kernel.run()
 }
@@ -75,7 +80,7 @@ pub fn enter_from_program(event: Event, registers: &Registers, vectors: usize) -
     kernel.threads.enter(registers, vectors);
     match event {
         Event::SystemCall => {
-            if kernel.startup.is_some() {
+            if !kernel.instance.has_started {
                 kernel.memory.note_call_site(registers.rip);
             }
             kernel.threads.current().call.is_active = true;
@@ -105,11 +110,13 @@ fn boot() -> &'static mut Kernel {
         timers: Timers::default(),
         memory,
         fs: FileSystem::of_image(),
+        storage: Storage::default(),
         files: Files::default(),
         network: Network::default(),
         chain: Chain::default(),
         output: Output::default(),
         process: Process::default(),
+        instance: Instance::default(),
         clock: Clock::default(),
         random,
         startup: None,
@@ -126,14 +133,21 @@ fn boot() -> &'static mut Kernel {
 
 impl Kernel {
     /// Runs threads, and yields once all of them wait.
-    fn run(&mut self) -> ! {
+    pub fn run(&mut self) -> ! {
         loop {
-            if self.threads.is_running() || self.threads.run_next() {
+            if self.is_paused() {
+                self.sleep();
+            } else if self.threads.is_running() || self.threads.run_next() {
                 self.run_current();
             } else {
                 self.hold_inbox_ns = 0;
                 self.receive();
-                if !self.threads.any_ready() && !self.advance_startup() {
+                if self.threads.any_ready() || self.advance_startup() {
+                    continue;
+                }
+                self.advance_storage(true);
+                if !self.threads.any_ready() {
+                    self.ask_for_notice();
                     self.sleep();
                 }
             }
@@ -166,6 +180,7 @@ impl Kernel {
 
     /// Exchanges messages with the host, and fires the timers that are due.
     fn poll(&mut self) {
+        self.keep_cpu_limit_off();
         rings::publish();
         self.retry_output();
         if clock::now() >= self.hold_inbox_ns {
@@ -174,6 +189,7 @@ impl Kernel {
         let now = clock::now();
         self.fire_timers(now);
         self.check_start_timeout(now);
+        self.advance_storage(false);
         self.next_poll_ns = now + SLICE;
     }
 
@@ -183,6 +199,12 @@ impl Kernel {
             match header.event {
                 abi::EVENT_START => self.start_instance(bytemuck::pod_read_unaligned(body)),
                 abi::EVENT_TIMER => self.host_timer_ns = NEVER,
+                abi::EVENT_KEY => {
+                    (self.instance.key_kind, self.instance.key) = (header.kind, body.into());
+                }
+                abi::EVENT_IDLE => self.take_notice(),
+                abi::EVENT_CALL => self.receive_from_store(header, body),
+                _ if self.keep_until_listening(header, body) => {}
                 _ => self.receive_from_chain(header, body),
             }
             rings::release(header);
@@ -198,6 +220,8 @@ impl Kernel {
         self.clock.start_instance();
         self.renew_pid();
         self.memory.wipe_on_start();
+        self.instance.has_started = true;
+        self.resume_startup();
         if self.signals.has_handler(SIGCONT) {
             self.signal_process(SIGCONT);
             self.hold_inbox_ns = clock::now() + START_HANDLER_TIME;
@@ -207,23 +231,30 @@ impl Kernel {
     /// Asks the host for a timer if one is needed, and yields.
     fn sleep(&mut self) -> ! {
         let due_ns = match &self.startup {
+            Some(_) if self.is_paused() => None,
             Some(startup) => Some(self.next_timer().unwrap_or(NEVER).min(startup.wake_ns())),
-            None if self.chain.has_clients() => self.next_timer(),
+            None if self.chain.has_clients() || self.instance.is_stopping => self.next_timer(),
             None => None,
         };
+        let due_ns = due_ns.into_iter().chain(self.storage_wake_ns()).min();
         // A time of 0 asks for another entry, once the host has emptied the outbox.
         let host_timer_ns = match due_ns {
             _ if self.chain.awaits_outbox() => 0,
+            Some(0) => 0,
             Some(due_ns) => self.clock.host_time(due_ns),
             None => NEVER,
         };
+        self.set_host_timer(host_timer_ns);
+        self.clock.leave();
+        rings::publish();
+        host::yield_now()
+    }
+
+    pub fn set_host_timer(&mut self, host_timer_ns: u64) {
         if host_timer_ns != self.host_timer_ns
             && rings::put_urgent(Header::new(abi::EVENT_TIMER, 0), &host_timer_ns.to_le_bytes())
         {
             self.host_timer_ns = host_timer_ns;
         }
-        self.clock.leave();
-        rings::publish();
-        host::yield_now()
     }
 }

@@ -18,9 +18,11 @@
 //! | `memory` | The program's address space, and access to it |
 //! | `threads` | Threads, futexes, signals and timers |
 //! | `fs` | The file system: the image's tree, and the instance's changes to it |
+//! | `storage` | Keeping `/data` in the key's store |
 //! | `files` | Descriptors and open files, reading and writing, `poll` and `epoll` |
 //! | `net` | Sockets, and the chain's connections |
 //! | `process` | The process's identity, its limits and its end |
+//! | `instance` | The instance's key, and notice of its end |
 
 #![cfg_attr(not(test), no_std)]
 
@@ -29,12 +31,14 @@ extern crate alloc;
 mod files;
 mod fs;
 mod host;
+mod instance;
 mod kernel;
 mod loader;
 mod memory;
 mod net;
 mod process;
 mod startup;
+mod storage;
 mod syscalls;
 mod threads;
 
@@ -51,6 +55,8 @@ type Result<T = usize> = core::result::Result<T, Errno>;
 const WAIT: Errno = Errno::ERESTARTSYS;
 /// The same, for a call that fails with `EINTR` after any handler.
 const WAIT_UNLESS_SIGNALLED: Errno = Errno::ERESTARTNOHAND;
+/// The call has to wait for the key or its store. As with a disk, no signal interrupts that.
+const WAIT_FOR_STORE: Errno = Errno::ERESTARTNOINTR;
 
 /// Fails with `error` unless `condition` holds.
 fn require(condition: bool, error: Errno) -> Result<()> {

@@ -7,7 +7,7 @@ use crate::kernel::Kernel;
 use crate::loader::Prefix;
 use crate::memory::STACK;
 use crate::threads::time::{MICROSECONDS, to_time};
-use crate::{Errno, Result, host, require};
+use crate::{Errno, Result, require};
 use alloc::{format, vec::Vec};
 use core::fmt;
 use linux_raw_sys::general::*;
@@ -136,24 +136,28 @@ impl Kernel {
     }
 
     /// Ends the program, and with it the instance once its connections have closed. A signal counts
-    /// as a crash, and so does a failure before any client has had an answer.
+    /// as a crash, and so does a failure before any client has had an answer. After notice of the
+    /// end, SIGTERM and a failure do not.
     pub fn exit(&mut self, ending: Ending) -> Result {
-        if self.startup.is_some() {
+        let is_stopping = self.instance.is_stopping;
+        if self.startup.is_some() && !is_stopping {
             self.fail_startup(format_args!("{ending} before it was ready for clients."));
         }
         self.output.flush();
         match ending {
             Ending::Status(0) => {}
-            Ending::Status(_) if self.chain.has_answered => {
+            Ending::Signal(SIGTERM) if is_stopping => {}
+            Ending::Status(_) if self.chain.has_answered || is_stopping => {
                 output::log(format!("edgectl: the program {ending}").as_bytes());
             }
-            _ => host::crash(format_args!("edgectl: the program {ending}")),
+            _ => self.crash_once_saved(format!("edgectl: the program {ending}")),
         }
+        self.startup = None;
         self.remove_all_threads();
         self.close_range(0, u32::MAX, 0)?;
         self.timers = Default::default();
         // `more` has the host wait until the streams have closed.
-        self.chain.send_control(Header { more: 1, ..Header::new(abi::EVENT_EXIT, 0) }, &[]);
+        self.send_once_saved(Header { more: 1, ..Header::new(abi::EVENT_EXIT, 0) }, &[]);
         Ok(0)
     }
 

@@ -38,6 +38,14 @@ memcmp:
 bcmp:
     xor eax, eax
     xor ecx, ecx
+1:  lea r8, [rcx + 8]               # skips the equal words
+    cmp r8, rdx
+    ja 2f
+    mov r9, [rdi + rcx]
+    cmp r9, [rsi + rcx]
+    jne 2f
+    mov rcx, r8
+    jmp 1b
 2:  cmp rcx, rdx
     je 3f
     movzx eax, byte ptr [rdi + rcx]

@@ -7,6 +7,7 @@ assembly.py is the entry point, and calls the rest in this order:
     libraries.py       adds libraries, with elf_files.py, search_paths.py and loader_cache.py
     runtimes.py        does what only Python or Node needs
     accounts.py        finds the user, and hosts.py gives the backends their addresses
+    data_folder.py     keeps the files clear of /data, where a chain has `storage`
 
 unikraft.py checks a program for `isolation: unikraft`, and unikernels.py takes the place of
 assembly.py for a tenant's own Unikraft image.

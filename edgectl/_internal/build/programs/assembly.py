@@ -7,6 +7,7 @@ from pathlib import Path
 from edgectl._internal.build.chain import Chain, check_size_of_settings
 from edgectl._internal.build.programs import (
     accounts,
+    data_folder,
     elf_files,
     hosts,
     libraries,
@@ -69,6 +70,18 @@ def common_settings(chain: Chain, command: list[str], routes: list[hosts.Route])
     }
 
 
+def instance_settings(chain: Chain) -> dict[str, str]:
+    """The settings that give a program its key, its storage, and notice of its end."""
+    file = chain.file
+    is_per_key = file.sharing == "per-key"
+    flags = {
+        "per_key": is_per_key,
+        "storage": file.storage is not None,
+        "notice": is_per_key or "stop_grace" in file.model_fields_set,
+    }
+    return {name: "1" for name, is_on in flags.items() if is_on and not chain.is_booted}
+
+
 class _Assembler:
     def __init__(self, chain: Chain, stage: Stage) -> None:
         assert stage.program
@@ -107,6 +120,7 @@ class _Assembler:
             routes = self.add_system_files(account)
         if scanner:
             scanner.save()
+        self.warnings += data_folder.check(self.chain, self.root, cwd)
 
         settings = {
             **{f"env.{name}": value for name, value in environment.items()},
@@ -115,6 +129,7 @@ class _Assembler:
             "uid": str(account.uid),
             "gid": str(account.gid),
             **common_settings(self.chain, command, routes),
+            **instance_settings(self.chain),
         }
         check_size_of_settings([settings], self.stage)
         return Program(self.root, command, executables, settings, self.warnings)

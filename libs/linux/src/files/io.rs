@@ -4,9 +4,10 @@ use super::{FileId, Kind};
 use crate::kernel::Kernel;
 use crate::memory::Memory;
 use crate::net::address::Address;
+use crate::storage::access::STEP;
 use crate::threads::signals::SIGNALFD_RECORD_SIZE;
 use crate::threads::time::Timeout;
-use crate::{Errno, Result, WAIT, WAIT_UNLESS_SIGNALLED, require};
+use crate::{Errno, Result, WAIT, WAIT_FOR_STORE, WAIT_UNLESS_SIGNALLED, require};
 use alloc::vec;
 use linux_raw_sys::general::*;
 use linux_raw_sys::net::{MSG_DONTWAIT, SO_RCVTIMEO_OLD, SO_SNDTIMEO_OLD};
@@ -21,6 +22,11 @@ pub fn scatter(buffers: &mut [&mut [u8]], mut skip: usize, mut data: &[u8]) -> u
         (skip, data) = (skip - skipped, &data[len..]);
     }
     total - data.len()
+}
+
+/// Whether a call that returns this error is made again.
+fn is_wait(error: Errno) -> bool {
+    matches!(error, WAIT | WAIT_UNLESS_SIGNALLED | WAIT_FOR_STORE)
 }
 
 /// The offset of a call such as `pread`.
@@ -54,12 +60,39 @@ impl Kernel {
         if timeout.is_some() { WAIT_UNLESS_SIGNALLED } else { WAIT }
     }
 
+    /// Reads a file in `/data` a step at a time, since each step may have to wait for its blocks.
+    fn read_stored(
+        &mut self,
+        file: FileId,
+        buffers: &mut [&mut [u8]],
+        position: Option<usize>,
+    ) -> Result {
+        let mut done = self.threads.current().call.progress;
+        let mut skip = done;
+        for buffer in buffers {
+            let skipped = skip.min(buffer.len());
+            skip -= skipped;
+            for part in buffer[skipped..].chunks_mut(STEP) {
+                self.threads.current().call.progress = done;
+                let len = self.read_inode(file, part, position.map(|it| it + done))?;
+                done += len;
+                if len < part.len() {
+                    return Ok(done);
+                }
+            }
+        }
+        Ok(done)
+    }
+
     /// Reads into `buffers`: at `position`, or else at the file's own offset.
     fn read_into(&mut self, fd: i32, buffers: &mut [&mut [u8]], position: Option<usize>) -> Result {
         let file = self.file_for_call(fd)?;
         require(self.files[file].is_readable(), Errno::EBADF)?;
         let room: usize = buffers.iter().map(|buffer| buffer.len()).sum();
         let count = match self.files[file].kind {
+            Kind::Inode(ref open) if self.fs.stored_file(open.ino).is_some() => {
+                return self.read_stored(file, buffers, position);
+            }
             Kind::Inode(_) => {
                 let mut total = 0;
                 for buffer in buffers {
@@ -151,8 +184,7 @@ impl Kernel {
                     Err(error) => error,
                 };
                 self.threads.current().call.progress = done;
-                let goes_on = matches!(error, WAIT | WAIT_UNLESS_SIGNALLED);
-                return if done > 0 && !goes_on { Ok(done) } else { Err(error) };
+                return if done > 0 && !is_wait(error) { Ok(done) } else { Err(error) };
             }
         }
         Ok(done)
@@ -210,10 +242,11 @@ impl Kernel {
         let mut buffer = vec![0; STEP.min(count)];
         let mut result = Ok(0);
         while done < count {
-            let len =
-                self.read_inode(source, &mut buffer[..STEP.min(count - done)], Some(offset))?;
-            result =
-                if len == 0 { Ok(0) } else { self.write_some(target, &buffer[..len], 0, None) };
+            let part = &mut buffer[..STEP.min(count - done)];
+            result = match self.read_inode(source, part, Some(offset)) {
+                Ok(len @ 1..) => self.write_some(target, &part[..len], 0, None),
+                other => other,
+            };
             let Ok(sent @ 1..) = result else { break };
             (done, offset) = (done + sent, offset + sent);
         }
@@ -226,7 +259,7 @@ impl Kernel {
             if error == Errno::EAGAIN { self.wait_for(target, 0, SO_SNDTIMEO_OLD) } else { error }
         };
         match result.map_err(wait) {
-            Err(error) if done == 0 || matches!(error, WAIT | WAIT_UNLESS_SIGNALLED) => Err(error),
+            Err(error) if done == 0 || is_wait(error) => Err(error),
             _ => Ok(done),
         }
     }

@@ -3,11 +3,12 @@
 //! Each takes a descriptor, a path and `AT_` flags, as `Kernel::find_at` does. A file has one time,
 //! which stands for its access, change and modification.
 
-use super::{Attributes, Ino, wall_time};
+use super::{Attributes, Ino, is_stored, wall_time};
 use crate::files::Kind;
 use crate::host::abi::PAGE;
 use crate::host::clock::SECOND;
 use crate::kernel::Kernel;
+use crate::storage::layout::MAX_FILE_SIZE;
 use crate::threads::time::Time;
 use crate::{Errno, Result, require};
 use linux_raw_sys::general::*;
@@ -37,8 +38,12 @@ impl Status {
 impl Kernel {
     fn status(&mut self, fd: i32, path: usize, flags: u32) -> Result<Status> {
         if let Some(place) = self.find_at(fd, path, flags)? {
+            // A look at `/data` itself is no cause for an early snapshot.
+            if self.instance.has_started {
+                self.await_mount(place.ino)?;
+            }
             let device = self.fs.device(place.ino).map_or((0, 0), |device| device.numbers());
-            let identity = (1, number(place.ino));
+            let identity = (if is_stored(place.ino) { 3 } else { 1 }, number(place.ino));
             return Ok(Status { attributes: self.fs.attributes(place.ino), identity, device });
         }
         let file = self.files.find(fd)?;
@@ -86,13 +91,16 @@ impl Kernel {
     }
 
     pub fn statfs(&mut self, fd: i32, path: usize, flags: u32, address: usize) -> Result {
-        self.find_at(fd, path, flags)?;
+        let (size, free) = match self.find_at(fd, path, flags)? {
+            Some(place) if is_stored(place.ino) => self.await_room(place.ino)?,
+            _ => (self.room_for_files(), self.room_for_files()),
+        };
         // SAFETY: the structure is all integers.
         let mut out: statfs = unsafe { core::mem::zeroed() };
         (out.f_type, out.f_namelen) = (TMPFS_MAGIC.into(), NAME_MAX.into());
         [out.f_bsize, out.f_frsize] = [PAGE as i64; 2];
-        let pages = (self.room_for_files() / PAGE) as i64;
-        [out.f_blocks, out.f_bfree, out.f_bavail, out.f_files, out.f_ffree] = [pages; 5];
+        [out.f_blocks, out.f_files] = [(size / PAGE) as i64; 2];
+        [out.f_bfree, out.f_bavail, out.f_ffree] = [(free / PAGE) as i64; 3];
         self.memory.write(address, out)
     }
 
@@ -109,6 +117,8 @@ impl Kernel {
         change: impl Fn(&mut Attributes),
     ) -> Result {
         if let Some(place) = self.find_at(fd, path, flags)? {
+            self.await_mount(place.ino)?;
+            self.fs.volume.has_new_attributes |= is_stored(place.ino);
             change(&mut self.fs.edit(place.ino).attributes);
         }
         Ok(0)
@@ -152,6 +162,7 @@ impl Kernel {
         // A file may not be larger than could be filled. .NET asks for one in order to map its code
         // twice, which does not work here, and does without when it is refused.
         let largest = self.room_for_files().max(self.fs.attributes(ino).size);
+        let largest = if is_stored(ino) { MAX_FILE_SIZE } else { largest };
         require(size as usize <= largest, Errno::EFBIG)?;
         self.resize(ino, size as usize).map(|()| 0)
     }
@@ -160,6 +171,12 @@ impl Kernel {
         require(offset >= 0 && len > 0, Errno::EINVAL)?;
         require(mode & !FALLOC_FL_KEEP_SIZE == 0, Errno::EOPNOTSUPP)?;
         let (ino, end) = (self.resizable(fd, 0, AT_EMPTY_PATH)?, offset as usize + len as usize);
+        if is_stored(ino) {
+            // The store keeps no block past a file's end.
+            let end = if mode == 0 { end } else { end.min(self.fs.attributes(ino).size) };
+            let bytes = offset as usize..end;
+            return if bytes.is_empty() { Ok(0) } else { self.fill_holes(ino, bytes).map(|()| 0) };
+        }
         require(end <= self.room_for_files(), Errno::ENOSPC)?;
         if mode == 0 && end > self.fs.attributes(ino).size {
             self.resize(ino, end)?;

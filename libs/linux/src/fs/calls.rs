@@ -1,8 +1,9 @@
 //! The system calls that add, remove and rename the entries of folders.
 
 use super::path::Lookup;
-use super::{Body, Ino, Place, ROOT};
+use super::{Body, DATA, Ino, Place, ROOT, is_stored};
 use crate::kernel::Kernel;
+use crate::storage::layout::NAME_COST;
 use crate::{Errno, Result, require};
 use linux_raw_sys::general::*;
 
@@ -21,6 +22,7 @@ impl Kernel {
 
     fn make(&mut self, fd: i32, path: &[u8], mode: u32, body: Body) -> Result<Ino> {
         let found = self.find_vacant(fd, path, mode & S_IFMT)?;
+        self.check_room(found.folder, body.cost() + NAME_COST + found.name.len(), false)?;
         Ok(self.fs.add(found.folder, &found.name, mode, body))
     }
 
@@ -62,7 +64,9 @@ impl Kernel {
         let place = self.find_at(from.0, from.1, flags & AT_EMPTY_PATH | follow)?;
         let ino = place.ok_or(Errno::EXDEV)?.ino;
         let found = self.find_vacant(to.0, self.memory.string(to.1)?, S_IFREG)?;
+        require(is_stored(ino) == is_stored(found.folder), Errno::EXDEV)?;
         require(!self.fs.attributes(ino).is(S_IFDIR), Errno::EPERM)?;
+        self.check_room(found.folder, NAME_COST + found.name.len(), false)?;
         self.fs.set_entry(found.folder, &found.name, Some(ino));
         Ok(0)
     }
@@ -70,6 +74,7 @@ impl Kernel {
     /// Checks that an entry may be removed, by a call that expects a folder or by one that does not.
     fn check_removable(&self, ino: Ino, expects_folder: bool) -> Result<()> {
         match (self.fs.attributes(ino).is(S_IFDIR), expects_folder) {
+            (true, true) if ino == DATA => Err(Errno::EBUSY),
             (true, true) => require(self.fs.children(ino).next().is_none(), Errno::ENOTEMPTY),
             (true, false) => Err(Errno::EISDIR),
             (false, true) => Err(Errno::ENOTDIR),
@@ -98,8 +103,10 @@ impl Kernel {
         require(flags & !RENAME_NOREPLACE == 0, Errno::EINVAL)?;
         let from = self.find_entry(from.0, self.memory.string(from.1)?)?;
         let to = self.find_entry(to.0, self.memory.string(to.1)?)?;
+        require(is_stored(from.folder) == is_stored(to.folder), Errno::EXDEV)?;
         require(!from.name.is_empty() && !to.name.is_empty(), Errno::EBUSY)?;
         let ino = from.place()?.ino;
+        require(ino != DATA, Errno::EBUSY)?;
         require(to.ino.is_none() || flags == 0, Errno::EEXIST)?;
         let is_folder = self.fs.attributes(ino).is(S_IFDIR);
         require(is_folder || !(from.ends_in_slash || to.ends_in_slash), Errno::ENOTDIR)?;
@@ -110,6 +117,9 @@ impl Kernel {
         }
         to.ino.map_or(Ok(()), |old| self.check_removable(old, is_folder))?;
         self.check_not_removed(to.folder)?;
+        if to.ino.is_none() {
+            self.check_room(to.folder, to.name.len().saturating_sub(from.name.len()), false)?;
+        }
 
         let replaced = self.fs.set_entry(to.folder, &to.name, Some(ino));
         self.fs.set_entry(from.folder, &from.name, None);

@@ -2,7 +2,7 @@
 //!
 //! An inode has a number, which for the image's files is the node's index in the tree. Changing one
 //! of those puts a copy of its attributes in `changed`. No permission is checked, since the program
-//! is alone with its files.
+//! is alone with its files. The inodes of `/data` are in `changed` too, and `volume` follows them.
 
 mod attributes;
 mod calls;
@@ -10,17 +10,21 @@ pub mod open;
 mod path;
 mod special;
 mod tree;
+mod volume;
 pub mod watches;
 
 pub use path::Place;
 pub use special::Device;
+pub use volume::{DATA, is_stored};
 
 use crate::host::clock::{self, SECOND};
 use crate::host::{self, abi};
 use crate::kernel::Kernel;
-use alloc::{borrow::Cow, collections::BTreeMap, vec::Vec};
+use crate::storage::file::StoredFile;
+use alloc::{borrow::Cow, boxed::Box, collections::BTreeMap, vec::Vec};
 use linux_raw_sys::general::*;
 use tree::Tree;
+use volume::Volume;
 
 pub type Ino = u32;
 pub const ROOT: Ino = 0;
@@ -45,6 +49,8 @@ impl Attributes {
 enum Body {
     /// A file's contents, or a link's target.
     Bytes(Cow<'static, [u8]>),
+    /// The contents of a file in `/data`.
+    Stored(Box<StoredFile>),
     /// `None` hides an entry of the image's.
     Folder {
         parent: Ino,
@@ -55,6 +61,8 @@ enum Body {
     Nameless(Ino),
     /// A file whose contents are made each time that it is opened.
     Generated(fn(&Kernel) -> Vec<u8>),
+    /// The same, for a file that only an instance can open.
+    OfKey(fn(&Kernel) -> Vec<u8>),
 }
 
 impl Body {
@@ -74,6 +82,7 @@ pub struct FileSystem {
     tree: Tree<'static>,
     changed: BTreeMap<Ino, Inode>,
     next_ino: Ino,
+    pub volume: Volume,
     pub working_folder: Ino,
     pub umask: u32,
     /// The owner of new files.
@@ -97,8 +106,8 @@ impl FileSystem {
     }
 
     fn new(tree: Tree<'static>) -> Self {
-        let (changed, next_ino) = (BTreeMap::new(), tree.len());
-        Self { tree, changed, next_ino, working_folder: ROOT, umask: 0o022, owner: (0, 0) }
+        let (changed, next_ino, volume) = (BTreeMap::new(), tree.len(), Volume::default());
+        Self { tree, changed, next_ino, volume, working_folder: ROOT, umask: 0o022, owner: (0, 0) }
     }
 
     /// An inode that has been freed has no type.
@@ -121,7 +130,7 @@ impl FileSystem {
         self.changed.get(&ino).map(|inode| &inode.body)
     }
 
-    /// A file's contents without any final hole, or a link's target.
+    /// A link's target, or the contents without any final hole of a file outside `/data`.
     pub fn contents(&self, ino: Ino) -> &[u8] {
         match self.body(ino) {
             Some(Body::Bytes(bytes)) => bytes,
@@ -169,6 +178,7 @@ impl FileSystem {
 
     /// The instance's own copy of an inode.
     fn edit(&mut self, ino: Ino) -> &mut Inode {
+        self.note_inode(ino);
         let (attributes, parent, tree) = (self.attributes(ino), self.parent(ino), self.tree);
         self.changed.entry(ino).or_insert_with(|| {
             let body = match tree.node(ino) {
@@ -187,20 +197,36 @@ impl FileSystem {
         inode
     }
 
-    /// Makes an inode that no folder has yet.
-    fn create(&mut self, mode: u32, body: Body) -> Ino {
+    /// Makes an inode that no folder has yet, on the side of `/data`'s edge that `folder` is on.
+    fn create(&mut self, folder: Ino, mode: u32, mut body: Body) -> Ino {
         let size = if let Body::Bytes(bytes) = &body { bytes.len() } else { 0 };
         let (uid, gid) = self.owner;
         let attributes = Attributes { mode, uid, gid, links: 0, size, mtime_ns: wall_time() };
-        self.changed.insert(self.next_ino, Inode { attributes, body });
-        self.next_ino += 1;
-        self.next_ino - 1
+        let ino = if is_stored(folder) {
+            if attributes.is(S_IFREG) {
+                body = Body::Stored(Box::default());
+            }
+            self.allot_stored(&body)
+        } else {
+            self.next_ino += 1;
+            self.next_ino - 1
+        };
+        self.changed.insert(ino, Inode { attributes, body });
+        ino
+    }
+
+    fn free(&mut self, ino: Ino) {
+        self.note_inode(ino);
+        if let Some(inode) = self.changed.remove(&ino).filter(|_| is_stored(ino)) {
+            self.volume.used -= inode.body.cost();
+        }
     }
 
     /// Has `name` in `folder` lead to an inode, or with `None` to nothing. Returns what it led to.
     fn set_entry(&mut self, folder: Ino, name: &[u8], ino: Option<Ino>) -> Option<Ino> {
         let (old, is_in_image) =
             (self.child(folder, name), self.tree.child(folder, name).is_some());
+        self.note_child(folder, name, [old, ino]);
         if let Body::Folder { entries, .. } = &mut self.modify(folder).body {
             if ino.is_some() || is_in_image {
                 entries.insert(name.into(), ino);
@@ -222,7 +248,7 @@ impl FileSystem {
 
     /// Makes an inode, and puts it in a folder.
     fn add(&mut self, folder: Ino, name: &[u8], mode: u32, body: Body) -> Ino {
-        let ino = self.create(mode, body);
+        let ino = self.create(folder, mode, body);
         self.set_entry(folder, name, Some(ino));
         ino
     }
@@ -230,6 +256,10 @@ impl FileSystem {
     /// Reads from a file, and returns how many bytes there were.
     pub fn read(&self, ino: Ino, offset: usize, buffer: &mut [u8]) -> usize {
         let len = buffer.len().min(self.attributes(ino).size.saturating_sub(offset));
+        if let Some(file) = self.stored_file(ino) {
+            file.read(offset, &mut buffer[..len]);
+            return len;
+        }
         let stored = self.contents(ino).get(offset..).unwrap_or_default();
         let (data, hole) = buffer[..len].split_at_mut(len.min(stored.len()));
         data.copy_from_slice(&stored[..data.len()]);
@@ -253,6 +283,9 @@ impl FileSystem {
     pub fn write(&mut self, ino: Ino, offset: usize, data: &[u8]) {
         if data.is_empty() {
             return;
+        } else if is_stored(ino) {
+            let size = self.attributes(ino).size.max(offset + data.len());
+            return self.change_stored(ino, size, |file| file.write(offset, data));
         }
         let Inode { attributes, body: Body::Bytes(bytes) } = self.modify(ino) else { return };
         let (bytes, end) = (bytes.to_mut(), offset + data.len());
@@ -264,6 +297,9 @@ impl FileSystem {
     }
 
     fn set_size(&mut self, ino: Ino, size: usize) {
+        if is_stored(ino) {
+            return self.change_stored(ino, size, |file| file.truncate(size));
+        }
         let Inode { attributes, body: Body::Bytes(bytes) } = self.modify(ino) else { return };
         attributes.size = size;
         match bytes {

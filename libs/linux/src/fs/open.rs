@@ -1,9 +1,11 @@
 //! Opening an inode, and reading and writing through its descriptor.
 
-use super::{Body, Device, Ino, Place};
+use super::{Body, Device, Ino, Place, ROOT, is_stored};
 use crate::files::{FileId, Kind};
 use crate::kernel::Kernel;
-use crate::{Errno, Result, require};
+use crate::storage::access::is_journal;
+use crate::storage::layout::{INODE_COST, NAME_COST};
+use crate::{Errno, Result, WAIT_FOR_STORE, require};
 use alloc::vec::Vec;
 use linux_raw_sys::general::*;
 use rand_chacha::rand_core::Rng;
@@ -45,7 +47,12 @@ impl Kernel {
             Err(_) if flags & O_CREAT != 0 => {
                 require(!found.ends_in_slash, Errno::EISDIR)?;
                 self.check_not_removed(found.folder)?;
+                let cost = INODE_COST + NAME_COST + found.name.len();
+                self.check_room(found.folder, cost, is_journal(&found.name))?;
                 let ino = self.fs.add(found.folder, &found.name, new_mode, Body::EMPTY);
+                if let Some(file) = self.fs.stored_file_mut(ino) {
+                    file.is_journal = is_journal(&found.name);
+                }
                 Place { ino, folder: found.folder }
             }
             place => place?,
@@ -54,11 +61,16 @@ impl Kernel {
         require(flags & O_DIRECTORY == 0 || attributes.is(S_IFDIR), Errno::ENOTDIR)?;
         let writes = flags & O_ACCMODE != O_RDONLY;
         if flags & __O_TMPFILE != 0 {
-            place = Place { ino: self.fs.create(new_mode, Body::EMPTY), folder: place.ino };
-        } else if let Some(Body::Generated(generate)) = self.fs.body(place.ino) {
+            let folder = place.ino;
+            self.check_room(folder, INODE_COST, false)?;
+            place = Place { ino: self.fs.create(folder, new_mode, Body::EMPTY), folder };
+        } else if let Some(body @ (Body::Generated(generate) | Body::OfKey(generate))) =
+            self.fs.body(place.ino)
+        {
             require(!writes, Errno::EACCES)?;
+            require(self.instance.has_started || !matches!(body, Body::OfKey(_)), WAIT_FOR_STORE)?;
             let contents = Body::Bytes(generate(self).into());
-            place.ino = self.fs.create(attributes.mode, contents);
+            place.ino = self.fs.create(ROOT, attributes.mode, contents);
         } else if flags & O_PATH == 0 {
             match attributes.mode & S_IFMT {
                 S_IFLNK => return Err(Errno::ELOOP),
@@ -73,9 +85,9 @@ impl Kernel {
     }
 
     pub fn memfd_create(&mut self, flags: u32) -> Result {
-        let ino = self.fs.create(S_IFREG | 0o777, Body::EMPTY);
+        let ino = self.fs.create(ROOT, S_IFREG | 0o777, Body::EMPTY);
         let close_on_exec = if flags & MFD_CLOEXEC != 0 { O_CLOEXEC } else { 0 };
-        self.open_file(OpenInode::at(Place { ino, folder: super::ROOT }), O_RDWR | close_on_exec)
+        self.open_file(OpenInode::at(Place { ino, folder: ROOT }), O_RDWR | close_on_exec)
     }
 
     /// The instance's own files may take half of its memory, as those of a tmpfs may.
@@ -85,6 +97,7 @@ impl Kernel {
 
     pub(super) fn resize(&mut self, ino: Ino, size: usize) -> Result<()> {
         let old_size = self.fs.attributes(ino).size;
+        self.await_split_block(ino, size)?;
         self.fs.set_size(ino, size);
         self.after_writing(ino, size.min(old_size)..old_size)
     }
@@ -111,7 +124,9 @@ impl Kernel {
             Some(Device::Random) => self.random.fill_bytes(buffer),
             None => {
                 require(!self.fs.attributes(ino).is(S_IFDIR), Errno::EISDIR)?;
-                self.before_reading(ino, offset..offset.saturating_add(buffer.len()));
+                let bytes = offset..offset.saturating_add(buffer.len());
+                self.await_blocks(ino, bytes.clone())?;
+                self.before_reading(ino, bytes);
                 let len = self.fs.read(ino, offset, buffer);
                 self.open_inode(file)?.offset += if position.is_none() { len } else { 0 };
                 return Ok(len);
@@ -131,13 +146,17 @@ impl Kernel {
             Some(_) => Ok(data.len()),
             None => {
                 let start = if appends { self.fs.attributes(ino).size } else { offset };
-                let end = start.saturating_add(data.len());
-                require(self.fs.has_room(ino, end, self.room_for_files()), Errno::ENOSPC)?;
-                self.fs.write(ino, start, data);
+                let mut end = start.saturating_add(data.len());
+                if is_stored(ino) {
+                    end = start + self.write_stored(ino, start, data)?;
+                } else {
+                    require(self.fs.has_room(ino, end, self.room_for_files()), Errno::ENOSPC)?;
+                    self.fs.write(ino, start, data);
+                }
                 if position.is_none() {
                     self.open_inode(file)?.offset = end;
                 }
-                self.after_writing(ino, start..end).map(|()| data.len())
+                self.after_writing(ino, start..end).map(|()| end - start)
             }
         }
     }
@@ -167,6 +186,9 @@ impl Kernel {
     pub fn getdents(&mut self, fd: i32, address: usize, room: usize) -> Result {
         const NAME_OFFSET: usize = core::mem::offset_of!(linux_dirent64, d_name);
         let file = self.files.find(fd)?;
+        if let Kind::Inode(open) = &self.files[file].kind {
+            self.await_mount(open.ino)?;
+        }
         let (fs, buffer) = (&self.fs, self.memory.bytes_mut(address, room)?);
         let Kind::Inode(open) = &mut self.files[file].kind else { return Err(Errno::ENOTDIR) };
         require(fs.attributes(open.ino).is(S_IFDIR), Errno::ENOTDIR)?;
@@ -202,7 +224,7 @@ impl Kernel {
             && !self.files.kinds().any(has_it_open)
             && !self.is_mapped(ino)
         {
-            self.fs.changed.remove(&ino);
+            self.fs.free(ino);
         }
     }
 }

@@ -1,9 +1,9 @@
 //! Finds what a path names, and the path of a file.
 
-use super::{Body, FileSystem, Ino, ROOT};
+use super::{Body, DATA, FileSystem, Ino, ROOT};
 use crate::files::Kind;
 use crate::kernel::Kernel;
-use crate::{Errno, Result, require};
+use crate::{Errno, Result, WAIT_FOR_STORE, require};
 use alloc::{borrow::Cow, vec::Vec};
 use linux_raw_sys::general::*;
 
@@ -53,6 +53,7 @@ impl FileSystem {
             let (name, ino) = match name {
                 b"" | b"." => (&[][..], Some(folder)),
                 b".." => (&[][..], Some(self.parent(folder))),
+                _ if folder == DATA && !self.volume.is_mounted => return Err(WAIT_FOR_STORE),
                 name => (name, self.child(folder, name)),
             };
             let attributes = ino.map(|ino| (ino, self.attributes(ino)));

@@ -168,7 +168,7 @@ impl FileSystem {
 
     fn put(&mut self, path: &str, mode: u32, body: Body) {
         let (folder, name) = path.rsplit_once('/').unwrap_or_default();
-        let (folder, ino) = (self.folder_at(folder), self.create(mode, body));
+        let (folder, ino) = (self.folder_at(folder), self.create(ROOT, mode, body));
         if let Some(old) = self.set_entry(folder, name.as_bytes(), Some(ino)) {
             self.changed.remove(&old);
         }
@@ -209,6 +209,13 @@ impl FileSystem {
         for (path, generate) in GENERATED {
             self.put(path, S_IFREG | 0o444, Body::Generated(generate));
         }
+    }
+
+    pub fn add_key_files(&mut self) {
+        let key = Body::OfKey(|kernel| kernel.instance.key.clone());
+        let kind = Body::OfKey(|kernel| kernel.instance.key_kind_name().into());
+        self.put("/run/edgectl/key", S_IFREG | 0o444, key);
+        self.put("/run/edgectl/key-kind", S_IFREG | 0o444, kind);
     }
 }
 

@@ -29,6 +29,7 @@ pub struct Command {
 }
 
 /// Text that an environment variable must have, even after an entrypoint script has set it.
+#[derive(Clone)]
 pub struct Prefix {
     pub name: String,
     pub text: String,
@@ -110,6 +111,7 @@ impl Kernel {
         let place = self.resolve(AT_FDCWD, path, true)?.place()?;
         let attributes = self.fs.attributes(place.ino);
         require(attributes.is(S_IFREG) && attributes.mode & 0o111 != 0, Errno::EACCES)?;
+        require(!crate::fs::is_stored(place.ino), Errno::EACCES)?;
         Ok(place)
     }
 

@@ -2,9 +2,11 @@
 
 use super::areas::Area;
 use super::{BREAK, LOW_MAPPINGS, Memory, OPEN, READ_WRITE, is_in_image};
+use crate::fs::{Ino, is_stored};
 use crate::host::abi::{PAGE, WINDOW_SIZE};
 use crate::kernel::Kernel;
 use crate::{Errno, Result, host, require};
+use alloc::vec::Vec;
 use core::ops::Range;
 use linux_raw_sys::general::*;
 
@@ -98,7 +100,11 @@ impl Kernel {
         let range = pages(address, len).map_err(|_| Errno::EINVAL)?;
         require(len > 0, Errno::EINVAL)?;
         self.write_back(range.clone());
-        self.memory.unmap(range).map(|()| 0)
+        let files = self.memory.areas.overlapping(range.clone()).flat_map(|area| &area.file);
+        let stored: Vec<Ino> = files.map(|file| file.ino).filter(|&ino| is_stored(ino)).collect();
+        self.memory.unmap(range)?;
+        stored.into_iter().for_each(|ino| self.free_if_unused(ino));
+        Ok(0)
     }
 
     pub fn mprotect(&mut self, address: usize, len: usize, rights: u32) -> Result {

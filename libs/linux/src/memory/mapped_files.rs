@@ -5,7 +5,7 @@
 use super::READ_WRITE;
 use super::areas::{Area, MappedFile, Sharing};
 use crate::files::Kind;
-use crate::fs::{Device, Ino};
+use crate::fs::{Device, Ino, is_stored};
 use crate::host::abi::{self, PAGE};
 use crate::kernel::Kernel;
 use crate::{Errno, Result, require};
@@ -57,6 +57,7 @@ impl Kernel {
             (true, true, true) => Sharing::Dirty,
         };
         let (ino, path) = (open.ino, Rc::<[u8]>::from(self.fs.path_of(open.place())));
+        self.await_whole_file(ino)?;
         let others = self.shared_mappings(ino, offset..offset.saturating_add(area.range.len()));
         let diverges = |other: &Area| {
             overlap(other, &area.range).is_empty()
@@ -80,8 +81,17 @@ impl Kernel {
         let Some(file) = &area.file else { return self.memory.map(area, &[]) };
         let offset = area.range.start.wrapping_sub(file.origin);
         self.before_reading(file.ino, offset..offset.saturating_add(area.range.len()));
-        let contents = self.fs.contents(file.ino).get(offset..).unwrap_or_default();
-        self.memory.map(area, contents)
+        let Some(stored) = self.fs.stored_file(file.ino) else {
+            let contents = self.fs.contents(file.ino).get(offset..).unwrap_or_default();
+            return self.memory.map(area, contents);
+        };
+        let (range, rights, origin) = (area.range.clone(), area.rights, file.origin);
+        self.memory.map(Area { rights: READ_WRITE, ..area }, &[])?;
+        for part in stored.extents.within(offset..offset.saturating_add(range.len())) {
+            let address = origin.wrapping_add(part.start);
+            stored.read(part.start, self.memory.bytes_mut(address, part.len())?);
+        }
+        self.memory.protect(range, rights)
     }
 
     /// Drops the private changes to the areas in `range`.
@@ -109,13 +119,34 @@ impl Kernel {
         for Area { range, file, .. } in self.dirty_mappings(range) {
             if let (Some(file), Ok(bytes)) = (file, self.memory.bytes(range.start, range.len())) {
                 let offset = range.start.wrapping_sub(file.origin);
-                let size = self.fs.attributes(file.ino).size.min(self.room_for_files());
-                let len = bytes.len().min(size.saturating_sub(offset));
-                self.fs.write(file.ino, offset, &bytes[..len]);
+                let size = self.fs.attributes(file.ino).size;
+                let mut len = bytes.len().min(size.saturating_sub(offset));
+                if is_stored(file.ino) {
+                    self.write_back_stored(file.ino, offset, &bytes[..len]);
+                } else {
+                    len = len.min(self.room_for_files().saturating_sub(offset));
+                    self.fs.write(file.ino, offset, &bytes[..len]);
+                }
                 if self.shared_mappings(file.ino, offset..offset + len).len() > 1 {
                     let _ = self.after_writing(file.ino, offset..offset + len);
                 }
             }
+        }
+    }
+
+    /// The mappings through which the program may have changed a file in `/data`.
+    fn stored_mappings(&self) -> impl Iterator<Item = &Area> {
+        let dirty = self.memory.areas.all().iter().filter(|it| it.sharing() == Sharing::Dirty);
+        dirty.filter(|area| area.file.as_ref().is_some_and(|file| is_stored(file.ino)))
+    }
+
+    pub fn can_write_stored_mapping(&self) -> bool {
+        self.stored_mappings().next().is_some()
+    }
+
+    pub fn write_back_stored_mappings(&mut self) {
+        for range in self.stored_mappings().map(|area| area.range.clone()).collect::<Vec<_>>() {
+            self.write_back(range);
         }
     }
 

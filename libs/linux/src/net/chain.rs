@@ -2,6 +2,7 @@
 //! messages and their flow control.
 
 use super::address::Address;
+use super::held::{Held, Message};
 use super::options::IPPROTO_TCP;
 use super::{ALL_EVENTS, Peer, SOCK_DGRAM, SOCK_STREAM};
 use crate::files::FileId;
@@ -38,8 +39,9 @@ pub struct Chain {
     connections: BTreeMap<u32, Connection>,
     udp_clients: BTreeMap<SocketAddr, u32>,
     backends_opened: u32,
-    /// The control messages that found the outbox full. No data goes ahead of them.
-    unsent: VecDeque<(Header, Vec<u8>)>,
+    /// The control messages and released ones that found the outbox full. No data goes ahead of them.
+    unsent: VecDeque<Message>,
+    pub held: Held,
     /// The files that found the outbox full.
     blocked: Vec<FileId>,
 }
@@ -62,6 +64,10 @@ impl Chain {
         self.connections.keys().next().is_some_and(|&conn| conn < abi::BACKEND as u32)
     }
 
+    pub fn has_backends(&self) -> bool {
+        self.connections.keys().next_back().is_some_and(|&conn| conn >= abi::BACKEND as u32)
+    }
+
     /// Whether anything waits for the host to empty the outbox.
     pub fn awaits_outbox(&self) -> bool {
         !self.unsent.is_empty() || !self.blocked.is_empty()
@@ -78,9 +84,30 @@ impl Chain {
             self.unsent.push_back((header, body.into()));
         }
     }
+
+    /// Sends the messages that waited for the commit that has ended.
+    pub fn release_held(&mut self) {
+        for (header, body) in self.held.take_committed() {
+            self.send_control(header, &body);
+        }
+    }
 }
 
 impl Kernel {
+    /// Whether a message to a client or a backend has to wait for a commit.
+    fn must_hold(&self) -> bool {
+        self.has_unsaved_changes() || !self.chain.held.is_empty()
+    }
+
+    /// Sends a control message, once the changes to `/data` that came before it are on disk.
+    pub fn send_once_saved(&mut self, header: Header, body: &[u8]) {
+        if self.must_hold() {
+            self.chain.held.push(header, body);
+        } else {
+            self.chain.send_control(header, body);
+        }
+    }
+
     /// Whether the outbox takes data now. If not, `file` is notified once it may.
     pub fn check_outbox(&mut self, file: FileId) -> bool {
         let has_room = self.chain.unsent.is_empty() && rings::has_room();
@@ -153,6 +180,7 @@ impl Kernel {
             }
             (abi::EVENT_CLOSE, client) => {
                 self.chain.connections.remove(&conn);
+                self.chain.held.forget(conn);
                 client.and_then(|client| self.chain.udp_clients.remove(&client));
                 if let Some(file) = file {
                     self.lose_peer(file, header.more != 0);
@@ -224,7 +252,7 @@ impl Kernel {
         };
         chain.connections.insert(conn, Connection { file: Some(file), ..Connection::default() });
         // `more` asks to be told when the connection is made.
-        chain.send_control(Header { more: 1, ..outward(abi::EVENT_OPEN, conn) }, name.as_bytes());
+        self.send_once_saved(Header { more: 1, ..outward(abi::EVENT_OPEN, conn) }, name.as_bytes());
         conn
     }
 
@@ -244,11 +272,17 @@ impl Kernel {
     /// Sends what a stream takes of `data` now. Fails with `EAGAIN` if that is nothing.
     pub(super) fn send_on_connection(&mut self, file: FileId, conn: u32, data: &[u8]) -> Result {
         require(self.chain.can_send(conn) && self.check_outbox(file), Errno::EAGAIN)?;
+        let must_hold = self.must_hold();
         let connection = self.chain.connections.get_mut(&conn).ok_or(Errno::EPIPE)?;
         let header = Header { kind: abi::STREAM, ..outward(abi::EVENT_DATA, conn) };
         // A message that stops just short of the window lets another follow it.
         let data = &data[..data.len().min(abi::WINDOW - 2 * abi::SLOT)];
-        if !rings::extend_last(header, data) {
+        if must_hold {
+            if !self.chain.held.extend_last(header, data) {
+                self.chain.held.push(header, data);
+                connection.in_flight += abi::SLOT;
+            }
+        } else if !rings::extend_last(header, data) {
             require(rings::put_data(header, data), Errno::EAGAIN)?;
             connection.in_flight += abi::SLOT;
         }
@@ -274,7 +308,7 @@ impl Kernel {
     pub(super) fn end_connection(&mut self, conn: u32) {
         let Some(connection) = self.chain.connections.get_mut(&conn) else { return };
         if !core::mem::replace(&mut connection.has_sent_end, true) {
-            self.chain.send_control(outward(abi::EVENT_END, conn), &[]);
+            self.send_once_saved(outward(abi::EVENT_END, conn), &[]);
         }
     }
 
@@ -283,10 +317,10 @@ impl Kernel {
         let Some(connection) = self.chain.connections.get_mut(&conn) else { return };
         connection.file = None;
         if is_reset {
-            self.chain.send_control(Header { more: 1, ..outward(abi::EVENT_CLOSE, conn) }, &[]);
+            self.send_once_saved(Header { more: 1, ..outward(abi::EVENT_CLOSE, conn) }, &[]);
         } else {
             // `more` lets the host close the connection. A group in between only passes an end on.
-            self.chain.send_control(Header { more: 1, ..outward(abi::EVENT_END, conn) }, &[]);
+            self.send_once_saved(Header { more: 1, ..outward(abi::EVENT_END, conn) }, &[]);
             self.return_credit(conn);
         }
     }

@@ -19,6 +19,7 @@ const EPHEMERAL_PORTS: RangeInclusive<u16> = 32_768..=60_999;
 const MAX_QUEUED_CONNECTIONS: usize = 4096;
 
 /// An address at which the program reaches one of the chain's backends.
+#[derive(Clone)]
 pub struct Backend {
     pub ip: IpAddr,
     /// 0 is any.
@@ -315,7 +316,7 @@ impl Kernel {
             self.socket_mut(file).reset(Errno::ECONNREFUSED);
             return Ok(());
         };
-        if self.startup.is_some() {
+        if !self.instance.has_started {
             self.fail_startup(format_args!(
                 "connected to the backend `{name}` before its snapshot, and instances cannot share a \
                  connection.\nHave it connect when a client first needs that, and not as it starts \

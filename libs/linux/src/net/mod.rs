@@ -5,6 +5,7 @@ pub mod address;
 mod calls;
 pub mod chain;
 mod connect;
+mod held;
 mod interfaces;
 mod options;
 mod transfer;

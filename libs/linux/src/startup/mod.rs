@@ -1,6 +1,7 @@
 //! All that happens before the snapshot: the program starts, listens, serves its warm-up, and
 //! settles. Each step is taken when all of its threads wait.
 
+mod early;
 mod settings;
 
 pub use settings::Settings;
@@ -53,6 +54,14 @@ pub struct Startup {
     protocols: String,
     warm_up: VecDeque<WarmUp>,
     settling_ns: u64,
+    /// All of the settings, in case the program has to be started again.
+    settings: Settings,
+    /// How many entries of the warm-up have had a request sent.
+    warm_ups_begun: usize,
+    /// Whether the program stands still for an early snapshot.
+    is_paused: bool,
+    /// In an instance: the messages of the clients that wait for the program to listen.
+    from_clients: Vec<(Header, Vec<u8>)>,
 }
 
 impl Startup {
@@ -78,7 +87,7 @@ fn list(ports: &[u16]) -> String {
 impl Kernel {
     pub fn start_program(&mut self, settings: Settings, timeout_ns: u64) {
         let Settings { arguments, environment, working_folder, port, protocols, warm_up, .. } =
-            settings;
+            settings.clone();
         self.startup = Some(Box::new(Startup {
             step: Step::AwaitingListener,
             timeout_ns,
@@ -87,12 +96,24 @@ impl Kernel {
             protocols,
             settling_ns: if warm_up.is_empty() { SHORT_SETTLING_TIME } else { SETTLING_TIME },
             warm_up: warm_up.into(),
+            settings: settings.clone(),
+            warm_ups_begun: 0,
+            is_paused: false,
+            from_clients: Vec::new(),
         }));
         self.network.backends = settings.backends;
         self.process.prefixes = settings.prefixes;
         self.fs.add_special_files();
         let _ = self.set_id(&[settings.uid as usize], false);
         let _ = self.set_id(&[settings.gid as usize], true);
+        self.instance.is_per_key = settings.is_per_key;
+        self.instance.may_ask_for_notice = settings.gets_notice;
+        if settings.is_per_key {
+            self.fs.add_key_files();
+        }
+        if settings.has_storage {
+            self.fs.add_volume();
+        }
         for (path, flags) in
             [("/dev/null", O_RDONLY), ("/dev/stdout", O_WRONLY), ("/dev/stderr", O_WRONLY)]
         {
@@ -131,13 +152,16 @@ impl Kernel {
         paths.find(|path| self.find_executable(path).is_ok()).unwrap_or(name.into())
     }
 
-    /// Tells the host why there will be no snapshot. `cause` follows the program's name.
+    /// Tells the host why the program will not be ready. `cause` follows the program's name.
     pub fn fail_startup(&mut self, cause: fmt::Arguments) -> ! {
         self.output.flush();
         let mut cause = cause.to_string();
         // A long traceback may have pushed this out of the lines that the host shows.
         if self.output.has_logged(NO_FORK) {
             cause = format!("{cause}\nBefore that, {NO_FORK}");
+        }
+        if self.instance.has_started {
+            self.fail_resuming(&cause);
         }
         let cause = &cause.as_bytes()[..cause.len().min(abi::MAX_LOG)];
         rings::put_urgent(Header::new(abi::EVENT_EXIT, 0), cause);
@@ -146,6 +170,9 @@ impl Kernel {
     }
 
     pub fn check_start_timeout(&mut self, now_ns: u64) {
+        if self.storage.is_awaited() && !self.fs.volume.is_mounted {
+            return self.renew_start_timeout();
+        }
         let Some(startup) = self.startup.take_if(|startup| now_ns >= startup.deadline_ns) else {
             return;
         };
@@ -182,10 +209,19 @@ impl Kernel {
     /// Takes the start-up's next step. Returns false if there is nothing to do but yield.
     pub fn advance_startup(&mut self) -> bool {
         let Some(mut startup) = self.startup.take() else { return false };
+        let entries_left = startup.warm_up.len();
         let has_advanced = match &mut startup.step {
+            Step::AwaitingListener if self.storage.is_awaited() => false,
             Step::AwaitingListener => self.find_ports(&mut startup),
+            Step::WarmingUp(_) if self.instance.has_started => {
+                for (header, body) in startup.from_clients {
+                    self.receive_from_chain(header, &body);
+                }
+                return true;
+            }
             Step::WarmingUp(request) => match startup.warm_up.front_mut() {
                 Some(warm_up) => {
+                    startup.warm_ups_begun = startup.settings.warm_up.len() + 1 - entries_left;
                     let has_advanced = self.warm_up(request, warm_up);
                     startup.warm_up.pop_front_if(|warm_up| warm_up.times == 0);
                     has_advanced
@@ -199,6 +235,11 @@ impl Kernel {
             Step::Settling { until_ns } => {
                 let Some(due_ns) = self.next_timer().filter(|due_ns| due_ns <= until_ns) else {
                     self.output.flush();
+                    if self.instance.is_per_key {
+                        output::log(
+                            b"edgectl: the snapshot was taken with the program ready for clients.",
+                        );
+                    }
                     self.memory.prepare_for_snapshot();
                     return false;
                 };
@@ -216,7 +257,8 @@ impl Kernel {
     /// Notes the ports for the chain's clients, and returns true, if the program listens on them.
     fn find_ports(&mut self, startup: &mut Startup) -> bool {
         if let Some(missing) = self.missing_listener(startup) {
-            if self.next_timer().is_none() && !self.chain.awaits_outbox() {
+            let awaits_host = self.chain.awaits_outbox() || self.chain.has_backends();
+            if self.next_timer().is_none() && !awaits_host {
                 self.fail_startup(format_args!(
                     "does not listen, and waits for what will never come. {missing}"
                 ));

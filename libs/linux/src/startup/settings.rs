@@ -5,12 +5,13 @@ use crate::net::Backend;
 use alloc::{string::String, vec::Vec};
 
 /// An HTTP GET that is served before the snapshot.
+#[derive(Clone)]
 pub struct WarmUp {
     pub times: usize,
     pub target: String,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Settings {
     pub arguments: Vec<Vec<u8>>,
     /// Each as `NAME=VALUE`.
@@ -24,6 +25,10 @@ pub struct Settings {
     pub protocols: String,
     pub warm_up: Vec<WarmUp>,
     pub backends: Vec<Backend>,
+    pub is_per_key: bool,
+    pub has_storage: bool,
+    /// Whether the program gets SIGTERM before its instance is ended.
+    pub gets_notice: bool,
 }
 
 impl Settings {
@@ -53,6 +58,9 @@ impl Settings {
             ("gid", _) => self.gid = value.parse().ok()?,
             ("port", _) => self.port = value.parse().ok(),
             ("protocols", _) => self.protocols = value.into(),
+            ("per_key", _) => self.is_per_key = true,
+            ("storage", _) => self.has_storage = true,
+            ("notice", _) => self.gets_notice = true,
             ("warm_up", _) => {
                 let (times, target) = value.split_once(' ')?;
                 self.warm_up.push(WarmUp { times: times.parse().ok()?, target: target.into() });

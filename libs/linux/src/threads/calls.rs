@@ -5,7 +5,7 @@ use crate::host::abi;
 use crate::host::cpu::{self, Registers};
 use crate::kernel::Kernel;
 use crate::process::Ending;
-use crate::{Errno, Result, WAIT, WAIT_UNLESS_SIGNALLED, require};
+use crate::{Errno, Result, WAIT, WAIT_FOR_STORE, WAIT_UNLESS_SIGNALLED, require};
 use alloc::vec::Vec;
 use linux_raw_sys::general::*;
 
@@ -24,6 +24,9 @@ impl Kernel {
         let result = self.system_call(rax, [rdi, rsi, rdx, r10, r8, r9]);
         if self.threads.running != Some(id) {
             return;
+        }
+        if result == Err(WAIT_FOR_STORE) {
+            return self.wait_for_store();
         }
         if !matches!(result, Err(WAIT | WAIT_UNLESS_SIGNALLED)) {
             self.threads.current().signals.restore_blocked();

@@ -194,6 +194,10 @@ impl Kernel {
         Ok(0)
     }
 
+    pub fn do_all_threads_block(&self, signal: u32) -> bool {
+        self.threads.all.iter().all(|(_, thread)| thread.signals.blocked & bit(signal) != 0)
+    }
+
     pub fn signal_process(&mut self, signal: u32) {
         let _ = self.send_signal(SignalInfo::new(signal, SI_KERNEL as i32, [0; 2]), 0);
     }

@@ -163,11 +163,17 @@ class Rig(ExitStack):
 
     @contextmanager
     def host(
-        self, chains: Path | list[Path], isolation: str, mode: str = "packets", *more: str
+        self,
+        chains: Path | list[Path],
+        isolation: str,
+        mode: str = "packets",
+        *more: str,
+        state: Path | None = None,
     ) -> Iterator[Host]:
         """Runs edgectl on the server's core. `mode` is "packets" or "sockets".
 
-        `more` are further options for its command line.
+        `more` are further options for its command line. `state` is a folder for the keys' storage,
+        which then outlasts the host.
         """
         address: AbstractContextManager[None]
         if mode == "packets":
@@ -177,11 +183,13 @@ class Rig(ExitStack):
             options = ["--bind", SERVICE, *more]
             address = self._kernel_address()
         paths = [chains] if isinstance(chains, Path) else chains
+        prefix = self.server_prefix
+        if state:
+            link_state = 'ln -s "$0" "$EDGECTL_HOME/state" && exec "$@"'
+            prefix = ["sh", "-c", link_state, str(state), *prefix]
         with (
             address,
-            Host(
-                *paths, isolation=isolation, options=options, prefix=self.server_prefix, timeout=600
-            ) as host,
+            Host(*paths, isolation=isolation, options=options, prefix=prefix, timeout=600) as host,
         ):
             yield host
 

@@ -70,6 +70,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         sockets: true,
         workers: 0,
         ledgers: None,
+        stores: None,
         debug_folder: None,
         cache: PathBuf::new(),
     };

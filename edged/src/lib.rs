@@ -10,6 +10,7 @@
 //! | `control` | Changes a running host, and reports on it | no |
 //! | `datapath` | Carries packets to and from instances | yes |
 //! | `chain` | A loaded version of a chain, which all workers share | in part |
+//! | `storage` | Each key's durable store, which guests reach by host calls too | in part |
 //! | `services` | What guests reach by host calls: the ledger, signing and tickets | in part |
 //! | `keys` | The keys that name instances, and the cookies of sessions | yes |
 //! | `ledger` | Durable counters for the `caplets` stage | in part |
@@ -31,6 +32,7 @@ mod ledger;
 pub mod process;
 pub mod replay;
 mod services;
+mod storage;
 pub mod telemetry;
 pub mod tenancy;
 

@@ -36,6 +36,8 @@ struct HostArguments {
     #[arg(long)]
     ledgers: Option<PathBuf>,
     #[arg(long)]
+    storage: Option<PathBuf>,
+    #[arg(long)]
     access_logs: Option<PathBuf>,
     #[arg(long)]
     debug_folder: Option<PathBuf>,
@@ -76,6 +78,7 @@ impl HostArguments {
             isolation: self.isolation,
             cache: self.cache,
             ledgers: self.ledgers,
+            storage: self.storage,
             access_logs: self.access_logs,
             debug_folder: self.debug_folder,
         })
@@ -153,6 +156,7 @@ fn snapshot(path: &Path) -> Result<SnapshotReport> {
         workers: 0,
         cache: PathBuf::new(),
         ledgers: None,
+        stores: None,
         debug_folder: None,
     };
     let tenant = Tenants::default().register(&bundle.manifest)?;

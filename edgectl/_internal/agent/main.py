@@ -206,7 +206,8 @@ def _serve(host_settings: settings.Host, options: dict[str, Any]) -> None:
     database = Database(state)
     vault = Vault(host_settings.secrets_key or ensure_key_file(state / "secrets.key"))
     isolations = [name for name, probe in daemon.ask("probe").items() if not probe["problem"]]
-    folders = {"ledgers": state / "ledgers", "access_logs": places.access_logs()}
+    folders = {name: state / name for name in ("ledgers", "storage")}
+    folders["access_logs"] = places.access_logs()
     daemon_client = DaemonClient(runtime / "engine", options | folders)
     resources = _Resources(state, database, vault, daemon_client, sockets, hub_socket, isolations)
     with Shutdown(daemon_client) as shutdown:

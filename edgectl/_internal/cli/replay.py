@@ -1,6 +1,7 @@
 """`edgectl replay`: runs chains on a capture file, by way of `edged replay`."""
 
 import json
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -60,9 +61,9 @@ def command(
     except ValueError as error:
         raise Mistake.of(error, "--client") from None
     _check_output(output, [capture, *paths])
-    with places.writing(output) as temporary:
+    with places.writing(output) as temporary, tempfile.TemporaryDirectory() as storage:
         arguments = hosting.Hosting(**hosting_options).arguments(
-            paths, input=capture, output=temporary
+            paths, input=capture, output=temporary, storage=storage
         )
         report = json.loads(daemon.output("replay", *client_options, *arguments))
     if as_json:

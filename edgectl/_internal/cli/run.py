@@ -63,6 +63,7 @@ def command(
     boards.refuse("needs --board", {"link": link})
     place = hosting.place(isolation, workers, bind, interface, uplink)
     place["ledgers"] = places.state() / "ledgers"
+    place["storage"] = places.state() / "storage"
     place["access_logs"] = places.access_logs()
     if debug:
         if isolation not in (None, "auto", "process"):

@@ -77,6 +77,9 @@ pub struct Manifest {
 }
 
 impl Manifest {
+    /// The most that any chain's `storage` can be.
+    pub(crate) const MAX_STORAGE: u64 = 1 << 30;
+
     /// Holds each number to its range, which is the range that the Python package's `model.py`
     /// gives its key in chain.yaml.
     pub(super) fn check_ranges(&self) -> Result<()> {

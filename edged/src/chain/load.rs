@@ -8,8 +8,9 @@ use crate::bundle::lines::Lines;
 use crate::bundle::manifest::{Group, Kind, Listen, Manifest};
 use crate::bundle::settings::Secrets;
 use crate::bundle::{Bundle, Program};
-use crate::keys::{Lifetimes, SessionSecret, Sessions};
+use crate::keys::{self, Lifetimes, Sessions, SharedSecret};
 use crate::services::{Services, tls::TicketSecret};
+use crate::storage::Stores;
 use crate::telemetry::counters::Counters;
 use crate::telemetry::log::printable;
 use crate::tenancy::tenant::Tenant;
@@ -28,6 +29,7 @@ use switch::failover::Failover;
 const MAX_LAST_LINES: usize = 20;
 
 /// What loading needs to know about the host.
+#[derive(Clone)]
 pub struct Options {
     /// The isolation that `auto` stands for, if the operator chose one.
     pub isolation: Option<Isolation>,
@@ -38,6 +40,8 @@ pub struct Options {
     pub cache: PathBuf,
     /// The folder for ledgers. Without one, `caplets` admits nothing.
     pub ledgers: Option<PathBuf>,
+    /// Without these, every call of `storage` fails, and no session outlasts its version.
+    pub stores: Option<Arc<Stores>>,
     /// Makes every chain debuggable. Each group's executable goes in this folder, as
     /// `TENANT/CHAIN/GROUP`.
     pub debug_folder: Option<PathBuf>,
@@ -162,13 +166,14 @@ impl Chain {
             lines.push(initialized.lines);
         }
 
-        static SESSION_SECRET: OnceLock<SessionSecret> = OnceLock::new();
-        let session_secret = *SESSION_SECRET.get_or_init(|| {
-            let mut secret = [0; 32];
-            rand::TryRng::try_fill_bytes(&mut rand::rngs::SysRng, &mut secret)
-                .map(|()| secret)
-                .expect("random bytes")
-        });
+        let stores = options.stores.as_ref().filter(|_| manifest.is_keyed());
+        let store = stores.map(|stores| stores.open(&tenant, &manifest)).transpose();
+        let store = store.with_context(|| format!("chain {}", manifest.name))?;
+        let session_secret = match &store {
+            Some(open) => Some(open.store.secret.clone()),
+            None if manifest.is_keyed() => Some(Arc::new(SharedSecret::new(&keys::random()?))),
+            None => None,
+        };
         let costs: Vec<_> = templates.iter().map(Template::sandbox_cost).collect();
         let tables: usize = costs.iter().map(|cost| cost.tables).sum();
         let overhead = super::overhead(&manifest, isolation) + tables;
@@ -177,7 +182,8 @@ impl Chain {
             digest,
             backends: backends(&manifest),
             takes_calls: takes_calls(&manifest, options),
-            sessions: manifest.is_keyed().then(|| sessions(&manifest, &session_secret)),
+            sessions: session_secret.map(|secret| sessions(&manifest, secret)),
+            store,
             manifest,
             tenant,
             isolation,
@@ -357,7 +363,7 @@ fn takes_calls(manifest: &Manifest, options: &Options) -> bool {
     manifest.is_internal() || (options.sockets && listens_for_tcp)
 }
 
-fn sessions(manifest: &Manifest, secret: &SessionSecret) -> Sessions {
+fn sessions(manifest: &Manifest, secret: Arc<SharedSecret>) -> Sessions {
     let seconds = |ns| Duration::from_nanos(ns).as_secs();
     let lifetimes = Lifetimes {
         session_s: seconds(manifest.session_lifetime_ns()),

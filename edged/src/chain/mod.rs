@@ -14,7 +14,9 @@ pub use load::{Options, check_fits_sockets};
 use crate::bundle::lines::Lines;
 use crate::bundle::manifest::{Group, Listen, Manifest, Sharing};
 use crate::keys::Sessions;
-use crate::services::Services;
+use crate::services::call::Buffers;
+use crate::services::{Services, signer};
+use crate::storage::{self, OpenStore, Store};
 use crate::telemetry::counters::Counters;
 use crate::telemetry::log_queue::LogSource;
 use crate::telemetry::recent_responses::RecentResponses;
@@ -47,6 +49,8 @@ pub struct Chain {
     pub(crate) takes_calls: bool,
     /// For a `per-key` chain, what mints and verifies its cookies.
     pub(crate) sessions: Option<Sessions>,
+    /// For a `per-key` chain, its keys' data and its session secret, unless the host has no stores.
+    pub(crate) store: Option<OpenStore>,
     /// What the chain's groups can reach by host calls.
     pub(crate) services: Services,
     /// For each group, the table from code addresses to source lines, for backtraces.
@@ -80,6 +84,28 @@ impl Chain {
     /// Whether one instance serves all clients.
     pub(crate) fn is_shared(&self) -> bool {
         self.manifest.instance == Sharing::Shared
+    }
+
+    /// The store, if the chain's guests can use one.
+    pub(crate) fn storage(&self) -> Option<&Arc<Store>> {
+        self.manifest.storage.and(self.store.as_ref()).map(|open| &open.store)
+    }
+
+    /// What each worker needs for the host calls that other threads answer, the smallest first.
+    pub(crate) fn call_buffers(&self) -> &'static [Buffers] {
+        if self.storage().is_some() {
+            &storage::BUFFERS // each holds a signature too
+        } else if self.services.needs_signer() {
+            &signer::BUFFERS
+        } else {
+            &[]
+        }
+    }
+
+    /// The bytes that each worker takes for those calls.
+    pub(crate) fn calls_size(&self) -> usize {
+        let buffers: usize = self.call_buffers().iter().map(Buffers::memory).sum();
+        buffers + self.storage().map_or(0, |_| storage::PORT_SIZE)
     }
 
     /// Whether no instance holds a TLS private key. `None` if the chain has no `tls` stage.

@@ -58,13 +58,15 @@ impl Loader {
     }
 
     /// Registers the chain's tenant, runs the chain's inits, and resolves its backends. `number`
-    /// identifies the chain across its versions.
+    /// identifies the chain across its versions. A trial checks the chain's store, and leaves it as
+    /// it is.
     pub(crate) fn load(
         &self,
         bundle: Bundle,
         secrets: &Secrets,
         ticket_secret: Option<TicketSecret>,
         number: u32,
+        is_trial: bool,
     ) -> Result<Chain> {
         if let Some(isolation) = bundle.manifest.isolation.or(self.options.isolation) {
             isolation.check_machine().with_context(|| format!("chain {}", bundle.manifest.name))?;
@@ -74,8 +76,15 @@ impl Loader {
             let origin = Origin { manifest, stage: Some(stage), client: None };
             self.log.add(Level::Info, origin, text, &[]);
         };
+        let mut options = self.options.clone();
+        if let Some(stores) = options.stores.take_if(|_| is_trial)
+            && bundle.manifest.is_keyed()
+        {
+            let Manifest { tenant, name, .. } = &bundle.manifest;
+            stores.totals(tenant, name).with_context(|| format!("chain {name}"))?;
+        }
         let chain =
-            Chain::load(bundle, &self.options, secrets, ticket_secret, number, tenant, log_line)?;
+            Chain::load(bundle, &options, secrets, ticket_secret, number, tenant, log_line)?;
         resolve_backends(&chain, &self.log);
         Ok(chain)
     }

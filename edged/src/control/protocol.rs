@@ -25,6 +25,22 @@
 //! | `/v1/chains/CHAIN/clients[?name=NAME]` | | `Subscriptions::list` or `show` |
 //! | `/v1/chains/CHAIN/clients` | `steering::Edit` | `SteeringReply` |
 //!
+//! These are under `/v1/chains/CHAIN/instances`, and `instances` answers them. A key is as users type
+//! it. A path is of a scratch file, which the agent or a local command chooses, and never a tenant.
+//!
+//! | Route | Body | Reply |
+//! | --- | --- | --- |
+//! | (none) | `ListRequest` | `keys`, the cursor `next`, and the stored keys' `count` and `size` |
+//! | `/end` | `KeyRequest` | `key`, `ended` |
+//! | `/delete` | `KeyRequest` | `key`, `deleted` |
+//! | `/export` | `KeyFileRequest` | `key` |
+//! | `/import` | `KeyFileRequest` | `key`, `size` |
+//! | `/backup` | `FileRequest` | `keys`, `size` |
+//! | `/restore` | `FileRequest` | `keys` |
+//! | `/bind` | `BindRequest` | `cookie`, `max_age`, `adopted` |
+//! | `/summary` | `{}` | `count`, `size`; also for a chain that has been removed |
+//! | `/purge` | `{}` | null; only for a chain that has been removed |
+//!
 //! # Routes of a managed host
 //!
 //! A host that starts with no bundles is managed by its parent: the agent of `edgectl serve`, or
@@ -85,6 +101,40 @@ pub(crate) struct CaptureRequest {
     pub backends: bool,
     /// Stop after this many frames.
     pub count: Option<u64>,
+}
+
+/// The body of `/v1/chains/CHAIN/instances`.
+#[derive(Deserialize)]
+pub(crate) struct ListRequest {
+    /// The `next` of the page before.
+    pub after: Option<String>,
+    pub limit: usize,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct KeyRequest {
+    pub key: String,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct KeyFileRequest {
+    pub key: String,
+    pub path: PathBuf,
+    /// Whether an import may replace data that the key has.
+    #[serde(default)]
+    pub replace: bool,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct FileRequest {
+    pub path: PathBuf,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct BindRequest {
+    pub account: String,
+    /// The cookie of a session whose data the account is to adopt, if the account has none.
+    pub session: Option<String>,
 }
 
 /// The reply to `/v1/steering`, and to an edit of subscribers.

@@ -62,7 +62,9 @@ impl Control {
             }
             "/v1/steering" => self.steer(request.json()?)?,
             _ => {
-                if let Some(chain) = chain_in(route, "/access-log") {
+                if let Some((chain, action)) = instances_in(route) {
+                    self.route_instances(chain, action, request)?
+                } else if let Some(chain) = chain_in(route, "/access-log") {
                     return self.shared.access_logs.read(chain, Start::After(Default::default()));
                 } else if let Some(chain) = chain_in(route, "/access-log?after") {
                     return self.shared.access_logs.read(chain, Start::After(parameter.parse()?));
@@ -189,7 +191,8 @@ impl Control {
         let bundle = self.loader.open_bundle(&bundle)?;
         // Fails before the slow steps if the chain's addresses and ports are taken.
         self.registry().check_claims(Claimant { number, manifest: &bundle.manifest })?;
-        let chain = Arc::new(self.loader.load(bundle, &secrets, ticket_secret, number)?);
+        let chain =
+            Arc::new(self.loader.load(bundle, &secrets, ticket_secret, number, is_trial)?);
         let other_chains: Vec<_> =
             self.registry().newest().filter(|other| other.number != number).cloned().collect();
         self.loader.check_memory(other_chains.iter().chain([&chain]).map(Arc::as_ref))?;
@@ -205,6 +208,14 @@ impl Control {
         settings::return_free_memory();
         Ok(Some(LoadReply { slot, memory }))
     }
+}
+
+/// Returns `CHAIN` and the rest from a route of the form `/v1/chains/CHAIN/instances{rest}`. A tenant
+/// or a chain may itself be named `instances`.
+fn instances_in(route: &str) -> Option<(&str, &str)> {
+    let path = route.strip_prefix("/v1/chains/")?;
+    let (chain, rest) = path.split_at(path.match_indices('/').nth(1)?.0);
+    Some((chain, rest.strip_prefix("/instances")?))
 }
 
 /// Returns `CHAIN`, which is a `tenant/name`, from a route of the form `/v1/chains/CHAIN{suffix}`.

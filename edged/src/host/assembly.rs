@@ -16,8 +16,10 @@ use crate::control::steering::{Change, Occasion};
 use crate::control::threads::{PreparedWorkers, WorkerThreads};
 use crate::datapath::worker::{SharedState, TableSizes, Worker};
 use crate::process::stderr;
+use crate::storage::Stores;
 use crate::telemetry::access_log::AccessLogs;
 use crate::telemetry::counters::Counters;
+use crate::telemetry::log::Log;
 use crate::telemetry::log_queue::LogQueue;
 use crate::tenancy::tenant::Tenants;
 use anyhow::Result;
@@ -48,19 +50,21 @@ pub(super) struct Assembly {
 impl Host {
     /// Moves the quotas and the operator's bundles into a loader.
     pub(super) fn make_loader(&mut self, mode: &Mode, workers: usize) -> Loader {
+        let log = Arc::<Log>::default();
         Loader {
             options: Options {
                 isolation: self.isolation,
                 sockets: mode.is_sockets(),
                 cache: self.cache.clone(),
                 ledgers: self.ledgers.clone(),
+                stores: self.storage.clone().map(|folder| Stores::new(folder, log.clone())),
                 debug_folder: self.debug_folder.clone(),
                 workers,
             },
             required_before: self.before.take(),
             required_after: self.after.take(),
             tenants: Mutex::new(Tenants::new(std::mem::take(&mut self.quotas))),
-            log: Arc::default(),
+            log,
         }
     }
 
@@ -93,7 +97,7 @@ impl Host {
         let mut chains = Vec::new();
         for (index, bundle) in bundles.into_iter().enumerate() {
             let secrets = self.secrets.get(index).unwrap_or(&no_secrets);
-            chains.push(loader.load(bundle, secrets, None, index as u32)?);
+            chains.push(loader.load(bundle, secrets, None, index as u32, false)?);
         }
         loader.check_memory(chains.iter())?;
 

@@ -38,6 +38,8 @@ pub struct Host {
     pub cache: PathBuf,
     /// The folder for ledgers.
     pub ledgers: Option<PathBuf>,
+    /// The folder for the stores of `per-key` chains.
+    pub storage: Option<PathBuf>,
     /// The folder for access logs.
     pub access_logs: Option<PathBuf>,
     /// The folder for executables with symbols. With it, the host's user can debug every sandbox.

@@ -121,6 +121,9 @@ impl Host {
         let result = start_and_wait();
         let stopped = threads.stop();
         control.shared.access_logs.finish();
+        if let Some(stores) = &control.loader.options.stores {
+            stores.finish();
+        }
         stopped.and(result)
     }
 }

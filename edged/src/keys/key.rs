@@ -7,7 +7,7 @@ use std::fmt;
 use switch::lookup::ClientKey;
 
 /// How many of a session's hexadecimal digits a log or a list shows.
-const SHOWN_DIGITS: usize = 16;
+pub const SHOWN_DIGITS: usize = 16;
 
 /// Each kind is a namespace: keys of different kinds are never equal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::FromRepr)]

@@ -4,12 +4,25 @@
 mod key;
 mod sessions;
 
-pub use key::{Key, KeyKind, KeyUse};
-pub use sessions::{Cookie, Lifetimes, Resumed, SessionSecret, Sessions};
+pub use key::{Key, KeyKind, KeyUse, SHOWN_DIGITS};
+pub use sessions::{Cookie, Lifetimes, Resumed, SessionSecret, Sessions, SharedSecret};
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+/// Bytes from the kernel's generator, for a secret. Not for a worker.
+pub fn random<const N: usize>() -> anyhow::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    rand::TryRng::try_fill_bytes(&mut rand::rngs::SysRng, &mut bytes)?;
+    Ok(bytes)
+}
 
 /// The seconds since 1970, in which keys and cookies expire.
 pub fn now_s() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs())
+    time_s_before(0)
+}
+
+/// What `now_s` was this many nanoseconds ago.
+pub fn time_s_before(ns: u64) -> u64 {
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    now.saturating_sub(Duration::from_nanos(ns)).as_secs()
 }

@@ -20,6 +20,8 @@ use mma::abi;
 use ring::digest::{SHA256, digest};
 use ring::hmac;
 use std::hint::black_box;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 const VERSION: u8 = 1;
 const TAG_SIZE: usize = 16;
@@ -30,6 +32,27 @@ const RENEWAL_DIVISOR: u64 = 32;
 
 /// Random bytes that only one chain has, and that last as long as its stored data.
 pub type SessionSecret = [u8; 32];
+
+/// The secret of all of a chain's versions. Restoring a backup replaces it while workers read it. A
+/// worker that sees parts of both secrets only mints a cookie that is not valid, or refuses one.
+pub struct SharedSecret([AtomicU64; 4]);
+
+impl SharedSecret {
+    pub fn new(secret: &SessionSecret) -> Self {
+        Self(bytemuck::cast::<_, [u64; 4]>(*secret).map(AtomicU64::new))
+    }
+
+    pub fn set(&self, secret: &SessionSecret) {
+        for (word, new) in self.0.iter().zip(bytemuck::cast::<_, [u64; 4]>(*secret)) {
+            word.store(new, Relaxed);
+        }
+    }
+
+    fn signing_key(&self) -> hmac::Key {
+        let words = self.0.each_ref().map(|word| word.load(Relaxed));
+        hmac::Key::new(hmac::HMAC_SHA256, bytemuck::bytes_of(&words))
+    }
+}
 
 /// A cookie's value.
 pub type Cookie = ArrayVec<u8, { abi::MAX_COOKIE }>;
@@ -63,13 +86,13 @@ pub struct Resumed {
 }
 
 pub struct Sessions {
-    signing_key: hmac::Key,
+    secret: Arc<SharedSecret>,
     pub lifetimes: Lifetimes,
 }
 
 impl Sessions {
-    pub fn new(secret: &SessionSecret, lifetimes: Lifetimes) -> Self {
-        Self { signing_key: hmac::Key::new(hmac::HMAC_SHA256, secret), lifetimes }
+    pub fn new(secret: Arc<SharedSecret>, lifetimes: Lifetimes) -> Self {
+        Self { secret, lifetimes }
     }
 
     /// Finds the session of a request with this cookie. If the cookie is missing, has expired or was
@@ -114,7 +137,7 @@ impl Sessions {
         let mut bytes = ArrayVec::<u8, MAX_SIZE>::new();
         bytes.extend(bytemuck::bytes_of(fields).iter().copied());
         bytes.extend(account.map_or("", Key::text).bytes());
-        let tag = hmac::sign(&self.signing_key, &bytes);
+        let tag = hmac::sign(&self.secret.signing_key(), &bytes);
         bytes.extend(tag.as_ref()[..TAG_SIZE].iter().copied());
         let mut cookie = Cookie::from([0; abi::MAX_COOKIE]);
         cookie.truncate(2 * bytes.len());
@@ -129,7 +152,7 @@ impl Sessions {
         hex::decode_to_slice(cookie, bytes).ok()?;
         let (signed, tag) = bytes.split_last_chunk::<TAG_SIZE>()?;
         // The tags are compared in constant time.
-        let expected = hmac::sign(&self.signing_key, signed);
+        let expected = hmac::sign(&self.secret.signing_key(), signed);
         let differences = tag.iter().zip(expected.as_ref()).map(|(a, b)| black_box(a ^ b));
         if differences.fold(0, |all, difference| all | difference) != 0 {
             return None;
@@ -164,9 +187,12 @@ mod tests {
 
     const LIFETIMES: Lifetimes = Lifetimes { session_s: 3200, new_session_s: 60 };
 
+    fn sessions(secret: u8) -> Sessions {
+        Sessions::new(Arc::new(SharedSecret::new(&[secret; 32])), LIFETIMES)
+    }
+
     fn resume(cookie: &[u8], now_s: u64) -> Resumed {
-        Sessions::new(&[1; 32], LIFETIMES)
-            .resume(cookie, now_s, || fastrand::u128(..).to_ne_bytes())
+        sessions(1).resume(cookie, now_s, || fastrand::u128(..).to_ne_bytes())
     }
 
     #[test]
@@ -188,12 +214,12 @@ mod tests {
     #[test]
     fn a_cookie_that_was_changed_or_minted_elsewhere_is_replaced() {
         let account = Key::new(KeyKind::Account, &[b'a'; abi::MAX_KEY]).unwrap();
-        let cookie = Sessions::new(&[1; 32], LIFETIMES).bind(&account, 0, [7; 16]);
+        let cookie = sessions(1).bind(&account, 0, [7; 16]);
         assert_eq!(resume(&cookie, 1).key_use.key, account);
         let renewed = resume(&cookie, 3000).cookie.unwrap();
         assert_eq!(resume(&renewed, 6000).key_use.key, account);
 
-        let foreign = Sessions::new(&[2; 32], LIFETIMES).bind(&account, 0, [7; 16]);
+        let foreign = sessions(2).bind(&account, 0, [7; 16]);
         assert!(resume(&foreign, 1).is_new);
         for at in 0..cookie.len() {
             let mut changed = cookie.clone();

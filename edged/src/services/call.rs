@@ -16,6 +16,8 @@ pub(crate) enum Failure {
     Busy,
     /// The call was in order, and the answer is no.
     Failed,
+    /// A write would pass a limit of `storage`, or the disk is full.
+    Full,
 }
 
 /// The status of an answer, for its header.
@@ -25,23 +27,24 @@ pub(crate) fn status<T>(result: &Result<T, Failure>) -> u8 {
         Err(Failure::Refused) => abi::ANSWER_REFUSED,
         Err(Failure::Busy) => abi::ANSWER_BUSY,
         Err(Failure::Failed) => abi::ANSWER_FAILED,
+        Err(Failure::Full) => abi::ANSWER_FULL,
     };
     status as u8
 }
 
-/// How many calls of one shard may be unanswered, and the bytes in the longest request or answer.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Capacity {
-    pub calls: usize,
+/// A number of a shard's calls, and the bytes that each one's body holds.
+#[derive(Clone, Copy)]
+pub(crate) struct Buffers {
+    pub count: usize,
     /// At most `abi::MAX_LEN`.
-    pub body_size: usize,
+    pub size: usize,
 }
 
-impl Capacity {
+impl Buffers {
     /// The bytes that the calls take, with their places in the queues.
-    pub(crate) fn size(self) -> usize {
+    pub(crate) fn memory(&self) -> usize {
         const QUEUES: usize = 4;
-        self.calls * (self.body_size + QUEUES * size_of::<Call>())
+        self.count * (self.size + QUEUES * size_of::<Call>())
     }
 }
 
@@ -52,9 +55,34 @@ pub(crate) struct Call {
     pub kind: u8,
     /// The request, and then the answer. It must not grow past its capacity.
     pub body: Vec<u8>,
+    /// An answer that did not fit in `body`. The worker gives it back to the service to be freed.
+    pub long_answer: Option<Vec<u8>>,
     pub result: Result<(), Failure>,
     /// The processor time that the answer took, which the shard charges to its tenant.
     pub cost_ns: u64,
+    /// For the counters of `storage`: whether the call has ended a transaction that is now on the
+    /// disk, and how many commits the store has made since its last answer.
+    pub is_stored: bool,
+    pub commits: u64,
+}
+
+impl Call {
+    pub(crate) fn new(index: usize, body_size: usize) -> Self {
+        Self {
+            index,
+            kind: 0,
+            body: Vec::with_capacity(body_size),
+            long_answer: None,
+            result: Ok(()),
+            cost_ns: 0,
+            is_stored: false,
+            commits: 0,
+        }
+    }
+
+    pub(crate) fn answer(&self) -> &[u8] {
+        self.long_answer.as_ref().unwrap_or(&self.body)
+    }
 }
 
 /// Makes a worker look at its shards' `Answers`.
@@ -67,12 +95,21 @@ pub(crate) struct Answers {
 }
 
 impl Answers {
-    pub(crate) fn new(capacity: Capacity, wake: Wake) -> Arc<Self> {
-        Arc::new(Self { queue: ArrayQueue::new(capacity.calls.max(1)), wake })
+    pub(crate) fn new(calls: usize, wake: Wake) -> Arc<Self> {
+        Arc::new(Self { queue: ArrayQueue::new(calls.max(1)), wake })
     }
 
     pub(crate) fn push(&self, call: Call) {
+        self.push_without_waking(call);
+        self.wake();
+    }
+
+    /// For a batch of answers, which `wake` must follow.
+    pub(crate) fn push_without_waking(&self, call: Call) {
         let _ = self.queue.push(call);
+    }
+
+    pub(crate) fn wake(&self) {
         (self.wake)();
     }
 

@@ -6,6 +6,7 @@
 //! | `ledger` | The durable counters of `caplets`, in the module `ledger` | At once |
 //! | `sign` | The private keys of `tls` | At once for a quick key, and otherwise by `signer` |
 //! | `tickets` | The keys that seal the session tickets of `tls` | At once |
+//! | `storage` | Each key's sorted map, in the module `storage` | By that module's threads |
 //!
 //! `abi.h` lists the calls, and `datapath::shard::host_calls` takes them from guests. A service
 //! whose work could block, allocate or take long does that work on a thread of its own, to which
@@ -20,7 +21,6 @@ use crate::bundle::settings::Secrets;
 use crate::ledger::Ledger;
 use crate::tenancy::tenant::Tenant;
 use anyhow::Result;
-use call::Capacity;
 use std::path::Path;
 use std::sync::Arc;
 use tls::{TicketSecret, Tls};
@@ -63,11 +63,6 @@ impl Services {
             services.ledger = Some(Granted { group, service });
         }
         Ok(services)
-    }
-
-    /// The room that each worker needs for the calls that other threads answer.
-    pub(crate) fn capacity(&self) -> Capacity {
-        if self.needs_signer() { signer::CAPACITY } else { Capacity::default() }
     }
 
     pub(crate) fn needs_signer(&self) -> bool {

@@ -4,7 +4,7 @@
 //! start-time fair queuing over processor time, so a tenant gains nothing by having more chains,
 //! more clients or a larger key.
 
-use super::call::{Answers, Call, Capacity};
+use super::call::{Answers, Buffers, Call};
 use super::tls::{MAX_SIGNATURE, Tls};
 use crate::tenancy::tenant::Tenant;
 use crossbeam_queue::ArrayQueue;
@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
-pub(super) const CAPACITY: Capacity = Capacity { calls: 512, body_size: MAX_SIGNATURE };
+pub(crate) const BUFFERS: [Buffers; 1] = [Buffers { count: 512, size: MAX_SIGNATURE }];
 
 /// One shard's requests.
 struct Queue {
@@ -51,9 +51,9 @@ impl Signer {
         tls: Arc<Tls>,
         tenant: Arc<Tenant>,
         answers: Arc<Answers>,
-        capacity: Capacity,
+        calls: usize,
     ) -> io::Result<Self> {
-        let waiting = ArrayQueue::new(capacity.calls);
+        let waiting = ArrayQueue::new(calls);
         let queue = Arc::new(Queue { tls, tenant, waiting, answers });
         let mut signers = signers();
         let thread = match signers.get(&worker) {

@@ -41,6 +41,12 @@ pub(crate) enum Count {
     /// TLS handshakes that the host signed, and that it resumed from a ticket.
     TlsSignatures,
     TlsResumptions,
+    /// Reads of `storage`, transactions that were stored, the syncs that they shared, and calls
+    /// that failed.
+    StorageReads,
+    StorageWrites,
+    StorageCommits,
+    StorageFailures,
     /// Attempts to connect to a backend's address that failed, even if another address then worked.
     ConnectFailures,
     /// Time spent on instances' turns, and on starting, parking, waking and resetting them; and

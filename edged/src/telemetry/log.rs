@@ -33,6 +33,14 @@ pub(crate) struct Origin<'a> {
     pub client: Option<IpAddr>,
 }
 
+/// An `Origin` that has its chain's names in place of a manifest.
+struct Source<'a> {
+    tenant: &'a str,
+    chain: &'a str,
+    stage: Option<&'a str>,
+    client: Option<IpAddr>,
+}
+
 impl<'a> Origin<'a> {
     /// The chain as a whole.
     pub(crate) fn chain(manifest: &'a Manifest) -> Self {
@@ -98,11 +106,23 @@ impl Log {
     /// Adds an entry, and drops the oldest if the buffer is full.
     pub(crate) fn add(&self, level: Level, origin: Origin, message: &[u8], backtrace: &[String]) {
         let Origin { manifest, stage, client } = origin;
+        let source = Source { tenant: &manifest.tenant, chain: &manifest.name, stage, client };
+        self.add_from(level, source, message, backtrace);
+    }
+
+    /// Adds an error that is about all versions of a chain.
+    pub(crate) fn error_by_name(&self, tenant: &str, chain: &str, message: &str) {
+        let source = Source { tenant, chain, stage: None, client: None };
+        self.add_from(Level::Error, source, message.as_bytes(), &[]);
+    }
+
+    fn add_from(&self, level: Level, source: Source, message: &[u8], backtrace: &[String]) {
+        let Source { tenant, chain, stage, client } = source;
         let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
         let message = printable(message);
         let backtrace: Vec<_> = backtrace.iter().map(|line| printable(line.as_bytes())).collect();
 
-        let mut text = format!("{time} {level} {}/{}", manifest.tenant, manifest.name);
+        let mut text = format!("{time} {level} {tenant}/{chain}");
         if let Some(stage) = stage {
             text += &format!(" stage {stage}");
         }
@@ -126,8 +146,8 @@ impl Log {
             sequence,
             time,
             level,
-            tenant: manifest.tenant.clone(),
-            chain: manifest.name.clone(),
+            tenant: tenant.to_owned(),
+            chain: chain.to_owned(),
             stage: stage.map(str::to_owned),
             client,
             message,

@@ -21,6 +21,8 @@ pub struct Quota {
     pub connections: Option<usize>,
     #[serde(default)]
     pub access_logs: DiskQuota,
+    /// The bytes in the stores of all the tenant's chains.
+    pub storage: Option<u64>,
 
     // Rates, per second.
     pub packets: Option<u32>,

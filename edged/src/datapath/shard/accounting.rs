@@ -141,7 +141,7 @@ impl MemoryAccount {
             needed: instances.memory()
                 + instances.len() * RECORD_SIZE
                 + self.access_log_size
-                + chain.services.capacity().size(),
+                + chain.calls_size(),
             spare: pool.size() + pool.spare() * chain.overhead,
         };
         let mut image_size = 0;

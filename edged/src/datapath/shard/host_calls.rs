@@ -5,6 +5,7 @@
 
 use super::egress::Egress;
 use super::pending_calls::Caller;
+use crate::bundle::manifest::Service;
 use crate::services::call::{self, Failure};
 use crate::services::granted_to;
 use crate::services::tls::{Answer, Tickets, Tls};
@@ -40,14 +41,9 @@ impl Egress<'_> {
         };
         let caller = Caller { instance: self.instance, group, header };
         self.calls_taken += 1;
-        let result = if self.calls_taken > CALLS_PER_TURN {
-            Err(Failure::Busy)
-        } else {
-            let scratch = std::mem::take(&mut self.scratch);
-            let result = self.carry_out(caller, message.read(scratch));
-            self.scratch = scratch;
-            result
-        };
+        let scratch = std::mem::take(&mut self.scratch);
+        let result = self.carry_out(caller, message.read(scratch));
+        self.scratch = scratch;
         let body = match &result {
             Ok(Outcome::Pending) => {
                 *self.own_pending_calls += 1;
@@ -84,6 +80,8 @@ impl Egress<'_> {
         let scope = self.scope;
         let tls = granted_to(&scope.chain.services.tls, caller.group).ok_or(Failure::Refused);
         match caller.header.kind {
+            abi::CALL_READ | abi::CALL_WRITE => self.ask_store(caller, request),
+            _ if self.calls_taken > CALLS_PER_TURN => Err(Failure::Busy),
             abi::CALL_LEDGER => self.ask_ledger(caller.group, request).map(Outcome::Answered),
             abi::CALL_SIGN_1_2 | abi::CALL_SIGN_1_3 => self.sign(tls?, caller, request),
             abi::CALL_CHECK_TICKET | abi::CALL_RESUME | abi::CALL_SEAL_TICKET => {
@@ -92,6 +90,21 @@ impl Egress<'_> {
             }
             _ => Err(Failure::Refused),
         }
+    }
+
+    /// Whether the instance may pass one more call to another thread. A shared instance takes no
+    /// other instance's room, so only the shard's own bound holds for it.
+    fn has_room_for_pending_call(&self) -> bool {
+        self.scope.chain.is_shared() || (*self.own_pending_calls as usize) < abi::PENDING_CALLS
+    }
+
+    fn ask_store(&mut self, caller: Caller, request: &[u8]) -> Result<Outcome, Failure> {
+        let is_granted =
+            self.scope.chain.manifest.group_with(Service::Storage) == Some(caller.group);
+        let key_use = self.key_use.filter(|_| is_granted).ok_or(Failure::Refused)?;
+        let may_call = self.calls_taken <= CALLS_PER_TURN && self.has_room_for_pending_call();
+        self.pending_calls.ask_store(caller, key_use, request, may_call)?;
+        Ok(Outcome::Pending)
     }
 
     fn ask_ledger(&self, group: usize, request: &[u8]) -> Result<Answer, Failure> {
@@ -125,6 +138,8 @@ impl Egress<'_> {
         let signing = tls.check_signing(caller.header.kind, request)?;
         let outcome = if signing.is_quick() {
             Outcome::Answered(signing.sign()?)
+        } else if !self.has_room_for_pending_call() {
+            return Err(Failure::Busy);
         } else {
             self.pending_calls.ask_signer(caller, request)?;
             Outcome::Pending

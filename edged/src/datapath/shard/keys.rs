@@ -3,6 +3,7 @@
 use crate::chain::Chain;
 use crate::datapath::instances::InstanceId;
 use crate::keys::{self, KeyUse};
+use crate::storage::StorePort;
 use bytemuck::Zeroable;
 
 /// While an instance gets calls, its key's use is noted this often.
@@ -41,12 +42,15 @@ impl InstanceKeys {
     }
 
     /// Records a call that has been delivered to the instance.
-    pub fn note_use(&mut self, id: InstanceId, call: &KeyUse) {
+    pub fn note_use(&mut self, id: InstanceId, call: &KeyUse, store: Option<&StorePort>) {
         let Some(record) = self.records.get_mut(id as usize) else { return };
         let now_s = keys::now_s();
         if call.expires_s > record.key_use.expires_s || now_s >= record.noted_s + NOTE_EVERY_S {
             record.key_use.expires_s = record.key_use.expires_s.max(call.expires_s);
             record.noted_s = now_s;
+            if let Some(store) = store {
+                store.note_use(id, &record.key_use, now_s);
+            }
         }
     }
 }

@@ -17,7 +17,7 @@ use crate::datapath::context::{KeyedCall, WorkerContext};
 use crate::datapath::instances::admission::{self, Effort};
 use crate::datapath::instances::pool_policy::{Demand, PoolLimits, PoolPolicy};
 use crate::datapath::instances::{Attachment, InstanceId, InstanceTable, Notice, State, parking};
-use crate::keys::KeyUse;
+use crate::keys::{self, KeyUse};
 use crate::telemetry::access_log::Sender;
 use crate::telemetry::counters::Count;
 use mma::abi::{self, Header};
@@ -153,6 +153,9 @@ impl Lifecycle {
         let id = self.instances.insert(arrival.client, address);
         if let Some(call) = call {
             self.keys.insert(id, call.key_use);
+            if let Some(store) = self.pending_calls.store() {
+                store.begin(id);
+            }
         }
         Ok(id)
     }
@@ -300,7 +303,7 @@ impl Lifecycle {
     /// Takes the answers that other threads have made to host calls. It charges their time, and gets
     /// each instance that is still there a turn, in which it is given its answers.
     pub fn collect_answers(&mut self, context: &mut WorkerContext) {
-        while let Some(returned) = self.pending_calls.collect() {
+        while let Some(returned) = self.pending_calls.collect(self.scope.counters()) {
             self.cpu.charge_other_thread(returned.cost_ns);
             if let Some(id) = returned.instance {
                 self.enqueue(id, context);
@@ -385,7 +388,13 @@ impl Lifecycle {
         self.flows.disown_client(&mut self.instances, id);
         let instance = &mut self.instances[id];
         self.run_queue.abandon_messages(instance, context);
-        self.pending_calls.forget(id, instance);
+        self.pending_calls.forget(id);
+        if let Some((store, key_use)) = self.pending_calls.store().zip(self.keys.get(id))
+            && instance.has_started()
+        {
+            let idle_ns = context.now_ns.saturating_sub(instance.last_seen_ns);
+            store.end(id, key_use, keys::time_s_before(idle_ns));
+        }
         self.flows.abort_all(&mut instance.flows, context);
         match self.instances.remove(id, &mut context.resources.arena) {
             Some(pipeline) if why == End::Crashed => self.pool.destroy(pipeline),

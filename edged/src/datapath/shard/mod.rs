@@ -116,7 +116,7 @@ impl Shard {
     ) -> io::Result<Self> {
         let capacity = Self::capacity(&chain);
         let scope = Scope { chain, slot, worker };
-        let pending_calls = PendingCalls::new(&scope, wake)?;
+        let pending_calls = PendingCalls::new(&scope, capacity, wake)?;
         Ok(Self {
             ingress: Ingress::new(&scope.chain)?,
             maintenance: Maintenance::default(),

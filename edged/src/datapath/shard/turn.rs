@@ -255,7 +255,7 @@ impl Turn<'_> {
         let has_closed_flow = self.lifecycle.flows.next_expiry_ns(instance) == 0;
         if has_closed_flow
             || instance.settings.is_outdated
-            || self.lifecycle.pending_calls.has_undelivered(id, instance)
+            || self.lifecycle.pending_calls.has_undelivered(id)
         {
             return self.lifecycle.enqueue(id, self.context);
         }

@@ -89,7 +89,7 @@ fn put_on_flow(
     payload: &mut Payload,
     context: &mut WorkerContext,
 ) -> Result<(), Dropped> {
-    let Lifecycle { scope, instances, keys, flows, .. } = lifecycle;
+    let Lifecycle { scope, instances, keys, flows, pending_calls, .. } = lifecycle;
     let is_new_flow = destination.flow.is_none();
     let flow = match destination.flow {
         Some(flow) => flow,
@@ -113,7 +113,7 @@ fn put_on_flow(
 
     let mut is_new_session = false;
     if let Some(call) = keyed_call(payload) {
-        keys.note_use(destination.instance, &call.key_use);
+        keys.note_use(destination.instance, &call.key_use, pending_calls.store());
         is_new_session = call.is_new_session != 0;
     }
     if let Some(connection) = payload.connection.take() {

@@ -1,0 +1,211 @@
+//! What a tenant can do to a store from outside: list, delete, export, import, back up and restore.
+//!
+//! All of it runs on a control thread. Whatever only reads has a `Database` of its own, and holds up
+//! no commit. Whatever replaces a key's entries also fences the key's instances, which know the old
+//! entries. The caller then ends them.
+
+use super::database::{Database, Names};
+use super::edit::{Edit, KeyEdit};
+use super::files::{Format, Input, Output};
+use super::port::Terms;
+use super::records::{KeyId, Use};
+use super::store::Store;
+use super::{Error, Result};
+use crate::bundle::manifest::Manifest;
+use crate::keys::{self, Key, KeyKind};
+use anyhow::{Context, anyhow};
+use std::path::Path;
+
+/// How many keys a backup reads at once.
+const PAGE_SIZE: usize = 1024;
+
+/// Times are in seconds since 1970.
+#[derive(Clone, Copy)]
+pub(crate) struct StoredKey {
+    pub key: Key,
+    pub size: u64,
+    pub used_s: u64,
+    /// `u64::MAX` is never.
+    pub expiry_s: u64,
+}
+
+fn write_entries(database: &Database, key: &Key, output: &mut Output) -> Result<()> {
+    database.scan(&Names::with_prefix(KeyId::of(key), b""), true, |name, value| {
+        output.entry(name, value)?;
+        Ok(true)
+    })
+}
+
+/// Adds the input's next entries to a key that has none.
+fn read_entries(input: &mut Input, edit: &mut KeyEdit, limit: u64) -> Result<()> {
+    while let Some(change) = input.entry()? {
+        edit.apply(change)?;
+        if edit.size > limit {
+            return Err(Error::OverLimit(limit));
+        }
+    }
+    Ok(())
+}
+
+impl Store {
+    /// Up to `limit` stored keys, in the order of kind and text, from this kind and text on.
+    pub(crate) fn list(
+        &self,
+        manifest: &Manifest,
+        (kind, text): (KeyKind, &[u8]),
+        limit: usize,
+    ) -> Result<Vec<StoredKey>> {
+        let database = Database::open_reader(&self.path)?;
+        let retention = Terms::of(manifest).retention;
+        // The uses that have yet to be recorded are included.
+        self.dispatch();
+        database.snapshot(|| {
+            let describe = |key: Key| {
+                let id = KeyId::of(&key);
+                let head = database.head(id)?.context("a stored key is damaged")?;
+                let latest = self.with_claims(|claims| claims.uses.get(&id).copied());
+                let head = head.with_use(latest.unwrap_or_default());
+                let expiry_s = retention.expiry_s(key.kind(), &head);
+                Ok(StoredKey { key, size: head.size, used_s: head.used_s, expiry_s })
+            };
+            database.keys_from(kind, text, limit)?.into_iter().map(describe).collect()
+        })
+    }
+
+    /// Commits `body`. If that returns true, this fences the instances of `keys` before any of them
+    /// can commit again.
+    fn replace(&self, keys: &[&Key], body: impl FnMut(&mut Edit) -> Result<bool>) -> Result<bool> {
+        self.with_writer(|writer| {
+            let has_replaced = writer.commit(body)?;
+            if has_replaced {
+                self.with_claims(|claims| {
+                    self.take_calls(claims);
+                    keys.iter().for_each(|key| claims.fence(KeyId::of(key)));
+                });
+            }
+            Ok(has_replaced)
+        })
+    }
+
+    /// Returns whether the key had any entries.
+    pub(crate) fn delete(&self, key: &Key) -> Result<bool> {
+        let mut size = 0;
+        self.replace(&[key], |edit| {
+            size = edit.delete_key(key)?;
+            Ok(true)
+        })?;
+        Ok(size > 0)
+    }
+
+    /// Gives a session's entries to an account, if only the session has any. Returns whether it did.
+    pub(crate) fn adopt(&self, session: &Key, account: &Key) -> Result<bool> {
+        let key_use = Use { used_s: keys::now_s(), expires_s: 0 };
+        self.replace(&[session, account], |edit| edit.move_key(session, account, key_use))
+    }
+
+    /// Writes an entries file. Returns false, and writes nothing, if the key has neither entries nor
+    /// an instance.
+    pub(crate) fn export(&self, key: &Key, path: &Path) -> Result<bool> {
+        self.dispatch();
+        let database = Database::open_reader(&self.path)?;
+        database.snapshot(|| {
+            if database.head(KeyId::of(key))?.is_none()
+                && !self.with_claims(|it| it.is_claimed(key))
+            {
+                return Ok(false);
+            }
+            let mut output = Output::create(path, Format::Entries)?;
+            write_entries(&database, key, &mut output)?;
+            output.finish()?;
+            Ok(true)
+        })
+    }
+
+    /// Gives a key the entries of an entries file, and returns their size.
+    pub(crate) fn import(
+        &self,
+        manifest: &Manifest,
+        key: &Key,
+        path: &Path,
+        may_replace: bool,
+    ) -> Result<u64> {
+        let Terms { limit, retention, .. } = Terms::of(manifest);
+        let used_s = keys::now_s();
+        let expires_s =
+            if key.kind() == KeyKind::Session { used_s + retention.session_s } else { 0 };
+        let mut size = 0;
+        self.replace(&[key], |edit| {
+            let mut input = Input::open(path, Format::Entries)?;
+            size = edit.change_key(key, Use { used_s, expires_s }, limit, |edit| {
+                if edit.size > 0 && !may_replace {
+                    return Err(anyhow!(
+                        "key {key} has data already.\nTo replace it, add --replace."
+                    )
+                    .into());
+                }
+                edit.clear()?;
+                read_entries(&mut input, edit, limit)
+            })?;
+            Ok(true)
+        })?;
+        Ok(size)
+    }
+
+    /// Writes a backup, and returns the number of its keys and the sum of their sizes.
+    pub(crate) fn back_up(&self, path: &Path) -> Result<(u64, u64)> {
+        self.with_writer(|writer| self.record_all_uses(writer))?;
+        let database = Database::open_reader(&self.path)?;
+        let mut output = Output::create(path, Format::Backup)?;
+        let summary = database.snapshot(|| -> Result<_> {
+            let summary = database.summary()?;
+            output.bytes(&summary.secret)?;
+            let mut page = database.keys_from(KeyKind::Name, b"", PAGE_SIZE)?;
+            while let Some(last) = page.last() {
+                for key in &page {
+                    let head = database.head(KeyId::of(key))?.context("a stored key is damaged")?;
+                    output
+                        .begin_key(key, Use { used_s: head.used_s, expires_s: head.expires_s })?;
+                    write_entries(&database, key, &mut output)?;
+                    output.end_key()?;
+                }
+                let next = [last.text().as_bytes(), &[0]].concat();
+                page = database.keys_from(last.kind(), &next, PAGE_SIZE)?;
+            }
+            Ok(summary)
+        })?;
+        output.finish()?;
+        Ok((summary.count, summary.size))
+    }
+
+    /// Fills a store that has no keys from a backup, and returns the number of keys. It fences every
+    /// instance. A key may be larger than the chain's `storage`, as after that has been lowered.
+    pub(crate) fn restore(&self, path: &Path) -> Result<u64> {
+        self.with_writer(|writer| {
+            writer.commit(|edit| {
+                let count = edit.summary.count;
+                if count > 0 {
+                    let advice = "A backup is restored only into an empty store.";
+                    return Err(anyhow!("the chain's store has {count} keys.\n{advice}").into());
+                }
+                let mut input = Input::open(path, Format::Backup)?;
+                edit.summary.secret = input.array()?;
+                while let Some((key, key_use)) = input.key()? {
+                    let limit = edit.allowance.limit.min(Manifest::MAX_STORAGE);
+                    edit.change_key(&key, key_use, limit, |it| {
+                        read_entries(&mut input, it, limit)
+                    })?;
+                }
+                // Clients have used their keys since the backup was made.
+                edit.summary.uses_lost_s = keys::now_s();
+                Ok(())
+            })?;
+            writer.uses_lost_s = writer.summary.uses_lost_s;
+            self.secret.set(&writer.summary.secret);
+            self.with_claims(|claims| {
+                self.take_calls(claims);
+                claims.fence_all();
+            });
+            Ok(writer.summary.count)
+        })
+    }
+}

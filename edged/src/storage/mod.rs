@@ -1,0 +1,75 @@
+//! The service `storage`: a durable, sorted map for each key of a `per-key` chain. A chain's *store*
+//! holds all of its keys' maps and its session secret, and all versions of the chain share it.
+//! `docs/storage.md` has the guarantees and the formats.
+//!
+//! | Module | Job | Runs on |
+//! | --- | --- | --- |
+//! | `stores` | The host's folder of stores: opens, closes and purges them | control threads |
+//! | `manage`, `files` | Listing, deleting, export, import and backup, and their files | control threads |
+//! | `port` | A shard's way to its store | workers |
+//! | `store`, `threads` | An open store, and the threads that serve it | `storage`, `commit` |
+//! | `claims`, `claim` | Gives each key to one instance at a time | `storage` |
+//! | `executor`, `reading` | Carries out an instance's calls in order | `storage` |
+//! | `writer`, `edit`, `expiry` | Group commit and a full disk; limits and quotas; deleting unused keys | `commit` |
+//! | `database` | The engine. No other module knows that it is SQLite. | all but workers |
+//! | `entries`, `records` | The calls' bytes; what is kept about a key and about a store | all but workers |
+
+mod claim;
+mod claims;
+mod database;
+mod edit;
+mod entries;
+mod executor;
+mod expiry;
+mod files;
+mod manage;
+mod port;
+mod reading;
+mod records;
+mod store;
+mod stores;
+#[cfg(test)]
+mod tests;
+mod threads;
+mod writer;
+
+pub(crate) use manage::StoredKey;
+pub(crate) use port::{BUFFERS, PORT_SIZE, StorePort};
+pub(crate) use store::Store;
+pub(crate) use stores::OpenStore;
+pub use stores::Stores;
+
+use crate::services::call::Failure;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("the call is malformed")]
+    Malformed,
+    #[error("the key's store would pass the chain's `storage` of {0} bytes")]
+    OverLimit(u64),
+    #[error("the tenant would pass its quota `storage` of {0} bytes")]
+    OverQuota(u64),
+    #[error("the disk is full")]
+    DiskFull,
+    #[error("the tenant has no memory left for the transaction")]
+    NoMemory,
+    #[error("{0:#}")]
+    Other(#[from] anyhow::Error),
+}
+
+type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl From<&Error> for Failure {
+    fn from(error: &Error) -> Self {
+        match error {
+            Error::Malformed => Self::Refused,
+            Error::OverLimit(_) | Error::OverQuota(_) | Error::DiskFull => Self::Full,
+            Error::NoMemory | Error::Other(_) => Self::Failed,
+        }
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

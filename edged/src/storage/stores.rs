@@ -1,0 +1,211 @@
+//! The host's folder of stores, which has `TENANT/CHAIN.db` and `TENANT/CHAIN.lock` for each.
+
+use super::database::Database;
+use super::edit::Allowance;
+use super::lock;
+use super::records::Summary;
+use super::store::{Reporter, Store};
+use super::threads::Threads;
+use super::writer::Writer;
+use crate::bundle::check::check_name;
+use crate::bundle::manifest::Manifest;
+use crate::keys;
+use crate::telemetry::log::Log;
+use crate::tenancy::tenant::Tenant;
+use anyhow::{Context, Result, bail, ensure};
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder, File};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
+
+/// How long to wait for the lock of a host that has just been killed.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a purge waits for the last version of a removed chain to be freed.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
+/// How many folders above the tenant's are synced, since making a store may have made them.
+const SYNCED_ANCESTORS: usize = 3;
+
+pub struct Stores {
+    folder: PathBuf,
+    log: Arc<Log>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// By path, each with the number of its `OpenStore`s.
+    open: BTreeMap<PathBuf, (Arc<Store>, usize)>,
+    /// By tenant, from when the first of its stores is opened.
+    allowances: BTreeMap<String, Arc<Allowance>>,
+    threads: Vec<Arc<Threads>>,
+}
+
+/// Keeps a store open for one version of a chain. Dropping the last one waits for the disk.
+pub(crate) struct OpenStore {
+    pub store: Arc<Store>,
+    stores: Arc<Stores>,
+    /// A version without `storage` records no uses of its keys.
+    records_uses: bool,
+}
+
+impl Drop for OpenStore {
+    fn drop(&mut self) {
+        let store = &self.store;
+        store.has_lost_notes.fetch_or(!self.records_uses, SeqCst);
+        let mut state = lock(&self.stores.state);
+        let Some((_, users)) = state.open.get_mut(&store.path) else { return };
+        *users -= 1;
+        if *users == 0 {
+            state.open.remove(&store.path);
+            store.threads.stores().retain(|other| !Arc::ptr_eq(other, store));
+            store.finish();
+        }
+    }
+}
+
+impl Stores {
+    pub(crate) fn new(folder: PathBuf, log: Arc<Log>) -> Arc<Self> {
+        Arc::new(Self { folder, log, state: Mutex::default() })
+    }
+
+    fn path(&self, tenant: &str, chain: &str) -> Result<PathBuf> {
+        check_name("tenant", tenant)?;
+        check_name("chain", chain)?;
+        Ok(self.folder.join(tenant).join(format!("{chain}.db")))
+    }
+
+    /// Opens the chain's store, which is made if it is new.
+    pub(crate) fn open(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        manifest: &Manifest,
+    ) -> Result<OpenStore> {
+        let path = self.path(&tenant.name, &manifest.name)?;
+        let mut state = lock(&self.state);
+        let store = match state.open.get_mut(&path) {
+            Some((store, users)) => {
+                *users += 1;
+                store.clone()
+            }
+            None => {
+                let store = self.open_file(&mut state, &path, tenant, &manifest.name);
+                let store = Arc::new(store.with_context(|| cannot_use(&path))?);
+                store.threads.stores().push(store.clone());
+                state.open.insert(path, (store.clone(), 1));
+                store
+            }
+        };
+        Ok(OpenStore { store, stores: self.clone(), records_uses: manifest.storage.is_some() })
+    }
+
+    fn open_file(
+        &self,
+        state: &mut State,
+        path: &Path,
+        tenant: &Arc<Tenant>,
+        chain: &str,
+    ) -> Result<Store> {
+        let folder = self.folder.join(&tenant.name);
+        DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+        let lock_file = take_lock(path)?;
+        if path.try_exists()? {
+            Database::inspect(path)?;
+        } else {
+            Database::create(path, &Summary { secret: keys::random()?, ..Summary::default() })?;
+            for folder in folder.ancestors().take(1 + SYNCED_ANCESTORS) {
+                // The host's user need not be able to read a folder that it did not make.
+                File::open(folder).map_or(Ok(()), |folder| folder.sync_all())?;
+            }
+        }
+        let allowance = state.allowances.entry(tenant.name.clone()).or_insert_with(|| {
+            let limit = tenant.quota.storage.unwrap_or(u64::MAX);
+            Arc::new(Allowance { limit, used: AtomicU64::new(cost_of_all(&folder)) })
+        });
+        let database = Database::open_writer(path)?;
+        let writer = Writer::new(database, allowance.clone(), lock_file, keys::now_s())?;
+        let reporter = Reporter::new(self.log.clone(), &tenant.name, chain);
+        let threads = Threads::choose(&mut state.threads).context("cannot start its threads")?;
+        Ok(Store::new(path.to_owned(), writer, tenant, reporter, threads)?)
+    }
+
+    /// The number of keys in a chain's store and the sum of their sizes, which are 0 if it has no
+    /// store. This changes nothing, and fails if the store is newer or damaged.
+    pub(crate) fn totals(&self, tenant: &str, chain: &str) -> Result<(u64, u64)> {
+        let path = self.path(tenant, chain)?;
+        let state = lock(&self.state);
+        let summary = if state.open.contains_key(&path) {
+            Database::open_reader(&path)?.summary()?
+        } else if path.try_exists()? {
+            Database::inspect(&path).with_context(|| cannot_use(&path))?
+        } else {
+            Summary::default()
+        };
+        Ok((summary.count, summary.size))
+    }
+
+    /// Deletes the store of a chain that has been removed.
+    pub(crate) fn purge(&self, tenant: &str, chain: &str) -> Result<()> {
+        let path = self.path(tenant, chain)?;
+        let deadline = Instant::now() + CLOSE_TIMEOUT;
+        let mut state = lock(&self.state);
+        while state.open.contains_key(&path) {
+            ensure!(Instant::now() < deadline, "chain {tenant}/{chain} is still using its store");
+            drop(state);
+            thread::sleep(RETRY_INTERVAL);
+            state = lock(&self.state);
+        }
+        if !path.try_exists()? {
+            return Ok(());
+        }
+        let _lock_file = take_lock(&path).with_context(|| cannot_use(&path))?;
+        let cost = cost_of(&path);
+        Database::remove(&path)?;
+        if let Some(allowance) = state.allowances.get(tenant) {
+            allowance.change(cost.min(allowance.used.load(SeqCst)), 0);
+        }
+        fs::remove_file(path.with_extension("lock"))?;
+        Ok(File::open(self.folder.join(tenant))?.sync_all()?)
+    }
+
+    /// Stores all that the workers have left. They must have stopped.
+    pub(crate) fn finish(&self) {
+        for (store, _) in lock(&self.state).open.values() {
+            store.finish();
+        }
+    }
+}
+
+fn cannot_use(path: &Path) -> String {
+    format!("cannot use its store, {}", path.display())
+}
+
+/// What a store that is not open takes of its tenant's quota.
+fn cost_of(path: &Path) -> u64 {
+    Database::inspect(path).map_or(0, |summary| summary.cost())
+}
+
+/// The same for all stores in a tenant's folder, those of removed chains too.
+fn cost_of_all(folder: &Path) -> u64 {
+    let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    paths.filter(|path| path.extension().is_some_and(|it| it == "db")).map(|it| cost_of(&it)).sum()
+}
+
+fn take_lock(store: &Path) -> Result<File> {
+    let path = store.with_extension("lock");
+    let deadline = Instant::now() + LOCK_TIMEOUT;
+    while Instant::now() < deadline {
+        let file =
+            File::options().write(true).create(true).truncate(false).mode(0o600).open(&path)?;
+        // A purge may have unlinked the file before it released the lock.
+        if file.try_lock().is_ok() && file.metadata()?.nlink() > 0 {
+            return Ok(file);
+        }
+        thread::sleep(RETRY_INTERVAL);
+    }
+    bail!("another host is using it")
+}

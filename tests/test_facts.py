@@ -23,7 +23,7 @@ from edgectl._internal.agent import settings
 from edgectl._internal.agent.api import metrics
 from edgectl._internal.agent.api.views import DeploymentState
 from edgectl._internal.boards import config as board_config
-from edgectl._internal.build import bundle, platforms, stages, toolchain
+from edgectl._internal.build import bundle, keyed, platforms, stages, toolchain
 from edgectl._internal.build.chain import load
 from edgectl._internal.build.stages import firewall, static, tls
 from edgectl._internal.build.targets import NATIVE
@@ -75,6 +75,9 @@ BOUNDS = {
 }
 
 
+KEYED = {"listen": None, "instance": "per-key", "storage": "1MiB", "session_lifetime": "400d"}
+
+
 def as_typed(number, read):
     return f"{number}ns" if read is units.duration_ns else str(number)
 
@@ -113,11 +116,14 @@ def test_the_daemon_has_the_same_bounds_as_chain_yaml(describe, monkeypatch, key
         for parent in parents:
             section = section.setdefault(parent, {})
         section[last] = as_typed(number, bounds.read)
+        if key in model.PER_KEY_KEYS:
+            return describe("through.c", **KEYED | keys)
         return describe(**keys)
 
     describe_with(bounds.low)
     describe_with(bounds.high)
     monkeypatch.setattr(fields, "within", lambda _value, number, *_bounds: number)
+    monkeypatch.setattr(keyed, "check_keys", lambda *_: None)
     for number in (bounds.low - 1, bounds.high + 1):
         if number >= 0:
             cause = f"`{path[0]}` is out of range"
@@ -182,8 +188,20 @@ def test_the_daemon_takes_as_long_a_name_and_no_longer(describe):
 
 def test_the_daemon_and_the_board_know_each_sharing(describe):
     for sharing in model.SHARINGS:
-        assert describe(instance=sharing)["instance"] == sharing
-    assert board_config._KEY_SIZES.keys() == set(model.SHARINGS)
+        assert describe("through.c", listen=None, instance=sharing)["instance"] == sharing
+    assert board_config._KEY_SIZES.keys() == set(model.SHARINGS) - {"per-key"}
+
+
+def test_only_a_chain_that_calls_or_is_called_needs_a_newer_host(describe):
+    def optional_keys(manifest):
+        return manifest.keys() & {"storage", "expire_after_ns", "session_lifetime_ns"}
+
+    plain = describe(backends={"a": BACKEND})
+    assert (plain["abi"], optional_keys(plain)) == (ABI["VERSION"], set())
+    assert describe(backends={"a": "chain://a"})["abi"] == ABI["CALLS_VERSION"]
+    called = describe("through.c", **KEYED)
+    assert optional_keys(called) == {"storage", "session_lifetime_ns"}
+    assert (called["abi"], called["groups"][0]["services"]) == (ABI["CALLS_VERSION"], ["storage"])
 
 
 @pytest.mark.parametrize("kind", model.KINDS)

@@ -99,6 +99,10 @@ def _unknown_setting(stage: Stage, typed: str, patterns: list[str]) -> Mistake:
         if keys and entry[1] not in keys:
             cause = f"an entry of `{first}` has no key {shown(entry[1])}"
             return stage.mistake(typed, cause, _advice(stage, entry[1], keys))
+        inner_keys, given = keys_under(f"{first}.*.{entry[1]}."), name.split(".")[3:4]
+        if inner_keys and given and given[0] not in inner_keys:
+            cause = f"`{entry[1]}` has no {shown(given[0])}"
+            return stage.mistake(typed, cause, suggest(given[0], inner_keys))
         similar = [it for it in similar if it.startswith(f"{first}.*.{entry[1]}")] or similar
     keys, inner = keys_under(f"{first}."), _first_part(name.partition(".")[2])
     if keys and (not inner or inner.isdecimal()):

@@ -58,6 +58,8 @@ def url(value: object) -> Url:
         fix = "A backend cannot be a Unix socket. Have the server listen on 127.0.0.1 and a port."
     elif word.startswith(("tls:", "ssl:", "https:", "wss:", "grpcs:")):
         fix = "For TLS, write it like `tls://origin.example:443`, with a port and no path."
+    elif re.fullmatch(r"[a-z][a-z0-9_-]{0,62}", word):
+        fix = f"Write `tcp://{word}:PORT` for a server, or `chain://{word}` for another chain."
     else:
         fix = "Write it like `tcp://127.0.0.1:8080`, `tcp://[::1]:80` or `tcp://origin.example:80`."
     raise ValueError(f"{shown(value)} is not a TCP host and port\n{fix}")

@@ -8,6 +8,7 @@ A key of `ChainFile`, `Pool` or `Backend` goes into a bundle's manifest as it is
 build/bundle.py says otherwise. `serialization_alias` is its name there, if that differs.
 """
 
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
@@ -383,6 +384,13 @@ PROGRAM_KEYS = frozenset(
 )
 
 
+def _sharing(value: object) -> str:
+    if re.fullmatch(r"per.(session|user|account|room|path|cookie)", str(value).strip().lower()):
+        fix = "Write `instance: per-key`. The `key` of the calling chain's route says what a key is."
+        raise ValueError(f"{shown(value)} is not known\n{fix}")
+    return fields.choice(value, SHARINGS)
+
+
 _SessionLifetime = Annotated[
     int, bounded(units.duration_ns, units.SECOND, 400 * units.DAY, units.show_duration), AS_TEXT
 ]
@@ -411,7 +419,9 @@ class ChainFile(Section):
     proxy_protocol: ProxyProtocol | None = Field(
         None, description="Take the client's address from a trusted load balancer."
     )
-    instance: Annotated[str | None, keyword(*SHARINGS)] = Field(
+    instance: Annotated[
+        str | None, BeforeValidator(_sharing, json_schema_input_type=Literal[SHARINGS])
+    ] = Field(
         None, description="Who gets an instance of their own."
     )
     isolation: Annotated[str, keyword(*isolations.CHOICES)] = "auto"

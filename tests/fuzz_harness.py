@@ -88,7 +88,7 @@ def _glue(group):
         streams=group.streams,
         shared=False,
         per_flow=False,
-        calls_chains=False,
+        calls_chains="route" in stages,
         children=False,
         last=group.last,
     )

@@ -40,7 +40,7 @@ from web import OK
 
 PRIORITY, WINDOW_UPDATE, PADDED = 2, 8, 8
 MINUTE = str(60 * 10**9)
-ROUTES = [  # fuzz/runtime/requests.c knows what these may send to `api` and to `posts`
+ROUTES = [  # fuzz/runtime/requests.c knows what these may send to each backend
     {"path": "/api", "backend": "api"},
     {"path": "/h2", "backend": "h2", "protocol": "h2"},
     {"hosts": "*.b c", "methods": "POST", "backend": "posts"},
@@ -50,8 +50,15 @@ ROUTES = [  # fuzz/runtime/requests.c knows what these may send to `api` and to 
         **{"request.remove": "x-a cookie", "request.0.name": "X-A", "request.0.value": "b"},
         **{"response.remove": "x-b", "response.0.name": "X-B", "response.0.value": "c"},
     },
+    {"path": "/k", "backend": "rooms", "key.segment": 2},
+    {"path": "/x", "backend": "headed", "key.header": "x-key"},
+    {"path": "/c", "backend": "crumbs", "key.cookie": "k", "protocol": "h2"},
+    {"path": "/me", "backend": "app", "key": "session"},
+    {"path": "/in", "backend": "login", "login_for": "app"},
 ]
-ORIGINS = {f"edgectl:origin.{it}": "http://o" for it in ("api", "h2", "posts", "rest", "fetched")}
+SERVERS = ("api", "h2", "posts", "rest", "fetched", "login")
+ORIGINS = {f"edgectl:origin.{it}": "http://o" for it in SERVERS}
+ORIGINS |= {f"edgectl:origin.{it}": "chain://o" for it in ("rooms", "headed", "crumbs", "app")}
 SETTINGS_BY_STAGE = {
     "http": {
         **{"max_body": "999999", "access_log": "true", "streams": "all"},
@@ -192,6 +199,37 @@ def http1_scripts():
     yield step(STALL) + step(SEND_OFTEN, CLIENT, head("GET /old"), 255) * 6 + step(STALL)
 
 
+COOKIES = ("Cookie: k=a;edgectl-session-app=abcd; b", "Edgectl_Session: forged!")
+PLANTING = b"HTTP/1.1 204 a\r\nSet-Cookie: =Edgectl-Session-app=a\r\nEdgectl-Session: abc\r\n\r\n"
+
+
+def keyed_scripts():
+    def asks(target, *headers, answer=OK):
+        return client(head(f"GET {target}", *headers)) + server(answer)
+
+    yield (
+        asks("/k/a") + asks("//k//%61/b?c") + asks("/k/aa") + asks("/k/a") + step(SLEEP, number=30)
+    )
+    yield b"".join(asks(f"/k/{it}") for it in ("", "a%2fb", "%c2%80", "%f0%9f%98%80", "%e0%80"))
+    yield client(b"GET /k/", 2) + client(b" HTTP/1.0\r\n\r\n")
+    yield asks("/k/a") + client(head("GET /k/a")) + step(CLOSE, SERVER) + server(OK)
+    yield b"".join(
+        client(f"GET /k/{n} HTTP/1.1\nHost:a\n\n".encode()) + server(OK) for n in range(70)
+    )
+    yield (
+        asks("/x", "X-Key: a")
+        + asks("/x", "X-Key: b", "x-key: b")
+        + asks("/x", "X-Key: a", "x-key: b")
+    )
+    yield asks("/c", *COOKIES, "Cookie: k = a", answer=H2_RESPONSES[0]) + asks("/c", "Cookie: k")
+    yield asks("/me") + asks("/me") + asks("/me", "Cookie: edgectl-session-app=a") * 2
+    yield client(head("POST /me", "Origin: http://b")) + client(head("POST /me", "Origin: null"))
+    yield client(head("GET /me", *UPGRADE)) + server(SWITCHING) + client(b"a")
+    for target in ("/me", "/in", "/api", "/", "/old"):
+        yield asks(target, *COOKIES, answer=PLANTING) * 2
+        yield client(head(f"PUT {target}", *COOKIES, "Content-Length: 65280")) + client(b"", 255)
+
+
 def websocket_scripts():
     for frames in FRAMES:
         yield client(head("GET /", *UPGRADE)) + client(frames) + step(END)
@@ -233,7 +271,7 @@ def http2_scripts():
 
 
 def test_no_client_or_backend_breaks_the_front(tmp_path):
-    scripts = [*http1_scripts(), *websocket_scripts()]
+    scripts = [*http1_scripts(), *keyed_scripts(), *websocket_scripts()]
     scripts += [client(HELLO) + it for it in http2_scripts()]
     small_heaps = [step(USE_HEAP, number=size) + it for it in scripts for size in (9, 45, 70)]
     fuzz_harness.run(fuzz_harness.build("peers", FRONT, tmp_path), scripts + small_heaps, RUNS // 3)
@@ -296,6 +334,10 @@ def from_an_earlier_group():
         ]
         yield b"".join(parts) + answer(H2_RESPONSES[0])
         yield request_message(target, flags=IS_WEBSOCKET) + answer(SWITCHING) + tunnel_data
+    for target in ("/me", "/in", "/k/a", "/"):
+        yield request_message(target, "Cookie", "a; edgectl-session-app=b", "Cookie") + answer(
+            PLANTING
+        )
     # Each of these would have the backend see a request that no route allows.
     smuggled = "\r\n\r\nGET /private HTTP/1.1\r\nA: "
     yield request_message("/api", "A", smuggled)
@@ -306,9 +348,18 @@ def from_an_earlier_group():
     yield request_message("/api", flags=IS_WEBSOCKET, body=head("GET /private"))
 
 
+def to_and_from_route():
+    headers = b"Set-Cookie\0edgectl-session-app=a\0a\0b\0Edgectl-Session\0\0"
+    for status in (200, 101):
+        start = struct.pack("<qHHI", -1, status, 0, len(headers)) + headers
+        answer = record("DATA", start + b"hi", REPLY | MORE) + record("DATA", start, REPLY)
+        yield request_message("/", "Cookie", "edgectl-session-app=b") + answer * 2
+
+
 NEIGHBOURS = {
     "http": (group("http"), from_a_later_group),
     "route": (group("route", "web_handler", last=True), from_an_earlier_group),
+    "route_alone": (group("route"), to_and_from_route),
 }
 
 

@@ -236,7 +236,7 @@ def test_trailers_cannot_set_a_cookie(serve, chain, origin):
     client = Http2(serve(front, callee(chain), isolation="process").connect())
     stream = client.start("/")
     server = Http2(origin.accept(), is_client=False)
-    server.result(1)
+    server.wait(lambda: 1 in server.streams)
     server.frames.send_headers(1, [(":status", "200")])
     server.frames.send_headers(1, [("set-cookie", f"{COOKIE}=a"), ("a", "b")], end_stream=True)
     server.flush()

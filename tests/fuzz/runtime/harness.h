@@ -7,7 +7,7 @@
  * The targets share these:
  *
  *   rings.c       fills the inbox, and checks what comes out of the outbox
- *   requests.c    checks that backends get only well-formed requests that fit their routes
+ *   requests.c    checks that backends get only well-formed requests that fit their routes and keys
  *   platform.c    the yield, the heap, and the reset between inputs
  *   lanes.c       stream.c, with a check of its accounts
  *   probe.c       a stage that checks fwp.h's promises, and does what the input says
@@ -21,7 +21,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define MAX_SETTINGS 2048 /* bytes */
+#define MAX_SETTINGS 4096 /* bytes */
 #define MAX_HEAP (4 << 20)
 
 /* ---- The test ---- */

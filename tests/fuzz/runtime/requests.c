@@ -21,13 +21,15 @@ enum place {
 
 static struct link {
     char backend[16];
+    char *key; /* as its open gave it */
+    unsigned requests;
     enum place place;
     bool awaits_answer;
     char *line;
     size_t line_len;
     uint64_t left;
     struct counts {
-        unsigned hosts, lengths, encodings, upgrades, addresses;
+        unsigned hosts, lengths, encodings, upgrades, addresses, logins;
     } counts;
 } links[MAX_LINKS];
 static size_t links_used;
@@ -36,6 +38,7 @@ void requests_reset(void)
 {
     for (; links_used; links_used--) {
         free(links[links_used - 1].line);
+        free(links[links_used - 1].key);
         links[links_used - 1] = (struct link){0};
     }
 }
@@ -78,6 +81,13 @@ static void check_request_line(struct link *link, char *line)
     normalise(target);
     assert(strcmp(link->backend, "api") || !strncmp(target, "/api/", 5));
     assert(strcmp(link->backend, "posts") || !strncasecmp(line, "POST ", 5));
+    if (!strcmp(link->backend, "rooms")) {
+        size_t len = strlen(link->key);
+        assert(len && !strncmp(target, "/k/", 3) && !strncmp(target + 3, link->key, len));
+        assert(target[3 + len] == '/' && !strchr(link->key, '/'));
+    }
+    /* A session that was made for one request serves no other. */
+    assert(!link->requests++ || strcmp(link->backend, "app") || *link->key);
     for (char *segment; (segment = strsep(&target, "/\\"));) {
         segment[strcspn(segment, ";")] = 0;
         assert(strcmp(segment, ".") && strcmp(segment, ".."));
@@ -95,6 +105,10 @@ static void check_header(struct link *link, char *name)
         assert(!strcmp(value, "Upgrade"));
     if (!strcasecmp(name, "upgrade"))
         assert(!link->counts.upgrades++ && !strcmp(value, "websocket"));
+    if (!strcasecmp(name, "x-key") && !strcmp(link->backend, "headed"))
+        assert(!strcmp(value, link->key));
+    if (!strcasecmp(name, "cookie"))
+        assert(!strcasestr(value, "edgectl-session-"));
 
     /* A backend may take any other mark in a name for a dash. */
     for (size_t n = 0; n < len; n++)
@@ -105,6 +119,8 @@ static void check_header(struct link *link, char *name)
     }
     if (!strcmp(name, "transfer-encoding"))
         assert(!link->counts.encodings++ && !strcmp(value, "chunked"));
+    if (!strcmp(name, "edgectl-session"))
+        assert(!link->counts.logins++ && !strcmp(link->backend, "login") && !strchr(value, '!'));
     if (!strcmp(name, "x-forwarded-for"))
         assert(!link->counts.addresses++ && !strstr(value, "forged"));
 }
@@ -169,13 +185,22 @@ __attribute__((no_sanitize("coverage"))) static size_t read_line(struct link *li
     return len;
 }
 
+/* An open has the backend's name; and then perhaps a zero, a client's number and a key. */
+static void read_open(struct link *link, const char *data, size_t len)
+{
+    size_t name_len = strnlen(data, len), key_at = name_len + 1 + sizeof(uint32_t);
+    assert(name_len < sizeof link->backend);
+    memcpy(link->backend, data, name_len);
+    link->key = key_at < len ? strndup(data + key_at, len - key_at) : strdup("");
+    assert(strlen(link->key) <= (strcmp(link->backend, "app") ? ABI_MAX_KEY : ABI_MAX_COOKIE));
+}
+
 void requests_check(const struct abi_header *header)
 {
     const char *data = (const char *)(header + 1), *end = data + header->len;
     size_t number = header->conn - ABI_BACKEND;
     if (header->event == ABI_EVENT_OPEN && number < MAX_LINKS) {
-        assert(header->len < sizeof links->backend);
-        memcpy(links[number].backend, data, header->len);
+        read_open(&links[number], data, header->len);
         links_used = number + 1;
     }
     struct link *link = link_of(header->conn);

@@ -48,6 +48,15 @@ static void take_data(struct socket *socket, const void *data, size_t len)
     socket->received_len += len;
 }
 
+/* Mints a cookie for a session that has none, and renews one that is shorter than 4 characters. */
+static void answer_session(const struct abi_header *open)
+{
+    static const char body[] = "\xff\xff\xff\xff" "minted";
+    size_t cookie_len = open->len - strlen((const char *)(open + 1)) - 1 - sizeof(uint32_t);
+    if (cookie_len < 4)
+        push(open->conn, ABI_EVENT_COOKIE, false, body, sizeof body - 1);
+}
+
 void on_sent(const struct abi_header *header)
 {
     uint32_t credit;
@@ -56,6 +65,8 @@ void on_sent(const struct abi_header *header)
         memcpy(&timer_ns, header + 1, sizeof timer_ns);
     else if (header->event == ABI_EVENT_OPEN && !add(header->conn))
         has_ended = true;
+    else if (header->event == ABI_EVENT_OPEN && header->kind == ABI_KEY_SESSION)
+        answer_session(header);
     if (!socket || !socket->is_open)
         return;
     switch (header->event) {

@@ -53,7 +53,7 @@ def generated(folder: Path) -> Iterator[Command]:
         glue = folder / f"glue-{stages}-{shared}.c"
         values = {"stages": stages, "kinds": [(1, 1)] * (stages + 1), "with_constructors": [0]}
         values |= dict.fromkeys(("shared", "last", "streams", "children", "per_flow"), shared)
-        values |= {"calls_chains": shared}
+        values |= {"calls_chains": shared, "storage_stages": int(shared)}
         glue.write_text(templates.render("glue.c.j2", **values))
         yield guest(glue, *toolchain.RUNTIME_FLAGS)
 

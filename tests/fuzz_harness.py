@@ -89,6 +89,7 @@ def _glue(group):
         shared=False,
         per_flow=False,
         calls_chains="route" in stages,
+        storage_stages=0,
         children=False,
         last=group.last,
     )

@@ -56,7 +56,9 @@ def test_the_crate_has_all_that_fwp_h_has():
         *("fwp_now_ns", "fwp_wall_ns", "fwp_log", "fwp_fail"),
     }
     hooks = re.findall(r"\(\*(on_\w+)\)", header.partition("struct fwp_stage {")[2])
-    assert set(hooks) == set(re.findall(r"fwp_stage_(\w+)", crate))
+    assert set(hooks) == set(re.findall(r"(?:fwp_stage_|pub fn (?=on_idle))(\w+)", crate))
+    for name, number in re.findall(r"FWP_(MAX_NAME|MAX_VALUE) ([0-9]+)", header):
+        assert re.search(rf"{name}: usize = ([0-9_]+)", crate)[1].replace("_", "") == number
     assert f"MAX_LEN: usize = {int(re.search(r'FWP_MAX_LEN ([0-9]+)', header)[1]):_};" in crate
 
 

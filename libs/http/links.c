@@ -216,7 +216,8 @@ void link_deliver(struct link *link, const struct client_response *response, boo
         /* The backend has answered early. It must not take a part of the body for all of it. */
         fwp_abort(link->conn);
         link_free(link);
-    } else if (is_reusable && !is_client_gone && fwp_now_ns() < link->retires_ns) {
+    } else if (is_reusable && !is_client_gone && !rt_has_notice &&
+               fwp_now_ns() < link->retires_ns) {
         keep(link);
     } else {
         link_close(link);

@@ -424,7 +424,7 @@ struct fwp_stage {
     void (*on_settings)(void);
     /* The host is about to end the instance, because it is idle or no longer wanted. The hook may
      * write to storage and call backends: the instance ends once that work is done, or after the
-     * chain's `stop_grace`. It does not run after a crash or fwp_exit, nor on a board. */
+     * chain's `stop_grace`. It does not run after a crash or fwp_exit. A board refuses it. */
     void (*on_idle)(void);
 };
 

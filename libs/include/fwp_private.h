@@ -29,6 +29,19 @@ const char *const *fwp_pairs_(const char *const (&pairs)[count])
 #define FWP_HOOKS_(...) static const struct fwp_stage fwp_stage_ = {__VA_ARGS__};
 #endif
 
+/* on_idle has no such function. A stage that has the hook gives it to the runtime in its init,
+ * which is how the runtime knows to ask the host for notice. */
+FWP_C_LINKAGE_ void fwp_set_on_idle_(void (*on_idle)(void));
+
+#define FWP_INIT_HOOK_(hook)                                                                       \
+    FWP_C_LINKAGE_ void fwp_stage_##hook(void);                                                    \
+    void fwp_stage_##hook(void)                                                                    \
+    {                                                                                              \
+        if (fwp_stage_.on_idle != 0)                                                               \
+            fwp_set_on_idle_(fwp_stage_.on_idle);                                                  \
+        if (fwp_stage_.hook)                                                                       \
+            fwp_stage_.hook();                                                                     \
+    }
 #define FWP_HOOK_(hook, parameters, arguments)                                                     \
     FWP_C_LINKAGE_ void fwp_stage_##hook parameters;                                               \
     void fwp_stage_##hook parameters                                                               \
@@ -51,7 +64,7 @@ const char *const *fwp_pairs_(const char *const (&pairs)[count])
 /* The assertion at the end takes the semicolon that follows FWP_STAGE(...). */
 #define FWP_STAGE_(...)                                                                            \
     FWP_HOOKS_(__VA_ARGS__)                                                                        \
-    FWP_HOOK_(on_init, (void), ())                                                                 \
+    FWP_INIT_HOOK_(on_init)                                                                        \
     FWP_HOOK_(on_settings, (void), ())                                                             \
     FWP_HOOK_(on_start, (void), ())                                                                \
     FWP_MESSAGE_HOOK_(on_message)                                                                  \

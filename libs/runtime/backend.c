@@ -1,6 +1,6 @@
 /* Opens connections to the chain's backends. */
 #include "backend_tls.h"
-#include "runtime.h"
+#include "gates.h"
 #include <stdlib.h>
 #include <string.h>
 
@@ -21,9 +21,11 @@ struct pending_open {
     char body[MAX_OPEN];
 };
 
-/* Returns false, and arranges a retry, if the outbox is full. */
+/* Returns false, and arranges a retry, if the outbox is full or the output gate is closed. */
 static bool send_open(struct conn *conn, const struct pending_open *open)
 {
+    if (rt_holds_output(conn))
+        return false;
     /* On an open, `more` asks to be told when the connection is made. */
     struct abi_header header = {.kind = open->key_kind,
                                 .event = ABI_EVENT_OPEN,
@@ -95,6 +97,7 @@ static uint32_t open_backend(const char *backend, const char *alpn, const struct
     glue_streams->open(conn);
     if (!conn->id)
         return 0;
+    rt_note_output();
     struct pending_open open;
     open.key_kind = ABI_KEY_NONE;
     open.len = (uint16_t)strnlen(backend, MAX_BACKEND_NAME);

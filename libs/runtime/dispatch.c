@@ -1,4 +1,5 @@
 /* Runs the stages' handlers, and turns their sends into calls or into messages for the host. */
+#include "gates.h"
 #include "request.h"
 #include "runtime.h"
 #include <string.h>
@@ -8,7 +9,7 @@
 static uint16_t exited_stages;
 /* The __builtin_setjmp buffer with which fwp_exit returns to the caller of the running handler. */
 static void **exit_jump;
-uint32_t rt_handled_conn;
+uint32_t rt_handled_conn, rt_handlers_begun;
 
 #ifdef ON_BOARD
 static const bool may_delay_exit = false;
@@ -78,6 +79,7 @@ NO_INLINE static void call_catching_exit(uint32_t stage, struct fwp_msg *msg, en
 #ifndef ON_BOARD
     uint32_t outer_conn = rt_handled_conn;
     rt_handled_conn = conn;
+    rt_handlers_begun++;
 #endif
     if (exited_stages >> stage & 1)
         fwp_close(conn);
@@ -110,6 +112,23 @@ void rt_message(uint32_t stage, struct fwp_msg *msg)
     run(stage, msg, 0, msg->conn);
 }
 
+#ifndef ON_BOARD
+void rt_callback(uint32_t stage, uint32_t conn, void (*function)(void *), void *argument)
+{
+    void *jump[5], **outer = exit_jump;
+    uint32_t caller = rt_control.stage, outer_conn = rt_handled_conn;
+    exit_jump = jump;
+    rt_control.stage = stage;
+    rt_handled_conn = conn;
+    rt_handlers_begun++;
+    if (!(exited_stages >> stage & 1) && !__builtin_setjmp(jump))
+        function(argument);
+    exit_jump = outer;
+    rt_control.stage = caller;
+    rt_handled_conn = outer_conn;
+}
+#endif
+
 /* Returns to the caller of the running handler, whose stage never runs again. */
 static _Noreturn void leave_stage(void)
 {
@@ -129,6 +148,12 @@ void fwp_exit(void)
         is_exit_delayed = true;
         leave_stage();
     }
+#ifndef ON_BOARD
+    if (rt_gates.is_output_held) { /* the host is told once the writes are on disk */
+        rt_gates.owes_exit = rt_gates.has_dependent_output = true;
+        leave_stage();
+    }
+#endif
     /* On an exit, `more` asks the host to wait until the instance's streams have closed. */
     rt_outbox_put((struct abi_header){.event = ABI_EVENT_EXIT, .more = draining}, NULL);
     if (draining)

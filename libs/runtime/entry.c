@@ -2,6 +2,7 @@
  * yield), rt_run turns the messages in the inbox into calls of the stages, and then yields. */
 #include "backend_tls.h"
 #include "calls.h"
+#include "gates.h"
 
 /* The most data messages in one entry, on a platform with checkpoints. A checkpoint sends the
  * outbox to the host between two messages. Each takes an Ethernet frame, and the host accepts only
@@ -14,7 +15,7 @@ uintptr_t rt_init_frame;
 static uint32_t first_stage; /* the host's sockets do the work of the stages before it */
 static bool has_subscriber_settings;
 
-static void hook_all(enum hook hook)
+void rt_hook_all(enum hook hook)
 {
     for (uint32_t stage = first_stage; stage < glue_stages; stage++)
         rt_hook(stage, hook, 0);
@@ -32,7 +33,7 @@ static void init(const struct abi_init *init, size_t len)
     if (rt_tls_init)
         rt_tls_init();
 #endif
-    hook_all(HOOK_INIT);
+    rt_hook_all(HOOK_INIT);
 }
 
 static void open_conn(struct abi_header *header)
@@ -132,15 +133,22 @@ static bool handle(struct abi_header *header)
         rt_started = true;
         rt_random_seed(header + 1);
         rt_timers_start();
+#ifndef ON_BOARD
+        rt_notice_ask();
+#endif
         if (has_subscriber_settings)
-            hook_all(HOOK_SETTINGS);
-        hook_all(HOOK_START);
+            rt_hook_all(HOOK_SETTINGS);
+        rt_hook_all(HOOK_START);
         break;
 #ifndef ON_BOARD
     case ABI_EVENT_SETTINGS:
         has_subscriber_settings = true;
-        if (rt_settings_replace(header + 1, header->len) && rt_started)
-            hook_all(HOOK_SETTINGS);
+        if (!rt_settings_replace(header + 1, header->len) || !rt_started)
+            break;
+        if (rt_gates.held_stages)
+            rt_gates.owes_settings = true;
+        else
+            rt_hook_all(HOOK_SETTINGS);
         break;
     case ABI_EVENT_KEY:
         rt_key_receive(header);
@@ -150,6 +158,7 @@ static bool handle(struct abi_header *header)
             rt_cookie_receive(conn, header);
         break;
     case ABI_EVENT_IDLE:
+        rt_notice_receive();
         break;
 #endif
     case ABI_EVENT_TIMER:
@@ -171,6 +180,10 @@ static bool handle(struct abi_header *header)
     }
     if (glue_streams)
         glue_streams->pump();
+#ifndef ON_BOARD
+    if (glue_storage)
+        glue_storage->run();
+#endif
     return true;
 }
 
@@ -196,6 +209,8 @@ void rt_run(void)
 #ifndef ON_BOARD
     if (glue_streams)
         rt_tasks_run();
+    if (glue_storage)
+        glue_storage->end_entry();
 #endif
     rt_drops_report();
     rt_timers_report();

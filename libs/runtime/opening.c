@@ -2,7 +2,7 @@
  * group. A stage may hold the connection back, and may add facts, which are named strings, for the
  * later stages to read. In the header of a close, `more` means that the close is an abort (a TCP
  * reset). */
-#include "runtime.h"
+#include "gates.h"
 #include <stdlib.h>
 #include <string.h>
 
@@ -16,6 +16,10 @@ void fwp_hold_open(void)
 
 NO_INLINE static void open_next_group(struct conn *conn)
 {
+    if (rt_holds_output(conn)) {
+        conn->is_open_pending = true;
+        return;
+    }
     uint8_t body[sizeof conn->peer + conn->facts_len];
     memcpy(body, &conn->peer, sizeof conn->peer);
     if (conn->facts)
@@ -33,6 +37,8 @@ NO_INLINE static void open_next_group(struct conn *conn)
 void rt_continue_opening(struct conn *conn)
 {
     for (uint32_t stage = conn->next_to_open; stage < conn->last; stage++) {
+        if (rt_holds_open(conn, stage))
+            return;
         conn->next_to_open++;
         is_held = false;
         rt_hook(stage, HOOK_OPEN, conn->id);
@@ -63,6 +69,7 @@ int fwp_open(uint32_t id, const char *const *facts)
         conn->facts = all;
         conn->facts_len = (uint32_t)len;
     }
+    rt_note_output();
     rt_continue_opening(conn);
     return FWP_OK;
 }

@@ -72,7 +72,8 @@ struct conn {
     bool is_open_downstream; /* ABI_EVENT_OPEN has gone to the next group or the backend */
     bool is_open_pending;    /* that event has yet to be sent, because the outbox was full */
 #ifndef ON_BOARD
-    bool is_own_child;    /* a stage of this group made it, with rt_open_child */
+    bool is_own_child : 1; /* a stage of this group made it, with rt_open_child */
+    bool waits_for_input_gate : 1, waits_for_output_gate : 1, is_open_held : 1; /* see gates.h */
     uint8_t close_reason; /* of a backend's connection: the `kind` of the host's close */
     uint8_t tunnel_stage; /* the stage that set `on_tunnel` */
     const struct backend_hooks *backend_hooks;
@@ -98,9 +99,11 @@ extern const bool glue_calls_chains;  /* the chain has a chain:// backend */
 extern const uint8_t glue_kinds[][2]; /* enum fwp_kind, by edge and by whether the flow is TCP */
 /* NULL in a chain without streams, so that the linker can leave stream.c out of the image. */
 extern const struct stream_calls *const glue_streams;
-extern uint64_t glue_timers[];  /* by stage; see time.c */
-extern uint16_t glue_buckets[]; /* the hash buckets of conn.c */
-extern uint8_t glue_conns[];    /* its entries, of CONN_SIZE bytes each */
+extern const uint16_t glue_storage_stages; /* a bit for each stage that has storage and uses it */
+extern const struct storage_calls *const glue_storage; /* likewise NULL if there is none */
+extern uint64_t glue_timers[];                         /* by stage; see time.c */
+extern uint16_t glue_buckets[];                        /* the hash buckets of conn.c */
+extern uint8_t glue_conns[];                           /* its entries, of CONN_SIZE bytes each */
 extern char glue_subscriber_settings[];
 extern void (*const glue_handlers[][2])(struct fwp_msg *); /* by stage and direction */
 
@@ -113,6 +116,7 @@ void glue_hook(uint32_t stage, enum hook hook, uint32_t conn);
 _Noreturn void rt_run(void);
 extern bool rt_started;         /* the instance has begun, so this is not on_init */
 extern uintptr_t rt_init_frame; /* the frames of every on_init are below this address */
+void rt_hook_all(enum hook hook);
 
 /* check.c */
 bool rt_is_well_formed(const struct abi_header *header);
@@ -121,6 +125,10 @@ bool rt_is_well_formed(const struct abi_header *header);
 void rt_hook(uint32_t stage, enum hook hook, uint32_t conn);
 void rt_message(uint32_t stage, struct fwp_msg *msg);
 extern uint32_t rt_handled_conn; /* that of the running handler's event, or 0; only with streams */
+extern uint32_t rt_handlers_begun; /* a count, which tells one handler from the next */
+/* Runs a function as a handler of the stage, for an event of `conn`, unless the stage has exited.
+ */
+void rt_callback(uint32_t stage, uint32_t conn, void (*function)(void *), void *argument);
 /* Passes a packet or datagram over an edge: to the stage beyond it, or to the outbox. */
 int rt_cross_edge(struct conn *conn, uint32_t edge, const struct fwp_msg *msg);
 /* For the `fwp` crate, which defers a message that comes while one of its stage's handlers runs.
@@ -136,8 +144,8 @@ bool rt_end_exit_delay(void);
 void rt_continue_opening(struct conn *conn);
 /* Tells the next group of a close, and runs on_close in each stage that has had on_open. */
 void rt_announce_close(struct conn *conn, bool is_reset);
-/* A library's function, or NULL. It runs when a `per-flow` instance's client has closed, since the
- * instance ends only once its connections to backends have closed too. */
+/* A library's function, or NULL. It runs when a `per-flow` instance's client has closed, and on the
+ * host's notice, since the instance ends only once its connections to backends have closed too. */
 extern void (*rt_on_client_gone)(void);
 /* Asks the host to close the connection. Returns false if the outbox is full, or if the host has
  * yet to get the open of this connection to a backend. */
@@ -168,6 +176,18 @@ void rt_cookie_receive(const struct conn *conn, const struct abi_header *header)
 /* The host's number of the client's connection that `conn` is, is a child of, or was opened for; or
  * 0 if there is none. */
 uint32_t rt_client_conn(uint32_t conn);
+
+/* host_notice.c */
+extern bool rt_has_notice; /* the host is about to end the instance */
+void rt_notice_ask(void);  /* if some stage has an on_idle */
+void rt_notice_receive(void);
+
+/* host_storage.c. The event loop reaches it through glue_storage. */
+struct storage_calls {
+    void (*run)(void);       /* after each message: runs what no longer has to wait */
+    void (*end_entry)(void); /* makes the next host call */
+};
+extern const struct storage_calls rt_storage_calls;
 
 /* host_children.c. A child connection runs from the stage that opens it to the chain's end, and has
  * its parent's peer and facts. The opener must close it, at the latest when the parent closes. If a
@@ -300,6 +320,7 @@ extern uint16_t rt_clock_readers; /* a bit for each stage that has read a clock 
 void rt_time_enter(void);
 void rt_timers_start(void);
 void rt_timers_fire(void);
+bool rt_timers_fire_by(uint64_t time_ns); /* for the input gate; returns whether any has fired */
 void rt_timers_report(void);
 void rt_wake_soon(void);
 

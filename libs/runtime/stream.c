@@ -10,6 +10,7 @@
  * after each message from the inbox, to work through that list. */
 #include "backend_tls.h"
 #include "capture.h"
+#include "gates.h"
 #include "request.h"
 #include "runtime.h"
 #include <stdlib.h>
@@ -132,10 +133,13 @@ static int enqueue(struct conn *conn, struct lane *lane, const struct fwp_msg *m
     return FWP_OK;
 }
 
-/* Returns false, and arranges a retry, if the outbox is full or the connection's ABI_EVENT_OPEN has
- * to go first. TLS has its own reasons to wait, and keeps its own window. */
+/* Returns false, and arranges a retry, if the outbox is full, the output gate is closed, or the
+ * connection's ABI_EVENT_OPEN has to go first. TLS has its own reasons to wait, and keeps its own
+ * window. */
 static bool put_in_outbox(struct conn *conn, uint8_t event, struct fwp_msg msg)
 {
+    if (event != ABI_EVENT_CREDIT && rt_holds_output(conn))
+        return false;
     if (rt_has_tls(conn) && event != ABI_EVENT_CREDIT)
         return rt_tls_send(conn, event, &msg);
     struct abi_header header = {.kind = msg.kind,
@@ -169,7 +173,7 @@ static bool can_take(struct conn *conn, uint32_t edge, uint8_t direction)
         lane->blocked_by &= ~(1 << FWP_FORWARD);
     if (!lane_at(conn, stage, FWP_REPLY)->first)
         lane->blocked_by &= ~(1 << FWP_REPLY);
-    return !lane->paused && !lane->busy && !lane->blocked_by;
+    return !lane->paused && !lane->busy && !lane->blocked_by && !rt_holds_input(conn, stage);
 }
 
 /* Gives the lane's receiver a message that can_take has allowed. If the message was queued, `chunk`
@@ -266,6 +270,7 @@ static int send(struct conn *conn, const struct fwp_msg *msg, bool may_change)
     struct lane *lane = lane_out(conn, msg->direction);
     if (!lane)
         return FWP_NO_CONN;
+    rt_note_output();
     /* A stage that takes packets (`tcp`) is exempt. Its own receive window bounds the queue, and it
      * has to accept whatever that window let in. */
     if (lane->waiting >= MAX_WAITING && rt_kind(conn, rt_control.stage) != FWP_PACKET) {
@@ -321,8 +326,10 @@ static void pump_lane(struct conn *conn, uint32_t edge, uint8_t direction)
             lane->to_credit = 0;
     }
     if (lane->owes_drain) {
-        lane->owes_drain = false;
         uint32_t sender = direction == FWP_FORWARD ? edge - 1 : edge;
+        if (rt_holds_input(conn, sender))
+            return;
+        lane->owes_drain = false;
         rt_hook(sender, HOOK_DRAIN, conn->id);
         mark_ready(conn);
     } else if (lane->ended && !lane->end_passed && deliver_end(conn, edge, direction)) {
@@ -363,14 +370,14 @@ static void pump(void)
         struct stream *stream = conn->stream;
         ready_list = stream->next_ready;
         stream->is_ready = false;
-        if (stream->aborted && !stream->abort_sent) {
+        if (stream->aborted && !stream->abort_sent && !rt_holds_output(conn)) {
             stream->abort_sent = rt_ask_close(conn, true);
             if (!stream->abort_sent)
                 rt_conn_retry_soon();
         }
         if (conn->is_open_pending && rt_is_backend(conn->id))
             rt_continue_connecting(conn);
-        else if (conn->is_open_pending)
+        else if (conn->is_open_pending || rt_is_open_held(conn))
             rt_continue_opening(conn);
         if (rt_has_tls(conn) && !stream->aborted)
             rt_tls_flush(conn);
@@ -384,7 +391,7 @@ static void pump(void)
             struct lane *lane = lane_at(conn, edge, inward);
             has_undelivered |= lane->first || lane->ended != lane->end_passed;
         }
-        if (stream->closed && !has_undelivered && !stream->is_ready) {
+        if (stream->closed && !has_undelivered && !stream->is_ready && !rt_holds_close(conn)) {
             if (rt_outbox_has_room(0))
                 finish(conn);
             else
@@ -523,6 +530,7 @@ int fwp_abort(uint32_t id)
     struct conn *conn = rt_conn(id);
     if (!conn || !conn->stream)
         return fwp_close(id);
+    rt_note_output();
     abort_stream(conn);
     return FWP_OK;
 }
@@ -535,6 +543,7 @@ int fwp_end(uint32_t id, enum fwp_direction direction)
         return FWP_NO_CONN;
     if (direction == FWP_FORWARD && rt_edge_out(direction) == conn->next_to_open)
         rt_continue_opening(conn);
+    rt_note_output();
     lane->ended = true;
     mark_ready(conn);
     return FWP_OK;

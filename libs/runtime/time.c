@@ -1,7 +1,7 @@
 /* Clocks and timers. The host gives the time on each entry into the guest, and the processor's
  * counter measures the time since. Each stage has a timer, and the host keeps one for the whole
  * group, which is set to the earliest of them. */
-#include "runtime.h"
+#include "gates.h"
 
 static uint64_t entry_ticks, latest_ns;
 static uint64_t host_timer_ns = NEVER; /* when the host's timer is due */
@@ -61,16 +61,29 @@ void rt_timers_start(void)
             glue_timers[stage] = saturating_add(fwp_now_ns(), glue_timers[stage]);
 }
 
-void rt_timers_fire(void)
+bool rt_timers_fire_by(uint64_t time_ns)
 {
-    uint64_t now = fwp_now_ns();
-    host_timer_ns = NEVER;
+    bool has_fired = false;
     for (uint32_t stage = 0; stage < glue_stages; stage++) {
-        if (glue_timers[stage] && glue_timers[stage] <= now) {
+        if (glue_timers[stage] && glue_timers[stage] <= time_ns && !rt_is_stage_held(stage)) {
             glue_timers[stage] = 0;
             rt_hook(stage, HOOK_TIMER, 0);
+            has_fired = true;
         }
     }
+    return has_fired;
+}
+
+void rt_timers_fire(void)
+{
+    host_timer_ns = NEVER;
+    rt_timers_fire_by(fwp_now_ns());
+}
+
+/* Whether the stage's timer is due, and waits only for the input gate to open. */
+static bool is_timer_held(uint32_t stage)
+{
+    return rt_is_stage_held(stage) && glue_timers[stage] <= rt_control.clock.now_ns;
 }
 
 void rt_wake_soon(void)
@@ -84,7 +97,7 @@ void rt_timers_report(void)
     /* An immediate wake-up, which is time 0, stays requested until it has come. */
     uint64_t next = wake_soon || host_timer_ns == 0 ? 0 : NEVER;
     for (uint32_t stage = 0; stage < glue_stages; stage++)
-        if (glue_timers[stage] && glue_timers[stage] < next)
+        if (glue_timers[stage] && glue_timers[stage] < next && !is_timer_held(stage))
             next = glue_timers[stage];
 #ifndef ON_BOARD
     if (glue_streams && rt_tasks_due_ns() < next)

@@ -187,7 +187,7 @@ def _group(stages: list[Stage], by_platform: dict[str, Any]) -> dict[str, object
     }
 
 
-def _abi(chain: Chain) -> int:
+def _abi(chain: Chain, may_want_notice: bool) -> int:
     """The oldest version of the interface that has all that the chain needs."""
     if chain.program:
         return ABI["LINUX_VERSION"]
@@ -195,10 +195,12 @@ def _abi(chain: Chain) -> int:
     is_newer = any(stage.services or stage.is_built_in("http") for stage in chain.stages)
     file = chain.file
     has_calls = file.is_internal or any(backend.chain for backend in file.backends.values())
-    return ABI["CALLS_VERSION" if is_newer or has_calls else "VERSION"]
+    return ABI["CALLS_VERSION" if is_newer or has_calls or may_want_notice else "VERSION"]
 
 
-def _manifest(chain: Chain, groups: list[dict[str, object]], version: int) -> dict[str, object]:
+def _manifest(
+    chain: Chain, groups: list[dict[str, object]], version: int, may_want_notice: bool = False
+) -> dict[str, object]:
     """The bundle's config."""
     file = chain.file
     if chain.is_booted and "warm" not in file.pool.model_fields_set:
@@ -209,7 +211,7 @@ def _manifest(chain: Chain, groups: list[dict[str, object]], version: int) -> di
     return {
         **file.model_dump(by_alias=True, exclude=left_out),
         "format": version,
-        "abi": _abi(chain),
+        "abi": _abi(chain, may_want_notice),
         "listen": [_listen(word) for word in file.listen],
         "matches": [_match(match) for match in file.match],
         **_proxy_protocol(file.proxy_protocol),
@@ -360,6 +362,7 @@ def seal(
     layout = Layout()
     group_images: list[dict[str, Any]] = [{} for _ in chain.linked_groups]
     line_tables: tuple[bytes, ...] = ()
+    may_want_notice = False
     for target in targets:
         built = images.images(chain, target, sanitize=sanitize, debug=debug)
         if target == NATIVE:
@@ -367,10 +370,11 @@ def seal(
         for by_platform, group in zip(group_images, built, strict=True):
             for image in group:
                 by_platform[f"{target.arch}-{image.platform.name}"] = _add_image(layout, image)
+                may_want_notice |= image.may_want_notice
     groups = list(map(_group, chain.linked_groups, group_images))
     if chain.program and program:
         groups.append(_add_program(layout, chain.program, program, is_booted=chain.is_booted))
     more = {"annotations": oci.SANITIZED} if sanitize else {}
-    sealed = layout.close(_manifest(chain, groups, layout.format), **more)
+    sealed = layout.close(_manifest(chain, groups, layout.format, may_want_notice), **more)
     cache_folder = f"{chain.file.tenant}/{chain.file.name}" if program else None
     return replace(sealed, line_tables=line_tables, cache_folder=cache_folder)

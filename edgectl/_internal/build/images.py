@@ -48,6 +48,7 @@ class Image:
     elf: bytes  # stripped, unless it is for debugging
     lines: bytes  # JSON that maps addresses to functions and source lines, for backtraces
     footprint: int  # the address at which its last segment ends
+    may_want_notice: bool  # of its end, for an `on_idle` hook
 
 
 def check(chain: Chain, target: Target) -> None:
@@ -150,4 +151,7 @@ def _link(
 
     with link_errors.blaming(group, compiled):
         linked = linked_file.read(cache.cached(image_path, make))
-    return Image(platform, linked.content, lines_path.read_bytes(), linked.footprint)
+    may_want_notice = linking.may_want_notice(compiled)
+    return Image(
+        platform, linked.content, lines_path.read_bytes(), linked.footprint, may_want_notice
+    )

@@ -42,6 +42,25 @@ def may_fetch(objects: Objects) -> bool:
     return any(_may_mention(files, b"fwp_fetch") for files in objects.stages)
 
 
+def may_want_notice(objects: Objects) -> bool:
+    """Whether a stage may have an `on_idle` hook."""
+    return any(_may_mention(files, b"fwp_set_on_idle_") for files in objects.stages)
+
+
+def _storage_stages(group: list[Stage], objects: Objects) -> int:
+    """A bit for each stage that may use storage, if the group has been granted that."""
+    if not any("storage" in stage.services for stage in group):
+        return 0
+    users = [n for n, files in enumerate(objects.stages) if _may_mention(files, b"fwp_storage_")]
+    for stage in group if users else []:
+        # The runtime holds events back in the queues that only streams and requests have.
+        if others := {stage.takes.tcp, stage.gives.tcp} - {"stream", "request"}:
+            cause = f"stage `{stage.name}` has {min(others)}s, in a group that uses `storage`"
+            fix = "Such a group has only streams and requests. Change `takes` or `gives`."
+            raise Mistake(cause, where=stage.where, fix=fix)
+    return sum(1 << number for number in users)
+
+
 def glue(chain: Chain, index: int, objects: Objects) -> str:
     """The C that joins the stages of the group with this index."""
     group = chain.groups[index]
@@ -60,6 +79,7 @@ def glue(chain: Chain, index: int, objects: Objects) -> str:
         streams=chain.file.has_streams,
         per_flow=chain.file.sharing == "per-flow",
         calls_chains=any(backend.chain for backend in chain.file.backends.values()),
+        storage_stages=_storage_stages(group, objects),
         children=chain.has_http2,
         shared=chain.file.sharing == "shared" or is_middlebox,
         # A group that is not the last tells the next group when a connection opens. A middlebox's

@@ -14,6 +14,7 @@ _OPERATING_SYSTEM = re.compile(
     r"|epoll_\w+|eventfd\w*|timerfd_\w+|timer_\w+|signalfd|inotify_\w+|io_uring\w*|sendfile|splice"
     r"|shm\w+|mq_\w+|ptrace|mount|chroot|set\w*[ug]id|getifaddrs|if_\w+|gethostby\w+)(64)?"
 )
+_HOSTS_ONLY = re.compile(r"fwp_(key|connect_key|storage_\w+|set_on_idle_)")
 _INSTRUMENTATION = re.compile(r"__(asan|ubsan|tsan|msan|gcov|llvm_profile)_|_?mcount$|llvm_gcda")
 
 
@@ -32,6 +33,8 @@ def advice(symbol: str, user: str | None, sources: Sequence[str], *, on_board: b
             "On a board, C++ has strings, containers and algorithms, but no streams, locales,"
             "\nstd::format, std::regex, clocks or exceptions."
         )
+    if on_board and _HOSTS_ONLY.fullmatch(symbol):
+        return "A board has no keys, no storage and no `on_idle`. Run the chain on a host."
     if _OPERATING_SYSTEM.fullmatch(symbol):
         return (
             f"{who} calls {shown(symbol)}, which needs an operating system, and a stage has none."

@@ -44,6 +44,21 @@ impl Connection {
         }
     }
 
+    /// Like [`to_backend`](Self::to_backend), to a `chain://` backend's instance for a key.
+    /// `to_backend` passes on this instance's own [`key`](crate::key).
+    ///
+    /// A key is 1 to 256 bytes, without control characters. Any other is a failure to connect,
+    /// whose cause the host logs. A backend that is not `per-key` ignores the key.
+    pub fn connect_key(backend: &str, key: &str) -> Result<Self, ConnectionError> {
+        let c_string = |text| CString::new(text).map_err(|_| ConnectionError::ZeroByte);
+        let (backend, key) = (c_string(backend)?, c_string(key)?);
+        // SAFETY: both are C strings.
+        match unsafe { sys::fwp_connect_key(backend.as_ptr(), key.as_ptr()) } {
+            0 => Err(ConnectionError::Full),
+            number => Ok(Self(number)),
+        }
+    }
+
     /// The connection's addresses, or `None` if it is a backend's or is not open.
     pub fn peer(self) -> Option<Peer> {
         // SAFETY: the pointer is null, or valid until the connection has closed.

@@ -11,8 +11,10 @@ use crate::{
     Connection, Direction, Kind, Message, Request, Response, Result, Stage, WebSocketMessage, http,
     sys,
 };
+use std::any::{TypeId, type_name};
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::ffi::{c_int, c_void};
 use std::panic::PanicHookInfo;
 
 /// What is left to do when the running handler returns.
@@ -35,11 +37,16 @@ thread_local! {
     static OPENING: Cell<Option<Connection>> = const { Cell::new(None) };
     static IS_HELD: Cell<bool> = const { Cell::new(false) };
     static IS_EXITING: Cell<bool> = const { Cell::new(false) };
+    static STAGE_TYPE: Cell<Option<TypeId>> = const { Cell::new(None) };
+    /// The connection that an error from the running handler resets.
+    static SERVED: Cell<Option<Connection>> = const { Cell::new(None) };
+    static PENDING_CALLBACKS: Cell<usize> = const { Cell::new(0) };
 }
 
 pub fn init<S: Stage>() {
     std::panic::set_hook(Box::new(crash_on_panic));
     sys::rt_enable_exit_delay();
+    STAGE_TYPE.set(Some(TypeId::of::<S>()));
     match S::init() {
         Ok(stage) => finish(Box::leak(Box::new(stage))),
         Err(error) => {
@@ -131,13 +138,61 @@ pub(crate) unsafe extern "C" fn on_websocket(raw: &RawWebSocketMessage) {
 
 pub(crate) fn on_response(response: Response) {
     let connection = response.connection();
-    run("on_response", |stage| {
-        stage.on_response(response).inspect_err(|_| _ = connection.map(Connection::abort))
-    });
+    run("on_response", |stage| serve(connection, || stage.on_response(response)));
+}
+
+/// A closure that waits for the runtime to call back, and the connection that it was made for.
+pub(crate) struct Callback<F>(F, Option<Connection>);
+
+impl<F> Callback<F> {
+    /// Has `start` give the runtime a context that holds the closure, and returns its result.
+    pub(crate) fn start(closure: F, start: impl FnOnce(*mut c_void) -> c_int) -> c_int {
+        let callback = Box::into_raw(Box::new(Self(closure, SERVED.get())));
+        let result = start(callback.cast());
+        if result == 0 {
+            PENDING_CALLBACKS.set(PENDING_CALLBACKS.get() + 1);
+        } else {
+            // SAFETY: the runtime will not call back, so the box is still this function's.
+            drop(unsafe { Box::from_raw(callback) });
+        }
+        result
+    }
+
+    /// Has `call` run the closure, as a handler.
+    ///
+    /// # Safety
+    /// `context` must come from a successful `start` of this type, and is used up.
+    pub(crate) unsafe fn run<S: Stage>(
+        context: *mut c_void,
+        name: &str,
+        call: impl FnOnce(F, &mut S) -> Result,
+    ) {
+        // SAFETY: the caller's promise.
+        let Self(closure, connection) = *unsafe { Box::from_raw(context.cast::<Self>()) };
+        PENDING_CALLBACKS.set(PENDING_CALLBACKS.get() - 1);
+        run(name, |stage| serve(connection, || call(closure, downcast(stage))));
+    }
+}
+
+/// The stage from `STAGE`, as its own type.
+pub(crate) fn downcast<S: Stage>(stage: &mut dyn Stage) -> &mut S {
+    let is_stage = STAGE_TYPE.get() == Some(TypeId::of::<S>());
+    assert!(is_stage, "a closure takes {}, which is not the type in `stage!`", type_name::<S>());
+    // SAFETY: `init` made the stage, of the type that it noted.
+    unsafe { &mut *std::ptr::from_mut(stage).cast() }
+}
+
+/// Runs a handler for `connection`, which is reset if the handler fails.
+fn serve(connection: Option<Connection>, handler: impl FnOnce() -> Result) -> Result {
+    SERVED.set(connection);
+    let result = handler();
+    SERVED.set(None);
+    // The reset fails only if the connection has gone already.
+    result.inspect_err(|_| _ = connection.map(Connection::abort))
 }
 
 /// Runs a handler that the runtime never starts during a send.
-fn run(name: &str, handler: impl FnOnce(&mut dyn Stage) -> Result) {
+pub(crate) fn run(name: &str, handler: impl FnOnce(&mut dyn Stage) -> Result) {
     let stage = STAGE.take().expect("no other handler is running");
     if let Err(error) = handler(stage) {
         log_error(name, &*error);
@@ -156,24 +211,23 @@ fn handle_open(stage: &mut dyn Stage, connection: Connection) -> bool {
 }
 
 fn handle_message(stage: &mut dyn Stage, message: Message) {
-    let (connection, is_on_stream) = (message.connection(), message.is_on_stream());
+    let stream = message.is_on_stream().then(|| message.connection());
     let (name, result) = match (message.direction(), message.kind()) {
-        (Direction::Reply, _) => ("on_reply", stage.on_reply(message)),
-        (_, Kind::Request) => ("on_request", stage.on_request(Request::new(message))),
-        _ => ("on_message", stage.on_message(message)),
+        (Direction::Reply, _) => ("on_reply", serve(stream, || stage.on_reply(message))),
+        (_, Kind::Request) => {
+            ("on_request", serve(stream, || stage.on_request(Request::new(message))))
+        }
+        _ => ("on_message", serve(stream, || stage.on_message(message))),
     };
     if let Err(error) = result {
         log_error(name, &*error);
-        if is_on_stream {
-            let _ = connection.abort(); // fails only if the connection has gone already
-        }
     }
 }
 
 fn handle_websocket(stage: &mut dyn Stage, raw: &RawWebSocketMessage, data: &[u8]) {
-    if let Err(error) = stage.on_websocket(WebSocketMessage::new(raw, data)) {
+    let message = WebSocketMessage::new(raw, data);
+    if let Err(error) = serve(Some(Connection(raw.conn)), || stage.on_websocket(message)) {
         log_error("on_websocket", &*error);
-        let _ = Connection(raw.conn).abort(); // fails only if the connection has gone already
     }
 }
 
@@ -201,7 +255,8 @@ fn finish(stage: &'static mut dyn Stage) {
     }
     STAGE.set(Some(stage));
     let has_another_stage_exited = sys::rt_end_exit_delay();
-    if has_another_stage_exited || (IS_EXITING.get() && !http::has_unsent_bodies()) {
+    let is_done = || PENDING_CALLBACKS.get() == 0 && !http::has_unsent_bodies();
+    if has_another_stage_exited || (IS_EXITING.get() && is_done()) {
         // SAFETY: this jumps out of the stage's frames, which have nothing left to drop.
         unsafe { sys::fwp_exit() }
     }

@@ -42,6 +42,7 @@ mod http;
 mod instance;
 mod message;
 mod stage;
+pub mod storage;
 mod sys;
 mod websocket;
 
@@ -49,7 +50,7 @@ pub use connection::{Connection, Peer};
 pub use error::{ConnectionError, Result};
 pub use fetch::{Fetch, FetchId, Response};
 pub use http::Request;
-pub use instance::{cancel_timer, exit, fill_random, set_timer, setting};
+pub use instance::{Key, cancel_timer, exit, fill_random, key, on_idle, set_timer, setting};
 pub use message::{Direction, Kind, MAX_LEN, Message};
 pub use stage::Stage;
 pub use websocket::WebSocketMessage;

@@ -91,6 +91,41 @@ pub struct RawFetch {
     pub key: *const c_char,
 }
 
+/// `struct fwp_key`.
+#[repr(C)]
+pub struct RawKey {
+    pub kind: c_int,
+    pub text: *const c_char,
+}
+
+/// `struct fwp_entry`.
+#[repr(C)]
+pub struct RawEntry {
+    pub name: *const c_char,
+    pub value: *const u8,
+    pub len: usize,
+}
+
+/// `struct fwp_page`.
+#[repr(C)]
+#[derive(Debug)]
+pub struct RawPage {
+    pub entries: *const RawEntry,
+    pub count: usize,
+    pub more: bool,
+}
+
+/// `struct fwp_list`.
+#[repr(C)]
+pub struct RawList {
+    pub prefix: *const c_char,
+    pub after: *const c_char,
+    pub limit: usize,
+    pub names_only: bool,
+    pub on_page: unsafe extern "C" fn(context: *mut c_void, result: c_int, page: &RawPage),
+    pub context: *mut c_void,
+}
+
 /// Declares the runtime's functions. Outside edgectl's build they are defined to panic, so that a
 /// stage's crate links under `cargo test`.
 macro_rules! runtime {
@@ -141,6 +176,21 @@ runtime! {
     safe fn fwp_end(conn: u32, direction: Direction) -> c_int;
     unsafe fn fwp_connect(backend: *const c_char) -> u32;
 
+    safe fn fwp_key() -> RawKey;
+    unsafe fn fwp_connect_key(backend: *const c_char, name: *const c_char) -> u32;
+
+    unsafe fn fwp_storage_get(
+        name: *const c_char,
+        on_value: unsafe extern "C" fn(*mut c_void, c_int, *const u8, usize),
+        context: *mut c_void
+    ) -> c_int;
+    unsafe fn fwp_storage_put(name: *const c_char, value: *const u8, len: usize) -> c_int;
+    unsafe fn fwp_storage_delete(name: *const c_char) -> c_int;
+    unsafe fn fwp_storage_sync(
+        on_commit: unsafe extern "C" fn(*mut c_void, c_int), context: *mut c_void
+    ) -> c_int;
+    unsafe fn fwp_storage_list(list: *const RawList) -> c_int;
+
     unsafe fn fwp_request(msg: *const RawMessage) -> RawRequest;
     unsafe fn fwp_header(msg: *const RawMessage, name: *const c_char) -> *const c_char;
     unsafe fn fwp_target(msg: *const RawMessage) -> *const c_char;
@@ -175,7 +225,8 @@ runtime! {
     unsafe fn fwp_setting(name: *const c_char) -> *const c_char;
     unsafe fn fwp_exit() -> !;
 
-    // These are not in fwp.h, but in the runtime's own runtime.h.
+    // These are not in fwp.h, but in fwp_private.h and the runtime's own runtime.h.
+    safe fn fwp_set_on_idle_(on_idle: extern "C" fn());
     unsafe fn rt_log(text: *const u8, len: usize);
     safe fn platform_abort() -> !;
     safe fn rt_enable_exit_delay();

@@ -33,14 +33,22 @@ def guest(source: Path, *flags: str, target: Target = X86_64) -> Command:
     return [toolchain.ZIG, "clang", *flags, *toolchain.c_flags(target), source]
 
 
+def procedures_of(source: Path) -> c_code.Procedures | None:
+    """What a stage serves and calls, by the chain's file of the same name or else the .proto."""
+    if ".pb.h" not in source.read_text():
+        return None
+    if (file := source.with_suffix(".yaml")).exists():
+        return chain.load(file).stages[-1].procedures
+    return c_code.Procedures(compiler.read(source.with_suffix(".proto")).schema)
+
+
 def with_service(source: Path, folder: Path, *flags: str) -> Iterator[Command]:
-    """Commands for a stage, and for the code generated from its .proto if it has one."""
-    if (proto := source.with_suffix(".proto")).exists():
-        schema = compiler.read(proto).schema
-        tables = folder / f"{proto.stem}.pb.c"
-        tables.write_text(c_code.tables(schema))
+    """Commands for a stage, and for the code generated from its .proto files if it has any."""
+    if procedures := procedures_of(source):
+        tables = folder / f"{source.stem}.pb.c"
+        tables.write_text(c_code.tables(procedures))
         yield guest(tables, *c_code.FLAGS)
-        flags += (*c_code.include_flags(schema),)
+        flags += (*c_code.include_flags(procedures),)
     yield guest(source, *flags)
 
 

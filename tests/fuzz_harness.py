@@ -5,12 +5,13 @@ import struct
 import subprocess
 from dataclasses import dataclass, field
 
-from support import need
+from support import STAGES, need
 from test_fuzz import FLAGS, FUZZ, LIBS, SEED, sources
 
 from edgectl._internal.abi import ABI
-from edgectl._internal.build import nghttp2
+from edgectl._internal.build import chain, nghttp2
 from edgectl._internal.build import templates as toolchain
+from edgectl._internal.build.proto import c_code
 from edgectl._internal.build.targets import NATIVE
 from edgectl._internal.places import rust_library
 
@@ -57,9 +58,23 @@ def _objects(folder, files, *flags):
     return [_compiled[source] for source in files]
 
 
+def _relay_flags(folder):
+    """Writes the generated C that relay.c includes, and returns the flags that find it."""
+    procedures = chain.load(STAGES / "typed/relay.yaml").stages[-1].procedures
+    (folder / "mirror.pb.h").write_text(c_code.tables(procedures))
+    return [f"-I{folder}", *c_code.FLAGS]
+
+
 def _stage_files(name, folder):
     """The stage's objects and libraries. Its hooks get names of its own."""
     flags = [*_GUEST, *(f"-Dfwp_stage_on_{hook}={name}_hook_{hook}" for hook in HOOKS)]
+    if name == "relay":
+        return _objects(
+            folder,
+            [HARNESS / "relay.c", *sorted(LIBS.glob("service/*.c"))],
+            *flags,
+            *_relay_flags(folder),
+        )
     if (HARNESS / f"{name}.c").exists():
         return _objects(folder, [HARNESS / f"{name}.c"], *flags)
     own = sorted(LIBS.glob(f"stages/{name}/**/*.c"))
@@ -88,8 +103,8 @@ def _glue(group):
         streams=group.streams,
         shared=False,
         per_flow=False,
-        calls_chains="route" in stages,
         storage_stages=0,
+        calls_chains=bool(stages & {"route", "relay"}),
         children=False,
         last=group.last,
     )

@@ -41,6 +41,7 @@ RUN = [
     "deploying",
     "middleboxes",
     "game-rooms",
+    "calls",
 ]
 
 FENCE = re.compile(r"^```(.*)\n((?s:.*?))^```$", re.MULTILINE)

@@ -429,6 +429,7 @@ C_VALUES = {
         f'__builtin_strcmp(REVOKE, "{channel.REVOKE}")': 0,
     },
     "service/service.c": {"REPLY_OK": service._RESULT[0], "REPLY_ERROR": service._FAILURE[0]},
+    "service/frames.h": {"MAX_FRAME_BODY": schema.MAX_NAME + 1 + schema.MAX_ENCODED_ON_STREAM},
     "lookup/edge_lookup.h": {
         f"EDGE_{name}": maps._ACTIONS.index(name.lower().removeprefix("by_")) for name in VERDICTS
     },

@@ -312,9 +312,9 @@ def sources(target, folder):
         case "memcached":
             return [it for it in own if it.stem != "cache"]
         case "service":
-            schema = compiler.read(STAGES / "mirror.proto").schema
-            (tables := folder / "tables.c").write_text(c_code.tables(schema))
-            flags = [*c_code.include_flags(schema), *c_code.FLAGS]
+            served = c_code.Procedures(compiler.read(STAGES / "mirror.proto").schema)
+            (tables := folder / "tables.c").write_text(c_code.tables(served))
+            flags = [*c_code.include_flags(served), *c_code.FLAGS]
             return [STAGES / "mirror.c", tables, LIBS / "service/service.c", *flags]
         case "tcp":
             lwip = (VENDOR / f"lwip/core/{name}.c" for name in tcp._SOURCES)

@@ -37,7 +37,7 @@ bool rt_end_exit_delay(void)
 #endif
 
 /* Passes on an event that is not for the stage's own handlers: one of a connection that a library
- * has taken over, or a WebSocket's data. Returns false for any other. */
+ * has taken over or watches, or a WebSocket's data. Returns false for any other. */
 static bool divert(struct fwp_msg *msg, enum hook hook, uint32_t id)
 {
 #ifdef ON_BOARD
@@ -48,7 +48,9 @@ static bool divert(struct fwp_msg *msg, enum hook hook, uint32_t id)
         rt_deliver_tunnel_data(msg);
         return true;
     }
-    const struct conn *conn = rt_is_backend(id) ? rt_conn(id) : NULL;
+    const struct conn *conn = id && (rt_is_backend(id) || !msg) ? rt_conn(id) : NULL;
+    if (conn && conn->watcher && conn->watcher->stage == rt_control.stage)
+        return conn->watcher->on_hook(conn->watcher, hook);
     if (!conn || !conn->backend_hooks)
         return false;
     if (msg)

@@ -33,7 +33,7 @@ void rt_gates_release_output(void)
     }
 }
 
-/* A lap is the stages' overdue timers, and then one pass over the table of connections. */
+/* A lap is the stages' overdue tasks and timers, and then one pass over the connections. */
 static bool admit_in_lap(void)
 {
     static bool is_in_lap;
@@ -42,7 +42,7 @@ static bool admit_in_lap(void)
         if (!is_in_lap) {
             is_in_lap = rt_gates.has_waiting_input;
             rt_gates.has_waiting_input = false;
-            if (rt_timers_fire_by(rt_control.clock.now_ns))
+            if (rt_tasks_run_event() || rt_timers_fire_by(rt_control.clock.now_ns))
                 return true;
             if (!is_in_lap)
                 return false;

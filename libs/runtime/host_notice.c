@@ -49,4 +49,5 @@ void rt_notice_receive(void)
         run_hooks();
     if (rt_on_client_gone)
         rt_on_client_gone();
+    rt_wind_down();
 }

@@ -114,6 +114,10 @@ void rt_announce_close(struct conn *conn, bool is_reset)
         rt_hook(stage, HOOK_CLOSE, conn->id);
     if (glue_is_per_flow && rt_on_client_gone && conn->id < ABI_CHILD)
         rt_on_client_gone();
+#ifndef ON_BOARD
+    if (glue_is_per_flow && conn->id < ABI_CHILD)
+        rt_wind_down();
+#endif
 }
 
 int fwp_close(uint32_t id)

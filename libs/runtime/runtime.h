@@ -61,6 +61,13 @@ struct backend_hooks {
     void (*on_hook)(uint32_t conn, enum hook hook);
 };
 
+/* A library's part in a client's stream. It sees the stream's hooks before one stage does, and
+ * returns true to keep a hook from that stage. */
+struct conn_watcher {
+    bool (*on_hook)(struct conn_watcher *watcher, enum hook hook);
+    uint32_t stage;
+};
+
 /* An open connection, as one group knows it. */
 struct conn {
     uint32_t id;         /* 0 when the entry is free */
@@ -77,6 +84,7 @@ struct conn {
     uint8_t close_reason; /* of a backend's connection: the `kind` of the host's close */
     uint8_t tunnel_stage; /* the stage that set `on_tunnel` */
     const struct backend_hooks *backend_hooks;
+    struct conn_watcher *watcher;
     struct tls *tls; /* for a tls:// backend; see backend_tls.h */
     void (*on_tunnel)(const struct fwp_websocket_msg *msg); /* see rt_accept_tunnel */
     uint32_t client_conn; /* of an own child or a backend's connection; see rt_client_conn */
@@ -203,6 +211,8 @@ struct task {
     uint64_t due_ns;
     uint32_t stage;
     bool is_scheduled;
+    bool is_event;            /* of its stage, so it waits while the input gate is closed */
+    bool is_due_on_wind_down; /* if it is scheduled when rt_is_winding_down becomes true */
 };
 #define THIS_ENTRY 0
 /* Runs the task, as the running stage, in the first entry that begins at `due_ns` or later. A task
@@ -210,6 +220,10 @@ struct task {
 void rt_task_schedule(struct task *task, uint64_t due_ns);
 void rt_tasks_run(void);
 uint64_t rt_tasks_due_ns(void); /* of the earliest, or NEVER */
+bool rt_tasks_run_event(void);  /* for the input gate; returns whether one was due */
+/* The instance is to end once its connections to backends have closed; see rt_on_client_gone. */
+extern bool rt_is_winding_down;
+void rt_wind_down(void);
 
 static inline bool rt_is_backend(uint32_t conn)
 {

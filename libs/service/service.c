@@ -1,13 +1,11 @@
-/* Serves the procedures of a .proto: decodes Protocol Buffers' wire format into C structs, calls
- * the stage's function, and encodes its reply. It recurses only as deep as the tables nest,
- * whatever the input. */
-#include "service.h"
+/* The codec between Protocol Buffers' wire format and C structs, and the serving of procedures over
+ * datagrams. The codec recurses only as deep as the tables nest, whatever the input. */
+#include "codec.h"
 #include <string.h>
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "numbers are copied as they are");
 
 enum {
-    MAX_ERROR_LEN = 120,
     MAX_VARINT = 10,   /* bytes, for 64 bits */
     MAX_VARINT_32 = 5, /* for a tag or a length */
 };
@@ -24,10 +22,6 @@ enum wire {
     FIXED64,
     LENGTH_DELIMITED,
     FIXED32 = 5
-};
-
-struct span {
-    uint8_t *start, *end;
 };
 
 static enum wire wire_type_of(const struct service_field *field)
@@ -242,7 +236,30 @@ static bool encode(const struct service_field *field, const uint8_t *message, st
     return true;
 }
 
-/* ---- Calls ---- */
+/* ---- For calls on streams. A board has none, and its compiler inlines the codec. ---- */
+
+#ifndef ON_BOARD
+bool service_is_text(const uint8_t *data, size_t len)
+{
+    return is_text(data, len);
+}
+
+bool service_decode(const struct service_field *fields, struct span in, void *message)
+{
+    return decode(fields, in, message);
+}
+
+bool service_encode(const struct service_field *fields, const void *message, struct span room,
+                    struct span *encoded)
+{
+    encoded->end = room.end;
+    bool fits = encode(fields, message, &room);
+    encoded->start = room.end;
+    return fits;
+}
+#endif
+
+/* ---- Calls in datagrams ---- */
 
 static void fail(const struct fwp_msg *msg, const char *why)
 {
@@ -264,7 +281,7 @@ static void call(const struct service_procedure *procedure, const struct fwp_msg
         return fail(msg, "the arguments are malformed, or over their limits");
     const char *why = procedure->run(request, reply);
     if (why || !encode(procedure->reply, reply, &out))
-        return fail(msg, why ? why : "it ran, but its result is over its limits, or not UTF-8");
+        return fail(msg, why ? why : UNSENDABLE_RESULT);
     *--out.end = REPLY_OK;
     fwp_reply(msg, out.end, (size_t)(bytes + sizeof bytes - out.end));
 }

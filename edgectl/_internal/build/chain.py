@@ -18,6 +18,7 @@ from edgectl._internal.build import (
     http_client,
     keyed,
     kinds,
+    procedures,
     program_stage,
     stage_settings,
     stages,
@@ -169,6 +170,7 @@ class _Loader:
             stage.takes = arriving
             stage.gives = self.kinds_after(stage, index)
             arriving = stage.gives
+            procedures.load(stage, entry, self.file, self.relative)
             if self.file.match and (given := stage.gives.other) != "packet":
                 cause = f"a middlebox passes on packets, but `{stage.name}` gives {given}s"
                 raise self.mistake(key, cause, "For a service, use `listen` in place of `match`.")
@@ -254,7 +256,7 @@ class _Loader:
             else:
                 fix = other_servers.advice(name) or suggest(name, stages.names())
             raise self.mistake((*key, "use"), f"the built-in stage `{name}` does not exist", fix)
-        if misplaced := entry.model_fields_set & {"include", "define", "gives", "service"}:
+        if misplaced := entry.model_fields_set & {"include", "define", "gives", "service", "calls"}:
             first = min(misplaced)
             cause = f"`{first}` is only for a `source` stage"
             raise self.mistake((*key, first), cause, "Remove it.")
@@ -281,9 +283,6 @@ class _Loader:
         if len(crates) > 1:
             fix = "List one, and make the others its dependencies, or stages of their own."
             raise self.mistake((*key, "source"), "a stage can have only one Cargo.toml", fix)
-        if crates and entry.service and len(sources) == 1:
-            fix = "Write the procedures in C, or decode the messages with a crate such as prost."
-            raise self.mistake((*key, "service"), "`service` generates C, and not Rust", fix)
 
         include = [self.relative(path) for path in entry.include]
         for index, path in enumerate(include):
@@ -300,22 +299,10 @@ class _Loader:
             sources,
             include=include,
             define=entry.define,
-            service=None if entry.service is None else self.read_service(key, entry.service),
-            service_file=self.relative(entry.service or ""),
             settings={
                 name: value for name, value in entry.settings.items() if value != fields.EMPTY
             },
         )
-
-    def read_service(self, key: Key, typed: str) -> "Service":
-        from edgectl._internal.build.proto import compiler  # slow to import
-
-        path = self.folder / self.relative(typed)
-        # Unlike Path.is_file, this does not raise if the name is too long.
-        if not os.path.isfile(path):  # noqa: PTH113
-            fix = f"Paths are relative to {self.document.path}."
-            raise self.mistake((*key, "service"), f"no file {shown(typed)}", fix)
-        return compiler.read(path)
 
     def relative(self, path: str) -> str:
         """A typed path, made relative to the chain's folder and given forward slashes."""

@@ -38,7 +38,7 @@ class Signature:
         if entry.is_program:
             name = entry.program[0] if entry.program else str(entry.image or entry.unikernel)
             return cls(name, ["datagram", "stream"], gives=None, socket=None)
-        takes = ["datagram"] if entry.service else model.KINDS
+        takes = ["datagram", "stream"] if entry.service else model.KINDS
         return cls(entry.source[0] if entry.source else name, takes, entry.gives, socket=None)
 
 

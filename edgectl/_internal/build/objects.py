@@ -19,7 +19,7 @@ from edgectl._internal import inputs
 from edgectl._internal.build import cache, compiler_warnings, libraries, members, sanitizer
 from edgectl._internal.build.chain import Chain
 from edgectl._internal.build.compilers import table
-from edgectl._internal.build.compilers.interface import Job, Library, TenantSource
+from edgectl._internal.build.compilers.interface import Compiled, Job, Library, TenantSource
 from edgectl._internal.build.relocatable import Relocatable
 from edgectl._internal.build.stages import Stage
 from edgectl._internal.build.targets import Target
@@ -119,9 +119,9 @@ def _compile_tenant(
     flags = _c_flags(stage, sanitize=sanitize)
     if not target.is_board and not all(path.lower().endswith(".c") for path in stage.sources):
         flags.append("-funwind-tables")  # so that an exception can pass through the stage's C
-    sources = [TenantSource(chain.folder, path, flags, stage.service) for path in stage.sources]
+    sources = [TenantSource(chain.folder, path, flags, stage.procedures) for path in stage.sources]
     try:
-        generated = _compile_service(chain, stage, target)
+        generated = _compile_procedures(chain, stage, target)
         results = list(pool.map(partial(table.compile_tenant, target), sources))
     except ToolError as error:
         # A failed compiler lists no dependencies, but its messages name the files to watch.
@@ -136,8 +136,10 @@ def _compile_tenant(
             click.echo(printable(_with_full_paths(chain, warnings)), err=True)
         objects += [ObjectFile(path, source.path) for path in compiled.objects]
     files = dict(zip(stage.sources, results, strict=True))
+    files[".proto"] = generated  # which needs the procedures, and an archive may hold those
     needed = members.needed(files, partial(_compile_library, pool, target))
-    return objects + generated + [ObjectFile(*member) for member in needed]
+    objects += map(ObjectFile, generated.objects)
+    return objects + [ObjectFile(*member) for member in needed]
 
 
 def _compile_library(pool: ThreadPoolExecutor, target: Target, library: Library) -> list[Path]:
@@ -149,19 +151,18 @@ def _c_flags(stage: Stage, *, sanitize: bool) -> list[str]:
     flags += [f"-D{name}={literal}" for name, literal in stage.define.items()]
     if sanitize:
         flags += sanitizer.FLAGS
-    if stage.service:
+    if stage.procedures:
         from edgectl._internal.build.proto import c_code  # slow to import
 
-        flags += c_code.include_flags(stage.service.schema)
+        flags += c_code.include_flags(stage.procedures)
     return flags
 
 
-def _compile_service(chain: Chain, stage: Stage, target: Target) -> list[ObjectFile]:
-    if not stage.service:
-        return []
-    source = TenantSource(chain.folder, stage.service_file, service=stage.service)
-    compiled = table.compile_tenant(target, source, suffix=".proto")  # `service` takes any name
-    return [ObjectFile(path) for path in compiled.objects]
+def _compile_procedures(chain: Chain, stage: Stage, target: Target) -> Compiled:
+    if not stage.procedures:
+        return Compiled([])
+    source = TenantSource(chain.folder, "", procedures=stage.procedures)
+    return table.compile_tenant(target, source, suffix=".proto")
 
 
 def _with_full_paths(chain: Chain, output: str) -> str:

@@ -22,7 +22,7 @@ def _mistake(document: Document, key: Key, cause: str, fix: str) -> Mistake:
 def load(document: Document, file: model.ChainFile, earlier: list[Stage]) -> Stage:
     """Makes the stage that comes after `earlier`. Raises Mistake."""
     key, entry = ("stages", len(earlier)), file.stages[len(earlier)]
-    if misplaced := entry.model_fields_set & {"include", "define", "gives", "service"}:
+    if misplaced := entry.model_fields_set & {"include", "define", "gives", "service", "calls"}:
         first = min(misplaced)
         raise _mistake(document, (*key, first), f"`{first}` is not for a program", "Remove it.")
     if entry.settings:

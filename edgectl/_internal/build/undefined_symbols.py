@@ -15,6 +15,7 @@ _OPERATING_SYSTEM = re.compile(
     r"|shm\w+|mq_\w+|ptrace|mount|chroot|set\w*[ug]id|getifaddrs|if_\w+|gethostby\w+)(64)?"
 )
 _HOSTS_ONLY = re.compile(r"fwp_(key|connect_key|storage_\w+|set_on_idle_)")
+_ANSWERING_LATER = ("fwp_later_", "fwp_answer", "fwp_request_of")
 _INSTRUMENTATION = re.compile(r"__(asan|ubsan|tsan|msan|gcov|llvm_profile)_|_?mcount$|llvm_gcda")
 
 
@@ -35,6 +36,11 @@ def advice(symbol: str, user: str | None, sources: Sequence[str], *, on_board: b
         )
     if on_board and _HOSTS_ONLY.fullmatch(symbol):
         return "A board has no keys, no storage and no `on_idle`. Run the chain on a host."
+    if symbol in _ANSWERING_LATER:
+        return (
+            "Only a stage with `service` can answer later, and only if its calls come on streams."
+            "\nOver datagrams, a procedure must answer before it returns."
+        )
     if _OPERATING_SYSTEM.fullmatch(symbol):
         return (
             f"{who} calls {shown(symbol)}, which needs an operating system, and a stage has none."

@@ -60,15 +60,16 @@ def _check_program(loaded: chain.Chain) -> None:
 def _print_header(loaded: chain.Chain, path: Path) -> None:
     from edgectl._internal.build.proto import c_code  # slow to import
 
-    if not loaded.service:
-        fix = "Give a `source` stage `service: FILE.proto`."
+    headers = [c_code.header(stage.procedures) for stage in loaded.stages if stage.procedures]
+    if not headers:
+        fix = "Give a `source` stage `service: FILE.proto`, or `calls`."
         raise Mistake("the chain has no `service`", where=str(path), fix=fix)
-    click.echo(c_code.header(loaded.service.schema), nl=False)
+    click.echo("\n".join(headers), nl=False)
 
 
 @click.command("check")
 @click.argument("path", metavar="CHAIN", type=PATH)
-@click.option("--header", is_flag=True, help="Print the C header of its `service`.")
+@click.option("--header", is_flag=True, help="Print the C header of its `service` and `calls`.")
 @json_option
 def command(path: Path, header: bool, as_json: bool) -> None:
     """Validate a chain without compiling it.

@@ -204,6 +204,14 @@ def _defines(value: object) -> dict[str, str]:
     return defines
 
 
+def _calls(value: object) -> dict[str, str]:
+    """Reads a map from a backend's name to the path of a .proto file."""
+    if not isinstance(value, dict) or len(value) > MAX_LIST:
+        fix = "Write it like `calls: {counter: counter.proto}`, with the name of a backend."
+        raise ValueError(f"it must be a map of up to {MAX_LIST} names\n{fix}")
+    return {name(backend): text(path) for backend, path in value.items()}
+
+
 def _flatten(prefix: str, value: object) -> Iterator[tuple[str, str]]:
     """Yields the name and value of each setting. `prefix` is empty, or ends with a dot."""
     if isinstance(value, dict) and prefix and [key.lower() for key in value] == ["secret"]:
@@ -252,6 +260,7 @@ Name = Annotated[
 Paths = Annotated[list[Annotated[str, BeforeValidator(text)]], _MANY, _list_of(_TEXT)]
 Addresses = Annotated[list[Annotated[str, BeforeValidator(_address)]], _MANY, _list_of(_TEXT)]
 Listens = Annotated[list[Annotated[str, BeforeValidator(_listen)]], _MANY, _list_of(_TEXT)]
+Calls = Annotated[dict[str, str], BeforeValidator(_calls)]
 Defines = Annotated[
     dict[str, str],
     BeforeValidator(_defines),

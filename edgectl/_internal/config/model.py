@@ -139,9 +139,9 @@ class Backend(Section):
     server_name: Annotated[str | None, BeforeValidator(backend_fields.server_name), AS_TEXT] = (
         Field(None, description="For tls://: the name to verify, if not the URL's host.")
     )
-    max_connections: Annotated[int, bounded(units.count, 1, _MAX_BACKEND_CONNECTIONS), AS_AMOUNT] = Field(
-        1024, description="From all of the chain's instances."
-    )
+    max_connections: Annotated[
+        int, bounded(units.count, 1, _MAX_BACKEND_CONNECTIONS), AS_AMOUNT
+    ] = Field(1024, description="From all of the chain's instances.")
     connect_timeout: Annotated[
         int,
         bounded(units.duration_ns, units.MILLISECOND, 60 * units.SECOND, units.show_duration),
@@ -319,6 +319,9 @@ class Stage(Section):
     service: Annotated[str | None, BeforeValidator(fields.text), AS_TEXT] = Field(
         None, description="A .proto file, whose procedures it defines."
     )
+    calls: fields.Calls = Field(
+        {}, description="By chain:// backend: a .proto file, whose procedures it calls."
+    )
     gives: Annotated[str | None, keyword(*KINDS)] = Field(
         None, description="The kind of message it gives, if not the kind it takes."
     )
@@ -386,7 +389,9 @@ PROGRAM_KEYS = frozenset(
 
 def _sharing(value: object) -> str:
     if re.fullmatch(r"per.(session|user|account|room|path|cookie)", str(value).strip().lower()):
-        fix = "Write `instance: per-key`. The `key` of the calling chain's route says what a key is."
+        fix = (
+            "Write `instance: per-key`. The `key` of the calling chain's route says what a key is."
+        )
         raise ValueError(f"{shown(value)} is not known\n{fix}")
     return fields.choice(value, SHARINGS)
 
@@ -421,9 +426,7 @@ class ChainFile(Section):
     )
     instance: Annotated[
         str | None, BeforeValidator(_sharing, json_schema_input_type=Literal[SHARINGS])
-    ] = Field(
-        None, description="Who gets an instance of their own."
-    )
+    ] = Field(None, description="Who gets an instance of their own.")
     isolation: Annotated[str, keyword(*isolations.CHOICES)] = "auto"
     deadline: Annotated[
         int | None,

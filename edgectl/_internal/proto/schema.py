@@ -1,7 +1,7 @@
 """Reads a service out of a descriptor set, and refuses what is outside the supported subset.
 
 The set may be hostile, since a hub takes it from a tenant. Every message gets a bounded size, so
-that a device can hold it in a plain C struct and send it in one datagram.
+that a stage can hold it in a plain C struct and send it in one datagram or frame.
 """
 
 from collections.abc import Iterable
@@ -14,6 +14,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from edgectl._internal.errors import shown
 
 MAX_ENCODED = 1440  # bytes; with a reply's status byte, the most that `caplets` encrypts
+MAX_ENCODED_ON_STREAM = 32 << 10  # bytes, in a call between chains
 MAX_DEPTH = 8
 MAX_FIELDS = 64  # in one message
 MAX_MESSAGES = 128
@@ -185,7 +186,8 @@ class Schema:
     their full names, with a leading dot.
     """
 
-    def __init__(self, files: list[pb.FileDescriptorProto]) -> None:
+    def __init__(self, files: list[pb.FileDescriptorProto], *, on_stream: bool = False) -> None:
+        self._on_stream = on_stream
         self.messages: dict[str, Message] = {}  # each comes after the messages that it holds
         self.enums: dict[str, Enum] = {}
         self._declarations: dict[str, _Declaration] = {}
@@ -276,10 +278,12 @@ class Schema:
         if is_googles and shapes != _WELL_KNOWN[short_name]:
             raise _not_well_known(name, used_at)
         size = sum(field.max_encoded for field in fields)
-        if size > MAX_ENCODED:
+        limit = MAX_ENCODED_ON_STREAM if self._on_stream else MAX_ENCODED
+        if size > limit:
             cause = f"{shown(short_name)} can take {size:,} bytes"
             fix = 'Import "edgectl.proto", and lower `(edgectl.max_size)` or `(edgectl.max_count)`.'
-            raise Unsupported(place, f"{cause}, and a datagram has {MAX_ENCODED:,}", fix)
+            carrier = "a call" if self._on_stream else "a datagram"
+            raise Unsupported(place, f"{cause}, and {carrier} has {limit:,}", fix)
         depth = 1 + max((field.message.depth for field in fields if field.message), default=0)
         self.messages[name] = Message(short_name, name[1:], place, fields, depth, size)
         return self.messages[name]

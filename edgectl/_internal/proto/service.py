@@ -56,7 +56,7 @@ def outline(message: Message) -> dict[str, str]:
 class Service:
     """The one service of a .proto, with its `procedures` by full name."""
 
-    def __init__(self, descriptor: bytes) -> None:
+    def __init__(self, descriptor: bytes, *, on_stream: bool = False) -> None:
         """Reads a FileDescriptorSet, as `protoc --include_imports` writes it."""
         if len(descriptor) > MAX_DESCRIPTOR:
             cause = f"the descriptor is larger than {units.show_size(MAX_DESCRIPTOR)}"
@@ -72,7 +72,7 @@ class Service:
         except (DecodeError, TypeError, ValueError) as error:
             fix = "Make it with `protoc --include_imports --descriptor_set_out`."
             raise ValueError(f"the descriptor is not valid: {str(error)[:200]}\n{fix}") from None
-        self.schema = Schema(files)
+        self.schema = Schema(files, on_stream=on_stream)
         self.procedures = self.schema.procedures
 
     def find(self, name: str) -> Procedure:

@@ -183,7 +183,7 @@ pub(crate) fn downcast<S: Stage>(stage: &mut dyn Stage) -> &mut S {
 }
 
 /// Runs a handler for `connection`, which is reset if the handler fails.
-fn serve(connection: Option<Connection>, handler: impl FnOnce() -> Result) -> Result {
+pub(crate) fn serve(connection: Option<Connection>, handler: impl FnOnce() -> Result) -> Result {
     SERVED.set(connection);
     let result = handler();
     SERVED.set(None);
@@ -288,7 +288,7 @@ fn log(text: &str) {
     }
 }
 
-fn log_error(handler: &str, error: &dyn std::error::Error) {
+pub(crate) fn log_error(handler: &str, error: &dyn std::error::Error) {
     let causes = std::iter::successors(Some(error), |error| error.source());
     let causes: Vec<_> = causes.map(ToString::to_string).collect();
     log(&format!("{handler} failed: {}", causes.join(": ")));

@@ -33,11 +33,14 @@
 //! `cargo test` can run a stage's own functions. The calls of this crate work only in an instance,
 //! and panic anywhere else. edgectl's build sets `cfg(edgectl)`.
 
+mod calls;
 mod connection;
 #[doc(hidden)]
 pub mod dispatch;
 mod error;
 mod fetch;
+#[doc(hidden)]
+pub mod generated;
 mod http;
 mod instance;
 mod message;
@@ -46,6 +49,7 @@ pub mod storage;
 mod sys;
 mod websocket;
 
+pub use calls::{Answer, Call, CallError, CallErrorKind};
 pub use connection::{Connection, Peer};
 pub use error::{ConnectionError, Result};
 pub use fetch::{Fetch, FetchId, Response};

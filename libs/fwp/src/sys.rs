@@ -219,6 +219,8 @@ runtime! {
     unsafe fn fwp_response_header(response: *const RawResponse, name: *const c_char)
         -> *const c_char;
 
+    unsafe fn fwp_answer(reply: *mut c_void, error: *const c_char);
+
     safe fn fwp_set_timer(delay_ns: u64);
     safe fn fwp_cancel_timer();
     unsafe fn fwp_random(buffer: *mut u8, len: usize);

@@ -11,6 +11,7 @@
  *   platform.c    the yield, the heap, and the reset between inputs
  *   lanes.c       stream.c, with a check of its accounts
  *   probe.c       a stage that checks fwp.h's promises, and does what the input says
+ *   relay.c       a stage that serves typed calls by making typed calls
  *   web_handler.c a stage that answers requests, fetches, and echoes a WebSocket
  */
 #ifndef HARNESS_H

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 from edgectl._internal.build.targets import Target
 
 if TYPE_CHECKING:
-    from edgectl._internal.proto.service import Service
+    from edgectl._internal.build.proto.c_code import Procedures
 
 # A compilation that is ready to run on a thread pool. It returns its object file.
 Job: TypeAlias = Callable[[], Path]
@@ -24,7 +24,7 @@ class TenantSource(NamedTuple):
     folder: Path  # the chain's folder
     path: str  # relative to `folder`
     c_flags: Sequence[str] = ()  # for `include`, `define`, generated headers and --sanitize
-    service: "Service | None" = None  # the stage's .proto, parsed
+    procedures: "Procedures | None" = None  # the stage's .proto files, parsed
 
 
 class Library(NamedTuple):

@@ -1,6 +1,6 @@
-"""Compiles a stage's .proto into the code that decodes requests and calls its procedures.
+"""Compiles a stage's .proto files into the code that serves and calls their procedures.
 
-Loading the chain has parsed the file already. build/proto/ has the parser and the C generator.
+Loading the chain has parsed the files already. build/proto/ has the parser and the generators.
 """
 
 from edgectl._internal.build.compilers import c
@@ -10,13 +10,15 @@ from edgectl._internal.places import LIBS
 
 
 def compile_tenant(target: Target, source: TenantSource) -> Compiled:
-    """Gives the codec that all services share, and the tables that describe this one to it."""
+    """Gives the parts of libs/service that the stage needs, and the tables that they interpret."""
     from edgectl._internal.build.proto import c_code  # slow to import
 
-    assert source.service
-    codec = c.compile_own(target, LIBS / "service/service.c", ())
-    tables = c.compile_text(target, c_code.tables(source.service.schema), c_code.FLAGS)
-    return Compiled([codec, tables])
+    procedures = source.procedures
+    assert procedures
+    for_streams = ["callee"] * procedures.on_stream + ["caller"] * bool(procedures.called)
+    names = ["service", *for_streams, *["frames"] * bool(for_streams)]
+    objects = [c.compile_own(target, LIBS / f"service/{name}.c", ()) for name in names]
+    return Compiled([*objects, c.compile_text(target, c_code.tables(procedures), c_code.FLAGS)])
 
 
 COMPILER = Compiler("Protocol Buffers", compile_tenant=compile_tenant, stage_key="service")

@@ -34,6 +34,10 @@ def compile_tenant(target: Target, source: TenantSource) -> Compiled:
         fix = "Write the stage in C, or run the chain on a host."
         raise Mistake("a Rust stage cannot run on a board", where=str(manifest), fix=fix)
     fwp_crate.provide(manifest)
+    if source.procedures:
+        from edgectl._internal.build.proto import rust_code  # slow to import
+
+        rust_code.provide(manifest, source.procedures)
     built = cargo.Project(manifest, target).build_library()
     content = built.file.read_bytes()
 

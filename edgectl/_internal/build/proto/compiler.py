@@ -50,8 +50,11 @@ def _compile(path: Path) -> FileDescriptorSet:
     raise Mistake("it does not compile", where=str(path), fix=output.strip()[:1000])
 
 
-def read(path: Path) -> Service:
-    """Reads a .proto and its imports. Raises Mistake unless C can be generated from it."""
+def read(path: Path, *, on_stream: bool = False) -> Service:
+    """Reads a .proto and its imports. Raises Mistake unless C can be generated from it.
+
+    With `on_stream` its calls travel between chains, where messages may be larger than a datagram.
+    """
     if not path.is_file() or path.stat().st_size > MAX_FILE:
         cause = f"it must be a .proto file of up to {units.show_size(MAX_FILE)}"
         raise Mistake(cause, where=str(path), fix="Check the path.")
@@ -63,8 +66,8 @@ def read(path: Path) -> Service:
             lines[Place(file.name, tuple(location.path))] = location.span[0] + 1
         file.ClearField("source_code_info")  # a descriptor's size is limited
     try:
-        service = Service(files.SerializeToString())
-        c_code.header(service.schema)  # only to find names that would clash in C
+        service = Service(files.SerializeToString(), on_stream=on_stream)
+        c_code.header(c_code.Procedures(service.schema))  # only to find names that clash in C
     except Unsupported as error:
         where = f"{path.parent / error.place.file}:{lines.get(error.place, 1)}"
         raise Mistake.of(error, where) from None

@@ -12,6 +12,7 @@ from edgectl._internal.errors import Mistake
 
 PATH = ".edgectl/fwp"  # of the copy, from the folder of a package or of its workspace
 DEPENDENCY = f'fwp = {{ path = "{PATH}" }}'
+GITIGNORE = b"# edgectl writes this folder.\n*\n"
 _ORIGINAL = places.LIBS / "fwp"
 
 
@@ -19,7 +20,12 @@ def write(folder: Path) -> None:
     """Makes the copy in a project's folder. Unchanged files keep their times, as Cargo needs."""
     originals = [_ORIGINAL / "Cargo.toml", *_ORIGINAL.glob("src/*.rs")]
     files = {folder / PATH / path.relative_to(_ORIGINAL): path.read_bytes() for path in originals}
-    files[(folder / PATH).with_name(".gitignore")] = b"# edgectl writes this folder.\n*\n"
+    files[(folder / PATH).with_name(".gitignore")] = GITIGNORE
+    write_changed(files)
+
+
+def write_changed(files: dict[Path, bytes]) -> None:
+    """Writes those of the files whose content differs."""
     for path, content in files.items():
         if not path.is_file() or path.read_bytes() != content:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -27,6 +27,7 @@ from edgectl._internal.errors import Mistake, printable, shown
 from edgectl._internal.places import LIBS
 
 if TYPE_CHECKING:
+    from edgectl._internal.build.proto.c_code import Procedures
     from edgectl._internal.proto.service import Service
 
 
@@ -56,7 +57,7 @@ class Stage:
     services: list[str] = field(default_factory=list)  # the host's, which its group is granted
     has_tls_client: bool = False  # for `tls://` backends; set on one stage for its whole group
     service: "Service | None" = None
-    service_file: str = ""  # relative to the chain's folder
+    procedures: "Procedures | None" = None  # those of `service` and `calls`
     packed: Path = Path()  # what is packed into the image: `static`'s folder or `infer`'s model
     answers: list[Route] = field(default_factory=list)  # requests that it never passes on
     program: model.Stage | None = None  # the entry of a stage that is a program

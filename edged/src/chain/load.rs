@@ -8,7 +8,7 @@ use crate::bundle::lines::Lines;
 use crate::bundle::manifest::{Group, Kind, Listen, Manifest};
 use crate::bundle::settings::Secrets;
 use crate::bundle::{Bundle, Program};
-use crate::keys::{self, Lifetimes, Sessions, SharedSecret};
+use crate::keys::{self, Lifetimes, SessionState, Sessions};
 use crate::services::{Services, tls::TicketSecret};
 use crate::storage::Stores;
 use crate::telemetry::counters::Counters;
@@ -169,9 +169,9 @@ impl Chain {
         let stores = options.stores.as_ref().filter(|_| manifest.is_keyed());
         let store = stores.map(|stores| stores.open(&tenant, &manifest)).transpose();
         let store = store.with_context(|| format!("chain {}", manifest.name))?;
-        let session_secret = match &store {
-            Some(open) => Some(open.store.secret.clone()),
-            None if manifest.is_keyed() => Some(Arc::new(SharedSecret::new(&keys::random()?))),
+        let session_state = match &store {
+            Some(open) => Some(open.store.sessions.clone()),
+            None if manifest.is_keyed() => Some(Arc::new(SessionState::new(&keys::random()?))),
             None => None,
         };
         let costs: Vec<_> = templates.iter().map(Template::sandbox_cost).collect();
@@ -182,7 +182,7 @@ impl Chain {
             digest,
             backends: backends(&manifest),
             takes_calls: takes_calls(&manifest, options),
-            sessions: session_secret.map(|secret| sessions(&manifest, secret)),
+            sessions: session_state.map(|state| sessions(&manifest, state)),
             store,
             manifest,
             tenant,
@@ -363,13 +363,13 @@ fn takes_calls(manifest: &Manifest, options: &Options) -> bool {
     manifest.is_internal() || (options.sockets && listens_for_tcp)
 }
 
-fn sessions(manifest: &Manifest, secret: Arc<SharedSecret>) -> Sessions {
+fn sessions(manifest: &Manifest, state: Arc<SessionState>) -> Sessions {
     let seconds = |ns| Duration::from_nanos(ns).as_secs();
     let lifetimes = Lifetimes {
         session_s: seconds(manifest.session_lifetime_ns()),
         new_session_s: seconds(manifest.new_session_lifetime_ns()),
     };
-    Sessions::new(secret, lifetimes)
+    Sessions::new(state, lifetimes)
 }
 
 fn backends(manifest: &Manifest) -> Vec<Arc<Backend>> {

@@ -57,6 +57,7 @@ impl Control {
             "" => keyed.list(stores, request.json()?),
             "/end" => keyed.end(request.json()?),
             "/delete" => keyed.delete(request.json()?),
+            "/logout" => keyed.log_out(request.json()?),
             "/export" => keyed.export(request.json()?),
             "/import" => keyed.import(request.json()?),
             "/backup" => keyed.back_up(request.json()?),
@@ -205,6 +206,17 @@ impl KeyedChain<'_> {
         let had_data = self.store.delete(&key)?;
         let had_instance = self.end_instance(&key, Warning::Skip);
         Ok(json!({"key": key.to_string(), "deleted": had_data || had_instance}))
+    }
+
+    fn log_out(&self, KeyRequest { key }: KeyRequest) -> Result<Value> {
+        let key = self.resolve(&key)?;
+        ensure!(
+            key.kind() != KeyKind::Name,
+            "key {key} is a name, which has no cookies.\nGive a key that starts with `account:` or `session:`."
+        );
+        self.store.log_out(&key)?;
+        self.end_instance(&key, Warning::Give);
+        Ok(json!({"key": key.to_string()}))
     }
 
     fn export(&self, KeyFileRequest { key, path, .. }: KeyFileRequest) -> Result<Value> {

@@ -33,6 +33,7 @@
 //! | (none) | `ListRequest` | `keys`, the cursor `next`, and the stored keys' `count` and `size` |
 //! | `/end` | `KeyRequest` | `key`, `ended` |
 //! | `/delete` | `KeyRequest` | `key`, `deleted` |
+//! | `/logout` | `KeyRequest` | `key` |
 //! | `/export` | `KeyFileRequest` | `key` |
 //! | `/import` | `KeyFileRequest` | `key`, `size` |
 //! | `/backup` | `FileRequest` | `keys`, `size` |

@@ -2,10 +2,12 @@
 //! ones. Workers run this code, so it neither allocates nor blocks, unless it says so.
 
 mod key;
+mod logouts;
 mod sessions;
 
 pub use key::{Key, KeyKind, KeyUse, SHOWN_DIGITS};
-pub use sessions::{Cookie, Lifetimes, Resumed, SessionSecret, Sessions, SharedSecret};
+pub use logouts::{Logout, Logouts};
+pub use sessions::{Cookie, Lifetimes, Resumed, SessionSecret, SessionState, Sessions};
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 

@@ -13,7 +13,7 @@
 //! | 0 to 256 | The account to which the session is bound, if any |
 //! | 16 | The start of the HMAC-SHA-256 of all that |
 
-use super::{Key, KeyKind, KeyUse};
+use super::{Key, KeyKind, KeyUse, Logouts};
 use arrayvec::ArrayVec;
 use bytemuck::{Pod, Zeroable};
 use mma::abi;
@@ -33,23 +33,28 @@ const RENEWAL_DIVISOR: u64 = 32;
 /// Random bytes that only one chain has, and that last as long as its stored data.
 pub type SessionSecret = [u8; 32];
 
-/// The secret of all of a chain's versions. Restoring a backup replaces it while workers read it. A
-/// worker that sees parts of both secrets only mints a cookie that is not valid, or refuses one.
-pub struct SharedSecret([AtomicU64; 4]);
+/// What all of a chain's versions share about its sessions.
+pub struct SessionState {
+    /// Restoring a backup replaces this while workers read it. A worker that sees parts of both
+    /// secrets only mints a cookie that is not valid, or refuses one.
+    secret: [AtomicU64; 4],
+    pub logouts: Logouts,
+}
 
-impl SharedSecret {
+impl SessionState {
     pub fn new(secret: &SessionSecret) -> Self {
-        Self(bytemuck::cast::<_, [u64; 4]>(*secret).map(AtomicU64::new))
+        let secret = bytemuck::cast::<_, [u64; 4]>(*secret).map(AtomicU64::new);
+        Self { secret, logouts: Logouts::default() }
     }
 
-    pub fn set(&self, secret: &SessionSecret) {
-        for (word, new) in self.0.iter().zip(bytemuck::cast::<_, [u64; 4]>(*secret)) {
+    pub fn set_secret(&self, secret: &SessionSecret) {
+        for (word, new) in self.secret.iter().zip(bytemuck::cast::<_, [u64; 4]>(*secret)) {
             word.store(new, Relaxed);
         }
     }
 
     fn signing_key(&self) -> hmac::Key {
-        let words = self.0.each_ref().map(|word| word.load(Relaxed));
+        let words = self.secret.each_ref().map(|word| word.load(Relaxed));
         hmac::Key::new(hmac::HMAC_SHA256, bytemuck::bytes_of(&words))
     }
 }
@@ -86,13 +91,13 @@ pub struct Resumed {
 }
 
 pub struct Sessions {
-    secret: Arc<SharedSecret>,
+    state: Arc<SessionState>,
     pub lifetimes: Lifetimes,
 }
 
 impl Sessions {
-    pub fn new(secret: Arc<SharedSecret>, lifetimes: Lifetimes) -> Self {
-        Self { secret, lifetimes }
+    pub fn new(state: Arc<SessionState>, lifetimes: Lifetimes) -> Self {
+        Self { state, lifetimes }
     }
 
     /// Finds the session of a request with this cookie. If the cookie is missing, has expired or was
@@ -125,7 +130,9 @@ impl Sessions {
     /// the client's earlier cookie gains nothing by the client's login.
     pub fn bind(&self, account: &Key, now_s: u64, random_id: [u8; 16]) -> Cookie {
         let fields = Fields::new(random_id, now_s, self.lifetimes.session_s);
-        self.sign(&Fields { has_come_back: 1, ..fields }, Some(account))
+        // A login in the same second as a logout begins after it.
+        let began_s = now_s.max(self.state.logouts.valid_from_s(account)).to_be_bytes();
+        self.sign(&Fields { has_come_back: 1, began_s, ..fields }, Some(account))
     }
 
     /// The key that a valid cookie stands for.
@@ -137,7 +144,7 @@ impl Sessions {
         let mut bytes = ArrayVec::<u8, MAX_SIZE>::new();
         bytes.extend(bytemuck::bytes_of(fields).iter().copied());
         bytes.extend(account.map_or("", Key::text).bytes());
-        let tag = hmac::sign(&self.secret.signing_key(), &bytes);
+        let tag = hmac::sign(&self.state.signing_key(), &bytes);
         bytes.extend(tag.as_ref()[..TAG_SIZE].iter().copied());
         let mut cookie = Cookie::from([0; abi::MAX_COOKIE]);
         cookie.truncate(2 * bytes.len());
@@ -145,22 +152,27 @@ impl Sessions {
         cookie
     }
 
-    /// The fields and the account of a cookie that was minted here and has not expired.
+    /// The fields and the account of a cookie that was minted here, and has neither expired nor been
+    /// logged out.
     fn verify(&self, cookie: &[u8], now_s: u64) -> Option<(Fields, Option<Key>)> {
         let mut buffer = [0; MAX_SIZE];
         let bytes = buffer.get_mut(..cookie.len() / 2)?;
         hex::decode_to_slice(cookie, bytes).ok()?;
         let (signed, tag) = bytes.split_last_chunk::<TAG_SIZE>()?;
         // The tags are compared in constant time.
-        let expected = hmac::sign(&self.secret.signing_key(), signed);
+        let expected = hmac::sign(&self.state.signing_key(), signed);
         let differences = tag.iter().zip(expected.as_ref()).map(|(a, b)| black_box(a ^ b));
         if differences.fold(0, |all, difference| all | difference) != 0 {
             return None;
         }
         let (fields, account) = signed.split_at_checked(size_of::<Fields>())?;
         let fields: Fields = bytemuck::pod_read_unaligned(fields);
-        let is_valid = fields.version == VERSION && now_s <= u64::from_be_bytes(fields.expires_s);
-        is_valid.then(|| (fields, Key::new(KeyKind::Account, account)))
+        let account = Key::new(KeyKind::Account, account);
+        let valid_from_s = self.state.logouts.valid_from_s(&fields.key_use(account).key);
+        let is_valid = fields.version == VERSION
+            && now_s <= u64::from_be_bytes(fields.expires_s)
+            && u64::from_be_bytes(fields.began_s) >= valid_from_s;
+        is_valid.then_some((fields, account))
     }
 }
 
@@ -188,7 +200,7 @@ mod tests {
     const LIFETIMES: Lifetimes = Lifetimes { session_s: 3200, new_session_s: 60 };
 
     fn sessions(secret: u8) -> Sessions {
-        Sessions::new(Arc::new(SharedSecret::new(&[secret; 32])), LIFETIMES)
+        Sessions::new(Arc::new(SessionState::new(&[secret; 32])), LIFETIMES)
     }
 
     fn resume(cookie: &[u8], now_s: u64) -> Resumed {

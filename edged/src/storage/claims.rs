@@ -161,6 +161,11 @@ impl Claims {
                 Some(holder) if has_overstayed(&claims[holder]) => (holder, Standing::Fenced),
                 Some(_) => break,
             };
+            if standing == Standing::Fenced
+                && let Some(request) = claims.iter().find_map(|claim| claim.calls.front())
+            {
+                self.executor.report_fencing(&request.key_use.key);
+            }
             claims[index].standing = standing;
             claims[index].staged = None;
             self.executor.advance(id, &mut claims[index]);

@@ -102,6 +102,12 @@ impl Executor {
         error.into()
     }
 
+    pub(super) fn report_fencing(&self, key: &Key) {
+        self.reporter.report(format_args!(
+            "key {key} has a newer instance, so its older instance's calls of storage now fail"
+        ));
+    }
+
     fn answer(&mut self, port: &Arc<Port>, mut call: Call, result: Result<&[u8], Failure>) {
         let body = result.unwrap_or_default();
         call.result = result.map(drop);

@@ -5,7 +5,7 @@
 
 use super::entries::{self, Change, ENTRY_HEADER_SIZE};
 use super::records::Use;
-use crate::keys::{Key, KeyKind};
+use crate::keys::{Key, KeyKind, Logout, Logouts};
 use anyhow::{Context, Result, bail, ensure};
 use mma::abi;
 use ring::digest::{self, SHA256};
@@ -76,6 +76,12 @@ impl Output {
         Ok(())
     }
 
+    pub(super) fn logouts(&mut self, logouts: &[Logout]) -> Result<()> {
+        self.bytes(&(logouts.len() as u32).to_le_bytes())?;
+        let mut numbers = logouts.iter().flat_map(|it| [it.id, it.until_s]);
+        numbers.try_for_each(|number| self.bytes(&number.to_le_bytes()))
+    }
+
     pub(super) fn begin_key(&mut self, key: &Key, key_use: Use) -> Result<()> {
         self.bytes(&[key.kind() as u8])?;
         self.bytes(&(key.text().len() as u16).to_le_bytes())?;
@@ -141,6 +147,18 @@ impl Input {
         Ok(bytes)
     }
 
+    fn time(&mut self) -> Result<u64> {
+        Ok(u64::from_le_bytes(self.array()?).min(MAX_TIME_S))
+    }
+
+    pub(super) fn logouts(&mut self) -> Result<Vec<Logout>> {
+        let count = u32::from_le_bytes(self.array()?) as usize;
+        ensure!(count <= Logouts::CAPACITY, "the file is damaged: it has too many logouts");
+        let read =
+            |_| Ok(Logout { id: u64::from_le_bytes(self.array()?).max(1), until_s: self.time()? });
+        (0..count).map(read).collect()
+    }
+
     /// The key's next entry, as a put.
     pub(super) fn entry(&mut self) -> Result<Option<Change<'_>>> {
         if self.format == Format::Entries && self.file.fill_buf()?.is_empty() {
@@ -179,7 +197,6 @@ impl Input {
         self.fill(&mut text)?;
         let key = KeyKind::from_repr(kind).and_then(|kind| Key::new(kind, &text));
         let key = key.context("the file is damaged: a key is not valid")?;
-        let mut time = || self.array().map(|bytes| u64::from_le_bytes(bytes).min(MAX_TIME_S));
-        Ok(Some((key, Use { used_s: time()?, expires_s: time()? })))
+        Ok(Some((key, Use { used_s: self.time()?, expires_s: self.time()? })))
     }
 }

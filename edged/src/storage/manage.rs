@@ -1,4 +1,5 @@
-//! What a tenant can do to a store from outside: list, delete, export, import, back up and restore.
+//! What a tenant can do to a store from outside: list, delete, log out, export, import, back up and
+//! restore.
 //!
 //! All of it runs on a control thread. Whatever only reads has a `Database` of its own, and holds up
 //! no commit. Whatever replaces a key's entries also fences the key's instances, which know the old
@@ -12,7 +13,7 @@ use super::records::{KeyId, Use};
 use super::store::Store;
 use super::{Error, Result};
 use crate::bundle::manifest::Manifest;
-use crate::keys::{self, Key, KeyKind};
+use crate::keys::{self, Key, KeyKind, Logout, Logouts};
 use anyhow::{Context, anyhow};
 use std::path::Path;
 
@@ -43,6 +44,15 @@ fn read_entries(input: &mut Input, edit: &mut KeyEdit, limit: u64) -> Result<()>
         if edit.size > limit {
             return Err(Error::OverLimit(limit));
         }
+    }
+    Ok(())
+}
+
+fn save_logouts(database: &Database, logouts: &[Logout]) -> Result<()> {
+    logouts.iter().try_for_each(|&logout| database.save_logout(logout))?;
+    if database.count_logouts()? > Logouts::CAPACITY {
+        let most = Logouts::CAPACITY;
+        return Err(anyhow!("a chain keeps the logouts of up to {most} keys, for 400 days").into());
     }
     Ok(())
 }
@@ -103,6 +113,17 @@ impl Store {
         self.replace(&[session, account], |edit| edit.move_key(session, account, key_use))
     }
 
+    /// Makes every cookie that the key has had invalid.
+    pub(crate) fn log_out(&self, key: &Key) -> Result<()> {
+        self.with_writer(|writer| {
+            let until_s = keys::now_s().max(self.sessions.logouts.valid_from_s(key));
+            let logout = Logout { id: Logout::id_of(key), until_s };
+            writer.commit(|edit| save_logouts(edit.database, &[logout]))?;
+            self.show_logout(logout);
+            Ok(())
+        })
+    }
+
     /// Writes an entries file. Returns false, and writes nothing, if the key has neither entries nor
     /// an instance.
     pub(crate) fn export(&self, key: &Key, path: &Path) -> Result<bool> {
@@ -159,6 +180,7 @@ impl Store {
         let summary = database.snapshot(|| -> Result<_> {
             let summary = database.summary()?;
             output.bytes(&summary.secret)?;
+            output.logouts(&database.logouts()?)?;
             let mut page = database.keys_from(KeyKind::Name, b"", PAGE_SIZE)?;
             while let Some(last) = page.last() {
                 for key in &page {
@@ -189,6 +211,7 @@ impl Store {
                 }
                 let mut input = Input::open(path, Format::Backup)?;
                 edit.summary.secret = input.array()?;
+                save_logouts(edit.database, &input.logouts()?)?;
                 while let Some((key, key_use)) = input.key()? {
                     let limit = edit.allowance.limit.min(Manifest::MAX_STORAGE);
                     edit.change_key(&key, key_use, limit, |it| {
@@ -200,7 +223,8 @@ impl Store {
                 Ok(())
             })?;
             writer.uses_lost_s = writer.summary.uses_lost_s;
-            self.secret.set(&writer.summary.secret);
+            self.load_logouts(&writer.database)?;
+            self.sessions.set_secret(&writer.summary.secret);
             self.with_claims(|claims| {
                 self.take_calls(claims);
                 claims.fence_all();

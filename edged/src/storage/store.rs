@@ -14,7 +14,7 @@ use super::records::KeyId;
 use super::threads::Threads;
 use super::writer::Writer;
 use super::{Result, lock};
-use crate::keys::{self, SharedSecret};
+use crate::keys::{self, Logout, SessionState};
 use crate::telemetry::log::Log;
 use crate::tenancy::rate::RateLimit;
 use crate::tenancy::tenant::Tenant;
@@ -49,15 +49,16 @@ impl Reporter {
 }
 
 pub(crate) struct Store {
-    pub secret: Arc<SharedSecret>,
+    pub sessions: Arc<SessionState>,
     pub(super) path: PathBuf,
     pub(super) threads: Arc<Threads>,
-    // The reader is in `claims`, and is closed before the writer, which then removes the log.
+    // The reader is in `claims`, and must be closed before the writer.
     claims: Mutex<Claims>,
     writer: Mutex<Writer>,
     reporter: Arc<Reporter>,
     /// The engine's memory, which counts from when a version with `storage` connects.
     engine_memory: Mutex<Charge>,
+    logouts_memory: Mutex<Charge>,
 
     pub(super) last_epoch: AtomicU64,
     /// Whether a call is waiting for another instance to end.
@@ -89,14 +90,15 @@ impl Store {
     ) -> Result<Self> {
         let reporter = Arc::new(reporter);
         let executor = Executor::new(Database::open_reader(&path)?, reporter.clone(), tenant);
-        Ok(Self {
-            secret: Arc::new(SharedSecret::new(&writer.summary.secret)),
+        let store = Self {
+            sessions: Arc::new(SessionState::new(&writer.summary.secret)),
             path,
             threads,
             claims: Mutex::new(Claims::new(executor, tenant.clone())),
             writer: Mutex::new(writer),
             reporter,
             engine_memory: Mutex::new(Charge::new(tenant, 0)),
+            logouts_memory: Mutex::new(Charge::new(tenant, 0)),
             last_epoch: AtomicU64::new(0),
             has_waiters: AtomicBool::new(false),
             has_lost_notes: AtomicBool::new(false),
@@ -104,7 +106,20 @@ impl Store {
             needs_commit: AtomicBool::new(false),
             needs_upkeep: AtomicBool::new(false),
             writer_wanted: AtomicUsize::new(0),
-        })
+        };
+        store.load_logouts(&lock(&store.writer).database)?;
+        Ok(store)
+    }
+
+    /// Shows the workers the logouts that are on the disk.
+    pub(super) fn load_logouts(&self, database: &Database) -> Result<()> {
+        database.logouts()?.into_iter().for_each(|logout| self.show_logout(logout));
+        Ok(())
+    }
+
+    pub(super) fn show_logout(&self, logout: Logout) {
+        self.sessions.logouts.add(logout);
+        lock(&self.logouts_memory).set(self.sessions.logouts.size());
     }
 
     pub(super) fn add_port(&self, port: Arc<Port>) {
@@ -273,7 +288,8 @@ impl Store {
             }
             self.record_all_uses(writer)?;
             writer.is_closing = true;
-            writer.commit(|_| Ok(()))
+            writer.commit(|_| Ok(()))?;
+            writer.database.empty_log()
         });
         if let Err(error) = result {
             self.reporter.report(format_args!("cannot close the store: {error}"));

@@ -15,6 +15,8 @@ use std::fs::File;
 use std::sync::Arc;
 
 const RESERVE_SIZE: u64 = 2 << 20;
+/// The most that `session_lifetime` can be. No cookie from before a logout is valid for longer.
+const LONGEST_SESSION_S: u64 = 400 * 24 * 3600;
 
 /// A guest's transaction.
 pub(super) struct Transaction<'a> {
@@ -81,7 +83,8 @@ impl Writer {
             writer.reserve = Reserve::Held;
         }
         // Marks the store as open. On a full disk the store still serves reads.
-        match writer.commit(|_| Ok(())) {
+        let oldest_s = now_s.saturating_sub(LONGEST_SESSION_S);
+        match writer.commit(|edit| edit.database.delete_logouts_before(oldest_s)) {
             Ok(()) | Err(Error::DiskFull) => Ok(writer),
             Err(error) => Err(error),
         }

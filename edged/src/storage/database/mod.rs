@@ -82,6 +82,7 @@ impl Database {
             rows::SCHEMA,
         ))?;
         database.save_summary(summary)?;
+        database.connection.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
         database.connection.execute_batch("PRAGMA journal_mode = WAL")?;
         drop(database);
         File::open(&new)?.sync_all()?;
@@ -116,12 +117,13 @@ impl Database {
         let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
         let connection = Connection::open_with_flags(path, flags)?;
         connection.set_prepared_statement_cache_capacity(32);
+        // A refused file stays as it is. And the log's index stays, so a full disk has room for it.
+        connection.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
         Ok(Self { connection, file: None })
     }
 
     pub(super) fn open_reader(path: &Path) -> Result<Self> {
         let database = Self::connect(path)?;
-        database.connection.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
         let kib = READER_CACHE_SIZE >> 10;
         let settings = format!("PRAGMA query_only = ON; PRAGMA cache_size = -{kib}");
         database.connection.execute_batch(&settings)?;
@@ -219,6 +221,11 @@ impl Database {
     /// Copies the log into the database, so that the next commit can write over the log.
     pub(super) fn checkpoint(&self) {
         let _ = self.number("PRAGMA wal_checkpoint(PASSIVE)");
+    }
+
+    /// The same, and then the database's file alone has all the data.
+    pub(super) fn empty_log(&self) -> Result<()> {
+        self.number("PRAGMA wal_checkpoint(TRUNCATE)").map(drop)
     }
 
     /// While the file may not grow, a change that needs more than its unused pages is `DiskFull`.

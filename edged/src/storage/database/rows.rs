@@ -4,7 +4,7 @@
 //! touches one leaf page, however many keys there are.
 
 use super::Database;
-use crate::keys::{Key, KeyKind};
+use crate::keys::{Key, KeyKind, Logout};
 use crate::storage::records::{Head, KeyId, Summary};
 use crate::storage::{Result, entries};
 use anyhow::Context;
@@ -21,7 +21,8 @@ pub(super) const SCHEMA: &str = "
     -- A key is a byte for its kind, and then its text.
     CREATE TABLE keys (key BLOB PRIMARY KEY) WITHOUT ROWID;
     CREATE TABLE expiry_queue (is_session, queued_s, key BLOB, PRIMARY KEY (is_session, queued_s, key))
-        WITHOUT ROWID;";
+        WITHOUT ROWID;
+    CREATE TABLE logouts (id INTEGER PRIMARY KEY, until_s);";
 
 /// The longest value that is kept in `entries`. SQLite reads all of a row to compare its path.
 const MAX_INLINE_VALUE: usize = 400;
@@ -86,6 +87,28 @@ impl Database {
             "REPLACE INTO summary VALUES (1, ?, ?, ?, ?, ?)",
             params![secret, count as i64, size as i64, is_open, uses_lost_s as i64],
         )
+    }
+
+    pub(in crate::storage) fn logouts(&self) -> Result<Vec<Logout>> {
+        let mut query = self.connection.prepare_cached("SELECT id, until_s FROM logouts")?;
+        let parse =
+            |row: &Row| Ok(Logout { id: row.get::<_, i64>(0)? as u64, until_s: unsigned(row, 1)? });
+        query.query_and_then([], parse)?.collect()
+    }
+
+    pub(in crate::storage) fn count_logouts(&self) -> Result<usize> {
+        Ok(self.number("SELECT count(*) FROM logouts")? as usize)
+    }
+
+    pub(in crate::storage) fn save_logout(&self, Logout { id, until_s }: Logout) -> Result<()> {
+        self.execute(
+            "INSERT INTO logouts VALUES (?1, ?2) ON CONFLICT DO UPDATE SET until_s = max(until_s, ?2)",
+            [id as i64, until_s as i64],
+        )
+    }
+
+    pub(in crate::storage) fn delete_logouts_before(&self, time_s: u64) -> Result<()> {
+        self.execute("DELETE FROM logouts WHERE until_s < ?", [time_s as i64])
     }
 
     pub(in crate::storage) fn head(&self, id: KeyId) -> Result<Option<Head>> {

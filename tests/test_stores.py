@@ -300,7 +300,7 @@ def test_unused_keys_expire_but_not_a_session_that_came_back(serve, chains):
     back.sock.close()
     # The cookie comes back in a call that never reaches the storage.
     back = Storer(host, cookie=back.cookie)
-    assert back.call(ABI["CALL_LEDGER"], b"") == REFUSED
+    assert back.call(ABI["CALL_SIGN_1_3"], b"") == REFUSED
     gone, idle, running = Storer(host), Storer(host, "idle"), Storer(host, "running")
     assert [it.put(b"x") for it in (gone, idle, running)] == [OK] * 3
     for client in (back, gone, idle):

@@ -32,6 +32,7 @@ class Group:
     stages: list
     last: bool = False
     streams: bool = True
+    storage: bool = False
     settings: dict = field(default_factory=dict)  # by stage
     says: tuple = (b"hello",)  # what neighbours.c's seeds send forward
 
@@ -40,9 +41,9 @@ def both(*kinds):
     return [(kind, kind) for kind in kinds]
 
 
-def record(event, body=b"", steps=FORWARD, conn=CLIENT, filler=0):
+def record(event, body=b"", steps=FORWARD, conn=CLIENT, filler=0, kind=0):
     """A message in neighbours.c's input."""
-    return bytes([ABI[f"EVENT_{event}"], steps, conn, len(body), filler]) + body
+    return bytes([ABI[f"EVENT_{event}"], steps, conn | kind << 4, len(body), filler]) + body
 
 
 def opening(protocol, facts=b"", **keys):
@@ -103,8 +104,8 @@ def _glue(group):
         streams=group.streams,
         shared=False,
         per_flow=False,
-        storage_stages=0,
-        calls_chains=bool(stages & {"route", "relay"}),
+        calls_chains=bool(stages & {"route", "relay"}) or group.storage,
+        storage_stages=(1 << len(group.stages)) - 1 if group.storage else 0,
         children=False,
         last=group.last,
     )
@@ -113,10 +114,11 @@ def _glue(group):
         for number, stage in enumerate(group.stages)
         for name, value in group.settings.get(stage, {}).items()
     )
+    keeps_memory = group.storage or stages & {"tcp", "memcached"}
     return f"""{text}
         const char chain_settings[] = {{{"".join(f"{byte}, " for byte in settings)} 0}};
         const size_t chain_settings_len = {len(settings)};
-        const bool stages_free_everything = {int(not stages & {"tcp", "memcached"})};
+        const bool stages_free_everything = {int(not keeps_memory)};
         const bool speaks_http_to_backends = {int(stages <= WEB_STAGES)};
     """
 
@@ -126,7 +128,14 @@ def build(target, group, folder):
     need(shutil.which("clang"), "fuzzing needs clang, with its libFuzzer and sanitizers")
     (folder / "glue.c").write_text(_glue(group))
     runtime = [it for it in sorted(LIBS.glob("runtime/*.c")) if it.stem != "stream"]
-    host = [target, "rings", "requests", "platform", *["sockets"] * (target != "neighbours")]
+    host = [
+        target,
+        "rings",
+        "requests",
+        "store",
+        "platform",
+        *["sockets"] * (target != "neighbours"),
+    ]
     files = [
         folder / "glue.c",
         *_objects(folder, [*runtime, HARNESS / "lanes.c"], *_GUEST),

@@ -18,12 +18,12 @@ def lines(host):
 
 
 def test_the_hook_runs_once_in_each_stage_of_any_chain(start):
-    first = {"source": "farewell.c", "name": "first", "group": "early"}
+    first = {"source": "farewell.c", "group": "early"}
     host = start("through.c", first, {**farewell(), "group": "late"}, idle_timeout="300ms")
     client = host.client()
     assert client.request(b"") == b"1"
     host.wait_for_log("idle after 0")
-    eventually(lambda: row(host)["live"] == 0)
+    eventually(lambda: row(host)["instances"] == 0)
     assert sorted(lines(host)) == ["idle after 0", "idle after 1"]
     assert client.request(b"") == b"1"
 
@@ -42,11 +42,11 @@ def test_the_hook_may_call_a_backend_and_its_link_is_not_kept(serve, chain, orig
     assert host.client().request(b"") == b"1"
     backend = origin.accept()
     assert read_message(backend)[1] == b"1"
-    assert row(host)["live"] == 1
+    assert row(host)["instances"] == 1
     backend.sendall(b"HTTP/1.1 204 No Content\r\n\r\n")
     host.wait_for_log("reported: 204")
     assert backend.recv(1) == b""
-    eventually(lambda: row(host)["live"] == 0)
+    eventually(lambda: row(host)["instances"] == 0)
 
 
 def test_an_instance_that_is_not_done_ends_after_its_grace(serve, chain, origin):
@@ -54,7 +54,7 @@ def test_an_instance_that_is_not_done_ends_after_its_grace(serve, chain, origin)
     host = serve(chain("udp", farewell(idle="report"), isolation="process", **keys))
     assert host.client().request(b"") == b"1"
     read_message(origin.accept())
-    eventually(lambda: row(host)["live"] == 0)
+    eventually(lambda: row(host)["instances"] == 0)
     assert lines(host) == ["idle after 1"]
 
 

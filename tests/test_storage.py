@@ -239,13 +239,11 @@ def test_storage_where_there_is_none_is_a_named_mistake(serve, chain, edgectl):
 
 
 def test_two_stages_of_a_group_share_the_store(notebook):
-    host = notebook({**C, "name": "first"}, {**C, "name": "second"})
-    assert ask(host, "a", "/count").body == b"1"
-    with closing(Caller(host, "a")) as caller:
-        caller.request("POST", "/app/pass?first", "put n 3 7", {"Key": "a"})
-        assert caller.getresponse().status == 404  # which has passed both stages
+    host = notebook("tally.c", C)
+    assert ask(host, "a", "/count").body == b"2"
+    assert len(set(count_at_once(host, "a", "/count"))) == 160
     end(host, "a")
-    assert ask(host, "a", "/get?n").body == value(3, 7)
+    assert ask(host, "a", "/get?count").body == b"323"
 
 
 def test_raw_host_calls_reach_no_other_key(serve, chain):
@@ -279,10 +277,10 @@ def test_raw_host_calls_reach_no_other_key(serve, chain):
         damaged[rng.randrange(len(body))] = rng.choice([0, 1, 2, 0x80, 0xFF])
         calls.append((kind, bytes(damaged[: rng.randrange(len(body)) + 4])))
     with closing(Caller(host, "ab")) as thief:
-        assert thief.ask(f"/?{WRITE}", write_call(0, b"own", b"text")).status == 200
-        assert thief.ask(f"/?{READ}", everything).body.endswith(b"owntext")
+        assert thief.ask(f"/raw?{WRITE}", write_call(0, b"own", b"text")).status == 200
+        assert thief.ask(f"/raw?{READ}", everything).body.endswith(b"owntext")
         for kind, body in calls:
-            status, answer = thief.ask(f"/?{kind}", body)
+            status, answer = thief.ask(f"/raw?{kind}", body)
             assert status < 300
             assert secret not in answer
     for key, name in victims.items():
@@ -292,7 +290,7 @@ def test_raw_host_calls_reach_no_other_key(serve, chain):
     # A group that has not been granted the store cannot reach even its own key's.
     assert ask(host, "a", "/put", "put secret 40 100", name="early").status == 200
     for kind, body in ((READ, everything), (WRITE, wipe)):
-        assert ask(host, "a", f"/?{kind}", body, name="early") == (210, b"")
+        assert ask(host, "a", f"/raw?{kind}", body, name="early") == (210, b"")
 
 
 def test_a_rollout_and_a_rollback_lose_no_increment(node, chain):
@@ -306,8 +304,8 @@ def test_a_rollout_and_a_rollback_lose_no_increment(node, chain):
     node.cli("deploy", version("one"))
     node.cli("deploy", front(chain, "app"))
     with Traffic(count) as first, Traffic(count) as second, Traffic(count) as third:
-        for command in (["deploy", version("two")], ["rollback", "app"]):
-            node.cli(*command, "--drain", "1s")
+        for command in (["deploy", version("two"), "--drain", "1s"], ["rollback", "app"]):
+            node.cli(*command)
             answered = len(first.answers)
             eventually(lambda answered=answered: len(first.answers) > answered + 5)
     numbers = [*first.answers, *second.answers, *third.answers]

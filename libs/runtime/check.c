@@ -28,6 +28,10 @@ static bool is_valid_open(const struct abi_header *header)
         return false;
     if (header->len < sizeof *peer || header->len > sizeof *peer + MAX_FACTS)
         return false;
+#ifndef ON_BOARD
+    if (glue_storage && peer->protocol != PROTOCOL_TCP) /* only a stream can wait at a gate */
+        return false;
+#endif
     /* A fact without a value would take as its value the first name that this group adds. */
     return (peer->ip_version == 4 || peer->ip_version == 6) &&
            are_pairs((const char *)(peer + 1), header->len - sizeof *peer, 0);

@@ -8,6 +8,7 @@
  *
  *   rings.c       fills the inbox, and checks what comes out of the outbox
  *   requests.c    checks that backends get only well-formed requests that fit their routes and keys
+ *   store.c       answers the calls of storage, and checks the gates
  *   platform.c    the yield, the heap, and the reset between inputs
  *   lanes.c       stream.c, with a check of its accounts
  *   probe.c       a stage that checks fwp.h's promises, and does what the input says
@@ -54,6 +55,27 @@ void host_run(bool empties_outbox); /* one entry */
 void requests_reset(void);
 void requests_check(const struct abi_header *header); /* of a message for a backend */
 void requests_note_answer(uint32_t conn);
+
+/* ---- store.c ---- */
+
+#define STORE_NAMES 4 /* the letters from "a" on */
+
+/* A value, whose bytes are all the same. */
+struct stored {
+    bool is_present;
+    uint8_t byte;
+    uint32_t len;
+};
+
+void store_reset(void);
+void store_spoil(void); /* turns the checks off */
+bool store_may_crash_guest(void);
+void store_on_sent(const struct abi_header *header, uint32_t index);
+void store_answer(void); /* perhaps puts the answer to the last call in the inbox */
+/* For the probe. */
+void store_note_write(unsigned name, struct stored value);
+void store_check_value(unsigned name, int result, const uint8_t *value, size_t len);
+void store_check_input(void); /* that a handler may run now */
 
 /* ---- platform.c ---- */
 

@@ -2,11 +2,12 @@
  *
  *   byte 0     its event
  *   byte 1     bits 0 and 1: its direction; 2: `more`; then what the host does: see `enum step`
- *   byte 2     its connection, as a place in CONNS
+ *   byte 2     bits 0 to 3: its connection, as a place in CONNS; then its kind
  *   byte 3     how many bytes of body follow
  *   byte 4     how many times 260 bytes of filler come after those
  *
  * A real host refuses some of these, such as a second ABI_EVENT_INIT. The runtime gets them all. */
+#include "gates.h"
 #include "harness.h"
 
 #define RECORD 5
@@ -38,14 +39,17 @@ static void run(bool empties_outbox)
 {
     rt_control.clock.now_ns += 100000000;
     rt_control.capture = rt_control.inbox_head % 2 ? UINT32_MAX : 0; /* captures come and go */
+    store_answer();
     host_run(empties_outbox);
 }
 
+/* A gate that never opened again would show as a timeout. */
 static void run_until_idle(void)
 {
     do
         run(true);
-    while (!has_ended && rt_control.inbox_tail != rt_control.inbox_head);
+    while (!has_ended && (rt_control.inbox_tail != rt_control.inbox_head || rt_gates.held_stages ||
+                          rt_gates.is_output_held));
 }
 
 /* ---- One input ---- */
@@ -62,6 +66,8 @@ static void deliver(const uint8_t record[RECORD], size_t given)
         .len = given + record[4] * 260,
     };
     header.len = header.len < ABI_MAX_LEN ? header.len : ABI_MAX_LEN;
+    if (header.event == ABI_EVENT_CALL && header.kind >= ABI_CALL_READ)
+        store_spoil();
     for (int n = steps & REPEAT ? MANY : 1; n--; header.conn += (steps & COUNT_UP) != 0)
         host_push(header, record + RECORD, given);
     if (!(steps & WAIT))

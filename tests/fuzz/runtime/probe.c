@@ -20,6 +20,7 @@ static struct stage {
 static struct stage *self(void)
 {
     assert(rt_control.stage < glue_stages);
+    store_check_input();
     return &stages[rt_control.stage];
 }
 
@@ -70,6 +71,69 @@ static void open_with_facts(uint32_t conn)
         assert(!glue_streams || fwp_fact(conn, "probe")); /* earlier facts cannot swallow it */
 }
 
+static void act(uint32_t conn);
+
+/* A callback's context is a name's number, and above it the connection to act on. */
+static void on_value(void *context, int result, const void *value, size_t len)
+{
+    touch(value, value ? len + 1 : 0);
+    store_check_value((uint8_t)(uintptr_t)context, result, value, len);
+    act((uint32_t)((uintptr_t)context >> 8));
+}
+
+static void on_page(void *context, int result, const struct fwp_page *page)
+{
+    for (size_t n = 0; n < page->count; n++) {
+        const struct fwp_entry *entry = &page->entries[n];
+        touch_text(entry->name);
+        touch(entry->value, entry->len + 1);
+        store_check_value((unsigned)(*entry->name - 'a') % STORE_NAMES, result, entry->value,
+                          entry->len);
+    }
+    act((uint32_t)((uintptr_t)context >> 8));
+}
+
+static void on_commit(void *context, int result)
+{
+    act((uint32_t)((uintptr_t)context >> 8));
+}
+
+static void write_value(const char *name, struct stored value)
+{
+    static uint8_t bytes[FWP_MAX_VALUE];
+    memset(bytes, value.byte, value.len);
+    store_note_write((unsigned)(*name - 'a'), value);
+    if (value.is_present ? fwp_storage_put(name, bytes, value.len) : fwp_storage_delete(name))
+        store_spoil();
+}
+
+/* Makes a call of storage, and perhaps a sync and a further call. */
+static void use_storage(uint32_t conn)
+{
+    static const uint32_t lengths[] = {0, 9, 9000, FWP_MAX_VALUE};
+    uint8_t choice = next_choice(), number = choice % STORE_NAMES;
+    const char name[] = {(char)('a' + number), 0};
+    void *context = (void *)((uintptr_t)conn << 8 | number);
+    switch (choice >> 2 & 7) {
+    case 0:
+    case 1:
+        fwp_storage_get(name, on_value, context);
+        break;
+    case 2:
+        fwp_storage_list(&(struct fwp_list){.on_page = on_page, .context = context});
+        break;
+    case 3:
+        write_value(name, (struct stored){0});
+        break;
+    default:
+        write_value(name, (struct stored){true, next_choice(), lengths[choice >> 2 & 3]});
+    }
+    if (choice & 32)
+        fwp_storage_sync(on_commit, context);
+    if (choice & 64)
+        act(conn);
+}
+
 /* Makes one of fwp.h's calls, on `conn` or on another connection of this stage. */
 static void act(uint32_t conn)
 {
@@ -99,7 +163,7 @@ static void act(uint32_t conn)
     case 8:
         return open_with_facts(conn);
     case 9:
-        if (glue_streams && (conn = fwp_connect("backend")))
+        if (glue_streams && (conn = fwp_connect_key("backend", direction ? "key" : NULL)))
             remember(conn);
         return;
     case 10:
@@ -116,6 +180,10 @@ static void act(uint32_t conn)
     case 14:
         if (choice == 0xfe)
             fwp_exit();
+        return;
+    case 15:
+        if (glue_storage)
+            use_storage(conn);
     }
 }
 
@@ -189,6 +257,7 @@ static void on_close(uint32_t conn)
 
 static void on_timer(void)
 {
+    store_check_input();
     act(0);
 }
 
@@ -197,6 +266,25 @@ static void on_settings(void)
     touch_text(fwp_setting("a"));
 }
 
-FWP_STAGE(.on_open = on_open, .on_message = on_message, .on_reply = on_message, .on_end = on_end,
-          .on_drain = on_drain, .on_close = on_close, .on_timer = on_timer,
-          .on_settings = on_settings);
+static void on_idle(void)
+{
+    store_check_input();
+    act(0);
+}
+
+static void on_cookie(uint32_t conn, uint32_t max_age_s, const char *cookie, size_t len)
+{
+    assert(rt_is_backend(conn) && rt_control.stage == rt_conn(conn)->first);
+    assert(len && len <= ABI_MAX_COOKIE);
+    touch(cookie, len);
+}
+
+static void on_start(void)
+{
+    rt_on_cookie = on_cookie;
+    assert(strlen(fwp_key().text) == (glue_storage ? FWP_MAX_KEY : 0));
+}
+
+FWP_STAGE(.on_start = on_start, .on_idle = on_idle, .on_open = on_open, .on_message = on_message,
+          .on_reply = on_message, .on_end = on_end, .on_drain = on_drain, .on_close = on_close,
+          .on_timer = on_timer, .on_settings = on_settings);

@@ -60,6 +60,9 @@ static void check_sent(const struct abi_header *header)
     case ABI_EVENT_CAPTURE:
         assert(rt_control.capture && header->conn);
         break;
+    case ABI_EVENT_CALL:
+        assert(glue_storage && (header->kind == ABI_CALL_READ || header->kind == ABI_CALL_WRITE));
+        break;
     case ABI_EVENT_EXIT:
         has_ended |= !header->more;
         is_exiting = true;
@@ -67,7 +70,7 @@ static void check_sent(const struct abi_header *header)
     default:
         assert(header->event == ABI_EVENT_TIMER || header->event == ABI_EVENT_LOG ||
                header->event == ABI_EVENT_COUNT || header->event == ABI_EVENT_DROPPED ||
-               header->event == ABI_EVENT_RESPONSE);
+               header->event == ABI_EVENT_RESPONSE || header->event == ABI_EVENT_IDLE);
     }
 }
 
@@ -82,6 +85,7 @@ static void check_outbox(uint32_t from)
             check_sent(header);
             if (speaks_http_to_backends && rt_is_backend(header->conn))
                 requests_check(header);
+            store_on_sent(header, at);
             on_sent(header);
             at += slots_for(header->len);
         }
@@ -98,8 +102,9 @@ void host_run(bool empties_outbox)
     bool has_input = inbox_tail != rt_control.inbox_head;
     bool has_yielded = guest_enter();
     check_outbox(outbox_head);
-    /* The one crash that is meant: a datagram connection cannot wait for room to be passed on. */
-    assert(has_yielded || !rt_outbox_has_room(ABI_PEER_SIZE));
+    /* The crashes that are meant: a datagram connection cannot wait for room to be passed on, and a
+     * stage cannot always be told of a failed write. */
+    assert(has_yielded || !rt_outbox_has_room(ABI_PEER_SIZE) || store_may_crash_guest());
     has_ended |= !has_yielded;
     if (has_ended)
         return;
@@ -113,11 +118,14 @@ void host_start(void)
     uint8_t body[ABI_INIT_SIZE + MAX_SETTINGS] = {0};
     guest_reset();
     requests_reset();
+    store_reset();
     has_ended = is_exiting = false;
     heap.limit = MAX_HEAP;
     memcpy(body + ABI_INIT_SIZE, chain_settings, chain_settings_len);
     uint32_t len = ABI_INIT_SIZE + chain_settings_len;
     host_push((struct abi_header){.event = ABI_EVENT_INIT, .len = len}, body, len);
+    if (glue_storage)
+        host_push((struct abi_header){ABI_KEY_NAME, ABI_EVENT_KEY, .len = ABI_MAX_KEY}, "", 0);
     host_push((struct abi_header){.event = ABI_EVENT_START, .len = ABI_SEED_SIZE}, body,
               ABI_SEED_SIZE);
     host_run(true);

@@ -1,7 +1,6 @@
 """Warns of what the stages' init did during a build: reading the clock, or running out of memory.
 
-The C library logs both; see libs/libc/host_clock_reads.c and malloc.c. The Linux layer logs when it
-took the snapshot of a `per-key` program, and that is passed on too.
+The C library logs both; see libs/libc/host_clock_reads.c and malloc.c.
 """
 
 import bisect
@@ -52,8 +51,6 @@ def warnings(
     for stage, text in log:
         if text.startswith("out of memory: "):
             found.append(f"warning: the init of stage `{stage}` ran {text}")
-        elif text.startswith("edgectl: the snapshot "):
-            found.append(f"note: {text.removeprefix('edgectl: ')}")
         elif (event := _CLOCK_LINE.fullmatch(text)) and stage in tables:
             kind = event[1]
             calls = list(_calls(tables[stage], [int(word, 16) for word in event[2].split()]))
@@ -66,6 +63,12 @@ def warnings(
             stack = "".join(f"\n    {call.function} at {call.file}:{call.line}" for call in calls)
             found.append(_MESSAGES[kind].format(stage=stage, stack=stack))
     return found
+
+
+def snapshot_notes(log: Iterable[tuple[str, str]]) -> list[str]:
+    """What the Linux layer has said of when it took the snapshot of a `per-key` program."""
+    texts = (text for _, text in log if text.startswith("edgectl: the snapshot "))
+    return [f"note: {text.removeprefix('edgectl: ')}" for text in texts]
 
 
 def _calls(line_table: bytes, addresses: list[int]) -> Iterator[_Call]:

@@ -63,6 +63,8 @@ def command(
                 group["snapshot_size"] = size
             for warning in init_warnings.warnings(loaded, snapshots["log"], sealed.line_tables):
                 click.echo(printable(warning), err=True)
+            for note in init_warnings.snapshot_notes(snapshots["log"]):
+                click.echo(printable(note), err=as_json)
         else:
             for group in report["groups"]:
                 group["snapshot_size"] = None

@@ -20,7 +20,7 @@ def sealed(folder):
 
 def keyed(folder, top=None, **stage):
     """Writes a per-key chain of this program, which has the folder's name."""
-    keys = {"name": folder.name, "listen": [], "instance": "per-key", "pool": {"warm": 1}}
+    keys = {"name": folder.name, "listen": None, "instance": "per-key", "pool": {"warm": 1}}
     return write_chain(folder, keys | (top or {}), before=(), **stage)
 
 

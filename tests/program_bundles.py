@@ -128,6 +128,7 @@ def write_chain(folder, top=None, before=("tcp",), **stage):
     folder.mkdir(exist_ok=True)
     stages = [*({"use": name} for name in before), stage]
     keys = {"name": "test", "listen": "tcp/7000", "stages": stages, **(top or {})}
+    keys = {key: value for key, value in keys.items() if value is not None}
     (folder / "chain.yaml").write_text(json.dumps(keys, indent=1))
     return folder
 

@@ -63,13 +63,12 @@ def bundles(folder):
         "exit": "os._exit(0)",
         "fail": "os._exit(143)",
         "kill": "signal.signal(15, signal.SIG_DFL); os.kill(os.getpid(), 15)",
-        "stay": "pass",
     }
     ending = f"exec({endings}[Path('/run/edgectl/key').read_text()])"
-    stopping = storage | {"idle_timeout": "50ms", "stop_grace": "2s"}
+    stopping = storage | {"stop_grace": "60s"}
     warm_up = [{"path": "/read", "times": 2}, "/write", "/later"]
-    plain = {"name": "plain", "listen": "tcp/7001", "instance": "per-client", "stop_grace": "5s"}
-    greeting = "signal.signal(15, lambda *_: (print('farewell'), os._exit(0)))"
+    plain = {"name": "plain", "listen": "tcp/7001", "instance": "per-client", "stop_grace": "1s"}
+    greeting = "signal.signal(15, lambda *_: print('farewell'))"
     chains = [
         front(folder / "front", "app", "early", "warmed", "stopping"),
         keyed(folder / "app", **evaluator()),
@@ -160,21 +159,21 @@ def test_the_build_says_which_snapshot_it_took(bundles, folder, edgectl):
     assert "note: the snapshot was taken with the program ready for clients" in output
 
 
-@pytest.mark.parametrize("ending", ["exit", "fail", "kill", "stay"])
-def test_an_idle_program_gets_sigterm_and_time_to_save(host, ending):
+@pytest.mark.parametrize("ending", ["exit", "fail", "kill"])
+def test_a_program_gets_sigterm_and_time_to_save(host, ending):
     client = Python(host, "stopping", ending)
     assert client("os.listdir('/data')") == []
     client.sock.close()
-    eventually(lambda: client.row()["size"] > 0 and client.row()["state"] == "stored")
+    assert host.end_instance("stopping", ending)
+    # The next instance gets the store once this one has exited, long before the grace is over.
     assert Python(host, "stopping", ending)("Path('/data/farewell').read_text()") == "saved"
     assert counter(host, "stopping", "crashed") == 0
 
 
-def test_stop_grace_gives_any_program_sigterm(host):
-    with host.connect(7001) as sock:
-        sock.sendall(b'"1"\n')
-        assert sock.recv(9) == b"1\n"
+def test_stop_grace_gives_any_idle_program_sigterm_and_no_more_time(host):
+    host.connect(7001).close()
     host.wait_for_log("farewell")
+    eventually(lambda: counter(host, "plain", "expired") == 1)
 
 
 def test_stop_grace_is_refused_under_unikraft(tmp_path):

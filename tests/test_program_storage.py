@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import shutil
 import socket
 import tarfile
@@ -271,6 +272,27 @@ def test_a_full_quota_loses_nothing(serve, bundles, tmp_path):
     first = Python(host, "app", "first")
     assert first("sorted(os.listdir('/data'))") == ["a", "kept"]
     assert first("Path('/data/lost').write_bytes(bytes(600000))") == "ENOSPC"
+
+
+def test_a_full_disk_is_the_usual_error(bundles, tmp_path):
+    need(os.geteuid() == 0, "mounting needs root")
+    # The host's home is a temporary folder, which this puts on a small disk.
+    tool("mount", "-t", "tmpfs", "-o", "size=16m", "edgectl", tmp_path)
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(tempfile, "tempdir", str(tmp_path))
+            host = Host(bundles["front"], bundles["app"], workers=1)
+        with host:
+            app = Python(host, "app", "a")
+            app("db = sqlite3.connect('/data/a.db', isolation_level=None)")
+            app("db.execute('CREATE TABLE t (value)')")
+            insert = "db.execute('INSERT INTO t VALUES (randomblob(200000))').rowcount"
+            answers = [app(insert) for _ in range(90)]
+            assert (answers.count(1) > 20, set(answers)) == (True, {1, FULL})
+            counting = "sqlite3.connect('/data/a.db').execute('SELECT count(*) FROM t').fetchone()"
+            assert app.anew()(counting) == [answers.count(1)]
+    finally:
+        tool("umount", "--lazy", tmp_path)
 
 
 def test_files_are_exported_and_imported(host, app, edgectl, tmp_path):

@@ -4,6 +4,7 @@ use super::claim::{Charge, Claim, Standing, Write};
 use super::database::Database;
 use super::port::{Port, Request};
 use super::records::{KeyId, Use};
+use super::room::Room;
 use super::store::Reporter;
 use super::{Error, entries, reading};
 use crate::keys::{self, Key};
@@ -15,6 +16,7 @@ use std::sync::Arc;
 
 pub(super) struct Executor {
     reader: Database,
+    room: Room,
     reporter: Arc<Reporter>,
     /// The transactions for the next commit.
     pub writes: Vec<Write>,
@@ -28,9 +30,15 @@ pub(super) struct Executor {
 }
 
 impl Executor {
-    pub(super) fn new(reader: Database, reporter: Arc<Reporter>, tenant: &Arc<Tenant>) -> Self {
+    pub(super) fn new(
+        reader: Database,
+        room: Room,
+        reporter: Arc<Reporter>,
+        tenant: &Arc<Tenant>,
+    ) -> Self {
         Self {
             reader,
+            room,
             reporter,
             writes: Vec::new(),
             unreported_ns: 0,
@@ -60,7 +68,8 @@ impl Executor {
 
     fn read(&mut self, id: KeyId, port: &Arc<Port>, Request { call, key_use, .. }: Request) {
         let mut answer = std::mem::take(&mut self.scratch);
-        let result = reading::read(&self.reader, id, port.terms.limit, &call.body, &mut answer);
+        let limit = |used| self.room.limit(used, port.terms.limit);
+        let result = reading::read(&self.reader, id, limit, &call.body, &mut answer);
         let result = result.map_err(|error| self.report("read", &key_use.key, &error));
         self.answer(port, call, result.map(|()| &answer[..]));
         self.scratch = answer;
@@ -91,7 +100,8 @@ impl Executor {
 
     /// Answers a transaction's last part. `result` is the key's new size.
     pub(super) fn finish(&mut self, write: Write, result: Result<u64, Failure>) {
-        let listing = result.map(|size| entries::listing(size, write.port.terms.limit, 0, false));
+        let limit = |size| self.room.limit(size, write.port.terms.limit);
+        let listing = result.map(|size| entries::listing(size, limit(size), 0, false));
         let mut call = write.last_part.call;
         call.is_stored = result.is_ok();
         self.answer(&write.port, call, listing.as_ref().map(|it| &it[..]).map_err(|&it| it));

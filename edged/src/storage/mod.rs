@@ -9,7 +9,7 @@
 //! | `port` | A shard's way to its store | workers |
 //! | `store`, `threads` | An open store, and the threads that serve it | `storage`, `commit` |
 //! | `claims`, `claim` | Gives each key to one instance at a time | `storage` |
-//! | `executor`, `reading` | Carries out an instance's calls in order | `storage` |
+//! | `executor`, `reading`, `room` | Carries out an instance's calls in order | `storage` |
 //! | `writer`, `edit`, `expiry` | Group commit and a full disk; limits and quotas; deleting unused keys | `commit` |
 //! | `database` | The engine. No other module knows that it is SQLite. | all but workers |
 //! | `entries`, `records` | The calls' bytes; what is kept about a key and about a store | all but workers |
@@ -26,6 +26,7 @@ mod manage;
 mod port;
 mod reading;
 mod records;
+mod room;
 mod store;
 mod stores;
 #[cfg(test)]

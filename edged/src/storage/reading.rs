@@ -6,11 +6,11 @@ use super::records::KeyId;
 use super::{Error, Result};
 use mma::abi;
 
-/// Replaces the contents of `answer`. `limit` is the chain's `storage`.
+/// Replaces the contents of `answer`. `limit` gives the key's limit from its size.
 pub(super) fn read(
     database: &Database,
     id: KeyId,
-    limit: u64,
+    limit: impl FnOnce(u64) -> u64,
     request: &[u8],
     answer: &mut Vec<u8>,
 ) -> Result<()> {
@@ -33,6 +33,11 @@ pub(super) fn read(
         })?;
         Ok(head.size)
     })?;
-    answer[..LISTING_SIZE].copy_from_slice(&entries::listing(used, limit, count as u32, has_more));
+    answer[..LISTING_SIZE].copy_from_slice(&entries::listing(
+        used,
+        limit(used),
+        count as u32,
+        has_more,
+    ));
     Ok(())
 }

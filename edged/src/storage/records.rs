@@ -3,7 +3,7 @@
 use crate::keys::{Key, SessionSecret};
 
 /// What a key with any entries takes of its tenant's quota, besides its size.
-const KEY_COST: u64 = 256;
+pub(super) const KEY_COST: u64 = 256;
 
 /// The start of a key's digest, under which the key's rows are kept.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

@@ -11,6 +11,7 @@ use super::executor::Executor;
 use super::expiry::KEYS_PER_COMMIT;
 use super::port::Port;
 use super::records::KeyId;
+use super::room::Room;
 use super::threads::Threads;
 use super::writer::Writer;
 use super::{Result, lock};
@@ -89,7 +90,8 @@ impl Store {
         threads: Arc<Threads>,
     ) -> Result<Self> {
         let reporter = Arc::new(reporter);
-        let executor = Executor::new(Database::open_reader(&path)?, reporter.clone(), tenant);
+        let room = Room::new(writer.allowance.clone(), &path).map_err(anyhow::Error::from)?;
+        let executor = Executor::new(Database::open_reader(&path)?, room, reporter.clone(), tenant);
         let store = Self {
             sessions: Arc::new(SessionState::new(&writer.summary.secret)),
             path,

@@ -54,7 +54,7 @@ pub(super) struct Writer {
     pub is_closing: bool,
     /// How many syncs have stored guests' transactions.
     pub commits: u64,
-    allowance: Arc<Allowance>,
+    pub allowance: Arc<Allowance>,
     reserve: Reserve,
     /// Holds the reserve, and the lock that keeps other hosts from the store. It is closed last.
     lock_file: File,

@@ -135,6 +135,8 @@ pub struct Instance<S: Sandboxes = Pipeline> {
     pub notice: Notice,
     /// Its tenant has asked for it to end.
     pub is_dismissed: bool,
+    /// A guest has asked to end, once its streams have closed. A program does so as it exits.
+    pub has_asked_to_end: bool,
 }
 
 impl<S: Sandboxes> Instance<S> {
@@ -164,6 +166,7 @@ impl<S: Sandboxes> Instance<S> {
             causes: Causes::default(),
             notice: Notice::NotWanted,
             is_dismissed: false,
+            has_asked_to_end: false,
         }
     }
 

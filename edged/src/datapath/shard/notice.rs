@@ -33,7 +33,8 @@ impl Lifecycle {
         let instance = &self.instances[id];
         let will_retry =
             || instance.location.sandboxes().is_some_and(|it| it.wake_ns() < now_ns + RETRY_NS);
+        let has_program = self.scope.chain.has_linux_layer() && !instance.has_asked_to_end;
         matches!(instance.notice, Notice::Given { .. })
-            && (self.scope.chain.has_linux_layer() || instance.pending_calls > 0 || will_retry())
+            && (has_program || instance.pending_calls > 0 || will_retry())
     }
 }

@@ -166,6 +166,7 @@ impl Turn<'_> {
         let has_outgrown_memory = self.measure_memory(id, turn_ns);
         let Lifecycle { instances, flows, .. } = &mut *self.lifecycle;
         if outcome.has_asked_to_end {
+            instances[id].has_asked_to_end = true;
             flows.disown_client(instances, id);
         }
         flows.resume_stalled_streams(&mut instances[id], self.context);

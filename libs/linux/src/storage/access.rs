@@ -76,8 +76,11 @@ impl Kernel {
             return Ok(());
         }
         let (limit, _) = self.await_room(ino)?;
-        let overdraft = if is_journal { self.room_for_files() / 2 } else { 0 };
-        require(self.fs.volume.used + growth <= limit + overdraft, Errno::ENOSPC)
+        let overdraft = (self.fs.volume.used + growth).saturating_sub(limit);
+        let allowed = if is_journal { self.room_for_files() / 2 } else { 0 };
+        require(overdraft <= allowed, Errno::ENOSPC)?;
+        self.storage.has_overdrawn |= overdraft > 0;
+        Ok(())
     }
 
     fn check_room_for(&mut self, ino: Ino, bytes: &Range<usize>) -> Result<()> {

@@ -72,6 +72,8 @@ pub struct Storage {
     limit: usize,
     answered_ns: u64,
     is_limit_stale: bool,
+    /// Whether a journal has passed the limit since the last commit began.
+    has_overdrawn: bool,
     dirty_since_ns: Option<u64>,
     /// Bytes of blocks since the last commit began, and since blocks were last freed.
     uncommitted: usize,
@@ -162,9 +164,10 @@ impl Kernel {
         self.fs.volume.is_dirty || self.storage.commit().is_some_and(is_unsent)
     }
 
-    /// Whether the host would refuse a commit.
+    /// Whether a journal has made the store so large that the host would refuse a commit.
     fn is_overdrawn(&self) -> bool {
-        self.fs.volume.used > self.storage.limit.max(self.storage.size)
+        self.storage.has_overdrawn
+            && self.fs.volume.used > self.storage.limit.max(self.storage.size)
     }
 
     fn has_too_much_to_commit(&self) -> bool {
@@ -225,6 +228,7 @@ impl Kernel {
             self.wake_store_waiters();
         }
         (self.storage.dirty_since_ns, self.storage.uncommitted) = (None, 0);
+        self.storage.has_overdrawn = false;
         self.chain.held.start_commit();
         if let Some(transaction) = self.fs.take_changes() {
             let calls = transaction.parts;

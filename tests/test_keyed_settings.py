@@ -84,7 +84,9 @@ MISTAKES = {
     route("backend: app, key: {header: Authorization}"): "a name is public",
     route("backend: app, key: {cookie: a=b}"): "not a cookie's name",
     route("backend: app, key: {cookie: __Host-edgectl-session-app}"): "a name is public",
-    route("backend: app, key: session", f"instance: shared\n{ROUTES}"): "needs `instance: per-flow`",
+    route(
+        "backend: app, key: session", f"instance: shared\n{ROUTES}"
+    ): "needs `instance: per-flow`",
     route("backend: app, key: session", f"instance: per-client\n{ROUTES}"): "not `per-client`",
     route("backend: app, key: session", f"{SESSIONS}{ROUTE}"): "first `route` stage",
     route("backend: server, login_for: app"): "no route has `key: session`",

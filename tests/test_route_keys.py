@@ -89,7 +89,8 @@ def test_an_odd_key_stays_plain_text_or_is_refused(rooms):
     }
     for arguments, (status, reason) in refused.items():
         got = ask(sock, *arguments)
-        assert got.status == status and reason in got.body.decode(), arguments
+        assert got.status == status, arguments
+        assert reason in got.body.decode(), arguments
 
 
 def test_the_stage_and_the_host_agree_on_what_a_name_is(rooms):

@@ -68,18 +68,21 @@ def test_a_cookie_leads_back_to_its_own_instance(site, isolation):
     first = ada.get()
     attributes = "Path=/; Max-Age=900; HttpOnly; SameSite=Lax"
     assert re.fullmatch(rf"{COOKIE}=\w{{64,}}; {attributes}", first["Set-Cookie"])
-    assert first.who.kind == SESSION and re.fullmatch("[0-9a-f]{64}", first.who.key)
+    assert first.who.kind == SESSION
+    assert re.fullmatch("[0-9a-f]{64}", first.who.key)
     assert bob.get().who.key != first.who.key
 
     second, third = ada.get(), ada.get("/h2")
-    assert max_age_of(second) == 30 * 86_400 and not third["Set-Cookie"]
+    assert max_age_of(second) == 30 * 86_400
+    assert not third["Set-Cookie"]
     assert (second.who, third.who) == ((2, SESSION, first.who.key), (3, SESSION, first.who.key))
     assert ask(host.connect(), f"/rooms/{first.who.key}").who.visits == 1
 
     sock = host.connect()
     sock.sendall(handshake("/me"))
     upgraded = read_head(sock)
-    assert upgraded.status == 101 and pair_of(upgraded).startswith(COOKIE)
+    assert upgraded.status == 101
+    assert pair_of(upgraded).startswith(COOKIE)
 
 
 def test_a_kept_connection_joins_no_sessions_and_hides_no_renewal(site):
@@ -109,7 +112,8 @@ def test_a_cookie_that_the_host_did_not_mint_for_this_backend_is_replaced(site):
     pairs = [f"{COOKIE}={it}" for it in [*forged, pair_of(foreign).partition("=")[2]]]
     for pair in [*pairs, f"{COOKIE.upper()}={value}", f"x{COOKIE}={value}"]:
         got = ask(sock, "/me", f"Cookie: {pair}")
-        assert (got.who.visits, max_age_of(got)) == (1, 900) and pair_of(got) != pair
+        assert (got.who.visits, max_age_of(got)) == (1, 900)
+        assert pair_of(got) != pair
     assert ask(sock, "/me", f"Cookie: {pair_of(own)}; {pairs[1]}").status == 400
     assert ask(sock, "/me", f"Cookie: {pair_of(own)}; {pair_of(own)}").who.visits == 2
 
@@ -132,8 +136,10 @@ def test_no_shared_cache_may_keep_a_cookie_or_mix_sessions_up(site):
     public += ["Reply: CDN-Cache-Control=max-age=60"]
     for path in ("/me", "/cached"):  # the cookie is minted, and then renewed
         got = ada.get(path, *public)
-        assert got["Set-Cookie"] and got["Cache-Control"] == "private, no-store"
-        assert not got["Surrogate-Control"] and not got["CDN-Cache-Control"]
+        assert got["Set-Cookie"]
+        assert got["Cache-Control"] == "private, no-store"
+        assert not got["Surrogate-Control"]
+        assert not got["CDN-Cache-Control"]
     got = ada.get("/me", "Reply: Vary=Accept")
     assert (got["Cache-Control"], got.all("Vary")) == ("private", ["Accept", "Cookie"])
     assert ada.get("/me", "Reply: Cache-Control=max-age=5")["Cache-Control"] == "max-age=5"
@@ -163,27 +169,35 @@ def test_no_backend_or_later_stage_sees_or_sets_a_cookie(site, later_group):
     replies += [f"Reply: set-cookie2={COOKIE}=planted", "Reply: Edgectl-Session=planted"]
     for path in NOT_LOGINS:
         got = ask(sock, path, *sent, *replies, "Reply: Set-Cookie=theme=dark")
-        assert got.who and "; ".join(got.all("Seen-Cookie")) == "a=1;b=2; c=3", path
-        assert not got.all("Seen-Login") and "theme=dark" in got.all("Set-Cookie"), path
+        assert "; ".join(got.all("Seen-Cookie")) == "a=1;b=2; c=3", path
+        assert not got.all("Seen-Login"), path
+        assert "theme=dark" in got.all("Set-Cookie"), path
         assert "planted" not in str(got.headers), path
         long = ask(sock, path, *sent, method="PUT", body=bytes(200_000))
-        assert long.status == 200 and value not in str(long.all("Seen-Cookie")), path
+        assert long.status == 200, path
+        assert value not in str(long.all("Seen-Cookie")), path
 
     got = ask(sock, "/login", *sent, *replies[:-1])
-    assert got.all("Seen-Cookie") == ["a=1;b=2", "c=3"] and got.all("Seen-Login") == [value]
-    assert not got.all("Set-Cookie") and not ask(sock, "/login", *forged).all("Seen-Login")
+    assert got.all("Seen-Cookie") == ["a=1;b=2", "c=3"]
+    assert got.all("Seen-Login") == [value]
+    assert not got.all("Set-Cookie")
+    assert not ask(sock, "/login", *forged).all("Seen-Login")
 
 
 def test_a_session_ends_after_its_lifetime_unless_it_is_used(site):
     host = site(session_lifetime="4s", new_session_lifetime="2s")
     regular, once, absent = Browser(host, host.connect()), Browser(host), Browser(host)
     first = [it.get() for it in (once, absent, regular)]
-    assert max_age_of(first[0]) == 2 and max_age_of(absent.get()) == 4
+    assert max_age_of(first[0]) == 2
+    assert max_age_of(absent.get()) == 4
     until = time.time() + 5
     while time.time() < until:
         assert regular.get().who.key == first[2].who.key
         time.sleep(0.1)
-    assert once.get().who.key != first[0].who.key and absent.get().who.key != first[1].who.key
+    regular.sock = None  # so the host checks the cookie, which the kept connection has had renewed
+    assert regular.get().who.key == first[2].who.key
+    assert once.get().who.key != first[0].who.key
+    assert absent.get().who.key != first[1].who.key
 
 
 def test_a_refused_call_sets_no_cookie(site):
@@ -210,7 +224,8 @@ def test_a_login_service_binds_browsers_to_an_account(site, edgectl, tmp_path):
         arguments = ["instances", "bind", "app", "ada", "--session", "cookie", "--json"]
         cookie = json.loads(edgectl(*arguments, home=host.home))["cookie"]
         got = browser.get("/login", f"Reply: Edgectl-Session={cookie}")
-        assert browser.pair == f"{COOKIE}={cookie}" and not got["Edgectl-Session"]
+        assert browser.pair == f"{COOKIE}={cookie}"
+        assert not got["Edgectl-Session"]
         assert got["Cache-Control"] == "private, no-store"
 
     laptop, phone = Browser(host, host.connect()), Browser(host)

@@ -48,7 +48,8 @@ class Limits(NamedTuple):
 CHAIN = Limits(
     128 << 10,
     20_000,
-    "A chain needs `name`, `stages`, and `listen` or `match`. `edgectl init NAME` writes one.",
+    "A chain needs `name`, `stages`, and `listen`, `match` or `instance`. "
+    "`edgectl init NAME` writes one.",
     "Move bulk data out of chain.yaml, into a stage's source.",
 )
 

@@ -51,7 +51,8 @@ static void take_data(struct socket *socket, const void *data, size_t len)
 /* Mints a cookie for a session that has none, and renews one that is shorter than 4 characters. */
 static void answer_session(const struct abi_header *open)
 {
-    static const char body[] = "\xff\xff\xff\xff" "minted";
+    static const char body[] = "\xff\xff\xff\xff"
+                               "minted";
     size_t cookie_len = open->len - strlen((const char *)(open + 1)) - 1 - sizeof(uint32_t);
     if (cookie_len < 4)
         push(open->conn, ABI_EVENT_COOKIE, false, body, sizeof body - 1);

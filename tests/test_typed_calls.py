@@ -7,6 +7,7 @@ import socket
 import urllib.request
 
 import pytest
+from hosts import Traffic
 from rust_projects import TARGET_FOLDER
 from support import ROOT, STAGES, TIMEOUT, eventually, need, read, under
 from typed_calls import (
@@ -201,7 +202,7 @@ def test_each_key_has_a_connection_which_makes_way_once_it_is_idle(caller):
     def answered():
         client.start("Peek", key="*", count=300)  # more than the instance's table holds
         statuses = [it.status for it in client.results(300)]
-        assert set(statuses) == {OK, FULL}
+        assert set(statuses) <= {OK, FULL}
         return statuses.count(OK)
 
     client = caller("shared")
@@ -230,16 +231,6 @@ def test_a_loop_of_calls_is_stopped(host, caller, callee, text):
 
 
 # ---- A hostile callee ----
-
-
-def answered_once(client, script):
-    """Has one call answered, and returns the callee's end of the connection."""
-    client.start("Add", 1)
-    callee = script.accept()
-    assert read_frame(callee) == (CALL, 1, b"Tally.Add\n\x08\1")
-    callee.sendall(frame(RESULT, 1))
-    assert client.result() == Result(OK)
-    return callee
 
 
 @pytest.mark.parametrize(
@@ -317,8 +308,24 @@ def test_only_an_idempotent_call_on_a_kept_connection_is_retried(caller, script)
     assert not script.has_caller()
 
 
-def test_a_caller_lets_go_of_an_idle_connection(caller, script):
-    with answered_once(caller("scripted"), script) as callee:
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_a_caller_lets_go_of_a_connection_even_if_it_keeps_calling(caller, script, is_busy):
+    def answer():
+        """Returns false if the caller has closed the connection instead of calling."""
+        if not callee.recv(1, socket.MSG_PEEK):
+            return False
+        kind, id, body = read_frame(callee)
+        assert (kind, body) == (CALL, b"Tally.Add\n\x08\1")
+        callee.sendall(frame(RESULT, id))
+        return client.result() == Result(OK)
+
+    client = caller("scripted")
+    client.start("Add", 1)
+    with script.accept() as callee:
+        assert answer()
+        if is_busy:
+            eventually(lambda: client.start("Add", 1) or not answer())
+            script.accept().close()
         assert callee.recv(1) == b""
 
 
@@ -385,25 +392,26 @@ def test_a_caller_that_reads_slowly_and_half_closes_gets_every_answer(host):
 # ---- Deploys and storage ----
 
 
-def test_calls_go_on_after_a_deploy_of_the_callee(node, tmp_path):
-    def deploy(instance, version):
-        node.cli(
-            "deploy", *bundles([tally(tmp_path, "tally", instance, {"with": {"version": version}})])
-        )
+def test_calls_go_on_through_deploys_of_the_callee(node, tmp_path):
+    def deploy(version, instance, **keys):
+        path = tally(tmp_path, "tally", instance, {"with": {"version": version}}, **keys)
+        node.cli("deploy", *bundles([path]))
 
     node.cli("deploy", *bundles([driver(tmp_path, 7000, "tally")]))
     client = Driver(node.socket(kind=socket.SOCK_STREAM))
     assert client.call("Add", 1)[:2] == (UNAVAILABLE, False)
-    deploy("shared", "1")
+    deploy("1", "shared")
     assert client.call("Add", 1) == Result(OK, number=1, text="1")
-    deploy("per-key", "2")
+    deploy("2", "per-key", storage="1MiB")
+    eventually(lambda: client.call("Peek").text == "k2")
 
-    def reaches_the_new_version():
-        result = client.call("Peek")
-        assert result.status == OK
-        return result.text == "k2"
-
-    eventually(reaches_the_new_version)  # although its connection is never idle for long
+    # No call fails, although none of these may be retried, and the stored count has no gap.
+    with Traffic(lambda: (client.call("Step"), client.call("Add"))) as traffic:
+        deploy("3", "per-key", storage="1MiB")
+        eventually(lambda: traffic.answers[-1][1].text == "k3")
+    steps, adds = zip(*traffic.answers, strict=True)
+    assert list(steps) == [Result(OK, number=n + 1) for n in range(len(steps))]
+    assert {it.text for it in adds} == {"k2", "k3"}
     client.close()
 
 

@@ -10,6 +10,12 @@ static uint64_t timer_ns;
 
 extern unsigned open_websockets; /* web_handler.c's */
 
+/* The targets with sockets have no probe and no storage, so their inputs hold no choices. */
+uint8_t next_choice(void)
+{
+    return 0;
+}
+
 static uint8_t inward(uint32_t conn)
 {
     return rt_is_backend(conn) ? FWP_REPLY : FWP_FORWARD;

@@ -23,8 +23,8 @@ def callees_of(manifest: dict[str, Any]) -> dict[str, bool]:
         for stage in group["stages"]:
             if stage["built_in"] and stage["name"] == "route":
                 settings = stage["settings"]
-                keyed = (name for name in settings if re.fullmatch(r"[0-9]+\.key", name))
-                keyed_backends |= {settings.get(it.replace("key", "backend")) for it in keyed}
+                keys = (re.match(r"([0-9]+)\.key\b", name) for name in settings)
+                keyed_backends |= {settings.get(f"{key[1]}.backend") for key in keys if key}
     callees: dict[str, bool] = {}
     for name, backend in manifest["backends"].items():
         if callee := backend.get("chain"):

@@ -91,6 +91,16 @@ def _open(api: Api, name: str) -> Instances:
     return kind(api, full_name(find_chain(name, chains)))
 
 
+def _open_for_login(api: Api, name: str) -> Instances:
+    """As `_open`, but also with a token that may only bind, and so cannot list chains."""
+    try:
+        return _open(api, name)
+    except Refused as refusal:
+        if refusal.status != HTTPStatus.FORBIDDEN:
+            raise
+    return OfAgent(api, quote(name if "/" in name else f"{api.get('/v1/self')['tenant']}/{name}"))
+
+
 def _say(answer: dict[str, Any], text: str, as_json: bool) -> None:
     if as_json:
         print_json(answer)
@@ -140,8 +150,7 @@ def _print_chains(api: Api, as_json: bool) -> None:
             click.echo(refusal.message.replace("error", "warning", 1), err=True)
             chain |= {"count": None, "size": None}
             amounts = ["-", "-"]
-        state = "deployed" if chain["deployed"] else "removed"
-        rows.append([full_name(chain), state, chain["host"] or "-", *amounts])
+        rows.append([full_name(chain), chain["state"], chain["host"] or "-", *amounts])
     if as_json:
         print_json(chains)
     else:
@@ -160,7 +169,7 @@ def list_all(api: Api, name: str | None, limit: int | None, as_json: bool) -> No
     """
     if name is None:
         return _print_chains(api, as_json)
-    keys = itertools.islice(_open(api, name).rows(), limit)
+    keys = itertools.islice(_open(api, name).rows(min(limit or MAX_PAGE, MAX_PAGE)), limit)
     return _print_keys_as_json(keys) if as_json else _print_keys(keys)
 
 
@@ -240,6 +249,11 @@ def import_(api: Api, name: str, key: str, path: Path, yes: bool, as_json: bool)
 
 def _back_up_all(api: Api, output: Path) -> None:
     kind, chains = keyed_chains(api)
+    for chain in chains:
+        if chain["state"] != "deployed":
+            warning = f"warning: the data of {full_name(chain)} is left out"
+            click.echo(f"{warning}, since no per-key chain of that name is deployed", err=True)
+    chains = [chain for chain in chains if chain["state"] == "deployed"]
     if not chains:
         raise Mistake("there is no per-key chain to back up")
     failures = []
@@ -340,14 +354,21 @@ def bind(api: Api, name: str, account: str, session: IO[bytes] | None, as_json: 
 
     Example: edgectl instances bind notes-app alice
     """
-    try:
-        instances = _open(api, name)
-    except Refused as refusal:
-        if refusal.status != HTTPStatus.FORBIDDEN:
-            raise
-        # A token that may only bind cannot list chains.
-        chain = name if "/" in name else f"{api.get('/v1/self')['tenant']}/{name}"
-        instances = OfAgent(api, quote(chain))
     cookie = session and session.read(2 * ABI["MAX_COOKIE"]).decode(errors="replace").strip()
-    answer = instances.bind(account, cookie or None)
+    answer = _open_for_login(api, name).bind(account, cookie or None)
     _say(answer, answer["cookie"], as_json)
+
+
+@command.command("logout")
+@_key_arguments
+@json_option
+@target.options
+def log_out(api: Api, name: str, key: str, as_json: bool) -> None:
+    """Revoke all cookies of an account or a session.
+
+    It ends the key's instance. The data stays.
+
+    Example: edgectl instances logout notes-app account:alice
+    """
+    answer = _open_for_login(api, name).log_out(key)
+    _say(answer, f"{answer['key']}: logged out", as_json)

@@ -56,7 +56,7 @@ def command(api: Api, name: str, keep_data: bool, delete_data: bool, as_json: bo
         raise click.UsageError("Give --keep-data or --delete-data, not both.")
     deployed = api.get("/v1/chains")
     _, keyed = instances.keyed_chains(api)
-    kept = [chain for chain in keyed if not chain["deployed"]]
+    kept = [chain for chain in keyed if chain["state"] == "removed"]
     chain = find_chain(name, deployed + kept)
     name = full_name(chain)
     fate = "delete" if delete_data else "keep"

@@ -26,12 +26,12 @@ class Instances(ABC):
     def _post(self, action: str, body: object) -> Row:
         return dict(self.api.call("POST", f"/v1/chains/{self.chain}/instances{action}", body))
 
-    def rows(self) -> Iterator[KeyRow]:
+    def rows(self, page_size: int = MAX_PAGE) -> Iterator[KeyRow]:
         """All keys, fetched a page at a time."""
-        page = self._page(None)
+        page = self._page(None, page_size)
         yield from page["keys"]
         while page["next"] is not None:
-            page = self._page(page["next"])
+            page = self._page(page["next"], page_size)
             yield from page["keys"]
 
     def end(self, key: str) -> Row:
@@ -40,11 +40,14 @@ class Instances(ABC):
     def delete(self, key: str) -> Row:
         return self._post("/delete", {"key": key})
 
+    def log_out(self, key: str) -> Row:
+        return self._post("/logout", {"key": key})
+
     def bind(self, account: str, session: str | None) -> Row:
         return self._post("/bind", {"account": account, "session": session})
 
     @abstractmethod
-    def _page(self, after: object) -> Row: ...
+    def _page(self, after: str | None, limit: int) -> Row: ...
 
     @abstractmethod
     def summary(self) -> Summary: ...
@@ -65,8 +68,8 @@ class Instances(ABC):
 class OfAgent(Instances):
     """Uses the public API, which carries the files."""
 
-    def _page(self, after: object) -> Row:
-        return dict(self.api.get(f"/v1/chains/{self.chain}/instances", after=after))
+    def _page(self, after: str | None, limit: int) -> Row:
+        return dict(self.api.get(f"/v1/chains/{self.chain}/instances", after=after, limit=limit))
 
     def summary(self) -> Summary:
         summary: Summary = self.api.get(f"/v1/chains/{self.chain}/storage")
@@ -101,8 +104,8 @@ class OfDaemon(Instances):
         chain = next(it for it in chains if f"{it['tenant']}/{it['name']}" == self.chain)
         return key_archives.Layout.of(chain)
 
-    def _page(self, after: object) -> Row:
-        return self._post("", {"after": after, "limit": MAX_PAGE})
+    def _page(self, after: str | None, limit: int) -> Row:
+        return self._post("", {"after": after, "limit": limit})
 
     def summary(self) -> Summary:
         answer = self._post("/summary", {})
@@ -128,9 +131,7 @@ class OfDaemon(Instances):
                 shutil.copyfileobj(backup, output)
 
     def restore(self, backup: Path) -> Row:
-        with self._scratch() as folder:  # the daemon may change the file that it is given
-            shutil.copyfile(backup, folder / "backup")
-            return self._post("/restore", {"path": str(folder / "backup")})
+        return self._post("/restore", {"path": str(backup.resolve())})
 
 
 def keyed_chains(api: Api) -> tuple[type[Instances], list[Row]]:
@@ -143,7 +144,7 @@ def keyed_chains(api: Api) -> tuple[type[Instances], list[Row]]:
         if refusal.status != HTTPStatus.BAD_REQUEST or api.servers:
             raise
     return OfDaemon, [
-        {"tenant": chain["tenant"], "name": chain["name"], "host": None, "deployed": True}
+        {"tenant": chain["tenant"], "name": chain["name"], "host": None, "state": "deployed"}
         for chain in api.status()["chains"]
         if chain["instance"] == "per-key"
     ]

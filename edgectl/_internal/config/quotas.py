@@ -68,6 +68,7 @@ class Quota(Section):
     access_logs: Annotated[
         int | None, _limit(units.size_bytes, 8 << 20, 1 << 50, units.show_size)
     ] = 1 << 30
+    storage: Annotated[int | None, _limit(units.size_bytes, 0, 1 << 50, units.show_size)] = None
     min_deadline: Time = None
     max_cpu_limit: Time = None
     max_start_timeout: StartTime = None

@@ -36,6 +36,10 @@ impl Control {
         let newest = self.registry().newest().find(|it| is_named(it)).cloned();
         match action {
             "/summary" => {
+                // A removal keeps or deletes the store by this count, so the count must be final.
+                if newest.is_none() {
+                    stores.wait_until_closed(tenant, name)?;
+                }
                 let (count, size) = stores.totals(tenant, name)?;
                 return Ok(json!({"count": count, "size": size}));
             }

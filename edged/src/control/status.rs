@@ -141,6 +141,7 @@ fn describe_tenant(tenant: &Tenant) -> Value {
         "quota": tenant.quota,
         "connections": tenant.connections(),
         "socket_memory": tenant.socket_memory(),
+        "stored_bytes": tenant.stored_bytes.load(Relaxed),
     })
 }
 

@@ -6,12 +6,13 @@ use super::entries::{self, Change};
 use super::records::{Head, KeyId, Summary, Use};
 use super::{Error, Result};
 use crate::keys::{Key, KeyKind};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 /// A tenant's quota `storage`, and how much of it all of the tenant's stores take.
 pub(super) struct Allowance {
     pub limit: u64,
-    pub used: AtomicU64,
+    pub used: Arc<AtomicU64>,
 }
 
 impl Allowance {

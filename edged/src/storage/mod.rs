@@ -56,7 +56,14 @@ pub(crate) enum Error {
     #[error("the tenant has no memory left for the transaction")]
     NoMemory,
     #[error("{0:#}")]
-    Other(#[from] anyhow::Error),
+    Other(anyhow::Error),
+}
+
+// `#[from]` would make the error a source too, and a message with its causes would have it twice.
+impl From<anyhow::Error> for Error {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Other(error)
+    }
 }
 
 type Result<T, E = Error> = std::result::Result<T, E>;

@@ -17,14 +17,14 @@ use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 use std::time::{Duration, Instant};
 
 /// How long to wait for the lock of a host that has just been killed.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
-/// How long a purge waits for the last version of a removed chain to be freed.
+/// How long to wait for the last version of a removed chain to be freed.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 /// How many folders above the tenant's are synced, since making a store may have made them.
@@ -124,7 +124,8 @@ impl Stores {
         }
         let allowance = state.allowances.entry(tenant.name.clone()).or_insert_with(|| {
             let limit = tenant.quota.storage.unwrap_or(u64::MAX);
-            Arc::new(Allowance { limit, used: AtomicU64::new(cost_of_all(&folder)) })
+            tenant.stored_bytes.store(cost_of_all(&folder), SeqCst);
+            Arc::new(Allowance { limit, used: tenant.stored_bytes.clone() })
         });
         let database = Database::open_writer(path)?;
         let writer = Writer::new(database, allowance.clone(), lock_file, keys::now_s())?;
@@ -148,8 +149,12 @@ impl Stores {
         Ok((summary.count, summary.size))
     }
 
-    /// Deletes the store of a chain that has been removed.
-    pub(crate) fn purge(&self, tenant: &str, chain: &str) -> Result<()> {
+    /// Waits until the last version of a removed chain has been freed, and can write no more.
+    pub(crate) fn wait_until_closed(&self, tenant: &str, chain: &str) -> Result<()> {
+        self.lock_once_closed(tenant, chain).map(drop)
+    }
+
+    fn lock_once_closed(&self, tenant: &str, chain: &str) -> Result<MutexGuard<'_, State>> {
         let path = self.path(tenant, chain)?;
         let deadline = Instant::now() + CLOSE_TIMEOUT;
         let mut state = lock(&self.state);
@@ -159,6 +164,13 @@ impl Stores {
             thread::sleep(RETRY_INTERVAL);
             state = lock(&self.state);
         }
+        Ok(state)
+    }
+
+    /// Deletes the store of a chain that has been removed.
+    pub(crate) fn purge(&self, tenant: &str, chain: &str) -> Result<()> {
+        let path = self.path(tenant, chain)?;
+        let state = self.lock_once_closed(tenant, chain)?;
         if !path.try_exists()? {
             return Ok(());
         }

@@ -12,7 +12,7 @@ use ahash::RandomState;
 use anyhow::{Result, ensure};
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use switch::stream::Account;
 use switch::{Dropped, source_of};
 
@@ -34,6 +34,8 @@ pub struct Tenant {
     /// The tenant's position in `Tenants::all`, and so in each worker's scheduler.
     pub index: u32,
     pub quota: Quota,
+    /// What counts against the quota `storage`. It is 0 until one of the tenant's stores is opened.
+    pub stored_bytes: Arc<AtomicU64>,
     host: Arc<HostCounts>,
 
     /// All memory is charged to both budgets, and must fit both.
@@ -282,6 +284,7 @@ impl Tenants {
             host: self.counts.clone(),
             own_budget: Arc::new(Budget::new(quota.memory.unwrap_or(usize::MAX))),
             host_budget: self.memory.clone(),
+            stored_bytes: Arc::default(),
             socket_memory: AtomicUsize::new(0),
             instances: AtomicUsize::new(0),
             connections: AtomicUsize::new(0),

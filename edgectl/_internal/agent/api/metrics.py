@@ -104,6 +104,7 @@ def _of_tenants(tenants: list[Row]) -> Iterator[Metric]:
     for name, help_text, key in (
         ("connections", "TCP connections, from clients and to backends.", "connections"),
         ("socket_memory_bytes", "The part of its memory that is its sockets'.", "socket_memory"),
+        ("stored_bytes", "What counts against its quota `storage`.", "stored_bytes"),
     ):
         metric = GaugeMetricFamily(f"edgectl_tenant_{name}", help_text, labels=["tenant"])
         for tenant in tenants:

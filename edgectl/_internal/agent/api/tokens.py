@@ -96,7 +96,8 @@ def forwarding_token(vault: Vault, caller: Caller, host: str) -> str:
 def _check_scope(token: Token, path: str) -> None:
     """Raises Forbidden if the token is for one purpose, and a request for `path` has another."""
     if chain := token.get("only_bind"):
-        if path not in ("/v1/self", f"/v1/chains/{chain}/instances/bind"):
+        routes = (f"/v1/chains/{chain}/instances/{action}" for action in ("bind", "logout"))
+        if path not in ("/v1/self", *routes):
             raise Forbidden(f"this token is only for binding the sessions of {chain}")
     elif token["only_metrics"] and path != _METRICS:
         raise Forbidden(f"this token is only for {_METRICS}")

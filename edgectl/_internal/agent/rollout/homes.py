@@ -22,8 +22,9 @@ def of_tenant(store: Store, tenant: str | None) -> dict[str, Home]:
 
 def host_of(pool: PoolView, home: Home) -> str | None:
     """The present name of the home, or None if no member has its state folder any more."""
-    members = pool.members.items()
-    return next((name for name, member in members if member["identity"] == home["identity"]), None)
+    names = [name for name, it in pool.members.items() if it["identity"] == home["identity"]]
+    # A host that came back under a new name is also a lost member under its old name.
+    return max(names, key=lambda name: (name in pool.hosts, name == home["host"]), default=None)
 
 
 def check_replicas(name: str, count: int) -> None:

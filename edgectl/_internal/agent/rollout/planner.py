@@ -166,7 +166,8 @@ class PoolView:
             return has_failed, is_draining, is_new, is_starting, chain_count, tie_breaker
 
         hosts = [host for host in self.members if not self.obstacle(chain, release, host)]
-        replicas = release["policy"]["replicas"]
+        # Hosts that were started from copies of one state folder all look like the home.
+        replicas = 1 if "home" in release else release["policy"]["replicas"]
         if 0 < replicas < len(hosts):
             hosts = sorted(hosts, key=rank)[:replicas]
         return sorted(hosts)

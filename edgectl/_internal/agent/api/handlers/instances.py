@@ -16,13 +16,13 @@ from edgectl._internal.agent.api import transfers
 from edgectl._internal.agent.api.call import Body, Call
 from edgectl._internal.agent.problems import NotFound, Problem, Unavailable
 from edgectl._internal.agent.rollout import homes
+from edgectl._internal.agent.store.records import newest_release
 from edgectl._internal.config import units
 from edgectl._internal.daemon_protocol import MAX_PAGE, Summary
 from edgectl._internal.errors import Mistake
 
 _MAX_TYPED_KEY = len("account:") + ABI["MAX_KEY"]
 _MAX_RESTORE = 1 << 40  # bytes of a backup from the operator
-_FOR_URL, _FROM_URL = str.maketrans("+/=", "-_."), str.maketrans("-_.", "+/=")  # of base64
 _KEY = "As lists show it: `lobby`, `name:a:b`, `account:alice`, or `session:` and the hash's start."
 
 
@@ -64,6 +64,8 @@ def home_host(call: Call) -> str:
 
 async def ask_daemon(call: Call, action: str, body: dict[str, Any]) -> Any:
     """Calls one of the daemon's routes for the request's chain."""
+    if action not in ("summary", "purge") and call.chain not in call.pool().chains:
+        raise NotFound(f"chain {call.chain} has been removed\nDeploy it again to reach its data.")
     route = f"/v1/chains/{call.chain}/instances/{action}".removesuffix("/")
     try:
         return await call.host.daemon.call(route, body)
@@ -94,9 +96,13 @@ async def list_homes(call: Call) -> Any:
     for name, home in sorted(homes.of_tenant(call.host.store, call.caller.tenant).items()):
         tenant, _, short_name = name.partition("/")
         host = homes.host_of(pool, home) or home["host"]
-        rows.append(
-            {"tenant": tenant, "name": short_name, "host": host, "deployed": name in pool.chains}
-        )
+        if name not in pool.chains:
+            state = "removed"
+        elif (release := newest_release(pool.chains[name])) and "home" in release:
+            state = "deployed"
+        else:  # the chain is no longer per-key, or its first rollout has failed
+            state = "unused"
+        rows.append({"tenant": tenant, "name": short_name, "host": host, "state": state})
     return rows
 
 
@@ -109,18 +115,7 @@ async def list_keys(call: Call) -> Any:
     """Show a page of the chain's keys, with their states, sizes, last uses and expiries."""
     if not 1 <= (limit := call.number("limit", MAX_PAGE)) <= MAX_PAGE:
         raise Problem(f"`limit` must be from 1 to {MAX_PAGE}")
-    # The daemon's cursor names a key in full, so the caller gets it sealed.
-    vault = call.host.vault
-    purpose = f"a place in the keys of {call.chain}"
-    try:
-        after = call.request.query.get("after")
-        cursor = None if after is None else vault.open(purpose, after.translate(_FROM_URL))
-    except Problem:
-        raise Problem("`after` is not the `next` of an earlier answer") from None
-    page = await ask_daemon(call, "", {"after": cursor, "limit": limit})
-    if page["next"] is not None:
-        page["next"] = vault.seal(purpose, page["next"]).translate(_FOR_URL)
-    return page
+    return await ask_daemon(call, "", {"after": call.request.query.get("after"), "limit": limit})
 
 
 async def end(call: Call) -> Any:
@@ -134,6 +129,13 @@ async def delete(call: Call) -> Any:
     """End a key's instance, and delete its data."""
     answer = await ask_daemon(call, "delete", (await call.body(OneKey)).model_dump())
     _audit(call, answer["key"], "deleted" if answer["deleted"] else "had no data")
+    return answer
+
+
+async def log_out(call: Call) -> Any:
+    """Make every cookie that an account or a session has so far invalid. Its data stays."""
+    answer = await ask_daemon(call, "logout", (await call.body(OneKey)).model_dump())
+    _audit(call, answer["key"], "logged out")
     return answer
 
 

@@ -293,8 +293,7 @@ def test_binding_logging_out_and_restoring_a_backup(serve, chains, tmp_path):
 
 
 def test_unused_keys_expire_but_not_a_session_that_came_back(serve, chains):
-    keys = {"new_session_lifetime": "3s", "expire_after": "1s", "idle_timeout": "200ms"}
-    host = serve(*chains(**keys), workers=1)
+    host = serve(*chains(new_session_lifetime="4s", expire_after="1s"), workers=1)
     back = Storer(host)
     assert back.put(b"x") == OK
     back.sock.close()
@@ -303,7 +302,6 @@ def test_unused_keys_expire_but_not_a_session_that_came_back(serve, chains):
     assert back.call(ABI["CALL_SIGN_1_3"], b"") == REFUSED
     gone, idle, running = Storer(host), Storer(host, "idle"), Storer(host, "running")
     assert [it.put(b"x") for it in (gone, idle, running)] == [OK] * 3
-    for client in (back, gone, idle):
-        client.sock.close()
+    assert all(post(host, "/end", key=key)["ended"] for key in listed(host) if key != "running")
     eventually(lambda: post(host, "/summary")["count"] == 2)
     assert [it.get() for it in (running, Storer(host, cookie=back.cookie))] == [b"x"] * 2

@@ -32,6 +32,7 @@ RUN = [
     "tutorial",
     "programs",
     "web-front",
+    "keys",
     "stages",
     "cpp",
     "rust",

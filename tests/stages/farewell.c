@@ -38,10 +38,21 @@ static void on_message(struct fwp_msg *msg)
         fwp_reply(msg, text, write_count());
 }
 
+static void report(void);
+
 static void on_response(void *context, const struct fwp_response *response)
 {
+    static int reports;
     (void)context;
     fwp_log("reported: %d", response->status);
+    if (++reports < 2)
+        report();
+}
+
+static void report(void)
+{
+    fwp_fetch(&(struct fwp_fetch){"origin", "POST", .body = text, .body_len = write_count(),
+                                  .on_response = on_response});
 }
 
 /* Enough for several host calls, all of which the instance must be left to make. */
@@ -59,8 +70,7 @@ static void on_idle(void)
     if (is_to("save"))
         save();
     if (is_to("report"))
-        fwp_fetch(&(struct fwp_fetch){"origin", "POST", .body = text, .body_len = write_count(),
-                                      .on_response = on_response});
+        report();
 }
 
 FWP_STAGE(.on_start = on_start, .on_message = on_message, .on_idle = on_idle);

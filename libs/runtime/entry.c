@@ -151,7 +151,8 @@ static bool handle(struct abi_header *header)
             rt_hook_all(HOOK_SETTINGS);
         break;
     case ABI_EVENT_KEY:
-        rt_key_receive(header);
+        if (glue_streams)
+            glue_streams->receive_key(header);
         break;
     case ABI_EVENT_COOKIE:
         if (conn)

@@ -295,6 +295,8 @@ struct stream_calls {
     void (*discard)(struct conn *conn); /* frees a connection that has just been opened */
     void (*mark_ready)(struct conn *conn);
     void (*pump)(void);
+    /* rt_key_receive. Only a chain with streams has a key, so no other needs malloc for it. */
+    void (*receive_key)(const struct abi_header *header);
 };
 extern const struct stream_calls rt_stream_calls;
 

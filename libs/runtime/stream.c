@@ -491,14 +491,19 @@ static void reset(struct conn *conn)
     mark_ready(conn);
 }
 
-const struct stream_calls rt_stream_calls = {.open = open,
-                                             .send = send,
-                                             .receive = receive,
-                                             .close = close,
-                                             .reset = reset,
-                                             .discard = discard,
-                                             .mark_ready = mark_ready,
-                                             .pump = pump};
+const struct stream_calls rt_stream_calls = {
+    .open = open,
+    .send = send,
+    .receive = receive,
+    .close = close,
+    .reset = reset,
+    .discard = discard,
+    .mark_ready = mark_ready,
+    .pump = pump,
+#ifndef ON_BOARD
+    .receive_key = rt_key_receive,
+#endif
+};
 
 void rt_stream_deliver_reply(struct conn *conn, uint8_t *data, size_t len)
 {

@@ -126,6 +126,32 @@ def test_a_front_in_packet_mode_calls_too(serve, front, relay, link):
     host.wait_for_log("chain listening takes no calls, since it needs packets")
 
 
+def test_after_a_deploy_a_key_moves_once_its_connections_have_closed(node, front, relay):
+    def call(key):
+        return Line(node.socket(kind=socket.SOCK_STREAM), f"call app {NAME} {key}")
+
+    node.cli("deploy", front("app"))
+    assert call("busy").who() is None
+    node.cli("deploy", relay("app", idle_timeout="10m"))
+    busy, quiet = call("busy"), call("quiet")
+    assert busy.who().visits == quiet.who().visits == 1
+    quiet.close()
+
+    node.cli("deploy", relay("app", idle_timeout="11m"), "--drain", "10m")
+    eventually(lambda: node.row("app")["instances"] == 1)
+    joiner = call("busy")
+    assert (call("quiet").who().visits, joiner.who().visits) == (1, 2)
+    busy.close()
+    joiner.close()
+    eventually(lambda: not node.row("app")["older_versions"])
+    last = call("busy")
+    assert last.who().visits == 1
+
+    node.cli("remove", "app")
+    assert read(last.sock) == b""
+    assert call("busy").who() is None
+
+
 def test_a_parked_callee_wakes_with_its_state(serve, front, relay, dial):
     host = serve(front("app"), relay("app", pool={"warm": 1, "max": 2}), workers=2)
     lines = [dial(host, f"call app {NAME} {number}") for number in range(20)]

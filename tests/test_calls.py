@@ -17,30 +17,33 @@ class Line:
     """A client of relay.c."""
 
     def __init__(self, sock, *commands):
-        self.sock, self.file = sock, sock.makefile("rb")
+        self.sock = sock
         self.address, self.cookie, self.max_age = sock.getsockname()[0], None, None
         self.send(*commands)
 
     def send(self, *commands):
         self.sock.sendall(b"".join(it.encode(errors="surrogateescape") + b"\n" for it in commands))
 
+    def readline(self):
+        with self.sock.makefile("rb", buffering=0) as file:
+            return file.readline().decode()
+
     def who(self):
         """The answer of the instance at the far end, or None if there is none."""
         try:
             self.send("who")
-            line = self.file.readline().decode()
+            line = self.readline()
         except ConnectionError:
             return None
         if line.startswith("cookie"):
             _, max_age, self.cookie = line.split()
-            self.max_age, line = int(max_age), self.file.readline().decode()
+            self.max_age, line = int(max_age), self.readline()
         if not line:
             return None
         visits, address, kind, key = line[:-1].split(" ", 3)
         return Who(int(visits), address, int(kind), key)
 
     def close(self):
-        self.file.close()
         self.sock.close()
 
 
@@ -64,26 +67,15 @@ def front(relay):
     )
 
 
-@pytest.fixture
-def dial():
-    lines = []
-
-    def open_line(host, *commands, **where):
-        lines.append(Line(host.connect(7000, **where), *commands))
-        return lines[-1]
-
-    yield open_line
-    for line in lines:
-        line.close()
+def dial(host, *commands, **where):
+    return Line(host.connect(7000, **where), *commands)
 
 
 def status(host, name):
     return next(it for it in host.status()["chains"] if it["name"] == name)
 
 
-def test_a_key_has_one_instance_whichever_worker_its_callers_are_on(
-    serve, front, relay, dial, isolation
-):
+def test_a_key_has_one_instance_whichever_worker_its_callers_are_on(serve, front, relay, isolation):
     host = serve(front("app", isolation=isolation), relay("app", isolation=isolation), workers=2)
     keys = ["a", "A", "../a", "a b", "é" * 128, "session:a"]
     lines = [(key, dial(host, f"call app {NAME} {key}")) for _ in range(10) for key in keys]
@@ -98,7 +90,7 @@ def test_a_key_has_one_instance_whichever_worker_its_callers_are_on(
     assert host.status()["packet_path_allocations"] == 0
 
 
-def test_a_call_loses_nothing_and_slows_its_sender(serve, front, relay, dial):
+def test_a_call_loses_nothing_and_slows_its_sender(serve, front, relay):
     host = serve(front("app"), relay("app", "app"), workers=2)
     data = random.Random(1).randbytes(4 << 20)
     for key in "abcd":
@@ -152,7 +144,7 @@ def test_after_a_deploy_a_key_moves_once_its_connections_have_closed(node, front
     assert call("busy").who() is None
 
 
-def test_a_parked_callee_wakes_with_its_state(serve, front, relay, dial):
+def test_a_parked_callee_wakes_with_its_state(serve, front, relay):
     host = serve(front("app"), relay("app", pool={"warm": 1, "max": 2}), workers=2)
     lines = [dial(host, f"call app {NAME} {number}") for number in range(20)]
     for visits in (1, 2, 3):
@@ -160,7 +152,7 @@ def test_a_parked_callee_wakes_with_its_state(serve, front, relay, dial):
     assert status(host, "app")["woken"] >= len(lines)
 
 
-def test_a_callee_that_is_not_keyed_ignores_the_key(serve, front, relay, dial):
+def test_a_callee_that_is_not_keyed_ignores_the_key(serve, front, relay):
     kinds = {"shared": [1, 2, 3], "per-client": [1, 2, 1], "per-flow": [1, 1, 1]}
     callees = [relay(kind, instance=kind) for kind in kinds]
     listening = relay("listening", instance="shared", listen="tcp/7001")
@@ -172,7 +164,7 @@ def test_a_callee_that_is_not_keyed_ignores_the_key(serve, front, relay, dial):
         assert answers[2][1:3] == ("127.1.2.4", NONE)
 
 
-def test_a_crash_ends_only_its_own_key_s_calls(serve, front, relay, dial):
+def test_a_crash_ends_only_its_own_key_s_calls(serve, front, relay):
     host = serve(front("app"), relay("app"), workers=2)
     first, second, other = (dial(host, f"call app {NAME} {key}") for key in "aab")
     assert [it.who().visits for it in (first, second, other)] == [1, 2, 1]
@@ -182,7 +174,7 @@ def test_a_crash_ends_only_its_own_key_s_calls(serve, front, relay, dial):
     assert dial(host, f"call app {NAME} a").who().visits == 1
 
 
-def test_a_front_that_is_taken_over_reaches_no_other_session(serve, front, relay, dial):
+def test_a_front_that_is_taken_over_reaches_no_other_session(serve, front, relay):
     host = serve(front("app", "other"), relay("app"), relay("other"), workers=2)
     victim = dial(host, f"call app {SESSION}")
     own = victim.who()
@@ -207,7 +199,7 @@ def test_a_front_that_is_taken_over_reaches_no_other_session(serve, front, relay
     assert own.key not in str(host.logs()) and victim.cookie not in str(host.logs())
 
 
-def test_an_app_that_is_taken_over_passes_on_only_its_own_key(serve, front, relay, dial):
+def test_an_app_that_is_taken_over_passes_on_only_its_own_key(serve, front, relay):
     host = serve(front("app"), relay("app", "app", "second"), relay("second"), workers=2)
     victim = dial(host, f"call app {SESSION}", f"call second {NONE}")
     own = victim.who()
@@ -220,7 +212,7 @@ def test_an_app_that_is_taken_over_passes_on_only_its_own_key(serve, front, rela
     host.wait_for_log("cannot connect to backend app: only a per-flow chain may use sessions")
 
 
-def test_a_chain_is_called_only_by_those_of_its_tenant_that_name_it(serve, front, relay, dial):
+def test_a_chain_is_called_only_by_those_of_its_tenant_that_name_it(serve, front, relay):
     host = serve(front("app"), relay("app", tenant="neighbour"), relay("unnamed"))
     assert dial(host, f"call app {NAME} a").who() is None
     host.wait_for_log("cannot connect to backend app: chain app is not deployed on this host")
@@ -230,14 +222,14 @@ def test_a_chain_is_called_only_by_those_of_its_tenant_that_name_it(serve, front
     assert status(host, "app")["started"] == status(host, "unnamed")["started"] == 0
 
 
-def test_a_bad_key_is_refused(serve, front, relay, dial):
+def test_a_bad_key_is_refused(serve, front, relay):
     host = serve(front("app"), relay("app"))
     for key in ("", "a" * 257, "a\tb", "\udcff", "\x85"):
         assert dial(host, f"call app {NAME} {key}").who() is None
     assert status(host, "app")["started"] == 0
 
 
-def test_a_caller_can_give_only_the_address_of_its_own_clients(serve, front, relay, dial):
+def test_a_caller_can_give_only_the_address_of_its_own_clients(serve, front, relay):
     host = serve(front("app", instance="per-client"), relay("app", instance="shared"))
     victim = dial(host, "who")
     assert victim.who()
@@ -246,7 +238,7 @@ def test_a_caller_can_give_only_the_address_of_its_own_clients(serve, front, rel
         assert line.who().address == line.address != victim.address
 
 
-def test_a_shared_caller_gives_each_client_s_own_address(serve, front, relay, dial):
+def test_a_shared_caller_gives_each_client_s_own_address(serve, front, relay):
     host = serve(front("app", instance="shared"), relay("app"))
     lines = [dial(host) for _ in range(3)]
     assert all(line.who() for line in lines)
@@ -256,7 +248,7 @@ def test_a_shared_caller_gives_each_client_s_own_address(serve, front, relay, di
 
 
 @pytest.mark.parametrize("instance", ["per-key", "shared", "per-flow"])
-def test_a_loop_of_calls_is_stopped(serve, front, relay, dial, instance):
+def test_a_loop_of_calls_is_stopped(serve, front, relay, instance):
     host = serve(front("app"), relay("app", "app", instance=instance), workers=2)
     for _ in range(2):
         assert read(dial(host, "loop app").sock) == b"." * 9
@@ -264,7 +256,7 @@ def test_a_loop_of_calls_is_stopped(serve, front, relay, dial, instance):
     assert dial(host, f"call app {NAME} a", f"call app {NAME} b").who()
 
 
-def test_a_callee_gets_its_caller_s_deadline(serve, front, relay, dial):
+def test_a_callee_gets_its_caller_s_deadline(serve, front, relay):
     def deadlines(name):
         row = status(host, name)
         return row["deadlines_met"], row["deadlines_missed"]
@@ -285,7 +277,7 @@ def test_a_callee_gets_its_caller_s_deadline(serve, front, relay, dial):
     eventually(lambda: deadlines("last")[1] > 0)
 
 
-def test_new_sessions_leave_room_for_clients_that_have_cookies(serve, front, relay, dial):
+def test_new_sessions_leave_room_for_clients_that_have_cookies(serve, front, relay):
     app = relay("app", max_clients=8, idle_timeout="1s")
     host = serve(front("app"), app, workers=2)
     known = dial(host, f"call app {SESSION}")
@@ -300,7 +292,7 @@ def test_new_sessions_leave_room_for_clients_that_have_cookies(serve, front, rel
     assert dial(host, f"call app {SESSION} {known.cookie}").who().key == key
 
 
-def test_calls_give_back_all_that_they_hold(serve, chain, relay, dial):
+def test_calls_give_back_all_that_they_hold(serve, chain, relay):
     backends = {"app": {"url": "chain://app", "max_connections": 16}}
     caller = relay("front", listen="tcp/7000", instance="per-flow", backends=backends)
     host = serve(caller, relay("app", idle_timeout="1s"), workers=2)

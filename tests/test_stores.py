@@ -188,7 +188,10 @@ def test_a_store_that_is_newer_damaged_or_in_use_is_refused_and_left_alone(serve
     with contextlib.closing(sqlite3.connect(file)) as database:
         database.execute("PRAGMA user_version = 2")
     cases = [(file.read_bytes(), "its format is version 2"), (b"", "it is damaged")]
-    cases += [(whole[:4096], "it is damaged"), (whole[:100] + bytes(len(whole) - 100), "it is damaged")]
+    cases += [
+        (whole[:4096], "it is damaged"),
+        (whole[:100] + bytes(len(whole) - 100), "it is damaged"),
+    ]
     for content, cause in cases:
         file.write_bytes(content)
         said = edgectl("run", "--bind", host.address, written[1], home=host.home, status=1)
@@ -269,7 +272,12 @@ def test_binding_logging_out_and_restoring_a_backup(serve, chains, tmp_path):
     assert first.has_ended()
     assert not post(host, "/bind", account="eve", session=bound[0]["cookie"])["adopted"]
     cookies = [first.cookie, second.cookie, *(it["cookie"] for it in bound)]
-    assert [Storer(host, cookie=it).get() for it in cookies] == [None, b"second", b"first", b"first"]
+    assert [Storer(host, cookie=it).get() for it in cookies] == [
+        None,
+        b"second",
+        b"first",
+        b"first",
+    ]
 
     # Each logout and login is likely to fall in the same second as the one before.
     for _ in range(2):

@@ -84,8 +84,8 @@ fn place(key: &Key) -> (u8, &[u8]) {
     (key.kind() as u8, key.text().as_bytes())
 }
 
-/// The cursor at which a list goes on after this key: the least place that is later, in hexadecimal.
-/// It has no more of a session's hash than the list shows.
+/// The cursor at which a list goes on after this key: the least place that is later, in
+/// hexadecimal. It has no more of a session's hash than the list shows.
 fn cursor_after(key: &Key) -> String {
     let (kind, text) = place(key);
     let cursor = match key.kind() {

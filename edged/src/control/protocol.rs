@@ -25,8 +25,9 @@
 //! | `/v1/chains/CHAIN/clients[?name=NAME]` | | `Subscriptions::list` or `show` |
 //! | `/v1/chains/CHAIN/clients` | `steering::Edit` | `SteeringReply` |
 //!
-//! These are under `/v1/chains/CHAIN/instances`, and `instances` answers them. A key is as users type
-//! it. A path is of a scratch file, which the agent or a local command chooses, and never a tenant.
+//! These are under `/v1/chains/CHAIN/instances`, and `instances` answers them. A key is as users
+//! type it. A path is of a scratch file, which the agent or a local command chooses, and never a
+//! tenant.
 //!
 //! | Route | Body | Reply |
 //! | --- | --- | --- |

@@ -210,8 +210,8 @@ impl Control {
     }
 }
 
-/// Returns `CHAIN` and the rest from a route of the form `/v1/chains/CHAIN/instances{rest}`. A tenant
-/// or a chain may itself be named `instances`.
+/// Returns `CHAIN` and the rest from a route of the form `/v1/chains/CHAIN/instances{rest}`. A
+/// tenant or a chain may itself be named `instances`.
 fn instances_in(route: &str) -> Option<(&str, &str)> {
     let path = route.strip_prefix("/v1/chains/")?;
     let (chain, rest) = path.split_at(path.match_indices('/').nth(1)?.0);

@@ -1,4 +1,5 @@
-//! The keys whose earlier cookies have been made invalid, each with the time up to which that holds.
+//! The keys whose earlier cookies have been made invalid, each with the time up to which that
+//! holds.
 //!
 //! It is a hash table with linear probing, to which one control thread at a time only adds. So
 //! workers read it without a lock.

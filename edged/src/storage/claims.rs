@@ -1,8 +1,8 @@
 //! Gives each key to one instance at a time.
 //!
 //! An instance has a `Claim` from its start until it has ended and all its calls are answered. The
-//! oldest claim on a key holds the key, and the calls of the others wait. A holder that keeps a call
-//! waiting for too long is *fenced*: its own calls fail from then on.
+//! oldest claim on a key holds the key, and the calls of the others wait. A holder that keeps a
+//! call waiting for too long is *fenced*: its own calls fail from then on.
 //!
 //! The ports' queues are emptied one after another, so what is learnt from one may overtake what
 //! happened earlier at another. Two rules make up for that. A new claim gets its key only after the

@@ -1,4 +1,5 @@
-//! Parses the requests of `storage`, which `abi.h` defines. A guest wrote them, so any bytes may come.
+//! Parses the requests of `storage`, which `abi.h` defines. A guest wrote them, so any bytes may
+//! come.
 
 use super::{Error, Result};
 use mma::abi;

@@ -1,8 +1,8 @@
 //! Decides which keys have expired.
 //!
 //! Each key has a place in a queue: for a session its expiry, and for any other key its last use. A
-//! use does not move the key in the queue, which would cost a page for each use. So the place is only
-//! a lower bound, and a key that reaches the front too soon is queued again.
+//! use does not move the key in the queue, which would cost a page for each use. So the place is
+//! only a lower bound, and a key that reaches the front too soon is queued again.
 //!
 //! No reply waits for a use to be recorded, so a crash can lose one, such as the return of a new
 //! session's cookie. A key that may have had such a use is *spared*, once: it is kept as if it had

@@ -1,9 +1,9 @@
 //! What a tenant can do to a store from outside: list, delete, log out, export, import, back up and
 //! restore.
 //!
-//! All of it runs on a control thread. Whatever only reads has a `Database` of its own, and holds up
-//! no commit. Whatever replaces a key's entries also fences the key's instances, which know the old
-//! entries. The caller then ends them.
+//! All of it runs on a control thread. Whatever only reads has a `Database` of its own, and holds
+//! up no commit. Whatever replaces a key's entries also fences the key's instances, which know the
+//! old entries. The caller then ends them.
 
 use super::database::{Database, Names};
 use super::edit::{Edit, KeyEdit};
@@ -107,7 +107,8 @@ impl Store {
         Ok(size > 0)
     }
 
-    /// Gives a session's entries to an account, if only the session has any. Returns whether it did.
+    /// Gives a session's entries to an account, if only the session has any. Returns whether it
+    /// did.
     pub(crate) fn adopt(&self, session: &Key, account: &Key) -> Result<bool> {
         let key_use = Use { used_s: keys::now_s(), expires_s: 0 };
         self.replace(&[session, account], |edit| edit.move_key(session, account, key_use))
@@ -124,8 +125,8 @@ impl Store {
         })
     }
 
-    /// Writes an entries file. Returns false, and writes nothing, if the key has neither entries nor
-    /// an instance.
+    /// Writes an entries file. Returns false, and writes nothing, if the key has neither entries
+    /// nor an instance.
     pub(crate) fn export(&self, key: &Key, path: &Path) -> Result<bool> {
         self.dispatch();
         let database = Database::open_reader(&self.path)?;
@@ -199,8 +200,9 @@ impl Store {
         Ok((summary.count, summary.size))
     }
 
-    /// Fills a store that has no keys from a backup, and returns the number of keys. It fences every
-    /// instance. A key may be larger than the chain's `storage`, as after that has been lowered.
+    /// Fills a store that has no keys from a backup, and returns the number of keys. It fences
+    /// every instance. A key may be larger than the chain's `storage`, as after that has been
+    /// lowered.
     pub(crate) fn restore(&self, path: &Path) -> Result<u64> {
         self.with_writer(|writer| {
             writer.commit(|edit| {

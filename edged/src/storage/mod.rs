@@ -1,6 +1,6 @@
-//! The service `storage`: a durable, sorted map for each key of a `per-key` chain. A chain's *store*
-//! holds all of its keys' maps and its session secret, and all versions of the chain share it.
-//! `docs/storage.md` has the guarantees and the formats.
+//! The service `storage`: a durable, sorted map for each key of a `per-key` chain. A chain's
+//! *store* holds all of its keys' maps and its session secret, and all versions of the chain share
+//! it. `docs/storage.md` has the guarantees and the formats.
 //!
 //! | Module | Job | Runs on |
 //! | --- | --- | --- |

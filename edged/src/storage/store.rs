@@ -279,7 +279,8 @@ impl Store {
         Ok(has_more)
     }
 
-    /// Stores what the workers have left, and marks the store as closed. No worker may use it again.
+    /// Stores what the workers have left, and marks the store as closed. No worker may use it
+    /// again.
     pub(super) fn finish(&self) {
         let result = self.with_writer(|writer| {
             loop {

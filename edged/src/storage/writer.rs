@@ -1,8 +1,8 @@
 //! Commits a store's changes, many transactions to one sync, and copes with a full disk.
 //!
-//! Even a deletion needs room on the disk, for the log. So each store sets some room aside in a file,
-//! its *reserve*, and gives that up when the disk is full. The database may then not grow until the
-//! reserve has been made again, so the room goes only to writes that need no new pages.
+//! Even a deletion needs room on the disk, for the log. So each store sets some room aside in a
+//! file, its *reserve*, and gives that up when the disk is full. The database may then not grow
+//! until the reserve has been made again, so the room goes only to writes that need no new pages.
 
 use super::database::Database;
 use super::edit::{Allowance, Edit};
@@ -102,8 +102,8 @@ impl Writer {
         }
     }
 
-    /// Has `body` make changes, which are then all on the disk, or have all been undone. If the disk
-    /// is full, `body` is run a second time.
+    /// Has `body` make changes, which are then all on the disk, or have all been undone. If the
+    /// disk is full, `body` is run a second time.
     pub(super) fn commit<T>(&mut self, mut body: impl FnMut(&mut Edit) -> Result<T>) -> Result<T> {
         if self.summary.count > 0 {
             self.make_reserve();

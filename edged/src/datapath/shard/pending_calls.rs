@@ -75,8 +75,8 @@ pub struct Returned {
 }
 
 impl PendingCalls {
-    /// Allocates, and may start a thread. The shard has up to `capacity` instances, and `wake` is to
-    /// wake its worker.
+    /// Allocates, and may start a thread. The shard has up to `capacity` instances, and `wake` is
+    /// to wake its worker.
     pub fn new(
         Scope { chain, worker, .. }: &Scope,
         capacity: usize,
@@ -155,7 +155,8 @@ impl PendingCalls {
         Ok(())
     }
 
-    /// Puts the request in the smallest unused call that holds it, at the end of its instance's list.
+    /// Puts the request in the smallest unused call that holds it, at the end of its instance's
+    /// list.
     fn begin(&mut self, caller: Caller, request: &[u8]) -> Result<Call, Failure> {
         if self.pools.last().is_none_or(|pool| request.len() > pool.size) {
             return Err(Failure::Refused);

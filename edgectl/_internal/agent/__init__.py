@@ -9,5 +9,5 @@ Its layers, from the top. Each imports only the layers below it.
 | host, liveness | Joins the parts below into one serving host |
 | rollout/, acme/, devices/ | Deploys, certificates and devices. None imports another. |
 | store/ | The desired state, in SQLite or etcd |
-| The other modules here | Settings, errors, logging, and the clients for HTTP and for the daemon |
+| The other modules here | Settings, errors, logging, clients, and the converter of exports |
 """

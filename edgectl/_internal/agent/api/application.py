@@ -19,8 +19,9 @@ from aiohttp import web
 from edgectl._internal.agent.api import health, tokens
 from edgectl._internal.agent.api.call import Call, Route
 from edgectl._internal.agent.api.forwarding import forward
-from edgectl._internal.agent.api.handlers import administration, instances, removal
+from edgectl._internal.agent.api.handlers import administration, removal
 from edgectl._internal.agent.api.http_server import HttpServer
+from edgectl._internal.agent.api.keyed_chains import home_host
 from edgectl._internal.agent.api.routes import ROUTES
 from edgectl._internal.agent.api.tenant_limits import TenantLimiter
 from edgectl._internal.agent.host import Host
@@ -144,7 +145,7 @@ class _ApiServer(HttpServer):
         wanted_host = call.request.query.get("host", self._host.name)
         if route.is_per_host and wanted_host != self._host.name:
             return await forward(call, wanted_host)
-        if route.is_at_home and (home := instances.home_host(call)) != self._host.name:
+        if route.is_at_home and (home := home_host(call)) != self._host.name:
             call.outcome = [f"passed on to host {home}"]
             return await forward(call, home, is_bulk=True)
         answer = await route.handler(call)

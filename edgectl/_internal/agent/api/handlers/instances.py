@@ -4,7 +4,6 @@ The daemon does the work, on files in a scratch folder. Keys and cookies travel 
 since URLs are logged.
 """
 
-import re
 from typing import Any
 
 from pydantic import Field
@@ -14,7 +13,8 @@ from edgectl._internal.abi import ABI
 from edgectl._internal.agent import converter
 from edgectl._internal.agent.api import transfers
 from edgectl._internal.agent.api.call import Body, Call
-from edgectl._internal.agent.problems import NotFound, Problem, Unavailable
+from edgectl._internal.agent.api.keyed_chains import ask_daemon, masked
+from edgectl._internal.agent.problems import NotFound, Problem
 from edgectl._internal.agent.rollout import homes
 from edgectl._internal.agent.store.records import newest_release
 from edgectl._internal.config import units
@@ -43,37 +43,6 @@ class Bind(Body):
     )
 
 
-def _masked(text: str) -> str:
-    """Shortens whatever could be a cookie or a session's whole hash, even if given as a name."""
-    return re.sub(r"([0-9a-fA-F]{16})[0-9a-fA-F]{48,}", r"\1...", text)
-
-
-def home_host(call: Call) -> str:
-    """The name of the live host that has the data of the request's chain."""
-    name = call.chain
-    pool = call.pool()
-    if not (home := call.host.store.get("homes", name)):
-        call.pool(name)
-        raise NotFound(f"chain {name} has no keys\nOnly a chain with `instance: per-key` has.")
-    host = homes.host_of(pool, home)
-    if host not in pool.hosts:
-        raise Unavailable(f"host {host or home['host']}, which has the data of {name}, is lost")
-    assert host
-    return host
-
-
-async def ask_daemon(call: Call, action: str, body: dict[str, Any]) -> Any:
-    """Calls one of the daemon's routes for the request's chain."""
-    if action not in ("summary", "purge") and call.chain not in call.pool().chains:
-        raise NotFound(f"chain {call.chain} has been removed\nDeploy it again to reach its data.")
-    route = f"/v1/chains/{call.chain}/instances/{action}".removesuffix("/")
-    try:
-        return await call.host.daemon.call(route, body)
-    except Problem as problem:
-        text = str(problem).replace(str(body["path"]), "the file") if "path" in body else problem
-        raise type(problem)(_masked(str(text))) from None
-
-
 async def _layout(call: Call) -> key_archives.Layout:
     status = await call.host.daemon.call(f"/v1/status?tenant={call.name('tenant')}")
     for chain in status["chains"]:
@@ -86,7 +55,7 @@ async def _layout(call: Call) -> key_archives.Layout:
 
 
 def _audit(call: Call, key: str, *more: str) -> None:
-    call.outcome = [", ".join([f"key {_masked(key)!a}", *more])]
+    call.outcome = [", ".join([f"key {masked(key)!a}", *more])]
 
 
 async def list_homes(call: Call) -> Any:

@@ -9,7 +9,7 @@ from yarl import URL
 from edgectl._internal.agent.api import call_warnings
 from edgectl._internal.agent.api.call import LONGEST_WAIT, Call
 from edgectl._internal.agent.api.forwarding import BULK_TIMEOUT, asking
-from edgectl._internal.agent.api.handlers import instances
+from edgectl._internal.agent.api.keyed_chains import ask_daemon, home_host
 from edgectl._internal.agent.problems import Busy, NotFound, Problem
 from edgectl._internal.agent.rollout import homes
 from edgectl._internal.agent.store import subscriber_writes
@@ -19,10 +19,10 @@ from edgectl._internal.daemon_protocol import Summary
 
 
 async def _purge_here(call: Call, *, if_empty: bool) -> dict[str, Any]:
-    summary: Summary = await instances.ask_daemon(call, "summary", {})
+    summary: Summary = await ask_daemon(call, "summary", {})
     if if_empty and summary["count"]:
         return {"deleted": False, **summary}
-    await instances.ask_daemon(call, "purge", {})
+    await ask_daemon(call, "purge", {})
     return {"deleted": True, **summary}
 
 
@@ -42,7 +42,7 @@ async def _purge(call: Call, *, if_empty: bool) -> dict[str, Any]:
     answer: dict[str, Any]
     if homes.host_of(call.pool(), store.get("homes", name)) is None and not if_empty:
         answer = {"deleted": True, "count": None, "size": None}  # the data went with its host
-    elif (host := instances.home_host(call)) == call.host.name:
+    elif (host := home_host(call)) == call.host.name:
         answer = await _purge_here(call, if_empty=if_empty)
     else:
         answer = await _purge_there(call, host, if_empty=if_empty)

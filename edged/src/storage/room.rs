@@ -3,6 +3,7 @@
 
 use super::edit::Allowance;
 use super::records::KEY_COST;
+use super::writer::RESERVE_SIZE;
 use nix::sys::statvfs::fstatvfs;
 use std::fs::File;
 use std::io;
@@ -12,8 +13,9 @@ use std::sync::atomic::Ordering::SeqCst;
 
 /// A stored byte is in the log and in the database for a while, and pages are not full.
 const DISK_BYTES_PER_BYTE: u64 = 3;
-/// For the pages that any commit rewrites.
-const DISK_MARGIN: u64 = 256 << 10;
+/// For the pages that any commit rewrites, and for the reserve. A store that has given its reserve
+/// up leaves that much free on the disk, and yet may not grow.
+const DISK_MARGIN: u64 = (256 << 10) + RESERVE_SIZE;
 
 pub(super) struct Room {
     allowance: Arc<Allowance>,

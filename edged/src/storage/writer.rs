@@ -14,7 +14,7 @@ use nix::fcntl::posix_fallocate;
 use std::fs::File;
 use std::sync::Arc;
 
-const RESERVE_SIZE: u64 = 2 << 20;
+pub(super) const RESERVE_SIZE: u64 = 2 << 20;
 /// The most that `session_lifetime` can be. No cookie from before a logout is valid for longer.
 const LONGEST_SESSION_S: u64 = 400 * 24 * 3600;
 

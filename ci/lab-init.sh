@@ -79,6 +79,11 @@ run_job() {
     [ "$(uname -m)" = aarch64 ] || /sbin/modprobe kvm-amd
     /sbin/modprobe -a tun veth
     ip link set lo up
+    if [ -e /run/lab/job/disk ]; then
+        /sbin/modprobe -a virtio_blk crc32c_generic ext4
+        mkdir /run/lab/disk
+        mount -t ext4 /dev/vda /run/lab/disk
+    fi
 
     # Output goes through pipes, since a command that reopens /dev/stdout would truncate a file.
     cd /run/lab

@@ -4,6 +4,7 @@ The VM sees this machine's files, and forgets what it writes to them. It has no 
 and no standard input. Its processor is emulated: trust it for correctness, never for timing.
 With --arm64 it is an Arm machine without KVM, and sees that folder's files in place of these.
 With --systemd, process 1 is this machine's systemd, which reads only /run/systemd/system.
+With --disk, an image of an ext4 file system is mounted at /run/lab/disk, and keeps what is written.
 
 The exit status is the command's, or 124 after a timeout, or 125 if the VM itself failed.
 """
@@ -166,6 +167,10 @@ def run(args: argparse.Namespace, scratch: Path) -> int:
         (job / "systemd").touch()
 
     qemu = qemu_command(machine, root / f"boot/vmlinuz-{release}", args.memory)
+    if args.disk:
+        (scratch / "disk").symlink_to(args.disk.resolve(strict=True))
+        (job / "disk").touch()
+        qemu += ["-drive", "file=disk,format=raw,if=virtio"]
     with subprocess.Popen(qemu, cwd=scratch, stdin=subprocess.DEVNULL) as vm:
         try:
             stopped = relay_output(vm, job, args.timeout)
@@ -195,6 +200,7 @@ def main() -> int:
     )
     parser.add_argument("--arm64", type=Path, metavar="ROOT", help="as ci/test-arm makes it")
     parser.add_argument("--cpu", default="max", metavar="NAME", help="as QEMU names it (max)")
+    parser.add_argument("--disk", type=Path, metavar="IMAGE", help="as mkfs.ext4 makes it")
     parser.add_argument("--systemd", action="store_true", help="run the command as a service")
     parser.add_argument("command", nargs="+", metavar="COMMAND")
     args = parser.parse_args()

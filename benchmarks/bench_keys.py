@@ -5,6 +5,8 @@ count. The load generator knows what each count must be, and fails on any other 
 """
 
 import os
+import statistics
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -31,11 +33,12 @@ class Counters:
 
     rig: Rig
     program: Path
-    folder: Path  # holds that record, and the server's storage
+    record: Path
+    storage: Path  # the folder for the server's own data
 
     def _run(self, *plan: object) -> Outcome:
         addresses = (CLIENT_NETWORK[0], SERVICE, PORT)
-        report = self.rig.run_on_client(self.program, *addresses, self.folder / "counts", *plan)
+        report = self.rig.run_on_client(self.program, *addresses, self.record, *plan)
         return Outcome.of(report)
 
     def once_each(
@@ -49,6 +52,13 @@ class Counters:
         return self._run(min(CLIENTS, len(keys)), keys.start, len(keys), "random", seconds, 0)
 
 
+@contextmanager
+def _folder_on_disk() -> Iterator[Path]:
+    """A temporary folder that is not in /tmp, which may be in memory."""
+    with tempfile.TemporaryDirectory(dir=ROOT / "target") as folder:
+        yield Path(folder)
+
+
 # Makes a `Counters` whose keys are all new, and which lasts for a `with` block.
 NewCounters = Callable[[], AbstractContextManager[Counters]]
 
@@ -59,24 +69,21 @@ def new_counters(rig: Rig) -> NewCounters:
 
     @contextmanager
     def new() -> Iterator[Counters]:
-        # Not in /tmp, which may be in memory.
-        with tempfile.TemporaryDirectory(dir=ROOT / "target") as folder:
-            yield Counters(rig, program, Path(folder))
+        with tempfile.NamedTemporaryFile() as record, _folder_on_disk() as storage:
+            yield Counters(rig, program, Path(record.name), storage)
 
     return new
 
 
+def _front(rig: Rig, callee: str, key: object) -> Path:
+    """The bundle of a chain that sends each request to the instance that `key` picks."""
+    route = {"use": "route", "with": {"routes": [{"backend": "app", "key": key}]}}
+    keys = {"listen": f"tcp/{PORT}", "backends": {"app": f"chain://{callee}"}}
+    return build_bundle(rig.chain("tcp", "http", route, name="front", **keys))
+
+
 def _bundles(rig: Rig, *, is_stored: bool, **keys: object) -> list[Path]:
     """The front chain, and the counter's chain with these further keys."""
-    routes = [{"path": "/count", "backend": "counter", "key": {"segment": 2}}]
-    front = rig.chain(
-        "tcp",
-        "http",
-        {"use": "route", "with": {"routes": routes}},
-        name="front",
-        listen=f"tcp/{PORT}",
-        backends={"counter": "chain://counter"},
-    )
     source = HERE / "stages" / ("stored_counter.c" if is_stored else "keyed_counter.c")
     counter = rig.chain(
         "http",
@@ -87,7 +94,7 @@ def _bundles(rig: Rig, *, is_stored: bool, **keys: object) -> list[Path]:
         storage="1KiB" if is_stored else None,
         **keys,
     )
-    return [build_bundle(front), build_bundle(counter)]
+    return [_front(rig, "counter", {"segment": 2}), build_bundle(counter)]
 
 
 def _compare(
@@ -106,9 +113,9 @@ def _compare(
         with new_counters() as counters:
             server: AbstractContextManager[object]
             if subject == PEER:
-                server = workerd.serve(rig, PORT, counters.folder if is_stored else None)
+                server = workerd.serve(rig, PORT, counters.storage if is_stored else None)
             else:
-                server = rig.host(bundles, subject, "sockets", state=counters.folder)
+                server = rig.host(bundles, subject, "sockets", state=counters.storage)
             with server:
                 yield counters
 
@@ -168,6 +175,10 @@ def bench_durable_increments(rig: Rig, results: Results, new_counters: NewCounte
         results.target(f"process / {PEER}", ratio, at_least=1)
 
 
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
 def _drop_from_page_cache(folder: Path) -> None:
     os.sync()
     for path in filter(Path.is_file, folder.rglob("*")):
@@ -191,20 +202,44 @@ def bench_stored_keys(rig: Rig, results: Results, new_counters: NewCounters) -> 
     with new_counters() as few, new_counters() as many:
         stores = dict(zip(sizes, (few, many), strict=True))
         for subject, counters in stores.items():
-            with rig.host(filling, isolation, "sockets", state=counters.folder):
+            with rig.host(filling, isolation, "sockets", state=counters.storage):
                 outcome = counters.once_each(range(sizes[subject]))
             results.add(outcome.rate("keys stored", subject=subject))
-            files = [it for it in counters.folder.rglob("*") if it.name != "counts"]
-            size = sum(it.stat().st_size for it in files if it.is_file())
-            results.add(Measurement("size on disk", "B", [size], subject))
+            results.add(Measurement("size on disk", "B", [_size(counters.storage)], subject))
 
         for name in ("latency", "latency, from disk"):
             for subject, counters in [*stores.items()] * rig.rounds():
                 if name != "latency":
-                    _drop_from_page_cache(counters.folder)
-                with rig.host(bundles, isolation, "sockets", state=counters.folder):
+                    _drop_from_page_cache(counters.storage)
+                with rig.host(bundles, isolation, "sockets", state=counters.storage):
                     keys = range(sizes[subject])
                     outcome = counters.once_each(keys, sample=sample, clients=1, gap_us=1000)
                 results.add(outcome.latency(name, subject=subject))
             ratio = results.ratio("many keys", "few keys", name)
             results.target(f"{isolation}: many keys / few keys: {name}", ratio, at_most=2)
+
+
+def bench_notes(rig: Rig, results: Results) -> None:
+    """200 sessions of the notes example, which is Flask and SQLite, each load its page on a new
+    connection without TLS. They do so as new sessions, again once their instances are parked, and
+    again from a new host that has only their storage. Memory and disk are for each session.
+    """
+    bundles = [_front(rig, "notes-app", "session"), build_bundle(ROOT / "chains/notes/app")]
+    count = rig.count(200, 2)
+
+    def visit(name: str, isolation: str) -> None:
+        client = [sys.executable, HERE / "notes_client.py", SERVICE, PORT]
+        times_us = rig.run_on_client(*client, rig.folder / f"sessions-{isolation}", count)
+        results.add(Measurement(name, "us", [statistics.median(times_us)], isolation))
+
+    for isolation in rig.isolations:
+        with _folder_on_disk() as storage:
+            with rig.host(bundles, isolation, "sockets", state=storage):
+                before = rig.used_memory()
+                visit("a new session", isolation)
+                memory = (rig.used_memory() - before) / count
+                visit("a parked session", isolation)
+            results.add(Measurement("memory while parked", "B", [memory], isolation))
+            results.add(Measurement("size on disk", "B", [_size(storage) / count], isolation))
+            with rig.host(bundles, isolation, "sockets", state=storage):
+                visit("a stored session", isolation)

@@ -22,7 +22,8 @@ ROUTES = [
 def _bundle(text):
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "chain0.yaml")).write_text(text)
-        assert (bundle := bundled(path, "process")) != path, "the chain has a mistake"
+        bundle = bundled(path, "process")
+        assert bundle != path, "the chain has a mistake"
         return bundle
 
 

@@ -73,7 +73,7 @@ def test_tar_unpacks_an_export_to_only_its_files_and_packs_it_again(
     assert files_in(exported(imported(tmp_path / "again.tar", layout))) == files
 
     other = PROGRAM if layout == STAGE else STAGE
-    with pytest.raises(Mistake, match="this is an export of a .* and the chain has"):
+    with pytest.raises(Mistake, match=r"this is an export of a .* and the chain has"):
         imported(archive, other)
 
 

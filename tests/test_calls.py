@@ -144,6 +144,37 @@ def test_after_a_deploy_a_key_moves_once_its_connections_have_closed(node, front
     assert call("busy").who() is None
 
 
+def test_a_call_that_waits_through_a_deploy_starts_no_instance_of_the_old_version(
+    node, front, relay
+):
+    def call(key):
+        return Line(node.socket(kind=socket.SOCK_STREAM), f"call app {NAME} {key}")
+
+    keys = {"pool": {"warm": 1, "max": 1}, "cpu_limit": "1m"}
+    node.cli("deploy", front("app"))
+    node.cli("deploy", relay("app", idle_timeout="10m", **keys))
+    assert exchange(call("parked").sock, b"who\n").startswith(b"1 ")
+    hog = call("hog")
+    assert hog.who()
+    hog.send("spin")
+    eventually(lambda: node.row("app")["preemptions"] > 10)
+
+    waiting = call("parked")
+    node.cli("deploy", relay("app", idle_timeout="11m", **keys), "--drain", "10m")
+    assert waiting.who().visits == 1
+    node.cli("remove", "app")
+
+
+def test_an_instance_that_always_has_a_call_to_serve_still_ends(node, front, relay):
+    node.cli("deploy", front("app"))
+    node.cli("deploy", relay("app", "app"))
+    line = Line(node.socket(kind=socket.SOCK_STREAM), f"call app {NAME} a", "bounce app")
+    eventually(lambda: node.row("app")["messages_in"] > 100)
+    node.cli("instances", "end", "app", "a")
+    assert read(line.sock) == b""
+    assert node.row("app")["crashed"] == 0
+
+
 def test_a_parked_callee_wakes_with_its_state(serve, front, relay):
     host = serve(front("app"), relay("app", pool={"warm": 1, "max": 2}), workers=2)
     lines = [dial(host, f"call app {NAME} {number}") for number in range(20)]
@@ -245,6 +276,12 @@ def test_a_shared_caller_gives_each_client_s_own_address(serve, front, relay):
     for line in lines:
         line.send(f"call app {NAME} a")
         assert line.who().address == line.address
+
+
+def test_a_call_for_no_client_reaches_no_client_s_instance(serve, front, relay):
+    host = serve(front("app", instance="shared"), relay("app", instance="per-client"))
+    line = dial(host, "as 999 app")
+    assert line.who().address == "0.0.0.0" != line.address
 
 
 @pytest.mark.parametrize("instance", ["per-key", "shared", "per-flow"])

@@ -6,6 +6,9 @@
  *   as CONN BACKEND         the same, without a key, and in the name of that connection
  *   loop BACKEND            answers with a dot, calls a key that is one longer, and tells that to
  * loop echo, crash
+ *
+ *   bounce BACKEND          calls the instance's own key, and passes a byte to and fro for ever
+ *   spin                    never finishes
  */
 #include "command.h"
 #include <runtime.h>
@@ -70,6 +73,13 @@ static void run(uint32_t conn, char *line)
         size_t len = (size_t)snprintf(text, sizeof text, "%sx", own);
         uint32_t call = join(conn, first, (struct rt_key){ABI_KEY_NAME, text, len, conn});
         fwp_send(call, FWP_FORWARD, text, (size_t)snprintf(text, sizeof text, "loop %s\n", first));
+    } else if (!strcmp(command, "bounce")) {
+        uint32_t call = rt_connect_key(first, NULL, (struct rt_key){0});
+        fwp_set_context(call, ECHOING);
+        fwp_send(call, FWP_FORWARD, "echo\nx", 6);
+    } else if (!strcmp(command, "spin")) {
+        for (volatile unsigned count = 0;; count++)
+            ;
     } else if (!strcmp(command, "echo")) {
         fwp_set_context(conn, ECHOING);
     } else {

@@ -40,14 +40,15 @@ pub struct Outgoing {
     pub keyed: Option<KeyedCall>,
     /// The callee's end of the call's pipe.
     pub end: End,
-    /// The index of the worker that opened the call, and how many calls it had opened before.
+    /// The index of the worker that opened the call, and how many calls it had opened before. A
+    /// keyed call does not need it.
     pub serial: [u64; 2],
 }
 
 pub struct Calls {
     pub directory: Arc<Directory>,
     pub pipes: Pipes,
-    /// The worker empties this after each turn.
+    /// The worker empties this after each turn, and after maintenance.
     pub outgoing: VecDeque<Outgoing>,
     pub opened: u64,
 }

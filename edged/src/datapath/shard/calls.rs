@@ -81,7 +81,7 @@ impl Egress<'_> {
             }
             None => (None, None),
         };
-        let client = self.client_of_call(open.client_conn);
+        let client = self.client_of_call(open.client_conn, callee.chain.manifest.instance);
         let conn = host_conn(group, &open.header);
         let (ticket, charge) =
             self.reserve_connection(conn, backend, Some(client.client_address()))?;
@@ -142,16 +142,24 @@ impl Egress<'_> {
 
     /// The addresses that the callee sees: those of the instance's own flow `conn`, or else of its
     /// newest flow from a client, or else only the address of the client that it was started for.
-    fn client_of_call(&self, conn: u32) -> FlowKey {
+    ///
+    /// In an instance that has many clients, the last two are guesses. None is made in place of a
+    /// client that has gone, or for a `per-client` callee, where it would reach another's instance.
+    fn client_of_call(&self, conn: u32, callee: Sharing) -> FlowKey {
         let table = &self.flows.table;
-        let of_client = [conn, self.own_flows.last_conn()]
-            .into_iter()
-            .filter(|&conn| (conn as usize) < abi::BACKEND)
-            .find_map(|conn| table.find_conn(self.instance, conn));
-        let key = of_client.map(|flow| table[flow].key).unwrap_or_else(|| {
+        let of_flow = |conn: u32| {
+            let flow = table.find_conn(self.instance, conn);
+            flow.filter(|_| (conn as usize) < abi::BACKEND).map(|flow| table[flow].key)
+        };
+        let has_many_clients =
+            matches!(self.scope.chain.manifest.instance, Sharing::Shared | Sharing::PerKey);
+        let key = of_flow(conn).or_else(|| {
+            if has_many_clients && (conn != 0 || callee == Sharing::PerClient) {
+                return None;
+            }
             let client = self.client.map(FlowKey::octets).unwrap_or_default();
-            FlowKey { client, ..FlowKey::default() }
+            of_flow(self.own_flows.last_conn()).or(Some(FlowKey { client, ..FlowKey::default() }))
         });
-        FlowKey { protocol: wire::TCP.into(), ..key }
+        FlowKey { protocol: wire::TCP.into(), ..key.unwrap_or_default() }
     }
 }

@@ -190,8 +190,8 @@ impl Turn<'_> {
                 );
             }
             _ if has_outgrown_memory => self.lifecycle.end(id, End::Evicted, self.context),
-            Progress::Idle => self.become_idle(id),
             _ if self.is_out_of_grace(id) => self.lifecycle.end(id, End::Expired, self.context),
+            Progress::Idle => self.become_idle(id),
             Progress::Pending => self.await_micro_vm(id),
             Progress::Busy { preempted } => self.schedule_again(id, preempted),
             Progress::DroppedToBreakDeadlock => {
@@ -233,8 +233,8 @@ impl Turn<'_> {
         instance.is_closing() && instance.location.sandboxes().is_none_or(is_done)
     }
 
-    /// Whether an instance that is still at work has been expired for longer than it needs to
-    /// finish.
+    /// Whether an instance has been expired for longer than it needs to finish. Its timer does not
+    /// end it while it is in the scheduler, where new work may put it again after every turn.
     fn is_out_of_grace(&self, id: InstanceId) -> bool {
         let chain = &self.lifecycle.scope.chain;
         let had_notice = matches!(self.lifecycle.instances[id].notice, Notice::Given { .. });

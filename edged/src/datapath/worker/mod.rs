@@ -210,6 +210,9 @@ impl Worker {
         self.shards.maintain_active(|shard| {
             shard.maintain(message_ns, &mut self.context, &mut self.scratch)
         });
+        if !self.context.calls.outgoing.is_empty() {
+            self.dispatch_calls();
+        }
         self.reclaimer.run(&mut self.shards, &self.handoff, &self.shared.memory, &mut self.context);
         self.context.resources.arena.sweep();
         Ok(())

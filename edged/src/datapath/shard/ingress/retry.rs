@@ -2,14 +2,14 @@
 //! try them again once there are sandboxes, or to refuse those that have waited for too long.
 
 use super::{Destination, Ingress, Source, find_flow, refuse};
-use crate::datapath::context::{KeyedCall, WorkerContext};
+use crate::datapath::context::{KeyedCall, Outgoing, WorkerContext};
 use crate::datapath::instances::BacklogKind;
 use crate::datapath::instances::admission::{self, Effort};
 use crate::datapath::instances::pool_policy::STARTS_PER_ROUND;
 use crate::datapath::shard::lifecycle::{Lifecycle, Readiness};
 use pool::pipeline::NEVER;
 use strum::VariantArray;
-use switch::{Arrival, Dropped};
+use switch::{Arrival, Dropped, Incoming};
 
 /// The most arrivals of one backlog that time out in one round.
 const TIMEOUTS_PER_ROUND: usize = 64;
@@ -56,6 +56,17 @@ impl Ingress {
                 Effort::TakeSpare
             };
             let call = self.backlogs[kind].peek_keyed_call();
+            if call.is_some()
+                && lifecycle.standing.newest != lifecycle.scope.slot
+                && lifecycle.instances.find(&arrival.client).is_none()
+            {
+                if !context.calls.has_room() {
+                    return;
+                }
+                let arrival = Arrival { slot: lifecycle.standing.newest as u32, ..arrival };
+                self.dispatch_again(kind, arrival, call, context, scratch);
+                continue;
+            }
             let source = Source::Backlog(effort);
             let routed = self.route_queued(lifecycle, &arrival, call.as_ref(), source, context);
 
@@ -81,6 +92,23 @@ impl Ingress {
             {
                 self.backlogs[kind].note_straggler();
             }
+        }
+    }
+
+    /// Hands the keyed call at the head of a backlog back to the worker. Its key's instance has ended
+    /// while it waited, and only the newest version may start another: that version may have one
+    /// already, and a key's two instances would contend for its store.
+    fn dispatch_again(
+        &mut self,
+        kind: BacklogKind,
+        arrival: Arrival,
+        keyed: Option<KeyedCall>,
+        context: &mut WorkerContext,
+        scratch: &mut [u8],
+    ) {
+        let connection = self.backlogs[kind].pop(scratch).and_then(|payload| payload.connection);
+        if let Some(Incoming::Call(end)) = connection {
+            context.calls.outgoing.push_back(Outgoing { arrival, keyed, end, serial: [0; 2] });
         }
     }
 

@@ -1,5 +1,6 @@
 """A program's /data: an ordinary folder, private to its key, and on disk before any reply."""
 
+import io
 import itertools
 import json
 import os
@@ -7,6 +8,7 @@ import shutil
 import socket
 import tarfile
 import tempfile
+from urllib.parse import quote
 
 import pytest
 from container_images import Layout, busybox_layer, entry, tar
@@ -16,6 +18,7 @@ from program_hosts import isolation  # noqa: F401
 from support import ROOT, TIMEOUT, eventually, exchange, need, read, tool
 from test_program_like_linux import SEEDS, assert_same
 
+from edgectl._internal import stored_files
 from edgectl.testing import Host
 
 SMALL = 256 << 10
@@ -126,6 +129,21 @@ def test_sqlite(app, mode):
     assert app("db.executescript('VACUUM').execute('PRAGMA integrity_check').fetchone()") == ["ok"]
 
 
+def test_a_transaction_costs_one_commit_and_a_query_none(host, small):
+    run = """
+        db = sqlite3.connect('/data/a.db', isolation_level=None)
+        db.execute({!r}).fetchall()
+        db.close()
+    """
+    for mode in ("delete", "wal"):
+        small(run.format(f"PRAGMA journal_mode = {mode}"))
+        small(run.format(f"CREATE TABLE in_{mode} (value)"))
+        before = counter(host, "small", "storage_commits")
+        for statement in (f"INSERT INTO in_{mode} VALUES (1)", f"SELECT * FROM in_{mode}") * 5:
+            assert small(run.format(statement)) is None
+        assert counter(host, "small", "storage_commits") - before == 5
+
+
 WRITES = {
     "write": "os.write(fd, b'x' * 50000)",
     "mapping": "mapped[:] = b'x' * 50000",
@@ -163,7 +181,7 @@ def test_a_write_is_saved_even_if_nothing_is_sent(host, app, then):
         host.wait_for_log("the program was killed by SIGABRT")
 
 
-def test_a_file_may_be_larger_than_the_memory(app):
+def test_a_file_is_read_on_demand_and_may_be_larger_than_the_memory(host, app):
     app("""
         with open('/data/large', 'wb') as file:
             for number in range(110):
@@ -174,9 +192,12 @@ def test_a_file_may_be_larger_than_the_memory(app):
         [set(file.read(5 << 20)[::4096]) == set(range(at, at + 5)) for at in range(0, 110, 5)]
     """
     app = app.anew()
+    before = counter(host, "app", "storage_reads")
+    assert app("os.pread(os.open('/data/large', 0), 1, 77 << 20)[0]") == 77
+    assert counter(host, "app", "storage_reads") - before == 2  # the folders, and then the block
     assert app(reading) == [True] * 22
-    app("os.remove('/data/large'); file.close()")
-    assert app.row()["size"] < 200
+    app("os.truncate('/data/large', 0)")
+    assert app.row()["size"] < 300
 
 
 def test_holes_take_no_room_however_many_there_are(app):
@@ -313,6 +334,33 @@ def test_files_are_exported_and_imported(host, app, edgectl, tmp_path):
     copy = Python(host, "app", other)
     assert (len(copy(listing)), copy(listing)) == (6, app(listing))
     assert copy.row()["size"] == app.row()["size"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        (b"\0m", b"\0\0\0\2", "the store's files have format 2, and this bundle reads 1"),
+        (b"\0mi\0\0\0\1", b"short", "the store's folders are damaged"),
+        (b"\0s\0\0\0\1\0\0\0\0", b"short", "the store lacks a block of a file"),
+    ],
+    ids=["newer", "inode", "block"],
+)
+def test_a_newer_or_damaged_store_is_named_and_left_alone(
+    host, edgectl, tmp_path, name, value, cause
+):
+    entries = dict(stored_files.from_tar(io.BytesIO(tar(entry("a", b"contents"))))) | {name: value}
+    headers = {"comment": "edgectl export 1 entries"}
+    with tarfile.open(tmp_path / "a.tar", "w", pax_headers=headers) as archive:
+        for each, data in entries.items():
+            (member := tarfile.TarInfo(quote(each))).size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    edgectl("instances", "import", "small", key := next(KEYS), "a.tar", home=host.home)
+    small = Python(host, "small", key)
+    size = small.row()["size"]
+    small.send("Path('/data/b').write_bytes(Path('/data/a').read_bytes())")
+    assert small.line() == b""
+    host.wait_for_log(cause)
+    assert small.row()["size"] == size
 
 
 def test_redis_keeps_its_log_there(serve, bundles, tmp_path):

@@ -15,14 +15,6 @@ MAX_NOTE = 10_000  # characters
 
 app = Flask(__name__)
 app.config["MAX_CONTENT_LENGTH"] = 16 * MAX_NOTE
-# All that comes before the first use of /data is done once, and shared by every session.
-app.jinja_env.get_template("notes.html")
-
-with closing(sqlite3.connect(DATABASE)) as setup, setup:
-    setup.executescript(SCHEMA)
-    # Another site can make a browser post a form here, but cannot read this token from the page.
-    setup.execute("INSERT OR IGNORE INTO settings VALUES ('token', ?)", [secrets.token_hex()])
-    [TOKEN] = setup.execute("SELECT value FROM settings WHERE name = 'token'").fetchone()
 
 
 def database():
@@ -80,5 +72,14 @@ def delete(number):
         transaction.execute("DELETE FROM notes WHERE id = ?", [number])
     return redirect("/", 303)
 
+
+# All that comes before the first use of /data is done once, and shared by every session.
+app.jinja_env.get_template("notes.html")
+
+with closing(sqlite3.connect(DATABASE)) as setup, setup:
+    setup.executescript(SCHEMA)
+    # Another site can make a browser post a form here, but cannot read this token from the page.
+    setup.execute("INSERT OR IGNORE INTO settings VALUES ('token', ?)", [secrets.token_hex()])
+    [TOKEN] = setup.execute("SELECT value FROM settings WHERE name = 'token'").fetchone()
 
 app.run(port=8000, load_dotenv=False)

@@ -200,6 +200,34 @@ def test_a_file_is_read_on_demand_and_may_be_larger_than_the_memory(host, app):
     assert app.row()["size"] < 300
 
 
+def test_threads_read_their_writes_while_blocks_are_committed_and_freed(app):
+    """Each thread keeps the first byte of each of its file's pages, which is all that it writes."""
+    app("""
+        import random
+        def work(seed):
+            rng, fd = random.Random(seed), os.open(f'/data/{seed}', os.O_RDWR | os.O_CREAT)
+            os.posix_fallocate(fd, 0, 1500 * 4096)
+            model = models[seed]
+            for _ in range(400):
+                page = rng.randrange(1480)
+                if rng.random() < 0.5:
+                    model[page] = rng.randrange(256)
+                    os.pwrite(fd, model[page : page + 1], page * 4096)
+                    time.sleep(0)
+                elif os.pread(fd, 20 * 4096, page * 4096)[::4096] != model[page : page + 20]:
+                    return
+            finished.append(seed)
+        models, finished = [bytearray(1500) for _ in range(4)], []
+        threads = [threading.Thread(target=work, args=[seed]) for seed in range(4)]
+        [it.start() for it in threads], [it.join() for it in threads]
+    """)
+    assert app("sorted(finished)") == [0, 1, 2, 3]
+    models = app("[it.hex() for it in models]")
+    assert (
+        app.anew()("[Path(f'/data/{it}').read_bytes()[::4096].hex() for it in range(4)]") == models
+    )
+
+
 def test_holes_take_no_room_however_many_there_are(app):
     app("""
         fd = os.open('/data/sparse', os.O_RDWR | os.O_CREAT)

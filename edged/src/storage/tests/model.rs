@@ -71,8 +71,14 @@ fn apply(entries: &mut Entries, mut bytes: &[u8]) -> Option<()> {
     Some(())
 }
 
+/// How large one key's entries could become, within the limit and the quota.
+fn room(model: &[Entries], at: usize) -> u64 {
+    let others = model.iter().map(cost).sum::<u64>() - cost(&model[at]);
+    LIMIT.min(QUOTA.saturating_sub(others + 256))
+}
+
 /// A random read, and its right answer.
-fn random_read(random: &mut Rng, stored: &Entries) -> (Vec<u8>, Answer) {
+fn random_read(random: &mut Rng, stored: &Entries, room: u64) -> (Vec<u8>, Answer) {
     let (flags, limit) = (random.usize(..4), random.u32(..4));
     let prefix = random_name(random, 0);
     let after = if random.bool() { random_name(random, 0) } else { Vec::new() };
@@ -91,7 +97,7 @@ fn random_read(random: &mut Rng, stored: &Entries) -> (Vec<u8>, Answer) {
         entries::append(&mut body, name, value);
         count += 1;
     }
-    let answer = [&entries::listing(size(stored), LIMIT, count, has_more)[..], &body].concat();
+    let answer = [&entries::listing(size(stored), room, count, has_more)[..], &body].concat();
     (rig::read_request(flags, &prefix, &after, limit), Ok(answer))
 }
 
@@ -125,10 +131,10 @@ fn a_store_is_a_sorted_map_for_each_key() {
                     Some(new) if size(new) > LIMIT || total(new) > QUOTA => Err(Failure::Full),
                     Some(new) => {
                         model[at] = new.clone();
-                        Ok(entries::listing(size(new), LIMIT, 0, false).to_vec())
+                        Ok(entries::listing(size(new), room(&model, at), 0, false).to_vec())
                     }
                 });
-                let (request, answer) = random_read(random, &model[at]);
+                let (request, answer) = random_read(random, &model[at], room(&model, at));
                 rig.send(at as u32, &keys[at], abi::CALL_READ, &request);
                 expected.push(answer);
             }

@@ -42,6 +42,8 @@ _NUMBER = struct.Struct(">I")
 _ATTRIBUTES = struct.Struct(">IQq")
 _EXTENT = struct.Struct(">QQ")
 _SECOND = 1_000_000_000
+# tarfile lets these out for some malformed headers.
+_MALFORMED = (ValueError, OverflowError, IndexError, MemoryError, RecursionError)
 _MAX_SECONDS = (1 << 63) // _SECOND - 1
 
 
@@ -207,7 +209,7 @@ class _Reader:
     def __init__(self, first: bytes, rest: Iterator[bytes]) -> None:
         self._buffer, self._rest = first, rest
 
-    def read(self, size: int) -> bytes:
+    def read(self, size: int = BLOCK, /) -> bytes:
         while len(self._buffer) < size and (more := next(self._rest, None)):
             self._buffer += more
         data, self._buffer = self._buffer[:size], self._buffer[size:]
@@ -254,8 +256,7 @@ def from_tar(source: IO[bytes], limit: int = 1 << 30) -> Iterator[Entry]:
             for member in tar:
                 tree.add(member)
             yield from tree.entries(tar)
-    # tarfile lets these others out for some malformed headers.
-    except (tarfile.TarError, ValueError, OverflowError, MemoryError, RecursionError) as error:
+    except (tarfile.TarError, *_MALFORMED) as error:
         cause = f"this is not a whole, uncompressed tar: {error or type(error).__name__}"
         raise Mistake(cause, fix="Make one with `tar -cf FILE -C FOLDER .`") from error
 

@@ -1,5 +1,5 @@
-//! `/data` as part of the file system: its inodes, what they take of the store, and what has changed
-//! since the last commit. `storage` does the talking to the host.
+//! `/data` as part of the file system: its inodes, what they take of the store, and what has
+//! changed since the last commit. `storage` does the talking to the host.
 
 use super::{Attributes, Body, FileSystem, Ino, Inode, ROOT, wall_time};
 use crate::storage::extents::Extents;

@@ -39,7 +39,7 @@ pub struct Chain {
     connections: BTreeMap<u32, Connection>,
     udp_clients: BTreeMap<SocketAddr, u32>,
     backends_opened: u32,
-    /// The control messages and released ones that found the outbox full. No data goes ahead of them.
+    /// Control messages and released ones that found the outbox full. No data goes ahead of them.
     unsent: VecDeque<Message>,
     pub held: Held,
     /// The files that found the outbox full.

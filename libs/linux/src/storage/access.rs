@@ -89,8 +89,8 @@ impl Kernel {
         self.check_room(ino, file.extents.growth(bytes), file.is_journal)
     }
 
-    /// Writes the start of `data` to a file in `/data`, if the store has room for all of it. Returns
-    /// how much was written.
+    /// Writes the start of `data` to a file in `/data`, if the store has room for all of it.
+    /// Returns how much was written.
     pub fn write_stored(&mut self, ino: Ino, offset: usize, data: &[u8]) -> Result {
         self.check_room_for(ino, &(offset..offset.saturating_add(data.len())))?;
         if let Some(hole) = self.fs.stored_file(ino).and_then(|it| it.extents.hole_to_fill(offset))

@@ -9,6 +9,7 @@ import stat
 import struct
 
 import pytest
+from hosts import Node, bundled
 from support import eventually, need, read, tool
 
 from edgectl._internal.abi import ABI
@@ -197,6 +198,19 @@ def test_a_store_that_is_newer_damaged_or_in_use_is_refused_and_left_alone(serve
         said = edgectl("run", "--bind", host.address, written[1], home=host.home, status=1)
         assert f"cannot use its store, {file}: {cause}" in said
         assert file.read_bytes() == content
+
+
+def test_a_trial_load_makes_no_store_but_checks_one(chains, tmp_path):
+    bundle = str(bundled(chains()[1], "process"))
+    load = {"bundle": bundle, "secrets": {}, "number": 9, "is_trial": True}
+    with Node(tmp_path, workers=1) as node:
+        daemon, folder = Api(node.start().home / "run/engine"), node.home / "state/storage/default"
+        assert daemon.call("POST", "/load", load) is None
+        assert not folder.exists()
+        folder.mkdir(parents=True)
+        (folder / "app.db").write_text("no database")
+        with pytest.raises(Mistake, match="it is damaged"):
+            daemon.call("POST", "/load", load)
 
 
 def test_a_list_pages_through_stored_and_live_keys_and_shows_no_whole_session(serve, chains):

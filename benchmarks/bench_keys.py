@@ -82,17 +82,16 @@ def _front(rig: Rig, callee: str, key: object) -> Path:
     return build_bundle(rig.chain("tcp", "http", route, name="front", **keys))
 
 
-def _bundles(rig: Rig, *, is_stored: bool, **keys: object) -> list[Path]:
-    """The front chain, and the counter's chain with these further keys."""
+def _bundles(rig: Rig, *, is_stored: bool, **stage: object) -> list[Path]:
+    """The front chain, and the counter's chain. `stage` has further keys for the counter."""
     source = HERE / "stages" / ("stored_counter.c" if is_stored else "keyed_counter.c")
     counter = rig.chain(
         "http",
-        {"source": str(source)},
+        {"source": str(source), **stage},
         name="counter",
         address=None,
         instance="per-key",
         storage="1KiB" if is_stored else None,
-        **keys,
     )
     return [_front(rig, "counter", {"segment": 2}), build_bundle(counter)]
 
@@ -196,8 +195,7 @@ def bench_stored_keys(rig: Rig, results: Results, new_counters: NewCounters) -> 
     sample = rig.count(1000, 10)
     sizes = {"few keys": sample, "many keys": rig.count(1_000_000)}
     bundles = _bundles(rig, is_stored=True)
-    # While a store is filled, instances end at once, which keeps them under `max_clients`.
-    filling = _bundles(rig, is_stored=True, idle_timeout="100ms")
+    filling = _bundles(rig, is_stored=True, define=["EXIT_AFTER_REPLY"])
 
     with new_counters() as few, new_counters() as many:
         stores = dict(zip(sizes, (few, many), strict=True))

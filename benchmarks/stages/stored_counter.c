@@ -15,6 +15,9 @@ static void increment(uint32_t conn)
     char text[16];
     int len = snprintf(text, sizeof text, "%u\n", count);
     fwp_respond(conn, 200, FWP_PAIRS("Content-Type", "text/plain"), text, len);
+#ifdef EXIT_AFTER_REPLY /* so that filling a store leaves no crowd of idle instances */
+    fwp_exit();
+#endif
 }
 
 static void on_count(void *conn, int result, const void *value, size_t len)

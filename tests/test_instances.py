@@ -131,6 +131,37 @@ def test_keys_are_listed_ended_and_deleted(site):
     assert (browser.get(), lobby.get()) == (None, b"x" * 2048)
 
 
+def test_a_key_without_its_kind_is_pointed_out(shared, tmp_path):
+    browser = shared.visitor()
+    assert browser.get() is None  # which tells it the cookie's name
+    browser.cookie = shared.cli("instances", "bind", "app", "account:erin").strip()
+    browser.put(b"erin's")
+    assert "account:erin" in shared.listed()
+    for words, status in (
+        (["end"], 0),
+        (["delete", "--yes"], 0),
+        (["export", "-o", tmp_path / "erin.tar"], 1),
+    ):
+        shared.cli("instances", *words, "app", "erin", status=status)
+        assert "`erin` was taken as a name" in cli.said
+    assert browser.get() == b"erin's"
+    shared.cli("instances", "delete", "app", "account:erin", "--yes")
+    assert cli.said == ""
+
+
+def test_a_wrong_file_or_a_store_in_the_way_comes_with_a_fix(shared, tmp_path):
+    assert "tar -cf" in shared.cli("instances", "import", "app", "frank", tmp_path, status=1)
+    assert "leave out the chain" in shared.cli("instances", "restore", "app", tmp_path, status=1)
+    browser, file = shared.visitor(), tmp_path / "file"
+    browser.put(b"frank's")
+    shared.cli("instances", "backup", "app", "-o", file)
+    assert "remove app --delete-data" in shared.cli("instances", "restore", "app", file, status=1)
+    for text, is_adopted in ((f"Cookie: a={browser.cookie}", False), (browser.cookie, True)):
+        file.write_text(text)
+        shared.cli("instances", "bind", "app", "frank", "--session", file)
+        assert ("no data was adopted" not in cli.said) == is_adopted
+
+
 def test_the_list_comes_in_pages_that_show_no_secret(site, host, tmp_path, monkeypatch):
     browsers = [site.visitor() for _ in range(7)]
     hashes = [browser.put(b"1") for browser in browsers]

@@ -436,3 +436,13 @@ def test_the_build_refuses_what_data_would_hide(tmp_path, capsys):
     layout.tag("latest", layout.image([busybox_layer(), tar(entry("data/seed", b"seed"))]))
     Built(keyed(tmp_path / "d", storage, **busybox, image="../image"))
     assert "will not see the /data of its own files" in capsys.readouterr().err
+
+
+def test_the_build_says_that_nothing_lasts_without_storage(tmp_path, capsys):
+    for name, top, is_noted in (
+        ("forgetful", {}, True),
+        ("stored", {"storage": "1MiB"}, False),
+        ("unkeyed", {"instance": "shared"}, False),
+    ):
+        Built(keyed(tmp_path / name, top, program=["/bin/busybox"]))
+        assert ("has no `storage`" in capsys.readouterr().err) == is_noted

@@ -86,7 +86,7 @@ def _open(api: Api, name: str) -> Instances:
         others = api.get("/v1/chains") if kind is OfAgent else api.status()["chains"]
         known = {full_name(chain): chain for chain in chains + others}
         other = full_name(find_chain(name, list(known.values())))
-        fix = "Only a chain with `instance: per-key` has. `edgectl status` counts its instances."
+        fix = "It lacks `instance: per-key`. `edgectl instances` lists the chains that have keys."
         raise Mistake(f"chain {other} has no keys", fix=fix)
     return kind(api, full_name(find_chain(name, chains)))
 
@@ -106,6 +106,16 @@ def _say(answer: dict[str, Any], text: str, as_json: bool) -> None:
         print_json(answer)
     else:
         click.echo(printable(text))
+
+
+def _note_missing_kind(key: str) -> None:
+    """For a key that was not found: the user may have left out its kind."""
+    if ":" not in key:
+        click.echo(
+            f"note: {shown(key)} was taken as a name. An account's key starts with `account:`, "
+            "and a session's with `session:`.",
+            err=True,
+        )
 
 
 def _time(seconds: int | None) -> str:
@@ -184,6 +194,8 @@ def end(api: Api, name: str, key: str, as_json: bool) -> None:
     """
     answer = _open(api, name).end(key)
     _say(answer, f"{answer['key']}: {'ended' if answer['ended'] else 'has no instance'}", as_json)
+    if not answer["ended"]:
+        _note_missing_kind(key)
 
 
 @command.command("delete")
@@ -201,6 +213,8 @@ def delete(api: Api, name: str, key: str, yes: bool, as_json: bool) -> None:
         questions.confirm(f"deletes the data of {_named(key)} in {instances.chain} for good")
     answer = instances.delete(key)
     _say(answer, f"{answer['key']}: {'deleted' if answer['deleted'] else 'has no data'}", as_json)
+    if not answer["deleted"]:
+        _note_missing_kind(key)
 
 
 def _named(key: str) -> str:
@@ -219,7 +233,12 @@ def export(api: Api, name: str, key: str, output: Path, force: bool) -> None:
     Example: edgectl instances export notes-app account:alice -o alice.tar
     """
     with private_files.creating(output, force=force) as file:
-        _open(api, name).export(key, file)
+        try:
+            _open(api, name).export(key, file)
+        except Refused as refusal:
+            if "there is no key" in refusal.message:
+                _note_missing_kind(key)
+            raise
 
 
 @command.command("import")
@@ -235,6 +254,9 @@ def import_(api: Api, name: str, key: str, path: Path, yes: bool, as_json: bool)
 
     Example: edgectl instances import notes-app account:alice alice.tar
     """
+    if path.is_dir():
+        fix = "Give a tar file of it, from `tar -cf FILE -C FOLDER .`"
+        raise Mistake("it is a folder", where=str(path), fix=fix)
     instances = _open(api, name)
     with private_files.seekable(path) as archive:
         try:
@@ -311,6 +333,9 @@ def restore(api: Api, words: tuple[str, ...], as_json: bool) -> None:
     Example: edgectl instances restore notes-app notes.backup
     """
     if len(words) == 2:
+        if Path(words[1]).is_dir():
+            fix = f"Give the chain's TENANT/NAME{_BACKUP_SUFFIX} in it, or leave out the chain."
+            raise Mistake("it is a folder", where=words[1], fix=fix)
         files = {words[0]: Path(words[1])}
     elif len(words) == 1 and Path(words[0]).is_dir():
         paths = sorted(Path(words[0]).glob(f"*/*{_BACKUP_SUFFIX}"))
@@ -327,6 +352,11 @@ def restore(api: Api, words: tuple[str, ...], as_json: bool) -> None:
                 restored.append({"chain": instances.chain, **instances.restore(file)})
         except Mistake as error:
             failures.append(f"{name}: {error.message.removeprefix('error: ')}")
+            if "only into an empty store" in error.message:
+                failures.append(
+                    f"To give up that data, run `edgectl remove {name} --delete-data`. Then deploy "
+                    "the chain again, and restore it before any client reaches it."
+                )
         else:
             if not as_json:
                 click.echo(f"{instances.chain}: restored {show_stored(instances.summary())}")
@@ -355,8 +385,14 @@ def bind(api: Api, name: str, account: str, session: IO[bytes] | None, as_json: 
     Example: edgectl instances bind notes-app alice
     """
     cookie = session and session.read(2 * ABI["MAX_COOKIE"]).decode(errors="replace").strip()
-    answer = _open_for_login(api, name).bind(account, cookie or None)
+    answer = _open_for_login(api, name).bind(account.removeprefix("account:"), cookie or None)
     _say(answer, answer["cookie"], as_json)
+    if session and not answer["adopted"]:
+        click.echo(
+            "note: no data was adopted. The account has its own, or the file is not just the "
+            "cookie's value of a session that has data.",
+            err=True,
+        )
 
 
 @command.command("logout")

@@ -69,7 +69,7 @@ def duration_ns(value: object) -> int:
     parts: list[object] = [value]
     if isinstance(value, str) and len(value) <= _MAX_SUM_LENGTH:
         parts = list(re.split(r"(?<=[a-zA-Z])\s*(?=[0-9])", value))
-    return int(sum(_amount(part, _DURATIONS, "`30s` or `10 ms`") for part in parts))
+    return int(sum(_amount(part, _DURATIONS, "`30s`, `10 ms` or `7d`") for part in parts))
 
 
 def size_bytes(value: object) -> int:

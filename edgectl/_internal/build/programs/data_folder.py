@@ -8,6 +8,10 @@ from edgectl._internal.build.programs.root import Folder, Root
 
 DATA = "/data"
 _STARTS_EMPTY = f"with `storage`, {DATA} is each key's own, and starts empty"
+_NOTHING_LASTS = (
+    "note: the chain has no `storage`, so all that the program writes is lost with its instance. "
+    f"For a {DATA} that lasts, add a line such as `storage: 16MiB`."
+)
 
 
 def _real_path(root: Root, path: str) -> str:
@@ -21,7 +25,8 @@ def _real_path(root: Root, path: str) -> str:
 def check(chain: Chain, root: Root, cwd: str) -> list[str]:
     """Raises Mistake if chain.yaml needs what /data would hide. Returns warnings."""
     if chain.file.storage is None:
-        return []
+        # `unikraft` cannot have `storage`.
+        return [_NOTHING_LASTS] if chain.file.instance == "per-key" and not chain.is_booted else []
     stage, entry = chain.stages[-1], chain.file.stages[-1]
     for inside in entry.files:
         if f"{inside}/".startswith(f"{DATA}/"):

@@ -35,6 +35,9 @@ def _key_cookie(typed: str) -> str:
 
 
 def _key_word(typed: str) -> str:
+    if typed.strip().lower() in ("account", "user"):
+        fix = "Write `session`. A login service, on a route with `login_for`, binds that to one."
+        raise ValueError(f"a route cannot choose an account\n{fix}")
     if typed.strip().lower() != "session":
         raise ValueError(f"{shown(typed)} cannot be read\n{_FORMS}")
     return "session"

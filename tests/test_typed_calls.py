@@ -426,6 +426,17 @@ def test_no_call_or_result_comes_between_two_reads_of_storage(caller, request, c
     assert sorted(client.results(50)) == [Result(OK, number=n) for n in range(1, 51)]
 
 
+def test_an_answer_in_the_backlog_is_withheld_if_its_write_fails(serve, tmp_path):
+    callee = tally(tmp_path, "tally", "per-key", storage="1KiB", memory="4MiB")
+    host = serve(callee, driver(tmp_path, 7000, "tally"), isolation="process")
+    client = Driver(host.connect(7000))
+    client.start("Pad", 32_000, "write", count=16)
+    results = client.results(16)
+    client.close()
+    assert results[client.order.index(15)].status == UNAVAILABLE
+    host.wait_for_log("What was sent after the write is withheld")
+
+
 @under("process", "kvm")
 def test_the_example_counts_in_each_keys_storage(serve, tmp_path, isolation):
     counter = write_chain(tmp_path, VISITS / "counter.yaml", idle_timeout="50ms")

@@ -1,6 +1,6 @@
 /* Serves a .proto's procedures on streams. A connection carries many calls at once, and each is
  * answered when its procedure is done, so answers may overtake each other. */
-#include "../runtime/runtime.h"
+#include "../runtime/gates.h"
 #include "frames.h"
 
 #define MAGIC 0x6c6c6163
@@ -41,6 +41,7 @@ static void send_frame(struct caller *caller, struct span frame)
 {
     if (!caller->conn)
         return;
+    rt_note_output(); /* even if the frame only joins the backlog */
     bool must_wait = caller->backlog.len ||
                      fwp_send(caller->conn, FWP_REPLY, frame.start, span_len(frame)) == FWP_FULL;
     if (must_wait && !buffer_add(&caller->backlog, frame.start, span_len(frame)))

@@ -207,6 +207,7 @@ static bool start(struct call *call, const char *key, bool is_retry)
     link->calls_end = &call->next;
     if (call->due_ns < link->due_ns)
         set_due(link, call->due_ns);
+    rt_note_output(); /* even if the call has to wait for on_drain */
     if (!link->is_blocked)
         send_call(link, call);
     return true;

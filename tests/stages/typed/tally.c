@@ -48,12 +48,34 @@ const char *Tally_Release(const struct Note *request, struct Note *reply)
     return NULL;
 }
 
+static void on_commit(void *context, int result)
+{
+    (void)context, (void)result;
+}
+
+/* Holds 15 calls. At the next, it answers those, which fills the stream. It then writes 2000 bytes
+ * and asks for the result, but answers without waiting for that. */
+static const char *write_behind_backlog(struct Note *reply)
+{
+    static struct Note *waiting[15];
+    static size_t count;
+    if (count < 15) {
+        waiting[count++] = reply;
+        return FWP_LATER;
+    }
+    while (count)
+        fwp_answer(waiting[--count], NULL);
+    fwp_storage_put("large", reply->padding.data, 2000);
+    fwp_storage_sync(on_commit, NULL);
+    return NULL;
+}
+
 /* Gives the length of the request's padding, and `number` bytes of its own. */
 const char *Tally_Pad(const struct Note *request, struct Note *reply)
 {
     reply->number = request->padding.len;
     reply->padding.len = (uint16_t)request->number;
-    return NULL;
+    return strcmp(request->text, "write") ? NULL : write_behind_backlog(reply);
 }
 
 static void on_relayed(void *reply, const struct fwp_call_result *result, const struct Note *got)

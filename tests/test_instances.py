@@ -1,5 +1,6 @@
 """`edgectl instances` and `edgectl remove`, and their API, on real hosts."""
 
+import http.client
 import http.server
 import itertools
 import json
@@ -7,6 +8,7 @@ import os
 import pty
 import re
 import socketserver
+import ssl
 import stat
 import subprocess
 import sys
@@ -20,6 +22,7 @@ from diaries import Visitor, app, files_in, front, tar_of
 from hosts import Node, Traffic, certificate, cli
 from support import TIMEOUT, eventually, tool
 
+from edgectl._internal.agent.api.tenant_limits import CHANGES_AT_ONCE
 from edgectl._internal.client.api import Api, Refused, Upload, form
 
 _numbers = itertools.count(1)
@@ -338,6 +341,27 @@ def test_a_login_service_binds_a_session_with_a_token_for_nothing_else(site, hos
         assert "403 error: this token is only for binding" in refusal(login.api.call, method, route)
     for options in (["--operator"], ["--tenant", "a", "--listen", "tcp/1"]):
         assert "nothing else" in host.cli("token", "create", "--only-bind", "a", *options, status=1)
+
+
+def test_logins_go_on_while_the_tenant_has_its_most_changes_under_way(site, host):
+    context = ssl.create_default_context(cafile=host.ca)
+    token = {"Authorization": f"Bearer {site.own.text}"}
+
+    def post(route, body, headers=()):
+        link = http.client.HTTPSConnection(host.address, 7443, timeout=TIMEOUT, context=context)
+        stack.callback(link.close)
+        link.request("POST", f"{site.route}/{route}", json.dumps(body), token | dict(headers))
+        return link
+
+    def status(action, **body):
+        with post(f"instances/{action}", body).getresponse() as response:
+            return response.status
+
+    with ExitStack() as stack:
+        for _ in range(2 * CHANGES_AT_ONCE):  # whose bodies never end
+            post("storage/restore", "", {"Content-Length": "9999"})
+        eventually(lambda: status("end", key="a") == 429)
+        assert status("bind", account="alice") == status("logout", key="account:alice") == 200
 
 
 def test_a_token_reaches_only_its_own_tenant_s_keys(site, shared, tmp_path):

@@ -87,7 +87,8 @@ class _ApiServer(HttpServer):
         respond = functools.partial(self._respond, route, Call(host, request, caller))
         if caller.tenant is None:
             return await respond()
-        return await self._limiters[caller.tenant].run(respond, is_change=route.is_audited)
+        is_change = route.is_audited and not route.is_login
+        return await self._limiters[caller.tenant].run(respond, is_change=is_change)
 
     async def _respond(self, route: Route, call: Call) -> web.StreamResponse:
         """Runs the request and sends its answer.

@@ -141,6 +141,7 @@ class Route:
     is_per_host: bool = False  # each host answers for itself, so `?host=NAME` forwards the request
     is_at_home: bool = False  # it goes to the host that has the data of the chain's keys
     upload: str | None = None  # only for OpenAPI: a file in the body, beside any `body`
+    is_login: bool = False  # users wait for it, so it is not one of a tenant's few changes at once
     is_public: bool = True  # False if it exposes the daemon's own encodings, which may change
 
     @property

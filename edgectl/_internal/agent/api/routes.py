@@ -102,8 +102,8 @@ ROUTES = [
         content_type="application/x-tar",
     ),
     _at_home("POST", "instances/import", instances.import_, instances.Import, upload="archive"),
-    _at_home("POST", "instances/logout", instances.log_out, instances.OneKey),
-    _at_home("POST", "instances/bind", instances.bind, instances.Bind),
+    _at_home("POST", "instances/logout", instances.log_out, instances.OneKey, is_login=True),
+    _at_home("POST", "instances/bind", instances.bind, instances.Bind, is_login=True),
     Route("GET", "/v1/storage", "anyone", instances.list_homes),
     _at_home("GET", "storage", instances.summary),
     Route(

@@ -93,13 +93,13 @@ def _declarations(start, parent):
             yield f"{start} {name}: {node['type']['qualType']}"
 
 
-def _header():
-    path = LIBS / "include/fwp.h"
+def _header(name):
+    path = LIBS / "include" / name
     dump = ["-fsyntax-only", "-Xclang", "-ast-dump=json", "-x", "c", path]
     tree = json.loads(toolchain.zig("clang", *toolchain.c_flags(X86_64), *dump).stdout)
-    yield from (it for it in _declarations("fwp.h", tree) if it.startswith("fwp.h fwp_"))
+    yield from (it for it in _declarations(name, tree) if it.startswith(f"{name} fwp_"))
     macros = re.findall(r"#define (FWP_\w*[A-Z])[ (]", path.read_text())
-    yield from (f"fwp.h {it}" for it in macros)
+    yield from (f"{name} {it}" for it in macros)
 
 
 def _plugin_headers():
@@ -125,7 +125,7 @@ def _python(start, value):
 
 def lines():
     found = {*_commands("edgectl", main), *_files(), *_routes(), *_pytest_options()}
-    found |= {*_header(), *_plugin_headers()}
+    found |= {*_header("fwp.h"), *_header("fwp_calls.h"), *_plugin_headers()}
     for name in testing.__all__:
         found |= {*_python(f"edgectl.testing.{name}", getattr(testing, name))}
     return found

@@ -65,6 +65,8 @@ pub(crate) struct Store {
     /// Whether a call is waiting for another instance to end.
     pub(super) has_waiters: AtomicBool,
     pub(super) has_lost_notes: AtomicBool,
+    /// How many versions have the store open without `storage`, and so record no uses.
+    pub(super) versions_without_uses: AtomicUsize,
     pub(super) needs_dispatch: AtomicBool,
     pub(super) needs_commit: AtomicBool,
     /// Whether to record uses and delete expired keys after the next commit.
@@ -104,6 +106,7 @@ impl Store {
             last_epoch: AtomicU64::new(0),
             has_waiters: AtomicBool::new(false),
             has_lost_notes: AtomicBool::new(false),
+            versions_without_uses: AtomicUsize::new(0),
             needs_dispatch: AtomicBool::new(false),
             needs_commit: AtomicBool::new(false),
             needs_upkeep: AtomicBool::new(false),

@@ -56,7 +56,10 @@ pub(crate) struct OpenStore {
 impl Drop for OpenStore {
     fn drop(&mut self) {
         let store = &self.store;
-        store.has_lost_notes.fetch_or(!self.records_uses, SeqCst);
+        if !self.records_uses {
+            store.has_lost_notes.store(true, SeqCst);
+            store.versions_without_uses.fetch_sub(1, SeqCst);
+        }
         let mut state = lock(&self.stores.state);
         let Some((_, users)) = state.open.get_mut(&store.path) else { return };
         *users -= 1;
@@ -100,7 +103,12 @@ impl Stores {
                 store
             }
         };
-        Ok(OpenStore { store, stores: self.clone(), records_uses: manifest.storage.is_some() })
+        let records_uses = manifest.storage.is_some();
+        // This version may start to expire keys whose uses an older one has not recorded.
+        if store.versions_without_uses.fetch_add(usize::from(!records_uses), SeqCst) > 0 {
+            store.has_lost_notes.store(true, SeqCst);
+        }
+        Ok(OpenStore { store, stores: self.clone(), records_uses })
     }
 
     fn open_file(

@@ -117,7 +117,16 @@ impl Egress<'_> {
         sessions: &Sessions,
     ) -> Result<(KeyedCall, Option<NewCookie>), Errno> {
         let key_use = match open.header.kind {
-            abi::KEY_NONE => *self.key_use.ok_or(Errno::ENOKEY)?,
+            abi::KEY_NONE => {
+                let mut key_use = *self.key_use.ok_or(Errno::ENOKEY)?;
+                // The callee will not hear when the session's cookie comes back, so it has to assume
+                // that it will.
+                if key_use.key.kind() == KeyKind::Session {
+                    let own_expiry_s = keys::now_s() + sessions.lifetimes.session_s;
+                    key_use.expires_s = key_use.expires_s.max(own_expiry_s);
+                }
+                key_use
+            }
             abi::KEY_NAME => {
                 let key = Key::new(KeyKind::Name, open.key).ok_or(Errno::EKEYREJECTED)?;
                 KeyUse { key, expires_s: 0 }

@@ -80,13 +80,14 @@ impl Maintenance {
     /// Ends a few of the instances that a draining or ending version no longer wants, and returns
     /// whether there may be more. An instance that is in the scheduler ends after its turn instead.
     fn end_unwanted(&mut self, lifecycle: &mut Lifecycle, context: &mut WorkerContext) -> bool {
-        if lifecycle.standing.is_draining && lifecycle.scope.chain.is_shared() {
+        let (standing, chain) = (lifecycle.standing, &lifecycle.scope.chain);
+        let has_unwanted =
+            standing.is_ending || (standing.is_draining && chain.manifest.is_keyed());
+        if standing.is_draining && chain.is_shared() {
             // A shared instance may lose its last flow at any time, so it is checked in every
             // round.
             self.sweep_position = 0;
-        } else if !lifecycle.standing.is_ending
-            && !(lifecycle.standing.is_draining && lifecycle.scope.chain.manifest.is_keyed())
-        {
+        } else if !has_unwanted {
             return false;
         }
         let capacity = lifecycle.instances.capacity();

@@ -27,14 +27,16 @@ impl Lifecycle {
         self.flows.disown_client(&mut self.instances, id);
     }
 
-    /// Whether an idle instance has had its notice, and has yet to finish acting on it. A program
-    /// has finished only when it exits.
+    /// Whether an idle instance that is closing has yet to finish: it waits for its store, or is still
+    /// acting on its notice. A program has finished with that only when it exits.
     pub(super) fn is_stopping(&self, id: InstanceId, now_ns: u64) -> bool {
         let instance = &self.instances[id];
         let will_retry =
             || instance.location.sandboxes().is_some_and(|it| it.wake_ns() < now_ns + RETRY_NS);
         let has_program = self.scope.chain.has_linux_layer() && !instance.has_asked_to_end;
-        matches!(instance.notice, Notice::Given { .. })
-            && (has_program || instance.pending_calls > 0 || will_retry())
+        match instance.notice {
+            Notice::Given { .. } => has_program || instance.pending_calls > 0 || will_retry(),
+            _ => self.scope.chain.manifest.is_keyed() && instance.pending_calls > 0,
+        }
     }
 }

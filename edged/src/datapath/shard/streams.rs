@@ -70,11 +70,13 @@ pub fn feed(
                 context.network.streams.pipe(stream).map(|it| Cause::from_label(it.label()));
             if moved > 0 && header.is_backend() {
                 asked_ns = instance.asked_ns.take();
-                // A call's answer takes the caller back to where it was when it made the call.
+                // A call's answer takes the caller back to where it was when it made the call. What
+                // a long-lived call brings later is not for that request's deadline.
                 if let Some(call) = of_call {
-                    instance
-                        .causes
-                        .add(Input::Answer, Cause { depth: call.depth.saturating_sub(1), ..call });
+                    let is_stale = asked_ns.is_none() && call.due_ns < context.now_ns;
+                    let times = if is_stale { Cause::NONE } else { call };
+                    let depth = call.depth.saturating_sub(1);
+                    instance.causes.add(Input::Answer, Cause { depth, ..times });
                 }
             } else if moved > 0 {
                 asked_ns = of_call.map(|call| call.asked_ns);

@@ -249,6 +249,13 @@ def test_an_app_that_is_taken_over_passes_on_only_its_own_key(serve, front, rela
     host.wait_for_log("cannot connect to backend app: only a per-flow chain may use sessions")
 
 
+def test_a_session_that_is_passed_on_gets_the_callee_s_whole_lifetime(serve, front, relay):
+    host = serve(front("app"), relay("app", "second"), relay("second", session_lifetime="2h"))
+    assert dial(host, f"call app {SESSION}", f"call second {NONE}").who()
+    (first,), (second,) = host.instances("app"), host.instances("second")
+    assert second["expires"] - first["expires"] in (7200 - 900, 7200 - 899)
+
+
 def test_a_chain_is_called_only_by_those_of_its_tenant_that_name_it(serve, front, relay):
     host = serve(front("app"), relay("app", tenant="neighbour"), relay("unnamed"))
     assert dial(host, f"call app {NAME} a").who() is None

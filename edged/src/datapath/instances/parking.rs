@@ -40,8 +40,9 @@ impl IdleLimits {
     pub const SHORT_OF_SANDBOXES: Self =
         Self { unestablished_ns: SHORT_IDLE_NS, established_ns: LONG_IDLE_NS };
 
-    /// A program's sandbox is seldom made to order, so a spare is got ready before a client waits.
-    pub const SHORT_OF_LARGE_SANDBOXES: Self = Self::SHORT_OF_DESCRIPTORS;
+    /// A pool that prefers parking seldom makes a sandbox to order, so it gets a spare ready before a
+    /// client waits.
+    pub const PREFERRING_PARKING: Self = Self::SHORT_OF_DESCRIPTORS;
 
     /// Sandboxes hold file descriptors. While those are short, slowing established clients is
     /// better than refusing new ones.

@@ -22,9 +22,9 @@ const MEMORY_RECHECK_NS: u64 = 200_000_000;
 /// How many of the warm spares may go to housekeeping (parked instances' closes and timers) without
 /// being replaced.
 const HOUSEKEEPING_SPARES: usize = 8;
-/// A program's sandbox takes tens of milliseconds to make, on the worker's own core. So while idle
-/// instances could be parked instead, the pool makes at most one in this time.
-const LARGE_GROWTH_INTERVAL_NS: u64 = 200_000_000;
+/// While idle instances could be parked instead, a pool that prefers parking makes at most one sandbox
+/// in this time.
+const SLOW_GROWTH_INTERVAL_NS: u64 = 200_000_000;
 
 /// What a chain's manifest and its tenant's quota allow on this worker.
 #[derive(Clone, Copy, Debug)]
@@ -37,8 +37,9 @@ pub struct PoolLimits {
     pub chain_parks: bool,
     /// The bytes that one spare takes.
     pub spare_size: usize,
-    /// Whether the chain has a program.
-    pub has_large_sandboxes: bool,
+    /// Whether the chain has a program, whose sandbox takes tens of milliseconds to make on the
+    /// worker's own core; or keys, most of which get a request and are then idle for long.
+    pub prefers_parking: bool,
 }
 
 /// Who wants sandboxes at this moment.
@@ -70,7 +71,7 @@ pub struct PoolPolicy {
     is_thrashing: bool,
     /// When the spares that have stayed unused beyond the target are destroyed.
     linger_until_ns: Option<u64>,
-    /// When a large sandbox may next be made in place of parking an instance.
+    /// When a pool that prefers parking may next make a sandbox in place of that.
     next_growth_ns: u64,
 }
 
@@ -121,8 +122,8 @@ impl PoolPolicy {
         let idle_limits = if headroom.is_short_of_descriptors {
             self.shed_extra_spares(pool, instances);
             IdleLimits::SHORT_OF_DESCRIPTORS
-        } else if is_short_of_spares && self.limits.has_large_sandboxes {
-            IdleLimits::SHORT_OF_LARGE_SANDBOXES
+        } else if is_short_of_spares && self.limits.prefers_parking {
+            IdleLimits::PREFERRING_PARKING
         } else if is_short_of_spares || headroom.memory_pressure >= Pressure::Tight {
             IdleLimits::SHORT_OF_SANDBOXES
         } else {
@@ -188,11 +189,11 @@ impl PoolPolicy {
         if instances.has_parkable() {
             wanted = wanted.min(pool.spare() + self.growth_beside_parking(demand));
         }
-        if self.limits.has_large_sandboxes && instances.has_idle() && wanted > pool.spare() {
+        if self.limits.prefers_parking && instances.has_idle() && wanted > pool.spare() {
             if now_ns < self.next_growth_ns {
                 return linger_until_ns.min(self.next_growth_ns);
             }
-            self.next_growth_ns = now_ns + LARGE_GROWTH_INTERVAL_NS;
+            self.next_growth_ns = now_ns + SLOW_GROWTH_INTERVAL_NS;
             wanted = pool.spare() + 1;
         }
         pool.grow(wanted);

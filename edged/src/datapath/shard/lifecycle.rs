@@ -100,7 +100,7 @@ impl Lifecycle {
             max_in_sandboxes: chain.max_in_sandboxes(chain.place(scope.worker)),
             chain_parks: chain.can_park(),
             spare_size: chain.spare_size,
-            has_large_sandboxes: chain.has_linux_layer(),
+            prefers_parking: chain.has_linux_layer() || chain.manifest.is_keyed(),
         };
         scope.counters().add(Count::Created, pool.ready() * groups);
         let mut lifecycle = Self {

@@ -57,7 +57,7 @@ impl Simulation {
         let max_in_sandboxes = if chain_parks { rng.usize(1..24) } else { CAPACITY };
         let warm = rng.usize(..=max_in_sandboxes.min(12));
         let spare_size = OVERHEAD + SNAPSHOT_SIZE;
-        let has_large_sandboxes = seed.is_multiple_of(3);
+        let prefers_parking = seed.is_multiple_of(3);
         Self {
             rng,
             now_ns: 0,
@@ -70,7 +70,7 @@ impl Simulation {
                 max_in_sandboxes,
                 chain_parks,
                 spare_size,
-                has_large_sandboxes,
+                prefers_parking,
             }),
             scheduler: VecDeque::new(),
             backlog: VecDeque::new(),

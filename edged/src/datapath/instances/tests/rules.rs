@@ -37,7 +37,7 @@ impl Fixture {
             max_in_sandboxes: 100,
             chain_parks: true,
             spare_size: SPARE_SIZE,
-            has_large_sandboxes: false,
+            prefers_parking: false,
         };
         Self {
             table: Table::new(1000, OVERHEAD),
@@ -262,7 +262,7 @@ fn the_pool_grows_slowly_while_parking_could_serve_unless_instances_thrash() {
 #[test]
 fn large_sandboxes_are_made_seldom_while_any_instance_is_idle_and_parked_soon() {
     let mut fixture = Fixture::new(20, 0);
-    fixture.policy.limits.has_large_sandboxes = true;
+    fixture.policy.limits.prefers_parking = true;
     for _ in 0..4 {
         fixture.idle(State::IdleEstablished, 0);
     }

@@ -69,6 +69,20 @@ static void link_close(struct link *link)
     link_free(link);
 }
 
+/* Closes a link that could have carried another exchange. For a call, that wakes neither chain. */
+static void link_retire(struct link *link)
+{
+    struct conn *conn = conn_of(link);
+    struct abi_header close = {ABI_CLOSE_IDLE_CALL, ABI_EVENT_CLOSE, FWP_FORWARD,
+                               .conn = link->conn};
+    if (!link->is_call || !conn || rt_outbox_put(close, NULL) != FWP_OK) {
+        link_close(link);
+        return;
+    }
+    link_free(link);
+    glue_streams->reset(conn);
+}
+
 /* ---- Time ---- */
 
 static void expire(void);
@@ -98,7 +112,7 @@ static uint64_t expire_in(struct link *link, uint64_t now_ns, uint64_t earliest)
         else if (link->exchange)
             link_fail_soon(link, CLIENT_TIMED_OUT);
         else
-            link_close(link);
+            link_retire(link);
     }
     return earliest;
 }
@@ -169,7 +183,7 @@ static void make_room_for_idle_call(void)
     for (int count = 1; link && count < MAX_IDLE_CALLS; count++)
         link = link->next;
     if (link)
-        link_close(link);
+        link_retire(link);
 }
 
 static void keep(struct link *link)
@@ -198,7 +212,7 @@ static void on_client_gone(void)
     while (idle)
         link_close(idle);
     while (idle_calls)
-        link_close(idle_calls);
+        link_retire(idle_calls);
 }
 
 /* ---- Events ---- */
@@ -219,6 +233,8 @@ void link_deliver(struct link *link, const struct client_response *response, boo
     } else if (is_reusable && !is_client_gone && !rt_has_notice &&
                fwp_now_ns() < link->retires_ns) {
         keep(link);
+    } else if (is_reusable) {
+        link_retire(link);
     } else {
         link_close(link);
     }

@@ -195,6 +195,10 @@
  * so that no byte can have arrived. It is 0 for any other cause. */
 #define ABI_CLOSE_TIMED_OUT 1
 #define ABI_CLOSE_REFUSED 2
+/* The kind of a guest's ABI_EVENT_CLOSE for a call that it had kept for reuse, and that is idle.
+ * The guest gets no close in return, and a key's instance may hear of it only with its next event.
+ */
+#define ABI_CLOSE_IDLE_CALL 3
 /* The most URLs of a backend. The kind of the ABI_EVENT_CREDIT that announces a connection is the
  * index of the URL to which it was made. */
 #define ABI_BACKEND_URLS 16

@@ -41,6 +41,8 @@ struct Side {
     state: AtomicU8,
     /// The buffer was too full for a write.
     wants_room: AtomicBool,
+    /// See `End::mark_idle`.
+    is_idle: AtomicBool,
 }
 
 #[repr(C, align(128))]
@@ -216,6 +218,17 @@ impl End {
         self.own().state.store(RESET, SeqCst);
     }
 
+    /// Says that this end is being closed only because it has no more use, so that the other end's
+    /// owner is in no hurry to hear of that.
+    pub fn mark_idle(&self) {
+        self.own().is_idle.store(true, SeqCst);
+    }
+
+    /// Whether the other end has ended after `mark_idle`, and all that it wrote has been read.
+    pub fn has_peer_left_idle(&self) -> bool {
+        self.has_peer_ended() && self.peer().is_idle.load(SeqCst) && self.unread() == 0
+    }
+
     /// Whether the other end writes no more.
     pub fn has_peer_ended(&self) -> bool {
         self.peer().state.load(SeqCst) != OPEN
@@ -294,6 +307,7 @@ impl Drop for End {
             self.free_pages(index);
             side.unread.store(0, SeqCst);
             side.state.store(OPEN, SeqCst);
+            side.is_idle.store(false, SeqCst);
         }
         shared.dropped_ends.store(0, SeqCst);
         let _ = self.arena.returned.push(self.index / 2);

@@ -76,16 +76,23 @@ impl Streams {
 
     /// Puts the stream in the ready queue, unless it is there already.
     pub fn mark_ready(&mut self, id: u32) {
-        let state = &mut self.all[id as usize].state;
+        let Stream { state, transport, .. } = &mut self.all[id as usize];
         if !state.is_ready {
             state.is_ready = true;
-            self.ready.push_back(id);
+            let queue =
+                if transport.pipe().is_some() { &mut self.ready_pipes } else { &mut self.ready };
+            queue.push_back(id);
         }
     }
 
     /// The number of streams in the ready queue.
     pub fn ready_count(&self) -> usize {
-        self.ready.len()
+        self.ready.len() + self.ready_pipes.len()
+    }
+
+    /// How many of those are pipes. They come first.
+    pub fn ready_pipe_count(&self) -> usize {
+        self.ready_pipes.len()
     }
 
     /// Takes the first stream from the ready queue, and returns its id and owner for `feed`.
@@ -93,7 +100,7 @@ impl Streams {
     /// The owner is the stream's flow. A lingering stream has outlived its flow, so it is served
     /// here and the result is `None`. Thus `None` does not mean that the queue is empty.
     pub fn pop_ready(&mut self, scratch: &mut [u8]) -> Option<(u32, Owner)> {
-        let id = self.ready.pop_front()?;
+        let id = self.ready_pipes.pop_front().or_else(|| self.ready.pop_front())?;
         let stream = &mut self.all[id as usize];
         stream.state.is_ready = false;
         match stream.owner {

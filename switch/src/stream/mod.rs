@@ -97,7 +97,7 @@ struct State {
     must_start_tls: bool,
     /// Why the stream has failed.
     error: Option<Errno>,
-    /// The stream is in `Streams::ready`.
+    /// The stream is in `Streams::ready` or `Streams::ready_pipes`.
     is_ready: bool,
     /// `Streams::batch` has data of the stream.
     is_in_batch: bool,
@@ -132,6 +132,8 @@ pub struct Streams {
     epoll: Arc<Epoll>,
     /// The streams that need attention, each at most once.
     ready: VecDeque<u32>,
+    /// The same for pipes, which can be served between any two turns.
+    ready_pipes: VecDeque<u32>,
     batch: Batch,
     /// When a connection attempt times out, or a lingering stream is next checked.
     deadlines: Timers,
@@ -167,6 +169,7 @@ impl Streams {
             capacity,
             epoll,
             ready: VecDeque::with_capacity(capacity),
+            ready_pipes: VecDeque::with_capacity(capacity),
             batch: Batch::with_room(),
             // A hash table that is at most half full rehashes in place, and so never allocates. The
             // `+ 2` is for the entry that is being inserted, which counts toward that half.

@@ -135,6 +135,8 @@ pub struct Instance<S: Sandboxes = Pipeline> {
     pub notice: Notice,
     /// Its tenant has asked for it to end.
     pub is_dismissed: bool,
+    /// The `conn` of a call that its caller has closed as idle, until the instance has been told.
+    pub untold_close: Option<u32>,
     /// A guest has asked to end, once its streams have closed. A program does so as it exits.
     pub has_asked_to_end: bool,
 }
@@ -166,6 +168,7 @@ impl<S: Sandboxes> Instance<S> {
             causes: Causes::default(),
             notice: Notice::NotWanted,
             is_dismissed: false,
+            untold_close: None,
             has_asked_to_end: false,
         }
     }

@@ -257,7 +257,15 @@ impl Egress<'_> {
             _ => return Ok(()),
         };
 
-        if header.event == abi::EVENT_CLOSE {
+        let is_idle_call = header.is_backend() && usize::from(header.kind) == abi::CLOSE_IDLE_CALL;
+        if header.event == abi::EVENT_CLOSE && is_idle_call {
+            let streams = &self.context.network.streams;
+            if let Some(end) = table[flow].stream.and_then(|stream| streams.pipe(stream)) {
+                end.mark_idle();
+            }
+            self.flows.close(self.own_flows, flow, Close::Orderly, self.context);
+            self.flows.free(self.own_flows, flow);
+        } else if header.event == abi::EVENT_CLOSE {
             // On a close, `more` asks for a TCP reset.
             let how = if header.more == 0 { Close::Orderly } else { Close::Abort };
             self.flows.close(self.own_flows, flow, how, self.context);

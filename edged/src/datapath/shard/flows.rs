@@ -301,6 +301,13 @@ impl ShardFlows {
         id: InstanceId,
         context: &mut WorkerContext,
     ) {
+        let instance = &mut instances[id];
+        if let Some(conn) = instance.untold_close
+            && let Some(pipeline) = instance.location.sandboxes_mut()
+            && pipeline.inbox(0).push(Header::new(abi::EVENT_CLOSE, conn), &[]).is_ok()
+        {
+            instance.untold_close = None;
+        }
         // Time counts only up to the oldest unfinished message, whose reply still needs its flow.
         let until_ns = instances[id].unfinished.since_ns().unwrap_or(context.now_ns);
         while let Some(Expiry { due_ns, flow }) = self.next_expiry(&instances[id]) {

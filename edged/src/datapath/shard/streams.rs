@@ -5,6 +5,7 @@ use super::flows::{Close, FlowId, GuestAddress};
 use super::lifecycle::Lifecycle;
 use super::log::{Origin, ShardLog};
 use super::run_queue::Reason;
+use super::timers;
 use crate::datapath::context::{STREAM_BYTES_PER_MESSAGE, WorkerContext};
 use crate::datapath::instances::Instance;
 use crate::datapath::instances::admission::Effort;
@@ -13,9 +14,10 @@ use crate::datapath::instances::parking::LONG_IDLE_NS;
 use crate::telemetry::counters::Count;
 use crate::telemetry::log_queue::Event;
 use mma::abi;
+use mma::pipe::End;
 use nix::errno::Errno;
-use switch::Dropped;
 use switch::stream::Fed;
+use switch::{Dropped, Flow};
 
 /// A client that hangs up after a long silence may send this many bytes first, as TLS's
 /// `close_notify` does, and still count as only closing.
@@ -32,6 +34,9 @@ pub fn feed(
 ) {
     lifecycle.cpu.count_gateway_messages(1);
     let id = lifecycle.flows.table[flow].instance;
+    if close_idle_call(lifecycle, stream, flow, context) {
+        return;
+    }
     let instance = &mut lifecycle.instances[id];
     let was_parked = instance.location.parked().is_some();
     if was_parked && is_only_closing(instance, stream, context) {
@@ -109,6 +114,34 @@ pub fn feed(
         let reason = asked_ns.map_or(Reason::Woken, |asked_ns| Reason::Answered { asked_ns });
         lifecycle.run_queue.enqueue(&mut lifecycle.instances, id, reason, context);
     }
+}
+
+/// If a key's caller has closed this call as idle, frees it without waking the instance, which is told
+/// in its next turn. Most requests for a seldom used key would otherwise cost two more turns. Returns
+/// whether it did so.
+fn close_idle_call(
+    lifecycle: &mut Lifecycle,
+    stream: u32,
+    flow: FlowId,
+    context: &mut WorkerContext,
+) -> bool {
+    if !context.network.streams.pipe(stream).is_some_and(End::has_peer_left_idle) {
+        return false;
+    }
+    let Lifecycle { scope, instances, flows, .. } = lifecycle;
+    let Flow { instance: id, conn, .. } = flows.table[flow];
+    let instance = &mut instances[id];
+    if !scope.chain.manifest.is_keyed() || instance.is_closing() || instance.untold_close.is_some()
+    {
+        return false;
+    }
+    instance.untold_close = Some(conn);
+    flows.close(&mut instance.flows, flow, Close::Orderly, context);
+    flows.free(&mut instance.flows, flow);
+    // Without a connection, the instance expires sooner.
+    let due_ns = instance.timer_ns.min(lifecycle.idle_expiry_ns(id));
+    timers::set(lifecycle, id, due_ns, context);
+    true
 }
 
 /// Whether all that a socket has for a parked instance is the peer's close. No client waits for an

@@ -233,10 +233,19 @@ impl Worker {
         }
     }
 
-    /// Passes on what each ready TCP socket has received, once for each socket.
+    /// Passes on what each ready stream has received.
     fn feed_streams(&mut self) {
+        self.feed_pipes();
+        self.feed_first(self.context.network.streams.ready_count());
+    }
+
+    fn feed_pipes(&mut self) {
         self.answer_doorbell();
-        for _ in 0..self.context.network.streams.ready_count() {
+        self.feed_first(self.context.network.streams.ready_pipe_count());
+    }
+
+    fn feed_first(&mut self, count: usize) {
+        for _ in 0..count {
             self.context.round.gateway_messages += 1;
             if let Some((stream, owner)) = self.context.network.streams.pop_ready(&mut self.scratch)
                 && let Some(shard) = self.shards.activate(owner.slot)
@@ -275,6 +284,7 @@ impl Worker {
             if !self.context.calls.outgoing.is_empty() {
                 self.dispatch_calls();
             }
+            self.feed_pipes(); // so that a call and its answer take their turns in this same round
             if self.context.now_ns > end_ns {
                 break;
             }

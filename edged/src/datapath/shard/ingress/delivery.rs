@@ -6,6 +6,7 @@ use super::{Destination, keyed_call};
 use crate::datapath::context::WorkerContext;
 use crate::datapath::instances::cause::{Cause, Input};
 use crate::datapath::shard::lifecycle::{Lifecycle, Readiness};
+use crate::datapath::shard::run_queue::Reason;
 use mma::Full;
 use mma::abi::{self, Header};
 use pool::pipeline::Pipeline;
@@ -75,8 +76,14 @@ pub fn deliver(
     payload: &mut Payload,
     context: &mut WorkerContext,
 ) -> Result<(), Dropped> {
+    let is_call = matches!(payload.connection, Some(Incoming::Call(_)));
     let result = put_on_flow(lifecycle, syn_gate, destination, arrival, payload, context);
-    lifecycle.enqueue(destination.instance, context);
+    // A call keeps the place of its caller's client.
+    let reason = match lifecycle.instances[destination.instance].causes.current.asked_ns {
+        asked_ns if is_call => Reason::Answered { asked_ns },
+        _ => Reason::Woken,
+    };
+    lifecycle.run_queue.enqueue(&mut lifecycle.instances, destination.instance, reason, context);
     result
 }
 

@@ -25,6 +25,7 @@ from edgectl.testing import Measurement
 PORT = 7000
 CLIENTS = 100
 PEER = "workerd"
+SHARED_FRONT = "process, shared front"
 
 
 @dataclass
@@ -75,11 +76,11 @@ def new_counters(rig: Rig) -> NewCounters:
     return new
 
 
-def _front(rig: Rig, callee: str, key: object) -> Path:
+def _front(rig: Rig, callee: str, key: object, instance: str | None = None) -> Path:
     """The bundle of a chain that sends each request to the instance that `key` picks."""
     route = {"use": "route", "with": {"routes": [{"backend": "app", "key": key}]}}
     keys = {"listen": f"tcp/{PORT}", "backends": {"app": f"chain://{callee}"}}
-    return build_bundle(rig.chain("tcp", "http", route, name="front", **keys))
+    return build_bundle(rig.chain("tcp", "http", route, name="front", instance=instance, **keys))
 
 
 def _bundles(rig: Rig, *, is_stored: bool, **stage: object) -> list[Path]:
@@ -103,9 +104,13 @@ def _compare(
     measure: Callable[[Counters], Iterator[Measurement]],
     *,
     is_stored: bool,
+    with_shared_front: bool = False,
 ) -> None:
     """Measures workerd, and edgectl under each isolation, each time without any key at first."""
     bundles = _bundles(rig, is_stored=is_stored)
+    subjects = [PEER, *rig.isolations]
+    if with_shared_front and "process" in rig.isolations:
+        subjects.append(SHARED_FRONT)
 
     @contextmanager
     def serving(subject: str) -> Iterator[Counters]:
@@ -113,12 +118,15 @@ def _compare(
             server: AbstractContextManager[object]
             if subject == PEER:
                 server = workerd.serve(rig, PORT, counters.storage if is_stored else None)
+            elif subject == SHARED_FRONT:
+                chains = [_front(rig, "counter", {"segment": 2}, "shared"), bundles[1]]
+                server = rig.host(chains, "process", "sockets", state=counters.storage)
             else:
                 server = rig.host(bundles, subject, "sockets", state=counters.storage)
             with server:
                 yield counters
 
-    servers = {subject: partial(serving, subject) for subject in (PEER, *rig.isolations)}
+    servers = {subject: partial(serving, subject) for subject in subjects}
     results.in_turns(servers, measure, rig.rounds())
 
 
@@ -132,10 +140,11 @@ def _rate(rig: Rig, keys: range, counters: Counters) -> Iterator[Measurement]:
 
 def bench_keyed_requests(rig: Rig, results: Results, new_counters: NewCounters) -> None:
     """100 clients increment counters in memory, each time at a random one of 10,000 keys. Every key
-    has had a request before, and the server 3 s of the same load.
+    has had a request before, and the server 3 s of the same load. The front has an instance for
+    each connection, which is the default, except where it is shared, as workerd's own is.
     """
-    keys = range(rig.count(10_000))
-    _compare(rig, results, new_counters, partial(_rate, rig, keys), is_stored=False)
+    measure = partial(_rate, rig, range(rig.count(10_000)))
+    _compare(rig, results, new_counters, measure, is_stored=False, with_shared_front=True)
     if "process" in rig.isolations:
         ratio = results.ratio("process", PEER, "requests")
         results.target(f"process / {PEER}", ratio, at_least=2)

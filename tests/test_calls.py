@@ -187,6 +187,22 @@ def test_a_parked_callee_wakes_with_its_state(serve, front, relay):
     assert status(host, "app")["woken"] >= len(lines)
 
 
+def test_the_close_of_an_idle_call_wakes_no_instance_and_comes_with_the_next_call(
+    serve, front, relay
+):
+    host = serve(front("app"), relay("app", idle_timeout="10m"), workers=2)
+    line = dial(host, "quiet", f"call app {NAME} a")
+    assert line.who()
+    eventually(lambda: status(host, "app")["parked"] == 1)
+    line.close()
+    eventually(lambda: host.status()["tenants"][0]["connections"] == 0)
+    assert status(host, "app")["woken"] == 0
+    line = dial(host, f"call app {NAME} a")
+    assert line.who().visits == 2
+    line.send("closes")
+    assert line.readline() == "1\n"
+
+
 def test_a_callee_that_is_not_keyed_ignores_the_key(serve, front, relay):
     kinds = {"shared": [1, 2, 3], "per-client": [1, 2, 1], "per-flow": [1, 1, 1]}
     callees = [relay(kind, instance=kind) for kind in kinds]

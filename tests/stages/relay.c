@@ -9,11 +9,17 @@
  *
  *   bounce BACKEND          calls the instance's own key, and passes a byte to and fro for ever
  *   spin                    never finishes
+ *
+ * `quiet` has the instance close its calls as idle ones, and `closes` answers with the number of
+ * connections that have closed.
  */
 #include "command.h"
 #include <runtime.h>
 
 #define ECHOING ((void *)-1)
+
+static bool is_quiet;
+static unsigned closes;
 
 static uint32_t peer_of(uint32_t conn)
 {
@@ -80,6 +86,10 @@ static void run(uint32_t conn, char *line)
     } else if (!strcmp(command, "spin")) {
         for (volatile unsigned count = 0;; count++)
             ;
+    } else if (!strcmp(command, "quiet")) {
+        is_quiet = true;
+    } else if (!strcmp(command, "closes")) {
+        say(conn, "%u\n", closes);
     } else if (!strcmp(command, "echo")) {
         fwp_set_context(conn, ECHOING);
     } else {
@@ -103,11 +113,18 @@ static void on_end(uint32_t conn, enum fwp_direction direction)
 {
     (void)direction;
     uint32_t peer = peer_of(conn) ? peer_of(conn) : conn;
-    fwp_end(peer, outward(peer));
+    if (is_quiet) {
+        rt_outbox_put((struct abi_header){ABI_CLOSE_IDLE_CALL, ABI_EVENT_CLOSE, .conn = peer},
+                      NULL);
+        fwp_close(conn);
+    } else {
+        fwp_end(peer, outward(peer));
+    }
 }
 
 static void on_close(uint32_t conn)
 {
+    closes++;
     fwp_close(peer_of(conn));
 }
 

@@ -1,17 +1,15 @@
 /* Takes a line with a command on each stream, as a front or as a callee. It calls as a stage that
  * has been taken over could, with any kind of key.
  *
- *   who                     answers with the instance's key, its count of `who`s and the client's
- * address call BACKEND KIND KEY   joins the stream to a new call; a cookie is passed back as a line
+ *   who                     answers with its count of `who`s, the client's address and its key
+ *   call BACKEND KIND KEY   joins the stream to a new call; a cookie is passed back as a line
  *   as CONN BACKEND         the same, without a key, and in the name of that connection
- *   loop BACKEND            answers with a dot, calls a key that is one longer, and tells that to
- * loop echo, crash
- *
+ *   loop BACKEND            answers with a dot, and tells a key that is one longer to loop
  *   bounce BACKEND          calls the instance's own key, and passes a byte to and fro for ever
+ *   quiet                   has the instance close its calls as idle ones
+ *   closes                  answers with the number of connections that have closed
  *   spin                    never finishes
- *
- * `quiet` has the instance close its calls as idle ones, and `closes` answers with the number of
- * connections that have closed.
+ *   echo, crash
  */
 #include "command.h"
 #include <runtime.h>

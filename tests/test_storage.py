@@ -1,6 +1,7 @@
 """Storage as stages see it, in C and in Rust, on a real host."""
 
 import random
+import socket
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -313,6 +314,44 @@ def test_a_rollout_and_a_rollback_lose_no_increment(node, chain):
     assert sorted(numbers) == list(range(1, len(numbers) + 1))
 
 
+def test_a_write_in_the_last_on_close_of_a_replaced_version_is_committed(node, chain):
+    backends = {"app": "chain://app"}
+    pipe = chain("tcp", "relay.c", name="pipe", listen="tcp/7001", backends=backends)
+
+    def call(target):
+        sock = node.socket(7001, socket.SOCK_STREAM)
+        sock.sendall(f"call app {ABI['KEY_NAME']} a\n".encode() + request(target))
+        return sock, read_message(sock)[1]
+
+    node.cli("deploy", keyed(chain, C, storage="4MiB"))
+    node.cli("deploy", pipe)
+    sock, _ = call("/save-on-close")
+    node.cli("deploy", keyed(chain, C, storage="5MiB"), "--drain", "10m", "--watch", "0")
+    sock.close()
+    eventually(lambda: not node.row("app")["older_versions"])
+    assert call("/get?closed")[1] == b"yes"
+
+
+def test_an_instance_that_is_parked_while_its_commit_waits_still_answers(serve, chain, origin):
+    reporter = {"source": "farewell.c", "with": {"idle": "report"}}
+    keys = {"storage": "1MiB", "stop_grace": "1m", "backends": {"origin": origin.url}}
+    host = serve(front(chain, "app"), keyed(chain, "diary.c", reporter, **keys), workers=1)
+    assert ask(host, "a", "/", "old") == (200, b"a")
+
+    # The key's last instance keeps the store until its two reports are answered.
+    end(host, "a")
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(ask, host, "a", "/", "newer")
+        eventually(lambda: host.instances("app")[0]["state"] == "parked")
+        size = host.instances("app")[0]["size"]
+        assert not answer.done()
+        for _ in range(2):
+            read_message(backend := origin.accept())
+            backend.sendall(b"HTTP/1.1 204 No Content\r\n\r\n")
+        assert answer.result() == (200, b"a")
+    assert host.instances("app")[0]["size"] == size + 2 * (len("newer") - len("old"))
+
+
 def test_a_rust_stage_knows_its_key_calls_another_and_saves_when_idle(notebook):
     stage = {**RUST, "with": {"saves_when_idle": 1}}
     host = notebook(stage, backends={"app": "chain://app"})
@@ -320,6 +359,9 @@ def test_a_rust_stage_knows_its_key_calls_another_and_saves_when_idle(notebook):
     assert ask(host, "a b", "/key-of?other").body.endswith(b'Some(Name("other"))')
     end(host, "a b")
     assert ask(host, "a b", "/get?requests").body == b"2"
+
+    for query, key in (("x", b"x"), ("y", b"y"), ("", b"own"), ("x", b"x")):
+        assert ask(host, "own", f"/fetch-key?{query}") == (200, b'Some(Name("%s"))' % key)
 
     # An error from a closure is logged, and resets the connection that it was for.
     assert ask(host, "c", "/count", "put count 1 0").status == 502

@@ -12,6 +12,7 @@
 #define UNCACHED 20000 /* bytes: a value that is read from the host each time */
 
 static long loaded = -1; /* the counter at the instance's start */
+static bool saves_on_close;
 static long syncs_waiting, most_syncs_waiting, ticks;
 
 static void say(uint32_t conn, int status, long number)
@@ -175,6 +176,9 @@ static void on_message(struct fwp_msg *msg)
     } else if (!strcmp(path, "/exit")) {
         say(conn, 200, result);
         fwp_exit();
+    } else if (!strcmp(path, "/save-on-close")) {
+        saves_on_close = true;
+        say(conn, 200, result);
     } else if (!strcmp(path, "/crash")) {
         fwp_fail("asked to crash");
     } else if (strcmp(path, "/silent")) {
@@ -205,6 +209,18 @@ static void on_open(uint32_t conn)
         fwp_fail("a connection opened before the state was loaded");
 }
 
+/* Writes more than an instance may have under way in calls, so that it needs further turns. */
+static void on_close(uint32_t conn)
+{
+    static const char filler[FWP_MAX_VALUE];
+    (void)conn;
+    if (!saves_on_close)
+        return;
+    for (char name[] = "a"; *name <= 'z'; ++*name)
+        fwp_storage_put(name, filler, sizeof filler);
+    fwp_storage_put("closed", "yes", strlen("yes"));
+}
+
 static void on_init(void)
 {
     if (fwp_setting("too_soon"))
@@ -212,4 +228,4 @@ static void on_init(void)
 }
 
 FWP_STAGE(.on_init = on_init, .on_start = on_start, .on_open = on_open, .on_message = on_message,
-          .on_timer = on_timer);
+          .on_close = on_close, .on_timer = on_timer);

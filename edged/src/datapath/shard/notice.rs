@@ -27,6 +27,24 @@ impl Lifecycle {
         self.flows.disown_client(&mut self.instances, id);
     }
 
+    /// Gives `stop_grace` to stages that want no notice, but have expired before their last writes
+    /// have reached the store. `is_busy` says that their turn has left work undone. A program asks
+    /// for notice itself when it has such writes.
+    pub(super) fn give_grace_for_writes(&mut self, id: InstanceId, is_busy: bool, now_ns: u64) {
+        let (instance, chain) = (&self.instances[id], &self.scope.chain);
+        if instance.notice == Notice::NotWanted
+            && instance.flows.connections == 0
+            && chain.manifest.storage.is_some()
+            && !chain.has_linux_layer()
+            && (instance.pending_calls > 0 || (is_busy && self.is_unwanted(id)))
+            && now_ns >= self.idle_expiry_ns(id)
+        {
+            let until_ns = now_ns + chain.manifest.stop_grace_ns();
+            self.instances[id].notice = Notice::Given { until_ns };
+            self.flows.disown_client(&mut self.instances, id);
+        }
+    }
+
     /// Whether an idle instance that is closing has yet to finish: it waits for its store, or is still
     /// acting on its notice. A program has finished with that only when it exits.
     pub(super) fn is_stopping(&self, id: InstanceId, now_ns: u64) -> bool {

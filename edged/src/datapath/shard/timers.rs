@@ -29,6 +29,7 @@ pub fn set_for_idle(lifecycle: &mut Lifecycle, id: InstanceId, context: &mut Wor
 /// Acts on an instance's timer: ends the instance if it has expired, and otherwise gets it a turn.
 pub fn fire(lifecycle: &mut Lifecycle, id: InstanceId, context: &mut WorkerContext) {
     lifecycle.instances[id].timer_ns = NEVER;
+    lifecycle.give_grace_for_writes(id, false, context.now_ns);
     let instance = &lifecycle.instances[id];
     if instance.state().is_in_scheduler() {
         return; // its turn sets the timer again

@@ -177,6 +177,7 @@ impl Turn<'_> {
             self.context.round.has_woken_micro_vm = true;
         }
 
+        self.lifecycle.give_grace_for_writes(id, !is_idle, self.context.now_ns);
         match outcome.progress {
             Progress::Crashed { group, fault } => self.end_crashed(id, group, fault),
             Progress::Idle if self.has_finished_closing(id) => {

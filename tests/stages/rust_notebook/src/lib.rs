@@ -1,7 +1,7 @@
 //! Uses storage as notebook.c does, and keys and the idle hook too.
 
 use fwp::storage::{self, List};
-use fwp::{Connection, Direction, Message, Request, Result, Stage};
+use fwp::{Connection, Direction, Fetch, Message, Request, Response, Result, Stage};
 use std::collections::HashMap;
 use std::fmt::Write;
 
@@ -109,9 +109,18 @@ impl Stage for Notebook {
                 call.send(Direction::Forward, "GET /key HTTP/1.1\r\nHost: app\r\n\r\n")?;
                 self.clients.insert(call, client);
             }
+            "/fetch-key" => {
+                let fetch = Fetch::new("app", "GET", "/key").for_connection(client);
+                if query.is_empty() { fetch } else { fetch.key(query) }.send()?;
+            }
             _ => client.respond(200, &[], "0")?,
         }
         Ok(())
+    }
+
+    fn on_response(&mut self, response: Response) -> Result {
+        let client = response.connection().ok_or("no client waits")?;
+        Ok(client.respond(response.status(), &[], response.body())?)
     }
 
     fn on_reply(&mut self, message: Message) -> Result {

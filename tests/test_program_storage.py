@@ -285,13 +285,20 @@ def test_a_full_store_fails_the_write_and_is_full_to_the_byte(host, small):
     assert small("os.truncate('/data/d', 0); Path('/data/e').write_bytes(bytes(200000))") == 200000
 
 
-def test_a_full_database_says_so_and_can_delete_rows(host, small):
-    small("db = sqlite3.connect('/data/a.db', isolation_level=None)")
-    small("db.executescript('PRAGMA secure_delete = ON; CREATE TABLE t (value)')")
+@pytest.mark.parametrize("mode", ["delete", "truncate"])
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_full_database_says_so_and_can_delete_rows(small, mode, restarts):
+    opening = "db = sqlite3.connect('/data/a.db', isolation_level=None)\n"
+    opening += f"db.executescript('PRAGMA secure_delete = ON; PRAGMA journal_mode = {mode}')"
+    small(opening)
+    small("db.execute('CREATE TABLE t (value)')")
     insert = "db.execute('INSERT INTO t VALUES (randomblob(3000))').rowcount"
     answers = [small(insert) for _ in range(80)]
     count = answers.index(FULL)
     assert (count > 50, answers) == (True, [1] * count + [FULL] * (80 - count))
+    if restarts:
+        small = small.anew()
+        small(opening)
     assert small("db.execute('DELETE FROM t WHERE rowid > 10').rowcount") == count - 10
     assert small(insert) == 1
     checking = "sqlite3.connect('/data/a.db').execute('SELECT count(*) FROM t').fetchone()"

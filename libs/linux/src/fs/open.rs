@@ -50,15 +50,20 @@ impl Kernel {
                 let cost = INODE_COST + NAME_COST + found.name.len();
                 self.check_room(found.folder, cost, is_journal(&found.name))?;
                 let ino = self.fs.add(found.folder, &found.name, new_mode, Body::EMPTY);
-                if let Some(file) = self.fs.stored_file_mut(ino) {
-                    file.is_journal = is_journal(&found.name);
-                }
                 Place { ino, folder: found.folder }
             }
             place => place?,
         };
         let attributes = self.fs.attributes(place.ino);
         require(flags & O_DIRECTORY == 0 || attributes.is(S_IFDIR), Errno::ENOTDIR)?;
+        // SQLite may keep an empty journal between transactions. One that it keeps with its contents
+        // will never shrink, so no commit could follow if that one passed the limit.
+        if attributes.size == 0
+            && is_journal(&found.name)
+            && let Some(file) = self.fs.stored_file_mut(place.ino)
+        {
+            file.is_journal = true;
+        }
         let writes = flags & O_ACCMODE != O_RDONLY;
         if flags & __O_TMPFILE != 0 {
             let folder = place.ino;

@@ -14,7 +14,7 @@ use core::ops::Range;
 /// The most that is read or written between two waits.
 pub const STEP: usize = 1 << 20;
 
-/// Whether a new file of this name is taken for one of SQLite's rollback journals.
+/// Whether an empty file of this name is taken for one of SQLite's rollback journals.
 pub fn is_journal(name: &[u8]) -> bool {
     name.ends_with(b"-journal")
 }
@@ -69,8 +69,8 @@ impl Kernel {
 
     /// Fails with `ENOSPC` if the inode is in `/data`, and the store cannot grow by `growth`.
     ///
-    /// SQLite needs a journal even to delete rows, and removes it as the transaction ends. So a
-    /// journal may pass the limit, in memory, and the commit then waits until the journal has gone.
+    /// SQLite needs a journal even to delete rows, and removes or empties it as the transaction
+    /// ends. So a journal may pass the limit, in memory, and the commit then waits until it has gone.
     pub fn check_room(&mut self, ino: Ino, growth: usize, is_journal: bool) -> Result<()> {
         if !is_stored(ino) || growth == 0 {
             return Ok(());

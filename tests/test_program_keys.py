@@ -18,6 +18,9 @@ EARLY = """
     os.makedirs('/data', exist_ok=True); os.chdir('/data')
     shared = os.urandom(8).hex()
     key = Path('/run/edgectl/key').read_text()
+    if key == 'wordy':
+        os.write(1, b'a line\\n' * 1500)
+        os._exit(3)
     db = sqlite3.connect('a.db', isolation_level=None, check_same_thread=False)
     db.executescript('CREATE TABLE IF NOT EXISTS starts (key)')
     db.execute('INSERT INTO starts VALUES (?)', [key])
@@ -70,9 +73,10 @@ def bundles(folder):
     plain = {"name": "plain", "listen": "tcp/7001", "instance": "per-client", "stop_grace": "1s"}
     greeting = "signal.signal(15, lambda *_: print('farewell'))"
     chains = [
-        front(folder / "front", "app", "early", "warmed", "stopping"),
+        front(folder / "front", "app", "early", "wordy", "warmed", "stopping"),
         keyed(folder / "app", **evaluator()),
         keyed(folder / "early", early, **evaluator(EARLY)),
+        keyed(folder / "wordy", storage, **evaluator(EARLY)),
         keyed(folder / "warmed", storage, **evaluator(WARMED, warm_up=warm_up)),
         keyed(folder / "stopping", stopping, **evaluator(HANDLER.format(ending))),
         write_chain(folder / "plain", plain | {"idle_timeout": "50ms"}, **evaluator(greeting)),
@@ -144,6 +148,13 @@ def test_a_failure_after_an_early_snapshot_is_a_crash_with_its_cause(host, key, 
         host.wait_for_log(line)
     eventually(lambda: counter(host, "early", "crashed") == crashes + 1)
     assert client.row()["size"] > 8000  # what it wrote before that
+
+
+def test_the_cause_of_a_crash_is_an_error_that_no_flood_of_lines_hides(host):
+    assert Python(host, "wordy", "wordy").line() == b""
+    assert host.wait_for_log("exited with status 3 before it was ready")["level"] == "error"
+    host.wait_for_log("crashed: it failed")
+    assert not any("illegal instruction" in it["text"] for it in host.logs())
 
 
 def test_no_warm_up_request_reaches_a_key_s_data(host):

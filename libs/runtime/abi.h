@@ -57,7 +57,7 @@
 #define ABI_EVENT_INIT 4  /* in: struct abi_init, then settings */
 #define ABI_EVENT_START 5 /* in: ABI_SEED_SIZE bytes of entropy */
 #define ABI_EVENT_TIMER 6 /* out: the 64-bit time to wake at, all ones for never; in: it is due */
-#define ABI_EVENT_LOG 7   /* out: text; conn is the stage */
+#define ABI_EVENT_LOG 7   /* out: text; conn is the stage. `more`: why a program is crashing */
 #define ABI_EVENT_EXIT 8  /* out: end the instance; with `more`, after its streams have closed */
 #define ABI_EVENT_PAD 9   /* the next message is in the ring's first slot */
 #define ABI_EVENT_END 10  /* a half-close: the stream has ended in this direction */

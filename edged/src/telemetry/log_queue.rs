@@ -10,7 +10,7 @@ use crate::telemetry::log::{Level, Log, Origin};
 use crossbeam_queue::ArrayQueue;
 use mma::abi::{MAX_CALL_DEPTH, MAX_KEY, MAX_LOG};
 use nix::errno::Errno;
-use pool::Crash;
+use pool::{Crash, Fault};
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -29,11 +29,15 @@ pub(crate) struct LogRecord {
     pub event: Event,
 }
 
-#[expect(clippy::large_enum_variant, reason = "a worker may not allocate")]
 pub(crate) enum Event {
     /// The stage with this index in its group logged the first `len` bytes of `text`.
     Line {
         stage: u32,
+        len: usize,
+        text: [u8; MAX_LOG],
+    },
+    /// The Linux layer says why it is about to crash its instance.
+    CrashCause {
         len: usize,
         text: [u8; MAX_LOG],
     },
@@ -73,8 +77,16 @@ impl LogRecord {
             Event::Line { stage: index, len, text } => {
                 log.add(Level::Info, stage(*index), &text[..*len], &[]);
             }
+            Event::CrashCause { len, text } => log.add(Level::Error, stage(0), &text[..*len], &[]),
             Event::Crash(crash) => {
-                let message = format!("crashed: it {}", crash.fault);
+                // The Linux layer turns a program's own faults into signals. An illegal instruction
+                // is the layer's way to crash, once it has logged the cause.
+                let has_program = manifest.groups[self.group].program.is_some();
+                let message = if has_program && crash.fault == Fault::Instruction {
+                    "crashed: it failed, as its `edgectl:` line before this says".into()
+                } else {
+                    format!("crashed: it {}", crash.fault)
+                };
                 let backtrace = source.backtrace(self.group, crash);
                 log.add(Level::Error, stage(crash.stage), message.as_bytes(), &backtrace);
             }

@@ -106,6 +106,15 @@ impl Egress<'_> {
                 // In this message, `conn` is the index of the stage that logged.
                 let mut text = [0; abi::MAX_LOG];
                 let len = message.read(&mut text).len();
+                // The cause of a program's crash must not be lost to the lines that came before it.
+                if header.more != 0 && self.scope.chain.manifest.groups[group].program.is_some() {
+                    let origin = Origin { group, client: self.client };
+                    return self.log.crash(
+                        origin,
+                        || Event::CrashCause { len, text },
+                        self.context,
+                    );
+                }
                 self.log_line(group, Event::Line { stage: header.conn, len, text })
             }
             abi::EVENT_DROPPED => {

@@ -5,7 +5,6 @@ use crate::datapath::context::WorkerContext;
 use crate::telemetry::flow_statistics::FlowSample;
 use crate::telemetry::log_queue::{Event, LogRecord};
 use crate::tenancy::rate::RateLimit;
-use pool::Crash;
 use std::net::IpAddr;
 use switch::Dropped;
 
@@ -58,18 +57,18 @@ impl ShardLog {
         self.push(origin, event, context)
     }
 
-    /// `report` reads the guest's stack, so it is called only if the limits allow the record.
+    /// `report` may read the guest's stack, so it is called only if the limits allow the record.
     pub fn crash(
         &self,
         origin: Origin,
-        report: impl FnOnce() -> Crash,
+        report: impl FnOnce() -> Event,
         context: &WorkerContext,
     ) -> Result<(), Dropped> {
         let now_ns = context.now_ns;
         if !(self.crashes.allow(now_ns) && self.scope.chain.tenant.allows_crash_report(now_ns)) {
             return Err(Dropped::LogLimit);
         }
-        self.push(origin, Event::Crash(report()), context)
+        self.push(origin, report(), context)
     }
 
     pub fn flow_sample(&self, sample: FlowSample, context: &WorkerContext) -> Result<(), Dropped> {

@@ -11,6 +11,7 @@ use crate::datapath::instances::admission::Effort;
 use crate::datapath::instances::cause::Cause;
 use crate::datapath::instances::{InstanceId, Notice, deadlines};
 use crate::telemetry::counters::Count;
+use crate::telemetry::log_queue::Event;
 use crate::tenancy::budget::Pressure;
 use pool::pipeline::{Limits, Pipeline, Progress, SLICE};
 use pool::scheduler::Job;
@@ -296,8 +297,11 @@ impl Turn<'_> {
         let instance = &mut self.lifecycle.instances[id];
         let origin = Origin { group, client: instance.address };
         if let Some(pipeline) = instance.location.sandboxes_mut()
-            && let Err(reason) =
-                self.log.crash(origin, || pipeline.crash_report(group, fault), self.context)
+            && let Err(reason) = self.log.crash(
+                origin,
+                || Event::Crash(pipeline.crash_report(group, fault)),
+                self.context,
+            )
         {
             self.lifecycle.scope.counters().count_drop(reason);
         }

@@ -55,7 +55,8 @@ pub fn crash(cause: fmt::Arguments) -> ! {
 
     let mut line = Line([0; abi::MAX_LOG], 0);
     let _ = line.write_fmt(cause);
-    rings::put_urgent(abi::Header::new(abi::EVENT_LOG, 0), &line.0[..line.1]);
+    let header = abi::Header { more: 1, ..abi::Header::new(abi::EVENT_LOG, 0) };
+    rings::put_urgent(header, &line.0[..line.1]);
     rings::publish();
     // SAFETY: the instruction only faults.
     unsafe { asm!("ud2", options(noreturn)) }

@@ -2,8 +2,10 @@
 
 use super::rig::{self, Folder, INSTANCES, Rig, name, put_request};
 use crate::keys::{self, KeyKind, KeyUse};
-use crate::services::call::Failure;
+use crate::services::call::{Answers, Failure};
+use crate::storage::StorePort;
 use crate::storage::entries::Change;
+use crate::storage::records::Use;
 use mma::abi::{CALL_READ, CALL_WRITE};
 use serde_json::json;
 
@@ -166,6 +168,43 @@ fn keys_expire_unless_they_are_used_or_have_an_instance() {
     assert_eq!(keys_at(&rig, now_s + 16 * DAY_S), ["session:back"]);
     assert!(keys_at(&rig, now_s + 31 * DAY_S).is_empty());
     assert_eq!(rig.stores.totals("acme", "app").unwrap(), (0, 0));
+}
+
+/// A store with the key `old`, whose last recorded use was 20 days ago.
+fn store_with_an_old_key() -> Folder {
+    let folder = Folder::new();
+    let key_use = Use { used_s: keys::now_s() - 20 * DAY_S, expires_s: 0 };
+    let put = Change::Put { name: b"a", value: b"" };
+    Rig::open(&folder, json!({}), None).store().with_writer(|writer| {
+        writer
+            .commit(|edit| edit.change_key(&name("old").key, key_use, 1024, |it| it.apply(put)))
+            .unwrap()
+    });
+    folder
+}
+
+#[test]
+fn a_key_is_spared_if_a_version_without_storage_may_have_used_it() {
+    let (now_s, lifetime_ns) = (keys::now_s(), 10 * DAY_S * SECOND);
+    let expiring = |folder| Rig::open(folder, json!({"expire_after_ns": lifetime_ns}), None);
+    let without_storage = |folder| Rig::open(folder, json!({"storage": null}), None);
+    let assert_is_spared_once = |rig: &Rig| {
+        assert_eq!(keys_at(rig, now_s + 9 * DAY_S), ["old"]);
+        assert!(keys_at(rig, now_s + 11 * DAY_S).is_empty());
+    };
+    let [unused, after, during] = [(); 3].map(|()| store_with_an_old_key());
+    assert!(keys_at(&expiring(&unused), now_s).is_empty());
+
+    drop(without_storage(&after));
+    assert_is_spared_once(&expiring(&after));
+
+    // In a rollout, the version without storage is still open when the next one starts.
+    let mut rig = without_storage(&during);
+    (rig.manifest.storage, rig.manifest.expire_after_ns) = (Some(1024), Some(lifetime_ns));
+    let next = rig.stores.open(&rig.tenant, &rig.manifest).unwrap();
+    let answers = Answers::new(1, Box::new(|| ()));
+    rig.port = StorePort::connect(&next.store, &rig.manifest, 1, 1, answers);
+    assert_is_spared_once(&rig);
 }
 
 #[test]

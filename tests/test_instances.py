@@ -1,5 +1,6 @@
 """`edgectl instances` and `edgectl remove`, and their API, on real hosts."""
 
+import asyncio
 import http.client
 import http.server
 import itertools
@@ -7,6 +8,7 @@ import json
 import os
 import pty
 import re
+import socket
 import socketserver
 import ssl
 import stat
@@ -14,14 +16,16 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
 import pytest
+from aiohttp.test_utils import RawTestServer
 from diaries import Visitor, app, files_in, front, tar_of
 from hosts import Node, Traffic, certificate, cli
-from support import TIMEOUT, eventually, tool
+from support import TIMEOUT, eventually, need, tool
 
+from edgectl._internal.agent.api import transfers
 from edgectl._internal.agent.api.tenant_limits import CHANGES_AT_ONCE
 from edgectl._internal.client.api import Api, Refused, Upload, form
 
@@ -263,6 +267,8 @@ def test_remove_keeps_data_unless_told_and_a_deploy_finds_it(site):
     assert "--keep-data or --delete-data" in site.cli("remove", "app", status=1)
     assert "is deployed" in refusal(site.api.call, "DELETE", f"{site.route}/storage")
     assert browser.get() == b"mine"
+    backup = Upload.of(b"x", "application/octet-stream")
+    assert "has 1 key." in refusal(site.api.call, "POST", f"{site.route}/storage/restore", backup)
     assert site.api.call("DELETE", site.route)["data"] == {"deleted": False, "count": 1, "size": 40}
     assert re.search(r"/app +removed +edge +1 +40 B", site.cli("instances", "list"))
     limited = site.token("--chains", 2, "--isolation", "process")
@@ -272,7 +278,7 @@ def test_remove_keeps_data_unless_told_and_a_deploy_finds_it(site):
 
     assert "1 key (40 B) is kept" in site.cli("remove", "app", "--keep-data")
     assert "1 key (40 B) is deleted" in site.cli("remove", "app", "--delete-data")
-    assert "deleted the data of 1 keys" in site.cli("logs", "--audit")
+    assert "deleted the data of 1 key, 40 B" in site.cli("logs", "--audit")
     assert "there is no chain" in site.cli("remove", "app", "--delete-data", status=1)
     site.cli("deploy", site.app)
     old_cookie = browser.cookie
@@ -497,6 +503,87 @@ def test_deploy_warns_of_calls_that_cannot_work(shared):
     assert "app lacks `instance: per-key`" in shared.cli("deploy", unkeyed, "--dry-run")
     assert "warning" not in shared.cli("deploy", app(tenant=tenant, storage="2MiB"), "--dry-run")
     assert "do not share keys" in shared.cli("deploy", shared.app, "--replicas", 2, status=1)
+
+
+def test_deploy_warns_of_a_call_without_a_key_unless_the_caller_has_one(shared, chain):
+    def deploy(*stages, **keys):
+        keys |= {"name": "caller", "tenant": shared.tenant, "isolation": "process"}
+        path = chain(*stages, listen=None, backends={"back": "chain://app"}, **keys)
+        return shared.cli("deploy", path, "--dry-run")
+
+    keyed = {"path": "/a", "backend": "back", "key": {"segment": 2}}
+    route = {"use": "route", "with": {"routes": [keyed, {"backend": "back"}]}}
+    warning = f"warning: {shared.tenant}/caller calls chain://app without a key"
+    assert warning in deploy("http", route, instance="shared")
+    assert warning in deploy("proxy", instance="shared")
+    assert "warning" not in deploy("http", route, instance="per-key")
+
+
+def test_a_full_disk_refuses_an_export_and_allows_a_deletion(nodes, tmp_path):
+    need(os.geteuid() == 0, "mounting needs root")
+    node = nodes(workers=1)
+    (state := node.home / "state").mkdir()
+    tool("mount", "-t", "tmpfs", "-o", "size=24m", "edgectl", state)
+    node.callback(tool, "umount", "--lazy", state)
+    node.start().cli("deploy", app())
+    for key, count in (("large", 10), ("small", 1)):
+        archive = tar_of(tmp_path / "in.tar", {str(n): bytes(50_000) for n in range(count)})
+        node.cli("instances", "import", "app", key, archive)
+
+    def fill(*, but=0):
+        with suppress(OSError), (state / "filler").open("ab", buffering=0) as filler:
+            while True:
+                filler.write(bytes(4096))
+        os.truncate(state / "filler", (state / "filler").stat().st_size - but)
+
+    def post(action, key):
+        return node.api.call("POST", f"/v1/chains/default/app/instances/{action}", {"key": key})
+
+    fill(but=700_000)
+    said = node.cli("instances", "export", "app", "large", "-o", tmp_path / "a.tar", status=1)
+    assert "the host's disk lacks the 977" in said
+    node.cli("instances", "export", "app", "small", "-o", tmp_path / "a.tar")
+
+    def assert_full():
+        """An audit record may still fit in the file that the database has."""
+        fill()
+        for _ in range(5000):
+            if refusal(post, "end", "").startswith("507"):
+                return
+        pytest.fail("the disk is not full")
+
+    assert_full()
+    assert post("delete", "large")["deleted"]
+    assert "instances/delete: key 'large', deleted" in node.cli("logs", "--audit")
+
+    # The other half of the reserve is kept for `remove`.
+    while (state / "reserve").stat().st_size > 1 << 20:
+        os.truncate(state / "reserve", 1 << 20)
+        assert_full()
+    assert refusal(post, "delete", "small").startswith("507")
+    assert "1 key (48.9 KiB) is deleted" in node.cli("remove", "app", "--delete-data")
+
+
+def test_a_download_that_is_not_read_is_cut_off(tmp_path, monkeypatch):
+    monkeypatch.setattr(transfers, "MIN_BODY_RATE", 10 << 20)
+    (path := tmp_path / "file").touch()
+    os.truncate(path, 1 << 30)
+
+    async def download():
+        ended = asyncio.Future()
+
+        async def handle(request):
+            call = SimpleNamespace(request=request, outcome=[])
+            response = await transfers.send_file(call, path, "application/x-tar")
+            ended.set_result(call.outcome)
+            return response
+
+        async with RawTestServer(handle) as server:
+            with socket.create_connection((server.host, server.port)) as sock:
+                sock.sendall(b"GET / HTTP/1.0\r\n\r\n")
+                return await asyncio.wait_for(ended, TIMEOUT)
+
+    assert asyncio.run(download()) == ["cut short"]
 
 
 @pytest.mark.parametrize("options", [[], ["--watch"]])

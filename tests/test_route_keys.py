@@ -105,10 +105,13 @@ def test_the_stage_and_the_host_agree_on_what_a_name_is(rooms):
         assert (got.status, got.who and got.who.key) == ((200, text) if is_valid else (400, None))
 
 
-@pytest.mark.parametrize(("instance", "group"), [("per-flow", "main"), ("shared", "own")])
+@pytest.mark.parametrize(
+    ("instance", "group"), [("per-flow", "main"), ("shared", "main"), ("shared", "own")]
+)
 def test_no_request_takes_the_connection_of_another_key_or_client(rooms, instance, group):
     host, chance = rooms(instance=instance, group=group), random.Random(2)
-    clients = [Http2(host.connect()) for _ in range(3)]
+    addresses = ["127.1.2.3", "127.1.2.3", "127.1.2.4"]
+    clients = [Http2(host.connect(address=it)) for it in addresses]
     names = ["a", "aa", "A", "b", *map(str, range(8))]
     for _ in range(15):
         client = chance.choice(clients)
@@ -117,7 +120,8 @@ def test_no_request_takes_the_connection_of_another_key_or_client(rooms, instanc
         for name, stream in zip(wanted, streams, strict=True):
             got = client.result(stream)
             assert who_of(got.body).key == name
-            assert int(got.headers["client-port"]) == client.sock.getsockname()[1]
+            peer = got.headers["client-address"], int(got.headers["client-port"])
+            assert peer == client.sock.getsockname()
 
 
 def test_a_connection_is_kept_for_its_key_but_not_for_long(rooms):
@@ -161,6 +165,7 @@ def test_a_call_that_cannot_be_made_gets_a_502_and_a_log_line(serve, chain):
     assert "absent" in host.wait_for_log("not deployed")["text"]
     assert ask(sock, "/none").status == 502
     host.wait_for_log("no key")
+    assert "front calls chain://app without a key" in (host.home / "stderr").read_text()
 
 
 def test_fetch_takes_a_key(serve, chain, origin):

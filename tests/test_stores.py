@@ -14,6 +14,7 @@ from support import eventually, need, read, tool
 
 from edgectl._internal.abi import ABI
 from edgectl._internal.client.api import Api
+from edgectl._internal.daemon_protocol import HAS_DATA, NO_SUCH_KEY, STORE_IS_NOT_EMPTY
 from edgectl._internal.errors import Mistake
 
 OK, REFUSED, BUSY, FAILED, FULL = (
@@ -241,7 +242,7 @@ def test_a_list_pages_through_stored_and_live_keys_and_shows_no_whole_session(se
         "a" * 257: "1 to 256 bytes",
         "c:d": "Put `name:` before",
         "session:1234567": "8 or more",
-        "session:12345678": "there is no key",
+        "session:12345678": NO_SUCH_KEY,
     }.items():
         with pytest.raises(Mistake, match=cause):
             post(host, "/delete", key=key)
@@ -255,11 +256,14 @@ def test_an_import_is_whole_or_nothing_and_ends_the_instance(serve, chains, tmp_
     host, path = serve(*chains(storage="4KiB"), workers=2), tmp_path / "entries"
     source, target = Storer(host, "a"), Storer(host, "b")
     assert (source.put(b"new"), target.put(b"old", b"other")) == (OK, OK)
+    assert [post(host, "/size", key=key)["size"] for key in ("a", "ab", "b")] == [36, 0, 40]
+    with pytest.raises(Mistake, match=NO_SUCH_KEY):
+        post(host, "/export", key="ab", path=str(path))
     post(host, "/export", key="a", path=str(path))
     whole = path.read_bytes()
     assert whole == b"edgectl-store-1\n" + entry(b"a", b"new")
     for content, replace, cause in [
-        (whole, False, "has data already"),
+        (whole, False, HAS_DATA),
         (whole + whole[16:-1], True, "cut short"),
         (whole + entry(b"", b"x"), True, "damaged"),
         (whole + entry(b"b", bytes(4096)), True, "pass the chain's `storage`"),
@@ -305,7 +309,7 @@ def test_binding_logging_out_and_restoring_a_backup(serve, chains, tmp_path):
     assert [Storer(host, cookie=it).get() for it in cookies] == expected
 
     assert post(host, "/backup", path=path) == {"keys": 2, "size": 2 * 33 + 11}
-    with pytest.raises(Mistake, match="only into an empty store"):
+    with pytest.raises(Mistake, match=f"has 2 keys.\n.*{STORE_IS_NOT_EMPTY}"):
         post(host, "/restore", path=path)
     shutil.rmtree(host.home / "state/storage")
     host.restart()

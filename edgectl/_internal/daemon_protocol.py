@@ -108,7 +108,10 @@ class TryEditRequest(TypedDict):
 # The routes under /v1/chains/CHAIN/instances
 
 MAX_PAGE = 1000  # keys in one reply of the list
-HAS_DATA = "has data"  # is in the refusal of an import that would have to replace a key's data
+# The phrases by which the CLI recognises a refusal. tests/test_stores.py holds the daemon to them.
+HAS_DATA = "has data already"  # an import would have to replace a key's data
+NO_SUCH_KEY = "there is no key"
+STORE_IS_NOT_EMPTY = "only into an empty store"  # of a restore
 
 
 class KeyRow(TypedDict):

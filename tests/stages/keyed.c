@@ -22,14 +22,17 @@ static void on_frame(const struct fwp_websocket_msg *msg)
 
 static void on_message(struct fwp_msg *msg)
 {
-    char text[300], counts[32], port[8];
-    const char *headers[64] = {"Opened", counts, "Client-Port", port}, **to = headers + 4;
+    char text[300], counts[32], address[16], port[8];
+    const char *headers[64] = {"Opened", counts, "Client-Address", address, "Client-Port", port};
+    const char **to = headers + 6;
     static unsigned cookies_in_parts;
     if (msg->more) {
         cookies_in_parts += strstr(fwp_header(msg, "Cookie") ?: "", "edgectl") != NULL;
         return;
     }
     snprintf(counts, sizeof counts, "%u %u", opened, open_now);
+    const uint8_t *at = fwp_peer(msg->conn)->address;
+    snprintf(address, sizeof address, "%u.%u.%u.%u", at[0], at[1], at[2], at[3]);
     snprintf(port, sizeof port, "%u", fwp_peer(msg->conn)->port);
     for (struct fwp_header header = {0}; to < headers + 60 && fwp_next_header(msg, &header);) {
         char *value = strchr(header.value, '=');

@@ -21,7 +21,13 @@ from edgectl._internal.cli.parameters import PATH, combined, json_option, parsed
 from edgectl._internal.client.api import Api, Refused
 from edgectl._internal.client.instances import Instances, OfAgent, keyed_chains
 from edgectl._internal.config import fields, units
-from edgectl._internal.daemon_protocol import HAS_DATA, MAX_PAGE, KeyRow
+from edgectl._internal.daemon_protocol import (
+    HAS_DATA,
+    MAX_PAGE,
+    NO_SUCH_KEY,
+    STORE_IS_NOT_EMPTY,
+    KeyRow,
+)
 from edgectl._internal.errors import Mistake, printable, shown
 
 _BACKUP_SUFFIX = ".backup"
@@ -236,7 +242,7 @@ def export(api: Api, name: str, key: str, output: Path, force: bool) -> None:
         try:
             _open(api, name).export(key, file)
         except Refused as refusal:
-            if "there is no key" in refusal.message:
+            if NO_SUCH_KEY in refusal.message:
                 _note_missing_kind(key)
             raise
 
@@ -352,7 +358,7 @@ def restore(api: Api, words: tuple[str, ...], as_json: bool) -> None:
                 restored.append({"chain": instances.chain, **instances.restore(file)})
         except Mistake as error:
             failures.append(f"{name}: {error.message.removeprefix('error: ')}")
-            if "only into an empty store" in error.message:
+            if STORE_IS_NOT_EMPTY in error.message:
                 failures.append(
                     f"To give up that data, run `edgectl remove {name} --delete-data`. Then deploy "
                     "the chain again, and restore it before any client reaches it."

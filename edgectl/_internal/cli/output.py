@@ -29,8 +29,7 @@ def print_groups(groups: list[dict[str, Any]], *sizes: str) -> None:
 
 def show_stored(summary: Mapping[str, Any]) -> str:
     """For example, "3 keys (12 KiB)"."""
-    count = summary["count"]
-    return f"{count:,} {'key' if count == 1 else 'keys'} ({units.show_size(summary['size'])})"
+    return f"{units.show_count(summary['count'], 'key')} ({units.show_size(summary['size'])})"
 
 
 def show_drops(drops: Mapping[str, float]) -> str:

@@ -96,6 +96,11 @@ def count(value: object) -> int:
     return int(amount)
 
 
+def show_count(number: int, noun: str) -> str:
+    """For example, "1 key" or "1,200 keys"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def show_size(size: int) -> str:
     for factor, unit in ((1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")):
         if size >= factor:

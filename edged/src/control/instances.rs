@@ -62,6 +62,7 @@ impl Control {
             "/end" => keyed.end(request.json()?),
             "/delete" => keyed.delete(request.json()?),
             "/logout" => keyed.log_out(request.json()?),
+            "/size" => keyed.size(request.json()?),
             "/export" => keyed.export(request.json()?),
             "/import" => keyed.import(request.json()?),
             "/backup" => keyed.back_up(request.json()?),
@@ -221,6 +222,10 @@ impl KeyedChain<'_> {
         self.store.log_out(&key)?;
         self.end_instance(&key, Warning::Give);
         Ok(json!({"key": key.to_string()}))
+    }
+
+    fn size(&self, KeyRequest { key }: KeyRequest) -> Result<Value> {
+        Ok(json!({"size": self.store.size_of(&self.resolve(&key)?)?}))
     }
 
     fn export(&self, KeyFileRequest { key, path, .. }: KeyFileRequest) -> Result<Value> {

@@ -35,6 +35,7 @@
 //! | `/end` | `KeyRequest` | `key`, `ended` |
 //! | `/delete` | `KeyRequest` | `key`, `deleted` |
 //! | `/logout` | `KeyRequest` | `key` |
+//! | `/size` | `KeyRequest` | `size` |
 //! | `/export` | `KeyFileRequest` | `key` |
 //! | `/import` | `KeyFileRequest` | `key`, `size` |
 //! | `/backup` | `FileRequest` | `keys`, `size` |

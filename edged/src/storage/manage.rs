@@ -82,6 +82,12 @@ impl Store {
         })
     }
 
+    /// The size of a key's entries.
+    pub(crate) fn size_of(&self, key: &Key) -> Result<u64> {
+        let head = Database::open_reader(&self.path)?.head(KeyId::of(key))?;
+        Ok(head.map_or(0, |head| head.size))
+    }
+
     /// Commits `body`. If that returns true, this fences the instances of `keys` before any of them
     /// can commit again.
     fn replace(&self, keys: &[&Key], body: impl FnMut(&mut Edit) -> Result<bool>) -> Result<bool> {
@@ -209,7 +215,8 @@ impl Store {
                 let count = edit.summary.count;
                 if count > 0 {
                     let advice = "A backup is restored only into an empty store.";
-                    return Err(anyhow!("the chain's store has {count} keys.\n{advice}").into());
+                    let noun = if count == 1 { "key" } else { "keys" };
+                    return Err(anyhow!("the chain's store has {count} {noun}.\n{advice}").into());
                 }
                 let mut input = Input::open(path, Format::Backup)?;
                 edit.summary.secret = input.array()?;

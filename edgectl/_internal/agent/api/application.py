@@ -19,7 +19,7 @@ from aiohttp import web
 from edgectl._internal.agent.api import health, tokens
 from edgectl._internal.agent.api.call import Call, Route
 from edgectl._internal.agent.api.forwarding import forward
-from edgectl._internal.agent.api.handlers import administration, removal
+from edgectl._internal.agent.api.handlers import administration, instances, removal
 from edgectl._internal.agent.api.http_server import HttpServer
 from edgectl._internal.agent.api.keyed_chains import home_host
 from edgectl._internal.agent.api.routes import ROUTES
@@ -56,6 +56,11 @@ def _is_removal(route: Route, call: Call) -> bool:
         record = store.get("chains", f"{path['tenant']}/{path['name']}")
     elif route.handler is removal.purge and tenant in (None, path["tenant"]):
         record = store.get("homes", f"{path['tenant']}/{path['name']}")
+    elif route.handler is instances.delete and tenant in (None, path["tenant"]):
+        # There is no end to the keys that a tenant can name, so half is kept for other removals.
+        name = f"{path['tenant']}/{path['name']}"
+        has_keys = store.get("chains", name) and store.get("homes", name)
+        record = has_keys and call.host.database.reserve.has_over_half()
     elif route.handler is administration.revoke_token and tenant is None:
         record = store.get("tokens", path["id"])
     else:

@@ -9,8 +9,8 @@ from edgectl._internal.agent.store.records import Needs, newest_release
 
 
 def _role(needs: Needs) -> chain_calls.Role:
-    callees = needs.get("callees", {})
-    return chain_calls.Role(callees, "per_key" in needs, chain_calls.takes_calls(needs))
+    callees, keyless = needs.get("callees", {}), needs.get("keyless_callees", [])
+    return chain_calls.Role(callees, keyless, "per_key" in needs, chain_calls.takes_calls(needs))
 
 
 def _roles(pool: PoolView, name: str) -> dict[str, chain_calls.Role]:

@@ -52,6 +52,7 @@ def needs_of(bundle: dict[str, Any]) -> Needs:
     }
     if callees := chain_calls.callees_of(bundle):
         needs["callees"] = callees
+        needs["keyless_callees"] = chain_calls.keyless_callees_of(bundle)
     if bundle["instance"] == "per-key":
         needs["per_key"] = True
     try:

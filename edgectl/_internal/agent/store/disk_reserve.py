@@ -18,6 +18,12 @@ class DiskReserve:
             for offset in range(file.tell(), SIZE, STEP):
                 os.posix_fallocate(file.fileno(), offset, min(STEP, SIZE - offset))
 
+    def has_over_half(self) -> bool:
+        try:
+            return self._path.stat().st_size > SIZE // 2
+        except OSError:
+            return False
+
     def release(self, size: int) -> bool:
         """Frees up to `size` bytes. Returns False if the reserve had none left."""
         try:

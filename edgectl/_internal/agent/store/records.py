@@ -61,6 +61,7 @@ class Needs(TypedDict):
     secrets: list[str]  # their names, except for those that `acme` supplies
     acme: NotRequired[acme_settings.Request]
     callees: NotRequired[dict[str, bool]]  # as `chain_calls.Role` has them
+    keyless_callees: NotRequired[list[str]]  # likewise
     per_key: NotRequired[Literal[True]]
 
 

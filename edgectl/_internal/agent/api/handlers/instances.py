@@ -111,7 +111,8 @@ async def log_out(call: Call) -> Any:
 async def export(call: Call) -> Any:
     """Get a key's data as a tar file."""
     key = (await call.body(OneKey)).key
-    with transfers.scratch_folder(call, room=0) as folder:
+    size = (await ask_daemon(call, "size", {"key": key}))["size"]
+    with transfers.scratch_folder(call, room=2 * size) as folder:
         entries, archive = folder / "entries", folder / "archive"
         answer = await ask_daemon(call, "export", {"key": key, "path": str(entries)})
         await converter.write(call.name("tenant"), entries, archive)
@@ -149,7 +150,7 @@ async def backup(call: Call) -> Any:
     stored: Summary = await ask_daemon(call, "summary", {})
     with transfers.scratch_folder(call, room=stored["size"]) as folder:
         answer = await ask_daemon(call, "backup", {"path": str(folder / "backup")})
-        call.outcome = [f"{answer['keys']} keys"]
+        call.outcome = [units.show_count(answer["keys"], "key")]
         return await transfers.send_file(call, folder / "backup", "application/octet-stream")
 
 
@@ -161,5 +162,5 @@ async def restore(call: Call) -> Any:
     with transfers.scratch_folder(call, room=room) as folder:
         await transfers.receive_file(call, "backup", folder / "backup", limit)
         answer = await ask_daemon(call, "restore", {"path": str(folder / "backup")})
-    call.outcome = [f"{answer['keys']} keys"]
+    call.outcome = [units.show_count(answer["keys"], "key")]
     return answer

@@ -54,7 +54,7 @@ async def _purge(call: Call, *, if_empty: bool) -> dict[str, Any]:
     if answer["deleted"]:
         await store.transact(forget_home)
     if answer["count"]:
-        amount = f"{answer['count']} keys, {units.show_size(answer['size'])}"
+        amount = f"{units.show_count(answer['count'], 'key')}, {units.show_size(answer['size'])}"
         call.outcome.append(f"{'deleted' if answer['deleted'] else 'kept'} the data of {amount}")
     return answer
 

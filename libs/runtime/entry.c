@@ -151,12 +151,9 @@ static bool handle(struct abi_header *header)
             rt_hook_all(HOOK_SETTINGS);
         break;
     case ABI_EVENT_KEY:
+    case ABI_EVENT_COOKIE:
         if (glue_streams)
             glue_streams->receive_key(header);
-        break;
-    case ABI_EVENT_COOKIE:
-        if (conn)
-            rt_cookie_receive(conn, header);
         break;
     case ABI_EVENT_IDLE:
         rt_notice_receive();

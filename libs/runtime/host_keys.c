@@ -15,7 +15,7 @@ static struct {
     char text[];
 } *own_key;
 
-void rt_key_receive(const struct abi_header *header)
+static void receive_own_key(const struct abi_header *header)
 {
     free(own_key);
     own_key = calloc(1, sizeof *own_key + header->len + 1);
@@ -40,9 +40,10 @@ uint32_t fwp_connect_key(const char *backend, const char *name)
     return rt_connect_key(backend, NULL, key);
 }
 
-void rt_cookie_receive(const struct conn *conn, const struct abi_header *header)
+static void receive_cookie(const struct abi_header *header)
 {
-    if (!rt_on_cookie)
+    const struct conn *conn = rt_conn(header->conn);
+    if (!conn || !rt_on_cookie)
         return;
     const char *body = (const char *)(header + 1);
     uint32_t max_age_s;
@@ -50,6 +51,14 @@ void rt_cookie_receive(const struct conn *conn, const struct abi_header *header)
     rt_control.stage = conn->first;
     rt_on_cookie(conn->id, max_age_s, body + sizeof max_age_s, header->len - sizeof max_age_s);
     rt_control.stage = glue_stages;
+}
+
+void rt_key_receive(const struct abi_header *header)
+{
+    if (header->event == ABI_EVENT_KEY)
+        receive_own_key(header);
+    else
+        receive_cookie(header);
 }
 
 uint32_t rt_client_conn(uint32_t id)

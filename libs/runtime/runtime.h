@@ -179,8 +179,7 @@ void rt_continue_connecting(struct conn *conn);
 /* A library's function, or NULL. It gets the new or renewed cookie of a connection that was opened
  * with ABI_KEY_SESSION, before any of its data, and runs as the stage that opened it. */
 extern void (*rt_on_cookie)(uint32_t conn, uint32_t max_age_s, const char *cookie, size_t len);
-void rt_key_receive(const struct abi_header *header);
-void rt_cookie_receive(const struct conn *conn, const struct abi_header *header);
+void rt_key_receive(const struct abi_header *header); /* ABI_EVENT_KEY or ABI_EVENT_COOKIE */
 /* The host's number of the client's connection that `conn` is, is a child of, or was opened for; or
  * 0 if there is none. */
 uint32_t rt_client_conn(uint32_t conn);
@@ -295,7 +294,7 @@ struct stream_calls {
     void (*discard)(struct conn *conn); /* frees a connection that has just been opened */
     void (*mark_ready)(struct conn *conn);
     void (*pump)(void);
-    /* rt_key_receive. Only a chain with streams has a key, so no other needs malloc for it. */
+    /* rt_key_receive. Only a chain with streams has keys, so no other image needs their code. */
     void (*receive_key)(const struct abi_header *header);
 };
 extern const struct stream_calls rt_stream_calls;

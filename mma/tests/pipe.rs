@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 fn pipes(capacity: usize) -> (Pipes, Arc<[Doorbell]>) {
     let doorbells: Arc<[_]> = (0..2).map(|_| Doorbell::new(5000, Box::new(|| ()))).collect();
-    (Pipes::new(capacity, doorbells.clone()).unwrap(), doorbells)
+    (Pipes::new(capacity, doorbells.clone()).expect("address space"), doorbells)
 }
 
 fn await_ring(doorbell: &Doorbell, number: u32) {

@@ -6,7 +6,7 @@ import threading
 from contextlib import ExitStack, suppress
 
 import pytest
-from support import REUSED, eventually, read, repeats, row, tool, under
+from support import REUSED, TIMEOUT, eventually, read, repeats, row, tool, under
 
 HOSTILE = {"source": "hostile.c"}
 # What follows `tcp` or `udp`, which is in the group "main".
@@ -142,8 +142,11 @@ def test_a_group_before_tls_can_neither_forge_its_facts_nor_crowd_them_out(
     answer = b""
     with (
         suppress(ConnectionError, ssl.SSLEOFError),
-        context.wrap_socket(host.connect(), server_hostname="a.example") as sock,
+        # Wrapping a socket that has been reset already would leave it open.
+        context.wrap_socket(socket.socket(), server_hostname="a.example") as sock,
     ):
+        sock.settimeout(TIMEOUT)
+        sock.connect((host.address, 7000))
         sock.sendall(b"facts")
         answer = read(sock)
     assert answer == (b"a.example - - " if is_served else b"")

@@ -8,13 +8,16 @@
 //! - `ring` is one ring, whose other end may be hostile.
 //! - `engine` checks each message in a sandbox's outbox, and routes it.
 //! - `pipe` carries a call between instances of two chains, and `doorbell` tells their workers of it.
+//! - `descriptors` is the list of open files that one daemon gives its successor.
 
 pub mod abi;
+mod descriptors;
 mod doorbell;
 mod engine;
 pub mod pipe;
 mod ring;
 
+pub use descriptors::Descriptors;
 pub use doorbell::Doorbell;
 pub use engine::{Emptied, Mailbox};
 pub use ring::{Consumer, Corrupt, Full, Message, Producer, Ring, channel};

@@ -13,6 +13,7 @@ import pytest
 from frames import read_pcap, write_pcap
 from hosts import Node, bundled
 from links import Link, Wire
+from object_store import ObjectStore
 from routing import HTTP
 from support import BRIEF, ISOLATIONS, ON_ARM, SERVICE, STAGES, STAND_IN, copy_examples, need
 from web import Origin
@@ -249,6 +250,13 @@ def nodes(tmp_path):
         yield lambda *arguments, **settings: stack.enter_context(
             Node(tmp_path, *arguments, **settings)
         )
+
+
+@pytest.fixture(scope="session")
+def object_store(tmp_path_factory):
+    """SeaweedFS on loopback. It is slow to start, so tests share it, each with its own prefix."""
+    with ObjectStore(tmp_path_factory.mktemp("store")) as store:
+        yield store.start()
 
 
 @pytest.fixture

@@ -167,7 +167,7 @@ impl Chain {
         }
 
         let stores = options.stores.as_ref().filter(|_| manifest.is_keyed());
-        let store = stores.map(|stores| stores.open(&tenant, &manifest)).transpose();
+        let store = stores.map(|stores| stores.open(&tenant, &manifest, None)).transpose();
         let store = store.with_context(|| format!("chain {}", manifest.name))?;
         let session_state = match &store {
             Some(open) => Some(open.store.sessions.clone()),

@@ -114,6 +114,7 @@ impl Control {
                 let TryEditRequest { chain, edit } = request.json()?;
                 self.registry().check_edit(&chain, edit)?;
             }
+            "/object-store" | "/object-store/check" => {}
             "/open" => self.registry().open_ports()?,
             _ => bail!("no such route"),
         }

@@ -71,6 +71,7 @@ pub(super) struct Write {
     pub staged: Option<Staged>,
     pub last_part: Request,
     pub key_use: Use,
+    pub queued_at: Instant,
 }
 
 impl Write {
@@ -95,6 +96,8 @@ pub(super) struct Claim {
     pub has_ended: bool,
     /// Since when a call has been waiting for the key.
     pub waiting_since: Option<Instant>,
+    /// Since when a read has been waiting at the gate.
+    pub blocked_since: Option<Instant>,
     /// For a session, the latest expiry that the instance has met.
     pub expires_s: u64,
     pub calls: VecDeque<Request>,
@@ -115,6 +118,7 @@ impl Claim {
             pass,
             has_ended: false,
             waiting_since: None,
+            blocked_since: None,
             expires_s: 0,
             calls: VecDeque::new(),
             is_committing: false,

@@ -13,6 +13,7 @@ use super::Result;
 use super::claim::{Claim, Standing, Write};
 use super::executor::Executor;
 use super::expiry::{Candidate, Retention};
+use super::gate::Verdict;
 use super::port::{Lease, Port};
 use super::records::{KeyId, Use};
 use crate::keys::Key;
@@ -96,6 +97,34 @@ impl Claims {
         self.ports = ports;
         for id in keys {
             self.settle(id, now);
+        }
+        self.retry_blocked();
+    }
+
+    /// Goes on with the claims whose reads were waiting at the gate.
+    pub(super) fn retry_blocked(&mut self) {
+        for id in std::mem::take(&mut self.executor.blocked) {
+            for claim in self.by_key.get_mut(&id).into_iter().flatten() {
+                self.executor.advance(id, claim);
+            }
+            if !self.executor.blocked.contains(&id) {
+                self.changed.insert(id);
+            }
+        }
+    }
+
+    /// Fails the waiting transactions that the gate refuses, or that have waited for too long.
+    pub(super) fn fail_hopeless_writes(&mut self) {
+        for write in std::mem::take(&mut self.executor.writes) {
+            let gate = &self.executor.gate;
+            let error = match gate.verdict(write.id, write.last_part.lease.epoch) {
+                Verdict::Fail(error) => Some(error),
+                Verdict::Go | Verdict::Wait => gate.timeout(write.id.partition(), write.queued_at),
+            };
+            match error {
+                Some(error) => self.finish(write, Err(error)),
+                None => self.executor.writes.push(write),
+            }
         }
     }
 

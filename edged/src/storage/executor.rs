@@ -2,6 +2,7 @@
 
 use super::claim::{Charge, Claim, Standing, Write};
 use super::database::Database;
+use super::gate::{Gate, Verdict};
 use super::port::{Port, Request};
 use super::records::{KeyId, Use};
 use super::room::Room;
@@ -10,13 +11,24 @@ use super::{Error, entries, reading};
 use crate::keys::{self, Key};
 use crate::services::call::{Call, Failure};
 use crate::tenancy::tenant::Tenant;
+use ahash::HashSet;
 use mma::abi;
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Instant;
+
+/// What the executor has of a store's files.
+pub(super) struct Source {
+    pub reader: Database,
+    pub room: Room,
+}
 
 pub(super) struct Executor {
-    reader: Database,
-    room: Room,
+    /// `None` until the store has its files, and once it has let go of them.
+    pub source: Option<Source>,
+    pub gate: Gate,
+    /// The keys that have a read waiting at the gate.
+    pub blocked: HashSet<KeyId>,
     reporter: Arc<Reporter>,
     /// The transactions for the next commit.
     pub writes: Vec<Write>,
@@ -30,15 +42,11 @@ pub(super) struct Executor {
 }
 
 impl Executor {
-    pub(super) fn new(
-        reader: Database,
-        room: Room,
-        reporter: Arc<Reporter>,
-        tenant: &Arc<Tenant>,
-    ) -> Self {
+    pub(super) fn new(reporter: Arc<Reporter>, tenant: &Arc<Tenant>) -> Self {
         Self {
-            reader,
-            room,
+            source: None,
+            gate: Gate::new(),
+            blocked: HashSet::default(),
             reporter,
             writes: Vec::new(),
             unreported_ns: 0,
@@ -54,12 +62,31 @@ impl Executor {
         while claim.standing != Standing::Waiting && !claim.is_committing {
             let Some(request) = claim.calls.pop_front() else {
                 claim.calls = VecDeque::new(); // most instances are idle for most of the time
+                claim.blocked_since = None;
                 return;
             };
             if claim.standing == Standing::Fenced {
                 self.answer(&claim.port, request.call, Err(Failure::Failed));
             } else if request.call.kind == abi::CALL_READ {
-                self.read(id, &claim.port, request);
+                let error = match self.gate.verdict(id, claim.lease.epoch) {
+                    Verdict::Go => {
+                        claim.blocked_since = None;
+                        self.read(id, &claim.port, request);
+                        continue;
+                    }
+                    Verdict::Fail(error) => Some(error),
+                    Verdict::Wait => {
+                        let since = *claim.blocked_since.get_or_insert_with(Instant::now);
+                        self.gate.timeout(id.partition(), since)
+                    }
+                };
+                let Some(error) = error else {
+                    claim.calls.push_front(request);
+                    self.blocked.insert(id);
+                    return;
+                };
+                let failure = self.report("read", &request.key_use.key, &error);
+                self.answer(&claim.port, request.call, Err(failure));
             } else {
                 self.write(id, claim, request);
             }
@@ -68,8 +95,10 @@ impl Executor {
 
     fn read(&mut self, id: KeyId, port: &Arc<Port>, Request { call, key_use, .. }: Request) {
         let mut answer = std::mem::take(&mut self.scratch);
-        let limit = |used| self.room.limit(used, port.terms.limit);
-        let result = reading::read(&self.reader, id, limit, &call.body, &mut answer);
+        let result = self.source.as_ref().ok_or_else(Error::closed).and_then(|source| {
+            let limit = |used| source.room.limit(used, port.terms.limit);
+            reading::read(&source.reader, id, limit, &call.body, &mut answer)
+        });
         let result = result.map_err(|error| self.report("read", &key_use.key, &error));
         self.answer(port, call, result.map(|()| &answer[..]));
         self.scratch = answer;
@@ -94,13 +123,15 @@ impl Executor {
                 staged: claim.staged.take(),
                 last_part: request,
                 key_use: Use { used_s: keys::now_s(), expires_s: claim.expires_s },
+                queued_at: Instant::now(),
             });
         }
     }
 
     /// Answers a transaction's last part. `result` is the key's new size.
     pub(super) fn finish(&mut self, write: Write, result: Result<u64, Failure>) {
-        let limit = |size| self.room.limit(size, write.port.terms.limit);
+        let storage = write.port.terms.limit;
+        let limit = |size| self.source.as_ref().map_or(storage, |it| it.room.limit(size, storage));
         let listing = result.map(|size| entries::listing(size, limit(size), 0, false));
         let mut call = write.last_part.call;
         call.is_stored = result.is_ok();

@@ -6,7 +6,7 @@
 //! old entries. The caller then ends them.
 
 use super::database::{Database, Names};
-use super::edit::{Edit, KeyEdit};
+use super::edit::KeyEdit;
 use super::files::{Format, Input, Output};
 use super::port::Terms;
 use super::records::{KeyId, Use};
@@ -65,7 +65,7 @@ impl Store {
         (kind, text): (KeyKind, &[u8]),
         limit: usize,
     ) -> Result<Vec<StoredKey>> {
-        let database = Database::open_reader(&self.path)?;
+        let database = self.reader(None)?;
         let retention = Terms::of(manifest).retention;
         // The uses that have yet to be recorded are included.
         self.dispatch();
@@ -84,23 +84,8 @@ impl Store {
 
     /// The size of a key's entries.
     pub(crate) fn size_of(&self, key: &Key) -> Result<u64> {
-        let head = Database::open_reader(&self.path)?.head(KeyId::of(key))?;
+        let head = self.reader(Some(key))?.head(KeyId::of(key))?;
         Ok(head.map_or(0, |head| head.size))
-    }
-
-    /// Commits `body`. If that returns true, this fences the instances of `keys` before any of them
-    /// can commit again.
-    fn replace(&self, keys: &[&Key], body: impl FnMut(&mut Edit) -> Result<bool>) -> Result<bool> {
-        self.with_writer(|writer| {
-            let has_replaced = writer.commit(body)?;
-            if has_replaced {
-                self.with_claims(|claims| {
-                    self.take_calls(claims);
-                    keys.iter().for_each(|key| claims.fence(KeyId::of(key)));
-                });
-            }
-            Ok(has_replaced)
-        })
     }
 
     /// Returns whether the key had any entries.
@@ -135,7 +120,7 @@ impl Store {
     /// nor an instance.
     pub(crate) fn export(&self, key: &Key, path: &Path) -> Result<bool> {
         self.dispatch();
-        let database = Database::open_reader(&self.path)?;
+        let database = self.reader(Some(key))?;
         database.snapshot(|| {
             if database.head(KeyId::of(key))?.is_none()
                 && !self.with_claims(|it| it.is_claimed(key))
@@ -181,8 +166,8 @@ impl Store {
 
     /// Writes a backup, and returns the number of its keys and the sum of their sizes.
     pub(crate) fn back_up(&self, path: &Path) -> Result<(u64, u64)> {
-        self.with_writer(|writer| self.record_all_uses(writer))?;
-        let database = Database::open_reader(&self.path)?;
+        self.flush_uses()?;
+        let database = self.reader(None)?;
         let mut output = Output::create(path, Format::Backup)?;
         let summary = database.snapshot(|| -> Result<_> {
             let summary = database.summary()?;

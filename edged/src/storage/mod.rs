@@ -18,10 +18,12 @@ mod claim;
 mod claims;
 mod database;
 mod edit;
+mod edits;
 mod entries;
 mod executor;
 mod expiry;
 mod files;
+mod gate;
 mod manage;
 mod port;
 mod reading;
@@ -55,6 +57,12 @@ pub(crate) enum Error {
     DiskFull,
     #[error("the tenant has no memory left for the transaction")]
     NoMemory,
+    /// Nothing has been done.
+    #[error("this host does not own partition {0} of the chain's keys")]
+    NotOwned(u8),
+    /// Nothing has been done.
+    #[error("{0}")]
+    Unavailable(String),
     #[error("{0:#}")]
     Other(anyhow::Error),
 }
@@ -66,6 +74,12 @@ impl From<anyhow::Error> for Error {
     }
 }
 
+impl Error {
+    fn closed() -> Self {
+        Self::Unavailable("the store is not open".into())
+    }
+}
+
 type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl From<&Error> for Failure {
@@ -73,7 +87,7 @@ impl From<&Error> for Failure {
         match error {
             Error::Malformed => Self::Refused,
             Error::OverLimit(_) | Error::OverQuota(_) | Error::DiskFull => Self::Full,
-            Error::NoMemory | Error::Other(_) => Self::Failed,
+            _ => Self::Failed,
         }
     }
 }

@@ -5,6 +5,35 @@ use crate::keys::{Key, SessionSecret};
 /// What a key with any entries takes of its tenant's quota, besides its size.
 pub(super) const KEY_COST: u64 = 256;
 
+/// How many partitions a chain's keys fall into.
+pub(super) const PARTITIONS: u8 = 64;
+
+/// A set of partitions, with a bit for each.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Partitions(pub u64);
+
+impl Partitions {
+    pub(super) const ALL: Self = Self(u64::MAX);
+
+    pub(super) fn only(partition: u8) -> Self {
+        Self(1 << (partition % PARTITIONS))
+    }
+
+    pub(crate) fn contains(self, partition: u8) -> bool {
+        self.0 & Self::only(partition).0 != 0
+    }
+
+    pub(crate) fn iter(self) -> impl Iterator<Item = u8> {
+        (0..PARTITIONS).filter(move |&partition| self.contains(partition))
+    }
+}
+
+impl FromIterator<u8> for Partitions {
+    fn from_iter<I: IntoIterator<Item = u8>>(partitions: I) -> Self {
+        Self(partitions.into_iter().fold(0, |all, partition| all | Self::only(partition).0))
+    }
+}
+
 /// The start of a key's digest, under which the key's rows are kept.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct KeyId(pub [u8; 16]);
@@ -12,6 +41,10 @@ pub(super) struct KeyId(pub [u8; 16]);
 impl KeyId {
     pub(super) fn of(key: &Key) -> Self {
         Self(bytemuck::pod_read_unaligned(&key.digest()[..16]))
+    }
+
+    pub(super) fn partition(self) -> u8 {
+        self.0[0] % PARTITIONS
     }
 }
 

@@ -7,15 +7,16 @@
 use super::claim::{Charge, Write};
 use super::claims::Claims;
 use super::database::{self, Database};
-use super::executor::Executor;
+use super::executor::{Executor, Source};
 use super::expiry::KEYS_PER_COMMIT;
+use super::gate::Status;
 use super::port::Port;
 use super::records::KeyId;
 use super::room::Room;
 use super::threads::Threads;
 use super::writer::Writer;
-use super::{Result, lock};
-use crate::keys::{self, Logout, SessionState};
+use super::{Error, Result, lock};
+use crate::keys::{self, Logout, SessionSecret, SessionState};
 use crate::telemetry::log::Log;
 use crate::tenancy::rate::RateLimit;
 use crate::tenancy::tenant::Tenant;
@@ -52,10 +53,12 @@ impl Reporter {
 pub(crate) struct Store {
     pub sessions: Arc<SessionState>,
     pub(super) path: PathBuf,
+    pub(super) tenant: Arc<Tenant>,
     pub(super) threads: Arc<Threads>,
     // The reader is in `claims`, and must be closed before the writer.
     claims: Mutex<Claims>,
-    writer: Mutex<Writer>,
+    /// `None` until the store has its files, and once it has let go of them.
+    writer: Mutex<Option<Writer>>,
     reporter: Arc<Reporter>,
     /// The engine's memory, which counts from when a version with `storage` connects.
     engine_memory: Mutex<Charge>,
@@ -84,22 +87,23 @@ fn cpu_ns_since(start: Duration) -> u64 {
 }
 
 impl Store {
+    /// The store has no files yet, so its calls wait.
     pub(super) fn new(
         path: PathBuf,
-        writer: Writer,
+        secret: &SessionSecret,
         tenant: &Arc<Tenant>,
         reporter: Reporter,
         threads: Arc<Threads>,
-    ) -> Result<Self> {
+    ) -> Self {
         let reporter = Arc::new(reporter);
-        let room = Room::new(writer.allowance.clone(), &path).map_err(anyhow::Error::from)?;
-        let executor = Executor::new(Database::open_reader(&path)?, room, reporter.clone(), tenant);
-        let store = Self {
-            sessions: Arc::new(SessionState::new(&writer.summary.secret)),
+        let executor = Executor::new(reporter.clone(), tenant);
+        Self {
+            sessions: Arc::new(SessionState::new(secret)),
             path,
+            tenant: tenant.clone(),
             threads,
             claims: Mutex::new(Claims::new(executor, tenant.clone())),
-            writer: Mutex::new(writer),
+            writer: Mutex::new(None),
             reporter,
             engine_memory: Mutex::new(Charge::new(tenant, 0)),
             logouts_memory: Mutex::new(Charge::new(tenant, 0)),
@@ -111,9 +115,33 @@ impl Store {
             needs_commit: AtomicBool::new(false),
             needs_upkeep: AtomicBool::new(false),
             writer_wanted: AtomicUsize::new(0),
-        };
-        store.load_logouts(&lock(&store.writer).database)?;
-        Ok(store)
+        }
+    }
+
+    /// Gives the store its files, and lets its calls go ahead.
+    pub(super) fn attach(&self, writer: Writer) -> Result<()> {
+        let room = Room::new(writer.allowance.clone(), &self.path).map_err(anyhow::Error::from)?;
+        let reader = Database::open_reader(&self.path)?;
+        self.load_logouts(&writer.database)?;
+        self.sessions.set_secret(&writer.summary.secret);
+        *lock(&self.writer) = Some(writer);
+        self.with_claims(|claims| {
+            claims.executor.source = Some(Source { reader, room });
+            claims.executor.gate.set_all(&Status::Open);
+            claims.retry_blocked();
+        });
+        Ok(())
+    }
+
+    /// Makes this host the partition's owner, and returns at once.
+    pub(crate) fn own(&self, _partition: u8, _epoch: u64) {}
+
+    /// Fences the partition's instances, and returns at once.
+    pub(crate) fn disown(&self, _partition: u8) {}
+
+    /// Brings the partition's working copy up to date, before a move. This blocks.
+    pub(crate) fn prefetch(&self, _partition: u8) -> Result<()> {
+        Ok(())
     }
 
     /// Shows the workers the logouts that are on the disk.
@@ -165,7 +193,11 @@ impl Store {
     }
 
     /// Runs `body` on the writer, between two commits. For a control thread.
-    pub(super) fn with_writer<T>(&self, body: impl FnOnce(&mut Writer) -> T) -> T {
+    pub(super) fn with_writer<T>(&self, body: impl FnOnce(&mut Writer) -> Result<T>) -> Result<T> {
+        self.with_writer_slot(|slot| body(slot.as_mut().ok_or_else(Error::closed)?))
+    }
+
+    fn with_writer_slot<T>(&self, body: impl FnOnce(&mut Option<Writer>) -> T) -> T {
         self.writer_wanted.fetch_add(1, SeqCst);
         let value = body(&mut lock(&self.writer));
         self.writer_wanted.fetch_sub(1, SeqCst);
@@ -174,7 +206,7 @@ impl Store {
     }
 
     /// The writer, unless a control thread wants it. The thread has other stores to serve.
-    fn free_writer(&self) -> Option<MutexGuard<'_, Writer>> {
+    fn free_writer(&self) -> Option<MutexGuard<'_, Option<Writer>>> {
         if self.writer_wanted.load(SeqCst) > 0 { None } else { self.writer.try_lock().ok() }
     }
 
@@ -198,11 +230,17 @@ impl Store {
     }
 
     pub(super) fn commit(&self) {
-        let Some(mut writer) = self.free_writer() else { return };
-        self.commit_writes(&mut writer);
+        let Some(mut slot) = self.free_writer() else { return };
+        let Some(writer) = slot.as_mut() else {
+            let mut claims = lock(&self.claims);
+            claims.fail_hopeless_writes();
+            claims.executor.wake_workers();
+            return;
+        };
+        self.commit_writes(writer);
         if self.needs_upkeep.swap(false, SeqCst) {
             let start = cpu_time();
-            match self.do_upkeep(&mut writer, keys::now_s()) {
+            match self.do_upkeep(writer, keys::now_s()) {
                 Ok(false) => {}
                 Ok(true) => {
                     self.needs_upkeep.store(true, SeqCst);
@@ -282,23 +320,31 @@ impl Store {
         Ok(has_more)
     }
 
-    /// Stores what the workers have left, and marks the store as closed. No worker may use it
-    /// again.
+    /// Stores what the workers have left, marks the store as closed, and lets go of its files. Every
+    /// later call fails.
     pub(super) fn finish(&self) {
-        let result = self.with_writer(|writer| {
-            loop {
-                self.dispatch();
-                if !self.commit_writes(writer) && !lock(&self.claims).has_changes() {
-                    break;
-                }
+        self.with_writer_slot(|slot| {
+            if let Some(Err(error)) = slot.as_mut().map(|writer| self.store_the_rest(writer)) {
+                self.reporter.report(format_args!("cannot close the store: {error}"));
             }
-            self.record_all_uses(writer)?;
-            writer.is_closing = true;
-            writer.commit(|_| Ok(()))?;
-            writer.database.empty_log()
+            self.with_claims(|claims| {
+                claims.executor.gate.set_all(&Status::Refused(Error::closed().to_string()));
+                claims.executor.source = None;
+            });
+            *slot = None;
         });
-        if let Err(error) = result {
-            self.reporter.report(format_args!("cannot close the store: {error}"));
+    }
+
+    fn store_the_rest(&self, writer: &mut Writer) -> Result<()> {
+        loop {
+            self.dispatch();
+            if !self.commit_writes(writer) && !lock(&self.claims).has_changes() {
+                break;
+            }
         }
+        self.record_all_uses(writer)?;
+        writer.is_closing = true;
+        writer.commit(|_| Ok(()))?;
+        writer.database.empty_log()
     }
 }

@@ -5,7 +5,7 @@ use super::edit::Allowance;
 use super::lock;
 use super::records::Summary;
 use super::store::{Reporter, Store};
-use super::threads::Threads;
+use super::threads::{Threads, in_parallel};
 use super::writer::Writer;
 use crate::bundle::check::check_name;
 use crate::bundle::manifest::Manifest;
@@ -36,8 +36,20 @@ pub struct Stores {
     state: Mutex<State>,
 }
 
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Phase {
+    /// During a reload, the daemon before still has the files. No store changes anything.
+    Deferred,
+    #[default]
+    Serving,
+    Finished,
+}
+
 #[derive(Default)]
 struct State {
+    phase: Phase,
+    /// The open stores that do not have their files yet.
+    deferred: Vec<Arc<Store>>,
     /// By path, each with the number of its `OpenStore`s.
     open: BTreeMap<PathBuf, (Arc<Store>, usize)>,
     /// By tenant, from when the first of its stores is opened.
@@ -65,6 +77,7 @@ impl Drop for OpenStore {
         *users -= 1;
         if *users == 0 {
             state.open.remove(&store.path);
+            state.deferred.retain(|other| !Arc::ptr_eq(other, store));
             store.threads.stores().retain(|other| !Arc::ptr_eq(other, store));
             store.finish();
         }
@@ -76,17 +89,25 @@ impl Stores {
         Arc::new(Self { folder, log, state: Mutex::default() })
     }
 
+    /// For a daemon that is taking over: `open` only checks a store and reads its secret and its
+    /// logouts, and calls wait for `acquire`.
+    pub(crate) fn deferred(folder: PathBuf, log: Arc<Log>) -> Arc<Self> {
+        let state = State { phase: Phase::Deferred, ..State::default() };
+        Arc::new(Self { folder, log, state: Mutex::new(state) })
+    }
+
     fn path(&self, tenant: &str, chain: &str) -> Result<PathBuf> {
         check_name("tenant", tenant)?;
         check_name("chain", chain)?;
         Ok(self.folder.join(tenant).join(format!("{chain}.db")))
     }
 
-    /// Opens the chain's store, which is made if it is new.
+    /// Opens the chain's store, which is made if it is new. Only a host pool's has a `store_id`.
     pub(crate) fn open(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
         manifest: &Manifest,
+        _store_id: Option<&str>,
     ) -> Result<OpenStore> {
         let path = self.path(&tenant.name, &manifest.name)?;
         let mut state = lock(&self.state);
@@ -96,8 +117,8 @@ impl Stores {
                 store.clone()
             }
             None => {
-                let store = self.open_file(&mut state, &path, tenant, &manifest.name);
-                let store = Arc::new(store.with_context(|| cannot_use(&path))?);
+                let store = self.new_store(&mut state, &path, tenant, &manifest.name);
+                let store = store.with_context(|| cannot_use(&path))?;
                 store.threads.stores().push(store.clone());
                 state.open.insert(path, (store.clone(), 1));
                 store
@@ -111,14 +132,43 @@ impl Stores {
         Ok(OpenStore { store, stores: self.clone(), records_uses })
     }
 
-    fn open_file(
+    fn new_store(
         &self,
         state: &mut State,
         path: &Path,
         tenant: &Arc<Tenant>,
         chain: &str,
-    ) -> Result<Store> {
-        let folder = self.folder.join(&tenant.name);
+    ) -> Result<Arc<Store>> {
+        ensure!(state.phase != Phase::Finished, "the host is stopping");
+        let reporter = Reporter::new(self.log.clone(), &tenant.name, chain);
+        let threads = Threads::choose(&mut state.threads).context("cannot start its threads")?;
+        let store = Store::new(path.to_owned(), &keys::random()?, tenant, reporter, threads);
+        let store = Arc::new(store);
+        if state.phase == Phase::Serving {
+            self.attach(&store, self.allowance(state, tenant))?;
+        } else {
+            if path.try_exists()? {
+                store.sessions.set_secret(&Database::inspect(path)?.secret);
+                store.load_logouts(&Database::open_reader(path)?)?;
+            }
+            state.deferred.push(store.clone());
+        }
+        Ok(store)
+    }
+
+    /// The first call for a tenant must come before any of its stores has its files.
+    fn allowance(&self, state: &mut State, tenant: &Tenant) -> Arc<Allowance> {
+        let allowance = state.allowances.entry(tenant.name.clone()).or_insert_with(|| {
+            let limit = tenant.quota.storage.unwrap_or(u64::MAX);
+            tenant.stored_bytes.fetch_add(cost_of_all(&self.folder.join(&tenant.name)), SeqCst);
+            Arc::new(Allowance { limit, used: tenant.stored_bytes.clone() })
+        });
+        allowance.clone()
+    }
+
+    /// Takes the store's lock, and gives the store its files, which are made if they are new.
+    fn attach(&self, store: &Store, allowance: Arc<Allowance>) -> Result<()> {
+        let (path, folder) = (&store.path, self.folder.join(&store.tenant.name));
         DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
         let lock_file = take_lock(path)?;
         if path.try_exists()? {
@@ -130,16 +180,24 @@ impl Stores {
                 File::open(folder).map_or(Ok(()), |folder| folder.sync_all())?;
             }
         }
-        let allowance = state.allowances.entry(tenant.name.clone()).or_insert_with(|| {
-            let limit = tenant.quota.storage.unwrap_or(u64::MAX);
-            tenant.stored_bytes.store(cost_of_all(&folder), SeqCst);
-            Arc::new(Allowance { limit, used: tenant.stored_bytes.clone() })
-        });
         let database = Database::open_writer(path)?;
-        let writer = Writer::new(database, allowance.clone(), lock_file, keys::now_s())?;
-        let reporter = Reporter::new(self.log.clone(), &tenant.name, chain);
-        let threads = Threads::choose(&mut state.threads).context("cannot start its threads")?;
-        Ok(Store::new(path.to_owned(), writer, tenant, reporter, threads)?)
+        Ok(store.attach(Writer::new(database, allowance, lock_file, keys::now_s())?)?)
+    }
+
+    /// Gives the deferred stores their files, once the daemon before has called `finish`. After an
+    /// error the other stores work, and another call tries the failed ones again.
+    pub(crate) fn acquire(&self) -> Result<()> {
+        let mut state = lock(&self.state);
+        state.phase = Phase::Serving;
+        let deferred = std::mem::take(&mut state.deferred);
+        let stores: Vec<_> =
+            deferred.into_iter().map(|it| (self.allowance(&mut state, &it.tenant), it)).collect();
+        let results = in_parallel(&stores, |(allowance, store)| {
+            self.attach(store, allowance.clone()).with_context(|| cannot_use(&store.path))
+        });
+        let failed = stores.into_iter().zip(&results).filter(|(_, result)| result.is_err());
+        state.deferred = failed.map(|((_, store), _)| store).collect();
+        results.into_iter().collect()
     }
 
     /// The number of keys in a chain's store and the sum of their sizes, which are 0 if it has no
@@ -192,11 +250,14 @@ impl Stores {
         Ok(File::open(self.folder.join(tenant))?.sync_all()?)
     }
 
-    /// Stores all that the workers have left. They must have stopped.
+    /// Stores all that the workers have left, and lets go of every file and lock. The workers must
+    /// have stopped.
     pub(crate) fn finish(&self) {
-        for (store, _) in lock(&self.state).open.values() {
-            store.finish();
-        }
+        let mut state = lock(&self.state);
+        state.phase = Phase::Finished;
+        state.deferred.clear();
+        let stores: Vec<_> = state.open.values().map(|(store, _)| store).collect();
+        in_parallel(&stores, |store| store.finish());
     }
 }
 

@@ -1,14 +1,17 @@
 //! The threads that serve stores. They come in pairs: a `storage` thread that dispatches, and a
 //! `commit` thread that waits for the disk. Past `MAX_PAIRS` stores, a pair serves several in turn.
 
+use super::lock;
 use super::store::Store;
+use std::collections::BTreeMap;
 use std::io;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockWriteGuard};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 const MAX_PAIRS: usize = 8;
+const MAX_PARALLEL: usize = 16;
 /// How often a store is looked at without being woken: for notes, overdue holders and upkeep.
 const TICK: Duration = Duration::from_millis(500);
 
@@ -57,6 +60,28 @@ impl Threads {
     pub(super) fn stores(&self) -> RwLockWriteGuard<'_, Vec<Arc<Store>>> {
         self.stores.write().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// Maps `items` on several threads, for work that mostly waits. The results are in order.
+pub(super) fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    let next = AtomicUsize::new(0);
+    let results = Mutex::new(BTreeMap::new());
+    let run = || {
+        loop {
+            let index = next.fetch_add(1, SeqCst);
+            let Some(item) = items.get(index) else { break };
+            let result = work(item);
+            lock(&results).insert(index, result);
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 1..items.len().min(MAX_PARALLEL) {
+            // This thread does the share of any that cannot be started.
+            let _ = thread::Builder::new().name("storage".into()).spawn_scoped(scope, run);
+        }
+        run();
+    });
+    results.into_inner().unwrap_or_else(PoisonError::into_inner).into_values().collect()
 }
 
 /// Starts a thread that calls `serve` for each store whenever it is unparked, and at each tick. It

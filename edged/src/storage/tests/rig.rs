@@ -104,7 +104,7 @@ impl Rig {
         let tenant =
             Tenants::new(Quotas { default, ..Quotas::default() }).register(&manifest).unwrap();
         let stores = Stores::new(folder.0.clone(), Arc::default());
-        let open = stores.open(&tenant, &manifest).unwrap();
+        let open = stores.open(&tenant, &manifest, None).unwrap();
         let (sender, wakes) = mpsc::channel();
         let answers = Answers::new(CALLS, Box::new(move || sender.send(()).unwrap_or(())));
         let port = StorePort::connect(&open.store, &manifest, INSTANCES, CALLS, answers.clone());

@@ -26,17 +26,20 @@ fn waiting_transactions_share_a_commit_and_fail_alone_and_reads_pass_them() {
     let mut rig = Rig::open(&folder, json!({"storage": 1024}), None);
     let keys: Vec<_> = (0..100).map(|at| name(&at.to_string())).collect();
     let is_too_long = |instance: u32| instance % 10 == 5;
-    rig.store().with_writer(|_| {
-        for (instance, key_use) in (0..).zip(&keys) {
-            let len = if is_too_long(instance) { 1000 } else { 10 };
-            rig.start(instance, key_use);
-            rig.send(instance, key_use, CALL_WRITE, &put_request("a", &vec![0; len]));
-        }
-        assert!(rig.is_silent());
-        rig.start(100, &name("reader"));
-        rig.send(100, &name("reader"), CALL_READ, &read_all());
-        assert!(!rig.is_silent());
-    });
+    rig.store()
+        .with_writer(|_| {
+            for (instance, key_use) in (0..).zip(&keys) {
+                let len = if is_too_long(instance) { 1000 } else { 10 };
+                rig.start(instance, key_use);
+                rig.send(instance, key_use, CALL_WRITE, &put_request("a", &vec![0; len]));
+            }
+            assert!(rig.is_silent());
+            rig.start(100, &name("reader"));
+            rig.send(100, &name("reader"), CALL_READ, &read_all());
+            assert!(!rig.is_silent());
+            Ok(())
+        })
+        .unwrap();
     assert_eq!(rig.receive().0, 100);
     for _ in &keys {
         let (instance, answer) = rig.receive();
@@ -141,10 +144,13 @@ fn session(text: &str, expires_s: u64) -> KeyUse {
 /// Runs expiry as if at this time, and returns the keys that are left.
 fn keys_at(rig: &Rig, time_s: u64) -> Vec<String> {
     let store = rig.store();
-    store.with_writer(|writer| {
-        store.record_all_uses(writer).unwrap();
-        while store.do_upkeep(writer, time_s).unwrap() {}
-    });
+    store
+        .with_writer(|writer| {
+            store.record_all_uses(writer).unwrap();
+            while store.do_upkeep(writer, time_s).unwrap() {}
+            Ok(())
+        })
+        .unwrap();
     rig.listed().into_iter().map(|(key, _)| key).collect()
 }
 
@@ -175,11 +181,13 @@ fn store_with_an_old_key() -> Folder {
     let folder = Folder::new();
     let key_use = Use { used_s: keys::now_s() - 20 * DAY_S, expires_s: 0 };
     let put = Change::Put { name: b"a", value: b"" };
-    Rig::open(&folder, json!({}), None).store().with_writer(|writer| {
-        writer
-            .commit(|edit| edit.change_key(&name("old").key, key_use, 1024, |it| it.apply(put)))
-            .unwrap()
-    });
+    Rig::open(&folder, json!({}), None)
+        .store()
+        .with_writer(|writer| {
+            writer
+                .commit(|edit| edit.change_key(&name("old").key, key_use, 1024, |it| it.apply(put)))
+        })
+        .unwrap();
     folder
 }
 
@@ -201,7 +209,7 @@ fn a_key_is_spared_if_a_version_without_storage_may_have_used_it() {
     // In a rollout, the version without storage is still open when the next one starts.
     let mut rig = without_storage(&during);
     (rig.manifest.storage, rig.manifest.expire_after_ns) = (Some(1024), Some(lifetime_ns));
-    let next = rig.stores.open(&rig.tenant, &rig.manifest).unwrap();
+    let next = rig.stores.open(&rig.tenant, &rig.manifest, None).unwrap();
     let answers = Answers::new(1, Box::new(|| ()));
     rig.port = StorePort::connect(&next.store, &rig.manifest, 1, 1, answers);
     assert_is_spared_once(&rig);
@@ -214,7 +222,9 @@ fn a_session_is_spared_if_a_crash_may_have_lost_its_return() {
     rig.call_once(&session("a", now_s + 900), CALL_WRITE, &put_request("a", b"")).unwrap();
     std::fs::create_dir(copy.0.join("acme")).unwrap();
     for file in ["acme/app.db", "acme/app.db-wal"] {
-        rig.store().with_writer(|_| std::fs::copy(folder.0.join(file), copy.0.join(file))).unwrap();
+        rig.store()
+            .with_writer(|_| Ok(std::fs::copy(folder.0.join(file), copy.0.join(file)).unwrap()))
+            .unwrap();
     }
     drop(rig);
     assert!(keys_at(&Rig::open(&folder, json!({}), None), now_s + 901).is_empty());

@@ -13,6 +13,7 @@ from edgectl._internal.agent.daemon_client import DaemonClient
 from edgectl._internal.agent.devices.hub import Hub
 from edgectl._internal.agent.liveness import Liveness
 from edgectl._internal.agent.logs import log, log_sparingly
+from edgectl._internal.agent.partitions.service import Partitions
 from edgectl._internal.agent.problems import Problem
 from edgectl._internal.agent.rollout import saved_steering
 from edgectl._internal.agent.rollout.bundles import BundleFiles
@@ -62,6 +63,7 @@ class Host:
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.versions = Versions(daemon, database, self.bundles, vault)
         self.reconciler = Reconciler(self.store, self.versions, self.name)
+        self.partitions = Partitions(self.store)
         # For requests that are forwarded to the APIs of other hosts.
         self.peers = http_client.session(host_settings.api.ca if host_settings.api else None)
         self.liveness = Liveness(daemon)

@@ -188,6 +188,9 @@ def check(host_settings: settings.Host) -> None:
                 http_client.tls(ssl.Purpose.SERVER_AUTH, section.ca, section.cert, section.key)
         for service in services:
             http_client.password(service)
+        if storage := host_settings.pool and host_settings.pool.storage:
+            http_client.tls(ssl.Purpose.SERVER_AUTH, storage.ca, None, None)
+            storage.read_secret_key()
         if acme := host_settings.acme:
             http_client.tls(ssl.Purpose.SERVER_AUTH, acme.ca, None, None)
             if acme.external_account:

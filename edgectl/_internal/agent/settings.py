@@ -60,6 +60,13 @@ def _existing_file(value: object, info: ValidationInfo) -> Path:
     return path
 
 
+def _read_text(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise Problem(f"cannot read {file}: {error.strerror}") from None
+
+
 def _url(schemes: str, path: str, example: str) -> BeforeValidator:
     """A validator of URLs whose scheme and path match these regular expressions."""
 
@@ -141,6 +148,55 @@ class Registry(Service):
     ]
 
 
+class Storage(Section):
+    """The S3-compatible object store that holds the data of a host pool's per-key chains."""
+
+    example = "storage: {url: https://s3.example/BUCKET, access_key: ID, secret_key_file: s3.key}"
+
+    url: Annotated[
+        str,
+        _url("https?", r"/[a-z0-9][a-z0-9.-]+(/[\w-][\w.-]*)*", "https://s3.example/BUCKET/PREFIX"),
+    ]
+    region: fields.Name = "us-east-1"
+    path_style: Annotated[bool, fields.keyword("true", "false")] = True
+    access_key: Text
+    secret_key_file: File
+    ca: File | None = None
+
+    def read_secret_key(self) -> str:
+        key = _read_text(self.secret_key_file)
+        if not re.fullmatch(r"[!-~]+", key):
+            fix = "It must hold only the secret key that belongs to `access_key`."
+            raise Problem(f"{self.secret_key_file} is empty, or is not one word\n{fix}")
+        return key
+
+    def read_ca(self) -> str | None:
+        return _read_text(self.ca) if self.ca else None
+
+
+def _reachable_endpoint(value: object) -> AddressAndPort:
+    found = endpoint(value)
+    if ipaddress.ip_address(found.address).is_unspecified:
+        fix = "Write one of this host's own addresses."
+        raise ValueError(f"other hosts cannot connect to {shown(value)}\n{fix}")
+    return found
+
+
+class Peers(Section):
+    """Where the other hosts connect to this one, to forward calls and to move instances."""
+
+    example = "peers: {listen: 10.0.0.1:7444}"
+
+    listen: Endpoint | None = None
+    address: Annotated[AddressAndPort | None, BeforeValidator(_reachable_endpoint)] = None
+
+    @model_validator(mode="after")
+    def _check_pair(self) -> Self:
+        if self.address and not self.listen:
+            raise ValueError("it has `address` without `listen`\nAdd where that address leads.")
+        return self
+
+
 class Pool(Section):
     """The host pool that this host joins."""
 
@@ -155,6 +211,8 @@ class Pool(Section):
     ] = 10 * units.SECOND
     etcd: Etcd
     registry: Registry
+    storage: Storage | None = None
+    peers: Peers = Peers()
 
 
 def _directory(value: object) -> str:
@@ -178,10 +236,7 @@ class ExternalAccount(Section):
     key_file: File
 
     def read_key(self) -> str:
-        try:
-            key = self.key_file.read_text(encoding="utf-8-sig", errors="replace").strip()
-        except OSError as error:
-            raise Problem(f"cannot read {self.key_file}: {error.strerror}") from None
+        key = _read_text(self.key_file)
         if not re.fullmatch(r"[A-Za-z0-9_-]+=*", key):
             fix = "It must hold only the HMAC key, as the certificate authority gave it."
             raise Problem(f"the key in {self.key_file} is not base64url\n{fix}")

@@ -15,6 +15,7 @@ from edgectl._internal.agent.api import call_warnings, views
 from edgectl._internal.agent.api.grants import MAX_CHAINS
 from edgectl._internal.agent.api.tokens import Caller
 from edgectl._internal.agent.logs import timestamp
+from edgectl._internal.agent.partitions import key_spaces
 from edgectl._internal.agent.problems import Busy, Forbidden, NotFound, Problem, TooLarge
 from edgectl._internal.agent.rollout import homes
 from edgectl._internal.agent.rollout.planner import PoolView
@@ -277,6 +278,7 @@ class Change:
         _check_size(name, release)
         if "per_key" in needs:
             self._pin(name, chain, release)
+            key_spaces.ensure(self._transaction, self._vault, name)
         request = needs.get("acme")
         if request and (note := acme.hasten(self._transaction, self._tenant, request["domains"])):
             self._note(f"{name}: {note}")

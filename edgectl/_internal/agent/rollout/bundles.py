@@ -55,6 +55,9 @@ def needs_of(bundle: dict[str, Any]) -> Needs:
         needs["keyless_callees"] = chain_calls.keyless_callees_of(bundle)
     if bundle["instance"] == "per-key":
         needs["per_key"] = True
+        for key in ("storage", "session_lifetime_ns", "new_session_lifetime_ns"):
+            if key in bundle:
+                needs[key] = bundle[key]
     try:
         request = acme_settings.of_manifest(bundle)
     except ValueError as error:

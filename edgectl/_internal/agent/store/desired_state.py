@@ -5,9 +5,10 @@ compare-and-swap on the revisions of the records that were read. records.py has 
 """
 
 import asyncio
+import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ Key = tuple[str, str]  # a record's kind and name, such as ("chains", "default/e
 Result = TypeVar("Result")
 
 NOT_READ_YET = "it has not been read yet"  # a new store's `problem`
+LEASE = "lease"  # the kind with which listeners hear that `lease_deadline_ns` has changed
 _TRIES = 20  # of a transaction that keeps meeting conflicts
 
 
@@ -31,6 +33,30 @@ class Store(ABC):
         # or cleared, they are called for the record ("pool", "pool").
         self.listeners: list[Callable[[str, str], None]] = []
         self._changed = asyncio.Event()
+        self.term = os.urandom(8).hex()  # for this host's `Presence`
+        self.is_taken_over = False  # whether this agent continues another's term, after a reload
+        # Called before the host revokes its lease. If it returns False, the lease is left to end.
+        self.before_revoking: Callable[[], Awaitable[bool]] | None = None
+
+    @property
+    def lease_deadline_ns(self) -> int:
+        """The CLOCK_BOOTTIME up to which this host's `Presence` is sure to last, or 0 if unknown.
+
+        Until then, no other host takes a partition that this copy shows as this host's.
+        """
+        return 0
+
+    def hand_over(self) -> dict[str, Any]:
+        """What the next agent needs for `take_over`, as JSON. It changes nothing."""
+        return {"term": self.term}
+
+    def take_over(self, state: dict[str, Any]) -> None:
+        """Continues the previous agent's term and lease. Call it before the host starts."""
+        self.term = state["term"]
+        self.is_taken_over = True
+
+    def detach(self) -> None:  # noqa: B027
+        """Leaves the lease to the next agent: from now on, the end of `run` does not revoke it."""
 
     def get(self, kind: str, name: str) -> Any:
         return self.values[kind].get(name)

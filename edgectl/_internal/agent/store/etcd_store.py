@@ -2,6 +2,9 @@
 
 Each host reads them all, and then follows their changes with one watch. It holds one lease, to
 which its ephemeral records are attached. After any failure it starts over, with a new lease.
+
+The host's `Presence` is what other hosts see of the lease, so it is written by compare-and-swap. A
+late write could otherwise attach it to an earlier lease, which would end before its deadline.
 """
 
 import asyncio
@@ -10,6 +13,7 @@ import itertools
 import json
 import math
 import random
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from typing import Any, NamedTuple
@@ -19,7 +23,7 @@ from edgectl._internal.agent import settings
 from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem, TooLarge, Unavailable
 from edgectl._internal.agent.store.compaction import Compactor
-from edgectl._internal.agent.store.desired_state import Key, Store
+from edgectl._internal.agent.store.desired_state import LEASE, Key, Store
 from edgectl._internal.agent.store.etcd_client import EtcdClient
 from edgectl._internal.agent.store.records import FORMAT
 from edgectl._internal.agent.tasks import first_of
@@ -31,12 +35,27 @@ _MAX_OPERATIONS = 120
 _MAX_BYTES = 1400 << 10
 _PAGE = 2000  # records in one answer, when all are read
 _NO_LEASE = "0"
+_MARGIN = 0.1  # of a lease's length, for clocks that run at different rates
 
 
 class _Record(NamedTuple):
     key: Key
     value: Any  # None if the record was deleted
     revision: int
+    lease: str
+
+
+def lease_deadline(sent_ns: int, ttl: int) -> int:
+    """When a lease of `ttl` seconds is sure to last until, if its renewal was sent at `sent_ns`.
+
+    etcd counts from when the request arrives. The answer may take any time to come back.
+    """
+    return sent_ns + int(ttl * units.SECOND * (1 - _MARGIN))
+
+
+def _now_ns() -> int:
+    """A monotonic time that also counts while the machine is suspended."""
+    return time.clock_gettime_ns(time.CLOCK_BOOTTIME)
 
 
 def _base64(text: str) -> str:
@@ -71,10 +90,40 @@ class EtcdStore(Store):
         )
         self._compactor = Compactor(self._client)
         self._lease = ""
+        self._deadline_ns = 0  # of `_lease`
+        self._inherited_lease = ""  # from `take_over`, until it is first renewed
+        self._is_detached = False
+        self._presence_key = ("hosts", host)
+        self._presence_lease = _NO_LEASE  # to which this host's `Presence` is attached in this copy
         self._revision = 0  # the latest of etcd's that this copy reflects
         self._ephemeral: dict[Key, Any] = {}  # all that was given to `announce`
         self._unsent: dict[Key, None] = {}  # an ordered set: the ephemeral records yet to write
         self._has_unsent = asyncio.Event()
+
+    @property
+    def lease_deadline_ns(self) -> int:
+        is_attached = self._presence_lease == self._lease and self.get(*self._presence_key)
+        return self._deadline_ns if is_attached else 0
+
+    def hand_over(self) -> dict[str, Any]:
+        # The next agent tries a chain that has failed again, and makes its own report of that.
+        ephemeral = [
+            [*key, value]
+            for key, value in self._ephemeral.items()
+            if value and not (key[0] == "reports" and value["error"])
+        ]
+        state = {"lease": self._lease, "ttl": self._ttl, "ephemeral": ephemeral}
+        return super().hand_over() | state
+
+    def take_over(self, state: dict[str, Any]) -> None:
+        super().take_over(state)
+        self._inherited_lease = state["lease"]
+        self._ttl = state["ttl"]  # a shorter lease could end before the daemon's deadline
+        for kind, name, value in state["ephemeral"]:
+            self.announce((kind, name), value)
+
+    def detach(self) -> None:
+        self._is_detached = True
 
     def _etcd_key(self, key: Key) -> str:
         return _base64(self._prefix + "/".join(key))
@@ -87,7 +136,17 @@ class EtcdStore(Store):
         except ValueError:
             cause = f"the key {shown(f'{kind}/{name}')} under {self._prefix} in etcd is not JSON"
             raise Unavailable(f"{cause}. Delete it") from None
-        return _Record((kind, name), value, int(pair["mod_revision"]))
+        return _Record((kind, name), value, int(pair["mod_revision"]), pair.get("lease", _NO_LEASE))
+
+    def _apply_record(self, record: _Record) -> None:
+        if record.key == self._presence_key:
+            self._presence_lease = record.lease
+        self.apply(record.key, record.value, record.revision)
+
+    def _is_at(self, key: Key, revision: int) -> dict[str, Any]:
+        """The condition of a transaction that the record has this revision, or with 0 is absent."""
+        etcd_key = self._etcd_key(key)
+        return {"key": etcd_key, "target": "MOD", "result": "EQUAL", "mod_revision": revision}
 
     def _write_request(self, key: Key, value: Any, lease: str = _NO_LEASE) -> dict[str, Any]:
         if value is None:
@@ -101,15 +160,7 @@ class EtcdStore(Store):
         if len(read) > _MAX_OPERATIONS or decoded_size > _MAX_BYTES:
             limits = f"{_MAX_OPERATIONS} records and {units.show_size(_MAX_BYTES)}"
             raise TooLarge(f"in a pool, one change may concern up to {limits}")
-        compare = [
-            {
-                "key": self._etcd_key(key),
-                "target": "MOD",
-                "result": "EQUAL",
-                "mod_revision": revision,
-            }
-            for key, revision in read.items()
-        ]
+        compare = [self._is_at(key, revision) for key, revision in read.items()]
         await self._client.check_member()
         try:
             answer = await self._client.call("kv/txn", {"compare": compare, "success": success})
@@ -140,7 +191,18 @@ class EtcdStore(Store):
             ]
             for key in keys:
                 del self._unsent[key]
-            await self._client.call_repeatable("kv/txn", {"success": writes})
+            if self._presence_key in keys:
+                await self._send_with_presence(keys, writes)
+            else:
+                await self._client.call_repeatable("kv/txn", {"success": writes})
+
+    async def _send_with_presence(self, keys: list[Key], writes: list[dict[str, Any]]) -> None:
+        """Makes the writes if this copy has the latest `Presence`, or else queues them again."""
+        revision = self.revisions.get(self._presence_key, 0)
+        request = {"compare": [self._is_at(self._presence_key, revision)], "success": writes}
+        if not (await self._client.call_repeatable("kv/txn", request)).get("succeeded"):
+            self._unsent = dict.fromkeys(keys) | self._unsent
+        await self.until(lambda: self.revisions.get(self._presence_key, 0) != revision, 1)
 
     async def _keep_sending(self) -> None:
         """Writes ephemeral records as they are announced, and repairs those that etcd has wrong."""
@@ -153,16 +215,25 @@ class EtcdStore(Store):
                 for key, value in self._ephemeral.items():
                     if self.get(*key) != value:
                         self._unsent[key] = None
+                if self._presence_lease != self._lease:
+                    self._unsent[self._presence_key] = None
             self._has_unsent.clear()
             await self._send_ephemeral()
+
+    async def _ask_for_lease(self, route: str, request: object, seconds: float) -> None:
+        """Gets or renews the host's lease."""
+        sent_ns = _now_ns()
+        answer = await self._client.call_hedged(route, request, seconds)
+        if (ttl := int(answer.get("TTL", 0))) <= 0:
+            raise Unavailable("its lease has ended")
+        self._lease = answer["ID"]
+        self._deadline_ns = lease_deadline(sent_ns, min(ttl, self._ttl))
+        self.notify(LEASE, "")
 
     async def _keep_lease(self) -> None:
         while True:
             await asyncio.sleep(self._ttl / 4)
-            request = {"ID": self._lease}
-            answer = await self._client.call_hedged("lease/keepalive", request, self._ttl / 2)
-            if int(answer.get("TTL", 0)) <= 0:
-                raise Unavailable("its lease has ended")
+            await self._ask_for_lease("lease/keepalive", {"ID": self._lease}, self._ttl / 2)
 
     async def _read_all(self) -> None:
         """Replaces this copy with etcd's records, read page by page at one revision."""
@@ -182,7 +253,7 @@ class EtcdStore(Store):
             self.apply(key, None, 0)
         for record in records:
             if self.revisions.get(record.key) != record.revision:
-                self.apply(record.key, record.value, record.revision)
+                self._apply_record(record)
         self._revision = int(request["revision"])
 
     async def _keep_watching(self) -> None:
@@ -208,7 +279,7 @@ class EtcdStore(Store):
                 raise Unavailable("the pool has been emptied or replaced")
         for record in records:
             self._revision = record.revision
-            self.apply(record.key, record.value, record.revision)
+            self._apply_record(record)
         for pair in pairs:
             self._compactor.count_change(len(pair.get("value", "")), len(self.revisions))
 
@@ -219,7 +290,11 @@ class EtcdStore(Store):
         follow etcd for lost.
         """
         self._client.log_out()
-        self._lease = (await self._client.call_hedged("lease/grant", {"TTL": self._ttl}))["ID"]
+        if lease := self._inherited_lease:
+            self._inherited_lease = ""
+            await self._ask_for_lease("lease/keepalive", {"ID": lease}, self._ttl / 2)
+        else:
+            await self._ask_for_lease("lease/grant", {"TTL": self._ttl}, 10)
         await first_of(self._keep_lease(), self._catch_up())
 
     async def _catch_up(self) -> None:
@@ -263,11 +338,18 @@ class EtcdStore(Store):
             lambda: self._revision, lambda: self._may_compact and self.is_leader(self._host)
         )
 
+    async def _revoke(self) -> None:
+        """Ends the lease, which moves this host's chains and partitions to others at once."""
+        if not self._lease or self._is_detached:
+            return
+        self._deadline_ns = 0
+        if not self.before_revoking or await self.before_revoking():
+            await self._client.call_hedged("lease/revoke", {"ID": self._lease}, 1.5)
+
     async def run(self) -> None:
         try:
             await first_of(self._keep_following(), self._keep_compacting())
         finally:
             with suppress(Unavailable):
-                if self._lease:  # revoking it moves this host's chains to others at once
-                    await self._client.call_hedged("lease/revoke", {"ID": self._lease}, 1.5)
+                await self._revoke()
             await self._client.close()

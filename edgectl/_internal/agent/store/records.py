@@ -7,16 +7,19 @@
 | subscribers | TENANT/NAME | A list of `Segment`. In format 1, the packed list of subscribers. |
 | subscriber-parts | TENANT/NAME/ID-NUMBER | A packed map of subscribers, by name |
 | homes | TENANT/NAME | `Home` |
+| keyspaces | TENANT/NAME | `KeySpace` |
+| partitions | TENANT/NAME | `PartitionTable`, only in a host pool |
 | secrets | TENANT | A map of `Secret`, by name |
 | tokens | ID | `Token` |
 | members | HOST | `Member` |
 | hosts | HOST | `Presence`, while the host's lease lasts |
 | reports | TENANT/NAME/HOST | `Report`, while the host's lease lasts |
+| drains | HOST | `DrainReport`, while the host's lease lasts |
 
 acme_records.py has two more kinds, for certificates.
 
-Packed means JSON under zlib and base64. Format 2 differs from format 1 only by its segments, and
-its readers accept both.
+Packed means JSON under zlib and base64. Format 2 adds segments, per-key chains and `drains` to
+format 1, and its readers accept both.
 """
 
 from typing import Any, Literal, NotRequired, TypedDict
@@ -63,6 +66,30 @@ class Needs(TypedDict):
     callees: NotRequired[dict[str, bool]]  # as `chain_calls.Role` has them
     keyless_callees: NotRequired[list[str]]  # likewise
     per_key: NotRequired[Literal[True]]
+    # These are only for a per-key chain, as its manifest has them.
+    storage: NotRequired[int]
+    session_lifetime_ns: NotRequired[int]
+    new_session_lifetime_ns: NotRequired[int]
+
+
+class KeySpace(TypedDict):
+    """Made by a chain's first per-key release. It outlasts the chain for as long as data is kept.
+
+    A standalone host uses neither field, since its store of the chain's keys has its own secret.
+    """
+
+    store_id: str  # random; it names the chain's objects in the object store
+    secret: str  # that signs the sessions' cookies: 32 bytes in hexadecimal, sealed
+
+
+class PartitionTable(TypedDict):
+    """Which host owns each partition of a chain's keys. partitions/table.py reads and writes it."""
+
+    store_id: str  # the table is void unless the chain's `KeySpace` has the same
+    holders: list[list[str]]  # each is a host's name and a term, as in its `Presence`
+    # For each partition: the epoch; then the owner, if any; then the next owner, during a move.
+    # Owners are indices into `holders`.
+    entries: list[list[int]]
 
 
 class Home(TypedDict):
@@ -100,6 +127,7 @@ class Release(TypedDict):
     time: str
     by: str  # who deployed it
     home: NotRequired[Home]  # if the chain is per-key: the only host that may serve the release
+    object_store: NotRequired[str]  # in a host pool, with `storage`: its hosts' `pool.storage.url`
     certificate: NotRequired[Issued]  # only in a host's own copy; see `with_certificate`
 
 
@@ -149,6 +177,13 @@ class Token(TypedDict):
     only_bind: NotRequired[str]
 
 
+class Drain(TypedDict):
+    """An operator's request to drain a host."""
+
+    id: str  # random
+    to: str | None  # the host that is to get the instances
+
+
 class Member(TypedDict):
     """A host that has joined the host pool. Without a `Presence` too, the host is "lost"."""
 
@@ -163,12 +198,40 @@ class Member(TypedDict):
     draining: bool
     format: NotRequired[int]  # the newest that it knows; release 0.1.0, which knows 1, does not say
     acme: NotRequired[str]  # the directory that it would order certificates from
+    object_store: NotRequired[str]  # its `pool.storage.url`
+    drain: NotRequired[Drain]  # it counts only while `draining`
 
 
 class Presence(TypedDict):
     """Shows that a host is live."""
 
     memory_used: int
+    # The rest is only in a host pool, and not from release 0.1.0.
+    term: NotRequired[str]  # random; new at each start of the host, and kept by a reload
+    peer: NotRequired[str]  # the ADDRESS:PORT at which other daemons reach the host's daemon
+    is_leaving: NotRequired[bool]  # whether the host is stopping
+
+
+class Stayed(TypedDict):
+    """Partitions or per-client instances of one chain that a drain could not move."""
+
+    chain: str
+    partitions: int
+    clients: int
+    reason: str
+
+
+class DrainReport(TypedDict):
+    """What has come of a host's drain so far."""
+
+    id: str  # of the `Drain`
+    is_settled: bool  # whether everything has been tried at least once
+    partitions: int  # how many have moved
+    keys: int  # how many per-key instances have moved with them
+    clients: int  # how many per-client instances have moved
+    longest_pause_ns: int
+    stayed: list[Stayed]
+    stayed_omitted: int  # how many more entries `stayed` would have, but for its limit
 
 
 class Report(TypedDict):

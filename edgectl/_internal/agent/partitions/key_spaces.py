@@ -1,0 +1,36 @@
+"""Makes and reads each per-key chain's `KeySpace` record: its store's id and its session secret."""
+
+import os
+
+from edgectl._internal.agent.store.desired_state import Store, Transaction
+from edgectl._internal.agent.store.records import KeySpace
+from edgectl._internal.agent.store.vault import Vault
+
+KIND = "keyspaces"
+
+
+def _purpose(chain: str) -> str:
+    return f"the session secret of {chain}"
+
+
+def seal_secret(vault: Vault, chain: str, secret: str) -> str:
+    """The value for a `KeySpace`'s `secret`, given the secret in hexadecimal."""
+    return vault.seal(_purpose(chain), secret)
+
+
+def open_secret(vault: Vault, chain: str, key_space: KeySpace) -> str:
+    secret: str = vault.open(_purpose(chain), key_space["secret"])
+    return secret
+
+
+def ensure(transaction: Transaction, vault: Vault, chain: str) -> None:
+    """Gives the chain a key space, unless it has one."""
+    if not transaction.get(KIND, chain):
+        secret = seal_secret(vault, chain, os.urandom(32).hex())
+        transaction.put(KIND, chain, KeySpace(store_id=os.urandom(8).hex(), secret=secret))
+
+
+def of_tenant(store: Store, tenant: str | None) -> dict[str, KeySpace]:
+    """The key spaces of a tenant's chains, by TENANT/NAME. The operator, as None, gets all."""
+    prefix = "" if tenant is None else f"{tenant}/"
+    return {name: it for name, it in store.values[KIND].items() if name.startswith(prefix)}

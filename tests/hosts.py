@@ -154,6 +154,11 @@ class Node(Edgectl):
             self.process.terminate()
         assert self.process.returncode == 0
 
+    def agent_pid(self):
+        """The process that was started is the supervisor. The agent is the daemon's parent."""
+        stat = Path(f"/proc/{self.api.status()['pid']}/stat").read_text()
+        return int(stat.rpartition(")")[2].split()[1])
+
     def json(self, *arguments, **more):
         return json.loads(self.cli(*arguments, "--json", **more))
 

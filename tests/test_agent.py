@@ -125,13 +125,13 @@ def test_a_stop_that_hangs_is_ended_by_force(node):
     eventually(lambda: not is_alive(daemon))
 
 
-def descriptors(node):
-    return len(list(Path(f"/proc/{node.process.pid}/fd").iterdir()))
-
-
 def test_idle_strangers_cannot_take_the_agent_s_descriptors(node, version):
+    def descriptors():
+        return len(list(Path(f"/proc/{pid}/fd").iterdir()))
+
     node.command[:0] = ["prlimit", "--nofile=256"]
-    api, before = remote(node.start()), descriptors(node)
+    pid = node.start().agent_pid()
+    api, before = remote(node), descriptors()
     context = ssl.create_default_context(cafile=node.pair["cert"])
     patient = context.wrap_socket(node.socket(API, socket.SOCK_STREAM), server_hostname="api")
     node.enter_context(patient).sendall(b"GET /v1/self HTTP/1.1\r\nHost: a\r\n")
@@ -141,7 +141,7 @@ def test_idle_strangers_cannot_take_the_agent_s_descriptors(node, version):
             sock.sendall((b"\x16\x03\x01\x02\x00", b"GET /hea", b"", b"")[number % 4])
     assert api.get("/v1/self")["tenant"] is None
     assert health(node.health) == "ready"
-    assert descriptors(node) <= before + 2 * 256 // 8 + 5
+    assert descriptors() <= before + 2 * 256 // 8 + 5
     patient.sendall(b"\r\n")  # from another address, so it was not the one to make room
     assert b" 401 " in patient.recv(100)
     node.cli("deploy", version("one"))
@@ -150,7 +150,7 @@ def test_idle_strangers_cannot_take_the_agent_s_descriptors(node, version):
     sock.settimeout(10 + 2 * TIMEOUT)
     with suppress(ConnectionResetError):
         assert read(sock) == b""
-    eventually(lambda: descriptors(node) <= before + 1)
+    eventually(lambda: descriptors() <= before + 1)
     assert node.api.status()["api_connections_dropped"] > 500
     assert len(node.log.read_text().splitlines()) < 10
 
@@ -159,7 +159,7 @@ def test_without_descriptors_the_agent_rests_and_then_recovers(node):
     def ticks():
         return sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:15]))
 
-    api, pid = remote(node.start()), node.process.pid
+    api, pid = remote(node.start()), node.agent_pid()
     limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
     resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
     for port in (API, HEALTH) * 20:
@@ -174,7 +174,7 @@ def test_without_descriptors_the_agent_rests_and_then_recovers(node):
 
 
 def test_strangers_cannot_take_the_agent_s_last_memory(node, version):
-    api, pid = remote(node.start()), node.process.pid
+    api, pid = remote(node.start()), node.agent_pid()
     node.cli("deploy", version("one"))
     used = int(Path(f"/proc/{pid}/statm").read_text().split()[5]) * resource.getpagesize()
     limits = resource.prlimit(pid, resource.RLIMIT_DATA)
@@ -190,9 +190,9 @@ def test_strangers_cannot_take_the_agent_s_last_memory(node, version):
 
 def test_the_agent_starts_no_thread_after_it_is_ready(node, version):
     def threads():
-        return set(Path(f"/proc/{node.process.pid}/task").iterdir())
+        return set(Path(f"/proc/{pid}/task").iterdir())
 
-    node.start()
+    pid = node.start().agent_pid()
     before = threads()
     node.cli("deploy", version("one"))
     assert threads() == before

@@ -315,10 +315,11 @@ def test_kill_at_random_points_of_a_deploy(node, version, tmp_path):
     seconds, served, outcomes = time.monotonic() - start, "two", set()
     for _ in range(repeats(100)):
         wanted, engine = words[served == "one"], node.api.status()["pid"]
+        victim = rng.choice([engine, node.agent_pid(), node.process.pid])
         with ThreadPoolExecutor(1) as thread:
             deploying = thread.submit(deploy, wanted)
             time.sleep(rng.uniform(0, 1.2 * seconds))
-            os.kill(rng.choice([engine, node.process.pid]), signal.SIGKILL)
+            os.kill(victim, signal.SIGKILL)
             node.process.wait()
             assert isinstance(deploying.exception(), Mistake | None)
         node.kill()
@@ -418,7 +419,7 @@ def test_privileges_are_given_up(nodes, version):
     node.start().cli("deploy", version("one", listen="udp/700"))
     assert node.word(700) == "one"
     bind_and_nice = 1 << 10 | 1 << 23
-    for pid, kept in ((node.process.pid, 0), (node.api.status()["pid"], bind_and_nice)):
+    for pid, kept in ((node.agent_pid(), 0), (node.api.status()["pid"], bind_and_nice)):
         for thread in Path(f"/proc/{pid}/task").iterdir():
             with suppress(FileNotFoundError, ProcessLookupError):
                 facts = dict(

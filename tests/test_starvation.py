@@ -103,7 +103,7 @@ def test_a_starved_host_keeps_its_clients_counts_its_refusals_and_recovers(
     extras = iter(
         [bundled(version(it, name="extra", listen="udp/7002"), isolation) for it in names]
     )
-    daemon, agent = node.api.status()["pid"], node.process.pid
+    daemon, agent = node.api.status()["pid"], node.agent_pid()
 
     def drops(name, reason):
         return node.row(name)["drops"][reason]

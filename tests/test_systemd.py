@@ -90,7 +90,8 @@ def test_the_unit_starts_serves_survives_and_stops(unit, chain):
     slowly(lambda: '"message": "serving"' in journal())
 
     # The kernel's own choice of a victim must be a sandbox, and the host must go on.
-    agent = int(show("MainPID"))
+    supervisor = int(show("MainPID"))
+    (agent,) = children(supervisor)
     (edged,) = children(agent)
     sandboxes = children(edged)
     Path("/proc/sysrq-trigger").write_text("f")
@@ -98,7 +99,7 @@ def test_the_unit_starts_serves_survives_and_stops(unit, chain):
     eventually(lambda: not all(map(is_alive, sandboxes)))
     assert ask(ports["kvm"], "127.1.0.1") == b"2"
     assert ask(ports["process"], "127.1.0.2") == b"1"
-    assert (show("ActiveState"), show("MainPID")) == ("active", str(agent))
+    assert (show("ActiveState"), show("MainPID")) == ("active", str(supervisor))
 
     # It comes back with its chains, even after more failed starts than systemd allows by default.
     # A slow VM may not fail that often within the default interval, so the setting is read too.

@@ -28,6 +28,7 @@ from edgectl._internal.agent.host import Host
 from edgectl._internal.agent.line_writer import LineWriter
 from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem
+from edgectl._internal.agent.reload.supervision import Supervision
 from edgectl._internal.agent.shutdown import Shutdown
 from edgectl._internal.agent.store.database import Database
 from edgectl._internal.agent.store.desired_state import NOT_READ_YET
@@ -45,6 +46,7 @@ _LINUX_CAPABILITY_VERSION_3 = 0x20080522  # from <linux/capability.h>
 class _Resources:
     """What is opened before the agent drops its capabilities and starts its event loop."""
 
+    supervisor: Supervision
     state_folder: Path
     database: Database
     vault: Vault
@@ -138,18 +140,14 @@ def _start_threads() -> ThreadPoolExecutor:
     return threads
 
 
-def _announce_ready(host: Host, output: LineWriter) -> None:
-    """Prints the `ready` line, and notifies systemd as sd_notify(3) does."""
+def _announce_ready(host: Host, output: LineWriter, supervisor: Supervision) -> None:
+    """Prints the `ready` line, and has the supervisor notify systemd."""
     count = len(host.versions.served)
     line = f"ready: host {host.name} serves {count} {'chain' if count == 1 else 'chains'}"
     if host.store.problem:
         line += f", but is out of touch with its pool: {host.store.problem}"
     output.write(line)
-    if address := os.environ.get("NOTIFY_SOCKET"):
-        if address.startswith("@"):  # in the abstract namespace
-            address = "\0" + address[1:]
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
-            sock.sendto(b"READY=1", address)
+    supervisor.tell("ready")
 
 
 async def _run(host_settings: settings.Host, resources: _Resources, shutdown: Shutdown) -> None:
@@ -171,7 +169,7 @@ async def _run(host_settings: settings.Host, resources: _Resources, shutdown: Sh
         await host.ready()
         # A command that follows `ready` should find the store read, if etcd can be reached.
         await host.store.until(lambda: host.store.problem != NOT_READ_YET, _FIRST_READ_SECONDS)
-        _announce_ready(host, output)
+        _announce_ready(host, output, resources.supervisor)
         # Leaving the task group waits for the host's tasks, which run for ever.
 
 
@@ -199,7 +197,7 @@ def check(host_settings: settings.Host) -> None:
         raise Mistake.of(str(problem), "") from None
 
 
-def _serve(host_settings: settings.Host, options: dict[str, Any]) -> None:
+def _serve(host_settings: settings.Host, options: dict[str, Any], supervisor: Supervision) -> None:
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     runtime = _private_folder(places.runtime())
@@ -212,7 +210,9 @@ def _serve(host_settings: settings.Host, options: dict[str, Any]) -> None:
     folders = {name: state / name for name in ("ledgers", "storage")}
     folders["access_logs"] = places.access_logs()
     daemon_client = DaemonClient(runtime / "engine", options | folders)
-    resources = _Resources(state, database, vault, daemon_client, sockets, hub_socket, isolations)
+    resources = _Resources(
+        supervisor, state, database, vault, daemon_client, sockets, hub_socket, isolations
+    )
     with Shutdown(daemon_client) as shutdown:
         _drop_capabilities()
         logs.capture_library_logs()
@@ -223,10 +223,10 @@ def _serve(host_settings: settings.Host, options: dict[str, Any]) -> None:
         asyncio.run(_run(host_settings, resources, shutdown))
 
 
-def serve(host_settings: settings.Host, options: dict[str, Any]) -> None:
+def serve(host_settings: settings.Host, options: dict[str, Any], supervisor: Supervision) -> None:
     """Runs a host until it is stopped. `options` become the daemon's command line."""
     try:
-        _serve(host_settings, options)
+        _serve(host_settings, options, supervisor)
     except Problem as problem:
         raise Mistake.of(str(problem), "") from None
     except DaemonEnded as ended:

@@ -9,6 +9,7 @@ import click
 
 from edgectl._internal import daemon, places
 from edgectl._internal.agent import main, settings
+from edgectl._internal.agent.reload import supervision
 from edgectl._internal.build.on_demand import bundle_for
 from edgectl._internal.cli import hosting
 from edgectl._internal.cli.parameters import PATH, pairs, parsed
@@ -43,6 +44,7 @@ def command(path: Path | None, labels: tuple[str, ...], check: bool, **flags: An
     """
     for signal_number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signal_number, lambda *_: sys.exit(0))
+    supervisor = None if check else supervision.begin()
     host = settings.read(path)
     try:
         flags["labels"] = host.labels | settings.read_labels(
@@ -55,7 +57,7 @@ def command(path: Path | None, labels: tuple[str, ...], check: bool, **flags: An
     options = hosting.place(host.isolation, host.workers, host.bind, host.interface, host.uplink)
     limits = host.quotas and quotas.read(host.quotas)
     main.check(host)
-    if check:
+    if not supervisor:
         click.echo(host.model_dump_json(indent=2))
         return
     options |= {
@@ -64,4 +66,4 @@ def command(path: Path | None, labels: tuple[str, ...], check: bool, **flags: An
         "after": host.after and bundle_for(host.after).path,
         "cache": places.cache(),
     }
-    main.serve(host, options)
+    main.serve(host, options, supervisor)

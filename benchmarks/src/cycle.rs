@@ -71,6 +71,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         workers: 0,
         ledgers: None,
         stores: None,
+        key_spaces: Default::default(),
         debug_folder: None,
         cache: PathBuf::new(),
     };

@@ -64,6 +64,60 @@ class RetireRequest(TypedDict):
     is_provisional: NotRequired[bool]  # whether the drain of a newer version may shorten that
 
 
+# The routes of a host in a host pool. The body of /peers/addresses maps each host's name to its
+# "ADDRESS:PORT".
+
+
+class PeersRequest(TypedDict):
+    """The body of /peers."""
+
+    name: str  # this host's
+    listen: str  # "ADDRESS:PORT", where the port may be 0
+    ca: str  # PEM, like the next two
+    cert: str
+    key: str
+
+
+class PeersReply(TypedDict):
+    port: int
+
+
+class LeaseRequest(TypedDict):
+    """The body of /lease."""
+
+    until_ns: int  # by CLOCK_BOOTTIME
+
+
+class PartitionOwner(TypedDict):
+    host: str
+    epoch: int
+    next: NotRequired[str | None]  # the host to which the partition is being moved
+
+
+class KeySpaceRequest(TypedDict):
+    """The body of /keyspace."""
+
+    chain: str  # as `tenant/name`
+    store_id: str
+    secret: str  # 32 bytes in hexadecimal
+    session_lifetime_ns: int
+    new_session_lifetime_ns: int
+    owners: list[PartitionOwner | None]  # by partition
+
+
+class LogoutsRequest(TypedDict):
+    """The body of /keyspace/logouts."""
+
+    chain: str
+    logouts: list[tuple[int, int]]  # the start of a key's digest, and a Unix time
+
+
+class ChainRequest(TypedDict):
+    """The body of /keyspace/remove."""
+
+    chain: str
+
+
 # Steering. Hosts store these messages, and get them from an `edgectl` of any release, so their
 # shapes must not change.
 

@@ -157,6 +157,7 @@ fn snapshot(path: &Path) -> Result<SnapshotReport> {
         cache: PathBuf::new(),
         ledgers: None,
         stores: None,
+        key_spaces: Default::default(),
         debug_folder: None,
     };
     let tenant = Tenants::default().register(&bundle.manifest)?;

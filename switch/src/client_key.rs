@@ -58,6 +58,11 @@ impl ClientKey {
         Self::new(digest, Origin::Key)
     }
 
+    /// For a client of a `per-key` chain, the first byte of its key's digest.
+    pub fn first_byte(&self) -> u8 {
+        self.bytes[0]
+    }
+
     /// Whether the key belongs to a single flow, as in a chain with an instance for each flow.
     pub fn is_flow(&self) -> bool {
         self.origin == Origin::Flow as u8

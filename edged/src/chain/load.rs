@@ -8,9 +8,11 @@ use crate::bundle::lines::Lines;
 use crate::bundle::manifest::{Group, Kind, Listen, Manifest};
 use crate::bundle::settings::Secrets;
 use crate::bundle::{Bundle, Program};
-use crate::keys::{self, Lifetimes, SessionState, Sessions};
+use crate::keys::{
+    self, KeySpace, KeySpaces, Lifetimes, Partition, PartitionStore, SessionState, Sessions,
+};
 use crate::services::{Services, tls::TicketSecret};
-use crate::storage::Stores;
+use crate::storage::{OpenStore, Store, Stores};
 use crate::telemetry::counters::Counters;
 use crate::telemetry::log::printable;
 use crate::tenancy::tenant::Tenant;
@@ -42,6 +44,7 @@ pub struct Options {
     pub ledgers: Option<PathBuf>,
     /// Without these, every call of `storage` fails, and no session outlasts its version.
     pub stores: Option<Arc<Stores>>,
+    pub key_spaces: Arc<KeySpaces>,
     /// Makes every chain debuggable. Each group's executable goes in this folder, as
     /// `TENANT/CHAIN/GROUP`.
     pub debug_folder: Option<PathBuf>,
@@ -166,13 +169,16 @@ impl Chain {
             lines.push(initialized.lines);
         }
 
-        let stores = options.stores.as_ref().filter(|_| manifest.is_keyed());
-        let store = stores.map(|stores| stores.open(&tenant, &manifest, None)).transpose();
+        let full_name = format!("{}/{}", manifest.tenant, manifest.name);
+        let key_space =
+            manifest.is_keyed().then(|| options.key_spaces.get_or_add(&full_name)).flatten();
+        let store = open_store(options, &tenant, &manifest, key_space.as_deref());
         let store = store.with_context(|| format!("chain {}", manifest.name))?;
-        let session_state = match &store {
-            Some(open) => Some(open.store.sessions.clone()),
-            None if manifest.is_keyed() => Some(Arc::new(SessionState::new(&keys::random()?))),
-            None => None,
+        let session_state = match (&key_space, &store) {
+            (Some(space), _) => Some(space.session_state.clone()),
+            (None, Some(open)) => Some(open.store.sessions.clone()),
+            _ if manifest.is_keyed() => Some(Arc::new(SessionState::new(&keys::random()?))),
+            _ => None,
         };
         let costs: Vec<_> = templates.iter().map(Template::sandbox_cost).collect();
         let tables: usize = costs.iter().map(|cost| cost.tables).sum();
@@ -183,6 +189,7 @@ impl Chain {
             backends: backends(&manifest),
             takes_calls: takes_calls(&manifest, options),
             sessions: session_state.map(|state| sessions(&manifest, state)),
+            key_space,
             store,
             manifest,
             tenant,
@@ -210,6 +217,36 @@ impl Chain {
             least.div_ceil(1 << 20)
         );
         Ok(chain)
+    }
+}
+
+/// Opens a `per-key` chain's store. In a host pool, the store follows the key space's partitions.
+fn open_store(
+    options: &Options,
+    tenant: &Arc<Tenant>,
+    manifest: &Manifest,
+    key_space: Option<&KeySpace>,
+) -> Result<Option<OpenStore>> {
+    let Some(stores) = options.stores.as_ref().filter(|_| manifest.is_keyed()) else {
+        return Ok(None);
+    };
+    let Some(key_space) = key_space else { return stores.open(tenant, manifest, None).map(Some) };
+    let Some(store_id) = key_space.store_id() else {
+        ensure!(manifest.storage.is_none(), "it has no key space in this host pool yet");
+        return Ok(None);
+    };
+    let open = stores.open(tenant, manifest, Some(&store_id))?;
+    key_space.attach(open.store.clone(), &store_id)?;
+    Ok(Some(open))
+}
+
+impl PartitionStore for Store {
+    fn own(&self, partition: Partition, epoch: u64) {
+        Store::own(self, partition, epoch);
+    }
+
+    fn disown(&self, partition: Partition) {
+        Store::disown(self, partition);
     }
 }
 

@@ -13,7 +13,7 @@ pub use load::{Options, check_fits_sockets};
 
 use crate::bundle::lines::Lines;
 use crate::bundle::manifest::{Group, Listen, Manifest, Sharing};
-use crate::keys::Sessions;
+use crate::keys::{KeySpace, Sessions};
 use crate::services::call::Buffers;
 use crate::services::{Services, signer};
 use crate::storage::{self, OpenStore, Store};
@@ -49,6 +49,8 @@ pub struct Chain {
     pub(crate) takes_calls: bool,
     /// For a `per-key` chain, what mints and verifies its cookies.
     pub(crate) sessions: Option<Sessions>,
+    /// For a `per-key` chain in a host pool, which host owns each of its keys.
+    pub(crate) key_space: Option<Arc<KeySpace>>,
     /// For a `per-key` chain, its keys' data and its session secret, unless the host has no stores.
     pub(crate) store: Option<OpenStore>,
     /// What the chain's groups can reach by host calls.

@@ -11,6 +11,7 @@
 //! | --- | --- |
 //! | `requests`, `background` | The control socket's routes; the periodic jobs |
 //! | `instances` | The routes for a `per-key` chain's instances and stored data |
+//! | `host_pool` | The routes for links to other hosts, the lease and key spaces |
 //! | `status`, `capture`, `http` | Reports; packet captures; the socket's HTTP server |
 //! | `protocol` | The messages between `edgectl` and the daemon |
 //! | `state` | `Control`, which the control threads share |
@@ -21,6 +22,7 @@
 pub(crate) mod background;
 pub(crate) mod capture;
 pub(crate) mod claims;
+mod host_pool;
 pub(crate) mod http;
 mod instances;
 pub(crate) mod listeners;

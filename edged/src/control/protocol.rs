@@ -63,6 +63,17 @@
 //! | `/try` | Checks an edit of subscribers, and changes nothing | `TryEditRequest` | null |
 //! | `/open` | Lets the ports take traffic | `{}` | null |
 //!
+//! These are for a host pool, and `host_pool` answers them. `/peers` comes first.
+//!
+//! | Route | Job | Body | Reply |
+//! | --- | --- | --- | --- |
+//! | `/peers` | Joins the pool, and listens for the other hosts | `peers::Settings` | `port` |
+//! | `/peers/addresses` | Says where all hosts listen | `ADDRESS:PORT` by name | null |
+//! | `/lease` | Renews the right to run keys' instances | `LeaseRequest` | null |
+//! | `/keyspace` | Says who owns a chain's partitions | `KeySpaceRequest` | null |
+//! | `/keyspace/logouts` | Adds logouts | `LogoutsRequest` | null |
+//! | `/keyspace/remove` | Forgets a key space | `ChainRequest` | null |
+//!
 //! # Subcommands
 //!
 //! `edgectl` runs the `edged` of its own package, so an output may change freely, unless its row
@@ -81,6 +92,7 @@
 
 use crate::bundle::settings::Secrets;
 use crate::control::steering::Edit;
+use crate::keys::Definition;
 use crate::services::tls::TicketSecret;
 use pool::Isolation;
 use serde::{Deserialize, Serialize};
@@ -201,6 +213,36 @@ pub(crate) struct TryEditRequest {
     /// As `tenant/name`.
     pub chain: String,
     pub edit: Edit,
+}
+
+/// The body of `/lease`.
+#[derive(Deserialize)]
+pub(crate) struct LeaseRequest {
+    /// By `CLOCK_BOOTTIME`.
+    pub until_ns: u64,
+}
+
+/// The body of `/keyspace`.
+#[derive(Deserialize)]
+pub(crate) struct KeySpaceRequest {
+    /// As `tenant/name`.
+    pub chain: String,
+    #[serde(flatten)]
+    pub definition: Definition,
+}
+
+/// The body of `/keyspace/logouts`.
+#[derive(Deserialize)]
+pub(crate) struct LogoutsRequest {
+    pub chain: String,
+    /// The `id` and `until_s` of each `Logout`.
+    pub logouts: Vec<(u64, u64)>,
+}
+
+/// The body of `/keyspace/remove`.
+#[derive(Deserialize)]
+pub(crate) struct ChainRequest {
+    pub chain: String,
 }
 
 /// The line that a managed host prints once its control socket answers.

@@ -20,7 +20,7 @@ use crate::control::status;
 use crate::control::steering::{Change, Occasion};
 use crate::process::settings;
 use crate::telemetry::access_log::Start;
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, PoisonError};
@@ -116,7 +116,7 @@ impl Control {
             }
             "/object-store" | "/object-store/check" => {}
             "/open" => self.registry().open_ports()?,
-            _ => bail!("no such route"),
+            _ => return self.route_for_host_pool(route, request),
         }
         Ok(Value::Null)
     }

@@ -58,6 +58,7 @@ impl Host {
                 cache: self.cache.clone(),
                 ledgers: self.ledgers.clone(),
                 stores: self.storage.clone().map(|folder| Stores::new(folder, log.clone())),
+                key_spaces: Arc::default(),
                 debug_folder: self.debug_folder.clone(),
                 workers,
             },

@@ -1,5 +1,6 @@
 //! A key: which of a chain's instances, and which store, a call is for.
 
+use super::{PARTITIONS, Partition};
 use bytemuck::{Pod, Zeroable};
 use mma::abi;
 use ring::digest::{Context, SHA256};
@@ -65,6 +66,16 @@ impl Key {
         context.update(&[self.kind as u8]);
         context.update(self.text().as_bytes());
         bytemuck::pod_read_unaligned(context.finish().as_ref())
+    }
+
+    /// The partition that the key is in, in a host pool.
+    pub fn partition(&self) -> Partition {
+        Self::partition_of(&self.client_key())
+    }
+
+    /// The same from the key's `client_key`, which spares hashing the key again.
+    pub fn partition_of(client: &ClientKey) -> Partition {
+        client.first_byte() % PARTITIONS as Partition
     }
 
     /// What the instance tables know the key's instance by.

@@ -50,15 +50,37 @@ impl Logouts {
         let Some(slots) = self.0.get() else { return 0 };
         let id = Logout::id_of(key);
         let slot = find(slots, id).filter(|slot| slot.id.load(SeqCst) == id);
-        slot.map_or(0, |slot| slot.until_s.load(SeqCst) + 1)
+        slot.map_or(0, |slot| slot.until_s.load(SeqCst).saturating_add(1))
     }
 
     /// The first call allocates.
-    pub fn add(&self, Logout { id, until_s }: Logout) {
+    pub fn add(&self, logout: Logout) {
+        self.try_add(logout);
+    }
+
+    /// Does `add`, and returns false if the table is full.
+    pub fn try_add(&self, Logout { id, until_s }: Logout) -> bool {
         let slots = self.0.get_or_init(|| (0..SLOTS).map(|_| Slot::default()).collect());
-        if let Some(slot) = find(slots, id) {
-            slot.until_s.fetch_max(until_s, SeqCst);
-            slot.id.store(id, SeqCst);
+        let Some(slot) = find(slots, id) else { return false };
+        slot.until_s.fetch_max(until_s, SeqCst);
+        slot.id.store(id, SeqCst);
+        true
+    }
+
+    fn slots(&self) -> impl Iterator<Item = &Slot> {
+        self.0.get().into_iter().flatten()
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = Logout> {
+        let read = |it: &Slot| Logout { id: it.id.load(SeqCst), until_s: it.until_s.load(SeqCst) };
+        self.slots().map(read).filter(|logout| logout.id != 0)
+    }
+
+    /// Forgets every logout, which is right only together with a change of the secret.
+    pub fn clear(&self) {
+        for slot in self.slots() {
+            slot.id.store(0, SeqCst);
+            slot.until_s.store(0, SeqCst);
         }
     }
 

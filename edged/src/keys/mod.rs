@@ -3,13 +3,26 @@
 
 mod key;
 mod logouts;
+mod membership;
 mod sessions;
+mod space;
+mod spaces;
 
 pub use key::{Key, KeyKind, KeyUse, SHOWN_DIGITS};
 pub use logouts::{Logout, Logouts};
+pub use membership::{HostNumber, Membership, THIS_HOST};
 pub use sessions::{Cookie, Lifetimes, Resumed, SessionSecret, SessionState, Sessions};
+pub use space::{
+    Definition, KeySpace, Owner, PARTITIONS, Partition, PartitionStore, SavedSpace, Standing,
+};
+pub use spaces::{KeySpaces, SpacesByChain};
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Bytes from the kernel's generator, for a secret. Not for a worker.
 pub fn random<const N: usize>() -> anyhow::Result<[u8; N]> {

@@ -53,9 +53,12 @@ impl SessionState {
         }
     }
 
+    pub(super) fn secret(&self) -> SessionSecret {
+        bytemuck::cast(self.secret.each_ref().map(|word| word.load(Relaxed)))
+    }
+
     fn signing_key(&self) -> hmac::Key {
-        let words = self.secret.each_ref().map(|word| word.load(Relaxed));
-        hmac::Key::new(hmac::HMAC_SHA256, bytemuck::bytes_of(&words))
+        hmac::Key::new(hmac::HMAC_SHA256, &self.secret())
     }
 }
 

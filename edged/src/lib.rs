@@ -30,6 +30,7 @@ pub mod host;
 pub mod keys;
 mod ledger;
 pub mod process;
+mod reload;
 pub mod replay;
 mod services;
 mod storage;

@@ -9,7 +9,7 @@ pub enum Part {
     /// For a packet gateway: which chain listens on which address, protocol and port.
     Claims(Claims),
     /// For a socket gateway: an index, and the listener to put there, or `None` to remove the
-    /// listener that is there. The index is at most one more than the highest so far.
+    /// listener that is there. The index is below `MAX_LISTENERS`.
     Listener { index: usize, listener: Option<Listener> },
 }
 

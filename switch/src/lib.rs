@@ -44,7 +44,7 @@ pub use flow_key::FlowKey;
 pub use flow_table::{Flow, FlowTable, Flows, Handshake};
 pub use gateway::{Gateway, Part, Sent, Sink};
 pub use index::Index;
-pub use listener::Listener;
+pub use listener::{Listener, ListeningSockets};
 pub use packet_gateway::PacketGateway;
 pub use route::Route;
 pub use socket_gateway::{MAX_LISTENERS, SocketGateway};

@@ -1,5 +1,5 @@
-//! A chain's listening socket, in socket mode. A control thread binds one for each worker, and
-//! hands it to that worker's `SocketGateway`.
+//! A chain's listening sockets, in socket mode. A control thread binds the `ListeningSockets` of a
+//! claim, and hands each worker's `SocketGateway` its share of them as a `Listener`.
 
 use crate::Claim;
 use crate::port::SOCKET_BUFFER;
@@ -8,7 +8,8 @@ use crate::wire::TCP;
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, Socket, Type};
 use std::net::{Shutdown, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{io, thread};
 
@@ -17,10 +18,13 @@ const BIND_RETRIES: usize = 50;
 
 const BIND_PAUSE: Duration = Duration::from_millis(5);
 
-/// A UDP socket or a listening TCP socket, for one claim on one worker. A claim is an address,
+/// The UDP sockets or listening TCP sockets of one claim on one worker. A claim is an address,
 /// protocol and port that a chain listens on.
 pub struct Listener {
-    pub(crate) socket: Socket,
+    /// The sockets that this worker reads: usually one, but any number after a reload.
+    pub(crate) sockets: Vec<Arc<Socket>>,
+    /// The socket by which this worker's datagrams leave.
+    pub(crate) sender: Arc<Socket>,
     pub(crate) address: SocketAddr,
     pub(crate) protocol: u8,
     /// The number of the chain that holds the claim.
@@ -70,8 +74,9 @@ fn bind_udp(address: SocketAddr, port_use: PortUse) -> io::Result<Socket> {
 ///
 /// A child process has copies of the daemon's descriptors until the child calls `exec`. So a socket
 /// that the daemon has just closed may still hold its port.
-fn bind_with_retries(protocol: u8, address: SocketAddr, port_use: PortUse) -> io::Result<Socket> {
-    let bind = if protocol == TCP { bind_tcp } else { bind_udp };
+fn bind_with_retries(claim: Claim, port_use: PortUse) -> io::Result<Socket> {
+    let address = SocketAddr::new(claim.address, claim.port);
+    let bind = if claim.protocol == TCP { bind_tcp } else { bind_udp };
     for _ in 0..BIND_RETRIES {
         match bind(address, port_use) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => thread::sleep(BIND_PAUSE),
@@ -81,32 +86,86 @@ fn bind_with_retries(protocol: u8, address: SocketAddr, port_use: PortUse) -> io
     bind(address, port_use)
 }
 
-impl Listener {
-    /// Binds a listener for each worker, all on the claim's address. It may block, so a worker must
-    /// not call it.
-    pub fn bind(claim: Claim, chain: u32, workers: usize) -> io::Result<Vec<Self>> {
-        let address = SocketAddr::new(claim.address, claim.port);
-        let protocol = claim.protocol;
+/// All the sockets on one claim, among which the kernel spreads the traffic. Making them may block,
+/// so a worker must not.
+pub struct ListeningSockets {
+    claim: Claim,
+    /// Never empty. There is one for each worker, unless a reload changed the number of workers.
+    sockets: Vec<Arc<Socket>>,
+}
+
+impl ListeningSockets {
+    /// Binds `count` sockets on a port that must be free.
+    pub fn bind(claim: Claim, count: usize) -> io::Result<Self> {
         // An exclusive bind checks that the port is free. Shared sockets would silently join the
         // `SO_REUSEPORT` group of another daemon that the same user runs.
-        drop(bind_with_retries(protocol, address, PortUse::Exclusive)?);
-        let port_use = if workers > 1 { PortUse::Shared } else { PortUse::Exclusive };
-        let mut listeners = Vec::new();
-        for _ in 0..workers {
-            let socket = bind_with_retries(protocol, address, port_use)?;
-            listeners.push(Self { socket, address, protocol, chain });
-        }
-        Ok(listeners)
+        drop(bind_with_retries(claim, PortUse::Exclusive)?);
+        Self::bind_as(claim, count, if count > 1 { PortUse::Shared } else { PortUse::Exclusive })
     }
 
-    /// Stops listening at once, even if a sandbox that is being made has a copy of the descriptor.
+    /// Binds `count` sockets on a port that `others` have already, at addresses that overlap the
+    /// claim's. The kernel gives each client to the most specific address.
+    pub fn bind_beside(claim: Claim, count: usize, others: &[&Self]) -> io::Result<Self> {
+        for other in others {
+            other.share_port()?;
+        }
+        Self::bind_as(claim, count, PortUse::Shared)
+    }
+
+    fn bind_as(claim: Claim, count: usize, port_use: PortUse) -> io::Result<Self> {
+        let sockets = (0..count).map(|_| bind_with_retries(claim, port_use).map(Arc::new));
+        Ok(Self { claim, sockets: sockets.collect::<io::Result<_>>()? })
+    }
+
+    /// Takes the sockets that another daemon bound for this claim.
+    pub fn inherit(claim: Claim, files: Vec<OwnedFd>) -> io::Result<Self> {
+        if files.is_empty() {
+            return Err(io::Error::other("a claim was handed over without a socket"));
+        }
+        Ok(Self { claim, sockets: files.into_iter().map(|file| Arc::new(file.into())).collect() })
+    }
+
+    fn share_port(&self) -> io::Result<()> {
+        self.sockets.iter().try_for_each(|socket| socket.set_reuse_port(true))
+    }
+
+    /// Binds more sockets, until there are `count`. Returns whether any was missing.
+    pub fn grow(&mut self, count: usize) -> io::Result<bool> {
+        let missing = count.saturating_sub(self.sockets.len());
+        if missing > 0 {
+            let more = Self::bind_beside(self.claim, missing, &[self])?;
+            self.sockets.extend(more.sockets);
+        }
+        Ok(missing > 0)
+    }
+
+    pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.sockets.iter().map(|socket| socket.as_fd())
+    }
+
+    /// One worker's share. Each socket has exactly one reader, which keeps a flow's datagrams in
+    /// order.
+    pub fn listener(&self, chain: u32, worker: usize, workers: usize) -> Listener {
+        Listener {
+            sockets: self.sockets.iter().skip(worker).step_by(workers).cloned().collect(),
+            sender: self.sockets[worker % self.sockets.len()].clone(),
+            address: SocketAddr::new(self.claim.address, self.claim.port),
+            protocol: self.claim.protocol,
+            chain,
+        }
+    }
+
+    /// Stops listening at once, even if a sandbox that is being made has a copy of a descriptor.
     pub fn close(self) {
-        let _ = self.socket.shutdown(Shutdown::Both);
+        for socket in self.sockets {
+            let _ = socket.shutdown(Shutdown::Both);
+        }
     }
 }
 
-impl AsFd for Listener {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
+impl Listener {
+    /// The sockets for the worker to poll.
+    pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.sockets.iter().map(|socket| socket.as_fd())
     }
 }

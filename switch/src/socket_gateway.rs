@@ -9,10 +9,12 @@ use crate::port::{BATCH_BYTES, BATCH_FRAMES};
 use crate::receive_batch::{DATAGRAMS_PER_CALL, ReceiveBatch, Received};
 use crate::send_batch::SendBatch;
 use crate::wire::{TCP, UDP};
-use crate::{Arrival, Connection, Dropped, FlowKey, Gateway, Listener, Part, Route, Sent, Sink};
+use crate::{
+    Arrival, Claim, Connection, Dropped, FlowKey, Gateway, Listener, Part, Route, Sent, Sink,
+};
 use libc::{in_addr, in_pktinfo, in6_addr, in6_pktinfo, sockaddr_in, sockaddr_in6};
 use socket2::{SockAddr, Socket};
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV6};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::{fs::File, io};
 
@@ -28,6 +30,13 @@ pub struct SocketGateway {
     /// When the process has no descriptors left, this one is closed for a moment, so that a waiting
     /// client can be accepted and refused.
     spare_descriptor: Option<File>,
+}
+
+/// A socket to read: a listener's index in the gateway, and the socket's index in that listener.
+#[derive(Clone, Copy)]
+struct Source {
+    listener: usize,
+    socket: usize,
 }
 
 /// The two ends of a received datagram, with addresses in the form that `FlowKey` has.
@@ -81,10 +90,11 @@ impl SocketGateway {
 
     /// Passes the datagrams of one system call to `sink`. Returns how many there were, and adds
     /// their length to `bytes`.
-    fn read_datagrams(&mut self, index: usize, bytes: &mut usize, sink: &mut dyn Sink) -> usize {
+    fn read_datagrams(&mut self, source: Source, bytes: &mut usize, sink: &mut dyn Sink) -> usize {
+        let index = source.listener;
         let Some(listener) = &self.listeners[index] else { return 0 };
         let mut count = 0;
-        for datagram in self.incoming.receive(listener.socket.as_fd()) {
+        for datagram in self.incoming.receive(listener.sockets[source.socket].as_fd()) {
             count += 1;
             *bytes += datagram.data.len();
             let ends = match listener.address {
@@ -109,11 +119,25 @@ impl SocketGateway {
         count
     }
 
+    /// Passes a batch of datagrams to `sink`.
+    fn read_batch(&mut self, source: Source, sink: &mut dyn Sink) {
+        // Read again while calls come back full. A flood that was left in the socket's buffer would
+        // make the kernel drop other clients' datagrams.
+        let (mut count, mut bytes) = (0, 0);
+        while self.read_datagrams(source, &mut bytes, sink) == DATAGRAMS_PER_CALL {
+            count += DATAGRAMS_PER_CALL;
+            if count >= BATCH_FRAMES || bytes >= BATCH_BYTES / 2 {
+                break;
+            }
+        }
+    }
+
     /// Passes a batch of new connections to `sink`.
-    fn accept(&mut self, index: usize, sink: &mut dyn Sink) {
-        let Some(listener) = &self.listeners[index] else { return };
+    fn accept(&mut self, source: Source, sink: &mut dyn Sink) {
+        let Some(listener) = &self.listeners[source.listener] else { return };
+        let listening = &listener.sockets[source.socket];
         for _ in 0..ACCEPT_BATCH {
-            match listener.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) {
+            match listening.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) {
                 Ok((socket, client)) => {
                     let Some(client) = client.as_socket() else { continue };
                     let service = local_address(listener, &socket);
@@ -131,7 +155,7 @@ impl SocketGateway {
                 }
                 Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
                     self.spare_descriptor = None;
-                    let refused = refuse_one_client(listener);
+                    let refused = refuse_one_client(listening);
                     self.spare_descriptor = File::open("/").ok();
                     if refused.is_err() {
                         return;
@@ -142,6 +166,25 @@ impl SocketGateway {
             }
         }
     }
+}
+
+/// The listener by which a flow's datagrams leave. That is the one in its route, unless the flow
+/// has outlived that listener, as when a reload changes the host's addresses.
+fn listener_for<'a>(
+    listeners: &'a [Option<Listener>],
+    key: &FlowKey,
+    route: &Route,
+) -> Option<&'a Listener> {
+    let has_port = |listener: &&Listener| {
+        listener.protocol == UDP && listener.address.port() == key.service_port
+    };
+    let routed = listeners.get(route.socket as usize).and_then(Option::as_ref);
+    routed.filter(has_port).or_else(|| {
+        let address = Ipv6Addr::from(key.service).to_canonical();
+        let service = Claim { address, protocol: UDP, port: key.service_port };
+        let mut candidates = listeners.iter().flatten().filter(has_port);
+        candidates.find(|found| Claim { address: found.address.ip(), ..service }.covers(&service))
+    })
 }
 
 /// The address that a client connected to. Only a wildcard listener has to ask the kernel.
@@ -156,8 +199,8 @@ fn local_address(listener: &Listener, accepted: &Socket) -> SocketAddr {
 }
 
 /// Accepts a connection and resets it at once.
-fn refuse_one_client(listener: &Listener) -> io::Result<()> {
-    let (socket, _) = listener.socket.accept()?;
+fn refuse_one_client(listening: &Socket) -> io::Result<()> {
+    let (socket, _) = listening.accept()?;
     drop(Connection::new(socket));
     Ok(())
 }
@@ -213,40 +256,34 @@ impl Gateway for SocketGateway {
     }
 
     fn receive(&mut self, index: usize, _: u64, sink: &mut dyn Sink) {
-        if self.listeners[index].as_ref().is_some_and(|listener| listener.protocol == TCP) {
-            return self.accept(index, sink);
-        }
-        // Read again while calls come back full. A flood that was left in the socket's buffer would
-        // make the kernel drop other clients' datagrams.
-        let (mut count, mut bytes) = (0, 0);
-        while self.read_datagrams(index, &mut bytes, sink) == DATAGRAMS_PER_CALL {
-            count += DATAGRAMS_PER_CALL;
-            if count >= BATCH_FRAMES || bytes >= BATCH_BYTES / 2 {
-                break;
+        let Some(listener) = &self.listeners[index] else { return };
+        let is_tcp = listener.protocol == TCP;
+        for socket in 0..listener.sockets.len() {
+            let source = Source { listener: index, socket };
+            if is_tcp {
+                self.accept(source, sink);
+            } else {
+                self.read_batch(source, sink);
             }
         }
     }
 
     fn send(&mut self, key: &FlowKey, route: &Route, _: u8, data: &[u8]) -> Result<Sent, Dropped> {
-        // The flow may have outlived its listener, and another listener may have taken that index.
-        let listener = self.listeners[route.socket as usize].as_ref().ok_or(Dropped::SendFailed)?;
-        if listener.protocol != UDP || listener.address.port() != key.service_port {
-            return Err(Dropped::SendFailed);
-        }
+        let listener = listener_for(&self.listeners, key, route).ok_or(Dropped::SendFailed)?;
         // The control message makes the reply come from the address that the client used.
         if listener.address.is_ipv6() {
             let to = SocketAddrV6::new(key.client.into(), key.client_port, 0, route.scope).into();
             let from =
                 in6_pktinfo { ipi6_addr: in6_addr { s6_addr: key.service }, ipi6_ifindex: 0 };
             let control = ControlMessage::new(libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, from);
-            queue_datagram(&mut self.outgoing, &listener.socket, to, control.as_bytes(), data);
+            queue_datagram(&mut self.outgoing, &listener.sender, to, control.as_bytes(), data);
         } else {
             let to = SocketAddr::new(key.client_address(), key.client_port);
             let address =
                 in_addr { s_addr: bytemuck::pod_read_unaligned(&key.service[MAPPED_IPV4_AT..]) };
             let from = in_pktinfo { ipi_ifindex: 0, ipi_spec_dst: address, ipi_addr: address };
             let control = ControlMessage::new(libc::IPPROTO_IP, libc::IP_PKTINFO, from);
-            queue_datagram(&mut self.outgoing, &listener.socket, to, control.as_bytes(), data);
+            queue_datagram(&mut self.outgoing, &listener.sender, to, control.as_bytes(), data);
         }
         Ok(Sent::default())
     }

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::process::Command;
 use std::thread;
 use switch::wire::{TCP, UDP};
-use switch::{Claim, Listener};
+use switch::{Claim, ListeningSockets};
 
 /// An address that no other run of these tests has, so that its ports are free.
 fn own_address() -> Ipv4Addr {
@@ -26,7 +26,7 @@ fn a_free_port_can_be_bound_while_processes_are_being_started() {
     });
     while !starter.is_finished() {
         for protocol in [UDP, TCP] {
-            Listener::bind(claim(protocol, 7001), 1, 1).unwrap();
+            ListeningSockets::bind(claim(protocol, 7001), 1).unwrap();
         }
     }
     starter.join().unwrap();
@@ -37,7 +37,7 @@ fn a_port_that_another_program_keeps_is_refused() {
     let _udp = UdpSocket::bind((own_address(), 7002)).unwrap();
     let _tcp = TcpListener::bind((own_address(), 7002)).unwrap();
     for protocol in [UDP, TCP] {
-        let error = Listener::bind(claim(protocol, 7002), 1, 2).err().unwrap();
+        let error = ListeningSockets::bind(claim(protocol, 7002), 2).err().unwrap();
         assert_eq!(error.kind(), ErrorKind::AddrInUse);
     }
 }

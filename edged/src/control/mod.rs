@@ -16,7 +16,7 @@
 //! | `protocol` | The messages between `edgectl` and the daemon |
 //! | `state` | `Control`, which the control threads share |
 //! | `registry`, `loader`, `resolver` | The host's chains; loading one; its backends' addresses |
-//! | `listeners`, `ports`, `claims`, `steering` | Which traffic comes in, and to which chain it goes |
+//! | `listeners`, `sockets`, `ports`, `claims`, `steering` | Which traffic goes to which chain |
 //! | `threads`, `mode` | The worker and spawner threads; socket mode or packet mode |
 
 pub(crate) mod background;
@@ -33,6 +33,7 @@ pub mod protocol;
 pub(crate) mod registry;
 pub(crate) mod requests;
 pub(crate) mod resolver;
+pub(crate) mod sockets;
 pub(crate) mod state;
 pub(crate) mod status;
 pub mod steering;

@@ -265,10 +265,15 @@ impl ChainRegistry {
         let number = entry.versions[index].chain.number;
         entry.retire(index, drain, is_provisional);
         self.publish([number]);
+        self.listen_again()
+    }
 
+    /// Brings the listeners up to date with the serving and draining versions.
+    pub(crate) fn listen_again(&mut self) -> Result<()> {
         let live = self.live_versions();
         let table = self.claim_table(&live, &[])?;
-        self.listeners.apply(&table, Vec::new(), &mut self.command_queues)
+        let bound = self.listeners.bind(&table, self.command_queues.len())?;
+        self.listeners.apply(&table, bound, &mut self.command_queues)
     }
 
     /// Ends the versions that have finished draining, and frees those that the workers are done

@@ -179,11 +179,16 @@ impl Worker {
         for part in &mut update.parts {
             if let Part::Listener { index, listener: Some(new) } = &part {
                 let event = EpollEvent::new(EpollFlags::EPOLLIN, *index as u64);
-                update.result = update.result.and(self.context.network.epoll.add(new, event));
+                for socket in new.fds() {
+                    update.result =
+                        update.result.and(self.context.network.epoll.add(socket, event));
+                }
             }
             self.gateway.exchange(part);
             if let Part::Listener { listener: Some(old), .. } = &part {
-                let _ = self.context.network.epoll.delete(old);
+                for socket in old.fds() {
+                    let _ = self.context.network.epoll.delete(socket);
+                }
             }
         }
         // The lookup caches its verdict on each flow, and those verdicts may rest on the old

@@ -11,7 +11,7 @@ import socketserver
 import threading
 import time
 from collections import namedtuple
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from urllib.parse import parse_qsl, quote, urlencode
 from xml.etree import ElementTree
@@ -261,14 +261,16 @@ class _Server(socketserver.ThreadingTCPServer):
 
 
 class Proxy(ExitStack):
-    """Stands before an `ObjectStore`, in the network namespace of the thread that makes it.
+    """Stands before an `ObjectStore`. `exchanges` has each request that the store has carried out.
 
-    `exchanges` has each request that the store has carried out.
+    To listen in another network namespace, pass a context manager that enters it as `namespace`.
     """
 
-    def __init__(self, store, address=None):
+    def __init__(self, store, address=None, namespace=None):
         super().__init__()
-        server = self._server = self.enter_context(_Server((address or store.address[0], 0), store))
+        with namespace or nullcontext():
+            server = self._server = _Server((address or store.address[0], 0), store)
+        self.enter_context(server)
         self.store, self.address, self.exchanges = store, server.server_address, server.exchanges
         self.url = "http://{}:{}".format(*self.address)
         threading.Thread(target=server.serve_forever, args=[0.1], daemon=True).start()

@@ -11,7 +11,7 @@ pub fn main() -> Result<(), Box<dyn Error>> {
     for line in HEADER.lines() {
         let mut words = line.strip_prefix("#define ABI_").unwrap_or("").split_whitespace();
         if let (Some(name), Some(value)) = (words.next(), words.next()) {
-            // Values of a header's one-byte fields get that type.
+            // Most values of a header's one-byte fields get that type.
             let is_header_byte = name.starts_with("EVENT_")
                 || name.starts_with("CALL_")
                 || name.starts_with("KEY_")

@@ -136,6 +136,7 @@ class Node(Edgectl):
         self.file, self.api = folder / f"{name}.yaml", Api(folder / name / "run")
         place = {} if "interface" in settings else {"bind": self.address}
         self.settings = {"name": name, "isolation": "process", "workers": 2, **place, **settings}
+        self.settings.setdefault("stop_delay", "0s")
         self._sources = itertools.count(int(ip_address("127.1.0.1")))
         super().__init__(folder / name, ["serve", self.file], prefix)
         self.callback(self._check_log)

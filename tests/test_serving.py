@@ -186,7 +186,8 @@ def test_replies_come_from_the_address_that_was_asked(serve, chain, link, bind, 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_nothing_outlives_the_daemon(serve, chain, isolation, edgectl, ending):
-    host = serve(chain("udp", "spin.c", cpu_limit="30s"), isolation=isolation)
+    path = chain("udp", "spin.c", cpu_limit="30s")
+    host = serve(path, isolation=isolation, options=["--stop-timeout", "100ms"])
     spin(host, host.client())
     sandboxes = children(host.process.pid)
     assert bool(sandboxes) == (isolation != "kvm")

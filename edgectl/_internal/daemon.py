@@ -62,6 +62,12 @@ def _listen_word(entry: dict[str, Any]) -> str:
     return f"{entry['protocol']}/{port}" if port else str(entry["protocol"])
 
 
+def listen_entry(word: str) -> dict[str, Any]:
+    """The inverse of `_listen_word`."""
+    protocol, _, port = word.partition("/")
+    return {"protocol": protocol, "port": int(port)} if port else {"protocol": protocol}
+
+
 def describe(bundle: Path) -> dict[str, Any]:
     """Verifies a bundle, and returns its manifest merged with what `edged inspect` derives.
 

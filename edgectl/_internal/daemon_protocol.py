@@ -20,6 +20,7 @@ class LoadRequest(TypedDict):
     ticket_secret: NotRequired[str]
     number: int  # the chain's, which all of its versions share
     is_trial: bool  # only find out whether the chain would start, and keep nothing
+    serves_early: NotRequired[bool]  # answer before the warm pools are full
 
 
 class LoadReply(TypedDict):
@@ -62,6 +63,24 @@ class RetireRequest(TypedDict):
     slot: int
     drain_ns: int  # how long the version's clients may stay
     is_provisional: NotRequired[bool]  # whether the drain of a newer version may shorten that
+
+
+class Reservation(TypedDict):
+    """An entry in the body of /reserve."""
+
+    number: int  # as in the chain's `LoadRequest`
+    listen: list[dict[str, Any]]  # as in its manifest
+    addresses: list[str]
+
+
+class DrainRequest(TypedDict):
+    """The body of /drain."""
+
+    timeout_ns: int  # how long the requests in flight may take
+
+
+class DrainReply(TypedDict):
+    has_finished: bool  # whether they all finished in that time
 
 
 # The routes of a host in a host pool. The body of /peers/addresses maps each host's name to its

@@ -56,6 +56,8 @@ struct HostArguments {
     after: Option<PathBuf>,
     #[arg(long)]
     isolation: Option<Isolation>,
+    #[arg(long, default_value_t = 0)]
+    stop_timeout_ns: u64,
 }
 
 /// Reads JSON from an inherited descriptor, or gives the default if there is none.
@@ -81,6 +83,7 @@ impl HostArguments {
             storage: self.storage,
             access_logs: self.access_logs,
             debug_folder: self.debug_folder,
+            stop_timeout: std::time::Duration::from_nanos(self.stop_timeout_ns),
         })
     }
 }

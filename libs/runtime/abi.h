@@ -79,6 +79,11 @@
  * It ends stages sooner, once they are idle and have no connection and no unanswered host call. */
 #define ABI_EVENT_IDLE 21
 
+/* The `more` of an ABI_EVENT_RESPONSE whose request is not over. Its body is ignored. A host that
+ * is stopping waits for each request that has begun, unless it has become a tunnel. */
+#define ABI_REQUEST_BEGINS 1
+#define ABI_REQUEST_TUNNELS 2
+
 /* The kinds of key, each a namespace of its own. An instance's key is a name, which is public; a
  * session, of which it sees only a hash in hexadecimal; or an account, which only a session that
  * has been bound to it reaches. A name or an account is 1 to ABI_MAX_KEY bytes of UTF-8, without

@@ -6,7 +6,7 @@
 //! eviction.
 
 use crate::wire::tcp;
-use crate::{FlowKey, Index, Route};
+use crate::{Activity, FlowKey, Index, Route};
 use ahash::RandomState;
 use mma::abi::{BACKEND, CHILD, FORWARD, REPLY};
 use slab::Slab;
@@ -46,6 +46,7 @@ pub struct Flow {
     /// The flow began with a SYN, and its client has not acknowledged the SYN-ACK.
     pub is_half_open: bool,
     pub handshake: Handshake,
+    pub activity: Activity,
     /// The flow is an open TCP connection, to this host or through it. This chooses its LRU list.
     is_connection: bool,
     /// For TCP that passes through: bit `1 << direction` is set once a packet has left in that
@@ -62,6 +63,10 @@ impl Flow {
     /// Whether the flow is an open TCP connection, to this host or through it.
     pub fn is_connection(&self) -> bool {
         self.is_connection
+    }
+
+    pub fn leads_to_backend(&self) -> bool {
+        leads_to_backend(self.conn)
     }
 }
 
@@ -210,6 +215,7 @@ impl FlowTable {
             sequence: None,
             is_half_open: false,
             handshake: Handshake::Unproven,
+            activity: Activity::default(),
             is_connection: key.is_tcp(),
             sent_directions: 0,
             is_indexed: is_from_client,
@@ -278,6 +284,11 @@ impl FlowTable {
     /// Yields the ids of the instance's TCP connections, the oldest first.
     pub fn connections(&self, list: &Flows) -> impl Iterator<Item = u32> {
         std::iter::successors(list.connection_lru.oldest, |&id| self[id].newer)
+    }
+
+    /// The flow after this one in its instance's LRU list.
+    pub fn newer_than(&self, id: u32) -> Option<u32> {
+        self[id].newer
     }
 
     /// Stops received packets from finding the instance's connectionless flows. The guest can still

@@ -8,6 +8,7 @@
 //! [`stream`] holds the host's TCP sockets to clients and backends, [`wire`] parses and builds
 //! headers, and [`tap`] copies traffic for a capture.
 
+mod activity;
 mod arrival;
 mod backend;
 mod claim;
@@ -34,6 +35,7 @@ pub mod stream;
 pub mod tap;
 pub mod wire;
 
+pub use activity::{Activity, Speaker};
 pub use arrival::{Arrival, Reset};
 pub use backend::{Backend, Ticket, source_of};
 pub use claim::{Claim, Claims};

@@ -5,6 +5,7 @@ use crate::Claim;
 use crate::port::SOCKET_BUFFER;
 use crate::stream::MAX_UNSENT;
 use crate::wire::TCP;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, Socket, Type};
 use std::net::{Shutdown, SocketAddr};
@@ -141,6 +142,12 @@ impl ListeningSockets {
 
     pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.sockets.iter().map(|socket| socket.as_fd())
+    }
+
+    /// Whether a connection or a datagram is queued.
+    pub fn has_waiting_client(&self) -> bool {
+        let mut polled: Vec<_> = self.fds().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        poll(&mut polled, PollTimeout::ZERO).is_ok_and(|ready| ready > 0)
     }
 
     /// One worker's share. Each socket has exactly one reader, which keeps a flow's datagrams in

@@ -68,6 +68,7 @@ class Host:
         self.peers = http_client.session(host_settings.api.ca if host_settings.api else None)
         self.liveness = Liveness(daemon)
         self.hub: Hub | None = None
+        self.is_stopping = False
         self._member: Member  # this host's own record, which `start` makes
         self._takes_traffic = asyncio.Event()
         # Tells this state folder from that of another host with the same name.
@@ -204,9 +205,13 @@ class Host:
         self._takes_traffic.set()
 
     async def ready(self) -> None:
-        """Waits until the daemon takes traffic, and every chain to restore has been tried once."""
+        """Waits until the daemon takes traffic, and every chain to restore has been tried once.
+
+        The warm pools of those chains are then full.
+        """
         await self._takes_traffic.wait()
         await self.reconciler.restored()
+        await self.versions.warm_pools_filled()
 
     @property
     def is_all_ready(self) -> bool:

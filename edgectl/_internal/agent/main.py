@@ -166,6 +166,7 @@ async def _run(host_settings: settings.Host, resources: _Resources, shutdown: Sh
         if resources.hub_socket:
             host.hub = Hub(resources.hub_socket, folder, host.vault)
         await stack.enter_async_context(application.serving(host, resources.sockets))
+        shutdown.drain_first(host, resources.supervisor)
         await host.ready()
         # A command that follows `ready` should find the store read, if etcd can be reached.
         await host.store.until(lambda: host.store.problem != NOT_READ_YET, _FIRST_READ_SECONDS)

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
 from edgectl._internal import daemon
 from edgectl._internal.agent.problems import Problem
-from edgectl._internal.config import fields, isolations, units
+from edgectl._internal.config import fields, isolations, stopping, units
 from edgectl._internal.config.bind import read as read_bind
 from edgectl._internal.config.document import Document, Limits
 from edgectl._internal.config.model import Section, validate
@@ -279,6 +279,8 @@ class Host(Section):
     before: File | None = None
     after: File | None = None
     health: Endpoint | None = None
+    stop_delay: Annotated[int, BeforeValidator(stopping.read_time)] = stopping.DEFAULT_DELAY_NS
+    stop_timeout: Annotated[int, BeforeValidator(stopping.read_time)] = stopping.DEFAULT_TIMEOUT_NS
     hub: Endpoint | None = None
     secrets_key: File | None = None
     api: Api | None = None

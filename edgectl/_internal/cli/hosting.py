@@ -17,7 +17,7 @@ from edgectl._internal.cli import debugging
 from edgectl._internal.cli.chain_names import find_chain, full_name
 from edgectl._internal.cli.parameters import PATH, combined, pairs, parsed
 from edgectl._internal.config import bind as binding
-from edgectl._internal.config import isolations
+from edgectl._internal.config import isolations, stopping
 from edgectl._internal.credentials import chain_secrets
 from edgectl._internal.errors import shown, suggest
 
@@ -39,6 +39,12 @@ isolation_option = click.option(
     "--isolation",
     type=click.Choice(isolations.CHOICES, case_sensitive=False),
     help="For the chains whose own isolation is auto.",
+)
+stop_timeout_option = click.option(
+    "--stop-timeout",
+    metavar="TIME",
+    callback=parsed(stopping.read_time),
+    help="How long a stop waits for requests in flight.  [default: 30s]",
 )
 _CHAIN_OPTIONS = [
     secret_option,

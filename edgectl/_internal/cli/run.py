@@ -14,6 +14,7 @@ import click
 from edgectl._internal import daemon, places
 from edgectl._internal.cli import boards, debugging, hosting
 from edgectl._internal.cli.parameters import PATH, sanitize_option
+from edgectl._internal.config import stopping
 
 
 @click.command("run")
@@ -22,6 +23,7 @@ from edgectl._internal.cli.parameters import PATH, sanitize_option
 @sanitize_option
 @debugging.option
 @hosting.place_options
+@hosting.stop_timeout_option
 @hosting.options
 @boards.options
 def command(
@@ -34,6 +36,7 @@ def command(
     bind: str | None,
     interface: str | None,
     uplink: str | None,
+    stop_timeout: int | None,
     board: str | None,
     link: str | None,
     **hosting_options: Any,
@@ -50,6 +53,7 @@ def command(
             "isolation": isolation,
             "workers": workers,
             "uplink": uplink,
+            "stop_timeout": stop_timeout,
             **hosting_options,
         }
         boards.refuse(
@@ -65,6 +69,7 @@ def command(
     place["ledgers"] = places.state() / "ledgers"
     place["storage"] = places.state() / "storage"
     place["access_logs"] = places.access_logs()
+    place["stop_timeout_ns"] = stopping.DEFAULT_TIMEOUT_NS if stop_timeout is None else stop_timeout
     if debug:
         if isolation not in (None, "auto", "process"):
             raise click.UsageError(f"--debug works under `process`, and not under `{isolation}`.")

@@ -13,7 +13,7 @@ from edgectl._internal.agent.reload import supervision
 from edgectl._internal.build.on_demand import bundle_for
 from edgectl._internal.cli import hosting
 from edgectl._internal.cli.parameters import PATH, pairs, parsed
-from edgectl._internal.config import quotas
+from edgectl._internal.config import quotas, stopping
 
 
 @click.command("serve")
@@ -30,6 +30,13 @@ from edgectl._internal.config import quotas
     callback=parsed(settings.endpoint),
     help="Answer health checks here.",
 )
+@click.option(
+    "--stop-delay",
+    metavar="TIME",
+    callback=parsed(stopping.read_time),
+    help="How long health checks fail before a stop goes on.  [default: 5s]",
+)
+@hosting.stop_timeout_option
 @click.option(
     "--hub",
     metavar="ADDRESS:PORT",

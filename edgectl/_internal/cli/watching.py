@@ -23,7 +23,13 @@ from edgectl._internal.cli import debugging
 from edgectl._internal.cli.chain_names import full_name
 from edgectl._internal.cli.hosting import BuiltChain, Hosting
 from edgectl._internal.client.api import Api
-from edgectl._internal.daemon_protocol import LoadReply, LoadRequest, RetireRequest, VersionRequest
+from edgectl._internal.daemon_protocol import (
+    DrainRequest,
+    LoadReply,
+    LoadRequest,
+    RetireRequest,
+    VersionRequest,
+)
 from edgectl._internal.errors import Mistake, printable
 from edgectl._internal.inputs import Inputs
 
@@ -81,10 +87,19 @@ class _Host:
         assert process.stdout
         if not process.stdout.readline():
             sys.exit(1)  # the daemon did not start, and its log says why
+        stack.callback(self._drain, options["stop_timeout_ns"])
         self._served: dict[int, _Version] = {}  # by the chain's number
 
     def _call(self, route: str, body: object) -> Any:
         return self.api.call("POST", route, body)
+
+    def _drain(self, timeout_ns: int) -> None:
+        """Lets the requests in flight finish. A further signal cuts that short, by raising."""
+        if self.process.poll() is not None:
+            return
+        self.process.send_signal(signal.SIGCONT)  # a stopped process would finish nothing
+        with suppress(Mistake):
+            self._call("/drain", DrainRequest(timeout_ns=timeout_ns))
 
     def _load(self, built: BuiltChain, number: int) -> int:
         """Loads a version of the chain that has this number. Returns the version's slot."""

@@ -25,6 +25,7 @@ from edgectl._internal.client.instances import OfDaemon
 # Seconds to wait for a reply or a log record, unless a test says otherwise.
 _TIMEOUT = float(os.environ.get("EDGECTL_TEST_TIMEOUT", "5"))
 _STOP_SECONDS = 120
+_HASTY_STOP_SECONDS = 0.1  # how long `close` waits for the requests that a test has left in flight
 _MAX_DATAGRAM = 1 << 16
 _FIRST_CLIENT = ipaddress.IPv4Address("127.1.0.1")  # each new client gets the next address
 
@@ -173,8 +174,13 @@ class Host:
             time.sleep(0.01)
         return found[0]
 
-    def _stop(self) -> None:
+    def _stop(self, *, is_hasty: bool = False) -> None:
         self.process.terminate()
+        if is_hasty and not any(word.startswith("--board") for word in self._command):
+            try:
+                self.process.wait(_HASTY_STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                self.process.terminate()  # a second signal ends the drain
         if status := self.process.wait(_STOP_SECONDS):
             raise HostError(f"the host ended with status {status}:\n{self._stderr()}")
 
@@ -182,7 +188,7 @@ class Host:
         """Stops the host, and prints its log, which pytest shows if the test has failed."""
         with self._stack:
             if self.process.returncode is None:
-                self._stop()
+                self._stop(is_hasty=True)
                 print(self._stderr(), end="", file=sys.stderr)
 
     def __enter__(self) -> Self:

@@ -7,15 +7,21 @@
 //!
 //! A change takes two steps, so that a TCP or UDP port that is in use fails a deploy before
 //! anything has changed: `bind` opens the new sockets, and `apply` hands them to the workers.
+//!
+//! A host that is starting *reserves* the claims of the chains that it is about to load. Their
+//! sockets are bound and left unread, so that clients queue in the kernel. In packet mode the
+//! gateways answer for their addresses, and drop their packets.
 
 use crate::control::claims::ClaimTable;
 use crate::control::mode::Mode;
 use crate::control::ports::Ports;
 use crate::control::sockets::{Bound, Sockets};
+use crate::datapath::awaited::AwaitedChains;
 use crate::datapath::worker::{CommandQueue, GatewayUpdate, Worker};
 use anyhow::{Result, ensure};
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
+use switch::wire::TCP;
 use switch::{Claim, MAX_LISTENERS, Part};
 
 pub(crate) struct Listeners {
@@ -28,6 +34,10 @@ pub(crate) struct Listeners {
     pub filtered: HashSet<Claim>,
     /// The sockets and the filter are those of an older daemon, which may yet go on with them.
     pub is_borrowed: bool,
+    /// The number of the chain for which each reserved claim is held.
+    reserved: HashMap<Claim, u32>,
+    /// The host is stopping, and so has no listening TCP sockets.
+    is_stopping: bool,
 }
 
 impl Listeners {
@@ -37,7 +47,52 @@ impl Listeners {
             Mode::Packets { .. } => Vec::new(),
         };
         let sockets = Sockets::new(addresses);
-        Self { mode, ports, sockets, filtered: HashSet::new(), is_borrowed: false }
+        Self {
+            mode,
+            ports,
+            sockets,
+            filtered: HashSet::new(),
+            is_borrowed: false,
+            reserved: HashMap::new(),
+            is_stopping: false,
+        }
+    }
+
+    /// Holds a claim for the chain with this number, until an `apply` puts it in force. A claim that
+    /// cannot be had is left for the chain's load to report.
+    pub(crate) fn reserve(&mut self, claim: Claim, number: u32, workers: usize) {
+        if !self.is_stopping
+            && (!self.mode.is_sockets() || self.sockets.reserve(claim, workers).is_ok())
+        {
+            self.reserved.insert(claim, number);
+        }
+    }
+
+    pub(crate) fn unreserve(&mut self, number: u32) {
+        self.sockets.release_reserved_if(|claim| self.reserved.get(claim) == Some(&number));
+        self.reserved.retain(|_, holder| *holder != number);
+    }
+
+    /// The chains for whose reserved claims a client has come. The workers note that in `by_packets`.
+    pub(crate) fn awaited(&self, by_packets: &AwaitedChains) -> BTreeSet<u32> {
+        let queued = self.sockets.reserved().filter(|(_, sockets)| sockets.has_waiting_client());
+        let by_sockets = queued.filter_map(|(claim, _)| self.reserved.get(&claim));
+        let by_packets = self.reserved.values().filter(|&&number| by_packets.contains(number));
+        by_sockets.chain(by_packets).copied().collect()
+    }
+
+    /// Gives up all reservations, and has the next `apply` close the listening TCP sockets.
+    pub(crate) fn stop_accepting(&mut self) {
+        self.is_stopping = true;
+        self.reserved.clear();
+        self.sockets.release_reserved();
+    }
+
+    /// The claims in `table` that are to have sockets.
+    fn with_sockets<'a>(&self, table: &ClaimTable<'a>) -> ClaimTable<'a> {
+        let mut table = table.clone();
+        table.retain(|claim, _| !self.is_stopping || claim.protocol != TCP);
+        table
     }
 
     /// Binds sockets for each claim in `table` that has none. Packet mode needs none.
@@ -46,7 +101,7 @@ impl Listeners {
         if !self.mode.is_sockets() {
             return Ok(Vec::new());
         }
-        self.sockets.bind(table, workers, self.is_borrowed)
+        self.sockets.bind(&self.with_sockets(table), workers, self.is_borrowed)
     }
 
     /// Has the workers listen for the claims in `table` and for nothing else. `bound` is what
@@ -58,8 +113,9 @@ impl Listeners {
         command_queues: &mut [Arc<CommandQueue>],
     ) -> Result<()> {
         let workers = command_queues.len();
+        self.reserved.retain(|claim, _| !table.contains_key(claim));
         if self.mode.is_sockets() {
-            let changes = self.sockets.apply(table, bound, workers)?;
+            let changes = self.sockets.apply(&self.with_sockets(table), bound, workers)?;
             let result = update_gateways(command_queues, changes.parts_by_worker);
             if !self.is_borrowed {
                 changes.released.into_iter().for_each(|sockets| sockets.close());
@@ -67,18 +123,18 @@ impl Listeners {
             return result;
         }
 
+        let mut claims = self.reserved.clone();
+        claims.extend(table.iter().map(|(&claim, claimant)| (claim, claimant.number)));
         // The workers get the table even if the filter cannot be updated.
-        let filter_result = if self.is_borrowed { Ok(()) } else { self.update_filter(table) };
-        let copy_of_table = || {
-            Part::Claims(table.iter().map(|(&claim, claimant)| (claim, claimant.number)).collect())
-        };
+        let filter_result = if self.is_borrowed { Ok(()) } else { self.update_filter(&claims) };
+        let copy_of_table = || Part::Claims(claims.clone().into_iter().collect());
         update_gateways(command_queues, (0..workers).map(|_| vec![copy_of_table()]).collect())?;
         filter_result
     }
 
     /// Tells the XDP filter of the claims that have gone, and of those that are new in `table`. The
     /// work goes on past an error, and returns the first.
-    fn update_filter(&mut self, table: &ClaimTable) -> Result<()> {
+    fn update_filter(&mut self, table: &HashMap<Claim, u32>) -> Result<()> {
         let mut result = Ok(());
         let mut set = |claim: &Claim, is_claimed: bool| {
             if let Some(filter) = &self.ports.filter

@@ -19,8 +19,8 @@ use crate::tenancy::tenant::Tenants;
 use anyhow::{Context, Result, bail, ensure};
 use pool::{Owner, WarmPool, sandbox};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::Duration;
 
 /// Caps a bundle's size in the check for memory. So a huge file reaches `Bundle::open`, which
@@ -35,6 +35,27 @@ pub(crate) struct Loader {
     pub required_after: Option<PathBuf>,
     pub tenants: Mutex<Tenants>,
     pub log: Arc<Log>,
+    pub unfilled: UnfilledPools,
+}
+
+/// The warm pools that have gone into service before they were full.
+#[derive(Default)]
+pub(crate) struct UnfilledPools(Mutex<Vec<Weak<PoolOwner>>>);
+
+impl UnfilledPools {
+    fn owners(&self) -> MutexGuard<'_, Vec<Weak<PoolOwner>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Returns whether any is still filling. One whose spawner is failing counts as done.
+    pub(crate) fn is_any_filling(&self) -> bool {
+        let is_filling = |owner: Arc<PoolOwner>| {
+            owner.made.load(SeqCst) < owner.target && !owner.is_failing.load(SeqCst)
+        };
+        let mut owners = self.owners();
+        owners.retain(|owner| owner.upgrade().is_some_and(is_filling));
+        !owners.is_empty()
+    }
 }
 
 impl Loader {
@@ -109,6 +130,25 @@ impl Loader {
         chain: &Arc<Chain>,
         workers: &[WorkerHandle],
     ) -> Result<Vec<WarmPool>> {
+        self.make_warm_pools(chain, workers, usize::MAX)
+    }
+
+    /// Likewise, but blocks only until each pool has its first spare, which shows that it can be
+    /// filled.
+    pub(crate) fn start_warm_pools(
+        &self,
+        chain: &Arc<Chain>,
+        workers: &[WorkerHandle],
+    ) -> Result<Vec<WarmPool>> {
+        self.make_warm_pools(chain, workers, 1)
+    }
+
+    fn make_warm_pools(
+        &self,
+        chain: &Arc<Chain>,
+        workers: &[WorkerHandle],
+        awaited_spares: usize,
+    ) -> Result<Vec<WarmPool>> {
         let tables_size = Shard::tables_size(chain) * workers.len();
         pool::reserve::check_address_space(tables_size).with_context(|| {
             let name = &chain.manifest.name;
@@ -121,7 +161,9 @@ impl Loader {
             .enumerate()
             .map(|(index, worker)| self.start_filling(chain, index, worker))
             .collect();
-        filling.into_iter().map(FillingPool::wait).collect()
+        let unfilled = filling.iter().filter(|pool| pool.owner.target > awaited_spares);
+        self.unfilled.owners().extend(unfilled.map(|pool| Arc::downgrade(&pool.owner)));
+        filling.into_iter().map(|pool| pool.wait(awaited_spares)).collect()
     }
 
     fn start_filling(
@@ -130,7 +172,13 @@ impl Loader {
         index: usize,
         worker: &WorkerHandle,
     ) -> FillingPool {
+        // A worker's place is its position among the workers that serve this chain, which decides
+        // its share of the chain's limits.
+        let place = chain.place(index);
+        let target = chain.share_of(chain.warm_target(), place);
         let owner = Arc::new(PoolOwner {
+            target,
+            made: AtomicUsize::new(0),
             chain: chain.clone(),
             log: self.log.clone(),
             commands: worker.commands.clone(),
@@ -138,30 +186,25 @@ impl Loader {
             first_fill_error: OnceLock::new(),
             is_failing: AtomicBool::new(false),
         });
-        // A worker's place is its position among the workers that serve this chain, which decides
-        // its share of the chain's limits.
-        let place = chain.place(index);
-        let target = chain.share_of(chain.warm_target(), place);
         // Add 1 for two reasons. A worker's share may be 0, but the warm pool's queues cannot have
         // a size of 0. And a shared instance's replacement may start before the old one has ended.
         let capacity = chain.max_in_sandboxes(place) + 1;
         let mut pool = worker.spawner.pool(chain.templates.clone(), capacity, owner.clone());
         pool.grow(target);
-        FillingPool { pool, target, owner }
+        FillingPool { pool, owner }
     }
 }
 
 /// A warm pool whose spawner is making its first sandboxes.
 struct FillingPool {
     pool: WarmPool,
-    /// How many spare instances it is to have.
-    target: usize,
     owner: Arc<PoolOwner>,
 }
 
 impl FillingPool {
-    fn wait(mut self) -> Result<WarmPool> {
-        while self.pool.ready() < self.target {
+    /// Blocks until the pool has this many spares, or is full.
+    fn wait(mut self, spares: usize) -> Result<WarmPool> {
+        while self.pool.ready() < self.owner.target.min(spares) {
             if let Some(error) = self.owner.first_fill_error.get() {
                 let name = &self.owner.chain.manifest.name;
                 bail!(
@@ -178,11 +221,14 @@ impl FillingPool {
 
 /// The callbacks that a spawner makes, on its own threads, about one warm pool.
 struct PoolOwner {
+    /// How many spare instances the pool is to have, and how many the spawner has made so far.
+    target: usize,
+    made: AtomicUsize,
     chain: Arc<Chain>,
     log: Arc<Log>,
     /// The queue of the worker that has the warm pool.
     commands: Arc<CommandQueue>,
-    /// Until the first fill is complete, an error fails the deploy. After that, it is only logged.
+    /// Until the load has stopped waiting, an error fails the deploy. After that, it is only logged.
     has_been_filled: AtomicBool,
     first_fill_error: OnceLock<String>,
     /// Whether the spawner's last attempt to make sandboxes failed. Only the first of a run of
@@ -192,6 +238,7 @@ struct PoolOwner {
 
 impl Owner for PoolOwner {
     fn report(&self, result: Result<(), sandbox::Error>) {
+        self.made.fetch_add(usize::from(result.is_ok()), SeqCst);
         let was_failing = self.is_failing.swap(result.is_err(), SeqCst);
         if !self.has_been_filled.load(SeqCst) {
             if let Err(error) = result {

@@ -11,6 +11,7 @@
 //! | --- | --- |
 //! | `requests`, `background` | The control socket's routes; the periodic jobs |
 //! | `instances` | The routes for a `per-key` chain's instances and stored data |
+//! | `draining` | The orderly stop |
 //! | `host_pool` | The routes for links to other hosts, the lease and key spaces |
 //! | `status`, `capture`, `http` | Reports; packet captures; the socket's HTTP server |
 //! | `protocol` | The messages between `edgectl` and the daemon |
@@ -22,6 +23,7 @@
 pub(crate) mod background;
 pub(crate) mod capture;
 pub(crate) mod claims;
+pub(crate) mod draining;
 mod host_pool;
 pub(crate) mod http;
 mod instances;

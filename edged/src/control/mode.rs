@@ -38,9 +38,14 @@ impl Mode {
 
     /// The addresses at which the chain listens in this mode.
     pub(crate) fn addresses<'a>(&'a self, manifest: &'a Manifest) -> &'a [IpAddr] {
+        self.addresses_among(&manifest.addresses)
+    }
+
+    /// The same for a chain whose own `address` has these.
+    pub(crate) fn addresses_among<'a>(&'a self, own: &'a [IpAddr]) -> &'a [IpAddr] {
         match self {
             Self::Sockets(addresses) => addresses,
-            Self::Packets { .. } => &manifest.addresses,
+            Self::Packets { .. } => own,
         }
     }
 }

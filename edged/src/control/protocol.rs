@@ -62,6 +62,11 @@
 //! | `/retire` | Ends a version | `RetireRequest` | null |
 //! | `/try` | Checks an edit of subscribers, and changes nothing | `TryEditRequest` | null |
 //! | `/open` | Lets the ports take traffic | `{}` | null |
+//! | `/reserve` | Holds the ports of chains that are about to be loaded | A list of `Reservation` | null |
+//! | `/unreserve` | Gives up one chain's | The chain's number | null |
+//! | `/awaited` | Finds the reserved chains that clients wait for | | A list of chains' numbers |
+//! | `/filling` | Reports on loads with `serves_early` | | Whether any warm pool is still filling |
+//! | `/drain` | Prepares for a stop, for good: see `draining` | `DrainRequest` | `DrainReply` |
 //!
 //! These are for a host pool, and `host_pool` answers them. `/peers` comes first.
 //!
@@ -90,12 +95,14 @@
 //! | `links` | A list of `Hazard`, which `edgectl doctor --json` makes public |
 //! | `lines` | `bundle::lines::Lines`, which bundles store |
 
+use crate::bundle::manifest::Listen;
 use crate::bundle::settings::Secrets;
 use crate::control::steering::Edit;
 use crate::keys::Definition;
 use crate::services::tls::TicketSecret;
 use pool::Isolation;
 use serde::{Deserialize, Serialize};
+use std::net::IpAddr;
 use std::path::PathBuf;
 use switch::port::hazards::Hazard;
 
@@ -172,6 +179,33 @@ pub(crate) struct LoadRequest {
     pub number: u32,
     /// Only find out whether the chain would start, and keep nothing.
     pub is_trial: bool,
+    /// Answer before the warm pools are full.
+    #[serde(default)]
+    pub serves_early: bool,
+}
+
+/// An entry in the body of `/reserve`.
+#[derive(Deserialize)]
+pub(crate) struct Reservation {
+    /// As in the chain's `LoadRequest`.
+    pub number: u32,
+    /// These two are as in its manifest.
+    pub listen: Vec<Listen>,
+    pub addresses: Vec<IpAddr>,
+}
+
+/// The body of `/drain`.
+#[derive(Deserialize)]
+pub(crate) struct DrainRequest {
+    /// How long the requests in flight may take.
+    pub timeout_ns: u64,
+}
+
+/// The reply to `/drain`.
+#[derive(Serialize)]
+pub(crate) struct DrainReply {
+    /// Whether they all finished in that time.
+    pub has_finished: bool,
 }
 
 /// The reply to `/load`.

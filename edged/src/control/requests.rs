@@ -12,8 +12,8 @@ use crate::control::capture::{self, Capture};
 use crate::control::claims::Claimant;
 use crate::control::http::Request;
 use crate::control::protocol::{
-    CaptureRequest, LoadReply, LoadRequest, RetireRequest, RevisionRequest, SteeringReply,
-    TryEditRequest, VersionRequest,
+    CaptureRequest, DrainRequest, LoadReply, LoadRequest, RetireRequest, RevisionRequest,
+    SteeringReply, TryEditRequest, VersionRequest,
 };
 use crate::control::state::Control;
 use crate::control::status;
@@ -116,6 +116,17 @@ impl Control {
             }
             "/object-store" | "/object-store/check" => {}
             "/open" => self.registry().open_ports()?,
+            "/reserve" => {
+                let reservations: Vec<_> = request.json()?;
+                self.registry().reserve(&reservations)?;
+            }
+            "/unreserve" => self.registry().unreserve(request.json()?)?,
+            "/awaited" => return Ok(json!(self.registry().awaited())),
+            "/filling" => return Ok(json!(self.loader.unfilled.is_any_filling())),
+            "/drain" => {
+                let DrainRequest { timeout_ns } = request.json()?;
+                return Ok(json!(self.drain(Duration::from_nanos(timeout_ns))?));
+            }
             _ => return self.route_for_host_pool(route, request),
         }
         Ok(Value::Null)
@@ -187,7 +198,7 @@ impl Control {
     /// whether the chain would start: it makes no warm pools, and returns `None`.
     fn load(
         &self,
-        LoadRequest { bundle, secrets, ticket_secret, number, is_trial }: LoadRequest,
+        LoadRequest { bundle, secrets, ticket_secret, number, is_trial, serves_early }: LoadRequest,
     ) -> Result<Option<LoadReply>> {
         let bundle = self.loader.open_bundle(&bundle)?;
         // Fails before the slow steps if the chain's addresses and ports are taken.
@@ -200,7 +211,11 @@ impl Control {
         if is_trial {
             return Ok(None);
         }
-        let pools = self.loader.fill_warm_pools(&chain, &self.workers)?;
+        let pools = if serves_early {
+            self.loader.start_warm_pools(&chain, &self.workers)?
+        } else {
+            self.loader.fill_warm_pools(&chain, &self.workers)?
+        };
         // Each worker's scheduler must learn of new tenants in the order of their indices, so `add`
         // gets them all. A trial or a failed load may have registered some.
         let tenants = self.loader.tenants().all.clone();

@@ -81,7 +81,12 @@ impl Sockets {
 
     /// Closes the sockets that no chain has claimed.
     pub(crate) fn release_reserved(&mut self) {
-        for (_, held) in self.held.extract_if(|_, held| held.chain.is_none()) {
+        self.release_reserved_if(|_| true);
+    }
+
+    pub(super) fn release_reserved_if(&mut self, condition: impl Fn(&Claim) -> bool) {
+        let is_released = |claim: &Claim, held: &mut Held| held.chain.is_none() && condition(claim);
+        for (_, held) in self.held.extract_if(is_released) {
             held.sockets.close();
         }
     }

@@ -15,10 +15,12 @@
 //! | `context` | What shards share: the scheduler, timers, sockets and parked instances' memory |
 //! | `instances` | The instance table, and the rules for admission, parking, deadlines and spares |
 //! | `handoff`, `arrival_queue` | Rings that carry packets between workers, or hold them in a backlog |
+//! | `awaited` | Which chains have had packets before they were loaded |
 //!
 //! `instances` makes no system call and is given the time as an argument, so tests can simulate it.
 
 mod arrival_queue;
+pub(crate) mod awaited;
 mod context;
 pub(crate) mod handoff;
 mod instances;

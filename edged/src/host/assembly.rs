@@ -66,6 +66,7 @@ impl Host {
             required_after: self.after.take(),
             tenants: Mutex::new(Tenants::new(std::mem::take(&mut self.quotas))),
             log,
+            unfilled: Default::default(),
         }
     }
 
@@ -115,6 +116,7 @@ impl Host {
             flow_statistics: Arc::default(),
             access_logs: AccessLogs::new(self.access_logs.clone(), loader.log.clone()),
             taps,
+            awaited: Default::default(),
             stop: AtomicBool::new(false),
         });
         let log_queue = LogQueue::start(loader.log.clone(), shared.flow_statistics.clone())?;

@@ -7,6 +7,7 @@
 mod assembly;
 mod offline;
 mod serve;
+mod signals;
 
 pub use crate::control::mode::Mode;
 pub use offline::PortPair;
@@ -16,6 +17,7 @@ use crate::control::steering::Change;
 use crate::tenancy::quota::Quotas;
 use pool::Isolation;
 use std::path::PathBuf;
+use std::time::Duration;
 
 /// What a host starts with.
 #[derive(Default)]
@@ -44,6 +46,8 @@ pub struct Host {
     pub access_logs: Option<PathBuf>,
     /// The folder for executables with symbols. With it, the host's user can debug every sandbox.
     pub debug_folder: Option<PathBuf>,
+    /// How long requests in flight may take after a signal, unless the host is managed.
+    pub stop_timeout: Duration,
 }
 
 impl Host {

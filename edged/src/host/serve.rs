@@ -10,6 +10,7 @@
 
 use super::Host;
 use super::assembly::{Assembly, Network, start_chains};
+use super::signals::{self, Started};
 use crate::chain::{Chain, auto_isolation};
 use crate::control::listeners::Listeners;
 use crate::control::mode::Mode;
@@ -25,8 +26,7 @@ use crate::process::privileges::{self, CAP_BPF, CAP_NET_BIND_SERVICE, CAP_SYS_NI
 use crate::process::{settings, stderr};
 use crate::telemetry::log::Format;
 use anyhow::{Context, Result, ensure};
-use nix::sys::signal::{self, SigSet};
-use nix::unistd::Pid;
+use nix::sys::signal::SigSet;
 use pool::Isolation;
 use pool::microvm::Tools;
 use serde_json::json;
@@ -34,7 +34,6 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
@@ -52,12 +51,12 @@ impl Host {
         runtime_folder: PathBuf,
     ) -> Result<()> {
         let is_managed = self.is_managed();
-        let has_started = Arc::new(AtomicBool::new(false));
+        let started = Started::default();
         // A managed host drops its Linux capabilities, and each thread has its own. So that host
         // starts no thread until it has dropped them. Any other host handles signals from the
         // start.
         if !is_managed {
-            handle_signals(has_started.clone())?;
+            signals::handle(started.clone(), Some(self.stop_timeout))?;
         }
         let cpus = settings::prepare()?;
         let workers = workers.unwrap_or(thread::available_parallelism()?.get());
@@ -76,7 +75,7 @@ impl Host {
             if keeps_privileges.is_none() {
                 privileges::keep_only(needed_capabilities(&mode, &ports))?;
             }
-            handle_signals(has_started.clone())?;
+            signals::handle(started.clone(), None)?;
             exit_with_agent()?;
         } else {
             for hazard in &ports.hazards {
@@ -110,7 +109,7 @@ impl Host {
                 changes: self.changes,
                 control_socket,
                 keeps_privileges,
-                has_started,
+                started,
             };
             // A command to a worker that has failed never returns. So another thread sends the
             // commands, and this one stays free to stop the host.
@@ -137,7 +136,7 @@ struct Startup {
     control_socket: Option<UnixListener>,
     /// Why a managed host has kept all its capabilities, if it has.
     keeps_privileges: Option<&'static str>,
-    has_started: Arc<AtomicBool>,
+    started: Started,
 }
 
 impl Startup {
@@ -146,7 +145,7 @@ impl Startup {
     fn finish(self) -> Result<()> {
         let control = self.control;
         start_chains(&control, self.chains, self.changes)?;
-        self.has_started.store(true, SeqCst);
+        let _ = self.started.set(control.clone());
 
         let spawn = |name: &str, body: fn(&Control)| {
             let control = control.clone();
@@ -177,27 +176,6 @@ impl Startup {
 fn print_log_forever(control: &Control) {
     let format = if control.is_managed { Format::Json } else { Format::Text };
     control.loader.log.print_forever(format);
-}
-
-/// Starts the `signals` thread, which turns SIGINT, SIGTERM or SIGHUP into `STOP_SIGNAL`. Until
-/// `has_started` is set there is nothing to clean up, so the thread ends the process at once
-/// instead.
-///
-/// This blocks those signals in the caller, whose later threads inherit that. So it must come
-/// before any other thread is started: a signal that went to an earlier thread would kill the
-/// daemon.
-fn handle_signals(has_started: Arc<AtomicBool>) -> Result<()> {
-    let terminating: SigSet =
-        [signal::SIGINT, signal::SIGTERM, signal::SIGHUP].into_iter().collect();
-    (terminating | STOP_SIGNAL).thread_block()?;
-    spawn_critical("signals", move || {
-        terminating.wait()?;
-        if !has_started.load(SeqCst) {
-            std::process::exit(0);
-        }
-        Ok(signal::kill(Pid::this(), STOP_SIGNAL)?)
-    })?;
-    Ok(())
 }
 
 /// Starts the `orphan` thread, which ends the process when standard input closes. The parent holds

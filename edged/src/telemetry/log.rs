@@ -175,6 +175,15 @@ impl Log {
         self.lost.load(SeqCst)
     }
 
+    /// Gives the printer a moment to take the entries so far, before the host ends.
+    pub(crate) fn await_printer(&self) {
+        const MAX_PAUSES: usize = 200;
+        let last = self.entries().back().map_or(0, |last| last.sequence);
+        for _ in (0..MAX_PAUSES).take_while(|_| self.last_taken.load(SeqCst) < last) {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+    }
+
     /// Waits for an entry that the printer has not taken yet.
     fn take_next(&self) -> Entry {
         let mut entries = self.entries();

@@ -1,4 +1,5 @@
-/* Tells the host of each request that is over, for its counters and the access log. */
+/* Tells the host of each request: when it begins, so that a stop can wait for it, and when it is
+ * over, for the counters and the access log. */
 #include "http.h"
 
 #define CLIENT_LEFT 499 /* the status of a request that ended before its response began */
@@ -61,6 +62,22 @@ static void keep_strings(struct request *request, const struct httparse_head *he
     buffer_add(&request->access_text, text, (size_t)(to - text));
 }
 
+static void send_record(const struct request *request, uint8_t more, struct bytes strings)
+{
+    struct abi_header header = {.event = ABI_EVENT_RESPONSE,
+                                .more = more,
+                                .conn = request->client,
+                                .len = (uint32_t)(sizeof request->record + strings.len)};
+    char message[sizeof header + header.len], *body = message + sizeof header;
+    memcpy(message, &header, sizeof header);
+    memcpy(body, &request->record, sizeof request->record);
+    put_bytes(body + sizeof request->record, strings);
+    if (!backlog.len && rt_outbox_put(header, body) == FWP_OK)
+        return;
+    buffer_add(&backlog, message, sizeof message);
+    rt_task_schedule(&retry, fwp_now_ns() + 1);
+}
+
 void access_begin(struct request *request, const struct connection *connection, uint8_t version,
                   const struct httparse_head *head)
 {
@@ -71,6 +88,12 @@ void access_begin(struct request *request, const struct connection *connection, 
     request->started_ns = fwp_now_ns();
     if (http_settings.keeps_access_log)
         keep_strings(request, head);
+    send_record(request, ABI_REQUEST_BEGINS, bytes_of(""));
+}
+
+void access_tunnel(const struct request *request)
+{
+    send_record(request, ABI_REQUEST_TUNNELS, bytes_of(""));
 }
 
 void access_end(struct request *request)
@@ -80,16 +103,6 @@ void access_end(struct request *request)
     request->is_recorded = false;
     request->record.duration_ns = fwp_now_ns() - request->started_ns;
     struct bytes strings = {(const char *)request->access_text.data, request->access_text.len};
-    struct abi_header header = {.event = ABI_EVENT_RESPONSE,
-                                .conn = request->client,
-                                .len = (uint32_t)(sizeof request->record + strings.len)};
-    char message[sizeof header + header.len], *body = message + sizeof header;
-    memcpy(message, &header, sizeof header);
-    memcpy(body, &request->record, sizeof request->record);
-    put_bytes(body + sizeof request->record, strings);
+    send_record(request, 0, strings);
     buffer_clear(&request->access_text);
-    if (!backlog.len && rt_outbox_put(header, body) == FWP_OK)
-        return;
-    buffer_add(&backlog, message, sizeof message);
-    rt_task_schedule(&retry, fwp_now_ns() + 1);
 }

@@ -140,6 +140,7 @@ const char *response_date(void);
  */
 void access_begin(struct request *request, const struct connection *connection, uint8_t version,
                   const struct httparse_head *head);
+void access_tunnel(const struct request *request);
 void access_end(struct request *request);
 
 /* waiting.c */

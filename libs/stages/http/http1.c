@@ -247,6 +247,7 @@ static bool start_tunnel(struct connection *connection, bool is_framed)
         return false;
     }
     connection->reading = TUNNEL;
+    access_tunnel(&connection->request);
     fwp_resume(connection->conn, FWP_FORWARD);
     return true;
 }

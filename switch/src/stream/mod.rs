@@ -11,6 +11,7 @@
 //! - `batch` holds short writes, so that those of several turns leave together.
 //! - `buffers` and `charge` bill the socket's memory to its tenant.
 //! - `linger` closes the socket after its flow has ended.
+//! - `unsent` tells a host that is stopping whether output is still on its way.
 //! - `addresses` describes a stream to a capture.
 
 mod addresses;
@@ -23,6 +24,7 @@ mod linger;
 mod pipes;
 mod transfer;
 mod transport;
+mod unsent;
 
 pub(crate) use charge::MAX_UNSENT;
 pub use charge::{Account, Charge};

@@ -36,6 +36,8 @@ pub struct Tcp {
     /// The sequence number after this segment's last.
     pub next: u32,
     pub acknowledged: u32,
+    pub window: u16,
+    pub has_data: bool,
 }
 
 impl Tcp {
@@ -55,6 +57,8 @@ impl Tcp {
             flags,
             next: get32(header, SEQUENCE_AT).wrapping_add(numbers_used),
             acknowledged: get32(header, ACKNOWLEDGED_AT),
+            window: get16(header, WINDOW_AT),
+            has_data: data_len > 0,
         })
     }
 }

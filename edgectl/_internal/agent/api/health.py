@@ -15,7 +15,7 @@ async def _state(host: Host, chain: str | None) -> str:
     else:
         is_served = host.is_all_ready
     is_ready = is_served and await host.liveness.is_alive()
-    if host.is_draining:
+    if host.is_draining or host.is_stopping:
         return "draining"
     return "ready" if is_ready else "not ready"
 

@@ -12,6 +12,7 @@ Each agent has a SOCK_SEQPACKET *link* to the supervisor, which carries these wo
 | From | Message | Meaning |
 | --- | --- | --- |
 | The serving agent | ready | The host has started. Notify systemd. |
+| | extend SECONDS | The host is stopping, and will have ended by then. Notify systemd. |
 | | start | Start a successor. Attached are its channel to this agent, and its standard error. |
 | | abort | Kill the successor. |
 | | promote | The successor is the serving agent from now on. |
@@ -39,6 +40,7 @@ SIGNALS = (*STOP_SIGNALS, signal.SIGCHLD)  # blocked until a process is ready fo
 MAX_MESSAGE = 64  # bytes
 
 _LONGEST_HOLD = 60  # seconds for which a reload may hold a stop signal up
+_SLACK = 5  # seconds that systemd waits beyond the time by which a host ends itself
 _CANNOT_START = 127  # an exit status, as in a shell
 _STDERR = 2
 # From <linux/prctl.h>.
@@ -64,13 +66,13 @@ def become_agent(supervisor_pid: int) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
 
 
-def _notify_systemd() -> None:
+def _notify_systemd(state: str) -> None:
     """Does as sd_notify(3). By default, systemd listens only to the process that it started."""
     if address := os.environ.get("NOTIFY_SOCKET"):
         if address.startswith("@"):  # in the abstract namespace
             address = "\0" + address[1:]
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
-            sock.sendto(b"READY=1", address)
+            sock.sendto(state.encode(), address)
 
 
 def _exit_with(status: int) -> NoReturn:
@@ -150,7 +152,9 @@ class _Supervisor:
         if not message:
             link.close()
         elif message == b"ready":
-            _notify_systemd()
+            _notify_systemd("READY=1")
+        elif (seconds := message.removeprefix(b"extend ")).isdigit():
+            _notify_systemd(f"STOPPING=1\nEXTEND_TIMEOUT_USEC={(int(seconds) + _SLACK) * 10**6}")
         elif message == b"start" and not self._successor:
             if self._is_stopping:
                 self._tell("stopping")

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem
+from edgectl._internal.agent.rollout.restoring import restore_all
 from edgectl._internal.agent.rollout.subscriber_sync import SubscriberSource
 from edgectl._internal.agent.rollout.versions import Versions
 from edgectl._internal.agent.store.acme_records import CERTIFICATES, with_certificate
@@ -55,8 +56,28 @@ class Reconciler:
     async def run(self) -> None:
         """Restores what was served before, and from then on follows the store."""
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._restore_all())
             while name := await self._needs_task.get():
                 tasks.create_task(self._reconcile(name))
+
+    async def _restore_all(self) -> None:
+        """Tries each chain once. One that fails is tried again, and reported, by its own task."""
+        releases = {name: self._last_served[name] for name in self._restored}
+        for name in releases.keys() & self._versions.served.keys():  # as after a reload
+            del releases[name]
+            self._restored.pop(name).set()
+        if not releases:
+            return
+
+        async def restore(name: str) -> None:
+            with suppress(Problem):
+                await self._versions.restore(name, releases[name])
+            self._restored.pop(name).set()
+
+        with suppress(Problem):
+            await self._versions.reserve(releases)
+        needs = {name: release["needs"] for name, release in releases.items()}
+        await restore_all(needs, restore, self._versions.awaited)
 
     async def restored(self, *, only_middleboxes: bool = False) -> None:
         """Waits for one attempt to restore each chain that was served before this start."""
@@ -223,9 +244,7 @@ class Reconciler:
         wakeup = self._wakeups[name]
         pause = 1.0
         if name in self._restored:
-            with suppress(Problem):  # the loop below tries again, and reports the error
-                await self._versions.start(name, self._last_served[name], subscribers=lambda: None)
-            self._restored.pop(name).set()
+            await self._restored[name].wait()
         while True:
             wakeup.clear()
             release = self._wanted(name)

@@ -7,8 +7,8 @@ perhaps watched for failures, and at last retired. The host records say which re
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,15 +17,18 @@ from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem
 from edgectl._internal.agent.rollout import acme_secrets, verdicts
 from edgectl._internal.agent.rollout.bundles import BundleFiles, describe
+from edgectl._internal.agent.rollout.restoring import MAX_LOADS, MAX_TENANT_LOADS
 from edgectl._internal.agent.rollout.subscriber_sync import SubscriberSource, SubscriberSync
 from edgectl._internal.agent.store.database import Database
 from edgectl._internal.agent.store.records import Release
 from edgectl._internal.agent.store.vault import Vault
 from edgectl._internal.config import units
 from edgectl._internal.credentials.tls_secrets import TlsSecrets
+from edgectl._internal.daemon import listen_entry
 from edgectl._internal.daemon_protocol import (
     LoadReply,
     LoadRequest,
+    Reservation,
     RetireRequest,
     RevisionRequest,
     VersionReply,
@@ -33,9 +36,7 @@ from edgectl._internal.daemon_protocol import (
 )
 from edgectl._internal.errors import Mistake
 
-# How many versions may be loading at once.
-_MAX_LOADS = 16
-_MAX_TENANT_LOADS = 2
+_FILL_POLL = 0.01  # seconds
 _WATCH_POLL = 0.05  # seconds
 _UNUSED_NUMBER = 1 << 30  # for the trial of a chain that has no number yet
 
@@ -56,10 +57,13 @@ class Versions:
         self._vault = vault
         self.served: dict[str, ServedVersion] = {}  # by chain
         self.watched: set[str] = set()  # the chains whose new version is being watched
+        # The chains whose ports the daemon holds until they are restored, by number.
+        self._reserved: dict[int, str] = {}
+        self._restoring: set[str] = set()
         self.subscribers = SubscriberSync(daemon, database)
-        self._load_limit = asyncio.Semaphore(_MAX_LOADS)
+        self._load_limit = asyncio.Semaphore(MAX_LOADS)
         self._tenant_load_limits = defaultdict[str, asyncio.Semaphore](
-            lambda: asyncio.Semaphore(_MAX_TENANT_LOADS)
+            lambda: asyncio.Semaphore(MAX_TENANT_LOADS)
         )
 
     def stored(self) -> dict[str, Release]:
@@ -94,6 +98,7 @@ class Versions:
             ticket_secret=self._vault.derive(f"the TLS tickets of {name}"),
             number=trial_number if is_trial else self._chain_number(name),
             is_trial=is_trial,
+            serves_early=name in self._restoring,
         )
         return await self._daemon.call("/load", request)
 
@@ -183,7 +188,10 @@ class Versions:
             self._record(name, old._replace(release=release))
             return
         tenant = name.partition("/")[0]
-        async with self._tenant_load_limits[tenant], self._load_limit:
+        async with AsyncExitStack() as limits:
+            if name not in self._restoring:  # or else `restoring` has applied them
+                await limits.enter_async_context(self._tenant_load_limits[tenant])
+                await limits.enter_async_context(self._load_limit)
             loaded: LoadReply = await self._load(name, release, is_trial=False)
         slot = loaded["slot"]
         try:
@@ -209,6 +217,42 @@ class Versions:
             longer = acme_secrets.renewal_drain_ns(old.release, release)
             drain_ns = max(policy["drain_ns"], longer)
             await self._retire(old.slot, drain_ns, is_provisional=longer > 0)
+
+    async def reserve(self, releases: Mapping[str, Release]) -> None:
+        """Has the daemon hold these chains' ports until `restore`, so that their clients queue."""
+        reservations = []
+        for name, release in releases.items():
+            number, needs = self._chain_number(name), release["needs"]
+            self._reserved[number] = name
+            listen = [listen_entry(word) for word in needs["listen"]]
+            reservations.append(
+                Reservation(number=number, listen=listen, addresses=needs["addresses"])
+            )
+        await self._daemon.call("/reserve", reservations)
+
+    async def awaited(self) -> list[str]:
+        """The reserved chains for which a client is waiting, as far as the daemon can tell now."""
+        with suppress(Problem):
+            numbers: list[int] = await self._daemon.call("/awaited")
+            return [self._reserved[number] for number in numbers]
+        return []
+
+    async def restore(self, name: str, release: Release) -> None:
+        """Serves a reserved chain, while its warm pools are still filling."""
+        self._restoring.add(name)
+        try:
+            await self.start(name, release, subscribers=lambda: None)
+        except Problem:
+            await self._daemon.call("/unreserve", self._chain_number(name))
+            raise
+        finally:
+            self._restoring.discard(name)
+
+    async def warm_pools_filled(self) -> None:
+        """Waits until the warm pools of the chains restored so far are full, or cannot grow."""
+        with suppress(Problem):
+            while await self._daemon.call("/filling"):
+                await asyncio.sleep(_FILL_POLL)
 
     async def _set_revision(self, slot: int, release: Release) -> None:
         request = RevisionRequest(slot=slot, revision=release["revision"])

@@ -18,6 +18,7 @@
 mod entry;
 mod instances;
 mod policy;
+mod start_and_stop;
 
 pub(crate) use entry::{ChainEntry, Version};
 

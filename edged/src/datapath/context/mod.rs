@@ -4,10 +4,12 @@
 mod calls;
 mod network;
 mod stateless_replies;
+mod stop;
 mod timers;
 
 pub use calls::{Callee, Calls, Directory, KeyedCall, Outgoing};
 pub use network::{Network, STREAM_BYTES_PER_MESSAGE};
+pub use stop::{Stop, StopPhase};
 pub use timers::{Handle, Timers};
 
 use super::instances::arrival_times::ArrivalTimes;
@@ -31,6 +33,8 @@ pub struct WorkerContext {
     pub calls: Calls,
     pub telemetry: Telemetry,
     pub round: Round,
+    /// Is set once the host has begun an orderly stop.
+    pub stop: Option<Stop>,
 }
 
 /// What decides when each instance runs.

@@ -28,7 +28,7 @@ use pool::pipeline::MessageSink;
 use std::net::IpAddr;
 use switch::stream::{Charge, Owner};
 use switch::tap::Place;
-use switch::{Dropped, FlowKey, Flows, Gateway, Route, Sent, Ticket, wire};
+use switch::{Dropped, FlowKey, Flows, Gateway, Route, Sent, Speaker, Ticket, wire};
 
 pub struct Egress<'a> {
     pub scope: &'a Scope,
@@ -138,6 +138,10 @@ impl Egress<'_> {
                 self.log.flow_sample(sample, self.context)
             }
             abi::EVENT_RESPONSE => {
+                self.count_open_requests(&header);
+                if header.more != 0 {
+                    return Ok(());
+                }
                 let Self { instance, started_ns, client, .. } = *self;
                 let conn = ConnId { instance, started_ns, conn: header.conn };
                 let origin = responses::Origin { group, conn, client, now_ns: self.context.now_ns };
@@ -153,6 +157,18 @@ impl Egress<'_> {
             abi::EVENT_DATA => Err(Dropped::ChainEnd),
             _ => Ok(()),
         }
+    }
+
+    /// Follows the requests on a client's connection. A false count can only hold up a stop until its
+    /// limit, as endless work could, or cost the instance its own connection.
+    fn count_open_requests(&mut self, header: &Header) {
+        let Some(flow) = self.flows.table.find_conn(self.instance, header.conn) else { return };
+        let activity = &mut self.flows.table[flow].activity;
+        activity.has_had_request = true;
+        activity.open_requests = match usize::from(header.more) {
+            abi::REQUEST_BEGINS => activity.open_requests.saturating_add(1),
+            _ => activity.open_requests.saturating_sub(1),
+        };
     }
 
     pub(super) fn log_line(&self, group: usize, event: Event) -> Result<(), Dropped> {
@@ -290,6 +306,9 @@ impl Egress<'_> {
             {
                 self.label_call(group, flow, stream)?;
             }
+            if is_data {
+                self.flows.table[flow].activity.note_data(Speaker::Guest, self.context.now_ns);
+            }
             let (streams, body) = (&mut self.context.network.streams, message.read(self.scratch));
             if is_data && !self.context.scheduling.scheduler.is_empty() {
                 self.sent += u64::from(streams.take_into_batch(stream, body));
@@ -339,7 +358,10 @@ impl Egress<'_> {
         if let Some(next) = next_sequence
             && flow.sequence.is_none_or(|highest| next.wrapping_sub(highest) as i32 > 0)
         {
-            flow.sequence = Some(next);
+            // The first to use a number is the SYN-ACK, which is no data.
+            if flow.sequence.replace(next).is_some() {
+                flow.activity.note_data(Speaker::Guest, self.context.now_ns);
+            }
         }
         if tcp_flags != 0 {
             self.flows.table.track_tcp(self.own_flows, id, direction, tcp_flags);

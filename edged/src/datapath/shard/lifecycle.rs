@@ -83,8 +83,6 @@ impl Drop for Lifecycle {
 }
 
 impl Lifecycle {
-    /// `pool` must hold this worker's warm spares already: their number becomes the warm pool's
-    /// target.
     pub fn new(
         scope: Scope,
         capacity: usize,
@@ -96,7 +94,7 @@ impl Lifecycle {
         let chain = &scope.chain;
         let groups = chain.templates.len();
         let limits = PoolLimits {
-            warm: pool.ready(),
+            warm: chain.share_of(chain.warm_target(), chain.place(scope.worker)),
             max_in_sandboxes: chain.max_in_sandboxes(chain.place(scope.worker)),
             chain_parks: chain.can_park(),
             spare_size: chain.spare_size,

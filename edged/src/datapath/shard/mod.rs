@@ -7,7 +7,7 @@
 //! | `maintenance`, `housekeeping` | The work at the end of a round |
 //! | `turn`, `egress`, `calls`, `host_calls` | An instance's turn on the core, and the messages that leave it |
 //! | `ingress`, `streams`, `timers` | A packet, data on a socket, and an instance's timer |
-//! | `lifecycle`, `notice` | Owns the instances. Admits, starts, wakes and ends them for the handlers above. |
+//! | `lifecycle`, `notice`, `stopping` | Owns the instances. Admits, starts, wakes and ends them for the handlers above. |
 //! | the rest | Parts with one job each, such as `flows`, `run_queue` and `accounting` |
 
 mod accounting;
@@ -31,6 +31,7 @@ mod run_queue;
 mod scope;
 mod settings;
 pub(super) mod socket_limits;
+mod stopping;
 mod streams;
 mod timers;
 mod turn;
@@ -38,7 +39,7 @@ mod versions;
 
 pub use versions::Standing;
 
-use super::context::{Handle, WorkerContext};
+use super::context::{Handle, Stop, StopPhase, WorkerContext};
 use super::instances::parking::{self, EvictionCandidate, Overdraft};
 use super::instances::{InstanceId, Notice};
 use crate::chain::Chain;
@@ -103,8 +104,8 @@ impl Shard {
     }
 
     /// Allocates all that the shard will need, so it must not be called on a worker. `slot` is the
-    /// shard's index in the worker with the index `worker`. `pool` must hold that worker's spares
-    /// already. With `wake`, other threads wake that worker.
+    /// shard's index in the worker with the index `worker`. `pool` is that worker's warm
+    /// pool. With `wake`, other threads wake that worker.
     pub fn new(
         chain: Arc<Chain>,
         slot: usize,
@@ -214,6 +215,22 @@ impl Shard {
         }
         timers::fire(&mut self.lifecycle, id, context);
         true
+    }
+
+    /// Takes the shard's instances a step toward the host's stop. Returns whether any holds it up.
+    pub fn approach_stop(&mut self, stop: Stop, context: &mut WorkerContext) -> bool {
+        let lifecycle = &mut self.lifecycle;
+        let is_finishing = stop.phase == StopPhase::Finishing;
+        if is_finishing && lifecycle.scope.chain.manifest.is_middlebox() {
+            return false;
+        }
+        let mut is_busy = is_finishing && self.ingress.has_waiting_clients(&lifecycle.instances);
+        for id in 0..lifecycle.instances.highest_id().map_or(0, |highest| highest + 1) {
+            if lifecycle.instances.get(id).is_some() {
+                is_busy |= lifecycle.approach_stop(id, stop, context);
+            }
+        }
+        is_busy
     }
 
     /// Takes a packet, a datagram, a new connection or a call.

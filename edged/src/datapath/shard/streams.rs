@@ -17,7 +17,7 @@ use mma::abi;
 use mma::pipe::End;
 use nix::errno::Errno;
 use switch::stream::Fed;
-use switch::{Dropped, Flow};
+use switch::{Dropped, Flow, Speaker};
 
 /// A client that hangs up after a long silence may send this many bytes first, as TLS's
 /// `close_notify` does, and still count as only closing.
@@ -71,6 +71,9 @@ pub fn feed(
             instance.last_seen_ns = context.now_ns;
             let route = flows.table[flow].route;
             flows.table.touch(&mut instance.flows, flow, route, context.now_ns);
+            if moved > 0 {
+                flows.table[flow].activity.note_data(Speaker::Peer, context.now_ns);
+            }
             let of_call =
                 context.network.streams.pipe(stream).map(|it| Cause::from_label(it.label()));
             if moved > 0 && header.is_backend() {

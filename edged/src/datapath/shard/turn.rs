@@ -253,6 +253,10 @@ impl Turn<'_> {
     /// Lets the instance rest, unless it has yet to be told of a closed flow, new settings or an
     /// answer.
     fn become_idle(&mut self, id: InstanceId) {
+        if let Some(stop) = self.context.stop {
+            // A client's next request could otherwise come before the drain looks again.
+            self.lifecycle.close_idle_connections(id, stop, self.context);
+        }
         let instance = &self.lifecycle.instances[id];
         // A flow that is closed already has the expiry 0.
         let has_closed_flow = self.lifecycle.flows.next_expiry_ns(instance) == 0;

@@ -82,6 +82,9 @@ impl Dispatch<'_> {
                 return false;
             }
             &Verdict::Drop(reason) => {
+                if reason == Dropped::NoChain && arrival.chain != Arrival::UNCLAIMED {
+                    self.shared.awaited.add(arrival.chain);
+                }
                 self.count(reason, 1);
                 return true;
             }

@@ -15,12 +15,15 @@ mod preemption;
 mod proxied;
 mod reclaim;
 mod shards;
+mod stopping;
 
-pub use super::context::Callee;
+pub use super::context::{Callee, StopPhase};
 pub use commands::{CommandQueue, GatewayUpdate, PolicyUpdate, ShardSlot, VersionUpdate};
 pub use instances::{EndInstance, InstancePage};
 pub use offline::Offline;
+pub use stopping::StopStep;
 
+use super::awaited::AwaitedChains;
 use super::context::{
     Calls, Handle, InstanceResources, Network, Round, STREAM_BYTES_PER_MESSAGE, Scheduling,
     Telemetry, WorkerContext,
@@ -106,6 +109,7 @@ pub struct SharedState {
     pub flow_statistics: Arc<FlowStatistics>,
     pub access_logs: AccessLogs,
     pub taps: Arc<Taps>,
+    pub awaited: AwaitedChains,
     /// Tells the workers to return from `serve`.
     pub stop: AtomicBool,
 }
@@ -149,6 +153,7 @@ impl Worker {
             calls: Calls::new(sizes.has_streams, handoff.doorbells.clone())?,
             telemetry: Telemetry { log_queue, tap: shared.taps.tap()? },
             round: Round::default(),
+            stop: None,
         };
         let wakeups = EpollEvent::new(EpollFlags::EPOLLIN, WAKER_TOKEN);
         context.network.epoll.add(&handoff.waker.fd, wakeups)?;

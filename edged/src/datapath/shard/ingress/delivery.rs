@@ -13,7 +13,7 @@ use pool::pipeline::Pipeline;
 use switch::lookup::{Hint, PrefetchAddresses};
 use switch::stream::{Charge, Owner};
 use switch::wire::cookie;
-use switch::{Arrival, Dropped, Incoming, Payload};
+use switch::{Arrival, Dropped, Incoming, Payload, Speaker};
 
 const CACHE_LINE: usize = 64;
 
@@ -105,8 +105,12 @@ fn put_on_flow(
     if arrival.key.is_tcp() {
         if is_new_flow {
             flows.table[flow].is_half_open = arrival.role == Arrival::OPENS;
+            flows.table[flow].activity.note_data(Speaker::Nobody, context.now_ns);
         } else {
             syn_gate.follow_handshake(&mut flows.table[flow], arrival);
+        }
+        if payload.connection.is_none() {
+            flows.table[flow].activity.note_packet(payload.data, context.now_ns);
         }
     }
 

@@ -1,5 +1,5 @@
 //! The checks that turn a packet away as it comes from the gateway, before any instance is made for
-//! it: SYN cookies, overload and the tenant's packet quota.
+//! it: a stop, SYN cookies, overload and the tenant's packet quota.
 
 use crate::chain::Chain;
 use crate::datapath::context::WorkerContext;
@@ -71,6 +71,12 @@ impl SynGate {
             }
         }
     }
+}
+
+/// Whether a packet without a flow would open one on a host that is stopping. Calls, connections
+/// whose handshake is done, and traffic through a middlebox are still taken.
+pub fn is_too_late(arrival: &Arrival, context: &WorkerContext) -> bool {
+    context.stop.is_some() && arrival.role == Arrival::OPENS && !arrival.key.is_through()
 }
 
 /// Whether a SYN may be taken on trust. Its address may be spoofed, so it gets an instance only

@@ -87,6 +87,9 @@ impl Ingress {
         lifecycle.cpu.count_gateway_messages(1);
 
         let flow = find_flow(lifecycle, &arrival, hint.flow, context);
+        if flow.is_none() && gate::is_too_late(&arrival, context) {
+            return refuse(lifecycle, &arrival, Dropped::NoChain, context);
+        }
         if flow.is_none()
             && self.syn_gate.intercepts(lifecycle, &mut arrival, payload.data, context)
         {

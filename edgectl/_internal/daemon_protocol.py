@@ -213,6 +213,17 @@ class StartupInfo(TypedDict):
     link_hazards: list[dict[str, str]]  # each has a `link`, a `problem` and a `fix`
 
 
+class TakeOverReport(TypedDict):
+    """The line that `edged run --take-over` prints after `go`, once it has the clients."""
+
+    instances: int
+    connections: int
+    ended: dict[str, int]  # by chain, the instances that would not come to rest
+    pause_ns: int
+    # By the slot of each version that the new settings have outdated, the one that serves instead.
+    replaced: dict[str, LoadReply]
+
+
 class SnapshotReport(TypedDict):
     """What `edged snapshot` prints."""
 

@@ -5,7 +5,9 @@ import os
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _MFD_CLOEXEC = 1
-_SYS_PIDFD_OPEN = 434  # on x86-64 and on Arm; glibc has a function for it only from 2.36
+# On x86-64 and on Arm. glibc has functions for these only from 2.36.
+_SYS_PIDFD_SEND_SIGNAL = 424
+_SYS_PIDFD_OPEN = 434
 
 
 def _checked(result: int) -> int:
@@ -22,3 +24,7 @@ def memfd_create(name: str, *, inheritable: bool = False) -> int:
 
 def pidfd_open(pid: int) -> int:
     return _checked(_LIBC.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))
+
+
+def pidfd_send_signal(pidfd: int, number: int) -> None:
+    _checked(_LIBC.syscall(*map(ctypes.c_long, (_SYS_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0))))

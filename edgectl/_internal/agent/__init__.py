@@ -5,6 +5,7 @@ Its layers, from the top. Each imports only the layers below it.
 | Layer | Job |
 | --- | --- |
 | main, shutdown | Starts and stops the process |
+| reload/ | Hands the host over to a new agent |
 | api/ | The HTTP API and the health checks |
 | host, liveness | Joins the parts below into one serving host |
 | rollout/, acme/, devices/ | Deploys, certificates and devices. None imports another. |

@@ -7,18 +7,22 @@ import os
 import signal
 import subprocess
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 
 from edgectl._internal import daemon, syscalls
+from edgectl._internal.agent.gate import Gate
 from edgectl._internal.agent.problems import Problem, Unavailable
-from edgectl._internal.daemon_protocol import StartupInfo
+from edgectl._internal.daemon_protocol import StartupInfo, TakeOverReport
 
 # The time limit of a GET. It is less than the 30 s after which an `edgectl` command gives up.
 _READ_SECONDS = 20
+_CLEAN_UP_SECONDS = 2  # for a daemon that has reported an error to exit
+_RETRY_SECONDS = 0.01
+_RETRIES = 500  # of a GET whose daemon is being replaced
 
 
 class DaemonEnded(Exception):
@@ -32,27 +36,67 @@ class DaemonEnded(Exception):
             self.log_fields["signal"] = names.get(-returncode, str(-returncode))
 
 
+class _Replaced(Unavailable):
+    """The connection was lost while another daemon was taking this one's place."""
+
+
 class DaemonClient:
     """Owns the daemon's process, and speaks HTTP to it over a Unix socket in `folder`.
 
     The daemon ends when its standard input closes, so it never outlives the agent.
     """
 
-    def __init__(self, folder: Path, options: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        options: dict[str, Any],
+        *,
+        takes_over: bool = False,
+        log: int | None = None,
+    ) -> None:
+        """Starts the daemon. `log` is its standard error, if that is not this process's."""
+        arguments = daemon.options(options | {"runtime_folder": folder})
         self.process = subprocess.Popen(
-            [daemon.program(), "run", *daemon.options(options | {"runtime_folder": folder})],
+            [daemon.program(), "run", *arguments, *(["--take-over"] if takes_over else [])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=log,
             close_fds=False,
             start_new_session=True,
         )
+        self._folder = folder
+        self._replacement = Gate()  # closed while another daemon may be taking this one's place
+        self._socket: str
+        self.startup_info: StartupInfo
+
+    def _read_line(self) -> Any:
+        """The next line of JSON that the daemon prints. Raises Problem if that is an error."""
         assert self.process.stdout
         if not (line := self.process.stdout.readline()):
             raise DaemonEnded(self.process.wait())
-        # The daemon prints one line of JSON about itself once it has started.
-        self.startup_info: StartupInfo = json.loads(line)
+        if "error" in (value := json.loads(line)):
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(_CLEAN_UP_SECONDS)
+            raise Problem(value["error"])
+        return value
+
+    def await_startup(self) -> None:
+        """Blocks until the daemon has started. Call it before any request."""
+        self.startup_info = self._read_line()
         # A socket's path may have only 108 bytes, so the folder is named by a descriptor.
-        self._socket = f"/proc/self/fd/{os.open(folder, os.O_PATH)}/control.sock"
+        self._socket = f"/proc/self/fd/{os.open(self._folder, os.O_PATH)}/control.sock"
+
+    def take_over(self) -> TakeOverReport:
+        """Has a daemon that `takes_over` take the old one's clients, and blocks until it has."""
+        assert self.process.stdin
+        with suppress(BrokenPipeError):  # the daemon has ended, as its output will show
+            os.write(self.process.stdin.fileno(), b"go\n")
+        report: TakeOverReport = self._read_line()
+        return report
+
+    def being_replaced(self) -> AbstractContextManager[None]:
+        """While the block runs, the daemon may end, and another may answer in its place."""
+        return self._replacement.closed()
 
     async def watch(self) -> None:
         """Waits for the daemon to end, and then raises DaemonEnded."""
@@ -64,6 +108,7 @@ class DaemonClient:
             await ended.wait()
         finally:
             loop.remove_reader(pidfd)
+        await self._replacement.until_open()
         raise DaemonEnded(self.process.wait())
 
     def stop(self) -> int:
@@ -104,6 +149,8 @@ class DaemonClient:
         except TimeoutError:
             raise Unavailable(f"this host's daemon did not answer in {_READ_SECONDS} s") from None
         except aiohttp.ClientError as error:
+            if body is None and self._replacement.is_closed:
+                raise _Replaced("this host's daemon has been replaced\nTry again.") from None
             # If the daemon has died, `watch` ends the agent during this pause. Without the pause,
             # the caller could record the error as the failure of a rollout.
             await asyncio.sleep(1)
@@ -111,8 +158,12 @@ class DaemonClient:
 
     async def read(self, route: str, body: object = None) -> bytes:
         """Like `request`, but returns the whole body of the response."""
-        async with self.request(route, body) as response:
-            return await response.read()
+        for _ in range(_RETRIES):
+            with suppress(_Replaced):
+                async with self.request(route, body) as response:
+                    return await response.read()
+            await asyncio.sleep(_RETRY_SECONDS)
+        raise Unavailable("this host's new daemon does not answer")
 
     async def call(self, route: str, body: object = None) -> Any:
         """Like `request`, but returns the response's JSON, decoded."""

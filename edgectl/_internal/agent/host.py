@@ -4,6 +4,7 @@ import asyncio
 import os
 import platform
 import shutil
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from edgectl._internal.agent import http_client, settings
 from edgectl._internal.agent.acme.issuer import Issuer
 from edgectl._internal.agent.daemon_client import DaemonClient
 from edgectl._internal.agent.devices.hub import Hub
+from edgectl._internal.agent.gate import Gate
 from edgectl._internal.agent.liveness import Liveness
 from edgectl._internal.agent.logs import log, log_sparingly
 from edgectl._internal.agent.partitions.service import Partitions
@@ -69,6 +71,10 @@ class Host:
         self.liveness = Liveness(daemon)
         self.hub: Hub | None = None
         self.is_stopping = False
+        self.changes = Gate()  # the API's requests for changes pass it
+        self.orders = Gate()  # and so do orders of certificates
+        self.reload: Callable[[float], Awaitable[object]]  # takes a time limit; main.py sets it
+        self.reloads = 0  # since the host's start
         self._member: Member  # this host's own record, which `start` makes
         self._takes_traffic = asyncio.Event()
         # Tells this state folder from that of another host with the same name.
@@ -173,7 +179,8 @@ class Host:
             except Problem as error:
                 raise Problem(f"cannot use {self.database.path}: {error}") from None
             await self._join()
-        if steering := saved_steering.changes(self.database):
+        # After a reload, the daemon has the old daemon's steering.
+        if not self.reloads and (steering := saved_steering.changes(self.database)):
             await self.daemon.call("/v1/steering", steering)
         self.store.listeners.append(self._on_change)
         self.store.announce(("hosts", self.name), {"memory_used": 0})
@@ -193,7 +200,7 @@ class Host:
 
     async def _issue_certificates(self, acme: settings.Acme) -> None:
         await self._takes_traffic.wait()  # or a challenge could go unanswered
-        await Issuer(self.store, self.vault, self.name, acme).run()
+        await Issuer(self.store, self.vault, self.name, acme, self.orders).run()
 
     async def _open_for_traffic(self) -> None:
         """Lets the daemon take traffic once the middlebox chains are restored.
@@ -204,13 +211,14 @@ class Host:
         await self.daemon.call("/open", {})
         self._takes_traffic.set()
 
-    async def ready(self) -> None:
-        """Waits until the daemon takes traffic, and every chain to restore has been tried once.
-
-        The warm pools of those chains are then full.
-        """
+    async def restored(self) -> None:
+        """Waits until the daemon takes traffic, and every chain to restore has been tried once."""
         await self._takes_traffic.wait()
         await self.reconciler.restored()
+
+    async def ready(self) -> None:
+        """Waits until the host is `restored`, and the warm pools of those chains are full."""
+        await self.restored()
         await self.versions.warm_pools_filled()
 
     @property

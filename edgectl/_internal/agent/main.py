@@ -1,15 +1,15 @@
 """The agent's entry point: `serve` starts a host, and runs it until a signal or a failure.
 
 It opens the sockets and starts the daemon first, since those may need privileges. Then it drops its
-capabilities, and runs the `Host` and the API in one event loop.
+capabilities, and runs the `Host` and the API in one event loop. In a reload, it gets the sockets
+and the clients from the running host.
 """
 
 import asyncio
 import ctypes
-import fcntl
+import functools
 import os
 import resource
-import socket
 import ssl
 import threading
 import traceback
@@ -28,31 +28,41 @@ from edgectl._internal.agent.host import Host
 from edgectl._internal.agent.line_writer import LineWriter
 from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem
+from edgectl._internal.agent.reload.predecessor import Predecessor
+from edgectl._internal.agent.reload.successor import Successor
 from edgectl._internal.agent.reload.supervision import Supervision
 from edgectl._internal.agent.shutdown import Shutdown
+from edgectl._internal.agent.sockets import HostSockets
 from edgectl._internal.agent.store.database import Database
 from edgectl._internal.agent.store.desired_state import NOT_READ_YET
 from edgectl._internal.agent.store.vault import Vault, ensure_key_file
+from edgectl._internal.agent.tasks import first_of
 from edgectl._internal.errors import Mistake
 
 _THREADS = 8  # for `asyncio.to_thread`
 _STDOUT = 1
 _FIRST_READ_SECONDS = 2  # how long the `ready` line waits for the first read of the store
+_RESTORE_SECONDS = 2  # how long requests wait, after a reload, for a chain that was not served
 _PR_SET_NO_NEW_PRIVS = 38  # from <linux/prctl.h>
 _LINUX_CAPABILITY_VERSION_3 = 0x20080522  # from <linux/capability.h>
 
 
+class _Replaced(Exception):
+    """Cancels the tasks of a host that a reload has handed over."""
+
+
 @dataclass(frozen=True)
 class _Resources:
-    """What is opened before the agent drops its capabilities and starts its event loop."""
+    """What is opened before the agent starts its event loop."""
 
     supervisor: Supervision
+    successor: Successor | None  # if this agent takes another's place
     state_folder: Path
     database: Database
     vault: Vault
     daemon: DaemonClient
-    sockets: application.Sockets
-    hub_socket: socket.socket | None
+    sockets: HostSockets
+    tls: ssl.SSLContext | None  # for the API
     isolations: list[str]  # those that work on this machine
 
 
@@ -60,57 +70,6 @@ def _private_folder(folder: Path) -> Path:
     folder.mkdir(0o700, parents=True, exist_ok=True)
     folder.chmod(0o700)
     return folder
-
-
-def _lock_and_bind_control_socket(folder: Path) -> socket.socket:
-    """Locks the runtime folder, and binds the socket of the local API in it.
-
-    `edgectl run` takes the same lock, and the kernel releases it however a host ends.
-    """
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        fix = "Stop it, or give this one its own EDGECTL_HOME."
-        raise Problem(f"another host is running at {folder}\n{fix}") from None
-    (folder / "control.sock").unlink(missing_ok=True)
-    sock = socket.socket(socket.AF_UNIX)
-    sock.bind(f"/proc/self/fd/{descriptor}/control.sock")
-    return sock
-
-
-def _listen(
-    setting: str, endpoint: settings.AddressAndPort, kind: int = socket.SOCK_STREAM
-) -> socket.socket:
-    """Binds the socket for the key `setting` of the host's file. `::` takes IPv4 too."""
-    family = socket.AF_INET6 if ":" in endpoint.address else socket.AF_INET
-    is_dual_stack = endpoint.address == "::"
-    try:
-        if kind == socket.SOCK_STREAM:
-            return socket.create_server(endpoint, family=family, dualstack_ipv6=is_dual_stack)
-        sock = socket.socket(family, kind)
-        if is_dual_stack:
-            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-        sock.bind(endpoint)
-        return sock
-    except OSError as error:
-        cause = os.strerror(error.errno or 0)
-        raise Problem(
-            f"`{setting}` cannot listen on {endpoint.address} port {endpoint.port}: {cause}"
-        ) from None
-
-
-def _open_api_sockets(host_settings: settings.Host, runtime: Path) -> application.Sockets:
-    local = _lock_and_bind_control_socket(runtime)
-    health = _listen("health", host_settings.health) if host_settings.health else None
-    if not (api := host_settings.api):
-        return application.Sockets(local=local, health=health, api=None, tls=None)
-    return application.Sockets(
-        local=local,
-        health=health,
-        api=_listen("api", api.listen),
-        tls=http_client.tls(ssl.Purpose.CLIENT_AUTH, None, api.cert, api.key),
-    )
 
 
 def _drop_capabilities() -> None:
@@ -123,7 +82,8 @@ def _drop_capabilities() -> None:
         raise Problem(f"cannot give up capabilities: {os.strerror(ctypes.get_errno())}")
 
 
-def _start_threads() -> ThreadPoolExecutor:
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
     """Starts every thread that `asyncio.to_thread` will use, so that none can fail to start later.
 
     An executor starts a thread only when the others are busy, so a barrier keeps them all busy.
@@ -150,28 +110,80 @@ def _announce_ready(host: Host, output: LineWriter, supervisor: Supervision) -> 
     supervisor.tell("ready")
 
 
-async def _run(host_settings: settings.Host, resources: _Resources, shutdown: Shutdown) -> None:
-    """Runs the host until it is cancelled, or one of its tasks fails."""
+async def _until_store_is_read(host: Host) -> None:
+    """A command that follows a start should find the store read, if etcd can be reached."""
+    await host.store.until(lambda: host.store.problem != NOT_READ_YET, _FIRST_READ_SECONDS)
+
+
+async def _start_host(host: Host, resources: _Resources) -> None:
+    """Starts the host's tasks, and returns once the host can answer requests."""
+    sockets = resources.sockets
+    if successor := resources.successor:
+        await successor.restore(host, sockets, resources.state_folder)
+    await host.start(resources.isolations)
+    if successor:
+        # The old agent answers health checks meanwhile, and other requests wait.
+        await first_of(host.restored(), asyncio.sleep(_RESTORE_SECONDS))
+        await _until_store_is_read(host)
+    elif sockets.hub:
+        host.hub = Hub(sockets.hub, resources.state_folder, host.vault)
+
+
+async def _run_host(
+    host: Host, resources: _Resources, shutdown: Shutdown, stack: AsyncExitStack
+) -> Predecessor:
+    """Starts the host, and its servers in `stack`. Returns once a reload has committed."""
+    supervisor = resources.supervisor
     output = LineWriter(_STDOUT)
-    asyncio.get_running_loop().set_default_executor(_start_threads())
-    shutdown.cancel_on_signals()
-    async with AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
-        tasks.create_task(resources.daemon.watch()).add_done_callback(lambda _: shutdown.begin())
-        folder = resources.state_folder
-        host = Host(
-            host_settings, folder, resources.database, resources.vault, resources.daemon, tasks
-        )
-        stack.push_async_callback(host.close)
-        await host.start(resources.isolations)
-        if resources.hub_socket:
-            host.hub = Hub(resources.hub_socket, folder, host.vault)
-        await stack.enter_async_context(application.serving(host, resources.sockets))
-        shutdown.drain_first(host, resources.supervisor)
+    await _start_host(host, resources)
+    predecessor = Predecessor(host, supervisor, resources.sockets)
+    host.reload = predecessor.reload
+    serving = application.serving(host, resources.sockets, resources.tls)
+    predecessor.servers = await stack.enter_async_context(serving)
+    shutdown.drain_first(host, supervisor)
+    if resources.successor:
+        resources.successor.finish()
+        await host.restored()
+    else:
         await host.ready()
-        # A command that follows `ready` should find the store read, if etcd can be reached.
-        await host.store.until(lambda: host.store.problem != NOT_READ_YET, _FIRST_READ_SECONDS)
-        _announce_ready(host, output, resources.supervisor)
-        # Leaving the task group waits for the host's tasks, which run for ever.
+        await _until_store_is_read(host)
+        _announce_ready(host, output, supervisor)
+    predecessor.has_started.set()
+    await predecessor.has_committed.wait()
+    return predecessor
+
+
+async def _watch_daemon(daemon_client: DaemonClient, shutdown: Shutdown) -> None:
+    try:
+        await daemon_client.watch()
+    except DaemonEnded:
+        shutdown.begin()
+        raise
+
+
+async def _run(host_settings: settings.Host, resources: _Resources, shutdown: Shutdown) -> None:
+    """Runs the host until it is cancelled, one of its tasks fails, or a reload replaces it."""
+    asyncio.get_running_loop().set_default_executor(_threads())
+    shutdown.cancel_on_signals()
+    async with AsyncExitStack() as stack:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(_watch_daemon(resources.daemon, shutdown))
+                host = Host(
+                    host_settings,
+                    resources.state_folder,
+                    resources.database,
+                    resources.vault,
+                    resources.daemon,
+                    tasks,
+                )
+                stack.push_async_callback(host.close)
+                predecessor = await _run_host(host, resources, shutdown, stack)
+                raise _Replaced
+        except ExceptionGroup as errors:
+            if not errors.subgroup(_Replaced):
+                raise
+        await predecessor.retire()
 
 
 def check(host_settings: settings.Host) -> None:
@@ -198,28 +210,53 @@ def check(host_settings: settings.Host) -> None:
         raise Mistake.of(str(problem), "") from None
 
 
-def _serve(host_settings: settings.Host, options: dict[str, Any], supervisor: Supervision) -> None:
+def _open(
+    host_settings: settings.Host, options: dict[str, Any], supervisor: Supervision
+) -> _Resources:
+    """Takes the steps that may need privileges, and then drops this process's capabilities.
+
+    In a reload, this returns after the commit.
+    """
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     runtime = _private_folder(places.runtime())
     state = _private_folder(places.state())
-    sockets = _open_api_sockets(host_settings, runtime)
-    hub_socket = _listen("hub", host_settings.hub, socket.SOCK_DGRAM) if host_settings.hub else None
-    database = Database(state)
-    vault = Vault(host_settings.secrets_key or ensure_key_file(state / "secrets.key"))
+    api = host_settings.api
+    tls = http_client.tls(ssl.Purpose.CLIENT_AUTH, None, api.cert, api.key) if api else None
     isolations = [name for name, probe in daemon.ask("probe").items() if not probe["problem"]]
     folders = {name: state / name for name in ("ledgers", "storage")}
-    folders["access_logs"] = places.access_logs()
-    daemon_client = DaemonClient(runtime / "engine", options | folders)
-    resources = _Resources(
-        supervisor, state, database, vault, daemon_client, sockets, hub_socket, isolations
-    )
-    with Shutdown(daemon_client) as shutdown:
+    options = options | folders | {"access_logs": places.access_logs()}
+    key_file = host_settings.secrets_key or state / "secrets.key"
+    successor = Successor(supervisor.inheritance) if supervisor.inheritance else None
+    if successor:
+        sockets, vault = successor.greet(host_settings, key_file)
+        daemon_client = successor.start_daemon(runtime / "engine", options)
         _drop_capabilities()
+        _threads()  # a shortage must show while the old host can still go on
+        logs.writer()
+        successor.check_pool(host_settings.pool)
+        successor.commit(daemon_client)
+        database = Database(state)
+    else:
+        sockets = HostSockets.open(host_settings, runtime)
+        database = Database(state)
+        vault = Vault(host_settings.secrets_key or ensure_key_file(key_file))
+        daemon_client = DaemonClient(runtime / "engine", options)
+        _drop_capabilities()
+        daemon_client.await_startup()
+    return _Resources(
+        supervisor, successor, state, database, vault, daemon_client, sockets, tls, isolations
+    )
+
+
+def _serve(host_settings: settings.Host, options: dict[str, Any], supervisor: Supervision) -> None:
+    resources = _open(host_settings, options, supervisor)
+    startup_info = resources.daemon.startup_info
+    with Shutdown(resources.daemon) as shutdown:
         logs.capture_library_logs()
-        if reason := daemon_client.startup_info["keeps_privileges"]:
+        if reason := startup_info["keeps_privileges"]:
             log("warning", "the daemon keeps its privileges", reason=reason)
-        for hazard in daemon_client.startup_info["link_hazards"]:
+        for hazard in startup_info["link_hazards"]:
             log("warning", "a link may lose traffic", **hazard)
         asyncio.run(_run(host_settings, resources, shutdown))
 

@@ -22,6 +22,7 @@ _COMMANDS = [
     "inspect",
     "run",
     "serve",
+    "reload",
     "deploy",
     "rollback",
     "remove",

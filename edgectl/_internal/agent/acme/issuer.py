@@ -17,6 +17,7 @@ from edgectl._internal.agent import settings
 from edgectl._internal.agent.acme import schedule
 from edgectl._internal.agent.acme.deploys import open_account_key
 from edgectl._internal.agent.acme.messages import ExternalAccount, Failure, Order, Outcome, Success
+from edgectl._internal.agent.gate import Gate
 from edgectl._internal.agent.logs import log, log_sparingly, timestamp
 from edgectl._internal.agent.problems import Problem
 from edgectl._internal.agent.store import acme_records
@@ -63,7 +64,10 @@ async def _run_order(order: Order) -> Outcome:
 class Issuer:
     """Runs on every host that has `acme`, and acts only on `acme_records.ordering_host`."""
 
-    def __init__(self, store: Store, vault: Vault, host: str, acme: settings.Acme) -> None:
+    def __init__(
+        self, store: Store, vault: Vault, host: str, acme: settings.Acme, gate: Gate
+    ) -> None:
+        self._gate = gate  # each order passes it
         self._store = store
         self._vault = vault
         self._host = host
@@ -213,6 +217,10 @@ class Issuer:
             del self._under_way[_tenant(name)]
             self._wakeup.set()
 
+    async def _renew_past_gate(self, name: str, request: Request) -> None:
+        async with self._gate.passing(f"the order of a certificate for {request['domains'][0]}"):
+            await self._renew(name, request)
+
     def _start_due(self, tasks: asyncio.TaskGroup) -> float:
         """Starts the orders that are due and have room. Returns the seconds until the next."""
         requests = self._requests()
@@ -228,7 +236,7 @@ class Issuer:
         for name in sorted(due, key=last_order):
             if len(self._under_way) < _MAX_ORDERS and _tenant(name) not in self._under_way:
                 self._under_way[_tenant(name)] = name
-                tasks.create_task(self._renew(name, requests[name]))
+                tasks.create_task(self._renew_past_gate(name, requests[name]))
         return min([_LONGEST_WAIT, *(when - now for when in times.values() if when > now)])
 
     async def run(self) -> None:

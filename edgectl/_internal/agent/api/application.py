@@ -7,16 +7,16 @@ authorized. Then it goes to its route's handler, or to another host.
 import asyncio
 import functools
 import json
-import socket
 import ssl
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
-from typing import NamedTuple
+from typing import Any
 
 from aiohttp import web
 
 from edgectl._internal.agent.api import health, tokens
+from edgectl._internal.agent.api.admission import SOURCE_HEADER, Admission
 from edgectl._internal.agent.api.call import Call, Route
 from edgectl._internal.agent.api.forwarding import forward
 from edgectl._internal.agent.api.handlers import administration, instances, removal
@@ -26,6 +26,7 @@ from edgectl._internal.agent.api.routes import ROUTES
 from edgectl._internal.agent.api.tenant_limits import TenantLimiter
 from edgectl._internal.agent.host import Host
 from edgectl._internal.agent.problems import Problem
+from edgectl._internal.agent.sockets import HostSockets
 from edgectl._internal.config import fields
 
 _ANSWER_SECONDS = 120  # for the caller to read the answer
@@ -35,13 +36,6 @@ _AUDITED_PATH = 200
 _AUDITED_NAME = fields.MAX_NAME
 _AUDITED_OUTCOME = 2000
 _AUDITED_REFUSAL = 500
-
-
-class Sockets(NamedTuple):
-    local: socket.socket  # the Unix socket, whose callers are the operator and need no token
-    health: socket.socket | None
-    api: socket.socket | None  # for callers on other machines
-    tls: ssl.SSLContext | None  # for `api`
 
 
 def _is_removal(route: Route, call: Call) -> bool:
@@ -68,11 +62,17 @@ def _is_removal(route: Route, call: Call) -> bool:
     return bool(record) and not store.problem
 
 
+def _outcome(call: Call) -> str:
+    return "; ".join(call.outcome)[:_AUDITED_OUTCOME] or "done"
+
+
 class _ApiServer(HttpServer):
-    def __init__(self, host: Host, *, is_local: bool) -> None:
+    def __init__(self, host: Host, admission: Admission, *, is_local: bool) -> None:
         super().__init__()
         self._host = host
+        self._admission = admission
         self._is_local = is_local
+        self.open_audits: dict[int, tuple[dict[str, Any], Call]] = {}  # by sequence number
         self._limiters = defaultdict[str, TenantLimiter](TenantLimiter)  # by tenant
         for route in ROUTES:
             self.app.router.add_route(
@@ -82,14 +82,15 @@ class _ApiServer(HttpServer):
     async def _handle(self, route: Route, request: web.Request) -> web.StreamResponse:
         """Authenticates the request, and runs it within its tenant's limits."""
         host = self._host
-        if self._is_local:
+        source = request.headers.get(SOURCE_HEADER) if self._is_local else request.remote or "?"
+        if source is None:
             caller = tokens.LOCAL
         else:
             header = request.headers.get("Authorization", "")
             caller = tokens.authenticate(
                 host.store, host.vault, host.name, header, request.rel_url.raw_path
             )
-        respond = functools.partial(self._respond, route, Call(host, request, caller))
+        respond = functools.partial(self._respond, route, Call(host, request, caller, source))
         if caller.tenant is None:
             return await respond()
         is_change = route.is_audited and not route.is_login
@@ -101,10 +102,14 @@ class _ApiServer(HttpServer):
         Sending here, rather than leaving that to aiohttp, keeps the request counted against its
         tenant's limits until the caller has read the answer.
         """
+
+        async def work() -> web.StreamResponse:
+            with self._audited(route, call) if route.is_audited else nullcontext():
+                return await self._dispatch(route, call)
+
         request = call.request
         self.listener.mark_authenticated(request.protocol)
-        with self._audited(route, call) if route.is_audited else nullcontext():
-            response = await self._dispatch(route, call)
+        response = await self._admission.run(route, call, work)
         response.force_close()
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
@@ -126,20 +131,22 @@ class _ApiServer(HttpServer):
             call.caller.tenant or "",
             {
                 "by": call.caller.name,
-                "source": "the socket" if self._is_local else request.remote,
+                "source": call.source or "the socket",
                 "request": f"{request.method} {request.raw_path[:_AUDITED_PATH]}",
                 "tenant": call.caller.tenant or path.get("tenant", "")[:_AUDITED_NAME] or None,
                 "chain": path["name"][:_AUDITED_NAME] if names_chain else None,
             },
             is_removal=is_removal,
         )
+        self.open_audits[record["sequence"]] = record, call
         try:
             yield
-            record["outcome"] = "; ".join(call.outcome)[:_AUDITED_OUTCOME] or "done"
+            record["outcome"] = _outcome(call)
         except Problem as problem:
             record["outcome"] = f"refused: {str(problem).splitlines()[0][:_AUDITED_REFUSAL]}"
             raise
         finally:
+            del self.open_audits[record["sequence"]]
             database.end_audit(record, is_removal=is_removal)
 
     async def _dispatch(self, route: Route, call: Call) -> web.StreamResponse:
@@ -161,14 +168,47 @@ class _ApiServer(HttpServer):
         return web.Response(body=body, content_type=route.content_type)
 
 
+class Servers:
+    """A host's HTTP servers, as a reload needs them."""
+
+    def __init__(self, host: Host, sockets: HostSockets) -> None:
+        self.admission = Admission(sockets.local_path)
+        self.apis: list[_ApiServer] = []
+        self.health: list[HttpServer] = []  # none or one
+        self._database = host.database
+
+    def close_api(self) -> None:
+        for server in self.apis:
+            server.listener.close()
+
+    def close_health(self) -> None:
+        for server in self.health:
+            server.listener.close()
+
+    def has_connections(self) -> bool:
+        return any(server.listener.has_connections() for server in (*self.apis, *self.health))
+
+    def save_open_audits(self) -> None:
+        """Stores the outcome so far of each audited request that is still under way."""
+        for server in self.apis:
+            for record, call in server.open_audits.values():
+                self._database.save_audit(record | {"outcome": _outcome(call)})
+
+
 @asynccontextmanager
-async def serving(host: Host, sockets: Sockets) -> AsyncIterator[None]:
-    """Serves the API and the health checks while the block runs."""
+async def serving(
+    host: Host, sockets: HostSockets, tls: ssl.SSLContext | None
+) -> AsyncIterator[Servers]:
+    """Serves the API and the health checks while the block runs. `tls` is for `sockets.api`."""
+    servers = Servers(host, sockets)
     async with AsyncExitStack() as stack:
-        await stack.enter_async_context(_ApiServer(host, is_local=True).open(sockets.local))
-        if sockets.api:
-            remote = _ApiServer(host, is_local=False)
-            await stack.enter_async_context(remote.open(sockets.api, sockets.tls))
+        for sock, context in ((sockets.local, None), (sockets.api, tls)):
+            if sock:
+                servers.apis.append(
+                    _ApiServer(host, servers.admission, is_local=sock is sockets.local)
+                )
+                await stack.enter_async_context(servers.apis[-1].open(sock, context))
         if sockets.health:
-            await stack.enter_async_context(health.server(host).open(sockets.health))
-        yield
+            servers.health.append(health.server(host))
+            await stack.enter_async_context(servers.health[-1].open(sockets.health))
+        yield servers

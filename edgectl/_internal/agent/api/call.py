@@ -57,6 +57,7 @@ class Call:
     host: Host
     request: web.Request
     caller: Caller
+    source: str | None = None  # the caller's address, unless it is on the local socket
     outcome: list[str] = field(default_factory=list)  # what the handler did, for the audit log
 
     def name(self, part: str = "name") -> str:
@@ -142,6 +143,7 @@ class Route:
     is_at_home: bool = False  # it goes to the host that has the data of the chain's keys
     upload: str | None = None  # only for OpenAPI: a file in the body, beside any `body`
     is_login: bool = False  # users wait for it, so it is not one of a tenant's few changes at once
+    outlasts_reload: bool = False  # a reload does not wait for it, though it is audited
     is_public: bool = True  # False if it exposes the daemon's own encodings, which may change
 
     @property

@@ -83,9 +83,14 @@ class Listener:
         self._resume()
 
     def close(self) -> None:
-        self._open_listeners.remove(self)
-        self._loop.remove_reader(self._sock)
-        self._sock.close()
+        """Stops accepting. The open connections stay, and a second call does nothing."""
+        if self in self._open_listeners:
+            self._open_listeners.remove(self)
+            self._loop.remove_reader(self._sock)
+            self._sock.close()
+
+    def has_connections(self) -> bool:
+        return any(connection.sock.fileno() >= 0 for connection in self._connections.values())
 
     def _resume(self) -> None:
         if self in self._open_listeners:

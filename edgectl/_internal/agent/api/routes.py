@@ -25,6 +25,10 @@ _DEVICE = "/v1/devices/{tenant}/{device}"
 _AFTER = {"after": "Only records with a higher `sequence`."}
 _WAIT = {"wait": f"Wait up to so many seconds for it, at most {devices.MAX_WAIT}."}
 _KEY = {"key": "With the same again, it is the same request. Also the header `Idempotency-Key`."}
+_RELOAD_TIMEOUT = (
+    f"Seconds for the new edgectl to get ready: by default {administration.RELOAD_SECONDS}, "
+    f"and at most {administration.MAX_RELOAD_SECONDS}."
+)
 _HOST = "Another host of the pool, to which the request is passed on."
 _ACCESS = {
     "anyone": "For any token. A tenant gets only its own.",
@@ -155,6 +159,7 @@ ROUTES = [
         monitoring.Capture,
         content_type="application/octet-stream",
         is_per_host=True,
+        outlasts_reload=True,
     ),
     Route("GET", "/v1/devices", "anyone", devices.list_devices),
     Route("GET", _DEVICE, "tenant", devices.show_device),
@@ -175,6 +180,14 @@ ROUTES = [
         "PATCH", "/v1/hosts/{name}", "operator", administration.edit_host, administration.HostEdit
     ),
     Route("DELETE", "/v1/hosts/{name}", "operator", administration.forget_host),
+    Route(
+        "POST",
+        "/v1/reload",
+        "operator",
+        administration.reload,
+        query={"timeout": _RELOAD_TIMEOUT},
+        outlasts_reload=True,
+    ),
     Route("GET", "/v1/tokens", "operator", administration.list_tokens),
     Route("POST", "/v1/tokens", "operator", administration.create_token, administration.NewToken),
     Route("DELETE", "/v1/tokens/{id}", "operator", administration.revoke_token),

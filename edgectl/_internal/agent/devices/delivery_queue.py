@@ -13,8 +13,9 @@ import functools
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from edgectl._internal.agent.devices.allow_list import Address
 from edgectl._internal.agent.devices.journal import Entry, Journal, QueuedRequest, Registration
@@ -129,6 +130,23 @@ class DeliveryQueue:
         if self._tick_timer:
             self._tick_timer.cancel()
         self._wake_waiters()
+
+    def hand_over(self) -> dict[str, Any]:
+        """What this queue knows of its device, as JSON. All processes share the loop's clock."""
+        return {
+            "last_heard": self.last_heard,
+            "verified_address": self._verified_address and str(self._verified_address),
+            "next_reading": self._next_reading,
+            "silent_until": self._silent_until,
+        }
+
+    def take_over(self, state: dict[str, Any]) -> None:
+        self.last_heard = state["last_heard"]
+        self._next_reading = state["next_reading"]
+        self._silent_until = state["silent_until"]
+        if address := state["verified_address"]:
+            with suppress(ValueError):  # such as one with a zone; its next reply verifies it again
+                self._verified_address = Address.parse(address)
 
     async def wait(self) -> None:
         """Waits until the device's log has grown, or this queue is closed."""

@@ -62,6 +62,26 @@ class Hub:
             device: claim for device, claim in self._claims.items() if claim.until > now
         }
 
+    def hand_over(self) -> dict[str, Any]:
+        """Stops the hub. Returns what the next agent's hub cannot read in the journal, as JSON.
+
+        Datagrams wait in the socket meanwhile. A request that has been issued is sent again.
+        """
+        asyncio.get_running_loop().remove_reader(self._socket)
+        queues = {name: queue.hand_over() for name, queue in self.queues.items()}
+        for queue in self.queues.values():
+            queue.close()
+        self.journal.close()
+        claims = [[key.hex(), it.token_id.hex(), it.until] for key, it in self._claims.items()]
+        return {"queues": queues, "claims": claims}
+
+    def take_over(self, state: dict[str, Any]) -> None:
+        """Continues from `hand_over`. The state is empty if the previous agent had no hub."""
+        for name, queue_state in state.get("queues", {}).items():
+            self.queues[name].take_over(queue_state)
+        for device, token_id, until in state.get("claims", []):
+            self._claims[bytes.fromhex(device)] = _Claim(bytes.fromhex(token_id), until)
+
     def derive_token(self, tenant: str, given: Token) -> Token:
         """Derives the token that this hub uses for a tenant. Raises ValueError if it cannot.
 

@@ -77,6 +77,9 @@ class Journal:
                 self._sql.execute("INSERT INTO hub VALUES (?)", (os.urandom(8).hex(),))
             self.identity: str = self._scalar("SELECT identity FROM hub")
 
+    def close(self) -> None:
+        self._sql.close()
+
     def _scalar(self, query: str, *values: object) -> Any:
         """The first column of the query's first row, or None if it has no rows."""
         row = self._sql.execute(query, values).fetchone()

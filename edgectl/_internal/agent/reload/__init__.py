@@ -6,5 +6,6 @@
 | supervision | Every agent | Makes that supervisor, and talks to it |
 | protocol | Both agents of a reload | Their messages, and the order of those |
 | predecessor | The old agent | Leads the reload, and goes on serving if it fails |
+| new_agent, pausing | The old agent | Its handle on the new one; how it comes to rest |
 | successor | The new agent | Checks its settings, and starts the new daemon |
 """

@@ -59,6 +59,10 @@ class SubscriberSync:
             await self._send_to_daemon(wanted)
             self._save(wanted)
 
+    def adopt(self, chain: str) -> None:
+        """Notes that the daemon has the saved copy already, as it does after a reload."""
+        self._in_force[chain] = self._saved(chain)
+
     async def follow(self, chain: str, source: SubscriberSource) -> None:
         """Brings a loaded chain's subscribers up to date.
 
@@ -70,7 +74,7 @@ class SubscriberSync:
                 self._save(wanted)
 
     async def withdraw(self, chain: str) -> None:
-        """Clears the chain's subscribers in the daemon, or a reload soon after would get them."""
+        """Clears the chain's subscribers in the daemon, or its next deploy could get them."""
         async with self._lock(chain):
             if chain in self._in_force:
                 with suppress(Problem):

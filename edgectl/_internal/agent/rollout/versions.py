@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from edgectl._internal.agent.daemon_client import DaemonClient
+from edgectl._internal.agent.gate import Gate
 from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.problems import Problem
 from edgectl._internal.agent.rollout import acme_secrets, verdicts
@@ -56,7 +57,9 @@ class Versions:
         self._bundles = bundles
         self._vault = vault
         self.served: dict[str, ServedVersion] = {}  # by chain
-        self.watched: set[str] = set()  # the chains whose new version is being watched
+        # The chains whose new version is being watched, each with the monotonic time of the end.
+        self.watched: dict[str, float] = {}
+        self.gate = Gate()  # every start and end of a version passes it
         # The chains whose ports the daemon holds until they are restored, by number.
         self._reserved: dict[int, str] = {}
         self._restoring: set[str] = set()
@@ -179,6 +182,16 @@ class Versions:
         first watched for failures, and is abandoned if that function returns False. It is recorded
         only once it has passed, so a restart during the watch brings back the previous version.
         """
+        async with self.gate.passing(f"the rollout of {name}"):
+            await self._start(name, release, subscribers, watch_while)
+
+    async def _start(
+        self,
+        name: str,
+        release: Release,
+        subscribers: SubscriberSource,
+        watch_while: Callable[[], bool] | None,
+    ) -> None:
         old = self.served.get(name)
         policy = release["policy"]
         await self.subscribers.follow(name, subscribers)
@@ -202,8 +215,8 @@ class Versions:
                 raise Problem("it is no longer wanted")
             await self._daemon.call("/switch", VersionRequest(slot=slot))
             if watch_while:
-                self.watched.add(name)
                 seconds = policy["watch_ns"] / units.SECOND
+                self.watched[name] = time.monotonic() + seconds
                 await self._watch(name, slot, seconds, subscribers, watch_while)
             self._record(name, ServedVersion(release, slot, loaded["memory"]))
         except Problem:
@@ -212,7 +225,7 @@ class Versions:
             await self._retire(slot, drain_ns=0)
             raise
         finally:
-            self.watched.discard(name)
+            self.watched.pop(name, None)
         if old:
             longer = acme_secrets.renewal_drain_ns(old.release, release)
             drain_ns = max(policy["drain_ns"], longer)
@@ -269,9 +282,37 @@ class Versions:
 
     async def end(self, name: str) -> None:
         """Stops serving the chain at once, and deletes its saved release and subscribers."""
-        if served := self.served.get(name):
-            await self.subscribers.withdraw(name)
-            await self._retire(served.slot, drain_ns=0)
-            del self.served[name]
-        self._database.update_host_records({("served", name): None})
-        self.subscribers.forget(name)
+        async with self.gate.passing(f"the removal of {name}"):
+            if served := self.served.get(name):
+                await self.subscribers.withdraw(name)
+                await self._retire(served.slot, drain_ns=0)
+                del self.served[name]
+            self._database.update_host_records({("served", name): None})
+            self.subscribers.forget(name)
+
+    def hand_over(self) -> dict[str, LoadReply]:
+        """Each served chain's slot, for the next agent. The gate must be closed and empty."""
+        served = self.served.items()
+        return {name: LoadReply(slot=it.slot, memory=it.memory) for name, it in served}
+
+    async def take_over(
+        self, slots: dict[str, LoadReply], replaced: dict[str, LoadReply]
+    ) -> list[str]:
+        """Adopts the previous agent's versions. Returns a line for each step that has failed.
+
+        `replaced` is from the daemon's `TakeOverReport`. The versions that it replaces now drain.
+        """
+        failures = []
+        releases = self.stored()
+        for name, old in slots.items():
+            release = releases[name]
+            new = replaced.get(str(old["slot"]), old)
+            self.served[name] = ServedVersion(release, new["slot"], new["memory"])
+            self.subscribers.adopt(name)
+            if new is not old:
+                try:
+                    await self._retire(old["slot"], release["policy"]["drain_ns"])
+                    await self._set_revision(new["slot"], release)
+                except Problem as problem:
+                    failures.append(f"cannot finish the update of {name}: {problem}")
+        return failures

@@ -47,6 +47,10 @@ class Database:
             # A copy of the table `own`. Change it only through `update_host_records`.
             self.host_records = self.read("own")
 
+    def close(self) -> None:
+        """Lets another process open the file. `host_records` can still be read."""
+        self._sql.close()
+
     def read(self, table: str) -> dict[Key, Any]:
         rows = self._sql.execute(f"SELECT kind, name, value FROM {table}")
         return {(kind, name): json.loads(value) for kind, name, value in rows}
@@ -130,6 +134,10 @@ class Database:
     def end_audit(self, record: dict[str, Any], *, is_removal: bool) -> None:
         """Logs the record, with the outcome that the caller has set, and stores it if it can."""
         log("info", "audit", **{key: value for key, value in record.items() if key != "time"})
+        self.save_audit(record, is_removal=is_removal)
+
+    def save_audit(self, record: dict[str, Any], *, is_removal: bool = False) -> None:
+        """Stores the record's outcome, unless the disk is full or the file has been closed."""
         update = Statement(
             "UPDATE audit SET value = ? WHERE sequence = ?",
             (json.dumps(record), record["sequence"]),

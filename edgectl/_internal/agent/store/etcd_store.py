@@ -25,7 +25,7 @@ from edgectl._internal.agent.problems import Problem, TooLarge, Unavailable
 from edgectl._internal.agent.store.compaction import Compactor
 from edgectl._internal.agent.store.desired_state import LEASE, Key, Store
 from edgectl._internal.agent.store.etcd_client import EtcdClient
-from edgectl._internal.agent.store.records import FORMAT
+from edgectl._internal.agent.store.records import FORMAT, HostPool
 from edgectl._internal.agent.tasks import first_of
 from edgectl._internal.config import units
 from edgectl._internal.errors import shown
@@ -58,6 +58,10 @@ def _now_ns() -> int:
     return time.clock_gettime_ns(time.CLOCK_BOOTTIME)
 
 
+def _prefix_of(pool: settings.Pool) -> str:
+    return f"/edgectl/{pool.name}/"
+
+
 def _base64(text: str) -> str:
     return base64.b64encode(text.encode()).decode()
 
@@ -81,7 +85,7 @@ class EtcdStore(Store):
         self._validate = validate
         self._join = join
         self._may_compact = pool.etcd.compact
-        self._prefix = f"/edgectl/{pool.name}/"
+        self._prefix = _prefix_of(pool)
         self._ttl = math.ceil(pool.lease / units.SECOND)  # of the lease, in seconds
         # All keys with the prefix: "0" is the character after "/".
         self._range = {"key": _base64(self._prefix), "range_end": _base64(f"{self._prefix[:-1]}0")}
@@ -353,3 +357,15 @@ class EtcdStore(Store):
             with suppress(Unavailable):
                 await self._revoke()
             await self._client.close()
+
+
+async def read_pool_record(pool: settings.Pool) -> HostPool | None:
+    """Reads the record that identifies the host pool, without joining. Raises Unavailable."""
+    key = _base64(f"{_prefix_of(pool)}pool/pool")
+    client = EtcdClient(pool.etcd, probe_key=key, hedge_after=1)
+    try:
+        pairs = (await client.call_hedged("kv/range", {"key": key}, 5)).get("kvs")
+    finally:
+        await client.close()
+    record: HostPool | None = json.loads(base64.b64decode(pairs[0]["value"])) if pairs else None
+    return record

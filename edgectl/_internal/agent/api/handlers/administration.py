@@ -1,4 +1,4 @@
-"""The API's handlers for hosts, tokens and the plugin."""
+"""The API's handlers for hosts, reloads, tokens and the plugin."""
 
 import asyncio
 import time
@@ -10,7 +10,7 @@ from edgectl._internal.agent.api import tokens, views
 from edgectl._internal.agent.api.call import Body, Call, duration_between
 from edgectl._internal.agent.api.grants import Grants
 from edgectl._internal.agent.logs import timestamp
-from edgectl._internal.agent.problems import DiskError, NotFound, Problem
+from edgectl._internal.agent.problems import DiskError, Forbidden, NotFound, Problem
 from edgectl._internal.agent.rollout import saved_steering
 from edgectl._internal.agent.store.desired_state import Transaction
 from edgectl._internal.agent.store.records import Token, newest_release
@@ -18,6 +18,8 @@ from edgectl._internal.config import fields, units
 from edgectl._internal.errors import shown, suggest
 
 MAX_TOKENS = 10_000
+RELOAD_SECONDS = 120  # by default
+MAX_RELOAD_SECONDS = 400  # with the steps after it, less than the 600 s that a command waits
 # Seconds for which an expired token is kept, so that its user is told "expired", not "unknown".
 _EXPIRED_KEPT = 30 * 86_400
 _MAX_PURGED = 50  # expired tokens that one transaction deletes, to stay within etcd's limits
@@ -95,6 +97,16 @@ async def forget_host(call: Call) -> Any:
 
     await call.host.store.transact(edit)
     return {}
+
+
+async def reload(call: Call) -> Any:
+    """Hand this host over to the installed edgectl, with new settings. Only on the local socket."""
+    if call.source is not None:
+        raise Forbidden("a host reloads only on its local socket\nRun `edgectl reload` there.")
+    if not 1 <= (seconds := call.number("timeout", RELOAD_SECONDS)) <= MAX_RELOAD_SECONDS:
+        raise Problem(f"the timeout must be from 1 to {MAX_RELOAD_SECONDS} seconds")
+    call.outcome = ["reloaded"]  # stored at the commit, after which this agent has no database
+    return await call.host.reload(seconds)
 
 
 def _token_row(token_id: str, token: Token) -> dict[str, Any]:

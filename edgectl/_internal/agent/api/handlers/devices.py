@@ -14,6 +14,7 @@ from edgectl._internal.agent.devices.delivery_queue import DeliveryQueue, check_
 from edgectl._internal.agent.devices.hub import Hub
 from edgectl._internal.agent.devices.journal import DeviceSettings, Entry
 from edgectl._internal.agent.problems import Busy, Forbidden, NotFound, Problem
+from edgectl._internal.agent.tasks import first_of
 from edgectl._internal.caplets.token import Kind, Token, covers
 from edgectl._internal.config import units
 from edgectl._internal.errors import shown, suggest
@@ -225,7 +226,9 @@ async def call_device(call: Call) -> Any:
     else:
         entry = queue.submit(about | {"key": key, "by": call.caller.name}, body)
     call.outcome = [f"request {entry['request']}"]
-    return await _answer_to(call, entry["request"])
+    # A reload waits for this handler, so the handler does not wait on through a reload.
+    await first_of(_answer_to(call, entry["request"]), call.host.changes.until_closed())
+    return journal.latest(queue.name, entry["request"]) or entry
 
 
 async def show_request(call: Call) -> Any:

@@ -47,7 +47,7 @@ def _deployments(call: Call) -> list[dict[str, Any]]:
 async def status(call: Call) -> Any:
     """Show this host's chains and counters, and the deployments."""
     host = call.host
-    more: dict[str, Any] = {"host": host.name, "problem": None}
+    more: dict[str, Any] = {"host": host.name, "problem": None, "reloads": host.reloads}
     if host.store.problem:
         more["problem"] = f"this host is out of touch with its pool: {host.store.problem}"
     counters = await _status_json(call)

@@ -185,7 +185,7 @@ class Host:
             raise HostError(f"the host ended with status {status}:\n{self._stderr()}")
 
     def close(self) -> None:
-        """Stops the host, and prints its log, which pytest shows if the test has failed."""
+        """Stops the host at once, and prints its log, which pytest shows if the test has failed."""
         with self._stack:
             if self.process.returncode is None:
                 self._stop(is_hasty=True)

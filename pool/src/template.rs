@@ -10,12 +10,12 @@ use crate::linux::address_space::{self, AddressSpace};
 use crate::linux::rehearsal::rehearse;
 use crate::memory::snapshot::Snapshot;
 use crate::microvm::booted::BootedTemplate;
-use crate::microvm::{Guest, VmTemplate};
+use crate::microvm::{Guest, RunningVm, VmTemplate};
 #[cfg(target_arch = "x86_64")]
 use crate::sandbox::kvm::{Machine, MachineConfig};
 use crate::sandbox::process::{Process, ProcessConfig};
 use crate::{Image, Isolation, Layout, Sandbox, arch};
-use mma::abi;
+use mma::{Descriptors, abi};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{io, path::Path};
@@ -122,6 +122,22 @@ impl Template {
             }
             Kind::MicroVm(template) => template.restore(),
             Kind::Booted(template) => template.boot(),
+        }
+    }
+
+    /// Takes a microVM that the daemon before made from the same group. It needs nothing of this
+    /// template's snapshot.
+    pub(crate) fn take_over(
+        &self,
+        machine: &RunningVm,
+        files: &mut Descriptors,
+    ) -> io::Result<Box<dyn Sandbox>> {
+        match &self.0 {
+            Kind::Mapped(_) => {
+                Err(io::Error::other("a microVM was handed over for another isolation"))
+            }
+            Kind::MicroVm(_) => VmTemplate::take_over(machine, files),
+            Kind::Booted(_) => BootedTemplate::take_over(machine, files),
         }
     }
 

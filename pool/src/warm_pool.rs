@@ -5,12 +5,14 @@
 //! The worker takes, resets and reuses spares, and decides how many there are to be. Making and
 //! destroying them can block, so the spawner thread does that. The two meet only in `SharedPool`.
 
-use crate::pipeline::{NEVER, Pipeline};
+use crate::pipeline::{NEVER, Pipeline, RunningPipeline};
 use crate::sandbox::Error;
 use crate::slice::{Slice, Stop};
 use crate::{Owner, Template};
 use crossbeam_queue::ArrayQueue;
+use mma::Descriptors;
 use std::collections::VecDeque;
+use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -176,6 +178,18 @@ impl WarmPool {
         self.size += pipeline.size();
         self.may_have_large |= is_large(&pipeline);
         self.ready.push(pipeline);
+    }
+
+    /// Takes an instance's microVMs from the daemon before, as if `take` had given them. Unlike the
+    /// other methods, this allocates.
+    pub fn take_over(
+        &mut self,
+        running: &RunningPipeline,
+        files: &mut Descriptors,
+    ) -> io::Result<Pipeline> {
+        let pipeline = Pipeline::take_over(&self.shared.templates, running, files)?;
+        self.shared.existing.fetch_add(1, SeqCst);
+        Ok(pipeline)
     }
 
     /// Takes back sandboxes for `reset_one` to wipe.

@@ -12,7 +12,7 @@ use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::sys::signal::SigSet;
+use nix::sys::signal::{SigSet, Signal};
 use nix::sys::socket::{self, AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType};
 use nix::unistd::{Pid, getegid, geteuid, setpgid};
 use std::convert::Infallible;
@@ -51,7 +51,9 @@ pub fn launch(
     snapshot: Option<&Path>,
     within: &[PathBuf],
 ) -> Result<Infallible, Error> {
-    SigSet::empty().thread_set_mask().step("unblock signals")?;
+    // When a daemon exits after a reload, Linux sends SIGHUP to each of its children's process groups
+    // that is stopped, as a paused guest's is.
+    SigSet::from(Signal::SIGHUP).thread_set_mask().step("unblock signals")?;
     setpgid(Pid::from_raw(0), Pid::from_raw(0)).step("leave the terminal's group")?;
     headroom::prefer_as_oom_victim();
     enter_namespaces(within)?;

@@ -7,6 +7,7 @@
 //! sends `LINK_GO_ON`. `abi.h` defines the datagrams.
 
 use super::crash::{self, ConsoleCrash};
+use super::handover::{self, Kind, RunningVm};
 use super::link::{Arp, Link, MAX_BODY, MAX_FRAME, Received};
 use super::tools::start_timeout;
 use super::vmm::Vmm;
@@ -19,8 +20,9 @@ use crate::{Crash, Fault, Outcome, Sandbox, clock};
 use bytemuck::{Pod, Zeroable};
 use memmap2::{MmapMut, MmapRaw};
 use mma::abi::{self, RING_SLOTS, SLOT};
-use mma::{Corrupt, Mailbox};
+use mma::{Corrupt, Descriptors, Mailbox};
 use nix::time::ClockId;
+use serde::{Deserialize, Serialize};
 use std::io::{self, ErrorKind};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -137,7 +139,23 @@ pub(crate) struct MicroVm {
     _reserved: MappingReservation,
 }
 
+/// What a reload passes on of a clone, besides its `Vmm`.
+#[derive(Serialize, Deserialize)]
+pub(super) struct CloneState {
+    link: usize,
+    load_address: u64,
+}
+
 impl MicroVm {
+    pub(super) fn take_over(
+        vmm: Vmm,
+        state: &CloneState,
+        files: &mut Descriptors,
+    ) -> io::Result<Self> {
+        let link = Link::new(files.take(state.link)?);
+        Self::new(vmm, link, state.load_address).map_err(io::Error::other)
+    }
+
     pub(crate) fn new(vmm: Vmm, link: Link, load_address: u64) -> Result<Self, Error> {
         const STEP: &str = "make a microVM's rings";
         const SIZE: usize = abi::FAULT_STACK - abi::STACK;
@@ -382,6 +400,7 @@ impl Sandbox for MicroVm {
     }
 
     fn run(&mut self, _: Duration) -> Outcome {
+        self.vmm.process.own();
         // An idle guest's timers take some time too, so only what it uses within an exchange
         // counts.
         let before = self.exchange.is_some().then_some(self.cpu_time);
@@ -411,12 +430,20 @@ impl Sandbox for MicroVm {
         self.vmm.set_priority(priority);
     }
 
+    fn hand_over(&mut self, files: &mut Descriptors) -> io::Result<RunningVm> {
+        handover::check_idle(self.exchange.is_none(), &mut self.mailbox)?;
+        let state =
+            CloneState { link: files.add(self.link.fd())?, load_address: self.load_address };
+        Ok(RunningVm::new(self.vmm.hand_over(files)?, Kind::Restored(state)))
+    }
+
     fn crash_report(&mut self, fault: Fault) -> Crash {
         Crash { fault, stage: self.stage, frames: self.backtrace.unwrap_or_default() }
     }
 
     fn recycle(&mut self, _: &mut Slice) -> Result<(), Stop> {
         // A microVM cannot be reset. It serves one client, and is replaced by a new clone.
+        self.vmm.process.own();
         Err(Stop::Failed)
     }
 }

@@ -5,7 +5,8 @@
 //!
 //! - `tools` finds Firecracker, its jailer and Unikraft's kernel.
 //! - `launcher` runs in the child process, and isolates it before it becomes Firecracker.
-//! - `vmm` is the daemon's handle on that process.
+//! - `vmm` is the daemon's handle on that process, which `process` holds and kills.
+//! - `handover` passes a running microVM to the daemon's successor.
 //! - `machine` implements `Sandbox`, by exchanging ring slots with the guest over a `link`.
 //! - `crash` parses Unikraft's crash messages, and `store` caches snapshots on disk.
 //! - `booted` runs a program on Unikraft, without a snapshot, and `bridge` is that guest's network.
@@ -13,15 +14,18 @@
 pub(crate) mod booted;
 mod bridge;
 mod crash;
+mod handover;
 mod launcher;
 mod link;
 mod machine;
+mod process;
 mod store;
 mod tools;
 mod vmm;
 
 pub use crate::isolation::ToolsError;
 pub use bridge::bridge;
+pub use handover::RunningVm;
 pub use launcher::launch;
 pub use tools::Tools;
 
@@ -29,11 +33,11 @@ use crate::error::{Error, Step};
 use crate::init::{InitError, Setup, init};
 use crate::{Isolation, Sandbox};
 use machine::MicroVm;
-use mma::abi;
+use mma::{Descriptors, abi};
 use serde_json::json;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
-use std::{fs, os::fd::OwnedFd, sync::Arc};
+use std::{fs, io, os::fd::OwnedFd, sync::Arc};
 use store::SnapshotStore;
 use vmm::Vmm;
 
@@ -182,6 +186,16 @@ impl VmTemplate {
         let mut machine = MicroVm::new(vmm, link, self.load_address)?;
         machine.warm_up()?;
         Ok(Box::new(machine))
+    }
+
+    pub(crate) fn take_over(
+        machine: &RunningVm,
+        files: &mut Descriptors,
+    ) -> io::Result<Box<dyn Sandbox>> {
+        let (vmm, handover::Kind::Restored(state)) = machine.parts()? else {
+            return Err(handover::wrong_kind());
+        };
+        Ok(Box::new(MicroVm::take_over(Vmm::take_over(vmm, files)?, state, files)?))
     }
 
     pub(crate) fn size(&self) -> usize {

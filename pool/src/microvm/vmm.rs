@@ -3,13 +3,16 @@
 
 use super::launcher::{API_SOCKET, TAP};
 use super::link::{self, Link};
+use super::process::{Process, ProcessState};
 use super::tools::{Tools, start_timeout};
 use crate::error::{Error, Step};
 use crate::sandbox::Priority;
+use mma::Descriptors;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::time::ClockId;
 use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 use std::fs::{File, Permissions};
 use std::io::{self, ErrorKind, PipeReader, Read, Write};
@@ -17,7 +20,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
+use std::process::Command;
 use std::sync::OnceLock;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -29,8 +32,8 @@ const CONSOLE_LINES_SHOWN: usize = 12;
 const LOWEST_PRIORITY_NICENESS: i32 = 19;
 
 pub(crate) struct Vmm {
-    child: Child,
-    /// Firecracker's standard input. The kernel kills Firecracker when this end closes.
+    pub(super) process: Process,
+    /// Firecracker's standard input. The kernel kills Firecracker once no daemon has this end.
     lifeline: UnixStream,
     console: PipeReader,
     /// The last of what Firecracker and its guest have printed.
@@ -42,14 +45,44 @@ pub(crate) struct Vmm {
     api: Option<UnixStream>,
 }
 
-impl Drop for Vmm {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-    }
+/// A `Vmm` that has been set up, in a reload.
+#[derive(Serialize, Deserialize)]
+pub(super) struct VmmState {
+    process: ProcessState,
+    lifeline: usize,
+    console: usize,
 }
 
 impl Vmm {
+    pub(super) fn hand_over(&self, files: &mut Descriptors) -> io::Result<VmmState> {
+        Ok(VmmState {
+            process: self.process.hand_over(files)?,
+            lifeline: files.add(&self.lifeline)?,
+            console: files.add(&self.console)?,
+        })
+    }
+
+    pub(super) fn take_over(state: &VmmState, files: &mut Descriptors) -> io::Result<Self> {
+        let process = Process::take_over(&state.process, files)?;
+        Ok(Self::new(
+            process,
+            files.take(state.lifeline)?.into(),
+            files.take(state.console)?.into(),
+        ))
+    }
+
+    fn new(process: Process, lifeline: UnixStream, console: PipeReader) -> Self {
+        Self {
+            process,
+            lifeline,
+            console,
+            console_tail: Vec::with_capacity(2 * CONSOLE_TAIL_SIZE),
+            folder: None,
+            namespaces: Vec::new(),
+            api: None,
+        }
+    }
+
     /// Starts Firecracker, and waits until its API answers. The arguments are those of `launch`.
     pub(crate) fn start(
         tools: &Tools,
@@ -79,15 +112,7 @@ impl Vmm {
                 .stderr(stdout.try_clone()?)
                 .stdout(stdout)
                 .spawn()?;
-            io::Result::Ok(Self {
-                child,
-                lifeline,
-                console,
-                console_tail: Vec::with_capacity(2 * CONSOLE_TAIL_SIZE),
-                folder: None,
-                namespaces: Vec::new(),
-                api: None,
-            })
+            io::Result::Ok(Self::new(Process::Child(child), lifeline, console))
         };
         let mut vmm = spawn().step("start a process for Firecracker")?;
         let link =
@@ -169,7 +194,7 @@ impl Vmm {
 
     /// Firecracker's process id.
     pub(crate) fn id(&self) -> u32 {
-        self.child.id()
+        self.process.id()
     }
 
     pub(crate) fn call_api(
@@ -251,17 +276,18 @@ impl Vmm {
     /// raise it again.
     pub(crate) fn set_priority(&self, priority: Priority) {
         let Some(normal) = restorable_niceness() else { return };
+        let Some(id) = self.process.own_id() else { return };
         let niceness = match priority {
             Priority::Normal => normal,
             Priority::Lowest => LOWEST_PRIORITY_NICENESS,
         };
         // The launcher made Firecracker the leader of its own process group.
         // SAFETY: the call takes only numbers.
-        unsafe { libc::setpriority(libc::PRIO_PGRP, self.child.id(), niceness) };
+        unsafe { libc::setpriority(libc::PRIO_PGRP, id, niceness) };
     }
 
     pub(crate) fn cpu_time(&self) -> Duration {
-        ClockId::pid_cpu_clock_id(Pid::from_raw(self.child.id() as i32))
+        ClockId::pid_cpu_clock_id(Pid::from_raw(self.id() as i32))
             .map_or(Duration::ZERO, crate::clock::read)
     }
 }

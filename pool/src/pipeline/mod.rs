@@ -2,12 +2,14 @@
 //!
 //! This file has a pipeline's life cycle, and the calls that deliver messages to it or read its
 //! state. `turn` runs the groups and moves messages between them, and `parking` saves and resumes
-//! an idle instance.
+//! an idle instance. `running` hands microVMs to another daemon.
 
 mod parking;
+mod running;
 mod turn;
 
 pub use parking::Parked;
+pub use running::RunningPipeline;
 pub use turn::{Limits, MessageSink, Progress};
 
 use crate::error::{Error, Step};

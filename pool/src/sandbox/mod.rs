@@ -12,11 +12,12 @@ pub(crate) mod process;
 pub use crate::error::Error;
 
 use crate::arena::{LINE, LineVisitor};
+use crate::microvm::RunningVm;
 use crate::slice::{Slice, Stop};
 use crate::{Crash, Fault};
-use mma::Mailbox;
+use mma::{Descriptors, Mailbox};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use std::{os::fd::BorrowedFd, time::Duration};
+use std::{io, os::fd::BorrowedFd, time::Duration};
 
 /// How long a guest gets to fault after `Sandbox::interrupt`.
 pub const INTERRUPT_GRACE: Duration = Duration::from_millis(200);
@@ -86,6 +87,11 @@ pub trait Sandbox: Send {
 
     /// Sets the priority of a guest that runs on its own threads. Other guests ignore it.
     fn set_priority(&mut self, _priority: Priority) {}
+
+    /// For a reload: describes an idle microVM for `Template::take_over`, and leaves it as it is.
+    fn hand_over(&mut self, _files: &mut Descriptors) -> io::Result<RunningVm> {
+        Err(io::Error::other("only a microVM can be handed over running"))
+    }
 
     /// The bytes of writable memory that the sandbox had to itself when the host last looked.
     fn size(&self) -> usize {

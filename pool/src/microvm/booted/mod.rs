@@ -19,13 +19,17 @@ mod settings;
 mod start;
 mod tree;
 
+pub(super) use relay::RelayState;
+
 use super::bridge::Orders;
+use super::handover::{self, RunningVm};
 use super::store::SnapshotStore;
 use super::tools::Tools;
 use super::vmm::Vmm;
 use crate::error::{Error, Step};
 use crate::init::{InitError, LinuxSetup, Setup};
 use crate::{Isolation, Sandbox};
+use mma::Descriptors;
 use relay::Relay;
 use settings::Settings;
 use std::fs;
@@ -162,6 +166,16 @@ impl BootedTemplate {
         start::start(&mut relay, &self.settings, self.start_timeout, log)
             .map_err(InitError::NotStarted)?;
         Ok(relay)
+    }
+
+    pub(crate) fn take_over(
+        machine: &RunningVm,
+        files: &mut Descriptors,
+    ) -> io::Result<Box<dyn Sandbox>> {
+        let (vmm, handover::Kind::Booted(state)) = machine.parts()? else {
+            return Err(handover::wrong_kind());
+        };
+        Ok(Box::new(Relay::take_over(Vmm::take_over(vmm, files)?, state, files)?))
     }
 
     /// Boots a spare. What it prints as it starts is discarded.

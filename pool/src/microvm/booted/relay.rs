@@ -7,16 +7,19 @@ use crate::headroom::MappingReservation;
 use crate::microvm::bridge::Orders;
 use crate::microvm::bridge::channel::{self, MAX_MESSAGE, Notice};
 use crate::microvm::crash::unikraft_crash;
+use crate::microvm::handover::{self, Kind, RunningVm};
 use crate::microvm::link::Link;
+use crate::microvm::process::{Process, ProcessState};
 use crate::microvm::vmm::Vmm;
 use crate::slice::{Slice, Stop};
 use crate::{Crash, Fault, Outcome, Sandbox};
 use mma::abi::{self, Header};
-use mma::{Mailbox, Producer};
+use mma::{Descriptors, Mailbox, Producer};
 use nix::errno::Errno;
+use serde::{Deserialize, Serialize};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 /// The most messages that one run takes from the bridge.
@@ -53,19 +56,18 @@ impl Rings {
     }
 }
 
-/// The bridge's process, which is killed when this is dropped.
-struct Bridge(Child);
-
-impl Drop for Bridge {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
+/// What a reload passes on of a booted guest, besides its `Vmm`. The guest's connections are in the
+/// bridge, which goes on running, and what the bridge sends meanwhile waits in the channel.
+#[derive(Serialize, Deserialize)]
+pub(in crate::microvm) struct RelayState {
+    bridge: ProcessState,
+    channel: usize,
+    line: Vec<u8>,
 }
 
 pub(super) struct Relay {
-    /// Dropped before `vmm`, since the bridge signals Firecracker by its process id.
-    _bridge: Bridge,
+    /// Dropped before `vmm`, since a bridge that is starting finds Firecracker by its process id.
+    bridge: Process,
     vmm: Vmm,
     channel: OwnedFd,
     rings: Rings,
@@ -91,8 +93,29 @@ impl Relay {
             .stdout(link.fd().try_clone_to_owned()?)
             .stderr(Stdio::null())
             .spawn()?;
+        Self::of_parts(Process::Child(bridge), vmm, channel)
+    }
+
+    pub(super) fn take_over(
+        vmm: Vmm,
+        state: &RelayState,
+        files: &mut Descriptors,
+    ) -> io::Result<Self> {
+        let bridge = Process::take_over(&state.bridge, files)?;
+        let mut relay = Self::of_parts(bridge, vmm, files.take(state.channel)?)?;
+        relay.line.extend(state.line.iter().take(abi::MAX_LOG - 1));
+        relay.is_ready = true;
+        Ok(relay)
+    }
+
+    fn own_processes(&mut self) {
+        self.bridge.own();
+        self.vmm.process.own();
+    }
+
+    fn of_parts(bridge: Process, vmm: Vmm, channel: OwnedFd) -> io::Result<Self> {
         Ok(Self {
-            _bridge: Bridge(bridge),
+            bridge,
             vmm,
             channel,
             rings: Rings::new()?,
@@ -185,6 +208,7 @@ impl Sandbox for Relay {
     }
 
     fn run(&mut self, _: Duration) -> Outcome {
+        self.own_processes();
         match self.exchange() {
             Ok(true) => Outcome::Yielded,
             // The channel is full. The bridge sends `Notice::Drained` once it has room.
@@ -205,12 +229,23 @@ impl Sandbox for Relay {
         true
     }
 
+    fn hand_over(&mut self, files: &mut Descriptors) -> io::Result<RunningVm> {
+        handover::check_idle(true, &mut self.rings.mailbox)?;
+        let state = RelayState {
+            bridge: self.bridge.hand_over(files)?,
+            channel: files.add(&self.channel)?,
+            line: self.line.clone(),
+        };
+        Ok(RunningVm::new(self.vmm.hand_over(files)?, Kind::Booted(state)))
+    }
+
     fn crash_report(&mut self, fault: Fault) -> Crash {
         Crash { fault, stage: 0, frames: Default::default() }
     }
 
     fn recycle(&mut self, _: &mut Slice) -> Result<(), Stop> {
         // A guest serves one client, and is replaced by a newly booted one.
+        self.own_processes();
         Err(Stop::Failed)
     }
 }

@@ -23,12 +23,13 @@ mod tests;
 
 pub(super) use packets::{GATEWAY, GUEST};
 
+use super::process::PidFd;
 use crate::clock;
 use channel::{MAX_MESSAGE, Notice};
 use governor::{Action, Governor};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::Signal;
 use nix::sys::socket::{setsockopt, sockopt};
 use nix::time::ClockId;
 use nix::unistd::{self, Pid};
@@ -71,7 +72,8 @@ pub(super) struct BackendAddress {
 pub(super) struct Orders {
     pub network: Network,
     pub cpu_limit: Duration,
-    /// The daemon ends the bridge before it reaps Firecracker, so this id is never another's.
+    /// The daemon ends the bridge before it reaps Firecracker, so this id is not another's while the
+    /// bridge starts.
     pub firecracker: u32,
 }
 
@@ -96,7 +98,9 @@ pub fn bridge() -> io::Result<()> {
         buffer,
         router: Router::new(orders.network, getrandom::u64()?),
         governor: Governor::new(orders.cpu_limit),
-        firecracker: Pid::from_raw(orders.firecracker as i32),
+        firecracker: PidFd::open(orders.firecracker)?,
+        firecracker_id: Pid::from_raw(orders.firecracker as i32),
+        parent: Some(PidFd::open(std::os::unix::process::parent_id())?),
         started: Instant::now(),
     };
     loop {
@@ -113,7 +117,10 @@ struct Bridge<'a> {
     buffer: Vec<u8>,
     router: Router,
     governor: Governor,
-    firecracker: Pid,
+    firecracker: PidFd,
+    firecracker_id: Pid,
+    /// The daemon that started the bridge, until it has exited after a reload.
+    parent: Option<PidFd>,
     started: Instant,
 }
 
@@ -170,15 +177,15 @@ impl Bridge<'_> {
     fn govern(&mut self, now: Duration) -> nix::Result<()> {
         // The bridge's own time counts too, since the guest's packets cause it.
         let cpu_time = || {
-            let guest = ClockId::pid_cpu_clock_id(self.firecracker).and_then(ClockId::now);
+            let guest = ClockId::pid_cpu_clock_id(self.firecracker_id).and_then(ClockId::now);
             guest.map_or(Duration::ZERO, Duration::from)
                 + clock::read(ClockId::CLOCK_PROCESS_CPUTIME_ID)
         };
         match self.governor.decide(now, self.router.take_activity(), cpu_time) {
-            Some(Action::Pause) => kill(self.firecracker, Signal::SIGSTOP)?,
-            Some(Action::Resume) => kill(self.firecracker, Signal::SIGCONT)?,
+            Some(Action::Pause) => self.firecracker.signal(Signal::SIGSTOP)?,
+            Some(Action::Resume) => self.firecracker.signal(Signal::SIGCONT)?,
             Some(Action::End) => {
-                kill(self.firecracker, Signal::SIGSTOP)?;
+                self.firecracker.signal(Signal::SIGSTOP)?;
                 self.router.messages.notify(Notice::CpuLimit);
             }
             None => {}
@@ -199,18 +206,31 @@ impl Bridge<'_> {
     }
 
     /// Sleeps until there is something to read or room to write, or until the time `due`.
-    fn wait(&self, due: Option<Duration>) -> nix::Result<()> {
+    fn wait(&mut self, due: Option<Duration>) -> nix::Result<()> {
         let mut daemon = PollFlags::POLLIN;
         daemon.set(PollFlags::POLLOUT, !self.router.messages.queue.is_empty());
-        let mut fds = [PollFd::new(self.daemon, daemon), PollFd::new(self.link, PollFlags::POLLIN)];
-        let watched = if self.has_room_for_messages() { &mut fds[..] } else { &mut fds[..1] };
+        let count = if self.has_room_for_messages() { 3 } else { 2 };
+        let parent = self.parent.as_ref().map_or(self.daemon, AsFd::as_fd);
+        let mut watched = [
+            PollFd::new(parent, PollFlags::POLLIN),
+            PollFd::new(self.daemon, daemon),
+            PollFd::new(self.link, PollFlags::POLLIN),
+        ];
         let timeout = due.map_or(PollTimeout::NONE, |due| {
             let millis = due.saturating_sub(self.started.elapsed()).as_micros().div_ceil(1000);
             PollTimeout::try_from(millis).unwrap_or(PollTimeout::MAX)
         });
-        match poll(watched, timeout) {
-            Err(Errno::EINTR) => Ok(()),
-            result => result.map(drop),
+        match poll(&mut watched[..count], timeout) {
+            Ok(_) | Err(Errno::EINTR) => {}
+            Err(error) => return Err(error),
         }
+        // The parent's exit orphans Firecracker's process group, and Linux then continues it.
+        if watched[0].any() == Some(true)
+            && self.parent.take().is_some()
+            && self.governor.is_paused()
+        {
+            self.firecracker.signal(Signal::SIGSTOP)?;
+        }
+        Ok(())
     }
 }

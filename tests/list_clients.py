@@ -2,9 +2,12 @@
 
 import hashlib
 import http.client
+import itertools
 import json
 import random
+import shutil
 import threading
+from collections import Counter
 from contextlib import ExitStack, closing
 
 from histories import Answer, History
@@ -14,6 +17,7 @@ from three_hosts import NAMES
 PORT, PARTITIONS = 7000, 64
 # Two per-key chains. A key of a history is "CHAIN/NAME".
 STORED, IN_MEMORY = "stored", "memory"
+_key_numbers = itertools.count()
 
 
 def chain_of(key):
@@ -23,6 +27,45 @@ def chain_of(key):
 def partition_of(key):
     """As the daemon works it out, from the key's kind and text."""
     return hashlib.sha256(b"\1" + key.partition("/")[2].encode()).digest()[0] % PARTITIONS
+
+
+def partition_owners(pool, chain, seen_by=NAMES[-1]):
+    """For each partition, its owner's name, or None while it has none."""
+    return pool.nodes[seen_by].deployment(f"default/{chain}")["owners"]
+
+
+def owners(pool, keys, seen_by=NAMES[-1]):
+    tables = {it: partition_owners(pool, it, seen_by) for it in set(map(chain_of, keys))}
+    return {key: tables[chain_of(key)][partition_of(key)] for key in keys}
+
+
+def new_keys(pool, owner, chain, count=1):
+    """Keys that have not been used, and that this host owns now."""
+    table = partition_owners(pool, chain)
+    assert owner in table
+    keys = (f"{chain}/{number}" for number in _key_numbers)
+    return list(itertools.islice((it for it in keys if table[partition_of(it)] == owner), count))
+
+
+def await_balance(pool, chains=(STORED, IN_MEMORY)):
+    """Waits until each host sees that each has a third of the partitions, so that none moves."""
+
+    def is_balanced(chain, seen_by):
+        counts = Counter(partition_owners(pool, chain, seen_by))
+        return sorted(counts[name] for name in NAMES) == [21, 21, 22]
+
+    pool.wait(lambda: all(itertools.starmap(is_balanced, itertools.product(chains, NAMES))))
+
+
+def restart_from_the_object_store(pool):
+    """Kills every host, and deletes its copies of the keys' data before it starts again."""
+    for name in NAMES:
+        pool.kill(name)
+    for node in pool.nodes.values():
+        shutil.rmtree(node.home / "state/storage")
+        node.spawn()
+    for node in pool.nodes.values():
+        node.await_ready()
 
 
 def write_chain(folder, name, *stages, **keys):

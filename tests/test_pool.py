@@ -5,7 +5,6 @@ import http.server
 import itertools
 import json
 import operator
-import os
 import re
 import secrets
 import shutil
@@ -21,35 +20,21 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, utils
 from hosts import ETCD_LOGIN_COMMANDS, Traffic, certificate, cli, etcd, loopback, poke, registry
-from links import Link
-from support import SERVICE, TIMEOUT, eventually, need, read, tool
+from support import SERVICE, TIMEOUT, eventually, read, tool
+from three_hosts import ROUTER, Network
 
 from edgectl._internal.client.api import Api
 from edgectl.testing import Client
 
-ROUTER = "10.0.0.254"
 LEASE = 5
 
 
-class Site(Link):
-    """The link's `edge` is the router. It also has etcd and the registry, and runs the commands."""
+class Site(Network):
+    """The router also has etcd and the registry, and runs the commands."""
 
     def __init__(self, folder, nodes):
         super().__init__()
-        self.router, self._sources = self.edge, itertools.count(1)
-        self.ip("address flush dev near")
-        self.ip("link set lo up")
-        self.ip("address add 198.18.9.1/24 dev near")
-        self.ip("route add default via 198.18.9.2")
-        self.ip("route add local 198.19.0.0/16 dev lo")
-        for command in (
-            "address add 198.18.9.2/24 dev far",
-            "route add 198.19.0.0/16 via 198.18.9.1",
-            "link add control up type bridge",
-            f"address add {ROUTER}/24 dev control",
-        ):
-            self.ip(command, self.router)
-        tool(*self.prefix(self.router), "sysctl", "net.ipv4.ip_forward=1")
+        self._sources = itertools.count(1)
         self.enter_context(self.inside(self.router))
         self.etcd = self.enter_context(etcd(folder, ROUTER)).start()
         self.registry = self.enter_context(registry(folder, ROUTER)).start()
@@ -65,7 +50,7 @@ class Site(Link):
         for n in (1, 2, 3):
             node = self.nodes[f"edge{n}"] = nodes(
                 f"edge{n}",
-                self.prefix(self._plug(n)),
+                self.prefix(self.namespaces[f"edge{n}"]),
                 interface="data",
                 workers=1,
                 labels={"side": "east" if n > 1 else "west"},
@@ -83,21 +68,6 @@ class Site(Link):
             "token": node.cli("token", "create", "--operator").strip(),
             "ca": pair["cert"],
         }
-
-    def _plug(self, n):
-        own = f"edgectl-{secrets.token_hex(4)}"
-        tool("ip", "netns", "add", own)
-        self.callback(tool, "ip", "netns", "delete", own)
-        self.ip(
-            f"link add control{n} up master control type veth peer name control netns {own}",
-            self.router,
-        )
-        self.ip(f"link add data{n} up type veth peer name data netns {own}", self.router)
-        self.ip(f"address add 198.18.{n}.254/24 dev data{n}", self.router)
-        for name, address in (("control", f"10.0.0.{n}/24"), ("data", f"198.18.{n}.1/24")):
-            self.ip(f"link set {name} up", own)
-            self.ip(f"address add {address} dev {name}", own)
-        return own
 
     def cli(self, *arguments, **more):
         return cli(*arguments, **self.env, **more)
@@ -122,8 +92,7 @@ class Site(Link):
     def route(self, hosts=None):
         """What a router's health checker does."""
         hosts = hosts or self.healthy()
-        hops = " ".join(f"nexthop via 198.18.{name[-1]}.1" for name in hosts)
-        self.ip(f"route replace {SERVICE[4]} {hops}", self.router)
+        super().route(*hosts)
         return hosts
 
     def newcomer(self):
@@ -143,7 +112,6 @@ class Site(Link):
 
 @pytest.fixture
 def site(tmp_path, nodes):
-    need(os.geteuid() == 0, "network namespaces need root")
     with Site(tmp_path, nodes) as site:
         yield site
 

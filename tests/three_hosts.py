@@ -50,7 +50,7 @@ class Network(Link):
         need(os.geteuid() == 0, "network namespaces need root")
         super().__init__()
         self.router, self.namespaces = self.edge, {}
-        self._sources = {via: itertools.cycle(it.hosts()) for via, it in SOURCES.items()}
+        self._addresses = {via: itertools.cycle(it.hosts()) for via, it in SOURCES.items()}
         self.ip("address flush dev near")
         self.ip("link set lo up")
         self.ip("address add 198.18.9.1/24 dev near")
@@ -102,7 +102,7 @@ class Network(Link):
             sock = socket.socket(type=kind)
         try:
             sock.settimeout(timeout)
-            sock.bind((str(next(self._sources[via])), 0))
+            sock.bind((str(next(self._addresses[via])), 0))
             sock.connect((SERVICE[4], port))
         except OSError:
             sock.close()

@@ -7,11 +7,14 @@ import socket
 import threading
 from contextlib import suppress
 
+import program_hosts
 import pytest
 from hosts import health
 from keyed import ask, front, keyed
-from support import ROOT, SERVICE, TIMEOUT, assert_silent, eventually, read, row
+from keyed_programs import evaluator
+from support import ON_ARM, ROOT, SERVICE, TIMEOUT, assert_silent, eventually, need, read, row
 from web import read_message
+from websocket_frames import WebSocket
 
 from edgectl._internal.agent import draining, settings, shutdown
 from edgectl._internal.agent.reload import supervisor
@@ -127,6 +130,30 @@ def test_another_protocol_is_in_flight_until_it_is_answered_and_quiet(serving):
                 link.sendall(part)
                 assert read(client, 3) == part
             assert ends(host.process)
+
+
+def test_a_program_finishes_its_answer_and_then_gets_sigterm(serve, tmp_path):
+    need(not ON_ARM, "programs need x86-64", obtainable=False)
+    stage = evaluator("signal.signal(15, lambda *_: (print('farewell', flush=True), os._exit(0)))")
+    top = {"instance": "per-client", "stop_grace": "1m", "pool": {"warm": 1}}
+    path = program_hosts.bundled(tmp_path / "app", top, **stage)
+    host = serve(path, isolation="process", workers=1, options=ENDLESS)
+    # The sleep outlasts the time for which any connection is given the benefit of the doubt.
+    (client := host.connect()).sendall(b'"print(7, flush=True); time.sleep(2.5); 42"\n')
+    host.wait_for_log(": 7")
+    host.process.terminate()
+    assert read(client) == b"42\n"
+    assert ends(host.process)
+    assert "farewell" in (host.home / "stderr").read_text()
+
+
+def test_a_shared_instance_with_an_open_websocket_is_idle(serve, chain):
+    path = chain("tcp", "http", "websocket.c", listen="tcp/7000", instance="shared")
+    host = serve(path, isolation="process", workers=1, options=ENDLESS)
+    WebSocket(sock := host.connect())
+    host.process.terminate()
+    assert is_closed(sock)
+    assert ends(host.process)
 
 
 @pytest.mark.parametrize("ending", ["timeout", "second signal"])

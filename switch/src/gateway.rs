@@ -1,7 +1,7 @@
 //! The interface between a worker and the network. `PacketGateway` and `SocketGateway` implement
 //! `Gateway`; the worker implements `Sink`, to take what they receive.
 
-use crate::{Arrival, Claims, Connection, Dropped, FlowKey, Listener, Reset, Route};
+use crate::{Arrival, Claims, Connection, Dropped, FlowKey, Listener, PacketGateway, Reset, Route};
 use std::os::fd::BorrowedFd;
 
 /// A part of a gateway that `Gateway::exchange` can replace while the gateway runs.
@@ -83,4 +83,9 @@ pub trait Gateway: Send {
 
     /// Sends a TCP reset. Only packet mode needs this.
     fn reset(&mut self, _: &Reset) {}
+
+    /// This gateway, if it is packet mode's.
+    fn as_packet_gateway(&mut self) -> Option<&mut PacketGateway> {
+        None
+    }
 }

@@ -47,6 +47,6 @@ pub use flow_table::{Flow, FlowTable, Flows, Handshake};
 pub use gateway::{Gateway, Part, Sent, Sink};
 pub use index::Index;
 pub use listener::{Listener, ListeningSockets};
-pub use packet_gateway::PacketGateway;
+pub use packet_gateway::{DhcpRequest, DhcpRequests, PacketGateway, Progress};
 pub use route::Route;
 pub use socket_gateway::{MAX_LISTENERS, SocketGateway};

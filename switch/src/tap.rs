@@ -4,7 +4,7 @@
 //! capture chooses a `Point` and reads all the rings, through `Taps`. A tap never waits for that
 //! reader: a copy that does not fit the ring is counted as lost.
 
-use crate::port::{Frame, Link, Port};
+use crate::port::{Frame, Link, Port, Positions};
 use crate::wire::ethernet::MACS_LEN;
 use crate::{Dropped, FlowKey};
 use bytemuck::{Pod, Zeroable};
@@ -246,5 +246,13 @@ impl Port for Tapped {
 
     fn flush(&self, failed: &mut dyn FnMut(Dropped)) {
         self.port.flush(failed);
+    }
+
+    fn save(&self, positions: &mut Positions) {
+        self.port.save(positions);
+    }
+
+    fn resume(&self, positions: &mut Positions) -> Option<()> {
+        self.port.resume(positions)
     }
 }

@@ -31,8 +31,8 @@ pub(crate) struct Listeners {
     /// The listening sockets of socket mode.
     pub sockets: Sockets,
     /// The claims that the XDP filter has been told of, in packet mode.
-    pub filtered: HashSet<Claim>,
-    /// The sockets and the filter are those of an older daemon, which may yet go on with them.
+    filtered: HashSet<Claim>,
+    /// The sockets and the ports are those of an older daemon, which may yet go on with them.
     pub is_borrowed: bool,
     /// The number of the chain for which each reserved claim is held.
     reserved: HashMap<Claim, u32>,
@@ -126,7 +126,7 @@ impl Listeners {
         let mut claims = self.reserved.clone();
         claims.extend(table.iter().map(|(&claim, claimant)| (claim, claimant.number)));
         // The workers get the table even if the filter cannot be updated.
-        let filter_result = if self.is_borrowed { Ok(()) } else { self.update_filter(&claims) };
+        let filter_result = self.update_filter(&claims);
         let copy_of_table = || Part::Claims(claims.clone().into_iter().collect());
         update_gateways(command_queues, (0..workers).map(|_| vec![copy_of_table()]).collect())?;
         filter_result

@@ -10,9 +10,9 @@ use crate::telemetry::counters::Counters;
 use anyhow::{Result, anyhow, ensure};
 use std::io;
 use std::sync::Arc;
-use switch::port::{self, Filter, LossMeter, Opened, Port, hazards::Hazard};
+use switch::port::{self, Filter, Handover, LossMeter, Opened, Port, hazards::Hazard};
 use switch::tap::{Tapped, Taps};
-use switch::{Dropped, Gateway, PacketGateway, SocketGateway};
+use switch::{DhcpRequests, Dropped, Gateway, PacketGateway, SocketGateway};
 
 // The index by which a capture knows each link.
 const CLIENTS_LINK: u8 = 0;
@@ -30,9 +30,22 @@ pub(crate) struct Ports {
     pub hazards: Vec<Hazard>,
     /// Each returns how many frames were lost before a worker could read them.
     loss_meters: Vec<LossMeter>,
+    /// What to add to the meters' sum, with wrapping, to count an older daemon's losses just once.
+    loss_offset: u64,
+    /// The table that the gateways share.
+    pub dhcp_requests: Option<Arc<DhcpRequests>>,
+    /// For each link, what a successor needs to take it.
+    pub handovers: Vec<Handover>,
+    /// The older daemon's links that have yet to be taken.
+    inherited: std::vec::IntoIter<Handover>,
 }
 
 impl Ports {
+    /// Has `open_gateways` take these links of an older daemon, and open none itself.
+    pub(crate) fn inheriting(links: Vec<Handover>) -> Self {
+        Self { inherited: links.into_iter(), ..Self::default() }
+    }
+
     /// Returns a gateway for each worker. A capture can read their frames through `taps`.
     pub(crate) fn open_gateways(
         &mut self,
@@ -57,10 +70,10 @@ impl Ports {
             Some(name) => self.open_link(name, UPLINK, &options, taps)?.into_iter(),
             None => Vec::new().into_iter(),
         };
-        let requests = Arc::default();
+        let requests = self.dhcp_requests.insert(Arc::default());
         for client_port in client_ports {
             let gateway = PacketGateway::new(client_port, uplink_ports.next(), []);
-            gateways.push(Box::new(gateway.with_dhcp_requests(Arc::clone(&requests))));
+            gateways.push(Box::new(gateway.with_dhcp_requests(requests.clone())));
         }
         Ok(gateways)
     }
@@ -73,13 +86,17 @@ impl Ports {
         options: &port::Options,
         taps: &Arc<Taps>,
     ) -> Result<Vec<Box<dyn Port>>> {
-        let Opened { ports, kind, losses, hazards } =
-            port::open(name, options).map_err(|error| {
-                anyhow!("cannot use interface {name:?}: {error}{}", interface_advice(&error))
-            })?;
+        let opened = match self.inherited.next() {
+            Some(handover) => port::inherit(name, options, handover),
+            None => port::open(name, options),
+        };
+        let Opened { ports, kind, losses, hazards, handover } = opened.map_err(|error| {
+            anyhow!("cannot use interface {name:?}: {error}{}", interface_advice(&error))
+        })?;
         self.names.push(format!("{} ({kind})", port::link_name(name)));
         self.loss_meters.extend(losses);
         self.hazards.extend(hazards);
+        self.handovers.push(handover);
         if index == CLIENTS_LINK {
             self.filter = ports[0].filter();
         }
@@ -92,10 +109,19 @@ impl Ports {
 
     /// Counts the frames that the kernel or a card dropped because a ring was full. No worker sees
     /// those.
+    pub(crate) fn frames_lost(&self) -> u64 {
+        self.loss_meters.iter().map(|meter| meter()).fold(self.loss_offset, u64::wrapping_add)
+    }
+
+    /// Has `frames_lost` go on from an older daemon's count.
+    pub(crate) fn count_losses_from(&mut self, frames_lost: u64) {
+        self.loss_offset = frames_lost.wrapping_sub(self.frames_lost());
+    }
+
+    /// `frames_lost`, as drops.
     pub(crate) fn kernel_losses(&self) -> Counters {
-        let lost: u64 = self.loss_meters.iter().map(|meter| meter()).sum();
         let counters = Counters::default();
-        counters.count_drops(Dropped::PortFull, lost as usize);
+        counters.count_drops(Dropped::PortFull, self.frames_lost() as usize);
         counters
     }
 }

@@ -9,6 +9,7 @@
 //! A control thread calls `Ledger::open`. Workers call the other methods of `Ledger`, which neither
 //! allocate nor block.
 
+pub(crate) mod handover;
 mod state;
 mod table;
 mod writer;
@@ -46,12 +47,13 @@ impl Ledger {
         let state = match open.get(&path).and_then(Weak::upgrade) {
             Some(state) => state,
             None => {
-                let state = Arc::new(State::open(&folder, &path, tenant).with_context(|| {
-                    format!(
-                        "cannot read {}, which has its spent and revoked tokens",
-                        path.display()
-                    )
-                })?);
+                let state =
+                    Arc::new(State::open(&folder, &path, tenant, chain).with_context(|| {
+                        format!(
+                            "cannot read {}, which has its spent and revoked tokens",
+                            path.display()
+                        )
+                    })?);
                 open.insert(path, Arc::downgrade(&state));
                 state
             }

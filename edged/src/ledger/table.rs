@@ -52,7 +52,7 @@ pub(super) struct Table {
     /// evicted, so that an eviction never lets a request be replayed.
     floor: u64,
     counters: Vec<Counter>,
-    /// The number of changes since the table was read.
+    /// The number of changes since the table was read from its file.
     #[serde(skip)]
     pub changes: u64,
 }
@@ -97,7 +97,7 @@ impl Table {
 
     /// Reads a table from its file. A missing file gives an empty table.
     pub(super) fn read(path: &Path) -> Result<Self> {
-        let mut table = match fs::read(path) {
+        let table: Self = match fs::read(path) {
             Err(error) if error.kind() == NotFound => Self { format: FORMAT, ..Self::default() },
             bytes => {
                 let json: serde_json::Value = serde_json::from_slice(&bytes?)?;
@@ -106,18 +106,28 @@ impl Table {
                 serde_json::from_value(json)?
             }
         };
-        ensure!(table.counters.len() <= COUNTERS, "it has too many counters");
-        table.counters.resize(COUNTERS, Counter::default());
-        Ok(table)
+        table.with_unused()
+    }
+
+    /// The table as it is stored or handed over.
+    pub(super) fn without_unused(mut self) -> Self {
+        self.counters.retain(|counter| counter.value != 0);
+        self
+    }
+
+    /// Undoes `without_unused`.
+    pub(super) fn with_unused(mut self) -> Result<Self> {
+        ensure!(self.counters.len() <= COUNTERS, "it has too many counters");
+        self.counters.resize(COUNTERS, Counter::default());
+        Ok(self)
     }
 
     /// Replaces the file atomically, and returns once both it and its folder are synced to the
     /// disk.
-    pub(super) fn write(mut self, path: &Path) -> io::Result<()> {
-        self.counters.retain(|counter| counter.value != 0);
+    pub(super) fn write(self, path: &Path) -> io::Result<()> {
         let temporary = path.with_extension("new");
         let mut file = File::create(&temporary)?;
-        file.write_all(&serde_json::to_vec(&self)?)?;
+        file.write_all(&serde_json::to_vec(&self.without_unused())?)?;
         file.sync_data()?;
         fs::rename(temporary, path)?;
         File::open(path.parent().unwrap_or(path))?.sync_all()

@@ -5,6 +5,7 @@
 //! disk by having more chains.
 
 use super::state::State;
+use crate::process::hold::Hold;
 use nix::time::ClockId;
 use pool::clock;
 use std::collections::HashSet;
@@ -27,6 +28,9 @@ struct Writer {
 }
 
 static WRITER: Mutex<Writer> = Mutex::new(Writer { thread: None, ledgers: Vec::new() });
+
+/// Placed while another daemon may write the ledgers.
+pub(super) static DISK: Hold = Hold::new();
 
 fn writer() -> MutexGuard<'static, Writer> {
     WRITER.lock().unwrap_or_else(PoisonError::into_inner)
@@ -85,10 +89,11 @@ fn store_one_for_each_tenant(ledgers: Vec<Arc<State>>) -> bool {
 }
 
 fn store(ledger: &State) {
+    let _writing = DISK.pass();
     let cpu_time = || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from);
     let start = cpu_time();
     // A copy is written, so that the workers can go on changing the table meanwhile.
-    let table = ledger.table.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    let table = ledger.lock_table().clone();
     let changes = table.changes;
     match table.write(&ledger.path) {
         Ok(()) => {

@@ -6,6 +6,7 @@
 
 pub mod allocations;
 pub(crate) mod folder_lock;
+pub(crate) mod hold;
 pub(crate) mod privileges;
 pub(crate) mod settings;
 pub mod stderr;

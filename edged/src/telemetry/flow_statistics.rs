@@ -4,8 +4,10 @@
 //! `log` thread adds the queued samples to the tables, which the control socket lists.
 
 use crate::bundle::manifest::Manifest;
+use crate::process::hold::Hold;
 use crossbeam_queue::ArrayQueue;
 use mma::abi::{self, Count, Peer};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -44,10 +46,17 @@ struct FlowId {
     peer: Peer,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct Traffic {
     messages: u64,
     bytes: u64,
+}
+
+impl Traffic {
+    fn add(&mut self, other: Self) {
+        self.messages = self.messages.saturating_add(other.messages);
+        self.bytes = self.bytes.saturating_add(other.bytes);
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -70,15 +79,20 @@ struct Table {
 
 impl Table {
     fn add(&mut self, FlowSample { stage, direction, count, .. }: FlowSample) {
+        let flow = self.update(FlowId { stage, peer: count.peer });
+        let traffic = if direction == abi::REPLY { &mut flow.down } else { &mut flow.up };
+        traffic.add(Traffic { messages: count.messages, bytes: count.bytes });
+    }
+
+    /// Makes a flow the most recently updated, and returns its totals.
+    fn update(&mut self, id: FlowId) -> &mut FlowTotals {
         if self.flows.len() >= MAX_FLOWS_PER_GROUP {
             self.drop_oldest_quarter();
         }
         self.updates += 1;
-        let flow = self.flows.entry(FlowId { stage, peer: count.peer }).or_default();
+        let flow = self.flows.entry(id).or_default();
         flow.last_update = self.updates;
-        let traffic = if direction == abi::REPLY { &mut flow.down } else { &mut flow.up };
-        traffic.messages = traffic.messages.saturating_add(count.messages);
-        traffic.bytes = traffic.bytes.saturating_add(count.bytes);
+        flow
     }
 
     fn drop_oldest_quarter(&mut self) {
@@ -127,14 +141,56 @@ impl Row {
     }
 }
 
+/// A flow as a daemon hands it to its successor.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SavedFlow {
+    pub chain: u32,
+    group: usize,
+    stage: u32,
+    #[serde(with = "hex")]
+    peer: Vec<u8>,
+    up: Traffic,
+    down: Traffic,
+}
+
+/// Lists each group's flows, the least recently updated first.
+fn save_tables(tables: &HashMap<GroupId, Table>) -> Vec<SavedFlow> {
+    let mut saved = Vec::new();
+    for (&GroupId { chain, group }, table) in tables {
+        let mut flows: Vec<_> = table.flows.iter().collect();
+        flows.sort_unstable_by_key(|(_, totals)| totals.last_update);
+        for (&FlowId { stage, peer }, &FlowTotals { up, down, .. }) in flows {
+            let peer = bytemuck::bytes_of(&peer).to_vec();
+            saved.push(SavedFlow { chain, group, stage, peer, up, down });
+        }
+    }
+    saved
+}
+
+fn add_saved(tables: &mut HashMap<GroupId, Table>, flows: Vec<SavedFlow>) {
+    for SavedFlow { chain, group, stage, peer, up, down } in flows {
+        let Ok(peer) = bytemuck::try_pod_read_unaligned(&peer) else { continue };
+        let flow =
+            tables.entry(GroupId { chain, group }).or_default().update(FlowId { stage, peer });
+        flow.up.add(up);
+        flow.down.add(down);
+    }
+}
+
 pub(crate) struct FlowStatistics {
+    /// Placed while an older daemon's flows have yet to come.
+    pub incomplete: Hold,
     queue: ArrayQueue<FlowSample>,
     tables: Mutex<HashMap<GroupId, Table>>,
 }
 
 impl Default for FlowStatistics {
     fn default() -> Self {
-        Self { queue: ArrayQueue::new(QUEUE_CAPACITY), tables: Mutex::default() }
+        Self {
+            incomplete: Hold::new(),
+            queue: ArrayQueue::new(QUEUE_CAPACITY),
+            tables: Mutex::default(),
+        }
     }
 }
 
@@ -161,6 +217,20 @@ impl FlowStatistics {
         drop(self.lock_and_drain());
     }
 
+    pub(crate) fn save(&self) -> Vec<SavedFlow> {
+        save_tables(&self.lock_and_drain())
+    }
+
+    /// Adds an older daemon's flows, which count as less recent than those here.
+    pub(crate) fn inherit(&self, flows: Vec<SavedFlow>) {
+        let mut merged = HashMap::new();
+        add_saved(&mut merged, flows);
+        let mut tables = self.lock_and_drain();
+        add_saved(&mut merged, save_tables(&tables));
+        *tables = merged;
+        self.incomplete.lift();
+    }
+
     /// Drops the flows of the chain with this number.
     pub(crate) fn forget(&self, chain: u32) {
         self.lock_and_drain().retain(|group, _| group.chain != chain);
@@ -169,6 +239,7 @@ impl FlowStatistics {
     /// Lists the flows of these chains, which are given by number, in no particular order. Past
     /// `MAX_LISTED`, the flows with the fewest bytes are left out.
     pub(crate) fn list(&self, chains: &HashMap<u32, &Manifest>) -> Value {
+        self.incomplete.await_lifted();
         let mut rows = Vec::new();
         for (&group, table) in self.lock_and_drain().iter() {
             if chains.contains_key(&group.chain) {

@@ -6,7 +6,8 @@
 //! `log_queue`.
 
 use crate::bundle::manifest::Manifest;
-use serde::Serialize;
+use crate::process::hold::Hold;
+use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 use std::io::Write;
 use std::net::IpAddr;
@@ -17,7 +18,7 @@ use std::time::SystemTime;
 /// How many entries the buffer keeps.
 const CAPACITY: usize = 10_000;
 
-#[derive(Clone, Copy, Serialize, strum::Display)]
+#[derive(Clone, Copy, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub(crate) enum Level {
@@ -48,7 +49,7 @@ impl<'a> Origin<'a> {
     }
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Entry {
     /// Counts up from 1.
     sequence: u64,
@@ -87,6 +88,20 @@ pub fn printable(bytes: &[u8]) -> String {
     text
 }
 
+/// A log as a daemon hands it to its successor.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SavedLog {
+    entries: VecDeque<Entry>,
+    last_sequence: u64,
+    lost: u64,
+}
+
+impl SavedLog {
+    pub(crate) fn empty_after(last_sequence: u64) -> Self {
+        Self { entries: VecDeque::new(), last_sequence, lost: 0 }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Log {
     /// Oldest first.
@@ -96,6 +111,10 @@ pub(crate) struct Log {
     /// The sequence number of the last entry that the printer has taken.
     last_taken: AtomicU64,
     lost: AtomicU64,
+    /// Changed only while `entries` is locked.
+    last_sequence: AtomicU64,
+    /// Placed while an older daemon's entries have yet to come, since they will renumber these.
+    pub incomplete: Hold,
 }
 
 impl Log {
@@ -135,7 +154,7 @@ impl Log {
         }
 
         let mut entries = self.entries();
-        let sequence = entries.back().map_or(1, |last| last.sequence + 1);
+        let sequence = self.last_sequence.fetch_add(1, SeqCst) + 1;
         if entries.len() == CAPACITY
             && let Some(oldest) = entries.pop_front()
             && oldest.sequence > self.last_taken.load(SeqCst)
@@ -164,9 +183,39 @@ impl Log {
 
     /// The entries whose sequence numbers are higher than `sequence`.
     pub(crate) fn after(&self, sequence: u64) -> Vec<Entry> {
+        if !self.incomplete.await_lifted() {
+            return Vec::new();
+        }
         let entries = self.entries();
         let start = entries.partition_point(|entry| entry.sequence <= sequence);
         entries.range(start..).cloned().collect()
+    }
+
+    pub(crate) fn last_sequence(&self) -> u64 {
+        self.last_sequence.load(SeqCst)
+    }
+
+    pub(crate) fn save(&self) -> SavedLog {
+        let entries = self.entries();
+        let last_sequence = self.last_sequence();
+        let unprinted =
+            entries.iter().filter(|entry| entry.sequence > self.last_taken.load(SeqCst));
+        let lost = self.lost() + unprinted.count() as u64;
+        SavedLog { entries: entries.clone(), last_sequence, lost }
+    }
+
+    /// Puts an older daemon's entries before this log's own. The printer leaves them out.
+    pub(crate) fn inherit(&self, saved: SavedLog) {
+        let mut entries = self.entries();
+        let mut own = std::mem::replace(&mut *entries, saved.entries);
+        own.iter_mut().for_each(|entry| entry.sequence += saved.last_sequence);
+        entries.append(&mut own);
+        let excess = entries.len().saturating_sub(CAPACITY);
+        entries.drain(..excess);
+        self.last_sequence.fetch_add(saved.last_sequence, SeqCst);
+        self.last_taken.fetch_add(saved.last_sequence, SeqCst);
+        self.lost.fetch_add(saved.lost, SeqCst);
+        self.incomplete.lift();
     }
 
     /// How many entries never reached standard error, because the printer fell behind or a write

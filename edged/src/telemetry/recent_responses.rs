@@ -20,6 +20,14 @@ impl RecentResponses {
         }
     }
 
+    pub(crate) fn save(&self) -> u32 {
+        self.0.load(Relaxed)
+    }
+
+    pub(crate) fn restore(&self, saved: u32) {
+        self.0.store(saved, Relaxed);
+    }
+
     /// Whether each response was an error, the latest first. `total` is how many there have been.
     pub(crate) fn errors(&self, total: u64) -> Vec<bool> {
         let bits = self.0.load(Relaxed);

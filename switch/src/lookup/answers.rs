@@ -7,6 +7,7 @@
 //! a protected flow's answer.
 
 use super::cache_key::CacheKey;
+use super::saved_answer::SavedAnswer;
 use crate::Index;
 use crate::plugin::{Answer, MapReads, Plugin};
 use bytemuck::{Pod, Zeroable};
@@ -15,6 +16,7 @@ use bytemuck::{Pod, Zeroable};
 const CAPACITY: usize = 1 << 18;
 /// With more protected records than this, the least recently used goes back on probation.
 const MAX_PROTECTED: usize = CAPACITY / 4 * 3;
+const WORD_BITS: usize = u64::BITS as usize;
 
 /// The sentinel nodes of the two lists. In `links` they come after the records' nodes.
 const PROBATION: u32 = CAPACITY as u32;
@@ -48,6 +50,8 @@ pub(super) struct Answers {
     /// pages of zeroed arrays untouched, whereas it would write every struct.
     links: Vec<[u32; 2]>,
     protected_count: usize,
+    /// A bit for each record, which is set if the record has changed since `save` last took it.
+    unsaved: Vec<u64>,
 }
 
 impl Default for Answers {
@@ -58,6 +62,7 @@ impl Default for Answers {
             index: Index::new(CAPACITY),
             links: vec![[0; 2]; CAPACITY + 2],
             protected_count: 0,
+            unsaved: vec![0; CAPACITY / WORD_BITS],
         };
         for sentinel in [PROBATION, PROTECTED] {
             *answers.links(sentinel) = Links { previous: sentinel, next: sentinel };
@@ -96,8 +101,13 @@ impl Answers {
         let newest = std::mem::replace(&mut self.links(sentinel).previous, id);
         self.links(newest).next = id;
         *self.links(id) = Links { previous: newest, next: sentinel };
-        self.records[id as usize].is_protected = sentinel == PROTECTED;
-        if sentinel == PROTECTED {
+        let is_protected = sentinel == PROTECTED;
+        if std::mem::replace(&mut self.records[id as usize].is_protected, is_protected)
+            != is_protected
+        {
+            self.mark_unsaved(id);
+        }
+        if is_protected {
             self.protected_count += 1;
         }
     }
@@ -131,7 +141,7 @@ impl Answers {
         if let Some(id) = self.find(hash, key) {
             record.is_protected = self.records[id as usize].is_protected;
             self.records[id as usize] = record;
-            return;
+            return self.mark_unsaved(id);
         }
         let id = if self.records.len() < CAPACITY {
             self.records.push(record);
@@ -144,5 +154,51 @@ impl Answers {
         };
         self.index.insert(hash, id);
         self.append(PROBATION, id);
+        self.mark_unsaved(id);
+    }
+
+    fn mark_unsaved(&mut self, id: u32) {
+        self.unsaved[id as usize / WORD_BITS] |= 1 << (id as usize % WORD_BITS);
+    }
+
+    pub(super) fn mark_all_unsaved(&mut self) {
+        self.unsaved[..self.records.len().div_ceil(WORD_BITS)].fill(u64::MAX);
+    }
+
+    /// Adds to `page` the valid answers that have changed since they were last saved, starting at
+    /// the id `from`. Returns the id at which to go on, unless the page had room for them all.
+    pub(super) fn save(
+        &mut self,
+        from: usize,
+        plugin: &Plugin,
+        page: &mut Vec<SavedAnswer>,
+    ) -> Option<usize> {
+        let mut room = page.capacity() - page.len();
+        let words = self.unsaved[..self.records.len().div_ceil(WORD_BITS)].iter_mut();
+        for (index, word) in words.enumerate().skip(from / WORD_BITS) {
+            while *word != 0 {
+                let id = index * WORD_BITS + word.trailing_zeros() as usize;
+                if room == 0 {
+                    return Some(id);
+                }
+                room -= 1;
+                *word &= *word - 1;
+                if let Some(&Record { key, answer, reads, fingerprint, is_protected }) =
+                    self.records.get(id)
+                    && fingerprint == plugin.fingerprint(&reads)
+                {
+                    page.push(SavedAnswer::new(key, answer, reads, is_protected));
+                }
+            }
+        }
+        None
+    }
+
+    /// Stores an answer that another daemon saved while it had the same plugin and maps.
+    pub(super) fn restore(&mut self, hash: u64, saved: &SavedAnswer, plugin: &Plugin) {
+        self.insert(hash, &saved.key, plugin, saved.answer(), saved.reads);
+        if saved.is_protected() {
+            self.get(hash, &saved.key, plugin);
+        }
     }
 }

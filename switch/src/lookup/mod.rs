@@ -9,11 +9,13 @@ mod answers;
 mod cache_key;
 mod policy;
 mod rules;
+mod saved_answer;
 mod subscribers;
 
 pub use crate::client_key::ClientKey;
 pub use policy::{Policy, Rules, Sharing, Target, Verdict};
 pub use rules::{Fit, Match};
+pub use saved_answer::SavedAnswer;
 pub use subscribers::{MAX_SUBSCRIBERS, Prefixes, Subscriber, Subscribers};
 
 use crate::plugin::{Action, MapReads, View};
@@ -108,6 +110,25 @@ impl Lookup {
         self.entries.clear();
         self.index.clear();
         self.oldest = 0;
+    }
+
+    /// Has `save_answers` take every answer again, and not only those that have changed.
+    pub fn mark_answers_unsaved(&mut self) {
+        self.answers.mark_all_unsaved();
+    }
+
+    /// Fills the spare capacity of `page` with the plugin's answers that have changed since they
+    /// were last saved. `from` starts at 0. Returns the next call's `from`, if there may be more.
+    pub fn save_answers(&mut self, from: usize, page: &mut Vec<SavedAnswer>) -> Option<usize> {
+        self.answers.save(from, self.policy.plugin.as_ref()?, page)
+    }
+
+    /// Takes answers that another lookup saved while it had the same plugin and maps as this one.
+    pub fn restore_answers(&mut self, answers: &[SavedAnswer]) {
+        let Some(plugin) = &self.policy.plugin else { return };
+        for saved in answers {
+            self.answers.restore(self.hasher.hash_one(saved.key), saved, plugin);
+        }
     }
 
     /// Works out a verdict. The plugin runs only if it has no valid answer for the flow yet.

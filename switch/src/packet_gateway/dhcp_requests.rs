@@ -7,6 +7,7 @@
 use crate::flow_key::Vlans;
 use crate::wire::dhcp::{Answer, Endpoint, Request, Transaction};
 use crate::wire::ethernet::{self, Ethernet};
+use serde::{Deserialize, Serialize};
 use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Mutex, MutexGuard};
@@ -21,7 +22,7 @@ const WAIT_NS: u64 = 15_000_000_000;
 const MAX_ANSWERS: u8 = 8;
 
 /// All that an answer must have in common with its request.
-#[derive(Clone, Copy, Hash, PartialEq)]
+#[derive(Clone, Copy, Hash, PartialEq, Serialize, Deserialize)]
 struct Key {
     transaction: Transaction,
     destination: Endpoint,
@@ -30,7 +31,9 @@ struct Key {
     vlans: Vlans,
 }
 
-struct Entry {
+/// A request that waits for answers.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Entry {
     key: Key,
     until_ns: u64,
     answers_left: u8,
@@ -56,6 +59,21 @@ impl DhcpRequests {
     /// `None`, and the request counts as lost.
     fn slot(&self, key: &Key) -> Option<MutexGuard<'_, Option<Entry>>> {
         self.slots[self.hasher.hash_one(key) as usize % SLOTS].try_lock().ok()
+    }
+
+    /// The requests that still wait. No worker may be using the table.
+    pub fn waiting(&self, now_ns: u64) -> Vec<Entry> {
+        let entries = self.slots.iter().filter_map(|slot| slot.try_lock().ok()?.clone());
+        entries.filter(|entry| now_ns < entry.until_ns).collect()
+    }
+
+    /// Adds the requests that waited in another table.
+    pub fn extend(&self, entries: Vec<Entry>) {
+        for entry in entries {
+            if let Some(mut slot) = self.slot(&entry.key) {
+                *slot = Some(entry);
+            }
+        }
     }
 
     /// Records a request that is leaving for the uplink.

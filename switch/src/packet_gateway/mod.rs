@@ -11,16 +11,18 @@ mod dhcp_requests;
 mod endpoint;
 mod through;
 
-use crate::port::{Frame, Port};
+pub use dhcp_requests::{DhcpRequests, Entry as DhcpRequest};
+
+use crate::port::{Frame, Port, Positions};
 use crate::route::opposite;
 use crate::wire::ethernet::{self, Ethernet};
 use crate::wire::ip::{self, Fragment, Ip};
 use crate::wire::layout::{FRAGMENT_UNIT, ipv4};
-use crate::wire::reassembly::Reassembly;
+use crate::wire::reassembly::{Reassembly, Unfinished};
 use crate::wire::reset;
 use crate::{Claim, Claims, Dropped, FlowKey, Gateway, Part, Reset, Route, Sent, Sink};
-use dhcp_requests::DhcpRequests;
 use mma::abi::{FORWARD, MAX_LEN, REPLY};
+use serde::{Deserialize, Serialize};
 use std::cell::Cell;
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::BorrowedFd;
@@ -33,6 +35,20 @@ pub struct PacketGateway {
     reassembly: Reassembly,
     /// Where the segments of a long packet are built.
     scratch: Vec<u8>,
+}
+
+/// How far a gateway has got with its frames, for the gateway that takes its place in a reload.
+#[derive(Serialize, Deserialize)]
+pub struct Progress {
+    positions: Positions,
+    unfinished: Unfinished,
+}
+
+impl Progress {
+    /// Has room for all that `PacketGateway::save` could put in it.
+    pub fn reserved() -> Self {
+        Self { positions: Positions::reserved(), unfinished: Unfinished::reserved() }
+    }
 }
 
 /// A descriptor that frames arrive on.
@@ -97,6 +113,20 @@ impl PacketGateway {
     pub fn with_dhcp_requests(mut self, requests: Arc<DhcpRequests>) -> Self {
         self.links.dhcp = requests;
         self
+    }
+
+    /// Fills in a `Progress::reserved`. Call it only after a `flush`. The gateway can go on.
+    pub fn save(&self, progress: &mut Progress) {
+        self.links.ports().for_each(|port| port.save(&mut progress.positions));
+        self.reassembly.save(&mut progress.unfinished);
+    }
+
+    /// Has a gateway on inherited ports go on from where its predecessor was saved. Returns false
+    /// if that gateway had other ports.
+    pub fn resume(&mut self, progress: &mut Progress) -> bool {
+        self.links.ports().all(|port| port.resume(&mut progress.positions).is_some())
+            && progress.positions.are_all_taken()
+            && self.reassembly.resume(&progress.unfinished).is_some()
     }
 }
 
@@ -235,5 +265,9 @@ impl Gateway for PacketGateway {
         let any_mtu = usize::MAX;
         let _ =
             reset::with_packet(reset, |ip| self.links.transmit(&reset.route, REPLY, *ip, any_mtu));
+    }
+
+    fn as_packet_gateway(&mut self) -> Option<&mut PacketGateway> {
+        Some(self)
     }
 }

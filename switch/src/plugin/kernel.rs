@@ -6,7 +6,7 @@ use super::map::{PREFIXES, Shape};
 use super::program::Program;
 use nix::errno::Errno;
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 /// Commands of the `bpf` system call.
 const BPF_MAP_CREATE: i32 = 0;
@@ -15,6 +15,7 @@ const BPF_MAP_DELETE_ELEM: i32 = 3;
 const BPF_PROG_LOAD: i32 = 5;
 const BPF_PROG_TEST_RUN: i32 = 10;
 const BPF_LINK_CREATE: i32 = 28;
+const BPF_LINK_UPDATE: i32 = 29;
 
 const BPF_PROG_TYPE_XDP: u32 = 6;
 /// The attach type.
@@ -73,6 +74,12 @@ struct LinkCreate {
     program_fd: RawFd,
     interface_index: u32,
     attach_type: u32,
+}
+
+#[repr(C)]
+struct LinkUpdate {
+    link_fd: RawFd,
+    program_fd: RawFd,
 }
 
 /// Makes the `bpf` system call.
@@ -190,6 +197,15 @@ impl Loaded {
         let mut attributes = LinkCreate { program_fd, interface_index, attach_type: BPF_XDP };
         // SAFETY: the attributes hold no address.
         unsafe { create(BPF_LINK_CREATE, &mut attributes) }
+    }
+
+    /// Puts the program in the place of another, for which `attach` returned `attachment`.
+    pub(crate) fn replace(&self, attachment: BorrowedFd) -> io::Result<()> {
+        let link_fd = attachment.as_raw_fd();
+        let mut attributes = LinkUpdate { link_fd, program_fd: self.fd.as_raw_fd() };
+        // SAFETY: the attributes hold no address.
+        unsafe { bpf(BPF_LINK_UPDATE, &mut attributes) }?;
+        Ok(())
     }
 
     /// Has the kernel run the program once on this frame, and returns the program's result.

@@ -8,7 +8,7 @@
 use crate::CowMap;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 /// The kernel's numbers for the kinds of map. `PREFIXES` is its longest-prefix-match trie.
 pub(crate) const HASH: u32 = 1;
@@ -58,6 +58,29 @@ pub(super) fn new_revision() -> u64 {
     NEXT.fetch_add(1, Relaxed)
 }
 
+/// Says whether the plugin has written to a value since `Map::forget_writes`.
+#[derive(Default)]
+struct Written(AtomicBool);
+
+impl Written {
+    fn get(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+
+    /// It stores only a change, so that workers do not contend for the cache line.
+    fn set(&self, is_written: bool) {
+        if self.get() != is_written {
+            self.0.store(is_written, Relaxed);
+        }
+    }
+}
+
+impl Clone for Written {
+    fn clone(&self) -> Self {
+        Self(self.get().into())
+    }
+}
+
 #[derive(Clone)]
 struct Entry {
     value: Arc<[AtomicU64]>,
@@ -65,9 +88,18 @@ struct Entry {
     added: u64,
     /// The revision at which the operator last changed the value.
     revision: u64,
+    written: Written,
 }
 
 impl Entry {
+    fn new(value: Arc<[AtomicU64]>, added: u64, revision: u64) -> Self {
+        Self { value, added, revision, written: Written::default() }
+    }
+
+    fn bytes(&self, size: usize) -> Vec<u8> {
+        self.words().flat_map(u64::to_le_bytes).take(size).collect()
+    }
+
     fn words(&self) -> impl Iterator<Item = u64> {
         self.value.iter().map(|word| word.load(Relaxed))
     }
@@ -81,6 +113,8 @@ pub struct Map {
     lengths: Vec<u32>,
     /// The revision of the operator's last edit.
     revision: u64,
+    /// Set if any entry's is.
+    written: Written,
 }
 
 /// A key of a map of prefixes.
@@ -123,11 +157,16 @@ impl Map {
             for index in 0..shape.max_entries as u32 {
                 let value = to_words(&shape.initial, shape.value_size);
                 let revision = new_revision();
-                entries
-                    .insert(index.to_le_bytes().into(), Entry { value, added: revision, revision });
+                entries.insert(index.to_le_bytes().into(), Entry::new(value, revision, revision));
             }
         }
-        Self { entries, lengths: Vec::new(), revision: new_revision(), shape }
+        Self {
+            entries,
+            lengths: Vec::new(),
+            revision: new_revision(),
+            written: Written::default(),
+            shape,
+        }
     }
 
     /// For a map that replaces `old`: takes over each old entry whose key and value are the same in
@@ -181,10 +220,38 @@ impl Map {
     pub fn entries(&self) -> impl Iterator<Item = (&[u8], Vec<u8>)> {
         let mut entries: Vec<_> = self.entries.iter().collect();
         entries.sort_unstable_by_key(|(_, entry)| entry.added);
-        entries.into_iter().map(|(key, entry)| {
-            let bytes = entry.words().flat_map(u64::to_le_bytes);
-            (&**key, bytes.take(self.shape.value_size).collect())
-        })
+        entries.into_iter().map(|(key, entry)| (&**key, entry.bytes(self.shape.value_size)))
+    }
+
+    /// Records that the plugin writes to the entry with this number.
+    pub(super) fn mark_written(&self, entry: usize) {
+        if let Some(entry) = self.entries.by_number(entry) {
+            entry.written.set(true);
+            self.written.set(true);
+        }
+    }
+
+    /// Starts `written_entries` afresh. It may miss the writes of a run that is under way.
+    pub fn forget_writes(&self) {
+        self.written.set(false);
+        self.entries.iter().for_each(|(_, entry)| entry.written.set(false));
+    }
+
+    /// As `entries`, but in any order, and only those that the plugin has written to since
+    /// `forget_writes`. The operator must have made no edit since then.
+    pub fn written_entries(&self) -> impl Iterator<Item = (&[u8], Vec<u8>)> {
+        let entries = self.written.get().then(|| self.entries.iter()).into_iter().flatten();
+        let written = entries.filter(|(_, entry)| entry.written.get());
+        written.map(|(key, entry)| (&**key, entry.bytes(self.shape.value_size)))
+    }
+
+    /// Changes a value in place, as the plugin would. That is no edit, so answers stay valid.
+    pub fn overwrite(&self, key: &[u8], value: &[u8]) -> Result<(), MapError> {
+        let entry = self.entries.get(key).ok_or(MapError::Missing)?;
+        for (word, bytes) in entry.value.iter().zip(value.chunks(size_of::<u64>())) {
+            word.store(bytes.iter().rfold(0, |sum, &byte| (sum << 8) | u64::from(byte)), Relaxed);
+        }
+        Ok(())
     }
 
     /// Checks a key from the operator, and returns it in the form in which it is stored.
@@ -222,7 +289,7 @@ impl Map {
         }
         let revision = new_revision();
         let added = old.map_or(revision, |old| old.added);
-        let entry = Entry { value: to_words(value, value.len()), added, revision };
+        let entry = Entry::new(to_words(value, value.len()), added, revision);
         if old.is_none_or(|old| old.words().ne(entry.words())) {
             self.entries.insert(key, entry);
             self.revision = revision;

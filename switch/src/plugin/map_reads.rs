@@ -4,24 +4,26 @@
 //! depend on the edited keys have to be asked for again.
 
 use super::Map;
+use bytemuck::{Pod, Zeroable};
 use std::sync::Arc;
 
 /// In bytes: enough for four keys that are address prefixes, each with its map's number, or for one
 /// key of the largest size.
 const CAPACITY: usize = 84;
 
-#[derive(Clone, Copy)]
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 pub struct MapReads {
     /// For each read, one byte for the map's number, and then the key.
     bytes: [u8; CAPACITY],
     len: u8,
-    /// A read did not fit, so the answer is taken to depend on every key of every map.
-    has_overflowed: bool,
+    /// 1 if a read did not fit, and so the answer is taken to depend on every key of every map.
+    has_overflowed: u8,
 }
 
 impl Default for MapReads {
     fn default() -> Self {
-        Self { bytes: [0; _], len: 0, has_overflowed: false }
+        Self { bytes: [0; _], len: 0, has_overflowed: 0 }
     }
 }
 
@@ -39,7 +41,7 @@ impl MapReads {
                 rest.copy_from_slice(key);
                 self.len += 1 + key.len() as u8;
             }
-            _ => self.has_overflowed = true,
+            _ => self.has_overflowed = 1,
         }
     }
 
@@ -47,10 +49,10 @@ impl MapReads {
     /// `seed`. An entry's revision changes whenever the operator edits that entry.
     pub(super) fn fingerprint(&self, seed: u64, maps: &[Arc<Map>]) -> u64 {
         let mut hash = mix(0, seed);
-        if self.has_overflowed {
+        if self.has_overflowed != 0 {
             return maps.iter().map(|map| map.revision()).fold(hash, mix);
         }
-        let mut rest = &self.bytes[..self.len.into()];
+        let mut rest = self.bytes.get(..self.len.into()).unwrap_or_default();
         // The maps may belong to a newer plugin than the reads do, so numbers and sizes are
         // checked.
         while let Some((&number, after_number)) = rest.split_first()

@@ -51,6 +51,9 @@ pub(super) struct Memory<'a> {
 
 /// Bytes that lie within one word of a map's value. Other workers may access that word at any time.
 struct SharedBytes<'a> {
+    map: &'a Map,
+    /// The number of the map's entry.
+    entry: usize,
     word: &'a AtomicU64,
     /// The position of the bytes in the word, in bits.
     shift: usize,
@@ -64,6 +67,7 @@ impl SharedBytes<'_> {
 
     /// Atomically replaces the bytes with `change` of their value, and returns the old value.
     fn update(&self, change: impl Fn(u64) -> u64) -> u64 {
+        self.map.mark_written(self.entry);
         let old_word = self.word.update(Relaxed, Relaxed, |word| {
             let other_bytes = word & !(mask(self.size) << self.shift);
             let new = change(self.extract(word)) & mask(self.size);
@@ -117,10 +121,17 @@ impl<'a> Memory<'a> {
     /// The bytes at an address in a map's value, unless they straddle two words.
     fn shared_bytes(&self, address: u64, size: usize) -> Option<SharedBytes<'_>> {
         let map_number = (address >> REGION_SHIFT).checked_sub(FIRST_MAP_REGION)?;
-        let entry = (address >> ENTRY_SHIFT) as u32;
+        let entry = (address >> ENTRY_SHIFT) as u32 as usize;
         let offset = (address & OFFSET_MASK) as usize;
-        let word = self.maps.get(map_number as usize)?.value(entry as usize)?.get(offset / 8)?;
-        (offset % 8 + size <= 8).then_some(SharedBytes { word, shift: offset % 8 * 8, size })
+        let map = self.maps.get(map_number as usize)?;
+        let word = map.value(entry)?.get(offset / 8)?;
+        (offset % 8 + size <= 8).then_some(SharedBytes {
+            map,
+            entry,
+            word,
+            shift: offset % 8 * 8,
+            size,
+        })
     }
 
     /// Reads a little-endian value of `size` bytes.

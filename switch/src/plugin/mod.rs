@@ -46,6 +46,28 @@ pub(crate) enum Action {
     Chain(u32),
 }
 
+impl Action {
+    pub(crate) fn of_result(result: u32) -> Self {
+        match result {
+            BY_RULES => Self::ByRules,
+            // A frame can leave only by the one link that it did not come from, so to broadcast is
+            // to pass.
+            PASS | BROADCAST => Self::Pass,
+            DROP => Self::Drop,
+            chain => Self::Chain(chain.wrapping_sub(FIRST_CHAIN)),
+        }
+    }
+
+    pub(crate) fn to_result(self) -> u32 {
+        match self {
+            Self::ByRules => BY_RULES,
+            Self::Pass => PASS,
+            Self::Drop => DROP,
+            Self::Chain(chain) => chain.wrapping_add(FIRST_CHAIN),
+        }
+    }
+}
+
 /// The outcome of one run of a plugin.
 #[derive(Clone, Copy)]
 pub(crate) struct Answer {
@@ -92,14 +114,7 @@ impl Plugin {
         let code = &self.program.code;
         let result =
             interpreter::run(code, &self.maps, view.bytes_mut(), META_LEN, now_ns, reads)? as u32;
-        let action = match result & !EVERY_PACKET {
-            BY_RULES => Action::ByRules,
-            // A frame can leave only by the one link that it did not come from, so to broadcast is
-            // to pass.
-            PASS | BROADCAST => Action::Pass,
-            DROP => Action::Drop,
-            chain => Action::Chain(chain.wrapping_sub(FIRST_CHAIN)),
-        };
+        let action = Action::of_result(result & !EVERY_PACKET);
         Some(Answer { action, key: view.chosen_key(), every_packet: result & EVERY_PACKET != 0 })
     }
 }

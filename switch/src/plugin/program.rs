@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 pub(super) const CODE_SECTION: &str = "xdp";
 const MAPS_SECTION: &str = "maps";
 
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize)]
 pub struct Program {
     pub code: Vec<Instruction>,
     /// A map's number is its index here.

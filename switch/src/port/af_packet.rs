@@ -1,6 +1,7 @@
 //! The AF_PACKET port, which works on any Ethernet interface. Each worker has a packet socket,
 //! which receives into a mapped `TPACKET_V2` ring and sends with `sendmmsg`.
 
+use super::handover::{self, Handover, Kind, Positions};
 use super::hazards::{self, PortKind};
 use super::interface::Interface;
 use super::syscalls::{bind, get_option, set_option};
@@ -14,7 +15,9 @@ use crate::wire::{TCP, UDP, VLAN, offload};
 use bytemuck::{Pod, Zeroable};
 use libc::{SOL_PACKET, sockaddr_ll, tpacket2_hdr};
 use memmap2::{MmapOptions, MmapRaw};
+use mma::Descriptors;
 use nix::sys::socket::{MsgFlags, recv, setsockopt, sockopt};
+use serde::{Deserialize, Serialize};
 use socket2::Socket;
 use std::cell::{Cell, RefCell};
 use std::io;
@@ -77,6 +80,39 @@ pub struct AfPacket {
     outgoing: RefCell<SendBatch>,
 }
 
+/// The sockets on one link, for a `Handover`.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Layout {
+    interface_index: u32,
+    /// A file for each worker.
+    sockets: Vec<usize>,
+}
+
+impl Layout {
+    pub(super) fn of(
+        ports: &[AfPacket],
+        interface: &Interface,
+        files: &mut Descriptors,
+    ) -> io::Result<Self> {
+        let sockets =
+            ports.iter().map(|port| files.add(&port.socket)).collect::<io::Result<_>>()?;
+        Ok(Self { interface_index: interface.index, sockets })
+    }
+
+    pub(super) fn into_ports(
+        self,
+        interface: &Interface,
+        files: &mut Descriptors,
+    ) -> io::Result<Vec<AfPacket>> {
+        if interface.index != self.interface_index {
+            let problem = "it has been replaced since the host started, which takes a restart";
+            return Err(io::Error::other(problem));
+        }
+        let port_on = |socket| AfPacket::map(files.take(socket)?.into(), interface.link);
+        self.sockets.into_iter().map(port_on).collect()
+    }
+}
+
 /// Returns how many frames found no room in the socket's ring, and resets that count.
 fn take_drops(socket: &Socket) -> u32 {
     // SAFETY: the structure is two integers.
@@ -86,8 +122,23 @@ fn take_drops(socket: &Socket) -> u32 {
 }
 
 pub(super) fn open(interface: &Interface, options: &Options) -> io::Result<Opened> {
-    let ports = AfPacket::open_for_workers(interface, options)?;
+    describe(AfPacket::open_for_workers(interface, options)?, interface, options)
+}
+
+pub(super) fn inherit(
+    interface: &Interface,
+    options: &Options,
+    layout: Layout,
+    files: &mut Descriptors,
+) -> io::Result<Opened> {
+    describe(layout.into_ports(interface, files)?, interface, options)
+}
+
+fn describe(ports: Vec<AfPacket>, interface: &Interface, options: &Options) -> io::Result<Opened> {
+    let mut files = Descriptors::default();
+    let layout = handover::Layout(Kind::Packet(Layout::of(&ports, interface, &mut files)?));
     Ok(Opened {
+        handover: Handover { layout, files },
         losses: ports.iter().map(AfPacket::loss_meter).collect(),
         ports: boxed(ports),
         kind: "AF_PACKET",
@@ -154,7 +205,6 @@ impl AfPacket {
             tp_frame_nr: SLOTS as u32,
         };
         set_option(&socket, SOL_PACKET, libc::PACKET_RX_RING, layout)?;
-        let ring = MmapOptions::new().len(SLOTS * SLOT_SIZE).map_raw(&socket)?;
 
         // SAFETY: zero is valid for this C structure.
         let mut address: sockaddr_ll = unsafe { std::mem::zeroed() };
@@ -162,10 +212,15 @@ impl AfPacket {
         address.sll_protocol = (libc::ETH_P_ALL as u16).to_be();
         address.sll_ifindex = interface.index as i32;
         bind(&socket, address)?;
+        Self::map(socket, interface.link)
+    }
+
+    /// Makes a port of a socket that has its ring.
+    fn map(socket: Socket, link: Link) -> io::Result<Self> {
         Ok(Self {
+            ring: MmapOptions::new().len(SLOTS * SLOT_SIZE).map_raw(&socket)?,
             socket: socket.into(),
-            link: interface.link,
-            ring,
+            link,
             next_index: Cell::new(0),
             long_frame: RefCell::new(vec![0; LONG_FRAME_SIZE]),
             outgoing: RefCell::default(),
@@ -286,5 +341,14 @@ impl Port for AfPacket {
 
     fn flush(&self, failed: &mut dyn FnMut(Dropped)) {
         self.outgoing.borrow_mut().flush(failed);
+    }
+
+    fn save(&self, positions: &mut Positions) {
+        positions.put(self.next_index.get() as u32);
+    }
+
+    fn resume(&self, positions: &mut Positions) -> Option<()> {
+        self.next_index.set(Some(positions.take()? as usize).filter(|&index| index < SLOTS)?);
+        Some(())
     }
 }

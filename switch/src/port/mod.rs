@@ -7,16 +7,20 @@
 mod af_packet;
 mod devices;
 mod ethtool;
+mod handover;
 pub mod hazards;
 mod interface;
 mod memory;
 mod netmap;
+mod netmap_ring;
 mod relay;
 mod syscalls;
 mod xdp;
 mod xdp_filter;
 mod xdp_queue;
+mod xdp_ring;
 
+pub use handover::{Handover, Layout, Positions, inherit};
 pub use memory::Memory;
 pub use xdp_filter::Filter;
 
@@ -104,6 +108,15 @@ pub trait Port: Send {
 
     /// Sends what `send` has queued, and calls `failed` for each frame that could not be sent.
     fn flush(&self, _failed: &mut dyn FnMut(Dropped)) {}
+
+    /// Records how far the port has got in its rings. Call it only after a `flush`.
+    fn save(&self, _: &mut Positions) {}
+
+    /// Has an inherited port go on from where its predecessor was saved. Returns `None` if the
+    /// positions are not those of such a port.
+    fn resume(&self, _: &mut Positions) -> Option<()> {
+        Some(())
+    }
 }
 
 pub struct Options<'a> {
@@ -128,6 +141,7 @@ pub struct Opened {
     pub losses: Vec<LossMeter>,
     /// The link's settings that lose traffic.
     pub hazards: Vec<Hazard>,
+    pub handover: Handover,
 }
 
 fn boxed<P: Port + 'static>(ports: Vec<P>) -> Vec<Box<dyn Port>> {

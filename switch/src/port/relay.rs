@@ -3,7 +3,7 @@
 //! A worker with a queue is an owner. Each other worker is a sender: it writes its frames to a ring
 //! in memory and wakes its owner, which transmits them.
 
-use super::{Frame, Link, Port, total_len};
+use super::{Frame, Link, Port, Positions, total_len};
 use crate::Dropped;
 use crate::wire::ethernet::MAX_HEADER_LEN;
 use mma::abi::Header;
@@ -129,5 +129,18 @@ impl Port for Relay {
             }
             _ => self.port.flush(failed),
         }
+    }
+
+    /// The senders' rings are not handed over, so an owner first transmits what they hold.
+    fn save(&self, positions: &mut Positions) {
+        if let Role::Owner { .. } = self.role {
+            self.receive(0, &mut |_| {});
+            self.port.flush(&mut |_| {});
+        }
+        self.port.save(positions);
+    }
+
+    fn resume(&self, positions: &mut Positions) -> Option<()> {
+        self.port.resume(positions)
     }
 }

@@ -5,14 +5,17 @@
 //! kernel's network stack, where an AF_PACKET port still sees it. So each worker's port has sockets
 //! of both kinds.
 
-use super::af_packet::AfPacket;
+use super::af_packet::{self, AfPacket};
+use super::handover::{self, Handover, Kind, Positions};
 use super::hazards::{self, Hazard, PortKind};
 use super::interface::Interface;
 use super::xdp_filter::{self, Filter};
-use super::xdp_queue::Queue;
+use super::xdp_queue::{self, Queue};
 use super::{Frame, Link, Opened, Options, Port, boxed, total_len};
 use crate::Dropped;
 use crate::wire::ethernet::MAX_HEADER_LEN;
+use mma::Descriptors;
+use serde::{Deserialize, Serialize};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
@@ -24,6 +27,17 @@ const MAX_BUFFER_SIZE: usize = 4096;
 const KERNEL_RESERVED: usize = 256 + 320;
 /// The size of the filter's map of sockets.
 const MAX_QUEUES: u32 = 256;
+/// The most numbers that one port saves, which is more than any other kind of port does.
+pub(super) const MAX_POSITIONS: usize = MAX_QUEUES as usize * xdp_queue::POSITIONS + 1;
+
+/// The sockets on one link, for a `Handover`.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Layout {
+    fallbacks: af_packet::Layout,
+    queues: Vec<xdp_queue::Layout>,
+    /// The file that keeps the filter attached.
+    attachment: usize,
+}
 
 struct Xdp {
     /// Receives the frames that the filter passes. A worker without a queue also sends through it.
@@ -67,13 +81,49 @@ pub(super) fn open(interface: &Interface, options: &Options) -> io::Result<Opene
     let sockets = queues.iter().map(|queue| queue.socket.as_raw_fd());
     let program = xdp_filter::load(interface, options, sockets)?;
     let fallbacks = AfPacket::open_for_workers(interface, options)?;
-    let filter = Arc::new(Filter::attach(program, interface)?);
+    let filter = Filter::attach(program, interface)?;
     interface.disable_tag_stripping();
+    share_out(queues, fallbacks, filter, interface, options)
+}
+
+/// The filter is loaded anew, and stays out of the traffic until `Filter::take_over`.
+pub(super) fn inherit(
+    interface: &Interface,
+    options: &Options,
+    layout: Layout,
+    files: &mut Descriptors,
+) -> io::Result<Opened> {
+    let fallbacks = layout.fallbacks.into_ports(interface, files)?;
+    let size = buffer_size(interface.link)?;
+    let queues = layout.queues.into_iter().map(|queue| Queue::inherit(queue, size, files));
+    let queues = queues.collect::<io::Result<Vec<_>>>()?;
+    let sockets = queues.iter().map(|queue| queue.socket.as_raw_fd());
+    let program = xdp_filter::load(interface, options, sockets)?;
+    let filter = Filter::beside(program, files.take(layout.attachment)?);
+    share_out(queues, fallbacks, filter, interface, options)
+}
+
+/// Makes a port of each worker's packet socket and its share of the queues.
+fn share_out(
+    queues: Vec<Queue>,
+    fallbacks: Vec<AfPacket>,
+    filter: Filter,
+    interface: &Interface,
+    options: &Options,
+) -> io::Result<Opened> {
+    let mut files = Descriptors::default();
+    let layout = Layout {
+        fallbacks: af_packet::Layout::of(&fallbacks, interface, &mut files)?,
+        queues: queues.iter().map(|queue| queue.layout(&mut files)).collect::<io::Result<_>>()?,
+        attachment: files.add(&filter.attachment)?,
+    };
+    let handover = Handover { layout: handover::Layout(Kind::Xdp(layout)), files };
+    let filter = Arc::new(filter);
 
     let mut losses: Vec<_> = queues.iter().map(Queue::loss_meter).collect();
     losses.extend(fallbacks.iter().map(AfPacket::loss_meter));
     let mut hazards = hazards::of_open_port(interface, PortKind::Xdp, options.promiscuous);
-    let is_zero_copy = queues[0].is_zero_copy;
+    let is_zero_copy = queues.iter().any(|queue| queue.is_zero_copy);
     if is_zero_copy {
         losses.push(interface.missed_frames());
         hazards.push(Hazard {
@@ -91,7 +141,7 @@ pub(super) fn open(interface: &Interface, options: &Options) -> io::Result<Opene
         ports[index % options.workers].queues.push(queue);
     }
     let kind = if is_zero_copy { "AF_XDP, zero-copy" } else { "AF_XDP, copying" };
-    Ok(Opened { ports: boxed(ports), kind, losses, hazards })
+    Ok(Opened { ports: boxed(ports), kind, losses, hazards, handover })
 }
 
 impl Port for Xdp {
@@ -136,5 +186,15 @@ impl Port for Xdp {
             Some(queue) => queue.flush(failed),
             None => self.fallback.flush(failed),
         }
+    }
+
+    fn save(&self, positions: &mut Positions) {
+        self.queues.iter().for_each(|queue| queue.save(positions));
+        self.fallback.save(positions);
+    }
+
+    fn resume(&self, positions: &mut Positions) -> Option<()> {
+        self.queues.iter().try_for_each(|queue| queue.resume(positions))?;
+        self.fallback.resume(positions)
     }
 }

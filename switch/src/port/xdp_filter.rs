@@ -7,7 +7,7 @@ use crate::plugin::{Program, kernel};
 use crate::wire::ethernet::MAX_HEADER_LEN;
 use crate::{Claim, FlowKey};
 use std::io;
-use std::os::fd::{OwnedFd, RawFd};
+use std::os::fd::{AsFd, OwnedFd, RawFd};
 
 /// The filter counts a frame's length in units of this many bytes.
 const FRAME_LEN_UNIT: usize = 16;
@@ -15,8 +15,8 @@ const FRAME_LEN_UNIT: usize = 16;
 /// The filter, attached to an interface.
 pub struct Filter {
     program: kernel::Loaded,
-    /// The program stays attached only while this is open, so it never outlives the daemon.
-    _attachment: OwnedFd,
+    /// The program stays attached only while this is open, so it never outlives the host.
+    pub(super) attachment: OwnedFd,
 }
 
 /// Loads the filter, and tells it of the interface and of each queue's socket, in order of queue.
@@ -40,7 +40,17 @@ pub(super) fn load(
 
 impl Filter {
     pub(super) fn attach(program: kernel::Loaded, interface: &Interface) -> io::Result<Self> {
-        Ok(Self { _attachment: program.attach(interface.index)?, program })
+        Ok(Self { attachment: program.attach(interface.index)?, program })
+    }
+
+    /// Makes a filter that is to replace the one that another daemon has attached.
+    pub(super) fn beside(program: kernel::Loaded, attachment: OwnedFd) -> Self {
+        Self { program, attachment }
+    }
+
+    /// Replaces the other daemon's filter with this one, between two frames.
+    pub fn take_over(&self) -> io::Result<()> {
+        self.program.replace(self.attachment.as_fd())
     }
 
     /// Makes the filter redirect the traffic for `claim`, an address, protocol and port that a

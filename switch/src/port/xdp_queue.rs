@@ -4,22 +4,28 @@
 //! ring. A transmit buffer goes by the TX ring, and comes back by the completion ring. A ring names
 //! a buffer by its offset in the UMEM.
 
+use super::handover::Positions;
 use super::interface::Interface;
 use super::syscalls::{bind, get_option, set_option};
+use super::xdp_ring::Ring;
 use super::{BATCH_BYTES, BATCH_FRAMES, Frame, LossMeter, copy_parts, ethtool, total_len};
 use crate::Dropped;
 use crate::wire::offload;
 use libc::{SOL_XDP, xdp_desc};
-use memmap2::{MmapMut, MmapOptions, MmapRaw};
+use memmap2::MmapRaw;
+use mma::Descriptors;
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 use std::cell::{Cell, RefCell};
+use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::marker::PhantomData;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 const TX_BUFFERS: u32 = 2048;
+/// How many numbers a queue saves.
+pub(super) const POSITIONS: usize = (TX_BUFFERS / u32::BITS) as usize;
 /// A queue has at least this many receive buffers, beyond those that the driver keeps in the card's
 /// own ring.
 const MIN_SPARE_RX_BUFFERS: u32 = 2048;
@@ -28,76 +34,13 @@ const MIN_SPARE_RX_BUFFERS: u32 = 2048;
 const BIND_TIMEOUT: Duration = Duration::from_secs(3);
 const BIND_PAUSE: Duration = Duration::from_millis(20);
 
-/// A ring that is shared with the kernel. This process is either its producer or its consumer.
-///
-/// The ring has room for all the buffers that could be put in it, so `push` needs no check.
-struct Ring<T> {
-    memory: MmapRaw,
-    offsets: libc::xdp_ring_offset,
-    /// A power of two.
-    entries: u32,
-    /// This process's own index: the producer's or the consumer's.
-    own_index: Cell<u32>,
-    entry: PhantomData<T>,
-}
-
-impl<T> Ring<T> {
-    fn map(
-        socket: &Socket,
-        offsets: libc::xdp_ring_offset,
-        mmap_offset: u64,
-        entries: u32,
-    ) -> io::Result<Self> {
-        let len = offsets.desc as usize + entries as usize * size_of::<T>();
-        let memory = MmapOptions::new().offset(mmap_offset).len(len).map_raw(socket)?;
-        Ok(Self { memory, offsets, entries, own_index: Cell::new(0), entry: PhantomData })
-    }
-
-    /// The producer's index, the consumer's index or the flags, by its offset in the mapping.
-    fn shared_word(&self, offset: u64) -> &AtomicU32 {
-        // SAFETY: the kernel gave the offset of an aligned word in the mapping.
-        unsafe { AtomicU32::from_ptr(self.memory.as_mut_ptr().add(offset as usize).cast()) }
-    }
-
-    /// Returns the entry at this process's index, and moves that index on. The kernel is not told.
-    fn advance(&self) -> *mut T {
-        let entries = self.memory.as_mut_ptr().wrapping_add(self.offsets.desc as usize).cast::<T>();
-        let index = self.own_index.get();
-        self.own_index.set(index.wrapping_add(1));
-        entries.wrapping_add((index & (self.entries - 1)) as usize)
-    }
-
-    fn push(&self, entry: T) {
-        // SAFETY: the entry is in the mapping, and is this process's until the shared index moves.
-        unsafe { self.advance().write(entry) };
-        self.shared_word(self.offsets.producer).store(self.own_index.get(), Ordering::Release);
-    }
-
-    fn is_empty(&self) -> bool {
-        self.shared_word(self.offsets.producer).load(Ordering::Acquire) == self.own_index.get()
-    }
-
-    fn pop(&self) -> Option<T> {
-        if self.is_empty() {
-            return None;
-        }
-        // SAFETY: as in `push`.
-        let entry = unsafe { self.advance().read() };
-        self.shared_word(self.offsets.consumer).store(self.own_index.get(), Ordering::Release);
-        Some(entry)
-    }
-
-    /// Whether the driver has stopped taking from this ring until it gets a system call.
-    fn needs_wakeup(&self) -> bool {
-        let flags = self.shared_word(self.offsets.flags).load(Ordering::Acquire);
-        flags & libc::XDP_RING_NEED_WAKEUP != 0
-    }
-
-    /// How many entries have been pushed that the kernel has not taken yet.
-    fn waiting(&self) -> u32 {
-        let taken = self.shared_word(self.offsets.consumer).load(Ordering::Acquire);
-        self.own_index.get().wrapping_sub(taken)
-    }
+/// One queue, for a `Handover`.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Layout {
+    socket: usize,
+    umem: usize,
+    buffer_size: usize,
+    rx_buffers: u32,
 }
 
 pub(super) struct Queue {
@@ -105,8 +48,11 @@ pub(super) struct Queue {
     pub is_zero_copy: bool,
     /// The receive buffers, and then the transmit buffers.
     umem: MmapRaw,
+    /// The UMEM is a file in memory, so that the daemon's successor can map it too.
+    umem_file: File,
     /// A power of two.
     buffer_size: usize,
+    rx_buffers: u32,
     rx: Ring<xdp_desc>,
     fill: Ring<u64>,
     tx: Ring<xdp_desc>,
@@ -117,13 +63,20 @@ pub(super) struct Queue {
     refused: Cell<usize>,
 }
 
+fn is_zero_copy(socket: &Socket) -> io::Result<bool> {
+    // SAFETY: the option is an integer.
+    let options: u32 = unsafe { get_option(socket, SOL_XDP, libc::XDP_OPTIONS) }?;
+    Ok(options & libc::XDP_OPTIONS_ZEROCOPY != 0)
+}
+
 impl Queue {
     fn bind(interface: &Interface, queue_index: u32, buffer_size: usize) -> io::Result<Self> {
         let in_card = ethtool::receive_ring_size(&interface.name).unwrap_or(0);
         let rx_buffers = (in_card + MIN_SPARE_RX_BUFFERS).next_power_of_two();
         let socket = Socket::new(Domain::from(libc::AF_XDP), Type::RAW.nonblocking(), None)?;
-        let umem =
-            MmapRaw::from(MmapMut::map_anon((rx_buffers + TX_BUFFERS) as usize * buffer_size)?);
+        let umem_file = File::from(memfd_create("edgectl-xdp", MFdFlags::MFD_CLOEXEC)?);
+        umem_file.set_len(u64::from(rx_buffers + TX_BUFFERS) * buffer_size as u64)?;
+        let umem = MmapRaw::map_raw(&umem_file)?;
         let (addr, len) = (umem.as_ptr() as u64, umem.len() as u64);
         let registration = libc::xdp_umem_reg {
             addr,
@@ -142,31 +95,9 @@ impl Queue {
         ] {
             set_option(&socket, SOL_XDP, ring, entries)?;
         }
-        // SAFETY: the structure is all integers.
-        let offsets: libc::xdp_mmap_offsets =
-            unsafe { get_option(&socket, SOL_XDP, libc::XDP_MMAP_OFFSETS) }?;
-        let offset_of = |buffer: u32| u64::from(buffer) * buffer_size as u64;
-        let mut queue = Self {
-            rx: Ring::map(&socket, offsets.rx, libc::XDP_PGOFF_RX_RING as u64, rx_buffers)?,
-            fill: Ring::map(&socket, offsets.fr, libc::XDP_UMEM_PGOFF_FILL_RING, rx_buffers)?,
-            tx: Ring::map(&socket, offsets.tx, libc::XDP_PGOFF_TX_RING as u64, TX_BUFFERS)?,
-            completion: Ring::map(
-                &socket,
-                offsets.cr,
-                libc::XDP_UMEM_PGOFF_COMPLETION_RING,
-                TX_BUFFERS,
-            )?,
-            free_tx_buffers: RefCell::new(
-                (rx_buffers..rx_buffers + TX_BUFFERS).map(offset_of).collect(),
-            ),
-            refused: Cell::new(0),
-            is_zero_copy: false,
-            socket: socket.into(),
-            umem,
-            buffer_size,
-        };
+        let mut queue = Self::map(socket, umem_file, umem, buffer_size, rx_buffers)?;
         for buffer in 0..rx_buffers {
-            queue.fill.push(offset_of(buffer));
+            queue.fill.push(queue.offset_of(buffer));
         }
         let address = libc::sockaddr_xdp {
             sxdp_family: libc::AF_XDP as u16,
@@ -176,10 +107,101 @@ impl Queue {
             sxdp_shared_umem_fd: 0,
         };
         bind(&queue.socket, address)?;
-        // SAFETY: the option is an integer.
-        let options: u32 = unsafe { get_option(&queue.socket, SOL_XDP, libc::XDP_OPTIONS) }?;
-        queue.is_zero_copy = options & libc::XDP_OPTIONS_ZEROCOPY != 0;
+        queue.is_zero_copy = is_zero_copy(&queue.socket)?;
         Ok(queue)
+    }
+
+    /// Makes a queue of a socket that has its UMEM and its rings.
+    fn map(
+        socket: Socket,
+        umem_file: File,
+        umem: MmapRaw,
+        buffer_size: usize,
+        rx_buffers: u32,
+    ) -> io::Result<Self> {
+        // SAFETY: the structure is all integers.
+        let offsets: libc::xdp_mmap_offsets =
+            unsafe { get_option(&socket, SOL_XDP, libc::XDP_MMAP_OFFSETS) }?;
+        let completion_at = libc::XDP_UMEM_PGOFF_COMPLETION_RING;
+        let queue = Self {
+            rx: Ring::map(&socket, offsets.rx, libc::XDP_PGOFF_RX_RING as u64, rx_buffers)?,
+            fill: Ring::map(&socket, offsets.fr, libc::XDP_UMEM_PGOFF_FILL_RING, rx_buffers)?,
+            tx: Ring::map(&socket, offsets.tx, libc::XDP_PGOFF_TX_RING as u64, TX_BUFFERS)?,
+            completion: Ring::map(&socket, offsets.cr, completion_at, TX_BUFFERS)?,
+            free_tx_buffers: RefCell::default(),
+            refused: Cell::new(0),
+            is_zero_copy: false,
+            socket: socket.into(),
+            umem_file,
+            umem,
+            buffer_size,
+            rx_buffers,
+        };
+        let tx_buffers = (0..TX_BUFFERS).map(|buffer| queue.offset_of(rx_buffers + buffer));
+        queue.free_tx_buffers.replace(tx_buffers.collect());
+        Ok(queue)
+    }
+
+    fn offset_of(&self, buffer: u32) -> u64 {
+        u64::from(buffer) * self.buffer_size as u64
+    }
+
+    pub(super) fn layout(&self, files: &mut Descriptors) -> io::Result<Layout> {
+        Ok(Layout {
+            socket: files.add(&self.socket)?,
+            umem: files.add(&self.umem_file)?,
+            buffer_size: self.buffer_size,
+            rx_buffers: self.rx_buffers,
+        })
+    }
+
+    /// Maps another daemon's queue, whose buffers must have at least `needed_size` bytes.
+    pub(super) fn inherit(
+        layout: Layout,
+        needed_size: usize,
+        files: &mut Descriptors,
+    ) -> io::Result<Self> {
+        if layout.buffer_size < needed_size {
+            return Err(io::Error::other(
+                "its MTU has outgrown XDP's buffers, which takes a restart",
+            ));
+        }
+        let socket = Socket::from(files.take(layout.socket)?);
+        let umem_file = File::from(files.take(layout.umem)?);
+        let umem = MmapRaw::map_raw(&umem_file)?;
+        let mut queue = Self::map(socket, umem_file, umem, layout.buffer_size, layout.rx_buffers)
+            .map_err(|error| match error.kind() {
+            ErrorKind::ResourceBusy => io::Error::other("a reload with xdp: needs Linux 6.4"),
+            _ => error,
+        })?;
+        queue.is_zero_copy = is_zero_copy(&queue.socket)?;
+        Ok(queue)
+    }
+
+    /// Saves a bit for each transmit buffer, which is set if the buffer is free. The rings show the
+    /// rest.
+    pub(super) fn save(&self, positions: &mut Positions) {
+        let mut bitmap = [0; POSITIONS];
+        for &offset in self.free_tx_buffers.borrow().iter() {
+            let buffer = (offset / self.buffer_size as u64) as u32 - self.rx_buffers;
+            bitmap[(buffer / u32::BITS) as usize] |= 1 << (buffer % u32::BITS);
+        }
+        bitmap.into_iter().for_each(|word| positions.put(word));
+    }
+
+    pub(super) fn resume(&self, positions: &mut Positions) -> Option<()> {
+        let mut free = self.free_tx_buffers.borrow_mut();
+        free.clear();
+        for first in (0..TX_BUFFERS).step_by(u32::BITS as usize) {
+            let word = positions.take()?;
+            let bits = (0..u32::BITS).filter(|bit| word & (1 << bit) != 0);
+            free.extend(bits.map(|bit| self.offset_of(self.rx_buffers + first + bit)));
+        }
+        self.rx.resume_popping();
+        self.fill.resume_pushing();
+        self.tx.resume_pushing();
+        self.completion.resume_popping();
+        Some(())
     }
 
     /// Binds a socket to one of the card's queues, and tries again while that queue is busy. After

@@ -10,7 +10,9 @@ use super::layout::{ipv4, ipv6};
 use super::tcp::{self, ACK, SYN};
 use super::{Bytes, TCP, get16, get32};
 use crate::{Arrival, FlowKey};
-use std::hash::{BuildHasher, RandomState};
+use serde::{Deserialize, Serialize};
+use std::hash::{BuildHasher, Hasher, RandomState};
+use std::sync::LazyLock;
 
 /// A cookie is valid in the period in which it was made, and in the next.
 const PERIOD_NS: u64 = 32_000_000_000;
@@ -137,19 +139,41 @@ impl Proof {
     }
 }
 
+/// All workers have one secret, since after a reload another worker may get a client's proof.
+static SECRET: LazyLock<[u64; 2]> = LazyLock::new(|| {
+    let random = RandomState::new();
+    [random.hash_one(0), random.hash_one(1)]
+});
+
 /// Makes and checks one worker's cookies.
-#[derive(Default)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Cookies {
-    secret: RandomState,
+    secret: [u64; 2],
     /// When the last cookie that was sent expires. From then on no ACK counts as a proof, so a
     /// cookie cannot be guessed while none is in use.
     valid_until_ns: u64,
 }
 
+impl Default for Cookies {
+    fn default() -> Self {
+        Self { secret: *SECRET, valid_until_ns: 0 }
+    }
+}
+
 impl Cookies {
+    /// Of a host's workers' cookies, returns those that accept every proof that any of them would.
+    pub fn latest(all: impl IntoIterator<Item = Self>) -> Option<Self> {
+        all.into_iter().max_by_key(|cookies| cookies.valid_until_ns)
+    }
+
+    #[expect(deprecated, reason = "its successor takes no key, and may differ between builds")]
     fn make(&self, key: &FlowKey, syn_sequence: u32, options: Options, period: u64) -> u32 {
-        let hash = self.secret.hash_one((key, syn_sequence, options.0, period)) as u32;
-        (hash << u8::BITS) | u32::from(options.0)
+        let mut hasher = std::hash::SipHasher::new_with_keys(self.secret[0], self.secret[1]);
+        hasher.write(bytemuck::bytes_of(key));
+        hasher.write_u32(syn_sequence);
+        hasher.write_u8(options.0);
+        hasher.write_u64(period);
+        ((hasher.finish() as u32) << u8::BITS) | u32::from(options.0)
     }
 
     /// Returns the SYN-ACK that answers a SYN with a cookie, or `None` if the SYN is malformed.

@@ -4,6 +4,7 @@
 use super::ip::Ip;
 use super::layout::{DESTINATION_PORT_AT, SOURCE_PORT_AT, udp};
 use super::{UDP, get, get_ipv4, get16};
+use serde::{Deserialize, Serialize};
 use std::net::{IpAddr, Ipv4Addr};
 
 /// UDP ports. A relay agent uses the server's.
@@ -31,14 +32,14 @@ const RELAY_FORWARD: u8 = 12;
 const RELAY_REPLY: u8 = 13;
 
 /// An address and a UDP port.
-#[derive(Clone, Copy, Hash, PartialEq)]
+#[derive(Clone, Copy, Hash, PartialEq, Serialize, Deserialize)]
 pub struct Endpoint {
     pub address: IpAddr,
     pub port: u16,
 }
 
 /// The fields that a server copies from a request into its answer.
-#[derive(Clone, Copy, Hash, PartialEq)]
+#[derive(Clone, Copy, Hash, PartialEq, Serialize, Deserialize)]
 pub enum Transaction {
     V4 { id: [u8; 4], hardware_address: [u8; 6] },
     V6 { id: [u8; 3] },

@@ -5,6 +5,7 @@ use super::ip::{Fragment, Ip, MAX_PAYLOAD_LEN};
 use super::layout::{FRAGMENT_UNIT, ipv4, ipv6};
 use crate::Dropped;
 use crate::flow_key::Vlans;
+use serde::{Deserialize, Serialize};
 use std::net::IpAddr;
 
 /// How many packets can be unfinished at once.
@@ -15,9 +16,10 @@ const TIMEOUT_NS: u64 = 5_000_000_000;
 const HEADROOM: usize = ipv6::HEADER_LEN;
 const BUFFER_SIZE: usize = HEADROOM + MAX_PAYLOAD_LEN;
 const BITMAP_WORDS: usize = MAX_PAYLOAD_LEN.div_ceil(FRAGMENT_UNIT * u64::BITS as usize);
+const BITMAP_SIZE: usize = BITMAP_WORDS * size_of::<u64>();
 
 /// What the fragments of one packet have in common.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 struct Key {
     source: IpAddr,
     destination: IpAddr,
@@ -55,6 +57,31 @@ pub struct Reassembly {
 impl Default for Reassembly {
     fn default() -> Self {
         Self { partials: vec![FREE; MAX_PARTIALS], buffers: vec![0; MAX_PARTIALS * BUFFER_SIZE] }
+    }
+}
+
+/// A copy of the unfinished packets, for another daemon.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Unfinished {
+    packets: Vec<SavedPartial>,
+    /// For each packet: its bitmap, and then its payload up to `furthest_end`.
+    #[serde(with = "hex")]
+    bytes: Vec<u8>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedPartial {
+    key: Key,
+    since_ns: u64,
+    received: usize,
+    furthest_end: usize,
+    len: Option<usize>,
+}
+
+impl Unfinished {
+    pub(crate) fn reserved() -> Self {
+        let bytes = Vec::with_capacity(MAX_PARTIALS * (BITMAP_SIZE + MAX_PAYLOAD_LEN));
+        Self { packets: Vec::with_capacity(MAX_PARTIALS), bytes }
     }
 }
 
@@ -102,6 +129,33 @@ impl Reassembly {
         let since =
             |&index: &usize| self.partials[index].key.map(|_| self.partials[index].since_ns);
         (0..MAX_PARTIALS).min_by_key(since).unwrap_or(0)
+    }
+
+    /// Fills in an `Unfinished::reserved`.
+    pub(crate) fn save(&self, saved: &mut Unfinished) {
+        for (partial, buffer) in self.partials.iter().zip(self.buffers.chunks(BUFFER_SIZE)) {
+            let Partial { key: Some(key), since_ns, received, furthest_end, len, .. } = *partial
+            else {
+                continue;
+            };
+            saved.packets.push(SavedPartial { key, since_ns, received, furthest_end, len });
+            saved.bytes.extend_from_slice(bytemuck::bytes_of(&partial.bitmap));
+            saved.bytes.extend_from_slice(&buffer[HEADROOM..][..furthest_end]);
+        }
+    }
+
+    /// Takes the packets that `save` copied. Returns `None` if they are damaged.
+    pub(crate) fn resume(&mut self, saved: &Unfinished) -> Option<()> {
+        let mut bytes = &saved.bytes[..];
+        let entries = self.partials.iter_mut().zip(self.buffers.chunks_mut(BUFFER_SIZE));
+        for (packet, (partial, buffer)) in saved.packets.iter().zip(entries) {
+            let SavedPartial { key, since_ns, received, furthest_end, len } = *packet;
+            let bitmap = bytemuck::pod_read_unaligned(bytes.split_off(..BITMAP_SIZE)?);
+            let payload = bytes.split_off(..furthest_end)?;
+            buffer[HEADROOM..].get_mut(..furthest_end)?.copy_from_slice(payload);
+            *partial = Partial { key: Some(key), since_ns, received, furthest_end, len, bitmap };
+        }
+        Some(())
     }
 
     /// Adds a fragment, and returns the whole packet if that completes it.

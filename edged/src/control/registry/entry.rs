@@ -31,7 +31,7 @@ pub(crate) struct Version {
     pub chain: Arc<Chain>,
     /// The index of the version's shard in every worker. It also names the version on the control
     /// socket.
-    pub(super) slot: usize,
+    pub slot: usize,
     pub(super) state: State,
     /// The chain's subscribers, with their settings encoded for this version's stages.
     pub(super) subscribers: Arc<Subscribers>,

@@ -16,6 +16,7 @@
 //! instances of keys.
 
 mod entry;
+mod inheritance;
 mod instances;
 mod policy;
 mod start_and_stop;
@@ -65,6 +66,10 @@ pub(crate) struct ChainRegistry {
     /// The backends of freed versions, for as long as a socket still refers to them. Otherwise a
     /// worker could drop the last reference, and a worker must not free memory.
     retired_backends: Vec<Arc<Backend>>,
+    pub has_open_ports: bool,
+    /// The versions that are being added are an older daemon's. A subscriber need not fit those,
+    /// since some were draining when the subscriber came.
+    is_inheriting: bool,
 }
 
 /// Where the registry keeps a version.
@@ -94,6 +99,8 @@ impl ChainRegistry {
             slots: Vec::new(),
             scheduled_tenants: 0,
             retired_backends: Vec::new(),
+            has_open_ports: false,
+            is_inheriting: false,
         }
     }
 
@@ -172,7 +179,11 @@ impl ChainRegistry {
             Some(entry) => (entry.subscriptions.clone(), entry.access_log_counters.clone()),
             None => Default::default(),
         };
-        let subscribers = Arc::new(subscriptions.encode_for(&chain.manifest)?);
+        let encoded = subscriptions.encode_for(&chain.manifest);
+        if let Some(error) = encoded.first_error.filter(|_| !self.is_inheriting) {
+            return Err(error);
+        }
+        let subscribers = Arc::new(encoded.subscribers);
         let wants_huge_pages = chain.manifest.is_middlebox() && slot < SLOTS_WITH_HUGE_PAGES;
         let access_logs = self.shared.access_logs.open(NewVersion {
             chain: chain.clone(),
@@ -338,6 +349,9 @@ impl ChainRegistry {
 
     /// Has the workers start to read frames from the network interfaces, in packet mode.
     pub(crate) fn open_ports(&mut self) -> Result<()> {
+        if std::mem::replace(&mut self.has_open_ports, true) {
+            return Ok(());
+        }
         let results =
             CommandQueue::run_on_each(&mut self.command_queues, repeat(Ok(())), Worker::open_ports);
         for result in results {

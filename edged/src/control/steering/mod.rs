@@ -13,7 +13,7 @@ pub(crate) mod vale;
 mod verifier;
 
 pub(crate) use plugin::PluginEditor;
-pub(crate) use subscriptions::{Draft, Edit, Edited, Subscriptions};
+pub(crate) use subscriptions::{Draft, Edit, Edited, SavedSubscriptions, Subscriptions};
 pub use verifier::verify_standard_input;
 
 use plugin::{Hex, MapEdit};

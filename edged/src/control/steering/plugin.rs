@@ -68,7 +68,7 @@ fn is_declared(map: &Map) -> bool {
 pub(crate) struct PluginEditor {
     pub plugin: Option<Plugin>,
     /// The name that the operator gave the plugin.
-    name: String,
+    pub name: String,
 }
 
 impl PluginEditor {

@@ -19,7 +19,7 @@ struct SynAck {
 }
 
 pub struct StatelessReplies {
-    cookies: Cookies,
+    pub cookies: Cookies,
     resets: Vec<Reset>,
     syn_acks: Vec<SynAck>,
 }

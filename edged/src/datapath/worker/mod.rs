@@ -6,6 +6,7 @@
 //! comes to it ready-made with a command.
 
 mod calls;
+mod carried;
 mod commands;
 mod dispatch;
 mod events;
@@ -18,6 +19,7 @@ mod shards;
 mod stopping;
 
 pub use super::context::{Callee, StopPhase};
+pub use carried::{AnswerPage, AnswerRange, PacketState};
 pub use commands::{CommandQueue, GatewayUpdate, PolicyUpdate, ShardSlot, VersionUpdate};
 pub use instances::{EndInstance, InstancePage};
 pub use offline::Offline;

@@ -3,7 +3,7 @@
 
 use crate::control::sockets::Sockets;
 use crate::control::state::Control;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use mma::Descriptors;
 use serde::{Deserialize, Serialize};
 use std::io;
@@ -50,6 +50,9 @@ pub(super) fn restore(
 pub(super) fn acquire(control: &Control) -> Result<()> {
     let mut registry = control.registry();
     registry.listeners.is_borrowed = false;
+    if let Some(filter) = &registry.listeners.ports.filter {
+        filter.take_over().context("cannot replace the XDP filter")?;
+    }
     registry.listeners.sockets.release_reserved();
     registry.listeners.sockets.grow(control.workers.len());
     registry.listen_again()?;

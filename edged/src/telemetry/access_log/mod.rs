@@ -22,6 +22,7 @@ pub(crate) use reader::Start;
 
 use crate::bundle::check::check_name;
 use crate::bundle::manifest::Manifest;
+use crate::process::hold::Hold;
 use crate::telemetry::counters::Counters;
 use crate::telemetry::log::{Level, Log, Origin};
 use crate::telemetry::log_queue::LogSource;
@@ -77,11 +78,13 @@ pub(crate) struct AccessLogs {
     log: Arc<Log>,
     /// Never locked while the disk is used.
     state: Mutex<State>,
+    /// Placed while an older daemon writes the files. It must be placed before any version opens.
+    pub disk: Arc<Hold>,
 }
 
 impl AccessLogs {
     pub(crate) fn new(root: Option<PathBuf>, log: Arc<Log>) -> Self {
-        Self { root, log, state: Mutex::default() }
+        Self { root, log, state: Mutex::default(), disk: Arc::default() }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -121,17 +124,23 @@ impl AccessLogs {
             Registration { sweeps: sweeps.clone(), folder, quota: version.quota, source };
         let _ = writer.registrations.send(registration);
         sweeps.request(&writer.thread);
-        let message = format!("the access log is {}", path.display());
-        self.log.add(Level::Info, Origin::chain(manifest), message.as_bytes(), &[]);
+        // An older daemon's log has this entry already.
+        if !self.disk.is_placed() {
+            let message = format!("the access log is {}", path.display());
+            self.log.add(Level::Info, Origin::chain(manifest), message.as_bytes(), &[]);
+        }
         Ok(senders)
     }
 
     fn start_writer(&self) -> Result<WriterHandle> {
         let (registrations, receiver) = mpsc::channel();
-        let log = self.log.clone();
+        let (log, disk) = (self.log.clone(), self.disk.clone());
         let started = thread::Builder::new()
             .name("access-log".into())
-            .spawn(move || writer::write_forever(&receiver, &log))
+            .spawn(move || {
+                drop(disk.pass());
+                writer::write_forever(&receiver, &log);
+            })
             .context("cannot start the access log's thread")?;
         Ok(WriterHandle { thread: started.thread().clone(), registrations })
     }

@@ -7,6 +7,10 @@
 //! new `Subscriptions` and can update each version's `Subscribers`. The tables are copy-on-write,
 //! so an edit's cost depends on its own size, and not on the number of subscribers.
 
+mod saved;
+
+pub(crate) use saved::SavedSubscriptions;
+
 use crate::bundle::check::check_name;
 use crate::bundle::manifest::{Group, Manifest, Sharing};
 use crate::bundle::settings::encode_setting;
@@ -188,15 +192,16 @@ impl Subscriptions {
         Ok(entry)
     }
 
-    /// Builds the workers' table for a new version of the chain. Fails if a subscriber does not fit
-    /// that version.
-    pub(crate) fn encode_for(&self, manifest: &Manifest) -> Result<Subscribers> {
+    /// Builds the workers' table for a new version of the chain. A subscriber that does not fit
+    /// that version gets no settings there.
+    pub(crate) fn encode_for(&self, manifest: &Manifest) -> UpdatedTable {
         let mut subscribers =
             Subscribers { prefixes: self.prefixes.clone(), ..Subscribers::default() };
+        let mut first_error = None;
         for (_, entry) in self.by_name.iter() {
-            entry.add_to(&mut subscribers, manifest)?;
+            first_error = first_error.or(entry.add_to(&mut subscribers, manifest).err());
         }
-        Ok(subscribers)
+        UpdatedTable { subscribers, first_error }
     }
 
     /// A list of all the subscribers, sorted by name.

@@ -3,6 +3,10 @@
 //! Each `Counters` has one writer, normally a worker, so the methods that write neither allocate
 //! nor block. The control socket's threads add up many of them with `sum`, `Drops` and `Totals`.
 
+mod saved;
+
+pub(crate) use saved::{Names, Saved};
+
 use serde::ser::{Serialize, SerializeMap, Serializer};
 use serde_json::{Value, json};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -157,6 +161,10 @@ fn increase(counter: &AtomicU64, by: usize) {
 impl Counters {
     pub(crate) fn add(&self, count: Count, by: usize) {
         increase(&self.counts[count as usize], by);
+    }
+
+    pub(crate) fn get(&self, count: Count) -> u64 {
+        self.counts[count as usize].load(Relaxed)
     }
 
     pub(crate) fn set(&self, count: Count, to: usize) {

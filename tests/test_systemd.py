@@ -15,6 +15,7 @@ from in_lab import only_in_lab
 from support import ROOT, children, eventually, is_alive, need, tool
 
 from edgectl._internal import daemon
+from edgectl._internal.client.api import Api
 from edgectl.testing import Client
 
 pytestmark = only_in_lab
@@ -70,15 +71,15 @@ def slowly(condition):
     eventually(lambda: time.sleep(2) or condition(), timeout=50)
 
 
-def ask(port, source):
+def ask(port, source, to="127.0.0.1"):
     """The counter's answer to one datagram from this address."""
     with socket.socket(type=socket.SOCK_DGRAM) as sock:
         sock.bind((source, 0))
-        sock.connect(("127.0.0.1", port))
+        sock.connect((to, port))
         return Client(sock).request(b"hi")
 
 
-def test_the_unit_starts_serves_survives_and_stops(unit, chain):
+def test_the_unit_starts_serves_reloads_survives_and_stops(unit, chain):
     ports = {"process": PRIVILEGED_PORT, "kvm": 7000}
     tool("systemctl", "start", "edgectl")
     assert show("ActiveState") == "active"
@@ -100,6 +101,19 @@ def test_the_unit_starts_serves_survives_and_stops(unit, chain):
     assert ask(ports["kvm"], "127.1.0.1") == b"2"
     assert ask(ports["process"], "127.1.0.2") == b"1"
     assert (show("ActiveState"), show("MainPID")) == ("active", str(supervisor))
+
+    # A reload keeps the clients, and the new daemon gets the capability for a low port again.
+    settings = Path("/etc/edgectl/host.yaml")
+    settings.write_text("bind: 127.0.0.1\nworkers: none\n")
+    tool("systemctl", "reload", "edgectl", status=1)
+    slowly(lambda: "host.yaml:2" in journal())
+    settings.write_text("bind: 127.0.0.1,127.0.0.2\n")
+    tool("systemctl", "reload", "edgectl")
+    assert ask(ports["kvm"], "127.1.0.1") == b"3"
+    assert ask(ports["process"], "127.1.0.3", to="127.0.0.2") == b"1"
+    assert (show("ActiveState"), show("MainPID")) == ("active", str(supervisor))
+    slowly(lambda: not is_alive(agent) and not is_alive(edged))
+    edged = Api(HOME / "run").status()["pid"]
 
     # It comes back with its chains, even after more failed starts than systemd allows by default.
     # A slow VM may not fail that often within the default interval, so the setting is read too.

@@ -6,6 +6,8 @@ import signal
 import struct
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
+from http.client import HTTPException
 from io import BufferedIOBase
 from typing import IO, Any, Literal, NamedTuple
 
@@ -97,6 +99,55 @@ def _blocks(stream: BufferedIOBase) -> Iterator[tuple[int, bytes]]:
         yield kind, block
 
 
+@dataclass
+class _Progress:
+    packets: int = 0
+    lost: int = 0
+    has_begun: bool = False  # as the first statistics block shows
+
+
+def _copy(stream: BufferedIOBase, output: IO[bytes], progress: _Progress) -> None:
+    lost_before = progress.lost
+    for kind, block in _blocks(stream):
+        output.write(block)
+        output.flush()
+        if kind == _ENHANCED_PACKET:
+            progress.packets += 1
+        elif kind == _INTERFACE_STATISTICS:
+            if not progress.has_begun:
+                click.echo("capturing", err=True)
+                progress.has_begun = True
+            progress.lost = lost_before + struct.unpack_from("=Q", block, _DROP_COUNT_OFFSET)[0]
+
+
+def _reloads(api: Api) -> int:
+    """How often the host has reloaded; or 0 if it cannot reload, or has stopped."""
+    try:
+        return int(api.get("/v1/status", deployments=0).get("reloads", 0))
+    except Mistake:
+        return 0
+
+
+def _capture_through_reloads(
+    api: Api, request: dict[str, Any], output: IO[bytes], progress: _Progress
+) -> None:
+    """A reload ends a capture, so this starts another, as a new section of the same file."""
+    count = request["count"]
+    reloads = _reloads(api)
+    while True:
+        left = count and count - progress.packets
+        with api.request("POST", "/v1/capture", request | {"count": left}) as stream:
+            _copy(stream, output, progress)
+            if progress.packets == count:
+                return
+            with contextlib.suppress(OSError, HTTPException):
+                stream.read()  # it ends once any reload is over
+        reloads, before = _reloads(api), reloads
+        if reloads <= before:
+            return
+        click.echo("note: the host has reloaded, and its traffic meanwhile is missing", err=True)
+
+
 @click.command("capture")
 @click.argument("name", metavar="[CHAIN]", required=False, shell_complete=target.complete_chain)
 @click.option("--before", metavar="GROUP|STAGE", help="Just before this group or stage.")
@@ -147,21 +198,9 @@ def command(
     # SIGINT needs this too, because a shell starts a background job with that signal ignored.
     for signal_number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signal_number, signal.default_int_handler)
-    packets = 0
-    lost = None  # until the first statistics block, which shows that the capture has begun
-    with (
-        api.request("POST", "/v1/capture", request) as stream,
-        contextlib.suppress(KeyboardInterrupt),
-    ):
-        for kind, block in _blocks(stream):
-            output.write(block)
-            output.flush()
-            if kind == _ENHANCED_PACKET:
-                packets += 1
-            elif kind == _INTERFACE_STATISTICS:
-                if lost is None:
-                    click.echo("capturing", err=True)
-                (lost,) = struct.unpack_from("=Q", block, _DROP_COUNT_OFFSET)
-    if request.get("stage") and not packets:
+    progress = _Progress()
+    with contextlib.suppress(KeyboardInterrupt):
+        _capture_through_reloads(api, request, output, progress)
+    if request.get("stage") and not progress.packets:
         click.echo("note: a bundle from edgectl 0.1.0 shows nothing inside a group", err=True)
-    click.echo(f"{packets} packets captured, {lost or 0} missed", err=True)
+    click.echo(f"{progress.packets} packets captured, {progress.lost} missed", err=True)

@@ -115,6 +115,9 @@ async def capture(call: Call) -> Any:
     try:
         async with call.host.daemon.request("/v1/capture", body.model_dump()) as source:
             seconds = NO_TIME_LIMIT if tenant is None else TENANT_CAPTURE_SECONDS
-            return await relay(call, source, seconds)
+            response = await relay(call, source, seconds)
     finally:
         _capturers.remove(tenant)
+    # If a reload has ended the capture, the status must show that once the caller sees the end.
+    await call.host.changes.until_open()
+    return response

@@ -93,3 +93,42 @@ fn only_an_edit_of_what_the_plugin_looked_up_has_it_asked_again() {
     // With more lookups than a record has room for, any edit counts.
     assert!(asks_again(30, &set(29, 1)) && !asks_again(30, &|_| {}));
 }
+
+/// Copies the answers that `old` has not saved yet, through a small page. Returns how many.
+fn hand_over(old: &mut Lookup, new: &mut Lookup) -> usize {
+    let (mut from, mut count) = (Some(0), 0);
+    while let Some(start) = from {
+        let mut page = Vec::with_capacity(7);
+        from = old.save_answers(start, &mut page);
+        new.restore_answers(&page);
+        count += page.len();
+    }
+    count
+}
+
+#[test]
+fn a_successor_gets_each_valid_answer_and_later_only_the_changes() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let (mut old, mut old_plugin) = (Lookup::default(), plugin(1));
+    publish(&mut old, &old_plugin);
+    assert!(passes(&mut old, 5000, PASS));
+    Arc::make_mut(&mut old_plugin.maps[0]).set(&[0; 4], &[1]).unwrap();
+    publish(&mut old, &old_plugin);
+    let answers: Vec<_> = (0..1000).map(|_| rng.u64(PASS..=DROP)).collect();
+    let ask = |lookup: &mut Lookup, flow: u32| passes(lookup, flow, answers[flow as usize]);
+    (0..900).for_each(|flow| _ = ask(&mut old, flow));
+
+    // The first successor has failed.
+    let mut new = Lookup::default();
+    assert_eq!(hand_over(&mut old, &mut new), 900);
+    publish(&mut new, &plugin(1));
+    old.mark_answers_unsaved();
+    assert_eq!(hand_over(&mut old, &mut new), 900);
+    (890..1000).for_each(|flow| _ = ask(&mut old, flow));
+    assert_eq!(hand_over(&mut old, &mut new), 110);
+
+    for (flow, &answer) in (0..).zip(&answers) {
+        assert_eq!(passes(&mut new, flow, PASS + DROP - answer), answer == PASS);
+    }
+    assert!(!passes(&mut new, 5000, DROP));
+}

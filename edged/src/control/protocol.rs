@@ -62,6 +62,8 @@
 //! | `/retire` | Ends a version | `RetireRequest` | null |
 //! | `/try` | Checks an edit of subscribers, and changes nothing | `TryEditRequest` | null |
 //! | `/open` | Lets the ports take traffic | `{}` | null |
+//! | `/object-store` | Says where a host pool keeps its stores | `storage::ObjectStoreSettings` | null |
+//! | `/object-store/check` | Refuses a store that is away, denies the host, or ignores conditions | `{}` | null |
 //! | `/reserve` | Holds the ports of chains that are about to be loaded | A list of `Reservation` | null |
 //! | `/unreserve` | Gives up one chain's | The chain's number | null |
 //! | `/awaited` | Finds the reserved chains that clients wait for | | A list of chains' numbers |

@@ -19,6 +19,7 @@ use crate::control::state::Control;
 use crate::control::status;
 use crate::control::steering::{Change, Occasion};
 use crate::process::settings;
+use crate::storage::{ObjectStoreSettings, Stores};
 use crate::telemetry::access_log::Start;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
@@ -114,7 +115,10 @@ impl Control {
                 let TryEditRequest { chain, edit } = request.json()?;
                 self.registry().check_edit(&chain, edit)?;
             }
-            "/object-store" | "/object-store/check" => {}
+            "/object-store" => {
+                self.stores()?.set_object_store(request.json::<ObjectStoreSettings>()?)?
+            }
+            "/object-store/check" => self.stores()?.check_object_store()?,
             "/open" => self.registry().open_ports()?,
             "/reserve" => {
                 let reservations: Vec<_> = request.json()?;
@@ -130,6 +134,10 @@ impl Control {
             _ => return self.route_for_host_pool(route, request),
         }
         Ok(Value::Null)
+    }
+
+    pub(super) fn stores(&self) -> Result<&Stores> {
+        self.loader.options.stores.as_deref().context("this host has no storage")
     }
 
     /// Wakes every worker, and waits until each has answered. The check takes no lock, so a deploy

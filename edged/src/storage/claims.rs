@@ -15,7 +15,7 @@ use super::executor::Executor;
 use super::expiry::{Candidate, Retention};
 use super::gate::Verdict;
 use super::port::{Lease, Port};
-use super::records::{KeyId, Use};
+use super::records::{KeyId, Partitions, Use};
 use crate::keys::Key;
 use crate::services::call::Failure;
 use crate::tenancy::tenant::Tenant;
@@ -240,8 +240,9 @@ impl Claims {
         }
     }
 
-    pub(super) fn fence_all(&mut self) {
-        for id in self.by_key.keys().copied().collect::<Vec<_>>() {
+    pub(super) fn fence_all(&mut self, partitions: Partitions) {
+        let ids = self.by_key.keys().copied().filter(|id| partitions.contains(id.partition()));
+        for id in ids.collect::<Vec<_>>() {
             self.fence(id);
         }
     }
@@ -272,7 +273,7 @@ impl Claims {
         keys.into_iter().map(candidate).collect()
     }
 
-    pub(super) fn end_expiry(&mut self) {
-        self.changed.extend(self.expiring.drain());
+    pub(super) fn end_expiry(&mut self, partitions: Partitions) {
+        self.changed.extend(self.expiring.extract_if(|id| partitions.contains(id.partition())));
     }
 }

@@ -3,9 +3,11 @@
 
 use super::database::{Database, Names};
 use super::entries::{self, Change};
+use super::journal::{Journal, Record};
 use super::records::{Head, KeyId, Summary, Use};
 use super::{Error, Result};
 use crate::keys::{Key, KeyKind};
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
@@ -35,27 +37,38 @@ pub(super) struct Edit<'a> {
     pub allowance: &'a Allowance,
     /// What the allowance counts for this store. It only grows until the commit is over.
     pub charged: u64,
+    /// In a host pool, this gets a record of each change.
+    pub journal: Option<&'a RefCell<Journal>>,
+}
+
+fn record(journal: Option<&RefCell<Journal>>, record: Record) -> Result<()> {
+    journal.map_or(Ok(()), |journal| journal.borrow_mut().add(record))
+}
+
+/// Returns the cost of the entries that the change replaces or deletes.
+pub(super) fn apply_change(database: &Database, id: KeyId, change: Change) -> Result<u64> {
+    match change {
+        Change::Put { name, value } => database.put(id, name, value),
+        Change::Delete { name } => database.delete(&Names::exactly(id, name)),
+        Change::DeletePrefix { prefix } => database.delete(&Names::with_prefix(id, prefix)),
+    }
 }
 
 /// Changes the entries of one key, and follows their size.
 pub(super) struct KeyEdit<'a> {
     database: &'a Database,
+    journal: Option<&'a RefCell<Journal>>,
     id: KeyId,
     pub size: u64,
 }
 
 impl KeyEdit<'_> {
     pub(super) fn apply(&mut self, change: Change) -> Result<()> {
-        let (database, id) = (self.database, self.id);
-        let freed = match change {
-            Change::Put { name, value } => {
-                self.size += entries::cost(name.len(), value.len());
-                database.put(id, name, value)?
-            }
-            Change::Delete { name } => database.delete(&Names::exactly(id, name))?,
-            Change::DeletePrefix { prefix } => database.delete(&Names::with_prefix(id, prefix))?,
-        };
-        self.size = self.size.saturating_sub(freed);
+        record(self.journal, Record::Change(self.id, change))?;
+        if let Change::Put { name, value } = change {
+            self.size += entries::cost(name.len(), value.len());
+        }
+        self.size = self.size.saturating_sub(apply_change(self.database, self.id, change)?);
         Ok(())
     }
 
@@ -65,6 +78,33 @@ impl KeyEdit<'_> {
 }
 
 impl Edit<'_> {
+    /// Runs `body`, and undoes its changes alone if it passes a limit or a quota. Any other error is
+    /// for the whole commit.
+    pub(super) fn attempt<T>(
+        &mut self,
+        body: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<Result<T>> {
+        let (database, mark) = (self.database, self.journal.map(|it| (it, it.borrow().len())));
+        let result = database.attempt(|| body(self))?;
+        if let (Err(_), Some((journal, len))) = (&result, mark) {
+            journal.borrow_mut().truncate(len);
+        }
+        Ok(result)
+    }
+
+    /// Adds, changes or removes a key's head. The caller keeps the summary in step.
+    pub(super) fn replace_head(
+        &self,
+        key: &Key,
+        old: Option<Head>,
+        new: Option<Head>,
+    ) -> Result<()> {
+        if old != new {
+            record(self.journal, Record::head(key, new))?;
+        }
+        self.database.replace_head(key, old, new)
+    }
+
     /// Has `body` change a key's entries, and returns their new size. A change that does not grow
     /// the key passes any limit. After an error, the caller must undo the database's changes.
     pub(super) fn change_key(
@@ -77,7 +117,7 @@ impl Edit<'_> {
         let (database, id) = (self.database, KeyId::of(key));
         let old = database.head(id)?;
         let old_size = old.map_or(0, |head| head.size);
-        let mut edit = KeyEdit { database, id, size: old_size };
+        let mut edit = KeyEdit { database, journal: self.journal, id, size: old_size };
         body(&mut edit)?;
         let size = edit.size;
         if size > old_size.max(limit) {
@@ -94,7 +134,7 @@ impl Edit<'_> {
         let is_session = key.kind() == KeyKind::Session;
         let queued_s = if is_session { key_use.expires_s } else { key_use.used_s };
         let head = old.unwrap_or(Head { queued_s, ..Head::default() }).with_use(key_use);
-        database.replace_head(key, old, (size > 0).then_some(Head { size, ..head }))?;
+        self.replace_head(key, old, (size > 0).then_some(Head { size, ..head }))?;
         self.summary = summary;
         Ok(size)
     }
@@ -117,6 +157,13 @@ impl Edit<'_> {
             return Ok(false);
         };
         database.move_entries(from_id, to_id)?;
+        if self.journal.is_some() {
+            record(self.journal, Record::Change(from_id, Change::DeletePrefix { prefix: b"" }))?;
+            database.scan(&Names::with_prefix(to_id, b""), true, |name, value| {
+                record(self.journal, Record::Change(to_id, Change::Put { name, value }))?;
+                Ok(true)
+            })?;
+        }
         for (key, size) in [(from, 0), (to, size)] {
             self.change_key(key, key_use, size, |edit| {
                 edit.size = size;
@@ -130,6 +177,7 @@ impl Edit<'_> {
     pub(super) fn record_use(&mut self, id: KeyId, key_use: Use) -> Result<()> {
         match self.database.head(id)? {
             Some(head) if head.with_use(key_use) != head => {
+                record(self.journal, Record::Use(id, key_use))?;
                 self.database.update_head(id, &head.with_use(key_use))
             }
             _ => Ok(()),

@@ -28,11 +28,7 @@ pub(super) fn fields([a, b, c, d, rest @ ..]: [u8; ENTRY_HEADER_SIZE]) -> [usize
 
 /// Appends an entry, as a put.
 pub(super) fn append(bytes: &mut Vec<u8>, name: &[u8], value: &[u8]) {
-    bytes.extend((abi::WRITE_PUT as u16).to_le_bytes());
-    bytes.extend((name.len() as u16).to_le_bytes());
-    bytes.extend((value.len() as u32).to_le_bytes());
-    bytes.extend_from_slice(name);
-    bytes.extend_from_slice(value);
+    Change::Put { name, value }.append_to(bytes);
 }
 
 /// A `struct abi_listing`.
@@ -42,8 +38,21 @@ pub(super) fn listing(used: u64, limit: u64, count: u32, has_more: bool) -> [u8;
 }
 
 impl<'a> Change<'a> {
+    pub(super) fn append_to(self, bytes: &mut Vec<u8>) {
+        let (operation, name, value) = match self {
+            Self::Put { name, value } => (abi::WRITE_PUT, name, value),
+            Self::Delete { name } => (abi::WRITE_DELETE, name, &[][..]),
+            Self::DeletePrefix { prefix } => (abi::WRITE_DELETE_PREFIX, prefix, &[][..]),
+        };
+        bytes.extend((operation as u16).to_le_bytes());
+        bytes.extend((name.len() as u16).to_le_bytes());
+        bytes.extend((value.len() as u32).to_le_bytes());
+        bytes.extend_from_slice(name);
+        bytes.extend_from_slice(value);
+    }
+
     /// Returns the first entry of `bytes`, and the bytes after it.
-    fn parse(bytes: &'a [u8]) -> Option<(Self, &'a [u8])> {
+    pub(super) fn parse(bytes: &'a [u8]) -> Option<(Self, &'a [u8])> {
         let (&header, rest) = bytes.split_first_chunk()?;
         let [operation, name_len, value_len] = fields(header);
         let (name, rest) = rest.split_at_checked(name_len)?;

@@ -11,7 +11,7 @@
 use super::Result;
 use super::database::Database;
 use super::edit::Edit;
-use super::records::{Head, KeyId};
+use super::records::{Head, KeyId, Partitions};
 use crate::keys::{Key, KeyKind};
 
 /// The most sessions, and the most other keys, that one commit looks at.
@@ -52,11 +52,16 @@ impl Retention {
     }
 
     /// Some of the keys that may have expired.
-    pub(super) fn front_of_queue(self, database: &Database, now_s: u64) -> Result<Vec<Key>> {
+    pub(super) fn front_of_queue(
+        self,
+        database: &Database,
+        partitions: Partitions,
+        now_s: u64,
+    ) -> Result<Vec<Key>> {
         let mut keys = Vec::new();
         for is_session in [true, false] {
             let before_s = now_s.saturating_sub(self.lead_s(is_session));
-            keys.extend(database.queued_keys(is_session, before_s, KEYS_PER_COMMIT)?);
+            keys.extend(database.queued_keys(partitions, is_session, before_s, KEYS_PER_COMMIT)?);
         }
         Ok(keys)
     }
@@ -82,7 +87,7 @@ impl Retention {
             }
             if expiry_s >= now_s {
                 head.queued_s = expiry_s - self.lead_s(key.kind() == KeyKind::Session);
-                edit.database.replace_head(key, Some(old), Some(head))?;
+                edit.replace_head(key, Some(old), Some(head))?;
             } else if deleted < BYTES_PER_COMMIT {
                 deleted += edit.delete_key(key)?;
             }

@@ -5,7 +5,7 @@
 //! claims, so no read is under way while a partition closes.
 
 use super::Error;
-use super::records::{KeyId, PARTITIONS, Partitions};
+use super::records::{KeyId, PARTITIONS, Partitions, Summary};
 use std::ops::{Index, IndexMut};
 use std::time::{Duration, Instant};
 
@@ -36,10 +36,24 @@ pub(super) struct Slot {
     pub tenure: Option<Tenure>,
     /// Why the partition was last closed or failed to open, for the calls that give up.
     pub problem: Option<String>,
+    /// When it may next try to open.
+    pub retry_at: Option<Instant>,
+    /// A control thread is waiting for it to open.
+    pub is_wanted: bool,
+    /// It has no objects yet, so only a call opens it.
+    pub is_vacant: bool,
+    /// Its keys' count and size, which are charged to the tenant from when it first opens.
+    pub totals: Summary,
     /// The instances whose `Lease::epoch` is below this are from an earlier tenure.
     fenced_below: u64,
     /// The epoch of the last tenure, and what `fenced_below` was during that tenure.
     last: Option<(u64, u64)>,
+}
+
+impl Slot {
+    pub(super) fn may_retry(&self) -> bool {
+        self.retry_at.is_none_or(|time| Instant::now() >= time)
+    }
 }
 
 pub(super) enum Verdict {
@@ -51,6 +65,7 @@ pub(super) enum Verdict {
 pub(super) struct Gate {
     slots: Vec<Slot>,
     tenures: u64,
+    is_shut: bool,
 }
 
 impl Index<u8> for Gate {
@@ -69,11 +84,31 @@ impl IndexMut<u8> for Gate {
 
 impl Gate {
     pub(super) fn new() -> Self {
-        Self { slots: (0..PARTITIONS).map(|_| Slot::default()).collect(), tenures: 0 }
+        Self {
+            slots: (0..PARTITIONS).map(|_| Slot::default()).collect(),
+            tenures: 0,
+            is_shut: false,
+        }
     }
 
-    pub(super) fn set_all(&mut self, status: &Status) {
-        self.slots.iter_mut().for_each(|slot| slot.status = status.clone());
+    pub(super) fn open_all(&mut self) {
+        self.slots.iter_mut().for_each(|slot| slot.status = Status::Open);
+    }
+
+    /// Ends every tenure, and fails every call from now on.
+    pub(super) fn shut(&mut self) {
+        let status = Status::Refused(Error::closed().to_string());
+        self.slots.fill_with(|| Slot { status: status.clone(), ..Slot::default() });
+        self.is_shut = true;
+    }
+
+    pub(super) fn totals(&self) -> Summary {
+        let add = |sum: Summary, Slot { totals, .. }: &Slot| Summary {
+            count: sum.count + totals.count,
+            size: sum.size + totals.size,
+            ..sum
+        };
+        self.slots.iter().fold(Summary::default(), add)
     }
 
     pub(super) fn select(&self, wanted: impl Fn(&Slot) -> bool) -> Partitions {
@@ -83,7 +118,7 @@ impl Gate {
     /// Begins a tenure, unless the partition has one with this epoch. `next_instance` is the
     /// `Lease::epoch` that the next instance will get. Returns whether anything changed.
     pub(super) fn own(&mut self, partition: u8, epoch: u64, next_instance: u64) -> bool {
-        if self[partition].tenure.is_some_and(|it| it.epoch == epoch) {
+        if self.is_shut || self[partition].tenure.is_some_and(|it| it.epoch == epoch) {
             return false;
         }
         self.disown(partition, next_instance);

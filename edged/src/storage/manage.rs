@@ -9,7 +9,7 @@ use super::database::{Database, Names};
 use super::edit::KeyEdit;
 use super::files::{Format, Input, Output};
 use super::port::Terms;
-use super::records::{KeyId, Use};
+use super::records::{KeyId, Partitions, Use};
 use super::store::Store;
 use super::{Error, Result};
 use crate::bundle::manifest::Manifest;
@@ -221,7 +221,7 @@ impl Store {
             self.sessions.set_secret(&writer.summary.secret);
             self.with_claims(|claims| {
                 self.take_calls(claims);
-                claims.fence_all();
+                claims.fence_all(Partitions::ALL);
             });
             Ok(writer.summary.count)
         })

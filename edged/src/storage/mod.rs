@@ -5,12 +5,16 @@
 //! | Module | Job | Runs on |
 //! | --- | --- | --- |
 //! | `stores` | The host's folder of stores: opens, closes and purges them | control threads |
+//! | `host_pool` | Sets, checks and purges a host pool's object store | control threads |
+//! | `edits` | Reads and commits on behalf of `manage` | control threads |
 //! | `manage`, `files` | Listing, deleting, export, import and backup, and their files | control threads |
 //! | `port` | A shard's way to its store | workers |
 //! | `store`, `threads` | An open store, and the threads that serve it | `storage`, `commit` |
 //! | `claims`, `claim` | Gives each key to one instance at a time | `storage` |
-//! | `executor`, `reading`, `room` | Carries out an instance's calls in order | `storage` |
+//! | `executor`, `gate`, `reading`, `room` | Carries out an instance's calls in order, once their partition is open | `storage` |
 //! | `writer`, `edit`, `expiry` | Group commit and a full disk; limits and quotas; deleting unused keys | `commit` |
+//! | `pooled`, `journal` | In a host pool, a log for each partition in place of `writer` | `partition`, `tidy`, `compact` |
+//! | `objects` | The client of the object store | the same, and control threads |
 //! | `database` | The engine. No other module knows that it is SQLite. | all but workers |
 //! | `entries`, `records` | The calls' bytes; what is kept about a key and about a store | all but workers |
 
@@ -24,7 +28,11 @@ mod executor;
 mod expiry;
 mod files;
 mod gate;
+mod host_pool;
+mod journal;
 mod manage;
+mod objects;
+mod pooled;
 mod port;
 mod reading;
 mod records;
@@ -37,6 +45,7 @@ mod threads;
 mod writer;
 
 pub(crate) use manage::StoredKey;
+pub(crate) use objects::ObjectStoreSettings;
 pub(crate) use port::{BUFFERS, PORT_SIZE, StorePort};
 pub(crate) use store::Store;
 pub(crate) use stores::OpenStore;
@@ -63,6 +72,9 @@ pub(crate) enum Error {
     /// Nothing has been done.
     #[error("{0}")]
     Unavailable(String),
+    /// The object store has not said whether it took the change.
+    #[error("{0}, so the change may or may not have been stored")]
+    Uncertain(String),
     #[error("{0:#}")]
     Other(anyhow::Error),
 }

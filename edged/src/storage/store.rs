@@ -3,15 +3,18 @@
 //! `dispatch` takes the workers' calls and answers reads. `commit` takes all the transactions that
 //! are waiting, and syncs them together. Each job has a lock and a `Database` of its own, so a read
 //! waits for no other key's sync. Whoever needs both locks takes `writer` first.
+//!
+//! In a host pool there is no `writer`, and `commit` only starts the jobs of `pooled`.
 
 use super::claim::{Charge, Write};
 use super::claims::Claims;
 use super::database::{self, Database};
+use super::edit::Allowance;
 use super::executor::{Executor, Source};
 use super::expiry::KEYS_PER_COMMIT;
-use super::gate::Status;
+use super::pooled::{self, Pooled};
 use super::port::Port;
-use super::records::KeyId;
+use super::records::{KeyId, Partitions};
 use super::room::Room;
 use super::threads::Threads;
 use super::writer::Writer;
@@ -50,16 +53,26 @@ impl Reporter {
     }
 }
 
+/// Why a store closes.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Ending {
+    /// The host has no version of the chain any more.
+    Removal,
+    /// The daemon ends, and another may go on with the same files.
+    Exit,
+}
+
 pub(crate) struct Store {
     pub sessions: Arc<SessionState>,
     pub(super) path: PathBuf,
     pub(super) tenant: Arc<Tenant>,
     pub(super) threads: Arc<Threads>,
     // The reader is in `claims`, and must be closed before the writer.
-    claims: Mutex<Claims>,
+    pub(super) claims: Mutex<Claims>,
     /// `None` until the store has its files, and once it has let go of them.
     writer: Mutex<Option<Writer>>,
-    reporter: Arc<Reporter>,
+    pub(super) pooled: Option<Pooled>,
+    pub(super) reporter: Arc<Reporter>,
     /// The engine's memory, which counts from when a version with `storage` connects.
     engine_memory: Mutex<Charge>,
     logouts_memory: Mutex<Charge>,
@@ -78,11 +91,11 @@ pub(crate) struct Store {
     writer_wanted: AtomicUsize,
 }
 
-fn cpu_time() -> Duration {
+pub(super) fn cpu_time() -> Duration {
     ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from)
 }
 
-fn cpu_ns_since(start: Duration) -> u64 {
+pub(super) fn cpu_ns_since(start: Duration) -> u64 {
     cpu_time().saturating_sub(start).as_nanos() as u64
 }
 
@@ -91,6 +104,7 @@ impl Store {
     pub(super) fn new(
         path: PathBuf,
         secret: &SessionSecret,
+        pooled: Option<Pooled>,
         tenant: &Arc<Tenant>,
         reporter: Reporter,
         threads: Arc<Threads>,
@@ -104,6 +118,7 @@ impl Store {
             threads,
             claims: Mutex::new(Claims::new(executor, tenant.clone())),
             writer: Mutex::new(None),
+            pooled,
             reporter,
             engine_memory: Mutex::new(Charge::new(tenant, 0)),
             logouts_memory: Mutex::new(Charge::new(tenant, 0)),
@@ -118,30 +133,38 @@ impl Store {
         }
     }
 
-    /// Gives the store its files, and lets its calls go ahead.
+    pub(super) fn open_source(&self, allowance: Arc<Allowance>) -> Result<Source> {
+        let room = Room::new(allowance, &self.path).map_err(anyhow::Error::from)?;
+        Ok(Source { reader: Database::open_reader(&self.path)?, room })
+    }
+
+    /// Gives a single host's store its files, and lets its calls go ahead.
     pub(super) fn attach(&self, writer: Writer) -> Result<()> {
-        let room = Room::new(writer.allowance.clone(), &self.path).map_err(anyhow::Error::from)?;
-        let reader = Database::open_reader(&self.path)?;
+        let source = self.open_source(writer.allowance.clone())?;
         self.load_logouts(&writer.database)?;
         self.sessions.set_secret(&writer.summary.secret);
         *lock(&self.writer) = Some(writer);
         self.with_claims(|claims| {
-            claims.executor.source = Some(Source { reader, room });
-            claims.executor.gate.set_all(&Status::Open);
+            claims.executor.source = Some(source);
+            claims.executor.gate.open_all();
             claims.retry_blocked();
         });
         Ok(())
     }
 
     /// Makes this host the partition's owner, and returns at once.
-    pub(crate) fn own(&self, _partition: u8, _epoch: u64) {}
+    pub(crate) fn own(&self, partition: u8, epoch: u64) {
+        self.pooled.iter().for_each(|pooled| pooled.set_owner(self, partition, Some(epoch)));
+    }
 
     /// Fences the partition's instances, and returns at once.
-    pub(crate) fn disown(&self, _partition: u8) {}
+    pub(crate) fn disown(&self, partition: u8) {
+        self.pooled.iter().for_each(|pooled| pooled.set_owner(self, partition, None));
+    }
 
     /// Brings the partition's working copy up to date, before a move. This blocks.
-    pub(crate) fn prefetch(&self, _partition: u8) -> Result<()> {
-        Ok(())
+    pub(crate) fn prefetch(&self, partition: u8) -> Result<()> {
+        self.pooled.as_ref().map_or(Ok(()), |pooled| pooled.partition(self, partition).prefetch())
     }
 
     /// Shows the workers the logouts that are on the disk.
@@ -156,7 +179,8 @@ impl Store {
     }
 
     pub(super) fn add_port(&self, port: Arc<Port>) {
-        lock(&self.engine_memory).set(database::MEMORY);
+        lock(&self.engine_memory)
+            .set(database::MEMORY + self.pooled.as_ref().map_or(0, |_| pooled::MEMORY));
         lock(&self.claims).ports.push(port);
     }
 
@@ -167,7 +191,7 @@ impl Store {
         }
     }
 
-    fn wake_committer(&self) {
+    pub(super) fn wake_committer(&self) {
         if !self.needs_commit.swap(true, SeqCst) {
             self.threads.committer.unpark();
         }
@@ -181,7 +205,8 @@ impl Store {
         // A holder that ended just before `has_waiters` was set has woken nobody.
         let had_waiters = self.has_waiters.swap(claims.has_waiters(), SeqCst);
         let needs_dispatch = claims.has_changes() || (claims.has_waiters() && !had_waiters);
-        let needs_commit = !claims.executor.writes.is_empty();
+        let needs_commit =
+            !claims.executor.writes.is_empty() || !claims.executor.blocked.is_empty();
         drop(claims);
         if needs_dispatch {
             self.wake_dispatcher();
@@ -229,14 +254,23 @@ impl Store {
         });
     }
 
-    pub(super) fn commit(&self) {
+    /// Returns the claims. Unlike `with_claims`, this does not wake the `commit` thread, which calls it.
+    pub(super) fn fail_hopeless_writes(&self) -> MutexGuard<'_, Claims> {
+        let mut claims = lock(&self.claims);
+        claims.fail_hopeless_writes();
+        claims.executor.wake_workers();
+        if claims.has_changes() {
+            self.wake_dispatcher();
+        }
+        claims
+    }
+
+    pub(super) fn commit(self: &Arc<Self>, is_tick: bool) {
+        if let Some(pooled) = &self.pooled {
+            return pooled.start_jobs(self, is_tick);
+        }
         let Some(mut slot) = self.free_writer() else { return };
-        let Some(writer) = slot.as_mut() else {
-            let mut claims = lock(&self.claims);
-            claims.fail_hopeless_writes();
-            claims.executor.wake_workers();
-            return;
-        };
+        let Some(writer) = slot.as_mut() else { return drop(self.fail_hopeless_writes()) };
         self.commit_writes(writer);
         if self.needs_upkeep.swap(false, SeqCst) {
             let start = cpu_time();
@@ -300,7 +334,7 @@ impl Store {
     pub(super) fn do_upkeep(&self, writer: &mut Writer, now_s: u64) -> Result<bool> {
         let has_more_uses = self.record_uses(writer, now_s)?;
         let Some(retention) = lock(&self.claims).retention() else { return Ok(has_more_uses) };
-        let keys = retention.front_of_queue(&writer.database, now_s)?;
+        let keys = retention.front_of_queue(&writer.database, Partitions::ALL, now_s)?;
         let has_more = has_more_uses || keys.len() >= KEYS_PER_COMMIT;
         if !keys.is_empty() {
             let candidates = self.with_claims(|claims| {
@@ -311,7 +345,7 @@ impl Store {
                 claims.begin_expiry(keys)
             });
             let result = writer.commit(|edit| retention.expire(edit, &candidates, now_s));
-            self.with_claims(Claims::end_expiry);
+            self.with_claims(|claims| claims.end_expiry(Partitions::ALL));
             result?;
         }
         if !has_more {
@@ -322,17 +356,26 @@ impl Store {
 
     /// Stores what the workers have left, marks the store as closed, and lets go of its files. Every
     /// later call fails.
-    pub(super) fn finish(&self) {
+    pub(super) fn finish(self: &Arc<Self>, ending: Ending) {
+        let result = match &self.pooled {
+            Some(pooled) => pooled.finish(self, ending),
+            None => self.close_files(),
+        };
+        if let Err(error) = result {
+            self.reporter.report(format_args!("cannot close the store: {error}"));
+        }
+    }
+
+    fn close_files(&self) -> Result<()> {
         self.with_writer_slot(|slot| {
-            if let Some(Err(error)) = slot.as_mut().map(|writer| self.store_the_rest(writer)) {
-                self.reporter.report(format_args!("cannot close the store: {error}"));
-            }
+            let result = slot.as_mut().map_or(Ok(()), |writer| self.store_the_rest(writer));
             self.with_claims(|claims| {
-                claims.executor.gate.set_all(&Status::Refused(Error::closed().to_string()));
+                claims.executor.gate.shut();
                 claims.executor.source = None;
             });
             *slot = None;
-        });
+            result
+        })
     }
 
     fn store_the_rest(&self, writer: &mut Writer) -> Result<()> {

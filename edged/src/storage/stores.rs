@@ -1,10 +1,14 @@
-//! The host's folder of stores, which has `TENANT/CHAIN.db` and `TENANT/CHAIN.lock` for each.
+//! The host's folder of stores, which has `TENANT/CHAIN.db` and `TENANT/CHAIN.lock` for each. In a
+//! host pool, the working copy `TENANT/CHAIN.copy` takes the database's place.
 
 use super::database::Database;
 use super::edit::Allowance;
+use super::host_pool::{COPY_EXTENSION, store_folder};
 use super::lock;
+use super::objects::ObjectStoreSettings;
+use super::pooled::{Pooled, Shared};
 use super::records::Summary;
-use super::store::{Reporter, Store};
+use super::store::{Ending, Reporter, Store};
 use super::threads::{Threads, in_parallel};
 use super::writer::Writer;
 use crate::bundle::check::check_name;
@@ -34,6 +38,8 @@ pub struct Stores {
     folder: PathBuf,
     log: Arc<Log>,
     state: Mutex<State>,
+    pub(super) shared: Arc<Shared>,
+    pub(super) object_store_settings: Mutex<Option<ObjectStoreSettings>>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -50,7 +56,7 @@ struct State {
     phase: Phase,
     /// The open stores that do not have their files yet.
     deferred: Vec<Arc<Store>>,
-    /// By path, each with the number of its `OpenStore`s.
+    /// By `Stores::path`, each with the number of its `OpenStore`s.
     open: BTreeMap<PathBuf, (Arc<Store>, usize)>,
     /// By tenant, from when the first of its stores is opened.
     allowances: BTreeMap<String, Arc<Allowance>>,
@@ -73,27 +79,46 @@ impl Drop for OpenStore {
             store.versions_without_uses.fetch_sub(1, SeqCst);
         }
         let mut state = lock(&self.stores.state);
-        let Some((_, users)) = state.open.get_mut(&store.path) else { return };
+        let path = store.path.with_extension("db");
+        let Some((_, users)) = state.open.get_mut(&path) else { return };
         *users -= 1;
         if *users == 0 {
-            state.open.remove(&store.path);
+            state.open.remove(&path);
             state.deferred.retain(|other| !Arc::ptr_eq(other, store));
             store.threads.stores().retain(|other| !Arc::ptr_eq(other, store));
-            store.finish();
+            store.finish(Ending::Removal);
         }
     }
 }
 
 impl Stores {
     pub(crate) fn new(folder: PathBuf, log: Arc<Log>) -> Arc<Self> {
-        Arc::new(Self { folder, log, state: Mutex::default() })
+        Self::in_phase(folder, log, Phase::Serving)
     }
 
     /// For a daemon that is taking over: `open` only checks a store and reads its secret and its
     /// logouts, and calls wait for `acquire`.
     pub(crate) fn deferred(folder: PathBuf, log: Arc<Log>) -> Arc<Self> {
-        let state = State { phase: Phase::Deferred, ..State::default() };
-        Arc::new(Self { folder, log, state: Mutex::new(state) })
+        Self::in_phase(folder, log, Phase::Deferred)
+    }
+
+    fn in_phase(folder: PathBuf, log: Arc<Log>, phase: Phase) -> Arc<Self> {
+        let state = Mutex::new(State { phase, ..State::default() });
+        Arc::new(Self {
+            folder,
+            log,
+            state,
+            shared: Arc::default(),
+            object_store_settings: Mutex::default(),
+        })
+    }
+
+    /// Calls `body` with the folder, if neither this daemon nor one before it has a store open.
+    pub(super) fn if_unused(&self, body: impl FnOnce(&Path)) {
+        let state = lock(&self.state);
+        if state.phase == Phase::Serving && state.open.is_empty() {
+            body(&self.folder);
+        }
     }
 
     fn path(&self, tenant: &str, chain: &str) -> Result<PathBuf> {
@@ -107,18 +132,26 @@ impl Stores {
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
         manifest: &Manifest,
-        _store_id: Option<&str>,
+        store_id: Option<&str>,
     ) -> Result<OpenStore> {
         let path = self.path(&tenant.name, &manifest.name)?;
-        let mut state = lock(&self.state);
+        // After a purge, a version with the old store may still be draining.
+        let is_other = |store: &Store| store.pooled.as_ref().map(|it| &*it.store_id) != store_id;
+        let mut state = self.lock_once_closed(&tenant.name, &manifest.name, is_other)?;
+        if store_id.is_some() && manifest.storage.is_some() && state.phase == Phase::Serving {
+            self.shared
+                .objects()
+                .context("it has `storage`, which a host pool keeps in an object store")?;
+        }
         let store = match state.open.get_mut(&path) {
             Some((store, users)) => {
                 *users += 1;
                 store.clone()
             }
             None => {
-                let store = self.new_store(&mut state, &path, tenant, &manifest.name);
-                let store = store.with_context(|| cannot_use(&path))?;
+                let file = path.with_extension(store_id.map_or("db", |_| COPY_EXTENSION));
+                let store = self.new_store(&mut state, &file, tenant, &manifest.name, store_id);
+                let store = store.with_context(|| cannot_use(&file))?;
                 store.threads.stores().push(store.clone());
                 state.open.insert(path, (store.clone(), 1));
                 store
@@ -138,16 +171,29 @@ impl Stores {
         path: &Path,
         tenant: &Arc<Tenant>,
         chain: &str,
+        store_id: Option<&str>,
     ) -> Result<Arc<Store>> {
         ensure!(state.phase != Phase::Finished, "the host is stopping");
         let reporter = Reporter::new(self.log.clone(), &tenant.name, chain);
         let threads = Threads::choose(&mut state.threads).context("cannot start its threads")?;
-        let store = Store::new(path.to_owned(), &keys::random()?, tenant, reporter, threads);
+        let pooled = store_id.map(|id| -> Result<_> {
+            let (folder, allowance) =
+                (store_folder(&tenant.name, chain, id)?, self.allowance(state, tenant, true));
+            Ok(Pooled::new(id, folder, self.shared.clone(), allowance))
+        });
+        let store = Store::new(
+            path.to_owned(),
+            &keys::random()?,
+            pooled.transpose()?,
+            tenant,
+            reporter,
+            threads,
+        );
         let store = Arc::new(store);
         if state.phase == Phase::Serving {
-            self.attach(&store, self.allowance(state, tenant))?;
+            self.attach(&store, self.allowance(state, tenant, store.is_pooled()), false)?;
         } else {
-            if path.try_exists()? {
+            if !store.is_pooled() && path.try_exists()? {
                 store.sessions.set_secret(&Database::inspect(path)?.secret);
                 store.load_logouts(&Database::open_reader(path)?)?;
             }
@@ -157,20 +203,26 @@ impl Stores {
     }
 
     /// The first call for a tenant must come before any of its stores has its files.
-    fn allowance(&self, state: &mut State, tenant: &Tenant) -> Arc<Allowance> {
+    fn allowance(&self, state: &mut State, tenant: &Tenant, is_pooled: bool) -> Arc<Allowance> {
         let allowance = state.allowances.entry(tenant.name.clone()).or_insert_with(|| {
             let limit = tenant.quota.storage.unwrap_or(u64::MAX);
-            tenant.stored_bytes.fetch_add(cost_of_all(&self.folder.join(&tenant.name)), SeqCst);
+            // In a host pool, each partition is charged as it opens.
+            if !is_pooled {
+                tenant.stored_bytes.fetch_add(cost_of_all(&self.folder.join(&tenant.name)), SeqCst);
+            }
             Arc::new(Allowance { limit, used: tenant.stored_bytes.clone() })
         });
         allowance.clone()
     }
 
     /// Takes the store's lock, and gives the store its files, which are made if they are new.
-    fn attach(&self, store: &Store, allowance: Arc<Allowance>) -> Result<()> {
+    fn attach(&self, store: &Store, allowance: Arc<Allowance>, is_reload: bool) -> Result<()> {
         let (path, folder) = (&store.path, self.folder.join(&store.tenant.name));
         DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
         let lock_file = take_lock(path)?;
+        if let Some(pooled) = &store.pooled {
+            return Ok(pooled.attach(store, lock_file, is_reload)?);
+        }
         if path.try_exists()? {
             Database::inspect(path)?;
         } else {
@@ -190,10 +242,12 @@ impl Stores {
         let mut state = lock(&self.state);
         state.phase = Phase::Serving;
         let deferred = std::mem::take(&mut state.deferred);
-        let stores: Vec<_> =
-            deferred.into_iter().map(|it| (self.allowance(&mut state, &it.tenant), it)).collect();
+        let stores: Vec<_> = deferred
+            .into_iter()
+            .map(|it| (self.allowance(&mut state, &it.tenant, it.is_pooled()), it))
+            .collect();
         let results = in_parallel(&stores, |(allowance, store)| {
-            self.attach(store, allowance.clone()).with_context(|| cannot_use(&store.path))
+            self.attach(store, allowance.clone(), true).with_context(|| cannot_use(&store.path))
         });
         let failed = stores.into_iter().zip(&results).filter(|(_, result)| result.is_err());
         state.deferred = failed.map(|((_, store), _)| store).collect();
@@ -201,11 +255,15 @@ impl Stores {
     }
 
     /// The number of keys in a chain's store and the sum of their sizes, which are 0 if it has no
-    /// store. This changes nothing, and fails if the store is newer or damaged.
+    /// store. This changes nothing, and fails if the store is newer or damaged. In a host pool it
+    /// counts the partitions that this host has open.
     pub(crate) fn totals(&self, tenant: &str, chain: &str) -> Result<(u64, u64)> {
         let path = self.path(tenant, chain)?;
         let state = lock(&self.state);
-        let summary = if state.open.contains_key(&path) {
+        let open = state.open.get(&path).map(|(store, _)| store);
+        let summary = if let Some(store) = open.filter(|it| it.is_pooled()) {
+            lock(&store.claims).executor.gate.totals()
+        } else if open.is_some() {
             Database::open_reader(&path)?.summary()?
         } else if path.try_exists()? {
             Database::inspect(&path).with_context(|| cannot_use(&path))?
@@ -217,14 +275,20 @@ impl Stores {
 
     /// Waits until the last version of a removed chain has been freed, and can write no more.
     pub(crate) fn wait_until_closed(&self, tenant: &str, chain: &str) -> Result<()> {
-        self.lock_once_closed(tenant, chain).map(drop)
+        self.lock_once_closed(tenant, chain, |_| true).map(drop)
     }
 
-    fn lock_once_closed(&self, tenant: &str, chain: &str) -> Result<MutexGuard<'_, State>> {
+    /// Waits until the chain has no open store for which `is_in_the_way` holds.
+    fn lock_once_closed(
+        &self,
+        tenant: &str,
+        chain: &str,
+        is_in_the_way: impl Fn(&Store) -> bool,
+    ) -> Result<MutexGuard<'_, State>> {
         let path = self.path(tenant, chain)?;
         let deadline = Instant::now() + CLOSE_TIMEOUT;
         let mut state = lock(&self.state);
-        while state.open.contains_key(&path) {
+        while state.open.get(&path).is_some_and(|(store, _)| is_in_the_way(store)) {
             ensure!(Instant::now() < deadline, "chain {tenant}/{chain} is still using its store");
             drop(state);
             thread::sleep(RETRY_INTERVAL);
@@ -236,7 +300,7 @@ impl Stores {
     /// Deletes the store of a chain that has been removed.
     pub(crate) fn purge(&self, tenant: &str, chain: &str) -> Result<()> {
         let path = self.path(tenant, chain)?;
-        let state = self.lock_once_closed(tenant, chain)?;
+        let state = self.lock_once_closed(tenant, chain, |_| true)?;
         if !path.try_exists()? {
             return Ok(());
         }
@@ -257,7 +321,7 @@ impl Stores {
         state.phase = Phase::Finished;
         state.deferred.clear();
         let stores: Vec<_> = state.open.values().map(|(store, _)| store).collect();
-        in_parallel(&stores, |store| store.finish());
+        in_parallel(&stores, |store| store.finish(Ending::Exit));
     }
 }
 

@@ -50,7 +50,7 @@ impl Threads {
         let committer = spawn("commit", &stores, |store, is_tick| {
             store.needs_upkeep.fetch_or(is_tick, SeqCst);
             if store.needs_commit.swap(false, SeqCst) || is_tick {
-                store.commit();
+                store.commit(is_tick);
             }
         })?;
         Ok(Arc::new(Self { dispatcher, committer, stores }))
@@ -86,7 +86,7 @@ pub(super) fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R 
 
 /// Starts a thread that calls `serve` for each store whenever it is unparked, and at each tick. It
 /// ends once its `Threads` is gone.
-fn spawn(name: &str, stores: &StoreList, serve: fn(&Store, bool)) -> io::Result<Thread> {
+fn spawn(name: &str, stores: &StoreList, serve: fn(&Arc<Store>, bool)) -> io::Result<Thread> {
     let stores = Arc::downgrade(stores);
     let handle = thread::Builder::new().name(name.into()).spawn(move || {
         let mut next_tick = Instant::now() + TICK;

@@ -29,7 +29,7 @@ pub(super) struct Transaction<'a> {
 }
 
 impl Transaction<'_> {
-    fn apply(&self, edit: &mut Edit) -> Result<u64> {
+    pub(super) fn apply(&self, edit: &mut Edit) -> Result<u64> {
         edit.change_key(self.key, self.key_use, self.limit, |edit| {
             let mut changes = self.parts.iter().flat_map(|part| entries::changes(part));
             changes.try_for_each(|change| edit.apply(change?))
@@ -125,8 +125,13 @@ impl Writer {
         let (database, before) = (&self.database, self.summary);
         let summary =
             Summary { is_open: !self.is_closing, uses_lost_s: self.uses_lost_s, ..before };
-        let mut edit =
-            Edit { database, summary, allowance: &self.allowance, charged: before.cost() };
+        let mut edit = Edit {
+            database,
+            summary,
+            allowance: &self.allowance,
+            charged: before.cost(),
+            journal: None,
+        };
         let result = database.transaction(|| {
             let value = body(&mut edit)?;
             if edit.summary != before {
@@ -146,8 +151,7 @@ impl Writer {
     pub(super) fn commit_group(&mut self, group: &[Transaction]) -> Vec<Result<u64>> {
         if group.len() > 1 {
             let together = self.commit(|edit| {
-                let database = edit.database;
-                group.iter().map(|it| database.attempt(|| it.apply(edit))).collect()
+                group.iter().map(|it| edit.attempt(|edit| it.apply(edit))).collect()
             });
             if let Ok(results) = together {
                 self.commits += 1;

@@ -1,13 +1,16 @@
 //! The engine under a store: one SQLite database, with a write-ahead log that each commit syncs.
 //!
 //! This file has a `Database`'s file and its transactions, and `rows` has what is in them. A store
-//! has one `Database` that writes, and others that read beside it.
+//! has one `Database` that writes, and others that read beside it. `copy` has the kind of
+//! database that a host pool uses.
 
+mod copy;
 mod rows;
 
+pub(super) use copy::{OpenLog, Position};
 pub(super) use rows::Names;
 
-use super::records::Summary;
+use super::records::{Partitions, Summary};
 use super::{Error, Result};
 use anyhow::{Context, anyhow, ensure};
 use nix::errno::Errno;
@@ -41,6 +44,8 @@ pub(super) struct Database {
     connection: Connection,
     /// The writer's own descriptor of the file. It must be closed after every connection.
     file: Option<File>,
+    /// For a working copy, the partitions that its lists and totals have.
+    partitions: Option<Partitions>,
 }
 
 impl From<rusqlite::Error> for Error {
@@ -119,7 +124,7 @@ impl Database {
         connection.set_prepared_statement_cache_capacity(32);
         // A refused file stays as it is. And the log's index stays, so a full disk has room for it.
         connection.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
-        Ok(Self { connection, file: None })
+        Ok(Self { connection, file: None, partitions: None })
     }
 
     pub(super) fn open_reader(path: &Path) -> Result<Self> {
@@ -175,6 +180,16 @@ impl Database {
             let is_full = matches!(error, Error::Other(_)) && self.has_run_out_of_space();
             let _ = self.execute("ROLLBACK", []);
             if is_full { Error::DiskFull } else { error }
+        })
+    }
+
+    /// Runs `body`, and then undoes its changes.
+    pub(super) fn rehearse<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.snapshot(|| {
+            body().map_err(|error| match error {
+                Error::Other(_) if self.has_run_out_of_space() => Error::DiskFull,
+                error => error,
+            })
         })
     }
 

@@ -5,7 +5,7 @@
 
 use super::Database;
 use crate::keys::{Key, KeyKind, Logout};
-use crate::storage::records::{Head, KeyId, Summary};
+use crate::storage::records::{Head, KeyId, Partitions, Summary};
 use crate::storage::{Result, entries};
 use anyhow::Context;
 use mma::abi;
@@ -54,21 +54,36 @@ impl Names {
     }
 }
 
-fn key_bytes(kind: KeyKind, text: &[u8]) -> Vec<u8> {
+pub(super) fn key_bytes(kind: KeyKind, text: &[u8]) -> Vec<u8> {
     [&[kind as u8], text].concat()
 }
 
-fn key_in(row: &Row) -> Result<Key> {
+pub(super) fn key_in(row: &Row) -> Result<Key> {
     let parse = |bytes: &[u8]| Key::new(KeyKind::from_repr(*bytes.first()?)?, &bytes[1..]);
     Ok(row.get_ref(0)?.as_blob().ok().and_then(parse).context("a stored key is damaged")?)
 }
 
-fn unsigned(row: &Row, column: usize) -> rusqlite::Result<u64> {
+/// The first `limit` of the keys that are in these partitions.
+fn first_in(
+    partitions: Partitions,
+    limit: usize,
+    keys: impl Iterator<Item = Result<Key>>,
+) -> Result<Vec<Key>> {
+    let is_in = |key: &Key| {
+        partitions == Partitions::ALL || partitions.contains(KeyId::of(key).partition())
+    };
+    keys.filter(|key| key.as_ref().map_or(true, is_in)).take(limit).collect()
+}
+
+pub(super) fn unsigned(row: &Row, column: usize) -> rusqlite::Result<u64> {
     row.get::<_, i64>(column).map(|number| number.max(0) as u64)
 }
 
 impl Database {
     pub(in crate::storage) fn summary(&self) -> Result<Summary> {
+        if let Some(partitions) = self.partitions {
+            return self.summary_of(partitions);
+        }
         let sql = "SELECT secret, count, size, is_open, uses_lost_s FROM summary";
         Ok(self.connection.query_row(sql, [], |row| {
             Ok(Summary {
@@ -168,22 +183,28 @@ impl Database {
         text: &[u8],
         limit: usize,
     ) -> Result<Vec<Key>> {
-        let sql = "SELECT key FROM keys WHERE key >= ? ORDER BY key LIMIT ?";
+        let sql = "SELECT key FROM keys WHERE key >= ? ORDER BY key";
         let mut query = self.connection.prepare_cached(sql)?;
-        query.query_and_then(params![key_bytes(kind, text), limit as i64], key_in)?.collect()
+        let keys = query.query_and_then([key_bytes(kind, text)], key_in)?;
+        first_in(self.partitions.unwrap_or(Partitions::ALL), limit, keys)
     }
 
     /// Up to `limit` of the sessions, or of the other keys, whose `queued_s` is before `before_s`.
     pub(in crate::storage) fn queued_keys(
         &self,
+        partitions: Partitions,
         is_session: bool,
         before_s: u64,
         limit: usize,
     ) -> Result<Vec<Key>> {
         let sql = "SELECT key FROM expiry_queue WHERE is_session = ? AND queued_s < ?
-                   ORDER BY queued_s LIMIT ?";
+                   ORDER BY queued_s";
         let mut query = self.connection.prepare_cached(sql)?;
-        query.query_and_then(params![is_session, before_s as i64, limit as i64], key_in)?.collect()
+        first_in(
+            partitions,
+            limit,
+            query.query_and_then(params![is_session, before_s as i64], key_in)?,
+        )
     }
 
     /// Gives `visit` each entry's name and value in order, until it returns false. Without

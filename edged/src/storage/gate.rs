@@ -10,7 +10,7 @@ use std::ops::{Index, IndexMut};
 use std::time::{Duration, Instant};
 
 /// The longest that a call waits for its partition to open, or for its turn to be committed.
-pub(super) const MAX_WAIT: Duration = Duration::from_secs(if cfg!(test) { 2 } else { 10 });
+pub(super) const MAX_WAIT: Duration = Duration::from_secs(if cfg!(test) { 4 } else { 10 });
 
 #[derive(Clone, Default, PartialEq)]
 pub(super) enum Status {

@@ -47,6 +47,11 @@ pub(super) fn take_numbers<const N: usize>(bytes: &mut &[u8]) -> Option<[u64; N]
     Some(std::array::from_fn(|index| u64::from_le_bytes(numbers[index])))
 }
 
+/// The same for sizes, counts and times, which are cut so that no sum of them overflows.
+pub(super) fn take_amounts<const N: usize>(bytes: &mut &[u8]) -> Option<[u64; N]> {
+    Some(take_numbers(bytes)?.map(|number| number.min(1 << 48)))
+}
+
 pub(super) fn logged_key(kind: KeyKind, text: &[u8]) -> Result<Key> {
     Ok(Key::new(kind, text).context("its log is damaged: a key is not valid")?)
 }
@@ -121,14 +126,14 @@ impl<'a> Record<'a> {
                 Self::Change(id, change)
             }
             HEAD => {
-                let [size, used_s, expires_s, spared_s, queued_s] = take_numbers(body)?;
+                let [size, used_s, expires_s, spared_s, queued_s] = take_amounts(body)?;
                 let head = Head { size, used_s, expires_s, spared_s, queued_s };
                 let kind = KeyKind::from_repr(*body.split_off_first()?)?;
                 Self::Head { kind, text: std::mem::take(body), head }
             }
             USE => {
                 let id = take_id(body)?;
-                let [used_s, expires_s] = take_numbers(body)?;
+                let [used_s, expires_s] = take_amounts(body)?;
                 Self::Use(id, Use { used_s, expires_s })
             }
             _ => return None,

@@ -23,7 +23,7 @@ use std::time::{Duration, Instant};
 
 /// The most bytes in an object, before it is sealed.
 pub(super) const MAX_OBJECT_SIZE: usize = 1 << 20;
-/// A request that fails is made again until this much time has passed.
+/// A request that fails is made again, at least once, until this much time has passed.
 const PATIENCE: Duration = Duration::from_millis(if cfg!(test) { 30 } else { 8000 });
 const FIRST_BACKOFF: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 25 });
 const MAX_BACKOFF: Duration = Duration::from_millis(500);
@@ -97,7 +97,9 @@ impl ObjectStore {
                 Err(Fault::Permanent(why)) => {
                     return Err(anyhow!("the object store {url} {why}").into());
                 }
-                Err(Fault::Transient(why)) if Instant::now() + backoff >= deadline => {
+                Err(Fault::Transient(why))
+                    if backoff > FIRST_BACKOFF && Instant::now() + backoff >= deadline =>
+                {
                     return Err(Error::Unavailable(format!("the object store {url} {why}")));
                 }
                 Err(Fault::Transient(_)) => thread::sleep(backoff),

@@ -101,9 +101,11 @@ fn tls_config(ca: Option<&str>, is_needed: bool) -> Result<TlsConfig> {
         "there is no CA certificate by which to trust the object store.\nGive one as its `ca`."
     );
     let roots: Vec<_> = roots.iter().map(|der| Certificate::from_der(der).to_owned()).collect();
+    #[expect(deprecated, reason = "it has no post-quantum key exchange, but the daemon has it")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
     Ok(TlsConfig::builder()
         .root_certs(RootCerts::new_with_certs(&roots))
-        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()))
+        .unversioned_rustls_crypto_provider(provider)
         .build())
 }
 

@@ -5,7 +5,7 @@
 //! up to its own.
 
 use crate::storage::database::Position;
-use crate::storage::journal::{append_numbers, take_numbers};
+use crate::storage::journal::{append_numbers, take_amounts, take_numbers};
 use crate::storage::objects::MAX_OBJECT_SIZE;
 
 /// A longer tail becomes a run. Each commit sends the whole tail again.
@@ -74,9 +74,11 @@ impl Head {
     }
 
     pub(super) fn parse(mut bytes: &[u8]) -> Option<Self> {
-        let [epoch, term, commit, count, size, runs] = take_numbers(&mut bytes)?;
+        let [epoch] = take_numbers(&mut bytes)?;
+        let [term, commit, count, size, runs] = take_amounts(&mut bytes)?;
         let take_run = |_| {
-            let [term, random, size, last_commit, is_checkpoint] = take_numbers(&mut bytes)?;
+            let [term, random] = take_numbers(&mut bytes)?;
+            let [size, last_commit, is_checkpoint] = take_amounts(&mut bytes)?;
             Some(Run { term, random, size, last_commit, is_checkpoint: is_checkpoint != 0 })
         };
         let runs = (0..runs).map(take_run).collect::<Option<_>>()?;

@@ -8,6 +8,7 @@
 //! | `replay` | Runs chains on a capture file | no |
 //! | `host` | Starts and stops the daemon | no |
 //! | `control` | Changes a running host, and reports on it | no |
+//! | `peers` | Carries calls and packets to the other hosts of a host pool | no |
 //! | `datapath` | Carries packets to and from instances | yes |
 //! | `chain` | A loaded version of a chain, which all workers share | in part |
 //! | `storage` | Each key's durable store, which guests reach by host calls too | in part |
@@ -29,6 +30,7 @@ mod datapath;
 pub mod host;
 pub mod keys;
 mod ledger;
+pub mod peers;
 pub mod process;
 mod reload;
 pub mod replay;

@@ -28,6 +28,11 @@ impl Doorbell {
         (self.wake)();
     }
 
+    /// Wakes the worker for something other than a pipe.
+    pub fn wake(&self) {
+        (self.wake)();
+    }
+
     pub fn has_rung(&self) -> bool {
         self.summary.iter().any(|word| word.load(SeqCst) != 0)
     }

@@ -14,7 +14,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::{io, ptr};
 
-const BUFFER_SIZE: usize = 64 << 10;
+/// The most bytes that each direction holds.
+pub const BUFFER_SIZE: usize = 64 << 10;
 
 // The states of an end, in the order in which it may pass through them.
 const OPEN: u8 = 0;
@@ -24,6 +25,26 @@ const ENDED: u8 = 1;
 const CLOSED: u8 = 2;
 /// It has been aborted, or dropped before it had ended.
 const RESET: u8 = 3;
+
+/// What has become of an end. It only ever moves on to a later state.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+#[repr(u8)]
+pub enum State {
+    Open = OPEN,
+    Ended = ENDED,
+    Closed = CLOSED,
+    Reset = RESET,
+}
+
+impl State {
+    pub fn from_number(number: u8) -> Option<Self> {
+        [Self::Open, Self::Ended, Self::Closed, Self::Reset].get(usize::from(number)).copied()
+    }
+
+    fn of(side: &Side) -> Self {
+        Self::from_number(side.state.load(SeqCst)).unwrap_or(Self::Reset)
+    }
+}
 
 /// Three numbers that the pipe's opener sets and either end may read.
 pub type Label = [u64; 3];
@@ -152,6 +173,21 @@ impl End {
         self.own().listener.store((worker as u64 + 1) << 32 | u64::from(number), SeqCst);
     }
 
+    pub fn stop_listening(&self) {
+        self.own().listener.store(0, SeqCst);
+    }
+
+    /// The arguments of the other end's `listen`.
+    pub fn peer_listener(&self) -> Option<(usize, u32)> {
+        let listener = self.peer().listener.load(SeqCst);
+        Some(((listener >> 32).checked_sub(1)? as usize, listener as u32))
+    }
+
+    /// Whether the two are the ends of one pipe.
+    pub fn is_opposite(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.arena, &other.arena) && self.index == other.index ^ 1
+    }
+
     /// Copies as much of `data` as fits, and returns how much that was. After a short write, the
     /// doorbell rings once there is room.
     pub fn write(&mut self, data: &[u8]) -> Result<usize, Broken> {
@@ -232,6 +268,19 @@ impl End {
     /// Whether the other end writes no more.
     pub fn has_peer_ended(&self) -> bool {
         self.peer().state.load(SeqCst) != OPEN
+    }
+
+    pub fn state(&self) -> State {
+        State::of(self.own())
+    }
+
+    pub fn peer_state(&self) -> State {
+        State::of(self.peer())
+    }
+
+    /// Whether the other end has called `mark_idle`.
+    pub fn is_peer_idle(&self) -> bool {
+        self.peer().is_idle.load(SeqCst)
     }
 
     pub fn is_reset(&self) -> bool {

@@ -1,6 +1,7 @@
 //! The interface between a worker and the network. `PacketGateway` and `SocketGateway` implement
 //! `Gateway`; the worker implements `Sink`, to take what they receive.
 
+use crate::wire::ip::{Ip, Transport};
 use crate::{Arrival, Claims, Connection, Dropped, FlowKey, Listener, PacketGateway, Reset, Route};
 use std::os::fd::BorrowedFd;
 
@@ -42,6 +43,22 @@ pub struct Sent {
     pub next_sequence: Option<u32>,
     /// For a flow that passes through: the packet's TCP flags.
     pub tcp_flags: u8,
+}
+
+impl Sent {
+    /// What another host's gateway will find in a packet that a guest has written on this flow.
+    pub fn of(key: &FlowKey, route: &Route, packet: &[u8]) -> Self {
+        let ip = Ip::parse(packet).ok().filter(|_| route.has_packets());
+        match ip.as_ref().map(|(ip, _)| ip.transport()) {
+            Some(Ok(Transport::Tcp(segment))) if key.is_through() => {
+                Self { next_sequence: None, tcp_flags: segment.flags }
+            }
+            Some(Ok(Transport::Tcp(segment))) => {
+                Self { next_sequence: Some(segment.next), tcp_flags: 0 }
+            }
+            _ => Self::default(),
+        }
+    }
 }
 
 /// One worker's access to the network. No method blocks, and only `fds` allocates.

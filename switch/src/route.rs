@@ -23,7 +23,10 @@ pub struct MacPair {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
 pub struct Route {
     /// Socket mode: the index of the listener that received the datagram.
-    pub socket: u32,
+    pub socket: u16,
+    /// The number of the other host whose gateway has the flow's client, or 0 for this host's. The
+    /// other fields are then that gateway's.
+    pub peer: u16,
     /// Socket mode: the IPv6 scope id, which is the interface of a link-local client.
     pub scope: u32,
     /// Packet mode: the MTU of the clients' link. It is 0 in socket mode.
@@ -36,8 +39,10 @@ pub struct Route {
     /// For a flow that passes through: bit `1 << direction` is set once a frame has come in that
     /// direction. Until then, that direction's `macs` are the other direction's, swapped.
     pub seen_directions: u8,
-    /// 1 if any of the flow's packets came in fragments, else 0. It is wide to leave no padding.
-    pub reassembled: u16,
+    /// 1 if any of the flow's packets came in fragments, else 0.
+    pub reassembled: u8,
+    /// How many hosts have passed the flow's latest packet on.
+    pub hops: u8,
 }
 
 impl Route {

@@ -109,7 +109,7 @@ impl SocketGateway {
                 vlans: [0; 2],
                 protocol: UDP.into(),
             };
-            let route = Route { socket: index as u32, scope: ends.scope, ..Route::default() };
+            let route = Route { socket: index as u16, scope: ends.scope, ..Route::default() };
             let mut arrival = Arrival::new(listener.chain, key, route, Arrival::OPENS);
             // Socket mode has no uplink to forward an unwanted datagram to.
             if !sink.take(&mut arrival, datagram.data) {

@@ -6,12 +6,14 @@ use crate::control::loader::Loader;
 use crate::control::registry::ChainRegistry;
 use crate::control::threads::WorkerHandle;
 use crate::datapath::worker::SharedState;
+use crate::peers::Peers;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 pub(crate) struct Control {
     /// What the workers share, such as their counters.
     pub shared: Arc<SharedState>,
     pub loader: Loader,
+    pub peers: Arc<Peers>,
     pub workers: Vec<WorkerHandle>,
     /// The host's chains. This lock also serializes all commands to the workers. Loading a chain is
     /// slow, and is done without the lock.

@@ -82,7 +82,7 @@ pub(crate) fn host_json(
         .collect();
 
     let workers = shared.counters.len();
-    let description = json!({
+    let mut description = json!({
         "pid": std::process::id(),
         "interface": mode.interface(),
         "uplink": mode.uplink(),
@@ -95,6 +95,9 @@ pub(crate) fn host_json(
         "memory": shared.memory.used(),
         "memory_limit": shared.memory.limit,
     });
+    if let Some(peers) = control.peers.status().filter(|_| only_tenant.is_none()) {
+        description["peers"] = peers;
+    }
     let kernel_losses = ports.kernel_losses();
     let host_counters: Vec<_> = shared.counters.iter().chain([&kernel_losses]).collect();
     serde_json::to_string(&Status { description, drops: Drops(&host_counters), tenants, chains })

@@ -9,6 +9,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst, fence};
 use switch::{Arrival, Dropped, Payload};
 
+/// The most streams that the `peers` thread has, and so the size of its doorbell.
+pub const MAX_FORWARDED_STREAMS: usize = 1 << 16;
+
 /// Wakes a worker from its wait in epoll.
 pub(crate) struct Waker {
     pub fd: EventFd,
@@ -22,7 +25,7 @@ impl Waker {
     }
 
     fn wake_if_asleep(&self) {
-        if self.asleep.load(SeqCst) {
+        if self.asleep.load(SeqCst) && self.asleep.swap(false, SeqCst) {
             self.wake();
         }
     }
@@ -33,6 +36,7 @@ pub(crate) struct Handoff {
     /// This worker's own waker.
     pub waker: Arc<Waker>,
     /// Indexed by worker. Each is rung with the ids of that worker's streams whose pipes have news.
+    /// One more comes last, for the `peers` thread.
     pub doorbells: Arc<[Doorbell]>,
     /// This and `incoming` are indexed by worker. The ring from a worker to itself stays empty.
     outgoing: Vec<Outgoing>,
@@ -60,7 +64,9 @@ impl Handoff {
         let doorbell = |waker: Arc<Waker>| {
             Doorbell::new(Network::MAX_STREAMS, Box::new(move || waker.wake_if_asleep()))
         };
-        let doorbells: Arc<[_]> = wakers.iter().cloned().map(doorbell).collect();
+        // A worker wakes the `peers` thread itself, once for its whole round.
+        let for_peers = Doorbell::new(MAX_FORWARDED_STREAMS, Box::new(|| {}));
+        let doorbells: Arc<[_]> = wakers.iter().cloned().map(doorbell).chain([for_peers]).collect();
         let handoff = |waker| Self {
             waker,
             doorbells: doorbells.clone(),

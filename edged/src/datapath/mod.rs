@@ -21,8 +21,8 @@
 
 mod arrival_queue;
 pub(crate) mod awaited;
-mod context;
+pub(crate) mod context;
 pub(crate) mod handoff;
-mod instances;
+pub(crate) mod instances;
 pub(crate) mod shard;
 pub(crate) mod worker;

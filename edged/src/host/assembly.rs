@@ -15,6 +15,7 @@ use crate::control::state::Control;
 use crate::control::steering::{Change, Occasion};
 use crate::control::threads::{PreparedWorkers, WorkerThreads};
 use crate::datapath::worker::{SharedState, TableSizes, Worker};
+use crate::peers::Peers;
 use crate::process::stderr;
 use crate::storage::Stores;
 use crate::telemetry::access_log::AccessLogs;
@@ -122,10 +123,17 @@ impl Host {
         let log_queue = LogQueue::start(loader.log.clone(), shared.flow_statistics.clone())?;
         let PreparedWorkers { threads, workers } =
             WorkerThreads::prepare(shared.clone(), gateways, cpus, &log_queue)?;
+        let peers = Arc::new(Peers::new(
+            loader.options.key_spaces.clone(),
+            loader.log.clone(),
+            workers.first().map(Worker::doorbells).unwrap_or_default(),
+            shared.hasher.clone(),
+        ));
         // The `Audience` is who reads the error when chains conflict. On a managed host that may be
         // a tenant, who must not learn the names of other tenants' chains.
         let registry = ChainRegistry::new(
             shared.clone(),
+            peers.clone(),
             listeners,
             &threads.handles,
             log_queue.clone(),
@@ -134,6 +142,7 @@ impl Host {
         let control = Arc::new(Control {
             shared,
             loader,
+            peers,
             workers: threads.handles.clone(),
             registry: Mutex::new(registry),
             is_managed,

@@ -33,7 +33,7 @@ pub struct Key {
 
 /// A call's key, and until when the call keeps that key's store from expiring.
 #[repr(C)]
-#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 pub struct KeyUse {
     pub key: Key,
     /// For a session, when its cookie expires, in seconds since 1970. For any other key it is 0, and

@@ -87,8 +87,8 @@ struct Published {
     standing: AtomicU64,
     /// See `KeySpace::tenure`.
     tenure: AtomicU64,
-    /// The partition has just been moved away, so any instance that is left may not run.
-    is_handed_on: AtomicBool,
+    /// This host owns the partition, which may be paused.
+    is_owned: AtomicBool,
 }
 
 #[derive(Clone, Default)]
@@ -201,7 +201,7 @@ impl KeySpace {
     pub fn may_run(&self, partition: Partition, tenure: u64) -> bool {
         // The lease is read first, since a new lease may come right after a new table.
         self.membership.has_lease()
-            && !self.published(partition).is_handed_on.load(SeqCst)
+            && self.published(partition).is_owned.load(SeqCst)
             && self.tenure(partition) == tenure
     }
 }
@@ -342,7 +342,7 @@ impl KeySpace {
             }
             entry.held = own_epoch;
         }
-        published.is_handed_on.store(is_handed_on, SeqCst);
+        published.is_owned.store(own_epoch.is_some(), SeqCst);
         if entry.stored != own_epoch {
             entry.stored = own_epoch;
             for store in table.stores.iter().filter_map(Weak::upgrade) {

@@ -135,13 +135,19 @@ impl Log {
         self.add_from(Level::Error, source, message.as_bytes(), &[]);
     }
 
+    /// Adds an error that is about no chain. Its tenant and chain are empty.
+    pub(crate) fn host_error(&self, message: &str) {
+        self.error_by_name("", "", message);
+    }
+
     fn add_from(&self, level: Level, source: Source, message: &[u8], backtrace: &[String]) {
         let Source { tenant, chain, stage, client } = source;
         let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
         let message = printable(message);
         let backtrace: Vec<_> = backtrace.iter().map(|line| printable(line.as_bytes())).collect();
 
-        let mut text = format!("{time} {level} {tenant}/{chain}");
+        let subject = if tenant.is_empty() { "host".into() } else { format!("{tenant}/{chain}") };
+        let mut text = format!("{time} {level} {subject}");
         if let Some(stage) = stage {
             text += &format!(" stage {stage}");
         }

@@ -30,6 +30,7 @@ use crate::control::steering::PluginEditor;
 use crate::control::threads::WorkerHandle;
 use crate::datapath::shard::Shard;
 use crate::datapath::worker::{CommandQueue, ShardSlot, SharedState, Worker};
+use crate::peers::Peers;
 use crate::process::allocations::on_huge_pages;
 use crate::telemetry::access_log::NewVersion;
 use crate::telemetry::log_queue::LogQueue;
@@ -54,6 +55,7 @@ pub(crate) struct ChainRegistry {
     pub listeners: Listeners,
     pub plugin_editor: PluginEditor,
     shared: Arc<SharedState>,
+    peers: Arc<Peers>,
     /// Indexed by worker.
     command_queues: Vec<Arc<CommandQueue>>,
     log_queue: LogQueue,
@@ -83,6 +85,7 @@ struct VersionLocation<'a> {
 impl ChainRegistry {
     pub(crate) fn new(
         shared: Arc<SharedState>,
+        peers: Arc<Peers>,
         listeners: Listeners,
         workers: &[WorkerHandle],
         log_queue: LogQueue,
@@ -93,6 +96,7 @@ impl ChainRegistry {
             listeners,
             plugin_editor: PluginEditor::default(),
             shared,
+            peers,
             command_queues: workers.iter().map(|worker| worker.commands.clone()).collect(),
             log_queue,
             audience,

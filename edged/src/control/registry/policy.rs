@@ -7,6 +7,7 @@
 use super::ChainRegistry;
 use super::entry::{State, Version};
 use crate::control::steering::{Change, Draft, Edit, Edited, Occasion, vale};
+use crate::datapath::context::Directory;
 use crate::datapath::worker::{Callee, CommandQueue, PolicyUpdate, Worker};
 use anyhow::Result;
 use pool::Isolation;
@@ -54,18 +55,43 @@ impl ChainRegistry {
         let shortest_deadline_ns =
             self.newest().filter_map(|chain| chain.manifest.deadline_ns).min();
         let has_processes = self.newest().any(|chain| chain.isolation == Isolation::Process);
-        let callees = self.chains.values().filter_map(|entry| entry.newest()).map(|version| {
-            let Version { chain, slot, .. } = version;
-            let name = format!("{}/{}", chain.manifest.tenant, chain.manifest.name);
-            (name, Callee { chain: chain.clone(), slot: *slot })
-        });
         let update = PolicyUpdate {
-            directory: Arc::new(callees.collect()),
+            directory: self.directory(),
             policy: Arc::new(Policy { rules, plugin: self.plugin_editor.plugin.clone() }),
             shortest_deadline_ns,
             needs_priority: shortest_deadline_ns.is_some() && has_processes,
         };
         CommandQueue::run_on_each(&mut self.command_queues, repeat(update), Worker::set_policy);
+        if self.peers.is_running() {
+            self.publish_key_spaces();
+        }
+    }
+
+    fn directory(&self) -> Arc<Directory> {
+        let callees = self.chains.values().filter_map(|entry| entry.newest()).map(|version| {
+            let Version { chain, slot, .. } = version;
+            let name = format!("{}/{}", chain.manifest.tenant, chain.manifest.name);
+            (name, Callee { chain: chain.clone(), slot: *slot })
+        });
+        Arc::new(callees.collect())
+    }
+
+    /// In a host pool, tells the workers and the `peers` thread which key spaces and chains there are.
+    pub(crate) fn publish_key_spaces(&mut self) {
+        let updates = self.peers.publish(self.directory());
+        CommandQueue::run_on_each(&mut self.command_queues, updates, Worker::update_peer_port);
+    }
+
+    /// Stops the `peers` thread for a reload, and has the workers take all that it has queued for them.
+    pub(crate) fn pause_peers(&mut self) {
+        if self.peers.is_running() {
+            self.peers.pause();
+            CommandQueue::run_on_each(
+                &mut self.command_queues,
+                repeat(()),
+                Worker::drain_peer_port,
+            );
+        }
     }
 
     /// Changes the plugin, its maps and the subscribers. Makes all of the changes, or none if any

@@ -1,6 +1,7 @@
 //! What a worker needs for its instances' calls to other chains: which chains there are, pipes, and
 //! the calls that are on their way out.
 
+use super::peer_port::PeerPort;
 use crate::chain::Chain;
 use crate::keys::KeyUse;
 use anyhow::Result;
@@ -27,7 +28,7 @@ pub struct Callee {
 
 /// The data that comes with the arrival of a call to a `per-key` chain.
 #[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 pub struct KeyedCall {
     pub key_use: KeyUse,
     /// 1 if the key is a session that was made for this call, and otherwise 0.
@@ -51,6 +52,8 @@ pub struct Calls {
     /// The worker empties this after each turn, and after maintenance.
     pub outgoing: VecDeque<Outgoing>,
     pub opened: u64,
+    /// In a host pool, the way to the other hosts.
+    pub peers: Option<Box<PeerPort>>,
 }
 
 impl Calls {
@@ -61,6 +64,7 @@ impl Calls {
             pipes: Pipes::new(if has_streams { MAX_PIPES } else { 1 }, doorbells)?,
             outgoing: VecDeque::with_capacity(MAX_OUTGOING),
             opened: 0,
+            peers: None,
         })
     }
 

@@ -3,6 +3,7 @@
 
 mod calls;
 mod network;
+pub mod peer_port;
 mod stateless_replies;
 mod stop;
 mod timers;
@@ -16,6 +17,7 @@ use super::instances::arrival_times::ArrivalTimes;
 use crate::telemetry::log_queue::LogQueue;
 use crate::tenancy::budget::Pressure;
 use anyhow::Result;
+use peer_port::{Packet, Tunnelled};
 use pool::arena::ParkingArena;
 use pool::pipeline::SLICE;
 use pool::scheduler::Scheduler;
@@ -23,6 +25,7 @@ use rand::SeedableRng;
 use rand::rngs::{StdRng, SysRng};
 use std::time::Duration;
 use switch::tap::Tap;
+use switch::{Arrival, Dropped};
 
 pub struct WorkerContext {
     /// The time as the worker last read it: when it received a batch, or after a turn.
@@ -35,6 +38,19 @@ pub struct WorkerContext {
     pub round: Round,
     /// Is set once the host has begun an orderly stop.
     pub stop: Option<Stop>,
+}
+
+impl WorkerContext {
+    /// Sends a client's packet or datagram to the host that its instance has moved to.
+    pub fn forward_packet(
+        &mut self,
+        peer: u16,
+        arrival: &Arrival,
+        data: &[u8],
+    ) -> Result<(), Dropped> {
+        let port = self.calls.peers.as_mut().ok_or(Dropped::SendFailed)?;
+        port.packets.push(&Packet { kind: Tunnelled::ToInstance, peer, arrival: *arrival, data })
+    }
 }
 
 /// What decides when each instance runs.

@@ -4,6 +4,7 @@
 //! They arise while the gateway is busy receiving, so they wait here until the worker flushes the
 //! gateway.
 
+use super::peer_port::PeerPort;
 use mma::abi::REPLY;
 use switch::wire::{Bytes, cookie::Cookies};
 use switch::{Arrival, FlowKey, Gateway, Reset, Route};
@@ -66,12 +67,18 @@ impl StatelessReplies {
         self.resets.is_empty() && self.syn_acks.is_empty()
     }
 
-    pub fn send(&mut self, gateway: &mut dyn Gateway) {
+    pub fn send(&mut self, gateway: &mut dyn Gateway, mut peers: Option<&mut PeerPort>) {
         for reset in self.resets.drain(..) {
-            gateway.reset(&reset);
+            match &mut peers {
+                Some(port) if reset.route.peer != 0 => port.send_reset(&reset),
+                _ => gateway.reset(&reset),
+            }
         }
         for SynAck { key, route, packet } in self.syn_acks.drain(..) {
-            let _ = gateway.send(&key, &route, REPLY, &packet);
+            let _ = match &mut peers {
+                Some(port) if route.peer != 0 => port.send_to_client(&key, &route, REPLY, &packet),
+                _ => gateway.send(&key, &route, REPLY, &packet).map(drop),
+            };
         }
     }
 }

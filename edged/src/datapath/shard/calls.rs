@@ -7,13 +7,15 @@
 use super::egress::Egress;
 use super::flows::host_conn;
 use crate::bundle::manifest::Sharing;
-use crate::datapath::context::{KeyedCall, Outgoing};
+use crate::datapath::context::peer_port::Diverted;
+use crate::datapath::context::{Callee, KeyedCall, Outgoing};
 use crate::datapath::instances::cause::Cause;
-use crate::keys::{self, Cookie, Key, KeyKind, KeyUse, Sessions};
+use crate::keys::{self, Cookie, Key, KeyKind, KeySpace, KeyUse, Sessions};
 use mma::Producer;
 use mma::abi::{self, Header};
 use nix::errno::Errno;
 use rand::RngExt;
+use std::sync::Arc;
 use switch::stream::Owner;
 use switch::{Arrival, FlowKey, Route, wire};
 
@@ -71,17 +73,21 @@ impl Egress<'_> {
     ) -> Result<u32, Errno> {
         let cause = self.cause_of_calls()?;
         let directory = self.context.calls.directory.clone();
-        let callee = directory.get(callee).ok_or(Errno::ENOENT)?;
-        if !callee.chain.takes_calls {
+        let served = directory.get(callee);
+        let space = self.key_space_of(callee, served)?;
+        if served.is_some_and(|callee| !callee.chain.takes_calls) {
             return Err(Errno::EOPNOTSUPP);
         }
-        let (keyed, cookie) = match &callee.chain.sessions {
-            Some(sessions) => {
-                self.find_key(open, sessions).map(|(it, cookie)| (Some(it), cookie))?
-            }
-            None => (None, None),
-        };
-        let client = self.client_of_call(open.client_conn, callee.chain.manifest.instance);
+        let pool_sessions = space.as_deref().map(KeySpace::sessions);
+        let (keyed, cookie) =
+            match pool_sessions.as_ref().or_else(|| served?.chain.sessions.as_ref()) {
+                Some(sessions) => {
+                    self.find_key(open, sessions).map(|(it, cookie)| (Some(it), cookie))?
+                }
+                None => (None, None),
+            };
+        let sharing = served.map_or(Sharing::PerKey, |callee| callee.chain.manifest.instance);
+        let client = self.client_of_call(open.client_conn, sharing);
         let conn = host_conn(group, &open.header);
         let (ticket, charge) =
             self.reserve_connection(conn, backend, Some(client.client_address()))?;
@@ -94,13 +100,23 @@ impl Egress<'_> {
         }
         near.set_label(cause.label());
 
-        let mut arrival =
-            Arrival::new(callee.chain.number, client, Route::default(), Arrival::ACCEPTED);
-        arrival.slot = callee.slot as u32;
-        arrival.time_ns = self.context.now_ns;
-        calls.opened += 1;
-        let serial = [self.scope.worker as u64, calls.opened];
-        calls.outgoing.push_back(Outgoing { arrival, keyed, end: far, serial });
+        let mut arrival = Arrival::new(0, client, Route::default(), Arrival::ACCEPTED);
+        if let Some(call) = &keyed {
+            arrival.client = call.key_use.key.client_key();
+        }
+        let partition = Key::partition_of(&arrival.client);
+        let is_local = space.as_ref().is_none_or(|space| space.local_epoch(partition).is_some());
+        if let Some(callee) = served.filter(|_| is_local) {
+            (arrival.chain, arrival.slot) = (callee.chain.number, callee.slot as u32);
+            arrival.time_ns = self.context.now_ns;
+            calls.opened += 1;
+            let serial = [self.scope.worker as u64, calls.opened];
+            calls.outgoing.push_back(Outgoing { arrival, keyed, end: far, serial });
+        } else if let (Some(space), Some(call), Some(port)) = (space, keyed, &mut calls.peers) {
+            let tenant = self.scope.chain.tenant.clone();
+            let call = Diverted { space, tenant, client, call, end: far };
+            port.divert(call).or(Err(Errno::ENOBUFS))?;
+        }
 
         let flow = self.add_backend_flow(conn);
         let owner = Owner { slot: self.scope.slot, flow };
@@ -108,6 +124,24 @@ impl Egress<'_> {
         let stream = streams.adopt_pipe(near, self.scope.worker, owner, Some(ticket), charge);
         self.flows.table[flow].stream = Some(stream);
         Ok(stream)
+    }
+
+    /// The key space through which a call goes, if the callee is `per-key` and this host is in a host
+    /// pool. `served` is this host's own version of the callee. Fails if there is no way to call it.
+    fn key_space_of(
+        &self,
+        callee: &str,
+        served: Option<&Callee>,
+    ) -> Result<Option<Arc<KeySpace>>, Errno> {
+        match &self.context.calls.peers {
+            Some(port) if served.is_none_or(|it| it.chain.manifest.is_keyed()) => {
+                let space = port.spaces.get(callee).filter(|space| space.is_defined());
+                // A version that was loaded before the host joined its pool has no fence.
+                let is_fenced = served.is_none_or(|it| it.chain.key_space.is_some());
+                space.filter(|_| is_fenced).cloned().map(Some).ok_or(Errno::ENOENT)
+            }
+            _ => served.map(|_| None).ok_or(Errno::ENOENT),
+        }
     }
 
     /// The key of a call to a `per-key` chain, whose sessions these are.

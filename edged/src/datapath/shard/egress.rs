@@ -351,8 +351,14 @@ impl Egress<'_> {
         let direction = message.header.direction;
         let flow = &mut self.flows.table[id];
         self.sent += 1;
-        let Sent { next_sequence, tcp_flags } =
-            self.gateway.send(&flow.key, &flow.route, direction, message.read(self.scratch))?;
+        let (key, route, data) = (&flow.key, &flow.route, message.read(self.scratch));
+        let Sent { next_sequence, tcp_flags } = if route.peer == 0 {
+            self.gateway.send(key, route, direction, data)?
+        } else {
+            let port = self.context.calls.peers.as_mut().ok_or(Dropped::SendFailed)?;
+            port.send_to_client(key, route, direction, data)?;
+            Sent::of(key, route, data)
+        };
         // If the instance ends, the host aborts the connection with a TCP reset. That needs the
         // highest sequence number sent, which is compared modulo 2^32.
         if let Some(next) = next_sequence

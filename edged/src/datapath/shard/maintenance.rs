@@ -2,6 +2,7 @@
 //! packets that wait for sandboxes), parking idle instances and sizing the warm pool. Each round
 //! does only a little, to keep rounds short.
 
+use super::fence::Sweep;
 use super::housekeeping::{self, Housekeeping};
 use super::ingress::Ingress;
 use super::lifecycle::Lifecycle;
@@ -23,6 +24,7 @@ const RESUMED_PER_ROUND: usize = 256;
 #[derive(Default)]
 pub struct Maintenance {
     housekeeping: Housekeeping,
+    pub fence: Sweep,
     /// The next id that `end_unwanted` looks at.
     sweep_position: usize,
 }
@@ -42,7 +44,8 @@ impl Maintenance {
         context: &mut WorkerContext,
         scratch: &mut [u8],
     ) -> bool {
-        let is_sweeping = self.end_unwanted(lifecycle, context);
+        let is_sweeping =
+            self.end_unwanted(lifecycle, context) | self.fence.run(lifecycle, context);
 
         lifecycle.collect_answers(context);
         lifecycle.pool.reset_one();

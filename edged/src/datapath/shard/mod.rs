@@ -7,6 +7,7 @@
 //! | `maintenance`, `housekeeping` | The work at the end of a round |
 //! | `turn`, `egress`, `calls`, `host_calls` | An instance's turn on the core, and the messages that leave it |
 //! | `ingress`, `streams`, `timers` | A packet, data on a socket, and an instance's timer |
+//! | `fence` | In a host pool, turns away the calls and ends the instances of other hosts' keys |
 //! | `lifecycle`, `notice`, `stopping` | Owns the instances. Admits, starts, wakes and ends them for the handlers above. |
 //! | the rest | Parts with one job each, such as `flows`, `run_queue` and `accounting` |
 
@@ -16,6 +17,7 @@ mod calls;
 mod capture;
 mod closed_flows;
 mod egress;
+mod fence;
 mod flows;
 mod host_calls;
 mod housekeeping;
@@ -321,6 +323,7 @@ impl Shard {
     pub fn needs_maintenance(&self) -> bool {
         self.lifecycle.pool.has_new()
             || self.lifecycle.pending_calls.has_answers()
+            || self.maintenance.fence.is_due(&self.lifecycle)
             || self.chain().tenant.pressure() >= Pressure::Tight
     }
 

@@ -1,6 +1,7 @@
 //! An instance's turn on the worker's core, and what becomes of the instance afterwards.
 
 use super::egress::Egress;
+use super::fence;
 use super::ingress::{self, Backlogs, FirstPacket};
 use super::lifecycle::{End, Lifecycle};
 use super::log::{Origin, ShardLog};
@@ -62,9 +63,14 @@ impl Turn<'_> {
             self.lifecycle.instances.mark_awaiting_access_log(id); // until maintenance finds room
         } else {
             self.prepare(id);
-            let outcome = self.run_guests(id);
-            self.context.now_ns = clock::now_ns();
-            self.conclude(id, outcome, self.context.now_ns - start_ns);
+            // The lease is checked after all input is in the inboxes, so none can be from after it.
+            if self.lifecycle.keys.may_run(id) {
+                let outcome = self.run_guests(id);
+                self.context.now_ns = clock::now_ns();
+                self.conclude(id, outcome, self.context.now_ns - start_ns);
+            } else {
+                fence::end(self.lifecycle, id, self.context);
+            }
         }
         self.lifecycle.cpu.add_indirect_debt(self.lifecycle.responses.take_cost_ns());
 

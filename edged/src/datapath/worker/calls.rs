@@ -23,7 +23,7 @@ impl Worker {
         self.context.round.gateway_messages += 1;
         let chain = self.shards.get(arrival.slot as usize).ok_or(Dropped::NoChain)?.chain();
         arrival.client = match (&keyed, chain.manifest.instance) {
-            (Some(call), _) => call.key_use.key.client_key(),
+            (Some(_), _) => arrival.client,
             (None, Sharing::Shared) => ClientKey::of_shared(),
             (None, Sharing::PerClient) => ClientKey::of_address(&arrival.key),
             (None, Sharing::PerFlow | Sharing::PerKey) => ClientKey::of_call(serial),

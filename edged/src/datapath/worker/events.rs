@@ -50,7 +50,7 @@ impl Worker {
             if needs_epoll { self.poll_kernel(may_sleep, tick)? } else { self.peek_at_ports() };
         self.handoff.flush();
         let had_handoffs = self.receive_handoffs();
-        let had_calls = self.answer_doorbell();
+        let had_calls = self.receive_from_peers() | self.answer_doorbell();
         Ok(had_traffic || had_handoffs || had_calls)
     }
 
@@ -72,6 +72,7 @@ impl Worker {
         if may_sleep
             && self.handoff.set_asleep(true)
             && !self.handoff.doorbells[self.index].has_rung()
+            && !self.has_input_from_peers()
         {
             tick.stop()?;
             timeout = self.time_to_next_timer();

@@ -12,6 +12,7 @@ mod dispatch;
 mod events;
 mod instances;
 mod offline;
+mod peers;
 mod preemption;
 mod proxied;
 mod reclaim;
@@ -23,6 +24,7 @@ pub use carried::{AnswerPage, AnswerRange, PacketState};
 pub use commands::{CommandQueue, GatewayUpdate, PolicyUpdate, ShardSlot, VersionUpdate};
 pub use instances::{EndInstance, InstancePage};
 pub use offline::Offline;
+pub use peers::PeerPortUpdate;
 pub use stopping::StopStep;
 
 use super::awaited::AwaitedChains;
@@ -188,7 +190,7 @@ impl Worker {
                 poll_until_ns = self.context.now_ns + POLL_NS;
             }
             self.run_round(&mut tick)?;
-            if std::mem::take(&mut self.context.round.has_woken_micro_vm) {
+            if std::mem::take(&mut self.context.round.has_woken_micro_vm) || self.is_forwarding() {
                 poll_until_ns = 0;
             }
         }
@@ -222,6 +224,7 @@ impl Worker {
         }
         self.reclaimer.run(&mut self.shards, &self.handoff, &self.shared.memory, &mut self.context);
         self.context.resources.arena.sweep();
+        self.flush_peers();
         Ok(())
     }
 
@@ -301,7 +304,10 @@ impl Worker {
 
     /// Sends the packets that are waiting to leave.
     fn flush(&mut self) {
-        self.context.network.replies.send(&mut *self.gateway);
+        self.context
+            .network
+            .replies
+            .send(&mut *self.gateway, self.context.calls.peers.as_deref_mut());
         self.gateway.flush(&mut |reason| self.shared.counters[self.index].count_drop(reason));
     }
 

@@ -16,6 +16,7 @@ mod salvage;
 pub use backlog::Backlogs;
 pub use salvage::{FirstPacket, salvage};
 
+use super::fence;
 use super::flows::{Close, FlowId};
 use super::lifecycle::{End, Lifecycle, Readiness};
 use super::socket_limits;
@@ -83,6 +84,10 @@ impl Ingress {
         if arrival.role != Arrival::ACCEPTED {
             counters.add(Count::MessagesIn, 1);
             counters.add(Count::BytesIn, payload.data.len());
+        } else if let Some(call) = keyed_call(&payload)
+            && !fence::admits(lifecycle, &arrival.client, context)
+        {
+            return fence::divert(lifecycle, &arrival, call, payload.connection, context);
         }
         lifecycle.cpu.count_gateway_messages(1);
 

@@ -6,6 +6,7 @@ use crate::datapath::context::{KeyedCall, Outgoing, WorkerContext};
 use crate::datapath::instances::BacklogKind;
 use crate::datapath::instances::admission::{self, Effort};
 use crate::datapath::instances::pool_policy::STARTS_PER_ROUND;
+use crate::datapath::shard::fence;
 use crate::datapath::shard::lifecycle::{Lifecycle, Readiness};
 use pool::pipeline::NEVER;
 use strum::VariantArray;
@@ -56,6 +57,16 @@ impl Ingress {
                 Effort::TakeSpare
             };
             let call = self.backlogs[kind].peek_keyed_call();
+            if let Some(call) = call
+                && !fence::admits(lifecycle, &arrival.client, context)
+            {
+                let connection = self.backlogs[kind].pop(scratch).and_then(|it| it.connection);
+                fence::divert(lifecycle, &arrival, call, connection, context);
+                if let Some(id) = lifecycle.instances.find(&arrival.client) {
+                    self.end_if_abandoned(lifecycle, id, context);
+                }
+                continue;
+            }
             if call.is_some()
                 && lifecycle.standing.newest != lifecycle.scope.slot
                 && lifecycle.instances.find(&arrival.client).is_none()

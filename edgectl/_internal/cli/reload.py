@@ -37,9 +37,10 @@ def _explained(refusal: Refused) -> Mistake:
 )
 @json_option
 def command(timeout: int | None, as_json: bool) -> None:
-    """Give the local host its new settings and the installed edgectl, and drop no client.
+    """Upgrade or reconfigure the local host, and drop no client.
 
-    If the new one does not start, the old one goes on serving.
+    The edgectl that is installed now reads the settings again, and takes over. If it does not
+    start, the old one goes on serving.
 
     Example: edgectl reload
     """

@@ -83,6 +83,8 @@ class Predecessor:
             new.send("paused", protocol.Paused(slots=host.versions.hand_over()))
             await new.receive("daemon", "the new daemon to start")
             await new.receive("loaded", "the new daemon to load the chains")
+        if host.is_stopping:  # by a signal that did not go through the supervisor
+            raise Problem("the host is stopping")
         return hello["release"]
 
     async def _failure(self, problem: Problem) -> Problem:

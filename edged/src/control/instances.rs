@@ -9,7 +9,7 @@ use crate::control::protocol::{BindRequest, FileRequest, KeyFileRequest, KeyRequ
 use crate::control::state::Control;
 use crate::datapath::shard::{LiveKey, Warning};
 use crate::keys::{self, Key, KeyKind, SHOWN_DIGITS};
-use crate::storage::{Store, StoredKey, Stores};
+use crate::storage::{Partitions, Store, StoredKey};
 use anyhow::{Context, Result, bail, ensure};
 use mma::abi;
 use serde_json::{Value, json};
@@ -23,6 +23,13 @@ const MIN_DIGITS: usize = 8;
 const ALL_DIGITS: usize = 64;
 
 impl Control {
+    /// The newest version of the chain `tenant/name`.
+    pub(super) fn newest_named(&self, chain: &str) -> Option<Arc<Chain>> {
+        let (tenant, name) = chain.split_once('/')?;
+        let is_named = |it: &Chain| it.manifest.tenant == tenant && it.manifest.name == name;
+        self.registry().newest().find(|it| is_named(it)).cloned()
+    }
+
     /// `chain` is `tenant/name`, and `action` is the rest of the route after `/instances`.
     pub(super) fn route_instances(
         &self,
@@ -32,8 +39,7 @@ impl Control {
     ) -> Result<Value> {
         let stores = self.loader.options.stores.as_deref().context("this host has no storage")?;
         let (tenant, name) = chain.split_once('/').context("a chain is named as tenant/name")?;
-        let is_named = |it: &Chain| it.manifest.tenant == tenant && it.manifest.name == name;
-        let newest = self.registry().newest().find(|it| is_named(it)).cloned();
+        let newest = self.newest_named(chain);
         match action {
             "/summary" => {
                 // A removal keeps or deletes the store by this count, so the count must be final.
@@ -56,9 +62,10 @@ impl Control {
             newest.store.as_ref().map(|open| &open.store).with_context(|| {
                 format!("chain {chain} has no keys: it is not `instance: per-key`")
             })?;
-        let keyed = KeyedChain { control: self, chain: &newest, store };
+        let keyed =
+            KeyedChain { control: self, chain: &newest, store, partitions: Partitions::ALL };
         match action {
-            "" => keyed.list(stores, request.json()?),
+            "" => keyed.list(request.json()?),
             "/end" => keyed.end(request.json()?),
             "/delete" => keyed.delete(request.json()?),
             "/logout" => keyed.log_out(request.json()?),
@@ -74,10 +81,12 @@ impl Control {
 }
 
 /// The newest version of a `per-key` chain.
-struct KeyedChain<'a> {
-    control: &'a Control,
-    chain: &'a Chain,
-    store: &'a Arc<Store>,
+pub(super) struct KeyedChain<'a> {
+    pub control: &'a Control,
+    pub chain: &'a Chain,
+    pub store: &'a Arc<Store>,
+    /// Those whose keys the request concerns. On a standalone host, all.
+    pub partitions: Partitions,
 }
 
 /// A key's place in a list, which is also the store's order.
@@ -102,23 +111,25 @@ fn parse_cursor(cursor: &str) -> Option<(KeyKind, Vec<u8>)> {
     Some((KeyKind::from_repr(kind)?, text.to_vec()))
 }
 
-fn checked_key(kind: KeyKind, text: &str) -> Result<Key> {
+pub(super) fn checked_key(kind: KeyKind, text: &str) -> Result<Key> {
     Key::new(kind, text.as_bytes()).with_context(|| {
         format!("a key is 1 to {} bytes of text, without control characters", abi::MAX_KEY)
     })
 }
 
 impl KeyedChain<'_> {
-    fn live_keys(&self) -> Vec<LiveKey> {
-        self.control.registry().live_keys(self.chain.number)
+    pub(super) fn live_keys(&self) -> Vec<LiveKey> {
+        let mut live = self.control.registry().live_keys(self.chain.number);
+        live.retain(|it| self.partitions.contains(it.key.partition()));
+        live
     }
 
-    fn end_instance(&self, key: &Key, warning: Warning) -> bool {
+    pub(super) fn end_instance(&self, key: &Key, warning: Warning) -> bool {
         self.control.registry().end_instance(self.chain.number, key, warning)
     }
 
     /// The key that a user has typed.
-    fn resolve(&self, typed: &str) -> Result<Key> {
+    pub(super) fn resolve(&self, typed: &str) -> Result<Key> {
         match typed.split_once(':') {
             None => checked_key(KeyKind::Name, typed),
             Some(("name", text)) => checked_key(KeyKind::Name, text),
@@ -130,30 +141,35 @@ impl KeyedChain<'_> {
         }
     }
 
-    fn find_session(&self, digits: &str) -> Result<Key> {
+    /// Up to two of the sessions that start with these digits.
+    pub(super) fn find_sessions(&self, digits: &str) -> Result<Vec<Key>> {
         ensure!(
             (MIN_DIGITS..=ALL_DIGITS).contains(&digits.len())
                 && digits.bytes().all(|it| matches!(it, b'0'..=b'9' | b'a'..=b'f')),
             "a session is named by the first {MIN_DIGITS} or more hexadecimal digits of its key"
         );
         if digits.len() == ALL_DIGITS {
-            return checked_key(KeyKind::Session, digits);
+            return Ok(vec![checked_key(KeyKind::Session, digits)?]);
         }
-        let stored =
-            self.store.list(&self.chain.manifest, (KeyKind::Session, digits.as_bytes()), 2)?;
+        let from = (KeyKind::Session, digits.as_bytes());
+        let stored = self.store.list(&self.chain.manifest, self.partitions, from, 2)?;
         let live = self.live_keys().into_iter().map(|it| it.key);
         let mut found = (stored.into_iter().map(|it| it.key).chain(live))
             .filter(|key| key.kind() == KeyKind::Session && key.text().starts_with(digits));
-        let shown = format!("{digits:.SHOWN_DIGITS$}");
-        let key = found.next().with_context(|| format!("there is no key session:{shown}"))?;
-        ensure!(
-            found.all(|other| other == key),
-            "several sessions start with {shown}.\nGive more digits."
-        );
-        Ok(key)
+        let first = found.next();
+        Ok(first.into_iter().chain(found.find(|&other| Some(other) != first)).collect())
     }
 
-    fn list(&self, stores: &Stores, ListRequest { after, limit }: ListRequest) -> Result<Value> {
+    fn find_session(&self, digits: &str) -> Result<Key> {
+        let shown = format!("{digits:.SHOWN_DIGITS$}");
+        match self.find_sessions(digits)?[..] {
+            [key] => Ok(key),
+            [] => bail!("there is no key session:{shown}"),
+            _ => bail!("several sessions start with {shown}.\nGive more digits."),
+        }
+    }
+
+    pub(super) fn list(&self, ListRequest { after, limit }: ListRequest) -> Result<Value> {
         ensure!((1..=MAX_PAGE_SIZE).contains(&limit), "a page has 1 to {MAX_PAGE_SIZE} keys");
         let (kind, text) = match after {
             Some(cursor) => parse_cursor(&cursor).context("the cursor is not valid")?,
@@ -166,7 +182,7 @@ impl KeyedChain<'_> {
             live.select_nth_unstable_by(limit, |a, b| place(&a.key).cmp(&place(&b.key)));
             live.truncate(limit + 1);
         }
-        let stored = self.store.list(manifest, (kind, &text), limit + 1)?;
+        let stored = self.store.list(manifest, self.partitions, (kind, &text), limit + 1)?;
 
         let mut rows = BTreeMap::new();
         rows.extend(stored.iter().map(|it| (place(&it.key), (*it, "stored"))));
@@ -184,15 +200,19 @@ impl KeyedChain<'_> {
         }
         let last = rows.values().nth(limit - 1).filter(|_| rows.len() > limit);
         let describe = |(row, state): &(StoredKey, &str)| {
-            json!({
+            let mut described = json!({
                 "key": row.key.to_string(),
                 "size": row.size,
                 "last_used": row.used_s,
                 "expires": (row.expiry_s != u64::MAX).then_some(row.expiry_s),
                 "state": state,
-            })
+            });
+            if self.chain.key_space.is_some() {
+                described["next"] = cursor_after(&row.key).into();
+            }
+            described
         };
-        let (count, size) = stores.totals(&manifest.tenant, &manifest.name)?;
+        let (count, size) = self.store.totals(self.partitions)?;
         Ok(json!({
             "keys": rows.values().take(limit).map(describe).collect::<Value>(),
             "next": last.map(|(row, _)| cursor_after(&row.key)),
@@ -201,12 +221,12 @@ impl KeyedChain<'_> {
         }))
     }
 
-    fn end(&self, KeyRequest { key }: KeyRequest) -> Result<Value> {
+    pub(super) fn end(&self, KeyRequest { key }: KeyRequest) -> Result<Value> {
         let key = self.resolve(&key)?;
         Ok(json!({"key": key.to_string(), "ended": self.end_instance(&key, Warning::Give)}))
     }
 
-    fn delete(&self, KeyRequest { key }: KeyRequest) -> Result<Value> {
+    pub(super) fn delete(&self, KeyRequest { key }: KeyRequest) -> Result<Value> {
         let key = self.resolve(&key)?;
         let had_data = self.store.delete(&key)?;
         let had_instance = self.end_instance(&key, Warning::Skip);
@@ -224,17 +244,20 @@ impl KeyedChain<'_> {
         Ok(json!({"key": key.to_string()}))
     }
 
-    fn size(&self, KeyRequest { key }: KeyRequest) -> Result<Value> {
+    pub(super) fn size(&self, KeyRequest { key }: KeyRequest) -> Result<Value> {
         Ok(json!({"size": self.store.size_of(&self.resolve(&key)?)?}))
     }
 
-    fn export(&self, KeyFileRequest { key, path, .. }: KeyFileRequest) -> Result<Value> {
+    pub(super) fn export(&self, KeyFileRequest { key, path, .. }: KeyFileRequest) -> Result<Value> {
         let key = self.resolve(&key)?;
         ensure!(self.store.export(&key, &path)?, "there is no key {key}");
         Ok(json!({"key": key.to_string()}))
     }
 
-    fn import(&self, KeyFileRequest { key, path, replace }: KeyFileRequest) -> Result<Value> {
+    pub(super) fn import(
+        &self,
+        KeyFileRequest { key, path, replace }: KeyFileRequest,
+    ) -> Result<Value> {
         let manifest = &self.chain.manifest;
         ensure!(manifest.storage.is_some(), "chain {} has no `storage`", manifest.name);
         let key = self.resolve(&key)?;
@@ -243,8 +266,8 @@ impl KeyedChain<'_> {
         Ok(json!({"key": key.to_string(), "size": size}))
     }
 
-    fn back_up(&self, FileRequest { path }: FileRequest) -> Result<Value> {
-        let (keys, size) = self.store.back_up(&path)?;
+    pub(super) fn back_up(&self, FileRequest { path }: FileRequest) -> Result<Value> {
+        let (keys, size) = self.store.back_up(self.partitions, &path)?;
         Ok(json!({"keys": keys, "size": size}))
     }
 

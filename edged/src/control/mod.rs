@@ -10,6 +10,7 @@
 //! | Modules | Job |
 //! | --- | --- |
 //! | `requests`, `background` | The control socket's routes; the periodic jobs |
+//! | `pooled_keys` | The routes by which a host pool manages keys, a few partitions at a time |
 //! | `instances` | The routes for a `per-key` chain's instances and stored data |
 //! | `draining` | The orderly stop |
 //! | `host_pool` | The routes for links to other hosts, the lease and key spaces |
@@ -30,6 +31,7 @@ mod instances;
 pub(crate) mod listeners;
 pub(crate) mod loader;
 pub(crate) mod mode;
+mod pooled_keys;
 pub(crate) mod ports;
 pub mod protocol;
 pub(crate) mod registry;

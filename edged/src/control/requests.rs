@@ -131,6 +131,9 @@ impl Control {
                 let DrainRequest { timeout_ns } = request.json()?;
                 return Ok(json!(self.drain(Duration::from_nanos(timeout_ns))?));
             }
+            _ if route.starts_with("/keys/") => {
+                return self.route_pooled_keys(&route["/keys".len()..], request.json()?);
+            }
             _ => return self.route_for_host_pool(route, request),
         }
         Ok(Value::Null)

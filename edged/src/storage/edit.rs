@@ -92,6 +92,12 @@ impl Edit<'_> {
         Ok(result)
     }
 
+    /// Lets this commit grow the store by `bytes`, even if the tenant's quota has no room.
+    pub(super) fn charge_past_quota(&mut self, bytes: u64) {
+        self.allowance.change(0, bytes);
+        self.charged += bytes;
+    }
+
     /// Adds, changes or removes a key's head. The caller keeps the summary in step.
     pub(super) fn replace_head(
         &self,

@@ -5,8 +5,9 @@
 //! up no commit. Whatever replaces a key's entries also fences the key's instances, which know the
 //! old entries. The caller then ends them.
 
+use super::backup_parts;
 use super::database::{Database, Names};
-use super::edit::KeyEdit;
+use super::edit::{Edit, KeyEdit};
 use super::files::{Format, Input, Output};
 use super::port::Terms;
 use super::records::{KeyId, Partitions, Use};
@@ -30,7 +31,7 @@ pub(crate) struct StoredKey {
     pub expiry_s: u64,
 }
 
-fn write_entries(database: &Database, key: &Key, output: &mut Output) -> Result<()> {
+pub(super) fn write_entries(database: &Database, key: &Key, output: &mut Output) -> Result<()> {
     database.scan(&Names::with_prefix(KeyId::of(key), b""), true, |name, value| {
         output.entry(name, value)?;
         Ok(true)
@@ -38,13 +39,30 @@ fn write_entries(database: &Database, key: &Key, output: &mut Output) -> Result<
 }
 
 /// Adds the input's next entries to a key that has none.
-fn read_entries(input: &mut Input, edit: &mut KeyEdit, limit: u64) -> Result<()> {
+pub(super) fn read_entries(input: &mut Input, edit: &mut KeyEdit, limit: u64) -> Result<()> {
     while let Some(change) = input.entry()? {
         edit.apply(change)?;
         if edit.size > limit {
             return Err(Error::OverLimit(limit));
         }
     }
+    Ok(())
+}
+
+/// Gives each of a backup's keys its entries, in place of any that the key has. A key may be larger
+/// than the chain's `storage`, as after that has been lowered.
+fn read_keys(input: &mut Input, edit: &mut Edit) -> Result<()> {
+    let limit = edit.allowance.limit.min(Manifest::MAX_STORAGE);
+    while let Some((key, key_use)) = input.key()? {
+        edit.change_key(&key, key_use, limit, |edit| {
+            if edit.size > 0 {
+                edit.clear()?;
+            }
+            read_entries(input, edit, limit)
+        })?;
+    }
+    // Clients have used their keys since the backup was made.
+    edit.summary.uses_lost_s = keys::now_s();
     Ok(())
 }
 
@@ -62,10 +80,11 @@ impl Store {
     pub(crate) fn list(
         &self,
         manifest: &Manifest,
+        partitions: Partitions,
         (kind, text): (KeyKind, &[u8]),
         limit: usize,
     ) -> Result<Vec<StoredKey>> {
-        let database = self.reader(None)?;
+        let database = self.reader_of(partitions)?;
         let retention = Terms::of(manifest).retention;
         // The uses that have yet to be recorded are included.
         self.dispatch();
@@ -80,6 +99,12 @@ impl Store {
             };
             database.keys_from(kind, text, limit)?.into_iter().map(describe).collect()
         })
+    }
+
+    /// The number of these partitions' keys, and the sum of their sizes.
+    pub(crate) fn totals(&self, partitions: Partitions) -> Result<(u64, u64)> {
+        let summary = self.reader_of(partitions)?.summary()?;
+        Ok((summary.count, summary.size))
     }
 
     /// The size of a key's entries.
@@ -165,9 +190,9 @@ impl Store {
     }
 
     /// Writes a backup, and returns the number of its keys and the sum of their sizes.
-    pub(crate) fn back_up(&self, path: &Path) -> Result<(u64, u64)> {
+    pub(crate) fn back_up(&self, partitions: Partitions, path: &Path) -> Result<(u64, u64)> {
         self.flush_uses()?;
-        let database = self.reader(None)?;
+        let database = self.reader_of(partitions)?;
         let mut output = Output::create(path, Format::Backup)?;
         let summary = database.snapshot(|| -> Result<_> {
             let summary = database.summary()?;
@@ -191,9 +216,17 @@ impl Store {
         Ok((summary.count, summary.size))
     }
 
+    /// In a host pool, gives a partition the keys of its part of a backup, and fences its instances.
+    pub(crate) fn restore_part(&self, partition: u8, path: &Path) -> Result<()> {
+        self.replace_partition(partition, |edit| {
+            read_keys(&mut backup_parts::open(path)?.0, edit)?;
+            Ok(true)
+        })?;
+        Ok(())
+    }
+
     /// Fills a store that has no keys from a backup, and returns the number of keys. It fences
-    /// every instance. A key may be larger than the chain's `storage`, as after that has been
-    /// lowered.
+    /// every instance.
     pub(crate) fn restore(&self, path: &Path) -> Result<u64> {
         self.with_writer(|writer| {
             writer.commit(|edit| {
@@ -203,18 +236,10 @@ impl Store {
                     let noun = if count == 1 { "key" } else { "keys" };
                     return Err(anyhow!("the chain's store has {count} {noun}.\n{advice}").into());
                 }
-                let mut input = Input::open(path, Format::Backup)?;
-                edit.summary.secret = input.array()?;
-                save_logouts(edit.database, &input.logouts()?)?;
-                while let Some((key, key_use)) = input.key()? {
-                    let limit = edit.allowance.limit.min(Manifest::MAX_STORAGE);
-                    edit.change_key(&key, key_use, limit, |it| {
-                        read_entries(&mut input, it, limit)
-                    })?;
-                }
-                // Clients have used their keys since the backup was made.
-                edit.summary.uses_lost_s = keys::now_s();
-                Ok(())
+                let (mut input, header) = backup_parts::open(path)?;
+                edit.summary.secret = header.secret;
+                save_logouts(edit.database, &header.logouts)?;
+                read_keys(&mut input, edit)
             })?;
             writer.uses_lost_s = writer.summary.uses_lost_s;
             self.load_logouts(&writer.database)?;

@@ -7,6 +7,7 @@
 //! | `stores` | The host's folder of stores: opens, closes and purges them | control threads |
 //! | `host_pool` | Sets, checks and purges a host pool's object store | control threads |
 //! | `edits` | Reads and commits on behalf of `manage` | control threads |
+//! | `adoption`, `backup_parts` | A host pool's parts of a login, a backup and a restore | control threads |
 //! | `manage`, `files` | Listing, deleting, export, import and backup, and their files | control threads |
 //! | `port` | A shard's way to its store | workers |
 //! | `store`, `threads` | An open store, and the threads that serve it | `storage`, `commit` |
@@ -18,6 +19,8 @@
 //! | `database` | The engine. No other module knows that it is SQLite. | all but workers |
 //! | `entries`, `records` | The calls' bytes; what is kept about a key and about a store | all but workers |
 
+mod adoption;
+pub(crate) mod backup_parts;
 mod claim;
 mod claims;
 mod database;
@@ -44,9 +47,11 @@ mod tests;
 mod threads;
 mod writer;
 
+pub(crate) use adoption::Adoption;
 pub(crate) use manage::StoredKey;
 pub(crate) use objects::ObjectStoreSettings;
 pub(crate) use port::{BUFFERS, PORT_SIZE, StorePort};
+pub(crate) use records::{KEY_COST, Partitions};
 pub(crate) use store::Store;
 pub(crate) use stores::OpenStore;
 pub use stores::Stores;

@@ -3,7 +3,7 @@
 use crate::keys::{Key, SessionSecret};
 
 /// What a key with any entries takes of its tenant's quota, besides its size.
-pub(super) const KEY_COST: u64 = 256;
+pub(crate) const KEY_COST: u64 = 256;
 
 /// How many partitions a chain's keys fall into.
 pub(super) const PARTITIONS: u8 = 64;
@@ -13,7 +13,7 @@ pub(super) const PARTITIONS: u8 = 64;
 pub(crate) struct Partitions(pub u64);
 
 impl Partitions {
-    pub(super) const ALL: Self = Self(u64::MAX);
+    pub(crate) const ALL: Self = Self(u64::MAX);
 
     pub(super) fn only(partition: u8) -> Self {
         Self(1 << (partition % PARTITIONS))

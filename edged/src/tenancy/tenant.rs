@@ -36,6 +36,8 @@ pub struct Tenant {
     pub quota: Quota,
     /// What counts against the quota `storage`. It is 0 until one of the tenant's stores is opened.
     pub stored_bytes: Arc<AtomicU64>,
+    /// In a host pool, the part of `stored_bytes` that is not in this host's partitions.
+    pub stored_elsewhere: AtomicU64,
     host: Arc<HostCounts>,
 
     /// All memory is charged to both budgets, and must fit both.
@@ -285,6 +287,7 @@ impl Tenants {
             own_budget: Arc::new(Budget::new(quota.memory.unwrap_or(usize::MAX))),
             host_budget: self.memory.clone(),
             stored_bytes: Arc::default(),
+            stored_elsewhere: AtomicU64::new(0),
             socket_memory: AtomicUsize::new(0),
             instances: AtomicUsize::new(0),
             connections: AtomicUsize::new(0),

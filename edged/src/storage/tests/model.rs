@@ -200,7 +200,7 @@ fn a_damaged_backup_is_refused_whole() {
         rig.store().log_out(&key_use.key).unwrap();
     }
     let file = folder.0.join("backup");
-    assert_eq!(rig.store().back_up(&file).unwrap(), (2, 82));
+    assert_eq!(rig.store().back_up(crate::storage::Partitions::ALL, &file).unwrap(), (2, 82));
     let whole = std::fs::read(&file).unwrap();
 
     let empty = Rig::open(&other, json!({}), None);

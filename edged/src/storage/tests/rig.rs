@@ -167,7 +167,10 @@ impl Rig {
 
     /// The stored keys as they are shown, with their sizes.
     pub fn listed(&self) -> Vec<(String, u64)> {
-        let keys = self.store().list(&self.manifest, (KeyKind::Name, b""), 1000).unwrap();
+        let keys = self
+            .store()
+            .list(&self.manifest, crate::storage::Partitions::ALL, (KeyKind::Name, b""), 1000)
+            .unwrap();
         keys.iter().map(|it| (it.key.to_string(), it.size)).collect()
     }
 }

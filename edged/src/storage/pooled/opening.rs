@@ -159,6 +159,7 @@ impl Partition<'_> {
         }
         (turn.stored, turn.is_handed_over) = (None, false);
         let log = self.log()?;
+        self.pooled.shared.objects()?.ensure_checked()?;
         let mut result = Ok(());
         for _ in 0..PREFETCH_ATTEMPTS {
             let Some(stored) = log.read_head(turn.seen)? else { break };

@@ -58,16 +58,7 @@ pub fn name(text: &str) -> KeyUse {
 
 pub fn write_request(has_more: bool, changes: &[Change]) -> Vec<u8> {
     let mut bytes = vec![has_more.into()];
-    for &change in changes {
-        let (operation, name, value) = match change {
-            Change::Put { name, value } => (abi::WRITE_PUT, name, value),
-            Change::Delete { name } => (abi::WRITE_DELETE, name, &[][..]),
-            Change::DeletePrefix { prefix } => (abi::WRITE_DELETE_PREFIX, prefix, &[][..]),
-        };
-        let start = bytes.len();
-        entries::append(&mut bytes, name, value);
-        bytes[start] = operation as u8;
-    }
+    changes.iter().for_each(|change| change.append_to(&mut bytes));
     bytes
 }
 
@@ -92,6 +83,15 @@ pub fn entries_in(answer: &[u8]) -> Entries {
 impl Rig {
     /// `fields` are those of the manifest that differ from the usual.
     pub fn open(folder: &Folder, fields: Value, quota: Option<u64>) -> Self {
+        Self::open_in(Stores::new(folder.0.clone(), Arc::default()), fields, quota, None)
+    }
+
+    pub fn open_in(
+        stores: Arc<Stores>,
+        fields: Value,
+        quota: Option<u64>,
+        store_id: Option<&str>,
+    ) -> Self {
         let mut manifest = json!({
             "format": 1, "abi": 2, "name": "app", "tenant": "acme", "addresses": [], "listen": [],
             "matches": [], "instance": "per-key", "cpu_limit_ns": 1, "connection_timeout_ns": 1,
@@ -103,8 +103,7 @@ impl Rig {
         let default = Quota { storage: quota, ..Quota::default() };
         let tenant =
             Tenants::new(Quotas { default, ..Quotas::default() }).register(&manifest).unwrap();
-        let stores = Stores::new(folder.0.clone(), Arc::default());
-        let open = stores.open(&tenant, &manifest, None).unwrap();
+        let open = stores.open(&tenant, &manifest, store_id).unwrap();
         let (sender, wakes) = mpsc::channel();
         let answers = Answers::new(CALLS, Box::new(move || sender.send(()).unwrap_or(())));
         let port = StorePort::connect(&open.store, &manifest, INSTANCES, CALLS, answers.clone());
@@ -163,6 +162,25 @@ impl Rig {
         let answer = self.call(instance, key_use, kind, request);
         self.end(instance, key_use);
         answer
+    }
+
+    /// Has a new instance put one entry.
+    pub fn put(&mut self, key_use: &KeyUse, name: &str, value: &[u8]) -> Result<(), Failure> {
+        self.call_once(key_use, abi::CALL_WRITE, &put_request(name, value)).map(drop)
+    }
+
+    /// Has new instances read all of a key's entries.
+    pub fn read(&mut self, key_use: &KeyUse) -> Result<Entries, Failure> {
+        let mut entries = Entries::new();
+        loop {
+            let after = entries.keys().next_back().cloned().unwrap_or_default();
+            let answer =
+                self.call_once(key_use, abi::CALL_READ, &read_request(0, b"", &after, 0))?;
+            entries.extend(entries_in(&answer));
+            if answer[LISTING_SIZE - 4] == 0 {
+                return Ok(entries);
+            }
+        }
     }
 
     /// The stored keys as they are shown, with their sizes.

@@ -24,7 +24,7 @@ from edgectl._internal.agent.store.database import Database
 from edgectl._internal.agent.store.records import Needs
 from edgectl._internal.agent.store.vault import Vault, ensure_key_file
 from edgectl._internal.bench.results import Results
-from edgectl._internal.daemon_protocol import LoadReply, StartupInfo, VersionReply
+from edgectl._internal.daemon_protocol import LoadReply, PeersReply, StartupInfo, VersionReply
 from edgectl.testing import Measurement
 
 ETCD = "http://127.200.0.4:2379"
@@ -42,6 +42,7 @@ _NEEDS = Needs(
 # What the simulated daemon answers, by route. Any other route gets `_STATUS`.
 _REPLIES = {
     "/load": LoadReply(slot=0, memory=1 << 20),
+    "/peers": PeersReply(port=1),
     "/version": VersionReply(
         digest="",
         instances=0,

@@ -87,6 +87,9 @@ class DrainReply(TypedDict):
 # "ADDRESS:PORT".
 
 
+PARTITIONS = 64  # of each per-key chain's keys
+
+
 class PeersRequest(TypedDict):
     """The body of /peers."""
 
@@ -135,6 +138,47 @@ class ChainRequest(TypedDict):
     """The body of /keyspace/remove."""
 
     chain: str
+
+
+class ObjectStoreRequest(TypedDict):
+    """The body of /object-store."""
+
+    endpoint: str  # a URL without a path
+    region: str
+    bucket: str
+    prefix: str
+    path_style: bool  # whether the bucket goes in the path, and not in the host's name
+    access_key: str
+    secret_key: str
+    ca: str | None  # PEM
+    sealing_key: str  # 32 bytes in hexadecimal
+
+
+class MoveKeysRequest(TypedDict):
+    """The body of /move/keys."""
+
+    chain: str
+    partition: int
+
+
+class MoveKeysReply(TypedDict):
+    outcome: str  # "moved", "refused" or "uncertain"
+    instances: int
+    pause_ns: int
+    reason: str | None  # unless the partition has moved
+
+
+class MoveClientsRequest(TypedDict):
+    """The body of /move/clients."""
+
+    chain: str
+    to: str  # a host's name
+
+
+class MoveClientsReply(TypedDict):
+    moved: int  # instances
+    pause_ns: int
+    stayed: dict[str, int]  # instances, by the reason
 
 
 # Steering. Hosts store these messages, and get them from an `edgectl` of any release, so their

@@ -111,6 +111,9 @@ class DaemonClient:
         await self._replacement.until_open()
         raise DaemonEnded(self.process.wait())
 
+    def has_ended(self) -> bool:
+        return self.process.poll() is not None
+
     def stop(self) -> int:
         self.process.terminate()
         self.process.send_signal(signal.SIGCONT)  # a stopped process would not act on SIGTERM

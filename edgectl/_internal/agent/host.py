@@ -28,7 +28,7 @@ from edgectl._internal.agent.store.database import Database
 from edgectl._internal.agent.store.desired_state import Key, Store
 from edgectl._internal.agent.store.etcd_store import EtcdStore
 from edgectl._internal.agent.store.local_store import LocalStore
-from edgectl._internal.agent.store.records import FORMAT, HostPool, Member, Mode
+from edgectl._internal.agent.store.records import FORMAT, HostPool, Member, Mode, Presence
 from edgectl._internal.agent.store.vault import Vault
 from edgectl._internal.config import units
 
@@ -65,7 +65,11 @@ class Host:
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.versions = Versions(daemon, database, self.bundles, vault)
         self.reconciler = Reconciler(self.store, self.versions, self.name)
-        self.partitions = Partitions(self.store)
+        self.partitions = Partitions(
+            host_settings, self.store, daemon, database, vault, self.versions, self._amend_presence
+        )
+        self.versions.before_load = self.partitions.before_load
+        self.reconciler.is_needed = self.partitions.is_needed
         # For requests that are forwarded to the APIs of other hosts.
         self.peers = http_client.session(host_settings.api.ca if host_settings.api else None)
         self.liveness = Liveness(daemon)
@@ -107,6 +111,8 @@ class Host:
             writes[_POOL_KEY] = HostPool(format=FORMAT, id=os.urandom(8).hex(), key=key)
         stored = self.store.get("members", self.name)
         member = {**self._member, "draining": bool(stored and stored["draining"])}
+        if stored and "drain" in stored:
+            member["drain"] = stored["drain"]
         if member != stored:
             writes["members", self.name] = member
         if not self.settings.pool:
@@ -124,9 +130,15 @@ class Host:
             # Another host may have written these records first.
             keys = (_POOL_KEY, ("members", self.name))
             self._validate_pool({key: store.get(*key) for key in keys})
+        pool_id = store.get(*_POOL_KEY)["id"]
         self.database.update_host_records(
-            {("host", "pool"): store.get(*_POOL_KEY)["id"], ("host", "identity"): self._identity}
+            {("host", "pool"): pool_id, ("host", "identity"): self._identity}
         )
+        await self.partitions.join(pool_id)
+
+    def _amend_presence(self, **fields: Any) -> None:
+        key = ("hosts", self.name)
+        self.store.announce(key, (self.store.announced(key) or Presence(memory_used=0)) | fields)
 
     def _on_change(self, kind: str, name: str) -> None:
         """Saves whether this host drains, so that it knows after a restart without the store."""
@@ -167,6 +179,8 @@ class Host:
         )
         if self.settings.acme:
             member["acme"] = self.settings.acme.directory
+        if self.settings.pool and self.settings.pool.storage:
+            member["object_store"] = self.settings.pool.storage.url
         return member
 
     async def start(self, isolations: list[str]) -> None:
@@ -183,12 +197,14 @@ class Host:
         if not self.reloads and (steering := saved_steering.changes(self.database)):
             await self.daemon.call("/v1/steering", steering)
         self.store.listeners.append(self._on_change)
-        self.store.announce(("hosts", self.name), {"memory_used": 0})
+        await self.partitions.start(self.database.host_records.get(("host", "pool")))
+        self._amend_presence(memory_used=0)
         leader = Leader(self.store, self.name, grace=pool.lease / units.SECOND if pool else 0)
         for work in (
             self.store.run(),
             self.reconciler.run(),
             leader.run(),
+            self.partitions.run(),
             self._open_for_traffic(),
             self._maintain(),
         ):
@@ -253,7 +269,7 @@ class Host:
                 # Every host is sent each update, so only a change of over 5% is published.
                 if abs(used - published) > self._member["memory"] / 20:
                     published = used
-                    self.store.announce(("hosts", self.name), {"memory_used": used})
+                    self._amend_presence(memory_used=used)
             await asyncio.sleep(_MAINTENANCE_SECONDS)
 
     async def close(self) -> None:

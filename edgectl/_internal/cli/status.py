@@ -17,7 +17,7 @@ from edgectl._internal.cli.chain_names import find_chain, full_name
 from edgectl._internal.cli.output import print_json, print_table, show_drops
 from edgectl._internal.cli.parameters import json_option
 from edgectl._internal.client.api import Api, Refused
-from edgectl._internal.daemon_protocol import RESPONSE_COUNTERS
+from edgectl._internal.daemon_protocol import PARTITIONS, RESPONSE_COUNTERS
 from edgectl._internal.errors import printable
 
 Row = dict[str, Any]
@@ -92,6 +92,20 @@ def _print_http(chains: list[Row]) -> None:
         print_table(rows)
 
 
+def _print_partitions(deployments: list[Row]) -> None:
+    """Prints how many partitions of each per-key chain each host of a host pool owns."""
+    rows = [["KEYS", "PARTITIONS BY OWNER"]]
+    for deployment in deployments:
+        if (counts := deployment.get("partitions")) is not None:
+            shares = [f"{host}={count}" for host, count in counts.items()]
+            if unowned := PARTITIONS - sum(counts.values()):
+                shares.append(f"({unowned} without an owner)")
+            rows.append([full_name(deployment), " ".join(shares)])
+    if len(rows) > 1:
+        click.echo()
+        print_table(rows)
+
+
 def _warn_of_held_keys(chains: list[Row]) -> None:
     """Names the chains that are not keyless. A host of 0.1.0 does not say."""
     for name in sorted({full_name(chain) for chain in chains if chain.get("keyless") is False}):
@@ -161,6 +175,7 @@ def command(api: Api, name: str | None, as_json: bool) -> None:
             print_json(deployment)
         else:
             _print_deployment(deployment)
+            _print_partitions([deployment])
             print_certificates([deployment])
             _warn_of_expiry(api, [deployment])
         return
@@ -176,6 +191,7 @@ def command(api: Api, name: str | None, as_json: bool) -> None:
     else:
         _print_chains(status["chains"], status.get("deployments"))
         _print_http(status["chains"])
+        _print_partitions(status.get("deployments") or [])
         print_certificates(status.get("deployments") or [])
         _print_host(status)
         _warn_of_held_keys(status["chains"])

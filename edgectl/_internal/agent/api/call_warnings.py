@@ -37,7 +37,9 @@ def of_release(pool: PoolView, name: str, needs: Needs, hosts: list[str]) -> Ite
     for caller, role in sorted(roles.items()):
         for short_name in sorted(role.callees):
             callee = chain_calls.callee_name(caller, short_name)
-            is_concerned = name in (caller, callee) and callee in placed
+            # A call to a per-key chain goes to the key's owner, on whichever host that is.
+            is_local = callee in roles and not roles[callee].is_per_key
+            is_concerned = name in (caller, callee) and is_local
             if is_concerned and (apart := sorted(placed[caller] - placed[callee])):
                 cause = f"{caller} calls chain://{short_name}, which is not on {', '.join(apart)}"
                 yield f"{cause}, so those calls fail there: give both chains the same --label"

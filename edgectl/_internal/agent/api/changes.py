@@ -15,13 +15,14 @@ from edgectl._internal.agent.api import call_warnings, views
 from edgectl._internal.agent.api.grants import MAX_CHAINS
 from edgectl._internal.agent.api.tokens import Caller
 from edgectl._internal.agent.logs import timestamp
-from edgectl._internal.agent.partitions import key_spaces
+from edgectl._internal.agent.partitions import key_spaces, object_store
 from edgectl._internal.agent.problems import Busy, Forbidden, NotFound, Problem, TooLarge
 from edgectl._internal.agent.rollout import homes
 from edgectl._internal.agent.rollout.planner import PoolView
 from edgectl._internal.agent.rollout.versions import Versions
 from edgectl._internal.agent.store.desired_state import Store, Transaction
 from edgectl._internal.agent.store.records import (
+    FORMAT,
     Chain,
     Home,
     Needs,
@@ -29,6 +30,7 @@ from edgectl._internal.agent.store.records import (
     Release,
     Secret,
     newest_release,
+    old_members,
 )
 from edgectl._internal.agent.store.vault import Vault
 from edgectl._internal.config import units
@@ -209,6 +211,10 @@ class Change:
         for secret, value in new_secrets.items():
             if secret in old_secrets and old_secrets[secret] != value:
                 found.append(f"secret {secret}")
+        old_store, new_store = before.get("object_store"), after.get("object_store")
+        if old_store and new_store and old_store != new_store:
+            found.append(f"object store {old_store} -> {new_store}")
+            self._note(f"warning: {name} will have only the data that is in {new_store}")
         old_policy: dict[str, Any] = {**before["policy"]}
         for key, value in after["policy"].items():
             if old_policy[key] != value:
@@ -221,7 +227,7 @@ class Change:
             raise Problem(f"there are {MAX_CHAINS} chains already, which is the most")
         limit = self._caller.grants.get("chains", MAX_CHAINS)
         chains = views.of_tenant(self._pool, self._tenant).keys()
-        kept = homes.of_tenant(self._transaction.store, self._tenant).keys() - chains - {name}
+        kept = key_spaces.of_tenant(self._transaction.store, self._tenant).keys() - chains - {name}
         if self._caller.tenant and len(chains) + len(kept) >= limit:
             fix = "Remove one, or ask the operator for a token with a higher --chains."
             if kept:
@@ -234,8 +240,7 @@ class Change:
         if not chosen:
             hosts = sorted(self._pool.members)[:10]
             reasons = (f"{host}: {self._pool.obstacle(chain, release, host)}" for host in hosts)
-            fix = [homes.HOW_TO_MOVE] if "home" in release and len(hosts) > 1 else []
-            raise Problem("\n".join([f"no host can serve {name}", *reasons, *fix]))
+            raise Problem("\n".join([f"no host can serve {name}", *reasons]))
         replicas = release["policy"]["replicas"]
         if len(chosen) < replicas:
             self._note(f"{name}: only {len(chosen)} of {replicas} hosts can be had")
@@ -252,11 +257,42 @@ class Change:
         homes.check_members(self._pool)
         release["home"] = home
 
-    def release(self, name: str, digest: str, needs: Needs, policy: dict[str, Any]) -> None:
+    def _require_newest_format(self, name: str) -> None:
+        """Refuses a host pool that has a member of release 0.1.0, and keeps any such host out."""
+        if old := old_members(self._pool.members):
+            cause = f"{name} is per-key, and host {old[0]} runs release 0.1.0, which has no keys"
+            raise Problem(f"{cause}\nUpgrade that host first, or forget it.")
+        if (pool := self._transaction.get("pool", "pool"))["format"] < FORMAT:
+            self._transaction.put("pool", "pool", pool | {"format": FORMAT})
+
+    def _share_keys(self, name: str, chain: Chain, release: Release, *, is_deploy: bool) -> None:
+        """Gives a per-key release in a host pool what its hosts must have in common."""
+        self._require_newest_format(name)
+        key_space = key_spaces.ensure(self._transaction, self._vault, name)
+        # A host that has missed the deletion of the chain's data must load the chain anew.
+        release["content"] = self._vault.fingerprint([release["content"], key_space["store_id"]])
+        if "storage" not in release["needs"]:
+            return
+        before = newest_release(chain)
+        if before and "object_store" in before and not is_deploy:
+            release["object_store"] = before["object_store"]
+        elif hosts := self._pool.choose(name, chain, release):
+            release["object_store"] = object_store.shared_url(name, hosts, self._pool.members)
+
+    def release(
+        self,
+        name: str,
+        digest: str,
+        needs: Needs,
+        policy: dict[str, Any],
+        *,
+        is_deploy: bool = True,
+    ) -> None:
         """Starts a rollout of a bundle, with the tenant's present secrets.
 
         `policy` has only the keys that change. If the result equals the chain's newest release,
-        nothing starts, unless that release is the current one and has failed on some host.
+        nothing starts, unless that release is the current one and has failed on some host. Only a
+        deploy can change the chain's object store.
         """
         chain: Chain | None = self._transaction.get("chains", name)
         if chain is None:
@@ -276,7 +312,9 @@ class Change:
             by=self._caller.name,
         )
         _check_size(name, release)
-        if "per_key" in needs:
+        if "per_key" in needs and self._transaction.store.is_shared:
+            self._share_keys(name, chain, release, is_deploy=is_deploy)
+        elif "per_key" in needs:
             self._pin(name, chain, release)
             key_spaces.ensure(self._transaction, self._vault, name)
         request = needs.get("acme")
@@ -324,7 +362,7 @@ class Change:
             what = f"no revision {to} that was live and is kept" if to else "no earlier bundle"
             raise Problem(f"{name} has {what}\n`edgectl status {name}` shows its history.")
         self._caller.check_grants(found["needs"])
-        self.release(name, found["digest"], found["needs"], {})
+        self.release(name, found["digest"], found["needs"], {}, is_deploy=False)
 
     def release_users_of_secrets(self) -> None:
         """Calls `release` for each other chain that uses a secret which was set.
@@ -343,7 +381,7 @@ class Change:
         affected = {name for secret in self._given_secrets for name in users.get(secret, [])}
         for name in sorted(affected - planned):
             if release := newest_release(self._pool.chains[name]):
-                self.release(name, release["digest"], release["needs"], {})
+                self.release(name, release["digest"], release["needs"], {}, is_deploy=False)
 
     async def try_out(self, versions: Versions, host: str, upload: Upload | None) -> None:
         """Test-loads each new release that `host` would serve, to catch most mistakes early."""

@@ -3,13 +3,21 @@
 import enum
 import json
 import zlib
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from edgectl._internal.agent.acme import status as acme_status
+from edgectl._internal.agent.partitions import candidates, table
 from edgectl._internal.agent.rollout.planner import PoolView, why_unfit
 from edgectl._internal.agent.store.acme_records import ordering_host
-from edgectl._internal.agent.store.records import Chain, Release, newest_release, placed_release
+from edgectl._internal.agent.store.records import (
+    Chain,
+    Release,
+    drain_of,
+    newest_release,
+    placed_release,
+)
 
 Row = dict[str, Any]
 
@@ -75,6 +83,21 @@ def _certificate(pool: PoolView, tenant: str, release: Release | None) -> Row | 
     return acme_status.describe(pool.certificates, tenant, request["domains"], directory)
 
 
+def _owners(pool: PoolView, name: str) -> list[str | None] | None:
+    """The live owner of each partition, if the chain is per-key and in a host pool."""
+    is_shared = any("term" in presence for presence in pool.hosts.values())
+    if not candidates.per_key_release(pool.chains[name]) or not is_shared:
+        return None
+    entries = table.decode(pool.partitions.get(name), pool.key_spaces.get(name))
+    return table.live_owners(entries, pool.hosts)
+
+
+def _partitions(pool: PoolView, name: str) -> dict[str, int] | None:
+    """How many partitions each host owns."""
+    owners = _owners(pool, name)
+    return None if owners is None else dict(Counter(sorted(filter(None, owners))))
+
+
 def summary(pool: PoolView, name: str) -> Row:
     """The state of the chain TENANT/NAME, overall and on each host."""
     chain = pool.chains[name]
@@ -102,6 +125,7 @@ def summary(pool: PoolView, name: str) -> Row:
         "target": target and target["revision"],
         "wanted": wanted,
         "hosts": hosts,
+        "partitions": _partitions(pool, name),
         "certificate": _certificate(pool, tenant, release),
     }
 
@@ -123,6 +147,7 @@ def detail(pool: PoolView, name: str) -> Row:
 
     release = newest_release(chain)
     row["policy"] = release and release["policy"]
+    row["owners"] = _owners(pool, name)
     row["history"] = [history_row(entry) for entry in chain["history"]]
     if chain["target"]:
         row["history"].append(history_row(chain["target"]))
@@ -130,11 +155,25 @@ def detail(pool: PoolView, name: str) -> Row:
     return row | {"tag": f"{checksum:08x}"}
 
 
+def _drain(pool: PoolView, host: str) -> Row | None:
+    """A host's drain, with what the host has reported of it so far."""
+    if not (drain := drain_of(pool.members[host])):
+        return None
+    report = pool.drains.get(host)
+    return {
+        **drain,
+        **(report if report and report["id"] == drain["id"] else {"is_settled": False}),
+    }
+
+
 def hosts(pool: PoolView, tenant: str | None) -> list[Row]:
     """The members of the host pool. A tenant learns nothing of other tenants' load."""
     visible = pool
     if tenant is not None:
         visible = PoolView(of_tenant(pool, tenant), pool.members, pool.hosts, reports={})
+    partitions = Counter[str]()
+    for name in visible.chains:
+        partitions.update(_partitions(pool, name))
     rows = []
     for host, member in sorted(pool.members.items()):
         is_live = host in pool.hosts
@@ -149,6 +188,8 @@ def hosts(pool: PoolView, tenant: str | None) -> list[Row]:
                 "name": host,
                 "state": state,
                 "chains": visible.load.chains[host],
+                "partitions": partitions[host],
+                "drain": _drain(pool, host) if tenant is None else None,
                 "free_memory": pool.free_memory(host) if tenant is None and is_live else None,
                 "labels": member["labels"],
                 "arch": member["arch"],

@@ -23,11 +23,14 @@ def open_secret(vault: Vault, chain: str, key_space: KeySpace) -> str:
     return secret
 
 
-def ensure(transaction: Transaction, vault: Vault, chain: str) -> None:
-    """Gives the chain a key space, unless it has one."""
-    if not transaction.get(KIND, chain):
+def ensure(transaction: Transaction, vault: Vault, chain: str) -> KeySpace:
+    """The chain's key space, which is made if there is none."""
+    key_space: KeySpace | None = transaction.get(KIND, chain)
+    if not key_space:
         secret = seal_secret(vault, chain, os.urandom(32).hex())
-        transaction.put(KIND, chain, KeySpace(store_id=os.urandom(8).hex(), secret=secret))
+        key_space = KeySpace(store_id=os.urandom(8).hex(), secret=secret)
+        transaction.put(KIND, chain, key_space)
+    return key_space
 
 
 def of_tenant(store: Store, tenant: str | None) -> dict[str, KeySpace]:

@@ -1,13 +1,65 @@
-"""Answers the rest of the agent's questions about partitions."""
+"""Joins this package's parts for a host, and answers the rest of the agent's questions."""
 
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from edgectl._internal.agent import settings
+from edgectl._internal.agent.daemon_client import DaemonClient
+from edgectl._internal.agent.logs import log
 from edgectl._internal.agent.partitions import key_spaces, table
+from edgectl._internal.agent.partitions.daemon_link import DaemonLink
+from edgectl._internal.agent.partitions.drainer import Drainer
+from edgectl._internal.agent.partitions.mover import Mover
+from edgectl._internal.agent.partitions.object_store import ObjectStore
+from edgectl._internal.agent.partitions.peer_listener import PeerListener
+from edgectl._internal.agent.partitions.takeover import Takeover
+from edgectl._internal.agent.problems import Problem
+from edgectl._internal.agent.rollout.versions import Versions
+from edgectl._internal.agent.store.database import Database
 from edgectl._internal.agent.store.desired_state import Store
-from edgectl._internal.agent.store.records import KeySpace
+from edgectl._internal.agent.store.records import KeySpace, Release
+from edgectl._internal.agent.store.vault import Vault
+from edgectl._internal.config import units
+
+_WRITE_SECONDS = 5
 
 
 class Partitions:
-    def __init__(self, store: Store) -> None:
+    """On a standalone host no partition has an owner, and the methods that act do nothing.
+
+    `amend_presence` changes some fields of this host's `Presence`.
+    """
+
+    def __init__(
+        self,
+        host: settings.Host,
+        store: Store,
+        daemon: DaemonClient,
+        database: Database,
+        vault: Vault,
+        versions: Versions,
+        amend_presence: Callable[..., None],
+    ) -> None:
         self._store = store
+        self._versions = versions
+        self._amend_presence = amend_presence
+        pool = host.pool
+        self._listener = PeerListener(host, pool, daemon, vault) if pool else None
+        self._object_store = (
+            ObjectStore(pool.storage, daemon, vault) if pool and pool.storage else None
+        )
+        self.link = DaemonLink(store, daemon, database, vault, host.name, self._served)
+        self._mover = Mover(store, daemon, self.link, self._served)
+        self._drainer = Drainer(store, daemon, self._mover, host.name)
+        self._takeover = Takeover(store, host.name, grace=pool.lease / units.SECOND if pool else 0)
+        store.before_revoking = self.link.fence
+
+    def _served(self, chain: str) -> Release | None:
+        version = self._versions.served.get(chain)
+        return version.release if version and "per_key" in version.release["needs"] else None
+
+    # ---- Who owns what ----
 
     def key_space(self, chain: str) -> KeySpace | None:
         key_space: KeySpace | None = self._store.get(key_spaces.KIND, chain)
@@ -15,8 +67,97 @@ class Partitions:
 
     def owners(self, chain: str) -> list[str | None]:
         """By partition, the live host that owns it. During a move, that is the source."""
-        entries = table.decode(self._store.get(table.KIND, chain), self.key_space(chain))
-        return table.live_owners(entries, self._store.values["hosts"])
+        return table.live_owners(self.link.table(chain), self._store.values["hosts"])
 
     def owner_of(self, chain: str, partition: int) -> str | None:
         return self.owners(chain)[partition]
+
+    def lock(self, chain: str, partition: int) -> asyncio.Lock:
+        """While this is held, the partition does not move away from this host."""
+        return self._mover.lock(chain, partition)
+
+    # ---- The host's life ----
+
+    async def start(self, pool_id: str | None) -> None:
+        """Readies the daemon for its first load. `pool_id` is None until the host has joined."""
+        if self._object_store:
+            await self._object_store.configure()
+        if pool_id:
+            await self.join(pool_id)
+
+    async def join(self, pool_id: str) -> None:
+        if self._listener:
+            presence = self._store.announced(("hosts", self.link.own.host)) or {}
+            try:
+                peer = await self._listener.open(pool_id, presence.get("peer"))
+            except Problem as problem:
+                if "no such route" in str(problem):
+                    return
+                raise
+            self._amend_presence(term=self._store.term, peer=peer)
+
+    async def run(self) -> None:
+        if not self._listener:
+            return
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._takeover.run())
+            while not await self._store.until(lambda: self._is_pooled, 600):
+                pass
+            for work in (self.link.keep_tables, self.link.keep_lease, self._mover.run):
+                tasks.create_task(work())
+            tasks.create_task(self._drainer.run())
+
+    @property
+    def _is_pooled(self) -> bool:
+        return bool(self._listener and self._listener.is_open)
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """For a reload: waits for the moves under way, and starts none during the block."""
+        async with self._mover.paused():
+            with self._drainer.gate.closed():
+                await self._drainer.gate.until_empty()
+                yield
+
+    async def leave(self) -> None:
+        """For a stop: moves this host's keys away, and takes no more. It may be cancelled.
+
+        Returns once nothing more can move, and at once if the store is out of reach.
+        """
+        if not self._is_pooled:
+            return
+        mover = self._mover
+        self._amend_presence(is_leaving=True)
+        if self._store.values[key_spaces.KIND]:  # plans depend on this host's copy of its presence
+            await self._store.until(lambda: self._store.problem or mover.is_leaving, _WRITE_SECONDS)
+        mover.start_over()
+        await mover.settled()
+        if mover.totals.partitions or mover.stayed():
+            moved = {"partitions": mover.totals.partitions, "instances": mover.totals.instances}
+            log("info", "keys have left", **moved, stayed=mover.stayed())
+
+    # ---- For rollouts ----
+
+    async def check_store(self, release: Release) -> None:
+        """Raises Problem if the release's object store is this host's too, and is unusable."""
+        if self._object_store and release.get("object_store") == self._object_store.url:
+            await self._object_store.check()
+
+    async def before_load(self, chain: str, release: Release) -> None:
+        if not self._is_pooled or "per_key" not in release["needs"]:
+            return
+        # Only a rollout checks the store. A restart must work while the store is unreachable.
+        target = (self._store.get("chains", chain) or {}).get("target")
+        stored = self._versions.stored().get(chain)
+        is_restart = stored and stored["id"] == release["id"]
+        is_new = target and target["id"] == release["id"] and not is_restart
+        if is_new and self._object_store and "object_store" in release:
+            await self._object_store.check_once()
+        await self.link.before_load(chain, release)
+
+    def is_needed(self, chain: str) -> bool:
+        """Whether a chain that has moved away should stay loaded here though it has no instances.
+
+        It may still own partitions, or forward for clients that have moved.
+        """
+        return self._mover.holds(chain) or (self._drainer.moves_clients and not self._served(chain))

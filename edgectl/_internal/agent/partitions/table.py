@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from edgectl._internal.agent.store.records import KeySpace, PartitionTable, Presence
+from edgectl._internal.daemon_protocol import PARTITIONS
 
 KIND = "partitions"
-PARTITIONS = 64  # of each chain's keys
 
 
 class Holder(NamedTuple):
@@ -35,8 +35,13 @@ def is_live(holder: Holder | None, hosts: Mapping[str, Presence]) -> bool:
     return hosts[holder.host].get("term") == holder.term
 
 
+def is_valid(record: PartitionTable | None, key_space: KeySpace | None) -> bool:
+    """False for a table that has outlasted the deletion of its chain's data."""
+    return bool(record and key_space and record["store_id"] == key_space["store_id"])
+
+
 def decode(record: PartitionTable | None, key_space: KeySpace | None) -> Table:
-    if not record or not key_space or record["store_id"] != key_space["store_id"]:
+    if not record or not is_valid(record, key_space):
         return EMPTY
     holders = [Holder(*holder) for holder in record["holders"]]
     return tuple(

@@ -14,6 +14,7 @@ from edgectl._internal.agent.rollout.registry import Registry
 from edgectl._internal.agent.store.records import Needs
 from edgectl._internal.build import oci
 from edgectl._internal.config import units
+from edgectl._internal.config.model import ChainFile
 from edgectl._internal.credentials import acme_settings
 from edgectl._internal.errors import Mistake
 
@@ -55,9 +56,14 @@ def needs_of(bundle: dict[str, Any]) -> Needs:
         needs["keyless_callees"] = chain_calls.keyless_callees_of(bundle)
     if bundle["instance"] == "per-key":
         needs["per_key"] = True
-        for key in ("storage", "session_lifetime_ns", "new_session_lifetime_ns"):
-            if key in bundle:
-                needs[key] = bundle[key]
+        if "storage" in bundle:
+            needs["storage"] = bundle["storage"]
+        session, new_session = (
+            bundle.get(f"{key}_ns", ChainFile.model_fields[key].default)
+            for key in ("session_lifetime", "new_session_lifetime")
+        )
+        needs["session_lifetime_ns"] = session
+        needs["new_session_lifetime_ns"] = min(new_session, session)
     try:
         request = acme_settings.of_manifest(bundle)
     except ValueError as error:

@@ -15,11 +15,15 @@ from edgectl._internal.agent.store.acme_records import CERTIFICATES, Certificate
 from edgectl._internal.agent.store.desired_state import Store
 from edgectl._internal.agent.store.records import (
     Chain,
+    DrainReport,
     HistoryEntry,
+    KeySpace,
     Member,
+    PartitionTable,
     Presence,
     Release,
     Report,
+    drain_target,
     newest_release,
     placed_release,
 )
@@ -50,8 +54,8 @@ def why_unfit(release: Release, member: Member) -> str | None:
     needs = release["needs"]
     isolation = _isolation(release, member)
     platform = f"{member['arch']}-{isolations.platform_of(isolation)}"
-    if (home := release.get("home")) and home["identity"] != member["identity"]:
-        return f"the data of the chain's keys is in the state folder of host {home['host']}"
+    if (url := release.get("object_store")) and url != member.get("object_store"):
+        return f"its `pool.storage` is not {url}, which has the chain's data"
     for key, value in release["policy"]["labels"].items():
         if member["labels"].get(key) != value:
             return f"it has no label {key}={value}"
@@ -102,13 +106,18 @@ class PoolView:
     members: Mapping[str, Member]
     hosts: Mapping[str, Presence]  # the members that are live
     reports: Mapping[str, Report]
-    certificates: Mapping[str, Certificate] = field(default_factory=dict)  # only for the views
+    # The rest is only for the views.
+    certificates: Mapping[str, Certificate] = field(default_factory=dict)
+    key_spaces: Mapping[str, KeySpace] = field(default_factory=dict)
+    partitions: Mapping[str, PartitionTable] = field(default_factory=dict)
+    drains: Mapping[str, DrainReport] = field(default_factory=dict)
     _load: Load | None = field(default=None, init=False)
 
     @classmethod
     def of(cls, store: Store) -> "PoolView":
-        kinds = ("chains", "members", "hosts", "reports", CERTIFICATES)
-        return cls(*(store.values[kind] for kind in kinds))
+        kinds = ("chains", "members", "hosts", "reports")
+        for_views = (CERTIFICATES, "keyspaces", "partitions", "drains")
+        return cls(*(store.values[kind] for kind in (*kinds, *for_views)))
 
     @property
     def load(self) -> Load:
@@ -153,21 +162,26 @@ class PoolView:
 
     def choose(self, name: str, chain: Chain, release: Release) -> list[str]:
         """The hosts that should serve the release, sorted. Existing placements are preferred."""
+        needs = release["needs"]
+        invited = {drain_target(self.members[it]) for it in chain["seats"] if it in self.members}
 
         def rank(host: str) -> tuple[object, ...]:
             """A sort key: the best host is the lowest, and False is lower than True."""
             report = self.report(name, host, placed_release(chain, host))
             has_failed = bool(report and report["error"])
-            is_draining = self.members[host]["draining"]
+            lacks_store = "storage" in needs and "object_store" not in self.members[host]
+            # The keys of a host that is stopping need another host before it has gone.
+            is_leaving = "per_key" in needs and self.hosts[host].get("is_leaving", False)
+            is_draining = self.members[host]["draining"] or is_leaving
             is_new = host not in chain["seats"]
             is_starting = report is None
             chain_count = self.load.chains[host] if is_new else 0
             tie_breaker = zlib.crc32(f"{name}/{host}".encode())  # differs by chain, to spread them
-            return has_failed, is_draining, is_new, is_starting, chain_count, tie_breaker
+            drawbacks = lacks_store, has_failed, is_draining, is_new, is_starting
+            return *drawbacks, host not in invited, chain_count, tie_breaker
 
         hosts = [host for host in self.members if not self.obstacle(chain, release, host)]
-        # Hosts that were started from copies of one state folder all look like the home.
-        replicas = 1 if "home" in release else release["policy"]["replicas"]
+        replicas = release["policy"]["replicas"]
         if 0 < replicas < len(hosts):
             hosts = sorted(hosts, key=rank)[:replicas]
         return sorted(hosts)

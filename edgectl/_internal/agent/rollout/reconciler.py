@@ -6,6 +6,7 @@ While the store is out of reach, the host goes on with what it served last.
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from edgectl._internal.agent.logs import log
@@ -43,6 +44,8 @@ class Reconciler:
         self._store = store
         self._versions = versions
         self._host = host
+        # Whether a chain that has moved to other hosts has work here besides its instances.
+        self.is_needed: Callable[[str], bool] = lambda _: False
         # All of these hold, or are keyed by, the names of chains.
         self._needs_task = asyncio.Queue[str]()
         self._wakeups: dict[str, asyncio.Event] = {}  # for each chain that has a task
@@ -206,7 +209,11 @@ class Reconciler:
                     return
                 # New clients may come until load balancers have noticed the failing health check.
                 is_noticed = waited > 2 * _PLACEMENT_GRACE
-                if is_noticed and not await self._versions.has_clients(name):
+                if (
+                    is_noticed
+                    and not self.is_needed(name)
+                    and not await self._versions.has_clients(name)
+                ):
                     return
             self._wakeups[name].clear()
             await self._sleep_until_woken(name, _DRAIN_POLL)

@@ -7,7 +7,7 @@ perhaps watched for failures, and at last retired. The host records say which re
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,6 +64,8 @@ class Versions:
         self._reserved: dict[int, str] = {}
         self._restoring: set[str] = set()
         self.subscribers = SubscriberSync(daemon, database)
+        # Awaited before a release is loaded, though not for a trial. It may raise a Problem.
+        self.before_load: Callable[[str, Release], Awaitable[None]] | None = None
         self._load_limit = asyncio.Semaphore(MAX_LOADS)
         self._tenant_load_limits = defaultdict[str, asyncio.Semaphore](
             lambda: asyncio.Semaphore(MAX_TENANT_LOADS)
@@ -200,6 +202,8 @@ class Versions:
                 await self._set_revision(old.slot, release)
             self._record(name, old._replace(release=release))
             return
+        if self.before_load:
+            await self.before_load(name, release)
         tenant = name.partition("/")[0]
         async with AsyncExitStack() as limits:
             if name not in self._restoring:  # or else `restoring` has applied them

@@ -25,6 +25,8 @@ _TRIES = 20  # of a transaction that keeps meeting conflicts
 class Store(ABC):
     """This host's copy of the records. All readers share the values: never change one in place."""
 
+    is_shared = False  # whether it is a host pool's
+
     def __init__(self) -> None:
         self.values: dict[str, dict[str, Any]] = defaultdict(dict)  # by kind, then name
         self.revisions: dict[Key, int] = {}  # at which each record last changed
@@ -117,6 +119,10 @@ class Store(ABC):
     @abstractmethod
     def announce(self, key: Key, value: Any) -> None:
         """Sets an ephemeral record, which lasts only while this host is live. None deletes it."""
+
+    def announced(self, key: Key) -> Any:
+        """The value that was last given to `announce`, by this agent or the one before a reload."""
+        return self.get(*key)
 
     @abstractmethod
     async def run(self) -> None:

@@ -73,6 +73,8 @@ class EtcdStore(Store):
     may raise a Problem to refuse them. Once it has applied them, it calls `join`.
     """
 
+    is_shared = True
+
     def __init__(
         self,
         pool: settings.Pool,
@@ -187,6 +189,9 @@ class EtcdStore(Store):
             self._ephemeral[key] = value
             self._unsent[key] = None
             self._has_unsent.set()
+
+    def announced(self, key: Key) -> Any:
+        return self._ephemeral.get(key)
 
     async def _send_ephemeral(self) -> None:
         while keys := list(itertools.islice(self._unsent, _MAX_OPERATIONS)):

@@ -22,6 +22,7 @@ Packed means JSON under zlib and base64. Format 2 adds segments, per-key chains 
 format 1, and its readers accept both.
 """
 
+from collections.abc import Mapping
 from typing import Any, Literal, NotRequired, TypedDict
 
 from edgectl._internal.credentials import acme_settings
@@ -66,7 +67,7 @@ class Needs(TypedDict):
     callees: NotRequired[dict[str, bool]]  # as `chain_calls.Role` has them
     keyless_callees: NotRequired[list[str]]  # likewise
     per_key: NotRequired[Literal[True]]
-    # These are only for a per-key chain, as its manifest has them.
+    # These are only for a per-key chain, which has both lifetimes.
     storage: NotRequired[int]
     session_lifetime_ns: NotRequired[int]
     new_session_lifetime_ns: NotRequired[int]
@@ -121,7 +122,7 @@ class Release(TypedDict):
     revision: int
     digest: str  # of the bundle
     secrets: str  # their values, sealed
-    content: str  # a fingerprint of `digest` and `secrets`; if it is the same, nothing restarts
+    content: str  # a fingerprint of all that is loaded; if it is the same, nothing restarts
     needs: Needs
     policy: Policy
     time: str
@@ -227,6 +228,7 @@ class DrainReport(TypedDict):
     id: str  # of the `Drain`
     is_settled: bool  # whether everything has been tried at least once
     partitions: int  # how many have moved
+    uncertain: int  # how many of those may have lost their instances on the way
     keys: int  # how many per-key instances have moved with them
     clients: int  # how many per-client instances have moved
     longest_pause_ns: int
@@ -240,6 +242,21 @@ class Report(TypedDict):
     release: str  # the release's id, or "" while the host changes from one release to another
     error: str | None  # None means that the host serves the release
     memory: int  # the bytes of the chain's warm pool there, which a quota may have cut
+
+
+def drain_of(member: Member) -> Drain | None:
+    return member.get("drain") if member["draining"] else None
+
+
+def drain_target(member: Member) -> str | None:
+    """The host that is to get the instances of a member that drains, if the operator named one."""
+    drain = drain_of(member)
+    return drain["to"] if drain else None
+
+
+def old_members(members: Mapping[str, Member]) -> list[str]:
+    """The members, even lost ones, that run release 0.1.0 and so know only format 1."""
+    return sorted(name for name, member in members.items() if "format" not in member)
 
 
 def placed_release(chain: Chain, host: str) -> Release | None:

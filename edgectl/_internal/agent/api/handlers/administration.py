@@ -1,6 +1,7 @@
 """The API's handlers for hosts, reloads, tokens and the plugin."""
 
 import asyncio
+import os
 import time
 from typing import Annotated, Any
 
@@ -10,10 +11,12 @@ from edgectl._internal.agent.api import tokens, views
 from edgectl._internal.agent.api.call import Body, Call, duration_between
 from edgectl._internal.agent.api.grants import Grants
 from edgectl._internal.agent.logs import timestamp
+from edgectl._internal.agent.partitions import candidates
 from edgectl._internal.agent.problems import DiskError, Forbidden, NotFound, Problem
 from edgectl._internal.agent.rollout import saved_steering
+from edgectl._internal.agent.rollout.planner import PoolView
 from edgectl._internal.agent.store.desired_state import Transaction
-from edgectl._internal.agent.store.records import Token, newest_release
+from edgectl._internal.agent.store.records import Drain, Token, old_members
 from edgectl._internal.config import fields, units
 from edgectl._internal.errors import shown, suggest
 
@@ -42,6 +45,9 @@ class NewToken(Body):
 
 class HostEdit(Body):
     draining: bool
+    to: Annotated[str, AfterValidator(fields.name)] | None = Field(
+        None, description="The host that is to get the keys, and the per-client instances too."
+    )
 
 
 class Steering(RootModel[list[str | dict[str, Any]]]):
@@ -65,24 +71,51 @@ def _existing_member(transaction: Transaction, name: str) -> dict[str, Any]:
     return dict(member)
 
 
+def _check_drain_target(pool: PoolView, name: str, to: str) -> None:
+    """Raises Problem unless the host `to` can take the instances of the host `name`."""
+    if to == name:
+        raise Problem(f"host {name} cannot drain to itself\nName another host, or none.")
+    if old := old_members(pool.members):
+        cause = f"host {old[0]} runs release 0.1.0, so instances cannot move in this pool"
+        raise Problem(f"{cause}\nUpgrade that host first, or forget it.")
+    if name not in pool.hosts:
+        raise Problem(f"host {name} is lost, so it has no instances to move\nLeave out --to.")
+    if to not in pool.hosts:
+        raise Problem(f"host {to} is lost\nName a live host.")
+    if pool.members[to]["draining"] or pool.hosts[to].get("is_leaving"):
+        raise Problem(f"host {to} is draining or stopping itself\nName another host.")
+    obstacles = candidates.obstacles_to_drain(pool, name, to)
+    if obstacles:
+        lines = [f"{chain}: {why}" for chain, why in sorted(obstacles.items())[:10]]
+        raise Problem("\n".join([f"host {to} cannot take the chains of {name}", *lines]))
+
+
 async def edit_host(call: Call) -> Any:
-    """Drain a host, or resume it. `staying` lists the per-key chains, which cannot leave it."""
+    """Drain a host, or resume it. The list of hosts shows the progress of the `drain` id."""
     name = call.name()
-    draining = (await call.body(HostEdit)).draining
+    store = call.host.store
+    request = await call.body(HostEdit)
+    if request.to and not request.draining:
+        raise Problem("`to` is only for a drain")
 
-    def edit(transaction: Transaction) -> None:
+    def edit(transaction: Transaction) -> str | None:
         member = _existing_member(transaction, name)
-        transaction.put("members", name, member | {"draining": draining})
+        member.pop("drain", None)
+        pool = call.pool()
+        if request.to:
+            _existing_member(transaction, request.to)
+            _check_drain_target(pool, name, request.to)
+        can_move = store.is_shared and name in pool.hosts and not old_members(pool.members)
+        drain_id = os.urandom(8).hex() if request.draining and can_move else None
+        if drain_id:
+            member["drain"] = Drain(id=drain_id, to=request.to)
+        transaction.put("members", name, member | {"draining": request.draining})
+        return drain_id
 
-    await call.host.store.transact(edit)
-    call.outcome = ["draining" if draining else "resumed"]
-    chains = call.pool().chains.items() if draining else {}.items()
-    staying = [
-        chain_name
-        for chain_name, chain in chains
-        if name in chain["seats"] and "home" in (newest_release(chain) or {})
-    ]
-    return {"staying": sorted(staying)}
+    drain_id = await store.transact(edit)
+    draining = f"draining to {request.to}" if request.to else "draining"
+    call.outcome = [draining if request.draining else "resumed"]
+    return {"drain": drain_id}
 
 
 async def forget_host(call: Call) -> Any:

@@ -84,6 +84,8 @@ async def _apply(
         change = Change(host.store, host.vault, call.caller, call.name("tenant"))
         edit(change)
         change.release_users_of_secrets()
+        if upload and (release := change.releases.get(call.chain)):
+            await host.partitions.check_store(release)
         await change.try_out(host.versions, host.name, upload)
         if dry_run:
             call.outcome = ["a dry run"]

@@ -14,7 +14,6 @@ from edgectl._internal.agent.partitions.mover import Mover
 from edgectl._internal.agent.partitions.object_store import ObjectStore
 from edgectl._internal.agent.partitions.peer_listener import PeerListener
 from edgectl._internal.agent.partitions.takeover import Takeover
-from edgectl._internal.agent.problems import Problem
 from edgectl._internal.agent.rollout.versions import Versions
 from edgectl._internal.agent.store.database import Database
 from edgectl._internal.agent.store.desired_state import Store
@@ -88,12 +87,7 @@ class Partitions:
     async def join(self, pool_id: str) -> None:
         if self._listener:
             presence = self._store.announced(("hosts", self.link.own.host)) or {}
-            try:
-                peer = await self._listener.open(pool_id, presence.get("peer"))
-            except Problem as problem:
-                if "no such route" in str(problem):
-                    return
-                raise
+            peer = await self._listener.open(pool_id, presence.get("peer"))
             self._amend_presence(term=self._store.term, peer=peer)
 
     async def run(self) -> None:

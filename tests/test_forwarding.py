@@ -20,10 +20,11 @@ import scripted_peer as wire
 from daemons import SECOND, Authority, Cable, Daemon, Refused
 from hosts import bundled
 from scripted_peer import Peer, context_of, text
-from support import STAGES, TIMEOUT, eventually, exchange, read
+from support import ROOT, STAGES, TIMEOUT, eventually, exchange, read
 from test_calls import NAME, SESSION, Line
 from typed_calls import OK, Driver, driver, tally
 
+from edgectl._internal.agent.api import peer_metrics
 from edgectl._internal.places import LIBS
 
 HURRIED = 7001  # the port of a front with a deadline
@@ -128,6 +129,19 @@ def test_a_key_has_one_instance_whichever_host_is_asked(pool):
     assert (pool.b.row("app")["instances"], pool.c.row("app")["instances"]) == (3, 0)
     assert pool.a.counts("app")["calls_forwarded"] == forwarded["calls_forwarded"] + 3
     assert pool.b.counts("app")["calls_received"] == received["calls_received"] + 6
+
+
+def test_the_metrics_and_the_docs_have_each_count(pool):
+    assert pool.call(pool.a, "k").who()
+    peers = pool.a.peers()
+    samples = [it for family in peer_metrics.families(peers) for it in family.samples]
+    values = {(it.name.removeprefix("edgectl_peer_"), *it.labels.values()): it.value for it in samples}
+    counts = peers["chains"]["default/app"]
+    assert {key: values[f"{key}_total", "default", "app"] for key in counts} == counts
+    assert {key: values["failures_total", key] for key in peers["failures"]} == peers["failures"]
+    assert values["links",] >= 2 and counts["calls_forwarded"] > 0
+    page = (ROOT / "docs/forwarding.md").read_text()
+    assert [it for it in (*peers, *counts, *peers["failures"]) if f"`{it}`" not in page] == []
 
 
 def test_a_session_holds_on_every_host_until_its_logout(pool):

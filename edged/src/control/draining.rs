@@ -26,6 +26,7 @@ impl Control {
         self.registry().stop_accepting()?;
         let has_finished = self.run_phase(StopPhase::Finishing, timeout);
         self.run_phase(StopPhase::GivingNotice, NOTICE_TIMEOUT);
+        self.peers.await_sent();
         self.registry().flush_log();
         self.loader.log.await_printer();
         Ok(DrainReply { has_finished })

@@ -7,7 +7,7 @@
 use super::failures::Failure;
 use super::frames::{Frame, Open, StreamId};
 use super::stream::{Phase, Stream, Violation};
-use super::streams::{Entry, MAX_STREAMS, StreamKey, Tombstone};
+use super::streams::{Entry, StreamKey, Tombstone};
 use super::switchboard::Switchboard;
 use crate::datapath::context::peer_port::Diverted;
 use crate::datapath::context::{Callee, KeyedCall};
@@ -137,9 +137,8 @@ impl Switchboard {
             self.refuse(stream.peer, stream.id, Some(&call), 0);
             return None;
         }
-        if !self.streams.has_room() {
-            let message =
-                format_args!("a call was reset: this host forwards {MAX_STREAMS} already");
+        if !self.streams.has_room_for(&tenant) {
+            let message = "a call was reset: this host forwards too many";
             self.failures.report_for(&call.space.chain, Failure::StreamsFull, message);
             return None;
         }
@@ -277,8 +276,9 @@ impl Switchboard {
     fn accept(&mut self, host: HostNumber, open: &Open, call: &Call) -> Option<()> {
         call.space.local_epoch(Key::partition_of(&call.client_key))?;
         let tenant = self.callee(&call.space)?.chain.tenant.clone();
-        let Some((near, far)) = self.pipes.open().filter(|_| self.streams.has_room()) else {
-            let message = format_args!("a call has to wait: its host has {MAX_STREAMS} already");
+        let Some((near, far)) = self.pipes.open().filter(|_| self.streams.has_room_for(&tenant))
+        else {
+            let message = "a call has to wait: its key's owner has too many from other hosts";
             self.failures.report_for(open.chain, Failure::StreamsFull, message);
             return None;
         };

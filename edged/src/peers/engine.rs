@@ -75,12 +75,8 @@ impl Shared {
                 continue;
             }
             let Engine { sockets, board, .. } = &mut *engine;
-            for event in &events[..count] {
-                if event.data() == WAKER_TOKEN {
-                    let _ = self.queues.waker.read();
-                } else {
-                    sockets.on_event(event, board);
-                }
+            for event in events[..count].iter().filter(|event| event.data() != WAKER_TOKEN) {
+                sockets.on_event(event, board);
             }
             if self.has_changed.swap(false, SeqCst) {
                 board.retry_all_calls();

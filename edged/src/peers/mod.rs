@@ -25,6 +25,8 @@ mod sockets;
 mod stream;
 mod streams;
 mod switchboard;
+#[cfg(test)]
+mod tests;
 mod tls;
 mod tunnel;
 
@@ -50,9 +52,13 @@ use sockets::{MoveHandler, Sockets, WAKER_TOKEN};
 use std::collections::BTreeMap;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
 use std::{io, thread};
 use switchboard::{Switchboard, Workers};
 use tls::Identity;
+
+const STOP_TIMEOUT: Duration = Duration::from_secs(2);
+const STOP_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// What control threads have of the `peers` thread.
 pub struct Peers {
@@ -119,7 +125,8 @@ impl Peers {
 
         let epoll = Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
         let queues = Arc::new(PeerQueues::new()?);
-        epoll.add(&queues.waker, EpollEvent::new(EpollFlags::EPOLLIN, WAKER_TOKEN))?;
+        let on_each_write = EpollFlags::EPOLLIN | EpollFlags::EPOLLET; // which spares a read
+        epoll.add(&queues.waker, EpollEvent::new(on_each_write, WAKER_TOKEN))?;
         let pairs = (1..self.doorbells.len()).map(|_| PeerPort::new(queues.clone()));
         let (for_workers, ports) = pairs.collect::<io::Result<_>>()?;
         let (doorbells, hasher) = (self.doorbells.clone(), self.hasher.clone());
@@ -218,6 +225,17 @@ impl Peers {
     /// host, if the move has been refused. The ticket is checked as hostile.
     pub fn attach(&self, ticket: StreamTicket, tenant: &Arc<Tenant>) -> Result<End> {
         self.shared()?.change(|engine| engine.board.attach(ticket, tenant))
+    }
+
+    /// For a stop: waits a moment, until other hosts have all that this one's instances have written.
+    pub fn await_sent(&self) {
+        let Some(shared) = self.running.get() else { return };
+        let deadline = Instant::now() + STOP_TIMEOUT;
+        while shared.lock().board.streams.iter().any(|entry| entry.stream.has_unsent_data())
+            && Instant::now() < deadline
+        {
+            thread::sleep(STOP_POLL_INTERVAL);
+        }
     }
 
     /// The `peers` part of the host's status, or `None` outside a host pool.

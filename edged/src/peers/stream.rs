@@ -133,6 +133,11 @@ impl Stream {
         }
     }
 
+    /// Whether the other end can be reached, and has yet to acknowledge some of the instance's bytes.
+    pub fn has_unsent_data(&self) -> bool {
+        self.phase == Phase::Flowing && !(self.outgoing.is_empty() && self.end.unread() == 0)
+    }
+
     pub fn has_unsent_ack(&self) -> bool {
         self.delivered > self.ack_sent || !self.has_spoken
     }

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use switch::stream::Account;
 
 pub use crate::datapath::handoff::MAX_FORWARDED_STREAMS as MAX_STREAMS;
+const FEW_STREAMS: usize = MAX_STREAMS / 64;
 /// What a stream costs besides its buffers.
 const STREAM_SIZE: usize = 1 << 10;
 /// A tombstone outlasts any search for its end.
@@ -68,6 +69,8 @@ pub enum Tombstone {
 pub struct Streams {
     entries: Slab<Entry>,
     by_id: HashMap<StreamId, StreamKey>,
+    /// How many streams each tenant has, by its index.
+    by_tenant: HashMap<u32, usize>,
     ready: VecDeque<StreamKey>,
     /// The index of the `peers` thread's doorbell.
     doorbell: usize,
@@ -77,8 +80,8 @@ pub struct Streams {
 
 impl Streams {
     pub fn new(doorbell: usize) -> Self {
-        let (by_id, tombstones) = Default::default();
-        Self { entries: Slab::new(), by_id, ready: VecDeque::new(), doorbell, tombstones }
+        let (by_id, by_tenant, ready, tombstones) = Default::default();
+        Self { entries: Slab::new(), by_id, by_tenant, ready, doorbell, tombstones }
     }
 
     pub fn len(&self) -> usize {
@@ -89,12 +92,19 @@ impl Streams {
         self.entries.len() < MAX_STREAMS
     }
 
+    /// Whether a tenant may have a new call. The last eighth of the table is for tenants with few.
+    pub fn has_room_for(&self, tenant: &Tenant) -> bool {
+        let has_few = || self.by_tenant.get(&tenant.index).is_none_or(|&count| count < FEW_STREAMS);
+        self.entries.len() < MAX_STREAMS - MAX_STREAMS / 8 || (self.has_room() && has_few())
+    }
+
     /// `has_room` must be true, and the id unused. The stream is ready at once.
     pub fn insert(&mut self, stream: Stream, call: Option<Call>, tenant: Arc<Tenant>) -> StreamKey {
         let key = self.entries.vacant_key();
         stream.end.listen(self.doorbell, key as u32);
         self.by_id.insert(stream.id, key);
         self.tombstones.remove(&stream.id);
+        *self.by_tenant.entry(tenant.index).or_default() += 1;
         let bytes = STREAM_SIZE + stream.memory();
         tenant.change_memory(0, bytes);
         let (call, charge) = (call.map(Box::new), Charge { tenant, bytes });
@@ -107,6 +117,7 @@ impl Streams {
     pub fn remove(&mut self, key: StreamKey) -> Entry {
         let entry = self.entries.remove(key);
         self.by_id.remove(&entry.stream.id);
+        self.by_tenant.entry(entry.charge.tenant.index).and_modify(|count| *count -= 1);
         entry
     }
 

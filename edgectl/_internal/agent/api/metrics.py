@@ -12,7 +12,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from edgectl._internal.agent.api import certificate_metrics
+from edgectl._internal.agent.api import certificate_metrics, peer_metrics
 from edgectl._internal.agent.api.views import DeploymentState
 from edgectl._internal.agent.host import Host
 from edgectl._internal.config import units
@@ -197,6 +197,8 @@ def _families(host: Host, status: Row, deployments: list[Row], is_ready: bool) -
     yield from certificate_metrics.families(deployments)
     if "pid" in status:  # only the operator's status has the host's own fields
         yield from _of_host(host, status, is_ready)
+    if "peers" in status:
+        yield from peer_metrics.families(status["peers"])
 
 
 @dataclass

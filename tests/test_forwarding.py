@@ -69,7 +69,9 @@ class Pool:
 
     def introduce(self):
         for host in self.hosts:
-            host.post("/peers/addresses", **{it.name: f"{it.address}:{it.port}" for it in self.hosts})
+            host.post(
+                "/peers/addresses", **{it.name: f"{it.address}:{it.port}" for it in self.hosts}
+            )
 
     def give(self, owner, *hosts, chain="app"):
         """Tells these hosts, or all, that `owner` has every partition in a new epoch."""
@@ -135,7 +137,9 @@ def test_the_metrics_and_the_docs_have_each_count(pool):
     assert pool.call(pool.a, "k").who()
     peers = pool.a.peers()
     samples = [it for family in peer_metrics.families(peers) for it in family.samples]
-    values = {(it.name.removeprefix("edgectl_peer_"), *it.labels.values()): it.value for it in samples}
+    values = {
+        (it.name.removeprefix("edgectl_peer_"), *it.labels.values()): it.value for it in samples
+    }
     counts = peers["chains"]["default/app"]
     assert {key: values[f"{key}_total", "default", "app"] for key in counts} == counts
     assert {key: values["failures_total", key] for key in peers["failures"]} == peers["failures"]
@@ -341,14 +345,19 @@ def test_only_a_host_of_the_pool_gets_a_link(pool, fault, cause):
 
 
 def test_a_host_dials_only_the_host_that_it_means(pool):
-    stranger = pool.outsider("stranger", {"b": f"{pool.b.address}:{pool.b.port}"}, authority=Authority())
+    stranger = pool.outsider(
+        "stranger", {"b": f"{pool.b.address}:{pool.b.port}"}, authority=Authority()
+    )
     misled = pool.outsider("misled", {"b": f"{pool.c.address}:{pool.c.port}"})
     for host in stranger, misled:
         eventually(lambda host=host: "invalid peer certificate" in host.log())
         assert not host.peers()["links"]["b"]["connected"]
     with pytest.raises(Refused, match="not that of host misled"):
         misled.post("/peers", listen="127.0.0.1:0", **pool.b.identity | {"name": "misled"})
-    assert misled.post("/peers", listen=f"{misled.address}:0", **misled.identity)["port"] == misled.port
+    assert (
+        misled.post("/peers", listen=f"{misled.address}:0", **misled.identity)["port"]
+        == misled.port
+    )
 
 
 def test_a_flood_of_connections_keeps_no_host_out(pool):

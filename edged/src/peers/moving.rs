@@ -7,7 +7,7 @@ use super::frames::{Frame, MAX_COUNT, RelativeLabel, StreamId};
 use super::stream::{Phase, Stream, WINDOW};
 use super::streams::{MAX_STREAMS, StreamKey, Tombstone};
 use super::switchboard::Switchboard;
-use crate::keys::HostNumber;
+use crate::keys::{HostNumber, THIS_HOST};
 use crate::tenancy::tenant::Tenant;
 use anyhow::{Context, Result, ensure};
 use mma::pipe::{BUFFER_SIZE, End, Read, State};
@@ -22,7 +22,8 @@ pub struct Progress {
     id: StreamId,
     /// The host that has the other end.
     peer: String,
-    is_following: bool,
+    /// The host that the other end is leaving for `peer`, if it is being moved.
+    moving_from: Option<String>,
     moves: u64,
     far_moves: u64,
     acknowledged: u64,
@@ -78,7 +79,12 @@ impl Switchboard {
         Progress {
             id: stream.id,
             peer: self.membership.name_of(stream.peer),
-            is_following: matches!(stream.phase, Phase::Seeking { is_following: true, .. }),
+            moving_from: match stream.phase {
+                Phase::Seeking { moving_from, .. } => {
+                    moving_from.map(|it| self.membership.name_of(it))
+                }
+                _ => None,
+            },
             moves: stream.moves,
             far_moves: stream.far_moves,
             acknowledged: stream.acknowledged,
@@ -96,9 +102,12 @@ impl Switchboard {
         ensure!(is_in_range && progress.outgoing.len() <= WINDOW, "a stream's ticket is damaged");
         ensure!(self.streams.find(id).is_none(), "a stream's ticket has been used already");
         ensure!(self.streams.has_room(), "this host forwards {MAX_STREAMS} calls already");
-        let phase = if progress.is_following { Phase::following } else { Phase::seeking };
+        let phase = match &progress.moving_from {
+            Some(source) => Phase::following(self.membership.number_of(source)?, self.now_ns),
+            None => Phase::seeking(self.now_ns),
+        };
         let peer = self.membership.number_of(&progress.peer)?;
-        let mut stream = Stream::new(id, end, peer, phase(self.now_ns));
+        let mut stream = Stream::new(id, end, peer, phase);
         (stream.moves, stream.far_moves) = (moves, far_moves);
         (stream.acknowledged, stream.delivered) = (acknowledged, delivered);
         (stream.outgoing, stream.owns_label) = (progress.outgoing.into(), progress.owns_label);
@@ -148,7 +157,7 @@ impl Switchboard {
             progress: Progress {
                 id: id ^ 1,
                 peer: self.membership.name().into(),
-                is_following: false,
+                moving_from: None,
                 moves: 1,
                 far_moves: 0,
                 acknowledged: 0,
@@ -160,7 +169,7 @@ impl Switchboard {
             from_instance: Contents { bytes: Vec::new(), has_ended: end.state() != State::Open },
             to_instance: Contents::default(),
         };
-        let mut stream = Stream::new(id, end, to, Phase::following(self.now_ns));
+        let mut stream = Stream::new(id, end, to, Phase::following(THIS_HOST, self.now_ns));
         (stream.far_moves, stream.has_spoken) = (1, true);
         self.streams.insert(stream, None, tenant.clone());
         ticket

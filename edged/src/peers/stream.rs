@@ -35,8 +35,9 @@ pub enum Phase {
     Seeking {
         until_ns: u64,
         has_asked: bool,
-        /// The other end is being moved to `peer`, and may have yet to arrive there.
-        is_following: bool,
+        /// The other end is being moved from this host to `peer`. It may have yet to arrive there, or
+        /// may stay where it was, so both hosts are asked.
+        moving_from: Option<HostNumber>,
     },
 }
 

@@ -149,6 +149,14 @@ impl Switchboard {
         match stream.phase {
             Phase::Waiting if stream.end.is_reset() => return drop(self.remove(key)),
             Phase::Waiting => {}
+            Phase::Seeking { ref mut has_asked, moving_from: Some(source), .. } => {
+                if !std::mem::replace(has_asked, true) {
+                    for host in [stream.peer, source] {
+                        self.links[host].want(self.now_ns);
+                        self.links[host].send(&stream.resume_frame(false));
+                    }
+                }
+            }
             Phase::Seeking { .. } if !link.is_up => link.want(self.now_ns),
             Phase::Seeking { ref mut has_asked, .. } => {
                 if !std::mem::replace(has_asked, true) {
@@ -203,13 +211,8 @@ impl Switchboard {
         self.abort(key);
     }
 
-    /// The stream that a frame from `host` is for, which is made ready. Any such frame shows that a call
-    /// has been accepted. A frame for another stream is a late one, and is to be ignored.
-    fn addressee(&mut self, host: HostNumber, id: StreamId) -> Option<&mut Stream> {
-        let key = self.find_with_peer(host, id)?;
-        Some(self.hear_from(key))
-    }
-
+    /// Makes a stream ready for a frame that has come. Any such frame shows that a call has been
+    /// accepted.
     fn hear_from(&mut self, key: StreamKey) -> &mut Stream {
         self.streams.mark_ready(key);
         let entry = &mut self.streams[key];
@@ -221,11 +224,13 @@ impl Switchboard {
         &mut entry.stream
     }
 
+    fn find_opened(&self, id: StreamId) -> Option<StreamKey> {
+        self.streams.find(id).filter(|&key| self.streams[key].stream.phase != Phase::Waiting)
+    }
+
+    /// A frame for a stream that this does not find is a late one, and is to be ignored.
     pub fn find_with_peer(&self, host: HostNumber, id: StreamId) -> Option<StreamKey> {
-        self.streams.find(id).filter(|&key| {
-            let stream = &self.streams[key].stream;
-            stream.peer == host && stream.phase != Phase::Waiting
-        })
+        self.find_opened(id).filter(|&key| self.streams[key].stream.peer == host)
     }
 
     /// After a violation, the link has to be closed.
@@ -239,8 +244,8 @@ impl Switchboard {
             Frame::Refuse { id, epoch, owner } => return self.on_refuse(host, id, epoch, owner),
             Frame::Label { id, label } => {
                 let label = label.at(self.now_ns);
-                if let Some(stream) = self.addressee(host, id) {
-                    stream.on_label(label);
+                if let Some(key) = self.find_with_peer(host, id) {
+                    self.hear_from(key).on_label(label);
                 }
             }
             Frame::Data { id, offset, data } => {
@@ -258,16 +263,17 @@ impl Switchboard {
             }
             Frame::Unknown { id } => {
                 if let Some(key) = self.find_with_peer(host, id)
-                    && let Phase::Seeking { is_following: false, .. } =
-                        self.streams[key].stream.phase
+                    && let Phase::Seeking { moving_from: None, .. } = self.streams[key].stream.phase
                 {
                     self.lose(key, "no longer has it");
                 }
             }
             Frame::Moved { id, moves, host: new } => {
                 let new = self.membership.number_of(new).map_err(|_| Violation)?;
-                let phase = Phase::following(self.now_ns);
-                if let Some(stream) = self.addressee(host, id).filter(|it| moves > it.far_moves) {
+                let phase = Phase::following(host, self.now_ns);
+                let key = self.find_opened(id);
+                if let Some(key) = key.filter(|&key| moves > self.streams[key].stream.far_moves) {
+                    let stream = self.hear_from(key);
                     (stream.peer, stream.far_moves, stream.phase) = (new, moves, phase);
                 }
             }
@@ -295,8 +301,7 @@ impl Switchboard {
         offset: u64,
         is_answer: bool,
     ) -> Result<(), Violation> {
-        let key = self.streams.find(id);
-        let Some(key) = key.filter(|&key| self.streams[key].stream.phase != Phase::Waiting) else {
+        let Some(key) = self.find_opened(id) else {
             let id = id ^ 1;
             self.links[host].send(&match self.streams.tombstone(id ^ 1) {
                 Some(Tombstone::Refused) => Frame::Refuse { id, epoch: 0, owner: "" },
@@ -384,8 +389,8 @@ impl Switchboard {
                 Phase::Seeking { until_ns, .. } if self.now_ns >= until_ns => {
                     self.lose(key, "did not resume it in time");
                 }
-                Phase::Seeking { ref mut has_asked, is_following, .. } => {
-                    *has_asked &= !is_following;
+                Phase::Seeking { ref mut has_asked, moving_from, .. } => {
+                    *has_asked &= moving_from.is_none();
                     self.streams.mark_ready(key);
                 }
                 Phase::Flowing if stream.has_unsent_ack() => {
@@ -402,10 +407,10 @@ impl Switchboard {
 
 impl Phase {
     pub fn seeking(now_ns: u64) -> Self {
-        Self::Seeking { until_ns: now_ns + RESUME_NS, has_asked: false, is_following: false }
+        Self::Seeking { until_ns: now_ns + RESUME_NS, has_asked: false, moving_from: None }
     }
 
-    pub fn following(now_ns: u64) -> Self {
-        Self::Seeking { until_ns: now_ns + FOLLOW_NS, has_asked: false, is_following: true }
+    pub fn following(source: HostNumber, now_ns: u64) -> Self {
+        Self::Seeking { until_ns: now_ns + FOLLOW_NS, has_asked: false, moving_from: Some(source) }
     }
 }

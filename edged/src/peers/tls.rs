@@ -74,6 +74,7 @@ impl Identity {
         check_name(chain.first(), &settings.name).context("bad `cert`")?;
         let key = PrivateKeyDer::from_pem_slice(settings.key.as_bytes()).context("bad `key`")?;
 
+        #[expect(deprecated, reason = "ring has no post-quantum key exchange")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let verifier = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone());
         let mut server = ServerConfig::builder_with_provider(provider.clone())

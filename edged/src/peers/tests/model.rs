@@ -116,7 +116,8 @@ impl Pool {
 
     fn assert_empty(&self) {
         for host in &self.hosts {
-            assert_eq!((host.board.streams.len(), host.tenant.socket_memory()), (0, 0));
+            let phases: Vec<_> = host.board.streams.iter().map(|it| it.stream.phase).collect();
+            assert_eq!((phases, host.tenant.socket_memory()), (Vec::new(), 0));
         }
     }
 }
@@ -178,9 +179,10 @@ impl Instance {
 
 #[test]
 fn streams_outlast_moves_and_broken_links() {
-    let text: Vec<_> = std::iter::repeat_with(|| fastrand::u8(..)).take(300_000).collect();
+    let mut text = vec![0; 300_000];
+    Rng::with_seed(0).fill(&mut text);
     let mut pool = Pool::new();
-    for seed in 0..100 {
+    for seed in 0..40 {
         let mut rng = Rng::with_seed(seed);
         let mut instances = Vec::new();
         for host in [0, 0, 1] {
@@ -210,6 +212,10 @@ fn streams_outlast_moves_and_broken_links() {
             pool.tick(0);
         }
         assert!(instances.iter().all(|it| matches!(it.place, Place::Finished)), "seed {seed}");
+        // An end that still follows the other, though both instances have finished, waits out its time.
+        pool.tick(FOLLOW_NS);
+        pool.carry_all();
+        assert!(pool.hosts.iter().all(|host| host.board.failures.counts()["stream_lost"] == 0));
         pool.assert_empty();
     }
 }

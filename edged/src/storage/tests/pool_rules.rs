@@ -384,7 +384,10 @@ fn uses_and_expiry_go_through_the_log() {
     host.put(&session(1, now_s + 1), "a", b"").unwrap();
     host.read(&session(0, now_s + 9000)).unwrap();
     let expiries = |host: &Host| {
-        let keys = host.store().list(&host.manifest, (KeyKind::Name, b""), 10).unwrap();
+        let keys = host
+            .store()
+            .list(&host.manifest, host.store().owned_partitions(), (KeyKind::Name, b""), 10)
+            .unwrap();
         keys.iter().map(|it| it.expiry_s).collect::<Vec<_>>()
     };
     eventually(|| expiries(&host).len() == 1);

@@ -1,4 +1,4 @@
-"""Daemons of a host pool that a test drives by their control sockets, in place of agents and etcd."""
+"""Daemons of a host pool that a test drives by their control sockets, with no agents or etcd."""
 
 import datetime
 import hashlib
@@ -133,7 +133,7 @@ class Daemon:
 
 
 class Cable:
-    """A TCP relay in front of a daemon's listener, which cuts its connections after `cut_every` bytes."""
+    """A TCP relay to a daemon's listener, which cuts each connection after `cut_every` bytes."""
 
     def __init__(self, host):
         self.listener = socket.create_server(("127.0.0.1", 0))

@@ -143,7 +143,8 @@ def test_the_metrics_and_the_docs_have_each_count(pool):
     counts = peers["chains"]["default/app"]
     assert {key: values[f"{key}_total", "default", "app"] for key in counts} == counts
     assert {key: values["failures_total", key] for key in peers["failures"]} == peers["failures"]
-    assert values["links",] >= 2 and counts["calls_forwarded"] > 0
+    assert values["links",] >= 2
+    assert counts["calls_forwarded"] > 0
     page = (ROOT / "docs/forwarding.md").read_text()
     assert [it for it in (*peers, *counts, *peers["failures"]) if f"`{it}`" not in page] == []
 
@@ -218,7 +219,8 @@ def test_a_transfer_outlasts_cuts_of_its_link(pool):
 
     with ThreadPoolExecutor() as threads:
         assert list(threads.map(echo, blobs)) == [hashlib.sha256(it).digest() for it in blobs]
-    assert cable.cuts >= 10 and host.failures("stream_lost") == 0
+    assert cable.cuts >= 10
+    assert host.failures("stream_lost") == 0
 
     # Each call is counted once, though many a cut comes between its opening and its answer.
     cable.cut_every = 5000
@@ -245,7 +247,8 @@ def test_a_refused_call_is_served_once_its_own_host_has_the_key(pool):
     eventually(lambda: pool.c.peers()["waiting_calls"] == 1)
     pool.give("c")
     assert line.readline().startswith("1 ")
-    assert line.who().visits == 2 and pool.c.row("app")["instances"] == 1
+    assert line.who().visits == 2
+    assert pool.c.row("app")["instances"] == 1
 
 
 @pytest.mark.parametrize("owner", ["b", "c", None])
@@ -264,7 +267,8 @@ def test_instances_end_with_their_epoch(pool, owner):
 
 def test_past_its_lease_a_host_runs_no_instance_and_forwards_no_call(pool):
     busy = pool.call(pool.b, "busy")
-    assert busy.who() and pool.call(pool.a, "idle").who()
+    assert busy.who()
+    assert pool.call(pool.a, "idle").who()
     pool.b.renew(0.05)
     eventually(lambda: pool.b.peers()["lease_left_ns"] == 0)
     assert busy.who() is None
@@ -285,7 +289,8 @@ def test_a_chain_without_a_key_space_takes_no_calls(pool):
     line = pool.call(pool.b, "k")
     assert line.who()
     pool.b.post("/keyspace/remove", chain="default/app")
-    assert has_ended(line) and pool.call(pool.b, "k").who() is None
+    assert has_ended(line)
+    assert pool.call(pool.b, "k").who() is None
     with pytest.raises(Refused, match="has no key space"):
         pool.b.post("/keyspace/logouts", chain="default/app", logouts=[])
     with pytest.raises(Refused, match="epoch 70368744177664 is too large"):
@@ -309,8 +314,10 @@ def test_no_wait_is_for_ever(pool):
 
     for sock in mute, line.sock, ownerless.sock:
         sock.settimeout(10 + TIMEOUT)
-    assert read(mute) == b"" and pool.c.failures("handshake_timeout") == 1
-    assert has_ended(line) and has_ended(ownerless)
+    assert read(mute) == b""
+    assert pool.c.failures("handshake_timeout") == 1
+    assert has_ended(line)
+    assert has_ended(ownerless)
     assert caller.failures("link_silent") == caller.failures("stream_lost") == 1
     assert "closed the link to frozen: it has fallen silent" in caller.log()
     assert "default/app: a call was reset after waiting for a host: its key has no" in pool.a.log()
@@ -366,7 +373,8 @@ def test_a_flood_of_connections_keeps_no_host_out(pool):
         return pool.stack.enter_context(sock)
 
     slow, flood = connect("127.1.0.1"), [connect("127.1.0.2") for _ in range(140)]
-    assert read(flood[0]) == b"" and pool.b.failures("handshakes_full") > 0
+    assert read(flood[0]) == b""
+    assert pool.b.failures("handshakes_full") > 0
     assert not select.select([slow], [], [], 0)[0]
     assert pool.peer(pool.b, "late").link("late") == 0
 
@@ -374,7 +382,8 @@ def test_a_flood_of_connections_keeps_no_host_out(pool):
 def test_a_newer_protocol_is_refused_by_name(pool):
     peer = pool.peer(pool.b, "newer")
     peer.hello("newer", version=2)
-    assert peer.expect(wire.HELLO, "H")[0] == 1 and peer.receive() is None
+    assert peer.expect(wire.HELLO, "H")[0] == 1
+    assert peer.receive() is None
     assert "it speaks version 2 of the protocol between hosts" in pool.b.log()
 
 
@@ -387,7 +396,8 @@ def test_what_a_call_carries(pool):
     call = peer.expect_open()
     assert (call.epoch, call.chain, call.kind, call.is_new) == (epoch, "default/app", SESSION, True)
     assert (call.client, call.port) == (wire.mapped("127.1.2.3"), sock.getsockname()[1])
-    assert call.depth == 1 and -TIMEOUT * SECOND < call.asked <= 0
+    assert call.depth == 1
+    assert -TIMEOUT * SECOND < call.asked <= 0
     assert abs(call.due - call.asked - 5 * SECOND) < SECOND
     assert peer.expect(wire.DATA, "QQ") == (call.id, 0, b"hello\n")
 
@@ -416,7 +426,8 @@ def test_a_call_is_made_again_only_if_it_never_arrived(pool, fate):
     else:
         assert peer.expect(wire.RESUME, "QQQ?")[:4] == (call.id, 0, 0, False)
         peer.send(wire.UNKNOWN, "Q", call.id ^ 1)
-        assert has_ended(line) and pool.call(pool.a, "k").who().visits == 1
+        assert has_ended(line)
+        assert pool.call(pool.a, "k").who().visits == 1
 
 
 def test_a_reset_crosses_hosts_after_the_data(pool):
@@ -452,5 +463,6 @@ def test_a_hostile_host_loses_its_link(pool, violation):
     assert peer.expect(wire.REFUSE, "QQ") == (31, 0, text(""))
     kind, layout, *fields = VIOLATIONS[violation]
     peer.send(kind, f"Q{layout}", id, *fields)
-    assert peer.is_closed() and pool.b.failures("protocol") == before + 1
+    assert peer.is_closed()
+    assert pool.b.failures("protocol") == before + 1
     assert pool.call(pool.a, "other").who()

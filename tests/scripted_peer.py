@@ -14,6 +14,8 @@ ENDED, CLOSED, RESET = 1, 2, 3
 NEVER = 2**63 - 1
 FLOW = "16s16sHH4xH"
 OPENING = struct.Struct(f"<QQ?Bqq{FLOW}?QB")
+TO_INSTANCE, TO_CLIENT = 0, 1
+DATAGRAM = struct.Struct(f"<B{FLOW}H44xBBI")  # of its route, only the listener is not 0
 Open = namedtuple(
     "Open",
     "id epoch wants_answer depth asked due client service port service_port protocol"
@@ -75,7 +77,8 @@ class Peer:
         """The fields of the next frame that says anything new, and then its other bytes."""
         while (frame := self.receive()) and frame[0] in {PING, ACK} - {kind}:
             pass
-        assert frame and frame[0] == kind, frame
+        assert frame, "the connection has ended"
+        assert frame[0] == kind, frame
         size = struct.calcsize(f"<{layout}")
         return *struct.unpack(f"<{layout}", frame[1][:size]), frame[1][size:]
 
@@ -88,6 +91,16 @@ class Peer:
         flow = mapped("192.0.2.7"), mapped("192.0.2.1"), 1234, 80, socket.IPPROTO_TCP
         fields = OPENING.pack(id, epoch, False, depth, 0, due, *flow, False, 0, 1)
         self.send(OPEN, rest=fields + text(key) + text(f"default/{chain}"))
+
+    def send_datagram(self, kind, client, service, data, chain="", listener=0):
+        flow = mapped(client[0]), mapped(service[0]), client[1], service[1], socket.IPPROTO_UDP
+        fields = DATAGRAM.pack(kind, *flow, listener, 0, kind, 0)
+        self.send(PACKET, rest=fields + text(chain) + text("") + data)
+
+    def expect_datagram(self):
+        """Its kind, its client's port, its listener and its data."""
+        kind, _, _, port, _, _, listener, *_, rest = self.expect(PACKET, DATAGRAM.format[1:])
+        return kind, port, listener, rest.removeprefix(2 * text(""))
 
     def is_closed(self):
         """Reads until the daemon closes the connection."""

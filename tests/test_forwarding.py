@@ -441,6 +441,25 @@ def test_a_reset_crosses_hosts_after_the_data(pool):
     peer.send(wire.GONE, "Q", 10)
 
 
+def test_a_tunnelled_client_is_answered_the_way_it_came_last(pool, chain):
+    stage = {"source": "version.c", "with": {"word": "seen"}}
+    pool.c.serve(bundled(chain("udp", stage, name="udp", pool={"warm": 1}), "process"))
+    client = pool.stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+    client.bind(("127.1.2.3", 0))
+    client.settimeout(TIMEOUT)
+    ends = client.getsockname(), (pool.c.address, 7000)
+    peer = pool.peer(pool.c, "gateway")
+    peer.link("gateway")
+
+    peer.send_datagram(wire.TO_INSTANCE, *ends, b"hi", "default/udp", listener=77)
+    assert peer.expect_datagram() == (wire.TO_CLIENT, ends[0][1], 77, b"seen 1")
+    client.sendto(b"hi", ends[1])
+    assert client.recv(99) == b"seen 2"
+    peer.send_datagram(wire.TO_CLIENT, *ends, b"from afar", listener=65535)
+    assert client.recvfrom(99) == (b"from afar", ends[1])
+    assert (pool.c.peers()["packets_sent"], pool.c.peers()["packets_received"]) == (1, 2)
+
+
 # Each frame's kind, and its layout and fields after a stream's id.
 VIOLATIONS = {
     "beyond the window": (wire.DATA, "QB", 1 << 16, 0),

@@ -6,8 +6,6 @@ mod logouts;
 mod membership;
 mod sessions;
 mod space;
-#[cfg(test)]
-mod space_tests;
 mod spaces;
 
 pub use key::{Key, KeyKind, KeyUse, SHOWN_DIGITS};

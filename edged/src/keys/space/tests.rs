@@ -1,7 +1,8 @@
 //! How a key space follows its tables and moves, and what it tells a store.
 
-use super::{Definition, KeySpace, KeySpaces, Owner, PARTITIONS, Partition, PartitionStore};
+use super::{Definition, KeySpace, Owner, PARTITIONS, Partition, PartitionStore};
 use super::{Standing, lock};
+use crate::keys::KeySpaces;
 use std::sync::{Arc, Mutex};
 
 /// The epochs in which it has been told to own partition 0, and `None` for each `disown`.

@@ -5,9 +5,16 @@
 //! and `receive`. Workers read the outcome from atomics. The methods that they may call say so, and
 //! the others take a lock.
 
+mod moves;
+mod saved;
+#[cfg(test)]
+mod tests;
+
+pub use saved::SavedSpace;
+
 use super::membership::{HostNumber, Membership, THIS_HOST};
 use super::{Lifetimes, Logout, SessionSecret, SessionState, Sessions, lock};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, Weak};
@@ -127,16 +134,6 @@ pub struct Counts {
     pub calls_received: AtomicU64,
     /// Instances that were ended because the host had lost their partition or its lease.
     pub instances_fenced: AtomicU64,
-}
-
-/// A key space as a daemon hands it to its successor.
-#[derive(Serialize, Deserialize)]
-pub struct SavedSpace {
-    definition: Definition,
-    moved: Vec<Option<Owner>>,
-    held: Vec<Option<u64>>,
-    logouts: Vec<(u64, u64)>,
-    counts: [u64; 3],
 }
 
 pub struct KeySpace {
@@ -358,116 +355,5 @@ impl KeySpace {
             Some((peer, epoch)) => Standing::Remote { peer, epoch },
         };
         published.standing.store(standing.pack(), SeqCst);
-    }
-}
-
-// Moves.
-impl KeySpace {
-    /// The partition's owner, which is ahead of the table after a move.
-    pub fn owner(&self, partition: Partition) -> Option<Owner> {
-        lock(&self.table).entries.get(usize::from(partition))?.owner().cloned()
-    }
-
-    /// The host to which the partition is to be moved.
-    pub fn next(&self, partition: Partition) -> Option<String> {
-        self.owner(partition)?.next
-    }
-
-    fn edit<T>(
-        &self,
-        partition: Partition,
-        edit: impl FnOnce(&mut Entry) -> Result<T>,
-    ) -> Result<T> {
-        let mut table = lock(&self.table);
-        let entry = table.entries.get_mut(usize::from(partition));
-        let result = entry.context("there is no such partition").and_then(edit);
-        let result = result.with_context(|| format!("partition {partition} of {}", self.chain))?;
-        self.publish(&mut table, partition);
-        self.membership.announce_change();
-        Ok(result)
-    }
-
-    /// Makes a local partition's new calls wait, and returns its epoch. Its instances still run.
-    pub fn pause(&self, partition: Partition) -> Result<u64> {
-        self.edit(partition, |entry| {
-            let epoch = entry.stored.context("this host does not own it")?;
-            ensure!(!entry.is_paused, "it is being moved already");
-            entry.is_paused = true;
-            Ok(epoch)
-        })
-    }
-
-    pub fn resume(&self, partition: Partition) {
-        let _ = self.edit(partition, |entry| Ok(std::mem::take(&mut entry.is_paused)));
-    }
-
-    /// Gives a local partition to its next host, and returns the new epoch. Calls are forwarded from
-    /// now on, the store disowns the partition, and any instance that is left gets no more turns.
-    pub fn hand_to_next(&self, partition: Partition) -> Result<u64> {
-        self.edit(partition, |entry| {
-            ensure!(entry.stored.is_some(), "this host does not own it");
-            entry.advance()
-        })
-    }
-
-    /// Takes a partition whose next host is this one, and returns the new epoch.
-    pub fn receive(&self, partition: Partition) -> Result<u64> {
-        self.edit(partition, |entry| {
-            let next = entry.owner().and_then(|owner| owner.next.as_deref());
-            ensure!(next == Some(self.membership.name()), "it is not being moved to this host");
-            entry.advance()
-        })
-    }
-}
-
-impl Entry {
-    fn advance(&mut self) -> Result<u64> {
-        let owner = self.owner().context("it has no owner")?;
-        let (host, epoch) = (owner.next.clone().context("it is not being moved")?, owner.epoch + 1);
-        self.moved = Some(Owner { host, epoch, next: None });
-        Ok(epoch)
-    }
-}
-
-// A reload.
-impl KeySpace {
-    fn all_counts(&self) -> [&AtomicU64; 3] {
-        let Counts { calls_forwarded, calls_received, instances_fenced } = &self.counts;
-        [calls_forwarded, calls_received, instances_fenced]
-    }
-
-    /// Returns `None` unless the key space is defined.
-    pub fn save(&self) -> Option<SavedSpace> {
-        let table = lock(&self.table);
-        Some(SavedSpace {
-            definition: Definition {
-                store_id: table.store_id.clone()?,
-                secret: self.session_state.secret(),
-                session_lifetime_ns: self.session_s.load(SeqCst) * NS_PER_SECOND,
-                new_session_lifetime_ns: self.new_session_s.load(SeqCst) * NS_PER_SECOND,
-                owners: table.entries.iter().map(|entry| entry.listed.clone()).collect(),
-            },
-            moved: table.entries.iter().map(|entry| entry.moved.clone()).collect(),
-            held: table.entries.iter().map(|entry| entry.held).collect(),
-            logouts: self.session_state.logouts.all().map(|it| (it.id, it.until_s)).collect(),
-            counts: self.all_counts().map(|count| count.load(SeqCst)),
-        })
-    }
-
-    pub fn restore(&self, saved: SavedSpace) -> Result<()> {
-        self.check(&saved.definition)?;
-        let mut table = lock(&self.table);
-        self.set_definition(&mut table, saved.definition);
-        for (entry, (moved, held)) in
-            table.entries.iter_mut().zip(saved.moved.into_iter().zip(saved.held))
-        {
-            (entry.moved, entry.held) = (moved, held);
-        }
-        self.publish_all(&mut table);
-        drop(table);
-        for (count, saved) in self.all_counts().into_iter().zip(saved.counts) {
-            count.store(saved, SeqCst);
-        }
-        self.add_logouts(&saved.logouts)
     }
 }

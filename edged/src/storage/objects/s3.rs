@@ -118,16 +118,16 @@ struct Answer {
 impl Answer {
     fn read(response: Result<Response<Body>, ureq::Error>) -> Result<Self, Fault> {
         let failed = |error: ureq::Error| {
-            let is_tls = match &error {
-                ureq::Error::Io(error) => {
-                    error.get_ref().is_some_and(|it| it.is::<rustls::Error>())
-                }
-                error => matches!(error, ureq::Error::Rustls(_)),
+            let tls_error = match &error {
+                ureq::Error::Io(error) => error.get_ref().and_then(|it| it.downcast_ref()),
+                ureq::Error::Rustls(error) => Some(error),
+                _ => None,
             };
-            if is_tls {
-                Fault::Permanent(format!("cannot be reached over TLS: {error}"))
-            } else {
-                Fault::Transient(format!("cannot be reached: {error}"))
+            match tls_error {
+                Some(error @ rustls::Error::InvalidCertificate(_)) => {
+                    Fault::Permanent(format!("cannot be reached over TLS: {error}"))
+                }
+                _ => Fault::Transient(format!("cannot be reached: {error}")),
             }
         };
         let mut response = response.map_err(failed)?;

@@ -12,7 +12,7 @@ use crate::storage::{Error, Stores};
 use mma::abi::{CALL_READ, CALL_WRITE, MAX_VALUE};
 use serde_json::json;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, Barrier, RwLock};
 
 const FAILED: Result<(), Failure> = Err(Failure::Failed);
 
@@ -291,6 +291,34 @@ fn compaction_costs_what_has_changed_and_frees_what_was_deleted() {
     host.store().delete(&large.key).unwrap();
     eventually(|| store.contents().objects.values().map(Vec::len).sum::<usize>() < 5000);
     assert_eq!(Host::owner(&store, 2).listed(), [(busy.key.to_string(), 333)]);
+}
+
+#[test]
+fn a_slow_sweep_spares_the_runs_that_have_been_written_since_it_began() {
+    let (store, key) = (Link::default(), a_key());
+    Host::owner(&store, 1).put(&key, "a", &[0; 600]).unwrap();
+    let orphan = HEAD.replace("head", "1-0-0");
+    store.contents().objects.insert(orphan.clone(), Vec::new());
+    let mut slow = Host::new(&store, json!({}), None);
+    slow.stores.check_object_store().unwrap();
+    let meeting = Arc::new(Barrier::new(2));
+    slow.link.choose({
+        let meeting = meeting.clone();
+        move |request| {
+            if matches!(request, Request::List(_)) {
+                meeting.wait();
+                meeting.wait();
+            }
+            Fate::Delivered
+        }
+    });
+    slow.store().own(PARTITION, 2);
+    meeting.wait();
+    slow.put(&key, "b", &[0; 600]).unwrap();
+    slow.link.mend();
+    meeting.wait();
+    eventually(|| !store.contents().objects.contains_key(&orphan));
+    assert_eq!(Host::owner(&store, 3).names(&key), "a b");
 }
 
 #[test]

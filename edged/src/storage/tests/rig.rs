@@ -187,7 +187,7 @@ impl Rig {
     pub fn listed(&self) -> Vec<(String, u64)> {
         let keys = self
             .store()
-            .list(&self.manifest, crate::storage::Partitions::ALL, (KeyKind::Name, b""), 1000)
+            .list(&self.manifest, self.store().owned_partitions(), (KeyKind::Name, b""), 1000)
             .unwrap();
         keys.iter().map(|it| (it.key.to_string(), it.size)).collect()
     }

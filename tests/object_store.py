@@ -264,15 +264,18 @@ class Proxy(ExitStack):
     """Stands before an `ObjectStore`. `exchanges` has each request that the store has carried out.
 
     To listen in another network namespace, pass a context manager that enters it as `namespace`.
+    To serve HTTPS, pass an `SSLContext` as `tls`.
     """
 
-    def __init__(self, store, address=None, namespace=None):
+    def __init__(self, store, address=None, namespace=None, tls=None):
         super().__init__()
         with namespace or nullcontext():
             server = self._server = _Server((address or store.address[0], 0), store)
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         self.enter_context(server)
         self.store, self.address, self.exchanges = store, server.server_address, server.exchanges
-        self.url = "http://{}:{}".format(*self.address)
+        self.url = "{}://{}:{}".format("https" if tls else "http", *self.address)
         threading.Thread(target=server.serve_forever, args=[0.1], daemon=True).start()
         self.callback(server.end_connections)
         self.callback(server.shutdown)

@@ -77,13 +77,13 @@ class ScriptedDaemon(DaemonClient):
 class Agents(AsyncExitStack):
     """A host pool. `agents[NAME]` is a `Host`."""
 
-    def __init__(self, folder, etcd_url, lease=8):
+    def __init__(self, folder, etcd_url):
         super().__init__()
         self._folder, self._key = folder, ensure_key_file(folder / "key")
         self.name = secrets.token_hex(4)
+        self.lease = "10m"  # of the hosts that start from now on
         self._pool = {
             "name": self.name,
-            "lease": f"{lease}s",
             "etcd": {"endpoints": etcd_url, "compact": "false"},
             "registry": {"url": f"{etcd_url}/no-registry"},
         }
@@ -94,7 +94,7 @@ class Agents(AsyncExitStack):
 
     async def _live(self, name, daemon, state, started, more):
         (folder := self._folder / name).mkdir(exist_ok=True)
-        pool = self._pool | more.pop("pool", {})
+        pool = self._pool | {"lease": self.lease} | more.pop("pool", {})
         file = {"name": name, "secrets_key": str(self._key), "pool": pool, **more}
         file = settings.Host.model_validate(file)
         async with AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:

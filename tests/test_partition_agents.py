@@ -138,6 +138,7 @@ async def test_the_source_gives_an_uncertain_move_up_before_etcd_hears_of_it(age
 
 @in_a_loop
 async def test_after_a_lapse_the_daemon_gets_the_tables_before_a_lease(agents, etcd_url):
+    agents.lease = "4s"
     _, b = await serving(agents, "ab")
     await agents.until(lambda: b.daemon.has_lease() and all(b.daemon.owners[APP]))
     is_slow, leases = asyncio.Event(), []
@@ -164,6 +165,7 @@ async def test_after_a_lapse_the_daemon_gets_the_tables_before_a_lease(agents, e
 
 @in_a_loop
 async def test_a_host_that_nobody_has_replaced_keeps_its_epochs(agents, etcd_url):
+    agents.lease = "4s"
     (a,) = await serving(agents, "a")
     await agents.until(a.daemon.has_lease)
     before, told = entries(agents), len(a.daemon.bodies("/keyspace"))
@@ -172,6 +174,43 @@ async def test_a_host_that_nobody_has_replaced_keeps_its_epochs(agents, etcd_url
     await agents.until(a.daemon.has_lease)
     assert entries(agents) == before
     assert all(all(it["owners"]) for it in a.daemon.bodies("/keyspace")[told:])
+
+
+@in_a_loop
+async def test_a_takeover_fails_if_the_owner_is_back_before_it_is_written(agents, etcd_url):
+    agents.lease = "4s"
+    a, b = await serving(agents, "ab")
+    before, commit, outcomes = entries(agents), a.store.commit, []
+
+    async def commit_late(read, written):
+        if ("partitions", APP) in written:
+            await agents.until(lambda: not b.store.lease_deadline_ns)
+            await agents.until(lambda: b.store.lease_deadline_ns)
+            outcomes.append(await commit(read, written))
+            return outcomes[-1]
+        return await commit(read, written)
+
+    a.store.commit = commit_late
+    ask_etcd(etcd_url, "lease/revoke", {"ID": b.store.hand_over()["lease"]})
+    assert await agents.until(lambda: outcomes) == [False]
+    assert entries(agents) == before
+
+
+@in_a_loop
+async def test_a_late_write_cannot_bring_an_earlier_presence_back(agents, etcd_url):
+    store = (await agents.start("a")).store
+    held_up = []
+
+    async def hold_up(route, body):
+        held_up.append((route, body))
+        await asyncio.Event().wait()
+
+    store._client.call_repeatable = hold_up
+    store.announce(("hosts", "a"), store.get("hosts", "a") | {"memory_used": 1})
+    await agents.until(lambda: held_up)
+    await agents.kill("a")
+    await agents.start("a")
+    assert not ask_etcd(etcd_url, *held_up[0]).get("succeeded")
 
 
 @in_a_loop

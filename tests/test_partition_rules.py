@@ -282,7 +282,7 @@ class World:
             self.step()
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(20))
 def test_no_two_hosts_ever_believe_that_they_own_a_partition(seed):
     world = World(seed)
     world.run(8000)
@@ -298,19 +298,19 @@ def test_no_two_hosts_ever_believe_that_they_own_a_partition(seed):
 
 
 @pytest.mark.parametrize(
-    "flaw",
+    ("flaw", "first_seed"),  # where a search is quick
     [
-        "the deadline counts from the answer",
-        "a lease counts without its presence",
-        "a restart keeps its partitions",
-        "a takeover has no condition",
-        "the store hears of a decision first",
-        "an uncertain move stays",
+        ("the deadline counts from the answer", 1),
+        ("a lease counts without its presence", 0),
+        ("a restart keeps its partitions", 7),
+        ("a takeover has no condition", 34),
+        ("the store hears of a decision first", 5),
+        ("an uncertain move stays", 1),
     ],
 )
-def test_the_model_finds_two_owners_if_a_rule_is_left_out(flaw):
+def test_the_model_finds_two_owners_if_a_rule_is_left_out(flaw, first_seed):
     def search():
-        for seed in range(40):
+        for seed in range(first_seed, first_seed + 100):
             World(seed, flaw).run(8000)
 
     with pytest.raises(AssertionError, match="two owners"):

@@ -22,8 +22,8 @@ from edgectl._internal.daemon_protocol import MoveClientsReply, MoveClientsReque
 
 KIND = "drains"
 # In seconds.
-_FIRST_POLL = 0.1  # between two rounds, until everything has been tried
-_POLL = 1  # from then on
+_FIRST_POLL = 0.05  # between two rounds; it doubles up to `_POLL`
+_POLL = 1
 _LAST_RETRY = 30  # of clients that could not move; retries back off exponentially
 # What a report holds at most.
 _MAX_STAYED = 50
@@ -100,7 +100,7 @@ class Drainer:
         if row["instance"] == "shared":
             return {"a `shared` instance does not move": row["instances"]}
         if not to:
-            return {"clients move only with --to": row["instances"]}
+            return {"without --to, only keys move": row["instances"]}
         if name not in pool.chains:
             return {}
         if pool.chains[name]["target"] or to in candidates.awaited(pool, name):
@@ -147,23 +147,20 @@ class Drainer:
         """Works on one drain, until the operator ends or replaces it."""
         progress = _Progress(drain)
         published_at = 0.0
-        was_settled = False
+        pause = _FIRST_POLL
         while self._drain == drain:
-            pause: float = _POLL
             try:
                 self._store.check_fresh()
                 report = await self._round(progress)
             except Problem as error:
                 log_sparingly("error", "cannot drain", error=str(error))
             else:
-                if not report["is_settled"] and not was_settled:
-                    pause = _FIRST_POLL
                 # Every host is sent each report, so progress alone is published only now and then.
                 if report["is_settled"] or time.monotonic() > published_at + _POLL:
                     self._store.announce((KIND, self._host), report)
                     published_at = time.monotonic()
-                was_settled |= report["is_settled"]
             await self._store.until(lambda: self._drain != drain, pause)
+            pause = min(2 * pause, _POLL)
 
     async def run(self) -> None:
         while True:

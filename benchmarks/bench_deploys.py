@@ -161,16 +161,19 @@ def bench_deploy(rig: Rig, results: Results) -> None:
         results.target(f"{name} / build", results.ratio(name, "build", "time"), at_most=2)
 
 
-def _fill(rig: Rig, host: HostHome, count: int) -> None:
-    """Deploys `count` chains: idle ones, and last the chain that the benchmark updates."""
-
+def deploy_idle_chains(rig: Rig, host: HostHome, count: int) -> None:
     def put(number: int) -> None:
         path = _version(rig, "idle", f"idle{number}", 20_000 + number, pool={"warm": 2})
         content = bundle.seal(chain.load(path)).content
         host.api.call("PUT", f"/v1/chains/default/idle{number}", deploy_form({}, content))
 
     with ThreadPoolExecutor(2) as threads:
-        list(threads.map(put, range(count - 1)))
+        list(threads.map(put, range(count)))
+
+
+def _fill(rig: Rig, host: HostHome, count: int) -> None:
+    """Deploys `count` chains: idle ones, and last the chain that the benchmark updates."""
+    deploy_idle_chains(rig, host, count - 1)
     host.timed("deploy", _version(rig, "first"), "--watch", "0")
     chains = host.api.get("/v1/chains")
     assert [it for it in chains if it["state"] != "live"] == []

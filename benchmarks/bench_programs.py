@@ -68,12 +68,19 @@ def shared_and_fresh(rig: Rig, program: Program, bundle: Path) -> dict[str, Serv
     return servers
 
 
+def under_gvisor(rig: Rig) -> str:
+    """The words that run a command under gVisor."""
+    # Without `--rootless`, `runsc do` makes a network of its own, whatever `--network` says.
+    return (
+        f"setpriv --pdeathsig KILL env TMPDIR={rig.folder} runsc --rootless "
+        f"--ignore-cgroups --network=host --root={rig.folder}/runsc do --quiet"
+    )
+
+
 def started_for_each(rig: Rig, program: Program) -> dict[str, Server]:
     sandboxes = {
         "bubblewrap": "bwrap --unshare-all --share-net --die-with-parent --ro-bind / / --dev /dev",
-        # Without `--rootless`, `runsc do` makes a network of its own, whatever `--network` says.
-        "gVisor": f"setpriv --pdeathsig KILL env TMPDIR={rig.folder} runsc --rootless "
-        f"--ignore-cgroups --network=host --root={rig.folder}/runsc do --quiet",
+        "gVisor": under_gvisor(rig),
     }
     launcher = [sys.executable, PROGRAMS / "start_each.py", PORT]
     return {

@@ -151,7 +151,7 @@ class Rig(ExitStack):
         return self.chain("udp", stage, listen="udp/7000", **keys)
 
     @contextmanager
-    def _kernel_address(self) -> Iterator[None]:
+    def kernel_address(self) -> Iterator[None]:
         """Gives the service's address to the kernel, for a server that uses sockets."""
         ip = ["ip", "-n", self._server_namespace]
         output(*ip, "address", "add", f"{SERVICE}/24", "dev", "far")
@@ -181,7 +181,7 @@ class Rig(ExitStack):
             address = nullcontext()
         else:
             options = ["--bind", SERVICE, *more]
-            address = self._kernel_address()
+            address = self.kernel_address()
         paths = [chains] if isinstance(chains, Path) else chains
         prefix = self.server_prefix
         if state:
@@ -196,7 +196,7 @@ class Rig(ExitStack):
     @contextmanager
     def peer_servers(self, *commands: Sequence[object]) -> Iterator[None]:
         """Runs the commands on the server's core, and waits until each has a listening socket."""
-        with self._kernel_address(), ExitStack() as stack:
+        with self.kernel_address(), ExitStack() as stack:
             for command in commands:
                 server = stack.enter_context(
                     subprocess.Popen([*self.server_prefix, *map(str, command)])

@@ -291,11 +291,14 @@ class ThreeHosts(Network):
 
     @contextmanager
     def frozen(self, name, spares_daemon=False):
-        """Stops a host's processes for a `with` block. Its clocks and its kernel go on."""
+        """Stops a host's processes for a `with` block. Its clocks and its kernel go on.
+
+        The block gets a function that thaws the daemon ahead of the agent.
+        """
         pids = [it for it in self.processes(name) if not (spares_daemon and _is_daemon(it))]
         _signal_all(pids, signal.SIGSTOP)
         try:
-            yield
+            yield lambda: _signal_all(filter(_is_daemon, pids), signal.SIGCONT)
         finally:
             _signal_all(pids, signal.SIGCONT)
 

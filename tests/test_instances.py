@@ -502,7 +502,6 @@ def test_deploy_warns_of_calls_that_cannot_work(shared):
     unkeyed = app(tenant=tenant, instance="shared", storage=None)
     assert "app lacks `instance: per-key`" in shared.cli("deploy", unkeyed, "--dry-run")
     assert "warning" not in shared.cli("deploy", app(tenant=tenant, storage="2MiB"), "--dry-run")
-    assert "do not share keys" in shared.cli("deploy", shared.app, "--replicas", 2, status=1)
 
 
 def test_deploy_warns_of_a_call_without_a_key_unless_the_caller_has_one(shared, chain):

@@ -229,6 +229,9 @@ MAX_PAGE = 1000  # keys in one reply of the list
 HAS_DATA = "has data already"  # an import would have to replace a key's data
 NO_SUCH_KEY = "there is no key"
 STORE_IS_NOT_EMPTY = "only into an empty store"  # of a restore
+# In a host pool: how a refusal starts that is for another owner, and a key that lists leave out.
+NOT_OWNED = "this host does not own"
+HIDDEN_KEY = "session:~"
 
 
 class KeyRow(TypedDict):

@@ -22,6 +22,7 @@ from typing import Any
 from edgectl._internal import daemon, places
 from edgectl._internal.agent import http_client, logs, settings
 from edgectl._internal.agent.api import application
+from edgectl._internal.agent.api.pooled_keys.chores import Chores
 from edgectl._internal.agent.daemon_client import DaemonClient, DaemonEnded
 from edgectl._internal.agent.devices.hub import Hub
 from edgectl._internal.agent.host import Host
@@ -178,6 +179,8 @@ async def _run(host_settings: settings.Host, resources: _Resources, shutdown: Sh
                     tasks,
                 )
                 stack.push_async_callback(host.close)
+                if host_settings.pool:
+                    tasks.create_task(Chores(host).run())
                 predecessor = await _run_host(host, resources, shutdown, stack)
                 raise _Replaced
         except ExceptionGroup as errors:

@@ -36,6 +36,12 @@ class TooLarge(Problem):
     status = 413
 
 
+class Misdirected(Problem):
+    """A request concerns keys that another host owns by now. It may be sent there."""
+
+    status = 421
+
+
 class Busy(Problem):
     """Another change is under way."""
 

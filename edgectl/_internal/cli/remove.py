@@ -34,7 +34,7 @@ def _say_what_became_of(name: str, data: dict[str, Any]) -> None:
         click.echo(f"{name}: {what} is kept for its next deploy")
         click.echo(f"note: `edgectl remove {name} --delete-data` deletes it", err=True)
     elif data["count"] is None:
-        click.echo(f"{name}: its data is forgotten, since its host has left the host pool")
+        click.echo(f"{name}: its data is deleted")
     elif data["count"]:
         click.echo(f"{name}: {what} is deleted")
 

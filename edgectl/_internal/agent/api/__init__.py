@@ -4,6 +4,7 @@
 | --- | --- |
 | application, health | Serve the API and the health checks on their sockets |
 | routes, handlers/ | The table of routes, and a handler for each |
+| pooled_keys/ | Spreads an action on a chain's keys over their owners |
 | changes, views, metrics, forwarding | The logic that the handlers share |
 | call_warnings, keyed_chains, transfers | The same, for calls, keys and big bodies |
 | call | A request as its handler sees it |

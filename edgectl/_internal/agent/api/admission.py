@@ -38,7 +38,7 @@ class Admission:
 
     async def run(self, route: Route, call: Call, work: Work) -> web.StreamResponse:
         """Answers with `work`, or has the new agent answer."""
-        if route.is_audited:
+        if route.method != "GET":
             response = await self._change(route, call, work)
         else:
             response = await self._read(call, work)
@@ -80,7 +80,7 @@ class Admission:
             headers.popall(name, None)
         if call.source is not None:
             headers[SOURCE_HEADER] = call.source
-        has_body = route.is_audited and request.body_exists
+        has_body = route.method != "GET" and request.body_exists
         if not has_body:
             headers.popall("Content-Length", None)
         connector = aiohttp.UnixConnector(self._local_path, force_close=True)

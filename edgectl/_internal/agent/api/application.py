@@ -21,10 +21,10 @@ from edgectl._internal.agent.api.call import Call, Route
 from edgectl._internal.agent.api.forwarding import forward
 from edgectl._internal.agent.api.handlers import administration, instances, removal
 from edgectl._internal.agent.api.http_server import HttpServer
-from edgectl._internal.agent.api.keyed_chains import home_host
 from edgectl._internal.agent.api.routes import ROUTES
 from edgectl._internal.agent.api.tenant_limits import TenantLimiter
 from edgectl._internal.agent.host import Host
+from edgectl._internal.agent.partitions import key_spaces
 from edgectl._internal.agent.problems import Problem
 from edgectl._internal.agent.sockets import HostSockets
 from edgectl._internal.config import fields
@@ -49,11 +49,11 @@ def _is_removal(route: Route, call: Call) -> bool:
     if route.handler is removal.remove and tenant in (None, path["tenant"]):
         record = store.get("chains", f"{path['tenant']}/{path['name']}")
     elif route.handler is removal.purge and tenant in (None, path["tenant"]):
-        record = store.get("homes", f"{path['tenant']}/{path['name']}")
+        record = store.get(key_spaces.KIND, f"{path['tenant']}/{path['name']}")
     elif route.handler is instances.delete and tenant in (None, path["tenant"]):
         # There is no end to the keys that a tenant can name, so half is kept for other removals.
         name = f"{path['tenant']}/{path['name']}"
-        has_keys = store.get("chains", name) and store.get("homes", name)
+        has_keys = store.get("chains", name) and store.get(key_spaces.KIND, name)
         record = has_keys and call.host.database.reserve.has_over_half()
     elif route.handler is administration.revoke_token and tenant is None:
         record = store.get("tokens", path["id"])
@@ -93,8 +93,7 @@ class _ApiServer(HttpServer):
         respond = functools.partial(self._respond, route, Call(host, request, caller, source))
         if caller.tenant is None:
             return await respond()
-        is_change = route.is_audited and not route.is_login
-        return await self._limiters[caller.tenant].run(respond, is_change=is_change)
+        return await self._limiters[caller.tenant].run(respond, is_change=route.is_change)
 
     async def _respond(self, route: Route, call: Call) -> web.StreamResponse:
         """Runs the request and sends its answer.
@@ -153,14 +152,13 @@ class _ApiServer(HttpServer):
         """Authorizes the request, and gives it to its handler or to the host that it names."""
         if route.access == "operator":
             call.caller.check_operator()
-        elif route.access == "tenant":
+        elif route.access in ("tenant", "host"):
             call.caller.check_tenant(call.request.match_info["tenant"])
+        if route.access == "host":
+            call.caller.check_forwarded()
         wanted_host = call.request.query.get("host", self._host.name)
         if route.is_per_host and wanted_host != self._host.name:
             return await forward(call, wanted_host)
-        if route.is_at_home and (home := home_host(call)) != self._host.name:
-            call.outcome = [f"passed on to host {home}"]
-            return await forward(call, home, is_bulk=True)
         answer = await route.handler(call)
         if isinstance(answer, web.StreamResponse):
             return answer

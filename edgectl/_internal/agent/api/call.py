@@ -125,7 +125,8 @@ class Call:
 # A handler returns a response, the bytes of a body, or a value to send as JSON.
 Handler = Callable[[Call], Awaitable[Any]]
 # "tenant" admits the tenant that the path names, and the operator. "anyone" still needs a token.
-Access = Literal["anyone", "operator", "tenant"]
+# "host" is like "tenant", but only for a request that another host makes on the caller's behalf.
+Access = Literal["anyone", "operator", "tenant", "host"]
 
 
 @dataclass(frozen=True)
@@ -140,12 +141,18 @@ class Route:
     query: dict[str, str] = field(default_factory=dict)  # each parameter's description
     content_type: str = "application/json"  # of the answer
     is_per_host: bool = False  # each host answers for itself, so `?host=NAME` forwards the request
-    is_at_home: bool = False  # it goes to the host that has the data of the chain's keys
     upload: str | None = None  # only for OpenAPI: a file in the body, beside any `body`
     is_login: bool = False  # users wait for it, so it is not one of a tenant's few changes at once
     outlasts_reload: bool = False  # a reload does not wait for it, though it is audited
+    is_read: bool = False  # it changes nothing, although it is no GET
     is_public: bool = True  # False if it exposes the daemon's own encodings, which may change
 
     @property
     def is_audited(self) -> bool:
-        return self.method != "GET"
+        """What a host asks of another is audited on the host that took the caller's request."""
+        return self.method != "GET" and self.access != "host"
+
+    @property
+    def is_change(self) -> bool:
+        """Whether it is one of a tenant's few changes at once."""
+        return self.method != "GET" and not (self.is_login or self.is_read)

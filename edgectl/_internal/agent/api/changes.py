@@ -17,14 +17,13 @@ from edgectl._internal.agent.api.tokens import Caller
 from edgectl._internal.agent.logs import timestamp
 from edgectl._internal.agent.partitions import key_spaces, object_store
 from edgectl._internal.agent.problems import Busy, Forbidden, NotFound, Problem, TooLarge
-from edgectl._internal.agent.rollout import homes
 from edgectl._internal.agent.rollout.planner import PoolView
 from edgectl._internal.agent.rollout.versions import Versions
 from edgectl._internal.agent.store.desired_state import Store, Transaction
 from edgectl._internal.agent.store.records import (
     FORMAT,
     Chain,
-    Home,
+    KeySpace,
     Needs,
     Policy,
     Release,
@@ -246,17 +245,6 @@ class Change:
             self._note(f"{name}: only {len(chosen)} of {replicas} hosts can be had")
         return chosen
 
-    def _pin(self, name: str, chain: Chain, release: Release) -> None:
-        """Ties a per-key release to the chain's home, which the first such release chooses."""
-        home: Home | None = self._transaction.get("homes", name)
-        if home:
-            homes.check_replicas(name, release["policy"]["replicas"])
-        else:
-            home = homes.choose(self._pool, name, release, self._choose_hosts(name, chain, release))
-            self._transaction.put("homes", name, home)
-        homes.check_members(self._pool)
-        release["home"] = home
-
     def _require_newest_format(self, name: str) -> None:
         """Refuses a host pool that has a member of release 0.1.0, and keeps any such host out."""
         if old := old_members(self._pool.members):
@@ -265,19 +253,22 @@ class Change:
         if (pool := self._transaction.get("pool", "pool"))["format"] < FORMAT:
             self._transaction.put("pool", "pool", pool | {"format": FORMAT})
 
-    def _share_keys(self, name: str, chain: Chain, release: Release, *, is_deploy: bool) -> None:
+    def _share_keys(
+        self, name: str, chain: Chain, release: Release, *, is_deploy: bool
+    ) -> KeySpace:
         """Gives a per-key release in a host pool what its hosts must have in common."""
         self._require_newest_format(name)
         key_space = key_spaces.ensure(self._transaction, self._vault, name)
         # A host that has missed the deletion of the chain's data must load the chain anew.
         release["content"] = self._vault.fingerprint([release["content"], key_space["store_id"]])
         if "storage" not in release["needs"]:
-            return
+            return key_space
         before = newest_release(chain)
         if before and "object_store" in before and not is_deploy:
             release["object_store"] = before["object_store"]
         elif hosts := self._pool.choose(name, chain, release):
             release["object_store"] = object_store.shared_url(name, hosts, self._pool.members)
+        return key_space
 
     def release(
         self,
@@ -313,9 +304,9 @@ class Change:
         )
         _check_size(name, release)
         if "per_key" in needs and self._transaction.store.is_shared:
-            self._share_keys(name, chain, release, is_deploy=is_deploy)
+            key_space = self._share_keys(name, chain, release, is_deploy=is_deploy)
+            key_spaces.put_in_use(self._transaction, name, key_space, release)
         elif "per_key" in needs:
-            self._pin(name, chain, release)
             key_spaces.ensure(self._transaction, self._vault, name)
         request = needs.get("acme")
         if request and (note := acme.hasten(self._transaction, self._tenant, request["domains"])):
@@ -334,6 +325,10 @@ class Change:
         self._add_to_plan(name, release["revision"], changes, hosts)
         for warning in call_warnings.of_release(self._pool, name, needs, hosts):
             self._note(f"warning: {warning}")
+        closed = [host for host in hosts if not self._pool.members[host]["url"]]
+        if closed and "per_key" in needs and len(self._pool.members) > 1:
+            cause = f"host {min(closed)} has no `api` that other hosts can reach"
+            self._note(f"warning: {cause}, so they cannot manage its keys of {name}, or log in")
         self._transaction.put("chains", name, {**chain, "target": release})
         self.releases[name] = release
 

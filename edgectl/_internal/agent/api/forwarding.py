@@ -14,7 +14,8 @@ from yarl import URL
 from edgectl._internal import http_failures
 from edgectl._internal.agent.api import tokens
 from edgectl._internal.agent.api.call import Call
-from edgectl._internal.agent.problems import NotFound, Problem, Unavailable
+from edgectl._internal.agent.host import Host
+from edgectl._internal.agent.problems import NotFound, Unavailable
 from edgectl._internal.errors import shown
 
 NO_TIME_LIMIT = 1e9  # seconds
@@ -22,6 +23,21 @@ NO_TIME_LIMIT = 1e9  # seconds
 BULK_TIMEOUT = aiohttp.ClientTimeout(connect=5, sock_read=600)
 _MAX_BODY = 64 << 20
 _POLL = 0.1  # seconds between checks that the caller is still there, while the source is silent
+
+
+class NotSent(Unavailable):
+    """No connection was made, so the other host has done nothing."""
+
+
+class Untrusted(NotSent):
+    """The other host's certificate was refused."""
+
+
+def _kind_of(error: BaseException) -> type[Unavailable]:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return Untrusted
+    is_unsent = isinstance(error, (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError))
+    return NotSent if is_unsent else Unavailable
 
 
 async def relay(
@@ -49,43 +65,34 @@ async def relay(
 
 @asynccontextmanager
 async def asking(
-    call: Call, to: str, method: str, url: URL, headers: dict[str, str], **options: Any
+    host: Host, caller: tokens.Caller, to: str, method: str, url: URL, **options: Any
 ) -> AsyncIterator[aiohttp.ClientResponse]:
     """Sends a request to the host named `to`, on the caller's behalf. `url` is relative."""
-    host = call.host
     member = host.store.get("members", to)
     if member is None:
         raise NotFound(f"there is no host {shown(to)}")
     if not member["url"]:
         raise Unavailable("it has no `api` that other hosts can reach\nSet `api.url` in its file.")
     url = URL(member["url"]).with_path(url.path).with_query(url.query).without_query_params("host")
-    token = tokens.forwarding_token(host.vault, call.caller, to)
-    headers = headers | {"Authorization": f"Bearer {token}"}
+    token = tokens.forwarding_token(host.vault, caller, to)
+    headers = {"Authorization": f"Bearer {token}"}
     try:
         async with host.peers.request(
             method, url, headers=headers, allow_redirects=False, **options
         ) as response:
             yield response
     except http_failures.FAILURES as error:
-        raise Unavailable(f"{host.name} cannot reach it: {http_failures.cause(error)}") from None
+        cause = f"{host.name} cannot reach it: {http_failures.cause(error)}"
+        raise _kind_of(error)(cause) from None
 
 
-async def forward(call: Call, to: str, *, is_bulk: bool = False) -> web.StreamResponse:
-    """Makes the same request of the host named `to`, on the caller's behalf.
-
-    With `is_bulk`, the body is streamed, and the other host limits its size and its time.
-    """
+async def forward(call: Call, to: str) -> web.StreamResponse:
+    """Makes the same request of the host named `to`, on the caller's behalf."""
     request = call.request
-    options: dict[str, Any] = {"timeout": BULK_TIMEOUT} if is_bulk else {}
-    headers = {}
-    if request.body_exists and is_bulk:
-        if request.content_length is None:
-            raise Problem("the request needs a Content-Length")
-        headers["Content-Length"] = str(request.content_length)
-        headers["Content-Type"] = request.headers.get("Content-Type", "application/octet-stream")
-        options["data"] = request.content.iter_any()
-    elif request.body_exists:
+    data = None
+    if request.body_exists:
         async with call.receiving(_MAX_BODY):
-            options["data"] = io.BytesIO(await request.content.read())
-    async with asking(call, to, request.method, request.rel_url, headers, **options) as source:
+            data = io.BytesIO(await request.content.read())
+    url = request.rel_url
+    async with asking(call.host, call.caller, to, request.method, url, data=data) as source:
         return await relay(call, source)

@@ -1,5 +1,6 @@
 """The API's routes, and their OpenAPI description."""
 
+import functools
 import re
 from typing import Any
 
@@ -16,6 +17,7 @@ from edgectl._internal.agent.api.handlers import (
     removal,
     subscribers,
 )
+from edgectl._internal.agent.api.pooled_keys import steps
 from edgectl._internal.daemon_protocol import MAX_PAGE
 
 _CHAIN = "/v1/chains/{tenant}/{name}"
@@ -42,11 +44,23 @@ async def describe(_: Call) -> Any:
     return openapi()
 
 
-def _at_home(
+def _of_keys(
     method: str, path: str, handler: Handler, body: type[BaseModel] | None = None, **more: Any
 ) -> Route:
-    """A route of a per-key chain, which the host that has the chain's data answers."""
-    return Route(method, f"{_CHAIN}/{path}", "tenant", handler, body, **more, is_at_home=True)
+    return Route(method, f"{_CHAIN}/{path}", "tenant", handler, body, **more)
+
+
+def _step(name: str, step: steps.Step) -> Route:
+    """The route by which one host has another do a step of an action on a chain's keys."""
+    return Route(
+        "POST",
+        f"{_CHAIN}/steps/{name}",
+        "host",
+        functools.partial(steps.answer, name),
+        is_login=step.kind == "login",
+        is_read=step.kind == "read",
+        is_public=False,
+    )
 
 
 ROUTES = [
@@ -87,7 +101,7 @@ ROUTES = [
         is_per_host=True,
         is_public=False,
     ),
-    _at_home(
+    _of_keys(
         "GET",
         "instances",
         instances.list_keys,
@@ -96,20 +110,20 @@ ROUTES = [
             "limit": f"The most keys on the page, up to and by default {MAX_PAGE}.",
         },
     ),
-    _at_home("POST", "instances/end", instances.end, instances.OneKey),
-    _at_home("POST", "instances/delete", instances.delete, instances.OneKey),
-    _at_home(
+    _of_keys("POST", "instances/end", instances.end, instances.OneKey),
+    _of_keys("POST", "instances/delete", instances.delete, instances.OneKey),
+    _of_keys(
         "POST",
         "instances/export",
         instances.export,
         instances.OneKey,
         content_type="application/x-tar",
     ),
-    _at_home("POST", "instances/import", instances.import_, instances.Import, upload="archive"),
-    _at_home("POST", "instances/logout", instances.log_out, instances.OneKey, is_login=True),
-    _at_home("POST", "instances/bind", instances.bind, instances.Bind, is_login=True),
-    Route("GET", "/v1/storage", "anyone", instances.list_homes),
-    _at_home("GET", "storage", instances.summary),
+    _of_keys("POST", "instances/import", instances.import_, instances.Import, upload="archive"),
+    _of_keys("POST", "instances/logout", instances.log_out, instances.OneKey, is_login=True),
+    _of_keys("POST", "instances/bind", instances.bind, instances.Bind, is_login=True),
+    Route("GET", "/v1/storage", "anyone", instances.list_stores),
+    _of_keys("GET", "storage", instances.summary),
     Route(
         "DELETE",
         f"{_CHAIN}/storage",
@@ -117,8 +131,9 @@ ROUTES = [
         removal.purge,
         query={"if_empty": "1 deletes nothing if a key has data."},
     ),
-    _at_home("POST", "storage/backup", instances.backup, content_type="application/octet-stream"),
-    _at_home("POST", "storage/restore", instances.restore, upload="backup"),
+    _of_keys("POST", "storage/backup", instances.backup, content_type="application/octet-stream"),
+    _of_keys("POST", "storage/restore", instances.restore, upload="backup"),
+    *(_step(name, step) for name, step in steps.STEPS.items()),
     Route("GET", "/v1/secrets/{tenant}", "tenant", chains.list_secrets),
     Route("PATCH", "/v1/secrets/{tenant}", "tenant", chains.edit_secrets, chains.SecretsEdit),
     Route(

@@ -33,6 +33,11 @@ class Caller:
     name: str  # for the audit log and a chain's history
     tenant: str | None  # None is the operator
     grants: dict[str, Any]
+    is_forwarded: bool = False  # whether another host asks on the caller's behalf
+
+    def check_forwarded(self) -> None:
+        if not self.is_forwarded:
+            raise Forbidden("only another host of the pool may do this")
 
     def check_operator(self) -> None:
         if self.tenant is not None:
@@ -121,7 +126,7 @@ def authenticate(store: Store, vault: Vault, host: str, header: str, path: str) 
             raise unknown from None
         if abs(time.time() - made_at) > _FORWARDING_SECONDS:
             raise Unauthorized("the hosts' clocks are more than a minute apart")
-        return Caller(name, tenant, Grants(chains=0).model_dump())
+        return Caller(name, tenant, Grants(chains=0).model_dump(), is_forwarded=True)
     if not (found := re.fullmatch(r"edgectl_([0-9a-f]+)_[0-9a-f]+", text)):
         raise unknown
     token_id = found[1]

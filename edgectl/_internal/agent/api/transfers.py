@@ -12,9 +12,11 @@ from aiohttp.http import HttpProcessingError
 
 from edgectl._internal.agent import settings
 from edgectl._internal.agent.api.call import MAX_BODY, MIN_BODY_RATE, Call, Model, parse
+from edgectl._internal.agent.host import Host
 from edgectl._internal.agent.problems import DiskError, Problem, TooLarge, storing
 from edgectl._internal.config import units
 
+MAX_BACKUP = 1 << 40  # bytes, from the operator
 _CHUNK = 1 << 20  # bytes
 
 
@@ -23,15 +25,19 @@ def max_upload(call: Call) -> int:
     return api.max_upload if api else settings.MAX_UPLOAD
 
 
+def max_backup(call: Call) -> int:
+    return MAX_BACKUP if call.caller.tenant is None else max_upload(call)
+
+
 @contextmanager
-def scratch_folder(call: Call, *, room: int) -> Iterator[Path]:
+def scratch_folder(host: Host, *, room: int) -> Iterator[Path]:
     """A private folder that lasts for the block, on a disk that has `room` bytes free."""
     with storing("data"):
-        call.host.scratch.mkdir(0o700, exist_ok=True)
-        if room > shutil.disk_usage(call.host.scratch).free:
+        host.scratch.mkdir(0o700, exist_ok=True)
+        if room > shutil.disk_usage(host.scratch).free:
             cause = f"the host's disk lacks the {units.show_size(room)} that this takes for a while"
             raise DiskError(f"{cause}\nNothing was changed.")
-        folder = tempfile.TemporaryDirectory(dir=call.host.scratch, ignore_cleanup_errors=True)
+        folder = tempfile.TemporaryDirectory(dir=host.scratch, ignore_cleanup_errors=True)
     with folder:
         yield Path(folder.name)
 

@@ -8,5 +8,6 @@
 | takeover | On the leader: replace owners that are lost |
 | mover, drainer | On every host: give its own partitions and clients to others, by live moves |
 | daemon_link | Give the daemon its key spaces and its lease |
+| logouts, usage | Give the daemon all hosts' logouts, and what they store for each tenant |
 | peer_listener, identity, object_store | Let the daemon reach other hosts and the object store |
 """

@@ -75,6 +75,10 @@ class DaemonLink:
         get = self._store.get
         return table.decode(get(table.KIND, chain), get(key_spaces.KIND, chain))
 
+    def prepared_store(self, chain: str) -> str | None:
+        """The `store_id` of the chain's key space in the daemon, once `preparers` have run."""
+        return self._prepared.get(chain)
+
     def _on_change(self, kind: str, name: str) -> None:
         if kind in (LEASE, "hosts", "pool"):
             if not self._store.lease_deadline_ns:

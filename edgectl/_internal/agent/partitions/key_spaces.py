@@ -3,7 +3,7 @@
 import os
 
 from edgectl._internal.agent.store.desired_state import Store, Transaction
-from edgectl._internal.agent.store.records import KeySpace
+from edgectl._internal.agent.store.records import KeySpace, Release
 from edgectl._internal.agent.store.vault import Vault
 
 KIND = "keyspaces"
@@ -31,6 +31,16 @@ def ensure(transaction: Transaction, vault: Vault, chain: str) -> KeySpace:
         key_space = KeySpace(store_id=os.urandom(8).hex(), secret=secret)
         transaction.put(KIND, chain, key_space)
     return key_space
+
+
+def put_in_use(transaction: Transaction, chain: str, key_space: KeySpace, release: Release) -> None:
+    """Notes where a new release keeps the data, which its owners count from now on."""
+    changed = key_space.copy()
+    changed.pop("kept", None)
+    if "object_store" in release:
+        changed["object_store"] = release["object_store"]
+    if changed != key_space:
+        transaction.put(KIND, chain, changed)
 
 
 def of_tenant(store: Store, tenant: str | None) -> dict[str, KeySpace]:

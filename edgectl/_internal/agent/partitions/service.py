@@ -7,9 +7,10 @@ from contextlib import asynccontextmanager
 from edgectl._internal.agent import settings
 from edgectl._internal.agent.daemon_client import DaemonClient
 from edgectl._internal.agent.logs import log
-from edgectl._internal.agent.partitions import key_spaces, table
+from edgectl._internal.agent.partitions import candidates, key_spaces, table, usage
 from edgectl._internal.agent.partitions.daemon_link import DaemonLink
 from edgectl._internal.agent.partitions.drainer import Drainer
+from edgectl._internal.agent.partitions.logouts import LogoutFeed
 from edgectl._internal.agent.partitions.mover import Mover
 from edgectl._internal.agent.partitions.object_store import ObjectStore
 from edgectl._internal.agent.partitions.peer_listener import PeerListener
@@ -41,6 +42,7 @@ class Partitions:
         amend_presence: Callable[..., None],
     ) -> None:
         self._store = store
+        self._daemon = daemon
         self._versions = versions
         self._amend_presence = amend_presence
         pool = host.pool
@@ -52,6 +54,7 @@ class Partitions:
         self._mover = Mover(store, daemon, self.link, self._served)
         self._drainer = Drainer(store, daemon, self._mover, host.name)
         self._takeover = Takeover(store, host.name, grace=pool.lease / units.SECOND if pool else 0)
+        self._logouts = LogoutFeed(store, daemon, self.link, host.name)
         store.before_revoking = self.link.fence
 
     def _served(self, chain: str) -> Release | None:
@@ -63,6 +66,10 @@ class Partitions:
     def key_space(self, chain: str) -> KeySpace | None:
         key_space: KeySpace | None = self._store.get(key_spaces.KIND, chain)
         return key_space
+
+    def has_keys(self, chain: str) -> bool:
+        """Whether the chain is deployed as per-key, so that its partitions get owners."""
+        return candidates.per_key_release(self._store.get("chains", chain)) is not None
 
     def owners(self, chain: str) -> list[str | None]:
         """By partition, the live host that owns it. During a move, that is the source."""
@@ -100,6 +107,8 @@ class Partitions:
             for work in (self.link.keep_tables, self.link.keep_lease, self._mover.run):
                 tasks.create_task(work())
             tasks.create_task(self._drainer.run())
+            tasks.create_task(self._logouts.run())
+            tasks.create_task(usage.share(self._store, self._daemon, self.link.own.host))
 
     @property
     def _is_pooled(self) -> bool:

@@ -3,7 +3,6 @@
 | Modules | Job |
 | --- | --- |
 | planner, leader | On the leader: write each chain's placements to the store |
-| homes | Ties a per-key chain to the host that has its data |
 | reconciler, versions | On every host: make the daemon serve this host's placements |
 | subscriber_sync, saved_steering | Give the daemon its subscribers, its plugin and its maps |
 | acme_secrets | Gives a chain with `acme` its certificate, or a stand-in |

@@ -6,7 +6,6 @@
 | chains | TENANT/NAME | `Chain` |
 | subscribers | TENANT/NAME | A list of `Segment`. In format 1, the packed list of subscribers. |
 | subscriber-parts | TENANT/NAME/ID-NUMBER | A packed map of subscribers, by name |
-| homes | TENANT/NAME | `Home` |
 | keyspaces | TENANT/NAME | `KeySpace` |
 | partitions | TENANT/NAME | `PartitionTable`, only in a host pool |
 | secrets | TENANT | A map of `Secret`, by name |
@@ -16,7 +15,7 @@
 | reports | TENANT/NAME/HOST | `Report`, while the host's lease lasts |
 | drains | HOST | `DrainReport`, while the host's lease lasts |
 
-acme_records.py has two more kinds, for certificates.
+acme_records.py has two more kinds, for certificates, and key_records.py those for managing keys.
 
 Packed means JSON under zlib and base64. Format 2 adds segments, per-key chains and `drains` to
 format 1, and its readers accept both.
@@ -76,11 +75,14 @@ class Needs(TypedDict):
 class KeySpace(TypedDict):
     """Made by a chain's first per-key release. It outlasts the chain for as long as data is kept.
 
-    A standalone host uses neither field, since its store of the chain's keys has its own secret.
+    A standalone host uses none of the fields, since the chain's store there has its own secret.
     """
 
     store_id: str  # random; it names the chain's objects in the object store
     secret: str  # that signs the sessions' cookies: 32 bytes in hexadecimal, sealed
+    object_store: NotRequired[str]  # the `pool.storage.url` of its latest release with `storage`
+    kept: NotRequired[int]  # while no release is per-key: what the data takes of the tenant's quota
+    restoring: NotRequired[str]  # the SHA-256 of a backup that is only partly restored
 
 
 class PartitionTable(TypedDict):
@@ -91,16 +93,6 @@ class PartitionTable(TypedDict):
     # For each partition: the epoch; then the owner, if any; then the next owner, during a move.
     # Owners are indices into `holders`.
     entries: list[list[int]]
-
-
-class Home(TypedDict):
-    """The one host that has a per-key chain's storage and session secret.
-
-    The record is made by the chain's first per-key release, and outlasts the chain if data is kept.
-    """
-
-    identity: str  # as in the host's `Member`, since the data is in its state folder
-    host: str  # the host's name at the time
 
 
 class Issued(TypedDict):
@@ -127,7 +119,6 @@ class Release(TypedDict):
     policy: Policy
     time: str
     by: str  # who deployed it
-    home: NotRequired[Home]  # if the chain is per-key: the only host that may serve the release
     object_store: NotRequired[str]  # in a host pool, with `storage`: its hosts' `pool.storage.url`
     certificate: NotRequired[Issued]  # only in a host's own copy; see `with_certificate`
 

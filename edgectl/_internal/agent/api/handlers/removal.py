@@ -1,17 +1,14 @@
 """The API's handlers that remove a chain, and delete the data that its keys have left."""
 
 from contextlib import suppress
-from http import HTTPStatus
 from typing import Any
-
-from yarl import URL
 
 from edgectl._internal.agent.api import call_warnings
 from edgectl._internal.agent.api.call import LONGEST_WAIT, Call
-from edgectl._internal.agent.api.forwarding import BULK_TIMEOUT, asking
-from edgectl._internal.agent.api.keyed_chains import ask_daemon, home_host
+from edgectl._internal.agent.api.keyed_chains import ask_daemon
+from edgectl._internal.agent.api.pooled_keys import actions, kept_data
+from edgectl._internal.agent.partitions import key_spaces
 from edgectl._internal.agent.problems import Busy, NotFound, Problem
-from edgectl._internal.agent.rollout import homes
 from edgectl._internal.agent.store import subscriber_writes
 from edgectl._internal.agent.store.desired_state import Transaction
 from edgectl._internal.config import units
@@ -23,36 +20,21 @@ async def _purge_here(call: Call, *, if_empty: bool) -> dict[str, Any]:
     if if_empty and summary["count"]:
         return {"deleted": False, **summary}
     await ask_daemon(call, "purge", {})
+
+    def forget_key_space(transaction: Transaction) -> None:
+        if transaction.get("chains", call.chain) is None:
+            transaction.put(key_spaces.KIND, call.chain, None)
+
+    await call.host.store.transact(forget_key_space)
     return {"deleted": True, **summary}
 
 
-async def _purge_there(call: Call, host: str, *, if_empty: bool) -> dict[str, Any]:
-    url = URL(f"/v1/chains/{call.chain}/storage").with_query(if_empty=int(if_empty))
-    async with asking(call, host, "DELETE", url, {}, timeout=BULK_TIMEOUT) as response:
-        answer: dict[str, Any] = await response.json()
-    if response.status != HTTPStatus.OK:
-        raise Problem(answer["error"])
-    return answer
-
-
 async def _purge(call: Call, *, if_empty: bool) -> dict[str, Any]:
-    """Deletes a removed chain's data, and then lets the chain be deployed to any host again."""
-    name = call.chain
-    store = call.host.store
-    answer: dict[str, Any]
-    if homes.host_of(call.pool(), store.get("homes", name)) is None and not if_empty:
-        answer = {"deleted": True, "count": None, "size": None}  # the data went with its host
-    elif (host := home_host(call)) == call.host.name:
-        answer = await _purge_here(call, if_empty=if_empty)
+    """Deletes a removed chain's data and its session secret."""
+    if call.host.settings.pool:
+        answer = await kept_data.purge(actions.owners_of(call), if_empty=if_empty)
     else:
-        answer = await _purge_there(call, host, if_empty=if_empty)
-
-    def forget_home(transaction: Transaction) -> None:
-        if transaction.get("chains", name) is None:
-            transaction.put("homes", name, None)
-
-    if answer["deleted"]:
-        await store.transact(forget_home)
+        answer = await _purge_here(call, if_empty=if_empty)
     if answer["count"]:
         amount = f"{units.show_count(answer['count'], 'key')}, {units.show_size(answer['size'])}"
         call.outcome.append(f"{'deleted' if answer['deleted'] else 'kept'} the data of {amount}")
@@ -67,7 +49,7 @@ async def purge(call: Call) -> Any:
     # Another host may have removed the chain a moment before this host hears of that.
     if not await store.until(lambda: name not in call.pool().chains, 1):
         raise Busy(f"{name} is deployed\nRemove it to delete all its data.")
-    if not store.get("homes", name):
+    if not store.get(key_spaces.KIND, name):
         raise NotFound(f"no data of {name} is kept")
     return await _purge(call, if_empty=if_empty)
 
@@ -81,6 +63,11 @@ async def remove(call: Call) -> Any:
         raise Problem("`data` must be `keep` or `delete`")
 
     def edit(transaction: Transaction) -> None:
+        # A rollout that has failed may have named another object store than the one with the data.
+        current = (transaction.get("chains", name) or {}).get("current") or {}
+        if "object_store" in current and (key_space := transaction.get(key_spaces.KIND, name)):
+            where = {"object_store": current["object_store"]}
+            transaction.put(key_spaces.KIND, name, key_space | where)
         for kind in ("chains", "subscribers"):
             transaction.put(kind, name, None)
 
@@ -101,7 +88,7 @@ async def remove(call: Call) -> Any:
     }
     if callers:
         answer["callers"] = callers
-    if store.get("homes", name):
+    if store.get(key_spaces.KIND, name):
         try:
             answer["data"] = await _purge(call, if_empty=fate == "keep")
         except Problem as problem:

@@ -16,6 +16,17 @@ pub struct Mailbox {
     pub is_middlebox: bool,
     /// What the guest is to copy for a capture. The sandbox puts it at `abi::CAPTURE` on each entry.
     pub capture: u32,
+    pub clock: ClockShift,
+}
+
+/// How an instance's clocks differ from its host's. They do only once the instance has come from
+/// another host, and never go back for that.
+#[derive(Clone, Copy, Default)]
+pub struct ClockShift {
+    /// The instance's monotonic time less the host's.
+    pub offset_ns: i64,
+    /// The instance's wall clock stands still until the host's has reached this.
+    pub earliest_wall_ns: u64,
 }
 
 /// How far `Mailbox::empty_outbox` got.
@@ -79,6 +90,7 @@ impl Mailbox {
             outbox: Consumer::new(ring(abi::OUTBOX_HEAD, abi::OUTBOX_TAIL, abi::OUTBOX)),
             is_middlebox: false,
             capture: 0,
+            clock: ClockShift::default(),
         }
     }
 

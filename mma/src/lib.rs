@@ -19,5 +19,5 @@ mod ring;
 
 pub use descriptors::Descriptors;
 pub use doorbell::Doorbell;
-pub use engine::{Emptied, Mailbox};
+pub use engine::{ClockShift, Emptied, Mailbox};
 pub use ring::{Consumer, Corrupt, Full, Message, Producer, Ring, channel};

@@ -6,6 +6,10 @@
 //! Its writer appends, its reader consumes, and the writer starts again at the buffer's first byte
 //! whenever the reader has caught up, so short exchanges keep to one page.
 
+mod saved;
+
+pub use saved::Restorer;
+
 use crate::Doorbell;
 use crate::abi::PAGE;
 use crossbeam_queue::ArrayQueue;
@@ -161,7 +165,16 @@ impl End {
     }
 
     fn tell_peer(&self) {
-        let listener = self.peer().listener.load(SeqCst);
+        self.tell(self.peer());
+    }
+
+    /// Has this end's listener look at it, as if there were news.
+    pub fn ring_own_doorbell(&self) {
+        self.tell(self.own());
+    }
+
+    fn tell(&self, side: &Side) {
+        let listener = side.listener.load(SeqCst);
         if let Some(worker) = (listener >> 32).checked_sub(1) {
             self.arena.doorbells[worker as usize].ring(listener as u32);
         }

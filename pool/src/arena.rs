@@ -14,7 +14,7 @@ use mma::Full;
 use std::io;
 
 /// The unit in which memory is compared and stored: one cache line, in bytes.
-pub(crate) const LINE: usize = 64;
+pub const LINE: usize = 64;
 /// With this many, a block takes 512 bytes.
 const LINES_PER_BLOCK: usize = 7;
 const BLOCKS_PER_SECTION: u32 = 256;
@@ -77,11 +77,18 @@ impl Default for Diff {
 }
 
 impl Diff {
+    pub fn start(&self) -> Cursor {
+        Cursor(self.first)
+    }
+
     /// The bytes of the arena that the diff takes.
     pub fn size(&self) -> usize {
         self.blocks as usize * size_of::<Block>()
     }
 }
+
+/// How far `ParkingArena::read` has got. It is valid only while its diff stays as it is.
+pub struct Cursor(u32);
 
 #[derive(Clone, Copy)]
 struct Section {
@@ -191,6 +198,35 @@ impl ParkingArena {
             self.free_first_block(diff);
         }
         Ok(())
+    }
+
+    /// How many lines a diff has.
+    pub fn count_lines(&mut self, diff: &Diff) -> usize {
+        match diff.blocks as usize {
+            0 => 0,
+            blocks => (blocks - 1) * LINES_PER_BLOCK + self.block(diff.last).len as usize,
+        }
+    }
+
+    /// Passes `visit` about `most` more lines of a diff, and keeps them. Returns whether the diff has
+    /// no more.
+    pub fn read(
+        &mut self,
+        Cursor(next): &mut Cursor,
+        most: usize,
+        mut visit: impl FnMut(Place, &[u8; LINE]),
+    ) -> bool {
+        for _ in 0..most.div_ceil(LINES_PER_BLOCK) {
+            if *next == NONE {
+                break;
+            }
+            let block = self.block(*next);
+            for n in 0..block.len as usize {
+                visit(block.places[n], &block.lines[n]);
+            }
+            *next = block.next;
+        }
+        *next == NONE
     }
 
     /// Frees a diff, or leaves a large one to `sweep`.

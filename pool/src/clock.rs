@@ -4,7 +4,7 @@
 //! time.
 
 use crate::arch;
-use mma::abi::Clock;
+use mma::{ClockShift, abi::Clock};
 use nix::time::ClockId;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -29,6 +29,11 @@ pub fn now_ns() -> u64 {
         0 => read(ClockId::CLOCK_MONOTONIC).as_nanos() as u64,
         frozen_ns => frozen_ns,
     }
+}
+
+/// The nanoseconds since 1970.
+pub fn wall_ns() -> u64 {
+    read(ClockId::CLOCK_REALTIME).as_nanos() as u64
 }
 
 /// A reading of the monotonic clock, between two readings of the processor's counter.
@@ -64,12 +69,13 @@ pub(crate) fn measure_ns_per_tick(duration: Duration) -> u64 {
 }
 
 /// The time to give a guest that is about to be entered.
-pub(crate) fn for_guest() -> Clock {
+pub(crate) fn for_guest(shift: ClockShift) -> Clock {
     let frozen_ns = FROZEN_NS.load(Relaxed);
     if frozen_ns != 0 {
         return Clock { now_ns: frozen_ns, wall_ns: frozen_ns, ns_per_tick: 0 };
     }
     let ns_per_tick = *NS_PER_TICK;
-    let wall_ns = read(ClockId::CLOCK_REALTIME).as_nanos() as u64;
-    Clock { now_ns: now_ns(), wall_ns, ns_per_tick }
+    let wall_ns = wall_ns();
+    let now_ns = now_ns().saturating_add_signed(shift.offset_ns);
+    Clock { now_ns, wall_ns: wall_ns.max(shift.earliest_wall_ns), ns_per_tick }
 }

@@ -6,6 +6,7 @@
 //! - `image` checks a group's ELF file, and `program` lays it out with the trampoline, the host's
 //!   code for entering and leaving a guest.
 //! - `template` runs the group's `init` and keeps a snapshot of its `memory`.
+//!   `named_snapshot` gives that to another daemon.
 //! - `sandbox` is the interface of every `isolation`, and has `process` and `kvm`. `microvm` has
 //!   `firecracker` and `unikraft`.
 //! - `linux` is what those two add for a program.
@@ -29,6 +30,7 @@ mod linux;
 pub mod list;
 mod memory;
 pub mod microvm;
+mod named_snapshot;
 mod owner;
 pub mod pipeline;
 mod program;
@@ -54,6 +56,7 @@ pub use image::{Image, ImageError};
 pub use init::{InitError, LinuxSetup, Setup};
 pub use isolation::Isolation;
 pub use linux::Files;
+pub use named_snapshot::NamedSnapshot;
 pub use owner::Owner;
 pub use program::Layout;
 pub use sandbox::{Outcome, Sandbox};

@@ -4,9 +4,10 @@
 //! This is where an `Isolation` becomes a type of sandbox. `process` and `kvm` are handled here,
 //! and microVMs by `microvm::VmTemplate`.
 
+use crate::arena::LINE;
 use crate::error::{Error, Step};
 use crate::init::{InitError, LinuxSetup, Setup, init};
-use crate::linux::address_space::{self, AddressSpace};
+use crate::linux::address_space::{self, AddressSpace, is_the_programs};
 use crate::linux::rehearsal::rehearse;
 use crate::memory::snapshot::Snapshot;
 use crate::microvm::booted::BootedTemplate;
@@ -14,7 +15,7 @@ use crate::microvm::{Guest, RunningVm, VmTemplate};
 #[cfg(target_arch = "x86_64")]
 use crate::sandbox::kvm::{Machine, MachineConfig};
 use crate::sandbox::process::{Process, ProcessConfig};
-use crate::{Image, Isolation, Layout, Sandbox, arch};
+use crate::{Image, Isolation, Layout, NamedSnapshot, Sandbox, arch};
 use mma::{Descriptors, abi};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -48,6 +49,8 @@ enum Kind {
 /// A template for `process` or `kvm`, the isolations whose memory the host maps.
 struct MappedTemplate {
     factory: Factory,
+    /// The bytes of a sandbox's writable memory.
+    memory_size: usize,
     /// The memory before init. With `setup`, it is all that is needed to run init again.
     globals: Arc<Snapshot>,
     setup: Setup,
@@ -71,6 +74,47 @@ impl Template {
         let mapped = MappedTemplate::new(isolation, image, setup.clone())?;
         mapped.take_snapshot(&mut log)?;
         Ok(Self(Kind::Mapped(mapped)))
+    }
+
+    /// Like `new`, but in place of an init, takes the bytes of another daemon's `NamedSnapshot` of the
+    /// same group. They are checked as hostile.
+    pub fn with_snapshot(
+        isolation: Isolation,
+        image: &Image,
+        setup: &Setup,
+        bytes: &[u8],
+    ) -> Result<Self, InitError> {
+        let mapped = MappedTemplate::new(isolation, image, setup.clone())?;
+        let snapshot = Snapshot::read(bytes, mapped.memory_size, &mapped.globals);
+        mapped.keep_snapshot(snapshot.step("use the other daemon's snapshot")?)?;
+        Ok(Self(Kind::Mapped(mapped)))
+    }
+
+    /// The snapshot, which is taken again if it was released. `None` for a microVM.
+    pub fn named_snapshot(&self) -> Result<Option<NamedSnapshot>, Error> {
+        let Kind::Mapped(mapped) = &self.0 else { return Ok(None) };
+        loop {
+            if let Some(snapshot) = mapped.snapshot().clone() {
+                return Ok(Some(NamedSnapshot(snapshot)));
+            }
+            self.retake_snapshot()?;
+        }
+    }
+
+    /// Whether a parked instance of this group could have a changed line at this address.
+    pub fn may_differ_at(&self, address: usize) -> bool {
+        let Kind::Mapped(mapped) = &self.0 else { return false };
+        let is_writable = if mapped.setup.linux.is_some() {
+            (abi::DATA..abi::LINUX_END).contains(&address) || is_the_programs(address)
+        } else {
+            (abi::DATA..abi::STACK + mapped.memory_size).contains(&address)
+        };
+        is_writable && address.is_multiple_of(LINE)
+    }
+
+    /// The most bytes that one of the group's sandboxes, or its snapshot, can have. 0 for a microVM.
+    pub fn memory_size(&self) -> usize {
+        if let Kind::Mapped(mapped) = &self.0 { mapped.memory_size } else { 0 }
     }
 
     /// Like `new`, for a microVM. A snapshot in the folder `cache` is used if there is one.
@@ -248,6 +292,7 @@ impl MappedTemplate {
         };
         Ok(Self {
             factory,
+            memory_size,
             globals: Arc::new(globals),
             setup,
             snapshot: Mutex::default(),
@@ -276,7 +321,11 @@ impl MappedTemplate {
                 machine.memory.take_snapshot()
             }
         };
-        let taken = Arc::new(taken.step("take the snapshot")?);
+        self.keep_snapshot(taken.step("take the snapshot")?)
+    }
+
+    fn keep_snapshot(&self, taken: Snapshot) -> Result<(), InitError> {
+        let taken = Arc::new(taken);
         if let Some(linux) = &self.setup.linux {
             self.find_usual_pages(taken.clone(), &linux.usual_request)?;
         }

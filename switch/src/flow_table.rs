@@ -5,6 +5,10 @@
 //! knows the flow. Each instance also has its flows in LRU order, in a `Flows`, for timeouts and
 //! eviction.
 
+mod saved;
+
+pub use saved::SavedFlow;
+
 use crate::wire::tcp;
 use crate::{Activity, FlowKey, Index, Route};
 use ahash::RandomState;

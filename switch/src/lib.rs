@@ -43,7 +43,7 @@ pub use connection::{Connection, Incoming, Payload};
 pub use cow_map::CowMap;
 pub use dropped::Dropped;
 pub use flow_key::FlowKey;
-pub use flow_table::{Flow, FlowTable, Flows, Handshake};
+pub use flow_table::{Flow, FlowTable, Flows, Handshake, SavedFlow};
 pub use gateway::{Gateway, Part, Sent, Sink};
 pub use index::Index;
 pub use listener::{Listener, ListeningSockets};

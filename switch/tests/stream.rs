@@ -26,6 +26,10 @@ struct Tenant {
 }
 
 impl Account for Tenant {
+    fn id(&self) -> u32 {
+        0
+    }
+
     fn can_afford(&self, bytes: usize) -> bool {
         self.memory.load(SeqCst) + bytes <= self.limit
     }

@@ -223,6 +223,10 @@ impl Tenant {
 
 /// Lets the host's TCP sockets charge their buffers to the tenant.
 impl Account for Tenant {
+    fn id(&self) -> u32 {
+        self.index
+    }
+
     fn can_afford(&self, bytes: usize) -> bool {
         self.own_budget.can_afford(bytes) && self.host_budget.can_afford(bytes)
     }

@@ -28,7 +28,7 @@ pub(crate) fn memory_size(limit: usize) -> usize {
 }
 
 /// Whether a program may have memory at this address.
-fn is_the_programs(address: usize) -> bool {
+pub(crate) fn is_the_programs(address: usize) -> bool {
     (WINDOW_SIZE..abi::FILES).contains(&address)
         && !(abi::LINUX_START..abi::LINUX_END).contains(&address)
 }
@@ -87,6 +87,15 @@ impl AddressSpace {
         space.protections.copy_from(&self.protections);
         space.mark_stale(0..self.windows.len() * SLOT_PAGES);
         space
+    }
+
+    /// The address of the window of each slot after the layer's own.
+    pub fn program_windows(&self) -> &[usize] {
+        &self.windows[1..]
+    }
+
+    pub fn protection_entries(&self) -> &[usize] {
+        self.protections.entries()
     }
 
     /// The most that the kernel needs for the windows' page tables, and for the mappings.

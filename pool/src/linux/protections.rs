@@ -23,6 +23,10 @@ impl Protections {
         self.0.extend(&other.0);
     }
 
+    pub fn entries(&self) -> &[usize] {
+        &self.0
+    }
+
     pub fn len(&self) -> usize {
         self.0.len()
     }

@@ -79,7 +79,7 @@ impl MemoryFile {
 
     /// Writes the time, and what to capture, into the guest's control block.
     pub fn prepare_entry(&self) {
-        self.write(abi::CONTROL + abi::CLOCK, clock::for_guest());
+        self.write(abi::CONTROL + abi::CLOCK, clock::for_guest(self.mailbox.clock));
         self.write(abi::CONTROL + abi::CAPTURE, self.mailbox.capture);
     }
 

@@ -19,6 +19,7 @@ pub(crate) mod page_set;
 mod paging;
 mod restore;
 pub(crate) mod snapshot;
+mod transfer;
 mod usual;
 
 use crate::arena::{LINE, LineVisitor};

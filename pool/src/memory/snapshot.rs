@@ -13,6 +13,7 @@ use crate::linux::address_space::AddressSpace;
 use crate::program::{seal, sealable_file};
 use memmap2::Mmap;
 use mma::abi::PAGE;
+use nix::unistd::{Whence, lseek};
 use std::collections::BTreeMap;
 use std::os::unix::fs::FileExt;
 use std::{fs::File, io, ops::Range, sync::OnceLock};
@@ -33,6 +34,8 @@ pub(crate) struct Snapshot {
     pub space: Option<Box<AddressSpace>>,
     /// For a program: the pages that each sandbox owns from its start.
     pub usual_pages: OnceLock<UsualPages>,
+    /// The SHA-256 of what `write` gives, once that has been needed.
+    pub digest: OnceLock<[u8; 32]>,
 }
 
 /// A run of a guest's pages that a shared snapshot covers.
@@ -102,6 +105,21 @@ impl Snapshot {
     /// The numbers of the pages that each sandbox must be given a copy of.
     pub fn copied_pages(&self) -> impl Iterator<Item = usize> {
         self.copied.keys().copied()
+    }
+
+    /// The numbers of the pages that are not all zeros, in ascending order.
+    pub fn numbers_in_use(&self) -> Vec<usize> {
+        let Some(shared) = &self.shared else { return self.copied_pages().collect() };
+        let covered = shared.extents.iter().flat_map(|extent| extent.pages.clone());
+        // Reading a hole through the mapping would give it memory.
+        let is_hole = |place: usize| {
+            let offset = (place * PAGE) as i64;
+            matches!(lseek(&shared.file, offset, Whence::SeekData), Ok(data) if data != offset)
+        };
+        let in_use = covered.enumerate().filter(|&(place, _)| {
+            !is_hole(place) && shared.contents()[place] != ZERO_PAGE
+        });
+        in_use.map(|(_, number)| number).collect()
     }
 
     pub fn is_copied(&self, number: usize) -> bool {

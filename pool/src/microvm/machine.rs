@@ -275,7 +275,7 @@ impl MicroVm {
                 abi::LINK_MORE
             };
             header.kind = kind as u32;
-            header.clock = clock::for_guest();
+            header.clock = clock::for_guest(self.mailbox.clock);
             self.link.send(header, body).map_err(|_| Fault::Lost)?;
             header.first_slot = header.first_slot.wrapping_add(abi::LINK_SLOTS as u32);
             if exchange.all_sent {

@@ -17,7 +17,7 @@ use crate::sandbox::Priority;
 use crate::slice::{Slice, Stop};
 use crate::{Crash, Fault, Sandbox, Template, reserve};
 use mma::abi::{self, Header};
-use mma::{Full, Producer};
+use mma::{ClockShift, Full, Producer};
 use parking::Transfer;
 use std::{ops::Range, os::fd::BorrowedFd, time::Duration};
 
@@ -137,6 +137,13 @@ impl Pipeline {
     pub fn set_middlebox(&mut self, is_middlebox: bool) {
         for group in &mut self.groups {
             group.sandbox.mailbox().is_middlebox = is_middlebox;
+        }
+    }
+
+    /// Sets `Mailbox::clock` for every group. The pipeline's own times stay the host's.
+    pub fn set_clock(&mut self, clock: ClockShift) {
+        for group in &mut self.groups {
+            group.sandbox.mailbox().clock = clock;
         }
     }
 

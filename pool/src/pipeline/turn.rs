@@ -5,7 +5,7 @@
 //! *blocked*. A group with a blocked outbox is not run, so backpressure travels to the chain's
 //! first inbox. Two neighbours can block each other, and `break_deadlock` resolves that.
 
-use super::{Group, GroupState, Pipeline, SLICE};
+use super::{Group, GroupState, NEVER, Pipeline, SLICE};
 use crate::sandbox::{INTERRUPT_GRACE, Priority, wall_clock_limit};
 use crate::{Fault, Outcome, Sandbox, clock};
 use mma::abi::{self, Header};
@@ -236,6 +236,7 @@ impl Pipeline {
         let previous = before.last_mut().map(|group| &mut group.sandbox.mailbox().inbox);
         let next = after.first_mut().map(|group| &mut group.sandbox.mailbox().inbox);
         let Group { sandbox, state } = &mut current[0];
+        let offset_ns = sandbox.mailbox().clock.offset_ns;
         Ok(sandbox.mailbox().empty_outbox(previous, next, |message, inbox| {
             match message.header.event {
                 // On an exit, `more` means "only after the instance's streams have closed". `sink`
@@ -244,7 +245,10 @@ impl Pipeline {
                 abi::EVENT_TIMER => {
                     let mut time = [0; size_of::<u64>()];
                     message.read(&mut time);
-                    state.wake_ns = u64::from_le_bytes(time);
+                    state.wake_ns = match u64::from_le_bytes(time) {
+                        at_once_or_never @ (0 | NEVER) => at_once_or_never,
+                        guest_ns => guest_ns.saturating_sub_signed(offset_ns).max(1),
+                    };
                 }
                 _ => sink.receive(index, message, inbox),
             }

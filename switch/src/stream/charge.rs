@@ -12,6 +12,9 @@ pub(crate) const MAX_UNSENT: u32 = 128 << 10;
 
 /// The party that sockets are charged to. In the daemon, that is a tenant.
 pub trait Account: Send + Sync {
+    /// Tells the account from the host's others.
+    fn id(&self) -> u32;
+
     /// Whether this many more bytes would stay within the limit on memory.
     fn can_afford(&self, bytes: usize) -> bool;
 
@@ -34,6 +37,10 @@ impl Charge {
     pub fn new(account: Arc<dyn Account>) -> Self {
         account.change_memory(0, SOCKET_SIZE);
         Self { account, buffers: 0 }
+    }
+
+    pub(super) fn account_id(&self) -> u32 {
+        self.account.id()
     }
 
     /// Whether the buffers take at least `bytes`, and the account is over its limit.

@@ -18,12 +18,12 @@ const UNANSWERED_NS: u64 = 1_000_000_000;
 /// An attempt to connect to one of a backend's addresses.
 #[derive(Clone, Copy)]
 pub(super) struct Attempt {
-    slot: u8,
+    pub slot: u8,
     /// The slots of this attempt and of the stream's earlier ones.
-    tried: Slots,
-    started_ns: u64,
+    pub tried: Slots,
+    pub started_ns: u64,
     /// The socket's descriptor must be below this number. Higher ones are reserved for other uses.
-    descriptor_limit: usize,
+    pub descriptor_limit: usize,
 }
 
 /// Opens a socket, and starts to connect it.

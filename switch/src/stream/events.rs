@@ -17,11 +17,11 @@ const TOKEN_FLAG: u64 = 1 << TOKEN_BIT;
 
 impl Stream {
     /// The stream's registration with epoll. Room to write is of interest only to a stream that has
-    /// had to buffer, and to a backend's stream (one with a ticket), where room shows that the
-    /// connection is made.
+    /// had to buffer, and to a stream that is connecting, where room shows that the connection is
+    /// made.
     pub(super) fn epoll_event(&self, id: u32) -> EpollEvent {
         let mut flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLRDHUP | EpollFlags::EPOLLET;
-        flags.set(EpollFlags::EPOLLOUT, self.state.has_buffered || self.ticket.is_some());
+        flags.set(EpollFlags::EPOLLOUT, self.state.has_buffered || self.state.connecting.is_some());
         EpollEvent::new(flags, TOKEN_FLAG | u64::from(id))
     }
 }

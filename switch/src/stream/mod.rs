@@ -12,6 +12,7 @@
 //! - `buffers` and `charge` bill the socket's memory to its tenant.
 //! - `linger` closes the socket after its flow has ended.
 //! - `unsent` tells a host that is stopping whether output is still on its way.
+//! - `saved` takes a stream to another daemon.
 //! - `addresses` describes a stream to a capture.
 
 mod addresses;
@@ -22,12 +23,14 @@ mod connect;
 mod events;
 mod linger;
 mod pipes;
+mod saved;
 mod transfer;
 mod transport;
 mod unsent;
 
 pub(crate) use charge::MAX_UNSENT;
 pub use charge::{Account, Charge};
+pub use saved::{Carrier, SavedStream};
 pub use transfer::Fed;
 
 use crate::{Backend, Connection, Ticket};
@@ -99,7 +102,7 @@ struct State {
     must_start_tls: bool,
     /// Why the stream has failed.
     error: Option<Errno>,
-    /// The stream is in `Streams::ready` or `Streams::ready_pipes`.
+    /// The stream is in `Streams::ready`, `ready_pipes` or `put_off`.
     is_ready: bool,
     /// `Streams::batch` has data of the stream.
     is_in_batch: bool,
@@ -131,11 +134,15 @@ pub struct Streams {
     /// around the time that its socket cannot keep up with the guest.
     send_buffers: MmapMut,
     capacity: usize,
+    /// No stream has had this id or a higher one.
+    id_limit: u32,
     epoll: Arc<Epoll>,
     /// The streams that need attention, each at most once.
     ready: VecDeque<u32>,
     /// The same for pipes, which can be served between any two turns.
     ready_pipes: VecDeque<u32>,
+    /// The streams that need attention, and whose instances may get none for now.
+    put_off: Vec<u32>,
     batch: Batch,
     /// When a connection attempt times out, or a lingering stream is next checked.
     deadlines: Timers,
@@ -169,9 +176,11 @@ impl Streams {
                 .no_reserve_swap()
                 .map_anon()?,
             capacity,
+            id_limit: 0,
             epoll,
             ready: VecDeque::with_capacity(capacity),
             ready_pipes: VecDeque::with_capacity(capacity),
+            put_off: Vec::with_capacity(capacity),
             batch: Batch::with_room(),
             // A hash table that is at most half full rehashes in place, and so never allocates. The
             // `+ 2` is for the entry that is being inserted, which counts toward that half.
@@ -194,8 +203,14 @@ impl Streams {
         self.all.len() < self.capacity
     }
 
-    fn add(&mut self, stream: Stream) -> u32 {
+    fn insert(&mut self, stream: Stream) -> u32 {
         let id = self.all.insert(stream) as u32;
+        self.id_limit = self.id_limit.max(id + 1);
+        id
+    }
+
+    fn add(&mut self, stream: Stream) -> u32 {
+        let id = self.insert(stream);
         self.watch(id);
         id
     }

@@ -17,18 +17,10 @@ impl Streams {
         ticket: Option<Ticket>,
         charge: Charge,
     ) -> u32 {
-        let entry = self.all.vacant_entry();
-        let id = entry.key() as u32;
-        end.listen(worker, id);
+        end.listen(worker, self.all.vacant_key() as u32);
         let is_callee = ticket.is_none();
-        let transport = Transport::Pipe(end);
-        entry.insert(Stream {
-            transport,
-            owner: Some(owner),
-            ticket,
-            charge,
-            state: State::default(),
-        });
+        let (transport, state) = (Transport::Pipe(end), State::default());
+        let id = self.insert(Stream { transport, owner: Some(owner), ticket, charge, state });
         if is_callee {
             self.notice_pipe(id); // the caller may have written already
         }

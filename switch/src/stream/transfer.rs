@@ -85,6 +85,15 @@ impl Stream {
         self.ticket.is_some() && matches!(self.state.error, Some(Errno::ECONNRESET | Errno::EPIPE))
     }
 
+    /// Whether `Streams::feed` has something to say, apart from what the transport has received.
+    pub(super) fn has_news_for_guest(&self) -> bool {
+        let state = &self.state;
+        state.owes_announcement
+            || state.uncredited_from_guest >= CREDIT_THRESHOLD
+            || state.reading != Half::Open
+            || state.error.is_some()
+    }
+
     /// Whether a read could give anything.
     pub(super) fn may_read(&self) -> bool {
         let state = &self.state;

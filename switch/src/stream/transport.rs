@@ -14,19 +14,21 @@ use std::os::fd::AsRawFd;
 pub(super) enum Transport {
     Socket(Socket),
     Pipe(End),
+    /// The pipe has gone to another host, with its instance.
+    Gone,
 }
 
 impl Transport {
     pub(super) fn socket(&self) -> Option<&Socket> {
         match self {
             Self::Socket(socket) => Some(socket),
-            Self::Pipe(_) => None,
+            Self::Pipe(_) | Self::Gone => None,
         }
     }
 
     pub(super) fn pipe(&self) -> Option<&End> {
         match self {
-            Self::Socket(_) => None,
+            Self::Socket(_) | Self::Gone => None,
             Self::Pipe(end) => Some(end),
         }
     }
@@ -35,6 +37,7 @@ impl Transport {
         match self {
             Self::Socket(socket) => socket.send_with_flags(data, libc::MSG_NOSIGNAL).map_err(errno),
             Self::Pipe(end) => end.write(data).map_err(|Broken| Errno::EPIPE),
+            Self::Gone => Err(Errno::EPIPE),
         }
     }
 
@@ -47,6 +50,7 @@ impl Transport {
                 Read::Ended => Ok(0),
                 Read::Reset => Err(Errno::ECONNRESET),
             },
+            Self::Gone => Err(Errno::ECONNRESET),
         }
     }
 
@@ -55,6 +59,7 @@ impl Transport {
         match self {
             Self::Socket(socket) => drop(socket.shutdown(Shutdown::Write)),
             Self::Pipe(end) => end.shut_down(),
+            Self::Gone => {}
         }
     }
 
@@ -63,6 +68,7 @@ impl Transport {
         match self {
             Self::Socket(socket) => reset_on_close(socket),
             Self::Pipe(end) => end.abort(),
+            Self::Gone => {}
         }
     }
 
@@ -77,6 +83,7 @@ impl Transport {
                 unread as usize
             }
             Self::Pipe(end) => end.unread(),
+            Self::Gone => 0,
         }
     }
 
@@ -85,6 +92,7 @@ impl Transport {
         match self {
             Self::Socket(socket) => queued_in_kernel(socket),
             Self::Pipe(end) => end.unsent(),
+            Self::Gone => 0,
         }
     }
 
@@ -93,6 +101,7 @@ impl Transport {
         match self {
             Self::Socket(socket) => queued_in_kernel(socket),
             Self::Pipe(end) => end.trim(),
+            Self::Gone => 0,
         }
     }
 }

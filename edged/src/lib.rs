@@ -11,6 +11,7 @@
 //! | `peers` | Carries calls and packets to the other hosts of a host pool | no |
 //! | `datapath` | Carries packets to and from instances | yes |
 //! | `chain` | A loaded version of a chain, which all workers share | in part |
+//! | `image` | A parked instance in a form that another daemon can take | in part |
 //! | `storage` | Each key's durable store, which guests reach by host calls too | in part |
 //! | `services` | What guests reach by host calls: the ledger, signing and tickets | in part |
 //! | `keys` | The keys that name instances, and the cookies of sessions | yes |
@@ -28,6 +29,7 @@ pub mod chain;
 pub mod control;
 mod datapath;
 pub mod host;
+mod image;
 pub mod keys;
 mod ledger;
 pub mod peers;

@@ -41,6 +41,9 @@ struct HostArguments {
     access_logs: Option<PathBuf>,
     #[arg(long)]
     debug_folder: Option<PathBuf>,
+    /// Replace the daemon that has the runtime folder
+    #[arg(long)]
+    take_over: bool,
     /// A descriptor that holds JSON: for each bundle, its secrets by name
     #[arg(long)]
     secrets: Option<i32>,
@@ -83,6 +86,7 @@ impl HostArguments {
             storage: self.storage,
             access_logs: self.access_logs,
             debug_folder: self.debug_folder,
+            takes_over: self.take_over,
             stop_timeout: std::time::Duration::from_nanos(self.stop_timeout_ns),
         })
     }
@@ -177,7 +181,7 @@ fn snapshot(path: &Path) -> Result<SnapshotReport> {
 }
 
 fn inspect(path: &Path) -> Result<Value> {
-    let Bundle { digest, manifest, programs } = Bundle::open_for_any_arch(path)?;
+    let Bundle { digest, manifest, programs, .. } = Bundle::open_for_any_arch(path)?;
     let image_sizes: Vec<_> = programs.iter().map(|program| program.image_size).collect();
     let overheads: Value = Isolation::VARIANTS
         .iter()

@@ -59,6 +59,7 @@ pub use linux::Files;
 pub use named_snapshot::NamedSnapshot;
 pub use owner::Owner;
 pub use program::Layout;
+pub use sandbox::process::leaving::end_sandboxes_one_by_one;
 pub use sandbox::{Outcome, Sandbox};
 pub use spawner::Spawner;
 pub use template::Template;

@@ -23,10 +23,11 @@ impl Write for Hashing {
 
 impl NamedSnapshot {
     /// What `Template::with_snapshot` takes.
-    pub fn bytes(&self) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(self.0.size());
-        let _ = self.0.write(&mut bytes); // a vector takes everything
-        bytes
+    pub fn bytes(&self) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        bytes.try_reserve(self.0.size())?;
+        self.0.write(&mut bytes)?;
+        Ok(bytes)
     }
 
     /// The SHA-256 of `bytes`.

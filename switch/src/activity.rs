@@ -3,13 +3,13 @@
 
 use crate::wire::ip::Ip;
 use crate::wire::tcp::{self, Tcp};
-use serde::{Deserialize, Serialize};
+use bytemuck::{Pod, Zeroable};
 
 /// A client whose window is at most its largest divided by this is behind with its reading.
 const SMALL_WINDOW_DIVISOR: u16 = 8;
 
 /// An end of a connection. The *peer* is the client or the backend.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Speaker {
     #[default]
     Nobody,
@@ -17,8 +17,7 @@ pub enum Speaker {
     Guest,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Activity {
     /// Who sent data last.
     pub last_speaker: Speaker,
@@ -32,7 +31,8 @@ pub struct Activity {
 }
 
 /// What a client's segments have said.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
 struct ClientState {
     /// The highest sequence number that it has sent, and that it has acknowledged.
     next: u32,
@@ -40,6 +40,49 @@ struct ClientState {
     /// These two are unscaled, as they are on the wire.
     window: u16,
     largest_window: u16,
+}
+
+/// An `Activity` as it is in an instance image.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct SavedActivity {
+    pub last_data_ns: u64,
+    client: ClientState,
+    open_requests: u16,
+    last_speaker: u8,
+    has_had_request: u8,
+    has_client: u8,
+    unused: [u8; 7],
+}
+
+impl From<Activity> for SavedActivity {
+    fn from(activity: Activity) -> Self {
+        Self {
+            last_data_ns: activity.last_data_ns,
+            client: activity.client.unwrap_or(Zeroable::zeroed()),
+            open_requests: activity.open_requests,
+            last_speaker: activity.last_speaker as u8,
+            has_had_request: activity.has_had_request.into(),
+            has_client: activity.client.is_some().into(),
+            unused: [0; 7],
+        }
+    }
+}
+
+impl From<SavedActivity> for Activity {
+    fn from(saved: SavedActivity) -> Self {
+        let speakers = [Speaker::Nobody, Speaker::Peer, Speaker::Guest];
+        Self {
+            last_speaker: speakers
+                .get(usize::from(saved.last_speaker))
+                .copied()
+                .unwrap_or_default(),
+            last_data_ns: saved.last_data_ns,
+            open_requests: saved.open_requests,
+            has_had_request: saved.has_had_request != 0,
+            client: (saved.has_client != 0).then_some(saved.client),
+        }
+    }
 }
 
 /// Compares sequence numbers modulo 2^32.

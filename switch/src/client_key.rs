@@ -63,6 +63,12 @@ impl ClientKey {
         self.bytes[0]
     }
 
+    /// Whether the key belongs to a single TCP connection that ends on this host, or to a call.
+    pub fn is_tcp_flow(&self) -> bool {
+        let flow: FlowKey = bytemuck::pod_read_unaligned(&self.bytes[..size_of::<FlowKey>()]);
+        self.is_flow() && (flow.is_tcp() || flow.protocol == 0)
+    }
+
     /// Whether the key belongs to a single flow, as in a chain with an instance for each flow.
     pub fn is_flow(&self) -> bool {
         self.origin == Origin::Flow as u8

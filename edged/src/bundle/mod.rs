@@ -53,6 +53,9 @@ pub struct Bundle {
     pub manifest: Manifest,
     /// One for each group, all for the same processor.
     pub programs: Vec<Program>,
+    /// Another daemon's snapshot of each group that runs, to take the place of the inits. A bundle's
+    /// file has none.
+    pub snapshots: Vec<Vec<u8>>,
 }
 
 /// A group's code.
@@ -179,7 +182,8 @@ impl Bundle {
         let arch = choose_arch(&manifest);
         let programs =
             manifest.groups.iter().map(|group| Program::read(group, arch, &layers, contents));
-        Ok(Self { digest, programs: programs.collect::<Result<_>>()?, manifest })
+        let programs = programs.collect::<Result<_>>()?;
+        Ok(Self { digest, programs, manifest, snapshots: Vec::new() })
     }
 }
 

@@ -92,7 +92,7 @@ impl Chain {
         tenant: Arc<Tenant>,
         mut log: impl FnMut(&Manifest, &str, &[u8]),
     ) -> Result<Self> {
-        let Bundle { digest, mut manifest, mut programs } = bundle;
+        let Bundle { digest, mut manifest, mut programs, snapshots } = bundle;
         if options.sockets {
             join_socket_stages_to_program(&mut manifest, &mut programs);
         }
@@ -130,6 +130,12 @@ impl Chain {
             Services::open(&mut manifest, &mut secrets, &ticket_secret, &tenant, ledgers)
                 .with_context(|| format!("chain {}", manifest.name))?;
 
+        ensure!(
+            snapshots.is_empty() || snapshots.len() == programs.len(),
+            "chain {}: the other daemon's snapshots are of other groups",
+            manifest.name
+        );
+        let mut snapshots = snapshots.into_iter();
         let mut templates = Vec::new();
         let mut lines = Vec::new();
         for (group, mut program) in manifest.groups.iter().zip(programs) {
@@ -162,7 +168,13 @@ impl Chain {
                     folder.join(&manifest.tenant).join(&manifest.name).join(&group.name)
                 }),
             };
-            let init = GroupInit { chain: &manifest.name, group, isolation, setup };
+            let init = GroupInit {
+                chain: &manifest.name,
+                group,
+                isolation,
+                setup,
+                snapshot: snapshots.next(),
+            };
             let initialized =
                 init.run(program, &options.cache, |stage, text| log(&manifest, stage, text))?;
             templates.push(initialized.template);
@@ -279,6 +291,8 @@ struct GroupInit<'a> {
     group: &'a Group,
     isolation: Isolation,
     setup: Setup,
+    /// What the init left in another daemon, so that it need not run here.
+    snapshot: Option<Vec<u8>>,
 }
 
 /// A group whose init has run.
@@ -297,7 +311,7 @@ impl GroupInit<'_> {
         cache: &Path,
         mut log: impl FnMut(&str, &[u8]),
     ) -> Result<InitializedGroup> {
-        let &Self { chain, group, isolation, ref setup } = self;
+        let &Self { chain, group, isolation, ref setup, ref snapshot } = self;
         let mut last_line: Option<String> = None;
         let mut heap_line = None;
         let mut last_lines = VecDeque::new();
@@ -333,6 +347,8 @@ impl GroupInit<'_> {
                 })?;
             let guest = Guest { isolation, image: &program.image, footprint: program.footprint };
             (Template::of_micro_vm(&guest, setup, cache, log), program.lines)
+        } else if let Some(snapshot) = snapshot {
+            (Template::with_snapshot(isolation, &program.image, setup, snapshot), program.lines)
         } else {
             (Template::new(isolation, &program.image, setup, log), program.lines)
         };

@@ -3,7 +3,7 @@
 //!
 //! A control thread makes a `Chain` from a bundle (`load`). Workers call the methods in this file,
 //! which apply the manifest's limits, and those in `sharding`, which divide the chain among the
-//! workers. So, apart from `backtrace`, none of them may allocate or block.
+//! workers. So, apart from `backtrace` and `snapshots`, none of them may allocate or block.
 
 mod load;
 mod sharding;
@@ -22,7 +22,7 @@ use crate::telemetry::log_queue::LogSource;
 use crate::telemetry::recent_responses::RecentResponses;
 use crate::tenancy::tenant::Tenant;
 use mma::abi::REPLY;
-use pool::{Crash, Isolation, Template};
+use pool::{Crash, Isolation, NamedSnapshot, Template};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use switch::{Arrival, Backend, Dropped, Flow, FlowKey, wire};
@@ -253,10 +253,30 @@ impl Chain {
         admitted
     }
 
+    /// Whether an instance from another host, whose diff has this size, is within every limit.
+    pub(crate) fn has_room_for_moved(&self, size: usize) -> bool {
+        self.instance_count.load(Relaxed) < self.max_instances()
+            && self.tenant.has_room_for_instance(size)
+    }
+
+    /// Counts an instance from another daemon until `release`, whatever the limits.
+    pub(crate) fn count_imported(&self) {
+        self.instance_count.fetch_add(1, Relaxed);
+        self.tenant.count_instance();
+    }
+
     /// Stops counting an instance that `admit` counted.
     pub(crate) fn release(&self) {
         self.instance_count.fetch_sub(1, Relaxed);
         self.tenant.release();
+    }
+}
+
+impl Chain {
+    /// The snapshot of each group, or none for microVMs. This may run the inits again.
+    pub(crate) fn snapshots(&self) -> anyhow::Result<Vec<NamedSnapshot>> {
+        let snapshots = self.templates.iter().map(Template::named_snapshot);
+        Ok(snapshots.filter_map(Result::transpose).collect::<Result<_, _>>()?)
     }
 }
 

@@ -15,9 +15,10 @@
 //! | `draining` | The orderly stop |
 //! | `host_pool` | The routes for links to other hosts, the lease and key spaces |
 //! | `status`, `capture`, `http` | Reports; packet captures; the socket's HTTP server |
+//! | `loading`, `transfer` | Adds a version; takes instances to and from another daemon |
 //! | `protocol` | The messages between `edgectl` and the daemon |
 //! | `state` | `Control`, which the control threads share |
-//! | `registry`, `loader`, `resolver` | The host's chains; loading one; its backends' addresses |
+//! | `registry`, `source`, `loader`, `resolver` | The host's chains; what each came from; loading one; its backends' addresses |
 //! | `listeners`, `sockets`, `ports`, `claims`, `steering` | Which traffic goes to which chain |
 //! | `threads`, `mode` | The worker and spawner threads; socket mode or packet mode |
 
@@ -30,6 +31,7 @@ pub(crate) mod http;
 mod instances;
 pub(crate) mod listeners;
 pub(crate) mod loader;
+mod loading;
 pub(crate) mod mode;
 mod pooled_keys;
 pub(crate) mod ports;
@@ -38,7 +40,9 @@ pub(crate) mod registry;
 pub(crate) mod requests;
 pub(crate) mod resolver;
 pub(crate) mod sockets;
+pub(crate) mod source;
 pub(crate) mod state;
 pub(crate) mod status;
 pub mod steering;
 pub(crate) mod threads;
+pub(crate) mod transfer;

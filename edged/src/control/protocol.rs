@@ -88,7 +88,7 @@
 //!
 //! | Subcommand | Standard output |
 //! | --- | --- |
-//! | `run` | `StartupInfo`, if the host is managed |
+//! | `run` | `StartupInfo`, if the host is managed; with `--take-over`, after the line `go`, `TakeOverReport` |
 //! | `replay` | Counts, notes, drops, flows and logs, which `edgectl replay --json` makes public |
 //! | `verify` | `{"Ok": Program}` or `{"Err": Refusal}`, with the types of `switch::plugin` |
 //! | `inspect` | A bundle's digest, manifest, sizes and processors: see `inspect` in `main.rs` |
@@ -290,6 +290,19 @@ pub(crate) struct StartupInfo {
     pub keeps_privileges: Option<&'static str>,
     /// The settings of the host's links that would lose traffic.
     pub link_hazards: Vec<Hazard>,
+}
+
+/// The line that `run --take-over` prints once the reload has committed.
+#[derive(Serialize)]
+pub(crate) struct TakeOverReport {
+    pub instances: usize,
+    pub connections: usize,
+    /// By `tenant/name`, the instances that were ended because they would not come to rest.
+    pub ended: std::collections::BTreeMap<String, usize>,
+    /// For how long no client was served.
+    pub pause_ns: u64,
+    /// By the slot of a version that the new settings outdate, the version that has replaced it.
+    pub replaced: std::collections::BTreeMap<usize, LoadReply>,
 }
 
 /// What `edged snapshot` prints.

@@ -9,22 +9,20 @@
 //! which the lookup plugin, its maps and the subscribers configure.
 
 use crate::control::capture::{self, Capture};
-use crate::control::claims::Claimant;
 use crate::control::http::Request;
 use crate::control::protocol::{
-    CaptureRequest, DrainRequest, LoadReply, LoadRequest, RetireRequest, RevisionRequest,
-    SteeringReply, TryEditRequest, VersionRequest,
+    CaptureRequest, DrainRequest, RetireRequest, RevisionRequest, SteeringReply, TryEditRequest,
+    VersionRequest,
 };
 use crate::control::state::Control;
 use crate::control::status;
 use crate::control::steering::{Change, Occasion};
-use crate::process::settings;
 use crate::storage::{ObjectStoreSettings, Stores};
 use crate::telemetry::access_log::Start;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
+use std::sync::PoisonError;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -202,38 +200,6 @@ impl Control {
             None => capture::Target::Ports,
         };
         Ok(capture::Options { target, max_frames: request.count })
-    }
-
-    /// Loads a version, fills its warm pools and adds it to the chain registry, where it waits for
-    /// `/switch`. `number` identifies the chain across its versions. A trial load only finds out
-    /// whether the chain would start: it makes no warm pools, and returns `None`.
-    fn load(
-        &self,
-        LoadRequest { bundle, secrets, ticket_secret, number, is_trial, serves_early }: LoadRequest,
-    ) -> Result<Option<LoadReply>> {
-        let bundle = self.loader.open_bundle(&bundle)?;
-        // Fails before the slow steps if the chain's addresses and ports are taken.
-        self.registry().check_claims(Claimant { number, manifest: &bundle.manifest })?;
-        let chain =
-            Arc::new(self.loader.load(bundle, &secrets, ticket_secret, number, is_trial)?);
-        let other_chains: Vec<_> =
-            self.registry().newest().filter(|other| other.number != number).cloned().collect();
-        self.loader.check_memory(other_chains.iter().chain([&chain]).map(Arc::as_ref))?;
-        if is_trial {
-            return Ok(None);
-        }
-        let pools = if serves_early {
-            self.loader.start_warm_pools(&chain, &self.workers)?
-        } else {
-            self.loader.fill_warm_pools(&chain, &self.workers)?
-        };
-        // Each worker's scheduler must learn of new tenants in the order of their indices, so `add`
-        // gets them all. A trial or a failed load may have registered some.
-        let tenants = self.loader.tenants().all.clone();
-        let memory = chain.warm_pools_size();
-        let slot = self.registry().add(chain, pools, &tenants)?;
-        settings::return_free_memory();
-        Ok(Some(LoadReply { slot, memory }))
     }
 }
 

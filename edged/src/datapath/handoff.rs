@@ -147,6 +147,14 @@ impl Handoff {
         has_received
     }
 
+    /// Takes one arrival from any of the other workers.
+    pub(crate) fn pop<'a>(&mut self, scratch: &'a mut [u8]) -> Option<(Arrival, Payload<'a>)> {
+        let ring = self.incoming.iter_mut().find_map(|ring| ring.sync().then_some(ring))?;
+        let popped = ring.pop(scratch);
+        ring.release();
+        popped
+    }
+
     /// Tells the other workers whether this one is going to sleep, and so must be woken for a
     /// packet. Returns whether all its incoming rings are empty. If they are not, it must not
     /// sleep.

@@ -52,13 +52,14 @@ impl Host {
     /// Moves the quotas and the operator's bundles into a loader.
     pub(super) fn make_loader(&mut self, mode: &Mode, workers: usize) -> Loader {
         let log = Arc::<Log>::default();
+        let open_stores = if self.takes_over { Stores::deferred } else { Stores::new };
         Loader {
             options: Options {
                 isolation: self.isolation,
                 sockets: mode.is_sockets(),
                 cache: self.cache.clone(),
                 ledgers: self.ledgers.clone(),
-                stores: self.storage.clone().map(|folder| Stores::new(folder, log.clone())),
+                stores: self.storage.clone().map(|folder| open_stores(folder, log.clone())),
                 key_spaces: Arc::default(),
                 debug_folder: self.debug_folder.clone(),
                 workers,
@@ -165,7 +166,7 @@ pub(super) fn start_chains(
     for chain in chains {
         let chain = Arc::new(chain);
         let pools = control.loader.fill_warm_pools(&chain, &control.workers)?;
-        slots.push(registry.add(chain, pools, &control.loader.tenants().all)?);
+        slots.push(registry.add(chain, pools, &control.loader.tenants().all, None)?);
     }
     let is_plugin_in_kernel = registry.steer(changes, Occasion::HostStart)?;
     if is_plugin_in_kernel {

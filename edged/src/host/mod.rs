@@ -4,6 +4,7 @@
 //! either `serve` runs them as the daemon, or `offline` runs them on network ports that are
 //! simulated in memory, for a replay or a benchmark.
 
+mod agent_link;
 mod assembly;
 mod offline;
 mod serve;
@@ -46,6 +47,8 @@ pub struct Host {
     pub access_logs: Option<PathBuf>,
     /// The folder for executables with symbols. With it, the host's user can debug every sandbox.
     pub debug_folder: Option<PathBuf>,
+    /// Whether this daemon replaces the one that has the runtime folder.
+    pub takes_over: bool,
     /// How long requests in flight may take after a signal, unless the host is managed.
     pub stop_timeout: Duration,
 }

@@ -8,50 +8,61 @@
 //! A *managed* host starts with no chains, and gets them from its parent, such as the agent of
 //! `edgectl serve`.
 
-use super::Host;
 use super::assembly::{Assembly, Network, start_chains};
 use super::signals::{self, Started};
+use super::{Host, agent_link};
 use crate::chain::{Chain, auto_isolation};
 use crate::control::listeners::Listeners;
 use crate::control::mode::Mode;
 use crate::control::ports::Ports;
-use crate::control::protocol::StartupInfo;
+use crate::control::protocol::{StartupInfo, TakeOverReport};
 use crate::control::registry::ChainRegistry;
 use crate::control::state::Control;
 use crate::control::steering::Change;
 use crate::control::threads::{STOP_SIGNAL, spawn_critical};
 use crate::control::{background, http};
-use crate::process::folder_lock::FolderLock;
+use crate::process::folder_lock::{CONTROL_SOCKET, FolderLock};
 use crate::process::privileges::{self, CAP_BPF, CAP_NET_BIND_SERVICE, CAP_SYS_NICE};
 use crate::process::{settings, stderr};
+use crate::reload::{self, Predecessor};
 use crate::telemetry::log::Format;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use nix::sys::signal::SigSet;
 use pool::Isolation;
 use pool::microvm::Tools;
-use serde_json::json;
-use std::io::{Read, Write};
-use std::os::unix::net::UnixListener;
+use std::io::Write;
+use std::mem::take;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::mpsc::Receiver;
 use std::thread;
 use std::time::Duration;
 
 /// How long a managed host waits for the runtime folder's lock, which a host that has just been
 /// killed may still hold.
-const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(10);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Host {
     /// Serves until SIGINT, SIGTERM or SIGHUP, or until a thread fails. By default there is a
     /// worker for each CPU. The control socket goes in `runtime_folder`.
-    pub fn serve(
+    pub fn serve(self, mode: Mode, workers: Option<usize>, runtime_folder: PathBuf) -> Result<()> {
+        let (takes_over, started) = (self.takes_over, Started::default());
+        match self.start_and_serve(mode, workers, runtime_folder, started.clone()) {
+            Err(error) if takes_over && started.get().is_none() => {
+                agent_link::fail_to_take_over(&error)
+            }
+            result => result,
+        }
+    }
+
+    fn start_and_serve(
         mut self,
         mode: Mode,
         workers: Option<usize>,
         runtime_folder: PathBuf,
+        started: Started,
     ) -> Result<()> {
         let is_managed = self.is_managed();
-        let started = Started::default();
         // A managed host drops its Linux capabilities, and each thread has its own. So that host
         // starts no thread until it has dropped them. Any other host handles signals from the
         // start.
@@ -62,21 +73,30 @@ impl Host {
         let workers = workers.unwrap_or(thread::available_parallelism()?.get());
         let loader = self.make_loader(&mode, workers);
         let bundles = self.open_bundles(&loader, &mode)?;
-        let lock_timeout = if is_managed { TAKEOVER_TIMEOUT } else { Duration::ZERO };
-        let lock = FolderLock::take(&runtime_folder, lock_timeout)?;
         let taps = Arc::default();
-        let mut ports = Ports::default();
-        let gateways = ports.open_gateways(&mode, workers, &taps)?;
+        let (predecessor, lock, (listeners, gateways)) = if self.takes_over {
+            let (mut predecessor, lock) = Predecessor::connect(&runtime_folder)?;
+            let network = predecessor.open_network(mode, workers, &taps)?;
+            (Some(predecessor), Some(lock), network)
+        } else {
+            let lock_timeout = if is_managed { LOCK_TIMEOUT } else { Duration::ZERO };
+            let lock = FolderLock::take(&runtime_folder, lock_timeout)?;
+            let mut ports = Ports::default();
+            let gateways = ports.open_gateways(&mode, workers, &taps)?;
+            (None, lock, (Listeners::new(mode, ports), gateways))
+        };
+        let lock = lock.map(Arc::new);
+        let Listeners { mode, ports, .. } = &listeners;
 
-        let mut keeps_privileges = None;
+        let (mut keeps_privileges, mut agents_lines) = (None, None);
         if is_managed {
             ensure!(lock.is_some(), "another host is running at {}", runtime_folder.display());
-            keeps_privileges = reason_to_keep_privileges(&mode);
+            keeps_privileges = reason_to_keep_privileges(mode);
             if keeps_privileges.is_none() {
-                privileges::keep_only(needed_capabilities(&mode, &ports))?;
+                privileges::keep_only(needed_capabilities(mode, ports))?;
             }
             signals::handle(started.clone(), None)?;
-            exit_with_agent()?;
+            agents_lines = Some(agent_link::watch_input()?);
         } else {
             for hazard in &ports.hazards {
                 stderr::print(&format!(
@@ -91,25 +111,22 @@ impl Host {
             }
         }
 
-        let network = Network { listeners: Listeners::new(mode, ports), gateways, taps };
+        let network = Network { listeners, gateways, taps };
         let Assembly { control, mut threads, workers, chains, .. } =
             self.assemble(loader, bundles, network, &cpus)?;
         print_micro_vm_tools(&chains)?;
 
         // A closure, so that the threads are stopped whichever step fails.
         let start_and_wait = || -> Result<()> {
-            let control_socket = match &lock {
-                Some(lock) => Some(lock.listen().context("cannot open the control socket")?),
-                None => None,
-            };
             threads.start(workers)?;
             let startup = Startup {
                 control: control.clone(),
                 chains,
                 changes: self.changes,
-                control_socket,
+                lock: lock.clone(),
+                predecessor: predecessor.zip(agents_lines),
                 keeps_privileges,
-                started,
+                started: started.clone(),
             };
             // A command to a worker that has failed never returns. So another thread sends the
             // commands, and this one stays free to stop the host.
@@ -118,10 +135,17 @@ impl Host {
             Ok(())
         };
         let result = start_and_wait();
+        if self.takes_over && started.get().is_none() {
+            return result.and(Err(anyhow!("one of its threads has failed")));
+        }
         let stopped = threads.stop();
         control.shared.access_logs.finish();
         if let Some(stores) = &control.loader.options.stores {
             stores.finish();
+        }
+        if let Some(lock) = lock {
+            lock.stop_listening(CONTROL_SOCKET);
+            lock.stop_listening(reload::SOCKET);
         }
         stopped.and(result)
     }
@@ -133,7 +157,9 @@ struct Startup {
     chains: Vec<Chain>,
     changes: Vec<Change>,
     /// `None` if another host has the runtime folder.
-    control_socket: Option<UnixListener>,
+    lock: Option<Arc<FolderLock>>,
+    /// In a reload: the old daemon, and the lines from this one's parent.
+    predecessor: Option<(Predecessor, Receiver<String>)>,
     /// Why a managed host has kept all its capabilities, if it has.
     keeps_privileges: Option<&'static str>,
     started: Started,
@@ -142,9 +168,16 @@ struct Startup {
 impl Startup {
     /// Starts the chains and the other control threads, and then says on standard output that the
     /// host is ready: in JSON for a managed host's parent, and otherwise for a person.
-    fn finish(self) -> Result<()> {
-        let control = self.control;
-        start_chains(&control, self.chains, self.changes)?;
+    fn finish(mut self) -> Result<()> {
+        let taken_over = match self.predecessor.take() {
+            Some((predecessor, lines)) => Some(self.take_over(predecessor, &lines)),
+            None => {
+                let (chains, changes) = (take(&mut self.chains), take(&mut self.changes));
+                start_chains(&self.control, chains, changes)?;
+                None
+            }
+        };
+        let control = &self.control;
         let _ = self.started.set(control.clone());
 
         let spawn = |name: &str, body: fn(&Control)| {
@@ -153,39 +186,59 @@ impl Startup {
         };
         spawn("printer", print_log_forever)?;
         spawn("resolver", background::resolve_forever)?;
-        let ready_message = if control.is_managed {
-            let auto = control.loader.options.isolation.unwrap_or_else(auto_isolation);
+        if control.is_managed {
             spawn("reaper", background::reap_forever)?;
-            let info = StartupInfo {
-                auto,
-                keeps_privileges: self.keeps_privileges,
-                link_hazards: control.registry().listeners.ports.hazards.clone(),
-            };
-            json!(info).to_string()
-        } else {
-            ready_line(&control.registry())
-        };
-        if let Some(socket) = self.control_socket {
-            http::serve(socket, Arc::new(move |request| control.handle(request)))?;
         }
-        let _ = writeln!(std::io::stdout(), "{ready_message}");
+        if let Some(lock) = &self.lock {
+            self.listen(lock).context("cannot open the control socket")?;
+        }
+        match taken_over {
+            Some(report) => agent_link::report(&report),
+            None if control.is_managed => agent_link::report(&self.info()),
+            None => drop(writeln!(std::io::stdout(), "{}", ready_line(&control.registry()))),
+        }
         Ok(())
+    }
+
+    /// Serves the control socket, and for a managed host the one on which a successor calls.
+    fn listen(&self, lock: &Arc<FolderLock>) -> Result<()> {
+        if self.control.is_managed {
+            let (control, listener, lock) =
+                (self.control.clone(), lock.listen(reload::SOCKET)?, lock.clone());
+            spawn_critical("reload", move || reload::serve_successors(&control, &listener, &lock))?;
+        }
+        let control = self.control.clone();
+        Ok(http::serve(
+            lock.listen(CONTROL_SOCKET)?,
+            Arc::new(move |request| control.handle(request)),
+        )?)
+    }
+
+    fn info(&self) -> StartupInfo {
+        StartupInfo {
+            auto: self.control.loader.options.isolation.unwrap_or_else(auto_isolation),
+            keeps_privileges: self.keeps_privileges,
+            link_hazards: self.control.registry().listeners.ports.hazards.clone(),
+        }
+    }
+
+    /// Replaces the old daemon once the parent says `go`, or else ends the process.
+    fn take_over(&self, mut predecessor: Predecessor, lines: &Receiver<String>) -> TakeOverReport {
+        let control = &self.control;
+        let committed = predecessor.prepare(control).and_then(|()| {
+            agent_link::report(&self.info());
+            ensure!(lines.recv()? == "go", "the agent has called the reload off");
+            predecessor.take_over(control)
+        });
+        let report = committed.unwrap_or_else(|error| agent_link::fail_to_take_over(&error));
+        predecessor.acquire(control);
+        report
     }
 }
 
 fn print_log_forever(control: &Control) {
     let format = if control.is_managed { Format::Json } else { Format::Text };
     control.loader.log.print_forever(format);
-}
-
-/// Starts the `orphan` thread, which ends the process when standard input closes. The parent holds
-/// the other end, and a host that has lost its parent must not keep the runtime folder's lock.
-fn exit_with_agent() -> Result<()> {
-    spawn_critical("orphan", || {
-        let _ = std::io::stdin().read(&mut [0]);
-        std::process::exit(1)
-    })?;
-    Ok(())
 }
 
 /// Why the host needs all of its capabilities even once its network interfaces are open, if it

@@ -31,7 +31,9 @@ pub(super) fn handle(started: Started, stop_timeout: Option<Duration>) -> Result
     (terminating | STOP_SIGNAL).thread_block()?;
     spawn_critical("signals", move || {
         terminating.wait()?;
-        let Some(control) = started.get() else { std::process::exit(0) };
+        let Some(control) = started.get().filter(|_| !crate::reload::has_handed_over()) else {
+            std::process::exit(0)
+        };
         // The drain has a thread of its own, because a command to a stuck worker never returns.
         if let Some(timeout) = stop_timeout
             && start_draining(control.clone(), timeout)

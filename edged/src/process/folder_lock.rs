@@ -2,13 +2,14 @@
 
 use anyhow::{Context, Result};
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
+pub(crate) const CONTROL_SOCKET: &str = "control.sock";
 const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 /// Anyone who can reach the control socket can control the host, so the folder is its owner's
 /// alone.
@@ -46,21 +47,39 @@ impl FolderLock {
         }
     }
 
-    /// The path goes through the folder's descriptor, because a socket's path may be only 107 bytes
-    /// long.
-    fn socket_path(&self) -> PathBuf {
-        format!("/proc/self/fd/{}/control.sock", self.folder.as_raw_fd()).into()
+    /// The lock that an older daemon has handed over, and shares until it exits.
+    pub(crate) fn shared(folder: OwnedFd) -> Self {
+        Self { folder: folder.into() }
     }
 
-    /// Binds the control socket, in place of any that an earlier host left behind.
-    pub(crate) fn listen(&self) -> Result<UnixListener> {
-        let _ = fs::remove_file(self.socket_path());
-        Ok(UnixListener::bind(self.socket_path())?)
+    /// Binds a socket in the folder, in place of any that an earlier daemon has or left behind. The
+    /// name is never missing meanwhile.
+    pub(crate) fn listen(&self, name: &str) -> Result<UnixListener> {
+        let new = path_in(&self.folder, &format!("{name}.new"));
+        let _ = fs::remove_file(&new);
+        let listener = UnixListener::bind(&new)?;
+        fs::rename(new, path_in(&self.folder, name))?;
+        Ok(listener)
+    }
+
+    /// Removes a socket that `listen` has made.
+    pub(crate) fn stop_listening(&self, name: &str) {
+        let _ = fs::remove_file(path_in(&self.folder, name));
     }
 }
 
-impl Drop for FolderLock {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(self.socket_path());
+impl AsFd for FolderLock {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.folder.as_fd()
     }
+}
+
+/// The path goes through the folder's descriptor, because a socket's path may be only 107 bytes long.
+fn path_in(folder: &File, name: &str) -> PathBuf {
+    format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()).into()
+}
+
+/// Connects to a socket of the daemon that has the folder.
+pub(crate) fn connect(folder: &Path, name: &str) -> Result<UnixStream> {
+    Ok(UnixStream::connect(path_in(&File::open(folder)?, name))?)
 }

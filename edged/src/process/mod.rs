@@ -10,3 +10,4 @@ pub(crate) mod hold;
 pub(crate) mod privileges;
 pub(crate) mod settings;
 pub mod stderr;
+pub(crate) mod succession;

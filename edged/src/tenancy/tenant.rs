@@ -130,6 +130,17 @@ impl Tenant {
         Ok(())
     }
 
+    /// Whether the quotas on instances and on memory allow one more instance of `size` bytes.
+    pub(crate) fn has_room_for_instance(&self, size: usize) -> bool {
+        let limit = self.quota.instances.unwrap_or(usize::MAX);
+        self.instances.load(Relaxed) < limit && self.has_room_for(size)
+    }
+
+    /// Counts an instance that has come from another daemon, until `release`.
+    pub(crate) fn count_instance(&self) {
+        self.instances.fetch_add(1, Relaxed);
+    }
+
     /// Stops counting an instance that `admit` counted.
     pub(crate) fn release(&self) {
         self.instances.fetch_sub(1, Relaxed);
@@ -166,8 +177,8 @@ impl Tenant {
         Ok(())
     }
 
-    /// Counts a connection that waits in a backlog, until `release_connection`. The quota is not
-    /// checked, because the connection has already passed `check_connection`.
+    /// Counts a connection that waits in a backlog or has come from another daemon, until
+    /// `release_connection`. It has already passed `check_connection`, so the quota is not checked.
     pub(crate) fn count_waiting_connection(&self) {
         self.connections.fetch_add(1, Relaxed);
         self.host.connections.fetch_add(1, Relaxed);

@@ -116,9 +116,9 @@ impl Snapshot {
             let offset = (place * PAGE) as i64;
             matches!(lseek(&shared.file, offset, Whence::SeekData), Ok(data) if data != offset)
         };
-        let in_use = covered.enumerate().filter(|&(place, _)| {
-            !is_hole(place) && shared.contents()[place] != ZERO_PAGE
-        });
+        let in_use = covered
+            .enumerate()
+            .filter(|&(place, _)| !is_hole(place) && shared.contents()[place] != ZERO_PAGE);
         in_use.map(|(_, number)| number).collect()
     }
 

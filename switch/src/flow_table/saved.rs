@@ -1,6 +1,7 @@
 //! A flow as it is in an instance image.
 
 use super::{BOTH_DIRECTIONS, Flow, FlowTable, Flows, Handshake, leads_to_backend};
+use crate::activity::SavedActivity;
 use crate::{FlowKey, Route};
 use bytemuck::{Pod, Zeroable};
 use mma::abi::{BACKEND, BACKEND_CONNS, CHILD};
@@ -10,6 +11,7 @@ use mma::abi::{BACKEND, BACKEND_CONNS, CHILD};
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct SavedFlow {
     pub last_seen_ns: u64,
+    pub activity: SavedActivity,
     pub conn: u32,
     sequence: u32,
     pub route: Route,
@@ -43,6 +45,7 @@ impl Flow {
     pub fn save(&self) -> SavedFlow {
         SavedFlow {
             last_seen_ns: self.last_seen_ns,
+            activity: self.activity.into(),
             conn: self.conn,
             sequence: self.sequence.unwrap_or(0),
             route: self.route,
@@ -82,6 +85,15 @@ impl FlowTable {
         std::iter::successors(connectionless, |&id| self[id].newer).chain(self.connections(list))
     }
 
+    /// Makes the instance's flows end without a TCP reset, since they go on in another daemon.
+    pub fn forget_sequences(&mut self, list: &Flows) {
+        let mut next = list.connection_lru.oldest;
+        while let Some(id) = next {
+            self[id].sequence = None;
+            next = self[id].newer;
+        }
+    }
+
     /// Adds a valid flow as the instance's newest, without a stream. Returns `None` if there is no
     /// room, or the instance has its `conn` already.
     pub fn restore(&mut self, list: &mut Flows, instance: u32, saved: &SavedFlow) -> Option<u32> {
@@ -101,6 +113,7 @@ impl FlowTable {
         let flow = &mut self[id];
         flow.route = saved.route;
         flow.last_seen_ns = saved.last_seen_ns;
+        flow.activity = saved.activity.into();
         flow.closed = saved.closed != 0;
         flow.broken = saved.broken != 0;
         flow.timed_out = saved.timed_out != 0;

@@ -2,8 +2,8 @@
 //! end of its pipe. Also puts off the streams of instances that are on their way there.
 
 use super::connect::Attempt;
-use super::{Charge, Half, Owner, SEND_BUFFER_SIZE, State, Stream, Streams, Transport};
 use super::send_buffer_start;
+use super::{Charge, Half, Owner, SEND_BUFFER_SIZE, State, Stream, Streams, Transport};
 use crate::Ticket;
 use crate::failover::Slots;
 use bytemuck::{Pod, Zeroable};
@@ -120,6 +120,13 @@ impl Streams {
                 *transport = other;
                 None
             }
+        }
+    }
+
+    /// Closes every socket and does nothing else, for a daemon whose successor has the streams.
+    pub fn close_sockets(&mut self) {
+        for (_, stream) in self.all.iter_mut().filter(|(_, it)| it.transport.socket().is_some()) {
+            stream.transport = Transport::Gone;
         }
     }
 

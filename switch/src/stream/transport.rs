@@ -14,7 +14,7 @@ use std::os::fd::AsRawFd;
 pub(super) enum Transport {
     Socket(Socket),
     Pipe(End),
-    /// The pipe has gone to another host, with its instance.
+    /// The socket or the pipe has gone to another daemon, with its instance.
     Gone,
 }
 

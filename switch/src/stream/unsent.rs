@@ -9,6 +9,7 @@ impl Stream {
     /// Whether the kernel or the pipe holds data that the peer has not acknowledged or read.
     fn has_data_under_way(&self) -> bool {
         match &self.transport {
+            Transport::Gone => false,
             Transport::Pipe(end) => end.unsent() > 0,
             Transport::Socket(socket) => {
                 let mut unacknowledged: libc::c_int = 0;

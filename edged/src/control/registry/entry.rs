@@ -1,6 +1,7 @@
 //! The chain registry's record of one chain: its versions, the state of each, and its subscribers.
 
 use crate::chain::Chain;
+use crate::control::source::Source;
 use crate::control::steering::Subscriptions;
 use crate::datapath::shard::Standing;
 use crate::datapath::worker::VersionUpdate;
@@ -37,6 +38,11 @@ pub(crate) struct Version {
     pub(super) subscribers: Arc<Subscribers>,
     /// How many workers have given back their shard for this version.
     pub(super) shards_removed: usize,
+    /// `None` unless the host is managed.
+    pub source: Option<Arc<Source>>,
+    /// For a version that has another host's snapshots, and only the instances that have moved here
+    /// from those: the slot of this host's own version of the same revision.
+    pub host_slot: Option<usize>,
 }
 
 impl Version {

@@ -20,8 +20,10 @@ mod inheritance;
 mod instances;
 mod policy;
 mod start_and_stop;
+mod transfers;
 
 pub(crate) use entry::{ChainEntry, Version};
+pub(crate) use transfers::SavedState;
 
 use crate::chain::Chain;
 use crate::control::claims::{self, Audience, ClaimTable, Claimant};
@@ -54,6 +56,9 @@ pub(crate) struct ChainRegistry {
     pub chains: BTreeMap<u32, ChainEntry>,
     pub listeners: Listeners,
     pub plugin_editor: PluginEditor,
+    /// Whether a successor is taking over, and how many moves are under way. Each excludes the other.
+    pub is_handing_over: bool,
+    pub moves: usize,
     shared: Arc<SharedState>,
     peers: Arc<Peers>,
     /// Indexed by worker.
@@ -95,6 +100,8 @@ impl ChainRegistry {
             chains: BTreeMap::new(),
             listeners,
             plugin_editor: PluginEditor::default(),
+            is_handing_over: false,
+            moves: 0,
             shared,
             peers,
             command_queues: workers.iter().map(|worker| worker.commands.clone()).collect(),
@@ -167,14 +174,18 @@ impl ChainRegistry {
     }
 
     /// Adds a version, gives each worker a shard for it, and returns its slot. `pools` has a warm
-    /// pool for each worker, and `tenants` is every tenant that has been registered.
+    /// pool for each worker, and `tenants` is every tenant that has been registered. A `slot` that
+    /// is given must be free.
     pub(crate) fn add(
         &mut self,
         chain: Arc<Chain>,
         pools: Vec<WarmPool>,
         tenants: &[Arc<Tenant>],
+        slot: Option<usize>,
     ) -> Result<usize> {
-        let slot = self.slots.iter().position(Option::is_none).unwrap_or(self.slots.len());
+        self.check_can_change()?;
+        let free_slot = || self.slots.iter().position(Option::is_none).unwrap_or(self.slots.len());
+        let slot = slot.unwrap_or_else(free_slot);
         ensure!(
             slot < self.shared.table_sizes.versions,
             "this host has {slot} versions of chains already"
@@ -213,9 +224,7 @@ impl ChainRegistry {
         self.schedule_new_tenants(tenants);
         self.log_queue.assign(slot, Some(chain.clone()));
         CommandQueue::run_on_each(&mut self.command_queues, shards, Worker::add_shard);
-        if slot == self.slots.len() {
-            self.slots.push(None);
-        }
+        self.slots.resize(self.slots.len().max(slot + 1), None);
         self.slots[slot] = Some(chain.number);
         let entry = self.chains.entry(chain.number).or_default();
         entry.access_log_counters = access_log_counters;
@@ -225,6 +234,8 @@ impl ChainRegistry {
             state: State::Waiting,
             subscribers,
             shards_removed: 0,
+            source: None,
+            host_slot: None,
         });
         Ok(slot)
     }
@@ -250,6 +261,7 @@ impl ChainRegistry {
     /// Gives the versions in these slots their chains' new clients. If any of them cannot have the
     /// traffic that it claims, none is switched.
     pub(crate) fn switch(&mut self, slots: &[usize]) -> Result<()> {
+        self.check_can_change()?;
         let mut chains = Vec::new();
         for &slot in slots {
             let version = self.version(slot)?;
@@ -277,6 +289,7 @@ impl ChainRegistry {
         drain: Duration,
         is_provisional: bool,
     ) -> Result<()> {
+        self.check_can_change()?;
         let VersionLocation { entry, index } = self.locate(slot)?;
         let number = entry.versions[index].chain.number;
         entry.retire(index, drain, is_provisional);
@@ -296,6 +309,7 @@ impl ChainRegistry {
     /// with. Returns whether it found any version draining or ending, and so should be called again
     /// soon.
     pub(crate) fn reap(&mut self) -> Result<bool> {
+        self.check_can_change()?;
         let mut drained = Vec::new();
         let mut ending = Vec::new();
         let mut is_any_draining = false;

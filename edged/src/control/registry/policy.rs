@@ -97,6 +97,7 @@ impl ChainRegistry {
     /// Changes the plugin, its maps and the subscribers. Makes all of the changes, or none if any
     /// fails. Returns whether the change of plugin also went to the kernel, for a VALE switch.
     pub(crate) fn steer(&mut self, changes: Vec<Change>, occasion: Occasion) -> Result<bool> {
+        self.check_can_change()?;
         // First everything that can fail, on copies.
         let mut plugin_editor = self.plugin_editor.clone();
         let changes_plugin = changes.iter().any(Change::concerns_plugin);

@@ -63,8 +63,9 @@ impl Calls {
             directory: Arc::default(),
             pipes: Pipes::new(if has_streams { MAX_PIPES } else { 1 }, doorbells)?,
             outgoing: VecDeque::with_capacity(MAX_OUTGOING),
-            opened: 0,
             peers: None,
+            // An instance that has come from another daemon may be known by one of its serials.
+            opened: pool::clock::now_ns(),
         })
     }
 

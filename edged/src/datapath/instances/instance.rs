@@ -5,6 +5,7 @@ use super::arrival_times::Unfinished;
 use super::cause::Causes;
 use super::sandboxes::Sandboxes;
 use super::state::State;
+use mma::ClockShift;
 use pool::pipeline::{NEVER, Pipeline};
 use std::net::IpAddr;
 use strum::{EnumCount, VariantArray};
@@ -55,6 +56,27 @@ pub enum Notice {
     Given {
         until_ns: u64,
     },
+}
+
+/// How far an instance is on its way from one host to another.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Transit {
+    Here,
+    /// It is held, and is finishing its work.
+    Leaving,
+    /// It is parked, and another host may have its image. It gets no turn, or it could use a TLS nonce
+    /// that its copy will use again.
+    Sealed,
+    /// It has been made from an image, and gets no turn until the other host has given it up.
+    Arriving,
+    /// It runs on the host with this number. Only its flows are left, whose packets are sent there.
+    Moved(u16),
+}
+
+impl Transit {
+    pub fn may_run(self) -> bool {
+        matches!(self, Self::Here | Self::Leaving)
+    }
 }
 
 pub(super) enum Contents<S: Sandboxes> {
@@ -116,6 +138,7 @@ pub struct Instance<S: Sandboxes = Pipeline> {
     pub has_stalled_stream: bool,
 
     pub(super) is_closing: bool,
+    pub transit: Transit,
     pub settings: SettingsStatus,
     /// The address that the log gives for the client. A shared instance has none.
     pub address: Option<IpAddr>,
@@ -139,6 +162,9 @@ pub struct Instance<S: Sandboxes = Pipeline> {
     pub untold_close: Option<u32>,
     /// A guest has asked to end, once its streams have closed. A program does so as it exits.
     pub has_asked_to_end: bool,
+    pub clock: ClockShift,
+    /// For an instance that was made from an image, a number that no other has. Otherwise 0.
+    pub import_tag: u64,
 }
 
 impl<S: Sandboxes> Instance<S> {
@@ -170,11 +196,18 @@ impl<S: Sandboxes> Instance<S> {
             is_dismissed: false,
             untold_close: None,
             has_asked_to_end: false,
+            transit: Transit::Here,
+            clock: ClockShift::default(),
+            import_tag: 0,
         }
     }
 
     pub fn state(&self) -> State {
         self.state
+    }
+
+    pub(super) fn parked_state(&self) -> State {
+        if self.is_established { State::ParkedEstablished } else { State::ParkedUnestablished }
     }
 
     pub fn has_started(&self) -> bool {

@@ -8,6 +8,7 @@ pub mod admission;
 pub mod arrival_times;
 pub mod cause;
 pub mod deadlines;
+mod id_set;
 mod instance;
 pub mod parking;
 pub mod pool_policy;
@@ -17,6 +18,6 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-pub use instance::{BacklogKind, BacklogPosition, Instance, InstanceId, Notice};
+pub use instance::{BacklogKind, BacklogPosition, Instance, InstanceId, Notice, Transit};
 pub use state::State;
 pub use table::{Attachment, InstanceTable};

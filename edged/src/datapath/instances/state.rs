@@ -83,7 +83,7 @@ impl State {
     /// `is_in_scheduler`.
     pub(super) fn successors(self) -> &'static [Self] {
         match self {
-            Waiting => &[Attached],
+            Waiting => &[Attached, ParkedUnestablished, ParkedEstablished],
             Attached => &[Fresh],
             Fresh | Runnable | Background => &[Running],
             Running => &[
@@ -99,7 +99,7 @@ impl State {
             IdleUnestablished => &[Runnable, Parking, ParkedUnestablished, Unparkable],
             IdleEstablished => &[Runnable, Parking, ParkedEstablished, Unparkable],
             Parking => &[Runnable, ParkedUnestablished, ParkedEstablished, Unparkable],
-            Unparkable => &[Runnable],
+            Unparkable => &[Runnable, Parking],
             ParkedUnestablished | ParkedEstablished => &[Attached, ParkedRunnable, ParkedDeferred],
             ParkedDeferred => &[Attached, ParkedRunnable],
             ParkedRunnable => &[Fresh, ParkedBlocked],

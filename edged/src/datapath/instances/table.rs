@@ -3,11 +3,13 @@
 //! Every change of an instance's state is a method here, so the counts, the lists and the total of
 //! memory cannot drift from the instances themselves.
 
+use super::id_set::IdSet;
 use super::instance::{Contents, Instance, InstanceId};
 use super::sandboxes::Sandboxes;
 use super::state::{State, StateIndex};
 use ahash::RandomState;
-use pool::pipeline::Pipeline;
+use pool::arena::ParkingArena;
+use pool::pipeline::{NEVER, Pipeline};
 use pool::slice::Stop;
 use slab::Slab;
 use std::net::IpAddr;
@@ -28,6 +30,9 @@ pub struct InstanceTable<S: Sandboxes = Pipeline> {
     by_client: switch::Index,
     hasher: RandomState,
     by_state: StateIndex,
+    ids: IdSet,
+    /// The parked instances that have not changed since their images were written.
+    pub copied: IdSet,
     /// The sum of the instances' sizes.
     memory: usize,
     /// The bytes that a set of sandboxes takes besides its guests' memory.
@@ -42,6 +47,8 @@ impl<S: Sandboxes> InstanceTable<S> {
             by_client: switch::Index::new(capacity),
             hasher: RandomState::new(),
             by_state: StateIndex::new(capacity),
+            ids: IdSet::new(capacity),
+            copied: IdSet::new(capacity),
             memory: 0,
             sandbox_overhead,
         }
@@ -62,6 +69,11 @@ impl<S: Sandboxes> InstanceTable<S> {
 
     pub fn highest_id(&self) -> Option<InstanceId> {
         self.instances.iter().next_back().map(|(id, _)| id as InstanceId)
+    }
+
+    /// The lowest id from `first` on that an instance has.
+    pub fn next_id(&self, first: InstanceId, skips_copied: bool) -> Option<InstanceId> {
+        self.ids.next(first, skips_copied.then_some(&self.copied))
     }
 
     pub fn get(&self, id: InstanceId) -> Option<&Instance<S>> {
@@ -139,11 +151,22 @@ impl<S: Sandboxes> InstanceTable<S> {
         let id = self.instances.insert(Instance::new(client, address)) as InstanceId;
         self.by_client.insert(self.hasher.hash_one(client), id);
         self.by_state.add(id, State::Waiting);
+        self.ids.insert(id);
         id
+    }
+
+    /// Gives a `Waiting` instance the memory from another daemon's image.
+    pub fn start_parked(&mut self, id: InstanceId, parked: S::Parked) {
+        let (size, instance) = (S::parked_size(&parked), &mut self[id]);
+        instance.location.0 = Contents::Parked(parked);
+        instance.idle_since_ns = instance.last_seen_ns;
+        self.set_size(id, size);
+        self.set_state(id, self[id].parked_state());
     }
 
     /// Gives sandboxes to an instance that has none, and resumes it in them if it was parked.
     pub fn attach(&mut self, id: InstanceId, mut sandboxes: S, now_ns: u64) -> Attachment {
+        self.copied.remove(id);
         let instance = &mut self[id];
         let attachment = match std::mem::replace(&mut instance.location.0, Contents::NotStarted) {
             Contents::Parked(parked) => {
@@ -165,6 +188,7 @@ impl<S: Sandboxes> InstanceTable<S> {
 
     /// Records that the caller has put the instance in the scheduler.
     pub fn mark_scheduled(&mut self, id: InstanceId) {
+        self.copied.remove(id);
         let instance = &self[id];
         let state = if !instance.has_sandboxes() {
             State::ParkedRunnable
@@ -225,10 +249,7 @@ impl<S: Sandboxes> InstanceTable<S> {
             }
         };
         let size = S::parked_size(&parked);
-        let state = match instance.is_established {
-            true => State::ParkedEstablished,
-            false => State::ParkedUnestablished,
-        };
+        let state = instance.parked_state();
         let left = std::mem::replace(&mut instance.location.0, Contents::Parked(parked));
         self.set_size(id, size);
         self.set_state(id, state);
@@ -236,6 +257,14 @@ impl<S: Sandboxes> InstanceTable<S> {
             Contents::InSandboxes(sandboxes) => Some(sandboxes),
             _ => None,
         }
+    }
+
+    /// Like `park`, but also for an instance that is `Unparkable` or parked already.
+    pub fn park_anyway(&mut self, id: InstanceId, arena: &mut S::Arena) -> Option<S> {
+        if self[id].state == State::Unparkable {
+            self.set_state(id, State::Parking);
+        }
+        self.park(id, arena)
     }
 
     /// Gives up parking a `Parking` instance, which is then `Unparkable` until after its next turn.
@@ -271,6 +300,7 @@ impl<S: Sandboxes> InstanceTable<S> {
     /// Stops `find` from returning the instance, so that its client can be given a new one. Returns
     /// false if it was closing already.
     pub fn mark_closing(&mut self, id: InstanceId) -> bool {
+        self.copied.remove(id);
         if self[id].is_closing {
             return false;
         }
@@ -285,6 +315,7 @@ impl<S: Sandboxes> InstanceTable<S> {
         let instance = self.instances.remove(id as usize);
         debug_assert!(!instance.state.is_in_scheduler());
         self.by_state.remove(id, instance.state);
+        self.ids.remove(id);
         self.memory -= instance.size;
         match instance.location.0 {
             Contents::NotStarted => None,
@@ -305,6 +336,18 @@ impl<S: Sandboxes> InstanceTable<S> {
             Contents::InSandboxes(sandboxes) => Some(sandboxes),
             _ => None,
         })
+    }
+}
+
+impl InstanceTable {
+    /// Frees the memory of a parked instance that will never run again.
+    pub fn forget_memory(&mut self, id: InstanceId, arena: &mut ParkingArena) {
+        if let Contents::Parked(parked) = &mut self[id].location.0 {
+            arena.discard(std::mem::take(&mut parked.diff));
+            parked.wake_ns = NEVER;
+            self.copied.remove(id);
+            self.set_size(id, 0);
+        }
     }
 }
 

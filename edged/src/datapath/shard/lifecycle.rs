@@ -16,7 +16,9 @@ use super::versions::Standing;
 use crate::datapath::context::{KeyedCall, WorkerContext};
 use crate::datapath::instances::admission::{self, Effort};
 use crate::datapath::instances::pool_policy::{Demand, PoolLimits, PoolPolicy};
-use crate::datapath::instances::{Attachment, InstanceId, InstanceTable, Notice, State, parking};
+use crate::datapath::instances::{
+    Attachment, InstanceId, InstanceTable, Notice, State, Transit, parking,
+};
 use crate::keys::{self, KeyUse};
 use crate::telemetry::access_log::Sender;
 use crate::telemetry::counters::Count;
@@ -51,12 +53,16 @@ pub enum End {
     /// Its memory was needed.
     Evicted,
     Crashed,
+    /// Another daemon has it, or has kept it.
+    Departed,
 }
 
 pub struct Lifecycle {
     pub scope: Scope,
     /// Whether this version of the chain is the newest, draining or ending.
     pub standing: Standing,
+    /// Whether a reload holds every instance: see `departure`.
+    pub is_all_held: bool,
     pub instances: InstanceTable,
     pub keys: InstanceKeys,
     pub flows: ShardFlows,
@@ -103,6 +109,7 @@ impl Lifecycle {
         scope.counters().add(Count::Created, pool.ready() * groups);
         let mut lifecycle = Self {
             standing: Standing::alone(scope.slot),
+            is_all_held: false,
             instances: InstanceTable::new(capacity, chain.overhead),
             keys: InstanceKeys::new(chain, capacity),
             flows: ShardFlows::new(chain.clone(), capacity),
@@ -246,6 +253,7 @@ impl Lifecycle {
     fn attach(&mut self, id: InstanceId, mut pipeline: Pipeline, context: &mut WorkerContext) {
         let was_blocked = self.instances[id].state() == State::ParkedBlocked;
         pipeline.set_middlebox(self.scope.chain.manifest.is_middlebox());
+        pipeline.set_clock(self.instances[id].clock);
         let resources = &mut context.resources;
         let attachment = self.instances.attach(id, pipeline, context.now_ns);
 
@@ -372,8 +380,12 @@ impl Lifecycle {
     /// Ends an instance that is not in the scheduler, and releases all that it holds.
     pub fn end(&mut self, id: InstanceId, why: End, context: &mut WorkerContext) {
         let counters = self.scope.counters();
+        let is_elsewhere =
+            matches!(self.instances[id].transit, Transit::Arriving | Transit::Moved(_));
+        let why = if is_elsewhere { End::Departed } else { why };
         match why {
             End::NeverStarted => {}
+            End::Departed => self.flows.table.forget_sequences(&self.instances[id].flows),
             End::Exited => counters.add(Count::Exited, 1),
             End::Expired => counters.add(Count::Expired, 1),
             End::Evicted => counters.add(Count::Evicted, 1),

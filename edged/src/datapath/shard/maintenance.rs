@@ -48,12 +48,17 @@ impl Maintenance {
             self.end_unwanted(lifecycle, context) | self.fence.run(lifecycle, context);
 
         lifecycle.collect_answers(context);
-        lifecycle.pool.reset_one();
-        lifecycle.pool.free_one();
+        // Clients wait while a shard is held, so all that can be is left for later.
+        if !lifecycle.is_all_held {
+            lifecycle.pool.reset_one();
+            lifecycle.pool.free_one();
+        }
         let created = lifecycle.pool.collect() * lifecycle.scope.chain.templates.len();
         lifecycle.scope.counters().add(Count::Created, created);
 
-        self.housekeeping.run(lifecycle, ingress, context, scratch);
+        if !lifecycle.is_all_held {
+            self.housekeeping.run(lifecycle, ingress, context, scratch);
+        }
         lifecycle.wake_blocked(STARTS_PER_ROUND, context);
         ingress.retry_backlogs(lifecycle, context, scratch);
         let backlog_due_ns = ingress.expire_backlogs(lifecycle, context, scratch);
@@ -71,6 +76,10 @@ impl Maintenance {
             .min(log_due_ns);
         context.scheduling.timers.set(Handle::for_maintenance(lifecycle.scope.slot), due_ns);
 
+        if lifecycle.is_all_held {
+            return lifecycle.instances.count(State::ParkedBlocked) > 0
+                && lifecycle.pool.spare() > 0;
+        }
         let has_sandboxes_to_give =
             lifecycle.pool.ready() > 0 || lifecycle.instances.has_parkable();
         is_sweeping

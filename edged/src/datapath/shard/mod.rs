@@ -4,6 +4,7 @@
 //!
 //! | Module | Job |
 //! | --- | --- |
+//! | `departure`, `arrival` | Instances that go to another daemon, and that come from one |
 //! | `maintenance`, `housekeeping` | The work at the end of a round |
 //! | `turn`, `egress`, `calls`, `host_calls` | An instance's turn on the core, and the messages that leave it |
 //! | `ingress`, `streams`, `timers` | A packet, data on a socket, and an instance's timer |
@@ -12,10 +13,12 @@
 //! | the rest | Parts with one job each, such as `flows`, `run_queue` and `accounting` |
 
 mod accounting;
+mod arrival;
 mod backends;
 mod calls;
 mod capture;
 mod closed_flows;
+mod departure;
 mod egress;
 mod fence;
 mod flows;
@@ -39,11 +42,13 @@ mod timers;
 mod turn;
 mod versions;
 
+pub use arrival::{Imported, Refusal, Terms};
+pub use departure::{Choice, Filter};
 pub use versions::Standing;
 
 use super::context::{Handle, Stop, StopPhase, WorkerContext};
 use super::instances::parking::{self, EvictionCandidate, Overdraft};
-use super::instances::{InstanceId, Notice};
+use super::instances::{BacklogKind, InstanceId, Notice};
 use crate::chain::Chain;
 use crate::keys::Key;
 use crate::services::call::Wake;
@@ -61,6 +66,7 @@ use pool::pipeline::Pipeline;
 use pool::scheduler::Job;
 use scope::Scope;
 use std::{io, sync::Arc};
+use strum::VariantArray;
 use switch::lookup::{ClientKey, Hint, Subscribers};
 use switch::{Arrival, Gateway, Payload};
 use turn::Turn;
@@ -244,6 +250,13 @@ impl Shard {
         context: &mut WorkerContext,
     ) {
         self.ingress.receive(&mut self.lifecycle, arrival, payload, hint, context);
+    }
+
+    /// Takes the oldest arrival out of the backlogs, for a reload.
+    pub fn pop_backlogged<'a>(&mut self, scratch: &'a mut [u8]) -> Option<(Arrival, Payload<'a>)> {
+        let backlogs = &mut self.ingress.backlogs;
+        let &kind = BacklogKind::VARIANTS.iter().find(|&&kind| !backlogs[kind].is_empty())?;
+        backlogs[kind].peek().zip(backlogs[kind].pop(scratch))
     }
 
     /// Passes on whatever the socket of one of the shard's flows has for its instance.

@@ -45,6 +45,8 @@ struct CallList {
     last: Option<u16>,
     /// The tag of a call of `storage` that was busy, and has not been made again.
     busy_tag: Option<u32>,
+    /// The last write said that its transaction has further parts.
+    has_more_parts: bool,
 }
 
 /// The unused calls whose bodies have room for `size` bytes.
@@ -149,6 +151,9 @@ impl PendingCalls {
         let call = if may_call { self.begin(caller, request) } else { Err(Failure::Busy) };
         self.list_mut(caller.instance).busy_tag = call.is_err().then_some(tag);
         let call = call?;
+        if call.kind == abi::CALL_WRITE {
+            self.list_mut(caller.instance).has_more_parts = request.first() == Some(&1);
+        }
         if let Some(store) = &self.store {
             store.submit(caller.instance, key_use, call);
         }
@@ -185,6 +190,13 @@ impl PendingCalls {
             store.free(answer);
         }
         self.pools[self.records[call.index].pool].unused.push(call);
+    }
+
+    /// Whether the instance's next call of `storage` depends on its earlier ones.
+    pub fn is_in_transaction(&self, id: InstanceId) -> bool {
+        self.lists
+            .get(id as usize)
+            .is_some_and(|list| list.has_more_parts || list.busy_tag.is_some())
     }
 
     /// Whether another thread has yet to return a call.
@@ -259,7 +271,7 @@ impl PendingCalls {
     pub fn forget(&mut self, id: InstanceId) {
         while self.remove_first(id) {}
         if let Some(list) = self.lists.get_mut(id as usize) {
-            list.busy_tag = None;
+            *list = CallList::default();
         }
     }
 }

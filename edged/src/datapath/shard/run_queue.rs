@@ -46,7 +46,7 @@ impl RunQueue {
         reason: Reason,
         context: &mut WorkerContext,
     ) {
-        if instances[id].state().has_turn_coming() {
+        if instances[id].state().has_turn_coming() || !instances[id].transit.may_run() {
             return;
         }
         if self.was_late && instances.count_in_foreground() == 0 {

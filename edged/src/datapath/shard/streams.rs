@@ -34,6 +34,13 @@ pub fn feed(
 ) {
     lifecycle.cpu.count_gateway_messages(1);
     let id = lifecycle.flows.table[flow].instance;
+    if lifecycle.must_rest(id) {
+        let streams = &mut context.network.streams;
+        let is_backends = streams.backend(stream).is_some() && streams.pipe(stream).is_none();
+        if !is_backends || !lifecycle.awaits_backend(id, streams, context.now_ns) {
+            return streams.put_off(stream);
+        }
+    }
     if close_idle_call(lifecycle, stream, flow, context) {
         return;
     }
@@ -141,8 +148,9 @@ fn close_idle_call(
     instance.untold_close = Some(conn);
     flows.close(&mut instance.flows, flow, Close::Orderly, context);
     flows.free(&mut instance.flows, flow);
+    instances.copied.remove(id);
     // Without a connection, the instance expires sooner.
-    let due_ns = instance.timer_ns.min(lifecycle.idle_expiry_ns(id));
+    let due_ns = instances[id].timer_ns.min(lifecycle.idle_expiry_ns(id));
     timers::set(lifecycle, id, due_ns, context);
     true
 }

@@ -5,8 +5,11 @@
 
 use super::lifecycle::{End, Lifecycle};
 use crate::datapath::context::WorkerContext;
-use crate::datapath::instances::{InstanceId, Notice, State};
+use crate::datapath::instances::{InstanceId, Notice, State, Transit};
 use pool::pipeline::NEVER;
+
+/// The timer of an instance that is held is put off by this long at a time.
+const HELD_RETRY_NS: u64 = 5_000_000;
 
 /// Sets or moves an instance's timer. Most turns leave it as it was, which costs no lookup.
 pub fn set(lifecycle: &mut Lifecycle, id: InstanceId, due_ns: u64, context: &mut WorkerContext) {
@@ -15,10 +18,11 @@ pub fn set(lifecycle: &mut Lifecycle, id: InstanceId, due_ns: u64, context: &mut
     }
 }
 
-/// Sets the timer of an instance that a turn has left idle.
+/// Sets the timer of an instance that is idle or parked, and has nothing to do.
 pub fn set_for_idle(lifecycle: &mut Lifecycle, id: InstanceId, context: &mut WorkerContext) {
     let instance = &lifecycle.instances[id];
-    let stage_timer_ns = instance.location.sandboxes().map_or(NEVER, |pipeline| pipeline.wake_ns());
+    let parked_ns = instance.location.parked().map_or(NEVER, |parked| parked.wake_ns);
+    let stage_timer_ns = instance.location.sandboxes().map_or(parked_ns, |it| it.wake_ns());
     let wants_notice = instance.notice == Notice::Wanted;
     let expiry_ns =
         if wants_notice { lifecycle.idle_expiry_ns(id) } else { lifecycle.expiry_ns(id) };
@@ -29,6 +33,16 @@ pub fn set_for_idle(lifecycle: &mut Lifecycle, id: InstanceId, context: &mut Wor
 /// Acts on an instance's timer: ends the instance if it has expired, and otherwise gets it a turn.
 pub fn fire(lifecycle: &mut Lifecycle, id: InstanceId, context: &mut WorkerContext) {
     lifecycle.instances[id].timer_ns = NEVER;
+    let instance = &lifecycle.instances[id];
+    if let Transit::Moved(_) = instance.transit {
+        return match lifecycle.expiry_ns(id) {
+            due_ns if due_ns > context.now_ns => set(lifecycle, id, due_ns, context),
+            _ => lifecycle.end(id, End::Departed, context),
+        };
+    }
+    if lifecycle.must_rest(id) && instance.state() != State::AwaitingMicroVm {
+        return set(lifecycle, id, context.now_ns + HELD_RETRY_NS, context);
+    }
     lifecycle.give_grace_for_writes(id, false, context.now_ns);
     let instance = &lifecycle.instances[id];
     if instance.state().is_in_scheduler() {

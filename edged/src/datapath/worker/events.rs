@@ -1,7 +1,7 @@
 //! The start of each round: the worker takes what has come from its ports (network interfaces), its
 //! sockets, its microVMs and other threads. This is the only place where a worker sleeps.
 
-use super::Worker;
+use super::{Activity, Worker};
 use crate::datapath::context::Handle;
 use crate::datapath::shard::Shard;
 use anyhow::Result;
@@ -44,11 +44,15 @@ impl Worker {
     pub(super) fn receive(&mut self, may_sleep: bool, tick: &mut Tick) -> Result<bool> {
         let needs_epoll = may_sleep
             || !self.ports.may_peek
+            || self.activity != Activity::Serving
             || self.context.now_ns >= self.ports.next_epoll_ns
             || !self.context.network.streams.is_empty();
         let had_traffic =
             if needs_epoll { self.poll_kernel(may_sleep, tick)? } else { self.peek_at_ports() };
         self.handoff.flush();
+        if self.activity == Activity::Frozen {
+            return Ok(false);
+        }
         let had_handoffs = self.receive_handoffs();
         let had_calls = self.receive_from_peers() | self.answer_doorbell();
         Ok(had_traffic || had_handoffs || had_calls)
@@ -105,7 +109,7 @@ impl Worker {
                 if let Some(shard) = self.shards.activate(handle.slot) {
                     shard.on_micro_vm_event(handle.instance, &mut self.context);
                 }
-            } else {
+            } else if self.activity == Activity::Serving {
                 had_traffic |= self.dispatch(token as usize);
             }
         }

@@ -10,9 +10,12 @@ mod carried;
 mod commands;
 mod dispatch;
 mod events;
+mod exports;
+mod imports;
 mod instances;
 mod offline;
 mod peers;
+mod pausing;
 mod preemption;
 mod proxied;
 mod reclaim;
@@ -22,9 +25,12 @@ mod stopping;
 pub use super::context::{Callee, StopPhase};
 pub use carried::{AnswerPage, AnswerRange, PacketState};
 pub use commands::{CommandQueue, GatewayUpdate, PolicyUpdate, ShardSlot, VersionUpdate};
+pub use exports::{BYTES_PER_COMMAND, Member, Party, Patience, StreamPage};
+pub use imports::{Import, NewStream, Newcomer, StreamImport, StreamOwner};
 pub use instances::{EndInstance, InstancePage};
 pub use offline::Offline;
 pub use peers::PeerPortUpdate;
+pub use pausing::{Activity, ActivityUpdate, UndeliveredPage};
 pub use stopping::StopStep;
 
 use super::awaited::AwaitedChains;
@@ -130,6 +136,7 @@ pub struct Worker {
     context: WorkerContext,
     preemption: Preemption,
     reclaimer: Reclaimer,
+    activity: Activity,
     /// Room for the longest message, for code that has to copy one out of a ring.
     scratch: Vec<u8>,
 }
@@ -173,6 +180,7 @@ impl Worker {
             context,
             preemption: Preemption::default(),
             reclaimer: Reclaimer::default(),
+            activity: Activity::Serving,
             scratch: vec![0; mma::abi::MAX_LEN],
         })
     }
@@ -184,12 +192,19 @@ impl Worker {
         let mut poll_until_ns = 0;
         let _allocations = Watch::start();
         while !self.shared.stop.load(Relaxed) {
+            if self.activity == Activity::Frozen {
+                tick.stop()?;
+                self.await_command();
+                continue;
+            }
             let may_sleep = self.context.now_ns >= poll_until_ns && !self.has_work();
             let had_traffic = self.receive(may_sleep, &mut tick)?;
             if had_traffic {
                 poll_until_ns = self.context.now_ns + POLL_NS;
             }
-            self.run_round(&mut tick)?;
+            if self.activity != Activity::Frozen {
+                self.run_round(&mut tick)?;
+            }
             if std::mem::take(&mut self.context.round.has_woken_micro_vm) || self.is_forwarding() {
                 poll_until_ns = 0;
             }

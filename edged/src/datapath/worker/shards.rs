@@ -36,6 +36,11 @@ impl Shards {
         self.slots.get(slot)?.as_deref()
     }
 
+    /// Every slot that has a shard is below this.
+    pub fn slot_count(&self) -> usize {
+        self.slots.len()
+    }
+
     /// Each shard, with its slot.
     pub fn iter(&self) -> impl Iterator<Item = (usize, &Shard)> {
         self.slots.iter().enumerate().filter_map(|(slot, shard)| Some((slot, shard.as_deref()?)))

@@ -32,7 +32,7 @@ const LATER_EPOCHS: u32 = (abi::TICKET_LIFETIME as u64 / EPOCH_SECONDS) as u32;
 const MAX_HASH: usize = 48;
 
 /// The secret from which a chain's ticket keys are derived. The hosts of a host pool have the same.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Deserialize, serde::Serialize)]
 pub struct TicketSecret(#[serde(with = "hex")] pub(super) [u8; 32]);
 
 impl TicketSecret {

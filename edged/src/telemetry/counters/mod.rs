@@ -36,6 +36,9 @@ pub(crate) enum Count {
     Expired,
     Crashed,
     Evicted,
+    /// Instances that have come from another host, and that have gone to one.
+    MovedIn,
+    MovedOut,
     /// Clients' TCP connections that were open when their instance crashed.
     CrashedConnections,
     /// Times that a parked instance was put back into sandboxes.

@@ -39,7 +39,13 @@ impl Rings {
         let (inbox, _) = mma::channel(abi::RING_SLOTS)?;
         let (output, outbox) = mma::channel(abi::RING_SLOTS)?;
         Ok(Self {
-            mailbox: Mailbox { inbox, outbox, is_middlebox: false, capture: 0 },
+            mailbox: Mailbox {
+                inbox,
+                outbox,
+                is_middlebox: false,
+                capture: 0,
+                clock: Default::default(),
+            },
             output,
             _reserved,
         })

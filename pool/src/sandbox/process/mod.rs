@@ -11,6 +11,7 @@ mod chunks;
 mod copies;
 mod debugging;
 mod filters;
+pub(crate) mod leaving;
 pub(crate) mod lockdown;
 mod orders;
 mod remapping;

@@ -65,6 +65,8 @@ struct Handover<Fd> {
 /// for the daemon's thousands.
 static HANDOVER_FDS: Mutex<Option<Handover<OwnedFd>>> = Mutex::new(None);
 
+/// A sandbox's whole command line.
+pub const NAME: &std::ffi::CStr = c"edgectl-sandbox";
 const CHILD_STACK_SIZE: usize = 64 << 10;
 /// The stack on which each child runs until it executes its program.
 static CHILD_STACK: Mutex<[u8; CHILD_STACK_SIZE]> = Mutex::new([0; CHILD_STACK_SIZE]);
@@ -172,7 +174,7 @@ fn become_sandbox(
 
     let filter = filters::NOTIFY_FILTER;
     let filter = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_ptr().cast_mut() };
-    let arguments = [c"edgectl-sandbox".as_ptr(), ptr::null()];
+    let arguments = [NAME.as_ptr(), ptr::null()];
     // SAFETY: every pointer is to a live value of the type that the call takes. Descriptors are
     // only changed once the table is the child's own.
     unsafe {

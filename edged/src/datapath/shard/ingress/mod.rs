@@ -128,6 +128,7 @@ impl Ingress {
         };
         let had_sandboxes = lifecycle.instances[id].has_sandboxes();
         let readiness = match source {
+            _ if lifecycle.is_held(id) => Readiness::MustWait,
             Source::Gateway(data) => self.check_readiness(lifecycle, id, arrival, data, context),
             Source::Backlog(effort) => lifecycle.request_sandboxes(id, effort, context),
             Source::ClosingBacklog => lifecycle.borrow_sandboxes(id, context),

@@ -90,6 +90,16 @@ impl Peers {
         Self { spaces, log, doorbells, hasher, on_move, running, new_ports }
     }
 
+    /// The doorbells of all who hold ends of pipes.
+    pub fn doorbells(&self) -> Arc<[Doorbell]> {
+        self.doorbells.clone()
+    }
+
+    /// Changes whenever this host loses a partition of any chain.
+    pub fn losses(&self) -> u64 {
+        self.spaces.defined().values().map(|space| space.losses()).sum()
+    }
+
     /// Whether this host is in a host pool.
     pub fn is_running(&self) -> bool {
         self.running.get().is_some()

@@ -95,6 +95,13 @@ fn hand_over(control: &Control, channel: &mut Channel, lock: &FolderLock) -> Res
     let start = Start {
         lock: files.add(lock)?,
         early,
+        peers: control.peers.hand_over_early(&mut files)?,
+        object_store: control
+            .loader
+            .options
+            .stores
+            .as_ref()
+            .and_then(|it| it.object_store_settings()),
         versions: versions.len(),
         tenants: control.loader.tenants().all.iter().map(|it| it.name.clone()).collect(),
     };
@@ -112,11 +119,13 @@ fn hand_over(control: &Control, channel: &mut Channel, lock: &FolderLock) -> Res
     let result = give_instances(control, &mut registry, channel, &slots, &mut taken);
     if result.is_ok() {
         HAS_HANDED_OVER.store(true, SeqCst);
+        control.peers.release();
         registry.command(repeat(()), Worker::close_streams);
         taken.close();
     } else {
         taken.give_back(&mut registry);
         set_activity(&mut registry, Activity::Serving, &[]);
+        control.peers.resume();
     }
     result
 }
@@ -191,11 +200,12 @@ fn give_instances(
     slots: &[usize],
     taken: &mut Taken,
 ) -> Result<()> {
+    let losses = control.peers.losses();
     let mut exporter = Exporter::new(registry, slots, Filter::All);
     let successor = &mut Link { channel, control };
     let mut settling =
         Settling { registry, exporter: &mut exporter, successor, slots, ended: Default::default() };
-    let paused_ns = settling.freeze(|_| {}, || {})?;
+    let paused_ns = settling.freeze(ChainRegistry::pause_peers, || control.peers.resume())?;
     let ended = settling.count_ended()?;
 
     channel.set_timeout(Some(FROZEN_STALL_TIMEOUT))?;
@@ -206,8 +216,17 @@ fn give_instances(
     })?;
     taken.send(channel)?;
     let mut files = Descriptors::default();
-    let end = End { late: Late::collect(control, registry, &mut files)?, ended, paused_ns };
-    channel.send_with(&FromOld::End(end.into()), &[], &numbers_of(&files))?;
+    let (mut pipes, mut forwarded_pipes) = (Vec::new(), Vec::new());
+    let peers = control.peers.hand_over(|end| {
+        let start = pipes.len();
+        end.save(&mut pipes);
+        forwarded_pipes.push((end.as_raw(), pipes.len() - start));
+    });
+    // The successor could not tell that partition's instances from those that have come since.
+    ensure!(control.peers.losses() == losses, "it has just lost a partition. Try again.");
+    let late = Late::collect(control, registry, &mut files)?;
+    let end = End { late, peers, forwarded_pipes, ended, paused_ns };
+    channel.send_with(&FromOld::End(end.into()), &pipes, &numbers_of(&files))?;
     let (FromNew::Ready, _) = channel.receive()? else { bail!("it answered out of turn") };
     channel.send(&FromOld::Commit)
 }

@@ -4,6 +4,8 @@
 use super::carried::{Early, Late};
 use crate::control::registry::SavedState;
 use crate::control::source::Source;
+use crate::peers::{self, EndName};
+use crate::storage::ObjectStoreSettings;
 use pool::Isolation;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -42,7 +44,7 @@ pub(super) enum FromOld {
     Streams,
     /// The bytes are each item's `Arrival`, data and saved pipe.
     Undelivered(Vec<SavedItem>),
-    /// Asks for `Ready`.
+    /// Asks for `Ready`. The bytes are the saved pipes of `End::forwarded_pipes`.
     End(Box<End>),
     Commit,
     /// The old daemon has let go of its stores and logs.
@@ -62,6 +64,9 @@ pub(super) struct Start {
     /// The file of the runtime folder's lock.
     pub lock: usize,
     pub early: Early,
+    /// These two are `None` outside a host pool.
+    pub peers: Option<peers::Early>,
+    pub object_store: Option<ObjectStoreSettings>,
     pub versions: usize,
     /// The names of the tenants, by their indices.
     pub tenants: Vec<String>,
@@ -93,6 +98,9 @@ pub(super) struct SavedItem {
 #[derive(Serialize, Deserialize)]
 pub(super) struct End {
     pub late: Late,
+    pub peers: Option<peers::Late>,
+    /// The name and the saved size of each pipe's end that `peers` mentions.
+    pub forwarded_pipes: Vec<(EndName, usize)>,
     /// By `tenant/name`, how many instances were ended because they would not come to rest.
     pub ended: BTreeMap<String, usize>,
     /// The monotonic time from which no client has been served.

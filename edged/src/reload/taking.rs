@@ -15,14 +15,16 @@ use crate::control::source::Source;
 use crate::control::state::Control;
 use crate::control::transfer::Importer;
 use crate::datapath::shard::Terms;
-use crate::datapath::worker::{Activity, Worker};
+use crate::datapath::worker::Activity;
 use crate::image::{self, batch::Origin};
+use crate::peers;
 use crate::process::folder_lock::{self, FolderLock};
 use crate::process::{settings, succession};
+use crate::storage::ObjectStoreSettings;
 use anyhow::{Context, Result, bail, ensure};
 use mma::Descriptors;
 use mma::pipe::Restorer;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -34,6 +36,8 @@ use switch::tap::Taps;
 pub(crate) struct Predecessor {
     channel: Channel,
     early: Option<Early>,
+    peers: Option<peers::Early>,
+    object_store: Option<ObjectStoreSettings>,
     files: Descriptors,
     versions: usize,
     tenants: Vec<String>,
@@ -78,6 +82,8 @@ impl Predecessor {
         let predecessor = Self {
             channel,
             early: Some(start.early),
+            peers: start.peers,
+            object_store: start.object_store,
             files,
             versions: start.versions,
             tenants: start.tenants,
@@ -101,6 +107,12 @@ impl Predecessor {
     /// Loads all that the old daemon serves, which goes on serving meanwhile.
     pub(crate) fn prepare(&mut self, control: &Control) -> Result<()> {
         set_activity(&mut control.registry(), Activity::Frozen, &[]);
+        control.peers.take_over_early(self.peers.take(), &mut self.files)?;
+        if let Some((stores, settings)) =
+            control.loader.options.stores.as_ref().zip(self.object_store.take())
+        {
+            stores.set_object_store(settings)?;
+        }
         let early = self.early.take().context("the daemon is prepared already")?;
         early.restore(control, &mut control.registry(), &mut self.files)?;
         self.files = Descriptors::default();
@@ -184,6 +196,7 @@ impl Predecessor {
 
         undelivered.deliver(&mut registry);
         set_activity(&mut registry, Activity::Serving, &[]);
+        control.peers.resume();
         let pause_ns = pool::clock::now_ns().saturating_sub(end.paused_ns);
         let (instances, replaced) = (self.importer.count(), std::mem::take(&mut self.replaced));
         Ok(TakeOverReport { instances, connections, ended: end.ended, pause_ns, replaced })
@@ -196,12 +209,11 @@ impl Predecessor {
         registry: &mut ChainRegistry,
         undelivered: &mut Received,
     ) -> Result<(Summary, usize)> {
-        let doorbells = registry.command([None], Worker::share_doorbells).pop().flatten();
-        let mut pipes = Restorer::new(doorbells.context("there is no worker")?);
+        let mut pipes = Restorer::new(control.peers.doorbells());
         let all_tenants = control.loader.tenants().all.clone();
-        let by_name = |name: &String| all_tenants.iter().find(|it| it.name == *name).cloned();
+        let by_name = |name: &str| all_tenants.iter().find(|it| it.name == *name).cloned();
         // The last bytes of a tenant that has no chain any more are charged to another.
-        let or_any = |name| by_name(name).or(all_tenants.first().cloned());
+        let or_any = |name: &String| by_name(name).or(all_tenants.first().cloned());
         let tenants: Vec<_> = self.tenants.iter().map(or_any).collect();
         let mut connections = 0;
         loop {
@@ -247,7 +259,14 @@ impl Predecessor {
                 }
                 FromOld::Undelivered(items) => undelivered.add(items, attachments, &mut pipes)?,
                 FromOld::End(end) => {
-                    let End { late, ended, paused_ns } = *end;
+                    let End { late, peers, forwarded_pipes, ended, paused_ns } = *end;
+                    let (mut ends, mut rest) = (HashMap::new(), &attachments.bytes[..]);
+                    for (name, size) in forwarded_pipes {
+                        let saved = rest.split_off(..size).context("a pipe is cut short")?;
+                        ends.insert(name, pipes.restore(saved)?);
+                    }
+                    control.peers.take_over(peers, |name| ends.remove(&name), by_name)?;
+                    registry.publish_key_spaces();
                     late.restore(control, registry, &mut attachments.files)?;
                     return Ok((Summary { ended, paused_ns }, connections));
                 }

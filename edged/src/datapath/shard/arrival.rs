@@ -232,7 +232,7 @@ fn restore_flows(
         flow.last_seen_ns = terms.clocks.past(flow.last_seen_ns, now_ns);
         flow.activity.last_data_ns = terms.clocks.past(flow.activity.last_data_ns, now_ns);
         // The route is the other host's, so replies go back there until the client comes here.
-        //PEER
+        flow.route.peer = terms.peer.unwrap_or(flow.route.peer);
         flows.table.restore(own, id, &flow)?;
         if flow.key.is_tcp() && flow.route.has_packets() {
             scope.chain.tenant.count_waiting_connection();

@@ -8,7 +8,7 @@
 
 use super::flows::Close;
 use super::lifecycle::{End, Lifecycle};
-use super::{Shard, backends, timers};
+use super::{Shard, backends, fence, timers};
 use crate::datapath::context::WorkerContext;
 use crate::datapath::instances::{InstanceId, Notice, State, Transit};
 use crate::image::batch::{Line, Origin, Record};
@@ -88,7 +88,7 @@ impl Lifecycle {
             State::ParkedDeferred => self.is_all_held,
             _ => false,
         };
-        is_idle && instance.pending_calls == 0 && !self.has_to_finish(id)
+        is_idle && instance.pending_calls == 0 && !self.has_to_finish(id) && !self.keys.is_stale(id)
     }
 }
 
@@ -151,6 +151,10 @@ impl Shard {
         let lifecycle = &mut self.lifecycle;
         if lifecycle.instances.get(id).is_none() || !lifecycle.is_held(id) {
             return true;
+        }
+        if lifecycle.keys.is_stale(id) {
+            fence::end_if_stale(lifecycle, id, context);
+            return lifecycle.instances.get(id).is_none();
         }
         if !lifecycle.is_at_rest(id)
             || (is_patient

@@ -65,7 +65,7 @@ fn count(lifecycle: &Lifecycle) {
 }
 
 /// An instance that is in the scheduler is ended when its turn comes.
-fn end_if_stale(lifecycle: &mut Lifecycle, id: InstanceId, context: &mut WorkerContext) {
+pub fn end_if_stale(lifecycle: &mut Lifecycle, id: InstanceId, context: &mut WorkerContext) {
     if !lifecycle.keys.is_stale(id) {
         return;
     }

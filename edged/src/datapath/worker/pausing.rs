@@ -3,11 +3,10 @@
 
 use super::Worker;
 use crate::datapath::shard::Shard;
-use mma::{Doorbell, abi};
+use mma::abi;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use std::ops::Range;
 use std::os::fd::AsFd;
-use std::sync::Arc;
 use switch::lookup::Hint;
 use switch::{Arrival, Incoming, Payload};
 
@@ -84,10 +83,6 @@ impl Worker {
     /// Closes this daemon's copies of the sockets that its successor has.
     pub fn close_streams(&mut self, (): &mut ()) {
         self.context.network.streams.close_sockets();
-    }
-
-    pub fn share_doorbells(&mut self, doorbells: &mut Option<Arc<[Doorbell]>>) {
-        *doorbells = Some(self.handoff.doorbells.clone());
     }
 
     /// A frozen worker's whole round.

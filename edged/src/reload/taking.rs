@@ -277,7 +277,7 @@ impl Predecessor {
 
     /// Waits until the old daemon has let go of what only one daemon may have, and takes that. This
     /// daemon serves already, so a failure is only logged.
-    pub(crate) fn acquire(mut self, control: &Control) {
+    pub(crate) fn acquire(mut self, control: &Arc<Control>) {
         let _ = self.channel.receive::<FromOld>(); // or the old daemon has died, which does as well
         let stores = control.loader.options.stores.as_ref().map_or(Ok(()), |it| it.acquire());
         for error in [stores, carried::acquire(control)].into_iter().filter_map(Result::err) {

@@ -61,6 +61,8 @@ pub(super) struct Queue {
     free_tx_buffers: RefCell<Vec<u64>>,
     /// How many frames the link has refused since the last `flush`.
     refused: Cell<usize>,
+    /// Another daemon has the rings until `resume`, so a `flush` must not touch them.
+    is_borrowed: Cell<bool>,
 }
 
 fn is_zero_copy(socket: &Socket) -> io::Result<bool> {
@@ -130,6 +132,7 @@ impl Queue {
             completion: Ring::map(&socket, offsets.cr, completion_at, TX_BUFFERS)?,
             free_tx_buffers: RefCell::default(),
             refused: Cell::new(0),
+            is_borrowed: Cell::new(false),
             is_zero_copy: false,
             socket: socket.into(),
             umem_file,
@@ -175,6 +178,7 @@ impl Queue {
             _ => error,
         })?;
         queue.is_zero_copy = is_zero_copy(&queue.socket)?;
+        queue.is_borrowed.set(true);
         Ok(queue)
     }
 
@@ -201,6 +205,7 @@ impl Queue {
         self.fill.resume_pushing();
         self.tx.resume_pushing();
         self.completion.resume_popping();
+        self.is_borrowed.set(false);
         Some(())
     }
 
@@ -310,6 +315,9 @@ impl Queue {
     }
 
     pub(super) fn flush(&self, failed: &mut dyn FnMut(Dropped)) {
+        if self.is_borrowed.get() {
+            return;
+        }
         self.transmit();
         for _ in 0..self.refused.take() {
             failed(Dropped::SendFailed);

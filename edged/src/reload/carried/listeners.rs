@@ -6,8 +6,9 @@ use crate::control::state::Control;
 use anyhow::{Context, Result};
 use mma::Descriptors;
 use serde::{Deserialize, Serialize};
-use std::io;
+use std::sync::Arc;
 use std::time::Duration;
+use std::{io, thread};
 use switch::{Claim, ListeningSockets};
 
 /// How long a wildcard socket goes on beside the sockets that replace it, so that the handshakes
@@ -47,7 +48,7 @@ pub(super) fn restore(
 
 /// Makes the changes that had to wait for the commit, because they take traffic from the inherited
 /// sockets or change the XDP filter.
-pub(super) fn acquire(control: &Control) -> Result<()> {
+pub(super) fn acquire(control: &Arc<Control>) -> Result<()> {
     let mut registry = control.registry();
     registry.listeners.is_borrowed = false;
     if let Some(filter) = &registry.listeners.ports.filter {
@@ -57,11 +58,23 @@ pub(super) fn acquire(control: &Control) -> Result<()> {
     registry.listeners.sockets.grow(control.workers.len());
     registry.listen_again()?;
     if registry.listeners.sockets.has_too_wide() {
-        drop(registry);
-        std::thread::sleep(HANDSHAKE_TIME);
-        let mut registry = control.registry();
-        registry.listeners.sockets.replace_too_wide();
-        registry.listen_again()?;
+        let control = control.clone();
+        thread::Builder::new().name("narrowing".into()).spawn(move || close_too_wide(&control))?;
     }
     Ok(())
+}
+
+fn close_too_wide(control: &Control) {
+    loop {
+        thread::sleep(HANDSHAKE_TIME);
+        let mut registry = control.registry();
+        // The next daemon may have the sockets by now, and closes them itself if it takes over.
+        if !registry.is_handing_over {
+            registry.listeners.sockets.replace_too_wide();
+            if let Err(error) = registry.listen_again() {
+                control.loader.log.error_by_name("", "", &format!("after the reload: {error:#}"));
+            }
+            return;
+        }
+    }
 }

@@ -155,7 +155,7 @@ pub(crate) fn release(control: &Control) {
 }
 
 /// Takes what the old daemon has released. The new daemon calls this without the registry's lock.
-pub(crate) fn acquire(control: &Control) -> Result<()> {
+pub(crate) fn acquire(control: &Arc<Control>) -> Result<()> {
     ledgers::acquire();
     records::acquire(control);
     listeners::acquire(control)

@@ -57,6 +57,7 @@ class Daemon:
         options = {"workers": 1, "isolation": "process", "bind": address, **options}
         options |= {"cache": self.folder / "cache", "runtime_folder": self.folder}
         self.command = [daemon.program(), "run", *daemon.options(options)]
+        self.processes = []
         self.process = self.spawn()
         self.identity, self.chains = authority.issue(name), 0
         self.port = self.post("/peers", listen=f"{address}:0", **self.identity)["port"]
@@ -66,12 +67,23 @@ class Daemon:
         with (self.folder / "stderr").open("ab") as log:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
             process = subprocess.Popen([*self.command, *arguments], **pipes)
+        self.processes.append(process)
         assert "auto" in json.loads(process.stdout.readline())
         return process
 
+    def reload(self):
+        """Has a successor take over, and returns its report."""
+        self.process = self.spawn("--take-over")
+        self.process.stdin.write(b"go\n")
+        self.process.stdin.flush()
+        report = json.loads(self.process.stdout.readline())
+        assert "error" not in report, report
+        return report
+
     def close(self):
-        with self.process:
-            self.process.kill()
+        for process in self.processes:
+            with process:
+                process.kill()
 
     def request(self, route, body=None):
         with closing(http.client.HTTPConnection("edged")) as connection:

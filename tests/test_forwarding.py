@@ -11,6 +11,7 @@ import select
 import signal
 import socket
 import ssl
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -228,6 +229,46 @@ def test_a_transfer_outlasts_cuts_of_its_link(pool):
         with closing(pool.call(host, "counted")) as line:
             assert line.who().visits == visits
     assert cable.cuts >= 13
+
+
+def test_calls_outlast_reloads_of_either_host(pool):
+    is_over = threading.Event()
+    lost = [host.failures("stream_lost") for host in (pool.a, pool.b)]
+
+    def echo():
+        sock, rng = pool.call(pool.a, "echoing", "echo").sock, random.Random(1)
+        while not is_over.is_set():
+            sock.sendall(data := rng.randbytes(rng.randrange(1, 200_000)))
+            assert read(sock, len(data)) == data
+
+    def count(key):
+        visits = 0
+        while not is_over.is_set():
+            with closing(Line(pool.a.connect(), f"call app {NAME} {key}")) as line:
+                assert line.who().visits == (visits := visits + 1)
+        return visits
+
+    with ThreadPoolExecutor() as threads:
+        echoing, *counting = threads.submit(echo), *(threads.submit(count, it) for it in "xyz")
+        try:
+            for host in 3 * (pool.a, pool.b):
+                before = pool.a.counts("app")["calls_forwarded"]
+                assert host.reload()["ended"] == {}
+                eventually(
+                    lambda before=before: pool.a.counts("app")["calls_forwarded"] > before + 20, 2
+                )
+        finally:
+            is_over.set()
+            echoing.result()
+            assert all(it.result() > 1 for it in counting)
+    assert [host.failures("stream_lost") for host in (pool.a, pool.b)] == lost
+
+    pool.give(None, pool.a)
+    waiting = pool.call(pool.a, "waiting", "who")
+    eventually(lambda: pool.a.peers()["waiting_calls"] == 1)
+    pool.a.reload()
+    pool.give("b")
+    assert waiting.readline().startswith("1 ")
 
 
 def test_a_call_waits_for_an_owner_and_follows_a_refusal(pool):

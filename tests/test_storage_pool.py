@@ -57,6 +57,13 @@ class Host(Daemon):
             response = connection.getresponse()
             return response.read().decode().split() if response.status == 200 else None
 
+    def reload(self):
+        old, self.process = self.process, self.spawn("--take-over")
+        with old:
+            self.process.stdin.write(b"go\n")
+            self.process.stdin.flush()
+            assert "error" not in (report := json.loads(self.process.stdout.readline())), report
+
     def keys(self, action, key, **more):
         epochs = [[partition_of(f"stored/{key}"), self.epoch]]
         share = {"chain": CHAIN, "store_id": "first", "epochs": epochs}
@@ -188,6 +195,23 @@ def test_a_write_that_hangs_fails_and_cannot_land_once_its_key_is_served_again(p
         before = len(host.proxy.exchanges)
     eventually(lambda: [it.status for it in host.proxy.exchanges[before:]].count(412) == 2)
     assert pool.owner(2).ask("a") == ["first"]
+
+
+def test_a_reload_goes_on_with_the_working_copy_and_loses_no_write(pool, tmp_path):
+    host, values = pool.owner(1), [str(n) for n in range(150)]
+    with ThreadPoolExecutor(1) as threads:
+        lists = threads.submit(lambda: [host.ask("a", it) for it in values])
+        eventually(lambda: host.proxy.exchanges)
+        for _ in range(3):
+            host.reload()
+        assert lists.result() == [values[: n + 1] for n in range(len(values))]
+
+    host.keys("import", "b", path=entries_file(tmp_path / "in", 1, 2))
+    with host.proxy.failing(down=True):
+        host.reload()
+        host.keys("export", "b", path=str(tmp_path / "out"))
+    assert (tmp_path / "out").read_bytes() == (tmp_path / "in").read_bytes()
+    assert pool.owner(2).ask("a") == values
 
 
 def test_a_damaged_object_is_named_and_fails_only_its_partition(pool):

@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 use std::fs;
 use std::path::Path;
 use std::sync::Arc;
+use std::thread;
 
 const MAX_STORE_ID_LEN: usize = 64;
 pub(super) const COPY_EXTENSION: &str = "copy";
@@ -37,13 +38,13 @@ pub(super) fn remove_copies(folder: &Path) {
 }
 
 impl Stores {
-    /// Makes no request. A later call can change the credentials and the CA, but not the place.
+    /// Waits for no request. A later call can change the credentials and the CA, but not the place.
     pub(crate) fn set_object_store(&self, settings: ObjectStoreSettings) -> Result<()> {
         let mut current = lock(&self.object_store_settings);
         if current.as_ref() == Some(&settings) {
             return Ok(());
         }
-        let objects = ObjectStore::connect(&settings)?;
+        let objects = Arc::new(ObjectStore::connect(&settings)?);
         match &*current {
             Some(old) => ensure!(
                 old.has_same_objects(&settings),
@@ -51,7 +52,13 @@ impl Stores {
             ),
             None => self.if_unused(remove_copies),
         }
-        *lock(&self.shared.objects) = Some(Arc::new(objects));
+        // In a reload the check runs while the old daemon serves, and not before the first write.
+        if self.is_deferred() {
+            let objects = objects.clone();
+            let _ =
+                thread::Builder::new().name("tidy".into()).spawn(move || objects.ensure_checked());
+        }
+        *lock(&self.shared.objects) = Some(objects);
         *current = Some(settings);
         Ok(())
     }

@@ -113,6 +113,10 @@ impl Stores {
         })
     }
 
+    pub(super) fn is_deferred(&self) -> bool {
+        lock(&self.state).phase == Phase::Deferred
+    }
+
     /// Calls `body` with the folder, if neither this daemon nor one before it has a store open.
     pub(super) fn if_unused(&self, body: impl FnOnce(&Path)) {
         let state = lock(&self.state);
@@ -157,6 +161,16 @@ impl Stores {
                 store
             }
         };
+        // A deploy gives a store that `acquire` could not open another chance.
+        let is_deferred = |other: &Arc<Store>| Arc::ptr_eq(other, &store);
+        if state.phase == Phase::Serving
+            && let Some(index) = state.deferred.iter().position(is_deferred)
+            && self
+                .attach(&store, self.allowance(&mut state, tenant, store.is_pooled()), true)
+                .is_ok()
+        {
+            state.deferred.remove(index);
+        }
         let records_uses = manifest.storage.is_some();
         // This version may start to expire keys whose uses an older one has not recorded.
         if store.versions_without_uses.fetch_add(usize::from(!records_uses), SeqCst) > 0 {

@@ -1,12 +1,16 @@
 """A host whose installed edgectl a test can replace, by versions that fail or wait at any step."""
 
+import os
+import select
+import socket
+import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from hosts import Node, certificate, health
-from support import children, eventually
+from support import TIMEOUT, children, eventually, is_alive, read
 
 from edgectl._internal.client.api import Api
 
@@ -103,3 +107,54 @@ class Upgradable(Node):
 
 def descriptors(pid):
     return len(list(Path(f"/proc/{pid}/fd").iterdir()))
+
+
+def _relay_message(source, target):
+    """Passes on a message of the daemons' channel, but not `ready`. Returns whether it did."""
+    if not (head := read(source, 24)):
+        return False
+    json_size, size, count = struct.unpack("3Q", head)
+    batches = [socket.recv_fds(source, 1, 250)[1] for _ in range(0, count, 250)]
+    body = read(source, json_size + size) if json_size + size else b""
+    if body == b'"ready"':
+        return False
+    target.sendall(head)
+    for batch in batches:
+        socket.send_fds(target, [b"\0"], batch)
+        for descriptor in batch:
+            os.close(descriptor)
+    target.sendall(body)
+    return True
+
+
+def fail_at_the_commit(node):
+    """Has a reload fail at its last step, when the new daemon has taken all that it needs."""
+    folder = os.open(node.home / "run/engine", os.O_PATH)
+    path, moved = (Path(f"/proc/self/fd/{folder}", it) for it in ("reload.sock", "moved.sock"))
+    with ExitStack() as stack:
+        stack.callback(os.close, folder)
+        path.rename(moved)
+        stack.callback(moved.rename, path)
+        listener, old = (stack.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(2))
+        listener.settimeout(12 * TIMEOUT)
+        listener.bind(str(path))
+        listener.listen()
+        reloading = node.start_reload()
+        new = stack.enter_context(listener.accept()[0])
+        old.connect(str(moved))
+        source = old
+        while _relay_message(source, new if source is old else old):
+            source = select.select([old, new], [], [], 12 * TIMEOUT)[0][0]
+        assert source is new
+    assert "the other daemon has gone" in str(reloading.exception())
+
+
+def inherited(node):
+    """The processes that earlier daemons have left running, once those daemons have exited."""
+
+    def is_daemon(pid):
+        with suppress(OSError):
+            return Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")[1:2] == [b"run"]
+
+    eventually(lambda: not any(map(is_daemon, children(node.process.pid))))
+    return {it for it in children(node.process.pid) if it != node.agent_pid() and is_alive(it)}

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from reloading import Upgradable, fail_at_the_commit, inherited
 from support import MICRO_VMS, children, eventually, is_alive, need, row, under
 
 from edgectl._internal import places
@@ -343,3 +344,26 @@ def test_an_interrupt_just_before_the_guest_halts_loses_no_frame(run, tmp_path, 
     client = run(pool={"warm": 1}).client()
     time.sleep(0.5)  # for the spare to halt
     assert [client.request(b"hi") for _ in range(2)] == [b"1", b"2"]
+
+
+@under(*MICRO_VMS)
+def test_a_reload_hands_machines_over_running(tmp_path, chain, isolation):
+    keys = {"isolation": isolation, "pool": {"warm": 1}, "idle_timeout": "1h", "cpu_limit": "30s"}
+    with Upgradable(tmp_path) as node:
+        node.start().cli("deploy", chain("udp", "spin.c", **keys))
+        quiet, busy = node.client(), node.client()
+        assert quiet.request(b"hi") == busy.request(b"hi") == b"1"
+        fail_at_the_commit(node)
+        assert quiet.request(b"hi") == b"2"
+
+        # The second reload passes on machines that the daemon did not start, and moves one of them.
+        for workers, count in ((1, b"3"), (2, b"4")):
+            node.file.write_text(json.dumps(node.settings | {"workers": workers}))
+            with node.waiting_before("take_over") as reloading:
+                busy.send(b"work 300")
+            assert (reloading.result()["instances"], reloading.result()["ended"]) == (2, {})
+            assert (busy.receive(), quiet.request(b"hi")) == (b"done", count)
+        eventually(lambda: len(inherited(node)) == 2)
+        assert node.row()["crashed"] == node.api.status()["packet_path_allocations"] == 0
+        node.cli("remove", "test")
+        eventually(lambda: not inherited(node))

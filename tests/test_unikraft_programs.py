@@ -17,6 +17,7 @@ from pathlib import Path
 
 import pytest
 from conftest import machine
+from reloading import Upgradable, fail_at_the_commit, inherited
 from support import (
     ON_ARM,
     ROOT,
@@ -276,6 +277,36 @@ def test_a_deploy_replaces_the_program_and_lets_a_connection_finish(nodes, write
     node.cli("deploy", write({"env": {"WORD": "new"}}))
     assert read(ask(node.socket(kind=socket.SOCK_STREAM), "env/WORD")) == b"new"
     assert exchange(early, b"still here") == b"still here"
+
+
+def test_a_reload_hands_over_a_paused_guest_and_a_connected_one(tmp_path, write, prefix):
+    def paused():
+        states = (Path(f"/proc/{it}/stat").read_text() for it in node.processes() if is_alive(it))
+        return sum(state.rpartition(")")[2].split()[0] == "T" for state in states)
+
+    def dial(source):
+        return node.socket(kind=socket.SOCK_STREAM, source=source)
+
+    with Upgradable(tmp_path) as node:
+        node.command[:0] = prefix
+        node.start().cli("deploy", write(instance="per-client", idle_timeout="1h"))
+        with ask(dial("127.1.1.1"), "random") as sock:
+            identity = read(sock)
+        echo = ask(dial("127.1.1.2"), "echo")
+        eventually(lambda: paused() == 2)  # the first client's guest, and the spare
+
+        fail_at_the_commit(node)
+        for _ in range(2):
+            report = node.api.call("POST", "/v1/reload")
+            assert (report["instances"], report["ended"]) == (2, {})
+            echo.sendall(b"hi")
+            assert read(echo, 2) == b"hi"
+            eventually(lambda: len(inherited(node)) >= 4 and paused() == 2)
+        with ask(dial("127.1.1.1"), "random") as sock:
+            assert read(sock) == identity
+        assert node.row()["crashed"] == node.api.status()["packet_path_allocations"] == 0
+        node.cli("remove", "test")
+        eventually(lambda: not inherited(node))
 
 
 def test_tls_ends_in_a_micro_vm_of_its_own_before_the_program(run):

@@ -5,14 +5,12 @@
 //! The worker takes, resets and reuses spares, and decides how many there are to be. Making and
 //! destroying them can block, so the spawner thread does that. The two meet only in `SharedPool`.
 
-use crate::pipeline::{NEVER, Pipeline, RunningPipeline};
+use crate::pipeline::{NEVER, Pipeline};
 use crate::sandbox::Error;
 use crate::slice::{Slice, Stop};
 use crate::{Owner, Template};
 use crossbeam_queue::ArrayQueue;
-use mma::Descriptors;
 use std::collections::VecDeque;
-use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -98,11 +96,13 @@ impl WarmPool {
         owner: Arc<dyn Owner>,
         spawner: Thread,
     ) -> Self {
+        // MicroVMs that a reload hands over come on top of those that the spawner has made.
+        let adopted = if templates.iter().any(Template::is_micro_vm) { capacity } else { 0 };
         let shared = SharedPool {
             templates,
             orders: AtomicUsize::new(0),
             made: ArrayQueue::new(capacity),
-            spent: ArrayQueue::new(capacity),
+            spent: ArrayQueue::new(capacity + adopted),
             existing: AtomicUsize::new(0),
             is_busy: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
@@ -180,16 +180,9 @@ impl WarmPool {
         self.ready.push(pipeline);
     }
 
-    /// Takes an instance's microVMs from the daemon before, as if `take` had given them. Unlike the
-    /// other methods, this allocates.
-    pub fn take_over(
-        &mut self,
-        running: &RunningPipeline,
-        files: &mut Descriptors,
-    ) -> io::Result<Pipeline> {
-        let pipeline = Pipeline::take_over(&self.shared.templates, running, files)?;
+    /// Counts a pipeline that has come from the daemon before, as if `take` had given it.
+    pub fn count_adopted(&mut self) {
         self.shared.existing.fetch_add(1, SeqCst);
-        Ok(pipeline)
     }
 
     /// Takes back sandboxes for `reset_one` to wipe.

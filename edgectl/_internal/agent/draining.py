@@ -40,8 +40,7 @@ async def drain(host: Host) -> None:
 
     timeout = host.settings.stop_timeout / units.SECOND
     end = time.monotonic() + timeout
-    if host.settings.pool:
-        await _move_keys_away(host, timeout / 2)  # the rest is for the requests
+    await _move_keys_away(host, timeout / 2)  # the rest is for the requests
 
     request = DrainRequest(timeout_ns=int(max(end - time.monotonic(), 0) * units.SECOND))
     with suppress(Problem):  # the host stops all the same

@@ -2,6 +2,7 @@
 
 use super::carried::{self, Early, Late};
 use super::channel::{Channel, numbers_of};
+use super::machines::Machines;
 use super::messages::{End, FromNew, FromOld, Greeting, PROTOCOL, SavedVersion, Start};
 use super::settling::{Settling, Successor, set_activity};
 use super::undelivered::Taken;
@@ -225,7 +226,8 @@ fn give_instances(
     // The successor could not tell that partition's instances from those that have come since.
     ensure!(control.peers.losses() == losses, "it has just lost a partition. Try again.");
     let late = Late::collect(control, registry, &mut files)?;
-    let end = End { late, peers, forwarded_pipes, ended, paused_ns };
+    let machines = Machines::collect(registry, &mut files)?;
+    let end = End { machines, late, peers, forwarded_pipes, ended, paused_ns };
     channel.send_with(&FromOld::End(end.into()), &pipes, &numbers_of(&files))?;
     let (FromNew::Ready, _) = channel.receive()? else { bail!("it answered out of turn") };
     channel.send(&FromOld::Commit)

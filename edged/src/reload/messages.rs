@@ -2,6 +2,7 @@
 //! later one must go on reading every earlier `PROTOCOL`.
 
 use super::carried::{Early, Late};
+use super::machines::Machines;
 use crate::control::registry::SavedState;
 use crate::control::source::Source;
 use crate::peers::{self, EndName};
@@ -98,6 +99,7 @@ pub(super) struct SavedItem {
 #[derive(Serialize, Deserialize)]
 pub(super) struct End {
     pub late: Late,
+    pub machines: Machines,
     pub peers: Option<peers::Late>,
     /// The name and the saved size of each pipe's end that `peers` mentions.
     pub forwarded_pipes: Vec<(EndName, usize)>,

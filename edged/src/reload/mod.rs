@@ -10,12 +10,13 @@
 //! ```
 //!
 //! The old daemon gives up nothing before the commit, so after any failure it simply goes on.
-//! `settling` brings it to rest, `undelivered` and `carried` take what is not in an image, and
+//! `settling` brings it to rest, `machines`, `undelivered` and `carried` take what is not in an image, and
 //! `messages` and `channel` are the protocol.
 
 pub(crate) mod carried;
 mod channel;
 mod giving;
+mod machines;
 mod messages;
 mod settling;
 mod taking;

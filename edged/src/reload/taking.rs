@@ -259,7 +259,7 @@ impl Predecessor {
                 }
                 FromOld::Undelivered(items) => undelivered.add(items, attachments, &mut pipes)?,
                 FromOld::End(end) => {
-                    let End { late, peers, forwarded_pipes, ended, paused_ns } = *end;
+                    let End { late, machines, peers, forwarded_pipes, ended, paused_ns } = *end;
                     let (mut ends, mut rest) = (HashMap::new(), &attachments.bytes[..]);
                     for (name, size) in forwarded_pipes {
                         let saved = rest.split_off(..size).context("a pipe is cut short")?;
@@ -267,6 +267,7 @@ impl Predecessor {
                     }
                     control.peers.take_over(peers, |name| ends.remove(&name), by_name)?;
                     registry.publish_key_spaces();
+                    machines.restore(registry, &self.importer, &mut attachments.files)?;
                     late.restore(control, registry, &mut attachments.files)?;
                     return Ok((Summary { ended, paused_ns }, connections));
                 }

@@ -11,7 +11,6 @@
 use super::booted::RelayState;
 use super::machine::CloneState;
 use super::vmm::VmmState;
-use mma::Mailbox;
 use serde::{Deserialize, Serialize};
 use std::io;
 
@@ -50,14 +49,4 @@ impl RunningVm {
 
 pub(super) fn wrong_kind() -> io::Error {
     io::Error::other("a microVM was handed over for a chain of another kind")
-}
-
-/// Fails unless the guest has yielded, and has no message on its way in or out.
-pub(super) fn check_idle(has_yielded: bool, mailbox: &mut Mailbox) -> io::Result<()> {
-    let is_synced = mailbox.inbox.sync().is_ok() && mailbox.outbox.sync().is_ok();
-    if has_yielded && is_synced && mailbox.inbox.is_empty() && mailbox.outbox.is_empty() {
-        Ok(())
-    } else {
-        Err(io::Error::other("the microVM is at work"))
-    }
 }

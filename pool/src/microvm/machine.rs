@@ -7,7 +7,7 @@
 //! sends `LINK_GO_ON`. `abi.h` defines the datagrams.
 
 use super::crash::{self, ConsoleCrash};
-use super::handover::{self, Kind, RunningVm};
+use super::handover::{Kind, RunningVm};
 use super::link::{Arp, Link, MAX_BODY, MAX_FRAME, Received};
 use super::tools::start_timeout;
 use super::vmm::Vmm;
@@ -430,8 +430,7 @@ impl Sandbox for MicroVm {
         self.vmm.set_priority(priority);
     }
 
-    fn hand_over(&mut self, files: &mut Descriptors) -> io::Result<RunningVm> {
-        handover::check_idle(self.exchange.is_none(), &mut self.mailbox)?;
+    fn hand_over(&self, files: &mut Descriptors) -> io::Result<RunningVm> {
         let state =
             CloneState { link: files.add(self.link.fd())?, load_address: self.load_address };
         Ok(RunningVm::new(self.vmm.hand_over(files)?, Kind::Restored(state)))

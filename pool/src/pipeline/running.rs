@@ -4,7 +4,7 @@
 use super::{Group, GroupState, Pipeline};
 use crate::Template;
 use crate::microvm::RunningVm;
-use mma::Descriptors;
+use mma::{Descriptors, Mailbox};
 use serde::{Deserialize, Serialize};
 use std::io;
 
@@ -21,10 +21,24 @@ struct RunningGroup {
     exited: bool,
 }
 
+fn has_empty_rings(Mailbox { inbox, outbox, .. }: &mut Mailbox) -> bool {
+    inbox.sync().is_ok() && outbox.sync().is_ok() && inbox.is_empty() && outbox.is_empty()
+}
+
 impl Pipeline {
+    /// Whether no group is in mid-run, or has a message on its way in or out.
+    pub fn is_at_rest(&mut self) -> bool {
+        self.groups.iter_mut().all(|Group { sandbox, state }| {
+            !state.is_unfinished() && has_empty_rings(sandbox.mailbox())
+        })
+    }
+
     /// Describes the pipeline, and leaves it as it is. Fails unless each group is an idle microVM.
     /// This allocates.
     pub fn hand_over(&mut self, files: &mut Descriptors) -> io::Result<RunningPipeline> {
+        if !self.is_at_rest() {
+            return Err(io::Error::other("the microVM is at work"));
+        }
         let hand_over = |Group { sandbox, state }: &mut Group| {
             let machine = sandbox.hand_over(files)?;
             Ok(RunningGroup { machine, wake_ns: state.wake_ns, exited: state.exited })
@@ -33,7 +47,8 @@ impl Pipeline {
         Ok(RunningPipeline { groups })
     }
 
-    pub(crate) fn take_over(
+    /// Rebuilds a pipeline from the same groups. Its warm pool must then `count_adopted`.
+    pub fn take_over(
         templates: &[Template],
         running: &RunningPipeline,
         files: &mut Descriptors,

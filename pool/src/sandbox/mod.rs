@@ -88,8 +88,9 @@ pub trait Sandbox: Send {
     /// Sets the priority of a guest that runs on its own threads. Other guests ignore it.
     fn set_priority(&mut self, _priority: Priority) {}
 
-    /// For a reload: describes an idle microVM for `Template::take_over`, and leaves it as it is.
-    fn hand_over(&mut self, _files: &mut Descriptors) -> io::Result<RunningVm> {
+    /// For a reload: describes a microVM for `Template::take_over`. It must have yielded, and its
+    /// rings must be empty.
+    fn hand_over(&self, _files: &mut Descriptors) -> io::Result<RunningVm> {
         Err(io::Error::other("only a microVM can be handed over running"))
     }
 

@@ -94,6 +94,11 @@ impl Importer {
         *self.placed.get(&(slot, worker))?.get(id as usize)?
     }
 
+    /// The worker that has an imported instance, and the instance's name there.
+    pub(crate) fn locate(&self, origin: Origin) -> Option<(usize, Imported)> {
+        self.find(origin).map(|placed| (placed.worker, placed.imported))
+    }
+
     /// Checks an image, and returns its version.
     fn check(&self, image: &Image) -> Result<&Target> {
         let Origin { slot, worker, id } = image.record.origin;

@@ -340,6 +340,34 @@ impl<S: Sandboxes> InstanceTable<S> {
 }
 
 impl InstanceTable {
+    /// Takes an instance's sandboxes, if it has any. Nothing else may be done with the table until
+    /// `return_sandboxes`.
+    pub fn lend_sandboxes(&mut self, id: InstanceId) -> Option<Pipeline> {
+        self[id].location.sandboxes()?;
+        match std::mem::replace(&mut self[id].location.0, Contents::NotStarted) {
+            Contents::InSandboxes(sandboxes) => Some(sandboxes),
+            _ => None,
+        }
+    }
+
+    pub fn return_sandboxes(&mut self, id: InstanceId, sandboxes: Pipeline) {
+        self[id].location.0 = Contents::InSandboxes(sandboxes);
+    }
+
+    /// Like `attach`, for a parked instance whose memory is in these sandboxes already.
+    pub fn attach_running(
+        &mut self,
+        id: InstanceId,
+        sandboxes: Pipeline,
+        arena: &mut ParkingArena,
+    ) {
+        self.forget_memory(id, arena);
+        self[id].location.0 = Contents::InSandboxes(sandboxes);
+        let state = if self[id].state.is_in_scheduler() { State::Fresh } else { State::Attached };
+        self.set_guest_memory(id, 0);
+        self.set_state(id, state);
+    }
+
     /// Frees the memory of a parked instance that will never run again.
     pub fn forget_memory(&mut self, id: InstanceId, arena: &mut ParkingArena) {
         if let Contents::Parked(parked) = &mut self[id].location.0 {

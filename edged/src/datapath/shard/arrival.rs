@@ -42,10 +42,12 @@ pub enum Refusal {
     Flows,
     #[error("its subscriber is unknown there")]
     NoSubscriber,
+    #[error("its chain runs in microVMs there, which cannot take an image")]
+    MicroVm,
 }
 
 impl Shard {
-    fn has(&self, Imported { id, tag, .. }: Imported) -> bool {
+    pub(super) fn has(&self, Imported { id, tag, .. }: Imported) -> bool {
         self.lifecycle.instances.get(id).is_some_and(|instance| instance.import_tag == tag)
     }
 
@@ -165,6 +167,9 @@ fn count_instance(
     context: &mut WorkerContext,
 ) -> Result<(), Refusal> {
     let chain = &lifecycle.scope.chain;
+    if terms.peer.is_some() && chain.isolation.is_micro_vm() {
+        return Err(Refusal::MicroVm);
+    }
     let has_room = context.resources.room_for_instances > 0
         && lifecycle.instances.len() < Shard::capacity(chain)
         && (terms.peer.is_none() || chain.has_room_for_moved(size));

@@ -16,8 +16,8 @@ use crate::image::streams::{NONE, StreamRecord};
 use crate::keys::Key;
 use crate::telemetry::counters::Count;
 use bytemuck::bytes_of;
-use pool::arena::Cursor;
-use pool::pipeline::NEVER;
+use pool::arena::{Cursor, Diff};
+use pool::pipeline::{NEVER, Pipeline};
 use switch::FlowKey;
 use switch::stream::Streams;
 
@@ -162,6 +162,11 @@ impl Shard {
         {
             return false;
         }
+        if lifecycle.scope.chain.isolation.is_micro_vm() {
+            // It goes on running, which only a reload can use: see `machines`.
+            let machines = lifecycle.instances[id].location.sandboxes_mut();
+            return lifecycle.is_all_held && machines.is_some_and(Pipeline::is_at_rest);
+        }
         if let Some(sandboxes) = lifecycle.instances.park_anyway(id, &mut context.resources.arena) {
             lifecycle.pool.give_back(sandboxes);
         }
@@ -184,16 +189,21 @@ impl Shard {
     }
 
     /// The first part of an instance's image. `None` if the instance is copied already, or is not
-    /// parked and at rest.
+    /// at rest: parked, or a microVM that a reload holds.
     pub fn record(&self, id: InstanceId, context: &mut WorkerContext) -> Option<Record> {
         let Lifecycle { scope, instances, keys, .. } = &self.lifecycle;
         let instance = instances.get(id).filter(|_| !instances.copied.contains(id))?;
-        let parked = instance.location.parked().filter(|_| self.lifecycle.is_at_rest(id))?;
+        let (wake_ns, line_count) = match instance.location.parked() {
+            _ if !self.lifecycle.is_at_rest(id) => return None,
+            Some(parked) => (parked.wake_ns, context.resources.arena.count_lines(&parked.diff)),
+            None if scope.chain.isolation.is_micro_vm() && self.lifecycle.is_all_held => (NEVER, 0),
+            None => return None,
+        };
         Some(Record {
             started_ns: instance.started_ns,
             last_seen_ns: instance.last_seen_ns,
             asked_ns: instance.asked_ns.unwrap_or(NEVER),
-            wake_ns: parked.wake_ns,
+            wake_ns,
             clock_offset_ns: instance.clock.offset_ns,
             earliest_wall_ns: instance.clock.earliest_wall_ns,
             call_depth: instance.causes.current.depth,
@@ -203,7 +213,7 @@ impl Shard {
             untold_close: instance.untold_close.unwrap_or(0),
             settings_revision: instance.settings.revision,
             flow_count: instance.flows.count() as u32,
-            line_count: context.resources.arena.count_lines(&parked.diff) as u32,
+            line_count: line_count as u32,
             client: instance.client,
             address: instance.address.map(FlowKey::octets).unwrap_or_default(),
             moved_to: if let Transit::Moved(peer) = instance.transit { peer } else { 0 },
@@ -223,7 +233,8 @@ impl Shard {
     pub fn begin_image(&mut self, record: &Record, out: &mut Vec<u8>) -> Option<Cursor> {
         let Lifecycle { instances, keys, flows, .. } = &mut self.lifecycle;
         let id = record.origin.id;
-        let cursor = instances[id].location.parked()?.diff.start();
+        let parked = instances[id].location.parked();
+        let cursor = parked.map_or_else(|| Diff::default().start(), |parked| parked.diff.start());
         out.extend_from_slice(bytes_of(record));
         out.extend_from_slice(keys.get(id).map_or(&[], bytes_of));
         for flow in flows.table.all(&instances[id].flows) {

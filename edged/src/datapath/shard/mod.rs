@@ -4,7 +4,7 @@
 //!
 //! | Module | Job |
 //! | --- | --- |
-//! | `departure`, `arrival` | Instances that go to another daemon, and that come from one |
+//! | `departure`, `arrival`, `machines` | Instances that go to another daemon, and that come from one |
 //! | `maintenance`, `housekeeping` | The work at the end of a round |
 //! | `turn`, `egress`, `calls`, `host_calls` | An instance's turn on the core, and the messages that leave it |
 //! | `ingress`, `streams`, `timers` | A packet, data on a socket, and an instance's timer |
@@ -28,6 +28,7 @@ mod ingress;
 mod keys;
 mod lifecycle;
 mod log;
+mod machines;
 mod maintenance;
 mod notice;
 mod pending_calls;
@@ -281,7 +282,11 @@ impl Shard {
             && let Some(pipeline) = self.lifecycle.instances[id].location.sandboxes_mut()
         {
             pipeline.expect_output();
-            self.lifecycle.enqueue(id, context);
+            if self.lifecycle.must_rest(id) {
+                timers::fire(&mut self.lifecycle, id, context); // which puts off all but an answer
+            } else {
+                self.lifecycle.enqueue(id, context);
+            }
         }
     }
 

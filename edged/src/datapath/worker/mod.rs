@@ -13,6 +13,7 @@ mod events;
 mod exports;
 mod imports;
 mod instances;
+mod machines;
 mod offline;
 mod pausing;
 mod peers;
@@ -28,6 +29,7 @@ pub use commands::{CommandQueue, GatewayUpdate, PolicyUpdate, ShardSlot, Version
 pub use exports::{BYTES_PER_COMMAND, Member, Party, Patience, StreamPage};
 pub use imports::{Import, NewStream, Newcomer, StreamImport, StreamOwner};
 pub use instances::{EndInstance, InstancePage};
+pub use machines::{MachineLoan, NewMachines};
 pub use offline::Offline;
 pub use pausing::{Activity, ActivityUpdate, UndeliveredPage};
 pub use peers::PeerPortUpdate;

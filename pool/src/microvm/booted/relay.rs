@@ -7,7 +7,7 @@ use crate::headroom::MappingReservation;
 use crate::microvm::bridge::Orders;
 use crate::microvm::bridge::channel::{self, MAX_MESSAGE, Notice};
 use crate::microvm::crash::unikraft_crash;
-use crate::microvm::handover::{self, Kind, RunningVm};
+use crate::microvm::handover::{Kind, RunningVm};
 use crate::microvm::link::Link;
 use crate::microvm::process::{Process, ProcessState};
 use crate::microvm::vmm::Vmm;
@@ -235,8 +235,7 @@ impl Sandbox for Relay {
         true
     }
 
-    fn hand_over(&mut self, files: &mut Descriptors) -> io::Result<RunningVm> {
-        handover::check_idle(true, &mut self.rings.mailbox)?;
+    fn hand_over(&self, files: &mut Descriptors) -> io::Result<RunningVm> {
         let state = RelayState {
             bridge: self.bridge.hand_over(files)?,
             channel: files.add(&self.channel)?,

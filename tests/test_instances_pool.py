@@ -6,11 +6,13 @@ Three hosts share etcd and SeaweedFS. They serve `app` and its front for the who
 import asyncio
 import itertools
 import json
+import os
 import random
 import secrets
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
@@ -36,7 +38,7 @@ DAY = 86_400
 
 
 def wait(condition):
-    return eventually(lambda: condition() or time.sleep(0.1), timeout=30)
+    return eventually(lambda: condition() or time.sleep(0.1), timeout=20)
 
 
 class Pool(ExitStack):
@@ -108,15 +110,19 @@ class Pool(ExitStack):
     def objects(self, chain):
         return self.store.names(f"{self.prefix}/{chain}/")
 
-    @contextmanager
-    def refusing_writes(self, partition, chain="default/app"):
-        """The object store refuses to write this partition, in a way that nobody retries."""
-
+    def failing_writes(self, partition, chain="default/app", **faults):
         def only(_, method, target):
             return method == "PUT" and f"/{chain}/" in target and f"/{partition:02}/" in target
 
-        with self.proxy.failing(status=403, only=only):
-            yield
+        return self.proxy.failing(only=only, **faults)
+
+    def refusing_writes(self, partition, chain="default/app"):
+        """The object store refuses to write this partition, in a way that nobody retries."""
+        return self.failing_writes(partition, chain, status=403)
+
+    def account_apart_from(self, session):
+        """A new account whose owner is not the session's."""
+        return self.key_on("b" if self.owner(session) != "b" else "c", "account:")
 
     def remote(self, node, token):
         return Api(node.home, [(node.address, 7443)], token, self.ca)
@@ -286,7 +292,7 @@ def test_an_account_adopts_a_session_from_another_owner_once(pool):
 def test_an_adoption_that_fails_half_way_is_finished(pool, meanwhile):
     a, b, _ = pool.nodes
     browser, session = browser_with(a, b"mine")
-    account = pool.key_on("b" if pool.owner(session) != "b" else "c", "account:")
+    account = pool.account_apart_from(session)
     name, count = account.removeprefix("account:"), keys_at(a).summary()["count"]
     with pool.refusing_writes(partition_of(account)):
         with pytest.raises(Refused):
@@ -300,6 +306,55 @@ def test_an_adoption_that_fails_half_way_is_finished(pool, meanwhile):
     assert (visiting(b, browser, cookie).get(), browser.get()) == (b"mine", b"newer")
     wait(lambda: not pool.records("adoptions"))
     assert keys_at(a).summary()["count"] == count + 1
+
+
+@pytest.mark.parametrize("session_writes", [False, True])
+def test_an_account_that_gets_data_during_an_adoption_keeps_it(pool, tmp_path, session_writes):
+    a = pool.nodes[0]
+    browser, session = browser_with(a, b"mine")
+    account = pool.account_apart_from(session)
+    name = account.removeprefix("account:")
+    other_browser = visiting(a, browser, keys_at(a).bind(name, None)["cookie"])
+    before = set(listed(a))
+    with (
+        ThreadPoolExecutor(1) as threads,
+        pool.failing_writes(partition_of(session), delay=60) as held_up,
+    ):
+        login = threads.submit(keys_at(a).bind, name, browser.cookie)
+        wait(lambda: held_up.count and pool.records("adoptions"))
+        other_browser.put(b"its own")
+        with pool.failing_writes(partition_of(account), delay=60) as receipt:
+            held_up.ended.set()
+            wait(lambda: receipt.count and browser.get() is None)
+            if session_writes:
+                browser.put(b"newer")
+    assert not login.result()["adopted"]
+    assert other_browser.get() == b"its own"
+    assert browser.get() == (b"newer" if session_writes else b"mine")
+    spares = set(listed(a)) - before - {account}
+    assert len(spares) == session_writes
+    for spare in spares:
+        a.cli("instances", "export", "app", spare, "-o", tmp_path / "spare.tar")
+        assert files_in(tmp_path / "spare.tar") == {"note": b"mine"}
+
+
+def test_a_logout_waits_for_a_host_that_is_behind(pool):
+    a, _, c = pool.nodes
+    account = pool.key_on("a", "account:")
+    browser = browser_with(a, b"")[0]
+    cookie = keys_at(a).bind(account.removeprefix("account:"), None)["cookie"]
+    visiting(a, browser, cookie).put(b"mine")
+    with ThreadPoolExecutor(1) as threads:
+        os.kill(agent := c.agent_pid(), signal.SIGSTOP)
+        try:
+            logout = threads.submit(keys_at(a).log_out, account)
+            wait(lambda: visiting(a, browser, cookie).get() is None)
+            assert visiting(c, browser, cookie).get() == b"mine"
+            assert not logout.done()
+        finally:
+            os.kill(agent, signal.SIGCONT)
+    assert logout.result() == {"key": account}
+    assert visiting(c, browser, cookie).get() is None
 
 
 def test_a_logout_holds_on_every_host_when_it_is_answered(pool):
@@ -427,9 +482,13 @@ def test_a_tenant_s_quota_and_limits_hold_across_hosts(pool, tmp_path):
     b.cli("remove", "diary", "--keep-data")
     pool.deploy(app("second", tenant="small"), "small/second")
     wait(lambda: stored(c) == sum(sizes) + 2 * 256)
-    b.cli("remove", "diary", "--delete-data")
+    with pool.proxy.failing(status=403, only=lambda _, method, __: method == "DELETE"):
+        assert "go on trying" in b.cli("remove", "diary", "--delete-data", status=1)
+    assert pool.objects(chain)
+    assert [it["name"] for it in keys.api.get("/v1/storage")] == ["second"]
     wait(lambda: stored(c) == 0)
     b.cli("remove", "second")
+    wait(lambda: not pool.objects(chain))
 
 
 def test_a_lost_owner_is_waited_for_and_one_without_an_api_is_named(pool):
@@ -437,10 +496,25 @@ def test_a_lost_owner_is_waited_for_and_one_without_an_api_is_named(pool):
     Visitor(a, key := pool.key_on("c")).put(b"kept")
     browser, session = browser_with(a, b"mine")
     keys_at(a).log_out(session)
+    # The account's owner is lost after it has stored the session's data, and before it says so.
+    user, _ = next(
+        it for it in iter(lambda: browser_with(a, b"user's"), None) if pool.owner(it[1]) != "c"
+    )
+    account = pool.key_on("c", "account:")
     before = keys_at(a).summary()
-    c.kill()
+    with ThreadPoolExecutor(1) as threads:
+        with pool.failing_writes(partition_of(account), answer_delay=60) as unanswered:
+            count = len(pool.proxy.exchanges)
+            login = threads.submit(keys_at(a).bind, account.removeprefix("account:"), user.cookie)
+            head = f"/{partition_of(account):02}/head"
+            wait(lambda: any(head in it.target for it in pool.proxy.exchanges[count:]))
+            assert unanswered.count
+            c.kill()
+        assert key in listed(b)
+    assert login.result()["adopted"]
+    assert (visiting(b, user, login.result()["cookie"]).get(), user.get()) == (b"user's", None)
+    wait(lambda: not pool.records("adoptions"))
     assert keys_at(a).summary() == before
-    assert key in listed(b)
 
     del c.settings["api"]
     c.settings["pool"] = c.settings["pool"] | {"peers": {"listen": f"{c.address}:7444"}}

@@ -68,16 +68,17 @@ def command(api: Api, name: str, keep_data: bool, delete_data: bool, as_json: bo
         answer = {"chain": name, "hosts": [], "missed": [], "data": data}
     else:
         answer = api.call("DELETE", f"/v1/chains/{name}", data=fate)
+    error = answer.get("data", {}).get("error") if fate == "delete" else None
     if as_json:
         print_json(answer)
     else:
         if chain not in kept:
             click.echo(f"{name}: removed from {', '.join(answer['hosts']) or 'no host'}")
-        if "data" in answer:
+        if "data" in answer and not error:
             _say_what_became_of(name, answer["data"])
     for caller in answer.get("callers", []):
         click.echo(f"warning: {caller} calls it, so those calls now fail", err=True)
-    if fate == "delete" and (error := answer.get("data", {}).get("error")):
+    if error:
         raise Mistake.of(f"the data of {name} is not deleted: {error}", "")
     if answer["missed"]:
         fix = "Each ends it when it is back in the pool."

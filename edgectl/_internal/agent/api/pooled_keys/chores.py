@@ -26,8 +26,10 @@ from edgectl._internal.agent.store.key_records import (
 
 _ROUND_SECONDS = 1
 _ADOPTION_SECONDS = 3  # for which an adoption is left to the host that began it
-# A purge is repeated after this long, since a write that was under way may have landed after it.
-_PURGE_SECONDS = 60
+# A purge may have failed, or a write that was under way may have landed after it. So it is repeated
+# after the first of these times, and once more after the second.
+_PURGE_SECONDS = 2
+_LAST_PURGE_SECONDS = 600
 _EXPIRY_SECONDS = 3600  # between two searches for logouts that have expired
 _AT_ONCE = 32
 
@@ -37,6 +39,7 @@ class Chores:
         self._host = host
         self._store = host.store
         self._first_seen: dict[str, dict[tuple[str, int], float]] = {}  # see `_older_than`
+        self._purged: set[str] = set()  # the stores whose purge has been repeated once
         self._next_expiry = 0.0
 
     def _owners(self, chain: str, store_id: str) -> Owners:
@@ -71,13 +74,14 @@ class Chores:
             await adoptions.finish(owners, name, record)
 
     async def _finish_adoptions(self) -> None:
-        """Each is for the account's owner, which has an `api` if the adoption could begin."""
+        """The owners of both keys try, since one may lack an `api` for the other to reach."""
         work: list[Awaitable[None]] = []
         for name in self._older_than(ADOPTIONS, _ADOPTION_SECONDS):
             chain, store_id = store_of(name)
             record = self._store.get(ADOPTIONS, name)
-            partition = partition_of(f"account:{record['account']}")
-            is_own = self._host.partitions.owner_of(chain, partition) == self._host.name
+            owners = self._host.partitions.owners(chain)
+            keys = record["session"], f"account:{record['account']}"
+            is_own = any(owners[partition_of(key)] == self._host.name for key in keys)
             if is_own and not self._is_void(name) and len(work) < _AT_ONCE:
                 work.append(self._finish_adoption(self._owners(chain, store_id), name, record))
         for outcome in await asyncio.gather(*work, return_exceptions=True):
@@ -100,11 +104,16 @@ class Chores:
             self._next_expiry = time.monotonic() + _EXPIRY_SECONDS
 
     async def _repeat_purges(self) -> None:
-        for store_id in self._older_than(PURGES, _PURGE_SECONDS):
+        last = set(self._older_than(PURGES, _LAST_PURGE_SECONDS))
+        due = set(self._older_than(PURGES, _PURGE_SECONDS))
+        self._purged &= due
+        for store_id in last | (due - self._purged):
             purge = self._store.get(PURGES, store_id)
             if purge and self._is_first_with(purge["object_store"]):
                 await self._owners(purge["chain"], store_id).send(self._host.name, "purge", [])
-                await self._delete([(PURGES, store_id)])
+                self._purged.add(store_id)
+                if store_id in last:
+                    await self._delete([(PURGES, store_id)])
 
     async def _count_kept_data(self) -> None:
         """Records what each chain without owners takes of its tenant's quota."""

@@ -480,14 +480,13 @@ def test_a_tenant_s_quota_and_limits_hold_across_hosts(pool, tmp_path):
             pool.remote(b, bearer).call("POST", f"/v1/chains/{route}", body)
 
     b.cli("remove", "diary", "--keep-data")
-    pool.deploy(app("second", tenant="small"), "small/second")
-    wait(lambda: stored(c) == sum(sizes) + 2 * 256)
+    wait(lambda: not [it for it in pool.records("usage") if "/small/" in it])
+    wait(lambda: stored(a) == sum(sizes) + 2 * 256)
     with pool.proxy.failing(status=403, only=lambda _, method, __: method == "DELETE"):
         assert "go on trying" in b.cli("remove", "diary", "--delete-data", status=1)
     assert pool.objects(chain)
-    assert [it["name"] for it in keys.api.get("/v1/storage")] == ["second"]
+    assert not keys.api.get("/v1/storage")
     wait(lambda: stored(c) == 0)
-    b.cli("remove", "second")
     wait(lambda: not pool.objects(chain))
 
 
@@ -521,6 +520,6 @@ def test_a_lost_owner_is_waited_for_and_one_without_an_api_is_named(pool):
     c.start()
     assert Visitor(c, key).get() == b"kept"
     assert visiting(c, browser).get() is None
-    assert "host c has no `api`" in pool.deploy(app("late"), "default/late")
+    assert "host c has no `api`" in pool.deploy(app("late", storage=None), "default/late")
     assert "host c has keys of default/late, and no `api`" in a.cli("instances", "late", status=1)
     assert not keys_at(a, "default/late").end(pool.key_on("b", chain="default/late"))["ended"]

@@ -89,7 +89,6 @@ def test_requests_and_downloads_finish_and_idle_connections_are_closed(serving):
     idle, idle_h2, slow, download = (host.dial() for _ in range(4))
     idle_h2.sendall(H2_PREFACE)
     assert idle_h2.recv(1000)
-    idle_h2.sendall(H2_SETTINGS_ACK)  # so the client has spoken last
     links = []
     for client in (idle, slow, download):
         client.sendall(GET)
@@ -100,12 +99,13 @@ def test_requests_and_downloads_finish_and_idle_connections_are_closed(serving):
         assert read_message(idle)[1] == b"first"
         sender = threading.Thread(target=links[2].sendall, args=[answer(DATA)])
         sender.start()
+        idle_h2.sendall(H2_SETTINGS_ACK)  # so the client has spoken last
 
         host.process.terminate()
         assert is_closed(idle)
         eventually(lambda: is_refused(host.dial))
         with suppress(ConnectionResetError):
-            read(idle_h2)  # by now, the other two have been quiet for as long
+            read(idle_h2)  # by now, the other two have been quiet for longer
         links[1].sendall(answer(b"late"))
         assert read_message(slow)[1] == b"late"
         assert is_closed(slow)

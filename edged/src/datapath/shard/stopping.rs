@@ -8,7 +8,7 @@
 use super::flows::{Close, FlowId};
 use super::lifecycle::Lifecycle;
 use crate::datapath::context::{Stop, StopPhase, WorkerContext};
-use crate::datapath::instances::{Instance, InstanceId, Notice, State};
+use crate::datapath::instances::{Instance, InstanceId, Notice, State, Transit};
 use pool::pipeline::NEVER;
 use switch::{Flow, Speaker};
 
@@ -38,6 +38,12 @@ impl Lifecycle {
         context: &mut WorkerContext,
     ) -> bool {
         let instance = &self.instances[id];
+        match instance.transit {
+            Transit::Here => {}
+            // Its clients are another host's now, and a reset from here would cut them off.
+            Transit::Moved(_) => return false,
+            _ => return stop.phase == StopPhase::Finishing,
+        }
         let is_in_flight = if is_at_work(instance) {
             // Datagrams may never cease, so only those from before the stop are waited for.
             let is_late = instance.unfinished.since_ns().is_some_and(|ns| ns > stop.since_ns);

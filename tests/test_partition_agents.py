@@ -8,7 +8,7 @@ from base64 import b64encode
 
 import pytest
 from hosts import etcd, loopback
-from scripted_agents import MOVED, NEEDS, PER_KEY, Agents, ScriptedDaemon
+from scripted_agents import MOVED, NEEDS, PER_KEY, Agents
 
 from edgectl._internal.agent.partitions import mover
 from edgectl._internal.agent.problems import Problem, Unavailable
@@ -356,12 +356,19 @@ async def test_a_chain_with_storage_needs_one_store_on_all_its_hosts(agents, tmp
     assert len(a.daemon.bodies("/object-store/check")) == 1
 
     await agents.stop("a")
-    daemon = ScriptedDaemon()
-    storage = {"url": a.settings.pool.storage.url, "access_key": "id"}
-    storage["secret_key_file"] = str(tmp_path / "s3.key")
-    await agents.start("a", daemon, pool={"storage": storage})
+    a = await start("a", a.settings.pool.storage.url)
     await agents.until(lambda: agents.shares(APP) == {"a": 64})
-    assert not daemon.bodies("/object-store/check")
+    assert not a.daemon.bodies("/object-store/check")
+
+    # Only a deploy takes a chain to another store.
+    await agents.stop("a")
+    a = await start("a", "https://s3.example/other")
+    await agents.until(lambda: a.store.get("reports", f"{APP}/a"))
+    await asyncio.sleep(0.2)
+    assert agents.shares(APP) == {None: 64}
+    plan = await agents.deploy(APP, needs=needs, labels={"side": "east"})
+    assert "will have only the data that is in https://s3.example/other" in plan["notes"][0]
+    await agents.until_shares(APP, 32, 32)
 
 
 @in_a_loop

@@ -418,6 +418,14 @@ def test_privileges_are_given_up(nodes, version):
     node.env["EDGECTL_FIRECRACKER"] = ""
     node.start().cli("deploy", version("one", listen="udp/700"))
     assert node.word(700) == "one"
+    check_privileges(node)
+    node.cli("reload")
+    node.cli("deploy", version("two", name="other", listen="udp/701"))
+    assert node.word(701) == "two"
+    check_privileges(node)
+
+
+def check_privileges(node):
     bind_and_nice = 1 << 10 | 1 << 23
     for pid, kept in ((node.agent_pid(), 0), (node.api.status()["pid"], bind_and_nice)):
         for thread in Path(f"/proc/{pid}/task").iterdir():

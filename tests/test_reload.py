@@ -506,7 +506,7 @@ def test_new_required_stages_apply_to_new_clients(nodes, middlebox, wire):
     reload(node, before=str(wall))
     there_and_back(old, server)
     assert is_dropped(node, wire.client(number=2))
-    assert (node.row()["older_versions"], node.deployment()["revision"]) == (1, 1)
+    assert (len(node.row()["older_versions"]), node.deployment()["revision"]) == (1, 1)
     node.cli("remove", "test")
     eventually(lambda: not node.api.status()["memory"])
 

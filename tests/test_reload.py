@@ -272,6 +272,19 @@ def test_a_version_that_hangs_is_killed_with_its_daemon(upgradable, version):
     assert node.word() == "two"
 
 
+def test_a_deploy_outlasts_a_successor_that_the_daemon_has_not_given_up_yet(node, version):
+    folder = os.open(node.home / "run/engine", os.O_PATH)
+    node.callback(os.close, folder)
+    with socket.socket(socket.AF_UNIX) as successor:
+        successor.connect(f"/proc/self/fd/{folder}/reload.sock")
+        deploying = node.enter_context(node.background("deploy", version("two"), *QUICK))
+        eventually(lambda: node.deployment()["target"])
+        time.sleep(0.5)
+        assert node.word() == "one"
+    assert deploying.wait(8 * TIMEOUT) == 0, deploying.stdout.read()
+    assert node.word() == "two"
+
+
 def test_a_database_is_migrated_only_after_the_commit(node):
     def stored_format():
         node.stop()

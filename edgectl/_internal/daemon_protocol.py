@@ -10,6 +10,8 @@ RESPONSE_COUNTERS = {f"{digit}xx": f"responses_{digit}xx" for digit in range(1, 
 
 # The routes that deploy versions of chains
 
+IS_RELOADING = "a reload is under way"  # the refusal of a change while a successor is connected
+
 
 class LoadRequest(TypedDict):
     """The body of /load."""

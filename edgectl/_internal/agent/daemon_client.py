@@ -16,13 +16,13 @@ import aiohttp
 from edgectl._internal import daemon, syscalls
 from edgectl._internal.agent.gate import Gate
 from edgectl._internal.agent.problems import Problem, Unavailable
-from edgectl._internal.daemon_protocol import StartupInfo, TakeOverReport
+from edgectl._internal.daemon_protocol import IS_RELOADING, StartupInfo, TakeOverReport
 
 # The time limit of a GET. It is less than the 30 s after which an `edgectl` command gives up.
 _READ_SECONDS = 20
 _CLEAN_UP_SECONDS = 2  # for a daemon that has reported an error to exit
 _RETRY_SECONDS = 0.01
-_RETRIES = 500  # of a GET whose daemon is being replaced
+_RETRIES = 500  # of a request that a reload gets in the way of
 
 
 class DaemonEnded(Exception):
@@ -36,8 +36,8 @@ class DaemonEnded(Exception):
             self.log_fields["signal"] = names.get(-returncode, str(-returncode))
 
 
-class _Replaced(Unavailable):
-    """The connection was lost while another daemon was taking this one's place."""
+class _Reloading(Unavailable):
+    """A reload has got in the way of a request, which has changed nothing."""
 
 
 class DaemonClient:
@@ -144,7 +144,9 @@ class DaemonClient:
                 session.request(method, f"http://edged{route}", data=data) as response,
             ):
                 if response.status == 400:
-                    raise Problem(json.loads(await response.read())["error"])
+                    cause = json.loads(await response.read())["error"]
+                    # The daemon may notice a little later than the agent that a reload has failed.
+                    raise _Reloading(cause) if cause == IS_RELOADING else Problem(cause)
                 response.raise_for_status()
                 yield response
         except MemoryError:
@@ -153,7 +155,7 @@ class DaemonClient:
             raise Unavailable(f"this host's daemon did not answer in {_READ_SECONDS} s") from None
         except aiohttp.ClientError as error:
             if body is None and self._replacement.is_closed:
-                raise _Replaced("this host's daemon has been replaced\nTry again.") from None
+                raise _Reloading("this host's daemon has been replaced\nTry again.") from None
             # If the daemon has died, `watch` ends the agent during this pause. Without the pause,
             # the caller could record the error as the failure of a rollout.
             await asyncio.sleep(1)
@@ -162,11 +164,11 @@ class DaemonClient:
     async def read(self, route: str, body: object = None) -> bytes:
         """Like `request`, but returns the whole body of the response."""
         for _ in range(_RETRIES):
-            with suppress(_Replaced):
+            with suppress(_Reloading):
                 async with self.request(route, body) as response:
                     return await response.read()
             await asyncio.sleep(_RETRY_SECONDS)
-        raise Unavailable("this host's new daemon does not answer")
+        raise Unavailable("this host's daemon is still busy with a reload")
 
     async def call(self, route: str, body: object = None) -> Any:
         """Like `request`, but returns the response's JSON, decoded."""

@@ -33,7 +33,7 @@ def _explain_end(status: int, errors: str) -> str:
     lines = errors.strip().splitlines()
     if status < 0:
         return f"the new edgectl was ended by signal {-status} ({signal.strsignal(-status)})"
-    if frames := [line.strip() for line in lines if line.startswith('  File "')]:
+    if frames := [line.strip() for line in lines if line.lstrip().startswith('File "')]:
         return f"the new edgectl crashed: {lines[-1]}\n{frames[-1]}"
     for number, line in enumerate(lines):
         if "error: " in line.lower():  # a Mistake or a usage error, perhaps after some warnings

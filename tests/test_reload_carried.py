@@ -13,8 +13,8 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 from frames import ACK, CLIENT_MAC, RST, SYN, checksum, frame, tcp, udp
+from handing_over import LASTING, QUICK, configure, fail_to_reload, reload, reloading, started
 from hosts import Traffic
-from reloading import Upgradable
 from support import SERVICE, TIMEOUT, assert_silent, eventually, exchange, read, tool
 from test_access_log import LOGGING, fetch
 from test_caplets import KEY, OWNER
@@ -23,8 +23,6 @@ from test_dhcp import answer, request
 from edgectl._internal.caplets.channel import Request, Status, sequence_now
 from edgectl.testing import Client
 
-QUICK = ("--watch", "0")
-LASTING = {"idle_timeout": "1h"}
 ECHO = ("tcp", "udp", "echo")
 BOTH = {"listen": ["udp/7000", "tcp/7000"], **LASTING}
 STRANGER, OTHER_ADDRESS = "198.18.0.77", "198.18.0.11"
@@ -32,51 +30,8 @@ STRANGER, OTHER_ADDRESS = "198.18.0.77", "198.18.0.11"
 
 @pytest.fixture
 def start(tmp_path):
-    """Starts a host with these chains. With `link`, the host is in that link's namespace."""
     with ExitStack() as stack:
-
-        def start(*paths, link=None, **settings):
-            node = stack.enter_context(Upgradable(tmp_path, **settings))
-            if link:
-                node.command[:0] = link.prefix(link.edge)
-            node.start()
-            for path in paths:
-                node.cli("deploy", path, *QUICK)
-            return node
-
-        yield start
-
-
-def configure(node, **changes):
-    node.settings |= changes
-    node.file.write_text(json.dumps(node.settings))
-
-
-@contextmanager
-def reloading(node, **changes):
-    configure(node, **changes)
-    before = node.api.status()
-    assert before["packet_path_allocations"] == 0
-    with node.waiting_before("take_over") as outcome:
-        yield
-    assert not outcome.result()["ended"]
-    after = node.api.status()
-    assert (after["pid"] != before["pid"], after["packet_path_allocations"]) == (True, 0)
-
-
-def reload(node, **changes):
-    with reloading(node, **changes):
-        pass
-
-
-def fail_to_reload(node, **changes):
-    """The new daemon is killed once it has all the old one's sockets and files."""
-    settings = dict(node.settings)
-    configure(node, **changes)
-    node.install("before('take_over', lambda daemon: daemon.process.kill())")
-    assert "SIGKILL" in node.cli("reload", status=1)
-    node.install()
-    configure(node, **settings)
+        yield lambda *paths, **settings: started(stack, tmp_path, *paths, **settings)
 
 
 @contextmanager

@@ -290,7 +290,7 @@ async def test_a_drain_s_target_gets_the_replica_the_keys_and_later_clients(agen
 
     async def move_clients(_):
         moved, row["instances"] = row["instances"], 0
-        return {"moved": moved, "pause_ns": 1, "stayed": {}}
+        return {"moved": moved, "uncertain": 0, "pause_ns": 1, "stayed": {}}
 
     row |= {"instances": 3, "started": 3}
     daemon.replies["/v1/status"]["chains"] = [row]

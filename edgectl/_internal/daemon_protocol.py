@@ -179,6 +179,7 @@ class MoveClientsRequest(TypedDict):
 
 class MoveClientsReply(TypedDict):
     moved: int  # instances
+    uncertain: int  # those that this host has given up, and that may have ended
     pause_ns: int
     stayed: dict[str, int]  # instances, by the reason
 

@@ -57,6 +57,9 @@ def _print_report(name: str, drain: Row, *, as_json: bool) -> None:
     warnings = []
     if drain["uncertain"]:
         warnings.append(f"{count(drain['uncertain'], 'partition')} may have lost their instances")
+    if drain["uncertain_clients"]:
+        clients = count(drain["uncertain_clients"], "client")
+        warnings.append(f"the instances of {clients} may have ended on the way")
     for stayed in drain["stayed"]:
         what = count(stayed["clients"], "instance")
         if stayed["partitions"]:

@@ -1,5 +1,5 @@
-//! The routes that only a host in a host pool has: its links to the other hosts, its lease and its key
-//! spaces.
+//! The routes that only a host in a host pool has: its links to the other hosts, its lease, its key
+//! spaces and its moves.
 
 use crate::control::http::Request;
 use crate::control::protocol::{ChainRequest, KeySpaceRequest, LeaseRequest, LogoutsRequest};
@@ -44,6 +44,8 @@ impl Control {
                 spaces.get(&chain).inspect(|space| space.remove());
                 self.registry().publish_key_spaces();
             }
+            "/move/keys" => return Ok(json!(self.move_keys(&request.json()?))),
+            "/move/clients" => return Ok(json!(self.move_clients(&request.json()?)?)),
             _ => bail!("no such route"),
         }
         Ok(Value::Null)

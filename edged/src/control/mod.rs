@@ -33,6 +33,7 @@ pub(crate) mod listeners;
 pub(crate) mod loader;
 mod loading;
 pub(crate) mod mode;
+pub(crate) mod moves;
 mod pooled_keys;
 pub(crate) mod ports;
 pub mod protocol;

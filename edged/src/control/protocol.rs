@@ -80,6 +80,8 @@
 //! | `/keyspace` | Says who owns a chain's partitions | `KeySpaceRequest` | null |
 //! | `/keyspace/logouts` | Adds logouts | `LogoutsRequest` | null |
 //! | `/keyspace/remove` | Forgets a key space | `ChainRequest` | null |
+//! | `/move/keys` | Moves a partition to its next owner | `MoveKeysRequest` | `MoveKeysReply` |
+//! | `/move/clients` | Moves a chain's `per-client` instances | `MoveClientsRequest` | `MoveClientsReply` |
 //!
 //! # Subcommands
 //!
@@ -104,6 +106,7 @@ use crate::keys::Definition;
 use crate::services::tls::TicketSecret;
 use pool::Isolation;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use switch::port::hazards::Hazard;
@@ -298,11 +301,11 @@ pub(crate) struct TakeOverReport {
     pub instances: usize,
     pub connections: usize,
     /// By `tenant/name`, the instances that were ended because they would not come to rest.
-    pub ended: std::collections::BTreeMap<String, usize>,
+    pub ended: BTreeMap<String, usize>,
     /// For how long no client was served.
     pub pause_ns: u64,
     /// By the slot of a version that the new settings outdate, the version that has replaced it.
-    pub replaced: std::collections::BTreeMap<usize, LoadReply>,
+    pub replaced: BTreeMap<usize, LoadReply>,
 }
 
 /// What `edged snapshot` prints.
@@ -312,4 +315,46 @@ pub struct SnapshotReport {
     pub snapshot_sizes: Vec<usize>,
     /// The stage's name and the text of each line that the inits logged.
     pub log: Vec<(String, String)>,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct MoveKeysRequest {
+    pub chain: String,
+    pub partition: u8,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum MoveOutcome {
+    Moved,
+    /// The partition and its instances are here as before.
+    Refused,
+    /// This host has given up the partition, and its instances may have ended.
+    Uncertain,
+}
+
+#[derive(Serialize)]
+pub(crate) struct MoveKeysReply {
+    pub outcome: MoveOutcome,
+    pub instances: usize,
+    pub pause_ns: u64,
+    /// Empty after `Moved`.
+    pub reason: String,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct MoveClientsRequest {
+    pub chain: String,
+    pub to: String,
+}
+
+#[derive(Default, Serialize)]
+pub(crate) struct MoveClientsReply {
+    pub moved: usize,
+    /// The instances that this host has given up, and that may have ended.
+    pub uncertain: usize,
+    /// The longest that any instance was held.
+    pub pause_ns: u64,
+    /// By the reason, how many instances are still here.
+    pub stayed: BTreeMap<String, usize>,
 }

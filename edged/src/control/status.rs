@@ -171,9 +171,15 @@ fn describe_chain(mode: &Mode, entry: &ChainEntry, newest: &Version) -> Value {
         "groups": manifest.groups.iter().map(describe_group).collect::<Value>(),
         "keyless": chain.is_keyless(),
         "deadline_ns": manifest.deadline_ns,
-        // Newest first, and without `newest` itself, which `live_versions` gives last.
-        "older_versions": entry.live_versions().rev().skip(1).map(version).collect::<Value>(),
+        "older_versions": older_versions(entry),
     })
+}
+
+/// Newest first. An adopted version of the newest revision is not an older one.
+fn older_versions(entry: &ChainEntry) -> Value {
+    let mut versions = entry.live_versions().rev();
+    let newest = versions.next().map(|newest| newest.slot);
+    versions.filter(|it| it.host_slot != newest).map(version).collect()
 }
 
 fn describe_group(group: &Group) -> Value {

@@ -188,6 +188,7 @@ impl Startup {
         spawn("resolver", background::resolve_forever)?;
         if control.is_managed {
             spawn("reaper", background::reap_forever)?;
+            crate::control::moves::take_moves(control);
         }
         if let Some(lock) = &self.lock {
             self.listen(lock).context("cannot open the control socket")?;

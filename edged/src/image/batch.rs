@@ -5,6 +5,7 @@
 use crate::keys::{Key, KeyUse};
 use bytemuck::{Pod, Zeroable, pod_read_unaligned};
 use pool::arena::{LINE, Place};
+use std::ops::Range;
 use switch::SavedFlow;
 use switch::lookup::ClientKey;
 
@@ -104,6 +105,21 @@ impl<'a> Image<'a> {
         };
         let (flows, lines) = rest.split_at(record.flow_count as usize * size_of::<SavedFlow>());
         Some(Self { record, key_use, flows, lines })
+    }
+
+    /// The images of a batch, as far as they are whole.
+    pub fn all(mut batch: &'a [u8]) -> impl Iterator<Item = Self> {
+        std::iter::from_fn(move || {
+            let image = Self::at(batch)?;
+            batch = &batch[image.record.image_size()..];
+            Some(image)
+        })
+    }
+
+    /// Where the flows are, counted from the start of the image.
+    pub fn flows_range(&self) -> Range<usize> {
+        let end = self.record.image_size() - self.lines.len();
+        end - self.flows.len()..end
     }
 
     pub fn flows(&self) -> impl Iterator<Item = SavedFlow> {

@@ -12,7 +12,7 @@ use std::time::Duration;
 pub type HostNumber = u16;
 pub const THIS_HOST: HostNumber = 0;
 /// The most hosts that one daemon and its successors ever hear of.
-const MAX_HOSTS: usize = 16_384;
+pub const MAX_HOSTS: usize = 16_384;
 const MAX_NAME_SIZE: usize = 255;
 
 #[derive(Default)]

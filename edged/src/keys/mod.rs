@@ -10,7 +10,7 @@ mod spaces;
 
 pub use key::{Key, KeyKind, KeyUse, SHOWN_DIGITS};
 pub use logouts::{Logout, Logouts};
-pub use membership::{HostNumber, Membership, THIS_HOST};
+pub use membership::{HostNumber, MAX_HOSTS, Membership, THIS_HOST};
 pub use sessions::{Cookie, Lifetimes, Resumed, SessionSecret, SessionState, Sessions};
 pub use space::{
     Definition, KeySpace, Owner, PARTITIONS, Partition, PartitionStore, SavedSpace, Standing,

@@ -51,6 +51,7 @@ use serde_json::{Value, json};
 use sockets::{MoveHandler, Sockets, WAKER_TOKEN};
 use std::collections::BTreeMap;
 use std::net::{SocketAddr, TcpListener};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
@@ -184,6 +185,7 @@ impl Peers {
         self.shared()?.change(|Engine { board, .. }| {
             for host in board.links.hosts().chain(addresses.keys().copied()) {
                 let (link, address) = (&mut board.links[host], addresses.get(&host).copied());
+                board.workers.queues.has_left[usize::from(host)].store(address.is_none(), SeqCst);
                 if host != THIS_HOST
                     && std::mem::replace(&mut link.memory.address, address) != address
                 {

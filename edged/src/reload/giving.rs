@@ -151,7 +151,7 @@ fn stop_changes(control: &Control) -> Result<Vec<Version>> {
         let mut registry = control.registry();
         registry.reap()?;
         let all = || registry.chains.values().flat_map(|entry| &entry.versions);
-        if registry.moves == 0 && all().all(|version| version.saved_state().is_some()) {
+        if !registry.has_moves() && all().all(|version| version.saved_state().is_some()) {
             let versions = all().map(describe).collect();
             registry.is_handing_over = true;
             return versions;

@@ -239,10 +239,10 @@ impl Predecessor {
                     let mut sockets = 0;
                     let carrier = |pipe: &[u8]| {
                         if !pipe.is_empty() {
-                            return Ok(Carrier::Pipe(pipes.restore(pipe)?));
+                            return Ok(Some(Carrier::Pipe(pipes.restore(pipe)?)));
                         }
                         sockets += 1;
-                        Ok(Carrier::Socket(attachments.files.take(sockets - 1)?))
+                        Ok(Some(Carrier::Socket(attachments.files.take(sockets - 1)?)))
                     };
                     let tenant = |index: u32| tenants.get(index as usize)?.clone();
                     let lost = self.importer.import_streams(

@@ -44,6 +44,7 @@ class _Attempt:
 class _Progress:
     drain: Drain
     clients: int = 0
+    uncertain_clients: int = 0
     longest_pause_ns: int = 0
     attempts: dict[str, _Attempt] = field(default_factory=dict)  # by chain
 
@@ -82,9 +83,13 @@ class Drainer:
         async with self.gate.passing(f"a move of the clients of {name}"):
             reply: MoveClientsReply = await self._daemon.call("/move/clients", request)
         progress.clients += reply["moved"]
+        progress.uncertain_clients += reply["uncertain"]
         progress.longest_pause_ns = max(progress.longest_pause_ns, reply["pause_ns"])
         if reply["moved"]:
             log("info", "clients have moved", chain=name, to=to, instances=reply["moved"])
+        if reply["uncertain"]:
+            message = "a move's outcome is uncertain, so its instances may have ended"
+            log("warning", message, chain=name, to=to, instances=reply["uncertain"])
         pause = min(2 * last.pause, _LAST_RETRY) if last else _POLL
         progress.attempts[name] = _Attempt(
             reply["stayed"], started, pause, time.monotonic() + pause
@@ -138,6 +143,7 @@ class Drainer:
             uncertain=totals.uncertain,
             keys=totals.instances,
             clients=progress.clients,
+            uncertain_clients=progress.uncertain_clients,
             longest_pause_ns=max(totals.longest_pause_ns, progress.longest_pause_ns),
             stayed=stayed[:_MAX_STAYED],
             stayed_omitted=max(len(stayed) - _MAX_STAYED, 0),

@@ -220,6 +220,7 @@ class DrainReport(TypedDict):
     is_settled: bool  # whether everything has been tried at least once
     partitions: int  # how many have moved
     uncertain: int  # how many of those may have lost their instances on the way
+    uncertain_clients: int  # per-client instances that may have ended on the way
     keys: int  # how many per-key instances have moved with them
     clients: int  # how many per-client instances have moved
     longest_pause_ns: int

@@ -1,5 +1,6 @@
 //! The chain registry's record of one chain: its versions, the state of each, and its subscribers.
 
+use super::moves::Moves;
 use crate::chain::Chain;
 use crate::control::source::Source;
 use crate::control::steering::Subscriptions;
@@ -51,7 +52,7 @@ impl Version {
     }
 
     /// Whether the version is serving or draining, and so may have clients and get traffic.
-    fn is_live(&self) -> bool {
+    pub(super) fn is_live(&self) -> bool {
         self.state == State::Serving || self.is_draining()
     }
 }
@@ -61,6 +62,7 @@ pub(crate) struct ChainEntry {
     /// A version goes to the end when it is added, and again when it is switched to.
     pub versions: Vec<Version>,
     pub(super) subscriptions: Arc<Subscriptions>,
+    pub(super) moves: Moves,
     /// The sum of the counters of the versions that have been freed.
     pub freed_counters: Counters,
     /// What the access log's writer counts, for all versions.

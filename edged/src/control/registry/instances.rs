@@ -10,7 +10,7 @@ use std::iter::repeat;
 const PAGE_SIZE: usize = 1024;
 
 impl ChainRegistry {
-    fn slots_of(&self, number: u32) -> Vec<usize> {
+    pub(crate) fn slots_of(&self, number: u32) -> Vec<usize> {
         let versions = self.chains.get(&number).into_iter().flat_map(|entry| &entry.versions);
         versions.map(|version| version.slot).collect()
     }

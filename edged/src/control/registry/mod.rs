@@ -18,6 +18,7 @@
 mod entry;
 mod inheritance;
 mod instances;
+mod moves;
 mod policy;
 mod start_and_stop;
 mod transfers;
@@ -56,9 +57,8 @@ pub(crate) struct ChainRegistry {
     pub chains: BTreeMap<u32, ChainEntry>,
     pub listeners: Listeners,
     pub plugin_editor: PluginEditor,
-    /// Whether a successor is taking over, and how many moves are under way. Each excludes the other.
+    /// Whether a successor is taking over.
     pub is_handing_over: bool,
-    pub moves: usize,
     shared: Arc<SharedState>,
     peers: Arc<Peers>,
     /// Indexed by worker.
@@ -101,7 +101,6 @@ impl ChainRegistry {
             listeners,
             plugin_editor: PluginEditor::default(),
             is_handing_over: false,
-            moves: 0,
             shared,
             peers,
             command_queues: workers.iter().map(|worker| worker.commands.clone()).collect(),
@@ -290,6 +289,13 @@ impl ChainRegistry {
         is_provisional: bool,
     ) -> Result<()> {
         self.check_can_change()?;
+        // The versions that were adopted for this one go first, or one of them could become the newest.
+        let VersionLocation { entry, .. } = self.locate(slot)?;
+        let adopted = entry.adopted().filter(|&(_, host_slot)| host_slot == slot);
+        for slot in adopted.map(|(slot, _)| slot).collect::<Vec<_>>() {
+            let VersionLocation { entry, index } = self.locate(slot)?;
+            entry.retire(index, drain, is_provisional);
+        }
         let VersionLocation { entry, index } = self.locate(slot)?;
         let number = entry.versions[index].chain.number;
         entry.retire(index, drain, is_provisional);
@@ -313,16 +319,20 @@ impl ChainRegistry {
         let mut drained = Vec::new();
         let mut ending = Vec::new();
         let mut is_any_draining = false;
-        for version in self.all_versions() {
-            match version.state {
-                State::Draining { until, .. } => {
-                    is_any_draining = true;
-                    if until <= Instant::now() || version.chain.instance_count.load(SeqCst) == 0 {
-                        drained.push(version.slot);
+        for entry in self.chains.values().filter(|entry| !entry.moves.is_any_under_way()) {
+            drained.extend(entry.unused_adopted());
+            for version in &entry.versions {
+                match version.state {
+                    State::Draining { until, .. } => {
+                        is_any_draining = true;
+                        let is_empty = version.chain.instance_count.load(SeqCst) == 0;
+                        if until <= Instant::now() || is_empty {
+                            drained.push(version.slot);
+                        }
                     }
+                    State::Ending => ending.push(version.slot),
+                    State::Waiting | State::Serving => {}
                 }
-                State::Ending => ending.push(version.slot),
-                State::Waiting | State::Serving => {}
             }
         }
         for &slot in &drained {
@@ -332,7 +342,7 @@ impl ChainRegistry {
             self.try_free(slot)?;
         }
         self.retired_backends.retain(|backend| Arc::strong_count(backend) > 1);
-        Ok(is_any_draining || !ending.is_empty())
+        Ok(is_any_draining || !ending.is_empty() || !drained.is_empty() || self.has_moves())
     }
 
     /// Takes an ending version's shard from each worker that is done with it. Once all workers

@@ -99,6 +99,11 @@ impl Exporter {
             party.members.clear();
             (party.slots, party.search, party.holds) = (slots.to_vec(), (0, 0), holds);
         }
+        self.search_on(registry)
+    }
+
+    /// Adds all further instances to the members, and returns how many members there are.
+    fn search_on(&mut self, registry: &mut ChainRegistry) -> usize {
         while !self.parties.iter().all(Party::has_searched_all) {
             self.parties.iter_mut().for_each(|party| party.members.reserve(4096));
             self.run(registry, Worker::select);
@@ -118,6 +123,19 @@ impl Exporter {
             self.run(registry, Worker::select);
         }
         has_members(&self.parties)
+    }
+
+    /// Counts the instances that `select_next` has yet to come to, and holds none of them.
+    pub(crate) fn count_rest(&mut self, registry: &mut ChainRegistry) -> usize {
+        for party in &mut self.parties {
+            (party.members, party.holds) = (Vec::new(), false);
+        }
+        self.search_on(registry)
+    }
+
+    /// The slot of each member.
+    pub(crate) fn slots_of_members(&self) -> impl Iterator<Item = usize> {
+        self.parties.iter().flat_map(|party| &party.members).map(|member| member.slot as usize)
     }
 
     /// How many instances the selections have left out for having sockets.

@@ -6,12 +6,14 @@ use crate::datapath::shard::{Imported, Refusal, Terms};
 use crate::datapath::worker::{Import, NewStream, Newcomer, StreamImport, StreamOwner, Worker};
 use crate::image::batch::{Image, Origin, Record, Shape};
 use crate::image::streams::{self, Located, NONE};
+use crate::keys::{Partition, THIS_HOST};
 use crate::tenancy::tenant::Tenant;
 use anyhow::{Context, Result, bail, ensure};
 use std::collections::HashMap;
 use std::mem::{offset_of, take};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use switch::SavedFlow;
 use switch::stream::Carrier;
 
 /// The most workers that any daemon has.
@@ -53,8 +55,38 @@ pub(crate) struct Importer {
     targets: HashMap<u32, Target>,
     /// By the sender's slot and worker, and then by its id.
     placed: HashMap<(u32, u32), Vec<Option<Placed>>, ahash::RandomState>,
-    /// In a move, this host's ids of the sender's subscribers. In a reload they are the same.
-    pub subscriber_ids: Option<HashMap<u32, u32>>,
+    /// `None` in a reload, whose two daemons have the same numbers.
+    pub translation: Option<Translation>,
+}
+
+/// What it takes to read another host's images.
+pub(crate) struct Translation {
+    /// This host's numbers for the sender's: first the sender itself, and then the hosts that it knows.
+    pub hosts: Vec<u16>,
+    /// This host's ids for the sender's subscribers.
+    pub subscribers: HashMap<u32, u32>,
+    /// In a move of keys, the partition that all must be in.
+    pub partition: Option<Partition>,
+}
+
+impl Translation {
+    /// Gives an image this host's numbers. Its subscriber's settings will be sent anew.
+    fn apply(&self, record: &mut Record, flows: &mut [u8]) -> Result<(), Refusal> {
+        for bytes in flows.chunks_exact_mut(size_of::<SavedFlow>()) {
+            // Replies go back through the host at which the client's packets arrive, until they come here.
+            let mut flow: SavedFlow = bytemuck::pod_read_unaligned(bytes);
+            let is_stream = flow.key.is_tcp() && !flow.route.has_packets();
+            let host = self.hosts.get(usize::from(flow.route.peer)).or(self.hosts.first());
+            flow.route.peer = host.filter(|_| !is_stream).map_or(THIS_HOST, |&host| host);
+            bytes.copy_from_slice(bytemuck::bytes_of(&flow));
+        }
+        if record.client.subscriber != 0 && self.partition.is_none() {
+            let id =
+                self.subscribers.get(&record.client.subscriber).ok_or(Refusal::NoSubscriber)?;
+            (record.client.subscriber, record.settings_revision) = (*id, 0);
+        }
+        Ok(())
+    }
 }
 
 /// Runs `command` on lists that each worker empties.
@@ -102,7 +134,10 @@ impl Importer {
     /// Checks an image, and returns its version.
     fn check(&self, image: &Image) -> Result<&Target> {
         let Origin { slot, worker, id } = image.record.origin;
-        let target = self.targets.get(&slot).context("the image is of another version")?;
+        let target = self
+            .targets
+            .get(&slot)
+            .context("the image is foreign: it is of a version that was not offered")?;
         ensure!(
             worker < MAX_WORKERS && id as usize <= target.chain.manifest.max_clients,
             "the image is damaged: no host has an instance with its number"
@@ -110,18 +145,11 @@ impl Importer {
         if let Err(cause) = image.check(&*target.chain) {
             bail!("the image is damaged: {cause}");
         }
-        Ok(target)
-    }
-
-    /// Gives a moved image this host's id of its subscriber, and has the settings sent anew.
-    fn translate_subscriber(&self, record: &mut Record) -> Result<(), Refusal> {
-        if let Some(ids) = &self.subscriber_ids
-            && record.client.subscriber != 0
-        {
-            let id = ids.get(&record.client.subscriber).ok_or(Refusal::NoSubscriber)?;
-            (record.client.subscriber, record.settings_revision) = (*id, 0);
+        if let Some(partition) = self.translation.as_ref().and_then(|it| it.partition) {
+            let is_within = image.key_use.is_some_and(|it| it.key.partition() == partition);
+            ensure!(is_within, "the image is foreign: its key is not in partition {partition}");
         }
-        Ok(())
+        Ok(target)
     }
 
     /// Makes parked instances of a batch, in place of earlier images of the same. A damaged batch
@@ -139,7 +167,9 @@ impl Importer {
                 Image::at(&batch[start..]).context("the image is damaged: it is cut short")?;
             let (Target { slot, chain }, mut record) = (self.check(&image)?, image.record);
             origins.push(record.origin);
-            match self.translate_subscriber(&mut record) {
+            let flows = image.flows_range();
+            let flows = &mut batch[start..][flows];
+            match self.translation.as_ref().map_or(Ok(()), |it| it.apply(&mut record, flows)) {
                 Err(refusal) => refused.push((record.origin, refusal)),
                 Ok(()) => {
                     let bytes = bytemuck::bytes_of(&record);
@@ -212,7 +242,7 @@ impl Importer {
         registry: &mut ChainRegistry,
         bytes: Vec<u8>,
         tenant: impl Fn(u32) -> Option<Arc<Tenant>>,
-        mut carrier: impl FnMut(&[u8]) -> Result<Carrier>,
+        mut carrier: impl FnMut(&[u8]) -> Result<Option<Carrier>>,
     ) -> Result<usize> {
         let all = streams::locate(&bytes).context("the image is damaged: a stream is not valid")?;
         let bytes = Arc::new(bytes);
@@ -221,7 +251,7 @@ impl Importer {
         let mut not_taken = 0;
         for (index, located) in all.into_iter().enumerate() {
             let Located { record, .. } = located;
-            let carrier = Some(carrier(&bytes[located.pipe.clone()])?);
+            let carrier = carrier(&bytes[located.pipe.clone()])?;
             let (worker, owner) = match (self.find(record.instance), tenant(record.tenant)) {
                 (Some(placed), _) => (placed.worker, StreamOwner::Instance(placed.imported)),
                 (None, Some(tenant)) if record.instance.slot == NONE => {

@@ -5,4 +5,4 @@ mod exporter;
 mod importer;
 
 pub(crate) use exporter::Exporter;
-pub(crate) use importer::Importer;
+pub(crate) use importer::{Importer, Translation};

@@ -4,7 +4,7 @@
 
 use super::KeyedCall;
 use crate::datapath::arrival_queue::{self, Receiver, Sender};
-use crate::keys::{HostNumber, KeySpace, SpacesByChain};
+use crate::keys::{HostNumber, KeySpace, MAX_HOSTS, SpacesByChain};
 use crate::tenancy::tenant::Tenant;
 use crossbeam_queue::ArrayQueue;
 use mma::abi::Header;
@@ -58,6 +58,8 @@ pub struct PeerQueues {
     pub waker: EventFd,
     /// Set while the thread may be asleep.
     pub is_asleep: AtomicBool,
+    /// By host, whether the agent has left it out of the addresses.
+    pub has_left: Box<[AtomicBool]>,
 }
 
 impl PeerQueues {
@@ -66,6 +68,7 @@ impl PeerQueues {
             diverted: ArrayQueue::new(MAX_DIVERTED),
             waker: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
             is_asleep: AtomicBool::new(false),
+            has_left: (0..=MAX_HOSTS).map(|_| AtomicBool::new(false)).collect(),
         })
     }
 
@@ -190,6 +193,10 @@ pub struct PeerPort {
 }
 
 impl PeerPort {
+    pub fn is_in_pool(&self, host: u16) -> bool {
+        self.queues.has_left.get(usize::from(host)).is_some_and(|has_left| !has_left.load(SeqCst))
+    }
+
     pub fn new(queues: Arc<PeerQueues>) -> io::Result<(Self, WorkerPort)> {
         let (sender, calls) = arrival_queue::channel(RING_SLOTS)?;
         let (packets, far_packets) = PacketRings::pair()?;

@@ -212,6 +212,7 @@ fn insert(
         0 => Transit::Here,
         peer => Transit::Moved(peer),
     };
+    lifecycle.has_forwarded |= record.moved_to != 0;
     lifecycle.instances.start_parked(id, Parked { diff, wake_ns: clocks.future(record.wake_ns) });
     if record.is_closing != 0 {
         lifecycle.instances.mark_closing(id);
@@ -236,8 +237,6 @@ fn restore_flows(
     for mut flow in image.flows() {
         flow.last_seen_ns = terms.clocks.past(flow.last_seen_ns, now_ns);
         flow.activity.last_data_ns = terms.clocks.past(flow.activity.last_data_ns, now_ns);
-        // The route is the other host's, so replies go back there until the client comes here.
-        flow.route.peer = terms.peer.unwrap_or(flow.route.peer);
         flows.table.restore(own, id, &flow)?;
         if flow.key.is_tcp() && flow.route.has_packets() {
             scope.chain.tenant.count_waiting_connection();

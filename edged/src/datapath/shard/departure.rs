@@ -304,6 +304,7 @@ impl Shard {
         let lifecycle = &mut self.lifecycle;
         lifecycle.scope.counters().add(Count::MovedOut, 1);
         let Some(peer) = peer else { return lifecycle.end(id, End::Departed, context) };
+        lifecycle.has_forwarded = true;
         lifecycle.instances.forget_memory(id, &mut context.resources.arena);
         let instance = &mut lifecycle.instances[id];
         instance.transit = Transit::Moved(peer);

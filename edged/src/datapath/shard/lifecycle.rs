@@ -39,6 +39,8 @@ pub enum Readiness {
     MustWait,
     /// Waiting would not help.
     Refused(Dropped),
+    /// The instance runs on the host with this number.
+    Moved(u16),
 }
 
 /// Why an instance ends.
@@ -63,6 +65,8 @@ pub struct Lifecycle {
     pub standing: Standing,
     /// Whether a reload holds every instance: see `departure`.
     pub is_all_held: bool,
+    /// Whether any instance has ever moved away and left its flows here.
+    pub has_forwarded: bool,
     pub instances: InstanceTable,
     pub keys: InstanceKeys,
     pub flows: ShardFlows,
@@ -110,6 +114,7 @@ impl Lifecycle {
         let mut lifecycle = Self {
             standing: Standing::alone(scope.slot),
             is_all_held: false,
+            has_forwarded: false,
             instances: InstanceTable::new(capacity, chain.overhead),
             keys: InstanceKeys::new(chain, capacity),
             flows: ShardFlows::new(chain.clone(), capacity),

@@ -42,30 +42,28 @@ impl KeySpace {
         let _ = self.edit(partition, |entry| Ok(std::mem::take(&mut entry.is_paused)));
     }
 
-    /// Gives a local partition to its next host, and returns the new epoch. Calls are forwarded from
-    /// now on, the store disowns the partition, and any instance that is left gets no more turns.
-    pub fn hand_to_next(&self, partition: Partition) -> Result<u64> {
+    /// Gives a partition that is local in `epoch` to its next host, and returns the new epoch. Calls are
+    /// forwarded from now on, the store disowns the partition, and any instance that is left gets no
+    /// more turns.
+    pub fn hand_to_next(&self, partition: Partition, epoch: u64, next: &str) -> Result<u64> {
         self.edit(partition, |entry| {
             ensure!(entry.stored.is_some(), "this host does not own it");
-            entry.advance()
+            entry.advance(epoch, next)
         })
     }
 
-    /// Takes a partition whose next host is this one, and returns the new epoch.
-    pub fn receive(&self, partition: Partition) -> Result<u64> {
-        self.edit(partition, |entry| {
-            let next = entry.owner().and_then(|owner| owner.next.as_deref());
-            ensure!(next == Some(self.membership.name()), "it is not being moved to this host");
-            entry.advance()
-        })
+    /// Takes a partition that is in `epoch`, and whose next host is this one. Returns the new epoch.
+    pub fn receive(&self, partition: Partition, epoch: u64) -> Result<u64> {
+        self.edit(partition, |entry| entry.advance(epoch, self.membership.name()))
     }
 }
 
 impl Entry {
-    fn advance(&mut self) -> Result<u64> {
+    fn advance(&mut self, epoch: u64, next: &str) -> Result<u64> {
         let owner = self.owner().context("it has no owner")?;
-        let (host, epoch) = (owner.next.clone().context("it is not being moved")?, owner.epoch + 1);
-        self.moved = Some(Owner { host, epoch, next: None });
-        Ok(epoch)
+        let is_expected = owner.epoch == epoch && owner.next.as_deref() == Some(next);
+        ensure!(is_expected, "it is not being moved to {next} in epoch {epoch}");
+        self.moved = Some(Owner { host: next.into(), epoch: epoch + 1, next: None });
+        Ok(epoch + 1)
     }
 }

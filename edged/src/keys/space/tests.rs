@@ -41,13 +41,13 @@ fn only_a_higher_epoch_undoes_a_move() {
     let (source, target, store) = (space_on("a"), space_on("b"), Arc::<Store>::default());
     list(&source, "a", 1, None);
     source.attach(store.clone(), "s").unwrap();
-    assert!(source.hand_to_next(0).is_err() && target.receive(0).is_err());
+    assert!(source.hand_to_next(0, 1, "b").is_err() && target.receive(0, 1).is_err());
 
     [&source, &target].iter().for_each(|space| list(space, "a", 1, Some("b")));
     assert_eq!(source.pause(0).unwrap(), 1);
     list(&source, "a", 1, Some("b"));
     assert!(source.standing(0) == Standing::Waiting && source.may_run(0, 0));
-    assert_eq!((source.hand_to_next(0).unwrap(), target.receive(0).unwrap()), (2, 2));
+    assert_eq!((source.hand_to_next(0, 1, "b").unwrap(), target.receive(0, 1).unwrap()), (2, 2));
     source.resume(0);
     for next in [Some("b"), None] {
         [&source, &target].iter().for_each(|space| list(space, "a", 1, next));
@@ -66,7 +66,7 @@ fn only_a_higher_epoch_undoes_a_move() {
 fn a_successor_knows_of_a_move_that_the_table_lacks() {
     let (old, new) = (space_on("b"), space_on("b"));
     list(&old, "a", 1, Some("b"));
-    old.receive(0).unwrap();
+    old.receive(0, 1).unwrap();
     old.add_logouts(&[(7, 8)]).unwrap();
     let saved = serde_json::to_string(&old.save()).unwrap();
     new.restore(serde_json::from_str(&saved).unwrap()).unwrap();

@@ -19,7 +19,7 @@ use ipnet::IpNet;
 use mma::abi::MAX_SETTINGS;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use switch::CowMap;
 use switch::lookup::{MAX_SUBSCRIBERS, Prefixes, Subscriber, Subscribers};
@@ -160,6 +160,14 @@ impl Default for Subscriptions {
 }
 
 impl Subscriptions {
+    pub(crate) fn id_of(&self, name: &str) -> Option<u32> {
+        self.by_name.get(name).map(|entry| entry.id)
+    }
+
+    pub(crate) fn names_by_id(&self) -> HashMap<u32, String> {
+        self.by_name.iter().map(|(name, entry)| (entry.id, name.to_string())).collect()
+    }
+
     /// Adds a subscriber under a name that is free. `old` is the entry that had the name before the
     /// edit.
     fn add(&mut self, name: &str, new: Subscription, old: Option<&Entry>) -> Result<Arc<Entry>> {

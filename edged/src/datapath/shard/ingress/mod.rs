@@ -10,6 +10,7 @@
 mod backlog;
 mod delivery;
 mod gate;
+mod moved;
 mod retry;
 mod salvage;
 
@@ -91,13 +92,13 @@ impl Ingress {
         }
         lifecycle.cpu.count_gateway_messages(1);
 
+        let has_moved = moved::find(lifecycle, &arrival, context).is_some();
         let flow = find_flow(lifecycle, &arrival, hint.flow, context);
-        if flow.is_none() && gate::is_too_late(&arrival, context) {
+        let is_new = flow.is_none() && !has_moved;
+        if is_new && gate::is_too_late(&arrival, context) {
             return refuse(lifecycle, &arrival, Dropped::NoChain, context);
         }
-        if flow.is_none()
-            && self.syn_gate.intercepts(lifecycle, &mut arrival, payload.data, context)
-        {
+        if is_new && self.syn_gate.intercepts(lifecycle, &mut arrival, payload.data, context) {
             return;
         }
         let routed =
@@ -128,7 +129,11 @@ impl Ingress {
         };
         let had_sandboxes = lifecycle.instances[id].has_sandboxes();
         let readiness = match source {
-            _ if lifecycle.is_held(id) => Readiness::MustWait,
+            _ if lifecycle.is_held(id) => {
+                let is_behind = matches!(source, Source::Gateway(_))
+                    && self.backlogs.has_packet_of(&lifecycle.instances[id]);
+                moved::readiness(lifecycle, id, is_behind)
+            }
             Source::Gateway(data) => self.check_readiness(lifecycle, id, arrival, data, context),
             Source::Backlog(effort) => lifecycle.request_sandboxes(id, effort, context),
             Source::ClosingBacklog => lifecycle.borrow_sandboxes(id, context),
@@ -178,6 +183,9 @@ impl Ingress {
         call: Option<&KeyedCall>,
         context: &mut WorkerContext,
     ) -> Result<InstanceId, Dropped> {
+        if let Some(id) = moved::find(lifecycle, arrival, context) {
+            return Ok(id);
+        }
         let is_backlogged = |instance: &_| self.backlogs.has_packet_of(instance);
         match admission::match_instance(&lifecycle.instances, arrival, is_backlogged) {
             Match::Existing(id) => return Ok(id),
@@ -226,6 +234,9 @@ impl Ingress {
                 self.backlogs.push_for(&mut lifecycle.instances[id], arrival, payload)
             }
             Readiness::Refused(reason) => Err(reason),
+            Readiness::Moved(peer) => {
+                moved::forward(lifecycle, (id, peer), arrival, payload, context)
+            }
         };
         if let Err(reason) = result {
             self.end_if_abandoned(lifecycle, id, context);

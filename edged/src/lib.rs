@@ -7,6 +7,7 @@
 //! | --- | --- | --- |
 //! | `replay` | Runs chains on a capture file | no |
 //! | `host` | Starts and stops the daemon | no |
+//! | `reload` | Hands a running host to a new daemon | no |
 //! | `control` | Changes a running host, and reports on it | no |
 //! | `peers` | Carries calls and packets to the other hosts of a host pool | no |
 //! | `datapath` | Carries packets to and from instances | yes |

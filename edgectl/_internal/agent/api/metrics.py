@@ -47,6 +47,8 @@ _CHAIN_METRICS = (
     _ChainMetric(_COUNTER, "crashed", "Instances that crashed."),
     _ChainMetric(_COUNTER, "crashed_connections", "Clients' connections that a crash cut."),
     _ChainMetric(_COUNTER, "evicted", "Instances ended for memory."),
+    _ChainMetric(_COUNTER, "moved_in", "Instances that have come from another host."),
+    _ChainMetric(_COUNTER, "moved_out", "Instances that have gone to another host."),
     _ChainMetric(_COUNTER, "woken", "Parked instances brought back."),
     _ChainMetric(_COUNTER, "syn_cookies", "SYNs answered with a cookie."),
     _ChainMetric(_COUNTER, "tls_signatures", "TLS handshakes that the host signed."),

@@ -45,6 +45,7 @@ impl FakeSandboxes {
         Self { handled: 0, size: SNAPSHOT_SIZE, slices_saved: 0, is_resuming: false };
 }
 
+#[derive(Clone)]
 pub struct FakeParked {
     handled: u64,
 }

@@ -289,6 +289,29 @@ impl Simulation {
         }
     }
 
+    /// Parks an idle instance, and makes it anew from its memory, as a reload does.
+    fn hand_over(&mut self) {
+        let Some(&id) = self.rng.choice(self.model.keys()) else { return };
+        let is_idle = matches!(self.table[id].state(), State::Unparkable | State::IdleEstablished);
+        if !is_idle || !self.policy.limits.chain_parks || self.model[&id].is_closing {
+            return;
+        }
+        let sandboxes = self.table.park_anyway(id, &mut self.arena);
+        self.observe();
+        let Some(sandboxes) = sandboxes else { return };
+        self.pool.give_back(sandboxes);
+        let Some(parked) = self.table[id].location.parked().cloned() else { return };
+        self.table.remove(id, &mut self.arena);
+        self.backlog.retain(|&waiting| waiting != id);
+        let Some(expected) = self.model.remove(&id) else { return };
+
+        let id = self.table.insert(client(expected.client), None);
+        self.table[id].is_established = self.rng.bool();
+        self.model.insert(id, Expected { state: State::Waiting, ..expected });
+        self.arena.parked += 1;
+        self.table.start_parked(id, parked);
+    }
+
     fn demand(&self) -> Demand {
         Demand {
             possible_newcomers: CAPACITY - self.table.len(),
@@ -333,7 +356,8 @@ impl Simulation {
 
     fn random_event(&mut self) {
         match self.rng.u32(..100) {
-            0..30 => self.packet(),
+            0..28 => self.packet(),
+            28..30 => self.hand_over(),
             30..65 => self.turn(false),
             65..73 => self.timer(),
             73..85 => self.maintain(),

@@ -245,7 +245,8 @@ def test_calls_outlast_reloads_of_either_host(pool):
         visits = 0
         while not is_over.is_set():
             with closing(Line(pool.a.connect(), f"call app {NAME} {key}")) as line:
-                assert line.who().visits == (visits := visits + 1)
+                visits += 1
+                assert line.who().visits == visits
         return visits
 
     with ThreadPoolExecutor() as threads:

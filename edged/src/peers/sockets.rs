@@ -13,6 +13,7 @@ use crate::keys::{HostNumber, THIS_HOST};
 use anyhow::{Context, Result, ensure};
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use slab::Slab;
+use socket2::SockRef;
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, Write};
 use std::net::TcpListener;
@@ -23,6 +24,8 @@ const LISTENER_TOKEN: u64 = u64::MAX - 1;
 
 /// The most accepted connections whose hosts are not known yet.
 const MAX_HANDSHAKES: usize = 128;
+/// The kernel's queue of new connections. In a reload, every other host dials at once.
+const BACKLOG: i32 = 4096;
 const ACCEPT_BATCH: usize = 16;
 /// The most moves that other hosts may be making to this one at once.
 const MAX_MOVES: usize = 128;
@@ -98,6 +101,7 @@ impl Sockets {
     pub fn set_listener(&mut self, listener: Option<TcpListener>) -> io::Result<()> {
         if let Some(new) = &listener {
             new.set_nonblocking(true)?;
+            SockRef::from(new).listen(BACKLOG)?;
             self.epoll.add(new, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER_TOKEN))?;
         }
         if let Some(old) = std::mem::replace(&mut self.listener, listener) {

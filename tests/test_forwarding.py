@@ -272,6 +272,30 @@ def test_calls_outlast_reloads_of_either_host(pool):
     assert waiting.readline().startswith("1 ")
 
 
+def test_calls_follow_their_instance_and_leave_its_old_host(pool):
+    """No table lists the new owner, so `a` learns of it from the old one's refusal."""
+    eventually(lambda: pool.b.peers()["streams"] == 0)
+    data = random.Random(1).randbytes(3 << 20)
+    lines = [pool.call(host, "k") for host in pool.hosts]
+    assert [it.who().visits for it in lines] == [1, 2, 3]
+    for host in pool.hosts:
+        host.define("app", "b", pool.epoch, next="c")
+    partition = hashlib.sha256(bytes([NAME]) + b"k").digest()[0] % 64
+
+    echoing = pool.call(pool.a, "k", "echo").sock
+    with ThreadPoolExecutor() as threads:
+        sending = threads.submit(echoing.sendall, data)
+        start = read(echoing, 100_000)
+        moved = pool.b.post("/move/keys", chain="default/app", partition=partition)
+        assert (moved["outcome"], moved["instances"]) == ("moved", 1), moved
+        assert start + read(echoing, len(data) - len(start)) == data
+        sending.result()
+    lines.append(pool.call(pool.a, "k"))
+    assert [it.who().visits for it in lines] == [4, 5, 6, 7]
+    assert pool.b.peers()["streams"] == 1  # that of its own front
+    next(pool.epochs)  # which the move has used
+
+
 def test_a_call_waits_for_an_owner_and_follows_a_refusal(pool):
     pool.give(None, pool.a)
     line = pool.call(pool.a, "k")

@@ -48,6 +48,7 @@ class ScriptedDaemon(DaemonClient):
             "/load": {"slot": 0, "memory": 1},
             "/version": VERSION,
             "/awaited": [],
+            "/keys/usage": {},
             "/peers": {"port": 1},
             "/move/keys": MOVED,
         }

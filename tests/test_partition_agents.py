@@ -112,6 +112,27 @@ async def test_a_refused_partition_stays_in_its_epoch_and_is_tried_again(agents)
 
 
 @in_a_loop
+async def test_a_silent_target_is_asked_only_a_few_times_and_busy_keys_hold_up_no_others(
+    agents, monkeypatch
+):
+    monkeypatch.setattr(mover, "_SLOW", 0.05)
+    a, _ = await serving(agents, "ab")
+    slow = [it for it, owner in enumerate(a.partitions.owners(APP)) if owner == "a"]
+
+    async def refuse_slowly(body):
+        if body["partition"] not in slow:
+            return MOVED
+        await asyncio.sleep(0.06)
+        return REFUSED
+
+    a.daemon.replies["/move/keys"] = refuse_slowly
+    report = await agents.until(await agents.drain("a"))
+    assert [it["partitions"] for it in report["stayed"] if "not tried" in it["reason"]] == [29]
+    del slow[3:]
+    await agents.until(lambda: agents.shares(APP) == {"a": 3, "b": 61})
+
+
+@in_a_loop
 async def test_the_source_gives_an_uncertain_move_up_before_etcd_hears_of_it(agents):
     a, b = await serving(agents, "ab")
     first = a.partitions.owners(APP).index("a")
@@ -246,8 +267,13 @@ async def test_a_stop_moves_keys_away_and_fences_before_it_revokes(agents):
     hosts = {it.name: it for it in await serving(agents, "ab", replicas=1)}
     owner = hosts.pop(agents.any.partitions.owner_of(APP, 0))
     ((other, survivor),) = hosts.items()
+
+    async def refuse_at_first(_):
+        return REFUSED if len(owner.daemon.bodies("/move/keys")) <= 10 else MOVED
+
+    owner.daemon.replies["/move/keys"] = refuse_at_first
     await owner.partitions.leave()
-    assert len(owner.daemon.bodies("/move/keys")) == 64
+    assert len(owner.daemon.bodies("/move/keys")) == 74
     await agents.stop(owner.name)
     await agents.until(lambda: agents.shares(APP) == {other: 64})
 

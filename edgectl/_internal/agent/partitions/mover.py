@@ -5,6 +5,7 @@ make them one by one, and records their outcomes with another.
 """
 
 import asyncio
+import random
 import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable
@@ -24,10 +25,11 @@ from edgectl._internal.agent.store.records import Release, drain_target
 from edgectl._internal.daemon_protocol import MoveKeysReply, MoveKeysRequest
 
 _WORKERS = 4  # how many chains have moves under way at once
+_MAX_SLOW_REFUSALS = 3  # in a row; the other moves to that host then wait for the next retry
 # All in seconds.
 _SETTLE = 2  # for which the live hosts must stay the same, before partitions move for balance
 _RECORD_AFTER = 1  # a longer series of moves records its outcomes as it goes
-_SLOW_REFUSAL = 2  # a host that takes this long to refuse is not asked about the other partitions
+_SLOW = 1  # a refusal that takes longer is slow
 _FIRST_RETRY = 2  # of refused moves; retries back off exponentially
 _LAST_RETRY = 120
 _RETRY_AFTER_ERROR = 1
@@ -156,6 +158,13 @@ class Mover:
     def start_over(self) -> None:
         """Forgets what has moved or was refused, and looks at every chain again."""
         self.totals = Totals()
+        self.retry()
+
+    def has_refusals(self) -> bool:
+        return any(reason != NO_OTHER_HOST for it in self._stayed.values() for reason in it)
+
+    def retry(self) -> None:
+        """Tries the refused moves again now."""
         self._stayed = {}
         for chain in list(self._refusals):
             self._forget_refusals(chain)
@@ -298,26 +307,30 @@ class Mover:
         link = self._link
         entries = link.table(chain)
         await link.sync(chain)
+        marked = [it for it in rules.owned_by(entries, link.own) if entries[it].next]
+        random.shuffle(marked)  # or a few busy partitions could keep all after them from a try
+        slow_refusals = Counter[Holder]()  # in a row
         unresponsive: dict[Holder, str] = {}
         recorded_at = time.monotonic()
-        for partition in rules.owned_by(entries, link.own):
+        for partition in marked:
             entry = entries[partition]
-            if not entry.next or link.table(chain)[partition] != entry:
+            if not (target := entry.next) or link.table(chain)[partition] != entry:
                 continue
-            if self._must_stop() or not table.is_live(entry.next, self._store.values["hosts"]):
+            if self._must_stop() or not table.is_live(target, self._store.values["hosts"]):
                 self._decide(chain, partition, rules.stayed(entry))
+                continue
+            if target in unresponsive:
+                self._note(chain, partition, entry, _failure("refused", unresponsive[target]))
                 continue
             async with self.lock(chain, partition):
                 start = time.monotonic()
-                if entry.next in unresponsive:
-                    reply = _failure("refused", unresponsive[entry.next])
-                else:
-                    reply = await self._ask_daemon(chain, partition)
+                reply = await self._ask_daemon(chain, partition)
             self._note(chain, partition, entry, reply)
+            is_slow = reply["outcome"] == "refused" and time.monotonic() - start > _SLOW
+            slow_refusals[target] = slow_refusals[target] + 1 if is_slow else 0
             is_uncertain = reply["outcome"] == "uncertain"
-            is_slow = time.monotonic() - start > _SLOW_REFUSAL
-            if is_uncertain or (is_slow and reply["outcome"] == "refused"):
-                unresponsive[entry.next] = reply["reason"] or "it does not answer"
+            if is_uncertain or slow_refusals[target] == _MAX_SLOW_REFUSALS:
+                unresponsive[target] = f"not tried, after other moves failed: {reply['reason']}"
             # After an uncertain move, the partition's calls wait until its next owner is told.
             if is_uncertain or time.monotonic() - recorded_at > _RECORD_AFTER:
                 await self._record(chain)

@@ -23,6 +23,7 @@ from edgectl._internal.agent.store.vault import Vault
 from edgectl._internal.config import units
 
 _WRITE_SECONDS = 5
+_PAUSES_BEFORE_RETRIES = (0.2, 1, 3)  # of refused moves, in a stop; in seconds
 
 
 class Partitions:
@@ -135,6 +136,13 @@ class Partitions:
             await self._store.until(lambda: self._store.problem or mover.is_leaving, _WRITE_SECONDS)
         mover.start_over()
         await mover.settled()
+        # The instances end with the host, so a target that is reloading is worth a short wait.
+        for pause in _PAUSES_BEFORE_RETRIES:
+            if self._store.problem or not mover.has_refusals():
+                break
+            await asyncio.sleep(pause)
+            mover.retry()
+            await mover.settled()
         if mover.totals.partitions or mover.stayed():
             moved = {"partitions": mover.totals.partitions, "instances": mover.totals.instances}
             log("info", "keys have left", **moved, stayed=mover.stayed())

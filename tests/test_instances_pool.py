@@ -17,7 +17,7 @@ from types import SimpleNamespace
 
 import pytest
 from diaries import Visitor, app, files_in, front, tar_of
-from hosts import Node, certificate, etcd, loopback, registry
+from hosts import Node, Traffic, certificate, etcd, loopback, registry
 from object_store import BUCKET, Proxy
 from support import eventually, tool
 
@@ -488,6 +488,41 @@ def test_a_tenant_s_quota_and_limits_hold_across_hosts(pool, tmp_path):
     assert not keys.api.get("/v1/storage")
     wait(lambda: stored(c) == 0)
     wait(lambda: not pool.objects(chain))
+
+
+@pytest.mark.parametrize("upset", ["reload", "drain"])
+def test_no_action_fails_while_an_owner_reloads_or_drains(pool, tmp_path, upset):
+    a, b, c = pool.nodes
+    logged_out, session = browser_with(a, b"mine")
+    keys_at(a).log_out(session)
+    names = [pool.key_on("c") for _ in range(4)]
+    turns = itertools.cycle(itertools.product(names, [a, c]))
+
+    def act():
+        name, node = next(turns)
+        keys, note = keys_at(node), secrets.token_bytes(8)
+        keys.import_(name, tar_of(tmp_path / "in.tar", {"note": note}), replace=True)
+        assert Visitor(b, name).get() == note
+        browser, _ = browser_with(b, note)
+        cookie = keys.bind(account := secrets.token_hex(4), browser.cookie)["cookie"]
+        assert visiting(b, browser, cookie).get() == note
+        assert keys.delete(f"account:{account}")["deleted"]
+        assert {row["key"] for row in keys.rows() if row["size"]} == stored
+
+    for name in names:
+        Visitor(b, name).put(b"")
+    stored = {row["key"] for row in keys_at(a).rows() if row["size"]}
+    with Traffic(act) as traffic:
+        if upset == "reload":
+            c.api.call("POST", "/v1/reload")
+        else:
+            a.cli("hosts", "drain", "c")
+            assert "c" not in pool.owners()
+            a.cli("hosts", "resume", "c")
+            pool.await_balance()
+    assert [error for error in traffic.answers if error] == []
+    assert visiting(c, logged_out).get() is None
+    keys_at(a).log_out("account:anyone")
 
 
 def test_a_lost_owner_is_waited_for_and_one_without_an_api_is_named(pool):

@@ -68,7 +68,7 @@ impl Adoption<'_> {
     /// Writes what `hold` has moved as an entries file, which may have no entries.
     pub(crate) fn copy(&self, session: &Key, path: &Path) -> Result<()> {
         let held = self.hidden(session, "held")?;
-        let database = self.store.reader(Some(&held))?;
+        let database = self.store.reader(&held)?;
         let mut output = Output::create(path, Format::Entries)?;
         database.snapshot(|| write_entries(&database, &held, &mut output))?;
         Ok(output.finish()?)

@@ -16,6 +16,7 @@ impl Store {
     }
 
     /// On a single host, all.
+    #[cfg(test)]
     pub(crate) fn owned_partitions(&self) -> Partitions {
         lock(&self.claims).executor.gate.select(|slot| slot.tenure.is_some() || !self.is_pooled())
     }
@@ -27,10 +28,9 @@ impl Store {
         self.pooled.as_ref().filter(|pooled| has_storage || pooled.has_object_store())
     }
 
-    /// A `Database` of the caller's own, for one key or for all the keys that this host has.
-    pub(super) fn reader(&self, key: Option<&Key>) -> Result<Database> {
-        let of_key = |key| Partitions::only(KeyId::of(key).partition());
-        self.reader_of(key.map_or_else(|| self.owned_partitions(), of_key))
+    /// A `Database` of the caller's own, for one key.
+    pub(super) fn reader(&self, key: &Key) -> Result<Database> {
+        self.reader_of(Partitions::only(KeyId::of(key).partition()))
     }
 
     /// In a host pool, this waits for the partitions to open, and the reader's lists and totals have

@@ -109,7 +109,7 @@ impl Store {
 
     /// The size of a key's entries.
     pub(crate) fn size_of(&self, key: &Key) -> Result<u64> {
-        let head = self.reader(Some(key))?.head(KeyId::of(key))?;
+        let head = self.reader(key)?.head(KeyId::of(key))?;
         Ok(head.map_or(0, |head| head.size))
     }
 
@@ -145,7 +145,7 @@ impl Store {
     /// nor an instance.
     pub(crate) fn export(&self, key: &Key, path: &Path) -> Result<bool> {
         self.dispatch();
-        let database = self.reader(Some(key))?;
+        let database = self.reader(key)?;
         database.snapshot(|| {
             if database.head(KeyId::of(key))?.is_none()
                 && !self.with_claims(|it| it.is_claimed(key))

@@ -479,15 +479,17 @@ def test_a_tenant_s_quota_and_limits_hold_across_hosts(pool, tmp_path):
         with pytest.raises(Refused, match=cause):
             pool.remote(b, bearer).call("POST", f"/v1/chains/{route}", body)
 
+    pool.deploy(app("other", tenant="small", storage=None))  # which keeps the tenant in the status
     b.cli("remove", "diary", "--keep-data")
     wait(lambda: not [it for it in pool.records("usage") if "/small/" in it])
     wait(lambda: stored(a) == sum(sizes) + 2 * 256)
     with pool.proxy.failing(status=403, only=lambda _, method, __: method == "DELETE"):
         assert "go on trying" in b.cli("remove", "diary", "--delete-data", status=1)
     assert pool.objects(chain)
-    assert not keys.api.get("/v1/storage")
+    assert [it["name"] for it in keys.api.get("/v1/storage")] == ["other"]
     wait(lambda: stored(c) == 0)
     wait(lambda: not pool.objects(chain))
+    b.cli("remove", "other")
 
 
 @pytest.mark.parametrize("upset", ["reload", "drain"])

@@ -10,7 +10,7 @@
 
 use super::frames::{Closing, Frame, RelativeLabel, StreamId};
 use crate::keys::HostNumber;
-use mma::pipe::{Broken, End, Label, Read, State};
+use mma::pipe::{End, Label, Read, State};
 use pool::pipeline::NEVER;
 use std::collections::VecDeque;
 
@@ -211,7 +211,7 @@ impl Stream {
     pub fn receive(&mut self, now_ns: u64) -> bool {
         while !self.incoming.is_empty() {
             let data = self.incoming.as_slices().0;
-            let len = self.end.write(data).unwrap_or_else(|Broken| data.len());
+            let len = self.end.write(data).unwrap_or(data.len());
             if len == 0 {
                 break;
             }

@@ -3,7 +3,9 @@
 
 use crate::control::registry::ChainRegistry;
 use crate::datapath::shard::Filter;
-use crate::datapath::worker::{BYTES_PER_COMMAND, Member, Party, Patience, StreamPage, Worker};
+use crate::datapath::worker::{
+    BYTES_PER_COMMAND, CopiedSets, Member, Party, Patience, StreamPage, Worker,
+};
 use crate::image::batch::Origin;
 use anyhow::{Context, Result};
 use mma::pipe::End;
@@ -184,7 +186,7 @@ impl Exporter {
         &self,
         registry: &mut ChainRegistry,
         slots: &[usize],
-    ) -> Result<Vec<Vec<(usize, Vec<u64>)>>> {
+    ) -> Result<Vec<CopiedSets>> {
         let mut words = Vec::new();
         for &slot in slots {
             let instances = registry.version(slot)?.chain.max_instances() + 1;

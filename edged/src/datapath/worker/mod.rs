@@ -26,7 +26,7 @@ mod stopping;
 pub use super::context::{Callee, StopPhase};
 pub use carried::{AnswerPage, AnswerRange, PacketState};
 pub use commands::{CommandQueue, GatewayUpdate, PolicyUpdate, ShardSlot, VersionUpdate};
-pub use exports::{BYTES_PER_COMMAND, Member, Party, Patience, StreamPage};
+pub use exports::{BYTES_PER_COMMAND, CopiedSets, Member, Party, Patience, StreamPage};
 pub use imports::{Import, NewStream, Newcomer, StreamImport, StreamOwner};
 pub use instances::{EndInstance, InstancePage};
 pub use machines::{MachineLoan, NewMachines};

@@ -183,10 +183,10 @@ fn restore_answers(
 ) -> Result<()> {
     let saved: Vec<Vec<SavedAnswer>> =
         saved.into_iter().map(|answers| answers.read(files)).collect::<Result<_>>()?;
-    let by_worker = if saved.len() == control.workers.len() {
+    let by_worker: Vec<_> = if saved.len() == control.workers.len() {
         saved.into_iter().map(Arc::new).collect()
     } else {
-        vec![Arc::new(saved.concat()); control.workers.len()]
+        std::iter::repeat_n(Arc::new(saved.concat()), control.workers.len()).collect()
     };
     let longest = by_worker.iter().map(|answers| answers.len()).max().unwrap_or(0);
     for start in (0..longest).step_by(ANSWERS_PER_COMMAND) {

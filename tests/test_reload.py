@@ -539,7 +539,7 @@ def test_a_pool_s_host_stays_live_and_refuses_settings_that_lose_the_pool(
         assert "do not reach the host pool" in reload(node, status=1, pool=elsewhere)
 
         def states():
-            return node.json("hosts")[0]["state"], node.deployment()["state"], node.health()
+            return node.api.get("/v1/hosts")[0]["state"], node.deployment()["state"], node.health()
 
         with Traffic(states, 0.02) as traffic:
             reload(node, labels={"site": "rome"})

@@ -148,7 +148,7 @@ def bench_move_pause(rig: Rig, results: Results) -> None:
                     time.sleep(seconds)
                     results.add(Measurement("left alone", "us", [longest_wait()], subject))
                     moved = pool.nodes[TARGET].row(chains[0].stem)
-                    assert moved["instances"], "the instance did not move"
+                    assert moved["moved_in"] >= number, "the instance did not move"
                 for peer, time_us in peers.items():
                     results.add(Measurement("pause", "us", [time_us()], peer))
     *_, peer = peers
@@ -263,7 +263,7 @@ def bench_kills(rig: Rig, results: Results) -> None:
             list_clients.await_balance(pool, [stored])
             keys = [key for name in NAMES for key in list_clients.new_keys(pool, name, stored, 2)]
             victim, survivor = chance.sample(NAMES, 2)
-            with list_clients.Clients(pool, keys, pause=0.005) as clients:
+            with list_clients.Clients(pool, keys, patience=1, pause=0.005) as clients:
                 time.sleep(chance.uniform(0.2, 1))
                 start = time.monotonic()
                 pool.kill(victim)

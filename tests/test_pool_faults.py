@@ -11,7 +11,7 @@ import socket
 import ssl
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 from histories import failed
@@ -27,7 +27,7 @@ from list_clients import (
     restart_from_the_object_store,
     write_chain,
 )
-from support import ROOT, SERVICE, STAGES, TIMEOUT, eventually, read, repeats
+from support import ROOT, SERVICE, STAGES, TIMEOUT, eventually, read
 from three_hosts import NAMES, ThreeHosts, control_address
 from websocket_frames import TEXT, WebSocket, frame
 
@@ -35,6 +35,8 @@ from edgectl._internal.places import LIBS
 
 SEED = int(os.environ.get("EDGECTL_TEST_SEED", "1"))
 LEASE = 3
+# The seconds after which clients give up, so that traffic goes on while a host does not answer.
+IMPATIENT = 1
 
 
 @pytest.fixture(scope="module")
@@ -113,37 +115,49 @@ def chatting(pool, via, key):
     assert traffic.answers == [(instance, first + n) for n in range(len(traffic.answers))]
 
 
+def await_new_owners(pool, clients, old_owner):
+    """Waits until the other hosts have taken over, and have acknowledged a write of each key."""
+    witness = others(old_owner)[0]
+    pool.wait(lambda: pool.states(witness)[old_owner] == "lost")
+    pool.wait(lambda: not {old_owner, None} & {*owners(pool, clients.keys, witness).values()})
+    return clients.write_each_key(via=witness)
+
+
 def test_any_host_is_killed(pool):
     keys = keys_by_host(pool, STORED, each=2)
-    with Clients(pool, flat(keys)) as clients:
+    with Clients(pool, flat(keys), patience=IMPATIENT) as clients:
         for victim in NAMES:  # the first is also the leader
             clients.await_answers()
             before, owned = instances(clients.read_each_key()), owners(pool, clients.keys)
             pool.kill(victim)
-            after = instances(clients.write_each_key(via=others(victim)[0]))
+            after = instances(await_new_owners(pool, clients, victim))
             replaced = {key for key in clients.keys if after[key] != before[key]}
             assert replaced == {key for key in clients.keys if owned[key] == victim}
             recover(pool)
 
 
-def test_either_end_is_killed_during_a_move(pool):
-    """The kill comes a moment after a random number of the source's partitions have moved."""
-    chance = random.Random(SEED)
-    keys = flat(keys_by_host(pool, STORED, each=8))
-    with Clients(pool, keys, pause=0.005) as clients:
-        for kills_source in [True, False] * max(repeats(2), 1):
-            source, target, witness = chance.sample(NAMES, 3)
-            victim = source if kills_source else target
-            pids, api = pool.processes(victim), pool.nodes[witness].api
-            left = pool.nodes[source].row(STORED)["instances"]
-            left -= chance.randrange(left)
-            clients.await_answers()
-            api.call("PATCH", f"/v1/hosts/{source}", {"draining": True, "to": target})
-            eventually(lambda s=source, left=left: pool.nodes[s].row(STORED)["instances"] <= left)
-            time.sleep(chance.uniform(0, 0.02))
+@pytest.mark.parametrize("end", ["source", "target"])
+@pytest.mark.parametrize("fault", ["killed", "frozen"])
+def test_either_end_fails_during_a_move(pool, fault, end):
+    """The fault comes a moment after a random number of the source's instances have moved."""
+    chance = random.Random(f"{SEED} {fault} {end}")
+    source, target, witness = chance.sample(NAMES, 3)
+    victim = source if end == "source" else target
+    keys = new_keys(pool, source, STORED, 16) + new_keys(pool, source, IN_MEMORY, 8)
+    with Clients(pool, keys, patience=IMPATIENT, pause=0.005) as clients:
+        clients.await_answers()
+
+        pids, before = pool.processes(victim), pool.nodes[source].row(STORED)
+        enough = before["moved_out"] + chance.randint(1, before["instances"] * 3 // 4)
+        pool.nodes[witness].cli("hosts", "drain", source, "--to", target, "--wait", "0")
+        eventually(lambda: pool.nodes[source].row(STORED)["moved_out"] >= enough)
+        time.sleep(chance.uniform(0, 0.02))
+        if fault == "killed":
             pool.kill(victim, pids)
-            clients.write_each_key(via=witness)
-            recover(pool)
+        with pool.frozen(victim, pids) if fault == "frozen" else nullcontext():
+            await_new_owners(pool, clients, victim)
+        recover(pool)
+        clients.await_answers()
 
 
 def ask_the_old_owner(callers):
@@ -158,17 +172,10 @@ def connected_callers(clients, via, keys):
     return callers
 
 
-def await_new_owners(pool, clients, old_owner):
-    """Waits until the other hosts have taken over, and have acknowledged a write of each key."""
-    witness = others(old_owner)[0]
-    pool.wait(lambda: not {old_owner, None} & {*owners(pool, clients.keys, witness).values()})
-    clients.write_each_key(via=witness)
-
-
 @pytest.mark.parametrize("parts", [["etcd"], ["etcd", "peers", "store"]], ids="+".join)
 def test_a_host_that_is_cut_off_stops_answering_for_its_keys(pool, parts):
     keys = keys_by_host(pool, STORED, IN_MEMORY)
-    with Clients(pool, flat(keys)) as clients:
+    with Clients(pool, flat(keys), patience=IMPATIENT) as clients:
         callers = connected_callers(clients, "edge2", keys["edge2"])
         with pool.cut("edge2", *parts):
             await_new_owners(pool, clients, "edge2")
@@ -183,7 +190,7 @@ def test_a_host_that_is_cut_off_stops_answering_for_its_keys(pool, parts):
 def test_a_host_that_is_frozen_and_thawed_does_not_answer_from_the_past(pool):
     """Requests wait in its sockets, and its daemon sees them before its agent can warn it."""
     keys = keys_by_host(pool, STORED, IN_MEMORY)
-    with Clients(pool, flat(keys)) as clients:
+    with Clients(pool, flat(keys), patience=IMPATIENT) as clients:
         callers = connected_callers(clients, "edge1", keys["edge1"])
         with pool.frozen("edge1") as thaw_daemon:
             await_new_owners(pool, clients, "edge1")
@@ -244,7 +251,7 @@ def test_a_dead_owner_s_write_reaches_the_store_late(pool):
     def is_from_edge3(source, method, target):
         return source == control_address("edge3") and method == "PUT"
 
-    with Clients(pool, flat(keys), through=others("edge3")) as clients:
+    with Clients(pool, flat(keys), through=others("edge3"), patience=IMPATIENT) as clients:
         with pool.proxy.failing(only=is_from_edge3, delay=600) as faults:
             held = [clients.caller("edge3").send(it, is_append=True) for it in keys["edge3"]]
             eventually(lambda: faults.count)

@@ -290,12 +290,12 @@ class ThreeHosts(Network):
         return _processes(process.pid) if process and process.poll() is None else []
 
     @contextmanager
-    def frozen(self, name, spares_daemon=False):
-        """Stops a host's processes for a `with` block. Its clocks and its kernel go on.
+    def frozen(self, name, pids=None):
+        """Stops a host's processes for a `with` block. `pids` is as for `kill`.
 
         The block gets a function that thaws the daemon ahead of the agent.
         """
-        pids = [it for it in self.processes(name) if not (spares_daemon and _is_daemon(it))]
+        pids = pids or self.processes(name)
         _signal_all(pids, signal.SIGSTOP)
         try:
             yield lambda: _signal_all(filter(_is_daemon, pids), signal.SIGCONT)

@@ -11,7 +11,7 @@ from edgectl._internal.build.on_demand import bundle_for
 from edgectl._internal.build.targets import Target
 from edgectl._internal.cli import rollout, target
 from edgectl._internal.cli.chain_names import full_name
-from edgectl._internal.cli.parameters import PATH, arch_option, pairs, parsed
+from edgectl._internal.cli.parameters import PATH, arch_option, duration_or_zero, pairs, parsed
 from edgectl._internal.client import uploads
 from edgectl._internal.client.api import Api, Refused
 from edgectl._internal.config import units
@@ -25,10 +25,6 @@ def _replicas(word: str) -> int:
     if not (count := units.count(word)):
         raise ValueError("it must be 1 or more, or `all`\n`edgectl remove` takes a chain away")
     return count
-
-
-def _duration(word: str) -> int:
-    return 0 if word.strip() == "0" else units.duration_ns(word)
 
 
 def _warn_of_expiry(
@@ -81,14 +77,14 @@ def _send(api: Api, route: str, request: dict[str, Any], bundle: Path, digest: s
     "--drain",
     "drain_ns",
     metavar="TIME",
-    callback=parsed(_duration),
+    callback=parsed(duration_or_zero),
     help="How long clients may stay on the old version.  [at first: 5m]",
 )
 @click.option(
     "--watch",
     "watch_ns",
     metavar="TIME",
-    callback=parsed(_duration),
+    callback=parsed(duration_or_zero),
     help="How long a host watches for crashes and 5xx answers.  [at first: 3s]",
 )
 @click.option(

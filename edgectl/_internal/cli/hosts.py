@@ -9,7 +9,7 @@ import click
 
 from edgectl._internal.cli import target
 from edgectl._internal.cli.output import print_json, print_table
-from edgectl._internal.cli.parameters import json_option, parsed
+from edgectl._internal.cli.parameters import duration_or_zero, json_option, parsed
 from edgectl._internal.client.api import Api, Refused
 from edgectl._internal.config import units
 from edgectl._internal.errors import Mistake, printable
@@ -91,7 +91,7 @@ def _print_hosts(hosts: list[Row]) -> None:
     metavar="DURATION",
     default="10m",
     show_default=True,
-    callback=parsed(units.duration_ns),
+    callback=parsed(duration_or_zero),
     help="With drain: how long to wait for the moves. 0 does not wait.",
 )
 @json_option

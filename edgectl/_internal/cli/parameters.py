@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from edgectl._internal.build.targets import HOSTS, Target
+from edgectl._internal.config import units
 from edgectl._internal.errors import printable, shown
 
 Command = Callable[..., None]
@@ -59,6 +60,11 @@ def parsed(read: Callable[[Any], object]) -> Callable[..., object]:
             raise click.BadParameter(printable(str(error).replace("\n", ". "))) from None
 
     return callback
+
+
+def duration_or_zero(word: str) -> int:
+    """Reads a duration in nanoseconds, where 0 needs no unit."""
+    return 0 if word.strip() == "0" else units.duration_ns(word)
 
 
 def _target(word: str) -> Target:

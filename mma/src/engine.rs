@@ -25,8 +25,9 @@ pub struct Mailbox {
 pub struct ClockShift {
     /// The instance's monotonic time less the host's.
     pub offset_ns: i64,
-    /// The instance's wall clock stands still until the host's has reached this.
-    pub earliest_wall_ns: u64,
+    /// The guest's wall clock is at least this far ahead of its monotonic clock, even if the host's is
+    /// not.
+    pub wall_lead_ns: u64,
 }
 
 /// How far `Mailbox::empty_outbox` got.

@@ -77,5 +77,5 @@ pub(crate) fn for_guest(shift: ClockShift) -> Clock {
     let ns_per_tick = *NS_PER_TICK;
     let wall_ns = wall_ns();
     let now_ns = now_ns().saturating_add_signed(shift.offset_ns);
-    Clock { now_ns, wall_ns: wall_ns.max(shift.earliest_wall_ns), ns_per_tick }
+    Clock { now_ns, wall_ns: wall_ns.max(now_ns.saturating_add(shift.wall_lead_ns)), ns_per_tick }
 }

@@ -254,8 +254,9 @@ impl Chain {
     }
 
     /// Whether an instance from another host, whose diff has this size, is within every limit.
-    pub(crate) fn has_room_for_moved(&self, size: usize) -> bool {
-        self.instance_count.load(Relaxed) < self.max_instances()
+    /// `others` is how many the chain's other serving versions have.
+    pub(crate) fn has_room_for_moved(&self, size: usize, others: usize) -> bool {
+        self.instance_count.load(Relaxed) + others < self.max_instances()
             && self.tenant.has_room_for_instance(size)
     }
 

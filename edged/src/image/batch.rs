@@ -33,7 +33,7 @@ pub struct Record {
     /// The earliest timer of any group.
     pub wake_ns: u64,
     pub clock_offset_ns: i64,
-    pub earliest_wall_ns: u64,
+    pub wall_lead_ns: u64,
     pub call_depth: u64,
     pub origin: Origin,
     pub delivered: u32,
@@ -161,8 +161,8 @@ impl<'a> Image<'a> {
 pub struct Clocks {
     /// This host's monotonic time when the batch came, less the sender's when it was made.
     pub shift_ns: i64,
-    /// The sender's wall clock when the batch was made.
-    pub sender_wall_ns: u64,
+    /// The sender's wall clock less its monotonic clock. It is 0 in a reload.
+    pub sender_wall_lead_ns: u64,
 }
 
 impl Clocks {

@@ -70,6 +70,14 @@ impl Membership {
         Ok(index as HostNumber + 1)
     }
 
+    /// The number of a host that has one.
+    pub fn find(&self, host: &str) -> Option<HostNumber> {
+        if host == self.name() {
+            return Some(THIS_HOST);
+        }
+        Some(lock(&self.others).iter().position(|other| other == host)? as HostNumber + 1)
+    }
+
     /// The name is empty for a number that no host has.
     pub fn name_of(&self, host: HostNumber) -> String {
         match usize::from(host).checked_sub(1) {

@@ -1,6 +1,6 @@
 //! A flow as it is in an instance image.
 
-use super::{BOTH_DIRECTIONS, Flow, FlowTable, Flows, Handshake, leads_to_backend};
+use super::{BOTH_DIRECTIONS, Flow, FlowTable, Flows, Handshake};
 use crate::activity::SavedActivity;
 use crate::{FlowKey, Route};
 use bytemuck::{Pod, Zeroable};
@@ -29,11 +29,16 @@ pub struct SavedFlow {
 }
 
 impl SavedFlow {
+    /// Whether a socket or a pipe carries the flow.
+    pub fn is_stream(&self) -> bool {
+        self.key.is_tcp() && !self.route.has_packets()
+    }
+
     /// Whether a host could have made this flow, for a chain with this many groups.
     pub fn is_valid(&self, groups: usize) -> bool {
         let conn = self.conn as usize;
         let is_conn_valid = (1..CHILD).contains(&conn)
-            || ((BACKEND..BACKEND + groups * BACKEND_CONNS).contains(&conn) && self.key.is_tcp());
+            || ((BACKEND..BACKEND + groups * BACKEND_CONNS).contains(&conn) && self.is_stream());
         is_conn_valid
             && usize::from(self.route.tags_len) <= self.route.tags.len()
             && self.sent_directions <= BOTH_DIRECTIONS
@@ -101,7 +106,7 @@ impl FlowTable {
             return None;
         }
         let id = self.add(list, instance, saved.conn, saved.key);
-        if saved.is_indexed == 0 || leads_to_backend(saved.conn) {
+        if saved.is_indexed == 0 || saved.closed != 0 || saved.is_stream() {
             self.unindex(id);
         }
         if saved.is_connection != 0 && !self[id].is_connection {

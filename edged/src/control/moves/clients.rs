@@ -5,8 +5,9 @@ use super::messages::Subject;
 use super::sending::{BUSY, Sender};
 use crate::control::protocol::{MoveClientsReply, MoveClientsRequest};
 use crate::control::state::Control;
+use crate::control::transfer::Exporter;
+use crate::datapath::shard::Filter;
 use anyhow::Result;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 /// How long the others of its set wait for an instance that is at work.
@@ -35,9 +36,7 @@ impl Control {
         let mut sender = Sender::connect(self, chain, to, Subject::Clients { is_socket_mode })?;
         let mut reply = MoveClientsReply::default();
         for (&slot, reason) in &sender.refused {
-            let count =
-                self.registry().version(slot).map_or(0, |it| it.chain.instance_count.load(SeqCst));
-            reply.add_stayed(reason, count);
+            reply.add_stayed(reason, self.count_instances(slot));
         }
         let mut size = 1;
         loop {
@@ -56,6 +55,13 @@ impl Control {
         }
         reply.add_stayed(HAS_SOCKETS, sender.exporter.count_with_sockets());
         Ok(reply)
+    }
+
+    /// Counts a version's instances, without what earlier moves have left behind.
+    fn count_instances(&self, slot: usize) -> usize {
+        let registry = &mut self.registry();
+        let mut exporter = Exporter::new(registry, &[slot], Filter::WithoutSockets);
+        exporter.count_rest(registry) + exporter.count_with_sockets()
     }
 }
 

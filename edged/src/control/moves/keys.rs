@@ -55,7 +55,9 @@ impl Control {
         let slots = self.registry().slots_of(sender.under_way.number);
         sender.exporter.select(&mut self.registry(), &slots, true);
         let is_left_out = |slot: &usize| !sender.accepted.contains(slot);
-        if let Some(slot) = sender.exporter.slots_of_members().find(is_left_out) {
+        if let Some(slot) =
+            sender.exporter.members().iter().map(|it| it.slot as usize).find(is_left_out)
+        {
             return sender.refused.get(&slot).map_or(Ok(None), |reason| bail!("{reason}"));
         }
         ensure!(sender.settle(PATIENCE).is_empty(), BUSY);

@@ -23,6 +23,8 @@ pub(super) enum FromSource {
     Prepare,
     /// The source has ended its copies of `instances`. The bytes are their streams' records.
     Commit {
+        /// That of the last `Ready`.
+        nonce: u64,
         instances: Vec<Origin>,
         streams: Vec<StreamTicket>,
     },
@@ -41,6 +43,9 @@ pub(super) enum FromTarget {
     },
     Ready {
         refused: Vec<(Origin, String)>,
+        /// A random number that is good for one commit. So a move that is sent again makes no second
+        /// copy.
+        nonce: u64,
     },
     Done,
 }

@@ -6,10 +6,10 @@ use super::messages::{BatchHeader, FromSource, FromTarget, Offer, Subject};
 use super::versions::{self, Live, Match, Pinned};
 use crate::control::state::Control;
 use crate::control::transfer::{Importer, Translation};
-use crate::datapath::shard::Terms;
+use crate::datapath::shard::{Refusal, Terms};
 use crate::image::batch::{Clocks, Origin};
 use crate::image::{self, processor::Processor};
-use crate::keys::{KeySpace, MAX_HOSTS, Owner, Partition};
+use crate::keys::{self, KeySpace, MAX_HOSTS, Owner, Partition};
 use crate::peers::StreamTicket;
 use anyhow::{Context, Result, bail, ensure};
 use pool::clock;
@@ -55,7 +55,8 @@ fn take_move(control: &Control, source: &str, channel: &mut Channel) -> Result<(
     let keys = check_subject(control, source, offer.subject, &newest)?;
 
     let peer = control.peers.number_of(source)?;
-    let others = offer.hosts.iter().map(|host| control.peers.number_of(host).unwrap_or(peer));
+    let membership = &control.loader.options.key_spaces.membership;
+    let others = offer.hosts.iter().map(|host| membership.find(host).unwrap_or(peer));
     let mut importer = Importer::default();
     importer.translation = Some(Translation {
         hosts: once(peer).chain(others).collect(),
@@ -86,8 +87,6 @@ fn check_subject(
     let (partition, epoch) = match subject {
         Subject::Keys { partition, epoch } => (partition, epoch),
         Subject::Clients { is_socket_mode } => {
-            let is_for_clients = !chain.is_shared() && !chain.manifest.is_keyed();
-            ensure!(is_for_clients, "the image is foreign: the chain has no instance for a client");
             let is_same_mode = control.registry().listeners.mode.is_sockets() == is_socket_mode;
             ensure!(is_same_mode, "one host is in packet mode, and the other in socket mode");
             return Ok(None);
@@ -123,7 +122,7 @@ fn match_versions(
     let processor = Processor::of_this_host();
     let find = |offered| {
         processor.check_can_follow(&offer.processor)?;
-        versions::find(own, offered)
+        versions::find(own, offered, offer.subject)
     };
     let matches: Vec<_> = offer.versions.iter().map(|it| (it, find(it))).collect();
     let wanted = matches.iter().filter(|(_, found)| matches!(found, Ok(Match::NeedsSnapshots(_))));
@@ -167,21 +166,28 @@ struct Arrivals<'a> {
     peer: u16,
     keys: Option<Keys>,
     importer: Importer,
-    refused: Vec<(Origin, String)>,
+    refused: Vec<(Origin, Refusal)>,
 }
 
 impl Arrivals<'_> {
     /// A partition comes in one commit. Clients come in any number, until the source closes the
     /// connection.
     fn receive(&mut self, channel: &mut Channel) -> Result<()> {
+        let mut last_nonce = None;
         loop {
-            match channel.receive()? {
+            let (message, expected) = (channel.receive()?, last_nonce.take());
+            match message {
                 (FromSource::Images(header), batch) => self.import(&header, batch)?,
                 (FromSource::Prepare, _) => {
-                    let refused = std::mem::take(&mut self.refused);
-                    channel.send(&FromTarget::Ready { refused }, &[])?;
+                    let nonce = *last_nonce.insert(u64::from_le_bytes(keys::random()?));
+                    channel
+                        .send(&FromTarget::Ready { refused: self.take_refused(), nonce }, &[])?;
                 }
-                (FromSource::Commit { instances, streams }, records) => {
+                (FromSource::Commit { nonce, instances, streams }, records) => {
+                    ensure!(
+                        expected == Some(nonce),
+                        "the image is foreign: its commit is another move's"
+                    );
                     self.commit(&HashSet::from_iter(instances), streams, records)?;
                     channel.send(&FromTarget::Done, &[])?;
                     if self.keys.is_some() {
@@ -193,9 +199,17 @@ impl Arrivals<'_> {
         }
     }
 
+    /// The instances that were refused, or have ended here, since the last call.
+    fn take_refused(&mut self) -> Vec<(Origin, String)> {
+        let ended = self.importer.take_ended(&mut self.control.registry());
+        let ended = ended.into_iter().map(|origin| (origin, Refusal::Ended));
+        self.refused.drain(..).chain(ended).map(|(origin, why)| (origin, why.to_string())).collect()
+    }
+
     fn import(&mut self, header: &BatchHeader, batch: Vec<u8>) -> Result<()> {
         let shift_ns = clock::now_ns().wrapping_sub(header.now_ns).cast_signed();
-        let clocks = Clocks { shift_ns, sender_wall_ns: header.wall_ns };
+        let clocks =
+            Clocks { shift_ns, sender_wall_lead_ns: header.wall_ns.saturating_sub(header.now_ns) };
         let registry = &mut self.control.registry();
         if let Some(translation) = &mut self.importer.translation {
             let own = registry.subscriptions_of(self.newest.chain.number);
@@ -205,7 +219,7 @@ impl Arrivals<'_> {
         }
         let refused =
             self.importer.import(registry, batch, Terms { clocks, peer: Some(self.peer) })?;
-        self.refused.extend(refused.into_iter().map(|(origin, why)| (origin, why.to_string())));
+        self.refused.extend(refused);
         Ok(())
     }
 

@@ -42,6 +42,8 @@ pub(super) struct Sender<'a> {
     channel: Channel,
     /// The subscribers' names by id, from when an image first needs one.
     subscribers: Option<HashMap<u32, String>>,
+    /// What the next commit has to repeat.
+    nonce: u64,
     _pinned: Vec<Pinned>,
     pub under_way: UnderWay<'a>,
 }
@@ -103,8 +105,9 @@ impl<'a> Sender<'a> {
         let by_target = offer(&mut channel, description, &pinned)?;
         let mut refused: BTreeMap<_, _> =
             others.iter().map(|it| (it.slot, MICRO_VM.into())).collect();
-        refused.extend(by_target.iter().map(|(&slot, reason)| (slot as usize, quote(reason))));
         let offered = pinned.iter().map(|it| it.version.slot);
+        let with_reason = |slot| Some((slot, quote(by_target.get(&(slot as u32))?)));
+        refused.extend(offered.clone().filter_map(with_reason));
         let accepted: Vec<_> = offered.filter(|slot| !refused.contains_key(slot)).collect();
 
         let filter = match subject {
@@ -120,6 +123,7 @@ impl<'a> Sender<'a> {
             tenant,
             channel,
             subscribers: None,
+            nonce: 0,
             _pinned: pinned,
             under_way,
         })
@@ -159,13 +163,20 @@ impl<'a> Sender<'a> {
         Ok(())
     }
 
-    /// Waits until the target has all the images. Returns the instances that it has refused.
+    /// Waits until the target has all the images. Returns the members that it has refused.
     pub fn prepare(&mut self) -> Result<Vec<(Origin, String)>> {
         self.channel.send(&FromSource::Prepare, &[])?;
-        let FromTarget::Ready { refused } = receive(&mut self.channel)? else {
+        let FromTarget::Ready { refused, nonce } = receive(&mut self.channel)? else {
             return out_of_turn();
         };
-        Ok(refused.into_iter().map(|(origin, reason)| (origin, quote(&reason))).collect())
+        self.nonce = nonce;
+        if refused.is_empty() {
+            return Ok(Vec::new());
+        }
+        // An early image's instance may have ended since, and is no loss.
+        let reasons: HashMap<_, _> = refused.into_iter().collect();
+        let with_reason = |origin| Some((origin, quote(reasons.get(&origin)?)));
+        Ok(self.exporter.members().into_iter().filter_map(with_reason).collect())
     }
 
     /// Ends this host's copies, but for those that are `refused`, and has the target run its own. With
@@ -179,7 +190,7 @@ impl<'a> Sender<'a> {
         let count = instances.len();
         // Without tickets the streams are reset, and the instances still move.
         let tickets = peers.detach(streams.carriers, self.target, &self.tenant).unwrap_or_default();
-        let commit = FromSource::Commit { instances, streams: tickets };
+        let commit = FromSource::Commit { nonce: self.nonce, instances, streams: tickets };
         let sent = self.channel.send(&commit, &streams.bytes);
         let done = sent.and_then(|()| match receive(&mut self.channel)? {
             FromTarget::Done => Ok(()),

@@ -1,11 +1,11 @@
 //! Matches the source's versions of a chain with the target's.
 //!
 //! An image holds its instance's differences from the source's snapshots. The target has taken its own,
-//! which differ if an init has drawn a random number or read the clock. The target then *adopts* the
+//! which differ, since each init gets a random seed. The target then *adopts* the
 //! source's: it loads the same revision once more, from those snapshots. An adopted version takes no
 //! new clients, and ends when its instances have.
 
-use super::messages::OfferedVersion;
+use super::messages::{OfferedVersion, Subject};
 use crate::chain::Chain;
 use crate::control::source::Source;
 use crate::control::state::Control;
@@ -83,9 +83,17 @@ impl Pinned {
 }
 
 /// Finds the version that can take the offered one's instances, or says why none can.
-pub(super) fn find(own: &[Live], offered: &OfferedVersion) -> Result<Match> {
+pub(super) fn find(own: &[Live], offered: &OfferedVersion, subject: Subject) -> Result<Match> {
     let mut same: Vec<_> = own.iter().filter(|it| it.revision() == offered.revision).collect();
     let first = same.first().context("the image is foreign: it is of another revision")?;
+    // A chain's versions may differ in this, and a key must never move but with its partition.
+    let (is_keyed, is_for_keys) =
+        (first.chain.manifest.is_keyed(), matches!(subject, Subject::Keys { .. }));
+    ensure!(
+        is_keyed == is_for_keys && !first.chain.is_shared(),
+        "the image is foreign: its version has no instance for each {}",
+        if is_for_keys { "key" } else { "client" }
+    );
     let isolation = first.chain.isolation;
     same.retain(|version| version.chain.isolation == offered.isolation);
     let first = same.first().with_context(|| {
@@ -104,9 +112,14 @@ pub(super) fn find(own: &[Live], offered: &OfferedVersion) -> Result<Match> {
             return Ok(Match::Same(pinned));
         }
     }
+    check_can_adopt(own)?;
+    Ok(Match::NeedsSnapshots((*first).clone()))
+}
+
+fn check_can_adopt(own: &[Live]) -> Result<()> {
     let adopted = own.iter().filter(|version| version.is_adopted).count();
     ensure!(adopted < MAX_ADOPTED, "it has the chain's snapshots of {adopted} other hosts already");
-    Ok(Match::NeedsSnapshots((*first).clone()))
+    Ok(())
 }
 
 /// Loads the revision of `base` from the offered version's snapshots.
@@ -121,6 +134,7 @@ pub(super) fn adopt(
         digests.eq(offered.snapshots.iter().cloned()),
         "the image is damaged: a snapshot does not match its digest"
     );
+    check_can_adopt(&live(control, base.chain.number))?; // one offer may ask for many
     let serving = control.registry().live_versions();
     let all = serving.iter().chain([&base.chain]).map(Arc::as_ref);
     control.loader.check_memory(all).context("it has no room for the image's snapshots")?;

@@ -97,7 +97,8 @@ impl ChainEntry {
     pub(super) fn retire(&mut self, index: usize, drain: Duration, is_provisional: bool) {
         let is_newest = self.is_newest(self.versions[index].slot);
         let until = Instant::now() + drain;
-        let is_replaced = self.versions[index].state == State::Serving && !is_newest;
+        let Version { state, host_slot, .. } = self.versions[index];
+        let is_replaced = state == State::Serving && !is_newest && host_slot.is_none();
         if is_replaced && !is_provisional {
             for older in &mut self.versions[..index] {
                 if let State::Draining { until: own, is_provisional: true } = older.state {

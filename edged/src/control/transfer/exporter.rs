@@ -135,9 +135,8 @@ impl Exporter {
         self.search_on(registry)
     }
 
-    /// The slot of each member.
-    pub(crate) fn slots_of_members(&self) -> impl Iterator<Item = usize> {
-        self.parties.iter().flat_map(|party| &party.members).map(|member| member.slot as usize)
+    pub(crate) fn members(&self) -> Vec<Origin> {
+        self.origins(|party| &party.members)
     }
 
     /// How many instances the selections have left out for having sockets.

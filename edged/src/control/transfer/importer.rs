@@ -9,7 +9,7 @@ use crate::image::streams::{self, Located, NONE};
 use crate::keys::{Partition, THIS_HOST};
 use crate::tenancy::tenant::Tenant;
 use anyhow::{Context, Result, bail, ensure};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::mem::{offset_of, take};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -20,6 +20,8 @@ use switch::stream::Carrier;
 const MAX_WORKERS: u32 = 256;
 /// The most instances that one command discards or activates.
 const INSTANCES_PER_COMMAND: usize = 1024;
+/// How many of the sender's ids share one list. So a high id cannot make this host allocate much.
+const IDS_PER_PAGE: u32 = 64;
 
 static LAST_TAG: AtomicU64 = AtomicU64::new(0);
 
@@ -53,8 +55,8 @@ struct Placed {
 pub(crate) struct Importer {
     /// By the sender's slot.
     targets: HashMap<u32, Target>,
-    /// By the sender's slot and worker, and then by its id.
-    placed: HashMap<(u32, u32), Vec<Option<Placed>>, ahash::RandomState>,
+    /// By `page_of`, and then by the rest of the sender's id.
+    placed: HashMap<Origin, Vec<Option<Placed>>, ahash::RandomState>,
     /// `None` in a reload, whose two daemons have the same numbers.
     pub translation: Option<Translation>,
 }
@@ -75,9 +77,8 @@ impl Translation {
         for bytes in flows.chunks_exact_mut(size_of::<SavedFlow>()) {
             // Replies go back through the host at which the client's packets arrive, until they come here.
             let mut flow: SavedFlow = bytemuck::pod_read_unaligned(bytes);
-            let is_stream = flow.key.is_tcp() && !flow.route.has_packets();
             let host = self.hosts.get(usize::from(flow.route.peer)).or(self.hosts.first());
-            flow.route.peer = host.filter(|_| !is_stream).map_or(THIS_HOST, |&host| host);
+            flow.route.peer = host.filter(|_| !flow.is_stream()).map_or(THIS_HOST, |&host| host);
             bytes.copy_from_slice(bytemuck::bytes_of(&flow));
         }
         if record.client.subscriber != 0 && self.partition.is_none() {
@@ -89,18 +90,26 @@ impl Translation {
     }
 }
 
-/// Runs `command` on lists that each worker empties.
+/// The first origin of the page that has this one, and this one's index there.
+fn page_of(origin: Origin) -> (Origin, usize) {
+    let index = origin.id % IDS_PER_PAGE;
+    (Origin { id: origin.id - index, ..origin }, index as usize)
+}
+
+/// Runs `command` on each worker's list, and returns what the workers have left in those.
 fn run_in_parts(
     registry: &mut ChainRegistry,
     mut lists: Vec<Vec<Imported>>,
     command: fn(&mut Worker, &mut Vec<Imported>),
-) {
+) -> Vec<Imported> {
+    let mut left = Vec::new();
     while lists.iter().any(|list| !list.is_empty()) {
         let last_part =
             |list: &mut Vec<_>| list.split_off(list.len().saturating_sub(INSTANCES_PER_COMMAND));
         let parts: Vec<_> = lists.iter_mut().map(last_part).collect();
-        registry.command(parts, command);
+        left.extend(registry.command(parts, command).into_iter().flatten());
     }
+    left
 }
 
 impl Importer {
@@ -114,16 +123,14 @@ impl Importer {
         self.placed.values().flatten().flatten().count()
     }
 
-    fn entry(&mut self, Origin { slot, worker, id }: Origin) -> &mut Option<Placed> {
-        let by_id = self.placed.entry((slot, worker)).or_default();
-        if by_id.len() <= id as usize {
-            by_id.resize(id as usize + 1, None);
-        }
-        &mut by_id[id as usize]
+    fn entry(&mut self, origin: Origin) -> &mut Option<Placed> {
+        let (page, index) = page_of(origin);
+        &mut self.placed.entry(page).or_insert_with(|| vec![None; IDS_PER_PAGE as usize])[index]
     }
 
-    fn find(&self, Origin { slot, worker, id }: Origin) -> Option<Placed> {
-        *self.placed.get(&(slot, worker))?.get(id as usize)?
+    fn find(&self, origin: Origin) -> Option<Placed> {
+        let (page, index) = page_of(origin);
+        self.placed.get(&page)?[index]
     }
 
     /// The worker that has an imported instance, and the instance's name there.
@@ -218,6 +225,25 @@ impl Importer {
         Ok(refused)
     }
 
+    /// Forgets and returns the imported instances that have ended since, as for want of memory.
+    pub(crate) fn take_ended(&mut self, registry: &mut ChainRegistry) -> Vec<Origin> {
+        let mut lists = vec![Vec::new(); registry.workers()];
+        for placed in self.placed.values().flatten().flatten() {
+            lists[placed.worker].push(placed.imported);
+        }
+        let ended = run_in_parts(registry, lists, Worker::find_ended);
+        let tags: HashSet<_> = ended.iter().map(|imported| imported.tag).collect();
+        let mut origins = Vec::new();
+        for (&first, page) in self.placed.iter_mut().filter(|_| !tags.is_empty()) {
+            for (entry, id) in page.iter_mut().zip(first.id..) {
+                if entry.take_if(|placed| tags.contains(&placed.imported.tag)).is_some() {
+                    origins.push(Origin { id, ..first });
+                }
+            }
+        }
+        origins
+    }
+
     /// Ends the imported instances for which `is_kept` is false.
     pub(crate) fn retain(
         &mut self,
@@ -225,9 +251,9 @@ impl Importer {
         is_kept: impl Fn(Origin) -> bool,
     ) {
         let mut unwanted = vec![Vec::new(); registry.workers()];
-        for (&(slot, worker), by_id) in &mut self.placed {
-            for (id, entry) in (0..).zip(by_id) {
-                if let Some(placed) = entry.take_if(|_| !is_kept(Origin { slot, worker, id })) {
+        for (&first, page) in &mut self.placed {
+            for (entry, id) in page.iter_mut().zip(first.id..) {
+                if let Some(placed) = entry.take_if(|_| !is_kept(Origin { id, ..first })) {
                     unwanted[placed.worker].push(placed.imported);
                 }
             }

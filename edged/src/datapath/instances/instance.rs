@@ -8,6 +8,7 @@ use super::state::State;
 use mma::ClockShift;
 use pool::pipeline::{NEVER, Pipeline};
 use std::net::IpAddr;
+use std::num::NonZeroU16;
 use strum::{EnumCount, VariantArray};
 use switch::Flows;
 use switch::lookup::ClientKey;
@@ -67,13 +68,23 @@ pub enum Transit {
     /// It is parked, and another host may have its image. It gets no turn, or it could use a TLS nonce
     /// that its copy will use again.
     Sealed,
-    /// It has been made from an image, and gets no turn until the other host has given it up.
-    Arriving,
+    /// It has been made from an image, and gets no turn until the other host has given it up. If its
+    /// client's packets were being sent to another host before, this has that host's number.
+    Arriving(Option<NonZeroU16>),
     /// It runs on the host with this number. Only its flows are left, whose packets are sent there.
     Moved(u16),
 }
 
 impl Transit {
+    /// The number of the host that has had the client's instance since it left this one.
+    pub fn forwarded_to(self) -> Option<u16> {
+        match self {
+            Self::Moved(peer) => Some(peer),
+            Self::Arriving(peer) => peer.map(NonZeroU16::get),
+            _ => None,
+        }
+    }
+
     pub fn may_run(self) -> bool {
         matches!(self, Self::Here | Self::Leaving)
     }

@@ -13,6 +13,8 @@ use mma::{ClockShift, abi};
 use pool::arena::Diff;
 use pool::pipeline::{NEVER, Parked};
 use std::net::Ipv6Addr;
+use std::num::NonZeroU16;
+use switch::lookup::ClientKey;
 use switch::stream::{Carrier, Charge, Owner, SavedStream};
 
 /// An instance that has come from an image. The instance may end, and another may get its id, so it
@@ -44,35 +46,54 @@ pub enum Refusal {
     NoSubscriber,
     #[error("its chain runs in microVMs there, which cannot take an image")]
     MicroVm,
+    #[error("its version is ending there, or that host is stopping")]
+    Ending,
+    #[error("its copy there has ended before the commit")]
+    Ended,
 }
 
 impl Shard {
-    pub(super) fn has(&self, Imported { id, tag, .. }: Imported) -> bool {
+    pub fn has(&self, Imported { id, tag, .. }: Imported) -> bool {
         self.lifecycle.instances.get(id).is_some_and(|instance| instance.import_tag == tag)
     }
 
-    /// Makes an instance from an image, whose lines are in `diff`. In a move, it takes `activate` to
-    /// let the instance run.
+    /// Makes an instance from an image, whose lines are in `diff`. It replaces the client's instance, if
+    /// there is one. In a move, the client must not be `is_taken`, and it takes `activate` to let the
+    /// instance run. `others` is how many instances the chain's other serving versions have.
     pub fn import(
         &mut self,
         (image, diff): (&Image, Diff),
         tag: u64,
+        others: usize,
         terms: &Terms,
         context: &mut WorkerContext,
     ) -> Result<InstanceId, Refusal> {
-        let lifecycle = &mut self.lifecycle;
         let Record { client, is_closing, .. } = image.record;
+        let lifecycle = &mut self.lifecycle;
         let rival = lifecycle.instances.find(&client).filter(|_| is_closing == 0);
-        let admitted = make_way(lifecycle, rival, terms, context)
-            .and_then(|()| count_instance(lifecycle, diff.size(), terms, context));
+        let admitted =
+            check_room(lifecycle, (diff.size(), others), rival.is_some(), terms, context);
         if let Err(refusal) = admitted {
             context.resources.arena.discard(diff);
             return Err(refusal);
         }
-        let id = insert(lifecycle, image, diff, terms, context.now_ns);
+        let forwarded_to =
+            rival.and_then(|rival| lifecycle.instances[rival].transit.forwarded_to());
+        if let Some(rival) = rival {
+            lifecycle.end(rival, End::Departed, context);
+        }
+        lifecycle.scope.chain.count_imported();
+        context.resources.room_for_instances -= 1;
+        let id = insert(lifecycle, image, diff, &terms.clocks, context.now_ns);
         lifecycle.instances[id].import_tag = tag;
+        lifecycle.instances[id].transit = match image.record.moved_to {
+            _ if terms.peer.is_some() => Transit::Arriving(forwarded_to.and_then(NonZeroU16::new)),
+            0 => Transit::Here,
+            peer => Transit::Moved(peer),
+        };
+        lifecycle.has_forwarded |= image.record.moved_to != 0;
         if restore_flows(lifecycle, id, image, terms, context.now_ns).is_none() {
-            lifecycle.end(id, End::Departed, context);
+            lifecycle.end_or_forward(id, forwarded_to, context);
             return Err(Refusal::Flows);
         }
         timers::set_for_idle(lifecycle, id, context);
@@ -80,11 +101,38 @@ impl Shard {
         Ok(id)
     }
 
-    /// Ends an imported instance without a word to its client, if it is still there.
-    pub fn discard(&mut self, imported: Imported, context: &mut WorkerContext) {
-        if self.has(imported) {
-            self.lifecycle.end(imported.id, End::Departed, context);
+    /// Whether the client has an instance that one from another host may not replace. It may replace
+    /// what a move has left behind, and a key's earlier image, since only one host can send that key.
+    pub fn is_taken(&self, client: &ClientKey) -> bool {
+        let instances = &self.lifecycle.instances;
+        instances.find(client).is_some_and(|id| match instances[id].transit {
+            Transit::Moved(_) => false,
+            Transit::Arriving(_) => !self.chain().manifest.is_keyed(),
+            _ => true,
+        })
+    }
+
+    /// Stops sending the client's packets to another host.
+    pub fn stop_forwarding(&mut self, client: &ClientKey, context: &mut WorkerContext) {
+        if let Some(id) = self.lifecycle.instances.find(client)
+            && let Transit::Moved(_) = self.lifecycle.instances[id].transit
+        {
+            self.lifecycle.end(id, End::Departed, context);
         }
+    }
+
+    /// Ends an imported instance without a word to its client, if it is still there. If the client's
+    /// packets were being sent to another host, they go there again.
+    pub fn discard(&mut self, imported: Imported, context: &mut WorkerContext) {
+        if !self.has(imported) {
+            return;
+        }
+        let mut peer = None;
+        if let Transit::Arriving(Some(number)) = self.lifecycle.instances[imported.id].transit {
+            peer = Some(number.get());
+            while self.give_up_pipe(imported.id, context, |_, _, _| {}) {}
+        }
+        self.lifecycle.end_or_forward(imported.id, peer, context);
     }
 
     /// Gives a stream to an imported instance's flow. Takes the carrier only if that succeeds.
@@ -120,10 +168,13 @@ impl Shard {
     }
 
     /// Lets an instance run that has moved here. A connection whose stream has not come is broken.
-    pub fn activate(&mut self, imported: Imported, context: &mut WorkerContext) {
-        if !self.has(imported) {
-            return;
-        }
+    /// Returns the client, if that is to find the instance.
+    pub fn activate(
+        &mut self,
+        imported: Imported,
+        context: &mut WorkerContext,
+    ) -> Option<ClientKey> {
+        self.has(imported).then_some(())?;
         let Lifecycle { scope, instances, flows, .. } = &mut self.lifecycle;
         let instance = &mut instances[imported.id];
         instance.transit = Transit::Here;
@@ -138,54 +189,42 @@ impl Shard {
             flows.close(&mut instance.flows, id, Close::Abort, context);
         }
         scope.counters().add(Count::MovedIn, 1);
+        let client = (!instance.is_closing()).then_some(instance.client);
         timers::set_for_idle(&mut self.lifecycle, imported.id, context);
+        client
     }
 }
 
-/// Ends the instance that a newcomer's client has, if that is only an earlier image of the same
-/// hand-over, or what a move has left behind.
-fn make_way(
-    lifecycle: &mut Lifecycle,
-    rival: Option<InstanceId>,
-    terms: &Terms,
-    context: &mut WorkerContext,
-) -> Result<(), Refusal> {
-    let Some(rival) = rival else { return Ok(()) };
-    let transit = lifecycle.instances[rival].transit;
-    if terms.peer.is_some() && !matches!(transit, Transit::Arriving | Transit::Moved(_)) {
-        return Err(Refusal::Taken);
-    }
-    lifecycle.end(rival, End::Departed, context);
-    Ok(())
-}
-
-/// A reload is held only to the size of the tables, since its instances exist already.
-fn count_instance(
+/// A reload is held only to the size of the tables, since its instances exist already. With
+/// `replaces`, the newcomer gets the place of an instance that is about to end.
+fn check_room(
     lifecycle: &Lifecycle,
-    size: usize,
+    (size, others): (usize, usize),
+    replaces: bool,
     terms: &Terms,
-    context: &mut WorkerContext,
+    context: &WorkerContext,
 ) -> Result<(), Refusal> {
     let chain = &lifecycle.scope.chain;
-    if terms.peer.is_some() && chain.isolation.is_micro_vm() {
-        return Err(Refusal::MicroVm);
-    }
-    let has_room = context.resources.room_for_instances > 0
-        && lifecycle.instances.len() < Shard::capacity(chain)
-        && (terms.peer.is_none() || chain.has_room_for_moved(size));
-    if !has_room {
-        return Err(Refusal::NoRoom);
-    }
-    chain.count_imported();
-    context.resources.room_for_instances -= 1;
-    Ok(())
+    let has_place = replaces
+        || (context.resources.room_for_instances > 0
+            && lifecycle.instances.len() < Shard::capacity(chain));
+    let has_room = match terms.peer {
+        None => true,
+        Some(_) if chain.isolation.is_micro_vm() => return Err(Refusal::MicroVm),
+        Some(_) if lifecycle.standing.is_ending || context.stop.is_some() => {
+            return Err(Refusal::Ending);
+        }
+        Some(_) if replaces => chain.tenant.has_room_for(size),
+        Some(_) => chain.has_room_for_moved(size, others),
+    };
+    if has_place && has_room { Ok(()) } else { Err(Refusal::NoRoom) }
 }
 
 fn insert(
     lifecycle: &mut Lifecycle,
     image: &Image,
     diff: Diff,
-    &Terms { clocks, peer }: &Terms,
+    clocks: &Clocks,
     now_ns: u64,
 ) -> InstanceId {
     let record = &image.record;
@@ -195,9 +234,10 @@ fn insert(
     instance.started_ns = clocks.past(record.started_ns, now_ns);
     instance.last_seen_ns = clocks.past(record.last_seen_ns, now_ns);
     instance.asked_ns = (record.asked_ns != NEVER).then(|| clocks.past(record.asked_ns, now_ns));
+    let senders_lead_ns = clocks.sender_wall_lead_ns.saturating_sub_signed(record.clock_offset_ns);
     instance.clock = ClockShift {
         offset_ns: record.clock_offset_ns.saturating_sub(clocks.shift_ns),
-        earliest_wall_ns: record.earliest_wall_ns.max(clocks.sender_wall_ns),
+        wall_lead_ns: record.wall_lead_ns.max(senders_lead_ns),
     };
     instance.causes.current.depth = record.call_depth.min(abi::MAX_CALL_DEPTH as u64);
     instance.delivered = record.delivered;
@@ -207,12 +247,6 @@ fn insert(
     instance.is_dismissed = record.is_dismissed != 0;
     instance.has_asked_to_end = record.has_asked_to_end != 0;
     instance.notice = if record.wants_notice == 0 { Notice::NotWanted } else { Notice::Wanted };
-    instance.transit = match record.moved_to {
-        _ if peer.is_some() => Transit::Arriving,
-        0 => Transit::Here,
-        peer => Transit::Moved(peer),
-    };
-    lifecycle.has_forwarded |= record.moved_to != 0;
     lifecycle.instances.start_parked(id, Parked { diff, wake_ns: clocks.future(record.wake_ns) });
     if record.is_closing != 0 {
         lifecycle.instances.mark_closing(id);

@@ -70,6 +70,23 @@ impl Lifecycle {
             && self.has_sockets(id, streams)
     }
 
+    /// Ends a parked instance that has no streams, without a word to its client. With the number of a
+    /// `peer`, the instance's flows stay, and lead to that host.
+    pub fn end_or_forward(
+        &mut self,
+        id: InstanceId,
+        peer: Option<u16>,
+        context: &mut WorkerContext,
+    ) {
+        let Some(peer) = peer else { return self.end(id, End::Departed, context) };
+        self.has_forwarded = true;
+        self.instances.forget_memory(id, &mut context.resources.arena);
+        let instance = &mut self.instances[id];
+        instance.transit = Transit::Moved(peer);
+        instance.notice = Notice::NotWanted;
+        timers::set(self, id, self.expiry_ns(id), context);
+    }
+
     fn has_sockets(&self, id: InstanceId, streams: &Streams) -> bool {
         let table = &self.flows.table;
         let mut own =
@@ -120,7 +137,8 @@ impl Shard {
             _ if !instance.has_started() => false,
             Filter::All => true,
             Filter::Partition(partition) => {
-                is_own && Key::partition_of(&instance.client) == partition
+                let is_keyed = self.chain().manifest.is_keyed();
+                is_own && is_keyed && Key::partition_of(&instance.client) == partition
             }
             Filter::WithoutSockets if is_own && self.lifecycle.has_sockets(id, streams) => {
                 return Choice::HasSockets;
@@ -205,7 +223,7 @@ impl Shard {
             asked_ns: instance.asked_ns.unwrap_or(NEVER),
             wake_ns,
             clock_offset_ns: instance.clock.offset_ns,
-            earliest_wall_ns: instance.clock.earliest_wall_ns,
+            wall_lead_ns: instance.clock.wall_lead_ns,
             call_depth: instance.causes.current.depth,
             origin: Origin { slot: scope.slot as u32, worker: scope.worker as u32, id },
             delivered: instance.delivered,
@@ -298,18 +316,11 @@ impl Shard {
         true
     }
 
-    /// Ends this host's copy of an instance that `can_depart`, without a word to its client. With the
-    /// number of a `peer`, the instance's flows stay, and lead to that host.
+    /// Ends this host's copy of an instance that `can_depart`, as `end_or_forward` does.
     pub fn depart(&mut self, id: InstanceId, peer: Option<u16>, context: &mut WorkerContext) {
         let lifecycle = &mut self.lifecycle;
         lifecycle.scope.counters().add(Count::MovedOut, 1);
-        let Some(peer) = peer else { return lifecycle.end(id, End::Departed, context) };
-        lifecycle.has_forwarded = true;
-        lifecycle.instances.forget_memory(id, &mut context.resources.arena);
-        let instance = &mut lifecycle.instances[id];
-        instance.transit = Transit::Moved(peer);
-        instance.notice = Notice::NotWanted;
-        timers::set(lifecycle, id, lifecycle.expiry_ns(id), context);
+        lifecycle.end_or_forward(id, peer, context);
     }
 
     /// Lets an instance go on here that was to leave. Returns whether there was one.

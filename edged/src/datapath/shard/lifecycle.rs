@@ -386,7 +386,7 @@ impl Lifecycle {
     pub fn end(&mut self, id: InstanceId, why: End, context: &mut WorkerContext) {
         let counters = self.scope.counters();
         let is_elsewhere =
-            matches!(self.instances[id].transit, Transit::Arriving | Transit::Moved(_));
+            matches!(self.instances[id].transit, Transit::Arriving(_) | Transit::Moved(_));
         let why = if is_elsewhere { End::Departed } else { why };
         match why {
             End::NeverStarted => {}

@@ -2,13 +2,15 @@
 
 use super::Worker;
 use super::exports::BYTES_PER_COMMAND;
-use crate::datapath::shard::{Imported, Refusal, Terms};
+use crate::datapath::shard::{Imported, Refusal, Shard, Terms};
 use crate::image::batch::{Image, Line};
 use crate::image::streams::Located;
 use crate::tenancy::tenant::Tenant;
 use pool::arena::Diff;
 use pool::clock;
+use std::iter::successors;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use switch::stream::{Carrier, Charge, SavedStream};
 
 /// An image that is for this worker.
@@ -57,9 +59,16 @@ impl Worker {
         self.context.now_ns = clock::now_ns();
         let mut lines_left = BYTES_PER_COMMAND / size_of::<Line>();
         while let Some(newcomer) = import.newcomers.get_mut(import.next) {
+            let (slot, image) =
+                (newcomer.imported.slot as usize, Image::at(&import.batch[newcomer.start..]));
+            let others = import.terms.peer.map_or(0, |_| self.count_in_other_versions(slot));
             let mut result = Err(Refusal::NoRoom);
-            if let Some(image) = Image::at(&import.batch[newcomer.start..])
-                && let Some(shard) = self.shards.activate(newcomer.imported.slot as usize)
+            if import.terms.peer.is_some()
+                && image.as_ref().is_some_and(|it| self.is_taken(slot, it))
+            {
+                result = Err(Refusal::Taken);
+            } else if let Some(image) = image
+                && let Some(shard) = self.shards.activate(slot)
             {
                 let arena = &mut self.context.resources.arena;
                 let mut lines = image.lines(import.lines_done).take(lines_left);
@@ -72,7 +81,8 @@ impl Worker {
                 }
                 if added.is_ok() {
                     let (diff, tag) = (std::mem::take(&mut import.diff), newcomer.imported.tag);
-                    result = shard.import((&image, diff), tag, &import.terms, &mut self.context);
+                    result =
+                        shard.import((&image, diff), tag, others, &import.terms, &mut self.context);
                 }
             }
             self.context.resources.arena.discard(std::mem::take(&mut import.diff));
@@ -80,6 +90,30 @@ impl Worker {
             newcomer.refusal = result.err();
             (import.next, import.lines_done) = (import.next + 1, 0);
         }
+    }
+
+    /// Whether the image's client has an instance in any version of the chain that is in `slot`.
+    fn is_taken(&self, slot: usize, Image { record, .. }: &Image) -> bool {
+        record.is_closing == 0 && self.versions(slot).any(|(_, it)| it.is_taken(&record.client))
+    }
+
+    /// The instances, on all workers, of the chain's versions that are neither draining nor in `slot`.
+    fn count_in_other_versions(&self, slot: usize) -> usize {
+        let others =
+            self.versions(slot).filter(|&(at, it)| at != slot && !it.standing().is_draining);
+        others.map(|(_, shard)| shard.chain().instance_count.load(Relaxed)).sum()
+    }
+
+    /// The serving and draining versions of the chain that is in `slot`, each with its own slot.
+    fn versions(&self, slot: usize) -> impl Iterator<Item = (usize, &Shard)> {
+        let slots = successors(self.shards.newest_of(slot), |&it| self.shards.older_than(it));
+        slots.filter_map(|slot| Some((slot, self.shards.get(slot)?)))
+    }
+
+    /// Leaves in the list the instances that have ended since they were imported.
+    pub fn find_ended(&mut self, instances: &mut Vec<Imported>) {
+        instances
+            .retain(|&it| !self.shards.get(it.slot as usize).is_some_and(|shard| shard.has(it)));
     }
 
     pub fn import_streams(&mut self, import: &mut StreamImport) {
@@ -112,13 +146,23 @@ impl Worker {
                 shard.discard(imported, &mut self.context);
             }
         }
+        self.context.network.streams.resume_put_off();
     }
 
     /// Commits a move here: lets these instances run.
     pub fn activate(&mut self, instances: &mut Vec<Imported>) {
         for imported in instances.drain(..) {
-            if let Some(shard) = self.shards.activate(imported.slot as usize) {
-                shard.activate(imported, &mut self.context);
+            let shard = self.shards.activate(imported.slot as usize);
+            let Some(client) = shard.and_then(|it| it.activate(imported, &mut self.context)) else {
+                continue;
+            };
+            // An earlier instance of the client may have left from another version.
+            let mut next = self.shards.newest_of(imported.slot as usize);
+            while let Some(slot) = next {
+                if let Some(shard) = self.shards.activate(slot) {
+                    shard.stop_forwarding(&client, &mut self.context);
+                }
+                next = self.shards.older_than(slot);
             }
         }
         self.context.network.streams.resume_put_off();

@@ -79,6 +79,16 @@ impl Shards {
         }
     }
 
+    /// The slot of the chain's newest version, given that of any.
+    pub fn newest_of(&self, slot: usize) -> Option<usize> {
+        Some(self.get(slot)?.standing().newest)
+    }
+
+    /// The slot of the next older version that still serves.
+    pub fn older_than(&self, slot: usize) -> Option<usize> {
+        self.get(slot)?.standing().older
+    }
+
     /// The slot of the version that gets an arrival (a packet, datagram or connection): an older
     /// version that has its flow or its client, or else the newest. `None` if no version takes it.
     fn choose_version(&self, arrival: &mut Arrival) -> Option<usize> {

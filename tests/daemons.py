@@ -51,12 +51,12 @@ class Refused(Exception):
 class Daemon:
     """One host, whose chains listen at `address`."""
 
-    def __init__(self, folder, name, address, authority, **options):
+    def __init__(self, folder, name, address, authority, prefix=(), **options):
         self.folder, self.name, self.address = folder / name, name, address
         self.folder.mkdir()
         options = {"workers": 1, "isolation": "process", "bind": address, **options}
         options |= {"cache": self.folder / "cache", "runtime_folder": self.folder}
-        self.command = [daemon.program(), "run", *daemon.options(options)]
+        self.command = [*prefix, daemon.program(), "run", *daemon.options(options)]
         self.processes = []
         self.process = self.spawn()
         self.identity, self.chains = authority.issue(name), 0
@@ -109,7 +109,7 @@ class Daemon:
         owner = host and {"host": host, "epoch": epoch, **more}
         self.post(
             "/keyspace",
-            chain=f"default/{chain}",
+            chain=chain if "/" in chain else f"default/{chain}",
             store_id="first",
             secret=hashlib.sha256(chain.encode()).hexdigest(),
             session_lifetime_ns=3600 * SECOND,

@@ -68,6 +68,10 @@ fn read_keys(input: &mut Input, edit: &mut Edit) -> Result<()> {
 
 fn save_logouts(database: &Database, logouts: &[Logout]) -> Result<()> {
     logouts.iter().try_for_each(|&logout| database.save_logout(logout))?;
+    if database.count_logouts()? <= Logouts::CAPACITY {
+        return Ok(());
+    }
+    database.delete_logouts_before(keys::now_s().saturating_sub(Logouts::KEPT_S))?;
     if database.count_logouts()? > Logouts::CAPACITY {
         let most = Logouts::CAPACITY;
         return Err(anyhow!("a chain keeps the logouts of up to {most} keys, for 400 days").into());

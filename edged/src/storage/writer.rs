@@ -9,14 +9,12 @@ use super::edit::{Allowance, Edit};
 use super::entries;
 use super::records::{Summary, Use};
 use super::{Error, Result};
-use crate::keys::Key;
+use crate::keys::{Key, Logouts};
 use nix::fcntl::posix_fallocate;
 use std::fs::File;
 use std::sync::Arc;
 
 pub(super) const RESERVE_SIZE: u64 = 2 << 20;
-/// The most that `session_lifetime` can be. No cookie from before a logout is valid for longer.
-const LONGEST_SESSION_S: u64 = 400 * 24 * 3600;
 
 /// A guest's transaction.
 pub(super) struct Transaction<'a> {
@@ -83,7 +81,7 @@ impl Writer {
             writer.reserve = Reserve::Held;
         }
         // Marks the store as open. On a full disk the store still serves reads.
-        let oldest_s = now_s.saturating_sub(LONGEST_SESSION_S);
+        let oldest_s = now_s.saturating_sub(Logouts::KEPT_S);
         match writer.commit(|edit| edit.database.delete_logouts_before(oldest_s)) {
             Ok(()) | Err(Error::DiskFull) => Ok(writer),
             Err(error) => Err(error),

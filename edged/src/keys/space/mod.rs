@@ -279,10 +279,9 @@ impl KeySpace {
 
     /// Fails, having added some, if the table of logouts is full.
     pub fn add_logouts(&self, logouts: &[(u64, u64)]) -> Result<()> {
-        let _table = lock(&self.table);
         for &(id, until_s) in logouts {
             ensure!(
-                id != 0 && self.session_state.logouts.try_add(Logout { id, until_s }),
+                self.session_state.logouts.add(Logout { id, until_s }),
                 "chain {} has no room for logout {id}",
                 self.chain
             );

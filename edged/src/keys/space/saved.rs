@@ -34,7 +34,13 @@ impl KeySpace {
             },
             moved: table.entries.iter().map(|entry| entry.moved.clone()).collect(),
             held: table.entries.iter().map(|entry| entry.held).collect(),
-            logouts: self.session_state.logouts.all().map(|it| (it.id, it.until_s)).collect(),
+            logouts: self
+                .session_state
+                .logouts
+                .all()
+                .iter()
+                .map(|it| (it.id, it.until_s))
+                .collect(),
             counts: self.all_counts().map(|count| count.load(SeqCst)),
         })
     }

@@ -241,12 +241,16 @@ def test_a_new_isolation_applies_to_new_clients(start, version, isolation):
 
 def test_an_instance_that_never_rests_is_ended_and_holds_up_no_other_chain(start, chain, version):
     spinning = chain("udp", "spin.c", name="spin", listen="udp/7001", cpu_limit="60s", **LASTING)
-    node = start(spinning, version("one", **LASTING))
+    working = chain("udp", "spin.c", name="work", listen="udp/7002", cpu_limit="60s", **ONE_SPARE)
+    node = start(spinning, working, version("one", **LASTING))
     spinner, neighbour, client = node.client(7001), node.client(7001), node.client()
     assert neighbour.request(b"") == b"1"
-    with Traffic(lambda: int(client.request(b"").split()[1]), 0.05) as traffic:
+    worker = node.client(7002)
+    with Traffic(lambda: int(client.request(b"").split()[1]), 0.05) as traffic, ExitStack() as work:
         with node.waiting_before("take_over") as outcome:
             assert spinner.request(b"spin") == b"spinning"
+            # This instance is at work in nearly every attempt, also when the spinner's time is up.
+            work.enter_context(Traffic(lambda: worker.request(b"work %x" % 150), 0))
             before = len(traffic.answers)
         assert outcome.result()["ended"] == {"default/spin": 1}
     assert is_counting(traffic.answers)

@@ -17,8 +17,11 @@ const FIRST_ATTEMPT: Duration = Duration::from_millis(20);
 const MAX_ATTEMPTS: u32 = 8;
 /// A chain that comes to rest this soon does not wait for a slower one.
 const QUICK: Duration = Duration::from_millis(200);
-/// After this long, or in the last attempt, an instance that is still at work is ended.
+/// This long after the first attempt, an instance that is still at work is ended.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// No instance is ended before it has been held for this long, though another has used up `PATIENCE`.
+/// It is also how long all clients wait in the last attempt.
+const LEAST_PATIENCE: Duration = Duration::from_secs(1);
 const POLL_INTERVAL: Duration = Duration::from_micros(200);
 /// The images that are written early leave about this many instances for the pause.
 const FEW: usize = 256;
@@ -39,13 +42,22 @@ pub(super) struct Settling<'a> {
     pub ended: BTreeSet<(u32, u32, u32)>,
 }
 
+/// The slots of the versions that have made an attempt fail. They are held again between all later
+/// attempts, or two busy chains could take turns at making those fail.
+#[derive(Default)]
+struct LateVersions {
+    held: BTreeSet<usize>,
+    /// Those that have taken longer than `QUICK`.
+    slow: BTreeSet<usize>,
+}
+
 pub(super) fn set_activity(registry: &mut ChainRegistry, activity: Activity, held_slots: &[usize]) {
     let update = ActivityUpdate { activity, held_slots: held_slots.to_vec() };
     registry.command(std::iter::repeat(update), Worker::set_activity);
 }
 
-fn slots_of(instances: &[Origin]) -> Vec<usize> {
-    BTreeSet::from_iter(instances.iter().map(|origin| origin.slot as usize)).into_iter().collect()
+fn slots_of(instances: &[Origin]) -> impl Iterator<Item = usize> {
+    instances.iter().map(|origin| origin.slot as usize)
 }
 
 impl Settling<'_> {
@@ -94,17 +106,26 @@ impl Settling<'_> {
         self.park_until(slots, Instant::now() + QUICK);
     }
 
-    /// Serves all but these versions, until their instances are parked or have been ended.
-    fn wait_for_slow(&mut self, mut slow: Vec<usize>, deadline: Instant) -> Result<()> {
-        set_activity(self.registry, Activity::Serving, &slow);
-        let mut busy = self.park_until(&slow, deadline.min(Instant::now() + QUICK));
+    /// Serves all but the versions that have been late, until the instances of those are parked or have
+    /// been ended. `busy` are the instances that are late now.
+    fn wait_for_late(
+        &mut self,
+        busy: &[Origin],
+        late: &mut LateVersions,
+        deadline: Instant,
+    ) -> Result<()> {
+        late.held.extend(slots_of(busy));
+        let mut held = Vec::from_iter(late.held.iter().copied());
+        set_activity(self.registry, Activity::Serving, &held);
+        let mut busy = self.park_until(&held, Instant::now() + QUICK);
         if !busy.is_empty() {
-            slow = slots_of(&busy);
-            set_activity(self.registry, Activity::Serving, &slow);
-            busy = self.park_until(&slow, deadline);
+            late.slow.extend(slots_of(&busy));
+            held = Vec::from_iter(late.slow.iter().copied());
+            set_activity(self.registry, Activity::Serving, &held);
+            busy = self.park_until(&held, deadline.max(Instant::now() + LEAST_PATIENCE));
         }
         if !busy.is_empty() {
-            self.end_busy(&slow);
+            self.end_busy(&held);
         }
         self.copy_early()
     }
@@ -118,11 +139,14 @@ impl Settling<'_> {
     ) -> Result<u64> {
         self.copy_early()?;
         let deadline = Instant::now() + PATIENCE;
+        let mut late = LateVersions::default();
         for attempt in 1..=MAX_ATTEMPTS {
+            let is_last = attempt == MAX_ATTEMPTS;
+            let wait = if is_last { LEAST_PATIENCE } else { FIRST_ATTEMPT * attempt };
             let paused_ns = pool::clock::now_ns();
             set_activity(self.registry, Activity::Settling, &[]);
-            let mut busy = self.park_until(self.slots, Instant::now() + FIRST_ATTEMPT * attempt);
-            if !busy.is_empty() && attempt == MAX_ATTEMPTS {
+            let mut busy = self.park_until(self.slots, Instant::now() + wait);
+            if !busy.is_empty() && is_last {
                 self.end_busy(self.slots);
                 busy.clear();
             }
@@ -136,7 +160,7 @@ impl Settling<'_> {
                 }
                 after_thawing();
             }
-            self.wait_for_slow(slots_of(&busy), deadline)?;
+            self.wait_for_late(&busy, &mut late, deadline)?;
         }
         bail!("its instances do not come to rest")
     }

@@ -14,7 +14,7 @@ import ssl
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 import scripted_peer as wire
@@ -161,6 +161,32 @@ def test_a_session_holds_on_every_host_until_its_logout(pool):
     logout = [int.from_bytes(id, "little"), int(time.time()) + 1]
     pool.a.post("/keyspace/logouts", chain="default/app", logouts=[logout])
     assert visit(pool.a, cookie)[0].key != first.key
+
+
+def test_expired_logouts_make_room_for_new_ones(pool):
+    pool.give(None, pool.a, chain="old")
+    numbers = random.Random(1)
+    for until in 1, int(time.time()):
+        logouts = [[numbers.getrandbits(63) + 1, until] for _ in range(70_000)]
+        pool.a.post("/keyspace/logouts", chain="default/old", logouts=logouts)
+    with pytest.raises(Refused, match="has no room for logout"):
+        pool.a.post(
+            "/keyspace/logouts", chain="default/old", logouts=[[id + 1, at] for id, at in logouts]
+        )
+    pool.a.post("/keyspace/remove", chain="default/old")
+
+
+def test_a_daemon_that_hands_over_refuses_a_change_of_steering(pool):
+    successor = pool.a.spawn("--take-over")
+    with pytest.raises(Refused, match="a reload is under way"):
+        pool.a.request("/v1/steering", "[]")
+    successor.kill()
+
+    def takes_changes():
+        with suppress(Refused):
+            return pool.a.request("/v1/steering", "[]")
+
+    eventually(takes_changes)
 
 
 def test_typed_calls_are_forwarded(pool):

@@ -5,17 +5,20 @@ In the block of `reloading`, the new daemon has made its early copy, and the old
 
 import itertools
 import json
+import os
 import re
 import socket
 import struct
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import pytest
 from frames import ACK, CLIENT_MAC, RST, SYN, checksum, frame, tcp, udp
 from handing_over import LASTING, QUICK, configure, fail_to_reload, reload, reloading, started
 from hosts import Traffic
-from support import SERVICE, TIMEOUT, assert_silent, eventually, exchange, read, tool
+from keyed import ask, front, keyed
+from support import SERVICE, TIMEOUT, assert_silent, eventually, exchange, is_alive, read, tool
 from test_access_log import LOGGING, fetch
 from test_caplets import KEY, OWNER
 from test_dhcp import answer, request
@@ -354,3 +357,35 @@ def test_no_request_is_admitted_twice_and_a_pending_one_waits_for_the_disk(start
     assert status(last) == Status.OK
     stored = json.loads(obstacle.with_suffix(".json").read_text())
     assert len(stored["counters"]) == 4
+
+
+# ---- The disk ----
+
+
+def test_a_disk_that_is_stuck_or_fails_holds_up_only_what_needs_it(start, chain, tmp_path):
+    (tmp_path / "device.key").write_text(KEY)
+    guard = {"use": "caplets", "group": "guard", "with": {"key": "device.key"}}
+    book = keyed(chain, "notebook.c", storage="1MiB", **LASTING)
+    node = start(chain("udp", guard, "echo", **LASTING), book, front(chain, "app"))
+    assert ask(node, "ann", "/count").body == b"1"
+    pending = Request.make(OWNER.derive(), "Say", b"", sequence_now())
+    stuck, old = node.home / "state/ledgers/default/test.new", node.api.status()["pid"]
+    (lock,) = node.home.rglob("app.lock")
+    with reloading(node):
+        os.mkfifo(stuck)  # opening it blocks the old daemon's next write
+        node.client().send(pending.datagram)
+        assert pending.open(node.client().request(pending.datagram)).status == Status.REPLAYED
+        lock.unlink()
+        lock.mkdir()
+    assert (node.health(), is_alive(old)) == ("ready", True)
+    with ThreadPoolExecutor(1) as thread:
+        listing = thread.submit(node.cli, "instances", "app")
+        with pytest.raises(TimeoutError):
+            listing.result(1.5)
+        with stuck.open("rb") as reader:
+            stuck.unlink()
+            reader.read()
+        assert "ann" in listing.result()
+    eventually(lambda: "cannot use its store" in node.log.read_text())
+    lock.rmdir()
+    assert ask(node, "ann", "/count").body == b"2"

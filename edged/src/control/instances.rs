@@ -37,7 +37,7 @@ impl Control {
         action: &str,
         request: &mut Request,
     ) -> Result<Value> {
-        let stores = self.loader.options.stores.as_deref().context("this host has no storage")?;
+        let stores = self.released_stores()?;
         let (tenant, name) = chain.split_once('/').context("a chain is named as tenant/name")?;
         let newest = self.newest_named(chain);
         match action {

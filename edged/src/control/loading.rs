@@ -19,6 +19,7 @@ impl Control {
     pub(super) fn load(&self, request: LoadRequest) -> Result<Option<LoadReply>> {
         let LoadRequest { bundle: path, secrets, ticket_secret, number, is_trial, serves_early } =
             request;
+        self.await_release()?;
         let bundle = self.loader.open_bundle(&path)?;
         // Fails before the slow steps if the chain's addresses and ports are taken.
         self.registry().check_claims(Claimant { number, manifest: &bundle.manifest })?;

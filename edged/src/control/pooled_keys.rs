@@ -107,7 +107,7 @@ fn reach_objects(stores: &Stores, action: &str, share: &Share) -> Result<Value> 
 impl Control {
     /// `action` is the rest of the route after `/keys`.
     pub(super) fn route_pooled_keys(&self, action: &str, body: Value) -> Result<Value> {
-        let stores = self.loader.options.stores.as_deref().context("this host has no storage")?;
+        let stores = self.released_stores()?;
         match action {
             "/split" => split(from_value(body)?),
             "/join" => join(from_value(body)?),

@@ -137,7 +137,13 @@ impl Control {
         Ok(Value::Null)
     }
 
-    pub(super) fn stores(&self) -> Result<&Stores> {
+    /// The stores, for a request that reads or changes what is in them.
+    pub(super) fn released_stores(&self) -> Result<&Stores> {
+        self.await_release()?;
+        self.stores()
+    }
+
+    fn stores(&self) -> Result<&Stores> {
         self.loader.options.stores.as_deref().context("this host has no storage")
     }
 

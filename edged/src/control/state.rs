@@ -7,6 +7,8 @@ use crate::control::registry::ChainRegistry;
 use crate::control::threads::WorkerHandle;
 use crate::datapath::worker::SharedState;
 use crate::peers::Peers;
+use crate::process::hold::Hold;
+use anyhow::{Result, ensure};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 pub(crate) struct Control {
@@ -26,10 +28,22 @@ pub(crate) struct Control {
     pub version_retired: Condvar,
     /// The latest packet capture. A host runs one at a time.
     pub capture: Mutex<Option<Capture>>,
+    /// Placed in a reload, until this daemon has the stores, logs and sockets to itself.
+    pub unreleased: Hold,
 }
 
 impl Control {
     pub(crate) fn registry(&self) -> MutexGuard<'_, ChainRegistry> {
         self.registry.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// After a reload, waits a bounded time for the old daemon to let go of the stores, logs and
+    /// sockets. The caller must not hold the registry's lock.
+    pub(crate) fn await_release(&self) -> Result<()> {
+        ensure!(
+            self.unreleased.await_lifted(),
+            "the last reload has not finished: it is still waiting for the disk.\nTry again."
+        );
+        Ok(())
     }
 }

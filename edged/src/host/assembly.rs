@@ -149,6 +149,7 @@ impl Host {
             is_managed,
             version_retired: Condvar::new(),
             capture: Mutex::new(None),
+            unreleased: Default::default(),
         });
         Ok(Assembly { control, threads, workers, log_queue, chains })
     }

@@ -170,7 +170,9 @@ impl Startup {
     /// host is ready: in JSON for a managed host's parent, and otherwise for a person.
     fn finish(mut self) -> Result<()> {
         let taken_over = match self.predecessor.take() {
-            Some((predecessor, lines)) => Some(self.take_over(predecessor, &lines)),
+            Some((mut predecessor, lines)) => {
+                Some((self.take_over(&mut predecessor, &lines), predecessor))
+            }
             None => {
                 let (chains, changes) = (take(&mut self.chains), take(&mut self.changes));
                 start_chains(&self.control, chains, changes)?;
@@ -194,7 +196,10 @@ impl Startup {
             self.listen(lock).context("cannot open the control socket")?;
         }
         match taken_over {
-            Some(report) => agent_link::report(&report),
+            Some((report, predecessor)) => {
+                predecessor.start_acquiring(control)?;
+                agent_link::report(&report);
+            }
             None if control.is_managed => agent_link::report(&self.info()),
             None => drop(writeln!(std::io::stdout(), "{}", ready_line(&control.registry()))),
         }
@@ -224,16 +229,14 @@ impl Startup {
     }
 
     /// Replaces the old daemon once the parent says `go`, or else ends the process.
-    fn take_over(&self, mut predecessor: Predecessor, lines: &Receiver<String>) -> TakeOverReport {
+    fn take_over(&self, predecessor: &mut Predecessor, lines: &Receiver<String>) -> TakeOverReport {
         let control = &self.control;
         let committed = predecessor.prepare(control).and_then(|()| {
             agent_link::report(&self.info());
             ensure!(lines.recv()? == "go", "the agent has called the reload off");
             predecessor.take_over(control)
         });
-        let report = committed.unwrap_or_else(|error| agent_link::fail_to_take_over(&error));
-        predecessor.acquire(control);
-        report
+        committed.unwrap_or_else(|error| agent_link::fail_to_take_over(&error))
     }
 }
 

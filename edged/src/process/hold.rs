@@ -44,7 +44,11 @@ impl Hold {
 
     /// Waits for a bounded time. Returns whether the hold is lifted.
     pub(crate) fn await_lifted(&self) -> bool {
-        let waited = self.lifted.wait_timeout_while(self.lock(), PATIENCE, |is_placed| *is_placed);
+        self.await_lifted_within(PATIENCE)
+    }
+
+    pub(crate) fn await_lifted_within(&self, timeout: Duration) -> bool {
+        let waited = self.lifted.wait_timeout_while(self.lock(), timeout, |is_placed| *is_placed);
         !*waited.unwrap_or_else(PoisonError::into_inner).0
     }
 }

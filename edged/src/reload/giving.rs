@@ -89,6 +89,7 @@ pub(crate) fn serve_successors(control: &Control, listener: &UnixListener, lock:
 /// Returns once the reload has committed. After an error this daemon serves as before.
 fn hand_over(control: &Control, channel: &mut Channel, lock: &FolderLock) -> Result<()> {
     channel.send(&Greeting { protocol: PROTOCOL, image_format: image::FORMAT })?;
+    control.await_release()?;
     let versions = stop_changes(control)?;
     let slots: Vec<_> = versions.iter().map(|version| version.slot).collect();
     let mut files = Descriptors::default();

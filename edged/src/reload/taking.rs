@@ -28,9 +28,14 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
+use std::time::Duration;
 use switch::Gateway;
 use switch::stream::Carrier;
 use switch::tap::Taps;
+
+const USUAL_RELEASE_TIME: Duration = Duration::from_secs(1);
+const STORE_RETRY_INTERVAL: Duration = Duration::from_secs(3);
 
 /// The daemon that this one replaces.
 pub(crate) struct Predecessor {
@@ -106,6 +111,7 @@ impl Predecessor {
 
     /// Loads all that the old daemon serves, which goes on serving meanwhile.
     pub(crate) fn prepare(&mut self, control: &Control) -> Result<()> {
+        control.unreleased.place();
         set_activity(&mut control.registry(), Activity::Frozen, &[]);
         control.peers.take_over_early(self.peers.take(), &mut self.files)?;
         if let Some((stores, settings)) =
@@ -276,14 +282,33 @@ impl Predecessor {
         }
     }
 
-    /// Waits until the old daemon has let go of what only one daemon may have, and takes that. This
-    /// daemon serves already, so a failure is only logged.
-    pub(crate) fn acquire(mut self, control: &Arc<Control>) {
-        let _ = self.channel.receive::<FromOld>(); // or the old daemon has died, which does as well
-        let stores = control.loader.options.stores.as_ref().map_or(Ok(()), |it| it.acquire());
-        for error in [stores, carried::acquire(control)].into_iter().filter_map(Result::err) {
-            control.loader.log.error_by_name("", "", &format!("after the reload: {error:#}"));
-        }
+    /// Starts the `acquire` thread, and gives it a moment. The old daemon may be stuck on the disk for
+    /// any time, and this daemon's agent must not wait for that.
+    pub(crate) fn start_acquiring(self, control: &Arc<Control>) -> Result<()> {
+        let (channel, for_thread) = (self.channel, control.clone());
+        thread::Builder::new()
+            .name("acquire".into())
+            .spawn(move || acquire(channel, &for_thread))?;
+        control.unreleased.await_lifted_within(USUAL_RELEASE_TIME);
+        Ok(())
+    }
+}
+
+/// Waits until the old daemon has let go of what only one daemon may have, and takes that. This
+/// daemon serves already, so a failure is only logged. A store that does not open is tried again.
+fn acquire(mut channel: Channel, control: &Arc<Control>) {
+    let _ = channel.receive::<FromOld>(); // or the old daemon has died, which does as well
+    drop(channel);
+    let open_stores = || control.loader.options.stores.as_ref().map_or(Ok(()), |it| it.acquire());
+    let opened = open_stores();
+    let mut are_stores_open = opened.is_ok();
+    for error in [opened, carried::acquire(control)].into_iter().filter_map(Result::err) {
+        control.loader.log.host_error(&format!("after the reload: {error:#}"));
+    }
+    control.unreleased.lift();
+    while !are_stores_open {
+        thread::sleep(STORE_RETRY_INTERVAL);
+        are_stores_open = open_stores().is_ok();
     }
 }
 

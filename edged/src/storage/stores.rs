@@ -254,6 +254,9 @@ impl Stores {
     /// error the other stores work, and another call tries the failed ones again.
     pub(crate) fn acquire(&self) -> Result<()> {
         let mut state = lock(&self.state);
+        if state.phase == Phase::Finished {
+            return Ok(());
+        }
         state.phase = Phase::Serving;
         let deferred = std::mem::take(&mut state.deferred);
         let stores: Vec<_> = deferred

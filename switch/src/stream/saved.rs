@@ -169,9 +169,9 @@ impl Streams {
         };
         let timeout_ns = ticket.as_ref().map_or(0, |ticket| ticket.backend.connect_timeout_ns);
         let id = self.insert(Stream { transport, owner, ticket, charge, state });
-        if !buffered.is_empty() && self.grow_send_buffer(id, buffered.len()) {
-            self.send_buffers[send_buffer_start(id)..][..buffered.len()].copy_from_slice(buffered);
-        }
+        // The bytes are copied even if the charge fails the stream, since `state.buffered` names them.
+        self.send_buffers[send_buffer_start(id)..][..buffered.len()].copy_from_slice(buffered);
+        self.grow_send_buffer(id, buffered.len());
         if owner.is_none() {
             self.deadlines.push(id, Reverse(now_ns));
         } else if header.is_connecting != 0 {

@@ -37,6 +37,7 @@ struct UnderWay<'a> {
 
 impl<'a> UnderWay<'a> {
     fn begin(control: &'a Control, chain: &str, is_sending: bool) -> Result<Self> {
+        control.await_release()?;
         let number = control.registry().begin_move(chain, is_sending)?;
         Ok(Self { control, number, is_sending })
     }

@@ -2,7 +2,6 @@
 
 use super::ChainRegistry;
 use crate::control::steering::{PluginEditor, Subscriptions};
-use crate::datapath::worker::{CommandQueue, Worker};
 use std::sync::Arc;
 
 impl ChainRegistry {
@@ -30,14 +29,5 @@ impl ChainRegistry {
     pub(crate) fn finish_inheriting(&mut self) {
         self.is_inheriting = false;
         self.chains.retain(|_, entry| !entry.versions.is_empty());
-    }
-
-    /// Has each worker run `command` on its own element of `arguments`, and returns those.
-    pub(crate) fn command_each<T: Send + 'static>(
-        &mut self,
-        arguments: impl IntoIterator<Item = T>,
-        command: fn(&mut Worker, &mut T),
-    ) -> Vec<T> {
-        CommandQueue::run_on_each(&mut self.command_queues, arguments, command)
     }
 }

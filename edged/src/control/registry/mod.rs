@@ -222,7 +222,7 @@ impl ChainRegistry {
         // Nothing fails from here on.
         self.schedule_new_tenants(tenants);
         self.log_queue.assign(slot, Some(chain.clone()));
-        CommandQueue::run_on_each(&mut self.command_queues, shards, Worker::add_shard);
+        self.command(shards, Worker::add_shard);
         self.slots.resize(self.slots.len().max(slot + 1), None);
         self.slots[slot] = Some(chain.number);
         let entry = self.chains.entry(chain.number).or_default();
@@ -249,11 +249,7 @@ impl ChainRegistry {
         let new = &tenants[self.scheduled_tenants..];
         let accounts =
             || new.iter().map(|tenant| scheduler::Tenant::new(tenant.cpu_share())).collect();
-        CommandQueue::run_on_each(
-            &mut self.command_queues,
-            repeat_with(accounts),
-            Worker::add_tenants,
-        );
+        self.command(repeat_with(accounts), Worker::add_tenants);
         self.scheduled_tenants = tenants.len();
     }
 
@@ -349,8 +345,7 @@ impl ChainRegistry {
     /// have given theirs back, the version and its slot are freed.
     fn try_free(&mut self, slot: usize) -> Result<()> {
         let workers = self.command_queues.len();
-        let replies = CommandQueue::run_on_each(
-            &mut self.command_queues,
+        let replies = self.command(
             repeat_with(|| ShardSlot { slot, shard: None }),
             Worker::remove_shard_if_empty,
         );
@@ -380,8 +375,7 @@ impl ChainRegistry {
         if std::mem::replace(&mut self.has_open_ports, true) {
             return Ok(());
         }
-        let results =
-            CommandQueue::run_on_each(&mut self.command_queues, repeat(Ok(())), Worker::open_ports);
+        let results = self.command(repeat(Ok(())), Worker::open_ports);
         for result in results {
             result?;
         }

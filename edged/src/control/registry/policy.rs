@@ -8,7 +8,7 @@ use super::ChainRegistry;
 use super::entry::{State, Version};
 use crate::control::steering::{Change, Draft, Edit, Edited, Occasion, vale};
 use crate::datapath::context::Directory;
-use crate::datapath::worker::{Callee, CommandQueue, PolicyUpdate, Worker};
+use crate::datapath::worker::{Callee, PolicyUpdate, Worker};
 use anyhow::Result;
 use pool::Isolation;
 use serde_json::Value;
@@ -41,11 +41,7 @@ impl ChainRegistry {
     pub(super) fn publish(&mut self, changed: impl IntoIterator<Item = u32>) {
         let entries = changed.into_iter().filter_map(|number| self.chains.get(&number));
         let updates: Vec<_> = entries.flat_map(|entry| entry.version_updates()).collect();
-        CommandQueue::run_on_each(
-            &mut self.command_queues,
-            repeat(updates),
-            Worker::update_versions,
-        );
+        self.command(repeat(updates), Worker::update_versions);
 
         let rules = self
             .chains
@@ -61,7 +57,7 @@ impl ChainRegistry {
             shortest_deadline_ns,
             needs_priority: shortest_deadline_ns.is_some() && has_processes,
         };
-        CommandQueue::run_on_each(&mut self.command_queues, repeat(update), Worker::set_policy);
+        self.command(repeat(update), Worker::set_policy);
         if self.peers.is_running() {
             self.publish_key_spaces();
         }
@@ -79,18 +75,14 @@ impl ChainRegistry {
     /// In a host pool, tells the workers and the `peers` thread which key spaces and chains there are.
     pub(crate) fn publish_key_spaces(&mut self) {
         let updates = self.peers.publish(self.directory());
-        CommandQueue::run_on_each(&mut self.command_queues, updates, Worker::update_peer_port);
+        self.command(updates, Worker::update_peer_port);
     }
 
     /// Stops the `peers` thread for a reload, and has the workers take all that it has queued for them.
     pub(crate) fn pause_peers(&mut self) {
         if self.peers.is_running() {
             self.peers.pause();
-            CommandQueue::run_on_each(
-                &mut self.command_queues,
-                repeat(()),
-                Worker::drain_peer_port,
-            );
+            self.command(repeat(()), Worker::drain_peer_port);
         }
     }
 

@@ -2,7 +2,7 @@
 
 use super::ChainRegistry;
 use crate::control::protocol::Reservation;
-use crate::datapath::worker::{CommandQueue, StopPhase, StopStep, Worker};
+use crate::datapath::worker::{StopPhase, StopStep, Worker};
 use anyhow::Result;
 use std::collections::BTreeSet;
 use std::iter::repeat;
@@ -47,8 +47,6 @@ impl ChainRegistry {
     /// Has every worker carry on with a phase of the stop. Returns whether any has more to do in it.
     pub(crate) fn approach_stop(&mut self, phase: StopPhase) -> bool {
         let step = StopStep { phase, is_busy: false };
-        CommandQueue::run_on_each(&mut self.command_queues, repeat(step), Worker::approach_stop)
-            .iter()
-            .any(|step| step.is_busy)
+        self.command(repeat(step), Worker::approach_stop).iter().any(|step| step.is_busy)
     }
 }

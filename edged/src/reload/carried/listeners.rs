@@ -72,7 +72,7 @@ fn close_too_wide(control: &Control) {
         if !registry.is_handing_over {
             registry.listeners.sockets.replace_too_wide();
             if let Err(error) = registry.listen_again() {
-                control.loader.log.error_by_name("", "", &format!("after the reload: {error:#}"));
+                control.loader.log.host_error(&format!("after the reload: {error:#}"));
             }
             return;
         }

@@ -55,8 +55,7 @@ impl Early {
         registry: &mut ChainRegistry,
         files: &mut Descriptors,
     ) -> Result<Self> {
-        let Listeners { mode, ports, sockets, is_borrowed, .. } = &registry.listeners;
-        ensure!(!is_borrowed, "the last reload has not finished");
+        let Listeners { mode, ports, sockets, .. } = &registry.listeners;
         Ok(Self {
             format: FORMAT,
             sockets: listeners::collect(sockets, files)?,

@@ -107,7 +107,7 @@ impl Gateways {
             cookies: Cookies::default(),
             has_resumed: false,
         };
-        let workers = registry.command_each(repeat_with(blank), Worker::save_packets);
+        let workers = registry.command(repeat_with(blank), Worker::save_packets);
         let ports = &registry.listeners.ports;
         Some(Self {
             workers,
@@ -125,7 +125,7 @@ impl Gateways {
         if let Some(cookies) = Cookies::latest(self.workers.iter().map(|state| state.cookies)) {
             self.workers.iter_mut().for_each(|state| state.cookies = cookies);
         }
-        let states = registry.command_each(self.workers, Worker::resume_packets);
+        let states = registry.command(self.workers, Worker::resume_packets);
         ensure!(
             states.iter().all(|state| state.has_resumed),
             "the ports' positions do not fit them"

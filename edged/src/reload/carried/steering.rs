@@ -57,7 +57,7 @@ impl Steering {
         plugin.maps.iter().for_each(|map| map.forget_writes());
         // This command also waits for the plugin's runs that are under way, so each write is either
         // in the copy below or counts as new.
-        registry.command_each(repeat(()), Worker::mark_answers_unsaved);
+        registry.command(repeat(()), Worker::mark_answers_unsaved);
         let maps = plugin.maps.iter().map(|map| write_entries(map.entries(), files));
         let maps = maps.collect::<Result<_>>()?;
         let contents = Contents { maps, answers: save_answers(control, registry, files)? };
@@ -165,7 +165,7 @@ fn save_answers(
     let mut pages: Vec<_> = control.workers.iter().map(new_page).collect();
     let mut by_worker = vec![Vec::new(); pages.len()];
     while pages.iter().any(|page| page.from.is_some()) {
-        pages = registry.command_each(pages, Worker::save_answers);
+        pages = registry.command(pages, Worker::save_answers);
         for (answers, page) in by_worker.iter_mut().zip(&mut pages) {
             answers.append(&mut page.answers);
         }
@@ -194,7 +194,7 @@ fn restore_answers(
             range: start.min(answers.len())..(start + ANSWERS_PER_COMMAND).min(answers.len()),
             answers: answers.clone(),
         });
-        registry.command_each(ranges, Worker::restore_answers);
+        registry.command(ranges, Worker::restore_answers);
     }
     Ok(())
 }

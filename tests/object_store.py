@@ -20,6 +20,7 @@ from hosts import Service, loopback
 from support import TIMEOUT, eventually
 
 BUCKET, REGION = "edge", "us-east-1"
+DOMAIN = "s3.test"  # the store also takes requests for BUCKET.DOMAIN
 SERVERS = ("master", "volume", "filer", "s3")
 CONDITIONS = ("if-match", "if-none-match")
 Answer = namedtuple("Answer", "status headers body")
@@ -66,6 +67,7 @@ class ObjectStore(Service):
             "volume.minFreeSpace": "64MiB",
             "s3": "true",
             "s3.config": logins,
+            "s3.domainName": DOMAIN,
             "s3.iam": "false",
             "s3.port.iceberg": 0,
         }
@@ -166,10 +168,12 @@ class Faults:
 
     down = False  # closes the connection, and the store sees nothing
     status = None  # answers with this status, and the store sees nothing
+    answer = None  # likewise, with this `Answer`
     delay = 0  # waits before the store sees the request, even if the client gives up meanwhile
     answer_delay = 0  # waits after the store has carried the request out
     loses_answers = False  # lets the store carry the request out, and then closes the connection
     strips_conditions = False  # acts as a store that ignores If-Match and If-None-Match
+    drops_conditions = False  # acts as a proxy that does not pass those headers on
 
     def __init__(self, only=lambda source, method, target: True, times=None, **faults):
         """`only` picks the requests that meet the faults, and `times` limits how many do."""
@@ -208,15 +212,19 @@ class _Relay(http.server.BaseHTTPRequestHandler):
         if faults.down or len(body) < length:
             self.close_connection = True
             return
-        if faults.status:
-            self.answer(Answer(faults.status, {"Content-Length": "0"}, b""))
+        if faults.status or faults.answer:
+            answer = faults.answer or Answer(faults.status, {}, b"")
+            length = {"Content-Length": len(answer.body)}
+            self.answer(answer._replace(headers=answer.headers | length))
             return
-        headers = dict(self.headers)
-        if faults.strips_conditions:  # clients sign those headers too
-            kept = {name: it for name, it in headers.items() if name.lower() not in CONDITIONS}
-            headers = proxy.store.sign(self.command, self.path, kept, body)
+        target, headers = self.path, dict(self.headers)
+        if faults.strips_conditions or faults.drops_conditions:
+            headers = {name: it for name, it in headers.items() if name.lower() not in CONDITIONS}
+        if faults.strips_conditions and self.command == "PUT":  # the old signature covers them
+            target = target.partition("?")[0]
+            headers = proxy.store.sign(self.command, target, headers, body)
         faults.ended.wait(faults.delay)
-        self.store.request(self.command, self.path, body or None, headers)
+        self.store.request(self.command, target, body or None, headers)
         response = self.store.getresponse()
         answer = Answer(response.status, dict(response.headers), response.read())
         proxy.exchanges.append(Exchange(*request, answer.status))

@@ -19,7 +19,7 @@ import pytest
 from daemons import Authority, Daemon, Refused
 from hosts import bundled, certificate, loopback
 from list_clients import partition_of
-from object_store import Proxy
+from object_store import Answer, Proxy
 from support import STAGES, TIMEOUT, eventually, tool
 
 PORT, CHAIN = 7000, "default/stored"
@@ -240,6 +240,15 @@ def test_a_store_that_ignores_conditions_gets_no_data(pool):
     eventually(lambda: host.ask("a", "2") == ["2"])
 
 
+def test_a_former_owner_overwrites_nothing_if_its_condition_is_lost_on_the_way(pool):
+    old = pool.owner(1)
+    assert old.ask("a", "old") == ["old"]
+    assert pool.owner(2).ask("a", "new") == ["old", "new"]
+    with old.proxy.failing(drops_conditions=True):
+        assert old.ask("a", "stale") is None
+    assert pool.owner(3).ask("a") == ["old", "new"]
+
+
 def test_wrong_settings_are_refused_by_name(pool):
     settings = pool.store.settings(prefix=pool.prefix)
     host = pool.bare_host()
@@ -256,10 +265,34 @@ def test_wrong_settings_are_refused_by_name(pool):
         host.post("/object-store/check")
     with pytest.raises(Refused, match="cannot change"):
         host.use(settings | {"prefix": "other"})
-    with Proxy(pool.store) as proxy, proxy.failing(status=307):
-        other = pool.bare_host().use(proxy.settings(prefix=pool.prefix))
-        with pytest.raises(Refused, match="answers 307"):
-            other.post("/object-store/check")
+
+
+def test_a_refusal_names_its_cause_and_a_redirect_is_not_followed(pool):
+    proxy, elsewhere = (pool.enter_context(Proxy(pool.store)) for _ in range(2))
+    host = pool.bare_host().use(proxy.settings(prefix=pool.prefix))
+
+    def refusal(status, headers=(), **elements):
+        text = "".join(f"<{name}>{it}</{name}>" for name, it in elements.items())
+        answer = Answer(status, dict(headers), f"<Error>{text}</Error>".encode())
+        with proxy.failing(answer=answer), pytest.raises(Refused) as refused:
+            host.post("/object-store/check")
+        assert "X-Amz" not in str(refused.value)
+        return str(refused.value)
+
+    with elsewhere.failing(down=True) as met:
+        for status in 301, 302, 307, 308:
+            moved = {"Location": f"{elsewhere.url}/edge/x", "x-amz-bucket-region": "eu-west-1"}
+            said = refusal(status, moved)
+            assert f"a redirect ({status})" in said
+            assert "region is eu-west-1" in said
+        assert met.count == 0
+    said = refusal(400, Code="AuthorizationQueryParametersError", Region="eu-west-1")
+    assert "region is eu-west-1" in said
+    assert "clock" in refusal(403, Code="RequestTimeTooSkewed")
+    for message in "Request has expired", "Request is not valid yet":
+        assert "clock" in refusal(403, Code="AccessDenied", Message=message)
+    said = refusal(403, Code="AccessDenied", Message="User: operator is not authorized")
+    assert said.endswith("denies access (403 AccessDenied)")
 
 
 def test_a_store_behind_tls_is_trusted_by_the_system_s_authorities_or_by_its_ca(

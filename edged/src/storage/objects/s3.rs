@@ -112,6 +112,8 @@ fn tls_config(ca: Option<&str>, is_needed: bool) -> Result<TlsConfig> {
 struct Answer {
     status: u16,
     tag: Option<Tag>,
+    /// The bucket's region, which a redirect or a refusal may name.
+    region: Option<String>,
     body: Vec<u8>,
 }
 
@@ -131,20 +133,44 @@ impl Answer {
             }
         };
         let mut response = response.map_err(failed)?;
-        let tag = response.headers().get("etag").and_then(|it| it.to_str().ok()).map(Tag::from);
+        let [tag, region] = ["etag", "x-amz-bucket-region"]
+            .map(|name| Some(response.headers().get(name)?.to_str().ok()?.to_owned()));
         let mut body = Vec::new();
         // One byte too many is enough to fail an object's seal.
         let mut reader =
             response.body_mut().as_reader().take((MAX_OBJECT_SIZE + OVERHEAD + 1) as u64);
         reader.read_to_end(&mut body).map_err(|error| failed(error.into()))?;
-        Ok(Self { status: response.status().as_u16(), tag, body })
+        Ok(Self { status: response.status().as_u16(), tag, region, body })
     }
 
-    /// The `Code` of an error's document, or nothing.
+    /// The start of an element's text in an error's document.
+    fn element(&self, name: &str) -> Option<String> {
+        let document = String::from_utf8_lossy(&self.body);
+        let (text, _) = document.split_once(&format!("<{name}>"))?.1.split_once('<')?;
+        Some(format!("{:.64}", printable(text.as_bytes())))
+    }
+
     fn code(&self) -> String {
-        let text = String::from_utf8_lossy(&self.body);
-        let code = text.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<'));
-        format!("{:.64}", printable(code.map_or("", |(code, _)| code).as_bytes()))
+        self.element("Code").unwrap_or_default()
+    }
+
+    /// For a signature in the URL, the code is only `AccessDenied`, and the message has the cause.
+    /// No message is shown, since it may name the operator's account, and tenants see these errors.
+    fn blames_the_clock(&self) -> bool {
+        let message = self.element("Message").unwrap_or_default();
+        self.code() == "RequestTimeTooSkewed"
+            || ["Request has expired", "Request is not valid yet"]
+                .iter()
+                .any(|it| message.starts_with(it))
+    }
+
+    fn advice_on_region(&self) -> String {
+        match self.region.clone().or_else(|| self.element("Region")) {
+            Some(region) => format!(
+                ".\nThe bucket's region is {region:.64}. Check `url` and `region` in `pool.storage`."
+            ),
+            None => String::new(),
+        }
     }
 
     /// A missing bucket has the status 404 too.
@@ -161,6 +187,13 @@ impl Answer {
         let shown = format!("{} {code}", self.status);
         let shown = shown.trim_end();
         match self.status {
+            300..400 => Fault::Permanent(format!(
+                "answers with a redirect ({shown}), which a host does not follow{}",
+                self.advice_on_region()
+            )),
+            400 | 403 if self.blames_the_clock() => Fault::Permanent(format!(
+                "refuses the time of a request ({shown}).\nCheck this host's clock, and the store's."
+            )),
             401 | 403 => Fault::Permanent(format!("denies access ({shown})")),
             501 => {
                 Fault::Permanent(format!("lacks conditional writes or another request ({shown})"))
@@ -168,7 +201,7 @@ impl Answer {
             // A 409 says only that another request was at work on the object, and not who won.
             408 | 409 | 429 | 500.. => Fault::Transient(format!("answers {shown}")),
             _ if code == "RequestTimeout" => Fault::Transient(format!("answers {shown}")),
-            _ => Fault::Permanent(format!("answers {shown}")),
+            _ => Fault::Permanent(format!("answers {shown}{}", self.advice_on_region())),
         }
     }
 }
@@ -230,13 +263,20 @@ impl Bucket for S3 {
 
     fn put(&self, name: &str, bytes: &[u8], condition: &Condition) -> Result<Option<Tag>, Fault> {
         let key = self.key(name);
-        let url = self.bucket.put_object(Some(&self.credentials), &key).sign(SIGNATURE_LIFETIME);
-        let request = self.agent.put(url.as_str());
-        let request = match condition {
-            Condition::Always => request,
-            Condition::Absent => request.header("if-none-match", "*"),
-            Condition::Matches(tag) => request.header("if-match", tag),
+        let header = match condition {
+            Condition::Always => None,
+            Condition::Absent => Some(("if-none-match", "*")),
+            Condition::Matches(tag) => Some(("if-match", tag.as_str())),
         };
+        // The condition is signed, so a request that loses it on the way is refused.
+        let mut action = self.bucket.put_object(Some(&self.credentials), &key);
+        if let Some((name, value)) = header {
+            action.headers_mut().insert(name, value);
+        }
+        let mut request = self.agent.put(action.sign(SIGNATURE_LIFETIME).as_str());
+        if let Some((name, value)) = header {
+            request = request.header(name, value);
+        }
         let mut answer = Answer::read(request.send(bytes))?;
         match answer.status {
             200 => answer.take_tag().map(Some),

@@ -10,8 +10,11 @@ import pytest
 from hosts import etcd, loopback
 from scripted_agents import MOVED, NEEDS, PER_KEY, Agents
 
+from edgectl._internal.agent.api.pooled_keys import kept_data
+from edgectl._internal.agent.api.pooled_keys.owners import Owners
+from edgectl._internal.agent.api.tokens import LOCAL
 from edgectl._internal.agent.partitions import mover
-from edgectl._internal.agent.problems import Problem, Unavailable
+from edgectl._internal.agent.problems import Busy, Problem, Unavailable
 
 APP = "default/app"
 REFUSED = {"outcome": "refused", "instances": 0, "pause_ns": 0, "reason": "it has no AVX"}
@@ -265,7 +268,7 @@ async def test_a_restart_voids_a_host_s_partitions_and_a_reload_does_not(agents)
 @in_a_loop
 async def test_a_stop_moves_keys_away_and_fences_before_it_revokes(agents):
     hosts = {it.name: it for it in await serving(agents, "ab", replicas=1)}
-    owner = hosts.pop(agents.any.partitions.owner_of(APP, 0))
+    owner = hosts.pop(agents.any.partitions.owners(APP)[0])
     ((other, survivor),) = hosts.items()
 
     async def refuse_at_first(_):
@@ -338,7 +341,7 @@ async def test_a_removed_chain_loses_its_owners_and_keeps_its_epochs(agents):
     await agents.until(lambda: b.daemon.bodies("/keyspace/remove"))
     await agents.deploy(APP)
     await agents.until_shares(APP, 32, 32)
-    assert {it.epoch for it in entries(agents)} == {2}
+    assert min(it.epoch for it in entries(agents)) > 1
 
     def purge(transaction):
         for kind in ("chains", "keyspaces"):
@@ -346,6 +349,52 @@ async def test_a_removed_chain_loses_its_owners_and_keeps_its_epochs(agents):
 
     await a.store.transact(purge)
     await agents.until(lambda: not a.store.get("partitions", APP))
+
+
+@in_a_loop
+async def test_a_restart_passes_the_epochs_that_a_backup_of_etcd_lacks(agents):
+    await serving(agents, "a")
+    backup = agents.any.store.get("partitions", APP)
+    for _ in range(2):
+        await agents.stop("a")
+        a = await agents.start("a")
+        await agents.until_shares(APP, 64)
+    latest = max(it.epoch for it in entries(agents))
+    await a.store.transact(lambda it: it.put("partitions", APP, backup))
+    await agents.until_shares(APP, 64)
+    assert min(it.epoch for it in entries(agents)) > latest
+
+
+@in_a_loop
+async def test_kept_data_outlasts_a_stale_count_and_is_not_left_unremarked(agents, tmp_path):
+    (tmp_path / "s3.key").write_text("secret")
+    login = {"access_key": "id", "secret_key_file": str(tmp_path / "s3.key")}
+    a = await agents.start("a", pool={"storage": {"url": "https://s3.example/one", **login}})
+    needs = PER_KEY | {"storage": 1024}
+
+    async def deploy_and_remove():
+        assert not (await agents.deploy(APP, needs=needs))["notes"]
+        await agents.until_shares(APP, 64)
+        await agents.until(lambda: a.store.get("chains", APP)["current"])
+        await a.store.transact(lambda it: it.put("chains", APP, None))
+        await agents.until(lambda: not any(it.owner for it in entries(agents)))
+        await agents.until(lambda: not kept_data.is_still_served(a.store, APP))
+
+    async def count_slowly(_):
+        await deploy_and_remove()
+        return {"count": 0, "size": 0, "cost": 0}
+
+    await deploy_and_remove()
+    a.daemon.replies["/keys/stored"] = count_slowly
+    owners = Owners(a, LOCAL, APP, a.store.get("keyspaces", APP)["store_id"])
+    with pytest.raises(Busy, match="deployed and removed meanwhile"):
+        await kept_data.purge(owners, if_empty=True)
+    assert not a.daemon.bodies("/keys/purge")
+
+    await agents.stop("a")
+    await agents.start("a", pool={"storage": {"url": "https://s3.example/two", **login}})
+    (note,) = (await agents.deploy(APP, needs=needs))["notes"]
+    assert "will have only the data that is in https://s3.example/two" in note
 
 
 @in_a_loop

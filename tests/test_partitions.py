@@ -3,17 +3,23 @@
 import http.client
 import json
 import secrets
+import shutil
 import socket
+import ssl
+import subprocess
 from collections import Counter
 from contextlib import ExitStack, closing
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
-from hosts import Node, etcd, loopback, registry
+from daemons import Cable
+from hosts import Node, certificate, etcd, loopback, registry
 from list_clients import PORT, partition_of, write_chain
-from object_store import BUCKET, Proxy
-from support import STAGES, TIMEOUT, eventually
+from object_store import BUCKET, DOMAIN, Proxy
+from support import STAGES, TIMEOUT, eventually, need, tool
 
 from edgectl._internal.agent import settings
 from edgectl._internal.agent.partitions import identity
@@ -26,8 +32,6 @@ LISTS = {"source": str(STAGES / "lists.c")}
 
 
 class Pool(ExitStack):
-    """Makes hosts that have no setting for their peers."""
-
     def __init__(self, folder):
         super().__init__()
         self.folder, address = folder, loopback()
@@ -35,10 +39,10 @@ class Pool(ExitStack):
         self.registry = self.enter_context(registry(folder, address)).start()
         ensure_key_file(folder / "secrets.key")
 
-    def host(self, name, labels=(), **pool):
+    def host(self, name, labels=(), prefix=(), **pool):
         pool |= {"etcd": {"endpoints": self.etcd.url}, "registry": {"url": self.registry.url}}
         more = {"labels": dict(labels), "secrets_key": "secrets.key", "pool": pool}
-        node = self.enter_context(Node(self.folder, name, workers=1, **more))
+        node = self.enter_context(Node(self.folder, name, prefix, workers=1, **more))
         node.spawn()
         return node
 
@@ -182,6 +186,56 @@ def test_a_deploy_checks_the_store_and_a_start_does_not(pool, object_store):
     assert ask(a, "room")[1] == ["one", "two"]
 
 
+def tls_server(folder, name):
+    """The file of a new authority, and the context of a server that it vouches for."""
+    authority, own = (certificate(folder, it) for it in ("authority", "server"))
+    tool(
+        *("openssl", "req", "-x509", "-key", own["key"], "-subj", "/CN=server"),
+        *("-CA", authority["cert"], "-CAkey", authority["key"], "-out", own["cert"]),
+        *("-addext", "basicConstraints=CA:FALSE", "-addext", f"subjectAltName=DNS:{name}"),
+    )
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(own["cert"], own["key"])
+    return Path(authority["cert"]), context
+
+
+def test_a_host_uses_a_virtual_host_its_own_authority_and_a_forwarded_port(pool, object_store):
+    name = f"{BUCKET}.{DOMAIN}"
+    ca, context = tls_server(pool.folder, name)
+    proxy = pool.enter_context(Proxy(object_store, tls=context))
+    (names := pool.folder / "hosts").write_text(f"{proxy.address[0]} {name}\n")
+    with_names = ["unshare", "-rm", "sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', names]
+    need(shutil.which("unshare") and shutil.which("mount"), "unshare or mount is not installed")
+    need(subprocess.run([*with_names, "true"]).returncode == 0, "cannot make a mount namespace")
+    (pool.folder / "s3.key").write_text(object_store.secret_key)
+    prefix = secrets.token_hex(4)
+    storage = {
+        "url": f"https://{DOMAIN}:{proxy.address[1]}/{BUCKET}/{prefix}",
+        "path_style": False,
+        "ca": str(ca),
+        "access_key": object_store.access_key,
+        "secret_key_file": "s3.key",
+    }
+    inside = SimpleNamespace(address=loopback(), port=7444)
+    cable = pool.enter_context(closing(Cable(inside)))
+    peers = {"listen": f"{inside.address}:{inside.port}", "address": cable.address}
+    a = pool.host("a", {"role": "app"}, with_names, storage=storage, peers=peers)
+    b = pool.host("b")
+    await_live(a, b)
+    app, front = pool.chains(storage="1MiB")
+    a.cli("deploy", app, "--label", "role=app")
+    a.cli("deploy", front)
+    assert ask(b, "room", b"one")[1] == ["one"]
+    assert cable.sockets
+    assert object_store.names(f"{prefix}/default/app/")
+    assert {it.target.split("/")[1] for it in proxy.exchanges if it.method == "PUT"} == {prefix}
+
+    # OpenSSL reads this form, so it passes the agent's check, and the daemon refuses it too late.
+    ca.write_text(ca.read_text().replace("CERTIFICATE", "TRUSTED CERTIFICATE"))
+    assert "`pool.storage` stays as it was" in a.json("reload")["warnings"][0]
+    assert ask(b, "room", b"two")[1] == ["one", "two"]
+
+
 def _is_listening(node):
     with socket.socket() as sock:
         return sock.connect_ex((node.address, PORT)) == 0
@@ -215,6 +269,10 @@ def test_the_default_address_is_one_that_other_machines_can_reach():
         ({"storage": {"url": "s3://bucket/prefix"}}, "cannot be used"),
         ({"storage": {"url": "https://s3.example/bucket/../other"}}, "cannot be used"),
         ({"storage": {"url": "https://user:word@s3.example/bucket"}}, "cannot be used"),
+        ({"storage": {"url": "http://10.0.0.256/bucket"}}, "10.0.0.256.* IPv4"),
+        ({"storage": {"url": "http://[:::]/bucket"}}, ":::"),
+        ({"storage": {"url": "http://10.0.0.1/bucket", "path_style": False}}, "a host name"),
+        ({"storage": {"url": "http://[::1]/bucket", "path_style": False}}, "a host name"),
         ({"peers": {"address": "10.0.0.1:7444"}}, "`address` without `listen`"),
         ({"peers": {"listen": "0.0.0.0:7444", "address": "0.0.0.0:7444"}}, "cannot connect"),
     ],

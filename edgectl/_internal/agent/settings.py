@@ -5,6 +5,7 @@ import re
 import socket
 from pathlib import Path
 from typing import Annotated, NamedTuple, Self
+from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
@@ -162,6 +163,16 @@ class Storage(Section):
     access_key: Text
     secret_key_file: File
     ca: File | None = None
+
+    @model_validator(mode="after")
+    def _check_host(self) -> Self:
+        host = urlsplit(self.url).hostname or ""
+        if ":" in host or host.rpartition(".")[2].isdigit():
+            ipaddress.ip_address(host)  # its ValueError names the text
+            if not self.path_style:
+                cause = "with `path_style: false`, `url` needs a host name, and not an address"
+                raise ValueError(f"{cause}\nRequests would go to BUCKET.{host}.")
+        return self
 
     def read_secret_key(self) -> str:
         key = _read_text(self.secret_key_file)

@@ -213,7 +213,6 @@ class Change:
         old_store, new_store = before.get("object_store"), after.get("object_store")
         if old_store and new_store and old_store != new_store:
             found.append(f"object store {old_store} -> {new_store}")
-            self._note(f"warning: {name} will have only the data that is in {new_store}")
         old_policy: dict[str, Any] = {**before["policy"]}
         for key, value in after["policy"].items():
             if old_policy[key] != value:
@@ -264,10 +263,14 @@ class Change:
         if "storage" not in release["needs"]:
             return key_space
         before = newest_release(chain)
-        if before and "object_store" in before and not is_deploy:
-            release["object_store"] = before["object_store"]
+        old_url = before.get("object_store") if before else None
+        if old_url and not is_deploy:
+            release["object_store"] = old_url
         elif hosts := self._pool.choose(name, chain, release):
-            release["object_store"] = object_store.shared_url(name, hosts, self._pool.members)
+            url = release["object_store"] = object_store.shared_url(name, hosts, self._pool.members)
+            # The key space also knows of data that a removal, or a release without `storage`, kept.
+            if (old_url or key_space.get("object_store", url)) != url:
+                self._note(f"warning: {name} will have only the data that is in {url}")
         return key_space
 
     def release(

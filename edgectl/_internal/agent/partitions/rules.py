@@ -48,9 +48,14 @@ def _shares(table: Table) -> Counter[Holder | None]:
     return Counter(entry.next or entry.owner for entry in table)
 
 
-def take_over(table: Table, is_over: Callable[[Holder], bool], heirs: Sequence[Holder]) -> Table:
+def take_over(
+    table: Table, is_over: Callable[[Holder], bool], heirs: Sequence[Holder], now_ms: int = 0
+) -> Table:
     """Gives each partition that has no owner, or whose owner's term is over, to the heir that has
     the fewest. Of equals, that is the first.
+
+    A partition that has had an owner gets an epoch of at least `now_ms`, the Unix time. A table
+    from a backup of etcd lacks later epochs, and the object store refuses an owner below those.
     """
     entries = list(table)
     vacant = []
@@ -67,7 +72,8 @@ def take_over(table: Table, is_over: Callable[[Holder], bool], heirs: Sequence[H
         shares[heir] += 1
         entry = table[partition]
         # A next owner may have written to the object store in the epoch after the entry's.
-        entries[partition] = Entry(entry.epoch + (2 if entry.next else 1), heir)
+        epoch = entry.epoch + (2 if entry.next else 1)
+        entries[partition] = Entry(max(epoch, now_ms) if entry.epoch else epoch, heir)
     return tuple(entries)
 
 

@@ -18,7 +18,7 @@ from edgectl._internal.agent.partitions.takeover import Takeover
 from edgectl._internal.agent.rollout.versions import Versions
 from edgectl._internal.agent.store.database import Database
 from edgectl._internal.agent.store.desired_state import Store
-from edgectl._internal.agent.store.records import KeySpace, Release
+from edgectl._internal.agent.store.records import Release
 from edgectl._internal.agent.store.vault import Vault
 from edgectl._internal.config import units
 
@@ -64,10 +64,6 @@ class Partitions:
 
     # ---- Who owns what ----
 
-    def key_space(self, chain: str) -> KeySpace | None:
-        key_space: KeySpace | None = self._store.get(key_spaces.KIND, chain)
-        return key_space
-
     def has_keys(self, chain: str) -> bool:
         """Whether the chain is deployed as per-key, so that its partitions get owners."""
         return candidates.per_key_release(self._store.get("chains", chain)) is not None
@@ -76,19 +72,20 @@ class Partitions:
         """By partition, the live host that owns it. During a move, that is the source."""
         return table.live_owners(self.link.table(chain), self._store.values["hosts"])
 
-    def owner_of(self, chain: str, partition: int) -> str | None:
-        return self.owners(chain)[partition]
-
     def lock(self, chain: str, partition: int) -> asyncio.Lock:
         """While this is held, the partition does not move away from this host."""
         return self._mover.lock(chain, partition)
 
     # ---- The host's life ----
 
-    async def start(self, pool_id: str | None) -> None:
-        """Readies the daemon for its first load. `pool_id` is None until the host has joined."""
+    async def configure_object_store(self) -> None:
         if self._object_store:
             await self._object_store.configure()
+
+    async def start(self, pool_id: str | None) -> None:
+        """Readies the daemon for its first load. `pool_id` is None until the host has joined."""
+        if not self._store.is_taken_over:  # a reload does this itself, and outlasts a refusal
+            await self.configure_object_store()
         if pool_id:
             await self.join(pool_id)
 

@@ -83,7 +83,8 @@ class Takeover:
             before = table.decode(record, key_space)
             if all(table.is_live(entry.owner, pool.hosts) for entry in before):
                 continue
-            after = rules.take_over(before, is_over, self._heirs(pool, name) if key_space else [])
+            heirs = self._heirs(pool, name) if key_space else []
+            after = rules.take_over(before, is_over, heirs, now_ms=int(time.time() * 1000))
             if after != before or (record and not key_space):
                 transaction.get(key_spaces.KIND, name)
                 transaction.put(table.KIND, name, key_space and table.encode(after, key_space))

@@ -130,6 +130,10 @@ class Successor:
             self._paused["slots"], self._report["replaced"]
         ):
             self._warn(problem)
+        try:
+            await host.partitions.configure_object_store()
+        except Problem as problem:
+            self._warn(f"`pool.storage` stays as it was: {problem}")
         if sockets.hub:
             try:
                 host.hub = Hub(sockets.hub, state_folder, host.vault)

@@ -47,6 +47,13 @@ async def purge(owners: Owners, *, if_empty: bool) -> dict[str, Any]:
     object_store = owners.key_space().get("object_store")
     if if_empty and object_store and is_still_served(store, chain):
         raise Busy(f"a host still serves {chain}, so its keys cannot be counted yet")
+
+    def history() -> object:
+        """This changes if the chain is served again, and so may have data that was not counted."""
+        epochs = [entry.epoch for entry in owners.host.partitions.link.table(chain)]
+        return owners.key_space().get("object_store"), epochs if if_empty and object_store else None
+
+    before_counting = history()
     summary: dict[str, Any]
     try:
         stored = await totals(owners)
@@ -61,7 +68,7 @@ async def purge(owners: Owners, *, if_empty: bool) -> dict[str, Any]:
     def forget(transaction: Transaction) -> None:
         if transaction.get("chains", chain):
             raise Busy(f"{chain} has been deployed again")
-        if owners.key_space().get("object_store") != object_store:
+        if history() != before_counting:
             raise Busy(f"{chain} has been deployed and removed meanwhile\nTry again.")
         transaction.put(key_spaces.KIND, chain, None)
         if object_store:

@@ -169,6 +169,17 @@ def test_a_deploy_checks_the_store_and_a_start_does_not(pool, object_store):
     b.cli("deploy", front)
     instance, _ = ask(b, "room", b"one")
 
+    # A reload tries the store only with a login that is new, or that has failed.
+    with proxy.failing(down=True):
+        assert a.json("reload")["warnings"] == []
+    (pool.folder / "s3.key").write_text("mistyped")
+    for _ in range(2):
+        [warning] = a.json("reload")["warnings"]
+        assert "`pool.storage`" in warning
+        assert "denies access" in warning
+    (pool.folder / "s3.key").write_text(f"\ufeff{object_store.secret_key}\r\n", "utf-8")
+    assert a.json("reload")["warnings"] == []
+
     a.kill()
     with proxy.failing(down=True):
         eventually(lambda: not _is_listening(a))

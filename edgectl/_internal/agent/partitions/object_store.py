@@ -38,6 +38,8 @@ class ObjectStore:
         self._daemon = daemon
         self._vault = vault
         self._has_passed = False
+        # Of the settings that the daemon has; None if they are in doubt. A reload compares it.
+        self.fingerprint: str | None = None
         self._lock = asyncio.Lock()
 
     async def configure(self) -> None:
@@ -57,11 +59,21 @@ class ObjectStore:
             sealing_key=self._vault.derive("the object store"),
         )
         await self._daemon.call("/object-store", request)
+        self.fingerprint = self._vault.fingerprint(request)
 
     async def check(self) -> None:
         """Raises Problem if the store is unreachable, denies access or ignores conditions."""
         await self._daemon.call("/object-store/check", {})
         self._has_passed = True
+
+    async def check_if_changed(self, old_fingerprint: str | None) -> None:
+        """Like `check`, unless the previous agent had the same settings and did not doubt them."""
+        if self.fingerprint and self.fingerprint != old_fingerprint:
+            try:
+                await self.check()
+            except Problem:
+                self.fingerprint = None
+                raise
 
     async def check_once(self) -> None:
         """Like `check`, unless the store has passed since this agent started."""

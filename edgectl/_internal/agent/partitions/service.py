@@ -48,7 +48,7 @@ class Partitions:
         self._amend_presence = amend_presence
         pool = host.pool
         self._listener = PeerListener(host, pool, daemon, vault) if pool else None
-        self._object_store = (
+        self.object_store = (
             ObjectStore(pool.storage, daemon, vault) if pool and pool.storage else None
         )
         self.link = DaemonLink(store, daemon, database, vault, host.name, self._served)
@@ -79,8 +79,8 @@ class Partitions:
     # ---- The host's life ----
 
     async def configure_object_store(self) -> None:
-        if self._object_store:
-            await self._object_store.configure()
+        if self.object_store:
+            await self.object_store.configure()
 
     async def start(self, pool_id: str | None) -> None:
         """Readies the daemon for its first load. `pool_id` is None until the host has joined."""
@@ -148,8 +148,8 @@ class Partitions:
 
     async def check_store(self, release: Release) -> None:
         """Raises Problem if the release's object store is this host's too, and is unusable."""
-        if self._object_store and release.get("object_store") == self._object_store.url:
-            await self._object_store.check()
+        if self.object_store and release.get("object_store") == self.object_store.url:
+            await self.object_store.check()
 
     async def before_load(self, chain: str, release: Release) -> None:
         if not self._is_pooled or "per_key" not in release["needs"]:
@@ -159,8 +159,8 @@ class Partitions:
         stored = self._versions.stored().get(chain)
         is_restart = stored and stored["id"] == release["id"]
         is_new = target and target["id"] == release["id"] and not is_restart
-        if is_new and self._object_store and "object_store" in release:
-            await self._object_store.check_once()
+        if is_new and self.object_store and "object_store" in release:
+            await self.object_store.check_once()
         await self.link.before_load(chain, release)
 
     def is_needed(self, chain: str) -> bool:

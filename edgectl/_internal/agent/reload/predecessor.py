@@ -99,9 +99,11 @@ class Predecessor:
         host = self._host
         self.servers.close_api()
         await self.servers.admission.hand_over()
+        object_store = host.partitions.object_store
         released = protocol.Released(
             store=host.store.hand_over(),
             hub=host.hub.hand_over() if host.hub else {},
+            object_store=object_store.fingerprint if object_store else None,
             reloads=host.reloads + 1,
             log_lines_lost=logs.writer().lost,
             connections_dropped=Listener.dropped,

@@ -61,6 +61,7 @@ class Paused(TypedDict):
 class Released(TypedDict):
     store: dict[str, Any]  # from `Store.hand_over`
     hub: dict[str, Any]  # from `Hub.hand_over`
+    object_store: str | None  # `ObjectStore.fingerprint`
     reloads: int  # this one included
     log_lines_lost: int
     connections_dropped: int

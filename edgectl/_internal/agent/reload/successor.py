@@ -141,6 +141,18 @@ class Successor:
             except Problem as problem:
                 self._warn(f"the hub is off: {problem}")
 
+    async def check_object_store(self, host: Host) -> None:
+        """Warns if new settings of the object store do not work.
+
+        Only a daemon can try them, and the new daemon takes no request before the commit.
+        """
+        if object_store := host.partitions.object_store:
+            try:
+                await object_store.check_if_changed(self._released.get("object_store"))
+            except Problem as problem:
+                cause = str(problem).partition("\n")[0]
+                self._warn(f"with the new `pool.storage`, this host cannot store data: {cause}")
+
     def _warn(self, warning: str) -> None:
         log("error", "the reload has fallen short", error=warning)
         self._warnings.append(warning)

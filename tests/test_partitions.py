@@ -227,17 +227,21 @@ def test_a_host_uses_a_virtual_host_its_own_authority_and_a_forwarded_port(pool,
         "access_key": object_store.access_key,
         "secret_key_file": "s3.key",
     }
-    inside = SimpleNamespace(address=loopback(), port=7444)
-    cable = pool.enter_context(closing(Cable(inside)))
-    peers = {"listen": f"{inside.address}:{inside.port}", "address": cable.address}
-    a = pool.host("a", {"role": "app"}, with_names, storage=storage, peers=peers)
-    b = pool.host("b")
+    cables = []
+
+    def forwarded():  # either host may dial first, so each has a forwarded port
+        inside = SimpleNamespace(address=loopback(), port=7444)
+        cables.append(pool.enter_context(closing(Cable(inside))))
+        return {"listen": f"{inside.address}:{inside.port}", "address": cables[-1].address}
+
+    a = pool.host("a", {"role": "app"}, with_names, storage=storage, peers=forwarded())
+    b = pool.host("b", peers=forwarded())
     await_live(a, b)
     app, front = pool.chains(storage="1MiB")
     a.cli("deploy", app, "--label", "role=app")
     a.cli("deploy", front)
     assert ask(b, "room", b"one")[1] == ["one"]
-    assert cable.sockets
+    assert any(cable.sockets for cable in cables)
     assert object_store.names(f"{prefix}/default/app/")
     assert {it.target.split("/")[1] for it in proxy.exchanges if it.method == "PUT"} == {prefix}
 

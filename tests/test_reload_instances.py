@@ -8,7 +8,8 @@ import hashlib
 import itertools
 import json
 import socket
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 
 import program_hosts
 import pytest
@@ -17,6 +18,7 @@ from handing_over import LASTING, QUICK, configure, fail_to_reload, reload, relo
 from hosts import Traffic
 from keyed import Caller, front, keyed
 from keyed_programs import evaluator
+from reloading import Upgradable
 from support import ON_ARM, REUSED, SERVICE, TIMEOUT, eventually, exchange, read, tool, under
 from tls_keys import client_context
 
@@ -223,6 +225,23 @@ def test_a_connection_that_has_yet_to_open_and_one_that_has_yet_to_close(start, 
     assert exchange(waiting, b"late") == b"early late"
 
 
+def test_a_host_that_is_out_of_descriptors_keeps_every_connection(tmp_path, chain):
+    def echoes(sock):
+        with suppress(ConnectionError):
+            sock.sendall(b"hi")
+            return sock.recv(2) == b"hi"
+
+    with Upgradable(tmp_path) as node:
+        node.command[:0] = ["prlimit", "--nofile=256"]
+        node.start()
+        path = chain("tcp", "echo", listen="tcp/7000", instance="per-flow", **ONE_SPARE)
+        node.cli("deploy", path, *QUICK)
+        taken = list(itertools.takewhile(echoes, (connect(node, 7000) for _ in range(256))))
+        assert 50 < len(taken) < 256
+        assert node.json("reload")["connections"] == len(taken)
+        assert all(map(echoes, taken))
+
+
 @under("kvm")
 def test_a_new_isolation_applies_to_new_clients(start, version, isolation):
     node = start(version("one", **LASTING))
@@ -245,12 +264,13 @@ def test_an_instance_that_never_rests_is_ended_and_holds_up_no_other_chain(start
     node = start(spinning, working, version("one", **LASTING))
     spinner, neighbour, client = node.client(7001), node.client(7001), node.client()
     assert neighbour.request(b"") == b"1"
-    worker = node.client(7002)
     with Traffic(lambda: int(client.request(b"").split()[1]), 0.05) as traffic, ExitStack() as work:
         with node.waiting_before("take_over") as outcome:
             assert spinner.request(b"spin") == b"spinning"
-            # This instance is at work in nearly every attempt, also when the spinner's time is up.
-            work.enter_context(Traffic(lambda: worker.request(b"work %x" % 150), 0))
+            # One of these is at work in nearly every attempt, also when the spinner's time is up.
+            for milliseconds in 90, 110, 130:
+                ask = partial(node.client(7002).request, b"work %x" % milliseconds)
+                work.enter_context(Traffic(ask, 0))
             before = len(traffic.answers)
         assert outcome.result()["ended"] == {"default/spin": 1}
     assert is_counting(traffic.answers)

@@ -399,6 +399,17 @@ def test_an_adopted_version_is_retired_with_its_revision(clients, pair):
     eventually(lambda: b.versions() == {})
 
 
+def test_an_adopted_version_never_gets_new_clients(clients, pair):
+    a, b = pair
+    [older] = clients.serve(b, max_clients=5)
+    _, newest = clients.serve(a, b)
+    counted(clients, a)
+    assert clients.move(a, b) == MOVED
+    b.post("/retire", slot=newest, drain_ns=3600 * SECOND)
+    counted(clients, b)
+    eventually(lambda: b.versions() == {older: 1})
+
+
 def test_the_end_of_an_adopted_version_cuts_no_drain_short(clients, pair):
     a, b = pair
     [renewed] = clients.serve(b, max_clients=5)
@@ -557,9 +568,8 @@ def test_an_offer_cannot_use_up_the_targets_numbers_for_hosts(clients, hosts, pa
     counted(clients, a)
     assert clients.move(a, b) == MOVED
     start = b.relay.recording()[:2]
-    for turn in range(8):
-        start[1].body["hosts"] = [f"host-{turn}-{number}" for number in range(200)]
-        assert b.relay.play("a", start).kind == "accepted"
+    start[1].body["hosts"] = [f"host-{number}" for number in range(16384)]
+    assert b.relay.play("a", start).kind == "accepted"
     c = hosts.add("c")
     clients.serve(c)
     assert clients.move(b, c) == MOVED

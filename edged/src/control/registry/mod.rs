@@ -287,6 +287,7 @@ impl ChainRegistry {
         self.check_can_change()?;
         // The versions that were adopted for this one go first, or one of them could become the newest.
         let VersionLocation { entry, .. } = self.locate(slot)?;
+        let drain = if entry.is_newest(slot) { Duration::ZERO } else { drain };
         let adopted = entry.adopted().filter(|&(_, host_slot)| host_slot == slot);
         for slot in adopted.map(|(slot, _)| slot).collect::<Vec<_>>() {
             let VersionLocation { entry, index } = self.locate(slot)?;

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import os
 import random
 import select
 import socket
@@ -24,6 +25,7 @@ from three_hosts import has_time_namespaces
 
 from edgectl._internal.plugins.compiler import xdp_filter
 
+SEED = int(os.environ.get("EDGECTL_TEST_SEED", "1"))
 DAY = 86_400
 
 
@@ -272,17 +274,18 @@ def test_neither_copy_has_a_turn_until_the_commit(app, pair):
     direct, is_held, may_go_on = app.again(visitor, b), threading.Event(), threading.Event()
     if isinstance(app, Keys):
         assert direct.ask("mark") == visitor.ask("mark")
-    assert visitor.ask("timer 1f4") == "set"
+        eventually(lambda: a.row("app")["parked"] == 1)  # so that an image goes before the pause
 
-    def hold_the_last(_message):
-        if any(it.kind == "images" for it in b.relay.seen):
-            is_held.set()
-            may_go_on.wait(TIMEOUT)
+    def hold(_message):
+        is_held.set()
+        may_go_on.wait(TIMEOUT)
 
-    b.relay.on["ready"] = hold_the_last
+    def change_it_before_the_pause(_message):
+        assert (visitor.ask("timer 1f4"), visitor.count()) == ("set", 2)
+        b.relay.on = {"ready": hold}
+
+    b.relay.on["ready" if isinstance(app, Keys) else "accepted"] = change_it_before_the_pause
     with ThreadPoolExecutor() as threads:
-        # A key's instance that has been parked would be sent before it is held.
-        assert visitor.count() == 2
         outcome = threads.submit(app.move, a, b)
         assert is_held.wait(TIMEOUT)
         for each in visitor, direct:
@@ -507,10 +510,16 @@ def test_a_busy_instance_stays(app, pair):
     a, b = pair
     app.serve(a, b)
     visitor = counted(app, a)
-    visitor.sock.send(b"work %x" % (4000 if isinstance(app, Keys) else 1500))
-    eventually(lambda: a.row("app")["preemptions"] > 0)
+
+    def set_it_to_work(_message):
+        before = a.row("app")["preemptions"]
+        visitor.sock.send(b"work %x" % (3000 if isinstance(app, Keys) else 1000))
+        eventually(lambda: a.row("app")["preemptions"] > before)
+        b.relay.on.clear()
+
+    b.relay.on["accepted"] = set_it_to_work
     assert app.move(a, b) == Outcome(0, 0, "an instance is at work, and does not come to rest")
-    visitor.sock.settimeout(4 + TIMEOUT)
+    visitor.sock.settimeout(3 + TIMEOUT)
     assert visitor.receive()
     assert app.again(visitor, a).count() == 2
     assert app.move(a, b) == MOVED
@@ -647,7 +656,7 @@ def test_a_target_survives_spoiled_copies_of_a_real_move(app, hosts, pair):
     app.serve(a, b, cpu_limit="50ms")
     visitor = counted(app, a)
     assert app.move(a, b) == MOVED
-    recording, rng, answers = b.relay.recording(), random.Random(1), set()
+    recording, rng, answers = b.relay.recording(), random.Random(SEED), set()
 
     for turn in range(repeats(200)):
         messages = copy.deepcopy(recording)

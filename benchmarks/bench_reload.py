@@ -137,6 +137,7 @@ class Probes:
             took_us = 1e6 * (time.monotonic() - start)
             time.sleep(rig.seconds(2))
             report = json.loads(load.communicate()[0])
+        time.sleep(rig.seconds(5))  # for the server to close its ends, before the next crowd comes
         assert report["answered"]
         for name, unit, value in (
             ("longest pause", "us", max(report["kept_pause_us"], report["new_pause_us"])),

@@ -535,7 +535,7 @@ def test_a_client_with_a_socket_stays_and_a_key_loses_its_socket(app, hosts, pai
     assert visitor.ask("dial") == "1"
     (far := hosts.enter_context(server.accept()[0])).settimeout(TIMEOUT)
     if isinstance(app, Clients):
-        assert_stays(app, visitor, a, b, "it has a TCP connection of the kernel's")
+        assert_stays(app, visitor, a, b, "TCP connection in socket mode, cannot move")
         assert not select.select([far], [], [], 0)[0]
     else:
         assert app.move(a, b) == MOVED

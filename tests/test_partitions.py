@@ -169,14 +169,13 @@ def test_a_deploy_checks_the_store_and_a_start_does_not(pool, object_store):
     b.cli("deploy", front)
     instance, _ = ask(b, "room", b"one")
 
-    # A reload tries the store only with a login that is new, or that has failed.
+    # A reload tries the store only with a login that is new.
     with proxy.failing(down=True):
         assert a.json("reload")["warnings"] == []
     (pool.folder / "s3.key").write_text("mistyped")
-    for _ in range(2):
-        [warning] = a.json("reload")["warnings"]
-        assert "`pool.storage`" in warning
-        assert "denies access" in warning
+    said = a.cli("reload", status=1)
+    assert "`pool.storage`" in said
+    assert "denies access" in said
     (pool.folder / "s3.key").write_text(f"\ufeff{object_store.secret_key}\r\n", "utf-8")
     assert a.json("reload")["warnings"] == []
 
@@ -245,9 +244,9 @@ def test_a_host_uses_a_virtual_host_its_own_authority_and_a_forwarded_port(pool,
     assert object_store.names(f"{prefix}/default/app/")
     assert {it.target.split("/")[1] for it in proxy.exchanges if it.method == "PUT"} == {prefix}
 
-    # OpenSSL reads this form, so it passes the agent's check, and the daemon refuses it too late.
+    # OpenSSL reads this form, so it passes the agent's check, and only the daemon refuses it.
     ca.write_text(ca.read_text().replace("CERTIFICATE", "TRUSTED CERTIFICATE"))
-    assert "`pool.storage` stays as it was" in a.json("reload")["warnings"][0]
+    assert "the new `pool.storage` does not work" in a.cli("reload", status=1)
     assert ask(b, "room", b"two")[1] == ["one", "two"]
 
 

@@ -45,4 +45,5 @@ pub mod tenancy;
 pub use datapath::worker::Offline;
 pub use process::settings::forgo_signal_stacks;
 pub use services::tls::TicketSecret;
+pub use storage::try_object_store;
 pub use telemetry::log::printable;

@@ -132,6 +132,8 @@ enum Command {
     Snapshot { bundle: PathBuf },
     /// Try each isolation, and give the reason if it fails
     Probe,
+    /// Fail unless the settings in a file lead to a usable object store
+    TryObjectStore { settings: PathBuf },
     /// List the settings of this machine's links that would lose traffic
     Links,
     /// Become one microVM's Firecracker
@@ -241,6 +243,7 @@ fn execute(command: Command) -> Result<()> {
             return Err(error.into());
         }
         Command::Bridge => return Ok(pool::microvm::bridge()?),
+        Command::TryObjectStore { settings } => return edged::try_object_store(&settings),
         Command::Links => json!(switch::port::hazards::of_all_links()?),
         Command::Lines { image } => json!(Lines::of_elf(&image)?),
     };

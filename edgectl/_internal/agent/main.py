@@ -126,7 +126,6 @@ async def _start_host(host: Host, resources: _Resources) -> None:
         # The old agent answers health checks meanwhile, and other requests wait.
         await first_of(host.restored(), asyncio.sleep(_RESTORE_SECONDS))
         await _until_store_is_read(host)
-        await successor.check_object_store(host)
     elif sockets.hub:
         host.hub = Hub(sockets.hub, resources.state_folder, host.vault)
 

@@ -96,6 +96,7 @@
 //! | `inspect` | A bundle's digest, manifest, sizes and processors: see `inspect` in `main.rs` |
 //! | `snapshot` | `SnapshotReport` |
 //! | `probe` | `{"problem": TEXT or null, "using": TEXT}` for each isolation, by name |
+//! | `try-object-store` | Nothing |
 //! | `links` | A list of `Hazard`, which `edgectl doctor --json` makes public |
 //! | `lines` | `bundle::lines::Lines`, which bundles store |
 

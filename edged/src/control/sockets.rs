@@ -208,7 +208,9 @@ fn bind_advice(error: &io::Error) -> &'static str {
         ErrorKind::PermissionDenied => {
             "\nA port below 1024 needs root or CAP_NET_BIND_SERVICE; or choose a higher one."
         }
-        ErrorKind::AddrNotAvailable => "\nGive --bind an address that this machine has.",
+        ErrorKind::AddrNotAvailable => {
+            "\nGive --bind an address that this machine has, or change `bind` in host.yaml."
+        }
         _ if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => {
             "\nThis machine has no IPv6. Write `--bind all`, which uses whatever the machine has."
         }

@@ -14,6 +14,8 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
+const ADOPTED_SPARES: usize = 2;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Recipe {
     /// As `Chain::number`.
@@ -87,6 +89,13 @@ impl Source {
                 bundle.add_required(open_bundle(file)?, position)?;
             }
         }
+        Ok(bundle)
+    }
+
+    /// For a version that has another host's snapshots. It takes no new clients, so it keeps few spares.
+    pub(crate) fn open_adopted(&self) -> Result<Bundle> {
+        let mut bundle = self.open()?;
+        bundle.manifest.pool.warm = bundle.manifest.pool.warm.min(ADOPTED_SPARES);
         Ok(bundle)
     }
 

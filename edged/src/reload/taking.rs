@@ -144,7 +144,8 @@ impl Predecessor {
         mut attachments: Attachments,
     ) -> Result<bool> {
         let source = saved.source.take_over(&mut attachments.files)?;
-        let mut bundle = source.open()?;
+        let is_adopted = saved.host_slot.is_some();
+        let mut bundle = if is_adopted { source.open_adopted()? } else { source.open()? };
         let asks_for_isolation = bundle.manifest.isolation.replace(saved.isolation).is_some();
         for _ in 0..saved.snapshots {
             let (FromOld::Snapshot, Attachments { bytes, .. }) = receive(&mut self.channel)? else {

@@ -37,6 +37,12 @@ pub(super) fn remove_copies(folder: &Path) {
     }
 }
 
+/// Fails unless the settings in this file lead to an object store that a host can use.
+pub fn try_object_store(settings: &Path) -> Result<()> {
+    let settings: ObjectStoreSettings = serde_json::from_slice(&fs::read(settings)?)?;
+    Ok(ObjectStore::connect(&settings)?.check()?)
+}
+
 impl Stores {
     /// Waits for no request. A later call can change the credentials and the CA, but not the place.
     pub(crate) fn set_object_store(&self, settings: ObjectStoreSettings) -> Result<()> {

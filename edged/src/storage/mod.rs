@@ -48,6 +48,7 @@ mod threads;
 mod writer;
 
 pub(crate) use adoption::Adoption;
+pub use host_pool::try_object_store;
 pub(crate) use manage::StoredKey;
 pub(crate) use objects::ObjectStoreSettings;
 pub(crate) use port::{BUFFERS, PORT_SIZE, StorePort};

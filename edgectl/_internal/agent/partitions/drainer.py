@@ -155,8 +155,10 @@ class Drainer:
         published_at = 0.0
         pause = _FIRST_POLL
         while self._drain == drain:
+            # The store logs its own problems.
+            if not await self._store.until(lambda: not self._store.problem, _POLL):
+                continue
             try:
-                self._store.check_fresh()
                 report = await self._round(progress)
             except Problem as error:
                 log_sparingly("error", "cannot drain", error=str(error))

@@ -1,16 +1,19 @@
 """Gives the daemon the host pool's object store, and refuses releases that could not use it."""
 
 import asyncio
+import os
 from collections import defaultdict
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
+from edgectl._internal import daemon
 from edgectl._internal.agent import settings
 from edgectl._internal.agent.daemon_client import DaemonClient
 from edgectl._internal.agent.problems import Problem
 from edgectl._internal.agent.store.records import Member
 from edgectl._internal.agent.store.vault import Vault
 from edgectl._internal.daemon_protocol import ObjectStoreRequest
+from edgectl._internal.errors import Mistake
 
 
 def shared_url(chain: str, hosts: list[str], members: Mapping[str, Member]) -> str:
@@ -31,6 +34,34 @@ def shared_url(chain: str, hosts: list[str], members: Mapping[str, Member]) -> s
     return next(iter(by_url))
 
 
+def _request(storage: settings.Storage, vault: Vault) -> ObjectStoreRequest:
+    url = urlsplit(storage.url)
+    bucket, _, prefix = url.path.removeprefix("/").partition("/")
+    return ObjectStoreRequest(
+        endpoint=f"{url.scheme}://{url.netloc}",
+        region=storage.region,
+        bucket=bucket,
+        prefix=prefix,
+        path_style=storage.path_style,
+        access_key=storage.access_key,
+        secret_key=storage.read_secret_key(),
+        ca=storage.read_ca(),
+        sealing_key=vault.derive("the object store"),
+    )
+
+
+def try_if_changed(storage: settings.Storage, vault: Vault, old_fingerprint: str | None) -> None:
+    """Raises Problem if these are other settings than a running host has, and they do not work."""
+    request = _request(storage, vault)
+    if vault.fingerprint(request) != old_fingerprint:
+        with os.fdopen(daemon.descriptor(request)) as file:
+            try:
+                daemon.output("try-object-store", f"/proc/self/fd/{file.fileno()}")
+            except Mistake as mistake:
+                cause = mistake.message.removeprefix("error: ")
+                raise Problem(f"the new `pool.storage` does not work: {cause}") from None
+
+
 class ObjectStore:
     def __init__(self, storage: settings.Storage, daemon: DaemonClient, vault: Vault) -> None:
         self.url = storage.url
@@ -38,26 +69,12 @@ class ObjectStore:
         self._daemon = daemon
         self._vault = vault
         self._has_passed = False
-        # Of the settings that the daemon has; None if they are in doubt. A reload compares it.
-        self.fingerprint: str | None = None
+        self.fingerprint: str | None = None  # of the settings that the daemon has
         self._lock = asyncio.Lock()
 
     async def configure(self) -> None:
         """Sends the settings. The daemon makes no request yet, so the store may be unreachable."""
-        storage = self._storage
-        url = urlsplit(storage.url)
-        bucket, _, prefix = url.path.removeprefix("/").partition("/")
-        request = ObjectStoreRequest(
-            endpoint=f"{url.scheme}://{url.netloc}",
-            region=storage.region,
-            bucket=bucket,
-            prefix=prefix,
-            path_style=storage.path_style,
-            access_key=storage.access_key,
-            secret_key=storage.read_secret_key(),
-            ca=storage.read_ca(),
-            sealing_key=self._vault.derive("the object store"),
-        )
+        request = _request(self._storage, self._vault)
         await self._daemon.call("/object-store", request)
         self.fingerprint = self._vault.fingerprint(request)
 
@@ -65,15 +82,6 @@ class ObjectStore:
         """Raises Problem if the store is unreachable, denies access or ignores conditions."""
         await self._daemon.call("/object-store/check", {})
         self._has_passed = True
-
-    async def check_if_changed(self, old_fingerprint: str | None) -> None:
-        """Like `check`, unless the previous agent had the same settings and did not doubt them."""
-        if self.fingerprint and self.fingerprint != old_fingerprint:
-            try:
-                await self.check()
-            except Problem:
-                self.fingerprint = None
-                raise
 
     async def check_once(self) -> None:
         """Like `check`, unless the store has passed since this agent started."""

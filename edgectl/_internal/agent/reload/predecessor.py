@@ -57,12 +57,14 @@ class Predecessor:
             cause = f"{theirs}, and the running one knows {max(protocol.VERSIONS)}"
             raise Problem(f"{cause}\nRestart the host instead.")
         is_in_touch = host.settings.pool and not host.store.problem
+        object_store = host.partitions.object_store
         return protocol.Offer(
             version=max(common),
             fixed=protocol.fixed_settings(host.settings),
             key=host.vault.fingerprint("key"),
             formats=protocol.FORMATS,
             pool_id=host.store.get("pool", "pool")["id"] if is_in_touch else None,
+            object_store=object_store.fingerprint if object_store else None,
         )
 
     async def _prepare(self, new: NewAgent, pause: AsyncExitStack, seconds: float) -> str:
@@ -99,11 +101,9 @@ class Predecessor:
         host = self._host
         self.servers.close_api()
         await self.servers.admission.hand_over()
-        object_store = host.partitions.object_store
         released = protocol.Released(
             store=host.store.hand_over(),
             hub=host.hub.hand_over() if host.hub else {},
-            object_store=object_store.fingerprint if object_store else None,
             reloads=host.reloads + 1,
             log_lines_lost=logs.writer().lost,
             connections_dropped=Listener.dropped,

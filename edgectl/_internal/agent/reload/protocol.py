@@ -52,6 +52,7 @@ class Offer(TypedDict):
     key: str  # the fingerprint of `secrets_key`
     formats: dict[str, int]  # of each database, by its file's name
     pool_id: str | None  # of its host pool, if it is in touch with one
+    object_store: str | None  # `ObjectStore.fingerprint`
 
 
 class Paused(TypedDict):
@@ -61,7 +62,6 @@ class Paused(TypedDict):
 class Released(TypedDict):
     store: dict[str, Any]  # from `Store.hand_over`
     hub: dict[str, Any]  # from `Hub.hand_over`
-    object_store: str | None  # `ObjectStore.fingerprint`
     reloads: int  # this one included
     log_lines_lost: int
     connections_dropped: int

@@ -18,6 +18,7 @@ from edgectl._internal.agent.daemon_client import DaemonClient, DaemonEnded
 from edgectl._internal.agent.devices.hub import Hub
 from edgectl._internal.agent.host import Host
 from edgectl._internal.agent.logs import log
+from edgectl._internal.agent.partitions import object_store
 from edgectl._internal.agent.problems import Problem
 from edgectl._internal.agent.reload import protocol
 from edgectl._internal.agent.reload.supervision import Inheritance
@@ -82,6 +83,8 @@ class Successor:
         _check_fixed_settings(host_settings, self._offer)
         _check_formats(self._offer)
         vault = _open_same_vault(key_file, self._offer)
+        if host_settings.pool and (storage := host_settings.pool.storage):
+            object_store.try_if_changed(storage, vault, self._offer["object_store"])
         return HostSockets.inherit(host_settings, descriptors), vault
 
     def start_daemon(self, folder: Path, options: dict[str, Any]) -> DaemonClient:
@@ -132,7 +135,7 @@ class Successor:
             self._warn(problem)
         try:
             await host.partitions.configure_object_store()
-        except Problem as problem:
+        except Problem as problem:  # its files have changed since `greet` tried them
             self._warn(f"`pool.storage` stays as it was: {problem}")
         if sockets.hub:
             try:
@@ -140,18 +143,6 @@ class Successor:
                 host.hub.take_over(released["hub"])
             except Problem as problem:
                 self._warn(f"the hub is off: {problem}")
-
-    async def check_object_store(self, host: Host) -> None:
-        """Warns if new settings of the object store do not work.
-
-        Only a daemon can try them, and the new daemon takes no request before the commit.
-        """
-        if object_store := host.partitions.object_store:
-            try:
-                await object_store.check_if_changed(self._released.get("object_store"))
-            except Problem as problem:
-                cause = str(problem).partition("\n")[0]
-                self._warn(f"with the new `pool.storage`, this host cannot store data: {cause}")
 
     def _warn(self, warning: str) -> None:
         log("error", "the reload has fallen short", error=warning)

@@ -17,7 +17,7 @@ const SET_TIME: Duration = Duration::from_millis(4);
 const MAX_SET_SIZE: usize = 256;
 
 const HAS_SOCKETS: &str =
-    "it has a TCP connection of the kernel's, which cannot move: to a backend, or in socket mode";
+    "a connection to a backend, or a client's TCP connection in socket mode, cannot move";
 
 impl MoveClientsReply {
     fn add_stayed(&mut self, reason: &str, count: usize) {

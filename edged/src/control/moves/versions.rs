@@ -135,10 +135,9 @@ pub(super) fn adopt(
         "the image is damaged: a snapshot does not match its digest"
     );
     check_can_adopt(&live(control, base.chain.number))?; // one offer may ask for many
-    let serving = control.registry().live_versions();
-    let all = serving.iter().chain([&base.chain]).map(Arc::as_ref);
-    control.loader.check_memory(all).context("it has no room for the image's snapshots")?;
-    let mut bundle = base.source.open()?;
+    let has_room = base.chain.tenant.has_room_for(base.chain.snapshots_size());
+    ensure!(has_room, "it has no room for the image's snapshots");
+    let mut bundle = base.source.open_adopted()?;
     (bundle.manifest.isolation, bundle.snapshots) = (Some(base.chain.isolation), snapshots);
     let slot = control.load_again(bundle, base.source.clone(), None)?.slot;
     let adopted = control.registry().adopt(slot, base.slot);

@@ -125,9 +125,15 @@ impl Answer {
                 ureq::Error::Rustls(error) => Some(error),
                 _ => None,
             };
-            match tls_error {
-                Some(error @ rustls::Error::InvalidCertificate(_)) => {
+            match (tls_error, &error) {
+                (Some(error @ rustls::Error::InvalidCertificate(_)), _) => {
                     Fault::Permanent(format!("cannot be reached over TLS: {error}"))
+                }
+                (_, ureq::Error::Timeout(_)) => {
+                    Fault::Transient("cannot be reached: it does not answer in time".into())
+                }
+                (_, ureq::Error::Io(error)) => {
+                    Fault::Transient(format!("cannot be reached: {error}"))
                 }
                 _ => Fault::Transient(format!("cannot be reached: {error}")),
             }

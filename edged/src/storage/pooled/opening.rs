@@ -83,9 +83,10 @@ impl Partition<'_> {
     /// Makes the partition's calls wait until it has been opened again.
     pub(super) fn close(self, turn: &mut Turn, tenure: Tenure, cause: &Error) {
         turn.stored = None;
-        self.during(tenure, |slot| {
-            (slot.status, slot.problem) = (Status::Closed, Some(cause.to_string()));
-        });
+        // The calls that are told of this have changed nothing themselves.
+        let problem =
+            if let Error::Uncertain(why) = cause { why.clone() } else { cause.to_string() };
+        self.during(tenure, |slot| (slot.status, slot.problem) = (Status::Closed, Some(problem)));
     }
 
     fn fence_and_load(self, turn: &mut Turn, Tenure { epoch, .. }: Tenure) -> Result<Position> {

@@ -231,3 +231,15 @@ def test_more_connections_than_descriptors_end_nothing(serve, chain, isolation):
     eventually(lambda: row(host)["instances"] == 1)
     assert echoes(host.connect(7000))
     assert refused <= row(host)["drops"]["max_connections"] < DESCRIPTORS
+
+
+def test_sandboxes_make_room_before_the_ceiling_for_sockets_falls(serve, chain):
+    """At 256 connections the ceiling falls from 1,920 to 1,440, which is less than is then open
+    unless their instances have been parked."""
+    ballast = chain("udp", "echo", name="ballast", listen="udp/7001", pool={"warm": 380})
+    path = chain("tcp", "echo", listen="tcp/7000", pool={"warm": 8})
+    host = serve(ballast, path, isolation="process", workers=1, prefix=["prlimit", "--nofile=2048"])
+    with ExitStack() as crowd:
+        for _ in range(300):
+            assert echoes(crowd.enter_context(host.connect(7000)))
+            time.sleep(0.004)  # for the warm pool to grow

@@ -39,22 +39,26 @@ fn descriptor_limit() -> usize {
 pub struct SocketCeilings {
     pub clients: usize,
     pub backends: usize,
+    /// What `clients` will be with twice as many connections.
+    pub clients_later: usize,
 }
 
 impl SocketCeilings {
     /// The ceilings for a host that has `connections` open.
     pub fn for_connections(connections: usize) -> Self {
         let limit = descriptor_limit();
-        let has_few_connections = connections < limit / 8;
-        if has_few_connections {
-            // Both ceilings are above the sandboxes', so that sandboxes cannot shut all clients
-            // out.
-            let backends = control_floor(limit);
-            return Self { clients: backends.midpoint(sandbox_ceiling(limit)), backends };
-        }
-        let kept_from_sockets = (256 + limit / 8).min(limit / 2);
-        let backends = limit - kept_from_sockets;
-        Self { clients: backends - backends / 16, backends }
+        let ceilings = |connections| {
+            if connections < limit / 8 {
+                // Both ceilings are above the sandboxes', so that sandboxes cannot shut all clients
+                // out.
+                let backends = control_floor(limit);
+                return (backends.midpoint(sandbox_ceiling(limit)), backends);
+            }
+            let backends = limit - (256 + limit / 8).min(limit / 2);
+            (backends - backends / 16, backends)
+        };
+        let (clients, backends) = ceilings(connections);
+        Self { clients, backends, clients_later: ceilings(2 * connections).0 }
     }
 }
 

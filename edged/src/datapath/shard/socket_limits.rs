@@ -26,6 +26,9 @@ pub struct SocketLimits {
     pub descriptor: usize,
     /// The limit on how many sockets the worker has.
     pub streams: usize,
+    /// From this descriptor on, idle sandboxes make room. The ceiling falls once connections are many,
+    /// and they must have done so by then.
+    shortage: usize,
 }
 
 fn without_last_eighth(limit: usize) -> usize {
@@ -37,18 +40,18 @@ impl SocketLimits {
     /// have few connections.
     pub fn of(tenant: &Tenant, peer: Peer) -> Self {
         let ceilings = SocketCeilings::for_connections(tenant.host_connections());
-        let limits = match peer {
-            Peer::Client => Self { descriptor: ceilings.clients, streams: MAX_CLIENT_STREAMS },
-            Peer::Backend => Self { descriptor: ceilings.backends, streams: Network::MAX_STREAMS },
+        let (descriptor, streams) = match peer {
+            Peer::Client => (ceilings.clients, MAX_CLIENT_STREAMS),
+            Peer::Backend => (ceilings.backends, Network::MAX_STREAMS),
         };
-        let many_connections = (limits.descriptor.min(limits.streams) / 64).max(8);
-        if tenant.has_other_tenants() && tenant.connections() >= many_connections {
-            return Self {
-                descriptor: without_last_eighth(limits.descriptor),
-                streams: without_last_eighth(limits.streams),
-            };
+        let many_connections = (descriptor.min(streams) / 64).max(8);
+        let has_many = tenant.has_other_tenants() && tenant.connections() >= many_connections;
+        let own_part = |limit| if has_many { without_last_eighth(limit) } else { limit };
+        Self {
+            descriptor: own_part(descriptor),
+            streams: own_part(streams),
+            shortage: without_last_eighth(own_part(ceilings.clients_later)),
         }
-        limits
     }
 }
 
@@ -63,7 +66,7 @@ pub fn check_connection(
     tenant.check_connection()?;
     let limits = SocketLimits::of(tenant, Peer::Client);
     let descriptor = descriptor.unwrap_or(0) as usize; // a call has none
-    if descriptor >= without_last_eighth(limits.descriptor) {
+    if descriptor >= limits.shortage {
         context.network.descriptors_short_until_ns = context.now_ns + SHORTAGE_NS;
     }
     if descriptor >= limits.descriptor || context.network.streams.len() >= limits.streams {

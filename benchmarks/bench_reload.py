@@ -125,6 +125,8 @@ class Probes:
         rig, pipe = self.rig, subprocess.PIPE
         arguments = (self._program, next(self._sources), SERVICE, PORT, rig.count(10_000))
         command = [*rig.client_prefix, *map(str, arguments)]
+        # The last load's sockets and sandboxes hold descriptors for a while, which the crowd needs.
+        time.sleep(rig.seconds(10))
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, bufsize=1) as load:
             assert load.stdin
             assert load.stdout
@@ -137,7 +139,6 @@ class Probes:
             took_us = 1e6 * (time.monotonic() - start)
             time.sleep(rig.seconds(2))
             report = json.loads(load.communicate()[0])
-        time.sleep(rig.seconds(5))  # for the server to close its ends, before the next crowd comes
         assert report["answered"]
         for name, unit, value in (
             ("longest pause", "us", max(report["kept_pause_us"], report["new_pause_us"])),

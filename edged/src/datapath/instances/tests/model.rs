@@ -104,7 +104,8 @@ impl Simulation {
             let members = || self.model.iter().filter(|(_, it)| it.state == state);
             assert_eq!(self.table.count(state), members().count(), "{state:?}");
             // Two instances from different lists may become unparkable at once, in either order.
-            if state.is_listed() && state != State::Unparkable {
+            // Those that are being parked take turns.
+            if state.is_listed() && !matches!(state, State::Unparkable | State::Parking) {
                 let oldest = members().min_by_key(|(_, it)| it.entered).map(|(&id, _)| id);
                 assert_eq!(self.table.oldest(state), oldest, "{state:?}");
             }
@@ -295,6 +296,10 @@ impl Simulation {
         let is_idle = matches!(self.table[id].state(), State::Unparkable | State::IdleEstablished);
         if !is_idle || !self.policy.limits.chain_parks || self.model[&id].is_closing {
             return;
+        }
+        if self.model[&id].state == State::Unparkable {
+            self.transitions.insert((State::Unparkable, State::Parking)); // which may last no time
+            self.expected(id).state = State::Parking;
         }
         let sandboxes = self.table.park_anyway(id, &mut self.arena);
         self.observe();

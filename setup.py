@@ -108,15 +108,19 @@ def add_linux_layer(vendor: Path, crates: Path) -> None:
     shutil.copyfile(target / triple / "release/layer", vendor / "linux-x86_64.elf")
 
 
-def add_crates_licences(folder: Path, crates: Path, *cargo_arguments: str) -> None:
+def add_crates_licences(
+    folder: Path, crates: Path, *cargo_arguments: str, package: Path | None = None
+) -> None:
     """Copies the licence files of the third-party crates that a package links, with an index.
 
     Macros and build scripts are left out, since they are not linked. So are the project's own
     crates: `cargo tree` prints a path after their versions, so the pattern does not match them.
+    `package` is the folder of one of several packages that are built together.
     """
-    tree = output(
-        "cargo", "tree", "--edges=normal,no-proc-macro", "--prefix=none", *cargo_arguments
-    )
+    options = ("--edges=normal,no-proc-macro", "--prefix=none", "--no-dedupe")
+    tree = output("cargo", "tree", *options, *cargo_arguments)
+    if package:
+        [tree] = [it for it in tree.split("\n\n") if f"({package})" in it.partition("\n")[0]]
     index = {}
     for name, version in sorted(set(re.findall(r"^(\S+) v(\S+)$", tree, re.MULTILINE))):
         source = crates / f"{name}-{version}"
@@ -157,8 +161,11 @@ def fill_vendor(vendor: Path) -> None:
     add_linux_layer(vendor, crates)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
     for program in project["tool"]["setuptools-rust"]["bins"]:
-        cargo_arguments = ("--locked", f"--manifest-path={ROOT / program['path']}")
-        add_crates_licences(licences / program["target"], crates, *cargo_arguments)
+        # Packages that are built together get each other's features, and with those more crates.
+        manifest = ROOT / program["path"]
+        arguments = (*program["args"], f"--manifest-path={manifest}")
+        folder = licences / program["target"]
+        add_crates_licences(folder, crates, *arguments, package=manifest.parent)
     targets = (f"--target={it}" for it in TRIPLES.values())
     add_crates_licences(licences / "guest", crates, *GUEST, *targets)
     add_crates_licences(licences / "linux", crates, *LAYER, f"--target={TRIPLES['x86_64']}")

@@ -22,6 +22,7 @@ from edgectl._internal.places import VENDOR
 
 # With which a program under Apache-2.0 may be linked. MPL-2.0 covers only a crate's own files.
 LICENCES = {"0BSD", "Apache-2.0", "BSD-3-Clause", "ISC", "MIT", "MPL-2.0", "Zlib"}
+LICENCES |= {"BSD-2-Clause", "Unicode-3.0"}
 LICENCES |= {"CDLA-Permissive-2.0"}  # for data: it asks only that its text goes with the data
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 PROGRAMS = sorted(it.name for it in SCRIPTS.glob("edged*"))
